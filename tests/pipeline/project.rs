@@ -1,6 +1,7 @@
 //! A user's folder, and the commands that they run in it.
 
 use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::sync::{LazyLock, Once};
@@ -228,6 +229,10 @@ pub static DEBIAN: LazyLock<&str> = LazyLock::new(|| {
         sh(Path::new("/"), sources)
     );
     write(&project.path("base/Dockerfile"), &dockerfile);
-    sh(&project.path("base"), &format!("{} -t cudabox-test-debian .", *DOCKER_BUILD));
-    "cudabox-test-debian"
+    // Named after the checkout, so that two checkouts can be tested at once on one engine.
+    let mut checkout = DefaultHasher::new();
+    env!("CARGO_MANIFEST_DIR").hash(&mut checkout);
+    let name = format!("cudabox-test-debian-{:x}", checkout.finish() as u16);
+    sh(&project.path("base"), &format!("{} -t {name} .", *DOCKER_BUILD));
+    name.leak()
 });
