@@ -3,6 +3,7 @@
 //! Every install route ends here as a plain [`Part`], so locking, rendering and building know none of them.
 
 mod libraries;
+mod packages;
 mod python;
 mod routes;
 mod system;
@@ -221,7 +222,7 @@ pub fn parts(recipe: &Recipe, stack: &Stack) -> Vec<Part> {
     let interpreter = (pip_first || stack.python.is_some()).then(|| python::interpreter(recipe, stack));
     let (early, late) = if pip_first { (interpreter, None) } else { (None, interpreter) };
     parts.extend(early.into_iter().chain(cuda).chain(late));
-    parts.extend(python::packages(recipe, stack));
+    parts.extend(packages::packages(recipe, stack));
     parts.extend(libraries::shared_cudnn(recipe, stack));
     parts.extend(system::own_packages(recipe));
     if recipe.has_cuda_from_base() && parts.iter().any(|part| part.uses_nvidia_repository) {

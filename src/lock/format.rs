@@ -84,6 +84,14 @@ pub struct LockedStack {
     pub nccl: Option<NcclVersion>,
     pub tensorrt: Option<TensorrtVersion>,
     pub python: Option<PythonVersion>,
+    /// What code is compiled for, where the tables chose that for the recipe's cards.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub archs: Vec<Word>,
+    /// Whether `--as-is` let it past an error of the rules.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub as_is: bool,
+    /// The version of the rules by which the recipe's `python.project` was read. Absent for the first, and without a project.
+    pub project_reader: Option<u32>,
     /// What `from: base` found.
     pub base: Option<super::BaseStack>,
 }
