@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use etcetera::BaseStrategy;
 
 use crate::files;
-use crate::recipe::Ident;
+use crate::recipe::{Ident, torch_variant_of};
 use crate::report::{Error, Place, Result, listed};
 use crate::store::Address;
 
@@ -114,10 +114,12 @@ impl Settings {
             let fix = format!("set {} to its address, or `{key}` in the settings file", variable_name(&key));
             Error::input(format!("the index `{role}` {why}"), fix)
         };
-        match variable(&key) {
-            Some(text) => text.parse().map_err(wrong),
-            None => self.indexes.get(&variable_name(&key)).cloned().ok_or_else(|| wrong("has no address here".into())),
+        if let Some(text) = variable(&key) {
+            return text.parse().map_err(wrong);
         }
+        let of_torch = || torch_variant_of(role).map(|variant| self.torch_index.join(variant));
+        let address = self.indexes.get(&variable_name(&key)).cloned().or_else(of_torch);
+        address.ok_or_else(|| wrong("has no address here".into()))
     }
 }
 

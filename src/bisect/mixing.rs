@@ -177,6 +177,7 @@ impl Mixed<'_> {
         recipe.image = of(Key::Image).image.clone();
         (recipe.python, recipe.python_from_base) = (of(Key::Python).python.clone(), of(Key::Python).python_from_base);
         recipe.constraints = self.items(|side| &side.recipe.constraints, |line| Key::of_project(line.name.as_ref()));
+        recipe.overrides = self.items(|side| &side.recipe.overrides, |line| Key::of_project(line.name.as_ref()));
         recipe.extensions = self.items(|side| &side.recipe.extensions, |it| Key::of_project(it.name.as_ref()));
         recipe.indexes = (good.indexes.keys().chain(bad.indexes.keys()))
             .filter_map(|name| Some((name.clone(), of(Key::of_project(name.as_ref())).indexes.get(name)?.clone())))

@@ -140,6 +140,9 @@ impl Side {
             .chain(frameworks)
             .chain(recipe.pip.iter().map(|line| (Key::of_project(line.name.as_ref()), line.to_string())))
             .chain(recipe.constraints.iter().map(|line| (Key::of_project(line.name.as_ref()), line.to_string())))
+            .chain(
+                recipe.overrides.iter().map(|line| (Key::of_project(line.name.as_ref()), format!("override {line}"))),
+            )
             .chain(recipe.indexes.iter().map(|(name, role)| (Key::of_project(name.as_ref()), format!("from {role}"))))
             .chain(recipe.extensions.iter().map(|it| (Key::of_project(it.name.as_ref()), compiled(it))))
             .chain(recipe.stages.iter().map(|stage| (Key::Stages, stage_in_short(stage))))

@@ -151,7 +151,7 @@ impl Description {
         this.set(Name::Os, lines("os").next().map(Value::text));
         this.set(Name::Arch, lines("arch").next().map(Value::text));
         let of_stack = ["base", "cuda.profile", "cuda.compat", "cuda.tools", "targets", "archs", "tensorrt"];
-        for name in of_stack.into_iter().chain(["apt-sources", "constraints", "indexes", "extensions"]) {
+        for name in of_stack.into_iter().chain(["apt-sources", "constraints", "overrides", "indexes", "extensions"]) {
             this.set(Name::Key(name), Value::list(lines(name.trim_start_matches("cuda.")).map(Value::text)));
         }
         for (name, key) in [("cuda.from", "cuda"), ("cudnn.from", "cudnn")] {

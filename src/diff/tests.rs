@@ -71,6 +71,7 @@ fn every_key_that_shapes_an_image_can_differ() {
         "tensorrt=10",
         "pip=[{name: a, from: source}]",
         "python.constraints=[a<2]",
+        "python.overrides=[a<2]",
         "image.cmd=serve",
         "stages.build.apt=[cmake]",
         "apt-sources.a={url: 'https://example.com', suite: a, key: 6084F3CF814B57C1CF12EFD515CF4D18AF4F7421}",

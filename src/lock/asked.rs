@@ -80,6 +80,7 @@ pub fn asked(recipe: &Recipe) -> Asked {
         ("apt", sorted(&recipe.apt)),
         ("pip", sorted(&recipe.pip)),
         ("constraints", sorted(&recipe.constraints)),
+        ("overrides", sorted(&recipe.overrides)),
         ("indexes", sorted(recipe.indexes.iter().map(|(name, role)| format!("{name} from {role}")))),
         ("extensions", sorted(recipe.extensions.iter().map(extension))),
         ("user", sorted(recipe.needs_useradd().then_some("named"))),

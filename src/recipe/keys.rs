@@ -46,7 +46,7 @@ pub const NO_CONDA: &str = "cudabox installs no conda environment: write its Pyt
 pub const CUDA: Keys = only(&["version", "from", "file", "profile", "static", "compat", "tools"]);
 /// cuDNN, or one of several toolkits.
 pub const SOURCED: Keys = only(&["version", "from", "file"]);
-pub const PYTHON: Keys = only(&["version", "from", "project", "extras", "constraints"]);
+pub const PYTHON: Keys = only(&["version", "from", "project", "extras", "constraints", "overrides"]);
 pub const FRAMEWORK: Keys = only(&["version", "variant", "from"]);
 pub const PIP: Keys = only(&["name", "index", "from", "build-isolation", "build-requires", "env"]);
 pub const APT_SOURCE: Keys = only(&["url", "suite", "components", "key", "key-url"]);
@@ -57,4 +57,5 @@ pub const HEALTHCHECK: Keys = only(&["run", "interval", "timeout", "start-period
 pub const CHECK: Keys = only(&["name", "run", "gpus", "timeout"]);
 
 /// The keys whose items `extends` appends.
-pub const LISTS: [&str; 9] = ["targets", "archs", "apt", "pip", "steps", "checks", "tools", "expose", "constraints"];
+pub const LISTS: [&str; 10] =
+    ["targets", "archs", "apt", "pip", "steps", "checks", "tools", "expose", "constraints", "overrides"];

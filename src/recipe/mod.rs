@@ -19,6 +19,7 @@ mod stages;
 mod steps;
 #[cfg(test)]
 mod tests;
+mod torch_index;
 mod uv_lock;
 mod values;
 mod yaml;
@@ -39,10 +40,11 @@ pub use image::{Healthcheck, ImageSettings};
 pub use matrix::Entry;
 pub use stages::{EXTENSIONS_STAGE, Stage};
 pub use steps::{Destination, Donor, Step};
+pub use torch_index::torch_variant_of;
 pub use values::{Account, AptPackage, FileLocation, Ident, ImageName, ImageRef};
 
 use crate::facts::{Arch, CodeArch, Distro, Framework, Gpu};
-use crate::report::{Place, Result, Source};
+use crate::report::{Finding, Place, Result, Source};
 use crate::version::{DriverVersion, GccVersion, OfCuda, OfCudnn, OfNccl, OfTensorrt, PythonVersion, Wanted};
 use node::Node;
 
@@ -70,6 +72,8 @@ pub struct Recipe {
     pub pip: Vec<Requirement>,
     /// The versions that a package must have if it is installed.
     pub constraints: Vec<Requirement>,
+    /// These replace whatever others ask of the same package.
+    pub overrides: Vec<Requirement>,
     /// The role of the index of each package that does not come from the default one.
     pub indexes: BTreeMap<PackageName, Ident>,
     pub extensions: Vec<Extension>,
@@ -78,6 +82,8 @@ pub struct Recipe {
     pub stages: Vec<Stage>,
     pub image: ImageSettings,
     pub checks: Vec<OwnCheck>,
+    /// What is worth telling about the files that it names.
+    pub notes: Vec<Finding>,
     /// Which entry of its file's matrix this is.
     pub entry: Option<Entry>,
     /// `--as-is`: what the rules refuse is only warned of.

@@ -35,7 +35,7 @@ pub fn version(node: &Node) -> Result<Option<PythonVersion>> {
         return Err(extras.error("`extras` are those of a project", "add `project: .`"));
     }
     let Some(written) = node.get("version") else {
-        let says_more = node.get("from").or(node.get("constraints")).is_some();
+        let says_more = ["from", "constraints", "overrides"].iter().any(|key| node.get(key).is_some());
         return if says_more { Ok(None) } else { node.required("version", "3.12").map(|_| None) };
     };
     let wanted: Wanted<_> = written.read("give a version such as `3.12`")?;

@@ -76,10 +76,12 @@ fn meaning(recipe: &Recipe) -> String {
         python_from_base,
         apt_sources,
         constraints,
+        overrides,
         indexes,
         extensions,
         stages,
         image,
+        notes: _,
         entry: _,
         as_is: _,
         tree: _,
@@ -114,6 +116,7 @@ fn meaning(recipe: &Recipe) -> String {
     lines.extend(frameworks.iter().filter(|(_, it)| it.from_base).map(|(name, _)| format!("{name} from base")));
     lines.extend(apt_sources.iter().map(|it| format!("{}: {} by {}", it.name, it.line(), it.fingerprint)));
     lines.extend(constraints.iter().map(|it| format!("constraint {it}")));
+    lines.extend(overrides.iter().map(|it| format!("override {it}")));
     lines.extend(indexes.iter().map(|(name, role)| format!("{name} from the index {role}")));
     lines.extend(extensions.iter().map(|it| {
         let env = texts(it.env.iter().map(|(name, value)| format!("{name}={value}")));
