@@ -40,7 +40,7 @@ pub struct Options {
     /// Mount a folder or a volume
     #[arg(short, long, value_name = "SOURCE:TARGET[:ro]")]
     volume: Vec<Volume>,
-    /// Publish a port
+    /// Publish a port, on loopback unless an address such as 0.0.0.0 is given
     #[arg(short, long, value_name = "[ADDRESS:]HOST:CONTAINER")]
     publish: Vec<Ports>,
     /// Add a Linux capability, such as SYS_ADMIN for profilers

@@ -131,6 +131,8 @@ impl FromStr for Volume {
 }
 
 /// docker's `-p [[ADDRESS:]HOST:]CONTAINER[/PROTOCOL]`, in which ports may be ranges.
+///
+/// Without an address it listens on loopback alone, since the container can write to the user's folder.
 #[derive(Clone, Debug)]
 pub struct Ports(Vec<(String, PortBinding)>);
 
@@ -156,10 +158,11 @@ impl Ports {
             "" => vec![String::new(); inside.len()],
             ports => range(ports)?.map(|port| port.to_string()).collect(),
         };
-        let address = parts.next().unwrap_or_default().trim_matches(['[', ']']);
+        let address =
+            parts.next().filter(|address| !address.is_empty()).unwrap_or("127.0.0.1").trim_matches(['[', ']']);
         let valid = ["tcp", "udp", "sctp"].contains(&protocol)
             && outside.len() == inside.len()
-            && (address.is_empty() || address.parse::<std::net::IpAddr>().is_ok());
+            && address.parse::<std::net::IpAddr>().is_ok();
         let binding = |port| PortBinding { host_ip: Some(address.into()), host_port: Some(port) };
         valid.then(|| {
             Self(inside.zip(outside).map(|(inner, outer)| (format!("{inner}/{protocol}"), binding(outer))).collect())
@@ -179,8 +182,9 @@ mod tests {
             };
             text.parse::<Ports>().map(|ports| ports.0.into_iter().map(shown).collect::<Vec<_>>().join(" "))
         };
-        assert_eq!(read("8888").unwrap(), "||8888/tcp");
-        assert_eq!(read("80:8888/UDP").unwrap(), "|80|8888/udp");
+        assert_eq!(read("8888").unwrap(), "127.0.0.1||8888/tcp");
+        assert_eq!(read("80:8888/UDP").unwrap(), "127.0.0.1|80|8888/udp");
+        assert_eq!(read("0.0.0.0:80:8888").unwrap(), "0.0.0.0|80|8888/tcp");
         assert_eq!(read("127.0.0.1::80").unwrap(), "127.0.0.1||80/tcp");
         assert_eq!(read("[::1]:1-2:3-4").unwrap(), "::1|1|3/tcp ::1|2|4/tcp");
         for text in ["", "http", "70000", "1-2:3", "2-1", "localhost:80:80", "80/quic"] {
