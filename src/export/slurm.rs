@@ -5,7 +5,7 @@ use std::path::Path;
 use super::{SIGNATURE, quoted, short_name};
 use crate::recipe::Recipe;
 use crate::store::Sha256;
-use crate::verify::PROBE_SOURCES;
+use crate::verify::{PROBE_SOURCES, with_pipefail};
 
 #[derive(clap::Args)]
 pub struct Job {
@@ -79,7 +79,13 @@ fn calls(recipe: &Recipe, require_gpu: bool) -> String {
     lines.extend(recipe.frameworks.keys().map(|framework| format!("framework {framework}")));
     lines.extend(cuda.tools.iter().map(|tool| format!("report not-tested {tool} 'only cudabox verify tries it'")));
     lines.extend(recipe.checks.iter().map(|check| {
-        format!("own {} {} {} {}", quoted([&*check.name]), check.gpus, check.timeout.as_secs(), quoted([&*check.run]))
+        format!(
+            "own {} {} {} {}",
+            quoted([&*check.name]),
+            check.gpus,
+            check.timeout.as_secs(),
+            quoted([&*with_pipefail(&check.run)])
+        )
     }));
     lines.push(format!("conclude {require_gpu}\n"));
     lines.join("\n")

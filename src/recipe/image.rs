@@ -81,7 +81,9 @@ fn words(node: &Node) -> Result<Vec<String>> {
     let text = command(node)?;
     let split = shlex::split(&text).filter(|_| !text.contains(|c| "$&|;<>()*?[~`#\n".contains(c)));
     let is_program = |words: &Vec<String>| words.first().is_some_and(|first| !first.contains('=') && first != "exec");
-    Ok(split.filter(is_program).unwrap_or_else(|| vec!["/bin/sh".into(), "-c".into(), text]))
+    // As in a step, a script of several lines stops at the first command that fails.
+    let options = if text.contains('\n') { "-ec" } else { "-c" };
+    Ok(split.filter(is_program).unwrap_or_else(|| vec!["/bin/sh".into(), options.into(), text]))
 }
 
 fn ports(item: &Node) -> Result<Vec<String>> {

@@ -8,6 +8,7 @@ mod check;
 mod diagnose;
 mod frameworks;
 mod nvcc;
+mod own;
 mod programs;
 mod survey;
 mod tensorrt;
@@ -18,13 +19,14 @@ use futures::future::try_join_all;
 
 pub use bench::SOURCES as PROBE_SOURCES;
 pub use check::{Check, Status};
+pub use own::with_pipefail;
 pub use survey::Card;
 
 use crate::context::Context;
-use crate::docker::{Exec, Gpus, ImageId, NoGpu, Via};
+use crate::docker::{Gpus, ImageId, NoGpu, Via};
 use crate::facts::Distro;
-use crate::recipe::{ImageRef, OwnCheck};
-use crate::report::{Cause, Finding, Result, counted};
+use crate::recipe::ImageRef;
+use crate::report::{Cause, Finding, Result};
 use crate::version::CudaVersion;
 use bench::Bench;
 
@@ -96,23 +98,10 @@ pub async fn verify(
         checks.push(tools::check(&bench, tool, probes.first()).await?);
     }
     for own in bench.recipe.iter().flat_map(|recipe| &recipe.checks) {
-        checks.push(own_check(&bench, own).await?);
+        checks.push(own::check(&bench, own).await?);
     }
     if let Some(why) = &bench.unreadable_recipe {
         checks.push(Check::not_tested("recipe", format!("the image's recipe cannot be read, nor its checks: {why}")));
     }
     Ok(Report { checks, cards: bench.survey.cards, no_gpu: gpu.err(), no_probes })
-}
-
-async fn own_check(bench: &Bench<'_>, own: &OwnCheck) -> Result<Check> {
-    let gpus = bench.gpu_count();
-    if gpus < own.gpus {
-        let there = if gpus == 0 { "none is attached".into() } else { format!("only {gpus} can be attached") };
-        return Ok(Check::not_tested(&own.name, format!("it needs {}, and {there}", counted(own.gpus, "GPU"))));
-    }
-    let ran = bench.run(Exec::script(&own.run, &[]).limit(own.timeout)).await?;
-    Ok(match ran.succeeded() {
-        true => Check::passed(&own.name, check::last_line(&ran.output).unwrap_or_else(|| "exit status 0".into())),
-        false => bench.failure(&own.name, &ran),
-    })
 }

@@ -91,7 +91,7 @@ framework() {
 own() {
   if [ "$gpus" -lt "$2" ]; then
     report not-tested "$1" "the job has $gpus of the $2 GPUs that it needs"
-  elif timeout --verbose --kill-after=10 "$3" sh -c "$4" >"$log" 2>&1; then
+  elif timeout --verbose --kill-after=10 "$3" sh -ec "$4" >"$log" 2>&1; then
     report passed "$1" "$(tail -n 1 "$log" | grep . || echo 'exit status 0')"
   else
     echo "exit status $?" >>"$log"
