@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use indicatif::BinaryBytes;
@@ -51,6 +51,18 @@ pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
+/// A path in which `~` is the home folder. A shell leaves that alone in `--out=~/a` and in `src=~/a`.
+pub fn typed_path(text: &str) -> Result<PathBuf, String> {
+    let path = shellexpand::tilde_with_context(text, || std::env::home_dir()?.into_os_string().into_string().ok());
+    if path.is_empty() {
+        return Err("is empty".into());
+    }
+    if path.starts_with('~') {
+        return Err("starts with a `~` that is not this user's home folder".into());
+    }
+    Ok(path.into_owned().into())
+}
+
 /// For a command that writes a recipe, and has `--force`.
 pub fn refuse_to_overwrite(path: &Path, force: bool) -> Result<()> {
     let name = path.display();
@@ -92,20 +104,24 @@ pub fn is_executable(_: &Path) -> bool {
     true
 }
 
-/// 755 or 644, whatever the umask.
+/// The mode of a file that is not private, whatever the umask.
+pub fn usual_mode(executable: bool) -> u32 {
+    if executable { 0o755 } else { 0o644 }
+}
+
 #[cfg(unix)]
-pub fn set_mode(path: &Path, executable: bool) -> io::Result<()> {
-    fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(if executable { 0o755 } else { 0o644 }))
+pub fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
+    fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(mode))
 }
 
 #[cfg(not(unix))]
-pub fn set_mode(_: &Path, _: bool) -> io::Result<()> {
+pub fn set_mode(_: &Path, _: u32) -> io::Result<()> {
     Ok(())
 }
 
 pub fn write_program(path: &Path, bytes: &[u8]) -> Result<()> {
     write_atomically(path, bytes)?;
-    set_mode(path, true).or_cannot("write", path)
+    set_mode(path, usual_mode(true)).or_cannot("write", path)
 }
 
 pub fn link(target: &Path, path: &Path) -> io::Result<()> {

@@ -11,6 +11,7 @@ mod capture;
 mod check;
 mod cli;
 mod context;
+mod credentials;
 mod diff;
 mod docker;
 mod doctor;
@@ -19,6 +20,7 @@ mod facts;
 mod files;
 #[cfg(test)]
 mod fuzz;
+mod git;
 mod import;
 mod install;
 mod lock;

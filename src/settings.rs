@@ -68,12 +68,14 @@ impl Settings {
     pub fn load() -> Result<Self> {
         let folders = etcetera::choose_base_strategy().ok();
         let default_file = folders.as_ref().map(|folders| folders.config_dir().join("cudabox/config.toml"));
-        let path = variable("config").map(PathBuf::from).or(default_file.filter(|path| path.exists()));
+        let path = variable("config").map(|text| expanded("config", &text)).transpose()?;
+        let path = path.or(default_file.filter(|path| path.exists()));
         let file = path.as_deref().map(read_file).transpose()?.unwrap_or_default();
 
-        let path_of = |key: &str| {
-            let in_file = || Some(files::folder_of(path.as_deref()?).join(file.get(key)?));
-            variable(key).map(PathBuf::from).or_else(in_file)
+        let path_of = |key: &str| match (variable(key), file.get(key).zip(path.as_deref())) {
+            (Some(text), _) => expanded(key, &text).map(Some),
+            (None, Some((text, path))) => Ok(Some(files::folder_of(path).join(expanded(key, text)?))),
+            (None, None) => Ok(None),
         };
         let address = |key: &str| -> Result<Option<Address>> {
             let wrong = |why| {
@@ -83,7 +85,7 @@ impl Settings {
             variable(key).or(file.get(key).cloned()).map(|text| text.parse().map_err(wrong)).transpose()
         };
         let address_or = |key, default| Ok::<_, Error>(address(key)?.unwrap_or_else(|| Address::known(default)));
-        let cache = path_of("cache").or(folders.map(|folders| folders.cache_dir().join("cudabox")));
+        let cache = path_of("cache")?.or(folders.map(|folders| folders.cache_dir().join("cudabox")));
         let roles = file.keys().filter(|key| key.starts_with(INDEX));
         let indexes = roles.filter_map(|key| address(key).transpose().map(|it| Ok((variable_name(key), it?))));
         Ok(Self {
@@ -101,7 +103,7 @@ impl Settings {
             python_downloads: address_or("python-downloads", PYTHON_DOWNLOADS)?,
             samples_downloads: address_or("samples-downloads", SAMPLES_DOWNLOADS)?,
             torch_index: address_or("torch-index", TORCH_INDEX)?,
-            keyring: path_of("keyring"),
+            keyring: path_of("keyring")?,
             secrets: BTreeMap::new(),
             shell_on_failure: false,
         })
@@ -121,6 +123,15 @@ impl Settings {
         let address = self.indexes.get(&variable_name(&key)).cloned().or_else(of_torch);
         address.ok_or_else(|| wrong("has no address here".into()))
     }
+}
+
+/// A setting's path, with `~` and variables put in, since no shell has read a file or a quoted value.
+fn expanded(key: &str, text: &str) -> Result<PathBuf> {
+    let wrong = |why: String| {
+        Error::input(format!("the setting `{key}` ({}) {why}", variable_name(key)), "write the path in full")
+    };
+    let text = shellexpand::env(text).map_err(|error| wrong(format!("names ${}, which is not set", error.var_name)))?;
+    files::typed_path(&text).map_err(wrong)
 }
 
 pub fn index_variable(role: &Ident) -> String {

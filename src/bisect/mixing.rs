@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::search::Mix;
 use super::side::{Key, Side, State, is_distros};
 use crate::lock::{Lock, extension_lines};
-use crate::recipe::{Cuda, Recipe, Step};
+use crate::recipe::{CopySource, Cuda, Recipe, Step};
 
 #[derive(Debug, Serialize)]
 pub struct Difference {
@@ -86,15 +86,19 @@ impl Pair {
 
 fn step(step: &Step) -> String {
     match step {
-        Step::Copy { folder, path, to, .. } => format!("copy {} to {to}", folder.join(path).display()),
+        Step::Copy { from, to, place } => {
+            let from = CopySource { path: from.folder.join(&from.path), ..from.clone() };
+            Step::Copy { from, to: to.clone(), place: place.clone() }.to_string()
+        }
         other => other.to_string(),
     }
 }
 
 fn same_step(a: &Step, b: &Step) -> bool {
     let identity = |step: &Step| match step {
-        Step::Copy { folder, path, to, .. } => {
-            (Some(folder.join(path).canonicalize().unwrap_or_else(|_| folder.join(path))), to.to_string())
+        Step::Copy { from, to, .. } => {
+            let path = from.folder.join(&from.path);
+            (Some(path.canonicalize().unwrap_or(path)), format!("{to} {:?}", from.mode))
         }
         other => (None, other.to_string()),
     };

@@ -27,9 +27,8 @@ pub fn key(instructions: &str, inputs: &[Input]) -> Result<Sha256> {
             Content::Local(file, None) => lines.push(format!("{path} {}", of_file(file)?)),
             Content::Copied(copied) => {
                 for (entry, kind) in &copied.entries {
-                    let hash = matches!(kind, CopiedKind::File { .. })
-                        .then(|| of_file(&copied.root.join(entry)))
-                        .transpose()?;
+                    let hash =
+                        matches!(kind, CopiedKind::File { .. }).then(|| of_file(&copied.source(entry))).transpose()?;
                     lines.push(format!(
                         "{path} {entry:?} {kind:?} {}",
                         hash.map(|hash| hash.to_string()).unwrap_or_default()
@@ -47,7 +46,7 @@ pub fn write(tar: &mut TarWriter, store: &Store, inputs: &[Input]) -> Result<()>
             Content::Text { text: content, executable } => text(tar, path, content, *executable)?,
             Content::Stored(blob) => stored(tar, store, path, blob)?,
             Content::Local(from, locked) => {
-                let blob = file(tar, Path::new(path), from, false)?;
+                let blob = file(tar, Path::new(path), from, 0o644)?;
                 if locked.is_some_and(|locked| locked != blob) {
                     return Err(Error::refused(
                         Cause::LockStale,
@@ -64,7 +63,7 @@ pub fn write(tar: &mut TarWriter, store: &Store, inputs: &[Input]) -> Result<()>
 
 /// The store checks a file when it arrives, and this checks it again as it leaves.
 pub fn stored(tar: &mut TarWriter, store: &Store, path: &str, blob: &Blob) -> Result<()> {
-    match file(tar, Path::new(path), &store.path(&blob.sha256), false)? == *blob {
+    match file(tar, Path::new(path), &store.path(&blob.sha256), 0o644)? == *blob {
         true => Ok(()),
         false => Err(store.damaged(blob, path.rsplit('/').next().unwrap_or_default())),
     }
@@ -93,12 +92,14 @@ pub fn text(tar: &mut TarWriter, path: &str, text: &str, executable: bool) -> Re
         .map_err(hung_up)
 }
 
-fn file(tar: &mut TarWriter, path: &Path, from: &Path, executable: bool) -> Result<Blob> {
+fn file(tar: &mut TarWriter, path: &Path, from: &Path, mode: u32) -> Result<Blob> {
     let file = File::open(from).or_cannot("read", from)?;
     let size = file.metadata().or_cannot("read", from)?.len();
     let mut hashing = Hashing::new(file.take(size));
     let reader = io::BufReader::with_capacity(1 << 18, &mut hashing);
-    tar.append_data(&mut header(EntryType::Regular, size, executable), path, reader).map_err(hung_up)?;
+    let mut header = header(EntryType::Regular, size, false);
+    header.set_mode(mode);
+    tar.append_data(&mut header, path, reader).map_err(hung_up)?;
     Ok(hashing.hasher.blob())
 }
 
@@ -112,7 +113,7 @@ fn tree(tar: &mut TarWriter, path: &Path, copied: &Copied) -> Result<()> {
             CopiedKind::Link(target) => {
                 tar.append_link(&mut header(EntryType::Symlink, 0, true), to, target).map_err(hung_up)?
             }
-            CopiedKind::File { executable } => drop(file(tar, &to, &copied.root.join(entry), *executable)?),
+            CopiedKind::File { mode } => drop(file(tar, &to, &copied.source(entry), *mode)?),
         }
     }
     Ok(())

@@ -27,7 +27,9 @@ pub fn parse_secret(text: &str) -> Result<(Ident, Secret)> {
     for field in text.split(',') {
         match field.trim().split_once('=').ok_or_else(wrong)? {
             ("id", id) => name = id.parse::<Ident>().ok(),
-            ("src" | "source", file) => secret = Some(Secret::File(file.into())),
+            ("src" | "source", file) => {
+                secret = Some(Secret::File(crate::files::typed_path(file).map_err(|_| wrong())?))
+            }
             ("env", variable) => secret = Some(Secret::Variable(variable.into())),
             ("type", "file" | "env") => {}
             _ => return Err(wrong()),

@@ -20,7 +20,7 @@ pub struct Args {
     #[arg(conflicts_with = "image")]
     script: Option<Shell>,
     /// Write to this file, in place of stdout
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = crate::files::typed_path)]
     out: Option<PathBuf>,
 }
 

@@ -21,7 +21,7 @@ pub struct Args {
     #[arg(value_name = "FILE|IMAGE")]
     source: PathBuf,
     /// The recipe to write
-    #[arg(long, value_name = "RECIPE", default_value = "cudabox.yaml")]
+    #[arg(long, value_name = "RECIPE", default_value = "cudabox.yaml", value_parser = crate::files::typed_path)]
     out: PathBuf,
     /// Write the nearest recipe that works, in place of one with the same fault
     #[arg(long)]

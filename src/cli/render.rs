@@ -16,7 +16,7 @@ pub struct Args {
     leniency: Leniency,
     /// The folder for the Dockerfile and what it copies. A matrix gets a folder in it for each entry.
     /// Without it, the Dockerfile alone is printed
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = crate::files::typed_path)]
     out: Option<PathBuf>,
     /// Leave the versions open, even if there is a lock
     #[arg(long)]

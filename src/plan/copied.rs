@@ -2,32 +2,45 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use globset::{GlobBuilder, GlobMatcher};
+use tempfile::TempDir;
 use walkdir::WalkDir;
 
+use super::{Decision, Dockerignore, git_version};
+use crate::credentials::{is_credential_file, is_private_folder};
 use crate::files;
-use crate::report::{Error, IoContext, Result};
+use crate::recipe::CopySource;
+use crate::report::{Cause, Error, Finding, IoContext, Result, listed};
+
+const PRIVATE_MODE: u32 = 0o600;
 
 #[derive(Clone, Debug)]
 pub struct Copied {
     pub is_folder: bool,
-    /// The folder that the entries' paths are relative to.
+    /// The folder that the entries' paths are relative to. [`Self::source`] says where each is read.
     pub root: PathBuf,
     /// Sorted, so that a folder comes before what is in it.
     pub entries: Vec<(PathBuf, CopiedKind)>,
+    /// The mode of every file, if the step gives one or names a credential.
+    pub mode: Option<u32>,
+    /// The credentials in the folder, which are not among the entries.
+    left_out: Vec<PathBuf>,
+    /// The folder that holds the stand-in for `.git`.
+    generated: Option<Arc<TempDir>>,
 }
 
 #[derive(Clone, Debug)]
 pub enum CopiedKind {
     Folder,
-    File { executable: bool },
+    File { mode: u32 },
     Link(PathBuf),
 }
 
 impl Copied {
     /// A recipe may come from someone else, so it can take nothing from outside its own folder.
-    pub fn gather(folder: &Path, path: &Path, skip: Option<&Path>) -> Result<Self> {
+    pub fn gather(source: &CopySource, skip: Option<&Path>) -> Result<Self> {
+        let CopySource { folder, path, .. } = source;
         let folder = folder.canonicalize().or_cannot("read", folder)?;
         let start = folder.join(path).canonicalize().map_err(|error| {
             Error::input(
@@ -35,75 +48,129 @@ impl Copied {
                 "name one file or folder, relative to the recipe",
             )
         })?;
-        if !start.starts_with(&folder) {
+        let Ok(below) = start.strip_prefix(&folder) else {
             return Err(Error::input(
                 format!("{} is outside the recipe's folder", path.display()),
                 "move it there, or move the recipe up",
             ));
-        }
-        let (ignored, is_folder) = (Ignored::read(&folder)?, start.is_dir());
-        let root = if is_folder { &start } else { files::folder_of(&start) };
-        let skip = skip.and_then(|skip| skip.canonicalize().ok());
-        let relative = |path: &Path, to: &Path| path.strip_prefix(to).unwrap_or(path).to_owned();
-        let worth_entering = |entry: &walkdir::DirEntry| {
-            Some(entry.path()) != skip.as_deref()
-                && (ignored.has_exceptions() || !ignored.covers(&relative(entry.path(), &folder)))
         };
-        let mut entries = Vec::new();
-        for entry in WalkDir::new(&start).sort_by_file_name().into_iter().filter_entry(worth_entering) {
-            let entry = entry.map_err(std::io::Error::from).or_cannot("read", &start)?;
-            let kind = match entry.file_type() {
-                _ if ignored.covers(&relative(entry.path(), &folder)) => continue,
-                kind if kind.is_dir() => CopiedKind::Folder,
-                kind if kind.is_symlink() => {
-                    CopiedKind::Link(fs::read_link(entry.path()).or_cannot("read", entry.path())?)
-                }
-                kind if kind.is_file() => CopiedKind::File { executable: files::is_executable(entry.path()) },
-                _ => continue,
-            };
-            entries.push((relative(entry.path(), root), kind));
+        let is_folder = start.is_dir();
+        let names_credential = below.ancestors().any(is_private_folder) || (start.is_file() && is_credential(&start)?);
+        // A link is followed, and a link with a harmless name must not bring in a credential.
+        if names_credential && !path.iter().any(|name| below.iter().any(|real| real.eq_ignore_ascii_case(name))) {
+            let message = format!("{} is a link to {}, which holds credentials", path.display(), below.display());
+            return Err(Error::input(message, "to copy that, give its own path"));
         }
-        if entries.is_empty() {
+        let mut copied = Self {
+            is_folder,
+            root: if is_folder { start.clone() } else { files::folder_of(&start).to_owned() },
+            entries: Vec::new(),
+            mode: source.mode.or(names_credential.then_some(PRIVATE_MODE)),
+            left_out: Vec::new(),
+            generated: None,
+        };
+        // What a bundle holds was chosen when it was exported.
+        let ignore = source.recipe.as_deref().map(Dockerignore::of_recipe).transpose()?.unwrap_or_default();
+        let leaves_out_credentials = source.recipe.is_some() && !names_credential;
+        let skip = skip.and_then(|skip| skip.canonicalize().ok());
+
+        let mut above: Vec<_> = below.ancestors().skip(1).filter(|path| !path.as_os_str().is_empty()).collect();
+        above.reverse();
+        // The decision on each folder above the current entry, outermost first.
+        let mut decisions = vec![above.iter().fold(Decision::default(), |parent, path| ignore.decide(path, &parent))];
+        let mut walk = WalkDir::new(&start).sort_by_file_name().into_iter();
+        while let Some(entry) = walk.next() {
+            let entry = entry.map_err(std::io::Error::from).or_cannot("read", &start)?;
+            let (path, kind) = (entry.path(), entry.file_type());
+            let in_folder = path.strip_prefix(&folder).unwrap_or(path);
+            decisions.truncate(entry.depth() + 1);
+            let mut decision = Decision::default();
+            if path != folder {
+                decision = ignore.decide(in_folder, &decisions[entry.depth()]);
+            }
+            let is_excluded = decision.is_excluded;
+            decisions.push(decision);
+
+            let is_private = leaves_out_credentials
+                && entry.depth() > 0
+                && (is_private_folder(path) || (kind.is_file() && !is_excluded && is_credential(path)?));
+            let is_skipped = is_private || Some(path) == skip.as_deref();
+            if kind.is_dir() && (is_skipped || (is_excluded && !ignore.may_include_below(in_folder))) {
+                walk.skip_current_dir();
+            }
+            if is_private && !is_excluded {
+                copied.left_out.push(path.to_owned());
+            }
+            if !is_skipped && !is_excluded {
+                copied.add(path, kind)?;
+            }
+        }
+        if copied.entries.is_empty() {
             return Err(Error::input(format!("there is nothing to copy in {}", path.display()), "check .dockerignore"));
         }
-        Ok(Self { is_folder, root: root.to_owned(), entries })
+        Ok(copied)
+    }
+
+    fn add(&mut self, path: &Path, kind: fs::FileType) -> Result<()> {
+        let kind = if kind.is_dir() {
+            CopiedKind::Folder
+        } else if kind.is_symlink() {
+            CopiedKind::Link(fs::read_link(path).or_cannot("read", path)?)
+        } else if kind.is_file() {
+            CopiedKind::File { mode: self.mode.unwrap_or_else(|| files::usual_mode(files::is_executable(path))) }
+        } else {
+            // An image has no use for this machine's sockets and pipes.
+            return Ok(());
+        };
+        self.entries.push((path.strip_prefix(&self.root).unwrap_or(path).to_owned(), kind));
+        Ok(())
+    }
+
+    /// Where an entry is on this machine.
+    pub fn source(&self, entry: &Path) -> PathBuf {
+        match &self.generated {
+            Some(folder) if entry == Path::new(git_version::ARCHIVE) => folder.path().join(entry),
+            _ => self.root.join(entry),
+        }
+    }
+
+    /// The paths on this machine of the regular files.
+    pub fn files(&self) -> impl Iterator<Item = PathBuf> {
+        let files = self.entries.iter().filter(|(_, kind)| matches!(kind, CopiedKind::File { .. }));
+        files.map(|(entry, _)| self.source(entry))
+    }
+
+    /// Adds a stand-in for the `.git` that was left out, if the project or the later steps' `scripts` need one.
+    pub(super) fn add_git_version(&mut self, scripts: &str) -> Result<()> {
+        if !self.left_out.contains(&self.root.join(".git")) {
+            return Ok(());
+        }
+        let scratch = tempfile::tempdir().or_cannot("write to", &std::env::temp_dir())?;
+        let paths = self.entries.iter().map(|(path, _)| path.as_path()).collect();
+        let written = git_version::write_stand_in(&self.root, &paths, scripts, scratch.path());
+        if written.or_cannot("take the version from git in", &self.root)? {
+            self.entries.push((git_version::ARCHIVE.into(), CopiedKind::File { mode: 0o644 }));
+            self.generated = Some(Arc::new(scratch));
+        }
+        Ok(())
+    }
+
+    pub(super) fn has_git_version(&self) -> bool {
+        self.is_folder && self.entries.iter().any(|(path, _)| path == Path::new(git_version::ARCHIVE))
+    }
+
+    /// Says which credentials were left out, if any were.
+    pub(super) fn note(&self) -> Option<Finding> {
+        if self.left_out.is_empty() {
+            return None;
+        }
+        let names =
+            listed(self.left_out.iter().map(|path| path.strip_prefix(&self.root).unwrap_or(path).display()), "and");
+        let note = Finding::note(Cause::Credential, format!("`copy` leaves out {names}, which may hold credentials"));
+        Some(note.fix("to copy one, name it in a step of its own; to hide this note, list it in .dockerignore"))
     }
 }
 
-/// The patterns of a `.dockerignore`, each with whether it is an exception.
-struct Ignored(Vec<(GlobMatcher, bool)>);
-
-impl Ignored {
-    fn read(folder: &Path) -> Result<Self> {
-        let path = folder.join(".dockerignore");
-        if !path.exists() {
-            return Ok(Self(Vec::new()));
-        }
-        let source = files::read_source(&path, 1 << 20)?;
-        let pattern = |line: &str| {
-            let text = line.trim_start_matches('!').trim().trim_start_matches("./").trim_matches('/');
-            let glob = GlobBuilder::new(text).literal_separator(true).build();
-            let glob = glob.map_err(|error| Error::input(format!("{}: {error}", source.name), "correct that line"))?;
-            Ok((glob.compile_matcher(), line.starts_with('!')))
-        };
-        source
-            .text
-            .lines()
-            .map(str::trim)
-            .filter(|line| !line.is_empty() && !line.starts_with('#'))
-            .map(pattern)
-            .collect::<Result<_>>()
-            .map(Self)
-    }
-
-    fn has_exceptions(&self) -> bool {
-        self.0.iter().any(|(_, is_exception)| *is_exception)
-    }
-
-    /// The last pattern that matches the path or a folder above it decides.
-    fn covers(&self, path: &Path) -> bool {
-        let matches =
-            |pattern: &GlobMatcher| path.ancestors().any(|it| !it.as_os_str().is_empty() && pattern.is_match(it));
-        self.0.iter().rfind(|(pattern, _)| matches(pattern)).is_some_and(|(_, is_exception)| !is_exception)
-    }
+fn is_credential(file: &Path) -> Result<bool> {
+    is_credential_file(file).or_cannot("read", file)
 }

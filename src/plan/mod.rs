@@ -1,10 +1,13 @@
 //! An image as plain data: its layers in order, and what goes into each. Rendering and building read only this.
 
 mod copied;
+mod dockerignore;
 mod extensions;
+mod git_version;
 mod steps;
 
 pub use copied::{Copied, CopiedKind};
+pub use dockerignore::{Decision, Dockerignore};
 pub use extensions::Extension;
 pub use steps::{Step, Taken};
 

@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use super::Copied;
+use super::{Copied, git_version};
 use crate::lock::Lock;
 use crate::recipe::{self, Account, Destination, Donor, Ident, Recipe};
-use crate::report::Result;
+use crate::render::syntax::word;
+use crate::report::{Finding, Result};
 use crate::store::{Address, Blob};
 
 #[derive(Clone)]
@@ -13,6 +14,11 @@ pub enum Step {
     Workdir(String),
     /// Makes sure of the image's user, who gets the working folder if nothing is in it yet.
     Account(Account, Option<String>),
+    /// Commands of cudabox's own, which a step of the recipe implies.
+    Implied {
+        title: &'static str,
+        commands: Vec<String>,
+    },
     Run {
         script: String,
         secrets: Vec<Ident>,
@@ -50,8 +56,14 @@ pub fn steps(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Resul
     let step = |step: &recipe::Step| {
         Ok(match step.clone() {
             recipe::Step::Run { script, secrets } => Step::Run { script, secrets },
-            recipe::Step::Copy { folder, path, to, place } => {
-                Step::Copy { from: Copied::gather(&folder, &path, skip).map_err(|error| error.at(place))?, to }
+            recipe::Step::Copy { from, mut to, place } => {
+                let copied = Copied::gather(&from, skip).map_err(|error| error.at(place))?;
+                // A file that is reached through a link keeps the link's name.
+                let name = from.path.file_name().filter(|name| !copied.is_folder && *name != copied.entries[0].0);
+                if let Some(name) = name.filter(|_| to.path.ends_with('/')) {
+                    to.path += &name.to_string_lossy();
+                }
+                Step::Copy { from: copied, to }
             }
             recipe::Step::Take { mut from, path, to, .. } => {
                 if let (Donor::Image(image), Some(lock)) = (&mut from, lock) {
@@ -69,6 +81,7 @@ pub fn steps(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Resul
         })
     };
     let mut steps = recipe.steps.iter().map(step).collect::<Result<Vec<_>>>()?;
+    lend_git_versions(&mut steps)?;
     let workdir = &recipe.image.workdir;
     if let Some(account) = &recipe.image.user
         && let Some(user) = account.named_user()
@@ -80,6 +93,37 @@ pub fn steps(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Resul
     }
     steps.splice(..0, workdir.clone().map(Step::Workdir));
     Ok(steps)
+}
+
+/// Gives the `run` steps after a `copy` the stand-in for its `.git`, and removes that after the last step.
+fn lend_git_versions(steps: &mut Vec<Step>) -> Result<()> {
+    let mut later_scripts = String::new();
+    for position in (0..steps.len()).rev() {
+        let folder = match &mut steps[position] {
+            Step::Run { script, .. } => {
+                later_scripts += script;
+                continue;
+            }
+            Step::Copy { from, to } if !later_scripts.is_empty() => {
+                from.add_git_version(&later_scripts)?;
+                if !from.has_git_version() {
+                    continue;
+                }
+                to.path.trim_end_matches('/').to_owned()
+            }
+            _ => continue,
+        };
+        let [archive, git] = [git_version::ARCHIVE, ".git"].map(|name| word(&format!("{folder}/{name}")));
+        let unpack = vec![
+            format!("rm -rf {git}"),
+            format!("tar -C {} -xmf {archive}", word(&format!("{folder}/"))),
+            format!("chown -R --reference={archive} {git}"),
+            format!("rm {archive}"),
+        ];
+        steps.insert(position + 1, Step::Implied { title: "The project's version, from git", commands: unpack });
+        steps.push(Step::Implied { title: "Removing the stand-in for .git", commands: vec![format!("rm -rf {git}")] });
+    }
+    Ok(())
 }
 
 fn makes_user(script: &str, user: &str) -> bool {
@@ -104,6 +148,7 @@ impl super::Plan {
             let title = match step {
                 Step::Workdir(_) => "The working folder".into(),
                 Step::Account(..) => "The image's user".into(),
+                Step::Implied { title, .. } => (*title).into(),
                 _ => {
                     *number += 1;
                     format!("Step {number} of the recipe")
@@ -111,6 +156,15 @@ impl super::Plan {
             };
             Some((title, *number, step))
         })
+    }
+
+    pub fn copies(&self) -> impl Iterator<Item = &Copied> {
+        self.steps.iter().filter_map(|step| if let Step::Copy { from, .. } = step { Some(from) } else { None })
+    }
+
+    /// What the user should know of the files that are copied.
+    pub fn notes(&self) -> impl Iterator<Item = Finding> {
+        self.copies().filter_map(Copied::note)
     }
 
     pub fn secrets(&self) -> impl Iterator<Item = &Ident> {

@@ -39,8 +39,8 @@ pub use extension::{Extension, ExtensionSource, foreign_requirement};
 pub use image::{Healthcheck, ImageSettings};
 pub use matrix::Entry;
 pub use stages::{EXTENSIONS_STAGE, Stage};
-pub use steps::{Destination, Donor, Step};
 pub use torch_index::torch_variant_of;
+pub use steps::{CopySource, Destination, Donor, Step};
 pub use values::{Account, AptPackage, FileLocation, Ident, ImageName, ImageRef};
 
 use crate::facts::{Arch, CodeArch, Distro, Framework, Gpu};

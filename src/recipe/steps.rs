@@ -12,10 +12,8 @@ use crate::store::Address;
 
 #[derive(Clone, Debug)]
 pub enum Step {
-    /// From the recipe's folder.
     Copy {
-        folder: PathBuf,
-        path: PathBuf,
+        from: CopySource,
         to: Destination,
         place: Place,
     },
@@ -35,6 +33,18 @@ pub enum Step {
         script: String,
         secrets: Vec<Ident>,
     },
+}
+
+/// What a `copy` step takes from this machine.
+#[derive(Clone, Debug)]
+pub struct CopySource {
+    pub folder: PathBuf,
+    /// A file or folder in `folder`.
+    pub path: PathBuf,
+    /// The mode that every file gets.
+    pub mode: Option<u32>,
+    /// The file in which the step is written, which decides the `.dockerignore`. A bundle's steps have none.
+    pub recipe: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -79,19 +89,34 @@ pub fn step(node: &Node, stages: &[Ident]) -> Result<Step> {
     let Some(copy) = node.get("copy") else {
         return Err(node.error("a step is one `run`, `copy` or `download`", "start each step with its own `-`"));
     };
-    only(&["copy", "to", "from", "owner"])?;
+    only(&["copy", "to", "from", "owner", "mode"])?;
     let (to, path, place) = (destination(node)?, copy.text()?, copy.place.clone());
     if path.is_empty() {
         return Err(copy.error("`copy` names no file", "write `.` for the recipe's whole folder"));
     }
     let Some(from) = node.get("from") else {
-        return Ok(Step::Copy { folder: copy.folder().to_owned(), path: path.into(), to, place });
+        let from = CopySource {
+            folder: copy.folder().to_owned(),
+            path: path.into(),
+            mode: node.get("mode").map(mode).transpose()?,
+            recipe: Some(place.source.name.clone().into()),
+        };
+        return Ok(Step::Copy { from, to, place });
     };
+    if let Some(mode) = node.get("mode") {
+        return Err(mode.error("a `copy` with `from` keeps the files' own modes", "change them in a `run` step"));
+    }
     let names: Vec<_> = path.split('/').filter(|name| !["", "."].contains(name)).collect();
     if names.iter().rev().skip(1).any(|name| name.contains(['*', '?', '['])) {
         return Err(copy.error("only the last name of a path may be a pattern", "write one step for each folder"));
     }
     Ok(Step::Take { from: donor(from, stages)?, path: format!("/{}", names.join("/")), to, place })
+}
+
+fn mode(node: &Node) -> Result<u32> {
+    let digits = node.text()?.trim_start_matches("0o");
+    let mode = u32::from_str_radix(digits, 8).ok().filter(|mode| digits.len() >= 3 && *mode <= 0o777);
+    mode.ok_or_else(|| node.error("`mode` is not three octal digits", "write it as in `mode: \"600\"`"))
 }
 
 fn destination(step: &Node) -> Result<Destination> {
@@ -141,7 +166,10 @@ impl fmt::Display for Destination {
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Copy { path, to, .. } => write!(f, "copy {} to {to}", path.display()),
+            Self::Copy { from, to, .. } => {
+                write!(f, "copy {} to {to}", from.path.display())?;
+                from.mode.iter().try_for_each(|mode| write!(f, ", mode {mode:03o}"))
+            }
             Self::Take { from, path, to, .. } => write!(f, "copy {path} from {from} to {to}"),
             Self::Download { from, to, executable } => {
                 write!(f, "download {from} to {to}{}", if *executable { ", executable" } else { "" })

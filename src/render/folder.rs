@@ -27,16 +27,16 @@ pub fn write_folder(rendered: &Rendered, folder: &Path) -> Result<()> {
         let to = staging.path().join(&input.path);
         match &input.content {
             Content::Text { text, executable } => {
-                write(&to, *executable, |to| fs::write(to, text)).or_cannot("write", &to)?
+                write(&to, files::usual_mode(*executable), |to| fs::write(to, text)).or_cannot("write", &to)?
             }
-            Content::Local(from, _) => write(&to, false, |to| fs::copy(from, to).map(drop)).or_cannot("copy", from)?,
+            Content::Local(from, _) => write(&to, 0o644, |to| fs::copy(from, to).map(drop)).or_cannot("copy", from)?,
             Content::Stored(_) => unreachable!("a Dockerfile that stands alone downloads its packages"),
             Content::Copied(copied) => {
                 for (path, kind) in &copied.entries {
-                    let (from, to) = (copied.root.join(path), to.join(path));
+                    let (from, to) = (copied.source(path), to.join(path));
                     let written = match kind {
                         CopiedKind::Folder => fs::create_dir_all(&to),
-                        CopiedKind::File { executable } => write(&to, *executable, |to| fs::copy(&from, to).map(drop)),
+                        CopiedKind::File { mode } => write(&to, *mode, |to| fs::copy(&from, to).map(drop)),
                         CopiedKind::Link(target) => {
                             fs::create_dir_all(files::folder_of(&to)).and_then(|()| files::link(target, &to))
                         }
@@ -53,8 +53,8 @@ pub fn write_folder(rendered: &Rendered, folder: &Path) -> Result<()> {
 }
 
 /// The mode is fixed, since the image would otherwise inherit this user's umask.
-fn write(path: &Path, executable: bool, fill: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+fn write(path: &Path, mode: u32, fill: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
     fs::create_dir_all(files::folder_of(path))?;
     fill(path)?;
-    files::set_mode(path, executable)
+    files::set_mode(path, mode)
 }

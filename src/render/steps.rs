@@ -69,6 +69,7 @@ impl Draft<'_> {
         match step {
             Step::Workdir(folder) => syntax::workdir(folder),
             Step::Account(user, workdir) => syntax::run(None, &account(user, workdir.as_deref())),
+            Step::Implied { commands, .. } => syntax::run(None, commands),
             Step::Run { script, secrets } => {
                 let mount = |secret| format!("--mount=type=secret,id={secret},required=true ");
                 syntax::run_script(&secrets.iter().map(mount).collect::<String>(), script)

@@ -73,6 +73,7 @@ pub enum Cause {
     // Locking, building and verifying.
     BaseMismatch,
     CheckFailed,
+    Credential,
     CudnnShared,
     Culprit,
     LockStale,
@@ -99,6 +100,7 @@ pub enum Cause {
     NoGpu,
     NotOnMirror,
     UntrustedIndex,
+    UntrustedRecipe,
     Uv,
 }
 

@@ -17,6 +17,7 @@ pub fn draft(plan: &Plan, step: &Step) -> (Work, Script) {
         }
         Step::Workdir(folder) => (vec![format!("mkdir -p {}", word(folder))], Vec::new()),
         Step::Account(user, workdir) => (steps::account(user, workdir.as_deref()), Vec::new()),
+        Step::Implied { commands, .. } => (commands.clone(), Vec::new()),
         Step::Copy { from, to } => {
             let file = (!from.is_folder).then(|| from.entries[0].0.display().to_string());
             (copying(&source, file.as_deref(), to), input("copy", Content::Copied(from.clone())))

@@ -66,7 +66,7 @@ pub struct Made {
     #[command(flatten)]
     pub(super) recipe: RecipeArgs,
     /// Where to write it
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", value_parser = crate::files::typed_path)]
     pub(super) out: PathBuf,
     #[command(flatten)]
     pub(super) leniency: Leniency,
@@ -80,7 +80,7 @@ pub struct Text {
     #[command(flatten)]
     pub(super) recipe: RecipeArgs,
     /// Where to write it. Without this, it is printed
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", value_parser = crate::files::typed_path)]
     pub(super) out: Option<PathBuf>,
 }
 

@@ -11,7 +11,7 @@ use super::{BaseImage, FORMAT, HEAD, Head, MANIFEST, MOST_MANIFEST_BYTES, Manife
 use crate::build::{self, Contents};
 use crate::context::{Bundled, Context};
 use crate::lock::Lock;
-use crate::recipe::{ImageRef, Recipe, Step};
+use crate::recipe::{CopySource, ImageRef, Recipe, Step};
 use crate::report::{Error, IoContext, Result};
 use crate::store::{Blob, Sha256, Store, blocking};
 
@@ -165,16 +165,16 @@ impl Reader {
     ) -> Result<()> {
         let mut trees = trees.iter().enumerate();
         for step in steps {
-            let Step::Copy { folder, path, .. } = step else { continue };
+            let Step::Copy { from, .. } = step else { continue };
             let (position, tree) = trees.next().ok_or_else(|| self.unfit(LACKS_FILES))?;
-            // A level below the step's folder, so that a copied .dockerignore does not apply a second time.
-            *folder = root.join(format!("copy-{position}"));
-            *path = match tree.lay_out(&self.store, &folder.join("files")) {
+            let folder = root.join(format!("copy-{position}"));
+            let path = match tree.lay_out(&self.store, &folder) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                     return Err(self.unfit("two of the files that it copies have one path"));
                 }
-                laid_out => laid_out.or_cannot("write", folder)?,
+                laid_out => laid_out.or_cannot("write", &folder)?,
             };
+            *from = CopySource { folder, path, mode: tree.mode.map(|mode| mode & 0o777), recipe: None };
         }
         Ok(())
     }

@@ -85,11 +85,11 @@ async fn a_bundle_of_format_1_opens_whole() {
     assert!(store(folder.path()).path(&layer).is_file());
 
     let copies = recipe.steps.iter().map(|step| match step {
-        Step::Copy { folder, path, .. } => format!("{:?}", Copied::gather(folder, path, None).unwrap().entries),
+        Step::Copy { from, .. } => format!("{:?}", Copied::gather(from, None).unwrap().entries),
         other => other.to_string(),
     });
-    let folder = r#"[("", Folder), ("bin", Folder), ("bin/go", File { executable: true }), ("bin/notes", Link("../notes.txt")), ("empty", Folder), ("notes.txt", File { executable: false })]"#;
-    assert_eq!(copies.collect::<Vec<_>>(), [folder, r#"[("notes.txt", File { executable: false })]"#]);
+    let folder = r#"[("", Folder), ("bin", Folder), ("bin/go", File { mode: 493 }), ("bin/notes", Link("../notes.txt")), ("empty", Folder), ("notes.txt", File { mode: 420 })]"#;
+    assert_eq!(copies.collect::<Vec<_>>(), [folder, r#"[("notes.txt", File { mode: 420 })]"#]);
 }
 
 #[test]
@@ -135,7 +135,7 @@ proptest! {
         entries in prop::collection::vec(("[ab](/[ab]){0,2}", prop::option::of(r"(\.\.|\.|a|b)(/(\.\.|a|b)){0,2}")), 1..4)
     ) {
         let entry = |(path, target): (_, Option<_>)| Entry { path, kind: target.map_or(Kind::Folder, |target| Kind::Link { target }) };
-        let (tree, folder) = (Tree { is_folder: true, entries: entries.into_iter().map(entry).collect() }, TempDir::new()?);
+        let (tree, folder) = (Tree { is_folder: true, entries: entries.into_iter().map(entry).collect(), mode: None }, TempDir::new()?);
         let root = folder.path().canonicalize()?.join("root");
         if tree.check().is_ok() && tree.lay_out(&store(&root), &root).is_ok() {
             let mut ends = tree.entries.iter().flat_map(|entry| root.join(&entry.path).canonicalize());

@@ -18,6 +18,9 @@ pub struct Tree {
     /// Otherwise it is one file.
     pub is_folder: bool,
     pub entries: Vec<Entry>,
+    /// The mode of every file, if they are not to have the usual ones.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mode: Option<u32>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -55,16 +58,16 @@ impl Tree {
             let kind = match kind {
                 CopiedKind::Folder => Kind::Folder,
                 CopiedKind::Link(target) => Kind::Link { target: text(target)? },
-                &CopiedKind::File { executable } => {
-                    let from = copied.root.join(path);
+                CopiedKind::File { mode } => {
+                    let from = copied.source(path);
                     let blob = Blob::of_file(&from).or_cannot("read", &from)?;
                     sources.insert(blob.sha256, from);
-                    Kind::File { executable, blob }
+                    Kind::File { executable: mode & 0o100 != 0, blob }
                 }
             };
             entries.push(Entry { path: text(path)?, kind });
         }
-        let tree = Self { is_folder: copied.is_folder, entries };
+        let tree = Self { is_folder: copied.is_folder, entries, mode: copied.mode };
         let fix = "a bundle cannot hold that: list it in .dockerignore, and make the link in a `run` step";
         tree.check().map(|()| tree).map_err(|why| Error::input(why, fix))
     }
@@ -112,7 +115,7 @@ impl Tree {
                 Kind::Link { target } => files::link(target.as_ref(), &path)?,
                 Kind::File { executable, blob } => {
                     io::copy(&mut File::open(store.path(&blob.sha256))?, &mut File::create_new(&path)?)?;
-                    files::set_mode(&path, *executable)?;
+                    files::set_mode(&path, files::usual_mode(*executable))?;
                 }
             }
         }

@@ -43,8 +43,8 @@ fn paths_are_relative_to_their_own_file_and_stay_out_of_the_embedded_recipe() {
     let recipe = Recipe::load(&app.join("r.yaml"), &[]).unwrap();
     assert_eq!(texts(&recipe.pip), ["one", "two"]);
     assert_eq!(recipe.cudnn.as_ref().unwrap().file, Some(FileLocation::Path(app.join("../c.deb"))));
-    let [Step::Copy { folder: first, .. }, Step::Copy { folder: second, .. }] = &recipe.steps[..] else { panic!() };
-    assert_eq!([first, second], [&app.join(".."), &app]);
+    let [Step::Copy { from: first, .. }, Step::Copy { from: second, .. }] = &recipe.steps[..] else { panic!() };
+    assert_eq!([&first.folder, &second.folder], [&app.join(".."), &app]);
     insta::assert_snapshot!(recipe.to_yaml(), @r#"
     os: ubuntu 24.04
     cuda:

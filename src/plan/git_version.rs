@@ -1,0 +1,171 @@
+//! A stand-in for `.git`, for a project that takes its version from git.
+//!
+//! The real folder never enters an image. The stand-in has the commit's id and date, the nearest tags at their
+//! distances, and the names of the tracked files. It has no remote, message, author or file content.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use walkdir::WalkDir;
+
+use crate::{files, git};
+
+/// The stand-in travels among the copied files as a tar of this name.
+pub const ARCHIVE: &str = ".cudabox-git.tar";
+
+const BUILD_FILES: [&str; 6] = ["pyproject.toml", "setup.py", "setup.cfg", "CMakeLists.txt", "Makefile", "meson.build"];
+const USES_OF_GIT: [&str; 20] = [
+    "setuptools_scm",
+    "setuptools-scm",
+    "use_scm_version",
+    "hatch-vcs",
+    "flit_scm",
+    "versioneer",
+    "versioningit",
+    "dynamic-versioning",
+    "git-versioning",
+    "\"scm\"",
+    "pbr=true",
+    "pbr.build",
+    "git describe",
+    "describe --",
+    "\"describe\"",
+    "'describe'",
+    "rev-parse",
+    "rev-list",
+    "git log",
+    "git_executable",
+];
+/// The ways in which versioning tools choose a tag.
+const TAG_FILTERS: [&[&str]; 4] = [&[], &["--tags"], &["--tags", "--match=*[0-9]*"], &["--tags", "--match=v[0-9]*"]];
+const BRANCH: &str = "refs/heads/stand-in";
+
+/// What the checkout says of its version.
+struct Version {
+    commit: String,
+    /// In seconds since 1970.
+    time: String,
+    tags: BTreeMap<String, Tag>,
+    /// How many commits the stand-in needs.
+    depth: usize,
+    is_dirty: bool,
+}
+
+struct Tag {
+    distance: usize,
+    is_annotated: bool,
+}
+
+/// Writes [`ARCHIVE`] into `scratch`, if the checkout's build files or the later steps' `scripts` ask git for a version.
+///
+/// `copied` holds the paths that the step takes. Where git cannot answer, the steps fail as they would on this machine.
+pub fn write_stand_in(checkout: &Path, copied: &HashSet<&Path>, scripts: &str, scratch: &Path) -> io::Result<bool> {
+    let build_files = BUILD_FILES.iter().filter_map(|name| files::read_source(&checkout.join(name), 1 << 20).ok());
+    let text = build_files.fold(scripts.to_owned(), |text, file| text + &file.text).to_lowercase();
+    if !USES_OF_GIT.iter().any(|word| text.contains(word)) {
+        return Ok(false);
+    }
+    let Ok(version) = Version::of(checkout, text.contains("rev-list")) else { return Ok(false) };
+    let tracked = git::output(git::command(checkout).args(["ls-files", "-z"]), &[])?;
+    let tracked = git::paths(&tracked).filter(|path| copied.contains(path.as_path()) && checkout.join(path).is_file());
+    let names: Vec<_> = tracked.map(|path| path.to_string_lossy().into_owned()).collect();
+    let repository = tempfile::tempdir_in(scratch)?;
+    version.write_repository(repository.path(), &names)?;
+    pack(repository.path(), &scratch.join(ARCHIVE))?;
+    Ok(true)
+}
+
+fn line(output: &[u8]) -> String {
+    String::from_utf8_lossy(output).trim().to_owned()
+}
+
+impl Version {
+    fn of(checkout: &Path, counts_commits: bool) -> io::Result<Self> {
+        let ask = |words: &[&str]| git::output(git::command(checkout).args(words), &[]).map(|output| line(&output));
+        let commit = ask(&["rev-parse", "--verify", "HEAD"])?;
+        let mut tags = BTreeMap::new();
+        for filter in TAG_FILTERS {
+            // It fails where no tag fits.
+            let Ok(described) = ask(&[&["describe", "--long"], filter].concat()) else { continue };
+            let [_, distance, name] = described.rsplitn(3, '-').collect::<Vec<_>>()[..] else { continue };
+            let is_annotated = ask(&["cat-file", "-t", &format!("refs/tags/{name}")])? == "tag";
+            tags.insert(name.to_owned(), Tag { distance: distance.parse().map_err(io::Error::other)?, is_annotated });
+        }
+        // Going no further than the tags gives a shallow clone the same stand-in as a full one.
+        let depth = match tags.values().map(|tag| tag.distance + 1).max() {
+            Some(depth) if !counts_commits => depth,
+            _ => ask(&["rev-list", "--count", "HEAD"])?.parse().map_err(io::Error::other)?,
+        };
+        let time = ask(&["log", "-1", "--no-show-signature", "--format=%ct"])?;
+        let is_dirty = !ask(&["status", "--porcelain", "--untracked-files=no"])?.is_empty();
+        Ok(Self { commit, time, tags, depth, is_dirty })
+    }
+
+    fn write_repository(&self, folder: &Path, names: &[String]) -> io::Result<()> {
+        let write = |path: &str, text: &str| {
+            let path = folder.join(".git").join(path);
+            fs::create_dir_all(files::folder_of(&path)).and_then(|()| fs::write(path, text))
+        };
+        let run = |words: &[&str], input: &str| {
+            let mut command = git::command(folder);
+            // The bytes must not depend on this user's settings, or on the compression library of this git.
+            command.env("GIT_CONFIG_GLOBAL", "/dev/null").env("GIT_CONFIG_NOSYSTEM", "1");
+            command.args(["-c", "core.compression=0", "-c", "core.logAllRefUpdates=false"]).args(words);
+            git::output(&mut command, input.as_bytes()).map(|output| line(&output))
+        };
+        write("HEAD", &format!("ref: {BRANCH}\n"))?;
+        for name in ["objects", "refs"] {
+            fs::create_dir_all(folder.join(".git").join(name))?;
+        }
+
+        // Every file is recorded as empty, and git is told not to compare unless the checkout has changes.
+        let empty = run(&["hash-object", "-w", "--stdin"], "")?;
+        let entries: String = names.iter().map(|name| format!("100644 {empty}\t{name}\0")).collect();
+        run(&["update-index", "-z", "--index-info"], &entries)?;
+        let tree = run(&["write-tree"], "")?;
+        fs::remove_file(folder.join(".git/index"))?;
+        run(&["update-index", "-z", "--index-info"], &entries)?;
+        if !self.is_dirty {
+            run(&["update-index", "-z", "--assume-unchanged", "--stdin"], &(names.join("\0") + "\0"))?;
+        }
+
+        let person = format!("cudabox <> {} +0000", self.time);
+        let commit = format!("commit {BRANCH}\ncommitter {person}\ndata 0\n");
+        run(&["fast-import", "--quiet"], &format!("{}M 040000 {tree} \"\"\n", commit.repeat(self.depth)))?;
+        let top = run(&["rev-parse", BRANCH], "")?;
+        for (name, tag) in &self.tags {
+            let mut target = self.commit.clone();
+            if tag.distance > 0 {
+                target = run(&["rev-parse", &format!("{BRANCH}~{}", tag.distance)], "")?;
+            }
+            if tag.is_annotated {
+                let object = format!("object {target}\ntype commit\ntag {name}\ntagger {person}\n\n");
+                target = run(&["hash-object", "-w", "--literally", "-t", "tag", "--stdin"], &object)?;
+            }
+            write(&format!("refs/tags/{name}"), &format!("{target}\n"))?;
+        }
+
+        // A replace ref gives the top commit the real id. git wants a file for that id, but never reads it.
+        let object = |id: &str| folder.join(".git/objects").join(&id[..2]).join(&id[2..]);
+        fs::create_dir_all(files::folder_of(&object(&self.commit)))?;
+        fs::copy(object(&empty), object(&self.commit))?;
+        write(&format!("refs/replace/{}", self.commit), &format!("{top}\n"))?;
+        write("HEAD", &format!("{}\n", self.commit))?;
+        fs::remove_file(folder.join(".git").join(BRANCH))?;
+        // With the index locked, `git checkout` fails before it empties a file, and `git status` writes nothing.
+        write("index.lock", "")
+    }
+}
+
+fn pack(folder: &Path, archive: &Path) -> io::Result<()> {
+    let mut tar = tar::Builder::new(fs::File::create(archive)?);
+    tar.mode(tar::HeaderMode::Deterministic);
+    for entry in WalkDir::new(folder).min_depth(1).sort_by_file_name() {
+        let entry = entry?;
+        tar.append_path_with_name(entry.path(), entry.path().strip_prefix(folder).map_err(io::Error::other)?)?;
+    }
+    // Steps see copied files in their order of time, in which this one must always have the same place.
+    tar.into_inner()?.set_modified(std::time::SystemTime::UNIX_EPOCH)
+}
