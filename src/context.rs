@@ -61,8 +61,18 @@ impl Context {
 
     /// Records that cudabox made this image, and has just had a use for it.
     pub async fn claim(&self, image: &ImageId, tag: &ImageRef) -> Result<()> {
+        self.record_claim(image, tag, false).await
+    }
+
+    /// The same for a name that the user has given, which keeps the image from being pruned.
+    pub async fn claim_as_named(&self, image: &ImageId, tag: &ImageRef) -> Result<()> {
+        self.record_claim(image, tag, true).await
+    }
+
+    async fn record_claim(&self, image: &ImageId, tag: &ImageRef, is_named_by_user: bool) -> Result<()> {
         let engine = self.engine().await?.host().into();
-        self.store.claim(&Claim { engine, id: image.to_string(), tag: tag.to_string() })
+        let is_named_by_user = Some(is_named_by_user);
+        self.store.claim(&Claim { engine, id: image.to_string(), tag: tag.to_string(), is_named_by_user })
     }
 
     /// Connects on first use, since a bootstrapped image is locked without Docker.

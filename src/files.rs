@@ -9,14 +9,25 @@ use indicatif::BinaryBytes;
 
 use crate::report::{Error, IoContext, Result, Source};
 
-/// UTF-8, or UTF-16 with a byte-order mark. Every kind of line end becomes `\n`.
+/// The text of a file that is parsed whole.
 pub fn read_source(path: &Path, limit: u64) -> Result<Arc<Source>> {
+    let source = read_text(path, limit)?;
+    if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("lock") || ending.eq_ignore_ascii_case("toml"))
+    {
+        refuse_dense_toml(&source.name, &source.text)?;
+    }
+    Ok(source)
+}
+
+/// UTF-8, or UTF-16 with a byte-order mark. Every kind of line end becomes `\n`.
+pub fn read_text(path: &Path, limit: u64) -> Result<Arc<Source>> {
     let name = path.display().to_string();
     let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
-        .map_err(|error| Error::input(format!("cannot read {name}: {error}"), "check the path"))?;
-    if bytes.len() as u64 > limit {
+    let unreadable = |error| Error::input(format!("cannot read {name}: {error}"), "check the path");
+    let file = File::open(path).map_err(unreadable)?;
+    let is_too_large = file.metadata().map_err(unreadable)?.len() > limit
+        || file.take(limit + 1).read_to_end(&mut bytes).map_err(unreadable)? as u64 > limit;
+    if is_too_large {
         return Err(Error::input(
             format!("{name} is larger than {}", BinaryBytes(limit)),
             "check that it is the right file",
@@ -27,10 +38,6 @@ pub fn read_source(path: &Path, limit: u64) -> Result<Arc<Source>> {
     if malformed || text.contains('\0') {
         return Err(Error::input(format!("{name} is not UTF-8 text"), "save it as UTF-8"));
     }
-    if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("lock") || ending.eq_ignore_ascii_case("toml"))
-    {
-        refuse_dense_toml(&name, &text)?;
-    }
     Ok(Arc::new(Source { name, text: text.replace("\r\n", "\n").replace('\r', "\n") }))
 }
 
@@ -40,7 +47,7 @@ pub fn refuse_dense_toml(name: &str, text: &str) -> Result<()> {
     match text.len() > MOST_TOKENS && toml_parser::Source::new(text).lex().nth(MOST_TOKENS).is_some() {
         true => Err(Error::input(
             format!("{name} holds more than 1.5 million words and marks"),
-            "check that it is the right file; a matrix of over 30,000 packages must be split",
+            "check that it is the right file",
         )),
         false => Ok(()),
     }

@@ -27,6 +27,7 @@ mod lock;
 mod machine;
 mod matrix;
 mod observe;
+mod overwrite;
 mod plan;
 mod publish;
 mod python;
@@ -39,6 +40,7 @@ mod sbom;
 mod seeded;
 mod settings;
 mod store;
+mod trust;
 mod verify;
 mod version;
 

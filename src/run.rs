@@ -76,6 +76,7 @@ pub async fn prepare<'a>(
     options: &Options,
 ) -> Result<Container<'a>> {
     let engine = context.engine().await?;
+    context.store.renew_claims(&image.to_string());
     let host = engine.describe().await?;
     let gpu = attachment(context, image, options).await?;
     let user = calling_user().filter(|user| user.uid != 0 && !host.rootless && !options.root);

@@ -142,6 +142,12 @@ pub fn secret_variable(name: &Ident) -> String {
     variable_name(&format!("secret-{name}"))
 }
 
+/// The names of the secrets that this process's variables give.
+pub fn secrets_in_environment() -> impl Iterator<Item = Ident> {
+    let start = variable_name("secret-");
+    std::env::vars_os().filter_map(move |(name, _)| name.to_str()?.strip_prefix(&start)?.to_lowercase().parse().ok())
+}
+
 fn variable_name(key: &str) -> String {
     format!("CUDABOX_{}", key.to_uppercase().replace(['-', '.'], "_"))
 }

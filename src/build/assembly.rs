@@ -31,11 +31,9 @@ impl Assembly<'_> {
         // Every plan is made first, so that a missing file is not found after an hour of compiling.
         let stack = lock::accept(lock.verdict(recipe), &context.terminal, Severity::Warning)?;
         let (plan, planned) = (plan::plan(recipe, &stack, Some(lock), None)?, plan::stages(recipe, Some(lock), None)?);
-        planned
-            .iter()
-            .map(|(_, plan)| plan)
-            .chain([&plan])
-            .try_for_each(|plan| refuse_copying(&context.settings, plan))?;
+        let plans = || planned.iter().map(|(_, plan)| plan).chain([&plan]);
+        plans().flat_map(Plan::notes).for_each(|note| context.terminal.tell(note));
+        refuse_copying(&context.settings, plans())?;
         let mut stages = Stages::new();
         for (name, plan) in planned.into_iter().filter(|(name, _)| name.as_str() != EXTENSIONS_STAGE) {
             let (stage, tag) = (recipe.stage(name.as_str()).expect("it was planned"), self.stage_tag(name.as_str()));

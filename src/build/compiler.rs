@@ -19,7 +19,9 @@ pub async fn compiler_image(context: &Context, os: &'static Distro, cuda: &CudaV
     }
     let engine = context.engine().await?;
     let tag = ImageRef::known(format!("cudabox-compiler:{}-{}", os.codename, cuda.series()));
-    if engine.image(&tag).await?.is_none() {
+    if let Some(image) = engine.image(&tag).await? {
+        context.store.renew_claims(&image.id.to_string());
+    } else {
         let (recipe, lock) = compiler_recipe(context, os, engine.arch().await?.unwrap_or_default(), cuda).await?;
         super::build(context, &recipe, &lock, &tag).await?;
     }

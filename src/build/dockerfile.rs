@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
+use super::secrets::proxy_passwords;
 use super::{Built, Cost, KEY_LABEL, Order, bootstrap, downloads, inputs, labelled, layers, packages_tag, proxies};
 use crate::context::Context;
 use crate::docker::{BuildRequest, Image, Network};
@@ -25,7 +26,9 @@ pub(super) async fn build(order: &Order<'_>) -> Result<Built> {
     steps.dockerfile += &syntax::pairs("\nLABEL", &labels);
     let whole = Stage::new(steps, packages.key).await?;
     // The engine's API has no way to give BuildKit a secret, nor to enter the container of a step.
-    let by_layers = plan.secrets().next().is_some() || context.settings.shell_on_failure;
+    // Nor could BuildKit's layers be searched for a proxy's password.
+    let has_secrets = plan.secrets().next().is_some() || (recipe.runs_commands() && !proxy_passwords().is_empty());
+    let by_layers = has_secrets || context.settings.shell_on_failure;
     if let Some(built) = order.fresh(whole.key).await? {
         return Ok(built);
     }

@@ -9,11 +9,13 @@ mod contents;
 mod dockerfile;
 mod extensions;
 mod fetch;
+mod history;
 mod inputs;
 mod job;
 mod layers;
 mod loader;
 mod members;
+mod names;
 mod secrets;
 mod taken;
 
@@ -23,7 +25,9 @@ pub use compiler::{compiler_image, compiler_recipe};
 pub use contents::{Contents, contents, load};
 pub use extensions::fetch as fetch_extension;
 pub use fetch::downloads;
-pub use secrets::parse_secret;
+pub use history::{History, Staleness};
+pub use names::{is_helper, is_someone_elses};
+pub use secrets::{parse_secret, refuse_copying};
 
 use crate::context::Context;
 use crate::docker::{Image, Network};
@@ -76,7 +80,7 @@ pub fn packages_tag(image: &ImageRef) -> ImageRef {
     helper_tag("cudabox-packages", image.as_str().trim_end_matches(":latest"))
 }
 
-fn helper_tag(repository: &str, name: &str) -> ImageRef {
+pub fn helper_tag(repository: &str, name: &str) -> ImageRef {
     const LONGEST_TAG: usize = 128;
     let name = name.replace(['/', ':'], "_");
     let name = name[name.len().saturating_sub(LONGEST_TAG)..].trim_start_matches(['.', '-']);

@@ -8,6 +8,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use walkdir::WalkDir;
 
 use super::{Item, Kind, Place};
+use crate::lock::OVERRIDES_FOLDER;
 use crate::report::{IoContext, Result};
 use crate::store::{Blob, Sha256, Store, blocking};
 
@@ -33,9 +34,10 @@ pub(super) fn all(cache: &Path, store: &Store) -> Vec<Item> {
         let name = entry.file_name().to_string_lossy().into_owned();
         name.starts_with("uv-") && entry.path().join(name + ".dist-info").is_dir()
     };
+    let locks = ["compilers", OVERRIDES_FOLDER].map(|name| entries(&cache.join(name)));
     let found = folders
         .flat_map(|(folder, kind)| entries(&folder).map(move |entry| (entry, kind)))
-        .chain(entries(&cache.join("compilers")).filter(is_lock).map(|entry| (entry, Kind::Indexes)))
+        .chain(locks.into_iter().flatten().filter(is_lock).map(|entry| (entry, Kind::Indexes)))
         .chain(entries(cache).filter(is_uv).map(|entry| (entry, Kind::Tools)));
     let item = |(entry, kind): (DirEntry, Kind)| {
         let files = WalkDir::new(entry.path()).follow_root_links(false).into_iter().flatten();

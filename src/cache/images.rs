@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use super::files::{self, entries};
 use super::{Item, Kind, Place};
+use crate::build::is_helper;
 use crate::context::Context;
 use crate::docker::ImageId;
 use crate::recipe::ImageRef;
@@ -16,6 +17,8 @@ pub(super) struct Own {
     /// The names that cudabox gave it and that it still has.
     tags: Vec<ImageRef>,
     claims: Vec<PathBuf>,
+    /// Whether one of `tags` was given with `--tag`.
+    is_named_by_user: bool,
 }
 
 pub(super) async fn all(context: &Context) -> Result<Vec<Item>> {
@@ -35,6 +38,7 @@ pub(super) async fn all(context: &Context) -> Result<Vec<Item>> {
             continue;
         };
         let tag = engine.image(&tag).await?.is_some_and(|named| named.id == image.id).then_some(tag);
+        let is_named_by_user = tag.as_ref().is_some_and(|tag| claim.is_named_by_user.unwrap_or(!is_helper(tag)));
         let earlier = items.iter_mut().find_map(|item| match &mut item.place {
             Place::Engine(own) if own.id == image.id => Some(own),
             _ => None,
@@ -43,9 +47,10 @@ pub(super) async fn all(context: &Context) -> Result<Vec<Item>> {
             Some(own) => {
                 own.tags.extend(tag);
                 own.claims.push(path);
+                own.is_named_by_user |= is_named_by_user;
             }
             None => {
-                let own = Own { id: image.id, tags: tag.into_iter().collect(), claims: vec![path] };
+                let own = Own { id: image.id, tags: tag.into_iter().collect(), claims: vec![path], is_named_by_user };
                 items.push(Item { kind: Kind::Images, bytes: image.size, used, place: Place::Engine(own) });
             }
         }
@@ -58,7 +63,11 @@ impl Own {
         self.tags.first().map_or_else(|| self.id.to_string(), ImageRef::to_string)
     }
 
-    pub async fn is_wanted(&self, context: &Context) -> Result<bool> {
+    /// Only a prune of `everything` takes an image that the user named with `--tag`.
+    pub async fn is_wanted(&self, context: &Context, everything: bool) -> Result<bool> {
+        if self.is_named_by_user && !everything {
+            return Ok(true);
+        }
         context.engine().await?.is_wanted(&self.id, self.tags.len()).await
     }
 

@@ -83,8 +83,8 @@ impl Item {
         if let Place::Engine(own) = &self.place { Some(own.name()) } else { None }
     }
 
-    pub async fn is_wanted(&self, context: &Context) -> Result<bool> {
-        if let Place::Engine(own) = &self.place { own.is_wanted(context).await } else { Ok(false) }
+    pub async fn is_wanted(&self, context: &Context, everything: bool) -> Result<bool> {
+        if let Place::Engine(own) = &self.place { own.is_wanted(context, everything).await } else { Ok(false) }
     }
 
     /// False for an image that something else still needs.

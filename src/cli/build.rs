@@ -1,20 +1,19 @@
 //! `cudabox build`.
 
 use std::path::PathBuf;
-use std::time::Instant;
 
-use indicatif::DecimalBytes;
 use serde_json::json;
 
 use super::gpu::{GpuArgs, Verifier};
-use super::lock::{Strictness, current, prune};
+use super::image::{BuildArgs, Request};
+use super::lock::Locking;
 use super::matrix::{Family, Hosts};
 use super::{Leniency, Outcome, RecipeArgs};
-use crate::build::{Builder, Built, parse_secret};
+use crate::build::Builder;
 use crate::context::Context;
 use crate::export::bundle;
 use crate::lock::Lock;
-use crate::recipe::{ImageName, ImageRef, Recipe};
+use crate::recipe::{ImageName, Recipe};
 use crate::report::{Result, Terminal};
 
 #[derive(clap::Args)]
@@ -30,13 +29,10 @@ pub struct Args {
     #[arg(long, short, value_name = "NAME")]
     tag: Option<ImageName>,
     #[command(flatten)]
-    strictness: Strictness,
+    building: BuildArgs,
     /// How the image is made
     #[arg(long, value_name = "BUILDER", ignore_case = true, default_value = "layers")]
     builder: Builder,
-    /// Give `run` steps a secret: id=NAME,src=FILE or id=NAME,env=VARIABLE
-    #[arg(long, value_name = "SECRET")]
-    secret: Vec<String>,
     /// When a step fails, open a shell in its container
     #[arg(long)]
     shell_on_failure: bool,
@@ -50,8 +46,7 @@ pub struct Args {
 }
 
 pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
-    let mut context = Context::new(terminal, args.strictness.offline)?;
-    context.settings.secrets = args.secret.iter().map(|text| parse_secret(text)).collect::<Result<_>>()?;
+    let mut context = args.building.context(terminal)?;
     context.settings.shell_on_failure = args.shell_on_failure;
     let bundle = match &args.bundle {
         Some(path) => Some(bundle::open(&mut context, path).await?),
@@ -64,17 +59,16 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
     family.accept(terminal)?;
     // Without Docker, locking and fetching would be for nothing.
     let (engines, verifier) = tokio::try_join!(args.hosts.greet(&context), Verifier::new(&context, &args.gpu))?;
-    let job = async |context: &Context, recipe: &Recipe| {
-        let name = match (&args.tag, recipe.entry_name()) {
-            (Some(tag), Some(entry)) => tag.of_entry(entry)?,
-            (tag, _) => tag.as_ref().unwrap_or(&recipe.name).clone(),
-        };
-        let (tag, started) = (name.reference(), Instant::now());
-        let lock = match &bundle {
-            Some(bundle) => bundle.lock.clone(),
-            None => current(context, recipe, &Lock::path_for(&args.recipe.recipe), args.strictness.locked).await?,
-        };
-        let built = announced(context, args.builder, recipe, &lock, tag, started).await?;
+    let locks = match &bundle {
+        Some(bundle) => vec![Ok(bundle.lock.clone())],
+        None => Locking::open(&args.recipe, args.building.strictness.locked)?.all(&engines, &family).await?,
+    };
+    let job = async |context: &Context, recipe: &Recipe, lock: &Lock| {
+        let request = request(args, recipe, lock)?;
+        let (tag, built) = (&request.tag, request.build(context).await?);
+        if args.tag.is_some() {
+            context.claim_as_named(&built.image.id, tag).await?;
+        }
         let mut outcome = match args.no_verify {
             false => verifier.verify(context, tag, &built.image).await?.1,
             true => Outcome::default()
@@ -87,28 +81,19 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
         }
         Ok(outcome.with("built", !built.was_fresh).with("stack", lock.versions()).with("costs", &built.costs))
     };
-    let results = family.spread(&engines, job).await;
-    prune(&args.recipe, &args.strictness, &family, &results, terminal)?;
-    family.sum_up(results, "built", terminal)
+    family.sum_up(family.spread(&engines, &locks, job).await, "built", terminal)
 }
 
-/// Builds, and says what came of it.
-pub async fn announced(
-    context: &Context,
-    builder: Builder,
-    recipe: &Recipe,
-    lock: &Lock,
-    tag: &ImageRef,
-    started: Instant,
-) -> Result<Built> {
-    let built = builder.build(context, recipe, lock, tag).await?;
-    super::costs::show(&context.terminal, &built.costs);
-    match built.was_fresh {
-        true => context.terminal.status("Fresh", format!("{tag}: nothing has changed")),
-        false => context.terminal.status(
-            "Built",
-            format!("{tag} ({}) in {} s", DecimalBytes(built.image.size), started.elapsed().as_secs()),
-        ),
+fn request<'a>(args: &Args, recipe: &'a Recipe, lock: &'a Lock) -> Result<Request<'a>> {
+    let mut request = Request { builder: args.builder, ..args.recipe.request(recipe, lock)? };
+    if let Some(bundle) = &args.bundle {
+        request.trust = Some(args.recipe.overrides.trust.of(bundle)?);
+        request.history = None;
     }
-    Ok(built)
+    if let Some(tag) = &args.tag {
+        let name = recipe.entry_name().map_or(Ok(tag.clone()), |entry| tag.of_entry(entry))?;
+        request.tag = name.reference().clone();
+        request.trust = None;
+    }
+    Ok(request)
 }

@@ -40,7 +40,7 @@ struct Prune {
     /// Remove the least recently used until this much is left, as in 50GB
     #[arg(long, value_name = "SIZE", value_parser = size)]
     max_size: Option<u64>,
-    /// Remove everything
+    /// Remove everything, also the images that were named with `build --tag`
     #[arg(long, conflicts_with_all = ["older_than", "max_size"])]
     all: bool,
     /// Leave images alone, and do not count them
@@ -104,7 +104,7 @@ async fn prune(args: &Prune, context: &Context) -> Result<Outcome> {
     }
     let (items, mut removed) = (cache::items(context, !args.keep_images).await?, Vec::new());
     for item in limits.excess(&items) {
-        let goes = !item.is_wanted(context).await? && (args.dry_run || item.remove(context).await?);
+        let goes = !item.is_wanted(context, args.all).await? && (args.dry_run || item.remove(context).await?);
         match item.image_name() {
             Some(name) if !goes => context.terminal.status("Keeping", name + ": a container, image or name needs it"),
             Some(name) => context.terminal.status(if args.dry_run { "Unused" } else { "Removed" }, name),

@@ -2,11 +2,10 @@
 
 use std::path::PathBuf;
 
-use super::Outcome;
-use super::verify::obtain;
+use super::subject::obtain;
+use super::{ForceArgs, Outcome};
 use crate::capture::{self, Shell};
 use crate::context::Context;
-use crate::files;
 use crate::recipe::ImageRef;
 use crate::report::{Result, Terminal, plain};
 
@@ -22,6 +21,8 @@ pub struct Args {
     /// Write to this file, in place of stdout
     #[arg(long, value_name = "FILE", value_parser = crate::files::typed_path)]
     out: Option<PathBuf>,
+    #[command(flatten)]
+    force: ForceArgs,
 }
 
 pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
@@ -37,7 +38,7 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
         }
     };
     let Some(out) = &args.out else { return Ok(Outcome::text(terminal, key, &text)) };
-    files::write_atomically(out, plain(&text).as_bytes())?;
+    args.force.overwrite(&Context::new(terminal, true)?).write(out, &plain(&text))?;
     terminal.status("Wrote", out.display().to_string());
     Ok(Outcome::default().with(key, text).with("path", out.display().to_string()))
 }

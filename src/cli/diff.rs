@@ -4,10 +4,14 @@ use anstyle::Style;
 
 use super::Outcome;
 use super::setup::{Contents, Setup};
-use crate::capture::Capture;
+use super::subject::obtain;
+use crate::capture::{self, Capture};
 use crate::context::Context;
 use crate::diff::{self, Comparison, Description, Row};
+use crate::import::Embedded;
+use crate::recipe::{ImageRef, Recipe};
 use crate::report::{Cause, Error, Finding, Result, Terminal, counted, plain};
+use crate::sbom::{DPKG_STATUS, Installed};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,6 +40,9 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
 }
 
 async fn describe(context: &Context, setup: &Setup) -> Result<Description> {
+    if let Setup::Image(reference) = setup {
+        return describe_image(context, reference).await;
+    }
     let description = match setup.read(context).await? {
         Contents::Recipe(recipe, Some(lock)) if lock.fits(&recipe).await.is_ok() => {
             Description::locked(&lock, Some(&recipe))
@@ -60,6 +67,20 @@ async fn describe(context: &Context, setup: &Setup) -> Result<Description> {
         )),
         false => Ok(description),
     }
+}
+
+async fn describe_image(context: &Context, reference: &ImageRef) -> Result<Description> {
+    let id = obtain(context, reference).await?;
+    let engine = context.engine().await?;
+    let paths = [&format!("/{DPKG_STATUS}"), Embedded::PATHS[0]];
+    let (image, text, files) =
+        tokio::try_join!(engine.fresh_image(reference), capture::image(context, &id), engine.read_files(&id, &paths),)?;
+    let mut installed = Installed::default();
+    installed.read(DPKG_STATUS, files[0].as_deref().unwrap_or_default());
+    // A recipe that this version cannot read leaves the rest to compare.
+    let recipe = files[1].as_ref().and_then(|text| Recipe::from_text(Embedded::PATHS[0], text).ok());
+    let seen = Capture::find(&text)?.map(|capture| capture.observed(&text)).unwrap_or_default();
+    Ok(Description::image(&seen, &image, &installed, recipe.as_ref()))
 }
 
 fn print(terminal: &Terminal, args: &Args, comparison: &Comparison) {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::Outcome;
 use super::argument::image_named;
-use super::verify::obtain;
+use super::subject::obtain;
 use crate::capture::{self, Capture};
 use crate::context::Context;
 use crate::import::dockerfile::{self, Request};

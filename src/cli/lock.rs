@@ -1,12 +1,12 @@
 //! `cudabox lock`, and how the other commands come by a lock.
 
 use std::cell::RefCell;
-use std::path::Path;
 
 use super::matrix::Family;
 use super::{Leniency, Outcome, RecipeArgs};
 use crate::context::Context;
-use crate::lock::{self, Lock, Locks, Update};
+use crate::lock::{self, Lock, Lockfile, Update};
+use crate::matrix::Engines;
 use crate::recipe::Recipe;
 use crate::report::{Cause, Error, Result, Terminal, counted};
 
@@ -34,14 +34,18 @@ pub struct Strictness {
 }
 
 pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
-    let (family, path) = (args.recipe.family(&args.leniency, terminal)?, Lock::path_for(&args.recipe.recipe));
-    let (context, before) = (Context::new(terminal, args.strictness.offline)?, Locks::read(&path)?);
+    let family = args.recipe.family(&args.leniency, terminal)?;
+    let context = Context::new(terminal, args.strictness.offline)?;
+    let file = Lockfile::beside(&args.recipe.recipe, &args.recipe.overrides.set)?;
+    let locking = Locking { file, args: &args.recipe, is_locked: args.strictness.locked };
     let updates = RefCell::new(Vec::new());
     let job = async |recipe: &Recipe| {
-        let (context, old) = (context.about(recipe), before.of(recipe));
-        let new = match args.strictness.locked {
-            true => current(&context, recipe, &path, true).await?,
-            false => relock(&context, recipe, &path, old, args.update).await?,
+        let context = context.about(recipe);
+        let old = locking.file.earlier(recipe);
+        let new = if args.strictness.locked {
+            locking.current(&context, recipe).await?
+        } else {
+            locking.relock(&context, recipe, args.update).await?
         };
         let changes = old.map(|old| lock::changes(old, &new)).unwrap_or_default();
         let outcome =
@@ -50,10 +54,10 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
         Ok(outcome)
     };
     let results = family.each(job).await;
-    prune(&args.recipe, &args.strictness, &family, &results, terminal)?;
+    locking.finish(&context, &family, &results).await?;
     // With `--update`, stdout is the summary alone, to be piped into a pull request.
     let shown = if args.update { terminal.without_results() } else { terminal.clone() };
-    let name = path.display().to_string();
+    let name = locking.file.path().display().to_string();
     let outcome = family.sum_up(results, "locked", &shown)?.with("lock", &name);
     if !family.is_matrix() {
         shown.result(format!("{name}: {}", outcome.short));
@@ -70,63 +74,90 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
     Ok(outcome.with("summary", summary))
 }
 
-/// Drops the locks of entries that have left the matrix, once all that remain have their own.
-pub fn prune(
-    args: &RecipeArgs,
-    strictness: &Strictness,
-    family: &Family,
-    results: &[Result<Outcome>],
-    terminal: &Terminal,
-) -> Result<()> {
-    let is_whole = !strictness.locked && args.overrides.only.is_empty() && results.iter().all(Result::is_ok);
-    let Some(recipe) = family.possible().pop().filter(|_| is_whole) else { return Ok(()) };
-    let path = Lock::path_for(&args.recipe);
-    Locks::prune(&path, recipe)?
-        .iter()
-        .for_each(|it| terminal.status("Dropped", format!("{it} from {}", path.display())));
-    Ok(())
+/// The locks of one recipe's file, for as long as a command runs.
+pub struct Locking<'a> {
+    file: Lockfile,
+    args: &'a RecipeArgs,
+    /// `--locked`.
+    is_locked: bool,
 }
 
-/// The recipe's lock at `path` if it fits; otherwise a new one, unless `locked` forbids that.
-pub async fn current(context: &Context, recipe: &Recipe, path: &Path, locked: bool) -> Result<Lock> {
-    let locks = Locks::read(path)?;
-    let earlier = locks.of(recipe);
-    let objection = match earlier {
-        Some(lock) => match lock.fits(recipe).await {
-            Ok(()) if locked || recipe.entry.is_none() => return Ok(lock.clone()),
-            // It may stand under an earlier name of its entry.
-            Ok(()) => return Locks::put(path, recipe, lock).map(|_| lock.clone()),
-            Err(error) => error,
-        },
-        None => {
-            let what = if path.exists() { "no lock for this recipe in" } else { "no lock at" };
-            Error::refused(Cause::LockStale, format!("there is {what} {}", path.display()), "run `cudabox lock`")
+impl<'a> Locking<'a> {
+    pub fn open(args: &'a RecipeArgs, is_locked: bool) -> Result<Self> {
+        Ok(Self { file: Lockfile::open(&args.recipe, &args.overrides.set)?, args, is_locked })
+    }
+
+    /// The lock of each possible entry. All are saved before anything is built, since a step may copy their file.
+    pub async fn all(&self, engines: &Engines, family: &Family) -> Result<Vec<Result<Lock>>> {
+        let lock = async |context: &Context, recipe: &Recipe| self.current(context, recipe).await;
+        let locks = engines.spread(&family.possible(), lock, |_| true).await;
+        self.finish(engines.first(), family, &locks).await.map(|()| locks)
+    }
+
+    /// The same, for a command that works on one engine.
+    pub async fn in_turn(&self, context: &Context, family: &Family) -> Result<Vec<Result<Lock>>> {
+        let locks = family.each(async |recipe| self.current(&context.about(recipe), recipe).await).await;
+        self.finish(context, family, &locks).await.map(|()| locks)
+    }
+
+    /// The recipe's lock if it fits; otherwise a new one, unless `--locked` forbids that.
+    pub async fn current(&self, context: &Context, recipe: &Recipe) -> Result<Lock> {
+        let objection = match self.file.earlier(recipe) {
+            Some(lock) => match lock.fits(recipe).await {
+                Ok(()) if self.is_locked || recipe.entry.is_none() => return Ok(lock.clone()),
+                // It may stand under an earlier name of its entry.
+                Ok(()) => return self.file.put(&context.store, recipe, lock).await.map(|_| lock.clone()),
+                Err(error) => error,
+            },
+            None => {
+                let path = self.file.path();
+                let what = if path.exists() { "no lock for this recipe in" } else { "no lock at" };
+                Error::refused(Cause::LockStale, format!("there is {what} {}", path.display()), "run `cudabox lock`")
+            }
+        };
+        if !self.is_locked {
+            return self.relock(context, recipe, false).await;
         }
-    };
-    if locked { Err(objection) } else { relock(context, recipe, path, earlier, false).await }
-}
+        let mut objection = objection;
+        if !self.args.overrides.set.is_empty() {
+            objection.finding.fix += " with the same `--set`";
+        }
+        Err(objection)
+    }
 
-async fn relock(context: &Context, recipe: &Recipe, path: &Path, earlier: Option<&Lock>, update: bool) -> Result<Lock> {
-    /// More would bury the rest of the output, and the lock's diff has them all.
-    const MOST_CHANGES: usize = 30;
-    let lock = lock::lock(context, recipe, earlier, update).await?;
-    if !Locks::put(path, recipe, &lock)? {
-        context.terminal.status("Unchanged", path.display().to_string());
-        return Ok(lock);
+    async fn relock(&self, context: &Context, recipe: &Recipe, update: bool) -> Result<Lock> {
+        /// More would bury the rest of the output, and the lock's diff has them all.
+        const MOST_CHANGES: usize = 30;
+        let earlier = self.file.earlier(recipe);
+        let lock = lock::lock(context, recipe, earlier, update).await?;
+        if !self.file.put(&context.store, recipe, &lock).await? {
+            context.terminal.status("Unchanged", self.file.path().display().to_string());
+            return Ok(lock);
+        }
+        let counts = [
+            (lock.debs.len(), "deb"),
+            (lock.wheels.len(), "wheel"),
+            (lock.extensions.len(), "extension"),
+            (lock.files.len() + lock.downloads.len(), "file"),
+        ];
+        let counts: Vec<_> =
+            counts.iter().filter(|(count, _)| *count > 0).map(|(count, noun)| counted(*count, noun)).collect();
+        context.terminal.status("Locked", format!("{} ({})", lock.headline(), counts.join(", ")));
+        let changes = earlier.filter(|_| !update).map(|earlier| lock::changes(earlier, &lock)).unwrap_or_default();
+        changes.iter().take(MOST_CHANGES).for_each(|change| context.terminal.status("", change.to_string()));
+        if changes.len() > MOST_CHANGES {
+            context.terminal.status("", format!("and {} more", changes.len() - MOST_CHANGES));
+        }
+        Ok(lock)
     }
-    let counts = [
-        (lock.debs.len(), "deb"),
-        (lock.wheels.len(), "wheel"),
-        (lock.extensions.len(), "extension"),
-        (lock.files.len() + lock.downloads.len(), "file"),
-    ];
-    let counts: Vec<_> =
-        counts.iter().filter(|(count, _)| *count > 0).map(|(count, noun)| counted(*count, noun)).collect();
-    context.terminal.status("Locked", format!("{} ({})", lock.headline(), counts.join(", ")));
-    let changes = earlier.filter(|_| !update).map(|earlier| lock::changes(earlier, &lock)).unwrap_or_default();
-    changes.iter().take(MOST_CHANGES).for_each(|change| context.terminal.status("", change.to_string()));
-    if changes.len() > MOST_CHANGES {
-        context.terminal.status("", format!("and {} more", changes.len() - MOST_CHANGES));
+
+    /// Saves the file. Once every entry has its own lock, those that have left the matrix are dropped.
+    pub async fn finish<T>(&self, context: &Context, family: &Family, results: &[Result<T>]) -> Result<()> {
+        let is_whole = !self.is_locked && self.args.overrides.only.is_empty() && results.iter().all(Result::is_ok);
+        let entry = family.possible().pop().and_then(|recipe| recipe.entry.as_ref());
+        for name in self.file.save(&context.store, entry.filter(|_| is_whole)).await? {
+            context.terminal.status("Dropped", format!("{name} from {}", self.file.path().display()));
+        }
+        Ok(())
     }
-    Ok(lock)
 }

@@ -4,12 +4,13 @@ use anstyle::AnsiColor;
 use serde_json::{Value, json};
 
 use super::Outcome;
+use crate::check;
 use crate::context::Context;
 use crate::docker::Host;
+use crate::lock::{self, Lock};
 use crate::matrix::Engines;
 use crate::recipe::Recipe;
 use crate::report::{Cause, Error, Fault, Finding, Result, Severity, Terminal, listed};
-use crate::{check, lock};
 
 #[derive(clap::Args)]
 pub struct Hosts {
@@ -65,7 +66,7 @@ impl Family {
     }
 
     /// Runs `job` for one entry after another.
-    pub async fn each(&self, job: impl AsyncFn(&Recipe) -> Result<Outcome>) -> Vec<Result<Outcome>> {
+    pub async fn each<T>(&self, job: impl AsyncFn(&Recipe) -> Result<T>) -> Vec<Result<T>> {
         let mut results = Vec::new();
         for recipe in self.possible() {
             results.push(job(recipe).await);
@@ -73,12 +74,40 @@ impl Family {
         results
     }
 
+    /// The same for each possible entry that has its lock among `locks`.
+    pub async fn each_locked(
+        &self,
+        locks: Vec<Result<Lock>>,
+        job: impl AsyncFn(&Recipe, &Lock) -> Result<Outcome>,
+    ) -> Vec<Result<Outcome>> {
+        let mut results = Vec::new();
+        for (recipe, lock) in self.possible().into_iter().zip(locks) {
+            results.push(async { job(recipe, &lock?).await }.await);
+        }
+        results
+    }
+
+    /// Runs `job` on the engines for each possible entry that has its lock among `locks`.
     pub async fn spread(
         &self,
         engines: &Engines,
-        job: impl AsyncFn(&Context, &Recipe) -> Result<Outcome>,
+        locks: &[Result<Lock>],
+        job: impl AsyncFn(&Context, &Recipe, &Lock) -> Result<Outcome>,
     ) -> Vec<Result<Outcome>> {
-        engines.spread(&self.possible(), job, |outcome| outcome.exit == 0).await
+        let pairs = self.possible().into_iter().zip(locks);
+        let ready: Vec<_> = pairs.filter_map(|(recipe, lock)| Some((recipe, lock.as_ref().ok()?))).collect();
+        let with_lock = async |context: &Context, recipe: &Recipe| {
+            let (_, lock) =
+                ready.iter().find(|(ready, _)| ready.entry_name() == recipe.entry_name()).expect("it is one of them");
+            job(context, recipe, lock).await
+        };
+        let recipes: Vec<_> = ready.iter().map(|(recipe, _)| *recipe).collect();
+        let mut done = engines.spread(&recipes, with_lock, |outcome| outcome.exit == 0).await.into_iter();
+        let result = |lock: &Result<Lock>| match lock {
+            Ok(_) => done.next().expect("one for each lock"),
+            Err(error) => Err(error.clone()),
+        };
+        locks.iter().map(result).collect()
     }
 
     /// Takes a result for each possible entry. `done` is the table's word for one that went well.

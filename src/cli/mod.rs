@@ -11,6 +11,7 @@ mod diff;
 mod doctor;
 mod export;
 mod gpu;
+mod image;
 mod import;
 mod init;
 mod list;
@@ -21,6 +22,7 @@ mod publish;
 mod render;
 mod run;
 mod setup;
+mod subject;
 mod verify;
 
 use std::path::{Path, PathBuf};
@@ -30,8 +32,11 @@ use clap::{Args, Parser, Subcommand};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
+use crate::context::Context;
+use crate::overwrite::Overwrite;
 use crate::recipe::Recipe;
 use crate::report::{Error, Fault, Result, Terminal};
+use crate::trust::Trust;
 
 /// What a shell reports for a program that Ctrl-C ended.
 const INTERRUPTED: u8 = 130;
@@ -124,7 +129,7 @@ impl Command {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 struct Overrides {
     /// Override a key of the recipe, as in --set cuda.version=12.9
     #[arg(long, value_name = "KEY=VALUE")]
@@ -132,6 +137,21 @@ struct Overrides {
     /// Pick entries of the recipe's matrix, by a value or by name, as in --only cuda=12.9
     #[arg(long, value_name = "KEY=VALUE")]
     only: Vec<String>,
+    #[command(flatten)]
+    trust: TrustArgs,
+}
+
+#[derive(Args, Clone, Copy)]
+struct TrustArgs {
+    /// Let the recipe use the files outside its project that it names, or take another image's name. This is remembered
+    #[arg(long)]
+    trust: bool,
+}
+
+impl TrustArgs {
+    fn of(self, recipe: &Path) -> Result<Trust> {
+        Trust::new(recipe, self.trust)
+    }
 }
 
 impl Overrides {
@@ -166,6 +186,20 @@ impl RecipeArgs {
 
     fn family(&self, leniency: &Leniency, terminal: &Terminal) -> Result<matrix::Family> {
         Ok(matrix::Family::sift(self.load_all()?.into_iter().map(|recipe| leniency.on(recipe)).collect(), terminal))
+    }
+}
+
+/// For the commands that write files.
+#[derive(Args)]
+struct ForceArgs {
+    /// Replace a file that cudabox did not write, or that has been edited since
+    #[arg(long)]
+    force: bool,
+}
+
+impl ForceArgs {
+    fn overwrite<'a>(&self, context: &'a Context) -> Overwrite<'a> {
+        Overwrite { store: &context.store, force: self.force }
     }
 }
 

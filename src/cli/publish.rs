@@ -1,20 +1,18 @@
 //! `cudabox publish`.
 
-use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap};
-use std::time::Instant;
+use std::collections::BTreeMap;
 
 use indicatif::DecimalBytes;
 use serde_json::{Value, json};
 
-use super::build::announced;
 use super::gpu::{GpuArgs, Verifier};
-use super::lock::{Strictness, current, prune};
+use super::image::BuildArgs;
+use super::lock::Locking;
 use super::matrix::{Family, Hosts};
 use super::{Leniency, Outcome, RecipeArgs};
-use crate::build::{self, Builder};
+use crate::build;
 use crate::context::Context;
-use crate::lock::{Lock, Locks};
+use crate::lock::{Lock, Lockfile};
 use crate::publish::{self, Push, Registry, Repository, Shipment, Template};
 use crate::recipe::Recipe;
 use crate::report::{Cause, Error, Finding, Result, Terminal, counted, listed};
@@ -43,7 +41,7 @@ pub struct Args {
     #[arg(long)]
     plain_http: bool,
     #[command(flatten)]
-    strictness: Strictness,
+    building: BuildArgs,
     #[command(flatten)]
     gpu: GpuArgs,
     #[command(flatten)]
@@ -53,7 +51,8 @@ pub struct Args {
 pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
     let family = args.recipe.family(&Leniency { as_is: false }, terminal)?;
     family.accept(terminal)?;
-    let context = Context::new(terminal, args.strictness.offline)?;
+    family.possible().into_iter().try_for_each(Recipe::refuse_credentials_in_image)?;
+    let context = args.building.context(terminal)?;
     let (engines, verifier, registry) = tokio::try_join!(
         args.hosts.greet(&context),
         Verifier::new(&context, &args.gpu),
@@ -61,26 +60,13 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
     )?;
 
     // Tags come from locks, and all must be known before any is moved.
-    let strictness = Strictness { locked: args.strictness.locked || args.check, ..args.strictness };
-    let (path, locks) = (Lock::path_for(&args.recipe.recipe), RefCell::new(HashMap::new()));
-    let lock = async |context: &Context, recipe: &Recipe| {
-        let lock = current(context, recipe, &path, strictness.locked).await?;
-        locks.borrow_mut().insert(recipe.entry_name().map(String::from), lock);
-        Ok(Outcome::default())
-    };
-    let locked = family.spread(&engines, lock).await;
-    prune(&args.recipe, &strictness, &family, &locked, terminal)?;
-    refuse_shared_tags(args, &family, &Locks::read(&path)?, terminal)?;
-
-    let (recipes, locks) = (family.possible(), locks.into_inner());
-    let lock_of = |recipe: &Recipe| locks.get(&recipe.entry_name().map(String::from));
-    let job = async |context: &Context, recipe: &Recipe| {
-        let lock = lock_of(recipe).expect("only what is locked is built");
+    let locked = args.building.strictness.locked || args.check;
+    let locks = Locking::open(&args.recipe, locked)?.all(&engines, &family).await?;
+    refuse_shared_tags(args, &family, terminal)?;
+    let job = async |context: &Context, recipe: &Recipe, lock: &Lock| {
         one(args, context, &verifier, &registry, recipe, lock).await
     };
-    let ready: Vec<_> = recipes.into_iter().filter(|recipe| lock_of(recipe).is_some()).collect();
-    let mut done = engines.spread(&ready, job, |outcome| outcome.exit == 0).await.into_iter();
-    let results = locked.into_iter().map(|locked| locked.and_then(|_| done.next().expect("one for each lock")));
+    let results = family.spread(&engines, &locks, job).await;
     let word = if args.check {
         "same"
     } else if args.dry_run {
@@ -88,15 +74,16 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
     } else {
         "published"
     };
-    family.sum_up(results.collect(), word, terminal)
+    family.sum_up(results, word, terminal)
 }
 
 /// A clash with an entry that is not picked is only warned of: it may be meant, or another job may publish that one.
-fn refuse_shared_tags(args: &Args, family: &Family, locks: &Locks, terminal: &Terminal) -> Result<()> {
+fn refuse_shared_tags(args: &Args, family: &Family, terminal: &Terminal) -> Result<()> {
+    let locks = Lockfile::open(&args.recipe.recipe, &args.recipe.overrides.set)?;
     let mut owners = BTreeMap::<_, Vec<_>>::new();
     let whole = Recipe::load_all(&args.recipe.recipe, &args.recipe.overrides.set, &[])?;
     for recipe in &whole {
-        let tags = locks.of(recipe).and_then(|lock| publish::tags(&args.tag, recipe, lock).ok());
+        let tags = locks.earlier(recipe).and_then(|lock| publish::tags(&args.tag, recipe, lock).ok());
         tags.into_iter().flatten().for_each(|tag| owners.entry(tag).or_default().extend(recipe.entry_name()));
     }
     let picked: Vec<_> = family.possible().into_iter().filter_map(Recipe::entry_name).collect();
@@ -121,7 +108,8 @@ async fn one(
     lock: &Lock,
 ) -> Result<Outcome> {
     let (terminal, name, tags) = (&context.terminal, recipe.name.reference(), publish::tags(&args.tag, recipe, lock)?);
-    let image = announced(context, Builder::Layers, recipe, lock, name, Instant::now()).await?.image;
+    let image = args.recipe.request(recipe, lock)?.build(context).await?.image;
+    crate::export::refuse_credentials_in(&image)?;
     let reference = format!("{}:{}", args.to, tags[0]);
     let mut entry =
         json!({"reference": reference, "id": image.id, "verified": false, "checks": [], "published": false});

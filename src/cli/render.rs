@@ -2,11 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Leniency, Outcome, RecipeArgs};
-use crate::lock::{self, Lock, Locks};
+use super::{ForceArgs, Leniency, Outcome, RecipeArgs};
+use crate::lock::{self, Lockfile};
+use crate::plan::{self, Plan};
 use crate::recipe::{Recipe, Route};
 use crate::report::{Cause, Finding, Result, Severity, Terminal};
-use crate::{check, plan, render};
+use crate::settings::Settings;
+use crate::{build, check, render};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,24 +23,37 @@ pub struct Args {
     /// Leave the versions open, even if there is a lock
     #[arg(long)]
     no_lock: bool,
+    #[command(flatten)]
+    force: ForceArgs,
 }
 
 pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
+    let RecipeArgs { recipe: path, overrides } = &args.recipe;
+    let open = || (!args.no_lock).then(|| Lockfile::open(path, &overrides.set)).transpose();
     let Some(out) = &args.out else {
         let recipe = args.leniency.on(args.recipe.load()?);
-        return render(args, &recipe, None, terminal).await;
+        return render(args, &recipe, open()?.as_ref(), None, terminal).await;
     };
     let family = args.recipe.family(&args.leniency, terminal)?;
+    let file = open()?;
     let job = async |recipe: &Recipe| match recipe.entry_name() {
-        Some(name) => render(args, recipe, Some(&out.join(name)), &terminal.about(Some(name)).without_results()).await,
-        None => render(args, recipe, Some(out), terminal).await,
+        Some(name) => {
+            let terminal = terminal.about(Some(name)).without_results();
+            render(args, recipe, file.as_ref(), Some(&out.join(name)), &terminal).await
+        }
+        None => render(args, recipe, file.as_ref(), Some(out), terminal).await,
     };
     family.sum_up(family.each(job).await, "rendered", terminal)
 }
 
-async fn render(args: &Args, recipe: &Recipe, out: Option<&Path>, terminal: &Terminal) -> Result<Outcome> {
-    let locks = if args.no_lock { Locks::default() } else { Locks::read(&Lock::path_for(&args.recipe.recipe))? };
-    let mut lock = locks.of(recipe).cloned();
+async fn render(
+    args: &Args,
+    recipe: &Recipe,
+    file: Option<&Lockfile>,
+    out: Option<&Path>,
+    terminal: &Terminal,
+) -> Result<Outcome> {
+    let mut lock = file.and_then(|file| file.earlier(recipe)).cloned();
     if let Some(earlier) = &lock
         && let Err(stale) = earlier.fits(recipe).await
     {
@@ -65,10 +80,13 @@ async fn render(args: &Args, recipe: &Recipe, out: Option<&Path>, terminal: &Ter
     // The entries of a matrix must not copy each other's folders.
     let written = if recipe.entry.is_some() { args.out.clone() } else { out.map(|out| out.join(render::INPUTS)) };
     let (lock, written) = (lock.as_ref(), written.as_deref());
-    let rendered =
-        render::standalone(&plan::plan(recipe, &stack, lock, written)?, &plan::stages(recipe, lock, written)?);
+    let (plan, stages) = (plan::plan(recipe, &stack, lock, written)?, plan::stages(recipe, lock, written)?);
+    let plans = || stages.iter().map(|(_, plan)| plan).chain([&plan]);
+    let rendered = render::standalone(&plan, &stages);
     let Some(out) = out else { return Ok(Outcome::text(terminal, "dockerfile", &rendered.dockerfile)) };
-    render::write_folder(&rendered, out)?;
+    plans().flat_map(Plan::notes).for_each(|note| terminal.tell(note));
+    build::refuse_copying(&Settings::load()?, plans())?;
+    render::write_folder(&rendered, out, args.force.force)?;
     let path = out.join("Dockerfile").display().to_string();
     Ok(Outcome::text(terminal, "path", &path).with("dockerfile", rendered.dockerfile).in_short(path))
 }

@@ -5,8 +5,7 @@ use std::process::ExitCode;
 use clap::Args;
 
 use super::Outcome;
-use super::verify::Subject;
-use crate::context::Context;
+use super::subject::Subject;
 use crate::report::{Result, Terminal};
 use crate::run::{self, Options, Program};
 
@@ -17,6 +16,9 @@ const OWN_FAILURE: u8 = 125;
 pub struct ShellArgs {
     #[command(flatten)]
     subject: Subject,
+    /// Take the recipe's last image, however stale
+    #[arg(long)]
+    no_build: bool,
     #[command(flatten)]
     options: Options,
 }
@@ -39,9 +41,9 @@ pub async fn shell(args: &ShellArgs, terminal: &Terminal) -> Outcome {
 }
 
 async fn enter(args: &ShellArgs, program: Program, terminal: &Terminal) -> Result<Outcome> {
-    let context = Context::new(terminal, false)?;
+    let context = args.subject.building.context(terminal)?;
     let prepare = async {
-        let (_, image) = args.subject.image(&context).await?;
+        let image = args.subject.image_to_run(&context, args.no_build).await?;
         run::prepare(&context, &image, program, &args.options).await
     };
     // Once the command has started, Ctrl-C is for it.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use super::argument::{LOCK_ENDINGS, RECIPE_ENDINGS, has_ending, image_named};
-use super::verify::obtain;
+use super::subject::obtain;
 use crate::capture;
 use crate::context::Context;
 use crate::lock::{Lock, Locks};

@@ -1,17 +1,17 @@
 //! `cudabox verify`.
 
-use std::path::PathBuf;
-
 use clap::Args;
 
-use super::argument::names_a_file;
+use super::Outcome;
 use super::gpu::{GpuArgs, Verifier};
+use super::lock::Locking;
 use super::matrix::{Family, Hosts};
-use super::{Outcome, Overrides};
+use super::subject::{Subject, pull};
 use crate::context::Context;
-use crate::docker::{Image, ImageId};
+use crate::docker::Image;
+use crate::lock::Lock;
 use crate::recipe::{ImageRef, Recipe};
-use crate::report::{Error, Result, Terminal};
+use crate::report::{Result, Terminal};
 
 #[derive(Args)]
 pub struct VerifyArgs {
@@ -23,71 +23,12 @@ pub struct VerifyArgs {
     hosts: Hosts,
 }
 
-/// The image that a command works on.
-#[derive(Args)]
-pub struct Subject {
-    /// A recipe that has been built, or any image
-    #[arg(value_name = "RECIPE|IMAGE", default_value = "cudabox.yaml")]
-    recipe_or_image: PathBuf,
-    #[command(flatten)]
-    overrides: Overrides,
-}
-
-impl Subject {
-    /// An image that is named is pulled if the engine lacks it. A recipe's is not: its name is not a registry's.
-    pub async fn image(&self, context: &Context) -> Result<(ImageRef, ImageId)> {
-        if let Some(reference) = self.reference()? {
-            return obtain(context, &reference).await.map(|id| (reference, id));
-        }
-        let reference = self.overrides.load(&self.recipe_or_image)?.name.reference().clone();
-        let image = context.engine().await?.image(&reference).await?.ok_or_else(|| self.unbuilt(&reference))?;
-        Ok((reference, image.id))
-    }
-
-    /// The image that is named, unless a recipe is.
-    fn reference(&self) -> Result<Option<ImageRef>> {
-        if names_a_file(&self.recipe_or_image) {
-            return Ok(None);
-        }
-        let reference: ImageRef = self.recipe_or_image.to_string_lossy().parse().map_err(|why| {
-            Error::input(format!("{why}, nor a recipe's file"), "name a recipe, or an image such as `cuda-base:13.0`")
-        })?;
-        for (flag, does, values) in
-            [("--set", "changes", &self.overrides.set), ("--only", "picks from", &self.overrides.only)]
-        {
-            if !values.is_empty() {
-                let message = format!("`{flag}` {does} a recipe, and {reference} is an image");
-                return Err(Error::input(message, format!("drop `{flag}`")));
-            }
-        }
-        Ok(Some(reference))
-    }
-
-    fn unbuilt(&self, reference: &ImageRef) -> Error {
-        let fix = format!("run `cudabox build {}`", self.recipe_or_image.display());
-        Error::input(format!("the image {reference} has not been built"), fix)
-    }
-}
-
-/// Pulls the image if the engine lacks it.
-pub async fn obtain(context: &Context, reference: &ImageRef) -> Result<ImageId> {
-    match context.engine().await?.image(reference).await? {
-        Some(image) => Ok(image.id),
-        None => pull(context, reference).await.map(|image| image.id),
-    }
-}
-
-async fn pull(context: &Context, reference: &ImageRef) -> Result<Image> {
-    context.terminal.status("Pulling", reference.as_str());
-    let _spinner = context.terminal.spinner(reference.as_str());
-    context.engine().await?.pull(reference, None).await
-}
-
 pub async fn run(args: &VerifyArgs, terminal: &Terminal) -> Result<Outcome> {
     let VerifyArgs { subject, gpu, hosts } = args;
-    let context = Context::new(terminal, false)?;
+    let context = subject.building.context(terminal)?;
     let named = subject.reference()?;
-    let recipes = if named.is_some() { Vec::new() } else { subject.overrides.load_all(&subject.recipe_or_image)? };
+    let file = subject.recipe_args();
+    let recipes = if named.is_some() { Vec::new() } else { file.load_all()? };
     let verifier = Verifier::new(&context, gpu).await?;
     let engines: Vec<_> = match (hosts.greet(&context).await, &verifier.remote) {
         (Ok(engines), remote) => engines.contexts().chain(remote).cloned().collect(),
@@ -103,13 +44,15 @@ pub async fn run(args: &VerifyArgs, terminal: &Terminal) -> Result<Outcome> {
         };
         return Ok(verifier.verify(context, &reference, &image).await?.1);
     }
-    let family = Family::sift(recipes, terminal);
-    let job = async |recipe: &Recipe| {
-        let reference = recipe.name.reference();
-        let (context, image) = holder(&engines, reference).await?.ok_or_else(|| subject.unbuilt(reference))?;
-        Ok(verifier.verify(&context.about(recipe), reference, &image).await?.1)
+    let recipes = recipes.into_iter().map(|recipe| subject.with_leniency(&context, recipe));
+    let family = Family::sift(recipes.collect::<Result<_>>()?, terminal);
+    let locking = Locking::open(&file, subject.building.strictness.locked)?;
+    let locks = locking.in_turn(&engines[0], &family).await?;
+    let job = async |recipe: &Recipe, lock: &Lock| {
+        let (context, name, image) = subject.exact_image(&engines, recipe, lock).await?;
+        Ok(verifier.verify(&context.about(recipe), &name, &image).await?.1)
     };
-    family.sum_up(family.each(job).await, "checked", terminal)
+    family.sum_up(family.each_locked(locks, job).await, "checked", terminal)
 }
 
 /// The first engine that has the image.

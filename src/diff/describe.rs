@@ -1,15 +1,20 @@
 //! Turns what was observed, locked or asked for into one list of names and values.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::VersionOrUrl;
 
 use super::{Name, Value};
+use crate::credentials;
+use crate::docker::Image;
 use crate::install::VENV_LAYER;
 use crate::lock::{self, Asked, Lock};
 use crate::observe::Observed;
 use crate::recipe::{Piece, Recipe};
+use crate::sbom::Installed;
+use crate::store::Sha256;
 use crate::version::{Kind, Wanted};
 
 /// How a side came to be known, which decides what its silence means.
@@ -17,6 +22,8 @@ use crate::version::{Kind, Wanted};
 enum Basis {
     Pasted,
     Captured,
+    /// A capture of an image, with all of its debs and variables.
+    Image,
     Recipe,
     Lock,
     LockedRecipe,
@@ -26,9 +33,25 @@ enum Basis {
 pub struct Description {
     pub(super) values: BTreeMap<Name, Value>,
     basis: Basis,
+    /// The names that an image has and a capture of it does not.
+    beyond_capture: BTreeSet<Name>,
+    /// A hash of an image's layers.
+    pub(super) layers: Option<String>,
+}
+
+/// A credential is compared by its hash, so that it is never printed.
+fn variable(name: &str, value: &str) -> Value {
+    if credentials::in_variable(name, value) {
+        return Value::Text(format!("hidden ({})", &Sha256::of(value).short()[..4]));
+    }
+    Value::text(value)
 }
 
 impl Description {
+    fn new(basis: Basis) -> Self {
+        Self { values: BTreeMap::new(), basis, beyond_capture: BTreeSet::new(), layers: None }
+    }
+
     fn set(&mut self, name: Name, value: impl Into<Option<Value>>) {
         self.values.extend(value.into().map(|value| (name, value)));
     }
@@ -41,15 +64,19 @@ impl Description {
         matches!(self.basis, Basis::Recipe | Basis::LockedRecipe)
     }
 
-    /// Whether both sides would name this thing if they had it, so that its absence from one is a difference.
-    pub(super) fn lists_alike(&self, other: &Self, name: &Name) -> bool {
-        use Basis::{Captured, Lock, LockedRecipe, Recipe};
-        let both = |any: &[Basis]| any.contains(&self.basis) && any.contains(&other.basis);
+    /// Whether this side would name the thing if it had it, so that its absence here is a difference from `other`.
+    pub(super) fn would_list(&self, name: &Name, other: &Self) -> bool {
+        use Basis::{Captured, Image, Lock, LockedRecipe, Recipe};
+        if let Some(answer) = self.would_list_beside_image(name, other) {
+            return answer;
+        }
+        let [own, others] = [self.basis, other.basis].map(|basis| if basis == Image { Captured } else { basis });
+        let both = |any: &[Basis]| any.contains(&own) && any.contains(&others);
         match name {
             Name::Driver | Name::Gpu | Name::Kernel | Name::Glibc | Name::Os | Name::Arch | Name::TorchCuda => false,
             // An environment starts with these, and no lock names them.
             Name::Pip(name) if ["pip", "setuptools"].contains(&name.as_str()) => {
-                self.basis == other.basis && both(&[Captured, Recipe])
+                own == others && both(&[Captured, Recipe])
             }
             Name::Pip(_) => both(&[Captured, Lock, LockedRecipe]) || both(&[Recipe]),
             Name::Deb(_) | Name::Gcc | Name::Python => {
@@ -63,10 +90,49 @@ impl Description {
         }
     }
 
+    /// An image lists more than a capture does.
+    fn would_list_beside_image(&self, name: &Name, other: &Self) -> Option<bool> {
+        match (self.basis, other.basis, name) {
+            (Basis::Image, Basis::Image, Name::Deb(_) | Name::Variable(_) | Name::Step(_) | Name::Key(_)) => Some(true),
+            (Basis::Image, Basis::Lock | Basis::LockedRecipe, Name::Deb(_)) => Some(true),
+            (_, Basis::Image, _) if other.beyond_capture.contains(name) => Some(false),
+            _ => None,
+        }
+    }
+
+    /// `recipe` is the one that the image holds, if cudabox built it.
+    pub fn image(seen: &Observed, image: &Image, installed: &Installed, recipe: Option<&Recipe>) -> Self {
+        let mut this = Self { basis: Basis::Image, ..Self::observed(seen, true) };
+        this.layers = Some(Sha256::of(image.layers.concat()).short());
+        let mut more = Self::new(Basis::Image);
+        recipe.inspect(|recipe| more.beyond_packages(recipe));
+        let settings = &image.settings;
+        for (name, value) in settings.env.iter().flatten().filter_map(|line| line.split_once('=')) {
+            more.set(Name::Variable(name.into()), variable(name, value));
+        }
+        for (name, words) in [("image.entrypoint", &settings.entrypoint), ("image.cmd", &settings.cmd)] {
+            more.set(Name::Key(name), Value::list(words.iter().flatten().map(Value::text)));
+        }
+        for (name, text) in [("image.user", &settings.user), ("image.workdir", &settings.working_dir)] {
+            more.set(Name::Key(name), text.as_ref().filter(|text| !text.is_empty()).map(Value::text));
+        }
+        for (name, version) in installed.debs() {
+            more.set(Name::Deb(name.into()), Value::text(version));
+        }
+        // An image records only the names of its stages.
+        more.values.remove(&Name::Key("stages"));
+        for (name, value) in more.values {
+            if let Entry::Vacant(entry) = this.values.entry(name.clone()) {
+                entry.insert(value);
+                this.beyond_capture.insert(name);
+            }
+        }
+        this
+    }
+
     /// A whole capture lists all that it finds, where pasted text has whatever its author chose.
     pub fn observed(seen: &Observed, is_capture: bool) -> Self {
-        let mut this =
-            Self { values: BTreeMap::new(), basis: if is_capture { Basis::Captured } else { Basis::Pasted } };
+        let mut this = Self::new(if is_capture { Basis::Captured } else { Basis::Pasted });
         this.set(Name::Driver, seen.driver.as_ref().map(Value::partial));
         let mut cards: Vec<_> = seen.gpus.iter().map(|gpu| &gpu.name).collect();
         cards.extend(seen.gpu_names.iter().filter(|_| seen.gpus.is_empty()));
@@ -101,7 +167,7 @@ impl Description {
         this.set(Name::Cudnn, stack.cudnn.as_ref().map(Value::partial));
         this.set(Name::Nccl, stack.nccl.as_ref().map(Value::partial));
         this.set(Name::Python, stack.python.as_ref().map(Value::partial));
-        let layers = lock.base.as_ref().map(|base| crate::store::Sha256::of(base.layers.concat()).short());
+        let layers = lock.base.as_ref().map(|base| Sha256::of(base.layers.concat()).short());
         this.set(Name::Key("base-layers"), layers.map(Value::Text));
         this.set(Name::Key("tensorrt.locked"), stack.tensorrt.as_ref().map(Value::partial));
         let sources = lock.extensions.iter().map(|it| Value::Text(format!("{} ({})", it.file, it.blob.sha256.short())));
@@ -146,7 +212,7 @@ impl Description {
     }
 
     fn asked(asked: &Asked, basis: Basis) -> Self {
-        let mut this = Self { values: BTreeMap::new(), basis };
+        let mut this = Self::new(basis);
         let lines = |key: &str| asked.get(key).into_iter().flatten();
         this.set(Name::Os, lines("os").next().map(Value::text));
         this.set(Name::Arch, lines("arch").next().map(Value::text));
@@ -179,7 +245,10 @@ impl Description {
         for (name, value) in &recipe.env {
             let text = |piece: &Piece| if let Piece::Text(text) = piece { Some(text.clone()) } else { None };
             let literal: Option<String> = value.0.iter().map(text).collect();
-            self.set(Name::Variable(name.clone()), literal.map_or(Value::Template(value.to_string()), Value::Text));
+            self.set(
+                Name::Variable(name.clone()),
+                literal.map_or(Value::Template(value.to_string()), |text| variable(name, &text)),
+            );
         }
         for (at, step) in recipe.steps.iter().enumerate() {
             self.set(Name::Step(at + 1), Value::Text(step.to_string()));

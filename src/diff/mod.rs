@@ -44,9 +44,18 @@ pub fn compare(a: &Description, b: &Description) -> Comparison {
         match left.zip(right).map(|(left, right)| left.agrees_with(right, are_recipes)) {
             Some(Some(true)) => comparison.agreed += 1,
             Some(Some(false)) => comparison.differences.push(row),
-            None if a.lists_alike(b, name) => comparison.differences.push(row),
+            None if left.is_none() && a.would_list(name, b) => comparison.differences.push(row),
+            None if right.is_none() && b.would_list(name, a) => comparison.differences.push(row),
             Some(None) | None => comparison.not_stated.push(row),
         }
+    }
+    // Two images can differ in files that no list names, such as those that a step copied.
+    if let Some((left, right)) = a.layers.as_ref().zip(b.layers.as_ref())
+        && left != right
+        && comparison.differences.is_empty()
+    {
+        let (a, b) = (Some(Value::text(left)), Some(Value::text(right)));
+        comparison.differences.push(Row { name: Name::Key("files"), a, b, important: false });
     }
     comparison
 }

@@ -80,6 +80,13 @@ impl Engine {
         self.fresh_image(reference).await
     }
 
+    /// What made the image's last layer or setting, by its history.
+    pub async fn last_instruction(&self, image: &ImageId) -> Result<String> {
+        let history = self.docker.image_history(&image.0).await;
+        let history = history.map_err(|error| self.fault(&format!("inspect {image}"), &error))?;
+        Ok(history.into_iter().next().map(|latest| latest.created_by).unwrap_or_default())
+    }
+
     /// Removes a tag, and its image if nothing else holds that. The tag need not exist.
     pub async fn untag(&self, tag: &ImageRef) {
         self.docker.remove_image(tag.as_str(), None::<RemoveImageOptions>, None).await.ok();

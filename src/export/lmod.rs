@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use super::apptainer::Apptainer;
-use super::{SIGNATURE, claim, not_ours, staging_for};
+use super::{SIGNATURE, staging_for};
 use crate::context::Context;
 use crate::docker::Image;
 use crate::files;
 use crate::lock::Lock;
+use crate::overwrite::{self, Overwrite};
 use crate::recipe::Recipe;
 use crate::report::{Error, IoContext, Result};
 use crate::version::CudaVersion;
@@ -74,13 +75,21 @@ impl Tree {
         self.0.join("apps").join(&module.name)
     }
 
-    /// Refuses to replace a module that the site made in another way.
-    pub fn claim(&self, module: &Module) -> Result<()> {
-        let folder = self.folder_of(module);
-        if folder.exists() && !folder.join("bin/cuda-exec").exists() {
-            return Err(not_ours(&folder));
+    /// Refuses to replace a module that the site made or edited, or that is another recipe's.
+    pub fn allow(&self, overwrite: &Overwrite, recipe: &Recipe, module: &Module) -> Result<()> {
+        let (folder, file) = (self.folder_of(module), self.file_of(module));
+        overwrite.allow(&file)?;
+        if overwrite.force {
+            return Ok(());
         }
-        claim(&self.file_of(module))
+        if folder.exists() && !folder.join("bin/cuda-exec").exists() {
+            return Err(overwrite::refusal(&folder, false));
+        }
+        if fs::read_to_string(&file).is_ok_and(|text| !text.is_empty() && !text.contains(&origin(recipe))) {
+            let message = format!("the module {} was exported from another recipe", module.name);
+            return Err(Error::input(message, "tell them apart with --suffix, or replace it with --force"));
+        }
+        Ok(())
     }
 
     /// `modules` are those of `image`, and share one SIF.
@@ -88,6 +97,7 @@ impl Tree {
         &self,
         context: &Context,
         apptainer: &Apptainer,
+        overwrite: &Overwrite<'_>,
         (recipe, lock, image): (&Recipe, &Lock, &Image),
         modules: &[Module],
     ) -> Result<()> {
@@ -113,17 +123,21 @@ impl Tree {
             };
             install().or_cannot("write", &folder)?;
             let about = format!("{} on {}", lock.headline(), recipe.os);
-            files::write_atomically(&self.file_of(module), modulefile(module, &about).as_bytes())?;
+            overwrite.write_signed(&self.file_of(module), &modulefile(module, &origin(recipe), &about))?;
         }
         Ok(())
     }
 }
 
+/// The end of a modulefile's first line.
+fn origin(recipe: &Recipe) -> String {
+    format!(", from the image {}.\n", recipe.name.reference())
+}
+
 /// It finds its folder from its own path, so the tree can be moved. `about` holds only names and versions.
-fn modulefile(Module { name, series }: &Module, about: &str) -> String {
+fn modulefile(Module { name, series }: &Module, origin: &str, about: &str) -> String {
     format!(
-        r#"-- {SIGNATURE}.
-whatis("Name: cuda")
+        r#"-- {SIGNATURE}{origin}whatis("Name: cuda")
 whatis("Version: {series}")
 whatis("Description: {about}, in an Apptainer image")
 help([[

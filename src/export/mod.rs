@@ -7,41 +7,28 @@ pub mod github;
 pub mod lmod;
 pub mod slurm;
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::path::{self, Path, PathBuf};
 
 use tempfile::TempDir;
 
-use crate::files;
-use crate::report::{Error, IoContext, Result};
-
-/// Near the top of every text that is exported, so that a person's own file is never replaced.
-const SIGNATURE: &str = "Written by cudabox";
+use crate::docker::Image;
+use crate::overwrite::SIGNATURE;
+use crate::report::{Cause, Error, IoContext, Result};
+use crate::{credentials, files};
 
 /// The file that `--out` means: itself, or `name` in it if it is a folder.
-pub fn file_at(out: &Path, name: &str) -> Result<PathBuf> {
+pub fn file_at(out: &Path, name: &str) -> PathBuf {
     let is_folder = out.is_dir() || out.to_string_lossy().ends_with(path::is_separator);
-    let path = if is_folder { out.join(name) } else { out.to_owned() };
-    // The finished file is renamed into place, which would remove a device or a pipe.
-    match path.exists() && !path.is_file() {
-        true => Err(Error::input(format!("{} is not a plain file", path.display()), "choose another --out")),
-        false => Ok(path),
-    }
+    if is_folder { out.join(name) } else { out.to_owned() }
 }
 
-/// Refuses a text at `path` that cudabox did not write.
-pub fn claim(path: &Path) -> Result<()> {
-    let mut start = Vec::new();
-    File::open(path).and_then(|file| file.take(1024).read_to_end(&mut start)).ok();
-    if start.is_empty() || String::from_utf8_lossy(&start).contains(SIGNATURE) {
-        return Ok(());
-    }
-    Err(not_ours(path))
-}
-
-fn not_ours(path: &Path) -> Error {
-    Error::input(format!("cudabox did not write {}", path.display()), "move it away, or choose another --out")
+/// Refuses to ship an image whose variables hold a credential, as those of its base may.
+pub fn refuse_credentials_in(image: &Image) -> Result<()> {
+    let mut variables = image.settings.env.iter().flatten().filter_map(|line| line.split_once('='));
+    let Some((name, _)) = variables.find(|(name, value)| credentials::in_variable(name, value)) else { return Ok(()) };
+    let message = format!("the image's variable {name} holds a credential, which would leave this machine");
+    Err(Error::refused(Cause::Credential, message, "build the base image without it"))
 }
 
 /// A folder beside `path`, in which it is made before it is renamed into place.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -9,23 +10,29 @@ use super::format::{self, HEADER};
 use super::{Lock, asked};
 use crate::files;
 use crate::recipe::Recipe;
-use crate::report::Result;
+use crate::report::{Error, Result, Source};
 
 pub const FORMAT: u32 = 2;
-const MOST_BYTES: u64 = 64 << 20;
+/// A mebibyte, which is about 3,000 packages, for each entry of the largest matrix.
+const MAX_BYTES: u64 = 256 << 20;
 
-#[derive(Serialize, Deserialize)]
-struct Family {
+#[derive(Serialize)]
+struct Written<'a> {
     format: u32,
-    #[serde(default, rename = "entry")]
-    locks: BTreeMap<String, Lock>,
+    entry: &'a BTreeMap<String, Lock>,
 }
 
-/// What a lock file holds, by entry. A plain recipe's lock has no name.
-#[derive(Default)]
-pub struct Locks(BTreeMap<String, Lock>);
+#[derive(Deserialize)]
+struct Section {
+    #[serde(default)]
+    entry: BTreeMap<String, Lock>,
+}
 
-fn name_of(recipe: &Recipe) -> &str {
+/// What a lock file holds, by entry. A plain recipe's lock has an empty name.
+#[derive(Default)]
+pub struct Locks(pub(super) BTreeMap<String, Lock>);
+
+pub(super) fn name_of(recipe: &Recipe) -> &str {
     recipe.entry_name().unwrap_or_default()
 }
 
@@ -34,11 +41,41 @@ impl Locks {
         if !path.exists() {
             return Ok(Self::default());
         }
-        let source = files::read_source(path, MOST_BYTES)?;
-        Ok(Self(match format::format_of(&source)? {
-            FORMAT => format::parse::<Family>(&source)?.locks,
-            _ => BTreeMap::from([(String::new(), Lock::from_text(&source.name, &source.text)?)]),
-        }))
+        let whole = files::read_text(path, MAX_BYTES)?;
+        // The TOML parser takes many times the memory of its text, so it gets one entry at a time.
+        let mut starts = vec![0];
+        let mut offset = 0;
+        for line in whole.text.split_inclusive('\n') {
+            if offset > 0 && begins_entry(line) {
+                starts.push(offset);
+            }
+            offset += line.len();
+        }
+        starts.push(offset);
+
+        let mut locks = BTreeMap::new();
+        for range in starts.windows(2).map(|pair| pair[0]..pair[1]) {
+            let section = Arc::new(Source { name: whole.name.clone(), text: whole.text[range.clone()].into() });
+            let in_whole = |mut error: Error| {
+                if let Some(place) = &mut error.finding.place {
+                    place.range = place.range.start + range.start..place.range.end + range.start;
+                    place.source = whole.clone();
+                }
+                error
+            };
+            files::refuse_dense_toml(&section.name, &section.text)?;
+            if range.start == 0 && format::format_of(&section).map_err(in_whole)? != FORMAT {
+                files::refuse_dense_toml(&whole.name, &whole.text)?;
+                return Ok(Self(BTreeMap::from([(String::new(), Lock::from_text(&whole.name, &whole.text)?)])));
+            }
+            for (name, lock) in format::parse::<Section>(&section).map_err(in_whole)?.entry {
+                if locks.insert(name.clone(), lock).is_some() {
+                    let message = format!("cannot read {}: it has the entry `{name}` twice", whole.name);
+                    return Err(Error::input(message, "restore it, or remove it and run `cudabox lock`"));
+                }
+            }
+        }
+        Ok(Self(locks))
     }
 
     /// The recipe's own lock, else one that was made for the same keys under another name. It may be out of date.
@@ -49,44 +86,40 @@ impl Locks {
         })
     }
 
-    /// Stores a recipe's lock in the file at `path`, beside those of its family. It tells whether the file changed.
-    ///
-    /// Locks that belong to no entry stay until [`Self::prune`], since a renamed entry starts from one.
-    pub fn put(path: &Path, recipe: &Recipe, lock: &Lock) -> Result<bool> {
-        let Self(mut locks) = Self::read(path)?;
-        if locks.get(name_of(recipe)) == Some(lock) {
-            return Ok(false);
+    pub(super) fn write(&self, path: &Path) -> Result<()> {
+        let text = self.to_text();
+        if text.len() as u64 > MAX_BYTES {
+            let message = format!("{} would be larger than 256 MiB, which cudabox does not read", path.display());
+            return Err(Error::input(message, "split the matrix over several recipes that extend one"));
         }
-        locks.insert(name_of(recipe).into(), lock.clone());
-        let text = if recipe.entry.is_some() { to_text(locks) } else { lock.to_text() };
-        files::write_atomically(path, text.as_bytes()).map(|()| true)
+        files::write_atomically(path, text.as_bytes())
     }
 
-    /// Drops the locks of entries that the matrix of `recipe` no longer has, and gives their names.
-    pub fn prune(path: &Path, recipe: &Recipe) -> Result<Vec<String>> {
-        let Some(entry) = &recipe.entry else { return Ok(Vec::new()) };
-        let (kept, gone): (BTreeMap<_, _>, BTreeMap<_, _>) =
-            Self::read(path)?.0.into_iter().partition(|(name, _)| entry.family.contains(name));
-        if gone.is_empty() || kept.is_empty() {
-            return Ok(Vec::new());
+    fn to_text(&self) -> String {
+        if let Some(lock) = self.0.get("").filter(|_| self.0.len() == 1) {
+            return lock.to_text();
         }
-        files::write_atomically(path, to_text(kept).as_bytes())?;
-        Ok(gone.into_keys().filter(|name| !name.is_empty()).collect())
+        let written = Written { format: FORMAT, entry: &self.0 };
+        HEADER.to_owned() + &toml::to_string_pretty(&written).expect("text, numbers, lists and maps are always TOML")
     }
 }
 
-fn to_text(locks: BTreeMap<String, Lock>) -> String {
-    let family = Family { format: FORMAT, locks };
-    HEADER.to_owned() + &toml::to_string_pretty(&family).expect("text, numbers, lists and maps are always TOML")
+/// Whether the line is `[entry.NAME]`, and not the header of a table within an entry.
+fn begins_entry(line: &str) -> bool {
+    let Some(name) = line.trim().strip_prefix("[entry.").and_then(|rest| rest.strip_suffix(']')) else { return false };
+    let quoted = name.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+    quoted.map_or(!name.contains('.'), |name| !name.contains('"'))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    const RECIPE: &str = "tests/fixtures/formats/lock-2/cudabox.yaml";
+
     #[tokio::test]
     async fn a_lock_of_format_2_fits_its_recipes_and_is_written_back_unchanged() {
-        let recipe = Path::new("tests/fixtures/formats/lock-2/cudabox.yaml");
+        let recipe = Path::new(RECIPE);
         let locks = Locks::read(&Lock::path_for(recipe)).unwrap();
         for (recipe, headline) in Recipe::load_all(recipe, &[], &[]).unwrap().iter().zip(["CUDA 12.8.1", "CUDA 12.9.0"])
         {
@@ -94,6 +127,19 @@ mod tests {
             lock.fits(recipe).await.unwrap();
             assert_eq!(lock.headline(), headline);
         }
-        assert_eq!(to_text(locks.0), std::fs::read_to_string(Lock::path_for(recipe)).unwrap());
+        assert_eq!(locks.to_text(), std::fs::read_to_string(Lock::path_for(recipe)).unwrap());
+    }
+
+    #[test]
+    fn a_mistake_in_a_later_entry_is_shown_at_its_own_line() {
+        let text = std::fs::read_to_string(Lock::path_for(Path::new(RECIPE))).unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, format!("{text}oops\n")).unwrap();
+        let error = Locks::read(file.path()).err().unwrap();
+        assert_eq!(error.finding.place.unwrap().line(), text.lines().count() + 1);
+
+        let entries = &text[text.find("[entry.").unwrap()..];
+        std::fs::write(&file, format!("{text}{entries}")).unwrap();
+        assert!(Locks::read(file.path()).err().unwrap().finding.message.contains("twice"));
     }
 }

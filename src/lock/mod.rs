@@ -11,6 +11,7 @@ mod debs;
 mod extensions;
 mod files;
 mod format;
+mod lockfile;
 mod matrix;
 mod pins;
 mod sources;
@@ -31,6 +32,7 @@ pub use base_stack::BaseStack;
 pub use changes::changes;
 pub use files::hash_local;
 pub use format::{Deb, Downloaded, File, Lock, LockedBase, LockedExtension, LockedStack, RelativePath, Wheel, Word};
+pub use lockfile::{Lockfile, OVERRIDES_FOLDER};
 pub use matrix::Locks;
 pub use summary::{Update, summary};
 

@@ -43,6 +43,10 @@ impl Engines {
         last.map_or(Ok(Self(workers)), Err)
     }
 
+    pub fn first(&self) -> &Context {
+        &self.0[0].context
+    }
+
     pub fn contexts(&self) -> impl Iterator<Item = &Context> {
         self.0.iter().map(|worker| &worker.context)
     }

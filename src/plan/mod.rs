@@ -92,6 +92,20 @@ pub fn stages(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Resu
     compiler.chain(recipe.each_stage().filter(|(name, _)| recipe.needs_stage(name))).map(stage).collect()
 }
 
+/// What the `copy` steps take, of the recipe and of the stages that it needs.
+pub fn copies(recipe: &Recipe) -> Result<Vec<Copied>> {
+    let stages = recipe.stages.iter().filter(|stage| recipe.needs_stage(&stage.name)).map(|stage| &stage.recipe);
+    let mut copies = Vec::new();
+    for recipe in stages.chain([recipe]) {
+        for step in steps::steps(recipe, None, None)? {
+            if let Step::Copy { from, .. } = step {
+                copies.push(from);
+            }
+        }
+    }
+    Ok(copies)
+}
+
 /// `skip` is a folder that no `copy` step takes: the one being written.
 pub fn plan(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Option<&Path>) -> Result<Plan> {
     let parts = install::parts(recipe, stack);
@@ -106,8 +120,8 @@ pub fn plan(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Option<&P
         }
     });
     let record = |path: &str, content| Asset { path: path.into(), content, executable: false };
-    let mut records = vec![record("/usr/share/cudabox/recipe.yaml", recipe.to_yaml())];
-    records.extend(lock.map(|lock| record("/usr/share/cudabox/recipe.yaml.lock", lock.to_text())));
+    let mut records = vec![record("/usr/share/cudabox/recipe.yaml", recipe.record())];
+    records.extend(lock.map(|lock| record("/usr/share/cudabox/recipe.yaml.lock", recorded(lock).to_text())));
     let base = lock.and_then(|lock| lock.base.clone());
     let keyed = |source: &AptSource| {
         let key =
@@ -144,6 +158,13 @@ pub fn plan(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Option<&P
         image: recipe.image.clone(),
         records,
     })
+}
+
+/// The lock as the image holds it. Of the stages, only that of the extensions has a part in the image's packages.
+fn recorded(lock: &Lock) -> Lock {
+    let mut lock = lock.clone();
+    lock.stages.retain(|name, _| name.as_str() == EXTENSIONS_STAGE);
+    lock
 }
 
 /// The recipe's name is not among them, since it may be only the name of a file.

@@ -13,9 +13,18 @@ use crate::report::{Error, IoContext, Result};
 use crate::store::{Blob, Hashing, Store, blocking};
 
 const NAME: &str = "org.opencontainers.image.ref.name";
+/// `docker load` names the image by this one.
+const WHOLE_NAME: &str = "io.containerd.image.name";
 
-/// Makes the layout, or adds to the one that is there, under the tag of `name`. Its index is written last.
-pub async fn write_layout(context: &Context, contents: &Contents, name: &ImageRef, folder: &Path) -> Result<Digest> {
+/// Makes the layout, or adds to the one that is there. Its index is written last.
+///
+/// It gives the image's name in the layout: the tag of `name`, or all of `name` if another image has that tag.
+pub async fn write_layout(
+    context: &Context,
+    contents: &Contents,
+    name: &ImageRef,
+    folder: &Path,
+) -> Result<(Digest, String)> {
     let (marker, index_path, blobs) =
         (folder.join("oci-layout"), folder.join("index.json"), folder.join("blobs/sha256"));
     let not_a_layout =
@@ -38,13 +47,15 @@ pub async fn write_layout(context: &Context, contents: &Contents, name: &ImageRe
         Err(error) if error.kind() == io::ErrorKind::NotFound => Index::default(),
         bytes => serde_json::from_slice(&bytes.or_cannot("read", &index_path)?).map_err(|_| not_a_layout())?,
     };
+    let whole = name.as_str().parse().map_or(name.to_string(), |name: oci_client::Reference| name.whole());
+    let annotations = || index.manifests.iter().map(|other| &other["annotations"]);
+    let earlier = annotations().find(|other| other[WHOLE_NAME] == whole).and_then(|other| other[NAME].as_str());
+    let is_taken = annotations().any(|other| other[NAME] == name.tag());
+    let short = earlier.unwrap_or(if is_taken { name.as_str() } else { name.tag() }).to_owned();
     let mut entry = manifest.descriptor();
-    entry.annotations.insert(NAME.into(), name.tag().into());
-    // `docker load` names the image by this one.
-    let whole =
-        name.as_str().parse().map(|name: oci_client::Reference| ("io.containerd.image.name".into(), name.whole()));
-    entry.annotations.extend(whole);
-    write_atomically(&index_path, &index.with(&entry, NAME)).map(|()| entry.digest)
+    entry.annotations.extend([(NAME.into(), short.clone()), (WHOLE_NAME.into(), whole)]);
+    write_atomically(&index_path, &index.with(&entry, NAME))?;
+    Ok((entry.digest, short))
 }
 
 fn copy(store: &Store, blob: &Blob, to: &Path) -> Result<()> {

@@ -15,6 +15,7 @@ mod parse;
 mod parse_cuda;
 mod parse_python;
 mod project;
+mod record;
 mod stages;
 mod steps;
 #[cfg(test)]
@@ -38,9 +39,10 @@ pub use env::{EnvValue, Piece};
 pub use extension::{Extension, ExtensionSource, foreign_requirement};
 pub use image::{Healthcheck, ImageSettings};
 pub use matrix::Entry;
+pub use record::refuse_credentials_in_overrides;
 pub use stages::{EXTENSIONS_STAGE, Stage};
-pub use torch_index::torch_variant_of;
 pub use steps::{CopySource, Destination, Donor, Step};
+pub use torch_index::torch_variant_of;
 pub use values::{Account, AptPackage, FileLocation, Ident, ImageName, ImageRef};
 
 use crate::facts::{Arch, CodeArch, Distro, Framework, Gpu};

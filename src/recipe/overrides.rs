@@ -16,6 +16,11 @@ pub fn apply(mut tree: Node, overrides: &[String]) -> Result<Node> {
     Ok(tree)
 }
 
+/// The keys and values that one override sets.
+pub fn as_tree(text: &str) -> Result<Node> {
+    patch(&read(text)?)
+}
+
 /// Sets a key that may have dots.
 pub fn put(tree: &mut Node, written: &Entry) -> Result<()> {
     let patch = patch(written)?;

@@ -81,9 +81,14 @@ impl fmt::Display for ImageRef {
 pub struct ImageName(ImageRef);
 
 impl ImageName {
-    /// The file's stem, made fit for Docker.
+    /// The file's stem, or for `cudabox.yaml` the name of its folder, made fit for Docker.
     pub fn of_file(path: &Path) -> Self {
-        let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+        let mut stem = path.file_stem().unwrap_or_default().to_owned();
+        if stem.eq_ignore_ascii_case("cudabox") {
+            let folder = crate::files::folder_of(path).canonicalize().unwrap_or_default();
+            stem = folder.file_name().unwrap_or_default().to_owned();
+        }
+        let stem = stem.to_string_lossy();
         let words: Vec<_> = stem.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
         let plain = || words.join("-").parse().ok();
         let as_it_is = stem.parse().ok().filter(|_| !stem.contains(':'));

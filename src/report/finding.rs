@@ -122,6 +122,14 @@ impl Place {
     pub fn line(&self) -> usize {
         self.source.text.get(..self.range.start).unwrap_or_default().matches('\n').count() + 1
     }
+
+    /// The lines that the range touches.
+    pub(super) fn whole_lines(&self) -> &str {
+        let text = &self.source.text;
+        let start = text[..self.range.start].rfind('\n').unwrap_or(0);
+        let end = text[self.range.end..].find('\n').map_or(text.len(), |length| self.range.end + length);
+        &text[start..end]
+    }
 }
 
 impl Serialize for Place {

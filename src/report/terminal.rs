@@ -4,11 +4,12 @@ use std::io::{IsTerminal, Write};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+use annotate_snippets::{AnnotationKind, Group, Level, Origin, Renderer, Snippet};
 use anstyle::{AnsiColor, Style};
 use indicatif::{DecimalBytes, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::{Finding, Severity};
+use crate::credentials;
 
 /// Text from elsewhere, without the escapes and control characters that a terminal would obey.
 pub fn plain(text: &str) -> String {
@@ -189,7 +190,11 @@ pub fn draw(finding: &Finding) -> String {
         Severity::Note => Level::NOTE,
     };
     let mut group = Group::with_title(level.secondary_title(plain(&finding.message)));
-    if let Some(place) = finding.place.as_ref().filter(|place| place.source.text.get(place.range.clone()).is_some()) {
+    let place = finding.place.as_ref().filter(|place| place.source.text.get(place.range.clone()).is_some());
+    // A log must not get a credential that stands on the same line as a mistake.
+    if let Some(place) = place.filter(|place| credentials::in_text(place.whole_lines()).is_some()) {
+        group = group.element(Origin::path(plain(&place.source.name)).line(place.line()));
+    } else if let Some(place) = place {
         let underline = AnnotationKind::Primary.span(place.range.clone());
         group =
             group.element(Snippet::source(&place.source.text).path(plain(&place.source.name)).annotation(underline));

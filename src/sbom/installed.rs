@@ -5,7 +5,7 @@ use pep508_rs::PackageName;
 
 use crate::lock::{Deb, Wheel};
 
-const DPKG_STATUS: &str = "var/lib/dpkg/status";
+pub const DPKG_STATUS: &str = "var/lib/dpkg/status";
 
 #[derive(Default)]
 pub struct Installed {
@@ -43,6 +43,11 @@ impl Installed {
         let is_pythons =
             [".dist-info/METADATA", ".egg-info/PKG-INFO", ".egg-info"].iter().any(|end| path.ends_with(end));
         (path == DPKG_STATUS).then_some(64 << 20).or(is_pythons.then_some(4 << 10))
+    }
+
+    /// The name and version of each deb.
+    pub fn debs(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.debs.iter().map(|deb| (deb.name.as_str(), deb.version.as_str()))
     }
 
     pub fn read(&mut self, path: &str, text: &str) {

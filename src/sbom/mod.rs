@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
-pub use installed::Installed;
+pub use installed::{DPKG_STATUS, Installed};
 
 use crate::apt::Origin;
 use crate::install::VENV_LAYER;

@@ -61,6 +61,7 @@ pub async fn verify(
     compiler_image: impl AsyncFn(&'static Distro, &CudaVersion) -> Result<ImageRef>,
 ) -> Result<Report> {
     let engine = context.engine().await?;
+    context.store.renew_claims(&image.to_string());
     let (sandbox, gpu) = match engine.attach(image, via, &Gpus::All).await? {
         Ok((sandbox, attachment)) => (sandbox, Ok(attachment.via)),
         Err(none) => (engine.sandbox(image, None).await?, Err(none)),

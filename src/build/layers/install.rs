@@ -21,7 +21,7 @@ use crate::build::inputs::EPOCH;
 use crate::build::job::Job;
 use crate::build::loader::Consignment;
 use crate::build::members::{self, Member};
-use crate::build::secrets::Secrets;
+use crate::build::secrets::{Secrets, proxy_passwords};
 use crate::build::{Order, bootstrap, proxies};
 use crate::docker::{Network, Setting};
 use crate::install::{Asset, Twins};
@@ -262,7 +262,7 @@ impl<'a> Installer<'a, '_> {
     }
 
     fn secrets(&self) -> Result<Secrets> {
-        Secrets::read(&self.order.context.settings, self.task.secrets())
+        Ok(Secrets::read(&self.order.context.settings, self.task.secrets())?.with(proxy_passwords()))
     }
 
     async fn close(&mut self, bench: Bench<'a>, cut: Cut) -> Result<Vec<Blob>> {

@@ -33,7 +33,7 @@ use task::Task;
 use unpack::Unpacker;
 
 /// Part of every key. Raise it whenever the same inputs would give other bytes.
-const LAYOUT: u32 = 1;
+pub(super) const LAYOUT: u32 = 1;
 
 /// `below` stands in for the plan's base.
 pub(super) async fn build(order: &Order<'_>, below: Option<Image>) -> Result<Built> {

@@ -7,6 +7,7 @@ use super::unpack::Unpack;
 use super::wheel::WheelOrder;
 use super::{LAYOUT, steps};
 use crate::apt::Origin;
+use crate::build::names::LAST_TITLE;
 use crate::build::{bootstrap, inputs};
 use crate::install::{Asset, Twins};
 use crate::lock::Deb;
@@ -123,7 +124,7 @@ pub fn drafts(plan: &Plan) -> Vec<Draft> {
         let (work, script) = steps::draft(plan, step);
         (title, work, script)
     }));
-    drafts.push(files("What this image was made from", plan.records.clone()));
+    drafts.push(files(LAST_TITLE, plan.records.clone()));
     drafts
 }
 

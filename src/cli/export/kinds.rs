@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use crate::cli::lock::Strictness;
-use crate::cli::{Leniency, RecipeArgs};
+use crate::cli::image::BuildArgs;
+use crate::cli::{ForceArgs, Leniency, RecipeArgs};
 use crate::export::{github, lmod, slurm};
 use crate::recipe::ImageRef;
 
@@ -71,7 +71,9 @@ pub struct Made {
     #[command(flatten)]
     pub(super) leniency: Leniency,
     #[command(flatten)]
-    pub(super) strictness: Strictness,
+    pub(super) building: BuildArgs,
+    #[command(flatten)]
+    pub(super) force: ForceArgs,
 }
 
 /// For those that need only the recipe.
@@ -82,6 +84,8 @@ pub struct Text {
     /// Where to write it. Without this, it is printed
     #[arg(long, value_name = "PATH", value_parser = crate::files::typed_path)]
     pub(super) out: Option<PathBuf>,
+    #[command(flatten)]
+    pub(super) force: ForceArgs,
 }
 
 #[derive(clap::Args)]

@@ -10,7 +10,7 @@ use super::{BaseImage, FORMAT, HEAD, Head, MANIFEST, MOST_MANIFEST_BYTES, Manife
 use crate::build;
 use crate::context::Context;
 use crate::docker::Image;
-use crate::export::staging_for;
+use crate::export::{refuse_credentials_in, staging_for};
 use crate::lock::{self, Lock};
 use crate::plan::{self, Step};
 use crate::python::Platform;
@@ -43,6 +43,7 @@ pub async fn write(context: &Context, recipe: &Recipe, lock: &Lock, for_verify: 
         stage_copies.extend(pack(context, (&stage, lock), base.as_ref(), out, &mut sources).await?.copies);
     }
     let saved = async |image: &Image| {
+        refuse_credentials_in(image)?;
         let build::Contents { config, layers } = build::contents(context, image).await?;
         Ok::<_, Error>(BaseImage { config: String::from_utf8_lossy(&config).into_owned(), layers })
     };
@@ -75,6 +76,8 @@ async fn pack(
 ) -> Result<Packed> {
     let stack = lock::accept(lock.verdict(recipe), &context.terminal, Severity::Warning)?;
     let plan = plan::plan(recipe, &stack, Some(lock), Some(out))?;
+    plan.notes().for_each(|note| context.terminal.tell(note));
+    build::refuse_copying(&context.settings, [&plan])?;
     let mut packed = Packed { recipe: recipe.to_yaml(), lock: lock.to_text(), files: Vec::new(), copies: Vec::new() };
     for step in &plan.steps {
         if let Step::Copy { from, .. } = step {

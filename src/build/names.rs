@@ -1,0 +1,34 @@
+//! Whose a name in the engine is.
+
+use super::KEY_LABEL;
+use crate::context::Context;
+use crate::facts::Distro;
+use crate::recipe::ImageRef;
+use crate::report::Result;
+
+/// The last line in the history of every image that the layer builder makes.
+pub(super) const LAST_TITLE: &str = "What this image was made from";
+
+/// The repositories of the images that cudabox makes for its own use.
+const HELPERS: [&str; 6] =
+    ["cudabox-base", "cudabox-bisect", "cudabox-compiler", "cudabox-override", "cudabox-packages", "cudabox-stage"];
+
+pub fn is_helper(name: &ImageRef) -> bool {
+    HELPERS.contains(&name.repository())
+}
+
+/// Whether building under this name would replace an image that cudabox did not build, or one that other builds rely on.
+pub async fn is_someone_elses(context: &Context, name: &ImageRef) -> Result<bool> {
+    let short = name.as_str().trim_start_matches("docker.io/").trim_start_matches("library/");
+    if is_helper(name) || Distro::all().iter().any(|os| os.official_image() == short) {
+        return Ok(true);
+    }
+    let engine = context.engine().await?;
+    let Some(image) = engine.image(name).await? else { return Ok(false) };
+    if !image.labels.contains_key(KEY_LABEL) {
+        return Ok(true);
+    }
+    // An image made `FROM` one of cudabox's has the label too, and its own instructions after that.
+    let last = engine.last_instruction(&image.id).await?;
+    Ok(last != LAST_TITLE && !last.contains(&format!("LABEL {KEY_LABEL}=")))
+}

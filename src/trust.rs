@@ -1,0 +1,77 @@
+//! What a recipe may use outside its project. A recipe may be someone else's, so that takes the user's word.
+
+use std::path::{Component, Path, PathBuf};
+
+use crate::report::{Cause, Error, IoContext, Result};
+use crate::settings::Settings;
+use crate::store::Sha256;
+use crate::{credentials, files, git};
+
+/// The user's trust in one recipe or bundle.
+pub struct Trust {
+    recipe: PathBuf,
+    /// The git checkout that holds the recipe, else its folder.
+    project: PathBuf,
+    /// `--trust`.
+    is_granted: bool,
+}
+
+impl Trust {
+    pub fn new(recipe: &Path, is_granted: bool) -> Result<Self> {
+        let folder = files::folder_of(recipe).canonicalize().or_cannot("find", recipe)?;
+        // Some people keep their home folder in git, which does not make it one project.
+        let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
+        let checkout = git::checkout_of(&folder).filter(|top| !home.as_ref().is_some_and(|home| home.starts_with(top)));
+        let project = checkout.unwrap_or(&folder).to_owned();
+        Ok(Self { recipe: folder.join(recipe.file_name().unwrap_or_default()), project, is_granted })
+    }
+
+    /// Refuses a file or folder that is outside the project, or that holds credentials. Links are followed.
+    pub fn allow_path(&self, path: &Path) -> Result<()> {
+        let real = resolved(path);
+        let why = match real.strip_prefix(&self.project) {
+            Err(_) => "is outside the recipe's project",
+            Ok(inside) if inside.ancestors().any(credentials::is_private_folder) => "holds credentials",
+            Ok(_) if real.is_file() && credentials::is_credential_file(&real).unwrap_or(false) => "holds credentials",
+            Ok(_) => return Ok(()),
+        };
+        let fix = "if the recipe may use it, pass `--trust` once";
+        self.allow(&format!("path {}", real.display()), format!("{} {why}", real.display()), fix)
+    }
+
+    /// Refuses to take a name that belongs to something else in Docker.
+    pub fn allow_image_name(&self, name: &str) -> Result<()> {
+        let message = format!("the recipe's image would take the name {name}, which belongs to another image");
+        let fix =
+            "give the recipe another `name`, or build it with `--tag`; to replace that image, pass `--trust` once";
+        self.allow(&format!("image {name}"), message, fix)
+    }
+
+    /// Each grant is an empty file in the cache, named by the recipe's path and the thing.
+    fn allow(&self, thing: &str, message: String, fix: &str) -> Result<()> {
+        let name = Sha256::of(format!("{}\0{thing}", self.recipe.display()));
+        let grant = Settings::load()?.cache.join("trusted").join(name.to_string());
+        if grant.exists() {
+            return Ok(());
+        }
+        if self.is_granted {
+            return files::write_atomically(&grant, &[]);
+        }
+        let mut error = Error::input(message, fix);
+        error.finding.cause = Cause::UntrustedRecipe;
+        Err(error)
+    }
+}
+
+/// Where a path leads. A file that does not exist yet is judged by where it would be.
+fn resolved(path: &Path) -> PathBuf {
+    let mut real = Path::new(".").canonicalize().unwrap_or_default();
+    for component in path.components() {
+        match component {
+            Component::ParentDir => drop(real.pop()),
+            _ => real.push(component),
+        }
+        real = real.canonicalize().unwrap_or(real);
+    }
+    real
+}
