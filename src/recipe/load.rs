@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::node::{Entry, Node, Value, mistake};
+use super::requirements::{option, requirement_lines, split_index_option};
 use super::yaml::{MOST_VALUES, slip_near, too_large};
 use super::{keys, matrix, overrides};
 use crate::facts::Framework;
 use crate::files;
-use crate::report::{Error, Place, Result, Source};
+use crate::report::{Error, Result, Source};
 
 const MOST_BYTES: u64 = 1 << 20;
 const MOST_FILES: usize = 64;
@@ -27,6 +28,22 @@ pub fn file(path: &Path, overrides: &[String]) -> Result<Node> {
 /// For a `pip` that a matrix has set.
 pub fn with_requirements(tree: Node) -> Result<Node> {
     Reader::default().with_requirements(tree)
+}
+
+/// Items of `pip`, with the lines of the files that they name in their place.
+#[derive(Default)]
+pub struct Requirements {
+    pub requirements: Vec<Node>,
+    pub constraints: Vec<Node>,
+}
+
+pub fn requirements(items: &[Node]) -> Result<Requirements> {
+    Reader::default().requirements(items)
+}
+
+pub fn is_from_requirements_file(item: &Node) -> bool {
+    let ending = Path::new(&item.place.source.name).extension().unwrap_or_default();
+    ["txt", "in", "pip"].iter().any(|known| ending.eq_ignore_ascii_case(known))
 }
 
 pub fn standalone(source: &Arc<Source>) -> Result<Node> {
@@ -90,7 +107,12 @@ impl Reader {
 
     fn with_requirements(&mut self, mut tree: Node) -> Result<Node> {
         if let Some(pip) = child(&mut tree, "pip") {
-            pip.value = Value::List(self.requirements(pip.items())?);
+            let Requirements { requirements, constraints } = self.requirements(pip.items())?;
+            pip.value = Value::List(requirements);
+            if !constraints.is_empty() {
+                let list = Node { value: Value::List(constraints), place: pip.place.clone() };
+                merge(&mut tree, list.under("constraints").under("python"), Lists::Append);
+            }
         }
         if let Some(Node { value: Value::Map(stages), .. }) = child(&mut tree, "stages") {
             for stage in stages {
@@ -100,25 +122,45 @@ impl Reader {
         Ok(tree)
     }
 
-    /// Replaces each `-r FILE` with that file's lines.
-    fn requirements(&mut self, items: &[Node]) -> Result<Vec<Node>> {
-        let mut expanded = Vec::new();
+    /// Replaces each `-r FILE` and `-c FILE` with that file's lines.
+    fn requirements(&mut self, items: &[Node]) -> Result<Requirements> {
+        let mut all = Requirements::default();
         for item in items {
             let text = item.text().unwrap_or_default();
-            let Some(name) = text.strip_prefix("--requirement").or_else(|| text.strip_prefix("-r")) else {
-                expanded.push(item.clone());
-                continue;
-            };
-            let path = beside(item, name.trim_start_matches([' ', '=']).trim_matches(['"', '\'']))?;
-            refuse_conda(&path, item)?;
-            let lines = self.within(&path, |reader, source| {
-                let lines = requirement_lines(&source);
-                reader.spend(lines.len(), &source)?;
-                reader.requirements(&lines)
-            });
-            expanded.extend(lines.map_err(|error| blame(error, item))?);
+            let part = |text| Node::text_at(text, &item.place);
+            if let Some((kind, name)) = option(text, &["--requirement", "-r", "--constraint", "-c"]) {
+                let file = self.requirements_file(item, name)?;
+                all.constraints.extend(file.constraints);
+                if ["--constraint", "-c"].contains(&kind) {
+                    let (options, versions): (Vec<_>, _) =
+                        file.requirements.into_iter().partition(|line| line.text().is_ok_and(|it| it.starts_with('-')));
+                    all.requirements.extend(options);
+                    all.constraints.extend(versions);
+                } else {
+                    all.requirements.extend(file.requirements);
+                }
+            } else if let Some((_, url)) = option(text, &["--editable", "-e"]) {
+                // Nothing edits an image's packages, so a repository is installed like any other.
+                all.requirements.push(part(url));
+            } else if let Some(parts) = split_index_option(text) {
+                all.requirements.extend(parts.map(part));
+            } else {
+                all.requirements.push(item.clone());
+            }
         }
-        Ok(expanded)
+        Ok(all)
+    }
+
+    fn requirements_file(&mut self, item: &Node, name: &str) -> Result<Requirements> {
+        let path = beside(item, name)?;
+        refuse_conda(&path, item)?;
+        let lines = self.within(&path, |reader, source| {
+            let lines =
+                Vec::from_iter(requirement_lines(&source).iter().map(|(text, place)| Node::text_at(text, place)));
+            reader.spend(lines.len(), &source)?;
+            reader.requirements(&lines)
+        });
+        lines.map_err(|error| blame(error, item))
     }
 }
 
@@ -142,25 +184,6 @@ pub fn blame(error: Error, node: &Node) -> Error {
         Some(_) => error,
         None => node.error(error.finding.message, error.finding.fix),
     }
-}
-
-/// The requirements in a pip file, without comments and hashes: the lock has its own.
-fn requirement_lines(source: &Arc<Source>) -> Vec<Node> {
-    let mut lines = Vec::new();
-    let (mut offset, mut start, mut joined) = (0, 0, String::new());
-    for raw in source.text.split_inclusive('\n').chain([""]) {
-        offset += raw.len();
-        let code = format!(" {raw}").replace('\t', " ");
-        let code = code.split(" #").next().unwrap_or_default().trim();
-        joined += code.trim_end_matches('\\');
-        if !code.ends_with('\\') {
-            let text = joined.split("--hash").next().unwrap_or_default().trim();
-            let range = start..start + source.text[start..offset].trim_end().len();
-            lines.extend((!text.is_empty()).then(|| Node::text_at(text, &Place { source: source.clone(), range })));
-            (start, joined) = (offset, String::new());
-        }
-    }
-    lines
 }
 
 pub fn child<'a>(node: &'a mut Node, key: &str) -> Option<&'a mut Node> {

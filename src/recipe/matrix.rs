@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::axis::{Axis, Objection, choose, label};
 use super::node::{self, Node, Value};
-use super::{ImageName, Recipe, load, overrides, parse, project};
+use super::{Draft, ImageName, Recipe, load, overrides};
 use crate::report::{Error, Result, counted};
 use crate::store::Sha256;
 
@@ -38,9 +38,9 @@ fn fits(pattern: &Pattern, choice: &Choice) -> bool {
     pattern.iter().all(|(axis, values)| values.contains(&choice[*axis]))
 }
 
-impl Recipe {
+impl Draft {
     /// The entries of a file's matrix that `only` picks, of which there is at least one. With no matrix, its recipe.
-    pub fn load_all(path: &Path, overrides: &[String], only: &[String]) -> Result<Vec<Self>> {
+    pub fn all(path: &Path, overrides: &[String], only: &[String]) -> Result<Vec<Self>> {
         let mut tree = load::file(path, overrides)?;
         let matrix = load::take(&mut tree, "matrix").unwrap_or(Node { value: Value::Empty, place: tree.place.clone() });
         let axes = axes(&matrix)?;
@@ -49,7 +49,7 @@ impl Recipe {
         }
         let choices = choices(&matrix, &axes)?;
         if axes.is_empty() {
-            return Ok(vec![parse::recipe(project::expand(tree)?, ImageName::of_file(path))?]);
+            return Ok(vec![Self { tree, default_name: ImageName::of_file(path), entry: None }]);
         }
         let words = words(&axes, &choices);
         let names: Vec<_> = words.iter().map(|words| words.join("-")).collect();
@@ -62,12 +62,23 @@ impl Recipe {
                 overrides::put(&mut tree, &written)?;
                 values.insert(written.key, label(&written.node));
             }
-            let recipe = parse::recipe(project::expand(load::with_requirements(tree)?)?, ImageName::of_file(path))?;
             let entry =
                 Entry { name: names[position].clone(), words: words[position].clone(), values, family: family.clone() };
-            Ok(Self { name: recipe.name.of_entry(&entry.name)?, entry: Some(entry), ..recipe })
+            Ok(Self {
+                tree: load::with_requirements(tree)?,
+                default_name: ImageName::of_file(path),
+                entry: Some(entry),
+            })
         };
         pick(&axes, &choices, &names, only)?.into_iter().map(entry).collect()
+    }
+}
+
+impl Recipe {
+    /// Reads each of [`Draft::all`] from its files alone. A command uses [`crate::lock::load`].
+    pub fn load_all(path: &Path, overrides: &[String], only: &[String]) -> Result<Vec<Self>> {
+        let read = |draft: &Draft| draft.read(Default::default(), &Default::default());
+        Draft::all(path, overrides, only)?.iter().map(read).collect()
     }
 
     /// For a command that works on one recipe. `fix` says how to name one.

@@ -3,11 +3,13 @@
 mod apt_source;
 mod axis;
 mod base;
+mod draft;
 mod env;
 mod extension;
 mod image;
 mod keys;
 mod load;
+mod markers;
 mod matrix;
 mod node;
 mod overrides;
@@ -16,12 +18,12 @@ mod parse_cuda;
 mod parse_python;
 mod project;
 mod record;
+mod requirements;
 mod stages;
 mod steps;
 #[cfg(test)]
 mod tests;
 mod torch_index;
-mod uv_lock;
 mod values;
 mod yaml;
 
@@ -35,11 +37,16 @@ use pep508_rs::{PackageName, Requirement};
 use strum::{Display, EnumString, VariantArray};
 
 pub use apt_source::AptSource;
+pub use base::BaseAnswers;
+pub use draft::{Draft, Reading};
 pub use env::{EnvValue, Piece};
 pub use extension::{Extension, ExtensionSource, foreign_requirement};
 pub use image::{Healthcheck, ImageSettings};
+pub use keys::NO_CONDA;
 pub use matrix::Entry;
+pub use project::Reader as ProjectReader;
 pub use record::refuse_credentials_in_overrides;
+pub use requirements::requirement_lines;
 pub use stages::{EXTENSIONS_STAGE, Stage};
 pub use steps::{CopySource, Destination, Donor, Step};
 pub use torch_index::torch_variant_of;
@@ -86,6 +93,9 @@ pub struct Recipe {
     pub checks: Vec<OwnCheck>,
     /// What is worth telling about the files that it names.
     pub notes: Vec<Finding>,
+    pub reading: Reading,
+    /// Whether its lock fits it, so that the rules are left to that lock's verdict.
+    pub is_locked: bool,
     /// Which entry of its file's matrix this is.
     pub entry: Option<Entry>,
     /// `--as-is`: what the rules refuse is only warned of.

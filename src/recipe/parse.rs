@@ -10,7 +10,7 @@ use super::{
     AptPackage, Base, EnvValue, ImageName, OwnCheck, Recipe, Stage, apt_source, base, image, keys, parse_cuda,
     parse_python, stages, steps,
 };
-use crate::facts::Distro;
+use crate::facts::{Arch, Distro};
 use crate::report::{Error, Result, nearest};
 use crate::version::PythonVersion;
 
@@ -40,24 +40,28 @@ pub fn one(written: Node, default_name: ImageName, stages: &[Stage]) -> Result<R
         }
     }
     let missing = |key: &str, example: &str| {
-        Error::input(
-            format!("{} has no `{key}`", tree.place.source.name),
-            format!("add a line such as `{key}: {example}`"),
-        )
+        let mut fix = format!("add a line such as `{key}: {example}`");
+        if matches!(base, Base::Image(_)) {
+            fix += "; if cudabox built the base, `cudabox lock` reads it from there";
+        }
+        Error::input(format!("{} has no `{key}`", tree.place.source.name), fix)
     };
     let name_fix = "use letters, digits, `.`, `-`, `_` and `/`, with an optional `:tag`";
-    let arch = tree.get("arch").map(|arch| arch.choice("architecture")).transpose()?.unwrap_or_default();
-    let Packages { frameworks, pip, indexes, extensions } = parse_python::packages(&tree, arch)?;
+    let arch = arch(&tree)?;
     let stages: Vec<_> = stages.iter().map(|stage| stage.name.clone()).collect();
     let sources = tree.get("apt-sources").map(Node::entries).transpose()?.unwrap_or_default();
-    let python_from_base =
-        tree.get("python").map_or(Ok(false), base::is_from_base)? || frameworks.values().any(|it| it.from_base);
     let python = tree.get("python").map(parse_python::version).transpose()?.flatten();
+    let os = os(tree.get("os").ok_or_else(|| missing("os", "ubuntu 24.04"))?)?;
+    let python_from_base = base::gives_python(&tree)?;
+    let known_python = python.as_ref().or(Some(&os.python_default).filter(|_| !python_from_base));
+    let overrides = each(&tree, "python.overrides", parse_python::plain_requirement)?;
+    let Packages { frameworks, pip, indexes, extensions } =
+        parse_python::packages(&tree, arch, known_python, &overrides)?;
     let recipe = Recipe {
         name: tree.get("name").map_or(Ok(default_name), |name| name.read(name_fix))?,
-        os: os(tree.get("os").ok_or_else(|| missing("os", "ubuntu 24.04"))?)?,
+        os,
         arch,
-        base,
+        base: base.clone(),
         cuda: parse_cuda::cuda(tree.get("cuda").ok_or_else(|| missing("cuda", "12.9"))?)?,
         cudnn: parse_cuda::cudnn(&tree)?,
         nccl: parse_cuda::switched(&tree, "nccl")?,
@@ -68,7 +72,7 @@ pub fn one(written: Node, default_name: ImageName, stages: &[Stage]) -> Result<R
         frameworks,
         pip,
         constraints: each(&tree, "python.constraints", parse_python::plain_requirement)?,
-        overrides: each(&tree, "python.overrides", parse_python::plain_requirement)?,
+        overrides,
         indexes,
         extensions,
         apt_sources: sources.iter().map(apt_source::apt_source).collect::<Result<_>>()?,
@@ -81,6 +85,8 @@ pub fn one(written: Node, default_name: ImageName, stages: &[Stage]) -> Result<R
         image: tree.get("image").map(image::image).transpose()?.unwrap_or_default(),
         checks: checks(&tree)?,
         notes: Vec::new(),
+        reading: Default::default(),
+        is_locked: false,
         entry: None,
         as_is: false,
         tree: written,
@@ -104,7 +110,11 @@ fn os(node: &Node) -> Result<&'static Distro> {
     })
 }
 
-fn base(node: &Node) -> Result<Base> {
+pub fn arch(tree: &Node) -> Result<Arch> {
+    Ok(tree.get("arch").map(|arch| arch.choice("architecture")).transpose()?.unwrap_or_default())
+}
+
+pub fn base(node: &Node) -> Result<Base> {
     match node.text()?.to_lowercase().as_str() {
         "official" => Ok(Base::Official),
         "bootstrap" => Ok(Base::Bootstrap),

@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use pep440_rs::VersionSpecifiers;
+use pep440_rs::{Operator, VersionSpecifier, VersionSpecifiers};
 use pep508_rs::{MarkerTree, PackageName, Requirement, VersionOrUrl};
 use regex::Regex;
 
+use super::markers::Environment;
 use super::node::Node;
+use super::torch_index::{self, IndexLine, is_cuda_variant};
 use super::{Extension, ExtensionSource, FrameworkWanted, Ident, base, extension, keys};
-use crate::facts::{Arch, Framework};
+use crate::facts::{Arch, Framework, TORCH_FAMILY};
 use crate::report::Result;
 use crate::version::{PythonVersion, Wanted};
 
@@ -50,8 +52,40 @@ pub fn version(node: &Node) -> Result<Option<PythonVersion>> {
     }
 }
 
-/// The frameworks, wherever they are named, and the other requirements.
-pub fn packages(tree: &Node, arch: Arch) -> Result<Packages> {
+/// The frameworks, wherever they are named, and the other requirements. `python` is the image's, if that is known.
+pub fn packages(
+    tree: &Node,
+    arch: Arch,
+    python: Option<&PythonVersion>,
+    overrides: &[Requirement],
+) -> Result<Packages> {
+    let mut packages =
+        Packages { frameworks: frameworks(tree)?, pip: Vec::new(), indexes: BTreeMap::new(), extensions: Vec::new() };
+    let image = Environment::new(arch, python);
+    let platform = Environment::new(arch, None).as_marker();
+    let mut index_lines = Vec::new();
+    for item in tree.items_of("pip") {
+        match torch_index::index_line(item)? {
+            Some(line) => index_lines.push((item, line)),
+            None => packages.add(item, &image, &platform)?,
+        }
+    }
+    for extension in &mut packages.extensions {
+        let plain =
+            packages.pip.iter().find(|it| it.name == extension.name && it.marker.negate().is_disjoint(&platform));
+        if let ExtensionSource::Index(versions) = &mut extension.source
+            && let Some(VersionOrUrl::VersionSpecifier(pinned)) = plain.and_then(|it| it.version_or_url.as_ref())
+            && versions.is_empty()
+        {
+            *versions = pinned.clone();
+        }
+    }
+    packages.override_frameworks(overrides, &image);
+    packages.follow_torch_index(&index_lines)?;
+    Ok(packages)
+}
+
+fn frameworks(tree: &Node) -> Result<Frameworks> {
     let mut frameworks = Frameworks::new();
     for entry in tree.get("frameworks").map(Node::entries).transpose()?.unwrap_or_default() {
         let framework = entry.key_node().choice("framework")?;
@@ -70,55 +104,104 @@ pub fn packages(tree: &Node, arch: Arch) -> Result<Packages> {
         check_variant(framework, &wanted, entry.node.get("variant").unwrap_or(&entry.node))?;
         frameworks.insert(framework, wanted);
     }
-    let (mut others, mut indexes, mut extensions) =
-        (Vec::<Requirement>::new(), BTreeMap::new(), Vec::<Extension>::new());
-    let image = image_marker(arch);
-    for item in tree.items_of("pip") {
-        let extension::Item { requirement, index, extension } = extension::item(item)?;
-        indexes.extend(index.map(|role| (requirement.name.clone(), role)));
-        let name = requirement.name.to_string();
-        // A requirements file may give torch one line for each platform.
-        let applies = !requirement.marker.is_disjoint(&image);
+    Ok(frameworks)
+}
+
+impl Packages {
+    /// `platform` is what is true of the image whatever its Python.
+    fn add(&mut self, item: &Node, image: &Environment, platform: &MarkerTree) -> Result<()> {
+        let extension::Item { mut requirement, index, extension } = extension::item(item)?;
+        let name = requirement.name.clone();
+        if let Some(role) = index {
+            self.indexes.insert(name.clone(), role);
+        }
+        let framework = Framework::of_project(name.as_ref());
+        if framework.is_none() && extension.is_none() {
+            if TORCH_FAMILY.contains(&name.as_ref()) && !requirement.marker.is_disjoint(platform) {
+                self.frameworks.entry(Framework::Torch).or_default();
+            }
+            self.pip.push(requirement);
+            return Ok(());
+        }
+        // uv follows the conditions of other packages. These two kinds are chosen before it runs.
+        let applies = image.holds(&requirement.marker, &[]).ok_or_else(|| {
+            let message = format!("whether {name} is installed depends on a version of Python that is not known yet");
+            item.error(message, "state it as `python.version`, with a patch number if the condition has one")
+        })?;
+        if !applies {
+            return Ok(());
+        }
+        let Some(framework) = framework else {
+            extension.into_iter().for_each(|extension| add_extension(&mut self.extensions, extension));
+            return Ok(());
+        };
         if let Some(extension) = extension {
-            if Framework::of_project(&name).is_some() {
+            let published = match &extension.source {
+                ExtensionSource::Url(address) => torch_index::version_of_wheel(address),
+                _ => None,
+            };
+            let version = published.ok_or_else(|| {
                 let fix = "name it under `frameworks`, with `from: base` for a build of your own";
-                return Err(item.error(format!("cudabox chooses {name}'s build itself"), fix));
-            }
-            if applies && !requirement.marker.negate().is_disjoint(&image) {
-                return Err(item.error("cudabox cannot follow this condition for an extension", "remove the `; …`"));
-            }
-            applies.then(|| add_extension(&mut extensions, extension));
-            continue;
+                item.error(format!("cudabox chooses {name}'s build itself"), fix)
+            })?;
+            let exactly = VersionSpecifier::equals_version(version).into();
+            requirement.version_or_url = Some(VersionOrUrl::VersionSpecifier(exactly));
         }
-        match Framework::of_project(&name) {
-            Some(_) if !applies => {}
-            Some(framework) if !requirement.marker.negate().is_disjoint(&image) => {
-                let message = format!("cudabox chooses {framework}'s build itself, and cannot follow this condition");
-                return Err(item.error(message, "keep the line that fits the image's Python, without its `; …`"));
-            }
-            Some(framework) => {
-                let wanted = frameworks.entry(framework).or_default();
-                absorb(wanted, &requirement);
-                check_variant(framework, wanted, item)?;
-            }
-            None => {
-                if applies && crate::facts::TORCH_FAMILY.contains(&name.as_str()) {
-                    frameworks.entry(Framework::Torch).or_default();
-                }
-                others.push(requirement);
-            }
+        let wanted = self.frameworks.entry(framework).or_default();
+        absorb(wanted, &requirement);
+        check_variant(framework, wanted, item)
+    }
+
+    /// The rules must judge the version that will be installed. A pin that the override allows is kept.
+    fn override_frameworks(&mut self, overrides: &[Requirement], image: &Environment) {
+        for line in overrides.iter().filter(|it| image.holds(&it.marker, &[]) == Some(true)) {
+            let wanted = Framework::of_project(line.name.as_ref()).and_then(|it| self.frameworks.get_mut(&it));
+            let (Some(wanted), Some(VersionOrUrl::VersionSpecifier(range))) = (wanted, &line.version_or_url) else {
+                continue;
+            };
+            let is_allowed_pin =
+                |it: &VersionSpecifier| *it.operator() == Operator::Equal && range.contains(it.version());
+            wanted.version = wanted.version.iter().filter(|it| is_allowed_pin(it)).cloned().collect();
+            narrow(wanted, range);
         }
     }
-    for extension in &mut extensions {
-        let plain = others.iter().find(|it| it.name == extension.name && it.marker.negate().is_disjoint(&image));
-        if let ExtensionSource::Index(versions) = &mut extension.source
-            && let Some(VersionOrUrl::VersionSpecifier(pinned)) = plain.and_then(|it| it.version_or_url.as_ref())
-            && versions.is_empty()
-        {
-            *versions = pinned.clone();
+
+    /// A line with PyTorch's index names the build of torch, unless the recipe or torch's own version does.
+    fn follow_torch_index(&mut self, lines: &[(&Node, IndexLine)]) -> Result<()> {
+        if lines.is_empty() {
+            return Ok(());
         }
+        for requirement in &self.pip {
+            let Some(VersionOrUrl::VersionSpecifier(range)) = &requirement.version_or_url else { continue };
+            let text = range.to_string();
+            let Some(variant) = text.split_once('+').map(|(_, label)| label).filter(|it| is_cuda_variant(it)) else {
+                continue;
+            };
+            if TORCH_FAMILY.contains(&requirement.name.as_ref()) {
+                self.frameworks.entry(Framework::Torch).or_default().variant.get_or_insert_with(|| variant.into());
+            } else {
+                // No other index has a version such as `0.0.27+cu118`.
+                self.indexes.entry(requirement.name.clone()).or_insert(Ident::known(&torch_index::role_of(variant)));
+            }
+        }
+        let mut named = lines.iter().filter_map(|(item, line)| Some((item, line.variant?, line.is_extra)));
+        let Some((_, variant, is_extra)) = named.next() else { return Ok(()) };
+        let torch = self.frameworks.entry(Framework::Torch).or_default();
+        if torch.variant.is_some() || torch.from_base {
+            return Ok(());
+        }
+        if let Some((item, other, _)) = named.find(|(_, other, _)| *other != variant) {
+            let message = format!("PyTorch's index is named for both {variant} and {other}");
+            return Err(item.error(message, "keep one, or choose with `frameworks: {torch: {variant: …}}`"));
+        }
+        // pip too takes a release from the default index if a further one lacks it.
+        let mut fitting = Framework::Torch.builds().iter().filter(|it| torch.version.contains(&it.version)).peekable();
+        let is_absent = fitting.peek().is_some() && fitting.all(|build| build.variant != variant);
+        if !(is_extra && is_absent) {
+            torch.variant = Some(variant.into());
+        }
+        Ok(())
     }
-    Ok(Packages { frameworks, pip: others, indexes, extensions })
 }
 
 /// A later item says how a package is built, and leaves it a URL or a version that an earlier one gave.
@@ -132,16 +215,6 @@ fn add_extension(extensions: &mut Vec<Extension>, mut new: Extension) {
         }
     }
     extensions.push(new);
-}
-
-/// What is true of the image whatever its Python.
-pub fn image_marker(arch: Arch) -> MarkerTree {
-    let marker = format!(
-        "sys_platform == 'linux' and platform_system == 'Linux' and os_name == 'posix' and platform_machine == '{}' \
-         and implementation_name == 'cpython' and platform_python_implementation == 'CPython' and python_version >= '3.8'",
-        arch.machine()
-    );
-    marker.parse().expect("a literal marker")
 }
 
 fn framework_version(node: &Node) -> Result<VersionSpecifiers> {
@@ -188,10 +261,7 @@ fn absorb(wanted: &mut FrameworkWanted, requirement: &Requirement) {
 fn check_variant(framework: Framework, wanted: &FrameworkWanted, node: &Node) -> Result<()> {
     let Some(variant) = &wanted.variant else { return Ok(()) };
     let (known, fix) = match framework {
-        Framework::Torch => {
-            let digits = variant.strip_prefix("cu").unwrap_or_default();
-            (digits.len() == 3 && digits.bytes().all(|b| b.is_ascii_digit()), "name a CUDA build such as `cu128`")
-        }
+        Framework::Torch => (is_cuda_variant(variant), "name a CUDA build such as `cu128`"),
         Framework::Jax => {
             (["cuda12", "cuda13", "local"].contains(&variant.as_str()), "use `cuda12`, `cuda13` or `local`")
         }
@@ -214,7 +284,10 @@ pub fn plain_requirement(item: &Node) -> Result<Requirement> {
         return Err(item.split_at_comma("numpy>=1.26,<2"));
     }
     if text.starts_with('-') {
-        return Err(item.error("`pip` takes requirements and `-r FILE`, and no other option", "remove this line"));
+        return Err(item.error(
+            "`pip` takes requirements, `-r FILE`, `-c FILE` and PyTorch's index, and no other option",
+            "remove this line",
+        ));
     }
     if text.len() > MOST_REQUIREMENT_BYTES {
         return Err(item.error(format!("a requirement is at most {MOST_REQUIREMENT_BYTES} bytes long"), "shorten it"));

@@ -1,6 +1,12 @@
-//! PyTorch's own index, which has a folder for each build.
+//! PyTorch's own index, which has a folder for each build, and the ways in which files name it.
 
-use super::Ident;
+use pep440_rs::Version;
+
+use super::node::Node;
+use super::{Ident, requirements};
+use crate::report::Result;
+use crate::settings::TORCH_INDEX;
+use crate::store::Address;
 
 const ROLE_START: &str = "pytorch-";
 
@@ -12,4 +18,57 @@ pub fn is_cuda_variant(variant: &str) -> bool {
 /// The folder of PyTorch's index for a role such as `pytorch-cu128`, which needs no setting.
 pub fn torch_variant_of(role: &Ident) -> Option<&str> {
     role.as_str().strip_prefix(ROLE_START).filter(|variant| is_cuda_variant(variant))
+}
+
+pub fn role_of(variant: &str) -> String {
+    format!("{ROLE_START}{variant}")
+}
+
+/// The folder that a URL names, if it is PyTorch's: `cu128`, `cpu`, `nightly/cu128`, or empty for every build.
+pub fn folder_of(url: &str) -> Option<&str> {
+    let rest = url.strip_prefix(TORCH_INDEX).filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
+    Some(rest.trim_end_matches("torch_stable.html").trim_matches('/'))
+}
+
+/// The version of a wheel in one of the CUDA folders, with its build: `2.3.1+cu118`.
+pub fn version_of_wheel(address: &Address) -> Option<Version> {
+    let url = address.to_string();
+    let variant = folder_of(&url)?.split_once('/').map(|(folder, _)| folder).filter(|it| is_cuda_variant(it))?;
+    let file = address.file_name();
+    let release = file.strip_suffix(".whl")?.split('-').nth(1)?.split(['+', '%']).next()?;
+    format!("{release}+{variant}").parse().ok()
+}
+
+/// A line of `pip` that names PyTorch's index.
+pub struct IndexLine<'a> {
+    /// Absent for the page that lists every build, where each requirement names its own.
+    pub variant: Option<&'a str>,
+    /// Whether pip would also look on the default index.
+    pub is_extra: bool,
+}
+
+pub const INDEX_OPTIONS: [&str; 5] = ["--index-url", "-i", "--extra-index-url", "--find-links", "-f"];
+
+/// Reads an item that names an index. Any but PyTorch's is refused, since addresses belong to the machine.
+pub fn index_line(item: &Node) -> Result<Option<IndexLine<'_>>> {
+    let Some((option, url)) = item.text().ok().and_then(|line| requirements::option(line, &INDEX_OPTIONS)) else {
+        return Ok(None);
+    };
+    let is_extra = !["--index-url", "-i"].contains(&option);
+    match folder_of(url) {
+        Some("") => Ok(Some(IndexLine { variant: None, is_extra })),
+        Some(variant) if is_cuda_variant(variant) => Ok(Some(IndexLine { variant: Some(variant), is_extra })),
+        Some(other) => Err(item.error(
+            format!("PyTorch's index has no released CUDA build under `{other}`"),
+            "name a folder such as `cu128`, or remove this line to have a build chosen",
+        )),
+        None if is_extra => Err(item.error(
+            "of further indexes, only PyTorch's may be named by its address",
+            "remove this line, write each of its packages as `{name: NAME, index: company}`, and set CUDABOX_INDEX_COMPANY",
+        )),
+        None => Err(item.error(
+            "the default index is a setting of each machine",
+            "remove this line, and if it is not PyPI, set CUDABOX_PYTHON_INDEX",
+        )),
+    }
 }

@@ -2,6 +2,7 @@ mod applications;
 mod composing;
 mod keys;
 mod matrix;
+mod projects;
 mod properties;
 mod schema;
 mod typing;
@@ -82,6 +83,8 @@ fn meaning(recipe: &Recipe) -> String {
         stages,
         image,
         notes: _,
+        reading: _,
+        is_locked: _,
         entry: _,
         as_is: _,
         tree: _,

@@ -6,10 +6,8 @@ use pep440_rs::Version;
 use pep508_rs::{ExtraName, MarkerTree, PackageName, Requirement, VersionOrUrl};
 use serde::Deserialize;
 
-use crate::facts::{Framework, TORCH_FAMILY};
-
-/// The parser of markers recurses once for each bracket.
-const MOST_DEPTH: i32 = 16;
+use super::pin::{Origin, Pin};
+use crate::recipe::markers;
 
 #[derive(Deserialize)]
 pub struct UvLock {
@@ -42,56 +40,26 @@ struct Edge {
     extra: Vec<ExtraName>,
 }
 
-pub struct Pin {
-    pub name: PackageName,
-    version: Version,
-    extras: BTreeSet<ExtraName>,
-    /// The Pythons under which it is installed.
-    marker: MarkerTree,
-    pub url: Option<String>,
-    pub registry: Option<String>,
-    pub is_local_file: bool,
-    pub lacks_wheels: bool,
-    /// Whether the project itself, or a member of its workspace, names it.
-    pub is_direct: bool,
-}
-
-impl Pin {
-    /// As a requirement, or else as a constraint.
-    pub fn line(&self, is_requirement: bool) -> String {
-        let extras = Vec::from_iter(self.extras.iter().map(ExtraName::as_ref).filter(|_| is_requirement)).join(",");
-        let name = if extras.is_empty() { self.name.to_string() } else { format!("{}[{extras}]", self.name) };
-        let marker = self.marker.try_to_string().map(|marker| format!(" ; {marker}")).unwrap_or_default();
-        let version = &self.version;
-        // torch from the default index is one build among several, which must not be swapped for another.
-        let mut builds = Framework::Torch.builds().iter().filter(|_| name == "torch");
-        match (&self.url, builds.find(|it| it.on_default_index && it.version == *version)) {
-            (Some(url), _) => format!("{name} @ {url}{marker}"),
-            _ if !TORCH_FAMILY.contains(&self.name.as_ref()) => format!("{name}=={version}{marker}"),
-            _ if !is_requirement => format!("{name}=={}{marker}", version.clone().without_local()),
-            (_, Some(build)) => format!("{name}=={version}+{}{marker}", build.variant),
-            _ if name != "torch" => format!("{name}=={}{marker}", version.clone().without_local()),
-            _ => format!("{name}=={version}{marker}"),
-        }
-    }
-}
-
 impl Package {
     fn is_member(&self) -> bool {
         ["editable", "virtual", "directory"].iter().any(|kind| self.source.contains_key(*kind))
     }
 
-    /// uv writes a repository as `ADDRESS?rev=…&subdirectory=…#COMMIT`.
-    fn url(&self) -> Option<String> {
-        let Some((rest, commit)) = self.source.get("git").and_then(|git| git.rsplit_once('#')) else {
-            return self.source.get("url").cloned();
-        };
-        let (address, query) = rest.split_once('?').unwrap_or((rest, ""));
-        let below = url::form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "subdirectory");
-        Some(format!(
-            "git+{address}@{commit}{}",
-            below.map(|(_, it)| format!("#subdirectory={it}")).unwrap_or_default()
-        ))
+    fn origin(&self) -> Origin {
+        // uv writes a repository as `ADDRESS?rev=…&subdirectory=…#COMMIT`.
+        if let Some((rest, commit)) = self.source.get("git").and_then(|git| git.rsplit_once('#')) {
+            let (address, query) = rest.split_once('?').unwrap_or((rest, ""));
+            let below = url::form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "subdirectory");
+            return Origin::git(address, commit, below.as_ref().map(|(_, folder)| folder.as_ref()));
+        }
+        if self.is_member() {
+            return Origin::Folder;
+        }
+        if self.source.contains_key("path") {
+            return Origin::LocalFile;
+        }
+        let index = || self.source.get("registry").cloned().map_or(Origin::DefaultIndex, Origin::Index);
+        self.source.get("url").cloned().map_or_else(index, Origin::Url)
     }
 }
 
@@ -151,17 +119,15 @@ impl UvLock {
         let pin = |(at, package, marker): (usize, &Package, &MarkerTree)| {
             Some(Pin {
                 name: package.name.clone(),
-                version: package.version.clone().filter(|_| !package.is_member())?,
+                version: package.version.clone().or(package.is_member().then(|| Version::new([0])))?,
                 extras: reached.keys().filter(|(own, _)| *own == at).filter_map(|(_, extra)| extra.cloned()).collect(),
                 marker: marker.clone(),
-                url: package.url(),
-                registry: package.source.get("registry").cloned(),
-                is_local_file: package.source.contains_key("path"),
+                origin: package.origin(),
                 lacks_wheels: package.wheels.is_empty(),
                 is_direct: direct.contains(&at),
             })
         };
-        Ok(packages.into_iter().filter_map(pin).collect())
+        Ok(packages.into_iter().filter(|(at, ..)| *at != root).filter_map(pin).collect())
     }
 
     /// Where a member of the workspace is among the packages.
@@ -189,12 +155,8 @@ impl Edge {
     /// What is left of its marker once the platform and the extras are known.
     fn pythons(&self, image: &MarkerTree, extras: &[ExtraName]) -> Result<MarkerTree, String> {
         let Some(text) = &self.marker else { return Ok(MarkerTree::TRUE) };
-        let mut depths = text.bytes().scan(0, |depth, byte| {
-            *depth += i32::from(byte == b'(') - i32::from(byte == b')');
-            Some(*depth)
-        });
-        let marker = depths.all(|depth| depth <= MOST_DEPTH).then(|| text.parse::<MarkerTree>().ok()).flatten();
-        let marker = marker.ok_or_else(|| format!("has a condition for {} that cannot be read", self.name))?;
+        let marker =
+            markers::parse(text).ok_or_else(|| format!("has a condition for {} that cannot be read", self.name))?;
         if marker.is_true() || marker.is_false() {
             return Ok(marker);
         }

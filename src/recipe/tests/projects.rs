@@ -1,0 +1,227 @@
+//! Projects and requirements files, as their own tools write them.
+
+use super::*;
+
+const CASES: &str = "tests/fixtures/projects";
+
+fn case(name: &str) -> Recipe {
+    Recipe::load(&Path::new(CASES).join(name).join("cudabox.yaml"), &[]).unwrap()
+}
+
+/// A recipe with `python: {project: ., KEYS}`, beside these files.
+fn project(keys: &str, files: &[(&str, &str)]) -> Result<Recipe> {
+    let recipe = format!("{LEAST}python: {{project: ., {keys}}}");
+    load(&[&[("r.yaml", recipe.as_str())], files].concat())
+}
+
+/// What it installs with pip, and its warnings.
+fn packages(recipe: &Recipe) -> String {
+    let meaning = meaning(recipe);
+    let lines = meaning.lines().skip(4).map(|line| line.trim_start_matches("archs [], apt [], ").to_owned());
+    let notes = recipe.notes.iter().map(|note| format!("warning: {}", note.message.rsplit('/').next().unwrap()));
+    Vec::from_iter(lines.chain(notes)).join("\n")
+}
+
+#[test]
+fn each_case_gives_its_own_versions() {
+    for (name, key, version) in [
+        ("pdm-lock", "torch", "2.4.1"),
+        ("poetry-project", "tensorflow", "2.17.1"),
+        ("requirements-python-marker", "torch", "2.8.0"),
+        ("requirements-torch-index", "torch", "2.3.1"),
+        ("requirements-torch-index", "torch-variant", "cu118"),
+        ("uv-lock-linux-marker", "python", "3.12"),
+        ("uv-lock-triton-index", "torch", "2.8.0"),
+    ] {
+        let verdict = crate::check::check(&case(name));
+        assert!(verdict.is_possible(), "{name}: {:?}", verdict.findings);
+        assert_eq!(verdict.stack.as_map()[key], version, "{name}");
+    }
+    let wheel = "fastops @ https://example.com/fastops-1.4-cp312-cp312-linux_x86_64.whl";
+    assert_eq!(texts(case("requirements-python-marker").extensions), [wheel]);
+    assert_eq!(texts(case("uv-lock-linux-marker").extensions), ["evdev==1.9.2"]);
+    assert_eq!(texts(case("uv-lock-triton-index").indexes.values()), ["pytorch-cu128"]);
+}
+
+#[test]
+fn a_project_that_lists_nothing_gets_its_requirements_file() {
+    let recipe = case("project-lists-nothing");
+    assert_eq!((texts(recipe.frameworks.keys()), texts(&recipe.pip)), (texts(["torch"]), texts(["aiohttp>=3.10"])));
+    assert_eq!(recipe.notes[0].fix, "say so with `pip: [-r requirements.txt]`");
+
+    let bare = ("pyproject.toml", "[project]\nname = 'a'");
+    assert!(packages(&project("", &[bare]).unwrap()).ends_with("warning: pyproject.toml lists no dependencies"));
+    let own = format!("{LEAST}python: {{project: .}}\npip: [-r gpu.txt]");
+    let own = load(&[("r.yaml", &own), bare, ("gpu.txt", "a"), ("requirements.txt", "b")]).unwrap();
+    assert_eq!(packages(&own), r#"pip ["a"]"#);
+}
+
+#[test]
+fn setuptools_may_keep_the_dependencies_in_files() {
+    let pyproject = "[project]\nname = 'a'\ndynamic = ['dependencies', 'optional-dependencies']
+[tool.setuptools.dynamic]\ndependencies.file = ['base.txt']\noptional-dependencies.gpu.file = 'gpu.txt'";
+    let files = [("pyproject.toml", pyproject), ("base.txt", "b\n-c pins.txt"), ("gpu.txt", "c"), ("pins.txt", "d<2")];
+    assert_eq!(packages(&project("extras: gpu", &files).unwrap()), "pip [\"b\", \"c\"]\nconstraint d<2");
+    assert_refused(project("", &[("pyproject.toml", pyproject.split("[tool").next().unwrap())]), "-r FILE");
+}
+
+const POETRY: &str = r#"
+[tool.poetry.dependencies]
+python = "~3.10 || ~3.11"
+plot = "*"
+numpy = [{version = "~1.24", python = "<3.11"}, {version = "^2.0", python = ">=3.11"}]
+Web = {version = "^2.20", extras = ["socks"]}
+colours = {version = "0.4.*", platform = "win32"}
+cli = {version = "0.6.2", optional = true}
+[tool.poetry.extras]
+cli = ["cli"]
+[tool.poetry.group.dev.dependencies]
+tests = "^8"
+"#;
+
+const POETRY_LOCK: &str = r#"
+package = [
+    {name = "plot", version = "1", dependencies = {numpy = ">=1", keys = {version = "*", markers = "'linux' in sys_platform"}}},
+    {name = "numpy", version = "1.24.4", python-versions = ">=3.8"},
+    {name = "numpy", version = "2.2.6", python-versions = ">=3.10"},
+    {name = "web", version = "2.32", extras.socks = ["Py_Socks (>=1.5)"], dependencies = {Py_Socks = {version = "<1 || >1.5", optional = true}, other = {version = "*", optional = true}}},
+    {name = "py-socks", version = "1.7"},
+    {name = "other", version = "1"},
+    {name = "cli", version = "0.6.2", source = {type = "git", url = "https://example.com/cli", resolved_reference = "0a1b"}},
+    {name = "tests", version = "8.4"},
+]"#;
+
+#[test]
+fn poetrys_tables_and_its_lock_give_what_this_python_needs() {
+    let files = [("pyproject.toml", POETRY), ("poetry.lock", POETRY_LOCK)];
+    let locked = project("extras: cli", &files).unwrap();
+    assert_eq!(texts(&locked.python), ["3.10"]);
+    insta::assert_snapshot!(packages(&locked), @"");
+    assert!(packages(&project("version: 3.11", &files).unwrap()).contains("constraint numpy==2.2.6"));
+    insta::assert_snapshot!(packages(&project("version: 3.11", &files[..1]).unwrap()), @"");
+
+    let saved = files.map(|(_, text)| format!("\u{feff}{}", text.replace('\n', "\r\n")));
+    let saved = project("extras: cli", &[("pyproject.toml", &saved[0]), ("poetry.lock", &saved[1])]).unwrap();
+    assert_eq!(meaning(&saved), meaning(&locked));
+    assert_eq!(meaning(&Recipe::from_text("r.yaml", &locked.to_yaml()).unwrap()), meaning(&locked));
+    assert_refused(project("version: 3.12", &files), "needs Python >=3.10, <3.11 || >=3.11, <3.12");
+    assert_refused(project("", &[("pyproject.toml", &POETRY.replace("^2.20", "^3")), files[1]]), "run `poetry lock`");
+}
+
+#[test]
+fn poetrys_sources_decide_the_build_and_the_index() {
+    let pyproject = r#"
+        [tool.poetry]
+        source = [{name = "gpu", url = "https://download.pytorch.org/whl/cu118", priority = "explicit"},
+                  {name = "corp", url = "https://corp.example/simple/", priority = "supplemental"}]
+        [tool.poetry.dependencies]
+        torch = [{version = "^2.3.0+cu118", source = "gpu", platform = "linux"}, {version = "^2.3", source = "PyPI", platform = "darwin"}]
+        own = {path = "own"}"#;
+    let lock = r#"package = [
+        {name = "torch", version = "2.4.1"},
+        {name = "torch", version = "2.3.1+cu118", source = {type = "legacy", url = "https://download.pytorch.org/whl/cu118"}},
+        {name = "own", version = "1", source = {type = "directory", url = "own"}, dependencies.models = "*"},
+        {name = "models", version = "2", source = {type = "legacy", url = "https://corp.example/simple"}}]"#;
+    let files = [("pyproject.toml", pyproject), ("poetry.lock", lock)];
+    insta::assert_snapshot!(packages(&project("", &files).unwrap()), @"");
+    assert_refused(project("", &files[..1]), "no poetry.lock");
+}
+
+#[test]
+fn pdms_lock_follows_extras_targets_and_overrides() {
+    let pyproject = r#"
+        project = {name = "a", dependencies = ["trainer[gpu]", "old<1", "own @ file:///${PROJECT_ROOT}/own"]}
+        [tool.pdm]
+        resolution = {overrides.old = "2.0", excludes = ["viewer"]}
+        source = [{name = "corp", url = "https://corp.example", include_packages = ["train*"]}, {name = "more", url = "https://more.example"}]"#;
+    let lock = r#"
+        metadata.targets = [{requires_python = "==3.10.*"}, {requires_python = "==3.11.*"}]
+        package = [
+            {name = "trainer", version = "1", extras = ["gpu"], dependencies = ["trainer==1", "torch>=2.*", "win; os_name == 'nt'"]},
+            {name = "trainer", version = "1", dependencies = ["viewer"]},
+            {name = "torch", version = "2.5.1", marker = "python_version == '3.11'"},
+            {name = "torch", version = "2.4.1", marker = "python_version == '3.10'"},
+            {name = "own", version = "1", path = "./own"},
+            {name = "old", version = "2.0"}]"#;
+    insta::assert_snapshot!(packages(&project("", &[("pyproject.toml", pyproject), ("pdm.lock", lock)]).unwrap()), @"");
+}
+
+#[test]
+fn uvs_settings_are_followed_or_named() {
+    let pyproject = r#"
+        project = {name = "app", dependencies = ["torch==2.7.1", "numpy<2", "ops"]}
+        [tool.uv]
+        override-dependencies = ["numpy>=2", "torch==2.8.0"]
+        constraint-dependencies = ["b<2"]
+        exclude-newer = "2025-01-01"
+        extra-build-dependencies.ops = [{requirement = "torch", match-runtime = true}]
+        extra-build-variables.ops = {OPS_FAST = "1"}"#;
+    insta::assert_snapshot!(packages(&project("", &[("pyproject.toml", pyproject), ("pylock.toml", "")]).unwrap()), @"");
+
+    let lock = r#"package = [
+        {name = "app", source = {editable = "app"}, dependencies = [{name = "numpy"}]},
+        {name = "numpy", version = "2.2", source = {registry = "https://corp.example"}, wheels = [1]}]"#;
+    let root =
+        "[tool.uv]\noverride-dependencies = ['numpy>=2']\nindex = [{name = 'corp', url = 'https://corp.example'}]";
+    let member = load(&[
+        ("r.yaml", &format!("{LEAST}python: {{project: app}}")),
+        ("app/pyproject.toml", "project = {name = 'app', dependencies = ['numpy<2']}"),
+        ("pyproject.toml", root),
+        ("uv.lock", lock),
+    ]);
+    insta::assert_snapshot!(packages(&member.unwrap()), @"");
+}
+
+#[test]
+fn pytorchs_index_names_the_build_however_it_is_written() {
+    let read = |text: &str| {
+        let text = text.replace("URL", crate::settings::TORCH_INDEX);
+        load(&[("r.yaml", &format!("{LEAST}pip: [-r r.txt]")), ("r.txt", &text)])
+    };
+    for (text, variant) in [
+        ("torch==2.3.1\n--index-url=URL/cu118/", Some("cu118")),
+        ("-iURL/cu118\ntimm", Some("cu118")),
+        ("torch==2.3.1 --extra-index-url 'URL/cu118'", Some("cu118")),
+        ("-f URL/cu118/torch_stable.html\ntorch", Some("cu118")),
+        ("-f URL/torch_stable.html\ntorchvision==0.18.1+cu118", Some("cu118")),
+        ("--extra-index-url URL/cu121\ntorch==2.3.1+cu118", Some("cu118")),
+        ("torch @ URL/cu118/torch-2.3.1%2Bcu118-cp312-cp312-linux_x86_64.whl", Some("cu118")),
+        ("--extra-index-url URL/cu118\ntorch==2.9.1", None),
+    ] {
+        let recipe = read(text).unwrap();
+        assert_eq!(recipe.frameworks[&Framework::Torch].variant.as_deref(), variant, "{text}");
+        assert_eq!(meaning(&Recipe::from_text("r.yaml", &recipe.to_yaml()).unwrap()), meaning(&recipe));
+    }
+    assert_eq!(texts(read("-f URL/cu118\nxformers==0.0.27+cu118").unwrap().indexes.values()), ["pytorch-cu118"]);
+    assert_refused(read("-i URL/cpu\ntorch"), "no released CUDA build under `cpu`");
+    assert_refused(read("-f URL/cu118\n-f URL/cu121"), "both cu118 and cu121");
+    assert_refused(read("--extra-index-url https://me:secret@corp.example"), "index: company");
+}
+
+#[test]
+fn a_condition_is_followed_once_python_is_known() {
+    let lines = "pip: [\"torch==2.4.1; python_version < '3.12'\", \"torch==2.8.0; python_version >= '3.12' and 'tegra' not in platform_release\"]";
+    let torch = |python: &str| {
+        with(&format!("{lines}\n{python}")).map(|it| it.frameworks[&Framework::Torch].version.to_string())
+    };
+    assert_eq!([torch("").unwrap(), torch("python: 3.11").unwrap()], ["==2.8.0", "==2.4.1"]);
+    assert_refused(with(&format!("{lines}\npython: latest")), "whether torch is installed");
+}
+
+proptest::proptest! {
+    #![proptest_config(crate::seeded::seeded(64))]
+    /// The lock may have circles, several versions of a name, and needs that it does not meet.
+    #[test]
+    fn any_lock_gives_one_version_of_each_package(
+        packages in proptest::collection::vec(("[a-d]", 1..4, proptest::collection::vec(r"[a-e](\[x\])?(<2|>=2|!=2|)", 0..3)), 1..8)
+    ) {
+        let entry = |(name, version, needs): &(String, i32, Vec<String>)| {
+            format!("[[package]]\nname = '{name}'\nversion = '{version}'\ndependencies = {needs:?}\n")
+        };
+        let pyproject = format!("project = {{name = 'app', dependencies = ['{}']}}", packages[0].0);
+        let lock: String = packages.iter().map(entry).collect();
+        let pins = project("", &[("pyproject.toml", &pyproject), ("pdm.lock", &lock)]).unwrap().constraints;
+        assert!(pins.iter().any(|pin| pin.name.as_ref() == packages[0].0) && pins.is_sorted_by(|a, b| a.name < b.name));
+        assert!(texts(pins).iter().all(|pin| packages.iter().any(|(name, version, _)| *pin == format!("{name}=={version}"))));
+    }
+}
