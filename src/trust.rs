@@ -8,6 +8,7 @@ use crate::store::Sha256;
 use crate::{credentials, files, git};
 
 /// The user's trust in one recipe or bundle.
+#[derive(Clone)]
 pub struct Trust {
     recipe: PathBuf,
     /// The git checkout that holds the recipe, else its folder.
@@ -26,15 +27,28 @@ impl Trust {
         Ok(Self { recipe: folder.join(recipe.file_name().unwrap_or_default()), project, is_granted })
     }
 
-    /// Refuses a file or folder that is outside the project, or that holds credentials. Links are followed.
-    pub fn allow_path(&self, path: &Path) -> Result<()> {
+    /// Refuses a path that leads outside the project. Links are followed.
+    pub fn allow_place(&self, path: &Path) -> Result<()> {
         let real = resolved(path);
-        let why = match real.strip_prefix(&self.project) {
-            Err(_) => "is outside the recipe's project",
-            Ok(inside) if inside.ancestors().any(credentials::is_private_folder) => "holds credentials",
-            Ok(_) if real.is_file() && credentials::is_credential_file(&real).unwrap_or(false) => "holds credentials",
-            Ok(_) => return Ok(()),
-        };
+        if real.starts_with(&self.project) {
+            return Ok(());
+        }
+        self.allow_path(&real, "is outside the recipe's project")
+    }
+
+    /// The same, and a file of the project that holds credentials is the user's, not the recipe's.
+    pub fn allow_file(&self, path: &Path) -> Result<()> {
+        let real = resolved(path);
+        let Ok(inside) = real.strip_prefix(&self.project) else { return self.allow_place(&real) };
+        // A file that cannot be read is reported by its reader.
+        let is_credential = real.is_file() && credentials::is_credential_file(&real).unwrap_or(false);
+        if is_credential || inside.ancestors().any(credentials::is_private_folder) {
+            return self.allow_path(&real, "may hold credentials");
+        }
+        Ok(())
+    }
+
+    fn allow_path(&self, real: &Path, why: &str) -> Result<()> {
         let fix = "if the recipe may use it, pass `--trust` once";
         self.allow(&format!("path {}", real.display()), format!("{} {why}", real.display()), fix)
     }

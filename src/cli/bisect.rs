@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::Outcome;
 use super::diff::{one_line, table};
 use super::setup::{Contents, Setup};
+use super::{Outcome, TrustArgs};
 use crate::bisect::{self, Answer, Difference, Found, Mix, Pair, Side, Test};
 use crate::capture::Capture;
 use crate::context::Context;
@@ -27,6 +27,8 @@ pub struct Args {
     timeout: u64,
     #[command(flatten)]
     options: crate::run::Options,
+    #[command(flatten)]
+    trust: TrustArgs,
     /// The command, which runs in this folder and exits 0 when all is well
     #[arg(last = true, required = true)]
     command: Vec<String>,
@@ -34,6 +36,8 @@ pub struct Args {
 
 pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
     Setup::refuse_stdin_twice(&args.good, &args.bad)?;
+    args.good.grant(args.trust);
+    args.bad.grant(args.trust);
     let context = Context::new(terminal, false)?;
     let (good, bad) = (given(&context, &args.good).await?, given(&context, &args.bad).await?);
     context.engine().await?;

@@ -2,9 +2,9 @@
 
 use anstyle::Style;
 
-use super::Outcome;
 use super::setup::{Contents, Setup};
 use super::subject::obtain;
+use super::{Outcome, TrustArgs};
 use crate::capture::{self, Capture};
 use crate::context::Context;
 use crate::diff::{self, Comparison, Description, Row};
@@ -24,10 +24,14 @@ pub struct Args {
     /// Also show what has no bearing on CUDA
     #[arg(long)]
     all: bool,
+    #[command(flatten)]
+    trust: TrustArgs,
 }
 
 pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
     Setup::refuse_stdin_twice(&args.a, &args.b)?;
+    args.a.grant(args.trust);
+    args.b.grant(args.trust);
     let context = Context::new(terminal, false)?;
     let comparison = diff::compare(&describe(&context, &args.a).await?, &describe(&context, &args.b).await?);
     if comparison.agreed == 0 && comparison.differences.is_empty() {

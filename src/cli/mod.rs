@@ -34,7 +34,7 @@ use serde_json::{Map, Value, json};
 
 use crate::context::Context;
 use crate::overwrite::Overwrite;
-use crate::recipe::Recipe;
+use crate::recipe::{Draft, Recipe};
 use crate::report::{Error, Fault, Result, Terminal};
 use crate::trust::Trust;
 
@@ -149,6 +149,12 @@ struct TrustArgs {
 }
 
 impl TrustArgs {
+    fn grant(self, recipe: &Path, set: &[String], only: &[String]) {
+        if self.trust {
+            Draft::grant_trust(recipe, set, only);
+        }
+    }
+
     fn of(self, recipe: &Path) -> Result<Trust> {
         Trust::new(recipe, self.trust)
     }
@@ -156,6 +162,7 @@ impl TrustArgs {
 
 impl Overrides {
     fn load_all(&self, path: &Path) -> Result<Vec<Recipe>> {
+        self.trust.grant(path, &self.set, &self.only);
         Recipe::load_all(path, &self.set, &self.only)
     }
 

@@ -5,6 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use super::TrustArgs;
 use super::argument::{LOCK_ENDINGS, RECIPE_ENDINGS, has_ending, image_named};
 use super::subject::obtain;
 use crate::capture;
@@ -69,6 +70,15 @@ impl Setup {
         match a.is_stdin() && b.is_stdin() {
             true => Err(Error::input("only one side can come from stdin", "save the other in a file")),
             false => Ok(()),
+        }
+    }
+
+    pub(super) fn grant(&self, trust: TrustArgs) {
+        match self {
+            Self::Recipe(path) => trust.grant(path, &[], &[]),
+            // `bisect` reads the recipe beside a lock.
+            Self::Lock(path) => trust.grant(&path.with_extension(""), &[], &[]),
+            _ => {}
         }
     }
 

@@ -4,11 +4,13 @@ use super::node::Node;
 use super::{Base, BaseAnswers, Entry, ImageName, ImageRef, ProjectReader, Recipe, base, parse, project};
 use crate::facts::Arch;
 use crate::report::Result;
+use crate::trust::Trust;
 
 /// A recipe's file, or one entry of its matrix, with all that it extends and includes.
 pub struct Draft {
     pub(super) tree: Node,
     pub(super) default_name: ImageName,
+    pub(super) trust: Trust,
     pub entry: Option<Entry>,
 }
 
@@ -25,7 +27,7 @@ impl Draft {
         let mut tree = self.tree.clone();
         let reading = Reading { project: tree.get("python.project").map(|_| reader), base: answers.clone() };
         answers.fill_system(&mut tree);
-        let notes = project::expand(&mut tree, reader, answers.python.as_ref())?;
+        let notes = project::expand(&mut tree, reader, answers.python.as_ref(), &self.trust)?;
         answers.fill_python(&mut tree)?;
         let recipe = parse::recipe(tree, self.default_name.clone())?;
         let name = self.entry.as_ref().map_or(Ok(recipe.name.clone()), |entry| recipe.name.of_entry(&entry.name))?;

@@ -7,27 +7,24 @@ use std::sync::Arc;
 use super::node::{Entry, Node, Value, mistake};
 use super::requirements::{option, requirement_lines, split_index_option};
 use super::yaml::{MOST_VALUES, slip_near, too_large};
-use super::{keys, matrix, overrides};
+use super::{FileLocation, keys, matrix, overrides, parse_cuda};
 use crate::facts::Framework;
 use crate::files;
 use crate::report::{Error, Result, Source};
+use crate::trust::Trust;
 
 const MOST_BYTES: u64 = 1 << 20;
 const MOST_FILES: usize = 64;
 
-pub fn file(path: &Path, overrides: &[String]) -> Result<Node> {
-    if !path.exists() {
-        let fix = "name a recipe, or write one with `cudabox init`";
-        return Err(Error::input(format!("there is no recipe at {}", path.display()), fix));
-    }
-    let mut reader = Reader::default();
+pub fn file(path: &Path, overrides: &[String], trust: &Trust) -> Result<Node> {
+    let mut reader = Reader::new(trust);
     let tree = overrides::apply(reader.recipe(path)?, overrides)?;
     reader.with_requirements(tree)
 }
 
 /// For a `pip` that a matrix has set.
-pub fn with_requirements(tree: Node) -> Result<Node> {
-    Reader::default().with_requirements(tree)
+pub fn with_requirements(tree: Node, trust: &Trust) -> Result<Node> {
+    Reader::new(trust).with_requirements(tree)
 }
 
 /// Items of `pip`, with the lines of the files that they name in their place.
@@ -37,8 +34,8 @@ pub struct Requirements {
     pub constraints: Vec<Node>,
 }
 
-pub fn requirements(items: &[Node]) -> Result<Requirements> {
-    Reader::default().requirements(items)
+pub fn requirements(items: &[Node], trust: &Trust) -> Result<Requirements> {
+    Reader::new(trust).requirements(items)
 }
 
 pub fn is_from_requirements_file(item: &Node) -> bool {
@@ -60,15 +57,19 @@ pub fn standalone(source: &Arc<Source>) -> Result<Node> {
     Ok(tree)
 }
 
-#[derive(Default)]
-struct Reader {
+struct Reader<'a> {
+    trust: &'a Trust,
     /// The files being read, outermost first.
     open: Vec<PathBuf>,
     count: usize,
     values: usize,
 }
 
-impl Reader {
+impl<'a> Reader<'a> {
+    fn new(trust: &'a Trust) -> Self {
+        Self { trust, open: Vec::new(), count: 0, values: 0 }
+    }
+
     fn within<T>(&mut self, path: &Path, read: impl FnOnce(&mut Self, Arc<Source>) -> Result<T>) -> Result<T> {
         let source = files::read_source(path, MOST_BYTES)?;
         let identity = path.canonicalize().unwrap_or_else(|_| path.to_owned());
@@ -95,8 +96,9 @@ impl Reader {
             let mut tree = standalone(&source)?;
             reader.spend(tree.size(), &source)?;
             let Some(extends) = take(&mut tree, "extends") else { return Ok(tree) };
-            let mut parent =
-                reader.recipe(&beside(&extends, extends.text()?)?).map_err(|error| blame(error, &extends))?;
+            let path = beside(&extends, extends.text()?)?;
+            allowed(&extends, reader.trust.allow_file(&path))?;
+            let mut parent = reader.recipe(&path).map_err(|error| blame(error, &extends))?;
             // Two recipes with one name would overwrite each other's image.
             take(&mut parent, "name");
             parent.place = tree.place.clone();
@@ -153,6 +155,7 @@ impl Reader {
 
     fn requirements_file(&mut self, item: &Node, name: &str) -> Result<Requirements> {
         let path = beside(item, name)?;
+        allowed(item, self.trust.allow_file(&path))?;
         refuse_conda(&path, item)?;
         let lines = self.within(&path, |reader, source| {
             let lines =
@@ -162,6 +165,28 @@ impl Reader {
         });
         lines.map_err(|error| blame(error, item))
     }
+}
+
+/// Applies a refusal of [`Trust`] to the line that names the file. What `--set` names is the user's own choice.
+pub fn allowed(node: &Node, verdict: Result<()>) -> Result<()> {
+    if overrides::is_overridden(node) {
+        return Ok(());
+    }
+    verdict.map_err(|error| error.at(node.place.clone()))
+}
+
+/// Checks the installers and archives that a recipe or its stages name with `file`.
+pub fn allow_installers(tree: &Node, trust: &Trust) -> Result<()> {
+    let stages = tree.get("stages").and_then(|stages| stages.entries().ok()).unwrap_or_default();
+    for recipe in stages.iter().map(|stage| &stage.node).chain([tree]) {
+        let sourced = ["cuda", "cuda.version", "cudnn"].into_iter().flat_map(|key| recipe.items_of(key));
+        for file in sourced.filter_map(|item| item.get("file")) {
+            if let FileLocation::Path(path) = parse_cuda::location(file)? {
+                allowed(file, trust.allow_file(&path))?;
+            }
+        }
+    }
+    Ok(())
 }
 
 pub fn refuse_conda(path: &Path, node: &Node) -> Result<()> {

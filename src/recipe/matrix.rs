@@ -9,6 +9,7 @@ use super::node::{self, Node, Value};
 use super::{Draft, ImageName, Recipe, load, overrides};
 use crate::report::{Error, Result, counted};
 use crate::store::Sha256;
+use crate::trust::Trust;
 
 /// Before exclusions. It is also the most jobs that GitHub runs for one matrix.
 const MOST_ENTRIES: usize = 256;
@@ -41,7 +42,28 @@ fn fits(pattern: &Pattern, choice: &Choice) -> bool {
 impl Draft {
     /// The entries of a file's matrix that `only` picks, of which there is at least one. With no matrix, its recipe.
     pub fn all(path: &Path, overrides: &[String], only: &[String]) -> Result<Vec<Self>> {
-        let mut tree = load::file(path, overrides)?;
+        Self::all_with(path, overrides, only, false)
+    }
+
+    /// Records the user's trust in all that the file names outside its project.
+    pub fn grant_trust(path: &Path, overrides: &[String], only: &[String]) {
+        // Any mistake is reported when the recipe is read for the command itself.
+        for draft in Self::all_with(path, overrides, only, true).unwrap_or_default() {
+            draft.read(Default::default(), &Default::default()).ok();
+        }
+    }
+
+    fn all_with(path: &Path, overrides: &[String], only: &[String], is_trusted: bool) -> Result<Vec<Self>> {
+        if !path.exists() {
+            let fix = "name a recipe, or write one with `cudabox init`";
+            return Err(Error::input(format!("there is no recipe at {}", path.display()), fix));
+        }
+        let trust = Trust::new(path, is_trusted)?;
+        let draft = |tree: Node, entry: Option<Entry>| {
+            load::allow_installers(&tree, &trust)?;
+            Ok(Self { tree, default_name: ImageName::of_file(path), entry, trust: trust.clone() })
+        };
+        let mut tree = load::file(path, overrides, &trust)?;
         let matrix = load::take(&mut tree, "matrix").unwrap_or(Node { value: Value::Empty, place: tree.place.clone() });
         let axes = axes(&matrix)?;
         if axes.is_empty() && !only.is_empty() {
@@ -49,7 +71,7 @@ impl Draft {
         }
         let choices = choices(&matrix, &axes)?;
         if axes.is_empty() {
-            return Ok(vec![Self { tree, default_name: ImageName::of_file(path), entry: None }]);
+            return Ok(vec![draft(tree, None)?]);
         }
         let words = words(&axes, &choices);
         let names: Vec<_> = words.iter().map(|words| words.join("-")).collect();
@@ -64,11 +86,7 @@ impl Draft {
             }
             let entry =
                 Entry { name: names[position].clone(), words: words[position].clone(), values, family: family.clone() };
-            Ok(Self {
-                tree: load::with_requirements(tree)?,
-                default_name: ImageName::of_file(path),
-                entry: Some(entry),
-            })
+            draft(load::with_requirements(tree, &trust)?, Some(entry))
         };
         pick(&axes, &choices, &names, only)?.into_iter().map(entry).collect()
     }

@@ -16,6 +16,11 @@ pub fn apply(mut tree: Node, overrides: &[String]) -> Result<Node> {
     Ok(tree)
 }
 
+/// Whether a value was given with `--set`.
+pub fn is_overridden(node: &Node) -> bool {
+    node.place.source.name == SOURCE
+}
+
 /// The keys and values that one override sets.
 pub fn as_tree(text: &str) -> Result<Node> {
     patch(&read(text)?)
@@ -56,7 +61,7 @@ pub fn refuse_hiding(tree: &Node, written: &Entry) -> Result<()> {
     fn hides(patch: &Node, old: &Node) -> bool {
         match &patch.value {
             Value::Map(entries) => entries.iter().any(|it| old.find(&it.key).is_some_and(|old| hides(&it.node, old))),
-            _ => old.place.source.name == SOURCE,
+            _ => is_overridden(old),
         }
     }
     if !hides(&patch(written)?, tree) {

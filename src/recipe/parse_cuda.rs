@@ -68,7 +68,7 @@ fn toolkit(version: Wanted<crate::version::OfCuda>, from: Option<&Node>, file: O
     Ok(ToolkitWanted { version, from, file: file.map(location).transpose()? })
 }
 
-fn location(node: &Node) -> Result<FileLocation> {
+pub fn location(node: &Node) -> Result<FileLocation> {
     let text = node.text()?;
     if !text.contains("://") {
         return Ok(FileLocation::Path(node.folder().join(text)));

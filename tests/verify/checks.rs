@@ -132,16 +132,12 @@ fn no_way_of_ending_leaves_a_container() {
 }
 
 #[test]
-fn a_recipe_stands_for_its_image() {
+fn a_recipe_does_not_stand_for_whatever_has_its_name() {
     let image = image!(&[]);
     let folder = image.folder.path();
-    fs::write(folder.join("cudabox.yaml"), "name: cudabox-test-never-built\nos: ubuntu 24.04\ncuda: 12.9").unwrap();
-    let absent = cudabox(folder).arg("verify").output().unwrap();
-    assert_eq!(absent.status.code(), Some(2));
-    assert!(text(&absent.stderr).contains("run `cudabox build cudabox.yaml`"));
-
-    let renamed = cudabox(folder).args(["verify", "--set", &format!("name={}", image.name)]).output().unwrap();
-    assert!(text(&renamed.stdout).contains(&format!("{} is not verified: 1 failed", image.name)));
+    fs::write(folder.join("cudabox.yaml"), format!("name: {}\nos: ubuntu 24.04\ncuda: 12.9", image.name)).unwrap();
+    let output = cudabox(folder).args(["verify", "--locked"]).output().unwrap();
+    assert!(text(&output.stderr).contains("there is no lock") && output.stdout.is_empty());
 }
 
 #[test]

@@ -25,6 +25,7 @@ use super::node::{Node, Value};
 use super::{base, extension, parse, torch_index};
 use crate::files;
 use crate::report::{Cause, Error, Finding, Result, listed};
+use crate::trust::Trust;
 use crate::version::PythonVersion;
 use graph::{Need, Package, Request};
 use indexes::Index;
@@ -59,12 +60,18 @@ struct Project<'a> {
     folder: PathBuf,
     pyproject: PyProject,
     reader: Reader,
+    trust: &'a Trust,
 }
 
 /// Puts what the project needs in the place of `python.project`, and gives what is worth telling of it.
-pub fn expand(tree: &mut Node, reader: Reader, base_python: Option<&PythonVersion>) -> Result<Vec<Finding>> {
+pub fn expand(
+    tree: &mut Node,
+    reader: Reader,
+    base_python: Option<&PythonVersion>,
+    trust: &Trust,
+) -> Result<Vec<Finding>> {
     let Some(written) = tree.get("python.project").cloned() else { return Ok(Vec::new()) };
-    let mut project = Project::open(&written, reader)?;
+    let mut project = Project::open(&written, reader, trust)?;
     let lock = project.lock()?;
     let extras = project.extras(tree.items_of("python.extras"))?;
     let python = project.python(tree, lock.as_ref(), base_python)?;
@@ -112,16 +119,24 @@ pub fn expand(tree: &mut Node, reader: Reader, base_python: Option<&PythonVersio
     Ok(items.notes)
 }
 
+/// Each of a project's files may be a link that leads elsewhere.
+fn allow_folder(folder: &Path, written: &Node, trust: &Trust) -> Result<()> {
+    let names = ["pyproject.toml", "uv.toml", ".python-version"].into_iter().chain(LOCKS);
+    let files = names.map(|name| folder.join(name)).filter(|path| path.is_symlink());
+    load::allowed(written, trust.allow_place(folder).and(files.map(|path| trust.allow_file(&path)).collect()))
+}
+
 impl<'a> Project<'a> {
-    fn open(written: &'a Node, reader: Reader) -> Result<Self> {
+    fn open(written: &'a Node, reader: Reader, trust: &'a Trust) -> Result<Self> {
         let path = beside(written, written.text()?)?;
         refuse_conda(&path, written)?;
         let folder = if path.is_file() { files::folder_of(&path).to_owned() } else { path };
+        allow_folder(&folder, written, trust)?;
         if !folder.join("pyproject.toml").exists() {
             let mut conda = ["environment.yml", "environment.yaml"].iter().map(|name| folder.join(name));
             conda.find(|it| it.exists()).map_or(Ok(()), |file| refuse_conda(&file, written))?;
         }
-        Ok(Self { written, pyproject: PyProject::read(&folder, reader, written)?, folder, reader })
+        Ok(Self { written, pyproject: PyProject::read(&folder, reader, written)?, folder, reader, trust })
     }
 
     fn has(&self, file: &str) -> bool {
@@ -148,6 +163,7 @@ impl<'a> Project<'a> {
         else {
             return Ok(None);
         };
+        allow_folder(&root, self.written, self.trust)?;
         if self.reader == Reader::Current && root.join("pyproject.toml").exists() {
             self.pyproject.uv.add(PyProject::read(&root, self.reader, self.written)?.uv);
         }
@@ -241,7 +257,7 @@ impl<'a> Project<'a> {
             return Err(self.undeclared());
         }
         let mut pip = self.pyproject.requirements(extras);
-        let files = load::requirements(&self.pyproject.requirement_files(extras))?;
+        let files = load::requirements(&self.pyproject.requirement_files(extras), self.trust)?;
         pip.extend(files.requirements);
         Ok(Items { pip, constraints: files.constraints, ..Items::default() })
     }
@@ -314,7 +330,7 @@ impl<'a> Project<'a> {
         let folder = if path.ends_with("pyproject.toml") { files::folder_of(path) } else { path };
         let file = folder.join("requirements.txt");
         let line = format!("-r {}", file.strip_prefix(".").unwrap_or(&file).display());
-        let read = load::requirements(&[self.text(&line)])?;
+        let read = load::requirements(&[self.text(&line)], self.trust)?;
         items.pip.extend(read.requirements);
         items.constraints.extend(read.constraints);
         let message = format!("{name} lists no dependencies, so those of requirements.txt are installed");
