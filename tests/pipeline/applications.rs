@@ -37,7 +37,8 @@ image:
 
 const LOOK: &str = r"find /srv -mindepth 1 -printf '%P %y %m %u:%g %l\n' | sort; cat /srv/{link,started,models/*}";
 
-fn project(keys: &str) -> Project {
+/// A project on a local Debian base, with a stand-in for CUDA 12.9.
+pub fn project(keys: &str) -> Project {
     let mut project = Project::new("");
     nvidia::toolkit(&nvidia::folder(&project.server), "12.9.0", 37);
     nvidia::sign(&project.server);

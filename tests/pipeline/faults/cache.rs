@@ -44,11 +44,16 @@ fn eight_commands_share_a_store_and_pruning_takes_only_what_is_ours() {
     assert_eq!(scene.run("cache prune --all --dry-run --json").exits(0).json()["bytes"], before["bytes"]);
     assert_eq!(size(), before);
 
-    // A build with nothing to do is a use of its image.
-    scene.sh("find $cache -type f -exec touch -d '40 days ago' {} +");
-    scene.run(build).exits(0).says("Fresh");
-    let pruned = scene.run("cache prune --json").exits(0).json();
-    assert_eq!(pruned["removed_images"], json!([format!("{name}-other:latest")]));
+    // Each of these is a use of the image, and a name from `--tag` keeps the other.
+    let age = || scene.sh("find $cache -type f -exec touch -d '40 days ago' {} +");
+    let unused = || scene.run("cache prune --dry-run --json").exits(0).json()["removed_images"].clone();
+    for command in [build, "run --gpus none -- true", &format!("run {name} --gpus none -- true"), "verify"] {
+        age();
+        assert_eq!(unused(), json!([format!("{name}:latest")]));
+        scene.run(command);
+        assert_eq!(unused(), json!([]), "{command}");
+    }
+    scene.run("cache prune").exits(0).says(&format!("Keeping {name}-other"));
 
     scene.sh("docker tag $name $name-mine");
     scene.run("cache prune --all").exits(0).says(&format!("Keeping {name}"));
