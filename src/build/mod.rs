@@ -32,8 +32,9 @@ pub use secrets::{parse_secret, refuse_copying};
 use crate::context::Context;
 use crate::docker::{Image, Network};
 use crate::lock::{self, Lock};
-use crate::plan::{Plan, Step};
+use crate::plan::{self, Plan, Step};
 use crate::recipe::{ImageRef, Recipe};
+use crate::render::{Content, Input};
 use crate::report::{Cause, Error, Finding, Result};
 use crate::store::Sha256;
 
@@ -73,6 +74,13 @@ impl Builder {
     pub async fn build(self, context: &Context, recipe: &Recipe, lock: &Lock, tag: &ImageRef) -> Result<Built> {
         assembly::Assembly { builder: self, context, recipe, lock, tag }.build().await
     }
+}
+
+/// A hash of the names, modes and contents of all that a recipe copies, if it copies anything.
+pub fn hash_of_copies(recipe: &Recipe) -> Result<Option<Sha256>> {
+    let input = |copied| Input { path: String::new(), content: Content::Copied(copied) };
+    let copies: Vec<_> = plan::copies(recipe)?.into_iter().map(input).collect();
+    (!copies.is_empty()).then(|| inputs::key("", &copies)).transpose()
 }
 
 /// Where an unfinished build of `image` is kept.

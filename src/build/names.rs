@@ -10,8 +10,15 @@ use crate::report::Result;
 pub(super) const LAST_TITLE: &str = "What this image was made from";
 
 /// The repositories of the images that cudabox makes for its own use.
-const HELPERS: [&str; 6] =
-    ["cudabox-base", "cudabox-bisect", "cudabox-compiler", "cudabox-override", "cudabox-packages", "cudabox-stage"];
+const HELPERS: [&str; 7] = [
+    "cudabox-base",
+    "cudabox-bisect",
+    "cudabox-compiler",
+    "cudabox-override",
+    "cudabox-packages",
+    "cudabox-sent",
+    "cudabox-stage",
+];
 
 pub fn is_helper(name: &ImageRef) -> bool {
     HELPERS.contains(&name.repository())

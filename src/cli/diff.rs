@@ -5,6 +5,7 @@ use anstyle::Style;
 use super::setup::{Contents, Setup};
 use super::subject::obtain;
 use super::{Outcome, TrustArgs};
+use crate::build;
 use crate::capture::{self, Capture};
 use crate::context::Context;
 use crate::diff::{self, Comparison, Description, Row};
@@ -47,7 +48,11 @@ async fn describe(context: &Context, setup: &Setup) -> Result<Description> {
     if let Setup::Image(reference) = setup {
         return describe_image(context, reference).await;
     }
-    let description = match setup.read(context).await? {
+    let contents = setup.read(context).await?;
+    // A recipe that came without its files can still be compared in all else.
+    let copies =
+        if let Contents::Recipe(recipe, _) = &contents { build::hash_of_copies(recipe).ok().flatten() } else { None };
+    let mut description = match contents {
         Contents::Recipe(recipe, Some(lock)) if lock.fits(&recipe).await.is_ok() => {
             Description::locked(&lock, Some(&recipe))
         }
@@ -64,6 +69,9 @@ async fn describe(context: &Context, setup: &Setup) -> Result<Description> {
             None => Description::observed(&crate::observe::read(&text), false),
         },
     };
+    if let Some(hash) = copies {
+        description.set_copied_files(hash);
+    }
     match description.is_empty() {
         true => Err(Error::input(
             format!("{setup} states no version, package or variable"),

@@ -69,7 +69,7 @@ pub async fn run(kind: &Kind, terminal: &Terminal) -> Result<Outcome> {
             let content = match image {
                 Some(image) => {
                     let recipe = text.recipe.load()?;
-                    recipe.refuse_credentials_in_image()?;
+                    export::refuse_credentials(&recipe)?;
                     containers::compose(&[(image, &recipe)], Whence::Published)
                 }
                 None => {
@@ -114,7 +114,7 @@ async fn is_locked(file: &Lockfile, family: &Family) -> bool {
 async fn modules(made: &Made, suffix: Option<&lmod::Suffix>, terminal: &Terminal) -> Result<Outcome> {
     let family = made.recipe.family(&made.leniency, terminal)?;
     family.accept(terminal)?;
-    family.possible().into_iter().try_for_each(Recipe::refuse_credentials_in_image)?;
+    family.possible().into_iter().try_for_each(export::refuse_credentials)?;
     let (tree, context) = (lmod::Tree::at(&made.out)?, made.building.context(terminal)?);
     let apptainer = Apptainer::find().await?;
     let locks = Locking::open(&made.recipe, made.building.strictness.locked)?.in_turn(&context, &family).await?;
@@ -199,7 +199,7 @@ impl Text {
     fn family(&self, terminal: &Terminal) -> Result<Family> {
         let family = Family::sift(self.recipe.load_all()?, terminal);
         family.accept(terminal)?;
-        family.possible().into_iter().try_for_each(Recipe::refuse_credentials_in_image)?;
+        family.possible().into_iter().try_for_each(export::refuse_credentials)?;
         if family.possible().is_empty() { Err(super::matrix::nothing_fits()) } else { Ok(family) }
     }
 
@@ -213,7 +213,7 @@ impl Text {
 
 fn accepted(recipe: Recipe, terminal: &Terminal) -> Result<Recipe> {
     lock::accept(check::check(&recipe), terminal, Severity::Error)?;
-    recipe.refuse_credentials_in_image().map(|()| recipe)
+    export::refuse_credentials(&recipe).map(|()| recipe)
 }
 
 fn written(terminal: &Terminal, path: &Path) -> Outcome {

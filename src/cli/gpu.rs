@@ -56,7 +56,10 @@ impl<'a> Verifier<'a> {
             None => {
                 context.terminal.status("Sending", format!("{name} to {}", there.host()));
                 // A name with a digest cannot be given to an image.
-                let tag = ImageRef::known(format!("{}:{}", name.repository(), name.tag()));
+                let mut tag = ImageRef::known(format!("{}:{}", name.repository(), name.tag()));
+                if build::is_someone_elses(&remote, &tag).await? {
+                    tag = build::helper_tag("cudabox-sent", tag.as_str());
+                }
                 build::load(&remote, &build::contents(context, image).await?, &tag).await?
             }
         };

@@ -10,13 +10,13 @@ use super::image::BuildArgs;
 use super::lock::Locking;
 use super::matrix::{Family, Hosts};
 use super::{Leniency, Outcome, RecipeArgs};
-use crate::build;
 use crate::context::Context;
 use crate::lock::{Lock, Lockfile};
 use crate::publish::{self, Push, Registry, Repository, Shipment, Template};
 use crate::recipe::Recipe;
 use crate::report::{Cause, Error, Finding, Result, Terminal, counted, listed};
 use crate::verify::{Report, Status};
+use crate::{build, export};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -51,7 +51,7 @@ pub struct Args {
 pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
     let family = args.recipe.family(&Leniency { as_is: false }, terminal)?;
     family.accept(terminal)?;
-    family.possible().into_iter().try_for_each(Recipe::refuse_credentials_in_image)?;
+    family.possible().into_iter().try_for_each(export::refuse_credentials)?;
     let context = args.building.context(terminal)?;
     let (engines, verifier, registry) = tokio::try_join!(
         args.hosts.greet(&context),
@@ -109,7 +109,7 @@ async fn one(
 ) -> Result<Outcome> {
     let (terminal, name, tags) = (&context.terminal, recipe.name.reference(), publish::tags(&args.tag, recipe, lock)?);
     let image = args.recipe.request(recipe, lock)?.build(context).await?.image;
-    crate::export::refuse_credentials_in(&image)?;
+    export::refuse_credentials_in(&image)?;
     let reference = format!("{}:{}", args.to, tags[0]);
     let mut entry =
         json!({"reference": reference, "id": image.id, "verified": false, "checks": [], "published": false});

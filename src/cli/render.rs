@@ -6,7 +6,7 @@ use super::{ForceArgs, Leniency, Outcome, RecipeArgs};
 use crate::lock::{self, Lockfile};
 use crate::plan::{self, Plan};
 use crate::recipe::{Recipe, Route};
-use crate::report::{Cause, Finding, Result, Severity, Terminal};
+use crate::report::{Cause, Error, Finding, Result, Severity, Terminal};
 use crate::settings::Settings;
 use crate::{build, check, render};
 
@@ -53,15 +53,17 @@ async fn render(
     out: Option<&Path>,
     terminal: &Terminal,
 ) -> Result<Outcome> {
-    let mut lock = file.and_then(|file| file.earlier(recipe)).cloned();
-    if let Some(earlier) = &lock
-        && let Err(stale) = earlier.fits(recipe).await
-    {
-        terminal.tell(
-            Finding::warning(Cause::LockStale, format!("{}, so it is not used", stale.finding.message))
-                .fix(stale.finding.fix),
-        );
-        lock = None;
+    // A Dockerfile without the versions that are locked, or that the recipe states, must be asked for.
+    let fix = "run `cudabox lock` with the same recipe and `--set`, or leave the versions open with `--no-lock`";
+    let lock = file.and_then(|file| file.earlier(recipe)).cloned();
+    if let Some(lock) = &lock {
+        lock.fits(recipe).await.map_err(|stale| Error::refused(Cause::LockStale, stale.finding.message, fix))?;
+    } else if let Some(path) = file.map(Lockfile::path).filter(|path| path.exists()) {
+        return Err(Error::refused(
+            Cause::LockStale,
+            format!("there is no lock for this recipe in {}", path.display()),
+            fix,
+        ));
     }
     let stack = lock::accept(
         lock.as_ref().map_or_else(|| check::check(recipe), |lock| lock.verdict(recipe)),
@@ -75,7 +77,10 @@ async fn render(
             "without a lock, apt installs the newest update of CUDA {}, which may not be {exact}",
             exact.series()
         );
-        terminal.tell(Finding::warning(Cause::NotLocked, message).fix("run `cudabox lock` first"));
+        if !args.no_lock {
+            return Err(Error::refused(Cause::NotLocked, message, fix));
+        }
+        terminal.tell(Finding::warning(Cause::NotLocked, message).fix("drop `--no-lock`"));
     }
     // The entries of a matrix must not copy each other's folders.
     let written = if recipe.entry.is_some() { args.out.clone() } else { out.map(|out| out.join(render::INPUTS)) };

@@ -56,6 +56,10 @@ impl Description {
         self.values.extend(value.into().map(|value| (name, value)));
     }
 
+    pub fn set_copied_files(&mut self, hash: Sha256) {
+        self.set(Name::Key("copied-files"), Value::Text(hash.short()));
+    }
+
     pub fn is_empty(&self) -> bool {
         self.values.is_empty()
     }
@@ -85,7 +89,9 @@ impl Description {
             Name::Variable(_) | Name::Step(_) | Name::Key("cuda.static" | "image" | "stages" | "secrets") => {
                 both(&[Captured]) || both(&[Recipe, LockedRecipe])
             }
-            Name::Key("base-layers" | "tensorrt.locked" | "extensions.locked" | "downloads.locked") => false,
+            Name::Key(
+                "base-layers" | "copied-files" | "tensorrt.locked" | "extensions.locked" | "downloads.locked",
+            ) => false,
             _ => both(&[Captured]) || both(&[Recipe, Lock, LockedRecipe]),
         }
     }

@@ -14,6 +14,8 @@ use tempfile::TempDir;
 
 use crate::docker::Image;
 use crate::overwrite::SIGNATURE;
+use crate::plan::{self, Copied};
+use crate::recipe::Recipe;
 use crate::report::{Cause, Error, IoContext, Result};
 use crate::{credentials, files};
 
@@ -21,6 +23,18 @@ use crate::{credentials, files};
 pub fn file_at(out: &Path, name: &str) -> PathBuf {
     let is_folder = out.is_dir() || out.to_string_lossy().ends_with(path::is_separator);
     if is_folder { out.join(name) } else { out.to_owned() }
+}
+
+/// Refuses to ship a recipe's image if the recipe would put a credential in it.
+pub fn refuse_credentials(recipe: &Recipe) -> Result<()> {
+    recipe.refuse_credentials_in_record()?;
+    let Err(in_stage) = recipe.refuse_credentials() else { return Ok(()) };
+    // The stages stay behind, unless a step copies a file in which they are written.
+    let mut without_stages = recipe.clone();
+    without_stages.stages.clear();
+    let written: Vec<_> = recipe.files_of_stages().iter().filter_map(|path| path.canonicalize().ok()).collect();
+    let is_copied = plan::copies(&without_stages)?.iter().flat_map(Copied::files).any(|file| written.contains(&file));
+    if is_copied { Err(in_stage) } else { Ok(()) }
 }
 
 /// Refuses to ship an image whose variables hold a credential, as those of its base may.

@@ -167,7 +167,7 @@ impl Copied {
         let names =
             listed(self.left_out.iter().map(|path| path.strip_prefix(&self.root).unwrap_or(path).display()), "and");
         let note = Finding::note(Cause::Credential, format!("`copy` leaves out {names}, which may hold credentials"));
-        Some(note.fix("to copy one, name it in a step of its own; to hide this note, list it in .dockerignore"))
+        Some(note.fix("to copy one, name it in a step of its own"))
     }
 }
 

@@ -79,10 +79,12 @@ fn slashed(path: &Path) -> String {
 impl Pattern {
     fn parse(line: &str) -> Option<Self> {
         let text = line.strip_prefix('!').unwrap_or(line).trim();
-        if text.is_empty() {
+        let is_from_top = text.is_empty() || text.starts_with('/');
+        let text = cleaned(&slashed(Path::new(text)));
+        // Docker refuses `!` and `!/`.
+        if line.starts_with('!') && is_from_top && text.is_empty() {
             return None;
         }
-        let text = cleaned(&slashed(Path::new(text)));
         let (prefix, regex) = match text.find(WILDCARDS) {
             Some(position) => (&text[..position], Some(Regex::new(&to_regex(&text)?).ok()?)),
             None => (text.as_str(), None),

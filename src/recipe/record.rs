@@ -1,5 +1,7 @@
 //! What of a recipe goes into its image, and the credentials that must not leave the machine with it.
 
+use std::path::Path;
+
 use super::load::{child, take};
 use super::node::{Node, Value};
 use super::{EXTENSIONS_STAGE, Recipe, overrides};
@@ -27,8 +29,15 @@ impl Recipe {
         tree
     }
 
-    pub fn refuse_credentials_in_image(&self) -> Result<()> {
+    pub fn refuse_credentials_in_record(&self) -> Result<()> {
         refuse_credentials(&self.recorded_tree(), "")
+    }
+
+    /// The files in which the recipe's stages are written.
+    pub fn files_of_stages(&self) -> Vec<&Path> {
+        let stages = self.tree.get("stages").and_then(|stages| stages.entries().ok()).unwrap_or_default();
+        let places = stages.iter().map(|stage| &stage.place).chain([&self.tree.place]);
+        places.map(|place| Path::new(&place.source.name)).collect()
     }
 
     /// For an export that holds the whole recipe, with its stages.

@@ -70,7 +70,10 @@ fn kernels(file: &[u8]) -> Vec<crate::facts::CodeArch> {
         while let [Some(kind), Some(header @ 32..), Some(size), Some(sm @ 10..1000)] =
             [(0, 2), (4, 4), (8, 8), (28, 4)].map(|(at, length)| number(entries, at, length))
         {
-            let arch = crate::facts::CodeArch { sm: Sm(sm as u16), suffix: None, ptx: kind == PTX };
+            // Two of an entry's flags stand for the `a` and the `f` of `9.0a` and `10.0f`.
+            let flags = number(entries, 40, 4).filter(|_| header >= 44).unwrap_or_default();
+            let suffix = [(20, 'a'), (21, 'f')].into_iter().find(|(bit, _)| flags >> bit & 1 == 1).map(|(_, it)| it);
+            let arch = crate::facts::CodeArch { sm: Sm(sm as u16), suffix, ptx: kind == PTX };
             code.extend([PTX, CUBIN].contains(&kind).then_some(arch));
             entries = entries.get(header.saturating_add(size) as usize..).unwrap_or_default();
         }
@@ -81,6 +84,14 @@ fn kernels(file: &[u8]) -> Vec<crate::facts::CodeArch> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn ptx_for_one_architecture_runs_on_no_later_card() {
+        let entry = [1 | 48 << 32, 0, 0, 90 << 32, 0, 1 << 20].map(u64::to_le_bytes).concat();
+        let code = kernels(&[b"\x50\xed\x55\xba\x01\x00\x10\x00", &48_u64.to_le_bytes()[..], &entry].concat());
+        assert_eq!(listed(&code, "and"), "9.0a+PTX");
+        assert!(code[0].runs_on(Sm(90)) && !code[0].runs_on(Sm(100)));
+    }
 
     proptest::proptest! {
         #![proptest_config(crate::seeded::seeded(256))]

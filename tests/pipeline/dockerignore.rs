@@ -125,9 +125,14 @@ fn copy_takes_the_files_that_docker_would() {
             .args(["--host", &engine.host, "build", "."])
             .env("DOCKER_BUILDKIT", "0")
             .current_dir(project.path("app"));
-        Seen::of(&docker.output().unwrap()).exits(0);
+        let oracle = Seen::of(&docker.output().unwrap());
 
         write(&project.path("app/.dockerignore"), patterns);
+        if oracle.exit != 0 {
+            oracle.says("pattern");
+            project.run("render app/cudabox.yaml").exits(2).says("not a valid pattern");
+            continue;
+        }
         let known = |names: &BTreeSet<String>| Vec::from_iter(FILES.iter().filter(|name| names.contains(**name)));
         assert_eq!(known(&copied(&project)), known(&engine.context.lock().unwrap()), "{patterns:?}");
     }

@@ -139,11 +139,13 @@ fn an_image_holds_nothing_of_its_stages_its_proxy_or_its_bases_token() {
     assert_eq!(count_in_image(name, SECRET), "0\n");
     assert!(!project.run("verify").text.contains("recipe cannot be read"));
     project.run("export bundle --out a.tar").exits(1).says("`stages.build.env.DB_PASSWORD`");
+    let copying_the_recipe = "export sbom --from-lock --out c.json --set steps=[{copy:\t.,to:\t/app}]";
+    project.run(copying_the_recipe).exits(1).says("`stages.build.env.DB_PASSWORD`");
 
     for builder in ["layers", "dockerfile"] {
         let mut build =
             project.command(&format!("build --no-verify --verbose --builder {builder} --set stages= --set"));
-        build.arg("steps={run: 'env | tee /saved'}").env("https_proxy", "http://me:p%40ss@127.0.0.1:9");
+        build.arg("steps=[{run: 'env | tee /saved'}]").env("https_proxy", "http://me:p%40ss@127.0.0.1:9");
         let seen = Seen::of(&build.output().unwrap()).exits(1).says("left the password of `https_proxy`");
         assert!(!seen.text.contains("p%40ss"), "{}", seen.text);
     }
@@ -203,7 +205,7 @@ fn a_recipe_takes_another_images_name_only_with_trust() {
     let id = || sh("/".as_ref(), &format!("docker inspect -f '{{{{.Id}}}}' {name}"));
     project.run(&format!("build --no-verify --tag {name}-own")).exits(0);
     // An image made from one of cudabox's has its label, and is somebody's work all the same.
-    sh("/".as_ref(), &format!("docker commit $(docker create --name {name} {name}-own) {name}; docker rm {name}"));
+    sh("/".as_ref(), &format!("docker commit $(docker create --name {name} {name}-own true) {name}; docker rm {name}"));
     let theirs = id();
     project.run("build --no-verify").exits(2).says("belongs to another image");
     project

@@ -112,3 +112,19 @@ fn diff_sees_every_deb_variable_and_file_of_two_images() {
     assert_eq!(differences("edited"), ["files"]);
     project.run(&format!("diff {name}:a {name}:a")).exits(0);
 }
+
+#[test]
+fn render_and_diff_go_by_the_lock_and_the_copied_files() {
+    let project = Project::plain("");
+    sh(&project.path(""), concat!("cp '", env!("CARGO_MANIFEST_DIR"), "'/tests/fixtures/formats/lock-1/* ."));
+    project.run("render --set apt=jq").exits(1).says("`apt` changed");
+    project.run("render --set apt=jq --no-lock").exits(0);
+
+    for folder in ["a", "b"] {
+        write(&project.path(folder).join("r.yaml"), "os: noble\ncuda: 12.9.0\nsteps: {copy: code, to: /}");
+        write(&project.path(folder).join("code"), folder);
+    }
+    project.run("render a/r.yaml").exits(1).says("may not be 12.9.0");
+    project.run("diff a/r.yaml b/r.yaml").exits(1).says("copied-files");
+    project.run("diff a/r.yaml a/r.yaml").exits(0);
+}

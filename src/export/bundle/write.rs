@@ -12,21 +12,26 @@ use crate::context::Context;
 use crate::docker::Image;
 use crate::export::{refuse_credentials_in, staging_for};
 use crate::lock::{self, Lock};
-use crate::plan::{self, Step};
+use crate::plan::{self, Copied, Step};
 use crate::python::Platform;
 use crate::recipe::Recipe;
 use crate::report::{Cause, Error, Finding, IoContext, Result, Severity};
 use crate::store::{Blob, Hashing, Sha256, Store, blocking};
 
 /// The files that are not in the store.
-type Sources = HashMap<Sha256, PathBuf>;
+#[derive(Default)]
+struct Sources {
+    paths: HashMap<Sha256, PathBuf>,
+    /// A file that a step generates exists only for as long as its `Copied` does.
+    copies: Vec<Copied>,
+}
 
 pub async fn write(context: &Context, recipe: &Recipe, lock: &Lock, for_verify: bool, out: &Path) -> Result<()> {
     let base = match &lock.base {
         Some(base) => Some(lock::obtain_base(context, base, recipe.arch).await?.1),
         None => None,
     };
-    let (mut sources, mut locks, mut compilers) = (Sources::new(), vec![lock.clone()], Vec::new());
+    let (mut sources, mut locks, mut compilers) = (Sources::default(), vec![lock.clone()], Vec::new());
     let subject = pack(context, (recipe, lock), base.as_ref(), out, &mut sources).await?;
     for cuda in lock.stack.cuda.iter().filter(|_| for_verify && !recipe.cuda.profile.has_nvcc()) {
         let (recipe, lock) =
@@ -81,12 +86,13 @@ async fn pack(
     let mut packed = Packed { recipe: recipe.to_yaml(), lock: lock.to_text(), files: Vec::new(), copies: Vec::new() };
     for step in &plan.steps {
         if let Step::Copy { from, .. } = step {
-            packed.copies.push(Tree::of(from, sources)?);
+            packed.copies.push(Tree::of(from, &mut sources.paths)?);
+            sources.copies.push(from.clone());
         }
     }
     for path in own_files(&mut recipe.clone()) {
         let blob = lock::hash_local(path).await?;
-        sources.insert(blob.sha256, path.clone());
+        sources.paths.insert(blob.sha256, path.clone());
         packed.files.push(blob);
     }
     if recipe.runs_commands() {
@@ -118,7 +124,7 @@ fn archive(manifest: &Manifest, locks: &[Lock], sources: &Sources, store: &Store
     append(HEAD, head.len() as u64, &mut head.as_bytes())?;
     append(MANIFEST, text.len() as u64, &mut text.as_slice())?;
     for (entry, (blob, name)) in manifest.blobs(locks) {
-        let own = sources.get(&blob.sha256);
+        let own = sources.paths.get(&blob.sha256);
         let path = own.cloned().unwrap_or_else(|| store.path(&blob.sha256));
         let mut file = Hashing::new(File::open(&path).or_cannot("read", &path)?.take(blob.size));
         append(&entry, blob.size, &mut BufReader::with_capacity(1 << 18, &mut file))?;
