@@ -10,6 +10,7 @@ pub const VENV_LAYER: &str = "pip";
 /// The wheels that a build compiles. No lock names it.
 pub const EXTENSIONS_LAYER: &str = "extensions";
 const ADOPT: &str = "/tmp/adopt.py";
+const RELOCATE: &str = "/tmp/relocate.py";
 
 pub fn interpreter(recipe: &Recipe, stack: &Stack) -> Part {
     let standalone = stack.python.as_ref().filter(|python| python.standalone).map(|python| &python.version);
@@ -22,9 +23,13 @@ pub fn interpreter(recipe: &Recipe, stack: &Stack) -> Part {
         part.between.extend([adopt, format!("rm {ADOPT}")]);
     } else if let Some(version) = standalone {
         part.files = Some(Files::Python(version.clone()));
+        let content = include_str!("relocate.py").into();
+        part.assets.push(Asset { path: RELOCATE.into(), content, executable: false });
         part.between.extend([
             "mkdir -p /opt/python".into(),
             format!("tar -xf {FILES}/* --no-same-owner --strip-components=1 -C /opt/python"),
+            format!("/opt/python/bin/python3 -I -S -B {RELOCATE} /opt/python"),
+            format!("rm {RELOCATE}"),
             "/opt/python/bin/python3 -m venv /opt/venv".into(),
         ]);
     } else {
