@@ -26,6 +26,7 @@ pub enum Change {
     Devel,
     NoTool(Tool),
     NoAptDrivers,
+    NoVariable(String),
     NoArchs,
     Os(&'static Distro),
     Driver(usize, Option<DriverVersion>),
@@ -57,6 +58,7 @@ pub fn applied<'a>(recipe: &Recipe, changes: impl IntoIterator<Item = &'a Change
             Change::Devel => recipe.cuda.profile = Profile::Devel,
             Change::NoTool(tool) => recipe.cuda.tools.retain(|other| *other != tool),
             Change::NoAptDrivers => recipe.apt.retain(|package| !brings_driver(&package.name)),
+            Change::NoVariable(name) => recipe.env.retain(|(other, _)| *other != name),
             Change::NoArchs => recipe.archs.clear(),
             Change::Os(os) => recipe.os = os,
             Change::Driver(at, driver) => recipe.targets[at].driver = driver,
@@ -121,6 +123,7 @@ impl Change {
                 let drivers = recipe.apt.iter().filter(|package| brings_driver(&package.name));
                 format!("remove {} from `apt`", listed(drivers.map(|it| format!("`{}`", it.name)), "and"))
             }
+            Self::NoVariable(name) => format!("remove {name} from `env`"),
             Self::NoArchs => "remove `archs`".into(),
             Self::Os(os) => format!("set `os: {}`", os.id()),
             Self::Driver(at, Some(driver)) => {
@@ -179,6 +182,7 @@ pub fn settings(recipe: &Recipe, changes: &[Change]) -> Vec<String> {
             Change::Devel => set.push("cuda.profile=devel".into()),
             Change::NoTool(_) => set.push(format!("cuda.tools={}", flow(&after.cuda.tools))),
             Change::NoAptDrivers => set.push(format!("apt={}", flow(after.apt.iter().map(|it| json!(it.to_string()))))),
+            Change::NoVariable(name) => set.push(format!("env.{name}=")),
             Change::NoArchs => set.push("archs=".into()),
             Change::Os(os) => {
                 set.push(format!("os={}", os.id()));

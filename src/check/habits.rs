@@ -1,7 +1,8 @@
 //! Lines that people bring from install guides, and that break an image.
 
+use super::variables;
 use crate::apt::brings_driver;
-use crate::recipe::{Piece, Recipe};
+use crate::recipe::Recipe;
 use crate::report::{Cause, Finding, Place};
 
 pub fn judge(recipe: &Recipe) -> Vec<Finding> {
@@ -16,26 +17,22 @@ pub fn judge(recipe: &Recipe) -> Vec<Finding> {
         let item = (0..).map_while(|at| recipe.place(&format!("apt.{at}"))).find(names_it);
         Finding::error(Cause::DriverInImage, message).at(item.or_else(|| recipe.place("apt")))
     });
-    drivers.chain(library_path(recipe)).collect()
+    let of_variables = variable_faults(recipe).map(|(name, fault)| fault.at(recipe.place(&format!("env.{name}"))));
+    drivers.chain(of_variables).collect()
 }
 
-fn library_path(recipe: &Recipe) -> Option<Finding> {
-    let (_, value) = recipe.env.iter().find(|(name, _)| name == "LD_LIBRARY_PATH")?;
-    let has = |part: &str| value.0.iter().any(|piece| matches!(piece, Piece::Text(text) if text.contains(part)));
-    let (cause, harm) = match () {
-        _ if has("/stubs") => (Cause::StubLibraryLoaded, "can load the link-time stub in place of the driver"),
-        _ if has("/compat") => {
-            (Cause::CompatLibraryMismatch, "loads cuda-compat even where the card or driver refuses it")
-        }
-        _ if !recipe.frameworks.is_empty() && ["/cuda", "/lib64", "-linux-gnu"].into_iter().any(has) => {
-            (Cause::LibraryShadowed, "puts the image's CUDA and cuDNN ahead of those that the frameworks bring")
-        }
-        _ => return None,
-    };
-    let finding = Finding::warning(cause, format!("this LD_LIBRARY_PATH {harm}"));
-    Some(
-        finding
-            .fix("remove it: the image finds its libraries through ld.so.conf")
-            .at(recipe.place("env.LD_LIBRARY_PATH")),
-    )
+/// The variables that the image cannot work with.
+pub fn refused_variables(recipe: &Recipe) -> impl Iterator<Item = &str> {
+    variable_faults(recipe).filter(|(_, fault)| fault.is_error()).map(|(name, _)| name)
+}
+
+fn variable_faults(recipe: &Recipe) -> impl Iterator<Item = (&str, Finding)> {
+    recipe.env.iter().filter_map(|(name, value)| {
+        let value = value.to_string();
+        let fault = match name.as_str() {
+            "LD_LIBRARY_PATH" => variables::judge_library_path(&value, !recipe.frameworks.is_empty()),
+            _ => variables::judge(name, &value).map(|fault| fault.fix(format!("remove {name} from `env`"))),
+        };
+        Some((name.as_str(), fault?))
+    })
 }

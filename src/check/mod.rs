@@ -20,6 +20,7 @@ mod targets;
 mod tests;
 mod toolkit;
 mod unlisted;
+pub mod variables;
 
 use std::collections::BTreeMap;
 

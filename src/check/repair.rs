@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 
 use super::change::{Change, applied, settings};
 use super::frameworks::known_pythons;
+use super::habits::refused_variables;
 use super::{Offered, Verdict, passes_among};
 use crate::apt::brings_driver;
 use crate::facts::{CudnnRelease, Distro, Framework, FrameworkBuild, ToolkitRelease};
@@ -147,6 +148,7 @@ fn mild(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<Knob> {
     }
     knobs.extend(recipe.cuda.tools.iter().map(|tool| Knob::switch(Change::NoTool(*tool))));
     knobs.extend(recipe.apt.iter().find(|it| brings_driver(&it.name)).map(|_| Knob::switch(Change::NoAptDrivers)));
+    knobs.extend(refused_variables(recipe).map(|name| Knob::switch(Change::NoVariable(name.into()))));
     knobs.extend(recipe.archs.first().map(|_| Knob::switch(Change::NoArchs)));
     knobs
 }

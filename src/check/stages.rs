@@ -10,7 +10,9 @@ pub fn judge(recipe: &Recipe, stack: &Stack, known: &[Finding]) -> Vec<Finding> 
     for (name, stage) in recipe.each_stage() {
         let verdict = super::check(&stage);
         let is_new = |it: &Finding| it.severity < Severity::Note && known.iter().all(|old| old.message != it.message);
-        findings.extend(verdict.findings.into_iter().filter(is_new).map(|it| Finding {
+        // A stage never has a GPU, so its variables may hide the cards.
+        let own = verdict.findings.into_iter().filter(|it| it.cause != Cause::GpuHidden);
+        findings.extend(own.filter(is_new).map(|it| Finding {
             message: format!("in the stage `{name}`, {}", it.message),
             set: it.set.iter().map(|key| format!("stages.{name}.{key}")).collect(),
             ..it

@@ -83,7 +83,7 @@ fn not_loaded(case: &Case) -> Option<Finding> {
 
 /// The version of the driver's libraries, which is in their files' names.
 fn libraries(case: &Case) -> Option<DriverVersion> {
-    let of_the_driver = |line: &&str| line.contains("lib") && !line.contains("/compat");
+    let of_the_driver = |line: &&str| line.contains("lib") && !line.contains("/compat/");
     let version = pattern!(r"lib(?:cuda|nvidia-ml)\.so\.(\d{3}\.[\d.]*\d)", r"NVML library version: <version>");
     case.text.lines().filter(of_the_driver).find_map(|line| version.value(line)?.parse().ok())
 }

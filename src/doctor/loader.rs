@@ -3,6 +3,7 @@
 use super::case::Case;
 use super::signs;
 use crate::capture::{Capture, Library};
+use crate::check::variables::{self, CudaFolder};
 use crate::facts::ForwardCompatibility;
 use crate::observe::pattern;
 use crate::report::{Cause, Finding, Severity};
@@ -13,7 +14,23 @@ pub fn judge(case: &Case) -> Vec<Finding> {
     let libcuda = libraries.iter().find(|library| library.name == "libcuda.so.1");
     let compat = libcuda.and_then(|libcuda| compat(case, libcuda));
     let found = [stub(case, libcuda), compat, hidden(case)].into_iter().flatten();
-    found.chain(shadowed(case, &libraries)).chain(nvcc_off_path(case)).collect()
+    found.chain(shadowed(case, &libraries)).chain(nvcc_off_path(case)).chain(of_image(case)).collect()
+}
+
+/// In a running container, the runtime has rewritten these variables, and pasted text does not tell empty from unset.
+fn of_image(case: &Case) -> Vec<Finding> {
+    if !case.capture.as_ref().is_some_and(Capture::is_of_image) {
+        return Vec::new();
+    }
+    let others = case.seen.env.iter().filter(|(name, _)| *name != "CUDA_VISIBLE_DEVICES");
+    let fault = |(name, value): (&String, &String)| {
+        Some(variables::judge(name, value)?.fix(format!("build the image without {name}")))
+    };
+    others.filter_map(fault).collect()
+}
+
+fn is_in_stubs(file: &str) -> bool {
+    file.rsplit_once('/').is_some_and(|(folder, _)| CudaFolder::of(folder) == Some(CudaFolder::Stubs))
 }
 
 fn with_line(finding: Finding, library: &Library) -> Finding {
@@ -44,19 +61,19 @@ fn take_off(case: &Case, folder: &str) -> String {
 
 fn stub(case: &Case, libcuda: Option<&Library>) -> Option<Finding> {
     let cause = Cause::StubLibraryLoaded;
-    if case.env("LD_PRELOAD").is_some_and(|files| files.contains("/stubs/libcuda")) {
+    if case.env("LD_PRELOAD").is_some_and(|files| files.split([':', ' ']).any(is_in_stubs)) {
         let finding = Finding::error(cause, "LD_PRELOAD loads the toolkit's stub in place of the driver's libcuda");
         return Some(case.showing(finding.fix("unset LD_PRELOAD"), pattern!("LD_PRELOAD")));
     }
     if case.capture.is_some() {
-        let stub = libcuda.filter(|it| it.is_stub || it.real.contains("/stubs/"))?;
+        let stub = libcuda.filter(|it| it.is_stub || is_in_stubs(it.real))?;
         let message =
             format!("the first libcuda.so.1 that the loader finds, in {}, is the toolkit's stub", stub.folder);
         return Some(with_line(Finding::error(cause, message).fix(take_off(case, stub.folder)), stub));
     }
     // The folder is harmless until someone adds a libcuda.so.1 to it, which pasted text does not show.
-    let folder =
-        case.env("LD_LIBRARY_PATH")?.split(':').map(|it| it.trim_end_matches('/')).find(|it| it.ends_with("/stubs"))?;
+    let mut folders = case.env("LD_LIBRARY_PATH")?.split(':').map(|it| it.trim_end_matches('/'));
+    let folder = folders.find(|it| CudaFolder::of(it) == Some(CudaFolder::Stubs))?;
     let severity = if case.fails && !case.works { Severity::Error } else { Severity::Warning };
     let finding = Finding::new(severity, cause, format!("{folder}, which is only for linking, is on LD_LIBRARY_PATH"));
     Some(case.showing(finding, pattern!("/stubs")))
@@ -75,34 +92,39 @@ fn compat(case: &Case, libcuda: &Library) -> Option<Finding> {
     Some(with_line(finding.fix(take_off(case, libcuda.folder)), libcuda))
 }
 
-/// CUDA reads the list up to its first entry that names no card.
 fn hidden(case: &Case) -> Option<Finding> {
     let value = case.env("CUDA_VISIBLE_DEVICES").filter(|_| !case.works)?;
-    let first = value.split(',').next()?.trim();
+    // Pasted text may hold a placeholder such as `gpu_id` in place of the value.
+    let is_placeholder = case.capture.is_none()
+        && pattern!(r"\A *[^-,\d ]").is_in(value)
+        && !pattern!(r"(?i)\A(none|nodevfiles|void|all)(,|\z)").is_in(value);
+    if is_placeholder {
+        return None;
+    }
+    let finding = variables::judge("CUDA_VISIBLE_DEVICES", value).or_else(|| past_the_last_card(case, value))?;
+    Some(case.showing(finding, pattern!("CUDA_VISIBLE_DEVICES")))
+}
+
+fn past_the_last_card(case: &Case, value: &str) -> Option<Finding> {
+    let index: usize = value.split(',').next()?.trim().parse().ok()?;
     let captured = case.capture.as_ref().map(|it| it.lines("gpus").filter(|row| row.contains("MiB")).count());
     let has_one = pattern!(
         r"(?i)\b(only|just|have|has|with|on) (have )?(a )?(one|1|single)[ -](nvidia )?(gpu|card)|只有一[张块个]|单卡"
     );
     let count = captured.filter(|count| *count > 0).or(case.seen.gpu_count);
     let count = count.or_else(|| (has_one.is_in(case.text) && signs::of_no_gpu().is_in(case.text)).then_some(1));
-    let is_word =
-        case.capture.is_some() || ["none", "nodevfiles", "void", "all"].contains(&first.to_lowercase().as_str());
-    let (severity, why) = match (first.parse::<i64>(), count) {
-        _ if first.is_empty() => (Severity::Error, "is empty, which hides every card".into()),
-        (Ok(..=-1), _) => (Severity::Error, format!("is {value}, which hides every card")),
-        (Ok(index), Some(count)) if index >= count as i64 => {
-            (Severity::Error, format!("is {value}, but the last card is number {}", count.saturating_sub(1)))
+    let stated = format!("CUDA_VISIBLE_DEVICES is {value}");
+    match count {
+        Some(count) if index >= count => {
+            let message = format!("{stated}, but the last card is number {}", count.saturating_sub(1));
+            Some(Finding::error(Cause::GpuHidden, message))
         }
-        (Ok(index @ 1..), None) if case.capture.is_some() => {
-            (Severity::Warning, format!("is {value}, which hides every card of a machine with {index} or fewer"))
+        None if index > 0 && case.capture.is_some() => {
+            let message = format!("{stated}, which hides every card of a machine with {index} or fewer");
+            Some(Finding::warning(Cause::GpuHidden, message))
         }
-        (Err(_), _) if is_word && !first.starts_with("GPU-") && !first.starts_with("MIG-") => {
-            (Severity::Error, format!("is {value}, which names no card"))
-        }
-        _ => return None,
-    };
-    let finding = Finding::new(severity, Cause::GpuHidden, format!("CUDA_VISIBLE_DEVICES {why}"));
-    Some(case.showing(finding, pattern!("CUDA_VISIBLE_DEVICES")))
+        _ => None,
+    }
 }
 
 fn shadowed(case: &Case, libraries: &[Library]) -> Vec<Finding> {

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Aim, Draft, Found, python};
-use crate::check;
+use crate::check::{self, variables::CudaFolder};
 use crate::facts::{Arch, Distro, Framework, ToolkitRelease};
 use crate::observe::{Observed, ObservedToolkit, Os};
 use crate::recipe::{Profile, Route};
@@ -136,7 +136,7 @@ fn cuda(found: &Found, os: &Distro, draft: &mut Draft) -> Profile {
         cuda["tools"] = tools.into();
     }
     let loads_compat = found.capture.is_some_and(|it| it.libraries().iter().any(|it| it.real.contains("/compat/")))
-        || seen.env.get("LD_LIBRARY_PATH").is_some_and(|path| path.contains("/compat"));
+        || seen.env.get("LD_LIBRARY_PATH").is_some_and(|path| CudaFolder::Compat.is_named_in(path));
     if loads_compat && draft.aim == Aim::Faithful {
         cuda["compat"] = true.into();
     }
