@@ -74,6 +74,12 @@ pub fn cudnn(recipe: &Recipe, toolkit: &Toolkit, findings: &mut Vec<Finding>) ->
         Route::Redist | Route::Runfile => CudnnRoute::Redist,
         Route::Base => CudnnRoute::Base,
     });
+    let first = CudnnRelease::first_with_archives();
+    if matches!(from, CudnnRoute::Redist | CudnnRoute::Wheels) && wanted.file.is_none() && version.is_below(&first) {
+        let message = format!("`from: {from}` starts at cuDNN {first}, after {version}");
+        let finding = Finding::error(Cause::CudaUnavailable, message).fix("give its archive as `cudnn.file`");
+        findings.push(finding.at(recipe.place("cudnn")));
+    }
     let below = dropped_from.into_iter().chain(needs_eighth.map(|_| ninth)).min();
     Some(ChosenCudnn {
         wanted: wanted.version.clone(),

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use crate::facts::{Arch, CodeArch, ForwardCompatibility, Gpu, Sm, ToolkitRelease};
+use crate::facts::{Arch, CodeArch, ForwardCompatibility, Gpu, ServerCuda, Sm, ToolkitRelease};
 use crate::recipe::{Recipe, Target};
 use crate::report::{Cause, Finding, Severity};
 use crate::version::{CudaVersion, DriverVersion};
@@ -72,13 +72,45 @@ pub fn against_toolkit(recipe: &Recipe, cuda: &CudaVersion) -> Vec<Finding> {
     let name = Named(cuda);
     each(recipe, |target| {
         let driver = floor(Setting::of(recipe), target, &name, cuda).or_else(|| own_code(recipe, target, cuda));
-        driver.into_iter().chain(target.gpu.as_ref().and_then(|gpu| card(gpu, cuda))).collect()
+        let card = target.gpu.as_ref().and_then(|gpu| jetson(recipe, gpu, cuda).or_else(|| card(gpu, cuda)));
+        driver.into_iter().chain(card).collect()
     })
+}
+
+/// A base such as NVIDIA's l4t-jetpack brings the board's own CUDA, so only what cudabox installs is judged.
+fn jetson(recipe: &Recipe, gpu: &Gpu, cuda: &CudaVersion) -> Option<Finding> {
+    const ON_JETPACK: &str = "name an image of JetPack as `base`, with `arch: arm64` and `cuda: {from: base}`";
+    if recipe.has_cuda_from_base() {
+        return None;
+    }
+    let cause = Cause::ArchMismatch;
+    match gpu.server_cuda() {
+        ServerCuda::Always => None,
+        ServerCuda::Never => {
+            let message = format!("{gpu} runs only JetPack's builds of CUDA, and cudabox installs those for servers");
+            Some(Finding::error(cause, message).fix(ON_JETPACK))
+        }
+        ServerCuda::Since { cuda: first, jetpack } if cuda.is_below(&first) || recipe.arch != Arch::Arm64 => {
+            let message = format!(
+                "{gpu} runs JetPack's builds of CUDA, and of those for servers only {first} or newer on arm64, not {} on {}",
+                cuda.series(),
+                recipe.arch
+            );
+            let fix =
+                format!("for JetPack {jetpack}, use CUDA {first} with `arch: arm64`; for an older one, {ON_JETPACK}");
+            Some(Finding::error(cause, message).fix(fix))
+        }
+        ServerCuda::Since { jetpack, .. } => {
+            let message = format!("{gpu} runs this image only under JetPack {jetpack} or newer");
+            Some(Finding::warning(cause, message).fix(format!("for an older one, {ON_JETPACK}")))
+        }
+    }
 }
 
 /// Whether every driver is new enough for `cuda`, and every card.
 pub fn can_run(recipe: &Recipe, cuda: &CudaVersion) -> bool {
     oldest_card(cuda).is_none_or(|oldest| recipe.cards().all(|gpu| gpu.sm >= oldest))
+        && !recipe.cards().filter_map(|gpu| jetson(recipe, gpu, cuda)).any(|finding| finding.is_error())
         && recipe.targets.iter().all(|target| driver_runs(Setting::of(recipe), target, cuda))
 }
 

@@ -70,6 +70,7 @@ pub fn judge(recipe: &Recipe, position: usize, candidate: &Candidate) -> (Toolki
         }
         Some(true) => {}
     }
+    findings.extend(runfile(recipe, &toolkit));
     if recipe.cuda.profile.has_nvcc() {
         if toolkit.from == Route::Wheels && toolkit.version.major() < 13 {
             let message = format!(
@@ -84,10 +85,7 @@ pub fn judge(recipe: &Recipe, position: usize, candidate: &Candidate) -> (Toolki
     }
     if position == 0 {
         findings.extend(recipe.cuda.tools.iter().filter_map(|tool| self::tool(recipe, &toolkit, *tool)));
-        if recipe.cuda.compat && matches!(toolkit.from, Route::Wheels | Route::Distro | Route::Runfile | Route::Base) {
-            let message = format!("`from: {}` has no cuda-compat", toolkit.from);
-            findings.push(Finding::error(Cause::CudaUnavailable, message).at(recipe.place("cuda.compat")));
-        }
+        findings.extend(compat(recipe, &toolkit));
     }
     findings.iter_mut().filter(|it| it.place.is_none()).for_each(|finding| finding.place = place(recipe, position));
     (toolkit, findings)
@@ -156,8 +154,34 @@ fn source(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
         Route::Wheels if series < CudaVersion::new(&[11, 8]) => {
             Some(finding(true, format!("NVIDIA's `cuda-toolkit` wheel starts at CUDA 11.8, after {series}")))
         }
+        Route::Redist if toolkit.version.is_below(&ToolkitRelease::first_with_archives()) => {
+            let first = ToolkitRelease::first_with_archives();
+            let message = format!("NVIDIA's archives start at CUDA {first}, after {}", toolkit.version);
+            Some(Finding::error(Cause::CudaUnavailable, message).fix("take it `from: runfile`"))
+        }
         _ => None,
     }
+}
+
+fn runfile(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
+    if toolkit.from != Route::Runfile || recipe.os.libxml2_abi == 2 {
+        return None;
+    }
+    let message = format!("the installer in NVIDIA's runfile needs libxml2.so.2, which {} lacks", recipe.os);
+    Some(Finding::error(Cause::CudaUnavailable, message))
+}
+
+fn compat(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
+    if !recipe.cuda.compat {
+        return None;
+    }
+    let message = match toolkit.from {
+        Route::Nvidia | Route::LocalDeb => return None,
+        Route::Redist if ToolkitRelease::has_compat_archive(&toolkit.version) => return None,
+        Route::Redist => format!("`from: redist` has no cuda-compat for CUDA {}", toolkit.version.series()),
+        from => format!("`from: {from}` has no cuda-compat"),
+    };
+    Some(Finding::error(Cause::CudaUnavailable, message).at(recipe.place("cuda.compat")))
 }
 
 fn glibc(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {

@@ -61,6 +61,8 @@ pub struct Distro {
     pub gcc_available: Vec<GccVersion>,
     pub python_default: PythonVersion,
     pub glibc: GlibcVersion,
+    /// The N of its `libxml2.so.N`.
+    pub libxml2_abi: u32,
     pub nvidia_repo: String,
     pub key_file: String,
     pub key_fingerprint: String,

@@ -20,6 +20,20 @@ pub struct Gpu {
     pub last_cuda: Option<CudaVersion>,
     #[serde(deserialize_with = "open")]
     pub last_driver_branch: Option<DriverVersion>,
+    /// The products that hold it, split by ` | `.
+    pub other_names: String,
+}
+
+/// Which builds of CUDA a card runs. Jetson boards long had their own, in JetPack, and cudabox installs the servers'.
+#[derive(Clone, Debug, PartialEq)]
+pub enum ServerCuda {
+    Always,
+    /// From this release on, and on a board that has this JetPack.
+    Since {
+        cuda: CudaVersion,
+        jetpack: &'static str,
+    },
+    Never,
 }
 
 /// Whether a card lets `cuda-compat` stand in for a newer driver.
@@ -46,6 +60,7 @@ impl Gpu {
             first_cuda: like.clone().map(|gpu| gpu.first_cuda.clone()).min().flatten(),
             last_cuda: like.clone().map(|gpu| gpu.last_cuda.clone()).max().flatten(),
             last_driver_branch: like.map(|gpu| gpu.last_driver_branch.clone()).max().flatten(),
+            other_names: String::new(),
         }
     }
 
@@ -58,15 +73,23 @@ impl Gpu {
         if let Some((gpu, _)) = cards().find(|(_, own)| **own == wanted) {
             return vec![gpu];
         }
+        if let Some(gpu) = Self::all().iter().find(|gpu| gpu.products().any(|product| words(product) == wanted)) {
+            return vec![gpu];
+        }
         let mut found: Vec<_> =
             cards().filter(|(_, own)| !wanted.is_empty() && wanted.iter().all(|word| own.contains(word))).collect();
         found.sort_by_key(|(_, own)| own.len());
         found.into_iter().map(|(gpu, _)| gpu).collect()
     }
 
-    /// Whether every word of `text` is in its name.
+    fn products(&self) -> impl Iterator<Item = &str> {
+        self.other_names.split_terminator(" | ")
+    }
+
+    /// Whether every word of `text` is in its names.
     pub fn has_in_name(&self, text: &str) -> bool {
-        let (own, wanted) = (words(&self.name), words(text));
+        let own = words(&format!("{} {}", self.name, self.other_names));
+        let wanted = words(text);
         match wanted.is_empty() {
             true => self.name.to_lowercase().contains(&text.to_lowercase()),
             false => wanted.iter().all(|word| own.contains(word)),
@@ -80,6 +103,15 @@ impl Gpu {
     /// Whether it comes only on a board with an Arm processor.
     pub fn needs_arm(&self) -> bool {
         ["GH200", "GB10", "GB200", "GB300", "Jetson"].iter().any(|family| self.short_name().starts_with(family))
+    }
+
+    /// Only Jetson boards have these capabilities: Nano and TX1, TX2, Xavier, and Orin.
+    pub fn server_cuda(&self) -> ServerCuda {
+        match self.sm {
+            Sm(53 | 62 | 72) => ServerCuda::Never,
+            Sm(87) => ServerCuda::Since { cuda: CudaVersion::new(&[13, 2]), jetpack: "7.2" },
+            _ => ServerCuda::Always,
+        }
     }
 
     pub fn forward_compatibility(&self) -> ForwardCompatibility {

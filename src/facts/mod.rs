@@ -18,7 +18,7 @@ use serde::de::{Deserialize, DeserializeOwned, Deserializer, Error};
 pub use capability::{CodeArch, CompiledCode, Sm, Support};
 pub use distro::{Arch, Distro, Family};
 pub use framework::{Framework, FrameworkBuild, TORCH_FAMILY, series_of};
-pub use gpu::{ForwardCompatibility, Gpu};
+pub use gpu::{ForwardCompatibility, Gpu, ServerCuda};
 pub use toolkit::{CudnnRelease, ToolkitRelease};
 
 fn load<Row: DeserializeOwned>(table: &str) -> Vec<Row> {

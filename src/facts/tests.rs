@@ -125,7 +125,8 @@ fn builds_are_sorted_and_name_real_toolkits() {
 fn cards_are_found_by_their_everyday_names() {
     let names = [("RTX 4090", 89), ("rtx4090", 89), ("4090", 89), ("A100", 80), ("h100", 90), ("T4", 75), ("L4", 89)];
     let more = [("B200", 100), ("V100", 70), ("1080 Ti", 61), ("gtx1080ti", 61), ("A6000", 86), ("sm_120", 120)];
-    for (name, sm) in names.into_iter().chain(more) {
+    let products = [("DGX Spark", 121), ("NVIDIA Jetson AGX Orin", 87), ("jetson orin nano", 87), ("Orin", 87)];
+    for (name, sm) in names.into_iter().chain(more).chain(products) {
         let gpu = card(name).unwrap();
         assert_eq!(gpu.sm, Sm(sm), "{name}");
         // Fixes and `init` write the name back.

@@ -58,6 +58,16 @@ impl ToolkitRelease {
         Self::all().chunk_by(|a, b| a.cuda.parts()[..2] == b.cuda.parts()[..2]).rev().filter_map(<[_]>::last)
     }
 
+    /// NVIDIA's manifests of archives start with this release.
+    pub fn first_with_archives() -> CudaVersion {
+        CudaVersion::new(&[11, 4, 2])
+    }
+
+    /// Earlier manifests have `cuda_compat` for Jetson boards alone, and from 13.4 it is published with the drivers.
+    pub fn has_compat_archive(version: &CudaVersion) -> bool {
+        version.major() == 13 && (1..=3).contains(&version.minor())
+    }
+
     pub fn accepts(&self, gcc: &GccVersion) -> bool {
         (&self.gcc_min..=&self.gcc_max).contains(&gcc)
     }
@@ -76,6 +86,11 @@ impl CudnnRelease {
     pub fn all() -> &'static [Self] {
         static ROWS: LazyLock<Vec<CudnnRelease>> = LazyLock::new(|| load(include_str!("tables/cudnn.csv")));
         &ROWS
+    }
+
+    /// NVIDIA's manifests of archives start with this series, and so do its wheels.
+    pub fn first_with_archives() -> CudnnVersion {
+        CudnnVersion::new(&[8, 5])
     }
 
     pub fn runs_on(&self, card: Sm) -> bool {

@@ -273,8 +273,8 @@ impl<'a> Wishes<'a> {
         let home = &self.home;
         let platform = if self.stack.arch == Arch::Arm64 { "linux_sbsa" } else { "linux" };
         part.files = Some(Files::One(self.installer(format!("cuda_{}_{platform}.run", self.installer_versions('_')))));
-        // The installer of CUDA 12 and earlier is linked against it.
-        part.needs((self.toolkit.version.major() < 13).then_some("libxml2"));
+        // The installer is linked against it.
+        part.needs(["libxml2"]);
         part.after.extend([
             // `--override` skips its test of the default gcc, which is not the one that nvcc will use.
             format!("sh {FILES}/* --silent --toolkit --toolkitpath={home} --no-man-page --override"),

@@ -140,7 +140,10 @@ pub(super) fn archives(manifest: &Value, redist: &Redist, release: &str, layer: 
     let mut files = Vec::new();
     for component in redist.required.iter().chain(&redist.optional) {
         let platform = &manifest[component][&redist.platform];
-        let entry = platform.get(format!("cuda{}", redist.cuda_major)).unwrap_or(platform);
+        // cuDNN has a build for each CUDA major, and cuda-compat one for its release's series.
+        let series = release.rsplit_once('.').map_or(release, |(series, _)| series);
+        let variants = [format!("cuda{}", redist.cuda_major), format!("cuda{series}")];
+        let entry = variants.iter().find_map(|variant| platform.get(variant)).unwrap_or(platform);
         let fields = || {
             let blob =
                 Blob { size: entry["size"].as_str()?.parse().ok()?, sha256: entry["sha256"].as_str()?.parse().ok()? };
@@ -167,4 +170,25 @@ pub(super) fn archives(manifest: &Value, redist: &Redist, release: &str, layer: 
     files.sort_by(|a, b| a.name.cmp(&b.name));
     files.dedup();
     Ok(files)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_component_is_found_under_its_series() {
+        let entry = serde_json::json!({"relative_path": "a/compat.tar.xz", "size": "1", "sha256": "0".repeat(64)});
+        let manifest = serde_json::json!({"cuda_compat": {"linux-x86_64": {"cuda13.1": entry}}});
+        let redist = Redist {
+            product: "cuda",
+            releases: Vec::new(),
+            platform: "linux-x86_64".into(),
+            cuda_major: 13,
+            required: vec!["cuda_compat"],
+            optional: Vec::new(),
+        };
+        assert_eq!(archives(&manifest, &redist, "13.1.1", "cuda").unwrap()[0].name.to_string(), "compat.tar.xz");
+        assert!(archives(&manifest, &redist, "13.2.0", "cuda").is_err());
+    }
 }

@@ -147,3 +147,57 @@ fn cudnn_comes_from_the_users_own_file() {
     write(&project.path("page.deb"), "<html>Sign in</html>");
     build("page.deb").exits(2).says("not a usable .deb");
 }
+
+#[test]
+fn the_runfile_of_cuda_13_gets_libxml2() {
+    let project = Project::new("cuda: {version: 13.0.2, from: runfile, profile: runtime}");
+    nvidia::publish(&project.server);
+    write(&project.server.root().join("cuda/13.0.2/local_installers/cuda_13.0.2_580.95.05_linux.run"), "");
+    project.run("lock").exits(0);
+    assert_eq!(project.locked("deb", "libxml2").len(), 1);
+}
+
+/// Packs the base's Python as a standalone build, with the prefix and the tools that those record.
+const PACK_STANDALONE: &str = r#"
+    cd /tmp && mkdir -p python/bin python/lib/pkgconfig python/include
+    cp /usr/bin/python3.11 python/bin/python3
+    cp -rL /usr/include/python3.11 python/include && cp -r /usr/lib/python3.11 python/lib
+    echo prefix=/install > python/lib/pkgconfig/python3.pc
+    sed -i -e "s,x86_64-linux-gnu-gcc-ar,/tools/llvm/bin/llvm-ar,g; s,x86_64-linux-gnu-gcc,clang -pthread,g" \
+        -e "s,x86_64-linux-gnu-g++,clang++ -pthread,g; s,'/usr\(['/]\),'/install\1,g" python/lib/python3.11/_sysconfigdata_*.py
+    tar -cf - python"#;
+
+const EXTENSION: &str = r#"#include <Python.h>
+extern "C" long answer(void);
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "compiled"};
+PyMODINIT_FUNC PyInit_compiled() {
+    PyObject *made = PyModule_Create(&module);
+    PyModule_AddIntConstant(made, "answer", answer());
+    return made;
+}
+"#;
+
+#[test]
+fn a_standalone_python_compiles_extensions() {
+    if lacks_docker() {
+        return;
+    }
+    let project = Project::new("");
+    let base = project.base_with("g++ python3-dev python3-venv");
+    nvidia::publish(&project.server);
+    write(&project.server.root().join("pack.sh"), PACK_STANDALONE);
+    sh(project.server.root(), &format!("mkdir python && docker run --rm -i --network=none {base} sh -e < pack.sh > python/any"));
+    // The static library needs `ar`, and the module both compilers.
+    let setup = "from setuptools import Extension, setup\n\
+        setup(name='a', libraries=[('answer', {'sources': ['answer.c']})], ext_modules=[Extension('compiled', ['module.cpp'])])";
+    write(&project.path("src/setup.py"), setup);
+    write(&project.path("src/answer.c"), "long answer(void) { return 42; }\n");
+    write(&project.path("src/module.cpp"), EXTENSION);
+    let steps = "[{copy: src, to: /src}, {run: cd /src && python setup.py build_clib build_ext --inplace}]";
+    let cuda = "{version: 12.9, profile: runtime}";
+    project.recipe(&format!("os: debian 12\nbase: {base}\ncuda: {cuda}\npython: 3.11.9\nsteps: {steps}"));
+    project.run("build --no-verify").exits(0);
+    let look = r#"cd /src && cat /opt/python/lib/pkgconfig/python3.pc
+        python -c 'import compiled, sysconfig; print(compiled.answer, *sysconfig.get_config_vars("CXX", "INCLUDEPY"))'"#;
+    assert_eq!(project.inside("", look), "prefix=/opt/python\n42 c++ -pthread /opt/python/include/python3.11\n");
+}
