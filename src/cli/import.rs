@@ -1,6 +1,7 @@
 //! `cudabox import`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::Outcome;
 use super::argument::image_named;
@@ -8,16 +9,20 @@ use super::subject::obtain;
 use crate::capture::{self, Capture};
 use crate::context::Context;
 use crate::import::dockerfile::{self, Request};
-use crate::import::{self, Aim, Embedded, Found, Imported};
+use crate::import::{self, Aim, Embedded, Found, Imported, Input, requirements};
 use crate::lock::Lock;
 use crate::observe::{self, Pasted};
+use crate::plan::Dockerignore;
 use crate::recipe::{ImageRef, Recipe};
-use crate::report::{Cause, Error, Finding, Result, Severity, Terminal};
+use crate::report::{Cause, Error, Finding, Result, Severity, Source, Terminal};
 use crate::{check, files};
+
+/// The limit of a requirements file and of a `.dockerignore`.
+const MOST_BYTES: u64 = 1 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A Dockerfile, a capture, any pasted text, `-` for stdin, or an image
+    /// A Dockerfile, a requirements file, a pyproject.toml, a capture, any pasted text, `-` for stdin, or an image
     #[arg(value_name = "FILE|IMAGE")]
     source: PathBuf,
     /// The recipe to write
@@ -26,7 +31,7 @@ pub struct Args {
     /// Write the nearest recipe that works, in place of one with the same fault
     #[arg(long)]
     fixed: bool,
-    /// Replace the recipe if it exists
+    /// Replace the recipe, and the files written beside it, if they exist
     #[arg(long)]
     force: bool,
     /// Give a Dockerfile's ARG a value
@@ -49,27 +54,46 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
     if is_named_dockerfile {
         dockerfile::refuse_too_large(args.source.metadata().map_or(0, |file| file.len()))?;
     }
-    let (text, embedded) = match image_named(&args.source).filter(|_| !is_named_dockerfile) {
-        Some(reference) => of_image(&reference, terminal).await?,
-        None => (Pasted::load(&args.source)?.text, None),
+    let mut embedded = None;
+    let pasted = match image_named(&args.source).filter(|_| !is_named_dockerfile) {
+        Some(reference) => {
+            let (text, records) = of_image(&reference, terminal).await?;
+            embedded = records;
+            Pasted { name: reference.to_string(), text, overflowed: false }
+        }
+        None => Pasted::load(&args.source)?,
     };
     let aim = if args.fixed { Aim::Fixed } else { Aim::Faithful };
-    let is_dockerfile = dockerfile::is_one(&args.source, &text);
-    let imported = if is_dockerfile {
-        let (text, target) = (&text.replace('\r', "\n"), args.target.as_deref());
-        dockerfile::import(&Request { text, out: &args.out, build_args: &args.build_arg, target }, aim)?
-    } else if args.target.is_some() || !args.build_arg.is_empty() {
+    let input = Input::of(&args.source, &pasted.text)?;
+    if input != Input::Dockerfile && (args.target.is_some() || !args.build_arg.is_empty()) {
         let message = format!("{} is not a Dockerfile", args.source.display());
         return Err(Error::input(message, "leave out --build-arg and --target"));
-    } else {
-        of_report(&text, embedded.as_ref(), aim, terminal)?
+    }
+    let own_ignore = if input == Input::Dockerfile { own_dockerignore(args, terminal)? } else { None };
+    let imported = match input {
+        Input::Dockerfile => {
+            let ignored = &Dockerignore::of_recipe(if own_ignore.is_some() { &args.source } else { &args.out })?;
+            let text = &pasted.text.replace('\r', "\n");
+            let target = args.target.as_deref();
+            dockerfile::import(&Request { text, out: &args.out, build_args: &args.build_arg, target, ignored }, aim)?
+        }
+        Input::Requirements => of_requirements(args, pasted, aim)?,
+        Input::Project => requirements::import_project(&args.source, &args.out, aim)?,
+        Input::Report => of_report(&pasted, embedded.as_ref(), aim, terminal)?,
     };
 
+    // It comes first, so that no recipe ever exists that would copy what the Dockerfile leaves out.
+    if let Some(patterns) = own_ignore {
+        let path = dockerignore_of(&args.out);
+        files::write_atomically(&path, patterns.text.as_bytes())?;
+        terminal.status("Wrote", format!("{}, a copy of {} that `copy` steps follow", path.display(), patterns.name));
+    }
     files::write_atomically(&args.out, imported.text.as_bytes())?;
     let verdict = check::check(&Recipe::load(&args.out, &[])?);
-    let as_is = if args.fixed || (is_dockerfile && verdict.is_possible()) { "" } else { " --as-is" };
-    // What `check` finds of a Dockerfile's packages has been told with its own line.
-    let has_driver = imported.notes.iter().any(|note| note.cause == Cause::DriverInImage);
+    let as_is = if args.fixed || (input != Input::Report && verdict.is_possible()) { "" } else { " --as-is" };
+    // What `check` finds of a Dockerfile's packages and variables has been told with its own line.
+    let mut told = vec![Cause::DriverInImage, Cause::GpuHidden, Cause::CudaHomeUnset];
+    told.retain(|cause| imported.notes.iter().any(|note| note.cause == *cause));
     imported.notes.into_iter().for_each(|note| terminal.tell(note));
     // The image's lock keeps every package that the recipe still allows.
     let lock_path = Lock::path_for(&args.out);
@@ -78,7 +102,7 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
         files::write_atomically(&lock_path, lock.to_text().as_bytes())?;
         terminal.status("Wrote", lock_path.display().to_string());
     }
-    let is_news = |it: &Finding| it.severity <= Severity::Warning && !(has_driver && it.cause == Cause::DriverInImage);
+    let is_news = |it: &Finding| it.severity <= Severity::Warning && !told.contains(&it.cause);
     for finding in verdict.findings.into_iter().filter(is_news) {
         terminal.tell(Finding { severity: Severity::Warning, ..finding });
     }
@@ -88,7 +112,46 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
     Ok(Outcome::default().with("recipe", name).with("stack", verdict.stack.as_map()))
 }
 
-fn of_report(text: &str, embedded: Option<&Embedded>, aim: Aim, terminal: &Terminal) -> Result<Imported> {
+fn dockerignore_of(file: &Path) -> PathBuf {
+    file.with_added_extension("dockerignore")
+}
+
+/// The Dockerfile's own `NAME.dockerignore`, which Docker reads in place of the folder's `.dockerignore`.
+fn own_dockerignore(args: &Args, terminal: &Terminal) -> Result<Option<Arc<Source>>> {
+    let from = dockerignore_of(&args.source);
+    let to = dockerignore_of(&args.out);
+    if !from.exists() {
+        if to.exists() {
+            let message = format!("`copy` steps follow {}, where the Dockerfile follows .dockerignore", to.display());
+            terminal.tell(Finding::warning(Cause::NotCarried, message).fix("remove it, unless that is what you want"));
+        }
+        return Ok(None);
+    }
+    let patterns = files::read_source(&from, MOST_BYTES)?;
+    if !files::read_source(&to, MOST_BYTES).is_ok_and(|present| present.text == patterns.text) {
+        files::refuse_to_overwrite(&to, args.force)?;
+    }
+    Ok(Some(patterns))
+}
+
+fn of_requirements(args: &Args, pasted: Pasted, aim: Aim) -> Result<Imported> {
+    if args.source.is_file() {
+        let source = files::read_source(&args.source, MOST_BYTES)?;
+        return requirements::import(&source, Some(&args.source), &args.out, aim);
+    }
+    if !pasted.is_whole() {
+        return Err(Error::input("these requirements are too long for a pipe", "save them in a file, and import that"));
+    }
+    let source = Source { name: pasted.name, text: pasted.text.replace('\r', "\n") };
+    requirements::import(&Arc::new(source), None, &args.out, aim)
+}
+
+fn of_report(pasted: &Pasted, embedded: Option<&Embedded>, aim: Aim, terminal: &Terminal) -> Result<Imported> {
+    let text = &pasted.text;
+    if !pasted.is_whole() {
+        let message = format!("{} is so long that its middle was only searched for CUDA's messages", pasted.name);
+        terminal.tell(Finding::warning(Cause::NotCarried, message).fix("pass only the part about the setup"));
+    }
     let capture = Capture::find(text)?;
     if capture.as_ref().is_some_and(|capture| !capture.is_whole()) {
         let warning =

@@ -203,7 +203,10 @@ fn dockerfiles() {
         [texts("tests/fixtures/dockerfiles", "Dockerfile"), texts("benches/peers", "Dockerfile")].concat(),
         |text| {
             let aim = if text.len() % 4 == 0 { Aim::Fixed } else { Aim::Faithful };
-            match dockerfile::import(&dockerfile::Request { text, out, build_args: &[], target: None }, aim) {
+            match dockerfile::import(
+                &dockerfile::Request { text, out, build_args: &[], target: None, ignored: &Default::default() },
+                aim,
+            ) {
                 Ok(imported) => {
                     std::fs::write(out, &imported.text).unwrap();
                     Recipe::load(out, &[])

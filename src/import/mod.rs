@@ -2,22 +2,32 @@
 //!
 //! What was found is data. A value reaches the recipe only as a parsed version or after matching a strict pattern.
 
+mod credentials;
 pub mod dockerfile;
 mod embedded;
+mod input;
 mod paths;
 mod python;
+pub mod requirements;
 mod stack;
+#[cfg(test)]
+mod tests;
 mod text;
+
+use std::io::Write;
+use std::path::Path;
 
 use serde_json::{Map, Value};
 
 pub use embedded::Embedded;
+pub use input::Input;
 
 use crate::capture::Capture;
 use crate::check;
+use crate::files;
 use crate::observe::Observed;
 use crate::recipe::Recipe;
-use crate::report::{Cause, Error, Finding, Result};
+use crate::report::{Cause, Error, Finding, IoContext, Result};
 
 pub struct Found<'a> {
     pub seen: &'a Observed,
@@ -55,6 +65,7 @@ pub fn import(found: &Found, aim: Aim) -> Result<Imported> {
             python::describe(found, &mut draft);
         }
     }
+    draft.leave_out_credentials();
     stack::make_room_for_frameworks(found, &mut draft)?;
     paths::describe(found, &mut draft)?;
     if aim == Aim::Fixed {
@@ -67,6 +78,13 @@ pub fn import(found: &Found, aim: Aim) -> Result<Imported> {
     // What is written can be read.
     Recipe::from_text("the imported recipe", &text)?;
     Ok(Imported { text, notes: draft.notes })
+}
+
+/// Reads a recipe as if it were at `out`, where it finds its requirements files and its project.
+fn beside(out: &Path, text: &str) -> Result<Recipe> {
+    let mut file = files::unfinished(out).or_cannot("write beside", out)?;
+    file.write_all(text.as_bytes()).or_cannot("write beside", out)?;
+    Recipe::load(file.path(), &[])
 }
 
 impl Draft {

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::{Aim, Draft, Found, stack};
 use crate::capture::Library;
+use crate::check::variables::CudaFolder;
 use crate::check::{self, Stack};
 use crate::install;
 use crate::observe::pattern;
@@ -174,6 +175,7 @@ impl Paths<'_> {
             ("CUDAARCHS" | "TORCH_CUDA_ARCH_LIST", _) if self.found.embedded.is_some_and(|it| it.sets_archs()) => {
                 return;
             }
+            ("LD_LIBRARY_PATH", _) if self.draft.aim == Aim::Fixed => return self.mend_library_path(value),
             ("LD_LIBRARY_PATH" | "LIBRARY_PATH" | "CPATH", _) => Some(self.folders(name, value)),
             ("CUDA_HOME" | "CUDA_PATH" | "CUDA_ROOT", _) => (value.is_empty() || is_path(value)).then(|| value.into()),
             ("CUDACXX", _) => (is_path(value) && value.ends_with("/bin/nvcc")).then(|| value.into()),
@@ -220,6 +222,24 @@ impl Paths<'_> {
                 known.into_iter().for_each(|gcc| self.draft.push("apt", format!("g++-{gcc}").into()));
                 self.export(name, &value);
             }
+        }
+    }
+
+    /// Leaves out CUDA's folders, and those in which the capture found one of CUDA's libraries.
+    fn mend_library_path(&mut self, value: &str) {
+        const NAME: &str = "LD_LIBRARY_PATH";
+        let libraries = self.found.capture.map(|capture| capture.libraries()).unwrap_or_default();
+        let does_harm = |folder: &&str| {
+            let holds_library = libraries.iter().any(|library| library.folder == folder.trim_end_matches('/'));
+            is_path(folder) && (holds_library || CudaFolder::of(folder).is_some())
+        };
+        let mut folders: Vec<_> = value.split(':').collect();
+        for folder in folders.extract_if(.., |folder| does_harm(&*folder)) {
+            self.draft.changed(format!("{folder} is left out of {NAME}"));
+        }
+        match self.folders(NAME, &folders.join(":")).as_str() {
+            "" => self.unset(NAME),
+            rest => self.export(NAME, rest),
         }
     }
 

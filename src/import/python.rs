@@ -44,7 +44,9 @@ fn brings(framework: Framework, name: &str) -> bool {
 /// conda also installs C libraries and tools, so only what is known to be a wheel too is taken for one.
 fn has_wheel(name: &str, build: &str) -> bool {
     let is_python = build.contains("py")
-        && !pattern!(r"^(conda|mamba|libmamba|anaconda|mkl|pytorch-(cuda|mutex)|python$|_)").is_in(name);
+        && !pattern!(r"^(conda|mamba|anaconda|mkl|pytorch-(cuda|mutex)|python$|_)").is_in(name)
+        // These are conda's ways to name a library and its bindings. On an index, such a name may be anyone's.
+        && (name == "librosa" || !pattern!(r"^(lib|py-)|-python$").is_in(name));
     framework_of(name).is_some() || (is_python && !name.ends_with("-base"))
 }
 
@@ -58,6 +60,7 @@ pub fn describe(found: &Found, draft: &mut Draft) {
     let mut from_conda = 0;
     for (name, package) in &seen.python_packages {
         if INSTALLERS.contains(&name.as_str()) || present.iter().any(|framework| brings(*framework, name)) {
+            left_out.entry("the versions of packages that Python or a framework brings").or_default().push(name);
             continue;
         }
         let is_name = pattern!(r"\A[a-z0-9]([a-z0-9-]{0,98}[a-z0-9])?\z").is_in(name);
@@ -67,7 +70,14 @@ pub fn describe(found: &Found, draft: &mut Draft) {
         };
         let conda = package.conda_build.as_deref().filter(|build| !build.starts_with("pypi"));
         let why = match (framework_of(name), marks.get(name).copied().flatten()) {
+            _ if name == "tensorflow-cpu" && draft.aim == Aim::Faithful => {
+                pip.push(format!("{name}=={}", version.without_local()));
+                continue;
+            }
             (Some(framework), mark) => {
+                if name == "tensorflow-cpu" {
+                    draft.changed("TensorFlow's build for the GPU replaces tensorflow-cpu");
+                }
                 if matches!(mark, Some("editable" | "local")) {
                     draft.guessed(format!("the published {framework} stands in for a local build"));
                 }
@@ -88,6 +98,9 @@ pub fn describe(found: &Found, draft: &mut Draft) {
             }
         };
         left_out.entry(why).or_default().push(name);
+    }
+    for requirement in &seen.requirements {
+        left_out.entry("the ranges, extras, conditions or addresses that are asked of").or_default().push(requirement);
     }
     for (why, names) in left_out {
         draft.not_carried(format!("{why}: {}", some_of(&names)));
@@ -160,6 +173,9 @@ fn wanted(
         }
         Framework::Jax => {
             let plugin = ["cuda12", "cuda13"].into_iter().find(|it| packages.contains_key(&format!("jax-{it}-plugin")));
+            if plugin.is_none() && !packages.get("jaxlib").is_some_and(|jaxlib| jaxlib.version.contains("cuda")) {
+                draft.guessed("jax gets its CUDA plugin, although none was seen");
+            }
             let has_wheels = packages.keys().any(|name| name.starts_with("nvidia-cudnn"));
             plugin.map(|plugin| if has_wheels || found.capture.is_none() { plugin } else { "local" }.to_owned())
         }
@@ -198,7 +214,7 @@ pub fn unpin(draft: &mut Draft) {
 }
 
 fn some_of(names: &[&str]) -> String {
-    const SHOWN: usize = 8;
+    const SHOWN: usize = 200;
     let rest = (names.len() > SHOWN).then(|| format!("{} more", names.len() - SHOWN));
     listed(names.iter().take(SHOWN).map(|name| format!("{name:.60}")).chain(rest), "and")
 }

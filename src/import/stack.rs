@@ -95,8 +95,8 @@ fn cuda(found: &Found, os: &Distro, draft: &mut Draft) -> Profile {
         let version = seen.torch_cuda.as_ref().map(CudaVersion::series);
         let mut cuda =
             json!({"version": version.as_ref().map_or("auto".into(), ToString::to_string), "profile": "runtime"});
-        if version.is_some_and(|version| !os.has_packages_of(&version)) {
-            cuda["from"] = "redist".into();
+        if let Some(version) = version.filter(|version| !os.has_packages_of(version)) {
+            cuda["from"] = route_without_packages(&version).to_string().into();
         }
         draft.guessed("no toolkit was seen, but a recipe needs one: it has CUDA's libraries and no nvcc");
         draft.set("cuda", cuda);
@@ -120,7 +120,7 @@ fn cuda(found: &Found, os: &Distro, draft: &mut Draft) -> Profile {
     let mut entries = Vec::new();
     for toolkit in &toolkits {
         let (version, from) = (release(seen, toolkit), route(seen, os, toolkit, holds(toolkit).contains(&"unpacked")));
-        if matches!(from, Route::Redist | Route::Wheels) {
+        if matches!(from, Route::Redist | Route::Runfile | Route::Wheels) {
             draft.guessed(format!("CUDA {} comes `from: {from}`", version.series()));
         }
         entries.push(match from {
@@ -167,8 +167,13 @@ fn route(seen: &Observed, os: &Distro, toolkit: &ObservedToolkit, is_unpacked: b
         // Before CUDA 13, wheels have no nvcc.
         _ if is_unpacked && (toolkit.version.major() >= 13 || !toolkit.has_nvcc) => Route::Wheels,
         _ if !is_unpacked && os.has_packages_of(&toolkit.version) => Route::Nvidia,
-        _ => Route::Redist,
+        _ => route_without_packages(&toolkit.version),
     }
+}
+
+/// The route for a CUDA of which NVIDIA's repository has no packages.
+pub fn route_without_packages(cuda: &CudaVersion) -> Route {
+    if cuda.is_below(&ToolkitRelease::first_with_archives()) { Route::Runfile } else { Route::Redist }
 }
 
 pub fn libraries(seen: &Observed, draft: &mut Draft) {

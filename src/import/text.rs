@@ -38,8 +38,15 @@ pub fn commented(draft: &Draft) -> String {
     format!("{}\n{}", header(head, draft), mapping(&draft.keys, "", true))
 }
 
-pub fn of_dockerfile(draft: &Draft) -> String {
-    format!("{}\n{}", header("the recipe of a Dockerfile, whose lines the notes refer to.", draft), keys(&draft.keys))
+/// `kind` is as in "a Dockerfile".
+pub fn of_file(kind: &str, draft: &Draft) -> String {
+    let head = format!("the recipe of {kind}, whose lines the notes refer to.");
+    format!("{}\n{}", header(&head, draft), keys(&draft.keys))
+}
+
+/// The smallest recipe that has this key, for asking the recipe's parser whether it takes the value.
+pub fn trial(key: &str, value: &Value) -> String {
+    format!("os: debian 12\ncuda: auto\n{key}: {}\n", flow(value))
 }
 
 fn header(head: &str, draft: &Draft) -> String {

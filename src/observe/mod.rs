@@ -11,7 +11,7 @@ mod pattern;
 mod system;
 mod variables;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use mentions::Mentions;
 pub use pasted::{Pasted, tidy};
@@ -50,6 +50,8 @@ pub struct Observed {
     pub python: Option<PythonVersion>,
     /// By normalised name.
     pub python_packages: BTreeMap<String, PythonPackage>,
+    /// The packages of which a line asks for more than one exact version says, as in `flax>=0.9` or `fsspec[s3]`.
+    pub requirements: BTreeSet<String>,
     /// The CUDA that torch was built for.
     pub torch_cuda: Option<CudaVersion>,
     /// Debian packages and their versions.

@@ -45,6 +45,11 @@ fn lists(text: &str, observed: &mut Observed) {
             }
         }
     }
+    let asked = pattern!(
+        r"^[ \t]*([A-Za-z][\w.-]*)(?:\[[\w, -]+\](?:[<>~!=]=?\d\S*)?|(?:[<>~!]=|[<>])\d\S*|==\d\S* ?;.*| @ \S+://\S+)$",
+        r"^[ \t]*(?:-e )?git\+\S+#egg=([\w.-]+)"
+    );
+    observed.requirements.extend(asked.values(text).map(String::from));
     for shown in pattern!(r"^Name: (\S+)\n+Version: (\d\S*)").groups(text) {
         add(observed, shown[0], shown[1], None);
     }

@@ -44,6 +44,12 @@ impl Pasted {
         Self::from_reader(&name, file)
     }
 
+    /// Whether it is so short that no line can have been passed over.
+    pub fn is_whole(&self) -> bool {
+        // The limit counts line ends as they were read, and a CRLF has lost a byte since.
+        self.text.len() + self.text.lines().count() < START
+    }
+
     /// UTF-8, or UTF-16 with a byte-order mark. Stray bytes become U+FFFD.
     pub fn from_reader(name: &str, source: impl Read) -> Result<Self> {
         let mut source = source.take(LIMIT + 1);

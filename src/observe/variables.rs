@@ -1,6 +1,7 @@
 //! Environment variables, from `env`, `export`, `set`, `echo`, a command's prefix, Python and frameworks' logs.
 
 use super::{Observed, pattern};
+use crate::credentials;
 
 pub fn read(text: &str, observed: &mut Observed) {
     let forms = [
@@ -19,7 +20,11 @@ pub fn read(text: &str, observed: &mut Observed) {
         let [name, value] = groups[..] else { continue };
         let value = value.trim_matches(['"', '\'']);
         // A prompt after `echo` means that it printed nothing.
-        if matters(name) && value != "N/A" && !value.ends_with(['$', '#', '>']) {
+        if matters(name)
+            && !credentials::in_variable(name, value)
+            && value != "N/A"
+            && !value.ends_with(['$', '#', '>'])
+        {
             observed.env.insert(name.into(), value.into());
         }
     }

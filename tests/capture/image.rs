@@ -6,6 +6,8 @@ use crate::support::{BASICS, Folder, assert_has, assert_lacks, on_path, printed}
 
 const RECIPE: &str = include_str!("../fixtures/formats/lock-1/cudabox.yaml");
 const LOCK: &str = include_str!("../fixtures/formats/lock-1/cudabox.yaml.lock");
+const SECRETS: &str =
+    "env: {HF_TOKEN: hunter2, MODE: fast}\nimage: {labels: {from: 'https://me:hunter2@example.com'}}\n";
 
 #[test]
 fn an_image_gives_its_recipe_its_lock_and_what_was_changed_since() {
@@ -14,7 +16,7 @@ fn an_image_gives_its_recipe_its_lock_and_what_was_changed_since() {
     }
     let (folder, name) = (Folder::new(), format!("cudabox-test-capture-{}", std::process::id()));
     folder.write("root/etc/os-release", "ID=debian\nVERSION_ID=12\n");
-    folder.write("root/usr/share/cudabox/recipe.yaml", format!("{RECIPE}\nsteps: [{{run: echo own-step}}]\n"));
+    folder.write("root/usr/share/cudabox/recipe.yaml", format!("{RECIPE}\nsteps: [{{run: echo own-step}}]\n{SECRETS}"));
     folder.write("root/usr/share/cudabox/recipe.yaml.lock", LOCK);
     let make = r#"mkdir root/bin; cp "$@" root/bin
         cp -L --parents $(ldd "$@" | grep -o '/[^ :]*\.so[^ :]*' | sort -u) root
@@ -31,7 +33,8 @@ fn an_image_gives_its_recipe_its_lock_and_what_was_changed_since() {
     assert_has(&String::from_utf8_lossy(&imported.stderr), &["not carried: 1 step"]);
     let recipe = folder.read("cudabox.yaml");
     assert_has(&recipe, &["CUDA_VISIBLE_DEVICES: \"-1\""]);
-    assert_lacks(&recipe, &["own-step"]);
+    assert_lacks(&recipe, &["own-step", "hunter2"]);
+    assert_has(&recipe, &["MODE: fast", "not carried: `env.HF_TOKEN`", "not carried: `image.labels.from`"]);
     assert_eq!(folder.read("cudabox.yaml.lock"), LOCK);
     folder.run("lock --locked --offline", 0);
 }

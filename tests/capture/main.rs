@@ -5,5 +5,7 @@ mod dockerfile;
 mod escapes;
 mod image;
 mod import;
+mod losses;
 mod script;
+mod secrets;
 mod support;

@@ -186,7 +186,10 @@ fn a_standalone_python_compiles_extensions() {
     let base = project.base_with("g++ python3-dev python3-venv");
     nvidia::publish(&project.server);
     write(&project.server.root().join("pack.sh"), PACK_STANDALONE);
-    sh(project.server.root(), &format!("mkdir python && docker run --rm -i --network=none {base} sh -e < pack.sh > python/any"));
+    sh(
+        project.server.root(),
+        &format!("mkdir python && docker run --rm -i --network=none {base} sh -e < pack.sh > python/any"),
+    );
     // The static library needs `ar`, and the module both compilers.
     let setup = "from setuptools import Extension, setup\n\
         setup(name='a', libraries=[('answer', {'sources': ['answer.c']})], ext_modules=[Extension('compiled', ['module.cpp'])])";

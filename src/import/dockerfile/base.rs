@@ -4,6 +4,7 @@ use serde_json::json;
 
 use crate::facts::{CudnnRelease, Distro, Family, ToolkitRelease};
 use crate::import::Draft;
+use crate::import::stack::route_without_packages;
 use crate::observe::pattern;
 use crate::recipe::Profile;
 use crate::version::{CudaVersion, leading_numbers};
@@ -22,11 +23,18 @@ pub enum Kind {
     Nvidia {
         cudnn: Option<u32>,
         has_libraries: bool,
+        has_opengl: bool,
     },
     /// With its torch's version.
     Pytorch(Option<String>),
     /// Ubuntu's or Debian's own image.
     Plain,
+    /// Python's own image. Unless it is slim, it has compilers and git.
+    Python {
+        version: Option<String>,
+        is_slim: bool,
+    },
+    Scratch,
 }
 
 impl Base {
@@ -40,7 +48,7 @@ impl Base {
             // The tags stopped numbering cuDNN with 9.
             let cudnn = pattern!(r"cudnn(\d?)").value(tag).map(|major| major.parse().unwrap_or(9));
             let os = pattern!(r"-((?:ubuntu|ubi|rockylinux|centos|oraclelinux|amzn|azl|opensuse|cm)[\d.]+)").value(tag);
-            let kind = Kind::Nvidia { cudnn, has_libraries: !tag.contains("base") };
+            let kind = Kind::Nvidia { cudnn, has_libraries: !tag.contains("base"), has_opengl: is("nvidia/cudagl") };
             return Some(Self { os: os.map(String::from), cuda: CudaVersion::leading(tag), profile, kind });
         }
         if is("pytorch/pytorch") {
@@ -49,9 +57,25 @@ impl Base {
             let profile = if tag.contains("devel") { Profile::Devel } else { Profile::Runtime };
             return Some(Self { os: None, cuda, profile, kind: Kind::Pytorch(torch) });
         }
+        let without_cuda = |os, kind| Some(Self { os, cuda: None, profile: Profile::Runtime, kind });
+        if name == "scratch" {
+            return without_cuda(None, Kind::Scratch);
+        }
+        if (name == "python" || name == "docker.io/python" || is("library/python"))
+            && !tag.contains("alpine")
+            && !tag.contains("windows")
+        {
+            let version = pattern!(r"\A(3\.\d\d?)\b").value(tag).map(String::from);
+            let os = pattern!(r"(stretch|buster|bullseye|bookworm|trixie)").value(tag).map(|it| format!("debian {it}"));
+            return without_cuda(os, Kind::Python { version, is_slim: tag.contains("slim") });
+        }
         let family = ["ubuntu", "debian"].into_iter().find(|family| is(family))?;
-        let os = Some(format!("{family} {}", tag.split('-').next()?));
-        Some(Self { os, cuda: None, profile: Profile::Runtime, kind: Kind::Plain })
+        without_cuda(Some(format!("{family} {}", tag.split('-').next()?)), Kind::Plain)
+    }
+
+    /// Whether the image is one of NVIDIA's or PyTorch's.
+    pub fn is_for_cuda(&self) -> bool {
+        matches!(self.kind, Kind::Nvidia { .. } | Kind::Pytorch(_))
     }
 
     pub fn with(self, cuda: Option<CudaVersion>, profile: Profile) -> Self {
@@ -70,8 +94,11 @@ impl Base {
         })
     }
 
-    pub fn python(&self) -> Option<&'static str> {
-        self.of_pytorch().map(|(_, python)| python)
+    pub fn python(&self) -> Option<&str> {
+        match &self.kind {
+            Kind::Python { version, .. } => version.as_deref(),
+            _ => self.of_pytorch().map(|(_, python)| python),
+        }
     }
 
     pub fn describe(&self, draft: &mut Draft) {
@@ -80,13 +107,14 @@ impl Base {
         draft.set("os", os.id());
         let version = cuda.as_ref().map_or("auto".into(), ToString::to_string);
         let mut keys = json!({"version": version, "profile": self.profile.to_string()});
-        if cuda.is_some_and(|cuda| !os.has_packages_of(&cuda)) {
-            draft.guessed(format!("CUDA {version} comes `from: redist`, since {os} has no packages of it"));
-            keys["from"] = "redist".into();
+        if let Some(cuda) = cuda.filter(|cuda| !os.has_packages_of(cuda)) {
+            let from = route_without_packages(&cuda);
+            draft.guessed(format!("CUDA {version} comes `from: {from}`, since {os} has no packages of it"));
+            keys["from"] = from.to_string().into();
         }
         draft.set("cuda", keys);
         match &self.kind {
-            Kind::Nvidia { cudnn, has_libraries } => {
+            Kind::Nvidia { cudnn, has_libraries, .. } => {
                 let oldest = CudnnRelease::all()[0].cudnn.major();
                 if let Some(cudnn) = cudnn.filter(|cudnn| *cudnn < oldest) {
                     draft.guessed(format!("cuDNN {oldest} stands in for {cudnn}, which no recipe can install"));
@@ -127,6 +155,10 @@ impl Base {
         }
         if let Some(os) = self.os.as_deref().and_then(Distro::find) {
             return os;
+        }
+        if matches!(self.kind, Kind::Python { .. }) {
+            draft.guessed("debian 12, since the base's tag names no release on which an image is built");
+            return Distro::find("debian 12").expect("a row of the table");
         }
         let ubuntus = Distro::all().iter().filter(|os| os.family == Family::Ubuntu && os.lists_complete);
         let is_older = self.os.as_ref().is_some_and(|os| os.starts_with("ubuntu1") || os.starts_with("ubuntu 1"));

@@ -6,6 +6,8 @@ use globset::GlobBuilder;
 use serde_json::json;
 use walkdir::WalkDir;
 
+use super::base::Kind;
+use super::conda::CONDA_HOME;
 use super::packages::takes;
 use super::parse::{Heredoc, Instruction, Keyword, mistake};
 use super::python::{VENV, link_to_venv};
@@ -14,8 +16,10 @@ use super::stage::{Stage, account, joined};
 use super::steps::{Destination, Origin, Step};
 use super::words::{Reader, expand};
 use super::{Surroundings, faults};
+use crate::credentials::{is_credential_file, is_private_folder};
 use crate::observe::pattern;
-use crate::report::Result;
+use crate::plan::Decision;
+use crate::report::{Result, listed};
 
 impl Stage {
     pub fn copy(&mut self, instruction: &Instruction, around: &Surroundings) -> Result<()> {
@@ -35,6 +39,7 @@ impl Stage {
         let to = Destination { path: to, owner: account(owner.unwrap_or_default(), line)? };
         for source in sources {
             faults::of_copy(source, line, &mut self.draft);
+            self.past.look_for_python(source);
             let made = self.copy_one(source, &to, from.as_deref(), instruction, around)?;
             match (&mode, made) {
                 // What was there before would be changed too.
@@ -47,12 +52,6 @@ impl Stage {
                 _ => {}
             }
             self.refuse_too_much()?;
-        }
-        for (name, _) in instruction.flags.iter().filter(|(name, _)| ["parents", "exclude"].contains(&name.as_str())) {
-            self.draft.warn(format!("line {line}: --{name}"), "give each path a `copy` step, or use .dockerignore");
-        }
-        if instruction.flag("checksum").is_some() {
-            self.draft.not_carried(format!("line {line}: --checksum, since the lock holds the file's hash"));
         }
         Ok(())
     }
@@ -108,11 +107,22 @@ impl Stage {
     ) {
         let path = joined("/", source);
         let Some(from) = from else {
-            let paths = matching(around.folder, if path == "/" { "." } else { &path[1..] });
+            let mut paths = matching(around.folder, if path == "/" { "." } else { &path[1..] });
+            let is_pattern = source.contains(['*', '?', '[']);
+            if is_pattern {
+                paths.retain(|path| !is_ignored(path, around));
+                // A step that names a credential takes it, and a pattern names none.
+                let is_private = |path: &Path| is_private_folder(path) || is_credential_file(path).unwrap_or(false);
+                let private: Vec<_> = paths.extract_if(.., |path| is_private(&around.folder.join(path))).collect();
+                if !private.is_empty() {
+                    let what = format!("line {line}: {}, which may hold credentials", listed(private, "and"));
+                    self.draft.warn(what, "if the image needs one, give it a `copy` step");
+                }
+            }
             if paths.iter().all(|path| !around.folder.join(path).exists()) {
                 let what = format!("line {line} copies {source:.200}, which is not in the recipe's folder");
                 self.draft.lacks(what, "write the recipe into the folder that `docker build` is given");
-            } else if source.contains(['*', '?', '[']) {
+            } else if is_pattern {
                 self.draft.guessed(format!("line {line}: {source} stands for the files that match it now"));
             }
             self.steps.extend(paths.into_iter().map(|path| Step::Copy { path, to: to.clone(), from: Origin::Folder }));
@@ -120,19 +130,37 @@ impl Stage {
         };
         let tagged =
             |image: &str| Origin::Image(format!("{image}{}", if image.contains([':', '/']) { "" } else { ":latest" }));
+        let is_scratch = |stage: &Stage| stage.base.as_ref().is_some_and(|base| base.kind == Kind::Scratch);
         let from = match around.stage_named(from) {
-            None => tagged(from),
-            Some((_, stage)) if stage.is_untouched => tagged(&stage.image),
-            Some((_, stage)) if stage.base.is_none() => {
+            None => {
+                if !from.contains([':', '/']) {
+                    self.draft.guessed(format!("line {line}: `{from:.100}` is an image, since no stage has that name"));
+                }
+                tagged(from)
+            }
+            Some((_, stage)) if stage.is_untouched && !is_scratch(stage) => {
+                if stage.line == stage.last_line {
+                    self.carries.insert(stage.line);
+                }
+                tagged(&stage.image)
+            }
+            // A recipe's stage is never empty, so a folder of the system's would bring that system along.
+            Some((_, stage)) if stage.base.is_none() || (is_scratch(stage) && is_the_systems(&path)) => {
                 let what = format!("line {line}: the copy from `{}`, a stage on {:.200}", stage.name, stage.image);
                 self.draft.warn(what, "build that stage as an image, and name the image in a step's `from`");
                 return;
             }
-            Some((at, stage)) => match self.take_python(stage, at, &path, &to.path) {
-                true => return,
-                false => Origin::Stage(at),
-            },
+            Some((at, stage)) => {
+                if self.take_python(stage, at, &path, &to.path, line) {
+                    return;
+                }
+                Origin::Stage(at)
+            }
         };
+        if pattern!(r"(?i)/((mini|ana)?conda\d?|\.?pyenv)\z").is_in(&path) {
+            self.past.has_own_python = true;
+            self.past.lacks_conda = false;
+        }
         match takes("steps", &json!([{"copy": path, "from": "an:image", "to": "/"}])) {
             true => self.steps.push(Step::Copy { path, to: to.clone(), from }),
             false => self.draft.warn(format!("line {line}: the copy of {path:.200}"), "give each folder a step"),
@@ -141,14 +169,20 @@ impl Stage {
 
     /// A stage's Python packages are in /opt/venv, wherever the Dockerfile copies them from. It tells whether they are
     /// all that `path` holds.
-    fn take_python(&mut self, stage: &Stage, at: usize, path: &str, to: &str) -> bool {
+    fn take_python(&mut self, stage: &Stage, at: usize, path: &str, to: &str, line: usize) -> bool {
         let is_venv = stage.venvs.iter().any(|venv| venv == path);
         let is_packages = pattern!(r"\A/usr/.*/(dist|site)-packages\z|\A(/root/\.local|/opt/conda)\z").is_in(path);
-        let holds_venv = stage.venvs.iter().any(|venv| venv.starts_with(&format!("{path}/")));
+        let holds_packages =
+            stage.venvs.is_empty() && pattern!(r"\A/usr(/local(/lib(/python[\d.]*)?)?)?\z").is_in(path);
+        let holds_venv = holds_packages || stage.venvs.iter().any(|venv| venv.starts_with(&format!("{path}/")));
         if !(is_venv || is_packages || holds_venv) || stage.past.has_own_python || !stage.packages.wants_python {
             return false;
         }
         self.packages.take_python_of(&stage.packages);
+        self.past.lacks_conda |= path == CONDA_HOME && stage.past.lacks_conda;
+        // What that stage lost of its packages, this one loses too.
+        self.draft.notes.extend(stage.draft.notes.iter().cloned());
+        self.draft.guessed(format!("line {line}: the Python packages of `{}` are installed in {VENV}", stage.name));
         if stage.past.installs_with_pip {
             let to = Destination { path: VENV.into(), owner: None };
             self.steps.push(Step::Copy { path: VENV.into(), to, from: Origin::Stage(at) });
@@ -174,6 +208,15 @@ impl Stage {
 
 pub fn is_the_systems(path: &str) -> bool {
     pattern!(r"\A/((usr|usr/local)/)?((s?bin|lib|etc|opt|usr|local|tmp|home|root|src|srv|var|mnt)/?)?\z").is_in(path)
+}
+
+fn is_ignored(path: &str, around: &Surroundings) -> bool {
+    let path = Path::new(path);
+    let mut outermost_first: Vec<_> = path.ancestors().filter(|it| !it.as_os_str().is_empty()).collect();
+    outermost_first.reverse();
+    let decide = |above: Decision, path: &&Path| around.ignored.decide(path, &above);
+    let has_exceptions = around.folder.join(path).is_dir() && around.ignored.may_include_below(path);
+    outermost_first.iter().fold(Decision::default(), decide).is_excluded && !has_exceptions
 }
 
 /// The paths in `folder` that a pattern stands for. A plain path stands for itself, whether or not it is there.

@@ -3,11 +3,14 @@
 use serde_json::{Map, Value, json};
 
 use super::base::{Base, Kind};
+use super::conda::CONDA_HOME;
 use super::packages::{project_of, takes};
 use super::python::link_to_venv;
+use super::run::installs_packages;
 use super::stage::{OWN_PATH, Stage};
 use super::steps::{Origin, Step, Writer, variables_in};
 use super::words::Variables;
+use crate::check::variables::CudaFolder;
 use crate::import::{Aim, Draft};
 use crate::observe::pattern;
 use crate::recipe::Profile;
@@ -16,10 +19,10 @@ use crate::report::{Error, Result};
 const ARCHS: &str = "TORCH_CUDA_ARCH_LIST";
 const CUDA_VERSION: &str = "CUDA_VERSION";
 
-/// The last of `stages` is the image. `whole` is the Dockerfile's text.
-pub fn describe(stages: &[Stage], whole: &str, aim: Aim) -> Result<Draft> {
-    let (last, earlier) = stages.split_last().expect("the caller chose one");
-    let sources = sources(last, earlier);
+/// The stage at `target` is the image. `whole` is the Dockerfile's text.
+pub fn describe(stages: &[Stage], target: usize, whole: &str, aim: Aim) -> Result<Draft> {
+    let last = &stages[target];
+    let sources = sources(last, &stages[..target]);
     let mut writer = Writer::new(stages, whole);
     // Only the image can have a project, and its stages inherit that.
     let mut last = last.clone();
@@ -27,17 +30,25 @@ pub fn describe(stages: &[Stage], whole: &str, aim: Aim) -> Result<Draft> {
     let last = &last;
     let mut draft = keys(last, &base_of(last, &sources)?, &Variables::new(), &mut writer, aim)?;
     let mut variants = Map::new();
-    for source in sources {
+    for source in &sources {
         let base = source.base.as_ref().expect("nothing is copied from a stage on an unknown base");
         let mut own = keys(source, base, &last.env, &mut writer, aim)?;
-        if base.kind == Kind::Plain {
+        if !base.is_for_cuda() && base.cuda.is_none() && !source.packages.has_distros_toolkit {
             // It inherits the image's toolkit, and only its OS is its own.
             own.keys.remove("cuda");
             own.notes.clone_from(&source.draft.notes);
         }
+        if base.kind == Kind::Scratch {
+            own.keys.remove("os");
+        }
         own.set("image", (source.workdir != last.workdir).then(|| json!({"workdir": source.workdir})));
         draft.notes.append(&mut own.notes);
         variants.insert(source.name.clone(), variant(&source.name, own.keys, &mut draft).into());
+    }
+    let is_carried = |stage: &&Stage| sources.iter().chain([&last]).any(|used| used.carries.contains(&stage.line));
+    for Stage { name, line, last_line, .. } in stages.iter().filter(|stage| !is_carried(stage)) {
+        let lines = if line == last_line { format!("line {line}") } else { format!("line {line} to line {last_line}") };
+        draft.not_carried(format!("{lines}: the stage `{name}`, since no step of the recipe copies from it"));
     }
     draft.set("stages", variants);
     draft.set("image", config(last));
@@ -56,37 +67,48 @@ fn sources<'a>(last: &Stage, earlier: &'a [Stage]) -> Vec<&'a Stage> {
     used
 }
 
-/// A plain distro that ships what a CUDA stage compiled gets that stage's CUDA.
+/// A base without CUDA gets that of the stage whose programs it ships, or the one that its Python packages need.
 fn base_of(last: &Stage, sources: &[&Stage]) -> Result<Base> {
-    let cuda = sources.iter().rev().find_map(|source| source.base.as_ref()?.cuda.clone());
-    match last.base.clone() {
-        Some(base) if base.kind != Kind::Plain => Ok(base),
-        Some(plain) if cuda.is_some() => Ok(plain.with(cuda, Profile::Runtime)),
-        _ => Err(Error::input(
-            format!(
-                "the Dockerfile is based on {:.200}, and import reads those on nvidia/cuda or pytorch/pytorch",
-                last.image
-            ),
-            "choose another stage with --target or another base with --build-arg; or write a recipe with that `base`",
-        )),
+    let fix = "choose another stage with --target or another base with --build-arg; or write a recipe with that `base`";
+    let refusal = |why: &str| Error::input(format!("the Dockerfile is based on {:.200}, and {why}", last.image), fix);
+    let Some(base) = last.base.clone().filter(|base| base.kind != Kind::Scratch) else {
+        return Err(refusal("import reads those on nvidia/cuda, pytorch/pytorch, ubuntu, debian or python"));
+    };
+    if base.is_for_cuda() || base.cuda.is_some() {
+        return Ok(base);
     }
+    let cuda = sources.iter().rev().find_map(|source| source.base.as_ref()?.cuda.clone());
+    let may_use_cuda = |stage: &&Stage| {
+        let mut scripts = stage.steps.iter().filter_map(Step::script);
+        stage.packages.may_use_cuda() || scripts.any(|script| installs_packages(script) || script.contains("cuda"))
+    };
+    if cuda.is_none() && !sources.iter().chain([&last]).any(may_use_cuda) {
+        return Err(refusal("installs neither CUDA nor Python packages"));
+    }
+    Ok(base.with(cuda, Profile::Runtime))
 }
 
 fn keys(stage: &Stage, base: &Base, inherited: &Variables, writer: &mut Writer, aim: Aim) -> Result<Draft> {
     let mut draft = Draft::new(aim);
-    match stage.packages.wants_nvcc && !base.profile.has_nvcc() {
-        true => {
-            base.clone().with(base.cuda.clone(), Profile::Devel).describe(&mut draft);
-            draft.guessed("`profile: devel` stands in for the toolkit that the Dockerfile installs");
-        }
-        false => base.describe(&mut draft),
+    let installs_nvcc = stage.packages.wants_nvcc || stage.packages.has_distros_toolkit;
+    if installs_nvcc && !base.profile.has_nvcc() {
+        base.clone().with(base.cuda.clone(), Profile::Devel).describe(&mut draft);
+        draft.guessed("`profile: devel` stands in for the toolkit that the Dockerfile installs");
+    } else {
+        base.describe(&mut draft);
+    }
+    if stage.packages.has_distros_toolkit {
+        draft.keys["cuda"]["from"] = "distro".into();
     }
     draft.notes.extend(stage.draft.notes.iter().cloned());
+    for trigger in &stage.triggers {
+        draft.not_carried(format!("line {}: ONBUILD, for which a recipe has no key", trigger.line));
+    }
     let mut scripts = stage.steps.iter().filter_map(Step::script);
     let uses_gpg =
         scripts.any(|script| pattern!(r"\b(gpg2?|apt-key|add-apt-repository|apt-add-repository) ").is_in(script));
     let of_base: &[_] = if uses_gpg && matches!(base.kind, Kind::Nvidia { .. }) { &["gnupg"] } else { &[] };
-    stage.packages.describe(stage.packages.wants_nvcc || base.profile.has_nvcc(), of_base, &mut draft);
+    stage.packages.describe(installs_nvcc || base.profile.has_nvcc(), of_base, &mut draft);
 
     let mut env = env(stage);
     if let Some(version) =
@@ -106,12 +128,12 @@ fn keys(stage: &Stage, base: &Base, inherited: &Variables, writer: &mut Writer, 
 
     // What the base had, and the Dockerfile goes on to name.
     let mut texts = stage.steps.iter().filter_map(Step::script).chain(stage.env.values().map(String::as_str));
-    if texts.any(|text| pattern!(r"/usr/local/cuda.*/compat\b").is_in(text)) {
+    if texts.any(|text| CudaFolder::Compat.is_named_in(text)) {
         draft.keys["cuda"]["compat"] = true.into();
     }
     let mut steps = writer.steps(stage, inherited)?;
-    if base.python().is_some() && writer.whole.contains("/opt/conda") {
-        steps.insert(0, json!({"run": link_to_venv("/opt/conda")}));
+    if stage.past.lacks_conda && writer.whole.contains(CONDA_HOME) {
+        steps.insert(0, json!({"run": link_to_venv(CONDA_HOME)}));
     }
     draft.set("steps", steps);
     Ok(draft)

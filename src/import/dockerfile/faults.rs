@@ -1,9 +1,10 @@
 //! Lines that people bring from install guides, and that break an image. `--fixed` leaves out those that are keys.
 
 use crate::apt::brings_driver;
+use crate::check::variables::{self, CudaFolder};
 use crate::import::{Aim, Draft};
 use crate::observe::pattern;
-use crate::report::{Cause, Finding};
+use crate::report::{Cause, Finding, listed};
 
 /// Whether the recipe keeps it.
 fn tell(cause: Cause, line: usize, what: &str, fix: &str, draft: &mut Draft) -> bool {
@@ -27,42 +28,27 @@ pub fn keeps_package(package: &str, line: usize, draft: &mut Draft) -> bool {
 
 /// The value that the recipe keeps, if any.
 pub fn of_variable(name: &str, value: &str, line: usize, draft: &mut Draft) -> Option<String> {
-    let hides = match name {
-        "CUDA_VISIBLE_DEVICES" => value.is_empty() || value.starts_with('-'),
-        "NVIDIA_VISIBLE_DEVICES" => ["", "none", "void"].contains(&value),
-        "NVIDIA_DRIVER_CAPABILITIES" => !value.is_empty() && !value.contains("compute") && !value.contains("all"),
-        _ => false,
-    };
-    if hides
-        && !tell(
-            Cause::GpuHidden,
-            line,
-            &format!("{name} hides every card from CUDA"),
-            "remove it, as `--fixed` does",
-            draft,
-        )
+    if let Some(fault) = variables::judge(name, value)
+        && !tell(fault.cause, line, &fault.message, "remove it, as `--fixed` does", draft)
     {
         return None;
     }
-    let hides_toolkit = name == "CUDA_HOME" && value.is_empty();
-    if hides_toolkit
-        && !tell(Cause::CudaHomeUnset, line, "CUDA_HOME is set to nothing", "remove it, as `--fixed` does", draft)
-    {
-        return None;
-    }
-    if !name.ends_with("_PATH") && name != "PYTHONPATH" {
+    let is_list = name.ends_with("_PATH") || ["CPATH", "PYTHONPATH"].contains(&name);
+    if !is_list || !value.contains('/') {
         return Some(value.into());
     }
-    // `check` finds the folders that do harm, since it also knows the frameworks.
-    let is_cudas = pattern!(r"/cuda|/stubs|/compat|-linux-gnu/?$");
-    let drops = draft.aim == Aim::Fixed && name == "LD_LIBRARY_PATH" && is_cudas.is_in(value);
-    if drops {
-        draft.changed(format!(
-            "line {line}: CUDA's folders are off LD_LIBRARY_PATH, since ld.so.conf has its libraries"
-        ));
-    }
     // An empty entry, from a variable that only the base had, would stand for the current folder.
-    let folders: Vec<_> = value.split(':').filter(|it| !(it.is_empty() || (drops && is_cudas.is_in(it)))).collect();
+    let mut folders: Vec<_> = value.split(':').filter(|folder| !folder.is_empty()).collect();
+    // Without `--fixed`, `check` names the folders that do harm, since it also knows the frameworks.
+    if draft.aim == Aim::Fixed && name == "LD_LIBRARY_PATH" {
+        let harmful: Vec<_> = folders.extract_if(.., |folder| CudaFolder::of(folder).is_some()).collect();
+        if !harmful.is_empty() {
+            let harmful = listed(harmful, "and");
+            draft.changed(format!(
+                "line {line}: LD_LIBRARY_PATH is without {harmful}, since ld.so.conf has CUDA's libraries"
+            ));
+        }
+    }
     Some(folders.join(":")).filter(|value| !value.is_empty())
 }
 
@@ -82,6 +68,8 @@ pub fn of_script(script: &str, line: usize, draft: &mut Draft) {
     let installs = pattern!(r"\bapt(?:-get)? [^;&|\n]*?install ([^;&|\n]*)").values(script);
     let has_driver =
         installs.flat_map(str::split_whitespace).any(|word| word.split('=').next().is_some_and(brings_driver));
+    let to_loader = pattern!(r"\bldconfig ([^;&\n]*)", r"\becho ([^;&\n]*)ld\.so\.conf");
+    let gives_loader = |kind: CudaFolder| to_loader.values(script).any(|words| kind.is_named_in(words));
     let faults = [
         (
             has_driver || pattern!(r"NVIDIA-Linux-\S+\.run|cuda_\S+\.run\b.* --driver\b").is_in(script),
@@ -91,7 +79,7 @@ pub fn of_script(script: &str, line: usize, draft: &mut Draft) {
         ),
         (
             pattern!(r"\b(ln|cp) [^;&\n]*stubs/libcuda\.so\s+/(usr/)?lib\S*").is_in(script)
-                || pattern!(r"\becho [^;&\n]*/stubs[^;&\n]*ld\.so\.conf").is_in(script),
+                || gives_loader(CudaFolder::Stubs),
             Cause::StubLibraryLoaded,
             "puts the link-time stub of libcuda where the loader can take it for the driver",
             "name the `stubs` folder only to the linker, with -L",
@@ -103,16 +91,16 @@ pub fn of_script(script: &str, line: usize, draft: &mut Draft) {
             "remove that command, and set `cudnn`",
         ),
         (
-            pattern!(r"\bldconfig [^;&\n]*/compat|\becho [^;&\n]*/compat[^;&\n]*ld\.so\.conf").is_in(script),
+            gives_loader(CudaFolder::Compat),
             Cause::CompatLibraryMismatch,
             "has cuda-compat loaded even where the card or the driver refuses it",
             "remove that command",
         ),
         (
-            pattern!(r"://[^/\s:$]+:[^/\s$]+@").is_in(script),
+            pattern!(r"/opt/nvidia/(entrypoint\.d|nvidia_entrypoint\.sh)").is_in(script),
             Cause::NotCarried,
-            "has a password in an address, and the image holds its recipe",
-            "give it through the step's `secrets`",
+            "uses the entrypoint of NVIDIA's images, which the image lacks",
+            "remove that command, and set `image.entrypoint`",
         ),
         (
             pattern!(r"(^|&&|;)\s*nvidia-smi\b|assert torch\.cuda\.is_available").is_in(script),

@@ -1,14 +1,17 @@
-//! Turns a Dockerfile that is based on `nvidia/cuda` or `pytorch/pytorch` into a recipe. Nothing in it is ever run.
+//! Turns a Dockerfile into a recipe. Nothing in it is ever run, and each of its lines is carried or named in a note.
 
 mod base;
+mod conda;
 mod copy;
 mod describe;
 mod faults;
 mod mounts;
+mod opengl;
 mod packages;
 pub mod parse;
 mod python;
 mod run;
+mod secrets;
 mod shell;
 mod stage;
 mod steps;
@@ -16,17 +19,16 @@ mod steps;
 mod tests;
 pub mod words;
 
-use std::collections::BTreeSet;
-use std::io::Write;
+use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 
 use serde_json::Value;
 
-use super::{Aim, Imported, text};
+use super::{Aim, Imported, beside, text};
 use crate::files;
 use crate::observe::pattern;
-use crate::recipe::Recipe;
-use crate::report::{Cause, Error, Finding, IoContext, Result};
+use crate::plan::Dockerignore;
+use crate::report::{Cause, Error, Finding, Result};
 use parse::{Instruction, Keyword, mistake};
 use stage::{OWN_PATH, Stage, expanded};
 use words::Variables;
@@ -44,13 +46,17 @@ pub struct Request<'a> {
     pub out: &'a Path,
     pub build_args: &'a [(String, String)],
     pub target: Option<&'a str>,
+    pub ignored: &'a Dockerignore,
 }
 
 /// What a stage sees of the rest.
 struct Surroundings<'a> {
     folder: &'a Path,
     out: &'a Path,
+    ignored: &'a Dockerignore,
     given: &'a Variables,
+    /// The variables that are used as passwords.
+    passwords: &'a HashSet<&'a str>,
     /// Each `ARG` before the first `FROM`.
     globals: &'a Variables,
     earlier: &'a [Stage],
@@ -91,7 +97,8 @@ pub fn import(request: &Request, aim: Aim) -> Result<Imported> {
         false => Error::input("the Dockerfile has no stage of that name", format!("give --target {}", names())),
     })?;
 
-    let mut draft = describe::describe(&stages[..=last], request.text, aim)?;
+    let mut draft = describe::describe(&stages, last, request.text, aim)?;
+    draft.leave_out_credentials();
     let mut told = BTreeSet::new();
     draft.notes.retain(|note| told.insert(note.message.clone()));
 
@@ -99,13 +106,13 @@ pub fn import(request: &Request, aim: Aim) -> Result<Imported> {
         let Finding { message, fix, .. } = *error.finding;
         Error::input(format!("a recipe cannot say what the Dockerfile does: {message}"), fix)
     };
-    refuse_too_long(text::of_dockerfile(&draft).len())?;
+    refuse_too_long(text::of_file("a Dockerfile", &draft).len())?;
     let recipe = beside(request.out, &text::keys(&draft.keys))
         .map_err(|error| if error.is(Cause::BadInput) { unfit(error) } else { error })?;
     if aim == Aim::Fixed {
         draft.repair(&recipe)?;
     }
-    Ok(Imported { text: text::of_dockerfile(&draft), notes: draft.notes })
+    Ok(Imported { text: text::of_file("a Dockerfile", &draft), notes: draft.notes })
 }
 
 fn refuse_too_long(recipe_bytes: usize) -> Result<()> {
@@ -122,6 +129,7 @@ fn stages(request: &Request, aim: Aim) -> Result<Vec<Stage>> {
     let given = Variables::from_iter(request.build_args.iter().cloned());
     let platform = [("TARGETARCH", "amd64"), ("TARGETOS", "linux"), ("TARGETPLATFORM", "linux/amd64")];
     let mut globals = Variables::from(platform.map(|(name, value)| (name.into(), value.into())));
+    let passwords = secrets::passwords_in(request.text);
     let mut stages: Vec<Stage> = Vec::new();
     for instruction in &dockerfile.instructions {
         let line = instruction.line;
@@ -129,14 +137,25 @@ fn stages(request: &Request, aim: Aim) -> Result<Vec<Stage>> {
             let words = parse::split(&instruction.text, dockerfile.escape).into_iter().take(64);
             words.map(|word| expanded(word, globals, dockerfile.escape, line)).collect()
         };
+        let mut to_follow = vec![instruction.clone()];
+        if instruction.keyword == Keyword::From {
+            let mut stage = start(instruction, &words(&globals)?, &stages, dockerfile.escape, aim)?;
+            to_follow = std::mem::take(&mut stage.triggers);
+            stages.push(stage);
+        }
         match (instruction.keyword, stages.split_last_mut()) {
-            (Keyword::From, _) => {
-                let stage = start(instruction, &words(&globals)?, &stages, dockerfile.escape, aim)?;
-                stages.push(stage);
-            }
             (_, Some((stage, earlier))) => {
-                let (out, folder) = (request.out, files::folder_of(request.out));
-                stage.follow(instruction, &Surroundings { folder, out, given: &given, globals: &globals, earlier })?;
+                let around = Surroundings {
+                    folder: files::folder_of(request.out),
+                    out: request.out,
+                    ignored: request.ignored,
+                    given: &given,
+                    passwords: &passwords,
+                    globals: &globals,
+                    earlier,
+                };
+                stage.last_line = line;
+                to_follow.iter().try_for_each(|instruction| stage.follow(instruction, &around))?;
             }
             (Keyword::Arg, None) => {
                 for word in words(&globals)? {
@@ -148,7 +167,7 @@ fn stages(request: &Request, aim: Aim) -> Result<Vec<Stage>> {
             (other, None) => return Err(mistake(line, format!("{other} comes before any FROM"), "move it below one")),
         }
     }
-    let declared = dockerfile.instructions.iter().filter(|it| it.keyword == Keyword::Arg);
+    let declared = dockerfile.instructions.iter().filter(|it| matches!(it.keyword, Keyword::Arg | Keyword::Onbuild));
     let declared: Vec<_> = declared.flat_map(|it| it.text.split([' ', '\t', '='])).collect();
     match given.keys().find(|name| !declared.contains(&name.as_str())) {
         Some(name) => {
@@ -174,9 +193,12 @@ fn start(from: &Instruction, words: &[String], earlier: &[Stage], escape: char, 
         return Err(mistake(from.line, "an earlier stage has this name", "rename one"));
     }
     let parent = earlier.iter().find(|stage| stage.name == stage_name(image) && !image.contains([':', '/']));
-    let mut stage =
-        parent.map_or_else(|| Stage::new(name.clone(), image.clone(), escape, aim), |it| it.continued(name.clone()));
-    if from.flag("platform").is_some_and(|platform| platform.contains("arm64")) {
+    let mut stage = match parent {
+        Some(parent) => parent.continued(name, from.line),
+        None => Stage::new(name, image.clone(), from.line, escape, aim),
+    };
+    let platform = from.flag("platform").unwrap_or_default();
+    if ["arm64", "aarch64"].iter().any(|name| platform.contains(name)) {
         stage.draft.warn(format!("line {}: --platform", from.line), "add `arch: arm64` to the recipe");
     }
     Ok(stage)
@@ -195,16 +217,6 @@ impl Surroundings<'_> {
 
     /// For a value that names a file.
     fn takes(&self, key: &str, value: &Value) -> bool {
-        beside(self.out, &packages::trial(key, value)).is_ok()
+        beside(self.out, &text::trial(key, value)).is_ok()
     }
-}
-
-/// Reads a recipe as if it were at `out`, where it finds its requirements files and its project.
-fn beside(out: &Path, text: &str) -> Result<Recipe> {
-    if !text.contains("\"-r ") && !text.contains("project") {
-        return Recipe::from_text("the imported recipe", text);
-    }
-    let mut file = files::unfinished(out).or_cannot("write beside", out)?;
-    file.write_all(text.as_bytes()).or_cannot("write beside", out)?;
-    Recipe::load(file.path(), &[])
 }

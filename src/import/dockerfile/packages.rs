@@ -10,7 +10,7 @@ use crate::import::{Draft, text};
 use crate::observe::pattern;
 use crate::recipe::Recipe;
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Packages {
     /// Each with the line that names it.
     pub apt: Vec<(String, usize)>,
@@ -27,17 +27,15 @@ pub struct Packages {
     pub pip_recommends: Option<usize>,
     /// Whether a toolkit is installed on top of the base, by apt or by conda.
     pub wants_nvcc: bool,
+    /// Whether the toolkit is the distro's `nvidia-cuda-toolkit`, on a base that has none.
+    pub has_distros_toolkit: bool,
     /// `cudnn`, `nccl` and `tensorrt`.
     libraries: BTreeMap<&'static str, String>,
 }
 
 /// Whether a recipe takes `value` under `key`. Its own parser decides, so that the two cannot disagree.
 pub fn takes(key: &str, value: &Value) -> bool {
-    Recipe::from_text("trial", &trial(key, value)).is_ok()
-}
-
-pub fn trial(key: &str, value: &Value) -> String {
-    format!("os: debian 12\ncuda: auto\n{key}: {}\n", text::flow(value))
+    Recipe::from_text("trial", &text::trial(key, value)).is_ok()
 }
 
 /// The name in an item of `pip`, as indexes spell it. `-r FILE` stands for itself.
@@ -70,6 +68,7 @@ pub fn apt_command(words: &[String]) -> Option<(&str, Vec<&str>)> {
 impl Packages {
     pub fn of(base: &Base) -> Self {
         let mut packages = Self { python: base.python().map(String::from), ..Self::default() };
+        packages.wants_python = matches!(base.kind, Kind::Python { .. });
         if let Kind::Pytorch(version) = &base.kind {
             let torch = version.as_ref().map_or("torch".into(), |version| format!("torch=={version}"));
             [&torch, "torchvision", "torchaudio"].into_iter().for_each(|name| packages.require(name.into()));
@@ -86,6 +85,9 @@ impl Packages {
         );
         let Some(version) = python.value(package) else { return false };
         self.wants_python = true;
+        if let Some(tool) = pattern!(r"-(setuptools|wheel)\b").value(package) {
+            self.require(tool.into());
+        }
         self.wants_python_headers |= package.contains("-dev");
         self.python = Some(version.to_owned()).filter(|it| it.contains('.')).or(self.python.take());
         true
@@ -116,15 +118,33 @@ impl Packages {
         }
     }
 
-    /// A later requirement replaces an earlier one of its project, as a later `pip install` does.
+    /// A later requirement replaces an earlier one of its project, as a later `pip install` does. What the earlier one's
+    /// extras brought would stay installed, so they are kept.
     pub fn require(&mut self, item: Value) {
         let name = project_of(&item);
         self.wants_python = true;
-        match self.pip.iter_mut().find(|(known, _)| *known == name) {
-            Some(_) if item.as_str().is_some_and(|text| text.len() == name.len()) => {}
-            Some((_, earlier)) => *earlier = item,
-            None => self.pip.push((name, item)),
+        let Some((_, earlier)) = self.pip.iter_mut().find(|(known, _)| *known == name) else {
+            return self.pip.push((name, item));
+        };
+        let extras = earlier.as_str().and_then(|text| pattern!(r"\A[\w.-]+ *(\[[^\]]*\])").value(text));
+        match (item.as_str(), extras) {
+            (Some(text), _) if text.len() == name.len() => {}
+            (Some(text), Some(extras)) if !text.contains('[') => {
+                *earlier = format!("{name}{extras}{}", text.get(name.len()..).unwrap_or_default()).into();
+            }
+            _ => *earlier = item,
         }
+    }
+
+    /// The item of `pip` for a project.
+    pub fn requirement(&self, name: &str) -> Option<&Value> {
+        self.pip.iter().find(|(known, _)| known == name).map(|(_, item)| item)
+    }
+
+    /// Whether any Python package or any part of CUDA is among them.
+    pub fn may_use_cuda(&self) -> bool {
+        let has_toolkit = self.wants_nvcc || self.has_distros_toolkit;
+        has_toolkit || !self.pip.is_empty() || self.project.is_some() || !self.libraries.is_empty()
     }
 
     pub fn take_python_of(&mut self, other: &Self) {

@@ -61,6 +61,15 @@ impl Instruction {
         self.flags.iter().find(|(own, _)| own == name).map(|(_, value)| value.as_str())
     }
 
+    /// The instruction that an `ONBUILD` holds.
+    pub fn trigger(&self) -> Result<Self> {
+        let inner = instruction(self.line, &self.text)?;
+        if matches!(inner.keyword, Keyword::From | Keyword::Maintainer | Keyword::Onbuild) {
+            return Err(mistake(self.line, format!("ONBUILD cannot hold {}", inner.keyword), "remove that line"));
+        }
+        Ok(Self { heredocs: self.heredocs.clone(), is_continued: self.is_continued, ..inner })
+    }
+
     /// The words of `["a", "b"]`. Docker takes anything that is not such JSON for a shell's line.
     pub fn list(&self) -> Option<Vec<String>> {
         serde_json::from_str(&self.text).ok()
@@ -90,7 +99,9 @@ pub fn parse(text: &str) -> Result<Dockerfile> {
         }
         let is_continued = !whole.is_empty();
         let mut instruction = Instruction { is_continued, ..instruction(number, (whole + last).trim())? };
-        if matches!(instruction.keyword, Keyword::Run | Keyword::Copy | Keyword::Add) && instruction.list().is_none() {
+        let may_have_heredoc =
+            matches!(instruction.keyword, Keyword::Run | Keyword::Copy | Keyword::Add | Keyword::Onbuild);
+        if may_have_heredoc && instruction.list().is_none() {
             for word in split(&instruction.text, escape) {
                 instruction.heredocs.extend(heredoc(number, word, &mut lines)?);
             }

@@ -72,8 +72,8 @@ impl Stage {
             return Fate::Gone;
         }
         // Keys take effect before every step, and from the default index.
-        let names_an_index =
-            chain.variables.keys().any(|name| pattern!(r"^(PIP|UV)_.*(INDEX(_URL)?|LINKS)$").is_in(name));
+        let mut variables = chain.variables.keys().chain(self.secrets.keys());
+        let names_an_index = variables.any(|name| pattern!(r"^(PIP|UV)_.*(INDEX(_URL)?|LINKS)$").is_in(name));
         let is_out_of_order = self.past.steers_pip || (self.past.installs_with_pip && install.replaces);
         if names_an_index || is_out_of_order || chain.sets_variables || chain.has_secrets {
             return Fate::Kept;
@@ -86,7 +86,17 @@ impl Stage {
         if let Some(item) = items.iter().find(|item| item.is_object()) {
             self.draft.guessed(format!("line {}: {} is compiled from its source", chain.line, project_of(item)));
         }
-        items.into_iter().for_each(|item| self.packages.require(item));
+        for item in items {
+            let name = project_of(&item);
+            let earlier = self.packages.requirement(&name).cloned();
+            let is_new_wish = item != name || install.replaces;
+            let differs = earlier.is_some_and(|earlier| earlier != item && earlier != name);
+            self.packages.require(item);
+            if let Some(kept) = self.packages.requirement(&name).filter(|_| differs && is_new_wish) {
+                let line = chain.line;
+                self.draft.guessed(format!("line {line} installs {name} again, and the recipe has only {kept}"));
+            }
+        }
         Fate::Gone
     }
 
@@ -214,18 +224,6 @@ impl Stage {
         self.draft
             .guessed(format!("line {}: {path} is a link to {VENV}, the image's one Python environment", chain.line));
         Fate::Replaced(link_to_venv(&path))
-    }
-
-    /// Only pytorch/pytorch has a conda of its own, and the recipe's image has none.
-    pub fn conda(&mut self, words: &[String], chain: &Chain) -> Fate {
-        let (line, fix) = (chain.line, "name its packages under `pip` or `apt`");
-        if words.iter().any(|word| pattern!(r"^(\S+::)?cuda(-toolkit|-nvcc)?(=|$)").is_in(word)) {
-            self.packages.wants_nvcc = true;
-            self.draft.warn(format!("line {line}: any conda package but CUDA"), fix);
-        } else if words.first().is_some_and(|verb| !["clean", "update", "init", "config"].contains(&verb.as_str())) {
-            self.draft.warn(format!("line {line}: a conda command, since the image has no conda"), fix);
-        }
-        Fate::Gone
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::json;
 
+use super::conda::runs_conda;
 use super::mounts::Secret;
 use super::packages::apt_command;
 use super::parse::{Instruction, split};
@@ -14,8 +15,10 @@ use super::stage::{Stage, joined};
 use super::steps::Step;
 use super::words::Variables;
 use super::{Surroundings, faults};
+use crate::credentials;
 use crate::observe::pattern;
 use crate::report::Result;
+use crate::version::CudaVersion;
 
 pub enum Fate {
     /// A key does it, or nothing needs it any more.
@@ -33,6 +36,8 @@ pub enum Fate {
 pub struct Past {
     /// A Python that goes ahead of the recipe's.
     pub has_own_python: bool,
+    /// The Dockerfile counts on the conda of pytorch/pytorch, which the recipe's image does not have.
+    pub lacks_conda: bool,
     /// A source of packages that the lock does not know, or a package removed.
     steers_apt: bool,
     /// Another index, or a package removed.
@@ -41,9 +46,14 @@ pub struct Past {
 }
 
 impl Past {
+    /// `text` is a command, or a file or an image that is copied from.
+    pub fn look_for_python(&mut self, text: &str) {
+        let installers = pattern!(r"(?i)(mini|ana)conda\d?-|miniforge|mambaforge|micromamba|pyenv install");
+        self.has_own_python |= installers.is_in(text) || (!self.lacks_conda && runs_conda(text));
+    }
+
     fn add(&mut self, command: &str) {
-        self.has_own_python |=
-            pattern!(r"(?i)(mini|ana)conda\d?-|miniforge|mambaforge|micromamba|pyenv install").is_in(command);
+        self.look_for_python(command);
         let steers_apt = pattern!(
             r"add-apt-repository|apt-add-repository|dpkg (-i|--install) \S*(repo|keyring|release)|dpkg --add-arch",
             r"sources\.list\.d|(>>|tee -a) ?/etc/apt/sources\.list|\bapt(-get)? (-\S+ )*(remove|purge) "
@@ -71,7 +81,10 @@ impl Stage {
     pub fn run(&mut self, instruction: &Instruction, around: &Surroundings) -> Result<()> {
         let secrets = self.mount(instruction, around)?;
         let (script, line) = (script(instruction), instruction.line);
-        let (folder, variables) = (Some(self.workdir.clone()), self.variables());
+        let folder = Some(self.workdir.clone());
+        // A command that names a secret stays a step, like any whose words only the shell knows.
+        let mut variables = self.variables();
+        variables.retain(|name, _| !self.secrets.contains_key(name));
         let mut chain = Chain {
             line,
             folder,
@@ -108,6 +121,7 @@ impl Stage {
 
     fn keep(&mut self, script: &str, secrets: Vec<Secret>, line: usize) {
         faults::of_script(script, line, &mut self.draft);
+        self.warn_of_lost_conda(script, line);
         let (mut script, mut setting) = (script.to_owned(), self.setting(script));
         // The image has none of apt's lists.
         let first = pattern!(r"\bapt(?:-get)? (?:[^\s;&]+ )*?(update|install|build-dep|remove|purge)\b").value(&script);
@@ -134,8 +148,8 @@ impl Stage {
         }
         if pattern!(r"\b(pip[\d.]*|conda|mamba) install\b.*[ '\x22]((py)?torch|tensorflow|jax)\b").is_in(&script) {
             self.draft.guessed(format!("line {line} stays a step, so `check` does not judge the framework in it"));
-        } else if pattern!(r"\buv sync\b|\bpip[\d.]* install\b[^;&|]*( -r | --requirement|\$)").is_in(&script) {
-            self.draft.guessed(format!("line {line} stays a step, so its Python packages are not locked or checked"));
+        } else if installs_packages(&script) {
+            self.draft.guessed(format!("line {line} stays a step, so its packages are not locked or checked"));
         }
         let joint = if script.contains('\n') { "\n" } else { " && " };
         let script = Vec::from_iter(secrets.iter().filter_map(|it| it.placing.clone()).chain([script])).join(joint);
@@ -145,11 +159,19 @@ impl Stage {
 
     fn fate(&mut self, command: &Command, chain: &mut Chain, around: &Surroundings) -> Fate {
         let text = command.text.trim_start_matches("sudo ");
+        if let Some(kind) = credentials::in_text(text) {
+            self.warn_of_credential("a command", kind, chain.line);
+            return Fate::Gone;
+        }
         if command.is_simple || !text.contains([';', '&', '\n']) {
-            match text.split_whitespace().collect::<Vec<_>>().join(" ") {
-                text if is_housekeeping(&text) => return Fate::Gone,
-                text if empties_a_cache(&text) => return Fate::Tidies,
-                _ => {}
+            let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
+            if let Some(what) = housekeeping(&text, self.past.has_own_python) {
+                self.draft.not_carried(format!("line {}: {what}", chain.line));
+                return Fate::Gone;
+            }
+            // An earlier step may have left files in /tmp.
+            if empties_a_cache(&text) && (self.steps.is_empty() || !text.contains("/tmp/")) {
+                return Fate::Tidies;
             }
         }
         let Some(words) = command.words(&chain.variables) else {
@@ -204,7 +226,8 @@ impl Stage {
                 Fate::Gone
             }
             "uv" if verb == "sync" => self.sync(&rest[1..], chain, around),
-            "conda" | "mamba" => self.conda(rest, chain),
+            "conda" | "mamba" if self.past.lacks_conda => self.conda(rest, chain),
+            "rm" if self.past.lacks_conda => self.remove(rest, chain),
             _ => Fate::Kept,
         }
     }
@@ -221,6 +244,10 @@ impl Stage {
                 Fate::Gone
             }
             Some(("install", mut names)) if !self.past.steers_apt => {
+                let lacks_cuda = self.base.as_ref().is_some_and(|base| !base.is_for_cuda());
+                if lacks_cuda {
+                    self.take_cuda_of(&mut names);
+                }
                 names.retain(|name| faults::keeps_package(name, chain.line, &mut self.draft));
                 if names.contains(&"python3-pip")
                     && !words.iter().any(|word| word.to_lowercase().contains("recommends"))
@@ -228,9 +255,16 @@ impl Stage {
                     self.packages.pip_recommends = Some(chain.line);
                 }
                 for name in names {
-                    match self.is_own_toolkit(name) {
-                        true => self.packages.wants_nvcc = true,
-                        false => self.packages.install(name, chain.line),
+                    let python = self.packages.python.clone();
+                    if self.is_own_toolkit(name) {
+                        self.packages.wants_nvcc = true;
+                    } else {
+                        self.packages.install(name, chain.line);
+                    }
+                    if let Some(earlier) = python.filter(|earlier| Some(earlier) != self.packages.python.as_ref()) {
+                        let line = chain.line;
+                        self.draft
+                            .guessed(format!("line {line}: {name} replaces Python {earlier}, since an image has one"));
                     }
                 }
                 Fate::Gone
@@ -241,6 +275,17 @@ impl Stage {
                 Fate::Kept
             }
             _ => Fate::Kept,
+        }
+    }
+
+    /// On a base without CUDA, these packages say which CUDA the image has.
+    fn take_cuda_of(&mut self, packages: &mut Vec<&str>) {
+        self.packages.has_distros_toolkit |= packages.contains(&"nvidia-cuda-toolkit");
+        packages.retain(|name| *name != "nvidia-cuda-toolkit");
+        let of_nvidia = pattern!(r"\A(?:cuda|libcu|libnpp|libnv)[a-z-]*-(\d\d-\d)(?:=|\z)");
+        let series = packages.iter().find_map(|name| CudaVersion::leading(&of_nvidia.value(name)?.replace('-', ".")));
+        if let Some(base) = self.base.as_mut().filter(|base| base.cuda.is_none()) {
+            base.cuda = series;
         }
     }
 
@@ -256,6 +301,16 @@ fn installs_with_pip(script: &str) -> bool {
         .is_in(script)
 }
 
+/// Whether a script takes packages from an index. Installing a folder without its dependencies takes none.
+pub fn installs_packages(script: &str) -> bool {
+    let mut installs = pattern!(r"\bpip[\d.]* (?:-\S+ )*install ([^;&|\n]*)").values(script);
+    let others = pattern!(
+        r"\b(conda|(micro)?mamba) +(install|create|update|env +(create|update))\b",
+        r"\b(uv (sync|add)|(poetry|pdm|pixi|pipenv) (install|sync|add))\b"
+    );
+    others.is_in(script) || installs.any(|words| !pattern!(r"\A--no-deps (-e )?\.\z").is_in(words))
+}
+
 fn empties_a_cache(command: &str) -> bool {
     let empties = pattern!(
         r"\Arm (-\w+ )+((/var/lib/apt/lists|/var/cache/|(/var)?/tmp/\*|(~|/root)/\.cache)\S* ?)+\z",
@@ -265,19 +320,30 @@ fn empties_a_cache(command: &str) -> bool {
     empties.is_in(command)
 }
 
-/// What sets up NVIDIA's repository or a mirror, holds a version, or installs Python and pip. cudabox does all that.
-fn is_housekeeping(command: &str) -> bool {
-    let needless = pattern!(
+/// What a command does and why the recipe has no need of it, if cudabox does the same itself.
+fn housekeeping(command: &str, has_own_python: bool) -> Option<&'static str> {
+    let repository = pattern!(
         r"\Arm (-\w+ )*(/etc/apt/sources\.list\.d/(cuda|nvidia-ml)\S* ?)+\z",
-        r"\A(apt-key|wget|curl|dpkg|rm) .*(3bf863cc|7fa2af80|cuda-keyring)",
-        r"\Ased -i.*(archive|security)\\?\.ubuntu\\?\.com.* /etc/apt/sources\.list\S*\z",
-        r"\Aapt-mark (un)?hold ",
+        r"\A(apt-key|wget|curl|dpkg|rm) .*(3bf863cc|7fa2af80|cuda-keyring)"
+    );
+    let mirror = pattern!(r"\Ased -i.*(archive|security)\\?\.ubuntu\\?\.com.* /etc/apt/sources\.list\S*\z");
+    let python = pattern!(
         r"\Aadd-apt-repository .*ppa:deadsnakes",
         r"\A(wget|curl|rm|python[\d.]*) .*get-pip\.py",
         r"\A(ln|update-alternatives) .*/(python|pip)[\d.]*( \d+| (python|pip)[\d.]*)?\z",
         r"\Aupdate-alternatives --(set|config) python"
     );
-    needless.is_in(command) && !command.contains("conda")
+    if repository.is_in(command) {
+        Some("setting up NVIDIA's repository, since cudabox does that")
+    } else if mirror.is_in(command) {
+        Some("the change of Ubuntu's mirror, since that is a setting of the machine that builds")
+    } else if pattern!(r"\Aapt-mark (un)?hold ").is_in(command) {
+        Some("apt-mark, since the lock holds each version")
+    } else if python.is_in(command) && !has_own_python && !command.contains("conda") {
+        Some("installing or linking Python and pip, since /opt/venv/bin has both and is on PATH")
+    } else {
+        None
+    }
 }
 
 /// As a shell would be given it.

@@ -1,5 +1,6 @@
 //! One `FROM` and what follows it, with its variables resolved.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use serde_json::{Map, Value, json};
@@ -9,6 +10,7 @@ use super::packages::{Packages, takes};
 use super::parse::{Instruction, Keyword, first_word, mistake, split};
 use super::python::VENV;
 use super::run::Past;
+use super::secrets::{HIDDEN, SecretVariables};
 use super::steps::{Setting, Step};
 use super::words::{Reader, Variables, expand};
 use super::{Surroundings, faults};
@@ -29,6 +31,15 @@ pub struct Stage {
     /// The image that it starts from, through any stages.
     pub image: String,
     pub base: Option<Base>,
+    /// That of its `FROM`.
+    pub line: usize,
+    pub last_line: usize,
+    /// The stages that it carries, by their `line`: itself, those that it continues, and those that only name an image
+    /// which it copies from.
+    pub carries: BTreeSet<usize>,
+    /// Its `ONBUILD` instructions, which take effect in a stage that starts from it.
+    pub triggers: Vec<Instruction>,
+    pub secrets: Rc<SecretVariables>,
     pub env: Rc<Variables>,
     pub args: Rc<Variables>,
     pub workdir: String,
@@ -50,10 +61,15 @@ pub struct Stage {
 }
 
 impl Stage {
-    pub fn new(name: String, image: String, escape: char, aim: Aim) -> Self {
+    pub fn new(name: String, image: String, line: usize, escape: char, aim: Aim) -> Self {
         let base = Base::of(&image);
         let is_pytorchs = base.as_ref().is_some_and(|base| matches!(base.kind, Kind::Pytorch(_)));
-        Self {
+        let mut stage = Self {
+            line,
+            last_line: line,
+            carries: BTreeSet::from([line]),
+            triggers: Vec::new(),
+            secrets: Rc::default(),
             packages: base.as_ref().map(Packages::of).unwrap_or_default(),
             workdir: if is_pytorchs { "/workspace" } else { "/" }.into(),
             draft: Draft::new(aim),
@@ -71,12 +87,28 @@ impl Stage {
             image,
             base,
             escape,
+        };
+        stage.past.lacks_conda = is_pytorchs;
+        match stage.base.clone() {
+            Some(Base { kind: Kind::Nvidia { has_opengl: true, .. }, profile, .. }) => {
+                stage.add_opengl(profile.has_nvcc(), line);
+            }
+            Some(Base { kind: Kind::Python { is_slim: false, .. }, .. }) => {
+                ["build-essential", "curl", "git", "wget"].iter().for_each(|name| stage.packages.install(name, line));
+                let what =
+                    format!("line {line}: of the base's many packages, the recipe has a compiler, curl, git and wget");
+                stage.draft.guessed(what);
+            }
+            _ => {}
         }
+        stage
     }
 
     /// A stage that starts from this one.
-    pub fn continued(&self, name: String) -> Self {
-        Self { name, has_own_cmd: false, ..self.clone() }
+    pub fn continued(&self, name: String, line: usize) -> Self {
+        let mut stage = Self { name, line, has_own_cmd: false, ..self.clone() };
+        stage.carries.insert(line);
+        stage
     }
 
     /// NVIDIA's images set it, and a recipe's image does not.
@@ -89,7 +121,12 @@ impl Stage {
     pub fn variables(&self) -> Variables {
         let cuda = self.cuda_version().map(|version| ("CUDA_VERSION".into(), version));
         let mut variables = Variables::from_iter(cuda.into_iter().chain([("PATH".into(), OWN_PATH.into())]));
+        if self.base.as_ref().is_some_and(Base::is_for_cuda) {
+            variables.insert("NVIDIA_DRIVER_CAPABILITIES".into(), "compute,utility".into());
+            variables.insert("NVIDIA_VISIBLE_DEVICES".into(), "all".into());
+        }
         variables.extend(self.args.iter().chain(self.env.iter()).map(|(name, value)| (name.clone(), value.clone())));
+        variables.extend(self.secrets.keys().map(|name| (name.clone(), HIDDEN.into())));
         variables
     }
 
@@ -126,12 +163,57 @@ impl Stage {
         if let Some(version) = self.cuda_version().filter(|_| pattern!(r"\$\{?CUDA_VERSION\b").is_in(script)) {
             Rc::make_mut(&mut args).entry("CUDA_VERSION".into()).or_insert(version);
         }
-        Setting { workdir: self.workdir.clone(), user: self.user.clone(), env: self.env.clone(), args }
+        Setting {
+            workdir: self.workdir.clone(),
+            user: self.user.clone(),
+            env: self.env.clone(),
+            args,
+            secrets: self.secrets.clone(),
+        }
     }
 
+    /// An instruction that leaves no trace in the stage gets a note, so that none can vanish unseen.
     pub fn follow(&mut self, instruction: &Instruction, around: &Surroundings) -> Result<()> {
+        let Instruction { line, keyword, .. } = *instruction;
+        let changes_files = matches!(keyword, Keyword::Run | Keyword::Copy | Keyword::Add);
+        self.is_untouched &= !changes_files;
+        let trace =
+            |it: &Self| (it.steps.len(), it.draft.notes.len(), it.venvs.len(), it.env.clone(), it.packages.clone());
+        let before = (changes_files || keyword == Keyword::Env).then(|| trace(self));
+        if !self.leaves_out(instruction) {
+            self.carry(instruction, around)?;
+            self.name_other_flags(instruction);
+        }
+        if before.is_some_and(|before| before == trace(self)) {
+            self.draft.not_carried(format!("line {line}: this {keyword}, which adds nothing to what the recipe has"));
+        }
+        super::refuse_too_long(json!(self.config).to_string().len())?;
+        self.refuse_too_much()
+    }
+
+    fn name_other_flags(&mut self, instruction: &Instruction) {
+        let line = instruction.line;
+        for (name, _) in &instruction.flags {
+            match (instruction.keyword, name.as_str()) {
+                (Keyword::Healthcheck, _) | (Keyword::Run, "mount") => {}
+                (Keyword::Copy | Keyword::Add, "from" | "chown" | "chmod" | "link") => {}
+                (_, "parents" | "exclude") => {
+                    let fix = "give each path a `copy` step, or use .dockerignore";
+                    self.draft.warn(format!("line {line}: --{name}"), fix);
+                }
+                (_, "checksum") => {
+                    self.draft.not_carried(format!("line {line}: --checksum, since the lock holds the file's hash"));
+                }
+                _ => self.draft.not_carried(format!("line {line}: --{name:.40}, for which a step has no key")),
+            }
+        }
+    }
+
+    fn carry(&mut self, instruction: &Instruction, around: &Surroundings) -> Result<()> {
         let (line, text) = (instruction.line, instruction.text.as_str());
-        self.is_untouched &= !matches!(instruction.keyword, Keyword::Run | Keyword::Copy | Keyword::Add);
+        if !matches!(instruction.keyword, Keyword::Run | Keyword::Onbuild) {
+            self.warn_of_lost_conda(text, line);
+        }
         match instruction.keyword {
             Keyword::From => unreachable!("it starts the next stage"),
             Keyword::Run => self.run(instruction, around)?,
@@ -141,14 +223,14 @@ impl Stage {
                     let (name, default) = word.split_once('=').map_or((&*word, None), |it| (it.0, Some(it.1)));
                     let value = around.given.get(name).map(String::as_str).or(default);
                     if let Some(value) = value.or(around.globals.get(name).map(String::as_str)) {
-                        self.assign(Keyword::Arg, name, value, line)?;
+                        self.assign(Keyword::Arg, name, value, line, around)?;
                     }
                 }
             }
             Keyword::Env => self
                 .pairs(instruction)?
                 .iter()
-                .try_for_each(|(name, value)| self.assign(Keyword::Env, name, value, line))?,
+                .try_for_each(|(name, value)| self.assign(Keyword::Env, name, value, line, around))?,
             Keyword::Label => {
                 self.pairs(instruction)?.into_iter().for_each(|(name, value)| self.label(name, value, line))
             }
@@ -194,12 +276,12 @@ impl Stage {
                 }
                 _ => drop(self.config.remove("healthcheck")),
             },
-            Keyword::Onbuild | Keyword::Stopsignal | Keyword::Volume => {
+            Keyword::Onbuild => self.triggers.push(instruction.trigger()?),
+            Keyword::Stopsignal | Keyword::Volume => {
                 self.draft.not_carried(format!("line {line}: {}, for which a recipe has no key", instruction.keyword));
             }
         }
-        super::refuse_too_long(json!(self.config).to_string().len())?;
-        self.refuse_too_much()
+        Ok(())
     }
 
     /// `A=1 B=2`, or the older `A 1`. Every value is read before any is set.
@@ -215,20 +297,20 @@ impl Stage {
         self.words(instruction)?.into_iter().map(pair).collect()
     }
 
-    fn assign(&mut self, keyword: Keyword, name: &str, value: &str, line: usize) -> Result<()> {
-        let is_secret = pattern!(r"(?i)(^|_)(TOKEN|PAT|SECRET|PASSWORD|PASSWD|API_?KEY|ACCESS_KEY|SECRET_KEY)$")
-            .is_in(name)
-            || pattern!(r"://[^/\s:]+:[^/\s]+@", r"\b(gh[pousr]_|github_pat_|glpat-|hf_)[A-Za-z0-9]\w{19}")
-                .is_in(value);
+    fn assign(&mut self, keyword: Keyword, name: &str, value: &str, line: usize, around: &Surroundings) -> Result<()> {
         if !pattern!(r"\A[A-Za-z_]\w*\z").is_in(name) {
             self.draft.not_carried(format!("line {line}: a variable whose name is not letters, digits and `_`"));
-        } else if is_secret && !value.is_empty() {
+        } else if name == "DEBIAN_FRONTEND" {
             self.draft
-                .not_carried(format!("line {line}: {name}, which looks like a secret, and would stay in the image"));
-        } else if name != "DEBIAN_FRONTEND" {
-            let Some(value) = faults::of_variable(name, value, line, &mut self.draft) else { return Ok(()) };
-            let variables = if keyword == Keyword::Arg { &mut self.args } else { &mut self.env };
-            Rc::make_mut(variables).insert(name.into(), value);
+                .not_carried(format!("line {line}: DEBIAN_FRONTEND, since it is set wherever apt runs in a build"));
+        } else if self.hide(keyword, name, value, around.passwords.contains(name), line) {
+            return Ok(());
+        } else if keyword == Keyword::Arg {
+            Rc::make_mut(&mut self.args).insert(name.into(), value.into());
+        } else if let Some(value) = faults::of_variable(name, value, line, &mut self.draft) {
+            Rc::make_mut(&mut self.env).insert(name.into(), value);
+        } else {
+            Rc::make_mut(&mut self.env).remove(name);
         }
         refuse_too_many(self.args.iter().chain(self.env.iter()), line)
     }

@@ -7,6 +7,8 @@ use std::rc::Rc;
 use serde_json::{Value, json};
 
 use super::copy::is_the_systems;
+use super::parse::Keyword;
+use super::secrets::{SecretVariables, secret_of};
 use super::shell::{line_of, quoted};
 use super::stage::{OWN_PATH, Stage};
 use super::words::Variables;
@@ -63,6 +65,7 @@ pub struct Setting {
     pub user: Option<String>,
     pub env: Rc<Variables>,
     pub args: Rc<Variables>,
+    pub secrets: Rc<SecretVariables>,
 }
 
 impl Step {
@@ -100,6 +103,7 @@ impl<'a> Writer<'a> {
         let (mut made, mut steps) = (vec!["/", &stage.workdir], Vec::new());
         let mut unnamed = Vec::from_iter(Path::new(&stage.workdir).ancestors().filter_map(Path::to_str));
         unnamed.retain(|folder| !is_the_systems(folder));
+        let named_by_steps = stage.steps.iter().filter_map(Step::script).flat_map(variables_in).collect();
         for step in &stage.steps {
             let step = match step {
                 Step::Plain(command) => json!({"run": command}),
@@ -111,6 +115,14 @@ impl<'a> Writer<'a> {
                 }),
                 Step::Run { script, shell, setting, secrets } => {
                     let mut commands = variables(script, setting, &last, &self.named);
+                    let mut secrets = secrets.clone();
+                    for variable in self.secrets_read(script, setting, &named_by_steps) {
+                        let Some(id) = secret_of(variable) else { continue };
+                        commands.push(format!("export {variable}=\"$(cat /run/secrets/{id})\""));
+                        if !secrets.contains(&id.to_string()) {
+                            secrets.push(id.to_string());
+                        }
+                    }
                     let folder = quoted(&setting.workdir);
                     if !made.contains(&setting.workdir.as_str()) {
                         made.push(&setting.workdir);
@@ -134,6 +146,22 @@ impl<'a> Writer<'a> {
             steps.push(step);
         }
         Ok(steps)
+    }
+
+    /// A secret goes to the steps that name it. One that no step names is there for a program to read, unless it is an
+    /// `ARG` from which another variable is made.
+    fn secrets_read<'s>(&self, script: &str, setting: &'s Setting, named_by_steps: &HashSet<&str>) -> Vec<&'s str> {
+        let own = variables_in(script);
+        let is_read = |name: &str, keyword: Keyword| {
+            let is_for_programs = keyword == Keyword::Env || !self.named.contains(name);
+            own.contains(name) || (is_for_programs && !named_by_steps.contains(name))
+        };
+        setting
+            .secrets
+            .iter()
+            .filter(|(name, keyword)| is_read(name, **keyword))
+            .map(|(name, _)| name.as_str())
+            .collect()
     }
 }
 

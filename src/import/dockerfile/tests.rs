@@ -14,7 +14,8 @@ const DEVEL: &str = "FROM nvidia/cuda:12.6.3-devel-ubuntu24.04\n";
 fn imported(text: &str, aim: Aim, files: &[(&str, &str)]) -> Result<Imported> {
     let folder = tempfile::tempdir().unwrap();
     files.iter().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
-    import(&Request { text, out: &folder.path().join("cudabox.yaml"), build_args: &[], target: None }, aim)
+    let out = &folder.path().join("cudabox.yaml");
+    import(&Request { text, out, build_args: &[], target: None, ignored: &Default::default() }, aim)
 }
 
 /// The recipe of what follows a `FROM`.
@@ -283,6 +284,27 @@ fn faults_are_told_with_their_line_and_fixed_where_they_are_keys() {
     let (fixed, told) = warnings(Aim::Fixed);
     assert_eq!(told, of_steps);
     assert!(!fixed.contains("apt:") && fixed.contains("env:\n  LD_LIBRARY_PATH: /app\n"), "{fixed}");
+}
+
+#[test]
+fn what_extends_a_variable_or_a_requirement_keeps_the_rest_of_it() {
+    let text = recipe(
+        "ENV NVIDIA_DRIVER_CAPABILITIES=$NVIDIA_DRIVER_CAPABILITIES,video LD_LIBRARY_PATH=/a\nENV LD_LIBRARY_PATH=\n\
+         RUN pip install 'fsspec[s3]'\nRUN pip install fsspec==2024.10.0",
+    );
+    assert_has(&text, &["\"compute,utility,video\"", "LD_LIBRARY_PATH: \"\"", "- \"fsspec[s3]==2024.10.0\""]);
+}
+
+#[test]
+fn a_base_without_cuda_gets_the_one_that_is_installed() {
+    for (text, parts) in [
+        ("FROM ubuntu:22.04\nRUN apt install cuda-toolkit-12-4", &["version: 12.4\n  profile: devel"][..]),
+        ("FROM debian:12\nRUN apt install nvidia-cuda-toolkit", &["from: distro\n  profile: devel"]),
+        ("FROM python:3.10-slim-bullseye\nRUN pip install torch", &["os: debian 11", "python: 3.10", "torch: latest"]),
+        ("FROM python:3.12 AS a\nRUN pip install jax\nFROM ubuntu\nCOPY --from=a /usr/local /usr/local", &["\n  jax:"]),
+    ] {
+        assert_has(&imported(text, Aim::Faithful, &[]).unwrap().text, parts);
+    }
 }
 
 #[test]

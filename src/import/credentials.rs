@@ -1,0 +1,66 @@
+//! The last guard of every import: no credential reaches a recipe, wherever it came from.
+
+use serde_json::{Map, Value};
+
+use super::Draft;
+use crate::credentials::{in_text, in_variable};
+
+impl Draft {
+    pub(super) fn leave_out_credentials(&mut self) {
+        let mut removed = Vec::new();
+        remove_from(&mut self.keys, "", &mut removed);
+        for key in removed {
+            let what = format!("`{key:.100}`, which holds a credential that would stay in the image");
+            self.warn(what, "give it to a step through `secrets`, or to a container with `-e`");
+        }
+    }
+}
+
+/// `above` is the path of `keys`, with its last dot.
+fn remove_from(keys: &mut Map<String, Value>, above: &str, removed: &mut Vec<String>) {
+    keys.retain(|name, value| {
+        let key = format!("{above}{name}");
+        let is_credential = match value {
+            Value::Object(entries) => {
+                remove_from(entries, &format!("{key}."), removed);
+                false
+            }
+            Value::Array(items) => {
+                remove_items(items, &key, removed);
+                false
+            }
+            Value::String(text) if above.ends_with("env.") => in_variable(name, text),
+            Value::Number(number) if above.ends_with("env.") => in_variable(name, &number.to_string()),
+            _ => holds_credential(value),
+        };
+        if is_credential {
+            removed.push(key);
+        }
+        !is_credential
+    });
+}
+
+/// An item is of no use without its command or its address, so it goes whole. Only its variables can go alone.
+fn remove_items(items: &mut Vec<Value>, key: &str, removed: &mut Vec<String>) {
+    let mut position = 0;
+    items.retain_mut(|item| {
+        if let Some(Value::Object(env)) = item.get_mut("env") {
+            remove_from(env, &format!("{key}.{position}.env."), removed);
+        }
+        let is_credential = holds_credential(item);
+        if is_credential {
+            removed.push(format!("{key}.{position}"));
+        }
+        position += 1;
+        !is_credential
+    });
+}
+
+fn holds_credential(value: &Value) -> bool {
+    match value {
+        Value::String(text) => in_text(text).is_some(),
+        Value::Array(items) => items.iter().any(holds_credential),
+        Value::Object(entries) => entries.values().any(holds_credential),
+        _ => false,
+    }
+}

@@ -1,0 +1,168 @@
+//! Files in the shape of public projects', of which `import` must lose nothing in silence.
+
+use serde_json::Value;
+
+use crate::support::{Folder, assert_has, assert_lacks};
+
+const REQUIREMENTS: &str =
+    "jax[cuda12]==0.4.35\ntensorflow-cpu==2.18.0\nfsspec[s3]==2024.10.0\nflax>=0.9\norbax-checkpoint\nnumpy<2.1\n";
+const RUNTIME: &str = "FROM nvidia/cuda:12.6.3-runtime-ubuntu24.04\n";
+
+fn messages(answer: &Value, severity: &str) -> String {
+    let findings = answer["findings"].as_array().unwrap().iter().filter(|it| it["severity"] == severity);
+    findings.map(|it| format!("{} {}\n", it["cause"], it["message"])).collect()
+}
+
+/// The command's answer, and the recipe without its comments.
+fn import(folder: &Folder, file: &str, text: &str) -> (Value, String) {
+    folder.write(file, text);
+    let answer = folder.run(&format!("import {file} --force"), 0);
+    let recipe = folder.read("cudabox.yaml");
+    (answer, recipe.lines().filter(|line| !line.starts_with('#')).map(|line| format!("{line}\n")).collect())
+}
+
+#[test]
+fn a_requirements_file_is_named_and_not_copied() {
+    let folder = Folder::new();
+    let (answer, recipe) = import(&folder, "requirements.txt", REQUIREMENTS);
+    assert!(recipe.ends_with("pip:\n  - \"-r requirements.txt\"\n"), "{recipe}");
+    assert!(answer["stack"]["tensorflow"].is_null(), "{answer}");
+    let rendered = folder.run("render", 0);
+    let kept = ["tensorflow-cpu==2.18.0", "fsspec[s3]==2024.10.0", "flax>=0.9", "orbax-checkpoint", "numpy<2.1"];
+    assert_has(rendered["dockerfile"].as_str().unwrap(), &kept);
+
+    let saved = format!("\u{feff}{}", REQUIREMENTS.replace('\n', " \r\n\r\n"));
+    assert_eq!(import(&folder, "requirements.txt", &saved).1, recipe);
+    assert_has(&import(&folder, "deps/gpu.txt", REQUIREMENTS).1, &["\"-r deps/gpu.txt\""]);
+}
+
+#[test]
+fn requirements_get_a_python_that_their_torch_has() {
+    let folder = Folder::new();
+    let (answer, recipe) = import(&folder, "requirements.txt", "torch==2.0.1\n-e .\nscipy\n");
+    assert_has(&messages(&answer, "warning"), &["line 2, `-e .`"]);
+    assert_has(&recipe, &["python:\n  version: 3.11", "pip:\n  - torch==2.0.1\n  - scipy\n"]);
+    folder.run("check", 0);
+}
+
+#[test]
+fn a_report_names_what_it_leaves_out_and_keeps_a_cpu_build() {
+    let folder = Folder::new();
+    let report = format!("It fails. I have\n{REQUIREMENTS}libopencv=4.8.1=py310h1_5\npy-opencv=4.8.1=py310h5_5\n");
+    let (answer, recipe) = import(&folder, "report.txt", &report);
+    assert_has(&recipe, &["- tensorflow-cpu==2.18.0"]);
+    assert_lacks(&recipe, &["tensorflow:", "opencv"]);
+    assert_has(&messages(&answer, "note"), &["flax, fsspec, jax and numpy", "libopencv and py-opencv"]);
+}
+
+#[test]
+fn a_pyproject_becomes_a_project() {
+    let project = "[project]\nname = 'a'\nversion = '1'\ndependencies = ['torch>=2.6']\n";
+    let (answer, recipe) = import(&Folder::new(), "pyproject.toml", project);
+    assert_has(&recipe, &["python:\n  project: \".\"\n"]);
+    assert!(answer["stack"]["torch"].is_string(), "{answer}");
+}
+
+#[test]
+fn conda_exports_and_other_formats_are_refused_by_name() {
+    let folder = Folder::new();
+    let export = "name: frozen\nchannels:\n  - pytorch\ndependencies:\n  - libopencv=4.8.1=py310h1a2b3c4_5\n  \
+        - python=3.10.13=hd12c33a_0_cpython\n  - pytorch=2.1.2=py3.10_cuda12.1_cudnn8.9.2_0\n";
+    for (file, text, kind) in [
+        ("environment.yml", export, "a conda environment"),
+        ("saved.txt", &format!("\u{feff}{}", export.replace('\n', "\r\n")), "a conda environment"),
+        ("requirements.txt", "# platform: linux-64\npytorch=2.1.2=py3.10_0\n", "a conda environment"),
+        ("pixi.toml", "[dependencies]\npytorch-gpu = '2.5.*'\n", "a conda environment"),
+        ("cog.yaml", "build:\n  python_packages:\n    - torch==2.3.1\n", "Cog"),
+        ("solver.def", "Bootstrap: docker\nFrom: nvidia/cuda:12.4.1-devel-ubuntu22.04\n", "Apptainer"),
+    ] {
+        folder.write(file, text);
+        assert_has(folder.run(&format!("import {file}"), 2)["error"].as_str().unwrap(), &[kind]);
+    }
+    assert!(!folder.path("cudabox.yaml").exists());
+}
+
+#[test]
+fn onbuild_takes_effect_in_the_stage_that_follows() {
+    let folder = Folder::new();
+    folder.write("app/main.py", "print('ready')\n");
+    let stages = "FROM scratch AS local\nONBUILD COPY app /code\n\nFROM local AS code\n\n";
+    let (_, recipe) = import(&folder, "Dockerfile", &format!("{stages}{RUNTIME}COPY --from=code /code /srv/app\n"));
+    assert_has(
+        &recipe,
+        &["  code:\n    steps:\n      - {copy: app, to: /code}", "{copy: /code, from: code, to: /srv/app}"],
+    );
+    assert_lacks(&recipe, &["scratch"]);
+    folder.run("render --out out", 0);
+}
+
+#[test]
+fn cudagl_keeps_its_opengl() {
+    let text = "FROM nvidia/cudagl:11.4.2-runtime-ubuntu20.04\nENV PYOPENGL_PLATFORM=egl\n";
+    let (_, recipe) = import(&Folder::new(), "Dockerfile", text);
+    assert_has(&recipe, &["- libglvnd0\n", "- libegl1\n", "\"compute,graphics,utility\"", "libEGL_nvidia.so.0"]);
+}
+
+#[test]
+fn what_counts_on_the_conda_of_pytorchs_image_is_named() {
+    let text = "FROM pytorch/pytorch:2.4.1-cuda12.4-cudnn9-runtime\nRUN rm /opt/conda/bin/ffprobe\n\
+        RUN /opt/conda/bin/python -V\nCMD /opt/conda/bin/ffmpeg\nRUN conda install -y a || true\n";
+    let (answer, recipe) = import(&Folder::new(), "Dockerfile", text);
+    assert_lacks(&recipe, &["ffprobe"]);
+    let warnings = messages(&answer, "warning");
+    assert_has(&warnings, &["line 2: the removal of", "line 4 uses /opt/conda/bin/ffmpeg", "line 5 runs conda"]);
+    assert_lacks(&warnings, &["line 3"]);
+}
+
+#[test]
+fn a_conda_that_the_dockerfile_installs_keeps_its_commands() {
+    let folder = Folder::new();
+    folder.write("environment.yml", "dependencies:\n  - pytorch=2.4\n");
+    let installed = "ADD https://example.com/Miniforge3-Linux-x86_64.sh /setup.sh\nRUN sh /setup.sh -b -p /opt/forge\n\
+        COPY environment.yml /env.yml\n";
+    let copied = "COPY --from=condaforge/miniforge3:24.9.2-0 /opt/conda /opt/conda\nENV PATH=/opt/conda/bin:$PATH\n\n";
+    for (before, command) in [
+        (installed, "conda env update --name base --file /env.yml"),
+        (copied, "mamba install -y openmm=8.1"),
+        (copied, "pip install openmm"),
+    ] {
+        let (answer, recipe) = import(&folder, "Dockerfile", &format!("{RUNTIME}{before}RUN {command}\n"));
+        assert!(recipe.ends_with(&format!("  - run: {command}\n")), "{recipe}");
+        assert_has(&messages(&answer, "note"), &["line 5 stays a step, so its packages are not locked or checked"]);
+    }
+}
+
+#[test]
+fn a_plain_base_gets_the_cuda_of_its_wheels() {
+    let text = "FROM ubuntu:24.04\nRUN apt-get update && apt-get install -y --no-install-recommends ffmpeg python3-pip\n\
+        RUN pip install --break-system-packages \"jax[cuda12]==0.6.2\"\n";
+    let folder = Folder::new();
+    let (_, recipe) = import(&folder, "Dockerfile", text);
+    assert_has(&recipe, &["os: ubuntu 24.04", "apt:\n  - ffmpeg\n", "jax[cuda12]==0.6.2"]);
+    let stack = &folder.run("check", 0)["stack"];
+    assert!(stack["cuda"].as_str().unwrap().starts_with("12.") && stack["jax"] == "0.6.2", "{stack}");
+}
+
+#[test]
+fn check_import_and_doctor_agree_on_variables() {
+    let folder = Folder::new();
+    let harmless = "/opt/compatibility/lib:/opt/myapp/lib64:/usr/local/nvidia/lib64:/app/stubs";
+    let with = |line: &str| format!("{RUNTIME}RUN pip install torch\nENV {line}\n");
+    let (answer, recipe) = import(&folder, "Dockerfile", &with(&format!("LD_LIBRARY_PATH={harmless}")));
+    assert_eq!(messages(&answer, "warning"), "");
+    assert_lacks(&recipe, &["compat: true"]);
+    let fixed = folder.import(with(&format!("LD_LIBRARY_PATH=/usr/local/cuda/compat:{harmless}")), "--fixed");
+    assert_has(&fixed, &[&format!("LD_LIBRARY_PATH: \"{harmless}\"")]);
+    let report = format!("Driver Version: 580.65.06  CUDA Version: 13.0\nLD_LIBRARY_PATH={harmless}\n");
+    assert_has(&folder.import(&report, "--fixed"), &[&format!("LD_LIBRARY_PATH: \"{harmless}\"")]);
+    assert_eq!(messages(&folder.run("doctor report.txt", 0), "warning"), "");
+
+    for (value, exit) in [("-1", 1), ("none", 1), ("0", 0)] {
+        let variable = format!("CUDA_VISIBLE_DEVICES={value}");
+        let (imported, _) = import(&folder, "Dockerfile", &with(&variable));
+        folder.write("report.txt", format!("{report}{variable}\n"));
+        let of_check = messages(&folder.run("check", exit), "error");
+        assert_eq!(of_check, messages(&folder.run("doctor report.txt", exit), "error"));
+        assert_eq!(of_check, messages(&imported, "warning").replace("line 3: ", ""));
+    }
+}
