@@ -69,10 +69,7 @@ async fn given(context: &Context, setup: &Setup) -> Result<Given> {
             let is_recipe = |path: &std::path::PathBuf| {
                 path.is_file() && matches!(path.to_string_lossy().parse(), Ok(Setup::Recipe(_)))
             };
-            Given {
-                recipe: beside.filter(is_recipe).map(|path| Recipe::load(&path, &[])).transpose()?,
-                lock: Some(lock),
-            }
+            Given { recipe: beside.filter(is_recipe).map(|path| lock::recipe_at(&path)).transpose()?, lock: Some(lock) }
         }
         Contents::Text(text) => imported(context, setup, &text, None)?,
     })

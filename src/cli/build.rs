@@ -7,7 +7,7 @@ use serde_json::json;
 use super::gpu::{GpuArgs, Verifier};
 use super::image::{BuildArgs, Request};
 use super::lock::Locking;
-use super::matrix::{Family, Hosts};
+use super::matrix::Hosts;
 use super::{Leniency, Outcome, RecipeArgs};
 use crate::build::Builder;
 use crate::context::Context;
@@ -52,10 +52,11 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
         Some(path) => Some(bundle::open(&mut context, path).await?),
         None => None,
     };
-    let family = match &bundle {
-        Some(bundle) => Family::sift(vec![args.leniency.on(bundle.recipe.clone())], terminal),
-        None => args.recipe.family(&args.leniency, terminal)?,
+    let recipes = match &bundle {
+        Some(bundle) => vec![bundle.lock.vouch_for(bundle.recipe.clone())],
+        None => args.recipe.load_to_build(&args.hosts.first(&context), args.building.strictness.locked).await?,
     };
+    let family = args.leniency.family(recipes, terminal);
     family.accept(terminal)?;
     // Without Docker, locking and fetching would be for nothing.
     let (engines, verifier) = tokio::try_join!(args.hosts.greet(&context), Verifier::new(&context, &args.gpu))?;

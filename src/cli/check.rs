@@ -8,8 +8,8 @@ use crate::check::{self, Stack, Verdict};
 use crate::recipe::Recipe;
 use crate::report::{Cause, Finding, Result, Terminal, listed};
 
-pub fn run(args: &RecipeArgs, terminal: &Terminal) -> Result<Outcome> {
-    let family = Family::sift(args.load_all()?, terminal);
+pub async fn run(args: &RecipeArgs, terminal: &Terminal) -> Result<Outcome> {
+    let family = Family::sift(args.load_to_check(terminal).await?, terminal);
     let results = family.possible().into_iter().map(|recipe| Ok(judge(recipe, &terminal.about(recipe.entry_name()))));
     family.sum_up(results.collect(), "possible", terminal)
 }

@@ -16,16 +16,16 @@ use crate::docker::Image;
 use crate::export::apptainer::Apptainer;
 use crate::export::containers::{self, Whence};
 use crate::export::{self, bundle, file_at, github, lmod, short_name, slurm};
-use crate::lock::{self, Lock, Lockfile};
+use crate::lock::{Lock, Lockfile};
 use crate::recipe::{self, Recipe};
-use crate::report::{Cause, Error, Finding, IoContext, Result, Severity, Terminal};
-use crate::{build, check, files, publish, sbom};
+use crate::report::{Cause, Error, Finding, IoContext, Result, Terminal};
+use crate::{build, files, publish, sbom};
 use kinds::{Made, Starter, Text};
 
 pub async fn run(kind: &Kind, terminal: &Terminal) -> Result<Outcome> {
     match kind {
         Kind::Bundle { made, no_verify } => {
-            let (recipe, context) = made.begin(terminal)?;
+            let (recipe, context) = made.begin(terminal).await?;
             recipe.refuse_credentials()?;
             let (out, overwrite) = (made.file(&recipe, "bundle.tar")?, made.force.overwrite(&context));
             overwrite.allow(&out)?;
@@ -33,14 +33,14 @@ pub async fn run(kind: &Kind, terminal: &Terminal) -> Result<Outcome> {
             overwrite.record(&out).map(|()| written(terminal, &out))
         }
         Kind::Oci(made) => {
-            let (recipe, context) = made.begin(terminal)?;
+            let (recipe, context) = made.begin(terminal).await?;
             let contents = build::contents(&context, &made.lock_and_build(&context, &recipe).await?.1).await?;
             let (digest, name) = publish::write_layout(&context, &contents, recipe.name.reference(), &made.out).await?;
             terminal.status("Added", format!("the image as oci:{}:{name}", made.out.display()));
             Ok(written(terminal, &made.out).with("digest", digest).with("name", name))
         }
         Kind::Sbom { made, from_lock } => {
-            let (recipe, context) = made.begin(terminal)?;
+            let (recipe, context) = made.begin(terminal).await?;
             let out = made.file(&recipe, "cdx.json")?;
             let text = if *from_lock {
                 sbom::cyclonedx(&recipe, &made.lock(&context, &recipe).await?, None)
@@ -51,7 +51,7 @@ pub async fn run(kind: &Kind, terminal: &Terminal) -> Result<Outcome> {
             made.force.overwrite(&context).write(&out, &text).map(|()| written(terminal, &out))
         }
         Kind::Apptainer(made) => {
-            let (recipe, context) = made.begin(terminal)?;
+            let (recipe, context) = made.begin(terminal).await?;
             let out = made.file(&recipe, "sif")?;
             made.sif(&context, &recipe, &out).await.map(|()| written(terminal, &out))
         }
@@ -112,10 +112,12 @@ async fn is_locked(file: &Lockfile, family: &Family) -> bool {
 }
 
 async fn modules(made: &Made, suffix: Option<&lmod::Suffix>, terminal: &Terminal) -> Result<Outcome> {
-    let family = made.recipe.family(&made.leniency, terminal)?;
+    let context = made.building.context(terminal)?;
+    let family =
+        made.leniency.family(made.recipe.load_to_build(&context, made.building.strictness.locked).await?, terminal);
     family.accept(terminal)?;
     family.possible().into_iter().try_for_each(export::refuse_credentials)?;
-    let (tree, context) = (lmod::Tree::at(&made.out)?, made.building.context(terminal)?);
+    let tree = lmod::Tree::at(&made.out)?;
     let apptainer = Apptainer::find().await?;
     let locks = Locking::open(&made.recipe, made.building.strictness.locked)?.in_turn(&context, &family).await?;
     let overwrite = made.force.overwrite(&context);
@@ -138,7 +140,7 @@ async fn modules(made: &Made, suffix: Option<&lmod::Suffix>, terminal: &Terminal
 }
 
 async fn batch_script(made: &Made, image: Option<&str>, job: &slurm::Job, terminal: &Terminal) -> Result<Outcome> {
-    let (recipe, context) = made.begin(terminal)?;
+    let (recipe, context) = made.begin(terminal).await?;
     let out = made.file(&recipe, "sbatch")?;
     let sif = files::folder_of(&out).join(format!("{}.sif", short_name(recipe.name.reference())));
     let name = match image {
@@ -156,9 +158,11 @@ async fn batch_script(made: &Made, image: Option<&str>, job: &slurm::Job, termin
 }
 
 impl Made {
-    fn begin(&self, terminal: &Terminal) -> Result<(Recipe, Context)> {
-        let recipe = accepted(self.leniency.on(self.recipe.load()?), terminal)?;
-        Ok((recipe, self.building.context(terminal)?))
+    async fn begin(&self, terminal: &Terminal) -> Result<(Recipe, Context)> {
+        let context = self.building.context(terminal)?;
+        let recipe =
+            self.recipe.the_one(self.recipe.load_to_build(&context, self.building.strictness.locked).await?)?;
+        Ok((accepted(self.leniency.on(recipe), terminal)?, context))
     }
 
     fn file(&self, recipe: &Recipe, ending: &str) -> Result<PathBuf> {
@@ -212,7 +216,7 @@ impl Text {
 }
 
 fn accepted(recipe: Recipe, terminal: &Terminal) -> Result<Recipe> {
-    lock::accept(check::check(&recipe), terminal, Severity::Error)?;
+    super::matrix::accept(&recipe, terminal)?;
     export::refuse_credentials(&recipe).map(|()| recipe)
 }
 

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use super::matrix::Family;
 use super::{Leniency, Outcome, RecipeArgs};
 use crate::context::Context;
-use crate::lock::{self, Lock, Lockfile, Update};
+use crate::lock::{self, Intent, Lock, Lockfile, Update};
 use crate::matrix::Engines;
 use crate::recipe::Recipe;
 use crate::report::{Cause, Error, Result, Terminal, counted};
@@ -34,8 +34,14 @@ pub struct Strictness {
 }
 
 pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
-    let family = args.recipe.family(&args.leniency, terminal)?;
     let context = Context::new(terminal, args.strictness.offline)?;
+    let intent = if args.update { Intent::Update } else { Intent::Lock };
+    let recipes = if args.strictness.locked {
+        args.recipe.load_all()?
+    } else {
+        args.recipe.load_afresh(&context, intent).await?
+    };
+    let family = args.leniency.family(recipes, terminal);
     let file = Lockfile::beside(&args.recipe.recipe, &args.recipe.overrides.set)?;
     let locking = Locking { file, args: &args.recipe, is_locked: args.strictness.locked };
     let updates = RefCell::new(Vec::new());

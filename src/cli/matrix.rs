@@ -24,6 +24,11 @@ impl Hosts {
         self.host.is_empty()
     }
 
+    /// Where a recipe's base is looked at.
+    pub fn first(&self, context: &Context) -> Context {
+        self.host.first().map_or_else(|| context.clone(), |host| context.on(host))
+    }
+
     pub async fn greet(&self, context: &Context) -> Result<Engines> {
         Engines::greet(context, &self.host).await
     }
@@ -39,7 +44,8 @@ impl Family {
     pub fn sift(recipes: Vec<Recipe>, terminal: &Terminal) -> Self {
         let mut entries = Vec::new();
         for recipe in recipes {
-            let findings = recipe.entry.iter().flat_map(|_| check::check(&recipe).findings);
+            let findings =
+                recipe.entry.iter().filter(|_| !recipe.is_locked).flat_map(|_| check::check(&recipe).findings);
             let objection = findings.into_iter().find(Finding::is_error);
             let why = objection.as_ref().map(|finding| finding.message.clone());
             if let Some(Finding { cause, message, .. }) = objection {
@@ -57,8 +63,7 @@ impl Family {
 
     /// Refuses an impossible recipe that has no matrix, before anything is asked of Docker.
     pub fn accept(&self, terminal: &Terminal) -> Result<()> {
-        let accept = |recipe: &Recipe| lock::accept(check::check(recipe), terminal, Severity::Error).map(drop);
-        if self.is_matrix() { Ok(()) } else { accept(&self.entries[0].0) }
+        if self.is_matrix() { Ok(()) } else { accept(&self.entries[0].0, terminal) }
     }
 
     pub fn is_matrix(&self) -> bool {
@@ -161,6 +166,11 @@ impl Family {
         });
         Ok(whole.with("entries", entries.collect::<Vec<_>>()))
     }
+}
+
+/// Refuses a recipe by the tables, unless it has a lock that fits.
+pub fn accept(recipe: &Recipe, terminal: &Terminal) -> Result<()> {
+    if recipe.is_locked { Ok(()) } else { lock::accept(check::check(recipe), terminal, Severity::Error).map(drop) }
 }
 
 pub fn nothing_fits() -> Error {

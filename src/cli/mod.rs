@@ -15,6 +15,7 @@ mod image;
 mod import;
 mod init;
 mod list;
+mod loading;
 mod lock;
 mod manual;
 mod matrix;
@@ -105,7 +106,7 @@ enum Command {
 impl Command {
     async fn run(self, terminal: &Terminal) -> Result<Outcome> {
         match self {
-            Self::Check(args) => check::run(&args, terminal),
+            Self::Check(args) => check::run(&args, terminal).await,
             Self::Lock(args) => lock::run(&args, terminal).await,
             Self::Render(args) => render::run(&args, terminal).await,
             Self::Build(args) => build::run(&args, terminal).await,
@@ -160,19 +161,6 @@ impl TrustArgs {
     }
 }
 
-impl Overrides {
-    fn load_all(&self, path: &Path) -> Result<Vec<Recipe>> {
-        self.trust.grant(path, &self.set, &self.only);
-        Recipe::load_all(path, &self.set, &self.only)
-    }
-
-    /// The recipe, or the one entry of its matrix that is picked.
-    fn load(&self, path: &Path) -> Result<Recipe> {
-        let fix = |first: &Recipe| format!("pick an entry, as in `--only {}`", first.entry_name().unwrap_or_default());
-        Recipe::the_one(self.load_all(path)?, path, fix)
-    }
-}
-
 #[derive(Args)]
 struct RecipeArgs {
     /// The recipe's file
@@ -180,20 +168,6 @@ struct RecipeArgs {
     recipe: PathBuf,
     #[command(flatten)]
     overrides: Overrides,
-}
-
-impl RecipeArgs {
-    fn load(&self) -> Result<Recipe> {
-        self.overrides.load(&self.recipe)
-    }
-
-    fn load_all(&self) -> Result<Vec<Recipe>> {
-        self.overrides.load_all(&self.recipe)
-    }
-
-    fn family(&self, leniency: &Leniency, terminal: &Terminal) -> Result<matrix::Family> {
-        Ok(matrix::Family::sift(self.load_all()?.into_iter().map(|recipe| leniency.on(recipe)).collect(), terminal))
-    }
 }
 
 /// For the commands that write files.

@@ -9,11 +9,11 @@ use super::gpu::{GpuArgs, Verifier};
 use super::image::BuildArgs;
 use super::lock::Locking;
 use super::matrix::{Family, Hosts};
-use super::{Leniency, Outcome, RecipeArgs};
+use super::{Outcome, RecipeArgs};
 use crate::context::Context;
 use crate::lock::{Lock, Lockfile};
 use crate::publish::{self, Push, Registry, Repository, Shipment, Template};
-use crate::recipe::Recipe;
+use crate::recipe::{Draft, Recipe};
 use crate::report::{Cause, Error, Finding, Result, Terminal, counted, listed};
 use crate::verify::{Report, Status};
 use crate::{build, export};
@@ -49,10 +49,11 @@ pub struct Args {
 }
 
 pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
-    let family = args.recipe.family(&Leniency { as_is: false }, terminal)?;
+    let context = args.building.context(terminal)?;
+    let locked = args.building.strictness.locked || args.check;
+    let family = Family::sift(args.recipe.load_to_build(&args.hosts.first(&context), locked).await?, terminal);
     family.accept(terminal)?;
     family.possible().into_iter().try_for_each(export::refuse_credentials)?;
-    let context = args.building.context(terminal)?;
     let (engines, verifier, registry) = tokio::try_join!(
         args.hosts.greet(&context),
         Verifier::new(&context, &args.gpu),
@@ -60,7 +61,6 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
     )?;
 
     // Tags come from locks, and all must be known before any is moved.
-    let locked = args.building.strictness.locked || args.check;
     let locks = Locking::open(&args.recipe, locked)?.all(&engines, &family).await?;
     refuse_shared_tags(args, &family, terminal)?;
     let job = async |context: &Context, recipe: &Recipe, lock: &Lock| {
@@ -81,7 +81,10 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
 fn refuse_shared_tags(args: &Args, family: &Family, terminal: &Terminal) -> Result<()> {
     let locks = Lockfile::open(&args.recipe.recipe, &args.recipe.overrides.set)?;
     let mut owners = BTreeMap::<_, Vec<_>>::new();
-    let whole = Recipe::load_all(&args.recipe.recipe, &args.recipe.overrides.set, &[])?;
+    let whole = Draft::all(&args.recipe.recipe, &args.recipe.overrides.set, &[])?;
+    // An entry that is not picked may have no lock yet, and then has no tags either.
+    let whole: Vec<_> =
+        whole.chunks(1).flat_map(|draft| crate::lock::as_locked(draft, Some(&locks))).flatten().collect();
     for recipe in &whole {
         let tags = locks.earlier(recipe).and_then(|lock| publish::tags(&args.tag, recipe, lock).ok());
         tags.into_iter().flatten().for_each(|tag| owners.entry(tag).or_default().extend(recipe.entry_name()));

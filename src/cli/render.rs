@@ -34,7 +34,7 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
         let recipe = args.leniency.on(args.recipe.load()?);
         return render(args, &recipe, open()?.as_ref(), None, terminal).await;
     };
-    let family = args.recipe.family(&args.leniency, terminal)?;
+    let family = args.leniency.family(args.recipe.load_all()?, terminal);
     let file = open()?;
     let job = async |recipe: &Recipe| match recipe.entry_name() {
         Some(name) => {

@@ -10,7 +10,7 @@ use super::argument::{LOCK_ENDINGS, RECIPE_ENDINGS, has_ending, image_named};
 use super::subject::obtain;
 use crate::capture;
 use crate::context::Context;
-use crate::lock::{Lock, Locks};
+use crate::lock::{self, Lock, Locks};
 use crate::observe::Pasted;
 use crate::recipe::{ImageRef, Recipe};
 use crate::report::{Cause, Error, Finding, Result};
@@ -85,7 +85,7 @@ impl Setup {
     pub async fn read(&self, context: &Context) -> Result<Contents> {
         Ok(match self {
             Self::Recipe(path) => {
-                let recipe = Recipe::load(path, &[])?;
+                let recipe = lock::recipe_at(path)?;
                 let lock = Locks::read(&Lock::path_for(path))?.of(&recipe).cloned();
                 Contents::Recipe(recipe, lock)
             }

@@ -63,7 +63,8 @@ impl Subject {
             return obtain(context, &reference).await;
         }
         let args = self.recipe_args();
-        let recipe = self.with_leniency(context, args.load()?)?;
+        let recipes = args.load_to_build(context, no_build || self.building.strictness.locked).await?;
+        let recipe = self.with_leniency(context, args.the_one(recipes)?)?;
         let history = args.history(&recipe)?;
         if no_build {
             let message = format!("Docker has no image that was built from {}", args.recipe.display());

@@ -28,7 +28,11 @@ pub async fn run(args: &VerifyArgs, terminal: &Terminal) -> Result<Outcome> {
     let context = subject.building.context(terminal)?;
     let named = subject.reference()?;
     let file = subject.recipe_args();
-    let recipes = if named.is_some() { Vec::new() } else { file.load_all()? };
+    let recipes = if named.is_some() {
+        Vec::new()
+    } else {
+        file.load_to_build(&hosts.first(&context), subject.building.strictness.locked).await?
+    };
     let verifier = Verifier::new(&context, gpu).await?;
     let engines: Vec<_> = match (hosts.greet(&context).await, &verifier.remote) {
         (Ok(engines), remote) => engines.contexts().chain(remote).cloned().collect(),

@@ -1,17 +1,20 @@
 //! `from: base`: finds what the base image has, and makes the recipe ask for just that, so that the rules judge it.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use pep440_rs::{Version, VersionSpecifier};
 use serde::{Deserialize, Serialize};
 
+use super::base_pins::BasePins;
 use super::wheels::Present;
-use super::{LockedBase, base};
+use super::{Lock, LockedBase, base, base_answers};
 use crate::context::Context;
-use crate::docker::Exec;
+use crate::docker::{Exec, ImageId};
 use crate::facts::{Arch, Framework, TORCH_FAMILY};
+use crate::install::VENV_LAYER;
 use crate::python::Provided;
-use crate::recipe::Recipe;
+use crate::recipe::{BaseAnswers, ImageRef, Recipe};
 use crate::report::{Cause, Error, Result};
 use crate::version::{CudaVersion, CudnnVersion, Kind, PythonVersion, Version as Dotted, Wanted};
 
@@ -25,6 +28,10 @@ pub struct BaseStack {
     torch_cuda: Option<CudaVersion>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub frameworks: BTreeMap<String, Version>,
+    /// What it said for the keys that the recipe leaves out.
+    pub answers: Option<BaseAnswers>,
+    #[serde(default, skip_serializing_if = "BasePins::is_empty")]
+    pub pins: BasePins,
 }
 
 impl BaseStack {
@@ -65,20 +72,65 @@ pub async fn survey(
     }
     let (locked, _) = base::pin(context, recipe, &reference, previous, update).await?;
     let (_, image) = base::obtain(context, &locked, recipe.arch).await?;
-    let sandbox = context.engine().await?.sandbox(&image.id, None).await?;
+    let found = look_inside(context, &reference, &image.id).await?;
+    let record = base_answers::record(context, &reference, &image.id).await?;
+    let (stack, present) = read(recipe, &found, record.as_ref()).map_err(|Lack { key, what, fix }| {
+        Error::refused(Cause::BaseMismatch, format!("the base {reference} has {what}"), fix)
+            .at(recipe.place(&key).or(recipe.place("base")))
+    })?;
+    if let Some(note) = stack.pins.note() {
+        context.terminal.tell(note);
+    }
+    Ok((stack, present))
+}
+
+/// What `base_stack.sh` printed in an image.
+pub struct Found(String);
+
+pub async fn look_inside(context: &Context, name: &ImageRef, image: &ImageId) -> Result<Found> {
+    let sandbox = context.engine().await?.sandbox(image, None).await?;
     let ran = sandbox.run(Exec::script(include_str!("base_stack.sh"), &[include_str!("base_stack.py")])).await?;
     if !ran.output.ends_with("end: \n") {
         let error = Error::refused(
             Cause::BaseMismatch,
-            format!("the base {reference} cannot be surveyed"),
+            format!("the base {name} cannot be surveyed"),
             "try it in `cudabox shell`",
         );
         return Err(error.with_output(&ran.output));
     }
-    read(recipe, &ran.output).map_err(|Lack { key, what, fix }| {
-        Error::refused(Cause::BaseMismatch, format!("the base {reference} has {what}"), fix)
-            .at(recipe.place(&key).or(recipe.place("base")))
-    })
+    Ok(Found(ran.output))
+}
+
+impl Found {
+    fn said(&self, label: &'static str) -> impl Iterator<Item = &str> {
+        self.0.lines().filter_map(move |line| line.strip_prefix(label)?.strip_prefix(": "))
+    }
+
+    pub fn has(&self, label: &'static str) -> bool {
+        self.said(label).next().is_some()
+    }
+
+    fn packages(&self) -> Vec<Provided> {
+        self.said("package").filter_map(|json| serde_json::from_str(json).ok()).collect()
+    }
+
+    /// Its Python, if that is more than a part of the OS, and pip can add to it.
+    pub fn python_with_packages(&self) -> Option<PythonVersion> {
+        let has_pip = self.packages().iter().any(|package| package.name.as_ref() == "pip");
+        let is_in_use = self.has("venv") || self.has("added");
+        self.said("python").find_map(PythonVersion::leading).filter(|_| has_pip && is_in_use)
+    }
+}
+
+/// A lock that did not use the base's Python has its own copies of the base's packages, which are not worth keeping.
+pub fn yielding_to_base<'a>(lock: &'a Lock, present: &Present) -> Cow<'a, Lock> {
+    let provided = &present.given.provided;
+    if provided.is_empty() || lock.stack.base.as_ref().is_some_and(|base| base.python.is_some()) {
+        return Cow::Borrowed(lock);
+    }
+    let mut lock = lock.clone();
+    lock.wheels.retain(|wheel| wheel.layer != VENV_LAYER || provided.iter().all(|package| package.name != wheel.name));
+    Cow::Owned(lock)
 }
 
 #[derive(Debug)]
@@ -108,14 +160,18 @@ fn agreed<K: Kind>(
     }
 }
 
-fn read(recipe: &Recipe, output: &str) -> Result<(BaseStack, Present), Lack> {
-    let said =
-        |label: &'static str| output.lines().filter_map(move |line| line.strip_prefix(label)?.strip_prefix(": "));
+/// `record` is the base's own lock.
+fn read(recipe: &Recipe, found: &Found, record: Option<&Lock>) -> Result<(BaseStack, Present), Lack> {
+    let said = |label| found.said(label);
     let cuda = |label| said(label).find_map(CudaVersion::leading).map(|version| version.series());
     let (mut stack, mut present) = (BaseStack::default(), Present::default());
     if recipe.has_cuda_from_base() {
-        let series = cuda("nvcc").or(cuda("runtime")).or(cuda("torch-cuda"));
-        let exact = said("stated").filter_map(CudaVersion::leading).find(|it| Some(it.series()) == series);
+        let recorded = record.and_then(|lock| lock.stack.cuda.first());
+        // A distro's runtime libraries are among the system's, and leave nothing in the toolkit's home.
+        let of_home = cuda("home").filter(|home| recorded.is_some_and(|recorded| home.covers(recorded)));
+        let series = cuda("nvcc").or(cuda("runtime")).or(of_home).or(cuda("torch-cuda"));
+        let mut stated = recorded.cloned().into_iter().chain(said("stated").filter_map(CudaVersion::leading));
+        let exact = stated.find(|it| Some(it.series()) == series);
         let wanted = recipe.cuda.toolkits[0].version.version();
         stack.cuda = Some(agreed("cuda", wanted, exact.or(series), "install it with `from: nvidia`")?);
         if recipe.cuda.profile.has_nvcc() && cuda("nvcc").is_none() {
@@ -131,9 +187,10 @@ fn read(recipe: &Recipe, output: &str) -> Result<(BaseStack, Present), Lack> {
     if !recipe.python_from_base {
         return Ok((stack, present));
     }
-    let (found, install) = (said("python").find_map(PythonVersion::leading), "remove `from: base` to install one");
-    stack.python = Some(agreed("python", recipe.python.as_ref(), found, install)?);
-    let packages: Vec<Provided> = said("package").filter_map(|json| serde_json::from_str(json).ok()).collect();
+    let install = "remove `from: base` to install one";
+    stack.python =
+        Some(agreed("python", recipe.python.as_ref(), said("python").find_map(PythonVersion::leading), install)?);
+    let packages = found.packages();
     if packages.iter().all(|it| it.name.as_ref() != "pip") {
         return Err(lack("python", "no pip in its Python", install));
     }
@@ -159,21 +216,28 @@ fn read(recipe: &Recipe, output: &str) -> Result<(BaseStack, Present), Lack> {
         is_replaced |= !stack.frameworks.contains_key(&framework.to_string());
     }
     stack.torch_cuda = cuda("torch-cuda").filter(|_| stack.frameworks.contains_key("torch"));
+    let framework_of =
+        |name: &str| Framework::of_wheel(name).or(TORCH_FAMILY.contains(&name).then_some(Framework::Torch));
+    let is_cudas = |name: &str| (name.starts_with("nvidia-") && name != "nvidia-ml-py") || name == "triton";
+    let is_replaced_framework = |name: &str| {
+        framework_of(name)
+            .is_some_and(|it| recipe.frameworks.contains_key(&it) && !stack.frameworks.contains_key(&it.to_string()))
+    };
     // The first of a name is the one that Python imports.
-    for mut package in packages.into_iter().rev() {
+    for mut package in packages.into_iter().rev().filter(|package| !is_replaced_framework(package.name.as_ref())) {
         let name = package.name.as_ref();
-        let framework = Framework::of_wheel(name).or(TORCH_FAMILY.contains(&name).then_some(Framework::Torch));
-        let is_held = match framework {
-            Some(it) if recipe.frameworks.contains_key(&it) && !stack.frameworks.contains_key(&it.to_string()) => {
-                continue;
-            }
-            Some(_) => true,
-            None => !is_replaced && (name.starts_with("nvidia-") && name != "nvidia-ml-py" || name == "triton"),
-        };
-        // What these need is there, often under versions that no index has.
-        package.requires.retain(|_| !is_held);
+        let is_held = framework_of(name).is_some() || (!is_replaced && is_cudas(name));
+        // What these need is there, often under versions that no index has. cudabox's own were resolved together.
+        if is_held && record.is_none_or(|lock| lock.wheels.iter().all(|wheel| wheel.name != package.name)) {
+            package.requires.clear();
+        }
         present.add(package, is_held);
     }
+    let mut pins = BasePins::of(record, said("constraint"));
+    pins.hold(recipe, &mut present, |name| {
+        is_replaced_framework(name.as_ref()) || (is_replaced && is_cudas(name.as_ref()))
+    });
+    stack.pins = pins;
     Ok((stack, present))
 }
 
@@ -192,7 +256,7 @@ package: {"name": "nvidia-cudnn-cu12", "version": "9.1.0.70", "requires": []}
 
     fn settled(keys: &str, output: &str) -> Result<(Recipe, Present), Lack> {
         let recipe = Recipe::from_text("r.yaml", &format!("os: jammy\nbase: team/image\n{keys}")).unwrap();
-        read(&recipe, output).map(|(stack, present)| (stack.settle(&recipe), present))
+        read(&recipe, &Found(output.into()), None).map(|(stack, present)| (stack.settle(&recipe), present))
     }
 
     #[test]

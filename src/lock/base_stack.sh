@@ -8,7 +8,7 @@ for file in "$home"/lib64/libcudart.so.*; do
   case $home in *-*.*) echo "runtime: ${home##*-}" ;; *) echo "runtime: $(readlink -f "$file" | sed 's/.*\.so\.//')" ;; esac
 done
 echo "stated: ${CUDA_VERSION-}"
-sed -n '/^\[stack\]/,/^$/s/^cuda = \["\([0-9.]*\)".*/stated: \1/p' /usr/share/cudabox/recipe.yaml.lock 2>/dev/null
+case $home in *-*.*) echo "home: ${home##*-}" ;; esac
 
 # A wheel's library has no version in its name, so the header beside it tells.
 for file in $(PATH=$PATH:/sbin ldconfig -p | sed -n 's/.*libcudnn\.so\.[0-9].* => //p'); do
@@ -19,5 +19,9 @@ for file in $(PATH=$PATH:/sbin ldconfig -p | sed -n 's/.*libcudnn\.so\.[0-9].* =
   echo "cudnn: ${version:-${file##*.so.}}"
 done
 
+[ -e /opt/venv/pyvenv.cfg ] && echo "venv: "
+for file in ${PIP_CONSTRAINT-} ${UV_CONSTRAINT-}; do
+  printf '%s\n' "$(sed 's/[[:space:]]#.*//; s/^/constraint: /' "$file" 2>/dev/null)"
+done
 python=$(command -v /opt/venv/bin/python3 || command -v python3 || command -v python) && cd / && "$python" -B -c "$1"
 echo "end: "

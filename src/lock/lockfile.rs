@@ -72,6 +72,11 @@ impl Lockfile {
         self.locks.of(recipe).or_else(|| self.inherited.as_ref()?.1.of(recipe))
     }
 
+    /// The same by an entry's name, which is empty without a matrix.
+    pub(super) fn of_entry(&self, name: &str) -> Option<&Lock> {
+        self.locks.0.get(name).or_else(|| self.inherited.as_ref()?.1.0.get(name))
+    }
+
     /// Stores a recipe's lock, and tells whether that changes anything. [`Self::save`] must follow the last call.
     pub async fn put(&self, store: &Store, recipe: &Recipe, lock: &Lock) -> Result<bool> {
         let inherited = || self.inherited.as_ref()?.1.of(recipe);

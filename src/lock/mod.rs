@@ -4,6 +4,8 @@
 
 mod asked;
 mod base;
+mod base_answers;
+mod base_pins;
 mod base_stack;
 mod changes;
 mod cudnn;
@@ -14,11 +16,13 @@ mod format;
 mod lockfile;
 mod matrix;
 mod pins;
+mod recipes;
 mod sources;
 mod steps;
 mod summary;
 #[cfg(test)]
 mod tests;
+mod verdict;
 mod wheels;
 
 use std::collections::BTreeMap;
@@ -34,16 +38,17 @@ pub use files::hash_local;
 pub use format::{Deb, Downloaded, File, Lock, LockedBase, LockedExtension, LockedStack, RelativePath, Wheel, Word};
 pub use lockfile::{Lockfile, OVERRIDES_FOLDER};
 pub use matrix::Locks;
+pub use recipes::{Intent, as_locked, read as read_recipes, recipe_at};
 pub use summary::{Update, summary};
 
 use crate::apt::Origin;
 use crate::check::{self, Stack, Verdict};
 use crate::context::Context;
 use crate::facts::Framework;
-use crate::install::{self, Component, FileSource, Files, Part, VENV_LAYER};
+use crate::install::{self, Component, Files, Part, VENV_LAYER};
 use crate::python::{Platform, Uv};
-use crate::recipe::{FileLocation, Ident, Recipe};
-use crate::report::{Cause, Error, Result, Severity, Terminal, listed};
+use crate::recipe::{Ident, Recipe};
+use crate::report::{Error, Result, Severity, Terminal, listed};
 use crate::version::{CudaVersion, CudnnVersion, NcclVersion, PythonVersion, TensorrtVersion};
 
 struct Locker<'a> {
@@ -58,7 +63,8 @@ struct Locker<'a> {
 /// With `update`, the earlier lock counts only for its date.
 pub async fn lock(context: &Context, recipe: &Recipe, earlier: Option<&Lock>, update: bool) -> Result<Lock> {
     let dated = |lock: Lock, earlier: Option<&Lock>| {
-        earlier.filter(|earlier| Lock { date: earlier.date, ..lock.clone() } == **earlier).cloned().unwrap_or(lock)
+        let date = earlier.filter(|earlier| earlier.has_versions_of(&lock)).map_or(lock.date, |earlier| earlier.date);
+        Lock { date, ..lock }
     };
     let mut lock = one(context, recipe, earlier.filter(|_| !update), update).await?;
     for (name, stage) in recipe.each_stage() {
@@ -88,6 +94,8 @@ async fn one(context: &Context, recipe: &Recipe, previous: Option<&Lock>, update
         }
         false => Default::default(),
     };
+    let previous = previous.map(|lock| base_stack::yielding_to_base(lock, &present));
+    let previous = previous.as_deref();
     let recipe = &base_stack.as_ref().map_or_else(|| recipe.clone(), |stack| stack.settle(recipe));
     let mut locker = Locker { context, recipe, previous, update, present, uv: OnceCell::new() };
 
@@ -157,6 +165,7 @@ async fn one(context: &Context, recipe: &Recipe, previous: Option<&Lock>, update
     lock.files.sort_by(|a, b| (&a.name, &a.layer).cmp(&(&b.name, &b.layer)));
     let environment: Vec<_> = lock.wheels.iter().filter(|wheel| wheel.layer == VENV_LAYER).cloned().collect();
     lock.extensions = locker.extensions(sourced, &environment, &platform).await?;
+    lock.record_decisions(recipe, &stack);
     Ok(lock)
 }
 
@@ -218,52 +227,6 @@ impl Lock {
             (None, Some(Files::Python(_))) => self.stack.python = PythonVersion::leading(&version),
             (None, _) => {}
         }
-    }
-
-    /// The verdict on the locked stack. What the lock chose stands, whatever newer tables would choose.
-    pub fn verdict(&self, recipe: &Recipe) -> Verdict {
-        let offered: Vec<_> = self.stack.cuda.iter().map(|version| Some(vec![version.clone()])).collect();
-        let settled = self.stack.base.as_ref().map(|base| base.settle(recipe));
-        let mut verdict = check::check_among(settled.as_ref().unwrap_or(recipe), &offered);
-        let stack = &mut verdict.stack;
-        stack.toolkits.iter_mut().zip(&self.stack.gcc).for_each(|(toolkit, gcc)| toolkit.gcc = Some(gcc.clone()));
-        if let (Some(cudnn), Some(version)) = (&mut stack.cudnn, &self.stack.cudnn) {
-            (cudnn.version, cudnn.shared) = (version.clone(), self.stack.cudnn_shared);
-        }
-        if let (Some(python), Some(version)) = (&mut stack.python, &self.stack.python) {
-            (python.version, python.standalone) = (version.clone(), *version != recipe.os.python_default);
-        }
-        verdict
-    }
-
-    /// Refuses a recipe that has moved since this lock was made. It needs no network.
-    pub async fn fits(&self, recipe: &Recipe) -> Result<()> {
-        let stale = |what: String| {
-            Error::refused(Cause::LockStale, format!("the lock is out of date: {what} changed"), "run `cudabox lock`")
-        };
-        let now = asked::asked(recipe);
-        let moved = asked::differences(&self.asked, &now);
-        if !moved.is_empty() {
-            return Err(stale(listed(moved.iter().map(|key| format!("`{key}`")), "and")));
-        }
-        for (name, stage) in recipe.each_stage() {
-            let own = self.stages.get(name).ok_or_else(|| stale("`stages`".into()))?;
-            Box::pin(own.fits(&stage)).await.map_err(|error| in_stage(name, error))?;
-        }
-        // Judging the stack is the costly part, and most recipes name no file.
-        let named = recipe.cuda.toolkits.iter().map(|it| &it.file).chain(recipe.cudnn.iter().map(|it| &it.file));
-        if named.flatten().next().is_none() {
-            return Ok(());
-        }
-        for part in install::parts(recipe, &self.verdict(recipe).stack) {
-            if let Some(FileSource::Own(FileLocation::Path(path))) = part.files.as_ref().and_then(Files::source) {
-                let blob = files::hash_local(path).await?;
-                if !self.files.iter().any(|file| file.layer == part.layer && file.blob == blob) {
-                    return Err(stale(path.display().to_string()));
-                }
-            }
-        }
-        Ok(())
     }
 
     /// The stack's versions under the names that people write, in the order of the chain.

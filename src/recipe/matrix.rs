@@ -93,7 +93,7 @@ impl Draft {
 }
 
 impl Recipe {
-    /// Reads each of [`Draft::all`] from its files alone. A command uses [`crate::lock::load`].
+    /// Reads each of [`Draft::all`] from its files alone. A command also reads their locks, with [`crate::lock::read_recipes`].
     pub fn load_all(path: &Path, overrides: &[String], only: &[String]) -> Result<Vec<Self>> {
         let read = |draft: &Draft| draft.read(Default::default(), &Default::default());
         Draft::all(path, overrides, only)?.iter().map(read).collect()

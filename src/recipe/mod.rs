@@ -219,8 +219,7 @@ pub struct OwnCheck {
 impl Recipe {
     /// Reads a recipe with what it extends and includes, then applies `--set` overrides.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
-        let fix = |first: &Self| format!("build it, and name an entry's image, such as {}", first.name.reference());
-        Self::the_one(Self::load_all(path, overrides, &[])?, path, fix)
+        Self::the_one(Self::load_all(path, overrides, &[])?, path, |_| "remove its `matrix`".into())
     }
 
     /// Reads a recipe that stands alone, such as the one in an image. It opens no file.

@@ -1,7 +1,7 @@
 //! What a lock holds, and when it moves.
 
 use crate::nvidia;
-use crate::project::{Project, sh, write};
+use crate::project::{Project, lacks_docker, sh, write};
 
 fn project(keys: &str) -> Project {
     let project = Project::new(keys);
@@ -132,4 +132,65 @@ fn a_lock_of_format_1_opens_whole() {
     with(&lock.replace("name = \"cuda-nvcc-12-9\"", "name = \"x; reboot\"")).exits(2).says("not a plain name");
     with(&lock.replace("path = \"pool/", "path = \"../")).exits(2).says("not a plain relative path");
     with(&lock.replace("layer = \"nccl\"", "layer = \"other\"")).exits(2).says("does not match its recipe");
+}
+
+#[test]
+fn a_lock_that_passed_over_a_poetry_lock_still_fits() {
+    let project = Project::plain("");
+    sh(&project.path(""), &format!("cp {}/tests/fixtures/formats/lock-1-poetry/* .", env!("CARGO_MANIFEST_DIR")));
+    let installs = || {
+        project.run("lock --locked --offline").exits(0);
+        project.run("render --out out").exits(0).says("without following all of the project's files");
+        sh(&project.path("out"), "grep -h -o '^humanize==[^ ]*' */pip.txt")
+    };
+    assert_eq!(installs(), "humanize==4.17.0\n");
+    write(&project.path("poetry.lock"), "what today's reader would refuse");
+    assert_eq!(installs(), "humanize==4.17.0\n");
+    write(&project.path("pyproject.toml"), &project.read("pyproject.toml").replace(">=4", ">=4.1"));
+    project.run("lock --locked --offline").exits(2).says("cannot read");
+}
+
+/// Edits the lock into one that was made under other tables.
+fn edit_lock(project: &Project, from: &str, to: &str) {
+    let lock = project.read("cudabox.yaml.lock");
+    assert!(lock.contains(from), "no `{from}` in:\n{lock}");
+    write(&project.path("cudabox.yaml.lock"), &lock.replace(from, to));
+}
+
+#[test]
+fn a_rule_that_is_newer_than_a_lock_is_a_warning() {
+    let keys = "cuda: {version: 12.9, profile: runtime}\ntargets: {gpu: L4, driver: 470.57}";
+    for matrix in ["matrix: {cudnn: [9, none]}", ""] {
+        let project = project(&format!("{keys}\n{matrix}"));
+        project.run("lock --as-is").exits(0);
+        project.run("render --out out").exits(1);
+        edit_lock(&project, "as-is = true\n", "");
+
+        project.run("check").exits(1);
+        project.run("lock --locked").exits(0);
+        project.run("export compose").exits(0);
+        project.run("render --out out").exits(0).says("warning").says("the lock was made before this rule");
+        if matrix.is_empty() && !lacks_docker() {
+            project.run("build --no-verify").exits(0).says("needs driver 525");
+            project.run("run --gpus none -- true").exits(0);
+        }
+    }
+}
+
+#[test]
+fn a_lock_gives_the_same_image_under_other_rows() {
+    let project = project("cuda: {version: 12.9, profile: runtime}\ntargets: [L4]\npython: {project: .}");
+    crate::python::publish(&project.server, "simple", "numpy", "2.0", &[]);
+    crate::python::publish(&project.server, "simple", "torch", "2.8.0", &[]);
+    write(&project.path("pyproject.toml"), "project = {name = 'app', dependencies = ['torch']}");
+    write(&project.path("pdm.lock"), "package = [{name = 'torch', version = '2.8.0'}]");
+    project.run("lock").exits(0);
+
+    // As if nvcc's row had lacked this card, and torch's had not been there.
+    edit_lock(&project, r#"archs = ["8.9"]"#, r#"archs = ["8.6+PTX"]"#);
+    edit_lock(&project, "torch==2.8.0 cu128", "torch==2.8.0");
+    project.run("lock --locked").exits(0);
+    project.run("render").exits(0).says("TORCH_CUDA_ARCH_LIST=8.6+PTX");
+    write(&project.path("pdm.lock"), "package = [{name = 'torch', version = '2.8.0+cu126'}]");
+    project.run("lock --locked").exits(1).says("`frameworks` changed");
 }

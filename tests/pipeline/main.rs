@@ -3,6 +3,7 @@
 #![cfg(target_os = "linux")]
 
 mod applications;
+mod bases;
 mod bisect;
 mod building;
 mod cudnn;

@@ -1,4 +1,4 @@
-//! A project's `pyproject.toml`, with a lock that the real uv wrote.
+//! A project's `pyproject.toml`, with the lock and the settings of its own tool.
 
 use std::process::Command;
 
@@ -58,6 +58,67 @@ fn a_project_gets_the_versions_of_its_own_lock() {
     project.run("lock").exits(2).says("does not meet `web>=9`");
     write(&project.path("conda/environment.yml"), "dependencies: [numpy]");
     project.run("check --set python.project=conda").exits(2).says("conda environment");
+}
+
+fn with_nvidia(keys: &str) -> Project {
+    let project = Project::new(&format!("cuda: {{version: 12.9, profile: runtime}}\n{keys}"));
+    nvidia::publish(&project.server);
+    project
+}
+
+fn copy_case(project: &Project, name: &str) {
+    let case = format!("{}/tests/fixtures/projects/{name}", env!("CARGO_MANIFEST_DIR"));
+    sh(&project.path(""), &format!("find {case} -type f ! -name cudabox.yaml -exec cp {{}} . ';'"));
+}
+
+#[test]
+fn a_poetry_lock_that_comes_later_is_followed() {
+    let project = with_nvidia("python: {project: .}");
+    for version in ["1.0", "2.0"] {
+        publish(&project.server, "simple", "web", version, &["below"]);
+        publish(&project.server, "simple", "below", version, &[]);
+    }
+    write(&project.path("pyproject.toml"), "project = {name = 'app', dependencies = ['web']}");
+    project.run("lock").exits(0);
+    let lock =
+        "package = [{name = 'web', version = '1.0', dependencies.below = '*'}, {name = 'below', version = '1.0'}]";
+    write(&project.path("poetry.lock"), lock);
+    project.run("lock --locked").exits(1).says("out of date");
+    project.run("lock --update").exits(0);
+    assert_eq!(project.locked("wheel", ""), ["below 1.0", "web 1.0"]);
+}
+
+#[test]
+fn an_override_replaces_what_a_package_asks_for() {
+    let project = with_nvidia("python: {project: .}");
+    publish(&project.server, "simple", "web", "1.0", &["below<2", "viewer"]);
+    for (name, version) in [("below", "1.0"), ("below", "2.0"), ("viewer", "1.0")] {
+        publish(&project.server, "simple", name, version, &[]);
+    }
+    let settings = "[tool.uv]\noverride-dependencies = ['below>=2']\nexclude-dependencies = ['viewer']";
+    write(&project.path("pyproject.toml"), &format!("project = {{name = 'app', dependencies = ['web']}}\n{settings}"));
+    project.run("lock").exits(0);
+    assert_eq!(project.locked("wheel", ""), ["below 2.0", "web 1.0"]);
+}
+
+#[test]
+fn a_package_from_pytorchs_index_needs_no_setting() {
+    let project = with_nvidia("python: {project: .}");
+    copy_case(&project, "uv-lock-triton-index");
+    publish(&project.server, "simple", "numpy", "2.0", &[]);
+    publish(&project.server, "simple", "torch", "2.8.0", &["triton"]);
+    publish(&project.server, "whl/cu128", "triton", "3.4.0", &[]);
+    assert!(!project.run("render").exits(0).says("${TORCH_INDEX}/cu128").text.contains("ARG INDEX_"));
+    project.run("lock").exits(0);
+    assert_eq!(project.locked("wheel", ""), ["numpy 2.0", "torch 2.8.0", "triton 3.4.0"]);
+    assert!(!project.run("render").exits(0).says("${TORCH_INDEX}/cu128").text.contains("ARG INDEX_"));
+}
+
+#[test]
+fn check_says_that_a_project_lists_nothing() {
+    let project = Project::plain("os: ubuntu 24.04\ncuda: auto\npython: {project: .}");
+    copy_case(&project, "project-lists-nothing");
+    project.run("check").exits(0).says("lists no dependencies").says("`pip: [-r requirements.txt]`").says("\ntorch ");
 }
 
 #[test]

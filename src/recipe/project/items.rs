@@ -39,7 +39,7 @@ impl Project<'_> {
         let folders = Vec::from_iter(pins.iter().filter(|pin| pin.origin == Origin::Folder).map(|pin| &pin.name));
         if !folders.is_empty() {
             let message = format!(
-                "of {}, which the project takes from a folder, only the dependencies are installed",
+                "the project takes {} from a folder, and only what that needs is installed",
                 listed(folders, "and")
             );
             items.notes.push(self.warning(message, "`copy` that folder, and add `run: pip install --no-deps FOLDER`"));

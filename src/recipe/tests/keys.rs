@@ -89,7 +89,7 @@ fn only_the_images_own_platform_pins_a_framework() {
         |arch| with(&format!("arch: {arch}\n{lines}")).unwrap().frameworks[&Framework::Torch].version.to_string();
     assert_eq!([version("amd64"), version("arm64")], ["==2.9.0", "==2.8.0"]);
     assert!(with("pip: [torchvision; os_name == 'nt']").unwrap().frameworks.is_empty());
-    assert_refused(with("pip: [torch==2.4; python_version < '3.12']"), "cannot follow this condition");
+    assert!(with("pip: [torch==2.4; python_version < '3.12']").unwrap().frameworks.is_empty());
 }
 
 #[test]
@@ -201,5 +201,18 @@ fn the_manuals_examples_are_recipes() {
         let own = format!("extends: ../base.yaml\n{}", example.replace("extends: ../base.yaml\n", ""));
         load(&[("a/r.yaml", &own), ("base.yaml", LEAST), ("a/requirements.txt", ""), ("a/pyproject.toml", project)])
             .expect(example);
+    }
+}
+
+/// A lock names its OS, and each card by its capability. It would no longer fit if one of these rows went or changed.
+#[test]
+fn every_os_and_card_of_format_1_keeps_its_meaning() {
+    let systems =
+        ["ubuntu 20.04", "ubuntu 22.04", "ubuntu 24.04", "ubuntu 26.04", "debian 11", "debian 12", "debian 13"];
+    assert_eq!(systems.map(|os| Distro::find(os).unwrap().id()), systems);
+    for line in include_str!("../../../tests/fixtures/formats/recipe-1-cards.txt").lines() {
+        let (capability, names) = line.split_once(": ").unwrap();
+        let recipe = with(&format!("targets: [{names}]")).unwrap();
+        assert_eq!(texts(recipe.cards().map(|gpu| gpu.sm)), vec![capability; names.split(", ").count()], "{names}");
     }
 }

@@ -96,9 +96,19 @@ fn poetrys_tables_and_its_lock_give_what_this_python_needs() {
     let files = [("pyproject.toml", POETRY), ("poetry.lock", POETRY_LOCK)];
     let locked = project("extras: cli", &files).unwrap();
     assert_eq!(texts(&locked.python), ["3.10"]);
-    insta::assert_snapshot!(packages(&locked), @"");
+    insta::assert_snapshot!(packages(&locked), @r#"
+    pip ["numpy==1.24.4", "plot==1", "web[socks]==2.32"]
+    constraint numpy==1.24.4
+    constraint plot==1
+    constraint py-socks==1.7
+    constraint web==2.32
+    extension cli @ git+https://example.com/cli@0a1b, isolated true, [], []
+    warning: the project's poetry.lock has no version of keys for this image
+    "#);
     assert!(packages(&project("version: 3.11", &files).unwrap()).contains("constraint numpy==2.2.6"));
-    insta::assert_snapshot!(packages(&project("version: 3.11", &files[..1]).unwrap()), @"");
+    insta::assert_snapshot!(packages(&project("version: 3.11", &files[..1]).unwrap()), @r#"
+    pip ["numpy>=2.0,<3", "plot", "web[socks]>=2.20,<3"]
+    "#);
 
     let saved = files.map(|(_, text)| format!("\u{feff}{}", text.replace('\n', "\r\n")));
     let saved = project("extras: cli", &[("pyproject.toml", &saved[0]), ("poetry.lock", &saved[1])]).unwrap();
@@ -123,7 +133,14 @@ fn poetrys_sources_decide_the_build_and_the_index() {
         {name = "own", version = "1", source = {type = "directory", url = "own"}, dependencies.models = "*"},
         {name = "models", version = "2", source = {type = "legacy", url = "https://corp.example/simple"}}]"#;
     let files = [("pyproject.toml", pyproject), ("poetry.lock", lock)];
-    insta::assert_snapshot!(packages(&project("", &files).unwrap()), @"");
+    insta::assert_snapshot!(packages(&project("", &files).unwrap()), @r#"
+    torch==2.3.1 Some("cu118") []
+    pip ["models==2"]
+    constraint models==2
+    constraint torch==2.3.1
+    models from the index corp
+    warning: the project takes own from a folder, and only what that needs is installed
+    "#);
     assert_refused(project("", &files[..1]), "no poetry.lock");
 }
 
@@ -143,7 +160,18 @@ fn pdms_lock_follows_extras_targets_and_overrides() {
             {name = "torch", version = "2.4.1", marker = "python_version == '3.10'"},
             {name = "own", version = "1", path = "./own"},
             {name = "old", version = "2.0"}]"#;
-    insta::assert_snapshot!(packages(&project("", &[("pyproject.toml", pyproject), ("pdm.lock", lock)]).unwrap()), @"");
+    insta::assert_snapshot!(packages(&project("", &[("pyproject.toml", pyproject), ("pdm.lock", lock)]).unwrap()), @r#"
+    torch==2.4.1 Some("cu121") []
+    pip ["old==2.0", "trainer[gpu]==1"]
+    constraint old==2.0
+    constraint torch==2.4.1
+    constraint trainer==1
+    override old==2.0
+    override viewer ; sys_platform == 'never'
+    trainer from the index corp
+    warning: the project takes own from a folder, and only what that needs is installed
+    warning: pdm.lock does not say which packages are from the index `more`, so all come from the default one
+    "#);
 }
 
 #[test]
@@ -156,7 +184,16 @@ fn uvs_settings_are_followed_or_named() {
         exclude-newer = "2025-01-01"
         extra-build-dependencies.ops = [{requirement = "torch", match-runtime = true}]
         extra-build-variables.ops = {OPS_FAST = "1"}"#;
-    insta::assert_snapshot!(packages(&project("", &[("pyproject.toml", pyproject), ("pylock.toml", "")]).unwrap()), @"");
+    insta::assert_snapshot!(packages(&project("", &[("pyproject.toml", pyproject), ("pylock.toml", "")]).unwrap()), @r#"
+    torch==2.8.0 None []
+    pip ["numpy<2"]
+    constraint b<2
+    override numpy>=2
+    override torch==2.8.0
+    extension ops, isolated false, ["OPS_FAST=1"], ["torch"]
+    warning: the versions in the project's pylock.toml are not followed
+    warning: the project's `tool.uv.exclude-newer` is not followed
+    "#);
 
     let lock = r#"package = [
         {name = "app", source = {editable = "app"}, dependencies = [{name = "numpy"}]},
@@ -169,7 +206,12 @@ fn uvs_settings_are_followed_or_named() {
         ("pyproject.toml", root),
         ("uv.lock", lock),
     ]);
-    insta::assert_snapshot!(packages(&member.unwrap()), @"");
+    insta::assert_snapshot!(packages(&member.unwrap()), @r#"
+    pip ["numpy==2.2"]
+    constraint numpy==2.2
+    override numpy>=2
+    numpy from the index corp
+    "#);
 }
 
 #[test]

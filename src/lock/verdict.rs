@@ -1,0 +1,141 @@
+//! A lock that is used: whether it fits its recipe, and the stack that it stands for.
+//!
+//! The tables change between releases. A lock was judged when it was made, and gives the same image under later ones.
+
+use super::{Lock, Word, asked, files, in_stage};
+use crate::check::{self, Stack, Verdict};
+use crate::facts::Framework;
+use crate::install::{self, FileSource, Files};
+use crate::recipe::{FileLocation, Recipe};
+use crate::report::{Cause, Error, Result, Severity, listed};
+
+impl Lock {
+    /// The locked stack, and what today's tables say of it. That is at most a warning, unless the lock itself was made
+    /// against the rules.
+    pub fn verdict(&self, recipe: &Recipe) -> Verdict {
+        let mut verdict = self.judge(recipe);
+        for finding in verdict.findings.iter_mut().filter(|finding| finding.is_error() && !self.stack.as_is) {
+            finding.severity = Severity::Warning;
+            finding.message += "; the lock was made before this rule, and is used as it is";
+        }
+        verdict
+    }
+
+    fn judge(&self, recipe: &Recipe) -> Verdict {
+        let offered: Vec<_> = self.stack.cuda.iter().map(|version| Some(vec![version.clone()])).collect();
+        let settled = self.stack.base.as_ref().map(|base| base.settle(recipe));
+        let mut verdict = check::check_among(settled.as_ref().unwrap_or(recipe), &offered);
+        let stack = &mut verdict.stack;
+        stack.toolkits.iter_mut().zip(&self.stack.gcc).for_each(|(toolkit, gcc)| toolkit.gcc = Some(gcc.clone()));
+        if let (Some(cudnn), Some(version)) = (&mut stack.cudnn, &self.stack.cudnn) {
+            cudnn.version = version.clone();
+            cudnn.shared = self.stack.cudnn_shared;
+        }
+        if let (Some(python), Some(version)) = (&mut stack.python, &self.stack.python) {
+            python.version = version.clone();
+            python.standalone = self.files.iter().any(|file| file.layer == "python");
+        }
+        if !self.stack.archs.is_empty() {
+            stack.archs = self.stack.archs.iter().filter_map(|arch| arch.as_str().parse().ok()).collect();
+        }
+        verdict
+    }
+
+    /// Records what the tables and the readers decided, beside the packages.
+    pub(super) fn record_decisions(&mut self, recipe: &Recipe, stack: &Stack) {
+        if recipe.archs.is_empty() {
+            self.stack.archs = stack.archs.iter().map(|arch| Word::of(&arch.to_string())).collect();
+        }
+        self.stack.project_reader = recipe.reading.project.map(|reader| reader as u32);
+        if recipe.reading.base != Default::default() {
+            self.stack.base.get_or_insert_default().answers = Some(recipe.reading.base.clone());
+        }
+        if recipe.as_is {
+            let mut strict = recipe.clone();
+            strict.as_is = false;
+            self.stack.as_is = !self.judge(&strict).is_possible();
+        }
+    }
+
+    /// Whether they differ at most in their dates, and in decisions that only one of them records.
+    pub(super) fn has_versions_of(&self, other: &Self) -> bool {
+        fn bare(lock: &Lock) -> Lock {
+            let mut copy = Lock { date: Default::default(), ..lock.clone() };
+            copy.stack.archs.clear();
+            copy.stack.project_reader = None;
+            copy.stack.as_is = false;
+            copy.stages = lock.stages.iter().map(|(name, stage)| (name.clone(), bare(stage))).collect();
+            copy
+        }
+        bare(self) == bare(other)
+    }
+
+    /// Marks a recipe that this lock fits, so that no command refuses it by the tables alone.
+    pub fn vouch_for(&self, mut recipe: Recipe) -> Recipe {
+        recipe.is_locked = !self.stack.as_is;
+        recipe
+    }
+
+    /// Refuses a recipe that has moved since this lock was made. It needs no network.
+    pub async fn fits(&self, recipe: &Recipe) -> Result<()> {
+        self.fits_keys(recipe)?;
+        for (name, stage) in recipe.each_stage() {
+            self.stage(name)?.fits_files(&stage).await.map_err(|error| in_stage(name, error))?;
+        }
+        self.fits_files(recipe).await
+    }
+
+    /// The same, without reading the installers that the recipe names.
+    pub(super) fn fits_keys(&self, recipe: &Recipe) -> Result<()> {
+        let now = asked::asked(recipe);
+        let mut moved = asked::differences(&self.asked, &now);
+        if moved.contains("frameworks") && self.differs_in_default_variant(recipe, &now) {
+            moved.remove("frameworks");
+        }
+        if !moved.is_empty() {
+            return Err(stale(listed(moved.iter().map(|key| format!("`{key}`")), "and")));
+        }
+        for (name, stage) in recipe.each_stage() {
+            let own = self.stages.get(name).ok_or_else(|| stale("`stages`".into()))?;
+            own.fits_keys(&stage).map_err(|error| in_stage(name, error))?;
+        }
+        Ok(())
+    }
+
+    /// A project's torch from the default index is asked for under the name that the tables have for that build.
+    /// It is the same wheel when they gain, change or lose its row.
+    fn differs_in_default_variant(&self, recipe: &Recipe, now: &asked::Asked) -> bool {
+        let torch = self.wheels.iter().find(|wheel| wheel.name.as_ref() == "torch" && wheel.torch_index.is_none());
+        let (Some(torch), Some(wanted)) = (torch, recipe.frameworks.get(&Framework::Torch)) else { return false };
+        let mut defaults =
+            Framework::Torch.builds().iter().filter(|it| it.on_default_index && it.version == torch.version);
+        let without_variant = |asked: &asked::Asked| {
+            let words = asked.get("frameworks").into_iter().flatten().flat_map(|line| line.split(' '));
+            let is_variant = |word: &&str| word.strip_prefix("cu").is_some_and(|digits| digits.parse::<u16>().is_ok());
+            Vec::from_iter(words.filter(|word| !is_variant(word)).map(String::from))
+        };
+        wanted.variant.as_ref().is_none_or(|variant| defaults.any(|build| build.variant == *variant))
+            && without_variant(&self.asked) == without_variant(now)
+    }
+
+    async fn fits_files(&self, recipe: &Recipe) -> Result<()> {
+        // Judging the stack is the costly part, and most recipes name no file.
+        let named = recipe.cuda.toolkits.iter().map(|it| &it.file).chain(recipe.cudnn.iter().map(|it| &it.file));
+        if named.flatten().next().is_none() {
+            return Ok(());
+        }
+        for part in install::parts(recipe, &self.verdict(recipe).stack) {
+            if let Some(FileSource::Own(FileLocation::Path(path))) = part.files.as_ref().and_then(Files::source) {
+                let blob = files::hash_local(path).await?;
+                if !self.files.iter().any(|file| file.layer == part.layer && file.blob == blob) {
+                    return Err(stale(path.display().to_string()));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn stale(what: String) -> Error {
+    Error::refused(Cause::LockStale, format!("the lock is out of date: {what} changed"), "run `cudabox lock`")
+}
