@@ -163,7 +163,10 @@ impl Order<'_> {
 
 async fn labelled(context: &Context, tag: &ImageRef, key: Sha256) -> Result<Option<Image>> {
     let image = context.engine().await?.image(tag).await?;
-    Ok(image.filter(|image| image.labels.get(KEY_LABEL) == Some(&key.to_string())))
+    match image.filter(|image| image.labels.get(KEY_LABEL) == Some(&key.to_string())) {
+        Some(image) if names::is_built_by_cudabox(context, &image).await? => Ok(Some(image)),
+        _ => Ok(None),
+    }
 }
 
 /// This process's proxy settings, for a step that has a network. Neither builder lets them into the image.

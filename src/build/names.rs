@@ -2,6 +2,7 @@
 
 use super::KEY_LABEL;
 use crate::context::Context;
+use crate::docker::Image;
 use crate::facts::Distro;
 use crate::recipe::ImageRef;
 use crate::report::Result;
@@ -30,12 +31,17 @@ pub async fn is_someone_elses(context: &Context, name: &ImageRef) -> Result<bool
     if is_helper(name) || Distro::all().iter().any(|os| os.official_image() == short) {
         return Ok(true);
     }
-    let engine = context.engine().await?;
-    let Some(image) = engine.image(name).await? else { return Ok(false) };
-    if !image.labels.contains_key(KEY_LABEL) {
-        return Ok(true);
+    match context.engine().await?.image(name).await? {
+        Some(image) => Ok(!is_built_by_cudabox(context, &image).await?),
+        None => Ok(false),
     }
-    // An image made `FROM` one of cudabox's has the label too, and its own instructions after that.
-    let last = engine.last_instruction(&image.id).await?;
-    Ok(last != LAST_TITLE && !last.contains(&format!("LABEL {KEY_LABEL}=")))
+}
+
+/// The label is not enough: an image made `FROM` one of cudabox's has it too, and its own instructions after that.
+pub(super) async fn is_built_by_cudabox(context: &Context, image: &Image) -> Result<bool> {
+    if !image.labels.contains_key(KEY_LABEL) {
+        return Ok(false);
+    }
+    let last = context.engine().await?.last_instruction(&image.id).await?;
+    Ok(last == LAST_TITLE || last.contains(&format!("LABEL {KEY_LABEL}=")))
 }

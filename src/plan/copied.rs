@@ -149,7 +149,9 @@ impl Copied {
         let paths = self.entries.iter().map(|(path, _)| path.as_path()).collect();
         let written = git_version::write_stand_in(&self.root, &paths, scripts, scratch.path());
         if written.or_cannot("take the version from git in", &self.root)? {
-            self.entries.push((git_version::ARCHIVE.into(), CopiedKind::File { mode: 0o644 }));
+            let position = self.entries.partition_point(|(path, _)| path.as_path() < Path::new(git_version::ARCHIVE));
+            let mode = self.mode.unwrap_or(files::usual_mode(false));
+            self.entries.insert(position, (git_version::ARCHIVE.into(), CopiedKind::File { mode }));
             self.generated = Some(Arc::new(scratch));
         }
         Ok(())
