@@ -7,11 +7,15 @@ FROM ${BASE} AS build
 
 # Only while building
 ARG DEBIAN_FRONTEND=noninteractive
+ARG CUDABOX_BUILD=1
 
 # Certificates and the host compiler
+COPY Dockerfile.d/stage-build/generated-secrets /usr/lib/cudabox/generated-secrets
 COPY Dockerfile.d/stage-build/zz-cudabox /etc/dpkg/dpkg.cfg.d/zz-cudabox
 # hadolint ignore=DL3008
-RUN apt-get update \
+RUN printf '%s-invoke=/usr/lib/cudabox/generated-secrets %s\n' \
+      pre before post after > /etc/dpkg/dpkg.cfg.d/cudabox-secrets \
+ && apt-get update \
  && apt-get install --yes --no-install-recommends \
       ca-certificates \
       g++ \
@@ -73,11 +77,15 @@ FROM ${BASE}
 
 # Only while building
 ARG DEBIAN_FRONTEND=noninteractive
+ARG CUDABOX_BUILD=1
 
 # Certificates
+COPY Dockerfile.d/generated-secrets /usr/lib/cudabox/generated-secrets
 COPY Dockerfile.d/zz-cudabox /etc/dpkg/dpkg.cfg.d/zz-cudabox
 # hadolint ignore=DL3008
-RUN apt-get update \
+RUN printf '%s-invoke=/usr/lib/cudabox/generated-secrets %s\n' \
+      pre before post after > /etc/dpkg/dpkg.cfg.d/cudabox-secrets \
+ && apt-get update \
  && apt-get install --yes --no-install-recommends \
       ca-certificates \
  && rm -rf /var/lib/apt/lists/*

@@ -6,11 +6,15 @@ FROM ${BASE}
 
 # Only while building
 ARG DEBIAN_FRONTEND=noninteractive
+ARG CUDABOX_BUILD=1
 
 # Certificates and the host compiler
+COPY Dockerfile.d/generated-secrets /usr/lib/cudabox/generated-secrets
 COPY Dockerfile.d/zz-cudabox /etc/dpkg/dpkg.cfg.d/zz-cudabox
 # hadolint ignore=DL3008
-RUN apt-get update \
+RUN printf '%s-invoke=/usr/lib/cudabox/generated-secrets %s\n' \
+      pre before post after > /etc/dpkg/dpkg.cfg.d/cudabox-secrets \
+ && apt-get update \
  && apt-get install --yes --no-install-recommends \
       ca-certificates \
       g++ \

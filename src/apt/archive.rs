@@ -35,7 +35,7 @@ pub fn decompress<'a>(name: &str, packed: impl Read + 'a) -> io::Result<Box<dyn 
 pub fn read_member<T>(
     deb: impl Read,
     member: &str,
-    read: impl FnOnce(&mut tar::Archive<Box<dyn Read + '_>>) -> io::Result<T>,
+    read: impl FnOnce(&mut dyn Read) -> io::Result<T>,
 ) -> io::Result<T> {
     let mut members = ar::Archive::new(deb);
     while let Some(entry) = members.next_entry() {
@@ -44,8 +44,8 @@ pub fn read_member<T>(
         if name.starts_with(member) {
             let is_huge = name.ends_with(".xz") && entry.header().size() >= HUGE_XZ;
             return match is_huge.then(|| MANY_CORES.try_lock()) {
-                Some(Ok(_turn)) => read(&mut tar::Archive::new(Box::new(on_many_cores(entry)?))),
-                _ => read(&mut tar::Archive::new(decompress(&name, entry)?)),
+                Some(Ok(_turn)) => read(&mut on_many_cores(entry)?),
+                _ => read(&mut decompress(&name, entry)?),
             };
         }
     }
@@ -55,7 +55,7 @@ pub fn read_member<T>(
 /// The path and text of the first file in `member` that has one of `names`.
 fn find_text(deb: &Path, member: &str, names: &[&str]) -> io::Result<Option<(String, String)>> {
     read_member(BufReader::new(File::open(deb)?), member, |archive| {
-        for entry in archive.entries()? {
+        for entry in tar::Archive::new(archive).entries()? {
             let entry = entry?;
             let path = entry.path()?.to_string_lossy().trim_start_matches("./").to_owned();
             if names.contains(&path.rsplit('/').next().unwrap_or_default()) {

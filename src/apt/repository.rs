@@ -190,7 +190,7 @@ pub async fn nvidia_key(context: &Context, mirrors: &Mirrors, os: &Distro) -> Re
 fn archive_keyring(deb: &[u8]) -> io::Result<Vec<u8>> {
     read_member(deb, "data.tar", |archive| {
         let mut bytes = Vec::new();
-        for entry in archive.entries()? {
+        for entry in tar::Archive::new(archive).entries()? {
             let entry = entry?;
             if entry.path()?.file_stem().is_some_and(|stem| stem.to_string_lossy().ends_with("-archive-keyring")) {
                 entry.take(16 << 20).read_to_end(&mut bytes)?;

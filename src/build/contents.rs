@@ -22,8 +22,15 @@ pub struct Contents {
     pub layers: Vec<Blob>,
 }
 
-/// Asks the engine only for an image that the store lacks a part of.
+/// Asks the engine only for an image that the store lacks a part of, or has a damaged one.
 pub async fn contents(context: &Context, image: &Image) -> Result<Contents> {
+    let store = &context.store;
+    store.all_sound(diff_ids(image).into_iter().filter_map(|id| store.find(id)).collect()).await;
+    unchecked_contents(context, image).await
+}
+
+/// For an engine, which hashes the layers itself.
+pub(super) async fn unchecked_contents(context: &Context, image: &Image) -> Result<Contents> {
     let (store, wanted) = (context.store.clone(), diff_ids(image));
     let layers = || wanted.iter().map(|id| context.store.find(*id)).collect::<Option<Vec<_>>>();
     let kept = store.recall::<String>(config_key(&image.id));

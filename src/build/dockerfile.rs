@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
+use super::inputs::{Hashed, Times};
 use super::secrets::proxy_passwords;
 use super::{Built, Cost, KEY_LABEL, Order, bootstrap, downloads, inputs, labelled, layers, packages_tag, proxies};
-use crate::context::Context;
-use crate::docker::{BuildRequest, Image, Network};
+use crate::docker::{BuildRequest, Image, MOST_LAYERS, Network};
 use crate::lock::Deb;
-use crate::plan::Plan;
+use crate::plan::{Plan, Step};
 use crate::recipe::{EnvValue, ImageRef};
 use crate::render::{self, Rendered, stored, syntax};
 use crate::report::Result;
@@ -18,17 +18,28 @@ pub(super) async fn build(order: &Order<'_>) -> Result<Built> {
     let (&Order { context, recipe, lock, plan, tag }, started) = (order, Instant::now());
     let base_key = match &plan.bootstrap {
         Some(bootstrap) => inputs::key(&bootstrap_dockerfile(), &bootstrap::inputs(&bootstrap.debs))?,
-        None => Sha256::of(plan.base.iter().flat_map(|base| base.layers.clone()).collect::<String>()),
+        None => {
+            let layers = plan.base.as_ref().map(|base| &base.layers);
+            Sha256::of(format!("{layers:?} {:?}", order.base_configuration().await?))
+        }
     };
     let packages = Stage::new(render::packages(plan), base_key).await?;
     let mut steps = render::steps(plan);
     let labels: Vec<_> = plan.labels.iter().map(|(name, value)| (name.clone(), EnvValue::text(value))).collect();
     steps.dockerfile += &syntax::pairs("\nLABEL", &labels);
     let whole = Stage::new(steps, packages.key).await?;
+    let base_depth = plan.base.as_ref().map_or(1, |base| base.layers.len());
+    if base_depth + packages.rendered.titles.len() + whole.rendered.titles.len() > MOST_LAYERS {
+        // A Dockerfile cannot merge its layers.
+        return layers::build(order, None).await;
+    }
+    // BuildKit neither dates copied files after an earlier step's, nor runs a step again when their order has changed.
+    let mixes_copy_and_run =
+        plan.copies().next().is_some() && plan.steps.iter().any(|step| matches!(step, Step::Run { .. }));
     // The engine's API has no way to give BuildKit a secret, nor to enter the container of a step.
     // Nor could BuildKit's layers be searched for a proxy's password.
     let has_secrets = plan.secrets().next().is_some() || (recipe.runs_commands() && !proxy_passwords().is_empty());
-    let by_layers = has_secrets || context.settings.shell_on_failure;
+    let by_layers = has_secrets || context.settings.shell_on_failure || mixes_copy_and_run;
     if let Some(built) = order.fresh(whole.key).await? {
         return Ok(built);
     }
@@ -47,7 +58,7 @@ pub(super) async fn build(order: &Order<'_>) -> Result<Built> {
                 (None, Some(bootstrap)) => bootstrapped(order, &bootstrap.debs, base_key).await?,
                 (None, None) => unreachable!("a plan with a lock has a base or is bootstrapped"),
             };
-            packages.build(context, &base, &packages_tag, Network::None).await?
+            packages.build(order, &base, &packages_tag, Network::None).await?
         }
     };
     if by_layers {
@@ -57,7 +68,7 @@ pub(super) async fn build(order: &Order<'_>) -> Result<Built> {
     let missing = plan.downloads().filter(|(_, blob)| !context.store.has(blob));
     context.store.fetch_all(missing.map(|(from, blob)| Download::new(blob, from.clone())).collect()).await?;
     let (seconds, started) = (started.elapsed().as_secs_f64(), Instant::now());
-    let image = whole.build(context, &packages_tag, tag, order.network()).await?;
+    let image = whole.build(order, &packages_tag, tag, order.network()).await?;
     let added = image.size.saturating_sub(below.size);
     let costs = vec![
         Cost { title: "The base and the packages".into(), bytes: below.size, seconds, was_kept: kept.is_some() },
@@ -100,16 +111,24 @@ async fn bootstrapped(order: &Order<'_>, debs: &[Deb], key: Sha256) -> Result<Im
 struct Stage {
     rendered: Rendered,
     key: Sha256,
+    hashed: Hashed,
 }
 
 impl Stage {
     async fn new(rendered: Rendered, below: Sha256) -> Result<Self> {
-        let instructions = format!("{below} {}", rendered.dockerfile);
-        blocking(move || Ok(Self { key: inputs::key(&instructions, &rendered.inputs)?, rendered })).await
+        let instructions = format!("{} {below} {}", layers::LAYOUT, rendered.dockerfile);
+        blocking(move || {
+            let (key, hashed) = inputs::key_and_files(&instructions, &rendered.inputs)?;
+            Ok(Self { rendered, key, hashed })
+        })
+        .await
     }
 
-    async fn build(self, context: &Context, base: &ImageRef, tag: &ImageRef, network: Network) -> Result<Image> {
-        let Rendered { dockerfile, titles, inputs } = self.rendered;
+    async fn build(self, order: &Order<'_>, base: &ImageRef, tag: &ImageRef, network: Network) -> Result<Image> {
+        let context = order.context;
+        // The lock is newer than the base, whose bytecode must not pass for that of a copied file.
+        let times = Times::All(order.plan.created.as_second().unsigned_abs());
+        let Rendered { dockerfile, titles, inputs, .. } = self.rendered;
         let arguments = proxies(network).chain([("BASE".to_owned(), base.to_string())]).collect();
         let title =
             |name: &str| titles.get(step_number(name)?.checked_sub(2)?).filter(|title| !title.is_empty()).cloned();
@@ -117,7 +136,7 @@ impl Stage {
         let (store, dockerfile) = (context.store.clone(), labelling(&dockerfile, self.key));
         let built = context.engine().await?.build(request, &context.terminal, move |tar| {
             inputs::text(tar, "Dockerfile", &dockerfile, false)?;
-            inputs::write(tar, &store, &inputs)
+            inputs::write_hashed(tar, &store, &inputs, &self.hashed, times)
         });
         built.await
     }

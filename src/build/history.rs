@@ -104,6 +104,9 @@ impl History {
                         copied.entries.push((entry, kind));
                     }
                 }
+                if recipe.runs_commands() {
+                    text += &format!("{:?}", copied.ranks()?);
+                }
                 inputs.push(Input { path: inputs.len().to_string(), content: Content::Copied(copied) });
             }
             Ok(Sources { tracked: inputs::key(&text, &inputs)?, ignored: Sha256::of(stamps) })

@@ -1,8 +1,11 @@
 //! A build's inputs: their hash, and their way into the tar that the engine reads.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
 use tar::{EntryType, Header};
 
@@ -13,60 +16,99 @@ use crate::render::{Content, Input};
 use crate::report::{Cause, Error, IoContext, Result};
 use crate::store::{Blob, Hashing, Sha256, Store};
 
-/// The time of every file. Not zero, which a zip file cannot hold: Python could not build a wheel of such sources.
+/// The time of the packages' files. Not zero, which a zip file cannot hold: Python could not build a wheel of them.
 pub const EPOCH: u64 = 1_000_000_000;
+/// Under [`Times::Positions`], the time of a copy's first entry. Reproducible bases use the times next to zero.
+const FIRST_POSITION: u64 = 1000;
+
+/// The copied files as they were when they went into a key.
+#[derive(Clone, Default)]
+pub struct Hashed(Arc<HashMap<PathBuf, Blob>>);
+
+impl Hashed {
+    pub fn size(&self, file: &Path) -> Option<u64> {
+        Some(self.0.get(file)?.size)
+    }
+}
+
+/// The times that copied files are sent with.
+#[derive(Clone, Copy)]
+pub enum Times {
+    All(u64),
+    /// Each has its position among the copy's entries, by which it is found again wherever the script puts it.
+    Positions,
+}
+
+/// The entry that was sent with this time under [`Times::Positions`].
+pub fn position(time: Duration) -> Option<usize> {
+    time.as_secs().checked_sub(FIRST_POSITION)?.try_into().ok()
+}
 
 /// The hash of some instructions and of all that they read.
 pub fn key(instructions: &str, inputs: &[Input]) -> Result<Sha256> {
-    let of_file = |path: &Path| Blob::of_file(path).map(|blob| blob.sha256).or_cannot("read", path);
+    Ok(key_and_files(instructions, inputs)?.0)
+}
+
+pub fn key_and_files(instructions: &str, inputs: &[Input]) -> Result<(Sha256, Hashed)> {
+    let of_file = |path: &Path| Blob::of_file(path).or_cannot("read", path);
     let mut lines = vec![Sha256::of(instructions).to_string()];
+    let mut hashed = HashMap::new();
     for Input { path, content } in inputs {
         match content {
             Content::Text { text, executable } => lines.push(format!("{path} {executable} {}", Sha256::of(text))),
             Content::Stored(blob) | Content::Local(_, Some(blob)) => lines.push(format!("{path} {}", blob.sha256)),
-            Content::Local(file, None) => lines.push(format!("{path} {}", of_file(file)?)),
+            Content::Local(file, None) => lines.push(format!("{path} {}", of_file(file)?.sha256)),
             Content::Copied(copied) => {
                 for (entry, kind) in &copied.entries {
-                    let hash =
-                        matches!(kind, CopiedKind::File { .. }).then(|| of_file(&copied.source(entry))).transpose()?;
-                    lines.push(format!(
-                        "{path} {entry:?} {kind:?} {}",
-                        hash.map(|hash| hash.to_string()).unwrap_or_default()
-                    ));
+                    lines.push(format!("{path} {entry:?} {kind:?}"));
+                    if matches!(kind, CopiedKind::File { .. }) {
+                        let file = copied.source(entry);
+                        let blob = of_file(&file)?;
+                        lines.push(blob.sha256.to_string());
+                        hashed.insert(file, blob);
+                    }
                 }
             }
         }
     }
-    Ok(Sha256::of(lines.join("\n")))
+    Ok((Sha256::of(lines.join("\n")), Hashed(hashed.into())))
 }
 
 pub fn write(tar: &mut TarWriter, store: &Store, inputs: &[Input]) -> Result<()> {
+    write_hashed(tar, store, inputs, &Hashed::default(), Times::All(EPOCH))
+}
+
+/// Refuses a file that has changed since it was hashed, which would be cached under the key of its old bytes.
+pub fn write_hashed(tar: &mut TarWriter, store: &Store, inputs: &[Input], hashed: &Hashed, times: Times) -> Result<()> {
     for Input { path, content } in inputs {
         match content {
             Content::Text { text: content, executable } => text(tar, path, content, *executable)?,
             Content::Stored(blob) => stored(tar, store, path, blob)?,
             Content::Local(from, locked) => {
-                let blob = file(tar, Path::new(path), from, 0o644)?;
-                if locked.is_some_and(|locked| locked != blob) {
-                    return Err(Error::refused(
-                        Cause::LockStale,
-                        format!("{} changed during the build", from.display()),
-                        "build again",
-                    ));
-                }
+                let sent = file(tar, Path::new(path), from, header(EntryType::Regular, 0, false))?;
+                refuse_change(from, locked.as_ref(), sent)?;
             }
-            Content::Copied(copied) => tree(tar, Path::new(path), copied)?,
+            Content::Copied(copied) => tree(tar, Path::new(path), copied, hashed, times)?,
         }
+    }
+    Ok(())
+}
+
+fn refuse_change(file: &Path, expected: Option<&Blob>, sent: Blob) -> Result<()> {
+    if expected.is_some_and(|expected| *expected != sent) {
+        let message = format!("{} changed during the build", file.display());
+        return Err(Error::refused(Cause::LockStale, message, "build again"));
     }
     Ok(())
 }
 
 /// The store checks a file when it arrives, and this checks it again as it leaves.
 pub fn stored(tar: &mut TarWriter, store: &Store, path: &str, blob: &Blob) -> Result<()> {
-    match file(tar, Path::new(path), &store.path(&blob.sha256), 0o644)? == *blob {
-        true => Ok(()),
-        false => Err(store.damaged(blob, path.rsplit('/').next().unwrap_or_default())),
+    let sent = file(tar, Path::new(path), &store.path(&blob.sha256), header(EntryType::Regular, 0, false))?;
+    if sent != *blob {
+        return Err(store.damaged(blob, path.rsplit('/').next().unwrap_or_default()));
     }
+    Ok(())
 }
 
 pub fn unchecked(tar: &mut TarWriter, store: &Store, path: &str, blob: &Blob) -> Result<()> {
@@ -92,19 +134,18 @@ pub fn text(tar: &mut TarWriter, path: &str, text: &str, executable: bool) -> Re
         .map_err(hung_up)
 }
 
-fn file(tar: &mut TarWriter, path: &Path, from: &Path, mode: u32) -> Result<Blob> {
+fn file(tar: &mut TarWriter, path: &Path, from: &Path, mut header: Header) -> Result<Blob> {
     let file = File::open(from).or_cannot("read", from)?;
     let size = file.metadata().or_cannot("read", from)?.len();
     let mut hashing = Hashing::new(file.take(size));
     let reader = io::BufReader::with_capacity(1 << 18, &mut hashing);
-    let mut header = header(EntryType::Regular, size, false);
-    header.set_mode(mode);
+    header.set_size(size);
     tar.append_data(&mut header, path, reader).map_err(hung_up)?;
     Ok(hashing.hasher.blob())
 }
 
-fn tree(tar: &mut TarWriter, path: &Path, copied: &Copied) -> Result<()> {
-    for (entry, kind) in &copied.entries {
+fn tree(tar: &mut TarWriter, path: &Path, copied: &Copied, hashed: &Hashed, times: Times) -> Result<()> {
+    for ((entry, kind), position) in copied.entries.iter().zip(FIRST_POSITION..) {
         let to = path.join(entry);
         match kind {
             CopiedKind::Folder => {
@@ -113,7 +154,16 @@ fn tree(tar: &mut TarWriter, path: &Path, copied: &Copied) -> Result<()> {
             CopiedKind::Link(target) => {
                 tar.append_link(&mut header(EntryType::Symlink, 0, true), to, target).map_err(hung_up)?
             }
-            CopiedKind::File { mode } => drop(file(tar, &to, &copied.source(entry), *mode)?),
+            CopiedKind::File { mode } => {
+                let mut header = header(EntryType::Regular, 0, false);
+                header.set_mode(*mode);
+                header.set_mtime(match times {
+                    Times::All(time) => time,
+                    Times::Positions => position,
+                });
+                let from = copied.source(entry);
+                refuse_change(&from, hashed.0.get(&from), file(tar, &to, &from, header)?)?;
+            }
         }
     }
     Ok(())

@@ -7,7 +7,7 @@ use futures::{FutureExt, Stream, StreamExt};
 use serde_json::json;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
-use super::contents::{config_key, contents, diff_ids};
+use super::contents::{config_key, diff_ids, unchecked_contents};
 use super::{KEY_LABEL, inputs};
 use crate::context::Context;
 use crate::docker::{Image, TarWriter};
@@ -33,7 +33,7 @@ impl<'a> Loader<'a> {
             // A pulled or built layer is there in another form, which would not serve this image's manifest.
             images.retain(|image| context.store.recall::<String>(config_key(&image.id)).is_some());
             if let Some(base) = base {
-                contents(context, base).await?;
+                unchecked_contents(context, base).await?;
             }
         }
         let held = images.iter().chain(base.filter(|_| !keeps_tars)).map(diff_ids).collect();

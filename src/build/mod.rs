@@ -72,7 +72,8 @@ pub async fn build(context: &Context, recipe: &Recipe, lock: &Lock, tag: &ImageR
 
 impl Builder {
     pub async fn build(self, context: &Context, recipe: &Recipe, lock: &Lock, tag: &ImageRef) -> Result<Built> {
-        assembly::Assembly { builder: self, context, recipe, lock, tag }.build().await
+        let assembly = assembly::Assembly { builder: self, context, recipe, lock, tag };
+        context.store.mending(async || assembly.build().await).await
     }
 }
 
@@ -129,6 +130,14 @@ impl Order<'_> {
         }
         match &self.plan.base {
             Some(base) => lock::obtain_base(self.context, base, arch).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// A hash of what the image inherits from its base besides files. It refuses a base that has been rebuilt.
+    async fn base_configuration(&self) -> Result<Option<Sha256>> {
+        match &self.plan.base {
+            Some(base) => lock::base_configuration(self.context, base, self.plan.arch).await.map(Some),
             None => Ok(None),
         }
     }

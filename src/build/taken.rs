@@ -26,7 +26,7 @@ enum Found {
 }
 
 pub async fn take(context: &Context, donor: &Donor, image: &Image, path: &str) -> Result<Taken> {
-    let (store, key) = (&context.store, Sha256::of(format!("taken {path} {:?}", image.layers)));
+    let (store, key) = (&context.store, Sha256::of(format!("taken 2 {path} {:?}", image.layers)));
     if let Some(taken) = store.recall::<Taken>(key).filter(|taken| store.has(&taken.archive)) {
         return Ok(taken);
     }
@@ -77,7 +77,7 @@ fn sift(tar: &mut dyn Read, is_root: bool, pattern: Option<GlobMatcher>, out: &m
         })
     };
     let (mut link, mut file, mut programs, mut written, mut is_there) = (None, None, Vec::new(), HashSet::new(), false);
-    members::each(&mut tar::Archive::new(tar), |mut member, data| {
+    members::each(tar, |mut member, data| {
         let (kind, is_start) = (member.kind(), !is_root && !member.path.contains(&b'/'));
         let path = match () {
             _ if is_start && kind.is_symlink() => {
@@ -101,6 +101,7 @@ fn sift(tar: &mut dyn Read, is_root: bool, pattern: Option<GlobMatcher>, out: &m
         programs.extend(matches!(head[..], [0x7f, b'E', b'L', b'F', .., 2 | 3, 0]).then(|| text(&path)));
         written.insert(path.clone());
         member.path = path;
+        member.header.set_mtime(member.modified);
         member.write(out, head.chain(data))
     })?;
     members::end(out)?;

@@ -87,7 +87,7 @@ async fn render(
     let (lock, written) = (lock.as_ref(), written.as_deref());
     let (plan, stages) = (plan::plan(recipe, &stack, lock, written)?, plan::stages(recipe, lock, written)?);
     let plans = || stages.iter().map(|(_, plan)| plan).chain([&plan]);
-    let rendered = render::standalone(&plan, &stages);
+    let rendered = render::standalone(&plan, &stages).buildable()?;
     let Some(out) = out else { return Ok(Outcome::text(terminal, "dockerfile", &rendered.dockerfile)) };
     plans().flat_map(Plan::notes).for_each(|note| terminal.tell(note));
     build::refuse_copying(&Settings::load()?, plans())?;

@@ -2,6 +2,7 @@
 
 use std::io::{self, Read};
 
+use bollard::errors::Error as ApiError;
 use bollard::query_parameters::{ImportImageOptionsBuilder, ListImagesOptionsBuilder};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio_util::io::{StreamReader, SyncIoBridge};
@@ -17,8 +18,14 @@ impl Engine {
     pub async fn load(&self, write: impl FnOnce(&mut TarWriter) -> Result<()> + Send + 'static) -> Result<()> {
         let options = ImportImageOptionsBuilder::new().quiet(true).build();
         let send = async |body| {
-            let events = self.docker.import_image_stream(options, body, None);
-            events.try_for_each(async |_| Ok(())).await.map_err(|error| self.fault("load the image", &error))
+            let events = self.docker.import_image_stream(options, body, None).try_collect::<Vec<_>>().await;
+            let events = events.map_err(|error| self.fault("load the image", &error))?;
+            // The containerd image store names an image first, and reports a failure to unpack it as ordinary output.
+            let output: String = events.into_iter().filter_map(|event| event.stream).collect();
+            let failure = output.lines().find_map(|line| line.strip_prefix("Error unpacking image ")?.split_once(": "));
+            let Some((name, why)) = failure else { return Ok(()) };
+            self.untag(&ImageRef::known(name)).await;
+            Err(self.fault("load the image", &ApiError::DockerStreamError { error: why.into() }))
         };
         upload(write, send).await
     }

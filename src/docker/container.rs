@@ -47,6 +47,7 @@ pub struct Container<'a> {
     pub(super) id: String,
     /// Where the user's own files are mounted.
     pub(super) mounted: Vec<String>,
+    is_auto_removed: bool,
     _removal: Removal,
 }
 
@@ -67,7 +68,9 @@ impl<'a> Container<'a> {
         body.healthcheck = Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() });
         body.labels.get_or_insert_default().extend(super::orphans::owner_labels());
         let host = body.host_config.get_or_insert_default();
-        host.auto_remove = Some(true);
+        // Podman forgets the exit status with the container, and then reports 0.
+        let is_auto_removed = !engine.is_podman().await?;
+        host.auto_remove = Some(is_auto_removed);
         host.log_config = Some(HostConfigLogConfig { typ: Some("none".into()), config: None });
 
         // A task of its own, so that a container whose creation Ctrl-C cuts short is still found and removed.
@@ -81,7 +84,7 @@ impl<'a> Container<'a> {
         let removal = Removal { docker: engine.docker.clone(), creation };
         let created = told.await.expect("the task answers before it ends");
         let id = created.map_err(|error| engine.fault("create a container", &error))?;
-        Ok(Self { engine, id, mounted: Vec::new(), _removal: removal })
+        Ok(Self { engine, id, mounted: Vec::new(), is_auto_removed, _removal: removal })
     }
 
     /// Connects to the container's streams and starts it.
@@ -95,13 +98,17 @@ impl<'a> Container<'a> {
         Ok((input, printed(output)))
     }
 
-    /// The exit status. Ask before `start`: the engine forgets a container as soon as it has ended.
+    /// The exit status. Ask before `start`, since the engine may forget a container as soon as it has ended, and await
+    /// it afterwards.
     pub fn status(&self) -> impl Future<Output = Result<u8>> {
-        let options = WaitContainerOptionsBuilder::new().condition("removed").build();
-        let (docker, id) = (self.engine.docker.clone(), self.id.clone());
-        let waiting = tokio::spawn(async move { docker.wait_container(&id, Some(options)).next().await });
+        let wait = |condition| {
+            let options = WaitContainerOptionsBuilder::new().condition(condition).build();
+            let (docker, id) = (self.engine.docker.clone(), self.id.clone());
+            tokio::spawn(async move { docker.wait_container(&id, Some(options)).next().await })
+        };
+        let removal = self.is_auto_removed.then(|| wait("removed"));
         async move {
-            match joined(waiting).await {
+            match joined(removal.unwrap_or_else(|| wait("not-running"))).await {
                 Some(Ok(ended)) => Ok(ended.status_code as u8),
                 Some(Err(ApiError::DockerContainerWaitError { code, .. })) => Ok(code as u8),
                 Some(Err(error)) => Err(self.engine.fault("wait for the container", &error)),

@@ -13,6 +13,9 @@ use crate::facts::Arch;
 use crate::recipe::ImageRef;
 use crate::report::{Cause, Result};
 
+/// Docker refuses a deeper image with "max depth exceeded".
+pub const MOST_LAYERS: usize = 125;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct ImageId(pub(super) String);
 
@@ -25,13 +28,12 @@ impl fmt::Display for ImageId {
 #[derive(Clone, Debug)]
 pub struct Image {
     pub id: ImageId,
-    /// Its digest in the registry that it came from.
+    /// Its digest in the registry that it came from, if [`Engine::is_published`] agrees.
     pub digest: Option<String>,
     /// The layers' diff ids, which are the same in every engine and registry.
     pub layers: Vec<String>,
     pub arch: Option<Arch>,
     pub size: u64,
-    pub user: String,
     pub labels: HashMap<String, String>,
     /// How its containers run, which an image on top of it inherits.
     pub settings: ImageConfig,
@@ -44,18 +46,40 @@ impl Engine {
             found => found.map_err(|error| self.fault(&format!("inspect {reference}"), &error))?,
         };
         let config = found.config.unwrap_or_default();
-        let repository = reference.repository().trim_start_matches("docker.io/").trim_start_matches("library/");
-        let digests = found.repo_digests.unwrap_or_default();
+        fn short(repository: &str) -> &str {
+            repository.trim_start_matches("docker.io/").trim_start_matches("library/")
+        }
+        let own_digest = |full: &String| {
+            let (repository, digest) = full.split_once('@')?;
+            (short(repository) == short(reference.repository())).then(|| digest.to_owned())
+        };
         Ok(Some(Image {
             id: ImageId(found.id.unwrap_or_default()),
-            digest: digests.iter().find_map(|full| Some(full.strip_prefix(repository)?.strip_prefix('@')?.to_owned())),
+            digest: found.repo_digests.iter().flatten().find_map(own_digest),
             layers: found.root_fs.and_then(|root| root.layers).unwrap_or_default(),
             arch: found.architecture.and_then(|name| name.parse().ok()),
             size: found.size.unwrap_or_default().unsigned_abs(),
-            user: config.user.clone().unwrap_or_default(),
             labels: config.labels.clone().unwrap_or_default(),
             settings: config,
         }))
+    }
+
+    /// Whether a registry has the image with this digest.
+    ///
+    /// Docker's older store knows only the digests that it has pulled or pushed. The others give one to every image,
+    /// so the registry is asked, which `is_offline` forbids.
+    pub async fn is_published(&self, reference: &ImageRef, digest: &str, is_offline: bool) -> Result<bool> {
+        let name = format!("{}@{digest}", reference.repository());
+        if self.is_podman().await? {
+            // Its API has no way to ask.
+            let (access, auth) = login::registry_access(reference);
+            let Some(name) = name.parse().ok().filter(|_| !is_offline) else { return Ok(false) };
+            return Ok(oci_client::Client::new(access).fetch_manifest_digest(&name, &auth).await.is_ok());
+        }
+        if !self.keeps_tars().await {
+            return Ok(true);
+        }
+        Ok(!is_offline && self.docker.inspect_registry_image(&name, login::credentials(reference)).await.is_ok())
     }
 
     /// An image that the engine has just made or fetched.

@@ -21,12 +21,13 @@ use std::time::Duration;
 use bollard::Docker;
 use bollard::errors::Error as ApiError;
 use bollard::query_parameters::InspectNetworkOptions;
+use tokio::sync::OnceCell;
 
 pub use build::{BuildRequest, Network, step_failure};
 pub use container::{Container, Entry, Printed};
 pub use gpu::{Attachment, Gpus, NoGpu, Via};
 pub use host::Host;
-pub use image::{Image, ImageId};
+pub use image::{Image, ImageId, MOST_LAYERS};
 pub use launch::{Account, Launch, Ports, Volume};
 pub use login::{lack_of_login, registry_access};
 pub use sandbox::{Ending, Exec, Ran, Sandbox};
@@ -43,6 +44,7 @@ const GREETING_PATIENCE: Duration = Duration::from_secs(20);
 pub struct Engine {
     docker: Docker,
     host: String,
+    is_podman: OnceCell<bool>,
 }
 
 impl Engine {
@@ -51,7 +53,9 @@ impl Engine {
         let host = host.cloned().map_or_else(Host::current, Ok)?;
         let greet = async { host.client()?.with_timeout(GREETING_PATIENCE).negotiate_version().await };
         match greet.await {
-            Ok(docker) => Ok(Self { docker: docker.with_timeout(PATIENCE), host: host.to_string() }),
+            Ok(docker) => {
+                Ok(Self { docker: docker.with_timeout(PATIENCE), host: host.to_string(), is_podman: OnceCell::new() })
+            }
             Err(error) => Err(unreachable(&host.to_string(), &error)),
         }
     }
@@ -68,6 +72,14 @@ impl Engine {
     pub async fn arch(&self) -> Result<Option<Arch>> {
         let version = self.docker.version().await.map_err(|error| self.fault("tell its version", &error))?;
         Ok(version.arch.and_then(|name| name.parse().ok()))
+    }
+
+    async fn is_podman(&self) -> Result<bool> {
+        let ask = async || {
+            let version = self.docker.version().await.map_err(|error| self.fault("tell its version", &error))?;
+            Ok(version.components.iter().flatten().any(|component| component.name.starts_with("Podman")))
+        };
+        self.is_podman.get_or_try_init(ask).await.copied()
     }
 
     /// The name of Docker's network mode.

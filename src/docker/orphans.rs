@@ -33,9 +33,9 @@ impl Engine {
         }
     }
 
-    /// Removes containers that were made but never started. One that has started ends with its stdin.
+    /// Removes containers that were made but never started, or that Podman has kept. One that runs ends with its stdin.
     pub async fn remove_orphans(&self) {
-        self.remove_ownerless("status", "created").await;
+        tokio::join!(self.remove_ownerless("status", "created"), self.remove_ownerless("status", "exited"));
     }
 
     /// Removes those of images with this label, started or not: until it has ended, each holds its image.

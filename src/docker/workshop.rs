@@ -45,6 +45,8 @@ impl Engine {
             // Some packages write the host's name into their files.
             hostname: (network_mode != "host").then(|| "localhost".into()),
             user: Some("0:0".into()),
+            // NVIDIA's runtime, where it is the engine's default, would add the driver's files.
+            env: Some(vec!["NVIDIA_VISIBLE_DEVICES=void".into()]),
             volumes: volume.map(|volume| vec![volume.into()]),
             host_config: Some(host),
             ..Default::default()

@@ -2,6 +2,7 @@
 //!
 //! Every install route ends here as a plain [`Part`], so locking, rendering and building know none of them.
 
+mod host_secrets;
 mod libraries;
 mod packages;
 mod python;
@@ -15,6 +16,7 @@ use std::collections::BTreeMap;
 use pep508_rs::{PackageName, Requirement};
 use serde::{Deserialize, Serialize};
 
+pub use host_secrets::BUILD_VARIABLE;
 pub use libraries::cudnn_wheel;
 pub use python::{EXTENSIONS_LAYER, VENV_LAYER};
 pub use system::{BASE_LAYER, SYSTEM_LAYER, is_static_library, runtime_variables};

@@ -46,6 +46,7 @@ pub fn system(recipe: &Recipe, stack: &Stack) -> Part {
         let sources = r"find /etc/apt \( -name sources.list -o -name debian.sources \)";
         part.before.push(format!("{sources} -exec sed -i 's/ main$/ main contrib non-free/' {{}} +"));
     }
+    super::host_secrets::keep_out(&mut part);
     let from_distro = stack.toolkits.iter().any(|toolkit| toolkit.from == Route::Distro);
     if from_distro {
         let content = PLACEHOLDER_CONTROL.map(|line| format!("{line}\n")).concat();

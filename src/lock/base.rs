@@ -1,7 +1,11 @@
 //! The base image: which one it is, and which packages it already has.
 
+use std::collections::BTreeSet;
+
+use bollard::models::ImageConfig;
 use oci_client::client::ClientConfig;
 use oci_client::manifest::ImageIndexEntry;
+use serde_json::json;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::{LockedBase, Word};
@@ -11,7 +15,7 @@ use crate::docker::{Image, registry_access};
 use crate::facts::{Arch, Distro};
 use crate::recipe::{ImageRef, Recipe};
 use crate::report::{Cause, Error, Finding, Result, root_cause};
-use crate::store::blocking;
+use crate::store::{Sha256, blocking};
 
 const FILES: [&str; 4] =
     ["/var/lib/dpkg/status", "/usr/lib/os-release", DEBIAN_SOURCE_FILES[0], DEBIAN_SOURCE_FILES[1]];
@@ -26,7 +30,7 @@ pub struct Survey {
 /// `previous` is kept if it can still be had. `update` asks the registry for the tag's newest image.
 pub async fn survey(context: &Context, recipe: &Recipe, previous: Option<&LockedBase>, update: bool) -> Result<Survey> {
     let Some(reference) = recipe.base_image() else { return Ok(Survey::default()) };
-    let (locked, texts) = pin(context, recipe, &reference, previous, update).await?;
+    let (locked, texts) = pin(context, recipe.arch, &reference, previous, update).await?;
     let mismatch = |what: String, fix: &str| {
         Error::refused(Cause::BaseMismatch, format!("the base {reference} {what}"), fix).at(recipe.place("base"))
     };
@@ -51,42 +55,57 @@ pub async fn survey(context: &Context, recipe: &Recipe, previous: Option<&Locked
 /// The image as it is now or was locked, and the text of its [`FILES`].
 pub async fn pin(
     context: &Context,
-    recipe: &Recipe,
+    arch: Arch,
     reference: &ImageRef,
     previous: Option<&LockedBase>,
     update: bool,
 ) -> Result<(LockedBase, Vec<Option<String>>)> {
     let previous = previous.filter(|base| base.is_for(reference));
-    match Arch::of_this_machine() == Some(recipe.arch) {
-        true => in_engine(context, recipe, reference, previous, update).await,
-        // Pulling it would replace the user's own image of that name with one that cannot run here.
-        false => in_registry(context, previous.map_or(reference, |base| &base.image), recipe.arch).await,
+    if Arch::of_this_machine() == Some(arch) {
+        return in_engine(context, arch, reference, previous, update).await;
     }
+    // Pulling it would replace the user's own image of that name with one that cannot run here.
+    let (found, texts) = in_registry(context, previous.map_or(reference, |base| &base.image), arch).await?;
+    Ok((previous.filter(|base| base.config.is_none() && base.layers == found.layers).cloned().unwrap_or(found), texts))
 }
 
-fn pinned(reference: &ImageRef, digest: Option<&str>, user: &str, layers: Vec<String>) -> LockedBase {
+fn pinned(reference: &ImageRef, digest: Option<&str>, settings: &ImageConfig, layers: Vec<String>) -> LockedBase {
     let with_digest =
         digest.filter(|_| reference.digest().is_none()).and_then(|digest| format!("{reference}@{digest}").parse().ok());
-    let user = (!["", "root", "0"].contains(&user)).then(|| Word::of(user));
-    LockedBase { image: with_digest.unwrap_or_else(|| reference.clone()), user, layers }
+    let user = settings.user.as_deref().filter(|user| !["", "root", "0"].contains(user)).map(Word::of);
+    LockedBase { image: with_digest.unwrap_or_else(|| reference.clone()), user, layers, config: Some(hash(settings)) }
+}
+
+/// The same in every engine and registry, which differ in order and in how they spell what is unset.
+fn hash(settings: &ImageConfig) -> Sha256 {
+    fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+        Vec::from_iter(BTreeSet::from_iter(items))
+    }
+    let ImageConfig { env, cmd, entrypoint, shell, user, working_dir, stop_signal, .. } = settings;
+    let check = settings.healthcheck.clone().unwrap_or_default();
+    let lists = [env, cmd, entrypoint, shell, &check.test].map(|words| words.clone().unwrap_or_default());
+    let words = [user, working_dir, stop_signal].map(|word| word.clone().unwrap_or_default());
+    let sets = [&settings.exposed_ports, &settings.volumes].map(|set| sorted(set.iter().flatten()));
+    let numbers = [check.interval, check.timeout, check.start_period, check.retries].map(Option::unwrap_or_default);
+    Sha256::of(json!([lists, words, sets, sorted(settings.labels.iter().flatten()), numbers]).to_string())
 }
 
 async fn in_engine(
     context: &Context,
-    recipe: &Recipe,
+    arch: Arch,
     reference: &ImageRef,
     previous: Option<&LockedBase>,
     update: bool,
 ) -> Result<(LockedBase, Vec<Option<String>>)> {
     let engine = context.engine().await?;
     if let Some(previous) = previous
-        && let Ok((_, image)) = obtain(context, previous, recipe.arch).await
+        && let Ok((_, image)) = obtain(context, previous, arch).await
     {
         return Ok((previous.clone(), engine.read_files(&image.id, &FILES).await?));
     }
-    let image = match engine.image(reference).await?.filter(|image| image.arch == Some(recipe.arch)) {
+    let image = match local(context, reference, arch).await? {
         Some(local) if update && local.digest.is_some() => {
-            pull(context, reference, recipe.arch).await.unwrap_or_else(|error| {
+            pull(context, reference, arch).await.unwrap_or_else(|error| {
                 context.terminal.tell(Finding::warning(
                     Cause::Network,
                     format!("keeping the local base: {}", error.finding.message),
@@ -95,10 +114,27 @@ async fn in_engine(
             })
         }
         Some(local) => local,
-        None => pull(context, reference, recipe.arch).await?,
+        None => pull(context, reference, arch).await?,
     };
     let texts = engine.read_files(&image.id, &FILES).await?;
-    Ok((pinned(reference, image.digest.as_deref(), &image.user, image.layers), texts))
+    Ok((pinned(reference, image.digest.as_deref(), &image.settings, image.layers), texts))
+}
+
+/// The engine's image of this name, with no digest but one that a registry has.
+async fn local(context: &Context, reference: &ImageRef, arch: Arch) -> Result<Option<Image>> {
+    let engine = context.engine().await?;
+    let Some(mut image) = engine.image(reference).await?.filter(|image| image.arch == Some(arch)) else {
+        return Ok(None);
+    };
+    if let Some(digest) = image.digest.as_ref().filter(|_| reference.digest().is_none())
+        && !engine.is_published(reference, digest, context.http.is_offline()).await?
+    {
+        let message = format!("no registry was found to have {reference}, so it is locked as a local image");
+        let fix = "if it is in one, run `cudabox lock --update` where that can be reached";
+        context.terminal.tell(Finding::note(Cause::NotLocked, message).fix(fix));
+        image.digest = None;
+    }
+    Ok(Some(image))
 }
 
 async fn pull(context: &Context, reference: &ImageRef, arch: Arch) -> Result<Image> {
@@ -114,26 +150,62 @@ async fn pull(context: &Context, reference: &ImageRef, arch: Arch) -> Result<Ima
     })
 }
 
-/// The very image that was locked, and a name under which the engine has it.
-pub async fn obtain(context: &Context, base: &LockedBase, arch: Arch) -> Result<(ImageRef, Image)> {
-    let by_tag = ImageRef::known(format!("{}:{}", base.image.repository(), base.image.tag()));
-    let by_digest = base.image.digest().map(|digest| ImageRef::known(format!("{}@{digest}", base.image.repository())));
-    let mut has_another = false;
-    for name in context.bundled.base.iter().chain(&context.bundled.images).chain([&by_tag]).chain(&by_digest) {
-        match context.engine().await?.image(name).await? {
-            Some(image) if image.layers == base.layers => return Ok((name.clone(), image)),
-            other => has_another |= other.is_some(),
+impl LockedBase {
+    fn by_tag(&self) -> ImageRef {
+        ImageRef::known(format!("{}:{}", self.image.repository(), self.image.tag()))
+    }
+
+    fn by_digest(&self) -> Option<ImageRef> {
+        Some(ImageRef::known(format!("{}@{}", self.image.repository(), self.image.digest()?)))
+    }
+
+    /// A digest vouches for the settings, of which Podman reports only some.
+    fn is(&self, name: &ImageRef, image: &Image) -> bool {
+        let has_settings = name.digest().is_some() || self.config.is_none_or(|config| config == hash(&image.settings));
+        image.layers == self.layers && has_settings
+    }
+}
+
+/// The locked image if the engine has it, and its name there.
+async fn find(context: &Context, base: &LockedBase) -> Result<Option<(ImageRef, Image)>> {
+    let engine = context.engine().await?;
+    let bundled = context.bundled.base.iter().chain(&context.bundled.images).cloned();
+    for name in bundled.chain(base.by_digest()).chain([base.by_tag()]) {
+        if let Some(image) = engine.image(&name).await?.filter(|image| base.is(&name, image)) {
+            return Ok(Some((name, image)));
         }
     }
-    if by_digest.is_some() || !has_another {
-        let name = by_digest.unwrap_or(by_tag.clone());
+    Ok(None)
+}
+
+/// The very image that was locked, and a name under which the engine has it.
+pub async fn obtain(context: &Context, base: &LockedBase, arch: Arch) -> Result<(ImageRef, Image)> {
+    if let Some(found) = find(context, base).await? {
+        return Ok(found);
+    }
+    let by_tag = base.by_tag();
+    // Pulling by tag would replace the user's own image.
+    if base.by_digest().is_some() || context.engine().await?.image(&by_tag).await?.is_none() {
+        let name = base.by_digest().unwrap_or(by_tag.clone());
         let image = pull(context, &name, arch).await?;
-        if image.layers == base.layers {
+        if base.is(&name, &image) {
             return Ok((name, image));
         }
     }
     let message = format!("{by_tag} is no longer the image that was locked");
     Err(Error::refused(Cause::BaseMismatch, message, "load the old image, or run `cudabox lock` to take this one"))
+}
+
+/// The hash of the settings that an image built on `base` would inherit now.
+///
+/// A base that has merely been removed is not pulled for this, where the lock tells.
+pub async fn configuration(context: &Context, base: &LockedBase, arch: Arch) -> Result<Sha256> {
+    if let Some(config) = base.config
+        && (base.by_digest().is_some() || context.engine().await?.image(&base.by_tag()).await?.is_none())
+    {
+        return Ok(config);
+    }
+    Ok(hash(&obtain(context, base, arch).await?.1.settings))
 }
 
 async fn in_registry(context: &Context, reference: &ImageRef, arch: Arch) -> Result<(LockedBase, Vec<Option<String>>)> {
@@ -183,15 +255,9 @@ async fn in_registry(context: &Context, reference: &ImageRef, arch: Arch) -> Res
     }
     let layers =
         serde_json::from_value(config["rootfs"]["diff_ids"].clone()).map_err(|error| failed(error.to_string()))?;
-    Ok((
-        pinned(
-            reference,
-            Some(&list_digest.unwrap_or(digest)),
-            config["config"]["User"].as_str().unwrap_or_default(),
-            layers,
-        ),
-        texts,
-    ))
+    let settings: Option<ImageConfig> =
+        serde_json::from_value(config["config"].clone()).map_err(|error| failed(error.to_string()))?;
+    Ok((pinned(reference, Some(&list_digest.unwrap_or(digest)), &settings.unwrap_or_default(), layers), texts))
 }
 
 fn fill_from_layer(layer: impl std::io::Read, mut texts: Vec<Option<String>>) -> std::io::Result<Vec<Option<String>>> {

@@ -5,7 +5,7 @@ use super::{Lock, base, base_stack};
 use crate::context::Context;
 use crate::docker::ImageId;
 use crate::facts::Arch;
-use crate::recipe::{BaseAnswers, ImageRef, Recipe};
+use crate::recipe::{BaseAnswers, ImageRef};
 use crate::report::Result;
 
 const RECORD: &str = "/usr/share/cudabox/recipe.yaml.lock";
@@ -16,8 +16,7 @@ pub async fn open(context: &Context, question: &Question) -> Result<Option<Image
     if Arch::of_this_machine() != Some(*arch) {
         return Ok(None);
     }
-    let any = Recipe::from_text("any", &format!("os: debian 12\ncuda: 12\narch: {arch}"))?;
-    let (locked, _) = base::pin(context, &any, image, previous.as_ref(), *update).await?;
+    let (locked, _) = base::pin(context, *arch, image, previous.as_ref(), *update).await?;
     Ok(Some(base::obtain(context, &locked, *arch).await?.1.id))
 }
 

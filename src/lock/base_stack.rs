@@ -70,7 +70,7 @@ pub async fn survey(
             format!("`from: base` runs {reference} to see what it has, and this machine is not {}", recipe.arch);
         return Err(Error::refused(Cause::BaseMismatch, message, format!("lock it on an {} machine", recipe.arch)));
     }
-    let (locked, _) = base::pin(context, recipe, &reference, previous, update).await?;
+    let (locked, _) = base::pin(context, recipe.arch, &reference, previous, update).await?;
     let (_, image) = base::obtain(context, &locked, recipe.arch).await?;
     let found = look_inside(context, &reference, &image.id).await?;
     let record = base_answers::record(context, &reference, &image.id).await?;

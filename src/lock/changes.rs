@@ -57,8 +57,9 @@ fn versions(lock: &Lock) -> BTreeMap<(String, Kind), String> {
     });
     let files = lock.files.iter().map(|file| ((file.name.to_string(), Kind::File), file.blob.sha256.short()));
     let base = lock.base.iter().map(|base| {
-        // An image from no registry is told from the next of its name only by its layers.
-        let layers = || format!("{} ({})", base.image, crate::store::Sha256::of(base.layers.concat()).short());
+        // An image from no registry is told from the next of its name only by its layers and settings.
+        let content = base.layers.concat() + &base.config.map(|hash| hash.to_string()).unwrap_or_default();
+        let layers = || format!("{} ({})", base.image, crate::store::Sha256::of(&content).short());
         (("base".to_owned(), Kind::Image), base.image.digest().map_or_else(layers, |_| base.image.to_string()))
     });
     let extensions = lock.extensions.iter().map(|it| {

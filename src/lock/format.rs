@@ -103,6 +103,9 @@ pub struct LockedBase {
     pub user: Option<Word>,
     /// Diff ids.
     pub layers: Vec<String>,
+    /// A hash of the settings that an image on top of it inherits. The first release's locks have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub config: Option<crate::store::Sha256>,
 }
 
 impl LockedBase {

@@ -31,7 +31,7 @@ use futures::future::try_join_all;
 use tokio::sync::OnceCell;
 
 pub use asked::{Asked, asked, extension_lines, stage_in_short};
-pub use base::obtain as obtain_base;
+pub use base::{configuration as base_configuration, obtain as obtain_base};
 pub use base_stack::BaseStack;
 pub use changes::changes;
 pub use files::hash_local;

@@ -23,7 +23,9 @@ impl Locker<'_> {
         let mut images = Vec::new();
         for image in BTreeMap::from_iter(self.recipe.donor_images().map(|it| (it.as_str(), it))).into_values() {
             let before = self.previous.iter().flat_map(|lock| &lock.images).find(|it| it.is_for(image));
-            images.push(base::pin(self.context, self.recipe, image, before, self.update).await?.0);
+            let (locked, _) = base::pin(self.context, self.recipe.arch, image, before, self.update).await?;
+            // A step takes only its files.
+            images.push(LockedBase { config: None, ..locked });
         }
         Ok(images)
     }

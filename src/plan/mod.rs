@@ -4,6 +4,7 @@ mod copied;
 mod dockerignore;
 mod extensions;
 mod git_version;
+mod ranks;
 mod steps;
 
 pub use copied::{Copied, CopiedKind};

@@ -25,7 +25,9 @@ const MOST_THREADS: usize = 12;
 pub async fn compressed(store: &Store, layer: Blob) -> Result<Blob> {
     let key = Sha256::of(format!("gzip 1 of {}", layer.sha256));
     let _turn = store.hold(key).await?;
-    if let Some(blob) = store.recall(key).filter(|blob| store.has(blob)) {
+    if let Some(blob) = store.recall(key)
+        && store.is_sound(&blob).await
+    {
         return Ok(blob);
     }
     let store = store.clone();

@@ -37,7 +37,7 @@ pub fn write_folder(rendered: &Rendered, folder: &Path, force: bool) -> Result<(
                     let (from, to) = (copied.source(path), to.join(path));
                     let written = match kind {
                         CopiedKind::Folder => fs::create_dir_all(&to),
-                        CopiedKind::File { mode } => write(&to, *mode, |to| fs::copy(&from, to).map(drop)),
+                        CopiedKind::File { mode } => write(&to, *mode, |to| copy_with_time(&from, to)),
                         CopiedKind::Link(target) => {
                             fs::create_dir_all(files::folder_of(&to)).and_then(|()| files::link(target, &to))
                         }
@@ -97,4 +97,12 @@ fn write(path: &Path, mode: u32, fill: impl FnOnce(&Path) -> io::Result<()>) -> 
     fs::create_dir_all(files::folder_of(path))?;
     fill(path)?;
     files::set_mode(path, mode)
+}
+
+/// `COPY` keeps the time, by which a step's `make` tells an old program from its newer source.
+fn copy_with_time(from: &Path, to: &Path) -> io::Result<()> {
+    let mut original = fs::File::open(from)?;
+    let mut copy = fs::File::create(to)?;
+    io::copy(&mut original, &mut copy)?;
+    copy.set_modified(original.metadata()?.modified()?)
 }

@@ -18,10 +18,12 @@ use serde::Serialize;
 
 pub use folder::{INPUTS, write_folder};
 
-use crate::install::{Asset, FileSource, Files, Twins, UNPACKED};
+use crate::docker::MOST_LAYERS;
+use crate::install::{Asset, BUILD_VARIABLE, FileSource, Files, Twins, UNPACKED};
 use crate::lock::File;
 use crate::plan::{Copied, Layer, Plan};
 use crate::recipe::{EXTENSIONS_STAGE, FileLocation, Ident};
+use crate::report::{Error, Result};
 use crate::store::Blob;
 use steps::Supplied;
 
@@ -36,6 +38,19 @@ pub struct Rendered {
     /// A name for each instruction that Docker counts as a step, after `FROM`.
     pub titles: Vec<String>,
     pub inputs: Vec<Input>,
+    /// The most layers that one of its stages has.
+    depth: usize,
+}
+
+impl Rendered {
+    /// Refuses a Dockerfile that Docker would give up on near its end.
+    pub fn buildable(self) -> Result<Self> {
+        if self.depth > MOST_LAYERS {
+            let message = format!("the Dockerfile would make {} layers, and Docker takes {MOST_LAYERS}", self.depth);
+            return Err(Error::input(message, "join some steps, or use `cudabox build`, which merges layers"));
+        }
+        Ok(self)
+    }
 }
 
 /// A file or folder of the build context.
@@ -60,6 +75,7 @@ pub enum Content {
 /// Builds alone, under any `docker build`. `stages` are those that it copies from.
 pub fn standalone(plan: &Plan, stages: &[(Ident, Plan)]) -> Rendered {
     let mut draft = Draft::begin(plan);
+    let mut deepest = 0;
     for (name, stage) in stages {
         let mut own = Draft { folder: format!("{INPUTS}/stage-{name}"), ..Draft::begin(stage) };
         own.downloading();
@@ -67,6 +83,7 @@ pub fn standalone(plan: &Plan, stages: &[(Ident, Plan)]) -> Rendered {
         if !stage.steps.is_empty() && name.as_str() != EXTENSIONS_STAGE {
             own.steps(Supplied::Downloading);
         }
+        deepest = deepest.max(own.depth());
         let mut base = "BASE".to_owned();
         if stage.base_image != plan.base_image {
             base += &format!("_{}", name.shouted());
@@ -79,7 +96,7 @@ pub fn standalone(plan: &Plan, stages: &[(Ident, Plan)]) -> Rendered {
     draft.extensions(true);
     draft.steps(Supplied::Downloading);
     draft.ending();
-    draft.finish()
+    Rendered { depth: deepest.max(draft.depth()), ..draft.finish() }
 }
 
 /// All of the image that needs no network.
@@ -160,6 +177,7 @@ impl<'a> Draft<'a> {
         };
         draft.block("Only while building");
         draft.line("ARG DEBIAN_FRONTEND=noninteractive");
+        draft.line(format!("ARG {BUILD_VARIABLE}=1"));
         if draft.base_user().is_some() {
             draft.line("USER root");
         }
@@ -168,6 +186,10 @@ impl<'a> Draft<'a> {
 
     fn base_user(&self) -> Option<&'a crate::lock::Word> {
         self.plan.base.as_ref()?.user.as_ref()
+    }
+
+    fn depth(&self) -> usize {
+        self.plan.base.as_ref().map_or(1, |base| base.layers.len()) + self.titles.len()
     }
 
     fn block(&mut self, comment: &str) {
@@ -252,6 +274,7 @@ impl<'a> Draft<'a> {
     }
 
     fn finish(mut self) -> Rendered {
+        let depth = self.depth();
         self.stages.push(Stage { from: "${BASE}".into(), blocks: self.blocks });
         let mut templates = Environment::new();
         templates.set_undefined_behavior(UndefinedBehavior::Strict);
@@ -267,7 +290,7 @@ impl<'a> Draft<'a> {
         };
         let dockerfile =
             templates.render_str(include_str!("Dockerfile.j2"), values).expect("a test renders the template");
-        Rendered { dockerfile, titles: self.titles, inputs: self.inputs }
+        Rendered { dockerfile, titles: self.titles, inputs: self.inputs, depth }
     }
 }
 

@@ -15,7 +15,7 @@ pub const MOUNT: &str = "/mnt";
 
 /// Logs, caches and identities, which differ from one build to the next and which no program needs.
 const TIDYING: [&str; 2] = [
-    "truncate --no-create --size=0 /etc/machine-id /var/lib/dbus/machine-id",
+    "truncate --no-create --size=0 /etc/machine-id",
     "rm -rf /var/log/*.log /var/log/apt/* /var/lib/dpkg/*-old /var/cache/debconf/*-old /var/cache/apt/*.bin
 /var/cache/ldconfig/aux-cache /var/cache/fontconfig/* /var/cache/man/*
 /usr/local/share/fonts/.uuid /usr/share/fonts/.uuid /usr/share/fonts/*/.uuid /usr/share/fonts/*/*/.uuid",

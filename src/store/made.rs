@@ -1,6 +1,6 @@
 //! What cudabox makes itself: files, and records of which inputs gave which files.
 //!
-//! Neither is synced to disk. A record that does not parse is a miss, and a file's hash is checked where it is used.
+//! Neither is synced to disk. A damaged record is a miss, and a file's hash is checked where it is used.
 
 use std::fs;
 use std::io::{self, BufWriter, Write};
@@ -26,11 +26,23 @@ pub struct Writer {
 impl Store {
     pub fn recall<T: DeserializeOwned>(&self, key: Sha256) -> Option<T> {
         let path = self.record(key);
-        super::used(&path).and_then(|_| serde_json::from_slice(&fs::read(path).ok()?).ok())
+        super::used(&path)?;
+        let text = fs::read_to_string(path).ok()?;
+        // A record is a line of JSON and a line with its hash. The first release wrote no hash.
+        let json = match text.split_once('\n') {
+            Some((json, hash)) if hash == Sha256::of(json).to_string() => json,
+            Some(_) => return None,
+            None => &text,
+        };
+        serde_json::from_str(json).ok()
     }
 
     pub fn remember(&self, key: Sha256, value: &impl Serialize) -> Result<()> {
-        self.write_json(self.record(key), value)
+        let path = self.record(key);
+        let json = serde_json::to_string(value).map_err(io::Error::from).or_cannot("write", &path)?;
+        let mut writer = self.writer()?;
+        write!(writer, "{json}\n{}", Sha256::of(&json)).or_cannot("write", &path)?;
+        writer.keep(path)
     }
 
     pub(super) fn write_json(&self, path: PathBuf, value: &impl Serialize) -> Result<()> {

@@ -10,12 +10,13 @@ mod hash;
 mod http;
 mod lease;
 mod made;
+mod mending;
 #[cfg(test)]
 mod tests;
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
-use std::{fs, io};
 
 pub use address::Address;
 pub use claim::Claim;
@@ -46,13 +47,20 @@ pub struct Store {
     /// Reached through [`Self::root`].
     root: PathBuf,
     lease: lease::Lease,
+    findings: mending::Findings,
     http: Http,
     terminal: Terminal,
 }
 
 impl Store {
     pub fn new(cache: &Path, http: Http, terminal: Terminal) -> Self {
-        Self { root: cache.join("store-v1"), lease: lease::Lease::default(), http, terminal }
+        Self {
+            root: cache.join("store-v1"),
+            lease: lease::Lease::default(),
+            findings: mending::Findings::default(),
+            http,
+            terminal,
+        }
     }
 
     pub fn root(&self) -> &Path {
@@ -68,9 +76,10 @@ impl Store {
         self.find(blob.sha256) == Some(*blob)
     }
 
+    /// Makes sure of a sound copy.
     pub async fn fetch(&self, download: &Download) -> Result<()> {
         let Download { blob, from, archives } = download;
-        if self.has(blob) {
+        if self.is_sound(blob).await {
             return Ok(());
         }
         let mut dropped = match self.download(from, Some(*blob)).await {
@@ -109,16 +118,9 @@ impl Store {
 
     /// The blob of a stored file whose hash alone is known.
     pub fn find(&self, sha256: Sha256) -> Option<Blob> {
-        Some(Blob { size: used(&self.path(&sha256))?.len(), sha256 })
-    }
-
-    /// A stored file, once it is seen to have its hash still.
-    pub fn open(&self, blob: &Blob, name: &str) -> Result<io::BufReader<fs::File>> {
-        let path = self.path(&blob.sha256);
-        if Blob::of_file(&path).or_cannot("read", &path)? != *blob {
-            return Err(self.damaged(blob, name));
-        }
-        Ok(io::BufReader::with_capacity(1 << 18, fs::File::open(&path).or_cannot("read", &path)?))
+        let size = used(&self.path(&sha256))?.len();
+        self.findings.names().found.insert(sha256);
+        Some(Blob { size, sha256 })
     }
 
     /// Waits until no other process holds `name`, and holds it until the result is dropped.
@@ -127,13 +129,6 @@ impl Store {
         let path = self.root().join("locks").join(name.to_string());
         blocking(move || download::open(&path).and_then(|file| file.lock().or_cannot("lock", &path).map(|()| file)))
             .await
-    }
-
-    /// Forgets a stored file that no longer has its hash, and says so.
-    pub fn damaged(&self, blob: &Blob, name: &str) -> Error {
-        fs::remove_file(self.path(&blob.sha256)).ok();
-        let message = format!("the stored copy of {name} was damaged, and has been removed");
-        Error::surroundings(Cause::HashMismatch, message, "run the command again to fetch it")
     }
 
     /// A small file that changes: fetched anew, or offline the copy from last time.

@@ -1,5 +1,6 @@
 //! The store against a server on loopback that misbehaves on request.
 
+use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 

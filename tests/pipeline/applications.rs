@@ -23,7 +23,7 @@ steps:
   - {copy: /out/*.so*, from: build, to: /srv/libraries}
   - {copy: /out/link, from: build, to: /srv/}
   - {copy: /etc/debian_version, from: "BASE:latest", to: "/srv/it's $HOME"}
-  - {copy: notes.txt, to: /srv/own/notes, owner: "1234"}
+  - {copy: /out/deep/notes.txt, from: build, to: /srv/own/notes, owner: "1234"}
   - {download: URL/model.bin, to: /srv/models/, owner: "app:mail", executable: true}
   - run: pwd > /srv/started
 image:

@@ -65,7 +65,7 @@ fn plain_docker_installs_the_same_versions() {
     assert_eq!(open, "libcudnn9-cuda-12\t9.10.2.21-1\nlibnccl2\t2.27.3-1+cuda12.9\napp==1.0\nhelper==2.0\n");
 }
 
-fn small_project(keys: &str) -> Project {
+pub fn small_project(keys: &str) -> Project {
     let project = Project::new("");
     project.recipe(&format!("os: debian 12\nbase: {}\ncuda: {{version: 12.9, profile: runtime}}\n{keys}", *DEBIAN));
     nvidia::publish(&project.server);
@@ -191,15 +191,36 @@ fn a_base_keeps_its_user_and_must_stay_what_was_locked() {
         )
     };
     make("RUN touch /one");
-    let build = format!("build --no-verify --set base={base}");
+    project.recipe(&format!("os: debian 12\nbase: {base}\ncuda: {{version: 12.9, profile: runtime}}"));
+    let build = "build --no-verify";
     project
         .run(&format!("{build} --set os=debian13 --set cuda.version=13.1"))
         .exits(1)
         .says("is Debian 12, not Debian 13");
-    project.run(&build).exits(0);
+    project.run(build).exits(0);
     assert_eq!(project.inside("", "whoami; cat /usr/local/cuda/lib64/cudart"), "nobody\n12.9.37");
 
-    project.remove_images();
+    let set = |value: &str| {
+        sh(
+            &project.path(""),
+            &format!("printf 'FROM {base}\\nENV A={value}' | DOCKER_BUILDKIT=0 docker build -t {base} -"),
+        )
+    };
+    set("1");
+    for builder in ["layers", "dockerfile"] {
+        project.run(&format!("{build} --builder {builder}")).exits(1).says("no longer the image that was locked");
+    }
+    assert_eq!(project.run("lock --update --json").exits(0).json()["changes"][0]["name"], "base");
+    project.run(build).exits(0);
+    assert_eq!(project.inside("", "echo $A"), "1\n");
+
+    // A lock that has no hash of the settings takes them as they are.
+    sh(&project.path(""), "sed -i '/^config = /d' cudabox.yaml.lock");
+    project.run(&format!("{build} --locked")).exits(0);
+    set("2");
+    project.run(&format!("{build} --locked")).exits(0);
+    assert_eq!(project.inside("", "echo $A"), "2\n");
+
     make("RUN touch /two");
-    project.run(&build).exits(1).says("no longer the image that was locked");
+    project.run(build).exits(1).says("no longer the image that was locked");
 }

@@ -63,7 +63,7 @@ cuda: {version: 12.9, profile: runtime}
 apt: [whole, sumless, diverted, replacing, cuda-cudart-12-9]
 pip: [app]
 steps:
-  - {copy: cudabox.yaml, to: /app/}
+  - run: mkdir /app
   - run: rm -r /usr/share/common-licenses /etc/issue && ln -s /app /etc/issue && chmod 700 /srv && chown man /app";
 
 fn project() -> Project {
@@ -84,7 +84,7 @@ fn project() -> Project {
     project
 }
 
-fn layers(image: &str) -> Vec<String> {
+pub fn layers(image: &str) -> Vec<String> {
     let listed = sh("/".as_ref(), &format!("docker inspect --format '{{{{json .RootFS.Layers}}}}' {image}"));
     serde_json::from_str(&listed).unwrap()
 }

@@ -27,5 +27,6 @@ mod routes;
 mod server;
 mod sources;
 mod staleness;
+mod steps;
 mod surroundings;
 mod uv_project;

@@ -6,15 +6,7 @@ targets:
 - L4
 - H100
 stages:
-  build:
-    cuda:
-      profile: devel
-    apt:
-    - cmake
-    steps:
-    - copy: engine
-      to: /src
-    - run: cmake -S /src -B /build -DCMAKE_BUILD_TYPE=Release && cmake --build /build
+  build: null
 steps:
 - copy: /build/engine
   from: build

@@ -10,17 +10,7 @@ apt:
 - openssh-client
 - ibverbs-providers
 stages:
-  build:
-    cuda:
-      profile: devel
-    apt:
-    - libopenmpi-dev
-    steps:
-    - download: https://github.com/NVIDIA/nccl-tests/archive/refs/tags/v2.16.4.tar.gz
-      to: /tmp/source.tar.gz
-    - run: |
-        mkdir /src && tar -xf /tmp/source.tar.gz --strip-components=1 -C /src
-        make -C /src -j MPI=1 MPI_HOME=/usr/lib/x86_64-linux-gnu/openmpi NVCC_GENCODE="-arch=sm_$CUDAARCHS"
+  build: null
 steps:
 - copy: /src/build/*_perf
   from: build

@@ -4,20 +4,27 @@ use std::collections::HashMap;
 
 use bollard::models::ImageConfig;
 
-use super::config;
+use super::bench::Made;
 use super::task::{self, Task};
+use super::times::Ledger;
 use super::tree::Tree;
+use super::{config, merge};
 use crate::build::contents::diff_ids;
 use crate::build::loader::Loader;
 use crate::build::{KEY_LABEL, packages_tag};
 use crate::context::Context;
-use crate::docker::{Container, Image, ImageId};
+use crate::docker::{Container, Image, ImageId, MOST_LAYERS};
 use crate::plan::Plan;
 use crate::recipe::ImageRef;
-use crate::report::Result;
-use crate::store::{Blob, Sha256};
+use crate::report::{Cause, Error, Result};
+use crate::store::{Blob, Sha256, blocking};
 
-#[derive(Clone, PartialEq)]
+/// Layers are merged beyond this many, which leaves a few for whoever builds on the image.
+const MOST_UNMERGED: usize = MOST_LAYERS - 5;
+/// Merging this many at a time leaves room for the next steps, so that few merged layers are merged again.
+const MERGED_AT_ONCE: usize = 16;
+
+#[derive(Clone)]
 pub struct Link {
     pub diff_id: Sha256,
     pub title: String,
@@ -29,7 +36,10 @@ pub struct Chain<'a> {
     tag: &'a ImageRef,
     /// The base's.
     pub settings: ImageConfig,
-    links: Vec<Link>,
+    base: Vec<Link>,
+    /// The tasks' layers with their titles, before any are merged.
+    own: Vec<(Blob, String)>,
+    pub ledger: Ledger,
     pub loader: Loader<'a>,
     /// It stays if the build fails, so that the next one finds its layers in the engine.
     unfinished: Option<Image>,
@@ -43,12 +53,19 @@ impl<'a> Chain<'a> {
     pub async fn new(context: &'a Context, plan: &'a Plan, base: Option<&Image>, tag: &'a ImageRef) -> Result<Self> {
         let bootstrapped = || ImageConfig { cmd: Some(vec!["bash".into()]), ..ImageConfig::default() };
         let links = base.into_iter().flat_map(diff_ids).map(|diff_id| Link { diff_id, title: "The base".into() });
+        let links = Vec::from_iter(links);
+        if links.len() >= MOST_LAYERS {
+            let message = format!("the base has {} layers, and Docker takes no more than {MOST_LAYERS}", links.len());
+            return Err(Error::refused(Cause::BaseMismatch, message, "use a base with fewer, or flatten this one"));
+        }
         Ok(Self {
             context,
             plan,
             tag,
             settings: base.map_or_else(bootstrapped, |base| base.settings.clone()),
-            links: links.collect(),
+            base: links,
+            own: Vec::new(),
+            ledger: Ledger::default(),
             loader: Loader::new(context, base).await?,
             unfinished: context.engine().await?.image(&packages_tag(tag)).await?,
             tree: None,
@@ -56,33 +73,60 @@ impl<'a> Chain<'a> {
         })
     }
 
-    /// A task's layers depend on the very layers below, since a `run` step need not give the same ones twice.
+    pub fn diff_ids(&self) -> Vec<Sha256> {
+        self.base.iter().map(|link| link.diff_id).chain(self.own.iter().map(|(layer, _)| layer.sha256)).collect()
+    }
+
+    /// A task's layers depend on the very layers below, since a `run` step need not give the same ones twice. Such a
+    /// step also depends on the times that it sees.
     fn key(&self, task: &Task) -> Sha256 {
-        let below: Vec<_> = self.links.iter().map(|link| link.diff_id).collect();
         let folder = self.settings.working_dir.as_deref().unwrap_or_default();
-        Sha256::of(format!("{} {below:?} {:?} {folder}", task.key, config::environment(&self.settings, &[])))
+        let environment = config::environment(&self.settings, &[]);
+        let times = (task.slot, task.is_run().then(|| self.ledger.key()));
+        Sha256::of(format!("{} {:?} {environment:?} {folder} {times:?}", task.key, self.diff_ids()))
     }
 
-    pub fn recall(&mut self, task: &Task) -> Option<Vec<Blob>> {
+    pub fn recall(&mut self, task: &Task) -> Option<Made> {
         let store = &self.context.store;
-        let layers =
-            store.recall::<Vec<Blob>>(self.key(task)).filter(|all| all.iter().all(|layer| store.has(layer)))?;
+        let made = store.recall::<Made>(self.key(task)).filter(|it| it.layers.iter().all(|layer| store.has(layer)))?;
         self.tree = None;
-        Some(layers)
+        Some(made)
     }
 
-    pub fn remember(&self, task: &Task, layers: &[Blob]) -> Result<()> {
-        self.context.store.remember(self.key(task), &layers)
+    pub fn remember(&self, task: &Task, made: &Made) -> Result<()> {
+        self.context.store.remember(self.key(task), made)
     }
 
-    pub fn extend(&mut self, title: &str, layers: &[Blob]) {
-        self.links.extend(layers.iter().map(|layer| Link { diff_id: layer.sha256, title: title.into() }));
+    pub fn extend(&mut self, task: &Task, made: &Made) {
+        self.own.extend(made.layers.iter().map(|layer| (*layer, task.title.clone())));
+        if let Some((source, slot)) = task.source.as_ref().zip(task.slot) {
+            self.ledger.apply(&made.effect, source, slot);
+        }
+    }
+
+    /// These layers with `more` on top. Where they are too many, the smallest neighbours become one.
+    async fn links(&self, more: &[Blob]) -> Result<Vec<Link>> {
+        let room = MOST_UNMERGED.saturating_sub(self.base.len()).max(1);
+        let mut own = Vec::new();
+        for layer in self.own.iter().cloned().chain(more.iter().map(|layer| (*layer, String::new()))) {
+            own.push(layer);
+            if own.len() > room {
+                let count = MERGED_AT_ONCE.min(own.len());
+                let size = |start: &usize| own[*start..][..count].iter().map(|(layer, _)| layer.size).sum::<u64>();
+                let start = (0..=own.len() - count).min_by_key(size).unwrap_or_default();
+                let parts = Vec::from_iter(own[start..][..count].iter().map(|(layer, _)| *layer));
+                let store = self.context.store.clone();
+                own.drain(start..start + count - 1);
+                own[start].0 = blocking(move || merge::merged(&store, &parts)).await?;
+            }
+        }
+        let own = own.into_iter().map(|(layer, title)| Link { diff_id: layer.sha256, title });
+        Ok(self.base.iter().cloned().chain(own).collect())
     }
 
     /// An image of these layers, with `more` on top.
     pub async fn image(&mut self, more: &[Blob]) -> Result<ImageId> {
-        let more = more.iter().map(|layer| Link { diff_id: layer.sha256, title: String::new() });
-        let links: Vec<_> = self.links.iter().cloned().chain(more).collect();
+        let links = self.links(more).await?;
         let layers: Vec<_> = links.iter().map(|link| link.diff_id).collect();
         let tag = packages_tag(self.tag);
         // Its name is in it, so that no other build has an image with this id.
@@ -109,7 +153,8 @@ impl<'a> Chain<'a> {
         config::apply(&self.plan.image, &mut settings);
         let labels = self.plan.labels.clone().into_iter().chain([(KEY_LABEL.to_owned(), key.to_string())]);
         settings.labels.get_or_insert_default().extend(labels);
-        let (links, _spinner) = (self.links.clone(), self.context.terminal.spinner("loading into Docker"));
+        let _spinner = self.context.terminal.spinner("loading into Docker");
+        let links = self.links(&[]).await?;
         let image = self.load(&settings, &links, self.tag).await?;
         if self.unfinished.is_some() {
             self.context.engine().await?.untag(&packages_tag(self.tag)).await;

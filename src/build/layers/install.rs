@@ -1,20 +1,21 @@
 //! Makes the layers of one task.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io::{self, Read};
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use futures::FutureExt;
 use futures::future::try_join_all;
 use indicatif::ProgressBar;
 
-use super::bench::{Bench, Cut, terminated, unreadable};
+use super::bench::{Bench, Cut, Dating, Made, terminated, unreadable};
 use super::chain::Chain;
 use super::config;
 use super::deb::DebOrder;
 use super::placing::{self, Exceptions};
 use super::task::{STEP_MOUNT, Script, Task, Work};
-use super::tree::Tree;
+use super::tree::{Access, Tree};
 use super::unpack::{Unpack, Unpacked, Unpacker, blame};
 use super::wheel::WheelOrder;
 use crate::build::inputs::EPOCH;
@@ -24,12 +25,12 @@ use crate::build::members::{self, Member};
 use crate::build::secrets::{Secrets, proxy_passwords};
 use crate::build::{Order, bootstrap, proxies};
 use crate::docker::{Network, Setting};
-use crate::install::{Asset, Twins};
+use crate::install::{Asset, BUILD_VARIABLE, Twins};
 use crate::render::stored::MOUNT;
 use crate::render::syntax::is_plain_script;
 use crate::render::{Content, Input};
 use crate::report::Result;
-use crate::store::{Blob, blocking};
+use crate::store::{Blob, Sha256, blocking};
 
 pub struct Installer<'a, 'b> {
     pub order: &'b Order<'a>,
@@ -42,32 +43,45 @@ pub struct Installer<'a, 'b> {
 }
 
 impl<'a> Installer<'a, '_> {
-    pub async fn make(mut self) -> Result<Vec<Blob>> {
+    pub async fn make(mut self) -> Result<Made> {
         let (terminal, Task { title, work, script, .. }) = (&self.order.context.terminal, self.task);
         if !matches!(work, Work::Files(_)) {
             terminal.status("Building", title);
         }
-        let layers = match work {
+        let made = match work {
             Work::Bootstrap(debs) => self.bootstrap(debs).await?,
             Work::Packages(debs) => self.packages(debs.clone()).await?,
             Work::Wheels(groups, twins) => self.wheels(groups.clone(), twins.as_ref()).await?,
-            Work::Files(assets) => self.files(assets)?,
-            Work::Copy => {
+            Work::Files(assets) => self.files(assets).await?,
+            Work::Copy | Work::Take => {
                 self.fetched().await?;
                 self.script(&[], script, Some(STEP_MOUNT), Network::None).await?
             }
             Work::Run { .. } => {
-                let layers = self.script(&[], script, None, self.order.network()).await?;
+                self.wait_for_slot().await;
+                let made = self.script(&[], script, None, self.order.network()).await?;
                 let (secrets, store) = (self.secrets()?, self.order.context.store.clone());
-                let (written, title) = (if secrets.is_empty() { Vec::new() } else { layers.clone() }, title.clone());
+                let (written, title) =
+                    (if secrets.is_empty() { Vec::new() } else { made.layers.clone() }, title.clone());
                 blocking(move || written.iter().try_for_each(|layer| secrets.refuse_in(&store, layer, &title))).await?;
-                layers
+                made
             }
         };
-        self.chain.remember(self.task, &layers).map(|()| layers)
+        self.chain.remember(self.task, &made).map(|()| made)
     }
 
-    async fn bootstrap(&mut self, debs: &[DebOrder]) -> Result<Vec<Blob>> {
+    /// On a base that is only seconds old, the earlier steps' files may still lie in the future.
+    async fn wait_for_slot(&self) {
+        // A longer wait would be for a clock that is wrong.
+        const LONGEST: Duration = Duration::from_secs(120);
+        let Some(slot) = self.task.slot else { return };
+        let start = SystemTime::UNIX_EPOCH + Duration::from_secs(slot.time);
+        if let Some(wait) = start.duration_since(SystemTime::now()).ok().filter(|wait| *wait <= LONGEST) {
+            tokio::time::sleep(wait).await;
+        }
+    }
+
+    async fn bootstrap(&mut self, debs: &[DebOrder]) -> Result<Made> {
         let (store, jobs) =
             (self.order.context.store.clone(), debs.iter().map(|deb| self.unpacker.start(Unpack::Deb(deb.clone()))));
         let unpacked = try_join_all(jobs).await?;
@@ -83,7 +97,7 @@ impl<'a> Installer<'a, '_> {
         self.close(bench, Cut::Whole).await
     }
 
-    async fn packages(&mut self, mut debs: Vec<DebOrder>) -> Result<Vec<Blob>> {
+    async fn packages(&mut self, mut debs: Vec<DebOrder>) -> Result<Made> {
         let below = match debs.iter().any(|deb| deb.placing.is_some()) {
             true => self.tree().await?,
             false => Tree::default(),
@@ -103,7 +117,7 @@ impl<'a> Installer<'a, '_> {
                 }
                 if misplaced.is_empty() {
                     ran?;
-                    return Ok([layers, self.close(bench, Cut::StateApart).await?].concat());
+                    return Ok(self.close(bench, Cut::StateApart).await?.above(layers));
                 }
             }
             // dpkg would not have put these files just there, so it gets the whole of their packages.
@@ -111,7 +125,7 @@ impl<'a> Installer<'a, '_> {
         }
     }
 
-    async fn wheels(&mut self, mut groups: Vec<WheelOrder>, twins: Option<&Twins>) -> Result<Vec<Blob>> {
+    async fn wheels(&mut self, mut groups: Vec<WheelOrder>, twins: Option<&Twins>) -> Result<Made> {
         let below = self.tree().await?;
         if !groups.iter().any(|group| placing::has_any_of(&below, group)) {
             if let Some(twins) = twins {
@@ -122,7 +136,7 @@ impl<'a> Installer<'a, '_> {
             if placing::all_fit(&unpacked, &below) {
                 let mut script = placing::compiling(&unpacked, &site);
                 placing::mend_folders(&mut script, &unpacked, &below);
-                return Ok([layers.clone(), self.script(&layers, &script, Some(MOUNT), Network::None).await?].concat());
+                return Ok(self.script(&layers, &script, Some(MOUNT), Network::None).await?.above(layers));
             }
         }
         self.packages(Vec::new()).await
@@ -162,19 +176,40 @@ impl<'a> Installer<'a, '_> {
         Ok(())
     }
 
-    fn files(&mut self, assets: &[Asset]) -> Result<Vec<Blob>> {
+    async fn files(&mut self, assets: &[Asset]) -> Result<Made> {
         let store = &self.order.context.store;
         let mut members = BTreeMap::new();
         for Asset { path, content, executable } in assets {
             let path = path.trim_start_matches('/').as_bytes();
-            members.extend(members::folders(path).map(|folder| (folder, (Member::folder(folder, 0o755), ""))));
-            members.insert(path, (Member::file(path, content.len() as u64, *executable), content));
+            members.insert(path, (Member::file(path, content.len() as u64, *executable), content.as_str()));
+        }
+        let folders = Vec::from_iter(BTreeSet::from_iter(members.keys().flat_map(|path| members::folders(path))));
+        for (path, access) in folders.iter().zip(self.accesses(&folders).await?) {
+            let Access { mode, owner, group } = access.unwrap_or(Access { mode: 0o755, owner: 0, group: 0 });
+            let mut folder = Member::folder(*path, mode);
+            folder.header.set_uid(owner.into());
+            folder.header.set_gid(group.into());
+            members.insert(path, (folder, ""));
         }
         let mut layer = store.writer()?;
         let written = members.values().try_for_each(|(member, text)| member.write(&mut layer, text.as_bytes()));
         blame(written.and_then(|()| members::end(&mut layer)), store, "cudabox's own files")?;
         self.chain.tree = None;
-        Ok(vec![layer.finish()?])
+        Ok(Made::default().above(vec![layer.finish()?]))
+    }
+
+    /// What the layers so far give these folders, which a layer that writes into them must repeat.
+    ///
+    /// It is kept, so that a change to the recipe's record alone starts no container.
+    async fn accesses(&mut self, folders: &[&[u8]]) -> Result<Vec<Option<Access>>> {
+        let store = &self.order.context.store;
+        let key = Sha256::of(format!("access to {folders:?} in {:?}", self.chain.diff_ids()));
+        if let Some(kept) = store.recall(key) {
+            return Ok(kept);
+        }
+        let tree = self.tree().await?;
+        let found = Vec::from_iter(folders.iter().map(|folder| tree.folder(folder)));
+        store.remember(key, &found).map(|()| found)
     }
 
     /// Waits for the packages, and has the engine load their layers while later ones are still unpacking.
@@ -221,7 +256,7 @@ impl<'a> Installer<'a, '_> {
         script: &Script,
         volume: Option<&'static str>,
         network: Network,
-    ) -> Result<Vec<Blob>> {
+    ) -> Result<Made> {
         let bench = self.open(on, script, volume, network).await?;
         self.run(&bench, script, network).await?;
         self.close(bench, Cut::Whole).await
@@ -234,12 +269,14 @@ impl<'a> Installer<'a, '_> {
         volume: Option<&'static str>,
         network: Network,
     ) -> Result<Bench<'a>> {
-        Bench::open(self.order.context, self.chain.image(on).await?, volume, script.inputs.clone(), network).await
+        let image = self.chain.image(on).await?;
+        let ledger = self.task.is_run().then_some(&self.chain.ledger);
+        Bench::open(self.order.context, image, volume, script, network, ledger).await
     }
 
     async fn run(&self, bench: &Bench<'_>, script: &Script, network: Network) -> Result<()> {
         let text = match self.task.work {
-            Work::Run { .. } | Work::Copy => script.commands.join("\n"),
+            Work::Run { .. } | Work::Copy | Work::Take => script.commands.join("\n"),
             _ => script.commands.join(" && ").replace('\n', " "),
         };
         // Python then checks its caches by hash, not by a time that the layer will not keep, and orders sets alike.
@@ -247,6 +284,7 @@ impl<'a> Installer<'a, '_> {
             ("SOURCE_DATE_EPOCH", EPOCH.to_string()),
             ("PYTHONHASHSEED", "0".into()),
             ("DEBIAN_FRONTEND", "noninteractive".into()),
+            (BUILD_VARIABLE, "1".into()),
         ];
         let own = steady.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(proxies(network));
         let env = own
@@ -265,11 +303,12 @@ impl<'a> Installer<'a, '_> {
         Ok(Secrets::read(&self.order.context.settings, self.task.secrets())?.with(proxy_passwords()))
     }
 
-    async fn close(&mut self, bench: Bench<'a>, cut: Cut) -> Result<Vec<Blob>> {
-        let (layers, tree) = bench.harvest(cut).await?;
+    async fn close(&mut self, bench: Bench<'a>, cut: Cut) -> Result<Made> {
+        let dating = |(source, slot)| Dating { ledger: &self.chain.ledger, source, slot };
+        let (made, tree) = bench.harvest(cut, self.task.source.as_ref().zip(self.task.slot).map(dating)).await?;
         self.chain.leaving.push(bench.shop.dismiss());
         self.chain.tree = Some(tree);
-        Ok(layers)
+        Ok(made)
     }
 }
 

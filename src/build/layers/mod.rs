@@ -8,11 +8,13 @@ mod chain;
 mod config;
 mod deb;
 mod install;
+mod merge;
 mod placing;
 mod steps;
 mod task;
 #[cfg(test)]
 mod tests;
+mod times;
 mod tree;
 mod unpack;
 mod wheel;
@@ -21,35 +23,44 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use super::fetch::downloads_among;
+use super::inputs::EPOCH;
 use super::loader::Consignment;
 use super::secrets::Secrets;
 use super::{Built, Cost, Order};
 use crate::docker::Image;
+use crate::plan::{Plan, Step};
 use crate::report::Result;
-use crate::store::{Blob, Sha256, blocking};
+use crate::store::{Sha256, blocking};
+use bench::Made;
 use chain::Chain;
 use install::Installer;
 use task::Task;
 use unpack::Unpacker;
 
 /// Part of every key. Raise it whenever the same inputs would give other bytes.
-pub(super) const LAYOUT: u32 = 1;
+pub(super) const LAYOUT: u32 = 2;
 
 /// `below` stands in for the plan's base.
 pub(super) async fn build(order: &Order<'_>, below: Option<Image>) -> Result<Built> {
     let Order { context, plan, tag, .. } = *order;
     let drafts = task::drafts(plan);
-    let tasks = blocking(move || drafts.into_iter().map(Task::keyed).collect::<Result<Vec<_>>>()).await?;
+    let mut tasks = blocking(move || drafts.into_iter().map(Task::keyed).collect::<Result<Vec<_>>>()).await?;
     let keys: Vec<_> = tasks.iter().map(|task| task.key).collect();
-    let bases = (&plan.base, below.as_ref().map(|image| &image.layers));
+    let bases = (&plan.base, order.base_configuration().await?, below.as_ref().map(|image| &image.layers));
     let key = Sha256::of(format!("{keys:?} {bases:?} {:?} {:?} {:?}", task::variables(plan), plan.labels, plan.image));
-    if let Some(built) = order.fresh(key).await? {
+    // The order of the copied files differs between clones, so it is noted in the store and not in the image.
+    let note = seen_order(plan)?.map(|order| Sha256::of(format!("image of {key} with the order {order}")));
+    let has_order =
+        |built: &Built| note.is_none_or(|it| context.store.recall(it).as_ref() == Some(&built.image.layers));
+    if let Some(built) = order.fresh(key).await?.filter(has_order) {
         return Ok(built);
     }
 
     let mut started = Instant::now();
-    let base = if below.is_some() { below } else { order.base().await?.map(|(_, image)| image) };
+    let locked_base = order.base().await?.map(|(_, image)| image);
+    let base = below.or(locked_base.clone());
     let mut chain = Chain::new(context, plan, base.as_ref(), tag).await?;
+    give_slots(order, &mut tasks, locked_base.as_ref()).await?;
     let mut costs = Vec::new();
     let mut spent = |title: &str, bytes, was_kept| {
         let seconds = std::mem::replace(&mut started, Instant::now()).elapsed().as_secs_f64();
@@ -58,14 +69,12 @@ pub(super) async fn build(order: &Order<'_>, below: Option<Image>) -> Result<Bui
     if let Some(base) = &base {
         spent(&format!("The base, {}:{}", plan.base_image.repository(), plan.base_image.tag()), base.size, true);
     }
-    let size = |layers: &[Blob]| layers.iter().map(|layer| layer.size).sum();
+    let size = |made: &Made| made.layers.iter().map(|layer| layer.size).sum();
 
     let mut tasks = tasks.iter().peekable();
-    while let Some((task, layers)) =
-        tasks.next_if_map(|task| chain.recall(task).map(|layers| (task, layers)).ok_or(task))
-    {
-        spent(&task.title, size(&layers), true);
-        chain.extend(&task.title, &layers);
+    while let Some((task, made)) = tasks.next_if_map(|task| chain.recall(task).map(|made| (task, made)).ok_or(task)) {
+        spent(&task.title, size(&made), true);
+        chain.extend(task, &made);
     }
     let tasks: Vec<_> = tasks.collect();
     // A secret that is missing is told before anything is built.
@@ -77,23 +86,67 @@ pub(super) async fn build(order: &Order<'_>, below: Option<Image>) -> Result<Bui
     let make = async {
         for (task, load) in tasks.iter().zip(loads) {
             let kept = chain.recall(task);
-            let layers = match kept.clone() {
-                Some(layers) => layers,
+            let was_kept = kept.is_some();
+            let made = match kept {
+                Some(made) => made,
                 None => {
                     let (chain, unpacker, spinner) = (&mut chain, &mut unpacker, context.terminal.spinner(&task.title));
                     Installer { order, chain, unpacker, task, begun: Some(load), spinner }.make().await?
                 }
             };
-            spent(&task.title, size(&layers), kept.is_some());
-            chain.extend(&task.title, &layers);
+            spent(&task.title, size(&made), was_kept);
+            chain.extend(task, &made);
         }
         Ok(())
     };
     // A download that fails stops the build at once, not when its turn comes.
     tokio::try_join!(make, fetching.all())?;
     let image = chain.finish(key).await?;
+    if let Some(note) = note {
+        context.store.remember(note, &image.layers)?;
+    }
     spent("Loading into Docker", 0, false);
     Ok(Built { image, was_fresh: false, costs })
+}
+
+/// A hash of the order of the copied files that a `run` step sees, if one sees any that have an order.
+fn seen_order(plan: &Plan) -> Result<Option<Sha256>> {
+    let last_run = plan.steps.iter().rposition(|step| matches!(step, Step::Run { .. })).unwrap_or_default();
+    let mut ranks = Vec::new();
+    for step in &plan.steps[..last_run] {
+        if let Step::Copy { from, .. } = step
+            && from.is_folder
+        {
+            ranks.push(from.ranks()?);
+        }
+    }
+    Ok((!ranks.is_empty()).then(|| Sha256::of(format!("{ranks:?}"))))
+}
+
+/// Dates the steps after the base's files, which may be what an earlier build made of the same sources.
+async fn give_slots(order: &Order<'_>, tasks: &mut [Task], base: Option<&Image>) -> Result<()> {
+    /// An image that cudabox has just built may have files that are a little newer than a lock made on top of it.
+    const LEEWAY: u64 = 60;
+    let Order { context, plan, .. } = *order;
+    let locked = plan.created.as_second().unsigned_abs();
+    let mut start = EPOCH;
+    if let Some(base) = base.filter(|_| !plan.steps.is_empty()) {
+        let key = Sha256::of(format!("newest file of {:?} at {locked}", base.layers));
+        let newest = match context.store.recall(key) {
+            Some(newest) => newest,
+            None => {
+                let newest = bench::newest_file(context, &base.id, locked + LEEWAY).await?;
+                context.store.remember(key, &newest).map(|()| newest)?
+            }
+        };
+        start = start.max(newest);
+    }
+    let counts = Vec::from_iter(tasks.iter().flat_map(|task| &task.source).map(times::Source::count));
+    for (task, slot) in tasks.iter_mut().filter(|task| task.source.is_some()).zip(times::slots(start, locked, &counts))
+    {
+        task.slot = Some(slot);
+    }
+    Ok(())
 }
 
 /// Sets the downloading of all that `tasks` need going, in the order in which they need it.

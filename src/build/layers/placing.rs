@@ -106,7 +106,7 @@ pub fn compiling(wheels: &[Arc<Unpacked>], site_packages: &str) -> Script {
     let compile = "/opt/venv/bin/python3 -B -S -W ignore -m compileall -qq -f --invalidation-mode timestamp";
     Script {
         commands: vec![format!("{{ {batches} {compile} || [ $? = 123 ]; }}")],
-        variables: Vec::new(),
         inputs: vec![Input { path: "modules".into(), content: Content::Text { text, executable: false } }],
+        ..Script::default()
     }
 }

@@ -7,13 +7,16 @@ use crate::recipe::Destination;
 use crate::render::syntax::word;
 use crate::render::{Content, Input, steps};
 
+/// What makes tar keep all of a file's metadata.
+const WHOLE: &str = "--numeric-owner --xattrs --xattrs-include='*' --xattrs-exclude=security.selinux";
+
 pub fn draft(plan: &Plan, step: &Step) -> (Work, Script) {
     let source = format!("{STEP_MOUNT}/copy");
     let input = |path: &str, content| vec![Input { path: path.into(), content }];
     let (commands, inputs) = match step {
         Step::Run { script, secrets } => {
             let work = Work::Run { folder: plan.image.workdir.clone(), secrets: secrets.clone() };
-            return (work, Script { commands: vec![script.clone()], variables: variables(plan), inputs: Vec::new() });
+            return (work, Script { commands: vec![script.clone()], variables: variables(plan), ..Script::default() });
         }
         Step::Workdir(folder) => (vec![format!("mkdir -p {}", word(folder))], Vec::new()),
         Step::Account(user, workdir) => (steps::account(user, workdir.as_deref()), Vec::new()),
@@ -24,8 +27,7 @@ pub fn draft(plan: &Plan, step: &Step) -> (Work, Script) {
         }
         Step::Take { to, taken, .. } => {
             let taken = taken.as_ref().expect("donors are read before the image is built");
-            let mut commands =
-                vec![format!("mkdir {source}"), format!("tar -C {source} --numeric-owner -xf {source}.tar")];
+            let mut commands = vec![format!("mkdir {source}"), format!("tar -C {source} {WHOLE} -xf {source}.tar")];
             let [inside, name] = taken.file.clone().map(<[_; 2]>::from).unwrap_or_default();
             commands
                 .extend((inside != name).then(|| format!("mv {source}/{} {source}/{}", word(&inside), word(&name))));
@@ -40,7 +42,8 @@ pub fn draft(plan: &Plan, step: &Step) -> (Work, Script) {
             )
         }
     };
-    (Work::Copy, Script { commands, variables: Vec::new(), inputs })
+    let work = if matches!(step, Step::Take { .. }) { Work::Take } else { Work::Copy };
+    (work, Script { commands, inputs, ..Script::default() })
 }
 
 /// What Docker's `COPY` does: a folder is merged into `to`, and a file goes into a folder or takes the name.
@@ -48,22 +51,25 @@ fn copying(source: &str, file: Option<&str>, to: &Destination) -> Vec<String> {
     let folder = if file.is_some() { "${to%/*}/" } else { "$to" };
     let mut commands = vec![format!("to={}", word(&to.path))];
     commands.push(match to.owner.as_ref().map(steps::owner) {
-        None => format!(r#"mkdir -p "{folder}""#),
-        // The owner gets the folders that are made on the way too.
+        None => format!(r#"owner=; mkdir -p "{folder}""#),
+        // tar sets the owner, since chown would clear capabilities and setuid bits. The owner gets the folders that are
+        // made on the way too.
         Some(owner) => format!(
-            r#"chown -hR {owner} {source}
+            r#"chown {owner} {source}
+owner=$(stat -c '--owner=:%u --group=:%g' {source})
 make() {{ [ -e "$1" ] || {{ make "$(dirname "$1")" && mkdir "$1" && chown {owner} "$1"; }}; }}
 make "{folder}""#
         ),
     });
+    let pack = format!("tar -C {source} {WHOLE} $owner -c .");
     commands.push(match file {
-        None => {
-            let extract = "tar -x --numeric-owner --keep-directory-symlink --no-overwrite-dir";
-            format!(r#"tar -C {source} -c . | (cd "$to" && {extract})"#)
-        }
-        Some(name) => {
-            format!(r#"cp --remove-destination --preserve=mode,ownership {} "$to""#, word(&format!("{source}/{name}")))
-        }
+        None => format!(r#"{pack} | (cd "$to" && tar -x {WHOLE} --keep-directory-symlink --no-overwrite-dir)"#),
+        Some(name) => format!(
+            r#"from={source}
+[ -z "$owner" ] || {{ from={source}.owned && mkdir $from && {pack} | tar -C $from -x {WHOLE}; }}
+cp --remove-destination --archive --no-preserve=context $from/{} "$to""#,
+            word(name)
+        ),
     });
     commands
 }

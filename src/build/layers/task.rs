@@ -1,14 +1,17 @@
 //! A plan as the layer builder's tasks. What is in a task decides its layers, and so is its key.
 
 use std::cmp::Reverse;
+use std::path::PathBuf;
 
 use super::deb::{DebOrder, Placing};
+use super::times::{Original, Slot, Source};
 use super::unpack::Unpack;
 use super::wheel::WheelOrder;
 use super::{LAYOUT, steps};
 use crate::apt::Origin;
+use crate::build::bootstrap;
+use crate::build::inputs::{self, Hashed};
 use crate::build::names::LAST_TITLE;
-use crate::build::{bootstrap, inputs};
 use crate::install::{Asset, Twins};
 use crate::lock::Deb;
 use crate::plan::{Layer, Plan};
@@ -19,7 +22,7 @@ use crate::store::{Blob, Sha256};
 
 /// A package of this size gets a layer of its own, which every image with that package shares.
 const LARGE_PACKAGE: u64 = 10_000_000;
-/// Docker allows about 125, and whoever builds on the image needs some too.
+/// Large packages get no layers beyond this many, since whoever builds on the image needs some too.
 const MOST_LAYERS: usize = 90;
 /// A step may write anywhere, `/mnt` included.
 pub const STEP_MOUNT: &str = "/.cudabox";
@@ -31,6 +34,9 @@ pub struct Task {
     pub key: Sha256,
     pub work: Work,
     pub script: Script,
+    /// Only steps have these two. The slot is there once the base has been seen.
+    pub source: Option<Source>,
+    pub slot: Option<Slot>,
 }
 
 #[derive(Debug)]
@@ -42,6 +48,8 @@ pub enum Work {
     Wheels(Vec<WheelOrder>, Option<Twins>),
     Files(Vec<Asset>),
     Copy,
+    /// A copy from another image.
+    Take,
     Run {
         folder: Option<String>,
         secrets: Vec<Ident>,
@@ -53,15 +61,33 @@ pub struct Script {
     pub commands: Vec<String>,
     pub variables: Variables,
     pub inputs: Vec<Input>,
+    pub hashed: Hashed,
 }
 
 type Draft = (String, Work, Script);
 
 impl Task {
     /// Reads the files that the task copies.
-    pub fn keyed((title, work, script): Draft) -> Result<Self> {
+    pub fn keyed((title, work, mut script): Draft) -> Result<Self> {
         let text = format!("{LAYOUT} {work:?} {:?} {:?}", script.commands, script.variables);
-        Ok(Self { key: inputs::key(&text, &script.inputs)?, title, work, script })
+        let (key, hashed) = inputs::key_and_files(&text, &script.inputs)?;
+        let source = match (&work, script.inputs.first().map(|input| &input.content)) {
+            (Work::Copy, Some(Content::Copied(copied))) => {
+                let original = |((entry, _), written): (&(PathBuf, _), Option<_>)| {
+                    Some(Original { written: written?, size: hashed.size(&copied.source(entry))? })
+                };
+                Some(Source::Copy(copied.entries.iter().zip(copied.times()?).map(original).collect()))
+            }
+            (Work::Take, _) => Some(Source::Image),
+            (Work::Copy | Work::Run { .. }, _) => Some(Source::Script),
+            _ => None,
+        };
+        script.hashed = hashed;
+        Ok(Self { key, title, work, script, source, slot: None })
+    }
+
+    pub fn is_run(&self) -> bool {
+        matches!(self.work, Work::Run { .. })
     }
 
     /// The largest first, since they take longest to unpack.

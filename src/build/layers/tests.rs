@@ -10,11 +10,13 @@ use crate::build::members::{self, Member};
 use crate::report::Terminal;
 use crate::store::{Blob, Http, Store};
 
-/// Each line is `kind mode size/written changed path`.
+/// Each line is `kind mode size/written changed path`. A file whose name ends in `linked` has several names.
 fn tree(lines: &[&str]) -> Tree {
     let record = |line: &&str| {
         let [kind, mode, written, changed, path] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
-        format!("{kind} {mode} 0 0 {written} {changed}\0\0{path}\0")
+        let names = if path.ends_with("linked") { 2 } else { 1 };
+        let written = written.replace('/', " ");
+        format!("{kind} {mode} 0 0 {written} {changed} {names} 7\0\0{path}\0")
     };
     Tree::read(lines.iter().map(record).collect::<String>().as_bytes()).unwrap()
 }
@@ -31,6 +33,8 @@ fn changes_are_told_from_two_listings() {
         "f 644 5/1 1 etc/opened",
         "f 644 5/1 1 etc/mode",
         "f 644 5/1 1 etc/gone",
+        "f 644 5/1 1 linked",
+        "d 755 0/1 1 marked",
         "d 755 0/1 1 old",
         "f 644 5/1 1 old/file",
         "d 755 0/1 1 was-folder",
@@ -42,12 +46,16 @@ fn changes_are_told_from_two_listings() {
         "f 644 5/1 2 etc/opened",
         "f 600 5/1 2 etc/mode",
         "s 755 0/2 2 etc/socket",
+        "f 644 5/1 2 linked",
+        "d 755 0/1 2 marked",
+        "f 644 5/1 2 newly-linked",
         "f 644 5/2 2 was-folder",
     ]);
     let changes = after.changes_since(&before);
-    assert_eq!(texts(&changes.written), ["etc/mode", "was-folder"]);
+    assert_eq!(texts(&changes.written), ["etc/mode", "linked", "newly-linked", "was-folder"]);
+    assert_eq!(texts(&changes.only_metadata), ["etc/mode", "linked"]);
     assert_eq!(texts(&changes.removed), ["etc/gone", "old"]);
-    assert_eq!(texts(&changes.doubtful), ["etc/opened"]);
+    assert_eq!(texts(&changes.doubtful), ["etc/opened", "marked"]);
 }
 
 #[test]

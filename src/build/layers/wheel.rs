@@ -12,7 +12,7 @@ use super::unpack::{Payload, blame};
 use crate::build::members::{self, Member};
 use crate::install::Twins;
 use crate::lock::{Wheel, Word};
-use crate::report::{IoContext, Result};
+use crate::report::Result;
 use crate::store::{Blob, Sha256, Store};
 use crate::version::PythonVersion;
 
@@ -57,8 +57,7 @@ impl WheelOrder {
     /// The libraries that may have a twin, by their paths in the wheels.
     pub fn libraries(&self, store: &Store) -> Result<Vec<(String, Blob)>> {
         let of_wheel = |wheel: &WheelFile| {
-            let path = store.path(&wheel.blob.sha256);
-            let file = BufReader::new(File::open(&path).or_cannot("read", &path)?);
+            let file = store.open(&wheel.blob, wheel.file.as_str())?;
             // `install` says what is wrong with a wheel, and these hashes only ever pick a file of the image.
             let rows = Zip::new(file).map_err(io::Error::from).and_then(|mut zip| record(&mut zip)).unwrap_or_default();
             let library = |(path, (hash, size)): (String, (String, String))| {

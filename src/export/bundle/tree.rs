@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +38,9 @@ pub enum Kind {
     Folder,
     File {
         executable: bool,
+        /// How many different times of the tree's files are older than this file's.
+        #[serde(default)]
+        rank: u32,
         #[serde(flatten)]
         blob: Blob,
     },
@@ -54,7 +58,8 @@ impl Tree {
             Ok::<_, Error>(text.replace(std::path::MAIN_SEPARATOR, "/"))
         };
         let mut entries = Vec::new();
-        for (path, kind) in copied.entries.iter().filter(|(path, _)| path != Path::new("")) {
+        let ranked = copied.entries.iter().zip(copied.ranks()?);
+        for ((path, kind), rank) in ranked.filter(|((path, _), _)| path != Path::new("")) {
             let kind = match kind {
                 CopiedKind::Folder => Kind::Folder,
                 CopiedKind::Link(target) => Kind::Link { target: text(target)? },
@@ -62,7 +67,7 @@ impl Tree {
                     let from = copied.source(path);
                     let blob = Blob::of_file(&from).or_cannot("read", &from)?;
                     sources.insert(blob.sha256, from);
-                    Kind::File { executable: mode & 0o100 != 0, blob }
+                    Kind::File { executable: mode & 0o100 != 0, rank: rank as u32, blob }
                 }
             };
             entries.push(Entry { path: text(path)?, kind });
@@ -113,8 +118,11 @@ impl Tree {
             match kind {
                 Kind::Folder => {}
                 Kind::Link { target } => files::link(target.as_ref(), &path)?,
-                Kind::File { executable, blob } => {
-                    io::copy(&mut File::open(store.path(&blob.sha256))?, &mut File::create_new(&path)?)?;
+                Kind::File { executable, rank, blob } => {
+                    let mut file = File::create_new(&path)?;
+                    io::copy(&mut File::open(store.path(&blob.sha256))?, &mut file)?;
+                    // FAT keeps a time to two seconds, and none before 1980.
+                    file.set_modified(UNIX_EPOCH + Duration::from_secs(1_000_000_000 + 2 * u64::from(*rank)))?;
                     files::set_mode(&path, files::usual_mode(*executable))?;
                 }
             }

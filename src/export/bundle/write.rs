@@ -27,6 +27,10 @@ struct Sources {
 }
 
 pub async fn write(context: &Context, recipe: &Recipe, lock: &Lock, for_verify: bool, out: &Path) -> Result<()> {
+    context.store.mending(async || attempt(context, recipe, lock, for_verify, out).await).await
+}
+
+async fn attempt(context: &Context, recipe: &Recipe, lock: &Lock, for_verify: bool, out: &Path) -> Result<()> {
     let base = match &lock.base {
         Some(base) => Some(lock::obtain_base(context, base, recipe.arch).await?.1),
         None => None,

@@ -62,7 +62,6 @@ fn mortal_engine(socket: PathBuf, real: PathBuf, fatal: &'static str) {
 #[test]
 fn a_build_outlives_a_dead_engine_and_a_flipped_byte() {
     let Some(scene) = Scene::small() else { return };
-    let real = scene.sh("echo ${DOCKER_HOST:-$(docker context inspect --format '{{.Endpoints.docker.Host}}')}");
     scene.run("lock").exits(0);
 
     flip_a_byte(&scene.bulk());
@@ -72,21 +71,33 @@ fn a_build_outlives_a_dead_engine_and_a_flipped_byte() {
     // While it loads an image, while a script runs, and while the changes are read.
     for fatal in ["/images/load", "umask 022", "tar --create"] {
         let socket = scene.cache.path().join("engine");
-        mortal_engine(socket.clone(), real.trim().trim_start_matches("unix://").into(), fatal);
+        mortal_engine(socket.clone(), scene.engine_socket(), fatal);
         let mut build = scene.project.command("build --no-verify");
         Seen::of(&build.env("DOCKER_HOST", format!("unix://{}", socket.display())).output().unwrap())
             .exits(3)
             .says("Docker");
     }
-    let id = scene.recovers();
+    scene.recovers();
+}
 
-    // The package, and then the layer that was made of it.
-    scene.sh("docker rmi $name");
-    let large = scene.sh("find $cache/store-v1/sha256 -size +9M");
-    assert_eq!(large.lines().count(), 2);
-    large.lines().for_each(|path| flip_a_byte(path.as_ref()));
-    scene.run("build --no-verify").exits(3).says("the stored copy of a layer was damaged");
-    scene.run("build --no-verify").exits(3).says("the stored copy of bulk was damaged");
-    assert!(!scene.stored(&scene.bulk()).exists());
-    assert_eq!(scene.recovers(), id);
+#[test]
+fn every_damaged_file_of_the_cache_is_replaced_in_one_run() {
+    let Some(scene) = Scene::small() else { return };
+    let damage = |folder: &str| {
+        let files = scene.sh(&format!("find $cache/store-v1/{folder} -type f -size +0"));
+        assert!(files.lines().count() >= 5);
+        files.lines().for_each(|path| flip_a_byte(path.as_ref()));
+    };
+    let id = scene.recovers();
+    for folder in ["sha256", "records"] {
+        scene.sh("docker rmi $name");
+        damage(folder);
+        assert_eq!(scene.run("build --no-verify --json").exits(0).json()["images"][0]["id"], id);
+    }
+
+    let export = |out: &str| scene.run(&format!("export oci --out {out} --json")).exits(0).json()["digest"].clone();
+    let digest = export("before");
+    damage("sha256");
+    assert_eq!(export("after"), digest);
+    scene.run("export bundle --no-verify --out bundle").exits(0).says("which was damaged");
 }

@@ -4,6 +4,7 @@ mod cache;
 mod kills;
 mod machine;
 mod network;
+mod replays;
 
 use std::path::{Path, PathBuf};
 
@@ -61,6 +62,11 @@ impl Scene {
             &self.project.path(""),
             &format!("name={}; cache={}; {script}", self.project.name, self.cache.path().display()),
         )
+    }
+
+    fn engine_socket(&self) -> PathBuf {
+        let host = self.sh("echo ${DOCKER_HOST:-$(docker context inspect --format '{{.Endpoints.docker.Host}}')}");
+        host.trim().trim_start_matches("unix://").into()
     }
 
     fn bulk(&self) -> PathBuf {

@@ -1,15 +1,19 @@
 //! The members of a tar, with nothing in their headers that depends on when or where they were written.
 
+mod reading;
+
+use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 
 use tar::{EntryType, Header};
 
-use super::inputs::header;
+pub use reading::{each, each_of_layer};
+
+use super::inputs::{EPOCH, header};
 
 const BLOCK: u64 = 512;
-const CAPABILITY: &str = "SCHILY.xattr.security.capability";
 /// A file of such a name removes another from the layers below.
-const WHITEOUT: &[u8] = b".wh.";
+pub const WHITEOUT: &[u8] = b".wh.";
 
 /// A path from the root, with no slash at either end. It is bytes, as Linux has it, whatever this machine is.
 pub type Name = Vec<u8>;
@@ -19,12 +23,17 @@ pub struct Member {
     pub path: Name,
     pub link: Vec<u8>,
     pub header: Header,
-    capability: Option<Vec<u8>>,
+    /// Extended attributes, by the keys of their pax records.
+    pub attributes: BTreeMap<String, Vec<u8>>,
+    /// Its time in the archive that it was read from, which `header` does not repeat.
+    pub modified: u64,
+    /// Where its bytes start in that archive.
+    pub offset: u64,
 }
 
 impl Member {
     fn new(path: impl Into<Name>, header: Header) -> Self {
-        Self { path: path.into(), link: Vec::new(), header, capability: None }
+        Self { path: path.into(), link: Vec::new(), header, attributes: BTreeMap::new(), modified: EPOCH, offset: 0 }
     }
 
     pub fn file(path: impl Into<Name>, size: u64, executable: bool) -> Self {
@@ -62,9 +71,9 @@ impl Member {
 
     /// `data` must have the member's size.
     pub fn write(&self, mut out: &mut dyn Write, data: impl Read) -> io::Result<()> {
-        if let Some(capability) = &self.capability {
+        if !self.attributes.is_empty() {
             let mut records = tar::Builder::new(Vec::new());
-            records.append_pax_extensions([(CAPABILITY, &capability[..])])?;
+            records.append_pax_extensions(self.attributes.iter().map(|(key, value)| (key.as_str(), &value[..])))?;
             out.write_all(records.get_ref())?;
         }
         let (mut own, mut path) = (self.header.clone(), self.path.clone());
@@ -97,48 +106,25 @@ pub fn end(out: &mut dyn Write) -> io::Result<()> {
     out.write_all(&[0; 2 * BLOCK as usize])
 }
 
-/// Gives `take` each member of an archive, and its bytes.
-pub fn each(
-    archive: &mut tar::Archive<impl Read>,
-    mut take: impl FnMut(Member, &mut dyn Read) -> io::Result<()>,
-) -> io::Result<()> {
-    for entry in archive.entries()? {
-        let mut entry = entry?;
-        let old = entry.header().clone();
-        let kind = match old.entry_type() {
-            EntryType::XGlobalHeader => continue,
-            EntryType::Continuous | EntryType::GNUSparse => EntryType::Regular,
-            kind => kind,
-        };
-        let mut member =
-            Member::new(name(&entry.path_bytes())?, header(kind, if kind.is_file() { entry.size() } else { 0 }, false));
-        let link = entry.link_name_bytes().unwrap_or_default();
-        member.link = if member.is_hard_link() { name(&link)? } else { link.into_owned() };
-        let new = &mut member.header;
-        new.set_mode(old.mode()? & 0o7777);
-        new.set_uid(old.uid()?);
-        new.set_gid(old.gid()?);
-        // dpkg goes by the names where there are any.
-        new.set_username(old.username().ok().flatten().unwrap_or_default())?;
-        new.set_groupname(old.groupname().ok().flatten().unwrap_or_default())?;
-        if matches!(kind, EntryType::Char | EntryType::Block) {
-            new.set_device_major(old.device_major()?.unwrap_or_default())?;
-            new.set_device_minor(old.device_minor()?.unwrap_or_default())?;
-        }
-        let mut records = entry.pax_extensions()?.into_iter().flatten().flatten();
-        member.capability = records.find(|it| it.key() == Ok(CAPABILITY)).map(|it| it.value_bytes().to_vec());
-        take(member, &mut entry)?;
-    }
-    Ok(())
-}
-
 /// Refuses a path that would lead out of its folder, or that Docker would take for an order to remove a file.
 pub fn name(path: &[u8]) -> io::Result<Name> {
+    if path.split(|byte| *byte == b'/').any(|name| name.starts_with(WHITEOUT)) {
+        return Err(forbidden(path));
+    }
+    name_in_layer(path)
+}
+
+/// Like [`name`], where a whiteout is in its place.
+fn name_in_layer(path: &[u8]) -> io::Result<Name> {
     let names: Vec<_> = path.split(|byte| *byte == b'/').filter(|name| !matches!(*name, b"" | b".")).collect();
-    if names.iter().any(|name| *name == b".." || name.starts_with(WHITEOUT)) {
-        return Err(io::Error::other(format!("it holds the forbidden path {}", String::from_utf8_lossy(path))));
+    if names.contains(&&b".."[..]) {
+        return Err(forbidden(path));
     }
     Ok(names.join(&b'/'))
+}
+
+fn forbidden(path: &[u8]) -> io::Error {
+    io::Error::other(format!("it holds the forbidden path {}", String::from_utf8_lossy(path)))
 }
 
 pub fn file_name(path: &[u8]) -> &[u8] {
