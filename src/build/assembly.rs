@@ -43,7 +43,7 @@ impl Assembly<'_> {
             stages.insert(name.clone(), (tag, built.map_err(|error| lock::in_stage(&name, error))?.image));
         }
         let built = self.complete(context, (recipe, lock), plan, tag, &stages).await?;
-        if recipe.with_stages().any(Recipe::compiles) {
+        if lock.with_stages().any(|it| !it.extensions.is_empty()) {
             // Its wheels are in the store, and the image has those of its layers that it needs.
             let compiler = self.stage_tag(EXTENSIONS_STAGE);
             for tag in [super::packages_tag(&compiler), compiler] {
@@ -94,7 +94,7 @@ impl Assembly<'_> {
     }
 
     async fn wheels(&self, context: &Context, own: (&Recipe, &Lock), plan: &Plan) -> Result<Vec<Wheel>> {
-        let (stage, mut wheels) = (self.recipe.stage(EXTENSIONS_STAGE), Vec::new());
+        let (stage, mut wheels) = (self.lock.compiler_stage(self.recipe), Vec::new());
         for extension in &plan.extensions {
             let (recipe, lock) = match stage.as_ref().filter(|_| extension.wanted.in_stage) {
                 Some(stage) => (stage, self.lock.stage(&Ident::known(EXTENSIONS_STAGE))?),

@@ -8,7 +8,7 @@ use super::inputs::{self, EPOCH};
 use super::job::Job;
 use super::secrets::Secrets;
 use crate::context::Context;
-use crate::docker::{Image, Network, Setting};
+use crate::docker::{Image, Network, Setting, Workshop};
 use crate::facts::Framework;
 use crate::install::{EXTENSIONS_LAYER, VENV_LAYER};
 use crate::lock::{Lock, LockedExtension, Wheel, Word};
@@ -21,6 +21,7 @@ use crate::render::{Content, Input};
 use crate::report::{Cause, Error, IoContext, Result};
 use crate::store::{Download, Sha256};
 
+pub(super) const SOURCE: &str = "/tmp/source";
 /// These change how long a build takes, and not what it gives.
 const ONLY_SPEED: [&str; 4] = ["MAX_JOBS", "NVCC_THREADS", "CMAKE_BUILD_PARALLEL_LEVEL", "MAKEFLAGS"];
 
@@ -59,10 +60,10 @@ pub fn ready(context: &Context, extension: &Extension, key: Sha256) -> Option<Wh
 /// Puts the extension's source and tools in the store.
 pub async fn fetch(context: &Context, extension: &Extension, platform: &Platform) -> Result<()> {
     let (store, locked) = (&context.store, locked(extension));
-    let (mut downloads, mut indexed) = (Vec::new(), locked.tools.clone());
+    let mut indexed = locked.tools.clone();
     match &extension.wanted.source {
         _ if store.has(&locked.blob) => {}
-        ExtensionSource::Url(address) => downloads.push(Download::new(locked.blob, address.clone())),
+        ExtensionSource::Url(address) => store.fetch(&Download::new(locked.blob, address.clone())).await?,
         ExtensionSource::Index(_) => {
             indexed.extend(locked.as_source().map(|sdist| Wheel { index: extension.index.clone(), ..sdist }))
         }
@@ -75,41 +76,56 @@ pub async fn fetch(context: &Context, extension: &Extension, platform: &Platform
             }
         }
     }
-    let missing: Vec<_> = indexed.iter().filter(|wheel| !store.has(&wheel.blob)).collect();
-    if !missing.is_empty() {
-        downloads.extend(locate(&Uv::find(context).await?, platform, &missing).await?);
-    }
-    store.fetch_all(downloads).await
+    fetch_indexed(context, &indexed, platform).await
 }
 
-/// In a container of `image` with no network and no GPU.
-pub async fn compile(context: &Context, extension: &Extension, image: &Image, key: Sha256) -> Result<Wheel> {
-    let LockedExtension { name, file, blob, tools, .. } = locked(extension);
-    let title = format!("Compiling {name}");
-    context.terminal.status("Compiling", name);
-    let spinner = context.terminal.spinner(&title);
-    let shop = context.engine().await?.workshop(&image.id, Some(MOUNT), Network::None).await?;
+pub(super) async fn fetch_indexed(context: &Context, files: &[Wheel], platform: &Platform) -> Result<()> {
+    let missing: Vec<_> = files.iter().filter(|file| !context.store.has(&file.blob)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    context.store.fetch_all(locate(&Uv::find(context).await?, platform, &missing).await?).await
+}
+
+/// Sends a source and its tools, and gives the commands that put them in [`SOURCE`] and [`TOOLS`].
+pub(super) async fn unpack(context: &Context, shop: &Workshop<'_>, source: &LockedExtension) -> Result<Vec<String>> {
+    let LockedExtension { file, blob, tools, .. } = source;
     let stored = |path, blob| Input { path, content: Content::Stored(blob) };
     let mut files = vec![stored(file.to_string(), *blob)];
     files.extend(tools.iter().map(|tool| stored(format!("tools/{}", tool.file), tool.blob)));
     let store = context.store.clone();
     shop.send(MOUNT, move |tar| inputs::write(tar, &store, &files)).await?;
 
-    let mut commands = vec![format!(
-        "mkdir /tmp/source && tar -xf {MOUNT}/{file} --no-same-owner --strip-components=1 -C /tmp/source"
-    )];
-    commands.extend(
-        tools.first().map(|_| format!("pip install --quiet --no-index --no-deps --target {TOOLS} {MOUNT}/tools/*")),
-    );
+    let mut commands = vec![if file.as_str().ends_with(".zip") {
+        format!("python -m zipfile -e {MOUNT}/{file} /tmp/zip && mv /tmp/zip/* {SOURCE}")
+    } else {
+        format!("mkdir {SOURCE} && tar -xf {MOUNT}/{file} --no-same-owner --strip-components=1 -C {SOURCE}")
+    }];
+    if !tools.is_empty() {
+        commands.push(format!("pip install --quiet --no-index --no-deps --target {TOOLS} {MOUNT}/tools/*"));
+    }
+    Ok(commands)
+}
+
+/// In a container of `image` with no network and no GPU.
+pub async fn compile(context: &Context, extension: &Extension, image: &Image, key: Sha256) -> Result<Wheel> {
+    let name = &extension.wanted.name;
+    let title = format!("Compiling {name}");
+    context.terminal.status("Compiling", name);
+    let spinner = context.terminal.spinner(&title);
+    let shop = context.engine().await?.workshop(&image.id, Some(MOUNT), Network::None).await?;
+    let mut commands = unpack(context, &shop, locked(extension)).await?;
     let folder = extension.wanted.subdirectory().unwrap_or_default();
-    commands.push(format!("{} --no-index /tmp/source/{folder}", pip_wheel(extension, true)));
+    commands.push(format!("{} --no-index {SOURCE}/{folder}", pip_wheel(extension, true)));
     let env = vec![format!("SOURCE_DATE_EPOCH={EPOCH}"), "PIP_ROOT_USER_ACTION=ignore".into()];
     let script = &commands.join(" && ").replace('\n', " ");
     let setting = Setting { env, folder: Some("/tmp".into()), is_strict: true };
     let job = Job { title: &title, script, setting, secrets: &Secrets::default(), spinner: &spinner };
     job.run(context, &shop).await.map_err(|mut error| {
         if error.is(Cause::StepFailed) {
-            error.finding.fix += "; it has no network, so name a Python package that it lacks under `build-requires`";
+            error.finding.fix += &format!(
+                "; it has no network, so name a Python package that it lacks as in `{{name: {name}, build-requires: […]}}`"
+            );
         }
         error.at(extension.wanted.place.clone())
     })?;

@@ -3,6 +3,7 @@
 //! Each image is labelled with a hash of all that went into it, so that nothing is built twice.
 
 mod assembly;
+mod backend;
 mod bootstrap;
 mod compiler;
 mod contents;
@@ -21,6 +22,7 @@ mod taken;
 
 use serde::Serialize;
 
+pub use backend::{BackendAnswer, ask_backend};
 pub use compiler::{compiler_image, compiler_recipe};
 pub use contents::{Contents, contents, load};
 pub use extensions::fetch as fetch_extension;

@@ -3,7 +3,7 @@
 use pep440_rs::{Operator, Version, VersionSpecifier};
 
 use super::Stack;
-use crate::facts::{Arch, Framework, FrameworkBuild, series_of};
+use crate::facts::{Framework, FrameworkBuild, series_of};
 use crate::recipe::{FrameworkWanted, Profile, Recipe};
 use crate::report::{Cause, Finding, Place, Severity};
 use crate::version::{CudnnVersion, PythonVersion};
@@ -12,6 +12,8 @@ use crate::version::{CudnnVersion, PythonVersion};
 #[derive(Clone, Copy)]
 pub struct Offer {
     pub build: &'static FrameworkBuild,
+    /// For the recipe's architecture.
+    pub on_default_index: bool,
     /// Whether it loads the image's CUDA, and brings none.
     pub uses_toolkit: bool,
     /// Whether nothing stands against it, Python aside.
@@ -65,7 +67,8 @@ pub fn offers(recipe: &Recipe, stack: &Stack, framework: Framework) -> Vec<Offer
     let offer = |build| {
         let uses_toolkit = uses_toolkit(wanted, build);
         let fits = super::build_runs(recipe, build) && !(uses_toolkit && unmet_need(recipe, stack, build).is_some());
-        Offer { build, uses_toolkit, fits, open_ended: wanted.version.is_empty() }
+        let on_default_index = build.is_on_default_index(recipe.arch);
+        Offer { build, on_default_index, uses_toolkit, fits, open_ended: wanted.version.is_empty() }
     };
     allowed(framework, wanted).into_iter().map(offer).collect()
 }
@@ -77,6 +80,11 @@ pub fn newest_python() -> u32 {
 
 pub fn suits_os(recipe: &Recipe, build: &FrameworkBuild) -> bool {
     build.glibc_min.as_ref().is_none_or(|least| *least <= recipe.os.glibc)
+}
+
+/// A base may have a build that no index has.
+pub fn suits_arch(recipe: &Recipe, build: &FrameworkBuild) -> bool {
+    build.exists_for(recipe.arch) || recipe.frameworks.get(&build.framework).is_some_and(|wanted| wanted.from_base)
 }
 
 impl Offer {
@@ -111,9 +119,9 @@ impl Offer {
         if let Some((cause, need)) = self.uses_toolkit.then(|| unmet_need(recipe, stack, build)).flatten() {
             findings.push(Finding::error(cause, format!("{build}, which brings no CUDA, needs {need}")));
         }
-        if recipe.arch == Arch::Arm64 && build.framework != Framework::Jax {
-            let message = format!("the tables describe {build} for x86-64, and its arm64 wheel may lack CUDA");
-            findings.push(Finding::warning(Cause::NotInTables, message).fix("run `cudabox verify` on the target"));
+        if !suits_arch(recipe, build) {
+            let message = format!("{build} has no wheel with CUDA for {}", recipe.arch);
+            findings.push(Finding::error(Cause::FrameworkCpuBuild, message));
         }
         findings.iter_mut().for_each(|finding| finding.place = place(recipe, build.framework));
         findings

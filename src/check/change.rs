@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use pep440_rs::{Version, VersionSpecifier};
-use pep508_rs::Requirement;
+use pep508_rs::{PackageName, Requirement};
 use serde_json::json;
 
 use crate::apt::brings_driver;
@@ -30,6 +30,7 @@ pub enum Change {
     NoArchs,
     Os(&'static Distro),
     Driver(usize, Option<DriverVersion>),
+    NoPackage(PackageName),
     NoFramework(Framework),
     NoToolkit(usize),
     NoTarget(usize),
@@ -62,6 +63,7 @@ pub fn applied<'a>(recipe: &Recipe, changes: impl IntoIterator<Item = &'a Change
             Change::NoArchs => recipe.archs.clear(),
             Change::Os(os) => recipe.os = os,
             Change::Driver(at, driver) => recipe.targets[at].driver = driver,
+            Change::NoPackage(name) => recipe.pip.retain(|line| line.name != name),
             Change::NoFramework(framework) => drop(recipe.frameworks.remove(&framework)),
             Change::NoToolkit(at) => drop(toolkits.remove(at)),
             Change::NoTarget(at) => drop(recipe.targets.remove(at)),
@@ -132,6 +134,7 @@ impl Change {
                 format!("{verb} the driver to {driver}{whose}")
             }
             Self::Driver(at, None) => format!("remove the `driver` of {}", target(at)),
+            Self::NoPackage(name) => format!("move {name} to another image"),
             Self::NoFramework(framework) => format!("move {framework} to another image"),
             Self::NoToolkit(at) => format!("remove CUDA {}", toolkits[*at].version),
             Self::NoTarget(at) => format!("remove {} from `targets`", target(at)),
@@ -175,10 +178,9 @@ pub fn settings(recipe: &Recipe, changes: &[Change]) -> Vec<String> {
                     set.push(format!("frameworks.{framework}.version={version}"));
                     set.extend(cleared(&format!("frameworks.{framework}.variant")));
                 }
-                set.extend(pip(recipe, changes).map(|lines| {
-                    format!("pip={}", json!(Vec::from_iter(lines.iter().map(|line| recipe.pip_item(line)))))
-                }));
+                set.extend(pip_setting(recipe, changes));
             }
+            Change::NoPackage(_) => set.extend(pip_setting(recipe, changes)),
             Change::Devel => set.push("cuda.profile=devel".into()),
             Change::NoTool(_) => set.push(format!("cuda.tools={}", flow(&after.cuda.tools))),
             Change::NoAptDrivers => set.push(format!("apt={}", flow(after.apt.iter().map(|it| json!(it.to_string()))))),
@@ -220,8 +222,8 @@ fn target(target: &Target) -> Option<String> {
     (!fields.is_empty()).then(|| format!("{{{}}}", fields.join(", ")))
 }
 
-/// The new lines of `pip`, if a change is to a framework that it names.
-fn pip(recipe: &Recipe, changes: &[Change]) -> Option<Vec<String>> {
+/// The new `pip`, if a change is to a package that it names.
+fn pip_setting(recipe: &Recipe, changes: &[Change]) -> Option<String> {
     let old = recipe.pip_lines();
     let is_kept = |line: &&&str| {
         let name = line.parse::<Requirement>().map(|it| it.name.to_string()).unwrap_or_default();
@@ -229,6 +231,7 @@ fn pip(recipe: &Recipe, changes: &[Change]) -> Option<Vec<String>> {
             // torchvision would bring torch back.
             Change::NoFramework(Framework::Torch) => TORCH_FAMILY.contains(&name.as_str()),
             Change::NoFramework(it) | Change::Framework(it, _) => Framework::of_project(&name) == Some(*it),
+            Change::NoPackage(it) => it.as_ref() == name,
             _ => false,
         })
     };
@@ -237,5 +240,5 @@ fn pip(recipe: &Recipe, changes: &[Change]) -> Option<Vec<String>> {
         Change::Framework(it, series) if is_under_pip_alone(recipe, *it) => Some(requirement(*it, *series)),
         _ => None,
     }));
-    (lines != old).then_some(lines)
+    (lines != old).then(|| format!("pip={}", json!(Vec::from_iter(lines.iter().map(|line| recipe.pip_item(line))))))
 }

@@ -88,11 +88,11 @@ impl<'a> Chooser<'a> {
     fn rank(&mut self) {
         let (cuda, has_cards) = (&self.stack.toolkit().version, self.recipe.cards().next().is_some());
         for offers in &mut self.listed {
-            offers.sort_by_cached_key(|Offer { build, .. }| {
+            offers.sort_by_cached_key(|Offer { build, on_default_index, .. }| {
                 let unsure = has_cards && build.code.cubins.is_empty();
                 // Of one release's builds, the newest that is not ahead of the toolkit.
                 let nearness = (cuda.is_below(&build.cuda).then_some(&build.cuda), Reverse(&build.cuda));
-                (build.cuda.major() != cuda.major(), !build.on_default_index, unsure, Reverse(&build.version), nearness)
+                (build.cuda.major() != cuda.major(), !on_default_index, unsure, Reverse(&build.version), nearness)
             });
         }
     }
@@ -153,8 +153,8 @@ impl<'a> Chooser<'a> {
     fn held_back(&self, offers: &[Offer], pick: &Offer, picks: &[Offer], python: &PythonVersion) -> Option<Finding> {
         let (build, major) = (pick.build, pick.build.cuda.major());
         let newer = || offers.iter().filter(|other| other.build.version > build.version);
-        let next = newer()
-            .min_by_key(|Offer { build, .. }| (!build.on_default_index, &build.version, build.cuda.major() != major))?;
+        let next =
+            newer().min_by_key(|it| (!it.on_default_index, &it.build.version, it.build.cuda.major() != major))?;
         let others = || picks.iter().filter(|other| other.build.framework != build.framework);
         let objection = self.objections(next, python).into_iter().find(Finding::is_error);
         let reason = objection.map(|it| it.message).or_else(|| others().find_map(|other| conflict(next, other)));
@@ -163,7 +163,7 @@ impl<'a> Chooser<'a> {
             (theirs != major).then(|| format!("{} is for CUDA {theirs}, not {major}", next.build))
         })?;
         let elsewhere = newer().find(|other| {
-            (other.build.cuda.major() == major && !other.build.on_default_index)
+            (other.build.cuda.major() == major && !other.on_default_index)
                 && other.works(python)
                 && others().all(|pick| clash(other, pick).is_none())
         });
@@ -179,9 +179,12 @@ impl<'a> Chooser<'a> {
         let mut versions: Vec<_> = self.recipe.frameworks[&build.framework].version.iter().cloned().collect();
         if !versions.iter().any(builds::is_pin) {
             // Down from the chosen build, for as long as the same index has builds that fit as well.
-            let same_index = |other: &&Offer| match build.framework == Framework::Torch && build.on_default_index {
-                true => other.build.on_default_index,
-                false => other.build.variant == build.variant,
+            let same_index = |other: &&Offer| {
+                if build.framework == Framework::Torch && pick.on_default_index {
+                    other.on_default_index
+                } else {
+                    other.build.variant == build.variant
+                }
             };
             let mut older: Vec<_> =
                 offers.iter().filter(same_index).filter(|other| other.build.version <= build.version).collect();
@@ -197,7 +200,7 @@ impl<'a> Chooser<'a> {
             build: Some(build),
             versions: versions.into_iter().collect(),
             cuda_major: build.cuda.major(),
-            torch_index: (!build.on_default_index).then(|| build.variant.clone()),
+            torch_index: (build.framework == Framework::Torch && !pick.on_default_index).then(|| build.variant.clone()),
             uses_toolkit: pick.uses_toolkit,
         }
     }

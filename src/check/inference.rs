@@ -3,7 +3,7 @@
 use pep440_rs::{Version, VersionSpecifiers};
 
 use super::Toolkit;
-use crate::facts::{Framework, Sm};
+use crate::facts::{CudaUser, Framework, Sm};
 use crate::recipe::{Profile, Recipe};
 use crate::report::{Cause, Finding, listed};
 use crate::version::TensorrtVersion;
@@ -41,14 +41,10 @@ pub fn tensorrt(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
     Some(Finding { set, ..finding.at(recipe.place("tensorrt")) })
 }
 
-/// The releases of `onnxruntime-gpu` that the default index has for a CUDA major, by their own requirements.
+/// The releases of `onnxruntime-gpu` that the default index has for a CUDA major, or for the nearest that is known.
 pub fn onnxruntime_for(cuda: u32) -> VersionSpecifiers {
-    let versions = match cuda {
-        ..=11 => "<1.19",
-        12 => ">=1.19,<1.27",
-        _ => ">=1.27",
-    };
-    versions.parse().expect("literal versions")
+    let nearest = CudaUser::rows("onnxruntime-gpu").min_by_key(|row| row.cuda.abs_diff(cuda));
+    nearest.expect("the table has rows").versions.clone()
 }
 
 pub fn onnxruntime(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {

@@ -18,8 +18,12 @@ enum Lack<'a> {
 }
 
 fn lack<'a>(setting: Setting, target: &'a Target, build: &FrameworkBuild) -> Option<(&'a Gpu, Lack<'a>)> {
-    // The tables describe the wheels for x86-64.
-    let gpu = target.gpu.as_ref().filter(|_| setting.arch == Arch::Amd64)?;
+    let gpu = target.gpu.as_ref()?;
+    if setting.arch == Arch::Arm64 {
+        // The tables list the kernels for x86-64 alone, but no torch has any for a card that its CUDA predates.
+        let is_too_new = build.framework == Framework::Torch && targets::predates(&build.cuda, gpu.sm);
+        return is_too_new.then_some((gpu, Lack::CardTooNew));
+    }
     let lack = match build.code.support(gpu.sm) {
         Support::Cubin => return None,
         Support::CardTooOld => Lack::CardTooOld,
@@ -60,7 +64,7 @@ pub fn judge(recipe: &Recipe, build: &FrameworkBuild) -> Vec<Finding> {
 pub fn against_target(setting: Setting, target: &Target, build: &FrameworkBuild) -> Vec<Finding> {
     let cuda = build.cuda.series();
     let kernels = || match build.code.cubins.as_slice() {
-        [] => format!("it is built with CUDA {cuda}"),
+        cubins if cubins.is_empty() || setting.arch == Arch::Arm64 => format!("it is built with CUDA {cuda}"),
         cubins => format!("its kernels are for {}", listed(cubins.iter().map(|sm| sm.dotted()), "and")),
     };
     let floor = targets::floor(setting, target, &format_args!("{build}, built with CUDA {cuda},"), &build.cuda);

@@ -11,6 +11,7 @@ mod inference;
 mod kernels;
 mod libraries;
 mod newest;
+mod packages;
 mod repair;
 mod sharing;
 mod stack;
@@ -24,6 +25,7 @@ pub mod variables;
 
 use std::collections::BTreeMap;
 
+pub use builds::is_pin;
 pub use libraries::can_share_cudnn;
 pub use stack::{ChosenCudnn, ChosenFramework, ChosenPython, Stack, Toolkit};
 
@@ -76,6 +78,7 @@ pub fn check_among(recipe: &Recipe, offered: &Offered) -> Verdict {
     }
     let of_stages = stages::judge(recipe, &verdict.stack, &verdict.findings);
     verdict.findings.extend(of_stages);
+    verdict.findings.extend(recipe.notes.iter().cloned());
     verdict.findings.sort_by_key(|finding| finding.severity);
     if recipe.as_is {
         verdict.findings.iter_mut().for_each(|finding| finding.severity = finding.severity.max(Severity::Warning));
@@ -90,9 +93,9 @@ pub fn toolkit_runs(recipe: &Recipe, cuda: &CudaVersion) -> bool {
         && !recipe.cards().any(|gpu| targets::predates(cuda, gpu.sm))
 }
 
-/// Whether a build of a framework runs on the recipe's OS and targets.
+/// Whether a build of a framework runs on the recipe's OS, architecture and targets.
 pub fn build_runs(recipe: &Recipe, build: &FrameworkBuild) -> bool {
-    builds::suits_os(recipe, build) && kernels::runs_on_targets(recipe, build)
+    builds::suits_os(recipe, build) && builds::suits_arch(recipe, build) && kernels::runs_on_targets(recipe, build)
 }
 
 /// Whether [`judge`] finds no error. It is much quicker, since it explains nothing.
@@ -185,6 +188,7 @@ fn around(recipe: &Recipe, candidate: &Candidate, others: &[Toolkit]) -> (Stack,
     let archs = targets::archs(recipe, ToolkitRelease::of(&toolkit.version), &mut findings);
     let cudnn = libraries::cudnn(recipe, &toolkit, &mut findings);
     findings.extend(libraries::nccl(recipe, &toolkit));
+    findings.extend(packages::judge(recipe, &toolkit));
     let toolkits = [&[toolkit], others].concat();
     (Stack { os: recipe.os, arch: recipe.arch, toolkits, cudnn, python: None, frameworks: Vec::new(), archs }, findings)
 }

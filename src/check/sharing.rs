@@ -3,21 +3,28 @@
 use pep440_rs::VersionSpecifiers;
 
 use super::builds::Offer;
+use crate::facts::FrameworkBuild;
 
 pub enum Clash {
     Cuda,
     Cudnn,
     Nccl,
+    Triton,
 }
 
 pub fn clash(a: &Offer, b: &Offer) -> Option<Clash> {
     match (a.build, b.build) {
+        (a, b) if triton_crashes(a, b) || triton_crashes(b, a) => Some(Clash::Triton),
         _ if a.uses_toolkit || b.uses_toolkit => None,
         (a, b) if a.cuda.major() != b.cuda.major() => Some(Clash::Cuda),
         (a, b) if !overlap(&a.nccl, &b.nccl) => Some(Clash::Nccl),
         (a, b) if !overlap(&a.cudnn, &b.cudnn) => Some(Clash::Cudnn),
         _ => None,
     }
+}
+
+fn triton_crashes(torch: &FrameworkBuild, tensorflow: &FrameworkBuild) -> bool {
+    torch.triton.as_ref().zip(tensorflow.crashing_triton.as_ref()).is_some_and(|(own, first)| own >= first)
 }
 
 /// Two ranges that overlap share the higher of their lower bounds, which sort first.
@@ -36,6 +43,10 @@ pub fn conflict(a: &Offer, b: &Offer) -> Option<String> {
         }
         Clash::Cudnn => format!("{a} needs cuDNN {} and {b} needs {}", a.cudnn, b.cudnn),
         Clash::Nccl => format!("{a} needs NCCL {} and {b} needs {}", a.nccl, b.nccl),
+        Clash::Triton => {
+            let (torch, tensorflow) = if a.triton.is_some() { (a, b) } else { (b, a) };
+            format!("{torch} needs a triton whose import crashes Python beside {tensorflow}")
+        }
     })
 }
 

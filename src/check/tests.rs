@@ -75,7 +75,10 @@ fn recipes() -> impl Strategy<Value = String> {
         line(
             "pip",
             0.3,
-            list("numpy torch==2.4.1 torchvision tensorflow[and-cuda]<2.17 jax[cuda12-local] cupy-cuda12x", 3),
+            list(
+                "numpy torch==2.4.1 torchvision tensorflow[and-cuda]<2.17 jax[cuda12-local] cupy-cuda12x cudf-cu13 spconv-cu118 ctranslate2 nvidia-cublas-cu12",
+                3,
+            ),
         ),
         line("targets", 0.7, targets()),
         line("archs", 0.2, list("3.5 7.0 8.0+PTX 8.9 9.0a 10.0f 12.0 13.0", 2)),

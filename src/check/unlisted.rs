@@ -1,6 +1,6 @@
 //! Frameworks with no build in the tables: cupy, pycuda and onnxruntime, which use the image's CUDA, and unknown versions.
 
-use super::{ChosenFramework, Toolkit, builds, inference};
+use super::{ChosenFramework, Toolkit, builds, inference, packages};
 use crate::facts::Framework;
 use crate::recipe::{Profile, Recipe, Route};
 use crate::report::{Cause, Finding};
@@ -41,11 +41,16 @@ pub fn chosen(recipe: &Recipe, toolkit: &Toolkit, framework: Framework, shared_m
     let uses_toolkit = framework.builds().is_empty() || variant == Some("local");
     let of_variant = variant.and_then(|variant| variant.trim_start_matches(char::is_alphabetic).get(..2)?.parse().ok());
     let for_cuda = (framework == Framework::Onnxruntime).then(|| inference::onnxruntime_for(toolkit.version.major()));
+    let cuda_major = match framework {
+        Framework::Cupy => packages::cupys_major(recipe).unwrap_or(toolkit.version.major()),
+        _ if uses_toolkit => toolkit.version.major(),
+        _ => of_variant.unwrap_or(shared_major),
+    };
     ChosenFramework {
         framework,
         build: None,
         versions: wanted.version.iter().cloned().chain(for_cuda.into_iter().flatten()).collect(),
-        cuda_major: if uses_toolkit { toolkit.version.major() } else { of_variant.unwrap_or(shared_major) },
+        cuda_major,
         torch_index: wanted.variant.clone().filter(|_| framework == Framework::Torch),
         uses_toolkit,
     }

@@ -193,7 +193,7 @@ impl Filter {
             vec![
                 ("version", json!(build.version.to_string())),
                 ("variant", json!(if build.variant.is_empty() { "local" } else { &build.variant })),
-                ("index", json!(if build.on_default_index { "pypi" } else { "pytorch" })),
+                ("index", json!(if build.is_on_default_index(self.recipe.arch) { "pypi" } else { "pytorch" })),
                 ("cuda", json!(build.cuda.series())),
                 ("oldest-python", json!(build.python_min)),
                 ("newest-python", json!(build.python_max)),

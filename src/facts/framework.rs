@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use pep440_rs::{Version, VersionSpecifier, VersionSpecifiers};
 use serde::{Deserialize, Serialize};
 
-use super::{CompiledCode, Sm, load, open, words, yes};
+use super::{Arch, CompiledCode, Sm, load, open, words, yes};
 use crate::version::{CudaVersion, GlibcVersion, PythonVersion};
 
 /// Projects that are compiled against one build of torch, and so come from the same index.
@@ -75,7 +75,10 @@ pub struct FrameworkBuild {
     /// torch's index (`cu128`), or the extra that brings CUDA. Empty if the wheel needs the image's CUDA.
     pub variant: String,
     pub cuda: CudaVersion,
+    /// For x86-64.
     pub on_default_index: bool,
+    /// Which index has it for arm64 with CUDA.
+    arm64: Arm64,
     pub python_min: PythonVersion,
     pub python_max: PythonVersion,
     pub glibc_min: Option<GlibcVersion>,
@@ -83,9 +86,33 @@ pub struct FrameworkBuild {
     /// The wheels of cuDNN and NCCL that it accepts.
     pub cudnn: VersionSpecifiers,
     pub nccl: VersionSpecifiers,
+    /// The series of triton that torch requires.
+    pub triton: Option<Version>,
+    /// The first series of triton whose import crashes Python once this TensorFlow is loaded.
+    pub crashing_triton: Option<Version>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Arm64 {
+    Pypi,
+    Pytorch,
+    None,
 }
 
 impl FrameworkBuild {
+    /// Whether some index has it for `arch`, compiled with CUDA.
+    pub fn exists_for(&self, arch: Arch) -> bool {
+        arch == Arch::Amd64 || self.arm64 != Arm64::None
+    }
+
+    pub fn is_on_default_index(&self, arch: Arch) -> bool {
+        match arch {
+            Arch::Amd64 => self.on_default_index,
+            Arch::Arm64 => self.arm64 == Arm64::Pypi,
+        }
+    }
+
     /// Major and minor.
     pub fn series(&self) -> [u64; 2] {
         series_of(&self.version)
@@ -136,6 +163,12 @@ struct Row {
     req_cudnn: Option<VersionSpecifiers>,
     #[serde(default, deserialize_with = "open")]
     req_nccl: Option<VersionSpecifiers>,
+    #[serde(default, deserialize_with = "open")]
+    triton: Option<Version>,
+    #[serde(default, deserialize_with = "open")]
+    crashing_triton: Option<Version>,
+    #[serde(default)]
+    arm64: Option<Arm64>,
 }
 
 fn builds(framework: Framework, table: &str) -> Vec<FrameworkBuild> {
@@ -151,6 +184,10 @@ fn builds(framework: Framework, table: &str) -> Vec<FrameworkBuild> {
         variant: row.variant,
         cuda: row.cuda_built.unwrap_or(row.cuda),
         on_default_index: row.pypi_default || !is_torch,
+        // jax publishes each CUDA plugin for both architectures, and TensorFlow's arm64 wheels are for the CPU.
+        arm64: row.arm64.unwrap_or(if framework == Framework::Jax { Arm64::Pypi } else { Arm64::None }),
+        triton: row.triton,
+        crashing_triton: row.crashing_triton,
         python_min: row.python_min,
         python_max: row.python_max,
         glibc_min: row.glibc_min,

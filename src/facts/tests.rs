@@ -6,7 +6,9 @@ use strum::VariantArray;
 use super::*;
 use crate::recipe::Recipe;
 
-const TABLES: [(&str, &str); 7] = [
+const TABLES: [(&str, &str); 9] = [
+    ("companions", include_str!("tables/companions.csv")),
+    ("cuda_users", include_str!("tables/cuda_users.csv")),
     ("cudnn", include_str!("tables/cudnn.csv")),
     ("distros", include_str!("tables/distros.csv")),
     ("gpus", include_str!("tables/gpus.csv")),

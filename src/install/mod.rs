@@ -189,6 +189,8 @@ impl Redist {
 pub struct Wheels {
     pub requirements: Vec<Requirement>,
     pub constraints: Vec<Requirement>,
+    /// These replace whatever others ask of the same package.
+    pub overrides: Vec<Requirement>,
     /// The folder of PyTorch's index that the torch family comes from.
     pub torch_index: Option<String>,
     /// The role of the index of each package that has one of its own.
@@ -225,6 +227,7 @@ pub fn parts(recipe: &Recipe, stack: &Stack) -> Vec<Part> {
     let (early, late) = if pip_first { (interpreter, None) } else { (None, interpreter) };
     parts.extend(early.into_iter().chain(cuda).chain(late));
     parts.extend(packages::packages(recipe, stack));
+    parts.extend(packages::cusolver_link(recipe));
     parts.extend(libraries::shared_cudnn(recipe, stack));
     parts.extend(system::own_packages(recipe));
     if recipe.has_cuda_from_base() && parts.iter().any(|part| part.uses_nvidia_repository) {

@@ -1,10 +1,12 @@
 //! The packages of Python's environment: the frameworks and `pip`.
 
+use pep440_rs::VersionSpecifiers;
 use pep508_rs::Requirement;
 
 use super::{Part, VENV_LAYER, Wheels, requirement};
-use crate::check::{ChosenFramework, Stack};
-use crate::facts::{CudnnRelease, Framework};
+use crate::check::{ChosenFramework, Stack, is_pin};
+use crate::facts::{Companion, CudaUser, CudnnRelease, Framework, overlap, upper_bound};
+use crate::python::{versions_of, with_versions};
 use crate::recipe::Recipe;
 
 pub fn packages(recipe: &Recipe, stack: &Stack) -> Option<Part> {
@@ -26,6 +28,12 @@ pub fn packages(recipe: &Recipe, stack: &Stack) -> Option<Part> {
             _ => {}
         }
     }
+    // An override replaces the direct requirement too, and a framework's has the range and the extra that bring CUDA.
+    for line in &recipe.overrides {
+        let own = wheels.requirements.iter().find(|it| it.name == line.name);
+        let own = own.filter(|it| Framework::of_wheel(it.name.as_ref()).is_some());
+        wheels.overrides.push(Requirement { marker: line.marker.clone(), ..own.unwrap_or(line).clone() });
+    }
     let is_extension = |line: &Requirement| recipe.extensions.iter().any(|it| it.name == line.name);
     wheels.requirements.extend(recipe.pip.iter().filter(|line| !is_extension(line)).cloned());
     // The open ranges of jax and TensorFlow would take the newest cuDNN, which has dropped old cards.
@@ -33,8 +41,57 @@ pub fn packages(recipe: &Recipe, stack: &Stack) -> Option<Part> {
     if let Some(limit) = limit.filter(|_| recipe.frameworks.values().any(|it| !it.from_base)) {
         wheels.constraints.push(requirement(&format!("nvidia-cudnn-cu12<{limit}")));
     }
+    wheels.constraints.extend(undeclared_limits(recipe, stack));
     (!wheels.requirements.is_empty() || !recipe.extensions.is_empty())
         .then(|| Part { wheels: Some(wheels), ..Part::new(VENV_LAYER, "Python packages") })
+}
+
+/// What keeps pip from the newest release of a package that was built for another torch or another CUDA.
+fn undeclared_limits(recipe: &Recipe, stack: &Stack) -> Vec<Requirement> {
+    let mut limits = Vec::new();
+    for chosen in stack.frameworks.iter().filter(|chosen| !recipe.frameworks[&chosen.framework].from_base) {
+        if chosen.framework == Framework::Torch {
+            limits.extend(companion_limits(&chosen.versions));
+        }
+        let crashing = chosen.build.and_then(|build| build.crashing_triton.as_ref());
+        if let Some(series) = crashing.filter(|_| recipe.pip.iter().any(|line| line.name.as_ref() == "triton")) {
+            limits.push(requirement(&format!("triton<{series}")));
+        }
+    }
+    for line in &recipe.pip {
+        let fitting = CudaUser::for_cuda(line.name.as_ref(), stack.toolkit().version.major());
+        let fitting = fitting.filter(|row| overlap(&row.versions, &versions_of(line)));
+        limits.extend(fitting.map(|row| with_versions(&row.project, row.versions.clone())));
+    }
+    limits
+}
+
+/// Upper bounds alone, since the oldest releases are plain Python and suit any torch.
+fn companion_limits(torch: &VersionSpecifiers) -> Vec<Requirement> {
+    let mut limits = Vec::new();
+    for rows in Companion::all().chunk_by(|a, b| a.project == b.project) {
+        let Some(row) = Companion::newest_for(&rows[0].project, torch) else { continue };
+        let Some(bound) = upper_bound(&row.versions) else { continue };
+        let is_pinned = torch.iter().any(is_pin);
+        let versions = if is_pinned && row.is_numbered_as_torch() { torch.clone() } else { bound.clone().into() };
+        limits.push(with_versions(&row.project, versions));
+    }
+    limits
+}
+
+/// TensorFlow 2.21 looks for cuSOLVER in the folders of NVIDIA's other wheels and not in its own, and skips every GPU
+/// when it finds none.
+pub fn cusolver_link(recipe: &Recipe) -> Option<Part> {
+    recipe.frameworks.get(&Framework::Tensorflow).filter(|wanted| !wanted.from_base)?;
+    let lines = [
+        "for info in /opt/venv/lib/python*/site-packages/tensorflow-2.21.*.dist-info; do",
+        r#"  wheels="${info%/*}/nvidia";"#,
+        r#"  if [ -e "$info" ] && [ -d "$wheels/cublas/lib" ] && [ -e "$wheels/cusolver/lib/libcusolver.so.11" ]; then"#,
+        r#"    ln -sf ../../cusolver/lib/libcusolver.so.11 "$wheels/cublas/lib/";"#,
+        "  fi;",
+        "done",
+    ];
+    Some(Part { after: vec![lines.join("\n")], ..Part::new("tensorflow-cusolver", "cuSOLVER, where TensorFlow looks") })
 }
 
 /// torch was compiled against NumPy 1 up to 2.2, and does not say so.

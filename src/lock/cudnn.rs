@@ -2,26 +2,24 @@
 
 use super::{Locker, Wheel};
 use crate::check::{self, Stack};
-use crate::install::{self, VENV_LAYER};
-use crate::python::Platform;
-use crate::report::{Cause, Finding, Result};
+use crate::install;
+use crate::report::{Cause, Finding};
 use crate::version::CudnnVersion;
 
 impl Locker<'_> {
-    /// Gives the environment's wheels, if they had to be resolved to decide.
-    pub(super) async fn settle_cudnn(&self, stack: &mut Stack, platform: &Platform) -> Result<Option<Vec<Wheel>>> {
+    /// `wheels` are the environment's.
+    pub(super) fn settle_cudnn(&self, stack: &mut Stack, wheels: &[Wheel]) {
         let keeps_own = self.keep_cudnn(stack);
         let is_open = self.recipe.cudnn.as_ref().is_some_and(|cudnn| cudnn.from.is_none() && cudnn.file.is_none())
             && !self.recipe.has_cudnn_from_base();
-        let environment = install::parts(self.recipe, stack).into_iter().find(|part| part.layer == VENV_LAYER);
-        let Some(environment) = environment.filter(|_| is_open) else { return Ok(None) };
-        let wheels = self.wheels(&environment, platform).await?;
-
+        if !is_open {
+            return;
+        }
         let name = install::cudnn_wheel(stack);
         let brought = wheels.iter().find(|wheel| wheel.name.as_ref() == name);
         let brought = brought.and_then(|wheel| CudnnVersion::leading(&wheel.version.to_string()));
         let fitting = brought.filter(|version| check::can_share_cudnn(self.recipe, stack, version));
-        let (Some(version), Some(cudnn)) = (fitting, &mut stack.cudnn) else { return Ok(Some(wheels)) };
+        let (Some(version), Some(cudnn)) = (fitting, &mut stack.cudnn) else { return };
         let (message, fix) = if keeps_own {
             let message = format!("cuDNN {} stays as it is locked, beside the wheel {name} {version}", cudnn.version);
             (message, "`cudabox lock --update` keeps only the wheel, which makes the image smaller".into())
@@ -31,7 +29,6 @@ impl Locker<'_> {
             (message, format!("for a separate copy, set `cudnn: {{version: {}, from: {}}}`", cudnn.wanted, cudnn.from))
         };
         self.context.terminal.tell(Finding::note(Cause::CudnnShared, message).fix(fix));
-        Ok(Some(wheels))
     }
 
     /// Prefers the earlier version while it fits, and says whether that was a copy of its own.

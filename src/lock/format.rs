@@ -10,20 +10,24 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use pep440_rs::{Version, VersionSpecifier};
-use pep508_rs::{PackageName, Requirement, VersionOrUrl};
+use pep508_rs::{PackageName, Requirement};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
+use super::matrix;
 use crate::apt::{DebVersion, Origin};
 use crate::files;
 use crate::install::{EXTENSIONS_LAYER, Publisher};
+use crate::python::{Toolchain, with_versions};
 use crate::recipe::{Ident, ImageRef};
 use crate::report::{Error, Place, Result, Source};
 use crate::store::Blob;
 use crate::version::{CudaVersion, CudnnVersion, GccVersion, NcclVersion, PythonVersion, TensorrtVersion};
 
 pub const FORMAT: u32 = 1;
+/// Format 1 with sdists that the recipe does not name. A cudabox that knew no others would leave them out.
+pub const FORMAT_WITH_SDISTS: u32 = 3;
 const MOST_BYTES: u64 = 16 << 20;
 pub const HEADER: &str = "# Written by `cudabox lock`. Commit it beside its recipe, and do not edit it.\n";
 
@@ -146,6 +150,7 @@ pub struct Wheel {
 
 /// A package that does not come as a wheel from an index.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub struct LockedExtension {
     pub name: PackageName,
     /// Absent if only building it would tell.
@@ -155,6 +160,11 @@ pub struct LockedExtension {
     pub file: Word,
     #[serde(flatten)]
     pub blob: Blob,
+    /// What it is built with, if it is here only because the index has no wheel. Absent if the recipe names it.
+    pub needs: Option<Toolchain>,
+    /// Whether the stage `extensions` builds such an sdist.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub in_stage: bool,
     /// The image's own packages that it says it is built with.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub against: Vec<PackageName>,
@@ -164,6 +174,20 @@ pub struct LockedExtension {
 }
 
 impl LockedExtension {
+    pub fn new(name: &PackageName, file: Word, blob: Blob) -> Self {
+        Self {
+            name: name.clone(),
+            version: None,
+            commit: None,
+            file,
+            blob,
+            needs: None,
+            in_stage: false,
+            against: Vec::new(),
+            tools: Vec::new(),
+        }
+    }
+
     /// Its source, as a file of an index is described.
     pub fn as_source(&self) -> Option<Wheel> {
         let Self { name, version, file, blob, .. } = self.clone();
@@ -180,9 +204,7 @@ impl LockedExtension {
 }
 
 pub fn exactly(name: &PackageName, version: &Version) -> Requirement {
-    let version = VersionOrUrl::VersionSpecifier(VersionSpecifier::equals_version(version.clone()).into());
-    let marker = Default::default();
-    Requirement { name: name.clone(), extras: Vec::new(), version_or_url: Some(version), marker, origin: None }
+    with_versions(name, VersionSpecifier::equals_version(version.clone()).into())
 }
 
 impl Wheel {
@@ -283,21 +305,27 @@ impl Lock {
 
     pub fn from_text(name: &str, text: &str) -> Result<Self> {
         // The usual lock is parsed once.
-        if let Ok(lock @ Self { format: FORMAT, .. }) = toml::from_str(text) {
+        if let Ok(lock @ Self { format: FORMAT | FORMAT_WITH_SDISTS, .. }) = toml::from_str(text) {
             return Ok(lock);
         }
         let source = Arc::new(Source { name: name.into(), text: text.into() });
         match format_of(&source)? {
-            FORMAT => parse(&source),
-            super::matrix::FORMAT => Err(Error::input(
+            FORMAT | FORMAT_WITH_SDISTS => parse(&source),
+            matrix::FORMAT | matrix::FORMAT_WITH_SDISTS => Err(Error::input(
                 format!("{name} is the lock of a whole matrix, and this needs that of one image"),
                 "build it, and name an entry's image",
             )),
             format => Err(Error::input(
-                format!("{name} has format {format}, and this cudabox reads up to {}", super::matrix::FORMAT),
+                format!("{name} has format {format}, and this cudabox reads up to {}", matrix::FORMAT_WITH_SDISTS),
                 "upgrade cudabox",
             )),
         }
+    }
+
+    /// With the date of `earlier`, if no version has moved since.
+    pub(super) fn dated(self, earlier: Option<&Self>) -> Self {
+        let date = earlier.filter(|earlier| earlier.has_versions_of(&self)).map_or(self.date, |earlier| earlier.date);
+        Self { date, ..self }
     }
 
     pub fn to_text(&self) -> String {

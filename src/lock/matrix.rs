@@ -13,6 +13,8 @@ use crate::recipe::Recipe;
 use crate::report::{Error, Result, Source};
 
 pub const FORMAT: u32 = 2;
+/// Format 2 with an entry of format 3.
+pub const FORMAT_WITH_SDISTS: u32 = 4;
 /// A mebibyte, which is about 3,000 packages, for each entry of the largest matrix.
 const MAX_BYTES: u64 = 256 << 20;
 
@@ -64,7 +66,9 @@ impl Locks {
                 error
             };
             files::refuse_dense_toml(&section.name, &section.text)?;
-            if range.start == 0 && format::format_of(&section).map_err(in_whole)? != FORMAT {
+            if range.start == 0
+                && !matches!(format::format_of(&section).map_err(in_whole)?, FORMAT | FORMAT_WITH_SDISTS)
+            {
                 files::refuse_dense_toml(&whole.name, &whole.text)?;
                 return Ok(Self(BTreeMap::from([(String::new(), Lock::from_text(&whole.name, &whole.text)?)])));
             }
@@ -99,7 +103,8 @@ impl Locks {
         if let Some(lock) = self.0.get("").filter(|_| self.0.len() == 1) {
             return lock.to_text();
         }
-        let written = Written { format: FORMAT, entry: &self.0 };
+        let has_sdists = self.0.values().any(|lock| lock.format == format::FORMAT_WITH_SDISTS);
+        let written = Written { format: if has_sdists { FORMAT_WITH_SDISTS } else { FORMAT }, entry: &self.0 };
         HEADER.to_owned() + &toml::to_string_pretty(&written).expect("text, numbers, lists and maps are always TOML")
     }
 }

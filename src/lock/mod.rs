@@ -3,13 +3,17 @@
 //! An earlier lock is a set of preferences, so that editing one key moves as few versions as it can.
 
 mod asked;
+mod backend;
 mod base;
 mod base_answers;
 mod base_pins;
 mod base_stack;
 mod changes;
+mod compiler_stage;
+mod cuda_major;
 mod cudnn;
 mod debs;
+mod environment;
 mod extensions;
 mod files;
 mod format;
@@ -17,11 +21,13 @@ mod lockfile;
 mod matrix;
 mod pins;
 mod recipes;
+mod sdists;
 mod sources;
 mod steps;
 mod summary;
 #[cfg(test)]
 mod tests;
+mod undeclared;
 mod verdict;
 mod wheels;
 
@@ -62,18 +68,19 @@ struct Locker<'a> {
 
 /// With `update`, the earlier lock counts only for its date.
 pub async fn lock(context: &Context, recipe: &Recipe, earlier: Option<&Lock>, update: bool) -> Result<Lock> {
-    let dated = |lock: Lock, earlier: Option<&Lock>| {
-        let date = earlier.filter(|earlier| earlier.has_versions_of(&lock)).map_or(lock.date, |earlier| earlier.date);
-        Lock { date, ..lock }
-    };
-    let mut lock = one(context, recipe, earlier.filter(|_| !update), update).await?;
+    let mut lock = cuda_major::lock(context, recipe, earlier.filter(|_| !update), update).await?;
     for (name, stage) in recipe.each_stage() {
         let own = earlier.and_then(|earlier| earlier.stages.get(name));
         let preferred = lock.lent_to(&stage, own.filter(|_| !update));
-        let locked = one(context, &stage, Some(&preferred), update).await.map_err(|error| in_stage(name, error))?;
-        lock.stages.insert(name.clone(), dated(locked, own));
+        let locked =
+            cuda_major::lock(context, &stage, Some(&preferred), update).await.map_err(|error| in_stage(name, error))?;
+        lock.stages.insert(name.clone(), locked.dated(own));
     }
-    Ok(dated(lock, earlier))
+    compiler_stage::settle(context, recipe, &mut lock, earlier, update).await?;
+    if lock.with_stages().any(|it| it.unasked().next().is_some()) {
+        lock.format = format::FORMAT_WITH_SDISTS;
+    }
+    Ok(lock.dated(earlier))
 }
 
 pub fn in_stage(name: &Ident, mut error: Error) -> Error {
@@ -96,6 +103,19 @@ async fn one(context: &Context, recipe: &Recipe, previous: Option<&Lock>, update
     };
     let previous = previous.map(|lock| base_stack::yielding_to_base(lock, &present));
     let previous = previous.as_deref();
+    surveyed(context, recipe, previous, update, base_stack, present).await
+}
+
+/// The same, once it is known what the base has.
+async fn surveyed(
+    context: &Context,
+    recipe: &Recipe,
+    previous: Option<&Lock>,
+    update: bool,
+    base_stack: Option<BaseStack>,
+    present: wheels::Present,
+) -> Result<Lock> {
+    let asked = asked::asked(recipe);
     let recipe = &base_stack.as_ref().map_or_else(|| recipe.clone(), |stack| stack.settle(recipe));
     let mut locker = Locker { context, recipe, previous, update, present, uv: OnceCell::new() };
 
@@ -107,8 +127,10 @@ async fn one(context: &Context, recipe: &Recipe, previous: Option<&Lock>, update
     let sources = locker.sources(&stack, &parts).await?;
     let mut stack = accept(locker.judge(&locker.offered(&sources, &parts)?), &context.terminal, Severity::Note)?;
     let platform = locker.platform(stack.python.as_ref().map_or(&recipe.os.python_default, |python| &python.version));
-    let sourced = locker.extension_sources(&platform).await?;
-    let environment = locker.settle_cudnn(&mut stack, &platform).await?;
+    let mut sourced = locker.extension_sources(&platform).await?;
+    let environment::Environment { wheels: environment, sdists } = locker.environment(&stack, &platform).await?;
+    sourced.extend(sdists);
+    locker.settle_cudnn(&mut stack, &environment);
     let parts = install::parts(recipe, &stack);
 
     let previous = locker.previous.map_or(&[][..], |lock| &lock.debs);
@@ -124,9 +146,9 @@ async fn one(context: &Context, recipe: &Recipe, previous: Option<&Lock>, update
     for deb in debs.iter_mut().filter(|deb| deb.source == Origin::Recipe) {
         deb.repository = sources.repositories.get(&deb.blob).cloned();
     }
-    let others = parts.iter().map(async |part| match (&part.files, &environment) {
-        (Some(Files::Installer(_)), _) => Ok(Default::default()),
-        (_, Some(wheels)) if part.layer == VENV_LAYER => Ok((Default::default(), wheels.clone())),
+    let others = parts.iter().map(async |part| match &part.files {
+        Some(Files::Installer(_)) => Ok(Default::default()),
+        _ if part.layer == VENV_LAYER => Ok((Default::default(), environment.clone())),
         _ => tokio::try_join!(locker.files(part), locker.wheels(part, &platform)),
     });
     let others = try_join_all(others).await?;
@@ -163,7 +185,6 @@ async fn one(context: &Context, recipe: &Recipe, previous: Option<&Lock>, update
     }
     lock.wheels.sort_by(|a, b| (&a.name, &a.layer).cmp(&(&b.name, &b.layer)));
     lock.files.sort_by(|a, b| (&a.name, &a.layer).cmp(&(&b.name, &b.layer)));
-    let environment: Vec<_> = lock.wheels.iter().filter(|wheel| wheel.layer == VENV_LAYER).cloned().collect();
     lock.extensions = locker.extensions(sourced, &environment, &platform).await?;
     lock.record_decisions(recipe, &stack);
     Ok(lock)

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Downloaded, Lock, LockedBase, Locker, base, extension_lines};
+use super::{Downloaded, Lock, LockedBase, LockedExtension, Locker, base, extension_lines};
 use crate::recipe::{Ident, ImageRef, Recipe};
 use crate::report::{Error, Result};
 
@@ -67,7 +67,8 @@ impl Lock {
         // A stage may take an extension of the same name from elsewhere.
         let lines = |asked: &super::Asked| asked.get("extensions").cloned().unwrap_or_default();
         let shared: Vec<_> = lines(&self.asked).into_iter().filter(|line| lines(&asked).contains(line)).collect();
-        lent.extensions.retain(|it| extension_lines(&self.asked, &it.name).any(|line| shared.contains(line)));
+        let is_shared = |it: &LockedExtension| extension_lines(&self.asked, &it.name).any(|line| shared.contains(line));
+        lent.extensions.retain(|it| it.needs.is_some() || is_shared(it));
         add(&mut lent.extensions, &own.extensions, |it| it.name.clone());
         lent.asked.insert("extensions".into(), [shared, lines(&own.asked)].concat());
         add(&mut lent.downloads, &own.downloads, |it| it.url.clone());

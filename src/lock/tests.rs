@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::Path;
 
-use super::{Lock, RelativePath, Word, files, pins};
+use super::{Lock, Locks, RelativePath, Word, files, pins};
 use crate::check;
 use crate::install::{self, Files};
 use crate::recipe::Recipe;
@@ -10,6 +10,27 @@ use crate::recipe::Recipe;
 fn a_lock_of_format_1_is_written_back_unchanged() {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/formats/lock-1/cudabox.yaml.lock");
     assert_eq!(Lock::read(&path).unwrap().unwrap().to_text(), fs::read_to_string(&path).unwrap());
+}
+
+#[tokio::test]
+async fn locks_of_formats_3_and_4_keep_their_sdists_and_their_stage() {
+    let formats = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/formats");
+    let recipe = Recipe::load(&formats.join("lock-3/cudabox.yaml"), &[]).unwrap();
+    for format in ["lock-3", "lock-4"] {
+        let path = formats.join(format).join("cudabox.yaml.lock");
+        let locks = Locks::read(&path).unwrap();
+        let lock = locks.of(&recipe).unwrap();
+        lock.fits(&recipe).await.unwrap();
+        assert_eq!(
+            Vec::from_iter(lock.unasked().map(|it| (it.file.as_str(), it.in_stage))),
+            [("pesq-0.0.4.tar.gz", true)]
+        );
+        assert!(lock.compiler_stage(&recipe).unwrap().apt.iter().any(|package| package.name == "g++"));
+
+        let copy = tempfile::tempdir().unwrap();
+        locks.write(&copy.path().join("lock")).unwrap();
+        assert_eq!(fs::read_to_string(copy.path().join("lock")).unwrap(), fs::read_to_string(&path).unwrap());
+    }
 }
 
 #[test]

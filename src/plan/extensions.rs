@@ -1,4 +1,4 @@
-//! The recipe's extensions, each with all that its compiler is told.
+//! The sdists that the lock has added and the recipe's extensions, each with all that its compiler is told.
 
 use crate::check::Stack;
 use crate::lock::{Lock, LockedExtension};
@@ -36,7 +36,12 @@ pub fn extensions(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>) -> Result
             locked: lock.map(locked).transpose()?,
         })
     };
-    recipe.extensions.iter().map(extension).collect()
+    let unasked = lock.iter().flat_map(|lock| lock.unasked()).map(|sdist| {
+        let version = sdist.version.as_ref().ok_or_else(|| Lock::lacks(&format!("the version of {}", sdist.name)))?;
+        let wanted = recipe::Extension::unasked(recipe, &sdist.name, version);
+        extension(&recipe::Extension { in_stage: sdist.in_stage, ..wanted })
+    });
+    unasked.chain(recipe.extensions.iter().map(extension)).collect()
 }
 
 /// A variable of the recipe, with those before it put in: the compiler is not given them.

@@ -88,8 +88,11 @@ pub fn stages(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Resu
         let verdict = lock.map_or_else(|| check::check(&stage), |lock| lock.verdict(&stage));
         Ok((name.clone(), plan(&stage, &verdict.stack, lock, skip)?))
     };
-    let is_used = recipe.with_stages().flat_map(|it| &it.extensions).any(|it| it.in_stage);
-    let compiler = recipe.each_stage().filter(|(name, _)| is_used && name.as_str() == EXTENSIONS_STAGE);
+    let is_used = recipe.with_stages().flat_map(|it| &it.extensions).any(|it| it.in_stage)
+        || lock.into_iter().flat_map(Lock::with_stages).flat_map(Lock::unasked).any(|it| it.in_stage);
+    let name = Ident::known(EXTENSIONS_STAGE);
+    let compiler = lock.map_or_else(|| recipe.stage(EXTENSIONS_STAGE), |lock| lock.compiler_stage(recipe));
+    let compiler = compiler.filter(|_| is_used).map(|stage| (&name, stage)).into_iter();
     compiler.chain(recipe.each_stage().filter(|(name, _)| recipe.needs_stage(name))).map(stage).collect()
 }
 
@@ -193,7 +196,7 @@ fn refuse_stray_layers(lock: &Lock, parts: &[Part], recipe: &Recipe) -> Result<(
         .chain(lock.wheels.iter().map(|it| &it.layer))
         .chain(lock.files.iter().map(|it| &it.layer));
     let stray = named.find(|layer| *layer != BASE_LAYER && !parts.iter().any(|part| part.layer == **layer));
-    let may_be_empty = recipe.python_from_base || !recipe.extensions.is_empty();
+    let may_be_empty = recipe.python_from_base || !lock.extensions.is_empty() || !recipe.extensions.is_empty();
     let lacks = |part: &&Part| {
         (part.wheels.is_some()
             && !(part.layer == VENV_LAYER && may_be_empty)

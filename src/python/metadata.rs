@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufReader, Write};
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -11,76 +11,86 @@ use pep508_rs::PackageName;
 use regex::Regex;
 use serde::Deserialize;
 
-use crate::apt::decompress;
+use super::sdist::{Backend, Sdist, Toolchain, read_text};
+use crate::version::leading_numbers;
 
-const MOST_TEXT_BYTES: u64 = 8 << 20;
-
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Metadata {
     pub version: Option<Version>,
-    /// Absent if only running `setup.py` would tell.
+    /// Absent if only its build backend can tell.
     pub requires: Option<Vec<String>>,
     pub build_requires: Vec<String>,
+    pub backend: Backend,
+    pub toolchain: Toolchain,
+    /// Whether its `setup.py` imports torch.
+    pub imports_torch: bool,
 }
 
 impl Metadata {
     /// Of a wheel, or of an archive with one folder at its top.
     pub fn read(path: &Path, name: &str, subdirectory: Option<&str>) -> io::Result<Self> {
-        let file = BufReader::new(File::open(path)?);
-        let text = |file: &mut dyn Read| {
-            let mut bytes = Vec::new();
-            file.take(MOST_TEXT_BYTES).read_to_end(&mut bytes).map(|_| String::from_utf8_lossy(&bytes).into_owned())
-        };
-        if name.ends_with(".whl") {
-            let mut zip = zip::ZipArchive::new(file)?;
-            let is_it = |name: &str| name.ends_with(".dist-info/METADATA") && name.matches('/').count() == 1;
-            let position = zip.file_names().position(|name| name.is_ok_and(|name| is_it(&name)));
-            let info = text(&mut zip.by_index(position.ok_or_else(|| io::Error::other("it has no METADATA"))?)?)?;
-            return Ok(Self::of_texts(Some(&info), None, None));
+        if !name.ends_with(".whl") {
+            return Self::of_sdist(&Sdist::read(path, name, subdirectory)?);
         }
-        let [mut info, mut listed, mut project, mut setup] = [None, None, None, None];
-        for entry in tar::Archive::new(decompress(name, file)?).entries()? {
-            let mut entry = entry?;
-            let path: std::path::PathBuf = entry.path()?.components().skip(1).collect();
-            let Some(path) = path.strip_prefix(subdirectory.unwrap_or_default()).ok().and_then(Path::to_str) else {
-                continue;
-            };
-            let slot = match path.replace('\\', "/").split('/').collect::<Vec<_>>()[..] {
-                ["PKG-INFO"] => &mut info,
-                ["pyproject.toml"] => &mut project,
-                ["setup.py"] => &mut setup,
-                [folder, "requires.txt"] | [_, folder, "requires.txt"] if folder.ends_with(".egg-info") => &mut listed,
-                _ => continue,
-            };
-            *slot = Some(text(&mut entry)?);
-        }
-        if project.is_none() && setup.is_none() {
-            return Err(io::Error::other("it has no pyproject.toml and no setup.py"));
-        }
-        let project = project.map(|text| toml::from_str(text.trim_start_matches('\u{feff}'))).transpose();
-        let project = project.map_err(|error| io::Error::other(format!("its pyproject.toml: {}", error.message())))?;
-        Ok(Self::of_texts(info.as_deref(), listed.as_deref(), project))
+        let mut zip = zip::ZipArchive::new(BufReader::new(File::open(path)?))?;
+        let is_it = |name: &str| name.ends_with(".dist-info/METADATA") && name.matches('/').count() == 1;
+        let position = zip.file_names().position(|name| name.is_ok_and(|name| is_it(&name)));
+        let position = position.ok_or_else(|| io::Error::other("it has no METADATA"))?;
+        Ok(Self::of_wheel(&read_text(&mut zip.by_index(position)?)?))
     }
 
-    fn of_texts(info: Option<&str>, listed: Option<&str>, project: Option<PyProject>) -> Self {
-        let field = |name: &'static str| {
-            let headers = info.unwrap_or_default().lines().take_while(|line| !line.is_empty());
-            headers.filter_map(move |line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().to_owned()))
-        };
-        let PyProject { project, build_system } = project.unwrap_or_default();
-        let of_project = project.as_ref().filter(|it| !it.dynamic.iter().any(|key| key == "dependencies")).map(|it| {
-            let extras = it.optional_dependencies.iter();
-            let optional = extras.flat_map(|(extra, lines)| lines.iter().map(move |line| when(line, extra, "")));
-            it.dependencies.iter().cloned().chain(optional).collect()
-        });
-        // Older setuptools leaves the requirements out of PKG-INFO.
-        let stated = Some(Vec::from_iter(field("Requires-Dist"))).filter(|all| !all.is_empty());
-        Self {
-            version: field("Version").chain(project.and_then(|it| it.version)).find_map(|text| text.parse().ok()),
-            requires: stated.or(listed.map(egg_requires)).or(of_project).or(info.map(|_| Vec::new())),
-            build_requires: build_system.map_or_else(|| vec!["setuptools".into(), "wheel".into()], |it| it.requires),
-        }
+    /// From the text of a `METADATA` file.
+    pub fn of_wheel(info: &str) -> Self {
+        let version = field(info, "Version").find_map(|text| text.parse().ok());
+        Self { version, requires: Some(field(info, "Requires-Dist").map(String::from).collect()), ..Self::default() }
     }
+
+    fn of_sdist(sdist: &Sdist) -> io::Result<Self> {
+        let PyProject { project, build_system } = match &sdist.pyproject {
+            Some(text) => toml::from_str(text.trim_start_matches('\u{feff}'))
+                .map_err(|error| io::Error::other(format!("its pyproject.toml: {}", error.message())))?,
+            None if sdist.setup_py.is_some() => PyProject::default(),
+            None => return Err(io::Error::other("it has no pyproject.toml and no setup.py")),
+        };
+        let info = sdist.pkg_info.as_deref().unwrap_or_default();
+        let of_project = project.as_ref().and_then(|it| it.version.as_deref());
+        let build_system = build_system.unwrap_or_else(BuildSystem::implied);
+        Ok(Self {
+            version: field(info, "Version").chain(of_project).find_map(|text| text.parse().ok()),
+            requires: requirements(sdist, project.as_ref()),
+            build_requires: sdist.with_undeclared_tools(build_system.requires),
+            backend: Backend { name: build_system.build_backend, path: build_system.backend_path },
+            toolchain: sdist.toolchain(),
+            imports_torch: sdist.imports_torch(),
+        })
+    }
+}
+
+fn field<'a>(info: &'a str, name: &'a str) -> impl Iterator<Item = &'a str> {
+    let headers = info.lines().take_while(|line| !line.is_empty());
+    headers.filter_map(move |line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim()))
+}
+
+fn requirements(sdist: &Sdist, project: Option<&Project>) -> Option<Vec<String>> {
+    let info = sdist.pkg_info.as_deref().unwrap_or_default();
+    let stated: Vec<_> = field(info, "Requires-Dist").map(String::from).collect();
+    if !stated.is_empty() {
+        return Some(stated);
+    }
+    // Older setuptools leaves the requirements out of PKG-INFO.
+    if let Some(listed) = &sdist.requires_txt {
+        return Some(egg_requires(listed));
+    }
+    if let Some(project) = project.filter(|it| !it.dynamic.iter().any(|key| key == "dependencies")) {
+        let extras = project.optional_dependencies.iter();
+        let optional = extras.flat_map(|(extra, lines)| lines.iter().map(move |line| when(line, extra, "")));
+        return Some(project.dependencies.iter().cloned().chain(optional).collect());
+    }
+    // From version 2.2 on, PKG-INFO is complete but for the fields that it calls dynamic.
+    let is_complete = field(info, "Metadata-Version").any(|version| leading_numbers(version) >= vec![2, 2])
+        && !field(info, "Dynamic").any(|name| name.eq_ignore_ascii_case("requires-dist"));
+    // setuptools writes no requires.txt for a package that needs nothing.
+    (is_complete || sdist.has_egg_info).then(Vec::new)
 }
 
 #[derive(Default, Deserialize)]
@@ -99,9 +109,19 @@ struct Project {
     dynamic: Vec<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
 struct BuildSystem {
     requires: Vec<String>,
+    build_backend: Option<String>,
+    backend_path: Vec<String>,
+}
+
+impl BuildSystem {
+    /// What pip assumes of a project that names none.
+    fn implied() -> Self {
+        Self { requires: vec!["setuptools".into()], ..Self::default() }
+    }
 }
 
 /// A requirement that holds only with an extra and a marker, either of which may be empty.
@@ -157,7 +177,13 @@ mod tests {
     use super::*;
 
     fn requires(info: Option<&str>, listed: Option<&str>, project: &str) -> Option<Vec<String>> {
-        Metadata::of_texts(info, listed, toml::from_str(project).ok()).requires
+        let sdist = Sdist {
+            pkg_info: info.map(String::from),
+            requires_txt: listed.map(String::from),
+            pyproject: Some(project.into()),
+            ..Sdist::default()
+        };
+        Metadata::of_sdist(&sdist).unwrap().requires
     }
 
     #[test]
@@ -170,6 +196,14 @@ mod tests {
         let project = "[project]\ndependencies = ['a']\noptional-dependencies.gpu = ['c; os_name == \"posix\"']";
         assert_eq!(requires(None, None, project).unwrap(), ["a", "c ; (os_name == \"posix\") and extra == 'gpu'"]);
         assert_eq!(requires(None, None, "[project]\ndynamic = ['dependencies']"), None);
-        assert_eq!(requires(Some("Version: 1.0"), None, ""), Some(Vec::new()));
+    }
+
+    #[test]
+    fn silence_means_no_requirements_only_where_the_format_says_so() {
+        assert_eq!(requires(Some("Metadata-Version: 2.1"), None, ""), None);
+        assert_eq!(requires(Some("Metadata-Version: 2.4"), None, ""), Some(Vec::new()));
+        assert_eq!(requires(Some("Metadata-Version: 2.4\nDynamic: requires-dist"), None, ""), None);
+        let of_setuptools = Sdist { setup_py: Some(String::new()), has_egg_info: true, ..Sdist::default() };
+        assert_eq!(Metadata::of_sdist(&of_setuptools).unwrap().requires, Some(Vec::new()));
     }
 }

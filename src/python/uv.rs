@@ -1,22 +1,28 @@
 //! Finds or installs uv, runs it, and says why it failed.
 
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Output, Stdio};
 
+use tempfile::TempDir;
 use tokio::process::Command;
+use tokio::sync::OnceCell;
 
 use crate::context::Context;
 use crate::report::{Cause, Error, IoContext, Result};
-use crate::store::Address;
+use crate::store::{Address, Blob, Sha256};
 use crate::version::leading_numbers;
 
 const PINNED: &str = "0.13.15";
 /// The first that reads its preferences from a `pylock.toml` and knows every platform that we name.
 const OLDEST: [u32; 2] = [0, 8];
 
+/// What the Python of [`Uv::barred_python`] prints before it exits.
+pub(super) const BUILD_BARRED: &str = "cudabox-runs-no-build-backend";
+
 pub struct Uv<'a> {
     pub(super) context: &'a Context,
     program: PathBuf,
+    barred_python: OnceCell<TempDir>,
 }
 
 impl<'a> Uv<'a> {
@@ -27,13 +33,21 @@ impl<'a> Uv<'a> {
             leading_numbers(String::from_utf8_lossy(stdout).trim_start_matches("uv ")).as_slice() >= OLDEST.as_slice()
         };
         if on_path.is_ok_and(|output| is_recent(&output.stdout)) {
-            return Ok(Self { context, program: "uv".into() });
+            return Ok(Self { context, program: "uv".into(), barred_python: OnceCell::new() });
         }
         let folder = context.settings.cache.join(format!("uv-{PINNED}"));
-        if !folder.exists() {
+        let program = folder.join("bin/uv");
+        let key = Sha256::of(format!("the program uv {PINNED}"));
+        let _turn = context.store.hold(key).await?;
+        let recorded: Option<Blob> = context.store.recall(key);
+        let is_intact = Blob::of_file(&program).is_ok_and(|found| recorded.is_none_or(|recorded| recorded == found));
+        if !is_intact {
             install(context, &folder).await?;
         }
-        Ok(Self { context, program: folder.join("bin/uv") })
+        if !is_intact || recorded.is_none() {
+            context.store.remember(key, &Blob::of_file(&program).or_cannot("read", &program)?)?;
+        }
+        Ok(Self { context, program, barred_python: OnceCell::new() })
     }
 
     /// The index that cudabox or the environment names, for its credentials.
@@ -56,30 +70,53 @@ impl<'a> Uv<'a> {
         command
     }
 
-    pub(super) async fn run(&self, mut command: Command) -> Result<Vec<u8>> {
-        let output = command.output().await.or_cannot("run", &self.program)?;
-        if output.status.success() {
-            return Ok(output.stdout);
-        }
+    /// A virtual environment whose Python exits as it starts, before it can import a build backend.
+    ///
+    /// uv has no option to consider sdists without building them. It inspects an interpreter with `-I` and builds
+    /// without, so this one answers its questions and fails every build.
+    pub(super) async fn barred_python(&self) -> Result<&Path> {
+        let create = async || {
+            let folder = tempfile::tempdir().or_cannot("write to", &std::env::temp_dir())?;
+            let mut command = self.command(folder.path());
+            command.args(["venv", "--quiet", "--no-project", "--allow-existing", "."]);
+            let output = self.output(command).await?;
+            let mut folders = walkdir::WalkDir::new(folder.path()).into_iter().flatten();
+            let packages = folders.find(|entry| entry.file_name() == "site-packages");
+            let Some(packages) = packages.filter(|_| output.status.success()) else {
+                let error = Error::surroundings(Cause::Uv, "uv finds no Python on this machine", "install python3");
+                return Err(error.with_output(&String::from_utf8_lossy(&output.stderr)));
+            };
+            // Python runs the `import` lines of a .pth file at start-up.
+            let hook = format!("import os, sys; sys.flags.isolated or (os.write(2, b'{BUILD_BARRED}'), os._exit(1))\n");
+            std::fs::write(packages.path().join("0-cudabox.pth"), hook).or_cannot("write to", packages.path())?;
+            Ok(folder)
+        };
+        Ok(self.barred_python.get_or_try_init(create).await?.path())
+    }
+
+    pub(super) async fn output(&self, mut command: Command) -> Result<Output> {
+        command.output().await.or_cannot("run", &self.program)
+    }
+
+    pub(super) async fn run(&self, command: Command) -> Result<Vec<u8>> {
+        let output = self.output(command).await?;
+        if output.status.success() { Ok(output.stdout) } else { Err(self.failure(&output)) }
+    }
+
+    pub(super) fn failure(&self, output: &Output) -> Error {
         let stderr = String::from_utf8_lossy(&output.stderr);
         let said: Vec<_> = stderr.lines().filter(|line| !line.starts_with("warning:")).collect();
-        let error = match stderr.contains("No solution found") {
-            _ if self.context.http.is_offline() => Error::surroundings(
-                Cause::Network,
-                "the Python packages are not in the cache, and --offline forbids fetching them",
-                "run once without --offline",
-            ),
-            true if !stderr.contains("could not be queried") => {
-                let fix = "loosen a version; a project that has no wheel is compiled if you write `{name: NAME, from: source}`";
-                Error::refused(Cause::PackageConflict, "no set of wheels meets the recipe's requirements", fix)
-            }
-            _ => Error::surroundings(
-                Cause::Network,
-                "uv cannot read the Python index",
-                "check the network, the proxy and CUDABOX_PYTHON_INDEX",
-            ),
+        let error = if self.context.http.is_offline() {
+            let message = "the Python packages are not in the cache, and --offline forbids fetching them";
+            Error::surroundings(Cause::Network, message, "run once without --offline")
+        } else if stderr.contains("No solution found") && !stderr.contains("could not be queried") {
+            let message = "no set of wheels meets the recipe's requirements";
+            Error::refused(Cause::PackageConflict, message, "loosen one of the versions that it names")
+        } else {
+            let fix = "check the network, the proxy and CUDABOX_PYTHON_INDEX";
+            Error::surroundings(Cause::Network, "uv cannot read the Python index", fix)
         };
-        Err(error.with_output(&said.join("\n")))
+        error.with_output(&said.join("\n"))
     }
 }
 
@@ -127,8 +164,8 @@ async fn install(context: &Context, folder: &Path) -> Result<()> {
     if !output.status.success() {
         return Err(failed("pip cannot install it").with_output(&String::from_utf8_lossy(&output.stderr)));
     }
-    // Another cudabox may have got there first.
-    std::fs::rename(staging.path(), folder)
-        .or_else(|error| if folder.exists() { Ok(()) } else { Err(error) })
-        .or_cannot("write", folder)
+    if folder.exists() {
+        std::fs::remove_dir_all(folder).or_cannot("remove", folder)?;
+    }
+    std::fs::rename(staging.path(), folder).or_cannot("write", folder)
 }

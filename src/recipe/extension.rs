@@ -2,13 +2,13 @@
 
 use std::fmt;
 
-use pep440_rs::VersionSpecifiers;
+use pep440_rs::{Version, VersionSpecifier, VersionSpecifiers};
 use pep508_rs::{ExtraName, PackageName, Requirement, VersionOrUrl};
 
 use super::node::Node;
 use super::parse_cuda::public_address;
 use super::parse_python::plain_requirement;
-use super::{EnvValue, Ident, keys, parse};
+use super::{EnvValue, Ident, Recipe, keys, parse};
 use crate::report::{Place, Result};
 use crate::store::Address;
 
@@ -41,6 +41,21 @@ pub enum ExtensionSource {
 }
 
 impl Extension {
+    /// For a release that the index has as an sdist alone, which the recipe does not ask to compile.
+    pub fn unasked(recipe: &Recipe, name: &PackageName, version: &Version) -> Self {
+        let list = recipe.tree.get("pip").or(recipe.tree.get("frameworks"));
+        Self {
+            name: name.clone(),
+            extras: Vec::new(),
+            source: ExtensionSource::Index(VersionSpecifier::equals_version(version.clone()).into()),
+            is_isolated: true,
+            env: Vec::new(),
+            build_requires: Vec::new(),
+            in_stage: false,
+            place: list.unwrap_or(&recipe.tree).place.clone(),
+        }
+    }
+
     pub fn needs_compiling(&self) -> bool {
         !matches!(&self.source, ExtensionSource::Url(address) if address.file_name().ends_with(".whl"))
     }

@@ -43,6 +43,7 @@ pub use env::{EnvValue, Piece};
 pub use extension::{Extension, ExtensionSource, foreign_requirement};
 pub use image::{Healthcheck, ImageSettings};
 pub use keys::NO_CONDA;
+pub use markers::Environment;
 pub use matrix::Entry;
 pub use project::Reader as ProjectReader;
 pub use record::refuse_credentials_in_overrides;

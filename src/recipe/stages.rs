@@ -2,8 +2,9 @@
 
 use super::load::{Lists, merge, take};
 use super::node::{Node, Value};
-use super::{Donor, Ident, ImageName, Recipe, Step, keys, parse};
+use super::{AptPackage, Cuda, Donor, Ident, ImageName, Profile, Recipe, Route, Step, ToolkitWanted, keys, parse};
 use crate::report::Result;
+use crate::version::{PythonVersion, Wanted};
 
 const MOST_STAGES: usize = 16;
 /// The stage in which extensions are compiled, if there is one.
@@ -103,6 +104,39 @@ impl Recipe {
 
     pub fn each_stage(&self) -> impl Iterator<Item = (&Ident, Self)> {
         self.stages.iter().filter_map(|stage| Some((&stage.name, self.stage(stage.name.as_str())?)))
+    }
+
+    /// Its packages alone, as a stage that only compiles needs them.
+    pub fn without_steps(&self) -> Self {
+        Self { steps: Vec::new(), stages: Vec::new(), checks: Vec::new(), image: Default::default(), ..self.clone() }
+    }
+
+    /// Its base and Python, without CUDA or any Python package.
+    pub fn python_alone(&self, python: &PythonVersion) -> Self {
+        // This route installs nothing.
+        let toolkits = vec![ToolkitWanted { version: Wanted::Newest, from: Route::Base, file: None }];
+        Self {
+            cuda: Cuda { toolkits, profile: Profile::Runtime, keep_static: false, compat: false, tools: Vec::new() },
+            cudnn: None,
+            nccl: None,
+            tensorrt: None,
+            gcc: None,
+            python: Some(python.clone()),
+            frameworks: Default::default(),
+            targets: Vec::new(),
+            archs: Vec::new(),
+            apt: Vec::new(),
+            apt_sources: Vec::new(),
+            pip: Vec::new(),
+            extensions: Vec::new(),
+            env: Vec::new(),
+            ..self.without_steps()
+        }
+    }
+
+    /// Adds what compiles a Python module in C or C++.
+    pub fn add_gcc(&mut self) {
+        self.apt.extend(["g++", "make", "python3-dev"].map(|name| AptPackage { name: name.into(), version: None }));
     }
 
     pub fn with_stages(&self) -> impl Iterator<Item = &Self> {

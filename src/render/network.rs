@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use pep508_rs::Requirement;
+
 use super::syntax::{self, word};
 use super::{
     APT_INSTALL, Content, Draft, INSTALLER, NVIDIA_KEYRING, Run, Supply, commands, installer_debs, nvidia_source,
@@ -12,11 +14,13 @@ use crate::facts::TORCH_FAMILY;
 use crate::install::{FILES, FileSource, Files, Publisher, Wheels};
 use crate::lock::{Wheel, Word};
 use crate::plan::Layer;
-use crate::recipe::{FileLocation, Ident};
+use crate::recipe::{FileLocation, Ident, torch_variant_of};
 use crate::settings::{NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, PYTHON_DOWNLOADS, SAMPLES_DOWNLOADS, TORCH_INDEX};
 use crate::store::Blob;
 
 const CONSTRAINTS: &str = "/tmp/constraints.txt";
+const OVERRIDES: &str = "/tmp/overrides.txt";
+const UV: &str = "/tmp/uv";
 /// Every base has it, and it checks hashes.
 const DOWNLOAD: &str = "/usr/lib/apt/apt-helper download-file";
 
@@ -88,6 +92,9 @@ fn torch_index(draft: &mut Draft, variant: &str) -> String {
 }
 
 pub(super) fn role_index(draft: &mut Draft, role: &Ident) -> String {
+    if let Some(variant) = torch_variant_of(role) {
+        return torch_index(draft, variant);
+    }
     let name = format!("INDEX_{}", role.shouted());
     draft.argument(name.clone());
     format!("\"${{{name}:?}}\"")
@@ -202,7 +209,12 @@ fn unlocked(draft: &mut Draft, layer: &Layer, supply: &mut Supply) {
     supply.first.extend(finding);
     if let Some(wheels) = part.wheels.as_ref().filter(|wheels| !wheels.requirements.is_empty()) {
         supply.wheels = unlocked_wheels(draft, layer, wheels);
-        supply.last.extend((!wheels.constraints.is_empty()).then(|| CONSTRAINTS.into()));
+        if !wheels.constraints.is_empty() {
+            supply.last.push(CONSTRAINTS.into());
+        }
+        if !wheels.overrides.is_empty() {
+            supply.last.extend([OVERRIDES.into(), UV.into()]);
+        }
     }
     let unpinned = [
         ("DL3008", !packages.is_empty()),
@@ -214,32 +226,51 @@ fn unlocked(draft: &mut Draft, layer: &Layer, supply: &mut Supply) {
     }
 }
 
+/// Copies a requirements file to `path`.
+fn requirements_file(draft: &mut Draft, path: &str, lines: &[Requirement]) {
+    let text = lines.iter().map(|line| format!("{line}\n")).collect();
+    let from = draft.input(path.trim_start_matches("/tmp/"), Content::Text { text, executable: false });
+    draft.step("", syntax::copy(&from, path));
+}
+
 fn unlocked_wheels(draft: &mut Draft, layer: &Layer, wheels: &Wheels) -> Vec<String> {
     draft.argument("PIP_INDEX_URL".into());
     let mut limits = String::new();
     if !wheels.constraints.is_empty() {
-        let text = wheels.constraints.iter().map(|line| format!("{line}\n")).collect();
-        let from = draft.input("constraints.txt", Content::Text { text, executable: false });
-        draft.step("", syntax::copy(&from, CONSTRAINTS));
+        requirements_file(draft, CONSTRAINTS, &wheels.constraints);
         limits = format!(" --constraint {CONSTRAINTS}");
     }
-    let install = |options: &str, wanted: Vec<&pep508_rs::Requirement>| {
+    let pip = pip_install(layer);
+    let install = |installer: &str, options: &str, wanted: Vec<&Requirement>| {
         let words: Vec<_> = wanted.iter().map(|requirement| word(&requirement.to_string())).collect();
-        format!("{}{limits}{options}\n{}", pip_install(layer), words.join("\n"))
+        format!("{installer}{limits}{options}\n{}", words.join("\n"))
     };
     let mut commands = Vec::new();
+    let mut options = if wheels.without_dependencies { " --no-deps".to_owned() } else { String::new() };
     if let Some(variant) = &wheels.torch_index {
-        let family = wheels.requirements.iter().filter(|requirement| TORCH_FAMILY.contains(&requirement.name.as_ref()));
-        let family: Vec<_> = family.collect();
-        commands.extend(
-            (!family.is_empty()).then(|| install(&format!(" --index-url {}", torch_index(draft, variant)), family)),
-        );
+        let family: Vec<_> = wheels.requirements.iter().filter(|it| TORCH_FAMILY.contains(&it.name.as_ref())).collect();
+        // Another package may ask for one that the recipe does not name. Of one release, pip prefers the `+cu…` build.
+        for name in TORCH_FAMILY.into_iter().filter(|name| family.iter().all(|it| it.name.as_ref() != *name)) {
+            options += &format!("\n--find-links {}", torch_index(draft, &format!("{variant}/{name}/")));
+        }
+        if !family.is_empty() {
+            commands.push(install(&pip, &format!(" --index-url {}", torch_index(draft, variant)), family));
+        }
     }
     // On their own, so that the default index cannot answer for them.
     for (requirement, role) in wheels.requirements.iter().filter_map(|it| Some((it, wheels.indexes.get(&it.name)?))) {
-        commands.push(install(&format!(" --no-deps --index-url {}", role_index(draft, role)), vec![requirement]));
+        let options = format!(" --no-deps --index-url {}", role_index(draft, role));
+        let overriding = wheels.overrides.iter().find(|it| it.name == requirement.name);
+        commands.push(install(&pip, &options, vec![overriding.unwrap_or(requirement)]));
     }
-    let all = wheels.requirements.iter();
-    commands.push(install(if wheels.without_dependencies { " --no-deps" } else { "" }, all.collect()));
+    let mut installer = pip.clone();
+    if !wheels.overrides.is_empty() {
+        // pip has no overrides.
+        requirements_file(draft, OVERRIDES, &wheels.overrides);
+        commands.push(format!("{pip} --target {UV} uv"));
+        let index = r#"${PIP_INDEX_URL:+--index-url "$PIP_INDEX_URL"}"#;
+        installer = format!("{UV}/bin/uv pip install --no-cache --native-tls {index} --overrides {OVERRIDES}");
+    }
+    commands.push(install(&installer, &options, wheels.requirements.iter().collect()));
     commands
 }

@@ -29,8 +29,12 @@ fn the_wheel_serves_where_the_recipe_allows_it_and_a_lock_keeps_its_choice() {
     assert!(rendered.find(&format!("{LINKS}lib/")) > rendered.rfind("pip install"), "{rendered}");
     assert!(!rendered.contains("libcudnn9"), "{rendered}");
 
+    let lock_with = |arguments: &str| {
+        let report = project.run(&format!("lock --json {arguments}")).exits(0).json();
+        std::fs::rename(project.path(report["lock"].as_str().unwrap()), project.path("cudabox.yaml.lock")).unwrap();
+    };
     // The recipe's version wins, and the copy that it brought stays when the recipe opens up again.
-    project.run("lock --set cudnn=9.14").exits(0);
+    lock_with("--set cudnn=9.14");
     assert_eq!(own(), ["libcudnn9-cuda-12 9.14.0.64-1"]);
     assert!(!project.read("cudabox.yaml.lock").contains("cudnn-shared"));
     project.run("lock").exits(0).says("stays as it is locked");
@@ -38,7 +42,7 @@ fn the_wheel_serves_where_the_recipe_allows_it_and_a_lock_keeps_its_choice() {
     project.run("lock --update").exits(0).says("| `libcudnn9-cuda-12` | deb | `9.14.0.64-1` |  |");
 
     for opt_out in ["cudnn.from=nvidia", "cuda.version=13.0", "pip="] {
-        project.run(&format!("lock --update --set {opt_out}")).exits(0);
+        lock_with(&format!("--update --set {opt_out}"));
         assert_eq!(own().len(), 1, "{opt_out}");
     }
 }

@@ -7,6 +7,7 @@ use tempfile::TempDir;
 use crate::nvidia;
 use crate::project::{Project, lacks_docker, sh, write};
 use crate::python::{publish, publish_tree};
+use crate::server::Server;
 
 /// Builds a wheel whose module tells what its build saw. Importing it anywhere but in an image fails the test.
 const BACKEND: &str = r#"
@@ -29,15 +30,20 @@ fn source(folder: &Path, name: &str, project: &str) {
     write(&folder.join("pyproject.toml"), &format!("{build}{project}"));
 }
 
-/// With the sdist `kernels` on the company's index, and `fused` in a repository.
-fn project() -> (Project, String) {
-    let project = Project::new("");
-    let (server, base) = (&project.server, project.base_with("python3-venv ca-certificates"));
+/// Adds to NVIDIA's repository what `profile: devel` needs of CUDA 12.9.0.
+pub fn publish_devel(server: &Server) {
     nvidia::toolkit(&nvidia::folder(server), "12.9.0", 37);
     for rest_of_devel in ["cupti-dev", "libraries-dev", "nvml-dev", "nvtx"] {
         nvidia::deb(&nvidia::folder(server), &format!("cuda-{rest_of_devel}-12-9"), "12.9.0-1", "", &[]);
     }
     nvidia::sign(server);
+}
+
+/// With the sdist `kernels` on the company's index, and `fused` in a repository.
+fn project() -> (Project, String) {
+    let project = Project::new("");
+    let (server, base) = (&project.server, project.base_with("python3-venv ca-certificates"));
+    publish_devel(server);
     for name in ["numpy", "tool", "needed", "other", "setuptools", "wheel", "ninja", "packaging"] {
         publish(server, "simple", name, "1.0", &[]);
     }

@@ -4,7 +4,7 @@ use std::fs;
 
 use tempfile::TempDir;
 
-use crate::project::{Project, lacks_docker, sh, write};
+use crate::project::{Project, Seen, lacks_docker, sh, write};
 use crate::server::Server;
 
 /// Adds a wheel to a static index. As on PyTorch's, a link has the hash and no size, and `+` is escaped.
@@ -32,11 +32,17 @@ pub fn publish_tree(server: &Server, index: &str, name: &str, version: &str, req
     );
 }
 
-fn project(keys: &str) -> Project {
+pub fn project(keys: &str) -> Project {
     let project = Project::new(&format!("cuda: {{version: 12.9, profile: runtime}}\n{keys}"));
     crate::nvidia::publish(&project.server);
     publish(&project.server, "simple", "numpy", "2.0", &[]);
     project
+}
+
+/// Locks the recipe of [`project`] afresh, with these lines of `pip`.
+pub fn lock_pip(project: &Project, pip: &str) -> Seen {
+    project.keys(&format!("cuda: {{version: 12.9, profile: runtime}}\npip: [{pip}]"));
+    project.run("lock --update")
 }
 
 #[test]
@@ -45,9 +51,10 @@ fn wheels_stay_until_they_are_updated() {
     project.run("lock").exits(0);
     publish(&project.server, "simple", "numpy", "2.1", &[]);
     publish(&project.server, "simple", "tqdm", "4.0", &[]);
-    project.run("lock --set pip=[numpy,tqdm]").exits(0);
+    project.keys("cuda: {version: 12.9, profile: runtime}\npip: [numpy, tqdm]");
+    project.run("lock").exits(0);
     assert_eq!(project.locked("wheel", ""), ["numpy 2.0", "tqdm 4.0"]);
-    project.run("lock --update").exits(0);
+    lock_pip(&project, "numpy").exits(0);
     assert_eq!(project.locked("wheel", ""), ["numpy 2.1"]);
 }
 

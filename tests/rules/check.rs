@@ -43,3 +43,13 @@ fn choices_say_what_held_them_back() {
 fn a_refusal_is_json_too() {
     assert_snapshot!(format!("{:#}", Folder::with("os: noble; cuda: 13.0; targets: [V100]").json(&["check"])));
 }
+
+/// The case `cupy-names-its-cuda`.
+#[test]
+fn cupy_keeps_the_cuda_in_its_name() {
+    for cuda in ["auto", "[13.0, 12.9]"] {
+        let folder = Folder::with(&format!("os: noble; cuda: {cuda}; pip: [cupy-cuda12x, cudf-cu12]"));
+        let dockerfile = folder.see(&["render"]);
+        assert!(dockerfile.contains("cupy-cuda12x") && !dockerfile.contains("cupy-cuda13x"), "{dockerfile}");
+    }
+}

@@ -47,8 +47,8 @@ async fn attempt(context: &Context, recipe: &Recipe, lock: &Lock, for_verify: bo
         locks.push(lock);
     }
     let mut stage_copies = Vec::new();
-    for (name, stage) in recipe.each_stage() {
-        let lock = lock.stage(name)?;
+    for (name, stage) in lock.stage_recipes(recipe) {
+        let lock = lock.stage(&name)?;
         stage_copies.extend(pack(context, (&stage, lock), base.as_ref(), out, &mut sources).await?.copies);
     }
     let saved = async |image: &Image| {

@@ -1,0 +1,112 @@
+//! The packages under `pip` that are for one CUDA major, by their names or by the tables.
+
+use pep440_rs::VersionSpecifiers;
+use pep508_rs::{PackageName, Requirement};
+
+use super::Toolkit;
+use crate::facts::{CudaUser, Framework, brings_its_cuda, cuda_in_name, cuda_in_word, overlap};
+use crate::python::versions_of;
+use crate::recipe::{Environment, Recipe};
+use crate::report::{Cause, Finding, Place, Severity, listed};
+
+/// A requirement that only some CUDA majors can meet.
+pub struct CudaNeed {
+    pub name: PackageName,
+    label: String,
+    majors: Vec<u32>,
+    /// Whether it loads the toolkit's libraries, and so fails beside another major.
+    needs_toolkit: bool,
+}
+
+impl CudaNeed {
+    fn of(requirement: &Requirement) -> Option<Self> {
+        let name = requirement.name.as_ref();
+        let need = |label: String, majors, needs_toolkit| {
+            Some(Self { name: requirement.name.clone(), label, majors, needs_toolkit })
+        };
+        if let Some(major) = cuda_in_name(name) {
+            return need(name.into(), vec![major], !brings_its_cuda(name));
+        }
+        let versions = versions_of(requirement);
+        let rows = CudaUser::rows(name).filter(|row| overlap(&row.versions, &versions));
+        let majors: Vec<_> = rows.map(|row| row.cuda).collect();
+        if !majors.is_empty() {
+            return need(format!("{name}{}", compact(&versions)), majors, true);
+        }
+        // An extra such as `[cu12]`, or a build such as `+cu118`, goes with CUDA's wheels and not with the toolkit.
+        for extra in &requirement.extras {
+            if let Some(major) = cuda_in_word(extra.as_ref()) {
+                return need(format!("{name}[{extra}]"), vec![major], false);
+            }
+        }
+        let label = versions.iter().find_map(|it| it.version().local().first())?;
+        need(format!("{name}{versions}"), vec![cuda_in_word(&label.to_string())?], false)
+    }
+}
+
+fn compact(versions: &VersionSpecifiers) -> String {
+    versions.to_string().replace(' ', "")
+}
+
+/// The lines of `pip` that name a build of cupy. Reading the recipe has moved them to its frameworks.
+fn cupy_lines(recipe: &Recipe) -> Vec<Requirement> {
+    if !recipe.frameworks.contains_key(&Framework::Cupy) {
+        return Vec::new();
+    }
+    let is_cupy = |line: &&str| line.get(..4).is_some_and(|start| start.eq_ignore_ascii_case("cupy"));
+    let lines = recipe.pip_lines().into_iter().filter(is_cupy).filter_map(|line| line.parse::<Requirement>().ok());
+    lines.filter(|line| Framework::of_project(line.name.as_ref()).is_some() && applies(recipe, line)).collect()
+}
+
+/// The CUDA major of the cupy that the recipe names, if it names one.
+pub fn cupys_major(recipe: &Recipe) -> Option<u32> {
+    cupy_lines(recipe).iter().find_map(|line| cuda_in_name(line.name.as_ref()))
+}
+
+fn applies(recipe: &Recipe, requirement: &Requirement) -> bool {
+    requirement.marker.is_true()
+        || Environment::new(recipe.arch, recipe.python.as_ref()).may_hold(&requirement.marker, &[])
+}
+
+pub fn cuda_needs(recipe: &Recipe) -> Vec<CudaNeed> {
+    let cupy = cupy_lines(recipe);
+    let need = |line: &Requirement| CudaNeed::of(line).filter(|_| applies(recipe, line));
+    recipe.pip.iter().chain(&cupy).filter_map(need).collect()
+}
+
+pub fn judge(recipe: &Recipe, toolkit: &Toolkit) -> Vec<Finding> {
+    let cuda = toolkit.version.major();
+    // The loader finds the libraries of every toolkit.
+    let others = recipe.cuda.toolkits[1..].iter().filter_map(|other| other.version.version());
+    let installed: Vec<_> = others.map(|version| version.major()).chain([cuda]).collect();
+    let has_cublas = |major: &u32| recipe.pip.iter().any(|it| it.name.as_ref() == format!("nvidia-cublas-cu{major}"));
+
+    let mut unmet = cuda_needs(recipe);
+    unmet.retain(|need| !need.majors.iter().any(|major| installed.contains(major)));
+    let mut findings = Vec::<Finding>::new();
+    for need in unmet {
+        let fails = need.needs_toolkit && !need.majors.iter().any(has_cublas);
+        // A frozen environment lists a dozen of NVIDIA's wheels, and one warning says it for all.
+        if !fails && findings.iter().any(|finding| !finding.is_error()) {
+            continue;
+        }
+        let message = format!("{} is for CUDA {}, not {cuda}", need.label, listed(&need.majors, "or"));
+        let finding = if fails {
+            Finding::error(Cause::CudaLibraryMissing, message)
+        } else {
+            let fix = format!("set `cuda: {}`, unless it is to run on CUDA's wheels alone", need.majors[0]);
+            Finding::new(Severity::Warning, Cause::FrameworkToolkitMismatch, message).fix(fix)
+        };
+        findings.push(finding.at(place(recipe, &need.name)));
+    }
+    findings
+}
+
+fn place(recipe: &Recipe, name: &PackageName) -> Option<Place> {
+    let names_it = |line: &&str| {
+        let written = line.split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c)).next();
+        written.is_some_and(|written| written.parse().as_ref() == Ok(name))
+    };
+    let position = recipe.pip_lines().iter().position(names_it)?;
+    recipe.place(&format!("pip.{position}"))
+}
