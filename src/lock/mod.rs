@@ -16,6 +16,7 @@ mod debs;
 mod environment;
 mod extensions;
 mod files;
+mod first_archs;
 mod format;
 mod lockfile;
 mod matrix;

@@ -2,7 +2,7 @@
 //!
 //! The tables change between releases. A lock was judged when it was made, and gives the same image under later ones.
 
-use super::{Lock, Word, asked, files, in_stage};
+use super::{Lock, Word, asked, files, first_archs, in_stage};
 use crate::check::{self, Stack, Verdict};
 use crate::facts::Framework;
 use crate::install::{self, FileSource, Files};
@@ -16,7 +16,7 @@ impl Lock {
         let mut verdict = self.judge(recipe);
         for finding in verdict.findings.iter_mut().filter(|finding| finding.is_error() && !self.stack.as_is) {
             finding.severity = Severity::Warning;
-            finding.message += "; the lock was made before this rule, and is used as it is";
+            finding.message += "; the lock is used as it is";
         }
         verdict
     }
@@ -37,6 +37,8 @@ impl Lock {
         }
         if !self.stack.archs.is_empty() {
             stack.archs = self.stack.archs.iter().filter_map(|arch| arch.as_str().parse().ok()).collect();
+        } else if recipe.archs.is_empty() {
+            stack.archs = first_archs::for_cards(recipe, &stack.toolkit().version);
         }
         verdict
     }

@@ -169,7 +169,7 @@ fn a_rule_that_is_newer_than_a_lock_is_a_warning() {
         project.run("check").exits(1);
         project.run("lock --locked").exits(0);
         project.run("export compose").exits(0);
-        project.run("render --out out").exits(0).says("warning").says("the lock was made before this rule");
+        project.run("render --out out").exits(0).says("warning").says("the lock is used as it is");
         if matrix.is_empty() && !lacks_docker() {
             project.run("build --no-verify").exits(0).says("needs driver 525");
             project.run("run --gpus none -- true").exits(0);
@@ -190,7 +190,10 @@ fn a_lock_gives_the_same_image_under_other_rows() {
     edit_lock(&project, r#"archs = ["8.9"]"#, r#"archs = ["8.6+PTX"]"#);
     edit_lock(&project, "torch==2.8.0 cu128", "torch==2.8.0");
     project.run("lock --locked").exits(0);
-    project.run("render").exits(0).says("TORCH_CUDA_ARCH_LIST=8.6+PTX");
+    project.run("render").exits(0).says(r#"TORCH_CUDA_ARCH_LIST="8.6+PTX""#);
+    // As release 0.1.0 wrote it.
+    edit_lock(&project, r#"archs = ["8.6+PTX"]"#, "");
+    project.run("render").exits(0).says(r#"TORCH_CUDA_ARCH_LIST="8.9""#);
     write(&project.path("pdm.lock"), "package = [{name = 'torch', version = '2.8.0+cu126'}]");
     project.run("lock --locked").exits(1).says("`frameworks` changed");
 }

@@ -199,8 +199,9 @@ fn the_manuals_examples_are_recipes() {
     let project = "[project]\nname = 'a'\noptional-dependencies.train = []";
     for example in examples {
         let own = format!("extends: ../base.yaml\n{}", example.replace("extends: ../base.yaml\n", ""));
-        load(&[("a/r.yaml", &own), ("base.yaml", LEAST), ("a/requirements.txt", ""), ("a/pyproject.toml", project)])
-            .expect(example);
+        let checkout =
+            [("base.yaml", LEAST), (".git/HEAD", ""), ("a/requirements.txt", ""), ("a/pyproject.toml", project)];
+        load(&[&[("a/r.yaml", own.as_str())], &checkout[..]].concat()).expect(example);
     }
 }
 

@@ -106,9 +106,7 @@ fn poetrys_tables_and_its_lock_give_what_this_python_needs() {
     warning: the project's poetry.lock has no version of keys for this image
     "#);
     assert!(packages(&project("version: 3.11", &files).unwrap()).contains("constraint numpy==2.2.6"));
-    insta::assert_snapshot!(packages(&project("version: 3.11", &files[..1]).unwrap()), @r#"
-    pip ["numpy>=2.0,<3", "plot", "web[socks]>=2.20,<3"]
-    "#);
+    insta::assert_snapshot!(packages(&project("version: 3.11", &files[..1]).unwrap()), @r#"pip ["numpy>=2.0,<3", "plot", "web[socks]>=2.20,<3"]"#);
 
     let saved = files.map(|(_, text)| format!("\u{feff}{}", text.replace('\n', "\r\n")));
     let saved = project("extras: cli", &[("pyproject.toml", &saved[0]), ("poetry.lock", &saved[1])]).unwrap();
