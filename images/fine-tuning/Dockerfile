@@ -62,8 +62,9 @@ ENV VIRTUAL_ENV="/opt/venv" \
 
 # Python packages
 ARG PIP_INDEX_URL
+COPY Dockerfile.d/constraints.txt /tmp/constraints.txt
 # hadolint ignore=DL3013
-RUN pip install --no-cache-dir \
+RUN pip install --no-cache-dir --constraint /tmp/constraints.txt \
       'torch==2.9.*' \
       numpy \
       accelerate \
@@ -77,7 +78,8 @@ RUN pip install --no-cache-dir \
             ln -sf "$twin" "$file"; \
           fi; \
         done; \
-      done
+      done \
+ && rm -rf /tmp/constraints.txt
 
 # The recipe's apt packages
 # hadolint ignore=DL3008

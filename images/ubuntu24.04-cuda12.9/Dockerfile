@@ -72,8 +72,9 @@ ENV VIRTUAL_ENV="/opt/venv" \
 
 # Python packages
 ARG PIP_INDEX_URL
+COPY Dockerfile.d/constraints.txt /tmp/constraints.txt
 # hadolint ignore=DL3013
-RUN pip install --no-cache-dir \
+RUN pip install --no-cache-dir --constraint /tmp/constraints.txt \
       'torch>=2.2,<2.11' \
       numpy \
       'tensorflow[and-cuda]>=2.16,<2.21' \
@@ -84,6 +85,15 @@ RUN pip install --no-cache-dir \
             ln -sf "$twin" "$file"; \
           fi; \
         done; \
+      done \
+ && rm -rf /tmp/constraints.txt
+
+# cuSOLVER, where TensorFlow looks
+RUN for info in /opt/venv/lib/python*/site-packages/tensorflow-2.21.*.dist-info; do \
+        wheels="${info%/*}/nvidia"; \
+        if [ -e "$info" ] && [ -d "$wheels/cublas/lib" ] && [ -e "$wheels/cusolver/lib/libcusolver.so.11" ]; then \
+          ln -sf ../../cusolver/lib/libcusolver.so.11 "$wheels/cublas/lib/"; \
+        fi; \
       done
 
 # What NVIDIA's runtime, CMake and torch read

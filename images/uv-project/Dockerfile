@@ -53,8 +53,9 @@ ENV VIRTUAL_ENV="/opt/venv" \
 
 # Python packages
 ARG PIP_INDEX_URL
+COPY Dockerfile.d/constraints.txt /tmp/constraints.txt
 # hadolint ignore=DL3013
-RUN pip install --no-cache-dir \
+RUN pip install --no-cache-dir --constraint /tmp/constraints.txt \
       'torch>=2.8,>=2.8,<2.11' \
       numpy \
       tqdm \
@@ -65,7 +66,8 @@ RUN pip install --no-cache-dir \
             ln -sf "$twin" "$file"; \
           fi; \
         done; \
-      done
+      done \
+ && rm -rf /tmp/constraints.txt
 
 # What NVIDIA's runtime, CMake and torch read
 ENV NVIDIA_VISIBLE_DEVICES="all" \

@@ -97,7 +97,7 @@ impl Locker<'_> {
             ExtensionSource::Git { address, reference, .. } => {
                 let kept = same.and_then(|it| Some((it.commit.as_ref()?.to_string(), it.blob)));
                 let (commit, blob) = match kept {
-                    Some(kept) if context.store.has(&kept.1) => kept,
+                    Some(kept) if context.store.is_sound(&kept.1).await => kept,
                     Some((commit, _)) => git::archive(context, address, Some(&commit)).await?,
                     None => git::archive(context, address, reference.as_deref()).await?,
                 };
