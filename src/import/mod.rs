@@ -84,7 +84,11 @@ pub fn import(found: &Found, aim: Aim) -> Result<Imported> {
 fn beside(out: &Path, text: &str) -> Result<Recipe> {
     let mut file = files::unfinished(out).or_cannot("write beside", out)?;
     file.write_all(text.as_bytes()).or_cannot("write beside", out)?;
-    Recipe::load(file.path(), &[])
+    Recipe::load(file.path(), &[]).map_err(|error| {
+        // The user never sees this file, so no message may point into it.
+        let is_inside = error.finding.place.as_ref().is_some_and(|place| Path::new(&place.source.name) == file.path());
+        if is_inside { error.at(None) } else { error }
+    })
 }
 
 impl Draft {

@@ -12,9 +12,10 @@ use crate::credentials;
 use crate::files;
 use crate::observe::pattern;
 use crate::recipe::requirement_lines;
-use crate::report::{Error, Finding, Result, Source};
+use crate::report::{Error, Finding, Result, Severity, Source};
 
-const OS: &str = "ubuntu 24.04";
+/// The first with which `check` finds least fault is taken, since old pins need an old Python and CUDA.
+const SYSTEMS: [&str; 3] = ["ubuntu 24.04", "ubuntu 22.04", "ubuntu 20.04"];
 /// As many values as a recipe takes.
 const MOST_LINES: usize = 10_000;
 
@@ -44,9 +45,8 @@ pub fn import_project(pyproject: &Path, out: &Path, aim: Aim) -> Result<Imported
 
 fn start(aim: Aim) -> Draft {
     let mut draft = Draft::new(aim);
-    draft.set("os", OS);
+    draft.set("os", SYSTEMS[0]);
     draft.set("cuda", json!({"version": "auto"}));
-    draft.guessed(format!("{OS} and the newest CUDA that fits, since the file names neither"));
     draft
 }
 
@@ -116,7 +116,18 @@ fn as_item(line: &str, folder: &str) -> String {
 
 /// The OS, CUDA and Python are import's own guesses, so it mends those whatever its aim.
 fn finish(mut draft: Draft, kind: &str, out: &Path) -> Result<Imported> {
-    let findings = check::check(&beside(out, &text::keys(&draft.keys))?).findings;
+    let mut trials = Vec::new();
+    for os in SYSTEMS {
+        draft.set("os", os);
+        trials.push((os, check::check(&beside(out, &text::keys(&draft.keys))?).findings));
+    }
+    let faults = |findings: &[Finding]| {
+        [Severity::Error, Severity::Warning]
+            .map(|severity| findings.iter().filter(|it| it.severity == severity).count())
+    };
+    let (os, findings) = trials.into_iter().min_by_key(|(_, findings)| faults(findings)).expect("there are systems");
+    draft.set("os", os);
+    draft.guessed(format!("{os} and the newest CUDA that fits, since the file names neither"));
     let guessed_key = pattern!(r"\A(os|(?:cuda|cudnn|python)\.\w+)=(.+)\z");
     if let Some(error) = findings.iter().find(|it| it.is_error() && it.set.iter().all(|set| guessed_key.is_in(set))) {
         for groups in error.set.iter().flat_map(|set| guessed_key.groups(set)) {

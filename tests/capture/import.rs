@@ -60,6 +60,17 @@ fn each_fault_is_named_carried_and_repaired() {
 }
 
 #[test]
+fn doctor_judges_an_images_variables_as_check_does() {
+    let folder = Folder::new();
+    let capture =
+        without_stub("").replace("=compute,utility", "=utility").replace("subject: machine", "subject: image");
+    folder.import(&capture, "");
+    for command in ["check", "doctor report.txt"] {
+        assert_has(&folder.run(command, 0).to_string(), &["NVIDIA_DRIVER_CAPABILITIES lacks `compute`"]);
+    }
+}
+
+#[test]
 fn a_capture_reads_the_same_however_it_was_pasted() {
     let folder = Folder::new();
     let clean = folder.import(STUB, "");

@@ -41,8 +41,11 @@ fn requirements_get_a_python_that_their_torch_has() {
     let folder = Folder::new();
     let (answer, recipe) = import(&folder, "requirements.txt", "torch==2.0.1\n-e .\nscipy\n");
     assert_has(&messages(&answer, "warning"), &["line 2, `-e .`"]);
-    assert_has(&recipe, &["python:\n  version: 3.11", "pip:\n  - torch==2.0.1\n  - scipy\n"]);
+    assert_has(&recipe, &["os: ubuntu 22.04", "pip:\n  - torch==2.0.1\n  - scipy\n"]);
     folder.run("check", 0);
+    folder.write(".python-version", "3.12.4\n");
+    assert_has(&import(&folder, "requirements.txt", "torch==2.0.1\n").1, &["python:\n  version: 3.11\n"]);
+    assert_has(&import(&folder, "requirements.txt", "torch\n").1, &["python:\n  version: 3.12\n"]);
 }
 
 #[test]

@@ -154,6 +154,10 @@ impl Stage {
                 if self.take_python(stage, at, &path, &to.path, line) {
                     return;
                 }
+                if stage.packages.wants_python && !stage.past.has_own_python && path.starts_with("/usr/local/bin/") {
+                    let what = format!("line {line} copies {path:.200}, but pip now puts its programs in {VENV}/bin");
+                    self.draft.lacks(what, "if pip installed it, remove that step: the image has it on PATH");
+                }
                 Origin::Stage(at)
             }
         };

@@ -1,5 +1,6 @@
 //! Turns a Dockerfile into a recipe. Nothing in it is ever run, and each of its lines is carried or named in a note.
 
+mod apt;
 mod base;
 mod conda;
 mod copy;
@@ -186,20 +187,21 @@ fn start(from: &Instruction, words: &[String], earlier: &[Stage], escape: char, 
         [image, word, name] if word.eq_ignore_ascii_case("as") => (image, stage_name(name)),
         _ => return Err(mistake(from.line, "FROM takes an image, and may go on with `AS NAME`", "correct that line")),
     };
-    if pattern!(r"\A(.*[:/-])?\z|:-|--|-(ubuntu|cuda)(-|\z)").is_in(image) && from.text.contains('$') {
-        return Err(mistake(from.line, "FROM needs an ARG that has no value", "give it with --build-arg NAME=VALUE"));
-    }
     if earlier.iter().any(|stage| stage.name == name) {
         return Err(mistake(from.line, "an earlier stage has this name", "rename one"));
     }
     let parent = earlier.iter().find(|stage| stage.name == stage_name(image) && !image.contains([':', '/']));
+    let lacks_a_part = pattern!(r"\A(.*[:/-])?\z|:-|--|:.*-(ubuntu|cuda)(-|\z)").is_in(image);
+    if parent.is_none() && lacks_a_part && from.text.contains('$') {
+        return Err(mistake(from.line, "FROM needs an ARG that has no value", "give it with --build-arg NAME=VALUE"));
+    }
     let mut stage = match parent {
         Some(parent) => parent.continued(name, from.line),
         None => Stage::new(name, image.clone(), from.line, escape, aim),
     };
     let platform = from.flag("platform").unwrap_or_default();
-    if ["arm64", "aarch64"].iter().any(|name| platform.contains(name)) {
-        stage.draft.warn(format!("line {}: --platform", from.line), "add `arch: arm64` to the recipe");
+    if ["arm64", "aarch64"].iter().any(|name| platform.contains(name)) || image.contains("arm64v8/") {
+        stage.draft.warn(format!("line {}: that the base is for arm64", from.line), "add `arch: arm64` to the recipe");
     }
     Ok(stage)
 }

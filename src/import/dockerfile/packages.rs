@@ -45,26 +45,6 @@ pub fn project_of(item: &Value) -> String {
     name.map_or(requirement.into(), |name| name.to_lowercase().replace(['_', '.'], "-"))
 }
 
-/// What follows `apt-get`: its verb and its packages, if its options change nothing that is installed.
-pub fn apt_command(words: &[String]) -> Option<(&str, Vec<&str>)> {
-    let harmless = pattern!(
-        r"^-[yqfV]+$|^--(yes|assume-yes|quiet|fix-missing|no-upgrade|force-yes|purge|(no-)?install-(recommends|suggests))$",
-        r"^--allow-(downgrades|change-held-packages|unauthenticated|releaseinfo-change)$"
-    );
-    let (mut plain, mut words) = (Vec::new(), words.iter().map(String::as_str));
-    while let Some(word) = words.next() {
-        match word {
-            "-o" => drop(words.next()),
-            _ if harmless.is_in(word) => {}
-            _ => plain.push(word),
-        }
-    }
-    let (verb, names) = plain.split_first()?;
-    // A name that ends with `-` is removed.
-    let is_name = |name: &&str| !name.ends_with('-') && !name.ends_with(".deb");
-    (names.iter().all(is_name) && takes("apt", &json!(names))).then(|| (*verb, names.to_vec()))
-}
-
 impl Packages {
     pub fn of(base: &Base) -> Self {
         let mut packages = Self { python: base.python().map(String::from), ..Self::default() };

@@ -7,7 +7,6 @@ use serde_json::json;
 
 use super::conda::runs_conda;
 use super::mounts::Secret;
-use super::packages::apt_command;
 use super::parse::{Instruction, split};
 use super::python::VENV;
 use super::shell::{self, Command, line_of};
@@ -18,7 +17,6 @@ use super::{Surroundings, faults};
 use crate::credentials;
 use crate::observe::pattern;
 use crate::report::Result;
-use crate::version::CudaVersion;
 
 pub enum Fate {
     /// A key does it, or nothing needs it any more.
@@ -39,7 +37,7 @@ pub struct Past {
     /// The Dockerfile counts on the conda of pytorch/pytorch, which the recipe's image does not have.
     pub lacks_conda: bool,
     /// A source of packages that the lock does not know, or a package removed.
-    steers_apt: bool,
+    pub steers_apt: bool,
     /// Another index, or a package removed.
     pub steers_pip: bool,
     pub installs_with_pip: bool,
@@ -231,73 +229,10 @@ impl Stage {
             _ => Fate::Kept,
         }
     }
-
-    fn apt(&mut self, words: &[String], chain: &Chain) -> Fate {
-        match apt_command(words) {
-            Some(("update", _)) if self.past.steers_apt => Fate::Prepares,
-            Some(("update", names)) if names.is_empty() => Fate::Gone,
-            Some(("clean" | "autoclean" | "autoremove", names)) if names.is_empty() => {
-                if chain.kept.is_empty() && !self.past.steers_apt { Fate::Gone } else { Fate::Tidies }
-            }
-            Some(("upgrade" | "dist-upgrade" | "full-upgrade", _)) => {
-                self.draft.not_carried(format!("line {}: apt's upgrade, which would undo the lock", chain.line));
-                Fate::Gone
-            }
-            Some(("install", mut names)) if !self.past.steers_apt => {
-                let lacks_cuda = self.base.as_ref().is_some_and(|base| !base.is_for_cuda());
-                if lacks_cuda {
-                    self.take_cuda_of(&mut names);
-                }
-                names.retain(|name| faults::keeps_package(name, chain.line, &mut self.draft));
-                if names.contains(&"python3-pip")
-                    && !words.iter().any(|word| word.to_lowercase().contains("recommends"))
-                {
-                    self.packages.pip_recommends = Some(chain.line);
-                }
-                for name in names {
-                    let python = self.packages.python.clone();
-                    if self.is_own_toolkit(name) {
-                        self.packages.wants_nvcc = true;
-                    } else {
-                        self.packages.install(name, chain.line);
-                    }
-                    if let Some(earlier) = python.filter(|earlier| Some(earlier) != self.packages.python.as_ref()) {
-                        let line = chain.line;
-                        self.draft
-                            .guessed(format!("line {line}: {name} replaces Python {earlier}, since an image has one"));
-                    }
-                }
-                Fate::Gone
-            }
-            // The step installs the distro's Python, and later commands get the recipe's of the same version.
-            Some(("install", names)) => {
-                names.iter().for_each(|name| _ = self.packages.takes_as_python(name));
-                Fate::Kept
-            }
-            _ => Fate::Kept,
-        }
-    }
-
-    /// On a base without CUDA, these packages say which CUDA the image has.
-    fn take_cuda_of(&mut self, packages: &mut Vec<&str>) {
-        self.packages.has_distros_toolkit |= packages.contains(&"nvidia-cuda-toolkit");
-        packages.retain(|name| *name != "nvidia-cuda-toolkit");
-        let of_nvidia = pattern!(r"\A(?:cuda|libcu|libnpp|libnv)[a-z-]*-(\d\d-\d)(?:=|\z)");
-        let series = packages.iter().find_map(|name| CudaVersion::leading(&of_nvidia.value(name)?.replace('-', ".")));
-        if let Some(base) = self.base.as_mut().filter(|base| base.cuda.is_none()) {
-            base.cuda = series;
-        }
-    }
-
-    fn is_own_toolkit(&self, package: &str) -> bool {
-        let series = pattern!(r"^cuda-(?:toolkit|nvcc|compiler|minimal-build)-(\d+-\d)").value(package);
-        let own = self.base.as_ref().and_then(|base| base.cuda.as_ref());
-        series.zip(own).is_some_and(|(series, own)| series.replace('-', ".") == own.series().to_string())
-    }
 }
 
 fn installs_with_pip(script: &str) -> bool {
-    pattern!(r"\bpip[\d.]* (-\S+ )*(un)?install|\buv (sync|add)|setup\.py (install|develop)|\bpoetry install")
+    pattern!(r"\bpip[\d.]* (-\S+ )*(un)?install|\buv (sync|add|pip sync)|\bpip-sync|setup\.py (install|develop)|\bpoetry install")
         .is_in(script)
 }
 
@@ -306,7 +241,7 @@ pub fn installs_packages(script: &str) -> bool {
     let mut installs = pattern!(r"\bpip[\d.]* (?:-\S+ )*install ([^;&|\n]*)").values(script);
     let others = pattern!(
         r"\b(conda|(micro)?mamba) +(install|create|update|env +(create|update))\b",
-        r"\b(uv (sync|add)|(poetry|pdm|pixi|pipenv) (install|sync|add))\b"
+        r"\b(uv (sync|add|pip sync)|pip-sync|(poetry|pdm|pixi|pipenv) (install|sync|add))\b"
     );
     others.is_in(script) || installs.any(|words| !pattern!(r"\A--no-deps (-e )?\.\z").is_in(words))
 }

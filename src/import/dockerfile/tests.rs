@@ -299,6 +299,7 @@ fn what_extends_a_variable_or_a_requirement_keeps_the_rest_of_it() {
 fn a_base_without_cuda_gets_the_one_that_is_installed() {
     for (text, parts) in [
         ("FROM ubuntu:22.04\nRUN apt install cuda-toolkit-12-4", &["version: 12.4\n  profile: devel"][..]),
+        ("ARG B=cuda\nFROM debian:13 AS a-cuda\nFROM a-$B\nRUN uv pip sync a.txt", &["os: debian 13", "not locked"]),
         ("FROM debian:12\nRUN apt install nvidia-cuda-toolkit", &["from: distro\n  profile: devel"]),
         ("FROM python:3.10-slim-bullseye\nRUN pip install torch", &["os: debian 11", "python: 3.10", "torch: latest"]),
         ("FROM python:3.12 AS a\nRUN pip install jax\nFROM ubuntu\nCOPY --from=a /usr/local /usr/local", &["\n  jax:"]),
