@@ -20,7 +20,7 @@ pub enum Input {
 impl Input {
     pub fn of(path: &Path, text: &str) -> Result<Self> {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        let lines: Vec<_> = text.split(['\n', '\r']).filter(|line| !pattern!(r"\A\s*(#|\z)").is_in(line)).collect();
+        let lines: Vec<_> = text.split(['\n', '\r']).filter(|line| !pattern!(r"\A\s*(#|```|\z)").is_in(line)).collect();
         if dockerfile::is_one(path, text) {
             return Ok(Self::Dockerfile);
         }

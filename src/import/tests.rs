@@ -121,11 +121,12 @@ fn marked(lines: &[String]) -> (String, Vec<(String, usize)>) {
     (text, markers)
 }
 
-/// The markers that are neither in the recipe's keys nor on a line that a note tells of as lost or replaced.
+/// The markers that are not in the recipe's keys, and that no note tells of as lost or replaced.
 fn lost<'a>(imported: &Imported, markers: &'a [(String, usize)]) -> Vec<&'a (String, usize)> {
-    let keys: String = imported.text.lines().filter(|line| !line.starts_with('#')).collect();
+    let keys: String =
+        imported.text.lines().filter(|line| !line.starts_with('#') || line.contains("in place of")).collect();
     let mut named = Vec::new();
-    for note in imported.notes.iter().filter(|it| it.cause == Cause::NotCarried || it.message.contains(" again, ")) {
+    for note in imported.notes.iter().filter(|it| it.cause == Cause::NotCarried) {
         for numbers in pattern!(r"\bline (\d+)(?: to line (\d+))?").groups(&note.message) {
             named.extend(numbers[0].parse::<usize>().unwrap()..=numbers.last().unwrap().parse().unwrap());
         }

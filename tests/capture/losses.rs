@@ -96,7 +96,7 @@ fn onbuild_takes_effect_in_the_stage_that_follows() {
         &["  code:\n    steps:\n      - {copy: app, to: /code}", "{copy: /code, from: code, to: /srv/app}"],
     );
     assert_lacks(&recipe, &["scratch"]);
-    folder.run("render --out out", 0);
+    folder.run("render --no-lock --out out", 0);
 }
 
 #[test]

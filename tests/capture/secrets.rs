@@ -55,7 +55,7 @@ fn a_dockerfiles_own_dockerignore_goes_with_the_recipe() {
 
     let said = folder.command("import docker/Dockerfile --force").output().unwrap().stderr;
     assert_has(&String::from_utf8_lossy(&said), &["Wrote cudabox.yaml.dockerignore", "src/.env, which may hold"]);
-    folder.run("render --out out", 0);
+    folder.run("render --no-lock --out out", 0);
     let copied = printed(Command::new("find").args(["out", "-type", "f"]).current_dir(folder.path("")));
     assert_has(&copied, &["src/main.py"]);
     assert_lacks(&copied, &["private.txt", ".env"]);

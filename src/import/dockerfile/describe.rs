@@ -45,6 +45,9 @@ pub fn describe(stages: &[Stage], target: usize, whole: &str, aim: Aim) -> Resul
         draft.notes.append(&mut own.notes);
         variants.insert(source.name.clone(), variant(&source.name, own.keys, &mut draft).into());
     }
+    for trigger in sources.iter().chain([&last]).flat_map(|stage| &stage.triggers) {
+        draft.not_carried(format!("line {}: ONBUILD, for which a recipe has no key", trigger.line));
+    }
     let is_carried = |stage: &&Stage| sources.iter().chain([&last]).any(|used| used.carries.contains(&stage.line));
     for Stage { name, line, last_line, .. } in stages.iter().filter(|stage| !is_carried(stage)) {
         let lines = if line == last_line { format!("line {line}") } else { format!("line {line} to line {last_line}") };
@@ -101,9 +104,6 @@ fn keys(stage: &Stage, base: &Base, inherited: &Variables, writer: &mut Writer, 
         draft.keys["cuda"]["from"] = "distro".into();
     }
     draft.notes.extend(stage.draft.notes.iter().cloned());
-    for trigger in &stage.triggers {
-        draft.not_carried(format!("line {}: ONBUILD, for which a recipe has no key", trigger.line));
-    }
     let mut scripts = stage.steps.iter().filter_map(Step::script);
     let uses_gpg =
         scripts.any(|script| pattern!(r"\b(gpg2?|apt-key|add-apt-repository|apt-add-repository) ").is_in(script));
@@ -158,7 +158,7 @@ fn variant(name: &str, own: Map<String, Value>, image: &mut Draft) -> Map<String
                 items.retain(|item| !inherited.contains(item));
                 let projects = Vec::from_iter(inherited.iter().filter(|_| key == "pip").map(project_of));
                 for item in items.extract_if(.., |item| projects.contains(&project_of(item))) {
-                    image.guessed(format!("stage `{name}` has the image's version of {}", project_of(&item)));
+                    image.guessed(format!("stage `{name}` has the image's {}, in place of {item}", project_of(&item)));
                 }
                 items.into()
             }

@@ -1,6 +1,6 @@
 //! The packages that apt and pip install in a stage, and the keys that install them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
@@ -106,11 +106,15 @@ impl Packages {
         let Some((_, earlier)) = self.pip.iter_mut().find(|(known, _)| *known == name) else {
             return self.pip.push((name, item));
         };
-        let extras = earlier.as_str().and_then(|text| pattern!(r"\A[\w.-]+ *(\[[^\]]*\])").value(text));
-        match (item.as_str(), extras) {
+        let with_extras = pattern!(r"\A[\w.-]+ *\[([^\]]*)\](.*)");
+        let earlier_extras = earlier.as_str().and_then(|text| with_extras.value(text));
+        match (item.as_str(), earlier_extras) {
             (Some(text), _) if text.len() == name.len() => {}
-            (Some(text), Some(extras)) if !text.contains('[') => {
-                *earlier = format!("{name}{extras}{}", text.get(name.len()..).unwrap_or_default()).into();
+            (Some(text), Some(earlier_extras)) => {
+                let parts = with_extras.groups(text).next().unwrap_or(vec!["", text.get(name.len()..).unwrap_or("")]);
+                let extras = earlier_extras.split(',').chain(parts[0].split(',')).map(str::trim);
+                let extras: BTreeSet<_> = extras.filter(|extra| !extra.is_empty()).collect();
+                *earlier = format!("{name}[{}]{}", Vec::from_iter(extras).join(","), parts[1]).into();
             }
             _ => *earlier = item,
         }

@@ -88,13 +88,14 @@ impl Stage {
         }
         for item in items {
             let name = project_of(&item);
-            let earlier = self.packages.requirement(&name).cloned();
+            let earlier = self.packages.requirement(&name).filter(|it| **it != item && **it != name).cloned();
+            let asked = item.to_string();
             let is_new_wish = item != name || install.replaces;
-            let differs = earlier.is_some_and(|earlier| earlier != item && earlier != name);
             self.packages.require(item);
-            if let Some(kept) = self.packages.requirement(&name).filter(|_| differs && is_new_wish) {
+            if let (Some(earlier), Some(kept), true) = (earlier, self.packages.requirement(&name), is_new_wish) {
                 let line = chain.line;
-                self.draft.guessed(format!("line {line} installs {name} again, and the recipe has only {kept}"));
+                self.draft
+                    .guessed(format!("line {line}: the recipe has {kept} in place of {earlier} and then {asked}"));
             }
         }
         Fate::Gone

@@ -290,9 +290,9 @@ fn faults_are_told_with_their_line_and_fixed_where_they_are_keys() {
 fn what_extends_a_variable_or_a_requirement_keeps_the_rest_of_it() {
     let text = recipe(
         "ENV NVIDIA_DRIVER_CAPABILITIES=$NVIDIA_DRIVER_CAPABILITIES,video LD_LIBRARY_PATH=/a\nENV LD_LIBRARY_PATH=\n\
-         RUN pip install 'fsspec[s3]'\nRUN pip install fsspec==2024.10.0",
+         RUN pip install 'fsspec[s3]'\nRUN pip install 'fsspec[gcs]'\nRUN pip install fsspec==2024.10.0",
     );
-    assert_has(&text, &["\"compute,utility,video\"", "LD_LIBRARY_PATH: \"\"", "- \"fsspec[s3]==2024.10.0\""]);
+    assert_has(&text, &["\"compute,utility,video\"", "LD_LIBRARY_PATH: \"\"", "- \"fsspec[gcs,s3]==2024.10.0\""]);
 }
 
 #[test]
