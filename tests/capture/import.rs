@@ -56,7 +56,7 @@ fn each_fault_is_named_carried_and_repaired() {
         assert_has(&fixed, &["is left out"]);
     }
     // Its build is on the default index.
-    assert_lacks(&printed(&mut folder.command("render")), &["download.pytorch.org", "+cu130"]);
+    assert_lacks(&printed(&mut folder.command("render --no-lock")), &["download.pytorch.org", "+cu130"]);
 }
 
 #[test]
