@@ -159,13 +159,14 @@ fn the_runfile_of_cuda_13_gets_libxml2() {
 
 /// Packs the base's Python as a standalone build, with the prefix and the tools that those record.
 const PACK_STANDALONE: &str = r#"
-    cd /tmp && mkdir -p python/bin python/lib/pkgconfig python/include python/share
+    cd /tmp && mkdir -p python/bin python/lib/pkgconfig python/include
     cp /usr/bin/python3.11 python/bin/python3
     cp -rL /usr/include/python3.11 python/include && cp -r /usr/lib/python3.11 python/lib
-    cp -r /usr/share/python-wheels python/share && rm -f python/lib/python3.11/config-*/libpython*
+    rm -f python/lib/python3.11/config-*/libpython*
     echo prefix=/install > python/lib/pkgconfig/python3.pc
     sed -i -e "s,x86_64-linux-gnu-gcc-ar,/tools/llvm/bin/llvm-ar,g; s,x86_64-linux-gnu-gcc,clang -pthread,g" \
-        -e "s,x86_64-linux-gnu-g++,clang++ -pthread,g; s,'/usr\(['/]\),'/install\1,g" python/lib/python3.11/_sysconfigdata_*.py
+        -e "s,x86_64-linux-gnu-g++,clang++ -pthread,g; s,'/usr\(['/]\),'/install\1,g" \
+        -e "s,/install/share/python-wheels,/usr/share/python-wheels," python/lib/python3.11/_sysconfigdata_*.py
     tar -cf - python"#;
 
 const EXTENSION: &str = r#"#include <Python.h>
