@@ -127,7 +127,7 @@ fn a_lock_of_format_1_opens_whole() {
         project.run("render")
     };
     assert_eq!(with(&format!("\u{feff}{}", lock.replace('\n', "\r\n"))).exits(0).text, rendered);
-    with(&lock.replace("format = 1", "format = 3")).exits(2).says("upgrade cudabox");
+    with(&lock.replace("format = 1", "format = 99")).exits(2).says("upgrade cudabox");
     with(&format!("<<<<<<< HEAD\n{lock}")).exits(2).says("unfinished merge");
     with(&lock.replace("name = \"cuda-nvcc-12-9\"", "name = \"x; reboot\"")).exits(2).says("not a plain name");
     with(&lock.replace("path = \"pool/", "path = \"../")).exits(2).says("not a plain relative path");
