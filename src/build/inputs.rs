@@ -168,3 +168,26 @@ fn tree(tar: &mut TarWriter, path: &Path, copied: &Copied, hashed: &Hashed, time
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::recipe::CopySource;
+    use crate::report::Terminal;
+    use crate::store::Http;
+
+    #[test]
+    fn a_file_that_changes_after_it_was_hashed_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::new(folder.path(), Http::new(true), Terminal::default());
+        std::fs::write(folder.path().join("app.c"), "old").unwrap();
+        let source = CopySource { folder: folder.path().into(), path: "app.c".into(), mode: None, recipe: None };
+        let inputs = [Input { path: "copy".into(), content: Content::Copied(Copied::gather(&source, None).unwrap()) }];
+        let (_, hashed) = key_and_files("", &inputs).unwrap();
+        let send =
+            || write_hashed(&mut TarWriter::new(Box::new(io::sink())), &store, &inputs, &hashed, Times::Positions);
+        send().unwrap();
+        std::fs::write(folder.path().join("app.c"), "new").unwrap();
+        assert!(send().unwrap_err().finding.message.ends_with("app.c changed during the build"));
+    }
+}

@@ -42,7 +42,7 @@ pub struct Image {
 impl Engine {
     pub async fn image(&self, reference: &ImageRef) -> Result<Option<Image>> {
         let found = match self.docker.inspect_image(reference.as_str()).await {
-            Err(error) if is_not_found(&error) => return Ok(None),
+            Err(error) if is_not_found(&error) || is_incomplete(&error) => return Ok(None),
             found => found.map_err(|error| self.fault(&format!("inspect {reference}"), &error))?,
         };
         let config = found.config.unwrap_or_default();
@@ -133,4 +133,9 @@ impl Engine {
         let read = async |path: &&str| Ok(container.get(path).await?.and_then(|bytes| String::from_utf8(bytes).ok()));
         futures::future::try_join_all(paths.iter().map(read)).await
     }
+}
+
+/// The containerd image store gives an empty `RootFS` for an image that lacks a layer, as after a load that failed.
+fn is_incomplete(error: &bollard::errors::Error) -> bool {
+    error.to_string().contains("missing field `Type`")
 }

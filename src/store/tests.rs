@@ -350,3 +350,17 @@ async fn a_store_of_format_1_is_read() {
     assert_eq!(store.recall(Sha256::of("some inputs")), Some(vec![Blob::of(b"a package\n")]));
     assert_eq!(store.read(&Download::new(Blob::of(b"a package\n"), from)).await.unwrap(), b"a package\n");
 }
+
+#[test]
+fn a_record_that_still_parses_but_has_changed_is_a_miss() {
+    let cache = TempDir::new().unwrap();
+    let store = Store::new(cache.path(), Http::new(true), Terminal::default());
+    let key = Sha256::of("key");
+    let path = store.root().join(format!("records/{key}"));
+    store.remember(key, &"line\nvalue").unwrap();
+    assert_eq!(store.recall::<String>(key).unwrap(), "line\nvalue");
+    fs::write(&path, fs::read_to_string(&path).unwrap().replace("value", "valve")).unwrap();
+    assert_eq!(store.recall::<String>(key), None);
+    fs::write(&path, r#""without a hash""#).unwrap();
+    assert_eq!(store.recall::<String>(key).unwrap(), "without a hash");
+}

@@ -91,6 +91,13 @@ fn an_image_that_the_engine_could_not_unpack_is_neither_built_nor_fresh() {
 }
 
 #[test]
+fn an_image_that_lacks_a_layer_counts_as_absent() {
+    let Some(mut scene) = Scene::small() else { return };
+    imitate(&mut scene, &[("/images/cudabox-test-debian", |body| edit(body, |image| image["RootFS"] = json!({})))]);
+    scene.run("lock --offline").exits(3).says("Docker lacks the base");
+}
+
+#[test]
 fn a_base_is_locked_by_digest_only_if_a_registry_has_that() {
     const STORE: Habit = ("/info", |body| {
         edit(body, |info| info["DriverStatus"] = json!([["driver-type", "io.containerd.snapshotter.v1"]]))
