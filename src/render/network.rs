@@ -269,7 +269,7 @@ fn unlocked_wheels(draft: &mut Draft, layer: &Layer, wheels: &Wheels) -> Vec<Str
         requirements_file(draft, OVERRIDES, &wheels.overrides);
         commands.push(format!("{pip} --target {UV} uv"));
         let index = r#"${PIP_INDEX_URL:+--index-url "$PIP_INDEX_URL"}"#;
-        installer = format!("{UV}/bin/uv pip install --no-cache --native-tls {index} --overrides {OVERRIDES}");
+        installer = format!("{UV}/bin/uv pip install --no-cache --system-certs {index} --overrides {OVERRIDES}");
     }
     commands.push(install(&installer, &options, wheels.requirements.iter().collect()));
     commands

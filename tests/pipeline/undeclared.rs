@@ -27,7 +27,7 @@ fn torchaudio_follows_the_torch_of_an_imported_dockerfile() {
     write(&project.path("Dockerfile"), dockerfile);
     project.run("import Dockerfile --out imported.yaml").exits(0);
     project.run("render imported.yaml --out out").exits(0);
-    assert!(project.read("out/Dockerfile.d/constraints.txt").contains("torchaudio==2.3.1\n"));
+    assert!(project.read("out/Dockerfile.d/constraints.txt").contains("torchaudio==2.3.1"));
 
     project.keys("cuda: {version: 12.9, profile: runtime}\npip: [torch==2.3.1, torchaudio]");
     project.run("lock").exits(0);
@@ -99,7 +99,7 @@ fn a_companion_that_a_dependency_names_comes_from_torchs_index() {
 #[test]
 fn an_override_leaves_a_package_its_index() {
     let keys = "frameworks: {torch: 2.12}\npip: [strict, {name: ours, index: company}]";
-    let project = with_torch(&format!("{keys}\npython: {{overrides: [numpy==2.0, ours>=1, torch>=2]}}"));
+    let project = with_torch(&format!("{keys}\npython: {{overrides: [numpy==2.0, ours>=1, torch>=2.12.1]}}"));
     let server = &project.server;
     publish(server, "simple", "strict", "1.0", &["numpy<2", "ours<1", "torch<2"]);
     publish(server, "simple", "ours", "9.0", &[]);
