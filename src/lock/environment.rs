@@ -264,16 +264,16 @@ fn unless_conflict(result: Result<Resolution>) -> Result<Option<Resolution>> {
 
 /// The `-cu12` and `-cu13` wheels of a library have different names and the same files, so pip sees no conflict.
 fn refuse_two_majors(wheels: &[Wheel]) -> Result<()> {
-    let split = |wheel: &'_ Wheel| {
-        wheel.name.as_ref().strip_prefix("nvidia-")?.rsplit_once("-cu1").map(|(library, _)| library.to_owned())
+    fn library(wheel: &Wheel) -> Option<&str> {
+        let (library, _) = wheel.name.as_ref().strip_prefix("nvidia-")?.rsplit_once("-cu1")?;
+        // The two wheels of this one are made to be installed together, and vllm requires both.
+        (library != "cutlass-dsl-libs").then_some(library)
+    }
+    let mut neighbours = wheels.iter().zip(wheels.iter().skip(1));
+    let Some((a, b)) = neighbours.find(|(a, b)| library(a).is_some() && library(a) == library(b)) else {
+        return Ok(());
     };
-    let twins = wheels.iter().zip(wheels.iter().skip(1)).find(|(a, b)| split(a).is_some() && split(a) == split(b));
-    twins.map_or(Ok(()), |(a, b)| {
-        let message = format!("{} and {} would overwrite each other's files", a.name, b.name);
-        Err(Error::refused(
-            Cause::FrameworkConflict,
-            message,
-            "keep the Python packages to one CUDA major, and name each framework under `frameworks`",
-        ))
-    })
+    let message = format!("{} and {} would overwrite each other's files", a.name, b.name);
+    let fix = "keep the Python packages to one CUDA major, and name each framework under `frameworks`";
+    Err(Error::refused(Cause::FrameworkConflict, message, fix))
 }

@@ -66,6 +66,18 @@ fn wheels_of_two_cuda_majors_are_refused() {
         publish(&project.server, "simple", library, "9.0", &[]);
     }
     project.run("lock").exits(1).says("would overwrite each other's files");
+
+    for name in ["nvidia-cutlass-dsl-libs-cu12", "nvidia-cutlass-dsl-libs-cu13"] {
+        publish(&project.server, "simple", name, "4.8.0", &[]);
+    }
+    publish(
+        &project.server,
+        "simple",
+        "vllm",
+        "1.0",
+        &["nvidia-cutlass-dsl-libs-cu12", "nvidia-cutlass-dsl-libs-cu13"],
+    );
+    lock_pip(&project, "vllm").exits(0);
 }
 
 #[test]
