@@ -31,7 +31,7 @@ cudnn: {version: 9.11, from: redist, file: 'https://example.com/a/cudnn.tar.xz'}
 nccl: latest
 tensorrt: 10
 gcc: 13
-python: {version: 3.12, project: a, extras: [a], constraints: [a<2]}
+python: {version: 3.12, project: a, extras: [a], constraints: [a<2], overrides: [a<2]}
 frameworks: {torch: {version: 2.9, variant: cu126}}
 targets: [{gpu: L4, driver: 580.95.05}]
 archs: [8.9]
@@ -48,7 +48,7 @@ env: {A: a}
 stages: {a: {env: {B: a}, steps: [{run: a}]}}
 steps:
   - {download: 'https://example.com/a/a', to: /a/a, owner: a, executable: true}
-  - {copy: a, to: /a}
+  - {copy: a, to: /a, mode: '600'}
   - {copy: /a, from: a, to: /a}
   - {copy: /a, from: 'a:1', to: /a}
   - {run: a, secrets: [a]}

@@ -117,10 +117,10 @@ fn an_image_that_the_runtime_turns_away_is_not_let_in_another_way() {
 }
 
 #[test]
-fn ports_are_published() {
+fn ports_are_published_on_loopback_unless_an_address_is_given() {
     let engine = MockEngine::new("1.41", "refused");
-    engine.cudabox(&["run", "image", "--gpus", "none", "-p", "127.0.0.1:80:8888", "-p", "81:8888"]);
-    let bindings = json!([{"HostIp": "127.0.0.1", "HostPort": "80"}, {"HostIp": "", "HostPort": "81"}]);
+    engine.cudabox(&["run", "image", "--gpus", "none", "-p", "0.0.0.0:80:8888", "-p", "81:8888"]);
+    let bindings = json!([{"HostIp": "0.0.0.0", "HostPort": "80"}, {"HostIp": "127.0.0.1", "HostPort": "81"}]);
     let [body] = &engine.take("")[..] else { panic!("one container") };
     assert_eq!(body["HostConfig"]["PortBindings"], json!({"8888/tcp": bindings}));
     assert_eq!(body["ExposedPorts"], json!({"8888/tcp": {}}));

@@ -242,11 +242,10 @@ impl<'a> Project<'a> {
                 self.warning(message, format!("the newest that fits is taken; run `{tool} lock` on Linux to pin it")),
             );
         }
-        for role in self.pyproject.pdm.open_indexes() {
-            let message = format!(
-                "pdm.lock does not say which packages are from the index `{role}`, so all come from the default one"
-            );
-            items.notes.push(self.warning(message, "list them as that source's `include_packages`"));
+        // Taken from the default index instead, such a package could be someone else's.
+        if let Some(role) = self.pyproject.pdm.open_indexes().next() {
+            let message = format!("pdm.lock does not say which packages are from the index `{role}`");
+            return Err(self.written.error(message, "list them as that source's `include_packages`"));
         }
         Ok(items)
     }

@@ -35,6 +35,7 @@ fn paths_are_relative_to_their_own_file_and_stay_out_of_the_embedded_recipe() {
     let base = format!("{LEAST}cudnn: {{file: c.deb}}\npip: [-r pip/a.txt]\nsteps: [{{copy: lib, to: /lib}}]");
     let folder = folder(&[
         ("app/r.yaml", "extends: ../base.yaml\nsteps: [{copy: src, to: /app}]"),
+        (".git/HEAD", ""),
         ("base.yaml", &base),
         ("pip/a.txt", "one\n-r b.txt"),
         ("pip/b.txt", "two"),

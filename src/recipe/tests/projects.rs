@@ -148,7 +148,7 @@ fn pdms_lock_follows_extras_targets_and_overrides() {
         project = {name = "a", dependencies = ["trainer[gpu]", "old<1", "own @ file:///${PROJECT_ROOT}/own"]}
         [tool.pdm]
         resolution = {overrides.old = "2.0", excludes = ["viewer"]}
-        source = [{name = "corp", url = "https://corp.example", include_packages = ["train*"]}, {name = "more", url = "https://more.example"}]"#;
+        source = [{name = "corp", url = "https://corp.example", include_packages = ["train*"]}]"#;
     let lock = r#"
         metadata.targets = [{requires_python = "==3.10.*"}, {requires_python = "==3.11.*"}]
         package = [
@@ -168,8 +168,10 @@ fn pdms_lock_follows_extras_targets_and_overrides() {
     override viewer ; sys_platform == 'never'
     trainer from the index corp
     warning: the project takes own from a folder, and only what that needs is installed
-    warning: pdm.lock does not say which packages are from the index `more`, so all come from the default one
     "#);
+    let open = pyproject.replace(r#", include_packages = ["train*"]"#, "");
+    let refusal = project("", &[("pyproject.toml", &open), ("pdm.lock", lock)]).unwrap_err();
+    assert!(refusal.finding.message.contains("which packages are from the index `corp`"));
 }
 
 #[test]
