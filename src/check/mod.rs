@@ -25,6 +25,7 @@ pub mod variables;
 
 use std::collections::BTreeMap;
 
+pub use packages::cupys_major;
 pub use builds::is_pin;
 pub use libraries::can_share_cudnn;
 pub use stack::{ChosenCudnn, ChosenFramework, ChosenPython, Stack, Toolkit};

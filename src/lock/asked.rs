@@ -5,9 +5,18 @@ use std::fmt::Display;
 
 use pep508_rs::PackageName;
 
+use crate::check;
+use crate::facts::Framework;
 use crate::recipe::{Base, Extension, FileLocation, Recipe, Stage};
 
 pub type Asked = BTreeMap<String, Vec<String>>;
+
+/// The key for the CUDA in cupy's name. The first release's locks do not have it.
+pub const CUPY: &str = "cupy";
+
+fn cupy(recipe: &Recipe) -> String {
+    check::cupys_major(recipe).map_or("for the toolkit".into(), |major| format!("for CUDA {major}"))
+}
 
 /// The keys that decide packages, each in one spelling. This wording is part of the lock's format.
 pub fn asked(recipe: &Recipe) -> Asked {
@@ -75,6 +84,7 @@ pub fn asked(recipe: &Recipe) -> Asked {
             ),
         ),
         ("frameworks", sorted(frameworks)),
+        (CUPY, sorted(recipe.frameworks.contains_key(&Framework::Cupy).then(|| cupy(recipe)))),
         ("targets", sorted(targets)),
         ("archs", sorted(&recipe.archs)),
         ("apt", sorted(&recipe.apt)),

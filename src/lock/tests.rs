@@ -86,3 +86,15 @@ fn real_manifests_have_what_each_profile_needs() {
         }
     }
 }
+
+#[test]
+fn a_lock_is_stale_when_the_cuda_in_cupys_name_changes() {
+    let recipe = |name: &str| Recipe::from_text("r.yaml", &format!("os: noble\ncuda: auto\npip: [{name}]")).unwrap();
+    let mut lock = Lock::read(Path::new("tests/fixtures/formats/lock-1/cudabox.yaml.lock")).unwrap().unwrap();
+    lock.asked = super::asked(&recipe("cupy-cuda12x"));
+    assert!(lock.fits_keys(&recipe("cupy-cuda12x")).is_ok());
+    assert!(lock.fits_keys(&recipe("cupy-cuda13x")).is_err());
+    // As the first release wrote it.
+    lock.asked.remove("cupy");
+    assert!(lock.fits_keys(&recipe("cupy-cuda12x")).is_ok());
+}

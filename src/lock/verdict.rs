@@ -94,6 +94,9 @@ impl Lock {
         if moved.contains("frameworks") && self.differs_in_default_variant(recipe, &now) {
             moved.remove("frameworks");
         }
+        if !self.asked.contains_key(asked::CUPY) {
+            moved.remove(asked::CUPY);
+        }
         if !moved.is_empty() {
             return Err(stale(listed(moved.iter().map(|key| format!("`{key}`")), "and")));
         }
