@@ -25,9 +25,9 @@ pub mod variables;
 
 use std::collections::BTreeMap;
 
-pub use packages::cupys_major;
 pub use builds::is_pin;
 pub use libraries::can_share_cudnn;
+pub use packages::cupys_major;
 pub use stack::{ChosenCudnn, ChosenFramework, ChosenPython, Stack, Toolkit};
 
 use crate::facts::{FrameworkBuild, ToolkitRelease};

@@ -4,11 +4,11 @@ use std::path::Path;
 
 use super::{SIGNATURE, quoted, string};
 use crate::facts::Arch;
-use crate::files;
 use crate::publish::{Repository, Template};
 use crate::recipe::Recipe;
 use crate::report::{IoContext, Result};
 use crate::settings::{index_variable, secret_variable};
+use crate::{files, git};
 
 #[derive(clap::Args)]
 pub struct Workflow {
@@ -37,7 +37,7 @@ fn template(text: &str) -> Result<String, String> {
 pub fn path_in_checkout(recipe: &Path) -> Result<String> {
     let folder = files::folder_of(recipe).canonicalize().or_cannot("find", recipe)?;
     let here = Path::new(".").canonicalize().ok().filter(|here| folder.starts_with(here));
-    let top = folder.ancestors().find(|it| it.join(".git").exists()).or(here.as_deref()).unwrap_or(&folder);
+    let top = git::checkout_of(&folder).or(here.as_deref()).unwrap_or(&folder);
     let names = folder.strip_prefix(top).unwrap_or(&folder).iter().chain(recipe.file_name());
     Ok(names.fold(".".to_owned(), |path, name| format!("{path}/{}", name.to_string_lossy())))
 }

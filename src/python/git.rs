@@ -25,7 +25,7 @@ pub async fn archive(context: &Context, address: &Address, reference: Option<&st
     context.terminal.status("Fetching", format!("{address} at {reference}"));
     let folder = context.store.scratch()?;
     let git = async |arguments: &[&str]| {
-        let mut command = Command::new("git");
+        let mut command = Command::from(crate::git::command(folder.path()));
         // Whatever this user has set, the files must be the commit's own bytes.
         command.args(["-c", "core.autocrlf=false", "-c", "core.eol=lf", "-c", "core.hooksPath=/dev/null"]);
         command.envs([
@@ -33,10 +33,7 @@ pub async fn archive(context: &Context, address: &Address, reference: Option<&st
             ("GIT_LFS_SKIP_SMUDGE", "1"),
             ("GIT_ALLOW_PROTOCOL", "https:http:ssh"),
         ]);
-        // Inside a hook, these would point git at the user's own repository.
-        command.env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").env_remove("GIT_INDEX_FILE");
-        let output =
-            command.args(arguments).current_dir(&folder).stdin(Stdio::null()).kill_on_drop(true).output().await;
+        let output = command.args(arguments).stdin(Stdio::null()).kill_on_drop(true).output().await;
         let output = output.map_err(|error| {
             Error::surroundings(Cause::ToolUnavailable, format!("cannot run git for {address}: {error}"), "install git")
         })?;

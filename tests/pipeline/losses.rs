@@ -29,7 +29,7 @@ fn an_override_never_changes_the_recipes_own_lock() {
 }
 
 #[test]
-fn the_lock_of_the_largest_matrix_is_written_a_few_times_and_read_again() {
+fn the_lock_of_the_largest_matrix_can_be_read_again() {
     let numbers = Vec::from_iter(0..256);
     let project = Project::new(&format!("cuda: {{version: 12.9, profile: runtime}}\nmatrix: {{env.N: {numbers:?}}}"));
     nvidia::publish(&project.server);
