@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::search::Mix;
 use super::side::{Key, Side, State, is_distros};
+use crate::credentials;
 use crate::lock::{Lock, extension_lines};
 use crate::recipe::{CopySource, Cuda, Recipe, Step};
 
@@ -55,11 +56,16 @@ impl Pair {
                 }
             };
             let differs = is_asked || (counts && good.locked != bad.locked);
-            differs.then(|| Difference { key: key.clone(), good: shown(good), bad: shown(bad), is_asked })
+            differs.then(|| {
+                Difference { key: key.clone(), good: shown(good), bad: shown(bad), is_asked }.without_credentials()
+            })
         };
         let of_step = |(at, (good, bad)): (usize, (Option<&Step>, Option<&Step>))| {
             let same = good.zip(bad).is_some_and(|(good, bad)| same_step(good, bad));
-            (!same).then(|| Difference { key: Key::Step(at), good: good.map(step), bad: bad.map(step), is_asked: true })
+            (!same).then(|| {
+                Difference { key: Key::Step(at), good: good.map(step), bad: bad.map(step), is_asked: true }
+                    .without_credentials()
+            })
         };
         let steps = pair.steps().into_iter().enumerate().filter_map(of_step);
         pair.differences = keys.into_iter().filter_map(of_key).chain(steps).collect();
@@ -81,6 +87,18 @@ impl Pair {
 
     pub fn mix(&self, mix: &Mix) -> Mixed<'_> {
         Mixed { pair: self, taken: mix.iter().map(|at| &self.differences[*at].key).collect() }
+    }
+}
+
+impl Difference {
+    fn without_credentials(mut self) -> Self {
+        let name = if let Key::Variable(name) = &self.key { name.as_str() } else { "" };
+        for text in [&mut self.good, &mut self.bad].into_iter().flatten() {
+            if credentials::in_variable(name, text) {
+                *text = credentials::hidden(text);
+            }
+        }
+        self
     }
 }
 

@@ -181,7 +181,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::new(folder.path(), Http::new(true), Terminal::default());
         std::fs::write(folder.path().join("app.c"), "old").unwrap();
-        let source = CopySource { folder: folder.path().into(), path: "app.c".into(), mode: None, recipe: None };
+        let source = CopySource { folder: folder.path().into(), path: "app.c".into(), mode: None, recipes: Vec::new() };
         let inputs = [Input { path: "copy".into(), content: Content::Copied(Copied::gather(&source, None).unwrap()) }];
         let (_, hashed) = key_and_files("", &inputs).unwrap();
         let send =

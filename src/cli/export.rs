@@ -26,7 +26,7 @@ pub async fn run(kind: &Kind, terminal: &Terminal) -> Result<Outcome> {
     match kind {
         Kind::Bundle { made, no_verify } => {
             let (recipe, context) = made.begin(terminal).await?;
-            recipe.refuse_credentials()?;
+            export::refuse_credentials_in_bundle(&recipe)?;
             let (out, overwrite) = (made.file(&recipe, "bundle.tar")?, made.force.overwrite(&context));
             overwrite.allow(&out)?;
             bundle::write(&context, &recipe, &made.lock(&context, &recipe).await?, !no_verify, &out).await?;
@@ -84,6 +84,7 @@ pub async fn run(kind: &Kind, terminal: &Terminal) -> Result<Outcome> {
         Kind::Github { text, workflow } => {
             let (family, RecipeArgs { recipe: path, overrides }) = (text.family(terminal)?, &text.recipe);
             recipe::refuse_credentials_in_overrides(&overrides.set)?;
+            workflow.refuse_credentials()?;
             if !is_locked(&Lockfile::beside(path, &overrides.set)?, &family).await {
                 let message = "the workflow builds from a lock, and there is none that fits";
                 let flags = if overrides.set.is_empty() { "" } else { " with the same `--set`" };

@@ -5,11 +5,10 @@ use std::io::{self, Read};
 use std::path::Path;
 
 /// A repository's own folder holds its remotes' passwords, and every file that was ever committed.
-const PRIVATE_FOLDERS: [&str; 5] = [".git", ".hg", ".svn", ".ssh", ".gnupg"];
+const PRIVATE_FOLDERS: [&str; 7] = [".git", ".hg", ".svn", ".ssh", ".gnupg", ".aws", "legacy_credentials"];
 
 /// The last names of a path.
-const FILES: [&str; 30] = [
-    ".aws/credentials",
+const FILES: [&str; 34] = [
     ".azure/accesstokens.json",
     ".azure/msal_token_cache.json",
     ".boto",
@@ -31,19 +30,26 @@ const FILES: [&str; 30] = [
     ".vault-token",
     "_netrc",
     "application_default_credentials.json",
+    "gcloud/access_tokens.db",
     "gcloud/credentials.db",
     "gh/hosts.yml",
     "git/credentials",
     "huggingface/stored_tokens",
     "huggingface/token",
+    "id_dsa",
+    "id_ecdsa",
+    "id_ed25519",
+    "id_rsa",
     "kaggle.json",
     "pypoetry/auth.toml",
     "rclone.conf",
 ];
 const EXTENSIONS: [&str; 6] = ["jks", "keystore", "p12", "pfx", "ppk", "tfstate"];
 /// These are ordinary settings, unless they hold a login.
-const SETTINGS: [&str; 7] = [".condarc", ".gitconfig", ".npmrc", ".yarnrc.yml", "pip.conf", "pip.ini", "uv.toml"];
+const SETTINGS: [&str; 8] =
+    [".condarc", ".gitconfig", ".gitmodules", ".npmrc", ".yarnrc.yml", "pip.conf", "pip.ini", "uv.toml"];
 const EXAMPLES: [&str; 8] = ["example", "examples", "sample", "template", "tmpl", "tpl", "dist", "defaults"];
+const BACKUPS: [&str; 5] = ["~", ".bak", ".backup", ".old", ".orig"];
 /// A key with its chain of certificates is far smaller.
 const MAX_KEY_BYTES: u64 = 64 << 10;
 
@@ -53,7 +59,9 @@ fn lowercase_name(path: &Path) -> String {
 
 /// Whether the path's last name is that of a private folder. In a worktree or a submodule, `.git` is a file.
 pub fn is_private_folder(path: &Path) -> bool {
-    PRIVATE_FOLDERS.contains(&lowercase_name(path).as_str())
+    let name = lowercase_name(path);
+    let is_bare_repository = name.ends_with(".git") && path.join("HEAD").is_file();
+    PRIVATE_FOLDERS.contains(&name.as_str()) || is_bare_repository
 }
 
 /// Judges a regular file by its name and, if it is small, by what it holds.
@@ -73,12 +81,16 @@ pub fn is_credential_file(path: &Path) -> io::Result<bool> {
         let is_npm_login = |line: &str| (line.contains("_auth") || line.contains("npmAuth")) && !line.contains("${");
         return Ok(super::in_text(&text).is_some() || text.lines().any(is_npm_login));
     }
-    Ok(is_private_key(&name, &text))
+    // A private key in DER starts with a sequence, and in that with a version of 0 or 1.
+    let is_der_key = matches!(bytes[..], [0x30, 0x82, _, _, 2, 1, 0 | 1, ..] | [0x30, _, 2, 1, 0 | 1, ..])
+        && [".key", ".der", ".pk8"].iter().any(|ending| name.ends_with(ending));
+    let is_lone_token = !text.trim().contains(char::is_whitespace) && text.len() < 256 && super::has_token(&text);
+    Ok(is_der_key || is_lone_token || is_private_key(&name, &text))
 }
 
 fn has_credential_name(path: &Path) -> bool {
     let lowercase = path.to_string_lossy().to_lowercase();
-    let path = Path::new(&lowercase);
+    let path = Path::new(BACKUPS.iter().find_map(|ending| lowercase.strip_suffix(ending)).unwrap_or(&lowercase));
     let name = lowercase_name(path);
     let is_dotenv = name.ends_with(".env") || [".env.", ".env-", ".env_"].iter().any(|start| name.starts_with(start));
     if is_dotenv {
@@ -122,7 +134,17 @@ mod tests {
 
     #[test]
     fn names_count_in_any_letter_case_but_not_for_examples() {
-        for path in [".env", ".ENV.local", "a/prod.env", ".netrc", "home/.aws/credentials", "Server.PFX"] {
+        for path in [
+            ".env",
+            ".ENV.local",
+            "a/prod.env",
+            ".netrc",
+            "home/.kube/config",
+            ".env~",
+            "a.tfstate.backup",
+            "id_rsa",
+            "Server.PFX",
+        ] {
             assert!(is_credential(path, ""), "{path}");
         }
         for path in [".env.example", "sample.env", ".env.local.template", "environment.yml", "credentials", "token"] {
@@ -136,6 +158,8 @@ mod tests {
         assert!(is_credential("deploy", &format!("\u{feff}\r\n{}", KEY.replace('\n', "\r\n"))));
         assert!(is_credential("chain.crt", &format!("{CERTIFICATE}{KEY}")));
         assert!(is_credential("account.json", &serde_json::json!({"private_key": KEY}).to_string()));
+        assert!(is_credential("server.key", "0.\x02\x01\x00"));
+        assert!(is_credential("login.txt", &format!("hf_{}\n", "aB3".repeat(12))));
         assert!(!is_credential("authority.pem", CERTIFICATE));
         assert!(!is_credential("test_keys.py", &format!("KEY = '''\n{KEY}'''")));
     }

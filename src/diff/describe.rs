@@ -41,10 +41,7 @@ pub struct Description {
 
 /// A credential is compared by its hash, so that it is never printed.
 fn variable(name: &str, value: &str) -> Value {
-    if credentials::in_variable(name, value) {
-        return Value::Text(format!("hidden ({})", &Sha256::of(value).short()[..4]));
-    }
-    Value::text(value)
+    Value::Text(if credentials::in_variable(name, value) { credentials::hidden(value) } else { value.into() })
 }
 
 impl Description {
@@ -257,7 +254,9 @@ impl Description {
             );
         }
         for (at, step) in recipe.steps.iter().enumerate() {
-            self.set(Name::Step(at + 1), Value::Text(step.to_string()));
+            let text = step.to_string();
+            let shown = if credentials::in_text(&text).is_some() { credentials::hidden(&text) } else { text };
+            self.set(Name::Step(at + 1), Value::Text(shown));
         }
     }
 }

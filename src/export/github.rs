@@ -6,9 +6,9 @@ use super::{SIGNATURE, quoted, string};
 use crate::facts::Arch;
 use crate::publish::{Repository, Template};
 use crate::recipe::Recipe;
-use crate::report::{IoContext, Result};
+use crate::report::{Cause, Error, IoContext, Result};
 use crate::settings::{index_variable, secret_variable};
-use crate::{files, git};
+use crate::{credentials, files, git};
 
 #[derive(clap::Args)]
 pub struct Workflow {
@@ -27,6 +27,14 @@ pub struct Workflow {
     /// Where uv gets cudabox: a requirement, or a wheel's path or URL
     #[arg(long, value_name = "FROM", default_value = concat!("cudabox==", env!("CARGO_PKG_VERSION")))]
     install: String,
+}
+
+impl Workflow {
+    pub fn refuse_credentials(&self) -> Result<()> {
+        let Some(kind) = credentials::in_text(&self.install) else { return Ok(()) };
+        let message = format!("`--install` holds {kind}, which would be written into the workflow");
+        Err(Error::refused(Cause::Credential, message, "leave it out, and give uv its login on the runner"))
+    }
 }
 
 fn template(text: &str) -> Result<String, String> {

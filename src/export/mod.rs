@@ -14,7 +14,7 @@ use tempfile::TempDir;
 
 use crate::docker::Image;
 use crate::overwrite::SIGNATURE;
-use crate::plan::{self, Copied};
+use crate::plan;
 use crate::recipe::Recipe;
 use crate::report::{Cause, Error, IoContext, Result};
 use crate::{credentials, files};
@@ -28,13 +28,41 @@ pub fn file_at(out: &Path, name: &str) -> PathBuf {
 /// Refuses to ship a recipe's image if the recipe would put a credential in it.
 pub fn refuse_credentials(recipe: &Recipe) -> Result<()> {
     recipe.refuse_credentials_in_record()?;
-    let Err(in_stage) = recipe.refuse_credentials() else { return Ok(()) };
-    // The stages stay behind, unless a step copies a file in which they are written.
     let mut without_stages = recipe.clone();
     without_stages.stages.clear();
-    let written: Vec<_> = recipe.files_of_stages().iter().filter_map(|path| path.canonicalize().ok()).collect();
-    let is_copied = plan::copies(&without_stages)?.iter().flat_map(Copied::files).any(|file| written.contains(&file));
-    if is_copied { Err(in_stage) } else { Ok(()) }
+    refuse_credentials_in_copies(&without_stages)
+}
+
+/// A bundle holds the whole recipe, and what its stages copy.
+pub fn refuse_credentials_in_bundle(recipe: &Recipe) -> Result<()> {
+    recipe.refuse_credentials()?;
+    refuse_credentials_in_copies(recipe)
+}
+
+/// Source code and manuals are full of made-up passwords, so only a token of a known shape counts in those.
+fn refuse_credentials_in_copies(recipe: &Recipe) -> Result<()> {
+    let recipes: Vec<_> = recipe.files().iter().filter_map(|path| path.canonicalize().ok()).collect();
+    // A file that is missing is reported by the build. One that a step names is meant to be there.
+    let copies = plan::copies(recipe).unwrap_or_default();
+    for copied in copies.iter().filter(|copied| copied.is_folder) {
+        for file in copied.files() {
+            let Ok(source) = files::read_text(&file, 1 << 20) else { continue };
+            let name = file.strip_prefix(&copied.root).unwrap_or(&file).display().to_string();
+            let is_setting = recipes.contains(&file) || (name.contains("requirements") && name.ends_with(".txt"));
+            let has_one = |line: &str| {
+                if is_setting { credentials::in_text(line).is_some() } else { credentials::has_token(line) }
+            };
+            if let Some(position) = source.text.lines().position(has_one) {
+                let message = format!(
+                    "the copied file {name} has a credential in line {}, which would leave this machine",
+                    position + 1
+                );
+                let fix = "remove it, or list the file in .dockerignore; a step that names the file still takes it";
+                return Err(Error::refused(Cause::Credential, message, fix));
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Refuses to ship an image whose variables hold a credential, as those of its base may.

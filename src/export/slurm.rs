@@ -5,7 +5,7 @@ use std::path::Path;
 use super::{SIGNATURE, quoted, short_name};
 use crate::recipe::Recipe;
 use crate::store::Sha256;
-use crate::verify::{PROBE_SOURCES, with_pipefail};
+use crate::verify::{PROBE_SOURCES, strict_check};
 
 #[derive(clap::Args)]
 pub struct Job {
@@ -84,7 +84,7 @@ fn calls(recipe: &Recipe, require_gpu: bool) -> String {
             quoted([&*check.name]),
             check.gpus,
             check.timeout.as_secs(),
-            quoted([&*with_pipefail(&check.run)])
+            quoted([&*strict_check(&check.run)])
         )
     }));
     lines.push(format!("conclude {require_gpu}\n"));

@@ -70,8 +70,9 @@ impl Copied {
             generated: None,
         };
         // What a bundle holds was chosen when it was exported.
-        let ignore = source.recipe.as_deref().map(Dockerignore::of_recipe).transpose()?.unwrap_or_default();
-        let leaves_out_credentials = source.recipe.is_some() && !names_credential;
+        let is_bundled = source.recipes.is_empty();
+        let ignore = if is_bundled { Dockerignore::default() } else { Dockerignore::of(&folder, &source.recipes)? };
+        let leaves_out_credentials = !is_bundled && !names_credential;
         let skip = skip.and_then(|skip| skip.canonicalize().ok());
 
         let mut above: Vec<_> = below.ancestors().skip(1).filter(|path| !path.as_os_str().is_empty()).collect();

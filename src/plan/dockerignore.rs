@@ -1,6 +1,6 @@
 //! `.dockerignore`, with the meaning that Docker gives each pattern.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use regex::Regex;
 
@@ -30,10 +30,16 @@ pub struct Decision {
 }
 
 impl Dockerignore {
-    /// Reads `RECIPE.dockerignore` if there is one, else the `.dockerignore` beside the recipe.
     pub fn of_recipe(recipe: &Path) -> Result<Self> {
-        let candidates = [recipe.with_added_extension("dockerignore"), recipe.with_file_name(".dockerignore")];
-        let Some(path) = candidates.iter().find(|path| path.exists()) else { return Ok(Self::default()) };
+        Self::of(files::folder_of(recipe), &[recipe.to_owned()])
+    }
+
+    /// Reads `RECIPE.dockerignore` of the first of `recipes` in `folder` that has one, else the folder's `.dockerignore`.
+    pub fn of(folder: &Path, recipes: &[PathBuf]) -> Result<Self> {
+        let is_here = |recipe: &&PathBuf| files::folder_of(recipe).canonicalize().ok() == folder.canonicalize().ok();
+        let own = recipes.iter().filter(is_here).map(|recipe| recipe.with_added_extension("dockerignore"));
+        let mut candidates = own.chain([folder.join(".dockerignore")]);
+        let Some(path) = &candidates.find(|path| path.exists()) else { return Ok(Self::default()) };
         let source = files::read_source(path, MAX_BYTES)?;
         let mut patterns = Vec::new();
         let mut start = 0;

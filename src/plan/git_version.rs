@@ -1,7 +1,7 @@
 //! A stand-in for `.git`, for a project that takes its version from git.
 //!
 //! The real folder never enters an image. The stand-in has the commit's id and date, the nearest tags at their
-//! distances, and the names of the tracked files. It has no remote, message, author or file content.
+//! distances, and the tracked files that are copied anyway. It has no remote, message, author or earlier content.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
@@ -62,17 +62,25 @@ struct Tag {
 ///
 /// `copied` holds the paths that the step takes. Where git cannot answer, the steps fail as they would on this machine.
 pub fn write_stand_in(checkout: &Path, copied: &HashSet<&Path>, scripts: &str, scratch: &Path) -> io::Result<bool> {
-    let build_files = BUILD_FILES.iter().filter_map(|name| files::read_source(&checkout.join(name), 1 << 20).ok());
-    let text = build_files.fold(scripts.to_owned(), |text, file| text + &file.text).to_lowercase();
+    let is_build_file = |path: &&&Path| {
+        BUILD_FILES.iter().any(|name| path.ends_with(name))
+            || path.extension().is_some_and(|extension| extension == "cmake" || extension == "sh")
+    };
+    let build_files = copied.iter().filter(is_build_file);
+    let build_files = build_files.filter_map(|path| files::read_text(&checkout.join(path), 1 << 20).ok());
+    let text = build_files.fold(scripts.to_owned(), |text, file| text + "\n" + &file.text).to_lowercase();
     if !USES_OF_GIT.iter().any(|word| text.contains(word)) {
         return Ok(false);
     }
     let Ok(version) = Version::of(checkout, text.contains("rev-list")) else { return Ok(false) };
     let tracked = git::output(git::command(checkout).args(["ls-files", "-z"]), &[])?;
-    let tracked = git::paths(&tracked).filter(|path| copied.contains(path.as_path()) && checkout.join(path).is_file());
-    let names: Vec<_> = tracked.map(|path| path.to_string_lossy().into_owned()).collect();
+    let is_file = |path: &Path| checkout.join(path).symlink_metadata().is_ok_and(|metadata| metadata.is_file());
+    let tracked = git::paths(&tracked).filter(|path| copied.contains(path.as_path()) && is_file(path));
+    let mut names: Vec<_> = tracked.map(|path| path.to_string_lossy().into_owned()).collect();
+    // git takes the paths one to a line.
+    names.retain(|name| !name.contains(['\n', '\r']));
     let repository = tempfile::tempdir_in(scratch)?;
-    version.write_repository(repository.path(), &names)?;
+    version.write_repository(repository.path(), checkout, &names)?;
     pack(repository.path(), &scratch.join(ARCHIVE))?;
     Ok(true)
 }
@@ -103,7 +111,7 @@ impl Version {
         Ok(Self { commit, time, tags, depth, is_dirty })
     }
 
-    fn write_repository(&self, folder: &Path, names: &[String]) -> io::Result<()> {
+    fn write_repository(&self, folder: &Path, checkout: &Path, names: &[String]) -> io::Result<()> {
         let write = |path: &str, text: &str| {
             let path = folder.join(".git").join(path);
             fs::create_dir_all(files::folder_of(&path)).and_then(|()| fs::write(path, text))
@@ -120,16 +128,25 @@ impl Version {
             fs::create_dir_all(folder.join(".git").join(name))?;
         }
 
-        // Every file is recorded as empty, and git is told not to compare unless the checkout has changes.
-        let empty = run(&["hash-object", "-w", "--stdin"], "")?;
-        let entries: String = names.iter().map(|name| format!("100644 {empty}\t{name}\0")).collect();
+        let paths: String = names.iter().map(|name| format!("{}\n", checkout.join(name).display())).collect();
+        let blobs = run(&["hash-object", "-w", "--no-filters", "--stdin-paths"], &paths)?;
+        let entry = |(name, blob): (&String, &str), flips_mode: bool| {
+            let mode = files::usual_mode(files::is_executable(&checkout.join(name)) != flips_mode);
+            format!("100{mode:o} {blob}\t{name}\0")
+        };
+        let tracked = || names.iter().zip(blobs.lines());
+        let mut entries: String = tracked().map(|file| entry(file, false)).collect();
         run(&["update-index", "-z", "--index-info"], &entries)?;
         let tree = run(&["write-tree"], "")?;
+        // A staged change of one mode stands for whatever the checkout has changed.
+        if self.is_dirty {
+            entries.extend(tracked().take(1).map(|file| entry(file, true)));
+        }
         fs::remove_file(folder.join(".git/index"))?;
         run(&["update-index", "-z", "--index-info"], &entries)?;
-        if !self.is_dirty {
-            run(&["update-index", "-z", "--assume-unchanged", "--stdin"], &(names.join("\0") + "\0"))?;
-        }
+        // The index has no times that would fit the files in the image.
+        let all: String = names.iter().map(|name| format!("{name}\0")).collect();
+        run(&["update-index", "-z", "--assume-unchanged", "--stdin"], &all)?;
 
         let person = format!("cudabox <> {} +0000", self.time);
         let commit = format!("commit {BRANCH}\ncommitter {person}\ndata 0\n");
@@ -150,11 +167,12 @@ impl Version {
         // A replace ref gives the top commit the real id. git wants a file for that id, but never reads it.
         let object = |id: &str| folder.join(".git/objects").join(&id[..2]).join(&id[2..]);
         fs::create_dir_all(files::folder_of(&object(&self.commit)))?;
+        let empty = run(&["hash-object", "-w", "--stdin"], "")?;
         fs::copy(object(&empty), object(&self.commit))?;
         write(&format!("refs/replace/{}", self.commit), &format!("{top}\n"))?;
         write("HEAD", &format!("{}\n", self.commit))?;
         fs::remove_file(folder.join(".git").join(BRANCH))?;
-        // With the index locked, `git checkout` fails before it empties a file, and `git status` writes nothing.
+        // With the index locked, `git status` writes nothing that would differ from build to build.
         write("index.lock", "")
     }
 }

@@ -98,6 +98,8 @@ pub fn steps(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Resul
 /// Gives the `run` steps after a `copy` the stand-in for its `.git`, and removes that after the last step.
 fn lend_git_versions(steps: &mut Vec<Step>) -> Result<()> {
     let mut later_scripts = String::new();
+    let root = |step: &Step| if let Step::Copy { from, .. } = step { Some(from.root.clone()) } else { None };
+    let roots: Vec<_> = steps.iter().filter_map(root).collect();
     for position in (0..steps.len()).rev() {
         let folder = match &mut steps[position] {
             Step::Run { script, .. } => {
@@ -105,6 +107,10 @@ fn lend_git_versions(steps: &mut Vec<Step>) -> Result<()> {
                 continue;
             }
             Step::Copy { from, to } if !later_scripts.is_empty() => {
+                // Another step names the real one.
+                if roots.iter().any(|root| root.starts_with(from.root.join(".git"))) {
+                    continue;
+                }
                 from.add_git_version(&later_scripts)?;
                 if !from.has_git_version() {
                     continue;

@@ -80,7 +80,7 @@ pub fn one(written: Node, default_name: ImageName, stages: &[Stage]) -> Result<R
         archs: parse_cuda::archs(&tree)?,
         apt: each(&tree, "apt", apt)?.concat(),
         env: tree.get("env").map(env).transpose()?.unwrap_or_default(),
-        steps: each(&tree, "steps", |node| steps::step(node, &stages))?,
+        steps: each(&tree, "steps", |node| steps::step(node, &tree, &stages))?,
         stages: Vec::new(),
         image: tree.get("image").map(image::image).transpose()?.unwrap_or_default(),
         checks: checks(&tree)?,

@@ -33,8 +33,8 @@ impl Recipe {
         refuse_credentials(&self.recorded_tree(), "")
     }
 
-    /// The files in which the recipe's stages are written.
-    pub fn files_of_stages(&self) -> Vec<&Path> {
+    /// The recipe's own file, and those in which its stages are written.
+    pub fn files(&self) -> Vec<&Path> {
         let stages = self.tree.get("stages").and_then(|stages| stages.entries().ok()).unwrap_or_default();
         let places = stages.iter().map(|stage| &stage.place).chain([&self.tree.place]);
         places.map(|place| Path::new(&place.source.name)).collect()

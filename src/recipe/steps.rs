@@ -43,8 +43,8 @@ pub struct CopySource {
     pub path: PathBuf,
     /// The mode that every file gets.
     pub mode: Option<u32>,
-    /// The file in which the step is written, which decides the `.dockerignore`. A bundle's steps have none.
-    pub recipe: Option<PathBuf>,
+    /// The recipe's file and the one in which the step is written, which decide the `.dockerignore`. A bundle has none.
+    pub recipes: Vec<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,7 +60,7 @@ pub struct Destination {
 }
 
 /// `stages` are those that it may copy from.
-pub fn step(node: &Node, stages: &[Ident]) -> Result<Step> {
+pub fn step(node: &Node, recipe: &Node, stages: &[Ident]) -> Result<Step> {
     node.allow(&keys::STEP)?;
     let only = |keys: &[&str]| match node.entries()?.iter().find(|entry| !keys.contains(&entry.key.as_str())) {
         Some(entry) => {
@@ -99,7 +99,7 @@ pub fn step(node: &Node, stages: &[Ident]) -> Result<Step> {
             folder: copy.folder().to_owned(),
             path: path.into(),
             mode: node.get("mode").map(mode).transpose()?,
-            recipe: Some(place.source.name.clone().into()),
+            recipes: [&recipe.place, &place].map(|place| place.source.name.clone().into()).into(),
         };
         return Ok(Step::Copy { from, to, place });
     };

@@ -9,7 +9,7 @@ use regex::Regex;
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 use crate::apt::{self, DebVersion};
-use crate::store::Address;
+use crate::store::{Address, Sha256};
 
 /// `[registry/]name[:tag][@digest]`, as Docker reads it.
 #[derive(Clone, Debug, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
@@ -92,7 +92,9 @@ impl ImageName {
         let words: Vec<_> = stem.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
         let plain = || words.join("-").parse().ok();
         let as_it_is = stem.parse().ok().filter(|_| !stem.contains(':'));
-        as_it_is.or_else(plain).unwrap_or_else(|| Self(ImageRef::known("cudabox:latest")))
+        as_it_is.or_else(plain).unwrap_or_else(|| {
+            Self(ImageRef::known(format!("cudabox-{}:latest", &Sha256::of(stem.as_bytes()).short()[..8])))
+        })
     }
 
     pub fn reference(&self) -> &ImageRef {

@@ -19,7 +19,7 @@ use futures::future::try_join_all;
 
 pub use bench::SOURCES as PROBE_SOURCES;
 pub use check::{Check, Status};
-pub use own::with_pipefail;
+pub use own::strict as strict_check;
 pub use survey::Card;
 
 use crate::context::Context;

@@ -162,7 +162,7 @@ fn a_failed_step_shows_its_command_and_last_lines() {
         (&finding["cause"], &output[0], output.last().unwrap()),
         (&"step-failed".into(), &"$ seq 100 && exit 7".into(), &"100".into())
     );
-    project.run("verify").exits(2).says("has not been built");
+    project.run("run --no-build -- true").exits(125).says("no image that was built");
 }
 
 #[test]

@@ -145,6 +145,8 @@ fn a_recipes_own_file_wins_and_a_bad_pattern_is_shown() {
     assert_eq!(copied(&project), ["a.txt".to_owned()].into());
     write(&project.path("app/cudabox.yaml.dockerignore"), "*\n!b.txt");
     assert_eq!(copied(&project), ["b.txt".to_owned()].into());
+    sh(&project.path("app"), "mv cudabox.yaml base.yaml; echo 'extends: base.yaml' > cudabox.yaml");
+    assert_eq!(copied(&project), ["b.txt".to_owned()].into());
     write(&project.path("app/cudabox.yaml.dockerignore"), "a.txt\n[a");
     project.run("render app/cudabox.yaml").exits(2).says("not a valid pattern");
 }

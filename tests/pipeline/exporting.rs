@@ -77,7 +77,9 @@ fn a_workflow_passes_on_the_indexes_and_secrets_that_the_recipe_needs() {
 fn workflows_have_a_job_for_each_possible_entry() {
     let project = named(MATRIX);
     project.run("export github --to ghcr.io/team/base --out publish.yml").exits(0).says("`publish` will refuse");
-    insta::assert_snapshot!("github", project.read("publish.yml").replace(env!("CARGO_PKG_VERSION"), "VERSION"));
+    // The first line has a checksum, which depends on the version.
+    let workflow = project.read("publish.yml").replace(env!("CARGO_PKG_VERSION"), "VERSION");
+    insta::assert_snapshot!("github", workflow.split_once('\n').unwrap().1);
     project.run("export github --to team/base:1").exits(2);
 
     write(&project.path(&format!("images/{ODD}.yaml")), "os: ubuntu 24.04\ncuda: 12.9\n");

@@ -51,7 +51,7 @@ fn a_project_whose_version_comes_from_git_builds_without_its_history() {
     if lacks_docker() {
         return;
     }
-    let ask = "git describe --dirty; git describe --tags; git rev-parse HEAD; git log -1 --format=%ct; git archive HEAD | tar t";
+    let ask = "git describe --dirty; git describe --tags; git rev-parse HEAD; git log -1 --format=%ct; git archive HEAD | tar xO";
     let steps = format!("steps: [{{copy: app, to: /app}}, {{run: 'cd /app && ({ask}) > /version'}}]");
     let project = project(&format!("{RUNTIME}\napt: git\n{steps}"));
     let history = format!(
@@ -120,7 +120,16 @@ fn a_credential_in_a_recipe_does_not_leave_the_machine() {
         }
     }
     project.run(&format!("export github --set env.DB_PASSWORD={SECRET} --set env=")).exits(1).says("`env.DB_PASSWORD`");
+    project.run(&format!("export github --install https://me:{SECRET}@example.com/a.whl")).exits(1);
+    write(&project.path("app/README"), "postgres://user:password@localhost");
+    let copying = "export compose --set steps=[{copy:\tapp,to:\t/app}]";
+    project.run(copying).exits(0);
+    write(&project.path("app/main.py"), &format!("import hub\nhub.login('{token}')"));
+    project.run(copying).exits(1).says("main.py has a credential in line 2");
     assert!(!project.path("out").exists());
+
+    write(&project.path("b.yaml"), &format!("{QUICKSTART}env: {{A: {token}}}\nsteps: [{{run: get {token}}}]"));
+    assert!(!project.run("diff cudabox.yaml b.yaml --all").exits(1).says("step.1").text.contains(&token));
 
     project.recipe(&format!("{QUICKSTART}env: {{HF_TOKEN: {token}, 'A B': c}}"));
     assert!(!project.run("check").exits(2).says("not a variable's name").text.contains(&token));
@@ -140,7 +149,7 @@ fn an_image_holds_nothing_of_its_stages_its_proxy_or_its_bases_token() {
     assert!(!project.run("verify").text.contains("recipe cannot be read"));
     project.run("export bundle --out a.tar").exits(1).says("`stages.build.env.DB_PASSWORD`");
     let copying_the_recipe = "export sbom --from-lock --out c.json --set steps=[{copy:\t.,to:\t/app}]";
-    project.run(copying_the_recipe).exits(1).says("`stages.build.env.DB_PASSWORD`");
+    project.run(copying_the_recipe).exits(1).says("cudabox.yaml has a credential in line");
 
     for builder in ["layers", "dockerfile"] {
         let mut build =

@@ -2,6 +2,7 @@
 
 use crate::building::small_project;
 use crate::layers::layers;
+use crate::nvidia;
 use crate::project::{DEBIAN, Project, lacks_docker, sh, write};
 
 const TIMED_STEPS: &str = r#"
@@ -105,24 +106,28 @@ fn no_secret_that_a_package_generates_ships_and_sshd_makes_its_own() {
         return;
     }
     let project = small_project(
-        "apt: [openssh-server, ssl-cert, dbus]
+        "apt: [openssh-server, ssl-cert, dbus, database]
 steps:
   - run: apt-get update -o Dir::Etc::SourceParts=/dev/null && apt-get install --yes --no-install-recommends munge=* && rm -rf /var/lib/apt/lists/*
   - run: /usr/sbin/sshd -t && ssh-keygen -q -t ed25519 -N '' -f /etc/mine",
     );
+    let script =
+        "#!/bin/sh\numask 077; echo d_key=1 > /etc/rsakeys.ini; printf 'user = a\\npassword = b\\n' > /etc/debian.cnf";
+    nvidia::deb(&nvidia::folder(&project.server), "database", "1", "", &[("DEBIAN/postinst", script)]);
+    nvidia::sign(&project.server);
     project.run("build --no-verify").exits(0);
     project.run(&format!("build --no-verify --builder dockerfile --tag {}-oracle", project.name)).exits(0);
     project.docker_build("-rendered", "");
     let secrets =
         "grep -rls 'PRIVATE KEY' /etc /var; find /etc /var -name '*.key' -o -name 'ssh_host*' -o -name '*snakeoil*'
-        find /etc /var -name machine-id -size +0";
+        find /etc /var -name machine-id -size +0 -o -name rsakeys.ini; cat /etc/debian.cnf";
     let serve = "cat /etc/mine.pub > /etc/ssh/allowed
         echo 'AuthorizedKeysFile /etc/ssh/allowed' >> /etc/ssh/sshd_config
         START > /dev/null 2>&1
         ssh -i /etc/mine -o StrictHostKeyChecking=no -o ConnectionAttempts=30 -q 127.0.0.1 cat /etc/ssh/ssh_host_ed25519_key.pub";
     let mut host_keys = std::collections::BTreeSet::new();
     for suffix in ["", "-oracle", "-rendered"] {
-        assert_eq!(project.inside(suffix, secrets), "/etc/mine\n", "{suffix}");
+        assert_eq!(project.inside(suffix, secrets), "/etc/mine\nuser = a\npassword =\n", "{suffix}");
         for start in ["/usr/sbin/sshd", "service ssh start"] {
             let key = project.inside(suffix, &serve.replace("START", start));
             assert!(key.starts_with("ssh-ed25519") && host_keys.insert(key.split(' ').nth(1).unwrap().to_owned()));

@@ -174,7 +174,7 @@ impl Reader {
                 }
                 laid_out => laid_out.or_cannot("write", &folder)?,
             };
-            *from = CopySource { folder, path, mode: tree.mode.map(|mode| mode & 0o777), recipe: None };
+            *from = CopySource { folder, path, mode: tree.mode.map(|mode| mode & 0o777), recipes: Vec::new() };
         }
         Ok(())
     }
