@@ -50,7 +50,7 @@ pub use record::refuse_credentials_in_overrides;
 pub use requirements::requirement_lines;
 pub use stages::{EXTENSIONS_STAGE, Stage};
 pub use steps::{CopySource, Destination, Donor, Step};
-pub use torch_index::torch_variant_of;
+pub use torch_index::{IndexLine, role_beside_torch, torch_variant_of};
 pub use values::{Account, AptPackage, FileLocation, Ident, ImageName, ImageRef};
 
 use crate::facts::{Arch, CodeArch, Distro, Framework, Gpu};

@@ -166,23 +166,27 @@ impl Packages {
         }
     }
 
-    /// A line with PyTorch's index names the build of torch, unless the recipe or torch's own version does.
+    /// Takes torch, and what is built for one build of it, from PyTorch's index if a line names that.
     fn follow_torch_index(&mut self, lines: &[(&Node, IndexLine)]) -> Result<()> {
         if lines.is_empty() {
             return Ok(());
         }
+        self.choose_torch_variant(lines)?;
+        let variant = self.frameworks.get(&Framework::Torch).and_then(|torch| torch.variant.as_deref());
+        let line = IndexLine { variant, is_extra: lines.iter().all(|(_, line)| line.is_extra) };
         for requirement in &self.pip {
-            let Some(VersionOrUrl::VersionSpecifier(range)) = &requirement.version_or_url else { continue };
-            let text = range.to_string();
-            let Some(variant) = text.split_once('+').map(|(_, label)| label).filter(|it| is_cuda_variant(it)) else {
-                continue;
-            };
-            if TORCH_FAMILY.contains(&requirement.name.as_ref()) {
-                self.frameworks.entry(Framework::Torch).or_default().variant.get_or_insert_with(|| variant.into());
-            } else {
-                // No other index has a version such as `0.0.27+cu118`.
-                self.indexes.entry(requirement.name.clone()).or_insert(Ident::known(&torch_index::role_of(variant)));
+            if let Some(role) = torch_index::role_beside_torch(requirement, &line) {
+                self.indexes.entry(requirement.name.clone()).or_insert(Ident::known(&role));
             }
+        }
+        Ok(())
+    }
+
+    /// A line with PyTorch's index names the build of torch, unless the recipe or a version in torch's family does.
+    fn choose_torch_variant(&mut self, lines: &[(&Node, IndexLine)]) -> Result<()> {
+        let family = self.pip.iter().filter(|it| TORCH_FAMILY.contains(&it.name.as_ref()));
+        if let Some(variant) = family.filter_map(torch_index::variant_in_version).next() {
+            self.frameworks.entry(Framework::Torch).or_default().variant.get_or_insert(variant);
         }
         let mut named = lines.iter().filter_map(|(item, line)| Some((item, line.variant?, line.is_extra)));
         let Some((_, variant, is_extra)) = named.next() else { return Ok(()) };

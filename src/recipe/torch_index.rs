@@ -1,9 +1,12 @@
 //! PyTorch's own index, which has a folder for each build, and the ways in which files name it.
 
-use pep440_rs::Version;
+use pep440_rs::{Version, VersionSpecifier};
+use pep508_rs::Requirement;
 
 use super::node::Node;
 use super::{Ident, requirements};
+use crate::facts::{TORCH_FAMILY, overlap};
+use crate::python::versions_of;
 use crate::report::Result;
 use crate::settings::TORCH_INDEX;
 use crate::store::Address;
@@ -24,6 +27,30 @@ pub fn role_of(variant: &str) -> String {
     format!("{ROLE_START}{variant}")
 }
 
+/// The CUDA build that a requirement's version names, as `==0.0.27+cu118` does.
+pub fn variant_in_version(requirement: &Requirement) -> Option<String> {
+    let versions = versions_of(requirement);
+    let mut labels = versions.iter().filter_map(|it| Some(it.version().local().first()?.to_string()));
+    labels.find(|label| is_cuda_variant(label))
+}
+
+/// The role for a package outside torch's family that has to come from PyTorch's index, where `line` names that.
+///
+/// No other index has a version such as `0.0.27+cu118`, and the default one has xformers for one build of torch only.
+pub fn role_beside_torch(requirement: &Requirement, line: &IndexLine) -> Option<String> {
+    if TORCH_FAMILY.contains(&requirement.name.as_ref()) {
+        return None;
+    }
+    if let Some(variant) = variant_in_version(requirement) {
+        return Some(role_of(&variant));
+    }
+    let variant = line.variant.filter(|_| requirement.name.as_ref() == "xformers")?;
+    // PyTorch's index lacks most older releases, which pip then takes from the default one.
+    let published = VersionSpecifier::greater_than_equal_version(Version::new([0, 0, 23])).into();
+    let is_too_old = line.is_extra && !overlap(&versions_of(requirement), &published);
+    (!is_too_old).then(|| role_of(variant))
+}
+
 /// The folder that a URL names, if it is PyTorch's: `cu128`, `cpu`, `nightly/cu128`, or empty for every build.
 pub fn folder_of(url: &str) -> Option<&str> {
     let rest = url.strip_prefix(TORCH_INDEX).filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
@@ -40,6 +67,7 @@ pub fn version_of_wheel(address: &Address) -> Option<Version> {
 }
 
 /// A line of `pip` that names PyTorch's index.
+#[derive(Clone, Copy, Default)]
 pub struct IndexLine<'a> {
     /// Absent for the page that lists every build, where each requirement names its own.
     pub variant: Option<&'a str>,

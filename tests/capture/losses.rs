@@ -169,3 +169,42 @@ fn check_import_and_doctor_agree_on_variables() {
         assert_eq!(of_check, messages(&imported, "warning").replace("line 3: ", ""));
     }
 }
+
+#[test]
+fn xformers_comes_from_the_index_that_its_command_names() {
+    let folder = Folder::new();
+    let url = "https://download.pytorch.org/whl/cu118";
+    let dockerfile = |words: &str| format!("{RUNTIME}COPY r.txt .\nRUN pip install torch==2.4.0 {words}\n");
+    let rendered = || folder.run("render --no-lock", 0)["dockerfile"].as_str().unwrap().to_owned();
+    let from_torchs = r#"--no-deps --index-url "${TORCH_INDEX}/cu118""#;
+    folder.write("r.txt", "xformers==0.0.27.post2\n");
+    for (words, expected) in [
+        (format!("xformers==0.0.27.post2 --index-url {url}"), true),
+        (format!("xformers==0.0.27.post2+cu118 --extra-index-url {url}"), true),
+        (format!("-r r.txt --index-url {url}"), true),
+        (format!("xformers==0.0.20 --extra-index-url {url}"), false),
+        (format!("--index-url {url} && pip install xformers"), false),
+    ] {
+        let (answer, recipe) = import(&folder, "Dockerfile", &dockerfile(&words));
+        assert_eq!(rendered().contains(from_torchs), expected, "{words}\n{recipe}");
+        assert_lacks(&messages(&answer, "note"), &["compiled"]);
+    }
+    import(&folder, "requirements.txt", &format!("--index-url {url}\ntorch==2.4.0\nxformers==0.0.27.post2\n"));
+    assert_has(&rendered(), &[from_torchs]);
+}
+
+#[test]
+fn a_second_venv_keeps_its_packages() {
+    let folder = Folder::new();
+    let first = "RUN python3 -m venv /a && /a/bin/pip install torch";
+    for second in [
+        "python3 -m venv /b && /b/bin/pip install rich",
+        "virtualenv /b && . /b/bin/activate && pip install rich",
+        "uv venv /b && /b/bin/python -m pip install rich",
+    ] {
+        let (answer, recipe) = import(&folder, "Dockerfile", &format!("{RUNTIME}{first}\nRUN {second}\n"));
+        assert_has(&recipe, &["torch: latest", second]);
+        assert_lacks(&recipe, &["- rich"]);
+        assert_has(&messages(&answer, "note"), &["line 3 stays a step"]);
+    }
+}

@@ -1,5 +1,6 @@
 //! The commands of a `RUN` that install Python's packages, or make a place for them.
 
+use pep508_rs::Requirement;
 use serde_json::{Map, Value, json};
 
 use super::Surroundings;
@@ -10,6 +11,8 @@ use super::stage::{Stage, joined};
 use super::steps::{Origin, Step};
 use crate::files;
 use crate::observe::pattern;
+use crate::recipe::{IndexLine, role_beside_torch};
+use crate::settings::TORCH_INDEX;
 
 pub const VENV: &str = "/opt/venv";
 
@@ -19,6 +22,8 @@ struct PipInstall<'a> {
     requirements: Vec<&'a str>,
     files: Vec<&'a str>,
     variant: Option<&'a str>,
+    /// Whether the index of `variant` stands in the place of the default one.
+    replaces_index: bool,
     lacks_isolation: bool,
     /// Whether it may replace what is installed.
     replaces: bool,
@@ -44,7 +49,9 @@ impl<'a> PipInstall<'a> {
             match flag {
                 "-r" | "--requirement" => install.files.push(value()?),
                 "-i" | "-f" | "--index-url" | "--extra-index-url" | "--find-links" => {
-                    install.variant = known_index.groups(value()?).next()?.first().copied().or(install.variant);
+                    let variant = known_index.groups(value()?).next()?.first().copied();
+                    install.replaces_index |= variant.is_some() && ["-i", "--index-url"].contains(&flag);
+                    install.variant = variant.or(install.variant);
                 }
                 "--no-build-isolation" => install.lacks_isolation = true,
                 _ if tuning.is_in(flag) => drop(value()),
@@ -75,18 +82,21 @@ impl Stage {
         let mut variables = chain.variables.keys().chain(self.secrets.keys());
         let names_an_index = variables.any(|name| pattern!(r"^(PIP|UV)_.*(INDEX(_URL)?|LINKS)$").is_in(name));
         let is_out_of_order = self.past.steers_pip || (self.past.installs_with_pip && install.replaces);
-        if names_an_index || is_out_of_order || chain.sets_variables || chain.has_secrets {
+        if names_an_index || is_out_of_order || self.past.has_own_venv || chain.sets_variables || chain.has_secrets {
             return Fate::Kept;
         }
         let Some(items) = self.items(&install, own, chain, around) else { return Fate::Kept };
+        let backend = self.env.get("UV_TORCH_BACKEND").filter(|it| pattern!(r"\Acu\d{3}\z").is_in(it));
+        let variant = install.variant.map(String::from).or(backend.cloned());
         if install.variant.is_some() || install.requirements.iter().any(|it| pattern!(r"^torch[=<>~]").is_in(it)) {
-            let backend = self.env.get("UV_TORCH_BACKEND").filter(|it| pattern!(r"\Acu\d{3}\z").is_in(it));
-            self.packages.variant = install.variant.map(String::from).or(backend.cloned());
+            self.packages.variant = variant.clone();
         }
         if let Some(item) = items.iter().find(|item| item.is_object()) {
             self.draft.guessed(format!("line {}: {} is compiled from its source", chain.line, project_of(item)));
         }
+        let index = IndexLine { variant: variant.as_deref(), is_extra: !install.replaces_index };
         for item in items {
+            let item = with_torchs_index(item, &index);
             let name = project_of(&item);
             let earlier = self.packages.requirement(&name).filter(|it| **it != item && **it != name).cloned();
             let asked = item.to_string();
@@ -128,8 +138,15 @@ impl Stage {
             return None;
         }
         for file in &install.files {
-            let item = format!("-r {}", self.source_of(file, chain, around)?);
+            let source = self.source_of(file, chain, around)?;
+            let item = format!("-r {source}");
             items.push(around.takes("pip", &json!([item])).then_some(item)?.into());
+            // The file's lines can have no `index` key, so the command's option goes with them.
+            let text = files::read_source(&around.folder.join(source), 1 << 20).ok()?.text.to_lowercase();
+            if let Some(variant) = install.variant.filter(|_| pattern!(r"xformers|\+cu\d{3}").is_in(&text)) {
+                let option = if install.replaces_index { "--index-url" } else { "--extra-index-url" };
+                items.push(format!("{option} {TORCH_INDEX}/{variant}").into());
+            }
         }
         Some(items)
     }
@@ -158,7 +175,8 @@ impl Stage {
         let mut trial = project.clone();
         self.packages.python.iter().for_each(|version| trial["version"] = json!(version));
         let is_second = self.packages.project.as_ref().is_some_and(|known| known["project"] != project["project"]);
-        if is_second || chain.sets_variables || chain.has_secrets || !around.takes("python", &trial) {
+        let is_elsewhere = is_second || self.past.has_own_venv;
+        if is_elsewhere || chain.sets_variables || chain.has_secrets || !around.takes("python", &trial) {
             return Fate::Kept;
         }
         self.packages.project = Some(project);
@@ -226,6 +244,19 @@ impl Stage {
             .guessed(format!("line {}: {path} is a link to {VENV}, the image's one Python environment", chain.line));
         Fate::Replaced(link_to_venv(&path))
     }
+}
+
+/// Gives an item of `pip` the role of PyTorch's index, if it has to come from there.
+fn with_torchs_index(item: Value, index: &IndexLine) -> Value {
+    match item.as_str().and_then(plain_line).and_then(|requirement| role_beside_torch(&requirement, index)) {
+        Some(role) => json!({"name": item, "index": role}),
+        None => item,
+    }
+}
+
+/// An item that `pip` has taken, unless it is an option or a URL.
+fn plain_line(item: &str) -> Option<Requirement> {
+    if item.starts_with('-') || item.contains("://") { None } else { item.parse().ok() }
 }
 
 pub fn link_to_venv(path: &str) -> String {

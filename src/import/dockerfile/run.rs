@@ -34,6 +34,8 @@ pub enum Fate {
 pub struct Past {
     /// A Python that goes ahead of the recipe's.
     pub has_own_python: bool,
+    /// A virtual environment that is no link to the recipe's, and that any later pip may mean.
+    pub has_own_venv: bool,
     /// The Dockerfile counts on the conda of pytorch/pytorch, which the recipe's image does not have.
     pub lacks_conda: bool,
     /// A source of packages that the lock does not know, or a package removed.
@@ -60,6 +62,9 @@ impl Past {
         self.steers_pip |=
             pattern!(r"\bpip[\d.]* (uninstall|config .*set .*(index-url|find-links))|pip\.conf").is_in(command);
         self.installs_with_pip |= installs_with_pip(command);
+        let makes_venv =
+            pattern!(r"\s-m ?(venv|virtualenv)\s|\buv venv\b", r"(^|[;&|(/]|\b(then|else|do|sudo)\s)\s*virtualenv\s");
+        self.has_own_venv |= makes_venv.is_in(command);
     }
 }
 
@@ -193,6 +198,7 @@ impl Stage {
             (program, rest) = if program == "uv" { ("pip", &rest[1..]) } else { (module.as_str(), after) };
         }
         let (verb, has_own_python) = (rest.first().map_or("", String::as_str), self.past.has_own_python);
+        let has_one_venv = !has_own_python && !self.past.has_own_venv && self.venvs.len() <= 1;
         match program {
             _ if verb == "install" && pattern!(r"\Apip[\d.]*\z").is_in(program) && !has_own_python => {
                 let fate = self.pip(&rest[1..], &own, chain, around);
@@ -211,7 +217,7 @@ impl Stage {
             }
             "set" => Fate::Prepares,
             "export" if rest.iter().all(is_inert) => Fate::Prepares,
-            "." | "source" if verb.ends_with("bin/activate") && !has_own_python && self.venvs.len() <= 1 => Fate::Gone,
+            "." | "source" if verb.ends_with("bin/activate") && has_one_venv => Fate::Gone,
             "export" | "." | "source" => {
                 chain.sets_variables = true;
                 Fate::Kept
