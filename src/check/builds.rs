@@ -2,7 +2,7 @@
 
 use pep440_rs::{Operator, Version, VersionSpecifier};
 
-use super::Stack;
+use super::{Stack, companions};
 use crate::facts::{Framework, FrameworkBuild, series_of};
 use crate::recipe::{FrameworkWanted, Profile, Recipe};
 use crate::report::{Cause, Finding, Place, Severity};
@@ -64,13 +64,23 @@ pub fn offers(recipe: &Recipe, stack: &Stack, framework: Framework) -> Vec<Offer
     if wanted.from_base && wanted.version.is_empty() {
         return Vec::new();
     }
+    let allowed = allowed(framework, wanted);
+    let suited = if framework == Framework::Torch { companions::suited(recipe, &allowed) } else { allowed.clone() };
+    // If the companions leave no build, every one is offered with its objection.
+    let suits_companions = !suited.is_empty();
+    let builds = if suits_companions { suited } else { allowed.clone() };
+    let newest = |builds: &[&FrameworkBuild]| builds.last().map(|build| build.version.clone());
+    let open_ended = wanted.version.is_empty() && newest(&builds) == newest(&allowed);
     let offer = |build| {
         let uses_toolkit = uses_toolkit(wanted, build);
-        let fits = super::build_runs(recipe, build) && !(uses_toolkit && unmet_need(recipe, stack, build).is_some());
+        let fits = suits_companions
+            && companions::against_tensorflow(recipe, build).is_none()
+            && super::build_runs(recipe, build)
+            && !(uses_toolkit && unmet_need(recipe, stack, build).is_some());
         let on_default_index = build.is_on_default_index(recipe.arch);
-        Offer { build, on_default_index, uses_toolkit, fits, open_ended: wanted.version.is_empty() }
+        Offer { build, on_default_index, uses_toolkit, fits, open_ended }
     };
-    allowed(framework, wanted).into_iter().map(offer).collect()
+    builds.into_iter().map(offer).collect()
 }
 
 /// The newest minor of Python 3 that the tables know.
@@ -122,6 +132,10 @@ impl Offer {
         if !suits_arch(recipe, build) {
             let message = format!("{build} has no wheel with CUDA for {}", recipe.arch);
             findings.push(Finding::error(Cause::FrameworkCpuBuild, message));
+        }
+        if !self.fits {
+            let clash = companions::against_torch(recipe, build).or(companions::against_tensorflow(recipe, build));
+            findings.extend(clash.map(|message| Finding::error(Cause::FrameworkConflict, message)));
         }
         findings.iter_mut().for_each(|finding| finding.place = place(recipe, build.framework));
         findings

@@ -4,6 +4,7 @@
 
 mod builds;
 mod change;
+mod companions;
 mod extensions;
 mod frameworks;
 mod habits;
@@ -26,6 +27,7 @@ pub mod variables;
 use std::collections::BTreeMap;
 
 pub use builds::is_pin;
+pub use habits::refused_variables;
 pub use libraries::can_share_cudnn;
 pub use packages::cupys_major;
 pub use stack::{ChosenCudnn, ChosenFramework, ChosenPython, Stack, Toolkit};

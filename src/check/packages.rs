@@ -44,7 +44,7 @@ impl CudaNeed {
     }
 }
 
-fn compact(versions: &VersionSpecifiers) -> String {
+pub fn compact(versions: &VersionSpecifiers) -> String {
     versions.to_string().replace(' ', "")
 }
 
@@ -63,7 +63,7 @@ pub fn cupys_major(recipe: &Recipe) -> Option<u32> {
     cupy_lines(recipe).iter().find_map(|line| cuda_in_name(line.name.as_ref()))
 }
 
-fn applies(recipe: &Recipe, requirement: &Requirement) -> bool {
+pub fn applies(recipe: &Recipe, requirement: &Requirement) -> bool {
     requirement.marker.is_true()
         || Environment::new(recipe.arch, recipe.python.as_ref()).may_hold(&requirement.marker, &[])
 }

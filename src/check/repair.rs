@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 
 use super::change::{Change, applied, settings};
+use super::companions::NamedCompanion;
 use super::frameworks::known_pythons;
 use super::habits::refused_variables;
 use super::packages::cuda_needs;
@@ -170,6 +171,7 @@ fn drastic(recipe: &Recipe) -> Vec<Knob> {
     // The cupy among them goes as a framework.
     let tied = cuda_needs(recipe).into_iter().filter(|need| Framework::of_project(need.name.as_ref()).is_none());
     knobs.extend(tied.rev().map(|need| Knob::switch(Change::NoPackage(need.name))));
+    knobs.extend(NamedCompanion::all(recipe).into_iter().rev().map(|it| Knob::switch(Change::NoPackage(it.name))));
     knobs.extend(recipe.frameworks.keys().rev().map(|framework| Knob::switch(Change::NoFramework(*framework))));
     knobs.extend((1..recipe.cuda.toolkits.len()).rev().map(|at| Knob::switch(Change::NoToolkit(at))));
     knobs.extend((0..recipe.targets.len()).rev().map(|at| Knob::switch(Change::NoTarget(at))));

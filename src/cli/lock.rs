@@ -49,7 +49,9 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
         let context = context.about(recipe);
         let old = locking.file.earlier(recipe);
         let new = if args.strictness.locked {
-            locking.current(&context, recipe).await?
+            let lock = locking.current(&context, recipe).await?;
+            super::matrix::accept(recipe, &context.terminal)?;
+            lock
         } else {
             locking.relock(&context, recipe, args.update).await?
         };

@@ -32,6 +32,22 @@ impl Companion {
         Self::all().iter().rfind(|row| row.project == *project && overlap(&row.torch, torch))
     }
 
+    /// The torch that those of its releases which are among `versions` were built for.
+    pub fn torch_for(&self, versions: &VersionSpecifiers) -> VersionSpecifiers {
+        if !self.is_numbered_as_torch() {
+            return self.torch.clone();
+        }
+        match versions.iter().find(|it| *it.operator() == Operator::Equal) {
+            Some(pin) => VersionSpecifier::equals_version(release_of(pin.version())).into(),
+            None => self.torch.iter().chain(versions.iter()).cloned().collect(),
+        }
+    }
+
+    /// Whether every release of the project requires its torch, so that a resolver needs no help.
+    pub fn declares_its_torch(&self) -> bool {
+        self.project.as_ref() == "torchvision"
+    }
+
     /// Whether each release has the number of its torch.
     pub fn is_numbered_as_torch(&self) -> bool {
         self.versions == self.torch && upper_bound(&self.versions).is_some()

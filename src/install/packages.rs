@@ -71,7 +71,7 @@ fn companion_limits(torch: &VersionSpecifiers) -> Vec<Requirement> {
     let mut limits = Vec::new();
     for rows in Companion::all().chunk_by(|a, b| a.project == b.project) {
         let Some(row) = Companion::newest_for(&rows[0].project, torch) else { continue };
-        let Some(bound) = upper_bound(&row.versions) else { continue };
+        let Some(bound) = upper_bound(&row.versions).filter(|_| !row.declares_its_torch()) else { continue };
         let is_pinned = torch.iter().any(is_pin);
         let versions = if is_pinned && row.is_numbered_as_torch() { torch.clone() } else { bound.clone().into() };
         limits.push(with_versions(&row.project, versions));

@@ -94,6 +94,9 @@ pub struct LockedStack {
     /// Whether `--as-is` let it past an error of the rules.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub as_is: bool,
+    /// Whether the rules that made it refused variables in `env`. The first release's did not.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub env_judged: bool,
     /// The version of the rules by which the recipe's `python.project` was read. Absent for the first, and without a project.
     pub project_reader: Option<u32>,
     /// What `from: base` found.

@@ -78,6 +78,8 @@ pub async fn lock(context: &Context, recipe: &Recipe, earlier: Option<&Lock>, up
         lock.stages.insert(name.clone(), locked.dated(own));
     }
     compiler_stage::settle(context, recipe, &mut lock, earlier, update).await?;
+    // A stage has no GPU, so only the image's own variables count.
+    lock.stack.env_judged = true;
     if lock.with_stages().any(|it| it.unasked().next().is_some()) {
         lock.format = format::FORMAT_WITH_SDISTS;
     }

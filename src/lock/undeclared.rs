@@ -31,7 +31,8 @@ pub fn mismatches(releases: &[Release], stack: &Stack) -> Vec<Mismatch> {
 
 fn for_another_torch(companion: &Release, torch: &Release) -> Option<Mismatch> {
     let version = release_of(&torch.version);
-    let row = Companion::of(&companion.name, &companion.version).filter(|row| !row.torch.contains(&version))?;
+    let row = Companion::of(&companion.name, &companion.version)
+        .filter(|row| !row.declares_its_torch() && !row.torch.contains(&version))?;
     let fitting = Companion::newest_for(&companion.name, &VersionSpecifier::equals_version(version).into());
     let move_companion = fitting.map(|fitting| with_versions(&companion.name, fitting.versions.clone()));
     Some(Mismatch {

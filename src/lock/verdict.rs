@@ -7,17 +7,20 @@ use crate::check::{self, Stack, Verdict};
 use crate::facts::Framework;
 use crate::install::{self, FileSource, Files};
 use crate::recipe::{FileLocation, Recipe};
-use crate::report::{Cause, Error, Result, Severity, listed};
+use crate::report::{Cause, Error, Finding, Result, Severity, listed};
 
 impl Lock {
     /// The locked stack, and what today's tables say of it. That is at most a warning, unless the lock itself was made
-    /// against the rules.
+    /// against the rules. A lock does not record `env`, so an error there is an edit that it never judged, and stays one.
     pub fn verdict(&self, recipe: &Recipe) -> Verdict {
         let mut verdict = self.judge(recipe);
-        for finding in verdict.findings.iter_mut().filter(|finding| finding.is_error() && !self.stack.as_is) {
+        let is_vouched_for =
+            |finding: &Finding| !(self.stack.as_is || (self.stack.env_judged && finding.cause == Cause::GpuHidden));
+        for finding in verdict.findings.iter_mut().filter(|finding| finding.is_error() && is_vouched_for(finding)) {
             finding.severity = Severity::Warning;
             finding.message += "; the lock is used as it is";
         }
+        verdict.findings.sort_by_key(|finding| finding.severity);
         verdict
     }
 
@@ -66,6 +69,7 @@ impl Lock {
             copy.stack.archs.clear();
             copy.stack.project_reader = None;
             copy.stack.as_is = false;
+            copy.stack.env_judged = false;
             copy.stages = lock.stages.iter().map(|(name, stage)| (name.clone(), bare(stage))).collect();
             copy
         }
@@ -74,7 +78,8 @@ impl Lock {
 
     /// Marks a recipe that this lock fits, so that no command refuses it by the tables alone.
     pub fn vouch_for(&self, mut recipe: Recipe) -> Recipe {
-        recipe.is_locked = !self.stack.as_is;
+        let has_refused_edit = self.stack.env_judged && check::refused_variables(&recipe).next().is_some();
+        recipe.is_locked = !self.stack.as_is && !has_refused_edit;
         recipe
     }
 

@@ -178,6 +178,14 @@ fn a_rule_that_is_newer_than_a_lock_is_a_warning() {
 }
 
 #[test]
+fn a_new_lock_does_not_vouch_for_a_later_variable() {
+    let project = project("cuda: {version: 12.9, profile: runtime}");
+    project.run("lock").exits(0);
+    project.keys("cuda: {version: 12.9, profile: runtime}\nenv: {CUDA_VISIBLE_DEVICES: '-1'}");
+    project.run("lock --locked").exits(1).says("hides every card");
+}
+
+#[test]
 fn a_lock_gives_the_same_image_under_other_rows() {
     let project = project("cuda: {version: 12.9, profile: runtime}\ntargets: [L4]\npython: {project: .}");
     crate::python::publish(&project.server, "simple", "numpy", "2.0", &[]);
