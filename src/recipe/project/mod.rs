@@ -122,8 +122,8 @@ pub fn expand(
 /// Each of a project's files may be a link that leads elsewhere.
 fn allow_folder(folder: &Path, written: &Node, trust: &Trust) -> Result<()> {
     let names = ["pyproject.toml", "uv.toml", ".python-version"].into_iter().chain(LOCKS);
-    let files = names.map(|name| folder.join(name)).filter(|path| path.is_symlink());
-    load::allowed(written, trust.allow_place(folder).and(files.map(|path| trust.allow_file(&path)).collect()))
+    let mut files = names.map(|name| folder.join(name)).filter(|path| path.is_symlink());
+    load::allowed(written, trust.allow_place(folder).and(files.try_for_each(|path| trust.allow_file(&path))))
 }
 
 impl<'a> Project<'a> {
@@ -354,6 +354,11 @@ impl<'a> Project<'a> {
                     notes.push(self.warning(format!("the versions in the project's {unread} are not followed"), fix));
                 }
             }
+        }
+        if let Some(backend) = self.pyproject.uv.torch_backend() {
+            let variant = if torch_index::is_cuda_variant(backend) { backend } else { "…" };
+            let fix = format!("choose torch's build with `frameworks: {{torch: {{variant: {variant}}}}}`");
+            notes.push(self.warning("the project's `tool.uv.torch-backend` is not followed".into(), fix));
         }
         for key in self.pyproject.uv.unfollowed(has_uv_lock) {
             let fix = "a uv.lock keeps the versions that uv chooses, and an item of `pip` says how one is compiled";

@@ -17,8 +17,21 @@ use crate::recipe::markers;
 #[serde(default)]
 pub struct Poetry {
     dependencies: BTreeMap<PackageName, Dependency>,
+    group: Groups,
     pub extras: BTreeMap<ExtraName, Vec<String>>,
     source: Vec<Repository>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Groups {
+    main: Group,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Group {
+    dependencies: BTreeMap<PackageName, Dependency>,
 }
 
 #[derive(Deserialize)]
@@ -83,18 +96,23 @@ impl Details {
 }
 
 impl Poetry {
+    /// Poetry takes `group.main` as more of its plain `dependencies`.
+    fn main_dependencies(&self) -> impl Iterator<Item = (&PackageName, &Dependency)> {
+        self.dependencies.iter().chain(&self.group.main.dependencies)
+    }
+
     pub fn lists_dependencies(&self) -> bool {
-        !self.dependencies.is_empty()
+        self.main_dependencies().next().is_some()
     }
 
     pub fn python(&self) -> Result<Option<Versions>, String> {
-        let python = self.dependencies.iter().find(|(name, _)| name.as_ref() == "python");
+        let python = self.main_dependencies().find(|(name, _)| name.as_ref() == "python");
         python.and_then(|(_, it)| it.alternatives().pop()?.version).map(|text| text.parse()).transpose()
     }
 
     pub fn needs(&self) -> Result<Vec<Need>, String> {
         let mut needs = Vec::new();
-        for (name, dependency) in self.dependencies.iter().filter(|(name, _)| name.as_ref() != "python") {
+        for (name, dependency) in self.main_dependencies().filter(|(name, _)| name.as_ref() != "python") {
             for details in dependency.alternatives() {
                 let versions = details.version.as_deref().unwrap_or("*").parse()?;
                 let origin = self.origin(&details);
@@ -117,7 +135,7 @@ impl Poetry {
                 || it.path.is_some()
                 || self.origin(it).is_some_and(|origin| origin != Origin::DefaultIndex)
         };
-        self.dependencies.iter().find(|(_, it)| it.alternatives().iter().any(is_sourced)).map(|(name, _)| name)
+        self.main_dependencies().find(|(_, it)| it.alternatives().iter().any(is_sourced)).map(|(name, _)| name)
     }
 
     /// A primary source switches PyPI off, unless PyPI is listed too. The first then stands in its place.

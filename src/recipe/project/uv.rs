@@ -76,6 +76,12 @@ impl UvSettings {
         all.filter_map(|it| it.get("requirement").unwrap_or(it).as_str()).collect()
     }
 
+    /// The folder of PyTorch's index that `uv pip` is told to use, or `auto`.
+    pub fn torch_backend(&self) -> Option<&str> {
+        let of_pip = self.others.get("pip").and_then(|pip| pip.get("torch-backend"));
+        of_pip.or(self.others.get("torch-backend"))?.as_str()
+    }
+
     pub fn unfollowed(&self, has_lock: bool) -> Vec<&'static str> {
         let keys = UNFOLLOWED.into_iter().chain(ONLY_THROUGH_LOCK.into_iter().filter(|_| !has_lock));
         keys.filter(|key| self.others.contains_key(*key)).collect()

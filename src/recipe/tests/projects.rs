@@ -267,3 +267,23 @@ proptest::proptest! {
         assert!(texts(pins).iter().all(|pin| packages.iter().any(|(name, version, _)| *pin == format!("{name}=={version}"))));
     }
 }
+
+#[test]
+fn poetrys_main_group_is_installed_and_its_others_are_not() {
+    let groups =
+        "[tool.poetry.group.main.dependencies]\nrich = '*'\n[tool.poetry.group.dev.dependencies]\npytest = '*'";
+    let pip = |pyproject: &str| texts(project("", &[("pyproject.toml", pyproject)]).unwrap().pip);
+    assert_eq!(pip(groups), ["rich"]);
+    assert_eq!(pip(&format!("[tool.poetry.dependencies]\ntqdm = '*'\n{groups}")), ["tqdm", "rich"]);
+}
+
+#[test]
+fn uvs_torch_backend_is_named_as_not_followed() {
+    for table in ["tool.uv", "tool.uv.pip"] {
+        let pyproject =
+            format!("project = {{name = 'app', dependencies = ['torch']}}\n[{table}]\ntorch-backend = 'cu118'");
+        let notes = project("", &[("pyproject.toml", &pyproject)]).unwrap().notes;
+        assert_eq!(notes[0].message, "the project's `tool.uv.torch-backend` is not followed");
+        assert_eq!(notes[0].fix, "choose torch's build with `frameworks: {torch: {variant: cu118}}`");
+    }
+}
