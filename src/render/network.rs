@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use pep440_rs::{Version, VersionSpecifier};
 use pep508_rs::Requirement;
 
 use super::syntax::{self, word};
@@ -10,10 +11,11 @@ use super::{
     own_location, pip_install,
 };
 use crate::apt::Origin;
-use crate::facts::TORCH_FAMILY;
+use crate::facts::{TORCH_FAMILY, overlap};
 use crate::install::{FILES, FileSource, Files, Publisher, Wheels};
 use crate::lock::{Wheel, Word};
 use crate::plan::Layer;
+use crate::python::versions_of;
 use crate::recipe::{FileLocation, Ident, torch_variant_of};
 use crate::settings::{NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, PYTHON_DOWNLOADS, SAMPLES_DOWNLOADS, TORCH_INDEX};
 use crate::store::Blob;
@@ -233,6 +235,18 @@ fn requirements_file(draft: &mut Draft, path: &str, lines: &[Requirement]) {
     draft.step("", syntax::copy(&from, path));
 }
 
+/// The projects that follow torch to PyTorch's index. From torch 2.11 on, the default index has torchcodec for CUDA 13 alone.
+fn from_torchs_index(wheels: &Wheels) -> Vec<&'static str> {
+    let recent = VersionSpecifier::greater_than_equal_version(Version::new([2, 11])).into();
+    let is_recent =
+        wheels.requirements.iter().any(|it| it.name.as_ref() == "torch" && overlap(&versions_of(it), &recent));
+    let mut projects = TORCH_FAMILY.to_vec();
+    if is_recent && wheels.indexes.keys().all(|name| name.as_ref() != "torchcodec") {
+        projects.push("torchcodec");
+    }
+    projects
+}
+
 fn unlocked_wheels(draft: &mut Draft, layer: &Layer, wheels: &Wheels) -> Vec<String> {
     draft.argument("PIP_INDEX_URL".into());
     let mut limits = String::new();
@@ -248,9 +262,10 @@ fn unlocked_wheels(draft: &mut Draft, layer: &Layer, wheels: &Wheels) -> Vec<Str
     let mut commands = Vec::new();
     let mut options = if wheels.without_dependencies { " --no-deps".to_owned() } else { String::new() };
     if let Some(variant) = &wheels.torch_index {
-        let family: Vec<_> = wheels.requirements.iter().filter(|it| TORCH_FAMILY.contains(&it.name.as_ref())).collect();
+        let projects = from_torchs_index(wheels);
+        let family: Vec<_> = wheels.requirements.iter().filter(|it| projects.contains(&it.name.as_ref())).collect();
         // Another package may ask for one that the recipe does not name. Of one release, pip prefers the `+cu…` build.
-        for name in TORCH_FAMILY.into_iter().filter(|name| family.iter().all(|it| it.name.as_ref() != *name)) {
+        for name in projects.into_iter().filter(|name| family.iter().all(|it| it.name.as_ref() != *name)) {
             options += &format!("\n--find-links {}", torch_index(draft, &format!("{variant}/{name}/")));
         }
         if !family.is_empty() {

@@ -53,3 +53,49 @@ fn cupy_keeps_the_cuda_in_its_name() {
         assert!(dockerfile.contains("cupy-cuda12x") && !dockerfile.contains("cupy-cuda13x"), "{dockerfile}");
     }
 }
+
+#[test]
+fn a_pinned_companion_chooses_the_torch_that_is_rendered() {
+    let folder = Folder::with("os: noble; cuda: 12.9; pip: [torch, torchaudio==2.7.1]");
+    assert!(!folder.see(&["check"]).contains("held back"));
+    let dockerfile = folder.see(&["render"]);
+    assert!(dockerfile.contains("torch>=2.7,<2.8"), "{dockerfile}");
+    let refusal = Folder::with("os: noble; cuda: 12.9; pip: [torch==2.10.0, torchcodec==0.7.0]").see(&["check"]);
+    assert!(refusal.contains("torchcodec==0.7.0 was built for torch==2.8.*, not 2.10.0"), "{refusal}");
+}
+
+#[test]
+fn torchcodec_follows_a_recent_torch_to_its_index() {
+    let render = |keys: &str| Folder::with(&format!("os: noble; cuda: 12.9; {keys}")).see(&["render"]);
+    let named = render("frameworks: {torch: 2.12}; pip: [torchcodec]");
+    let (_, from_torchs) = named.split_once(r#"--index-url "${TORCH_INDEX}/cu126""#).unwrap();
+    assert!(from_torchs.split("pip install").next().unwrap().contains("torchcodec"), "{named}");
+    let link = r#"--find-links "${TORCH_INDEX}/cu126/torchcodec/""#;
+    assert!(render("frameworks: {torch: 2.12}; pip: [timm]").contains(link));
+    assert!(!render("frameworks: {torch: {version: 2.9, variant: cu126}}; pip: [timm]").contains(link));
+}
+
+#[test]
+fn a_variable_that_hides_the_cards_is_refused_beside_a_lock_that_judged_variables() {
+    let folder = Folder::new();
+    let write = |name: &str, text: &str| std::fs::write(folder.0.path().join(name), text).unwrap();
+    let recipe = include_str!("../fixtures/formats/lock-1/cudabox.yaml");
+    let released = include_str!("../fixtures/formats/lock-1/cudabox.yaml.lock");
+    let cache = folder.0.path().join("cache");
+    let see = |line: &str| {
+        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_cudabox"));
+        let output =
+            command.args(line.split(' ')).current_dir(&folder.0).env("CUDABOX_CACHE", &cache).output().unwrap();
+        (output.status.code().unwrap(), String::from_utf8(output.stderr).unwrap().contains("hides every card"))
+    };
+    write("cudabox.yaml", &format!("{recipe}env: {{CUDA_VISIBLE_DEVICES: '-1'}}\n"));
+    write("cudabox.yaml.lock", released);
+    assert_eq!(see("lock --locked --offline").0, 0);
+    assert_eq!(see("render --out out"), (0, true));
+
+    write("cudabox.yaml.lock", &released.replace("[stack]\n", "[stack]\nenv-judged = true\n"));
+    assert_eq!(see("lock --locked --offline"), (1, true));
+    assert_eq!(see("render --out other"), (1, true));
+    write("cudabox.yaml", recipe);
+    assert_eq!(see("lock --locked --offline"), (0, false));
+}
