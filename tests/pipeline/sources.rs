@@ -25,7 +25,8 @@ fn every_package_of_tensorrt_has_one_version() {
     };
     project.run("lock").exits(0).says("TensorRT 10.13.2.6");
     assert_eq!(project.locked("deb", "nvinfer"), all(10, "10.13.2.6-1+cuda12.9"));
-    project.run("lock --update --set tensorrt=latest").exits(0);
+    project.keys("cuda: {version: 12.9, profile: runtime}\ntensorrt: latest\napt: [python3-libnvinfer]");
+    project.run("lock --update").exits(0);
     assert_eq!(project.locked("deb", "nvinfer"), all(11, "11.0.0.1-1+cuda12.9"));
     project.run("lock --set tensorrt=10.10").exits(1).says("it has 11.0.0.1-1+cuda12.9");
 }

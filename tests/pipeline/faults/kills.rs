@@ -16,6 +16,22 @@ struct Killer<'a> {
 }
 
 impl Killer<'_> {
+    /// On a busy machine, every seeded moment may come before the download has begun.
+    fn stop_during_download(&mut self) {
+        let mut build = self.scene.project.command("build --no-verify").stderr(Stdio::null()).spawn().unwrap();
+        let has_begun = || {
+            !self.scene.project.server.offsets(BULK).is_empty()
+                && !self.scene.sh("find $cache/store-v1/partial -size +200k 2> /dev/null || true").is_empty()
+        };
+        while !has_begun() {
+            assert!(build.try_wait().unwrap().is_none(), "the build ended before its download was seen");
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        build.kill().unwrap();
+        build.wait().unwrap();
+        self.victims.push(build.id());
+    }
+
     /// Runs a command until it has been stopped `count` times. `after` is told of each run whether it ended by itself.
     fn harass(&mut self, arguments: &str, count: usize, mut within: Duration, after: impl Fn(bool)) {
         let goal = self.victims.len() + count;
@@ -78,7 +94,8 @@ fn fifty_kills_change_nothing() {
     let habits = &scene.project.server.habits;
     habits.lock().unwrap().log.clear();
     habits.lock().unwrap().is_slow = true;
-    killer.harass("build --no-verify", 15, Duration::from_millis(600), |_| {});
+    killer.stop_during_download();
+    killer.harass("build --no-verify", 14, Duration::from_millis(600), |_| {});
     habits.lock().unwrap().is_slow = false;
     killer.harass("build --no-verify", 10, building / 2, |has_ended| {
         if has_ended {
