@@ -132,6 +132,13 @@ fn no_way_of_ending_leaves_a_container() {
 }
 
 #[test]
+fn a_later_line_does_not_hide_a_checks_failure() {
+    let recipe = "os: noble\ncuda: 12.9\nchecks: {name: own, gpus: 0, run: \"cat /absent\\necho done\"}";
+    let statuses = image!(&[(RECIPE, recipe.as_bytes())]).verify(&[]).statuses();
+    assert!(statuses.contains(&"own failed".into()), "{statuses:?}");
+}
+
+#[test]
 fn a_recipe_does_not_stand_for_whatever_has_its_name() {
     let image = image!(&[]);
     let folder = image.folder.path();

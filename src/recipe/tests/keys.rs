@@ -47,7 +47,7 @@ fn two_keys_are_enough() {
 #[test]
 fn the_name_follows_the_file() {
     for (file, name) in
-        [("a/My Recipe (2).yaml", "my-recipe-2"), ("cuda12.9.yml", "cuda12.9"), ("模型.yaml", "cudabox")]
+        [("a/My Recipe (2).yaml", "my-recipe-2"), ("cuda12.9.yml", "cuda12.9"), ("模型.yaml", "cudabox-c98e118e")]
     {
         assert_eq!(ImageName::of_file(Path::new(file)).reference().as_str(), format!("{name}:latest"));
     }
