@@ -31,7 +31,9 @@ fn an_override_never_changes_the_recipes_own_lock() {
 #[test]
 fn the_lock_of_the_largest_matrix_can_be_read_again() {
     let numbers = Vec::from_iter(0..256);
-    let project = Project::new(&format!("cuda: {{version: 12.9, profile: runtime}}\nmatrix: {{env.N: {numbers:?}}}"));
+    let project = Project::new(&format!(
+        "cuda: {{version: 12.9, profile: runtime}}\napt: [g++, git]\nmatrix: {{env.N: {numbers:?}}}"
+    ));
     nvidia::publish(&project.server);
     // Entries that differ only in `env` take the one lock that is there, so this costs one solve.
     project.run("lock --only n=0").exits(0);
@@ -40,7 +42,9 @@ fn the_lock_of_the_largest_matrix_can_be_read_again() {
     sh(&project.path(""), "chmod +x bin/apptainer");
     command.env("PATH", project.path("bin")).env("DOCKER_HOST", format!("unix://{}", project.path("none").display()));
     Seen::of(&command.output().unwrap()).exits(3);
-    assert_eq!(project.read("cudabox.yaml.lock").matches("\nformat = 1\n").count(), 256);
+    let lock = project.read("cudabox.yaml.lock");
+    assert_eq!(lock.matches("\nformat = 1\n").count(), 256);
+    assert!(lock.matches("\nsha256 = ").count() > 35_000, "it must be too large to be parsed at once");
     project.run("lock --locked --offline").exits(0).says("256 locked");
 }
 
