@@ -1,4 +1,4 @@
-//! Whose a name in the engine is.
+//! Tells the images that cudabox built from the user's own, so that a build replaces none of the user's.
 
 use super::KEY_LABEL;
 use crate::context::Context;
