@@ -1,48 +1,25 @@
 //! cudabox turns a short recipe into a locked CUDA Docker image, proven on a GPU.
 //!
-//! Its interface is the command line. The modules are private, and are the steps of the pipeline
-//! in `docs/architecture.md`.
+//! The interface is the command line, so every module is private. `docs/architecture.md` describes
+//! the modules and the order in which they may use each other.
 
-mod apt;
-mod bisect;
 mod build;
-mod cache;
-mod capture;
 mod check;
 mod cli;
-mod context;
-mod credentials;
-mod diff;
-mod docker;
 mod doctor;
-mod export;
-mod facts;
 mod files;
-#[cfg(test)]
-mod fuzz;
-mod git;
+mod formats;
+mod host;
 mod import;
-mod install;
-mod lock;
-mod machine;
-mod matrix;
-mod observe;
-mod overwrite;
+mod model;
 mod plan;
 mod publish;
-mod python;
 mod recipe;
-mod render;
-mod report;
-mod run;
-mod sbom;
+mod resolve;
 #[cfg(test)]
-mod seeded;
-mod settings;
-mod store;
-mod trust;
+mod tests;
 mod verify;
-mod version;
+mod workflow;
 
 /// Runs the `cudabox` command with this process's arguments.
 pub fn main() -> std::process::ExitCode {

@@ -2,17 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use super::secrets::refuse_copying;
+use crate::resolve;
+use crate::host::Context;
+use crate::host::docker::Image;
+use crate::model::{Ident, ImageRef, Result, Severity, Sha256};
+use crate::plan::{Layer, PROGRAMS, Plan, Step, self};
+use crate::plan::layers::{Asset, EXTENSIONS_LAYER};
+use crate::plan::lock::{Lock, Wheel, self};
+use crate::recipe::{Donor, EXTENSIONS_STAGE, Recipe};
 use super::{Builder, Built, Order, dockerfile, extensions, helper_tag, layers, taken};
-use crate::context::Context;
-use crate::docker::Image;
-use crate::install::{Asset, EXTENSIONS_LAYER};
-use crate::lock::{self, Lock, Wheel};
-use crate::plan::{self, Layer, PROGRAMS, Plan, Step};
-use crate::python::Platform;
-use crate::recipe::{Donor, EXTENSIONS_STAGE, Ident, ImageRef, Recipe};
-use crate::report::{Result, Severity};
-use crate::store::Sha256;
+use super::secrets::refuse_copying;
 
 /// The build of a recipe with its stages.
 pub struct Assembly<'a> {
@@ -29,7 +28,7 @@ impl Assembly<'_> {
     pub async fn build(&self) -> Result<Built> {
         let Self { context, recipe, lock, tag, .. } = *self;
         // Every plan is made first, so that a missing file is not found after an hour of compiling.
-        let stack = lock::accept(lock.verdict(recipe), &context.terminal, Severity::Warning)?;
+        let stack = resolve::accept(lock.verdict(recipe), &context.terminal, Severity::Warning)?;
         let (plan, planned) = (plan::plan(recipe, &stack, Some(lock), None)?, plan::stages(recipe, Some(lock), None)?);
         let plans = || planned.iter().map(|(_, plan)| plan).chain([&plan]);
         plans().flat_map(Plan::notes).for_each(|note| context.terminal.tell(note));
@@ -79,7 +78,7 @@ impl Assembly<'_> {
                 Donor::Stage(name) => {
                     stages.get(name).cloned().ok_or_else(|| Lock::lacks(&format!("the stage `{name}`")))?
                 }
-                Donor::Image(image) => lock::obtain_base(context, lock.image(image)?, recipe.arch).await?,
+                Donor::Image(image) => resolve::obtain_base(context, lock.image(image)?, recipe.arch).await?,
             };
             programs.extend(taken::programs(taken.insert(taken::take(context, from, &image, path).await?), to));
             *from = Donor::Image(name);
@@ -104,7 +103,7 @@ impl Assembly<'_> {
             // Whoever comes second waits for the first, and compiles nothing.
             let _turn = context.store.hold(key).await?;
             if extensions::ready(context, extension, key).is_none() {
-                extensions::fetch(context, extension, &Platform::of(recipe, &plan.python)).await?;
+                extensions::fetch(context, extension, &recipe.platform(&plan.python)).await?;
             }
             wheels.push(match extensions::ready(context, extension, key) {
                 Some(wheel) => wheel,

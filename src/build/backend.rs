@@ -4,16 +4,16 @@ use std::io::Read;
 
 use serde::Deserialize;
 
+use crate::formats::wheel::{Backend, Platform};
+use crate::host::Context;
+use crate::host::docker::{Image, Network, Setting};
+use crate::model::{Cause, Error, Result};
+use crate::plan::dockerfile::extensions::TOOLS;
+use crate::plan::dockerfile::stored::MOUNT;
+use crate::plan::lock::LockedExtension;
 use super::extensions::{SOURCE, fetch_indexed, unpack};
 use super::job::Job;
 use super::secrets::Secrets;
-use crate::context::Context;
-use crate::docker::{Image, Network, Setting};
-use crate::lock::LockedExtension;
-use crate::python::{Backend, Platform};
-use crate::render::extensions::TOOLS;
-use crate::render::stored::MOUNT;
-use crate::report::{Cause, Error, Result};
 
 const MOST_ANSWER_BYTES: u64 = 8 << 20;
 

@@ -3,16 +3,16 @@
 //! dpkg needs a system to run in, so the packages are first laid out as bare files, and then installed over themselves.
 
 use std::collections::HashSet;
-use std::io::{self, Write};
+use std::io::{Write, self};
 
-use super::members::{self, Member};
-use crate::apt::read_member;
-use crate::docker::hung_up;
-use crate::facts::Distro;
-use crate::lock::Deb;
-use crate::render::{Content, Input, stored};
-use crate::report::{IoContext, Result};
-use crate::store::{Blob, Store};
+use crate::formats::deb::read_member;
+use crate::formats::tar_entries::{Member, self};
+use crate::host::docker::hung_up;
+use crate::host::store::Store;
+use crate::model::{Blob, IoContext, Result};
+use crate::model::facts::Distro;
+use crate::plan::dockerfile::{Content, Input, stored};
+use crate::plan::lock::Deb;
 
 /// These are links into `/usr`, though older packages still name them.
 const MERGED: [&str; 4] = ["bin", "lib", "lib64", "sbin"];
@@ -65,7 +65,7 @@ pub fn lay_out(out: &mut dyn Write, prefix: &str, store: &Store, debs: impl Iter
     for deb in debs {
         let path = store.path(&deb.sha256);
         let copied = read_member(store.open(&deb, "a package of the base")?, "data.tar", |archive| {
-            members::each(archive, |mut member, data| {
+            tar_entries::each(archive, |mut member, data| {
                 member.path = placed(&member.path);
                 if member.is_hard_link() {
                     member.link = placed(&member.link);

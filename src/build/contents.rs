@@ -1,16 +1,15 @@
 //! An image as files of the store, and its way out of an engine.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, self};
 
 use serde::Deserialize;
 
+use crate::formats::decompress;
+use crate::host::Context;
+use crate::host::docker::{Image, ImageId};
+use crate::host::store::Store;
+use crate::model::{Blob, Cause, Error, FREE_SPACE, ImageRef, Result, Sha256};
 use super::loader::Loader;
-use crate::apt::decompress;
-use crate::context::Context;
-use crate::docker::{Image, ImageId};
-use crate::recipe::ImageRef;
-use crate::report::{Cause, Error, FREE_SPACE, Result};
-use crate::store::{Blob, Sha256, Store};
 
 /// Configurations are far smaller.
 const MOST_CONFIG_BYTES: u64 = 8 << 20;

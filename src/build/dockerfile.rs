@@ -3,16 +3,16 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use super::inputs::{Hashed, Times};
-use super::secrets::proxy_passwords;
-use super::{Built, Cost, KEY_LABEL, Order, bootstrap, downloads, inputs, labelled, layers, packages_tag, proxies};
-use crate::docker::{BuildRequest, Image, MOST_LAYERS, Network};
-use crate::lock::Deb;
+use crate::host::docker::{BuildRequest, Image, Network};
+use crate::host::store::{Download, blocking};
+use crate::model::{ImageRef, MOST_LAYERS, Result, Sha256};
 use crate::plan::{Plan, Step};
-use crate::recipe::{EnvValue, ImageRef};
-use crate::render::{self, Rendered, stored, syntax};
-use crate::report::Result;
-use crate::store::{Download, Sha256, blocking};
+use crate::plan::dockerfile::{Rendered, self, stored, syntax};
+use crate::plan::lock::Deb;
+use crate::recipe::EnvValue;
+use super::{Built, Cost, KEY_LABEL, Order, bootstrap, downloads, labelled, layers, packages_tag, proxies};
+use super::inputs::{Hashed, Times, self};
+use super::secrets::proxy_passwords;
 
 pub(super) async fn build(order: &Order<'_>) -> Result<Built> {
     let (&Order { context, recipe, lock, plan, tag }, started) = (order, Instant::now());
@@ -23,8 +23,8 @@ pub(super) async fn build(order: &Order<'_>) -> Result<Built> {
             Sha256::of(format!("{layers:?} {:?}", order.base_configuration().await?))
         }
     };
-    let packages = Stage::new(render::packages(plan), base_key).await?;
-    let mut steps = render::steps(plan);
+    let packages = Stage::new(dockerfile::packages(plan), base_key).await?;
+    let mut steps = dockerfile::steps(plan);
     let labels: Vec<_> = plan.labels.iter().map(|(name, value)| (name.clone(), EnvValue::text(value))).collect();
     steps.dockerfile += &syntax::pairs("\nLABEL", &labels);
     let whole = Stage::new(steps, packages.key).await?;

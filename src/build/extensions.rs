@@ -1,25 +1,27 @@
 //! Compiles an extension into a wheel, once for each set of the things that decide what comes out.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, self};
 
+use crate::formats::tar_entries::EPOCH;
+use crate::formats::wheel::Platform;
+use crate::host::Context;
+use crate::host::docker::{Image, Network, Setting, Workshop};
+use crate::host::store::Download;
+use crate::model::{Cause, Error, IoContext, Result, Sha256, Word};
+use crate::model::facts::Framework;
+use crate::plan::Extension;
+use crate::plan::dockerfile::{Content, Input};
+use crate::plan::dockerfile::extensions::{BUILT, TOOLS, pip_wheel};
+use crate::plan::dockerfile::stored::MOUNT;
+use crate::plan::layers::{EXTENSIONS_LAYER, VENV_LAYER};
+use crate::plan::lock::{Lock, LockedExtension, Wheel};
+use crate::recipe::{ExtensionSource, Recipe};
+use crate::resolve::python::{Uv, git};
+use super::inputs;
 use super::fetch::locate;
-use super::inputs::{self, EPOCH};
 use super::job::Job;
 use super::secrets::Secrets;
-use crate::context::Context;
-use crate::docker::{Image, Network, Setting, Workshop};
-use crate::facts::Framework;
-use crate::install::{EXTENSIONS_LAYER, VENV_LAYER};
-use crate::lock::{Lock, LockedExtension, Wheel, Word};
-use crate::plan::Extension;
-use crate::python::{Platform, Uv, git};
-use crate::recipe::{ExtensionSource, Recipe};
-use crate::render::extensions::{BUILT, TOOLS, pip_wheel};
-use crate::render::stored::MOUNT;
-use crate::render::{Content, Input};
-use crate::report::{Cause, Error, IoContext, Result};
-use crate::store::{Download, Sha256};
 
 pub(super) const SOURCE: &str = "/tmp/source";
 /// These change how long a build takes, and not what it gives.

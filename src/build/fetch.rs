@@ -2,16 +2,18 @@
 
 use futures::future::try_join_all;
 
-use crate::apt::{DEBIAN_SOURCE_FILES, Mirrors, Origin, snapshots};
-use crate::context::Context;
-use crate::docker::Image;
-use crate::install::{FileSource, Files, Wheels};
-use crate::lock::{Lock, Wheel};
+use crate::formats::deb::Origin;
+use crate::formats::wheel::Platform;
+use crate::host::Context;
+use crate::host::docker::Image;
+use crate::host::store::Download;
+use crate::model::{Blob, Cause, Error, Result};
 use crate::plan::Plan;
-use crate::python::{Given, Platform, Uv};
+use crate::plan::layers::{FileSource, Files, Wheels};
+use crate::plan::lock::{Lock, Wheel};
 use crate::recipe::{FileLocation, Recipe};
-use crate::report::{Cause, Error, Result};
-use crate::store::{Blob, Download};
+use crate::resolve::apt::{DEBIAN_SOURCE_FILES, Mirrors, snapshots};
+use crate::resolve::python::{Given, Uv};
 
 pub async fn downloads(
     context: &Context,
@@ -63,7 +65,7 @@ pub(super) async fn downloads_among(
     for layer in &plan.layers {
         for file in layer.files.iter().filter(|file| is_missing(&file.blob)) {
             let from = match (file.source.zip(file.path.as_ref()), layer.part.files.as_ref().and_then(Files::source)) {
-                (Some((publisher, path)), _) => publisher.address(settings).join(path.as_str()),
+                (Some((publisher, path)), _) => crate::resolve::publisher_url(publisher, settings).join(path.as_str()),
                 (None, Some(FileSource::Own(FileLocation::Url(address)))) => address.clone(),
                 _ => continue,
             };
@@ -75,7 +77,7 @@ pub(super) async fn downloads_among(
         plan.layers.iter().map(|layer| layer.wheels.iter().filter(|wheel| is_missing(&wheel.blob)).collect::<Vec<_>>());
     let missing: Vec<_> = missing.filter(|wheels| !wheels.is_empty()).collect();
     if !missing.is_empty() {
-        let platform = Platform::of(recipe, lock.stack.python.as_ref().unwrap_or(&plan.os.python_default));
+        let platform = recipe.platform(lock.stack.python.as_ref().unwrap_or(&plan.os.python_default));
         let uv = Uv::find(context).await?;
         downloads.extend(try_join_all(missing.iter().map(|wheels| locate(&uv, &platform, wheels))).await?.concat());
     }

@@ -2,22 +2,21 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{Read, self};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use tar::{EntryType, Header};
 
-use super::members::Member;
-use crate::docker::{TarWriter, hung_up};
+use crate::formats::tar_entries::Member;
+use crate::host::docker::{TarWriter, hung_up};
+use crate::host::store::Store;
+use crate::model::{Blob, Cause, Error, Hashing, IoContext, Result, Sha256};
 use crate::plan::{Copied, CopiedKind};
-use crate::render::{Content, Input};
-use crate::report::{Cause, Error, IoContext, Result};
-use crate::store::{Blob, Hashing, Sha256, Store};
+use crate::plan::dockerfile::{Content, Input};
+use crate::formats::tar_entries::{EPOCH, header};
 
-/// The time of the packages' files. Not zero, which a zip file cannot hold: Python could not build a wheel of them.
-pub const EPOCH: u64 = 1_000_000_000;
 /// Under [`Times::Positions`], the time of a copy's first entry. Reproducible bases use the times next to zero.
 const FIRST_POSITION: u64 = 1000;
 
@@ -117,17 +116,6 @@ pub fn unchecked(tar: &mut TarWriter, store: &Store, path: &str, blob: &Blob) ->
     Member::file(path, blob.size, false).write(tar.get_mut(), file).map_err(hung_up)
 }
 
-/// Owned by root and from no particular time, so that the same files give the same context.
-pub fn header(kind: EntryType, size: u64, executable: bool) -> Header {
-    let mut header = Header::new_gnu();
-    header.set_entry_type(kind);
-    header.set_size(size);
-    header.set_mode(if executable { 0o755 } else { 0o644 });
-    header.set_uid(0);
-    header.set_gid(0);
-    header.set_mtime(EPOCH);
-    header
-}
 
 pub fn text(tar: &mut TarWriter, path: &str, text: &str, executable: bool) -> Result<()> {
     tar.append_data(&mut header(EntryType::Regular, text.len() as u64, executable), path, text.as_bytes())
@@ -173,8 +161,8 @@ fn tree(tar: &mut TarWriter, path: &Path, copied: &Copied, hashed: &Hashed, time
 mod tests {
     use super::*;
     use crate::recipe::CopySource;
-    use crate::report::Terminal;
-    use crate::store::Http;
+    use crate::host::Terminal;
+    use crate::host::store::Http;
 
     #[test]
     fn a_file_that_changes_after_it_was_hashed_is_refused() {

@@ -3,10 +3,10 @@
 use indicatif::ProgressBar;
 use tokio::sync::Mutex;
 
+use crate::host::Context;
+use crate::host::docker::{Setting, Workshop, step_failure};
+use crate::model::{Result, Tail};
 use super::secrets::Secrets;
-use crate::context::Context;
-use crate::docker::{Setting, Workshop, step_failure};
-use crate::report::{Result, Tail};
 
 pub struct Job<'a> {
     pub title: &'a str,
@@ -39,7 +39,7 @@ impl Job<'_> {
             terminal.tell((*failure.finding).clone());
             terminal
                 .status("Opening", "a shell where it failed; nothing done there is kept, and `exit` ends the build");
-            crate::run::visit(shop, &self.setting, terminal).await?;
+            crate::host::interactive::visit(shop, &self.setting, terminal).await?;
         }
         Err(failure)
     }

@@ -5,17 +5,14 @@
 mod assembly;
 mod backend;
 mod bootstrap;
-mod compiler;
 mod contents;
 mod dockerfile;
 mod extensions;
 mod fetch;
-mod history;
-mod inputs;
+pub mod inputs;
 mod job;
-mod layers;
+pub mod layers;
 mod loader;
-mod members;
 mod names;
 mod secrets;
 mod taken;
@@ -23,22 +20,21 @@ mod taken;
 use serde::Serialize;
 
 pub use backend::{BackendAnswer, ask_backend};
-pub use compiler::{compiler_image, compiler_recipe};
 pub use contents::{Contents, contents, load};
 pub use extensions::fetch as fetch_extension;
 pub use fetch::downloads;
-pub use history::{History, Staleness};
-pub use names::{is_helper, is_someone_elses};
+pub use names::is_someone_elses;
 pub use secrets::{parse_secret, refuse_copying};
 
-use crate::context::Context;
-use crate::docker::{Image, Network};
-use crate::lock::{self, Lock};
-use crate::plan::{self, Plan, Step};
-use crate::recipe::{ImageRef, Recipe};
-use crate::render::{Content, Input};
-use crate::report::{Cause, Error, Finding, Result};
-use crate::store::Sha256;
+use crate::resolve;
+use crate::host::Context;
+use crate::host::docker::{Image, Network};
+use crate::model::{Cause, Error, Finding, ImageRef, Result, Sha256};
+use crate::plan::{Plan, Step, self};
+use crate::plan::dockerfile::{Content, Input};
+use crate::plan::lock::Lock;
+use crate::recipe::Recipe;
+use crate::host::docker::helper_tag;
 
 const KEY_LABEL: &str = "cudabox.key";
 
@@ -91,12 +87,6 @@ pub fn packages_tag(image: &ImageRef) -> ImageRef {
     helper_tag("cudabox-packages", image.as_str().trim_end_matches(":latest"))
 }
 
-pub fn helper_tag(repository: &str, name: &str) -> ImageRef {
-    const LONGEST_TAG: usize = 128;
-    let name = name.replace(['/', ':'], "_");
-    let name = name[name.len().saturating_sub(LONGEST_TAG)..].trim_start_matches(['.', '-']);
-    ImageRef::known(format!("{repository}:{name}"))
-}
 
 /// One image to build.
 #[derive(Clone, Copy)]
@@ -131,7 +121,7 @@ impl Order<'_> {
             ));
         }
         match &self.plan.base {
-            Some(base) => lock::obtain_base(self.context, base, arch).await.map(Some),
+            Some(base) => resolve::obtain_base(self.context, base, arch).await.map(Some),
             None => Ok(None),
         }
     }
@@ -139,7 +129,7 @@ impl Order<'_> {
     /// A hash of what the image inherits from its base besides files. It refuses a base that has been rebuilt.
     async fn base_configuration(&self) -> Result<Option<Sha256>> {
         match &self.plan.base {
-            Some(base) => lock::base_configuration(self.context, base, self.plan.arch).await.map(Some),
+            Some(base) => resolve::base_configuration(self.context, base, self.plan.arch).await.map(Some),
             None => Ok(None),
         }
     }

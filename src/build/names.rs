@@ -1,29 +1,16 @@
 //! Tells the images that cudabox built from the user's own, so that a build replaces none of the user's.
 
+use crate::host::Context;
+use crate::host::docker::Image;
+use crate::model::{ImageRef, Result};
+use crate::model::facts::Distro;
 use super::KEY_LABEL;
-use crate::context::Context;
-use crate::docker::Image;
-use crate::facts::Distro;
-use crate::recipe::ImageRef;
-use crate::report::Result;
+use crate::host::docker::is_helper;
 
 /// The last line in the history of every image that the layer builder makes.
 pub(super) const LAST_TITLE: &str = "What this image was made from";
 
-/// The repositories of the images that cudabox makes for its own use.
-const HELPERS: [&str; 7] = [
-    "cudabox-base",
-    "cudabox-bisect",
-    "cudabox-compiler",
-    "cudabox-override",
-    "cudabox-packages",
-    "cudabox-sent",
-    "cudabox-stage",
-];
 
-pub fn is_helper(name: &ImageRef) -> bool {
-    HELPERS.contains(&name.repository())
-}
 
 /// Whether building under this name would replace an image that cudabox did not build, or one that other builds rely on.
 pub async fn is_someone_elses(context: &Context, name: &ImageRef) -> Result<bool> {

@@ -9,13 +9,12 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use percent_encoding::percent_decode_str;
 use regex::bytes::{Regex, RegexBuilder};
 
-use super::proxies;
-use crate::docker::{Network, Workshop};
+use crate::host::docker::{Network, Workshop};
+use crate::host::settings::{Secret, Settings, secret_variable, secrets_in_environment};
+use crate::host::store::Store;
+use crate::model::{Blob, Cause, Error, Ident, IoContext, Result};
 use crate::plan::Plan;
-use crate::recipe::Ident;
-use crate::report::{Cause, Error, IoContext, Result};
-use crate::settings::{Secret, Settings, secret_variable, secrets_in_environment};
-use crate::store::{Blob, Store};
+use super::proxies;
 
 const MOST_BYTES: u64 = 64 << 10;
 /// Shorter text turns up by chance.

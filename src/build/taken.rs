@@ -1,17 +1,17 @@
 //! Reads what a `copy` with `from` takes of another image, by the rules of Docker's `COPY --from`.
 
 use std::collections::HashSet;
-use std::io::{self, Read};
+use std::io::{Read, self};
 
 use globset::{Glob, GlobMatcher};
 
-use super::members::{self, Name};
-use crate::context::Context;
-use crate::docker::Image;
+use crate::formats::tar_entries::{Name, self};
+use crate::host::Context;
+use crate::host::docker::Image;
+use crate::host::store::Writer;
+use crate::model::{Cause, Error, Result, Sha256};
 use crate::plan::Taken;
 use crate::recipe::{Destination, Donor};
-use crate::report::{Cause, Error, Result};
-use crate::store::{Sha256, Writer};
 
 const MOST_LINKS: usize = 8;
 
@@ -77,7 +77,7 @@ fn sift(tar: &mut dyn Read, is_root: bool, pattern: Option<GlobMatcher>, out: &m
         })
     };
     let (mut link, mut file, mut programs, mut written, mut is_there) = (None, None, Vec::new(), HashSet::new(), false);
-    members::each(tar, |mut member, data| {
+    tar_entries::each(tar, |mut member, data| {
         let (kind, is_start) = (member.kind(), !is_root && !member.path.contains(&b'/'));
         let path = match () {
             _ if is_start && kind.is_symlink() => {
@@ -104,7 +104,7 @@ fn sift(tar: &mut dyn Read, is_root: bool, pattern: Option<GlobMatcher>, out: &m
         member.header.set_mtime(member.modified);
         member.write(out, head.chain(data))
     })?;
-    members::end(out)?;
+    tar_entries::end(out)?;
     Ok(match link {
         Some(target) => Found::Link(target),
         None if is_there => Found::Files { file, programs },

@@ -2,11 +2,11 @@
 
 use pep440_rs::{Operator, Version, VersionSpecifier};
 
-use super::{Stack, companions};
-use crate::facts::{Framework, FrameworkBuild, series_of};
+use crate::model::{Cause, Finding, Place, Severity};
+use crate::model::facts::{Framework, FrameworkBuild, series_of};
+use crate::model::version::{CudnnVersion, PythonVersion};
 use crate::recipe::{FrameworkWanted, Profile, Recipe};
-use crate::report::{Cause, Finding, Place, Severity};
-use crate::version::{CudnnVersion, PythonVersion};
+use super::{Stack, companions};
 
 /// A published build, as a recipe would use it.
 #[derive(Clone, Copy)]

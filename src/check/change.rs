@@ -6,11 +6,10 @@ use pep440_rs::{Version, VersionSpecifier};
 use pep508_rs::{PackageName, Requirement};
 use serde_json::json;
 
-use crate::apt::brings_driver;
-use crate::facts::{Distro, Framework, TORCH_FAMILY};
-use crate::recipe::{Base, Cudnn, FileLocation, FrameworkWanted, Profile, Recipe, Route, Target, Tool, ToolkitWanted};
-use crate::report::listed;
-use crate::version::{DriverVersion, OfCuda, OfCudnn, PythonVersion, Wanted};
+use crate::model::{Target, brings_driver, listed};
+use crate::model::facts::{Distro, Framework, TORCH_FAMILY};
+use crate::model::version::{DriverVersion, OfCuda, OfCudnn, PythonVersion, Wanted};
+use crate::recipe::{Base, Cudnn, FileLocation, FrameworkWanted, Profile, Recipe, Route, Tool, ToolkitWanted};
 
 /// A number is a position among the recipe's toolkits or targets.
 #[derive(Clone, PartialEq)]

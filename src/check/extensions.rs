@@ -1,9 +1,9 @@
 //! What an extension needs of the stack that compiles it.
 
-use super::Stack;
-use crate::facts::Framework;
+use crate::model::{Cause, Finding};
+use crate::model::facts::Framework;
 use crate::recipe::Recipe;
-use crate::report::{Cause, Finding};
+use super::Stack;
 
 pub fn judge(recipe: &Recipe, stack: &Stack) -> Vec<Finding> {
     let (mut findings, cuda) = (Vec::new(), stack.toolkit().version.major());
@@ -29,7 +29,7 @@ pub fn judge(recipe: &Recipe, stack: &Stack) -> Vec<Finding> {
     let says_archs = |env: &[(String, _)]| env.iter().any(|(name, _)| name == "TORCH_CUDA_ARCH_LIST");
     let unsaid = recipe.extensions.iter().find(|it| !it.is_isolated && it.needs_compiling() && !says_archs(&it.env));
     if let Some(extension) = unsaid.filter(|_| stack.archs.is_empty() && !says_archs(&recipe.env)) {
-        let archs = crate::report::listed(stack.extension_archs(), "and");
+        let archs = crate::model::listed(stack.extension_archs(), "and");
         let note = Finding::note(Cause::Guessed, format!("{} is compiled for {archs}", extension.name));
         findings.push(note.fix("name your cards under `targets`, so that it compiles sooner and for the right ones"));
     }

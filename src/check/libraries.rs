@@ -1,10 +1,10 @@
 //! cuDNN and NCCL against the toolkit and the cards.
 
-use super::{ChosenCudnn, Stack, Toolkit, builds};
-use crate::facts::{CudnnRelease, Gpu, Sm};
+use crate::model::{Cause, Finding, listed};
+use crate::model::facts::{CudnnRelease, Gpu, Sm};
+use crate::model::version::{CudaVersion, CudnnVersion, NcclVersion, Wanted};
 use crate::recipe::{Cudnn, CudnnRoute, Recipe, Route};
-use crate::report::{Cause, Finding, listed};
-use crate::version::{CudaVersion, CudnnVersion, NcclVersion, Wanted};
+use super::{ChosenCudnn, Stack, Toolkit, builds};
 
 pub fn cudnn(recipe: &Recipe, toolkit: &Toolkit, findings: &mut Vec<Finding>) -> Option<ChosenCudnn> {
     let major = toolkit.version.major();

@@ -32,10 +32,10 @@ pub use libraries::can_share_cudnn;
 pub use packages::cupys_major;
 pub use stack::{ChosenCudnn, ChosenFramework, ChosenPython, Stack, Toolkit};
 
-use crate::facts::{FrameworkBuild, ToolkitRelease};
+use crate::model::{Cause, Finding, Severity};
+use crate::model::facts::{FrameworkBuild, ToolkitRelease};
+use crate::model::version::CudaVersion;
 use crate::recipe::Recipe;
-use crate::report::{Cause, Finding, Severity};
-use crate::version::CudaVersion;
 use frameworks::Chooser;
 use newest::{Score, newest_that_fits};
 use toolkit::Candidate;

@@ -3,11 +3,10 @@
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::{PackageName, Requirement};
 
-use super::Toolkit;
-use crate::facts::{CudaUser, Framework, brings_its_cuda, cuda_in_name, cuda_in_word, overlap};
-use crate::python::versions_of;
+use crate::model::{Cause, Finding, Place, Severity, listed, versions_of};
+use crate::model::facts::{CudaUser, Framework, brings_its_cuda, cuda_in_name, cuda_in_word, overlap};
 use crate::recipe::{Environment, Recipe};
-use crate::report::{Cause, Finding, Place, Severity, listed};
+use super::Toolkit;
 
 /// A requirement that only some CUDA majors can meet.
 pub struct CudaNeed {

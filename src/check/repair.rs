@@ -5,17 +5,16 @@
 
 use std::collections::BTreeSet;
 
+use crate::model::{brings_driver, listed};
+use crate::model::facts::{CudnnRelease, Distro, Framework, FrameworkBuild, ToolkitRelease};
+use crate::model::version::{PythonVersion, Wanted};
+use crate::recipe::{Profile, Recipe, Route};
+use super::{Offered, Verdict, passes_among};
 use super::change::{Change, applied, settings};
 use super::companions::NamedCompanion;
 use super::frameworks::known_pythons;
 use super::habits::refused_variables;
 use super::packages::cuda_needs;
-use super::{Offered, Verdict, passes_among};
-use crate::apt::brings_driver;
-use crate::facts::{CudnnRelease, Distro, Framework, FrameworkBuild, ToolkitRelease};
-use crate::recipe::{Profile, Recipe, Route};
-use crate::report::listed;
-use crate::version::{PythonVersion, Wanted};
 
 /// One thing in a recipe that can be changed.
 struct Knob {

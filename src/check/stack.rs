@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use pep440_rs::VersionSpecifiers;
 
-use crate::facts::{Arch, CodeArch, Distro, Framework, FrameworkBuild, Sm};
+use crate::model::facts::{Arch, CodeArch, Distro, Framework, FrameworkBuild, Sm};
+use crate::model::version::{CudaVersion, CudnnVersion, GccVersion, OfCudnn, PythonVersion, Wanted};
 use crate::recipe::{CudnnRoute, FileLocation, Route};
-use crate::version::{CudaVersion, CudnnVersion, GccVersion, OfCudnn, PythonVersion, Wanted};
 
 #[derive(Clone, Debug)]
 pub struct Stack {

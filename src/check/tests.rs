@@ -1,8 +1,8 @@
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 
+use crate::model::facts::{Distro, Framework, Gpu};
 use super::*;
-use crate::facts::{Distro, Framework, Gpu};
 
 fn recipe(text: &str) -> Recipe {
     Recipe::from_text("test.yaml", &text.replace("; ", "\n")).unwrap()
@@ -91,7 +91,7 @@ fn recipes() -> impl Strategy<Value = String> {
 
 proptest! {
     // PROPTEST_CASES runs more.
-    #![proptest_config(crate::seeded::seeded(256))]
+    #![proptest_config(crate::tests::seeded(256))]
 
     #[test]
     fn every_refusal_has_a_change_that_passes(text in recipes()) {

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use super::{Offered, Toolkit};
-use crate::facts::{Sm, ToolkitRelease};
+use crate::model::{Cause, Finding, Place, Severity, listed};
+use crate::model::facts::{Sm, ToolkitRelease};
+use crate::model::version::{CudaVersion, GccVersion, GlibcVersion};
 use crate::recipe::{Recipe, Route, Tool};
-use crate::report::{Cause, Finding, Place, Severity, listed};
-use crate::version::{CudaVersion, GccVersion, GlibcVersion};
+use super::{Offered, Toolkit};
 
 pub struct Candidate {
     pub version: CudaVersion,

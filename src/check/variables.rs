@@ -2,8 +2,7 @@
 //!
 //! A value may name other variables, as `$NAME` or `${NAME}`. Only what its own text settles is judged.
 
-use crate::observe::pattern;
-use crate::report::{Cause, Finding};
+use crate::model::{Cause, Finding, pattern};
 
 /// A folder that does harm where the loader searches it first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::recipe::ImageRef;
+use crate::model::ImageRef;
 
 pub const RECIPE_ENDINGS: &[&str] = &["yaml", "yml"];
 pub const LOCK_ENDINGS: &[&str] = &["lock"];

@@ -4,17 +4,18 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use crate::resolve;
+use crate::doctor::observe;
+use crate::doctor::capture::Capture;
+use crate::host::{Context, Terminal};
+use crate::import::{Aim, Embedded, self};
+use crate::model::{Cause, Error, Finding, Result, counted, last_lines, listed};
+use crate::plan::lock::Lock;
+use crate::recipe::Recipe;
+use crate::workflow::bisect::{Answer, Difference, Found, Mix, Pair, Side, Test, self};
+use super::{Outcome, TrustArgs};
 use super::diff::{one_line, table};
 use super::setup::{Contents, Setup};
-use super::{Outcome, TrustArgs};
-use crate::bisect::{self, Answer, Difference, Found, Mix, Pair, Side, Test};
-use crate::capture::Capture;
-use crate::context::Context;
-use crate::import::{self, Aim, Embedded};
-use crate::lock::{self, Lock};
-use crate::observe;
-use crate::recipe::Recipe;
-use crate::report::{Cause, Error, Finding, Result, Terminal, counted, last_lines, listed};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,7 +27,7 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u64).range(1..=86_400))]
     timeout: u64,
     #[command(flatten)]
-    options: crate::run::Options,
+    options: crate::host::interactive::Options,
     #[command(flatten)]
     trust: TrustArgs,
     /// The command, which runs in this folder and exits 0 when all is well
@@ -69,7 +70,7 @@ async fn given(context: &Context, setup: &Setup) -> Result<Given> {
             let is_recipe = |path: &std::path::PathBuf| {
                 path.is_file() && matches!(path.to_string_lossy().parse(), Ok(Setup::Recipe(_)))
             };
-            Given { recipe: beside.filter(is_recipe).map(|path| lock::recipe_at(&path)).transpose()?, lock: Some(lock) }
+            Given { recipe: beside.filter(is_recipe).map(|path| resolve::recipe_at(&path)).transpose()?, lock: Some(lock) }
         }
         Contents::Text(text) => imported(context, setup, &text, None)?,
     })
@@ -106,7 +107,7 @@ async fn side(
     })?;
     recipe.as_is = true;
     match &own.lock {
-        Some(lock) => match lock.fits(&recipe).await {
+        Some(lock) => match crate::resolve::check_up_to_date(lock, &recipe).await {
             Ok(()) => return Ok(Side { recipe, lock: lock.clone() }),
             Err(error) if matches!(setup, Setup::Lock(_)) => {
                 let message = format!("{setup} was made for another recipe ({})", error.finding.message);
@@ -116,7 +117,7 @@ async fn side(
         },
         None => terminal.status("Resolving", setup.to_string()),
     }
-    let lock = lock::lock(context, &recipe, own.lock.as_ref(), false).await;
+    let lock = resolve::lock(context, &recipe, own.lock.as_ref(), false).await;
     Ok(Side { lock: lock.map_err(|error| bisect::cannot_build(name, error))?, recipe })
 }
 

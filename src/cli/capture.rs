@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use super::subject::obtain;
+use crate::doctor::capture::{Shell, script};
+use crate::host::{Context, Terminal};
+use crate::model::{ImageRef, Result, plain};
+use crate::workflow::capture;
 use super::{ForceArgs, Outcome};
-use crate::capture::{self, Shell};
-use crate::context::Context;
-use crate::recipe::ImageRef;
-use crate::report::{Result, Terminal, plain};
+use super::subject::obtain;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,7 +17,7 @@ pub struct Args {
     /// Print the script that makes a capture, for someone without cudabox
     #[arg(long, value_name = "SHELL", num_args = 0..=1, default_missing_value = "sh", ignore_case = true)]
     #[arg(conflicts_with = "image")]
-    script: Option<Shell>,
+    script: Option<ShellArg>,
     /// Write to this file, in place of stdout
     #[arg(long, value_name = "FILE", value_parser = crate::files::typed_path)]
     out: Option<PathBuf>,
@@ -27,7 +27,7 @@ pub struct Args {
 
 pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
     let (key, text) = match (args.script, &args.image) {
-        (Some(shell), _) => ("script", capture::script(shell)),
+        (Some(shell), _) => ("script", script(shell.into())),
         (None, Some(reference)) => {
             let context = Context::new(terminal, false)?;
             ("capture", capture::image(&context, &obtain(&context, reference).await?).await?)
@@ -41,4 +41,22 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
     args.force.overwrite(&Context::new(terminal, true)?).write(out, &plain(&text))?;
     terminal.status("Wrote", out.display().to_string());
     Ok(Outcome::default().with(key, text).with("path", out.display().to_string()))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum ShellArg {
+    /// For Linux, WSL and macOS
+    Sh,
+    /// For Windows
+    #[value(alias = "pwsh")]
+    Powershell,
+}
+
+impl From<ShellArg> for Shell {
+    fn from(shell: ShellArg) -> Self {
+        match shell {
+            ShellArg::Sh => Self::Sh,
+            ShellArg::Powershell => Self::Powershell,
+        }
+    }
 }

@@ -3,7 +3,7 @@
 use indicatif::DecimalBytes;
 
 use crate::build::Cost;
-use crate::report::Terminal;
+use crate::host::Terminal;
 
 pub fn show(terminal: &Terminal, costs: &[Cost]) {
     let shown: Vec<_> = costs.iter().filter(|cost| cost.bytes >= 100_000 || cost.seconds >= 0.5).collect();

@@ -2,17 +2,18 @@
 
 use anstyle::Style;
 
+use crate::build;
+use crate::doctor::capture::Capture;
+use crate::doctor::diff::{Comparison, Description, Row, self};
+use crate::formats::installed::{DPKG_STATUS, Installed};
+use crate::host::{Context, Terminal};
+use crate::import::Embedded;
+use crate::model::{Cause, Error, Finding, ImageRef, Result, counted, plain};
+use crate::recipe::Recipe;
+use crate::workflow::capture;
+use super::{Outcome, TrustArgs};
 use super::setup::{Contents, Setup};
 use super::subject::obtain;
-use super::{Outcome, TrustArgs};
-use crate::build;
-use crate::capture::{self, Capture};
-use crate::context::Context;
-use crate::diff::{self, Comparison, Description, Row};
-use crate::import::Embedded;
-use crate::recipe::{ImageRef, Recipe};
-use crate::report::{Cause, Error, Finding, Result, Terminal, counted, plain};
-use crate::sbom::{DPKG_STATUS, Installed};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,7 +54,7 @@ async fn describe(context: &Context, setup: &Setup) -> Result<Description> {
     let copies =
         if let Contents::Recipe(recipe, _) = &contents { build::hash_of_copies(recipe).ok().flatten() } else { None };
     let mut description = match contents {
-        Contents::Recipe(recipe, Some(lock)) if lock.fits(&recipe).await.is_ok() => {
+        Contents::Recipe(recipe, Some(lock)) if crate::resolve::check_up_to_date(&lock, &recipe).await.is_ok() => {
             Description::locked(&lock, Some(&recipe))
         }
         Contents::Recipe(recipe, lock) => {
@@ -66,7 +67,7 @@ async fn describe(context: &Context, setup: &Setup) -> Result<Description> {
         Contents::Lock(lock) => Description::locked(&lock, None),
         Contents::Text(text) => match Capture::find(&text)? {
             Some(capture) => Description::observed(&capture.observed(&text), capture.is_whole()),
-            None => Description::observed(&crate::observe::read(&text), false),
+            None => Description::observed(&crate::doctor::observe::read(&text), false),
         },
     };
     if let Some(hash) = copies {
@@ -92,7 +93,16 @@ async fn describe_image(context: &Context, reference: &ImageRef) -> Result<Descr
     // A recipe that this version cannot read leaves the rest to compare.
     let recipe = files[1].as_ref().and_then(|text| Recipe::from_text(Embedded::PATHS[0], text).ok());
     let seen = Capture::find(&text)?.map(|capture| capture.observed(&text)).unwrap_or_default();
-    Ok(Description::image(&seen, &image, &installed, recipe.as_ref()))
+    let settings = image.settings;
+    let config = diff::ImageConfig {
+        layers: image.layers,
+        env: settings.env.unwrap_or_default(),
+        entrypoint: settings.entrypoint.unwrap_or_default(),
+        cmd: settings.cmd.unwrap_or_default(),
+        user: settings.user,
+        workdir: settings.working_dir,
+    };
+    Ok(Description::image(&seen, &config, &installed, recipe.as_ref()))
 }
 
 fn print(terminal: &Terminal, args: &Args, comparison: &Comparison) {

@@ -3,12 +3,13 @@
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
+use crate::doctor::{Verdict, self};
+use crate::doctor::observe::Pasted;
+use crate::host::Terminal;
+use crate::host::store::blocking;
+use crate::model::{Cause, Error, Finding, Result};
+use crate::workflow::capture;
 use super::Outcome;
-use crate::capture;
-use crate::doctor::{self, Verdict};
-use crate::observe::Pasted;
-use crate::report::{Cause, Error, Finding, Result, Terminal};
-use crate::store::blocking;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -8,19 +8,22 @@ use indicatif::DecimalBytes;
 
 pub use kinds::Kind;
 
+use crate::{build, files};
+use crate::host::{Context, Terminal};
+use crate::host::docker::Image;
+use crate::model::{Cause, Error, Finding, IoContext, Result};
+use crate::plan::lock::Lock;
+use crate::publish::{sbom, self};
+use crate::publish::export::{file_at, github, lmod, self, short_name, slurm};
+use crate::publish::export::apptainer::Apptainer;
+use crate::publish::export::containers::{Whence, self};
+use crate::recipe::{Recipe, self};
+use crate::resolve::Lockfile;
+use crate::workflow::bundle;
+use kinds::{Made, Starter, Text};
+use super::{Outcome, RecipeArgs};
 use super::lock::Locking;
 use super::matrix::Family;
-use super::{Outcome, RecipeArgs};
-use crate::context::Context;
-use crate::docker::Image;
-use crate::export::apptainer::Apptainer;
-use crate::export::containers::{self, Whence};
-use crate::export::{self, bundle, file_at, github, lmod, short_name, slurm};
-use crate::lock::{Lock, Lockfile};
-use crate::recipe::{self, Recipe};
-use crate::report::{Cause, Error, Finding, IoContext, Result, Terminal};
-use crate::{build, files, publish, sbom};
-use kinds::{Made, Starter, Text};
 
 pub async fn run(kind: &Kind, terminal: &Terminal) -> Result<Outcome> {
     match kind {
@@ -105,7 +108,7 @@ pub async fn run(kind: &Kind, terminal: &Terminal) -> Result<Outcome> {
 async fn is_locked(file: &Lockfile, family: &Family) -> bool {
     for recipe in family.possible() {
         let Some(lock) = file.earlier(recipe) else { return false };
-        if lock.fits(recipe).await.is_err() {
+        if crate::resolve::check_up_to_date(lock, recipe).await.is_err() {
             return false;
         }
     }
@@ -123,7 +126,7 @@ async fn modules(made: &Made, suffix: Option<&lmod::Suffix>, terminal: &Terminal
     let locks = Locking::open(&made.recipe, made.building.strictness.locked)?.in_turn(&context, &family).await?;
     let overwrite = made.force.overwrite(&context);
     let job = async |recipe: &Recipe, lock: &Lock| {
-        let context = context.about(recipe);
+        let context = context.about(recipe.entry_name());
         let modules = lmod::modules(recipe, lock, suffix);
         modules.iter().try_for_each(|module| tree.allow(&overwrite, recipe, module))?;
         let image = made.build(&context, recipe, lock).await?;

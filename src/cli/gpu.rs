@@ -5,13 +5,13 @@ use clap::Args;
 use serde_json::json;
 use tokio::sync::Mutex;
 
+use crate::build;
+use crate::host::{Context, Terminal};
+use crate::host::docker::{Host, Image, Via};
+use crate::model::{Cause, Error, Finding, ImageRef, Result, Severity, counted, last_lines, listed};
+use crate::verify::{Report, Status, self};
+use crate::workflow::probe_compiler::compiler_image;
 use super::Outcome;
-use crate::build::{self, compiler_image};
-use crate::context::Context;
-use crate::docker::{Host, Image, Via};
-use crate::recipe::ImageRef;
-use crate::report::{Cause, Error, Finding, Result, Severity, Terminal, counted, last_lines, listed};
-use crate::verify::{self, Report, Status};
 
 #[derive(Args)]
 pub struct GpuArgs {
@@ -58,7 +58,7 @@ impl<'a> Verifier<'a> {
                 // A name with a digest cannot be given to an image.
                 let mut tag = ImageRef::known(format!("{}:{}", name.repository(), name.tag()));
                 if build::is_someone_elses(&remote, &tag).await? {
-                    tag = build::helper_tag("cudabox-sent", tag.as_str());
+                    tag = crate::host::docker::helper_tag("cudabox-sent", tag.as_str());
                 }
                 build::load(&remote, &build::contents(context, image).await?, &tag).await?
             }
@@ -75,7 +75,7 @@ async fn report(context: &Context, image: &ImageRef, found: &Image, gpu: &GpuArg
     let (terminal, id) = (&context.terminal, &found.id);
     terminal.status("Verifying", image.as_str());
     let report =
-        verify::verify(context, id, gpu.gpu_via, async |os, cuda| compiler_image(context, os, cuda).await).await?;
+        verify::verify(context, id, gpu.gpu_via, async |os, cuda| compiler_image(context, &[], os, cuda).await).await?;
 
     print(terminal, image, &report);
     let severity = match gpu {

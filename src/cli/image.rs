@@ -4,14 +4,14 @@ use std::time::Instant;
 
 use indicatif::DecimalBytes;
 
+use crate::build::{Builder, Built, parse_secret, self};
+use crate::host::{Context, Terminal};
+use crate::model::{ImageRef, Result};
+use crate::plan::lock::Lock;
+use crate::recipe::{Recipe, Trust};
+use crate::workflow::history::History;
 use super::RecipeArgs;
 use super::lock::Strictness;
-use crate::build::{self, Builder, Built, History, parse_secret};
-use crate::context::Context;
-use crate::lock::Lock;
-use crate::recipe::{ImageRef, Recipe};
-use crate::report::{Result, Terminal};
-use crate::trust::Trust;
 
 /// The flags of every command that may build.
 #[derive(clap::Args)]

@@ -3,19 +3,20 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::{check, files};
+use crate::doctor::capture::Capture;
+use crate::doctor::observe::{Pasted, self};
+use crate::host::{Context, Terminal};
+use crate::import::{Aim, Embedded, Found, Imported, Input, requirements, self};
+use crate::import::dockerfile::{Request, self};
+use crate::model::{Cause, Error, Finding, ImageRef, Result, Severity, Source};
+use crate::plan::Dockerignore;
+use crate::plan::lock::Lock;
+use crate::recipe::Recipe;
+use crate::workflow::capture;
 use super::Outcome;
 use super::argument::image_named;
 use super::subject::obtain;
-use crate::capture::{self, Capture};
-use crate::context::Context;
-use crate::import::dockerfile::{self, Request};
-use crate::import::{self, Aim, Embedded, Found, Imported, Input, requirements};
-use crate::lock::Lock;
-use crate::observe::{self, Pasted};
-use crate::plan::Dockerignore;
-use crate::recipe::{ImageRef, Recipe};
-use crate::report::{Cause, Error, Finding, Result, Severity, Source, Terminal};
-use crate::{check, files};
 
 /// The limit of a requirements file and of a `.dockerignore`.
 const MOST_BYTES: u64 = 1 << 20;
@@ -89,7 +90,7 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
         terminal.status("Wrote", format!("{}, a copy of {} that `copy` steps follow", path.display(), patterns.name));
     }
     files::write_atomically(&args.out, imported.text.as_bytes())?;
-    let verdict = check::check(&Recipe::load(&args.out, &[])?);
+    let verdict = check::check(&crate::workflow::load_without_lock(&args.out)?);
     let as_is = if args.fixed || (input != Input::Report && verdict.is_possible()) { "" } else { " --as-is" };
     // What `check` finds of a Dockerfile's packages and variables has been told with its own line.
     let mut told = vec![Cause::DriverInImage, Cause::GpuHidden, Cause::CudaHomeUnset];

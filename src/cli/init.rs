@@ -5,14 +5,15 @@ use std::path::PathBuf;
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::Outcome;
-use crate::check::{self, Verdict};
-use crate::facts::{Arch, Distro, Framework, Gpu, ToolkitRelease};
 use crate::files;
-use crate::machine::Machine;
-use crate::recipe::{FrameworkWanted, Recipe, Route, Target};
-use crate::report::{Result, Severity, Terminal};
-use crate::version::Wanted;
+use crate::check::{Verdict, self};
+use crate::host::Terminal;
+use crate::host::machine::Machine;
+use crate::model::{Result, Severity, Target};
+use crate::model::facts::{Arch, Distro, Framework, Gpu, ToolkitRelease};
+use crate::model::version::Wanted;
+use crate::recipe::{FrameworkWanted, Recipe, Route};
+use super::Outcome;
 
 /// For a machine whose own OS cannot be an image's, or does not fit.
 const USUAL_OS: &str = "ubuntu 24.04";

@@ -1,16 +1,16 @@
 //! How the commands come by their recipes.
 
-use super::matrix::Family;
-use super::{Leniency, RecipeArgs};
-use crate::context::Context;
-use crate::lock::{self, Intent, Lockfile};
+use crate::host::{Context, Terminal};
+use crate::model::Result;
 use crate::recipe::{Draft, Recipe};
-use crate::report::{Result, Terminal};
+use crate::resolve::{Intent, Lockfile, self};
+use super::{Leniency, RecipeArgs};
+use super::matrix::Family;
 
 impl RecipeArgs {
     fn drafts(&self) -> Result<Vec<Draft>> {
         self.overrides.trust.grant(&self.recipe, &self.overrides.set, &self.overrides.only);
-        Draft::all(&self.recipe, &self.overrides.set, &self.overrides.only)
+        Draft::all(&self.recipe, &self.overrides.set, &self.overrides.only, resolve::grants(false))
     }
 
     /// A lock that cannot be read is reported by the command that needs it.
@@ -26,7 +26,7 @@ impl RecipeArgs {
 
     /// For a command that never locks.
     pub(super) fn load_all(&self) -> Result<Vec<Recipe>> {
-        lock::as_locked(&self.drafts()?, self.lockfile().as_ref())
+        resolve::as_locked(&self.drafts()?, self.lockfile().as_ref())
     }
 
     pub(super) fn load(&self) -> Result<Recipe> {
@@ -39,16 +39,16 @@ impl RecipeArgs {
     }
 
     pub(super) async fn load_afresh(&self, context: &Context, intent: Intent) -> Result<Vec<Recipe>> {
-        lock::read_recipes(context, &self.drafts()?, self.lockfile().as_ref(), intent).await
+        resolve::read_recipes(context, &self.drafts()?, self.lockfile().as_ref(), intent).await
     }
 
     /// Only a recipe that leaves its OS or its CUDA to its base needs the settings and Docker, and nothing is pulled.
     pub(super) async fn load_to_check(&self, terminal: &Terminal) -> Result<Vec<Recipe>> {
         let drafts = self.drafts()?;
         if drafts.iter().all(|draft| draft.base().is_none()) {
-            return lock::as_locked(&drafts, None);
+            return resolve::as_locked(&drafts, None);
         }
-        lock::read_recipes(&Context::new(terminal, true)?, &drafts, self.lockfile().as_ref(), Intent::Check).await
+        resolve::read_recipes(&Context::new(terminal, true)?, &drafts, self.lockfile().as_ref(), Intent::Check).await
     }
 }
 

@@ -2,13 +2,14 @@
 
 use std::cell::RefCell;
 
-use super::matrix::Family;
-use super::{Leniency, Outcome, RecipeArgs};
-use crate::context::Context;
-use crate::lock::{self, Intent, Lock, Lockfile, Update};
-use crate::matrix::Engines;
+use crate::host::{Context, Terminal};
+use crate::model::{Cause, Error, Result, counted};
+use crate::plan::lock::{Lock, Update, self};
 use crate::recipe::Recipe;
-use crate::report::{Cause, Error, Result, Terminal, counted};
+use crate::resolve::{Intent, Lockfile, self};
+use crate::workflow::docker_hosts::Engines;
+use super::{Leniency, Outcome, RecipeArgs};
+use super::matrix::Family;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -46,7 +47,7 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
     let locking = Locking { file, args: &args.recipe, is_locked: args.strictness.locked };
     let updates = RefCell::new(Vec::new());
     let job = async |recipe: &Recipe| {
-        let context = context.about(recipe);
+        let context = context.about(recipe.entry_name());
         let old = locking.file.earlier(recipe);
         let new = if args.strictness.locked {
             let lock = locking.current(&context, recipe).await?;
@@ -104,14 +105,14 @@ impl<'a> Locking<'a> {
 
     /// The same, for a command that works on one engine.
     pub async fn in_turn(&self, context: &Context, family: &Family) -> Result<Vec<Result<Lock>>> {
-        let locks = family.each(async |recipe| self.current(&context.about(recipe), recipe).await).await;
+        let locks = family.each(async |recipe| self.current(&context.about(recipe.entry_name()), recipe).await).await;
         self.finish(context, family, &locks).await.map(|()| locks)
     }
 
     /// The recipe's lock if it fits; otherwise a new one, unless `--locked` forbids that.
     pub async fn current(&self, context: &Context, recipe: &Recipe) -> Result<Lock> {
         let objection = match self.file.earlier(recipe) {
-            Some(lock) => match lock.fits(recipe).await {
+            Some(lock) => match crate::resolve::check_up_to_date(lock, recipe).await {
                 Ok(()) if self.is_locked || recipe.entry.is_none() => return Ok(lock.clone()),
                 // It may stand under an earlier name of its entry.
                 Ok(()) => return self.file.put(&context.store, recipe, lock).await.map(|_| lock.clone()),
@@ -137,7 +138,7 @@ impl<'a> Locking<'a> {
         /// More would bury the rest of the output, and the lock's diff has them all.
         const MOST_CHANGES: usize = 30;
         let earlier = self.file.earlier(recipe);
-        let lock = lock::lock(context, recipe, earlier, update).await?;
+        let lock = resolve::lock(context, recipe, earlier, update).await?;
         if !self.file.put(&context.store, recipe, &lock).await? {
             context.terminal.status("Unchanged", self.file.path().display().to_string());
             return Ok(lock);

@@ -3,14 +3,14 @@
 use anstyle::AnsiColor;
 use serde_json::{Value, json};
 
-use super::Outcome;
-use crate::check;
-use crate::context::Context;
-use crate::docker::Host;
-use crate::lock::{self, Lock};
-use crate::matrix::Engines;
+use crate::{check, resolve};
+use crate::host::{Context, Terminal};
+use crate::host::docker::Host;
+use crate::model::{Cause, Error, Fault, Finding, Result, Severity, listed};
+use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
-use crate::report::{Cause, Error, Fault, Finding, Result, Severity, Terminal, listed};
+use crate::workflow::docker_hosts::Engines;
+use super::Outcome;
 
 #[derive(clap::Args)]
 pub struct Hosts {
@@ -170,7 +170,7 @@ impl Family {
 
 /// Refuses a recipe by the tables, unless it has a lock that fits.
 pub fn accept(recipe: &Recipe, terminal: &Terminal) -> Result<()> {
-    if recipe.is_locked { Ok(()) } else { lock::accept(check::check(recipe), terminal, Severity::Error).map(drop) }
+    if recipe.is_locked { Ok(()) } else { resolve::accept(check::check(recipe), terminal, Severity::Error).map(drop) }
 }
 
 pub fn nothing_fits() -> Error {

@@ -33,11 +33,10 @@ use clap::{Args, Parser, Subcommand};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::context::Context;
-use crate::overwrite::Overwrite;
-use crate::recipe::{Draft, Recipe};
-use crate::report::{Error, Fault, Result, Terminal};
-use crate::trust::Trust;
+use crate::host::{Context, Terminal};
+use crate::host::overwrite::Overwrite;
+use crate::model::{Error, Fault, Result};
+use crate::recipe::{Draft, Recipe, Trust};
 
 /// What a shell reports for a program that Ctrl-C ended.
 const INTERRUPTED: u8 = 130;
@@ -152,12 +151,15 @@ struct TrustArgs {
 impl TrustArgs {
     fn grant(self, recipe: &Path, set: &[String], only: &[String]) {
         if self.trust {
-            Draft::grant_trust(recipe, set, only);
+            // Any mistake is reported when the recipe is read for the command itself.
+            for draft in Draft::all(recipe, set, only, crate::resolve::grants(true)).unwrap_or_default() {
+                draft.read(Default::default(), &Default::default()).ok();
+            }
         }
     }
 
     fn of(self, recipe: &Path) -> Result<Trust> {
-        Trust::new(recipe, self.trust)
+        Trust::new(recipe, crate::resolve::grants(self.trust))
     }
 }
 

@@ -5,18 +5,19 @@ use std::collections::BTreeMap;
 use indicatif::DecimalBytes;
 use serde_json::{Value, json};
 
+use crate::build;
+use crate::host::{Context, Terminal};
+use crate::model::{Cause, Error, Finding, Result, counted, listed};
+use crate::plan::lock::Lock;
+use crate::publish::{Push, Registry, Repository, Shipment, Template, export, self};
+use crate::recipe::{Draft, Recipe};
+use crate::resolve::Lockfile;
+use crate::verify::{Report, Status};
+use super::{Outcome, RecipeArgs};
 use super::gpu::{GpuArgs, Verifier};
 use super::image::BuildArgs;
 use super::lock::Locking;
 use super::matrix::{Family, Hosts};
-use super::{Outcome, RecipeArgs};
-use crate::context::Context;
-use crate::lock::{Lock, Lockfile};
-use crate::publish::{self, Push, Registry, Repository, Shipment, Template};
-use crate::recipe::{Draft, Recipe};
-use crate::report::{Cause, Error, Finding, Result, Terminal, counted, listed};
-use crate::verify::{Report, Status};
-use crate::{build, export};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -81,10 +82,10 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
 fn refuse_shared_tags(args: &Args, family: &Family, terminal: &Terminal) -> Result<()> {
     let locks = Lockfile::open(&args.recipe.recipe, &args.recipe.overrides.set)?;
     let mut owners = BTreeMap::<_, Vec<_>>::new();
-    let whole = Draft::all(&args.recipe.recipe, &args.recipe.overrides.set, &[])?;
+    let whole = Draft::all(&args.recipe.recipe, &args.recipe.overrides.set, &[], crate::resolve::grants(false))?;
     // An entry that is not picked may have no lock yet, and then has no tags either.
     let whole: Vec<_> =
-        whole.chunks(1).flat_map(|draft| crate::lock::as_locked(draft, Some(&locks))).flatten().collect();
+        whole.chunks(1).flat_map(|draft| crate::resolve::as_locked(draft, Some(&locks))).flatten().collect();
     for recipe in &whole {
         let tags = locks.earlier(recipe).and_then(|lock| publish::tags(&args.tag, recipe, lock).ok());
         tags.into_iter().flatten().for_each(|tag| owners.entry(tag).or_default().extend(recipe.entry_name()));

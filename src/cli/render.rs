@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{ForceArgs, Leniency, Outcome, RecipeArgs};
-use crate::lock::{self, Lockfile};
-use crate::plan::{self, Plan};
+use crate::{build, check};
+use crate::host::Terminal;
+use crate::host::settings::Settings;
+use crate::model::{Cause, Error, Finding, Result, Severity};
+use crate::plan::{Plan, dockerfile, self};
 use crate::recipe::{Recipe, Route};
-use crate::report::{Cause, Error, Finding, Result, Severity, Terminal};
-use crate::settings::Settings;
-use crate::{build, check, render};
+use crate::resolve::{Lockfile, self};
+use super::{ForceArgs, Leniency, Outcome, RecipeArgs};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -57,7 +58,7 @@ async fn render(
     let fix = "run `cudabox lock` with the same recipe and `--set`, or leave the versions open with `--no-lock`";
     let lock = file.and_then(|file| file.earlier(recipe)).cloned();
     if let Some(lock) = &lock {
-        lock.fits(recipe).await.map_err(|stale| Error::refused(Cause::LockStale, stale.finding.message, fix))?;
+        crate::resolve::check_up_to_date(lock, recipe).await.map_err(|stale| Error::refused(Cause::LockStale, stale.finding.message, fix))?;
     } else if let Some(path) = file.map(Lockfile::path).filter(|path| path.exists()) {
         return Err(Error::refused(
             Cause::LockStale,
@@ -65,7 +66,7 @@ async fn render(
             fix,
         ));
     }
-    let stack = lock::accept(
+    let stack = resolve::accept(
         lock.as_ref().map_or_else(|| check::check(recipe), |lock| lock.verdict(recipe)),
         terminal,
         Severity::Note,
@@ -83,15 +84,15 @@ async fn render(
         terminal.tell(Finding::warning(Cause::NotLocked, message).fix("drop `--no-lock`"));
     }
     // The entries of a matrix must not copy each other's folders.
-    let written = if recipe.entry.is_some() { args.out.clone() } else { out.map(|out| out.join(render::INPUTS)) };
+    let written = if recipe.entry.is_some() { args.out.clone() } else { out.map(|out| out.join(dockerfile::INPUTS)) };
     let (lock, written) = (lock.as_ref(), written.as_deref());
     let (plan, stages) = (plan::plan(recipe, &stack, lock, written)?, plan::stages(recipe, lock, written)?);
     let plans = || stages.iter().map(|(_, plan)| plan).chain([&plan]);
-    let rendered = render::standalone(&plan, &stages).buildable()?;
+    let rendered = dockerfile::standalone(&plan, &stages).buildable()?;
     let Some(out) = out else { return Ok(Outcome::text(terminal, "dockerfile", &rendered.dockerfile)) };
     plans().flat_map(Plan::notes).for_each(|note| terminal.tell(note));
     build::refuse_copying(&Settings::load()?, plans())?;
-    render::write_folder(&rendered, out, args.force.force)?;
+    dockerfile::write_folder(&rendered, out, args.force.force)?;
     let path = out.join("Dockerfile").display().to_string();
     Ok(Outcome::text(terminal, "path", &path).with("dockerfile", rendered.dockerfile).in_short(path))
 }

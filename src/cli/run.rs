@@ -4,10 +4,11 @@ use std::process::ExitCode;
 
 use clap::Args;
 
+use crate::host::Terminal;
+use crate::host::interactive::{Options, Program, self};
+use crate::model::Result;
 use super::Outcome;
 use super::subject::Subject;
-use crate::report::{Result, Terminal};
-use crate::run::{self, Options, Program};
 
 /// Every other status belongs to the user's command.
 const OWN_FAILURE: u8 = 125;
@@ -44,7 +45,7 @@ async fn enter(args: &ShellArgs, program: Program, terminal: &Terminal) -> Resul
     let context = args.subject.building.context(terminal)?;
     let prepare = async {
         let image = args.subject.image_to_run(&context, args.no_build).await?;
-        run::prepare(&context, &image, program, &args.options).await
+        interactive::prepare(&context, &image, program, &args.options).await
     };
     // Once the command has started, Ctrl-C is for it.
     let container = tokio::select! {
@@ -52,7 +53,7 @@ async fn enter(args: &ShellArgs, program: Program, terminal: &Terminal) -> Resul
         _ = tokio::signal::ctrl_c() => return Ok(Outcome::interrupted()),
     };
     context.store.release();
-    let exit = run::converse(&container, terminal).await?;
+    let exit = interactive::converse(&container, terminal).await?;
     Ok(Outcome { exit, ..Outcome::default() }.with("status", exit))
 }
 

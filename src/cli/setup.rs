@@ -1,20 +1,21 @@
 //! An argument that names a setup: a recipe, a lock, a capture or pasted text, an image, or this machine.
 
-use std::convert::Infallible;
 use std::fmt;
+use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use crate::resolve;
+use crate::doctor::observe::Pasted;
+use crate::host::Context;
+use crate::host::store::blocking;
+use crate::model::{Cause, Error, Finding, ImageRef, Result};
+use crate::plan::lock::{Lock, Locks};
+use crate::recipe::Recipe;
+use crate::workflow::capture;
 use super::TrustArgs;
 use super::argument::{LOCK_ENDINGS, RECIPE_ENDINGS, has_ending, image_named};
 use super::subject::obtain;
-use crate::capture;
-use crate::context::Context;
-use crate::lock::{self, Lock, Locks};
-use crate::observe::Pasted;
-use crate::recipe::{ImageRef, Recipe};
-use crate::report::{Cause, Error, Finding, Result};
-use crate::store::blocking;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Setup {
@@ -85,7 +86,7 @@ impl Setup {
     pub async fn read(&self, context: &Context) -> Result<Contents> {
         Ok(match self {
             Self::Recipe(path) => {
-                let recipe = lock::recipe_at(path)?;
+                let recipe = resolve::recipe_at(path)?;
                 let lock = Locks::read(&Lock::path_for(path))?.of(&recipe).cloned();
                 Contents::Recipe(recipe, lock)
             }

@@ -2,16 +2,16 @@
 
 use std::path::PathBuf;
 
+use crate::host::Context;
+use crate::host::docker::{Image, ImageId};
+use crate::model::{Error, ImageRef, Result};
+use crate::plan::lock::Lock;
+use crate::recipe::Recipe;
+use crate::workflow::history::Staleness;
+use super::{Leniency, Overrides, RecipeArgs};
 use super::argument::names_a_file;
 use super::image::{BuildArgs, Request};
 use super::lock::Locking;
-use super::{Leniency, Overrides, RecipeArgs};
-use crate::build::{self, Staleness};
-use crate::context::Context;
-use crate::docker::{Image, ImageId};
-use crate::lock::Lock;
-use crate::recipe::{ImageRef, Recipe};
-use crate::report::{Error, Result};
 
 #[derive(clap::Args)]
 pub struct Subject {
@@ -99,7 +99,7 @@ impl Subject {
                 return Ok((context, build.tag, image));
             }
         }
-        let (tag, image) = self.build(&engines[0].about(recipe), recipe, lock).await?;
+        let (tag, image) = self.build(&engines[0].about(recipe.entry_name()), recipe, lock).await?;
         Ok((&engines[0], tag, image))
     }
 
@@ -109,7 +109,7 @@ impl Subject {
         // Trying an override must not move the name that Compose and `docker run` use.
         if !self.overrides.set.is_empty() {
             let name = format!("{}-{}", request.tag, args.history(recipe)?.short_id());
-            request = Request { tag: build::helper_tag("cudabox-override", &name), trust: None, ..request };
+            request = Request { tag: crate::host::docker::helper_tag("cudabox-override", &name), trust: None, ..request };
         }
         let built = request.build(context).await?;
         Ok((request.tag, built.image))

@@ -2,16 +2,16 @@
 
 use clap::Args;
 
+use crate::host::{Context, Terminal};
+use crate::host::docker::Image;
+use crate::model::{ImageRef, Result};
+use crate::plan::lock::Lock;
+use crate::recipe::Recipe;
 use super::Outcome;
 use super::gpu::{GpuArgs, Verifier};
 use super::lock::Locking;
 use super::matrix::{Family, Hosts};
 use super::subject::{Subject, pull};
-use crate::context::Context;
-use crate::docker::Image;
-use crate::lock::Lock;
-use crate::recipe::{ImageRef, Recipe};
-use crate::report::{Result, Terminal};
 
 #[derive(Args)]
 pub struct VerifyArgs {
@@ -54,7 +54,7 @@ pub async fn run(args: &VerifyArgs, terminal: &Terminal) -> Result<Outcome> {
     let locks = locking.in_turn(&engines[0], &family).await?;
     let job = async |recipe: &Recipe, lock: &Lock| {
         let (context, name, image) = subject.exact_image(&engines, recipe, lock).await?;
-        Ok(verifier.verify(&context.about(recipe), &name, &image).await?.1)
+        Ok(verifier.verify(&context.about(recipe.entry_name()), &name, &image).await?.1)
     };
     family.sum_up(family.each_locked(locks, job).await, "checked", terminal)
 }

@@ -1,9 +1,9 @@
 //! Which nvcc a build uses, against the one that it should.
 
+use crate::model::{Cause, Finding, Severity, pattern};
+use crate::model::version::CudaVersion;
 use super::case::Case;
-use crate::observe::{Os, pattern};
-use crate::report::{Cause, Finding, Severity};
-use crate::version::CudaVersion;
+use super::observe::Os;
 
 /// Older torch does not compare the two before it compiles.
 pub fn extension(case: &Case) -> Option<Finding> {

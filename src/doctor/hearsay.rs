@@ -1,13 +1,12 @@
 //! Reports that say only that something fails, and name versions in passing that cannot work together.
 
-use super::case::Case;
+use crate::check::rules::{Setting, self};
+use crate::model::{Cause, Finding, Target, pattern};
+use crate::model::facts::{Framework, Gpu, Sm, Support};
+use crate::model::version::{CudaVersion, DriverVersion};
 use super::signs;
-use crate::check::rules::{self, Setting};
-use crate::facts::{Framework, Gpu, Sm, Support};
-use crate::observe::{Mentions, pattern};
-use crate::recipe::Target;
-use crate::report::{Cause, Finding};
-use crate::version::{CudaVersion, DriverVersion};
+use super::case::Case;
+use super::observe::Mentions;
 
 /// The first driver branch of each CUDA from before the tables. From mesonbuild/meson:mesonbuild/modules/cuda.py.
 const OLD_FLOORS: [([u32; 2], u32); 8] = [

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use crate::model::{Cause, Finding, Severity, listed, pattern};
+use crate::model::version::DriverVersion;
+use super::remedies;
+use super::capture::Capture;
 use super::case::Case;
 use super::manager::Manager;
-use super::remedies;
-use crate::capture::Capture;
-use crate::observe::{Os, pattern};
-use crate::report::{Cause, Finding, Severity, listed};
-use crate::version::DriverVersion;
+use super::observe::Os;
 
 pub fn judge(case: &Case) -> Vec<Finding> {
     // An image has no driver until it is run.

@@ -1,13 +1,12 @@
 //! What the environment's variables and the loader's search path do to a program.
 
-use super::case::Case;
+use crate::check::variables::{CudaFolder, self};
+use crate::model::{Cause, Finding, Severity, pattern};
+use crate::model::facts::ForwardCompatibility;
+use crate::model::version::{DriverVersion, leading_numbers};
 use super::signs;
-use crate::capture::{Capture, Library};
-use crate::check::variables::{self, CudaFolder};
-use crate::facts::ForwardCompatibility;
-use crate::observe::pattern;
-use crate::report::{Cause, Finding, Severity};
-use crate::version::{DriverVersion, leading_numbers};
+use super::capture::{Capture, Library};
+use super::case::Case;
 
 pub fn judge(case: &Case) -> Vec<Finding> {
     let libraries = case.capture.as_ref().map(Capture::libraries).unwrap_or_default();

@@ -1,6 +1,6 @@
 //! The commands of each OS's package manager.
 
-use crate::observe::{Observed, Os};
+use super::observe::{Observed, Os};
 
 /// An unknown OS is taken for Ubuntu, which most are.
 #[derive(Clone, Copy, PartialEq)]

@@ -3,12 +3,15 @@
 //! Evidence is taken in this order: what rules CUDA out altogether, messages that have one cause, what follows from
 //! the facts by `check`'s rules, messages that have several causes, versions named in passing, and last, mere hints.
 
+pub mod capture;
 mod case;
 mod compiling;
+pub mod diff;
 mod hearsay;
 mod host;
 mod loader;
 mod manager;
+pub mod observe;
 mod remedies;
 mod signs;
 mod stack;
@@ -19,11 +22,11 @@ mod weigh;
 
 pub use remedies::fix_in_image;
 
-use crate::capture::Capture;
-use crate::facts::Sm;
-use crate::observe::{self, Observed, pattern};
-use crate::report::{Cause, Finding, Result};
 use case::Case;
+use crate::doctor::capture::Capture;
+use observe::Observed;
+use crate::model::{Cause, Finding, Result, pattern};
+use crate::model::facts::Sm;
 use symptoms::Weight;
 
 pub struct Diagnosis {

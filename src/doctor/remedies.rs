@@ -1,11 +1,12 @@
 //! What to do about each cause: on a machine, with its OS's commands, and in an image, through its recipe.
 
-use super::manager::Manager;
 use crate::check::rules;
-use crate::facts::{Family, Framework, Support, ToolkitRelease};
-use crate::observe::{Observed, Os};
-use crate::report::Cause::{self, *};
-use crate::settings::{NVIDIA_REPOSITORIES, TORCH_INDEX};
+use crate::model::Cause;
+use crate::model::Cause::*;
+use crate::model::facts::{Family, Framework, Support, ToolkitRelease};
+use crate::model::upstream::{NVIDIA_REPOSITORIES, TORCH_INDEX};
+use super::manager::Manager;
+use super::observe::{Observed, Os};
 
 pub fn fix_in_image(cause: Cause) -> &'static str {
     match cause {
@@ -125,7 +126,7 @@ pub fn fix_on_machine(cause: Cause, seen: &Observed) -> String {
         CudaLibraryMissing | CudnnMissing | CudnnVersionMismatch if windows => {
             "install the version that the message names, and add the folder of its DLLs to Path".into()
         }
-        CudaLibraryMissing if seen.python_packages.get("tensorflow").is_some_and(|it| crate::version::leading_numbers(&it.version) >= vec![2, 15]) => {
+        CudaLibraryMissing if seen.python_packages.get("tensorflow").is_some_and(|it| crate::model::version::leading_numbers(&it.version) >= vec![2, 15]) => {
             "let pip install the libraries that it needs:\n  pip install 'tensorflow[and-cuda]'".into()
         }
         CudaLibraryMissing => "install the CUDA whose major is in the file's name, or a build of the program for the CUDA that you have. If the file is there, tell the loader:\n  echo /usr/local/cuda/lib64 | sudo tee /etc/ld.so.conf.d/cuda.conf && sudo ldconfig".into(),
@@ -195,7 +196,7 @@ pub fn module_key(seen: &Observed) -> &'static str {
 /// Names the newest build that the cards, the driver and Python can all run.
 fn install_torch(seen: &Observed, lead: &str) -> String {
     let setting = rules::Setting { arch: seen.arch.unwrap_or_default(), compat: false, machine: "" };
-    let target = crate::recipe::Target { gpu: None, driver: seen.driver.clone() };
+    let target = crate::model::Target { gpu: None, driver: seen.driver.clone() };
     let is_other = !seen.python_packages.contains_key("torch") && seen.python_packages.contains_key("tensorflow");
     let build = Framework::Torch.builds().iter().rev().filter(|_| !is_other).find(|build| {
         seen.gpus.iter().all(|gpu| build.code.support(gpu.sm) == Support::Cubin)

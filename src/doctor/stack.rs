@@ -1,13 +1,12 @@
 //! The versions in a report against each other, by the rules of `check`.
 
-use super::case::Case;
+use crate::check::rules::{Setting, self};
+use crate::model::{Cause, Finding, Pattern, Severity, Target, pattern};
+use crate::model::facts::{Framework, FrameworkBuild};
+use crate::model::version::{CudaVersion, GccVersion, leading_numbers};
 use super::{compiling, signs, weigh};
-use crate::check::rules::{self, Setting};
-use crate::facts::{Framework, FrameworkBuild};
-use crate::observe::{Observed, Os, Pattern, pattern};
-use crate::recipe::Target;
-use crate::report::{Cause, Finding, Severity};
-use crate::version::{CudaVersion, GccVersion, leading_numbers};
+use super::case::Case;
+use super::observe::{Observed, Os};
 
 /// What no change of versions can mend, so that nothing else is worth telling.
 pub fn platform(case: &Case) -> Option<Finding> {

@@ -1,11 +1,11 @@
-use std::collections::BTreeMap;
 use std::fs;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use proptest::prelude::*;
 
 use super::{Verdict, diagnose, facts};
-use crate::observe::{self, Pasted};
+use super::observe::{Pasted, self};
 
 /// The first error's cause, or else the verdict.
 fn answer(text: &str) -> String {
@@ -238,7 +238,7 @@ fn a_capture_shows_why_the_driver_is_not_running() {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded::seeded(200))]
+    #![proptest_config(crate::tests::seeded(200))]
 
     #[test]
     fn no_mangling_of_reports_panics(

@@ -1,12 +1,12 @@
 //! What a symptom means in the light of the rest of the report.
 
-use super::case::Case;
-use super::signs;
-use super::symptoms::{Symptom, Weight};
 use crate::check::rules;
-use crate::facts::{Sm, Support};
-use crate::observe::{Os, pattern};
-use crate::report::{Cause, Finding, listed};
+use crate::model::{Cause, Finding, listed, pattern};
+use crate::model::facts::{Sm, Support};
+use super::signs;
+use super::case::Case;
+use super::observe::Os;
+use super::symptoms::{Symptom, Weight};
 
 /// `None` if the report does not say which of its causes it has.
 pub fn symptom(case: &Case, symptom: &Symptom) -> Option<Finding> {
@@ -95,7 +95,7 @@ fn has_own_cudnn(case: &Case) -> bool {
     let loaded = case.seen.cudnn.as_ref();
     wheels.any(|(_, wheel)| {
         loaded
-            .zip(crate::version::CudnnVersion::leading(&wheel.version))
+            .zip(crate::model::version::CudnnVersion::leading(&wheel.version))
             .is_some_and(|(loaded, own)| loaded.is_below(&own))
     })
 }
@@ -165,7 +165,7 @@ fn unknown_architecture(case: &Case) -> Option<(Cause, String)> {
         Some(cuda) => rules::oldest_card(cuda).unwrap_or(Sm(30)),
         // Only toolkits that still have Maxwell word it so.
         None if case.text.contains("option 'gpu-architecture'") => Sm(50),
-        None => crate::facts::ToolkitRelease::newest().sm_min,
+        None => crate::model::facts::ToolkitRelease::newest().sm_min,
     };
     let nvcc = cuda.map_or("this nvcc".into(), |cuda| format!("nvcc {}", cuda.series()));
     Some(match asked < oldest {

@@ -2,10 +2,9 @@
 
 use std::path::Path;
 
-use super::dockerfile;
-use crate::observe::pattern;
+use crate::model::{Error, Result, pattern};
 use crate::recipe::NO_CONDA;
-use crate::report::{Error, Result};
+use super::dockerfile;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Input {

@@ -2,15 +2,14 @@
 
 use serde_json::{Value, json};
 
-use super::{Aim, Draft, Found, stack};
-use crate::capture::Library;
+use crate::check::{Stack, self};
 use crate::check::variables::CudaFolder;
-use crate::check::{self, Stack};
-use crate::install;
-use crate::observe::pattern;
+use crate::doctor::capture::Library;
+use crate::model::{Result, pattern};
+use crate::model::version::CudnnVersion;
+use crate::plan::layers;
 use crate::recipe::Route;
-use crate::report::Result;
-use crate::version::CudnnVersion;
+use super::{Aim, Draft, Found, stack};
 
 const HOME: &str = "/usr/local/cuda";
 const PLAIN_PATH: &str = "/opt/venv/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -127,7 +126,7 @@ impl Paths<'_> {
     /// A link to cuDNN's own files would lead nowhere if a wheel of the same version stood in for them.
     fn keep_cudnn_apart(&mut self) {
         let Some(cudnn) = self.stack.cudnn.as_ref().filter(|cudnn| cudnn.file.is_none()) else { return };
-        let wheel = self.found.seen.python_packages.get(&install::cudnn_wheel(self.stack));
+        let wheel = self.found.seen.python_packages.get(&layers::cudnn_wheel(self.stack));
         if wheel.and_then(|wheel| CudnnVersion::leading(&wheel.version)).is_some_and(|it| cudnn.admits(&it)) {
             self.draft.set("cudnn", json!({"version": cudnn.wanted.to_string(), "from": cudnn.from.to_string()}));
         }

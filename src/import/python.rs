@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use pep440_rs::Version;
 use serde_json::{Map, Value, json};
 
+use crate::doctor::observe::PythonPackage;
+use crate::model::{listed, pattern};
+use crate::model::facts::{Distro, Framework, TORCH_FAMILY};
+use crate::model::upstream::TORCH_INDEX;
+use crate::model::version::PythonVersion;
 use super::{Aim, Draft, Found};
-use crate::facts::{Distro, Framework, TORCH_FAMILY};
-use crate::observe::{PythonPackage, pattern};
-use crate::report::listed;
-use crate::settings::TORCH_INDEX;
-use crate::version::PythonVersion;
 
 /// Every environment has them.
 pub const INSTALLERS: [&str; 4] = ["pip", "setuptools", "uv", "wheel"];

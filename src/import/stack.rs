@@ -2,13 +2,14 @@
 
 use serde_json::{Value, json};
 
-use super::{Aim, Draft, Found, python};
-use crate::check::{self, variables::CudaFolder};
-use crate::facts::{Arch, Distro, Framework, ToolkitRelease};
-use crate::observe::{Observed, ObservedToolkit, Os};
+use crate::check;
+use crate::check::variables::CudaFolder;
+use crate::doctor::observe::{Observed, ObservedToolkit, Os};
+use crate::model::{Error, Result};
+use crate::model::facts::{Arch, Distro, Framework, ToolkitRelease};
+use crate::model::version::{CudaVersion, GccVersion};
 use crate::recipe::{Profile, Route};
-use crate::report::{Error, Result};
-use crate::version::{CudaVersion, GccVersion};
+use super::{Aim, Draft, Found, python};
 
 /// As many as a recipe takes.
 const MOST_TOOLKITS: usize = 8;
@@ -63,7 +64,7 @@ fn os(seen: &Observed, draft: &mut Draft) -> &'static Distro {
             seen.glibc.as_ref() == Some(&os.glibc),
             gcc.as_ref().is_none_or(|gcc| os.gcc_available.contains(gcc)),
             seen.python.as_ref().is_some_and(|python| os.python_default.covers(python)),
-            os.family == crate::facts::Family::Ubuntu && os.lists_complete,
+            os.family == crate::model::facts::Family::Ubuntu && os.lists_complete,
             os.glibc.clone(),
         )
     };

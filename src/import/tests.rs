@@ -9,10 +9,9 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::dockerfile::{self, Request};
+use crate::model::{Cause, Source, pattern};
 use super::{Aim, Imported, requirements};
-use crate::observe::pattern;
-use crate::report::{Cause, Source};
+use super::dockerfile::{Request, self};
 
 const BASES: [&str; 7] = [
     "nvidia/cuda:12.6.3-devel-ubuntu24.04",
@@ -155,7 +154,7 @@ fn dockerfiles() -> impl Strategy<Value = Vec<String>> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded::seeded(400))]
+    #![proptest_config(crate::tests::seeded(400))]
 
     #[test]
     fn every_line_of_a_dockerfile_is_carried_or_named(lines in dockerfiles()) {
@@ -175,7 +174,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded::seeded(100))]
+    #![proptest_config(crate::tests::seeded(100))]
 
     #[test]
     fn every_line_of_requirements_is_carried_or_named(lines in vec(select(&REQUIREMENTS), 0..6)) {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use regex::Regex;
 
 use crate::files;
-use crate::report::{Error, Place, Result};
+use crate::model::{Error, Place, Result};
 
 const MAX_BYTES: u64 = 1 << 20;
 const WILDCARDS: [char; 5] = ['*', '?', '[', ']', '\\'];

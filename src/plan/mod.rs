@@ -1,30 +1,33 @@
 //! An image as plain data: its layers in order, and what goes into each. Rendering and building read only this.
 
 mod copied;
+pub mod dockerfile;
 mod dockerignore;
 mod extensions;
 mod git_version;
+pub mod layers;
+pub mod lock;
+pub mod public_sources;
 mod ranks;
 mod steps;
-
-pub use copied::{Copied, CopiedKind};
-pub use dockerignore::{Decision, Dockerignore};
-pub use extensions::Extension;
-pub use steps::{Step, Taken};
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use jiff::Timestamp;
 
-use crate::apt;
-use crate::check::{self, Stack};
-use crate::facts::{Arch, Distro, Framework, TORCH_FAMILY};
-use crate::install::{self, Asset, BASE_LAYER, EXTENSIONS_LAYER, Part, Twins, VENV_LAYER};
-use crate::lock::{Deb, File, Lock, LockedBase, Wheel};
-use crate::recipe::{AptSource, Base, EXTENSIONS_STAGE, EnvValue, Ident, ImageRef, ImageSettings, Recipe};
-use crate::report::{Error, Result};
-use crate::version::PythonVersion;
+pub use copied::{Copied, CopiedKind};
+pub use dockerignore::{Decision, Dockerignore};
+pub use extensions::Extension;
+pub use steps::{Step, Taken};
+
+use crate::check::{Stack, self};
+use crate::model::{Error, Ident, ImageRef, Result};
+use crate::model::facts::{Arch, Distro, Framework, TORCH_FAMILY};
+use crate::model::version::PythonVersion;
+use crate::plan::layers::{Asset, BASE_LAYER, EXTENSIONS_LAYER, Part, Twins, VENV_LAYER};
+use crate::plan::lock::{Deb, File, Lock, LockedBase, Wheel};
+use crate::recipe::{AptSource, Base, EXTENSIONS_STAGE, EnvValue, ImageSettings, Recipe};
 
 #[derive(Clone)]
 pub struct Plan {
@@ -112,7 +115,7 @@ pub fn copies(recipe: &Recipe) -> Result<Vec<Copied>> {
 
 /// `skip` is a folder that no `copy` step takes: the one being written.
 pub fn plan(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Option<&Path>) -> Result<Plan> {
-    let parts = install::parts(recipe, stack);
+    let parts = layers::parts(recipe, stack);
     if let Some(lock) = lock {
         refuse_stray_layers(lock, &parts, recipe)?;
     }
@@ -134,7 +137,7 @@ pub fn plan(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Option<&P
     };
     let unlocked = || stack.toolkits.iter().map(|toolkit| toolkit.version.series());
     Ok(Plan {
-        headline: lock.map_or_else(|| format!("CUDA {}", crate::report::listed(unlocked(), "and")), Lock::headline),
+        headline: lock.map_or_else(|| format!("CUDA {}", crate::model::listed(unlocked(), "and")), Lock::headline),
         created: lock.map(|lock| lock.date).unwrap_or_default(),
         labels: lock.map(|lock| labels(recipe, stack, lock)).unwrap_or_default(),
         python: stack.python.as_ref().map_or(&recipe.os.python_default, |python| &python.version).series(),
@@ -149,14 +152,14 @@ pub fn plan(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Option<&P
         base,
         bootstrap: lock.filter(|_| recipe.base == Base::Bootstrap).map(|lock| Bootstrap {
             debs: lock.debs.iter().filter(|deb| deb.layer == BASE_LAYER).cloned().collect(),
-            sources_list: record("/etc/apt/sources.list", apt::public_sources(recipe.os, recipe.arch, lock.date)),
+            sources_list: record("/etc/apt/sources.list", public_sources::public_sources(recipe.os, recipe.arch, lock.date)),
         }),
         is_locked: lock.is_some(),
         nvidia_key: lock.and_then(|lock| lock.nvidia_key.clone()),
         apt_sources: recipe.apt_sources.iter().map(keyed).collect::<Result<_>>()?,
         layers: layers.collect(),
         extensions: extensions::extensions(recipe, stack, lock)?,
-        runtime_env: install::runtime_variables(recipe, stack),
+        runtime_env: layers::runtime_variables(recipe, stack),
         own_env: recipe.env.clone(),
         steps: steps::steps(recipe, lock, skip)?,
         image: recipe.image.clone(),

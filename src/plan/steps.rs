@@ -2,12 +2,11 @@
 
 use std::path::Path;
 
+use crate::model::{Account, Address, Blob, Finding, Ident, Result};
+use crate::recipe::{Destination, Donor, Recipe, self};
 use super::{Copied, git_version};
-use crate::lock::Lock;
-use crate::recipe::{self, Account, Destination, Donor, Ident, Recipe};
-use crate::render::syntax::word;
-use crate::report::{Finding, Result};
-use crate::store::{Address, Blob};
+use super::dockerfile::syntax::word;
+use super::lock::Lock;
 
 #[derive(Clone)]
 pub enum Step {

@@ -3,11 +3,10 @@
 use jiff::Timestamp;
 use serde_json::json;
 
+use crate::model::{Blob, Cause, Error, Result};
+use crate::verify::Report;
 use super::manifest::{Descriptor, Digest, INDEX, Index, MANIFEST, Manifest};
 use super::registry::Registry;
-use crate::report::{Cause, Error, Result};
-use crate::store::Blob;
-use crate::verify::Report;
 
 /// The hash of an attachment's file, by which the same one is not attached twice.
 const CONTENT: &str = "cudabox.content";
@@ -21,7 +20,7 @@ pub struct Attachment {
 
 impl Attachment {
     pub fn sbom(text: String) -> Self {
-        Self { file: "sbom.cdx.json", media_type: crate::sbom::MEDIA_TYPE, text }
+        Self { file: "sbom.cdx.json", media_type: crate::publish::sbom::MEDIA_TYPE, text }
     }
 
     pub fn verification(image: Digest, report: &Report) -> Self {
@@ -77,7 +76,8 @@ impl Attachment {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::verify::{Card, Check};
+    use crate::verify::Card;
+    use crate::verify::Check;
 
     #[test]
     fn a_report_of_format_1_keeps_its_keys() {

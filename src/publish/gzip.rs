@@ -2,15 +2,15 @@
 //!
 //! These bytes are part of every published digest. A change to anything here, or to zlib-rs, changes all of them.
 
+use std::thread;
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, Read, Write};
-use std::thread;
+use std::io::{Read, Write, self};
 
 use flate2::{Compress, Compression, Crc, FlushCompress};
 
-use crate::report::{IoContext, Result};
-use crate::store::{Blob, Hashing, Sha256, Store, blocking};
+use crate::host::store::{Store, blocking};
+use crate::model::{Blob, Hashing, IoContext, Result, Sha256};
 
 const LEVEL: u32 = 6;
 /// Each is deflated alone, and ends on a byte, so that they join into one ordinary stream.

@@ -1,13 +1,13 @@
 //! The OCI's documents. Their fields have a fixed order, since their bytes are what a digest names.
 
-use std::collections::BTreeMap;
 use std::fmt;
+use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-use crate::store::{Blob, Sha256};
+use crate::model::{Blob, Sha256};
 
 pub const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 pub const INDEX: &str = "application/vnd.oci.image.index.v1+json";

@@ -4,32 +4,33 @@
 
 mod attach;
 mod compare;
+pub mod export;
 mod gzip;
 mod layout;
 mod manifest;
 mod refusal;
 mod registry;
+pub mod sbom;
 mod tags;
 mod tree;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
-use compare::Difference;
 pub use layout::write_layout;
 pub use manifest::Digest;
 pub use registry::Registry;
 pub use tags::{Repository, Template, tags};
 
-use crate::build::Contents;
-use crate::context::Context;
-use crate::lock::Lock;
-use crate::recipe::Recipe;
-use crate::report::Result;
-use crate::sbom;
-use crate::store::{Blob, Sha256, blocking};
-use crate::verify::Report;
 use attach::Attachment;
+use compare::Difference;
+use crate::build::Contents;
+use crate::host::Context;
+use crate::host::store::blocking;
+use crate::model::{Blob, Result, Sha256};
+use crate::plan::lock::Lock;
+use crate::recipe::Recipe;
+use crate::verify::Report;
 use manifest::{MANIFEST, Manifest};
 
 const PARALLEL_LAYERS: usize = 3;

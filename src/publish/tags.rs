@@ -8,10 +8,10 @@ use oci_client::Reference;
 use regex::{Captures, Regex};
 use strum::VariantArray;
 
-use crate::facts::{Arch, Framework};
-use crate::lock::Lock;
-use crate::recipe::{ImageRef, Recipe};
-use crate::report::{Error, Result, listed};
+use crate::model::{Error, ImageRef, Result, listed};
+use crate::model::facts::{Arch, Framework};
+use crate::plan::lock::Lock;
+use crate::recipe::Recipe;
 
 const USUAL: &str = "{cuda}-cudnn{cudnn.major}-{frameworks}-{profile}-{os}";
 const VERSIONS: [&str; 5] = ["cuda", "cudnn", "nccl", "python", "gcc"];
@@ -185,7 +185,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded::seeded(64))]
+        #![proptest_config(crate::tests::seeded(64))]
 
         #[test]
         fn a_template_gives_a_tag_or_an_error(text in r"(\{(cuda|jax|os)(\.major)?\}|[a.é/{}-]){0,6}") {

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{Read, self};
 
 use tar::{Archive, Entries, Entry};
 
-use crate::report::{IoContext, Result};
-use crate::sbom::Installed;
-use crate::store::{Blob, Store};
+use crate::formats::installed::Installed;
+use crate::host::store::Store;
+use crate::model::{Blob, IoContext, Result};
 
 /// What is kept of some of a layer's files, and what the layer removes from those below.
 pub struct Layer<T> {

@@ -1,10 +1,9 @@
 //! `apt-sources`: further repositories, each trusted by the fingerprint of its key.
 
-use super::node::{Entry, Node};
-use super::parse_cuda::public_address;
-use super::{Ident, keys};
-use crate::report::Result;
-use crate::store::Address;
+use crate::model::{Address, Ident, Result};
+use super::parse::keys;
+use super::parse::cuda::public_address;
+use super::yaml::node::{Entry, Node};
 
 const KEYSERVER: &str = "https://keyserver.ubuntu.com/pks/lookup?op=get&search=0x";
 

@@ -5,12 +5,12 @@ use std::fmt;
 use pep440_rs::{Version, VersionSpecifier, VersionSpecifiers};
 use pep508_rs::{ExtraName, PackageName, Requirement, VersionOrUrl};
 
-use super::node::Node;
-use super::parse_cuda::public_address;
-use super::parse_python::plain_requirement;
-use super::{EnvValue, Ident, Recipe, keys, parse};
-use crate::report::{Place, Result};
-use crate::store::Address;
+use crate::model::{Address, Ident, Place, Result};
+use super::{EnvValue, Recipe};
+use super::parse::{keys, self};
+use super::parse::cuda::public_address;
+use super::parse::python::plain_requirement;
+use super::yaml::node::Node;
 
 #[derive(Clone, Debug)]
 pub struct Extension {

@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::node::{Node, Value};
-use super::parse::{command, number};
+use crate::model::{Account, Result};
+use super::parse::{command, keys, number};
 use super::steps::absolute;
-use super::{Account, keys};
-use crate::report::Result;
+use super::yaml::node::{Node, Value};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ImageSettings {

@@ -4,8 +4,8 @@ use std::cell::OnceCell;
 
 use pep508_rs::{ExtraName, MarkerEnvironment, MarkerEnvironmentBuilder, MarkerTree};
 
-use crate::facts::Arch;
-use crate::version::PythonVersion;
+use crate::model::facts::Arch;
+use crate::model::version::PythonVersion;
 
 /// The parser of markers recurses once for each bracket.
 const MOST_DEPTH: i32 = 16;

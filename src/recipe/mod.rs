@@ -1,21 +1,13 @@
 //! The recipe as its author wrote it: what is wanted, before anything is chosen.
 
 mod apt_source;
-mod axis;
 mod base;
 mod draft;
 mod env;
 mod extension;
 mod image;
-mod keys;
-mod load;
 mod markers;
-mod matrix;
-mod node;
-mod overrides;
 mod parse;
-mod parse_cuda;
-mod parse_python;
 mod project;
 mod record;
 mod requirements;
@@ -24,6 +16,7 @@ mod steps;
 #[cfg(test)]
 mod tests;
 mod torch_index;
+mod trust;
 mod values;
 mod yaml;
 
@@ -42,21 +35,25 @@ pub use draft::{Draft, Reading};
 pub use env::{EnvValue, Piece};
 pub use extension::{Extension, ExtensionSource, foreign_requirement};
 pub use image::{Healthcheck, ImageSettings};
-pub use keys::NO_CONDA;
+pub use parse::keys::NO_CONDA;
 pub use markers::Environment;
-pub use matrix::Entry;
+pub use yaml::matrix::Entry;
 pub use project::Reader as ProjectReader;
 pub use record::refuse_credentials_in_overrides;
 pub use requirements::requirement_lines;
 pub use stages::{EXTENSIONS_STAGE, Stage};
 pub use steps::{CopySource, Destination, Donor, Step};
-pub use torch_index::{IndexLine, role_beside_torch, torch_variant_of};
-pub use values::{Account, AptPackage, FileLocation, Ident, ImageName, ImageRef};
+pub use torch_index::{IndexLine, role_beside_torch};
+pub use trust::{Grants, Trust};
+pub use values::{AptPackage, FileLocation, ImageName};
 
-use crate::facts::{Arch, CodeArch, Distro, Framework, Gpu};
-use crate::report::{Finding, Place, Result, Source};
-use crate::version::{DriverVersion, GccVersion, OfCuda, OfCudnn, OfNccl, OfTensorrt, PythonVersion, Wanted};
-use node::Node;
+use crate::model::{Finding, Place, Result, Source};
+use crate::model::facts::{Arch, CodeArch, Distro, Framework, Gpu};
+use crate::model::version::{ GccVersion, OfCuda, OfCudnn, OfNccl, OfTensorrt, PythonVersion, Wanted};
+use yaml::node::Node;
+use yaml::{load, overrides};
+use crate::formats::wheel::Platform;
+use crate::model::{Account, Ident, ImageRef, Target};
 
 pub const SCHEMA: &str = include_str!("schema.json");
 
@@ -203,11 +200,6 @@ pub struct FrameworkWanted {
     pub from_base: bool,
 }
 
-#[derive(Clone, Debug)]
-pub struct Target {
-    pub gpu: Option<Gpu>,
-    pub driver: Option<DriverVersion>,
-}
 
 #[derive(Clone, Debug)]
 pub struct OwnCheck {
@@ -246,6 +238,11 @@ impl Recipe {
 
     pub fn entry_name(&self) -> Option<&str> {
         self.entry.as_ref().map(|entry| entry.name.as_str())
+    }
+
+    /// The wheel platform of this recipe's image with the given Python.
+    pub fn platform(&self, python: &PythonVersion) -> Platform {
+        Platform { python: python.clone(), arch: self.arch, glibc: self.os.glibc.clone() }
     }
 
     pub fn wants_python(&self) -> bool {

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use super::load::{child, take};
-use super::node::{Node, Value};
-use super::{EXTENSIONS_STAGE, Recipe, overrides};
-use crate::credentials;
-use crate::report::{Cause, Error, Result};
+use crate::model::{Cause, Error, Result, credentials};
+use super::{EXTENSIONS_STAGE, Recipe};
+use super::yaml::overrides;
+use super::yaml::load::{child, take};
+use super::yaml::node::{Node, Value};
 
 impl Recipe {
     /// The recipe as its image holds it.

@@ -1,10 +1,11 @@
 //! `stages`: variants of a recipe, from whose images its steps copy.
 
-use super::load::{Lists, merge, take};
-use super::node::{Node, Value};
-use super::{AptPackage, Cuda, Donor, Ident, ImageName, Profile, Recipe, Route, Step, ToolkitWanted, keys, parse};
-use crate::report::Result;
-use crate::version::{PythonVersion, Wanted};
+use crate::model::{Ident, Result};
+use crate::model::version::{PythonVersion, Wanted};
+use super::{AptPackage, Cuda, Donor, ImageName, Profile, Recipe, Route, Step, ToolkitWanted};
+use super::parse::{keys, self};
+use super::yaml::load::{Lists, merge, take};
+use super::yaml::node::{Node, Value};
 
 const MOST_STAGES: usize = 16;
 /// The stage in which extensions are compiled, if there is one.

@@ -3,12 +3,10 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use super::node::Node;
-use super::parse::command;
-use super::parse_cuda::public_address;
-use super::{Account, Ident, ImageRef, keys};
-use crate::report::{Place, Result};
-use crate::store::Address;
+use crate::model::{Account, Address, Ident, ImageRef, Place, Result};
+use super::parse::{command, keys};
+use super::parse::cuda::public_address;
+use super::yaml::node::Node;
 
 #[derive(Clone, Debug)]
 pub enum Step {

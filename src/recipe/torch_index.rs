@@ -3,25 +3,15 @@
 use pep440_rs::{Version, VersionSpecifier};
 use pep508_rs::Requirement;
 
-use super::node::Node;
-use super::{Ident, requirements};
-use crate::facts::{TORCH_FAMILY, overlap};
-use crate::python::versions_of;
-use crate::report::Result;
-use crate::settings::TORCH_INDEX;
-use crate::store::Address;
+use crate::model::{Address, Result, versions_of};
+use crate::model::facts::{TORCH_FAMILY, overlap};
+use crate::model::upstream::TORCH_INDEX;
+use super::requirements;
+use super::yaml::node::Node;
+use crate::model::upstream::{ROLE_START, is_cuda_variant};
 
-const ROLE_START: &str = "pytorch-";
 
-/// Whether this names a CUDA build of torch, as `cu128` does.
-pub fn is_cuda_variant(variant: &str) -> bool {
-    variant.strip_prefix("cu").is_some_and(|digits| digits.len() == 3 && digits.bytes().all(|b| b.is_ascii_digit()))
-}
 
-/// The folder of PyTorch's index for a role such as `pytorch-cu128`, which needs no setting.
-pub fn torch_variant_of(role: &Ident) -> Option<&str> {
-    role.as_str().strip_prefix(ROLE_START).filter(|variant| is_cuda_variant(variant))
-}
 
 pub fn role_of(variant: &str) -> String {
     format!("{ROLE_START}{variant}")

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::report::{Cause, Finding, last_lines};
+use crate::model::{Cause, Finding, last_lines};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]

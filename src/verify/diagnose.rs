@@ -1,10 +1,10 @@
 //! From what a failed check printed to its cause.
 
+use crate::doctor;
+use crate::host::docker::{Ending, Ran};
+use crate::model::{Cause, Finding, last_lines, listed};
 use super::check::{Check, labelled, last_line};
 use super::survey::Card;
-use crate::docker::{Ending, Ran};
-use crate::doctor;
-use crate::report::{Cause, Finding, last_lines, listed};
 
 fn cause_of(output: &str, cards: &[Card]) -> (Cause, &'static str) {
     let cards: Vec<_> = cards.iter().filter_map(|card| card.sm).collect();
@@ -57,7 +57,7 @@ pub fn failure(name: &str, ran: &Ran, cards: &[Card]) -> Check {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::facts::Sm;
+    use crate::model::facts::Sm;
 
     fn cause(output: &str, sm: u16) -> String {
         let card = Card { name: String::new(), driver: String::new(), sm: Some(Sm(sm)), exclusive: false };

@@ -22,13 +22,12 @@ pub use check::{Check, Status};
 pub use own::strict as strict_check;
 pub use survey::Card;
 
-use crate::context::Context;
-use crate::docker::{Gpus, ImageId, NoGpu, Via};
-use crate::facts::Distro;
-use crate::recipe::ImageRef;
-use crate::report::{Cause, Finding, Result};
-use crate::version::CudaVersion;
 use bench::Bench;
+use crate::host::Context;
+use crate::host::docker::{Gpus, ImageId, NoGpu, Via};
+use crate::model::{Cause, Finding, ImageRef, Result};
+use crate::model::facts::Distro;
+use crate::model::version::CudaVersion;
 
 pub struct Report {
     pub checks: Vec<Check>,

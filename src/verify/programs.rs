@@ -2,12 +2,12 @@
 
 use regex::bytes::Regex;
 
+use crate::host::docker::Exec;
+use crate::model::{Cause, Result, counted, listed};
+use crate::model::facts::Sm;
+use crate::plan::PROGRAMS;
 use super::bench::Bench;
 use super::check::{Check, file_name, labelled};
-use crate::docker::Exec;
-use crate::facts::Sm;
-use crate::plan::PROGRAMS;
-use crate::report::{Cause, Result, counted, listed};
 
 const NAME: &str = "copied";
 
@@ -56,7 +56,7 @@ pub async fn check(bench: &Bench<'_>) -> Result<Option<Check>> {
 }
 
 /// What the fat binaries in a file hold. Each has a header of 16 bytes, and then entries with their own.
-fn kernels(file: &[u8]) -> Vec<crate::facts::CodeArch> {
+fn kernels(file: &[u8]) -> Vec<crate::model::facts::CodeArch> {
     const PTX: u64 = 1;
     const CUBIN: u64 = 2;
     let number = |bytes: &[u8], at: usize, length: usize| {
@@ -73,7 +73,7 @@ fn kernels(file: &[u8]) -> Vec<crate::facts::CodeArch> {
             // Two of an entry's flags stand for the `a` and the `f` of `9.0a` and `10.0f`.
             let flags = number(entries, 40, 4).filter(|_| header >= 44).unwrap_or_default();
             let suffix = [(20, 'a'), (21, 'f')].into_iter().find(|(bit, _)| flags >> bit & 1 == 1).map(|(_, it)| it);
-            let arch = crate::facts::CodeArch { sm: Sm(sm as u16), suffix, ptx: kind == PTX };
+            let arch = crate::model::facts::CodeArch { sm: Sm(sm as u16), suffix, ptx: kind == PTX };
             code.extend([PTX, CUBIN].contains(&kind).then_some(arch));
             entries = entries.get(header.saturating_add(size) as usize..).unwrap_or_default();
         }
@@ -94,7 +94,7 @@ mod tests {
     }
 
     proptest::proptest! {
-        #![proptest_config(crate::seeded::seeded(256))]
+        #![proptest_config(crate::tests::seeded(256))]
         #[test]
         fn a_damaged_fat_binary_gives_no_more_than_it_holds(at in 0..120_usize, byte: u8, length in 0..=120_usize) {
             let entry = |kind: u64, sm: u64| [kind | 48 << 32, 0, 0, sm << 32, 0, 0].map(u64::to_le_bytes).concat();

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::check::file_name;
-use crate::docker::{Exec, Sandbox};
-use crate::facts::{Distro, Framework, Gpu, Sm};
+use crate::host::docker::{Exec, Sandbox};
+use crate::model::{Cause, Error, Result, counted};
+use crate::model::facts::{Distro, Framework, Gpu, Sm};
+use crate::model::version::CudaVersion;
 use crate::recipe::Tool;
-use crate::report::{Cause, Error, Result, counted};
-use crate::version::CudaVersion;
+use super::check::file_name;
 
 #[derive(Debug, Default)]
 pub struct Survey {
@@ -145,7 +145,7 @@ impl Survey {
         let start = format!("lib{stem}.so.");
         let best = |libraries: &[Library]| {
             let ranked = libraries.iter().filter_map(|library| {
-                let version = crate::version::leading_numbers(library.name.strip_prefix(&start)?);
+                let version = crate::model::version::leading_numbers(library.name.strip_prefix(&start)?);
                 let own = *version.first().filter(|own| major.is_none_or(|major| major == **own))?;
                 // Programs ask for the shortest name.
                 Some(((std::cmp::Reverse(own), version.len()), library))
@@ -223,7 +223,7 @@ mod tests {
     }
 
     proptest::proptest! {
-        #![proptest_config(crate::seeded::seeded(256))]
+        #![proptest_config(crate::tests::seeded(256))]
         #[test]
         fn any_report_gives_one_default_and_distinct_names(
             lines in proptest::collection::vec(

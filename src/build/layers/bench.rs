@@ -1,19 +1,18 @@
 //! Runs one script in a container of the layers so far, and turns what it changed into layers.
 
 use std::collections::HashMap;
-use std::io::{self, BufReader, Read};
+use std::io::{BufReader, Read, self};
 
 use serde::{Deserialize, Serialize};
 
+use crate::build::inputs::{Times, self};
+use crate::formats::tar_entries::{EPOCH, Member, Name, self};
+use crate::host::Context;
+use crate::host::docker::{ImageId, Network, Workshop};
+use crate::model::{Blob, Cause, Error, Hashing, IoContext, Result};
 use super::task::Script;
-use super::times::{self, Effect, Ledger, Slot, Source, Stamps};
+use super::times::{Effect, Ledger, Slot, Source, Stamps, self};
 use super::tree::{Changes, Tree};
-use crate::build::inputs::{self, EPOCH, Times};
-use crate::build::members::{self, Member, Name};
-use crate::context::Context;
-use crate::docker::{ImageId, Network, Workshop};
-use crate::report::{Cause, Error, IoContext, Result};
-use crate::store::{Blob, Hashing};
 
 /// Archives the paths that it is given. Status 1 is a file that changed meanwhile: a daemon's log, or a folder whose
 /// time a storage driver had cached.
@@ -142,7 +141,7 @@ impl<'a> Bench<'a> {
         let write = move |archive: &mut dyn Read| {
             let mut layer = store.writer()?;
             let mut copy = || {
-                members::each(archive, |mut member, data| {
+                tar_entries::each(archive, |mut member, data| {
                     member.header.set_mtime(stamps.of_files.get(&member.path).copied().unwrap_or(time));
                     let mut head = Vec::new();
                     if let Some(source) = stamps.of_sources.get(&member.path) {
@@ -152,7 +151,7 @@ impl<'a> Bench<'a> {
                     member.write(&mut layer, head.chain(data))
                 })?;
                 removed.iter().try_for_each(|path| Member::whiteout(path).write(&mut layer, io::empty()))?;
-                members::end(&mut layer)
+                tar_entries::end(&mut layer)
             };
             copy().or_cannot("write a layer in", store.root()).map(|()| layer)
         };
@@ -171,7 +170,7 @@ struct Inspected {
 async fn inspect(shop: &Workshop<'_>, paths: &[Name]) -> Result<HashMap<Name, Inspected>> {
     let read = |archive: &mut dyn Read| {
         let mut found: HashMap<Name, Inspected> = HashMap::new();
-        let each = members::each(archive, |member, data| {
+        let each = tar_entries::each(archive, |member, data| {
             let mut hashing = Hashing::new(data);
             io::copy(&mut hashing, &mut io::sink())?;
             let target = found.get(&member.link).filter(|_| member.is_hard_link()).cloned();

@@ -4,20 +4,19 @@ use std::collections::HashMap;
 
 use bollard::models::ImageConfig;
 
-use super::bench::Made;
-use super::task::{self, Task};
-use super::times::Ledger;
-use super::tree::Tree;
-use super::{config, merge};
+use crate::build::{KEY_LABEL, packages_tag};
 use crate::build::contents::diff_ids;
 use crate::build::loader::Loader;
-use crate::build::{KEY_LABEL, packages_tag};
-use crate::context::Context;
-use crate::docker::{Container, Image, ImageId, MOST_LAYERS};
+use crate::host::Context;
+use crate::host::docker::{Container, Image, ImageId};
+use crate::host::store::blocking;
+use crate::model::{Blob, Cause, Error, ImageRef, MOST_LAYERS, Result, Sha256};
 use crate::plan::Plan;
-use crate::recipe::ImageRef;
-use crate::report::{Cause, Error, Result};
-use crate::store::{Blob, Sha256, blocking};
+use super::{config, merge};
+use super::bench::Made;
+use super::task::{Task, self};
+use super::times::Ledger;
+use super::tree::Tree;
 
 /// Layers are merged beyond this many, which leaves a few for whoever builds on the image.
 const MOST_UNMERGED: usize = MOST_LAYERS - 5;

@@ -4,18 +4,17 @@
 //! own order, and finds them in place.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::io::{self, BufWriter, Read, Seek, Write};
+use std::io::{BufWriter, Read, Seek, Write, self};
 
 use md5::{Digest, Md5};
 use tar::EntryType;
 
+use crate::formats::deb::read_member;
+use crate::formats::tar_entries::{Member, Name, self};
+use crate::host::store::{Store, Writer};
+use crate::model::{Blob, Result, Word};
+use crate::plan::layers::is_static_library;
 use super::unpack::{Payload, Unpacked, blame};
-use crate::apt::read_member;
-use crate::build::members::{self, Member, Name};
-use crate::install::is_static_library;
-use crate::lock::Word;
-use crate::report::Result;
-use crate::store::{Blob, Store, Writer};
 
 /// dpkg tries every order to skip on every file, so only files that are worth one get one.
 const LARGE_FILE: u64 = 256 << 10;
@@ -44,19 +43,19 @@ impl DebOrder {
         let mut split = || {
             let mut control = Vec::new();
             read_member(&mut deb, "control.tar", |tar| {
-                members::each(tar, |member, data| sorter.control(member, data, &mut control))
+                tar_entries::each(tar, |member, data| sorter.control(member, data, &mut control))
             })?;
             deb.rewind()?;
             let mut data = BufWriter::new(tempfile::tempfile_in(store.root())?);
             read_member(&mut deb, "data.tar", |tar| {
-                members::each(tar, |member, bytes| sorter.data(member, bytes, &mut layer, &mut data))
+                tar_entries::each(tar, |member, bytes| sorter.data(member, bytes, &mut layer, &mut data))
             })?;
             if let Some(Sums { text, .. }) = &sorter.sums {
                 for_dpkg(Member::file("md5sums", text.len() as u64, false), &mut &text[..], &mut control)?;
             }
-            members::end(&mut control)?;
-            members::end(&mut data)?;
-            members::end(&mut layer)?;
+            tar_entries::end(&mut control)?;
+            tar_entries::end(&mut data)?;
+            tar_entries::end(&mut layer)?;
             let mut data = data.into_inner()?;
             let size = data.stream_position()?;
             data.rewind()?;
@@ -68,7 +67,7 @@ impl DebOrder {
         blame(split(), store, self.name.as_str())?;
         let Sorter { folders, files, others, .. } = sorter;
         let payload = (!files.is_empty())
-            .then(|| Ok::<_, crate::report::Error>(Payload { layer: layer.finish()?, folders, files }));
+            .then(|| Ok::<_, crate::model::Error>(Payload { layer: layer.finish()?, folders, files }));
         Ok(Unpacked { payload: payload.transpose()?, rest: Some(rest.finish()?), others })
     }
 }
@@ -112,7 +111,7 @@ impl Sorter {
         }
         let mut data = Summing { data, md5: self.sums.is_some().then(Md5::default) };
         if self.can_place(&member, &path) {
-            for folder in members::folders(&member.path) {
+            for folder in tar_entries::folders(&member.path) {
                 let mode = self.offered[folder];
                 if self.folders.insert(String::from_utf8_lossy(folder).into(), mode).is_none() {
                     Member::folder(folder, mode).write(layer, io::empty())?;
@@ -153,7 +152,7 @@ impl Sorter {
             // It becomes a pattern, in a line of dpkg's configuration.
             && path.len() < 900
             && path.chars().all(|c| c.is_ascii_alphanumeric() || "/+-._~@:".contains(c))
-            && members::folders(&member.path).all(|folder| self.offered.contains_key(folder))
+            && tar_entries::folders(&member.path).all(|folder| self.offered.contains_key(folder))
     }
 }
 

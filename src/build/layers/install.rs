@@ -1,7 +1,7 @@
 //! Makes the layers of one task.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::io::{self, Read};
+use std::io::{Read, self};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -9,28 +9,27 @@ use futures::FutureExt;
 use futures::future::try_join_all;
 use indicatif::ProgressBar;
 
+use crate::build::{Order, bootstrap, proxies};
+use crate::build::job::Job;
+use crate::build::loader::Consignment;
+use crate::build::secrets::{Secrets, proxy_passwords};
+use crate::formats::tar_entries::{EPOCH, Member, self};
+use crate::host::docker::{Network, Setting};
+use crate::host::store::blocking;
+use crate::model::{Blob, Result, Sha256};
+use crate::plan::dockerfile::{Content, Input};
+use crate::plan::dockerfile::stored::MOUNT;
+use crate::plan::dockerfile::syntax::is_plain_script;
+use crate::plan::layers::{Asset, BUILD_VARIABLE, Twins};
+use super::config;
 use super::bench::{Bench, Cut, Dating, Made, terminated, unreadable};
 use super::chain::Chain;
-use super::config;
 use super::deb::DebOrder;
-use super::placing::{self, Exceptions};
+use super::placing::{Exceptions, self};
 use super::task::{STEP_MOUNT, Script, Task, Work};
 use super::tree::{Access, Tree};
 use super::unpack::{Unpack, Unpacked, Unpacker, blame};
 use super::wheel::WheelOrder;
-use crate::build::inputs::EPOCH;
-use crate::build::job::Job;
-use crate::build::loader::Consignment;
-use crate::build::members::{self, Member};
-use crate::build::secrets::{Secrets, proxy_passwords};
-use crate::build::{Order, bootstrap, proxies};
-use crate::docker::{Network, Setting};
-use crate::install::{Asset, BUILD_VARIABLE, Twins};
-use crate::render::stored::MOUNT;
-use crate::render::syntax::is_plain_script;
-use crate::render::{Content, Input};
-use crate::report::Result;
-use crate::store::{Blob, Sha256, blocking};
 
 pub struct Installer<'a, 'b> {
     pub order: &'b Order<'a>,
@@ -89,7 +88,7 @@ impl<'a> Installer<'a, '_> {
         let layout = blocking(move || {
             let mut layer = store.writer()?;
             bootstrap::lay_out(&mut layer, "", &store, unpacked.iter().filter_map(|deb| deb.rest))?;
-            blame(members::end(&mut layer), &store, "the base").and_then(|()| layer.finish())
+            blame(tar_entries::end(&mut layer), &store, "the base").and_then(|()| layer.finish())
         });
         let mut bench = self.open(&[layout.await?], &script, Some(MOUNT), Network::None).await?;
         self.run(&bench, &script, Network::None).await?;
@@ -183,7 +182,7 @@ impl<'a> Installer<'a, '_> {
             let path = path.trim_start_matches('/').as_bytes();
             members.insert(path, (Member::file(path, content.len() as u64, *executable), content.as_str()));
         }
-        let folders = Vec::from_iter(BTreeSet::from_iter(members.keys().flat_map(|path| members::folders(path))));
+        let folders = Vec::from_iter(BTreeSet::from_iter(members.keys().flat_map(|path| tar_entries::folders(path))));
         for (path, access) in folders.iter().zip(self.accesses(&folders).await?) {
             let Access { mode, owner, group } = access.unwrap_or(Access { mode: 0o755, owner: 0, group: 0 });
             let mut folder = Member::folder(*path, mode);
@@ -193,7 +192,7 @@ impl<'a> Installer<'a, '_> {
         }
         let mut layer = store.writer()?;
         let written = members.values().try_for_each(|(member, text)| member.write(&mut layer, text.as_bytes()));
-        blame(written.and_then(|()| members::end(&mut layer)), store, "cudabox's own files")?;
+        blame(written.and_then(|()| tar_entries::end(&mut layer)), store, "cudabox's own files")?;
         self.chain.tree = None;
         Ok(Made::default().above(vec![layer.finish()?]))
     }

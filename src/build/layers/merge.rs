@@ -1,15 +1,15 @@
 //! Joins neighbouring layers into one, for an image that would have more than Docker takes.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{Read, Seek, SeekFrom, Write, self};
 
 use tar::EntryType;
 
+use crate::formats::tar_entries::{Member, Name, WHITEOUT, self};
+use crate::host::store::Store;
+use crate::model::{Blob, Result, Sha256};
 use super::LAYOUT;
 use super::unpack::blame;
-use crate::build::members::{self, Member, Name, WHITEOUT};
-use crate::report::Result;
-use crate::store::{Blob, Sha256, Store};
 
 /// A folder with a file of this name hides all that the layers below have in it.
 const OPAQUE: &[u8] = b".wh..wh..opq";
@@ -53,7 +53,7 @@ impl Stack {
 
     fn add(&mut self, layer: usize, member: Member) -> io::Result<()> {
         let path = member.path.clone();
-        let name = members::file_name(&path);
+        let name = tar_entries::file_name(&path);
         let folder = &path[..path.len() - name.len()];
         if name == OPAQUE {
             let folder = folder.strip_suffix(b"/").unwrap_or_default();
@@ -84,7 +84,7 @@ impl Stack {
 fn merge(layers: &mut [impl Read + Seek], out: &mut dyn Write) -> io::Result<()> {
     let mut stack = Stack::default();
     for (position, layer) in layers.iter_mut().enumerate() {
-        members::each_of_layer(layer, |member, _| stack.add(position, member))?;
+        tar_entries::each_of_layer(layer, |member, _| stack.add(position, member))?;
     }
     let mut first_names = HashMap::new();
     for (path, entry) in stack.entries {
@@ -106,7 +106,7 @@ fn merge(layers: &mut [impl Read + Seek], out: &mut dyn Write) -> io::Result<()>
             Member::file([&path[..], b"/", OPAQUE].concat(), 0, false).write(out, io::empty())?;
         }
     }
-    members::end(out)
+    tar_entries::end(out)
 }
 
 #[cfg(test)]
@@ -122,8 +122,8 @@ mod tests {
     /// What an engine does with a layer.
     fn unpack(files: &mut Files, layer: &[u8]) {
         let clear = |files: &mut Files, folder: &[u8]| files.retain(|it, _| !it.starts_with(&[folder, b"/"].concat()));
-        members::each_of_layer(&mut &layer[..], |member, data| {
-            let name = members::file_name(&member.path);
+        tar_entries::each_of_layer(&mut &layer[..], |member, data| {
+            let name = tar_entries::file_name(&member.path);
             let folder = &member.path[..member.path.len() - name.len()];
             if name == OPAQUE {
                 clear(files, &folder[..folder.len() - 1]);
@@ -146,7 +146,7 @@ mod tests {
     /// A layer that does one thing to one path.
     fn layer(number: usize, (path, action): &(String, u8)) -> Vec<u8> {
         let mut tar = Vec::new();
-        let mut members = Vec::from_iter(members::folders(path.as_bytes()).map(|it| Member::folder(it, 0o755)));
+        let mut members = Vec::from_iter(tar_entries::folders(path.as_bytes()).map(|it| Member::folder(it, 0o755)));
         members.push(match action {
             0 => Member::whiteout(path.as_bytes()),
             1 => Member::folder(path.as_str(), 0o755),
@@ -170,7 +170,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded::seeded(500))]
+        #![proptest_config(crate::tests::seeded(500))]
 
         #[test]
         fn a_merged_layer_gives_the_files_that_its_parts_do(actions in vec(("[ab](/[ab]){0,2}", 0..4_u8), 10)) {

@@ -22,23 +22,23 @@ mod wheel;
 use std::collections::HashMap;
 use std::time::Instant;
 
-use super::fetch::downloads_among;
-use super::inputs::EPOCH;
-use super::loader::Consignment;
-use super::secrets::Secrets;
-use super::{Built, Cost, Order};
-use crate::docker::Image;
-use crate::plan::{Plan, Step};
-use crate::report::Result;
-use crate::store::{Sha256, blocking};
 use bench::Made;
 use chain::Chain;
+use crate::formats::tar_entries::EPOCH;
+use crate::host::docker::Image;
+use crate::host::store::blocking;
+use crate::model::{Result, Sha256};
+use crate::plan::{Plan, Step};
 use install::Installer;
+use super::{Built, Cost, Order};
+use super::fetch::downloads_among;
+use super::loader::Consignment;
+use super::secrets::Secrets;
 use task::Task;
 use unpack::Unpacker;
 
 /// Part of every key. Raise it whenever the same inputs would give other bytes.
-pub(super) const LAYOUT: u32 = 2;
+pub const LAYOUT: u32 = 2;
 
 /// `below` stands in for the plan's base.
 pub(super) async fn build(order: &Order<'_>, below: Option<Image>) -> Result<Built> {

@@ -1,21 +1,21 @@
 //! A payload is made without knowing what it will lie on. This checks that it fits there, and completes it.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::io::{self, Read};
+use std::io::{Read, self};
 use std::sync::Arc;
 
 use pep508_rs::PackageName;
 
+use crate::host::docker::Workshop;
+use crate::model::Result;
+use crate::plan::dockerfile::{Content, Input};
+use crate::plan::dockerfile::stored::MOUNT;
+use crate::plan::dockerfile::syntax::word;
 use super::bench::unreadable;
 use super::task::Script;
 use super::tree::{Access, Tree};
 use super::unpack::{Payload, Unpacked};
 use super::wheel::WheelOrder;
-use crate::docker::Workshop;
-use crate::render::stored::MOUNT;
-use crate::render::syntax::word;
-use crate::render::{Content, Input};
-use crate::report::Result;
 
 /// dpkg reads its files in order, and the last rule that matches wins.
 const ORDERS: &str = "/etc/dpkg/dpkg.cfg.d/zzz-cudabox";

@@ -1,11 +1,11 @@
 //! A plan's steps as scripts that do what Docker's instructions would.
 
-use super::task::{STEP_MOUNT, Script, Work, variables};
-use crate::lock::Word;
+use crate::model::Word;
 use crate::plan::{Plan, Step};
+use crate::plan::dockerfile::{Content, Input, steps};
+use crate::plan::dockerfile::syntax::word;
 use crate::recipe::Destination;
-use crate::render::syntax::word;
-use crate::render::{Content, Input, steps};
+use super::task::{STEP_MOUNT, Script, Work, variables};
 
 /// What makes tar keep all of a file's metadata.
 const WHOLE: &str = "--numeric-owner --xattrs --xattrs-include='*' --xattrs-exclude=security.selinux";

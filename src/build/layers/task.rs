@@ -3,22 +3,21 @@
 use std::cmp::Reverse;
 use std::path::PathBuf;
 
+use crate::build::bootstrap;
+use crate::build::inputs::{Hashed, self};
+use crate::build::names::LAST_TITLE;
+use crate::formats::deb::Origin;
+use crate::model::{Blob, Ident, Result, Sha256};
+use crate::plan::{Layer, Plan};
+use crate::plan::dockerfile::{Content, Input, stored};
+use crate::plan::layers::{Asset, Twins};
+use crate::plan::lock::Deb;
+use crate::recipe::EnvValue;
+use super::{LAYOUT, steps};
 use super::deb::{DebOrder, Placing};
 use super::times::{Original, Slot, Source};
 use super::unpack::Unpack;
 use super::wheel::WheelOrder;
-use super::{LAYOUT, steps};
-use crate::apt::Origin;
-use crate::build::bootstrap;
-use crate::build::inputs::{self, Hashed};
-use crate::build::names::LAST_TITLE;
-use crate::install::{Asset, Twins};
-use crate::lock::Deb;
-use crate::plan::{Layer, Plan};
-use crate::recipe::{EnvValue, Ident};
-use crate::render::{Content, Input, stored};
-use crate::report::Result;
-use crate::store::{Blob, Sha256};
 
 /// A package of this size gets a layer of its own, which every image with that package shares.
 const LARGE_PACKAGE: u64 = 10_000_000;

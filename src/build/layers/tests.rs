@@ -1,14 +1,15 @@
-use std::io::{self, Write};
+use std::io::{Write, self};
 
 use tempfile::TempDir;
 
+use crate::formats::deb::read_member;
+use crate::formats::tar_entries::{Member, self};
+use crate::host::Terminal;
+use crate::host::store::{Http, Store};
+use crate::model::Blob;
 use super::deb::{DebOrder, Placing};
 use super::tree::Tree;
 use super::wheel::{WheelOrder, launchers};
-use crate::apt::read_member;
-use crate::build::members::{self, Member};
-use crate::report::Terminal;
-use crate::store::{Blob, Http, Store};
 
 /// Each line is `kind mode size/written changed path`. A file whose name ends in `linked` has several names.
 fn tree(lines: &[&str]) -> Tree {
@@ -79,7 +80,7 @@ fn deb(store: &Store, time: u64, paths: &[(&str, u64)]) -> Blob {
             member.header.set_mtime(time);
             member.write(&mut tar, io::repeat(0)).unwrap();
         }
-        members::end(&mut tar).map(|()| tar).unwrap()
+        tar_entries::end(&mut tar).map(|()| tar).unwrap()
     };
     let mut ar = ar::Builder::new(Vec::new());
     for (name, tar) in [("control.tar", archive(&[("./md5sums", 1)])), ("data.tar", archive(paths))] {
@@ -123,7 +124,7 @@ fn a_deb_is_split_into_the_same_bytes_in_every_release() {
         Ok(())
     };
     let rest = store.open(&one.rest.unwrap(), "the rest").unwrap();
-    read_member(rest, "data.tar", |tar| members::each(tar, &mut note)).unwrap();
+    read_member(rest, "data.tar", |tar| tar_entries::each(tar, &mut note)).unwrap();
     assert_eq!(sizes, [0, 0, 0, 0, 9, 0, 0, LARGE]);
 }
 

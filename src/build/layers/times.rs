@@ -8,10 +8,10 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::tree::{Changes, Tree};
 use crate::build::inputs;
-use crate::build::members::{self, Name};
-use crate::store::Sha256;
+use crate::formats::tar_entries::{Name, self};
+use crate::model::Sha256;
+use super::tree::{Changes, Tree};
 
 /// Touching a file copies it within the engine's storage, which is worth avoiding from this size on.
 const LARGE_FILE: u64 = 16 << 20;
@@ -188,7 +188,7 @@ impl Ledger {
 
     pub fn apply(&mut self, effect: &Effect, source: &Source, slot: Slot) {
         let removed = BTreeSet::from_iter(effect.removed.iter().map(JsonName::path));
-        self.0.retain(|path, _| !removed.contains(path) && !members::folders(path).any(|it| removed.contains(it)));
+        self.0.retain(|path, _| !removed.contains(path) && !tar_entries::folders(path).any(|it| removed.contains(it)));
         let entries = match source {
             Source::Copy(originals) => seen_of_entries(originals, slot),
             _ => Vec::new(),
@@ -293,8 +293,8 @@ fn newest_in_order(files: impl Iterator<Item = (Duration, u64)>) -> HashMap<Dura
 
 /// `a/b.py` for `a/__pycache__/b.cpython-312.pyc`.
 fn source_of_bytecode(path: &[u8]) -> Option<Name> {
-    let name = members::file_name(path.strip_suffix(b".pyc")?);
-    let folder = members::folders(path).next_back()?.strip_suffix(b"__pycache__")?;
+    let name = tar_entries::file_name(path.strip_suffix(b".pyc")?);
+    let folder = tar_entries::folders(path).next_back()?.strip_suffix(b"__pycache__")?;
     Some([folder, name.split(|byte| *byte == b'.').next()?, b".py"].concat())
 }
 
@@ -318,14 +318,14 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::seeded::seeded(300))]
+        #![proptest_config(crate::tests::seeded(300))]
 
         #[test]
         fn copies_keep_their_order_within_a_step_and_follow_each_other(
             copies in vec(vec((0..40_u64, any::<bool>()), 1..20), 1..5),
             room in prop_oneof![0..100_u64, Just(1 << 30)],
         ) {
-            let start = inputs::EPOCH;
+            let start = crate::formats::tar_entries::EPOCH;
             let counts = Vec::from_iter(copies.iter().map(Vec::len));
             let mut newest = Duration::from_secs(start);
             for (files, slot) in copies.iter().zip(slots(start, start + room, &counts)) {

@@ -4,10 +4,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, BufRead};
+use std::io::{BufRead, self};
 use std::time::Duration;
 
-use crate::build::members::{self, Name};
+use crate::formats::tar_entries::{Name, self};
 
 /// What the engine puts in every container, and for a moment while it copies files into one.
 const NOT_THE_IMAGES: [&str; 8] = [
@@ -138,11 +138,11 @@ impl Tree {
         }
         // What was in a folder that is gone goes with it.
         let is_outermost =
-            |path: &&Name| members::folders(path).next_back().is_none_or(|folder| self.folder(folder).is_some());
+            |path: &&Name| tar_entries::folders(path).next_back().is_none_or(|folder| self.folder(folder).is_some());
         changes.removed =
             before.0.keys().filter(|path| !self.0.contains_key(*path)).filter(is_outermost).cloned().collect();
         // A folder that leads to a change is archived anyway.
-        let leading = changes.written.iter().chain(&changes.removed).flat_map(|path| members::folders(path));
+        let leading = changes.written.iter().chain(&changes.removed).flat_map(|path| tar_entries::folders(path));
         let leading = HashSet::<_>::from_iter(leading);
         changes.doubtful.retain(|path| !leading.contains(&path[..]));
         changes
@@ -190,7 +190,7 @@ impl Changes {
     pub fn share(&self, take: impl Fn(&[u8]) -> bool) -> (BTreeSet<&[u8]>, Vec<Name>) {
         let (written, removed) =
             (self.written.iter().filter(|path| take(path)), self.removed.iter().filter(|path| take(path)));
-        let folders = written.clone().chain(removed.clone()).flat_map(|path| members::folders(path));
+        let folders = written.clone().chain(removed.clone()).flat_map(|path| tar_entries::folders(path));
         (folders.chain(written.map(Vec::as_slice)).collect(), removed.cloned().collect())
     }
 }

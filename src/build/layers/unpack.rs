@@ -1,7 +1,7 @@
 //! Unpacks packages in the background, each as soon as it has arrived and a core is free, and never twice.
 
-use std::collections::{BTreeMap, HashMap};
 use std::io;
+use std::collections::{BTreeMap, HashMap};
 use std::io::ErrorKind::{PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
 use std::num::NonZero;
 use std::sync::Arc;
@@ -10,11 +10,11 @@ use futures::{FutureExt, Stream, StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
+use crate::host::store::{Fetching, Job, Store, blocking, self};
+use crate::model::{Blob, Cause, Error, IoContext, Result, Sha256};
 use super::LAYOUT;
 use super::deb::DebOrder;
 use super::wheel::WheelOrder;
-use crate::report::{Cause, Error, IoContext, Result};
-use crate::store::{self, Blob, Fetching, Job, Sha256, Store, blocking};
 
 /// Each takes up to 64 MB for xz's dictionary, though few packages ask for more than 8.
 const MOST_AT_ONCE: usize = 8;

@@ -2,19 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, self};
 
 use base64::Engine;
 use pep508_rs::PackageName;
 use zip::ZipArchive;
 
+use crate::formats::tar_entries::{Member, self};
+use crate::host::store::Store;
+use crate::model::{Blob, Result, Sha256, Word};
+use crate::model::version::PythonVersion;
+use crate::plan::layers::Twins;
+use crate::plan::lock::Wheel;
 use super::unpack::{Payload, blame};
-use crate::build::members::{self, Member};
-use crate::install::Twins;
-use crate::lock::{Wheel, Word};
-use crate::report::Result;
-use crate::store::{Blob, Sha256, Store};
-use crate::version::PythonVersion;
 
 const VENV: &str = "opt/venv";
 const INTERPRETER: &str = "/opt/venv/bin/python3";
@@ -80,7 +80,7 @@ impl WheelOrder {
         let (mut layer, mut folders, mut open) = (store.writer()?, BTreeMap::new(), None::<(usize, Zip)>);
         for (path, source) in &sources {
             let mut write = || {
-                for folder in members::folders(path.as_bytes()) {
+                for folder in tar_entries::folders(path.as_bytes()) {
                     if folders.insert(String::from_utf8_lossy(folder).into_owned(), 0o755).is_none() {
                         Member::folder(folder, 0o755).write(&mut layer, io::empty())?;
                     }
@@ -106,7 +106,7 @@ impl WheelOrder {
             };
             blame(write(), store, &format!("the wheel of /{path}"))?;
         }
-        blame(members::end(&mut layer), store, "wheels")?;
+        blame(tar_entries::end(&mut layer), store, "wheels")?;
         Ok(Payload { layer: layer.finish()?, folders, files: sources.into_keys().collect() })
     }
 
@@ -119,7 +119,7 @@ impl WheelOrder {
             if name.ends_with('/') {
                 continue;
             }
-            let name = String::from_utf8_lossy(&members::name(name.as_bytes())?).into_owned();
+            let name = String::from_utf8_lossy(&tar_entries::name(name.as_bytes())?).into_owned();
             let (path, is_script) = self.place(wheel, &name)?;
             hashes.extend(rows.get(&name).filter(|_| !is_script).map(|row| (path.clone(), row)));
             let link = self.links.get(&name).cloned().map(Source::Link);
@@ -213,7 +213,7 @@ pub fn launchers(entry_points: &str) -> io::Result<Vec<(String, String)>> {
             let (name, module, function) = (name.trim(), module.trim(), function.trim());
             let is_dotted =
                 |text: &str| !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "._".contains(c));
-            if members::name(name.as_bytes())? != name.as_bytes()
+            if tar_entries::name(name.as_bytes())? != name.as_bytes()
                 || name.is_empty()
                 || !is_dotted(module)
                 || !is_dotted(function)

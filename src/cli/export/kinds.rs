@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use crate::cli::image::BuildArgs;
 use crate::cli::{ForceArgs, Leniency, RecipeArgs};
-use crate::export::{github, lmod, slurm};
-use crate::recipe::ImageRef;
+use crate::cli::image::BuildArgs;
+use crate::model::ImageRef;
+use crate::publish::export::{github, lmod, slurm};
 
 #[derive(clap::Subcommand)]
 pub enum Kind {

@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
-use crate::facts::{CudnnRelease, Distro, Family, ToolkitRelease};
 use crate::import::Draft;
 use crate::import::stack::route_without_packages;
-use crate::observe::pattern;
+use crate::model::pattern;
+use crate::model::facts::{CudnnRelease, Distro, Family, ToolkitRelease};
+use crate::model::version::{CudaVersion, leading_numbers};
 use crate::recipe::Profile;
-use crate::version::{CudaVersion, leading_numbers};
 
 #[derive(Clone, Debug)]
 pub struct Base {

@@ -6,6 +6,10 @@ use globset::GlobBuilder;
 use serde_json::json;
 use walkdir::WalkDir;
 
+use crate::files::{is_credential_file, is_private_folder};
+use crate::model::{Result, listed, pattern};
+use crate::plan::Decision;
+use super::{Surroundings, faults};
 use super::base::Kind;
 use super::conda::CONDA_HOME;
 use super::packages::takes;
@@ -15,11 +19,6 @@ use super::shell::quoted;
 use super::stage::{Stage, account, joined};
 use super::steps::{Destination, Origin, Step};
 use super::words::{Reader, expand};
-use super::{Surroundings, faults};
-use crate::credentials::{is_credential_file, is_private_folder};
-use crate::observe::pattern;
-use crate::plan::Decision;
-use crate::report::{Result, listed};
 
 impl Stage {
     pub fn copy(&mut self, instruction: &Instruction, around: &Surroundings) -> Result<()> {

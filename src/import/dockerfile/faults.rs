@@ -1,10 +1,8 @@
 //! Lines that people bring from install guides, and that break an image. `--fixed` leaves out those that are keys.
 
-use crate::apt::brings_driver;
-use crate::check::variables::{self, CudaFolder};
+use crate::check::variables::{CudaFolder, self};
 use crate::import::{Aim, Draft};
-use crate::observe::pattern;
-use crate::report::{Cause, Finding, listed};
+use crate::model::{Cause, Finding, brings_driver, listed, pattern};
 
 /// Whether the recipe keeps it.
 fn tell(cause: Cause, line: usize, what: &str, fix: &str, draft: &mut Draft) -> bool {

@@ -25,13 +25,12 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::{Aim, Imported, beside, text};
 use crate::files;
-use crate::observe::pattern;
+use crate::model::{Cause, Error, Finding, Result, pattern};
 use crate::plan::Dockerignore;
-use crate::report::{Cause, Error, Finding, Result};
 use parse::{Instruction, Keyword, mistake};
 use stage::{OWN_PATH, Stage, expanded};
+use super::{Aim, Imported, beside, text};
 use words::Variables;
 
 const MOST_BYTES: u64 = 256 << 10;
@@ -92,7 +91,7 @@ pub fn import(request: &Request, aim: Aim) -> Result<Imported> {
         None => stages.len().checked_sub(1),
         Some(name) => stages.iter().position(|stage| stage.name == stage_name(name)),
     };
-    let names = || crate::report::listed(stages.iter().map(|stage| &stage.name), "or");
+    let names = || crate::model::listed(stages.iter().map(|stage| &stage.name), "or");
     let last = last.ok_or_else(|| match stages.is_empty() {
         true => Error::input("the Dockerfile has no FROM", "check that it is the right file"),
         false => Error::input("the Dockerfile has no stage of that name", format!("give --target {}", names())),

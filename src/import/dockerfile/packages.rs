@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use super::base::{Base, Kind};
-use crate::facts::Framework;
 use crate::import::{Draft, text};
-use crate::observe::pattern;
+use crate::model::pattern;
+use crate::model::facts::Framework;
 use crate::recipe::Recipe;
+use super::base::{Base, Kind};
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Packages {
@@ -168,7 +168,7 @@ impl Packages {
         draft.set("frameworks", frameworks);
         draft.set("pip", pip);
         let own =
-            draft.keys["os"].as_str().and_then(crate::facts::Distro::find).map(|os| os.python_default.to_string());
+            draft.keys["os"].as_str().and_then(crate::model::facts::Distro::find).map(|os| os.python_default.to_string());
         // With nvcc, an image has a compiler and Python's headers anyway; so has a standalone Python its headers.
         let mut implied = of_base.to_vec();
         if let Some(line) = self.pip_recommends.filter(|_| !has_nvcc) {
@@ -183,7 +183,7 @@ impl Packages {
         implied.retain(|package| !named.contains(package));
         draft.set("apt", [named, implied].concat());
         let python = match self.python.clone() {
-            Some(old) if crate::version::leading_numbers(&old) < vec![3, 8] => {
+            Some(old) if crate::model::version::leading_numbers(&old) < vec![3, 8] => {
                 draft.guessed(format!("the OS's Python stands in for {old}, which no recipe can install"));
                 own
             }

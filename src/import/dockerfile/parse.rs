@@ -1,7 +1,6 @@
 //! A Dockerfile's text as instructions: comments, continued lines, flags and here-documents.
 
-use crate::observe::pattern;
-use crate::report::{Error, Result, nearest};
+use crate::model::{Error, Result, nearest, pattern};
 
 const MOST_INSTRUCTIONS: usize = 1000;
 /// Outside comments. Each may be tried on the recipe's parser.

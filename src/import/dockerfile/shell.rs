@@ -62,7 +62,7 @@ fn first(script: &str) -> Option<(Command<'_>, &str)> {
 
 /// Whether a pipeline goes on into a loop, a group or the next line.
 fn has_more_grammar(pipeline: &str) -> bool {
-    crate::observe::pattern!(r"\|\s*(\z|(if|for|while|until|case)\s|\{)").is_in(pipeline)
+    crate::model::pattern!(r"\|\s*(\z|(if|for|while|until|case)\s|\{)").is_in(pipeline)
 }
 
 impl Command<'_> {

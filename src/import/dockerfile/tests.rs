@@ -3,11 +3,11 @@ use std::process::Command;
 
 use proptest::prelude::*;
 
+use crate::import::{Aim, Imported};
+use crate::model::{Cause, Result};
+use super::{Request, import, is_one, shell};
 use super::parse::{Keyword, parse};
 use super::words::{Reader, Variables, expand};
-use super::{Request, import, is_one, shell};
-use crate::import::{Aim, Imported};
-use crate::report::{Cause, Result};
 
 const DEVEL: &str = "FROM nvidia/cuda:12.6.3-devel-ubuntu24.04\n";
 
@@ -343,7 +343,7 @@ fn a_dockerfile_is_told_from_a_message_that_quotes_one() {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded::seeded(300))]
+    #![proptest_config(crate::tests::seeded(300))]
 
     #[test]
     fn how_it_is_typed_changes_no_instruction(

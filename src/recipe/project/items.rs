@@ -2,15 +2,16 @@
 
 use pep508_rs::PackageName;
 
+use crate::model::{Cause, Finding, Result, listed};
+use crate::model::facts::{Framework, TORCH_FAMILY};
+use crate::recipe::torch_index;
+use crate::recipe::yaml::load::{Lists, merge};
+use crate::recipe::yaml::node::{Node, Value};
+use super::{Project, Reader};
 use super::graph::Need;
 use super::indexes::Index;
 use super::pin::{Origin, Pin};
-use super::{Project, Reader};
-use crate::facts::{Framework, TORCH_FAMILY};
-use crate::recipe::load::{Lists, merge};
-use crate::recipe::node::{Node, Value};
-use crate::recipe::torch_index;
-use crate::report::{Cause, Finding, Result, listed};
+use crate::model::upstream::is_cuda_variant;
 
 #[derive(Default)]
 pub struct Items {
@@ -104,7 +105,7 @@ impl Project<'_> {
             if is_copy || self.reader == Reader::First {
                 return Ok(None);
             }
-            if torch_index::is_cuda_variant(folder) {
+            if is_cuda_variant(folder) {
                 return Ok(Some(torch_index::role_of(folder)));
             }
         }

@@ -19,21 +19,21 @@ use std::path::{Path, PathBuf};
 
 use pep508_rs::{ExtraName, PackageName};
 
-use super::load::{self, Lists, beside, child, merge, refuse_conda, take};
-use super::markers::Environment;
-use super::node::{Node, Value};
-use super::{base, extension, parse, torch_index};
 use crate::files;
-use crate::report::{Cause, Error, Finding, Result, listed};
-use crate::trust::Trust;
-use crate::version::PythonVersion;
+use crate::model::{Cause, Error, Finding, Result, listed};
+use crate::model::version::PythonVersion;
 use graph::{Need, Package, Request};
 use indexes::Index;
 use items::Items;
 use pdm::PdmLock;
 use poetry::PoetryLock;
 use pyproject::{PyProject, read_toml};
+use super::{Trust, base, extension, parse, torch_index};
+use super::markers::Environment;
+use super::yaml::load::{Lists, beside, child, merge, refuse_conda, self, take};
+use super::yaml::node::{Node, Value};
 use uv_lock::UvLock;
+use crate::model::upstream::is_cuda_variant;
 
 /// The first that a project has is followed.
 const LOCKS: [&str; 3] = ["uv.lock", "poetry.lock", "pdm.lock"];
@@ -356,7 +356,7 @@ impl<'a> Project<'a> {
             }
         }
         if let Some(backend) = self.pyproject.uv.torch_backend() {
-            let variant = if torch_index::is_cuda_variant(backend) { backend } else { "…" };
+            let variant = if is_cuda_variant(backend) { backend } else { "…" };
             let fix = format!("choose torch's build with `frameworks: {{torch: {{variant: {variant}}}}}`");
             notes.push(self.warning("the project's `tool.uv.torch-backend` is not followed".into(), fix));
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use pep440_rs::Version;
 use pep508_rs::{ExtraName, MarkerTree, PackageName};
 
-use crate::facts::{Framework, TORCH_FAMILY};
+use crate::model::facts::{Framework, TORCH_FAMILY};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Origin {

@@ -124,7 +124,7 @@ mod tests {
     }
 
     proptest::proptest! {
-        #![proptest_config(crate::seeded::seeded(512))]
+        #![proptest_config(crate::tests::seeded(512))]
         #[test]
         fn what_is_read_is_written_back_as_itself(text in r"((\^|~|~=|>=|<|!=|==|) ?[0-2](\.[0-2*]){0,3}(rc1|\+a)?(,| |\|\|)?){1,3}") {
             if let Ok(versions) = text.parse::<Versions>() {

@@ -245,7 +245,7 @@ fn a_uv_lock_gives_what_this_image_needs_however_it_was_saved() {
 }
 
 proptest::proptest! {
-    #![proptest_config(crate::seeded::seeded(256))]
+    #![proptest_config(crate::tests::seeded(256))]
     #[test]
     fn a_url_that_is_accepted_is_written_back_as_itself(
         line in r"(a(\[b\])? ?@ ?)?(git\+)?https://[eé@]{1,3}(/[a.@é-]{0,3}){0,2}(\.whl|\.tar\.gz)?(#(egg=a-?|subdirectory=[a./]{0,3}))?;?"

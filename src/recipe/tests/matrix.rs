@@ -106,7 +106,7 @@ fn mistakes_are_named() {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded::seeded(64))]
+    #![proptest_config(crate::tests::seeded(64))]
 
     #[test]
     fn any_values_give_distinct_names_that_only_finds(values in prop::collection::btree_set("[a1<>./é-]{1,3}|x{70,90}", 1..5)) {
@@ -115,7 +115,7 @@ proptest! {
         prop_assert_eq!(recipes[0].entry.as_ref().unwrap().family.len(), values.len());
         for recipe in &recipes {
             let name = recipe.entry_name().unwrap();
-            prop_assert!(name.parse::<crate::lock::Word>().is_ok() && recipe.name.reference().tag().len() <= 80);
+            prop_assert!(name.parse::<crate::model::Word>().is_ok() && recipe.name.reference().tag().len() <= 80);
             prop_assert_eq!(names(entries(&[("r.yaml", &text)], &[], &[name])), name);
         }
     }

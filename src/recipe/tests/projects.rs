@@ -217,7 +217,7 @@ fn uvs_settings_are_followed_or_named() {
 #[test]
 fn pytorchs_index_names_the_build_however_it_is_written() {
     let read = |text: &str| {
-        let text = text.replace("URL", crate::settings::TORCH_INDEX);
+        let text = text.replace("URL", crate::model::upstream::TORCH_INDEX);
         load(&[("r.yaml", &format!("{LEAST}pip: [-r r.txt]")), ("r.txt", &text)])
     };
     for (text, variant) in [
@@ -251,7 +251,7 @@ fn a_condition_is_followed_once_python_is_known() {
 }
 
 proptest::proptest! {
-    #![proptest_config(crate::seeded::seeded(64))]
+    #![proptest_config(crate::tests::seeded(64))]
     /// The lock may have circles, several versions of a name, and needs that it does not meet.
     #[test]
     fn any_lock_gives_one_version_of_each_package(

@@ -16,7 +16,7 @@ fn holds_up(result: Result<Recipe>) {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded::seeded(500))]
+    #![proptest_config(crate::tests::seeded(500))]
 
     #[test]
     fn damaged_recipes(edits in prop::collection::vec((any::<Index>(), 0..6_usize, "[-:,#&*!|>'\"\\[\\]{}$ \t\r\n.0a~é]{0,3}"), 1..3)) {

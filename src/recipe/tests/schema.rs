@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::super::keys::{self, Keys};
+use crate::recipe::parse::keys::{Keys, self};
 use super::*;
 
 fn at(pointer: &str) -> Value {

@@ -1,0 +1,83 @@
+use crate::doctor::observe::{Observed, PythonPackage};
+use crate::recipe::Recipe;
+use super::{Description, Value, compare};
+
+#[test]
+fn values_agree_as_far_as_both_go() {
+    let release = |text: &str| Value::Release(text.parse().unwrap());
+    let range = |text: &str| Value::Range(text.parse().unwrap());
+    for (a, b, expected) in [
+        (Value::partial("12.9"), Value::partial("12.9.1"), Some(true)),
+        (Value::partial("12.9.0"), Value::partial("12.9.1"), Some(false)),
+        (Value::partial("3.1"), Value::partial("3.10"), Some(false)),
+        (Value::Any, Value::partial("9.1"), None),
+        (release("2.0"), release("2.0.1"), Some(false)),
+        (release("2.5.1"), release("2.5.1+cu124"), Some(true)),
+        (release("2.5.1+cu118"), release("2.5.1+cu124"), Some(false)),
+        (release("2.5.1"), release("2.5.1+cpu"), Some(false)),
+        (range("==2.9.*"), release("2.9.1+cu126"), Some(true)),
+        (range("<2"), release("2.1"), Some(false)),
+        (Value::Template("/a:${PATH}".into()), Value::text("/a:/bin"), None),
+    ] {
+        assert_eq!((a.agrees_with(&b, false), b.agrees_with(&a, false)), (expected, expected), "{a} and {b}");
+    }
+}
+
+fn differences(a: &Description, b: &Description) -> Vec<String> {
+    compare(a, b).differences.iter().map(|row| row.name.to_string()).collect()
+}
+
+#[test]
+fn absence_counts_in_a_capture_and_not_in_pasted_text() {
+    let plain = Observed { driver: "580.65.06".parse().ok(), ..Observed::default() };
+    let mut fuller = plain.clone();
+    fuller.env.insert("CUDA_VISIBLE_DEVICES".into(), String::new());
+    for name in ["attrs", "nvidia-cudnn-cu12", "torch"] {
+        fuller.python_packages.insert(name.into(), PythonPackage { version: "1".into(), conda_build: None });
+    }
+    let fuller = Description::observed(&fuller, true);
+    assert_eq!(
+        differences(&Description::observed(&plain, true), &fuller),
+        ["pip.torch", "pip.nvidia-cudnn-cu12", "env.CUDA_VISIBLE_DEVICES", "pip.attrs"]
+    );
+    assert_eq!(differences(&Description::observed(&plain, false), &fuller), [""; 0]);
+}
+
+#[test]
+fn every_key_that_shapes_an_image_can_differ() {
+    let base = Recipe::from_text("a.yaml", "os: noble\ncuda: 12.9\nframeworks: [torch]\nenv: {A: $B}").unwrap();
+    for change in [
+        "os=jammy",
+        "arch=arm64",
+        "base=bootstrap",
+        "cuda.version=[12.9, 12.6]",
+        "cuda.from=redist",
+        "cuda.profile=runtime",
+        "cuda.static=true",
+        "cuda.compat=true",
+        "cuda.tools=[nsys]",
+        "cudnn=latest",
+        "nccl=2",
+        "gcc=12",
+        "python=3.11",
+        "frameworks.torch.variant=cu126",
+        "frameworks.torch.version=2.9",
+        "targets=[L4]",
+        "archs=[8.9]",
+        "apt=[git]",
+        "pip=[numpy]",
+        "env.A=b",
+        "steps=[{run: make}]",
+        "tensorrt=10",
+        "pip=[{name: a, from: source}]",
+        "python.constraints=[a<2]",
+        "python.overrides=[a<2]",
+        "image.cmd=serve",
+        "stages.build.apt=[cmake]",
+        "apt-sources.a={url: 'https://example.com', suite: a, key: 6084F3CF814B57C1CF12EFD515CF4D18AF4F7421}",
+    ] {
+        let changed = Description::unlocked(&base.with(&[change.into()]).unwrap());
+        assert!(!differences(&Description::unlocked(&base), &changed).is_empty(), "{change}");
+        assert_eq!(differences(&changed, &changed), [""; 0]);
+    }
+}

@@ -1,0 +1,20 @@
+//! The system's cuDNN and NCCL, from file names, headers, dpkg and frameworks' logs.
+
+use crate::model::pattern;
+use super::{Observed, agreed_version};
+
+pub fn read(text: &str, observed: &mut Observed) {
+    let header = pattern!(r"CUDNN_MAJOR (\d+)\s+#define CUDNN_MINOR (\d+)\s+#define CUDNN_PATCHLEVEL (\d+)");
+    let header = header.groups(text).next().map(|parts| parts.join("."));
+    let cudnn = pattern!(
+        r"libcudnn\w*\.so\.(\d+\.\d+\.\d+)",
+        r"Loaded runtime CuDNN library: <version>",
+        r"^[ih]i +libcudnn\d\S* +(\d+\.\d+\.\d+)",
+        r"(?i)^[ \t#*|-]*cudnn(?: version)? *[:|] *v?(\d\.\d+(?:\.\d+)?)"
+    );
+    let of_the_system = |line: &&str| !line.contains("-packages/");
+    let lines = |word| text.lines().filter(move |line| line.to_ascii_lowercase().contains(word)).filter(of_the_system);
+    observed.cudnn = agreed_version(lines("cudnn").flat_map(|line| cudnn.values(line)).chain(header.as_deref()));
+    let nccl = pattern!(r"libnccl\.so\.(\d+\.\d+\.\d+)", r"^[ih]i +libnccl2\S* +<version>");
+    observed.nccl = agreed_version(lines("libnccl").flat_map(|line| nccl.values(line)));
+}

@@ -1,0 +1,174 @@
+//! The files and folders in which programs keep credentials.
+
+use std::fs::File;
+use std::io::{Read, self};
+use std::path::Path;
+
+/// A repository's own folder holds its remotes' passwords, and every file that was ever committed.
+const PRIVATE_FOLDERS: [&str; 7] = [".git", ".hg", ".svn", ".ssh", ".gnupg", ".aws", "legacy_credentials"];
+
+/// The last names of a path.
+const FILES: [&str; 34] = [
+    ".azure/accesstokens.json",
+    ".azure/msal_token_cache.json",
+    ".boto",
+    ".cargo/credentials",
+    ".cargo/credentials.toml",
+    ".docker/config.json",
+    ".dockercfg",
+    ".dvc/config.local",
+    ".envrc",
+    ".git-credentials",
+    ".kube/config",
+    ".my.cnf",
+    ".netrc",
+    ".ngc/config",
+    ".pgpass",
+    ".pypirc",
+    ".s3cfg",
+    ".streamlit/secrets.toml",
+    ".vault-token",
+    "_netrc",
+    "application_default_credentials.json",
+    "gcloud/access_tokens.db",
+    "gcloud/credentials.db",
+    "gh/hosts.yml",
+    "git/credentials",
+    "huggingface/stored_tokens",
+    "huggingface/token",
+    "id_dsa",
+    "id_ecdsa",
+    "id_ed25519",
+    "id_rsa",
+    "kaggle.json",
+    "pypoetry/auth.toml",
+    "rclone.conf",
+];
+const EXTENSIONS: [&str; 6] = ["jks", "keystore", "p12", "pfx", "ppk", "tfstate"];
+/// These are ordinary settings, unless they hold a login.
+const SETTINGS: [&str; 8] =
+    [".condarc", ".gitconfig", ".gitmodules", ".npmrc", ".yarnrc.yml", "pip.conf", "pip.ini", "uv.toml"];
+const EXAMPLES: [&str; 8] = ["example", "examples", "sample", "template", "tmpl", "tpl", "dist", "defaults"];
+const BACKUPS: [&str; 5] = ["~", ".bak", ".backup", ".old", ".orig"];
+/// A key with its chain of certificates is far smaller.
+const MAX_KEY_BYTES: u64 = 64 << 10;
+
+fn lowercase_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+/// Whether the path's last name is that of a private folder. In a worktree or a submodule, `.git` is a file.
+pub fn is_private_folder(path: &Path) -> bool {
+    let name = lowercase_name(path);
+    let is_bare_repository = name.ends_with(".git") && path.join("HEAD").is_file();
+    PRIVATE_FOLDERS.contains(&name.as_str()) || is_bare_repository
+}
+
+/// Judges a regular file by its name and, if it is small, by what it holds.
+pub fn is_credential_file(path: &Path) -> io::Result<bool> {
+    if has_credential_name(path) {
+        return Ok(true);
+    }
+    let file = File::open(path)?;
+    if file.metadata()?.len() > MAX_KEY_BYTES {
+        return Ok(false);
+    }
+    let mut bytes = Vec::new();
+    file.take(MAX_KEY_BYTES).read_to_end(&mut bytes)?;
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let name = lowercase_name(path);
+    if SETTINGS.contains(&name.as_str()) {
+        let is_npm_login = |line: &str| (line.contains("_auth") || line.contains("npmAuth")) && !line.contains("${");
+        return Ok(crate::model::credentials::in_text(&text).is_some() || text.lines().any(is_npm_login));
+    }
+    // A private key in DER starts with a sequence, and in that with a version of 0 or 1.
+    let is_der_key = matches!(bytes[..], [0x30, 0x82, _, _, 2, 1, 0 | 1, ..] | [0x30, _, 2, 1, 0 | 1, ..])
+        && [".key", ".der", ".pk8"].iter().any(|ending| name.ends_with(ending));
+    let is_lone_token = !text.trim().contains(char::is_whitespace) && text.len() < 256 && crate::model::credentials::has_token(&text);
+    Ok(is_der_key || is_lone_token || is_private_key(&name, &text))
+}
+
+fn has_credential_name(path: &Path) -> bool {
+    let lowercase = path.to_string_lossy().to_lowercase();
+    let path = Path::new(BACKUPS.iter().find_map(|ending| lowercase.strip_suffix(ending)).unwrap_or(&lowercase));
+    let name = lowercase_name(path);
+    let is_dotenv = name.ends_with(".env") || [".env.", ".env-", ".env_"].iter().any(|start| name.starts_with(start));
+    if is_dotenv {
+        return !name.split(['.', '-', '_']).any(|word| EXAMPLES.contains(&word));
+    }
+    FILES.iter().any(|ending| path.ends_with(ending))
+        || path.extension().is_some_and(|extension| EXTENSIONS.iter().any(|known| extension == *known))
+}
+
+/// Source code and documents that quote a key are not keys: the program would break without them.
+fn is_private_key(name: &str, text: &str) -> bool {
+    if !text.contains("PRIVATE KEY") && !text.contains("AGE-SECRET-KEY-1") {
+        return false;
+    }
+    let start = text.trim_start();
+    if start.starts_with('{') {
+        let account = serde_json::from_str::<serde_json::Value>(text).unwrap_or_default();
+        return account["private_key"].is_string();
+    }
+    let is_key_file = [".pem", ".key"].iter().any(|ending| name.ends_with(ending))
+        || ["-----BEGIN", "Bag Attributes", "# created:", "AGE-"].iter().any(|first| start.starts_with(first));
+    let begins_key = |line: &str| {
+        (line.starts_with("-----BEGIN") && line.contains("PRIVATE KEY")) || line.starts_with("AGE-SECRET-KEY-1")
+    };
+    is_key_file && text.lines().any(begins_key)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KEY: &str = "-----BEGIN OPENSSH PRIVATE KEY-----\nAAAA\n-----END OPENSSH PRIVATE KEY-----\n";
+    const CERTIFICATE: &str = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n";
+
+    fn is_credential(path: &str, text: &str) -> bool {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join(path);
+        crate::files::write_atomically(&path, text.as_bytes()).unwrap();
+        is_credential_file(&path).unwrap()
+    }
+
+    #[test]
+    fn names_count_in_any_letter_case_but_not_for_examples() {
+        for path in [
+            ".env",
+            ".ENV.local",
+            "a/prod.env",
+            ".netrc",
+            "home/.kube/config",
+            ".env~",
+            "a.tfstate.backup",
+            "id_rsa",
+            "Server.PFX",
+        ] {
+            assert!(is_credential(path, ""), "{path}");
+        }
+        for path in [".env.example", "sample.env", ".env.local.template", "environment.yml", "credentials", "token"] {
+            assert!(!is_credential(path, ""), "{path}");
+        }
+    }
+
+    #[test]
+    fn a_key_is_known_by_its_content_under_any_name() {
+        assert!(is_credential("deploy", KEY));
+        assert!(is_credential("deploy", &format!("\u{feff}\r\n{}", KEY.replace('\n', "\r\n"))));
+        assert!(is_credential("chain.crt", &format!("{CERTIFICATE}{KEY}")));
+        assert!(is_credential("account.json", &serde_json::json!({"private_key": KEY}).to_string()));
+        assert!(is_credential("server.key", "0.\x02\x01\x00"));
+        assert!(is_credential("login.txt", &format!("hf_{}\n", "aB3".repeat(12))));
+        assert!(!is_credential("authority.pem", CERTIFICATE));
+        assert!(!is_credential("test_keys.py", &format!("KEY = '''\n{KEY}'''")));
+    }
+
+    #[test]
+    fn settings_count_only_with_a_login() {
+        assert!(is_credential("pip.conf", "index-url = https://me:pw@index.example"));
+        assert!(is_credential(".npmrc", "//registry.example/:_authToken=abc"));
+        assert!(!is_credential("pip.conf", "index-url = https://index.example"));
+        assert!(!is_credential(".npmrc", "//registry.example/:_authToken=${NPM_TOKEN}"));
+    }
+}

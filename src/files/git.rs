@@ -1,0 +1,61 @@
+//! Asks git about the checkout that holds a project.
+
+use std::collections::HashSet;
+use std::io::{Write, self};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+/// The top of the checkout that holds `folder`, which must be canonical.
+pub fn checkout_of(folder: &Path) -> Option<&Path> {
+    folder.ancestors().find(|ancestor| ancestor.join(".git").exists())
+}
+
+/// A git command for the repository of `folder`.
+pub fn command(folder: &Path) -> Command {
+    let mut command = Command::new("git");
+    command.current_dir(folder).args(["-c", "core.fsmonitor=false"]).env("GIT_OPTIONAL_LOCKS", "0");
+    // Inside a hook, these would point git at another repository.
+    command.env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").env_remove("GIT_INDEX_FILE");
+    command
+}
+
+/// Runs a git command with `input`, and gives what it prints.
+pub fn output(command: &mut Command, input: &[u8]) -> io::Result<Vec<u8>> {
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let mut stdin = child.stdin.take().expect("it was piped");
+    let output = std::thread::scope(|scope| {
+        scope.spawn(move || stdin.write_all(input));
+        child.wait_with_output()
+    })?;
+    if !output.status.success() {
+        return Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
+    }
+    Ok(output.stdout)
+}
+
+/// The paths in git's `-z` output.
+pub fn paths(output: &[u8]) -> impl Iterator<Item = PathBuf> {
+    let names = output.split(|byte| *byte == 0).filter(|name| !name.is_empty());
+    names.map(|name| PathBuf::from(&*String::from_utf8_lossy(name)))
+}
+
+/// The files and folders that git ignores in a checkout.
+#[derive(Default)]
+pub struct Ignored(HashSet<PathBuf>);
+
+impl Ignored {
+    /// Outside a checkout, or without git, nothing is ignored.
+    ///
+    /// Nor is anything in a project whose own `recipe` is ignored: that checkout is not the project's.
+    pub fn around(recipe: &Path) -> Self {
+        let Some(top) = checkout_of(recipe) else { return Self::default() };
+        let list = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"];
+        let listed = output(command(top).args(list), &[]).unwrap_or_default();
+        let ignored = Self(paths(&listed).map(|path| top.join(path)).collect());
+        if recipe.parent().is_some_and(|folder| ignored.contains(folder)) { Self::default() } else { ignored }
+    }
+
+    pub fn contains(&self, path: &Path) -> bool {
+        path.ancestors().any(|ancestor| self.0.contains(ancestor))
+    }
+}

@@ -1,0 +1,88 @@
+//! The fields that tie packages together: `a (>= 1) | b, c`.
+
+use std::fmt;
+use std::cmp::Ordering::{Equal, Greater, Less, self};
+
+use crate::model::DebVersion;
+use crate::model::facts::Arch;
+use super::is_package_name;
+
+/// Each operator and the orderings that it admits. Bare `<` and `>` are obsolete spellings.
+const OPERATORS: [(&str, &[Ordering]); 7] = [
+    ("<<", &[Less]),
+    ("<=", &[Less, Equal]),
+    (">=", &[Greater, Equal]),
+    (">>", &[Greater]),
+    ("=", &[Equal]),
+    ("<", &[Less, Equal]),
+    (">", &[Greater, Equal]),
+];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Relation {
+    pub name: String,
+    bound: Option<(&'static [Ordering], DebVersion)>,
+}
+
+impl Relation {
+    pub fn any(name: &str) -> Self {
+        Self { name: name.to_owned(), bound: None }
+    }
+
+    pub fn exactly(name: &str, version: &DebVersion) -> Self {
+        Self { name: name.to_owned(), bound: Some((&[Equal], version.clone())) }
+    }
+
+    /// A field: all of the groups are needed, and any one member of each will do.
+    pub fn parse_field(field: &str, arch: Arch) -> Result<Vec<Vec<Self>>, String> {
+        let groups = field.split(',').filter(|group| !group.trim().is_empty());
+        groups.map(|group| group.split('|').map(|text| Self::parse(text, arch)).collect()).collect()
+    }
+
+    fn parse(text: &str, arch: Arch) -> Result<Self, String> {
+        let malformed = || format!("`{}` is not a dependency", text.trim());
+        let (name, bound) = text.split_once('(').map_or((text, None), |(name, bound)| (name, Some(bound)));
+        let (bare, qualifier) = name.trim().split_once(':').unwrap_or((name.trim(), "any"));
+        if !is_package_name(bare) || !is_package_name(qualifier) {
+            return Err(malformed());
+        }
+        // Another architecture's package keeps its suffix, and so matches nothing.
+        let ours = matches!(qualifier, "any" | "native") || qualifier == arch.to_string();
+        let bound = bound.map(|bound| {
+            let inner = bound.trim().strip_suffix(')')?.trim();
+            let (operator, orderings) = OPERATORS.iter().find(|(operator, _)| inner.starts_with(operator))?;
+            Some((*orderings, inner[operator.len()..].trim().parse().ok()?))
+        });
+        let bound = bound.map(|bound| bound.ok_or_else(malformed)).transpose()?;
+        Ok(Self { name: if ours { bare } else { name.trim() }.to_owned(), bound })
+    }
+
+    pub fn version(&self) -> Option<&DebVersion> {
+        self.bound.as_ref().map(|(_, version)| version)
+    }
+
+    /// The version of a `>=` or `=` bound.
+    pub fn floor(&self) -> Option<&DebVersion> {
+        self.bound
+            .as_ref()
+            .filter(|(admitted, _)| admitted.contains(&Equal) && !admitted.contains(&Less))
+            .map(|(_, version)| version)
+    }
+
+    /// A name provided without a version meets only a relation without one.
+    pub fn admits(&self, version: Option<&DebVersion>) -> bool {
+        self.bound
+            .as_ref()
+            .is_none_or(|(admitted, bound)| version.is_some_and(|version| admitted.contains(&version.cmp(bound))))
+    }
+}
+
+impl fmt::Display for Relation {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.name)?;
+        let Some((admitted, version)) = &self.bound else { return Ok(()) };
+        let operator =
+            OPERATORS.iter().find(|(_, orderings)| orderings == admitted).map_or("", |(operator, _)| operator);
+        write!(f, " ({operator} {version})")
+    }
+}

@@ -1,0 +1,103 @@
+//! Which wheels an image's Python can install, going by their names.
+
+use std::fmt;
+
+use crate::model::facts::Arch;
+use crate::model::version::{GlibcVersion, PythonVersion};
+
+#[derive(Clone, Debug)]
+pub struct Platform {
+    pub python: PythonVersion,
+    pub arch: Arch,
+    pub glibc: GlibcVersion,
+}
+
+impl Platform {
+
+    pub fn for_uv(&self) -> String {
+        /// The newest that uv has a name for.
+        const NEWEST_GLIBC: u32 = 40;
+        format!("{}-manylinux_2_{}", self.arch.machine(), self.glibc.minor().min(NEWEST_GLIBC))
+    }
+
+    /// The closer the fit, the higher. A source archive ranks below every wheel.
+    pub fn rank(&self, file: &str) -> Option<(u32, u32)> {
+        let Some(stem) = file.strip_suffix(".whl") else { return Some((0, 0)) };
+        let [platforms, abi, pythons] = stem.rsplitn(4, '-').take(3).collect::<Vec<_>>()[..] else { return None };
+        let python = pythons.split('.').filter_map(|python| self.rank_python(python, abi)).max()?;
+        Some((python, platforms.split('.').filter_map(|platform| self.rank_platform(platform)).max()?))
+    }
+
+    fn rank_python(&self, tag: &str, abi: &str) -> Option<u32> {
+        let ours = self.python.minor();
+        let minor = |prefix| tag.strip_prefix(prefix)?.parse::<u32>().ok().filter(|minor| *minor <= ours);
+        match abi {
+            _ if abi.split('.').any(|abi| abi == "abi3") => Some(100 + minor("cp3")?),
+            "none" if tag == "py3" => Some(1),
+            "none" => minor("py3").or(minor("cp3").filter(|minor| *minor == ours)),
+            _ => (abi == tag && minor("cp3")? == ours).then_some(200),
+        }
+    }
+
+    fn rank_platform(&self, tag: &str) -> Option<u32> {
+        if tag == "any" {
+            return Some(0);
+        }
+        let glibc = match tag.strip_suffix(self.arch.machine())? {
+            "linux_" => 1,
+            "manylinux1_" => 5,
+            "manylinux2010_" => 12,
+            "manylinux2014_" => 17,
+            other => other.strip_prefix("manylinux_2_")?.strip_suffix('_')?.parse().ok()?,
+        };
+        (glibc <= self.glibc.minor()).then_some(glibc)
+    }
+}
+
+impl fmt::Display for Platform {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "Python {} on {} with glibc {}", self.python, self.arch, self.glibc)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rank(tags: &str) -> Option<(u32, u32)> {
+        let platform =
+            Platform { python: PythonVersion::new(&[3, 12]), arch: Arch::Amd64, glibc: GlibcVersion::new(&[2, 31]) };
+        platform.rank(&format!("a_b-1.0-1-{tags}.whl"))
+    }
+
+    #[test]
+    fn the_most_specific_wheel_wins() {
+        let best_first = [
+            "cp312-cp312-manylinux_2_17_x86_64.manylinux_2_28_x86_64",
+            "cp312-cp312-manylinux2014_x86_64",
+            "cp312-cp312-linux_x86_64",
+            "cp310-abi3-manylinux_2_28_x86_64",
+            "cp38-abi3-manylinux_2_28_x86_64",
+            "py3-none-manylinux1_x86_64",
+            "py2.py3-none-any",
+        ];
+        let ranks: Vec<_> = best_first.iter().map(|tags| rank(tags).expect(tags)).collect();
+        assert!(ranks.is_sorted_by(|a, b| a > b), "{ranks:?}");
+    }
+
+    #[test]
+    fn wheels_for_another_python_or_machine_do_not_fit() {
+        for tags in [
+            "cp313-cp313-manylinux_2_28_x86_64",
+            "cp313-abi3-manylinux_2_28_x86_64",
+            "cp312-cp312t-manylinux_2_28_x86_64",
+            "cp312-cp312-manylinux_2_34_x86_64",
+            "cp312-cp312-musllinux_1_2_x86_64",
+            "cp312-cp312-manylinux_2_28_aarch64",
+            "py3-none-macosx_10_9_x86_64",
+            "py2-none-any",
+        ] {
+            assert_eq!(rank(tags), None, "{tags}");
+        }
+    }
+}

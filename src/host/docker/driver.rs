@@ -1,0 +1,154 @@
+//! This machine's NVIDIA driver, as device nodes and files to give a container.
+
+use std::{env, fs};
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::Gpus;
+
+const CONTROL_NODES: [&str; 3] = ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"];
+/// What computing, debugging and video need. Graphics need more than files.
+const LIBRARIES: [&str; 12] = [
+    "libcuda.so",
+    "libcudadebugger.so",
+    "libnvcuvid.so",
+    "libnvidia-allocator.so",
+    "libnvidia-cfg.so",
+    "libnvidia-encode.so",
+    "libnvidia-gpucomp.so",
+    "libnvidia-ml.so",
+    "libnvidia-nvvm",
+    "libnvidia-opencl.so",
+    "libnvidia-ptxjitcompiler.so",
+    "libnvidia-tileiras.so",
+];
+
+#[derive(Debug)]
+pub(super) struct HostDriver {
+    pub nodes: Vec<String>,
+    /// The path in the container, and the file here.
+    pub files: BTreeMap<String, PathBuf>,
+}
+
+impl HostDriver {
+    pub fn find(gpus: &Gpus) -> Result<Self, String> {
+        let nodes = nodes(Path::new("/dev"), gpus)?;
+        let module = fs::read_to_string("/sys/module/nvidia/version").unwrap_or_default();
+        let mut files = libraries(&library_folders(), module.trim())?;
+        let mut programs = folders_in("PATH").into_iter().chain(["/usr/local/nvidia/bin".into()]);
+        let smi = programs.find_map(|folder| folder.join("nvidia-smi").canonicalize().ok());
+        files.extend(smi.map(|smi| ("/usr/bin/nvidia-smi".into(), smi)));
+        Ok(Self { nodes, files })
+    }
+}
+
+fn folders_in(variable: &str) -> Vec<PathBuf> {
+    env::split_paths(&env::var_os(variable).unwrap_or_default()).collect()
+}
+
+fn names_in(folder: &Path) -> impl Iterator<Item = String> + use<> {
+    fs::read_dir(folder).into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+}
+
+/// Where the loader looks without being told: Debian's family has the first, and Red Hat's the second.
+fn system_folders() -> [String; 2] {
+    [format!("/usr/lib/{}-linux-gnu", env::consts::ARCH), "/usr/lib64".into()]
+}
+
+fn library_folders() -> Vec<PathBuf> {
+    // The cache ends in a table of paths, each closed by a zero byte.
+    let cache = fs::read("/etc/ld.so.cache").unwrap_or_default();
+    let cached =
+        cache.split(|byte| *byte == 0).filter_map(|path| str::from_utf8(path).ok()?.strip_suffix("/libcuda.so.1"));
+    let usual = ["/usr/local/nvidia/lib64", "/home/kubernetes/bin/nvidia/lib64", "/run/opengl-driver/lib"];
+    // The system's own come first, because the cache also lists 32-bit libraries.
+    let system = system_folders().map(PathBuf::from);
+    system.into_iter().chain(cached.chain(usual).map(PathBuf::from)).chain(folders_in("LD_LIBRARY_PATH")).collect()
+}
+
+fn nodes(dev: &Path, gpus: &Gpus) -> Result<Vec<String>, String> {
+    let mut cards: Vec<u32> = names_in(dev).filter_map(|name| name.strip_prefix("nvidia")?.parse().ok()).collect();
+    cards.sort_unstable();
+    if cards.is_empty() {
+        return Err("this machine has no NVIDIA device in /dev".into());
+    }
+    let nth = |id: &str| {
+        let card = id.parse().ok().and_then(|index: usize| cards.get(index).copied());
+        card.ok_or_else(|| format!("there is no GPU {id}: this machine's are numbered 0 to {}", cards.len() - 1))
+    };
+    let chosen: Vec<u32> = match gpus {
+        Gpus::All => cards.clone(),
+        Gpus::Count(count) => (0..*count).map(|index| nth(&index.to_string())).collect::<Result<_, _>>()?,
+        Gpus::Chosen(ids) => ids.iter().map(|id| nth(id)).collect::<Result<_, _>>()?,
+    };
+    let control = CONTROL_NODES.iter().map(|name| dev.join(name)).filter(|node| node.exists());
+    let all = control.chain(chosen.iter().map(|minor| dev.join(format!("nvidia{minor}"))));
+    Ok(all.map(|node| node.display().to_string()).collect())
+}
+
+/// The libraries beside the libcuda that belongs to the loaded kernel `module`, else beside the first real one.
+fn libraries(folders: &[PathBuf], module: &str) -> Result<BTreeMap<String, PathBuf>, String> {
+    let is_driver = |file: &Path| !file.iter().any(|part| ["stubs", "compat"].iter().any(|other| part == *other));
+    let (folder, libcuda) = folders
+        .iter()
+        .filter_map(|folder| Some((folder, folder.join("libcuda.so.1").canonicalize().ok()?)))
+        .filter(|(_, file)| is_driver(file))
+        .min_by_key(|(_, file)| !file.ends_with(format!("libcuda.so.{module}")))
+        .ok_or("this machine has a GPU, but its libcuda.so.1 was not found: add its folder to LD_LIBRARY_PATH")?;
+    let mut files = BTreeMap::new();
+    // Debian links only some of the libraries out of the folder that holds them.
+    for folder in libcuda.parent().into_iter().chain([folder.as_path()]) {
+        for name in names_in(folder).filter(|name| LIBRARIES.iter().any(|start| name.starts_with(start))) {
+            if let Some(file) = folder.join(&name).canonicalize().ok().filter(|file| is_driver(file)) {
+                files.extend(system_folders().map(|inside| (format!("{inside}/{name}"), file.clone())));
+            }
+        }
+    }
+    Ok(files)
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    fn install(folder: &Path, version: &str) -> PathBuf {
+        fs::create_dir_all(folder).unwrap();
+        for name in ["libcuda", "libnvidia-ml", "libcudart"] {
+            fs::write(folder.join(format!("{name}.so.{version}")), "").unwrap();
+            std::os::unix::fs::symlink(format!("{name}.so.{version}"), folder.join(format!("{name}.so.1"))).unwrap();
+        }
+        folder.canonicalize().unwrap()
+    }
+
+    #[test]
+    fn the_libraries_are_those_of_the_loaded_module() {
+        let root = tempfile::tempdir().unwrap();
+        let folders = [("stubs", "0"), ("compat", "590.1"), ("old", "535.1"), ("new", "580.1")]
+            .map(|(name, version)| install(&root.path().join(name), version));
+        let inside = |name: &str| format!("/usr/lib64/{name}");
+
+        let files = libraries(&folders, "580.1").unwrap();
+        assert_eq!(files[&inside("libcuda.so.1")], folders[3].join("libcuda.so.580.1"));
+        assert!(files.contains_key(&inside("libnvidia-ml.so.580.1")));
+        assert!(!files.contains_key(&inside("libcudart.so.1")));
+        assert_eq!(libraries(&folders, "").unwrap()[&inside("libcuda.so.1")], folders[2].join("libcuda.so.535.1"));
+        assert!(libraries(&folders[..2], "").is_err());
+    }
+
+    #[test]
+    fn an_index_counts_the_nodes_that_exist() {
+        let dev = tempfile::tempdir().unwrap();
+        assert!(nodes(dev.path(), &Gpus::All).is_err());
+        for name in ["nvidiactl", "nvidia-uvm", "nvidia10", "nvidia3"] {
+            fs::write(dev.path().join(name), "").unwrap();
+        }
+        let names = |gpus: &str| {
+            let found = nodes(dev.path(), &gpus.parse().unwrap());
+            found.map(|nodes| nodes.join(" ").replace(&format!("{}/", dev.path().display()), ""))
+        };
+        assert_eq!(names("all").unwrap(), "nvidiactl nvidia-uvm nvidia3 nvidia10");
+        assert_eq!(names("1").unwrap(), "nvidiactl nvidia-uvm nvidia3");
+        assert_eq!(names("device=1").unwrap(), "nvidiactl nvidia-uvm nvidia10");
+        assert_eq!(names("3").unwrap_err(), "there is no GPU 2: this machine's are numbered 0 to 1");
+    }
+}

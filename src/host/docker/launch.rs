@@ -1,0 +1,204 @@
+//! A container for a person to work in, described as `docker run` would have it.
+
+use std::collections::HashMap;
+use std::path::{PathBuf, self};
+use std::str::FromStr;
+
+use bollard::models::{ContainerCreateBody, HostConfig, Mount, MountType, PortBinding};
+
+use crate::model::Result;
+use super::{Attachment, Container, Engine, ImageId};
+
+pub struct Launch<'a> {
+    pub image: &'a ImageId,
+    /// Empty for the image's own.
+    pub command: Vec<String>,
+    pub through_entrypoint: bool,
+    pub gpu: Option<&'a Attachment>,
+    pub user: Option<&'a Account>,
+    /// A folder of this machine, and where it is mounted as the working directory.
+    pub workspace: (PathBuf, &'a str),
+    pub env: Vec<String>,
+    pub volumes: &'a [Volume],
+    pub ports: &'a [Ports],
+    pub capabilities: &'a [String],
+    pub tty: bool,
+    pub host: &'a EngineHost,
+}
+
+pub struct Account {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
+
+/// What a launch must know about the engine's machine.
+pub struct EngineHost {
+    /// Root in its containers is the calling user.
+    pub rootless: bool,
+    has_init: bool,
+    memory: i64,
+}
+
+impl Engine {
+    pub async fn describe(&self) -> Result<EngineHost> {
+        let (info, version) = futures::try_join!(self.docker.info(), self.docker.version())
+            .map_err(|error| self.fault("describe itself", &error))?;
+        Ok(EngineHost {
+            rootless: info.security_options.iter().flatten().any(|option| option.contains("rootless")),
+            has_init: version.components.iter().flatten().any(|component| component.name == "docker-init"),
+            memory: info.mem_total.unwrap_or_default(),
+        })
+    }
+
+    /// Creates the container, ready to start.
+    pub async fn launch(&self, launch: Launch<'_>) -> Result<Container<'_>> {
+        let mut bindings: HashMap<String, Option<Vec<PortBinding>>> = HashMap::new();
+        for (inside, outside) in launch.ports.iter().flat_map(|ports| ports.0.iter().cloned()) {
+            bindings.entry(inside).or_default().get_or_insert_default().push(outside);
+        }
+        let (folder, workdir) = launch.workspace;
+        let workspace = Mount {
+            typ: Some(MountType::BIND),
+            source: Some(folder.display().to_string()),
+            target: Some(workdir.into()),
+            ..Default::default()
+        };
+        let replaced = launch.volumes.iter().any(|volume| volume.target.trim_end_matches('/') == workdir);
+        let exposed_ports = Some(bindings.keys().cloned().collect());
+        let mut host = HostConfig {
+            mounts: (!replaced).then(|| vec![workspace]),
+            binds: Some(launch.volumes.iter().map(|volume| volume.bind.clone()).collect()),
+            port_bindings: Some(bindings),
+            group_add: launch.user.map(|user| user.groups.iter().map(u32::to_string).collect()),
+            cap_add: Some(launch.capabilities.to_vec()),
+            // What Linux gives /dev/shm outside a container.
+            shm_size: Some(launch.host.memory / 2),
+            // Process 1 ignores the signals that it does not handle, Ctrl-C among them.
+            init: Some(launch.host.has_init),
+            ..Default::default()
+        };
+        launch.gpu.inspect(|gpu| gpu.apply(&mut host));
+        // The image's own command expects the image's own folder.
+        let own = match launch.command.is_empty() {
+            true => self.image(&crate::model::ImageRef::known(launch.image.to_string())).await?,
+            false => None,
+        };
+        let own = own.and_then(|image| image.settings.working_dir).filter(|folder| folder.len() > 1);
+        let body = ContainerCreateBody {
+            image: Some(launch.image.to_string()),
+            entrypoint: (!launch.through_entrypoint).then(|| vec![String::new()]),
+            cmd: Some(launch.command).filter(|command| !command.is_empty()),
+            user: Some(launch.user.map_or("0:0".into(), |user| format!("{}:{}", user.uid, user.gid))),
+            working_dir: Some(own.unwrap_or(workdir.into())),
+            env: Some(launch.env),
+            tty: Some(launch.tty),
+            exposed_ports,
+            host_config: Some(host),
+            ..Default::default()
+        };
+        let mut container = Container::create(self, body).await?;
+        container.mounted = launch.volumes.iter().map(|volume| volume.target.clone()).collect();
+        if let Some(cache) = launch.gpu.and_then(Attachment::loader_cache) {
+            container.put(&[cache]).await?;
+        }
+        Ok(container)
+    }
+}
+
+/// docker's `-v SOURCE:TARGET[:OPTIONS]`.
+#[derive(Clone, Debug)]
+pub struct Volume {
+    bind: String,
+    target: String,
+}
+
+impl FromStr for Volume {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parts = text.split_once(":/").filter(|(source, _)| !source.is_empty());
+        let (source, rest) = parts.ok_or("write a folder or volume and an absolute path, as in `./data:/data:ro`")?;
+        let source = match source.starts_with('.') || source.contains('/') {
+            // The engine would create what is missing, as root's.
+            true => path::Path::new(source).canonicalize().map_err(|error| format!("{source}: {error}"))?,
+            false => source.into(),
+        };
+        let target = format!("/{}", rest.split(':').next().unwrap_or_default());
+        // Windows resolves a path to a form that Docker does not read.
+        Ok(Self { bind: format!("{}:/{rest}", source.to_string_lossy().trim_start_matches(r"\\?\")), target })
+    }
+}
+
+/// docker's `-p [[ADDRESS:]HOST:]CONTAINER[/PROTOCOL]`, in which ports may be ranges.
+///
+/// Without an address it listens on loopback alone, since the container can write to the user's folder.
+#[derive(Clone, Debug)]
+pub struct Ports(Vec<(String, PortBinding)>);
+
+impl FromStr for Ports {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, &'static str> {
+        Self::parse(&text.trim().to_lowercase()).ok_or("write it as in `8888:8888` or `127.0.0.1:6006:6006/tcp`")
+    }
+}
+
+impl Ports {
+    fn parse(text: &str) -> Option<Self> {
+        let range = |text: &str| {
+            let (first, last) = text.split_once('-').unwrap_or((text, text));
+            Some(first.parse::<u16>().ok()?..=last.parse().ok()?).filter(|range| !range.is_empty())
+        };
+        let (ports, protocol) = text.split_once('/').unwrap_or((text, "tcp"));
+        let mut parts = ports.rsplitn(3, ':');
+        let inside = range(parts.next()?)?;
+        let outside: Vec<String> = match parts.next().unwrap_or_default() {
+            // The engine chooses.
+            "" => vec![String::new(); inside.len()],
+            ports => range(ports)?.map(|port| port.to_string()).collect(),
+        };
+        let address =
+            parts.next().filter(|address| !address.is_empty()).unwrap_or("127.0.0.1").trim_matches(['[', ']']);
+        let valid = ["tcp", "udp", "sctp"].contains(&protocol)
+            && outside.len() == inside.len()
+            && address.parse::<std::net::IpAddr>().is_ok();
+        let binding = |port| PortBinding { host_ip: Some(address.into()), host_port: Some(port) };
+        valid.then(|| {
+            Self(inside.zip(outside).map(|(inner, outer)| (format!("{inner}/{protocol}"), binding(outer))).collect())
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ports_are_read_as_docker_reads_them() {
+        let read = |text: &str| {
+            let shown = |(inside, outside): (String, PortBinding)| {
+                format!("{}|{}|{inside}", outside.host_ip.unwrap(), outside.host_port.unwrap())
+            };
+            text.parse::<Ports>().map(|ports| ports.0.into_iter().map(shown).collect::<Vec<_>>().join(" "))
+        };
+        assert_eq!(read("8888").unwrap(), "127.0.0.1||8888/tcp");
+        assert_eq!(read("80:8888/UDP").unwrap(), "127.0.0.1|80|8888/udp");
+        assert_eq!(read("0.0.0.0:80:8888").unwrap(), "0.0.0.0|80|8888/tcp");
+        assert_eq!(read("127.0.0.1::80").unwrap(), "127.0.0.1||80/tcp");
+        assert_eq!(read("[::1]:1-2:3-4").unwrap(), "::1|1|3/tcp ::1|2|4/tcp");
+        for text in ["", "http", "70000", "1-2:3", "2-1", "localhost:80:80", "80/quic"] {
+            assert!(read(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_volume_is_a_name_or_a_path_that_exists() {
+        assert_eq!("models:/models:ro".parse::<Volume>().unwrap().bind, "models:/models:ro");
+        let here = std::env::current_dir().unwrap().canonicalize().unwrap();
+        assert_eq!(".:/src".parse::<Volume>().unwrap().bind, format!("{}:/src", here.display()));
+        for text in ["/data", ":/data", "data:data", "./no-such-folder:/data"] {
+            assert!(text.parse::<Volume>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Takes files out of an image, as a script in it picks them.
+
+use std::io;
+use std::path::Path;
+
+use bollard::models::{ContainerCreateBody, HostConfig};
+use futures::StreamExt;
+use tokio_util::io::{StreamReader, SyncIoBridge};
+
+use crate::host::store::blocking;
+use crate::model::{Cause, Error, IoContext, Result};
+use super::{Container, Engine, ImageId, Printed};
+
+impl Engine {
+    /// Runs a script as root and without a network, and unpacks into `folder` the tars that it prints.
+    pub async fn unpack_output(&self, image: &ImageId, script: &str, words: &[String], folder: &Path) -> Result<()> {
+        let body = ContainerCreateBody {
+            image: Some(image.to_string()),
+            entrypoint: Some(["/bin/sh", "-c", script, "sh"].map(String::from).into()),
+            cmd: Some(words.to_vec()),
+            user: Some("0".into()),
+            host_config: Some(HostConfig { network_mode: Some("none".into()), ..Default::default() }),
+            ..Default::default()
+        };
+        let container = Container::create(self, body).await?;
+        let status = container.status();
+        let (_input, mut output) = container.start().await?;
+
+        let (mut sender, receiver) = futures::channel::mpsc::channel::<io::Result<bytes::Bytes>>(16);
+        let (reader, to) = (SyncIoBridge::new(StreamReader::new(receiver)), folder.to_owned());
+        let unpack = blocking(move || {
+            let mut archive = tar::Archive::new(reader);
+            archive.set_ignore_zeros(true);
+            archive.unpack(to)
+        });
+        let relay = async move {
+            let mut complaint = Vec::new();
+            while let Some(piece) = output.next().await {
+                match piece {
+                    Printed::Stderr(bytes) => complaint.extend(bytes),
+                    Printed::Stdout(bytes) => {
+                        if futures::SinkExt::send(&mut sender, Ok(bytes)).await.is_err() {
+                            break;
+                        }
+                    }
+                }
+            }
+            complaint
+        };
+        let (unpacked, complaint) = tokio::join!(unpack, relay);
+        unpacked.or_cannot("write", folder)?;
+        if status.await? != 0 {
+            let fix = "look for a step that removes the toolkit, tar or the shell's basic programs";
+            let error = Error::refused(Cause::StepFailed, "the files cannot be copied out of the image", fix);
+            return Err(error.with_output(&String::from_utf8_lossy(&complaint)));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,14 @@
+//! Everything outside the process: Docker, HTTP, the cache folder, settings and the terminal.
+
+pub mod cache;
+mod context;
+pub mod docker;
+pub mod interactive;
+pub mod machine;
+pub mod overwrite;
+pub mod settings;
+pub mod store;
+pub mod terminal;
+
+pub use context::Context;
+pub use terminal::Terminal;

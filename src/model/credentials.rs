@@ -1,0 +1,195 @@
+//! Recognises credentials in variables, in text and in files, so that none is shipped or printed by accident.
+
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+
+use super::Sha256;
+
+/// Prefixes that services put on their tokens, each followed by enough characters to rule out a word.
+const TOKEN_SHAPES: [&str; 12] = [
+    "hf_[A-Za-z0-9]{20}",
+    "gh[pousr]_[A-Za-z0-9]{20}",
+    "github_pat_[A-Za-z0-9_]{20}",
+    "glpat-[A-Za-z0-9_-]{20}",
+    "pypi-AgE[A-Za-z0-9_-]{20}",
+    "nvapi-[A-Za-z0-9_-]{20}",
+    "dckr_pat_[A-Za-z0-9_-]{20}",
+    "sk-(?:proj-|ant-[a-z0-9]+-)[A-Za-z0-9_-]{20}",
+    "sk-[A-Za-z0-9]{32}",
+    "xox[abprs]-[0-9]{8}",
+    "(?:AKIA|ASIA)[A-Z0-9]{16}",
+    "AIza[A-Za-z0-9_-]{35}",
+];
+
+/// Variables such as `EOS_TOKEN` hold a word of a model's vocabulary.
+const VOCABULARY: [&str; 13] =
+    ["BOS", "EOS", "EOT", "PAD", "UNK", "SEP", "CLS", "MASK", "STOP", "START", "END", "IMAGE", "INSTANCE"];
+/// Variables such as `GPG_KEY` name a key, and do not hold a secret one.
+const PUBLIC_KEYS: [&str; 8] = ["GPG", "PGP", "PUB", "PUBLIC", "SIGNING", "CACHE", "APT", "REPO"];
+
+/// A shorter value is more likely a name than a key.
+const LEAST_KEY_BYTES: usize = 16;
+
+fn compiled(pattern: &str) -> Regex {
+    Regex::new(pattern).expect("patterns are literals")
+}
+
+/// The kind of credential that `text` holds, if it holds one.
+pub fn in_text(text: &str) -> Option<&'static str> {
+    static LOGIN: LazyLock<Regex> = LazyLock::new(|| compiled(r#"([a-z]*)://([^/ \t\n"']+)@"#));
+    static CURL: LazyLock<Regex> = LazyLock::new(|| compiled(r#"curl [^\n;&|]*(?:-u|--user) ["']?[^ :$]+:([^ \n]+)"#));
+    static ASSIGNMENT: LazyLock<Regex> =
+        LazyLock::new(|| compiled(r#"([A-Z][A-Z0-9_]*)(?:=|: +)["']?([^ \t\n"';&|,]+)"#));
+    static HEADER: LazyLock<Regex> =
+        LazyLock::new(|| compiled("[Aa]uthorization: *(?:[Bb]earer|[Bb]asic|[Tt]oken) +[A-Za-z0-9._~+/=-]{12}"));
+
+    if text.contains("PRIVATE KEY-----\n") {
+        return Some("a private key");
+    }
+    if text.contains('@') && LOGIN.captures_iter(text).any(|found| is_secret_login(&found[1], &found[2])) {
+        return Some("a URL with a password");
+    }
+    if has_token(text) || HEADER.is_match(text) {
+        return Some("a token");
+    }
+    if ASSIGNMENT.captures_iter(text).any(|found| is_named_secret(&found[1], &found[2]))
+        || CURL.captures_iter(text).any(|found| !is_reference(found[1].trim_start_matches(['"', '\''])))
+    {
+        return Some("a token or password");
+    }
+    None
+}
+
+/// Whether `text` holds a token of a well-known shape that is no placeholder, such as `hf_xxxx…` in a manual.
+pub fn has_token(text: &str) -> bool {
+    static TOKEN: LazyLock<Regex> = LazyLock::new(|| compiled(&format!(r"(?-u:\b)(?:{})", TOKEN_SHAPES.join("|"))));
+    TOKEN.find_iter(text).any(|found| {
+        let ending = found.as_str().bytes().rev().take(8);
+        let is_placeholder = found.as_str().ends_with("EXAMPLE") || ending.collect::<BTreeSet<_>>().len() < 3;
+        !is_placeholder
+    })
+}
+
+/// `login` stands between a URL's scheme and its last `@`. Some indexes take a token in place of the user.
+fn is_secret_login(scheme: &str, login: &str) -> bool {
+    let (user, password) = login.split_once(':').unwrap_or((login, ""));
+    if !password.is_empty() {
+        return !is_reference(password);
+    }
+    scheme.starts_with("http") && user.len() >= LEAST_KEY_BYTES && !user.contains(['@', '$'])
+}
+
+/// A stand-in for text that holds a credential, by which it can still be compared.
+pub fn hidden(text: &str) -> String {
+    format!("hidden ({})", &Sha256::of(text).short()[..6])
+}
+
+/// Whether a variable holds a credential, judged by its name and by its value.
+pub fn in_variable(name: &str, value: &str) -> bool {
+    is_named_secret(name, value) || in_text(value).is_some()
+}
+
+fn is_named_secret(name: &str, value: &str) -> bool {
+    let is_switch =
+        ["", "0", "1", "true", "false", "yes", "no", "on", "off", "none"].contains(&value.to_lowercase().as_str());
+    let is_path = ["/", "./", "~/"].iter().any(|start| value.starts_with(start));
+    let is_file = [".pem", ".key", ".json", ".txt", ".asc", ".gpg"].iter().any(|ending| value.ends_with(ending));
+    if is_file || value.contains("://") {
+        return false;
+    }
+    // An AWS secret key is base64, and so may start with a slash.
+    if is_switch || is_reference(value) || (is_path && !name.ends_with("SECRET_ACCESS_KEY")) {
+        return false;
+    }
+    let name = name.to_uppercase();
+    let words: Vec<_> = name.split(['_', '-', '.']).collect();
+    match words.as_slice() {
+        [.., before, "TOKEN"] => !VOCABULARY.contains(before) && value.parse::<u16>().is_err(),
+        [.., "API" | "ACCESS" | "SECRET" | "PRIVATE", "KEY"] => true,
+        [others @ .., "KEY"] => {
+            let is_fingerprint = value.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'A'..=b'F'));
+            value.len() >= LEAST_KEY_BYTES && !is_fingerprint && !others.iter().any(|word| PUBLIC_KEYS.contains(word))
+        }
+        [.., "DB" | "MYSQL" | "ADMIN" | "ROOT" | "USER" | "REDIS" | "SMTP", "PASS" | "PWD"] => true,
+        [.., "TOKEN" | "PAT" | "SECRET" | "PASSWD" | "PASSPHRASE" | "APIKEY" | "AUTHTOKEN"] => true,
+        [.., last] => last.ends_with("PASSWORD"),
+        [] => false,
+    }
+}
+
+/// Whether the text stands for a value that comes from elsewhere, as `$TOKEN` and `<token>` do.
+fn is_reference(value: &str) -> bool {
+    value.starts_with(['$', '`', '<', '{', '[', '%', '\\'])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn variables_are_judged_by_name_and_value() {
+        let token = format!("hf_{}", "aB3".repeat(12));
+        for (name, value) in [
+            ("HF_TOKEN", "abcd"),
+            ("ANYTHING", token.as_str()),
+            ("wandb_api_key", "0123"),
+            ("PGPASSWORD", "postgres"),
+            ("KEY", "0123456789abcdef"),
+            ("AWS_SECRET_ACCESS_KEY", "/abc+def"),
+            ("PIP_INDEX_URL", "https://me:pw@index.example/simple"),
+            ("REDIS", "redis://:pw@cache"),
+            ("PIP_INDEX_URL", "https://me@example.com:pw@index.example/simple"),
+            ("PIP_INDEX_URL", "https://0123456789abcdefgh:@index.example/simple"),
+            ("PIP_INDEX_URL", "https://0123456789abcdefgh@index.example/simple"),
+            ("DB_PASS", "abc"),
+        ] {
+            assert!(in_variable(name, value), "{name}");
+        }
+        for (name, value) in [
+            ("HF_TOKEN", ""),
+            ("HF_TOKEN", "${OTHER}"),
+            ("HF_TOKEN_PATH", "/run/token"),
+            ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1"),
+            ("TOKENIZERS_PARALLELISM", "false"),
+            ("MAX_TOKENS", "4096"),
+            ("PAD_TOKEN", "pad"),
+            ("GPG_KEY", "A035C8C19219BA821ECEA86B64E628F8D684696D"),
+            ("TLS_KEY", "/etc/app/private/server.key"),
+            ("SORT_KEY", "name"),
+            ("TLS_KEY", "certs/server-private.pem"),
+            ("NUM_TOKEN", "512"),
+            ("HINT", "hf_xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx"),
+            ("REMOTE", "ssh://git@example.com:22/a.git"),
+            ("PIP_INDEX_URL", "https://me:${PASSWORD}@index.example/simple"),
+        ] {
+            assert!(!in_variable(name, value), "{name}={value}");
+        }
+    }
+
+    #[test]
+    fn a_script_may_read_a_secret_but_not_spell_one() {
+        for script in [
+            "HF_TOKEN=abcd get",
+            "curl -fs -u me:pw example.com",
+            "export DB_PASSWORD='abc'",
+            "curl -H 'Authorization: Bearer 0123456789abc'",
+        ] {
+            assert!(in_text(script).is_some(), "{script}");
+        }
+        for script in [
+            "HF_TOKEN=$(cat /run/secrets/token) get",
+            "printf 'HF_TOKEN=%s' $(cat /run/secrets/token) | get",
+            r#"sh -c "HF_TOKEN=\"$(cat /run/secrets/token)\" get""#,
+            "curl -u me:$(cat /run/secrets/password) example.com",
+            "ROS_KEY=https://example.com/ros/master/ros; curl $ROS_KEY",
+            "KEY=F6ECB3762474EDA9D21B7022871920D1991BC93C; gpg --recv-keys $KEY",
+            r#"curl -H "Authorization: Bearer $TOKEN" https://example.com:8443/a@b"#,
+            "pip install hf_transfer scikit-learn git+https://example.com/a.git@v1",
+        ] {
+            assert_eq!(in_text(script), None, "{script}");
+        }
+    }
+}

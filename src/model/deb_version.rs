@@ -1,0 +1,89 @@
+//! Package versions, ordered as dpkg orders them (Debian Policy 5.6.12).
+
+use std::fmt;
+use std::cmp::Ordering;
+use std::str::FromStr;
+
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+
+#[derive(Clone, Debug, SerializeDisplay, DeserializeFromStr)]
+pub struct DebVersion(Box<str>);
+
+impl DebVersion {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// Epoch, upstream version and revision.
+    fn parts(&self) -> [&str; 3] {
+        let (epoch, rest) = self.0.split_once(':').unwrap_or(("", &self.0));
+        let (upstream, revision) = rest.rsplit_once('-').unwrap_or((rest, ""));
+        [epoch, upstream, revision]
+    }
+}
+
+/// Compares runs of non-digits and runs of digits in turn.
+fn compare(mut a: &str, mut b: &str) -> Ordering {
+    fn run<'a>(text: &mut &'a str, digits: bool) -> &'a str {
+        let (run, rest) = text.split_at(text.find(|c: char| c.is_ascii_digit() != digits).unwrap_or(text.len()));
+        *text = rest;
+        run
+    }
+    // `~` sorts before the end of a run, and letters before other marks.
+    fn weights(run: &str) -> impl Iterator<Item = i32> {
+        let weight = |byte: u8| match byte {
+            b'~' => -1,
+            _ if byte.is_ascii_alphabetic() => byte.into(),
+            _ => i32::from(byte) + 256,
+        };
+        run.bytes().map(weight).chain([0])
+    }
+    while !a.is_empty() || !b.is_empty() {
+        let by_text = weights(run(&mut a, false)).cmp(weights(run(&mut b, false)));
+        let (m, n) = (run(&mut a, true).trim_start_matches('0'), run(&mut b, true).trim_start_matches('0'));
+        let order = by_text.then((m.len(), m).cmp(&(n.len(), n)));
+        if order.is_ne() {
+            return order;
+        }
+    }
+    Ordering::Equal
+}
+
+impl Ord for DebVersion {
+    fn cmp(&self, other: &Self) -> Ordering {
+        let orders = self.parts().into_iter().zip(other.parts()).map(|(a, b)| compare(a, b));
+        orders.fold(Ordering::Equal, Ordering::then)
+    }
+}
+
+impl PartialOrd for DebVersion {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for DebVersion {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for DebVersion {}
+
+impl FromStr for DebVersion {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let allowed = |c: char| c.is_ascii_alphanumeric() || ".+-:~".contains(c);
+        match text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.chars().all(allowed) {
+            true => Ok(Self(text.into())),
+            false => Err(format!("`{text}` is not a package version")),
+        }
+    }
+}
+
+impl fmt::Display for DebVersion {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}

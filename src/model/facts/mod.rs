@@ -1,0 +1,47 @@
+//! What is known about CUDA, as tables compiled into the program. Every row names its source.
+//!
+//! An empty cell means unknown, never "no". `docs/facts.md` describes the columns.
+
+mod capability;
+mod distro;
+mod framework;
+mod gpu;
+mod packages;
+#[cfg(test)]
+mod tests;
+mod toolkit;
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use serde::de::{Deserialize, DeserializeOwned, Deserializer, Error};
+pub use gpu::card;
+
+pub use capability::{CodeArch, CompiledCode, Sm, Support};
+pub use distro::{Arch, Distro, Family};
+pub use framework::{Framework, FrameworkBuild, TORCH_FAMILY, series_of};
+pub use gpu::{ForwardCompatibility, Gpu, ServerCuda};
+pub use packages::{Companion, CudaUser, brings_its_cuda, cuda_in_name, cuda_in_word, overlap, release_of, upper_bound};
+pub use toolkit::{CudnnRelease, ToolkitRelease};
+
+fn load<Row: DeserializeOwned>(table: &str) -> Vec<Row> {
+    let rows = csv::Reader::from_reader(table.as_bytes()).into_deserialize();
+    rows.collect::<Result<_, _>>().expect("a test reads every table")
+}
+
+/// A space-separated list.
+fn words<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(cell: D) -> Result<Vec<T>, D::Error> {
+    String::deserialize(cell)?.split_whitespace().map(|word| word.parse().map_err(Error::custom)).collect()
+}
+
+/// A value that may be unknown, `none`, or `current` for no known end.
+fn open<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(cell: D) -> Result<Option<T>, D::Error> {
+    match String::deserialize(cell)?.as_str() {
+        "" | "none" | "current" => Ok(None),
+        text => text.parse().map(Some).map_err(Error::custom),
+    }
+}
+
+fn yes<'de, D: Deserializer<'de>>(cell: D) -> Result<bool, D::Error> {
+    Ok(String::deserialize(cell)? == "yes")
+}

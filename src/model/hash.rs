@@ -1,0 +1,104 @@
+//! Content, named by its SHA-256.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{BufReader, Read, self};
+use std::path::Path;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+use sha2::Digest;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr)]
+pub struct Sha256([u8; 32]);
+
+impl Sha256 {
+    pub fn of(bytes: impl AsRef<[u8]>) -> Self {
+        Self(sha2::Sha256::digest(bytes).into())
+    }
+
+    /// Enough digits to tell apart the things on one machine.
+    pub fn short(&self) -> String {
+        hex::encode(&self.0[..8])
+    }
+}
+
+impl FromStr for Sha256 {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut bytes = [0; 32];
+        hex::decode_to_slice(text, &mut bytes).map_err(|_| format!("`{text}` is not a SHA-256"))?;
+        Ok(Self(bytes))
+    }
+}
+
+impl fmt::Display for Sha256 {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&hex::encode(self.0))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Blob {
+    pub size: u64,
+    pub sha256: Sha256,
+}
+
+impl Blob {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self { size: bytes.len() as u64, sha256: Sha256::of(bytes) }
+    }
+
+    pub fn of_file(path: &Path) -> io::Result<Self> {
+        Ok(Hasher::of(File::open(path)?)?.blob())
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Hasher {
+    state: sha2::Sha256,
+    size: u64,
+}
+
+impl Hasher {
+    pub fn of(reader: impl Read) -> io::Result<Self> {
+        let mut hashing = Hashing::new(reader);
+        io::copy(&mut BufReader::with_capacity(1 << 18, &mut hashing), &mut io::sink())?;
+        Ok(hashing.hasher)
+    }
+
+    pub fn update(&mut self, bytes: &[u8]) {
+        self.state.update(bytes);
+        self.size += bytes.len() as u64;
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    pub fn blob(self) -> Blob {
+        Blob { size: self.size, sha256: Sha256(self.state.finalize().into()) }
+    }
+}
+
+/// A reader that hashes what passes through it.
+pub struct Hashing<R> {
+    reader: R,
+    pub hasher: Hasher,
+}
+
+impl<R> Hashing<R> {
+    pub fn new(reader: R) -> Self {
+        Self { reader, hasher: Hasher::default() }
+    }
+}
+
+impl<R: Read> Read for Hashing<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.reader.read(buffer)?;
+        self.hasher.update(&buffer[..count]);
+        Ok(count)
+    }
+}

@@ -1,0 +1,76 @@
+//! References to container images.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::LazyLock;
+
+use regex::Regex;
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+
+/// Docker refuses a deeper image with "max depth exceeded".
+pub const MOST_LAYERS: usize = 125;
+
+/// `[registry/]name[:tag][@digest]`, as Docker reads it.
+#[derive(Clone, Debug, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
+pub struct ImageRef(String);
+
+impl ImageRef {
+    /// For references that cudabox puts together from parts that it has checked.
+    pub fn known(text: impl Into<String>) -> Self {
+        Self(text.into())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    fn split(&self) -> (&str, Option<&str>) {
+        let name = self.0.split('@').next().unwrap_or_default();
+        match name.rsplit_once(':') {
+            Some((repository, tag)) if !tag.contains('/') => (repository, Some(tag)),
+            _ => (name, None),
+        }
+    }
+
+    pub fn repository(&self) -> &str {
+        self.split().0
+    }
+
+    pub fn tag(&self) -> &str {
+        self.split().1.unwrap_or("latest")
+    }
+
+    pub fn digest(&self) -> Option<&str> {
+        self.0.split_once('@').map(|(_, digest)| digest)
+    }
+
+    /// The registry's host, unless it is Docker Hub.
+    pub fn registry(&self) -> Option<&str> {
+        let (first, _) = self.0.split_once('/')?;
+        ((first.contains(['.', ':']) || first == "localhost") && first != "docker.io").then_some(first)
+    }
+}
+
+impl FromStr for ImageRef {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        static GRAMMAR: LazyLock<Regex> = LazyLock::new(|| {
+            let part = "[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*";
+            let tag = "[A-Za-z0-9_][A-Za-z0-9_.-]*";
+            let pattern =
+                format!("^([A-Za-z0-9][A-Za-z0-9.-]*(:[0-9]+)?/)?{part}(/{part})*(:{tag})?(@sha256:[0-9a-f]{{64}})?$");
+            Regex::new(&pattern).expect("a literal pattern")
+        });
+        match text.len() <= 255 && GRAMMAR.is_match(text) {
+            true => Ok(Self(text.to_owned())),
+            false => Err(format!("`{text}` is not an image reference")),
+        }
+    }
+}
+
+impl fmt::Display for ImageRef {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}

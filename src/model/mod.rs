@@ -1,0 +1,33 @@
+//! The value types and compatibility data that every other module shares.
+
+pub mod credentials;
+mod deb_version;
+mod driver_packages;
+mod error;
+pub mod facts;
+mod finding;
+mod hash;
+mod image_ref;
+mod names;
+mod pattern;
+mod requirement;
+mod target;
+mod text;
+pub mod upstream;
+mod url;
+pub mod version;
+
+pub use deb_version::DebVersion;
+pub use driver_packages::{PLACEHOLDER_CONTROL, brings_driver, is_driver};
+pub use error::{Error, FREE_SPACE, Fault, IoContext, Result};
+pub use finding::{Cause, Finding, Place, Severity, Source};
+pub use hash::{Blob, Hasher, Hashing, Sha256};
+pub use image_ref::{ImageRef, MOST_LAYERS};
+pub use names::{Account, Ident, RelativePath, Word};
+pub(crate) use pattern::pattern;
+pub use pattern::{Pattern, compile};
+pub use requirement::{exactly, versions_of, with_versions};
+pub use target::Target;
+pub use text::{Tail, counted, escaped_json, last_lines, listed, nearest, plain, root_cause};
+pub use upstream::torch_variant_of;
+pub use url::Address;

@@ -1,0 +1,23 @@
+//! The public addresses that packages come from, unless a setting names a mirror.
+
+use super::Ident;
+
+pub const NVIDIA_DOWNLOADS: &str = "https://developer.download.nvidia.com/compute";
+pub const NVIDIA_REPOSITORIES: &str = "https://developer.download.nvidia.com/compute/cuda/repos";
+pub const DEBIAN_SNAPSHOTS: &str = "http://snapshot.debian.org/archive";
+pub const UBUNTU_SNAPSHOTS: &str = "https://snapshot.ubuntu.com/ubuntu";
+pub const TORCH_INDEX: &str = "https://download.pytorch.org/whl";
+pub const PYTHON_DOWNLOADS: &str = "https://github.com/astral-sh/python-build-standalone/releases/download";
+pub const SAMPLES_DOWNLOADS: &str = "https://github.com/NVIDIA/cuda-samples/archive/refs/tags";
+
+pub const ROLE_START: &str = "pytorch-";
+
+/// The folder of PyTorch's index for a role such as `pytorch-cu128`, which needs no setting.
+pub fn torch_variant_of(role: &Ident) -> Option<&str> {
+    role.as_str().strip_prefix(ROLE_START).filter(|variant| is_cuda_variant(variant))
+}
+
+/// Whether this names a CUDA build of torch, as `cu128` does.
+pub fn is_cuda_variant(variant: &str) -> bool {
+    variant.strip_prefix("cu").is_some_and(|digits| digits.len() == 3 && digits.bytes().all(|b| b.is_ascii_digit()))
+}

@@ -1,0 +1,151 @@
+//! The lock of a matrix: one file, of format 2, that holds a whole lock of format 1 for each entry.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::files;
+use crate::model::{Error, Result, Source};
+use crate::recipe::Recipe;
+use super::{Lock, };
+use super::format::{HEADER, self};
+use super::asked;
+
+pub const FORMAT: u32 = 2;
+/// Format 2 with an entry of format 3.
+pub const FORMAT_WITH_SDISTS: u32 = 4;
+/// A mebibyte, which is about 3,000 packages, for each entry of the largest matrix.
+const MAX_BYTES: u64 = 256 << 20;
+
+#[derive(Serialize)]
+struct Written<'a> {
+    format: u32,
+    entry: &'a BTreeMap<String, Lock>,
+}
+
+#[derive(Deserialize)]
+struct Section {
+    #[serde(default)]
+    entry: BTreeMap<String, Lock>,
+}
+
+/// What a lock file holds, by entry. A plain recipe's lock has an empty name.
+#[derive(Default)]
+pub struct Locks(pub BTreeMap<String, Lock>);
+
+pub fn name_of(recipe: &Recipe) -> &str {
+    recipe.entry_name().unwrap_or_default()
+}
+
+impl Locks {
+    pub fn read(path: &Path) -> Result<Self> {
+        if !path.exists() {
+            return Ok(Self::default());
+        }
+        let whole = files::read_text(path, MAX_BYTES)?;
+        // The TOML parser takes many times the memory of its text, so it gets one entry at a time.
+        let mut starts = vec![0];
+        let mut offset = 0;
+        for line in whole.text.split_inclusive('\n') {
+            if offset > 0 && begins_entry(line) {
+                starts.push(offset);
+            }
+            offset += line.len();
+        }
+        starts.push(offset);
+
+        let mut locks = BTreeMap::new();
+        for range in starts.windows(2).map(|pair| pair[0]..pair[1]) {
+            let section = Arc::new(Source { name: whole.name.clone(), text: whole.text[range.clone()].into() });
+            let in_whole = |mut error: Error| {
+                if let Some(place) = &mut error.finding.place {
+                    place.range = place.range.start + range.start..place.range.end + range.start;
+                    place.source = whole.clone();
+                }
+                error
+            };
+            files::refuse_dense_toml(&section.name, &section.text)?;
+            if range.start == 0
+                && !matches!(format::format_of(&section).map_err(in_whole)?, FORMAT | FORMAT_WITH_SDISTS)
+            {
+                files::refuse_dense_toml(&whole.name, &whole.text)?;
+                return Ok(Self(BTreeMap::from([(String::new(), Lock::from_text(&whole.name, &whole.text)?)])));
+            }
+            for (name, lock) in format::parse::<Section>(&section).map_err(in_whole)?.entry {
+                if locks.insert(name.clone(), lock).is_some() {
+                    let message = format!("cannot read {}: it has the entry `{name}` twice", whole.name);
+                    return Err(Error::input(message, "restore it, or remove it and run `cudabox lock`"));
+                }
+            }
+        }
+        Ok(Self(locks))
+    }
+
+    /// The recipe's own lock, else one that was made for the same keys under another name. It may be out of date.
+    pub fn of(&self, recipe: &Recipe) -> Option<&Lock> {
+        self.0.get(name_of(recipe)).or_else(|| {
+            let asked = asked(recipe);
+            self.0.values().find(|lock| lock.asked == asked)
+        })
+    }
+
+    pub fn write(&self, path: &Path) -> Result<()> {
+        let text = self.to_text();
+        if text.len() as u64 > MAX_BYTES {
+            let message = format!("{} would be larger than 256 MiB, which cudabox does not read", path.display());
+            return Err(Error::input(message, "split the matrix over several recipes that extend one"));
+        }
+        files::write_atomically(path, text.as_bytes())
+    }
+
+    fn to_text(&self) -> String {
+        if let Some(lock) = self.0.get("").filter(|_| self.0.len() == 1) {
+            return lock.to_text();
+        }
+        let has_sdists = self.0.values().any(|lock| lock.format == format::FORMAT_WITH_SDISTS);
+        let written = Written { format: if has_sdists { FORMAT_WITH_SDISTS } else { FORMAT }, entry: &self.0 };
+        HEADER.to_owned() + &toml::to_string_pretty(&written).expect("text, numbers, lists and maps are always TOML")
+    }
+}
+
+/// Whether the line is `[entry.NAME]`, and not the header of a table within an entry.
+fn begins_entry(line: &str) -> bool {
+    let Some(name) = line.trim().strip_prefix("[entry.").and_then(|rest| rest.strip_suffix(']')) else { return false };
+    let quoted = name.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+    quoted.map_or(!name.contains('.'), |name| !name.contains('"'))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RECIPE: &str = "tests/fixtures/formats/lock-2/cudabox.yaml";
+
+    #[tokio::test]
+    async fn a_lock_of_format_2_fits_its_recipes_and_is_written_back_unchanged() {
+        let recipe = Path::new(RECIPE);
+        let locks = Locks::read(&Lock::path_for(recipe)).unwrap();
+        for (recipe, headline) in Recipe::load_all(recipe, &[], &[]).unwrap().iter().zip(["CUDA 12.8.1", "CUDA 12.9.0"])
+        {
+            let lock = locks.of(recipe).unwrap();
+            crate::resolve::check_up_to_date(lock, recipe).await.unwrap();
+            assert_eq!(lock.headline(), headline);
+        }
+        assert_eq!(locks.to_text(), std::fs::read_to_string(Lock::path_for(recipe)).unwrap());
+    }
+
+    #[test]
+    fn a_mistake_in_a_later_entry_is_shown_at_its_own_line() {
+        let text = std::fs::read_to_string(Lock::path_for(Path::new(RECIPE))).unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, format!("{text}oops\n")).unwrap();
+        let error = Locks::read(file.path()).err().unwrap();
+        assert_eq!(error.finding.place.unwrap().line(), text.lines().count() + 1);
+
+        let entries = &text[text.find("[entry.").unwrap()..];
+        std::fs::write(&file, format!("{text}{entries}")).unwrap();
+        assert!(Locks::read(file.path()).err().unwrap().finding.message.contains("twice"));
+    }
+}

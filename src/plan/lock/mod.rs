@@ -1,0 +1,21 @@
+//! The lock: the exact files of an image. `resolve` writes locks, and this module reads and compares them.
+
+mod base_stack;
+mod changes;
+mod first_archs;
+mod format;
+mod inputs;
+mod matrix;
+mod queries;
+mod stages;
+mod summary;
+mod verdict;
+
+pub use base_stack::{BasePins, BaseStack};
+pub use changes::changes;
+pub use format::{Deb, Downloaded, FORMAT, FORMAT_WITH_SDISTS, File, Lock, LockedBase, LockedExtension, LockedStack, Wheel};
+pub use inputs::{Asked, asked, extension_lines, stage_in_short};
+pub use matrix::{Locks, name_of};
+pub use stages::{in_stage, stage_for};
+pub use summary::{Update, summary};
+pub use verdict::stale;

@@ -1,0 +1,53 @@
+//! The public addresses of Debian's and Ubuntu's archives, which an image's own apt uses.
+
+use jiff::Timestamp;
+
+use crate::formats::deb::Origin;
+use crate::model::Address;
+use crate::model::facts::{Arch, Distro, Family};
+use crate::model::upstream::DEBIAN_SNAPSHOTS;
+
+pub fn ubuntu_archive(arch: Arch) -> &'static str {
+    match arch {
+        Arch::Amd64 => "http://archive.ubuntu.com/ubuntu",
+        Arch::Arm64 => "http://ports.ubuntu.com/ubuntu-ports",
+    }
+}
+
+fn snapshot(archive: &str, date: Timestamp) -> Address {
+    dated(&Address::known(DEBIAN_SNAPSHOTS).join(archive), date)
+}
+
+pub fn dated(archive: &Address, date: Timestamp) -> Address {
+    archive.join(&date.strftime("%Y%m%dT%H%M%SZ").to_string())
+}
+
+pub fn components(family: Family) -> &'static [&'static str] {
+    match family {
+        Family::Debian => &["main", "contrib", "non-free"],
+        Family::Ubuntu => &["main", "restricted", "universe", "multiverse"],
+    }
+}
+
+/// The release's own suite, then its updates.
+pub fn suites(os: &Distro) -> [(Origin, String); 3] {
+    let (main, security) = match os.family {
+        Family::Debian => (Origin::Debian, Origin::DebianSecurity),
+        Family::Ubuntu => (Origin::Ubuntu, Origin::Ubuntu),
+    };
+    [(main, ""), (main, "-updates"), (security, "-security")]
+        .map(|(origin, suffix)| (origin, format!("{}{suffix}", os.codename)))
+}
+
+/// The `sources.list` of a bootstrapped image: public addresses, never this machine's mirror.
+pub fn public_sources(os: &Distro, arch: Arch, date: Timestamp) -> String {
+    let line = |(origin, suite)| {
+        let source = match origin {
+            Origin::Debian => format!("[check-valid-until=no] {}", snapshot("debian", date)),
+            Origin::DebianSecurity => format!("[check-valid-until=no] {}", snapshot("debian-security", date)),
+            _ => ubuntu_archive(arch).to_owned(),
+        };
+        format!("deb {source} {suite} {}\n", components(os.family).join(" "))
+    };
+    suites(os).map(line).concat()
+}

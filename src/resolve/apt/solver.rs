@@ -1,0 +1,224 @@
+//! Chooses a set of packages that is complete and free of conflicts.
+//!
+//! resolvo does the search; this module tells it what Debian's fields mean. What the base has is
+//! never removed, and is upgraded only when something needs that. No driver is ever chosen.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fmt::Display;
+
+use resolvo::{Candidates, Condition, ConditionId, ConditionalRequirement, Dependencies, DependencyProvider, Interner, KnownDependencies, NameId, Requirement, SolvableId, Solver, SolverCache, StringId, UnsolvableOrCancelled, VersionSetId, VersionSetUnionId};
+use resolvo::utils::{Pool, VersionSet};
+
+use crate::formats::deb::{Origin, Package, Relation};
+use crate::model::{DebVersion, is_driver};
+use super::Index;
+
+#[derive(Default)]
+pub struct Problem {
+    pub wanted: Vec<Relation>,
+    /// If one of these is installed at all, it is this version.
+    pub pinned: BTreeMap<String, DebVersion>,
+    /// An earlier solution, to stay as close to as possible.
+    pub preferred: BTreeMap<String, DebVersion>,
+}
+
+/// The image's packages by name, including those that the base has.
+pub type Solution<'a> = BTreeMap<&'a str, &'a Package>;
+
+/// Fails with the chain of reasons.
+pub fn solve<'a>(index: &'a Index, problem: &Problem) -> Result<Solution<'a>, String> {
+    let named = problem.wanted.iter().map(|wanted| wanted.name.as_str()).collect();
+    let provider = Provider { index, problem, named, pool: Pool::new(), solvables: RefCell::default() };
+    let installed = index.packages_from(Origin::Base);
+    let mut requirements: Vec<_> =
+        installed.map(|package| provider.versions(&package.name, "(in the base image)", |_| true).into()).collect();
+    for wanted in &problem.wanted {
+        // A real package that is asked for by name is not replaced by one that provides the name.
+        requirements.push(match index.versions(&wanted.name) {
+            [] => provider.requirement(std::slice::from_ref(wanted)),
+            _ => provider.versions(&wanted.name, &bound_text(wanted), |package| package.satisfies(wanted)).into(),
+        });
+    }
+    let mut solver = Solver::new(provider);
+    match solver.solve(resolvo::Problem::new().requirements(requirements)) {
+        Ok(chosen) => {
+            Ok(chosen.into_iter().map(|id| solver.provider().package(id)).map(|p| (p.name.as_str(), p)).collect())
+        }
+        Err(UnsolvableOrCancelled::Unsolvable(conflict)) => Err(conflict.display_user_friendly(&solver).to_string()),
+        Err(UnsolvableOrCancelled::Cancelled(_)) => Err("the search was cancelled".into()),
+    }
+}
+
+/// Some versions of one name, as positions in [`Index::versions`].
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Versions {
+    label: String,
+    positions: Vec<usize>,
+}
+
+impl VersionSet for Versions {
+    type V = usize;
+}
+
+struct Provider<'a, 'p> {
+    index: &'a Index,
+    problem: &'p Problem,
+    /// The names that are asked for.
+    named: HashSet<&'p str>,
+    pool: Pool<Versions>,
+    solvables: RefCell<HashMap<NameId, Vec<SolvableId>>>,
+}
+
+fn bound_text(relation: &Relation) -> String {
+    relation.to_string()[relation.name.len()..].trim().to_owned()
+}
+
+impl<'a> Provider<'a, '_> {
+    fn package(&self, id: SolvableId) -> &'a Package {
+        let solvable = self.pool.resolve_solvable(id);
+        &self.index.versions(self.pool.resolve_package_name(solvable.name))[solvable.record]
+    }
+
+    fn versions(&self, name: &str, label: &str, keep: impl Fn(&Package) -> bool) -> VersionSetId {
+        let positions =
+            self.index.versions(name).iter().enumerate().filter(|(_, package)| keep(package)).map(|(at, _)| at);
+        let versions = Versions { label: label.to_owned(), positions: positions.collect() };
+        self.pool.intern_version_set(self.pool.intern_package_name(name.to_owned()), versions)
+    }
+
+    /// Any of `alternatives`, trying first what is there already, was chosen last time, or is asked for.
+    fn requirement(&self, alternatives: &[Relation]) -> ConditionalRequirement {
+        let mut options = Vec::new();
+        for relation in alternatives {
+            for name in self.index.names_for(relation) {
+                let label = if name == relation.name { bound_text(relation) } else { format!("(for {relation})") };
+                let as_before = |package: &Package| self.problem.preferred.get(name) == Some(&package.version);
+                let rank = (
+                    !self.index.installed(name).is_some_and(|package| package.satisfies(relation)),
+                    !self.index.versions(name).iter().any(|package| as_before(package) && package.satisfies(relation)),
+                    !self.named.contains(name),
+                    !self.problem.preferred.contains_key(name),
+                );
+                options.push((rank, self.versions(name, &label, |package| package.satisfies(relation))));
+            }
+        }
+        options.sort_by_key(|(rank, _)| *rank);
+        match options.as_slice() {
+            [] => self.versions(&alternatives[0].name, &bound_text(&alternatives[0]), |_| false).into(),
+            [(_, only)] => (*only).into(),
+            [(_, first), rest @ ..] => {
+                Requirement::Union(self.pool.intern_version_set_union(*first, rest.iter().map(|(_, set)| *set))).into()
+            }
+        }
+    }
+
+    fn dependencies(&self, package: &Package) -> Result<KnownDependencies, String> {
+        let requirements = package.depends()?.iter().map(|group| self.requirement(group)).collect();
+        let mut constrains = Vec::new();
+        for relation in package.conflicts()? {
+            // A package that conflicts with a name which it provides means the other providers.
+            for name in self.index.names_for(&relation).filter(|name| *name != package.name) {
+                constrains.push(
+                    self.versions(name, &format!("(other than {relation})"), |other| !other.satisfies(&relation)),
+                );
+            }
+        }
+        Ok(KnownDependencies { requirements, constrains })
+    }
+
+    fn objection(&self, package: &Package) -> Option<String> {
+        match self.problem.pinned.get(&package.name) {
+            Some(pin) => (*pin != package.version).then(|| format!("the recipe needs version {pin}")),
+            None if package.origin == Origin::Base => None,
+            None if self
+                .index
+                .installed(&package.name)
+                .is_some_and(|installed| installed.version >= package.version) =>
+            {
+                Some("the base image has that version or a newer one".into())
+            }
+            None => None,
+        }
+        .or_else(|| {
+            (is_driver(&package.name) && package.origin != Origin::Base).then(|| "it is part of the driver".into())
+        })
+    }
+}
+
+impl Interner for Provider<'_, '_> {
+    type NameId = NameId;
+    type SolvableId = SolvableId;
+
+    fn display_solvable(&self, id: SolvableId) -> impl Display + '_ {
+        self.package(id).to_string()
+    }
+
+    fn display_merged_solvables(&self, ids: &[SolvableId]) -> impl Display + '_ {
+        let more = if ids.len() > 1 { format!(" (and {} more)", ids.len() - 1) } else { String::new() };
+        ids.first().map(|id| format!("{}{more}", self.package(*id))).unwrap_or_default()
+    }
+
+    fn display_name(&self, name: NameId) -> impl Display + '_ {
+        self.pool.resolve_package_name(name)
+    }
+
+    fn display_version_set(&self, set: VersionSetId) -> impl Display + '_ {
+        &self.pool.resolve_version_set(set).label
+    }
+
+    fn display_string(&self, id: StringId) -> impl Display + '_ {
+        self.pool.resolve_string(id)
+    }
+
+    fn version_set_name(&self, set: VersionSetId) -> NameId {
+        self.pool.resolve_version_set_package_name(set)
+    }
+
+    fn solvable_name(&self, id: SolvableId) -> NameId {
+        self.pool.resolve_solvable(id).name
+    }
+
+    fn version_sets_in_union(&self, union: VersionSetUnionId) -> impl Iterator<Item = VersionSetId> {
+        self.pool.resolve_version_set_union(union)
+    }
+
+    fn resolve_condition(&self, condition: ConditionId) -> Condition {
+        self.pool.resolve_condition(condition).clone()
+    }
+}
+
+impl DependencyProvider for Provider<'_, '_> {
+    async fn filter_candidates(&self, candidates: &[SolvableId], set: VersionSetId, inverse: bool) -> Vec<SolvableId> {
+        let positions = &self.pool.resolve_version_set(set).positions;
+        candidates
+            .iter()
+            .copied()
+            .filter(|id| positions.contains(&self.pool.resolve_solvable(*id).record) != inverse)
+            .collect()
+    }
+
+    async fn get_candidates(&self, name: NameId) -> Option<Candidates> {
+        let count = self.index.versions(self.pool.resolve_package_name(name)).len();
+        let intern = || (0..count).map(|position| self.pool.intern_solvable(name, position)).collect();
+        let candidates = self.solvables.borrow_mut().entry(name).or_insert_with(intern).clone();
+        let excluded =
+            candidates.iter().filter_map(|id| Some((*id, self.pool.intern_string(self.objection(self.package(*id))?))));
+        Some(Candidates { excluded: excluded.collect(), candidates, ..Candidates::default() })
+    }
+
+    async fn sort_candidates(&self, _: &SolverCache<Self>, ids: &mut [SolvableId]) {
+        ids.sort_by_key(|id| {
+            let package = self.package(*id);
+            let as_before = self.problem.preferred.get(&package.name) == Some(&package.version);
+            (package.origin != Origin::Base, !as_before, self.pool.resolve_solvable(*id).record)
+        });
+    }
+
+    async fn get_dependencies(&self, id: SolvableId) -> Dependencies {
+        match self.dependencies(self.package(id)) {
+            Ok(known) => Dependencies::Known(known),
+            Err(why) => Dependencies::Unknown(self.pool.intern_string(why)),
+        }
+    }
+}

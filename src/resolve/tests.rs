@@ -1,0 +1,102 @@
+use std::fs;
+use std::path::Path;
+
+use crate::check;
+use crate::model::{RelativePath, Word};
+use crate::plan::layers::{Files, self};
+use crate::plan::lock::{Lock, Locks};
+use crate::recipe::Recipe;
+use super::{files, pins};
+
+#[test]
+fn a_lock_of_format_1_is_written_back_unchanged() {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/formats/lock-1/cudabox.yaml.lock");
+    assert_eq!(Lock::read(&path).unwrap().unwrap().to_text(), fs::read_to_string(&path).unwrap());
+}
+
+#[tokio::test]
+async fn locks_of_formats_3_and_4_keep_their_sdists_and_their_stage() {
+    let formats = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/formats");
+    let recipe = Recipe::load(&formats.join("lock-3/cudabox.yaml"), &[]).unwrap();
+    for format in ["lock-3", "lock-4"] {
+        let path = formats.join(format).join("cudabox.yaml.lock");
+        let locks = Locks::read(&path).unwrap();
+        let lock = locks.of(&recipe).unwrap();
+        crate::resolve::check_up_to_date(lock, &recipe).await.unwrap();
+        assert_eq!(
+            Vec::from_iter(lock.unasked().map(|it| (it.file.as_str(), it.in_stage))),
+            [("pesq-0.0.4.tar.gz", true)]
+        );
+        assert!(lock.compiler_stage(&recipe).unwrap().apt.iter().any(|package| package.name == "g++"));
+
+        let copy = tempfile::tempdir().unwrap();
+        locks.write(&copy.path().join("lock")).unwrap();
+        assert_eq!(fs::read_to_string(copy.path().join("lock")).unwrap(), fs::read_to_string(&path).unwrap());
+    }
+}
+
+#[test]
+fn a_distros_version_gives_its_release() {
+    for (version, release) in
+        [("11.8.89~11.8.0-5~deb12u1", "11.8.0"), ("11.5.1-1ubuntu1", "11.5.1"), ("12.0.140~12.0.1-4build4", "12.0.1")]
+    {
+        assert_eq!(pins::distro_release(&version.parse().unwrap()).unwrap().to_string(), release);
+    }
+}
+
+#[test]
+fn names_in_a_lock_cannot_be_options_commands_or_ways_out() {
+    for text in ["", "-rf", ".hidden", "a b", "a;b", "$(a)", "a\nb", "a'b", "a*", "é"] {
+        assert!(text.parse::<Word>().is_err(), "{text}");
+        assert!(Word::of(text).as_str().parse::<Word>().is_ok(), "{text}");
+    }
+    for text in ["/a", "../a", "a/../b", "a//b"] {
+        assert!(text.parse::<RelativePath>().is_err(), "{text}");
+    }
+}
+
+/// NVIDIA's real manifests are not ours to commit.
+#[test]
+fn real_manifests_have_what_each_profile_needs() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data/redist");
+    if !folder.exists() {
+        return eprintln!("skipped: NVIDIA's manifests are not at {}", folder.display());
+    }
+    for (cuda, cudnn) in
+        [("11.8.0", "8.6.0"), ("12.1.1", "8.9.7"), ("12.4.1", "9.1.0"), ("12.9.1", "9.10.2"), ("13.0.2", "9.28.1")]
+    {
+        for (profile, arch) in [("runtime", "amd64"), ("compiler", "arm64"), ("devel", "amd64"), ("full", "amd64")] {
+            let tools = "[nsys, ncu, cuda-gdb, compute-sanitizer]";
+            let keys =
+                format!("cuda: {{version: {cuda}, from: redist, profile: {profile}, tools: {tools}}}\ncudnn: {cudnn}");
+            let recipe = Recipe::from_text("a.yaml", &format!("os: jammy\narch: {arch}\n{keys}")).unwrap();
+            let mut names = Vec::new();
+            for part in layers::parts(&recipe, &check::check(&recipe).stack) {
+                let Some(Files::Redist(redist)) = &part.files else { continue };
+                let manifest = folder.join(redist.manifest(&redist.releases[0]).replace("/redist/", "/"));
+                let manifest = serde_json::from_slice(&fs::read(manifest).unwrap()).unwrap();
+                names.extend(
+                    files::archives(&manifest, redist, cuda, "").unwrap().iter().map(|file| file.name.to_string()),
+                );
+            }
+            let has = |words: &str| names.iter().any(|name| name.contains(words));
+            assert!(has(&format!("_cuda{}-archive", &cuda[..2])) && has("cuda_cudart") && !has("driver"), "{names:?}");
+            assert_eq!(
+                (has("cuda_nvcc"), has("cccl"), has("libcufft")),
+                (profile != "runtime", profile != "runtime", profile != "compiler")
+            );
+        }
+    }
+}
+
+#[test]
+fn a_lock_is_stale_when_the_cuda_in_cupys_name_changes() {
+    let recipe = |name: &str| Recipe::from_text("r.yaml", &format!("os: noble\ncuda: auto\npip: [{name}]")).unwrap();
+    let mut lock = Lock::read(Path::new("tests/fixtures/formats/lock-1/cudabox.yaml.lock")).unwrap().unwrap();
+    lock.asked = crate::plan::lock::asked(&recipe("cupy-cuda12x"));
+    assert!(lock.fits_keys(&recipe("cupy-cuda12x")).is_ok());
+    assert!(lock.fits_keys(&recipe("cupy-cuda13x")).is_err());
+    // As the first release wrote it.
+    lock.asked.remove("cupy");
+    assert!(lock.fits_keys(&recipe("cupy-cuda12x")).is_ok());
+}

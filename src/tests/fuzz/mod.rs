@@ -1,0 +1,225 @@
+//! Mutates real inputs, and gives them to the parsers that we wrote and to what follows those.
+//!
+//! Each target takes a fixed number of seeded inputs. With `CUDABOX_FUZZ_SECONDS` it goes on for that long, from the
+//! seed `CUDABOX_FUZZ_SEED`.
+
+mod fields;
+mod mutate;
+
+use std::fmt::{Debug, Display};
+use std::path::Path;
+use std::str::FromStr;
+
+use crate::check::{Stack, self};
+use crate::doctor::{observe, self};
+use crate::doctor::capture::Capture;
+use crate::doctor::diff::{Description, self};
+use crate::formats::deb::{Origin, Package, Relation};
+use crate::host::terminal::draw;
+use crate::import::{Aim, Found, dockerfile, self};
+use crate::model::{DebVersion, Error, Finding, ImageRef};
+use crate::model::facts::{Arch, CodeArch};
+use crate::model::version::{CudaVersion, CudnnVersion, DriverVersion, OfCuda, Wanted};
+use crate::plan;
+use crate::plan::lock::Lock;
+use crate::recipe::{AptPackage, Recipe, Step};
+use mutate::fuzz;
+
+/// The files under `folder` whose names end that way.
+fn texts(folder: &str, ending: &str) -> Vec<String> {
+    let entries = walkdir::WalkDir::new(folder).sort_by_file_name().into_iter().map(|entry| entry.unwrap().into_path());
+    let paths = entries.filter(|path| path.to_string_lossy().ends_with(ending));
+    paths.map(|path| std::fs::read_to_string(path).unwrap()).collect()
+}
+
+/// Each finding can be drawn, with no escape but cudabox's own colours.
+fn shown<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> String {
+    let show = |finding: &Finding| {
+        let text = COLOUR.replace_all(&draw(finding), "").into_owned();
+        assert!(!text.contains(|c: char| c.is_control() && c != '\n' && c != '\t'), "{text:?}");
+        finding.cause.to_string()
+    };
+    findings.into_iter().map(show).collect()
+}
+
+static COLOUR: std::sync::LazyLock<regex::Regex> = std::sync::LazyLock::new(|| "\x1b\\[[0-9;]*m".parse().unwrap());
+
+fn refused(error: &Error) -> String {
+    assert!(!error.finding.fix.is_empty(), "{error:?}");
+    shown([&*error.finding]) + &error.finding.fix
+}
+
+fn dockerfile_of(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>) -> Result<String, Error> {
+    Ok(plan::dockerfile::standalone(&plan::plan(recipe, stack, lock, None)?, &plan::stages(recipe, lock, None)?).dockerfile)
+}
+
+/// No text of the user's may start an instruction of its own.
+fn rendered(recipe: &Recipe, lock: Option<&Lock>) -> String {
+    let verdict = lock.map_or_else(|| check::check(recipe), |lock| lock.verdict(recipe));
+    // A copy would read this crate's folder.
+    if !recipe.with_stages().flat_map(|it| &it.steps).any(|step| matches!(step, Step::Copy { .. })) {
+        match dockerfile_of(recipe, &verdict.stack, lock) {
+            Ok(text) => {
+                assert!(!text.lines().any(|line| line.trim_start().starts_with("RUN planted")), "{text}");
+            }
+            Err(error) => return refused(&error),
+        }
+    }
+    shown(&verdict.findings)
+}
+
+#[test]
+fn recipes() {
+    fuzz(150, [texts("recipes", ".yaml"), texts("tests/fixtures/formats", ".yaml")].concat(), |text| {
+        match Recipe::from_text("a.yaml", text) {
+            Ok(recipe) => {
+                let embedded = recipe.to_yaml();
+                assert_eq!(Recipe::from_text("a.yaml", &embedded).unwrap().to_yaml(), embedded);
+                rendered(&recipe, None)
+            }
+            Err(error) => refused(&error),
+        }
+    });
+}
+
+#[test]
+fn dependency_fields() {
+    let field = "libc6 (>= 2.34) | musl:any, g++:amd64 (<< 4:13~), a (= 1.0-1+cuda12.9),\n b:i386 (> 1)";
+    let stanza = format!(
+        "Package: a\nVersion: 1:2-3\nArchitecture: all\nStatus: install ok installed\nEssential: yes\nDepends: {field}\n\
+         Provides: b (= 1), c\nBreaks: d (<< 2)\nInstalled-Size: 5\n"
+    );
+    fuzz(2000, vec![field.into(), stanza], |text| {
+        let mut relations = Relation::parse_field(text, Arch::Amd64).unwrap_or_default().concat();
+        for package in Package::parse_all(text, Origin::Base, Arch::Amd64).unwrap_or_default() {
+            assert!(package.satisfies(&Relation::exactly(&package.name, &package.version)));
+            relations.extend(package.depends().unwrap_or_default().concat());
+            relations.extend(package.conflicts().unwrap_or_default());
+        }
+        for relation in &relations {
+            let text = relation.to_string();
+            assert!(text.chars().all(|c| c == ' ' || c.is_ascii_graphic()), "{text:?}");
+            assert_eq!(Relation::parse_field(&text, Arch::Amd64).unwrap(), [[relation.clone()]]);
+        }
+        relations.len().to_string()
+    });
+}
+
+/// The words of `text` that are a `T`. Each prints as what reads back the same, and is safe in a shell's line.
+fn each<T: FromStr + Display + PartialEq + Debug>(text: &str) -> Vec<T> {
+    let values: Vec<T> = text.split(' ').take(30).filter_map(|word| word.parse().ok()).collect();
+    for value in &values {
+        let printed = value.to_string();
+        assert!(printed.chars().all(|c| c.is_ascii_alphanumeric() || "+-.:~=/_@".contains(c)), "{printed:?}");
+        assert_eq!(printed.parse().ok().as_ref(), Some(value));
+    }
+    values
+}
+
+#[test]
+fn versions() {
+    let seed = "12.9.1 535.183.01 9.14.0.64 v12.x latest 1:2.43.0-1~b+c 1.0~rc1 sm_90a 10.0+PTX git=1:2-3 a.io:5/b/c:1";
+    fuzz(2000, vec![seed.into()], |text| {
+        let counts = [
+            each::<CudaVersion>(text).len(),
+            each::<CudnnVersion>(text).len(),
+            each::<Wanted<OfCuda>>(text).len(),
+            each::<CodeArch>(text).len(),
+            each::<AptPackage>(text).len(),
+            each::<ImageRef>(text).len(),
+        ];
+        let drivers = each::<DriverVersion>(text);
+        for (a, b) in drivers.iter().zip(drivers.iter().rev()) {
+            assert_eq!(a.is_below(b), a < b && !a.covers(b) && !b.covers(a), "{a} {b}");
+        }
+        let mut debs = each::<DebVersion>(text);
+        debs.sort();
+        debs.iter().enumerate().for_each(|(at, a)| assert!(debs[at..].iter().all(|b| a <= b && b.cmp(a).is_ge())));
+        format!("{counts:?}")
+    });
+}
+
+/// A recipe and the text of its lock, with a section of every kind.
+fn locked() -> (Recipe, String) {
+    let folder = "tests/fixtures/formats/lock-1";
+    let more = [
+        "pip=[tqdm, 'a @ git+https://example.com/a.git']",
+        "steps=[{download: 'https://example.com/a', to: /a}, {copy: /a, from: 'a:1', to: /a}]",
+    ];
+    let recipe = Recipe::load(&Path::new(folder).join("cudabox.yaml"), &more.map(String::from)).unwrap();
+    let blob = format!("size = 1\nsha256 = \"{}\"", "a".repeat(64));
+    let text = format!(
+        "{}\n[[extension]]\nname = \"a\"\nversion = \"1.0\"\ncommit = \"abc\"\nfile = \"a.tar.gz\"\n{blob}\nagainst = [\"torch\"]\n\
+         [[download]]\nurl = \"https://example.com/a\"\n{blob}\n[[image]]\nimage = \"a:1\"\nlayers = [\"a\"]\n",
+        texts(folder, ".lock")[0]
+    );
+    let lock = Lock::from_text("a.lock", &text).unwrap();
+    dockerfile_of(&recipe, &lock.verdict(&recipe).stack, Some(&lock)).unwrap();
+    (recipe, text)
+}
+
+#[test]
+fn locks() {
+    let (recipe, seed) = locked();
+    fuzz(200, vec![seed], |text| match Lock::from_text("a.lock", text) {
+        Ok(lock) => {
+            assert_eq!(Lock::from_text("a.lock", &lock.to_text()).unwrap(), lock);
+            let description = Description::locked(&lock, Some(&recipe));
+            assert!(diff::compare(&description, &description).differences.is_empty());
+            rendered(&recipe, Some(&lock))
+        }
+        Err(error) => refused(&error),
+    });
+}
+
+#[test]
+fn pasted_reports() {
+    let seeds = [texts("tests/fixtures/cases", "report.txt"), texts("tests/fixtures/formats", "capture-1.txt")];
+    fuzz(60, seeds.concat(), |text| {
+        let diagnosis = match doctor::diagnose(text) {
+            Ok(diagnosis) => diagnosis,
+            Err(error) => return refused(&error),
+        };
+        let capture = Capture::find(text).ok().flatten();
+        let seen = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.observed(text));
+        let description = Description::observed(&seen, capture.is_some());
+        assert!(diff::compare(&description, &description).differences.is_empty());
+        for aim in [Aim::Faithful, Aim::Fixed] {
+            match import::import(&Found { seen: &seen, capture: capture.as_ref(), embedded: None }, aim) {
+                Ok(imported) => drop(shown(&imported.notes)),
+                // A place would be in a recipe that the user never saw.
+                Err(error) => assert!(error.finding.place.is_none(), "{}", error.finding.message),
+            }
+        }
+        shown(&diagnosis.findings)
+    });
+}
+
+#[test]
+fn dockerfiles() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("requirements.txt"), "numpy\n").unwrap();
+    let out = &folder.path().join("cudabox.yaml");
+    fuzz(
+        150,
+        [texts("tests/fixtures/dockerfiles", "Dockerfile"), texts("benches/peers", "Dockerfile")].concat(),
+        |text| {
+            let aim = if text.len() % 4 == 0 { Aim::Fixed } else { Aim::Faithful };
+            match dockerfile::import(
+                &dockerfile::Request { text, out, build_args: &[], target: None, ignored: &Default::default() },
+                aim,
+            ) {
+                Ok(imported) => {
+                    std::fs::write(out, &imported.text).unwrap();
+                    Recipe::load(out, &[])
+                        .unwrap_or_else(|error| panic!("{}\n{}", error.finding.message, imported.text));
+                    shown(&imported.notes)
+                }
+                Err(error) => {
+                    assert!(error.finding.message.contains("Dockerfile"), "{}", error.finding.message);
+                    refused(&error)
+                }
+            }
+        },
+    );
+}

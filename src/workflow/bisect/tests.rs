@@ -1,0 +1,100 @@
+use std::path::Path;
+
+use crate::plan::lock::Lock;
+use crate::recipe::{Recipe, Step};
+use super::{Mix, Pair, Side};
+
+fn lock() -> Lock {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/formats/lock-1/cudabox.yaml.lock");
+    Lock::read(&path).unwrap().unwrap()
+}
+
+fn side(keys: &str, lock: Lock) -> Side {
+    Side { recipe: Recipe::from_text("a.yaml", &format!("os: debian 12\ncuda: 12.9\n{keys}")).unwrap(), lock }
+}
+
+fn names(pair: &Pair) -> Vec<String> {
+    pair.differences.iter().map(|difference| difference.key.to_string()).collect()
+}
+
+fn scripts(recipe: &Recipe) -> String {
+    recipe.steps.iter().map(|step| if let Step::Run { script, .. } = step { script.as_str() } else { "?" }).collect()
+}
+
+#[test]
+fn steps_keep_their_order_and_an_edit_is_one_difference() {
+    let steps = |scripts: &str| {
+        let items: Vec<_> = scripts.chars().map(|script| format!("{{run: {script}}}")).collect();
+        side(&format!("steps: [{}]", items.join(", ")), lock())
+    };
+    for (good, bad, count) in [("abc", "axc", 1), ("ac", "abc", 1), ("abc", "", 3), ("ab", "ba", 2), ("aa", "a", 1)] {
+        let pair = Pair::new(steps(good), steps(bad));
+        assert_eq!(pair.differences.len(), count, "{good} {bad}");
+        assert_eq!(scripts(&pair.mix(&Mix::new()).recipe()), good);
+        assert_eq!(scripts(&pair.mix(&(0..count).collect()).recipe()), bad);
+    }
+}
+
+#[test]
+fn a_mix_takes_each_key_from_one_side() {
+    let good = side("apt: [git, vim]\npip: [numpy<2]\nenv: {A: 1, B: $A, C: ''}", lock());
+    let bad = side("apt: [Git, curl]\npip: [NumPy>=2]\nenv: {A: 2, NEW: 3, B: '${A}'}", lock());
+    let pair = Pair::new(good, bad);
+    assert_eq!(names(&pair), ["apt.curl", "apt.vim", "pip.numpy", "env.A", "env.C", "env.NEW"]);
+    let recipe = pair.mix(&Mix::from([1, 2, 5])).recipe();
+    assert_eq!((recipe.apt.len(), recipe.pip[0].to_string()), (1, "numpy>=2".into()));
+    let env: Vec<_> = recipe.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    assert_eq!(env, ["A=1", "NEW=3", "B=${A}", "C="]);
+}
+
+#[test]
+fn a_deb_that_the_mirror_has_dropped_is_still_tried() {
+    let with_curl = |version: &str| {
+        let mut lock = lock();
+        for name in ["curl", "libcurl4"] {
+            let mut deb = lock.debs[0].clone();
+            (deb.name, deb.version) = (name.parse().unwrap(), version.parse().unwrap());
+            deb.path = format!("pool/main/c/curl/{name}_{version}.deb").parse().unwrap();
+            deb.source = crate::formats::deb::Origin::Debian;
+            lock.debs.push(deb);
+        }
+        lock
+    };
+    for other_recipe in [false, true] {
+        let mut newer = with_curl("8");
+        newer.asked.extend(other_recipe.then(|| ("pip".into(), vec!["other".into()])));
+        let pair = Pair::new(side("", with_curl("7")), side("", newer));
+        assert_eq!(names(&pair), ["apt.curl"]);
+        for (mix, expected) in [(Mix::new(), "7"), (Mix::from([0]), "8")] {
+            let (mixed, mut solved) = (pair.mix(&mix), with_curl("9"));
+            mixed.restore_debs(&mixed.recipe(), &mut solved);
+            let curl = solved.debs.iter().filter(|deb| deb.name.as_str().contains("curl"));
+            assert_eq!(curl.map(|deb| deb.version.as_str()).collect::<Vec<_>>(), [expected; 2]);
+        }
+    }
+}
+
+#[test]
+fn a_shared_cudnn_differs_from_a_copy_but_not_from_another_wheel() {
+    let with = |version: &str, shared| {
+        let mut lock = lock();
+        (lock.stack.cudnn, lock.stack.cudnn_shared) = (version.parse().ok(), shared);
+        side("cudnn: 9", lock)
+    };
+    assert_eq!(names(&Pair::new(with("9.10.2", true), with("9.19.0", true))), [""; 0]);
+    let pair = Pair::new(with("9.10.2", false), with("9.10.2", true));
+    assert_eq!(names(&pair), ["cudnn"]);
+    assert!(pair.mix(&Mix::from([0])).preferences().stack.cudnn_shared);
+}
+
+#[test]
+fn an_applications_keys_are_differences_too() {
+    let good = side("pip: [{name: ops==1, from: source}]", lock());
+    let bad = "pip: [{name: ops==2, from: source}]\nimage: {workdir: /app}\nstages: {build: }
+steps: [{copy: /a, from: build, to: /a}]";
+    let pair = Pair::new(good, side(bad, lock()));
+    assert_eq!(names(&pair), ["pip.ops", "stages", "image", "step"]);
+    let recipe = pair.mix(&Mix::from([0, 3])).recipe();
+    assert_eq!((recipe.extensions[0].to_string(), &recipe.image.workdir), ("ops==2".into(), &None));
+    assert!(recipe.stage("build").is_some(), "the step needs it");
+}

@@ -1,0 +1,172 @@
+//! Which images were built from a recipe, and from which state of its lock and files.
+//!
+//! A name cannot tell: two projects may share one, and `--tag` gives another.
+
+use std::fs::Metadata;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::build::{inputs, layers};
+use crate::files::git;
+use crate::host::Context;
+use crate::host::docker::Image;
+use crate::host::store::{Store, blocking};
+use crate::model::{ImageRef, IoContext, Result, Sha256};
+use crate::plan::{CopiedKind, self};
+use crate::plan::dockerfile::{Content, Input};
+use crate::plan::lock::Lock;
+use crate::recipe::Recipe;
+
+/// Enough to switch between a few branches or engines without building.
+const MAX_BUILDS: usize = 8;
+
+/// The builds of one recipe's file, with one set of overrides, for one entry of its matrix.
+pub struct History {
+    path: PathBuf,
+    key: Sha256,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PastBuild {
+    pub id: ImageRef,
+    pub tag: ImageRef,
+    /// The hash of the recipe, if it was built with `--as-is`.
+    as_is: Option<Sha256>,
+    sources: Sources,
+}
+
+/// Hashes of all that an image is made from.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Sources {
+    /// The recipe, its lock, its local bases, and the copied files that git does not ignore.
+    tracked: Sha256,
+    /// The names, sizes and times of the other copied files, which may be too large to read for every command.
+    ignored: Sha256,
+}
+
+/// Which changes make an image stale.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Staleness {
+    AnyChange,
+    /// A change to files that git ignores, such as checkpoints, does not.
+    TrackedChange,
+}
+
+impl History {
+    pub fn of(file: &Path, overrides: &[String], recipe: &Recipe) -> Result<Self> {
+        // Paths in a recipe start from where it is named, also if that is a link.
+        let folder = crate::files::folder_of(file).canonicalize().or_cannot("find", file)?;
+        let path = folder.join(file.file_name().unwrap_or_default());
+        let entry = recipe.entry_name().unwrap_or_default();
+        Ok(Self { key: Sha256::of(format!("builds of {}\0{entry}\0{}", path.display(), overrides.join("\0"))), path })
+    }
+
+    /// A word that tells this recipe from every other.
+    pub fn short_id(&self) -> String {
+        self.key.short()
+    }
+
+    /// The latest comes first.
+    fn builds(&self, store: &Store) -> Vec<PastBuild> {
+        store.recall(self.key).unwrap_or_default()
+    }
+
+    /// Whether the user has built this very recipe with `--as-is`.
+    pub fn was_built_as_is(&self, store: &Store, recipe: &Recipe) -> bool {
+        self.builds(store).iter().any(|build| build.as_is == Some(Sha256::of(recipe.to_yaml())))
+    }
+
+    pub async fn sources(&self, context: &Context, recipe: &Recipe, lock: &Lock) -> Result<Sources> {
+        let mut text =
+            format!("{} {}\n{}\n{}", env!("CARGO_PKG_VERSION"), layers::LAYOUT, recipe.to_yaml(), lock.to_text());
+        // An image with no digest can be rebuilt under its name, which changes no lock.
+        let images = lock.with_stages().flat_map(|lock| lock.base.iter().chain(&lock.images));
+        for locked in images.filter(|locked| locked.image.digest().is_none()) {
+            text.extend(context.engine().await?.image(&locked.image).await?.map(|image| image.id.to_string()));
+        }
+        let (recipe, path) = (recipe.clone(), self.path.clone());
+        blocking(move || {
+            let copies = plan::copies(&recipe)?;
+            let ignored = if copies.is_empty() { git::Ignored::default() } else { git::Ignored::around(&path) };
+            let mut stamps = String::new();
+            let mut inputs = Vec::new();
+            for mut copied in copies {
+                for (entry, kind) in std::mem::take(&mut copied.entries) {
+                    let file = copied.source(&entry);
+                    // git knows no folders, and a new one may hold only ignored files.
+                    if matches!(kind, CopiedKind::Folder) {
+                        stamps += &format!("{}\0", file.display());
+                    } else if ignored.contains(&file) {
+                        let metadata = file.symlink_metadata().or_cannot("read", &file)?;
+                        stamps += &format!("{}\0{}\0", file.display(), stamp(&metadata));
+                    } else {
+                        copied.entries.push((entry, kind));
+                    }
+                }
+                if recipe.runs_commands() {
+                    text += &format!("{:?}", copied.ranks()?);
+                }
+                inputs.push(Input { path: inputs.len().to_string(), content: Content::Copied(copied) });
+            }
+            Ok(Sources { tracked: inputs::key(&text, &inputs)?, ignored: Sha256::of(stamps) })
+        })
+        .await
+    }
+
+    /// The latest image that the engine still has, however stale.
+    pub async fn latest(&self, context: &Context) -> Result<Option<(PastBuild, Image)>> {
+        self.find(context, |_| true).await
+    }
+
+    /// An image of these sources that the engine still has.
+    pub async fn matching(
+        &self,
+        context: &Context,
+        sources: &Sources,
+        staleness: Staleness,
+    ) -> Result<Option<(PastBuild, Image)>> {
+        let is_current = |build: &PastBuild| {
+            build.sources.tracked == sources.tracked
+                && (staleness == Staleness::TrackedChange || build.sources.ignored == sources.ignored)
+        };
+        self.find(context, is_current).await
+    }
+
+    async fn find(&self, context: &Context, fits: impl Fn(&PastBuild) -> bool) -> Result<Option<(PastBuild, Image)>> {
+        for (position, build) in self.builds(&context.store).into_iter().enumerate().filter(|(_, build)| fits(build)) {
+            if let Some(image) = context.engine().await?.image(&build.id).await? {
+                if position > 0 {
+                    self.put_first(&context.store, build.clone())?;
+                }
+                return Ok(Some((build, image)));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn add(&self, store: &Store, recipe: &Recipe, sources: Sources, tag: &ImageRef, image: &Image) -> Result<()> {
+        let as_is = recipe.as_is.then(|| Sha256::of(recipe.to_yaml()));
+        self.put_first(store, PastBuild { id: ImageRef::known(image.id.to_string()), tag: tag.clone(), as_is, sources })
+    }
+
+    fn put_first(&self, store: &Store, build: PastBuild) -> Result<()> {
+        let mut builds = self.builds(store);
+        builds.retain(|other| (&other.id, &other.tag) != (&build.id, &build.tag));
+        builds.insert(0, build);
+        builds.truncate(MAX_BUILDS);
+        store.remember(self.key, &builds)
+    }
+}
+
+/// The time of the last change cannot be set back, as the time of modification can.
+#[cfg(unix)]
+fn stamp(metadata: &Metadata) -> String {
+    use std::os::unix::fs::MetadataExt;
+    format!("{} {} {}.{}", metadata.len(), metadata.ino(), metadata.ctime(), metadata.ctime_nsec())
+}
+
+#[cfg(not(unix))]
+fn stamp(metadata: &Metadata) -> String {
+    format!("{} {:?}", metadata.len(), metadata.modified().ok())
+}
