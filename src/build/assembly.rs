@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use crate::resolve;
+use super::secrets::refuse_copying;
+use super::{Builder, Built, Order, dockerfile, extensions, helper_tag, layers, taken};
 use crate::host::Context;
 use crate::host::docker::Image;
-use crate::model::{Ident, ImageRef, Result, Severity, Sha256};
-use crate::plan::{Layer, PROGRAMS, Plan, Step, self};
+use crate::model::{CacheKey, Ident, ImageRef, Result, Severity};
 use crate::plan::layers::{Asset, EXTENSIONS_LAYER};
-use crate::plan::lock::{Lock, Wheel, self};
-use crate::recipe::{Donor, EXTENSIONS_STAGE, Recipe};
-use super::{Builder, Built, Order, dockerfile, extensions, helper_tag, layers, taken};
-use super::secrets::refuse_copying;
+use crate::plan::lock::{self, Lock, Wheel};
+use crate::plan::{self, Layer, PROGRAMS, Plan, Step};
+use crate::recipe::{CopyOrigin, EXTENSIONS_STAGE, Recipe};
+use crate::resolve;
 
 /// The build of a recipe with its stages.
 pub struct Assembly<'a> {
@@ -31,7 +31,7 @@ impl Assembly<'_> {
         let stack = resolve::accept(lock.verdict(recipe), &context.terminal, Severity::Warning)?;
         let (plan, planned) = (plan::plan(recipe, &stack, Some(lock), None)?, plan::stages(recipe, Some(lock), None)?);
         let plans = || planned.iter().map(|(_, plan)| plan).chain([&plan]);
-        plans().flat_map(Plan::notes).for_each(|note| context.terminal.tell(note));
+        plans().flat_map(Plan::notes).for_each(|note| context.terminal.emit(note));
         refuse_copying(&context.settings, plans())?;
         let mut stages = Stages::new();
         for (name, plan) in planned.into_iter().filter(|(name, _)| name.as_str() != EXTENSIONS_STAGE) {
@@ -73,15 +73,15 @@ impl Assembly<'_> {
         plan.layers.extend((!layer.wheels.is_empty()).then_some(layer));
         let mut programs = Vec::new();
         for step in &mut plan.steps {
-            let Step::Take { from, path, to, taken } = step else { continue };
+            let Step::CopyFrom { from, path, to, taken } = step else { continue };
             let (name, image) = match &*from {
-                Donor::Stage(name) => {
+                CopyOrigin::Stage(name) => {
                     stages.get(name).cloned().ok_or_else(|| Lock::lacks(&format!("the stage `{name}`")))?
                 }
-                Donor::Image(image) => resolve::obtain_base(context, lock.image(image)?, recipe.arch).await?,
+                CopyOrigin::Image(image) => resolve::obtain_base(context, lock.image(image)?, recipe.arch).await?,
             };
             programs.extend(taken::programs(taken.insert(taken::take(context, from, &image, path).await?), to));
-            *from = Donor::Image(name);
+            *from = CopyOrigin::Image(name);
         }
         let content = programs.iter().map(|path| format!("{path}\n")).collect();
         plan.records.extend((!programs.is_empty()).then_some(Asset {
@@ -101,7 +101,7 @@ impl Assembly<'_> {
             };
             let key = extensions::key(extension, recipe, lock);
             // Whoever comes second waits for the first, and compiles nothing.
-            let _turn = context.store.hold(key).await?;
+            let _turn = context.store.lock_key(key).await?;
             if extensions::ready(context, extension, key).is_none() {
                 extensions::fetch(context, extension, &recipe.platform(&plan.python)).await?;
             }
@@ -127,7 +127,8 @@ impl Assembly<'_> {
     async fn make(&self, order: &Order<'_>) -> Result<Built> {
         let Order { context, tag, .. } = *order;
         // Two builds of one name would take each other's unfinished image away.
-        let _turn = context.store.hold(Sha256::of(format!("{} {tag}", context.engine().await?.host()))).await?;
+        let _turn =
+            context.store.lock_key(CacheKey::of_text(format!("{} {tag}", context.engine().await?.host()))).await?;
         let built = match self.builder {
             Builder::Layers => layers::build(order, None).await?,
             Builder::Dockerfile => dockerfile::build(order).await?,

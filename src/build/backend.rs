@@ -4,6 +4,9 @@ use std::io::Read;
 
 use serde::Deserialize;
 
+use super::extensions::{SOURCE, fetch_indexed, unpack};
+use super::job::Job;
+use super::secrets::Secrets;
 use crate::formats::wheel::{Backend, Platform};
 use crate::host::Context;
 use crate::host::docker::{Image, Network, Setting};
@@ -11,11 +14,8 @@ use crate::model::{Cause, Error, Result};
 use crate::plan::dockerfile::extensions::TOOLS;
 use crate::plan::dockerfile::stored::MOUNT;
 use crate::plan::lock::LockedExtension;
-use super::extensions::{SOURCE, fetch_indexed, unpack};
-use super::job::Job;
-use super::secrets::Secrets;
 
-const MOST_ANSWER_BYTES: u64 = 8 << 20;
+const MAX_ANSWER_BYTES: u64 = 8 << 20;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -56,7 +56,7 @@ pub async fn ask_backend(
     let script = &commands.join(" && ");
     Job { title: &title, script, setting, secrets: &Secrets::default(), spinner: &spinner }.run(context, &shop).await?;
 
-    let read = |output: &mut dyn Read| Ok(serde_json::from_reader(output.take(MOST_ANSWER_BYTES)).ok());
+    let read = |output: &mut dyn Read| Ok(serde_json::from_reader(output.take(MAX_ANSWER_BYTES)).ok());
     let answer: Option<BackendAnswer> = shop.pipe(Vec::new(), "cat /tmp/answer.json", read).await?;
     let is_valid = |answer: &BackendAnswer| match answer {
         BackendAnswer::Tools(tools) => !has_all_tools && !tools.is_empty(),

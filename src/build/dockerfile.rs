@@ -3,16 +3,16 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
+use super::inputs::{self, Hashed, Times};
+use super::secrets::proxy_passwords;
+use super::{Built, Cost, KEY_LABEL, Order, bootstrap, downloads, labelled, layers, packages_tag, proxies};
 use crate::host::docker::{BuildRequest, Image, Network};
 use crate::host::store::{Download, blocking};
-use crate::model::{ImageRef, MOST_LAYERS, Result, Sha256};
-use crate::plan::{Plan, Step};
-use crate::plan::dockerfile::{Rendered, self, stored, syntax};
+use crate::model::{CacheKey, ImageRef, MAX_LAYERS, Result};
+use crate::plan::dockerfile::{self, Rendered, stored, syntax};
 use crate::plan::lock::Deb;
+use crate::plan::{Plan, Step};
 use crate::recipe::EnvValue;
-use super::{Built, Cost, KEY_LABEL, Order, bootstrap, downloads, labelled, layers, packages_tag, proxies};
-use super::inputs::{Hashed, Times, self};
-use super::secrets::proxy_passwords;
 
 pub(super) async fn build(order: &Order<'_>) -> Result<Built> {
     let (&Order { context, recipe, lock, plan, tag }, started) = (order, Instant::now());
@@ -20,7 +20,7 @@ pub(super) async fn build(order: &Order<'_>) -> Result<Built> {
         Some(bootstrap) => inputs::key(&bootstrap_dockerfile(), &bootstrap::inputs(&bootstrap.debs))?,
         None => {
             let layers = plan.base.as_ref().map(|base| &base.layers);
-            Sha256::of(format!("{layers:?} {:?}", order.base_configuration().await?))
+            CacheKey::new("base image", (layers, order.base_configuration().await?))
         }
     };
     let packages = Stage::new(dockerfile::packages(plan), base_key).await?;
@@ -29,7 +29,7 @@ pub(super) async fn build(order: &Order<'_>) -> Result<Built> {
     steps.dockerfile += &syntax::pairs("\nLABEL", &labels);
     let whole = Stage::new(steps, packages.key).await?;
     let base_depth = plan.base.as_ref().map_or(1, |base| base.layers.len());
-    if base_depth + packages.rendered.titles.len() + whole.rendered.titles.len() > MOST_LAYERS {
+    if base_depth + packages.rendered.titles.len() + whole.rendered.titles.len() > MAX_LAYERS {
         // A Dockerfile cannot merge its layers.
         return layers::build(order, None).await;
     }
@@ -90,7 +90,7 @@ fn bootstrap_dockerfile() -> String {
     )
 }
 
-async fn bootstrapped(order: &Order<'_>, debs: &[Deb], key: Sha256) -> Result<ImageRef> {
+async fn bootstrapped(order: &Order<'_>, debs: &[Deb], key: CacheKey) -> Result<ImageRef> {
     let (context, os) = (order.context, order.plan.os);
     let tag = ImageRef::known(format!("cudabox-base:{}-{}", os.codename, key.short()));
     if labelled(context, &tag, key).await?.is_none() {
@@ -110,13 +110,13 @@ async fn bootstrapped(order: &Order<'_>, debs: &[Deb], key: Sha256) -> Result<Im
 /// One build, and the hash of it and of everything below it.
 struct Stage {
     rendered: Rendered,
-    key: Sha256,
+    key: CacheKey,
     hashed: Hashed,
 }
 
 impl Stage {
-    async fn new(rendered: Rendered, below: Sha256) -> Result<Self> {
-        let instructions = format!("{} {below} {}", layers::LAYOUT, rendered.dockerfile);
+    async fn new(rendered: Rendered, below: CacheKey) -> Result<Self> {
+        let instructions = (layers::LAYOUT, below, rendered.dockerfile.clone());
         blocking(move || {
             let (key, hashed) = inputs::key_and_files(&instructions, &rendered.inputs)?;
             Ok(Self { rendered, key, hashed })
@@ -142,7 +142,7 @@ impl Stage {
     }
 }
 
-fn labelling(dockerfile: &str, key: Sha256) -> String {
+fn labelling(dockerfile: &str, key: CacheKey) -> String {
     format!("{dockerfile}\nLABEL {KEY_LABEL}={key}\n")
 }
 

@@ -1,27 +1,27 @@
 //! Compiles an extension into a wheel, once for each set of the things that decide what comes out.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{BufRead, BufReader, Read, self};
+use std::io::{self, BufRead, BufReader, Read};
 
+use super::fetch::locate;
+use super::inputs;
+use super::job::Job;
+use super::secrets::Secrets;
 use crate::formats::tar_entries::EPOCH;
 use crate::formats::wheel::Platform;
 use crate::host::Context;
-use crate::host::docker::{Image, Network, Setting, Workshop};
+use crate::host::docker::{BuildContainer, Image, Network, Setting};
 use crate::host::store::Download;
-use crate::model::{Cause, Error, IoContext, Result, Sha256, Word};
 use crate::model::facts::Framework;
+use crate::model::{CacheKey, Cause, Error, IoContext, Result, SafeName};
 use crate::plan::Extension;
-use crate::plan::dockerfile::{Content, Input};
 use crate::plan::dockerfile::extensions::{BUILT, TOOLS, pip_wheel};
 use crate::plan::dockerfile::stored::MOUNT;
+use crate::plan::dockerfile::{Content, Input};
 use crate::plan::layers::{EXTENSIONS_LAYER, VENV_LAYER};
 use crate::plan::lock::{Lock, LockedExtension, Wheel};
 use crate::recipe::{ExtensionSource, Recipe};
 use crate::resolve::python::{Uv, git};
-use super::inputs;
-use super::fetch::locate;
-use super::job::Job;
-use super::secrets::Secrets;
 
 pub(super) const SOURCE: &str = "/tmp/source";
 /// These change how long a build takes, and not what it gives.
@@ -33,7 +33,7 @@ fn locked(extension: &Extension) -> &LockedExtension {
 
 /// `recipe` and `lock` are those of the image that compiles it. Most of their packages are left out, so that adding
 /// one compiles nothing again.
-pub fn key(extension: &Extension, recipe: &Recipe, lock: &Lock) -> Sha256 {
+pub fn key(extension: &Extension, recipe: &Recipe, lock: &Lock) -> CacheKey {
     let (wanted, LockedExtension { blob, against, tools, .. }) = (&extension.wanted, locked(extension));
     let env: Vec<_> = wanted.env.iter().filter(|(name, _)| !ONLY_SPEED.contains(&name.as_str())).collect();
     let is_used = |it: &&Wheel| {
@@ -48,14 +48,14 @@ pub fn key(extension: &Extension, recipe: &Recipe, lock: &Lock) -> Sha256 {
         headers.map(|it| (&it.name, lock.debs.iter().find(|deb| deb.name.as_str() == it.name).map(|deb| deb.blob)));
     // The distro's image moves every month, and keeps its interfaces.
     let base = lock.base.as_ref().filter(|_| recipe.takes_from_base()).map(|base| &base.layers);
-    let system = (recipe.os.id(), recipe.arch, base, &lock.stack, BTreeMap::from_iter(headers));
-    Sha256::of(format!("wheel of {blob:?} {:?} {env:?} {wheels:?} {system:?}", wanted.subdirectory()))
+    let system = (recipe.os.id(), recipe.arch.to_string(), base, &lock.stack, BTreeMap::from_iter(headers));
+    CacheKey::new("compiled wheel", (blob, wanted.subdirectory(), env, wheels, system))
 }
 
 /// The wheel, if nothing needs compiling.
-pub fn ready(context: &Context, extension: &Extension, key: Sha256) -> Option<Wheel> {
+pub fn ready(context: &Context, extension: &Extension, key: CacheKey) -> Option<Wheel> {
     let wheel =
-        if extension.wanted.needs_compiling() { context.store.recall(key) } else { locked(extension).as_source() };
+        if extension.wanted.needs_compiling() { context.store.get_record(key) } else { locked(extension).as_source() };
     wheel.filter(|wheel| context.store.has(&wheel.blob))
 }
 
@@ -70,11 +70,11 @@ pub async fn fetch(context: &Context, extension: &Extension, platform: &Platform
             indexed.extend(locked.as_source().map(|sdist| Wheel { index: extension.index.clone(), ..sdist }))
         }
         ExtensionSource::Git { address, .. } => {
-            if git::archive(context, address, locked.commit.as_ref().map(Word::as_str)).await?.1 != locked.blob {
+            if git::archive(context, address, locked.commit.as_ref().map(SafeName::as_str)).await?.1 != locked.blob {
                 let message =
                     format!("the files of {} at its locked commit are not those that were locked", locked.name);
                 let fix = "look for a filter in this machine's git settings, or run `cudabox lock`";
-                return Err(Error::surroundings(Cause::HashMismatch, message, fix));
+                return Err(Error::external(Cause::HashMismatch, message, fix));
             }
         }
     }
@@ -90,7 +90,11 @@ pub(super) async fn fetch_indexed(context: &Context, files: &[Wheel], platform: 
 }
 
 /// Sends a source and its tools, and gives the commands that put them in [`SOURCE`] and [`TOOLS`].
-pub(super) async fn unpack(context: &Context, shop: &Workshop<'_>, source: &LockedExtension) -> Result<Vec<String>> {
+pub(super) async fn unpack(
+    context: &Context,
+    shop: &BuildContainer<'_>,
+    source: &LockedExtension,
+) -> Result<Vec<String>> {
     let LockedExtension { file, blob, tools, .. } = source;
     let stored = |path, blob| Input { path, content: Content::Stored(blob) };
     let mut files = vec![stored(file.to_string(), *blob)];
@@ -110,7 +114,7 @@ pub(super) async fn unpack(context: &Context, shop: &Workshop<'_>, source: &Lock
 }
 
 /// In a container of `image` with no network and no GPU.
-pub async fn compile(context: &Context, extension: &Extension, image: &Image, key: Sha256) -> Result<Wheel> {
+pub async fn compile(context: &Context, extension: &Extension, image: &Image, key: CacheKey) -> Result<Wheel> {
     let name = &extension.wanted.name;
     let title = format!("Compiling {name}");
     context.terminal.status("Compiling", name);
@@ -154,5 +158,5 @@ pub async fn compile(context: &Context, extension: &Extension, image: &Image, ke
     };
     let (name, layer, blob) = (name.clone(), EXTENSIONS_LAYER.into(), writer.finish()?);
     let wheel = Wheel { name, version, layer, torch_index: None, index: None, file: word, blob };
-    context.store.remember(key, &wheel).map(|()| wheel)
+    context.store.put_record(key, &wheel).map(|()| wheel)
 }

@@ -95,7 +95,7 @@ pub(super) async fn locate(uv: &Uv<'_>, platform: &Platform, wheels: &[&Wheel]) 
         ..Wheels::default()
     };
     let dropped = |what: &str| {
-        Error::surroundings(
+        Error::external(
             Cause::NotOnMirror,
             format!("the Python index lacks {what}"),
             "use an index that has it, or run `cudabox lock`",

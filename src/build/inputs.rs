@@ -2,20 +2,20 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{Read, self};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::Serialize;
 use tar::{EntryType, Header};
 
-use crate::formats::tar_entries::Member;
+use crate::formats::tar_entries::{EPOCH, Member, header};
 use crate::host::docker::{TarWriter, hung_up};
 use crate::host::store::Store;
-use crate::model::{Blob, Cause, Error, Hashing, IoContext, Result, Sha256};
-use crate::plan::{Copied, CopiedKind};
+use crate::model::{Blob, CacheKey, Cause, Error, Hashing, IoContext, Result};
 use crate::plan::dockerfile::{Content, Input};
-use crate::formats::tar_entries::{EPOCH, header};
+use crate::plan::{LocalFileKind, LocalFiles};
 
 /// Under [`Times::Positions`], the time of a copy's first entry. Reproducible bases use the times next to zero.
 const FIRST_POSITION: u64 = 1000;
@@ -43,34 +43,39 @@ pub fn position(time: Duration) -> Option<usize> {
     time.as_secs().checked_sub(FIRST_POSITION)?.try_into().ok()
 }
 
-/// The hash of some instructions and of all that they read.
-pub fn key(instructions: &str, inputs: &[Input]) -> Result<Sha256> {
+/// The key of some instructions and of all the files that they read.
+pub fn key(instructions: impl Serialize, inputs: &[Input]) -> Result<CacheKey> {
     Ok(key_and_files(instructions, inputs)?.0)
 }
 
-pub fn key_and_files(instructions: &str, inputs: &[Input]) -> Result<(Sha256, Hashed)> {
+/// Returns the same key as [`key`], and the hash of each copied file that went into it.
+pub fn key_and_files(instructions: impl Serialize, inputs: &[Input]) -> Result<(CacheKey, Hashed)> {
     let of_file = |path: &Path| Blob::of_file(path).or_cannot("read", path);
-    let mut lines = vec![Sha256::of(instructions).to_string()];
+    let mut keys = Vec::new();
     let mut hashed = HashMap::new();
     for Input { path, content } in inputs {
         match content {
-            Content::Text { text, executable } => lines.push(format!("{path} {executable} {}", Sha256::of(text))),
-            Content::Stored(blob) | Content::Local(_, Some(blob)) => lines.push(format!("{path} {}", blob.sha256)),
-            Content::Local(file, None) => lines.push(format!("{path} {}", of_file(file)?.sha256)),
-            Content::Copied(copied) => {
+            Content::Text { text, executable } => keys.push(CacheKey::new("text", (path, executable, text))),
+            Content::Stored(blob) | Content::Local(_, Some(blob)) => keys.push(CacheKey::new("file", (path, blob))),
+            Content::Local(file, None) => keys.push(CacheKey::new("file", (path, of_file(file)?))),
+            Content::LocalFiles(copied) => {
                 for (entry, kind) in &copied.entries {
-                    lines.push(format!("{path} {entry:?} {kind:?}"));
-                    if matches!(kind, CopiedKind::File { .. }) {
-                        let file = copied.source(entry);
-                        let blob = of_file(&file)?;
-                        lines.push(blob.sha256.to_string());
-                        hashed.insert(file, blob);
-                    }
+                    let name = (path, entry.as_os_str());
+                    keys.push(match kind {
+                        LocalFileKind::Folder => CacheKey::new("copied folder", name),
+                        LocalFileKind::Link(target) => CacheKey::new("copied link", (name, target.as_os_str())),
+                        LocalFileKind::File { mode } => {
+                            let file = copied.source(entry);
+                            let blob = of_file(&file)?;
+                            hashed.insert(file, blob);
+                            CacheKey::new("copied file", (name, mode, blob))
+                        }
+                    });
                 }
             }
         }
     }
-    Ok((Sha256::of(lines.join("\n")), Hashed(hashed.into())))
+    Ok((CacheKey::new("instructions and inputs", (instructions, keys)), Hashed(hashed.into())))
 }
 
 pub fn write(tar: &mut TarWriter, store: &Store, inputs: &[Input]) -> Result<()> {
@@ -87,7 +92,7 @@ pub fn write_hashed(tar: &mut TarWriter, store: &Store, inputs: &[Input], hashed
                 let sent = file(tar, Path::new(path), from, header(EntryType::Regular, 0, false))?;
                 refuse_change(from, locked.as_ref(), sent)?;
             }
-            Content::Copied(copied) => tree(tar, Path::new(path), copied, hashed, times)?,
+            Content::LocalFiles(copied) => tree(tar, Path::new(path), copied, hashed, times)?,
         }
     }
     Ok(())
@@ -116,7 +121,6 @@ pub fn unchecked(tar: &mut TarWriter, store: &Store, path: &str, blob: &Blob) ->
     Member::file(path, blob.size, false).write(tar.get_mut(), file).map_err(hung_up)
 }
 
-
 pub fn text(tar: &mut TarWriter, path: &str, text: &str, executable: bool) -> Result<()> {
     tar.append_data(&mut header(EntryType::Regular, text.len() as u64, executable), path, text.as_bytes())
         .map_err(hung_up)
@@ -132,17 +136,17 @@ fn file(tar: &mut TarWriter, path: &Path, from: &Path, mut header: Header) -> Re
     Ok(hashing.hasher.blob())
 }
 
-fn tree(tar: &mut TarWriter, path: &Path, copied: &Copied, hashed: &Hashed, times: Times) -> Result<()> {
+fn tree(tar: &mut TarWriter, path: &Path, copied: &LocalFiles, hashed: &Hashed, times: Times) -> Result<()> {
     for ((entry, kind), position) in copied.entries.iter().zip(FIRST_POSITION..) {
         let to = path.join(entry);
         match kind {
-            CopiedKind::Folder => {
+            LocalFileKind::Folder => {
                 tar.append_data(&mut header(EntryType::Directory, 0, true), to, io::empty()).map_err(hung_up)?
             }
-            CopiedKind::Link(target) => {
+            LocalFileKind::Link(target) => {
                 tar.append_link(&mut header(EntryType::Symlink, 0, true), to, target).map_err(hung_up)?
             }
-            CopiedKind::File { mode } => {
+            LocalFileKind::File { mode } => {
                 let mut header = header(EntryType::Regular, 0, false);
                 header.set_mode(*mode);
                 header.set_mtime(match times {
@@ -160,9 +164,9 @@ fn tree(tar: &mut TarWriter, path: &Path, copied: &Copied, hashed: &Hashed, time
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::recipe::CopySource;
     use crate::host::Terminal;
     use crate::host::store::Http;
+    use crate::recipe::CopySource;
 
     #[test]
     fn a_file_that_changes_after_it_was_hashed_is_refused() {
@@ -170,7 +174,8 @@ mod tests {
         let store = Store::new(folder.path(), Http::new(true), Terminal::default());
         std::fs::write(folder.path().join("app.c"), "old").unwrap();
         let source = CopySource { folder: folder.path().into(), path: "app.c".into(), mode: None, recipes: Vec::new() };
-        let inputs = [Input { path: "copy".into(), content: Content::Copied(Copied::gather(&source, None).unwrap()) }];
+        let inputs =
+            [Input { path: "copy".into(), content: Content::LocalFiles(LocalFiles::gather(&source, None).unwrap()) }];
         let (_, hashed) = key_and_files("", &inputs).unwrap();
         let send =
             || write_hashed(&mut TarWriter::new(Box::new(io::sink())), &store, &inputs, &hashed, Times::Positions);

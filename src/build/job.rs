@@ -3,10 +3,10 @@
 use indicatif::ProgressBar;
 use tokio::sync::Mutex;
 
-use crate::host::Context;
-use crate::host::docker::{Setting, Workshop, step_failure};
-use crate::model::{Result, Tail};
 use super::secrets::Secrets;
+use crate::host::Context;
+use crate::host::docker::{BuildContainer, Setting, step_failure};
+use crate::model::{Result, Tail};
 
 pub struct Job<'a> {
     pub title: &'a str,
@@ -18,7 +18,7 @@ pub struct Job<'a> {
 }
 
 impl Job<'_> {
-    pub async fn run(self, context: &Context, shop: &Workshop<'_>) -> Result<()> {
+    pub async fn run(self, context: &Context, shop: &BuildContainer<'_>) -> Result<()> {
         /// The entries of a matrix may fail together, and there is one keyboard.
         static KEYBOARD: Mutex<()> = Mutex::const_new(());
         let (terminal, mut tail) = (&context.terminal, Tail::default());
@@ -36,7 +36,7 @@ impl Job<'_> {
         if context.settings.shell_on_failure {
             let _turn = KEYBOARD.lock().await;
             self.spinner.finish_and_clear();
-            terminal.tell((*failure.finding).clone());
+            terminal.emit((*failure.finding).clone());
             terminal
                 .status("Opening", "a shell where it failed; nothing done there is kept, and `exit` ends the build");
             crate::host::interactive::visit(shop, &self.setting, terminal).await?;

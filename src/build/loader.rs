@@ -2,17 +2,17 @@
 
 use std::collections::HashSet;
 
-use futures::{FutureExt, Stream, StreamExt};
 use futures::future::RemoteHandle;
+use futures::{FutureExt, Stream, StreamExt};
 use serde_json::json;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
+use super::contents::{config_key, diff_ids, unchecked_contents};
+use super::{KEY_LABEL, inputs};
 use crate::host::Context;
 use crate::host::docker::{Image, TarWriter};
 use crate::host::store::{Store, blocking};
 use crate::model::{Blob, Cause, ImageRef, Result, Sha256};
-use super::{KEY_LABEL, inputs};
-use super::contents::{config_key, diff_ids, unchecked_contents};
 
 /// Sends an engine images, less the layers that it has.
 pub(super) struct Loader<'a> {
@@ -20,7 +20,7 @@ pub(super) struct Loader<'a> {
     /// The layers of each image that the engine is known to hold.
     held: Vec<Vec<Sha256>>,
     /// The next load, if it has begun.
-    pub begun: Option<Consignment>,
+    pub begun: Option<PendingLoad>,
 }
 
 impl<'a> Loader<'a> {
@@ -30,7 +30,7 @@ impl<'a> Loader<'a> {
         let mut images = images?;
         if keeps_tars {
             // A pulled or built layer is there in another form, which would not serve this image's manifest.
-            images.retain(|image| context.store.recall::<String>(config_key(&image.id)).is_some());
+            images.retain(|image| context.store.get_record::<String>(config_key(&image.id)).is_some());
             if let Some(base) = base {
                 unchecked_contents(context, base).await?;
             }
@@ -56,7 +56,7 @@ impl<'a> Loader<'a> {
         let image = loaded?;
         self.held.push(layers.to_vec());
         self.context.claim(&image.id, tag).await?;
-        store.remember(config_key(&image.id), &String::from_utf8_lossy(config)).map(|()| image)
+        store.put_record(config_key(&image.id), &String::from_utf8_lossy(config)).map(|()| image)
     }
 
     async fn send(&mut self, config: &[u8], layers: &[Sha256], held: usize, tag: &ImageRef) -> Result<Image> {
@@ -67,7 +67,7 @@ impl<'a> Loader<'a> {
             None => false,
         };
         if !is_loaded {
-            Consignment::begin(self.context, futures::stream::empty()).end(archive).await?;
+            PendingLoad::begin(self.context, futures::stream::empty()).end(archive).await?;
         }
         self.context.engine().await?.fresh_image(tag).await
     }
@@ -76,7 +76,7 @@ impl<'a> Loader<'a> {
 /// A load that is under way before its image is known.
 ///
 /// The engine reads a whole archive before it unpacks any of it, and a third of a load's time is that reading.
-pub(super) struct Consignment {
+pub(super) struct PendingLoad {
     pieces: UnboundedSender<Piece>,
     loading: RemoteHandle<Result<()>>,
 }
@@ -86,7 +86,7 @@ enum Piece {
     Last(Archive),
 }
 
-impl Consignment {
+impl PendingLoad {
     /// Sends each of `layers` as it comes.
     pub fn begin(context: &Context, layers: impl Stream<Item = Sha256> + Send + 'static) -> Self {
         let ((pieces, mut queue), context) = (unbounded_channel(), context.clone());

@@ -26,15 +26,14 @@ pub use fetch::downloads;
 pub use names::is_someone_elses;
 pub use secrets::{parse_secret, refuse_copying};
 
-use crate::resolve;
 use crate::host::Context;
-use crate::host::docker::{Image, Network};
-use crate::model::{Cause, Error, Finding, ImageRef, Result, Sha256};
-use crate::plan::{Plan, Step, self};
+use crate::host::docker::{Image, Network, helper_tag};
+use crate::model::{CacheKey, Cause, Error, Finding, ImageRef, Result, Sha256};
 use crate::plan::dockerfile::{Content, Input};
 use crate::plan::lock::Lock;
+use crate::plan::{self, Plan, Step};
 use crate::recipe::Recipe;
-use crate::host::docker::helper_tag;
+use crate::resolve;
 
 const KEY_LABEL: &str = "cudabox.key";
 
@@ -76,8 +75,8 @@ impl Builder {
 }
 
 /// A hash of the names, modes and contents of all that a recipe copies, if it copies anything.
-pub fn hash_of_copies(recipe: &Recipe) -> Result<Option<Sha256>> {
-    let input = |copied| Input { path: String::new(), content: Content::Copied(copied) };
+pub fn hash_of_copies(recipe: &Recipe) -> Result<Option<CacheKey>> {
+    let input = |copied| Input { path: String::new(), content: Content::LocalFiles(copied) };
     let copies: Vec<_> = plan::copies(recipe)?.into_iter().map(input).collect();
     (!copies.is_empty()).then(|| inputs::key("", &copies)).transpose()
 }
@@ -86,7 +85,6 @@ pub fn hash_of_copies(recipe: &Recipe) -> Result<Option<Sha256>> {
 pub fn packages_tag(image: &ImageRef) -> ImageRef {
     helper_tag("cudabox-packages", image.as_str().trim_end_matches(":latest"))
 }
-
 
 /// One image to build.
 #[derive(Clone, Copy)]
@@ -100,7 +98,7 @@ struct Order<'a> {
 
 impl Order<'_> {
     /// The image, if the engine has it already.
-    async fn fresh(&self, key: Sha256) -> Result<Option<Built>> {
+    async fn fresh(&self, key: CacheKey) -> Result<Option<Built>> {
         Ok(labelled(self.context, self.tag, key).await?.map(|image| Built {
             image,
             was_fresh: true,
@@ -156,13 +154,13 @@ impl Order<'_> {
         if self.plan.steps.iter().any(|step| matches!(step, Step::Run { .. })) {
             let note =
                 Finding::note(Cause::NotLocked, "`run` steps have a network, and what they download is not locked");
-            self.context.terminal.tell(note);
+            self.context.terminal.emit(note);
         }
         if self.context.http.is_offline() { Network::None } else { Network::Outside }
     }
 }
 
-async fn labelled(context: &Context, tag: &ImageRef, key: Sha256) -> Result<Option<Image>> {
+async fn labelled(context: &Context, tag: &ImageRef, key: CacheKey) -> Result<Option<Image>> {
     let image = context.engine().await?.image(tag).await?;
     match image.filter(|image| image.labels.get(KEY_LABEL) == Some(&key.to_string())) {
         Some(image) if names::is_built_by_cudabox(context, &image).await? => Ok(Some(image)),

@@ -1,16 +1,13 @@
 //! Tells the images that cudabox built from the user's own, so that a build replaces none of the user's.
 
-use crate::host::Context;
-use crate::host::docker::Image;
-use crate::model::{ImageRef, Result};
-use crate::model::facts::Distro;
 use super::KEY_LABEL;
-use crate::host::docker::is_helper;
+use crate::host::Context;
+use crate::host::docker::{Image, is_helper};
+use crate::model::facts::Distro;
+use crate::model::{ImageRef, Result};
 
 /// The last line in the history of every image that the layer builder makes.
 pub(super) const LAST_TITLE: &str = "What this image was made from";
-
-
 
 /// Whether building under this name would replace an image that cudabox did not build, or one that other builds rely on.
 pub async fn is_someone_elses(context: &Context, name: &ImageRef) -> Result<bool> {

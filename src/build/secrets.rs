@@ -9,14 +9,14 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use percent_encoding::percent_decode_str;
 use regex::bytes::{Regex, RegexBuilder};
 
-use crate::host::docker::{Network, Workshop};
+use super::proxies;
+use crate::host::docker::{BuildContainer, Network};
 use crate::host::settings::{Secret, Settings, secret_variable, secrets_in_environment};
 use crate::host::store::Store;
 use crate::model::{Blob, Cause, Error, Ident, IoContext, Result};
 use crate::plan::Plan;
-use super::proxies;
 
-const MOST_BYTES: u64 = 64 << 10;
+const MAX_BYTES: u64 = 64 << 10;
 /// Shorter text turns up by chance.
 const LEAST_TELLING_BYTES: usize = 8;
 /// A proxy's password is not chosen for the build, and a shorter one may be an ordinary word.
@@ -123,12 +123,12 @@ impl Value {
             Secret::Variable(variable) => std::env::var_os(variable).unwrap_or_default().into_encoded_bytes(),
             Secret::File(path) => {
                 let mut bytes = Vec::new();
-                let read = File::open(path).and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes));
+                let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
                 read.map_err(|error| missing(format!("its file cannot be read: {error}")))?;
                 bytes
             }
         };
-        if bytes.is_empty() || bytes.len() as u64 > MOST_BYTES {
+        if bytes.is_empty() || bytes.len() as u64 > MAX_BYTES {
             return Err(missing(if bytes.is_empty() { "it has no value" } else { "it is over 64 KiB" }.into()));
         }
         let finder = (bytes.trim_ascii().len() >= LEAST_TELLING_BYTES).then(|| finder(bytes.trim_ascii()));
@@ -159,7 +159,7 @@ impl Secrets {
         self
     }
 
-    pub async fn lend(&self, shop: &Workshop<'_>) -> Result<()> {
+    pub async fn lend(&self, shop: &BuildContainer<'_>) -> Result<()> {
         for Value { name, bytes, .. } in &self.0 {
             let Some(name) = name else { continue };
             let script = format!(
@@ -170,7 +170,7 @@ impl Secrets {
         Ok(())
     }
 
-    pub async fn take_back(&self, shop: &Workshop<'_>) -> Result<()> {
+    pub async fn take_back(&self, shop: &BuildContainer<'_>) -> Result<()> {
         if self.0.iter().all(|value| value.name.is_none()) {
             return Ok(());
         }
@@ -204,7 +204,7 @@ impl Secrets {
             if let Some(found) = self.0.iter().find(|value| value.is_in(&window)) {
                 return Ok(Some(found));
             }
-            window.drain(..window.len().saturating_sub(MOST_BYTES as usize));
+            window.drain(..window.len().saturating_sub(MAX_BYTES as usize));
         }
         Ok(None)
     }

@@ -1,19 +1,19 @@
 //! Reads what a `copy` with `from` takes of another image, by the rules of Docker's `COPY --from`.
 
 use std::collections::HashSet;
-use std::io::{Read, self};
+use std::io::{self, Read};
 
 use globset::{Glob, GlobMatcher};
 
-use crate::formats::tar_entries::{Name, self};
+use crate::formats::tar_entries::{self, Name};
 use crate::host::Context;
 use crate::host::docker::Image;
 use crate::host::store::Writer;
-use crate::model::{Cause, Error, Result, Sha256};
-use crate::plan::Taken;
-use crate::recipe::{Destination, Donor};
+use crate::model::{CacheKey, Cause, Error, Result};
+use crate::plan::ImageFiles;
+use crate::recipe::{CopyOrigin, Destination};
 
-const MOST_LINKS: usize = 8;
+const MAX_LINKS: usize = 8;
 
 enum Found {
     /// The path itself is one, and is followed.
@@ -25,9 +25,9 @@ enum Found {
     },
 }
 
-pub async fn take(context: &Context, donor: &Donor, image: &Image, path: &str) -> Result<Taken> {
-    let (store, key) = (&context.store, Sha256::of(format!("taken 2 {path} {:?}", image.layers)));
-    if let Some(taken) = store.recall::<Taken>(key).filter(|taken| store.has(&taken.archive)) {
+pub async fn take(context: &Context, donor: &CopyOrigin, image: &Image, path: &str) -> Result<ImageFiles> {
+    let (store, key) = (&context.store, CacheKey::new("files of an image", (path, &image.layers)));
+    if let Some(taken) = store.get_record::<ImageFiles>(key).filter(|taken| store.has(&taken.archive)) {
         return Ok(taken);
     }
     let (folder, last) = path.rsplit_once('/').unwrap_or_default();
@@ -35,14 +35,14 @@ pub async fn take(context: &Context, donor: &Donor, image: &Image, path: &str) -
     let pattern = pattern.map_err(|error| Error::input(error.to_string(), "correct the path of that `copy`"))?;
     let mut start = if pattern.is_some() { folder } else { path }.to_owned();
     let container = context.engine().await?.unstarted(&image.id).await?;
-    for _ in 0..MOST_LINKS {
+    for _ in 0..MAX_LINKS {
         let (mut out, pattern, is_root) = (store.writer()?, pattern.clone(), start.trim_matches('/').is_empty());
         let read =
             move |tar: &mut dyn Read| (sift(tar, is_root, pattern.map(|it| it.compile_matcher()), &mut out), out);
         let Some((found, out)) = container.archive(if is_root { "/" } else { &start }, read).await? else { break };
         let failed = |error| {
             let message = format!("cannot copy {path} from {donor}: {error}");
-            Error::surroundings(Cause::Docker, message, "check the disk's free space, or copy the whole folder")
+            Error::external(Cause::Docker, message, "check the disk's free space, or copy the whole folder")
         };
         match found.map_err(failed)? {
             Found::Nothing => break,
@@ -50,8 +50,9 @@ pub async fn take(context: &Context, donor: &Donor, image: &Image, path: &str) -
             Found::Link(target) => start = format!("{}/{target}", start.rsplit_once('/').unwrap_or_default().0),
             Found::Files { file, programs } => {
                 let (archive, name) = (out.finish()?, file.is_some().then(|| last.to_owned()));
-                let taken = Taken { archive, file: file.map(|inside| (inside, name.unwrap_or_default())), programs };
-                return store.remember(key, &taken).map(|()| taken);
+                let taken =
+                    ImageFiles { archive, file: file.map(|inside| (inside, name.unwrap_or_default())), programs };
+                return store.put_record(key, &taken).map(|()| taken);
             }
         }
     }
@@ -113,7 +114,7 @@ fn sift(tar: &mut dyn Read, is_root: bool, pattern: Option<GlobMatcher>, out: &m
 }
 
 /// Where the programs may be in the image. One file goes into a folder that is there, or else takes its name.
-pub fn programs(taken: &Taken, to: &Destination) -> Vec<String> {
+pub fn programs(taken: &ImageFiles, to: &Destination) -> Vec<String> {
     let folder = to.path.trim_end_matches('/');
     match &taken.file {
         Some((_, name)) if !taken.programs.is_empty() => vec![folder.into(), format!("{folder}/{name}")],

@@ -2,11 +2,11 @@
 
 use pep440_rs::{Operator, Version, VersionSpecifier};
 
-use crate::model::{Cause, Finding, Place, Severity};
+use super::{Stack, companions};
 use crate::model::facts::{Framework, FrameworkBuild, series_of};
 use crate::model::version::{CudnnVersion, PythonVersion};
-use crate::recipe::{FrameworkWanted, Profile, Recipe};
-use super::{Stack, companions};
+use crate::model::{Cause, Finding, Severity, Span};
+use crate::recipe::{Profile, Recipe, RequestedFramework};
 
 /// A published build, as a recipe would use it.
 #[derive(Clone, Copy)]
@@ -22,7 +22,7 @@ pub struct Offer {
     open_ended: bool,
 }
 
-pub fn place(recipe: &Recipe, framework: Framework) -> Option<Place> {
+pub fn place(recipe: &Recipe, framework: Framework) -> Option<Span> {
     recipe.place(&format!("frameworks.{framework}")).or_else(|| {
         let name = framework.to_string();
         let line = recipe.pip_lines().iter().position(|line| line.to_lowercase().starts_with(&name))?;
@@ -36,7 +36,7 @@ pub fn is_pin(specifier: &VersionSpecifier) -> bool {
 }
 
 /// Oldest first.
-fn allowed(framework: Framework, wanted: &FrameworkWanted) -> Vec<&'static FrameworkBuild> {
+fn allowed(framework: Framework, wanted: &RequestedFramework) -> Vec<&'static FrameworkBuild> {
     let variant = wanted.variant.as_deref().filter(|variant| *variant != "local");
     let of_variant = || framework.builds().iter().filter(|build| variant.is_none_or(|it| it == build.variant));
     let listed: Vec<_> = of_variant().filter(|build| wanted.version.contains(&build.version)).collect();
@@ -48,7 +48,7 @@ fn allowed(framework: Framework, wanted: &FrameworkWanted) -> Vec<&'static Frame
     of_variant().filter(|build| Some(build.series()) == pinned).collect()
 }
 
-fn uses_toolkit(wanted: &FrameworkWanted, build: &FrameworkBuild) -> bool {
+fn uses_toolkit(wanted: &RequestedFramework, build: &FrameworkBuild) -> bool {
     build.variant.is_empty() || wanted.variant.as_deref() == Some("local")
 }
 

@@ -6,20 +6,22 @@ use pep440_rs::{Version, VersionSpecifier};
 use pep508_rs::{PackageName, Requirement};
 use serde_json::json;
 
-use crate::model::{Target, brings_driver, listed};
 use crate::model::facts::{Distro, Framework, TORCH_FAMILY};
-use crate::model::version::{DriverVersion, OfCuda, OfCudnn, PythonVersion, Wanted};
-use crate::recipe::{Base, Cudnn, FileLocation, FrameworkWanted, Profile, Recipe, Route, Tool, ToolkitWanted};
+use crate::model::version::{DriverVersion, OfCuda, OfCudnn, PythonVersion, VersionReq};
+use crate::model::{Target, brings_driver, listed};
+use crate::recipe::{
+    Base, Cudnn, FileLocation, InstallMethod, Profile, Recipe, RequestedFramework, RequestedToolkit, Tool,
+};
 
 /// A number is a position among the recipe's toolkits or targets.
 #[derive(Clone, PartialEq)]
 pub enum Change {
     AnyGcc,
     AnyNccl,
-    Cudnn(Wanted<OfCudnn>),
+    Cudnn(VersionReq<OfCudnn>),
     Python(PythonVersion),
-    Route(usize, Route),
-    Cuda(usize, Wanted<OfCuda>),
+    InstallMethod(usize, InstallMethod),
+    Cuda(usize, VersionReq<OfCuda>),
     /// To a series, or to the latest.
     Framework(Framework, Option<[u64; 2]>),
     Devel,
@@ -42,17 +44,17 @@ pub fn applied<'a>(recipe: &Recipe, changes: impl IntoIterator<Item = &'a Change
         let toolkits = &mut recipe.cuda.toolkits;
         match change.clone() {
             Change::AnyGcc => recipe.gcc = None,
-            Change::AnyNccl => recipe.nccl = Some(Wanted::Newest),
+            Change::AnyNccl => recipe.nccl = Some(VersionReq::Newest),
             Change::Cudnn(version) => {
                 let from = recipe.cudnn.filter(|old| old.file.is_none()).and_then(|old| old.from);
                 recipe.cudnn = Some(Cudnn { version, from, file: None });
             }
             Change::Python(version) => recipe.python = Some(version),
-            Change::Route(at, from) => (toolkits[at].from, toolkits[at].file) = (from, None),
+            Change::InstallMethod(at, from) => (toolkits[at].from, toolkits[at].file) = (from, None),
             Change::Cuda(at, version) => (toolkits[at].version, toolkits[at].file) = (version, None),
             Change::Framework(framework, series) => {
                 let version = series.map(|it| VersionSpecifier::equals_star_version(Version::new(it)));
-                let wanted = FrameworkWanted { version: version.into_iter().collect(), ..Default::default() };
+                let wanted = RequestedFramework { version: version.into_iter().collect(), ..Default::default() };
                 recipe.frameworks.insert(framework, wanted);
             }
             Change::Devel => recipe.cuda.profile = Profile::Devel,
@@ -97,8 +99,8 @@ impl Change {
                 format!("set `cudnn: {version}`{}", without_file(has_file))
             }
             Self::Python(version) => format!("set `python: {version}`"),
-            Self::Route(at, from) => {
-                let ToolkitWanted { version, file, .. } = &toolkits[*at];
+            Self::InstallMethod(at, from) => {
+                let RequestedToolkit { version, file, .. } = &toolkits[*at];
                 let has_more =
                     ["from", "profile", "tools"].iter().any(|key| recipe.place(&format!("cuda.{key}")).is_some());
                 match toolkits.len() {
@@ -158,10 +160,10 @@ pub fn settings(recipe: &Recipe, changes: &[Change]) -> Vec<String> {
                 );
             }
             Change::Python(version) => set.push(format!("python.version={version}")),
-            Change::Route(..) | Change::Cuda(..) | Change::NoToolkit(_) => {
+            Change::InstallMethod(..) | Change::Cuda(..) | Change::NoToolkit(_) => {
                 let is_plain = recipe.cuda.toolkits.len() == 1 && !written("cuda.version.0.version");
                 set.push(match change {
-                    Change::Route(_, from) if is_plain => format!("cuda.from={from}"),
+                    Change::InstallMethod(_, from) if is_plain => format!("cuda.from={from}"),
                     Change::Cuda(_, version) if is_plain => format!("cuda.version={version}"),
                     _ => format!(
                         "cuda.version={}",
@@ -203,14 +205,14 @@ fn flow(items: impl IntoIterator<Item = impl ToString>) -> String {
     format!("[{}]", items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", "))
 }
 
-fn toolkit(ToolkitWanted { version, from, file }: &ToolkitWanted, has_shared_route: bool) -> String {
+fn toolkit(RequestedToolkit { version, from, file }: &RequestedToolkit, has_shared_route: bool) -> String {
     let file = file.as_ref().map(|file| match file {
         FileLocation::Url(address) => json!(address.to_string()),
         FileLocation::Path(path) => json!(path.to_string_lossy()),
     });
     match file {
         Some(file) => format!("{{version: {version}, from: {from}, file: {file}}}"),
-        None if *from == Route::Nvidia && !has_shared_route => version.to_string(),
+        None if *from == InstallMethod::Nvidia && !has_shared_route => version.to_string(),
         None => format!("{{version: {version}, from: {from}}}"),
     }
 }

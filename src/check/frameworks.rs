@@ -6,14 +6,14 @@ use std::collections::HashMap;
 
 use pep440_rs::{Version, VersionSpecifier};
 
-use crate::model::{Cause, Finding};
-use crate::model::facts::{Framework, FrameworkBuild};
-use crate::model::version::PythonVersion;
-use crate::recipe::Recipe;
-use super::{ChosenFramework, ChosenPython, Stack, kernels, unlisted};
-use super::builds::{Offer, self};
+use super::builds::{self, Offer};
 use super::newest::{Score, newest_that_fits};
 use super::sharing::{clash, conflict, first_that_share};
+use super::{ResolvedFramework, ResolvedPython, Stack, kernels, unlisted};
+use crate::model::facts::{Framework, FrameworkBuild};
+use crate::model::version::PythonVersion;
+use crate::model::{Cause, Finding};
+use crate::recipe::Recipe;
 
 const OLDEST_PYTHON: u32 = 8;
 
@@ -50,7 +50,7 @@ impl<'a> Chooser<'a> {
             && self.pythons().iter().any(|python| self.picks(python).is_some())
     }
 
-    pub fn choose(mut self) -> (Option<ChosenPython>, Vec<ChosenFramework>, Vec<Finding>) {
+    pub fn choose(mut self) -> (Option<ResolvedPython>, Vec<ResolvedFramework>, Vec<Finding>) {
         if !self.recipe.wants_python() {
             return Default::default();
         }
@@ -68,7 +68,7 @@ impl<'a> Chooser<'a> {
         chosen.extend(self.unlisted.iter().map(|framework| unlisted::chosen(self.recipe, toolkit, *framework, major)));
         chosen.sort_by_key(|chosen| chosen.framework);
         findings.extend(self.against_unlisted());
-        (Some(ChosenPython { standalone: version != self.recipe.os.python_default, version }), chosen, findings)
+        (Some(ResolvedPython { standalone: version != self.recipe.os.python_default, version }), chosen, findings)
     }
 
     /// The versions that the recipe allows, newest first.
@@ -174,7 +174,7 @@ impl<'a> Chooser<'a> {
         Some(Finding::note(Cause::HeldBack, message).fix(fix.unwrap_or_default()))
     }
 
-    fn chosen(&self, offers: &[Offer], pick: &Offer, python: &PythonVersion) -> ChosenFramework {
+    fn chosen(&self, offers: &[Offer], pick: &Offer, python: &PythonVersion) -> ResolvedFramework {
         let build = pick.build;
         let mut versions: Vec<_> = self.recipe.frameworks[&build.framework].version.iter().cloned().collect();
         if !versions.iter().any(builds::is_pin) {
@@ -195,7 +195,7 @@ impl<'a> Chooser<'a> {
             versions.push(VersionSpecifier::greater_than_equal_version(Version::new(lowest)));
             versions.push(VersionSpecifier::less_than_version(Version::new([major, minor + 1])));
         }
-        ChosenFramework {
+        ResolvedFramework {
             framework: build.framework,
             build: Some(build),
             versions: versions.into_iter().collect(),

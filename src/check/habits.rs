@@ -1,13 +1,13 @@
 //! Lines that people bring from install guides, and that break an image.
 
-use crate::model::{Cause, Finding, Place, brings_driver};
-use crate::recipe::Recipe;
 use super::variables;
+use crate::model::{Cause, Finding, Span, brings_driver};
+use crate::recipe::Recipe;
 
 pub fn judge(recipe: &Recipe) -> Vec<Finding> {
     let drivers = recipe.apt.iter().filter(|package| brings_driver(&package.name)).map(|package| {
         let message = format!("`{}` would put a driver in the image, where it clashes with the host's", package.name);
-        let names_it = |item: &Place| {
+        let names_it = |item: &Span| {
             item.source
                 .text
                 .get(item.range.clone())

@@ -1,12 +1,12 @@
 //! cuDNN and NCCL against the toolkit and the cards.
 
-use crate::model::{Cause, Finding, listed};
+use super::{ResolvedCudnn, Stack, Toolkit, builds};
 use crate::model::facts::{CudnnRelease, Gpu, Sm};
-use crate::model::version::{CudaVersion, CudnnVersion, NcclVersion, Wanted};
-use crate::recipe::{Cudnn, CudnnRoute, Recipe, Route};
-use super::{ChosenCudnn, Stack, Toolkit, builds};
+use crate::model::version::{CudaVersion, CudnnVersion, NcclVersion, VersionReq};
+use crate::model::{Cause, Finding, listed};
+use crate::recipe::{Cudnn, CudnnInstallMethod, InstallMethod, Recipe};
 
-pub fn cudnn(recipe: &Recipe, toolkit: &Toolkit, findings: &mut Vec<Finding>) -> Option<ChosenCudnn> {
+pub fn cudnn(recipe: &Recipe, toolkit: &Toolkit, findings: &mut Vec<Finding>) -> Option<ResolvedCudnn> {
     let major = toolkit.version.major();
     let wanted = as_its_file_says(recipe, recipe.cudnn.clone()?, major, findings);
     let oldest_card = recipe.cards().min_by_key(|gpu| gpu.sm);
@@ -69,19 +69,22 @@ pub fn cudnn(recipe: &Recipe, toolkit: &Toolkit, findings: &mut Vec<Finding>) ->
     }));
 
     let from = wanted.from.unwrap_or(match toolkit.from {
-        Route::Nvidia | Route::LocalDeb => CudnnRoute::Nvidia,
-        Route::Wheels | Route::Distro => CudnnRoute::Wheels,
-        Route::Redist | Route::Runfile => CudnnRoute::Redist,
-        Route::Base => CudnnRoute::Base,
+        InstallMethod::Nvidia | InstallMethod::LocalDeb => CudnnInstallMethod::Nvidia,
+        InstallMethod::Wheels | InstallMethod::Distro => CudnnInstallMethod::Wheels,
+        InstallMethod::Redist | InstallMethod::Runfile => CudnnInstallMethod::Redist,
+        InstallMethod::Base => CudnnInstallMethod::Base,
     });
     let first = CudnnRelease::first_with_archives();
-    if matches!(from, CudnnRoute::Redist | CudnnRoute::Wheels) && wanted.file.is_none() && version.is_below(&first) {
+    if matches!(from, CudnnInstallMethod::Redist | CudnnInstallMethod::Wheels)
+        && wanted.file.is_none()
+        && version.is_below(&first)
+    {
         let message = format!("`from: {from}` starts at cuDNN {first}, after {version}");
         let finding = Finding::error(Cause::CudaUnavailable, message).fix("give its archive as `cudnn.file`");
         findings.push(finding.at(recipe.place("cudnn")));
     }
     let below = dropped_from.into_iter().chain(needs_eighth.map(|_| ninth)).min();
-    Some(ChosenCudnn {
+    Some(ResolvedCudnn {
         wanted: wanted.version.clone(),
         below,
         version: version.clone(),
@@ -99,7 +102,7 @@ fn newer_card<'a>(recipe: &'a Recipe, version: &CudnnVersion) -> Option<&'a Gpu>
 /// Whether a wheel of this version would do as well as the cuDNN that the stack has.
 pub fn can_share_cudnn(recipe: &Recipe, stack: &Stack, version: &CudnnVersion) -> bool {
     // `latest` admits anything, but nobody who writes it means an earlier major.
-    let is_wanted = |cudnn: &ChosenCudnn| cudnn.admits(version) && version.major() >= cudnn.version.major();
+    let is_wanted = |cudnn: &ResolvedCudnn| cudnn.admits(version) && version.major() >= cudnn.version.major();
     let mut loaders = stack.frameworks.iter().filter(|it| it.uses_toolkit).filter_map(|it| it.build);
     stack.cudnn.as_ref().is_some_and(is_wanted)
         && newer_card(recipe, version).is_none()
@@ -122,7 +125,7 @@ fn as_its_file_says(recipe: &Recipe, mut wanted: Cudnn, major: u32, findings: &m
         (Some(own), Some(asked)) if own.is_below(asked) || asked.is_below(&own) => {
             clash(format!("{name} is cuDNN {own}, not {asked}"));
         }
-        (Some(own), _) => wanted.version = Wanted::Like(own),
+        (Some(own), _) => wanted.version = VersionReq::Like(own),
         (None, _) => {}
     }
     wanted

@@ -30,11 +30,11 @@ pub use builds::is_pin;
 pub use habits::refused_variables;
 pub use libraries::can_share_cudnn;
 pub use packages::cupys_major;
-pub use stack::{ChosenCudnn, ChosenFramework, ChosenPython, Stack, Toolkit};
+pub use stack::{ResolvedCudnn, ResolvedFramework, ResolvedPython, Stack, Toolkit};
 
-use crate::model::{Cause, Finding, Severity};
 use crate::model::facts::{FrameworkBuild, ToolkitRelease};
 use crate::model::version::CudaVersion;
+use crate::model::{Cause, Finding, Severity};
 use crate::recipe::Recipe;
 use frameworks::Chooser;
 use newest::{Score, newest_that_fits};
@@ -61,7 +61,7 @@ impl Verdict {
 }
 
 /// For each toolkit of the recipe, the releases that its source really has, where that is known.
-pub type Offered = [Option<Vec<CudaVersion>>];
+pub type AvailableToolkits = [Option<Vec<CudaVersion>>];
 
 /// Judges by the tables alone.
 pub fn check(recipe: &Recipe) -> Verdict {
@@ -69,7 +69,7 @@ pub fn check(recipe: &Recipe) -> Verdict {
 }
 
 /// Each refusal comes with a change that has been tried and passes.
-pub fn check_among(recipe: &Recipe, offered: &Offered) -> Verdict {
+pub fn check_among(recipe: &Recipe, offered: &AvailableToolkits) -> Verdict {
     let mut verdict = judge(recipe, offered);
     if !verdict.is_possible() {
         repair::suggest(recipe, offered, &mut verdict);
@@ -102,7 +102,7 @@ pub fn build_runs(recipe: &Recipe, build: &FrameworkBuild) -> bool {
 }
 
 /// Whether [`judge`] finds no error. It is much quicker, since it explains nothing.
-fn passes_among(recipe: &Recipe, offered: &Offered) -> bool {
+fn passes_among(recipe: &Recipe, offered: &AvailableToolkits) -> bool {
     if errors(&targets::against_themselves(recipe)) > 0 {
         return false;
     }
@@ -131,7 +131,7 @@ fn passes_among(recipe: &Recipe, offered: &Offered) -> bool {
     errors(&findings) == 0 && any_works(&candidates, &others)
 }
 
-fn judge(recipe: &Recipe, offered: &Offered) -> Verdict {
+fn judge(recipe: &Recipe, offered: &AvailableToolkits) -> Verdict {
     let (others, candidates, more) = apart_from_default(recipe, offered);
     // What counts against the frameworks depends on the toolkit's major alone.
     let mut by_major = BTreeMap::new();
@@ -157,7 +157,7 @@ fn judge(recipe: &Recipe, offered: &Offered) -> Verdict {
 
 /// The other toolkits, the candidates that they leave for the default one, and what holds whichever that is,
 /// the targets aside.
-fn apart_from_default(recipe: &Recipe, offered: &Offered) -> (Vec<Toolkit>, Vec<Candidate>, Vec<Finding>) {
+fn apart_from_default(recipe: &Recipe, offered: &AvailableToolkits) -> (Vec<Toolkit>, Vec<Candidate>, Vec<Finding>) {
     let named = recipe.cuda.toolkits.iter().filter_map(|toolkit| toolkit.version.version());
     let mut taken: Vec<_> = named.map(CudaVersion::series).collect();
     let (mut others, mut findings) = (Vec::new(), Vec::new());

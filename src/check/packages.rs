@@ -3,10 +3,10 @@
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::{PackageName, Requirement};
 
-use crate::model::{Cause, Finding, Place, Severity, listed, versions_of};
-use crate::model::facts::{CudaUser, Framework, brings_its_cuda, cuda_in_name, cuda_in_word, overlap};
-use crate::recipe::{Environment, Recipe};
 use super::Toolkit;
+use crate::model::facts::{CudaUser, Framework, brings_its_cuda, cuda_in_name, cuda_in_word, overlap};
+use crate::model::{Cause, Finding, Severity, Span, listed, versions_of};
+use crate::recipe::{Environment, Recipe};
 
 /// A requirement that only some CUDA majors can meet.
 pub struct CudaNeed {
@@ -101,7 +101,7 @@ pub fn judge(recipe: &Recipe, toolkit: &Toolkit) -> Vec<Finding> {
     findings
 }
 
-fn place(recipe: &Recipe, name: &PackageName) -> Option<Place> {
+fn place(recipe: &Recipe, name: &PackageName) -> Option<Span> {
     let names_it = |line: &&str| {
         let written = line.split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c)).next();
         written.is_some_and(|written| written.parse().as_ref() == Ok(name))

@@ -5,16 +5,16 @@
 
 use std::collections::BTreeSet;
 
-use crate::model::{brings_driver, listed};
-use crate::model::facts::{CudnnRelease, Distro, Framework, FrameworkBuild, ToolkitRelease};
-use crate::model::version::{PythonVersion, Wanted};
-use crate::recipe::{Profile, Recipe, Route};
-use super::{Offered, Verdict, passes_among};
 use super::change::{Change, applied, settings};
 use super::companions::NamedCompanion;
 use super::frameworks::known_pythons;
 use super::habits::refused_variables;
 use super::packages::cuda_needs;
+use super::{AvailableToolkits, Verdict, passes_among};
+use crate::model::facts::{CudnnRelease, Distro, Framework, FrameworkBuild, ToolkitRelease};
+use crate::model::version::{PythonVersion, VersionReq};
+use crate::model::{brings_driver, listed};
+use crate::recipe::{InstallMethod, Profile, Recipe};
 
 /// One thing in a recipe that can be changed.
 struct Knob {
@@ -35,7 +35,7 @@ impl Knob {
 }
 
 /// Gives every error the same fix, which ends all of them.
-pub fn suggest(recipe: &Recipe, offered: &Offered, verdict: &mut Verdict) {
+pub fn suggest(recipe: &Recipe, offered: &AvailableToolkits, verdict: &mut Verdict) {
     let changes = search(recipe, offered, verdict);
     let set = settings(recipe, &changes);
     let words = listed(changes.iter().map(|change| change.in_words(recipe)), "and");
@@ -51,7 +51,7 @@ pub fn suggest(recipe: &Recipe, offered: &Offered, verdict: &mut Verdict) {
     }
 }
 
-fn search(recipe: &Recipe, offered: &Offered, verdict: &Verdict) -> Vec<Change> {
+fn search(recipe: &Recipe, offered: &AvailableToolkits, verdict: &Verdict) -> Vec<Change> {
     let passes = |changes: &[Option<Change>]| {
         let changed = applied(recipe, changes.iter().flatten());
         // What a source offers says nothing once the source or the OS is another.
@@ -63,7 +63,7 @@ fn search(recipe: &Recipe, offered: &Offered, verdict: &Verdict) -> Vec<Change> 
     let mut knobs = mild(recipe, verdict);
     for knob in &knobs {
         // No route has all that the others have.
-        if matches!(knob.loose, Change::Route(..)) || passes(&[Some(knob.loose.clone())]) {
+        if matches!(knob.loose, Change::InstallMethod(..)) || passes(&[Some(knob.loose.clone())]) {
             let mut values = knob.exact.iter().chain([&knob.loose]).cloned();
             if let Some(change) = values.find(|change| passes(&[Some(change.clone())])) {
                 return vec![change];
@@ -102,15 +102,15 @@ fn outwards<T: Ord>(values: impl IntoIterator<Item = T>, current: &T) -> impl It
 fn mild(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<Knob> {
     let mut knobs = Vec::new();
     knobs.extend(recipe.gcc.iter().map(|_| Knob::switch(Change::AnyGcc)));
-    knobs.extend(recipe.nccl.iter().filter_map(Wanted::version).map(|_| Knob::switch(Change::AnyNccl)));
-    let cudnn = |series| Change::Cudnn(Wanted::Like(series));
+    knobs.extend(recipe.nccl.iter().filter_map(VersionReq::version).map(|_| Knob::switch(Change::AnyNccl)));
+    let cudnn = |series| Change::Cudnn(VersionReq::Like(series));
     let releases = CudnnRelease::all().iter().map(|row| &row.cudnn);
-    if let Some(chosen) = stack.cudnn.as_ref().filter(|it| it.wanted != Wanted::Newest) {
+    if let Some(chosen) = stack.cudnn.as_ref().filter(|it| it.wanted != VersionReq::Newest) {
         // As many parts as were asked for, up to the series.
         let parts = chosen.wanted.version().map_or(1, |asked| asked.parts().len().min(2));
         let nearest =
             outwards(releases.map(|it| it.cut(parts)), &chosen.version.cut(parts)).map(cudnn).collect::<Vec<_>>();
-        knobs.push(Knob::new(Change::Cudnn(Wanted::Newest), nearest));
+        knobs.push(Knob::new(Change::Cudnn(VersionReq::Newest), nearest));
     } else if stack.cudnn.is_none()
         && stack
             .frameworks
@@ -118,20 +118,28 @@ fn mild(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<Knob> {
             .any(|it| it.uses_toolkit && (it.build.is_some() || it.framework == Framework::Onnxruntime))
     {
         let majors = BTreeSet::from_iter(releases.map(|it| it.cut(1)));
-        knobs.push(Knob::new(Change::Cudnn(Wanted::Newest), majors.into_iter().rev().map(cudnn)));
+        knobs.push(Knob::new(Change::Cudnn(VersionReq::Newest), majors.into_iter().rev().map(cudnn)));
     }
     if let Some(python) = stack.python.as_ref().filter(|_| !recipe.frameworks.is_empty()) {
         let nearest = outwards(known_pythons(), &python.version).map(Change::Python).collect::<Vec<_>>();
         knobs.push(Knob::new(Change::Python(PythonVersion::new(&[3])), nearest));
     }
     for at in (0..stack.toolkits.len()).rev() {
-        let routes = [Route::Nvidia, Route::Redist].into_iter().chain(recipe.os.own_cuda.iter().map(|_| Route::Distro));
-        knobs.push(Knob::new(Change::Route(at, Route::Redist), routes.map(|route| Change::Route(at, route))));
+        let routes = [InstallMethod::Nvidia, InstallMethod::Redist]
+            .into_iter()
+            .chain(recipe.os.own_cuda.iter().map(|_| InstallMethod::Distro));
+        knobs.push(Knob::new(
+            Change::InstallMethod(at, InstallMethod::Redist),
+            routes.map(|route| Change::InstallMethod(at, route)),
+        ));
     }
     for (at, toolkit) in stack.toolkits.iter().enumerate().rev() {
         let current = toolkit.version.series();
         let nearest = outwards(ToolkitRelease::series().map(|row| row.cuda.series()), &current);
-        knobs.push(Knob::new(Change::Cuda(at, Wanted::Newest), nearest.map(|it| Change::Cuda(at, Wanted::Like(it)))));
+        knobs.push(Knob::new(
+            Change::Cuda(at, VersionReq::Newest),
+            nearest.map(|it| Change::Cuda(at, VersionReq::Like(it))),
+        ));
     }
     for chosen in stack.frameworks.iter().rev() {
         let (framework, wanted) = (chosen.framework, &recipe.frameworks[&chosen.framework]);

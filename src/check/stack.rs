@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use pep440_rs::VersionSpecifiers;
 
 use crate::model::facts::{Arch, CodeArch, Distro, Framework, FrameworkBuild, Sm};
-use crate::model::version::{CudaVersion, CudnnVersion, GccVersion, OfCudnn, PythonVersion, Wanted};
-use crate::recipe::{CudnnRoute, FileLocation, Route};
+use crate::model::version::{CudaVersion, CudnnVersion, GccVersion, OfCudnn, PythonVersion, VersionReq};
+use crate::recipe::{CudnnInstallMethod, FileLocation, InstallMethod};
 
 #[derive(Clone, Debug)]
 pub struct Stack {
@@ -14,49 +14,49 @@ pub struct Stack {
     pub arch: Arch,
     /// The first is the default.
     pub toolkits: Vec<Toolkit>,
-    pub cudnn: Option<ChosenCudnn>,
-    pub python: Option<ChosenPython>,
-    pub frameworks: Vec<ChosenFramework>,
+    pub cudnn: Option<ResolvedCudnn>,
+    pub python: Option<ResolvedPython>,
+    pub frameworks: Vec<ResolvedFramework>,
     pub archs: Vec<CodeArch>,
 }
 
 #[derive(Clone, Debug)]
 pub struct Toolkit {
     pub version: CudaVersion,
-    pub from: Route,
+    pub from: InstallMethod,
     pub file: Option<FileLocation>,
     /// Its host compiler, if it has nvcc.
     pub gcc: Option<GccVersion>,
 }
 
 #[derive(Clone, Debug)]
-pub struct ChosenCudnn {
-    pub wanted: Wanted<OfCudnn>,
+pub struct ResolvedCudnn {
+    pub wanted: VersionReq<OfCudnn>,
     /// The first release that is too new for one of the targets, or for a framework that loads it.
     pub below: Option<CudnnVersion>,
     /// The newest in the tables that fits, or else what the recipe says.
     pub version: CudnnVersion,
-    pub from: CudnnRoute,
+    pub from: CudnnInstallMethod,
     pub file: Option<FileLocation>,
     /// Whether the wheel among the Python packages serves the whole image. Only a lock can tell.
     pub shared: bool,
 }
 
-impl ChosenCudnn {
+impl ResolvedCudnn {
     pub fn admits(&self, version: &CudnnVersion) -> bool {
         self.wanted.admits(version) && self.below.as_ref().is_none_or(|limit| version.is_below(limit))
     }
 }
 
 #[derive(Clone, Debug)]
-pub struct ChosenPython {
+pub struct ResolvedPython {
     pub version: PythonVersion,
     /// Whether the distro lacks it.
     pub standalone: bool,
 }
 
 #[derive(Clone, Debug)]
-pub struct ChosenFramework {
+pub struct ResolvedFramework {
     pub framework: Framework,
     /// The newest in the tables that fits.
     pub build: Option<&'static FrameworkBuild>,

@@ -1,8 +1,8 @@
 //! Each stage on its own, and against the image that copies from it.
 
-use crate::model::{Cause, Finding, Severity};
-use crate::recipe::{Donor, Recipe, Step};
 use super::Stack;
+use crate::model::{Cause, Finding, Severity};
+use crate::recipe::{CopyOrigin, Recipe, Step};
 
 /// `known` is what has been found of the recipe itself, and holds for the stages that inherit it.
 pub fn judge(recipe: &Recipe, stack: &Stack, known: &[Finding]) -> Vec<Finding> {
@@ -18,7 +18,7 @@ pub fn judge(recipe: &Recipe, stack: &Stack, known: &[Finding]) -> Vec<Finding> 
             ..it
         }));
         let copy = recipe.steps.iter().find_map(|step| match step {
-            Step::Take { from: Donor::Stage(from), place, .. } if from == name => Some(place),
+            Step::CopyFrom { from: CopyOrigin::Stage(from), place, .. } if from == name => Some(place),
             _ => None,
         });
         let Some(place) = copy.filter(|_| stage.cuda.profile.has_nvcc()) else { continue };

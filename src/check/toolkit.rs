@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use crate::model::{Cause, Finding, Place, Severity, listed};
+use super::{AvailableToolkits, Toolkit};
 use crate::model::facts::{Sm, ToolkitRelease};
 use crate::model::version::{CudaVersion, GccVersion, GlibcVersion};
-use crate::recipe::{Recipe, Route, Tool};
-use super::{Offered, Toolkit};
+use crate::model::{Cause, Finding, Severity, Span, listed};
+use crate::recipe::{InstallMethod, Recipe, Tool};
 
 pub struct Candidate {
     pub version: CudaVersion,
@@ -22,14 +22,19 @@ impl fmt::Display for Candidate {
 
 /// The newest release of each series that the recipe allows, newest first. There is always one.
 /// The series in `taken` belong to its other toolkits.
-pub fn candidates(recipe: &Recipe, position: usize, offered: &Offered, taken: &[CudaVersion]) -> Vec<Candidate> {
+pub fn candidates(
+    recipe: &Recipe,
+    position: usize,
+    offered: &AvailableToolkits,
+    taken: &[CudaVersion],
+) -> Vec<Candidate> {
     let wanted = &recipe.cuda.toolkits[position];
     let offered = offered.get(position).and_then(Option::as_deref);
-    let needs_installer = matches!(wanted.from, Route::Runfile | Route::LocalDeb);
+    let needs_installer = matches!(wanted.from, InstallMethod::Runfile | InstallMethod::LocalDeb);
     let mut versions: Vec<_> = match (offered, wanted.from) {
         (Some(offered), _) => offered.to_vec(),
         (None, _) if wanted.file.is_some() => Vec::new(),
-        (None, Route::Distro) => recipe.os.own_cuda.iter().cloned().collect(),
+        (None, InstallMethod::Distro) => recipe.os.own_cuda.iter().cloned().collect(),
         (None, _) => {
             let rows = ToolkitRelease::all().iter().filter(|row| row.runfile.is_some() || !needs_installer);
             rows.map(|row| row.cuda.clone()).collect()
@@ -52,7 +57,7 @@ pub fn candidates(recipe: &Recipe, position: usize, offered: &Offered, taken: &[
     versions.into_iter().map(|version| Candidate { version, offered: offered.map(|_| true) }).collect()
 }
 
-fn place(recipe: &Recipe, position: usize) -> Option<Place> {
+fn place(recipe: &Recipe, position: usize) -> Option<Span> {
     recipe.place(&format!("cuda.version.{position}")).or_else(|| recipe.place("cuda"))
 }
 
@@ -72,7 +77,7 @@ pub fn judge(recipe: &Recipe, position: usize, candidate: &Candidate) -> (Toolki
     }
     findings.extend(runfile(recipe, &toolkit));
     if recipe.cuda.profile.has_nvcc() {
-        if toolkit.from == Route::Wheels && toolkit.version.major() < 13 {
+        if toolkit.from == InstallMethod::Wheels && toolkit.version.major() < 13 {
             let message = format!(
                 "the wheels of CUDA {} have no nvcc, which `profile: {}` needs",
                 toolkit.version.series(),
@@ -107,7 +112,8 @@ fn existence(toolkit: &Toolkit, offered: bool) -> Option<Finding> {
     let is_gap = ToolkitRelease::of(version).is_none()
         && rows.iter().any(|row| row.cuda.major() == version.major() && row.cuda > *version);
     let is_ancient = version.is_below(&rows[0].cuda.series());
-    let at_hand = offered || toolkit.file.is_some() || matches!(toolkit.from, Route::Distro | Route::Base);
+    let at_hand =
+        offered || toolkit.file.is_some() || matches!(toolkit.from, InstallMethod::Distro | InstallMethod::Base);
     Some(match () {
         _ if is_gap && !at_hand => {
             Finding::error(Cause::CudaUnavailable, format!("NVIDIA never released a CUDA {}", version.series()))
@@ -131,7 +137,7 @@ fn source(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
         false => Finding::warning(Cause::CudaUnavailable, message).fix("`from: redist` works on any OS"),
     };
     match toolkit.from {
-        Route::Nvidia | Route::LocalDeb if toolkit.file.is_none() => match &os.cuda_max {
+        InstallMethod::Nvidia | InstallMethod::LocalDeb if toolkit.file.is_none() => match &os.cuda_max {
             _ if series.is_below(&os.cuda_min) => Some(finding(
                 os.lists_complete,
                 format!("NVIDIA has no CUDA {series} for {os}: its packages there start at {}", os.cuda_min),
@@ -142,19 +148,19 @@ fn source(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
             )),
             _ => None,
         },
-        Route::Distro => match &os.own_cuda {
+        InstallMethod::Distro => match &os.own_cuda {
             Some(own) if *own == toolkit.version => None,
             Some(own) => Some(finding(true, format!("{os}'s own toolkit is CUDA {own}, not {}", toolkit.version))),
             None => Some(finding(false, format!("it is not known which CUDA {os} has of its own"))),
         },
-        Route::Runfile if toolkit.file.is_none() && ToolkitRelease::of(&toolkit.version)?.runfile.is_none() => {
+        InstallMethod::Runfile if toolkit.file.is_none() && ToolkitRelease::of(&toolkit.version)?.runfile.is_none() => {
             let message = format!("the name of CUDA {}'s runfile is not known", toolkit.version);
             Some(Finding::warning(Cause::CudaUnavailable, message).fix("give its path or URL as `cuda.file`"))
         }
-        Route::Wheels if series < CudaVersion::new(&[11, 8]) => {
+        InstallMethod::Wheels if series < CudaVersion::new(&[11, 8]) => {
             Some(finding(true, format!("NVIDIA's `cuda-toolkit` wheel starts at CUDA 11.8, after {series}")))
         }
-        Route::Redist if toolkit.version.is_below(&ToolkitRelease::first_with_archives()) => {
+        InstallMethod::Redist if toolkit.version.is_below(&ToolkitRelease::first_with_archives()) => {
             let first = ToolkitRelease::first_with_archives();
             let message = format!("NVIDIA's archives start at CUDA {first}, after {}", toolkit.version);
             Some(Finding::error(Cause::CudaUnavailable, message).fix("take it `from: runfile`"))
@@ -164,7 +170,7 @@ fn source(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
 }
 
 fn runfile(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
-    if toolkit.from != Route::Runfile || recipe.os.libxml2_abi == 2 {
+    if toolkit.from != InstallMethod::Runfile || recipe.os.libxml2_abi == 2 {
         return None;
     }
     let message = format!("the installer in NVIDIA's runfile needs libxml2.so.2, which {} lacks", recipe.os);
@@ -176,9 +182,9 @@ fn compat(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
         return None;
     }
     let message = match toolkit.from {
-        Route::Nvidia | Route::LocalDeb => return None,
-        Route::Redist if ToolkitRelease::has_compat_archive(&toolkit.version) => return None,
-        Route::Redist => format!("`from: redist` has no cuda-compat for CUDA {}", toolkit.version.series()),
+        InstallMethod::Nvidia | InstallMethod::LocalDeb => return None,
+        InstallMethod::Redist if ToolkitRelease::has_compat_archive(&toolkit.version) => return None,
+        InstallMethod::Redist => format!("`from: redist` has no cuda-compat for CUDA {}", toolkit.version.series()),
         from => format!("`from: {from}` has no cuda-compat"),
     };
     Some(Finding::error(Cause::CudaUnavailable, message).at(recipe.place("cuda.compat")))
@@ -187,7 +193,7 @@ fn compat(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
 fn glibc(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
     // A distro patches its own toolkit's headers, and a base may have.
     against_glibc(&toolkit.version, recipe.os, &recipe.os.glibc)
-        .filter(|_| !matches!(toolkit.from, Route::Distro | Route::Base))
+        .filter(|_| !matches!(toolkit.from, InstallMethod::Distro | InstallMethod::Base))
 }
 
 pub fn against_glibc(cuda: &CudaVersion, os: &dyn fmt::Display, glibc: &GlibcVersion) -> Option<Finding> {
@@ -235,11 +241,11 @@ fn tool(recipe: &Recipe, toolkit: &Toolkit, tool: Tool) -> Option<Finding> {
             format!("CUDA {} has no nvprof, which ends with 12.9", toolkit.version.series()),
         )
         .fix("use nsys or ncu"),
-        (Tool::Nsys | Tool::Ncu | Tool::CudaGdb | Tool::CudaGdbSrc | Tool::Nvprof, Route::Wheels)
-        | (Tool::CudaGdbSrc, Route::Distro | Route::Redist) => {
+        (Tool::Nsys | Tool::Ncu | Tool::CudaGdb | Tool::CudaGdbSrc | Tool::Nvprof, InstallMethod::Wheels)
+        | (Tool::CudaGdbSrc, InstallMethod::Distro | InstallMethod::Redist) => {
             Finding::error(Cause::ToolUnavailable, format!("`from: {}` has no {tool}", toolkit.from))
         }
-        (_, Route::Base) => {
+        (_, InstallMethod::Base) => {
             Finding::error(Cause::ToolUnavailable, format!("`from: base` installs nothing, and so no {tool}"))
         }
         (Tool::Nvprof, _) => {

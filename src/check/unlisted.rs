@@ -1,9 +1,9 @@
 //! Frameworks with no build in the tables: cupy, pycuda and onnxruntime, which use the image's CUDA, and unknown versions.
 
-use crate::model::{Cause, Finding};
+use super::{ResolvedFramework, Toolkit, builds, inference, packages};
 use crate::model::facts::Framework;
-use crate::recipe::{Profile, Recipe, Route};
-use super::{ChosenFramework, Toolkit, builds, inference, packages};
+use crate::model::{Cause, Finding};
+use crate::recipe::{InstallMethod, Profile, Recipe};
 
 pub fn judge(recipe: &Recipe, toolkit: &Toolkit, framework: Framework) -> Option<Finding> {
     let (profile, wanted) = (recipe.cuda.profile, &recipe.frameworks[&framework]);
@@ -17,7 +17,7 @@ pub fn judge(recipe: &Recipe, toolkit: &Toolkit, framework: Framework) -> Option
                 .fix("set `profile: devel`")
         }
         (Framework::Pycuda, Profile::Runtime) => Finding::error(Cause::CudaLibraryMissing, lacks("nvcc")),
-        (Framework::Pycuda, _) if toolkit.from == Route::Wheels => Finding::error(
+        (Framework::Pycuda, _) if toolkit.from == InstallMethod::Wheels => Finding::error(
             Cause::CudaLibraryMissing,
             "pycuda links against the driver's stub, which `from: wheels` lacks",
         ),
@@ -35,7 +35,7 @@ pub fn judge(recipe: &Recipe, toolkit: &Toolkit, framework: Framework) -> Option
 }
 
 /// `shared_major` is the CUDA that the other frameworks bring.
-pub fn chosen(recipe: &Recipe, toolkit: &Toolkit, framework: Framework, shared_major: u32) -> ChosenFramework {
+pub fn chosen(recipe: &Recipe, toolkit: &Toolkit, framework: Framework, shared_major: u32) -> ResolvedFramework {
     let wanted = &recipe.frameworks[&framework];
     let variant = wanted.variant.as_deref();
     let uses_toolkit = framework.builds().is_empty() || variant == Some("local");
@@ -46,7 +46,7 @@ pub fn chosen(recipe: &Recipe, toolkit: &Toolkit, framework: Framework, shared_m
         _ if uses_toolkit => toolkit.version.major(),
         _ => of_variant.unwrap_or(shared_major),
     };
-    ChosenFramework {
+    ResolvedFramework {
         framework,
         build: None,
         versions: wanted.version.iter().cloned().chain(for_cuda.into_iter().flatten()).collect(),

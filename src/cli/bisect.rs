@@ -4,18 +4,18 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::resolve;
-use crate::doctor::observe;
+use super::diff::{one_line, table};
+use super::setup::{Contents, Setup};
+use super::{Outcome, TrustArgs};
 use crate::doctor::capture::Capture;
+use crate::doctor::observe;
 use crate::host::{Context, Terminal};
-use crate::import::{Aim, Embedded, self};
+use crate::import::{self, Aim, Embedded};
 use crate::model::{Cause, Error, Finding, Result, counted, last_lines, listed};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
-use crate::workflow::bisect::{Answer, Difference, Found, Mix, Pair, Side, Test, self};
-use super::{Outcome, TrustArgs};
-use super::diff::{one_line, table};
-use super::setup::{Contents, Setup};
+use crate::resolve;
+use crate::workflow::bisect::{self, Answer, Difference, Found, Mix, Pair, Side, Test};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -70,7 +70,10 @@ async fn given(context: &Context, setup: &Setup) -> Result<Given> {
             let is_recipe = |path: &std::path::PathBuf| {
                 path.is_file() && matches!(path.to_string_lossy().parse(), Ok(Setup::Recipe(_)))
             };
-            Given { recipe: beside.filter(is_recipe).map(|path| resolve::recipe_at(&path)).transpose()?, lock: Some(lock) }
+            Given {
+                recipe: beside.filter(is_recipe).map(|path| resolve::recipe_at(&path)).transpose()?,
+                lock: Some(lock),
+            }
         }
         Contents::Text(text) => imported(context, setup, &text, None)?,
     })
@@ -85,7 +88,7 @@ fn imported(context: &Context, setup: &Setup, text: &str, embedded: Option<Embed
         error
     })?;
     for note in imported.notes {
-        context.terminal.tell(Finding { message: format!("{setup}: {}", note.message), ..note });
+        context.terminal.emit(Finding { message: format!("{setup}: {}", note.message), ..note });
     }
     let recipe = Recipe::from_text(&setup.to_string(), &imported.text)?;
     Ok(Given { recipe: Some(recipe), lock: embedded.and_then(|embedded| embedded.lock) })
@@ -123,7 +126,7 @@ async fn side(
 
 fn report(terminal: &Terminal, args: &Args, pair: &Pair, found: &Found) -> Outcome {
     /// More would bury the culprits.
-    const MOST_CHANGES: usize = 20;
+    const MAX_CHANGES: usize = 20;
     let of = |mix: &Mix| mix.iter().map(|at| &pair.differences[*at]).collect::<Vec<&Difference>>();
     let names = |mix: &Mix| of(mix).iter().map(|difference| difference.key.to_string()).collect::<Vec<_>>();
     let culprits = of(&found.culprits);
@@ -133,16 +136,16 @@ fn report(terminal: &Terminal, args: &Args, pair: &Pair, found: &Found) -> Outco
     let (verb, pronoun) = if culprits.len() == 1 { ("makes", "it") } else { ("together make", "one of them") };
     let message = format!("{} {verb} the command fail", listed(names(&found.culprits), "and"));
     let finding = Finding::error(Cause::Culprit, message).fix(format!("set {pronoun} as in {}", args.good));
-    terminal.tell(Finding { output: last_lines(&found.ran.output), ..finding });
+    terminal.emit(Finding { output: last_lines(&found.ran.output), ..finding });
 
     let cell = |value: &Option<String>| value.as_deref().map_or("none".into(), one_line);
     let rows: Vec<_> = culprits.iter().map(|it| [it.key.to_string(), cell(&it.good), cell(&it.bad)]).collect();
     table(terminal, [String::new(), args.good.to_string(), args.bad.to_string()], &rows);
     if found.changes.len() > 1 {
         terminal.result("\nThe packages that change with that:");
-        found.changes.iter().take(MOST_CHANGES).for_each(|line| terminal.result(format!("  {line}")));
-        if found.changes.len() > MOST_CHANGES {
-            terminal.result(format!("  and {} more", found.changes.len() - MOST_CHANGES));
+        found.changes.iter().take(MAX_CHANGES).for_each(|line| terminal.result(format!("  {line}")));
+        if found.changes.len() > MAX_CHANGES {
+            terminal.result(format!("  and {} more", found.changes.len() - MAX_CHANGES));
         }
     }
     let skips = if skipped == 0 { String::new() } else { format!("; {skipped} of the mixes could not be installed") };

@@ -7,10 +7,10 @@ use jiff::{Span, ZonedDateTime};
 use serde_json::json;
 use strum::IntoEnumIterator;
 
-use crate::host::{Context, Terminal};
-use crate::host::cache::{Item, Kind, Limits, self};
-use crate::model::{Cause, Finding, Result, counted};
 use super::Outcome;
+use crate::host::cache::{self, Item, Kind, Limits};
+use crate::host::{Context, Terminal};
+use crate::model::{Cause, Finding, Result, counted};
 
 const USUAL_AGE: &str = "30d";
 
@@ -85,7 +85,7 @@ async fn check(context: &Context) -> Result<Outcome> {
     drop(spinner);
     for name in &damaged {
         let finding = Finding::error(Cause::HashMismatch, format!("{name} was damaged, and has been removed"));
-        context.terminal.tell(finding.fix("the next build that needs it gets it again; if this recurs, test the disk"));
+        context.terminal.emit(finding.fix("the next build that needs it gets it again; if this recurs, test the disk"));
     }
     context.terminal.result(format!("{} checked, {} damaged", counted(count, "file"), damaged.len()));
     Ok(Outcome::answer(damaged.is_empty()).with("checked", count).with("damaged", damaged))

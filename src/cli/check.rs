@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use crate::check::{Stack, Verdict, self};
+use super::matrix::Family;
+use super::{Outcome, RecipeArgs};
+use crate::check::{self, Stack, Verdict};
 use crate::host::Terminal;
 use crate::model::{Cause, Finding, Result, listed};
 use crate::recipe::Recipe;
-use super::{Outcome, RecipeArgs};
-use super::matrix::Family;
 
 pub async fn run(args: &RecipeArgs, terminal: &Terminal) -> Result<Outcome> {
     let family = Family::sift(args.load_to_check(terminal).await?, terminal);
@@ -19,13 +19,13 @@ fn judge(recipe: &Recipe, terminal: &Terminal) -> Outcome {
     let verdict = check::check(recipe);
     let possible = verdict.is_possible();
     let Verdict { stack, findings } = verdict;
-    findings.into_iter().for_each(|finding| terminal.tell(finding));
+    findings.into_iter().for_each(|finding| terminal.emit(finding));
     let (mut rows, unread) = (stack.summary(), recipe.unread_versions());
     rows.iter_mut().filter(|(name, _)| unread.contains(name)).for_each(|(_, value)| *value = "base".into());
     if !unread.is_empty() {
         let message = format!("the base decides {}, which is not judged yet", listed(&unread, "and"));
         terminal
-            .tell(Finding::note(Cause::NotTested, message).fix("`cudabox lock` reads the base, and judges all of it"));
+            .emit(Finding::note(Cause::NotTested, message).fix("`cudabox lock` reads the base, and judges all of it"));
     }
     if possible && recipe.entry.is_none() {
         show_rows(&rows, terminal);

@@ -2,18 +2,18 @@
 
 use anstyle::Style;
 
+use super::setup::{Contents, Setup};
+use super::subject::obtain;
+use super::{Outcome, TrustArgs};
 use crate::build;
 use crate::doctor::capture::Capture;
-use crate::doctor::diff::{Comparison, Description, Row, self};
+use crate::doctor::diff::{self, Comparison, Description, Row};
 use crate::formats::installed::{DPKG_STATUS, Installed};
 use crate::host::{Context, Terminal};
 use crate::import::Embedded;
 use crate::model::{Cause, Error, Finding, ImageRef, Result, counted, plain};
 use crate::recipe::Recipe;
 use crate::workflow::capture;
-use super::{Outcome, TrustArgs};
-use super::setup::{Contents, Setup};
-use super::subject::obtain;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -60,7 +60,7 @@ async fn describe(context: &Context, setup: &Setup) -> Result<Description> {
         Contents::Recipe(recipe, lock) => {
             if lock.is_some() {
                 let note = format!("the lock of {setup} is out of date, so only the recipe is compared");
-                context.terminal.tell(Finding::note(Cause::LockStale, note).fix("run `cudabox lock`"));
+                context.terminal.emit(Finding::note(Cause::LockStale, note).fix("run `cudabox lock`"));
             }
             Description::unlocked(&recipe)
         }
@@ -116,7 +116,7 @@ fn print(terminal: &Terminal, args: &Args, comparison: &Comparison) {
         ]
     };
     // With nothing ahead of them, the others are what the reader came for.
-    let unfolded = if differences.iter().any(|row| row.important) { 0 } else { MOST_UNFOLDED };
+    let unfolded = if differences.iter().any(|row| row.important) { 0 } else { MAX_UNFOLDED };
     let shown = differences.iter().enumerate().filter(|(at, row)| args.all || row.important || *at < unfolded);
     let mut rows: Vec<_> = shown.map(|(_, row)| cells(row, "none")).collect();
     let folded = differences.len() - rows.len();
@@ -144,7 +144,7 @@ fn print(terminal: &Terminal, args: &Args, comparison: &Comparison) {
     terminal.result(summary);
 }
 
-const MOST_UNFOLDED: usize = 10;
+const MAX_UNFOLDED: usize = 10;
 
 pub fn one_line(text: &str) -> String {
     if text.is_empty() { "(empty)".into() } else { plain(text).replace(['\n', '\t'], " ") }

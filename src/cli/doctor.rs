@@ -3,13 +3,13 @@
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
-use crate::doctor::{Verdict, self};
+use super::Outcome;
 use crate::doctor::observe::Pasted;
+use crate::doctor::{self, Verdict};
 use crate::host::Terminal;
 use crate::host::store::blocking;
 use crate::model::{Cause, Error, Finding, Result};
 use crate::workflow::capture;
-use super::Outcome;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,12 +22,12 @@ pub async fn run(args: Args, terminal: &Terminal) -> Result<Outcome> {
     if overflowed {
         let message =
             format!("{name} has too many different complaints to read them all, so its later ones are left out");
-        terminal.tell(Finding::warning(Cause::BadInput, message).fix("pass only the part where the fault shows"));
+        terminal.emit(Finding::warning(Cause::BadInput, message).fix("pass only the part where the fault shows"));
     }
     let diagnosis = doctor::diagnose(&text)?;
     let facts = doctor::facts(&diagnosis.seen);
     facts.iter().for_each(|(name, value)| terminal.result(format!("{name:14}{value}")));
-    diagnosis.findings.into_iter().for_each(|finding| terminal.tell(finding));
+    diagnosis.findings.into_iter().for_each(|finding| terminal.emit(finding));
     let outcome = match diagnosis.verdict {
         Verdict::Faulty => Outcome::answer(false),
         Verdict::Healthy => {

@@ -8,22 +8,22 @@ use indicatif::DecimalBytes;
 
 pub use kinds::Kind;
 
-use crate::{build, files};
-use crate::host::{Context, Terminal};
-use crate::host::docker::Image;
-use crate::model::{Cause, Error, Finding, IoContext, Result};
-use crate::plan::lock::Lock;
-use crate::publish::{sbom, self};
-use crate::publish::export::{file_at, github, lmod, self, short_name, slurm};
-use crate::publish::export::apptainer::Apptainer;
-use crate::publish::export::containers::{Whence, self};
-use crate::recipe::{Recipe, self};
-use crate::resolve::Lockfile;
-use crate::workflow::bundle;
-use kinds::{Made, Starter, Text};
-use super::{Outcome, RecipeArgs};
 use super::lock::Locking;
 use super::matrix::Family;
+use super::{Outcome, RecipeArgs};
+use crate::host::docker::Image;
+use crate::host::{Context, Terminal};
+use crate::model::{Cause, Error, Finding, IoContext, Result};
+use crate::plan::lock::Lock;
+use crate::publish::export::apptainer::Apptainer;
+use crate::publish::export::containers::{self, Whence};
+use crate::publish::export::{self, file_at, github, lmod, short_name, slurm};
+use crate::publish::{self, sbom};
+use crate::recipe::{self, Recipe};
+use crate::resolve::RecipeLocks;
+use crate::workflow::bundle;
+use crate::{build, files};
+use kinds::{Made, Starter, Text};
 
 pub async fn run(kind: &Kind, terminal: &Terminal) -> Result<Outcome> {
     match kind {
@@ -88,15 +88,15 @@ pub async fn run(kind: &Kind, terminal: &Terminal) -> Result<Outcome> {
             let (family, RecipeArgs { recipe: path, overrides }) = (text.family(terminal)?, &text.recipe);
             recipe::refuse_credentials_in_overrides(&overrides.set)?;
             workflow.refuse_credentials()?;
-            if !is_locked(&Lockfile::beside(path, &overrides.set)?, &family).await {
+            if !is_locked(&RecipeLocks::beside(path, &overrides.set)?, &family).await {
                 let message = "the workflow builds from a lock, and there is none that fits";
                 let flags = if overrides.set.is_empty() { "" } else { " with the same `--set`" };
                 let fix = format!("run `cudabox lock`{flags}, and commit what it writes");
-                terminal.tell(Finding::warning(Cause::NotLocked, message).fix(fix));
+                terminal.emit(Finding::warning(Cause::NotLocked, message).fix(fix));
             }
             if workflow.to.is_some() && workflow.runs_on.is_empty() && !workflow.allow_untested {
                 let warning = Finding::warning(Cause::NoGpu, "GitHub's runners have no GPU, so `publish` will refuse");
-                terminal.tell(warning.fix("name GPU runners with `--runs-on`, or pass `--allow-untested`"));
+                terminal.emit(warning.fix("name GPU runners with `--runs-on`, or pass `--allow-untested`"));
             }
             let path = github::path_in_checkout(path)?;
             let content = github::workflow(&family.possible(), &path, &overrides.set, workflow);
@@ -105,7 +105,7 @@ pub async fn run(kind: &Kind, terminal: &Terminal) -> Result<Outcome> {
     }
 }
 
-async fn is_locked(file: &Lockfile, family: &Family) -> bool {
+async fn is_locked(file: &RecipeLocks, family: &Family) -> bool {
     for recipe in family.possible() {
         let Some(lock) = file.earlier(recipe) else { return false };
         if crate::resolve::check_up_to_date(lock, recipe).await.is_err() {

@@ -5,13 +5,13 @@ use clap::Args;
 use serde_json::json;
 use tokio::sync::Mutex;
 
-use crate::build;
-use crate::host::{Context, Terminal};
-use crate::host::docker::{Host, Image, Via};
-use crate::model::{Cause, Error, Finding, ImageRef, Result, Severity, counted, last_lines, listed};
-use crate::verify::{Report, Status, self};
-use crate::workflow::probe_compiler::compiler_image;
 use super::Outcome;
+use crate::build;
+use crate::host::docker::{Host, Image, Via};
+use crate::host::{Context, Terminal};
+use crate::model::{Cause, Error, Finding, ImageRef, Result, Severity, counted, last_lines, listed};
+use crate::verify::{self, Report, Status};
+use crate::workflow::probe_compiler::compiler_image;
 
 #[derive(Args)]
 pub struct GpuArgs {
@@ -65,7 +65,7 @@ impl<'a> Verifier<'a> {
         };
         if copy.layers != image.layers {
             let message = format!("{name} at {} was replaced while it was being sent", there.host());
-            return Err(Error::surroundings(Cause::Docker, message, "try again"));
+            return Err(Error::external(Cause::Docker, message, "try again"));
         }
         report(&remote, name, &copy, self.args).await
     }
@@ -96,7 +96,7 @@ async fn report(context: &Context, image: &ImageRef, found: &Image, gpu: &GpuArg
         (None, None) => None,
     };
     let yes = report.count(Status::Failed) == 0 && !shortfall.as_ref().is_some_and(Finding::is_error);
-    shortfall.into_iter().for_each(|finding| terminal.tell(finding));
+    shortfall.into_iter().for_each(|finding| terminal.emit(finding));
     let entry = json!({"reference": image, "id": id, "verified": report.is_verified(), "checks": report.checks});
     let outcome = Outcome::answer(yes).with("images", [entry]).in_short(verdict(image, &report));
     Ok((report, outcome))
@@ -121,7 +121,7 @@ fn print(terminal: &Terminal, image: &ImageRef, report: &Report) {
         shown.for_each(|file| terminal.result(format!("{:11} {:width$}    {file}", "", "")));
     }
     terminal.result(verdict(image, report));
-    report.findings().into_iter().for_each(|finding| terminal.tell(finding));
+    report.findings().into_iter().for_each(|finding| terminal.emit(finding));
 }
 
 fn verdict(image: &ImageRef, report: &Report) -> String {

@@ -4,20 +4,20 @@ use std::time::Instant;
 
 use indicatif::DecimalBytes;
 
-use crate::build::{Builder, Built, parse_secret, self};
+use super::RecipeArgs;
+use super::lock::LockArgs;
+use crate::build::{self, Builder, Built, parse_secret};
 use crate::host::{Context, Terminal};
 use crate::model::{ImageRef, Result};
 use crate::plan::lock::Lock;
 use crate::recipe::{Recipe, Trust};
 use crate::workflow::history::History;
-use super::RecipeArgs;
-use super::lock::Strictness;
 
 /// The flags of every command that may build.
 #[derive(clap::Args)]
 pub struct BuildArgs {
     #[command(flatten)]
-    pub strictness: Strictness,
+    pub strictness: LockArgs,
     /// Give `run` steps a secret: id=NAME,src=FILE or id=NAME,env=VARIABLE
     #[arg(long, value_name = "SECRET")]
     secret: Vec<String>,

@@ -3,23 +3,23 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::{check, files};
+use super::Outcome;
+use super::argument::image_named;
+use super::subject::obtain;
 use crate::doctor::capture::Capture;
-use crate::doctor::observe::{Pasted, self};
+use crate::doctor::observe::{self, Pasted};
 use crate::host::{Context, Terminal};
-use crate::import::{Aim, Embedded, Found, Imported, Input, requirements, self};
-use crate::import::dockerfile::{Request, self};
+use crate::import::dockerfile::{self, Request};
+use crate::import::{self, Aim, Embedded, Found, Imported, Input, requirements};
 use crate::model::{Cause, Error, Finding, ImageRef, Result, Severity, Source};
 use crate::plan::Dockerignore;
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
 use crate::workflow::capture;
-use super::Outcome;
-use super::argument::image_named;
-use super::subject::obtain;
+use crate::{check, files};
 
 /// The limit of a requirements file and of a `.dockerignore`.
-const MOST_BYTES: u64 = 1 << 20;
+const MAX_BYTES: u64 = 1 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -95,7 +95,7 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
     // What `check` finds of a Dockerfile's packages and variables has been told with its own line.
     let mut told = vec![Cause::DriverInImage, Cause::GpuHidden, Cause::CudaHomeUnset];
     told.retain(|cause| imported.notes.iter().any(|note| note.cause == *cause));
-    imported.notes.into_iter().for_each(|note| terminal.tell(note));
+    imported.notes.into_iter().for_each(|note| terminal.emit(note));
     // The image's lock keeps every package that the recipe still allows.
     let lock_path = Lock::path_for(&args.out);
     let may_write = files::refuse_to_overwrite(&lock_path, args.force).is_ok();
@@ -105,7 +105,7 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
     }
     let is_news = |it: &Finding| it.severity <= Severity::Warning && !told.contains(&it.cause);
     for finding in verdict.findings.into_iter().filter(is_news) {
-        terminal.tell(Finding { severity: Severity::Warning, ..finding });
+        terminal.emit(Finding { severity: Severity::Warning, ..finding });
     }
     terminal.status("Wrote", &name);
     super::check::show(&verdict.stack, terminal);
@@ -124,12 +124,12 @@ fn own_dockerignore(args: &Args, terminal: &Terminal) -> Result<Option<Arc<Sourc
     if !from.exists() {
         if to.exists() {
             let message = format!("`copy` steps follow {}, where the Dockerfile follows .dockerignore", to.display());
-            terminal.tell(Finding::warning(Cause::NotCarried, message).fix("remove it, unless that is what you want"));
+            terminal.emit(Finding::warning(Cause::NotCarried, message).fix("remove it, unless that is what you want"));
         }
         return Ok(None);
     }
-    let patterns = files::read_source(&from, MOST_BYTES)?;
-    if !files::read_source(&to, MOST_BYTES).is_ok_and(|present| present.text == patterns.text) {
+    let patterns = files::read_source(&from, MAX_BYTES)?;
+    if !files::read_source(&to, MAX_BYTES).is_ok_and(|present| present.text == patterns.text) {
         files::refuse_to_overwrite(&to, args.force)?;
     }
     Ok(Some(patterns))
@@ -137,7 +137,7 @@ fn own_dockerignore(args: &Args, terminal: &Terminal) -> Result<Option<Arc<Sourc
 
 fn of_requirements(args: &Args, pasted: Pasted, aim: Aim) -> Result<Imported> {
     if args.source.is_file() {
-        let source = files::read_source(&args.source, MOST_BYTES)?;
+        let source = files::read_source(&args.source, MAX_BYTES)?;
         return requirements::import(&source, Some(&args.source), &args.out, aim);
     }
     if !pasted.is_whole() {
@@ -151,13 +151,13 @@ fn of_report(pasted: &Pasted, embedded: Option<&Embedded>, aim: Aim, terminal: &
     let text = &pasted.text;
     if !pasted.is_whole() {
         let message = format!("{} is so long that its middle was only searched for CUDA's messages", pasted.name);
-        terminal.tell(Finding::warning(Cause::NotCarried, message).fix("pass only the part about the setup"));
+        terminal.emit(Finding::warning(Cause::NotCarried, message).fix("pass only the part about the setup"));
     }
     let capture = Capture::find(text)?;
     if capture.as_ref().is_some_and(|capture| !capture.is_whole()) {
         let warning =
             Finding::warning(Cause::NotCarried, "the capture is cut short, so the recipe may lack part of it");
-        terminal.tell(warning.fix("ask for it as a file"));
+        terminal.emit(warning.fix("ask for it as a file"));
     }
     let seen = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.observed(text));
     import::import(&Found { seen: &seen, capture: capture.as_ref(), embedded }, aim)

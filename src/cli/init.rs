@@ -5,15 +5,15 @@ use std::path::PathBuf;
 use clap::Args;
 use serde_json::{Value, json};
 
+use super::Outcome;
+use crate::check::{self, Verdict};
 use crate::files;
-use crate::check::{Verdict, self};
 use crate::host::Terminal;
 use crate::host::machine::Machine;
-use crate::model::{Result, Severity, Target};
 use crate::model::facts::{Arch, Distro, Framework, Gpu, ToolkitRelease};
-use crate::model::version::Wanted;
-use crate::recipe::{FrameworkWanted, Recipe, Route};
-use super::Outcome;
+use crate::model::version::VersionReq;
+use crate::model::{Result, Severity, Target};
+use crate::recipe::{InstallMethod, Recipe, RequestedFramework};
 
 /// For a machine whose own OS cannot be an image's, or does not fit.
 const USUAL_OS: &str = "ubuntu 24.04";
@@ -72,7 +72,7 @@ pub async fn run(args: &InitArgs, terminal: &Terminal) -> Result<Outcome> {
     let machine = if asked.targets.is_empty() { Machine::this().await } else { Machine::without_cards() };
     if let Some(trouble) = machine.trouble {
         terminal
-            .tell(trouble.fix("name the machines that will run the image with --gpu and --driver, or in `targets`"));
+            .emit(trouble.fix("name the machines that will run the image with --gpu and --driver, or in `targets`"));
     }
     asked.targets.extend(machine.targets);
     asked.arch = if asked.cards().any(Gpu::needs_arm) { Arch::Arm64 } else { machine.arch };
@@ -82,11 +82,11 @@ pub async fn run(args: &InitArgs, terminal: &Terminal) -> Result<Outcome> {
     let verdict = check::check(&Recipe::from_text(&name, &text)?);
     let outcome = Outcome::answer(verdict.is_possible()).with("stack", verdict.stack.as_map());
     if !verdict.is_possible() {
-        verdict.findings.into_iter().for_each(|finding| terminal.tell(finding.at(None)));
+        verdict.findings.into_iter().for_each(|finding| terminal.emit(finding.at(None)));
         return Ok(outcome);
     }
     files::write_atomically(&args.recipe, text.as_bytes())?;
-    verdict.findings.into_iter().for_each(|finding| terminal.tell(finding));
+    verdict.findings.into_iter().for_each(|finding| terminal.emit(finding));
     terminal.status("Wrote", &name);
     super::check::show(&verdict.stack, terminal);
     Ok(outcome.with("recipe", name))
@@ -123,9 +123,9 @@ fn fitted(args: &InitArgs, asked: Recipe, own_os: Option<&'static Distro>) -> Re
         let drivers = || asked.targets.iter().filter_map(|target| target.driver.as_ref());
         let native = ToolkitRelease::series().find(|row| !drivers().any(|driver| driver.is_below(&row.driver_branch)));
         recipe.cuda.toolkits[0].version =
-            Wanted::Like(native.map_or(newest.clone(), |row| row.cuda.series()).min(newest.clone()));
+            VersionReq::Like(native.map_or(newest.clone(), |row| row.cuda.series()).min(newest.clone()));
         if badness(&check::check(&recipe)) > badness(&verdict) {
-            recipe.cuda.toolkits[0].version = Wanted::Like(newest);
+            recipe.cuda.toolkits[0].version = VersionReq::Like(newest);
         }
     }
     Ok(recipe)
@@ -139,7 +139,7 @@ fn commented(recipe: &Recipe) -> String {
     };
     let toolkit = &recipe.cuda.toolkits[0];
     let cuda = match toolkit.from {
-        Route::Nvidia => toolkit.version.to_string(),
+        InstallMethod::Nvidia => toolkit.version.to_string(),
         from => format!("{{version: {}, from: {from}}}", toolkit.version),
     };
     let frameworks: Vec<_> = recipe.frameworks.iter().map(|(name, wanted)| framework(*name, wanted)).collect();
@@ -166,7 +166,7 @@ fn commented(recipe: &Recipe) -> String {
     .concat()
 }
 
-fn framework(name: Framework, wanted: &FrameworkWanted) -> String {
+fn framework(name: Framework, wanted: &RequestedFramework) -> String {
     let version = Some(wanted.version.to_string()).filter(|text| !text.is_empty());
     match (version, &wanted.variant) {
         (None, _) => name.to_string(),

@@ -4,13 +4,13 @@ use anstyle::Style;
 use clap::{Args, ValueEnum};
 use serde_json::{Map, Value, json};
 
-use crate::check;
-use crate::host::Terminal;
-use crate::model::{Cause, Error, Finding, Result, Target};
-use crate::model::facts::{CudnnRelease, Distro, Framework, FrameworkBuild, Gpu, Sm, ToolkitRelease};
-use crate::recipe::Recipe;
 use super::Outcome;
 use super::init::recipe_of_flags;
+use crate::check;
+use crate::host::Terminal;
+use crate::model::facts::{CudnnRelease, Distro, Framework, FrameworkBuild, Gpu, Sm, ToolkitRelease};
+use crate::model::{Cause, Error, Finding, Result, Target};
+use crate::recipe::Recipe;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Topic {
@@ -85,7 +85,7 @@ pub fn run(args: &ListArgs, terminal: &Terminal) -> Result<Outcome> {
     };
     match rows.first() {
         Some(first) => draw(first, &rows, terminal),
-        None => terminal.tell(Finding::note(Cause::NothingFits, "nothing in the tables fits").fix("ask for less")),
+        None => terminal.emit(Finding::note(Cause::NothingFits, "nothing in the tables fits").fix("ask for less")),
     }
     let object = |row: Row| Map::from_iter(row.into_iter().map(|(key, cell)| (key.to_owned(), cell)));
     Ok(Outcome::answer(!rows.is_empty()).with("rows", rows.into_iter().map(object).collect::<Vec<_>>()))

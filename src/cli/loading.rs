@@ -1,11 +1,11 @@
 //! How the commands come by their recipes.
 
+use super::matrix::Family;
+use super::{AsIsArgs, RecipeArgs};
 use crate::host::{Context, Terminal};
 use crate::model::Result;
 use crate::recipe::{Draft, Recipe};
-use crate::resolve::{Intent, Lockfile, self};
-use super::{Leniency, RecipeArgs};
-use super::matrix::Family;
+use crate::resolve::{self, Intent, RecipeLocks};
 
 impl RecipeArgs {
     fn drafts(&self) -> Result<Vec<Draft>> {
@@ -14,8 +14,8 @@ impl RecipeArgs {
     }
 
     /// A lock that cannot be read is reported by the command that needs it.
-    fn lockfile(&self) -> Option<Lockfile> {
-        Lockfile::open(&self.recipe, &self.overrides.set).ok()
+    fn lockfile(&self) -> Option<RecipeLocks> {
+        RecipeLocks::open(&self.recipe, &self.overrides.set).ok()
     }
 
     /// The recipe, or the one entry of its matrix that is picked.
@@ -52,7 +52,7 @@ impl RecipeArgs {
     }
 }
 
-impl Leniency {
+impl AsIsArgs {
     pub(super) fn family(&self, recipes: Vec<Recipe>, terminal: &Terminal) -> Family {
         Family::sift(recipes.into_iter().map(|recipe| self.on(recipe)).collect(), terminal)
     }

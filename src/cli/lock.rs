@@ -2,30 +2,30 @@
 
 use std::cell::RefCell;
 
+use super::matrix::Family;
+use super::{AsIsArgs, Outcome, RecipeArgs};
 use crate::host::{Context, Terminal};
 use crate::model::{Cause, Error, Result, counted};
-use crate::plan::lock::{Lock, Update, self};
+use crate::plan::lock::{self, Lock, Update};
 use crate::recipe::Recipe;
-use crate::resolve::{Intent, Lockfile, self};
-use crate::workflow::docker_hosts::Engines;
-use super::{Leniency, Outcome, RecipeArgs};
-use super::matrix::Family;
+use crate::resolve::{self, Intent, RecipeLocks};
+use crate::workflow::docker_hosts::DockerHosts;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     recipe: RecipeArgs,
     #[command(flatten)]
-    leniency: Leniency,
+    leniency: AsIsArgs,
     /// Move every version to the newest that fits, and print what moved as Markdown
     #[arg(long, conflicts_with = "locked")]
     update: bool,
     #[command(flatten)]
-    strictness: Strictness,
+    strictness: LockArgs,
 }
 
 #[derive(Clone, Copy, clap::Args)]
-pub struct Strictness {
+pub struct LockArgs {
     /// Fail if the lock is missing or out of date, and never change it
     #[arg(long)]
     pub locked: bool,
@@ -43,7 +43,7 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
         args.recipe.load_afresh(&context, intent).await?
     };
     let family = args.leniency.family(recipes, terminal);
-    let file = Lockfile::beside(&args.recipe.recipe, &args.recipe.overrides.set)?;
+    let file = RecipeLocks::beside(&args.recipe.recipe, &args.recipe.overrides.set)?;
     let locking = Locking { file, args: &args.recipe, is_locked: args.strictness.locked };
     let updates = RefCell::new(Vec::new());
     let job = async |recipe: &Recipe| {
@@ -85,7 +85,7 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
 
 /// The locks of one recipe's file, for as long as a command runs.
 pub struct Locking<'a> {
-    file: Lockfile,
+    file: RecipeLocks,
     args: &'a RecipeArgs,
     /// `--locked`.
     is_locked: bool,
@@ -93,11 +93,11 @@ pub struct Locking<'a> {
 
 impl<'a> Locking<'a> {
     pub fn open(args: &'a RecipeArgs, is_locked: bool) -> Result<Self> {
-        Ok(Self { file: Lockfile::open(&args.recipe, &args.overrides.set)?, args, is_locked })
+        Ok(Self { file: RecipeLocks::open(&args.recipe, &args.overrides.set)?, args, is_locked })
     }
 
     /// The lock of each possible entry. All are saved before anything is built, since a step may copy their file.
-    pub async fn all(&self, engines: &Engines, family: &Family) -> Result<Vec<Result<Lock>>> {
+    pub async fn all(&self, engines: &DockerHosts, family: &Family) -> Result<Vec<Result<Lock>>> {
         let lock = async |context: &Context, recipe: &Recipe| self.current(context, recipe).await;
         let locks = engines.spread(&family.possible(), lock, |_| true).await;
         self.finish(engines.first(), family, &locks).await.map(|()| locks)
@@ -136,7 +136,7 @@ impl<'a> Locking<'a> {
 
     async fn relock(&self, context: &Context, recipe: &Recipe, update: bool) -> Result<Lock> {
         /// More would bury the rest of the output, and the lock's diff has them all.
-        const MOST_CHANGES: usize = 30;
+        const MAX_CHANGES: usize = 30;
         let earlier = self.file.earlier(recipe);
         let lock = resolve::lock(context, recipe, earlier, update).await?;
         if !self.file.put(&context.store, recipe, &lock).await? {
@@ -153,9 +153,9 @@ impl<'a> Locking<'a> {
             counts.iter().filter(|(count, _)| *count > 0).map(|(count, noun)| counted(*count, noun)).collect();
         context.terminal.status("Locked", format!("{} ({})", lock.headline(), counts.join(", ")));
         let changes = earlier.filter(|_| !update).map(|earlier| lock::changes(earlier, &lock)).unwrap_or_default();
-        changes.iter().take(MOST_CHANGES).for_each(|change| context.terminal.status("", change.to_string()));
-        if changes.len() > MOST_CHANGES {
-            context.terminal.status("", format!("and {} more", changes.len() - MOST_CHANGES));
+        changes.iter().take(MAX_CHANGES).for_each(|change| context.terminal.status("", change.to_string()));
+        if changes.len() > MAX_CHANGES {
+            context.terminal.status("", format!("and {} more", changes.len() - MAX_CHANGES));
         }
         Ok(lock)
     }

@@ -3,14 +3,14 @@
 use anstyle::AnsiColor;
 use serde_json::{Value, json};
 
-use crate::{check, resolve};
-use crate::host::{Context, Terminal};
+use super::Outcome;
 use crate::host::docker::Host;
-use crate::model::{Cause, Error, Fault, Finding, Result, Severity, listed};
+use crate::host::{Context, Terminal};
+use crate::model::{Cause, Error, ExitClass, Finding, Result, Severity, listed};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
-use crate::workflow::docker_hosts::Engines;
-use super::Outcome;
+use crate::workflow::docker_hosts::DockerHosts;
+use crate::{check, resolve};
 
 #[derive(clap::Args)]
 pub struct Hosts {
@@ -29,8 +29,8 @@ impl Hosts {
         self.host.first().map_or_else(|| context.clone(), |host| context.on(host))
     }
 
-    pub async fn greet(&self, context: &Context) -> Result<Engines> {
-        Engines::greet(context, &self.host).await
+    pub async fn greet(&self, context: &Context) -> Result<DockerHosts> {
+        DockerHosts::greet(context, &self.host).await
     }
 }
 
@@ -50,7 +50,7 @@ impl Family {
             let why = objection.as_ref().map(|finding| finding.message.clone());
             if let Some(Finding { cause, message, .. }) = objection {
                 let skipped = Finding::new(Severity::Warning, cause, format!("skipped, since {message}"));
-                terminal.about(recipe.entry_name()).tell(skipped.fix("list it under `matrix.exclude`"));
+                terminal.about(recipe.entry_name()).emit(skipped.fix("list it under `matrix.exclude`"));
             }
             entries.push((recipe, why));
         }
@@ -95,7 +95,7 @@ impl Family {
     /// Runs `job` on the engines for each possible entry that has its lock among `locks`.
     pub async fn spread(
         &self,
-        engines: &Engines,
+        engines: &DockerHosts,
         locks: &[Result<Lock>],
         job: impl AsyncFn(&Context, &Recipe, &Lock) -> Result<Outcome>,
     ) -> Vec<Result<Outcome>> {
@@ -152,8 +152,8 @@ impl Family {
         let tally = counts.iter().filter(|(count, _)| *count > 0).map(|(count, word)| format!("{count} {word}"));
         terminal.result(listed(tally, "and"));
         if self.possible().is_empty() {
-            terminal.tell(*nothing_fits().finding);
-            whole.exit = Fault::Refused as u8;
+            terminal.emit(*nothing_fits().finding);
+            whole.exit = ExitClass::Refused as u8;
         }
 
         whole.fields.extend(images.map(|images| ("images".into(), images.into())));

@@ -33,9 +33,9 @@ use clap::{Args, Parser, Subcommand};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::host::{Context, Terminal};
 use crate::host::overwrite::Overwrite;
-use crate::model::{Error, Fault, Result};
+use crate::host::{Context, Terminal};
+use crate::model::{Error, ExitClass, Result};
 use crate::recipe::{Draft, Recipe, Trust};
 
 /// What a shell reports for a program that Ctrl-C ended.
@@ -188,13 +188,13 @@ impl ForceArgs {
 
 /// For the commands that act on a recipe.
 #[derive(Args)]
-struct Leniency {
+struct AsIsArgs {
     /// Only warn of what `check` refuses, and carry on: for reproducing a fault
     #[arg(long)]
     as_is: bool,
 }
 
-impl Leniency {
+impl AsIsArgs {
     fn on(&self, mut recipe: Recipe) -> Recipe {
         recipe.as_is = self.as_is;
         recipe
@@ -213,7 +213,7 @@ struct Outcome {
 
 impl Outcome {
     fn answer(yes: bool) -> Self {
-        Self { exit: if yes { 0 } else { Fault::Refused as u8 }, ..Self::default() }
+        Self { exit: if yes { 0 } else { ExitClass::Refused as u8 }, ..Self::default() }
     }
 
     /// Prints a result that is one piece of text.
@@ -234,8 +234,8 @@ impl Outcome {
     fn failure(terminal: &Terminal, error: Error) -> Self {
         let outcome = Self { exit: error.fault as u8, ..Self::default() };
         let message = error.finding.message.clone();
-        terminal.tell(*error.finding);
-        if error.fault == Fault::Refused { outcome } else { outcome.with("error", message) }
+        terminal.emit(*error.finding);
+        if error.fault == ExitClass::Refused { outcome } else { outcome.with("error", message) }
     }
 
     fn interrupted() -> Self {

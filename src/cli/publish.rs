@@ -5,19 +5,19 @@ use std::collections::BTreeMap;
 use indicatif::DecimalBytes;
 use serde_json::{Value, json};
 
-use crate::build;
-use crate::host::{Context, Terminal};
-use crate::model::{Cause, Error, Finding, Result, counted, listed};
-use crate::plan::lock::Lock;
-use crate::publish::{Push, Registry, Repository, Shipment, Template, export, self};
-use crate::recipe::{Draft, Recipe};
-use crate::resolve::Lockfile;
-use crate::verify::{Report, Status};
-use super::{Outcome, RecipeArgs};
 use super::gpu::{GpuArgs, Verifier};
 use super::image::BuildArgs;
 use super::lock::Locking;
 use super::matrix::{Family, Hosts};
+use super::{Outcome, RecipeArgs};
+use crate::build;
+use crate::host::{Context, Terminal};
+use crate::model::{Cause, Error, Finding, Result, counted, listed};
+use crate::plan::lock::Lock;
+use crate::publish::{self, Push, Registry, Repository, Template, Upload, export};
+use crate::recipe::{Draft, Recipe};
+use crate::resolve::RecipeLocks;
+use crate::verify::{Report, Status};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -80,7 +80,7 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
 
 /// A clash with an entry that is not picked is only warned of: it may be meant, or another job may publish that one.
 fn refuse_shared_tags(args: &Args, family: &Family, terminal: &Terminal) -> Result<()> {
-    let locks = Lockfile::open(&args.recipe.recipe, &args.recipe.overrides.set)?;
+    let locks = RecipeLocks::open(&args.recipe.recipe, &args.recipe.overrides.set)?;
     let mut owners = BTreeMap::<_, Vec<_>>::new();
     let whole = Draft::all(&args.recipe.recipe, &args.recipe.overrides.set, &[], crate::resolve::grants(false))?;
     // An entry that is not picked may have no lock yet, and then has no tags either.
@@ -96,7 +96,7 @@ fn refuse_shared_tags(args: &Args, family: &Family, terminal: &Terminal) -> Resu
         let fix = "give a --tag that tells them apart, such as `{entry}`";
         match names.iter().filter(|name| picked.contains(name)).count() {
             0 => {}
-            1 => terminal.tell(Finding::warning(Cause::BadInput, message).fix(fix)),
+            1 => terminal.emit(Finding::warning(Cause::BadInput, message).fix(fix)),
             _ => return Err(Error::input(message, fix)),
         }
     }
@@ -119,7 +119,7 @@ async fn one(
         json!({"reference": reference, "id": image.id, "verified": false, "checks": [], "published": false});
     let finish = |outcome: Outcome, entry: Value| Ok(outcome.with("images", [entry]).with("stack", lock.versions()));
     if args.check {
-        let shipment = Shipment { context, registry, contents: &build::contents(context, &image).await?, tags: &tags };
+        let shipment = Upload { context, registry, contents: &build::contents(context, &image).await?, tags: &tags };
         return finish(compare(&shipment, &mut entry).await?, entry);
     }
 
@@ -128,7 +128,7 @@ async fn one(
     let objection = objection(&report, args.allow_untested, &reference);
     let mut outcome = Outcome::answer(objection.is_none());
     if objection.is_none() || args.dry_run {
-        let shipment = Shipment { context, registry, contents: &build::contents(context, &image).await?, tags: &tags };
+        let shipment = Upload { context, registry, contents: &build::contents(context, &image).await?, tags: &tags };
         let push = if args.dry_run { shipment.plan().await? } else { shipment.push(recipe, lock, &report).await? };
         show(&push, args, terminal);
         outcome.short = format!("{reference}@{}", push.digest);
@@ -137,7 +137,7 @@ async fn one(
     }
     if let Some(finding) = objection {
         outcome.short = finding.message.clone();
-        terminal.tell(finding);
+        terminal.emit(finding);
     }
     finish(outcome, entry)
 }
@@ -181,9 +181,9 @@ fn show(push: &Push, args: &Args, terminal: &Terminal) {
     }
 }
 
-async fn compare(shipment: &Shipment<'_>, entry: &mut Value) -> Result<Outcome> {
+async fn compare(shipment: &Upload<'_>, entry: &mut Value) -> Result<Outcome> {
     /// `--json` has them all.
-    const MOST_SHOWN: usize = 50;
+    const MAX_SHOWN: usize = 50;
     let (terminal, plan) = (&shipment.context.terminal, shipment.plan().await?);
     let (mut outcome, mut compared, mut all) = (Outcome::default(), Vec::new(), Vec::new());
     for moved in &plan.tags {
@@ -208,15 +208,15 @@ async fn compare(shipment: &Shipment<'_>, entry: &mut Value) -> Result<Outcome> 
             match differences.as_deref() {
                 None => terminal.result(format!("{name} is not a single image")),
                 Some([]) => terminal.result(format!("{name} has the same files and settings, packed in another way")),
-                Some(found) => found.iter().take(MOST_SHOWN).for_each(|it| terminal.result(it.to_string())),
+                Some(found) => found.iter().take(MAX_SHOWN).for_each(|it| terminal.result(it.to_string())),
             }
-            if let Some(more) = differences.as_ref().and_then(|found| found.len().checked_sub(MOST_SHOWN + 1)) {
+            if let Some(more) = differences.as_ref().and_then(|found| found.len().checked_sub(MAX_SHOWN + 1)) {
                 terminal.result(format!("and {} more", more + 1));
             }
             all.extend(differences.into_iter().flatten());
         }
         outcome = Outcome::answer(false).in_short(&message);
-        terminal.tell(Finding::error(cause, message).fix(fix));
+        terminal.emit(Finding::error(cause, message).fix(fix));
     }
     (entry["digest"], entry["tags"], entry["differences"]) = (json!(plan.digest), json!(plan.tags), json!(all));
     entry["published"] = (outcome.exit == 0).into();

@@ -2,21 +2,21 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::{build, check};
+use super::{AsIsArgs, ForceArgs, Outcome, RecipeArgs};
 use crate::host::Terminal;
 use crate::host::settings::Settings;
 use crate::model::{Cause, Error, Finding, Result, Severity};
-use crate::plan::{Plan, dockerfile, self};
-use crate::recipe::{Recipe, Route};
-use crate::resolve::{Lockfile, self};
-use super::{ForceArgs, Leniency, Outcome, RecipeArgs};
+use crate::plan::{self, Plan, dockerfile};
+use crate::recipe::{InstallMethod, Recipe};
+use crate::resolve::{self, RecipeLocks};
+use crate::{build, check};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     recipe: RecipeArgs,
     #[command(flatten)]
-    leniency: Leniency,
+    leniency: AsIsArgs,
     /// The folder for the Dockerfile and what it copies. A matrix gets a folder in it for each entry.
     /// Without it, the Dockerfile alone is printed
     #[arg(long, value_name = "DIR", value_parser = crate::files::typed_path)]
@@ -30,7 +30,7 @@ pub struct Args {
 
 pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
     let RecipeArgs { recipe: path, overrides } = &args.recipe;
-    let open = || (!args.no_lock).then(|| Lockfile::open(path, &overrides.set)).transpose();
+    let open = || (!args.no_lock).then(|| RecipeLocks::open(path, &overrides.set)).transpose();
     let Some(out) = &args.out else {
         let recipe = args.leniency.on(args.recipe.load()?);
         return render(args, &recipe, open()?.as_ref(), None, terminal).await;
@@ -50,7 +50,7 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
 async fn render(
     args: &Args,
     recipe: &Recipe,
-    file: Option<&Lockfile>,
+    file: Option<&RecipeLocks>,
     out: Option<&Path>,
     terminal: &Terminal,
 ) -> Result<Outcome> {
@@ -58,8 +58,10 @@ async fn render(
     let fix = "run `cudabox lock` with the same recipe and `--set`, or leave the versions open with `--no-lock`";
     let lock = file.and_then(|file| file.earlier(recipe)).cloned();
     if let Some(lock) = &lock {
-        crate::resolve::check_up_to_date(lock, recipe).await.map_err(|stale| Error::refused(Cause::LockStale, stale.finding.message, fix))?;
-    } else if let Some(path) = file.map(Lockfile::path).filter(|path| path.exists()) {
+        crate::resolve::check_up_to_date(lock, recipe)
+            .await
+            .map_err(|stale| Error::refused(Cause::LockStale, stale.finding.message, fix))?;
+    } else if let Some(path) = file.map(RecipeLocks::path).filter(|path| path.exists()) {
         return Err(Error::refused(
             Cause::LockStale,
             format!("there is no lock for this recipe in {}", path.display()),
@@ -72,7 +74,7 @@ async fn render(
         Severity::Note,
     )?;
     let mut exact =
-        recipe.cuda.toolkits.iter().filter(|it| it.from == Route::Nvidia).filter_map(|it| it.version.version());
+        recipe.cuda.toolkits.iter().filter(|it| it.from == InstallMethod::Nvidia).filter_map(|it| it.version.version());
     if let Some(exact) = exact.find(|version| version.parts().len() > 2).filter(|_| lock.is_none()) {
         let message = format!(
             "without a lock, apt installs the newest update of CUDA {}, which may not be {exact}",
@@ -81,7 +83,7 @@ async fn render(
         if !args.no_lock {
             return Err(Error::refused(Cause::NotLocked, message, fix));
         }
-        terminal.tell(Finding::warning(Cause::NotLocked, message).fix("drop `--no-lock`"));
+        terminal.emit(Finding::warning(Cause::NotLocked, message).fix("drop `--no-lock`"));
     }
     // The entries of a matrix must not copy each other's folders.
     let written = if recipe.entry.is_some() { args.out.clone() } else { out.map(|out| out.join(dockerfile::INPUTS)) };
@@ -90,7 +92,7 @@ async fn render(
     let plans = || stages.iter().map(|(_, plan)| plan).chain([&plan]);
     let rendered = dockerfile::standalone(&plan, &stages).buildable()?;
     let Some(out) = out else { return Ok(Outcome::text(terminal, "dockerfile", &rendered.dockerfile)) };
-    plans().flat_map(Plan::notes).for_each(|note| terminal.tell(note));
+    plans().flat_map(Plan::notes).for_each(|note| terminal.emit(note));
     build::refuse_copying(&Settings::load()?, plans())?;
     dockerfile::write_folder(&rendered, out, args.force.force)?;
     let path = out.join("Dockerfile").display().to_string();

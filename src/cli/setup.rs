@@ -1,21 +1,21 @@
 //! An argument that names a setup: a recipe, a lock, a capture or pasted text, an image, or this machine.
 
-use std::fmt;
 use std::convert::Infallible;
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use crate::resolve;
+use super::TrustArgs;
+use super::argument::{LOCK_ENDINGS, RECIPE_ENDINGS, has_ending, image_named};
+use super::subject::obtain;
 use crate::doctor::observe::Pasted;
 use crate::host::Context;
 use crate::host::store::blocking;
 use crate::model::{Cause, Error, Finding, ImageRef, Result};
-use crate::plan::lock::{Lock, Locks};
+use crate::plan::lock::{Lock, Lockfile};
 use crate::recipe::Recipe;
+use crate::resolve;
 use crate::workflow::capture;
-use super::TrustArgs;
-use super::argument::{LOCK_ENDINGS, RECIPE_ENDINGS, has_ending, image_named};
-use super::subject::obtain;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Setup {
@@ -87,7 +87,7 @@ impl Setup {
         Ok(match self {
             Self::Recipe(path) => {
                 let recipe = resolve::recipe_at(path)?;
-                let lock = Locks::read(&Lock::path_for(path))?.of(&recipe).cloned();
+                let lock = Lockfile::read(&Lock::path_for(path))?.of(&recipe).cloned();
                 Contents::Recipe(recipe, lock)
             }
             Self::Lock(path) => Contents::Lock(Lock::read(path)?.ok_or_else(|| {
@@ -99,7 +99,7 @@ impl Setup {
                 if pasted.overflowed {
                     let warning =
                         Finding::warning(Cause::BadInput, format!("{self} is so long that only part was read"));
-                    context.terminal.tell(warning.fix("pass only the part about the setup"));
+                    context.terminal.emit(warning.fix("pass only the part about the setup"));
                 }
                 Contents::Text(pasted.text)
             }

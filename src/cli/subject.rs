@@ -2,16 +2,16 @@
 
 use std::path::PathBuf;
 
+use super::argument::names_a_file;
+use super::image::{BuildArgs, Request};
+use super::lock::Locking;
+use super::{AsIsArgs, Overrides, RecipeArgs};
 use crate::host::Context;
 use crate::host::docker::{Image, ImageId};
 use crate::model::{Error, ImageRef, Result};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
 use crate::workflow::history::Staleness;
-use super::{Leniency, Overrides, RecipeArgs};
-use super::argument::names_a_file;
-use super::image::{BuildArgs, Request};
-use super::lock::Locking;
 
 #[derive(clap::Args)]
 pub struct Subject {
@@ -21,7 +21,7 @@ pub struct Subject {
     #[command(flatten)]
     overrides: Overrides,
     #[command(flatten)]
-    leniency: Leniency,
+    leniency: AsIsArgs,
     #[command(flatten)]
     pub building: BuildArgs,
 }
@@ -109,7 +109,8 @@ impl Subject {
         // Trying an override must not move the name that Compose and `docker run` use.
         if !self.overrides.set.is_empty() {
             let name = format!("{}-{}", request.tag, args.history(recipe)?.short_id());
-            request = Request { tag: crate::host::docker::helper_tag("cudabox-override", &name), trust: None, ..request };
+            request =
+                Request { tag: crate::host::docker::helper_tag("cudabox-override", &name), trust: None, ..request };
         }
         let built = request.build(context).await?;
         Ok((request.tag, built.image))

@@ -1,7 +1,7 @@
 //! The files and folders in which programs keep credentials.
 
 use std::fs::File;
-use std::io::{Read, self};
+use std::io::{self, Read};
 use std::path::Path;
 
 /// A repository's own folder holds its remotes' passwords, and every file that was ever committed.
@@ -84,7 +84,8 @@ pub fn is_credential_file(path: &Path) -> io::Result<bool> {
     // A private key in DER starts with a sequence, and in that with a version of 0 or 1.
     let is_der_key = matches!(bytes[..], [0x30, 0x82, _, _, 2, 1, 0 | 1, ..] | [0x30, _, 2, 1, 0 | 1, ..])
         && [".key", ".der", ".pk8"].iter().any(|ending| name.ends_with(ending));
-    let is_lone_token = !text.trim().contains(char::is_whitespace) && text.len() < 256 && crate::model::credentials::has_token(&text);
+    let is_lone_token =
+        !text.trim().contains(char::is_whitespace) && text.len() < 256 && crate::model::credentials::has_token(&text);
     Ok(is_der_key || is_lone_token || is_private_key(&name, &text))
 }
 

@@ -3,13 +3,14 @@
 mod credentials;
 pub mod git;
 
-pub use credentials::{is_credential_file, is_private_folder};
-use std::fs::{File, self};
-use std::io::{Read, Write, self};
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use indicatif::BinaryBytes;
+
+pub use credentials::{is_credential_file, is_private_folder};
 
 use crate::model::{Error, IoContext, Result, Source};
 
@@ -47,8 +48,8 @@ pub fn read_text(path: &Path, limit: u64) -> Result<Arc<Source>> {
 
 /// TOML's parser takes up to 90 bytes for each token before it looks at any, so a limit of size is not enough.
 pub fn refuse_dense_toml(name: &str, text: &str) -> Result<()> {
-    const MOST_TOKENS: usize = 1_500_000;
-    match text.len() > MOST_TOKENS && toml_parser::Source::new(text).lex().nth(MOST_TOKENS).is_some() {
+    const MAX_TOKENS: usize = 1_500_000;
+    match text.len() > MAX_TOKENS && toml_parser::Source::new(text).lex().nth(MAX_TOKENS).is_some() {
         true => Err(Error::input(
             format!("{name} holds more than 1.5 million words and marks"),
             "check that it is the right file",

@@ -2,9 +2,6 @@
 
 use std::io::{self, Read};
 
-
-
-
 /// Unpacks by the ending of `name`.
 pub fn decompress<'a>(name: &str, packed: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     Ok(match name.rsplit('.').next() {

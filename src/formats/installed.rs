@@ -3,7 +3,6 @@
 use deb822_fast::borrowed::iter_paragraphs_borrowed;
 use pep508_rs::PackageName;
 
-
 pub const DPKG_STATUS: &str = "var/lib/dpkg/status";
 
 #[derive(Default)]
@@ -22,8 +21,6 @@ pub struct Package {
 }
 
 impl Package {
-
-
     pub fn is(&self, other: &Self) -> bool {
         (&self.name, &self.version) == (&other.name, &other.version)
     }

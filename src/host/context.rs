@@ -5,11 +5,11 @@ use std::sync::Arc;
 use jiff::{Timestamp, Unit};
 use tokio::sync::OnceCell;
 
-use crate::model::{ImageRef, Result};
 use super::Terminal;
 use super::docker::{Engine, Host, ImageId};
 use super::settings::Settings;
 use super::store::{Claim, Http, Store};
+use crate::model::{ImageRef, Result};
 
 #[derive(Clone)]
 pub struct Context {
@@ -25,7 +25,6 @@ pub struct Context {
     host: Option<Host>,
     engine: Arc<OnceCell<Engine>>,
 }
-
 
 impl Context {
     pub fn new(terminal: &Terminal, offline: bool) -> Result<Self> {

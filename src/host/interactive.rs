@@ -6,9 +6,11 @@ use std::str::FromStr;
 use futures::stream::{LocalBoxStream, StreamExt};
 use tokio::io::AsyncWriteExt;
 
-use crate::model::{Cause, Error, Finding, IoContext, Result, last_lines};
+use super::docker::{
+    Account, Attachment, BuildContainer, Container, Entry, Gpus, ImageId, Launch, Ports, Printed, Setting, Via, Volume,
+};
 use super::{Context, Terminal};
-use super::docker::{Account, Attachment, Container, Entry, Gpus, ImageId, Launch, Ports, Printed, Setting, Via, Volume, Workshop};
+use crate::model::{Cause, Error, Finding, IoContext, Result, last_lines};
 
 const WORKDIR: &str = "/workspace";
 const HOME: &str = "/home/cudabox";
@@ -137,11 +139,11 @@ async fn attachment(context: &Context, image: &ImageId, options: &Options) -> Re
         Ok((_, attachment)) => Ok(Some(attachment)),
         Err(none) if options.gpus.is_some() || options.gpu_via.is_some() => {
             let fix = "check `nvidia-smi` on the engine's machine, or pass `--gpus none`";
-            Err(Error::surroundings(Cause::NoGpu, "the GPU cannot be attached", fix).with_output(&none.reasons()))
+            Err(Error::external(Cause::NoGpu, "the GPU cannot be attached", fix).with_output(&none.reasons()))
         }
         Err(none) => {
             let note = Finding::note(Cause::NoGpu, "running without a GPU").fix("`--gpus none` skips the search");
-            context.terminal.tell(Finding { output: last_lines(&none.reasons()), ..note });
+            context.terminal.emit(Finding { output: last_lines(&none.reasons()), ..note });
             Ok(None)
         }
     }
@@ -223,7 +225,7 @@ pub async fn converse(container: &Container<'_>, terminal: &Terminal) -> Result<
 }
 
 /// Joins a shell in a build's container to this process's streams until it ends. Stdout stays for results.
-pub async fn visit(shop: &Workshop<'_>, setting: &Setting, terminal: &Terminal) -> Result<()> {
+pub async fn visit(shop: &BuildContainer<'_>, setting: &Setting, terminal: &Terminal) -> Result<()> {
     let tty = std::io::stdin().is_terminal() && std::io::stderr().is_terminal();
     let (mut input, mut output) = shop.shell(setting, crossterm::terminal::size().ok().filter(|_| tty)).await?;
     let _raw = tty.then(RawMode::enter);

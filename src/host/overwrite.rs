@@ -6,10 +6,9 @@
 use std::fs;
 use std::path::Path;
 
-use crate::files;
-use crate::model::{Blob, Error, Result, Sha256};
 use super::store::Store;
-use crate::files::refusal;
+use crate::files::{self, refusal};
+use crate::model::{Blob, CacheKey, Error, Result, Sha256};
 
 /// Near the top of every text that is exported. The checksum follows it.
 pub const SIGNATURE: &str = "Written by cudabox";
@@ -30,7 +29,7 @@ impl Overwrite<'_> {
         if !metadata.is_file() {
             return Err(Error::input(format!("{} is not a plain file", path.display()), "choose another --out"));
         }
-        let recorded = self.store.recall::<String>(record_key(path));
+        let recorded = self.store.get_record::<String>(record_key(path));
         if self.force || metadata.len() == 0 || (recorded.is_some() && recorded == stamp(path)) {
             return Ok(());
         }
@@ -43,7 +42,7 @@ impl Overwrite<'_> {
 
     /// Notes that cudabox has just written the file at `path`.
     pub fn record(&self, path: &Path) -> Result<()> {
-        self.store.remember(record_key(path), &stamp(path))
+        self.store.put_record(record_key(path), &stamp(path))
     }
 
     /// The same as [`Self::allow`], but the very text that would be written may also be there.
@@ -65,7 +64,6 @@ impl Overwrite<'_> {
     }
 }
 
-
 fn sealed(text: &str) -> String {
     text.replacen(SIGNATURE, &format!("{SIGNATURE} (checksum {})", Sha256::of(text).short()), 1)
 }
@@ -75,8 +73,8 @@ fn unsealed(text: &str) -> Option<String> {
     Some(format!("{before}{SIGNATURE}{}", rest.split_once(')')?.1))
 }
 
-fn record_key(path: &Path) -> Sha256 {
-    Sha256::of(format!("written to {}", path.canonicalize().unwrap_or_default().display()))
+fn record_key(path: &Path) -> CacheKey {
+    CacheKey::of_text(format!("written to {}", path.canonicalize().unwrap_or_default().display()))
 }
 
 fn stamp(path: &Path) -> Option<String> {

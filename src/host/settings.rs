@@ -6,9 +6,11 @@ use std::path::{Path, PathBuf};
 use etcetera::BaseStrategy;
 
 use crate::files;
-use crate::model::{Address, Error, Ident, Place, Result, listed, torch_variant_of};
-use crate::model::upstream::{NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, DEBIAN_SNAPSHOTS, UBUNTU_SNAPSHOTS, TORCH_INDEX, PYTHON_DOWNLOADS, SAMPLES_DOWNLOADS};
-
+use crate::model::upstream::{
+    DEBIAN_SNAPSHOTS, NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, PYTHON_DOWNLOADS, SAMPLES_DOWNLOADS, TORCH_INDEX,
+    UBUNTU_SNAPSHOTS,
+};
+use crate::model::{Error, Ident, RedactedUrl, Result, Span, listed, torch_variant_of};
 
 /// How the key of a further Python index starts.
 const INDEX: &str = "index-";
@@ -31,19 +33,19 @@ const KEYS: [&str; 12] = [
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub cache: PathBuf,
-    pub nvidia_mirror: Address,
-    pub nvidia_downloads: Address,
-    pub ubuntu_mirror: Option<Address>,
-    pub debian_mirror: Option<Address>,
-    pub ubuntu_snapshots: Address,
-    pub debian_snapshots: Address,
-    pub python_index: Option<Address>,
-    pub python_downloads: Address,
-    pub samples_downloads: Address,
-    pub torch_index: Address,
+    pub nvidia_mirror: RedactedUrl,
+    pub nvidia_downloads: RedactedUrl,
+    pub ubuntu_mirror: Option<RedactedUrl>,
+    pub debian_mirror: Option<RedactedUrl>,
+    pub ubuntu_snapshots: RedactedUrl,
+    pub debian_snapshots: RedactedUrl,
+    pub python_index: Option<RedactedUrl>,
+    pub python_downloads: RedactedUrl,
+    pub samples_downloads: RedactedUrl,
+    pub torch_index: RedactedUrl,
     pub keyring: Option<PathBuf>,
     /// Further Python indexes of the file, by role.
-    indexes: BTreeMap<String, Address>,
+    indexes: BTreeMap<String, RedactedUrl>,
     /// What `--secret` has named.
     pub secrets: BTreeMap<Ident, Secret>,
     pub shell_on_failure: bool,
@@ -69,14 +71,14 @@ impl Settings {
             (None, Some((text, path))) => Ok(Some(files::folder_of(path).join(expanded(key, text)?))),
             (None, None) => Ok(None),
         };
-        let address = |key: &str| -> Result<Option<Address>> {
+        let address = |key: &str| -> Result<Option<RedactedUrl>> {
             let wrong = |why| {
                 let message = format!("the setting `{key}` ({}) {why}", variable_name(key));
                 Error::input(message, "give a full http:// or https:// address")
             };
             variable(key).or(file.get(key).cloned()).map(|text| text.parse().map_err(wrong)).transpose()
         };
-        let address_or = |key, default| Ok::<_, Error>(address(key)?.unwrap_or_else(|| Address::known(default)));
+        let address_or = |key, default| Ok::<_, Error>(address(key)?.unwrap_or_else(|| RedactedUrl::known(default)));
         let cache = path_of("cache")?.or(folders.map(|folders| folders.cache_dir().join("cudabox")));
         let roles = file.keys().filter(|key| key.starts_with(INDEX));
         let indexes = roles.filter_map(|key| address(key).transpose().map(|it| Ok((variable_name(key), it?))));
@@ -107,7 +109,7 @@ impl Settings {
     }
 
     /// The address of the Python index that a recipe calls `role`.
-    pub fn index(&self, role: &Ident) -> Result<Address> {
+    pub fn index(&self, role: &Ident) -> Result<RedactedUrl> {
         let key = format!("{INDEX}{role}");
         let wrong = |why: String| {
             let fix = format!("set {} to its address, or `{key}` in the settings file", variable_name(&key));
@@ -157,7 +159,7 @@ fn variable(key: &str) -> Option<String> {
 fn read_file(path: &Path) -> Result<BTreeMap<String, String>> {
     let source = files::read_source(path, 1 << 20)?;
     let written: BTreeMap<String, String> = toml::from_str(&source.text).map_err(|error| {
-        let line = Place { source: source.clone(), range: error.span().unwrap_or_default() }.line();
+        let line = Span { source: source.clone(), range: error.span().unwrap_or_default() }.line();
         Error::input(
             format!("{}, line {line}: {}", source.name, error.message()),
             "write each setting as key = \"value\"",

@@ -8,10 +8,7 @@ use annotate_snippets::{AnnotationKind, Group, Level, Origin, Renderer, Snippet}
 use anstyle::{AnsiColor, Style};
 use indicatif::{DecimalBytes, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::model::{Finding, Severity, credentials};
-use crate::model::{escaped_json, plain};
-
-
+use crate::model::{Finding, Severity, credentials, escaped_json, plain};
 
 #[derive(Clone, Default)]
 pub struct Terminal {
@@ -103,7 +100,7 @@ impl Terminal {
     }
 
     /// Shows a finding, unless the same one has been shown.
-    pub fn tell(&self, mut finding: Finding) {
+    pub fn emit(&self, mut finding: Finding) {
         finding.message.insert_str(0, &self.subject);
         let mut findings = self.findings.lock().unwrap_or_else(PoisonError::into_inner);
         if !findings.iter().any(|told| told.message == finding.message) {
@@ -192,4 +189,3 @@ pub fn draw(finding: &Finding) -> String {
     }
     text
 }
-

@@ -2,14 +2,14 @@
 
 use serde_json::{Value, json};
 
-use crate::check::{Stack, self};
-use crate::check::variables::CudaFolder;
-use crate::doctor::capture::Library;
-use crate::model::{Result, pattern};
-use crate::model::version::CudnnVersion;
-use crate::plan::layers;
-use crate::recipe::Route;
 use super::{Aim, Draft, Found, stack};
+use crate::check::variables::CudaFolder;
+use crate::check::{self, Stack};
+use crate::doctor::capture::Library;
+use crate::model::version::CudnnVersion;
+use crate::model::{Result, pattern};
+use crate::plan::layers;
+use crate::recipe::InstallMethod;
 
 const HOME: &str = "/usr/local/cuda";
 const PLAIN_PATH: &str = "/opt/venv/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -98,7 +98,7 @@ impl Paths<'_> {
 
     fn links(&mut self) {
         let search = self.found.seen.env.get("LD_LIBRARY_PATH").map_or("", String::as_str);
-        let has_stub = self.stack.toolkit().from != Route::Wheels && self.stack.toolkit().gcc.is_some();
+        let has_stub = self.stack.toolkit().from != InstallMethod::Wheels && self.stack.toolkit().gcc.is_some();
         for library in self.found.capture.map(|capture| capture.libraries()).unwrap_or_default() {
             let Library { folder, name, .. } = library;
             let Some(command) = self.link(&library) else { continue };
@@ -149,7 +149,9 @@ impl Paths<'_> {
         // A cuDNN that was unpacked into a folder of its own: the image's copy of that version stands in.
         let cudnn = self.stack.cudnn.as_ref().filter(|it| real_name == format!("libcudnn.so.{}", it.version.cut(3)));
         let installed = match self.stack.toolkit().from {
-            Route::Nvidia | Route::LocalDeb => format!("/usr/lib/{}-linux-gnu", self.stack.arch.machine()),
+            InstallMethod::Nvidia | InstallMethod::LocalDeb => {
+                format!("/usr/lib/{}-linux-gnu", self.stack.arch.machine())
+            }
             _ => "/usr/local/lib".into(),
         };
         cudnn.filter(|_| *folder != installed).map(|_| format!("ln -sf {installed}/libcudnn*.so.* '{folder}'"))

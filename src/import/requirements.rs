@@ -6,15 +6,15 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use crate::{check, files};
+use super::{Aim, Draft, Imported, beside, text};
 use crate::model::{Error, Finding, Result, Severity, Source, credentials, pattern};
 use crate::recipe::requirement_lines;
-use super::{Aim, Draft, Imported, beside, text};
+use crate::{check, files};
 
 /// The first with which `check` finds least fault is taken, since old pins need an old Python and CUDA.
 const SYSTEMS: [&str; 3] = ["ubuntu 24.04", "ubuntu 22.04", "ubuntu 20.04"];
 /// As many values as a recipe takes.
-const MOST_LINES: usize = 10_000;
+const MAX_LINES: usize = 10_000;
 
 /// `file` is where `source` was read, unless that was a pipe. `out` is the recipe that is to be written.
 pub fn import(source: &Arc<Source>, file: Option<&Path>, out: &Path, aim: Aim) -> Result<Imported> {
@@ -66,8 +66,8 @@ fn seen_from(out: &Path, file: &Path) -> Option<String> {
 /// For a file that `-r` does not take whole. `path` is that file's, as the recipe sees it.
 fn copy_lines(source: &Arc<Source>, path: Option<&str>, out: &Path, draft: &mut Draft) -> Result<()> {
     let lines = requirement_lines(source);
-    if lines.len() > MOST_LINES {
-        return Err(Error::input(format!("{} has more than {MOST_LINES} requirements", source.name), "split it"));
+    if lines.len() > MAX_LINES {
+        return Err(Error::input(format!("{} has more than {MAX_LINES} requirements", source.name), "split it"));
     }
     let folder =
         path.and_then(|path| path.rsplit_once('/')).map(|(folder, _)| format!("{folder}/")).unwrap_or_default();

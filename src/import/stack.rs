@@ -2,17 +2,17 @@
 
 use serde_json::{Value, json};
 
+use super::{Aim, Draft, Found, python};
 use crate::check;
 use crate::check::variables::CudaFolder;
 use crate::doctor::observe::{Observed, ObservedToolkit, Os};
-use crate::model::{Error, Result};
 use crate::model::facts::{Arch, Distro, Framework, ToolkitRelease};
 use crate::model::version::{CudaVersion, GccVersion};
-use crate::recipe::{Profile, Route};
-use super::{Aim, Draft, Found, python};
+use crate::model::{Error, Result};
+use crate::recipe::{InstallMethod, Profile};
 
 /// As many as a recipe takes.
-const MOST_TOOLKITS: usize = 8;
+const MAX_TOOLKITS: usize = 8;
 const TOOLS: [&str; 5] = ["nsys", "ncu", "cuda-gdb", "compute-sanitizer", "nvprof"];
 
 pub fn describe(found: &Found, draft: &mut Draft) -> Result<()> {
@@ -46,7 +46,7 @@ pub fn describe(found: &Found, draft: &mut Draft) -> Result<()> {
 pub fn toolkits(seen: &Observed) -> Vec<&ObservedToolkit> {
     let mut kept: Vec<&ObservedToolkit> = Vec::new();
     for toolkit in seen.toolkits.iter().filter(|it| it.version.parts().len() > 1) {
-        if kept.len() < MOST_TOOLKITS && kept.iter().all(|other| other.version.series() != toolkit.version.series()) {
+        if kept.len() < MAX_TOOLKITS && kept.iter().all(|other| other.version.series() != toolkit.version.series()) {
             kept.push(toolkit);
         }
     }
@@ -121,12 +121,12 @@ fn cuda(found: &Found, os: &Distro, draft: &mut Draft) -> Profile {
     let mut entries = Vec::new();
     for toolkit in &toolkits {
         let (version, from) = (release(seen, toolkit), route(seen, os, toolkit, holds(toolkit).contains(&"unpacked")));
-        if matches!(from, Route::Redist | Route::Runfile | Route::Wheels) {
+        if matches!(from, InstallMethod::Redist | InstallMethod::Runfile | InstallMethod::Wheels) {
             draft.guessed(format!("CUDA {} comes `from: {from}`", version.series()));
         }
         entries.push(match from {
-            Route::Nvidia => json!({"version": version}),
-            Route::Distro => json!({"version": version.series(), "from": "distro"}),
+            InstallMethod::Nvidia => json!({"version": version}),
+            InstallMethod::Distro => json!({"version": version.series(), "from": "distro"}),
             _ => json!({"version": version, "from": from.to_string()}),
         });
     }
@@ -158,23 +158,25 @@ fn deb(name: &str, toolkit: &ObservedToolkit) -> String {
     format!("cuda-{name}-{}-{}", toolkit.version.major(), toolkit.version.minor())
 }
 
-fn route(seen: &Observed, os: &Distro, toolkit: &ObservedToolkit, is_unpacked: bool) -> Route {
+fn route(seen: &Observed, os: &Distro, toolkit: &ObservedToolkit, is_unpacked: bool) -> InstallMethod {
     let is_distros = os.own_cuda.as_ref().is_some_and(|own| own.series() == toolkit.version.series());
     match () {
-        _ if seen.debs.contains_key(&deb("cudart", toolkit)) && os.has_packages_of(&toolkit.version) => Route::Nvidia,
+        _ if seen.debs.contains_key(&deb("cudart", toolkit)) && os.has_packages_of(&toolkit.version) => {
+            InstallMethod::Nvidia
+        }
         _ if is_distros && (toolkit.home.as_deref() == Some("/usr") || !os.has_packages_of(&toolkit.version)) => {
-            Route::Distro
+            InstallMethod::Distro
         }
         // Before CUDA 13, wheels have no nvcc.
-        _ if is_unpacked && (toolkit.version.major() >= 13 || !toolkit.has_nvcc) => Route::Wheels,
-        _ if !is_unpacked && os.has_packages_of(&toolkit.version) => Route::Nvidia,
+        _ if is_unpacked && (toolkit.version.major() >= 13 || !toolkit.has_nvcc) => InstallMethod::Wheels,
+        _ if !is_unpacked && os.has_packages_of(&toolkit.version) => InstallMethod::Nvidia,
         _ => route_without_packages(&toolkit.version),
     }
 }
 
 /// The route for a CUDA of which NVIDIA's repository has no packages.
-pub fn route_without_packages(cuda: &CudaVersion) -> Route {
-    if cuda.is_below(&ToolkitRelease::first_with_archives()) { Route::Runfile } else { Route::Redist }
+pub fn route_without_packages(cuda: &CudaVersion) -> InstallMethod {
+    if cuda.is_below(&ToolkitRelease::first_with_archives()) { InstallMethod::Runfile } else { InstallMethod::Redist }
 }
 
 pub fn libraries(seen: &Observed, draft: &mut Draft) {

@@ -5,7 +5,6 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-
 use super::Sha256;
 
 /// Prefixes that services put on their tokens, each followed by enough characters to rule out a word.

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use super::{Cause, Finding, Place, last_lines};
+use super::{Cause, Finding, Span, last_lines};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -11,38 +11,38 @@ pub const FREE_SPACE: &str = "free some space, as with `cudabox cache prune`, or
 
 /// The discriminant is the exit code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fault {
+pub enum ExitClass {
     /// The answer is no.
     Refused = 1,
     Input = 2,
     /// Docker, the network or the disk: worth trying again.
-    Surroundings = 3,
+    External = 3,
 }
 
 #[derive(Clone, Debug)]
 pub struct Error {
-    pub fault: Fault,
+    pub fault: ExitClass,
     pub finding: Box<Finding>,
 }
 
 impl Error {
-    fn new(fault: Fault, cause: Cause, message: impl Into<String>, fix: impl Into<String>) -> Self {
+    fn new(fault: ExitClass, cause: Cause, message: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { fault, finding: Box::new(Finding::error(cause, message).fix(fix)) }
     }
 
     pub fn refused(cause: Cause, message: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self::new(Fault::Refused, cause, message, fix)
+        Self::new(ExitClass::Refused, cause, message, fix)
     }
 
     pub fn input(message: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self::new(Fault::Input, Cause::BadInput, message, fix)
+        Self::new(ExitClass::Input, Cause::BadInput, message, fix)
     }
 
-    pub fn surroundings(cause: Cause, message: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self::new(Fault::Surroundings, cause, message, fix)
+    pub fn external(cause: Cause, message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self::new(ExitClass::External, cause, message, fix)
     }
 
-    pub fn at(mut self, place: impl Into<Option<Place>>) -> Self {
+    pub fn at(mut self, place: impl Into<Option<Span>>) -> Self {
         self.finding.place = place.into();
         self
     }
@@ -59,7 +59,7 @@ impl Error {
 
 impl From<Finding> for Error {
     fn from(finding: Finding) -> Self {
-        Self { fault: Fault::Refused, finding: Box::new(finding) }
+        Self { fault: ExitClass::Refused, finding: Box::new(finding) }
     }
 }
 
@@ -75,7 +75,7 @@ impl<T> IoContext<T> for io::Result<T> {
                 io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => FREE_SPACE,
                 _ => "check the path and its permissions",
             };
-            Error::surroundings(Cause::Disk, format!("cannot {verb} {}: {error}", path.display()), fix)
+            Error::external(Cause::Disk, format!("cannot {verb} {}: {error}", path.display()), fix)
         })
     }
 }

@@ -113,12 +113,12 @@ pub struct Source {
 
 /// Bytes of a [`Source`] to underline.
 #[derive(Clone, Debug)]
-pub struct Place {
+pub struct Span {
     pub source: Arc<Source>,
     pub range: Range<usize>,
 }
 
-impl Place {
+impl Span {
     pub fn line(&self) -> usize {
         self.source.text.get(..self.range.start).unwrap_or_default().matches('\n').count() + 1
     }
@@ -132,7 +132,7 @@ impl Place {
     }
 }
 
-impl Serialize for Place {
+impl Serialize for Span {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serde_json::json!({"file": self.source.name, "line": self.line()}).serialize(serializer)
     }
@@ -145,7 +145,7 @@ pub struct Finding {
     pub message: String,
     pub fix: String,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub place: Option<Place>,
+    pub place: Option<Span>,
     /// Lines that another program printed.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub output: Vec<String>,
@@ -175,7 +175,7 @@ impl Finding {
         Self { fix: fix.into(), ..self }
     }
 
-    pub fn at(self, place: impl Into<Option<Place>>) -> Self {
+    pub fn at(self, place: impl Into<Option<Span>>) -> Self {
         Self { place: place.into(), ..self }
     }
 

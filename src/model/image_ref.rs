@@ -8,7 +8,7 @@ use regex::Regex;
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 /// Docker refuses a deeper image with "max depth exceeded".
-pub const MOST_LAYERS: usize = 125;
+pub const MAX_LAYERS: usize = 125;
 
 /// `[registry/]name[:tag][@digest]`, as Docker reads it.
 #[derive(Clone, Debug, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]

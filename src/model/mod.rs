@@ -1,5 +1,6 @@
 //! The value types and compatibility data that every other module shares.
 
+mod cache_key;
 pub mod credentials;
 mod deb_version;
 mod driver_packages;
@@ -17,17 +18,18 @@ pub mod upstream;
 mod url;
 pub mod version;
 
+pub use cache_key::CacheKey;
 pub use deb_version::DebVersion;
 pub use driver_packages::{PLACEHOLDER_CONTROL, brings_driver, is_driver};
-pub use error::{Error, FREE_SPACE, Fault, IoContext, Result};
-pub use finding::{Cause, Finding, Place, Severity, Source};
+pub use error::{Error, ExitClass, FREE_SPACE, IoContext, Result};
+pub use finding::{Cause, Finding, Severity, Source, Span};
 pub use hash::{Blob, Hasher, Hashing, Sha256};
-pub use image_ref::{ImageRef, MOST_LAYERS};
-pub use names::{Account, Ident, RelativePath, Word};
+pub use image_ref::{ImageRef, MAX_LAYERS};
+pub use names::{Account, Ident, RelativePath, SafeName};
 pub(crate) use pattern::pattern;
 pub use pattern::{Pattern, compile};
 pub use requirement::{exactly, versions_of, with_versions};
 pub use target::Target;
 pub use text::{Tail, counted, escaped_json, last_lines, listed, nearest, plain, root_cause};
 pub use upstream::torch_variant_of;
-pub use url::Address;
+pub use url::RedactedUrl;

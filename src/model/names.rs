@@ -45,7 +45,7 @@ impl fmt::Display for Ident {
 }
 
 /// `USER` or `USER:GROUP`, each a name or a number.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct Account {
     pub user: Ident,
     pub group: Option<Ident>,
@@ -78,9 +78,9 @@ impl fmt::Display for Account {
 
 /// Text that means the same to a shell, a Dockerfile and a file system.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr)]
-pub struct Word(String);
+pub struct SafeName(String);
 
-impl Word {
+impl SafeName {
     fn allows(c: char) -> bool {
         c.is_ascii_alphanumeric() || "+-._:~%!".contains(c)
     }
@@ -96,7 +96,7 @@ impl Word {
     }
 }
 
-impl FromStr for Word {
+impl FromStr for SafeName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -106,7 +106,7 @@ impl FromStr for Word {
     }
 }
 
-impl fmt::Display for Word {
+impl fmt::Display for SafeName {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.0)
     }
@@ -126,7 +126,7 @@ impl FromStr for RelativePath {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let is_plain = text.split('/').all(|name| name == "." || name.parse::<Word>().is_ok());
+        let is_plain = text.split('/').all(|name| name == "." || name.parse::<SafeName>().is_ok());
         if is_plain { Ok(Self(text.into())) } else { Err(format!("`{text}` is not a plain relative path")) }
     }
 }

@@ -3,7 +3,7 @@
 use super::facts::Gpu;
 use super::version::DriverVersion;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Target {
     pub gpu: Option<Gpu>,
     pub driver: Option<DriverVersion>,

@@ -10,9 +10,9 @@ use url::Url;
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%').add(b'+').add(b'?').add(b'#').add(b'\\');
 
 #[derive(Clone, PartialEq, Eq)]
-pub struct Address(Url);
+pub struct RedactedUrl(Url);
 
-impl Address {
+impl RedactedUrl {
     pub fn known(literal: &str) -> Self {
         literal.parse().expect("a literal address")
     }
@@ -62,7 +62,7 @@ impl Address {
     }
 }
 
-impl FromStr for Address {
+impl FromStr for RedactedUrl {
     /// Finishes a sentence, without repeating the text.
     type Err = String;
 
@@ -75,13 +75,13 @@ impl FromStr for Address {
     }
 }
 
-impl fmt::Display for Address {
+impl fmt::Display for RedactedUrl {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}{}", self.0.origin().ascii_serialization(), self.0.path())
     }
 }
 
-impl fmt::Debug for Address {
+impl fmt::Debug for RedactedUrl {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
@@ -93,7 +93,7 @@ mod tests {
 
     #[test]
     fn secrets_are_not_shown_and_paths_stay_text() {
-        let file = Address::known("https://me:hunter2@mirror.test/apt/?token=t").join("./g++_1%3a2#?.deb");
+        let file = RedactedUrl::known("https://me:hunter2@mirror.test/apt/?token=t").join("./g++_1%3a2#?.deb");
         assert_eq!(format!("{file:?}"), "https://mirror.test/apt/g%2B%2B_1%253a2%23%3F.deb");
         assert_eq!(file.file_name(), "g++_1%3a2#?.deb");
         assert_eq!(file.exposed().password(), Some("hunter2"));
@@ -101,8 +101,8 @@ mod tests {
 
     #[test]
     fn credentials_go_only_to_their_own_server() {
-        let index = Address::known("https://me:pw@index.test/simple");
-        let password = |url| Address::known(url).signed_in_like(&index).exposed().password().map(str::to_owned);
+        let index = RedactedUrl::known("https://me:pw@index.test/simple");
+        let password = |url| RedactedUrl::known(url).signed_in_like(&index).exposed().password().map(str::to_owned);
         assert_eq!(password("https://index.test/a.whl"), Some("pw".into()));
         assert_eq!(password("https://files.test/a.whl"), None);
         assert_eq!(password("http://index.test/a.whl"), None);

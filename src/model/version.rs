@@ -9,7 +9,7 @@ use serde_with::{DeserializeFromStr, SerializeDisplay};
 pub trait Kind: Clone + Ord {
     const NAME: &str;
     const EXAMPLE: &str;
-    const MOST_PARTS: usize;
+    const MAX_PARTS: usize;
 }
 
 macro_rules! kinds {
@@ -19,7 +19,7 @@ macro_rules! kinds {
         impl Kind for $kind {
             const NAME: &str = $name;
             const EXAMPLE: &str = $example;
-            const MOST_PARTS: usize = $parts;
+            const MAX_PARTS: usize = $parts;
         }
         pub type $alias = Version<$kind>;
     )*};
@@ -61,7 +61,7 @@ impl<K: Kind> Version<K> {
     /// The version that `text` starts with, as in the package version `12.9.1-1`.
     pub fn leading(text: &str) -> Option<Self> {
         let parts = Vec::from_iter(leading_numbers(text).into_iter().take_while(|part| *part <= LARGEST_PART));
-        parts.first().is_some_and(|major| *major > 0).then(|| Self::new(&parts).cut(K::MOST_PARTS))
+        parts.first().is_some_and(|major| *major > 0).then(|| Self::new(&parts).cut(K::MAX_PARTS))
     }
 
     pub fn parts(&self) -> &[u32] {
@@ -114,7 +114,7 @@ impl<K: Kind> FromStr for Version<K> {
     fn from_str(text: &str) -> Result<Self, String> {
         let parts = leading_numbers(text);
         let whole = text.bytes().all(|b| b.is_ascii_digit() || b == b'.') && parts.len() == text.split('.').count();
-        if !whole || parts.len() > K::MOST_PARTS || parts[0] == 0 || parts.iter().any(|part| *part > LARGEST_PART) {
+        if !whole || parts.len() > K::MAX_PARTS || parts[0] == 0 || parts.iter().any(|part| *part > LARGEST_PART) {
             return Err(format!("`{text}` is not a {} version such as {}", K::NAME, K::EXAMPLE));
         }
         let mut version = Self::new(&parts);
@@ -137,12 +137,12 @@ impl<K: Kind> fmt::Display for Version<K> {
 
 /// What a recipe asks for.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Wanted<K: Kind> {
+pub enum VersionReq<K: Kind> {
     Newest,
     Like(Version<K>),
 }
 
-impl<K: Kind> Wanted<K> {
+impl<K: Kind> VersionReq<K> {
     pub fn admits(&self, version: &Version<K>) -> bool {
         self.version().is_none_or(|start| start.covers(version))
     }
@@ -155,7 +155,7 @@ impl<K: Kind> Wanted<K> {
     }
 }
 
-impl<K: Kind> FromStr for Wanted<K> {
+impl<K: Kind> FromStr for VersionReq<K> {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -169,7 +169,7 @@ impl<K: Kind> FromStr for Wanted<K> {
     }
 }
 
-impl<K: Kind> fmt::Display for Wanted<K> {
+impl<K: Kind> fmt::Display for VersionReq<K> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Newest => f.write_str("latest"),

@@ -7,20 +7,20 @@ use std::sync::Arc;
 use tempfile::TempDir;
 use walkdir::WalkDir;
 
-use crate::files::{is_credential_file, is_private_folder, self};
+use super::{Decision, Dockerignore, git_version};
+use crate::files::{self, is_credential_file, is_private_folder};
 use crate::model::{Cause, Error, Finding, IoContext, Result, listed};
 use crate::recipe::CopySource;
-use super::{Decision, Dockerignore, git_version};
 
 const PRIVATE_MODE: u32 = 0o600;
 
 #[derive(Clone, Debug)]
-pub struct Copied {
+pub struct LocalFiles {
     pub is_folder: bool,
     /// The folder that the entries' paths are relative to. [`Self::source`] says where each is read.
     pub root: PathBuf,
     /// Sorted, so that a folder comes before what is in it.
-    pub entries: Vec<(PathBuf, CopiedKind)>,
+    pub entries: Vec<(PathBuf, LocalFileKind)>,
     /// The mode of every file, if the step gives one or names a credential.
     pub mode: Option<u32>,
     /// The credentials in the folder, which are not among the entries.
@@ -30,13 +30,13 @@ pub struct Copied {
 }
 
 #[derive(Clone, Debug)]
-pub enum CopiedKind {
+pub enum LocalFileKind {
     Folder,
     File { mode: u32 },
     Link(PathBuf),
 }
 
-impl Copied {
+impl LocalFiles {
     /// A recipe may come from someone else, so it can take nothing from outside its own folder.
     pub fn gather(source: &CopySource, skip: Option<&Path>) -> Result<Self> {
         let CopySource { folder, path, .. } = source;
@@ -113,11 +113,11 @@ impl Copied {
 
     fn add(&mut self, path: &Path, kind: fs::FileType) -> Result<()> {
         let kind = if kind.is_dir() {
-            CopiedKind::Folder
+            LocalFileKind::Folder
         } else if kind.is_symlink() {
-            CopiedKind::Link(fs::read_link(path).or_cannot("read", path)?)
+            LocalFileKind::Link(fs::read_link(path).or_cannot("read", path)?)
         } else if kind.is_file() {
-            CopiedKind::File { mode: self.mode.unwrap_or_else(|| files::usual_mode(files::is_executable(path))) }
+            LocalFileKind::File { mode: self.mode.unwrap_or_else(|| files::usual_mode(files::is_executable(path))) }
         } else {
             // An image has no use for this machine's sockets and pipes.
             return Ok(());
@@ -136,7 +136,7 @@ impl Copied {
 
     /// The paths on this machine of the regular files.
     pub fn files(&self) -> impl Iterator<Item = PathBuf> {
-        let files = self.entries.iter().filter(|(_, kind)| matches!(kind, CopiedKind::File { .. }));
+        let files = self.entries.iter().filter(|(_, kind)| matches!(kind, LocalFileKind::File { .. }));
         files.map(|(entry, _)| self.source(entry))
     }
 
@@ -151,7 +151,7 @@ impl Copied {
         if written.or_cannot("take the version from git in", &self.root)? {
             let position = self.entries.partition_point(|(path, _)| path.as_path() < Path::new(git_version::ARCHIVE));
             let mode = self.mode.unwrap_or(files::usual_mode(false));
-            self.entries.insert(position, (git_version::ARCHIVE.into(), CopiedKind::File { mode }));
+            self.entries.insert(position, (git_version::ARCHIVE.into(), LocalFileKind::File { mode }));
             self.generated = Some(Arc::new(scratch));
         }
         Ok(())

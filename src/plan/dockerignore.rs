@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use regex::Regex;
 
 use crate::files;
-use crate::model::{Error, Place, Result};
+use crate::model::{Error, Result, Span};
 
 const MAX_BYTES: u64 = 1 << 20;
 const WILDCARDS: [char; 5] = ['*', '?', '[', ']', '\\'];
@@ -44,7 +44,7 @@ impl Dockerignore {
         let mut patterns = Vec::new();
         let mut start = 0;
         for line in source.text.split('\n') {
-            let place = Place { source: source.clone(), range: start..start + line.len() };
+            let place = Span { source: source.clone(), range: start..start + line.len() };
             start += line.len() + 1;
             if line.starts_with('#') || line.trim().is_empty() {
                 continue;

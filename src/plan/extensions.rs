@@ -1,9 +1,9 @@
 //! The sdists that the lock has added and the recipe's extensions, each with all that its compiler is told.
 
+use super::lock::{Lock, LockedExtension};
 use crate::check::Stack;
 use crate::model::{Ident, Result};
-use crate::recipe::{EnvValue, Piece, Recipe, self};
-use super::lock::{Lock, LockedExtension};
+use crate::recipe::{self, EnvValue, Piece, Recipe};
 
 #[derive(Clone)]
 pub struct Extension {
@@ -47,14 +47,14 @@ pub fn extensions(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>) -> Result
 /// A variable of the recipe, with those before it put in: the compiler is not given them.
 fn spelt_out(env: &[(String, EnvValue)], name: &str) -> Option<EnvValue> {
     /// Each variable could double the one before.
-    const MOST_PIECES: usize = 256;
+    const MAX_PIECES: usize = 256;
     let mut known = std::collections::HashMap::<&str, Vec<Piece>>::new();
     for (name, value) in env {
         let pieces = value.0.iter().flat_map(|piece| match piece {
             Piece::Variable(other) if known.contains_key(other.as_str()) => known[other.as_str()].clone(),
             _ => vec![piece.clone()],
         });
-        let pieces = pieces.take(MOST_PIECES).collect();
+        let pieces = pieces.take(MAX_PIECES).collect();
         known.insert(name, pieces);
     }
     known.remove(name).map(EnvValue)

@@ -16,16 +16,16 @@ use std::path::Path;
 
 use jiff::Timestamp;
 
-pub use copied::{Copied, CopiedKind};
+pub use copied::{LocalFileKind, LocalFiles};
 pub use dockerignore::{Decision, Dockerignore};
 pub use extensions::Extension;
-pub use steps::{Step, Taken};
+pub use steps::{ImageFiles, Step};
 
-use crate::check::{Stack, self};
-use crate::model::{Error, Ident, ImageRef, Result};
+use crate::check::{self, Stack};
 use crate::model::facts::{Arch, Distro, Framework, TORCH_FAMILY};
 use crate::model::version::PythonVersion;
-use crate::plan::layers::{Asset, BASE_LAYER, EXTENSIONS_LAYER, Part, Twins, VENV_LAYER};
+use crate::model::{Error, Ident, ImageRef, Result};
+use crate::plan::layers::{Asset, BASE_LAYER, DuplicateLibraries, EXTENSIONS_LAYER, LayerSpec, VENV_LAYER};
 use crate::plan::lock::{Deb, File, Lock, LockedBase, Wheel};
 use crate::recipe::{AptSource, Base, EXTENSIONS_STAGE, EnvValue, ImageSettings, Recipe};
 
@@ -67,11 +67,11 @@ pub struct Bootstrap {
 /// A part, with its locked files if there is a lock.
 #[derive(Clone, Default)]
 pub struct Layer {
-    pub part: Part,
+    pub part: LayerSpec,
     pub debs: Vec<Deb>,
     pub wheels: Vec<Wheel>,
     pub files: Vec<File>,
-    pub twins: Option<Twins>,
+    pub twins: Option<DuplicateLibraries>,
 }
 
 impl Layer {
@@ -100,7 +100,7 @@ pub fn stages(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Resu
 }
 
 /// What the `copy` steps take, of the recipe and of the stages that it needs.
-pub fn copies(recipe: &Recipe) -> Result<Vec<Copied>> {
+pub fn copies(recipe: &Recipe) -> Result<Vec<LocalFiles>> {
     let stages = recipe.stages.iter().filter(|stage| recipe.needs_stage(&stage.name)).map(|stage| &stage.recipe);
     let mut copies = Vec::new();
     for recipe in stages.chain([recipe]) {
@@ -122,7 +122,8 @@ pub fn plan(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Option<&P
     let layers = parts.into_iter().flat_map(|part| match lock {
         Some(lock) => locked(part, lock, stack),
         None => {
-            let twins = (part.layer == VENV_LAYER && !stack.frameworks.is_empty()).then(|| Twins::of(stack));
+            let twins =
+                (part.layer == VENV_LAYER && !stack.frameworks.is_empty()).then(|| DuplicateLibraries::of(stack));
             vec![Layer { part, twins, ..Layer::default() }]
         }
     });
@@ -152,7 +153,10 @@ pub fn plan(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Option<&P
         base,
         bootstrap: lock.filter(|_| recipe.base == Base::Bootstrap).map(|lock| Bootstrap {
             debs: lock.debs.iter().filter(|deb| deb.layer == BASE_LAYER).cloned().collect(),
-            sources_list: record("/etc/apt/sources.list", public_sources::public_sources(recipe.os, recipe.arch, lock.date)),
+            sources_list: record(
+                "/etc/apt/sources.list",
+                public_sources::public_sources(recipe.os, recipe.arch, lock.date),
+            ),
         }),
         is_locked: lock.is_some(),
         nvidia_key: lock.and_then(|lock| lock.nvidia_key.clone()),
@@ -191,7 +195,7 @@ fn labels(recipe: &Recipe, stack: &Stack, lock: &Lock) -> BTreeMap<String, Strin
 }
 
 /// A lock that was edited or badly merged would otherwise build an image with pieces missing.
-fn refuse_stray_layers(lock: &Lock, parts: &[Part], recipe: &Recipe) -> Result<()> {
+fn refuse_stray_layers(lock: &Lock, parts: &[LayerSpec], recipe: &Recipe) -> Result<()> {
     let mut named = lock
         .debs
         .iter()
@@ -200,7 +204,7 @@ fn refuse_stray_layers(lock: &Lock, parts: &[Part], recipe: &Recipe) -> Result<(
         .chain(lock.files.iter().map(|it| &it.layer));
     let stray = named.find(|layer| *layer != BASE_LAYER && !parts.iter().any(|part| part.layer == **layer));
     let may_be_empty = recipe.python_from_base || !lock.extensions.is_empty() || !recipe.extensions.is_empty();
-    let lacks = |part: &&Part| {
+    let lacks = |part: &&LayerSpec| {
         (part.wheels.is_some()
             && !(part.layer == VENV_LAYER && may_be_empty)
             && !lock.wheels.iter().any(|wheel| wheel.layer == part.layer))
@@ -219,7 +223,7 @@ fn refuse_stray_layers(lock: &Lock, parts: &[Part], recipe: &Recipe) -> Result<(
     }
 }
 
-fn locked(part: Part, lock: &Lock, stack: &Stack) -> Vec<Layer> {
+fn locked(part: LayerSpec, lock: &Lock, stack: &Stack) -> Vec<Layer> {
     let whole = Layer {
         debs: lock.debs.iter().filter(|deb| deb.layer == part.layer).cloned().collect(),
         wheels: lock.wheels.iter().filter(|wheel| wheel.layer == part.layer).cloned().collect(),
@@ -231,9 +235,9 @@ fn locked(part: Part, lock: &Lock, stack: &Stack) -> Vec<Layer> {
         return vec![whole];
     }
     let share = |(layer, title): (&str, &str)| Layer {
-        part: Part { layer: layer.into(), title: title.into(), ..whole.part.clone() },
+        part: LayerSpec { layer: layer.into(), title: title.into(), ..whole.part.clone() },
         wheels: whole.wheels.iter().filter(|wheel| share_of(wheel) == layer).cloned().collect(),
-        twins: (layer == VENV_SHARES[0].0).then(|| Twins::of(stack)),
+        twins: (layer == VENV_SHARES[0].0).then(|| DuplicateLibraries::of(stack)),
         ..Layer::default()
     };
     VENV_SHARES.map(share).into_iter().filter(|layer| !layer.wheels.is_empty()).collect()

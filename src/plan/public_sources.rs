@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use crate::formats::deb::Origin;
-use crate::model::Address;
+use crate::model::RedactedUrl;
 use crate::model::facts::{Arch, Distro, Family};
 use crate::model::upstream::DEBIAN_SNAPSHOTS;
 
@@ -14,11 +14,11 @@ pub fn ubuntu_archive(arch: Arch) -> &'static str {
     }
 }
 
-fn snapshot(archive: &str, date: Timestamp) -> Address {
-    dated(&Address::known(DEBIAN_SNAPSHOTS).join(archive), date)
+fn snapshot(archive: &str, date: Timestamp) -> RedactedUrl {
+    dated(&RedactedUrl::known(DEBIAN_SNAPSHOTS).join(archive), date)
 }
 
-pub fn dated(archive: &Address, date: Timestamp) -> Address {
+pub fn dated(archive: &RedactedUrl, date: Timestamp) -> RedactedUrl {
     archive.join(&date.strftime("%Y%m%dT%H%M%SZ").to_string())
 }
 

@@ -1,20 +1,20 @@
 //! The order in which copied files were last written, by which `make` and its like decide what to rebuild.
 
-use std::fs;
 use std::collections::BTreeSet;
+use std::fs;
 use std::time::SystemTime;
 
+use super::{LocalFileKind, LocalFiles};
 use crate::model::{IoContext, Result};
-use super::{Copied, CopiedKind};
 
-impl Copied {
+impl LocalFiles {
     /// For each entry that is a file, when it was last written. One that cudabox generates has no such time.
     pub fn times(&self) -> Result<Vec<Option<SystemTime>>> {
         let mut times = Vec::new();
         for (entry, kind) in &self.entries {
             let path = self.root.join(entry);
             times.push(match kind {
-                CopiedKind::File { .. } if self.source(entry) == path => {
+                LocalFileKind::File { .. } if self.source(entry) == path => {
                     Some(fs::metadata(&path).and_then(|file| file.modified()).or_cannot("read", &path)?)
                 }
                 _ => None,

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use crate::model::{Account, Address, Blob, Finding, Ident, Result};
-use crate::recipe::{Destination, Donor, Recipe, self};
-use super::{Copied, git_version};
 use super::dockerfile::syntax::word;
 use super::lock::Lock;
+use super::{LocalFiles, git_version};
+use crate::model::{Account, Blob, Finding, Ident, RedactedUrl, Result};
+use crate::recipe::{self, CopyOrigin, Destination, Recipe};
 
 #[derive(Clone)]
 pub enum Step {
@@ -23,18 +23,18 @@ pub enum Step {
         secrets: Vec<Ident>,
     },
     Copy {
-        from: Copied,
+        from: LocalFiles,
         to: Destination,
     },
     /// `taken` is there once its donor has been built and read.
-    Take {
-        from: Donor,
+    CopyFrom {
+        from: CopyOrigin,
         path: String,
         to: Destination,
-        taken: Option<Taken>,
+        taken: Option<ImageFiles>,
     },
     Download {
-        from: Address,
+        from: RedactedUrl,
         blob: Option<Blob>,
         to: Destination,
         executable: bool,
@@ -43,7 +43,7 @@ pub enum Step {
 
 /// What a path in another image held.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub struct Taken {
+pub struct ImageFiles {
     pub archive: Blob,
     /// Unless it holds what a folder held: its one file, and the name of the link by which that may have been reached.
     pub file: Option<(String, String)>,
@@ -56,7 +56,7 @@ pub fn steps(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Resul
         Ok(match step.clone() {
             recipe::Step::Run { script, secrets } => Step::Run { script, secrets },
             recipe::Step::Copy { from, mut to, place } => {
-                let copied = Copied::gather(&from, skip).map_err(|error| error.at(place))?;
+                let copied = LocalFiles::gather(&from, skip).map_err(|error| error.at(place))?;
                 // A file that is reached through a link keeps the link's name.
                 let name = from.path.file_name().filter(|name| !copied.is_folder && *name != copied.entries[0].0);
                 if let Some(name) = name.filter(|_| to.path.ends_with('/')) {
@@ -64,11 +64,11 @@ pub fn steps(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Resul
                 }
                 Step::Copy { from: copied, to }
             }
-            recipe::Step::Take { mut from, path, to, .. } => {
-                if let (Donor::Image(image), Some(lock)) = (&mut from, lock) {
+            recipe::Step::CopyFrom { mut from, path, to, .. } => {
+                if let (CopyOrigin::Image(image), Some(lock)) = (&mut from, lock) {
                     *image = lock.image(image)?.image.clone();
                 }
-                Step::Take { from, path, to, taken: None }
+                Step::CopyFrom { from, path, to, taken: None }
             }
             recipe::Step::Download { from, to, executable } => {
                 let blob = |lock: &Lock| {
@@ -163,20 +163,20 @@ impl super::Plan {
         })
     }
 
-    pub fn copies(&self) -> impl Iterator<Item = &Copied> {
+    pub fn copies(&self) -> impl Iterator<Item = &LocalFiles> {
         self.steps.iter().filter_map(|step| if let Step::Copy { from, .. } = step { Some(from) } else { None })
     }
 
     /// What the user should know of the files that are copied.
     pub fn notes(&self) -> impl Iterator<Item = Finding> {
-        self.copies().filter_map(Copied::note)
+        self.copies().filter_map(LocalFiles::note)
     }
 
     pub fn secrets(&self) -> impl Iterator<Item = &Ident> {
         self.steps.iter().flat_map(|step| if let Step::Run { secrets, .. } = step { &secrets[..] } else { &[] })
     }
 
-    pub fn downloads(&self) -> impl Iterator<Item = (&Address, Blob)> {
+    pub fn downloads(&self) -> impl Iterator<Item = (&RedactedUrl, Blob)> {
         self.steps.iter().filter_map(|step| match step {
             Step::Download { from, blob, .. } => Some((from, (*blob)?)),
             _ => None,

@@ -3,10 +3,10 @@
 use jiff::Timestamp;
 use serde_json::json;
 
-use crate::model::{Blob, Cause, Error, Result};
-use crate::verify::Report;
 use super::manifest::{Descriptor, Digest, INDEX, Index, MANIFEST, Manifest};
 use super::registry::Registry;
+use crate::model::{Blob, Cause, Error, Result};
+use crate::verify::Report;
 
 /// The hash of an attachment's file, by which the same one is not attached twice.
 const CONTENT: &str = "cudabox.content";
@@ -67,7 +67,7 @@ impl Attachment {
         let index = registry.manifest(&tag).await?.map_or(Ok(Index::default()), |bytes| serde_json::from_slice(&bytes));
         let index = index.map_err(|_| {
             let message = format!("{}:{tag} is not a list of attachments", registry.repository);
-            Error::surroundings(Cause::Network, message, "delete that tag")
+            Error::external(Cause::Network, message, "delete that tag")
         })?;
         registry.push_manifest(&tag, INDEX, &index.with(&manifest.descriptor(), CONTENT)).await
     }

@@ -1,24 +1,24 @@
 //! Where a published image differs from one that was built here.
 
-use std::fmt;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fmt;
 use std::fs::File;
-use std::io::{BufReader, Read, self};
+use std::io::{self, BufReader, Read};
 
 use serde::Serialize;
 use serde_json::Value;
 use tar::{Archive, Entry};
 
+use super::manifest::{Digest, Manifest};
+use super::registry::Registry;
+use super::tree::{Layer, merged};
 use crate::build::Contents;
 use crate::formats::decompress;
 use crate::host::store::{Store, blocking};
 use crate::model::{Hashing, IoContext, Result, Sha256, listed};
-use super::manifest::{Digest, Manifest};
-use super::registry::Registry;
-use super::tree::{Layer, merged};
 
 /// Configurations are far smaller.
-const MOST_CONFIG_BYTES: u64 = 8 << 20;
+const MAX_CONFIG_BYTES: u64 = 8 << 20;
 
 #[derive(Debug, Serialize)]
 pub struct Difference {
@@ -83,7 +83,7 @@ pub async fn differences(
     theirs: &Manifest,
 ) -> Result<Vec<Difference>> {
     let parse =
-        |blob: Box<dyn Read>| Ok(serde_json::from_reader::<_, Value>(BufReader::new(blob.take(MOST_CONFIG_BYTES)))?);
+        |blob: Box<dyn Read>| Ok(serde_json::from_reader::<_, Value>(BufReader::new(blob.take(MAX_CONFIG_BYTES)))?);
     let their_config = registry.read_blob(&theirs.config, parse).await?;
     let their_ids: Vec<Digest> = serde_json::from_value(their_config["rootfs"]["diff_ids"].clone()).unwrap_or_default();
     let our_ids: Vec<_> = ours.layers.iter().map(|layer| Digest(layer.sha256)).collect();

@@ -2,15 +2,15 @@
 //!
 //! These bytes are part of every published digest. A change to anything here, or to zlib-rs, changes all of them.
 
-use std::thread;
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{Read, Write, self};
+use std::io::{self, Read, Write};
+use std::thread;
 
 use flate2::{Compress, Compression, Crc, FlushCompress};
 
 use crate::host::store::{Store, blocking};
-use crate::model::{Blob, Hashing, IoContext, Result, Sha256};
+use crate::model::{Blob, CacheKey, Hashing, IoContext, Result, Sha256};
 
 const LEVEL: u32 = 6;
 /// Each is deflated alone, and ends on a byte, so that they join into one ordinary stream.
@@ -19,13 +19,13 @@ const PIECE_BYTES: u64 = 1 << 20;
 const HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
 const EMPTY_LAST_BLOCK: [u8; 2] = [3, 0];
 /// Each holds about 3 MB.
-const MOST_THREADS: usize = 12;
+const MAX_THREADS: usize = 12;
 
 /// The gzip of a stored layer. It is made once, and kept in the store.
 pub async fn compressed(store: &Store, layer: Blob) -> Result<Blob> {
-    let key = Sha256::of(format!("gzip 1 of {}", layer.sha256));
-    let _turn = store.hold(key).await?;
-    if let Some(blob) = store.recall(key)
+    let key = CacheKey::of_text(format!("gzip 1 of {}", layer.sha256));
+    let _turn = store.lock_key(key).await?;
+    if let Some(blob) = store.get_record(key)
         && store.is_sound(&blob).await
     {
         return Ok(blob);
@@ -34,13 +34,13 @@ pub async fn compressed(store: &Store, layer: Blob) -> Result<Blob> {
     blocking(move || {
         let path = store.path(&layer.sha256);
         let (mut plain, mut writer) = (Hashing::new(File::open(&path).or_cannot("read", &path)?), store.writer()?);
-        let threads = thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
+        let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
         compress(&mut plain, &mut writer, threads).or_cannot("compress", &path)?;
         if plain.hasher.blob() != layer {
             return Err(store.damaged(&layer, "a layer"));
         }
         let blob = writer.finish()?;
-        store.remember(key, &blob).map(|()| blob)
+        store.put_record(key, &blob).map(|()| blob)
     })
     .await
 }

@@ -22,8 +22,6 @@ pub use manifest::Digest;
 pub use registry::Registry;
 pub use tags::{Repository, Template, tags};
 
-use attach::Attachment;
-use compare::Difference;
 use crate::build::Contents;
 use crate::host::Context;
 use crate::host::store::blocking;
@@ -31,6 +29,8 @@ use crate::model::{Blob, Result, Sha256};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
 use crate::verify::Report;
+use attach::Attachment;
+use compare::Difference;
 use manifest::{MANIFEST, Manifest};
 
 const PARALLEL_LAYERS: usize = 3;
@@ -59,14 +59,14 @@ pub struct MovedTag {
 }
 
 /// An image, and where it belongs.
-pub struct Shipment<'a> {
+pub struct Upload<'a> {
     pub context: &'a Context,
     pub registry: &'a Registry,
     pub contents: &'a Contents,
     pub tags: &'a [String],
 }
 
-impl Shipment<'_> {
+impl Upload<'_> {
     /// It writes nothing to the registry.
     pub async fn plan(&self) -> Result<Push> {
         self.survey(async |blob, _| Ok(!self.registry.has(blob).await?)).await.map(|(push, _)| push)

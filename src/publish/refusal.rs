@@ -2,9 +2,9 @@
 
 use oci_client::errors::{OciDistributionError as Failure, OciEnvelope, OciErrorCode};
 
+use super::tags::Repository;
 use crate::host::docker::lack_of_login;
 use crate::model::{Cause, Error, root_cause};
-use super::tags::Repository;
 
 /// The HTTP status, which the client does not always keep.
 pub fn status(failure: &Failure) -> Option<u16> {
@@ -60,7 +60,7 @@ pub fn explain(repository: &Repository, doing: &str, failure: &Failure) -> Error
                     ("it refuses Docker's login".into(), format!("run `docker login {host}` as a user who may do this"))
                 }
             };
-            return Error::surroundings(Cause::RegistryDenied, format!("{message}; {trouble}"), fix);
+            return Error::external(Cause::RegistryDenied, format!("{message}; {trouble}"), fix);
         }
         Some(413) => "raise the limit on a request's size in the proxy before the registry".into(),
         Some(_) if !is_passing(failure) => "check the repository's name, and that it takes OCI images".into(),
@@ -70,5 +70,5 @@ pub fn explain(repository: &Repository, doing: &str, failure: &Failure) -> Error
         _ if why.contains("corrupt message") => "if this registry has no TLS, pass --plain-http".into(),
         _ => "check the network and the registry, and try again: what has been pushed is not sent twice".into(),
     };
-    Error::surroundings(Cause::Network, message, fix)
+    Error::external(Cause::Network, message, fix)
 }

@@ -1,22 +1,22 @@
 //! `apt-sources`: further repositories, each trusted by the fingerprint of its key.
 
-use crate::model::{Address, Ident, Result};
-use super::parse::keys;
 use super::parse::cuda::public_address;
+use super::parse::keys;
 use super::yaml::node::{Entry, Node};
+use crate::model::{Ident, RedactedUrl, Result};
 
 const KEYSERVER: &str = "https://keyserver.ubuntu.com/pks/lookup?op=get&search=0x";
 
 #[derive(Clone, Debug)]
 pub struct AptSource {
     pub name: Ident,
-    pub url: Address,
+    pub url: RedactedUrl,
     /// One that ends with `/` is the folder of a flat repository.
     pub suite: String,
     pub components: Vec<String>,
     pub fingerprint: String,
     /// Where the key's bytes are.
-    pub key_url: Address,
+    pub key_url: RedactedUrl,
 }
 
 impl AptSource {
@@ -50,7 +50,7 @@ pub fn apt_source(entry: &Entry) -> Result<AptSource> {
         (false, true) => components.push("main".into()),
         _ => {}
     }
-    let on_keyserver = || Ok(Address::known(&format!("{KEYSERVER}{fingerprint}")));
+    let on_keyserver = || Ok(RedactedUrl::known(&format!("{KEYSERVER}{fingerprint}")));
     Ok(AptSource {
         name: entry.key_node().read(Ident::FIX)?,
         url: public_address(node.required("url", "https://apt.llvm.org/noble")?)?,

@@ -5,11 +5,11 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 
-use crate::model::Result;
-use crate::model::version::{CudaVersion, PythonVersion};
-use super::{Base, CudnnRoute, Recipe, Route};
 use super::yaml::load::{Lists, merge};
 use super::yaml::node::Node;
+use super::{Base, CudnnInstallMethod, InstallMethod, Recipe};
+use crate::model::Result;
+use crate::model::version::{CudaVersion, PythonVersion};
 
 /// What a base image says of itself, for the keys that a recipe on it leaves out.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -146,11 +146,13 @@ pub fn refuse_without_image(recipe: &Recipe, tree: &Node) -> Result<()> {
 
 impl Recipe {
     pub fn has_cuda_from_base(&self) -> bool {
-        self.cuda.toolkits[0].from == Route::Base
+        self.cuda.toolkits[0].from == InstallMethod::Base
     }
 
     pub fn has_cudnn_from_base(&self) -> bool {
-        self.cudnn.as_ref().is_some_and(|it| it.from.map_or(self.has_cuda_from_base(), |from| from == CudnnRoute::Base))
+        self.cudnn
+            .as_ref()
+            .is_some_and(|it| it.from.map_or(self.has_cuda_from_base(), |from| from == CudnnInstallMethod::Base))
     }
 
     /// The versions that it leaves to its base, which only a lock can read.

@@ -5,12 +5,12 @@ use std::fmt;
 use pep440_rs::{Version, VersionSpecifier, VersionSpecifiers};
 use pep508_rs::{ExtraName, PackageName, Requirement, VersionOrUrl};
 
-use crate::model::{Address, Ident, Place, Result};
-use super::{EnvValue, Recipe};
-use super::parse::{keys, self};
 use super::parse::cuda::public_address;
 use super::parse::python::plain_requirement;
+use super::parse::{self, keys};
 use super::yaml::node::Node;
+use super::{EnvValue, Recipe};
+use crate::model::{Ident, RedactedUrl, Result, Span};
 
 #[derive(Clone, Debug)]
 pub struct Extension {
@@ -25,16 +25,16 @@ pub struct Extension {
     pub build_requires: Vec<Requirement>,
     /// Whether the stage `extensions` compiles it, and not the image itself.
     pub in_stage: bool,
-    pub place: Place,
+    pub place: Span,
 }
 
 #[derive(Clone, Debug)]
 pub enum ExtensionSource {
     Index(VersionSpecifiers),
     /// An sdist, or a wheel.
-    Url(Address),
+    Url(RedactedUrl),
     Git {
-        address: Address,
+        address: RedactedUrl,
         reference: Option<String>,
         subdirectory: Option<String>,
     },
@@ -96,7 +96,7 @@ impl fmt::Display for Extension {
 }
 
 /// A requirement from a package's own files. A mistake in it is blamed on `place`.
-pub fn foreign_requirement(text: &str, place: &Place) -> Result<Requirement> {
+pub fn foreign_requirement(text: &str, place: &Span) -> Result<Requirement> {
     plain_requirement(&Node::text_at(text, place))
 }
 

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::model::{Account, Result};
 use super::parse::{command, keys, number};
 use super::steps::absolute;
 use super::yaml::node::{Node, Value};
+use crate::model::{Account, Result};
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
 pub struct ImageSettings {
     pub workdir: Option<String>,
     pub user: Option<Account>,
@@ -22,7 +22,7 @@ pub struct ImageSettings {
 }
 
 /// What is unsaid is Docker's default.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
 pub struct Healthcheck {
     /// An empty one switches off the base's.
     pub command: Vec<String>,
@@ -38,12 +38,34 @@ impl ImageSettings {
         let words = [("entrypoint", &self.entrypoint), ("cmd", &self.cmd)];
         (self.workdir.iter().map(|folder| format!("workdir {folder}")))
             .chain(self.user.iter().map(|user| format!("user {user}")))
-            .chain(words.into_iter().filter_map(|(key, words)| Some(format!("{key} {:?}", words.as_ref()?))))
+            .chain(words.into_iter().filter_map(|(key, words)| Some(format!("{key} {}", word_list(words.as_ref()?)))))
             .chain(self.expose.iter().map(|port| format!("expose {port}")))
             .chain(self.labels.iter().map(|(name, value)| format!("label {name}={value}")))
-            .chain(self.healthcheck.iter().map(|check| format!("{check:?}")))
+            .chain(self.healthcheck.iter().map(|check| format!("healthcheck {check}")))
             .collect()
     }
+}
+
+impl std::fmt::Display for Healthcheck {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&word_list(&self.command))?;
+        let durations = [("interval", self.interval), ("timeout", self.timeout), ("start-period", self.start_period)];
+        for (key, duration) in durations {
+            if let Some(duration) = duration {
+                write!(f, " {key}={}s", duration.as_secs_f64())?;
+            }
+        }
+        match self.retries {
+            Some(retries) => write!(f, " retries={retries}"),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Formats a command as `["python", "app.py"]`.
+fn word_list(words: &[String]) -> String {
+    let quoted: Vec<_> = words.iter().map(|word| serde_json::json!(word).to_string()).collect();
+    format!("[{}]", quoted.join(", "))
 }
 
 pub fn image(node: &Node) -> Result<ImageSettings> {

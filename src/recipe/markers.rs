@@ -8,7 +8,7 @@ use crate::model::facts::Arch;
 use crate::model::version::PythonVersion;
 
 /// The parser of markers recurses once for each bracket.
-const MOST_DEPTH: i32 = 16;
+const MAX_DEPTH: i32 = 16;
 /// No series of Python has had more.
 const LAST_PATCH: u32 = 25;
 
@@ -87,5 +87,5 @@ pub fn parse(text: &str) -> Option<MarkerTree> {
         *depth += i32::from(byte == b'(') - i32::from(byte == b')');
         Some(*depth)
     });
-    if depths.any(|depth| depth > MOST_DEPTH) { None } else { text.parse().ok() }
+    if depths.any(|depth| depth > MAX_DEPTH) { None } else { text.parse().ok() }
 }

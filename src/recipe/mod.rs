@@ -35,25 +35,24 @@ pub use draft::{Draft, Reading};
 pub use env::{EnvValue, Piece};
 pub use extension::{Extension, ExtensionSource, foreign_requirement};
 pub use image::{Healthcheck, ImageSettings};
-pub use parse::keys::NO_CONDA;
 pub use markers::Environment;
-pub use yaml::matrix::Entry;
+pub use parse::keys::NO_CONDA;
 pub use project::Reader as ProjectReader;
 pub use record::refuse_credentials_in_overrides;
 pub use requirements::requirement_lines;
 pub use stages::{EXTENSIONS_STAGE, Stage};
-pub use steps::{CopySource, Destination, Donor, Step};
+pub use steps::{CopyOrigin, CopySource, Destination, Step};
 pub use torch_index::{IndexLine, role_beside_torch};
 pub use trust::{Grants, Trust};
 pub use values::{AptPackage, FileLocation, ImageName};
+pub use yaml::matrix::Entry;
 
-use crate::model::{Finding, Place, Result, Source};
+use crate::formats::wheel::Platform;
 use crate::model::facts::{Arch, CodeArch, Distro, Framework, Gpu};
-use crate::model::version::{ GccVersion, OfCuda, OfCudnn, OfNccl, OfTensorrt, PythonVersion, Wanted};
+use crate::model::version::{GccVersion, OfCuda, OfCudnn, OfNccl, OfTensorrt, PythonVersion, VersionReq};
+use crate::model::{Account, Finding, Ident, ImageRef, Result, Source, Span, Target};
 use yaml::node::Node;
 use yaml::{load, overrides};
-use crate::formats::wheel::Platform;
-use crate::model::{Account, Ident, ImageRef, Target};
 
 pub const SCHEMA: &str = include_str!("schema.json");
 
@@ -65,12 +64,12 @@ pub struct Recipe {
     pub base: Base,
     pub cuda: Cuda,
     pub cudnn: Option<Cudnn>,
-    pub nccl: Option<Wanted<OfNccl>>,
-    pub tensorrt: Option<Wanted<OfTensorrt>>,
+    pub nccl: Option<VersionReq<OfNccl>>,
+    pub tensorrt: Option<VersionReq<OfTensorrt>>,
     pub gcc: Option<GccVersion>,
     pub python: Option<PythonVersion>,
     pub python_from_base: bool,
-    pub frameworks: BTreeMap<Framework, FrameworkWanted>,
+    pub frameworks: BTreeMap<Framework, RequestedFramework>,
     pub targets: Vec<Target>,
     pub archs: Vec<CodeArch>,
     pub apt: Vec<AptPackage>,
@@ -112,7 +111,7 @@ pub enum Base {
 #[derive(Clone, Debug)]
 pub struct Cuda {
     /// The first is the default.
-    pub toolkits: Vec<ToolkitWanted>,
+    pub toolkits: Vec<RequestedToolkit>,
     pub profile: Profile,
     pub keep_static: bool,
     pub compat: bool,
@@ -120,15 +119,15 @@ pub struct Cuda {
 }
 
 #[derive(Clone, Debug)]
-pub struct ToolkitWanted {
-    pub version: Wanted<OfCuda>,
-    pub from: Route,
+pub struct RequestedToolkit {
+    pub version: VersionReq<OfCuda>,
+    pub from: InstallMethod,
     pub file: Option<FileLocation>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, EnumString, VariantArray)]
 #[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
-pub enum Route {
+pub enum InstallMethod {
     #[default]
     Nvidia,
     Wheels,
@@ -173,15 +172,15 @@ pub enum Tool {
 
 #[derive(Clone, Debug)]
 pub struct Cudnn {
-    pub version: Wanted<OfCudnn>,
+    pub version: VersionReq<OfCudnn>,
     /// Unsaid, it follows the toolkit's route.
-    pub from: Option<CudnnRoute>,
+    pub from: Option<CudnnInstallMethod>,
     pub file: Option<FileLocation>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantArray)]
 #[strum(serialize_all = "kebab-case", ascii_case_insensitive)]
-pub enum CudnnRoute {
+pub enum CudnnInstallMethod {
     #[strum(to_string = "nvidia", serialize = "apt")]
     Nvidia,
     #[strum(to_string = "wheels", serialize = "wheel")]
@@ -191,15 +190,14 @@ pub enum CudnnRoute {
     Base,
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct FrameworkWanted {
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RequestedFramework {
     pub version: VersionSpecifiers,
     /// torch's `cu126`, or `local` for a jax that uses the image's own CUDA.
     pub variant: Option<String>,
     pub extras: Vec<String>,
     pub from_base: bool,
 }
-
 
 #[derive(Clone, Debug)]
 pub struct OwnCheck {
@@ -232,7 +230,7 @@ impl Recipe {
     }
 
     /// Where a key such as `cuda.from` or `targets.0` is written, if it is.
-    pub fn place(&self, key: &str) -> Option<Place> {
+    pub fn place(&self, key: &str) -> Option<Span> {
         self.tree.find(key).map(|node| node.place.clone())
     }
 

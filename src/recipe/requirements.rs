@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::model::{Place, Source};
 use super::torch_index::INDEX_OPTIONS;
+use crate::model::{Source, Span};
 
 /// Each logical line, without comments and hashes: the lock has its own.
-pub fn requirement_lines(source: &Arc<Source>) -> Vec<(String, Place)> {
+pub fn requirement_lines(source: &Arc<Source>) -> Vec<(String, Span)> {
     let mut lines = Vec::new();
     let (mut offset, mut start, mut joined) = (0, 0, String::new());
     for raw in source.text.split_inclusive('\n').chain([""]) {
@@ -20,7 +20,7 @@ pub fn requirement_lines(source: &Arc<Source>) -> Vec<(String, Place)> {
         let text = joined.split("--hash").next().unwrap_or_default().trim();
         if !text.is_empty() && text != "--require-hashes" {
             let range = start..start + source.text[start..offset].trim_end().len();
-            lines.push((text.to_owned(), Place { source: source.clone(), range }));
+            lines.push((text.to_owned(), Span { source: source.clone(), range }));
         }
         start = offset;
         joined.clear();

@@ -1,13 +1,13 @@
 //! `stages`: variants of a recipe, from whose images its steps copy.
 
-use crate::model::{Ident, Result};
-use crate::model::version::{PythonVersion, Wanted};
-use super::{AptPackage, Cuda, Donor, ImageName, Profile, Recipe, Route, Step, ToolkitWanted};
-use super::parse::{keys, self};
+use super::parse::{self, keys};
 use super::yaml::load::{Lists, merge, take};
 use super::yaml::node::{Node, Value};
+use super::{AptPackage, CopyOrigin, Cuda, ImageName, InstallMethod, Profile, Recipe, RequestedToolkit, Step};
+use crate::model::version::{PythonVersion, VersionReq};
+use crate::model::{Ident, Result};
 
-const MOST_STAGES: usize = 16;
+const MAX_STAGES: usize = 16;
 /// The stage in which extensions are compiled, if there is one.
 pub const EXTENSIONS_STAGE: &str = "extensions";
 
@@ -21,8 +21,8 @@ pub struct Stage {
 pub fn stages(tree: &Node, name: &ImageName) -> Result<Vec<Stage>> {
     let mut stages = Vec::new();
     for entry in tree.get("stages").map(Node::entries).transpose()?.unwrap_or_default() {
-        if stages.len() == MOST_STAGES {
-            return Err(entry.key_node().error(format!("a recipe has at most {MOST_STAGES} stages"), "join some"));
+        if stages.len() == MAX_STAGES {
+            return Err(entry.key_node().error(format!("a recipe has at most {MAX_STAGES} stages"), "join some"));
         }
         if !entry.key.starts_with(|c: char| c.is_ascii_alphabetic()) {
             return Err(entry.key_node().error("a stage's name starts with a letter", "rename it"));
@@ -81,11 +81,13 @@ pub fn add_compiler(recipe: &mut Recipe) -> Result<()> {
         return Err(recipe.tree.get("stages").unwrap_or(&recipe.tree).error(message, "give this stage another name"));
     }
     // What is compiled for another Python or another torch would not load.
-    let binary = |it: &Recipe| {
-        format!("{:?}", (it.os.id(), &it.python, &it.frameworks, &it.cuda.toolkits[0].version, &it.archs, &it.targets))
-    };
     let settle = |user: &mut Recipe| {
-        let fits = binary(user) == binary(&compiler);
+        let fits = user.os.id() == compiler.os.id()
+            && user.python == compiler.python
+            && user.frameworks == compiler.frameworks
+            && user.cuda.toolkits[0].version == compiler.cuda.toolkits[0].version
+            && user.archs == compiler.archs
+            && user.targets == compiler.targets;
         for own in user.extensions.iter_mut().filter(|it| it.needs_compiling()) {
             own.in_stage = fits && compiler.extensions.iter().any(|it| it.to_string() == own.to_string());
         }
@@ -115,7 +117,7 @@ impl Recipe {
     /// Its base and Python, without CUDA or any Python package.
     pub fn python_alone(&self, python: &PythonVersion) -> Self {
         // This route installs nothing.
-        let toolkits = vec![ToolkitWanted { version: Wanted::Newest, from: Route::Base, file: None }];
+        let toolkits = vec![RequestedToolkit { version: VersionReq::Newest, from: InstallMethod::Base, file: None }];
         Self {
             cuda: Cuda { toolkits, profile: Profile::Runtime, keep_static: false, compat: false, tools: Vec::new() },
             cudnn: None,
@@ -157,7 +159,7 @@ impl Recipe {
 
     fn donor_stages(&self) -> impl Iterator<Item = &Ident> {
         self.steps.iter().filter_map(|step| match step {
-            Step::Take { from: Donor::Stage(name), .. } => Some(name),
+            Step::CopyFrom { from: CopyOrigin::Stage(name), .. } => Some(name),
             _ => None,
         })
     }

@@ -3,27 +3,27 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use crate::model::{Account, Address, Ident, ImageRef, Place, Result};
-use super::parse::{command, keys};
 use super::parse::cuda::public_address;
+use super::parse::{command, keys};
 use super::yaml::node::Node;
+use crate::model::{Account, Ident, ImageRef, RedactedUrl, Result, Span};
 
 #[derive(Clone, Debug)]
 pub enum Step {
     Copy {
         from: CopySource,
         to: Destination,
-        place: Place,
+        place: Span,
     },
     /// A `copy` with `from`. Its path is absolute, and the last name in it may be a pattern.
-    Take {
-        from: Donor,
+    CopyFrom {
+        from: CopyOrigin,
         path: String,
         to: Destination,
-        place: Place,
+        place: Span,
     },
     Download {
-        from: Address,
+        from: RedactedUrl,
         to: Destination,
         executable: bool,
     },
@@ -46,7 +46,7 @@ pub struct CopySource {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Donor {
+pub enum CopyOrigin {
     Stage(Ident),
     Image(ImageRef),
 }
@@ -108,7 +108,7 @@ pub fn step(node: &Node, recipe: &Node, stages: &[Ident]) -> Result<Step> {
     if names.iter().rev().skip(1).any(|name| name.contains(['*', '?', '['])) {
         return Err(copy.error("only the last name of a path may be a pattern", "write one step for each folder"));
     }
-    Ok(Step::Take { from: donor(from, stages)?, path: format!("/{}", names.join("/")), to, place })
+    Ok(Step::CopyFrom { from: donor(from, stages)?, path: format!("/{}", names.join("/")), to, place })
 }
 
 fn mode(node: &Node) -> Result<u32> {
@@ -129,14 +129,14 @@ pub fn absolute(node: &Node, key: &str) -> Result<String> {
     }
 }
 
-fn donor(node: &Node, stages: &[Ident]) -> Result<Donor> {
+fn donor(node: &Node, stages: &[Ident]) -> Result<CopyOrigin> {
     let text = node.text()?;
     if text.contains(['/', ':']) {
-        return node.read("name a stage, or an image such as `alpine:3`").map(Donor::Image);
+        return node.read("name a stage, or an image such as `alpine:3`").map(CopyOrigin::Image);
     }
     let name = text.to_lowercase().replace('_', "-");
     match stages.iter().find(|stage| stage.as_str() == name) {
-        Some(stage) => Ok(Donor::Stage(stage.clone())),
+        Some(stage) => Ok(CopyOrigin::Stage(stage.clone())),
         None if stages.is_empty() => {
             let fix = format!("add it under `stages`, above any that copies from it; an image is `{text}:latest`");
             Err(node.error(format!("there is no stage `{text}` to copy from"), fix))
@@ -145,7 +145,7 @@ fn donor(node: &Node, stages: &[Ident]) -> Result<Donor> {
     }
 }
 
-impl fmt::Display for Donor {
+impl fmt::Display for CopyOrigin {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Stage(name) => name.fmt(f),
@@ -168,7 +168,7 @@ impl fmt::Display for Step {
                 write!(f, "copy {} to {to}", from.path.display())?;
                 from.mode.iter().try_for_each(|mode| write!(f, ", mode {mode:03o}"))
             }
-            Self::Take { from, path, to, .. } => write!(f, "copy {path} from {from} to {to}"),
+            Self::CopyFrom { from, path, to, .. } => write!(f, "copy {path} from {from} to {to}"),
             Self::Download { from, to, executable } => {
                 write!(f, "download {from} to {to}{}", if *executable { ", executable" } else { "" })
             }
@@ -178,14 +178,14 @@ impl fmt::Display for Step {
 }
 
 impl super::Recipe {
-    pub fn downloads(&self) -> impl Iterator<Item = &Address> {
+    pub fn downloads(&self) -> impl Iterator<Item = &RedactedUrl> {
         self.steps.iter().filter_map(|step| if let Step::Download { from, .. } = step { Some(from) } else { None })
     }
 
     /// The images that its steps copy from.
     pub fn donor_images(&self) -> impl Iterator<Item = &ImageRef> {
         self.steps.iter().filter_map(|step| match step {
-            Step::Take { from: Donor::Image(image), .. } => Some(image),
+            Step::CopyFrom { from: CopyOrigin::Image(image), .. } => Some(image),
             _ => None,
         })
     }

@@ -3,15 +3,11 @@
 use pep440_rs::{Version, VersionSpecifier};
 use pep508_rs::Requirement;
 
-use crate::model::{Address, Result, versions_of};
-use crate::model::facts::{TORCH_FAMILY, overlap};
-use crate::model::upstream::TORCH_INDEX;
 use super::requirements;
 use super::yaml::node::Node;
-use crate::model::upstream::{ROLE_START, is_cuda_variant};
-
-
-
+use crate::model::facts::{TORCH_FAMILY, overlap};
+use crate::model::upstream::{ROLE_START, TORCH_INDEX, is_cuda_variant};
+use crate::model::{RedactedUrl, Result, versions_of};
 
 pub fn role_of(variant: &str) -> String {
     format!("{ROLE_START}{variant}")
@@ -48,7 +44,7 @@ pub fn folder_of(url: &str) -> Option<&str> {
 }
 
 /// The version of a wheel in one of the CUDA folders, with its build: `2.3.1+cu118`.
-pub fn version_of_wheel(address: &Address) -> Option<Version> {
+pub fn version_of_wheel(address: &RedactedUrl) -> Option<Version> {
     let url = address.to_string();
     let variant = folder_of(&url)?.split_once('/').map(|(folder, _)| folder).filter(|it| is_cuda_variant(it))?;
     let file = address.file_name();

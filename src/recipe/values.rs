@@ -4,14 +4,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-
 use crate::formats::deb;
-use crate::model::{Address, DebVersion, Sha256};
-use crate::model::ImageRef;
-
-
-
-
+use crate::model::{DebVersion, ImageRef, RedactedUrl, Sha256};
 
 /// What a built image is tagged as: a reference that has a tag and no digest.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -82,7 +76,7 @@ impl fmt::Display for AptPackage {
 /// An installer or an archive of the user's own.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FileLocation {
-    Url(Address),
+    Url(RedactedUrl),
     Path(PathBuf),
 }
 
@@ -98,11 +92,3 @@ impl FileLocation {
         self.file_name().to_lowercase().ends_with(".deb")
     }
 }
-
-
-
-
-
-
-
-

@@ -3,14 +3,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::build::{BackendAnswer, self};
+use super::sdists::declared_tools;
+use super::{Locker, surveyed};
+use crate::build::{self, BackendAnswer};
 use crate::formats::wheel::{Metadata, Platform, Toolchain};
 use crate::host::docker::Image;
-use crate::model::{Cause, ImageRef, Result, Sha256};
+use crate::model::{CacheKey, Cause, ImageRef, Result};
 use crate::plan::lock::LockedExtension;
 use crate::recipe::Extension;
-use super::{Locker, surveyed};
-use super::sdists::declared_tools;
 
 /// What the store remembers of an answer.
 #[derive(Default, Serialize, Deserialize)]
@@ -29,14 +29,14 @@ impl Locker<'_> {
         platform: &Platform,
     ) -> Result<()> {
         let store = &self.context.store;
-        let key = Sha256::of(format!("requirements of {} for {platform}", locked.blob.sha256));
-        let answer: Answer = match store.recall(key) {
+        let key = CacheKey::of_text(format!("requirements of {} for {platform}", locked.blob.sha256));
+        let answer: Answer = match store.get_record(key) {
             Some(answer) => answer,
             None => {
                 let name = &extension.name;
                 self.context.terminal.status("Asking", format!("{name} what it requires, in a container"));
                 let tag = ImageRef::known(format!("cudabox-python:{}", key.short()));
-                let _turn = store.hold(key).await?;
+                let _turn = store.lock_key(key).await?;
                 let image = self.python_image(metadata.toolchain, platform, &tag).await?;
                 let answer = self.ask_in(&image, extension, locked, metadata.clone(), platform).await;
                 self.context.engine().await?.untag(&tag).await;
@@ -46,7 +46,7 @@ impl Locker<'_> {
                     }
                     error
                 })?;
-                store.remember(key, &answer)?;
+                store.put_record(key, &answer)?;
                 answer
             }
         };

@@ -8,16 +8,16 @@ use oci_client::manifest::ImageIndexEntry;
 use serde_json::json;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use crate::formats::decompress;
+use super::apt::DEBIAN_SOURCE_FILES;
 use crate::formats::deb::{Origin, Package};
+use crate::formats::decompress;
 use crate::host::Context;
 use crate::host::docker::{Image, registry_access};
 use crate::host::store::blocking;
-use crate::model::{Cause, Error, Finding, ImageRef, Result, Sha256, Word, root_cause};
 use crate::model::facts::{Arch, Distro};
+use crate::model::{Cause, Error, Finding, ImageRef, Result, SafeName, Sha256, root_cause};
 use crate::plan::lock::LockedBase;
 use crate::recipe::Recipe;
-use super::apt::DEBIAN_SOURCE_FILES;
 
 const FILES: [&str; 4] =
     ["/var/lib/dpkg/status", "/usr/lib/os-release", DEBIAN_SOURCE_FILES[0], DEBIAN_SOURCE_FILES[1]];
@@ -74,7 +74,7 @@ pub async fn pin(
 fn pinned(reference: &ImageRef, digest: Option<&str>, settings: &ImageConfig, layers: Vec<String>) -> LockedBase {
     let with_digest =
         digest.filter(|_| reference.digest().is_none()).and_then(|digest| format!("{reference}@{digest}").parse().ok());
-    let user = settings.user.as_deref().filter(|user| !["", "root", "0"].contains(user)).map(Word::of);
+    let user = settings.user.as_deref().filter(|user| !["", "root", "0"].contains(user)).map(SafeName::of);
     LockedBase { image: with_digest.unwrap_or_else(|| reference.clone()), user, layers, config: Some(hash(settings)) }
 }
 
@@ -108,7 +108,7 @@ async fn in_engine(
     let image = match local(context, reference, arch).await? {
         Some(local) if update && local.digest.is_some() => {
             pull(context, reference, arch).await.unwrap_or_else(|error| {
-                context.terminal.tell(Finding::warning(
+                context.terminal.emit(Finding::warning(
                     Cause::Network,
                     format!("keeping the local base: {}", error.finding.message),
                 ));
@@ -133,7 +133,7 @@ async fn local(context: &Context, reference: &ImageRef, arch: Arch) -> Result<Op
     {
         let message = format!("no registry was found to have {reference}, so it is locked as a local image");
         let fix = "if it is in one, run `cudabox lock --update` where that can be reached";
-        context.terminal.tell(Finding::note(Cause::NotLocked, message).fix(fix));
+        context.terminal.emit(Finding::note(Cause::NotLocked, message).fix(fix));
         image.digest = None;
     }
     Ok(Some(image))
@@ -142,7 +142,7 @@ async fn local(context: &Context, reference: &ImageRef, arch: Arch) -> Result<Op
 async fn pull(context: &Context, reference: &ImageRef, arch: Arch) -> Result<Image> {
     if context.http.is_offline() {
         let message = format!("Docker lacks the base {reference}, and --offline forbids pulling it");
-        return Err(Error::surroundings(Cause::Network, message, "run once without --offline"));
+        return Err(Error::external(Cause::Network, message, "run once without --offline"));
     }
     context.terminal.status("Pulling", reference.as_str());
     let _spinner = context.terminal.spinner(reference.as_str());
@@ -213,7 +213,7 @@ pub async fn configuration(context: &Context, base: &LockedBase, arch: Arch) -> 
 async fn in_registry(context: &Context, reference: &ImageRef, arch: Arch) -> Result<(LockedBase, Vec<Option<String>>)> {
     let failed = |why: String| {
         let fix = "check the name, the network and `docker login`; `base: bootstrap` needs no registry";
-        Error::surroundings(Cause::Network, format!("cannot read {reference} for {arch} from its registry: {why}"), fix)
+        Error::external(Cause::Network, format!("cannot read {reference} for {arch} from its registry: {why}"), fix)
     };
     if context.http.is_offline() {
         return Err(failed("--offline forbids it".into()));

@@ -1,14 +1,12 @@
 //! What a base asked of its Python packages still holds in an image on top of it, unless that recipe asks otherwise.
 
-use pep440_rs::{ VersionSpecifiers};
+use pep440_rs::VersionSpecifiers;
 use pep508_rs::{PackageName, Requirement, VersionOrUrl};
 
-use crate::formats::wheel::Provided;
-use crate::recipe::{Recipe, foreign_requirement};
 use super::wheels::Present;
+use crate::formats::wheel::Provided;
 use crate::plan::lock::BasePins;
-
-
+use crate::recipe::{Recipe, foreign_requirement};
 
 fn range(requirement: &Requirement) -> Option<&VersionSpecifiers> {
     match &requirement.version_or_url {
@@ -52,9 +50,7 @@ pub fn apply(pins: &mut BasePins, recipe: &Recipe, present: &mut Present, is_rep
         kept
     };
     let is_extension = |pin: &Requirement| recipe.extensions.iter().any(|it| it.name == pin.name);
-    present
-        .requirements
-        .extend(still_holding(&mut pins.requirements, true).into_iter().filter(|it| !is_extension(it)));
+    present.requirements.extend(still_holding(&mut pins.requirements, true).into_iter().filter(|it| !is_extension(it)));
     present.held.extend(still_holding(&mut pins.constraints, false));
     present.given.overrides.extend(still_holding(&mut pins.overrides, false));
 }

@@ -2,22 +2,19 @@
 
 use std::borrow::Cow;
 
-use pep440_rs::{Version, };
+use pep440_rs::Version;
 
+use super::wheels::Present;
+use super::{base, base_answers};
 use crate::formats::wheel::Provided;
 use crate::host::Context;
 use crate::host::docker::{Exec, ImageId};
-use crate::model::{Cause, Error, ImageRef, Result};
 use crate::model::facts::{Arch, Framework, TORCH_FAMILY};
-use crate::model::version::{CudaVersion, CudnnVersion, Kind, PythonVersion, Version as Dotted, };
+use crate::model::version::{CudaVersion, CudnnVersion, Kind, PythonVersion, Version as Dotted};
+use crate::model::{Cause, Error, ImageRef, Result};
 use crate::plan::layers::VENV_LAYER;
-use crate::plan::lock::{BasePins, Lock, LockedBase};
-use crate::recipe::{ Recipe};
-use super::{base, base_answers};
-use super::wheels::Present;
-use crate::plan::lock::BaseStack;
-
-
+use crate::plan::lock::{BasePins, BaseStack, Lock, LockedBase};
+use crate::recipe::Recipe;
 
 pub async fn survey(
     context: &Context,
@@ -40,7 +37,7 @@ pub async fn survey(
             .at(recipe.place(&key).or(recipe.place("base")))
     })?;
     if let Some(note) = stack.pins.note() {
-        context.terminal.tell(note);
+        context.terminal.emit(note);
     }
     Ok((stack, present))
 }

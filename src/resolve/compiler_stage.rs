@@ -2,18 +2,15 @@
 //!
 //! It is the recipe's stage `extensions` if there is one. Otherwise only the lock has it, under that name.
 
+use super::one;
+use super::steps::preferences_for_stage;
 use crate::check;
 use crate::formats::wheel::Toolchain;
 use crate::host::Context;
-use crate::model::{Cause, Finding, Ident, Result};
 use crate::model::facts::Framework;
-use crate::plan::lock::{Lock, in_stage};
+use crate::model::{CacheKey, Cause, Finding, Ident, Result};
+use crate::plan::lock::{Lock, in_stage, stage_for};
 use crate::recipe::{EXTENSIONS_STAGE, Recipe};
-use super::one;
-use super::steps::preferences_for_stage;
-use crate::plan::lock::stage_for;
-
-
 
 /// Adds the stage to `lock` if it takes one, and settles where each unasked sdist is built.
 pub async fn settle(
@@ -47,7 +44,7 @@ pub async fn settle(
             };
             let message = format!("{} is compiled in an image that has no {lacking}", sdist.name);
             let fix = "add a stage `extensions` with the same Python and frameworks, and with nvcc";
-            context.terminal.tell(Finding::warning(Cause::ToolUnavailable, message).fix(fix));
+            context.terminal.emit(Finding::warning(Cause::ToolUnavailable, message).fix(fix));
         }
     };
     settle(recipe, lock);
@@ -61,11 +58,14 @@ pub async fn settle(
 }
 
 /// What a compiled wheel is tied to.
-fn binary_interface(lock: &Lock) -> String {
+fn binary_interface(lock: &Lock) -> CacheKey {
     let is_linked = |name: &str| Framework::of_wheel(name).is_some() || name == "numpy";
     let linked = lock.wheels.iter().filter(|wheel| is_linked(wheel.name.as_ref()));
     let cuda = lock.stack.cuda.first().map(|version| version.major());
-    format!("{:?}", (lock.asked.get("os"), &lock.stack.python, cuda, Vec::from_iter(linked.map(|it| it.blob))))
+    CacheKey::new(
+        "binary interface",
+        (lock.asked.get("os"), &lock.stack.python, cuda, Vec::from_iter(linked.map(|it| it.blob))),
+    )
 }
 
 /// Hands the sdists that `compiler` can build in its place to that stage.

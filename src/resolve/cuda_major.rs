@@ -1,14 +1,14 @@
 //! Packages for one CUDA major that the recipe does not name, and that only a resolution shows.
 
-use crate::check::{Stack, self};
+use super::one;
+use crate::check::{self, Stack};
 use crate::host::Context;
-use crate::model::{Cause, Error, Fault, Finding, Result};
 use crate::model::facts::{CudaUser, TORCH_FAMILY, brings_its_cuda, cuda_in_name};
-use crate::model::version::{CudaVersion, Wanted};
+use crate::model::version::{CudaVersion, VersionReq};
+use crate::model::{Cause, Error, ExitClass, Finding, Result};
 use crate::plan::layers::VENV_LAYER;
 use crate::plan::lock::{Lock, Wheel, asked};
 use crate::recipe::Recipe;
-use super::one;
 
 const SETTING: &str = "cuda.version=";
 
@@ -47,11 +47,11 @@ fn unmet<'a>(recipe: &Recipe, lock: &'a Lock) -> Vec<Unmet<'a>> {
 
 /// The recipe with this CUDA major, if it leaves CUDA open and that one can work.
 fn held_to(recipe: &Recipe, major: u32) -> Option<Recipe> {
-    if recipe.cuda.toolkits[0].version != Wanted::Newest || recipe.has_cuda_from_base() {
+    if recipe.cuda.toolkits[0].version != VersionReq::Newest || recipe.has_cuda_from_base() {
         return None;
     }
     let mut held = recipe.clone();
-    held.cuda.toolkits[0].version = Wanted::Like(CudaVersion::new(&[major]));
+    held.cuda.toolkits[0].version = VersionReq::Like(CudaVersion::new(&[major]));
     check::check(&held).is_possible().then_some(held)
 }
 
@@ -74,7 +74,7 @@ pub async fn lock(context: &Context, recipe: &Recipe, previous: Option<&Lock>, u
         Err(error) if error.is(Cause::HeldBack) => {
             let major = error.finding.set.iter().find_map(|it| it.strip_prefix(SETTING)?.parse().ok());
             let Some(held) = major.and_then(|major| held_to(recipe, major)) else { return Err(error) };
-            context.terminal.tell(Finding::note(Cause::HeldBack, error.finding.message));
+            context.terminal.emit(Finding::note(Cause::HeldBack, error.finding.message));
             Lock { asked: asked(recipe), ..one(context, &held, previous, update).await? }
         }
         result => result?,
@@ -87,7 +87,7 @@ pub async fn lock(context: &Context, recipe: &Recipe, previous: Option<&Lock>, u
         if need.is_known_to_fail && !recipe.as_is {
             return Err(Error::refused(Cause::CudaLibraryMissing, need.message(&lock), fix).at(recipe.place("cuda")));
         }
-        context.terminal.tell(Finding::warning(Cause::CudaLibraryMissing, need.message(&lock)).fix(fix));
+        context.terminal.emit(Finding::warning(Cause::CudaLibraryMissing, need.message(&lock)).fix(fix));
     }
     Ok(lock)
 }
@@ -103,14 +103,14 @@ async fn with_older_cuda(
     let Some(need) = older.max_by_key(|need| (need.is_known_to_fail, need.major)) else { return Ok(None) };
     let Some(held) = held_to(recipe, need.major) else { return Ok(None) };
     let relocked = match one(context, &held, previous, update).await {
-        Err(error) if error.fault == Fault::Refused => return Ok(None),
+        Err(error) if error.fault == ExitClass::Refused => return Ok(None),
         result => result?,
     };
     if !need.is_known_to_fail && moves_named_back(recipe, lock, &relocked) {
         return Ok(None);
     }
     let message = format!("CUDA is held back to {}: {}", relocked.stack.cuda[0], need.message(lock));
-    context.terminal.tell(Finding::note(Cause::HeldBack, message));
+    context.terminal.emit(Finding::note(Cause::HeldBack, message));
     Ok(Some(Lock { asked: asked(recipe), ..relocked }))
 }
 

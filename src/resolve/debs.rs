@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use super::apt::{Index, Problem, Solution, solve};
+use super::pins::{self, Pins};
 use crate::check::Stack;
 use crate::formats::deb::{Origin, Package, Relation};
-use crate::model::{Cause, DebVersion, Error, Result, Word, listed, nearest};
-use crate::plan::layers::{AptLibrary, BASE_LAYER, Part, SYSTEM_LAYER};
+use crate::model::{Cause, DebVersion, Error, Result, SafeName, listed, nearest};
+use crate::plan::layers::{AptLibrary, BASE_LAYER, LayerSpec, SYSTEM_LAYER};
 use crate::plan::lock::Deb;
-use crate::recipe::{AptPackage, Base, Recipe, Route};
-use super::apt::{Index, Problem, Solution, solve};
-use super::pins::{Pins, self};
+use crate::recipe::{AptPackage, Base, InstallMethod, Recipe};
 
 /// What the installer of each layer holds.
 pub type Installers = BTreeMap<String, Vec<Package>>;
@@ -17,7 +17,7 @@ pub type Installers = BTreeMap<String, Vec<Package>>;
 pub struct Request<'a> {
     pub recipe: &'a Recipe,
     pub stack: &'a Stack,
-    pub parts: &'a [Part],
+    pub parts: &'a [LayerSpec],
     pub index: &'a Index,
     pub installers: &'a Installers,
     pub previous: &'a [Deb],
@@ -57,8 +57,12 @@ impl Request<'_> {
 
     /// Where toolkits share a package, the newer one's version serves both.
     fn toolkit_pins(&self) -> Pins {
-        let mut toolkits: Vec<_> =
-            self.stack.toolkits.iter().filter(|it| matches!(it.from, Route::Nvidia | Route::LocalDeb)).collect();
+        let mut toolkits: Vec<_> = self
+            .stack
+            .toolkits
+            .iter()
+            .filter(|it| matches!(it.from, InstallMethod::Nvidia | InstallMethod::LocalDeb))
+            .collect();
         toolkits.sort_by_key(|toolkit| &toolkit.version);
         toolkits.iter().flat_map(|toolkit| pins::of_release(self.index, &toolkit.version)).collect()
     }
@@ -69,7 +73,7 @@ impl Request<'_> {
         self.index.essentials().chain(["apt", "mawk"]).chain(merged).map(Relation::any).collect()
     }
 
-    fn relation(&self, part: &Part, package: &AptPackage) -> Result<Relation> {
+    fn relation(&self, part: &LayerSpec, package: &AptPackage) -> Result<Relation> {
         let relation = package
             .version
             .as_ref()
@@ -98,7 +102,12 @@ impl Request<'_> {
         Err(error.at(position.and_then(|at| self.recipe.place(&format!("apt.{at}")).or(self.recipe.place("apt")))))
     }
 
-    fn library(&self, part: &Part, library: &AptLibrary, problem: &Problem) -> Result<(Vec<Relation>, DebVersion)> {
+    fn library(
+        &self,
+        part: &LayerSpec,
+        library: &AptLibrary,
+        problem: &Problem,
+    ) -> Result<(Vec<Relation>, DebVersion)> {
         let (name, installer) = (&library.names[0], self.installers.get(&part.layer));
         let of_base =
             self.index.installed(name).filter(|it| self.recipe.has_cuda_from_base() && library.admits(&it.version));
@@ -193,14 +202,10 @@ impl Request<'_> {
 fn locked(package: &Package, layer: &str) -> Result<Option<Deb>> {
     let Some((path, blob)) = &package.file else { return Ok(None) };
     let path = path.parse().map_err(|why| {
-        Error::surroundings(
-            Cause::UntrustedIndex,
-            format!("the index of {package} is odd: {why}"),
-            "use another mirror",
-        )
+        Error::external(Cause::UntrustedIndex, format!("the index of {package} is odd: {why}"), "use another mirror")
     })?;
     Ok(Some(Deb {
-        name: Word::of(&package.name),
+        name: SafeName::of(&package.name),
         version: package.version.clone(),
         layer: layer.into(),
         source: package.origin,

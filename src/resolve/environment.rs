@@ -3,18 +3,18 @@
 use pep440_rs::{Version, VersionSpecifier, VersionSpecifiers};
 use pep508_rs::PackageName;
 
-use crate::check::{Stack, Verdict, self};
-use crate::formats::wheel::Platform;
-use crate::model::{Cause, Error, Finding, Result, with_versions};
-use crate::model::facts::{Companion, Framework, FrameworkBuild, TORCH_FAMILY, release_of};
-use crate::plan::layers::{VENV_LAYER, Wheels, self};
-use crate::plan::lock::Wheel;
-use crate::recipe::{FrameworkWanted, Recipe};
-use super::{Locker, cuda_major};
 use super::extensions::Sourced;
 use super::python::Release;
 use super::sdists::SdistResolver;
-use super::undeclared::{Mismatch, self};
+use super::undeclared::{self, Mismatch};
+use super::{Locker, cuda_major};
+use crate::check::{self, Stack, Verdict};
+use crate::formats::wheel::Platform;
+use crate::model::facts::{Companion, Framework, FrameworkBuild, TORCH_FAMILY, release_of};
+use crate::model::{Cause, Error, Finding, Result, with_versions};
+use crate::plan::layers::{self, VENV_LAYER, Wheels};
+use crate::plan::lock::Wheel;
+use crate::recipe::{Recipe, RequestedFramework};
 
 #[derive(Default)]
 pub struct Environment {
@@ -76,7 +76,7 @@ impl Locker<'_> {
         found: &Result<Resolution>,
         stack: &Stack,
     ) -> Result<()> {
-        let is_open = |torch: &&FrameworkWanted| {
+        let is_open = |torch: &&RequestedFramework| {
             !torch.from_base && torch.variant.is_none() && !torch.version.iter().any(check::is_pin)
         };
         let Some(torch) = self.recipe.frameworks.get(&Framework::Torch).filter(is_open) else { return Ok(()) };
@@ -98,7 +98,7 @@ impl Locker<'_> {
                 if !cuda_major::can_hold_back(self.recipe, stack, build.cuda.major()) {
                     let message = format!("{} is held back to {}: {reason}", held.name, held.version);
                     let fix = format!("`cuda: {}` with `torch: {}` allows it", build.cuda.major(), build.version);
-                    self.context.terminal.tell(Finding::warning(Cause::HeldBack, message).fix(fix));
+                    self.context.terminal.emit(Finding::warning(Cause::HeldBack, message).fix(fix));
                 }
                 reason
             }
@@ -138,7 +138,7 @@ impl Locker<'_> {
                 build.cuda.major()
             );
             let fix = format!("set `cuda: {}`, or name torch under `frameworks`", build.cuda.major());
-            self.context.terminal.tell(Finding::warning(Cause::FrameworkToolkitMismatch, message).fix(fix));
+            self.context.terminal.emit(Finding::warning(Cause::FrameworkToolkitMismatch, message).fix(fix));
             return Ok(found);
         }
 
@@ -158,7 +158,7 @@ impl Locker<'_> {
     /// The recipe as if it named torch, and the verdict on it with the toolkits and the Python that are chosen.
     fn with_torch(&self, stack: &Stack, version: VersionSpecifiers) -> (Recipe, Verdict) {
         let mut recipe = self.recipe.clone();
-        recipe.frameworks.insert(Framework::Torch, FrameworkWanted { version, ..FrameworkWanted::default() });
+        recipe.frameworks.insert(Framework::Torch, RequestedFramework { version, ..RequestedFramework::default() });
         recipe.python = stack.python.as_ref().map(|python| python.version.clone());
         recipe.stages.clear();
         let toolkits: Vec<_> = stack.toolkits.iter().map(|toolkit| Some(vec![toolkit.version.clone()])).collect();
@@ -171,7 +171,7 @@ impl Locker<'_> {
         let message = format!("the Python packages need torch, and get {} to suit CUDA and the targets", torch.version);
         self.context
             .terminal
-            .tell(Finding::note(Cause::HeldBack, message).fix("to choose, name it under `frameworks`"));
+            .emit(Finding::note(Cause::HeldBack, message).fix("to choose, name it under `frameworks`"));
     }
 
     /// The packages of `pip`, but for those that follow torch.
@@ -209,14 +209,14 @@ impl Locker<'_> {
                 if let Some(remedied) = &remedied {
                     let version = remedied.release(remedy.name.as_ref()).map(|release| &release.version);
                     let note = version.map(|version| format!("{} is held to {version}: {message}", remedy.name));
-                    note.into_iter().for_each(|note| self.context.terminal.tell(Finding::note(Cause::HeldBack, note)));
+                    note.into_iter().for_each(|note| self.context.terminal.emit(Finding::note(Cause::HeldBack, note)));
                     break;
                 }
             }
             match (remedied, refusal) {
                 (Some(remedied), _) => resolution = remedied,
                 (None, Some(cause)) if self.recipe.as_is => {
-                    self.context.terminal.tell(Finding::warning(cause, message))
+                    self.context.terminal.emit(Finding::warning(cause, message))
                 }
                 (None, Some(cause)) => {
                     let fix = "loosen the version of one of them, or move it to another image";

@@ -5,16 +5,16 @@ use std::collections::BTreeSet;
 use pep440_rs::Version;
 use pep508_rs::{PackageName, Requirement};
 
-use crate::formats::wheel::{Metadata, Platform, Provided};
-use crate::host::store::{Download, blocking};
-use crate::model::{Cause, Error, Finding, Result, Word, exactly, with_versions};
-use crate::model::facts::Framework;
-use crate::plan::layers::Wheels;
-use crate::plan::lock::{LockedExtension, Wheel};
-use crate::recipe::{Extension, ExtensionSource};
 use super::Locker;
 use super::python::{Given, git};
 use super::sdists::declared_tools;
+use crate::formats::wheel::{Metadata, Platform, Provided};
+use crate::host::store::{Download, blocking};
+use crate::model::facts::Framework;
+use crate::model::{Cause, Error, Finding, Result, SafeName, exactly, with_versions};
+use crate::plan::layers::Wheels;
+use crate::plan::lock::{LockedExtension, Wheel};
+use crate::recipe::{Extension, ExtensionSource};
 
 const TOOLS_LAYER: &str = "tools";
 
@@ -81,7 +81,7 @@ impl Locker<'_> {
         let message =
             format!("only its `setup.py` knows what {} needs, and cudabox runs none on this machine", extension.name);
         let warning = Finding::warning(Cause::NotLocked, message).fix("name those packages under `pip`");
-        self.context.terminal.tell(Finding { output, ..warning.at(extension.place.clone()) });
+        self.context.terminal.emit(Finding { output, ..warning.at(extension.place.clone()) });
         Ok(())
     }
 
@@ -102,8 +102,8 @@ impl Locker<'_> {
                     Some((commit, _)) => git::archive(context, address, Some(&commit)).await?,
                     None => git::archive(context, address, reference.as_deref()).await?,
                 };
-                let archive = LockedExtension::new(name, Word::of(&format!("{name}.tar")), blob);
-                Ok(LockedExtension { commit: Some(Word::of(&commit)), ..archive })
+                let archive = LockedExtension::new(name, SafeName::of(&format!("{name}.tar")), blob);
+                Ok(LockedExtension { commit: Some(SafeName::of(&commit)), ..archive })
             }
             ExtensionSource::Url(address) => {
                 if platform.rank(&address.file_name()).is_none() {
@@ -114,7 +114,7 @@ impl Locker<'_> {
                     Some(download) => context.store.fetch(&download).await.map(|()| download.blob)?,
                     None => self.discover(address).await?,
                 };
-                Ok(LockedExtension::new(name, Word::of(&address.file_name()), blob))
+                Ok(LockedExtension::new(name, SafeName::of(&address.file_name()), blob))
             }
             ExtensionSource::Index(versions) => {
                 let others = self.recipe.pip.iter().chain(&self.recipe.constraints).filter(|it| it.name == *name);

@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::host::store::{Download, blocking};
-use crate::model::{Address, Blob, Cause, Error, RelativePath, Result, Word, listed};
-use crate::plan::layers::{FileSource, Files, Part, Publisher, Redist};
-use crate::plan::lock::File;
-use crate::recipe::FileLocation;
 use super::Locker;
 use crate::host::settings::Settings;
+use crate::host::store::{Download, blocking};
+use crate::model::{Blob, Cause, Error, RedactedUrl, RelativePath, Result, SafeName, listed};
+use crate::plan::layers::{FileSource, Files, LayerSpec, Publisher, Redist};
+use crate::plan::lock::File;
+use crate::recipe::FileLocation;
 
 /// A part's files, and the version that they turned out to be.
 #[derive(Default)]
@@ -26,7 +26,7 @@ pub async fn hash_local(path: &Path) -> Result<Blob> {
 }
 
 impl Locker<'_> {
-    pub(super) async fn files(&self, part: &Part) -> Result<Found> {
+    pub(super) async fn files(&self, part: &LayerSpec) -> Result<Found> {
         match &part.files {
             None => Ok(Found::default()),
             Some(Files::One(source) | Files::Installer(source)) => {
@@ -49,17 +49,17 @@ impl Locker<'_> {
         }
     }
 
-    fn before(&self, part: &Part) -> impl Iterator<Item = &File> {
+    fn before(&self, part: &LayerSpec) -> impl Iterator<Item = &File> {
         self.previous.iter().flat_map(|lock| &lock.files).filter(move |file| file.layer == part.layer)
     }
 
     /// Nobody publishes these files' hashes, so the first download sets them.
-    async fn file(&self, part: &Part, source: &FileSource) -> Result<File> {
+    async fn file(&self, part: &LayerSpec, source: &FileSource) -> Result<File> {
         let (source_role, path) = match source {
             FileSource::Published(publisher, path) => (Some(*publisher), Some(plain(path)?)),
             FileSource::Own(_) => (None, None),
         };
-        let name = Word::of(&source.file_name());
+        let name = SafeName::of(&source.file_name());
         let blob = match self.locate(source) {
             Err(local) => hash_local(&local).await?,
             Ok(address) => {
@@ -81,13 +81,13 @@ impl Locker<'_> {
         Ok(File { name, layer: part.layer.clone(), source: source_role, path, blob })
     }
 
-    pub(super) async fn discover(&self, address: &Address) -> Result<Blob> {
+    pub(super) async fn discover(&self, address: &RedactedUrl) -> Result<Blob> {
         self.context.terminal.status("Fetching", format!("{} to learn its hash", address.file_name()));
         self.context.store.discover(address).await
     }
 
     /// An address, or else a path on this machine.
-    fn locate(&self, source: &FileSource) -> Result<Address, PathBuf> {
+    fn locate(&self, source: &FileSource) -> Result<RedactedUrl, PathBuf> {
         match source {
             FileSource::Published(publisher, path) => Ok(publisher_url(*publisher, &self.context.settings).join(path)),
             FileSource::Own(FileLocation::Url(address)) => Ok(address.clone()),
@@ -108,7 +108,7 @@ impl Locker<'_> {
         }
     }
 
-    async fn redist(&self, part: &Part, redist: &Redist) -> Result<Found> {
+    async fn redist(&self, part: &LayerSpec, redist: &Redist) -> Result<Found> {
         for release in &redist.releases {
             let address = self.context.settings.nvidia_downloads.join(&redist.manifest(release));
             let bytes = match self.context.store.latest(&address).await {
@@ -116,7 +116,7 @@ impl Locker<'_> {
                 bytes => bytes?,
             };
             let unreadable = |why: String| {
-                Error::surroundings(
+                Error::external(
                     Cause::Network,
                     format!("{address} is not a manifest: {why}"),
                     "check CUDABOX_NVIDIA_DOWNLOADS",
@@ -134,8 +134,7 @@ impl Locker<'_> {
 }
 
 fn plain(path: &str) -> Result<RelativePath> {
-    path.parse()
-        .map_err(|why: String| Error::surroundings(Cause::UntrustedIndex, why, "check the mirror that named it"))
+    path.parse().map_err(|why: String| Error::external(Cause::UntrustedIndex, why, "check the mirror that named it"))
 }
 
 pub(super) fn archives(manifest: &Value, redist: &Redist, release: &str, layer: &str) -> Result<Vec<File>> {
@@ -153,7 +152,7 @@ pub(super) fn archives(manifest: &Value, redist: &Redist, release: &str, layer: 
         };
         match fields() {
             Some((path, blob)) => files.push(File {
-                name: Word::of(path.rsplit('/').next().unwrap_or_default()),
+                name: SafeName::of(path.rsplit('/').next().unwrap_or_default()),
                 layer: layer.into(),
                 source: Some(Publisher::Nvidia),
                 path: Some(plain(&format!("{}/{path}", redist.folder()))?),
@@ -175,7 +174,7 @@ pub(super) fn archives(manifest: &Value, redist: &Redist, release: &str, layer: 
 }
 
 /// This machine's address for a publisher's downloads.
-pub fn publisher_url(publisher: Publisher, settings: &Settings) -> &Address {
+pub fn publisher_url(publisher: Publisher, settings: &Settings) -> &RedactedUrl {
     match publisher {
         Publisher::Nvidia => &settings.nvidia_downloads,
         Publisher::Python => &settings.python_downloads,

@@ -35,20 +35,20 @@ use tokio::sync::OnceCell;
 
 pub use base::{configuration as base_configuration, obtain as obtain_base};
 pub use files::{hash_local, publisher_url};
-pub use recipe_locks::Lockfile;
-pub use staleness::check_up_to_date;
+pub use recipe_locks::RecipeLocks;
 pub use recipes::{Intent, as_locked, grants, read as read_recipes, recipe_at};
+pub use staleness::check_up_to_date;
 
-use crate::check::{Stack, Verdict, self};
+use crate::check::{self, Stack, Verdict};
 use crate::formats::deb::Origin;
 use crate::formats::wheel::Platform;
 use crate::host::{Context, Terminal};
-use crate::model::{ Result, Severity, };
 use crate::model::version::{CudaVersion, CudnnVersion, NcclVersion, PythonVersion, TensorrtVersion};
-use crate::plan::layers::{Component, Files, Part, VENV_LAYER, self};
+use crate::model::{Result, Severity};
+use crate::plan::layers::{self, Component, Files, LayerSpec, VENV_LAYER};
+use crate::plan::lock::{BaseStack, FORMAT, FORMAT_WITH_SDISTS, Lock, LockedStack, asked, in_stage};
 use crate::recipe::Recipe;
 use crate::resolve::python::Uv;
-use crate::plan::lock::{BaseStack, FORMAT, FORMAT_WITH_SDISTS, Lock, LockedStack, asked, in_stage};
 
 struct Locker<'a> {
     context: &'a Context,
@@ -77,7 +77,6 @@ pub async fn lock(context: &Context, recipe: &Recipe, earlier: Option<&Lock>, up
     }
     Ok(lock.dated(earlier))
 }
-
 
 /// A recipe without its stages, or one of them.
 async fn one(context: &Context, recipe: &Recipe, previous: Option<&Lock>, update: bool) -> Result<Lock> {
@@ -184,15 +183,15 @@ async fn surveyed(
 /// The stack of a verdict that allows it. Findings down to `least` are told, and all of a refusal's.
 pub fn accept(verdict: Verdict, terminal: &Terminal, least: Severity) -> Result<Stack> {
     let (mut errors, others): (Vec<_>, Vec<_>) = verdict.findings.into_iter().partition(|finding| finding.is_error());
-    others.into_iter().filter(|finding| finding.severity <= least).for_each(|finding| terminal.tell(finding));
+    others.into_iter().filter(|finding| finding.severity <= least).for_each(|finding| terminal.emit(finding));
     let Some(last) = errors.pop() else { return Ok(verdict.stack) };
-    errors.into_iter().for_each(|finding| terminal.tell(finding));
+    errors.into_iter().for_each(|finding| terminal.emit(finding));
     Err(last.into())
 }
 
 impl<'a> Locker<'a> {
     /// Prefers each toolkit's earlier release, for as long as the recipe allows it and its source has it.
-    fn judge(&self, offered: &check::Offered) -> Verdict {
+    fn judge(&self, offered: &check::AvailableToolkits) -> Verdict {
         let free = check::check_among(self.recipe, offered);
         let before = self.previous.map_or(&[][..], |lock| &lock.stack.cuda);
         let kept = self.recipe.cuda.toolkits.iter().enumerate().map(|(position, wanted)| {
@@ -216,15 +215,12 @@ impl<'a> Locker<'a> {
     }
 }
 
-
 /// Records the exact version that a part's packages turned out to have.
-fn note_version(lock: &mut Lock, part: &Part, of_files: Option<String>) {
-    let of_deb = || {
-        lock.debs.iter().find(|deb| Some(deb.name.as_str()) == part.library.as_ref().map(|it| it.names[0].as_str()))
-    };
+fn note_version(lock: &mut Lock, part: &LayerSpec, of_files: Option<String>) {
+    let of_deb =
+        || lock.debs.iter().find(|deb| Some(deb.name.as_str()) == part.library.as_ref().map(|it| it.names[0].as_str()));
     let asked_wheel = part.wheels.as_ref().and_then(|wheels| wheels.requirements.first()).map(|it| &it.name);
-    let of_wheel =
-        || lock.wheels.iter().find(|wheel| wheel.layer == part.layer && Some(&wheel.name) == asked_wheel);
+    let of_wheel = || lock.wheels.iter().find(|wheel| wheel.layer == part.layer && Some(&wheel.name) == asked_wheel);
     let version = of_files
         .or_else(|| of_deb().map(|deb| deb.version.to_string()))
         .or_else(|| of_wheel().map(|it| it.version.to_string()));

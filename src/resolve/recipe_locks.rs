@@ -2,26 +2,23 @@
 //!
 //! A recipe with `--set` is another recipe. It starts from the versions in the recipe's own lock, and never writes there.
 
-use std::fs;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::host::settings::Settings;
-use crate::host::store::Store;
-use crate::model::{IoContext, Result, Sha256};
-use crate::plan::lock::{Lock, Locks};
-use crate::plan::lock::name_of;
+use crate::host::store::{OVERRIDES_FOLDER, Store};
+use crate::model::{CacheKey, IoContext, Result, Sha256};
+use crate::plan::lock::{Lock, Lockfile, name_of};
 use crate::recipe::{Entry, Recipe};
-use crate::host::store::OVERRIDES_FOLDER;
 
-
-pub struct Lockfile {
+pub struct RecipeLocks {
     /// The file that is written.
     path: PathBuf,
-    locks: Locks,
+    locks: Lockfile,
     /// With `--set`, the recipe's own file and what it holds.
-    inherited: Option<(PathBuf, Locks)>,
+    inherited: Option<(PathBuf, Lockfile)>,
     changes: RefCell<Changes>,
 }
 
@@ -31,7 +28,7 @@ struct Changes {
     is_saved: bool,
 }
 
-impl Lockfile {
+impl RecipeLocks {
     /// The file beside the recipe: `RECIPE.lock`, or with overrides `RECIPE.set-HASH.lock`.
     pub fn beside(recipe: &Path, overrides: &[String]) -> Result<Self> {
         if overrides.is_empty() {
@@ -54,8 +51,8 @@ impl Lockfile {
     }
 
     fn at(path: PathBuf, inherited: Option<PathBuf>) -> Result<Self> {
-        let inherited = inherited.map(|path| Locks::read(&path).map(|locks| (path, locks))).transpose()?;
-        Ok(Self { locks: Locks::read(&path)?, path, inherited, changes: RefCell::default() })
+        let inherited = inherited.map(|path| Lockfile::read(&path).map(|locks| (path, locks))).transpose()?;
+        Ok(Self { locks: Lockfile::read(&path)?, path, inherited, changes: RefCell::default() })
     }
 
     /// The file that holds the locks, which is the recipe's own for as long as overrides need no other.
@@ -109,9 +106,9 @@ impl Lockfile {
         }
         // Another command may be locking other entries of the same file.
         let path = std::path::absolute(&self.path).or_cannot("find", &self.path)?;
-        let _turn = store.hold(Sha256::of(format!("lock file {}", path.display()))).await?;
+        let _turn = store.lock_key(CacheKey::of_text(format!("lock file {}", path.display()))).await?;
         let mut changes = self.changes.borrow_mut();
-        let mut locks = if changes.locks.contains_key("") { Locks::default() } else { Locks::read(&self.path)? };
+        let mut locks = if changes.locks.contains_key("") { Lockfile::default() } else { Lockfile::read(&self.path)? };
         locks.0.extend(changes.locks.clone());
         let mut gone = Vec::new();
         if !locks.0.keys().all(is_gone) {

@@ -5,14 +5,13 @@
 
 use std::path::Path;
 
+use super::{RecipeLocks, base_answers};
 use crate::host::Context;
-use crate::model::{Cause, Finding, ImageRef, Result};
-use crate::model::facts::Arch;
-use crate::plan::lock::{Lock, LockedBase};
-use crate::recipe::{BaseAnswers, Draft, ProjectReader, Recipe};
-use super::{Lockfile, base_answers};
-use crate::recipe::Grants;
 use crate::host::settings::Settings;
+use crate::model::facts::Arch;
+use crate::model::{Cause, Finding, ImageRef, Result};
+use crate::plan::lock::{Lock, LockedBase};
+use crate::recipe::{BaseAnswers, Draft, Grants, ProjectReader, Recipe};
 
 /// What a command will do about the lock.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,7 +25,7 @@ pub enum Intent {
 }
 
 /// For a command that never locks. It opens no image.
-pub fn as_locked(drafts: &[Draft], file: Option<&Lockfile>) -> Result<Vec<Recipe>> {
+pub fn as_locked(drafts: &[Draft], file: Option<&RecipeLocks>) -> Result<Vec<Recipe>> {
     let read = |draft| {
         let lock = lock_of(draft, file);
         lock.and_then(|lock| fitting(draft, lock)).map_or_else(|| without_base(draft, lock), Ok)
@@ -36,13 +35,18 @@ pub fn as_locked(drafts: &[Draft], file: Option<&Lockfile>) -> Result<Vec<Recipe
 
 /// The same, for a file that must stand for one image.
 pub fn recipe_at(path: &Path) -> Result<Recipe> {
-    let recipes = as_locked(&Draft::all(path, &[], &[], grants(false))?, Lockfile::beside(path, &[]).ok().as_ref())?;
+    let recipes = as_locked(&Draft::all(path, &[], &[], grants(false))?, RecipeLocks::beside(path, &[]).ok().as_ref())?;
     Recipe::the_one(recipes, path, |first| {
         format!("build it, and name an entry's image, such as {}", first.name.reference())
     })
 }
 
-pub async fn read(context: &Context, drafts: &[Draft], file: Option<&Lockfile>, intent: Intent) -> Result<Vec<Recipe>> {
+pub async fn read(
+    context: &Context,
+    drafts: &[Draft],
+    file: Option<&RecipeLocks>,
+    intent: Intent,
+) -> Result<Vec<Recipe>> {
     // The entries of a matrix often share one base.
     let mut asked: Vec<(Question, Option<BaseAnswers>)> = Vec::new();
     let mut recipes = Vec::new();
@@ -88,7 +92,7 @@ pub struct Question {
     pub about_python: bool,
 }
 
-fn lock_of<'a>(draft: &Draft, file: Option<&'a Lockfile>) -> Option<&'a Lock> {
+fn lock_of<'a>(draft: &Draft, file: Option<&'a RecipeLocks>) -> Option<&'a Lock> {
     file?.of_entry(draft.entry.as_ref().map_or("", |entry| &entry.name))
 }
 

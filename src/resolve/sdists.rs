@@ -5,18 +5,18 @@ use std::collections::BTreeMap;
 use pep440_rs::Version;
 use pep508_rs::{PackageName, Requirement};
 
-use crate::formats::wheel::{Metadata, Platform, Provided, Toolchain};
-use crate::host::store::Download;
-use crate::model::{Cause, Error, Finding, Result, Word, exactly, listed};
-use crate::plan::layers::Wheels;
-use crate::plan::lock::LockedExtension;
-use crate::recipe::{Extension, foreign_requirement};
 use super::Locker;
 use super::extensions::Sourced;
 use super::python::{Distribution, Given, Outcome, Release, Sdists};
+use crate::formats::wheel::{Metadata, Platform, Provided, Toolchain};
+use crate::host::store::Download;
+use crate::model::{Cause, Error, Finding, Result, SafeName, exactly, listed};
+use crate::plan::layers::Wheels;
+use crate::plan::lock::LockedExtension;
+use crate::recipe::{Extension, foreign_requirement};
 
 /// A resolver that backs through more has lost its way, and each costs a download.
-const MOST_SDISTS: usize = 200;
+const MAX_SDISTS: usize = 200;
 
 /// Build tools that cannot work without a network, and why.
 const ONLINE_TOOLS: [(&str, &str); 4] = [
@@ -68,7 +68,7 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
 
     async fn read(&mut self, wanted: &Wheels, name: PackageName, version: Version) -> Result<()> {
         let key = (name.clone(), version.clone());
-        if self.read.len() == MOST_SDISTS || self.read.contains_key(&key) {
+        if self.read.len() == MAX_SDISTS || self.read.contains_key(&key) {
             let message = format!("the resolver gives up at the sdist of {name} {version}, after {}", self.read.len());
             return Err(Error::refused(Cause::PackageConflict, message, format!("give {name} a lower bound")));
         }
@@ -121,7 +121,7 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
                     "{} is held back to {}: {version} has no wheel for {}, and its sdist {why}",
                     release.name, release.version, self.platform
                 );
-                terminal.tell(Finding::warning(Cause::HeldBack, message));
+                terminal.emit(Finding::warning(Cause::HeldBack, message));
             }
         }
         let is_unasked = |it: &mut Release| self.is_sdist(it) && !wanted.from_source.contains(&it.name.to_string());
@@ -132,14 +132,14 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
             sdists.iter().partition(|it| it.metadata.toolchain == Toolchain::Python);
         if !plain.is_empty() {
             let files = listed(plain.iter().map(|sdist| &sdist.locked.file), "and");
-            terminal.tell(Finding::note(Cause::Guessed, format!("the build makes wheels from {files}")));
+            terminal.emit(Finding::note(Cause::Guessed, format!("the build makes wheels from {files}")));
         }
         for sdist in compiled {
             let Extension { name, .. } = &sdist.extension;
             let message = format!("{} has no wheel for {}, so the build compiles it", sdist.extension, self.platform);
             let fix =
                 format!("another version or Python may have one; `{{name: {name}, env: {{…}}}}` steers the compiler");
-            terminal.tell(Finding::warning(Cause::Guessed, message).fix(fix));
+            terminal.emit(Finding::warning(Cause::Guessed, message).fix(fix));
         }
         Ok(sdists)
     }
@@ -190,7 +190,7 @@ impl Locker<'_> {
 
     /// Puts it in the store.
     pub(super) async fn fetch_sdist(&self, sdist: &Distribution) -> Result<LockedExtension> {
-        let file = Word::of(&sdist.address.file_name());
+        let file = SafeName::of(&sdist.address.file_name());
         let is_same = |it: &&LockedExtension| it.file == file && sdist.sha256.is_none_or(|hash| hash == it.blob.sha256);
         let blob = match self.earlier(&sdist.name).filter(is_same) {
             Some(earlier) => earlier.blob,

@@ -4,16 +4,16 @@ use std::collections::{BTreeMap, HashMap};
 
 use jiff::Timestamp;
 
-use crate::check::Stack;
-use crate::formats::deb::{Origin, Package, self};
-use crate::host::store::blocking;
-use crate::model::{Blob, Cause, Error, Finding, Ident, PLACEHOLDER_CONTROL, Result, listed};
-use crate::model::version::CudaVersion;
-use crate::plan::layers::{Component, Files, Part};
-use crate::recipe::Route;
-use super::{Locker, base, pins};
-use super::apt::{Index, Mirrors, Repositories, self};
+use super::apt::{self, Index, Mirrors, Repositories};
 use super::debs::Installers;
+use super::{Locker, base, pins};
+use crate::check::Stack;
+use crate::formats::deb::{self, Origin, Package};
+use crate::host::store::blocking;
+use crate::model::version::CudaVersion;
+use crate::model::{Blob, Cause, Error, Finding, Ident, PLACEHOLDER_CONTROL, Result, listed};
+use crate::plan::layers::{Component, Files, LayerSpec};
+use crate::recipe::InstallMethod;
 
 pub struct Sources {
     pub base: Option<crate::plan::lock::LockedBase>,
@@ -28,7 +28,7 @@ pub struct Sources {
 }
 
 impl Locker<'_> {
-    pub(super) async fn sources(&self, stack: &Stack, parts: &[Part]) -> Result<Sources> {
+    pub(super) async fn sources(&self, stack: &Stack, parts: &[LayerSpec]) -> Result<Sources> {
         let (context, recipe) = (self.context, self.recipe);
         let base =
             base::survey(context, recipe, self.previous.and_then(|lock| lock.base.as_ref()), self.update).await?;
@@ -38,7 +38,7 @@ impl Locker<'_> {
                 Cause::Network,
                 "no Debian mirror is set, so packages come from the snapshot archive, which is slow",
             );
-            context.terminal.tell(note.fix("set CUDABOX_DEBIAN_MIRROR"));
+            context.terminal.emit(note.fix("set CUDABOX_DEBIAN_MIRROR"));
         }
         let repositories = Repositories { context, mirrors: &mirrors, os: recipe.os, arch: recipe.arch };
         let nvidia = async {
@@ -65,7 +65,7 @@ impl Locker<'_> {
             index.offer(catalogs);
         }
         installers.values().for_each(|packages| index.add(packages));
-        if stack.toolkits.iter().any(|toolkit| toolkit.from == Route::Distro) {
+        if stack.toolkits.iter().any(|toolkit| toolkit.from == InstallMethod::Distro) {
             index.add(
                 Package::parse_all(&PLACEHOLDER_CONTROL.join("\n"), Origin::Base, recipe.arch).unwrap_or_default(),
             );
@@ -73,7 +73,7 @@ impl Locker<'_> {
         Ok(Sources { base: base.locked, index, installers, files, nvidia_key, apt_keys, repositories: homes })
     }
 
-    async fn installers(&self, parts: &[Part]) -> Result<(Installers, Vec<crate::plan::lock::File>)> {
+    async fn installers(&self, parts: &[LayerSpec]) -> Result<(Installers, Vec<crate::plan::lock::File>)> {
         let (mut installers, mut files) = (Installers::new(), Vec::new());
         for part in parts {
             let Some(Files::Installer(source)) = &part.files else { continue };
@@ -94,28 +94,28 @@ impl Locker<'_> {
     }
 
     /// For each toolkit, the releases that its apt source has.
-    pub(super) fn offered(&self, sources: &Sources, parts: &[Part]) -> Result<Vec<Option<Vec<CudaVersion>>>> {
-        let offered = |(position, wanted): (usize, &crate::recipe::ToolkitWanted)| {
+    pub(super) fn offered(&self, sources: &Sources, parts: &[LayerSpec]) -> Result<Vec<Option<Vec<CudaVersion>>>> {
+        let offered = |(position, wanted): (usize, &crate::recipe::RequestedToolkit)| {
             let layer =
                 parts.iter().find(|part| part.provides == Some(Component::Toolkit(position))).map(|part| &part.layer);
             let (source, releases) = match wanted.from {
-                Route::Nvidia => {
+                InstallMethod::Nvidia => {
                     let packages = sources.index.packages_from(Origin::Nvidia);
                     (format!("NVIDIA's repository for {}", self.recipe.os), pins::releases(packages))
                 }
-                Route::LocalDeb => (
+                InstallMethod::LocalDeb => (
                     "the installer".into(),
                     pins::releases(layer.and_then(|layer| sources.installers.get(layer)).into_iter().flatten()),
                 ),
-                Route::Distro => {
+                InstallMethod::Distro => {
                     let newest = sources.index.versions("nvidia-cuda-toolkit").first();
                     (
                         self.recipe.os.to_string(),
                         newest.and_then(|package| pins::distro_release(&package.version)).into_iter().collect(),
                     )
                 }
-                Route::Base => return Ok(wanted.version.version().map(|found| vec![found.clone()])),
-                Route::Wheels | Route::Redist | Route::Runfile => return Ok(None),
+                InstallMethod::Base => return Ok(wanted.version.version().map(|found| vec![found.clone()])),
+                InstallMethod::Wheels | InstallMethod::Redist | InstallMethod::Runfile => return Ok(None),
             };
             if releases.iter().any(|release| wanted.version.admits(release)) {
                 return Ok(Some(releases));

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{ Result};
+use super::{Locker, base};
+use crate::model::Result;
 use crate::plan::lock::{Downloaded, Lock, LockedBase, LockedExtension, extension_lines};
 use crate::recipe::Recipe;
-use super::{Locker, base};
 
 impl Locker<'_> {
     pub(super) async fn downloads(&self) -> Result<Vec<Downloaded>> {
@@ -32,7 +32,6 @@ impl Locker<'_> {
     }
 }
 
-
 /// The versions that a stage prefers: the image's, so that what it compiles runs there, and then its own.
 pub(super) fn preferences_for_stage(lock: &Lock, stage: &Recipe, own: Option<&Lock>) -> Lock {
     fn add<T: Clone, K: PartialEq>(list: &mut Vec<T>, more: &[T], key: impl Fn(&T) -> K) {
@@ -49,7 +48,7 @@ pub(super) fn preferences_for_stage(lock: &Lock, stage: &Recipe, own: Option<&Lo
     add(&mut lent.wheels, &own.wheels, |it| (it.layer.clone(), it.name.clone()));
     add(&mut lent.files, &own.files, |it| (it.layer.clone(), it.name.clone()));
     // A stage may take an extension of the same name from elsewhere.
-    let lines = |asked: &crate::plan::lock::Asked| asked.get("extensions").cloned().unwrap_or_default();
+    let lines = |asked: &crate::plan::lock::LockInputs| asked.get("extensions").cloned().unwrap_or_default();
     let shared: Vec<_> = lines(&lock.asked).into_iter().filter(|line| lines(&asked).contains(line)).collect();
     let is_shared = |it: &LockedExtension| extension_lines(&lock.asked, &it.name).any(|line| shared.contains(line));
     lent.extensions.retain(|it| it.needs.is_some() || is_shared(it));

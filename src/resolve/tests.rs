@@ -1,12 +1,12 @@
 use std::fs;
 use std::path::Path;
 
-use crate::check;
-use crate::model::{RelativePath, Word};
-use crate::plan::layers::{Files, self};
-use crate::plan::lock::{Lock, Locks};
-use crate::recipe::Recipe;
 use super::{files, pins};
+use crate::check;
+use crate::model::{RelativePath, SafeName};
+use crate::plan::layers::{self, Files};
+use crate::plan::lock::{Lock, Lockfile};
+use crate::recipe::Recipe;
 
 #[test]
 fn a_lock_of_format_1_is_written_back_unchanged() {
@@ -20,7 +20,7 @@ async fn locks_of_formats_3_and_4_keep_their_sdists_and_their_stage() {
     let recipe = Recipe::load(&formats.join("lock-3/cudabox.yaml"), &[]).unwrap();
     for format in ["lock-3", "lock-4"] {
         let path = formats.join(format).join("cudabox.yaml.lock");
-        let locks = Locks::read(&path).unwrap();
+        let locks = Lockfile::read(&path).unwrap();
         let lock = locks.of(&recipe).unwrap();
         crate::resolve::check_up_to_date(lock, &recipe).await.unwrap();
         assert_eq!(
@@ -47,8 +47,8 @@ fn a_distros_version_gives_its_release() {
 #[test]
 fn names_in_a_lock_cannot_be_options_commands_or_ways_out() {
     for text in ["", "-rf", ".hidden", "a b", "a;b", "$(a)", "a\nb", "a'b", "a*", "é"] {
-        assert!(text.parse::<Word>().is_err(), "{text}");
-        assert!(Word::of(text).as_str().parse::<Word>().is_ok(), "{text}");
+        assert!(text.parse::<SafeName>().is_err(), "{text}");
+        assert!(SafeName::of(text).as_str().parse::<SafeName>().is_ok(), "{text}");
     }
     for text in ["/a", "../a", "a/../b", "a//b"] {
         assert!(text.parse::<RelativePath>().is_err(), "{text}");

@@ -3,13 +3,13 @@
 use futures::{StreamExt, TryStreamExt, stream};
 use pep508_rs::Requirement;
 
-use crate::formats::wheel::{Platform, Provided};
-use crate::model::{Blob, Cause, Error, Result, Word, exactly};
-use crate::model::facts::TORCH_FAMILY;
-use crate::plan::layers::{Part, Wheels};
-use crate::plan::lock::Wheel;
 use super::Locker;
 use super::python::{Distribution, Given, Release};
+use crate::formats::wheel::{Platform, Provided};
+use crate::model::facts::TORCH_FAMILY;
+use crate::model::{Blob, Cause, Error, Result, SafeName, exactly};
+use crate::plan::layers::{LayerSpec, Wheels};
+use crate::plan::lock::Wheel;
 
 /// What the environment has beside the wheels that are resolved for it: the base's packages, and the extensions.
 #[derive(Default)]
@@ -33,7 +33,7 @@ impl Present {
 
 impl Locker<'_> {
     /// For a part other than the environment.
-    pub(super) async fn wheels(&self, part: &Part, platform: &Platform) -> Result<Vec<Wheel>> {
+    pub(super) async fn wheels(&self, part: &LayerSpec, platform: &Platform) -> Result<Vec<Wheel>> {
         let Some(wanted) = &part.wheels else { return Ok(Vec::new()) };
         self.resolve(wanted, Given::default(), &part.layer, &self.previous_wheels(&part.layer), platform).await
     }
@@ -68,7 +68,7 @@ impl Locker<'_> {
     ) -> Result<Vec<Wheel>> {
         let wheel = async |release: &Release| {
             let file = release.best_file(platform)?;
-            let name = Word::of(&file.address.file_name());
+            let name = SafeName::of(&file.address.file_name());
             let is_same = |it: &&&Wheel| it.file == name && file.sha256.is_none_or(|sha256| sha256 == it.blob.sha256);
             let blob = match before.iter().find(is_same) {
                 Some(wheel) => wheel.blob,
@@ -80,7 +80,7 @@ impl Locker<'_> {
                 name: file.name.clone(),
                 version: file.version.clone(),
                 layer: layer.into(),
-                torch_index: wanted.torch_index.as_deref().filter(|_| is_torchs).map(Word::of),
+                torch_index: wanted.torch_index.as_deref().filter(|_| is_torchs).map(SafeName::of),
                 index,
                 file: name,
                 blob,
@@ -99,7 +99,7 @@ impl Locker<'_> {
         }
         let blob = self.discover(&file.address).await?;
         if file.sha256.is_some_and(|listed| listed != blob.sha256) {
-            return Err(Error::surroundings(
+            return Err(Error::external(
                 Cause::HashMismatch,
                 format!("{} is not the file that its index lists", file.address),
                 "use another index",

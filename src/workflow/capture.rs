@@ -18,7 +18,7 @@ pub async fn machine() -> Result<String> {
     let mut command = Command::new(program);
     let output = command.args(flags).arg(script(shell)).stdin(Stdio::null()).kill_on_drop(true).output().await;
     let output = output.map_err(|error| {
-        Error::surroundings(Cause::ToolUnavailable, format!("cannot run {program}: {error}"), "install it")
+        Error::external(Cause::ToolUnavailable, format!("cannot run {program}: {error}"), "install it")
     })?;
     whole(String::from_utf8_lossy(&output.stdout).into_owned(), "this machine")
 }
@@ -34,6 +34,6 @@ fn whole(text: String, subject: &str) -> Result<String> {
         return Ok(text);
     }
     let message = format!("the capture of {subject} stopped short");
-    Err(Error::surroundings(Cause::ToolUnavailable, message, "check that `sed` and `cat` are on its PATH")
+    Err(Error::external(Cause::ToolUnavailable, message, "check that `sed` and `cat` are on its PATH")
         .with_output(&text))
 }

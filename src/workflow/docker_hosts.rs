@@ -9,14 +9,14 @@ use futures::stream::FuturesUnordered;
 
 use crate::host::Context;
 use crate::host::docker::Host;
-use crate::model::{Cause, Error, Finding, Result};
 use crate::model::facts::Arch;
+use crate::model::{Cause, Error, Finding, Result};
 use crate::recipe::Recipe;
 
 /// A machine that is switched off closes no connection, so a busy engine is asked this often whether it lives.
 const PULSE: Duration = Duration::from_secs(10);
 /// A loaded engine may be slow to answer once.
-const MOST_MISSED: usize = 3;
+const MAX_MISSED: usize = 3;
 
 struct Worker {
     context: Context,
@@ -24,9 +24,9 @@ struct Worker {
 }
 
 /// The engines that answer.
-pub struct Engines(Vec<Worker>);
+pub struct DockerHosts(Vec<Worker>);
 
-impl Engines {
+impl DockerHosts {
     /// With no `hosts`, the context's own engine. It fails only if none answers.
     pub async fn greet(context: &Context, hosts: &[Host]) -> Result<Self> {
         let mut contexts: Vec<_> = hosts.iter().map(|host| context.on(host)).collect();
@@ -38,7 +38,7 @@ impl Engines {
         }
         let last = errors.pop_if(|_| workers.is_empty());
         for Error { finding, .. } in errors {
-            context.terminal.tell(Finding::warning(finding.cause, finding.message).fix(finding.fix));
+            context.terminal.emit(Finding::warning(finding.cause, finding.message).fix(finding.fix));
         }
         last.map_or(Ok(Self(workers)), Err)
     }
@@ -95,13 +95,13 @@ impl Engines {
                 Err(Error { finding, .. }) => {
                     let context = self.0[worker].context.about(recipes[position].entry_name());
                     let warning = Finding::warning(Cause::Docker, format!("{}; moving on without it", finding.message));
-                    context.terminal.tell(warning);
+                    context.terminal.emit(warning);
                     alive.retain(|other| *other != worker);
                     waiting.push_front(position);
                 }
             }
         }
-        let none_left = || Err(Error::surroundings(Cause::Docker, "no engine is left", "start one, and try again"));
+        let none_left = || Err(Error::external(Cause::Docker, "no engine is left", "start one, and try again"));
         results.into_iter().map(|result| result.unwrap_or_else(none_left)).collect()
     }
 }
@@ -117,7 +117,7 @@ async fn watch(context: &Context) -> Error {
         tokio::time::sleep(PULSE).await;
         match pulse(context).await {
             Ok(()) => missed = 0,
-            Err(error) if missed + 1 == MOST_MISSED => return error,
+            Err(error) if missed + 1 == MAX_MISSED => return error,
             Err(_) => missed += 1,
         }
     }

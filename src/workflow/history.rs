@@ -12,10 +12,10 @@ use crate::files::git;
 use crate::host::Context;
 use crate::host::docker::Image;
 use crate::host::store::{Store, blocking};
-use crate::model::{ImageRef, IoContext, Result, Sha256};
-use crate::plan::{CopiedKind, self};
+use crate::model::{CacheKey, ImageRef, IoContext, Result, Sha256};
 use crate::plan::dockerfile::{Content, Input};
 use crate::plan::lock::Lock;
+use crate::plan::{self, LocalFileKind};
 use crate::recipe::Recipe;
 
 /// Enough to switch between a few branches or engines without building.
@@ -24,7 +24,7 @@ const MAX_BUILDS: usize = 8;
 /// The builds of one recipe's file, with one set of overrides, for one entry of its matrix.
 pub struct History {
     path: PathBuf,
-    key: Sha256,
+    key: CacheKey,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -40,7 +40,7 @@ pub struct PastBuild {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Sources {
     /// The recipe, its lock, its local bases, and the copied files that git does not ignore.
-    tracked: Sha256,
+    tracked: CacheKey,
     /// The names, sizes and times of the other copied files, which may be too large to read for every command.
     ignored: Sha256,
 }
@@ -59,7 +59,10 @@ impl History {
         let folder = crate::files::folder_of(file).canonicalize().or_cannot("find", file)?;
         let path = folder.join(file.file_name().unwrap_or_default());
         let entry = recipe.entry_name().unwrap_or_default();
-        Ok(Self { key: Sha256::of(format!("builds of {}\0{entry}\0{}", path.display(), overrides.join("\0"))), path })
+        Ok(Self {
+            key: CacheKey::of_text(format!("builds of {}\0{entry}\0{}", path.display(), overrides.join("\0"))),
+            path,
+        })
     }
 
     /// A word that tells this recipe from every other.
@@ -69,7 +72,7 @@ impl History {
 
     /// The latest comes first.
     fn builds(&self, store: &Store) -> Vec<PastBuild> {
-        store.recall(self.key).unwrap_or_default()
+        store.get_record(self.key).unwrap_or_default()
     }
 
     /// Whether the user has built this very recipe with `--as-is`.
@@ -91,11 +94,12 @@ impl History {
             let ignored = if copies.is_empty() { git::Ignored::default() } else { git::Ignored::around(&path) };
             let mut stamps = String::new();
             let mut inputs = Vec::new();
+            let mut ranks = Vec::new();
             for mut copied in copies {
                 for (entry, kind) in std::mem::take(&mut copied.entries) {
                     let file = copied.source(&entry);
                     // git knows no folders, and a new one may hold only ignored files.
-                    if matches!(kind, CopiedKind::Folder) {
+                    if matches!(kind, LocalFileKind::Folder) {
                         stamps += &format!("{}\0", file.display());
                     } else if ignored.contains(&file) {
                         let metadata = file.symlink_metadata().or_cannot("read", &file)?;
@@ -105,11 +109,11 @@ impl History {
                     }
                 }
                 if recipe.runs_commands() {
-                    text += &format!("{:?}", copied.ranks()?);
+                    ranks.push(copied.ranks()?);
                 }
-                inputs.push(Input { path: inputs.len().to_string(), content: Content::Copied(copied) });
+                inputs.push(Input { path: inputs.len().to_string(), content: Content::LocalFiles(copied) });
             }
-            Ok(Sources { tracked: inputs::key(&text, &inputs)?, ignored: Sha256::of(stamps) })
+            Ok(Sources { tracked: inputs::key((text, ranks), &inputs)?, ignored: Sha256::of(stamps) })
         })
         .await
     }
@@ -155,7 +159,7 @@ impl History {
         builds.retain(|other| (&other.id, &other.tag) != (&build.id, &build.tag));
         builds.insert(0, build);
         builds.truncate(MAX_BUILDS);
-        store.remember(self.key, &builds)
+        store.put_record(self.key, &builds)
     }
 }
 
@@ -168,5 +172,5 @@ fn stamp(metadata: &Metadata) -> String {
 
 #[cfg(not(unix))]
 fn stamp(metadata: &Metadata) -> String {
-    format!("{} {:?}", metadata.len(), metadata.modified().ok())
+    CacheKey::new("file stamp", (metadata.len(), metadata.modified().ok())).to_string()
 }

@@ -8,5 +8,6 @@ pub mod history;
 pub mod probe_compiler;
 
 pub fn load_without_lock(path: &std::path::Path) -> crate::model::Result<crate::recipe::Recipe> {
-    crate::recipe::Draft::all(path, &[], &[], crate::resolve::grants(false))?[0].read(Default::default(), &Default::default())
+    crate::recipe::Draft::all(path, &[], &[], crate::resolve::grants(false))?[0]
+        .read(Default::default(), &Default::default())
 }

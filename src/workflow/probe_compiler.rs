@@ -1,14 +1,19 @@
 //! A small image with nvcc, in which the probes of an image without one are compiled.
 
-use crate::{check, files, resolve};
 use crate::host::Context;
-use crate::model::{Cause, Error, ImageRef, Result, Sha256};
 use crate::model::facts::{Arch, Distro};
 use crate::model::version::CudaVersion;
+use crate::model::{Cause, Error, ImageRef, Result, Sha256};
 use crate::plan::lock::Lock;
-use crate::recipe::{Recipe, Route};
+use crate::recipe::{InstallMethod, Recipe};
+use crate::{check, files, resolve};
 
-pub async fn compiler_image(context: &Context, bundled: &[(Recipe, Lock)], os: &'static Distro, cuda: &CudaVersion) -> Result<ImageRef> {
+pub async fn compiler_image(
+    context: &Context,
+    bundled: &[(Recipe, Lock)],
+    os: &'static Distro,
+    cuda: &CudaVersion,
+) -> Result<ImageRef> {
     let is_it = |(_, lock): &&(Recipe, Lock)| lock.stack.cuda.iter().any(|own| own.series() == cuda.series());
     if let Some((recipe, lock)) = bundled.iter().find(is_it) {
         let tag = format!("cudabox-compiler:bundle-{}", Sha256::of(recipe.to_yaml() + &lock.to_text()).short());
@@ -37,7 +42,7 @@ pub async fn compiler_recipe(
     let path = context.settings.cache.join(format!("compilers/{}-{}.lock", os.codename, cuda.series()));
     let earlier = Lock::read(&path).ok().flatten();
     let mut failure = None;
-    for from in [Route::Nvidia, Route::Wheels, Route::Redist, Route::Distro] {
+    for from in [InstallMethod::Nvidia, InstallMethod::Wheels, InstallMethod::Redist, InstallMethod::Distro] {
         let text = format!(
             "os: {}\narch: {arch}\nbase: bootstrap\ncuda: {{version: {}, from: {from}, profile: compiler}}\n",
             os.id(),

@@ -1,18 +1,18 @@
 //! Runs one script in a container of the layers so far, and turns what it changed into layers.
 
 use std::collections::HashMap;
-use std::io::{BufReader, Read, self};
+use std::io::{self, BufReader, Read};
 
 use serde::{Deserialize, Serialize};
 
-use crate::build::inputs::{Times, self};
-use crate::formats::tar_entries::{EPOCH, Member, Name, self};
-use crate::host::Context;
-use crate::host::docker::{ImageId, Network, Workshop};
-use crate::model::{Blob, Cause, Error, Hashing, IoContext, Result};
 use super::task::Script;
-use super::times::{Effect, Ledger, Slot, Source, Stamps, self};
+use super::times::{self, Effect, Ledger, Slot, Source, Stamps};
 use super::tree::{Changes, Tree};
+use crate::build::inputs::{self, Times};
+use crate::formats::tar_entries::{self, EPOCH, Member, Name};
+use crate::host::Context;
+use crate::host::docker::{BuildContainer, ImageId, Network};
+use crate::model::{Blob, Cause, Error, Hashing, IoContext, Result};
 
 /// Archives the paths that it is given. Status 1 is a file that changed meanwhile: a daemon's log, or a folder whose
 /// time a storage driver had cached.
@@ -44,7 +44,7 @@ pub struct Bench<'a> {
     context: &'a Context,
     image: ImageId,
     volume: Option<&'static str>,
-    pub shop: Workshop<'a>,
+    pub shop: BuildContainer<'a>,
     pub before: Tree,
 }
 
@@ -167,7 +167,7 @@ struct Inspected {
     device: [Option<u32>; 2],
 }
 
-async fn inspect(shop: &Workshop<'_>, paths: &[Name]) -> Result<HashMap<Name, Inspected>> {
+async fn inspect(shop: &BuildContainer<'_>, paths: &[Name]) -> Result<HashMap<Name, Inspected>> {
     let read = |archive: &mut dyn Read| {
         let mut found: HashMap<Name, Inspected> = HashMap::new();
         let each = tar_entries::each(archive, |member, data| {
@@ -191,7 +191,7 @@ pub async fn newest_file(context: &Context, image: &ImageId, latest: u64) -> Res
     Ok(tree.files().map(|file| file.written.as_secs()).filter(|time| *time <= latest).max().unwrap_or_default())
 }
 
-async fn list(shop: &Workshop<'_>, volume: Option<&str>) -> Result<Tree> {
+async fn list(shop: &BuildContainer<'_>, volume: Option<&str>) -> Result<Tree> {
     shop.pipe(Vec::new(), &Tree::command(volume), |listing| Tree::read(BufReader::new(listing)).map_err(unreadable))
         .await
 }
@@ -201,5 +201,5 @@ pub fn terminated(paths: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> 
 }
 
 pub fn unreadable(error: io::Error) -> Error {
-    Error::surroundings(Cause::Docker, format!("cannot read the container's files: {error}"), "see the engine's log")
+    Error::external(Cause::Docker, format!("cannot read the container's files: {error}"), "see the engine's log")
 }

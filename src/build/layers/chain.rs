@@ -4,22 +4,22 @@ use std::collections::HashMap;
 
 use bollard::models::ImageConfig;
 
-use crate::build::{KEY_LABEL, packages_tag};
+use super::bench::Made;
+use super::task::{self, Task};
+use super::times::Ledger;
+use super::tree::Tree;
+use super::{config, merge};
 use crate::build::contents::diff_ids;
 use crate::build::loader::Loader;
+use crate::build::{KEY_LABEL, packages_tag};
 use crate::host::Context;
 use crate::host::docker::{Container, Image, ImageId};
 use crate::host::store::blocking;
-use crate::model::{Blob, Cause, Error, ImageRef, MOST_LAYERS, Result, Sha256};
+use crate::model::{Blob, CacheKey, Cause, Error, ImageRef, MAX_LAYERS, Result, Sha256};
 use crate::plan::Plan;
-use super::{config, merge};
-use super::bench::Made;
-use super::task::{Task, self};
-use super::times::Ledger;
-use super::tree::Tree;
 
 /// Layers are merged beyond this many, which leaves a few for whoever builds on the image.
-const MOST_UNMERGED: usize = MOST_LAYERS - 5;
+const MAX_UNMERGED: usize = MAX_LAYERS - 5;
 /// Merging this many at a time leaves room for the next steps, so that few merged layers are merged again.
 const MERGED_AT_ONCE: usize = 16;
 
@@ -53,8 +53,8 @@ impl<'a> Chain<'a> {
         let bootstrapped = || ImageConfig { cmd: Some(vec!["bash".into()]), ..ImageConfig::default() };
         let links = base.into_iter().flat_map(diff_ids).map(|diff_id| Link { diff_id, title: "The base".into() });
         let links = Vec::from_iter(links);
-        if links.len() >= MOST_LAYERS {
-            let message = format!("the base has {} layers, and Docker takes no more than {MOST_LAYERS}", links.len());
+        if links.len() >= MAX_LAYERS {
+            let message = format!("the base has {} layers, and Docker takes no more than {MAX_LAYERS}", links.len());
             return Err(Error::refused(Cause::BaseMismatch, message, "use a base with fewer, or flatten this one"));
         }
         Ok(Self {
@@ -78,22 +78,23 @@ impl<'a> Chain<'a> {
 
     /// A task's layers depend on the very layers below, since a `run` step need not give the same ones twice. Such a
     /// step also depends on the times that it sees.
-    fn key(&self, task: &Task) -> Sha256 {
+    fn key(&self, task: &Task) -> CacheKey {
         let folder = self.settings.working_dir.as_deref().unwrap_or_default();
         let environment = config::environment(&self.settings, &[]);
         let times = (task.slot, task.is_run().then(|| self.ledger.key()));
-        Sha256::of(format!("{} {:?} {environment:?} {folder} {times:?}", task.key, self.diff_ids()))
+        CacheKey::new("layers of a task", (task.key, self.diff_ids(), environment, folder, times))
     }
 
-    pub fn recall(&mut self, task: &Task) -> Option<Made> {
+    pub fn get_record(&mut self, task: &Task) -> Option<Made> {
         let store = &self.context.store;
-        let made = store.recall::<Made>(self.key(task)).filter(|it| it.layers.iter().all(|layer| store.has(layer)))?;
+        let made =
+            store.get_record::<Made>(self.key(task)).filter(|it| it.layers.iter().all(|layer| store.has(layer)))?;
         self.tree = None;
         Some(made)
     }
 
-    pub fn remember(&self, task: &Task, made: &Made) -> Result<()> {
-        self.context.store.remember(self.key(task), made)
+    pub fn put_record(&self, task: &Task, made: &Made) -> Result<()> {
+        self.context.store.put_record(self.key(task), made)
     }
 
     pub fn extend(&mut self, task: &Task, made: &Made) {
@@ -105,7 +106,7 @@ impl<'a> Chain<'a> {
 
     /// These layers with `more` on top. Where they are too many, the smallest neighbours become one.
     async fn links(&self, more: &[Blob]) -> Result<Vec<Link>> {
-        let room = MOST_UNMERGED.saturating_sub(self.base.len()).max(1);
+        let room = MAX_UNMERGED.saturating_sub(self.base.len()).max(1);
         let mut own = Vec::new();
         for layer in self.own.iter().cloned().chain(more.iter().map(|layer| (*layer, String::new()))) {
             own.push(layer);
@@ -146,7 +147,7 @@ impl<'a> Chain<'a> {
         Ok(image.id)
     }
 
-    pub async fn finish(mut self, key: Sha256) -> Result<Image> {
+    pub async fn finish(mut self, key: CacheKey) -> Result<Image> {
         let mut settings = self.settings.clone();
         settings.env = Some(config::environment(&settings, &task::variables(self.plan)));
         config::apply(&self.plan.image, &mut settings);

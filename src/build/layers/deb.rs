@@ -4,37 +4,37 @@
 //! own order, and finds them in place.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::io::{BufWriter, Read, Seek, Write, self};
+use std::io::{self, BufWriter, Read, Seek, Write};
 
 use md5::{Digest, Md5};
 use tar::EntryType;
 
-use crate::formats::deb::read_member;
-use crate::formats::tar_entries::{Member, Name, self};
-use crate::host::store::{Store, Writer};
-use crate::model::{Blob, Result, Word};
-use crate::plan::layers::is_static_library;
 use super::unpack::{Payload, Unpacked, blame};
+use crate::formats::deb::read_member;
+use crate::formats::tar_entries::{self, Member, Name};
+use crate::host::store::{Store, Writer};
+use crate::model::{Blob, Result, SafeName};
+use crate::plan::layers::is_static_library;
 
 /// dpkg tries every order to skip on every file, so only files that are worth one get one.
 const LARGE_FILE: u64 = 256 << 10;
 /// Slim bases tell dpkg to leave these out.
 const OPTIONAL: [&str; 6] = ["doc", "groff", "info", "lintian", "locale", "man"];
 
-#[derive(Clone, Debug)]
-pub struct DebOrder {
-    pub name: Word,
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct DebInput {
+    pub name: SafeName,
     pub blob: Blob,
     /// Without it, all is left to dpkg.
     pub placing: Option<Placing>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize)]
 pub struct Placing {
     pub keeps_static: bool,
 }
 
-impl DebOrder {
+impl DebInput {
     pub fn split(&self, store: &Store) -> Result<Unpacked> {
         let mut deb = store.open(&self.blob, self.name.as_str())?;
         let (mut layer, mut rest) = (store.writer()?, store.writer()?);

@@ -1,7 +1,7 @@
 //! Makes the layers of one task.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::io::{Read, self};
+use std::io::{self, Read};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -9,27 +9,27 @@ use futures::FutureExt;
 use futures::future::try_join_all;
 use indicatif::ProgressBar;
 
-use crate::build::{Order, bootstrap, proxies};
-use crate::build::job::Job;
-use crate::build::loader::Consignment;
-use crate::build::secrets::{Secrets, proxy_passwords};
-use crate::formats::tar_entries::{EPOCH, Member, self};
-use crate::host::docker::{Network, Setting};
-use crate::host::store::blocking;
-use crate::model::{Blob, Result, Sha256};
-use crate::plan::dockerfile::{Content, Input};
-use crate::plan::dockerfile::stored::MOUNT;
-use crate::plan::dockerfile::syntax::is_plain_script;
-use crate::plan::layers::{Asset, BUILD_VARIABLE, Twins};
-use super::config;
 use super::bench::{Bench, Cut, Dating, Made, terminated, unreadable};
 use super::chain::Chain;
-use super::deb::DebOrder;
-use super::placing::{Exceptions, self};
+use super::config;
+use super::deb::DebInput;
+use super::placing::{self, Exceptions};
 use super::task::{STEP_MOUNT, Script, Task, Work};
 use super::tree::{Access, Tree};
 use super::unpack::{Unpack, Unpacked, Unpacker, blame};
-use super::wheel::WheelOrder;
+use super::wheel::WheelGroup;
+use crate::build::job::Job;
+use crate::build::loader::PendingLoad;
+use crate::build::secrets::{Secrets, proxy_passwords};
+use crate::build::{Order, bootstrap, proxies};
+use crate::formats::tar_entries::{self, EPOCH, Member};
+use crate::host::docker::{Network, Setting};
+use crate::host::store::blocking;
+use crate::model::{Blob, CacheKey, Result};
+use crate::plan::dockerfile::stored::MOUNT;
+use crate::plan::dockerfile::syntax::is_plain_script;
+use crate::plan::dockerfile::{Content, Input};
+use crate::plan::layers::{Asset, BUILD_VARIABLE, DuplicateLibraries};
 
 pub struct Installer<'a, 'b> {
     pub order: &'b Order<'a>,
@@ -37,7 +37,7 @@ pub struct Installer<'a, 'b> {
     pub unpacker: &'b mut Unpacker,
     pub task: &'b Task,
     /// The load of this task's large packages.
-    pub begun: Option<Consignment>,
+    pub begun: Option<PendingLoad>,
     pub spinner: ProgressBar,
 }
 
@@ -52,7 +52,7 @@ impl<'a> Installer<'a, '_> {
             Work::Packages(debs) => self.packages(debs.clone()).await?,
             Work::Wheels(groups, twins) => self.wheels(groups.clone(), twins.as_ref()).await?,
             Work::Files(assets) => self.files(assets).await?,
-            Work::Copy | Work::Take => {
+            Work::Copy | Work::CopyFrom => {
                 self.fetched().await?;
                 self.script(&[], script, Some(STEP_MOUNT), Network::None).await?
             }
@@ -66,7 +66,7 @@ impl<'a> Installer<'a, '_> {
                 made
             }
         };
-        self.chain.remember(self.task, &made).map(|()| made)
+        self.chain.put_record(self.task, &made).map(|()| made)
     }
 
     /// On a base that is only seconds old, the earlier steps' files may still lie in the future.
@@ -80,7 +80,7 @@ impl<'a> Installer<'a, '_> {
         }
     }
 
-    async fn bootstrap(&mut self, debs: &[DebOrder]) -> Result<Made> {
+    async fn bootstrap(&mut self, debs: &[DebInput]) -> Result<Made> {
         let (store, jobs) =
             (self.order.context.store.clone(), debs.iter().map(|deb| self.unpacker.start(Unpack::Deb(deb.clone()))));
         let unpacked = try_join_all(jobs).await?;
@@ -96,7 +96,7 @@ impl<'a> Installer<'a, '_> {
         self.close(bench, Cut::Whole).await
     }
 
-    async fn packages(&mut self, mut debs: Vec<DebOrder>) -> Result<Made> {
+    async fn packages(&mut self, mut debs: Vec<DebInput>) -> Result<Made> {
         let below = match debs.iter().any(|deb| deb.placing.is_some()) {
             true => self.tree().await?,
             false => Tree::default(),
@@ -124,13 +124,13 @@ impl<'a> Installer<'a, '_> {
         }
     }
 
-    async fn wheels(&mut self, mut groups: Vec<WheelOrder>, twins: Option<&Twins>) -> Result<Made> {
+    async fn wheels(&mut self, mut groups: Vec<WheelGroup>, twins: Option<&DuplicateLibraries>) -> Result<Made> {
         let below = self.tree().await?;
         if !groups.iter().any(|group| placing::has_any_of(&below, group)) {
             if let Some(twins) = twins {
                 self.link_twins(&mut groups, twins).await?;
             }
-            let site = groups.first().map(WheelOrder::site_packages).unwrap_or_default();
+            let site = groups.first().map(WheelGroup::site_packages).unwrap_or_default();
             let (unpacked, layers) = self.stack(groups.into_iter().map(Unpack::Wheels).collect()).await?;
             if placing::all_fit(&unpacked, &below) {
                 let mut script = placing::compiling(&unpacked, &site);
@@ -142,7 +142,7 @@ impl<'a> Installer<'a, '_> {
     }
 
     /// Finds the wheels' libraries that the image has already.
-    async fn link_twins(&mut self, groups: &mut [WheelOrder], twins: &Twins) -> Result<()> {
+    async fn link_twins(&mut self, groups: &mut [WheelGroup], twins: &DuplicateLibraries) -> Result<()> {
         self.fetched().await?;
         let context = self.order.context;
         let (store, listed) = (context.store.clone(), groups.to_vec());
@@ -150,7 +150,10 @@ impl<'a> Installer<'a, '_> {
             blocking(move || listed.iter().map(|group| group.libraries(&store)).collect::<Result<Vec<_>>>()).await?;
         let places = |path: &str| {
             Vec::from_iter(
-                twins.folders.iter().map(|folder| format!("{folder}/{}", Twins::library(path).unwrap_or_default())),
+                twins
+                    .folders
+                    .iter()
+                    .map(|folder| format!("{folder}/{}", DuplicateLibraries::library(path).unwrap_or_default())),
             )
         };
         let pairs = libraries
@@ -202,13 +205,13 @@ impl<'a> Installer<'a, '_> {
     /// It is kept, so that a change to the recipe's record alone starts no container.
     async fn accesses(&mut self, folders: &[&[u8]]) -> Result<Vec<Option<Access>>> {
         let store = &self.order.context.store;
-        let key = Sha256::of(format!("access to {folders:?} in {:?}", self.chain.diff_ids()));
-        if let Some(kept) = store.recall(key) {
+        let key = CacheKey::new("access to folders", (&folders, self.chain.diff_ids()));
+        if let Some(kept) = store.get_record(key) {
             return Ok(kept);
         }
         let tree = self.tree().await?;
         let found = Vec::from_iter(folders.iter().map(|folder| tree.folder(folder)));
-        store.remember(key, &found).map(|()| found)
+        store.put_record(key, &found).map(|()| found)
     }
 
     /// Waits for the packages, and has the engine load their layers while later ones are still unpacking.
@@ -275,7 +278,7 @@ impl<'a> Installer<'a, '_> {
 
     async fn run(&self, bench: &Bench<'_>, script: &Script, network: Network) -> Result<()> {
         let text = match self.task.work {
-            Work::Run { .. } | Work::Copy | Work::Take => script.commands.join("\n"),
+            Work::Run { .. } | Work::Copy | Work::CopyFrom => script.commands.join("\n"),
             _ => script.commands.join(" && ").replace('\n', " "),
         };
         // Python then checks its caches by hash, not by a time that the layer will not keep, and orders sets alike.
@@ -312,7 +315,7 @@ impl<'a> Installer<'a, '_> {
 }
 
 /// The script, given what is left of each deb in place of the deb.
-fn with_rests(script: &Script, debs: &[DebOrder], unpacked: &[Arc<Unpacked>]) -> Script {
+fn with_rests(script: &Script, debs: &[DebInput], unpacked: &[Arc<Unpacked>]) -> Script {
     let rests: HashMap<_, _> = debs.iter().zip(unpacked).filter_map(|(deb, it)| Some((deb.blob, it.rest?))).collect();
     let mut script = script.clone();
     for input in &mut script.inputs {

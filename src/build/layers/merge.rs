@@ -1,30 +1,30 @@
 //! Joins neighbouring layers into one, for an image that would have more than Docker takes.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::{Read, Seek, SeekFrom, Write, self};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 
 use tar::EntryType;
 
-use crate::formats::tar_entries::{Member, Name, WHITEOUT, self};
-use crate::host::store::Store;
-use crate::model::{Blob, Result, Sha256};
 use super::LAYOUT;
 use super::unpack::blame;
+use crate::formats::tar_entries::{self, Member, Name, WHITEOUT};
+use crate::host::store::Store;
+use crate::model::{Blob, CacheKey, Result};
 
 /// A folder with a file of this name hides all that the layers below have in it.
 const OPAQUE: &[u8] = b".wh..wh..opq";
 
 /// One layer that does what `layers` do, lowest first.
 pub fn merged(store: &Store, layers: &[Blob]) -> Result<Blob> {
-    let key = Sha256::of(format!("{LAYOUT} merged {layers:?}"));
-    if let Some(kept) = store.recall(key).filter(|blob| store.has(blob)) {
+    let key = CacheKey::new("merged layers", (LAYOUT, &layers));
+    if let Some(kept) = store.get_record(key).filter(|blob| store.has(blob)) {
         return Ok(kept);
     }
     let mut files = layers.iter().map(|layer| store.open(layer, "a layer")).collect::<Result<Vec<_>>>()?;
     let mut out = store.writer()?;
     blame(merge(&mut files, &mut out), store, "the layers to merge")?;
     let blob = out.finish()?;
-    store.remember(key, &blob).map(|()| blob)
+    store.put_record(key, &blob).map(|()| blob)
 }
 
 #[derive(Clone)]

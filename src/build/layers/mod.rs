@@ -22,18 +22,18 @@ mod wheel;
 use std::collections::HashMap;
 use std::time::Instant;
 
-use bench::Made;
-use chain::Chain;
+use super::fetch::downloads_among;
+use super::loader::PendingLoad;
+use super::secrets::Secrets;
+use super::{Built, Cost, Order};
 use crate::formats::tar_entries::EPOCH;
 use crate::host::docker::Image;
 use crate::host::store::blocking;
-use crate::model::{Result, Sha256};
+use crate::model::{CacheKey, Result};
 use crate::plan::{Plan, Step};
+use bench::Made;
+use chain::Chain;
 use install::Installer;
-use super::{Built, Cost, Order};
-use super::fetch::downloads_among;
-use super::loader::Consignment;
-use super::secrets::Secrets;
 use task::Task;
 use unpack::Unpacker;
 
@@ -47,11 +47,11 @@ pub(super) async fn build(order: &Order<'_>, below: Option<Image>) -> Result<Bui
     let mut tasks = blocking(move || drafts.into_iter().map(Task::keyed).collect::<Result<Vec<_>>>()).await?;
     let keys: Vec<_> = tasks.iter().map(|task| task.key).collect();
     let bases = (&plan.base, order.base_configuration().await?, below.as_ref().map(|image| &image.layers));
-    let key = Sha256::of(format!("{keys:?} {bases:?} {:?} {:?} {:?}", task::variables(plan), plan.labels, plan.image));
+    let key = CacheKey::new("image", (keys, bases, task::variables(plan), &plan.labels, &plan.image));
     // The order of the copied files differs between clones, so it is noted in the store and not in the image.
-    let note = seen_order(plan)?.map(|order| Sha256::of(format!("image of {key} with the order {order}")));
+    let note = seen_order(plan)?.map(|order| CacheKey::new("image with a file order", (key, order)));
     let has_order =
-        |built: &Built| note.is_none_or(|it| context.store.recall(it).as_ref() == Some(&built.image.layers));
+        |built: &Built| note.is_none_or(|it| context.store.get_record(it).as_ref() == Some(&built.image.layers));
     if let Some(built) = order.fresh(key).await?.filter(has_order) {
         return Ok(built);
     }
@@ -72,7 +72,8 @@ pub(super) async fn build(order: &Order<'_>, below: Option<Image>) -> Result<Bui
     let size = |made: &Made| made.layers.iter().map(|layer| layer.size).sum();
 
     let mut tasks = tasks.iter().peekable();
-    while let Some((task, made)) = tasks.next_if_map(|task| chain.recall(task).map(|made| (task, made)).ok_or(task)) {
+    while let Some((task, made)) = tasks.next_if_map(|task| chain.get_record(task).map(|made| (task, made)).ok_or(task))
+    {
         spent(&task.title, size(&made), true);
         chain.extend(task, &made);
     }
@@ -82,10 +83,10 @@ pub(super) async fn build(order: &Order<'_>, below: Option<Image>) -> Result<Bui
     let mut unpacker = start(order, &tasks, base.as_ref()).await?;
     let fetching = unpacker.fetching.clone();
     let loads: Vec<_> =
-        tasks.iter().map(|task| Consignment::begin(context, unpacker.layers(task.known_ahead()))).collect();
+        tasks.iter().map(|task| PendingLoad::begin(context, unpacker.layers(task.known_ahead()))).collect();
     let make = async {
         for (task, load) in tasks.iter().zip(loads) {
-            let kept = chain.recall(task);
+            let kept = chain.get_record(task);
             let was_kept = kept.is_some();
             let made = match kept {
                 Some(made) => made,
@@ -103,14 +104,14 @@ pub(super) async fn build(order: &Order<'_>, below: Option<Image>) -> Result<Bui
     tokio::try_join!(make, fetching.all())?;
     let image = chain.finish(key).await?;
     if let Some(note) = note {
-        context.store.remember(note, &image.layers)?;
+        context.store.put_record(note, &image.layers)?;
     }
     spent("Loading into Docker", 0, false);
     Ok(Built { image, was_fresh: false, costs })
 }
 
 /// A hash of the order of the copied files that a `run` step sees, if one sees any that have an order.
-fn seen_order(plan: &Plan) -> Result<Option<Sha256>> {
+fn seen_order(plan: &Plan) -> Result<Option<CacheKey>> {
     let last_run = plan.steps.iter().rposition(|step| matches!(step, Step::Run { .. })).unwrap_or_default();
     let mut ranks = Vec::new();
     for step in &plan.steps[..last_run] {
@@ -120,7 +121,7 @@ fn seen_order(plan: &Plan) -> Result<Option<Sha256>> {
             ranks.push(from.ranks()?);
         }
     }
-    Ok((!ranks.is_empty()).then(|| Sha256::of(format!("{ranks:?}"))))
+    Ok((!ranks.is_empty()).then(|| CacheKey::new("file order", &ranks)))
 }
 
 /// Dates the steps after the base's files, which may be what an earlier build made of the same sources.
@@ -131,12 +132,12 @@ async fn give_slots(order: &Order<'_>, tasks: &mut [Task], base: Option<&Image>)
     let locked = plan.created.as_second().unsigned_abs();
     let mut start = EPOCH;
     if let Some(base) = base.filter(|_| !plan.steps.is_empty()) {
-        let key = Sha256::of(format!("newest file of {:?} at {locked}", base.layers));
-        let newest = match context.store.recall(key) {
+        let key = CacheKey::new("newest file", (&base.layers, locked));
+        let newest = match context.store.get_record(key) {
             Some(newest) => newest,
             None => {
                 let newest = bench::newest_file(context, &base.id, locked + LEEWAY).await?;
-                context.store.remember(key, &newest).map(|()| newest)?
+                context.store.put_record(key, &newest).map(|()| newest)?
             }
         };
         start = start.max(newest);

@@ -1,21 +1,21 @@
 //! A payload is made without knowing what it will lie on. This checks that it fits there, and completes it.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::io::{Read, self};
+use std::io::{self, Read};
 use std::sync::Arc;
 
 use pep508_rs::PackageName;
 
-use crate::host::docker::Workshop;
-use crate::model::Result;
-use crate::plan::dockerfile::{Content, Input};
-use crate::plan::dockerfile::stored::MOUNT;
-use crate::plan::dockerfile::syntax::word;
 use super::bench::unreadable;
 use super::task::Script;
 use super::tree::{Access, Tree};
 use super::unpack::{Payload, Unpacked};
-use super::wheel::WheelOrder;
+use super::wheel::WheelGroup;
+use crate::host::docker::BuildContainer;
+use crate::model::Result;
+use crate::plan::dockerfile::stored::MOUNT;
+use crate::plan::dockerfile::syntax::word;
+use crate::plan::dockerfile::{Content, Input};
 
 /// dpkg reads its files in order, and the last rule that matches wins.
 const ORDERS: &str = "/etc/dpkg/dpkg.cfg.d/zzz-cudabox";
@@ -50,7 +50,7 @@ pub fn clashes(debs: &[Arc<Unpacked>], below: &Tree) -> Vec<usize> {
 pub struct Exceptions(HashSet<String>);
 
 impl Exceptions {
-    pub async fn read(shop: &Workshop<'_>) -> Result<Self> {
+    pub async fn read(shop: &BuildContainer<'_>) -> Result<Self> {
         let read = |output: &mut dyn Read| io::read_to_string(output).map_err(unreadable);
         let text = shop.pipe(Vec::new(), "cat var/lib/dpkg/diversions var/lib/dpkg/statoverride || true", read).await?;
         Ok(Self(text.lines().filter_map(|line| Some(line.split_once('/')?.1.to_owned())).collect()))
@@ -82,7 +82,7 @@ pub fn mend_folders(script: &mut Script, unpacked: &[Arc<Unpacked>], below: &Tre
 }
 
 /// Whether the environment has one of these projects, whose old files only pip would know to remove.
-pub fn has_any_of(below: &Tree, group: &WheelOrder) -> bool {
+pub fn has_any_of(below: &Tree, group: &WheelGroup) -> bool {
     let project = |path: &[u8]| {
         let name = str::from_utf8(path).ok().filter(|it| !it.contains('/') && it.ends_with("-info"))?;
         name.split('-').next()?.parse::<PackageName>().ok()

@@ -1,11 +1,11 @@
 //! A plan's steps as scripts that do what Docker's instructions would.
 
-use crate::model::Word;
-use crate::plan::{Plan, Step};
-use crate::plan::dockerfile::{Content, Input, steps};
-use crate::plan::dockerfile::syntax::word;
-use crate::recipe::Destination;
 use super::task::{STEP_MOUNT, Script, Work, variables};
+use crate::model::SafeName;
+use crate::plan::dockerfile::syntax::word;
+use crate::plan::dockerfile::{Content, Input, steps};
+use crate::plan::{Plan, Step};
+use crate::recipe::Destination;
 
 /// What makes tar keep all of a file's metadata.
 const WHOLE: &str = "--numeric-owner --xattrs --xattrs-include='*' --xattrs-exclude=security.selinux";
@@ -23,9 +23,9 @@ pub fn draft(plan: &Plan, step: &Step) -> (Work, Script) {
         Step::Implied { commands, .. } => (commands.clone(), Vec::new()),
         Step::Copy { from, to } => {
             let file = (!from.is_folder).then(|| from.entries[0].0.display().to_string());
-            (copying(&source, file.as_deref(), to), input("copy", Content::Copied(from.clone())))
+            (copying(&source, file.as_deref(), to), input("copy", Content::LocalFiles(from.clone())))
         }
-        Step::Take { to, taken, .. } => {
+        Step::CopyFrom { to, taken, .. } => {
             let taken = taken.as_ref().expect("donors are read before the image is built");
             let mut commands = vec![format!("mkdir {source}"), format!("tar -C {source} {WHOLE} -xf {source}.tar")];
             let [inside, name] = taken.file.clone().map(<[_; 2]>::from).unwrap_or_default();
@@ -35,14 +35,14 @@ pub fn draft(plan: &Plan, step: &Step) -> (Work, Script) {
             (commands, input("copy.tar", Content::Stored(taken.archive)))
         }
         Step::Download { from, blob, to, executable } => {
-            let (name, blob) = (Word::of(&from.file_name()), blob.expect("a build has a lock"));
+            let (name, blob) = (SafeName::of(&from.file_name()), blob.expect("a build has a lock"));
             (
                 steps::placing(&format!("{STEP_MOUNT}/{name}"), to, *executable),
                 input(name.as_str(), Content::Stored(blob)),
             )
         }
     };
-    let work = if matches!(step, Step::Take { .. }) { Work::Take } else { Work::Copy };
+    let work = if matches!(step, Step::CopyFrom { .. }) { Work::CopyFrom } else { Work::Copy };
     (work, Script { commands, inputs, ..Script::default() })
 }
 

@@ -3,26 +3,26 @@
 use std::cmp::Reverse;
 use std::path::PathBuf;
 
-use crate::build::bootstrap;
-use crate::build::inputs::{Hashed, self};
-use crate::build::names::LAST_TITLE;
-use crate::formats::deb::Origin;
-use crate::model::{Blob, Ident, Result, Sha256};
-use crate::plan::{Layer, Plan};
-use crate::plan::dockerfile::{Content, Input, stored};
-use crate::plan::layers::{Asset, Twins};
-use crate::plan::lock::Deb;
-use crate::recipe::EnvValue;
-use super::{LAYOUT, steps};
-use super::deb::{DebOrder, Placing};
+use super::deb::{DebInput, Placing};
 use super::times::{Original, Slot, Source};
 use super::unpack::Unpack;
-use super::wheel::WheelOrder;
+use super::wheel::WheelGroup;
+use super::{LAYOUT, steps};
+use crate::build::bootstrap;
+use crate::build::inputs::{self, Hashed};
+use crate::build::names::LAST_TITLE;
+use crate::formats::deb::Origin;
+use crate::model::{Blob, CacheKey, Ident, Result};
+use crate::plan::dockerfile::{Content, Input, stored};
+use crate::plan::layers::{Asset, DuplicateLibraries};
+use crate::plan::lock::Deb;
+use crate::plan::{Layer, Plan};
+use crate::recipe::EnvValue;
 
 /// A package of this size gets a layer of its own, which every image with that package shares.
 const LARGE_PACKAGE: u64 = 10_000_000;
 /// Large packages get no layers beyond this many, since whoever builds on the image needs some too.
-const MOST_LAYERS: usize = 90;
+const MAX_LAYERS: usize = 90;
 /// A step may write anywhere, `/mnt` included.
 pub const STEP_MOUNT: &str = "/.cudabox";
 
@@ -30,7 +30,7 @@ pub type Variables = Vec<(String, EnvValue)>;
 
 pub struct Task {
     pub title: String,
-    pub key: Sha256,
+    pub key: CacheKey,
     pub work: Work,
     pub script: Script,
     /// Only steps have these two. The slot is there once the base has been seen.
@@ -38,17 +38,17 @@ pub struct Task {
     pub slot: Option<Slot>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, serde::Serialize)]
 pub enum Work {
-    Bootstrap(Vec<DebOrder>),
+    Bootstrap(Vec<DebInput>),
     /// A part of any route.
-    Packages(Vec<DebOrder>),
+    Packages(Vec<DebInput>),
     /// The script is pip's way to the same end, for an environment that already has some of these.
-    Wheels(Vec<WheelOrder>, Option<Twins>),
+    Wheels(Vec<WheelGroup>, Option<DuplicateLibraries>),
     Files(Vec<Asset>),
     Copy,
     /// A copy from another image.
-    Take,
+    CopyFrom,
     Run {
         folder: Option<String>,
         secrets: Vec<Ident>,
@@ -68,16 +68,16 @@ type Draft = (String, Work, Script);
 impl Task {
     /// Reads the files that the task copies.
     pub fn keyed((title, work, mut script): Draft) -> Result<Self> {
-        let text = format!("{LAYOUT} {work:?} {:?} {:?}", script.commands, script.variables);
-        let (key, hashed) = inputs::key_and_files(&text, &script.inputs)?;
+        let instructions = (LAYOUT, &work, &script.commands, &script.variables);
+        let (key, hashed) = inputs::key_and_files(instructions, &script.inputs)?;
         let source = match (&work, script.inputs.first().map(|input| &input.content)) {
-            (Work::Copy, Some(Content::Copied(copied))) => {
+            (Work::Copy, Some(Content::LocalFiles(copied))) => {
                 let original = |((entry, _), written): (&(PathBuf, _), Option<_>)| {
                     Some(Original { written: written?, size: hashed.size(&copied.source(entry))? })
                 };
                 Some(Source::Copy(copied.entries.iter().zip(copied.times()?).map(original).collect()))
             }
-            (Work::Take, _) => Some(Source::Image),
+            (Work::CopyFrom, _) => Some(Source::Image),
             (Work::Copy | Work::Run { .. }, _) => Some(Source::Script),
             _ => None,
         };
@@ -160,13 +160,13 @@ fn least_large(plan: &Plan) -> u64 {
     let mut sizes: Vec<_> = debs.chain(wheels.map(|wheel| wheel.blob.size)).collect();
     sizes.sort_by_key(|size| Reverse(*size));
     let base = plan.base.as_ref().map_or(2, |base| base.layers.len());
-    let spare = MOST_LAYERS.saturating_sub(base + 2 * plan.layers.len() + plan.steps.len() + 1);
+    let spare = MAX_LAYERS.saturating_sub(base + 2 * plan.layers.len() + plan.steps.len() + 1);
     sizes.get(spare).map_or(0, |size| size.saturating_add(1)).max(LARGE_PACKAGE)
 }
 
 /// The smallest first, so that the engine can load them while the largest are still unpacking.
-fn deb_orders(plan: &Plan, debs: &[Deb], least: u64) -> Vec<DebOrder> {
-    let order = |deb: &Deb| DebOrder {
+fn deb_orders(plan: &Plan, debs: &[Deb], least: u64) -> Vec<DebInput> {
+    let order = |deb: &Deb| DebInput {
         name: deb.name.clone(),
         blob: deb.blob,
         placing: (deb.blob.size >= least).then_some(Placing { keeps_static: plan.keeps_static }),
@@ -177,11 +177,11 @@ fn deb_orders(plan: &Plan, debs: &[Deb], least: u64) -> Vec<DebOrder> {
 }
 
 /// The small ones share a layer, which is the last because it changes most.
-fn wheel_orders(plan: &Plan, layer: &Layer, least: u64) -> Vec<WheelOrder> {
+fn wheel_orders(plan: &Plan, layer: &Layer, least: u64) -> Vec<WheelGroup> {
     let (mut large, small): (Vec<_>, Vec<_>) = layer.wheels.iter().partition(|wheel| wheel.blob.size >= least);
     large.sort_by_key(|wheel| wheel.blob.size);
     let groups = large.into_iter().map(|wheel| vec![wheel]).chain((!small.is_empty()).then_some(small));
-    groups.map(|wheels| WheelOrder::new(&wheels, &plan.python)).collect()
+    groups.map(|wheels| WheelGroup::new(&wheels, &plan.python)).collect()
 }
 
 impl Script {

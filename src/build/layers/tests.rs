@@ -1,15 +1,15 @@
-use std::io::{Write, self};
+use std::io::{self, Write};
 
 use tempfile::TempDir;
 
+use super::deb::{DebInput, Placing};
+use super::tree::Tree;
+use super::wheel::{WheelGroup, launchers};
 use crate::formats::deb::read_member;
-use crate::formats::tar_entries::{Member, self};
+use crate::formats::tar_entries::{self, Member};
 use crate::host::Terminal;
 use crate::host::store::{Http, Store};
 use crate::model::Blob;
-use super::deb::{DebOrder, Placing};
-use super::tree::Tree;
-use super::wheel::{WheelOrder, launchers};
 
 /// Each line is `kind mode size/written changed path`. A file whose name ends in `linked` has several names.
 fn tree(lines: &[&str]) -> Tree {
@@ -91,8 +91,8 @@ fn deb(store: &Store, time: u64, paths: &[(&str, u64)]) -> Blob {
     writer.finish().unwrap()
 }
 
-fn order(blob: Blob) -> DebOrder {
-    DebOrder { name: "big".parse().unwrap(), blob, placing: Some(Placing { keeps_static: false }) }
+fn order(blob: Blob) -> DebInput {
+    DebInput { name: "big".parse().unwrap(), blob, placing: Some(Placing { keeps_static: false }) }
 }
 
 #[test]
@@ -154,7 +154,7 @@ fn a_wheel_with_a_path_out_of_its_environment_is_refused() {
         let locked = serde_json::json!({
             "name": "a", "version": "1", "layer": "pip", "file": "a-1-py3-none-any.whl", "size": size, "sha256": sha256
         });
-        let order = WheelOrder::new(&[&serde_json::from_value(locked).unwrap()], &"3.12".parse().unwrap());
+        let order = WheelGroup::new(&[&serde_json::from_value(locked).unwrap()], &"3.12".parse().unwrap());
         let said = order.install(&store).err().unwrap().finding.message;
         assert_eq!(said, format!("cannot unpack a-1-py3-none-any.whl: it holds the forbidden path {path}"));
     }

@@ -8,23 +8,23 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::build::inputs;
-use crate::formats::tar_entries::{Name, self};
-use crate::model::Sha256;
 use super::tree::{Changes, Tree};
+use crate::build::inputs;
+use crate::formats::tar_entries::{self, Name};
+use crate::model::Sha256;
 
 /// Touching a file copies it within the engine's storage, which is worth avoiding from this size on.
 const LARGE_FILE: u64 = 16 << 20;
 /// How many of a script's newest files keep their order, and their size. Those before them share one time.
-const MOST_ORDERED_FILES: usize = 256;
-const MOST_ORDERED_BYTES: u64 = 32 << 20;
+const MAX_ORDERED_FILES: usize = 256;
+const MAX_ORDERED_BYTES: u64 = 32 << 20;
 /// The least [`Slot::reach`] of several files, however new the base is.
 const LEAST_REACH: u64 = 4;
 /// Python reads a time as a float, which is exact to this.
 const TICK: Duration = Duration::from_micros(1);
 
 /// The stretch of time that one step has to itself, in seconds since 1970.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 pub struct Slot {
     /// What its layer stores.
     pub time: u64,
@@ -281,10 +281,10 @@ fn newest_in_order(files: impl Iterator<Item = (Duration, u64)>) -> HashMap<Dura
     let mut times = Vec::new();
     let mut bytes = 0;
     // The last time that is taken gets no offset, as do all before it.
-    for (time, size) in files.into_iter().take(MOST_ORDERED_FILES) {
+    for (time, size) in files.into_iter().take(MAX_ORDERED_FILES) {
         times.push(time);
         bytes += size;
-        if bytes > MOST_ORDERED_BYTES {
+        if bytes > MAX_ORDERED_BYTES {
             break;
         }
     }

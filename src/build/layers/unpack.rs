@@ -1,7 +1,7 @@
 //! Unpacks packages in the background, each as soon as it has arrived and a core is free, and never twice.
 
-use std::io;
 use std::collections::{BTreeMap, HashMap};
+use std::io;
 use std::io::ErrorKind::{PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
 use std::num::NonZero;
 use std::sync::Arc;
@@ -10,19 +10,19 @@ use futures::{FutureExt, Stream, StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
-use crate::host::store::{Fetching, Job, Store, blocking, self};
-use crate::model::{Blob, Cause, Error, IoContext, Result, Sha256};
 use super::LAYOUT;
-use super::deb::DebOrder;
-use super::wheel::WheelOrder;
+use super::deb::DebInput;
+use super::wheel::WheelGroup;
+use crate::host::store::{self, Fetching, Job, Store, blocking};
+use crate::model::{Blob, CacheKey, Cause, Error, IoContext, Result, Sha256};
 
 /// Each takes up to 64 MB for xz's dictionary, though few packages ask for more than 8.
-const MOST_AT_ONCE: usize = 8;
+const MAX_AT_ONCE: usize = 8;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 pub enum Unpack {
-    Deb(DebOrder),
-    Wheels(WheelOrder),
+    Deb(DebInput),
+    Wheels(WheelGroup),
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -47,13 +47,13 @@ pub struct Unpacker {
     store: Store,
     pub fetching: Fetching,
     turns: Arc<Semaphore>,
-    jobs: HashMap<Sha256, Job<Arc<Unpacked>>>,
+    jobs: HashMap<CacheKey, Job<Arc<Unpacked>>>,
 }
 
 impl Unpacker {
     pub fn new(store: Store, fetching: Fetching) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-        Self { store, fetching, turns: Arc::new(Semaphore::new(cores.min(MOST_AT_ONCE))), jobs: HashMap::new() }
+        Self { store, fetching, turns: Arc::new(Semaphore::new(cores.min(MAX_AT_ONCE))), jobs: HashMap::new() }
     }
 
     /// Starts on all of these, and gives their layers in order. A failure is for whoever needs the package to tell.
@@ -63,12 +63,12 @@ impl Unpacker {
     }
 
     pub fn start(&mut self, unpack: Unpack) -> Job<Arc<Unpacked>> {
-        let key = Sha256::of(format!("{LAYOUT} {unpack:?}"));
+        let key = CacheKey::new("unpacked packages", (LAYOUT, &unpack));
         let (store, fetching, turns) = (self.store.clone(), self.fetching.clone(), self.turns.clone());
         let work = async move {
             let is_whole =
                 |kept: &Unpacked| kept.payload.iter().map(|it| &it.layer).chain(&kept.rest).all(|blob| store.has(blob));
-            if let Some(kept) = store.recall(key).filter(is_whole) {
+            if let Some(kept) = store.get_record(key).filter(is_whole) {
                 return Ok(Arc::new(kept));
             }
             for blob in unpack.blobs() {
@@ -80,7 +80,7 @@ impl Unpacker {
                     Unpack::Deb(order) => order.split(&store)?,
                     Unpack::Wheels(order) => Unpacked { payload: Some(order.install(&store)?), ..Unpacked::default() },
                 };
-                store.remember(key, &unpacked).map(|()| Arc::new(unpacked))
+                store.put_record(key, &unpacked).map(|()| Arc::new(unpacked))
             })
             .await
         };

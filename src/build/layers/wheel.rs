@@ -2,38 +2,38 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, self};
+use std::io::{self, BufRead, BufReader, Read};
 
 use base64::Engine;
 use pep508_rs::PackageName;
 use zip::ZipArchive;
 
-use crate::formats::tar_entries::{Member, self};
-use crate::host::store::Store;
-use crate::model::{Blob, Result, Sha256, Word};
-use crate::model::version::PythonVersion;
-use crate::plan::layers::Twins;
-use crate::plan::lock::Wheel;
 use super::unpack::{Payload, blame};
+use crate::formats::tar_entries::{self, Member};
+use crate::host::store::Store;
+use crate::model::version::PythonVersion;
+use crate::model::{Blob, Result, SafeName, Sha256};
+use crate::plan::layers::DuplicateLibraries;
+use crate::plan::lock::Wheel;
 
 const VENV: &str = "opt/venv";
 const INTERPRETER: &str = "/opt/venv/bin/python3";
-const MOST_TEXT_BYTES: u64 = 64 << 20;
+const MAX_TEXT_BYTES: u64 = 64 << 20;
 
 type Zip = ZipArchive<BufReader<File>>;
 
-#[derive(Clone, Debug)]
-pub struct WheelOrder {
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct WheelGroup {
     pub wheels: Vec<WheelFile>,
     python: PythonVersion,
     /// Files of the wheels that become links, and where each leads.
     pub links: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 pub struct WheelFile {
     pub project: PackageName,
-    file: Word,
+    file: SafeName,
     pub blob: Blob,
 }
 
@@ -43,7 +43,7 @@ enum Source {
     Link(String),
 }
 
-impl WheelOrder {
+impl WheelGroup {
     pub fn new(wheels: &[&Wheel], python: &PythonVersion) -> Self {
         let file =
             |wheel: &&Wheel| WheelFile { project: wheel.name.clone(), file: wheel.file.clone(), blob: wheel.blob };
@@ -61,7 +61,7 @@ impl WheelOrder {
             // `install` says what is wrong with a wheel, and these hashes only ever pick a file of the image.
             let rows = Zip::new(file).map_err(io::Error::from).and_then(|mut zip| record(&mut zip)).unwrap_or_default();
             let library = |(path, (hash, size)): (String, (String, String))| {
-                Twins::library(&path)?;
+                DuplicateLibraries::library(&path)?;
                 let hash = base64::prelude::BASE64_URL_SAFE_NO_PAD.decode(hash.strip_prefix("sha256=")?).ok()?;
                 Some((path, Blob { size: size.parse().ok()?, sha256: hex::encode(hash).parse::<Sha256>().ok()? }))
             };
@@ -188,7 +188,7 @@ fn info_folder(zip: &Zip) -> io::Result<String> {
 fn text(zip: &mut Zip, name: &str) -> io::Result<String> {
     match zip.by_name(name) {
         Err(zip::result::ZipError::FileNotFound) => Ok(String::new()),
-        file => io::read_to_string(file?.take(MOST_TEXT_BYTES)),
+        file => io::read_to_string(file?.take(MAX_TEXT_BYTES)),
     }
 }
 

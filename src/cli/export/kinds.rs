@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use crate::cli::{ForceArgs, Leniency, RecipeArgs};
 use crate::cli::image::BuildArgs;
+use crate::cli::{AsIsArgs, ForceArgs, RecipeArgs};
 use crate::model::ImageRef;
 use crate::publish::export::{github, lmod, slurm};
 
@@ -69,7 +69,7 @@ pub struct Made {
     #[arg(long, value_name = "PATH", value_parser = crate::files::typed_path)]
     pub(super) out: PathBuf,
     #[command(flatten)]
-    pub(super) leniency: Leniency,
+    pub(super) leniency: AsIsArgs,
     #[command(flatten)]
     pub(super) building: BuildArgs,
     #[command(flatten)]

@@ -5,10 +5,7 @@
 mod format;
 mod observed;
 
-
-
 pub use format::{Capture, Library};
-
 
 /// The shell that a capture script is written for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +22,3 @@ pub fn script(shell: Shell) -> String {
     // A checkout on Windows may have changed the line ends.
     frame.replace("@PACKAGES@", include_str!("packages.py").trim_end()).replace('\r', "")
 }
-
-
-

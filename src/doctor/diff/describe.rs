@@ -1,19 +1,19 @@
 //! Turns what was observed, locked or asked for into one list of names and values.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::VersionOrUrl;
 
+use super::{Name, Value};
 use crate::doctor::observe::Observed;
 use crate::formats::installed::Installed;
-use crate::model::{Sha256, credentials};
-use crate::model::version::{Kind, Wanted};
+use crate::model::version::{Kind, VersionReq};
+use crate::model::{CacheKey, Sha256, credentials};
 use crate::plan::layers::VENV_LAYER;
-use crate::plan::lock::{Asked, Lock, self};
+use crate::plan::lock::{self, Lock, LockInputs};
 use crate::recipe::{Piece, Recipe};
-use super::{Name, Value};
 
 /// How a side came to be known, which decides what its silence means.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,7 +51,7 @@ impl Description {
         self.values.extend(value.into().map(|value| (name, value)));
     }
 
-    pub fn set_copied_files(&mut self, hash: Sha256) {
+    pub fn set_copied_files(&mut self, hash: CacheKey) {
         self.set(Name::Key("copied-files"), Value::Text(hash.short()));
     }
 
@@ -184,7 +184,7 @@ impl Description {
 
     /// Only what is written: what `latest` would come to is not known without a lock.
     pub fn unlocked(recipe: &Recipe) -> Self {
-        fn wanted<K: Kind>(wanted: &Wanted<K>) -> Value {
+        fn wanted<K: Kind>(wanted: &VersionReq<K>) -> Value {
             wanted.version().map_or(Value::Any, Value::partial)
         }
         let range = |range: &VersionSpecifiers| if range.is_empty() { Value::Any } else { Value::Range(range.clone()) };
@@ -211,7 +211,7 @@ impl Description {
         this
     }
 
-    fn asked(asked: &Asked, basis: Basis) -> Self {
+    fn asked(asked: &LockInputs, basis: Basis) -> Self {
         let mut this = Self::new(basis);
         let lines = |key: &str| asked.get(key).into_iter().flatten();
         this.set(Name::Os, lines("os").next().map(Value::text));

@@ -42,7 +42,17 @@ impl fmt::Display for Name {
             Self::Variable(name) => write!(f, "env.{name}"),
             Self::Key(key) => f.write_str(key),
             Self::Step(number) => write!(f, "step.{number}"),
-            _ => f.write_str(&format!("{self:?}").to_lowercase()),
+            Self::Driver => f.write_str("driver"),
+            Self::Gpu => f.write_str("gpu"),
+            Self::Cuda => f.write_str("cuda"),
+            Self::Gcc => f.write_str("gcc"),
+            Self::Cudnn => f.write_str("cudnn"),
+            Self::Nccl => f.write_str("nccl"),
+            Self::Python => f.write_str("python"),
+            Self::Os => f.write_str("os"),
+            Self::Arch => f.write_str("arch"),
+            Self::Kernel => f.write_str("kernel"),
+            Self::Glibc => f.write_str("glibc"),
         }
     }
 }

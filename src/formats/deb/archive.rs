@@ -1,18 +1,16 @@
 //! Looks inside `.deb` files, without writing any of their content to this machine.
 
 use std::fs::File;
-use std::io::{BufReader, Read, self};
+use std::io::{self, BufReader, Read};
 use std::path::Path;
 use std::sync::Mutex;
 
-use crate::model::Blob;
-use crate::model::facts::Arch;
 use super::{Origin, Package};
 use crate::formats::decompress;
+use crate::model::Blob;
+use crate::model::facts::Arch;
 
-const MOST_TEXT_BYTES: u64 = 16 << 20;
-
-
+const MAX_TEXT_BYTES: u64 = 16 << 20;
 
 /// Opens a package's `control.tar` or `data.tar`.
 pub fn read_member<T>(
@@ -42,7 +40,7 @@ fn find_text(deb: &Path, member: &str, names: &[&str]) -> io::Result<Option<(Str
             let entry = entry?;
             let path = entry.path()?.to_string_lossy().trim_start_matches("./").to_owned();
             if names.contains(&path.rsplit('/').next().unwrap_or_default()) {
-                let text = io::read_to_string(decompress(&path, entry)?.take(MOST_TEXT_BYTES))?;
+                let text = io::read_to_string(decompress(&path, entry)?.take(MAX_TEXT_BYTES))?;
                 return Ok(Some((path, text)));
             }
         }

@@ -3,12 +3,11 @@
 mod reading;
 
 use std::collections::BTreeMap;
-use std::io::{Read, Write, self};
+use std::io::{self, Read, Write};
 
 use tar::{EntryType, Header};
 
 pub use reading::{each, each_of_layer};
-
 
 const BLOCK: u64 = 512;
 /// A file of such a name removes another from the layers below.

@@ -4,14 +4,14 @@
 //! ACLs are binary, and often do.
 
 use std::collections::BTreeMap;
-use std::io::{Read, self};
+use std::io::{self, Read};
 
 use tar::{EntryType, Header};
 
 use super::{BLOCK, Member, Name, header, name, name_in_layer};
 
 /// Linux allows an attribute 64 KiB, and a path far less.
-const MOST_RECORD_BYTES: u64 = 16 << 20;
+const MAX_RECORD_BYTES: u64 = 16 << 20;
 
 /// What the entries before a member say of it, by pax's keys.
 type Records = BTreeMap<String, Vec<u8>>;
@@ -116,7 +116,7 @@ fn number(records: &Records, key: &str) -> Option<u64> {
 }
 
 fn small(data: &mut io::Take<impl Read>) -> io::Result<Vec<u8>> {
-    if data.limit() > MOST_RECORD_BYTES {
+    if data.limit() > MAX_RECORD_BYTES {
         return Err(io::Error::other("a header of its archive is too large"));
     }
     let mut bytes = Vec::new();

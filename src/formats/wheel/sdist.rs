@@ -1,7 +1,7 @@
 //! The files of a source archive that tell how it is built.
 
 use std::fs::File;
-use std::io::{BufReader, Read, self};
+use std::io::{self, BufReader, Read};
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::formats::decompress;
 
-const MOST_TEXT_BYTES: u64 = 8 << 20;
+const MAX_TEXT_BYTES: u64 = 8 << 20;
 
 /// What it takes to build a source. Each includes those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -45,7 +45,7 @@ pub(super) struct Sdist {
 
 pub(super) fn read_text(file: &mut dyn Read) -> io::Result<String> {
     let mut bytes = Vec::new();
-    file.take(MOST_TEXT_BYTES).read_to_end(&mut bytes)?;
+    file.take(MAX_TEXT_BYTES).read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 

@@ -13,7 +13,6 @@ pub struct Platform {
 }
 
 impl Platform {
-
     pub fn for_uv(&self) -> String {
         /// The newest that uv has a name for.
         const NEWEST_GLIBC: u32 = 40;

@@ -1,15 +1,15 @@
 //! cudabox's files in the cache folder, which may hold others too.
 
+use std::fs::{self, DirEntry};
 use std::io;
-use std::fs::{DirEntry, self};
 use std::path::Path;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use walkdir::WalkDir;
 
+use super::{Item, Kind, Location};
 use crate::host::store::{OVERRIDES_FOLDER, Store, blocking};
 use crate::model::{Blob, IoContext, Result, Sha256};
-use super::{Item, Kind, Place};
 
 const IN_STORE: [(&str, Kind); 6] = [
     ("sha256", Kind::Files),
@@ -41,7 +41,7 @@ pub(super) fn all(cache: &Path, store: &Store) -> Vec<Item> {
     let item = |(entry, kind): (DirEntry, Kind)| {
         let files = WalkDir::new(entry.path()).follow_root_links(false).into_iter().flatten();
         let bytes = files.filter_map(|it| it.metadata().ok()).filter(|it| it.is_file()).map(|it| it.len()).sum();
-        Some(Item { kind, bytes, used: entry.metadata().ok()?.modified().ok()?, place: Place::Disk(entry.path()) })
+        Some(Item { kind, bytes, used: entry.metadata().ok()?.modified().ok()?, place: Location::Disk(entry.path()) })
     };
     found.filter_map(item).collect()
 }

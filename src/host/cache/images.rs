@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
+use super::files::{self, entries};
+use super::{Item, Kind, Location};
 use crate::host::Context;
 use crate::host::docker::{ImageId, is_helper};
 use crate::host::store::Claim;
 use crate::model::{ImageRef, Result};
-use super::{Item, Kind, Place};
-use super::files::{entries, self};
 
 #[derive(Debug)]
 pub(super) struct Own {
@@ -38,7 +38,7 @@ pub(super) async fn all(context: &Context) -> Result<Vec<Item>> {
         let tag = engine.image(&tag).await?.is_some_and(|named| named.id == image.id).then_some(tag);
         let is_named_by_user = tag.as_ref().is_some_and(|tag| claim.is_named_by_user.unwrap_or(!is_helper(tag)));
         let earlier = items.iter_mut().find_map(|item| match &mut item.place {
-            Place::Engine(own) if own.id == image.id => Some(own),
+            Location::Engine(own) if own.id == image.id => Some(own),
             _ => None,
         });
         match earlier {
@@ -49,7 +49,7 @@ pub(super) async fn all(context: &Context) -> Result<Vec<Item>> {
             }
             None => {
                 let own = Own { id: image.id, tags: tag.into_iter().collect(), claims: vec![path], is_named_by_user };
-                items.push(Item { kind: Kind::Images, bytes: image.size, used, place: Place::Engine(own) });
+                items.push(Item { kind: Kind::Images, bytes: image.size, used, place: Location::Engine(own) });
             }
         }
     }

@@ -9,9 +9,9 @@ use serde::Serialize;
 
 pub use files::damaged;
 
-use crate::model::{Finding, Result, Severity};
 use super::Context;
 use super::store::blocking;
+use crate::model::{Finding, Result, Severity};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumIter)]
 #[serde(rename_all = "kebab-case")]
@@ -32,11 +32,11 @@ pub struct Item {
     pub kind: Kind,
     pub bytes: u64,
     pub used: SystemTime,
-    place: Place,
+    place: Location,
 }
 
 #[derive(Debug)]
-enum Place {
+enum Location {
     Disk(std::path::PathBuf),
     Engine(images::Own),
 }
@@ -54,7 +54,7 @@ pub async fn items(context: &Context, with_images: bool) -> Result<Vec<Item>> {
     if with_images {
         match images::all(context).await {
             Ok(images) => items.extend(images),
-            Err(error) => context.terminal.tell(Finding {
+            Err(error) => context.terminal.emit(Finding {
                 severity: Severity::Warning,
                 message: format!("images are left out: {}", error.finding.message),
                 ..*error.finding
@@ -80,18 +80,18 @@ impl Limits {
 
 impl Item {
     pub fn image_name(&self) -> Option<String> {
-        if let Place::Engine(own) = &self.place { Some(own.name()) } else { None }
+        if let Location::Engine(own) = &self.place { Some(own.name()) } else { None }
     }
 
     pub async fn is_wanted(&self, context: &Context, everything: bool) -> Result<bool> {
-        if let Place::Engine(own) = &self.place { own.is_wanted(context, everything).await } else { Ok(false) }
+        if let Location::Engine(own) = &self.place { own.is_wanted(context, everything).await } else { Ok(false) }
     }
 
     /// False for an image that something else still needs.
     pub async fn remove(&self, context: &Context) -> Result<bool> {
         match &self.place {
-            Place::Disk(path) => files::remove(path).map(|()| true),
-            Place::Engine(own) => own.remove(context).await,
+            Location::Disk(path) => files::remove(path).map(|()| true),
+            Location::Engine(own) => own.remove(context).await,
         }
     }
 }
@@ -105,7 +105,7 @@ mod tests {
     #[test]
     fn the_least_recently_used_go_until_both_limits_hold() {
         let day = |number: u64| SystemTime::UNIX_EPOCH + Duration::from_secs(86_400 * number);
-        let item = |(used, bytes)| Item { kind: Kind::Files, bytes, used: day(used), place: Place::Disk("".into()) };
+        let item = |(used, bytes)| Item { kind: Kind::Files, bytes, used: day(used), place: Location::Disk("".into()) };
         let items = [(9, 0), (8, 10), (7, 50), (6, 1)].map(item);
         let gone = |since: Option<u64>, bytes| Limits { used_since: since.map(day), bytes }.excess(&items).len();
         assert_eq!([gone(None, None), gone(Some(7), None), gone(None, Some(61)), gone(None, Some(59))], [0, 1, 0, 2]);

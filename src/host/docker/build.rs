@@ -9,10 +9,10 @@ use bollard::query_parameters::{BuildImageOptionsBuilder, BuilderVersion};
 use futures::StreamExt;
 use indicatif::ProgressBar;
 
+use super::upload::upload;
+use super::{Engine, Image, TarWriter};
 use crate::host::Terminal;
 use crate::model::{Cause, Error, ImageRef, Result, Sha256, Tail};
-use super::{Engine, Image, TarWriter};
-use super::upload::upload;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Network {
@@ -122,9 +122,7 @@ impl Steps<'_> {
 pub fn step_failure(title: &str, command: &str, status: &str, output: &str) -> Error {
     let message = format!("{title} failed with exit status {status}");
     let mut error = match output.contains("No space left on device") {
-        true => {
-            Error::surroundings(Cause::Disk, message, "free some space: `docker system df` shows what Docker holds")
-        }
+        true => Error::external(Cause::Disk, message, "free some space: `docker system df` shows what Docker holds"),
         false => Error::refused(Cause::StepFailed, message, "--verbose shows all of its output"),
     };
     error = error.with_output(output);

@@ -7,15 +7,19 @@ use bollard::Docker;
 use bollard::container::{AttachContainerResults, LogOutput};
 use bollard::errors::Error as ApiError;
 use bollard::models::{ContainerCreateBody, HealthConfig, HostConfigLogConfig};
-use bollard::query_parameters::{AttachContainerOptionsBuilder, CreateContainerOptions, DownloadFromContainerOptionsBuilder, KillContainerOptionsBuilder, RemoveContainerOptionsBuilder, ResizeContainerTTYOptionsBuilder, StartContainerOptions, UploadToContainerOptionsBuilder, WaitContainerOptionsBuilder};
+use bollard::query_parameters::{
+    AttachContainerOptionsBuilder, CreateContainerOptions, DownloadFromContainerOptionsBuilder,
+    KillContainerOptionsBuilder, RemoveContainerOptionsBuilder, ResizeContainerTTYOptionsBuilder,
+    StartContainerOptions, UploadToContainerOptionsBuilder, WaitContainerOptionsBuilder,
+};
 use futures::{Stream, StreamExt, TryStreamExt};
 use tokio::io::AsyncWrite;
 use tokio::task::JoinHandle;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
+use super::{Engine, ImageId, is_not_found};
 use crate::host::store::{blocking, joined};
 use crate::model::{Cause, Error, Result};
-use super::{Engine, ImageId, is_not_found};
 
 /// How long the engine has to take a container away.
 pub(super) const REMOVAL_PATIENCE: Duration = Duration::from_secs(20);
@@ -70,11 +74,11 @@ impl<'a> Container<'a> {
         host.log_config = Some(HostConfigLogConfig { typ: Some("none".into()), config: None });
 
         // A task of its own, so that a container whose creation Ctrl-C cuts short is still found and removed.
-        let (docker, (tell, told)) = (engine.docker.clone(), tokio::sync::oneshot::channel());
+        let (docker, (emit, told)) = (engine.docker.clone(), tokio::sync::oneshot::channel());
         let creation = tokio::spawn(async move {
             let created = docker.create_container(None::<CreateContainerOptions>, body).await.map(|made| made.id);
             let id = created.as_ref().ok().cloned();
-            tell.send(created).ok();
+            emit.send(created).ok();
             id
         });
         let removal = Removal { docker: engine.docker.clone(), creation };
@@ -108,7 +112,7 @@ impl<'a> Container<'a> {
                 Some(Ok(ended)) => Ok(ended.status_code as u8),
                 Some(Err(ApiError::DockerContainerWaitError { code, .. })) => Ok(code as u8),
                 Some(Err(error)) => Err(self.engine.fault("wait for the container", &error)),
-                None => Err(Error::surroundings(
+                None => Err(Error::external(
                     Cause::Docker,
                     "lost Docker while the container ran",
                     "check that the engine is running",

@@ -6,9 +6,9 @@ use std::str::FromStr;
 use bollard::models::{DeviceMapping, DeviceRequest, HostConfig, Mount, MountType};
 use strum::VariantArray;
 
-use crate::model::{Cause, Error, Fault, Result};
-use super::{Engine, Exec, ImageId, Sandbox};
 use super::driver::HostDriver;
+use super::{Engine, Exec, ImageId, Sandbox};
+use crate::model::{Cause, Error, ExitClass, Result};
 
 /// Older engines accept a CDI request and may ignore it.
 const FIRST_API_WITH_CDI: (usize, usize) = (1, 44);
@@ -150,7 +150,7 @@ impl Engine {
     ) -> Result<Result<(Sandbox<'_>, Attachment), String>> {
         let sandbox = match self.sandbox(image, Some(&gpu)).await {
             Ok(sandbox) => sandbox,
-            Err(error) if error.fault != Fault::Surroundings => return Err(error),
+            Err(error) if error.fault != ExitClass::External => return Err(error),
             Err(error) => return refusal(&error.finding.message).map(Err),
         };
         // Podman and others accept requests that they do not honour. WSL has /dev/dxg.

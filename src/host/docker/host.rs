@@ -1,8 +1,8 @@
 //! Which engine to talk to: what the `docker` client would decide.
 
-use std::{env, fmt, fs};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::{env, fmt, fs};
 
 use bollard::{API_DEFAULT_VERSION, Docker};
 use serde_json::Value;
@@ -31,11 +31,7 @@ impl Host {
             variable("DOCKER_CONTEXT").or_else(|| field(&config_folder().join("config.json"), "/currentContext"));
         let name = name.unwrap_or_default();
         Self::of_context(&name).ok_or_else(|| {
-            Error::surroundings(
-                Cause::Docker,
-                format!("there is no Docker context `{name}`"),
-                "see `docker context ls`",
-            )
+            Error::external(Cause::Docker, format!("there is no Docker context `{name}`"), "see `docker context ls`")
         })
     }
 

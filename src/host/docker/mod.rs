@@ -34,10 +34,10 @@ pub use launch::{Account, Launch, Ports, Volume};
 pub use login::{lack_of_login, registry_access};
 pub use sandbox::{Ending, Exec, Ran, Sandbox};
 pub use upload::{TarWriter, hung_up};
-pub use workshop::{Setting, Workshop};
+pub use workshop::{BuildContainer, Setting};
 
-use crate::model::{Cause, Error, Result, root_cause};
 use crate::model::facts::Arch;
+use crate::model::{Cause, Error, Result, root_cause};
 
 /// The engine answers a build only once it has read the whole context, which may be gigabytes.
 const PATIENCE: Duration = Duration::from_secs(6 * 3600);
@@ -104,11 +104,11 @@ impl Engine {
                     true => "free some space: `docker system df` shows what Docker holds",
                     false => "see the engine's log, and try again",
                 };
-                Error::surroundings(Cause::Docker, format!("Docker cannot {doing}: {}", why.trim()), fix)
+                Error::external(Cause::Docker, format!("Docker cannot {doing}: {}", why.trim()), fix)
             }
             _ => {
                 let message = format!("lost Docker at {} while trying to {doing}: {}", self.host, root_cause(error));
-                Error::surroundings(Cause::Docker, message, "check that the engine is running, and try again")
+                Error::external(Cause::Docker, message, "check that the engine is running, and try again")
             }
         }
     }
@@ -129,7 +129,7 @@ fn unreachable(host: &str, error: &ApiError) -> Error {
         ),
         _ => (format!("Docker does not answer at {host}: {}", root_cause(error)), "start Docker, or check DOCKER_HOST"),
     };
-    Error::surroundings(Cause::Docker, message, fix)
+    Error::external(Cause::Docker, message, fix)
 }
 
 fn is_not_found(error: &ApiError) -> bool {

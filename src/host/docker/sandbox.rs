@@ -7,12 +7,12 @@ use bollard::models::{ContainerCreateBody, ExecConfig, HostConfig};
 use futures::StreamExt;
 use futures::stream::BoxStream;
 
-use crate::model::{Error, Result};
-use super::{Attachment, Engine, GREETING_PATIENCE, ImageId};
 use super::container::{Container, Input, Printed, printed};
+use super::{Attachment, Engine, GREETING_PATIENCE, ImageId};
+use crate::model::{Error, Result};
 
 /// Of a command that prints more, the end is kept.
-const MOST_OUTPUT: usize = 2 << 20;
+const MAX_OUTPUT: usize = 2 << 20;
 /// NCCL and torch's data loaders overrun Docker's 64 MiB. Only what is used takes memory.
 pub(super) const SHARED_MEMORY: i64 = 8 << 30;
 
@@ -168,8 +168,8 @@ impl Sandbox<'_> {
                     Printed::Stderr(bytes) => process.extend(bytes),
                     Printed::Stdout(bytes) => text.extend(bytes),
                 }
-                if text.len() > 2 * MOST_OUTPUT {
-                    text.drain(..text.len() - MOST_OUTPUT);
+                if text.len() > 2 * MAX_OUTPUT {
+                    text.drain(..text.len() - MAX_OUTPUT);
                 }
             }
             self.status(&id).await

@@ -1,6 +1,6 @@
 //! Sends the engine a tar while it is being written, so that none of it waits on disk or in memory.
 
-use std::io::{BufWriter, Write, self};
+use std::io::{self, BufWriter, Write};
 
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
@@ -34,9 +34,5 @@ pub(super) async fn upload<T>(
 
 /// For a write to the tar that failed: the engine has stopped reading.
 pub fn hung_up(error: io::Error) -> Error {
-    Error::surroundings(
-        Cause::Docker,
-        format!("Docker stopped reading: {error}"),
-        "see the engine's log, and try again",
-    )
+    Error::external(Cause::Docker, format!("Docker stopped reading: {error}"), "see the engine's log, and try again")
 }

@@ -1,22 +1,22 @@
 //! A container in which a layer is made: root runs commands there, and their output may be gigabytes.
 
-use std::io::{Read, self};
+use std::io::{self, Read};
 
 use bollard::models::{ContainerCreateBody, ExecConfig, HostConfig};
 use bollard::query_parameters::{ResizeExecOptionsBuilder, UploadToContainerOptionsBuilder};
-use futures::{SinkExt, StreamExt};
 use futures::stream::BoxStream;
+use futures::{SinkExt, StreamExt};
 use tokio::io::AsyncWriteExt;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use crate::host::store::blocking;
-use crate::model::{Cause, Error, Result, Tail};
-use super::{Container, Engine, ImageId, Network, Printed, Sandbox, TarWriter};
 use super::container::Input;
 use super::sandbox::SHARED_MEMORY;
 use super::upload::upload;
+use super::{Container, Engine, ImageId, Network, Printed, Sandbox, TarWriter};
+use crate::host::store::blocking;
+use crate::model::{Cause, Error, Result, Tail};
 
-pub struct Workshop<'a> {
+pub struct BuildContainer<'a> {
     sandbox: Sandbox<'a>,
 }
 
@@ -37,7 +37,12 @@ impl Setting {
 
 impl Engine {
     /// What is sent to `volume` does not pass through the layered file system, which is slower.
-    pub async fn workshop(&self, image: &ImageId, volume: Option<&str>, network: Network) -> Result<Workshop<'_>> {
+    pub async fn workshop(
+        &self,
+        image: &ImageId,
+        volume: Option<&str>,
+        network: Network,
+    ) -> Result<BuildContainer<'_>> {
         let network_mode = self.network_mode(network).await;
         let host =
             HostConfig { network_mode: Some(network_mode.into()), shm_size: Some(SHARED_MEMORY), ..Default::default() };
@@ -51,11 +56,11 @@ impl Engine {
             host_config: Some(host),
             ..Default::default()
         };
-        Ok(Workshop { sandbox: self.start_waiting(image, body).await? })
+        Ok(BuildContainer { sandbox: self.start_waiting(image, body).await? })
     }
 }
 
-impl<'a> Workshop<'a> {
+impl<'a> BuildContainer<'a> {
     /// The engine then removes it by itself, which takes seconds. Dropping the result waits for that.
     pub fn dismiss(self) -> Container<'a> {
         self.sandbox.container
@@ -145,7 +150,7 @@ impl<'a> Workshop<'a> {
         if self.sandbox.status(&id).await? != 0 {
             let fix = "the image needs the find, tar and coreutils of its distro; otherwise see the engine's log";
             return Err(
-                Error::surroundings(Cause::Docker, "cannot read the container's files", fix).with_output(&complaint)
+                Error::external(Cause::Docker, "cannot read the container's files", fix).with_output(&complaint)
             );
         }
         result

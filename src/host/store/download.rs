@@ -1,26 +1,26 @@
 //! One download: locked against other processes, resumed where it stopped, and checked.
 
-use std::fs::{File, self};
+use std::fs::{self, File};
 use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 
-use reqwest::{Method, StatusCode};
 use reqwest::header::CONTENT_RANGE;
+use reqwest::{Method, StatusCode};
 
-use crate::files;
-use crate::model::{Address, Blob, Cause, Error, Hasher, IoContext, Result, Sha256};
-use super::{Store, blocking};
 use super::http::{Setback, interrupted, patiently, refuse_a_page};
+use super::{Store, blocking};
+use crate::files;
+use crate::model::{Blob, Cause, Error, Hasher, IoContext, RedactedUrl, Result, Sha256};
 
 impl Store {
     pub(super) fn partial(&self, name: Sha256) -> PathBuf {
         self.root().join("partial").join(name.to_string())
     }
 
-    pub(super) async fn download(&self, from: &Address, expected: Option<Blob>) -> Result<Blob> {
+    pub(super) async fn download(&self, from: &RedactedUrl, expected: Option<Blob>) -> Result<Blob> {
         let name = expected.map_or_else(|| Sha256::of(from.to_string()), |blob| blob.sha256);
         let partial = self.partial(name);
-        let _lock = self.hold(name).await?;
+        let _lock = self.lock_key(name.into()).await?;
         if let Some(blob) = expected.filter(|blob| self.has(blob)) {
             return Ok(blob);
         }
@@ -46,7 +46,7 @@ impl Store {
         Ok(blob)
     }
 
-    async fn attempt(&self, from: &Address, expected: Option<Blob>, partial: &Path) -> Result<Blob, Setback> {
+    async fn attempt(&self, from: &RedactedUrl, expected: Option<Blob>, partial: &Path) -> Result<Blob, Setback> {
         let mut file = open(partial)?;
         if expected.is_none() {
             // With no hash to check, the two halves could be of different files.
@@ -85,7 +85,7 @@ impl Store {
             let message =
                 format!("{from} is not the expected file: its SHA-256 is {}, not {}", blob.sha256, expected.sha256);
             let fix = "the mirror may be in the middle of an update: try again in a few minutes, or use another";
-            let error = Error::surroundings(Cause::HashMismatch, message, fix);
+            let error = Error::external(Cause::HashMismatch, message, fix);
             // Gigabytes are fetched again only if the fault may lie in what was kept, or in an unnoticed cut.
             return Err(if sent_whole { Setback::Final(error) } else { Setback::Passing(error) });
         }
@@ -96,7 +96,7 @@ impl Store {
 }
 
 /// The file's name, or for an index fetched by its hash, the suite and component.
-fn label(from: &Address) -> String {
+fn label(from: &RedactedUrl) -> String {
     from.tail(6).split_once("/by-hash/").map_or_else(|| from.file_name(), |(index, _)| index.to_owned())
 }
 

@@ -8,8 +8,8 @@ use futures::future::{RemoteHandle, Shared, try_join_all};
 use indicatif::DecimalBytes;
 use tokio::sync::Semaphore;
 
-use crate::model::{Blob, Cause, Error, FREE_SPACE, Result, counted};
 use super::{Download, Store};
+use crate::model::{Blob, Cause, Error, FREE_SPACE, Result, counted};
 
 pub(super) const PARALLEL_DOWNLOADS: usize = 8;
 
@@ -56,7 +56,7 @@ impl Store {
         let arrived = |blob: &Blob| std::fs::metadata(self.partial(blob.sha256)).map_or(0, |file| file.len());
         let needed = blobs.iter().fold(0, |sum, blob| blob.size.saturating_sub(arrived(blob)).saturating_add(sum));
         match fs4::available_space(self.root()) {
-            Ok(free) if free < needed => Err(Error::surroundings(
+            Ok(free) if free < needed => Err(Error::external(
                 Cause::Disk,
                 format!(
                     "the downloads need {}, but {} has {} free",

@@ -4,13 +4,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
-use reqwest::{Client, Method, Response, StatusCode};
 use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE, RANGE, RETRY_AFTER};
+use reqwest::{Client, Method, Response, StatusCode};
 
-use crate::model::{Address, Cause, Error, Result};
+use crate::model::{Cause, Error, RedactedUrl, Result};
 
 /// Indexes of indexes, keys and manifests are far smaller.
-const MOST_SMALL_BYTES: usize = 16 << 20;
+const MAX_SMALL_BYTES: usize = 16 << 20;
 /// For a server that has gone quiet, or asks for a pause.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
@@ -56,10 +56,10 @@ impl Http {
     }
 
     /// Asks for the bytes from `offset` on. The server may send them all instead.
-    pub(super) async fn send(&self, method: Method, address: &Address, offset: u64) -> Result<Response, Setback> {
+    pub(super) async fn send(&self, method: Method, address: &RedactedUrl, offset: u64) -> Result<Response, Setback> {
         if self.offline {
             let message = format!("{address} is not in the cache, and --offline forbids fetching it");
-            return Err(Error::surroundings(Cause::Network, message, "run once without --offline").into());
+            return Err(Error::external(Cause::Network, message, "run once without --offline").into());
         }
         let client = self.client.get_or_init(|| {
             let builder = Client::builder().user_agent(concat!("cudabox/", env!("CARGO_PKG_VERSION")));
@@ -74,7 +74,7 @@ impl Http {
         }
         let response = request.send().await.map_err(|error| interrupted(address, error))?;
         let status = response.status();
-        let refusal = |cause, fix| Error::surroundings(cause, format!("{address} answered {status}"), fix);
+        let refusal = |cause, fix| Error::external(cause, format!("{address} answered {status}"), fix);
         match status {
             _ if status.is_success() || (offset > 0 && status == StatusCode::RANGE_NOT_SATISFIABLE) => Ok(response),
             StatusCode::NOT_FOUND | StatusCode::GONE => Err(refusal(
@@ -94,16 +94,16 @@ impl Http {
     }
 
     /// A small file, whole.
-    pub async fn bytes(&self, address: &Address) -> Result<Vec<u8>> {
+    pub async fn bytes(&self, address: &RedactedUrl) -> Result<Vec<u8>> {
         patiently(|| async {
             let mut response = self.send(Method::GET, address, 0).await?;
             refuse_a_page(address, &response, None)?;
             let mut bytes = Vec::new();
             while let Some(chunk) = response.chunk().await.map_err(|error| interrupted(address, error))? {
                 bytes.extend(chunk);
-                if bytes.len() > MOST_SMALL_BYTES {
+                if bytes.len() > MAX_SMALL_BYTES {
                     let message = format!("{address} is larger than 16 MiB");
-                    return Err(Error::surroundings(Cause::Network, message, "check the mirror's address").into());
+                    return Err(Error::external(Cause::Network, message, "check the mirror's address").into());
                 }
             }
             Ok(bytes)
@@ -112,32 +112,32 @@ impl Http {
     }
 
     /// A file's size, if the server tells it without sending the file.
-    pub async fn size(&self, address: &Address) -> Option<u64> {
+    pub async fn size(&self, address: &RedactedUrl) -> Option<u64> {
         let response = self.send(Method::HEAD, address, 0).await.ok()?;
         response.headers().get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok().filter(|size| *size > 0)
     }
 }
 
 /// A proxy or a portal may answer any request with its login page. What has arrived of the real file is still good.
-pub(super) fn refuse_a_page(address: &Address, response: &Response, size: Option<u64>) -> Result<()> {
+pub(super) fn refuse_a_page(address: &RedactedUrl, response: &Response, size: Option<u64>) -> Result<()> {
     let is_page = response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"));
     let is_wanted = address.file_name().contains(".htm") || size.is_some() && response.content_length() == size;
     if is_page && response.status() == StatusCode::OK && !is_wanted {
         let message = format!("{address} answered with a web page, not with the file");
-        return Err(Error::surroundings(Cause::Network, message, "log in to the network, the proxy or the mirror"));
+        return Err(Error::external(Cause::Network, message, "log in to the network, the proxy or the mirror"));
     }
     Ok(())
 }
 
-pub(super) fn interrupted(address: &Address, error: reqwest::Error) -> Setback {
+pub(super) fn interrupted(address: &RedactedUrl, error: reqwest::Error) -> Setback {
     Setback::Passing(unreachable(address, &error.without_url()))
 }
 
-fn unreachable(address: &Address, error: &reqwest::Error) -> Error {
+fn unreachable(address: &RedactedUrl, error: &reqwest::Error) -> Error {
     let why = crate::model::root_cause(error);
     let fix = match why.contains("certificate") {
         true => "if a private authority signed it, add that to the system's trust store, or name it in SSL_CERT_FILE",
         false => "check the network and proxy, or set a mirror that this machine can reach",
     };
-    Error::surroundings(Cause::Network, format!("cannot fetch {address}: {why}"), fix)
+    Error::external(Cause::Network, format!("cannot fetch {address}: {why}"), fix)
 }

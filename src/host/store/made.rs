@@ -3,7 +3,7 @@
 //! Neither is synced to disk. A damaged record is a miss, and a file's hash is checked where it is used.
 
 use std::fs;
-use std::io::{BufWriter, Write, self};
+use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,9 +11,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
-use crate::files;
-use crate::model::{Blob, Hasher, IoContext, Result, Sha256};
 use super::Store;
+use crate::files;
+use crate::model::{Blob, CacheKey, Hasher, IoContext, Result, Sha256};
 
 /// A file on its way into the store. Dropped unfinished, it leaves nothing.
 pub struct Writer {
@@ -23,7 +23,7 @@ pub struct Writer {
 }
 
 impl Store {
-    pub fn recall<T: DeserializeOwned>(&self, key: Sha256) -> Option<T> {
+    pub fn get_record<T: DeserializeOwned>(&self, key: CacheKey) -> Option<T> {
         let path = self.record(key);
         super::used(&path)?;
         let text = fs::read_to_string(path).ok()?;
@@ -36,7 +36,7 @@ impl Store {
         serde_json::from_str(json).ok()
     }
 
-    pub fn remember(&self, key: Sha256, value: &impl Serialize) -> Result<()> {
+    pub fn put_record(&self, key: CacheKey, value: &impl Serialize) -> Result<()> {
         let path = self.record(key);
         let json = serde_json::to_string(value).map_err(io::Error::from).or_cannot("write", &path)?;
         let mut writer = self.writer()?;
@@ -56,7 +56,7 @@ impl Store {
         fs::create_dir_all(&folder).and_then(|()| tempfile::tempdir_in(&folder)).or_cannot("write to", &folder)
     }
 
-    fn record(&self, key: Sha256) -> PathBuf {
+    fn record(&self, key: CacheKey) -> PathBuf {
         self.root().join("records").join(key.to_string())
     }
 

@@ -21,21 +21,20 @@ pub use fetching::{Fetching, Job, start};
 pub use http::Http;
 pub use made::Writer;
 
-use crate::files;
-use crate::model::{Cause, Error, Finding, IoContext, Result};
 use super::Terminal;
-use crate::model::{Address, Blob, Sha256};
+use crate::files;
+use crate::model::{Blob, CacheKey, Cause, Error, Finding, IoContext, RedactedUrl, Result, Sha256};
 
 #[derive(Clone, Debug)]
 pub struct Download {
     pub blob: Blob,
-    pub from: Address,
+    pub from: RedactedUrl,
     /// Where it may still be once `from` has dropped it.
-    pub archives: Vec<Address>,
+    pub archives: Vec<RedactedUrl>,
 }
 
 impl Download {
-    pub fn new(blob: Blob, from: Address) -> Self {
+    pub fn new(blob: Blob, from: RedactedUrl) -> Self {
         Self { blob, from, archives: Vec::new() }
     }
 }
@@ -85,7 +84,7 @@ impl Store {
             done => return done.map(drop),
         };
         let note = "the mirror has dropped locked packages, so they come from the distro's snapshots, which are slow";
-        self.terminal.tell(Finding::note(Cause::NotOnMirror, note).fix("`cudabox lock` moves them to what it has now"));
+        self.terminal.emit(Finding::note(Cause::NotOnMirror, note).fix("`cudabox lock` moves them to what it has now"));
         for archive in archives {
             match self.download(archive, Some(*blob)).await {
                 Ok(_) => return Ok(()),
@@ -97,7 +96,7 @@ impl Store {
     }
 
     /// Downloads a file whose hash nobody publishes, so that it can be locked.
-    pub async fn discover(&self, from: &Address) -> Result<Blob> {
+    pub async fn discover(&self, from: &RedactedUrl) -> Result<Blob> {
         self.download(from, None).await
     }
 
@@ -122,7 +121,7 @@ impl Store {
     }
 
     /// Waits until no other process holds `name`, and holds it until the result is dropped.
-    pub async fn hold(&self, name: Sha256) -> Result<fs::File> {
+    pub async fn lock_key(&self, name: CacheKey) -> Result<fs::File> {
         // The lock is on a file that stays, since what it guards may be renamed while others wait.
         let path = self.root().join("locks").join(name.to_string());
         blocking(move || download::open(&path).and_then(|file| file.lock().or_cannot("lock", &path).map(|()| file)))
@@ -130,17 +129,13 @@ impl Store {
     }
 
     /// A small file that changes: fetched anew, or offline the copy from last time.
-    pub async fn latest(&self, address: &Address) -> Result<Vec<u8>> {
+    pub async fn latest(&self, address: &RedactedUrl) -> Result<Vec<u8>> {
         let path = self.root().join("latest").join(Sha256::of(address.to_string()).to_string());
         let kept = fs::read(&path).ok();
         if let Some(bytes) = kept.as_ref().filter(|_| self.http.is_offline()) {
             // An empty copy records that the server had no such file.
             let absent = || {
-                Error::surroundings(
-                    Cause::NotOnMirror,
-                    format!("{address} was not found"),
-                    "check the mirror's address",
-                )
+                Error::external(Cause::NotOnMirror, format!("{address} was not found"), "check the mirror's address")
             };
             return if bytes.is_empty() { Err(absent()) } else { Ok(bytes.clone()) };
         }

@@ -5,16 +5,16 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_RANGE, LOCATION, RANGE, RETRY_AFTER};
+use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, stream};
 use tempfile::TempDir;
 use tokio::sync::Barrier;
 
-use crate::model::Fault;
-use super::*;
 use super::fetching::PARALLEL_DOWNLOADS;
+use super::*;
+use crate::model::{CacheKey, ExitClass};
 
 const CONTENT: &[u8] = b"0123456789abcdefghij";
 
@@ -28,7 +28,7 @@ struct Request {
 }
 
 struct Server {
-    address: Address,
+    address: RedactedUrl,
     requests: Arc<Mutex<Vec<Request>>>,
     cache: TempDir,
 }
@@ -46,7 +46,8 @@ impl Server {
             std::future::ready(answer(request))
         };
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let address = Address::known(&format!("http://me:hunter2@{}?token=hunter2", listener.local_addr().unwrap()));
+        let address =
+            RedactedUrl::known(&format!("http://me:hunter2@{}?token=hunter2", listener.local_addr().unwrap()));
         tokio::spawn(axum::serve(listener, axum::Router::new().fallback(handler)).into_future());
         Self { address, requests, cache: TempDir::new().unwrap() }
     }
@@ -81,7 +82,7 @@ impl Server {
 
     async fn failure(&self, offline: bool) -> Error {
         let error = self.store(offline).fetch_all(vec![self.download()]).await.unwrap_err();
-        assert_eq!((error.fault, self.files_in("sha256"), self.files_in("partial")), (Fault::Surroundings, 0, 0));
+        assert_eq!((error.fault, self.files_in("sha256"), self.files_in("partial")), (ExitClass::External, 0, 0));
         assert!(error.finding.message.contains("a.deb") && !format!("{error:?}").contains("hunter2"), "{error:?}");
         error
     }
@@ -268,7 +269,7 @@ async fn refusals_are_told_apart() {
 async fn a_server_that_hangs_up_is_a_network_failure() {
     let mut server = Server::start(honest).await;
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    server.address = Address::known(&format!("http://me:hunter2@{}?token=hunter2", listener.local_addr().unwrap()));
+    server.address = RedactedUrl::known(&format!("http://me:hunter2@{}?token=hunter2", listener.local_addr().unwrap()));
     tokio::spawn(async move { while listener.accept().await.is_ok() {} });
     assert!(server.failure(false).await.is(Cause::Network));
 }
@@ -343,11 +344,11 @@ async fn a_store_of_format_1_is_read() {
         files::write_atomically(&copy, &fs::read(file.path()).unwrap()).unwrap();
     }
     let store = Store::new(cache.path(), Http::new(true), Terminal::default());
-    let from = Address::known("https://mirror.example.com/InRelease");
+    let from = RedactedUrl::known("https://mirror.example.com/InRelease");
     assert_eq!(store.latest(&from).await.unwrap(), b"an index\n");
     assert!(store.has(&Blob::of(b"a package\n")));
     assert_eq!(Claim::read(&store.claims().join(Sha256::of("a claim").to_string())).unwrap().tag, "app:latest");
-    assert_eq!(store.recall(Sha256::of("some inputs")), Some(vec![Blob::of(b"a package\n")]));
+    assert_eq!(store.get_record(CacheKey::of_text("some inputs")), Some(vec![Blob::of(b"a package\n")]));
     assert_eq!(store.read(&Download::new(Blob::of(b"a package\n"), from)).await.unwrap(), b"a package\n");
 }
 
@@ -355,12 +356,12 @@ async fn a_store_of_format_1_is_read() {
 fn a_record_that_still_parses_but_has_changed_is_a_miss() {
     let cache = TempDir::new().unwrap();
     let store = Store::new(cache.path(), Http::new(true), Terminal::default());
-    let key = Sha256::of("key");
+    let key = CacheKey::of_text("key");
     let path = store.root().join(format!("records/{key}"));
-    store.remember(key, &"line\nvalue").unwrap();
-    assert_eq!(store.recall::<String>(key).unwrap(), "line\nvalue");
+    store.put_record(key, &"line\nvalue").unwrap();
+    assert_eq!(store.get_record::<String>(key).unwrap(), "line\nvalue");
     fs::write(&path, fs::read_to_string(&path).unwrap().replace("value", "valve")).unwrap();
-    assert_eq!(store.recall::<String>(key), None);
+    assert_eq!(store.get_record::<String>(key), None);
     fs::write(&path, r#""without a hash""#).unwrap();
-    assert_eq!(store.recall::<String>(key).unwrap(), "without a hash");
+    assert_eq!(store.get_record::<String>(key).unwrap(), "without a hash");
 }

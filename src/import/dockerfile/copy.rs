@@ -6,10 +6,6 @@ use globset::GlobBuilder;
 use serde_json::json;
 use walkdir::WalkDir;
 
-use crate::files::{is_credential_file, is_private_folder};
-use crate::model::{Result, listed, pattern};
-use crate::plan::Decision;
-use super::{Surroundings, faults};
 use super::base::Kind;
 use super::conda::CONDA_HOME;
 use super::packages::takes;
@@ -19,9 +15,13 @@ use super::shell::quoted;
 use super::stage::{Stage, account, joined};
 use super::steps::{Destination, Origin, Step};
 use super::words::{Reader, expand};
+use super::{BuildArgs, faults};
+use crate::files::{is_credential_file, is_private_folder};
+use crate::model::{Result, listed, pattern};
+use crate::plan::Decision;
 
 impl Stage {
-    pub fn copy(&mut self, instruction: &Instruction, around: &Surroundings) -> Result<()> {
+    pub fn copy(&mut self, instruction: &Instruction, around: &BuildArgs) -> Result<()> {
         let (line, words) = (instruction.line, self.words(instruction)?);
         let Some((written, sources)) = words.split_last().filter(|(_, sources)| !sources.is_empty()) else {
             return Err(mistake(line, format!("{} needs a source and a destination", instruction.keyword), "add one"));
@@ -62,7 +62,7 @@ impl Stage {
         to: &Destination,
         from: Option<&str>,
         instruction: &Instruction,
-        around: &Surroundings,
+        around: &BuildArgs,
     ) -> Result<Option<String>> {
         let (line, is_add) = (instruction.line, instruction.keyword == Keyword::Add);
         let name = source.trim_end_matches('/').rsplit('/').next().unwrap_or_default().trim_start_matches(['<', '-']);
@@ -96,14 +96,7 @@ impl Stage {
         Ok(Some(if is_file { file } else { to.path.clone() }))
     }
 
-    pub fn copy_path(
-        &mut self,
-        source: &str,
-        to: &Destination,
-        from: Option<&str>,
-        line: usize,
-        around: &Surroundings,
-    ) {
+    pub fn copy_path(&mut self, source: &str, to: &Destination, from: Option<&str>, line: usize, around: &BuildArgs) {
         let path = joined("/", source);
         let Some(from) = from else {
             let mut paths = matching(around.folder, if path == "/" { "." } else { &path[1..] });
@@ -213,7 +206,7 @@ pub fn is_the_systems(path: &str) -> bool {
     pattern!(r"\A/((usr|usr/local)/)?((s?bin|lib|etc|opt|usr|local|tmp|home|root|src|srv|var|mnt)/?)?\z").is_in(path)
 }
 
-fn is_ignored(path: &str, around: &Surroundings) -> bool {
+fn is_ignored(path: &str, around: &BuildArgs) -> bool {
     let path = Path::new(path);
     let mut outermost_first: Vec<_> = path.ancestors().filter(|it| !it.as_os_str().is_empty()).collect();
     outermost_first.reverse();
@@ -224,13 +217,13 @@ fn is_ignored(path: &str, around: &Surroundings) -> bool {
 
 /// The paths in `folder` that a pattern stands for. A plain path stands for itself, whether or not it is there.
 fn matching(folder: &Path, path: &str) -> Vec<String> {
-    const MOST_ENTRIES: usize = 100_000;
+    const MAX_ENTRIES: usize = 100_000;
     let glob = Some(path).filter(|path| path.len() < 256 && path.contains(['*', '?', '[']));
     let glob = glob.and_then(|glob| GlobBuilder::new(glob).literal_separator(true).build().ok());
     let Some(matcher) = glob.map(|glob| glob.compile_matcher()) else { return vec![path.into()] };
     let depth = path.split('/').count();
     let entries =
-        WalkDir::new(folder).min_depth(depth).max_depth(depth).sort_by_file_name().into_iter().take(MOST_ENTRIES);
+        WalkDir::new(folder).min_depth(depth).max_depth(depth).sort_by_file_name().into_iter().take(MAX_ENTRIES);
     let relative =
         |entry: walkdir::DirEntry| Some(entry.path().strip_prefix(folder).ok()?.to_str()?.replace('\\', "/"));
     entries.flatten().filter_map(relative).filter(|path| matcher.is_match(path)).collect()

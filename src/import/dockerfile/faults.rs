@@ -1,11 +1,11 @@
 //! Lines that people bring from install guides, and that break an image. `--fixed` leaves out those that are keys.
 
-use crate::check::variables::{CudaFolder, self};
+use crate::check::variables::{self, CudaFolder};
 use crate::import::{Aim, Draft};
 use crate::model::{Cause, Finding, brings_driver, listed, pattern};
 
 /// Whether the recipe keeps it.
-fn tell(cause: Cause, line: usize, what: &str, fix: &str, draft: &mut Draft) -> bool {
+fn emit(cause: Cause, line: usize, what: &str, fix: &str, draft: &mut Draft) -> bool {
     match draft.aim {
         Aim::Faithful => draft.notes.push(Finding::warning(cause, format!("line {line}: {what}")).fix(fix)),
         Aim::Fixed => draft.changed(format!("line {line} no longer has this fault: {what}")),
@@ -21,13 +21,13 @@ pub fn keeps_package(package: &str, line: usize, draft: &mut Draft) -> bool {
         "nvidia-cuda-toolkit" => (Cause::WrongNvccOnPath, "is the distro's own CUDA, a second one beside the base's"),
         _ => return true,
     };
-    tell(cause, line, &format!("{package} {harm}"), "remove it, as `--fixed` does", draft)
+    emit(cause, line, &format!("{package} {harm}"), "remove it, as `--fixed` does", draft)
 }
 
 /// The value that the recipe keeps, if any.
 pub fn of_variable(name: &str, value: &str, line: usize, draft: &mut Draft) -> Option<String> {
     if let Some(fault) = variables::judge(name, value)
-        && !tell(fault.cause, line, &fault.message, "remove it, as `--fixed` does", draft)
+        && !emit(fault.cause, line, &fault.message, "remove it, as `--fixed` does", draft)
     {
         return None;
     }

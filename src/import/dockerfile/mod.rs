@@ -25,18 +25,18 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use super::{Aim, Imported, beside, text};
 use crate::files;
 use crate::model::{Cause, Error, Finding, Result, pattern};
 use crate::plan::Dockerignore;
 use parse::{Instruction, Keyword, mistake};
 use stage::{OWN_PATH, Stage, expanded};
-use super::{Aim, Imported, beside, text};
 use words::Variables;
 
-const MOST_BYTES: u64 = 256 << 10;
+const MAX_BYTES: u64 = 256 << 10;
 /// A recipe's own limit.
-const MOST_RECIPE_BYTES: usize = 1 << 20;
-const MOST_STAGES: usize = 32;
+const MAX_RECIPE_BYTES: usize = 1 << 20;
+const MAX_STAGES: usize = 32;
 
 /// What `docker build` would be told.
 pub struct Request<'a> {
@@ -50,7 +50,7 @@ pub struct Request<'a> {
 }
 
 /// What a stage sees of the rest.
-struct Surroundings<'a> {
+struct BuildArgs<'a> {
     folder: &'a Path,
     out: &'a Path,
     ignored: &'a Dockerignore,
@@ -75,7 +75,7 @@ pub fn has_its_name(path: &Path) -> bool {
 }
 
 pub fn refuse_too_large(bytes: u64) -> Result<()> {
-    match bytes > MOST_BYTES {
+    match bytes > MAX_BYTES {
         true => Err(Error::input("the Dockerfile is larger than 256 KiB", "check that it is the right file")),
         false => Ok(()),
     }
@@ -116,7 +116,7 @@ pub fn import(request: &Request, aim: Aim) -> Result<Imported> {
 }
 
 fn refuse_too_long(recipe_bytes: usize) -> Result<()> {
-    match recipe_bytes > MOST_RECIPE_BYTES {
+    match recipe_bytes > MAX_RECIPE_BYTES {
         true => {
             Err(Error::input("the Dockerfile's recipe would be larger than 1 MiB", "move its commands into a script"))
         }
@@ -145,7 +145,7 @@ fn stages(request: &Request, aim: Aim) -> Result<Vec<Stage>> {
         }
         match (instruction.keyword, stages.split_last_mut()) {
             (_, Some((stage, earlier))) => {
-                let around = Surroundings {
+                let around = BuildArgs {
                     folder: files::folder_of(request.out),
                     out: request.out,
                     ignored: request.ignored,
@@ -178,8 +178,8 @@ fn stages(request: &Request, aim: Aim) -> Result<Vec<Stage>> {
 }
 
 fn start(from: &Instruction, words: &[String], earlier: &[Stage], escape: char, aim: Aim) -> Result<Stage> {
-    if earlier.len() == MOST_STAGES {
-        return Err(mistake(from.line, format!("import reads at most {MOST_STAGES} stages"), "remove some"));
+    if earlier.len() == MAX_STAGES {
+        return Err(mistake(from.line, format!("import reads at most {MAX_STAGES} stages"), "remove some"));
     }
     let (image, name) = match words {
         [image] => (image, format!("stage{}", earlier.len())),
@@ -210,7 +210,7 @@ fn stage_name(written: &str) -> String {
     written.to_lowercase().replace(['_', '.'], "-")
 }
 
-impl Surroundings<'_> {
+impl BuildArgs<'_> {
     /// By its name or its number.
     fn stage_named(&self, name: &str) -> Option<(usize, &Stage)> {
         self.earlier.iter().enumerate().find(|(at, stage)| stage.name == stage_name(name) || at.to_string() == name)

@@ -1,11 +1,11 @@
 //! `RUN --mount`. A cache only saves time, what is bound is copied, and a secret stays one.
 
-use crate::model::{Ident, Result};
-use super::Surroundings;
+use super::BuildArgs;
 use super::parse::Instruction;
 use super::shell::quoted;
 use super::stage::{Stage, joined};
 use super::steps::Destination;
+use crate::model::{Ident, Result};
 
 pub struct Secret {
     pub name: String,
@@ -14,7 +14,7 @@ pub struct Secret {
 }
 
 impl Stage {
-    pub fn mount(&mut self, instruction: &Instruction, around: &Surroundings) -> Result<Vec<Secret>> {
+    pub fn mount(&mut self, instruction: &Instruction, around: &BuildArgs) -> Result<Vec<Secret>> {
         let (line, mut secrets) = (instruction.line, Vec::new());
         for (_, mount) in instruction.flags.iter().filter(|(name, _)| name == "mount") {
             let mount = self.expand(mount, line)?;

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use crate::import::{Draft, text};
-use crate::model::pattern;
-use crate::model::facts::Framework;
-use crate::recipe::Recipe;
 use super::base::{Base, Kind};
+use crate::import::{Draft, text};
+use crate::model::facts::Framework;
+use crate::model::pattern;
+use crate::recipe::Recipe;
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Packages {
@@ -167,8 +167,10 @@ impl Packages {
         }
         draft.set("frameworks", frameworks);
         draft.set("pip", pip);
-        let own =
-            draft.keys["os"].as_str().and_then(crate::model::facts::Distro::find).map(|os| os.python_default.to_string());
+        let own = draft.keys["os"]
+            .as_str()
+            .and_then(crate::model::facts::Distro::find)
+            .map(|os| os.python_default.to_string());
         // With nvcc, an image has a compiler and Python's headers anyway; so has a standalone Python its headers.
         let mut implied = of_base.to_vec();
         if let Some(line) = self.pip_recommends.filter(|_| !has_nvcc) {

@@ -2,9 +2,9 @@
 
 use crate::model::{Error, Result, nearest, pattern};
 
-const MOST_INSTRUCTIONS: usize = 1000;
+const MAX_INSTRUCTIONS: usize = 1000;
 /// Outside comments. Each may be tried on the recipe's parser.
-const MOST_WORDS: usize = 10_000;
+const MAX_WORDS: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumString, strum::VariantNames)]
 #[strum(serialize_all = "UPPERCASE", ascii_case_insensitive)]
@@ -88,8 +88,8 @@ pub fn parse(text: &str) -> Result<Dockerfile> {
     let mut lines = (1..).zip(text.lines());
     let (mut instructions, mut words) = (Vec::new(), 0);
     while let Some((number, first)) = lines.find(is_content) {
-        if instructions.len() == MOST_INSTRUCTIONS {
-            return Err(mistake(number, format!("import reads at most {MOST_INSTRUCTIONS} instructions"), "split it"));
+        if instructions.len() == MAX_INSTRUCTIONS {
+            return Err(mistake(number, format!("import reads at most {MAX_INSTRUCTIONS} instructions"), "split it"));
         }
         let (mut whole, mut last) = (String::new(), first);
         while let Some(start) = last.trim_end_matches([' ', '\t']).strip_suffix(escape) {
@@ -109,10 +109,10 @@ pub fn parse(text: &str) -> Result<Dockerfile> {
         let flags = instruction.flags.iter().map(|(_, value)| value);
         for text in instruction.heredocs.iter().map(|it| &it.body).chain(flags).chain([&instruction.text]) {
             words += text.split([' ', '\t', '\n', ';', '&']).filter(|word| !word.is_empty()).count();
-            if words > MOST_WORDS {
+            if words > MAX_WORDS {
                 return Err(mistake(
                     number,
-                    format!("import reads at most {MOST_WORDS} words"),
+                    format!("import reads at most {MAX_WORDS} words"),
                     "move some into a script",
                 ));
             }

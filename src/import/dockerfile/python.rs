@@ -3,16 +3,16 @@
 use pep508_rs::Requirement;
 use serde_json::{Map, Value, json};
 
-use crate::files;
-use crate::model::pattern;
-use crate::model::upstream::TORCH_INDEX;
-use crate::recipe::{IndexLine, role_beside_torch};
-use super::Surroundings;
+use super::BuildArgs;
 use super::packages::{project_of, takes};
 use super::run::{Chain, Fate};
 use super::shell::quoted;
 use super::stage::{Stage, joined};
 use super::steps::{Origin, Step};
+use crate::files;
+use crate::model::pattern;
+use crate::model::upstream::TORCH_INDEX;
+use crate::recipe::{IndexLine, role_beside_torch};
 
 pub const VENV: &str = "/opt/venv";
 
@@ -72,7 +72,7 @@ impl<'a> PipInstall<'a> {
 
 impl Stage {
     /// `own` is the variables that stand before the command.
-    pub fn pip(&mut self, words: &[String], own: &[String], chain: &Chain, around: &Surroundings) -> Fate {
+    pub fn pip(&mut self, words: &[String], own: &[String], chain: &Chain, around: &BuildArgs) -> Fate {
         let Some(install) = PipInstall::of(words) else { return Fate::Kept };
         if install.requirements.is_empty() && install.files.is_empty() {
             self.packages.wants_python = true;
@@ -111,7 +111,7 @@ impl Stage {
         Fate::Gone
     }
 
-    fn items(&self, install: &PipInstall, own: &[String], chain: &Chain, around: &Surroundings) -> Option<Vec<Value>> {
+    fn items(&self, install: &PipInstall, own: &[String], chain: &Chain, around: &BuildArgs) -> Option<Vec<Value>> {
         // A package that is compiled without these comes out different, often without CUDA.
         let steers =
             pattern!(r"^(CMAKE_ARGS|FORCE_C\w+|(DS_BUILD|HOROVOD|MMCV_WITH|FLASH_ATTENTION|NVTE|SKBUILD|APEX)_\w+)$");
@@ -152,7 +152,7 @@ impl Stage {
     }
 
     /// What follows `uv sync`. The project's dependencies become a key, and the project itself a step.
-    pub fn sync(&mut self, words: &[String], chain: &Chain, around: &Surroundings) -> Fate {
+    pub fn sync(&mut self, words: &[String], chain: &Chain, around: &BuildArgs) -> Fate {
         let harmless = pattern!(
             r"\A(-[qv]+|--(frozen|locked|no-dev|no-cache|no-progress|compile-bytecode|inexact|active|link-mode=\w+))\z"
         );
@@ -197,7 +197,7 @@ impl Stage {
     }
 
     /// Where a file of the image is in the recipe's folder, if it was copied from there and no step has named it since.
-    fn source_of(&self, file: &str, chain: &Chain, around: &Surroundings) -> Option<String> {
+    fn source_of(&self, file: &str, chain: &Chain, around: &BuildArgs) -> Option<String> {
         let inside = joined(chain.folder.as_ref()?, file);
         let name = inside.rsplit('/').next()?;
         if self.steps.iter().filter_map(Step::script).chain([&*chain.kept]).any(|script| script.contains(name)) {

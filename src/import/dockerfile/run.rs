@@ -5,16 +5,16 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::json;
 
-use crate::model::{Result, credentials, pattern};
-use super::{Surroundings, faults};
 use super::conda::runs_conda;
 use super::mounts::Secret;
 use super::parse::{Instruction, split};
 use super::python::VENV;
-use super::shell::{Command, line_of, self};
+use super::shell::{self, Command, line_of};
 use super::stage::{Stage, joined};
 use super::steps::Step;
 use super::words::Variables;
+use super::{BuildArgs, faults};
+use crate::model::{Result, credentials, pattern};
 
 pub enum Fate {
     /// A key does it, or nothing needs it any more.
@@ -79,7 +79,7 @@ pub struct Chain {
 }
 
 impl Stage {
-    pub fn run(&mut self, instruction: &Instruction, around: &Surroundings) -> Result<()> {
+    pub fn run(&mut self, instruction: &Instruction, around: &BuildArgs) -> Result<()> {
         let secrets = self.mount(instruction, around)?;
         let (script, line) = (script(instruction), instruction.line);
         let folder = Some(self.workdir.clone());
@@ -158,7 +158,7 @@ impl Stage {
         self.steps.push(Step::Run { script, shell: self.shell.clone(), setting, secrets });
     }
 
-    fn fate(&mut self, command: &Command, chain: &mut Chain, around: &Surroundings) -> Fate {
+    fn fate(&mut self, command: &Command, chain: &mut Chain, around: &BuildArgs) -> Fate {
         let text = command.text.trim_start_matches("sudo ");
         if let Some(kind) = credentials::in_text(text) {
             self.warn_of_credential("a command", kind, chain.line);

@@ -68,12 +68,12 @@ fn has_more_grammar(pipeline: &str) -> bool {
 impl Command<'_> {
     /// What the shell would pass to it, if the Dockerfile's own variables settle that.
     pub fn words(&self, variables: &Variables) -> Option<Vec<String>> {
-        const MOST_WORDS: usize = 2000;
+        const MAX_WORDS: usize = 2000;
         let mut words = Vec::new();
         let text = self.text.replace("\\\n", "");
         for word in split(Some(&text).filter(|_| self.is_simple)?, '\\') {
             let expanded = expand(word, variables, Reader::Shell).ok()?;
-            if words.len() > MOST_WORDS {
+            if words.len() > MAX_WORDS {
                 return None;
             }
             match word.contains(['"', '\'']) {

@@ -5,9 +5,6 @@ use std::rc::Rc;
 
 use serde_json::{Map, Value, json};
 
-use crate::import::{Aim, Draft};
-use crate::model::{Account, Result, pattern};
-use super::{Surroundings, faults};
 use super::base::{Base, Kind};
 use super::packages::{Packages, takes};
 use super::parse::{Instruction, Keyword, first_word, mistake, split};
@@ -16,12 +13,15 @@ use super::run::Past;
 use super::secrets::{HIDDEN, SecretVariables};
 use super::steps::{Setting, Step};
 use super::words::{Reader, Variables, expand};
+use super::{BuildArgs, faults};
+use crate::import::{Aim, Draft};
+use crate::model::{Account, Result, pattern};
 
 /// Stands for the image's own `PATH` in a value. No Dockerfile holds this character.
 pub const OWN_PATH: &str = "\0";
-const MOST_VARIABLE_BYTES: usize = 32 << 10;
-const MOST_VARIABLES: usize = 500;
-const MOST_INSTRUCTION_BYTES: usize = 256 << 10;
+const MAX_VARIABLE_BYTES: usize = 32 << 10;
+const MAX_VARIABLES: usize = 500;
+const MAX_INSTRUCTION_BYTES: usize = 256 << 10;
 
 #[derive(Clone)]
 pub struct Stage {
@@ -146,7 +146,7 @@ impl Stage {
             let word = expanded(word, &variables, self.escape, line)?;
             bytes += word.len();
             let too_long = || mistake(line, "with its variables it is longer than 256 KiB", "shorten them");
-            if bytes > MOST_INSTRUCTION_BYTES { Err(too_long()) } else { Ok(word) }
+            if bytes > MAX_INSTRUCTION_BYTES { Err(too_long()) } else { Ok(word) }
         };
         typed.map(word).collect()
     }
@@ -171,7 +171,7 @@ impl Stage {
     }
 
     /// An instruction that leaves no trace in the stage gets a note, so that none can vanish unseen.
-    pub fn follow(&mut self, instruction: &Instruction, around: &Surroundings) -> Result<()> {
+    pub fn follow(&mut self, instruction: &Instruction, around: &BuildArgs) -> Result<()> {
         let Instruction { line, keyword, .. } = *instruction;
         let changes_files = matches!(keyword, Keyword::Run | Keyword::Copy | Keyword::Add);
         self.is_untouched &= !changes_files;
@@ -207,7 +207,7 @@ impl Stage {
         }
     }
 
-    fn carry(&mut self, instruction: &Instruction, around: &Surroundings) -> Result<()> {
+    fn carry(&mut self, instruction: &Instruction, around: &BuildArgs) -> Result<()> {
         let (line, text) = (instruction.line, instruction.text.as_str());
         if !matches!(instruction.keyword, Keyword::Run | Keyword::Onbuild) {
             self.warn_of_lost_conda(text, line);
@@ -295,7 +295,7 @@ impl Stage {
         self.words(instruction)?.into_iter().map(pair).collect()
     }
 
-    fn assign(&mut self, keyword: Keyword, name: &str, value: &str, line: usize, around: &Surroundings) -> Result<()> {
+    fn assign(&mut self, keyword: Keyword, name: &str, value: &str, line: usize, around: &BuildArgs) -> Result<()> {
         if !pattern!(r"\A[A-Za-z_]\w*\z").is_in(name) {
             self.draft.not_carried(format!("line {line}: a variable whose name is not letters, digits and `_`"));
         } else if name == "DEBIAN_FRONTEND" {
@@ -350,11 +350,11 @@ pub fn expanded(word: &str, variables: &Variables, escape: char, line: usize) ->
 pub fn refuse_too_many<'a>(variables: impl Iterator<Item = (&'a String, &'a String)>, line: usize) -> Result<()> {
     let (count, bytes) = variables.fold((0, 0), |(count, bytes), it| (count + 1, bytes + it.0.len() + it.1.len()));
     match () {
-        _ if bytes > MOST_VARIABLE_BYTES => {
+        _ if bytes > MAX_VARIABLE_BYTES => {
             Err(mistake(line, "the variables together are longer than 32 KiB", "shorten them"))
         }
-        _ if count > MOST_VARIABLES => {
-            Err(mistake(line, format!("import reads at most {MOST_VARIABLES} variables"), "remove some"))
+        _ if count > MAX_VARIABLES => {
+            Err(mistake(line, format!("import reads at most {MAX_VARIABLES} variables"), "remove some"))
         }
         _ => Ok(()),
     }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use regex::{NoExpand, Regex};
 
 /// Values can double at each `ENV`.
-const MOST_BYTES: usize = 64 << 10;
-const MOST_DEPTH: usize = 16;
+const MAX_BYTES: usize = 64 << 10;
+const MAX_DEPTH: usize = 16;
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -71,14 +71,14 @@ impl Expansion<'_> {
                 Some('$') => text += &self.variable()?,
                 Some(c) => text.push(c),
             }
-            if text.len() > MOST_BYTES {
+            if text.len() > MAX_BYTES {
                 return Err("a value is longer than 64 KiB");
             }
         }
     }
 
     fn within(&mut self, end: char) -> Read<String> {
-        if self.depth == MOST_DEPTH {
+        if self.depth == MAX_DEPTH {
             return Err("quotes and variables nest more than 16 deep");
         }
         self.depth += 1;
@@ -114,8 +114,8 @@ impl Expansion<'_> {
 
 /// `${NAME#start}`, `${NAME%end}` and `${NAME/old/new}`. A doubled sign takes the longest match, or every match.
 fn edited(value: &str, operator: &str, word: &str) -> Read<String> {
-    const MOST_PATTERN_BYTES: usize = 256;
-    if word.len() > MOST_PATTERN_BYTES {
+    const MAX_PATTERN_BYTES: usize = 256;
+    if word.len() > MAX_PATTERN_BYTES {
         return Err("a pattern is longer than 256 bytes");
     }
     let (glob, new) = word.split_once('/').filter(|_| operator.starts_with('/')).unwrap_or((word, ""));

@@ -3,8 +3,8 @@
 use pep440_rs::Operator;
 use strum::VariantArray;
 
-use crate::recipe::Recipe;
 use super::*;
+use crate::recipe::Recipe;
 
 const TABLES: [(&str, &str); 9] = [
     ("companions", include_str!("tables/companions.csv")),

@@ -1,9 +1,9 @@
 //! Gives the image's apt the recipe's own repositories.
 
-use crate::plan::{Layer, Plan};
-use crate::plan::layers::Asset;
 use super::network;
 use super::syntax::word;
+use crate::plan::layers::Asset;
+use crate::plan::{Layer, Plan};
 
 pub fn layer(plan: &Plan) -> Option<Layer> {
     let mut layer = Layer::default();

@@ -1,16 +1,16 @@
 //! Writes a rendered Dockerfile and its inputs into a folder.
 
-use std::{fs, io};
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use walkdir::WalkDir;
 
+use super::{Content, Rendered, SIGNATURE};
 use crate::files;
 use crate::model::{Blob, IoContext, Result, Sha256};
-use crate::plan::CopiedKind;
-use super::{Content, Rendered, SIGNATURE};
+use crate::plan::LocalFileKind;
 
 /// The folder beside a Dockerfile that holds all that it reads.
 pub const INPUTS: &str = "Dockerfile.d";
@@ -30,13 +30,13 @@ pub fn write_folder(rendered: &Rendered, folder: &Path, force: bool) -> Result<(
             }
             Content::Local(from, _) => write(&to, 0o644, |to| fs::copy(from, to).map(drop)).or_cannot("copy", from)?,
             Content::Stored(_) => unreachable!("a Dockerfile that stands alone downloads its packages"),
-            Content::Copied(copied) => {
+            Content::LocalFiles(copied) => {
                 for (path, kind) in &copied.entries {
                     let (from, to) = (copied.source(path), to.join(path));
                     let written = match kind {
-                        CopiedKind::Folder => fs::create_dir_all(&to),
-                        CopiedKind::File { mode } => write(&to, *mode, |to| copy_with_time(&from, to)),
-                        CopiedKind::Link(target) => {
+                        LocalFileKind::Folder => fs::create_dir_all(&to),
+                        LocalFileKind::File { mode } => write(&to, *mode, |to| copy_with_time(&from, to)),
+                        LocalFileKind::Link(target) => {
                             fs::create_dir_all(files::folder_of(&to)).and_then(|()| files::link(target, &to))
                         }
                     };

@@ -18,12 +18,12 @@ use serde::Serialize;
 
 pub use folder::{INPUTS, write_folder};
 
-use crate::model::{Blob, Error, Ident, MOST_LAYERS, Result};
+use super::layers::{Asset, BUILD_VARIABLE, DuplicateLibraries, FileSource, Files, UNPACKED};
+use super::lock::File;
+use super::{Layer, LocalFiles, Plan};
+use crate::model::{Blob, Error, Ident, MAX_LAYERS, Result};
 use crate::recipe::{EXTENSIONS_STAGE, FileLocation};
 use steps::Supplied;
-use super::{Copied, Layer, Plan};
-use super::layers::{Asset, BUILD_VARIABLE, FileSource, Files, Twins, UNPACKED};
-use super::lock::File;
 
 const SIGNATURE: &str = "# Written by cudabox:";
 /// Where a `.deb` that holds a repository is unpacked.
@@ -43,8 +43,8 @@ pub struct Rendered {
 impl Rendered {
     /// Refuses a Dockerfile that Docker would give up on near its end.
     pub fn buildable(self) -> Result<Self> {
-        if self.depth > MOST_LAYERS {
-            let message = format!("the Dockerfile would make {} layers, and Docker takes {MOST_LAYERS}", self.depth);
+        if self.depth > MAX_LAYERS {
+            let message = format!("the Dockerfile would make {} layers, and Docker takes {MAX_LAYERS}", self.depth);
             return Err(Error::input(message, "join some steps, or use `cudabox build`, which merges layers"));
         }
         Ok(self)
@@ -67,7 +67,7 @@ pub enum Content {
     Stored(Blob),
     /// A file that the recipe names, and its locked hash.
     Local(PathBuf, Option<Blob>),
-    Copied(Copied),
+    LocalFiles(LocalFiles),
 }
 
 /// Builds alone, under any `docker build`. `stages` are those that it copies from.
@@ -131,7 +131,7 @@ type Run = (Option<String>, Vec<String>);
 fn commands(layer: &Layer, Supply { first, wheels, last: mut litter }: Supply) -> Vec<String> {
     let part = &layer.part;
     let mut commands = [&part.before[..], &first, &part.between, &wheels, &part.after].concat();
-    commands.extend(layer.twins.as_ref().map(Twins::command));
+    commands.extend(layer.twins.as_ref().map(DuplicateLibraries::command));
     litter.extend(part.wheels.as_ref().is_some_and(|wheels| wheels.unpack).then(|| UNPACKED.into()));
     litter.extend(matches!(part.files, Some(Files::Installer(_))).then(|| INSTALLER.into()));
     commands.extend((!litter.is_empty()).then(|| format!("rm -rf {}", litter.join(" "))));
@@ -182,7 +182,7 @@ impl<'a> Draft<'a> {
         draft
     }
 
-    fn base_user(&self) -> Option<&'a crate::model::Word> {
+    fn base_user(&self) -> Option<&'a crate::model::SafeName> {
         self.plan.base.as_ref()?.user.as_ref()
     }
 
@@ -314,8 +314,11 @@ fn own_location(layer: &Layer) -> Option<&FileLocation> {
 
 /// The command that unpacks a locked installer, if its debs are inside it, and the paths of those debs.
 fn installer_debs(layer: &Layer) -> (Option<String>, Vec<String>) {
-    let file =
-        layer.files.first().map(|File { name, .. }| format!("{}/{name}", crate::plan::layers::FILES)).unwrap_or_default();
+    let file = layer
+        .files
+        .first()
+        .map(|File { name, .. }| format!("{}/{name}", crate::plan::layers::FILES))
+        .unwrap_or_default();
     let inside = layer.debs.iter().filter(|deb| deb.source == crate::formats::deb::Origin::Installer);
     let paths: Vec<_> = inside
         .map(|deb| if deb.path.as_str() == "." { file.clone() } else { format!("{INSTALLER}/{}", deb.path) })

@@ -5,16 +5,19 @@ use std::collections::BTreeSet;
 use pep440_rs::{Version, VersionSpecifier};
 use pep508_rs::Requirement;
 
+use super::syntax::{self, word};
+use super::{
+    APT_INSTALL, Content, Draft, INSTALLER, NVIDIA_KEYRING, Run, Supply, commands, installer_debs, nvidia_source,
+    own_location, pip_install,
+};
 use crate::formats::deb::Origin;
-use crate::model::{Blob, Ident, Word, torch_variant_of, versions_of};
 use crate::model::facts::{TORCH_FAMILY, overlap};
 use crate::model::upstream::{NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, PYTHON_DOWNLOADS, SAMPLES_DOWNLOADS, TORCH_INDEX};
+use crate::model::{Blob, Ident, SafeName, torch_variant_of, versions_of};
 use crate::plan::Layer;
 use crate::plan::layers::{FILES, FileSource, Files, Publisher, Wheels};
 use crate::plan::lock::Wheel;
 use crate::recipe::FileLocation;
-use super::{APT_INSTALL, Content, Draft, INSTALLER, NVIDIA_KEYRING, Run, Supply, commands, installer_debs, nvidia_source, own_location, pip_install};
-use super::syntax::{self, word};
 
 const CONSTRAINTS: &str = "/tmp/constraints.txt";
 const OVERRIDES: &str = "/tmp/overrides.txt";
@@ -66,7 +69,7 @@ fn published(draft: &mut Draft, publisher: Publisher, path: &str) -> String {
 }
 
 /// Brings one file to [`FILES`].
-fn file(draft: &mut Draft, layer: &Layer, source: &FileSource, name: &Word, blob: Option<Blob>) -> Option<String> {
+fn file(draft: &mut Draft, layer: &Layer, source: &FileSource, name: &SafeName, blob: Option<Blob>) -> Option<String> {
     let address = match source {
         FileSource::Published(publisher, path) => published(draft, *publisher, path),
         FileSource::Own(FileLocation::Url(address)) => word(&address.to_string()),
@@ -160,7 +163,7 @@ fn unlocked(draft: &mut Draft, layer: &Layer, supply: &mut Supply) {
     match &part.files {
         None => {}
         Some(Files::One(source) | Files::Installer(source)) => {
-            let name = Word::of(&source.file_name());
+            let name = SafeName::of(&source.file_name());
             supply.first.extend(file(draft, layer, source, &name, None));
             match part.files {
                 Some(Files::Installer(_)) if name.as_str().contains("-repo-") => {

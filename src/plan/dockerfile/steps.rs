@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use crate::model::{Account, Word};
+use super::syntax::{self, word};
+use super::{Content, Draft, network};
+use crate::model::{Account, SafeName};
 use crate::plan::Step;
 use crate::recipe::{Destination, EnvValue, Healthcheck};
-use super::{Content, Draft, network};
-use super::syntax::{self, word};
 
 /// Where a download is before it is put in its place.
 const DOWNLOADS: &str = "/tmp/download";
@@ -75,10 +75,10 @@ impl Draft<'_> {
                 syntax::run_script(&secrets.iter().map(mount).collect::<String>(), script)
             }
             Step::Copy { from, to } => {
-                let folder = self.input(name, Content::Copied(from.clone()));
+                let folder = self.input(name, Content::LocalFiles(from.clone()));
                 syntax::copy_with(&chown(to), &format!("{folder}/{}", if from.is_folder { "" } else { "*" }), &to.path)
             }
-            Step::Take { from, path, to, taken } => {
+            Step::CopyFrom { from, path, to, taken } => {
                 // This makes what was taken part of the build's key.
                 taken.iter().for_each(|taken| self.line(format!("# {}", taken.archive.sha256)));
                 let is_pattern = path.contains(['*', '?', '[']) && !to.path.ends_with('/');
@@ -86,7 +86,7 @@ impl Draft<'_> {
                 syntax::copy_with(&format!("--from={from} {}", chown(to)), path, &folder)
             }
             Step::Download { from, blob, to, executable } => {
-                let name_there = Word::of(&from.file_name());
+                let name_there = SafeName::of(&from.file_name());
                 let file = format!("{DOWNLOADS}/{name_there}");
                 let (flags, fetch) = match (supplied, blob) {
                     (Supplied::Stored, Some(blob)) => {
@@ -111,7 +111,7 @@ impl Draft<'_> {
         self.block("What this image was made from");
         plan.records.iter().for_each(|record| self.asset(record));
         let labels: Vec<_> = image.labels.iter().map(|(name, value)| (name.clone(), EnvValue::text(value))).collect();
-        let user = image.user.as_ref().map(ToString::to_string).or(self.base_user().map(Word::to_string));
+        let user = image.user.as_ref().map(ToString::to_string).or(self.base_user().map(SafeName::to_string));
         let lines = [
             (!labels.is_empty()).then(|| syntax::pairs("LABEL", &labels)),
             (!image.expose.is_empty()).then(|| format!("EXPOSE {}", Vec::from_iter(image.expose.clone()).join(" "))),

@@ -2,14 +2,14 @@
 //!
 //! It is a hook of dpkg's, and so also sees the packages that a `run` step installs, under every builder.
 
-use super::{Asset, Part};
+use super::{Asset, LayerSpec};
 
 /// Set while an image is built, and not in its containers, where a package may keep what it generates.
 pub const BUILD_VARIABLE: &str = "CUDABOX_BUILD";
 const SCRIPT: &str = "/usr/lib/cudabox/generated-secrets";
 
 /// `part` must be the first that installs packages.
-pub fn keep_out(part: &mut Part) {
+pub fn keep_out(part: &mut LayerSpec) {
     let content = include_str!("assets/generated-secrets").into();
     part.assets.push(Asset { path: SCRIPT.into(), content, executable: true });
     let hooks =

@@ -1,10 +1,13 @@
 //! cuDNN, NCCL and TensorRT. By every route they end where the compiler and the loader already look.
 
-use crate::check::{ChosenCudnn, Stack};
+use super::{
+    AptLibrary, Component, FILES, FileSource, Files, LayerSpec, LibraryVersion, Redist, UNPACKED, Wheels, drop_static,
+    link_libraries, requirement, starting_with,
+};
+use crate::check::{ResolvedCudnn, Stack};
 use crate::model::facts::CudnnRelease;
-use crate::model::version::{Kind, Wanted};
-use crate::recipe::{CudnnRoute, Recipe, Route};
-use super::{AptLibrary, Component, FILES, FileSource, Files, LibraryVersion, Part, Redist, UNPACKED, Wheels, drop_static, link_libraries, requirement, starting_with};
+use crate::model::version::{Kind, VersionReq};
+use crate::recipe::{CudnnInstallMethod, InstallMethod, Recipe};
 
 const CUDNN_LAYER: &str = "cudnn";
 const MAKE_FOLDERS: &str = "mkdir -p /usr/local/include /usr/local/lib";
@@ -14,24 +17,26 @@ pub fn cudnn_wheel(stack: &Stack) -> String {
     format!("nvidia-cudnn-cu{}", stack.toolkit().version.major())
 }
 
-pub fn cudnn(recipe: &Recipe, stack: &Stack) -> Option<Part> {
+pub fn cudnn(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
     let cudnn = stack.cudnn.as_ref().filter(|cudnn| !cudnn.shared)?;
-    let mut part =
-        Part { provides: Some(Component::Cudnn), ..Part::new(CUDNN_LAYER, format!("cuDNN (from {})", cudnn.from)) };
+    let mut part = LayerSpec {
+        provides: Some(Component::Cudnn),
+        ..LayerSpec::new(CUDNN_LAYER, format!("cuDNN (from {})", cudnn.from))
+    };
     match cudnn.from {
-        CudnnRoute::Nvidia | CudnnRoute::LocalDeb => {
+        CudnnInstallMethod::Nvidia | CudnnInstallMethod::LocalDeb => {
             part.uses_nvidia_repository = cudnn.file.is_none();
             part.files = cudnn.file.clone().map(|file| Files::Installer(FileSource::Own(file)));
             from_apt(recipe, &mut part, cudnn_packages(stack, cudnn));
         }
-        CudnnRoute::Base => return None,
-        CudnnRoute::Wheels => {
+        CudnnInstallMethod::Base => return None,
+        CudnnInstallMethod::Wheels => {
             let limit = cudnn.below.iter().map(|limit| format!("<{limit}"));
             let versions: Vec<_> =
                 [starting_with(cudnn.wanted.version())].into_iter().chain(limit).filter(|it| !it.is_empty()).collect();
             from_wheel(recipe, &mut part, &format!("{}{}", cudnn_wheel(stack), versions.join(",")));
         }
-        CudnnRoute::Redist => {
+        CudnnInstallMethod::Redist => {
             let own = cudnn.file.clone().map(|file| Files::One(FileSource::Own(file)));
             part.files = Some(own.unwrap_or_else(|| Files::Redist(cudnn_manifests(stack, cudnn))));
             part.needs(["xz-utils"]);
@@ -48,10 +53,10 @@ pub fn cudnn(recipe: &Recipe, stack: &Stack) -> Option<Part> {
 }
 
 /// Opened through these links, cuDNN finds its parts beside them, and the toolkit's cuBLAS in the loader's cache.
-pub fn shared_cudnn(recipe: &Recipe, stack: &Stack) -> Option<Part> {
+pub fn shared_cudnn(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
     const WHEEL: &str = "/opt/venv/lib/python*/site-packages/nvidia/cudnn";
     stack.cudnn.as_ref().filter(|cudnn| cudnn.shared)?;
-    let mut part = Part::new(CUDNN_LAYER, "cuDNN (links to its wheel among the Python packages)");
+    let mut part = LayerSpec::new(CUDNN_LAYER, "cuDNN (links to its wheel among the Python packages)");
     // Unlike ln, cp fails when a pattern matches nothing.
     part.after.extend([
         MAKE_FOLDERS.into(),
@@ -63,11 +68,11 @@ pub fn shared_cudnn(recipe: &Recipe, stack: &Stack) -> Option<Part> {
     Some(part)
 }
 
-pub fn nccl(recipe: &Recipe, stack: &Stack) -> Option<Part> {
+pub fn nccl(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
     let (wanted, toolkit) = (recipe.nccl.as_ref()?, stack.toolkit());
     let major = toolkit.version.major();
-    let mut part = Part { provides: Some(Component::Nccl), ..Part::new("nccl", "NCCL") };
-    if matches!(toolkit.from, Route::Nvidia | Route::LocalDeb | Route::Base) {
+    let mut part = LayerSpec { provides: Some(Component::Nccl), ..LayerSpec::new("nccl", "NCCL") };
+    if matches!(toolkit.from, InstallMethod::Nvidia | InstallMethod::LocalDeb | InstallMethod::Base) {
         part.uses_nvidia_repository = true;
         let library = AptLibrary {
             names: vec!["libnccl2".into(), "libnccl-dev".into()],
@@ -83,10 +88,13 @@ pub fn nccl(recipe: &Recipe, stack: &Stack) -> Option<Part> {
 }
 
 /// The package of `trtexec` has one name in every release, and depends on all the libraries.
-pub fn tensorrt(recipe: &Recipe, stack: &Stack) -> Option<Part> {
+pub fn tensorrt(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
     let (wanted, cuda) = (recipe.tensorrt.as_ref()?, stack.toolkit().version.clone());
-    let mut part =
-        Part { provides: Some(Component::Tensorrt), uses_nvidia_repository: true, ..Part::new("tensorrt", "TensorRT") };
+    let mut part = LayerSpec {
+        provides: Some(Component::Tensorrt),
+        uses_nvidia_repository: true,
+        ..LayerSpec::new("tensorrt", "TensorRT")
+    };
     let family = "libnvinfer* libnvonnxparsers* libnvparsers* python3-libnvinfer* tensorrt*";
     let library = AptLibrary {
         names: ["libnvinfer-bin", "libnvinfer-dev", "libnvinfer-plugin-dev", "libnvonnxparsers-dev"]
@@ -102,15 +110,15 @@ pub fn tensorrt(recipe: &Recipe, stack: &Stack) -> Option<Part> {
 }
 
 /// The versions that `wanted` covers, as a regular expression for apt.
-fn pattern<K: Kind>(wanted: &Wanted<K>, cuda_major: Option<u32>) -> String {
+fn pattern<K: Kind>(wanted: &VersionReq<K>, cuda_major: Option<u32>) -> String {
     let start = wanted.version().map(|version| format!("^{version}[.-]")).unwrap_or_default();
     format!("/{start}.*{}/", cuda_major.map(|major| format!("cuda{major}")).unwrap_or_default())
 }
 
-fn cudnn_packages(stack: &Stack, cudnn: &ChosenCudnn) -> AptLibrary {
+fn cudnn_packages(stack: &Stack, cudnn: &ResolvedCudnn) -> AptLibrary {
     let (cuda, own) = (stack.toolkit().version.clone(), cudnn.version.major());
     let major = cuda.major();
-    let wanted = if cudnn.below.is_some() { Wanted::Like(cudnn.version.series()) } else { cudnn.wanted.clone() };
+    let wanted = if cudnn.below.is_some() { VersionReq::Like(cudnn.version.series()) } else { cudnn.wanted.clone() };
     // cuDNN 9 has its CUDA in the package's name, and cuDNN 8 in the version.
     let (suffix, in_version) = if own > 8 { (format!("-cuda-{major}"), None) } else { (String::new(), Some(major)) };
     AptLibrary {
@@ -121,7 +129,7 @@ fn cudnn_packages(stack: &Stack, cudnn: &ChosenCudnn) -> AptLibrary {
     }
 }
 
-fn cudnn_manifests(stack: &Stack, cudnn: &ChosenCudnn) -> Redist {
+fn cudnn_manifests(stack: &Stack, cudnn: &ResolvedCudnn) -> Redist {
     let cuda_major = stack.toolkit().version.major();
     let earlier =
         CudnnRelease::all().iter().rev().filter(|row| row.cuda_majors.contains(&cuda_major)).map(|row| &row.cudnn);
@@ -139,7 +147,7 @@ fn cudnn_manifests(stack: &Stack, cudnn: &ChosenCudnn) -> Redist {
     }
 }
 
-fn from_apt(recipe: &Recipe, part: &mut Part, mut library: AptLibrary) {
+fn from_apt(recipe: &Recipe, part: &mut LayerSpec, mut library: AptLibrary) {
     if !recipe.cuda.profile.has_nvcc() {
         library.names.truncate(1);
     }
@@ -149,7 +157,7 @@ fn from_apt(recipe: &Recipe, part: &mut Part, mut library: AptLibrary) {
 }
 
 /// Its dependency, cuBLAS, is the toolkit's to bring.
-fn from_wheel(recipe: &Recipe, part: &mut Part, wanted: &str) {
+fn from_wheel(recipe: &Recipe, part: &mut LayerSpec, wanted: &str) {
     let requirements = vec![requirement(wanted)];
     part.wheels = Some(Wheels { requirements, without_dependencies: true, unpack: true, ..Wheels::default() });
     part.after.push(link_libraries(&format!("{UNPACKED}/nvidia/*/lib/")));

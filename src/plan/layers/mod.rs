@@ -1,6 +1,6 @@
 //! How each piece of a stack gets into an image: the packages that it needs, and the commands that finish it.
 //!
-//! Every install route ends here as a plain [`Part`], so locking, rendering and building know none of them.
+//! Every install route ends here as a plain [`LayerSpec`], so locking, rendering and building know none of them.
 
 mod host_secrets;
 mod libraries;
@@ -20,11 +20,13 @@ pub use host_secrets::BUILD_VARIABLE;
 pub use libraries::cudnn_wheel;
 pub use python::{EXTENSIONS_LAYER, VENV_LAYER};
 pub use system::{BASE_LAYER, SYSTEM_LAYER, is_static_library, runtime_variables};
-pub use twins::Twins;
+pub use twins::DuplicateLibraries;
 
-use crate::check::{ChosenCudnn, Stack};
-use crate::model::{ DebVersion, Ident};
-use crate::model::version::{CudaVersion, CudnnVersion, NcclVersion, OfNccl, OfTensorrt, PythonVersion, TensorrtVersion, Wanted};
+use crate::check::{ResolvedCudnn, Stack};
+use crate::model::version::{
+    CudaVersion, CudnnVersion, NcclVersion, OfNccl, OfTensorrt, PythonVersion, TensorrtVersion, VersionReq,
+};
+use crate::model::{DebVersion, Ident};
 use crate::recipe::{AptPackage, EnvValue, FileLocation, Recipe};
 
 /// Where a part's files are while its commands run.
@@ -34,7 +36,7 @@ pub const UNPACKED: &str = "/tmp/wheels";
 
 /// One layer's worth of an image.
 #[derive(Clone, Debug, Default)]
-pub struct Part {
+pub struct LayerSpec {
     /// Names it in the lock, so it never changes.
     pub layer: String,
     pub title: String,
@@ -74,9 +76,9 @@ pub struct AptLibrary {
 
 #[derive(Clone, Debug)]
 pub enum LibraryVersion {
-    Cudnn(ChosenCudnn),
-    Nccl(Wanted<OfNccl>),
-    Tensorrt(Wanted<OfTensorrt>),
+    Cudnn(ResolvedCudnn),
+    Nccl(VersionReq<OfNccl>),
+    Tensorrt(VersionReq<OfTensorrt>),
 }
 
 impl AptLibrary {
@@ -147,7 +149,6 @@ pub enum Publisher {
     Samples,
 }
 
-
 /// Archives that one of NVIDIA's manifests lists.
 #[derive(Clone, Debug)]
 pub struct Redist {
@@ -190,7 +191,7 @@ pub struct Wheels {
 }
 
 /// A small file of cudabox's own.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 pub struct Asset {
     pub path: String,
     pub content: String,
@@ -198,7 +199,7 @@ pub struct Asset {
 }
 
 /// From what changes least to what changes most.
-pub fn parts(recipe: &Recipe, stack: &Stack) -> Vec<Part> {
+pub fn parts(recipe: &Recipe, stack: &Stack) -> Vec<LayerSpec> {
     let mut cuda: Vec<_> =
         (0..stack.toolkits.len()).map(|position| toolkit::toolkit(recipe, stack, position)).collect();
     cuda.extend(toolkit::switch(stack));
@@ -224,7 +225,7 @@ pub fn parts(recipe: &Recipe, stack: &Stack) -> Vec<Part> {
     parts
 }
 
-impl Part {
+impl LayerSpec {
     fn new(layer: impl Into<String>, title: impl Into<String>) -> Self {
         Self { layer: layer.into(), title: title.into(), ..Self::default() }
     }

@@ -3,13 +3,13 @@
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::Requirement;
 
-use crate::check::{ChosenFramework, Stack, is_pin};
-use crate::model::{versions_of, with_versions};
+use super::{LayerSpec, VENV_LAYER, Wheels, requirement};
+use crate::check::{ResolvedFramework, Stack, is_pin};
 use crate::model::facts::{Companion, CudaUser, CudnnRelease, Framework, overlap, upper_bound};
+use crate::model::{versions_of, with_versions};
 use crate::recipe::Recipe;
-use super::{Part, VENV_LAYER, Wheels, requirement};
 
-pub fn packages(recipe: &Recipe, stack: &Stack) -> Option<Part> {
+pub fn packages(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
     let mut wheels =
         Wheels { indexes: recipe.indexes.clone(), constraints: recipe.constraints.clone(), ..Wheels::default() };
     for chosen in &stack.frameworks {
@@ -43,7 +43,7 @@ pub fn packages(recipe: &Recipe, stack: &Stack) -> Option<Part> {
     }
     wheels.constraints.extend(undeclared_limits(recipe, stack));
     (!wheels.requirements.is_empty() || !recipe.extensions.is_empty())
-        .then(|| Part { wheels: Some(wheels), ..Part::new(VENV_LAYER, "Python packages") })
+        .then(|| LayerSpec { wheels: Some(wheels), ..LayerSpec::new(VENV_LAYER, "Python packages") })
 }
 
 /// What keeps pip from the newest release of a package that was built for another torch or another CUDA.
@@ -81,7 +81,7 @@ fn companion_limits(torch: &VersionSpecifiers) -> Vec<Requirement> {
 
 /// TensorFlow 2.21 looks for cuSOLVER in the folders of NVIDIA's other wheels and not in its own, and skips every GPU
 /// when it finds none.
-pub fn cusolver_link(recipe: &Recipe) -> Option<Part> {
+pub fn cusolver_link(recipe: &Recipe) -> Option<LayerSpec> {
     recipe.frameworks.get(&Framework::Tensorflow).filter(|wanted| !wanted.from_base)?;
     let lines = [
         "for info in /opt/venv/lib/python*/site-packages/tensorflow-2.21.*.dist-info; do",
@@ -91,15 +91,18 @@ pub fn cusolver_link(recipe: &Recipe) -> Option<Part> {
         "  fi;",
         "done",
     ];
-    Some(Part { after: vec![lines.join("\n")], ..Part::new("tensorflow-cusolver", "cuSOLVER, where TensorFlow looks") })
+    Some(LayerSpec {
+        after: vec![lines.join("\n")],
+        ..LayerSpec::new("tensorflow-cusolver", "cuSOLVER, where TensorFlow looks")
+    })
 }
 
 /// torch was compiled against NumPy 1 up to 2.2, and does not say so.
-fn torchs_numpy(torch: &ChosenFramework) -> &'static str {
+fn torchs_numpy(torch: &ResolvedFramework) -> &'static str {
     if torch.build.is_some_and(|build| build.version.release() < [2, 3].as_slice()) { "numpy<2" } else { "numpy" }
 }
 
-fn framework(chosen: &ChosenFramework, own_extras: &[String]) -> Requirement {
+fn framework(chosen: &ResolvedFramework, own_extras: &[String]) -> Requirement {
     let major = chosen.cuda_major;
     let (name, extra) = match (chosen.framework, chosen.uses_toolkit) {
         (Framework::Tensorflow, false) => ("tensorflow".into(), Some("and-cuda".to_owned())),

@@ -1,9 +1,9 @@
 //! Python's one environment.
 
+use super::{Asset, FILES, Files, LayerSpec, Wheels, requirement};
 use crate::check::Stack;
 use crate::model::version::PythonVersion;
 use crate::recipe::{EnvValue, Recipe};
-use super::{Asset, FILES, Files, Part, Wheels, requirement};
 
 /// The frameworks and `pip`.
 pub const VENV_LAYER: &str = "pip";
@@ -12,9 +12,9 @@ pub const EXTENSIONS_LAYER: &str = "extensions";
 const ADOPT: &str = "/tmp/adopt.py";
 const RELOCATE: &str = "/tmp/relocate.py";
 
-pub fn interpreter(recipe: &Recipe, stack: &Stack) -> Part {
+pub fn interpreter(recipe: &Recipe, stack: &Stack) -> LayerSpec {
     let standalone = stack.python.as_ref().filter(|python| python.standalone).map(|python| &python.version);
-    let mut part = Part::new("python", format!("Python {}", standalone.unwrap_or(&stack.os.python_default)));
+    let mut part = LayerSpec::new("python", format!("Python {}", standalone.unwrap_or(&stack.os.python_default)));
     if recipe.python_from_base {
         part.title = "The base's Python".into();
         part.assets.push(Asset { path: ADOPT.into(), content: include_str!("adopt.py").into(), executable: false });

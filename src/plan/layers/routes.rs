@@ -1,18 +1,20 @@
 //! The six ways that a toolkit comes. Each leaves it in `/usr/local/cuda-X.Y`, with `bin` and `lib64`.
 
+use super::toolkit::home;
+use super::{
+    FILES, FileSource, Files, LayerSpec, Publisher, Redist, UNPACKED, Wheels, drop_static, link_libraries, requirement,
+};
 use crate::check::{Stack, Toolkit};
 use crate::model::facts::{Arch, ToolkitRelease};
-use crate::model::version::{CudaVersion, OfCuda, Wanted};
-use crate::recipe::{Profile, Recipe, Route, Tool};
-use super::{FILES, FileSource, Files, Part, Publisher, Redist, UNPACKED, Wheels, drop_static, link_libraries, requirement};
-use super::toolkit::home;
+use crate::model::version::{CudaVersion, OfCuda, VersionReq};
+use crate::recipe::{InstallMethod, Profile, Recipe, Tool};
 
 /// What a recipe wants of one toolkit.
 pub struct Wishes<'a> {
     recipe: &'a Recipe,
     stack: &'a Stack,
     toolkit: &'a Toolkit,
-    wanted: &'a Wanted<OfCuda>,
+    wanted: &'a VersionReq<OfCuda>,
     home: String,
     profile: Profile,
     tools: Vec<Tool>,
@@ -39,21 +41,21 @@ impl<'a> Wishes<'a> {
         }
     }
 
-    pub fn fill(&self, part: &mut Part) {
+    pub fn fill(&self, part: &mut LayerSpec) {
         match self.toolkit.from {
-            Route::Nvidia => {
+            InstallMethod::Nvidia => {
                 part.uses_nvidia_repository = true;
                 self.nvidia(part);
             }
-            Route::LocalDeb => {
+            InstallMethod::LocalDeb => {
                 part.files = Some(Files::Installer(self.installer(self.local_deb_name())));
                 self.nvidia(part);
             }
-            Route::Wheels => self.wheels(part),
-            Route::Distro => self.distro(part),
-            Route::Redist => self.redist(part),
-            Route::Runfile => self.runfile(part),
-            Route::Base => {}
+            InstallMethod::Wheels => self.wheels(part),
+            InstallMethod::Distro => self.distro(part),
+            InstallMethod::Redist => self.redist(part),
+            InstallMethod::Runfile => self.runfile(part),
+            InstallMethod::Base => {}
         }
     }
 
@@ -61,7 +63,7 @@ impl<'a> Wishes<'a> {
         self.toolkit.version.series().to_string().replace('.', "-")
     }
 
-    fn nvidia(&self, part: &mut Part) {
+    fn nvidia(&self, part: &mut LayerSpec) {
         let mut names = match self.profile {
             Profile::Runtime => vec!["cuda-libraries"],
             Profile::Compiler => vec!["cuda-compiler", "cuda-cudart-dev"],
@@ -112,7 +114,7 @@ impl<'a> Wishes<'a> {
         format!("cuda-repo-{}-{}-local_{}-1_{arch}.deb", os.nvidia_repo, self.dashed(), self.installer_versions('-'))
     }
 
-    fn wheels(&self, part: &mut Part) {
+    fn wheels(&self, part: &mut LayerSpec) {
         let (home, version) = (&self.home, &self.toolkit.version);
         let mut extras = vec!["cudart"];
         if self.profile.has_nvcc() {
@@ -143,7 +145,7 @@ impl<'a> Wishes<'a> {
         part.after.extend(drop_static(self.recipe, home));
     }
 
-    fn distro(&self, part: &mut Part) {
+    fn distro(&self, part: &mut LayerSpec) {
         let home = &self.home;
         part.needs(
             match (self.profile, self.toolkit.version.major()) {
@@ -188,7 +190,7 @@ impl<'a> Wishes<'a> {
         }
     }
 
-    fn redist(&self, part: &mut Part) {
+    fn redist(&self, part: &mut LayerSpec) {
         let home = &self.home;
         let (mut required, mut optional) = (vec!["cuda_cudart"], Vec::new());
         if self.profile.has_nvcc() {
@@ -267,7 +269,7 @@ impl<'a> Wishes<'a> {
         part.after.extend(drop_static(self.recipe, home));
     }
 
-    fn runfile(&self, part: &mut Part) {
+    fn runfile(&self, part: &mut LayerSpec) {
         let home = &self.home;
         let platform = if self.stack.arch == Arch::Arm64 { "linux_sbsa" } else { "linux" };
         part.files = Some(Files::One(self.installer(format!("cuda_{}_{platform}.run", self.installer_versions('_')))));

@@ -2,11 +2,11 @@
 
 use globset::Glob;
 
+use super::{Asset, LayerSpec};
 use crate::check::Stack;
 use crate::model::PLACEHOLDER_CONTROL;
 use crate::model::facts::Family;
-use crate::recipe::{AptPackage, EnvValue, Recipe, Route, Tool};
-use super::{Asset, Part};
+use crate::recipe::{AptPackage, EnvValue, InstallMethod, Recipe, Tool};
 
 /// The packages of a bootstrapped base.
 pub const BASE_LAYER: &str = "base";
@@ -29,10 +29,10 @@ pub fn is_static_library(path: &str) -> bool {
         && STATIC_PLACES.into_iter().any(matches)
 }
 
-pub fn system(recipe: &Recipe, stack: &Stack) -> Part {
+pub fn system(recipe: &Recipe, stack: &Stack) -> LayerSpec {
     let has_nvcc = recipe.cuda.profile.has_nvcc();
     let mut part =
-        Part::new(SYSTEM_LAYER, if has_nvcc { "Certificates and the host compiler" } else { "Certificates" });
+        LayerSpec::new(SYSTEM_LAYER, if has_nvcc { "Certificates and the host compiler" } else { "Certificates" });
     part.needs(["ca-certificates"]);
     if has_nvcc {
         part.needs(["g++", "make"]);
@@ -47,7 +47,7 @@ pub fn system(recipe: &Recipe, stack: &Stack) -> Part {
         part.before.push(format!("{sources} -exec sed -i 's/ main$/ main contrib non-free/' {{}} +"));
     }
     super::host_secrets::keep_out(&mut part);
-    let from_distro = stack.toolkits.iter().any(|toolkit| toolkit.from == Route::Distro);
+    let from_distro = stack.toolkits.iter().any(|toolkit| toolkit.from == InstallMethod::Distro);
     if from_distro {
         let content = PLACEHOLDER_CONTROL.map(|line| format!("{line}\n")).concat();
         part.assets.push(Asset { path: "/tmp/host-driver/DEBIAN/control".into(), content, executable: false });
@@ -78,7 +78,7 @@ pub fn system(recipe: &Recipe, stack: &Stack) -> Part {
     part
 }
 
-pub fn own_packages(recipe: &Recipe) -> Option<Part> {
+pub fn own_packages(recipe: &Recipe) -> Option<LayerSpec> {
     let mut apt = recipe.apt.clone();
     apt.extend(recipe.needs_useradd().then(|| AptPackage { name: "passwd".into(), version: None }));
     apt.sort();
@@ -86,7 +86,11 @@ pub fn own_packages(recipe: &Recipe) -> Option<Part> {
     let uses_nvidia_repository = apt
         .iter()
         .any(|it| ["cuda-", "libcudnn", "libnccl", "libnvinfer"].iter().any(|start| it.name.starts_with(start)));
-    (!apt.is_empty()).then(|| Part { apt, uses_nvidia_repository, ..Part::new("apt", "The recipe's apt packages") })
+    (!apt.is_empty()).then(|| LayerSpec {
+        apt,
+        uses_nvidia_repository,
+        ..LayerSpec::new("apt", "The recipe's apt packages")
+    })
 }
 
 /// What NVIDIA's runtime and the builders of extensions read.

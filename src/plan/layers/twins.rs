@@ -3,16 +3,16 @@
 //! The wheel's becomes a link. It leads to the toolkit's file of the same name, not to the versioned one behind that,
 //! so that it outlives an upgrade of the toolkit's package.
 
-use crate::check::Stack;
 use super::toolkit::home;
+use crate::check::Stack;
 
 /// Where a wheel's library may have a twin, best first.
-#[derive(Clone, Debug)]
-pub struct Twins {
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct DuplicateLibraries {
     pub folders: Vec<String>,
 }
 
-impl Twins {
+impl DuplicateLibraries {
     pub fn of(stack: &Stack) -> Self {
         let toolkits = stack.toolkits.iter().map(|toolkit| format!("{}/lib64", home(toolkit)));
         let system = [format!("/usr/lib/{}-linux-gnu", stack.arch.machine()), "/usr/local/lib".into()];

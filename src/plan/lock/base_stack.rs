@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Lock;
 use crate::model::facts::Framework;
-use crate::model::version::{CudaVersion, CudnnVersion, PythonVersion, Wanted};
+use crate::model::version::{CudaVersion, CudnnVersion, PythonVersion, VersionReq};
 use crate::model::{Cause, Finding, listed};
 use crate::recipe::{BaseAnswers, Recipe};
 
@@ -31,10 +31,10 @@ impl BaseStack {
     pub fn settle(&self, recipe: &Recipe) -> Recipe {
         let mut recipe = recipe.clone();
         if let Some(cuda) = &self.cuda {
-            recipe.cuda.toolkits[0].version = Wanted::Like(cuda.clone());
+            recipe.cuda.toolkits[0].version = VersionReq::Like(cuda.clone());
         }
         if let Some((wanted, found)) = recipe.cudnn.as_mut().zip(self.cudnn.clone()) {
-            wanted.version = Wanted::Like(found);
+            wanted.version = VersionReq::Like(found);
         }
         recipe.python = self.python.clone().or(recipe.python);
         for (framework, wanted) in &mut recipe.frameworks {
@@ -87,7 +87,6 @@ impl BasePins {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
-
 
     /// Says where a limit comes from that the recipe does not have.
     pub fn note(&self) -> Option<Finding> {

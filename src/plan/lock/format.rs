@@ -7,25 +7,23 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use pep440_rs::{Version, };
+use pep440_rs::Version;
 use pep508_rs::{PackageName, Requirement};
-use serde::{Deserialize, Serialize};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
+use super::{BaseStack, matrix};
 use crate::files;
 use crate::formats::deb::Origin;
 use crate::formats::wheel::Toolchain;
-use crate::model::{Blob, DebVersion, Error, Ident, ImageRef, Place, Result, Source, };
 use crate::model::version::{CudaVersion, CudnnVersion, GccVersion, NcclVersion, PythonVersion, TensorrtVersion};
+use crate::model::{Blob, DebVersion, Error, Ident, ImageRef, RelativePath, Result, SafeName, Source, Span, exactly};
 use crate::plan::layers::{EXTENSIONS_LAYER, Publisher};
-use super::matrix;
-use crate::model::{RelativePath, Word, exactly};
-use super::BaseStack;
 
 pub const FORMAT: u32 = 1;
 /// Format 1 with sdists that the recipe does not name. A cudabox that knew no others would leave them out.
 pub const FORMAT_WITH_SDISTS: u32 = 3;
-const MOST_BYTES: u64 = 16 << 20;
+const MAX_BYTES: u64 = 16 << 20;
 pub const HEADER: &str = "# Written by `cudabox lock`. Commit it beside its recipe, and do not edit it.\n";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -87,7 +85,7 @@ pub struct LockedStack {
     pub python: Option<PythonVersion>,
     /// What code is compiled for, where the tables chose that for the recipe's cards.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub archs: Vec<Word>,
+    pub archs: Vec<SafeName>,
     /// Whether `--as-is` let it past an error of the rules.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub as_is: bool,
@@ -104,7 +102,7 @@ pub struct LockedStack {
 pub struct LockedBase {
     /// With its registry digest, where it has one.
     pub image: ImageRef,
-    pub user: Option<Word>,
+    pub user: Option<SafeName>,
     /// Diff ids.
     pub layers: Vec<String>,
     /// A hash of the settings that an image on top of it inherits. The first release's locks have none.
@@ -121,7 +119,7 @@ impl LockedBase {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Deb {
-    pub name: Word,
+    pub name: SafeName,
     pub version: DebVersion,
     pub layer: String,
     pub source: Origin,
@@ -140,10 +138,10 @@ pub struct Wheel {
     pub version: Version,
     pub layer: String,
     /// The folder of PyTorch's index. Absent for the default index.
-    pub torch_index: Option<Word>,
+    pub torch_index: Option<SafeName>,
     /// The role of a further index.
     pub index: Option<Ident>,
-    pub file: Word,
+    pub file: SafeName,
     #[serde(flatten)]
     pub blob: Blob,
 }
@@ -155,9 +153,9 @@ pub struct LockedExtension {
     pub name: PackageName,
     /// Absent if only building it would tell.
     pub version: Option<Version>,
-    pub commit: Option<Word>,
+    pub commit: Option<SafeName>,
     /// An sdist, a wheel, or cudabox's own archive of the commit.
-    pub file: Word,
+    pub file: SafeName,
     #[serde(flatten)]
     pub blob: Blob,
     /// What it is built with, if it is here only because the index has no wheel. Absent if the recipe names it.
@@ -174,7 +172,7 @@ pub struct LockedExtension {
 }
 
 impl LockedExtension {
-    pub fn new(name: &PackageName, file: Word, blob: Blob) -> Self {
+    pub fn new(name: &PackageName, file: SafeName, blob: Blob) -> Self {
         Self {
             name: name.clone(),
             version: None,
@@ -203,7 +201,6 @@ impl LockedExtension {
     }
 }
 
-
 impl Wheel {
     pub fn requirement(&self) -> Requirement {
         exactly(&self.name, &self.version)
@@ -216,7 +213,7 @@ impl Wheel {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct File {
-    pub name: Word,
+    pub name: SafeName,
     pub layer: String,
     /// Absent, with `path`, for a file that the recipe names.
     pub source: Option<Publisher>,
@@ -224,14 +221,6 @@ pub struct File {
     #[serde(flatten)]
     pub blob: Blob,
 }
-
-
-
-
-
-
-
-
 
 impl Lock {
     /// `a.yaml` gives `a.yaml.lock`.
@@ -243,7 +232,7 @@ impl Lock {
         if !path.exists() {
             return Ok(None);
         }
-        let source = files::read_source(path, MOST_BYTES)?;
+        let source = files::read_source(path, MAX_BYTES)?;
         Self::from_text(&source.name, &source.text).map(Some)
     }
 
@@ -289,7 +278,7 @@ pub fn parse<T: DeserializeOwned>(source: &Arc<Source>) -> Result<T> {
     toml::from_str(&source.text).map_err(|error| {
         let merging = source.text.lines().any(|line| line.starts_with("<<<<<<<"));
         let why = if merging { "it holds an unfinished merge" } else { error.message().trim() };
-        let place = error.span().map(|range| Place { source: source.clone(), range });
+        let place = error.span().map(|range| Span { source: source.clone(), range });
         Error::input(format!("cannot read {}: {why}", source.name), "restore it, or remove it and run `cudabox lock`")
             .at(place)
     })

@@ -6,10 +6,11 @@ use std::fmt::Display;
 use pep508_rs::PackageName;
 
 use crate::check;
+use crate::model::CacheKey;
 use crate::model::facts::Framework;
 use crate::recipe::{Base, Extension, FileLocation, Recipe, Stage};
 
-pub type Asked = BTreeMap<String, Vec<String>>;
+pub type LockInputs = BTreeMap<String, Vec<String>>;
 
 /// The key for the CUDA in cupy's name. The first release's locks do not have it.
 pub const CUPY: &str = "cupy";
@@ -19,7 +20,7 @@ fn cupy(recipe: &Recipe) -> String {
 }
 
 /// The keys that decide packages, each in one spelling. This wording is part of the lock's format.
-pub fn asked(recipe: &Recipe) -> Asked {
+pub fn asked(recipe: &Recipe) -> LockInputs {
     fn sorted(items: impl IntoIterator<Item = impl Display>) -> Vec<String> {
         items.into_iter().map(|item| item.to_string()).collect::<BTreeSet<_>>().into_iter().collect()
     }
@@ -110,7 +111,7 @@ fn extension(it: &Extension) -> String {
 }
 
 /// The lines that ask for the extension `name`.
-pub fn extension_lines<'a>(asked: &'a Asked, name: &'a PackageName) -> impl Iterator<Item = &'a String> {
+pub fn extension_lines<'a>(asked: &'a LockInputs, name: &'a PackageName) -> impl Iterator<Item = &'a String> {
     let is_its = |line: &&String| line.split([' ', '=', '<', '>', '!', '~']).next() == Some(name.as_ref());
     asked.get("extensions").into_iter().flatten().filter(is_its)
 }
@@ -118,12 +119,12 @@ pub fn extension_lines<'a>(asked: &'a Asked, name: &'a PackageName) -> impl Iter
 /// A stage's name, and a hash of all that it asks for and does.
 pub fn stage_in_short(Stage { name, recipe }: &Stage) -> String {
     let steps = Vec::from_iter(recipe.steps.iter().map(ToString::to_string));
-    let whole = format!("{:?}", (asked(recipe), recipe.cuda.keep_static, &recipe.env, steps, &recipe.image));
-    format!("{name} ({})", crate::model::Sha256::of(whole).short())
+    let whole = (asked(recipe), recipe.cuda.keep_static, &recipe.env, steps, &recipe.image);
+    format!("{name} ({})", CacheKey::new("stage", whole).short())
 }
 
 /// The keys whose values differ.
-pub fn differences<'a>(then: &'a Asked, now: &'a Asked) -> BTreeSet<&'a str> {
+pub fn differences<'a>(then: &'a LockInputs, now: &'a LockInputs) -> BTreeSet<&'a str> {
     then.keys().chain(now.keys()).filter(|key| then.get(*key) != now.get(*key)).map(String::as_str).collect()
 }
 
@@ -134,7 +135,7 @@ mod tests {
     #[test]
     fn an_extensions_line_is_found_by_its_whole_name() {
         let lines = ["ops-extra==1", "ops", "ops>=2 without isolation", "ops @ https://example.com/ops.tar.gz"];
-        let asked = Asked::from([("extensions".into(), lines.map(String::from).into())]);
+        let asked = LockInputs::from([("extensions".into(), lines.map(String::from).into())]);
         assert_eq!(Vec::from_iter(extension_lines(&asked, &"ops".parse().unwrap())), lines[1..]);
     }
 }

@@ -6,12 +6,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::format::{self, HEADER};
+use super::{Lock, asked};
 use crate::files;
 use crate::model::{Error, Result, Source};
 use crate::recipe::Recipe;
-use super::{Lock, };
-use super::format::{HEADER, self};
-use super::asked;
 
 pub const FORMAT: u32 = 2;
 /// Format 2 with an entry of format 3.
@@ -33,13 +32,13 @@ struct Section {
 
 /// What a lock file holds, by entry. A plain recipe's lock has an empty name.
 #[derive(Default)]
-pub struct Locks(pub BTreeMap<String, Lock>);
+pub struct Lockfile(pub BTreeMap<String, Lock>);
 
 pub fn name_of(recipe: &Recipe) -> &str {
     recipe.entry_name().unwrap_or_default()
 }
 
-impl Locks {
+impl Lockfile {
     pub fn read(path: &Path) -> Result<Self> {
         if !path.exists() {
             return Ok(Self::default());
@@ -126,7 +125,7 @@ mod tests {
     #[tokio::test]
     async fn a_lock_of_format_2_fits_its_recipes_and_is_written_back_unchanged() {
         let recipe = Path::new(RECIPE);
-        let locks = Locks::read(&Lock::path_for(recipe)).unwrap();
+        let locks = Lockfile::read(&Lock::path_for(recipe)).unwrap();
         for (recipe, headline) in Recipe::load_all(recipe, &[], &[]).unwrap().iter().zip(["CUDA 12.8.1", "CUDA 12.9.0"])
         {
             let lock = locks.of(recipe).unwrap();
@@ -141,11 +140,11 @@ mod tests {
         let text = std::fs::read_to_string(Lock::path_for(Path::new(RECIPE))).unwrap();
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, format!("{text}oops\n")).unwrap();
-        let error = Locks::read(file.path()).err().unwrap();
+        let error = Lockfile::read(file.path()).err().unwrap();
         assert_eq!(error.finding.place.unwrap().line(), text.lines().count() + 1);
 
         let entries = &text[text.find("[entry.").unwrap()..];
         std::fs::write(&file, format!("{text}{entries}")).unwrap();
-        assert!(Locks::read(file.path()).err().unwrap().finding.message.contains("twice"));
+        assert!(Lockfile::read(file.path()).err().unwrap().finding.message.contains("twice"));
     }
 }

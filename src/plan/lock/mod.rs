@@ -13,9 +13,11 @@ mod verdict;
 
 pub use base_stack::{BasePins, BaseStack};
 pub use changes::changes;
-pub use format::{Deb, Downloaded, FORMAT, FORMAT_WITH_SDISTS, File, Lock, LockedBase, LockedExtension, LockedStack, Wheel};
-pub use inputs::{Asked, asked, extension_lines, stage_in_short};
-pub use matrix::{Locks, name_of};
+pub use format::{
+    Deb, Downloaded, FORMAT, FORMAT_WITH_SDISTS, File, Lock, LockedBase, LockedExtension, LockedStack, Wheel,
+};
+pub use inputs::{LockInputs, asked, extension_lines, stage_in_short};
+pub use matrix::{Lockfile, name_of};
 pub use stages::{in_stage, stage_for};
 pub use summary::{Update, summary};
 pub use verdict::stale;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Lock, LockedBase, LockedStack, Wheel};
 use crate::model::facts::Framework;
-use crate::model::{Error, ImageRef, Result, Word, listed};
+use crate::model::{Error, ImageRef, Result, SafeName, listed};
 
 impl Lock {
     /// The stack's versions under the names that people write, in the order of the chain.
@@ -19,7 +19,7 @@ impl Lock {
             |wheel: &Wheel| Some((Framework::of_wheel(wheel.name.as_ref())?.to_string(), wheel.version.to_string()));
         rows.extend(self.wheels.iter().filter_map(framework));
         let of_base = self.stack.base.iter().flat_map(|base| &base.frameworks);
-        rows.extend(of_base.map(|(name, version)| (Word::of(name).to_string(), version.to_string())));
+        rows.extend(of_base.map(|(name, version)| (SafeName::of(name).to_string(), version.to_string())));
         rows
     }
 

@@ -2,7 +2,7 @@
 
 use super::{Lock, LockedExtension};
 use crate::formats::wheel::Toolchain;
-use crate::model::version::Wanted;
+use crate::model::version::VersionReq;
 use crate::model::{Error, Ident, Result};
 use crate::recipe::{EXTENSIONS_STAGE, Profile, Recipe};
 
@@ -47,14 +47,12 @@ impl Lock {
         let mut all = [(recipe.clone(), self)].into_iter().chain(stages);
         all.find(|(recipe, lock)| !recipe.cuda.profile.has_nvcc() && lock.toolchain() > Toolchain::Python)
     }
-
-
 }
 
 pub fn stage_for(recipe: &Recipe, lock: &Lock, has_nvcc: bool) -> Recipe {
     let mut stage = recipe.without_steps();
     for (wanted, locked) in stage.cuda.toolkits.iter_mut().zip(&lock.stack.cuda) {
-        wanted.version = Wanted::Like(locked.clone());
+        wanted.version = VersionReq::Like(locked.clone());
     }
     if has_nvcc {
         stage.cuda.profile = Profile::Devel;

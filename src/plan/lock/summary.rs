@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::counted;
 use super::Lock;
 use super::changes::{Change, changes};
+use crate::model::counted;
 
 /// GitHub takes 65,536 characters in a description.
-const MOST_BYTES: usize = 60_000;
+const MAX_BYTES: usize = 60_000;
 /// A longer table is folded away.
-const MOST_OPEN_ROWS: usize = 20;
+const MAX_OPEN_ROWS: usize = 20;
 
 /// One recipe's lock, before and after.
 pub struct Update {
@@ -51,7 +51,7 @@ pub fn summary(file: &str, updates: &[Update]) -> String {
         false => "| package | kind | from | to |\n| --- | --- | --- | --- |\n".to_owned(),
     };
     for (shown, (change, entries)) in moved.iter().enumerate() {
-        if text.len() + table.len() > MOST_BYTES {
+        if text.len() + table.len() > MAX_BYTES {
             table += &format!("\nThe lock's diff has {} more.\n", counted(moved.len() - shown, "change"));
             break;
         }
@@ -63,7 +63,7 @@ pub fn summary(file: &str, updates: &[Update]) -> String {
             _ => format!(" {} |\n", entries.join(", ")),
         };
     }
-    text + &match moved.len() > MOST_OPEN_ROWS {
+    text + &match moved.len() > MAX_OPEN_ROWS {
         true => format!("<details><summary>Packages: {tally}</summary>\n\n{table}\n</details>\n"),
         false => format!("Packages: {tally}.\n\n{table}"),
     }

@@ -2,11 +2,11 @@
 //!
 //! The tables change between releases. A lock was judged when it was made, and gives the same image under later ones.
 
-use crate::check::{Stack, Verdict, self};
-use crate::model::{Cause, Error, Finding, Result, Severity, Word, listed};
-use crate::model::facts::Framework;
-use crate::recipe::{ Recipe};
 use super::{Lock, first_archs, in_stage, inputs};
+use crate::check::{self, Stack, Verdict};
+use crate::model::facts::Framework;
+use crate::model::{Cause, Error, Finding, Result, SafeName, Severity, listed};
+use crate::recipe::Recipe;
 
 impl Lock {
     /// The locked stack, and what today's tables say of it. That is at most a warning, unless the lock itself was made
@@ -48,7 +48,7 @@ impl Lock {
     /// Records what the tables and the readers decided, beside the packages.
     pub fn record_decisions(&mut self, recipe: &Recipe, stack: &Stack) {
         if recipe.archs.is_empty() {
-            self.stack.archs = stack.archs.iter().map(|arch| Word::of(&arch.to_string())).collect();
+            self.stack.archs = stack.archs.iter().map(|arch| SafeName::of(&arch.to_string())).collect();
         }
         self.stack.project_reader = recipe.reading.project.map(|reader| reader as u32);
         if recipe.reading.base != Default::default() {
@@ -82,7 +82,6 @@ impl Lock {
         recipe
     }
 
-
     /// The same, without reading the installers that the recipe names.
     pub fn fits_keys(&self, recipe: &Recipe) -> Result<()> {
         let now = inputs::asked(recipe);
@@ -105,12 +104,12 @@ impl Lock {
 
     /// A project's torch from the default index is asked for under the name that the tables have for that build.
     /// It is the same wheel when they gain, change or lose its row.
-    fn differs_in_default_variant(&self, recipe: &Recipe, now: &inputs::Asked) -> bool {
+    fn differs_in_default_variant(&self, recipe: &Recipe, now: &inputs::LockInputs) -> bool {
         let torch = self.wheels.iter().find(|wheel| wheel.name.as_ref() == "torch" && wheel.torch_index.is_none());
         let (Some(torch), Some(wanted)) = (torch, recipe.frameworks.get(&Framework::Torch)) else { return false };
         let mut defaults =
             Framework::Torch.builds().iter().filter(|it| it.on_default_index && it.version == torch.version);
-        let without_variant = |asked: &inputs::Asked| {
+        let without_variant = |asked: &inputs::LockInputs| {
             let words = asked.get("frameworks").into_iter().flatten().flat_map(|line| line.split(' '));
             let is_variant = |word: &&str| word.strip_prefix("cu").is_some_and(|digits| digits.parse::<u16>().is_ok());
             Vec::from_iter(words.filter(|word| !is_variant(word)).map(String::from))
@@ -118,7 +117,6 @@ impl Lock {
         wanted.variant.as_ref().is_none_or(|variant| defaults.any(|build| build.variant == *variant))
             && without_variant(&self.asked) == without_variant(now)
     }
-
 }
 
 pub fn stale(what: String) -> Error {

@@ -1,20 +1,20 @@
 //! A SIF image, which Apptainer makes from an OCI layout.
 
-use std::{fs, io};
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Stdio;
+use std::{fs, io};
 
 use serde_json::json;
 use tokio::process::Command;
 
+use super::staging_for;
+use crate::build::{self, Contents};
 use crate::files;
-use crate::build::{Contents, self};
 use crate::host::Context;
 use crate::host::docker::Image;
 use crate::host::store::Store;
 use crate::model::{Blob, Cause, Error, IoContext, Result, Sha256};
-use super::staging_for;
 
 /// Proof that the program is there, taken before an image is built for it.
 pub struct Apptainer(());
@@ -25,9 +25,7 @@ impl Apptainer {
                    `apptainer build image.sif oci:DIR`";
         match command().arg("--version").output().await {
             Ok(_) => Ok(Self(())),
-            Err(error) => {
-                Err(Error::surroundings(Cause::ToolUnavailable, format!("cannot run apptainer: {error}"), fix))
-            }
+            Err(error) => Err(Error::external(Cause::ToolUnavailable, format!("cannot run apptainer: {error}"), fix)),
         }
     }
 
@@ -47,7 +45,7 @@ impl Apptainer {
         context.terminal.detail(&said);
         if !output.status.success() {
             let fix = "it unpacks the whole image first: if space ran out, point APPTAINER_TMPDIR at a larger disk";
-            return Err(Error::surroundings(Cause::Apptainer, "Apptainer cannot make the SIF", fix).with_output(&said));
+            return Err(Error::external(Cause::Apptainer, "Apptainer cannot make the SIF", fix).with_output(&said));
         }
         fs::rename(staging.path().join("image.sif"), out).or_cannot("write", out)
     }

@@ -8,13 +8,12 @@ use std::collections::BTreeMap;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
-
 use crate::formats::deb::Origin;
+use crate::formats::installed::{Installed, Package};
 use crate::model::{Blob, Sha256};
 use crate::plan::layers::VENV_LAYER;
 use crate::plan::lock::{Deb, File, Lock, LockedBase, LockedExtension, Wheel};
 use crate::recipe::Recipe;
-use crate::formats::installed::{Installed, Package};
 
 pub const MEDIA_TYPE: &str = "application/vnd.cyclonedx+json";
 

@@ -1,14 +1,14 @@
 //! The keys about NVIDIA's side: the toolkit, its libraries, its compiler and the cards.
 
-use crate::model::{Address, Result, Target, listed, nearest};
-use crate::model::facts::{CodeArch, Gpu};
-use crate::model::version::{GccVersion, Kind, Wanted};
-use crate::recipe::{Cuda, Cudnn, CudnnRoute, FileLocation, Route, Tool, ToolkitWanted};
-use crate::recipe::yaml::node::{Node, Value};
 use super::keys;
+use crate::model::facts::{CodeArch, Gpu};
+use crate::model::version::{GccVersion, Kind, VersionReq};
+use crate::model::{RedactedUrl, Result, Target, listed, nearest};
+use crate::recipe::yaml::node::{Node, Value};
+use crate::recipe::{Cuda, Cudnn, CudnnInstallMethod, FileLocation, InstallMethod, RequestedToolkit, Tool};
 
 const VERSION_FIX: &str = "give a version, the start of one, or `latest`";
-const MOST_TOOLKITS: usize = 8;
+const MAX_TOOLKITS: usize = 8;
 
 pub fn cuda(node: &Node) -> Result<Cuda> {
     node.allow(&keys::CUDA)?;
@@ -28,18 +28,18 @@ pub fn cuda(node: &Node) -> Result<Cuda> {
         )?);
     }
     if toolkits.is_empty() {
-        toolkits.push(toolkit(Wanted::Newest, node.get("from"), node.get("file"))?);
+        toolkits.push(toolkit(VersionReq::Newest, node.get("from"), node.get("file"))?);
     }
     if let Some(file) = node.get("file").filter(|_| toolkits.len() > 1) {
         return Err(
             file.error("one installer cannot give several toolkits", "write each as `{version: …, from: …, file: …}`")
         );
     }
-    if toolkits.len() > 1 && toolkits.iter().any(|toolkit| toolkit.from == Route::Base) {
+    if toolkits.len() > 1 && toolkits.iter().any(|toolkit| toolkit.from == InstallMethod::Base) {
         return Err(node.error("`from: base` takes the base's default toolkit, and no other beside it", "name one"));
     }
-    if toolkits.len() > MOST_TOOLKITS {
-        return Err(node.error(format!("an image holds at most {MOST_TOOLKITS} toolkits"), "split the recipe"));
+    if toolkits.len() > MAX_TOOLKITS {
+        return Err(node.error(format!("an image holds at most {MAX_TOOLKITS} toolkits"), "split the recipe"));
     }
     let mut tools = node.items_of("tools").iter().map(|tool| tool.choice("tool")).collect::<Result<Vec<Tool>>>()?;
     tools.sort();
@@ -53,10 +53,14 @@ pub fn cuda(node: &Node) -> Result<Cuda> {
     })
 }
 
-fn toolkit(version: Wanted<crate::model::version::OfCuda>, from: Option<&Node>, file: Option<&Node>) -> Result<ToolkitWanted> {
+fn toolkit(
+    version: VersionReq<crate::model::version::OfCuda>,
+    from: Option<&Node>,
+    file: Option<&Node>,
+) -> Result<RequestedToolkit> {
     let from = from.map(|from| from.choice("source of CUDA")).transpose()?.unwrap_or_default();
     if let Some(file) = file {
-        if !matches!(from, Route::Runfile | Route::LocalDeb) {
+        if !matches!(from, InstallMethod::Runfile | InstallMethod::LocalDeb) {
             return Err(
                 file.error(format!("`from: {from}` takes no `file`"), "set `from: runfile` or `from: local-deb`")
             );
@@ -65,7 +69,7 @@ fn toolkit(version: Wanted<crate::model::version::OfCuda>, from: Option<&Node>, 
             return Err(file.error("an installer needs its version beside it", "add it, as in `version: 12.9`"));
         }
     }
-    Ok(ToolkitWanted { version, from, file: file.map(location).transpose()? })
+    Ok(RequestedToolkit { version, from, file: file.map(location).transpose()? })
 }
 
 pub fn location(node: &Node) -> Result<FileLocation> {
@@ -76,8 +80,8 @@ pub fn location(node: &Node) -> Result<FileLocation> {
     public_address(node).map(FileLocation::Url)
 }
 
-pub fn public_address(node: &Node) -> Result<Address> {
-    let address: Address = node
+pub fn public_address(node: &Node) -> Result<RedactedUrl> {
+    let address: RedactedUrl = node
         .text()?
         .parse()
         .map_err(|why| node.error(format!("this URL {why}"), "give an http:// or https:// address"))?;
@@ -89,9 +93,9 @@ pub fn public_address(node: &Node) -> Result<Address> {
 }
 
 /// A library's version, where `true` is the newest and `false` or `none` leaves it out.
-fn library<K: Kind>(version: &Node) -> Result<Option<Wanted<K>>> {
+fn library<K: Kind>(version: &Node) -> Result<Option<VersionReq<K>>> {
     match version.as_flag() {
-        Some(wanted) => Ok(wanted.then_some(Wanted::Newest)),
+        Some(wanted) => Ok(wanted.then_some(VersionReq::Newest)),
         None => version.read(VERSION_FIX).map(Some),
     }
 }
@@ -109,7 +113,7 @@ fn stated<'a>(tree: &'a Node, key: &str) -> Result<Option<&'a Node>> {
 pub fn cudnn(tree: &Node) -> Result<Option<Cudnn>> {
     let Some(node) = stated(tree, "cudnn")? else { return Ok(None) };
     node.allow(&keys::SOURCED)?;
-    let Some(version) = node.get("version").map_or(Ok(Some(Wanted::Newest)), library)? else { return Ok(None) };
+    let Some(version) = node.get("version").map_or(Ok(Some(VersionReq::Newest)), library)? else { return Ok(None) };
     let mut from = node.get("from").map(|from| from.choice("source of cuDNN")).transpose()?;
     let file = node.get("file").map(location).transpose()?;
     if let (Some(file), Some(written)) = (&file, node.get("file")) {
@@ -117,25 +121,25 @@ pub fn cudnn(tree: &Node) -> Result<Option<Cudnn>> {
         if !file.is_deb() && ![".tar.xz", ".tgz", ".tar.gz"].iter().any(|ending| name.ends_with(ending)) {
             return Err(written.error("cuDNN comes as a `.deb`, `.tar.xz` or `.tgz`", "name one of those"));
         }
-        let implied = if file.is_deb() { CudnnRoute::LocalDeb } else { CudnnRoute::Redist };
+        let implied = if file.is_deb() { CudnnInstallMethod::LocalDeb } else { CudnnInstallMethod::Redist };
         if from.replace(implied).is_some_and(|from| from != implied) {
             return Err(written.error(format!("this file is for `from: {implied}`"), "remove `from`"));
         }
-    } else if from == Some(CudnnRoute::LocalDeb) {
+    } else if from == Some(CudnnInstallMethod::LocalDeb) {
         node.required("file", "./cudnn-local-repo.deb")?;
     }
     Ok(Some(Cudnn { version, from, file }))
 }
 
 /// A library that has no keys but its version.
-pub fn switched<K: Kind>(tree: &Node, key: &str) -> Result<Option<Wanted<K>>> {
+pub fn switched<K: Kind>(tree: &Node, key: &str) -> Result<Option<VersionReq<K>>> {
     Ok(stated(tree, key)?.map(library).transpose()?.flatten())
 }
 
 pub fn gcc(node: &Node) -> Result<Option<GccVersion>> {
     let lower = node.text()?.to_lowercase();
     let number = lower.trim_start_matches("gcc").trim_start_matches("g++").trim_start_matches(['-', ' ']);
-    let wanted: Wanted<_> = Node::text_at(number, &node.place).read("give the major version alone, or `auto`")?;
+    let wanted: VersionReq<_> = Node::text_at(number, &node.place).read("give the major version alone, or `auto`")?;
     Ok(wanted.version().cloned())
 }
 

@@ -7,17 +7,17 @@ pub mod python;
 use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::model::{Error, Result, nearest};
+use super::env::leading_name;
+use super::yaml::node::{Node, Value};
+use super::{AptPackage, Base, EnvValue, ImageName, OwnCheck, Recipe, Stage, apt_source, base, image, stages, steps};
 use crate::model::facts::{Arch, Distro};
 use crate::model::version::PythonVersion;
-use super::{AptPackage, Base, EnvValue, ImageName, OwnCheck, Recipe, Stage, apt_source, base, image, stages, steps};
-use super::env::leading_name;
+use crate::model::{Error, Result, nearest};
 use python::Packages;
-use super::yaml::node::{Node, Value};
 
 const FORMAT: &str = "1";
 /// Each variable could double the one before. By default, Linux starts no program with more than this.
-const MOST_ENV_MIB: usize = 2;
+const MAX_ENV_MIB: usize = 2;
 
 pub fn recipe(tree: Node, default_name: ImageName) -> Result<Recipe> {
     if let Some(format) = tree.get("format").filter(|format| format.text().ok() != Some(FORMAT)) {
@@ -56,8 +56,7 @@ pub fn one(written: Node, default_name: ImageName, stages: &[Stage]) -> Result<R
     let python_from_base = base::gives_python(&tree)?;
     let known_python = python.as_ref().or(Some(&os.python_default).filter(|_| !python_from_base));
     let overrides = each(&tree, "python.overrides", python::plain_requirement)?;
-    let Packages { frameworks, pip, indexes, extensions } =
-        python::packages(&tree, arch, known_python, &overrides)?;
+    let Packages { frameworks, pip, indexes, extensions } = python::packages(&tree, arch, known_python, &overrides)?;
     let recipe = Recipe {
         name: tree.get("name").map_or(Ok(default_name), |name| name.read(name_fix))?,
         os,
@@ -147,8 +146,8 @@ pub fn env(node: &Node) -> Result<Vec<(String, EnvValue)>> {
         let value = value.parse::<EnvValue>().map_err(|why| entry.node.error(why, "write `$$` for a dollar sign"))?;
         let length = value.expanded_length(&lengths);
         total += length;
-        if total > MOST_ENV_MIB << 20 {
-            let message = format!("with `{}`, these variables expand to more than {MOST_ENV_MIB} MiB", entry.key);
+        if total > MAX_ENV_MIB << 20 {
+            let message = format!("with `{}`, these variables expand to more than {MAX_ENV_MIB} MiB", entry.key);
             return Err(entry.key_node().error(message, "shorten them, or copy the text into the image as a file"));
         }
         lengths.insert(entry.key.as_str(), length);

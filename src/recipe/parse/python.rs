@@ -7,20 +7,20 @@ use pep440_rs::{Operator, VersionSpecifier, VersionSpecifiers};
 use pep508_rs::{MarkerTree, PackageName, Requirement, VersionOrUrl};
 use regex::Regex;
 
-use crate::model::{Ident, Result};
-use crate::model::facts::{Arch, Framework, TORCH_FAMILY};
-use crate::model::version::{PythonVersion, Wanted};
-use crate::recipe::{Extension, ExtensionSource, FrameworkWanted, base, extension};
-use crate::recipe::markers::Environment;
-use crate::recipe::torch_index::{IndexLine, self};
-use crate::recipe::yaml::node::Node;
 use super::keys;
+use crate::model::facts::{Arch, Framework, TORCH_FAMILY};
 use crate::model::upstream::is_cuda_variant;
+use crate::model::version::{PythonVersion, VersionReq};
+use crate::model::{Ident, Result};
+use crate::recipe::markers::Environment;
+use crate::recipe::torch_index::{self, IndexLine};
+use crate::recipe::yaml::node::Node;
+use crate::recipe::{Extension, ExtensionSource, RequestedFramework, base, extension};
 
 /// Brackets nest no deeper than a line is long, and the parser of markers recurses.
-const MOST_REQUIREMENT_BYTES: usize = 500;
+const MAX_REQUIREMENT_BYTES: usize = 500;
 
-type Frameworks = BTreeMap<Framework, FrameworkWanted>;
+type Frameworks = BTreeMap<Framework, RequestedFramework>;
 
 pub struct Packages {
     pub frameworks: Frameworks,
@@ -42,7 +42,7 @@ pub fn version(node: &Node) -> Result<Option<PythonVersion>> {
         let says_more = ["from", "constraints", "overrides"].iter().any(|key| node.get(key).is_some());
         return if says_more { Ok(None) } else { node.required("version", "3.12").map(|_| None) };
     };
-    let wanted: Wanted<_> = written.read("give a version such as `3.12`")?;
+    let wanted: VersionReq<_> = written.read("give a version such as `3.12`")?;
     match wanted.version() {
         Some(version) if version.major() == 3 && (version.parts().len() == 1 || version.minor() >= 8) => {
             Ok(Some(version.clone()))
@@ -92,7 +92,7 @@ fn frameworks(tree: &Node) -> Result<Frameworks> {
     for entry in tree.get("frameworks").map(Node::entries).transpose()?.unwrap_or_default() {
         let framework = entry.key_node().choice("framework")?;
         entry.node.allow(&keys::FRAMEWORK)?;
-        let mut wanted = FrameworkWanted { from_base: base::is_from_base(&entry.node)?, ..Default::default() };
+        let mut wanted = RequestedFramework { from_base: base::is_from_base(&entry.node)?, ..Default::default() };
         if let Some(version) = entry.node.get("version") {
             match version.as_flag() {
                 Some(false) => continue,
@@ -236,7 +236,7 @@ fn framework_version(node: &Node) -> Result<VersionSpecifiers> {
 }
 
 /// Adds `specifiers`, reading the `+cu126` of a version as the variant.
-fn narrow(wanted: &mut FrameworkWanted, specifiers: &VersionSpecifiers) {
+fn narrow(wanted: &mut RequestedFramework, specifiers: &VersionSpecifiers) {
     let mut all: Vec<_> = wanted.version.iter().cloned().collect();
     for specifier in specifiers.iter() {
         match specifier.to_string().split_once('+') {
@@ -250,7 +250,7 @@ fn narrow(wanted: &mut FrameworkWanted, specifiers: &VersionSpecifiers) {
     wanted.version = all.into_iter().collect();
 }
 
-fn absorb(wanted: &mut FrameworkWanted, requirement: &Requirement) {
+fn absorb(wanted: &mut RequestedFramework, requirement: &Requirement) {
     if let Some(VersionOrUrl::VersionSpecifier(specifiers)) = &requirement.version_or_url {
         narrow(wanted, specifiers);
     }
@@ -264,7 +264,7 @@ fn absorb(wanted: &mut FrameworkWanted, requirement: &Requirement) {
     }
 }
 
-fn check_variant(framework: Framework, wanted: &FrameworkWanted, node: &Node) -> Result<()> {
+fn check_variant(framework: Framework, wanted: &RequestedFramework, node: &Node) -> Result<()> {
     let Some(variant) = &wanted.variant else { return Ok(()) };
     let (known, fix) = match framework {
         Framework::Torch => (is_cuda_variant(variant), "name a CUDA build such as `cu128`"),
@@ -295,8 +295,8 @@ pub fn plain_requirement(item: &Node) -> Result<Requirement> {
             "remove this line",
         ));
     }
-    if text.len() > MOST_REQUIREMENT_BYTES {
-        return Err(item.error(format!("a requirement is at most {MOST_REQUIREMENT_BYTES} bytes long"), "shorten it"));
+    if text.len() > MAX_REQUIREMENT_BYTES {
+        return Err(item.error(format!("a requirement is at most {MAX_REQUIREMENT_BYTES} bytes long"), "shorten it"));
     }
     let wrong =
         |why: String| item.error(format!("`{text}` is not a requirement: {why}"), "write it as in `numpy>=1.26,<3`");

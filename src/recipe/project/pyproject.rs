@@ -9,17 +9,17 @@ use pep508_rs::{ExtraName, PackageName};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::files;
-use crate::model::{Place, Result, Source};
-use crate::recipe::yaml::load::blame;
-use crate::recipe::yaml::node::{Node, mistake};
 use super::Reader;
 use super::graph::Need;
 use super::pdm::Pdm;
 use super::poetry::Poetry;
 use super::uv::UvSettings;
+use crate::files;
+use crate::model::{Result, Source, Span};
+use crate::recipe::yaml::load::blame;
+use crate::recipe::yaml::node::{Node, mistake};
 
-const MOST_BYTES: u64 = 16 << 20;
+const MAX_BYTES: u64 = 16 << 20;
 
 pub struct PyProject {
     pub source: Arc<Source>,
@@ -85,9 +85,9 @@ struct UvAlone {
 }
 
 pub fn read_toml<T: DeserializeOwned>(path: &Path, written: &Node) -> Result<(Arc<Source>, T)> {
-    let source = files::read_source(path, MOST_BYTES).map_err(|error| blame(error, written))?;
+    let source = files::read_source(path, MAX_BYTES).map_err(|error| blame(error, written))?;
     let value = toml::from_str(&source.text).map_err(|error| {
-        let place = Place { source: source.clone(), range: error.span().unwrap_or_default() };
+        let place = Span { source: source.clone(), range: error.span().unwrap_or_default() };
         mistake(&place, format!("cannot read {}: {}", source.name, error.message().trim()), "correct it")
     })?;
     Ok((source, value))
@@ -170,6 +170,6 @@ impl PyProject {
     /// Text of this file, placed where it first stands.
     pub fn item(&self, text: &str) -> Node {
         let range = self.source.text.find(text).map_or(0..0, |start| start..start + text.len());
-        Node::text_at(text, &Place { source: self.source.clone(), range })
+        Node::text_at(text, &Span { source: self.source.clone(), range })
     }
 }

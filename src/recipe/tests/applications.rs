@@ -73,7 +73,7 @@ fn extensions_are_written_as_pip_reads_them() {
 fn the_name_of_a_base_can_answer_for_os_and_cuda() {
     let said = |text: &str| {
         let recipe = Recipe::from_text("r.yaml", text).unwrap();
-        let ToolkitWanted { version, from, .. } = &recipe.cuda.toolkits[0];
+        let RequestedToolkit { version, from, .. } = &recipe.cuda.toolkits[0];
         format!("{} {version} {from} {}", recipe.os.id(), recipe.cuda.profile)
     };
     assert_eq!(said("base: nvidia/cuda:12.4.1-cudnn-runtime-ubuntu22.04"), "ubuntu 22.04 12.4.1 base runtime");

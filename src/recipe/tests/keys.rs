@@ -64,7 +64,7 @@ fn libraries_are_switched_on_and_off() {
         assert_eq!(recipe.cudnn.map(|it| it.version.to_string()).as_deref(), expected);
         assert_eq!(recipe.nccl.map(|it| it.to_string()).as_deref(), expected);
     }
-    assert_eq!(with("cudnn: {file: a.deb}").unwrap().cudnn.unwrap().from, Some(CudnnRoute::LocalDeb));
+    assert_eq!(with("cudnn: {file: a.deb}").unwrap().cudnn.unwrap().from, Some(CudnnInstallMethod::LocalDeb));
 }
 
 #[test]

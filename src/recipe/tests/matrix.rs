@@ -115,7 +115,7 @@ proptest! {
         prop_assert_eq!(recipes[0].entry.as_ref().unwrap().family.len(), values.len());
         for recipe in &recipes {
             let name = recipe.entry_name().unwrap();
-            prop_assert!(name.parse::<crate::model::Word>().is_ok() && recipe.name.reference().tag().len() <= 80);
+            prop_assert!(name.parse::<crate::model::SafeName>().is_ok() && recipe.name.reference().tag().len() <= 80);
             prop_assert_eq!(names(entries(&[("r.yaml", &text)], &[], &[name])), name);
         }
     }

@@ -7,8 +7,8 @@ mod properties;
 mod schema;
 mod typing;
 
-use std::fs;
 use std::fmt::Display;
+use std::fs;
 
 use tempfile::TempDir;
 
@@ -47,7 +47,7 @@ fn assert_refused(result: Result<Recipe>, words: &str) {
     let error = result.map(|recipe| meaning(&recipe)).unwrap_err();
     let said = format!("{}; {}", error.finding.message, error.finding.fix);
     assert!(said.contains(words), "no `{words}` in: {said}");
-    assert_eq!(error.fault, crate::model::Fault::Input);
+    assert_eq!(error.fault, crate::model::ExitClass::Input);
 }
 
 /// All that a recipe says, without where it says it.

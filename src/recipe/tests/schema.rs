@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use crate::recipe::parse::keys::{Keys, self};
 use super::*;
+use crate::recipe::parse::keys::{self, Keys};
 
 fn at(pointer: &str) -> Value {
     serde_json::from_str::<Value>(SCHEMA).unwrap().pointer(pointer).unwrap_or_else(|| panic!("no {pointer}")).clone()
@@ -46,10 +46,10 @@ fn it_offers_every_choice() {
     for (pointer, choices) in [
         ("/properties/arch/enum", sorted(Arch::VARIANTS)),
         ("/properties/os/examples", sorted(Distro::all().iter().map(Distro::id))),
-        ("/definitions/route/enum", sorted(Route::VARIANTS)),
+        ("/definitions/route/enum", sorted(InstallMethod::VARIANTS)),
         ("/definitions/tool/enum", sorted(Tool::VARIANTS)),
         ("/definitions/cuda/properties/profile/enum", sorted(Profile::VARIANTS)),
-        ("/definitions/cudnn/properties/from/enum", sorted(CudnnRoute::VARIANTS)),
+        ("/definitions/cudnn/properties/from/enum", sorted(CudnnInstallMethod::VARIANTS)),
     ] {
         assert_eq!(sorted(serde_json::from_value::<Vec<String>>(at(pointer)).unwrap()), choices, "{pointer}");
     }

@@ -4,18 +4,18 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::node::{Entry, Node, Value, mistake};
+use super::text::{MAX_VALUES, slip_near, too_large};
+use super::{matrix, overrides};
 use crate::files;
-use crate::model::{Error, Result, Source};
 use crate::model::facts::Framework;
-use crate::recipe::{FileLocation, Trust};
+use crate::model::{Error, Result, Source};
 use crate::recipe::parse::{cuda, keys};
 use crate::recipe::requirements::{option, requirement_lines, split_index_option};
-use super::{matrix, overrides};
-use super::node::{Entry, Node, Value, mistake};
-use super::text::{MOST_VALUES, slip_near, too_large};
+use crate::recipe::{FileLocation, Trust};
 
-const MOST_BYTES: u64 = 1 << 20;
-const MOST_FILES: usize = 64;
+const MAX_BYTES: u64 = 1 << 20;
+const MAX_FILES: usize = 64;
 
 pub fn file(path: &Path, overrides: &[String], trust: &Trust) -> Result<Node> {
     let mut reader = Reader::new(trust);
@@ -72,14 +72,14 @@ impl<'a> Reader<'a> {
     }
 
     fn within<T>(&mut self, path: &Path, read: impl FnOnce(&mut Self, Arc<Source>) -> Result<T>) -> Result<T> {
-        let source = files::read_source(path, MOST_BYTES)?;
+        let source = files::read_source(path, MAX_BYTES)?;
         let identity = path.canonicalize().unwrap_or_else(|_| path.to_owned());
         if self.open.contains(&identity) {
             return Err(Error::input(format!("{} includes itself", source.name), "break the circle"));
         }
         self.count += 1;
-        if self.count > MOST_FILES {
-            return Err(Error::input(format!("the recipe includes more than {MOST_FILES} files"), "join some of them"));
+        if self.count > MAX_FILES {
+            return Err(Error::input(format!("the recipe includes more than {MAX_FILES} files"), "join some of them"));
         }
         self.open.push(identity);
         let result = read(self, source);
@@ -89,7 +89,7 @@ impl<'a> Reader<'a> {
 
     fn spend(&mut self, values: usize, source: &Source) -> Result<()> {
         self.values += values;
-        if self.values > MOST_VALUES { Err(too_large(&source.name)) } else { Ok(()) }
+        if self.values > MAX_VALUES { Err(too_large(&source.name)) } else { Ok(()) }
     }
 
     fn recipe(&mut self, path: &Path) -> Result<Node> {

@@ -4,15 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::model::{Error, Result, Sha256, counted};
-use crate::recipe::{Draft, ImageName, Recipe, Trust};
-use super::{load, overrides};
 use super::axis::{Axis, Objection, choose, label};
-use super::node::{Node, Value, self};
-use crate::recipe::Grants;
+use super::node::{self, Node, Value};
+use super::{load, overrides};
+use crate::model::{Error, Result, Sha256, counted};
+use crate::recipe::{Draft, Grants, ImageName, Recipe, Trust};
 
 /// Before exclusions. It is also the most jobs that GitHub runs for one matrix.
-const MOST_ENTRIES: usize = 256;
+const MAX_ENTRIES: usize = 256;
 /// This leaves room in a tag of 128 characters for the recipe's own.
 const LONGEST_NAME: usize = 80;
 
@@ -40,8 +39,6 @@ fn fits(pattern: &Pattern, choice: &Choice) -> bool {
 }
 
 impl Draft {
-
-
     /// Reads the entries of a file's matrix that `only` selects, or its one recipe. The list is never empty.
     pub fn all(path: &Path, overrides: &[String], only: &[String], grants: Option<Grants>) -> Result<Vec<Self>> {
         if !path.exists() {
@@ -140,8 +137,8 @@ fn axes(matrix: &Node) -> Result<Vec<Axis>> {
                 .error(format!("`{}` is given twice", axis.short_key()), "keep one of the two"));
         }
         axes.push(axis);
-        if axes.iter().map(|axis| axis.values().len()).product::<usize>() > MOST_ENTRIES {
-            let message = format!("the matrix has more than {MOST_ENTRIES} combinations");
+        if axes.iter().map(|axis| axis.values().len()).product::<usize>() > MAX_ENTRIES {
+            let message = format!("the matrix has more than {MAX_ENTRIES} combinations");
             return Err(entry.key_node().error(message, "split it over several recipes that extend one"));
         }
     }

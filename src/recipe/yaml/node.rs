@@ -9,7 +9,7 @@ use regex::Regex;
 use strum::VariantArray;
 
 use crate::files;
-use crate::model::{Error, Place, Result, listed, nearest};
+use crate::model::{Error, Result, Span, listed, nearest};
 use crate::recipe::parse::keys::Keys;
 
 pub const NO_BREAK_SPACE: &str = "this holds a no-break space, as text copied from a web page may: type a plain one";
@@ -17,7 +17,7 @@ pub const NO_BREAK_SPACE: &str = "this holds a no-break space, as text copied fr
 #[derive(Clone, Debug)]
 pub struct Node {
     pub value: Value,
-    pub place: Place,
+    pub place: Span,
 }
 
 #[derive(Clone, Debug)]
@@ -31,7 +31,7 @@ pub enum Value {
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub key: String,
-    pub place: Place,
+    pub place: Span,
     pub node: Node,
 }
 
@@ -43,7 +43,7 @@ impl Entry {
 }
 
 impl Node {
-    pub fn text_at(text: &str, place: &Place) -> Self {
+    pub fn text_at(text: &str, place: &Span) -> Self {
         Self { value: Value::Text(text.to_owned()), place: place.clone() }
     }
 
@@ -202,7 +202,7 @@ impl Node {
 }
 
 /// An error that underlines `place`, or only names its line if showing that could show a password or token.
-pub fn mistake(place: &Place, message: impl Into<String>, fix: impl Into<String>) -> Error {
+pub fn mistake(place: &Span, message: impl Into<String>, fix: impl Into<String>) -> Error {
     static SECRET_URL: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"://[^\s`]*[@?][^\s`]*").expect("a literal pattern"));
     let (message, text) = (message.into(), &place.source.text);

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use crate::model::{Error, Result, Source};
-use crate::model::facts::Framework;
-use crate::recipe::parse::keys;
 use super::load::{Lists, child, merge, normalise, take};
 use super::node::{Entry, Node, Value};
+use crate::model::facts::Framework;
+use crate::model::{Error, Result, Source};
+use crate::recipe::parse::keys;
 
-const MOST_STEPS: usize = 5;
+const MAX_STEPS: usize = 5;
 const SOURCE: &str = "--set";
 
 pub fn apply(mut tree: Node, overrides: &[String]) -> Result<Node> {
@@ -77,7 +77,7 @@ fn read(text: &str) -> Result<Entry> {
     let is_name =
         |step: &str| !step.is_empty() && step.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
     let (key, value) = match text.split_once('=').map(|(key, value)| (key.trim(), value)) {
-        Some((key, value)) if steps(key).into_iter().all(is_name) && steps(key).len() <= MOST_STEPS => (key, value),
+        Some((key, value)) if steps(key).into_iter().all(is_name) && steps(key).len() <= MAX_STEPS => (key, value),
         _ => return Err(wrong("`--set` takes a key, `=` and a value".to_owned())),
     };
     let written = Node::parse(&Arc::new(Source { name: SOURCE.into(), text: format!("{key}: {value}") }))?;

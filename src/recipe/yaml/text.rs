@@ -4,26 +4,26 @@ use std::fmt;
 use std::sync::{Arc, LazyLock};
 
 use regex::Regex;
-use serde::{Serialize, Serializer};
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::{Serialize, Serializer};
 use serde_saphyr::{Location, NonFiniteFloatPolicy, Spanned};
 
-use crate::model::{Error, Place, Result, Source};
 use super::node::{Entry, NO_BREAK_SPACE, Node, Value, mistake};
+use crate::model::{Error, Result, Source, Span};
 
 /// In a recipe and all that it includes. Merging and checking take time that grows with its square.
-pub const MOST_VALUES: usize = 10_000;
-const MOST_LEVELS: usize = 16;
+pub const MAX_VALUES: usize = 10_000;
+const MAX_LEVELS: usize = 16;
 /// With aliases expanded.
-const MOST_TEXT_BYTES: usize = 4 << 20;
+const MAX_TEXT_BYTES: usize = 4 << 20;
 
 impl Node {
     pub fn parse(source: &Arc<Source>) -> Result<Self> {
         let options = serde_saphyr::options! {
             budget: serde_saphyr::budget! {
-                max_nodes: MOST_VALUES,
-                max_depth: MOST_LEVELS,
-                max_total_scalar_bytes: MOST_TEXT_BYTES,
+                max_nodes: MAX_VALUES,
+                max_depth: MAX_LEVELS,
+                max_total_scalar_bytes: MAX_TEXT_BYTES,
             },
             // A commit such as `12e45678` is text, not a number too large to hold.
             non_finite_float_policy: NonFiniteFloatPolicy::PassThrough,
@@ -52,7 +52,7 @@ impl Node {
     }
 }
 
-fn place_of(location: Location, source: &Arc<Source>) -> Place {
+fn place_of(location: Location, source: &Arc<Source>) -> Span {
     let span = location.span();
     let range = match span.byte_offset() {
         Some(start) => start as usize..(start + span.byte_len().unwrap_or(0)) as usize,
@@ -62,11 +62,11 @@ fn place_of(location: Location, source: &Arc<Source>) -> Place {
             None => source.text.trim_end().len()..source.text.trim_end().len(),
         },
     };
-    Place { source: source.clone(), range }
+    Span { source: source.clone(), range }
 }
 
 pub fn too_large(name: &str) -> Error {
-    let fix = format!("keep within {MOST_LEVELS} levels and {MOST_VALUES} values, counting aliases and included files");
+    let fix = format!("keep within {MAX_LEVELS} levels and {MAX_VALUES} values, counting aliases and included files");
     Error::input(format!("{name} is nested too deeply, or holds too many values"), fix)
 }
 
@@ -97,7 +97,7 @@ fn syntax_error(error: &serde_saphyr::Error, source: &Arc<Source>) -> Error {
 }
 
 /// A common slip on the line where the parser gave up, or on the one before, which it often blames on the next.
-pub fn slip_near(place: &Place) -> Option<(Place, &'static str)> {
+pub fn slip_near(place: &Span) -> Option<(Span, &'static str)> {
     static SLIPS: LazyLock<[(Regex, &str); 7]> = LazyLock::new(|| {
         [
             (r"^ *(\t)", "indent with spaces: YAML forbids tabs"),
@@ -116,7 +116,7 @@ pub fn slip_near(place: &Place) -> Option<(Place, &'static str)> {
     let code: Vec<_> = starts.filter(|(_, line)| !line.trim().is_empty() && !line.trim().starts_with('#')).collect();
     code.iter().rev().take(2).find_map(|(start, line)| {
         let (slip, fix) = SLIPS.iter().find_map(|(pattern, fix)| Some((pattern.captures(line)?.get(1)?, *fix)))?;
-        Some((Place { source: place.source.clone(), range: start + slip.start()..start + slip.end() }, fix))
+        Some((Span { source: place.source.clone(), range: start + slip.start()..start + slip.end() }, fix))
     })
 }
 

@@ -14,7 +14,7 @@ use crate::model::Sha256;
 use crate::model::facts::Arch;
 
 /// Ubuntu's `universe` is the largest, at under 100 MB.
-const MOST_INDEX_BYTES: u64 = 512 << 20;
+const MAX_INDEX_BYTES: u64 = 512 << 20;
 const BATCH_BYTES: u64 = 1 << 20;
 const SEAL_BYTES: usize = 65;
 
@@ -66,7 +66,7 @@ impl Catalog {
 
     /// Reads a `Packages` file some stanzas at a time, so that it is never in memory whole.
     pub fn parse(index: impl Read, origin: Origin, arch: Arch) -> Result<Self, String> {
-        let (mut index, mut lines) = (BufReader::new(index.take(MOST_INDEX_BYTES + 1)), Unsorted::default());
+        let (mut index, mut lines) = (BufReader::new(index.take(MAX_INDEX_BYTES + 1)), Unsorted::default());
         loop {
             let mut batch = Vec::new();
             let mut count = index.by_ref().take(BATCH_BYTES).read_to_end(&mut batch);

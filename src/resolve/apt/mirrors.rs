@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::formats::deb::Origin;
 use crate::host::settings::Settings;
-use crate::model::Address;
+use crate::model::RedactedUrl;
 use crate::model::facts::{Arch, Distro, Family};
 use crate::model::upstream::DEBIAN_SNAPSHOTS;
 use crate::plan::public_sources::{dated, ubuntu_archive};
@@ -15,9 +15,9 @@ use crate::plan::public_sources::{dated, ubuntu_archive};
 pub const DEBIAN_SOURCE_FILES: [&str; 2] = ["/etc/apt/sources.list.d/debian.sources", "/etc/apt/sources.list"];
 
 pub struct Mirrors {
-    distro: Address,
-    security: Address,
-    nvidia: Address,
+    distro: RedactedUrl,
+    security: RedactedUrl,
+    nvidia: RedactedUrl,
     /// Snapshots keep serving indexes past their `Valid-Until`.
     pub is_snapshot: bool,
 }
@@ -27,7 +27,7 @@ impl Mirrors {
     pub fn new(settings: &Settings, os: &Distro, arch: Arch, base_sources: &[String], date: Timestamp) -> Self {
         let (distro, security) = match (os.family, &settings.debian_mirror) {
             (Family::Ubuntu, _) => {
-                (settings.ubuntu_mirror.clone().unwrap_or_else(|| Address::known(ubuntu_archive(arch))), None)
+                (settings.ubuntu_mirror.clone().unwrap_or_else(|| RedactedUrl::known(ubuntu_archive(arch))), None)
             }
             (Family::Debian, Some(mirror)) => (mirror.clone(), None),
             (Family::Debian, None) => {
@@ -50,7 +50,7 @@ impl Mirrors {
         }
     }
 
-    pub fn root(&self, origin: Origin) -> &Address {
+    pub fn root(&self, origin: Origin) -> &RedactedUrl {
         match origin {
             Origin::Nvidia => &self.nvidia,
             Origin::DebianSecurity => &self.security,
@@ -59,11 +59,8 @@ impl Mirrors {
     }
 }
 
-
-
-
 /// The repository as it was at `date`, and a day later: a service may have taken its last look before a package came.
-pub fn snapshots(settings: &Settings, origin: Origin, date: Timestamp) -> Vec<Address> {
+pub fn snapshots(settings: &Settings, origin: Origin, date: Timestamp) -> Vec<RedactedUrl> {
     let archive = match origin {
         Origin::Debian => settings.debian_snapshots.join("debian"),
         Origin::DebianSecurity => settings.debian_snapshots.join("debian-security"),
@@ -74,16 +71,13 @@ pub fn snapshots(settings: &Settings, origin: Origin, date: Timestamp) -> Vec<Ad
     dates.map(|date| dated(&archive, date)).collect()
 }
 
-
-
-
 /// Debian's archive and its security archive in apt source files of either format.
-fn debian_mirror_in(files: &[String]) -> Option<(Address, Option<Address>)> {
-    let mut sources: Vec<(Address, &str)> = Vec::new();
+fn debian_mirror_in(files: &[String]) -> Option<(RedactedUrl, Option<RedactedUrl>)> {
+    let mut sources: Vec<(RedactedUrl, &str)> = Vec::new();
     for text in files {
         let mut stanza = (None, None);
         for line in text.lines().map(str::trim) {
-            let address = |words: &str| words.split_whitespace().find_map(|word| word.parse::<Address>().ok());
+            let address = |words: &str| words.split_whitespace().find_map(|word| word.parse::<RedactedUrl>().ok());
             match line.split_once([' ', '\t']).unwrap_or((line, "")) {
                 ("", _) => stanza = (None, None),
                 ("URIs:", rest) => stanza.0 = address(rest),

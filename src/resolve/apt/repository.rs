@@ -1,21 +1,20 @@
 //! Reads repositories: the signature vouches for `Release`, that for the indexes, and they for each deb.
 
 use std::fs;
-use std::io::{Read, self};
+use std::io::{self, Read};
 
 use futures::future::try_join_all;
 use jiff::Timestamp;
 
-use crate::formats::deb::{Keyring, Origin, Release, distro_fingerprints, unverified_text};
-use crate::formats::deb::read_member;
+use super::{Catalog, Mirrors};
+use crate::formats::deb::{Keyring, Origin, Release, distro_fingerprints, read_member, unverified_text};
 use crate::formats::decompress;
 use crate::host::Context;
 use crate::host::store::{Download, blocking};
-use crate::model::{Address, Cause, Error, Finding, Result};
 use crate::model::facts::{Arch, Distro, Family};
+use crate::model::{Cause, Error, Finding, RedactedUrl, Result};
 use crate::plan::public_sources::{components, suites};
 use crate::recipe::AptSource;
-use super::{Catalog, Mirrors};
 
 pub struct Repositories<'a> {
     pub context: &'a Context,
@@ -41,7 +40,7 @@ impl Repositories<'_> {
                         Cause::NotOnMirror,
                         format!("the mirror has no {suite}, so its fixes are left out"),
                     );
-                    self.context.terminal.tell(warning.fix("use a complete mirror"));
+                    self.context.terminal.emit(warning.fix("use a complete mirror"));
                     Ok(Vec::new())
                 }
                 signed => self.suite(origin, &folder, &signed?, keys).await,
@@ -88,7 +87,7 @@ impl Repositories<'_> {
         Ok((key, try_join_all(indexes.iter().map(|index| self.index(Origin::Recipe, &folder, &release, index))).await?))
     }
 
-    async fn suite(&self, origin: Origin, folder: &Address, signed: &[u8], keys: &Keyring) -> Result<Vec<Catalog>> {
+    async fn suite(&self, origin: Origin, folder: &RedactedUrl, signed: &[u8], keys: &Keyring) -> Result<Vec<Catalog>> {
         let release = self.verified(folder, signed, keys)?;
         if let Some(codename) = release.codename.as_ref().filter(|codename| !codename.starts_with(&self.os.codename)) {
             return Err(untrusted(folder, format!("it is for {codename}, not {}", self.os.codename)));
@@ -98,7 +97,7 @@ impl Repositories<'_> {
         try_join_all(indexes.iter().map(|index| self.index(origin, folder, &release, index))).await
     }
 
-    fn verified(&self, folder: &Address, signed: &[u8], keys: &Keyring) -> Result<Release> {
+    fn verified(&self, folder: &RedactedUrl, signed: &[u8], keys: &Keyring) -> Result<Release> {
         let now = Timestamp::now();
         let release =
             keys.verify(signed, now).and_then(|text| Release::parse(&text)).map_err(|why| untrusted(folder, why))?;
@@ -106,7 +105,7 @@ impl Repositories<'_> {
         match release.valid_until {
             Some(end) if end < now && !may_be_old => {
                 let message = format!("the index at {folder} expired on {}", end.strftime("%F"));
-                Err(Error::surroundings(
+                Err(Error::external(
                     Cause::UntrustedIndex,
                     message,
                     "check this machine's clock, or use a mirror that is up to date",
@@ -116,7 +115,7 @@ impl Repositories<'_> {
         }
     }
 
-    async fn index(&self, origin: Origin, folder: &Address, release: &Release, index: &str) -> Result<Catalog> {
+    async fn index(&self, origin: Origin, folder: &RedactedUrl, release: &Release, index: &str) -> Result<Catalog> {
         let arch = self.arch;
         let Some((name, blob)) = release.packages(index) else { return Ok(Catalog::of(&[], origin, arch)) };
         let kept = Catalog::path(&self.context.settings.cache, &blob.sha256, arch);
@@ -136,12 +135,12 @@ impl Repositories<'_> {
             Catalog::parse(text, origin, arch).inspect(|catalog| catalog.keep(&kept))
         };
         blocking(parse).await.map_err(|why| {
-            Error::surroundings(Cause::UntrustedIndex, format!("cannot read {address}: {why}"), "use another mirror")
+            Error::external(Cause::UntrustedIndex, format!("cannot read {address}: {why}"), "use another mirror")
         })
     }
 
     /// The distro's keys, from its keyring package. Nothing on the way there is trusted but the fingerprints.
-    async fn distro_keys(&self, folder: &Address, signed: &[u8]) -> Result<Keyring> {
+    async fn distro_keys(&self, folder: &RedactedUrl, signed: &[u8]) -> Result<Keyring> {
         let (origin, name) = match self.os.family {
             Family::Debian => (Origin::Debian, "debian-archive-keyring"),
             Family::Ubuntu => (Origin::Ubuntu, "ubuntu-keyring"),
@@ -200,7 +199,7 @@ fn archive_keyring(deb: &[u8]) -> io::Result<Vec<u8>> {
     })
 }
 
-fn untrusted(folder: &Address, why: String) -> Error {
+fn untrusted(folder: &RedactedUrl, why: String) -> Error {
     let fix = "check the mirror's address; if it signs for itself, put its key in a file and set CUDABOX_KEYRING";
-    Error::surroundings(Cause::UntrustedIndex, format!("the index at {folder} cannot be trusted: {why}"), fix)
+    Error::external(Cause::UntrustedIndex, format!("the index at {folder} cannot be trusted: {why}"), fix)
 }

@@ -7,18 +7,18 @@ use axum::http::{StatusCode, Uri};
 use jiff::Timestamp;
 use tempfile::TempDir;
 
-use crate::host::Context;
-use crate::model::{Address, Blob, Cause, Result};
-use crate::model::facts::{Arch, Distro};
-use crate::tests::deb_fixtures::{Signer, context, deb, gzip, installed};
 use super::*;
 use crate::formats::deb::Origin;
+use crate::host::Context;
+use crate::model::facts::{Arch, Distro};
+use crate::model::{Blob, Cause, RedactedUrl, Result};
+use crate::tests::deb_fixtures::{Signer, context, deb, gzip, installed};
 
 const NVIDIA: &str = "/nvidia/debian12/x86_64";
 
 struct Mirror {
     files: Arc<Mutex<HashMap<String, Vec<u8>>>>,
-    address: Address,
+    address: RedactedUrl,
     signer: Signer,
     cache: TempDir,
 }
@@ -31,7 +31,7 @@ impl Mirror {
             std::future::ready(served.lock().unwrap().get(uri.path()).cloned().ok_or(StatusCode::NOT_FOUND))
         };
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let address = Address::known(&format!("http://{}", listener.local_addr().unwrap()));
+        let address = RedactedUrl::known(&format!("http://{}", listener.local_addr().unwrap()));
         tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
         Self { files, address, signer: Signer::new("sign", "never"), cache: TempDir::new().unwrap() }
     }

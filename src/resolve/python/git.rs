@@ -10,16 +10,16 @@ use walkdir::WalkDir;
 use crate::files;
 use crate::host::Context;
 use crate::host::store::blocking;
-use crate::model::{Address, Blob, Cause, Error, IoContext, Result};
+use crate::model::{Blob, Cause, Error, IoContext, RedactedUrl, Result};
 
 /// Not zero, which a wheel cannot hold.
 const TIME: u64 = 1_000_000_000;
 
 /// Gives the commit that `reference` names, and its archive in the store. Logins are git's own.
-pub async fn archive(context: &Context, address: &Address, reference: Option<&str>) -> Result<(String, Blob)> {
+pub async fn archive(context: &Context, address: &RedactedUrl, reference: Option<&str>) -> Result<(String, Blob)> {
     if context.http.is_offline() {
         let message = format!("the cache lacks {address}, and --offline forbids fetching it");
-        return Err(Error::surroundings(Cause::Network, message, "run once without --offline"));
+        return Err(Error::external(Cause::Network, message, "run once without --offline"));
     }
     let (cache, reference) = (&context.settings.cache, reference.unwrap_or("HEAD"));
     context.terminal.status("Fetching", format!("{address} at {reference}"));
@@ -35,13 +35,13 @@ pub async fn archive(context: &Context, address: &Address, reference: Option<&st
         ]);
         let output = command.args(arguments).stdin(Stdio::null()).kill_on_drop(true).output().await;
         let output = output.map_err(|error| {
-            Error::surroundings(Cause::ToolUnavailable, format!("cannot run git for {address}: {error}"), "install git")
+            Error::external(Cause::ToolUnavailable, format!("cannot run git for {address}: {error}"), "install git")
         })?;
         if output.status.success() {
             return Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned());
         }
         let message = format!("git cannot fetch {reference} of {address}");
-        let error = Error::surroundings(Cause::Network, message, "check both, the network and git's login");
+        let error = Error::external(Cause::Network, message, "check both, the network and git's login");
         Err(error.with_output(&String::from_utf8_lossy(&output.stderr)))
     };
     git(&["init", "--quiet"]).await?;

@@ -4,25 +4,23 @@ pub mod git;
 mod resolution;
 mod uv;
 
-use pep440_rs::{Version, };
-use pep508_rs::{PackageName, };
+use pep440_rs::Version;
+use pep508_rs::PackageName;
 use serde::Deserialize;
 
 pub use resolution::{Given, Outcome, Sdists};
 pub use uv::Uv;
 
-use crate::model::{Address, Cause, Error, Result, Sha256};
-use crate::model::version::PythonVersion;
 use crate::formats::wheel::Platform;
-
-
+use crate::model::version::PythonVersion;
+use crate::model::{Cause, Error, RedactedUrl, Result, Sha256};
 
 /// One file of a resolution.
 #[derive(Clone, Debug)]
 pub struct Distribution {
     pub name: PackageName,
     pub version: Version,
-    pub address: Address,
+    pub address: RedactedUrl,
     /// Some indexes publish neither.
     pub size: Option<u64>,
     pub sha256: Option<Sha256>,
@@ -86,8 +84,8 @@ impl Uv<'_> {
         let ours = builds
             .into_iter()
             .filter(|build| build.key == format!("cpython-{}-linux-{}-gnu", build.version, platform.arch.machine()));
-        let released =
-            ours.filter_map(|build| Some((build.version.parse().ok()?, build.url?.parse::<Address>().ok()?.tail(2))));
+        let released = ours
+            .filter_map(|build| Some((build.version.parse().ok()?, build.url?.parse::<RedactedUrl>().ok()?.tail(2))));
         released.max().ok_or_else(|| {
             let message = format!("uv knows no released build of Python {version} for {}", platform.arch);
             Error::refused(Cause::PythonUnsupported, message, "check the version, or upgrade uv")

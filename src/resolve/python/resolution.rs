@@ -1,7 +1,7 @@
 //! One run of `uv pip compile`. It never runs a package's code.
 
-use std::fs;
 use std::collections::BTreeMap;
+use std::fs;
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -11,12 +11,12 @@ use regex::Regex;
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::formats::wheel::{Platform, Provided};
-use crate::model::{Address, IoContext, Result};
-use crate::model::facts::TORCH_FAMILY;
-use crate::plan::layers::Wheels;
+use super::uv::{self, BUILD_BARRED};
 use super::{Distribution, Release, Uv};
-use super::uv::{BUILD_BARRED, self};
+use crate::formats::wheel::{Platform, Provided};
+use crate::model::facts::TORCH_FAMILY;
+use crate::model::{IoContext, RedactedUrl, Result};
+use crate::plan::layers::Wheels;
 
 /// What a resolution knows beside its requirements.
 #[derive(Clone, Default)]
@@ -85,7 +85,7 @@ struct PyFile {
 
 /// An index, and the projects that come from there alone.
 struct OwnIndex {
-    address: Address,
+    address: RedactedUrl,
     projects: Vec<String>,
 }
 
@@ -213,7 +213,7 @@ impl Uv<'_> {
 }
 
 impl PyPackage {
-    fn into_release(self, may_be_built: bool, logins: &[Address]) -> Result<Release> {
+    fn into_release(self, may_be_built: bool, logins: &[RedactedUrl]) -> Result<Release> {
         let Self { name, version, wheels, sdist } = self;
         let version = version.ok_or_else(|| uv::unreadable(&format!("{name} has no version")))?;
         let file = |file: PyFile| {
@@ -221,7 +221,7 @@ impl PyPackage {
                 name: name.clone(),
                 version: version.clone(),
                 // uv leaves the credentials out of what it writes.
-                address: logins.iter().fold(file.url?.parse().ok()?, Address::signed_in_like),
+                address: logins.iter().fold(file.url?.parse().ok()?, RedactedUrl::signed_in_like),
                 size: file.size,
                 sha256: file.hashes.get("sha256").and_then(|hash| hash.parse().ok()),
             })

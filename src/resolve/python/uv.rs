@@ -8,8 +8,8 @@ use tokio::process::Command;
 use tokio::sync::OnceCell;
 
 use crate::host::Context;
-use crate::model::{Address, Blob, Cause, Error, IoContext, Result, Sha256};
 use crate::model::version::leading_numbers;
+use crate::model::{Blob, CacheKey, Cause, Error, IoContext, RedactedUrl, Result};
 
 const PINNED: &str = "0.13.15";
 /// The first that reads its preferences from a `pylock.toml` and knows every platform that we name.
@@ -36,21 +36,21 @@ impl<'a> Uv<'a> {
         }
         let folder = context.settings.cache.join(format!("uv-{PINNED}"));
         let program = folder.join("bin/uv");
-        let key = Sha256::of(format!("the program uv {PINNED}"));
-        let _turn = context.store.hold(key).await?;
-        let recorded: Option<Blob> = context.store.recall(key);
+        let key = CacheKey::of_text(format!("the program uv {PINNED}"));
+        let _turn = context.store.lock_key(key).await?;
+        let recorded: Option<Blob> = context.store.get_record(key);
         let is_intact = Blob::of_file(&program).is_ok_and(|found| recorded.is_none_or(|recorded| recorded == found));
         if !is_intact {
             install(context, &folder).await?;
         }
         if !is_intact || recorded.is_none() {
-            context.store.remember(key, &Blob::of_file(&program).or_cannot("read", &program)?)?;
+            context.store.put_record(key, &Blob::of_file(&program).or_cannot("read", &program)?)?;
         }
         Ok(Self { context, program, barred_python: OnceCell::new() })
     }
 
     /// The index that cudabox or the environment names, for its credentials.
-    pub(super) fn default_index(&self) -> Option<Address> {
+    pub(super) fn default_index(&self) -> Option<RedactedUrl> {
         let variables =
             ["UV_DEFAULT_INDEX", "UV_INDEX_URL"].iter().filter_map(|name| std::env::var(name).ok()?.parse().ok());
         self.context.settings.python_index.clone().into_iter().chain(variables).next()
@@ -82,7 +82,7 @@ impl<'a> Uv<'a> {
             let mut folders = walkdir::WalkDir::new(folder.path()).into_iter().flatten();
             let packages = folders.find(|entry| entry.file_name() == "site-packages");
             let Some(packages) = packages.filter(|_| output.status.success()) else {
-                let error = Error::surroundings(Cause::Uv, "uv finds no Python on this machine", "install python3");
+                let error = Error::external(Cause::Uv, "uv finds no Python on this machine", "install python3");
                 return Err(error.with_output(&String::from_utf8_lossy(&output.stderr)));
             };
             // Python runs the `import` lines of a .pth file at start-up.
@@ -107,20 +107,20 @@ impl<'a> Uv<'a> {
         let said: Vec<_> = stderr.lines().filter(|line| !line.starts_with("warning:")).collect();
         let error = if self.context.http.is_offline() {
             let message = "the Python packages are not in the cache, and --offline forbids fetching them";
-            Error::surroundings(Cause::Network, message, "run once without --offline")
+            Error::external(Cause::Network, message, "run once without --offline")
         } else if stderr.contains("No solution found") && !stderr.contains("could not be queried") {
             let message = "no set of wheels meets the recipe's requirements";
             Error::refused(Cause::PackageConflict, message, "loosen one of the versions that it names")
         } else {
             let fix = "check the network, the proxy and CUDABOX_PYTHON_INDEX";
-            Error::surroundings(Cause::Network, "uv cannot read the Python index", fix)
+            Error::external(Cause::Network, "uv cannot read the Python index", fix)
         };
         error.with_output(&said.join("\n"))
     }
 }
 
 pub(super) fn unreadable(why: &str) -> Error {
-    Error::surroundings(
+    Error::external(
         Cause::Uv,
         format!("cannot read what uv wrote: {why}"),
         "upgrade uv, or take it off PATH so that cudabox uses its own",
@@ -130,11 +130,7 @@ pub(super) fn unreadable(why: &str) -> Error {
 async fn install(context: &Context, folder: &Path) -> Result<()> {
     let fix = "install uv (https://docs.astral.sh/uv/), or check that python3 has pip and a network";
     let failed = |why: &str| {
-        Error::surroundings(
-            Cause::Uv,
-            format!("uv {}.{} or newer is not on PATH, and {why}", OLDEST[0], OLDEST[1]),
-            fix,
-        )
+        Error::external(Cause::Uv, format!("uv {}.{} or newer is not on PATH, and {why}", OLDEST[0], OLDEST[1]), fix)
     };
     if context.http.is_offline() {
         return Err(failed("--offline forbids fetching it"));

@@ -10,16 +10,16 @@ use std::fmt::{Debug, Display};
 use std::path::Path;
 use std::str::FromStr;
 
-use crate::check::{Stack, self};
-use crate::doctor::{observe, self};
+use crate::check::{self, Stack};
 use crate::doctor::capture::Capture;
-use crate::doctor::diff::{Description, self};
+use crate::doctor::diff::{self, Description};
+use crate::doctor::{self, observe};
 use crate::formats::deb::{Origin, Package, Relation};
 use crate::host::terminal::draw;
-use crate::import::{Aim, Found, dockerfile, self};
-use crate::model::{DebVersion, Error, Finding, ImageRef};
+use crate::import::{self, Aim, Found, dockerfile};
 use crate::model::facts::{Arch, CodeArch};
-use crate::model::version::{CudaVersion, CudnnVersion, DriverVersion, OfCuda, Wanted};
+use crate::model::version::{CudaVersion, CudnnVersion, DriverVersion, OfCuda, VersionReq};
+use crate::model::{DebVersion, Error, Finding, ImageRef};
 use crate::plan;
 use crate::plan::lock::Lock;
 use crate::recipe::{AptPackage, Recipe, Step};
@@ -50,7 +50,8 @@ fn refused(error: &Error) -> String {
 }
 
 fn dockerfile_of(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>) -> Result<String, Error> {
-    Ok(plan::dockerfile::standalone(&plan::plan(recipe, stack, lock, None)?, &plan::stages(recipe, lock, None)?).dockerfile)
+    Ok(plan::dockerfile::standalone(&plan::plan(recipe, stack, lock, None)?, &plan::stages(recipe, lock, None)?)
+        .dockerfile)
 }
 
 /// No text of the user's may start an instruction of its own.
@@ -123,7 +124,7 @@ fn versions() {
         let counts = [
             each::<CudaVersion>(text).len(),
             each::<CudnnVersion>(text).len(),
-            each::<Wanted<OfCuda>>(text).len(),
+            each::<VersionReq<OfCuda>>(text).len(),
             each::<CodeArch>(text).len(),
             each::<AptPackage>(text).len(),
             each::<ImageRef>(text).len(),

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
-const MOST_CHARS: usize = 20_000;
-const MOST_KEPT: usize = 500;
+const MAX_CHARS: usize = 20_000;
+const MAX_KEPT: usize = 500;
 
 /// The marks of every grammar that is read, and what is easily mishandled. `¦` parts them.
 const MARKS: &str = "\n¦\r¦\t¦ ¦\\\n¦\\¦\"¦'¦`¦$¦$$¦${¦}¦{¦[¦]¦(¦)¦$(id)¦#¦: ¦:¦- ¦-¦,¦|¦ && ¦;¦=¦==¦>=¦<<¦<<E\n¦\nE\n¦*¦&a ¦*a¦!¦?¦.¦..¦/¦\
@@ -52,7 +52,7 @@ impl Random {
             _ => (own.clone(), text[own].repeat(2 + self.below(30))),
         };
         text.splice(range, new);
-        text.truncate(MOST_CHARS);
+        text.truncate(MAX_CHARS);
     }
 }
 
@@ -76,7 +76,7 @@ pub fn fuzz(inputs: usize, seeds: Vec<String>, target: impl Fn(&str) -> String) 
         let Some(outcome) = run(&text) else {
             panic!("input {count} fails, as does {:?}", String::from_iter(shrunk(text, |text| run(text).is_none())));
         };
-        if kept.len() < MOST_KEPT && outcomes.insert(outcome) {
+        if kept.len() < MAX_KEPT && outcomes.insert(outcome) {
             kept.push(text);
         }
         count += 1;

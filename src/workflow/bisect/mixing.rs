@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
+use super::search::Mix;
+use super::side::{Key, Side, State, is_distros};
 use crate::model::credentials;
 use crate::plan::lock::{Lock, extension_lines};
 use crate::recipe::{CopySource, Cuda, Recipe, Step};
-use super::search::Mix;
-use super::side::{Key, Side, State, is_distros};
 
 #[derive(Debug, Serialize)]
 pub struct Difference {
@@ -116,9 +116,9 @@ fn same_step(a: &Step, b: &Step) -> bool {
     let identity = |step: &Step| match step {
         Step::Copy { from, to, .. } => {
             let path = from.folder.join(&from.path);
-            (Some(path.canonicalize().unwrap_or(path)), format!("{to} {:?}", from.mode))
+            (Some(path.canonicalize().unwrap_or(path)), to.to_string(), from.mode)
         }
-        other => (None, other.to_string()),
+        other => (None, other.to_string(), None),
     };
     identity(a) == identity(b)
 }

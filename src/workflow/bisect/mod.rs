@@ -12,9 +12,9 @@ pub use search::{Answer, Mix};
 pub use side::Side;
 pub use trial::{Test, Trial};
 
-use crate::host::{Context, Terminal};
 use crate::host::docker::Ran;
-use crate::model::{Error, Fault, Result, counted};
+use crate::host::{Context, Terminal};
+use crate::model::{Error, ExitClass, Result, counted};
 use trial::Trials;
 
 pub struct Found {
@@ -65,8 +65,8 @@ pub async fn bisect(context: &Context, terminal: &Terminal, pair: &Pair, test: &
 
 /// Exit 1 is kept for a culprit that was found.
 pub fn cannot_build(name: &str, mut error: Error) -> Error {
-    if error.fault == Fault::Refused {
-        error.fault = Fault::Input;
+    if error.fault == ExitClass::Refused {
+        error.fault = ExitClass::Input;
         error.finding.message = format!("{name} cannot be built: {}", error.finding.message);
     }
     error

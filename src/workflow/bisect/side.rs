@@ -1,7 +1,7 @@
 //! One end of a bisection, as a list of things that can each be taken from it alone.
 
-use std::fmt;
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 
 use crate::formats::deb::Origin;
 use crate::model::Sha256;
@@ -51,10 +51,21 @@ impl fmt::Display for Key {
             Self::Variable(name) => write!(f, "env.{name}"),
             Self::AptSources => f.write_str("apt-sources"),
             Self::Step(_) => f.write_str("step"),
-            Self::Profile | Self::Static | Self::Compat | Self::Tools => {
-                write!(f, "cuda.{}", format!("{self:?}").to_lowercase())
-            }
-            _ => f.write_str(&format!("{self:?}").to_lowercase()),
+            Self::Os => f.write_str("os"),
+            Self::Targets => f.write_str("targets"),
+            Self::Archs => f.write_str("archs"),
+            Self::Gcc => f.write_str("gcc"),
+            Self::Cuda => f.write_str("cuda"),
+            Self::Profile => f.write_str("cuda.profile"),
+            Self::Static => f.write_str("cuda.static"),
+            Self::Compat => f.write_str("cuda.compat"),
+            Self::Tools => f.write_str("cuda.tools"),
+            Self::Cudnn => f.write_str("cudnn"),
+            Self::Nccl => f.write_str("nccl"),
+            Self::Tensorrt => f.write_str("tensorrt"),
+            Self::Python => f.write_str("python"),
+            Self::Stages => f.write_str("stages"),
+            Self::Image => f.write_str("image"),
         }
     }
 }

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use futures::StreamExt;
 
-use crate::{build, resolve};
-use crate::host::{Context, Terminal};
-use crate::host::docker::{Ending, Engine, ImageId, Printed, Ran};
-use crate::host::interactive::{Program, self};
-use crate::model::{Cause, Error, Fault, ImageRef, Result, Sha256, Tail};
-use crate::plan::lock::Lock;
-use super::{Answer, Mix, Pair};
 use super::side::Key;
+use super::{Answer, Mix, Pair};
+use crate::host::docker::{Ending, Engine, ImageId, Printed, Ran};
+use crate::host::interactive::{self, Program};
+use crate::host::{Context, Terminal};
+use crate::model::{CacheKey, Cause, Error, ExitClass, ImageRef, Result, Sha256, Tail};
+use crate::plan::lock::Lock;
+use crate::{build, resolve};
 
 /// How long Ctrl-C waits for the engine to remove the images.
 const REMOVAL_PATIENCE: Duration = Duration::from_secs(60);
@@ -56,7 +56,7 @@ pub struct Trials<'a> {
     /// By the differences that decide packages.
     locks: BTreeMap<Mix, Result<Lock>>,
     /// By the hash of what was built.
-    results: BTreeMap<Sha256, Tried>,
+    results: BTreeMap<CacheKey, Tried>,
     trials: Vec<Trial>,
     images: Images<'a>,
 }
@@ -130,7 +130,7 @@ impl<'a> Trials<'a> {
     async fn result(&mut self, mix: &Mix, lock: &Lock) -> Result<Tried> {
         // A version that the solver had to move back gives an image that has been tried.
         let asked: Vec<_> = mix.iter().filter(|at| self.pair.differences[**at].is_asked).collect();
-        let whole = Sha256::of(format!("{asked:?}{}", Lock { date: Default::default(), ..lock.clone() }.to_text()));
+        let whole = CacheKey::new("bisect trial", (asked, Lock { date: Default::default(), ..lock.clone() }.to_text()));
         if let Some(tried) = self.results.get(&whole) {
             return Ok(tried.clone());
         }
@@ -151,7 +151,7 @@ impl<'a> Trials<'a> {
         let Test { command, limit, options } = *self.test;
         let container = interactive::prepare(self.context, image, Program::Direct(command.to_vec()), options).await?;
         let told = self.context.terminal.findings().into_iter();
-        told.filter(|finding| finding.cause == Cause::NoGpu).take(1).for_each(|finding| self.terminal.tell(finding));
+        told.filter(|finding| finding.cause == Cause::NoGpu).take(1).for_each(|finding| self.terminal.emit(finding));
         let status = container.status();
         // The command's stdin is closed at once.
         let (mut input, mut pieces) = container.start().await?;
@@ -178,7 +178,7 @@ impl<'a> Trials<'a> {
 
 /// Gives back an error that is the mix's own, and fails with any other.
 fn own_fault(error: Error) -> Result<Error> {
-    if error.fault == Fault::Surroundings { Err(error) } else { Ok(error) }
+    if error.fault == ExitClass::External { Err(error) } else { Ok(error) }
 }
 
 /// The working tags. Images are removed by tag alone, since one of them may also be the user's own.
@@ -190,7 +190,7 @@ struct Images<'a> {
 
 impl Images<'_> {
     /// Each image stays until the end, so that the engine keeps the layers that later ones share.
-    fn tag(&mut self, mix: Sha256) -> ImageRef {
+    fn tag(&mut self, mix: CacheKey) -> ImageRef {
         let tag = ImageRef::known(format!("cudabox-bisect:{}-{}", self.run.short(), mix.short()));
         self.tags.extend([tag.clone(), build::packages_tag(&tag)]);
         tag

@@ -26,7 +26,7 @@ use tree::Tree;
 const FORMAT: u32 = 1;
 const HEAD: &str = "cudabox-bundle.json";
 const MANIFEST: &str = "manifest.json";
-const MOST_MANIFEST_BYTES: u64 = 64 << 20;
+const MAX_MANIFEST_BYTES: u64 = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Head {

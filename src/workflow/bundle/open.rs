@@ -1,18 +1,18 @@
 //! Takes in a bundle. It comes from someone else, so every hash is checked and every path in its recipe replaced.
 
-use std::fs::{File, self};
-use std::io::{BufReader, Read, self};
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
-use crate::build::{Contents, self};
+use super::{BaseImage, FORMAT, HEAD, Head, MANIFEST, MAX_MANIFEST_BYTES, Manifest, Packed, Tree, own_files};
+use crate::build::{self, Contents};
 use crate::host::Context;
 use crate::host::store::{Store, blocking};
 use crate::model::{Blob, Error, ImageRef, IoContext, Result, Sha256};
 use crate::plan::lock::Lock;
 use crate::recipe::{CopySource, Recipe, Step};
-use super::{BaseImage, FORMAT, HEAD, Head, MANIFEST, MOST_MANIFEST_BYTES, Manifest, Packed, Tree, own_files};
 
 const LACKS_FILES: &str = "its recipe names files that it does not hold";
 
@@ -121,7 +121,7 @@ impl Reader {
     fn manifest(&self, entries: &mut tar::Entries<impl Read>) -> Result<Manifest> {
         let mut next = |name: &str| {
             let entry = entries.next()?.ok()?;
-            let is_it = *entry.path_bytes() == *name.as_bytes() && entry.size() <= MOST_MANIFEST_BYTES;
+            let is_it = *entry.path_bytes() == *name.as_bytes() && entry.size() <= MAX_MANIFEST_BYTES;
             is_it.then(|| io::read_to_string(entry).ok())?
         };
         let head = next(HEAD).and_then(|text| serde_json::from_str::<serde_json::Value>(&text).ok());

@@ -6,14 +6,14 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::host::Terminal;
-use crate::host::store::{Http, Store};
-use crate::model::{Blob, Fault, Result};
-use crate::plan::Copied;
-use crate::recipe::Step;
-use super::{HEAD, MANIFEST, own_files};
 use super::open::{Reader, Recipes};
 use super::tree::{Entry, Kind, Tree};
+use super::{HEAD, MANIFEST, own_files};
+use crate::host::Terminal;
+use crate::host::store::{Http, Store};
+use crate::model::{Blob, ExitClass, Result};
+use crate::plan::LocalFiles;
+use crate::recipe::Step;
 
 const FIXTURE: &[u8] = include_bytes!("../../../tests/fixtures/formats/bundle-1.tar");
 
@@ -33,7 +33,7 @@ fn read(bytes: &[u8]) -> (Result<Recipes>, TempDir) {
 #[track_caller]
 fn refused(bytes: &[u8], words: &str) {
     let error = read(bytes).0.map(drop).unwrap_err();
-    assert!(error.fault == Fault::Input && error.finding.message.contains(words), "{}", error.finding.message);
+    assert!(error.fault == ExitClass::Input && error.finding.message.contains(words), "{}", error.finding.message);
 }
 
 fn with_members(change: impl FnOnce(&mut Members)) -> Vec<u8> {
@@ -86,7 +86,7 @@ async fn a_bundle_of_format_1_opens_whole() {
     assert!(store(folder.path()).path(&layer).is_file());
 
     let copies = recipe.steps.iter().map(|step| match step {
-        Step::Copy { from, .. } => format!("{:?}", Copied::gather(from, None).unwrap().entries),
+        Step::Copy { from, .. } => format!("{:?}", LocalFiles::gather(from, None).unwrap().entries),
         other => other.to_string(),
     });
     let folder = r#"[("", Folder), ("bin", Folder), ("bin/go", File { mode: 493 }), ("bin/notes", Link("../notes.txt")), ("empty", Folder), ("notes.txt", File { mode: 420 })]"#;
@@ -147,6 +147,6 @@ proptest! {
 
     #[test]
     fn a_bundle_that_is_cut_short_is_refused(length in 0..FIXTURE.len() - 1536) {
-        prop_assert!(read(&FIXTURE[..length]).0.is_err_and(|error| error.fault == Fault::Input));
+        prop_assert!(read(&FIXTURE[..length]).0.is_err_and(|error| error.fault == ExitClass::Input));
     }
 }

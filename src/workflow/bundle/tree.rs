@@ -1,8 +1,8 @@
 //! What a `copy` step takes, in a form that cannot lead out of the folder in which it is laid out.
 
-use std::io;
 use std::collections::HashMap;
-use std::fs::{File, self};
+use std::fs::{self, File};
+use std::io;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::files;
 use crate::host::store::Store;
 use crate::model::{Blob, Error, IoContext, Result, Sha256};
-use crate::plan::{Copied, CopiedKind};
+use crate::plan::{LocalFileKind, LocalFiles};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -51,7 +51,7 @@ pub enum Kind {
 
 impl Tree {
     /// Notes in `sources` where each file's bytes are.
-    pub fn of(copied: &Copied, sources: &mut HashMap<Sha256, PathBuf>) -> Result<Self> {
+    pub fn of(copied: &LocalFiles, sources: &mut HashMap<Sha256, PathBuf>) -> Result<Self> {
         let text = |path: &Path| {
             let fix = "rename it, or list it in .dockerignore";
             let text = path.to_str().ok_or_else(|| Error::input(format!("{} is not UTF-8", path.display()), fix))?;
@@ -61,9 +61,9 @@ impl Tree {
         let ranked = copied.entries.iter().zip(copied.ranks()?);
         for ((path, kind), rank) in ranked.filter(|((path, _), _)| path != Path::new("")) {
             let kind = match kind {
-                CopiedKind::Folder => Kind::Folder,
-                CopiedKind::Link(target) => Kind::Link { target: text(target)? },
-                CopiedKind::File { mode } => {
+                LocalFileKind::Folder => Kind::Folder,
+                LocalFileKind::Link(target) => Kind::Link { target: text(target)? },
+                LocalFileKind::File { mode } => {
                     let from = copied.source(path);
                     let blob = Blob::of_file(&from).or_cannot("read", &from)?;
                     sources.insert(blob.sha256, from);

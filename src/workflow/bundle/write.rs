@@ -2,28 +2,28 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{BufReader, BufWriter, Read, self};
+use std::io::{self, BufReader, BufWriter, Read};
 use std::path::{Path, PathBuf};
 
-use crate::{build, resolve};
+use super::tree::Tree;
+use super::{BaseImage, FORMAT, HEAD, Head, MANIFEST, MAX_MANIFEST_BYTES, Manifest, Packed, own_files};
 use crate::host::Context;
 use crate::host::docker::Image;
 use crate::host::store::{Store, blocking};
 use crate::model::{Blob, Cause, Error, Finding, Hashing, IoContext, Result, Severity, Sha256};
-use crate::plan::{Copied, Step, self};
 use crate::plan::lock::Lock;
+use crate::plan::{self, LocalFiles, Step};
 use crate::publish::export::{refuse_credentials_in, staging_for};
 use crate::recipe::Recipe;
 use crate::workflow::probe_compiler;
-use super::{BaseImage, FORMAT, HEAD, Head, MANIFEST, MOST_MANIFEST_BYTES, Manifest, Packed, own_files};
-use super::tree::Tree;
+use crate::{build, resolve};
 
 /// The files that are not in the store.
 #[derive(Default)]
 struct Sources {
     paths: HashMap<Sha256, PathBuf>,
-    /// A file that a step generates exists only for as long as its `Copied` does.
-    copies: Vec<Copied>,
+    /// A file that a step generates exists only for as long as its `LocalFiles` does.
+    copies: Vec<LocalFiles>,
 }
 
 pub async fn write(context: &Context, recipe: &Recipe, lock: &Lock, for_verify: bool, out: &Path) -> Result<()> {
@@ -85,7 +85,7 @@ async fn pack(
 ) -> Result<Packed> {
     let stack = resolve::accept(lock.verdict(recipe), &context.terminal, Severity::Warning)?;
     let plan = plan::plan(recipe, &stack, Some(lock), Some(out))?;
-    plan.notes().for_each(|note| context.terminal.tell(note));
+    plan.notes().for_each(|note| context.terminal.emit(note));
     build::refuse_copying(&context.settings, [&plan])?;
     let mut packed = Packed { recipe: recipe.to_yaml(), lock: lock.to_text(), files: Vec::new(), copies: Vec::new() };
     for step in &plan.steps {
@@ -101,7 +101,7 @@ async fn pack(
     }
     if recipe.runs_commands() {
         let message = "the bundle does not hold what `run` steps download";
-        context.terminal.tell(Finding::note(Cause::NotLocked, message).fix("try them with `cudabox build --offline`"));
+        context.terminal.emit(Finding::note(Cause::NotLocked, message).fix("try them with `cudabox build --offline`"));
     }
     context.store.fetch_all(build::downloads(context, recipe, lock, &plan, base).await?).await?;
     for extension in &plan.extensions {
@@ -112,7 +112,7 @@ async fn pack(
 
 fn archive(manifest: &Manifest, locks: &[Lock], sources: &Sources, store: &Store, to: &Path) -> Result<()> {
     let text = serde_json::to_vec_pretty(manifest).expect("text, numbers and lists are always JSON");
-    if text.len() as u64 > MOST_MANIFEST_BYTES {
+    if text.len() as u64 > MAX_MANIFEST_BYTES {
         return Err(Error::input("the recipe copies too many files for a bundle", "list some in .dockerignore"));
     }
     let head = serde_json::json!(Head { format: FORMAT, manifest: Blob::of(&text) }).to_string();
