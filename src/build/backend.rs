@@ -2,39 +2,23 @@
 
 use std::io::Read;
 
-use serde::Deserialize;
 
 use super::extensions::{SOURCE, fetch_indexed, unpack};
 use super::job::Job;
 use super::secrets::Secrets;
-use crate::formats::wheel::{Backend, Platform};
 use crate::host::Context;
-use crate::host::docker::{Image, Network, Setting};
+use crate::host::docker::{ Network, Setting};
 use crate::model::{Cause, Error, Result};
 use crate::plan::dockerfile::extensions::TOOLS;
 use crate::plan::dockerfile::stored::MOUNT;
-use crate::plan::lock::LockedExtension;
+use crate::resolve::BackendAnswer;
+use crate::resolve::BackendQuery;
 
 const MAX_ANSWER_BYTES: u64 = 8 << 20;
 
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum BackendAnswer {
-    /// It needs these installed before it can answer.
-    Tools(Vec<String>),
-    /// The text of its wheel's `METADATA`.
-    Metadata(String),
-}
 
-/// The source is in the store. With `has_all_tools`, the answer is its metadata.
-pub async fn ask_backend(
-    context: &Context,
-    image: &Image,
-    source: &LockedExtension,
-    backend: &Backend,
-    has_all_tools: bool,
-    platform: &Platform,
-) -> Result<BackendAnswer> {
+pub async fn ask_backend(context: &Context, query: BackendQuery<'_>) -> Result<BackendAnswer> {
+    let BackendQuery { image, source, backend, has_all_tools, platform } = query;
     fetch_indexed(context, &source.tools, platform).await?;
     let title = format!("Reading the requirements of {}", source.file);
     let spinner = context.terminal.spinner(&title);
@@ -54,7 +38,7 @@ pub async fn ask_backend(
     ];
     let setting = Setting { env, folder: Some("/tmp".into()), is_strict: true };
     let script = &commands.join(" && ");
-    Job { title: &title, script, setting, secrets: &Secrets::default(), spinner: &spinner }.run(context, &shop).await?;
+    Job { title: &title, script, setting, secrets: &Secrets::default(), spinner: &spinner, shell_on_failure: false }.run(context, &shop).await?;
 
     let read = |output: &mut dyn Read| Ok(serde_json::from_reader(output.take(MAX_ANSWER_BYTES)).ok());
     let answer: Option<BackendAnswer> = shop.pipe(Vec::new(), "cat /tmp/answer.json", read).await?;

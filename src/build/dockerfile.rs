@@ -11,11 +11,10 @@ use crate::host::store::{Download, blocking};
 use crate::model::{CacheKey, ImageRef, MAX_LAYERS, Result};
 use crate::plan::dockerfile::{self, Rendered, stored, syntax};
 use crate::plan::lock::Deb;
-use crate::plan::{Plan, Step};
 use crate::recipe::EnvValue;
 
 pub(super) async fn build(order: &Order<'_>) -> Result<Built> {
-    let (&Order { context, recipe, lock, plan, tag }, started) = (order, Instant::now());
+    let (&Order { context, plan, outputs, options, tag }, started) = (order, Instant::now());
     let base_key = match &plan.bootstrap {
         Some(bootstrap) => inputs::key(&bootstrap_dockerfile(), &bootstrap::inputs(&bootstrap.debs))?,
         None => {
@@ -23,8 +22,8 @@ pub(super) async fn build(order: &Order<'_>) -> Result<Built> {
             CacheKey::new("base image", (layers, order.base_configuration().await?))
         }
     };
-    let packages = Stage::new(dockerfile::packages(plan), base_key).await?;
-    let mut steps = dockerfile::steps(plan);
+    let packages = Stage::new(dockerfile::packages(plan, outputs), base_key).await?;
+    let mut steps = dockerfile::steps(plan, outputs);
     let labels: Vec<_> = plan.labels.iter().map(|(name, value)| (name.clone(), EnvValue::text(value))).collect();
     steps.dockerfile += &syntax::pairs("\nLABEL", &labels);
     let whole = Stage::new(steps, packages.key).await?;
@@ -35,11 +34,11 @@ pub(super) async fn build(order: &Order<'_>) -> Result<Built> {
     }
     // BuildKit neither dates copied files after an earlier step's, nor runs a step again when their order has changed.
     let mixes_copy_and_run =
-        plan.copies().next().is_some() && plan.steps.iter().any(|step| matches!(step, Step::Run { .. }));
+        plan.copies().next().is_some() && plan.runs_commands();
     // The engine's API has no way to give BuildKit a secret, nor to enter the container of a step.
     // Nor could BuildKit's layers be searched for a proxy's password.
-    let has_secrets = plan.secrets().next().is_some() || (recipe.runs_commands() && !proxy_passwords().is_empty());
-    let by_layers = has_secrets || context.settings.shell_on_failure || mixes_copy_and_run;
+    let has_secrets = plan.secrets().next().is_some() || (plan.runs_commands() && !proxy_passwords().is_empty());
+    let by_layers = has_secrets || options.shell_on_failure || mixes_copy_and_run;
     if let Some(built) = order.fresh(whole.key).await? {
         return Ok(built);
     }
@@ -51,7 +50,7 @@ pub(super) async fn build(order: &Order<'_>) -> Result<Built> {
         Some(image) => image,
         None => {
             let base = order.base().await?;
-            let missing = downloads(context, recipe, lock, plan, base.as_ref().map(|(_, image)| image)).await?;
+            let missing = downloads(context, plan, base.as_ref().map(|(_, image)| image)).await?;
             context.store.fetch_all(missing).await?;
             let base = match (base, &plan.bootstrap) {
                 (Some((name, _)), _) => name,
@@ -62,8 +61,9 @@ pub(super) async fn build(order: &Order<'_>) -> Result<Built> {
         }
     };
     if by_layers {
-        let plan = &Plan { layers: Vec::new(), apt_sources: Vec::new(), bootstrap: None, ..plan.clone() };
-        return layers::build(&Order { plan, ..*order }, Some(below)).await;
+        let plan = &plan.after_packages();
+        let outputs = &outputs.after_packages();
+        return layers::build(&Order { plan, outputs, ..*order }, Some(below)).await;
     }
     let missing = plan.downloads().filter(|(_, blob)| !context.store.has(blob));
     context.store.fetch_all(missing.map(|(from, blob)| Download::new(blob, from.clone())).collect()).await?;

@@ -1,6 +1,5 @@
 //! Compiles an extension into a wheel, once for each set of the things that decide what comes out.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, BufRead, BufReader, Read};
 
 use super::fetch::locate;
@@ -12,56 +11,30 @@ use crate::formats::wheel::Platform;
 use crate::host::Context;
 use crate::host::docker::{BuildContainer, Image, Network, Setting};
 use crate::host::store::Download;
-use crate::model::facts::Framework;
 use crate::model::{CacheKey, Cause, Error, IoContext, Result, SafeName};
 use crate::plan::Extension;
 use crate::plan::dockerfile::extensions::{BUILT, TOOLS, pip_wheel};
 use crate::plan::dockerfile::stored::MOUNT;
 use crate::plan::dockerfile::{Content, Input};
-use crate::plan::layers::{EXTENSIONS_LAYER, VENV_LAYER};
-use crate::plan::lock::{Lock, LockedExtension, Wheel};
-use crate::recipe::{ExtensionSource, Recipe};
+use crate::plan::layers::{EXTENSIONS_LAYER, };
+use crate::plan::lock::{ LockedExtension, Wheel};
+use crate::recipe::{ExtensionSource, };
 use crate::resolve::python::{Uv, git};
 
 pub(super) const SOURCE: &str = "/tmp/source";
-/// These change how long a build takes, and not what it gives.
-const ONLY_SPEED: [&str; 4] = ["MAX_JOBS", "NVCC_THREADS", "CMAKE_BUILD_PARALLEL_LEVEL", "MAKEFLAGS"];
 
-fn locked(extension: &Extension) -> &LockedExtension {
-    extension.locked.as_ref().expect("a build has a lock")
-}
 
-/// `recipe` and `lock` are those of the image that compiles it. Most of their packages are left out, so that adding
-/// one compiles nothing again.
-pub fn key(extension: &Extension, recipe: &Recipe, lock: &Lock) -> CacheKey {
-    let (wanted, LockedExtension { blob, against, tools, .. }) = (&extension.wanted, locked(extension));
-    let env: Vec<_> = wanted.env.iter().filter(|(name, _)| !ONLY_SPEED.contains(&name.as_str())).collect();
-    let is_used = |it: &&Wheel| {
-        let is_linked = Framework::of_wheel(it.name.as_ref()).is_some() || it.name.as_ref() == "numpy";
-        it.layer == VENV_LAYER && (is_linked || against.contains(&it.name))
-    };
-    // A tool that the image comes to have itself is still the same tool.
-    let wheels: BTreeSet<_> =
-        lock.wheels.iter().filter(is_used).chain(tools).map(|it| it.blob.sha256.to_string()).collect();
-    let headers = recipe.apt.iter().filter(|it| it.name.ends_with("-dev"));
-    let headers =
-        headers.map(|it| (&it.name, lock.debs.iter().find(|deb| deb.name.as_str() == it.name).map(|deb| deb.blob)));
-    // The distro's image moves every month, and keeps its interfaces.
-    let base = lock.base.as_ref().filter(|_| recipe.takes_from_base()).map(|base| &base.layers);
-    let system = (recipe.os.id(), recipe.arch.to_string(), base, &lock.stack, BTreeMap::from_iter(headers));
-    CacheKey::new("compiled wheel", (blob, wanted.subdirectory(), env, wheels, system))
-}
 
 /// The wheel, if nothing needs compiling.
 pub fn ready(context: &Context, extension: &Extension, key: CacheKey) -> Option<Wheel> {
     let wheel =
-        if extension.wanted.needs_compiling() { context.store.get_record(key) } else { locked(extension).as_source() };
+        if extension.wanted.needs_compiling() { context.store.get_record(key) } else { extension.expect_locked().as_source() };
     wheel.filter(|wheel| context.store.has(&wheel.blob))
 }
 
 /// Puts the extension's source and tools in the store.
 pub async fn fetch(context: &Context, extension: &Extension, platform: &Platform) -> Result<()> {
-    let (store, locked) = (&context.store, locked(extension));
+    let (store, locked) = (&context.store, extension.expect_locked());
     let mut indexed = locked.tools.clone();
     match &extension.wanted.source {
         _ if store.has(&locked.blob) => {}
@@ -114,19 +87,19 @@ pub(super) async fn unpack(
 }
 
 /// In a container of `image` with no network and no GPU.
-pub async fn compile(context: &Context, extension: &Extension, image: &Image, key: CacheKey) -> Result<Wheel> {
+pub async fn compile(context: &Context, extension: &Extension, image: &Image, key: CacheKey, shell_on_failure: bool) -> Result<Wheel> {
     let name = &extension.wanted.name;
     let title = format!("Compiling {name}");
     context.terminal.status("Compiling", name);
     let spinner = context.terminal.spinner(&title);
     let shop = context.engine().await?.workshop(&image.id, Some(MOUNT), Network::None).await?;
-    let mut commands = unpack(context, &shop, locked(extension)).await?;
+    let mut commands = unpack(context, &shop, extension.expect_locked()).await?;
     let folder = extension.wanted.subdirectory().unwrap_or_default();
     commands.push(format!("{} --no-index {SOURCE}/{folder}", pip_wheel(extension, true)));
     let env = vec![format!("SOURCE_DATE_EPOCH={EPOCH}"), "PIP_ROOT_USER_ACTION=ignore".into()];
     let script = &commands.join(" && ").replace('\n', " ");
     let setting = Setting { env, folder: Some("/tmp".into()), is_strict: true };
-    let job = Job { title: &title, script, setting, secrets: &Secrets::default(), spinner: &spinner };
+    let job = Job { title: &title, script, setting, secrets: &Secrets::default(), spinner: &spinner, shell_on_failure };
     job.run(context, &shop).await.map_err(|mut error| {
         if error.is(Cause::StepFailed) {
             error.finding.fix += &format!(

@@ -8,28 +8,24 @@ use crate::host::Context;
 use crate::host::docker::Image;
 use crate::host::store::Download;
 use crate::model::{Blob, Cause, Error, Result};
-use crate::plan::Plan;
+use crate::plan::ImagePlan;
 use crate::plan::layers::{FileSource, Files, Wheels};
 use crate::plan::lock::{Lock, Wheel};
-use crate::recipe::{FileLocation, Recipe};
+use crate::recipe::{FileLocation, };
 use crate::resolve::apt::{DEBIAN_SOURCE_FILES, Mirrors, snapshots};
 use crate::resolve::python::{Given, Uv};
 
 pub async fn downloads(
     context: &Context,
-    recipe: &Recipe,
-    lock: &Lock,
-    plan: &Plan,
+    plan: &ImagePlan,
     base: Option<&Image>,
 ) -> Result<Vec<Download>> {
-    downloads_among(context, recipe, lock, plan, base, &|_| true).await
+    downloads_among(context, plan, base, &|_| true).await
 }
 
 pub(super) async fn downloads_among(
     context: &Context,
-    recipe: &Recipe,
-    lock: &Lock,
-    plan: &Plan,
+    plan: &ImagePlan,
     base: Option<&Image>,
     is_wanted: &dyn Fn(&Blob) -> bool,
 ) -> Result<Vec<Download>> {
@@ -38,23 +34,23 @@ pub(super) async fn downloads_among(
     let mut downloads = Vec::new();
 
     let debs: Vec<_> =
-        lock.debs.iter().filter(|deb| deb.source != Origin::Installer && is_missing(&deb.blob)).collect();
+        plan.debs().filter(|deb| deb.source != Origin::Installer && is_missing(&deb.blob)).collect();
     let sources = match base.filter(|_| !debs.is_empty()) {
         Some(base) => {
             context.engine().await?.read_files(&base.id, &DEBIAN_SOURCE_FILES).await?.into_iter().flatten().collect()
         }
         None => Vec::new(),
     };
-    let mirrors = Mirrors::new(settings, plan.os, plan.arch, &sources, lock.date);
+    let mirrors = Mirrors::new(settings, plan.os, plan.arch, &sources, plan.created);
     for deb in debs {
         let root = match &deb.repository {
             Some(name) => {
-                let source = recipe.apt_sources.iter().find(|source| source.name == *name);
+                let source = plan.apt_sources.iter().map(|(source, _)| source).find(|source| source.name == *name);
                 &source.ok_or_else(|| Lock::lacks(&format!("the source of {}", deb.name)))?.url
             }
             None => mirrors.root(deb.source),
         };
-        let snapshots = snapshots(settings, deb.source, lock.date).into_iter().filter(|_| deb.repository.is_none());
+        let snapshots = snapshots(settings, deb.source, plan.created).into_iter().filter(|_| deb.repository.is_none());
         let archives = snapshots.map(|snapshot| snapshot.join(deb.path.as_str())).collect();
         downloads.push(Download { archives, ..Download::new(deb.blob, root.join(deb.path.as_str())) });
     }
@@ -77,9 +73,8 @@ pub(super) async fn downloads_among(
         plan.layers.iter().map(|layer| layer.wheels.iter().filter(|wheel| is_missing(&wheel.blob)).collect::<Vec<_>>());
     let missing: Vec<_> = missing.filter(|wheels| !wheels.is_empty()).collect();
     if !missing.is_empty() {
-        let platform = recipe.platform(lock.stack.python.as_ref().unwrap_or(&plan.os.python_default));
         let uv = Uv::find(context).await?;
-        downloads.extend(try_join_all(missing.iter().map(|wheels| locate(&uv, &platform, wheels))).await?.concat());
+        downloads.extend(try_join_all(missing.iter().map(|wheels| locate(&uv, &plan.platform, wheels))).await?.concat());
     }
     Ok(downloads)
 }

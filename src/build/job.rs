@@ -15,6 +15,7 @@ pub struct Job<'a> {
     pub secrets: &'a Secrets,
     /// It would draw over a shell.
     pub spinner: &'a ProgressBar,
+    pub shell_on_failure: bool,
 }
 
 impl Job<'_> {
@@ -33,7 +34,7 @@ impl Job<'_> {
             return self.secrets.take_back(shop).await;
         }
         let failure = step_failure(self.title, self.script, &status.to_string(), &tail.text());
-        if context.settings.shell_on_failure {
+        if self.shell_on_failure {
             let _turn = KEYBOARD.lock().await;
             self.spinner.finish_and_clear();
             terminal.emit((*failure.finding).clone());

@@ -19,21 +19,21 @@ mod taken;
 
 use serde::Serialize;
 
-pub use backend::{BackendAnswer, ask_backend};
+pub use backend::ask_backend;
 pub use contents::{Contents, contents, load};
 pub use extensions::fetch as fetch_extension;
 pub use fetch::downloads;
 pub use names::is_someone_elses;
-pub use secrets::{parse_secret, refuse_copying};
+pub use secrets::{SecretSources, parse_secret, refuse_copying};
 
 use crate::host::Context;
 use crate::host::docker::{Image, Network, helper_tag};
 use crate::model::{CacheKey, Cause, Error, Finding, ImageRef, Result, Sha256};
 use crate::plan::dockerfile::{Content, Input};
-use crate::plan::lock::Lock;
-use crate::plan::{self, Plan, Step};
-use crate::recipe::Recipe;
+use crate::plan::{ ImagePlan, };
 use crate::resolve;
+use crate::plan::{BuildPlan, StageOutputs};
+use crate::plan::LocalFiles;
 
 const KEY_LABEL: &str = "cudabox.key";
 
@@ -63,21 +63,30 @@ pub struct Cost {
     pub was_kept: bool,
 }
 
-pub async fn build(context: &Context, recipe: &Recipe, lock: &Lock, tag: &ImageRef) -> Result<Built> {
-    Builder::default().build(context, recipe, lock, tag).await
+
+/// The command-line choices that affect how a plan is built, but not what the image contains.
+#[derive(Clone, Default)]
+pub struct BuildOptions {
+    pub builder: Builder,
+    /// The secrets given with `--secret`.
+    pub secrets: SecretSources,
+    /// Whether to open a shell in the container of a step that fails.
+    pub shell_on_failure: bool,
 }
 
-impl Builder {
-    pub async fn build(self, context: &Context, recipe: &Recipe, lock: &Lock, tag: &ImageRef) -> Result<Built> {
-        let assembly = assembly::Assembly { builder: self, context, recipe, lock, tag };
-        context.store.mending(async || assembly.build().await).await
-    }
+/// Builds a plan's stages and then its image, and tags that image.
+pub async fn build(context: &Context, plan: &BuildPlan, tag: &ImageRef, options: &BuildOptions) -> Result<Built> {
+    let plans = || plan.images().map(|image| &image.plan);
+    plans().flat_map(ImagePlan::notes).for_each(|note| context.terminal.emit(note));
+    refuse_copying(&options.secrets, plans())?;
+    let assembly = assembly::Assembly { context, plan, tag, options };
+    context.store.mending(async || assembly.build().await).await
 }
 
-/// A hash of the names, modes and contents of all that a recipe copies, if it copies anything.
-pub fn hash_of_copies(recipe: &Recipe) -> Result<Option<CacheKey>> {
+/// A hash of the names, modes and contents of copied files. Returns `None` if there are no copies.
+pub fn hash_of_copies(copies: Vec<LocalFiles>) -> Result<Option<CacheKey>> {
     let input = |copied| Input { path: String::new(), content: Content::LocalFiles(copied) };
-    let copies: Vec<_> = plan::copies(recipe)?.into_iter().map(input).collect();
+    let copies: Vec<_> = copies.into_iter().map(input).collect();
     (!copies.is_empty()).then(|| inputs::key("", &copies)).transpose()
 }
 
@@ -90,9 +99,9 @@ pub fn packages_tag(image: &ImageRef) -> ImageRef {
 #[derive(Clone, Copy)]
 struct Order<'a> {
     context: &'a Context,
-    recipe: &'a Recipe,
-    lock: &'a Lock,
-    plan: &'a Plan,
+    plan: &'a ImagePlan,
+    outputs: &'a StageOutputs,
+    options: &'a BuildOptions,
     tag: &'a ImageRef,
 }
 
@@ -133,14 +142,14 @@ impl Order<'_> {
     }
 
     /// Records the image as cudabox's, and removes what builds that were killed have left.
-    async fn tidy(&self, builder: Builder, image: &Image) -> Result<()> {
+    async fn tidy(&self, image: &Image) -> Result<()> {
         let (engine, unfinished) = (self.context.engine().await?, packages_tag(self.tag));
         let label = format!("{KEY_LABEL}={unfinished}");
         // Containers go first, since each holds its image.
         let (kept, (), ()) =
             tokio::join!(engine.image(&unfinished), engine.remove_orphans_of(&label), engine.remove_orphans());
         if let Some(kept) = kept? {
-            match builder {
+            match self.options.builder {
                 Builder::Layers => engine.untag(&unfinished).await,
                 Builder::Dockerfile => self.context.claim(&kept.id, &unfinished).await?,
             }
@@ -151,7 +160,7 @@ impl Order<'_> {
 
     /// The network of the recipe's `run` steps.
     fn network(&self) -> Network {
-        if self.plan.steps.iter().any(|step| matches!(step, Step::Run { .. })) {
+        if self.plan.runs_commands() {
             let note =
                 Finding::note(Cause::NotLocked, "`run` steps have a network, and what they download is not locked");
             self.context.terminal.emit(note);

@@ -11,10 +11,11 @@ use regex::bytes::{Regex, RegexBuilder};
 
 use super::proxies;
 use crate::host::docker::{BuildContainer, Network};
-use crate::host::settings::{Secret, Settings, secret_variable, secrets_in_environment};
+use crate::host::settings::{secret_variable, secrets_in_environment};
 use crate::host::store::Store;
 use crate::model::{Blob, Cause, Error, Ident, IoContext, Result};
-use crate::plan::Plan;
+use crate::plan::ImagePlan;
+use std::path::PathBuf;
 
 const MAX_BYTES: u64 = 64 << 10;
 /// Shorter text turns up by chance.
@@ -49,10 +50,10 @@ pub fn parse_secret(text: &str) -> Result<(Ident, Secret)> {
 /// Refuses plans that would put a secret's value into an image, in a copied file or in the recipe's own text.
 ///
 /// Every secret that cudabox has been given counts, whether or not a step asks for it.
-pub fn refuse_copying<'a>(settings: &Settings, plans: impl IntoIterator<Item = &'a Plan>) -> Result<()> {
-    let given = settings.secrets.keys().cloned().chain(secrets_in_environment());
+pub fn refuse_copying<'a>(sources: &SecretSources, plans: impl IntoIterator<Item = &'a ImagePlan>) -> Result<()> {
+    let given = sources.keys().cloned().chain(secrets_in_environment());
     // One that cannot be read is reported if a step needs it.
-    let secrets = Secrets(given.filter_map(|name| Value::read(settings, &name).ok()).collect());
+    let secrets = Secrets(given.filter_map(|name| Value::read(sources, &name).ok()).collect());
     if secrets.is_empty() {
         return Ok(());
     }
@@ -115,11 +116,11 @@ struct Value {
 }
 
 impl Value {
-    fn read(settings: &Settings, name: &Ident) -> Result<Self> {
+    fn read(sources: &SecretSources, name: &Ident) -> Result<Self> {
         let fallback = secret_variable(name);
         let fix = format!("pass `--secret id={name},src=FILE` or `--secret id={name},env=VARIABLE`, or set {fallback}");
         let missing = |why: String| Error::input(format!("a step needs the secret `{name}`, and {why}"), &fix);
-        let bytes = match settings.secrets.get(name).unwrap_or(&Secret::Variable(fallback)) {
+        let bytes = match sources.get(name).unwrap_or(&Secret::Variable(fallback)) {
             Secret::Variable(variable) => std::env::var_os(variable).unwrap_or_default().into_encoded_bytes(),
             Secret::File(path) => {
                 let mut bytes = Vec::new();
@@ -150,8 +151,8 @@ fn finder(bytes: &[u8]) -> Regex {
 }
 
 impl Secrets {
-    pub fn read<'a>(settings: &Settings, names: impl IntoIterator<Item = &'a Ident>) -> Result<Self> {
-        names.into_iter().map(|name| Value::read(settings, name)).collect::<Result<_>>().map(Self)
+    pub fn read<'a>(sources: &SecretSources, names: impl IntoIterator<Item = &'a Ident>) -> Result<Self> {
+        names.into_iter().map(|name| Value::read(sources, name)).collect::<Result<_>>().map(Self)
     }
 
     pub fn with(mut self, others: Self) -> Self {
@@ -214,6 +215,16 @@ impl Secrets {
     }
 }
 
+/// The secrets that `--secret` has named.
+pub type SecretSources = std::collections::BTreeMap<Ident, Secret>;
+
+/// Where a secret's value is.
+#[derive(Clone, Debug)]
+pub enum Secret {
+    File(PathBuf),
+    Variable(String),
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -222,10 +233,10 @@ mod tests {
     fn a_secret_of_any_allowed_size_is_found_and_hidden() {
         let folder = tempfile::tempdir().unwrap();
         let read = |text: &str| {
-            let (mut settings, path) = (Settings::load().unwrap(), folder.path().join("secret"));
+            let path = folder.path().join("secret");
             std::fs::write(&path, text).unwrap();
-            settings.secrets.extend([parse_secret(&format!("type=file, id=key,src={}", path.display())).unwrap()]);
-            Secrets::read(&settings, settings.secrets.keys())
+            let sources = SecretSources::from([parse_secret(&format!("type=file, id=key,src={}", path.display())).unwrap()]);
+            Secrets::read(&sources, sources.keys())
         };
         assert_eq!(read("first line\r\nsecond.*\r\n").unwrap().hide(b"a second.* b first line"), "a *** b ***");
         let largest: String = (0..8192).map(|number| format!("{number:08}")).collect();

@@ -11,7 +11,7 @@ use crate::host::docker::Image;
 use crate::host::store::Writer;
 use crate::model::{CacheKey, Cause, Error, Result};
 use crate::plan::ImageFiles;
-use crate::recipe::{CopyOrigin, Destination};
+use crate::recipe::{CopyOrigin, };
 
 const MAX_LINKS: usize = 8;
 
@@ -113,11 +113,3 @@ fn sift(tar: &mut dyn Read, is_root: bool, pattern: Option<GlobMatcher>, out: &m
     })
 }
 
-/// Where the programs may be in the image. One file goes into a folder that is there, or else takes its name.
-pub fn programs(taken: &ImageFiles, to: &Destination) -> Vec<String> {
-    let folder = to.path.trim_end_matches('/');
-    match &taken.file {
-        Some((_, name)) if !taken.programs.is_empty() => vec![folder.into(), format!("{folder}/{name}")],
-        _ => taken.programs.iter().filter(|it| !it.contains('\n')).map(|it| format!("{folder}/{it}")).collect(),
-    }
-}

@@ -120,7 +120,7 @@ async fn side(
         },
         None => terminal.status("Resolving", setup.to_string()),
     }
-    let lock = resolve::lock(context, &recipe, own.lock.as_ref(), false).await;
+    let lock = crate::workflow::pipeline::lock(context, &recipe, own.lock.as_ref(), false).await;
     Ok(Side { lock: lock.map_err(|error| bisect::cannot_build(name, error))?, recipe })
 }
 

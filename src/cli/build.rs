@@ -47,7 +47,6 @@ pub struct Args {
 
 pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
     let mut context = args.building.context(terminal)?;
-    context.settings.shell_on_failure = args.shell_on_failure;
     let bundle = match &args.bundle {
         Some(path) => Some(bundle::open(&mut context, path).await?),
         None => None,
@@ -86,7 +85,8 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
 }
 
 fn request<'a>(args: &Args, recipe: &'a Recipe, lock: &'a Lock) -> Result<Request<'a>> {
-    let mut request = Request { builder: args.builder, ..args.recipe.request(recipe, lock)? };
+    let options = crate::build::BuildOptions { builder: args.builder, shell_on_failure: args.shell_on_failure, ..args.building.options()? };
+    let mut request = args.recipe.request(recipe, lock, options)?;
     if let Some(bundle) = &args.bundle {
         request.trust = Some(args.recipe.overrides.trust.of(bundle)?);
         request.history = None;

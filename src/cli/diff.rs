@@ -52,7 +52,7 @@ async fn describe(context: &Context, setup: &Setup) -> Result<Description> {
     let contents = setup.read(context).await?;
     // A recipe that came without its files can still be compared in all else.
     let copies =
-        if let Contents::Recipe(recipe, _) = &contents { build::hash_of_copies(recipe).ok().flatten() } else { None };
+        if let Contents::Recipe(recipe, _) = &contents { crate::plan::copies(recipe).and_then(build::hash_of_copies).ok().flatten() } else { None };
     let mut description = match contents {
         Contents::Recipe(recipe, Some(lock)) if crate::resolve::check_up_to_date(&lock, &recipe).await.is_ok() => {
             Description::locked(&lock, Some(&recipe))

@@ -32,7 +32,7 @@ pub async fn run(kind: &Kind, terminal: &Terminal) -> Result<Outcome> {
             export::refuse_credentials_in_bundle(&recipe)?;
             let (out, overwrite) = (made.file(&recipe, "bundle.tar")?, made.force.overwrite(&context));
             overwrite.allow(&out)?;
-            bundle::write(&context, &recipe, &made.lock(&context, &recipe).await?, !no_verify, &out).await?;
+            bundle::write(&context, &recipe, &made.lock(&context, &recipe).await?, !no_verify, &out, &made.building.options()?.secrets).await?;
             overwrite.record(&out).map(|()| written(terminal, &out))
         }
         Kind::Oci(made) => {
@@ -183,7 +183,7 @@ impl Made {
     }
 
     async fn build(&self, context: &Context, recipe: &Recipe, lock: &Lock) -> Result<Image> {
-        let image = self.recipe.request(recipe, lock)?.build(context).await?.image;
+        let image = self.recipe.request(recipe, lock, self.building.options()?)?.build(context).await?.image;
         export::refuse_credentials_in(&image).map(|()| image)
     }
 

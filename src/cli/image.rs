@@ -6,12 +6,13 @@ use indicatif::DecimalBytes;
 
 use super::RecipeArgs;
 use super::lock::LockArgs;
-use crate::build::{self, Builder, Built, parse_secret};
+use crate::build::{self, Built, parse_secret};
 use crate::host::{Context, Terminal};
 use crate::model::{ImageRef, Result};
 use crate::plan::lock::Lock;
 use crate::recipe::{Recipe, Trust};
 use crate::workflow::history::History;
+use crate::build::BuildOptions;
 
 /// The flags of every command that may build.
 #[derive(clap::Args)]
@@ -25,15 +26,18 @@ pub struct BuildArgs {
 
 impl BuildArgs {
     pub fn context(&self, terminal: &Terminal) -> Result<Context> {
-        let mut context = Context::new(terminal, self.strictness.offline)?;
-        context.settings.secrets = self.secret.iter().map(|text| parse_secret(text)).collect::<Result<_>>()?;
-        Ok(context)
+        Context::new(terminal, self.strictness.offline)
+    }
+
+    pub fn options(&self) -> Result<BuildOptions> {
+        let secrets = self.secret.iter().map(|text| parse_secret(text)).collect::<Result<_>>()?;
+        Ok(BuildOptions { secrets, ..BuildOptions::default() })
     }
 }
 
 /// One image to build, under one name.
 pub struct Request<'a> {
-    pub builder: Builder,
+    pub options: BuildOptions,
     pub recipe: &'a Recipe,
     pub lock: &'a Lock,
     pub tag: ImageRef,
@@ -49,9 +53,9 @@ impl RecipeArgs {
     }
 
     /// The usual build of one of this file's recipes, under its own name.
-    pub(super) fn request<'a>(&self, recipe: &'a Recipe, lock: &'a Lock) -> Result<Request<'a>> {
+    pub(super) fn request<'a>(&self, recipe: &'a Recipe, lock: &'a Lock, options: BuildOptions) -> Result<Request<'a>> {
         Ok(Request {
-            builder: Builder::default(),
+            options,
             recipe,
             lock,
             tag: recipe.name.reference().clone(),
@@ -64,7 +68,7 @@ impl RecipeArgs {
 impl Request<'_> {
     /// Builds, says what came of it, and records the image as its recipe's.
     pub async fn build(&self, context: &Context) -> Result<Built> {
-        let Self { builder, recipe, lock, tag, trust, history } = self;
+        let Self { options, recipe, lock, tag, trust, history } = self;
         let started = Instant::now();
         if let Some(trust) = trust
             && build::is_someone_elses(context, tag).await?
@@ -76,7 +80,7 @@ impl Request<'_> {
             Some(history) => Some((history, history.sources(context, recipe, lock).await?)),
             None => None,
         };
-        let built = builder.build(context, recipe, lock, tag).await?;
+        let built = crate::workflow::pipeline::build(context, &crate::plan::LockedRecipe::new((*recipe).clone(), (*lock).clone()), tag, options).await?;
         if let Some((history, sources)) = sources {
             history.add(&context.store, recipe, sources, tag, &built.image)?;
         }

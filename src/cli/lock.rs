@@ -8,7 +8,7 @@ use crate::host::{Context, Terminal};
 use crate::model::{Cause, Error, Result, counted};
 use crate::plan::lock::{self, Lock, Update};
 use crate::recipe::Recipe;
-use crate::resolve::{self, Intent, RecipeLocks};
+use crate::resolve::{ Intent, RecipeLocks};
 use crate::workflow::docker_hosts::DockerHosts;
 
 #[derive(clap::Args)]
@@ -138,7 +138,7 @@ impl<'a> Locking<'a> {
         /// More would bury the rest of the output, and the lock's diff has them all.
         const MAX_CHANGES: usize = 30;
         let earlier = self.file.earlier(recipe);
-        let lock = resolve::lock(context, recipe, earlier, update).await?;
+        let lock = crate::workflow::pipeline::lock(context, recipe, earlier, update).await?;
         if !self.file.put(&context.store, recipe, &lock).await? {
             context.terminal.status("Unchanged", self.file.path().display().to_string());
             return Ok(lock);

@@ -10,7 +10,7 @@ use crate::model::{Cause, Error, ExitClass, Finding, Result, Severity, listed};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
 use crate::workflow::docker_hosts::DockerHosts;
-use crate::{check, resolve};
+use crate::{check, };
 
 #[derive(clap::Args)]
 pub struct Hosts {
@@ -170,7 +170,7 @@ impl Family {
 
 /// Refuses a recipe by the tables, unless it has a lock that fits.
 pub fn accept(recipe: &Recipe, terminal: &Terminal) -> Result<()> {
-    if recipe.is_locked { Ok(()) } else { resolve::accept(check::check(recipe), terminal, Severity::Error).map(drop) }
+    if recipe.is_locked { Ok(()) } else { terminal.emit_or_fail(&check::check(recipe).findings, Severity::Error) }
 }
 
 pub fn nothing_fits() -> Error {

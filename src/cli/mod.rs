@@ -104,6 +104,7 @@ enum Command {
 
 impl Command {
     async fn run(self, terminal: &Terminal) -> Result<Outcome> {
+        crate::host::log::init()?;
         match self {
             Self::Check(args) => check::run(&args, terminal).await,
             Self::Lock(args) => lock::run(&args, terminal).await,

@@ -112,7 +112,7 @@ async fn one(
     lock: &Lock,
 ) -> Result<Outcome> {
     let (terminal, name, tags) = (&context.terminal, recipe.name.reference(), publish::tags(&args.tag, recipe, lock)?);
-    let image = args.recipe.request(recipe, lock)?.build(context).await?.image;
+    let image = args.recipe.request(recipe, lock, args.building.options()?)?.build(context).await?.image;
     export::refuse_credentials_in(&image)?;
     let reference = format!("{}:{}", args.to, tags[0]);
     let mut entry =

@@ -4,11 +4,10 @@ use std::path::{Path, PathBuf};
 
 use super::{AsIsArgs, ForceArgs, Outcome, RecipeArgs};
 use crate::host::Terminal;
-use crate::host::settings::Settings;
 use crate::model::{Cause, Error, Finding, Result, Severity};
-use crate::plan::{self, Plan, dockerfile};
+use crate::plan::{self, ImagePlan, dockerfile};
 use crate::recipe::{InstallMethod, Recipe};
-use crate::resolve::{self, RecipeLocks};
+use crate::resolve::{ RecipeLocks};
 use crate::{build, check};
 
 #[derive(clap::Args)]
@@ -68,11 +67,8 @@ async fn render(
             fix,
         ));
     }
-    let stack = resolve::accept(
-        lock.as_ref().map_or_else(|| check::check(recipe), |lock| lock.verdict(recipe)),
-        terminal,
-        Severity::Note,
-    )?;
+    let check::Verdict { stack, findings } = lock.as_ref().map_or_else(|| check::check(recipe), |lock| lock.verdict(recipe));
+    terminal.emit_or_fail(&findings, Severity::Note)?;
     let mut exact =
         recipe.cuda.toolkits.iter().filter(|it| it.from == InstallMethod::Nvidia).filter_map(|it| it.version.version());
     if let Some(exact) = exact.find(|version| version.parts().len() > 2).filter(|_| lock.is_none()) {
@@ -92,8 +88,8 @@ async fn render(
     let plans = || stages.iter().map(|(_, plan)| plan).chain([&plan]);
     let rendered = dockerfile::standalone(&plan, &stages).buildable()?;
     let Some(out) = out else { return Ok(Outcome::text(terminal, "dockerfile", &rendered.dockerfile)) };
-    plans().flat_map(Plan::notes).for_each(|note| terminal.emit(note));
-    build::refuse_copying(&Settings::load()?, plans())?;
+    plans().flat_map(ImagePlan::notes).for_each(|note| terminal.emit(note));
+    build::refuse_copying(&Default::default(), plans())?;
     dockerfile::write_folder(&rendered, out, args.force.force)?;
     let path = out.join("Dockerfile").display().to_string();
     Ok(Outcome::text(terminal, "path", &path).with("dockerfile", rendered.dockerfile).in_short(path))

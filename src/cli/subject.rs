@@ -105,7 +105,7 @@ impl Subject {
 
     async fn build(&self, context: &Context, recipe: &Recipe, lock: &Lock) -> Result<(ImageRef, Image)> {
         let args = self.recipe_args();
-        let mut request = args.request(recipe, lock)?;
+        let mut request = args.request(recipe, lock, self.building.options()?)?;
         // Trying an override must not move the name that Compose and `docker run` use.
         if !self.overrides.set.is_empty() {
             let name = format!("{}-{}", request.tag, args.history(recipe)?.short_id());

@@ -4,6 +4,7 @@ pub mod cache;
 mod context;
 pub mod docker;
 pub mod interactive;
+pub mod log;
 pub mod machine;
 pub mod overwrite;
 pub mod settings;

@@ -46,17 +46,8 @@ pub struct Settings {
     pub keyring: Option<PathBuf>,
     /// Further Python indexes of the file, by role.
     indexes: BTreeMap<String, RedactedUrl>,
-    /// What `--secret` has named.
-    pub secrets: BTreeMap<Ident, Secret>,
-    pub shell_on_failure: bool,
 }
 
-/// Where a secret's value is.
-#[derive(Clone, Debug)]
-pub enum Secret {
-    File(PathBuf),
-    Variable(String),
-}
 
 impl Settings {
     pub fn load() -> Result<Self> {
@@ -98,8 +89,6 @@ impl Settings {
             samples_downloads: address_or("samples-downloads", SAMPLES_DOWNLOADS)?,
             torch_index: address_or("torch-index", TORCH_INDEX)?,
             keyring: path_of("keyring")?,
-            secrets: BTreeMap::new(),
-            shell_on_failure: false,
         })
     }
 

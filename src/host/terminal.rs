@@ -109,6 +109,17 @@ impl Terminal {
         }
     }
 
+    /// Emits the findings that are at least as severe as `threshold`. If there are errors, the last
+    /// one is returned and not emitted.
+    pub fn emit_or_fail(&self, findings: &[Finding], threshold: Severity) -> crate::model::Result<()> {
+        let (mut errors, others): (Vec<_>, Vec<_>) = findings.iter().partition(|finding| finding.is_error());
+        let last = errors.pop();
+        for finding in others.into_iter().filter(|finding| finding.severity <= threshold).chain(errors) {
+            self.emit(finding.clone());
+        }
+        last.map_or(Ok(()), |error| Err(error.clone().into()))
+    }
+
     /// Everything told so far, errors first.
     pub fn findings(&self) -> Vec<Finding> {
         let mut findings = self.findings.lock().unwrap_or_else(PoisonError::into_inner).clone();

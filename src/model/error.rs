@@ -79,3 +79,11 @@ impl<T> IoContext<T> for io::Result<T> {
         })
     }
 }
+
+impl std::fmt::Display for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.finding.message)
+    }
+}
+
+impl std::error::Error for Error {}

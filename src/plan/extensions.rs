@@ -59,3 +59,10 @@ fn spelt_out(env: &[(String, EnvValue)], name: &str) -> Option<EnvValue> {
     }
     known.remove(name).map(EnvValue)
 }
+
+impl Extension {
+    /// The extension's entry in the lock. Only a Dockerfile can be planned without a lock.
+    pub fn expect_locked(&self) -> &LockedExtension {
+        self.locked.as_ref().expect("a build has a lock")
+    }
+}

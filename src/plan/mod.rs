@@ -1,5 +1,6 @@
 //! An image as plain data: its layers in order, and what goes into each. Rendering and building read only this.
 
+mod build_plan;
 mod copied;
 pub mod dockerfile;
 mod dockerignore;
@@ -7,8 +8,10 @@ mod extensions;
 mod git_version;
 pub mod layers;
 pub mod lock;
+mod locked_recipe;
 pub mod public_sources;
 mod ranks;
+mod stage_outputs;
 mod steps;
 
 use std::collections::BTreeMap;
@@ -19,7 +22,10 @@ use jiff::Timestamp;
 pub use copied::{LocalFileKind, LocalFiles};
 pub use dockerignore::{Decision, Dockerignore};
 pub use extensions::Extension;
-pub use steps::{ImageFiles, Step};
+pub use build_plan::{BuildPlan, Compilation, ImageBuild};
+pub use locked_recipe::LockedRecipe;
+pub use stage_outputs::{ImageCopy, ImageFiles, StageOutputs};
+pub use steps::Step;
 
 use crate::check::{self, Stack};
 use crate::model::facts::{Arch, Distro, Framework, TORCH_FAMILY};
@@ -28,9 +34,10 @@ use crate::model::{Error, Ident, ImageRef, Result};
 use crate::plan::layers::{Asset, BASE_LAYER, DuplicateLibraries, EXTENSIONS_LAYER, LayerSpec, VENV_LAYER};
 use crate::plan::lock::{Deb, File, Lock, LockedBase, Wheel};
 use crate::recipe::{AptSource, Base, EXTENSIONS_STAGE, EnvValue, ImageSettings, Recipe};
+use crate::formats::wheel::Platform;
 
 #[derive(Clone)]
-pub struct Plan {
+pub struct ImagePlan {
     pub headline: String,
     pub os: &'static Distro,
     pub arch: Arch,
@@ -46,6 +53,8 @@ pub struct Plan {
     /// Each with its key, if there is a lock.
     pub apt_sources: Vec<(AptSource, Option<String>)>,
     pub python: PythonVersion,
+    /// The platform for which the locked wheels are downloaded.
+    pub platform: Platform,
     pub keeps_static: bool,
     pub layers: Vec<Layer>,
     /// They come after every layer.
@@ -56,6 +65,23 @@ pub struct Plan {
     pub image: ImageSettings,
     /// The recipe and its lock.
     pub records: Vec<Asset>,
+}
+
+impl ImagePlan {
+    /// The rest of this plan, for a base that already has its packages.
+    pub fn after_packages(&self) -> Self {
+        Self { layers: Vec::new(), apt_sources: Vec::new(), bootstrap: None, ..self.clone() }
+    }
+
+    /// Every deb that the image installs.
+    pub fn debs(&self) -> impl Iterator<Item = &Deb> {
+        let of_base = self.bootstrap.iter().flat_map(|bootstrap| &bootstrap.debs);
+        of_base.chain(self.layers.iter().flat_map(|layer| &layer.debs))
+    }
+
+    pub fn runs_commands(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step, Step::Run { .. }))
+    }
 }
 
 #[derive(Clone)]
@@ -85,7 +111,7 @@ impl Layer {
 pub const PROGRAMS: &str = "/usr/share/cudabox/programs";
 
 /// The stages that the image needs, however indirectly, each after those that it needs.
-pub fn stages(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Result<Vec<(Ident, Plan)>> {
+pub fn stages(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Result<Vec<(Ident, ImagePlan)>> {
     let stage = |(name, stage): (&Ident, Recipe)| {
         let lock = lock.map(|lock| lock.stage(name)).transpose()?;
         let verdict = lock.map_or_else(|| check::check(&stage), |lock| lock.verdict(&stage));
@@ -114,7 +140,7 @@ pub fn copies(recipe: &Recipe) -> Result<Vec<LocalFiles>> {
 }
 
 /// `skip` is a folder that no `copy` step takes: the one being written.
-pub fn plan(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Option<&Path>) -> Result<Plan> {
+pub fn plan(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Option<&Path>) -> Result<ImagePlan> {
     let parts = layers::parts(recipe, stack);
     if let Some(lock) = lock {
         refuse_stray_layers(lock, &parts, recipe)?;
@@ -137,11 +163,12 @@ pub fn plan(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Option<&P
         Ok((source.clone(), lock.map(key).transpose()?))
     };
     let unlocked = || stack.toolkits.iter().map(|toolkit| toolkit.version.series());
-    Ok(Plan {
+    Ok(ImagePlan {
         headline: lock.map_or_else(|| format!("CUDA {}", crate::model::listed(unlocked(), "and")), Lock::headline),
         created: lock.map(|lock| lock.date).unwrap_or_default(),
         labels: lock.map(|lock| labels(recipe, stack, lock)).unwrap_or_default(),
         python: stack.python.as_ref().map_or(&recipe.os.python_default, |python| &python.version).series(),
+        platform: recipe.platform(lock.and_then(|lock| lock.stack.python.as_ref()).unwrap_or(&recipe.os.python_default)),
         keeps_static: recipe.cuda.keep_static,
         os: recipe.os,
         arch: recipe.arch,

@@ -7,6 +7,7 @@ use super::lock::Lock;
 use super::{LocalFiles, git_version};
 use crate::model::{Account, Blob, Finding, Ident, RedactedUrl, Result};
 use crate::recipe::{self, CopyOrigin, Destination, Recipe};
+use super::lock::LockedBase;
 
 #[derive(Clone)]
 pub enum Step {
@@ -26,12 +27,13 @@ pub enum Step {
         from: LocalFiles,
         to: Destination,
     },
-    /// `taken` is there once its donor has been built and read.
+    /// A copy from a stage or another image.
     CopyFrom {
         from: CopyOrigin,
+        /// The lock's entry for `from`, if that is an image and there is a lock.
+        locked: Option<LockedBase>,
         path: String,
         to: Destination,
-        taken: Option<ImageFiles>,
     },
     Download {
         from: RedactedUrl,
@@ -41,15 +43,6 @@ pub enum Step {
     },
 }
 
-/// What a path in another image held.
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub struct ImageFiles {
-    pub archive: Blob,
-    /// Unless it holds what a folder held: its one file, and the name of the link by which that may have been reached.
-    pub file: Option<(String, String)>,
-    /// The programs and shared libraries in it.
-    pub programs: Vec<String>,
-}
 
 pub fn steps(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Result<Vec<Step>> {
     let step = |step: &recipe::Step| {
@@ -65,10 +58,11 @@ pub fn steps(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Resul
                 Step::Copy { from: copied, to }
             }
             recipe::Step::CopyFrom { mut from, path, to, .. } => {
+                let mut locked = None;
                 if let (CopyOrigin::Image(image), Some(lock)) = (&mut from, lock) {
-                    *image = lock.image(image)?.image.clone();
+                    *image = locked.insert(lock.image(image)?.clone()).image.clone();
                 }
-                Step::CopyFrom { from, path, to, taken: None }
+                Step::CopyFrom { from, locked, path, to }
             }
             recipe::Step::Download { from, to, executable } => {
                 let blob = |lock: &Lock| {
@@ -146,7 +140,7 @@ fn makes_user(script: &str, user: &str) -> bool {
     script.replace("\\\n", " ").split([';', '&', '|', '\n']).any(makes)
 }
 
-impl super::Plan {
+impl super::ImagePlan {
     /// The recipe's own steps are numbered as they are there.
     pub fn titled_steps(&self) -> impl Iterator<Item = (String, usize, &Step)> {
         self.steps.iter().scan(0, |number, step| {

@@ -5,12 +5,45 @@ use serde::{Deserialize, Serialize};
 
 use super::sdists::declared_tools;
 use super::{Locker, surveyed};
-use crate::build::{self, BackendAnswer};
 use crate::formats::wheel::{Metadata, Platform, Toolchain};
 use crate::host::docker::Image;
 use crate::model::{CacheKey, Cause, ImageRef, Result};
 use crate::plan::lock::LockedExtension;
 use crate::recipe::Extension;
+use futures::future::LocalBoxFuture;
+use super::Resolver;
+use crate::host::Context;
+use crate::plan::LockedRecipe;
+use crate::formats::wheel::Backend;
+
+/// Runs the code of an sdist in a container. That needs a build, so the caller of `lock` provides it.
+pub trait SdistSandbox {
+    /// Builds the image in which backends run.
+    fn build_image<'a>(&'a self, context: &'a Context, recipe: LockedRecipe, tag: &'a ImageRef) -> LocalBoxFuture<'a, Result<Image>>;
+
+    /// Runs the metadata hooks of a build backend in a container with no network.
+    fn ask_backend<'a>(&'a self, context: &'a Context, query: BackendQuery<'a>) -> LocalBoxFuture<'a, Result<BackendAnswer>>;
+}
+
+/// A request for the metadata of an sdist.
+pub struct BackendQuery<'a> {
+    pub image: &'a Image,
+    /// The sdist, which is already in the cache, and the tools to install for its backend.
+    pub source: &'a LockedExtension,
+    pub backend: &'a Backend,
+    /// Whether the backend has already named its tools, so that it must now answer with metadata.
+    pub has_all_tools: bool,
+    pub platform: &'a Platform,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BackendAnswer {
+    /// It needs these installed before it can answer.
+    Tools(Vec<String>),
+    /// The text of its wheel's `METADATA`.
+    Metadata(String),
+}
 
 /// What the store remembers of an answer.
 #[derive(Default, Serialize, Deserialize)]
@@ -70,7 +103,8 @@ impl Locker<'_> {
             let tools = self.tools(&extension.name, requirements, Vec::new(), platform).await?;
             let source = LockedExtension { tools, ..locked.clone() };
             let has_all_tools = !build_requires.is_empty();
-            match build::ask_backend(self.context, image, &source, &metadata.backend, has_all_tools, platform).await? {
+            let query = BackendQuery { image, source: &source, backend: &metadata.backend, has_all_tools, platform };
+            match self.sandbox.ask_backend(self.context, query).await? {
                 BackendAnswer::Tools(more) => {
                     metadata.build_requires.extend(more.iter().cloned());
                     build_requires = more;
@@ -91,7 +125,7 @@ impl Locker<'_> {
             bare.add_gcc();
         }
         let lock =
-            Box::pin(surveyed(self.context, &bare, self.previous, self.update, None, Default::default())).await?;
-        Ok(Box::pin(build::build(self.context, &bare, &lock, tag)).await?.image)
+            Box::pin(surveyed(Resolver { context: self.context, sandbox: self.sandbox }, &bare, self.previous, self.update, None, Default::default())).await?;
+        self.sandbox.build_image(self.context, LockedRecipe::new(bare, lock), tag).await
     }
 }

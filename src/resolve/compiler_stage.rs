@@ -6,15 +6,15 @@ use super::one;
 use super::steps::preferences_for_stage;
 use crate::check;
 use crate::formats::wheel::Toolchain;
-use crate::host::Context;
 use crate::model::facts::Framework;
 use crate::model::{CacheKey, Cause, Finding, Ident, Result};
 use crate::plan::lock::{Lock, in_stage, stage_for};
 use crate::recipe::{EXTENSIONS_STAGE, Recipe};
+use super::Resolver;
 
 /// Adds the stage to `lock` if it takes one, and settles where each unasked sdist is built.
 pub async fn settle(
-    context: &Context,
+    resolver: Resolver<'_>,
     recipe: &Recipe,
     lock: &mut Lock,
     earlier: Option<&Lock>,
@@ -30,7 +30,7 @@ pub async fn settle(
         let stage = stage_for(&user, its_lock, has_nvcc);
         let own = earlier.and_then(|earlier| earlier.stages.get(&name));
         let preferred = preferences_for_stage(its_lock, &stage, own.filter(|_| !update));
-        let locked = one(context, &stage, Some(&preferred), false).await.map_err(|error| in_stage(&name, error))?;
+        let locked = one(resolver, &stage, Some(&preferred), false).await.map_err(|error| in_stage(&name, error))?;
         lock.stages.insert(name.clone(), locked.dated(own));
     }
     let Some(compiler) = lock.stages.get(&name).cloned() else { return Ok(()) };
@@ -44,7 +44,7 @@ pub async fn settle(
             };
             let message = format!("{} is compiled in an image that has no {lacking}", sdist.name);
             let fix = "add a stage `extensions` with the same Python and frameworks, and with nvcc";
-            context.terminal.emit(Finding::warning(Cause::ToolUnavailable, message).fix(fix));
+            resolver.context.terminal.emit(Finding::warning(Cause::ToolUnavailable, message).fix(fix));
         }
     };
     settle(recipe, lock);

@@ -2,13 +2,13 @@
 
 use super::one;
 use crate::check::{self, Stack};
-use crate::host::Context;
 use crate::model::facts::{CudaUser, TORCH_FAMILY, brings_its_cuda, cuda_in_name};
 use crate::model::version::{CudaVersion, VersionReq};
 use crate::model::{Cause, Error, ExitClass, Finding, Result};
 use crate::plan::layers::VENV_LAYER;
 use crate::plan::lock::{Lock, Wheel, asked};
 use crate::recipe::Recipe;
+use super::Resolver;
 
 const SETTING: &str = "cuda.version=";
 
@@ -69,17 +69,17 @@ pub fn hold_back(recipe: &Recipe, stack: &Stack, major: u32, reason: String) -> 
 }
 
 /// Locks a recipe or a stage, with an older CUDA if the recipe leaves that open and a dependency needs it.
-pub async fn lock(context: &Context, recipe: &Recipe, previous: Option<&Lock>, update: bool) -> Result<Lock> {
-    let mut lock = match one(context, recipe, previous, update).await {
+pub async fn lock(resolver: Resolver<'_>, recipe: &Recipe, previous: Option<&Lock>, update: bool) -> Result<Lock> {
+    let mut lock = match one(resolver, recipe, previous, update).await {
         Err(error) if error.is(Cause::HeldBack) => {
             let major = error.finding.set.iter().find_map(|it| it.strip_prefix(SETTING)?.parse().ok());
             let Some(held) = major.and_then(|major| held_to(recipe, major)) else { return Err(error) };
-            context.terminal.emit(Finding::note(Cause::HeldBack, error.finding.message));
-            Lock { asked: asked(recipe), ..one(context, &held, previous, update).await? }
+            resolver.context.terminal.emit(Finding::note(Cause::HeldBack, error.finding.message));
+            Lock { asked: asked(recipe), ..one(resolver, &held, previous, update).await? }
         }
         result => result?,
     };
-    if let Some(older) = with_older_cuda(context, recipe, &lock, previous, update).await? {
+    if let Some(older) = with_older_cuda(resolver, recipe, &lock, previous, update).await? {
         lock = older;
     }
     for need in unmet(recipe, &lock) {
@@ -87,13 +87,13 @@ pub async fn lock(context: &Context, recipe: &Recipe, previous: Option<&Lock>, u
         if need.is_known_to_fail && !recipe.as_is {
             return Err(Error::refused(Cause::CudaLibraryMissing, need.message(&lock), fix).at(recipe.place("cuda")));
         }
-        context.terminal.emit(Finding::warning(Cause::CudaLibraryMissing, need.message(&lock)).fix(fix));
+        resolver.context.terminal.emit(Finding::warning(Cause::CudaLibraryMissing, need.message(&lock)).fix(fix));
     }
     Ok(lock)
 }
 
 async fn with_older_cuda(
-    context: &Context,
+    resolver: Resolver<'_>,
     recipe: &Recipe,
     lock: &Lock,
     previous: Option<&Lock>,
@@ -102,7 +102,7 @@ async fn with_older_cuda(
     let older = unmet(recipe, lock).into_iter().filter(|need| need.major < lock.stack.cuda[0].major());
     let Some(need) = older.max_by_key(|need| (need.is_known_to_fail, need.major)) else { return Ok(None) };
     let Some(held) = held_to(recipe, need.major) else { return Ok(None) };
-    let relocked = match one(context, &held, previous, update).await {
+    let relocked = match one(resolver, &held, previous, update).await {
         Err(error) if error.fault == ExitClass::Refused => return Ok(None),
         result => result?,
     };
@@ -110,7 +110,7 @@ async fn with_older_cuda(
         return Ok(None);
     }
     let message = format!("CUDA is held back to {}: {}", relocked.stack.cuda[0], need.message(lock));
-    context.terminal.emit(Finding::note(Cause::HeldBack, message));
+    resolver.context.terminal.emit(Finding::note(Cause::HeldBack, message));
     Ok(Some(Lock { asked: asked(recipe), ..relocked }))
 }
 

@@ -33,16 +33,17 @@ use std::collections::BTreeMap;
 use futures::future::try_join_all;
 use tokio::sync::OnceCell;
 
+pub use backend::{BackendAnswer, BackendQuery, SdistSandbox};
 pub use base::{configuration as base_configuration, obtain as obtain_base};
 pub use files::{hash_local, publisher_url};
 pub use recipe_locks::RecipeLocks;
 pub use recipes::{Intent, as_locked, grants, read as read_recipes, recipe_at};
 pub use staleness::check_up_to_date;
 
-use crate::check::{self, Stack, Verdict};
+use crate::check::{self, Verdict};
 use crate::formats::deb::Origin;
 use crate::formats::wheel::Platform;
-use crate::host::{Context, Terminal};
+use crate::host::{Context, };
 use crate::model::version::{CudaVersion, CudnnVersion, NcclVersion, PythonVersion, TensorrtVersion};
 use crate::model::{Result, Severity};
 use crate::plan::layers::{self, Component, Files, LayerSpec, VENV_LAYER};
@@ -50,7 +51,15 @@ use crate::plan::lock::{BaseStack, FORMAT, FORMAT_WITH_SDISTS, Lock, LockedStack
 use crate::recipe::Recipe;
 use crate::resolve::python::Uv;
 
+/// What locking needs from outside.
+#[derive(Clone, Copy)]
+pub struct Resolver<'a> {
+    pub context: &'a Context,
+    pub sandbox: &'a dyn SdistSandbox,
+}
+
 struct Locker<'a> {
+    sandbox: &'a dyn SdistSandbox,
     context: &'a Context,
     recipe: &'a Recipe,
     previous: Option<&'a Lock>,
@@ -60,16 +69,16 @@ struct Locker<'a> {
 }
 
 /// With `update`, the earlier lock counts only for its date.
-pub async fn lock(context: &Context, recipe: &Recipe, earlier: Option<&Lock>, update: bool) -> Result<Lock> {
-    let mut lock = cuda_major::lock(context, recipe, earlier.filter(|_| !update), update).await?;
+pub async fn lock(resolver: Resolver<'_>, recipe: &Recipe, earlier: Option<&Lock>, update: bool) -> Result<Lock> {
+    let mut lock = cuda_major::lock(resolver, recipe, earlier.filter(|_| !update), update).await?;
     for (name, stage) in recipe.each_stage() {
         let own = earlier.and_then(|earlier| earlier.stages.get(name));
         let preferred = steps::preferences_for_stage(&lock, &stage, own.filter(|_| !update));
         let locked =
-            cuda_major::lock(context, &stage, Some(&preferred), update).await.map_err(|error| in_stage(name, error))?;
+            cuda_major::lock(resolver, &stage, Some(&preferred), update).await.map_err(|error| in_stage(name, error))?;
         lock.stages.insert(name.clone(), locked.dated(own));
     }
-    compiler_stage::settle(context, recipe, &mut lock, earlier, update).await?;
+    compiler_stage::settle(resolver, recipe, &mut lock, earlier, update).await?;
     // A stage has no GPU, so only the image's own variables count.
     lock.stack.env_judged = true;
     if lock.with_stages().any(|it| it.unasked().next().is_some()) {
@@ -79,43 +88,46 @@ pub async fn lock(context: &Context, recipe: &Recipe, earlier: Option<&Lock>, up
 }
 
 /// A recipe without its stages, or one of them.
-async fn one(context: &Context, recipe: &Recipe, previous: Option<&Lock>, update: bool) -> Result<Lock> {
+async fn one(resolver: Resolver<'_>, recipe: &Recipe, previous: Option<&Lock>, update: bool) -> Result<Lock> {
     let asked = asked(recipe);
     let same_system = |lock: &&Lock| ["os", "arch"].iter().all(|key| lock.asked.get(*key) == asked.get(*key));
     let previous = previous.filter(same_system);
     let (base_stack, present) = match recipe.takes_from_base() {
         true => {
             let (stack, present) =
-                base_stack::survey(context, recipe, previous.and_then(|it| it.base.as_ref()), update).await?;
+                base_stack::survey(resolver.context, recipe, previous.and_then(|it| it.base.as_ref()), update).await?;
             (Some(stack), present)
         }
         false => Default::default(),
     };
     let previous = previous.map(|lock| base_stack::yielding_to_base(lock, &present));
     let previous = previous.as_deref();
-    surveyed(context, recipe, previous, update, base_stack, present).await
+    surveyed(resolver, recipe, previous, update, base_stack, present).await
 }
 
 /// The same, once it is known what the base has.
 async fn surveyed(
-    context: &Context,
+    resolver: Resolver<'_>,
     recipe: &Recipe,
     previous: Option<&Lock>,
     update: bool,
     base_stack: Option<BaseStack>,
     present: wheels::Present,
 ) -> Result<Lock> {
+    let Resolver { context, sandbox } = resolver;
     let asked = asked(recipe);
     let recipe = &base_stack.as_ref().map_or_else(|| recipe.clone(), |stack| stack.settle(recipe));
-    let mut locker = Locker { context, recipe, previous, update, present, uv: OnceCell::new() };
+    let mut locker = Locker { sandbox, context, recipe, previous, update, present, uv: OnceCell::new() };
 
     // The tables refuse what they can before any download; then the sources say what they really have.
-    let stack = accept(locker.judge(&[]), &context.terminal, Severity::Error)?;
+    let Verdict { stack, findings } = locker.judge(&[]);
+    context.terminal.emit_or_fail(&findings, Severity::Error)?;
     context.terminal.status("Resolving", format!("packages for {}", recipe.os));
     let _spinner = context.terminal.spinner("resolving");
     let parts = layers::parts(recipe, &stack);
     let sources = locker.sources(&stack, &parts).await?;
-    let mut stack = accept(locker.judge(&locker.offered(&sources, &parts)?), &context.terminal, Severity::Note)?;
+    let Verdict { mut stack, findings } = locker.judge(&locker.offered(&sources, &parts)?);
+    context.terminal.emit_or_fail(&findings, Severity::Note)?;
     let platform = locker.platform(stack.python.as_ref().map_or(&recipe.os.python_default, |python| &python.version));
     let mut sourced = locker.extension_sources(&platform).await?;
     let environment::Environment { wheels: environment, sdists } = locker.environment(&stack, &platform).await?;
@@ -180,20 +192,15 @@ async fn surveyed(
     Ok(lock)
 }
 
-/// The stack of a verdict that allows it. Findings down to `least` are told, and all of a refusal's.
-pub fn accept(verdict: Verdict, terminal: &Terminal, least: Severity) -> Result<Stack> {
-    let (mut errors, others): (Vec<_>, Vec<_>) = verdict.findings.into_iter().partition(|finding| finding.is_error());
-    others.into_iter().filter(|finding| finding.severity <= least).for_each(|finding| terminal.emit(finding));
-    let Some(last) = errors.pop() else { return Ok(verdict.stack) };
-    errors.into_iter().for_each(|finding| terminal.emit(finding));
-    Err(last.into())
-}
 
 impl<'a> Locker<'a> {
     /// Prefers each toolkit's earlier release, for as long as the recipe allows it and its source has it.
     fn judge(&self, offered: &check::AvailableToolkits) -> Verdict {
         let free = check::check_among(self.recipe, offered);
         let before = self.previous.map_or(&[][..], |lock| &lock.stack.cuda);
+        if before.is_empty() || !free.is_possible() {
+            return free;
+        }
         let kept = self.recipe.cuda.toolkits.iter().enumerate().map(|(position, wanted)| {
             let offered = offered.get(position).cloned().flatten();
             let still_there = |version: &&CudaVersion| offered.as_ref().is_none_or(|all| all.contains(version));
@@ -203,7 +210,7 @@ impl<'a> Locker<'a> {
             earlier.map(|version| vec![version.clone()]).or(offered.clone())
         });
         let steady = check::check_among(self.recipe, &kept.collect::<Vec<_>>());
-        if free.is_possible() && steady.is_possible() && !before.is_empty() { steady } else { free }
+        if steady.is_possible() { steady } else { free }
     }
 
     fn platform(&self, python: &PythonVersion) -> Platform {

@@ -5,6 +5,7 @@ pub mod bundle;
 pub mod capture;
 pub mod docker_hosts;
 pub mod history;
+pub mod pipeline;
 pub mod probe_compiler;
 
 pub fn load_without_lock(path: &std::path::Path) -> crate::model::Result<crate::recipe::Recipe> {

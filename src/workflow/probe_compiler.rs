@@ -6,7 +6,7 @@ use crate::model::version::CudaVersion;
 use crate::model::{Cause, Error, ImageRef, Result, Sha256};
 use crate::plan::lock::Lock;
 use crate::recipe::{InstallMethod, Recipe};
-use crate::{check, files, resolve};
+use crate::{check, files, };
 
 pub async fn compiler_image(
     context: &Context,
@@ -18,7 +18,7 @@ pub async fn compiler_image(
     if let Some((recipe, lock)) = bundled.iter().find(is_it) {
         let tag = format!("cudabox-compiler:bundle-{}", Sha256::of(recipe.to_yaml() + &lock.to_text()).short());
         let tag = ImageRef::known(tag);
-        return crate::build::build(context, recipe, lock, &tag).await.map(|_| tag);
+        return crate::workflow::pipeline::build(context, &crate::plan::LockedRecipe::new(recipe.clone(), lock.clone()), &tag, &Default::default()).await.map(|_| tag);
     }
     let engine = context.engine().await?;
     let tag = ImageRef::known(format!("cudabox-compiler:{}-{}", os.codename, cuda.series()));
@@ -26,7 +26,7 @@ pub async fn compiler_image(
         context.store.renew_claims(&image.id.to_string());
     } else {
         let (recipe, lock) = compiler_recipe(context, os, engine.arch().await?.unwrap_or_default(), cuda).await?;
-        crate::build::build(context, &recipe, &lock, &tag).await?;
+        crate::workflow::pipeline::build(context, &crate::plan::LockedRecipe::new(recipe.clone(), lock.clone()), &tag, &Default::default()).await?;
     }
     Ok(tag)
 }
@@ -52,7 +52,7 @@ pub async fn compiler_recipe(
         if !check::check(&recipe).is_possible() {
             continue;
         }
-        match resolve::lock(context, &recipe, earlier.as_ref(), false).await {
+        match crate::workflow::pipeline::lock(context, &recipe, earlier.as_ref(), false).await {
             Ok(lock) => {
                 files::write_atomically(&path, lock.to_text().as_bytes())?;
                 return Ok((recipe, lock));

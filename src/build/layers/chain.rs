@@ -16,7 +16,7 @@ use crate::host::Context;
 use crate::host::docker::{Container, Image, ImageId};
 use crate::host::store::blocking;
 use crate::model::{Blob, CacheKey, Cause, Error, ImageRef, MAX_LAYERS, Result, Sha256};
-use crate::plan::Plan;
+use crate::plan::ImagePlan;
 
 /// Layers are merged beyond this many, which leaves a few for whoever builds on the image.
 const MAX_UNMERGED: usize = MAX_LAYERS - 5;
@@ -31,7 +31,7 @@ pub struct Link {
 
 pub struct Chain<'a> {
     context: &'a Context,
-    plan: &'a Plan,
+    plan: &'a ImagePlan,
     tag: &'a ImageRef,
     /// The base's.
     pub settings: ImageConfig,
@@ -49,7 +49,7 @@ pub struct Chain<'a> {
 }
 
 impl<'a> Chain<'a> {
-    pub async fn new(context: &'a Context, plan: &'a Plan, base: Option<&Image>, tag: &'a ImageRef) -> Result<Self> {
+    pub async fn new(context: &'a Context, plan: &'a ImagePlan, base: Option<&Image>, tag: &'a ImageRef) -> Result<Self> {
         let bootstrapped = || ImageConfig { cmd: Some(vec!["bash".into()]), ..ImageConfig::default() };
         let links = base.into_iter().flat_map(diff_ids).map(|diff_id| Link { diff_id, title: "The base".into() });
         let links = Vec::from_iter(links);

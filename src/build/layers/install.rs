@@ -297,12 +297,12 @@ impl<'a> Installer<'a, '_> {
             _ => (None, true),
         };
         let (setting, secrets) = (Setting { env: env.collect(), folder, is_strict }, &self.secrets()?);
-        let job = Job { title: &self.task.title, script: &text, setting, secrets, spinner: &self.spinner };
+        let job = Job { title: &self.task.title, script: &text, setting, secrets, spinner: &self.spinner, shell_on_failure: self.order.options.shell_on_failure };
         job.run(self.order.context, &bench.shop).await
     }
 
     fn secrets(&self) -> Result<Secrets> {
-        Ok(Secrets::read(&self.order.context.settings, self.task.secrets())?.with(proxy_passwords()))
+        Ok(Secrets::read(&self.order.options.secrets, self.task.secrets())?.with(proxy_passwords()))
     }
 
     async fn close(&mut self, bench: Bench<'a>, cut: Cut) -> Result<Made> {

@@ -30,7 +30,7 @@ use crate::formats::tar_entries::EPOCH;
 use crate::host::docker::Image;
 use crate::host::store::blocking;
 use crate::model::{CacheKey, Result};
-use crate::plan::{Plan, Step};
+use crate::plan::{ImagePlan, Step};
 use bench::Made;
 use chain::Chain;
 use install::Installer;
@@ -43,7 +43,7 @@ pub const LAYOUT: u32 = 2;
 /// `below` stands in for the plan's base.
 pub(super) async fn build(order: &Order<'_>, below: Option<Image>) -> Result<Built> {
     let Order { context, plan, tag, .. } = *order;
-    let drafts = task::drafts(plan);
+    let drafts = task::drafts(plan, order.outputs);
     let mut tasks = blocking(move || drafts.into_iter().map(Task::keyed).collect::<Result<Vec<_>>>()).await?;
     let keys: Vec<_> = tasks.iter().map(|task| task.key).collect();
     let bases = (&plan.base, order.base_configuration().await?, below.as_ref().map(|image| &image.layers));
@@ -79,7 +79,7 @@ pub(super) async fn build(order: &Order<'_>, below: Option<Image>) -> Result<Bui
     }
     let tasks: Vec<_> = tasks.collect();
     // A secret that is missing is told before anything is built.
-    Secrets::read(&context.settings, tasks.iter().flat_map(|task| task.secrets()))?;
+    Secrets::read(&order.options.secrets, tasks.iter().flat_map(|task| task.secrets()))?;
     let mut unpacker = start(order, &tasks, base.as_ref()).await?;
     let fetching = unpacker.fetching.clone();
     let loads: Vec<_> =
@@ -111,7 +111,7 @@ pub(super) async fn build(order: &Order<'_>, below: Option<Image>) -> Result<Bui
 }
 
 /// A hash of the order of the copied files that a `run` step sees, if one sees any that have an order.
-fn seen_order(plan: &Plan) -> Result<Option<CacheKey>> {
+fn seen_order(plan: &ImagePlan) -> Result<Option<CacheKey>> {
     let last_run = plan.steps.iter().rposition(|step| matches!(step, Step::Run { .. })).unwrap_or_default();
     let mut ranks = Vec::new();
     for step in &plan.steps[..last_run] {
@@ -152,11 +152,11 @@ async fn give_slots(order: &Order<'_>, tasks: &mut [Task], base: Option<&Image>)
 
 /// Sets the downloading of all that `tasks` need going, in the order in which they need it.
 async fn start(order: &Order<'_>, tasks: &[&Task], base: Option<&Image>) -> Result<Unpacker> {
-    let Order { context, recipe, lock, plan, .. } = *order;
+    let Order { context, plan, .. } = *order;
     context.store.sweep();
     let wanted = tasks.iter().flat_map(|task| task.downloads());
     let turns: HashMap<_, _> = wanted.zip(0..).collect();
-    let mut downloads = downloads_among(context, recipe, lock, plan, base, &|blob| turns.contains_key(blob)).await?;
+    let mut downloads = downloads_among(context, plan, base, &|blob| turns.contains_key(blob)).await?;
     downloads.sort_by_key(|download| turns[&download.blob]);
     Ok(Unpacker::new(context.store.clone(), context.store.start_fetching(downloads)))
 }

@@ -4,13 +4,14 @@ use super::task::{STEP_MOUNT, Script, Work, variables};
 use crate::model::SafeName;
 use crate::plan::dockerfile::syntax::word;
 use crate::plan::dockerfile::{Content, Input, steps};
-use crate::plan::{Plan, Step};
+use crate::plan::{ImagePlan, Step};
 use crate::recipe::Destination;
+use crate::plan::StageOutputs;
 
 /// What makes tar keep all of a file's metadata.
 const WHOLE: &str = "--numeric-owner --xattrs --xattrs-include='*' --xattrs-exclude=security.selinux";
 
-pub fn draft(plan: &Plan, step: &Step) -> (Work, Script) {
+pub fn draft(plan: &ImagePlan, outputs: &StageOutputs, step: &Step) -> (Work, Script) {
     let source = format!("{STEP_MOUNT}/copy");
     let input = |path: &str, content| vec![Input { path: path.into(), content }];
     let (commands, inputs) = match step {
@@ -25,8 +26,8 @@ pub fn draft(plan: &Plan, step: &Step) -> (Work, Script) {
             let file = (!from.is_folder).then(|| from.entries[0].0.display().to_string());
             (copying(&source, file.as_deref(), to), input("copy", Content::LocalFiles(from.clone())))
         }
-        Step::CopyFrom { to, taken, .. } => {
-            let taken = taken.as_ref().expect("donors are read before the image is built");
+        Step::CopyFrom { from, path, to, .. } => {
+            let taken = &outputs.copy(from, path).expect("other images are read before this one is built").files;
             let mut commands = vec![format!("mkdir {source}"), format!("tar -C {source} {WHOLE} -xf {source}.tar")];
             let [inside, name] = taken.file.clone().map(<[_; 2]>::from).unwrap_or_default();
             commands

@@ -16,8 +16,9 @@ use crate::model::{Blob, CacheKey, Ident, Result};
 use crate::plan::dockerfile::{Content, Input, stored};
 use crate::plan::layers::{Asset, DuplicateLibraries};
 use crate::plan::lock::Deb;
-use crate::plan::{Layer, Plan};
+use crate::plan::{Layer, ImagePlan};
 use crate::recipe::EnvValue;
+use crate::plan::StageOutputs;
 
 /// A package of this size gets a layer of its own, which every image with that package shares.
 const LARGE_PACKAGE: u64 = 10_000_000;
@@ -112,7 +113,7 @@ impl Task {
 }
 
 /// All that the image adds to its base's environment, in order.
-pub fn variables(plan: &Plan) -> Variables {
+pub fn variables(plan: &ImagePlan) -> Variables {
     plan.layers
         .iter()
         .flat_map(|layer| &layer.part.env)
@@ -122,15 +123,15 @@ pub fn variables(plan: &Plan) -> Variables {
         .collect()
 }
 
-pub fn drafts(plan: &Plan) -> Vec<Draft> {
-    let (mut drafts, least) = (Vec::new(), least_large(plan));
+pub fn drafts(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<Draft> {
+    let (mut drafts, least) = (Vec::new(), least_large(plan, outputs));
     if let Some(base) = &plan.bootstrap {
         let script =
             Script { commands: bootstrap::commands(), inputs: bootstrap::inputs(&base.debs), ..Script::default() };
         drafts.push((bootstrap::title(plan.os), Work::Bootstrap(deb_orders(plan, &base.debs, u64::MAX)), script));
     }
     let mut earlier = Variables::new();
-    for layer in stored::layers(plan) {
+    for layer in stored::layers(plan, outputs) {
         let mut script = Script { variables: earlier.clone(), ..Script::default() };
         layer.part.assets.iter().for_each(|asset| script.install(asset));
         let (commands, inputs) = stored::script(&layer);
@@ -146,26 +147,28 @@ pub fn drafts(plan: &Plan) -> Vec<Draft> {
     let files = |title: &str, assets| (title.to_owned(), Work::Files(assets), Script::default());
     drafts.extend(plan.bootstrap.as_ref().map(|base| files("apt's sources", vec![base.sources_list.clone()])));
     drafts.extend(plan.titled_steps().map(|(title, _, step)| {
-        let (work, script) = steps::draft(plan, step);
+        let (work, script) = steps::draft(plan, outputs, step);
         (title, work, script)
     }));
-    drafts.push(files(LAST_TITLE, plan.records.clone()));
+    drafts.push(files(LAST_TITLE, outputs.records(plan)));
     drafts
 }
 
 /// [`LARGE_PACKAGE`], or more if that would make too many layers.
-fn least_large(plan: &Plan) -> u64 {
-    let debs = plan.layers.iter().flat_map(|layer| &layer.debs).map(|deb| deb.blob.size);
-    let wheels = plan.layers.iter().filter(|layer| layer.is_only_wheels()).flat_map(|layer| &layer.wheels);
+fn least_large(plan: &ImagePlan, outputs: &StageOutputs) -> u64 {
+    let extensions = outputs.extensions_layer();
+    let layers: Vec<_> = plan.layers.iter().chain(&extensions).collect();
+    let debs = layers.iter().flat_map(|layer| &layer.debs).map(|deb| deb.blob.size);
+    let wheels = layers.iter().filter(|layer| layer.is_only_wheels()).flat_map(|layer| &layer.wheels);
     let mut sizes: Vec<_> = debs.chain(wheels.map(|wheel| wheel.blob.size)).collect();
     sizes.sort_by_key(|size| Reverse(*size));
     let base = plan.base.as_ref().map_or(2, |base| base.layers.len());
-    let spare = MAX_LAYERS.saturating_sub(base + 2 * plan.layers.len() + plan.steps.len() + 1);
+    let spare = MAX_LAYERS.saturating_sub(base + 2 * layers.len() + plan.steps.len() + 1);
     sizes.get(spare).map_or(0, |size| size.saturating_add(1)).max(LARGE_PACKAGE)
 }
 
 /// The smallest first, so that the engine can load them while the largest are still unpacking.
-fn deb_orders(plan: &Plan, debs: &[Deb], least: u64) -> Vec<DebInput> {
+fn deb_orders(plan: &ImagePlan, debs: &[Deb], least: u64) -> Vec<DebInput> {
     let order = |deb: &Deb| DebInput {
         name: deb.name.clone(),
         blob: deb.blob,
@@ -177,7 +180,7 @@ fn deb_orders(plan: &Plan, debs: &[Deb], least: u64) -> Vec<DebInput> {
 }
 
 /// The small ones share a layer, which is the last because it changes most.
-fn wheel_orders(plan: &Plan, layer: &Layer, least: u64) -> Vec<WheelGroup> {
+fn wheel_orders(plan: &ImagePlan, layer: &Layer, least: u64) -> Vec<WheelGroup> {
     let (mut large, small): (Vec<_>, Vec<_>) = layer.wheels.iter().partition(|wheel| wheel.blob.size >= least);
     large.sort_by_key(|wheel| wheel.blob.size);
     let groups = large.into_iter().map(|wheel| vec![wheel]).chain((!small.is_empty()).then_some(small));

@@ -3,9 +3,9 @@
 use super::network;
 use super::syntax::word;
 use crate::plan::layers::Asset;
-use crate::plan::{Layer, Plan};
+use crate::plan::{Layer, ImagePlan};
 
-pub fn layer(plan: &Plan) -> Option<Layer> {
+pub fn layer(plan: &ImagePlan) -> Option<Layer> {
     let mut layer = Layer::default();
     let part = &mut layer.part;
     (part.layer, part.title) = ("apt-sources".into(), "The recipe's apt sources".into());

@@ -20,10 +20,11 @@ pub use folder::{INPUTS, write_folder};
 
 use super::layers::{Asset, BUILD_VARIABLE, DuplicateLibraries, FileSource, Files, UNPACKED};
 use super::lock::File;
-use super::{Layer, LocalFiles, Plan};
+use super::{Layer, LocalFiles, ImagePlan};
 use crate::model::{Blob, Error, Ident, MAX_LAYERS, Result};
 use crate::recipe::{EXTENSIONS_STAGE, FileLocation};
 use steps::Supplied;
+use super::StageOutputs;
 
 const SIGNATURE: &str = "# Written by cudabox:";
 /// Where a `.deb` that holds a repository is unpacked.
@@ -71,7 +72,7 @@ pub enum Content {
 }
 
 /// Builds alone, under any `docker build`. `stages` are those that it copies from.
-pub fn standalone(plan: &Plan, stages: &[(Ident, Plan)]) -> Rendered {
+pub fn standalone(plan: &ImagePlan, stages: &[(Ident, ImagePlan)]) -> Rendered {
     let mut draft = Draft::begin(plan);
     let mut deepest = 0;
     for (name, stage) in stages {
@@ -93,14 +94,14 @@ pub fn standalone(plan: &Plan, stages: &[(Ident, Plan)]) -> Rendered {
     draft.downloading();
     draft.extensions(true);
     draft.steps(Supplied::Downloading);
-    draft.ending();
+    draft.ending(&plan.records);
     Rendered { depth: deepest.max(draft.depth()), ..draft.finish() }
 }
 
 /// All of the image that needs no network.
-pub fn packages(plan: &Plan) -> Rendered {
+pub fn packages(plan: &ImagePlan, outputs: &StageOutputs) -> Rendered {
     let mut draft = Draft::begin(plan);
-    stored::layers(plan).iter().for_each(|layer| draft.layer(layer, stored::run));
+    stored::layers(plan, outputs).iter().for_each(|layer| draft.layer(layer, stored::run));
     if let Some(bootstrap) = &plan.bootstrap {
         draft.block("apt's sources");
         draft.asset(&bootstrap.sources_list);
@@ -109,10 +110,10 @@ pub fn packages(plan: &Plan) -> Rendered {
 }
 
 /// The rest of the image, on top of [`packages`].
-pub fn steps(plan: &Plan) -> Rendered {
+pub fn steps(plan: &ImagePlan, outputs: &StageOutputs) -> Rendered {
     let mut draft = Draft::begin(plan);
-    draft.steps(Supplied::Stored);
-    draft.ending();
+    draft.steps(Supplied::Stored(outputs));
+    draft.ending(&outputs.records(plan));
     draft.finish()
 }
 
@@ -151,7 +152,7 @@ struct Stage {
 }
 
 struct Draft<'a> {
-    plan: &'a Plan,
+    plan: &'a ImagePlan,
     /// Where its inputs are in the context.
     folder: String,
     /// Those that come before its own, and the arguments that they start from.
@@ -163,7 +164,7 @@ struct Draft<'a> {
 }
 
 impl<'a> Draft<'a> {
-    fn begin(plan: &'a Plan) -> Self {
+    fn begin(plan: &'a ImagePlan) -> Self {
         let mut draft = Self {
             plan,
             folder: INPUTS.into(),

@@ -7,14 +7,16 @@ use super::{Content, Draft, network};
 use crate::model::{Account, SafeName};
 use crate::plan::Step;
 use crate::recipe::{Destination, EnvValue, Healthcheck};
+use crate::plan::layers::Asset;
+use crate::plan::StageOutputs;
 
 /// Where a download is before it is put in its place.
 const DOWNLOADS: &str = "/tmp/download";
 
 #[derive(Clone, Copy)]
-pub(super) enum Supplied {
+pub(super) enum Supplied<'a> {
     Downloading,
-    Stored,
+    Stored(&'a StageOutputs),
 }
 
 /// For `chown`, with the group that Docker would choose.
@@ -78,9 +80,19 @@ impl Draft<'_> {
                 let folder = self.input(name, Content::LocalFiles(from.clone()));
                 syntax::copy_with(&chown(to), &format!("{folder}/{}", if from.is_folder { "" } else { "*" }), &to.path)
             }
-            Step::CopyFrom { from, path, to, taken } => {
-                // This makes what was taken part of the build's key.
-                taken.iter().for_each(|taken| self.line(format!("# {}", taken.archive.sha256)));
+            Step::CopyFrom { from, path, to, .. } => {
+                let copy = match supplied {
+                    Supplied::Stored(outputs) => outputs.copy(from, path),
+                    Supplied::Downloading => None,
+                };
+                let from = match copy {
+                    Some(copy) => {
+                        // The comment makes the copied files part of the build's cache key.
+                        self.line(format!("# {}", copy.files.archive.sha256));
+                        copy.image.to_string()
+                    }
+                    None => from.to_string(),
+                };
                 let is_pattern = path.contains(['*', '?', '[']) && !to.path.ends_with('/');
                 let folder = format!("{}{}", to.path, if is_pattern { "/" } else { "" });
                 syntax::copy_with(&format!("--from={from} {}", chown(to)), path, &folder)
@@ -89,7 +101,7 @@ impl Draft<'_> {
                 let name_there = SafeName::of(&from.file_name());
                 let file = format!("{DOWNLOADS}/{name_there}");
                 let (flags, fetch) = match (supplied, blob) {
-                    (Supplied::Stored, Some(blob)) => {
+                    (Supplied::Stored(_), Some(blob)) => {
                         let source = self.input(name, Content::Stored(*blob));
                         let mount = format!("--mount=type=bind,source={source},target=/.cudabox");
                         (Some(mount), format!("install -D /.cudabox {file}"))
@@ -106,10 +118,10 @@ impl Draft<'_> {
     }
 
     /// What a stage has no use for.
-    pub(super) fn ending(&mut self) {
-        let (plan, image) = (self.plan, &self.plan.image);
+    pub(super) fn ending(&mut self, records: &[Asset]) {
+        let image = &self.plan.image;
         self.block("What this image was made from");
-        plan.records.iter().for_each(|record| self.asset(record));
+        records.iter().for_each(|record| self.asset(record));
         let labels: Vec<_> = image.labels.iter().map(|(name, value)| (name.clone(), EnvValue::text(value))).collect();
         let user = image.user.as_ref().map(ToString::to_string).or(self.base_user().map(SafeName::to_string));
         let lines = [

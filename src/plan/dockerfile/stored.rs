@@ -7,8 +7,9 @@ use super::{
 use crate::formats::deb::Origin;
 use crate::model::upstream::NVIDIA_REPOSITORIES;
 use crate::plan::layers::Asset;
-use crate::plan::{Layer, Plan};
+use crate::plan::{Layer, ImagePlan};
 use crate::recipe::FileLocation;
+use crate::plan::StageOutputs;
 
 /// Where a layer's inputs are while its commands run.
 pub const MOUNT: &str = "/mnt";
@@ -26,8 +27,9 @@ pub fn tidying() -> Vec<String> {
 }
 
 /// The plan's layers, with NVIDIA's repository added by the first that comes from it.
-pub fn layers(plan: &Plan) -> Vec<Layer> {
+pub fn layers(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<Layer> {
     let mut layers = plan.layers.clone();
+    layers.extend(outputs.extensions_layer());
     // A mirror that signs for itself has no key that would serve for the public repository.
     if let Some((key, layer)) =
         plan.nvidia_key.as_ref().zip(layers.iter_mut().find(|it| it.part.uses_nvidia_repository))

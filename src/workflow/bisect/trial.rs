@@ -12,7 +12,7 @@ use crate::host::interactive::{self, Program};
 use crate::host::{Context, Terminal};
 use crate::model::{CacheKey, Cause, Error, ExitClass, ImageRef, Result, Sha256, Tail};
 use crate::plan::lock::Lock;
-use crate::{build, resolve};
+use crate::{build, };
 
 /// How long Ctrl-C waits for the engine to remove the images.
 const REMOVAL_PATIENCE: Duration = Duration::from_secs(60);
@@ -92,7 +92,7 @@ impl<'a> Trials<'a> {
         }
         let mixed = self.pair.mix(mix);
         let recipe = mixed.recipe();
-        let lock = resolve::lock(self.context, &recipe, Some(&mixed.preferences()), false).await.map(|mut lock| {
+        let lock = crate::workflow::pipeline::lock(self.context, &recipe, Some(&mixed.preferences()), false).await.map(|mut lock| {
             mixed.restore_debs(&recipe, &mut lock);
             lock
         });
@@ -139,7 +139,7 @@ impl<'a> Trials<'a> {
             false => self.pair.mix(mix).recipe(),
         };
         let tag = self.images.tag(whole);
-        let tried = match build::build(self.context, &recipe, lock, &tag).await {
+        let tried = match crate::workflow::pipeline::build(self.context, &crate::plan::LockedRecipe::new(recipe.clone(), lock.clone()), &tag, &Default::default()).await {
             Ok(built) => Ok(self.command(&built.image.id).await?),
             Err(error) => Err(own_fault(error)?),
         };

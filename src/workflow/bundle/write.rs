@@ -26,30 +26,30 @@ struct Sources {
     copies: Vec<LocalFiles>,
 }
 
-pub async fn write(context: &Context, recipe: &Recipe, lock: &Lock, for_verify: bool, out: &Path) -> Result<()> {
-    context.store.mending(async || attempt(context, recipe, lock, for_verify, out).await).await
+pub async fn write(context: &Context, recipe: &Recipe, lock: &Lock, for_verify: bool, out: &Path, secrets: &build::SecretSources) -> Result<()> {
+    context.store.mending(async || attempt(context, recipe, lock, for_verify, out, secrets).await).await
 }
 
-async fn attempt(context: &Context, recipe: &Recipe, lock: &Lock, for_verify: bool, out: &Path) -> Result<()> {
+async fn attempt(context: &Context, recipe: &Recipe, lock: &Lock, for_verify: bool, out: &Path, secrets: &build::SecretSources) -> Result<()> {
     let base = match &lock.base {
         Some(base) => Some(resolve::obtain_base(context, base, recipe.arch).await?.1),
         None => None,
     };
     let (mut sources, mut locks, mut compilers) = (Sources::default(), vec![lock.clone()], Vec::new());
-    let subject = pack(context, (recipe, lock), base.as_ref(), out, &mut sources).await?;
+    let subject = pack(context, (recipe, lock), base.as_ref(), out, secrets, &mut sources).await?;
     for cuda in lock.stack.cuda.iter().filter(|_| for_verify && !recipe.cuda.profile.has_nvcc()) {
         let (recipe, lock) =
             probe_compiler::compiler_recipe(context, recipe.os, recipe.arch, cuda).await.map_err(|mut error| {
                 error.finding.fix += "; `--no-verify` leaves out this nvcc, which only `verify` needs";
                 error
             })?;
-        compilers.push(pack(context, (&recipe, &lock), None, out, &mut sources).await?);
+        compilers.push(pack(context, (&recipe, &lock), None, out, secrets, &mut sources).await?);
         locks.push(lock);
     }
     let mut stage_copies = Vec::new();
     for (name, stage) in lock.stage_recipes(recipe) {
         let lock = lock.stage(&name)?;
-        stage_copies.extend(pack(context, (&stage, lock), base.as_ref(), out, &mut sources).await?.copies);
+        stage_copies.extend(pack(context, (&stage, lock), base.as_ref(), out, secrets, &mut sources).await?.copies);
     }
     let saved = async |image: &Image| {
         refuse_credentials_in(image)?;
@@ -81,12 +81,14 @@ async fn pack(
     (recipe, lock): (&Recipe, &Lock),
     base: Option<&Image>,
     out: &Path,
+    secrets: &build::SecretSources,
     sources: &mut Sources,
 ) -> Result<Packed> {
-    let stack = resolve::accept(lock.verdict(recipe), &context.terminal, Severity::Warning)?;
+    let crate::check::Verdict { stack, findings } = lock.verdict(recipe);
+    context.terminal.emit_or_fail(&findings, Severity::Warning)?;
     let plan = plan::plan(recipe, &stack, Some(lock), Some(out))?;
     plan.notes().for_each(|note| context.terminal.emit(note));
-    build::refuse_copying(&context.settings, [&plan])?;
+    build::refuse_copying(secrets, [&plan])?;
     let mut packed = Packed { recipe: recipe.to_yaml(), lock: lock.to_text(), files: Vec::new(), copies: Vec::new() };
     for step in &plan.steps {
         if let Step::Copy { from, .. } = step {
@@ -103,7 +105,7 @@ async fn pack(
         let message = "the bundle does not hold what `run` steps download";
         context.terminal.emit(Finding::note(Cause::NotLocked, message).fix("try them with `cudabox build --offline`"));
     }
-    context.store.fetch_all(build::downloads(context, recipe, lock, &plan, base).await?).await?;
+    context.store.fetch_all(build::downloads(context, &plan, base).await?).await?;
     for extension in &plan.extensions {
         build::fetch_extension(context, extension, &recipe.platform(&plan.python)).await?;
     }

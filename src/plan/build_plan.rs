@@ -1,0 +1,114 @@
+//! Everything that a build reads: the plans of an image, of its stages and of its compiled wheels.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::layers::VENV_LAYER;
+use super::lock::{LockedExtension, Wheel};
+use super::{Extension, ImagePlan, LockedRecipe};
+use crate::formats::wheel::Platform;
+use crate::model::facts::Framework;
+use crate::model::{CacheKey, Ident, Result};
+use crate::recipe::EXTENSIONS_STAGE;
+
+/// These change how long a build takes, and not what it gives.
+const ONLY_SPEED: [&str; 4] = ["MAX_JOBS", "NVCC_THREADS", "CMAKE_BUILD_PARALLEL_LEVEL", "MAKEFLAGS"];
+
+/// The plan of one `cudabox build`. It is made before anything is built, so that a missing file is
+/// reported at once and not after an hour of compiling.
+pub struct BuildPlan {
+    /// The name of the matrix entry, for messages.
+    pub entry: Option<String>,
+    /// The stages that the image copies from. Each comes after the stages that it needs.
+    pub stages: Vec<(Ident, ImageBuild)>,
+    pub image: ImageBuild,
+}
+
+/// One image, and the wheels that must be compiled before it is built.
+pub struct ImageBuild {
+    pub plan: ImagePlan,
+    pub compilations: Vec<Compilation>,
+}
+
+/// How one extension becomes a wheel.
+pub struct Compilation {
+    pub extension: Extension,
+    pub key: CacheKey,
+    /// The platform for which its source and build tools are downloaded.
+    pub platform: Platform,
+    /// The image in which it is compiled. That image has packages, but no steps.
+    pub compiler: Arc<ImagePlan>,
+}
+
+impl BuildPlan {
+    pub fn new(locked: &LockedRecipe) -> Result<Self> {
+        let LockedRecipe { recipe, lock, .. } = locked;
+        let compiler_name = Ident::known(EXTENSIONS_STAGE);
+        let compiler = lock.compiler_stage(recipe).map(|stage| locked.stage(&compiler_name, stage)).transpose()?;
+        let image = ImageBuild::new(locked, compiler.as_ref())?;
+        let mut stages = Vec::new();
+        for (name, stage) in recipe.each_stage().filter(|(name, _)| recipe.needs_stage(name)) {
+            stages.push((name.clone(), ImageBuild::new(&locked.stage(name, stage)?, compiler.as_ref())?));
+        }
+        Ok(Self { entry: recipe.entry_name().map(String::from), stages, image })
+    }
+
+    /// The stages, and then the image itself.
+    pub fn images(&self) -> impl Iterator<Item = &ImageBuild> {
+        self.stages.iter().map(|(_, stage)| stage).chain([&self.image])
+    }
+}
+
+impl ImageBuild {
+    fn new(locked: &LockedRecipe, compiler_stage: Option<&LockedRecipe>) -> Result<Self> {
+        let plan = locked.plan(None)?;
+        let mut compilers = BTreeMap::new();
+        let mut compilations = Vec::new();
+        for extension in &plan.extensions {
+            let stage = compiler_stage.filter(|_| extension.wanted.in_stage);
+            let compiler = stage.unwrap_or(locked);
+            let compiler_plan = match compilers.get(&stage.is_some()) {
+                Some(known) => Arc::clone(known),
+                None => Arc::new(packages_only(compiler)?),
+            };
+            compilers.insert(stage.is_some(), Arc::clone(&compiler_plan));
+            compilations.push(Compilation {
+                extension: extension.clone(),
+                key: wheel_key(extension, compiler),
+                platform: compiler.recipe.platform(&plan.python),
+                compiler: compiler_plan,
+            });
+        }
+        Ok(Self { plan, compilations })
+    }
+}
+
+/// Plans a recipe's image without its steps, variables and run settings.
+fn packages_only(locked: &LockedRecipe) -> Result<ImagePlan> {
+    let mut recipe = locked.recipe.clone();
+    recipe.steps.clear();
+    recipe.env.clear();
+    let plan = super::plan(&recipe, locked.stack(), Some(&locked.lock), None)?;
+    Ok(ImagePlan { steps: Vec::new(), image: Default::default(), ..plan })
+}
+
+/// The cache key of the wheel that an image compiles. It leaves out most of the image's packages, so
+/// that adding a package does not compile the extension again.
+fn wheel_key(extension: &Extension, LockedRecipe { recipe, lock, .. }: &LockedRecipe) -> CacheKey {
+    let (wanted, LockedExtension { blob, against, tools, .. }) = (&extension.wanted, extension.expect_locked());
+    let env: Vec<_> = wanted.env.iter().filter(|(name, _)| !ONLY_SPEED.contains(&name.as_str())).collect();
+    let is_used = |it: &&Wheel| {
+        let is_linked = Framework::of_wheel(it.name.as_ref()).is_some() || it.name.as_ref() == "numpy";
+        it.layer == VENV_LAYER && (is_linked || against.contains(&it.name))
+    };
+    // A tool that the image comes to have itself is still the same tool.
+    let wheels: BTreeSet<_> =
+        lock.wheels.iter().filter(is_used).chain(tools).map(|it| it.blob.sha256.to_string()).collect();
+    let headers = recipe.apt.iter().filter(|it| it.name.ends_with("-dev"));
+    let headers =
+        headers.map(|it| (&it.name, lock.debs.iter().find(|deb| deb.name.as_str() == it.name).map(|deb| deb.blob)));
+    // The distro's image moves every month, and keeps its interfaces.
+    let base = lock.base.as_ref().filter(|_| recipe.takes_from_base()).map(|base| &base.layers);
+    let system = (recipe.os.id(), recipe.arch.to_string(), base, &lock.stack, BTreeMap::from_iter(headers));
+    CacheKey::new("compiled wheel", (blob, wanted.subdirectory(), env, wheels, system))
+}
