@@ -1,4 +1,4 @@
-# A C++ and CUDA program, compiled where nvcc is and shipped where it is not.
+# A C++ and CUDA program that is compiled in a stage with nvcc, and shipped in an image with only the CUDA runtime.
 os: ubuntu 24.04
 cuda: {version: 13.0, profile: runtime}
 targets: [L4, H100]

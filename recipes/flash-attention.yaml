@@ -1,4 +1,4 @@
-# Training with FlashAttention, compiled for these cards once and then taken from the cache.
+# Training with FlashAttention, which is compiled once for the target GPUs and then reused from the cache.
 os: ubuntu 24.04
 cuda: 12.9
 frameworks: {torch: 2.9}

@@ -1,4 +1,4 @@
-# JupyterLab with CuPy, as a user who is not root: `docker run --gpus all -p 127.0.0.1:8888:8888 jupyter` prints its address.
+# JupyterLab with CuPy, as a non-root user. `docker run --gpus all -p 127.0.0.1:8888:8888 jupyter` prints its address.
 os: ubuntu 24.04
 cuda: 13.0
 frameworks: [cupy]

@@ -1,4 +1,4 @@
-# nvcc in a minute or two: this needs no registry, no NVIDIA server and no GPU.
+# A small image with nvcc that builds in a minute or two. It needs no registry, no NVIDIA server and no GPU.
 os: debian 12
 base: bootstrap
 cuda:

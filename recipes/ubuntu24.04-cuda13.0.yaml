@@ -1,3 +1,3 @@
-# A base for C++ and CUDA projects: nvcc, the maths libraries and every header.
+# A base image for C++ and CUDA projects, with nvcc, the math libraries and all of their headers.
 os: ubuntu 24.04
 cuda: 13.0

@@ -1,4 +1,4 @@
-# A Python project. Its dependencies come first, at the versions of its uv.lock if it has one, and its code last.
+# A Python project. Its dependencies are installed first, following its uv.lock if it has one, and then its code is copied.
 os: ubuntu 24.04
 cuda: {version: 12.9, profile: runtime}
 python: {project: project, extras: [train]}
