@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use crate::skip::lacks_docker;
 use crate::support::{BASICS, Folder, assert_has, assert_lacks, on_path, printed};
 
 const RECIPE: &str = include_str!("../fixtures/formats/lock-1/cudabox.yaml");
@@ -11,8 +12,8 @@ const SECRETS: &str =
 
 #[test]
 fn an_image_gives_its_recipe_its_lock_and_what_was_changed_since() {
-    if !Command::new("docker").arg("version").output().is_ok_and(|it| it.status.success()) {
-        return eprintln!("skipped: Docker does not answer");
+    if lacks_docker() {
+        return;
     }
     let (folder, name) = (Folder::new(), format!("cudabox-test-capture-{}", std::process::id()));
     folder.write("root/etc/os-release", "ID=debian\nVERSION_ID=12\n");

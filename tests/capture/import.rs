@@ -5,6 +5,7 @@
 use std::fs::{self, File};
 use std::path::Path;
 
+use crate::skip;
 use crate::support::{Folder, assert_has, assert_lacks, printed};
 
 const STUB: &str = include_str!("../fixtures/formats/capture-1.txt");
@@ -158,7 +159,7 @@ fn as_is_turns_refusals_into_warnings_and_fixed_ends_them() {
 #[test]
 fn every_report_gives_a_recipe_that_renders_and_one_that_passes() {
     let cases = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/cases");
-    let Ok(cases) = fs::read_dir(cases) else { return eprintln!("skipped: the sample reports are absent") };
+    let Ok(cases) = fs::read_dir(cases) else { return skip::unavailable("../shared/cases is absent") };
     let folder = Folder::new();
     for report in cases.filter_map(|case| fs::read(case.unwrap().path().join("report.txt")).ok()) {
         folder.write("report.txt", &report);

@@ -8,4 +8,6 @@ mod import;
 mod losses;
 mod script;
 mod secrets;
+#[path = "../support/skip.rs"]
+mod skip;
 mod support;

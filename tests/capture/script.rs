@@ -3,6 +3,7 @@
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
+use crate::skip;
 use crate::support::{BASICS, Folder, assert_has, assert_lacks, on_path, printed};
 
 const TOKEN: &str = "hf_abcdefghijklmnopqrstuvwxyz012345";
@@ -85,7 +86,7 @@ fn a_copy_of_the_stub_is_marked_and_an_empty_variable_kept() {
 
 #[test]
 fn powershell_gives_a_capture_with_nothing_private() {
-    let Some(pwsh) = on_path("pwsh") else { return eprintln!("skipped: PowerShell is not installed") };
+    let Some(pwsh) = on_path("pwsh") else { return skip::missing("PowerShell (pwsh)") };
     let folder = machine(&[("nvidia-smi", SMI)]);
     // Some packages start PowerShell through a script.
     symlink(on_path("dirname").unwrap(), folder.path("bin/dirname")).unwrap();

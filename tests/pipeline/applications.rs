@@ -6,7 +6,8 @@ use std::process::Stdio;
 use serde_json::{Value, json};
 
 use crate::nvidia;
-use crate::project::{DEBIAN, Project, Seen, lacks_docker, sh, write};
+use crate::project::{DEBIAN, Project, Seen, sh, write};
+use crate::skip::lacks_docker;
 
 const SECRET: &str = "correct-horse-battery";
 
@@ -96,8 +97,10 @@ fn an_application_is_the_same_however_it_is_built() {
 }
 
 #[test]
-#[ignore = "it builds the application once more, with the `docker` client"]
 fn a_rendered_dockerfile_gives_the_same_application() {
+    if lacks_docker() {
+        return;
+    }
     let project = project(KEYS);
     write(&project.path("notes.txt"), "notes\n");
     write(&project.server.root().join("model.bin"), "weights\n");
@@ -139,8 +142,10 @@ fn a_secret_reaches_its_step_and_nothing_else() {
 }
 
 #[test]
-#[ignore = "it downloads the real nvcc, and builds two images with it"]
 fn a_program_without_code_for_a_target_is_found() {
+    if lacks_docker() {
+        return;
+    }
     let keys = "os: debian 12\nbase: bootstrap\ncuda: {version: 13.0, from: wheels, profile: compiler}\ntargets: [L4]
 stages: {build: {steps: [{copy: a.cu, to: /}, {run: 'nvcc -gencode arch=compute_86,code=sm_86 -o /a /a.cu'}]}}
 steps: [{copy: a, from: build, to: /bin/}]";

@@ -1,7 +1,8 @@
 //! Recipes on top of a team's base image.
 
-use crate::project::{DOCKER_BUILD, Project, lacks_docker, sh, write};
+use crate::project::{DOCKER_BUILD, Project, sh, write};
 use crate::python::publish;
+use crate::skip::lacks_docker;
 
 /// With two releases each of numpy and of what needs it.
 fn project(keys: &str) -> Project {

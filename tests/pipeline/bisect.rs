@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::project::{DEBIAN, Project, Seen, lacks_docker, sh, write};
+use crate::project::{DEBIAN, Project, Seen, sh, write};
+use crate::skip::{self, lacks_docker};
 use crate::{nvidia, python};
 
 fn project() -> Project {
@@ -107,14 +108,14 @@ fn an_image_is_a_side() {
 }
 
 #[test]
-#[ignore = "slow"]
+#[ignore = "needs the image debian:12-slim from Docker Hub, which `.ci/install ignored` pulls"]
 fn pasted_text_is_a_side() {
     if lacks_docker() {
         return;
     }
     // An imported recipe starts from the official image.
     if sh(Path::new("/"), "docker images -q debian:12-slim").is_empty() {
-        return eprintln!("skipped: Docker lacks debian:12-slim");
+        return skip::missing("the image debian:12-slim");
     }
     let project = project();
     let script = "[ -n \"$CUDA_VISIBLE_DEVICES\" ] || { echo no card is visible; exit 1; }";
@@ -126,7 +127,6 @@ fn pasted_text_is_a_side() {
 }
 
 #[test]
-#[ignore = "slow"]
 fn ctrl_c_leaves_no_container_and_no_image() {
     if lacks_docker() {
         return;

@@ -1,6 +1,7 @@
 //! Building through the engine, and the same image from the rendered Dockerfile.
 
-use crate::project::{DEBIAN, Project, QUICKSTART, lacks_docker, sh, write};
+use crate::project::{DEBIAN, Project, QUICKSTART, sh, write};
+use crate::skip::lacks_docker;
 use crate::{nvidia, python};
 
 #[test]
@@ -78,7 +79,6 @@ fn the_users_text_stays_text() {
 }
 
 #[test]
-#[ignore = "slow: the classic builder compares whole file systems at every step"]
 fn the_classic_builder_reads_the_users_text_alike() {
     odd_text(true);
 }

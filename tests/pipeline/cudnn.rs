@@ -2,7 +2,8 @@
 
 use tempfile::TempDir;
 
-use crate::project::{Project, lacks_docker, sh};
+use crate::project::{Project, sh};
+use crate::skip::lacks_docker;
 use crate::{nvidia, python};
 
 const LINKS: &str = "cp -sf /opt/venv/lib/python*/site-packages/nvidia/cudnn/";
@@ -48,7 +49,6 @@ fn the_wheel_serves_where_the_recipe_allows_it_and_a_lock_keeps_its_choice() {
 }
 
 #[test]
-#[ignore = "slow: it builds an image with Python"]
 fn programs_load_the_wheels_cudnn_and_its_parts() {
     if lacks_docker() {
         return;

@@ -11,6 +11,7 @@ use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 
 use crate::project::{Project, QUICKSTART, Seen, sh, write};
+use crate::skip;
 
 const FILES: [&str; 16] = [
     "a.pem",
@@ -108,7 +109,7 @@ fn copy_takes_the_files_that_docker_would() {
     let version = Command::new("docker").arg("--version").output().map(|it| Seen::of(&it).text).unwrap_or_default();
     let major = version.split([' ', '.']).find_map(|word| word.parse::<u32>().ok());
     if major.is_none_or(|major| major < 23) {
-        return eprintln!("skipped: the oracle is a `docker` client of version 23 or later");
+        return skip::missing("a Docker client of version 23 or later");
     }
     let (project, engine) = (project(), Engine::start());
     let mut random = fastrand::Rng::with_seed(1);

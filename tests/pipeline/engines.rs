@@ -1,5 +1,6 @@
 //! `--host` and `--gpu-host`, against engines of the tests' own.
 
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -10,6 +11,7 @@ use tempfile::TempDir;
 use crate::matrix::statuses;
 use crate::project::{Seen, sh, write};
 use crate::publishing::{KEYS, project, publish};
+use crate::skip::{self, lacks_docker, lacks_program};
 
 /// An empty engine. It has its own mounts and processes, so that nothing of it outlives a kill.
 struct Engine {
@@ -19,7 +21,15 @@ struct Engine {
 }
 
 impl Engine {
+    /// Starts a daemon. If this machine cannot, reports a skip and returns `None`.
     fn start() -> Option<Self> {
+        if lacks_docker() || lacks_program("dockerd") || lacks_program("unshare") {
+            return None;
+        }
+        if !Command::new("unshare").args(["--mount", "--net", "true"]).output().unwrap().status.success() {
+            skip::unavailable("only root can start another Docker daemon");
+            return None;
+        }
         let folder = TempDir::new().unwrap();
         let (root, name) = (folder.path().display(), &folder.path().file_name().unwrap().to_string_lossy()[4..]);
         write(&folder.path().join("daemon.json"), "{}");
@@ -28,17 +38,17 @@ impl Engine {
              --exec-root {root}/run --pidfile {root}/pid --config-file {root}/daemon.json --containerd-namespace {name} \
              --containerd-plugins-namespace {name}-plugins --bridge=none --iptables=false"
         );
-        let process =
-            Command::new("unshare").args(command.split(' ')).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
-        let mut engine = Self { host: format!("unix://{root}/socket"), process: process.ok()?, folder };
+        let log = folder.path().join("log");
+        let mut unshare = Command::new("unshare");
+        unshare.args(command.split(' ')).stdout(Stdio::null()).stderr(File::create(&log).unwrap());
+        let mut engine = Self { host: format!("unix://{root}/socket"), process: unshare.spawn().unwrap(), folder };
         while engine.process.try_wait().unwrap().is_none() {
-            if Command::new("docker").args(["-H", &engine.host, "version"]).output().ok()?.status.success() {
+            if Command::new("docker").args(["-H", &engine.host, "version"]).output().unwrap().status.success() {
                 return Some(engine);
             }
             std::thread::sleep(Duration::from_millis(200));
         }
-        eprintln!("skipped: this user cannot start dockerd");
-        None
+        panic!("dockerd ended before it answered:\n{}", fs::read_to_string(log).unwrap());
     }
 }
 
@@ -49,7 +59,6 @@ impl Drop for Engine {
 }
 
 #[test]
-#[ignore = "slow"]
 fn a_matrix_over_two_engines_finishes_when_one_is_killed() {
     let Some(((project, registry), (mut doomed, other))) = project().zip(Engine::start().zip(Engine::start())) else {
         return;
@@ -78,7 +87,6 @@ fn a_matrix_over_two_engines_finishes_when_one_is_killed() {
 }
 
 #[test]
-#[ignore = "slow"]
 fn the_checks_run_on_the_gpu_host() {
     let Some(((project, registry), gpu)) = project().zip(Engine::start()) else { return };
     let run = || project.run(&publish(&registry, &format!("--allow-untested --json --gpu-host {}", gpu.host))).exits(0);

@@ -4,11 +4,12 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::project::{Project, QUICKSTART, Seen, sh, write};
+use crate::skip::lacks_program;
 
+/// Checks a Dockerfile with hadolint.
 pub fn lint(dockerfile: &Path) {
-    match Command::new("hadolint").arg(dockerfile).output() {
-        Ok(output) => drop(Seen::of(&output).exits(0)),
-        Err(_) => eprintln!("not linted: hadolint is not on PATH"),
+    if !lacks_program("hadolint") {
+        Seen::of(&Command::new("hadolint").arg(dockerfile).output().unwrap()).exits(0);
     }
 }
 

@@ -2,20 +2,13 @@
 
 use std::process::Command;
 
-use crate::project::{Project, QUICKSTART, Seen, lacks_docker, sh, write};
+use crate::project::{Project, QUICKSTART, Seen, sh, write};
+use crate::skip::{self, lacks_docker, lacks_program};
 use crate::{nvidia, python};
 
 const MATRIX: &str = "os: ubuntu 24.04\nmatrix: {cuda: [11.2, 12.9], arch: [amd64, arm64]}";
 const ODD: &str = "it's $(touch pwned) \"${{ secrets.X }}\" `id`";
 const KERNEL: &str = "__global__ void k() {}\nint main() { k<<<1, 1>>>(); return 7; }\n";
-
-fn lacks(program: &str) -> bool {
-    let lacks = Command::new(program).arg("--version").output().is_err();
-    if lacks {
-        eprintln!("skipped: {program} is not on PATH");
-    }
-    lacks
-}
 
 fn bash(project: &Project, script: &str) -> Seen {
     Seen::of(&Command::new("bash").args(["-ec", script]).current_dir(project.path("")).output().unwrap())
@@ -38,9 +31,12 @@ fn compose_and_dev_containers_ask_for_the_gpu() {
 
     project.run("export compose --out .").exits(0).says("skipped");
     insta::assert_snapshot!("compose", project.read("compose.yaml"));
-    if !lacks("docker-compose") {
-        bash(&project, "docker-compose config").exits(0).says("driver: nvidia").says("base-cuda12.9-arm64:");
-    }
+    // Compose 2 is a plugin of the Docker client, and Compose 1 is a program of its own.
+    let is_installed = |compose: &&str| bash(&project, &format!("{compose} version")).exit == 0;
+    let Some(compose) = ["docker compose", "docker-compose"].into_iter().find(is_installed) else {
+        return skip::missing("Docker Compose");
+    };
+    bash(&project, &format!("{compose} config")).exits(0).says("driver: nvidia").says("base-cuda12.9-arm64:");
 }
 
 #[test]
@@ -87,7 +83,7 @@ fn workflows_have_a_job_for_each_possible_entry() {
         project.command("export github --to team/base --tag {cuda}-{entry} --runs-on self-hosted,linux --out odd.yml");
     Seen::of(&odd.arg(format!("images/{ODD}.yaml")).args(["--set", "apt=\n  - git"]).output().unwrap()).exits(0);
     assert!(!project.read("odd.yml").contains("${{ secrets.X"));
-    if !lacks("actionlint") {
+    if !lacks_program("actionlint") {
         // shellcheck takes the `$` that was quoted on purpose for a slip.
         bash(&project, "actionlint publish.yml && actionlint -ignore SC2016 odd.yml").exits(0);
     }
@@ -128,13 +124,12 @@ fn a_batch_script_passes_words_on_unchanged() {
 }
 
 #[test]
-#[ignore = "slow: it builds an image twice, the second time from an empty cache"]
 fn a_bundle_builds_the_same_image_with_no_network_and_an_empty_cache() {
     if lacks_docker() {
         return;
     }
     if !Command::new("unshare").args(["--user", "--net", "true"]).status().is_ok_and(|status| status.success()) {
-        return eprintln!("skipped: this user cannot make a network namespace");
+        return skip::unavailable("this user cannot make a network namespace");
     }
     let project = Project::new("");
     // A base of its own, which the engine lacks once its tag is removed.
@@ -169,10 +164,9 @@ fn a_bundle_builds_the_same_image_with_no_network_and_an_empty_cache() {
 }
 
 #[test]
-#[ignore = "slow: Apptainer compresses the whole image"]
 fn apptainer_lmod_and_the_batch_script_run_the_images_nvcc() {
     const LMOD: &str = "/usr/share/lmod/lmod/init/bash";
-    if lacks_docker() || lacks("apptainer") || lacks("/usr/share/lmod/lmod/libexec/lmod") {
+    if lacks_docker() || lacks_program("apptainer") || lacks_program("/usr/share/lmod/lmod/libexec/lmod") {
         return;
     }
     let checks = "checks: [{name: mine, gpus: 0, run: 'echo said; exit ${STATUS:-0}'}]";

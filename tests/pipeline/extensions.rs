@@ -5,9 +5,10 @@ use std::path::Path;
 use tempfile::TempDir;
 
 use crate::nvidia;
-use crate::project::{Project, lacks_docker, sh, write};
+use crate::project::{Project, sh, write};
 use crate::python::{publish, publish_tree};
 use crate::server::Server;
+use crate::skip::lacks_docker;
 
 /// Builds a wheel whose module tells what its build saw. Importing it anywhere but in an image fails the test.
 const BACKEND: &str = r#"
@@ -114,8 +115,10 @@ fn an_extension_is_compiled_once_for_what_decides_it() {
 }
 
 #[test]
-#[ignore = "it builds two more images with the `docker` client"]
 fn a_rendered_dockerfile_compiles_the_same() {
+    if lacks_docker() {
+        return;
+    }
     let (project, base) = project();
     let kernels = "{name: kernels, index: company, build-isolation: false, build-requires: [tool]}";
     let stack = "cuda: {version: 12.9, profile: runtime}\nframeworks: {torch: 2.9}\ntargets: [L4]";

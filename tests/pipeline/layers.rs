@@ -6,7 +6,8 @@ use std::process::Command;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::project::{Project, Seen, lacks_docker, sh, write};
+use crate::project::{Project, Seen, sh, write};
+use crate::skip::lacks_docker;
 use crate::{nvidia, python};
 
 /// Debs large enough for layers of their own, with all that dpkg does besides unpacking.

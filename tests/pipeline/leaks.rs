@@ -1,9 +1,10 @@
 //! No credential reaches an image, a bundle, a rendered folder or a registry by accident.
 
 use crate::applications::project;
-use crate::project::{DEBIAN, Project, QUICKSTART, Seen, lacks_docker, sh, write};
+use crate::project::{DEBIAN, Project, QUICKSTART, Seen, sh, write};
 use crate::publishing;
 use crate::registry::PASSWORD;
+use crate::skip::lacks_docker;
 
 const RUNTIME: &str = "\ncuda: {version: 12.9, profile: runtime}";
 const SECRET: &str = "correct-horse-battery";

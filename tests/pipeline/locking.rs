@@ -1,7 +1,8 @@
 //! What a lock holds, and when it moves.
 
 use crate::nvidia;
-use crate::project::{Project, lacks_docker, sh, write};
+use crate::project::{Project, sh, write};
+use crate::skip::{self, lacks_docker};
 
 fn project(keys: &str) -> Project {
     let project = Project::new(keys);
@@ -104,7 +105,7 @@ fn arm64_is_locked_from_the_registry_and_rendered() {
     let base = format!("{}/base:12", project.server.url.trim_start_matches("http://"));
     project.recipe(&format!("os: debian 12\narch: arm64\nbase: {base}\ncuda: {{version: 13.0, profile: runtime}}"));
     if cfg!(target_arch = "aarch64") {
-        return eprintln!("skipped: an arm64 machine reads its base from the engine");
+        return skip::unavailable("an arm64 machine reads its base from Docker, not from the registry");
     }
     project.run("lock").exits(0);
     let lock = project.read("cudabox.yaml.lock");

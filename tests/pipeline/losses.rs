@@ -1,7 +1,8 @@
 //! No command costs the user a pinned version, an edit or an exported image.
 
 use crate::applications::project;
-use crate::project::{Project, QUICKSTART, Seen, lacks_docker, sh, write};
+use crate::project::{Project, QUICKSTART, Seen, sh, write};
+use crate::skip::lacks_docker;
 use crate::{nvidia, python};
 
 #[test]

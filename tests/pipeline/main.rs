@@ -26,6 +26,8 @@ mod registry;
 mod routes;
 mod sdists;
 mod server;
+#[path = "../support/skip.rs"]
+mod skip;
 mod sources;
 mod staleness;
 mod steps;

@@ -26,16 +26,6 @@ pub fn write(path: &Path, text: &str) {
     fs::write(path, text).unwrap();
 }
 
-/// Says so if there is no engine to test with.
-pub fn lacks_docker() -> bool {
-    static ANSWERS: LazyLock<bool> =
-        LazyLock::new(|| Command::new("docker").arg("version").output().is_ok_and(|it| it.status.success()));
-    if !*ANSWERS {
-        eprintln!("skipped: Docker does not answer");
-    }
-    !*ANSWERS
-}
-
 /// `docker build`, under BuildKit if a client on PATH can drive it, since the classic builder is several times slower.
 pub static DOCKER_BUILD: LazyLock<String> = LazyLock::new(|| {
     let find = r#"

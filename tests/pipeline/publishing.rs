@@ -4,8 +4,9 @@ use serde_json::{Value, json};
 
 use crate::matrix::statuses;
 use crate::nvidia;
-use crate::project::{Project, lacks_docker, sh, write};
+use crate::project::{Project, sh, write};
 use crate::registry::{Mishap, PASSWORD, Registry};
+use crate::skip::lacks_docker;
 
 const TAG: &str = "12.9.0-runtime-debian12";
 /// The stand-ins have no real libraries. These load, which is all that is asked of them without a GPU.
@@ -58,7 +59,6 @@ fn an_image_is_pushed_once_with_its_papers_and_can_be_checked() {
 }
 
 #[test]
-#[ignore = "slow"]
 fn a_published_image_is_not_sent_again_and_stands_alone() {
     let Some((mut project, registry)) = project() else { return };
     let helper = project.path("bin/docker-credential-team");
@@ -88,7 +88,6 @@ fn a_published_image_is_not_sent_again_and_stands_alone() {
 }
 
 #[test]
-#[ignore = "slow"]
 fn a_registry_that_dies_during_a_push_keeps_its_old_tag() {
     let Some((project, registry)) = project() else { return };
     project.run(&publish(&registry, "--allow-untested")).exits(0);
@@ -100,7 +99,6 @@ fn a_registry_that_dies_during_a_push_keeps_its_old_tag() {
 }
 
 #[test]
-#[ignore = "slow"]
 fn a_family_pushes_shared_layers_once_and_outlives_a_failed_entry() {
     let Some((project, registry)) = project() else { return };
     let check = "checks: {name: own, run: test $MODE != bad, gpus: 0}";

@@ -4,8 +4,9 @@ use std::fs;
 
 use tempfile::TempDir;
 
-use crate::project::{Project, Seen, lacks_docker, sh, write};
+use crate::project::{Project, Seen, sh, write};
 use crate::server::Server;
+use crate::skip::lacks_docker;
 
 /// Adds a wheel to a static index. As on PyTorch's, a link has the hash and no size, and `+` is escaped.
 pub fn publish(server: &Server, index: &str, name: &str, version: &str, requires: &[&str]) {

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::project::write;
+use crate::skip::lacks_program;
 
 pub const PASSWORD: &str = "hunter2";
 const HTPASSWD: &str = "team:$2y$04$r4IxVTxfjIpWdXxJZ2by5./53s.TUjcgVWslQ7QC/utD.mJyGFp4q\n";
@@ -35,7 +36,11 @@ pub struct Registry {
 }
 
 impl Registry {
+    /// Starts an empty registry. If docker-registry is missing, reports a skip and returns `None`.
     pub fn start() -> Option<Self> {
+        if lacks_program("docker-registry") {
+            return None;
+        }
         let folder = TempDir::new().unwrap();
         let (root, socket) = (folder.path().display(), folder.path().join("socket"));
         write(&folder.path().join("htpasswd"), HTPASSWD);
@@ -47,7 +52,7 @@ impl Registry {
         let log = File::create(folder.path().join("log")).unwrap();
         let mut serve = Command::new("docker-registry");
         serve.args(["serve", "config.yml"]).current_dir(&folder).stdout(log.try_clone().unwrap()).stderr(log);
-        let process = serve.spawn().inspect_err(|_| eprintln!("skipped: docker-registry is not on PATH")).ok()?;
+        let process = serve.spawn().unwrap();
         let has_started = (0..600).any(|_| socket.exists() || (thread::sleep(Duration::from_millis(50)), false).1);
         assert!(has_started, "{}", fs::read_to_string(folder.path().join("log")).unwrap());
 

@@ -5,8 +5,9 @@ use std::path::Path;
 use serde_json::json;
 
 use crate::nvidia::{self, deb, nvcc};
-use crate::project::{DEBIAN, Project, lacks_docker, sh, write};
+use crate::project::{DEBIAN, Project, sh, write};
 use crate::server::Server;
+use crate::skip::lacks_docker;
 
 /// Packs `files` below one folder, and gives the entry that a manifest has for it.
 fn archive(folder: &Path, path: &str, files: &[(&str, &str)]) -> serde_json::Value {
@@ -67,7 +68,6 @@ fn four_routes_share_an_image_and_cuda_switch_moves_between_them() {
 }
 
 #[test]
-#[ignore = "slow: every layer of both Dockerfiles reads Debian's index"]
 fn plain_docker_builds_the_four_routes_with_and_without_a_lock() {
     four_routes(&[("-plain", ""), ("-open", " --no-lock")]);
 }

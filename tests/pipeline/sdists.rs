@@ -5,9 +5,10 @@ use std::fs;
 use tempfile::TempDir;
 
 use crate::extensions::publish_devel;
-use crate::project::{Project, Seen, lacks_docker, sh, write};
+use crate::project::{Project, Seen, sh, write};
 use crate::python::{lock_pip, project, publish};
 use crate::server::Server;
+use crate::skip::lacks_docker;
 
 /// It needs no tools. Run on this machine, it leaves the file MARK.
 const BACKEND: &str = r#"

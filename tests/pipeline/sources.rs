@@ -1,8 +1,9 @@
 //! The recipe's own apt repositories, and TensorRT from NVIDIA's.
 
 use crate::nvidia;
-use crate::project::{DEBIAN, Project, lacks_docker, sh};
+use crate::project::{DEBIAN, Project, sh};
 use crate::server::Server;
+use crate::skip::lacks_docker;
 
 #[test]
 fn every_package_of_tensorrt_has_one_version() {
@@ -44,8 +45,10 @@ fn a_repository_of_the_recipes_own_is_trusted_by_its_fingerprint() {
 }
 
 #[test]
-#[ignore = "it builds two images with the `docker` client"]
 fn a_rendered_dockerfile_has_the_repository_too() {
+    if lacks_docker() {
+        return;
+    }
     let (project, _team) = with_a_repository();
     project.run("lock").exits(0);
     for (suffix, flags) in [("-locked", ""), ("-open", " --no-lock")] {

@@ -3,7 +3,8 @@
 use serde_json::Value;
 
 use crate::applications::project;
-use crate::project::{DEBIAN, Project, Seen, lacks_docker, sh, write};
+use crate::project::{DEBIAN, Project, Seen, sh, write};
+use crate::skip::lacks_docker;
 
 const RUNTIME: &str = "\ncuda: {version: 12.9, profile: runtime}";
 

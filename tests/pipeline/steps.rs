@@ -3,7 +3,8 @@
 use crate::building::small_project;
 use crate::layers::layers;
 use crate::nvidia;
-use crate::project::{DEBIAN, Project, lacks_docker, sh, write};
+use crate::project::{DEBIAN, Project, sh, write};
+use crate::skip::lacks_docker;
 
 const TIMED_STEPS: &str = r#"
 steps:

@@ -1,7 +1,8 @@
 //! What packages need and do not declare: the torch that they were built for, a CUDA major, an index.
 
-use crate::project::{Project, lacks_docker, write};
+use crate::project::{Project, write};
 use crate::python::{lock_pip, project, publish, publish_tree};
+use crate::skip::lacks_docker;
 
 /// The default index as it is: torchaudio stops declaring a torch at 2.11, and torchcodec never has.
 fn with_torch(keys: &str) -> Project {

@@ -1,10 +1,9 @@
 //! A project's `pyproject.toml`, with the lock and the settings of its own tool.
 
-use std::process::Command;
-
 use crate::nvidia;
 use crate::project::{Project, sh, write};
 use crate::python::publish;
+use crate::skip::{lacks_docker, lacks_program};
 
 const PYPROJECT: &str = r#"
 [project]
@@ -21,8 +20,8 @@ index = [{name = "company", url = "URL/company", explicit = true}]
 
 #[test]
 fn a_project_gets_the_versions_of_its_own_lock() {
-    if Command::new("uv").arg("--version").output().is_err() {
-        return eprintln!("skipped: uv is not on PATH");
+    if lacks_program("uv") {
+        return;
     }
     let project = Project::new("cuda: {version: 12.9, profile: runtime}\npython: {project: app, extras: [train]}");
     let server = &project.server;
@@ -122,8 +121,10 @@ fn check_says_that_a_project_lists_nothing() {
 }
 
 #[test]
-#[ignore = "it downloads nvcc and JupyterLab from the real index"]
 fn a_real_project_builds_and_its_jupyter_answers_as_its_own_user() {
+    if lacks_docker() || lacks_program("uv") || lacks_program("curl") {
+        return;
+    }
     let project = Project::plain("");
     write(&project.path("jupyter.yaml"), include_str!("../../recipes/jupyter.yaml"));
     let here = "os: debian 12\nbase: bootstrap\ncuda: {from: wheels, profile: compiler}\nframeworks: {cupy: none}";

@@ -4,16 +4,18 @@ use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use crate::skip;
 use crate::support::{cudabox, image, libraries_of, text};
 
 const RECIPE: &str = "/usr/share/cudabox/recipe.yaml";
 
-macro_rules! without_gpu {
-    () => {
-        if Path::new("/dev/nvidiactl").exists() {
-            return eprintln!("skipped: this test is of a machine without a GPU");
-        }
-    };
+/// Returns true, and reports a skip, if this machine has a GPU.
+fn has_gpu() -> bool {
+    let has_gpu = Path::new("/dev/nvidiactl").exists();
+    if has_gpu {
+        skip::unavailable("this machine has a GPU, and the test is of one that has none");
+    }
+    has_gpu
 }
 
 /// A real shared library, to be installed under one of CUDA's names.
@@ -37,7 +39,9 @@ fn an_image_without_cuda_is_not_verified() {
 
 #[test]
 fn without_a_gpu_libraries_are_loaded_and_nothing_passes() {
-    without_gpu!();
+    if has_gpu() {
+        return;
+    }
     let library = some_library();
     let image = image!(&[
         ("/usr/local/cuda-12.9/lib64/libcudart.so.12", &library),
@@ -76,7 +80,9 @@ fn what_the_recipe_promises_must_be_there() {
 
 #[test]
 fn each_toolkit_is_checked_with_its_own_nvcc() {
-    without_gpu!();
+    if has_gpu() {
+        return;
+    }
     let refusing = nvcc("11.8", "echo 'host_config.h:132:2: error: #error -- unsupported GNU version!'; exit 1");
     let files: [(_, &[u8]); 2] =
         [("/usr/local/cuda-11.8/bin/nvcc", &refusing), ("/usr/local/cuda-12.9/bin/nvcc", &nvcc("12.9", "exit 0"))];

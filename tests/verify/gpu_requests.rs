@@ -10,6 +10,7 @@ use axum::http::{StatusCode, Uri};
 use axum::{Json, Router};
 use serde_json::{Value, json};
 
+use crate::skip::lacks_program;
 use crate::support::{cudabox, text};
 
 const NO_RUNTIME: &str = r#"could not select device driver "" with capabilities: [[gpu]]"#;
@@ -60,6 +61,7 @@ impl MockEngine {
 
 #[test]
 fn nvidias_runtime_is_asked_as_the_docker_client_asks() {
+    let has_client = !lacks_program("docker");
     let engine = MockEngine::new("1.41", NO_RUNTIME);
     for (gpus, mut expected) in [
         ("all", json!({"Count": -1})),
@@ -70,11 +72,13 @@ fn nvidias_runtime_is_asked_as_the_docker_client_asks() {
         assert_eq!(engine.cudabox(&["run", "image", "--gpus", gpus]).status.code(), Some(125));
         assert_eq!(engine.requests(), [expected.clone()]);
 
+        if !has_client {
+            continue;
+        }
         let mut client = Command::new("docker");
         client.env("DOCKER_API_VERSION", "1.44").args(["--host", &engine.host, "create", "--gpus", gpus, "image"]);
-        if client.output().is_ok() {
-            assert_eq!(engine.requests(), [expected]);
-        }
+        client.output().unwrap();
+        assert_eq!(engine.requests(), [expected]);
     }
 }
 

@@ -6,4 +6,6 @@
 mod checks;
 mod gpu_requests;
 mod run;
+#[path = "../support/skip.rs"]
+mod skip;
 mod support;

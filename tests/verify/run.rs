@@ -7,6 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use crate::skip::{self, lacks_program};
 use crate::support::{BINARY, Image, cudabox, image, text, with_input};
 
 fn script(image: &Image, options: &[&str], script: &str) -> Command {
@@ -54,7 +55,7 @@ fn unprivileged(command: Command, folder: &Path) -> Option<(Command, u32)> {
     }
     let socket = Path::new("/var/run/docker.sock").metadata().ok().filter(|socket| socket.mode() & 0o060 == 0o060);
     let Some(socket) = socket.filter(|_| std::env::var_os("DOCKER_HOST").is_none()) else {
-        eprintln!("skipped: only root may use this engine");
+        skip::unavailable("only root may use this Docker daemon");
         return None;
     };
     fs::set_permissions(folder, fs::Permissions::from_mode(0o777)).unwrap();
@@ -111,15 +112,16 @@ fn json_keeps_stdout_for_itself() {
 
 #[test]
 fn a_terminal_is_passed_on_with_its_size() {
+    if lacks_program("script") {
+        return;
+    }
     let image = image!(&[]);
     // The size arrives just after the start.
     let inside = r#"until stty size | grep "33 111"; do sleep 0.1; done; exit 5"#;
     let line = format!("stty rows 33 cols 111; '{BINARY}' run {} --gpus none -- sh -c '{inside}'", image.name);
     let mut script = Command::new("script");
     script.args(["-qec", &line, "/dev/null"]).current_dir(image.folder.path());
-    let Ok(mut child) = script.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn() else {
-        return eprintln!("skipped: this test needs `script`");
-    };
+    let mut child = script.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let _open = child.stdin.take();
     let output = child.wait_with_output().unwrap();
     assert!(text(&output.stdout).contains("33 111\r\n"), "{}", text(&output.stdout));

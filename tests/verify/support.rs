@@ -19,12 +19,12 @@ macro_rules! image {
     ($files:expr) => {
         image!($files, &[])
     };
-    ($files:expr, $changes:expr) => {
-        match crate::support::Image::new($files, $changes) {
-            Some(image) => image,
-            None => return eprintln!("skipped: this test needs Docker and its client"),
+    ($files:expr, $changes:expr) => {{
+        if crate::skip::lacks_docker() {
+            return;
         }
-    };
+        crate::support::Image::new($files, $changes)
+    }};
 }
 pub(crate) use image;
 
@@ -36,9 +36,8 @@ pub struct Image {
 
 impl Image {
     /// `files` are paths with their bytes, and `changes` are Dockerfile lines.
-    pub fn new(files: &[(&str, &[u8])], changes: &[&str]) -> Option<Self> {
+    pub fn new(files: &[(&str, &[u8])], changes: &[&str]) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
-        Command::new("docker").arg("version").output().ok().filter(|output| output.status.success())?;
         let name = format!("cudabox-test-{}-{}:latest", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
 
         let mut tar = tar::Builder::new(Vec::new());
@@ -62,7 +61,7 @@ impl Image {
         import.arg("import").args(changes.iter().flat_map(|change| ["--change", change])).args(["-", &name]);
         let imported = with_input(&mut import, &tar.into_inner().unwrap());
         assert!(imported.status.success(), "{}", text(&imported.stderr));
-        Some(Self { name, folder: tempfile::tempdir().unwrap() })
+        Self { name, folder: tempfile::tempdir().unwrap() }
     }
 
     /// `cudabox COMMAND IMAGE ARGUMENTS`.

@@ -10,6 +10,7 @@ use std::thread;
 
 use super::{BULK, Scene, flip_a_byte};
 use crate::project::Seen;
+use crate::skip;
 
 /// Runs `script` with a cache of this size. `$@` is a build.
 fn on_a_small_disk(scene: &Scene, size: &str, script: &str) -> Seen {
@@ -24,7 +25,7 @@ fn on_a_small_disk(scene: &Scene, size: &str, script: &str) -> Seen {
 fn a_full_disk_is_named_before_the_download_if_it_can_be() {
     let Some(scene) = Scene::small() else { return };
     if on_a_small_disk(&scene, "1m", "true").exit != 0 {
-        return eprintln!("skipped: this user cannot mount a small disk");
+        return skip::unavailable("this user cannot mount a tmpfs in a mount namespace");
     }
     on_a_small_disk(&scene, "8m", r#""$@""#).exits(3).says("the downloads need 10.5").says("cudabox cache prune");
     assert!(scene.project.server.offsets(BULK).is_empty());

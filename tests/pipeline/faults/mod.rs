@@ -11,7 +11,8 @@ use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
 use crate::nvidia;
-use crate::project::{DEBIAN, Project, Seen, lacks_docker, sh};
+use crate::project::{DEBIAN, Project, Seen, sh};
+use crate::skip::lacks_docker;
 
 const BULK: &str = "bulk_1_all.deb";
 
