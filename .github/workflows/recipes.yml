@@ -1,4 +1,5 @@
-# The tests reach neither NVIDIA's live repository nor Ubuntu's archive. This does, every week.
+# Builds every recipe and runs the ignored tests, once a week. Unlike the ordinary tests, these
+# reach NVIDIA's live repository, Ubuntu's archive and Docker Hub.
 name: recipes
 
 on:
@@ -24,11 +25,15 @@ jobs:
       - id: list
         run: echo "recipes=$(jq -cn '$ARGS.positional' --args recipes/*.yaml)" >> "$GITHUB_OUTPUT"
 
-  slow-tests:
+  ignored-tests:
     runs-on: ubuntu-24.04
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
-      - run: rustup update stable && cargo test --locked --test pipeline -- --ignored
+      - run: rustup update stable
+      - run: .ci/install ignored && echo "$PWD/target/tools/bin" >> "$GITHUB_PATH"
+      # GitHub sets CI, so a test that lacks a tool fails.
+      - run: cargo test --locked -- --ignored
 
   build:
     needs: cudabox

@@ -1,4 +1,5 @@
-# A tag such as v0.2.0 releases the program and its wheel for every platform. Run by hand, it only builds and tries them.
+# A tag such as v0.2.0 releases the program and its wheel for every platform, if the tests pass.
+# Started by hand, this workflow tests and builds but releases nothing.
 name: release
 
 on:
@@ -14,6 +15,9 @@ defaults:
     shell: bash
 
 jobs:
+  ci:
+    uses: ./.github/workflows/ci.yml
+
   build:
     name: ${{ matrix.target }}
     runs-on: ${{ matrix.runner }}
@@ -48,7 +52,7 @@ jobs:
           UV_TOOL_BIN_DIR=bin uv tool install wheels/*.whl
           [ "$GITHUB_REF_TYPE" != tag ] || [ "$(bin/cudabox --version)" = "cudabox ${GITHUB_REF_NAME#v}" ]
           for recipe in recipes/*.yaml; do bin/cudabox render "$recipe" >/dev/null; done
-      # Only these runners have an engine for Linux images.
+      # Only these runners have a Docker daemon for Linux images.
       - if: runner.os == 'Linux'
         run: bin/cudabox build recipes/quickstart.yaml --set "arch=$(dpkg --print-architecture)"
       - name: Pack the program
@@ -71,7 +75,7 @@ jobs:
 
   github:
     if: github.event_name == 'push'
-    needs: build
+    needs: [ci, build]
     runs-on: ubuntu-24.04
     permissions:
       contents: write
