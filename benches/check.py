@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Times `cudabox check` on easy and hard recipes, beside `cudabox --version`.
 
-Each time is a whole process. The commands take turns, so that they share the machine's noise.
+Each figure is the wall time of a whole process. The commands take turns, so that noise on the
+machine affects them alike.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-# The expected exit code, and the recipe with `; ` between its lines.
+# Each case has the expected exit code, and a recipe with `; ` between its lines.
 RECIPES = {
     "two lines": (0, "os: noble; cuda: 12.9"),
     "torch and tensorflow": (

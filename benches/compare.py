@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
-"""Builds the same images with cudabox and with a hand-written Dockerfile under BuildKit, and prints the ratios.
+"""Compares cudabox with its peer, a hand-written Dockerfile under BuildKit, on the same images.
 
-Both sides get one base and the same mirrors, and take turns. `debian` needs 25 GB of disk. `torch` needs 60 GB, and
-CUDABOX_UBUNTU_MIRROR, CUDABOX_NVIDIA_MIRROR, CUDABOX_PYTHON_INDEX and CUDABOX_KEYRING, which the peer is given too.
-Use an engine that holds no image of cudabox's, or its builds are not cold. BuildKit's cache is left for you to prune.
+Both builders get the same base and mirrors, and take turns. `debian` needs 25 GB of disk. `torch`
+needs 60 GB, and the variables CUDABOX_UBUNTU_MIRROR, CUDABOX_NVIDIA_MIRROR, CUDABOX_PYTHON_INDEX
+and CUDABOX_KEYRING, whose values the peer is given too. Use a Docker daemon that holds no image
+from cudabox, or cudabox's builds are not cold. BuildKit's cache is left for you to prune.
 """
 
 import argparse
@@ -17,24 +18,26 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import planning
-from planning import Command, Cost, Row, cost, in_turns, row
+from planning import Command, Cost, Row, measure, median_costs, row
 
 PEERS = Path(__file__).parent / "peers"
 DEBIAN = "os: debian 12\ncuda: {version: 11.8, from: distro, static: true}\n"
 TORCH = "os: ubuntu 24.04\ncuda: 13.0\ncudnn: 9\nframeworks: {torch: 2.11}\n"
-# Small, and needed by nothing else in the image.
-ONE_MORE = {"apt": "jq", "pip": "tqdm"}
+# These packages are small, and nothing else in the image needs them.
+EXTRA_PACKAGES = {"apt": "jq", "pip": "tqdm"}
 
 
 @dataclass
-class Sides:
+class Builders:
+    """Builds images with cudabox and with the peer, and removes them afterwards."""
+
     binary: str
     docker: str
     base: str
     folder: Path
     with_peer: bool
-    # By id, since each build takes the tag from the one before.
-    made: list[str] = field(default_factory=list)
+    # Images are remembered by id, because each build takes the tag from the one before.
+    image_ids: list[str] = field(default_factory=list)
 
     @property
     def tag(self) -> str:
@@ -43,19 +46,19 @@ class Sides:
     def cudabox(self, *words: str) -> Command:
         return Command([self.binary, *words, self.folder / "cudabox.yaml"])
 
-    def ours(self, recipe: str) -> Cost:
-        """Locking is part of it, as `apt-get update` is of the peer's."""
+    def build_with_cudabox(self, recipe: str) -> Cost:
+        """Builds a recipe. The cost includes locking, as the peer's includes `apt-get update`."""
         head = f"name: {self.tag}\nbase: {self.base}\n"
         (self.folder / "cudabox.yaml").write_text(head + recipe)
         return self.build(self.cudabox("build", "--no-verify"), self.tag)
 
     def build(self, command: Command, tag: str) -> Cost:
-        spent = cost(command)
+        spent = measure(command)
         words = [self.docker, "image", "inspect", "--format={{.Id}}", tag]
-        self.made.append(subprocess.check_output(words, text=True).strip())
+        self.image_ids.append(subprocess.check_output(words, text=True).strip())
         return spent
 
-    def peers(self, name: str, *flags: str, **values: str) -> float | None:
+    def build_peer(self, name: str, *flags: str, **values: str) -> float | None:
         if not self.with_peer:
             return None
         pairs = {"BASE": self.base, **values}.items()
@@ -65,7 +68,7 @@ class Sides:
         return seconds(self.build(Command(words), f"{self.tag}:peer"))
 
     def inspect(self, tag: str) -> tuple[float, list[str]]:
-        """An image's gigabytes and layers."""
+        """Returns an image's size in gigabytes, and its layers."""
         words = [self.docker, "image", "inspect", tag]
         image = json.loads(subprocess.check_output(words))[0]
         return image["Size"] / 1e9, image["RootFS"]["Layers"]
@@ -74,13 +77,13 @@ class Sides:
         peer = self.inspect(f"{self.tag}:peer")[0] if self.with_peer else None
         return row(f"{name}: size, GB", self.inspect(self.tag)[0], peer)
 
-    def remove(self) -> None:
-        while self.made:
-            words = [self.docker, "rmi", self.made.pop()]
+    def remove_images(self) -> None:
+        while self.image_ids:
+            words = [self.docker, "rmi", self.image_ids.pop()]
             subprocess.run(words, capture_output=True, check=False)
 
     def unchanged(self, name: str) -> Row:
-        (usual,) = in_turns([self.cudabox("build", "--no-verify")], 20)
+        (usual,) = median_costs([self.cudabox("build", "--no-verify")], 20)
         return row(f"{name}: nothing changed, ms", usual.milliseconds, None)
 
 
@@ -88,83 +91,88 @@ def seconds(spent: Cost) -> float:
     return spent.milliseconds / 1000
 
 
-def debian(sides: Sides) -> Iterator[Row]:
+def debian(builders: Builders) -> Iterator[Row]:
     mirror = os.environ["CUDABOX_DEBIAN_MIRROR"] = planning.debian_mirror() or ""
-    cold = sides.ours(DEBIAN)
-    peer = sides.peers("debian", "--no-cache", DEBIAN_MIRROR=mirror)
+    cold = builders.build_with_cudabox(DEBIAN)
+    peer = builders.build_peer("debian", "--no-cache", DEBIAN_MIRROR=mirror)
     yield row("debian: all cold, s", seconds(cold), peer)
-    yield sides.sizes("debian")
-    sides.remove()
-    warm = sides.ours(DEBIAN)
-    yield row("debian: store warm, engine empty, s", seconds(warm), peer)
+    yield builders.sizes("debian")
+    builders.remove_images()
+    warm = builders.build_with_cudabox(DEBIAN)
+    yield row("debian: cache warm, Docker empty, s", seconds(warm), peer)
     yield row("debian: peak memory, MB", max(cold.megabytes, warm.megabytes), None)
-    yield sides.unchanged("debian")
-    yield from crowded(sides, DEBIAN)
+    yield builders.unchanged("debian")
+    yield from with_large_cache(builders, DEBIAN)
 
 
-def crowded(sides: Sides, recipe: str) -> Iterator[Row]:
-    """A build of one small change, before and after the store has grown. Its peer is the one before."""
-    before = sides.ours(recipe + "env: {ROUND: 1}\n")
+def with_large_cache(builders: Builders, recipe: str) -> Iterator[Row]:
+    """Compares a build of one small change after the cache has grown tenfold with one before."""
+    before = builders.build_with_cudabox(recipe + "env: {ROUND: 1}\n")
     for kind in ["sha256", "records"]:
         folder = Path(os.environ["CUDABOX_CACHE"], "store-v1", kind)
         for _ in range(9 * len(os.listdir(folder))):
             (folder / os.urandom(32).hex()).touch()
-    after = sides.ours(recipe + "env: {ROUND: 2}\n")
+    after = builders.build_with_cudabox(recipe + "env: {ROUND: 2}\n")
     yield row(
-        "a new variable, 10 times the store's files, s", *map(seconds, (after, before))
+        "a new variable, 10 times the cache's files, s", *map(seconds, (after, before))
     )
 
 
-def torch(sides: Sides) -> Iterator[Row]:
+def torch(builders: Builders) -> Iterator[Row]:
     names = ["UBUNTU_MIRROR", "NVIDIA_MIRROR", "PYTHON_INDEX"]
     values = {name: os.environ[f"CUDABOX_{name}"] for name in names}
-    shutil.copy(os.environ["CUDABOX_KEYRING"], sides.folder / "context/keys.asc")
-    cold = sides.ours(TORCH)
+    shutil.copy(os.environ["CUDABOX_KEYRING"], builders.folder / "context/keys.asc")
+    cold = builders.build_with_cudabox(TORCH)
     yield row(
         "torch: all cold, s",
         seconds(cold),
-        sides.peers("torch", "--no-cache", **values),
+        builders.build_peer("torch", "--no-cache", **values),
     )
-    yield sides.sizes("torch")
+    yield builders.sizes("torch")
     yield row("torch: peak memory, MB", cold.megabytes, None)
-    yield sides.unchanged("torch")
-    verified = cost(sides.cudabox("verify"))
+    yield builders.unchanged("torch")
+    verified = measure(builders.cudabox("verify"))
     yield row("torch: verify, s", seconds(verified), None)
-    # The peer's cheaper case stands for both: one more apt package would rebuild all its layers.
-    recipe, peer = TORCH, sides.peers("torch", MORE_PIP=ONE_MORE["pip"], **values)
-    for kind, package in ONE_MORE.items():
-        _, layers = sides.inspect(sides.tag)
+    # The peer's time for a pip package is used in both rows. That favours the peer, because one
+    # more apt package would rebuild all its layers.
+    recipe = TORCH
+    peer = builders.build_peer("torch", MORE_PIP=EXTRA_PACKAGES["pip"], **values)
+    for kind, package in EXTRA_PACKAGES.items():
+        _, layers = builders.inspect(builders.tag)
         recipe += f"{kind}: [{package}]\n"
-        ours = seconds(sides.ours(recipe))
+        ours = seconds(builders.build_with_cudabox(recipe))
         yield row(f"torch: one more {kind} package, s", ours, peer)
-        store = Path(os.environ["CUDABOX_CACHE"], "store-v1/sha256")
-        new = set(sides.inspect(sides.tag)[1]) - set(layers)
-        size = sum((store / it.removeprefix("sha256:")).stat().st_size for it in new)
+        cache = Path(os.environ["CUDABOX_CACHE"], "store-v1/sha256")
+        new = set(builders.inspect(builders.tag)[1]) - set(layers)
+        size = sum((cache / it.removeprefix("sha256:")).stat().st_size for it in new)
         yield row(f"torch: one more {kind} package, MB of new layers", size / 1e6, None)
 
 
-def measure(name: str, args: argparse.Namespace) -> Iterator[Row]:
+def run_benchmark(name: str, args: argparse.Namespace) -> Iterator[Row]:
     if name == "planning":
         for plan in [planning.render, planning.lock, planning.scaling]:
             yield from plan(args.binary)
         return
-    work, base = {"debian": (debian, "debian:12"), "torch": (torch, "ubuntu:24.04")}[
-        name
-    ]
+    benchmarks = {"debian": (debian, "debian:12"), "torch": (torch, "ubuntu:24.04")}
+    benchmark, base = benchmarks[name]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["CUDABOX_CACHE"] = f"{folder}/cache"
         Path(folder, "context").mkdir()
-        sides = Sides(args.binary, args.docker, base, Path(folder), not args.alone)
+        builders = Builders(
+            args.binary, args.docker, base, Path(folder), not args.alone
+        )
         try:
-            yield from work(sides)
+            yield from benchmark(builders)
         finally:
-            sides.remove()
+            builders.remove_images()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary")
-    parser.add_argument("works", nargs="+", choices=["planning", "debian", "torch"])
+    parser.add_argument(
+        "benchmarks", nargs="+", choices=["planning", "debian", "torch"]
+    )
     parser.add_argument("--docker", default="docker", help="a client with BuildKit")
     parser.add_argument(
         "--alone", action="store_true", help="leave the peer's builds out"
@@ -172,10 +180,10 @@ def main() -> None:
     args = parser.parse_args()
     os.environ["DOCKER_BUILDKIT"] = "1"
     print(f"{'':56}{'cudabox':>10}{'peer':>10}{'ratio':>10}")
-    for name in args.works:
-        for work, *figures in measure(name, args):
+    for name in args.benchmarks:
+        for label, *figures in run_benchmark(name, args):
             cells = ("-" if it is None else f"{it:.4g}" for it in figures)
-            print(f"{work:56}" + "".join(f"{it:>10}" for it in cells), flush=True)
+            print(f"{label:56}" + "".join(f"{it:>10}" for it in cells), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Times `cudabox doctor` on 50 MB logs, with its peak memory, beside `grep -c` on the same files.
 
-Each log has one error in its middle, which must be found. The commands take turns, so that they share the noise.
+Each log has one error in its middle, which must be found. The commands take turns, so that noise on
+the machine affects them alike.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from pathlib import Path
 ERROR = "\nFailed to initialize NVML: Driver/library version mismatch\n"
 RANDOM = random.Random(4)
 
-# Each log's encoding, and its line for a step.
+# Each log has an encoding, and a function that returns the line for a step number.
 LOGS: dict[str, tuple[str, Callable[[int], str]]] = {
     "training": ("utf-8", lambda n: f"step {n} loss {RANDOM.random():.4f} lr 3e-4\n"),
     "CUDA on every line": (
@@ -48,7 +49,10 @@ def write(path: Path, encoding: str, line: Callable[[int], str], size: int) -> N
 
 
 def measure(command: list[str]) -> tuple[float, float, bytes]:
-    """Seconds, peak megabytes and stdout. The peak is never below this script's own."""
+    """Runs a command, and returns its seconds, peak megabytes and stdout.
+
+    The peak is never below this script's own.
+    """
     start = time.perf_counter()
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
@@ -74,7 +78,8 @@ def main() -> int:
         log = Path(folder, "log")
         for name, (encoding, line) in LOGS.items():
             write(log, encoding, line, args.size * 1_000_000)
-            ours, peers = [], []
+            ours = []
+            peers = []
             for _ in range(args.runs):
                 ours.append(measure([args.binary, "doctor", "--json", str(log)]))
                 peers.append(measure(["grep", "-aciE", "cuda|nvml", str(log)]))

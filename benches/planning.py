@@ -1,7 +1,8 @@
-"""Measures `render` beside hpccm, `lock` beside apt, and ten times the packages beside the usual number.
+"""Compares `render` with hpccm, `lock` with apt, and a usual image with one of ten times the debs.
 
-Each figure is the median of whole processes, which take turns so that they share the machine's noise. `lock` needs a
-Debian mirror, and both sides read the one in CUDABOX_DEBIAN_MIRROR, or else in this machine's apt sources.
+Each figure is the median over whole processes, which take turns so that noise on the machine
+affects them alike. `lock` needs a Debian mirror. Both sides read the one in CUDABOX_DEBIAN_MIRROR,
+or else the one in this machine's apt sources.
 """
 
 import json
@@ -25,7 +26,8 @@ frameworks: [torch]
 apt: [git, cmake]
 """
 
-# The same image: NVIDIA's repository, the toolkit, cuDNN, an environment with torch, and two more packages.
+# This hpccm recipe describes the same image as RECIPE: NVIDIA's repository, the toolkit, cuDNN, a
+# virtual environment with torch, and two more packages.
 HPCCM_RECIPE = """\
 repository = "https://developer.download.nvidia.com/compute/cuda/repos/ubuntu2404/x86_64"
 parts = ["compiler", "cupti-dev", "libraries", "libraries-dev", "nvml-dev", "nvtx"]
@@ -49,9 +51,12 @@ DEBIAN = "os: debian 12\nbase: bootstrap\ncuda: {version: 11.8, from: distro}\n"
 
 
 class Row(NamedTuple):
-    """A figure is None where it was not run. On a row of scaling, the peer is cudabox with the usual number."""
+    """One line of the results. A figure is None if it was not measured.
 
-    work: str
+    In a row about scaling, the peer is cudabox on the smaller input.
+    """
+
+    label: str
     cudabox: float | None
     peer: float | None
     ratio: float | None
@@ -60,8 +65,8 @@ class Row(NamedTuple):
 @dataclass
 class Command:
     words: Sequence[str | Path]
-    # Removed before each run.
-    output: Path | None = None
+    # This file is removed before each run.
+    removed_file: Path | None = None
 
 
 class Cost(NamedTuple):
@@ -69,56 +74,61 @@ class Cost(NamedTuple):
     megabytes: float
 
 
-def row(work: str, ours: float | None, peer: float | None) -> Row:
-    return Row(work, ours, peer, ours / peer if ours and peer else None)
+def row(label: str, ours: float | None, peer: float | None) -> Row:
+    return Row(label, ours, peer, ours / peer if ours and peer else None)
 
 
-def cost(command: Command) -> Cost:
-    if command.output:
-        command.output.unlink(missing_ok=True)
-    with tempfile.TemporaryFile() as said:
+def measure(command: Command) -> Cost:
+    if command.removed_file:
+        command.removed_file.unlink(missing_ok=True)
+    with tempfile.TemporaryFile() as output:
         start = time.perf_counter()
-        process = subprocess.Popen(command.words, stdout=said, stderr=said)
+        process = subprocess.Popen(command.words, stdout=output, stderr=output)
         _, status, usage = os.wait4(process.pid, 0)
         elapsed = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode:
-            said.seek(0)
-            sys.exit(f"{command.words[0]} failed:\n{said.read().decode()}")
+            output.seek(0)
+            sys.exit(f"{command.words[0]} failed:\n{output.read().decode()}")
     return Cost(elapsed * 1000, usage.ru_maxrss * 1024 / 1e6)
 
 
-def in_turns(commands: Sequence[Command], runs: int) -> list[Cost]:
-    """The first round only warms the caches."""
-    rounds = [[cost(it) for it in commands] for _ in range(runs + 1)][1:]
+def median_costs(commands: Sequence[Command], runs: int) -> list[Cost]:
+    """Runs the commands in turns, and returns the median cost of each.
+
+    An extra first round only warms the caches.
+    """
+    rounds = [[measure(it) for it in commands] for _ in range(runs + 1)][1:]
     return [Cost(*map(statistics.median, zip(*costs))) for costs in zip(*rounds)]
 
 
 def render(binary: str, runs: int = 20) -> list[Row]:
     hpccm = shutil.which("hpccm")
     with tempfile.TemporaryDirectory() as folder:
-        ours, theirs = Path(folder, "a.yaml"), Path(folder, "a.py")
+        ours = Path(folder, "a.yaml")
+        theirs = Path(folder, "a.py")
         ours.write_text(RECIPE)
         theirs.write_text(HPCCM_RECIPE)
         commands = [Command([binary, "render", ours])]
-        commands += [Command([hpccm, "--recipe", theirs])] if hpccm else []
-        times = [it.milliseconds for it in in_turns(commands, runs)]
+        if hpccm:
+            commands.append(Command([hpccm, "--recipe", theirs]))
+        times = [it.milliseconds for it in median_costs(commands, runs)]
     return [row("render, ms (hpccm)", times[0], times[1] if hpccm else None)]
 
 
-def locking(binary: str, recipe: Path, text: str, *flags: str) -> Command:
-    """With no lock to start from, so that it really solves."""
+def lock_command(binary: str, recipe: Path, text: str, *flags: str) -> Command:
+    """Writes a recipe, and returns a command that locks it with no earlier lock to start from."""
     recipe.write_text(text)
-    return Command([binary, "lock", recipe, *flags], lock_of(recipe))
+    return Command([binary, "lock", recipe, *flags], lock_path(recipe))
 
 
-def lock_of(recipe: Path) -> Path:
+def lock_path(recipe: Path) -> Path:
     return recipe.with_name(recipe.name + ".lock")
 
 
-def locked(recipe: Path, key: str) -> list[str]:
-    """That key of every deb."""
-    debs = lock_of(recipe).read_text().partition("[[deb]]")[2].splitlines()
+def locked_debs(recipe: Path, key: str) -> list[str]:
+    """Returns the value of `key` for every deb in the recipe's lock."""
+    debs = lock_path(recipe).read_text().partition("[[deb]]")[2].splitlines()
     return [line.split('"')[1] for line in debs if line.startswith(f"{key} = ")]
 
 
@@ -130,15 +140,18 @@ def debian_mirror() -> str | None:
     return os.environ.get("CUDABOX_DEBIAN_MIRROR") or found
 
 
-def own_apt(root: Path) -> list[str] | None:
-    """An apt-get with cudabox's indexes, an empty system and its binary cache, whatever this machine's is set to."""
+def isolated_apt(root: Path) -> list[str] | None:
+    """Returns an apt-get command that has cudabox's indexes, an empty system and a binary cache.
+
+    This machine's own apt sources and state do not affect it.
+    """
     mirror = debian_mirror() if shutil.which("apt-get") else None
     if not mirror:
         return None
     for folder in ["lists/partial", "cache/archives/partial"]:
         (root / folder).mkdir(parents=True)
     suites = [("", ""), ("", "-updates"), ("-security", "-security")]
-    # Nothing is installed from these, and a machine that is no Debian lacks the keys.
+    # Nothing is installed from these, and only a Debian machine has their keys.
     (root / "sources.list").write_text(
         "".join(
             f"deb [arch=amd64 trusted=yes] {mirror}{archive} bookworm{suite} main contrib non-free\n"
@@ -169,19 +182,26 @@ def own_apt(root: Path) -> list[str] | None:
         + "".join(f"#clear {hook};\n" for hook in hooks)
     )
     apt = ["apt-get", "--config-file", str(root / "apt.conf")]
-    cost(Command([*apt, "update"]))
+    measure(Command([*apt, "update"]))
     return apt
 
 
 def lock(binary: str, runs: int = 10) -> list[Row]:
-    """Online, cudabox also fetches the three signed files that `apt-get update` would."""
+    """Compares `lock` with apt's solver.
+
+    Online, cudabox also fetches the three signed files that `apt-get update` would.
+    """
     with tempfile.TemporaryDirectory() as folder:
         recipe = Path(folder, "a.yaml")
-        commands = [locking(binary, recipe, DEBIAN, *it) for it in [[], ["--offline"]]]
-        cost(commands[0])
-        if apt := own_apt(Path(folder, "apt")):
-            commands.append(Command([*apt, "-s", "install", *locked(recipe, "name")]))
-        online, offline, *rest = in_turns(commands, runs)
+        commands = [
+            lock_command(binary, recipe, DEBIAN, *it) for it in [[], ["--offline"]]
+        ]
+        measure(commands[0])
+        if apt := isolated_apt(Path(folder, "apt")):
+            commands.append(
+                Command([*apt, "-s", "install", *locked_debs(recipe, "name")])
+            )
+        online, offline, *rest = median_costs(commands, runs)
     peer, memory = rest[0] if rest else (None, None)
     return [
         row("lock, ms (apt-get -s install)", online.milliseconds, peer),
@@ -191,27 +211,31 @@ def lock(binary: str, runs: int = 10) -> list[Row]:
 
 
 def scaling(binary: str, runs: int = 5) -> list[Row]:
-    """Desktops and TeX make about ten times the debs. Each is then asked for by name."""
+    """Compares a usual image with one of about ten times the debs, from desktops and TeX.
+
+    Both recipes name every one of their debs.
+    """
     many = "kde-full gnome libreoffice texlive-latex-extra"
     with tempfile.TemporaryDirectory() as folder:
         recipes = [Path(folder, "large.yaml"), Path(folder, "usual.yaml")]
-        solving, counts = [], []
+        lock_commands = []
+        counts = []
         for recipe, roots in zip(recipes, [many.split(), []]):
-            cost(locking(binary, recipe, f"{DEBIAN}apt: {json.dumps(roots)}"))
-            names = locked(recipe, "name")
+            measure(lock_command(binary, recipe, f"{DEBIAN}apt: {json.dumps(roots)}"))
+            names = locked_debs(recipe, "name")
             counts.append(len(names))
             text = f"{DEBIAN}apt: {json.dumps(names)}"
-            solving.append(locking(binary, recipe, text, "--offline"))
-        works = {
-            "lock": solving,
-            "relock": [Command(it.words) for it in solving],
+            lock_commands.append(lock_command(binary, recipe, text, "--offline"))
+        benchmarks = {
+            "lock": lock_commands,
+            "relock": [Command(it.words) for it in lock_commands],
             "render": [Command([binary, "render", it]) for it in recipes],
         }
         sizes = f"{counts[0] / counts[1]:.1f} times the debs, ms ({counts[0]} against {counts[1]})"
         return [
             row(
-                f"{work}, {sizes}",
-                *(it.milliseconds for it in in_turns(pair, runs)),
+                f"{label}, {sizes}",
+                *(it.milliseconds for it in median_costs(pair, runs)),
             )
-            for work, pair in works.items()
+            for label, pair in benchmarks.items()
         ]

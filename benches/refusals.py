@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times how cudabox refuses oversized and explosive input, with its peak memory."""
+"""Times how cudabox refuses input that is oversized or expands hugely, with its peak memory."""
 
 import argparse
 import json
@@ -26,8 +26,8 @@ COMMANDS = {
     "Dockerfile": IMPORT,
 }
 
-# The file, its start, what is repeated and how often, and words of the refusal.
-# Without anything to repeat, the file is that long and sparse.
+# Each case has a file name, the file's start, a piece to repeat, a count, and words that
+# the refusal must contain. If the piece is empty, the file is sparse and the count is its size.
 CASES: dict[str, tuple[str, str, str, int, str]] = {
     "recipe: alias bomb": ("a.yaml", "a0: &a0 [x]\n", ALIASES, 1, "too many"),
     "recipe: merge-key bomb": ("a.yaml", "a0: &a0 {x: 1}\n", MERGES, 1, "too many"),
@@ -103,7 +103,8 @@ def main() -> int:
     print(f"{'':32}{'s':>6}{'peak MB':>9}")
     for name, (file, start, piece, count, words) in CASES.items():
         with tempfile.TemporaryDirectory() as temporary:
-            path, good = Path(temporary, file), Path(temporary, "good.yaml")
+            path = Path(temporary, file)
+            good = Path(temporary, "good.yaml")
             good.write_text(RECIPE)
             write(path, start, piece, count)
             command = [args.binary, "--json"]

@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
-# Usage: reproduce.sh BINARY OTHER_ENGINE [VARIABLE=VALUE]...
-# Builds one lock twice from empty caches, and fails unless the layers are equal. The second build has another engine,
-# time zone and umask, and the variables given, which should name other mirrors. It needs 30 GB of disk.
+# Usage: reproduce.sh BINARY OTHER_DOCKER_HOST [VARIABLE=VALUE]...
+# Builds one lock twice from empty caches, and fails unless the layers are equal. The second build
+# has another Docker host, time zone and umask, and the variables given, which should name other
+# mirrors. The script needs 30 GB of disk.
 set -euo pipefail
-cudabox=$(realpath "$1") other=$2
+cudabox=$(realpath "$1")
+other_host=$2
 shift 2
 cd "$(mktemp -d)"
 export CUDABOX_CACHE=$PWD/cache
@@ -18,13 +20,13 @@ RECIPE
 
 layers() {
     "$cudabox" build --no-verify "${@:2}"
-    docker version --format 'engine {{.Server.Version}}'
+    docker version --format 'Docker {{.Server.Version}}'
     docker image inspect --format '{{range .RootFS.Layers}}{{println .}}{{end}}{{.Id}}' cudabox-reproduced >"$1"
     "$cudabox" cache prune --all
 }
 
 (umask 022 && TZ=UTC layers first)
-(umask 077 && export TZ=Pacific/Chatham DOCKER_HOST="$other" "${@?}" && layers second --locked)
+(umask 077 && export TZ=Pacific/Chatham DOCKER_HOST="$other_host" "${@?}" && layers second --locked)
 diff first second
 echo "$(($(wc -l <first) - 1)) layers and the image's id are equal"
 rm -r "$PWD"

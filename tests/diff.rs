@@ -1,4 +1,4 @@
-//! `diff`, as a user runs it. None of this needs Docker or a network.
+//! Tests `diff` as a user runs it. No test here needs Docker or a network.
 
 use std::fs;
 use std::io::Write;
@@ -10,10 +10,13 @@ use tempfile::TempDir;
 const RECIPE: &str = include_str!("fixtures/formats/lock-1/cudabox.yaml");
 const LOCK: &str = include_str!("fixtures/formats/lock-1/cudabox.yaml.lock");
 
-/// The exit code and stdout. A file named `-` is stdin.
+/// Runs `diff` in a folder with these files, and returns its exit code and stdout. The file named
+/// `-` is given as stdin.
 fn diff(files: &[(&str, &str)], arguments: &str) -> (i32, String) {
     let folder = TempDir::new().unwrap();
-    files.iter().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
+    for (name, text) in files {
+        fs::write(folder.path().join(name), text).unwrap();
+    }
     let mut command = Command::new(env!("CARGO_BIN_EXE_cudabox"));
     command.arg("diff").args(arguments.split(' ')).current_dir(&folder);
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
@@ -23,7 +26,7 @@ fn diff(files: &[(&str, &str)], arguments: &str) -> (i32, String) {
     (output.status.code().unwrap(), String::from_utf8(output.stdout).unwrap())
 }
 
-fn object(files: &[(&str, &str)], arguments: &str) -> (i32, Value) {
+fn diff_json(files: &[(&str, &str)], arguments: &str) -> (i32, Value) {
     let (exit, text) = diff(files, &format!("{arguments} --json"));
     (exit, serde_json::from_str(&text).unwrap())
 }
@@ -54,7 +57,7 @@ fn what_is_not_stated_is_no_difference() {
     let pasted = "| NVIDIA-SMI 575.57.08    Driver Version: 575.57.08    CUDA Version: 12.9 |\r\n\
                   Cuda compilation tools, release 12.9, V12.9.86\r\n";
     let files = [("a.yaml", "os: noble\ncuda: 12.9.1\ncudnn: 9"), ("-", pasted)];
-    let (exit, report) = object(&files, "a.yaml -");
+    let (exit, report) = diff_json(&files, "a.yaml -");
     assert_eq!((exit, &report["differences"]), (0, &json!([])));
     assert_eq!(report["unstated"][0], json!({"name": "driver", "a": null, "b": "575.57.08", "important": true}));
     assert!(diff(&files, "a.yaml -").1.contains("not stated"));
@@ -66,8 +69,8 @@ fn a_recipe_is_read_with_its_lock() {
     let cuda = std::mem::replace(&mut lock["stack"]["cuda"][0], "11.8.0".into());
     let older = lock.to_string();
     let files = [("a.yaml", RECIPE), ("a.yaml.lock", LOCK), ("a.yaml.lock.old", &older)];
-    assert_eq!(object(&files, "a.yaml a.yaml.lock").0, 0);
-    let (exit, report) = object(&files, "a.yaml.lock.old a.yaml");
+    assert_eq!(diff_json(&files, "a.yaml a.yaml.lock").0, 0);
+    let (exit, report) = diff_json(&files, "a.yaml.lock.old a.yaml");
     assert_eq!(
         (exit, &report["differences"]),
         (1, &json!([{"name": "cuda", "a": "11.8.0", "b": cuda, "important": true}]))
@@ -83,7 +86,7 @@ fn this_machine_is_the_default_and_equals_its_capture() {
 }
 
 #[test]
-fn a_side_with_nothing_to_go_on_is_bad_input() {
+fn a_side_with_nothing_to_compare_is_bad_input() {
     let files = [
         ("a.yaml", "os: noble\ncuda: 12.9"),
         ("chat", "it is broken again"),
@@ -97,7 +100,7 @@ fn a_side_with_nothing_to_go_on_is_bad_input() {
         ("a.yaml ./typo", "cannot read ./typo"),
         ("- -", "only one side"),
     ] {
-        let (exit, report) = object(&files, arguments);
+        let (exit, report) = diff_json(&files, arguments);
         assert!(exit == 2 && report["error"].as_str().unwrap().contains(words), "{arguments}: {report}");
     }
 }

@@ -1,4 +1,4 @@
-# Debian's own CUDA toolkit, as it is written by hand.
+# A hand-written Dockerfile that installs Debian's own CUDA toolkit.
 ARG BASE=debian:12
 FROM $BASE
 ARG DEBIAN_MIRROR

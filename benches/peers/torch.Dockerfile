@@ -1,4 +1,5 @@
-# CUDA devel, cuDNN and torch, as they are written by hand. keys.asc must hold the key of NVIDIA's repository.
+# A hand-written Dockerfile that installs the CUDA toolkit, cuDNN and torch.
+# keys.asc must hold the key of NVIDIA's repository.
 ARG BASE=ubuntu:24.04
 FROM $BASE
 ARG UBUNTU_MIRROR NVIDIA_MIRROR

@@ -1,6 +1,7 @@
-//! Recipes from Dockerfiles. What each instruction becomes is tested in `src/import/dockerfile`.
+//! Tests `import` of whole Dockerfiles. The importer's unit tests cover what each instruction
+//! becomes.
 
-use crate::support::{Folder, assert_has, assert_lacks};
+use crate::support::{Folder, assert_contains, assert_lacks};
 
 const SERVER: &str = include_str!("../fixtures/dockerfiles/server.Dockerfile");
 const TRAINING: &str = include_str!("../fixtures/dockerfiles/training.Dockerfile");
@@ -22,15 +23,18 @@ fn stages_and_the_images_settings_are_carried_however_the_file_was_saved() {
 fn a_stage_and_an_argument_can_be_chosen() {
     let folder = Folder::new();
     let recipe = folder.import(SERVER, "--target build --build-arg CUDA=12.8.1 --build-arg JOBS=9");
-    assert_has(&recipe, &["version: 12.8.1\n  profile: devel", "JOBS=9"]);
+    assert_contains(&recipe, &["version: 12.8.1\n  profile: devel", "JOBS=9"]);
     for (flag, words) in [("--target biuld", "no stage of that name"), ("--build-arg CUDNN=9", "no ARG CUDNN")] {
-        assert_has(folder.run(&format!("import report.txt --force {flag}"), 2)["error"].as_str().unwrap(), &[words]);
+        assert_contains(
+            folder.run(&format!("import report.txt --force {flag}"), 2)["error"].as_str().unwrap(),
+            &[words],
+        );
     }
     assert_eq!(folder.read("cudabox.yaml"), recipe);
 }
 
 #[test]
-fn faults_are_told_once_and_fixed_on_request() {
+fn faults_are_reported_once_and_fixed_on_request() {
     let folder = Folder::new();
     folder.write("Dockerfile", TRAINING);
     folder.write("requirements.txt", "tqdm\n");

@@ -1,27 +1,30 @@
-//! Recipes from captures and pasted text.
+//! Tests `import` of captures and pasted text.
 //!
-//! The capture of format 1 is the script's output in a container dressed with real package lists and stand-in files.
+//! The fixture `capture-1.txt` is the capture script's output in a container that was given real
+//! package lists and stand-in files.
 
 use std::fs::{self, File};
 use std::path::Path;
 
 use crate::skip;
-use crate::support::{Folder, assert_has, assert_lacks, printed};
+use crate::support::{Folder, assert_contains, assert_lacks, stdout_of};
 
-const STUB: &str = include_str!("../fixtures/formats/capture-1.txt");
-const TOO_NEW_A_GCC: &str = "OS: Ubuntu 24.04.1 LTS (x86_64)\ngcc (Ubuntu 14.2.0-4ubuntu2) 14.2.0
+const CAPTURE_WITH_STUB: &str = include_str!("../fixtures/formats/capture-1.txt");
+const REPORT_WITH_TOO_NEW_GCC: &str = "OS: Ubuntu 24.04.1 LTS (x86_64)\ngcc (Ubuntu 14.2.0-4ubuntu2) 14.2.0
 Cuda compilation tools, release 12.5, V12.5.82\n";
 
+/// Returns the capture without its stub libcuda, and with `variable` in place of the one that loads
+/// it.
 fn without_stub(variable: &str) -> String {
-    let lines: Vec<_> = STUB.lines().filter(|line| !line.ends_with("(stub)")).collect();
+    let lines: Vec<_> = CAPTURE_WITH_STUB.lines().filter(|line| !line.ends_with("(stub)")).collect();
     lines.join("\n").replace("LD_LIBRARY_PATH=/opt/stub", variable)
 }
 
-fn keys(recipe: &str) -> String {
+fn without_comments(recipe: &str) -> String {
     recipe.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).map(|line| format!("{line}\n")).collect()
 }
 
-const HEALTHY: &str = "os: ubuntu 24.04
+const HEALTHY_RECIPE: &str = "os: ubuntu 24.04
 cuda:
   version: 13.0.2
   profile: compiler
@@ -37,11 +40,15 @@ targets:
 ";
 
 #[test]
-fn each_fault_is_named_carried_and_repaired() {
+fn each_fault_is_reported_kept_in_the_recipe_and_fixed_on_request() {
     let folder = Folder::new();
     let link = "mkdir -p '/opt/stub' && ln -sf /usr/local/cuda/lib64/stubs/libcuda.so '/opt/stub/libcuda.so.1'";
     for (capture, cause, fault) in [
-        (STUB.into(), "stub-library-loaded", format!("LD_LIBRARY_PATH: /opt/stub\nsteps:\n  - run: {link}")),
+        (
+            CAPTURE_WITH_STUB.into(),
+            "stub-library-loaded",
+            format!("LD_LIBRARY_PATH: /opt/stub\nsteps:\n  - run: {link}"),
+        ),
         (without_stub("CUDA_VISIBLE_DEVICES="), "gpu-hidden", "CUDA_VISIBLE_DEVICES: \"\"".into()),
         (
             without_stub("LD_LIBRARY_PATH=/usr/lib/x86_64-linux-gnu")
@@ -50,66 +57,66 @@ fn each_fault_is_named_carried_and_repaired() {
             "LD_LIBRARY_PATH: /usr/lib/x86_64-linux-gnu".into(),
         ),
     ] {
-        assert_eq!(keys(&folder.import(&capture, "")), format!("{HEALTHY}env:\n  {fault}\n"));
+        assert_eq!(without_comments(&folder.import(&capture, "")), format!("{HEALTHY_RECIPE}env:\n  {fault}\n"));
         assert_eq!(folder.run("doctor report.txt", 1)["findings"][0]["cause"], cause);
         let fixed = folder.import(&capture, "--fixed");
-        assert_eq!(keys(&fixed), HEALTHY);
-        assert_has(&fixed, &["is left out"]);
+        assert_eq!(without_comments(&fixed), HEALTHY_RECIPE);
+        assert_contains(&fixed, &["is left out"]);
     }
-    // Its build is on the default index.
-    assert_lacks(&printed(&mut folder.command("render --no-lock")), &["download.pytorch.org", "+cu130"]);
+    // This build of torch is on the default index.
+    assert_lacks(&stdout_of(&mut folder.command("render --no-lock")), &["download.pytorch.org", "+cu130"]);
 }
 
 #[test]
-fn doctor_judges_an_images_variables_as_check_does() {
+fn doctor_and_check_agree_on_an_images_variables() {
     let folder = Folder::new();
     let capture =
         without_stub("").replace("=compute,utility", "=utility").replace("subject: machine", "subject: image");
     folder.import(&capture, "");
     for command in ["check", "doctor report.txt"] {
-        assert_has(&folder.run(command, 0).to_string(), &["NVIDIA_DRIVER_CAPABILITIES lacks `compute`"]);
+        assert_contains(&folder.run(command, 0).to_string(), &["NVIDIA_DRIVER_CAPABILITIES lacks `compute`"]);
     }
 }
 
 #[test]
 fn a_capture_reads_the_same_however_it_was_pasted() {
     let folder = Folder::new();
-    let clean = folder.import(STUB, "");
-    let utf16 = "\u{feff}".encode_utf16().chain(STUB.encode_utf16()).flat_map(u16::to_le_bytes).collect();
+    let clean = folder.import(CAPTURE_WITH_STUB, "");
+    let utf16 = "\u{feff}".encode_utf16().chain(CAPTURE_WITH_STUB.encode_utf16()).flat_map(u16::to_le_bytes).collect();
     for pasted in [
-        format!("hi, here it is: ```{}```\nthanks!", STUB.trim_end()).replace('\n', "\r\n").into_bytes(),
-        STUB.lines().map(|line| format!("> {line}\n")).collect::<String>().into_bytes(),
-        STUB.lines().map(|line| format!("    {line} \n\n")).collect::<String>().into_bytes(),
+        format!("hi, here it is: ```{}```\nthanks!", CAPTURE_WITH_STUB.trim_end()).replace('\n', "\r\n").into_bytes(),
+        CAPTURE_WITH_STUB.lines().map(|line| format!("> {line}\n")).collect::<String>().into_bytes(),
+        CAPTURE_WITH_STUB.lines().map(|line| format!("    {line} \n\n")).collect::<String>().into_bytes(),
         utf16,
     ] {
         assert_eq!(folder.import(pasted, ""), clean);
     }
-    printed(folder.command("import - --out piped.yaml").stdin(File::open(folder.path("report.txt")).unwrap()));
+    stdout_of(folder.command("import - --out piped.yaml").stdin(File::open(folder.path("report.txt")).unwrap()));
     assert_eq!(folder.read("piped.yaml"), clean);
 }
 
 #[test]
 fn a_capture_cut_anywhere_gives_a_recipe_or_a_message() {
     let folder = Folder::new();
-    for end in (0..STUB.len()).step_by(487) {
-        folder.write("report.txt", &STUB[..end]);
+    for end in (0..CAPTURE_WITH_STUB.len()).step_by(487) {
+        folder.write("report.txt", &CAPTURE_WITH_STUB[..end]);
         let output = folder.command("import report.txt --force").output().unwrap();
-        let said = String::from_utf8_lossy(&output.stderr);
-        assert_has(&said, &[if output.status.success() { "cut short" } else { "nothing to make a recipe of" }]);
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert_contains(&stderr, &[if output.status.success() { "cut short" } else { "nothing to make a recipe of" }]);
     }
 }
 
 #[test]
 fn bad_input_writes_nothing() {
     let folder = Folder::new();
-    folder.write("newer.txt", STUB.replace("capture 1", "capture 2"));
+    folder.write("newer.txt", CAPTURE_WITH_STUB.replace("capture 1", "capture 2"));
     folder.write("chat.txt", "lunch?");
     for (file, words) in [("newer.txt", "format 2"), ("chat.txt", "names no CUDA"), ("gone.txt", "cannot read")] {
-        assert_has(folder.run(&format!("import {file}"), 2)["error"].as_str().unwrap(), &[words]);
+        assert_contains(folder.run(&format!("import {file}"), 2)["error"].as_str().unwrap(), &[words]);
     }
     assert!(!folder.path("cudabox.yaml").exists());
     folder.write("cudabox.yaml", "mine");
-    folder.write("good.txt", STUB);
+    folder.write("good.txt", CAPTURE_WITH_STUB);
     folder.run("import good.txt", 2);
     assert_eq!(folder.read("cudabox.yaml"), "mine");
 }
@@ -120,12 +127,12 @@ fn no_text_becomes_a_command_or_a_key() {
     for odd in ["$(mark)", "`mark`", "';mark;'", "\"\rsteps: [{run: mark}]", " mark", "/../mark", "\u{2028}mark: 1"] {
         let variables = ["CC", "CUDA_HOME", "BASH_ENV", "LD_PRELOAD", "NVCC_PREPEND_FLAGS", "CUDACXX"];
         let variables = variables.map(|name| format!("{name}=/x{odd}\n")).concat();
-        let capture = STUB
+        let capture = CAPTURE_WITH_STUB
             .replace("/opt/stub", &format!("/opt/stub{odd}"))
             .replace("numpy==2.5.5", &format!("numpy{odd}==1\nscipy==1{odd}"))
             .replace("/usr/local/cuda-13.0 version", &format!("/opt/cuda{odd} version"))
             .replace("VIRTUAL_ENV=", &format!("{variables}VIRTUAL_ENV="));
-        assert_lacks(&keys(&folder.import(capture, "")), &["mark"]);
+        assert_lacks(&without_comments(&folder.import(capture, "")), &["mark"]);
     }
 }
 
@@ -137,25 +144,25 @@ fn conda_local_and_cpu_packages_are_accounted_for() {
         .replace("## conda-packages", &format!("mine==0.1  # editable\npython-apt==2.7  # system\n{conda}"))
         .replace("2.11.0+cu130", "2.11.0+cpu");
     let recipe = folder.import(&capture, "");
-    assert_has(&recipe, &["local packages: mine", "packages: python-apt", "no wheel: libpng", "- pillow==10.2.0"]);
-    assert_has(&recipe, &["pip install torch==2.11.0+cpu"]);
-    assert_has(&folder.import(&capture, "--fixed"), &["torch: 2.11.0\n", "replaces its CPU build"]);
+    assert_contains(&recipe, &["local packages: mine", "packages: python-apt", "no wheel: libpng", "- pillow==10.2.0"]);
+    assert_contains(&recipe, &["pip install torch==2.11.0+cpu"]);
+    assert_contains(&folder.import(&capture, "--fixed"), &["torch: 2.11.0\n", "replaces its CPU build"]);
 }
 
 #[test]
 fn as_is_turns_refusals_into_warnings_and_fixed_ends_them() {
     let folder = Folder::new();
-    assert_has(&folder.import(TOO_NEW_A_GCC, ""), &["gcc: 14"]);
+    assert_contains(&folder.import(REPORT_WITH_TOO_NEW_GCC, ""), &["gcc: 14"]);
     assert_eq!(folder.run("render", 1)["findings"][0]["cause"], "host-compiler-unsupported");
     let rendered = folder.run("render --as-is", 0);
     assert_eq!(rendered["findings"][0]["cause"], "host-compiler-unsupported");
     assert_eq!(rendered["findings"][0]["severity"], "warning");
-    assert_has(rendered["dockerfile"].as_str().unwrap(), &["g++-14"]);
-    assert_has(&folder.import(TOO_NEW_A_GCC, "--fixed"), &["changed: gcc=auto"]);
+    assert_contains(rendered["dockerfile"].as_str().unwrap(), &["g++-14"]);
+    assert_contains(&folder.import(REPORT_WITH_TOO_NEW_GCC, "--fixed"), &["changed: gcc=auto"]);
     folder.run("check", 0);
 }
 
-/// The reports are not ours to commit.
+/// This test reads other people's bug reports, which are not in this repository.
 #[test]
 fn every_report_gives_a_recipe_that_renders_and_one_that_passes() {
     let cases = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/cases");
@@ -165,7 +172,7 @@ fn every_report_gives_a_recipe_that_renders_and_one_that_passes() {
         folder.write("report.txt", &report);
         let output = folder.command("import report.txt --force").output().unwrap();
         if !output.status.success() {
-            assert_has(&String::from_utf8_lossy(&output.stderr), &["nothing to make a recipe of"]);
+            assert_contains(&String::from_utf8_lossy(&output.stderr), &["nothing to make a recipe of"]);
             continue;
         }
         folder.run("render --as-is", 0);
@@ -175,12 +182,19 @@ fn every_report_gives_a_recipe_that_renders_and_one_that_passes() {
 }
 
 #[test]
-fn a_cudnn_that_is_the_wheels_is_told_from_a_copy_of_the_same_version() {
-    let (folder, healthy) = (Folder::new(), without_stub(""));
+fn a_link_to_the_cudnn_wheel_is_distinguished_from_a_copy_of_the_same_version() {
+    let folder = Folder::new();
+    let healthy = without_stub("");
     let own = "/lib/x86_64-linux-gnu/libcudnn.so.9 -> /usr/lib/x86_64-linux-gnu/libcudnn.so.9.14.0";
     let linked =
         "/usr/local/lib/libcudnn.so.9 -> /opt/venv/lib/python3.12/site-packages/nvidia/cudnn/lib/libcudnn.so.9";
-    assert_eq!(keys(&folder.import(healthy.replace(own, linked), "")), HEALTHY.replace("9.14.0", "9.19.0"));
+    assert_eq!(
+        without_comments(&folder.import(healthy.replace(own, linked), "")),
+        HEALTHY_RECIPE.replace("9.14.0", "9.19.0")
+    );
     let unpacked = "/opt/cudnn/libcudnn.so.9 -> /opt/cudnn/libcudnn.so.9.19.0";
-    assert_has(&folder.import(healthy.replace(own, unpacked), ""), &["from: nvidia", "libcudnn*.so.* '/opt/cudnn'"]);
+    assert_contains(
+        &folder.import(healthy.replace(own, unpacked), ""),
+        &["from: nvidia", "libcudnn*.so.* '/opt/cudnn'"],
+    );
 }

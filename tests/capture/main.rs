@@ -1,11 +1,11 @@
-//! `capture`, `import` and `--as-is`, through the real binary.
+//! Tests `capture`, `import` and `--as-is` through the real binary.
 #![cfg(target_os = "linux")]
 
 mod dockerfile;
 mod escapes;
 mod image;
 mod import;
-mod losses;
+mod project_files;
 mod script;
 mod secrets;
 #[path = "../support/skip.rs"]

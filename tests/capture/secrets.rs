@@ -1,10 +1,11 @@
-//! `import` writes no credential into a recipe, and lets no `copy` take what the Dockerfile leaves out.
+//! Tests that `import` writes no credential into a recipe, and lets no `copy` take what the
+//! Dockerfile leaves out.
 
 use std::process::Command;
 
 use serde_json::Value;
 
-use crate::support::{Folder, assert_has, assert_lacks, printed};
+use crate::support::{Folder, assert_contains, assert_lacks, stdout_of};
 
 const RUNTIME: &str = "FROM nvidia/cuda:12.6.3-runtime-ubuntu24.04\n";
 
@@ -21,14 +22,14 @@ fn a_build_argument_that_is_a_credential_becomes_a_secret() {
     assert_lacks(&folder.run(&format!("import Dockerfile {flags}"), 0).to_string(), &["hunter2"]);
     let recipe = folder.read("cudabox.yaml");
     assert_lacks(&recipe, &["hunter2"]);
-    assert_has(&recipe, &["line 3: the value of P,", "line 7: this LABEL"]);
+    assert_contains(&recipe, &["line 3: the value of P,", "line 7: this LABEL"]);
 
     let keys: Value = serde_saphyr::from_str(&recipe).unwrap();
     let secrets: Vec<_> = keys["steps"].as_array().unwrap().iter().map(|step| step["secrets"].to_string()).collect();
     assert_eq!(secrets, [r#"["hf_token"]"#, "null", r#"["pip_index_url"]"#]);
     folder.write("hf_token", "given");
     let script = keys["steps"][0]["run"].as_str().unwrap().replace("/run/secrets/", "");
-    printed(Command::new("sh").args(["-ec", &script]).current_dir(folder.path("")));
+    stdout_of(Command::new("sh").args(["-ec", &script]).current_dir(folder.path("")));
     assert_eq!(folder.read("seen"), "given fast\n");
 }
 
@@ -49,14 +50,20 @@ fn a_dockerfiles_own_dockerignore_goes_with_the_recipe() {
         folder.write(file, "A=1\n");
     }
     folder.write("cudabox.yaml.dockerignore", "mine\n");
-    assert_has(folder.run("import docker/Dockerfile", 2)["error"].as_str().unwrap(), &["cudabox.yaml.dockerignore"]);
+    assert_contains(
+        folder.run("import docker/Dockerfile", 2)["error"].as_str().unwrap(),
+        &["cudabox.yaml.dockerignore"],
+    );
     assert_eq!(folder.read("cudabox.yaml.dockerignore"), "mine\n");
     assert!(!folder.path("cudabox.yaml").exists());
 
-    let said = folder.command("import docker/Dockerfile --force").output().unwrap().stderr;
-    assert_has(&String::from_utf8_lossy(&said), &["Wrote cudabox.yaml.dockerignore", "src/.env, which may hold"]);
+    let stderr = folder.command("import docker/Dockerfile --force").output().unwrap().stderr;
+    assert_contains(
+        &String::from_utf8_lossy(&stderr),
+        &["Wrote cudabox.yaml.dockerignore", "src/.env, which may hold"],
+    );
     folder.run("render --no-lock --out out", 0);
-    let copied = printed(Command::new("find").args(["out", "-type", "f"]).current_dir(folder.path("")));
-    assert_has(&copied, &["src/main.py"]);
+    let copied = stdout_of(Command::new("find").args(["out", "-type", "f"]).current_dir(folder.path("")));
+    assert_contains(&copied, &["src/main.py"]);
     assert_lacks(&copied, &["private.txt", ".env"]);
 }

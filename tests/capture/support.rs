@@ -1,4 +1,4 @@
-//! A folder in which cudabox is run.
+//! A temporary folder in which tests run cudabox, and assertions on text.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -36,7 +36,7 @@ impl Folder {
         command
     }
 
-    /// The JSON of a command that must exit this way.
+    /// Runs a command with `--json`, asserts its exit code, and returns its JSON.
     #[track_caller]
     pub fn run(&self, line: &str, exit: i32) -> Value {
         let output = self.command(line).arg("--json").output().unwrap();
@@ -44,7 +44,7 @@ impl Folder {
         serde_json::from_slice(&output.stdout).unwrap()
     }
 
-    /// The recipe of a text.
+    /// Imports a text, and returns the recipe.
     #[track_caller]
     pub fn import(&self, text: impl AsRef<[u8]>, flags: &str) -> String {
         self.write("report.txt", text);
@@ -53,29 +53,34 @@ impl Folder {
     }
 }
 
+/// Runs a command that must succeed, and returns its stdout.
 #[track_caller]
-pub fn printed(command: &mut Command) -> String {
+pub fn stdout_of(command: &mut Command) -> String {
     let Output { status, stdout, stderr } = command.output().unwrap();
     assert!(status.success(), "{}", String::from_utf8_lossy(&stderr));
     String::from_utf8(stdout).unwrap()
 }
 
 #[track_caller]
-pub fn assert_has(text: &str, parts: &[&str]) {
-    parts.iter().for_each(|part| assert!(text.contains(part), "no `{part}` in:\n{text}"));
+pub fn assert_contains(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "no `{part}` in:\n{text}");
+    }
 }
 
 #[track_caller]
 pub fn assert_lacks(text: &str, parts: &[&str]) {
-    parts.iter().for_each(|part| assert!(!text.contains(part), "`{part}` is in:\n{text}"));
+    for part in parts {
+        assert!(!text.contains(part), "`{part}` is in:\n{text}");
+    }
 }
 
-pub fn on_path(program: &str) -> Option<PathBuf> {
+pub fn find_on_path(program: &str) -> Option<PathBuf> {
     std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(program)).find(|path| path.exists())
 }
 
-/// What the script needs of an OS.
-pub const BASICS: [&str; 14] = [
+/// The programs that the capture script needs from the operating system.
+pub const BASIC_PROGRAMS: [&str; 14] = [
     "sh", "basename", "cat", "cmp", "cut", "grep", "head", "id", "printenv", "readlink", "sed", "sleep", "timeout",
     "tr",
 ];

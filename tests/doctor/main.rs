@@ -1,4 +1,4 @@
-//! `cudabox doctor`, as a user sees it. The rules themselves are tested in `src/doctor/tests.rs`.
+//! Tests `cudabox doctor` as a user sees it. Its unit tests cover the individual diagnoses.
 
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 const MISMATCH: &str = "Failed to initialize NVML: Driver/library version mismatch\n";
 
-/// The exit code, stdout and stderr.
+/// Runs `doctor`, and returns its exit code, stdout and stderr.
 fn doctor(arguments: &[&str], stdin: &[u8]) -> (i32, String, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_cudabox"));
     command.arg("doctor").args(arguments).env("CLICOLOR_FORCE", "1");
@@ -18,14 +18,14 @@ fn doctor(arguments: &[&str], stdin: &[u8]) -> (i32, String, String) {
     (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
 }
 
-fn ask(stdin: impl AsRef<[u8]>) -> (i32, Value) {
+fn doctor_json(stdin: impl AsRef<[u8]>) -> (i32, Value) {
     let (exit, stdout, _) = doctor(&["--json"], stdin.as_ref());
     (exit, serde_json::from_str(&stdout).unwrap())
 }
 
 #[test]
 fn a_fault_has_its_lines_and_its_fix() {
-    let (exit, answer) = ask(format!("OS: Rocky Linux 9.3\n{MISMATCH}"));
+    let (exit, answer) = doctor_json(format!("OS: Rocky Linux 9.3\n{MISMATCH}"));
     let finding = &answer["findings"][0];
     assert_eq!((exit, &answer["facts"]), (1, &json!({"os": "rocky 9"})));
     assert_eq!((&finding["cause"], &finding["output"]), (&json!("driver-library-mismatch"), &json!([MISMATCH.trim()])));
@@ -39,28 +39,28 @@ fn a_healthy_setup_is_called_healthy() {
 }
 
 #[test]
-fn nothing_to_go_on_is_no_bill_of_health() {
-    let (exit, answer) = ask("The printer is out of paper.\nPython 3.12.1\n");
+fn text_with_too_little_information_is_not_called_healthy() {
+    let (exit, answer) = doctor_json("The printer is out of paper.\nPython 3.12.1\n");
     assert_eq!((exit, &answer["error"]), (2, &json!("stdin says nothing about CUDA")));
-    let (exit, answer) = ask("CUDA is broken");
+    let (exit, answer) = doctor_json("CUDA is broken");
     assert_eq!((exit, &answer["findings"][0]["fix"]), (2, &json!("ask for the output of `nvidia-smi`")));
-    assert_eq!(ask("My encoder is broken on a GTX 1060, with NVIDIA driver 472.12").0, 2);
+    assert_eq!(doctor_json("My encoder is broken on a GTX 1060, with NVIDIA driver 472.12").0, 2);
     assert_eq!(doctor(&["-"], b"").0, 2);
     assert!(doctor(&["absent.txt"], b"").2.contains("cannot read absent.txt"));
 }
 
 #[test]
 fn utf_16_and_stray_bytes_read_like_clean_text() {
-    let clean = ask(MISMATCH);
+    let clean = doctor_json(MISMATCH);
     let wide: Vec<u8> = format!("\u{feff}{}\r\n", MISMATCH.trim()).encode_utf16().flat_map(u16::to_le_bytes).collect();
-    assert_eq!(ask(wide), clean);
-    assert_eq!(ask([b"\xc3\x28\0\xff\n", MISMATCH.as_bytes()].concat()), clean);
+    assert_eq!(doctor_json(wide), clean);
+    assert_eq!(doctor_json([b"\xc3\x28\0\xff\n", MISMATCH.as_bytes()].concat()), clean);
 }
 
 #[test]
 fn an_error_in_the_middle_of_a_long_log_is_found() {
     let noise: String = (0..20_000).map(|step| format!("step {step} on cuda:0 error rate 0.{step}\n")).collect();
-    let (_, answer) = ask([&noise, MISMATCH, &noise].concat());
+    let (_, answer) = doctor_json([&noise, MISMATCH, &noise].concat());
     assert_eq!(answer["findings"][0]["cause"], "driver-library-mismatch");
 }
 
@@ -83,7 +83,7 @@ fn escapes_in_the_text_never_reach_the_terminal() {
 
 #[cfg(unix)]
 #[test]
-fn with_no_text_it_examines_this_machine() {
+fn with_no_text_doctor_examines_this_machine() {
     let mut command = Command::new(env!("CARGO_BIN_EXE_cudabox"));
     let output = command.args(["doctor", "--json"]).env("CUDA_VISIBLE_DEVICES", "-1").output().unwrap();
     let answer: Value = serde_json::from_slice(&output.stdout).unwrap();

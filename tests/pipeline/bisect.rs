@@ -1,49 +1,50 @@
-//! `bisect`, with real builds of stand-in packages.
+//! Tests `bisect` with real builds of stand-in packages.
 
 use std::path::Path;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::project::{DEBIAN, Project, Seen, sh, write};
+use crate::project::{DEBIAN, Outcome, Project, sh, write};
 use crate::skip::{self, lacks_docker};
 use crate::{nvidia, python};
 
 fn project() -> Project {
-    let project = Project::new("");
-    nvidia::publish(&project.server);
+    let project = Project::with_stand_ins("");
+    nvidia::publish_all(&project.server);
     project
 }
 
-fn recipe(project: &Project, name: &str, keys: &str) {
+fn write_recipe(project: &Project, name: &str, keys: &str) {
     let head = format!("os: debian 12\nbase: {}\ncuda: {{version: 12.9, profile: runtime}}", *DEBIAN);
     write(&project.path(name), &format!("{head}\n{keys}\n"));
 }
 
-/// `good.yaml` and `bad.yaml`, which have the same packages.
-fn two_recipes(project: &Project, good: &str, bad: &str) {
-    recipe(project, "good.yaml", good);
-    recipe(project, "bad.yaml", bad);
+/// Writes and locks `good.yaml` and `bad.yaml`, which have the same packages.
+fn write_two_recipes(project: &Project, good: &str, bad: &str) {
+    write_recipe(project, "good.yaml", good);
+    write_recipe(project, "bad.yaml", bad);
     project.run("lock good.yaml").exits(0);
     std::fs::copy(project.path("good.yaml.lock"), project.path("bad.yaml.lock")).unwrap();
 }
 
+/// Returns an `env` key that sets `count` variables, `V0`, `V1` and so on, to `value`.
 fn variables(count: usize, value: &str) -> String {
     format!("env:\n{}", (0..count).map(|at| format!("  V{at}: {value}\n")).collect::<String>())
 }
 
-/// Runs `script` as the command, from the mounted folder, and checks that no file is written.
-fn bisect(project: &Project, arguments: &str, script: &str) -> Seen {
+/// Runs `bisect` with `script` as its command, and asserts that it writes no file in the project.
+fn bisect(project: &Project, arguments: &str, script: &str) -> Outcome {
     write(&project.path("test.sh"), script);
     let files = || sh(&project.path(""), "ls -A; cat *.lock || true");
     let before = files();
-    let seen = project.run(&format!("bisect {arguments} --gpus none -- sh test.sh"));
-    eprintln!("{}", seen.text);
+    let outcome = project.run(&format!("bisect {arguments} --gpus none -- sh test.sh"));
+    eprintln!("{}", outcome.text);
     assert_eq!(files(), before);
-    seen
+    outcome
 }
 
-fn names(report: &Value) -> Vec<&str> {
+fn culprit_names(report: &Value) -> Vec<&str> {
     report["culprits"].as_array().unwrap().iter().map(|culprit| culprit["name"].as_str().unwrap()).collect()
 }
 
@@ -52,13 +53,14 @@ fn one_version_among_30_differences_takes_8_builds() {
     if lacks_docker() {
         return;
     }
-    // The locks of one list of packages differ in two versions that no recipe names.
+    // Both recipes list the same package, but their locks differ in two dependencies that neither
+    // names.
     let project = project();
     let publish = |version| ["one", "two"].map(|name| python::publish(&project.server, "simple", name, version, &[]));
     python::publish(&project.server, "simple", "app", "1.0", &["one", "two"]);
     for (name, version) in [("good", "1.0"), ("bad", "2.0")] {
         publish(version);
-        recipe(&project, &format!("{name}.yaml"), &format!("pip: [app]\n{}", variables(28, name)));
+        write_recipe(&project, &format!("{name}.yaml"), &format!("pip: [app]\n{}", variables(28, name)));
         project.run(&format!("lock {name}.yaml")).exits(0);
     }
     let script = r#"python -c 'import two; assert two.version == "1.0", "two has moved"'"#;
@@ -69,25 +71,25 @@ fn one_version_among_30_differences_takes_8_builds() {
 }
 
 #[test]
-fn a_pair_is_found_past_mixes_that_do_not_build() {
+fn two_culprits_are_found_although_some_combinations_do_not_build() {
     if lacks_docker() {
         return;
     }
     let project = project();
-    // GOOD's step fails with BAD's V3.
-    recipe(&project, "good.yaml", &format!("{}steps: [{{run: '[ $V3 = good ]'}}]", variables(6, "good")));
-    recipe(&project, "bad.yaml", &format!("{}steps: [{{run: 'true'}}]", variables(6, "bad")));
-    let seen = bisect(&project, "good.yaml bad.yaml --json", "[ $V1$V4 != badbad ]").exits(1).says("Skipped");
-    assert_eq!(names(&seen.json()), ["env.V1", "env.V4"]);
+    // The good recipe's step fails with the bad recipe's V3.
+    write_recipe(&project, "good.yaml", &format!("{}steps: [{{run: '[ $V3 = good ]'}}]", variables(6, "good")));
+    write_recipe(&project, "bad.yaml", &format!("{}steps: [{{run: 'true'}}]", variables(6, "bad")));
+    let outcome = bisect(&project, "good.yaml bad.yaml --json", "[ $V1$V4 != badbad ]").exits(1).says("Skipped");
+    assert_eq!(culprit_names(&outcome.json()), ["env.V1", "env.V4"]);
 }
 
 #[test]
-fn ends_that_do_not_behave_are_named() {
+fn a_good_side_that_fails_or_a_bad_side_that_passes_is_an_error() {
     if lacks_docker() {
         return;
     }
     let project = project();
-    two_recipes(&project, &variables(1, "good"), &variables(1, "bad"));
+    write_two_recipes(&project, &variables(1, "good"), &variables(1, "bad"));
     std::fs::copy(project.path("good.yaml.lock"), project.path("old.lock")).unwrap();
     bisect(&project, "old.lock good.yaml", "").exits(2).says("nothing to bisect");
     bisect(&project, "good.yaml bad.yaml", "true").exits(2).says("must fail in BAD, but it passed");
@@ -95,21 +97,21 @@ fn ends_that_do_not_behave_are_named() {
 }
 
 #[test]
-fn an_image_is_a_side() {
+fn an_image_can_be_the_bad_side() {
     if lacks_docker() {
         return;
     }
     let project = project();
-    two_recipes(&project, &variables(2, "good"), &variables(2, "bad"));
+    write_two_recipes(&project, &variables(2, "good"), &variables(2, "bad"));
     project.run(&format!("build bad.yaml --no-verify --tag {}", project.name)).exits(0);
-    let seen = bisect(&project, &format!("good.yaml {} --json", project.name), "[ $V1 = good ]").exits(1);
-    assert_eq!(names(&seen.json()), ["env.V1"]);
-    assert_eq!(project.inside("", "echo $V1"), "bad\n");
+    let outcome = bisect(&project, &format!("good.yaml {} --json", project.name), "[ $V1 = good ]").exits(1);
+    assert_eq!(culprit_names(&outcome.json()), ["env.V1"]);
+    assert_eq!(project.run_in_image("", "echo $V1"), "bad\n");
 }
 
 #[test]
 #[ignore = "needs the image debian:12-slim from Docker Hub, which `.ci/install ignored` pulls"]
-fn pasted_text_is_a_side() {
+fn pasted_text_can_be_either_side() {
     if lacks_docker() {
         return;
     }
@@ -119,8 +121,8 @@ fn pasted_text_is_a_side() {
     }
     let project = project();
     let script = "[ -n \"$CUDA_VISIBLE_DEVICES\" ] || { echo no card is visible; exit 1; }";
-    for (name, cards) in [("good", "0"), ("bad", "")] {
-        let text = format!("Debian 12\r\nCUDA toolkit: 12.9\r\nexport CUDA_VISIBLE_DEVICES={cards}\r\n");
+    for (name, gpus) in [("good", "0"), ("bad", "")] {
+        let text = format!("Debian 12\r\nCUDA toolkit: 12.9\r\nexport CUDA_VISIBLE_DEVICES={gpus}\r\n");
         write(&project.path(&format!("{name}.txt")), &text);
     }
     bisect(&project, "good.txt bad.txt", script).exits(1).says("env.CUDA_VISIBLE_DEVICES makes the command fail");
@@ -133,29 +135,30 @@ fn ctrl_c_leaves_no_container_and_no_image() {
     }
     let project = project();
     let shell = |script: &str| sh(&project.path(""), script).trim().to_owned();
-    // By its length, this `sleep` is told from those of other tests.
+    // The odd duration tells this `sleep` from those of other tests.
     let sleep = format!("sleep 600.{}", std::process::id());
     let find = format!("for it in $(docker ps -q); do ! docker top $it | grep -q '{sleep}' || echo $it; done");
-    // Once in the command, and once in a step of the build.
+    // Ctrl-C comes once during the command, and once during a step of the build.
     let step = format!("steps: [{{run: '{sleep}'}}]");
     for (bad, command) in [(variables(1, "bad"), format!("[ $V0 = good ] || {sleep}")), (step, "true".into())] {
-        recipe(&project, "good.yaml", &variables(1, "good"));
-        recipe(&project, "bad.yaml", &bad);
+        write_recipe(&project, "good.yaml", &variables(1, "good"));
+        write_recipe(&project, "bad.yaml", &bad);
         write(&project.path("test.sh"), &command);
         let mut child = project.command("bisect good.yaml bad.yaml --gpus none -- sh test.sh").spawn().unwrap();
         let container = loop {
             assert!(child.try_wait().unwrap().is_none());
-            match shell(&find) {
-                none if none.is_empty() => std::thread::sleep(Duration::from_secs(1)),
-                container => break container,
+            let container = shell(&find);
+            if !container.is_empty() {
+                break container;
             }
+            std::thread::sleep(Duration::from_secs(1));
         };
         let image = format!("docker image inspect $(docker inspect -f '{{{{.Image}}}}' {container})");
         let run = shell(&format!("{image} | grep -o -m1 'cudabox-bisect.[0-9a-f]*' | cut -c16-"));
-        let left = || shell(&format!("(docker images; docker ps -a) | grep -e {run} -e {container} || true"));
-        assert!(left().contains("cudabox-bisect"));
+        let leftovers = || shell(&format!("(docker images; docker ps -a) | grep -e {run} -e {container} || true"));
+        assert!(leftovers().contains("cudabox-bisect"));
         shell(&format!("kill -INT {}", child.id()));
         assert_eq!(child.wait().unwrap().code(), Some(130));
-        assert_eq!(left(), "");
+        assert_eq!(leftovers(), "");
     }
 }

@@ -1,4 +1,5 @@
-//! What `copy` takes under a `.dockerignore`, beside what the real `docker` client sends to an engine.
+//! Compares the files that `copy` takes under a `.dockerignore` with those that the real `docker`
+//! client sends to a daemon.
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -10,7 +11,7 @@ use axum::http::Uri;
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 
-use crate::project::{Project, QUICKSTART, Seen, sh, write};
+use crate::project::{Outcome, Project, QUICKSTART, sh, write};
 use crate::skip;
 
 const FILES: [&str; 16] = [
@@ -31,7 +32,7 @@ const FILES: [&str; 16] = [
     "sub/deep/secrets",
     "subway",
 ];
-const AWKWARD: [&str; 24] = [
+const TRICKY_PATTERNS: [&str; 24] = [
     "**.pem",
     "**.cfg",
     "secrets/.",
@@ -57,28 +58,28 @@ const AWKWARD: [&str; 24] = [
     "\u{feff}a.txt\r\n\r\n  b.txt  \r\n! a.txt\r\n",
     ".",
 ];
-const PIECES: [&str; 14] =
+const PATTERN_PIECES: [&str; 14] =
     ["sub", "deep", "secrets", "a.txt", "*", "**", "**", "*.txt", "a.*", "?", "**.pem", "s*", ".", ""];
 
-/// An engine that only keeps the names of the files in a build's context.
-struct Engine {
+/// A mock Docker daemon that records the names of the files in a build's context.
+struct MockDaemon {
     host: String,
     context: Arc<Mutex<BTreeSet<String>>>,
     _runtime: Runtime,
 }
 
-impl Engine {
+impl MockDaemon {
     fn start() -> Self {
         let runtime = Runtime::new().unwrap();
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
         let host = format!("tcp://{}", listener.local_addr().unwrap());
         let context = Arc::<Mutex<BTreeSet<String>>>::default();
-        let seen = context.clone();
+        let received = context.clone();
         let handler = async move |uri: Uri, body: Bytes| {
             if uri.path().ends_with("/build") {
                 let mut archive = tar::Archive::new(&body[..]);
                 let files = archive.entries().unwrap().flatten().filter(|it| it.header().entry_type().is_file());
-                *seen.lock().unwrap() = files.map(|it| it.path().unwrap().display().to_string()).collect();
+                *received.lock().unwrap() = files.map(|it| it.path().unwrap().display().to_string()).collect();
             }
             ([("api-version", "1.44")], "{}")
         };
@@ -87,46 +88,52 @@ impl Engine {
     }
 }
 
-fn copied(project: &Project) -> BTreeSet<String> {
-    let seen = project.run("render app/cudabox.yaml --out out");
-    if seen.text.contains("nothing to copy") {
+/// Renders the project, and returns the files that its `copy` step takes.
+fn copied_files(project: &Project) -> BTreeSet<String> {
+    let outcome = project.run("render app/cudabox.yaml --out out");
+    if outcome.text.contains("nothing to copy") {
         return BTreeSet::new();
     }
-    seen.exits(0);
+    outcome.exits(0);
     sh(&project.path("out/Dockerfile.d/step-1"), "find . -type f -printf '%P\\n'").lines().map(String::from).collect()
 }
 
 fn project() -> Project {
-    let project = Project::plain("");
+    let project = Project::with_real_mirrors("");
     write(&project.path("app/cudabox.yaml"), &format!("{QUICKSTART}steps: [{{copy: ., to: /app}}]"));
     write(&project.path("app/Dockerfile"), "FROM scratch\n");
-    FILES.iter().for_each(|name| write(&project.path("app").join(name), "text"));
+    for name in FILES {
+        write(&project.path("app").join(name), "text");
+    }
     project
 }
 
 #[test]
 fn copy_takes_the_files_that_docker_would() {
-    let version = Command::new("docker").arg("--version").output().map(|it| Seen::of(&it).text).unwrap_or_default();
+    let version = Command::new("docker").arg("--version").output().map(|it| Outcome::of(&it).text).unwrap_or_default();
     let major = version.split([' ', '.']).find_map(|word| word.parse::<u32>().ok());
     if major.is_none_or(|major| major < 23) {
         return skip::missing("a Docker client of version 23 or later");
     }
-    let (project, engine) = (project(), Engine::start());
+    let project = project();
+    let daemon = MockDaemon::start();
     let mut random = fastrand::Rng::with_seed(1);
     let mut line = || {
-        let names: Vec<_> = (0..random.usize(1..4)).map(|_| PIECES[random.usize(..PIECES.len())]).collect();
+        let names: Vec<_> =
+            (0..random.usize(1..4)).map(|_| PATTERN_PIECES[random.usize(..PATTERN_PIECES.len())]).collect();
         format!("{}{}/\n", ["", "", "!"][random.usize(..3)], names.join("/"))
     };
     let generated: Vec<String> = (0..80).map(|case| (0..=case % 4).map(|_| line()).collect()).collect();
-    for patterns in AWKWARD.into_iter().chain(generated.iter().map(String::as_str)) {
-        // BuildKit looks for exceptions in every excluded folder. These make the classic client do the same.
+    for patterns in TRICKY_PATTERNS.into_iter().chain(generated.iter().map(String::as_str)) {
+        // BuildKit looks for exceptions in every excluded folder. The two added patterns make the
+        // classic client do the same.
         write(&project.path("app/.dockerignore"), &format!("{patterns}\n!secrets/none\n!sub/deep/none\n"));
         let mut docker = Command::new("docker");
         docker
-            .args(["--host", &engine.host, "build", "."])
+            .args(["--host", &daemon.host, "build", "."])
             .env("DOCKER_BUILDKIT", "0")
             .current_dir(project.path("app"));
-        let oracle = Seen::of(&docker.output().unwrap());
+        let oracle = Outcome::of(&docker.output().unwrap());
 
         write(&project.path("app/.dockerignore"), patterns);
         if oracle.exit != 0 {
@@ -135,19 +142,19 @@ fn copy_takes_the_files_that_docker_would() {
             continue;
         }
         let known = |names: &BTreeSet<String>| Vec::from_iter(FILES.iter().filter(|name| names.contains(**name)));
-        assert_eq!(known(&copied(&project)), known(&engine.context.lock().unwrap()), "{patterns:?}");
+        assert_eq!(known(&copied_files(&project)), known(&daemon.context.lock().unwrap()), "{patterns:?}");
     }
 }
 
 #[test]
-fn a_recipes_own_file_wins_and_a_bad_pattern_is_shown() {
+fn a_recipes_own_dockerignore_wins_and_a_bad_pattern_is_shown() {
     let project = project();
     write(&project.path("app/.dockerignore"), "*\n!a.txt");
-    assert_eq!(copied(&project), ["a.txt".to_owned()].into());
+    assert_eq!(copied_files(&project), ["a.txt".to_owned()].into());
     write(&project.path("app/cudabox.yaml.dockerignore"), "*\n!b.txt");
-    assert_eq!(copied(&project), ["b.txt".to_owned()].into());
+    assert_eq!(copied_files(&project), ["b.txt".to_owned()].into());
     sh(&project.path("app"), "mv cudabox.yaml base.yaml; echo 'extends: base.yaml' > cudabox.yaml");
-    assert_eq!(copied(&project), ["b.txt".to_owned()].into());
+    assert_eq!(copied_files(&project), ["b.txt".to_owned()].into());
     write(&project.path("app/cudabox.yaml.dockerignore"), "a.txt\n[a");
     project.run("render app/cudabox.yaml").exits(2).says("not a valid pattern");
 }

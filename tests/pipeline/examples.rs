@@ -1,21 +1,23 @@
-//! Every recipe in `recipes/` renders, passes hadolint, and matches its folder in `images/`.
+//! Tests that every recipe in `recipes/` renders, passes hadolint, and matches its folder in
+//! `images/`.
 
 use std::path::Path;
 use std::process::Command;
 
-use crate::project::{Project, QUICKSTART, Seen, sh, write};
+use crate::project::{Outcome, Project, QUICKSTART, sh, write};
 use crate::skip::lacks_program;
 
 /// Checks a Dockerfile with hadolint.
 pub fn lint(dockerfile: &Path) {
     if !lacks_program("hadolint") {
-        Seen::of(&Command::new("hadolint").arg(dockerfile).output().unwrap()).exits(0);
+        Outcome::of(&Command::new("hadolint").arg(dockerfile).output().unwrap()).exits(0);
     }
 }
 
 #[test]
-fn images_are_in_step_with_recipes() {
-    let (root, project) = (Path::new(env!("CARGO_MANIFEST_DIR")), Project::plain(""));
+fn the_images_folder_matches_the_recipes() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let project = Project::with_real_mirrors("");
     // Building an example, as the README says to, leaves a lock beside it.
     sh(&project.path(""), &format!("cp -r '{}'/recipes/* . && rm -f *.yaml.lock", root.display()));
     for name in sh(&root.join("recipes"), "ls *.yaml").lines().map(|file| file.trim_end_matches(".yaml")) {
@@ -24,7 +26,7 @@ fn images_are_in_step_with_recipes() {
         lint(&project.path(&format!("images/{name}/Dockerfile")));
         insta::assert_snapshot!(name, project.read(&format!("images/{name}/Dockerfile")));
     }
-    // The snapshots are the review. What they accept goes to `images/` whenever insta may write.
+    // Changes are reviewed in the snapshots, so `images/` is rewritten whenever they are.
     if std::env::var("INSTA_UPDATE").is_ok_and(|mode| mode == "always") {
         sh(root, &format!("rm -rf images && cp -r {} .", project.path("images").display()));
     }
@@ -39,7 +41,7 @@ fn images_are_in_step_with_recipes() {
 
 #[test]
 fn render_replaces_only_what_it_wrote() {
-    let project = Project::plain(&format!("{QUICKSTART}steps: [{{copy: ., to: /app}}]"));
+    let project = Project::with_real_mirrors(&format!("{QUICKSTART}steps: [{{copy: ., to: /app}}]"));
     write(&project.path("Dockerfile"), "FROM scratch\n");
     project.run("render --out .").exits(2).says("cudabox did not write");
     assert_eq!(project.read("Dockerfile"), "FROM scratch\n");

@@ -1,28 +1,29 @@
-//! `export`, with each result given to the program that reads it.
+//! Tests `export` by giving each result to the program that reads it.
 
 use std::process::Command;
 
-use crate::project::{Project, QUICKSTART, Seen, sh, write};
+use crate::project::{Outcome, Project, QUICKSTART, sh, write};
 use crate::skip::{self, lacks_docker, lacks_program};
 use crate::{nvidia, python};
 
 const MATRIX: &str = "os: ubuntu 24.04\nmatrix: {cuda: [11.2, 12.9], arch: [amd64, arm64]}";
-const ODD: &str = "it's $(touch pwned) \"${{ secrets.X }}\" `id`";
+const SPECIAL_CHARACTERS: &str = "it's $(touch pwned) \"${{ secrets.X }}\" `id`";
 const KERNEL: &str = "__global__ void k() {}\nint main() { k<<<1, 1>>>(); return 7; }\n";
 
-fn bash(project: &Project, script: &str) -> Seen {
-    Seen::of(&Command::new("bash").args(["-ec", script]).current_dir(project.path("")).output().unwrap())
+fn bash(project: &Project, script: &str) -> Outcome {
+    Outcome::of(&Command::new("bash").args(["-ec", script]).current_dir(project.path("")).output().unwrap())
 }
 
-fn named(recipe: &str) -> Project {
-    let project = Project::plain("");
+/// Creates a project whose image is named `team/base`, so that snapshots do not vary.
+fn project_with_fixed_name(recipe: &str) -> Project {
+    let project = Project::with_real_mirrors("");
     write(&project.path("cudabox.yaml"), &format!("name: team/base\n{recipe}\n"));
     project
 }
 
 #[test]
 fn compose_and_dev_containers_ask_for_the_gpu() {
-    let project = named(MATRIX);
+    let project = project_with_fixed_name(MATRIX);
     project.run("export devcontainer").exits(2).says("--only");
     project.run("export devcontainer --only cuda=12.9 --only arch=amd64 --out .devcontainer").exits(0);
     let container: serde_json::Value = serde_json::from_str(&project.read(".devcontainer/devcontainer.json")).unwrap();
@@ -41,7 +42,7 @@ fn compose_and_dev_containers_ask_for_the_gpu() {
 
 #[test]
 fn only_what_cudabox_wrote_is_replaced() {
-    let project = named("os: ubuntu 24.04\ncuda: 12.9");
+    let project = project_with_fixed_name("os: ubuntu 24.04\ncuda: 12.9");
     project.run("export compose --out compose.yaml").exits(0);
     project.run("export compose --out compose.yaml --image example.com/base:1").exits(0);
     assert!(!project.read("compose.yaml").contains("pull_policy"));
@@ -56,13 +57,13 @@ fn only_what_cudabox_wrote_is_replaced() {
     project.run("export lmod --out a:b").exits(2).says("split a path");
     project.run("export compose --set gcc=15").exits(1);
     let output = project.command("export apptainer --out a.sif").env("PATH", project.path("")).output().unwrap();
-    Seen::of(&output).exits(3).says("cannot run apptainer");
+    Outcome::of(&output).exits(3).says("cannot run apptainer");
 }
 
 #[test]
 fn a_workflow_passes_on_the_indexes_and_secrets_that_the_recipe_needs() {
     let needs = "pip: [{name: a, index: our-own}]\nstages: {build: {steps: [{run: make, secrets: [hf-token]}]}}";
-    let project = named(&format!("os: ubuntu 24.04\ncuda: 12.9\n{needs}"));
+    let project = project_with_fixed_name(&format!("os: ubuntu 24.04\ncuda: 12.9\n{needs}"));
     project.run("export github --out build.yml").exits(0);
     for name in ["CUDABOX_INDEX_OUR_OWN", "CUDABOX_SECRET_HF_TOKEN"] {
         assert!(project.read("build.yml").contains(&format!("{name}: ${{{{ secrets.{name} }}}}")), "{name}");
@@ -71,38 +72,43 @@ fn a_workflow_passes_on_the_indexes_and_secrets_that_the_recipe_needs() {
 
 #[test]
 fn workflows_have_a_job_for_each_possible_entry() {
-    let project = named(MATRIX);
+    let project = project_with_fixed_name(MATRIX);
     project.run("export github --to ghcr.io/team/base --out publish.yml").exits(0).says("`publish` will refuse");
     // The first line has a checksum, which depends on the version.
     let workflow = project.read("publish.yml").replace(env!("CARGO_PKG_VERSION"), "VERSION");
     insta::assert_snapshot!("github", workflow.split_once('\n').unwrap().1);
     project.run("export github --to team/base:1").exits(2);
 
-    write(&project.path(&format!("images/{ODD}.yaml")), "os: ubuntu 24.04\ncuda: 12.9\n");
-    let mut odd =
+    write(&project.path(&format!("images/{SPECIAL_CHARACTERS}.yaml")), "os: ubuntu 24.04\ncuda: 12.9\n");
+    let mut export =
         project.command("export github --to team/base --tag {cuda}-{entry} --runs-on self-hosted,linux --out odd.yml");
-    Seen::of(&odd.arg(format!("images/{ODD}.yaml")).args(["--set", "apt=\n  - git"]).output().unwrap()).exits(0);
+    Outcome::of(
+        &export.arg(format!("images/{SPECIAL_CHARACTERS}.yaml")).args(["--set", "apt=\n  - git"]).output().unwrap(),
+    )
+    .exits(0);
     assert!(!project.read("odd.yml").contains("${{ secrets.X"));
     if !lacks_program("actionlint") {
-        // shellcheck takes the `$` that was quoted on purpose for a slip.
+        // shellcheck warns of a `$` in single quotes, which is intended here.
         bash(&project, "actionlint publish.yml && actionlint -ignore SC2016 odd.yml").exits(0);
     }
 }
 
 #[test]
 fn an_sbom_from_the_lock_needs_no_docker() {
-    let project = Project::plain("");
+    let project = Project::with_real_mirrors("");
     sh(&project.path(""), concat!("cp '", env!("CARGO_MANIFEST_DIR"), "'/tests/fixtures/formats/lock-1/* ."));
     let mut export = project.command("export sbom --from-lock --locked --offline --out sbom.json");
-    Seen::of(&export.env("DOCKER_HOST", format!("unix://{}", project.path("none").display())).output().unwrap())
+    Outcome::of(&export.env("DOCKER_HOST", format!("unix://{}", project.path("none").display())).output().unwrap())
         .exits(0);
     assert!(["CycloneDX", "pkg:deb/", "pkg:pypi/"].iter().all(|word| project.read("sbom.json").contains(word)));
 }
 
 #[test]
-fn a_batch_script_passes_words_on_unchanged() {
-    let check = serde_json::json!({"name": ODD, "gpus": 0, "run": format!("cat <<'END'\n{ODD}\nEND")});
-    let project = named(&format!("os: debian 12\ncuda: 12.9\nchecks: [{check}, {{name: pair, gpus: 2, run: 'true'}}]"));
+fn a_batch_script_passes_arguments_on_unchanged() {
+    let check = serde_json::json!({"name": SPECIAL_CHARACTERS, "gpus": 0, "run": format!("cat <<'END'\n{SPECIAL_CHARACTERS}\nEND")});
+    let project = project_with_fixed_name(&format!(
+        "os: debian 12\ncuda: 12.9\nchecks: [{check}, {{name: pair, gpus: 2, run: 'true'}}]"
+    ));
     write(
         &project.path("bin/apptainer"),
         "#!/bin/sh\nprintf '<%s>' \"$@\"\n[ \"$3\" != --bind ] || tail -n 6 \"$7\" >calls",
@@ -110,8 +116,8 @@ fn a_batch_script_passes_words_on_unchanged() {
     let job = |line: &str| bash(&project, &format!("chmod +x bin/*; PATH=$PWD/bin:$PATH; {line}")).exits(0).text;
 
     let mut export = project.command("export slurm --out job.sh --image");
-    Seen::of(&export.args(["/gone/my image.sif", "--", "echo", ODD]).output().unwrap()).exits(0);
-    assert_eq!(job("./job.sh"), format!("<exec><--nv></gone/my image.sif><echo><{ODD}>"));
+    Outcome::of(&export.args(["/gone/my image.sif", "--", "echo", SPECIAL_CHARACTERS]).output().unwrap()).exits(0);
+    assert_eq!(job("./job.sh"), format!("<exec><--nv></gone/my image.sif><echo><{SPECIAL_CHARACTERS}>"));
     assert_eq!(job("CUDABOX_IMAGE=b.sif ./job.sh ls 'a b'"), "<exec><--nv><b.sif><ls><a b>");
     assert!(job("touch 'my image.sif'; ./job.sh").contains(&format!("<{}>", project.path("my image.sif").display())));
 
@@ -119,7 +125,10 @@ fn a_batch_script_passes_words_on_unchanged() {
     assert!(project.read("job.sh").contains("\n#SBATCH --gres=gpu:2\n"));
     let calls =
         job("./job.sh >/dev/null; toolkit() { :; }; conclude() { :; }; own() { printf '<%s>' \"$@\"; }; . ./calls");
-    assert_eq!(calls, format!("<{ODD}><0><120><cat <<'END'\n{ODD}\nEND><pair><2><120><true>"));
+    assert_eq!(
+        calls,
+        format!("<{SPECIAL_CHARACTERS}><0><120><cat <<'END'\n{SPECIAL_CHARACTERS}\nEND><pair><2><120><true>")
+    );
     assert!(!project.path("pwned").exists());
 }
 
@@ -131,15 +140,15 @@ fn a_bundle_builds_the_same_image_with_no_network_and_an_empty_cache() {
     if !Command::new("unshare").args(["--user", "--net", "true"]).status().is_ok_and(|status| status.success()) {
         return skip::unavailable("this user cannot make a network namespace");
     }
-    let project = Project::new("");
-    // A base of its own, which the engine lacks once its tag is removed.
-    let base = project.base_with("hello");
-    nvidia::publish(&project.server);
+    let project = Project::with_stand_ins("");
+    // The project has its own base, which Docker no longer has once its tag is removed.
+    let base = project.build_base_with("hello");
+    nvidia::publish_all(&project.server);
     python::publish(&project.server, "simple", "app", "1.0", &[]);
     let keys = "cuda: {version: 12.9, profile: runtime}\ncudnn: {version: 9.3, file: cudnn.tar.xz}";
     let steps = "pip: [-r requirements.txt]\nsteps: [{copy: src, to: /src}]";
     write(&project.path("team/base.yaml"), &format!("os: debian 12\nbase: {base}\n{keys}\n{steps}\n"));
-    project.recipe("extends: team/base.yaml\nsteps: [{copy: ., to: /app}, {run: ln /src/go /usr/bin}]");
+    project.write_recipe("extends: team/base.yaml\nsteps: [{copy: ., to: /app}, {run: ln /src/go /usr/bin}]");
     write(&project.path(".dockerignore"), "team\n*.tar\nsecret\n");
     let files = "echo app >requirements.txt; echo key >../secret; mkdir -p src/empty cudnn/lib; echo 'echo went' >src/go
         chmod +x src/go; ln -s go src/link; touch cudnn/lib/libcudnn.so.9; tar -caf cudnn.tar.xz cudnn; ln -s .. src/up";
@@ -155,11 +164,15 @@ fn a_bundle_builds_the_same_image_with_no_network_and_an_empty_cache() {
     project.remove_images();
     sh(&project.path(""), "rm -r team cudabox.yaml*");
 
-    // The engine is outside the namespace, so `--offline` is what keeps the network from the `run` step.
+    // The Docker daemon is outside the namespace, so only `--offline` keeps the `run` step off the
+    // network.
     let line = format!("env -i CUDABOX_CACHE=empty {} build --bundle a.tar", env!("CARGO_BIN_EXE_cudabox"));
     let again = bash(&project, &format!("unshare --user --net {line} --offline --no-verify --json")).exits(0).json();
     assert_eq!(again["images"][0]["id"], built["images"][0]["id"]);
-    assert_eq!(project.inside("", "go; pip freeze; ls /app"), "went\napp==1.0\ncudabox.yaml\ncudabox.yaml.lock\n");
+    assert_eq!(
+        project.run_in_image("", "go; pip freeze; ls /app"),
+        "went\napp==1.0\ncudabox.yaml\ncudabox.yaml.lock\n"
+    );
     sh(&project.path(""), &format!("docker rmi cudabox-base:bundle-{loaded}\n! docker image inspect {base}"));
 }
 
@@ -170,7 +183,7 @@ fn apptainer_lmod_and_the_batch_script_run_the_images_nvcc() {
         return;
     }
     let checks = "checks: [{name: mine, gpus: 0, run: 'echo said; exit ${STATUS:-0}'}]";
-    let project = Project::plain(&format!("{QUICKSTART}{checks}"));
+    let project = Project::with_real_mirrors(&format!("{QUICKSTART}{checks}"));
     write(&project.path("k.cu"), KERNEL);
     project.run("export sbom --out .").exits(0);
     assert!(project.read(&format!("{}.cdx.json", project.name)).contains("pkg:deb/debian/gcc-12@"));
@@ -186,8 +199,8 @@ fn apptainer_lmod_and_the_batch_script_run_the_images_nvcc() {
         nvcc -I "$HPC_CUDA_INC" k.cu -o k; cuda-exec ./k || echo "the program gave $?"
         cuda-exec "$HPC_CUDA_BIN/nvcc" --version; cp "$HPC_CUDA_DIR/image.sif" a.sif
         module unload cuda; ! command -v cuda-exec"#;
-    let seen = bash(&project, &format!("{load}; {work}")).exits(0);
-    seen.says("cuda: cuda/13.0").says("cuda 13.0\n").says("the program gave 7").says("release 13.0");
+    let outcome = bash(&project, &format!("{load}; {work}")).exits(0);
+    outcome.says("cuda: cuda/13.0").says("cuda 13.0\n").says("the program gave 7").says("release 13.0");
 
     project.run("export slurm --image a.sif --out job.sh").exits(0);
     bash(&project, "./job.sh").exits(0).says("passed nvcc").says("passed mine           said");

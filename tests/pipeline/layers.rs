@@ -1,4 +1,5 @@
-//! The layer builder, against the Dockerfile builder as its oracle, and against itself on another day.
+//! Compares the layer builder's image with the Dockerfile builder's, and with its own from another
+//! cache, time zone and umask.
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -6,11 +7,12 @@ use std::process::Command;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::project::{Project, Seen, sh, write};
+use crate::project::{Outcome, Project, sh, write};
 use crate::skip::lacks_docker;
 use crate::{nvidia, python};
 
-/// Debs large enough for layers of their own, with all that dpkg does besides unpacking.
+/// A script that builds debs large enough for layers of their own. They use what dpkg does besides
+/// unpacking: maintainer scripts, conffiles, diversions and `Replaces`.
 const LARGE_DEBS: &str = r#"
     seed() { python3 -c "import random, sys; sys.stdout.buffer.write(random.Random('$1').randbytes($2))"; }
     start() {
@@ -68,30 +70,32 @@ steps:
   - run: rm -r /usr/share/common-licenses /etc/issue && ln -s /app /etc/issue && chmod 700 /srv && chown man /app";
 
 fn project() -> Project {
-    let project = Project::new("");
-    let (server, base) = (&project.server, project.base_with("python3-venv ca-certificates"));
-    project.recipe(&format!("os: debian 12\nbase: {base}{KEYS}"));
-    nvidia::toolkit(&nvidia::folder(server), "12.9.0", 37);
+    let project = Project::with_stand_ins("");
+    let server = &project.server;
+    let base = project.build_base_with("python3-venv ca-certificates");
+    project.write_recipe(&format!("os: debian 12\nbase: {base}{KEYS}"));
+    nvidia::publish_toolkit(&nvidia::repository(server), "12.9.0", 37);
     let libraries =
         [("usr/local/cuda-12.9/lib64/libtwin.so.1", "twin"), ("usr/local/cuda-12.9/lib64/libother.so.1", "other")];
-    nvidia::deb(&nvidia::folder(server), "libcublas-12-9", "12.9.37.1-1", "", &libraries);
-    sh(TempDir::new().unwrap().path(), &format!("umask 022; out={}{LARGE_DEBS}", nvidia::folder(server).display()));
+    nvidia::publish_deb(&nvidia::repository(server), "libcublas-12-9", "12.9.37.1-1", "", &libraries);
+    sh(TempDir::new().unwrap().path(), &format!("umask 022; out={}{LARGE_DEBS}", nvidia::repository(server).display()));
     nvidia::sign(server);
     for (name, requires, files) in [("app", &["nvidia-twin"][..], APP), ("nvidia-twin", &[], LIBRARIES)] {
         let tree = TempDir::new().unwrap();
         sh(tree.path(), files);
-        python::publish_tree(server, "simple", name, "1.0", requires, &tree);
+        python::publish_with_files(server, "simple", name, "1.0", requires, &tree);
     }
     project
 }
 
-pub fn layers(image: &str) -> Vec<String> {
+pub fn layer_ids(image: &str) -> Vec<String> {
     let listed = sh("/".as_ref(), &format!("docker inspect --format '{{{{json .RootFS.Layers}}}}' {image}"));
     serde_json::from_str(&listed).unwrap()
 }
 
-/// Everything but the bytes of what each installer writes in its own words, and of caches that hold a time.
-const LOOK: &str = r#"
+/// A script that lists every file of an image with its hash. It omits the hashes of files that each
+/// installer writes differently, and of caches that hold a time.
+const INSPECT: &str = r#"
     find / -xdev \( -path /proc -o -path /sys -o -path /dev -o -name hostname -o -name hosts \) -prune \
         -o -type f -printf '%p %m %u:%g\n' \
             ! -name '*.pyc' ! -name RECORD ! -name INSTALLER ! -name launched -exec sha256sum {} + \
@@ -107,7 +111,7 @@ fn both_builders_give_the_same_files_and_one_lock_the_same_layers() {
     let name = project.name.clone();
     project.run("build --no-verify").exits(0);
     project.run(&format!("build --no-verify --builder dockerfile --tag {name}-oracle")).exits(0);
-    let [ours, oracle] = ["", "-oracle"].map(|suffix| project.inside(suffix, LOOK));
+    let [ours, oracle] = ["", "-oracle"].map(|suffix| project.run_in_image(suffix, INSPECT));
     let [ours, oracle] = [&ours, &oracle].map(|text| BTreeSet::from_iter(text.lines()));
     assert!(ours.iter().any(|line| line.ends_with("  /var/lib/dpkg/status")) && ours.contains("/usr/lib/whole/hard 2"));
     assert_eq!((Vec::from_iter(ours.difference(&oracle)), Vec::from_iter(oracle.difference(&ours))), (vec![], vec![]));
@@ -117,7 +121,7 @@ fn both_builders_give_the_same_files_and_one_lock_the_same_layers() {
         pip uninstall -qy --root-user-action=ignore app; ls /opt/venv/bin | grep -e launched -e script || true
         apt-get -qq purge whole > /dev/null 2>&1; ls /usr/lib/whole";
     assert_eq!(
-        project.inside("", works),
+        project.run_in_image("", works),
         "{'a'}\nscript\nNo broken requirements found.\nmoved\n/usr/local/cuda-12.9/lib64/libtwin.so.1\nsum\n"
     );
     let install = "apt-get update -o Dir::Etc::SourceParts=/dev/null && apt-get install --yes hello && hello";
@@ -125,7 +129,7 @@ fn both_builders_give_the_same_files_and_one_lock_the_same_layers() {
         sh("/".as_ref(), &format!("docker run --rm --network=host {name} sh -c '{install}'")).ends_with("world!\n")
     );
 
-    let before = layers(&name);
+    let before = layer_ids(&name);
     python::publish(&project.server, "simple", "small", "1.0", &[]);
     let lock = project.read("cudabox.yaml.lock");
     let more =
@@ -134,20 +138,25 @@ fn both_builders_give_the_same_files_and_one_lock_the_same_layers() {
         json["costs"].as_array().unwrap().iter().find(|cost| cost["title"] == title).unwrap()["cached"] == true
     };
     assert!(is_cached(&more, "CUDA's wheels, for the frameworks") && !is_cached(&more, "Other Python packages"));
-    let moved = layers(&format!("{name}-more")).into_iter().filter(|layer| !before.contains(layer));
-    assert_eq!(moved.count(), 3, "the small wheels, their caches and the lock");
+    let new_layers = layer_ids(&format!("{name}-more")).into_iter().filter(|layer| !before.contains(layer));
+    assert_eq!(new_layers.count(), 3, "the small wheels, their caches and the lock");
     write(&project.path("cudabox.yaml.lock"), &lock);
 
     let cache = TempDir::new().unwrap();
-    let usual = concat!(env!("CARGO_TARGET_TMPDIR"), "/cache");
-    sh(cache.path(), &format!("for part in {usual}/*; do [ $part = {usual}/store-v1 ] || ln -s $part; done"));
+    let shared_cache = concat!(env!("CARGO_TARGET_TMPDIR"), "/cache");
+    sh(
+        cache.path(),
+        &format!("for part in {shared_cache}/*; do [ $part = {shared_cache}/store-v1 ] || ln -s $part; done"),
+    );
     sh("/".as_ref(), &format!("docker rmi {name}"));
     project.env.extend([("CUDABOX_CACHE", cache.path().display().to_string()), ("TZ", "Pacific/Chatham".into())]);
-    project.env.iter_mut().for_each(|(_, value)| *value = value.replace("127.0.0.1", "localhost"));
+    for (_, value) in &mut project.env {
+        *value = value.replace("127.0.0.1", "localhost");
+    }
     let build = project.command("build --no-verify --locked");
-    let mut masked = Command::new("sh");
-    masked.args(["-c", r#"umask 077; exec "$@""#, "sh"]).arg(build.get_program()).args(build.get_args());
-    masked.current_dir(project.path("")).envs(project.env.clone());
-    Seen::of(&masked.output().unwrap()).exits(0).says("Building The recipe's apt packages");
-    assert_eq!(layers(&name), before);
+    let mut with_umask = Command::new("sh");
+    with_umask.args(["-c", r#"umask 077; exec "$@""#, "sh"]).arg(build.get_program()).args(build.get_args());
+    with_umask.current_dir(project.path("")).envs(project.env.clone());
+    Outcome::of(&with_umask.output().unwrap()).exits(0).says("Building The recipe's apt packages");
+    assert_eq!(layer_ids(&name), before);
 }

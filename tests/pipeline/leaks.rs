@@ -1,16 +1,15 @@
-//! No credential reaches an image, a bundle, a rendered folder or a registry by accident.
+//! Tests that no credential reaches an image, a bundle, a rendered folder or a registry by
+//! accident.
 
-use crate::applications::project;
-use crate::project::{DEBIAN, Project, QUICKSTART, Seen, sh, write};
+use crate::project::{DEBIAN, Outcome, Project, QUICKSTART, sh, write};
 use crate::publishing;
 use crate::registry::PASSWORD;
 use crate::skip::lacks_docker;
 
-const RUNTIME: &str = "\ncuda: {version: 12.9, profile: runtime}";
 const SECRET: &str = "correct-horse-battery";
 const GIT: &str = "git -c user.name=someone -c user.email=someone@example.com";
 
-/// How many lines of an image's layers and settings hold the text.
+/// Counts the lines of an image's layers and settings that contain `text`.
 fn count_in_image(image: &str, text: &str) -> String {
     sh("/".as_ref(), &format!("docker save {image} | grep -ac {text} || true"))
 }
@@ -22,7 +21,7 @@ fn a_copied_folder_leaves_out_credentials_and_a_step_may_name_one() {
     }
     let steps =
         "steps: [{copy: ., to: /app}, {copy: tls/named, to: /etc/app/}, {copy: code, to: /etc/app/, mode: 0750}]";
-    let project = project(&format!("{RUNTIME}\n{steps}"));
+    let project = Project::small(steps);
     let files = format!(
         "git init -q; git remote add origin https://me:{SECRET}@example.com/a.git; mkdir -p tls deep/.env
         for name in .env deep/.env.local deep/.netrc .pypirc .git-credentials; do echo {SECRET} > $name; done
@@ -41,9 +40,9 @@ fn a_copied_folder_leaves_out_credentials_and_a_step_may_name_one() {
     project.run(&format!("build --no-verify --bundle bundle.tar --tag {}-bundled", project.name)).exits(0);
     project.run(&format!("build --no-verify --builder dockerfile --tag {}-oracle", project.name)).exits(0);
     for suffix in ["", "-bundled", "-oracle"] {
-        let look = "cd /app; ls .env.example deep/.env/python; test ! -e .git; stat -c '%a %n' /etc/app/*";
+        let inspect = "cd /app; ls .env.example deep/.env/python; test ! -e .git; stat -c '%a %n' /etc/app/*";
         let expected = ".env.example\ndeep/.env/python\n750 /etc/app/code\n600 /etc/app/named\n";
-        assert_eq!(project.inside(suffix, look), expected, "{suffix}");
+        assert_eq!(project.run_in_image(suffix, inspect), expected, "{suffix}");
     }
 }
 
@@ -52,9 +51,9 @@ fn a_project_whose_version_comes_from_git_builds_without_its_history() {
     if lacks_docker() {
         return;
     }
-    let ask = "git describe --dirty; git describe --tags; git rev-parse HEAD; git log -1 --format=%ct; git archive HEAD | tar xO";
-    let steps = format!("steps: [{{copy: app, to: /app}}, {{run: 'cd /app && ({ask}) > /version'}}]");
-    let project = project(&format!("{RUNTIME}\napt: git\n{steps}"));
+    let git_queries = "git describe --dirty; git describe --tags; git rev-parse HEAD; git log -1 --format=%ct; git archive HEAD | tar xO";
+    let steps = format!("steps: [{{copy: app, to: /app}}, {{run: 'cd /app && ({git_queries}) > /version'}}]");
+    let project = Project::small(&format!("apt: git\n{steps}"));
     let history = format!(
         "git init -q app; cd app; echo {SECRET} > old; git add old; {GIT} commit -qm {SECRET}; {GIT} tag -am {SECRET} v1.2
         git mv old code; echo new > code; {GIT} commit -qam second; git tag nightly; {GIT} commit -qm {SECRET} --allow-empty"
@@ -64,7 +63,7 @@ fn a_project_whose_version_comes_from_git_builds_without_its_history() {
         project.run(&format!("build --no-verify --json{flags}")).exits(0).json()["images"][0]["id"].clone()
     };
     let first = id("");
-    assert_eq!(project.inside("", "cat /version; ls -A /app"), sh(&project.path("app"), ask) + "code\n");
+    assert_eq!(project.run_in_image("", "cat /version; ls -A /app"), sh(&project.path("app"), git_queries) + "code\n");
     assert_eq!(count_in_image(&project.name, SECRET), "0\n");
 
     project.run("export bundle --no-verify --out bundle.tar").exits(0);
@@ -72,7 +71,7 @@ fn a_project_whose_version_comes_from_git_builds_without_its_history() {
     assert_eq!([id(""), id(" --bundle bundle.tar")], [first.clone(), first]);
     write(&project.path("app/code"), "edited");
     id("");
-    assert!(project.inside("", "head -n 1 /version").ends_with("-dirty\n"));
+    assert!(project.run_in_image("", "head -n 1 /version").ends_with("-dirty\n"));
 }
 
 #[test]
@@ -80,7 +79,7 @@ fn a_secrets_value_is_found_in_any_copy_and_publish_takes_secrets() {
     let Some((mut project, registry)) = publishing::project() else { return };
     registry.log_in(PASSWORD);
     let steps = "- {copy: app, to: /app}\n- {run: test -s /run/secrets/token, secrets: token}";
-    project.keys(&format!("{}\n{steps}", publishing::KEYS));
+    project.write_bootstrap_recipe(&format!("{}\n{steps}", publishing::KEYS));
     write(&project.path("app/settings.py"), &format!("login('{SECRET}')\n"));
     project.env.push(("CUDABOX_SECRET_TOKEN", SECRET.into()));
     let publish = publishing::publish(&registry, "--allow-untested --tag v1");
@@ -98,9 +97,9 @@ fn a_secrets_value_is_found_in_any_copy_and_publish_takes_secrets() {
 
 #[test]
 fn a_credential_in_a_recipe_does_not_leave_the_machine() {
-    let project = Project::plain(QUICKSTART);
+    let project = Project::with_real_mirrors(QUICKSTART);
     let token = format!("hf_{}", "aB3".repeat(12));
-    let outs = [
+    let formats = [
         "bundle",
         "oci",
         "sbom",
@@ -112,12 +111,12 @@ fn a_credential_in_a_recipe_does_not_leave_the_machine() {
         "compose",
         "github",
     ];
-    let commands = outs.map(|kind| format!("export {kind} --out out"));
+    let commands = formats.map(|kind| format!("export {kind} --out out"));
     for command in commands.iter().map(String::as_str).chain(["publish --to 127.0.0.1:9/team/a"]) {
         for set in [format!("env.ANY={token}"), format!("env.PIP_INDEX_URL=https://me:{SECRET}@index.invalid")] {
-            let seen = project.run(&format!("{command} --set {set}"));
-            assert!(!seen.text.contains(&token) && !seen.text.contains(SECRET), "{}", seen.text);
-            seen.exits(1).says("which would leave this machine");
+            let outcome = project.run(&format!("{command} --set {set}"));
+            assert!(!outcome.text.contains(&token) && !outcome.text.contains(SECRET), "{}", outcome.text);
+            outcome.exits(1).says("which would leave this machine");
         }
     }
     project.run(&format!("export github --set env.DB_PASSWORD={SECRET} --set env=")).exits(1).says("`env.DB_PASSWORD`");
@@ -132,7 +131,7 @@ fn a_credential_in_a_recipe_does_not_leave_the_machine() {
     write(&project.path("b.yaml"), &format!("{QUICKSTART}env: {{A: {token}}}\nsteps: [{{run: get {token}}}]"));
     assert!(!project.run("diff cudabox.yaml b.yaml --all").exits(1).says("step.1").text.contains(&token));
 
-    project.recipe(&format!("{QUICKSTART}env: {{HF_TOKEN: {token}, 'A B': c}}"));
+    project.write_recipe(&format!("{QUICKSTART}env: {{HF_TOKEN: {token}, 'A B': c}}"));
     assert!(!project.run("check").exits(2).says("not a variable's name").text.contains(&token));
 }
 
@@ -143,7 +142,7 @@ fn an_image_holds_nothing_of_its_stages_its_proxy_or_its_bases_token() {
     }
     let stage =
         format!("stages: {{build: {{env: {{DB_PASSWORD: {SECRET}}}, steps: {{run: 'touch /made # {SECRET}'}}}}}}");
-    let project = project(&format!("{RUNTIME}\n{stage}\nsteps: {{copy: /made, from: build, to: /}}"));
+    let project = Project::small(&format!("{stage}\nsteps: {{copy: /made, from: build, to: /}}"));
     let name = &project.name;
     project.run("export sbom --out a.json").exits(0);
     assert_eq!(count_in_image(name, SECRET), "0\n");
@@ -156,8 +155,8 @@ fn an_image_holds_nothing_of_its_stages_its_proxy_or_its_bases_token() {
         let mut build =
             project.command(&format!("build --no-verify --verbose --builder {builder} --set stages= --set"));
         build.arg("steps=[{run: 'env | tee /saved'}]").env("https_proxy", "http://me:p%40ss@127.0.0.1:9");
-        let seen = Seen::of(&build.output().unwrap()).exits(1).says("left the password of `https_proxy`");
-        assert!(!seen.text.contains("p%40ss"), "{}", seen.text);
+        let outcome = Outcome::of(&build.output().unwrap()).exits(1).says("left the password of `https_proxy`");
+        assert!(!outcome.text.contains("p%40ss"), "{}", outcome.text);
     }
 
     let base =
@@ -169,7 +168,7 @@ fn an_image_holds_nothing_of_its_stages_its_proxy_or_its_bases_token() {
 
 #[test]
 fn a_recipe_reaches_outside_its_project_only_with_trust() {
-    let project = Project::plain("");
+    let project = Project::with_real_mirrors("");
     sh(
         &project.path(""),
         "git init -q team; mkdir team/app; ln -s ../../token team/app/link.txt; touch .git-credentials",
@@ -196,8 +195,8 @@ fn a_recipe_reaches_outside_its_project_only_with_trust() {
         "cuda: {version: 12.9, from: runfile, file: ../../.git-credentials}",
         "cuda: {version: 12.9, from: runfile, file: ../.git/config}",
     ] {
-        let seen = run(keys, " --out out").exits(2).says("--trust");
-        assert!(!seen.text.contains(SECRET) && !project.path("out").exists(), "{keys}");
+        let outcome = run(keys, " --out out").exits(2).says("--trust");
+        assert!(!outcome.text.contains(SECRET) && !project.path("out").exists(), "{keys}");
     }
     run("pip: [-r ../../token]", " --trust").exits(0);
     run("pip: [-r ../../token]", "").exits(0).says(SECRET);
@@ -210,20 +209,21 @@ fn a_recipe_takes_another_images_name_only_with_trust() {
     if lacks_docker() {
         return;
     }
-    let project = project(RUNTIME);
+    let project = Project::small("");
     let name = &project.name;
     let id = || sh("/".as_ref(), &format!("docker inspect -f '{{{{.Id}}}}' {name}"));
     project.run(&format!("build --no-verify --tag {name}-own")).exits(0);
-    // An image made from one of cudabox's has its label, and is somebody's work all the same.
+    // An image that was committed from one of cudabox's has its label, but it is somebody else's
+    // work.
     sh("/".as_ref(), &format!("docker commit $(docker create --name {name} {name}-own true) {name}; docker rm {name}"));
-    let theirs = id();
+    let foreign_id = id();
     project.run("build --no-verify").exits(2).says("belongs to another image");
     project
         .run("build --no-verify --set name=cudabox-compiler:bookworm-12.9")
         .exits(2)
         .says("belongs to another image");
-    assert_eq!(id(), theirs);
+    assert_eq!(id(), foreign_id);
     sh("/".as_ref(), &format!("docker tag {name} {name}-theirs"));
     project.run("build --no-verify --trust").exits(0);
-    assert_ne!(id(), theirs);
+    assert_ne!(id(), foreign_id);
 }

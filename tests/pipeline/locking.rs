@@ -1,20 +1,22 @@
-//! What a lock holds, and when it moves.
+//! Tests what a lock holds, and when its versions change.
 
 use crate::nvidia;
 use crate::project::{Project, sh, write};
 use crate::skip::{self, lacks_docker};
 
 fn project(keys: &str) -> Project {
-    let project = Project::new(keys);
-    nvidia::publish(&project.server);
+    let project = Project::with_stand_ins(keys);
+    nvidia::publish_all(&project.server);
     project
 }
 
 #[test]
-fn every_part_belongs_to_the_release_and_its_major() {
+fn every_package_belongs_to_the_release_and_its_major() {
     let project = project("cuda: {version: 12.8.0, profile: compiler}\ncudnn: 9\nnccl: latest\ntargets: [V100]");
     project.run("lock").exits(0).says("CUDA 12.8.0, cuDNN 9.10.2.21, NCCL 2.25.1");
-    insta::assert_snapshot!(["cuda", "cublas", "nccl"].map(|part| project.locked("deb", part)).concat().join("\n"));
+    insta::assert_snapshot!(
+        ["cuda", "cublas", "nccl"].map(|part| project.locked_packages("deb", part)).concat().join("\n")
+    );
     let lock = project.read("cudabox.yaml.lock");
     assert!(!lock.contains("://") && !lock.contains("/tmp"), "a lock names no address or path");
 }
@@ -27,18 +29,19 @@ fn versions_move_only_when_they_must() {
     project.run("lock").exits(0).says("CUDA 12.9.0, cuDNN 9.14.0.64");
     let first = project.read("cudabox.yaml.lock");
 
-    nvidia::toolkit(&nvidia::folder(&project.server), "12.9.1", 79);
-    nvidia::cudnn(&nvidia::folder(&project.server), "9.15.1.9", 12);
+    nvidia::publish_toolkit(&nvidia::repository(&project.server), "12.9.1", 79);
+    nvidia::publish_cudnn(&nvidia::repository(&project.server), "9.15.1.9", 12);
     nvidia::sign(&project.server);
     project.run("lock").exits(0).says("Unchanged");
-    project.keys(&format!("{keys}\nenv: {{A: b}}"));
+    project.write_bootstrap_recipe(&format!("{keys}\nenv: {{A: b}}"));
     project.run("lock --locked --offline").exits(0);
     assert_eq!(project.read("cudabox.yaml.lock"), first);
 
-    project.keys(&format!("{keys}\napt: [hello]"));
+    project.write_bootstrap_recipe(&format!("{keys}\napt: [hello]"));
     project.run("lock --locked").exits(1).says("`apt` changed");
-    let seen = project.run("lock").exits(0);
-    let changes: Vec<_> = seen.text.lines().map(str::trim).filter(|line| line.starts_with(['+', '-', '~'])).collect();
+    let outcome = project.run("lock").exits(0);
+    let changes: Vec<_> =
+        outcome.text.lines().map(str::trim).filter(|line| line.starts_with(['+', '-', '~'])).collect();
     assert!(matches!(changes[..], [only] if only.starts_with("+ hello ")), "{changes:?}");
 
     project
@@ -75,7 +78,9 @@ fn an_index_needs_a_trusted_signature() {
 #[test]
 fn a_mirrors_password_reaches_no_lock_or_message() {
     let mut project = project("cuda: {version: 12.8, profile: runtime}\npip: [absent]");
-    project.env.iter_mut().for_each(|(_, value)| *value = value.replace("http://", "http://me:hunter2@"));
+    for (_, value) in &mut project.env {
+        *value = value.replace("http://", "http://me:hunter2@");
+    }
     let refused = project.run("lock").exits(1).says("absent");
     crate::python::publish(&project.server, "simple", "absent", "1.0", &[]);
     let locked = project.run("lock").exits(0);
@@ -103,41 +108,44 @@ fn arm64_is_locked_from_the_registry_and_rendered() {
         sha256sum < v2/base/manifests/12 | cut -c-64"#;
     let digest = sh(root, registry);
     let base = format!("{}/base:12", project.server.url.trim_start_matches("http://"));
-    project.recipe(&format!("os: debian 12\narch: arm64\nbase: {base}\ncuda: {{version: 13.0, profile: runtime}}"));
+    project
+        .write_recipe(&format!("os: debian 12\narch: arm64\nbase: {base}\ncuda: {{version: 13.0, profile: runtime}}"));
     if cfg!(target_arch = "aarch64") {
         return skip::unavailable("an arm64 machine reads its base from Docker, not from the registry");
     }
     project.run("lock").exits(0);
     let lock = project.read("cudabox.yaml.lock");
     assert!(lock.contains("_arm64.deb") && !lock.contains("_amd64.deb") && lock.contains("sha256:1d"));
-    assert_eq!(project.locked("deb", "debconf"), [""; 0], "the base has it");
+    assert_eq!(project.locked_packages("deb", "debconf"), [""; 0], "the base has it");
     project.run("render").exits(0).says(&format!("ARG BASE={base}@sha256:{digest}")).says("/debian12/sbsa/");
 }
 
 #[test]
 fn a_lock_of_format_1_opens_whole() {
-    let project = Project::plain("");
+    let project = Project::with_real_mirrors("");
     sh(&project.path(""), &format!("cp {}/tests/fixtures/formats/lock-1/* .", env!("CARGO_MANIFEST_DIR")));
     project.run("lock --locked --offline").exits(0);
     let rendered = project.run("render").exits(0).text;
     insta::assert_snapshot!(rendered);
 
     let lock = project.read("cudabox.yaml.lock");
-    let with = |text: &str| {
+    let render_with_lock = |text: &str| {
         write(&project.path("cudabox.yaml.lock"), text);
         project.run("render")
     };
-    assert_eq!(with(&format!("\u{feff}{}", lock.replace('\n', "\r\n"))).exits(0).text, rendered);
-    with(&lock.replace("format = 1", "format = 99")).exits(2).says("upgrade cudabox");
-    with(&format!("<<<<<<< HEAD\n{lock}")).exits(2).says("unfinished merge");
-    with(&lock.replace("name = \"cuda-nvcc-12-9\"", "name = \"x; reboot\"")).exits(2).says("not a plain name");
-    with(&lock.replace("path = \"pool/", "path = \"../")).exits(2).says("not a plain relative path");
-    with(&lock.replace("layer = \"nccl\"", "layer = \"other\"")).exits(2).says("does not match its recipe");
+    assert_eq!(render_with_lock(&format!("\u{feff}{}", lock.replace('\n', "\r\n"))).exits(0).text, rendered);
+    render_with_lock(&lock.replace("format = 1", "format = 99")).exits(2).says("upgrade cudabox");
+    render_with_lock(&format!("<<<<<<< HEAD\n{lock}")).exits(2).says("unfinished merge");
+    render_with_lock(&lock.replace("name = \"cuda-nvcc-12-9\"", "name = \"x; reboot\""))
+        .exits(2)
+        .says("not a plain name");
+    render_with_lock(&lock.replace("path = \"pool/", "path = \"../")).exits(2).says("not a plain relative path");
+    render_with_lock(&lock.replace("layer = \"nccl\"", "layer = \"other\"")).exits(2).says("does not match its recipe");
 }
 
 #[test]
-fn a_lock_that_passed_over_a_poetry_lock_still_fits() {
-    let project = Project::plain("");
+fn a_lock_that_ignored_a_poetry_lock_stays_valid() {
+    let project = Project::with_real_mirrors("");
     sh(&project.path(""), &format!("cp {}/tests/fixtures/formats/lock-1-poetry/* .", env!("CARGO_MANIFEST_DIR")));
     let installs = || {
         project.run("lock --locked --offline").exits(0);
@@ -151,7 +159,7 @@ fn a_lock_that_passed_over_a_poetry_lock_still_fits() {
     project.run("lock --locked --offline").exits(2).says("cannot read");
 }
 
-/// Edits the lock into one that was made under other tables.
+/// Replaces text in the lock, to imitate a lock that was made with other compatibility tables.
 fn edit_lock(project: &Project, from: &str, to: &str) {
     let lock = project.read("cudabox.yaml.lock");
     assert!(lock.contains(from), "no `{from}` in:\n{lock}");
@@ -179,15 +187,15 @@ fn a_rule_that_is_newer_than_a_lock_is_a_warning() {
 }
 
 #[test]
-fn a_new_lock_does_not_vouch_for_a_later_variable() {
+fn a_variable_that_is_added_after_locking_is_still_checked() {
     let project = project("cuda: {version: 12.9, profile: runtime}");
     project.run("lock").exits(0);
-    project.keys("cuda: {version: 12.9, profile: runtime}\nenv: {CUDA_VISIBLE_DEVICES: '-1'}");
+    project.write_bootstrap_recipe("cuda: {version: 12.9, profile: runtime}\nenv: {CUDA_VISIBLE_DEVICES: '-1'}");
     project.run("lock --locked").exits(1).says("hides every card");
 }
 
 #[test]
-fn a_lock_gives_the_same_image_under_other_rows() {
+fn a_lock_gives_the_same_image_after_the_compatibility_tables_change() {
     let project = project("cuda: {version: 12.9, profile: runtime}\ntargets: [L4]\npython: {project: .}");
     crate::python::publish(&project.server, "simple", "numpy", "2.0", &[]);
     crate::python::publish(&project.server, "simple", "torch", "2.8.0", &[]);
@@ -195,12 +203,12 @@ fn a_lock_gives_the_same_image_under_other_rows() {
     write(&project.path("pdm.lock"), "package = [{name = 'torch', version = '2.8.0'}]");
     project.run("lock").exits(0);
 
-    // As if nvcc's row had lacked this card, and torch's had not been there.
+    // Imitate tables in which nvcc did not support this GPU, and this torch was not listed.
     edit_lock(&project, r#"archs = ["8.9"]"#, r#"archs = ["8.6+PTX"]"#);
     edit_lock(&project, "torch==2.8.0 cu128", "torch==2.8.0");
     project.run("lock --locked").exits(0);
     project.run("render").exits(0).says(r#"TORCH_CUDA_ARCH_LIST="8.6+PTX""#);
-    // As release 0.1.0 wrote it.
+    // Release 0.1.0 wrote no `archs`.
     edit_lock(&project, r#"archs = ["8.6+PTX"]"#, "");
     project.run("render").exits(0).says(r#"TORCH_CUDA_ARCH_LIST="8.9""#);
     write(&project.path("pdm.lock"), "package = [{name = 'torch', version = '2.8.0+cu126'}]");

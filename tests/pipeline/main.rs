@@ -1,36 +1,36 @@
-//! `lock`, `render` and `build`, against real Docker, real apt and uv, Debian's real archive, and
-//! stand-ins for NVIDIA's and PyTorch's servers on loopback.
+//! Tests `lock`, `render`, `build`, `publish` and `export` against real Docker, apt and uv,
+//! Debian's real archive, and stand-ins for NVIDIA's and PyTorch's servers on loopback.
 #![cfg(target_os = "linux")]
 
 mod applications;
+mod apt_sources;
 mod bases;
 mod bisect;
 mod building;
 mod cudnn;
+mod data_loss;
+mod docker_hosts;
 mod dockerignore;
-mod engines;
+mod environment_errors;
 mod examples;
 mod exporting;
 mod extensions;
 mod faults;
+mod install_methods;
 mod layers;
 mod leaks;
 mod locking;
-mod losses;
 mod matrix;
 mod nvidia;
 mod project;
 mod publishing;
 mod python;
 mod registry;
-mod routes;
 mod sdists;
 mod server;
 #[path = "../support/skip.rs"]
 mod skip;
-mod sources;
 mod staleness;
 mod steps;
-mod surroundings;
-mod undeclared;
+mod undeclared_dependencies;
 mod uv_project;

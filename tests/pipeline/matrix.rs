@@ -1,11 +1,11 @@
-//! A family of images from one recipe.
+//! Tests a matrix, which makes several images from one recipe.
 
 use serde_json::Value;
 
 use crate::nvidia;
 use crate::project::Project;
 
-/// `name status` for each entry.
+/// Returns `name status` for each entry of a matrix.
 pub fn statuses(json: &Value) -> Vec<String> {
     let word = |value: &Value| value.as_str().unwrap().to_owned();
     json["entries"].as_array().unwrap().iter().map(|it| word(&it["name"]) + " " + &word(&it["status"])).collect()
@@ -13,7 +13,7 @@ pub fn statuses(json: &Value) -> Vec<String> {
 
 #[test]
 fn impossible_entries_are_listed_and_skipped() {
-    let project = Project::plain("os: noble\ntargets: [V100]\nmatrix: {cuda: [12.8, 13.0]}");
+    let project = Project::with_real_mirrors("os: noble\ntargets: [V100]\nmatrix: {cuda: [12.8, 13.0]}");
     project.run("check").exits(0).says("possible cuda12.8").says("skipped cuda13.0").says("1 possible and 1 skipped");
     let json = project.run("check --json").exits(0).json();
     assert_eq!(statuses(&json), ["cuda12.8 ok", "cuda13.0 skipped"]);
@@ -29,8 +29,8 @@ fn impossible_entries_are_listed_and_skipped() {
 
 #[test]
 fn one_file_locks_a_matrix_and_a_failure_stops_no_other_entry() {
-    let project = Project::new("cuda: {profile: runtime}\nmatrix: {cuda: [12.6, 12.8, 12.9]}");
-    nvidia::publish(&project.server);
+    let project = Project::with_stand_ins("cuda: {profile: runtime}\nmatrix: {cuda: [12.6, 12.8, 12.9]}");
+    nvidia::publish_all(&project.server);
     let json = project.run("lock --json").exits(1).json();
     assert_eq!(statuses(&json), ["cuda12.6 failed", "cuda12.8 ok", "cuda12.9 ok"]);
     assert!(json["findings"][0]["message"].as_str().unwrap().starts_with("[cuda12.6] "));
@@ -42,9 +42,9 @@ fn one_file_locks_a_matrix_and_a_failure_stops_no_other_entry() {
     project.run("diff cudabox.yaml.lock cudabox.yaml.lock").exits(2).says("lock of a whole matrix");
 
     // An entry that is renamed keeps its versions, and one that is gone leaves the file.
-    nvidia::toolkit(&nvidia::folder(&project.server), "12.9.1", 79);
+    nvidia::publish_toolkit(&nvidia::repository(&project.server), "12.9.1", 79);
     nvidia::sign(&project.server);
-    project.keys("matrix: {cuda: [12.9], cuda.profile: [runtime]}");
+    project.write_bootstrap_recipe("matrix: {cuda: [12.9], cuda.profile: [runtime]}");
     project.run("lock").exits(0).says("Dropped cuda12.8");
     assert_eq!(lock(), toml::Table::from_iter([("cuda12.9-runtime".into(), first["cuda12.9"].clone())]).into());
 

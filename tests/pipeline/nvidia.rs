@@ -1,5 +1,5 @@
-//! A stand-in for NVIDIA's apt repository: flat, signed and append-only, with tiny packages that have the
-//! real ones' names, versions and dependencies.
+//! A stand-in for NVIDIA's apt repository. Like the real one it is flat, signed and append-only,
+//! and its tiny packages have the real ones' names, versions and dependencies.
 
 use std::path::Path;
 
@@ -8,30 +8,34 @@ use tempfile::TempDir;
 use crate::project::{sh, write};
 use crate::server::Server;
 
-/// A program that answers as nvcc does.
-pub fn nvcc(series: &str) -> String {
+/// Returns a script that prints its CUDA version as nvcc does.
+pub fn fake_nvcc(series: &str) -> String {
     format!("#!/bin/sh\necho release {series}\n")
 }
 
-pub fn deb(folder: &Path, name: &str, version: &str, depends: &str, files: &[(&str, &str)]) {
+/// Builds a package in `folder`. `files` holds the path and text of each file in it.
+pub fn publish_deb(folder: &Path, name: &str, version: &str, depends: &str, files: &[(&str, &str)]) {
     let tree = TempDir::new().unwrap();
     let depends = if depends.is_empty() { String::new() } else { format!("Depends: {depends}\n") };
     let control = format!(
         "Package: {name}\nVersion: {version}\nArchitecture: all\nMaintainer: test\n{depends}Description: test\n"
     );
     write(&tree.path().join("DEBIAN/control"), &control);
-    files.iter().for_each(|(path, text)| write(&tree.path().join(path), text));
+    for (path, text) in files {
+        write(&tree.path().join(path), text);
+    }
     sh(tree.path(), &format!("chmod -R 755 . && mkdir -p {0} && dpkg-deb -Zgzip --build . {0}", folder.display()));
 }
 
-/// One release, whose parts have the build number `build`.
-pub fn toolkit(folder: &Path, release: &str, build: u32) {
+/// Builds the packages of one CUDA release in `folder`, with the build number `build`.
+pub fn publish_toolkit(folder: &Path, release: &str, build: u32) {
     let (series, _) = release.rsplit_once('.').unwrap();
-    let (dashed, part, home) =
-        (series.replace('.', "-"), format!("{series}.{build}"), format!("usr/local/cuda-{series}"));
+    let dashed = series.replace('.', "-");
+    let part = format!("{series}.{build}");
+    let home = format!("usr/local/cuda-{series}");
     let add = |name: &str, version: &str, depends: &str, files: &[(&str, &str)]| {
         let depends = depends.replace("-X", &format!("-{dashed}")).replace("PART", &part);
-        deb(folder, &name.replace("-X", &format!("-{dashed}")), &format!("{version}-1"), &depends, files);
+        publish_deb(folder, &name.replace("-X", &format!("-{dashed}")), &format!("{version}-1"), &depends, files);
     };
     let library = |name: &str| format!("{home}/lib64/{name}");
     add("cuda-toolkit-config-common", &part, "", &[]);
@@ -48,7 +52,7 @@ pub fn toolkit(folder: &Path, release: &str, build: u32) {
         &[(&library("libcudart_static.a"), ""), (&library("libcublas_static.a"), "")],
     );
     add("cuda-crt-X", &part, "", &[]);
-    add("cuda-nvcc-X", &part, "cuda-cudart-dev-X, cuda-crt-X", &[(&format!("{home}/bin/nvcc"), &nvcc(series))]);
+    add("cuda-nvcc-X", &part, "cuda-cudart-dev-X, cuda-crt-X", &[(&format!("{home}/bin/nvcc"), &fake_nvcc(series))]);
     add("cuda-nvrtc-X", &part, "", &[]);
     add("libcublas-X", &format!("{part}.1"), "", &[]);
     add("cuda-compiler-X", release, "cuda-nvcc-X (>= PART)", &[]);
@@ -56,11 +60,13 @@ pub fn toolkit(folder: &Path, release: &str, build: u32) {
     add("cuda-demo-suite-X", &part, "cuda-drivers", &[]);
 }
 
-pub fn cudnn(folder: &Path, version: &str, major: u32) {
-    let (version, name) = (format!("{version}-1"), |part| format!("libcudnn9{part}-cuda-{major}"));
-    deb(folder, &name(""), &version, "", &[]);
-    deb(folder, &name("-headers"), &version, "", &[]);
-    deb(
+/// Builds the packages of one cuDNN 9 release for CUDA `major` in `folder`.
+pub fn publish_cudnn(folder: &Path, version: &str, major: u32) {
+    let version = format!("{version}-1");
+    let name = |part| format!("libcudnn9{part}-cuda-{major}");
+    publish_deb(folder, &name(""), &version, "", &[]);
+    publish_deb(folder, &name("-headers"), &version, "", &[]);
+    publish_deb(
         folder,
         &name("-dev"),
         &version,
@@ -69,28 +75,29 @@ pub fn cudnn(folder: &Path, version: &str, major: u32) {
     );
 }
 
-pub fn folder(server: &Server) -> std::path::PathBuf {
+/// Returns the folder that holds the repository's packages and indexes.
+pub fn repository(server: &Server) -> std::path::PathBuf {
     server.root().join("cuda/repos/debian12/x86_64")
 }
 
-/// CUDA 12.8.0, 12.8.1, 12.9.0 and 13.0.2, with cuDNN and NCCL for both majors.
-pub fn publish(server: &Server) {
-    let folder = folder(server);
+/// Publishes CUDA 12.8.0, 12.8.1, 12.9.0 and 13.0.2, with cuDNN and NCCL for both major versions.
+pub fn publish_all(server: &Server) {
+    let folder = repository(server);
     for (release, build) in [("12.8.0", 57), ("12.8.1", 90), ("12.9.0", 37), ("13.0.2", 96)] {
-        toolkit(&folder, release, build);
+        publish_toolkit(&folder, release, build);
     }
     for (version, major) in [("9.10.2.21", 12), ("9.14.0.64", 12), ("9.14.0.64", 13)] {
-        cudnn(&folder, version, major);
+        publish_cudnn(&folder, version, major);
     }
     for version in ["2.25.1-1+cuda12.8", "2.27.3-1+cuda12.9", "2.28.3-1+cuda13.0"] {
-        deb(&folder, "libnccl2", version, "", &[]);
-        deb(&folder, "libnccl-dev", version, &format!("libnccl2 (= {version})"), &[]);
+        publish_deb(&folder, "libnccl2", version, "", &[]);
+        publish_deb(&folder, "libnccl-dev", version, &format!("libnccl2 (= {version})"), &[]);
     }
-    deb(&folder, "cuda-drivers", "580.95.05-1", "", &[]);
+    publish_deb(&folder, "cuda-drivers", "580.95.05-1", "", &[]);
     sign(server);
 }
 
-/// Indexes and signs whatever is there now.
+/// Indexes and signs the packages that are in the repository now.
 pub fn sign(server: &Server) {
     let script = r#"
         export GNUPGHOME="$root/gnupg"
@@ -107,5 +114,5 @@ pub fn sign(server: &Server) {
           echo 'Acquire-By-Hash: no'; } > Release
         gpg --batch --yes --digest-algo SHA256 --clearsign --output InRelease Release
         gpgconf --kill gpg-agent"#;
-    sh(&folder(server), &format!("root={}\n{script}", server.root().display()));
+    sh(&repository(server), &format!("root={}\n{script}", server.root().display()));
 }

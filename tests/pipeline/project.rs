@@ -1,4 +1,4 @@
-//! A user's folder, and the commands that they run in it.
+//! A temporary project folder in which tests run cudabox as a user would.
 
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -9,24 +9,27 @@ use std::sync::{LazyLock, Once};
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::nvidia;
 use crate::server::Server;
 
 pub const QUICKSTART: &str = include_str!("../../recipes/quickstart.yaml");
 
-/// Runs a shell script that must succeed, and gives its output.
+/// Runs a shell script that must succeed, and returns its stdout.
 #[track_caller]
 pub fn sh(folder: &Path, script: &str) -> String {
     let output = Command::new("sh").args(["-ec", script]).current_dir(folder).output().unwrap();
-    assert!(output.status.success(), "{script}\n{}", Seen::of(&output).text);
+    assert!(output.status.success(), "{script}\n{}", Outcome::of(&output).text);
     String::from_utf8(output.stdout).unwrap()
 }
 
+/// Writes a file, and creates the folders above it.
 pub fn write(path: &Path, text: &str) {
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(path, text).unwrap();
 }
 
-/// `docker build`, under BuildKit if a client on PATH can drive it, since the classic builder is several times slower.
+/// The command line of `docker build`. It uses BuildKit if a client on PATH supports that, because
+/// the classic builder is several times slower.
 pub static DOCKER_BUILD: LazyLock<String> = LazyLock::new(|| {
     let find = r#"
         IFS=:; for folder in $PATH; do
@@ -37,63 +40,71 @@ pub static DOCKER_BUILD: LazyLock<String> = LazyLock::new(|| {
     sh(Path::new("/"), find) + " build --force-rm --network=host"
 });
 
+/// The exit code and output of a finished command, with assertions that can be chained.
 #[derive(Debug)]
-pub struct Seen {
+pub struct Outcome {
     pub exit: i32,
-    /// stderr, then stdout.
+    /// The command's stderr, followed by its stdout.
     pub text: String,
     stdout: Vec<u8>,
 }
 
-impl Seen {
+impl Outcome {
     pub fn of(output: &Output) -> Self {
         let text = String::from_utf8_lossy(&[&output.stderr[..], &output.stdout].concat()).into_owned();
         Self { exit: output.status.code().unwrap(), text, stdout: output.stdout.clone() }
     }
 
+    /// Asserts that the command exited with `code`.
     #[track_caller]
     pub fn exits(self, code: i32) -> Self {
         assert_eq!(self.exit, code, "{}", self.text);
         self
     }
 
+    /// Asserts that the command printed `words` on either stream.
     #[track_caller]
     pub fn says(self, words: &str) -> Self {
         assert!(self.text.contains(words), "no `{words}` in:\n{}", self.text);
         self
     }
 
+    /// Parses the command's stdout as JSON.
     pub fn json(&self) -> Value {
         serde_json::from_slice(&self.stdout).unwrap()
     }
 }
 
+/// A folder with a recipe, and a loopback server of its own. Dropping it removes its images.
 pub struct Project {
     folder: TempDir,
     pub server: Server,
-    /// The name of its image.
+    /// The name of the project's image. Every other image of the project has it as a prefix.
     pub name: String,
+    /// The environment variables of every cudabox command that the project runs.
     pub env: Vec<(&'static str, String)>,
 }
 
 impl Project {
-    /// With this machine's own mirrors.
-    pub fn plain(recipe: &str) -> Self {
+    /// Creates a project that downloads from the mirrors that this machine is set to use.
+    pub fn with_real_mirrors(recipe: &str) -> Self {
         let folder = TempDir::new().unwrap();
         let name = format!("cudabox-test-{}", folder.path().file_name().unwrap().to_string_lossy()[4..].to_lowercase());
         let project = Self { folder, server: Server::start(), name, env: Vec::new() };
-        project.recipe(recipe);
+        project.write_recipe(recipe);
         project
     }
 
-    /// A bootstrapped Debian 12, with NVIDIA's, PyTorch's and Python's downloads on loopback.
-    pub fn new(keys: &str) -> Self {
+    /// Creates a project on a bootstrapped Debian 12. It downloads NVIDIA's, PyTorch's and Python's
+    /// files from its loopback server, which starts empty.
+    pub fn with_stand_ins(keys: &str) -> Self {
         // Where uv is not on PATH, cudabox installs it from the real index, once.
         static UV: Once = Once::new();
-        UV.call_once(|| drop(Self::plain(QUICKSTART).run("lock").exits(0)));
-        let mut project = Self::plain("");
-        project.keys(keys);
-        let (url, root) = (&project.server.url, project.server.root());
+        UV.call_once(|| drop(Self::with_real_mirrors(QUICKSTART).run("lock").exits(0)));
+        let mut project = Self::with_real_mirrors("");
+        project.write_bootstrap_recipe(keys);
+        let url = &project.server.url;
+        let root = project.server.root();
         project.env = vec![
             ("CUDABOX_NVIDIA_MIRROR", format!("{url}/cuda/repos")),
             ("CUDABOX_NVIDIA_DOWNLOADS", url.clone()),
@@ -108,12 +119,30 @@ impl Project {
         project
     }
 
-    pub fn recipe(&self, text: &str) {
+    /// Creates a project that builds quickly: the runtime of a stand-in CUDA 12.9.0 on [`DEBIAN`],
+    /// with `keys` added to its recipe.
+    pub fn small(keys: &str) -> Self {
+        let project = Self::with_stand_ins("");
+        nvidia::publish_toolkit(&nvidia::repository(&project.server), "12.9.0", 37);
+        nvidia::sign(&project.server);
+        project.write_small_recipe(keys);
+        project
+    }
+
+    /// Writes `cudabox.yaml` with the project's name, followed by `text`.
+    pub fn write_recipe(&self, text: &str) {
         write(&self.path("cudabox.yaml"), &format!("name: {}\n{text}\n", self.name));
     }
 
-    pub fn keys(&self, keys: &str) {
-        self.recipe(&format!("os: debian 12\nbase: bootstrap\n{keys}"));
+    /// Writes the recipe of [`Project::small`], with `keys` added.
+    pub fn write_small_recipe(&self, keys: &str) {
+        let cuda = "cuda: {version: 12.9, profile: runtime}";
+        self.write_recipe(&format!("os: debian 12\nbase: {}\n{cuda}\n{keys}", *DEBIAN));
+    }
+
+    /// Writes a recipe for a bootstrapped Debian 12, with `keys` added.
+    pub fn write_bootstrap_recipe(&self, keys: &str) {
+        self.write_recipe(&format!("os: debian 12\nbase: bootstrap\n{keys}"));
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -124,6 +153,8 @@ impl Project {
         fs::read_to_string(self.path(name)).unwrap()
     }
 
+    /// Prepares a cudabox command. `arguments` is split at spaces, so a value must use tabs
+    /// instead.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_cudabox"));
         command.args(arguments.split(' ')).current_dir(&self.folder);
@@ -131,12 +162,12 @@ impl Project {
         command
     }
 
-    pub fn run(&self, arguments: &str) -> Seen {
-        Seen::of(&self.command(arguments).output().unwrap())
+    pub fn run(&self, arguments: &str) -> Outcome {
+        Outcome::of(&self.command(arguments).output().unwrap())
     }
 
-    /// `name version` for each locked package of a kind, whose name has `part`.
-    pub fn locked(&self, kind: &str, part: &str) -> Vec<String> {
+    /// Returns `name version` for each locked package of this kind whose name contains `part`.
+    pub fn locked_packages(&self, kind: &str, part: &str) -> Vec<String> {
         let lock: toml::Table = self.read("cudabox.yaml.lock").parse().unwrap();
         let lines = lock[kind]
             .as_array()
@@ -146,18 +177,18 @@ impl Project {
         lines.filter(|line| line.split(' ').next().unwrap().contains(part)).collect()
     }
 
-    /// The output of a bash script in the project's image, or with `suffix` in another of its images.
+    /// Runs a bash script in the image `NAME{suffix}`, and returns its output.
     #[track_caller]
-    pub fn inside(&self, suffix: &str, script: &str) -> String {
+    pub fn run_in_image(&self, suffix: &str, script: &str) -> String {
         let image = format!("{}{suffix}", self.name);
         let output = Command::new("docker")
             .args(["run", "--rm", "--network=none", &image, "bash", "-ec", script])
             .output()
             .unwrap();
-        Seen::of(&output).exits(0).text
+        Outcome::of(&output).exits(0).text
     }
 
-    /// Renders, and builds the result with the `docker` client alone, as the image `NAME{suffix}`.
+    /// Renders the Dockerfile, and builds it with the `docker` client as the image `NAME{suffix}`.
     #[track_caller]
     pub fn docker_build(&self, suffix: &str, render_flags: &str) {
         self.run(&format!("render --out out{render_flags}")).exits(0);
@@ -178,8 +209,8 @@ impl Project {
         crate::examples::lint(&self.path("out/Dockerfile"));
     }
 
-    /// Makes the image `NAME-base`: [`DEBIAN`] with more packages.
-    pub fn base_with(&self, packages: &str) -> String {
+    /// Builds the image `NAME-base`, which is [`DEBIAN`] with more packages, and returns its name.
+    pub fn build_base_with(&self, packages: &str) -> String {
         let base = format!("{}-base", self.name);
         let install = format!("RUN apt-get update && apt-get install --yes --no-install-recommends {packages}");
         let build = format!("{} -t {base} -", *DOCKER_BUILD);
@@ -202,13 +233,14 @@ impl Drop for Project {
     }
 }
 
-/// Stands in for `debian:12-slim`: a bootstrapped Debian whose apt reads the mirror that cudabox reads.
+/// The name of an image that stands in for `debian:12-slim`. It is a bootstrapped Debian whose apt
+/// reads the same mirror as cudabox.
 pub static DEBIAN: LazyLock<&str> = LazyLock::new(|| {
-    let mut project = Project::new("cuda: {version: 12.9, from: redist, profile: runtime}");
+    let mut project = Project::with_stand_ins("cuda: {version: 12.9, from: redist, profile: runtime}");
     project.env.retain(|(name, _)| *name != "CUDABOX_KEYRING");
-    crate::routes::publish_redist(&project.server, "12.9.1");
+    crate::install_methods::publish_redist(&project.server, "12.9.1");
     project.run("build --no-verify").exits(0);
-    // This machine may be no Debian, and then the image keeps the snapshot archive.
+    // If this machine does not run Debian, the image keeps using the snapshot archive.
     let sources = r#"
         mirror=$(cat /etc/apt/sources.list /etc/apt/sources.list.d/debian.sources 2>/dev/null | grep -v '^#' | grep -o -m1 'http://[^ ]*/debian\b' || true)
         mirror=${CUDABOX_DEBIAN_MIRROR:-$mirror}
@@ -219,7 +251,8 @@ pub static DEBIAN: LazyLock<&str> = LazyLock::new(|| {
         sh(Path::new("/"), sources)
     );
     write(&project.path("base/Dockerfile"), &dockerfile);
-    // Named after the checkout, so that two checkouts can be tested at once on one engine.
+    // The name depends on the checkout, so that two checkouts can be tested at once on one Docker
+    // daemon.
     let mut checkout = DefaultHasher::new();
     env!("CARGO_MANIFEST_DIR").hash(&mut checkout);
     let name = format!("cudabox-test-debian-{:x}", checkout.finish() as u16);

@@ -1,20 +1,22 @@
-//! Wheels and interpreters, from stand-ins for a PEP 503 index, PyTorch's index and the standalone builds.
+//! Tests wheels and interpreters, with stand-ins for a PEP 503 index, PyTorch's index and the
+//! standalone Python builds.
 
 use std::fs;
 
 use tempfile::TempDir;
 
-use crate::project::{Project, Seen, sh, write};
+use crate::project::{Outcome, Project, sh, write};
 use crate::server::Server;
 use crate::skip::lacks_docker;
 
-/// Adds a wheel to a static index. As on PyTorch's, a link has the hash and no size, and `+` is escaped.
+/// Adds a wheel to a static index. As on PyTorch's index, its link has a hash but no size, and `+`
+/// is escaped.
 pub fn publish(server: &Server, index: &str, name: &str, version: &str, requires: &[&str]) {
-    publish_tree(server, index, name, version, requires, &TempDir::new().unwrap());
+    publish_with_files(server, index, name, version, requires, &TempDir::new().unwrap());
 }
 
-/// The same, with the files of `tree` in it.
-pub fn publish_tree(server: &Server, index: &str, name: &str, version: &str, requires: &[&str], tree: &TempDir) {
+/// Adds a wheel as [`publish`] does, with the files of `tree` in it.
+pub fn publish_with_files(server: &Server, index: &str, name: &str, version: &str, requires: &[&str], tree: &TempDir) {
     let module = name.replace('-', "_");
     let info = tree.path().join(format!("{module}-{version}.dist-info"));
     let requires: String = requires.iter().map(|it| format!("Requires-Dist: {it}\n")).collect();
@@ -23,7 +25,8 @@ pub fn publish_tree(server: &Server, index: &str, name: &str, version: &str, req
     write(&tree.path().join(format!("{module}.py")), &format!("version = '{version}'\n"));
     let row = r#"echo "$0,sha256=$(openssl sha256 -binary "$0" | basenc --base64url | tr -d =),$(wc -c < "$0")""#;
     write(&info.join("RECORD"), &sh(tree.path(), &format!("find * -type f -exec sh -c '{row}' {{}} ';'")));
-    let (folder, file) = (server.root().join(index).join(name), format!("{module}-{version}-py3-none-any.whl"));
+    let folder = server.root().join(index).join(name);
+    let file = format!("{module}-{version}-py3-none-any.whl");
     fs::create_dir_all(&folder).unwrap();
     sh(tree.path(), &format!("python3 -m zipfile -c {}/{file} *", folder.display()));
     let link = format!("/{index}/{name}/{}", file.replace('+', "%2B"));
@@ -33,16 +36,17 @@ pub fn publish_tree(server: &Server, index: &str, name: &str, version: &str, req
     );
 }
 
+/// Creates a project with the runtime of CUDA 12.9, and numpy on its index.
 pub fn project(keys: &str) -> Project {
-    let project = Project::new(&format!("cuda: {{version: 12.9, profile: runtime}}\n{keys}"));
-    crate::nvidia::publish(&project.server);
+    let project = Project::with_stand_ins(&format!("cuda: {{version: 12.9, profile: runtime}}\n{keys}"));
+    crate::nvidia::publish_all(&project.server);
     publish(&project.server, "simple", "numpy", "2.0", &[]);
     project
 }
 
-/// Locks the recipe of [`project`] afresh, with these lines of `pip`.
-pub fn lock_pip(project: &Project, pip: &str) -> Seen {
-    project.keys(&format!("cuda: {{version: 12.9, profile: runtime}}\npip: [{pip}]"));
+/// Locks the recipe of [`project`] afresh, with `pip` as its list of Python packages.
+pub fn lock_pip(project: &Project, pip: &str) -> Outcome {
+    project.write_bootstrap_recipe(&format!("cuda: {{version: 12.9, profile: runtime}}\npip: [{pip}]"));
     project.run("lock --update")
 }
 
@@ -52,11 +56,11 @@ fn wheels_stay_until_they_are_updated() {
     project.run("lock").exits(0);
     publish(&project.server, "simple", "numpy", "2.1", &[]);
     publish(&project.server, "simple", "tqdm", "4.0", &[]);
-    project.keys("cuda: {version: 12.9, profile: runtime}\npip: [numpy, tqdm]");
+    project.write_bootstrap_recipe("cuda: {version: 12.9, profile: runtime}\npip: [numpy, tqdm]");
     project.run("lock").exits(0);
-    assert_eq!(project.locked("wheel", ""), ["numpy 2.0", "tqdm 4.0"]);
+    assert_eq!(project.locked_packages("wheel", ""), ["numpy 2.0", "tqdm 4.0"]);
     lock_pip(&project, "numpy").exits(0);
-    assert_eq!(project.locked("wheel", ""), ["numpy 2.1"]);
+    assert_eq!(project.locked_packages("wheel", ""), ["numpy 2.1"]);
 }
 
 #[test]
@@ -88,20 +92,21 @@ fn torch_comes_from_its_own_index_into_a_standalone_python() {
     }
     let project = project("");
     // The stand-in has the real archive's layout, and leads to the base's interpreter.
-    let (server, base) = (&project.server, project.base_with("python3-venv"));
+    let server = &project.server;
+    let base = project.build_base_with("python3-venv");
     sh(
         server.root(),
         "mkdir -p python/bin && ln -s /usr/bin/python3.11 python/bin/python3 && tar -czf any python && mv any python",
     );
     // A GTX 1080 needs a build that the default index does not have.
     let keys = "python: 3.11.9\nframeworks: {torch: 2.9}\ntargets: [GTX 1080]\npip: [torchvision]";
-    project.recipe(&format!("os: debian 12\nbase: {base}\ncuda: {{version: 12.9, profile: runtime}}\n{keys}"));
+    project.write_recipe(&format!("os: debian 12\nbase: {base}\ncuda: {{version: 12.9, profile: runtime}}\n{keys}"));
     publish(server, "simple", "torch", "2.9.1", &[]);
     publish(server, "whl/cu126", "torch", "2.9.1+cu126", &["numpy"]);
     publish(server, "whl/cu126", "torchvision", "0.24.1+cu126", &["torch==2.9.1"]);
     publish(server, "whl/cu126", "numpy", "9.0", &[]);
     project.run("build --no-verify").exits(0).says("Python 3.11.9, torch 2.9.1+cu126");
     assert!(project.read("cudabox.yaml.lock").contains("/cpython-3.11.9+"));
-    let seen = project.inside("", "pip freeze; grep ^home /opt/venv/pyvenv.cfg; echo $TORCH_CUDA_ARCH_LIST");
-    assert_eq!(seen, "numpy==2.0\ntorch==2.9.1+cu126\ntorchvision==0.24.1+cu126\nhome = /opt/python/bin\n6.1\n");
+    let output = project.run_in_image("", "pip freeze; grep ^home /opt/venv/pyvenv.cfg; echo $TORCH_CUDA_ARCH_LIST");
+    assert_eq!(output, "numpy==2.0\ntorch==2.9.1+cu126\ntorchvision==0.24.1+cu126\nhome = /opt/python/bin\n6.1\n");
 }

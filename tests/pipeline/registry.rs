@@ -1,4 +1,5 @@
-//! Debian's `docker-registry` on loopback, behind a password, and a line to it that can be cut.
+//! Runs Debian's `docker-registry` on loopback, behind a password and a relay that can break an
+//! upload.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -16,21 +17,22 @@ use crate::skip::lacks_program;
 
 pub const PASSWORD: &str = "hunter2";
 const HTPASSWD: &str = "team:$2y$04$r4IxVTxfjIpWdXxJZ2by5./53s.TUjcgVWslQ7QC/utD.mJyGFp4q\n";
-/// Only a layer makes a connection carry this much.
+/// The number of bytes after which a fault happens. Only the upload of a layer sends this much.
 const CUT_AFTER: u64 = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Mishap {
+pub enum UploadFault {
     /// One upload loses its connection.
-    Cut,
+    CutConnection,
     /// The registry is killed during an upload.
-    Death,
+    KillRegistry,
 }
 
 pub struct Registry {
-    /// `127.0.0.1:PORT`.
+    /// The registry's address, as `127.0.0.1:PORT`.
     pub host: String,
-    pub mishap: Arc<Mutex<Option<Mishap>>>,
+    /// The fault that the next large upload meets.
+    pub fault: Arc<Mutex<Option<UploadFault>>>,
     process: Arc<Mutex<Child>>,
     folder: TempDir,
 }
@@ -42,7 +44,8 @@ impl Registry {
             return None;
         }
         let folder = TempDir::new().unwrap();
-        let (root, socket) = (folder.path().display(), folder.path().join("socket"));
+        let root = folder.path().display();
+        let socket = folder.path().join("socket");
         write(&folder.path().join("htpasswd"), HTPASSWD);
         let config = format!(
             "version: 0.1\nstorage: {{filesystem: {{rootdirectory: {root}}}}}\nhttp: {{net: unix, addr: {root}/socket}}\n\
@@ -53,18 +56,24 @@ impl Registry {
         let mut serve = Command::new("docker-registry");
         serve.args(["serve", "config.yml"]).current_dir(&folder).stdout(log.try_clone().unwrap()).stderr(log);
         let process = serve.spawn().unwrap();
-        let has_started = (0..600).any(|_| socket.exists() || (thread::sleep(Duration::from_millis(50)), false).1);
+        let has_started = (0..600).any(|_| {
+            thread::sleep(Duration::from_millis(50));
+            socket.exists()
+        });
         assert!(has_started, "{}", fs::read_to_string(folder.path().join("log")).unwrap());
 
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let host = listener.local_addr().unwrap().to_string();
-        let registry = Self { host, mishap: Arc::default(), process: Arc::new(process.into()), folder };
-        let (mishap, process) = (registry.mishap.clone(), registry.process.clone());
+        let registry = Self { host, fault: Arc::default(), process: Arc::new(process.into()), folder };
+        let fault = registry.fault.clone();
+        let process = registry.process.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
-                let (socket, mishap, process) = (socket.clone(), mishap.clone(), process.clone());
+                let socket = socket.clone();
+                let fault = fault.clone();
+                let process = process.clone();
                 thread::spawn(move || {
-                    relay(&client, &socket, &mishap, &process).or_else(|_| client.shutdown(Shutdown::Both))
+                    relay(&client, &socket, &fault, &process).or_else(|_| client.shutdown(Shutdown::Both))
                 });
             }
         });
@@ -72,7 +81,7 @@ impl Registry {
         Some(registry)
     }
 
-    /// For `DOCKER_CONFIG`.
+    /// Returns the value of `DOCKER_CONFIG` that holds the login to this registry.
     pub fn docker_config(&self) -> String {
         self.folder.path().display().to_string()
     }
@@ -85,7 +94,7 @@ impl Registry {
         self.configure(json!({"auths": {&self.host: {"username": "team", "password": password}}}));
     }
 
-    /// The digest of a tag of `team/cuda`, from the registry's own files.
+    /// Returns the digest of a tag of `team/cuda`, read from the registry's own files.
     pub fn tag(&self, tag: &str) -> Option<String> {
         self.tag_in("team/cuda", tag)
     }
@@ -101,15 +110,15 @@ impl Registry {
         serde_json::from_slice(&fs::read(self.folder.path().join(path)).unwrap()).unwrap()
     }
 
-    /// The files attached to an image, oldest first.
-    pub fn attached(&self, digest: &str) -> Vec<Value> {
+    /// Returns the files that are attached to an image, oldest first.
+    pub fn attachments(&self, digest: &str) -> Vec<Value> {
         let index = self.json(&self.tag(&digest.replace(':', "-")).unwrap());
         let follow = |descriptor: &Value| self.json(descriptor["digest"].as_str().unwrap());
         index["manifests"].as_array().unwrap().iter().map(|entry| follow(&follow(entry)["layers"][0])).collect()
     }
 
-    /// How many requests have asked to store a blob whose digest starts so.
-    pub fn uploads(&self, digest: &str) -> usize {
+    /// Counts the requests to store a blob whose digest starts with `digest`.
+    pub fn upload_count(&self, digest: &str) -> usize {
         let log = fs::read_to_string(self.folder.path().join("log")).unwrap();
         log.lines()
             .filter(|it| it.contains("\"PUT ") && it.contains(&format!("digest={}", digest.replace(':', "%3A"))))
@@ -120,18 +129,20 @@ impl Registry {
 fn relay(
     mut client: &TcpStream,
     socket: &std::path::Path,
-    mishap: &Mutex<Option<Mishap>>,
+    fault: &Mutex<Option<UploadFault>>,
     process: &Mutex<Child>,
 ) -> io::Result<()> {
     let mut server = std::os::unix::net::UnixStream::connect(socket)?;
-    let (mut answers, mut back) = (server.try_clone()?, client.try_clone()?);
+    let mut answers = server.try_clone()?;
+    let mut back = client.try_clone()?;
     thread::spawn(move || (io::copy(&mut answers, &mut back), back.shutdown(Shutdown::Both)));
-    let (mut buffer, mut sent) = (vec![0; 1 << 16], 0);
+    let mut buffer = vec![0; 1 << 16];
+    let mut sent = 0;
     while let count @ 1.. = client.read(&mut buffer)? {
         sent += count as u64;
-        match mishap.lock().unwrap().take_if(|_| sent > CUT_AFTER) {
-            Some(Mishap::Cut) => break,
-            Some(Mishap::Death) => process.lock().unwrap().kill()?,
+        match fault.lock().unwrap().take_if(|_| sent > CUT_AFTER) {
+            Some(UploadFault::CutConnection) => break,
+            Some(UploadFault::KillRegistry) => process.lock().unwrap().kill()?,
             None => {}
         }
         server.write_all(&buffer[..count])?;

@@ -1,16 +1,16 @@
-//! Packages that have no wheel, which a lock adds unasked.
+//! Tests Python packages that have no wheel, for which a lock takes the sdist by itself.
 
 use std::fs;
 
 use tempfile::TempDir;
 
 use crate::extensions::publish_devel;
-use crate::project::{Project, Seen, sh, write};
+use crate::project::{Outcome, Project, sh, write};
 use crate::python::{lock_pip, project, publish};
 use crate::server::Server;
 use crate::skip::lacks_docker;
 
-/// It needs no tools. Run on this machine, it leaves the file MARK.
+/// A build backend that needs no tools. If it runs outside a container, it creates the file MARK.
 const BACKEND: &str = r#"
 import os, shutil, zipfile
 if os.path.isdir(os.path.dirname("MARK")):
@@ -31,7 +31,8 @@ fn pyproject(tools: &str) -> String {
     format!("[build-system]\nrequires = [{tools}]\nbuild-backend = 'backend'\nbackend-path = ['.']\n")
 }
 
-/// Adds an sdist whose PKG-INFO is too old to list its requirements. `files` come on top of its own.
+/// Adds an sdist whose PKG-INFO is too old to list its requirements. `files` add to its files or
+/// replace them.
 fn publish_sdist(server: &Server, name: &str, version: &str, files: &[(&str, &str)]) {
     let folder = server.root().join("simple").join(name);
     let stem = format!("{name}-{version}");
@@ -64,8 +65,8 @@ fn the_newest_release_is_locked_though_it_needs_an_sdist() {
     publish_sdist(&project.server, "antlr", "4.9.3", &[REQUIRES_TXT]);
     for pip in ["hydra>=1.3", "hydra"] {
         lock_pip(&project, pip).exits(0).says("antlr-4.9.3.tar.gz");
-        assert_eq!(project.locked("wheel", ""), ["hydra 1.3", "numpy 2.0"]);
-        assert_eq!(project.locked("extension", ""), ["antlr 4.9.3"]);
+        assert_eq!(project.locked_packages("wheel", ""), ["hydra 1.3", "numpy 2.0"]);
+        assert_eq!(project.locked_packages("extension", ""), ["antlr 4.9.3"]);
     }
     assert_nothing_ran_here(&project);
 
@@ -76,34 +77,35 @@ fn the_newest_release_is_locked_though_it_needs_an_sdist() {
     assert_eq!(project.read("cudabox.yaml.lock"), lock);
 }
 
-/// The case `sdist-dependency`, against the real index.
+/// This test uses the real Python index.
 #[test]
 fn hydra_and_iopath_are_the_releases_that_pip_takes() {
     let cuda = "cuda: {version: auto, from: wheels, profile: runtime}";
-    let project = Project::plain(&format!("os: debian 12\nbase: bootstrap\n{cuda}\npip: [hydra-core, iopath]"));
+    let project =
+        Project::with_real_mirrors(&format!("os: debian 12\nbase: bootstrap\n{cuda}\npip: [hydra-core, iopath]"));
     project.run("lock").exits(0);
-    let hydra = project.locked("wheel", "hydra-core").concat();
+    let hydra = project.locked_packages("wheel", "hydra-core").concat();
     assert!(hydra.starts_with("hydra-core 1.") && !hydra.contains("rc"), "{hydra}");
-    assert_eq!(project.locked("extension", "iopath"), ["iopath 0.1.10"]);
+    assert_eq!(project.locked_packages("extension", "iopath"), ["iopath 0.1.10"]);
 }
 
 #[test]
 fn locking_pycuda_runs_none_of_its_code() {
     let project = project("");
-    project.keys("cuda: {version: 12.9, profile: devel}\nframeworks: [pycuda]");
+    project.write_bootstrap_recipe("cuda: {version: 12.9, profile: devel}\nframeworks: [pycuda]");
     publish_devel(&project.server);
     for name in ["setuptools", "wheel", "pytools"] {
         publish(&project.server, "simple", name, "1.0", &[]);
     }
     publish_sdist(&project.server, "pycuda", "2022.1", &[("pycuda.egg-info/requires.txt", "pytools\n")]);
-    let seen = project.run("lock");
+    let outcome = project.run("lock");
     assert_nothing_ran_here(&project);
-    seen.exits(0);
-    assert_eq!(project.locked("wheel", "py"), ["numpy 2.0", "pycuda 2022.1", "pytools 1.0"]);
+    outcome.exits(0);
+    assert_eq!(project.locked_packages("wheel", "py"), ["numpy 2.0", "pycuda 2022.1", "pytools 1.0"]);
 }
 
 #[test]
-fn an_sdist_that_needs_a_network_is_passed_over_aloud() {
+fn an_sdist_that_needs_a_network_is_held_back_with_a_message() {
     let project = project("pip: [rusty]");
     publish(&project.server, "simple", "rusty", "1.0", &[]);
     publish_sdist(&project.server, "rusty", "2.0", &[("pyproject.toml", &pyproject("'maturin'"))]);
@@ -128,32 +130,40 @@ fn kernels_get_a_stage_with_nvcc() {
 }
 
 #[test]
-fn sdists_are_asked_and_built_in_containers_with_no_more_than_they_need() {
+fn sdists_are_inspected_and_built_in_containers_with_only_the_tools_that_they_need() {
     if lacks_docker() {
         return;
     }
     let project = project("");
-    let (server, base) = (&project.server, project.base_with("python3-venv ca-certificates"));
+    let server = &project.server;
+    let base = project.build_base_with("python3-venv ca-certificates");
     let recipe = |pip: &str| {
-        project.recipe(&format!("os: debian 12\nbase: {base}\ncuda: {{version: 12.9, profile: runtime}}\npip: [{pip}]"))
+        project.write_recipe(&format!(
+            "os: debian 12\nbase: {base}\ncuda: {{version: 12.9, profile: runtime}}\npip: [{pip}]"
+        ))
     };
-    // No file of this one lists its requirements, and its backend asks for a tool before it tells.
+    // No file of this sdist lists its requirements, and its backend needs a tool before it can
+    // report them.
     publish(server, "simple", "tool", "1.0", &[]);
     publish_sdist(server, "silent", "1.0", &[]);
     let backend = fs::read_to_string(server.root().join("simple/silent/silent-1.0/backend.py")).unwrap();
-    let asking = backend.replace("**__):\n", "**__):\n    import tool\n")
+    let backend_with_tool = backend.replace("**__):\n", "**__):\n    import tool\n")
         + "\ndef get_requires_for_build_wheel(*_, **__):\n    return ['tool']\n";
     fs::remove_dir_all(server.root().join("simple/silent")).unwrap();
-    publish_sdist(server, "silent", "1.0", &[("backend.py", &asking)]);
+    publish_sdist(server, "silent", "1.0", &[("backend.py", &backend_with_tool)]);
     recipe("silent");
     project.run("build --no-verify").exits(0).says("Asking silent");
-    assert_eq!(project.inside("", "python -c 'import numpy, silent'; ! pip show -q tool 2>/dev/null"), "silent []\n");
+    assert_eq!(
+        project.run_in_image("", "python -c 'import numpy, silent'; ! pip show -q tool 2>/dev/null"),
+        "silent []\n"
+    );
 
     publish_sdist(server, "native", "1.0", &[REQUIRES_TXT, ("a.c", "")]);
     recipe("native");
     project.run("export bundle --no-verify --out bundle").exits(0);
-    let (mut build, empty) = (project.command("build --no-verify --offline --bundle bundle"), TempDir::new().unwrap());
-    Seen::of(&build.env("CUDABOX_CACHE", empty.path()).output().unwrap()).exits(0);
-    assert_eq!(project.inside("", "python -c 'import native'; ! command -v g++"), "native ['g++']\n");
+    let mut build = project.command("build --no-verify --offline --bundle bundle");
+    let empty = TempDir::new().unwrap();
+    Outcome::of(&build.env("CUDABOX_CACHE", empty.path()).output().unwrap()).exits(0);
+    assert_eq!(project.run_in_image("", "python -c 'import native'; ! command -v g++"), "native ['g++']\n");
     assert_nothing_ran_here(&project);
 }

@@ -1,27 +1,25 @@
-//! Given a recipe, every command uses the image of exactly that recipe, its lock and its files.
+//! Tests that every command uses the image of exactly the recipe, lock and files that it is given.
 
 use serde_json::Value;
 
-use crate::applications::project;
-use crate::project::{DEBIAN, Project, Seen, sh, write};
+use crate::project::{DEBIAN, Outcome, Project, sh, write};
 use crate::skip::lacks_docker;
 
-const RUNTIME: &str = "\ncuda: {version: 12.9, profile: runtime}";
-
-fn in_folder(project: &Project, folder: &str, arguments: &str) -> Seen {
-    Seen::of(&project.command(arguments).current_dir(project.path(folder)).output().unwrap())
+fn run_in_folder(project: &Project, folder: &str, arguments: &str) -> Outcome {
+    Outcome::of(&project.command(arguments).current_dir(project.path(folder)).output().unwrap())
 }
 
-/// The status of a check in the answer of `verify --json`.
+/// Returns the status of one check in the output of `verify --json`.
 fn status(json: &Value, name: &str) -> String {
     let checks = json["images"][0]["checks"].as_array().unwrap();
     checks.iter().find(|check| check["name"] == name).unwrap()["status"].as_str().unwrap().into()
 }
 
+/// Asserts that a command succeeded without starting a build.
 #[track_caller]
-fn was_not_built(seen: Seen) -> Seen {
-    assert!(!seen.text.contains("Built") && !seen.text.contains("Fresh"), "{}", seen.text);
-    seen.exits(0)
+fn assert_not_built(outcome: Outcome) -> Outcome {
+    assert!(!outcome.text.contains("Built") && !outcome.text.contains("Fresh"), "{}", outcome.text);
+    outcome.exits(0)
 }
 
 #[test]
@@ -29,29 +27,29 @@ fn two_projects_with_one_name_each_get_their_own_image() {
     if lacks_docker() {
         return;
     }
-    let project = project(RUNTIME);
+    let project = Project::small("");
     let [a, b] = ["a", "b"].map(|parent| format!("{parent}/{}", project.name));
     let recipe = |folder: &str, who: &str, check: &str| {
         let keys = format!("env: {{WHO: {who}}}\nchecks: {{name: own, gpus: 0, run: \"{check}\"}}");
-        let text = format!("os: debian 12\nbase: {}{RUNTIME}\n{keys}", *DEBIAN);
+        let text = format!("os: debian 12\nbase: {}\ncuda: {{version: 12.9, profile: runtime}}\n{keys}", *DEBIAN);
         write(&project.path(folder).join("cudabox.yaml"), &text);
     };
     let who =
-        |folder: &str, flags: &str| in_folder(&project, folder, &format!("run --gpus none{flags} -- printenv WHO"));
+        |folder: &str, flags: &str| run_in_folder(&project, folder, &format!("run --gpus none{flags} -- printenv WHO"));
     recipe(&a, "alice", "false\\necho done");
     recipe(&b, "bob", "true");
     who(&a, " --no-build").exits(125).says("no image that was built from cudabox.yaml");
     who(&a, "").exits(0).says("alice").says(&format!("Built {}:latest", project.name));
-    in_folder(&project, &b, "build --no-verify").exits(0);
+    run_in_folder(&project, &b, "build --no-verify").exits(0);
 
-    was_not_built(who(&a, "")).says("alice");
-    assert_eq!(status(&in_folder(&project, &a, "verify --json").exits(1).json(), "own"), "failed");
-    assert_eq!(status(&in_folder(&project, &b, "verify --json").json(), "own"), "passed");
+    assert_not_built(who(&a, "")).says("alice");
+    assert_eq!(status(&run_in_folder(&project, &a, "verify --json").exits(1).json(), "own"), "failed");
+    assert_eq!(status(&run_in_folder(&project, &b, "verify --json").json(), "own"), "passed");
 
     who(&b, " --set env.WHO=carol").exits(0).says("carol");
-    assert_eq!(project.inside("", "echo $WHO"), "bob\n", "an override leaves the name alone");
+    assert_eq!(project.run_in_image("", "echo $WHO"), "bob\n", "an override leaves the name alone");
     recipe(&b, "dave", "true");
-    was_not_built(who(&b, " --no-build")).says("bob");
+    assert_not_built(who(&b, " --no-build")).says("bob");
     who(&b, "").exits(0).says("dave");
 }
 
@@ -60,32 +58,32 @@ fn run_follows_copied_files_but_not_those_that_git_ignores() {
     if lacks_docker() {
         return;
     }
-    let project = project(&format!("{RUNTIME}\nsteps: [{{copy: ., to: /app}}]"));
+    let project = Project::small("steps: [{copy: ., to: /app}]");
     let edit = |script: &str| sh(&project.path(""), script);
     let run = || project.run("run --gpus none -- cat /app/code");
     edit("git init -q; echo '*.pt' > .gitignore; echo first > code");
     project.run(&format!("build --no-verify --tag {}-mine", project.name)).exits(0);
-    was_not_built(run()).says("first");
+    assert_not_built(run()).says("first");
     let verified = project.run("verify --json").json();
     assert_eq!(verified["images"][0]["reference"], format!("{}-mine:latest", project.name));
 
     edit("mkdir runs; echo weights > runs/1.pt");
-    was_not_built(run()).says("first");
+    assert_not_built(run()).says("first");
     project.run("verify").says("Built");
     edit("echo other > code");
     run().exits(0).says("other");
-    assert_eq!(project.inside("-mine", "cat /app/code"), "first\n");
+    assert_eq!(project.run_in_image("-mine", "cat /app/code"), "first\n");
 }
 
 #[test]
-fn an_image_that_was_built_as_is_counts_as_its_recipes() {
+fn run_accepts_an_image_that_was_built_as_is() {
     if lacks_docker() {
         return;
     }
-    let project = project(&format!("{RUNTIME}\ntargets: [K80]"));
+    let project = Project::small("targets: [K80]");
     project.run("run --gpus none -- true").exits(125).says("K80");
     project.run("build --no-verify --as-is").exits(0);
-    was_not_built(project.run("run --gpus none -- true"));
+    assert_not_built(project.run("run --gpus none -- true"));
     project.remove_images();
     project.run("run --gpus none -- true").exits(0).says("Built");
 }
@@ -95,7 +93,7 @@ fn diff_sees_every_deb_variable_and_file_of_two_images() {
     if lacks_docker() {
         return;
     }
-    let project = project(&format!("{RUNTIME}\nsteps: [{{copy: notes, to: /}}]"));
+    let project = Project::small("steps: [{copy: notes, to: /}]");
     let name = &project.name;
     let build = |tag: &str, flags: &str| project.run(&format!("build --no-verify --tag {name}:{tag}{flags}")).exits(0);
     let differences = |tag: &str| {
@@ -115,8 +113,8 @@ fn diff_sees_every_deb_variable_and_file_of_two_images() {
 }
 
 #[test]
-fn render_and_diff_go_by_the_lock_and_the_copied_files() {
-    let project = Project::plain("");
+fn render_and_diff_follow_the_lock_and_the_copied_files() {
+    let project = Project::with_real_mirrors("");
     sh(&project.path(""), concat!("cp '", env!("CARGO_MANIFEST_DIR"), "'/tests/fixtures/formats/lock-1/* ."));
     project.run("render --set apt=jq").exits(1).says("`apt` changed");
     project.run("render --set apt=jq --no-lock").exits(0);

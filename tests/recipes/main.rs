@@ -1,20 +1,22 @@
-//! What a user sees when a recipe has a mistake.
+//! Tests the messages that a user sees when a recipe has a mistake.
 
 use std::fs;
 use std::process::{Command, Output};
 
 use insta::assert_snapshot;
 
-const LEAST: &str = "os: ubuntu 24.04\ncuda: 12.9\n";
+const MINIMAL_RECIPE: &str = "os: ubuntu 24.04\ncuda: 12.9\n";
 
 fn cudabox(files: &[(&str, &str)], arguments: &[&str]) -> Output {
     let folder = tempfile::tempdir().unwrap();
-    files.iter().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
+    for (name, text) in files {
+        fs::write(folder.path().join(name), text).unwrap();
+    }
     let mut command = Command::new(env!("CARGO_BIN_EXE_cudabox"));
     command.args(arguments).current_dir(folder.path()).env("NO_COLOR", "1").output().unwrap()
 }
 
-/// The message of a command that must refuse its input.
+/// Runs a command that must refuse its input, and returns its message.
 #[track_caller]
 fn refusal(files: &[(&str, &str)], arguments: &[&str]) -> String {
     let output = cudabox(files, arguments);
@@ -22,14 +24,15 @@ fn refusal(files: &[(&str, &str)], arguments: &[&str]) -> String {
     String::from_utf8(output.stderr).unwrap()
 }
 
+/// Returns the message of `check` for the minimal recipe with these lines added.
 #[track_caller]
-fn mistake(lines: &str) -> String {
-    refusal(&[("cudabox.yaml", &format!("{LEAST}{lines}\n"))], &["check"])
+fn error_for(lines: &str) -> String {
+    refusal(&[("cudabox.yaml", &format!("{MINIMAL_RECIPE}{lines}\n"))], &["check"])
 }
 
 #[test]
-fn a_misspelt_name() {
-    assert_snapshot!(mistake("cudnnn: 9"), @r"
+fn a_misspelt_name_gets_a_suggestion() {
+    assert_snapshot!(error_for("cudnnn: 9"), @r"
     error: unknown key `cudnnn`
      --> cudabox.yaml:3:1
       |
@@ -37,7 +40,7 @@ fn a_misspelt_name() {
       | ^^^^^^
     hint: did you mean `cudnn`?
     ");
-    assert_snapshot!(mistake("frameworks: [torch, tensorflwo]"), @r"
+    assert_snapshot!(error_for("frameworks: [torch, tensorflwo]"), @r"
     error: unknown framework `tensorflwo`
      --> cudabox.yaml:3:21
       |
@@ -48,7 +51,7 @@ fn a_misspelt_name() {
 }
 
 #[test]
-fn a_file_from_windows() {
+fn an_error_in_a_file_from_windows_points_at_the_right_place() {
     let text = "\u{feff}# Größe\r\nos: ubunto 24.04\r\ncuda: 12.9\r\n";
     assert_snapshot!(refusal(&[("cudabox.yaml", text)], &["check"]), @r"
     error: unknown OS `ubunto 24.04`
@@ -61,8 +64,8 @@ fn a_file_from_windows() {
 }
 
 #[test]
-fn slips_in_the_yaml() {
-    assert_snapshot!(mistake("cudnn:9\nnccl: 2"), @r"
+fn yaml_syntax_errors_get_a_hint() {
+    assert_snapshot!(error_for("cudnn:9\nnccl: 2"), @r"
     error: cudabox.yaml is not valid YAML: simple key expected ':'
      --> cudabox.yaml:3:1
       |
@@ -70,7 +73,7 @@ fn slips_in_the_yaml() {
       | ^^^^^^^
     hint: write `key: value`, with a space after the colon
     ");
-    assert_snapshot!(mistake("env:\n\tA: b"), @r"
+    assert_snapshot!(error_for("env:\n\tA: b"), @r"
     error: cudabox.yaml is not valid YAML: tabs disallowed within this context (block indentation)
      --> cudabox.yaml:4:1
       |
@@ -78,7 +81,7 @@ fn slips_in_the_yaml() {
       | ^^^^
     hint: indent with spaces: YAML forbids tabs
     ");
-    assert_snapshot!(mistake("pip: [numpy>=1.26,<2]"), @r#"
+    assert_snapshot!(error_for("pip: [numpy>=1.26,<2]"), @r#"
     error: `<2` has no package name: inside `[…]`, YAML splits an item at each comma
      --> cudabox.yaml:3:19
       |
@@ -86,7 +89,7 @@ fn slips_in_the_yaml() {
       |                   ^^
     hint: put the whole requirement in quotes, as in ["numpy>=1.26,<2"]
     "#);
-    assert_snapshot!(mistake("cuda: 13.0"), @r"
+    assert_snapshot!(error_for("cuda: 13.0"), @r"
     error: cudabox.yaml is not valid YAML: duplicate mapping key `cuda` is not allowed here
      --> cudabox.yaml:3:1
       |
@@ -97,8 +100,8 @@ fn slips_in_the_yaml() {
 }
 
 #[test]
-fn a_conda_environment() {
-    assert_snapshot!(mistake("channels: [conda-forge]"), @r"
+fn a_conda_environment_is_refused_with_a_hint() {
+    assert_snapshot!(error_for("channels: [conda-forge]"), @r"
     error: a recipe has no `channels`
      --> cudabox.yaml:3:1
       |
@@ -109,8 +112,8 @@ fn a_conda_environment() {
 }
 
 #[test]
-fn a_mistake_in_an_included_file() {
-    let base = format!("{LEAST}pip: [-r requirements.txt]");
+fn a_mistake_in_an_included_file_points_at_that_file() {
+    let base = format!("{MINIMAL_RECIPE}pip: [-r requirements.txt]");
     let files =
         [("cudabox.yaml", "extends: base.yaml"), ("base.yaml", &base), ("requirements.txt", "tqdm\nnumpy=1.26\n")];
     assert_snapshot!(refusal(&files, &["check"]), @r#"
@@ -124,8 +127,8 @@ fn a_mistake_in_an_included_file() {
 }
 
 #[test]
-fn a_mistake_in_set() {
-    assert_snapshot!(refusal(&[("cudabox.yaml", LEAST)], &["check", "--set", "cuda.profil=full"]), @r"
+fn a_mistake_in_set_points_at_the_flag() {
+    assert_snapshot!(refusal(&[("cudabox.yaml", MINIMAL_RECIPE)], &["check", "--set", "cuda.profil=full"]), @r"
     error: unknown key `profil`
      --> --set:1:1
       |
@@ -136,7 +139,7 @@ fn a_mistake_in_set() {
 }
 
 #[test]
-fn no_recipe() {
+fn a_missing_recipe_suggests_init() {
     assert_snapshot!(refusal(&[], &["check"]), @r"
     error: there is no recipe at cudabox.yaml
     hint: name a recipe, or write one with `cudabox init`
@@ -144,8 +147,8 @@ fn no_recipe() {
 }
 
 #[test]
-fn a_mistake_as_json() {
-    let output = cudabox(&[("cudabox.yaml", &format!("{LEAST}cudnnn: 9"))], &["check", "--json"]);
+fn a_mistake_is_reported_as_json_too() {
+    let output = cudabox(&[("cudabox.yaml", &format!("{MINIMAL_RECIPE}cudnnn: 9"))], &["check", "--json"]);
     let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
     assert_eq!((output.status.code(), &report["ok"]), (Some(2), &false.into()));
     assert_eq!(report["error"], "unknown key `cudnnn`");

@@ -1,16 +1,19 @@
-//! The wording of `check`, which is part of the product.
+//! Tests the wording of `check`, which is part of the product.
 
 use insta::assert_snapshot;
 
 use crate::Folder;
 
-fn transcript(recipes: &[&str]) -> String {
-    recipes.iter().map(|recipe| format!("=== {recipe}\n{}\n", Folder::with(recipe).see(&["check"]))).collect()
+fn check_each(recipes: &[&str]) -> String {
+    recipes
+        .iter()
+        .map(|recipe| format!("=== {recipe}\n{}\n", Folder::with_recipe(recipe).transcript(&["check"])))
+        .collect()
 }
 
 #[test]
 fn refusals_name_the_clash_and_the_smallest_change() {
-    assert_snapshot!(transcript(&[
+    assert_snapshot!(check_each(&[
         "os: debian 13; cuda: 12.9",
         "os: noble; cuda: 12.7",
         "os: noble; cuda: 11.8",
@@ -30,7 +33,7 @@ fn refusals_name_the_clash_and_the_smallest_change() {
 
 #[test]
 fn choices_say_what_held_them_back() {
-    assert_snapshot!(transcript(&[
+    assert_snapshot!(check_each(&[
         "os: ubuntu 24.04; cuda: 12.9; cudnn: 9; frameworks: [torch, tensorflow]",
         "os: noble; cuda: auto; targets: [L4, B200]",
         "os: noble; cuda: auto; cudnn: 9; frameworks: [torch]; targets: [1080 Ti]",
@@ -41,61 +44,61 @@ fn choices_say_what_held_them_back() {
 
 #[test]
 fn a_refusal_is_json_too() {
-    assert_snapshot!(format!("{:#}", Folder::with("os: noble; cuda: 13.0; targets: [V100]").json(&["check"])));
+    assert_snapshot!(format!("{:#}", Folder::with_recipe("os: noble; cuda: 13.0; targets: [V100]").json(&["check"])));
 }
 
-/// The case `cupy-names-its-cuda`.
 #[test]
 fn cupy_keeps_the_cuda_in_its_name() {
     for cuda in ["auto", "[13.0, 12.9]"] {
-        let folder = Folder::with(&format!("os: noble; cuda: {cuda}; pip: [cupy-cuda12x, cudf-cu12]"));
-        let dockerfile = folder.see(&["render"]);
+        let folder = Folder::with_recipe(&format!("os: noble; cuda: {cuda}; pip: [cupy-cuda12x, cudf-cu12]"));
+        let dockerfile = folder.transcript(&["render"]);
         assert!(dockerfile.contains("cupy-cuda12x") && !dockerfile.contains("cupy-cuda13x"), "{dockerfile}");
     }
 }
 
 #[test]
-fn a_pinned_companion_chooses_the_torch_that_is_rendered() {
-    let folder = Folder::with("os: noble; cuda: 12.9; pip: [torch, torchaudio==2.7.1]");
-    assert!(!folder.see(&["check"]).contains("held back"));
-    let dockerfile = folder.see(&["render"]);
+fn a_pinned_torchaudio_chooses_the_torch_that_is_rendered() {
+    let folder = Folder::with_recipe("os: noble; cuda: 12.9; pip: [torch, torchaudio==2.7.1]");
+    assert!(!folder.transcript(&["check"]).contains("held back"));
+    let dockerfile = folder.transcript(&["render"]);
     assert!(dockerfile.contains("torch>=2.7,<2.8"), "{dockerfile}");
-    let refusal = Folder::with("os: noble; cuda: 12.9; pip: [torch==2.10.0, torchcodec==0.7.0]").see(&["check"]);
+    let refusal =
+        Folder::with_recipe("os: noble; cuda: 12.9; pip: [torch==2.10.0, torchcodec==0.7.0]").transcript(&["check"]);
     assert!(refusal.contains("torchcodec==0.7.0 was built for torch==2.8.*, not 2.10.0"), "{refusal}");
 }
 
 #[test]
 fn torchcodec_follows_a_recent_torch_to_its_index() {
-    let render = |keys: &str| Folder::with(&format!("os: noble; cuda: 12.9; {keys}")).see(&["render"]);
+    let render = |keys: &str| Folder::with_recipe(&format!("os: noble; cuda: 12.9; {keys}")).transcript(&["render"]);
     let named = render("frameworks: {torch: 2.12}; pip: [torchcodec]");
-    let (_, from_torchs) = named.split_once(r#"--index-url "${TORCH_INDEX}/cu126""#).unwrap();
-    assert!(from_torchs.split("pip install").next().unwrap().contains("torchcodec"), "{named}");
+    let (_, after_torch_index) = named.split_once(r#"--index-url "${TORCH_INDEX}/cu126""#).unwrap();
+    assert!(after_torch_index.split("pip install").next().unwrap().contains("torchcodec"), "{named}");
     let link = r#"--find-links "${TORCH_INDEX}/cu126/torchcodec/""#;
     assert!(render("frameworks: {torch: 2.12}; pip: [timm]").contains(link));
     assert!(!render("frameworks: {torch: {version: 2.9, variant: cu126}}; pip: [timm]").contains(link));
 }
 
 #[test]
-fn a_variable_that_hides_the_cards_is_refused_beside_a_lock_that_judged_variables() {
+fn a_variable_that_hides_the_gpus_is_refused_only_if_the_lock_checked_variables() {
     let folder = Folder::new();
     let write = |name: &str, text: &str| std::fs::write(folder.0.path().join(name), text).unwrap();
     let recipe = include_str!("../fixtures/formats/lock-1/cudabox.yaml");
-    let released = include_str!("../fixtures/formats/lock-1/cudabox.yaml.lock");
+    let released_lock = include_str!("../fixtures/formats/lock-1/cudabox.yaml.lock");
     let cache = folder.0.path().join("cache");
-    let see = |line: &str| {
+    let run = |line: &str| {
         let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_cudabox"));
         let output =
             command.args(line.split(' ')).current_dir(&folder.0).env("CUDABOX_CACHE", &cache).output().unwrap();
         (output.status.code().unwrap(), String::from_utf8(output.stderr).unwrap().contains("hides every card"))
     };
     write("cudabox.yaml", &format!("{recipe}env: {{CUDA_VISIBLE_DEVICES: '-1'}}\n"));
-    write("cudabox.yaml.lock", released);
-    assert_eq!(see("lock --locked --offline").0, 0);
-    assert_eq!(see("render --out out"), (0, true));
+    write("cudabox.yaml.lock", released_lock);
+    assert_eq!(run("lock --locked --offline").0, 0);
+    assert_eq!(run("render --out out"), (0, true));
 
-    write("cudabox.yaml.lock", &released.replace("[stack]\n", "[stack]\nenv-judged = true\n"));
-    assert_eq!(see("lock --locked --offline"), (1, true));
-    assert_eq!(see("render --out other"), (1, true));
+    write("cudabox.yaml.lock", &released_lock.replace("[stack]\n", "[stack]\nenv-judged = true\n"));
+    assert_eq!(run("lock --locked --offline"), (1, true));
+    assert_eq!(run("render --out other"), (1, true));
     write("cudabox.yaml", recipe);
-    assert_eq!(see("lock --locked --offline"), (0, false));
+    assert_eq!(run("lock --locked --offline"), (0, false));
 }

@@ -1,4 +1,4 @@
-//! `init`, against a stand-in for nvidia-smi.
+//! Tests `init` against a stand-in for nvidia-smi.
 
 use std::fs;
 use std::process::Command;
@@ -7,36 +7,38 @@ use insta::assert_snapshot;
 
 use crate::Folder;
 
-fn machine(script: &str) -> Folder {
+fn folder_with_nvidia_smi(script: &str) -> Folder {
     let folder = Folder::new();
-    // A file that this process wrote could still be open in another test's fork, and then cannot be run.
+    // A shell writes the script. If this process wrote it, another test's fork could still hold it
+    // open, and it could not be run.
     let write = r#"printf '#!/bin/sh\n%s\n' "$1" > nvidia-smi && chmod +x nvidia-smi"#;
     assert!(Command::new("sh").args(["-c", write, "sh", script]).current_dir(&folder.0).status().unwrap().success());
     folder
 }
 
-fn written(folder: &Folder) -> Option<String> {
+fn read_recipe(folder: &Folder) -> Option<String> {
     fs::read_to_string(folder.0.path().join("cudabox.yaml")).ok()
 }
 
-/// What it says and writes, which must pass `check`.
+/// Runs `init`, asserts that the recipe passes `check`, and returns the output followed by the
+/// recipe.
 fn init(folder: &Folder, flags: &str) -> String {
-    let said = folder.see(&["init"].into_iter().chain(flags.split_whitespace()).collect::<Vec<_>>());
-    assert!(said.starts_with("exit 0"), "{said}");
+    let transcript = folder.transcript(&["init"].into_iter().chain(flags.split_whitespace()).collect::<Vec<_>>());
+    assert!(transcript.starts_with("exit 0"), "{transcript}");
     assert_eq!(folder.json(&["check"])["ok"], true);
-    format!("{said}---\n{}", written(folder).unwrap()).replace("arch: arm64\n", "").replace("arm64", "amd64")
+    format!("{transcript}---\n{}", read_recipe(folder).unwrap()).replace("arch: arm64\n", "").replace("arm64", "amd64")
 }
 
 #[test]
-fn it_fits_the_cards_and_their_driver() {
-    let folder = machine(
+fn the_recipe_fits_the_gpus_and_their_driver() {
+    let folder = folder_with_nvidia_smi(
         "echo 'NVIDIA L4, 560.35.03, 8.9'; echo 'NVIDIA L4, 560.35.03, 8.9'; echo 'NVIDIA Unheard Of, 560.35.03, 9.0'",
     );
     assert_snapshot!(init(&folder, "--os noble --cudnn 9"));
 }
 
 #[test]
-fn it_works_with_no_gpu() {
+fn init_works_with_no_gpu() {
     assert_snapshot!(init(&Folder::new(), "--os noble"));
 }
 
@@ -44,21 +46,21 @@ fn it_works_with_no_gpu() {
 fn an_old_driver_has_no_compute_cap_and_needs_an_old_os() {
     let script = r#"case "$1" in *compute_cap) echo 'Field "compute_cap" is not a valid field to query.'; exit 2;; esac
         printf 'Tesla K80, 470.82.01\r\n'"#;
-    let folder = machine(script);
+    let folder = folder_with_nvidia_smi(script);
     assert!(init(&folder, "").contains("- {gpu: Tesla K80, driver: 470.82.01}"));
     assert!(folder.json(&["check"])["stack"]["cuda"].as_str().unwrap().starts_with("11."));
 }
 
 #[test]
 fn a_broken_driver_is_a_warning() {
-    let folder = machine("echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18");
+    let folder = folder_with_nvidia_smi("echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18");
     let answer = folder.json(&["init"]);
     assert!(answer["ok"] == true && answer["findings"][0]["cause"] == "driver-library-mismatch", "{answer}");
 }
 
 #[test]
-fn flags_stand_in_for_the_machine() {
-    let folder = machine("echo 'Tesla K80, 470.82.01, 3.7'");
+fn flags_override_what_the_machine_reports() {
+    let folder = folder_with_nvidia_smi("echo 'Tesla K80, 470.82.01, 3.7'");
     let text = init(&folder, "--gpu L4,b200 --python 3.12 --frameworks torch==2.9.0+cu128,jax");
     assert!(text.contains("- {gpu: L4}\n  - {gpu: B200}\n") && !text.contains("K80"), "{text}");
     assert_eq!(folder.json(&["check"])["stack"]["torch"], "2.9.0");
@@ -74,29 +76,29 @@ fn what_the_flags_leave_open_is_made_to_fit() {
 fn every_example_in_the_comments_is_a_valid_line() {
     let folder = Folder::new();
     init(&folder, "--os noble");
-    let text = written(&folder).unwrap();
+    let text = read_recipe(&folder).unwrap();
     let is_example =
         |line: &&str| line.split_whitespace().next().is_some_and(|word| word.ends_with(':') || word == "-");
     let lines: Vec<_> = text.lines().map(|line| line.strip_prefix("# ").filter(is_example).unwrap_or(line)).collect();
-    let answer = Folder::with(&lines.join("\n")).json(&["check"]);
+    let answer = Folder::with_recipe(&lines.join("\n")).json(&["check"]);
     assert!(answer["ok"] == true && answer["stack"]["archs"] == "8.9", "{answer}");
 }
 
 #[test]
 fn a_refusal_or_a_bad_flag_writes_nothing() {
     let folder = Folder::new();
-    let refusal = folder.see(&["init", "--os", "noble", "--gpu", "V100", "--cuda", "13.0"]);
+    let refusal = folder.transcript(&["init", "--os", "noble", "--gpu", "V100", "--cuda", "13.0"]);
     assert!(refusal.starts_with("exit 1") && refusal.contains("hint: set `cuda: 12.9`"), "{refusal}");
     for flag in ["--gpu", "--driver", "--os", "--cuda", "--cudnn", "--python", "--frameworks"] {
-        assert!(folder.see(&["init", flag, "x\"\nsteps: [{run: y}]"]).starts_with("exit 2"), "{flag}");
+        assert!(folder.transcript(&["init", flag, "x\"\nsteps: [{run: y}]"]).starts_with("exit 2"), "{flag}");
     }
-    assert_eq!(written(&folder), None);
+    assert_eq!(read_recipe(&folder), None);
 }
 
 #[test]
-fn it_overwrites_only_with_force() {
-    let folder = Folder::with("mine");
-    assert!(folder.see(&["init"]).starts_with("exit 2\nerror: cudabox.yaml already exists"));
-    assert_eq!(written(&folder).unwrap(), "mine\n");
+fn init_overwrites_only_with_force() {
+    let folder = Folder::with_recipe("mine");
+    assert!(folder.transcript(&["init"]).starts_with("exit 2\nerror: cudabox.yaml already exists"));
+    assert_eq!(read_recipe(&folder).unwrap(), "mine\n");
     init(&folder, "--force");
 }

@@ -1,3 +1,5 @@
+//! Tests the tables that `list` prints.
+
 use insta::assert_snapshot;
 use serde_json::json;
 
@@ -5,7 +7,7 @@ use crate::Folder;
 
 #[test]
 fn tables_are_narrowed_by_their_flags() {
-    let see = |line: &str| format!("=== {line}\n{}\n", Folder::new().see(&line.split(' ').collect::<Vec<_>>()));
+    let run = |line: &str| format!("=== {line}\n{}\n", Folder::new().transcript(&line.split(' ').collect::<Vec<_>>()));
     let lines = [
         "list cuda --gpu V100 --os noble",
         "list cuda --gpu RTX5090 --driver 570.86.10",
@@ -20,7 +22,7 @@ fn tables_are_narrowed_by_their_flags() {
         "list cuda --gpu H1000",
         "list cuda --driver new",
     ];
-    assert_snapshot!(lines.map(see).concat());
+    assert_snapshot!(lines.map(run).concat());
 }
 
 #[test]

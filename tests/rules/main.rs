@@ -1,4 +1,4 @@
-//! `check`, `init`, `list`, `completions` and `man`, as a user sees them.
+//! Tests `check`, `init`, `list`, `completions` and `man` as a user sees them.
 
 mod check;
 #[cfg(unix)]
@@ -12,7 +12,7 @@ use std::process::{Command, Output};
 use serde_json::Value;
 use tempfile::TempDir;
 
-/// An empty folder to run in, which is also the whole PATH.
+/// A temporary folder in which tests run cudabox. It is also the whole PATH.
 struct Folder(TempDir);
 
 impl Folder {
@@ -20,8 +20,8 @@ impl Folder {
         Self(TempDir::new().unwrap())
     }
 
-    /// With a recipe whose lines are split by `; `.
-    fn with(recipe: &str) -> Self {
+    /// Creates a folder with a recipe, whose lines are separated by `; ` here.
+    fn with_recipe(recipe: &str) -> Self {
         let folder = Self::new();
         fs::write(folder.0.path().join("cudabox.yaml"), recipe.replace("; ", "\n") + "\n").unwrap();
         folder
@@ -32,8 +32,8 @@ impl Folder {
         command.args(arguments).current_dir(&self.0).env_clear().env("PATH", self.0.path()).output().unwrap()
     }
 
-    /// The exit code, then stderr, then stdout.
-    fn see(&self, arguments: &[&str]) -> String {
+    /// Runs a command, and returns its exit code, stderr and stdout as one text.
+    fn transcript(&self, arguments: &[&str]) -> String {
         let Output { status, stdout, stderr } = self.run(arguments);
         format!("exit {}\n{}", status.code().unwrap(), String::from_utf8([stderr, stdout].concat()).unwrap())
     }
@@ -43,9 +43,9 @@ impl Folder {
     }
 }
 
-/// The commands that `--help` names.
+/// Returns the commands that `--help` lists.
 fn commands() -> Vec<String> {
-    let help = Folder::new().see(&["--help"]);
+    let help = Folder::new().transcript(&["--help"]);
     let lines = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
     let names = lines.filter_map(|line| line[2..].split(' ').next()).filter(|name| !["", "help"].contains(name));
     let names: Vec<_> = names.map(String::from).collect();
@@ -55,7 +55,7 @@ fn commands() -> Vec<String> {
 
 #[test]
 fn the_man_page_covers_every_command_and_its_flags() {
-    let page = Folder::new().see(&["man"]);
+    let page = Folder::new().transcript(&["man"]);
     assert!(page.starts_with("exit 0") && page.contains(".TH cudabox 1"));
     for name in commands() {
         assert!(page.contains(&format!(".SH \"CUDABOX {}\"", name.to_uppercase())), "{name}");
@@ -67,7 +67,7 @@ fn the_man_page_covers_every_command_and_its_flags() {
 fn completions_cover_every_command() {
     let names = commands();
     for shell in ["bash", "zsh", "fish", "powershell", "elvish"] {
-        let script = Folder::new().see(&["completions", shell]);
+        let script = Folder::new().transcript(&["completions", shell]);
         assert!(script.starts_with("exit 0") && names.iter().all(|name| script.contains(name)), "{shell}");
     }
 }

@@ -1,6 +1,8 @@
-//! `stacks.csv`: stacks that are possible, doubtful (a warning) or impossible, each with its source.
+//! Compares `check` with `stacks.csv`, which lists stacks that are possible, doubtful (a warning)
+//! or impossible, each with its source.
 //!
-//! The table is model-labelled, from what the sources say. None of its stacks was run on a GPU for it.
+//! The table is model-labelled, from what the sources say. None of its stacks was run on a GPU for
+//! it.
 
 use serde::Deserialize;
 
@@ -11,14 +13,15 @@ struct Row {
     recipe: String,
     verdict: String,
     cause: String,
-    /// The starts of versions that must be chosen.
+    /// The versions that `check` must choose, as `key=prefix` pairs separated by `; `.
     chosen: String,
     why: String,
     source: String,
 }
 
+/// Describes how `check` disagrees with a row, if it does.
 fn disagreement(row: &Row) -> Option<String> {
-    let folder = Folder::with(&row.recipe);
+    let folder = Folder::with_recipe(&row.recipe);
     let answer = folder.json(&["check"]);
     let findings = answer["findings"].as_array().unwrap();
     let (verdict, severity) = match findings.first().and_then(|worst| worst["severity"].as_str()) {
@@ -39,7 +42,10 @@ fn disagreement(row: &Row) -> Option<String> {
         && (has_cause || row.cause.is_empty())
         && row.chosen.split("; ").filter_map(|pair| pair.split_once('=')).all(is_chosen)
         && (verdict != "impossible" || is_repaired());
-    (!agrees).then(|| format!("{}\n  is {} ({}), but got {answer}", row.recipe, row.verdict, row.why))
+    if agrees {
+        return None;
+    }
+    Some(format!("{}\n  is {} ({}), but got {answer}", row.recipe, row.verdict, row.why))
 }
 
 #[test]

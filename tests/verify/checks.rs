@@ -1,4 +1,4 @@
-//! What `verify` makes of images, on a machine without a GPU.
+//! Tests what `verify` reports about images on a machine without a GPU.
 
 use std::fs;
 use std::path::Path;
@@ -18,23 +18,23 @@ fn has_gpu() -> bool {
     has_gpu
 }
 
-/// A real shared library, to be installed under one of CUDA's names.
+/// Returns a real shared library, which tests install under the names of CUDA's libraries.
 fn some_library() -> Vec<u8> {
     let libc = libraries_of(&["/bin/sh".into()]).into_iter().find(|path| path.contains("/libc.so")).unwrap();
     fs::read(Path::new(&libc).with_file_name("libdl.so.2")).unwrap()
 }
 
-/// Stands in for nvcc, and does `otherwise` for all but `--version`.
-fn nvcc(release: &str, otherwise: &str) -> Vec<u8> {
+/// Returns a script that answers `--version` as nvcc does, and runs `otherwise` for anything else.
+fn fake_nvcc(release: &str, otherwise: &str) -> Vec<u8> {
     format!("#!/bin/sh\n[ $1 = --version ] && echo 'tools, release {release}, V{release}.1' && exit\n{otherwise}")
         .into()
 }
 
 #[test]
 fn an_image_without_cuda_is_not_verified() {
-    let verdict = image!(&[], &["ENTRYPOINT [\"/absent\"]", "USER 1234"]).verify(&[]);
-    assert_eq!(verdict.statuses(), ["cuda failed"]);
-    assert_eq!((verdict.exit, &verdict.json["images"][0]["verified"]), (1, &false.into()));
+    let report = image!(&[], &["ENTRYPOINT [\"/absent\"]", "USER 1234"]).verify(&[]);
+    assert_eq!(report.statuses(), ["cuda failed"]);
+    assert_eq!((report.exit, &report.json["images"][0]["verified"]), (1, &false.into()));
 }
 
 #[test]
@@ -47,13 +47,13 @@ fn without_a_gpu_libraries_are_loaded_and_nothing_passes() {
         ("/usr/local/cuda-12.9/lib64/libcudart.so.12", &library),
         ("/usr/local/cuda-12.9/lib64/libcublas.so.12", &library)
     ]);
-    let verdict = image.verify(&[]);
-    assert_eq!(verdict.statuses(), ["hello not-tested", "device-query not-tested", "cublas not-tested"]);
+    let report = image.verify(&[]);
+    assert_eq!(report.statuses(), ["hello not-tested", "device-query not-tested", "cublas not-tested"]);
     assert_eq!(
-        verdict.detail("cublas"),
+        report.detail("cublas"),
         "no GPU; libcublas.so.12 loads; loaded /usr/local/cuda-12.9/lib64/libcublas.so.12"
     );
-    assert_eq!((verdict.exit, &verdict.json["images"][0]["verified"]), (0, &false.into()));
+    assert_eq!((report.exit, &report.json["images"][0]["verified"]), (0, &false.into()));
 
     let required = image.verify(&["--require-gpu"]);
     assert_eq!((required.exit, required.errors()), (1, vec!["no-gpu"]));
@@ -62,20 +62,20 @@ fn without_a_gpu_libraries_are_loaded_and_nothing_passes() {
 #[test]
 fn a_damaged_library_fails_even_without_a_gpu() {
     let files: [(_, &[u8]); 2] = [("/cuda/libcudart.so.12", &some_library()), ("/cuda/libcudnn.so.9", b"cut short")];
-    let verdict = image!(&files, &["ENV LD_LIBRARY_PATH=/cuda"]).verify(&[]);
-    assert_eq!(verdict.statuses(), ["hello not-tested", "device-query not-tested", "cudnn failed"]);
-    assert_eq!((verdict.exit, verdict.errors()), (1, vec!["cudnn-missing"]));
+    let report = image!(&files, &["ENV LD_LIBRARY_PATH=/cuda"]).verify(&[]);
+    assert_eq!(report.statuses(), ["hello not-tested", "device-query not-tested", "cudnn failed"]);
+    assert_eq!((report.exit, report.errors()), (1, vec!["cudnn-missing"]));
 }
 
 #[test]
 fn what_the_recipe_promises_must_be_there() {
     let recipe = b"os: ubuntu 24.04\ncuda: {version: [12.9, 12.6], tools: [nsys]}\ncudnn: 9\nframeworks: [torch]";
     let files: [(_, &[u8]); 2] = [(RECIPE, recipe), ("/usr/local/cuda-12.9/lib64/libcudart.so.12", &some_library())];
-    let verdict = image!(&files).verify(&[]);
+    let report = image!(&files).verify(&[]);
     // libcudart is there, but not where the loader looks.
     let failed =
         ["cuda-12.6", "nvcc", "hello", "cublas", "cudnn", "torch", "nsys"].map(|name| format!("{name} failed"));
-    assert_eq!(verdict.statuses().into_iter().filter(|it| it != "device-query not-tested").collect::<Vec<_>>(), failed);
+    assert_eq!(report.statuses().into_iter().filter(|it| it != "device-query not-tested").collect::<Vec<_>>(), failed);
 }
 
 #[test]
@@ -83,15 +83,18 @@ fn each_toolkit_is_checked_with_its_own_nvcc() {
     if has_gpu() {
         return;
     }
-    let refusing = nvcc("11.8", "echo 'host_config.h:132:2: error: #error -- unsupported GNU version!'; exit 1");
-    let files: [(_, &[u8]); 2] =
-        [("/usr/local/cuda-11.8/bin/nvcc", &refusing), ("/usr/local/cuda-12.9/bin/nvcc", &nvcc("12.9", "exit 0"))];
-    let verdict = image!(&files, &["ENV PATH=/usr/local/cuda-12.9/bin:/bin"]).verify(&[]);
+    let failing_nvcc =
+        fake_nvcc("11.8", "echo 'host_config.h:132:2: error: #error -- unsupported GNU version!'; exit 1");
+    let files: [(_, &[u8]); 2] = [
+        ("/usr/local/cuda-11.8/bin/nvcc", &failing_nvcc),
+        ("/usr/local/cuda-12.9/bin/nvcc", &fake_nvcc("12.9", "exit 0")),
+    ];
+    let report = image!(&files, &["ENV PATH=/usr/local/cuda-12.9/bin:/bin"]).verify(&[]);
     assert_eq!(
-        verdict.statuses(),
+        report.statuses(),
         ["nvcc passed", "hello not-tested", "device-query not-tested", "nvcc-11.8 failed", "hello-11.8 not-tested"]
     );
-    assert_eq!(verdict.errors(), ["host-compiler-unsupported"]);
+    assert_eq!(report.errors(), ["host-compiler-unsupported"]);
 }
 
 #[test]
@@ -106,22 +109,22 @@ checks:
   - {name: slow-is-gone, gpus: 0, run: "! grep -sa '777[7]' /proc/[0-9]*/cmdline"}
   - {name: many, gpus: 99, run: "exit 1"}
 "#;
-    let verdict = image!(&[(RECIPE, recipe), ("/app/file", b"")], &["WORKDIR /app", "USER 1234"]).verify(&[]);
+    let report = image!(&[(RECIPE, recipe), ("/app/file", b"")], &["WORKDIR /app", "USER 1234"]).verify(&[]);
     let own = ["here passed", "wrong failed", "slow failed", "slow-is-gone passed", "many not-tested"];
-    assert_eq!(verdict.statuses()[1..], own);
-    assert_eq!(verdict.detail("here"), "/app's user is 1234");
-    assert_eq!(verdict.detail("wrong"), "exit status 3: bad sum");
-    assert_eq!(verdict.detail("slow"), "it did not finish in 1 s");
+    assert_eq!(report.statuses()[1..], own);
+    assert_eq!(report.detail("here"), "/app's user is 1234");
+    assert_eq!(report.detail("wrong"), "exit status 3: bad sum");
+    assert_eq!(report.detail("slow"), "it did not finish in 1 s");
 }
 
 #[test]
 fn an_unreadable_recipe_is_not_ignored() {
-    let verdict = image!(&[(RECIPE, b"os: ubuntu 24.04\ncuda: 12.9\nfrom-the-future: 1")]).verify(&[]);
-    assert_eq!(verdict.statuses(), ["cuda failed", "recipe not-tested"]);
+    let report = image!(&[(RECIPE, b"os: ubuntu 24.04\ncuda: 12.9\nfrom-the-future: 1")]).verify(&[]);
+    assert_eq!(report.statuses(), ["cuda failed", "recipe not-tested"]);
 }
 
 #[test]
-fn no_way_of_ending_leaves_a_container() {
+fn neither_ctrl_c_nor_a_kill_leaves_a_container() {
     let recipe = b"os: ubuntu 24.04\ncuda: 12.9\nchecks: [{name: long, gpus: 0, timeout: 9999, run: sleep 9999}]";
     let image = image!(&[(RECIPE, recipe)]);
     let is_checking = || {
@@ -130,10 +133,10 @@ fn no_way_of_ending_leaves_a_container() {
     };
     for (signal, exit) in [("-INT", Some(130)), ("-KILL", None)] {
         let mut child = image.cudabox("verify", &[]).stderr(Stdio::null()).spawn().unwrap();
-        image.eventually("the check starts", is_checking);
+        image.wait_until("the check starts", is_checking);
         Command::new("sh").args(["-c", &format!("kill {signal} {}", child.id())]).status().unwrap();
         assert_eq!(child.wait().unwrap().code(), exit);
-        image.eventually("the container goes", || image.containers() == 0);
+        image.wait_until("the container goes", || image.container_count() == 0);
     }
 }
 
@@ -145,7 +148,7 @@ fn a_later_line_does_not_hide_a_checks_failure() {
 }
 
 #[test]
-fn a_recipe_does_not_stand_for_whatever_has_its_name() {
+fn verifying_a_recipe_does_not_use_another_image_with_its_name() {
     let image = image!(&[]);
     let folder = image.folder.path();
     fs::write(folder.join("cudabox.yaml"), format!("name: {}\nos: ubuntu 24.04\ncuda: 12.9", image.name)).unwrap();

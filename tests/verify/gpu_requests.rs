@@ -1,7 +1,8 @@
-//! What is asked of the engine for a GPU, recorded by a mock that refuses every container.
+//! Tests how cudabox asks Docker for a GPU, with a mock daemon that records and refuses every
+//! container.
 //!
-//! The expected requests are the Engine API's `DeviceRequest` as the docker client fills it in (docker/cli,
-//! opts/gpus.go). Where that client is installed, it is pointed at the mock too.
+//! The expected requests are the Engine API's `DeviceRequest` as the Docker client fills it in
+//! (docker/cli, opts/gpus.go). The real client is pointed at the mock too, for comparison.
 
 use std::process::{Command, Output};
 use std::sync::{Arc, Mutex};
@@ -15,13 +16,13 @@ use crate::support::{cudabox, text};
 
 const NO_RUNTIME: &str = r#"could not select device driver "" with capabilities: [[gpu]]"#;
 
-struct MockEngine {
+struct MockDaemon {
     host: String,
     created: Arc<Mutex<Vec<Value>>>,
     _server: tokio::runtime::Runtime,
 }
 
-impl MockEngine {
+impl MockDaemon {
     fn new(api: &'static str, refusal: &'static str) -> Self {
         let created = Arc::new(Mutex::new(Vec::new()));
         let record = created.clone();
@@ -46,15 +47,19 @@ impl MockEngine {
         cudabox(folder.path()).env("DOCKER_HOST", &self.host).args(arguments).output().unwrap()
     }
 
-    /// Takes one value from each container that has been asked for.
+    /// Removes the recorded requests to create a container, and returns the value at `pointer` of
+    /// each.
     fn take(&self, pointer: &str) -> Vec<Value> {
         self.created.lock().unwrap().drain(..).map(|body| body.pointer(pointer).cloned().unwrap_or_default()).collect()
     }
 
-    /// To the engine, a null and a missing field are the same.
+    /// Removes the recorded requests, and returns the GPU request of each. Null fields are dropped,
+    /// because Docker treats them as missing.
     fn requests(&self) -> Vec<Value> {
         let mut requests = self.take("/HostConfig/DeviceRequests/0");
-        requests.iter_mut().filter_map(Value::as_object_mut).for_each(|it| it.retain(|_, value| !value.is_null()));
+        for request in requests.iter_mut().filter_map(Value::as_object_mut) {
+            request.retain(|_, value| !value.is_null());
+        }
         requests
     }
 }
@@ -62,70 +67,72 @@ impl MockEngine {
 #[test]
 fn nvidias_runtime_is_asked_as_the_docker_client_asks() {
     let has_client = !lacks_program("docker");
-    let engine = MockEngine::new("1.41", NO_RUNTIME);
+    let daemon = MockDaemon::new("1.41", NO_RUNTIME);
     for (gpus, mut expected) in [
         ("all", json!({"Count": -1})),
         ("2", json!({"Count": 2})),
         (r#""device=0,GPU-fef8089b""#, json!({"Count": 0, "DeviceIDs": ["0", "GPU-fef8089b"]})),
     ] {
-        (expected["Driver"], expected["Capabilities"], expected["Options"]) = (json!(""), json!([["gpu"]]), json!({}));
-        assert_eq!(engine.cudabox(&["run", "image", "--gpus", gpus]).status.code(), Some(125));
-        assert_eq!(engine.requests(), [expected.clone()]);
+        expected["Driver"] = json!("");
+        expected["Capabilities"] = json!([["gpu"]]);
+        expected["Options"] = json!({});
+        assert_eq!(daemon.cudabox(&["run", "image", "--gpus", gpus]).status.code(), Some(125));
+        assert_eq!(daemon.requests(), [expected.clone()]);
 
         if !has_client {
             continue;
         }
         let mut client = Command::new("docker");
-        client.env("DOCKER_API_VERSION", "1.44").args(["--host", &engine.host, "create", "--gpus", gpus, "image"]);
+        client.env("DOCKER_API_VERSION", "1.44").args(["--host", &daemon.host, "create", "--gpus", gpus, "image"]);
         client.output().unwrap();
-        assert_eq!(engine.requests(), [expected]);
+        assert_eq!(daemon.requests(), [expected]);
     }
 }
 
 #[test]
 fn the_runtime_comes_first_then_cdi_then_no_gpu() {
-    let engine = MockEngine::new("1.45", NO_RUNTIME);
-    engine.cudabox(&["verify", "image"]);
+    let daemon = MockDaemon::new("1.45", NO_RUNTIME);
+    daemon.cudabox(&["verify", "image"]);
     let runtime = json!({"Driver": "", "Count": -1, "Capabilities": [["gpu"]], "Options": {}});
     assert_eq!(
-        engine.requests(),
+        daemon.requests(),
         [runtime, json!({"Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=all"]}), Value::Null]
     );
 
-    engine.cudabox(&["run", "image", "--gpu-via", "CDI", "--gpus", "2"]);
-    assert_eq!(engine.requests(), [json!({"Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=0", "nvidia.com/gpu=1"]})]);
+    daemon.cudabox(&["run", "image", "--gpu-via", "CDI", "--gpus", "2"]);
+    assert_eq!(daemon.requests(), [json!({"Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=0", "nvidia.com/gpu=1"]})]);
 }
 
 #[test]
-fn a_way_that_fails_says_why() {
-    let engine = MockEngine::new("1.41", NO_RUNTIME);
-    for (via, why, asked) in
+fn a_gpu_via_that_fails_says_why() {
+    let daemon = MockDaemon::new("1.41", NO_RUNTIME);
+    for (via, why, request_count) in
         [("runtime", NO_RUNTIME, 1), ("cdi", "needs Docker 25", 0), ("devices", "not on a local socket", 0)]
     {
-        let output = engine.cudabox(&["run", "image", "--gpu-via", via]);
+        let output = daemon.cudabox(&["run", "image", "--gpu-via", via]);
         assert!(text(&output.stderr).contains(why), "{}", text(&output.stderr));
-        assert_eq!((output.status.code(), engine.requests().len()), (Some(125), asked));
+        assert_eq!((output.status.code(), daemon.requests().len()), (Some(125), request_count));
     }
 }
 
 #[test]
-fn an_image_that_the_runtime_turns_away_is_not_let_in_another_way() {
+fn an_image_that_the_runtime_refuses_is_not_retried_another_way() {
     let refusal =
         "nvidia-container-cli: requirement error: unsatisfied condition: cuda>=13.0, please update your driver";
-    let engine = MockEngine::new("1.45", refusal);
-    let output = engine.cudabox(&["verify", "image", "--json"]);
+    let daemon = MockDaemon::new("1.45", refusal);
+    let output = daemon.cudabox(&["verify", "image", "--json"]);
     let finding = &serde_json::from_slice::<Value>(&output.stdout).unwrap()["findings"][0];
     assert_eq!((output.status.code(), &finding["cause"]), (Some(1), &json!("driver-too-old")));
     assert!(finding["message"].as_str().unwrap().contains("it requires cuda>=13.0, which"));
-    assert_eq!(engine.requests().len(), 1);
+    assert_eq!(daemon.requests().len(), 1);
 }
 
 #[test]
 fn ports_are_published_on_loopback_unless_an_address_is_given() {
-    let engine = MockEngine::new("1.41", "refused");
-    engine.cudabox(&["run", "image", "--gpus", "none", "-p", "0.0.0.0:80:8888", "-p", "81:8888"]);
+    let daemon = MockDaemon::new("1.41", "refused");
+    daemon.cudabox(&["run", "image", "--gpus", "none", "-p", "0.0.0.0:80:8888", "-p", "81:8888"]);
     let bindings = json!([{"HostIp": "0.0.0.0", "HostPort": "80"}, {"HostIp": "127.0.0.1", "HostPort": "81"}]);
-    let [body] = &engine.take("")[..] else { panic!("one container") };
+    let [body] = &daemon.take("")[..] else { panic!("one container") };
     assert_eq!(body["HostConfig"]["PortBindings"], json!({"8888/tcp": bindings}));
     assert_eq!(body["ExposedPorts"], json!({"8888/tcp": {}}));
 }

@@ -1,6 +1,7 @@
-//! `verify`, `run` and `shell`, against a mock engine and against tiny images in a real one.
+//! Tests `verify`, `run` and `shell` against a mock Docker daemon, and with tiny images in a real
+//! one.
 //!
-//! The tests that need Docker say so and skip when there is none. None needs a GPU, and none pulls an image.
+//! No test here needs a GPU or pulls an image.
 #![cfg(target_os = "linux")]
 
 mod checks;

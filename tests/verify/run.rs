@@ -1,4 +1,4 @@
-//! `run` and `shell`.
+//! Tests `run` and `shell`.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -10,6 +10,7 @@ use std::process::{Command, Stdio};
 use crate::skip::{self, lacks_program};
 use crate::support::{BINARY, Image, cudabox, image, text, with_input};
 
+/// Prepares a `cudabox run` of a shell script, without a GPU.
 fn script(image: &Image, options: &[&str], script: &str) -> Command {
     let mut command = image.cudabox("run", &["--gpus", "none"]);
     command.args(options).args(["--", "sh", "-c", script]);
@@ -25,7 +26,7 @@ fn the_command_has_this_folder_its_streams_and_its_status() {
     assert_eq!((text(&output.stdout), text(&output.stderr)), ("from here\n".into(), "complaint\n".into()));
     assert_eq!(output.status.code(), Some(42));
     assert_eq!(fs::read_to_string(image.folder.path().join("made")).unwrap(), "made\n");
-    assert_eq!(image.containers(), 0);
+    assert_eq!(image.container_count(), 0);
 }
 
 #[test]
@@ -47,8 +48,9 @@ fn dockers_options_work_and_shared_memory_is_ample() {
     assert!(printed.lines().last().unwrap().trim().parse::<u64>().unwrap() > 256 << 10, "{printed}");
 }
 
-/// `command` as a user other than root, with that user's id. Root becomes one who may use the engine, if it can.
-fn unprivileged(command: Command, folder: &Path) -> Option<(Command, u32)> {
+/// Returns `command` for a user other than root, and that user's id. Under root, it picks a user in
+/// the group of Docker's socket. If there can be none, it reports a skip and returns `None`.
+fn as_ordinary_user(command: Command, folder: &Path) -> Option<(Command, u32)> {
     let uid = folder.metadata().unwrap().uid();
     if uid != 0 {
         return Some((command, uid));
@@ -71,7 +73,7 @@ fn the_calling_user_has_a_name_and_a_home() {
     let image = image!(&[("/etc/passwd", b"root:x:0:0::/root:/bin/sh\n")], &["USER 4321"]);
     let folder = image.folder.path();
     let command = script(&image, &[], "echo > made; echo > ~/file && id -un");
-    let Some((mut command, uid)) = unprivileged(command, folder) else { return };
+    let Some((mut command, uid)) = as_ordinary_user(command, folder) else { return };
     let output = command.output().unwrap();
     assert_eq!(text(&output.stdout), "cudabox\n", "{}", text(&output.stderr));
     assert_eq!(folder.join("made").metadata().unwrap().uid(), uid);
@@ -87,7 +89,7 @@ fn making_the_account_leaves_mounted_files_alone() {
     }
     fs::write(folder.join("etc/passwd"), "mine\n").unwrap();
     let command = script(&image, &["-v", "./home:/home/cudabox/", "-v", "./etc:/etc"], "cat /etc/passwd");
-    let Some((mut command, _)) = unprivileged(command, folder) else { return };
+    let Some((mut command, _)) = as_ordinary_user(command, folder) else { return };
     let output = command.output().unwrap();
     assert_eq!(text(&output.stdout), "mine\n", "{}", text(&output.stderr));
     assert_eq!(folder.join("home").metadata().unwrap().mode() & 0o777, 0o755);
@@ -103,7 +105,7 @@ fn run_goes_through_the_entrypoint_and_shell_does_not() {
 }
 
 #[test]
-fn json_keeps_stdout_for_itself() {
+fn with_json_the_commands_output_goes_to_stderr() {
     let output = script(&image!(&[]), &["--json"], "echo printed; exit 9").output().unwrap();
     let json: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
     assert_eq!(json, serde_json::json!({"ok": false, "status": 9, "findings": []}));
@@ -116,7 +118,7 @@ fn a_terminal_is_passed_on_with_its_size() {
         return;
     }
     let image = image!(&[]);
-    // The size arrives just after the start.
+    // The terminal's size arrives just after the command starts.
     let inside = r#"until stty size | grep "33 111"; do sleep 0.1; done; exit 5"#;
     let line = format!("stty rows 33 cols 111; '{BINARY}' run {} --gpus none -- sh -c '{inside}'", image.name);
     let mut script = Command::new("script");
@@ -139,22 +141,22 @@ fn ctrl_c_reaches_the_command_and_a_second_ends_it() {
         Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap();
     }
     assert_eq!(child.wait().unwrap().code(), Some(137));
-    assert_eq!(image.containers(), 0);
+    assert_eq!(image.container_count(), 0);
 }
 
 #[test]
-fn a_reader_that_leaves_ends_the_command() {
+fn a_closed_stdout_ends_the_command() {
     let image = image!(&[]);
     let mut child = script(&image, &[], "while :; do echo more; done").stdout(Stdio::piped()).spawn().unwrap();
     assert_eq!(BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap(), "more");
     assert_eq!(child.wait().unwrap().code(), Some(141));
-    assert_eq!(image.containers(), 0);
+    assert_eq!(image.container_count(), 0);
 }
 
 #[test]
-fn its_own_failures_are_125() {
+fn failures_of_cudabox_itself_exit_with_125() {
     let folder = tempfile::tempdir().unwrap();
-    let no_engine = format!("unix://{}/absent.sock", folder.path().display());
+    let absent_socket = format!("unix://{}/absent.sock", folder.path().display());
     for (arguments, message) in [
         (&["run", "absent.yaml"][..], "there is no recipe"),
         (&["run", "Not An Image"], "is not an image reference"),
@@ -163,7 +165,7 @@ fn its_own_failures_are_125() {
         (&["--json", "run", "image", "--gpus", "many"], "a number of GPUs"),
         (&["shell", "image", "-p", "http"], "8888:8888"),
     ] {
-        let output = cudabox(folder.path()).env("DOCKER_HOST", &no_engine).args(arguments).output().unwrap();
+        let output = cudabox(folder.path()).env("DOCKER_HOST", &absent_socket).args(arguments).output().unwrap();
         assert_eq!(output.status.code(), Some(125), "{arguments:?}");
         assert!(text(&output.stderr).contains(message), "{}", text(&output.stderr));
     }

@@ -1,4 +1,4 @@
-//! Tiny images made from this machine's own programs, and the binary under test.
+//! Makes tiny images from this machine's own programs, and runs cudabox on them.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -14,7 +14,7 @@ use tempfile::TempDir;
 pub const BINARY: &str = env!("CARGO_BIN_EXE_cudabox");
 const PROGRAMS: [&str; 7] = ["sh", "cat", "sleep", "id", "stty", "df", "grep"];
 
-/// Gives an [`Image`], or ends the test where there is no Docker.
+/// Creates an [`Image`]. Without Docker, it reports a skip and returns from the test.
 macro_rules! image {
     ($files:expr) => {
         image!($files, &[])
@@ -30,12 +30,13 @@ pub(crate) use image;
 
 pub struct Image {
     pub name: String,
-    /// Where cudabox is run.
+    /// The folder in which cudabox runs.
     pub folder: TempDir,
 }
 
 impl Image {
-    /// `files` are paths with their bytes, and `changes` are Dockerfile lines.
+    /// Imports an image with a shell and `files`, given as paths and bytes. `changes` are
+    /// Dockerfile lines.
     pub fn new(files: &[(&str, &[u8])], changes: &[&str]) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         let name = format!("cudabox-test-{}-{}:latest", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
@@ -55,7 +56,9 @@ impl Image {
         }
         // Images with the same content and time would share an id, and so each other's containers.
         add("name", name.as_bytes());
-        files.iter().for_each(|(path, bytes)| add(path, bytes));
+        for (path, bytes) in files {
+            add(path, bytes);
+        }
 
         let mut import = Command::new("docker");
         import.arg("import").args(changes.iter().flat_map(|change| ["--change", change])).args(["-", &name]);
@@ -64,27 +67,27 @@ impl Image {
         Self { name, folder: tempfile::tempdir().unwrap() }
     }
 
-    /// `cudabox COMMAND IMAGE ARGUMENTS`.
+    /// Prepares `cudabox COMMAND IMAGE ARGUMENTS`.
     pub fn cudabox(&self, command: &str, arguments: &[&str]) -> Command {
         let mut cudabox = cudabox(self.folder.path());
         cudabox.args([command, &self.name]).args(arguments);
         cudabox
     }
 
-    /// Also checks that no container is left.
-    pub fn verify(&self, arguments: &[&str]) -> Verdict {
+    /// Runs `verify --json`, and asserts that no container is left.
+    pub fn verify(&self, arguments: &[&str]) -> VerifyReport {
         let output = self.cudabox("verify", &["--json"]).args(arguments).output().unwrap();
-        assert_eq!(self.containers(), 0);
-        Verdict { exit: output.status.code().unwrap(), json: serde_json::from_slice(&output.stdout).unwrap() }
+        assert_eq!(self.container_count(), 0);
+        VerifyReport { exit: output.status.code().unwrap(), json: serde_json::from_slice(&output.stdout).unwrap() }
     }
 
-    pub fn containers(&self) -> usize {
+    pub fn container_count(&self) -> usize {
         let filter = format!("ancestor={}", self.name);
         text(&Command::new("docker").args(["ps", "-aq", "--filter", &filter]).output().unwrap().stdout).lines().count()
     }
 
-    /// Waits for the engine to catch up. The limit only turns a hang into a failure.
-    pub fn eventually(&self, what: &str, holds: impl Fn() -> bool) {
+    /// Waits until `holds` is true. The time limit only turns a hang into a failure.
+    pub fn wait_until(&self, what: &str, holds: impl Fn() -> bool) {
         let held = (0..1200).any(|_| {
             std::thread::sleep(Duration::from_millis(100));
             holds()
@@ -99,17 +102,17 @@ impl Drop for Image {
     }
 }
 
-pub struct Verdict {
+pub struct VerifyReport {
     pub exit: i32,
     pub json: Value,
 }
 
-impl Verdict {
+impl VerifyReport {
     fn checks(&self) -> &[Value] {
         self.json["images"][0]["checks"].as_array().unwrap_or_else(|| panic!("{:#}", self.json))
     }
 
-    /// `name status`, for each check.
+    /// Returns `name status` for each check.
     pub fn statuses(&self) -> Vec<String> {
         self.checks().iter().map(|check| format!("{} {}", check["name"], check["status"]).replace('"', "")).collect()
     }

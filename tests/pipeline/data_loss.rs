@@ -1,19 +1,19 @@
-//! No command costs the user a pinned version, an edit or an exported image.
+//! Tests that no command makes the user lose a pinned version, an edit or an exported image.
 
-use crate::applications::project;
-use crate::project::{Project, QUICKSTART, Seen, sh, write};
+use crate::project::{Outcome, Project, QUICKSTART, sh, write};
 use crate::skip::lacks_docker;
 use crate::{nvidia, python};
 
 #[test]
 fn an_override_never_changes_the_recipes_own_lock() {
-    let project =
-        Project::new("cuda: {version: 12.9, profile: runtime}\npip: [app]\nmatrix: {cuda.version: [12.8, 12.9]}");
-    nvidia::publish(&project.server);
+    let project = Project::with_stand_ins(
+        "cuda: {version: 12.9, profile: runtime}\npip: [app]\nmatrix: {cuda.version: [12.8, 12.9]}",
+    );
+    nvidia::publish_all(&project.server);
     python::publish(&project.server, "simple", "app", "1.0", &[]);
     python::publish(&project.server, "simple", "extra", "1.0", &[]);
     project.run("lock").exits(0);
-    let own = project.read("cudabox.yaml.lock");
+    let own_lock = project.read("cudabox.yaml.lock");
     python::publish(&project.server, "simple", "app", "2.0", &[]);
 
     project.run("export sbom --from-lock --out a.json --set matrix=").exits(0);
@@ -26,23 +26,24 @@ fn an_override_never_changes_the_recipes_own_lock() {
     assert!(written.starts_with("cudabox.yaml.set-") && !project.read(&written).contains("app-1.0"), "{written}");
     project.run("lock --locked --offline --set pip=").exits(0);
     project.run("lock").exits(0);
-    assert_eq!(project.read("cudabox.yaml.lock"), own);
+    assert_eq!(project.read("cudabox.yaml.lock"), own_lock);
 }
 
 #[test]
 fn the_lock_of_the_largest_matrix_can_be_read_again() {
     let numbers = Vec::from_iter(0..256);
-    let project = Project::new(&format!(
+    let project = Project::with_stand_ins(&format!(
         "cuda: {{version: 12.9, profile: runtime}}\napt: [g++, git]\nmatrix: {{env.N: {numbers:?}}}"
     ));
-    nvidia::publish(&project.server);
-    // Entries that differ only in `env` take the one lock that is there, so this costs one solve.
+    nvidia::publish_all(&project.server);
+    // Entries that differ only in `env` reuse the existing lock, so dependencies are resolved only
+    // once.
     project.run("lock --only n=0").exits(0);
     let mut command = project.command("export lmod --offline --out tree");
     write(&project.path("bin/apptainer"), "#!/bin/sh\n");
     sh(&project.path(""), "chmod +x bin/apptainer");
     command.env("PATH", project.path("bin")).env("DOCKER_HOST", format!("unix://{}", project.path("none").display()));
-    Seen::of(&command.output().unwrap()).exits(3);
+    Outcome::of(&command.output().unwrap()).exits(3);
     let lock = project.read("cudabox.yaml.lock");
     assert_eq!(lock.matches("\nformat = 1\n").count(), 256);
     assert!(lock.matches("\nsha256 = ").count() > 35_000, "it must be too large to be parsed at once");
@@ -51,7 +52,7 @@ fn the_lock_of_the_largest_matrix_can_be_read_again() {
 
 #[test]
 fn an_output_replaces_only_what_cudabox_wrote_and_nobody_edited() {
-    let project = Project::plain("");
+    let project = Project::with_real_mirrors("");
     sh(&project.path(""), concat!("cp '", env!("CARGO_MANIFEST_DIR"), "'/tests/fixtures/formats/lock-1/* ."));
     let sh = |script: &str| sh(&project.path(""), script);
     for (first, second) in [
@@ -73,7 +74,7 @@ fn an_output_replaces_only_what_cudabox_wrote_and_nobody_edited() {
     }
     project.run("export bundle --out a.json").exits(2).says("--force");
 
-    // A colleague's clone has another path and cache, and perhaps other line ends.
+    // A colleague's checkout has another path and cache, and perhaps other line endings.
     project.run("export compose --out compose.yaml").exits(0);
     project.run("render --out out").exits(0);
     sh("mv compose.yaml moved.yaml; sed -i 's/$/\\r/' moved.yaml out/Dockerfile");
@@ -91,7 +92,7 @@ fn an_oci_layout_keeps_two_images_with_one_tag() {
     if lacks_docker() {
         return;
     }
-    let project = project("\ncuda: {version: 12.9, profile: runtime}");
+    let project = Project::small("");
     let other = format!("{}-b", project.name);
     let export = |flags: &str| project.run(&format!("export oci --out layout --json{flags}")).exits(0).json();
     let first = export("");
@@ -106,12 +107,12 @@ fn an_oci_layout_keeps_two_images_with_one_tag() {
 
 #[test]
 fn a_tilde_in_a_path_is_the_home_folder() {
-    let project = Project::plain(QUICKSTART);
+    let project = Project::with_real_mirrors(QUICKSTART);
     let run = |setting: &str, arguments: &str| {
         write(&project.path("config.toml"), &format!("cache = '{setting}'"));
         let mut command = project.command(arguments);
         command.env_remove("CUDABOX_CACHE").env("CUDABOX_CONFIG", "config.toml").env("HOME", project.path("home"));
-        Seen::of(&command.output().unwrap())
+        Outcome::of(&command.output().unwrap())
     };
     for setting in ["~/x", "$HOME/x", "${HOME}/x"] {
         assert_eq!(run(setting, "cache dir").exits(0).text.trim(), project.path("home/x").display().to_string());

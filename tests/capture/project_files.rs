@@ -1,19 +1,21 @@
-//! Files in the shape of public projects', of which `import` must lose nothing in silence.
+//! Tests that `import` drops nothing silently from files that are shaped like those of public
+//! projects.
 
 use serde_json::Value;
 
-use crate::support::{Folder, assert_has, assert_lacks};
+use crate::support::{Folder, assert_contains, assert_lacks};
 
 const REQUIREMENTS: &str =
     "jax[cuda12]==0.4.35\ntensorflow-cpu==2.18.0\nfsspec[s3]==2024.10.0\nflax>=0.9\norbax-checkpoint\nnumpy<2.1\n";
 const RUNTIME: &str = "FROM nvidia/cuda:12.6.3-runtime-ubuntu24.04\n";
 
+/// Returns the cause and message of each finding of this severity, one to a line.
 fn messages(answer: &Value, severity: &str) -> String {
     let findings = answer["findings"].as_array().unwrap().iter().filter(|it| it["severity"] == severity);
     findings.map(|it| format!("{} {}\n", it["cause"], it["message"])).collect()
 }
 
-/// The command's answer, and the recipe without its comments.
+/// Imports a file, and returns the command's JSON and the recipe without its comments.
 fn import(folder: &Folder, file: &str, text: &str) -> (Value, String) {
     folder.write(file, text);
     let answer = folder.run(&format!("import {file} --force"), 0);
@@ -29,23 +31,23 @@ fn a_requirements_file_is_named_and_not_copied() {
     assert!(answer["stack"]["tensorflow"].is_null(), "{answer}");
     let rendered = folder.run("render", 0);
     let kept = ["tensorflow-cpu==2.18.0", "fsspec[s3]==2024.10.0", "flax>=0.9", "orbax-checkpoint", "numpy<2.1"];
-    assert_has(rendered["dockerfile"].as_str().unwrap(), &kept);
+    assert_contains(rendered["dockerfile"].as_str().unwrap(), &kept);
 
     let saved = format!("\u{feff}{}", REQUIREMENTS.replace('\n', " \r\n\r\n"));
     assert_eq!(import(&folder, "requirements.txt", &saved).1, recipe);
-    assert_has(&import(&folder, "deps/gpu.txt", REQUIREMENTS).1, &["\"-r deps/gpu.txt\""]);
+    assert_contains(&import(&folder, "deps/gpu.txt", REQUIREMENTS).1, &["\"-r deps/gpu.txt\""]);
 }
 
 #[test]
 fn requirements_get_a_python_that_their_torch_has() {
     let folder = Folder::new();
     let (answer, recipe) = import(&folder, "requirements.txt", "torch==2.0.1\n-e .\nscipy\n");
-    assert_has(&messages(&answer, "warning"), &["line 2, `-e .`"]);
-    assert_has(&recipe, &["os: ubuntu 22.04", "pip:\n  - torch==2.0.1\n  - scipy\n"]);
+    assert_contains(&messages(&answer, "warning"), &["line 2, `-e .`"]);
+    assert_contains(&recipe, &["os: ubuntu 22.04", "pip:\n  - torch==2.0.1\n  - scipy\n"]);
     folder.run("check", 0);
     folder.write(".python-version", "3.12.4\n");
-    assert_has(&import(&folder, "requirements.txt", "torch==2.0.1\n").1, &["python:\n  version: 3.11\n"]);
-    assert_has(&import(&folder, "requirements.txt", "torch\n").1, &["python:\n  version: 3.12\n"]);
+    assert_contains(&import(&folder, "requirements.txt", "torch==2.0.1\n").1, &["python:\n  version: 3.11\n"]);
+    assert_contains(&import(&folder, "requirements.txt", "torch\n").1, &["python:\n  version: 3.12\n"]);
 }
 
 #[test]
@@ -53,16 +55,16 @@ fn a_report_names_what_it_leaves_out_and_keeps_a_cpu_build() {
     let folder = Folder::new();
     let report = format!("It fails. I have\n{REQUIREMENTS}libopencv=4.8.1=py310h1_5\npy-opencv=4.8.1=py310h5_5\n");
     let (answer, recipe) = import(&folder, "report.txt", &report);
-    assert_has(&recipe, &["- tensorflow-cpu==2.18.0"]);
+    assert_contains(&recipe, &["- tensorflow-cpu==2.18.0"]);
     assert_lacks(&recipe, &["tensorflow:", "opencv"]);
-    assert_has(&messages(&answer, "note"), &["flax, fsspec, jax and numpy", "libopencv and py-opencv"]);
+    assert_contains(&messages(&answer, "note"), &["flax, fsspec, jax and numpy", "libopencv and py-opencv"]);
 }
 
 #[test]
 fn a_pyproject_becomes_a_project() {
     let project = "[project]\nname = 'a'\nversion = '1'\ndependencies = ['torch>=2.6']\n";
     let (answer, recipe) = import(&Folder::new(), "pyproject.toml", project);
-    assert_has(&recipe, &["python:\n  project: \".\"\n"]);
+    assert_contains(&recipe, &["python:\n  project: \".\"\n"]);
     assert!(answer["stack"]["torch"].is_string(), "{answer}");
 }
 
@@ -80,7 +82,7 @@ fn conda_exports_and_other_formats_are_refused_by_name() {
         ("solver.def", "Bootstrap: docker\nFrom: nvidia/cuda:12.4.1-devel-ubuntu22.04\n", "Apptainer"),
     ] {
         folder.write(file, text);
-        assert_has(folder.run(&format!("import {file}"), 2)["error"].as_str().unwrap(), &[kind]);
+        assert_contains(folder.run(&format!("import {file}"), 2)["error"].as_str().unwrap(), &[kind]);
     }
     assert!(!folder.path("cudabox.yaml").exists());
 }
@@ -91,7 +93,7 @@ fn onbuild_takes_effect_in_the_stage_that_follows() {
     folder.write("app/main.py", "print('ready')\n");
     let stages = "FROM scratch AS local\nONBUILD COPY app /code\n\nFROM local AS code\n\n";
     let (_, recipe) = import(&folder, "Dockerfile", &format!("{stages}{RUNTIME}COPY --from=code /code /srv/app\n"));
-    assert_has(
+    assert_contains(
         &recipe,
         &["  code:\n    steps:\n      - {copy: app, to: /code}", "{copy: /code, from: code, to: /srv/app}"],
     );
@@ -103,17 +105,17 @@ fn onbuild_takes_effect_in_the_stage_that_follows() {
 fn cudagl_keeps_its_opengl() {
     let text = "FROM nvidia/cudagl:11.4.2-runtime-ubuntu20.04\nENV PYOPENGL_PLATFORM=egl\n";
     let (_, recipe) = import(&Folder::new(), "Dockerfile", text);
-    assert_has(&recipe, &["- libglvnd0\n", "- libegl1\n", "\"compute,graphics,utility\"", "libEGL_nvidia.so.0"]);
+    assert_contains(&recipe, &["- libglvnd0\n", "- libegl1\n", "\"compute,graphics,utility\"", "libEGL_nvidia.so.0"]);
 }
 
 #[test]
-fn what_counts_on_the_conda_of_pytorchs_image_is_named() {
+fn lines_that_rely_on_the_conda_of_pytorchs_image_get_a_warning() {
     let text = "FROM pytorch/pytorch:2.4.1-cuda12.4-cudnn9-runtime\nRUN rm /opt/conda/bin/ffprobe\n\
         RUN /opt/conda/bin/python -V\nCMD /opt/conda/bin/ffmpeg\nRUN conda install -y a || true\n";
     let (answer, recipe) = import(&Folder::new(), "Dockerfile", text);
     assert_lacks(&recipe, &["ffprobe"]);
     let warnings = messages(&answer, "warning");
-    assert_has(&warnings, &["line 2: the removal of", "line 4 uses /opt/conda/bin/ffmpeg", "line 5 runs conda"]);
+    assert_contains(&warnings, &["line 2: the removal of", "line 4 uses /opt/conda/bin/ffmpeg", "line 5 runs conda"]);
     assert_lacks(&warnings, &["line 3"]);
 }
 
@@ -131,7 +133,10 @@ fn a_conda_that_the_dockerfile_installs_keeps_its_commands() {
     ] {
         let (answer, recipe) = import(&folder, "Dockerfile", &format!("{RUNTIME}{before}RUN {command}\n"));
         assert!(recipe.ends_with(&format!("  - run: {command}\n")), "{recipe}");
-        assert_has(&messages(&answer, "note"), &["line 5 stays a step, so its packages are not locked or checked"]);
+        assert_contains(
+            &messages(&answer, "note"),
+            &["line 5 stays a step, so its packages are not locked or checked"],
+        );
     }
 }
 
@@ -141,7 +146,7 @@ fn a_plain_base_gets_the_cuda_of_its_wheels() {
         RUN pip install --break-system-packages \"jax[cuda12]==0.6.2\"\n";
     let folder = Folder::new();
     let (_, recipe) = import(&folder, "Dockerfile", text);
-    assert_has(&recipe, &["os: ubuntu 24.04", "apt:\n  - ffmpeg\n", "jax[cuda12]==0.6.2"]);
+    assert_contains(&recipe, &["os: ubuntu 24.04", "apt:\n  - ffmpeg\n", "jax[cuda12]==0.6.2"]);
     let stack = &folder.run("check", 0)["stack"];
     assert!(stack["cuda"].as_str().unwrap().starts_with("12.") && stack["jax"] == "0.6.2", "{stack}");
 }
@@ -155,18 +160,18 @@ fn check_import_and_doctor_agree_on_variables() {
     assert_eq!(messages(&answer, "warning"), "");
     assert_lacks(&recipe, &["compat: true"]);
     let fixed = folder.import(with(&format!("LD_LIBRARY_PATH=/usr/local/cuda/compat:{harmless}")), "--fixed");
-    assert_has(&fixed, &[&format!("LD_LIBRARY_PATH: \"{harmless}\"")]);
+    assert_contains(&fixed, &[&format!("LD_LIBRARY_PATH: \"{harmless}\"")]);
     let report = format!("Driver Version: 580.65.06  CUDA Version: 13.0\nLD_LIBRARY_PATH={harmless}\n");
-    assert_has(&folder.import(&report, "--fixed"), &[&format!("LD_LIBRARY_PATH: \"{harmless}\"")]);
+    assert_contains(&folder.import(&report, "--fixed"), &[&format!("LD_LIBRARY_PATH: \"{harmless}\"")]);
     assert_eq!(messages(&folder.run("doctor report.txt", 0), "warning"), "");
 
     for (value, exit) in [("-1", 1), ("none", 1), ("0", 0)] {
         let variable = format!("CUDA_VISIBLE_DEVICES={value}");
         let (imported, _) = import(&folder, "Dockerfile", &with(&variable));
         folder.write("report.txt", format!("{report}{variable}\n"));
-        let of_check = messages(&folder.run("check", exit), "error");
-        assert_eq!(of_check, messages(&folder.run("doctor report.txt", exit), "error"));
-        assert_eq!(of_check, messages(&imported, "warning").replace("line 3: ", ""));
+        let check_errors = messages(&folder.run("check", exit), "error");
+        assert_eq!(check_errors, messages(&folder.run("doctor report.txt", exit), "error"));
+        assert_eq!(check_errors, messages(&imported, "warning").replace("line 3: ", ""));
     }
 }
 
@@ -176,7 +181,7 @@ fn xformers_comes_from_the_index_that_its_command_names() {
     let url = "https://download.pytorch.org/whl/cu118";
     let dockerfile = |words: &str| format!("{RUNTIME}COPY r.txt .\nRUN pip install torch==2.4.0 {words}\n");
     let rendered = || folder.run("render --no-lock", 0)["dockerfile"].as_str().unwrap().to_owned();
-    let from_torchs = r#"--no-deps --index-url "${TORCH_INDEX}/cu118""#;
+    let torch_index_flags = r#"--no-deps --index-url "${TORCH_INDEX}/cu118""#;
     folder.write("r.txt", "xformers==0.0.27.post2\n");
     for (words, expected) in [
         (format!("xformers==0.0.27.post2 --index-url {url}"), true),
@@ -186,11 +191,11 @@ fn xformers_comes_from_the_index_that_its_command_names() {
         (format!("--index-url {url} && pip install xformers"), false),
     ] {
         let (answer, recipe) = import(&folder, "Dockerfile", &dockerfile(&words));
-        assert_eq!(rendered().contains(from_torchs), expected, "{words}\n{recipe}");
+        assert_eq!(rendered().contains(torch_index_flags), expected, "{words}\n{recipe}");
         assert_lacks(&messages(&answer, "note"), &["compiled"]);
     }
     import(&folder, "requirements.txt", &format!("--index-url {url}\ntorch==2.4.0\nxformers==0.0.27.post2\n"));
-    assert_has(&rendered(), &[from_torchs]);
+    assert_contains(&rendered(), &[torch_index_flags]);
 }
 
 #[test]
@@ -203,8 +208,8 @@ fn a_second_venv_keeps_its_packages() {
         "uv venv /b && /b/bin/python -m pip install rich",
     ] {
         let (answer, recipe) = import(&folder, "Dockerfile", &format!("{RUNTIME}{first}\nRUN {second}\n"));
-        assert_has(&recipe, &["torch: latest", second]);
+        assert_contains(&recipe, &["torch: latest", second]);
         assert_lacks(&recipe, &["- rich"]);
-        assert_has(&messages(&answer, "note"), &["line 3 stays a step"]);
+        assert_contains(&messages(&answer, "note"), &["line 3 stays a step"]);
     }
 }
