@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::{BuildOptions, Builder, Built, Order, dockerfile, extensions, layers, packages_tag, taken};
+use crate::resolve;
 use crate::host::Context;
 use crate::host::docker::{Image, helper_tag};
 use crate::model::{CacheKey, Ident, ImageRef, Result};
-use crate::plan::lock::{Lock, Wheel, in_stage};
 use crate::plan::{BuildPlan, Compilation, ImageBuild, ImageCopy, ImagePlan, StageOutputs, Step};
+use crate::plan::lock::{Lock, Wheel, in_stage};
 use crate::recipe::{CopyOrigin, EXTENSIONS_STAGE};
-use crate::resolve;
+use super::{BuildOptions, Builder, Built, Order, dockerfile, extensions, layers, packages_tag, taken};
 
 /// One attempt to build a plan.
 pub struct Assembly<'a> {

@@ -2,17 +2,15 @@
 
 use std::io::Read;
 
-
-use super::extensions::{SOURCE, fetch_indexed, unpack};
-use super::job::Job;
-use super::secrets::Secrets;
 use crate::host::Context;
-use crate::host::docker::{ Network, Setting};
+use crate::host::docker::{Network, Setting};
 use crate::model::{Cause, Error, Result};
 use crate::plan::dockerfile::extensions::TOOLS;
 use crate::plan::dockerfile::stored::MOUNT;
-use crate::resolve::BackendAnswer;
-use crate::resolve::BackendQuery;
+use crate::resolve::{BackendAnswer, BackendQuery};
+use super::extensions::{SOURCE, fetch_indexed, unpack};
+use super::job::Job;
+use super::secrets::Secrets;
 
 const MAX_ANSWER_BYTES: u64 = 8 << 20;
 

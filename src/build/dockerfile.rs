@@ -3,15 +3,15 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use super::inputs::{self, Hashed, Times};
-use super::secrets::proxy_passwords;
-use super::{Built, Cost, KEY_LABEL, Order, bootstrap, downloads, labelled, layers, packages_tag, proxies};
 use crate::host::docker::{BuildRequest, Image, Network};
 use crate::host::store::{Download, blocking};
 use crate::model::{CacheKey, ImageRef, MAX_LAYERS, Result};
-use crate::plan::dockerfile::{self, Rendered, stored, syntax};
+use crate::plan::dockerfile::{Rendered, self, stored, syntax};
 use crate::plan::lock::Deb;
 use crate::recipe::EnvValue;
+use super::{Built, Cost, KEY_LABEL, Order, bootstrap, downloads, labelled, layers, packages_tag, proxies};
+use super::inputs::{Hashed, Times, self};
+use super::secrets::proxy_passwords;
 
 pub(super) async fn build(order: &Order<'_>) -> Result<Built> {
     let (&Order { context, plan, outputs, options, tag }, started) = (order, Instant::now());

@@ -1,11 +1,7 @@
 //! Compiles an extension into a wheel, once for each set of the things that decide what comes out.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, self};
 
-use super::fetch::locate;
-use super::inputs;
-use super::job::Job;
-use super::secrets::Secrets;
 use crate::formats::tar_entries::EPOCH;
 use crate::formats::wheel::Platform;
 use crate::host::Context;
@@ -13,13 +9,17 @@ use crate::host::docker::{BuildContainer, Image, Network, Setting};
 use crate::host::store::Download;
 use crate::model::{CacheKey, Cause, Error, IoContext, Result, SafeName};
 use crate::plan::Extension;
+use crate::plan::dockerfile::{Content, Input};
 use crate::plan::dockerfile::extensions::{BUILT, TOOLS, pip_wheel};
 use crate::plan::dockerfile::stored::MOUNT;
-use crate::plan::dockerfile::{Content, Input};
-use crate::plan::layers::{EXTENSIONS_LAYER, };
-use crate::plan::lock::{ LockedExtension, Wheel};
-use crate::recipe::{ExtensionSource, };
+use crate::plan::layers::EXTENSIONS_LAYER;
+use crate::plan::lock::{LockedExtension, Wheel};
+use crate::recipe::ExtensionSource;
 use crate::resolve::python::{Uv, git};
+use super::inputs;
+use super::fetch::locate;
+use super::job::Job;
+use super::secrets::Secrets;
 
 pub(super) const SOURCE: &str = "/tmp/source";
 

@@ -11,7 +11,7 @@ use crate::model::{Blob, Cause, Error, Result};
 use crate::plan::ImagePlan;
 use crate::plan::layers::{FileSource, Files, Wheels};
 use crate::plan::lock::{Lock, Wheel};
-use crate::recipe::{FileLocation, };
+use crate::recipe::FileLocation;
 use crate::resolve::apt::{DEBIAN_SOURCE_FILES, Mirrors, snapshots};
 use crate::resolve::python::{Given, Uv};
 

@@ -26,14 +26,12 @@ pub use fetch::downloads;
 pub use names::is_someone_elses;
 pub use secrets::{SecretSources, parse_secret, refuse_copying};
 
+use crate::resolve;
 use crate::host::Context;
 use crate::host::docker::{Image, Network, helper_tag};
 use crate::model::{CacheKey, Cause, Error, Finding, ImageRef, Result, Sha256};
+use crate::plan::{BuildPlan, ImagePlan, LocalFiles, StageOutputs};
 use crate::plan::dockerfile::{Content, Input};
-use crate::plan::{ ImagePlan, };
-use crate::resolve;
-use crate::plan::{BuildPlan, StageOutputs};
-use crate::plan::LocalFiles;
 
 const KEY_LABEL: &str = "cudabox.key";
 

@@ -2,20 +2,19 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use percent_encoding::percent_decode_str;
 use regex::bytes::{Regex, RegexBuilder};
 
-use super::proxies;
 use crate::host::docker::{BuildContainer, Network};
 use crate::host::settings::{secret_variable, secrets_in_environment};
 use crate::host::store::Store;
 use crate::model::{Blob, Cause, Error, Ident, IoContext, Result};
 use crate::plan::ImagePlan;
-use std::path::PathBuf;
+use super::proxies;
 
 const MAX_BYTES: u64 = 64 << 10;
 /// Shorter text turns up by chance.

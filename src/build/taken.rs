@@ -1,17 +1,17 @@
 //! Reads what a `copy` with `from` takes of another image, by the rules of Docker's `COPY --from`.
 
 use std::collections::HashSet;
-use std::io::{self, Read};
+use std::io::{Read, self};
 
 use globset::{Glob, GlobMatcher};
 
-use crate::formats::tar_entries::{self, Name};
+use crate::formats::tar_entries::{Name, self};
 use crate::host::Context;
 use crate::host::docker::Image;
 use crate::host::store::Writer;
 use crate::model::{CacheKey, Cause, Error, Result};
 use crate::plan::ImageFiles;
-use crate::recipe::{CopyOrigin, };
+use crate::recipe::CopyOrigin;
 
 const MAX_LINKS: usize = 8;
 

@@ -2,8 +2,8 @@
 
 use pep440_rs::VersionSpecifiers;
 
-use super::builds::Offer;
 use crate::model::facts::FrameworkBuild;
+use super::builds::Offer;
 
 pub enum Clash {
     Cuda,

@@ -4,17 +4,17 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
-use super::gpu::{GpuArgs, Verifier};
-use super::image::{BuildArgs, Request};
-use super::lock::Locking;
-use super::matrix::Hosts;
-use super::{AsIsArgs, Outcome, RecipeArgs};
 use crate::build::Builder;
 use crate::host::{Context, Terminal};
 use crate::model::Result;
 use crate::plan::lock::Lock;
 use crate::recipe::{ImageName, Recipe};
 use crate::workflow::bundle;
+use super::{AsIsArgs, Outcome, RecipeArgs};
+use super::gpu::{GpuArgs, Verifier};
+use super::image::{BuildArgs, Request};
+use super::lock::Locking;
+use super::matrix::Hosts;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -2,18 +2,18 @@
 
 use anstyle::Style;
 
-use super::setup::{Contents, Setup};
-use super::subject::obtain;
-use super::{Outcome, TrustArgs};
 use crate::build;
 use crate::doctor::capture::Capture;
-use crate::doctor::diff::{self, Comparison, Description, Row};
+use crate::doctor::diff::{Comparison, Description, Row, self};
 use crate::formats::installed::{DPKG_STATUS, Installed};
 use crate::host::{Context, Terminal};
 use crate::import::Embedded;
 use crate::model::{Cause, Error, Finding, ImageRef, Result, counted, plain};
 use crate::recipe::Recipe;
 use crate::workflow::capture;
+use super::{Outcome, TrustArgs};
+use super::setup::{Contents, Setup};
+use super::subject::obtain;
 
 #[derive(clap::Args)]
 pub struct Args {

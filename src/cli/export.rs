@@ -8,22 +8,22 @@ use indicatif::DecimalBytes;
 
 pub use kinds::Kind;
 
-use super::lock::Locking;
-use super::matrix::Family;
-use super::{Outcome, RecipeArgs};
-use crate::host::docker::Image;
+use crate::{build, files};
 use crate::host::{Context, Terminal};
+use crate::host::docker::Image;
 use crate::model::{Cause, Error, Finding, IoContext, Result};
 use crate::plan::lock::Lock;
+use crate::publish::{sbom, self};
+use crate::publish::export::{file_at, github, lmod, self, short_name, slurm};
 use crate::publish::export::apptainer::Apptainer;
-use crate::publish::export::containers::{self, Whence};
-use crate::publish::export::{self, file_at, github, lmod, short_name, slurm};
-use crate::publish::{self, sbom};
-use crate::recipe::{self, Recipe};
+use crate::publish::export::containers::{Whence, self};
+use crate::recipe::{Recipe, self};
 use crate::resolve::RecipeLocks;
 use crate::workflow::bundle;
-use crate::{build, files};
 use kinds::{Made, Starter, Text};
+use super::{Outcome, RecipeArgs};
+use super::lock::Locking;
+use super::matrix::Family;
 
 pub async fn run(kind: &Kind, terminal: &Terminal) -> Result<Outcome> {
     match kind {

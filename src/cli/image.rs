@@ -4,15 +4,14 @@ use std::time::Instant;
 
 use indicatif::DecimalBytes;
 
-use super::RecipeArgs;
-use super::lock::LockArgs;
-use crate::build::{self, Built, parse_secret};
+use crate::build::{BuildOptions, Built, parse_secret, self};
 use crate::host::{Context, Terminal};
 use crate::model::{ImageRef, Result};
 use crate::plan::lock::Lock;
 use crate::recipe::{Recipe, Trust};
 use crate::workflow::history::History;
-use crate::build::BuildOptions;
+use super::RecipeArgs;
+use super::lock::LockArgs;
 
 /// The flags of every command that may build.
 #[derive(clap::Args)]

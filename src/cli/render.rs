@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{AsIsArgs, ForceArgs, Outcome, RecipeArgs};
+use crate::{build, check};
 use crate::host::Terminal;
 use crate::model::{Cause, Error, Finding, Result, Severity};
-use crate::plan::{self, ImagePlan, dockerfile};
+use crate::plan::{ImagePlan, dockerfile, self};
 use crate::recipe::{InstallMethod, Recipe};
-use crate::resolve::{ RecipeLocks};
-use crate::{build, check};
+use crate::resolve::RecipeLocks;
+use super::{AsIsArgs, ForceArgs, Outcome, RecipeArgs};
 
 #[derive(clap::Args)]
 pub struct Args {

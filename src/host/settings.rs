@@ -6,11 +6,8 @@ use std::path::{Path, PathBuf};
 use etcetera::BaseStrategy;
 
 use crate::files;
-use crate::model::upstream::{
-    DEBIAN_SNAPSHOTS, NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, PYTHON_DOWNLOADS, SAMPLES_DOWNLOADS, TORCH_INDEX,
-    UBUNTU_SNAPSHOTS,
-};
 use crate::model::{Error, Ident, RedactedUrl, Result, Span, listed, torch_variant_of};
+use crate::model::upstream::{DEBIAN_SNAPSHOTS, NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, PYTHON_DOWNLOADS, SAMPLES_DOWNLOADS, TORCH_INDEX, UBUNTU_SNAPSHOTS};
 
 /// How the key of a further Python index starts.
 const INDEX: &str = "index-";

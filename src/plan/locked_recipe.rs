@@ -1,13 +1,13 @@
 //! A recipe together with a lock that matches it.
 
+use std::path::Path;
 use std::sync::OnceLock;
 
-use super::lock::Lock;
 use crate::check::{Stack, Verdict};
 use crate::model::{Ident, Result};
 use crate::recipe::Recipe;
-use std::path::Path;
 use super::ImagePlan;
+use super::lock::Lock;
 
 /// The input of every stage after locking.
 pub struct LockedRecipe {

@@ -19,22 +19,22 @@ use std::path::Path;
 
 use jiff::Timestamp;
 
+pub use build_plan::{BuildPlan, Compilation, ImageBuild};
 pub use copied::{LocalFileKind, LocalFiles};
 pub use dockerignore::{Decision, Dockerignore};
 pub use extensions::Extension;
-pub use build_plan::{BuildPlan, Compilation, ImageBuild};
 pub use locked_recipe::LockedRecipe;
 pub use stage_outputs::{ImageCopy, ImageFiles, StageOutputs};
 pub use steps::Step;
 
-use crate::check::{self, Stack};
+use crate::check::{Stack, self};
+use crate::formats::wheel::Platform;
+use crate::model::{Error, Ident, ImageRef, Result};
 use crate::model::facts::{Arch, Distro, Framework, TORCH_FAMILY};
 use crate::model::version::PythonVersion;
-use crate::model::{Error, Ident, ImageRef, Result};
 use crate::plan::layers::{Asset, BASE_LAYER, DuplicateLibraries, EXTENSIONS_LAYER, LayerSpec, VENV_LAYER};
 use crate::plan::lock::{Deb, File, Lock, LockedBase, Wheel};
 use crate::recipe::{AptSource, Base, EXTENSIONS_STAGE, EnvValue, ImageSettings, Recipe};
-use crate::formats::wheel::Platform;
 
 #[derive(Clone)]
 pub struct ImagePlan {

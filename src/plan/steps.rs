@@ -2,12 +2,11 @@
 
 use std::path::Path;
 
-use super::dockerfile::syntax::word;
-use super::lock::Lock;
-use super::{LocalFiles, git_version};
 use crate::model::{Account, Blob, Finding, Ident, RedactedUrl, Result};
-use crate::recipe::{self, CopyOrigin, Destination, Recipe};
-use super::lock::LockedBase;
+use crate::recipe::{CopyOrigin, Destination, Recipe, self};
+use super::{LocalFiles, git_version};
+use super::dockerfile::syntax::word;
+use super::lock::{Lock, LockedBase};
 
 #[derive(Clone)]
 pub enum Step {

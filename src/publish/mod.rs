@@ -22,6 +22,8 @@ pub use manifest::Digest;
 pub use registry::Registry;
 pub use tags::{Repository, Template, tags};
 
+use attach::Attachment;
+use compare::Difference;
 use crate::build::Contents;
 use crate::host::Context;
 use crate::host::store::blocking;
@@ -29,8 +31,6 @@ use crate::model::{Blob, Result, Sha256};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
 use crate::verify::Report;
-use attach::Attachment;
-use compare::Difference;
 use manifest::{MANIFEST, Manifest};
 
 const PARALLEL_LAYERS: usize = 3;

@@ -1,20 +1,18 @@
 //! Asks the build backend of an sdist what it requires, where no file of the sdist says. That runs its code, so it
 //! happens in a container of the image's own OS and Python, with no network.
 
+use futures::future::LocalBoxFuture;
 use serde::{Deserialize, Serialize};
 
-use super::sdists::declared_tools;
-use super::{Locker, surveyed};
-use crate::formats::wheel::{Metadata, Platform, Toolchain};
+use crate::formats::wheel::{Backend, Metadata, Platform, Toolchain};
+use crate::host::Context;
 use crate::host::docker::Image;
 use crate::model::{CacheKey, Cause, ImageRef, Result};
+use crate::plan::LockedRecipe;
 use crate::plan::lock::LockedExtension;
 use crate::recipe::Extension;
-use futures::future::LocalBoxFuture;
-use super::Resolver;
-use crate::host::Context;
-use crate::plan::LockedRecipe;
-use crate::formats::wheel::Backend;
+use super::{Locker, Resolver, surveyed};
+use super::sdists::declared_tools;
 
 /// Runs the code of an sdist in a container. That needs a build, so the caller of `lock` provides it.
 pub trait SdistSandbox {

@@ -40,13 +40,13 @@ pub use recipe_locks::RecipeLocks;
 pub use recipes::{Intent, as_locked, grants, read as read_recipes, recipe_at};
 pub use staleness::check_up_to_date;
 
-use crate::check::{self, Verdict};
+use crate::check::{Verdict, self};
 use crate::formats::deb::Origin;
 use crate::formats::wheel::Platform;
-use crate::host::{Context, };
-use crate::model::version::{CudaVersion, CudnnVersion, NcclVersion, PythonVersion, TensorrtVersion};
+use crate::host::Context;
 use crate::model::{Result, Severity};
-use crate::plan::layers::{self, Component, Files, LayerSpec, VENV_LAYER};
+use crate::model::version::{CudaVersion, CudnnVersion, NcclVersion, PythonVersion, TensorrtVersion};
+use crate::plan::layers::{Component, Files, LayerSpec, VENV_LAYER, self};
 use crate::plan::lock::{BaseStack, FORMAT, FORMAT_WITH_SDISTS, Lock, LockedStack, asked, in_stage};
 use crate::recipe::Recipe;
 use crate::resolve::python::Uv;

@@ -3,14 +3,14 @@
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 
-use crate::build::{self, BuildOptions, Built};
+use crate::build::{BuildOptions, Built, self};
 use crate::host::Context;
 use crate::host::docker::Image;
 use crate::model::{ImageRef, Result, Severity};
-use crate::plan::lock::Lock;
 use crate::plan::{BuildPlan, LockedRecipe};
+use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
-use crate::resolve::{self, BackendAnswer, BackendQuery, Resolver, SdistSandbox};
+use crate::resolve::{BackendAnswer, BackendQuery, Resolver, SdistSandbox, self};
 
 /// Locks a recipe. The versions of an `earlier` lock are kept where possible, unless `update` is set.
 pub async fn lock(context: &Context, recipe: &Recipe, earlier: Option<&Lock>, update: bool) -> Result<Lock> {

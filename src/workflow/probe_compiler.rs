@@ -1,12 +1,12 @@
 //! A small image with nvcc, in which the probes of an image without one are compiled.
 
+use crate::{check, files};
 use crate::host::Context;
+use crate::model::{Cause, Error, ImageRef, Result, Sha256};
 use crate::model::facts::{Arch, Distro};
 use crate::model::version::CudaVersion;
-use crate::model::{Cause, Error, ImageRef, Result, Sha256};
 use crate::plan::lock::Lock;
 use crate::recipe::{InstallMethod, Recipe};
-use crate::{check, files, };
 
 pub async fn compiler_image(
     context: &Context,

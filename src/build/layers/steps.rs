@@ -1,12 +1,11 @@
 //! A plan's steps as scripts that do what Docker's instructions would.
 
-use super::task::{STEP_MOUNT, Script, Work, variables};
 use crate::model::SafeName;
-use crate::plan::dockerfile::syntax::word;
+use crate::plan::{ImagePlan, StageOutputs, Step};
 use crate::plan::dockerfile::{Content, Input, steps};
-use crate::plan::{ImagePlan, Step};
+use crate::plan::dockerfile::syntax::word;
 use crate::recipe::Destination;
-use crate::plan::StageOutputs;
+use super::task::{STEP_MOUNT, Script, Work, variables};
 
 /// What makes tar keep all of a file's metadata.
 const WHOLE: &str = "--numeric-owner --xattrs --xattrs-include='*' --xattrs-exclude=security.selinux";

@@ -1,4 +1,4 @@
-//! A capture: one readable text about a machine or an image. `docs/capture.md` gives its format.
+//! A capture: one readable text about a machine or an image. `docs/reference/capture.md` gives its format.
 //!
 //! One script writes it, whether cudabox runs that script or a colleague does, so the two never differ.
 

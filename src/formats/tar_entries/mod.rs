@@ -3,7 +3,7 @@
 mod reading;
 
 use std::collections::BTreeMap;
-use std::io::{self, Read, Write};
+use std::io::{Read, Write, self};
 
 use tar::{EntryType, Header};
 

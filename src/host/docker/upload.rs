@@ -1,6 +1,6 @@
 //! Sends the engine a tar while it is being written, so that none of it waits on disk or in memory.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{BufWriter, Write, self};
 
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 

@@ -189,9 +189,9 @@ fn no_error_shows_a_password_or_token() {
 #[test]
 fn the_manuals_examples_are_recipes() {
     let pages = [
-        include_str!("../../../docs/recipe.md"),
-        include_str!("../../../docs/applications.md"),
-        include_str!("../../../docs/python.md"),
+        include_str!("../../../docs/reference/recipe.md"),
+        include_str!("../../../docs/reference/steps.md"),
+        include_str!("../../../docs/reference/python.md"),
     ];
     let blocks = pages.iter().flat_map(|page| page.split("```yaml\n").skip(1));
     let examples: Vec<_> = blocks.filter_map(|block| block.split("```").next()).collect();

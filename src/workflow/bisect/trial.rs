@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use futures::StreamExt;
 
-use super::side::Key;
-use super::{Answer, Mix, Pair};
-use crate::host::docker::{Ending, Engine, ImageId, Printed, Ran};
-use crate::host::interactive::{self, Program};
+use crate::build;
 use crate::host::{Context, Terminal};
+use crate::host::docker::{Ending, Engine, ImageId, Printed, Ran};
+use crate::host::interactive::{Program, self};
 use crate::model::{CacheKey, Cause, Error, ExitClass, ImageRef, Result, Sha256, Tail};
 use crate::plan::lock::Lock;
-use crate::{build, };
+use super::{Answer, Mix, Pair};
+use super::side::Key;
 
 /// How long Ctrl-C waits for the engine to remove the images.
 const REMOVAL_PATIENCE: Duration = Duration::from_secs(60);

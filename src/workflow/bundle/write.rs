@@ -2,21 +2,21 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read};
+use std::io::{BufReader, BufWriter, Read, self};
 use std::path::{Path, PathBuf};
 
-use super::tree::Tree;
-use super::{BaseImage, FORMAT, HEAD, Head, MANIFEST, MAX_MANIFEST_BYTES, Manifest, Packed, own_files};
+use crate::{build, resolve};
 use crate::host::Context;
 use crate::host::docker::Image;
 use crate::host::store::{Store, blocking};
 use crate::model::{Blob, Cause, Error, Finding, Hashing, IoContext, Result, Severity, Sha256};
+use crate::plan::{LocalFiles, Step, self};
 use crate::plan::lock::Lock;
-use crate::plan::{self, LocalFiles, Step};
 use crate::publish::export::{refuse_credentials_in, staging_for};
 use crate::recipe::Recipe;
 use crate::workflow::probe_compiler;
-use crate::{build, resolve};
+use super::{BaseImage, FORMAT, HEAD, Head, MANIFEST, MAX_MANIFEST_BYTES, Manifest, Packed, own_files};
+use super::tree::Tree;
 
 /// The files that are not in the store.
 #[derive(Default)]
