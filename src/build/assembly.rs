@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use crate::resolve;
+use super::{BuildOptions, Builder, Built, Order, dockerfile, extensions, layers, packages_tag, taken};
 use crate::host::Context;
 use crate::host::docker::{Image, helper_tag};
 use crate::model::{CacheKey, Ident, ImageRef, Result};
-use crate::plan::{BuildPlan, Compilation, ImageBuild, ImageCopy, ImagePlan, StageOutputs, Step};
 use crate::plan::lock::{Lock, Wheel, in_stage};
+use crate::plan::{BuildPlan, Compilation, ImageBuild, ImageCopy, ImagePlan, StageOutputs, Step};
 use crate::recipe::{CopyOrigin, EXTENSIONS_STAGE};
-use super::{BuildOptions, Builder, Built, Order, dockerfile, extensions, layers, packages_tag, taken};
+use crate::resolve;
 
 /// One attempt to build a plan.
 pub struct Assembly<'a> {
@@ -66,7 +66,9 @@ impl Assembly<'_> {
             let Step::CopyFrom { from, locked, path, .. } = step else { continue };
             let source = match (from, locked) {
                 (CopyOrigin::Stage(name), _) => stages.get(name).cloned(),
-                (CopyOrigin::Image(_), Some(locked)) => Some(resolve::obtain_base(context, locked, image.plan.arch).await?),
+                (CopyOrigin::Image(_), Some(locked)) => {
+                    Some(resolve::obtain_base(context, locked, image.plan.arch).await?)
+                }
                 (CopyOrigin::Image(_), None) => None,
             };
             let (name, source) = source.ok_or_else(|| Lock::lacks(&format!("`{from}`, which a step copies from")))?;
@@ -92,7 +94,13 @@ impl Assembly<'_> {
         extensions::compile(context, extension, &image, *key, self.options.shell_on_failure).await
     }
 
-    async fn build_image(&self, context: &Context, plan: &ImagePlan, outputs: &StageOutputs, tag: &ImageRef) -> Result<Built> {
+    async fn build_image(
+        &self,
+        context: &Context,
+        plan: &ImagePlan,
+        outputs: &StageOutputs,
+        tag: &ImageRef,
+    ) -> Result<Built> {
         let order = Order { context, plan, outputs, options: self.options, tag };
         // Two builds of one tag would remove each other's unfinished image.
         let key = CacheKey::of_text(format!("{} {tag}", context.engine().await?.host()));

@@ -2,18 +2,17 @@
 
 use std::io::Read;
 
+use super::extensions::{SOURCE, fetch_indexed, unpack};
+use super::job::Job;
+use super::secrets::Secrets;
 use crate::host::Context;
 use crate::host::docker::{Network, Setting};
 use crate::model::{Cause, Error, Result};
 use crate::plan::dockerfile::extensions::TOOLS;
 use crate::plan::dockerfile::stored::MOUNT;
 use crate::resolve::{BackendAnswer, BackendQuery};
-use super::extensions::{SOURCE, fetch_indexed, unpack};
-use super::job::Job;
-use super::secrets::Secrets;
 
 const MAX_ANSWER_BYTES: u64 = 8 << 20;
-
 
 pub async fn ask_backend(context: &Context, query: BackendQuery<'_>) -> Result<BackendAnswer> {
     let BackendQuery { image, source, backend, has_all_tools, platform } = query;
@@ -36,7 +35,9 @@ pub async fn ask_backend(context: &Context, query: BackendQuery<'_>) -> Result<B
     ];
     let setting = Setting { env, folder: Some("/tmp".into()), is_strict: true };
     let script = &commands.join(" && ");
-    Job { title: &title, script, setting, secrets: &Secrets::default(), spinner: &spinner, shell_on_failure: false }.run(context, &shop).await?;
+    Job { title: &title, script, setting, secrets: &Secrets::default(), spinner: &spinner, shell_on_failure: false }
+        .run(context, &shop)
+        .await?;
 
     let read = |output: &mut dyn Read| Ok(serde_json::from_reader(output.take(MAX_ANSWER_BYTES)).ok());
     let answer: Option<BackendAnswer> = shop.pipe(Vec::new(), "cat /tmp/answer.json", read).await?;

@@ -3,14 +3,14 @@
 //! dpkg needs a system to run in, so the packages are first laid out as bare files, and then installed over themselves.
 
 use std::collections::HashSet;
-use std::io::{Write, self};
+use std::io::{self, Write};
 
 use crate::formats::deb::read_member;
-use crate::formats::tar_entries::{Member, self};
+use crate::formats::tar_entries::{self, Member};
 use crate::host::docker::hung_up;
 use crate::host::store::Store;
-use crate::model::{Blob, IoContext, Result};
 use crate::model::facts::Distro;
+use crate::model::{Blob, IoContext, Result};
 use crate::plan::dockerfile::{Content, Input, stored};
 use crate::plan::lock::Deb;
 

@@ -1,15 +1,15 @@
 //! An image as files of the store, and its way out of an engine.
 
-use std::io::{BufRead, BufReader, Read, self};
+use std::io::{self, BufRead, BufReader, Read};
 
 use serde::Deserialize;
 
+use super::loader::Loader;
 use crate::formats::decompress;
 use crate::host::Context;
 use crate::host::docker::{Image, ImageId};
 use crate::host::store::Store;
 use crate::model::{Blob, CacheKey, Cause, Error, FREE_SPACE, ImageRef, Result, Sha256};
-use super::loader::Loader;
 
 /// Configurations are far smaller.
 const MAX_CONFIG_BYTES: u64 = 8 << 20;

@@ -3,15 +3,15 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
+use super::inputs::{self, Hashed, Times};
+use super::secrets::proxy_passwords;
+use super::{Built, Cost, KEY_LABEL, Order, bootstrap, downloads, labelled, layers, packages_tag, proxies};
 use crate::host::docker::{BuildRequest, Image, Network};
 use crate::host::store::{Download, blocking};
 use crate::model::{CacheKey, ImageRef, MAX_LAYERS, Result};
-use crate::plan::dockerfile::{Rendered, self, stored, syntax};
+use crate::plan::dockerfile::{self, Rendered, stored, syntax};
 use crate::plan::lock::Deb;
 use crate::recipe::EnvValue;
-use super::{Built, Cost, KEY_LABEL, Order, bootstrap, downloads, labelled, layers, packages_tag, proxies};
-use super::inputs::{Hashed, Times, self};
-use super::secrets::proxy_passwords;
 
 pub(super) async fn build(order: &Order<'_>) -> Result<Built> {
     let (&Order { context, plan, outputs, options, tag }, started) = (order, Instant::now());
@@ -33,8 +33,7 @@ pub(super) async fn build(order: &Order<'_>) -> Result<Built> {
         return layers::build(order, None).await;
     }
     // BuildKit neither dates copied files after an earlier step's, nor runs a step again when their order has changed.
-    let mixes_copy_and_run =
-        plan.copies().next().is_some() && plan.runs_commands();
+    let mixes_copy_and_run = plan.copies().next().is_some() && plan.runs_commands();
     // The engine's API has no way to give BuildKit a secret, nor to enter the container of a step.
     // Nor could BuildKit's layers be searched for a proxy's password.
     let has_secrets = plan.secrets().next().is_some() || (plan.runs_commands() && !proxy_passwords().is_empty());

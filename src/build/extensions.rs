@@ -1,7 +1,11 @@
 //! Compiles an extension into a wheel, once for each set of the things that decide what comes out.
 
-use std::io::{BufRead, BufReader, Read, self};
+use std::io::{self, BufRead, BufReader, Read};
 
+use super::fetch::locate;
+use super::inputs;
+use super::job::Job;
+use super::secrets::Secrets;
 use crate::formats::tar_entries::EPOCH;
 use crate::formats::wheel::Platform;
 use crate::host::Context;
@@ -9,26 +13,23 @@ use crate::host::docker::{BuildContainer, Image, Network, Setting};
 use crate::host::store::Download;
 use crate::model::{CacheKey, Cause, Error, IoContext, Result, SafeName};
 use crate::plan::Extension;
-use crate::plan::dockerfile::{Content, Input};
 use crate::plan::dockerfile::extensions::{BUILT, TOOLS, pip_wheel};
 use crate::plan::dockerfile::stored::MOUNT;
+use crate::plan::dockerfile::{Content, Input};
 use crate::plan::layers::EXTENSIONS_LAYER;
 use crate::plan::lock::{LockedExtension, Wheel};
 use crate::recipe::ExtensionSource;
 use crate::resolve::python::{Uv, git};
-use super::inputs;
-use super::fetch::locate;
-use super::job::Job;
-use super::secrets::Secrets;
 
 pub(super) const SOURCE: &str = "/tmp/source";
 
-
-
 /// The wheel, if nothing needs compiling.
 pub fn ready(context: &Context, extension: &Extension, key: CacheKey) -> Option<Wheel> {
-    let wheel =
-        if extension.wanted.needs_compiling() { context.store.get_record(key) } else { extension.expect_locked().as_source() };
+    let wheel = if extension.wanted.needs_compiling() {
+        context.store.get_record(key)
+    } else {
+        extension.expect_locked().as_source()
+    };
     wheel.filter(|wheel| context.store.has(&wheel.blob))
 }
 
@@ -87,7 +88,13 @@ pub(super) async fn unpack(
 }
 
 /// In a container of `image` with no network and no GPU.
-pub async fn compile(context: &Context, extension: &Extension, image: &Image, key: CacheKey, shell_on_failure: bool) -> Result<Wheel> {
+pub async fn compile(
+    context: &Context,
+    extension: &Extension,
+    image: &Image,
+    key: CacheKey,
+    shell_on_failure: bool,
+) -> Result<Wheel> {
     let name = &extension.wanted.name;
     let title = format!("Compiling {name}");
     context.terminal.status("Compiling", name);

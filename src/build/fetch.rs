@@ -15,11 +15,7 @@ use crate::recipe::FileLocation;
 use crate::resolve::apt::{DEBIAN_SOURCE_FILES, Mirrors, snapshots};
 use crate::resolve::python::{Given, Uv};
 
-pub async fn downloads(
-    context: &Context,
-    plan: &ImagePlan,
-    base: Option<&Image>,
-) -> Result<Vec<Download>> {
+pub async fn downloads(context: &Context, plan: &ImagePlan, base: Option<&Image>) -> Result<Vec<Download>> {
     downloads_among(context, plan, base, &|_| true).await
 }
 
@@ -33,8 +29,7 @@ pub(super) async fn downloads_among(
     let is_missing = |blob: &Blob| is_wanted(blob) && !context.store.has(blob);
     let mut downloads = Vec::new();
 
-    let debs: Vec<_> =
-        plan.debs().filter(|deb| deb.source != Origin::Installer && is_missing(&deb.blob)).collect();
+    let debs: Vec<_> = plan.debs().filter(|deb| deb.source != Origin::Installer && is_missing(&deb.blob)).collect();
     let sources = match base.filter(|_| !debs.is_empty()) {
         Some(base) => {
             context.engine().await?.read_files(&base.id, &DEBIAN_SOURCE_FILES).await?.into_iter().flatten().collect()
@@ -74,7 +69,8 @@ pub(super) async fn downloads_among(
     let missing: Vec<_> = missing.filter(|wheels| !wheels.is_empty()).collect();
     if !missing.is_empty() {
         let uv = Uv::find(context).await?;
-        downloads.extend(try_join_all(missing.iter().map(|wheels| locate(&uv, &plan.platform, wheels))).await?.concat());
+        downloads
+            .extend(try_join_all(missing.iter().map(|wheels| locate(&uv, &plan.platform, wheels))).await?.concat());
     }
     Ok(downloads)
 }

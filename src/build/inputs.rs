@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{Read, self};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,8 +14,8 @@ use crate::formats::tar_entries::{EPOCH, Member, header};
 use crate::host::docker::{TarWriter, hung_up};
 use crate::host::store::Store;
 use crate::model::{Blob, CacheKey, Cause, Error, Hashing, IoContext, Result};
-use crate::plan::{LocalFileKind, LocalFiles};
 use crate::plan::dockerfile::{Content, Input};
+use crate::plan::{LocalFileKind, LocalFiles};
 
 /// Under [`Times::Positions`], the time of a copy's first entry. Reproducible bases use the times next to zero.
 const FIRST_POSITION: u64 = 1000;

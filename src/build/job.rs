@@ -3,10 +3,10 @@
 use indicatif::ProgressBar;
 use tokio::sync::Mutex;
 
+use super::secrets::Secrets;
 use crate::host::Context;
 use crate::host::docker::{BuildContainer, Setting, step_failure};
 use crate::model::{Result, Tail};
-use super::secrets::Secrets;
 
 pub struct Job<'a> {
     pub title: &'a str,

@@ -2,17 +2,17 @@
 
 use std::collections::HashSet;
 
-use futures::{FutureExt, Stream, StreamExt};
 use futures::future::RemoteHandle;
+use futures::{FutureExt, Stream, StreamExt};
 use serde_json::json;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
+use super::contents::{config_key, diff_ids, unchecked_contents};
+use super::{KEY_LABEL, inputs};
 use crate::host::Context;
 use crate::host::docker::{Image, TarWriter};
 use crate::host::store::{Store, blocking};
 use crate::model::{Blob, Cause, ImageRef, Result, Sha256};
-use super::{KEY_LABEL, inputs};
-use super::contents::{config_key, diff_ids, unchecked_contents};
 
 /// Sends an engine images, less the layers that it has.
 pub(super) struct Loader<'a> {

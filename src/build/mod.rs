@@ -26,12 +26,12 @@ pub use fetch::downloads;
 pub use names::is_someone_elses;
 pub use secrets::{SecretSources, parse_secret, refuse_copying};
 
-use crate::resolve;
 use crate::host::Context;
 use crate::host::docker::{Image, Network, helper_tag};
 use crate::model::{CacheKey, Cause, Error, Finding, ImageRef, Result, Sha256};
-use crate::plan::{BuildPlan, ImagePlan, LocalFiles, StageOutputs};
 use crate::plan::dockerfile::{Content, Input};
+use crate::plan::{BuildPlan, ImagePlan, LocalFiles, StageOutputs};
+use crate::resolve;
 
 const KEY_LABEL: &str = "cudabox.key";
 
@@ -60,7 +60,6 @@ pub struct Cost {
     #[serde(rename = "cached")]
     pub was_kept: bool,
 }
-
 
 /// The command-line choices that affect how a plan is built, but not what the image contains.
 #[derive(Clone, Default)]

@@ -1,10 +1,10 @@
 //! Tells the images that cudabox built from the user's own, so that a build replaces none of the user's.
 
+use super::KEY_LABEL;
 use crate::host::Context;
 use crate::host::docker::{Image, is_helper};
-use crate::model::{ImageRef, Result};
 use crate::model::facts::Distro;
-use super::KEY_LABEL;
+use crate::model::{ImageRef, Result};
 
 /// The last line in the history of every image that the layer builder makes.
 pub(super) const LAST_TITLE: &str = "What this image was made from";

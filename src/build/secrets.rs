@@ -9,12 +9,12 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use percent_encoding::percent_decode_str;
 use regex::bytes::{Regex, RegexBuilder};
 
+use super::proxies;
 use crate::host::docker::{BuildContainer, Network};
 use crate::host::settings::{secret_variable, secrets_in_environment};
 use crate::host::store::Store;
 use crate::model::{Blob, Cause, Error, Ident, IoContext, Result};
 use crate::plan::ImagePlan;
-use super::proxies;
 
 const MAX_BYTES: u64 = 64 << 10;
 /// Shorter text turns up by chance.
@@ -234,7 +234,8 @@ mod tests {
         let read = |text: &str| {
             let path = folder.path().join("secret");
             std::fs::write(&path, text).unwrap();
-            let sources = SecretSources::from([parse_secret(&format!("type=file, id=key,src={}", path.display())).unwrap()]);
+            let sources =
+                SecretSources::from([parse_secret(&format!("type=file, id=key,src={}", path.display())).unwrap()]);
             Secrets::read(&sources, sources.keys())
         };
         assert_eq!(read("first line\r\nsecond.*\r\n").unwrap().hide(b"a second.* b first line"), "a *** b ***");

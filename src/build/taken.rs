@@ -1,11 +1,11 @@
 //! Reads what a `copy` with `from` takes of another image, by the rules of Docker's `COPY --from`.
 
 use std::collections::HashSet;
-use std::io::{Read, self};
+use std::io::{self, Read};
 
 use globset::{Glob, GlobMatcher};
 
-use crate::formats::tar_entries::{Name, self};
+use crate::formats::tar_entries::{self, Name};
 use crate::host::Context;
 use crate::host::docker::Image;
 use crate::host::store::Writer;
@@ -112,4 +112,3 @@ fn sift(tar: &mut dyn Read, is_root: bool, pattern: Option<GlobMatcher>, out: &m
         None => Found::Nothing,
     })
 }
-

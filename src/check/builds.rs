@@ -2,11 +2,11 @@
 
 use pep440_rs::{Operator, Version, VersionSpecifier};
 
-use crate::model::{Cause, Finding, Severity, Span};
+use super::{Stack, companions};
 use crate::model::facts::{Framework, FrameworkBuild, series_of};
 use crate::model::version::{CudnnVersion, PythonVersion};
+use crate::model::{Cause, Finding, Severity, Span};
 use crate::recipe::{Profile, Recipe, RequestedFramework};
-use super::{Stack, companions};
 
 /// A published build, as a recipe would use it.
 #[derive(Clone, Copy)]

@@ -6,10 +6,12 @@ use pep440_rs::{Version, VersionSpecifier};
 use pep508_rs::{PackageName, Requirement};
 use serde_json::json;
 
-use crate::model::{Target, brings_driver, listed};
 use crate::model::facts::{Distro, Framework, TORCH_FAMILY};
 use crate::model::version::{DriverVersion, OfCuda, OfCudnn, PythonVersion, VersionReq};
-use crate::recipe::{Base, Cudnn, FileLocation, InstallMethod, Profile, Recipe, RequestedFramework, RequestedToolkit, Tool};
+use crate::model::{Target, brings_driver, listed};
+use crate::recipe::{
+    Base, Cudnn, FileLocation, InstallMethod, Profile, Recipe, RequestedFramework, RequestedToolkit, Tool,
+};
 
 /// A number is a position among the recipe's toolkits or targets.
 #[derive(Clone, PartialEq)]

@@ -3,10 +3,10 @@
 use pep440_rs::{Version, VersionSpecifier, VersionSpecifiers};
 use pep508_rs::{PackageName, Requirement};
 
-use crate::model::versions_of;
-use crate::model::facts::{Companion, Framework, FrameworkBuild, overlap};
-use crate::recipe::Recipe;
 use super::packages::{applies, compact};
+use crate::model::facts::{Companion, Framework, FrameworkBuild, overlap};
+use crate::model::versions_of;
+use crate::recipe::Recipe;
 
 /// A companion that the recipe names.
 pub struct NamedCompanion {

@@ -1,9 +1,9 @@
 //! What an extension needs of the stack that compiles it.
 
-use crate::model::{Cause, Finding};
-use crate::model::facts::Framework;
-use crate::recipe::Recipe;
 use super::Stack;
+use crate::model::facts::Framework;
+use crate::model::{Cause, Finding};
+use crate::recipe::Recipe;
 
 pub fn judge(recipe: &Recipe, stack: &Stack) -> Vec<Finding> {
     let (mut findings, cuda) = (Vec::new(), stack.toolkit().version.major());

@@ -6,14 +6,14 @@ use std::collections::HashMap;
 
 use pep440_rs::{Version, VersionSpecifier};
 
-use crate::model::{Cause, Finding};
-use crate::model::facts::{Framework, FrameworkBuild};
-use crate::model::version::PythonVersion;
-use crate::recipe::Recipe;
-use super::{ResolvedFramework, ResolvedPython, Stack, kernels, unlisted};
-use super::builds::{Offer, self};
+use super::builds::{self, Offer};
 use super::newest::{Score, newest_that_fits};
 use super::sharing::{clash, conflict, first_that_share};
+use super::{ResolvedFramework, ResolvedPython, Stack, kernels, unlisted};
+use crate::model::facts::{Framework, FrameworkBuild};
+use crate::model::version::PythonVersion;
+use crate::model::{Cause, Finding};
+use crate::recipe::Recipe;
 
 const OLDEST_PYTHON: u32 = 8;
 

@@ -1,8 +1,8 @@
 //! Lines that people bring from install guides, and that break an image.
 
+use super::variables;
 use crate::model::{Cause, Finding, Span, brings_driver};
 use crate::recipe::Recipe;
-use super::variables;
 
 pub fn judge(recipe: &Recipe) -> Vec<Finding> {
     let drivers = recipe.apt.iter().filter(|package| brings_driver(&package.name)).map(|package| {

@@ -2,11 +2,11 @@
 
 use pep440_rs::{Version, VersionSpecifiers};
 
-use crate::model::{Cause, Finding, listed};
+use super::Toolkit;
 use crate::model::facts::{CudaUser, Framework, Sm};
 use crate::model::version::TensorrtVersion;
+use crate::model::{Cause, Finding, listed};
 use crate::recipe::{Profile, Recipe};
-use super::Toolkit;
 
 /// From TensorRT's release notes and support matrices.
 pub fn tensorrt(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {

@@ -1,10 +1,10 @@
 //! A framework's wheel against the machines that it must run on.
 
-use crate::model::{Cause, Finding, Target, listed};
+use super::targets::{self, Setting};
 use crate::model::facts::{Arch, Framework, FrameworkBuild, Gpu, Support};
 use crate::model::version::DriverVersion;
+use crate::model::{Cause, Finding, Target, listed};
 use crate::recipe::Recipe;
-use super::targets::{Setting, self};
 
 /// What a wheel has for a card, short of a cubin.
 enum Lack<'a> {

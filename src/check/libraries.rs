@@ -1,10 +1,10 @@
 //! cuDNN and NCCL against the toolkit and the cards.
 
-use crate::model::{Cause, Finding, listed};
+use super::{ResolvedCudnn, Stack, Toolkit, builds};
 use crate::model::facts::{CudnnRelease, Gpu, Sm};
 use crate::model::version::{CudaVersion, CudnnVersion, NcclVersion, VersionReq};
+use crate::model::{Cause, Finding, listed};
 use crate::recipe::{Cudnn, CudnnInstallMethod, InstallMethod, Recipe};
-use super::{ResolvedCudnn, Stack, Toolkit, builds};
 
 pub fn cudnn(recipe: &Recipe, toolkit: &Toolkit, findings: &mut Vec<Finding>) -> Option<ResolvedCudnn> {
     let major = toolkit.version.major();

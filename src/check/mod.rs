@@ -32,9 +32,9 @@ pub use libraries::can_share_cudnn;
 pub use packages::cupys_major;
 pub use stack::{ResolvedCudnn, ResolvedFramework, ResolvedPython, Stack, Toolkit};
 
-use crate::model::{Cause, Finding, Severity};
 use crate::model::facts::{FrameworkBuild, ToolkitRelease};
 use crate::model::version::CudaVersion;
+use crate::model::{Cause, Finding, Severity};
 use crate::recipe::Recipe;
 use frameworks::Chooser;
 use newest::{Score, newest_that_fits};

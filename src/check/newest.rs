@@ -3,8 +3,8 @@
 use std::fmt::Display;
 use std::ops::Add;
 
-use crate::model::{Cause, Finding, Severity};
 use super::errors;
+use crate::model::{Cause, Finding, Severity};
 
 /// What counts against a choice: less is better.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -3,10 +3,10 @@
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::{PackageName, Requirement};
 
-use crate::model::{Cause, Finding, Severity, Span, listed, versions_of};
-use crate::model::facts::{CudaUser, Framework, brings_its_cuda, cuda_in_name, cuda_in_word, overlap};
-use crate::recipe::{Environment, Recipe};
 use super::Toolkit;
+use crate::model::facts::{CudaUser, Framework, brings_its_cuda, cuda_in_name, cuda_in_word, overlap};
+use crate::model::{Cause, Finding, Severity, Span, listed, versions_of};
+use crate::recipe::{Environment, Recipe};
 
 /// A requirement that only some CUDA majors can meet.
 pub struct CudaNeed {

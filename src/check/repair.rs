@@ -5,16 +5,16 @@
 
 use std::collections::BTreeSet;
 
-use crate::model::{brings_driver, listed};
-use crate::model::facts::{CudnnRelease, Distro, Framework, FrameworkBuild, ToolkitRelease};
-use crate::model::version::{PythonVersion, VersionReq};
-use crate::recipe::{InstallMethod, Profile, Recipe};
-use super::{AvailableToolkits, Verdict, passes_among};
 use super::change::{Change, applied, settings};
 use super::companions::NamedCompanion;
 use super::frameworks::known_pythons;
 use super::habits::refused_variables;
 use super::packages::cuda_needs;
+use super::{AvailableToolkits, Verdict, passes_among};
+use crate::model::facts::{CudnnRelease, Distro, Framework, FrameworkBuild, ToolkitRelease};
+use crate::model::version::{PythonVersion, VersionReq};
+use crate::model::{brings_driver, listed};
+use crate::recipe::{InstallMethod, Profile, Recipe};
 
 /// One thing in a recipe that can be changed.
 struct Knob {

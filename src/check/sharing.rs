@@ -2,8 +2,8 @@
 
 use pep440_rs::VersionSpecifiers;
 
-use crate::model::facts::FrameworkBuild;
 use super::builds::Offer;
+use crate::model::facts::FrameworkBuild;
 
 pub enum Clash {
     Cuda,

@@ -1,8 +1,8 @@
 //! Each stage on its own, and against the image that copies from it.
 
+use super::Stack;
 use crate::model::{Cause, Finding, Severity};
 use crate::recipe::{CopyOrigin, Recipe, Step};
-use super::Stack;
 
 /// `known` is what has been found of the recipe itself, and holds for the stages that inherit it.
 pub fn judge(recipe: &Recipe, stack: &Stack, known: &[Finding]) -> Vec<Finding> {

@@ -1,10 +1,10 @@
 //! The machines that an image must run on, against its toolkit.
 
-use std::fmt::{Display, self};
+use std::fmt::{self, Display};
 
-use crate::model::{Cause, Finding, Severity, Target};
 use crate::model::facts::{Arch, CodeArch, ForwardCompatibility, Gpu, ServerCuda, Sm, ToolkitRelease};
 use crate::model::version::{CudaVersion, DriverVersion};
+use crate::model::{Cause, Finding, Severity, Target};
 use crate::recipe::Recipe;
 
 /// What the rules about a machine need to know besides its card and driver.

@@ -1,8 +1,8 @@
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 
-use crate::model::facts::{Distro, Framework, Gpu};
 use super::*;
+use crate::model::facts::{Distro, Framework, Gpu};
 
 fn recipe(text: &str) -> Recipe {
     Recipe::from_text("test.yaml", &text.replace("; ", "\n")).unwrap()

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use crate::model::{Cause, Finding, Severity, Span, listed};
+use super::{AvailableToolkits, Toolkit};
 use crate::model::facts::{Sm, ToolkitRelease};
 use crate::model::version::{CudaVersion, GccVersion, GlibcVersion};
+use crate::model::{Cause, Finding, Severity, Span, listed};
 use crate::recipe::{InstallMethod, Recipe, Tool};
-use super::{AvailableToolkits, Toolkit};
 
 pub struct Candidate {
     pub version: CudaVersion,

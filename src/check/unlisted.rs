@@ -1,9 +1,9 @@
 //! Frameworks with no build in the tables: cupy, pycuda and onnxruntime, which use the image's CUDA, and unknown versions.
 
-use crate::model::{Cause, Finding};
-use crate::model::facts::Framework;
-use crate::recipe::{InstallMethod, Profile, Recipe};
 use super::{ResolvedFramework, Toolkit, builds, inference, packages};
+use crate::model::facts::Framework;
+use crate::model::{Cause, Finding};
+use crate::recipe::{InstallMethod, Profile, Recipe};
 
 pub fn judge(recipe: &Recipe, toolkit: &Toolkit, framework: Framework) -> Option<Finding> {
     let (profile, wanted) = (recipe.cuda.profile, &recipe.frameworks[&framework]);

@@ -4,18 +4,18 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::resolve;
-use crate::doctor::observe;
+use super::diff::{one_line, table};
+use super::setup::{Contents, Setup};
+use super::{Outcome, TrustArgs};
 use crate::doctor::capture::Capture;
+use crate::doctor::observe;
 use crate::host::{Context, Terminal};
-use crate::import::{Aim, Embedded, self};
+use crate::import::{self, Aim, Embedded};
 use crate::model::{Cause, Error, Finding, Result, counted, last_lines, listed};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
-use crate::workflow::bisect::{Answer, Difference, Found, Mix, Pair, Side, Test, self};
-use super::{Outcome, TrustArgs};
-use super::diff::{one_line, table};
-use super::setup::{Contents, Setup};
+use crate::resolve;
+use crate::workflow::bisect::{self, Answer, Difference, Found, Mix, Pair, Side, Test};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,17 +4,17 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
+use super::gpu::{GpuArgs, Verifier};
+use super::image::{BuildArgs, Request};
+use super::lock::Locking;
+use super::matrix::Hosts;
+use super::{AsIsArgs, Outcome, RecipeArgs};
 use crate::build::Builder;
 use crate::host::{Context, Terminal};
 use crate::model::Result;
 use crate::plan::lock::Lock;
 use crate::recipe::{ImageName, Recipe};
 use crate::workflow::bundle;
-use super::{AsIsArgs, Outcome, RecipeArgs};
-use super::gpu::{GpuArgs, Verifier};
-use super::image::{BuildArgs, Request};
-use super::lock::Locking;
-use super::matrix::Hosts;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -85,7 +85,11 @@ pub async fn run(args: &Args, terminal: &Terminal) -> Result<Outcome> {
 }
 
 fn request<'a>(args: &Args, recipe: &'a Recipe, lock: &'a Lock) -> Result<Request<'a>> {
-    let options = crate::build::BuildOptions { builder: args.builder, shell_on_failure: args.shell_on_failure, ..args.building.options()? };
+    let options = crate::build::BuildOptions {
+        builder: args.builder,
+        shell_on_failure: args.shell_on_failure,
+        ..args.building.options()?
+    };
     let mut request = args.recipe.request(recipe, lock, options)?;
     if let Some(bundle) = &args.bundle {
         request.trust = Some(args.recipe.overrides.trust.of(bundle)?);

@@ -7,10 +7,10 @@ use jiff::{Span, ZonedDateTime};
 use serde_json::json;
 use strum::IntoEnumIterator;
 
-use crate::host::{Context, Terminal};
-use crate::host::cache::{Item, Kind, Limits, self};
-use crate::model::{Cause, Finding, Result, counted};
 use super::Outcome;
+use crate::host::cache::{self, Item, Kind, Limits};
+use crate::host::{Context, Terminal};
+use crate::model::{Cause, Finding, Result, counted};
 
 const USUAL_AGE: &str = "30d";
 

@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
+use super::subject::obtain;
+use super::{ForceArgs, Outcome};
 use crate::doctor::capture::{Shell, script};
 use crate::host::{Context, Terminal};
 use crate::model::{ImageRef, Result, plain};
 use crate::workflow::capture;
-use super::{ForceArgs, Outcome};
-use super::subject::obtain;
 
 #[derive(clap::Args)]
 pub struct Args {

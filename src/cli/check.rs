@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use crate::check::{Stack, Verdict, self};
+use super::matrix::Family;
+use super::{Outcome, RecipeArgs};
+use crate::check::{self, Stack, Verdict};
 use crate::host::Terminal;
 use crate::model::{Cause, Finding, Result, listed};
 use crate::recipe::Recipe;
-use super::{Outcome, RecipeArgs};
-use super::matrix::Family;
 
 pub async fn run(args: &RecipeArgs, terminal: &Terminal) -> Result<Outcome> {
     let family = Family::sift(args.load_to_check(terminal).await?, terminal);

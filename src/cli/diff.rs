@@ -2,18 +2,18 @@
 
 use anstyle::Style;
 
+use super::setup::{Contents, Setup};
+use super::subject::obtain;
+use super::{Outcome, TrustArgs};
 use crate::build;
 use crate::doctor::capture::Capture;
-use crate::doctor::diff::{Comparison, Description, Row, self};
+use crate::doctor::diff::{self, Comparison, Description, Row};
 use crate::formats::installed::{DPKG_STATUS, Installed};
 use crate::host::{Context, Terminal};
 use crate::import::Embedded;
 use crate::model::{Cause, Error, Finding, ImageRef, Result, counted, plain};
 use crate::recipe::Recipe;
 use crate::workflow::capture;
-use super::{Outcome, TrustArgs};
-use super::setup::{Contents, Setup};
-use super::subject::obtain;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -51,8 +51,11 @@ async fn describe(context: &Context, setup: &Setup) -> Result<Description> {
     }
     let contents = setup.read(context).await?;
     // A recipe that came without its files can still be compared in all else.
-    let copies =
-        if let Contents::Recipe(recipe, _) = &contents { crate::plan::copies(recipe).and_then(build::hash_of_copies).ok().flatten() } else { None };
+    let copies = if let Contents::Recipe(recipe, _) = &contents {
+        crate::plan::copies(recipe).and_then(build::hash_of_copies).ok().flatten()
+    } else {
+        None
+    };
     let mut description = match contents {
         Contents::Recipe(recipe, Some(lock)) if crate::resolve::check_up_to_date(&lock, &recipe).await.is_ok() => {
             Description::locked(&lock, Some(&recipe))

@@ -3,13 +3,13 @@
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
-use crate::doctor::{Verdict, self};
+use super::Outcome;
 use crate::doctor::observe::Pasted;
+use crate::doctor::{self, Verdict};
 use crate::host::Terminal;
 use crate::host::store::blocking;
 use crate::model::{Cause, Error, Finding, Result};
 use crate::workflow::capture;
-use super::Outcome;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -8,22 +8,22 @@ use indicatif::DecimalBytes;
 
 pub use kinds::Kind;
 
-use crate::{build, files};
-use crate::host::{Context, Terminal};
-use crate::host::docker::Image;
-use crate::model::{Cause, Error, Finding, IoContext, Result};
-use crate::plan::lock::Lock;
-use crate::publish::{sbom, self};
-use crate::publish::export::{file_at, github, lmod, self, short_name, slurm};
-use crate::publish::export::apptainer::Apptainer;
-use crate::publish::export::containers::{Whence, self};
-use crate::recipe::{Recipe, self};
-use crate::resolve::RecipeLocks;
-use crate::workflow::bundle;
-use kinds::{Made, Starter, Text};
-use super::{Outcome, RecipeArgs};
 use super::lock::Locking;
 use super::matrix::Family;
+use super::{Outcome, RecipeArgs};
+use crate::host::docker::Image;
+use crate::host::{Context, Terminal};
+use crate::model::{Cause, Error, Finding, IoContext, Result};
+use crate::plan::lock::Lock;
+use crate::publish::export::apptainer::Apptainer;
+use crate::publish::export::containers::{self, Whence};
+use crate::publish::export::{self, file_at, github, lmod, short_name, slurm};
+use crate::publish::{self, sbom};
+use crate::recipe::{self, Recipe};
+use crate::resolve::RecipeLocks;
+use crate::workflow::bundle;
+use crate::{build, files};
+use kinds::{Made, Starter, Text};
 
 pub async fn run(kind: &Kind, terminal: &Terminal) -> Result<Outcome> {
     match kind {
@@ -32,7 +32,15 @@ pub async fn run(kind: &Kind, terminal: &Terminal) -> Result<Outcome> {
             export::refuse_credentials_in_bundle(&recipe)?;
             let (out, overwrite) = (made.file(&recipe, "bundle.tar")?, made.force.overwrite(&context));
             overwrite.allow(&out)?;
-            bundle::write(&context, &recipe, &made.lock(&context, &recipe).await?, !no_verify, &out, &made.building.options()?.secrets).await?;
+            bundle::write(
+                &context,
+                &recipe,
+                &made.lock(&context, &recipe).await?,
+                !no_verify,
+                &out,
+                &made.building.options()?.secrets,
+            )
+            .await?;
             overwrite.record(&out).map(|()| written(terminal, &out))
         }
         Kind::Oci(made) => {

@@ -5,13 +5,13 @@ use clap::Args;
 use serde_json::json;
 use tokio::sync::Mutex;
 
-use crate::build;
-use crate::host::{Context, Terminal};
-use crate::host::docker::{Host, Image, Via};
-use crate::model::{Cause, Error, Finding, ImageRef, Result, Severity, counted, last_lines, listed};
-use crate::verify::{Report, Status, self};
-use crate::workflow::probe_compiler::compiler_image;
 use super::Outcome;
+use crate::build;
+use crate::host::docker::{Host, Image, Via};
+use crate::host::{Context, Terminal};
+use crate::model::{Cause, Error, Finding, ImageRef, Result, Severity, counted, last_lines, listed};
+use crate::verify::{self, Report, Status};
+use crate::workflow::probe_compiler::compiler_image;
 
 #[derive(Args)]
 pub struct GpuArgs {

@@ -4,14 +4,14 @@ use std::time::Instant;
 
 use indicatif::DecimalBytes;
 
-use crate::build::{BuildOptions, Built, parse_secret, self};
+use super::RecipeArgs;
+use super::lock::LockArgs;
+use crate::build::{self, BuildOptions, Built, parse_secret};
 use crate::host::{Context, Terminal};
 use crate::model::{ImageRef, Result};
 use crate::plan::lock::Lock;
 use crate::recipe::{Recipe, Trust};
 use crate::workflow::history::History;
-use super::RecipeArgs;
-use super::lock::LockArgs;
 
 /// The flags of every command that may build.
 #[derive(clap::Args)]
@@ -79,7 +79,13 @@ impl Request<'_> {
             Some(history) => Some((history, history.sources(context, recipe, lock).await?)),
             None => None,
         };
-        let built = crate::workflow::pipeline::build(context, &crate::plan::LockedRecipe::new((*recipe).clone(), (*lock).clone()), tag, options).await?;
+        let built = crate::workflow::pipeline::build(
+            context,
+            &crate::plan::LockedRecipe::new((*recipe).clone(), (*lock).clone()),
+            tag,
+            options,
+        )
+        .await?;
         if let Some((history, sources)) = sources {
             history.add(&context.store, recipe, sources, tag, &built.image)?;
         }

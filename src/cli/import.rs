@@ -3,20 +3,20 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::{check, files};
+use super::Outcome;
+use super::argument::image_named;
+use super::subject::obtain;
 use crate::doctor::capture::Capture;
-use crate::doctor::observe::{Pasted, self};
+use crate::doctor::observe::{self, Pasted};
 use crate::host::{Context, Terminal};
-use crate::import::{Aim, Embedded, Found, Imported, Input, requirements, self};
-use crate::import::dockerfile::{Request, self};
+use crate::import::dockerfile::{self, Request};
+use crate::import::{self, Aim, Embedded, Found, Imported, Input, requirements};
 use crate::model::{Cause, Error, Finding, ImageRef, Result, Severity, Source};
 use crate::plan::Dockerignore;
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
 use crate::workflow::capture;
-use super::Outcome;
-use super::argument::image_named;
-use super::subject::obtain;
+use crate::{check, files};
 
 /// The limit of a requirements file and of a `.dockerignore`.
 const MAX_BYTES: u64 = 1 << 20;

@@ -5,15 +5,15 @@ use std::path::PathBuf;
 use clap::Args;
 use serde_json::{Value, json};
 
+use super::Outcome;
+use crate::check::{self, Verdict};
 use crate::files;
-use crate::check::{Verdict, self};
 use crate::host::Terminal;
 use crate::host::machine::Machine;
-use crate::model::{Result, Severity, Target};
 use crate::model::facts::{Arch, Distro, Framework, Gpu, ToolkitRelease};
 use crate::model::version::VersionReq;
+use crate::model::{Result, Severity, Target};
 use crate::recipe::{InstallMethod, Recipe, RequestedFramework};
-use super::Outcome;
 
 /// For a machine whose own OS cannot be an image's, or does not fit.
 const USUAL_OS: &str = "ubuntu 24.04";

@@ -4,13 +4,13 @@ use anstyle::Style;
 use clap::{Args, ValueEnum};
 use serde_json::{Map, Value, json};
 
-use crate::check;
-use crate::host::Terminal;
-use crate::model::{Cause, Error, Finding, Result, Target};
-use crate::model::facts::{CudnnRelease, Distro, Framework, FrameworkBuild, Gpu, Sm, ToolkitRelease};
-use crate::recipe::Recipe;
 use super::Outcome;
 use super::init::recipe_of_flags;
+use crate::check;
+use crate::host::Terminal;
+use crate::model::facts::{CudnnRelease, Distro, Framework, FrameworkBuild, Gpu, Sm, ToolkitRelease};
+use crate::model::{Cause, Error, Finding, Result, Target};
+use crate::recipe::Recipe;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Topic {

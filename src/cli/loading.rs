@@ -1,11 +1,11 @@
 //! How the commands come by their recipes.
 
+use super::matrix::Family;
+use super::{AsIsArgs, RecipeArgs};
 use crate::host::{Context, Terminal};
 use crate::model::Result;
 use crate::recipe::{Draft, Recipe};
-use crate::resolve::{Intent, RecipeLocks, self};
-use super::{AsIsArgs, RecipeArgs};
-use super::matrix::Family;
+use crate::resolve::{self, Intent, RecipeLocks};
 
 impl RecipeArgs {
     fn drafts(&self) -> Result<Vec<Draft>> {

@@ -2,14 +2,14 @@
 
 use std::cell::RefCell;
 
+use super::matrix::Family;
+use super::{AsIsArgs, Outcome, RecipeArgs};
 use crate::host::{Context, Terminal};
 use crate::model::{Cause, Error, Result, counted};
-use crate::plan::lock::{Lock, Update, self};
+use crate::plan::lock::{self, Lock, Update};
 use crate::recipe::Recipe;
 use crate::resolve::{Intent, RecipeLocks};
 use crate::workflow::docker_hosts::DockerHosts;
-use super::{AsIsArgs, Outcome, RecipeArgs};
-use super::matrix::Family;
 
 #[derive(clap::Args)]
 pub struct Args {

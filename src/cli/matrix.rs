@@ -3,14 +3,14 @@
 use anstyle::AnsiColor;
 use serde_json::{Value, json};
 
+use super::Outcome;
 use crate::check;
-use crate::host::{Context, Terminal};
 use crate::host::docker::Host;
+use crate::host::{Context, Terminal};
 use crate::model::{Cause, Error, ExitClass, Finding, Result, Severity, listed};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
 use crate::workflow::docker_hosts::DockerHosts;
-use super::Outcome;
 
 #[derive(clap::Args)]
 pub struct Hosts {

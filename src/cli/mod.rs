@@ -33,8 +33,8 @@ use clap::{Args, Parser, Subcommand};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::host::{Context, Terminal};
 use crate::host::overwrite::Overwrite;
+use crate::host::{Context, Terminal};
 use crate::model::{Error, ExitClass, Result};
 use crate::recipe::{Draft, Recipe, Trust};
 

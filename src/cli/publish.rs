@@ -5,19 +5,19 @@ use std::collections::BTreeMap;
 use indicatif::DecimalBytes;
 use serde_json::{Value, json};
 
-use crate::build;
-use crate::host::{Context, Terminal};
-use crate::model::{Cause, Error, Finding, Result, counted, listed};
-use crate::plan::lock::Lock;
-use crate::publish::{Push, Registry, Repository, Template, Upload, export, self};
-use crate::recipe::{Draft, Recipe};
-use crate::resolve::RecipeLocks;
-use crate::verify::{Report, Status};
-use super::{Outcome, RecipeArgs};
 use super::gpu::{GpuArgs, Verifier};
 use super::image::BuildArgs;
 use super::lock::Locking;
 use super::matrix::{Family, Hosts};
+use super::{Outcome, RecipeArgs};
+use crate::build;
+use crate::host::{Context, Terminal};
+use crate::model::{Cause, Error, Finding, Result, counted, listed};
+use crate::plan::lock::Lock;
+use crate::publish::{self, Push, Registry, Repository, Template, Upload, export};
+use crate::recipe::{Draft, Recipe};
+use crate::resolve::RecipeLocks;
+use crate::verify::{Report, Status};
 
 #[derive(clap::Args)]
 pub struct Args {

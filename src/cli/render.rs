@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::{build, check};
+use super::{AsIsArgs, ForceArgs, Outcome, RecipeArgs};
 use crate::host::Terminal;
 use crate::model::{Cause, Error, Finding, Result, Severity};
-use crate::plan::{ImagePlan, dockerfile, self};
+use crate::plan::{self, ImagePlan, dockerfile};
 use crate::recipe::{InstallMethod, Recipe};
 use crate::resolve::RecipeLocks;
-use super::{AsIsArgs, ForceArgs, Outcome, RecipeArgs};
+use crate::{build, check};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -67,7 +67,8 @@ async fn render(
             fix,
         ));
     }
-    let check::Verdict { stack, findings } = lock.as_ref().map_or_else(|| check::check(recipe), |lock| lock.verdict(recipe));
+    let check::Verdict { stack, findings } =
+        lock.as_ref().map_or_else(|| check::check(recipe), |lock| lock.verdict(recipe));
     terminal.emit_or_fail(&findings, Severity::Note)?;
     let mut exact =
         recipe.cuda.toolkits.iter().filter(|it| it.from == InstallMethod::Nvidia).filter_map(|it| it.version.version());

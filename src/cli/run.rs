@@ -4,11 +4,11 @@ use std::process::ExitCode;
 
 use clap::Args;
 
-use crate::host::Terminal;
-use crate::host::interactive::{Options, Program, self};
-use crate::model::Result;
 use super::Outcome;
 use super::subject::Subject;
+use crate::host::Terminal;
+use crate::host::interactive::{self, Options, Program};
+use crate::model::Result;
 
 /// Every other status belongs to the user's command.
 const OWN_FAILURE: u8 = 125;

@@ -1,21 +1,21 @@
 //! An argument that names a setup: a recipe, a lock, a capture or pasted text, an image, or this machine.
 
-use std::fmt;
 use std::convert::Infallible;
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use crate::resolve;
+use super::TrustArgs;
+use super::argument::{LOCK_ENDINGS, RECIPE_ENDINGS, has_ending, image_named};
+use super::subject::obtain;
 use crate::doctor::observe::Pasted;
 use crate::host::Context;
 use crate::host::store::blocking;
 use crate::model::{Cause, Error, Finding, ImageRef, Result};
 use crate::plan::lock::{Lock, Lockfile};
 use crate::recipe::Recipe;
+use crate::resolve;
 use crate::workflow::capture;
-use super::TrustArgs;
-use super::argument::{LOCK_ENDINGS, RECIPE_ENDINGS, has_ending, image_named};
-use super::subject::obtain;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Setup {

@@ -2,16 +2,16 @@
 
 use std::path::PathBuf;
 
+use super::argument::names_a_file;
+use super::image::{BuildArgs, Request};
+use super::lock::Locking;
+use super::{AsIsArgs, Overrides, RecipeArgs};
 use crate::host::Context;
 use crate::host::docker::{Image, ImageId};
 use crate::model::{Error, ImageRef, Result};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
 use crate::workflow::history::Staleness;
-use super::{AsIsArgs, Overrides, RecipeArgs};
-use super::argument::names_a_file;
-use super::image::{BuildArgs, Request};
-use super::lock::Locking;
 
 #[derive(clap::Args)]
 pub struct Subject {

@@ -2,16 +2,16 @@
 
 use clap::Args;
 
-use crate::host::{Context, Terminal};
-use crate::host::docker::Image;
-use crate::model::{ImageRef, Result};
-use crate::plan::lock::Lock;
-use crate::recipe::Recipe;
 use super::Outcome;
 use super::gpu::{GpuArgs, Verifier};
 use super::lock::Locking;
 use super::matrix::{Family, Hosts};
 use super::subject::{Subject, pull};
+use crate::host::docker::Image;
+use crate::host::{Context, Terminal};
+use crate::model::{ImageRef, Result};
+use crate::plan::lock::Lock;
+use crate::recipe::Recipe;
 
 #[derive(Args)]
 pub struct VerifyArgs {

@@ -2,11 +2,11 @@
 
 use std::cell::OnceCell;
 
-use crate::model::{Cause, Finding, Pattern, Severity, pattern};
-use super::signs;
 use super::capture::Capture;
 use super::observe::{Mentions, Observed};
-use super::symptoms::{Symptom, Weight, self};
+use super::signs;
+use super::symptoms::{self, Symptom, Weight};
+use crate::model::{Cause, Finding, Pattern, Severity, pattern};
 
 pub struct Case<'a> {
     pub text: &'a str,

@@ -1,9 +1,9 @@
 //! Which nvcc a build uses, against the one that it should.
 
-use crate::model::{Cause, Finding, Severity, pattern};
-use crate::model::version::CudaVersion;
 use super::case::Case;
 use super::observe::Os;
+use crate::model::version::CudaVersion;
+use crate::model::{Cause, Finding, Severity, pattern};
 
 /// Older torch does not compare the two before it compiles.
 pub fn extension(case: &Case) -> Option<Finding> {

@@ -1,12 +1,12 @@
 //! Reports that say only that something fails, and name versions in passing that cannot work together.
 
-use crate::check::rules::{Setting, self};
-use crate::model::{Cause, Finding, Target, pattern};
-use crate::model::facts::{Framework, Gpu, Sm, Support};
-use crate::model::version::{CudaVersion, DriverVersion};
-use super::signs;
 use super::case::Case;
 use super::observe::Mentions;
+use super::signs;
+use crate::check::rules::{self, Setting};
+use crate::model::facts::{Framework, Gpu, Sm, Support};
+use crate::model::version::{CudaVersion, DriverVersion};
+use crate::model::{Cause, Finding, Target, pattern};
 
 /// The first driver branch of each CUDA from before the tables. From mesonbuild/meson:mesonbuild/modules/cuda.py.
 const OLD_FLOORS: [([u32; 2], u32); 8] = [

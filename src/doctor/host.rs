@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use crate::model::{Cause, Finding, Severity, listed, pattern};
-use crate::model::version::DriverVersion;
-use super::remedies;
 use super::capture::Capture;
 use super::case::Case;
 use super::manager::Manager;
 use super::observe::Os;
+use super::remedies;
+use crate::model::version::DriverVersion;
+use crate::model::{Cause, Finding, Severity, listed, pattern};
 
 pub fn judge(case: &Case) -> Vec<Finding> {
     // An image has no driver until it is run.

@@ -1,12 +1,12 @@
 //! What the environment's variables and the loader's search path do to a program.
 
-use crate::check::variables::{CudaFolder, self};
-use crate::model::{Cause, Finding, Severity, pattern};
-use crate::model::facts::ForwardCompatibility;
-use crate::model::version::{DriverVersion, leading_numbers};
-use super::signs;
 use super::capture::{Capture, Library};
 use super::case::Case;
+use super::signs;
+use crate::check::variables::{self, CudaFolder};
+use crate::model::facts::ForwardCompatibility;
+use crate::model::version::{DriverVersion, leading_numbers};
+use crate::model::{Cause, Finding, Severity, pattern};
 
 pub fn judge(case: &Case) -> Vec<Finding> {
     let libraries = case.capture.as_ref().map(Capture::libraries).unwrap_or_default();

@@ -22,10 +22,10 @@ mod weigh;
 
 pub use remedies::fix_in_image;
 
-use case::Case;
 use crate::doctor::capture::Capture;
-use crate::model::{Cause, Finding, Result, pattern};
 use crate::model::facts::Sm;
+use crate::model::{Cause, Finding, Result, pattern};
+use case::Case;
 use observe::Observed;
 use symptoms::Weight;
 

@@ -1,12 +1,12 @@
 //! What to do about each cause: on a machine, with its OS's commands, and in an image, through its recipe.
 
+use super::manager::Manager;
+use super::observe::{Observed, Os};
 use crate::check::rules;
 use crate::model::Cause;
 use crate::model::Cause::*;
 use crate::model::facts::{Family, Framework, Support, ToolkitRelease};
 use crate::model::upstream::{NVIDIA_REPOSITORIES, TORCH_INDEX};
-use super::manager::Manager;
-use super::observe::{Observed, Os};
 
 pub fn fix_in_image(cause: Cause) -> &'static str {
     match cause {

@@ -1,7 +1,7 @@
 //! What programs print that names no cause, but shows how far they got.
 
-use crate::model::{Pattern, pattern};
 use crate::model::facts::CompiledCode;
+use crate::model::{Pattern, pattern};
 
 /// A program has started CUDA.
 pub fn of_success() -> &'static Pattern {

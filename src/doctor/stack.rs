@@ -1,12 +1,12 @@
 //! The versions in a report against each other, by the rules of `check`.
 
-use crate::check::rules::{Setting, self};
-use crate::model::{Cause, Finding, Pattern, Severity, Target, pattern};
-use crate::model::facts::{Framework, FrameworkBuild};
-use crate::model::version::{CudaVersion, GccVersion, leading_numbers};
-use super::{compiling, signs, weigh};
 use super::case::Case;
 use super::observe::{Observed, Os};
+use super::{compiling, signs, weigh};
+use crate::check::rules::{self, Setting};
+use crate::model::facts::{Framework, FrameworkBuild};
+use crate::model::version::{CudaVersion, GccVersion, leading_numbers};
+use crate::model::{Cause, Finding, Pattern, Severity, Target, pattern};
 
 /// What no change of versions can mend, so that nothing else is worth telling.
 pub fn platform(case: &Case) -> Option<Finding> {

@@ -1,11 +1,11 @@
-use std::fs;
 use std::collections::BTreeMap;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use proptest::prelude::*;
 
+use super::observe::{self, Pasted};
 use super::{Verdict, diagnose, facts};
-use super::observe::{Pasted, self};
 
 /// The first error's cause, or else the verdict.
 fn answer(text: &str) -> String {

@@ -1,12 +1,12 @@
 //! What a symptom means in the light of the rest of the report.
 
-use crate::check::rules;
-use crate::model::{Cause, Finding, listed, pattern};
-use crate::model::facts::{Sm, Support};
-use super::signs;
 use super::case::Case;
 use super::observe::Os;
+use super::signs;
 use super::symptoms::{Symptom, Weight};
+use crate::check::rules;
+use crate::model::facts::{Sm, Support};
+use crate::model::{Cause, Finding, listed, pattern};
 
 /// `None` if the report does not say which of its causes it has.
 pub fn symptom(case: &Case, symptom: &Symptom) -> Option<Finding> {

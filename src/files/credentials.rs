@@ -1,7 +1,7 @@
 //! The files and folders in which programs keep credentials.
 
 use std::fs::File;
-use std::io::{Read, self};
+use std::io::{self, Read};
 use std::path::Path;
 
 /// A repository's own folder holds its remotes' passwords, and every file that was ever committed.

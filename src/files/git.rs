@@ -1,7 +1,7 @@
 //! Asks git about the checkout that holds a project.
 
 use std::collections::HashSet;
-use std::io::{Write, self};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 

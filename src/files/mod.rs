@@ -3,8 +3,8 @@
 mod credentials;
 pub mod git;
 
-use std::fs::{File, self};
-use std::io::{Read, Write, self};
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 

@@ -1,6 +1,6 @@
 //! Decompression, chosen by the file name.
 
-use std::io::{Read, self};
+use std::io::{self, Read};
 
 /// Unpacks by the ending of `name`.
 pub fn decompress<'a>(name: &str, packed: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {

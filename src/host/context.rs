@@ -5,11 +5,11 @@ use std::sync::Arc;
 use jiff::{Timestamp, Unit};
 use tokio::sync::OnceCell;
 
-use crate::model::{ImageRef, Result};
 use super::Terminal;
 use super::docker::{Engine, Host, ImageId};
 use super::settings::Settings;
 use super::store::{Claim, Http, Store};
+use crate::model::{ImageRef, Result};
 
 #[derive(Clone)]
 pub struct Context {

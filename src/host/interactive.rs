@@ -6,9 +6,11 @@ use std::str::FromStr;
 use futures::stream::{LocalBoxStream, StreamExt};
 use tokio::io::AsyncWriteExt;
 
-use crate::model::{Cause, Error, Finding, IoContext, Result, last_lines};
+use super::docker::{
+    Account, Attachment, BuildContainer, Container, Entry, Gpus, ImageId, Launch, Ports, Printed, Setting, Via, Volume,
+};
 use super::{Context, Terminal};
-use super::docker::{Account, Attachment, BuildContainer, Container, Entry, Gpus, ImageId, Launch, Ports, Printed, Setting, Via, Volume};
+use crate::model::{Cause, Error, Finding, IoContext, Result, last_lines};
 
 const WORKDIR: &str = "/workspace";
 const HOME: &str = "/home/cudabox";

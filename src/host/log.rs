@@ -1,6 +1,6 @@
 //! The debug log, which `CUDABOX_LOG` turns on.
 
-use std::io::{Write, self};
+use std::io::{self, Write};
 
 use tracing_subscriber::filter::{Targets, filter_fn};
 use tracing_subscriber::fmt::time::uptime;

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use tokio::process::Command;
 
-use crate::model::{Cause, Finding, Target};
 use crate::model::facts::{Arch, Distro, card};
+use crate::model::{Cause, Finding, Target};
 
 /// nvidia-smi takes seconds to wake idle cards, and hangs on a broken one.
 const TIME_LIMIT: Duration = Duration::from_secs(15);

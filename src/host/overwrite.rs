@@ -6,9 +6,9 @@
 use std::fs;
 use std::path::Path;
 
-use crate::files::{refusal, self};
-use crate::model::{Blob, CacheKey, Error, Result, Sha256};
 use super::store::Store;
+use crate::files::{self, refusal};
+use crate::model::{Blob, CacheKey, Error, Result, Sha256};
 
 /// Near the top of every text that is exported. The checksum follows it.
 pub const SIGNATURE: &str = "Written by cudabox";

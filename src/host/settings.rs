@@ -6,8 +6,11 @@ use std::path::{Path, PathBuf};
 use etcetera::BaseStrategy;
 
 use crate::files;
+use crate::model::upstream::{
+    DEBIAN_SNAPSHOTS, NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, PYTHON_DOWNLOADS, SAMPLES_DOWNLOADS, TORCH_INDEX,
+    UBUNTU_SNAPSHOTS,
+};
 use crate::model::{Error, Ident, RedactedUrl, Result, Span, listed, torch_variant_of};
-use crate::model::upstream::{DEBIAN_SNAPSHOTS, NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, PYTHON_DOWNLOADS, SAMPLES_DOWNLOADS, TORCH_INDEX, UBUNTU_SNAPSHOTS};
 
 /// How the key of a further Python index starts.
 const INDEX: &str = "index-";
@@ -44,7 +47,6 @@ pub struct Settings {
     /// Further Python indexes of the file, by role.
     indexes: BTreeMap<String, RedactedUrl>,
 }
-
 
 impl Settings {
     pub fn load() -> Result<Self> {

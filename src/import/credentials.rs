@@ -2,8 +2,8 @@
 
 use serde_json::{Map, Value};
 
-use crate::model::credentials::{in_text, in_variable};
 use super::Draft;
+use crate::model::credentials::{in_text, in_variable};
 
 impl Draft {
     pub(super) fn leave_out_credentials(&mut self) {

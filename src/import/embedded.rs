@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
+use super::{Draft, Found, python, stack};
 use crate::model::{Result, counted};
 use crate::plan::lock::Lock;
 use crate::recipe::{EXTENSIONS_STAGE, Recipe};
-use super::{Draft, Found, python, stack};
 
 pub struct Embedded {
     pub recipe: Recipe,

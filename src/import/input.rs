@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
+use super::dockerfile;
 use crate::model::{Error, Result, pattern};
 use crate::recipe::NO_CONDA;
-use super::dockerfile;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Input {

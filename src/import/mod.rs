@@ -22,11 +22,11 @@ use serde_json::{Map, Value};
 pub use embedded::Embedded;
 pub use input::Input;
 
-use crate::{check, files};
 use crate::doctor::capture::Capture;
 use crate::doctor::observe::Observed;
 use crate::model::{Cause, Error, Finding, IoContext, Result};
 use crate::recipe::Recipe;
+use crate::{check, files};
 
 pub struct Found<'a> {
     pub seen: &'a Observed,

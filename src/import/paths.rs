@@ -2,14 +2,14 @@
 
 use serde_json::{Value, json};
 
-use crate::check::{Stack, self};
+use super::{Aim, Draft, Found, stack};
 use crate::check::variables::CudaFolder;
+use crate::check::{self, Stack};
 use crate::doctor::capture::Library;
-use crate::model::{Result, pattern};
 use crate::model::version::CudnnVersion;
+use crate::model::{Result, pattern};
 use crate::plan::layers;
 use crate::recipe::InstallMethod;
-use super::{Aim, Draft, Found, stack};
 
 const HOME: &str = "/usr/local/cuda";
 const PLAIN_PATH: &str = "/opt/venv/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

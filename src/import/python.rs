@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use pep440_rs::Version;
 use serde_json::{Map, Value, json};
 
+use super::{Aim, Draft, Found};
 use crate::doctor::observe::PythonPackage;
-use crate::model::{listed, pattern};
 use crate::model::facts::{Distro, Framework, TORCH_FAMILY};
 use crate::model::upstream::TORCH_INDEX;
 use crate::model::version::PythonVersion;
-use super::{Aim, Draft, Found};
+use crate::model::{listed, pattern};
 
 /// Every environment has them.
 pub const INSTALLERS: [&str; 4] = ["pip", "setuptools", "uv", "wheel"];

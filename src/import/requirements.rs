@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use crate::{check, files};
+use super::{Aim, Draft, Imported, beside, text};
 use crate::model::{Error, Finding, Result, Severity, Source, credentials, pattern};
 use crate::recipe::requirement_lines;
-use super::{Aim, Draft, Imported, beside, text};
+use crate::{check, files};
 
 /// The first with which `check` finds least fault is taken, since old pins need an old Python and CUDA.
 const SYSTEMS: [&str; 3] = ["ubuntu 24.04", "ubuntu 22.04", "ubuntu 20.04"];

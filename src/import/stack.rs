@@ -2,14 +2,14 @@
 
 use serde_json::{Value, json};
 
+use super::{Aim, Draft, Found, python};
 use crate::check;
 use crate::check::variables::CudaFolder;
 use crate::doctor::observe::{Observed, ObservedToolkit, Os};
-use crate::model::{Error, Result};
 use crate::model::facts::{Arch, Distro, Framework, ToolkitRelease};
 use crate::model::version::{CudaVersion, GccVersion};
+use crate::model::{Error, Result};
 use crate::recipe::{InstallMethod, Profile};
-use super::{Aim, Draft, Found, python};
 
 /// As many as a recipe takes.
 const MAX_TOOLKITS: usize = 8;

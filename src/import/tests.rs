@@ -9,9 +9,9 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::model::{Cause, Source, pattern};
+use super::dockerfile::{self, Request};
 use super::{Aim, Imported, requirements};
-use super::dockerfile::{Request, self};
+use crate::model::{Cause, Source, pattern};
 
 const BASES: [&str; 7] = [
     "nvidia/cuda:12.6.3-devel-ubuntu24.04",

@@ -2,8 +2,8 @@
 
 use serde_json::{Map, Value};
 
-use crate::model::{escaped_json, pattern, plain};
 use super::{Aim, Draft};
+use crate::model::{escaped_json, pattern, plain};
 
 /// In the order of the chain, with what each key is for where that is not plain.
 const KEYS: [(&str, &str); 20] = [

@@ -1,7 +1,7 @@
 //! Package versions, ordered as dpkg orders them (Debian Policy 5.6.12).
 
-use std::fmt;
 use std::cmp::Ordering;
+use std::fmt;
 use std::str::FromStr;
 
 use serde_with::{DeserializeFromStr, SerializeDisplay};

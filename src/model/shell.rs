@@ -73,7 +73,8 @@ fn substitute(mut line: &str, values: &[(&str, &dyn Display)]) -> String {
     let mut result = String::new();
     while let Some((before, after)) = line.split_once('@') {
         result.push_str(before);
-        let placeholder = values.iter().find_map(|(name, value)| Some((value, after.strip_prefix(name)?.strip_prefix('@')?)));
+        let placeholder =
+            values.iter().find_map(|(name, value)| Some((value, after.strip_prefix(name)?.strip_prefix('@')?)));
         match placeholder {
             Some((value, rest)) => {
                 result.push_str(&value.to_string());

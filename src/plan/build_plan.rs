@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::formats::wheel::Platform;
-use crate::model::{CacheKey, Ident, Result};
-use crate::model::facts::Framework;
-use crate::recipe::EXTENSIONS_STAGE;
-use super::{Extension, ImagePlan, LockedRecipe};
 use super::layers::VENV_LAYER;
 use super::lock::{LockedExtension, Wheel};
+use super::{Extension, ImagePlan, LockedRecipe};
+use crate::formats::wheel::Platform;
+use crate::model::facts::Framework;
+use crate::model::{CacheKey, Ident, Result};
+use crate::recipe::EXTENSIONS_STAGE;
 
 /// These change how long a build takes, and not what it gives.
 const ONLY_SPEED: [&str; 4] = ["MAX_JOBS", "NVCC_THREADS", "CMAKE_BUILD_PARALLEL_LEVEL", "MAKEFLAGS"];

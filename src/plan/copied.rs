@@ -7,10 +7,10 @@ use std::sync::Arc;
 use tempfile::TempDir;
 use walkdir::WalkDir;
 
-use crate::files::{is_credential_file, is_private_folder, self};
+use super::{Decision, Dockerignore, git_version};
+use crate::files::{self, is_credential_file, is_private_folder};
 use crate::model::{Cause, Error, Finding, IoContext, Result, listed};
 use crate::recipe::CopySource;
-use super::{Decision, Dockerignore, git_version};
 
 const PRIVATE_MODE: u32 = 0o600;
 

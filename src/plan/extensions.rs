@@ -1,9 +1,9 @@
 //! The sdists that the lock has added and the recipe's extensions, each with all that its compiler is told.
 
+use super::lock::{Lock, LockedExtension};
 use crate::check::Stack;
 use crate::model::{Ident, Result};
-use crate::recipe::{EnvValue, Piece, Recipe, self};
-use super::lock::{Lock, LockedExtension};
+use crate::recipe::{self, EnvValue, Piece, Recipe};
 
 #[derive(Clone)]
 pub struct Extension {

@@ -3,13 +3,13 @@
 //! The real folder never enters an image. The stand-in has the commit's id and date, the nearest tags at their
 //! distances, and the tracked files that are copied anyway. It has no remote, message, author or earlier content.
 
-use std::{fs, io};
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
+use std::{fs, io};
 
 use walkdir::WalkDir;
 
-use crate::files::{git, self};
+use crate::files::{self, git};
 
 /// The stand-in travels among the copied files as a tar of this name.
 pub const ARCHIVE: &str = ".cudabox-git.tar";

@@ -3,11 +3,11 @@
 use std::path::Path;
 use std::sync::OnceLock;
 
+use super::ImagePlan;
+use super::lock::Lock;
 use crate::check::{Stack, Verdict};
 use crate::model::{Ident, Result};
 use crate::recipe::Recipe;
-use super::ImagePlan;
-use super::lock::Lock;
 
 /// The input of every stage after locking.
 pub struct LockedRecipe {

@@ -27,11 +27,11 @@ pub use locked_recipe::LockedRecipe;
 pub use stage_outputs::{ImageCopy, ImageFiles, StageOutputs};
 pub use steps::Step;
 
-use crate::check::{Stack, self};
+use crate::check::{self, Stack};
 use crate::formats::wheel::Platform;
-use crate::model::{Error, Ident, ImageRef, Result};
 use crate::model::facts::{Arch, Distro, Framework, TORCH_FAMILY};
 use crate::model::version::PythonVersion;
+use crate::model::{Error, Ident, ImageRef, Result};
 use crate::plan::layers::{Asset, BASE_LAYER, DuplicateLibraries, EXTENSIONS_LAYER, LayerSpec, VENV_LAYER};
 use crate::plan::lock::{Deb, File, Lock, LockedBase, Wheel};
 use crate::recipe::{AptSource, Base, EXTENSIONS_STAGE, EnvValue, ImageSettings, Recipe};
@@ -168,7 +168,8 @@ pub fn plan(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Option<&P
         created: lock.map(|lock| lock.date).unwrap_or_default(),
         labels: lock.map(|lock| labels(recipe, stack, lock)).unwrap_or_default(),
         python: stack.python.as_ref().map_or(&recipe.os.python_default, |python| &python.version).series(),
-        platform: recipe.platform(lock.and_then(|lock| lock.stack.python.as_ref()).unwrap_or(&recipe.os.python_default)),
+        platform: recipe
+            .platform(lock.and_then(|lock| lock.stack.python.as_ref()).unwrap_or(&recipe.os.python_default)),
         keeps_static: recipe.cuda.keep_static,
         os: recipe.os,
         arch: recipe.arch,

@@ -1,11 +1,11 @@
 //! The order in which copied files were last written, by which `make` and its like decide what to rebuild.
 
-use std::fs;
 use std::collections::BTreeSet;
+use std::fs;
 use std::time::SystemTime;
 
-use crate::model::{IoContext, Result};
 use super::{LocalFileKind, LocalFiles};
+use crate::model::{IoContext, Result};
 
 impl LocalFiles {
     /// For each entry that is a file, when it was last written. One that cudabox generates has no such time.

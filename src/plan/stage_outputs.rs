@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{Blob, ImageRef};
-use crate::recipe::{CopyOrigin, Destination};
-use super::{ImagePlan, Layer, PROGRAMS, Step};
 use super::layers::{Asset, EXTENSIONS_LAYER, LayerSpec};
 use super::lock::Wheel;
+use super::{ImagePlan, Layer, PROGRAMS, Step};
+use crate::model::{Blob, ImageRef};
+use crate::recipe::{CopyOrigin, Destination};
 
 #[derive(Clone, Default)]
 pub struct StageOutputs {

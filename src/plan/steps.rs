@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use crate::model::{Account, Blob, Finding, Ident, RedactedUrl, Result};
-use crate::recipe::{CopyOrigin, Destination, Recipe, self};
-use super::{LocalFiles, git_version};
 use super::dockerfile::syntax::word;
 use super::lock::{Lock, LockedBase};
+use super::{LocalFiles, git_version};
+use crate::model::{Account, Blob, Finding, Ident, RedactedUrl, Result};
+use crate::recipe::{self, CopyOrigin, Destination, Recipe};
 
 #[derive(Clone)]
 pub enum Step {
@@ -41,7 +41,6 @@ pub enum Step {
         executable: bool,
     },
 }
-
 
 pub fn steps(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Result<Vec<Step>> {
     let step = |step: &recipe::Step| {

@@ -3,10 +3,10 @@
 use jiff::Timestamp;
 use serde_json::json;
 
-use crate::model::{Blob, Cause, Error, Result};
-use crate::verify::Report;
 use super::manifest::{Descriptor, Digest, INDEX, Index, MANIFEST, Manifest};
 use super::registry::Registry;
+use crate::model::{Blob, Cause, Error, Result};
+use crate::verify::Report;
 
 /// The hash of an attachment's file, by which the same one is not attached twice.
 const CONTENT: &str = "cudabox.content";

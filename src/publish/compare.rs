@@ -1,21 +1,21 @@
 //! Where a published image differs from one that was built here.
 
-use std::fmt;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fmt;
 use std::fs::File;
-use std::io::{BufReader, Read, self};
+use std::io::{self, BufReader, Read};
 
 use serde::Serialize;
 use serde_json::Value;
 use tar::{Archive, Entry};
 
+use super::manifest::{Digest, Manifest};
+use super::registry::Registry;
+use super::tree::{Layer, merged};
 use crate::build::Contents;
 use crate::formats::decompress;
 use crate::host::store::{Store, blocking};
 use crate::model::{Hashing, IoContext, Result, Sha256, listed};
-use super::manifest::{Digest, Manifest};
-use super::registry::Registry;
-use super::tree::{Layer, merged};
 
 /// Configurations are far smaller.
 const MAX_CONFIG_BYTES: u64 = 8 << 20;

@@ -2,10 +2,10 @@
 //!
 //! These bytes are part of every published digest. A change to anything here, or to zlib-rs, changes all of them.
 
-use std::thread;
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{Read, Write, self};
+use std::io::{self, Read, Write};
+use std::thread;
 
 use flate2::{Compress, Compression, Crc, FlushCompress};
 

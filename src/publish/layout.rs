@@ -1,15 +1,15 @@
 //! An image as an OCI layout: a folder with the very bytes that `publish` pushes.
 
-use std::fs::{File, self};
-use std::io::{BufReader, self};
+use std::fs::{self, File};
+use std::io::{self, BufReader};
 use std::path::Path;
 
+use super::manifest::{Digest, Index, Manifest};
 use crate::build::Contents;
 use crate::files::{self, write_atomically};
 use crate::host::Context;
 use crate::host::store::{Store, blocking};
 use crate::model::{Blob, Error, Hashing, ImageRef, IoContext, Result};
-use super::manifest::{Digest, Index, Manifest};
 
 const NAME: &str = "org.opencontainers.image.ref.name";
 /// `docker load` names the image by this one.

@@ -1,7 +1,7 @@
 //! The OCI's documents. Their fields have a fixed order, since their bytes are what a digest names.
 
-use std::fmt;
 use std::collections::BTreeMap;
+use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};

@@ -22,8 +22,6 @@ pub use manifest::Digest;
 pub use registry::Registry;
 pub use tags::{Repository, Template, tags};
 
-use attach::Attachment;
-use compare::Difference;
 use crate::build::Contents;
 use crate::host::Context;
 use crate::host::store::blocking;
@@ -31,6 +29,8 @@ use crate::model::{Blob, Result, Sha256};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
 use crate::verify::Report;
+use attach::Attachment;
+use compare::Difference;
 use manifest::{MANIFEST, Manifest};
 
 const PARALLEL_LAYERS: usize = 3;

@@ -2,9 +2,9 @@
 
 use oci_client::errors::{OciDistributionError as Failure, OciEnvelope, OciErrorCode};
 
+use super::tags::Repository;
 use crate::host::docker::lack_of_login;
 use crate::model::{Cause, Error, root_cause};
-use super::tags::Repository;
 
 /// The HTTP status, which the client does not always keep.
 pub fn status(failure: &Failure) -> Option<u16> {

@@ -1,27 +1,27 @@
 //! One repository of a registry, with the user's Docker login, retries, and one sentence for each way that it fails.
 
 use std::collections::HashMap;
-use std::io::{Read, self};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::io::{self, Read};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
 use futures::TryStreamExt;
-use oci_client::{Client, Reference, RegistryOperation};
 use oci_client::client::{ClientConfig, ClientProtocol};
 use oci_client::errors::OciDistributionError as Failure;
 use oci_client::manifest::ImageIndexEntry;
+use oci_client::{Client, Reference, RegistryOperation};
 use reqwest::header::HeaderValue;
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
-use crate::host::{Context, Terminal};
-use crate::host::docker::registry_access;
-use crate::host::store::{Store, blocking};
-use crate::model::{Blob, Result};
 use super::manifest::{Descriptor, Digest, INDEX, MANIFEST};
 use super::refusal::{explain, is_passing, status};
 use super::tags::Repository;
+use crate::host::docker::registry_access;
+use crate::host::store::{Store, blocking};
+use crate::host::{Context, Terminal};
+use crate::model::{Blob, Result};
 
 /// A registry may take minutes to check gigabytes after their last byte.
 const SILENCE: Duration = Duration::from_secs(300);

@@ -8,8 +8,8 @@ use oci_client::Reference;
 use regex::{Captures, Regex};
 use strum::VariantArray;
 
-use crate::model::{Error, ImageRef, Result, listed};
 use crate::model::facts::{Arch, Framework};
+use crate::model::{Error, ImageRef, Result, listed};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{Read, self};
+use std::io::{self, Read};
 
 use tar::{Archive, Entries, Entry};
 

@@ -1,9 +1,9 @@
 //! `apt-sources`: further repositories, each trusted by the fingerprint of its key.
 
-use crate::model::{Ident, RedactedUrl, Result};
-use super::parse::keys;
 use super::parse::cuda::public_address;
+use super::parse::keys;
 use super::yaml::node::{Entry, Node};
+use crate::model::{Ident, RedactedUrl, Result};
 
 const KEYSERVER: &str = "https://keyserver.ubuntu.com/pks/lookup?op=get&search=0x";
 

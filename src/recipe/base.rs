@@ -5,11 +5,11 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 
-use crate::model::Result;
-use crate::model::version::{CudaVersion, PythonVersion};
-use super::{Base, CudnnInstallMethod, InstallMethod, Recipe};
 use super::yaml::load::{Lists, merge};
 use super::yaml::node::Node;
+use super::{Base, CudnnInstallMethod, InstallMethod, Recipe};
+use crate::model::Result;
+use crate::model::version::{CudaVersion, PythonVersion};
 
 /// What a base image says of itself, for the keys that a recipe on it leaves out.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,9 +1,9 @@
 //! A recipe between its file and its meaning, which also depends on its project and its base.
 
-use crate::model::{ImageRef, Result};
-use crate::model::facts::Arch;
-use super::{Base, BaseAnswers, Entry, ImageName, ProjectReader, Recipe, Trust, base, parse, project};
 use super::yaml::node::Node;
+use super::{Base, BaseAnswers, Entry, ImageName, ProjectReader, Recipe, Trust, base, parse, project};
+use crate::model::facts::Arch;
+use crate::model::{ImageRef, Result};
 
 /// A recipe's file, or one entry of its matrix, with all that it extends and includes.
 pub struct Draft {

@@ -5,12 +5,12 @@ use std::fmt;
 use pep440_rs::{Version, VersionSpecifier, VersionSpecifiers};
 use pep508_rs::{ExtraName, PackageName, Requirement, VersionOrUrl};
 
-use crate::model::{Ident, RedactedUrl, Result, Span};
-use super::{EnvValue, Recipe};
-use super::parse::{keys, self};
 use super::parse::cuda::public_address;
 use super::parse::python::plain_requirement;
+use super::parse::{self, keys};
 use super::yaml::node::Node;
+use super::{EnvValue, Recipe};
+use crate::model::{Ident, RedactedUrl, Result, Span};
 
 #[derive(Clone, Debug)]
 pub struct Extension {

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::model::{Account, Result};
 use super::parse::{command, keys, number};
 use super::steps::absolute;
 use super::yaml::node::{Node, Value};
+use crate::model::{Account, Result};
 
 #[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
 pub struct ImageSettings {

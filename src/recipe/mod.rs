@@ -48,11 +48,11 @@ pub use values::{AptPackage, FileLocation, ImageName};
 pub use yaml::matrix::Entry;
 
 use crate::formats::wheel::Platform;
-use crate::model::{Account, Finding, Ident, ImageRef, Result, Source, Span, Target};
 use crate::model::facts::{Arch, CodeArch, Distro, Framework, Gpu};
 use crate::model::version::{GccVersion, OfCuda, OfCudnn, OfNccl, OfTensorrt, PythonVersion, VersionReq};
-use yaml::{load, overrides};
+use crate::model::{Account, Finding, Ident, ImageRef, Result, Source, Span, Target};
 use yaml::node::Node;
+use yaml::{load, overrides};
 
 pub const SCHEMA: &str = include_str!("schema.json");
 

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use crate::model::{Cause, Error, Result, credentials};
-use super::{EXTENSIONS_STAGE, Recipe};
-use super::yaml::overrides;
 use super::yaml::load::{child, take};
 use super::yaml::node::{Node, Value};
+use super::yaml::overrides;
+use super::{EXTENSIONS_STAGE, Recipe};
+use crate::model::{Cause, Error, Result, credentials};
 
 impl Recipe {
     /// The recipe as its image holds it.

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::model::{Source, Span};
 use super::torch_index::INDEX_OPTIONS;
+use crate::model::{Source, Span};
 
 /// Each logical line, without comments and hashes: the lock has its own.
 pub fn requirement_lines(source: &Arc<Source>) -> Vec<(String, Span)> {

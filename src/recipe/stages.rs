@@ -1,11 +1,11 @@
 //! `stages`: variants of a recipe, from whose images its steps copy.
 
-use crate::model::{Ident, Result};
-use crate::model::version::{PythonVersion, VersionReq};
-use super::{AptPackage, CopyOrigin, Cuda, ImageName, InstallMethod, Profile, Recipe, RequestedToolkit, Step};
-use super::parse::{keys, self};
+use super::parse::{self, keys};
 use super::yaml::load::{Lists, merge, take};
 use super::yaml::node::{Node, Value};
+use super::{AptPackage, CopyOrigin, Cuda, ImageName, InstallMethod, Profile, Recipe, RequestedToolkit, Step};
+use crate::model::version::{PythonVersion, VersionReq};
+use crate::model::{Ident, Result};
 
 const MAX_STAGES: usize = 16;
 /// The stage in which extensions are compiled, if there is one.

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use crate::model::{Account, Ident, ImageRef, RedactedUrl, Result, Span};
-use super::parse::{command, keys};
 use super::parse::cuda::public_address;
+use super::parse::{command, keys};
 use super::yaml::node::Node;
+use crate::model::{Account, Ident, ImageRef, RedactedUrl, Result, Span};
 
 #[derive(Clone, Debug)]
 pub enum Step {

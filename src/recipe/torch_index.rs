@@ -3,11 +3,11 @@
 use pep440_rs::{Version, VersionSpecifier};
 use pep508_rs::Requirement;
 
-use crate::model::{RedactedUrl, Result, versions_of};
-use crate::model::facts::{TORCH_FAMILY, overlap};
-use crate::model::upstream::{ROLE_START, TORCH_INDEX, is_cuda_variant};
 use super::requirements;
 use super::yaml::node::Node;
+use crate::model::facts::{TORCH_FAMILY, overlap};
+use crate::model::upstream::{ROLE_START, TORCH_INDEX, is_cuda_variant};
+use crate::model::{RedactedUrl, Result, versions_of};
 
 pub fn role_of(variant: &str) -> String {
     format!("{ROLE_START}{variant}")

@@ -2,7 +2,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use crate::files::{git, self};
+use crate::files::{self, git};
 use crate::model::{Cause, Error, IoContext, Result, Sha256};
 
 /// The user's trust in one recipe or bundle.

@@ -4,6 +4,8 @@
 use futures::future::LocalBoxFuture;
 use serde::{Deserialize, Serialize};
 
+use super::sdists::declared_tools;
+use super::{Locker, Resolver, surveyed};
 use crate::formats::wheel::{Backend, Metadata, Platform, Toolchain};
 use crate::host::Context;
 use crate::host::docker::Image;
@@ -11,16 +13,23 @@ use crate::model::{CacheKey, Cause, ImageRef, Result};
 use crate::plan::LockedRecipe;
 use crate::plan::lock::LockedExtension;
 use crate::recipe::Extension;
-use super::{Locker, Resolver, surveyed};
-use super::sdists::declared_tools;
 
 /// Runs the code of an sdist in a container. That needs a build, so the caller of `lock` provides it.
 pub trait SdistSandbox {
     /// Builds the image in which backends run.
-    fn build_image<'a>(&'a self, context: &'a Context, recipe: LockedRecipe, tag: &'a ImageRef) -> LocalBoxFuture<'a, Result<Image>>;
+    fn build_image<'a>(
+        &'a self,
+        context: &'a Context,
+        recipe: LockedRecipe,
+        tag: &'a ImageRef,
+    ) -> LocalBoxFuture<'a, Result<Image>>;
 
     /// Runs the metadata hooks of a build backend in a container with no network.
-    fn ask_backend<'a>(&'a self, context: &'a Context, query: BackendQuery<'a>) -> LocalBoxFuture<'a, Result<BackendAnswer>>;
+    fn ask_backend<'a>(
+        &'a self,
+        context: &'a Context,
+        query: BackendQuery<'a>,
+    ) -> LocalBoxFuture<'a, Result<BackendAnswer>>;
 }
 
 /// A request for the metadata of an sdist.
@@ -122,8 +131,15 @@ impl Locker<'_> {
         if toolchain > Toolchain::Python {
             bare.add_gcc();
         }
-        let lock =
-            Box::pin(surveyed(Resolver { context: self.context, sandbox: self.sandbox }, &bare, self.previous, self.update, None, Default::default())).await?;
+        let lock = Box::pin(surveyed(
+            Resolver { context: self.context, sandbox: self.sandbox },
+            &bare,
+            self.previous,
+            self.update,
+            None,
+            Default::default(),
+        ))
+        .await?;
         self.sandbox.build_image(self.context, LockedRecipe::new(bare, lock), tag).await
     }
 }

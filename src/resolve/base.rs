@@ -8,16 +8,16 @@ use oci_client::manifest::ImageIndexEntry;
 use serde_json::json;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use crate::formats::decompress;
+use super::apt::DEBIAN_SOURCE_FILES;
 use crate::formats::deb::{Origin, Package};
+use crate::formats::decompress;
 use crate::host::Context;
 use crate::host::docker::{Image, registry_access};
 use crate::host::store::blocking;
-use crate::model::{Cause, Error, Finding, ImageRef, Result, SafeName, Sha256, root_cause};
 use crate::model::facts::{Arch, Distro};
+use crate::model::{Cause, Error, Finding, ImageRef, Result, SafeName, Sha256, root_cause};
 use crate::plan::lock::LockedBase;
 use crate::recipe::Recipe;
-use super::apt::DEBIAN_SOURCE_FILES;
 
 const FILES: [&str; 4] =
     ["/var/lib/dpkg/status", "/usr/lib/os-release", DEBIAN_SOURCE_FILES[0], DEBIAN_SOURCE_FILES[1]];

@@ -1,13 +1,13 @@
 //! What a base says of itself before a recipe on it is read: its own lock, if cudabox built it, and its Python.
 
+use super::recipes::Question;
+use super::{base, base_stack};
 use crate::host::Context;
 use crate::host::docker::ImageId;
-use crate::model::{ImageRef, Result};
 use crate::model::facts::Arch;
+use crate::model::{ImageRef, Result};
 use crate::plan::lock::Lock;
 use crate::recipe::BaseAnswers;
-use super::{base, base_stack};
-use super::recipes::Question;
 
 const RECORD: &str = "/usr/share/cudabox/recipe.yaml.lock";
 

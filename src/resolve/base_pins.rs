@@ -3,10 +3,10 @@
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::{PackageName, Requirement, VersionOrUrl};
 
+use super::wheels::Present;
 use crate::formats::wheel::Provided;
 use crate::plan::lock::BasePins;
 use crate::recipe::{Recipe, foreign_requirement};
-use super::wheels::Present;
 
 fn range(requirement: &Requirement) -> Option<&VersionSpecifiers> {
     match &requirement.version_or_url {

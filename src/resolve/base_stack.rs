@@ -4,17 +4,17 @@ use std::borrow::Cow;
 
 use pep440_rs::Version;
 
+use super::wheels::Present;
+use super::{base, base_answers};
 use crate::formats::wheel::Provided;
 use crate::host::Context;
 use crate::host::docker::{Exec, ImageId};
-use crate::model::{Cause, Error, ImageRef, Result};
 use crate::model::facts::{Arch, Framework, TORCH_FAMILY};
 use crate::model::version::{CudaVersion, CudnnVersion, Kind, PythonVersion, Version as Dotted};
+use crate::model::{Cause, Error, ImageRef, Result};
 use crate::plan::layers::VENV_LAYER;
 use crate::plan::lock::{BasePins, BaseStack, Lock, LockedBase};
 use crate::recipe::Recipe;
-use super::{base, base_answers};
-use super::wheels::Present;
 
 pub async fn survey(
     context: &Context,

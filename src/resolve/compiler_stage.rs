@@ -2,14 +2,14 @@
 //!
 //! It is the recipe's stage `extensions` if there is one. Otherwise only the lock has it, under that name.
 
+use super::steps::preferences_for_stage;
+use super::{Resolver, one};
 use crate::check;
 use crate::formats::wheel::Toolchain;
-use crate::model::{CacheKey, Cause, Finding, Ident, Result};
 use crate::model::facts::Framework;
+use crate::model::{CacheKey, Cause, Finding, Ident, Result};
 use crate::plan::lock::{Lock, in_stage, stage_for};
 use crate::recipe::{EXTENSIONS_STAGE, Recipe};
-use super::{Resolver, one};
-use super::steps::preferences_for_stage;
 
 /// Adds the stage to `lock` if it takes one, and settles where each unasked sdist is built.
 pub async fn settle(

@@ -1,13 +1,13 @@
 //! Packages for one CUDA major that the recipe does not name, and that only a resolution shows.
 
-use crate::check::{Stack, self};
-use crate::model::{Cause, Error, ExitClass, Finding, Result};
+use super::{Resolver, one};
+use crate::check::{self, Stack};
 use crate::model::facts::{CudaUser, TORCH_FAMILY, brings_its_cuda, cuda_in_name};
 use crate::model::version::{CudaVersion, VersionReq};
+use crate::model::{Cause, Error, ExitClass, Finding, Result};
 use crate::plan::layers::VENV_LAYER;
 use crate::plan::lock::{Lock, Wheel, asked};
 use crate::recipe::Recipe;
-use super::{Resolver, one};
 
 const SETTING: &str = "cuda.version=";
 

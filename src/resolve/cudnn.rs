@@ -1,11 +1,11 @@
 //! Which cuDNN an image gets: the one from before, the wheel that the frameworks bring, or one of its own.
 
-use crate::check::{Stack, self};
-use crate::model::{Cause, Finding};
+use super::Locker;
+use crate::check::{self, Stack};
 use crate::model::version::CudnnVersion;
+use crate::model::{Cause, Finding};
 use crate::plan::layers;
 use crate::plan::lock::Wheel;
-use super::Locker;
 
 impl Locker<'_> {
     /// `wheels` are the environment's.

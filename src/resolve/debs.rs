@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use super::apt::{Index, Problem, Solution, solve};
+use super::pins::{self, Pins};
 use crate::check::Stack;
 use crate::formats::deb::{Origin, Package, Relation};
 use crate::model::{Cause, DebVersion, Error, Result, SafeName, listed, nearest};
 use crate::plan::layers::{AptLibrary, BASE_LAYER, LayerSpec, SYSTEM_LAYER};
 use crate::plan::lock::Deb;
 use crate::recipe::{AptPackage, Base, InstallMethod, Recipe};
-use super::apt::{Index, Problem, Solution, solve};
-use super::pins::{Pins, self};
 
 /// What the installer of each layer holds.
 pub type Installers = BTreeMap<String, Vec<Package>>;

@@ -3,18 +3,18 @@
 use pep440_rs::{Version, VersionSpecifier, VersionSpecifiers};
 use pep508_rs::PackageName;
 
-use crate::check::{Stack, Verdict, self};
-use crate::formats::wheel::Platform;
-use crate::model::{Cause, Error, Finding, Result, with_versions};
-use crate::model::facts::{Companion, Framework, FrameworkBuild, TORCH_FAMILY, release_of};
-use crate::plan::layers::{VENV_LAYER, Wheels, self};
-use crate::plan::lock::Wheel;
-use crate::recipe::{Recipe, RequestedFramework};
-use super::{Locker, cuda_major};
 use super::extensions::Sourced;
 use super::python::Release;
 use super::sdists::SdistResolver;
-use super::undeclared::{Mismatch, self};
+use super::undeclared::{self, Mismatch};
+use super::{Locker, cuda_major};
+use crate::check::{self, Stack, Verdict};
+use crate::formats::wheel::Platform;
+use crate::model::facts::{Companion, Framework, FrameworkBuild, TORCH_FAMILY, release_of};
+use crate::model::{Cause, Error, Finding, Result, with_versions};
+use crate::plan::layers::{self, VENV_LAYER, Wheels};
+use crate::plan::lock::Wheel;
+use crate::recipe::{Recipe, RequestedFramework};
 
 #[derive(Default)]
 pub struct Environment {

@@ -5,16 +5,16 @@ use std::collections::BTreeSet;
 use pep440_rs::Version;
 use pep508_rs::{PackageName, Requirement};
 
-use crate::formats::wheel::{Metadata, Platform, Provided};
-use crate::host::store::{Download, blocking};
-use crate::model::{Cause, Error, Finding, Result, SafeName, exactly, with_versions};
-use crate::model::facts::Framework;
-use crate::plan::layers::Wheels;
-use crate::plan::lock::{LockedExtension, Wheel};
-use crate::recipe::{Extension, ExtensionSource};
 use super::Locker;
 use super::python::{Given, git};
 use super::sdists::declared_tools;
+use crate::formats::wheel::{Metadata, Platform, Provided};
+use crate::host::store::{Download, blocking};
+use crate::model::facts::Framework;
+use crate::model::{Cause, Error, Finding, Result, SafeName, exactly, with_versions};
+use crate::plan::layers::Wheels;
+use crate::plan::lock::{LockedExtension, Wheel};
+use crate::recipe::{Extension, ExtensionSource};
 
 const TOOLS_LAYER: &str = "tools";
 

@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::Locker;
 use crate::host::settings::Settings;
 use crate::host::store::{Download, blocking};
 use crate::model::{Blob, Cause, Error, RedactedUrl, RelativePath, Result, SafeName, listed};
 use crate::plan::layers::{FileSource, Files, LayerSpec, Publisher, Redist};
 use crate::plan::lock::File;
 use crate::recipe::FileLocation;
-use super::Locker;
 
 /// A part's files, and the version that they turned out to be.
 #[derive(Default)]

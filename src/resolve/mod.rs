@@ -40,13 +40,13 @@ pub use recipe_locks::RecipeLocks;
 pub use recipes::{Intent, as_locked, grants, read as read_recipes, recipe_at};
 pub use staleness::check_up_to_date;
 
-use crate::check::{Verdict, self};
+use crate::check::{self, Verdict};
 use crate::formats::deb::Origin;
 use crate::formats::wheel::Platform;
 use crate::host::Context;
-use crate::model::{Result, Severity};
 use crate::model::version::{CudaVersion, CudnnVersion, NcclVersion, PythonVersion, TensorrtVersion};
-use crate::plan::layers::{Component, Files, LayerSpec, VENV_LAYER, self};
+use crate::model::{Result, Severity};
+use crate::plan::layers::{self, Component, Files, LayerSpec, VENV_LAYER};
 use crate::plan::lock::{BaseStack, FORMAT, FORMAT_WITH_SDISTS, Lock, LockedStack, asked, in_stage};
 use crate::recipe::Recipe;
 use crate::resolve::python::Uv;
@@ -74,8 +74,9 @@ pub async fn lock(resolver: Resolver<'_>, recipe: &Recipe, earlier: Option<&Lock
     for (name, stage) in recipe.each_stage() {
         let own = earlier.and_then(|earlier| earlier.stages.get(name));
         let preferred = steps::preferences_for_stage(&lock, &stage, own.filter(|_| !update));
-        let locked =
-            cuda_major::lock(resolver, &stage, Some(&preferred), update).await.map_err(|error| in_stage(name, error))?;
+        let locked = cuda_major::lock(resolver, &stage, Some(&preferred), update)
+            .await
+            .map_err(|error| in_stage(name, error))?;
         lock.stages.insert(name.clone(), locked.dated(own));
     }
     compiler_stage::settle(resolver, recipe, &mut lock, earlier, update).await?;
@@ -191,7 +192,6 @@ async fn surveyed(
     lock.record_decisions(recipe, &stack);
     Ok(lock)
 }
-
 
 impl<'a> Locker<'a> {
     /// Prefers each toolkit's earlier release, for as long as the recipe allows it and its source has it.

@@ -4,11 +4,11 @@
 
 use std::collections::BTreeMap;
 
+use super::apt::Index;
 use crate::formats::deb::Package;
 use crate::model::DebVersion;
 use crate::model::version::{CudaVersion, leading_numbers};
 use crate::plan::layers::AptLibrary;
-use super::apt::Index;
 
 pub type Pins = BTreeMap<String, DebVersion>;
 

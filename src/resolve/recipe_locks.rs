@@ -2,9 +2,9 @@
 //!
 //! A recipe with `--set` is another recipe. It starts from the versions in the recipe's own lock, and never writes there.
 
-use std::fs;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::host::settings::Settings;

@@ -5,13 +5,13 @@
 
 use std::path::Path;
 
+use super::{RecipeLocks, base_answers};
 use crate::host::Context;
 use crate::host::settings::Settings;
-use crate::model::{Cause, Finding, ImageRef, Result};
 use crate::model::facts::Arch;
+use crate::model::{Cause, Finding, ImageRef, Result};
 use crate::plan::lock::{Lock, LockedBase};
 use crate::recipe::{BaseAnswers, Draft, Grants, ProjectReader, Recipe};
-use super::{RecipeLocks, base_answers};
 
 /// What a command will do about the lock.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use pep440_rs::Version;
 use pep508_rs::{PackageName, Requirement};
 
+use super::Locker;
+use super::extensions::Sourced;
+use super::python::{Distribution, Given, Outcome, Release, Sdists};
 use crate::formats::wheel::{Metadata, Platform, Provided, Toolchain};
 use crate::host::store::Download;
 use crate::model::{Cause, Error, Finding, Result, SafeName, exactly, listed};
 use crate::plan::layers::Wheels;
 use crate::plan::lock::LockedExtension;
 use crate::recipe::{Extension, foreign_requirement};
-use super::Locker;
-use super::extensions::Sourced;
-use super::python::{Distribution, Given, Outcome, Release, Sdists};
 
 /// A resolver that backs through more has lost its way, and each costs a download.
 const MAX_SDISTS: usize = 200;

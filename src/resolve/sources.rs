@@ -4,16 +4,16 @@ use std::collections::{BTreeMap, HashMap};
 
 use jiff::Timestamp;
 
+use super::apt::{self, Index, Mirrors, Repositories};
+use super::debs::Installers;
+use super::{Locker, base, pins};
 use crate::check::Stack;
-use crate::formats::deb::{Origin, Package, self};
+use crate::formats::deb::{self, Origin, Package};
 use crate::host::store::blocking;
-use crate::model::{Blob, Cause, Error, Finding, Ident, PLACEHOLDER_CONTROL, Result, listed};
 use crate::model::version::CudaVersion;
+use crate::model::{Blob, Cause, Error, Finding, Ident, PLACEHOLDER_CONTROL, Result, listed};
 use crate::plan::layers::{Component, Files, LayerSpec};
 use crate::recipe::InstallMethod;
-use super::{Locker, base, pins};
-use super::apt::{Index, Mirrors, Repositories, self};
-use super::debs::Installers;
 
 pub struct Sources {
     pub base: Option<crate::plan::lock::LockedBase>,

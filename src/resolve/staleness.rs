@@ -1,10 +1,10 @@
 //! Checks that a lock still matches its recipe and the local installer files that the recipe names.
 
+use super::files;
 use crate::model::Result;
-use crate::plan::layers::{FileSource, Files, self};
+use crate::plan::layers::{self, FileSource, Files};
 use crate::plan::lock::{Lock, in_stage, stale};
 use crate::recipe::{FileLocation, Recipe};
-use super::files;
 
 /// Refuses a recipe that has moved since this lock was made. It needs no network.
 pub async fn check_up_to_date(lock: &Lock, recipe: &Recipe) -> Result<()> {

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use super::{Locker, base};
 use crate::model::Result;
 use crate::plan::lock::{Downloaded, Lock, LockedBase, LockedExtension, extension_lines};
 use crate::recipe::Recipe;
-use super::{Locker, base};
 
 impl Locker<'_> {
     pub(super) async fn downloads(&self) -> Result<Vec<Downloaded>> {

@@ -1,12 +1,12 @@
 use std::fs;
 use std::path::Path;
 
+use super::{files, pins};
 use crate::check;
 use crate::model::{RelativePath, SafeName};
-use crate::plan::layers::{Files, self};
+use crate::plan::layers::{self, Files};
 use crate::plan::lock::{Lock, Lockfile};
 use crate::recipe::Recipe;
-use super::{files, pins};
 
 #[test]
 fn a_lock_of_format_1_is_written_back_unchanged() {

@@ -3,11 +3,11 @@
 use pep440_rs::{Version, VersionSpecifier};
 use pep508_rs::Requirement;
 
-use crate::check::Stack;
-use crate::model::{Cause, Ident, with_versions};
-use crate::model::facts::{Companion, CudaUser, Framework, release_of, series_of};
-use crate::plan::layers::Wheels;
 use super::python::Release;
+use crate::check::Stack;
+use crate::model::facts::{Companion, CudaUser, Framework, release_of, series_of};
+use crate::model::{Cause, Ident, with_versions};
+use crate::plan::layers::Wheels;
 
 pub struct Mismatch {
     pub message: String,

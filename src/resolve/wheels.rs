@@ -3,13 +3,13 @@
 use futures::{StreamExt, TryStreamExt, stream};
 use pep508_rs::Requirement;
 
-use crate::formats::wheel::{Platform, Provided};
-use crate::model::{Blob, Cause, Error, Result, SafeName, exactly};
-use crate::model::facts::TORCH_FAMILY;
-use crate::plan::layers::{LayerSpec, Wheels};
-use crate::plan::lock::Wheel;
 use super::Locker;
 use super::python::{Distribution, Given, Release};
+use crate::formats::wheel::{Platform, Provided};
+use crate::model::facts::TORCH_FAMILY;
+use crate::model::{Blob, Cause, Error, Result, SafeName, exactly};
+use crate::plan::layers::{LayerSpec, Wheels};
+use crate::plan::lock::Wheel;
 
 /// What the environment has beside the wheels that are resolved for it: the base's packages, and the extensions.
 #[derive(Default)]

@@ -13,7 +13,8 @@ const MODULES: [&str; 15] = [
 ];
 const USABLE_BY_HOST: [&str; 3] = ["formats", "files", "model"];
 /// The crates through which code reaches the network, Docker, the terminal or the command line.
-const EXTERNAL_IO: [&str; 7] = ["anstream::std", "bollard::", "clap::", "crossterm::", "oci_client::", "reqwest::", "tokio::"];
+const EXTERNAL_IO: [&str; 7] =
+    ["anstream::std", "bollard::", "clap::", "crossterm::", "oci_client::", "reqwest::", "tokio::"];
 
 /// A source file without its comments and tests.
 struct SourceFile {

@@ -7,8 +7,8 @@ use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
 
-use crate::host::{Context, Terminal};
 use crate::host::store::Store;
+use crate::host::{Context, Terminal};
 
 /// Says why a test does nothing, past the harness's capture.
 pub fn skip(why: &str) {

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use tokio::sync::Semaphore;
 
+use super::check::{Check, labelled};
+use super::diagnose;
+use super::survey::Survey;
 use crate::host::Terminal;
 use crate::host::docker::{Entry, Exec, Ran, Sandbox};
 use crate::model::Result;
 use crate::model::facts::Framework;
 use crate::recipe::{Recipe, Tool};
-use super::diagnose;
-use super::check::{Check, labelled};
-use super::survey::Survey;
 
 /// Where the probes and what is made from them are kept.
 pub const FOLDER: &str = "/cudabox-checks";

@@ -1,10 +1,10 @@
 //! From what a failed check printed to its cause.
 
+use super::check::{Check, labelled, last_line};
+use super::survey::Card;
 use crate::doctor;
 use crate::host::docker::{Ending, Ran};
 use crate::model::{Cause, Finding, last_lines, listed};
-use super::check::{Check, labelled, last_line};
-use super::survey::Card;
 
 fn cause_of(output: &str, cards: &[Card]) -> (Cause, &'static str) {
     let cards: Vec<_> = cards.iter().filter_map(|card| card.sm).collect();

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use crate::doctor::fix_in_image;
-use crate::host::docker::Exec;
-use crate::model::{Cause, Finding, Result};
-use crate::model::facts::Framework;
 use super::bench::{Bench, FOLDER};
 use super::check::{Check, Status, labelled};
+use crate::doctor::fix_in_image;
+use crate::host::docker::Exec;
+use crate::model::facts::Framework;
+use crate::model::{Cause, Finding, Result};
 
 /// On a card that it has no cubin for, TensorFlow spends minutes compiling its PTX.
 const LIMIT: Duration = Duration::from_secs(900);

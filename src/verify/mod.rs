@@ -22,12 +22,12 @@ pub use check::{Check, Status};
 pub use own::strict as strict_check;
 pub use survey::Card;
 
-use bench::Bench;
 use crate::host::Context;
 use crate::host::docker::{Gpus, ImageId, NoGpu, Via};
-use crate::model::{Cause, Finding, ImageRef, Result};
 use crate::model::facts::Distro;
 use crate::model::version::CudaVersion;
+use crate::model::{Cause, Finding, ImageRef, Result};
+use bench::Bench;
 
 pub struct Report {
     pub checks: Vec<Check>,

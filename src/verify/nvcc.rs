@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use crate::host::docker::{Engine, Entry, Exec, Ran};
-use crate::model::{Cause, Error, ImageRef, Result, listed};
-use crate::model::facts::{Distro, Sm};
-use crate::model::version::CudaVersion;
-use crate::recipe::Tool;
 use super::bench::{Bench, FOLDER};
 use super::check::{Check, file_name, last_line};
 use super::survey::Toolkit;
+use crate::host::docker::{Engine, Entry, Exec, Ran};
+use crate::model::facts::{Distro, Sm};
+use crate::model::version::CudaVersion;
+use crate::model::{Cause, Error, ImageRef, Result, listed};
+use crate::recipe::Tool;
 
 /// The compiled probes in the sandbox, or why there are none.
 pub type Probes = Result<Programs, String>;

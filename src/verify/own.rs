@@ -4,12 +4,12 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+use super::bench::Bench;
+use super::check::{self, Check};
 use crate::host::docker::Exec;
 use crate::model::{Result, counted};
 use crate::plan::dockerfile::syntax::word;
 use crate::recipe::OwnCheck;
-use super::bench::Bench;
-use super::check::{Check, self};
 
 /// These read all of their input and judge none of it, so they would only hide the status of what feeds them.
 const LOG_FILTERS: [&str; 5] = ["tee", "tail", "cat", "sort", "wc"];

@@ -2,12 +2,12 @@
 
 use regex::bytes::Regex;
 
-use crate::host::docker::Exec;
-use crate::model::{Cause, Result, counted, listed};
-use crate::model::facts::Sm;
-use crate::plan::PROGRAMS;
 use super::bench::Bench;
 use super::check::{Check, file_name, labelled};
+use crate::host::docker::Exec;
+use crate::model::facts::Sm;
+use crate::model::{Cause, Result, counted, listed};
+use crate::plan::PROGRAMS;
 
 const NAME: &str = "copied";
 

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use super::check::file_name;
 use crate::host::docker::{Exec, Sandbox};
-use crate::model::{Cause, Error, Result, counted};
 use crate::model::facts::{Distro, Framework, Gpu, Sm};
 use crate::model::version::CudaVersion;
+use crate::model::{Cause, Error, Result, counted};
 use crate::recipe::Tool;
-use super::check::file_name;
 
 #[derive(Debug, Default)]
 pub struct Survey {

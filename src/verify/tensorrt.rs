@@ -1,9 +1,9 @@
 //! TensorRT builds an engine from a small model, and runs it.
 
-use crate::host::docker::{Entry, Exec};
-use crate::model::{Cause, Result};
 use super::bench::{Bench, FOLDER};
 use super::check::Check;
+use crate::host::docker::{Entry, Exec};
+use crate::model::{Cause, Result};
 
 const NAME: &str = "tensorrt";
 

@@ -2,14 +2,14 @@
 
 use futures::future::try_join_all;
 
-use crate::host::docker::Exec;
-use crate::model::{Cause, Result};
-use crate::model::facts::ToolkitRelease;
-use crate::recipe::Recipe;
 use super::bench::Bench;
 use super::check::{Check, Status, file_name, labelled};
-use super::nvcc::{Probes, self};
+use super::nvcc::{self, Probes};
 use super::survey::{Library, Toolkit};
+use crate::host::docker::Exec;
+use crate::model::facts::ToolkitRelease;
+use crate::model::{Cause, Result};
+use crate::recipe::Recipe;
 
 /// Asks the loader for a library and prints what it mapped, as a probe would. It needs no compiler and no GPU.
 const LOAD: &str =

@@ -1,11 +1,11 @@
 //! The checks of debuggers, profilers and sources. Each must show that it saw the probe's kernel.
 
-use crate::host::docker::{Ending, Exec, Ran};
-use crate::model::{Cause, Finding, Result};
-use crate::recipe::Tool;
 use super::bench::{Bench, FOLDER};
 use super::check::{Check, last_line};
 use super::nvcc::{Probes, Programs};
+use crate::host::docker::{Ending, Exec, Ran};
+use crate::model::{Cause, Finding, Result};
+use crate::recipe::Tool;
 
 const KERNEL: &str = "add_vectors";
 

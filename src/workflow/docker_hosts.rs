@@ -9,8 +9,8 @@ use futures::stream::FuturesUnordered;
 
 use crate::host::Context;
 use crate::host::docker::Host;
-use crate::model::{Cause, Error, Finding, Result};
 use crate::model::facts::Arch;
+use crate::model::{Cause, Error, Finding, Result};
 use crate::recipe::Recipe;
 
 /// A machine that is switched off closes no connection, so a busy engine is asked this often whether it lives.

@@ -13,9 +13,9 @@ use crate::host::Context;
 use crate::host::docker::Image;
 use crate::host::store::{Store, blocking};
 use crate::model::{CacheKey, ImageRef, IoContext, Result, Sha256};
-use crate::plan::{LocalFileKind, self};
 use crate::plan::dockerfile::{Content, Input};
 use crate::plan::lock::Lock;
+use crate::plan::{self, LocalFileKind};
 use crate::recipe::Recipe;
 
 /// Enough to switch between a few branches or engines without building.

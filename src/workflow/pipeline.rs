@@ -3,14 +3,14 @@
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 
-use crate::build::{BuildOptions, Built, self};
+use crate::build::{self, BuildOptions, Built};
 use crate::host::Context;
 use crate::host::docker::Image;
 use crate::model::{ImageRef, Result, Severity};
-use crate::plan::{BuildPlan, LockedRecipe};
 use crate::plan::lock::Lock;
+use crate::plan::{BuildPlan, LockedRecipe};
 use crate::recipe::Recipe;
-use crate::resolve::{BackendAnswer, BackendQuery, Resolver, SdistSandbox, self};
+use crate::resolve::{self, BackendAnswer, BackendQuery, Resolver, SdistSandbox};
 
 /// Locks a recipe. The versions of an `earlier` lock are kept where possible, unless `update` is set.
 pub async fn lock(context: &Context, recipe: &Recipe, earlier: Option<&Lock>, update: bool) -> Result<Lock> {
@@ -26,11 +26,20 @@ pub async fn build(context: &Context, locked: &LockedRecipe, tag: &ImageRef, opt
 struct DockerSandbox;
 
 impl SdistSandbox for DockerSandbox {
-    fn build_image<'a>(&'a self, context: &'a Context, recipe: LockedRecipe, tag: &'a ImageRef) -> LocalBoxFuture<'a, Result<Image>> {
+    fn build_image<'a>(
+        &'a self,
+        context: &'a Context,
+        recipe: LockedRecipe,
+        tag: &'a ImageRef,
+    ) -> LocalBoxFuture<'a, Result<Image>> {
         async move { Ok(build(context, &recipe, tag, &BuildOptions::default()).await?.image) }.boxed_local()
     }
 
-    fn ask_backend<'a>(&'a self, context: &'a Context, query: BackendQuery<'a>) -> LocalBoxFuture<'a, Result<BackendAnswer>> {
+    fn ask_backend<'a>(
+        &'a self,
+        context: &'a Context,
+        query: BackendQuery<'a>,
+    ) -> LocalBoxFuture<'a, Result<BackendAnswer>> {
         build::ask_backend(context, query).boxed_local()
     }
 }

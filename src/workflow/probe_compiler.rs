@@ -1,12 +1,12 @@
 //! A small image with nvcc, in which the probes of an image without one are compiled.
 
-use crate::{check, files};
 use crate::host::Context;
-use crate::model::{Cause, Error, ImageRef, Result, Sha256};
 use crate::model::facts::{Arch, Distro};
 use crate::model::version::CudaVersion;
+use crate::model::{Cause, Error, ImageRef, Result, Sha256};
 use crate::plan::lock::Lock;
 use crate::recipe::{InstallMethod, Recipe};
+use crate::{check, files};
 
 pub async fn compiler_image(
     context: &Context,
@@ -18,7 +18,14 @@ pub async fn compiler_image(
     if let Some((recipe, lock)) = bundled.iter().find(is_it) {
         let tag = format!("cudabox-compiler:bundle-{}", Sha256::of(recipe.to_yaml() + &lock.to_text()).short());
         let tag = ImageRef::known(tag);
-        return crate::workflow::pipeline::build(context, &crate::plan::LockedRecipe::new(recipe.clone(), lock.clone()), &tag, &Default::default()).await.map(|_| tag);
+        return crate::workflow::pipeline::build(
+            context,
+            &crate::plan::LockedRecipe::new(recipe.clone(), lock.clone()),
+            &tag,
+            &Default::default(),
+        )
+        .await
+        .map(|_| tag);
     }
     let engine = context.engine().await?;
     let tag = ImageRef::known(format!("cudabox-compiler:{}-{}", os.codename, cuda.series()));
@@ -26,7 +33,13 @@ pub async fn compiler_image(
         context.store.renew_claims(&image.id.to_string());
     } else {
         let (recipe, lock) = compiler_recipe(context, os, engine.arch().await?.unwrap_or_default(), cuda).await?;
-        crate::workflow::pipeline::build(context, &crate::plan::LockedRecipe::new(recipe.clone(), lock.clone()), &tag, &Default::default()).await?;
+        crate::workflow::pipeline::build(
+            context,
+            &crate::plan::LockedRecipe::new(recipe.clone(), lock.clone()),
+            &tag,
+            &Default::default(),
+        )
+        .await?;
     }
     Ok(tag)
 }

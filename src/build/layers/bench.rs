@@ -1,18 +1,18 @@
 //! Runs one script in a container of the layers so far, and turns what it changed into layers.
 
 use std::collections::HashMap;
-use std::io::{BufReader, Read, self};
+use std::io::{self, BufReader, Read};
 
 use serde::{Deserialize, Serialize};
 
-use crate::build::inputs::{Times, self};
-use crate::formats::tar_entries::{EPOCH, Member, Name, self};
+use super::task::Script;
+use super::times::{self, Effect, Ledger, Slot, Source, Stamps};
+use super::tree::{Changes, Tree};
+use crate::build::inputs::{self, Times};
+use crate::formats::tar_entries::{self, EPOCH, Member, Name};
 use crate::host::Context;
 use crate::host::docker::{BuildContainer, ImageId, Network};
 use crate::model::{Blob, Cause, Error, Hashing, IoContext, Result};
-use super::task::Script;
-use super::times::{Effect, Ledger, Slot, Source, Stamps, self};
-use super::tree::{Changes, Tree};
 
 /// Archives the paths that it is given. Status 1 is a file that changed meanwhile: a daemon's log, or a folder whose
 /// time a storage driver had cached.

@@ -4,19 +4,19 @@ use std::collections::HashMap;
 
 use bollard::models::ImageConfig;
 
-use crate::build::{KEY_LABEL, packages_tag};
+use super::bench::Made;
+use super::task::{self, Task};
+use super::times::Ledger;
+use super::tree::Tree;
+use super::{config, merge};
 use crate::build::contents::diff_ids;
 use crate::build::loader::Loader;
+use crate::build::{KEY_LABEL, packages_tag};
 use crate::host::Context;
 use crate::host::docker::{Container, Image, ImageId};
 use crate::host::store::blocking;
 use crate::model::{Blob, CacheKey, Cause, Error, ImageRef, MAX_LAYERS, Result, Sha256};
 use crate::plan::ImagePlan;
-use super::{config, merge};
-use super::bench::Made;
-use super::task::{Task, self};
-use super::times::Ledger;
-use super::tree::Tree;
 
 /// Layers are merged beyond this many, which leaves a few for whoever builds on the image.
 const MAX_UNMERGED: usize = MAX_LAYERS - 5;
@@ -49,7 +49,12 @@ pub struct Chain<'a> {
 }
 
 impl<'a> Chain<'a> {
-    pub async fn new(context: &'a Context, plan: &'a ImagePlan, base: Option<&Image>, tag: &'a ImageRef) -> Result<Self> {
+    pub async fn new(
+        context: &'a Context,
+        plan: &'a ImagePlan,
+        base: Option<&Image>,
+        tag: &'a ImageRef,
+    ) -> Result<Self> {
         let bootstrapped = || ImageConfig { cmd: Some(vec!["bash".into()]), ..ImageConfig::default() };
         let links = base.into_iter().flat_map(diff_ids).map(|diff_id| Link { diff_id, title: "The base".into() });
         let links = Vec::from_iter(links);

@@ -6,9 +6,9 @@ use bollard::models::{HealthConfig, ImageConfig};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use super::chain::Link;
 use crate::model::facts::Arch;
 use crate::recipe::{EnvValue, ImageSettings, Piece};
-use super::chain::Link;
 
 /// What Docker gives a container whose image has none.
 const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";

@@ -4,17 +4,17 @@
 //! own order, and finds them in place.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::io::{BufWriter, Read, Seek, Write, self};
+use std::io::{self, BufWriter, Read, Seek, Write};
 
 use md5::{Digest, Md5};
 use tar::EntryType;
 
+use super::unpack::{Payload, Unpacked, blame};
 use crate::formats::deb::read_member;
-use crate::formats::tar_entries::{Member, Name, self};
+use crate::formats::tar_entries::{self, Member, Name};
 use crate::host::store::{Store, Writer};
 use crate::model::{Blob, Result, SafeName};
 use crate::plan::layers::is_static_library;
-use super::unpack::{Payload, Unpacked, blame};
 
 /// dpkg tries every order to skip on every file, so only files that are worth one get one.
 const LARGE_FILE: u64 = 256 << 10;

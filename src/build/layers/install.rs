@@ -1,7 +1,7 @@
 //! Makes the layers of one task.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::io::{Read, self};
+use std::io::{self, Read};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -9,27 +9,27 @@ use futures::FutureExt;
 use futures::future::try_join_all;
 use indicatif::ProgressBar;
 
-use crate::build::{Order, bootstrap, proxies};
-use crate::build::job::Job;
-use crate::build::loader::PendingLoad;
-use crate::build::secrets::{Secrets, proxy_passwords};
-use crate::formats::tar_entries::{EPOCH, Member, self};
-use crate::host::docker::{Network, Setting};
-use crate::host::store::blocking;
-use crate::model::{Blob, CacheKey, Result};
-use crate::plan::dockerfile::{Content, Input};
-use crate::plan::dockerfile::stored::MOUNT;
-use crate::plan::dockerfile::syntax::is_plain_script;
-use crate::plan::layers::{Asset, BUILD_VARIABLE, DuplicateLibraries};
-use super::config;
 use super::bench::{Bench, Cut, Dating, Made, terminated, unreadable};
 use super::chain::Chain;
+use super::config;
 use super::deb::DebInput;
-use super::placing::{Exceptions, self};
+use super::placing::{self, Exceptions};
 use super::task::{STEP_MOUNT, Script, Task, Work};
 use super::tree::{Access, Tree};
 use super::unpack::{Unpack, Unpacked, Unpacker, blame};
 use super::wheel::WheelGroup;
+use crate::build::job::Job;
+use crate::build::loader::PendingLoad;
+use crate::build::secrets::{Secrets, proxy_passwords};
+use crate::build::{Order, bootstrap, proxies};
+use crate::formats::tar_entries::{self, EPOCH, Member};
+use crate::host::docker::{Network, Setting};
+use crate::host::store::blocking;
+use crate::model::{Blob, CacheKey, Result};
+use crate::plan::dockerfile::stored::MOUNT;
+use crate::plan::dockerfile::syntax::is_plain_script;
+use crate::plan::dockerfile::{Content, Input};
+use crate::plan::layers::{Asset, BUILD_VARIABLE, DuplicateLibraries};
 
 pub struct Installer<'a, 'b> {
     pub order: &'b Order<'a>,
@@ -297,7 +297,14 @@ impl<'a> Installer<'a, '_> {
             _ => (None, true),
         };
         let (setting, secrets) = (Setting { env: env.collect(), folder, is_strict }, &self.secrets()?);
-        let job = Job { title: &self.task.title, script: &text, setting, secrets, spinner: &self.spinner, shell_on_failure: self.order.options.shell_on_failure };
+        let job = Job {
+            title: &self.task.title,
+            script: &text,
+            setting,
+            secrets,
+            spinner: &self.spinner,
+            shell_on_failure: self.order.options.shell_on_failure,
+        };
         job.run(self.order.context, &bench.shop).await
     }
 

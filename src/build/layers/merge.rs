@@ -1,15 +1,15 @@
 //! Joins neighbouring layers into one, for an image that would have more than Docker takes.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::{Read, Seek, SeekFrom, Write, self};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 
 use tar::EntryType;
 
-use crate::formats::tar_entries::{Member, Name, WHITEOUT, self};
-use crate::host::store::Store;
-use crate::model::{Blob, CacheKey, Result};
 use super::LAYOUT;
 use super::unpack::blame;
+use crate::formats::tar_entries::{self, Member, Name, WHITEOUT};
+use crate::host::store::Store;
+use crate::model::{Blob, CacheKey, Result};
 
 /// A folder with a file of this name hides all that the layers below have in it.
 const OPAQUE: &[u8] = b".wh..wh..opq";

@@ -22,18 +22,18 @@ mod wheel;
 use std::collections::HashMap;
 use std::time::Instant;
 
-use bench::Made;
-use chain::Chain;
+use super::fetch::downloads_among;
+use super::loader::PendingLoad;
+use super::secrets::Secrets;
+use super::{Built, Cost, Order};
 use crate::formats::tar_entries::EPOCH;
 use crate::host::docker::Image;
 use crate::host::store::blocking;
 use crate::model::{CacheKey, Result};
 use crate::plan::{ImagePlan, Step};
+use bench::Made;
+use chain::Chain;
 use install::Installer;
-use super::{Built, Cost, Order};
-use super::fetch::downloads_among;
-use super::loader::PendingLoad;
-use super::secrets::Secrets;
 use task::Task;
 use unpack::Unpacker;
 

@@ -1,21 +1,21 @@
 //! A payload is made without knowing what it will lie on. This checks that it fits there, and completes it.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::io::{Read, self};
+use std::io::{self, Read};
 use std::sync::Arc;
 
 use pep508_rs::PackageName;
 
-use crate::host::docker::BuildContainer;
-use crate::model::Result;
-use crate::plan::dockerfile::{Content, Input};
-use crate::plan::dockerfile::stored::MOUNT;
-use crate::plan::dockerfile::syntax::word;
 use super::bench::unreadable;
 use super::task::Script;
 use super::tree::{Access, Tree};
 use super::unpack::{Payload, Unpacked};
 use super::wheel::WheelGroup;
+use crate::host::docker::BuildContainer;
+use crate::model::Result;
+use crate::plan::dockerfile::stored::MOUNT;
+use crate::plan::dockerfile::syntax::word;
+use crate::plan::dockerfile::{Content, Input};
 
 /// dpkg reads its files in order, and the last rule that matches wins.
 const ORDERS: &str = "/etc/dpkg/dpkg.cfg.d/zzz-cudabox";

@@ -1,11 +1,11 @@
 //! A plan's steps as scripts that do what Docker's instructions would.
 
-use crate::model::SafeName;
-use crate::plan::{ImagePlan, StageOutputs, Step};
-use crate::plan::dockerfile::{Content, Input, steps};
-use crate::plan::dockerfile::syntax::word;
-use crate::recipe::Destination;
 use super::task::{STEP_MOUNT, Script, Work, variables};
+use crate::model::SafeName;
+use crate::plan::dockerfile::syntax::word;
+use crate::plan::dockerfile::{Content, Input, steps};
+use crate::plan::{ImagePlan, StageOutputs, Step};
+use crate::recipe::Destination;
 
 /// What makes tar keep all of a file's metadata.
 const WHOLE: &str = "--numeric-owner --xattrs --xattrs-include='*' --xattrs-exclude=security.selinux";

@@ -3,21 +3,21 @@
 use std::cmp::Reverse;
 use std::path::PathBuf;
 
-use crate::build::bootstrap;
-use crate::build::inputs::{Hashed, self};
-use crate::build::names::LAST_TITLE;
-use crate::formats::deb::Origin;
-use crate::model::{Blob, CacheKey, Ident, Result};
-use crate::plan::{ImagePlan, Layer, StageOutputs};
-use crate::plan::dockerfile::{Content, Input, stored};
-use crate::plan::layers::{Asset, DuplicateLibraries};
-use crate::plan::lock::Deb;
-use crate::recipe::EnvValue;
-use super::{LAYOUT, steps};
 use super::deb::{DebInput, Placing};
 use super::times::{Original, Slot, Source};
 use super::unpack::Unpack;
 use super::wheel::WheelGroup;
+use super::{LAYOUT, steps};
+use crate::build::bootstrap;
+use crate::build::inputs::{self, Hashed};
+use crate::build::names::LAST_TITLE;
+use crate::formats::deb::Origin;
+use crate::model::{Blob, CacheKey, Ident, Result};
+use crate::plan::dockerfile::{Content, Input, stored};
+use crate::plan::layers::{Asset, DuplicateLibraries};
+use crate::plan::lock::Deb;
+use crate::plan::{ImagePlan, Layer, StageOutputs};
+use crate::recipe::EnvValue;
 
 /// A package of this size gets a layer of its own, which every image with that package shares.
 const LARGE_PACKAGE: u64 = 10_000_000;

@@ -1,15 +1,15 @@
-use std::io::{Write, self};
+use std::io::{self, Write};
 
 use tempfile::TempDir;
 
-use crate::formats::deb::read_member;
-use crate::formats::tar_entries::{Member, self};
-use crate::host::Terminal;
-use crate::host::store::{Http, Store};
-use crate::model::Blob;
 use super::deb::{DebInput, Placing};
 use super::tree::Tree;
 use super::wheel::{WheelGroup, launchers};
+use crate::formats::deb::read_member;
+use crate::formats::tar_entries::{self, Member};
+use crate::host::Terminal;
+use crate::host::store::{Http, Store};
+use crate::model::Blob;
 
 /// Each line is `kind mode size/written changed path`. A file whose name ends in `linked` has several names.
 fn tree(lines: &[&str]) -> Tree {

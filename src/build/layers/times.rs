@@ -8,10 +8,10 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::build::inputs;
-use crate::formats::tar_entries::{Name, self};
-use crate::model::Sha256;
 use super::tree::{Changes, Tree};
+use crate::build::inputs;
+use crate::formats::tar_entries::{self, Name};
+use crate::model::Sha256;
 
 /// Touching a file copies it within the engine's storage, which is worth avoiding from this size on.
 const LARGE_FILE: u64 = 16 << 20;

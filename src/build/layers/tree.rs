@@ -4,10 +4,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{BufRead, self};
+use std::io::{self, BufRead};
 use std::time::Duration;
 
-use crate::formats::tar_entries::{Name, self};
+use crate::formats::tar_entries::{self, Name};
 
 /// What the engine puts in every container, and for a moment while it copies files into one.
 const NOT_THE_IMAGES: [&str; 8] = [

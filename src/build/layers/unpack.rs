@@ -1,7 +1,7 @@
 //! Unpacks packages in the background, each as soon as it has arrived and a core is free, and never twice.
 
-use std::io;
 use std::collections::{BTreeMap, HashMap};
+use std::io;
 use std::io::ErrorKind::{PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
 use std::num::NonZero;
 use std::sync::Arc;
@@ -10,11 +10,11 @@ use futures::{FutureExt, Stream, StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
-use crate::host::store::{Fetching, Job, Store, blocking, self};
-use crate::model::{Blob, CacheKey, Cause, Error, IoContext, Result, Sha256};
 use super::LAYOUT;
 use super::deb::DebInput;
 use super::wheel::WheelGroup;
+use crate::host::store::{self, Fetching, Job, Store, blocking};
+use crate::model::{Blob, CacheKey, Cause, Error, IoContext, Result, Sha256};
 
 /// Each takes up to 64 MB for xz's dictionary, though few packages ask for more than 8.
 const MAX_AT_ONCE: usize = 8;

@@ -2,19 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, self};
+use std::io::{self, BufRead, BufReader, Read};
 
 use base64::Engine;
 use pep508_rs::PackageName;
 use zip::ZipArchive;
 
-use crate::formats::tar_entries::{Member, self};
+use super::unpack::{Payload, blame};
+use crate::formats::tar_entries::{self, Member};
 use crate::host::store::Store;
-use crate::model::{Blob, Result, SafeName, Sha256};
 use crate::model::version::PythonVersion;
+use crate::model::{Blob, Result, SafeName, Sha256};
 use crate::plan::layers::DuplicateLibraries;
 use crate::plan::lock::Wheel;
-use super::unpack::{Payload, blame};
 
 const VENV: &str = "opt/venv";
 const INTERPRETER: &str = "/opt/venv/bin/python3";

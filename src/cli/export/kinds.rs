@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use crate::cli::{AsIsArgs, ForceArgs, RecipeArgs};
 use crate::cli::image::BuildArgs;
+use crate::cli::{AsIsArgs, ForceArgs, RecipeArgs};
 use crate::model::ImageRef;
 use crate::publish::export::{github, lmod, slurm};
 

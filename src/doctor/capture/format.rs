@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{Error, Result};
 use crate::model::version::CudaVersion;
+use crate::model::{Error, Result};
 
 const HEADER: &str = "# cudabox capture ";
 const FORMAT: &str = "1";

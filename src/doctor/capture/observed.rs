@@ -1,9 +1,9 @@
 //! What a capture's sections state exactly, laid over what its tools' own output says.
 
-use crate::doctor::observe::{Observed, ObservedToolkit, Os, PythonPackage, self};
+use super::Capture;
+use crate::doctor::observe::{self, Observed, ObservedToolkit, Os, PythonPackage};
 use crate::model::facts::{Distro, Gpu, card};
 use crate::model::version::{CudaVersion, CudnnVersion, GlibcVersion, Kind, PythonVersion, Version};
-use super::Capture;
 
 impl Capture<'_> {
     /// `text` is the whole message, which may show an error beside the capture.

@@ -1,19 +1,19 @@
 //! Turns what was observed, locked or asked for into one list of names and values.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::VersionOrUrl;
 
+use super::{Name, Value};
 use crate::doctor::observe::Observed;
 use crate::formats::installed::Installed;
-use crate::model::{CacheKey, Sha256, credentials};
 use crate::model::version::{Kind, VersionReq};
+use crate::model::{CacheKey, Sha256, credentials};
 use crate::plan::layers::VENV_LAYER;
-use crate::plan::lock::{Lock, LockInputs, self};
+use crate::plan::lock::{self, Lock, LockInputs};
 use crate::recipe::{Piece, Recipe};
-use super::{Name, Value};
 
 /// How a side came to be known, which decides what its silence means.
 #[derive(Clone, Copy, Debug, PartialEq)]

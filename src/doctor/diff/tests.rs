@@ -1,6 +1,6 @@
+use super::{Description, Value, compare};
 use crate::doctor::observe::{Observed, PythonPackage};
 use crate::recipe::Recipe;
-use super::{Description, Value, compare};
 
 #[test]
 fn values_agree_as_far_as_both_go() {

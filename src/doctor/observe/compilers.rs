@@ -1,8 +1,8 @@
 //! Toolkits and the host compiler, from `nvcc -V`, `gcc --version`, CMake, collect_env and build logs.
 
+use super::{Observed, ObservedToolkit, agreed};
 use crate::model::pattern;
 use crate::model::version::CudaVersion;
-use super::{Observed, ObservedToolkit, agreed};
 
 pub fn read(text: &str, observed: &mut Observed) {
     toolkits(text, observed);

@@ -1,8 +1,8 @@
 //! NVIDIA's deviceQuery sample, old and new.
 
-use crate::model::pattern;
-use super::{Observed, agreed_version};
 use super::nvidia_smi::add_card;
+use super::{Observed, agreed_version};
+use crate::model::pattern;
 
 pub fn read(text: &str, observed: &mut Observed) {
     let card = pattern!(

@@ -1,7 +1,7 @@
 //! The system's cuDNN and NCCL, from file names, headers, dpkg and frameworks' logs.
 
-use crate::model::pattern;
 use super::{Observed, agreed_version};
+use crate::model::pattern;
 
 pub fn read(text: &str, observed: &mut Observed) {
     let header = pattern!(r"CUDNN_MAJOR (\d+)\s+#define CUDNN_MINOR (\d+)\s+#define CUDNN_PATCHLEVEL (\d+)");

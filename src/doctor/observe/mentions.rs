@@ -1,9 +1,9 @@
 //! Cards and versions as people name them in passing: `a 5070ti`, `cuda10.2`, `TF 1.14`. These are too unsure to be
 //! facts, since a sentence may as well be about another machine, or about what a guide asks for.
 
-use crate::model::{Pattern, pattern};
 use crate::model::facts::{Gpu, Sm};
 use crate::model::version::{CudaVersion, CudnnVersion, DriverVersion, GccVersion, Kind, Version};
+use crate::model::{Pattern, pattern};
 
 /// Each list is in ascending order.
 pub struct Mentions {

@@ -16,7 +16,9 @@ pub use mentions::Mentions;
 pub use pasted::{Pasted, tidy};
 
 use crate::model::facts::{Arch, Distro, Gpu};
-use crate::model::version::{CudaVersion, CudnnVersion, DriverVersion, GlibcVersion, Kind, NcclVersion, PythonVersion, Version};
+use crate::model::version::{
+    CudaVersion, CudnnVersion, DriverVersion, GlibcVersion, Kind, NcclVersion, PythonVersion, Version,
+};
 
 /// What is not plainly stated is left empty.
 #[derive(Clone, Debug, Default)]

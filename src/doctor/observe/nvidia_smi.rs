@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use crate::model::pattern;
-use crate::model::facts::{Gpu, Sm};
 use super::{Observed, agreed_version};
+use crate::model::facts::{Gpu, Sm};
+use crate::model::pattern;
 
 pub fn read(text: &str, observed: &mut Observed) {
     let rows = csv_rows(text);

@@ -1,8 +1,8 @@
 //! Lists from pip, conda and dpkg, and the versions of Python and its frameworks wherever they are stated.
 
+use super::{Observed, PythonPackage, agreed_version};
 use crate::model::pattern;
 use crate::model::version::CudaVersion;
-use super::{Observed, PythonPackage, agreed_version};
 
 pub fn read(text: &str, observed: &mut Observed) {
     lists(text, observed);

@@ -1,8 +1,8 @@
 //! The OS, kernel and C library, from `os-release`, `lsb_release`, `uname`, `ldd`, collect_env and people's words.
 
-use crate::model::pattern;
-use crate::model::facts::Distro;
 use super::{Observed, Os, agreed, agreed_version};
+use crate::model::facts::Distro;
+use crate::model::pattern;
 
 pub fn read(text: &str, observed: &mut Observed) {
     observed.wsl = pattern!(r"(?i)microsoft-standard|/usr/lib/wsl|\bWSL ?2?\b").is_in(text);

@@ -1,7 +1,7 @@
 //! Environment variables, from `env`, `export`, `set`, `echo`, a command's prefix, Python and frameworks' logs.
 
-use crate::model::{credentials, pattern};
 use super::Observed;
+use crate::model::{credentials, pattern};
 
 pub fn read(text: &str, observed: &mut Observed) {
     let forms = [

@@ -1,14 +1,14 @@
 //! Looks inside `.deb` files, without writing any of their content to this machine.
 
 use std::fs::File;
-use std::io::{BufReader, Read, self};
+use std::io::{self, BufReader, Read};
 use std::path::Path;
 use std::sync::Mutex;
 
+use super::{Origin, Package};
 use crate::formats::decompress;
 use crate::model::Blob;
 use crate::model::facts::Arch;
-use super::{Origin, Package};
 
 const MAX_TEXT_BYTES: u64 = 16 << 20;
 

@@ -3,11 +3,11 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::TestRunner;
 
-use crate::model::facts::{Distro, Family};
-use crate::tests::seeded;
-use crate::tests::deb_fixtures::{Signer, installed, outside, skip};
-use super::{Keyring, Release, distro_fingerprints};
 use super::keyring::is_sound;
+use super::{Keyring, Release, distro_fingerprints};
+use crate::model::facts::{Distro, Family};
+use crate::tests::deb_fixtures::{Signer, installed, outside, skip};
+use crate::tests::seeded;
 
 const TEXT: &str = "Origin: NVIDIA\n- a line that is escaped\nSHA256:";
 

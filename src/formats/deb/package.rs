@@ -5,9 +5,9 @@ use std::fmt;
 use deb822_fast::borrowed::{BorrowedParagraph, iter_paragraphs_borrowed};
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Blob, DebVersion};
-use crate::model::facts::Arch;
 use super::Relation;
+use crate::model::facts::Arch;
+use crate::model::{Blob, DebVersion};
 
 const ESSENTIAL: &str = "essential";
 

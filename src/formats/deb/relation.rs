@@ -1,11 +1,11 @@
 //! The fields that tie packages together: `a (>= 1) | b, c`.
 
+use std::cmp::Ordering::{self, Equal, Greater, Less};
 use std::fmt;
-use std::cmp::Ordering::{Equal, Greater, Less, self};
 
+use super::is_package_name;
 use crate::model::DebVersion;
 use crate::model::facts::Arch;
-use super::is_package_name;
 
 /// Each operator and the orderings that it admits. Bare `<` and `>` are obsolete spellings.
 const OPERATORS: [(&str, &[Ordering]); 7] = [

@@ -7,12 +7,12 @@ use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 
-use crate::model::{Blob, DebVersion, brings_driver, is_driver};
-use crate::model::facts::Arch;
-use crate::resolve::apt::{Index, Problem, solve};
-use crate::tests::seeded;
-use crate::tests::deb_fixtures::{deb, gzip, installed, outside};
 use super::*;
+use crate::model::facts::Arch;
+use crate::model::{Blob, DebVersion, brings_driver, is_driver};
+use crate::resolve::apt::{Index, Problem, solve};
+use crate::tests::deb_fixtures::{deb, gzip, installed, outside};
+use crate::tests::seeded;
 
 const VERSION: &str = "([0-2]:)?[012]([.+~aZ]|0|1|9|10|99999999999999999999){0,4}(-[01a~+.]{1,3}){0,2}";
 

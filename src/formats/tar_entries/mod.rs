@@ -3,7 +3,7 @@
 mod reading;
 
 use std::collections::BTreeMap;
-use std::io::{Read, Write, self};
+use std::io::{self, Read, Write};
 
 use tar::{EntryType, Header};
 

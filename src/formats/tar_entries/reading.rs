@@ -4,7 +4,7 @@
 //! ACLs are binary, and often do.
 
 use std::collections::BTreeMap;
-use std::io::{Read, self};
+use std::io::{self, Read};
 
 use tar::{EntryType, Header};
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{BufReader, Write, self};
+use std::io::{self, BufReader, Write};
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -11,8 +11,8 @@ use pep508_rs::PackageName;
 use regex::Regex;
 use serde::Deserialize;
 
-use crate::model::version::leading_numbers;
 use super::sdist::{Backend, Sdist, Toolchain, read_text};
+use crate::model::version::leading_numbers;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Metadata {

@@ -1,7 +1,7 @@
 //! The files of a source archive that tell how it is built.
 
 use std::fs::File;
-use std::io::{BufReader, Read, self};
+use std::io::{self, BufReader, Read};
 use std::path::Path;
 use std::sync::LazyLock;
 

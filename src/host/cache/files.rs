@@ -1,15 +1,15 @@
 //! cudabox's files in the cache folder, which may hold others too.
 
+use std::fs::{self, DirEntry};
 use std::io;
-use std::fs::{DirEntry, self};
 use std::path::Path;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use walkdir::WalkDir;
 
+use super::{Item, Kind, Location};
 use crate::host::store::{OVERRIDES_FOLDER, Store, blocking};
 use crate::model::{Blob, IoContext, Result, Sha256};
-use super::{Item, Kind, Location};
 
 const IN_STORE: [(&str, Kind); 6] = [
     ("sha256", Kind::Files),

@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
+use super::files::{self, entries};
+use super::{Item, Kind, Location};
 use crate::host::Context;
 use crate::host::docker::{ImageId, is_helper};
 use crate::host::store::Claim;
 use crate::model::{ImageRef, Result};
-use super::{Item, Kind, Location};
-use super::files::{entries, self};
 
 #[derive(Debug)]
 pub(super) struct Own {

@@ -9,9 +9,9 @@ use serde::Serialize;
 
 pub use files::damaged;
 
-use crate::model::{Finding, Result, Severity};
 use super::Context;
 use super::store::blocking;
+use crate::model::{Finding, Result, Severity};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumIter)]
 #[serde(rename_all = "kebab-case")]

@@ -1,16 +1,16 @@
 //! Whole images into and out of the engine, as the tars of `docker load` and `docker save`.
 
-use std::io::{Read, self};
+use std::io::{self, Read};
 
 use bollard::errors::Error as ApiError;
 use bollard::query_parameters::{ImportImageOptionsBuilder, ListImagesOptionsBuilder};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
+use super::upload::upload;
+use super::{Engine, Image, ImageId, TarWriter};
 use crate::host::store::blocking;
 use crate::model::{ImageRef, Result};
-use super::{Engine, Image, ImageId, TarWriter};
-use super::upload::upload;
 
 impl Engine {
     /// Loads the archive that `write` writes.

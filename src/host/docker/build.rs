@@ -9,10 +9,10 @@ use bollard::query_parameters::{BuildImageOptionsBuilder, BuilderVersion};
 use futures::StreamExt;
 use indicatif::ProgressBar;
 
+use super::upload::upload;
+use super::{Engine, Image, TarWriter};
 use crate::host::Terminal;
 use crate::model::{Cause, Error, ImageRef, Result, Sha256, Tail};
-use super::{Engine, Image, TarWriter};
-use super::upload::upload;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Network {

@@ -7,15 +7,19 @@ use bollard::Docker;
 use bollard::container::{AttachContainerResults, LogOutput};
 use bollard::errors::Error as ApiError;
 use bollard::models::{ContainerCreateBody, HealthConfig, HostConfigLogConfig};
-use bollard::query_parameters::{AttachContainerOptionsBuilder, CreateContainerOptions, DownloadFromContainerOptionsBuilder, KillContainerOptionsBuilder, RemoveContainerOptionsBuilder, ResizeContainerTTYOptionsBuilder, StartContainerOptions, UploadToContainerOptionsBuilder, WaitContainerOptionsBuilder};
+use bollard::query_parameters::{
+    AttachContainerOptionsBuilder, CreateContainerOptions, DownloadFromContainerOptionsBuilder,
+    KillContainerOptionsBuilder, RemoveContainerOptionsBuilder, ResizeContainerTTYOptionsBuilder,
+    StartContainerOptions, UploadToContainerOptionsBuilder, WaitContainerOptionsBuilder,
+};
 use futures::{Stream, StreamExt, TryStreamExt};
 use tokio::io::AsyncWrite;
 use tokio::task::JoinHandle;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
+use super::{Engine, ImageId, is_not_found};
 use crate::host::store::{blocking, joined};
 use crate::model::{Cause, Error, Result};
-use super::{Engine, ImageId, is_not_found};
 
 /// How long the engine has to take a container away.
 pub(super) const REMOVAL_PATIENCE: Duration = Duration::from_secs(20);

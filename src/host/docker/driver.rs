@@ -1,8 +1,8 @@
 //! This machine's NVIDIA driver, as device nodes and files to give a container.
 
-use std::{env, fs};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use super::Gpus;
 

@@ -6,9 +6,9 @@ use std::str::FromStr;
 use bollard::models::{DeviceMapping, DeviceRequest, HostConfig, Mount, MountType};
 use strum::VariantArray;
 
-use crate::model::{Cause, Error, ExitClass, Result};
-use super::{Engine, Exec, ImageId, Sandbox};
 use super::driver::HostDriver;
+use super::{Engine, Exec, ImageId, Sandbox};
+use crate::model::{Cause, Error, ExitClass, Result};
 
 /// Older engines accept a CDI request and may ignore it.
 const FIRST_API_WITH_CDI: (usize, usize) = (1, 44);

@@ -1,8 +1,8 @@
 //! Which engine to talk to: what the `docker` client would decide.
 
-use std::{env, fmt, fs};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::{env, fmt, fs};
 
 use bollard::{API_DEFAULT_VERSION, Docker};
 use serde_json::Value;

@@ -1,16 +1,16 @@
 //! Images in the engine: finding, pulling, importing, tagging and reading them.
 
-use std::fmt;
 use std::collections::HashMap;
+use std::fmt;
 
 use bollard::models::{ContainerCreateBody, ImageConfig};
 use bollard::query_parameters::{CreateImageOptionsBuilder, ListContainersOptionsBuilder, RemoveImageOptions};
 use futures::TryStreamExt;
 use serde::Serialize;
 
-use crate::model::{Cause, ImageRef, Result};
-use crate::model::facts::Arch;
 use super::{Container, Engine, is_not_found, login};
+use crate::model::facts::Arch;
+use crate::model::{Cause, ImageRef, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct ImageId(pub(super) String);

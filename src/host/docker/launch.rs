@@ -1,13 +1,13 @@
 //! A container for a person to work in, described as `docker run` would have it.
 
 use std::collections::HashMap;
-use std::path::{PathBuf, self};
+use std::path::{self, PathBuf};
 use std::str::FromStr;
 
 use bollard::models::{ContainerCreateBody, HostConfig, Mount, MountType, PortBinding};
 
-use crate::model::Result;
 use super::{Attachment, Container, Engine, ImageId};
+use crate::model::Result;
 
 pub struct Launch<'a> {
     pub image: &'a ImageId,

@@ -36,8 +36,8 @@ pub use sandbox::{Ending, Exec, Ran, Sandbox};
 pub use upload::{TarWriter, hung_up};
 pub use workshop::{BuildContainer, Setting};
 
-use crate::model::{Cause, Error, Result, root_cause};
 use crate::model::facts::Arch;
+use crate::model::{Cause, Error, Result, root_cause};
 
 /// The engine answers a build only once it has read the whole context, which may be gigabytes.
 const PATIENCE: Duration = Duration::from_secs(6 * 3600);

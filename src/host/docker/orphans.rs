@@ -1,13 +1,13 @@
 //! What a killed cudabox leaves in an engine.
 
-use std::fs;
 use std::collections::HashMap;
+use std::fs;
 use std::path::Path;
 
 use bollard::query_parameters::{ListContainersOptionsBuilder, ListImagesOptionsBuilder};
 
-use super::{Engine, ImageId};
 use super::container::{REMOVAL_PATIENCE, remove};
+use super::{Engine, ImageId};
 
 const SPACE: &str = "cudabox.pid-space";
 const PID: &str = "cudabox.pid";

@@ -7,9 +7,9 @@ use bollard::models::{ContainerCreateBody, ExecConfig, HostConfig};
 use futures::StreamExt;
 use futures::stream::BoxStream;
 
-use crate::model::{Error, Result};
-use super::{Attachment, Engine, GREETING_PATIENCE, ImageId};
 use super::container::{Container, Input, Printed, printed};
+use super::{Attachment, Engine, GREETING_PATIENCE, ImageId};
+use crate::model::{Error, Result};
 
 /// Of a command that prints more, the end is kept.
 const MAX_OUTPUT: usize = 2 << 20;

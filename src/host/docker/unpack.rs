@@ -7,9 +7,9 @@ use bollard::models::{ContainerCreateBody, HostConfig};
 use futures::StreamExt;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
+use super::{Container, Engine, ImageId, Printed};
 use crate::host::store::blocking;
 use crate::model::{Cause, Error, IoContext, Result};
-use super::{Container, Engine, ImageId, Printed};
 
 impl Engine {
     /// Runs a script as root and without a network, and unpacks into `folder` the tars that it prints.

@@ -1,6 +1,6 @@
 //! Sends the engine a tar while it is being written, so that none of it waits on disk or in memory.
 
-use std::io::{BufWriter, Write, self};
+use std::io::{self, BufWriter, Write};
 
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 

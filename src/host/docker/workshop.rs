@@ -1,20 +1,20 @@
 //! A container in which a layer is made: root runs commands there, and their output may be gigabytes.
 
-use std::io::{Read, self};
+use std::io::{self, Read};
 
 use bollard::models::{ContainerCreateBody, ExecConfig, HostConfig};
 use bollard::query_parameters::{ResizeExecOptionsBuilder, UploadToContainerOptionsBuilder};
-use futures::{SinkExt, StreamExt};
 use futures::stream::BoxStream;
+use futures::{SinkExt, StreamExt};
 use tokio::io::AsyncWriteExt;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use crate::host::store::blocking;
-use crate::model::{Cause, Error, Result, Tail};
-use super::{Container, Engine, ImageId, Network, Printed, Sandbox, TarWriter};
 use super::container::Input;
 use super::sandbox::SHARED_MEMORY;
 use super::upload::upload;
+use super::{Container, Engine, ImageId, Network, Printed, Sandbox, TarWriter};
+use crate::host::store::blocking;
+use crate::model::{Cause, Error, Result, Tail};
 
 pub struct BuildContainer<'a> {
     sandbox: Sandbox<'a>,

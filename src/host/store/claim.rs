@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Result, Sha256};
 use super::Store;
+use crate::model::{Result, Sha256};
 
 #[derive(Serialize, Deserialize)]
 pub struct Claim {

@@ -1,16 +1,16 @@
 //! One download: locked against other processes, resumed where it stopped, and checked.
 
-use std::fs::{File, self};
+use std::fs::{self, File};
 use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 
-use reqwest::{Method, StatusCode};
 use reqwest::header::CONTENT_RANGE;
+use reqwest::{Method, StatusCode};
 
+use super::http::{Setback, interrupted, patiently, refuse_a_page};
+use super::{Store, blocking};
 use crate::files;
 use crate::model::{Blob, Cause, Error, Hasher, IoContext, RedactedUrl, Result, Sha256};
-use super::{Store, blocking};
-use super::http::{Setback, interrupted, patiently, refuse_a_page};
 
 impl Store {
     pub(super) fn partial(&self, name: Sha256) -> PathBuf {

@@ -8,8 +8,8 @@ use futures::future::{RemoteHandle, Shared, try_join_all};
 use indicatif::DecimalBytes;
 use tokio::sync::Semaphore;
 
-use crate::model::{Blob, Cause, Error, FREE_SPACE, Result, counted};
 use super::{Download, Store};
+use crate::model::{Blob, Cause, Error, FREE_SPACE, Result, counted};
 
 pub(super) const PARALLEL_DOWNLOADS: usize = 8;
 

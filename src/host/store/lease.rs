@@ -4,9 +4,9 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::model::{IoContext, Result};
-use super::{Store, blocking};
 use super::download::open;
+use super::{Store, blocking};
+use crate::model::{IoContext, Result};
 
 const IN_USE: &str = "in-use";
 

@@ -3,7 +3,7 @@
 //! Neither is synced to disk. A damaged record is a miss, and a file's hash is checked where it is used.
 
 use std::fs;
-use std::io::{BufWriter, Write, self};
+use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,9 +11,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
+use super::Store;
 use crate::files;
 use crate::model::{Blob, CacheKey, Hasher, IoContext, Result, Sha256};
-use super::Store;
 
 /// A file on its way into the store. Dropped unfinished, it leaves nothing.
 pub struct Writer {

@@ -1,13 +1,13 @@
 //! Stored files that have been damaged are removed, and then fetched or made again by the work that needs them.
 
-use std::{fs, io};
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{fs, io};
 
 use futures::{StreamExt, stream};
 
-use crate::model::{Blob, Cause, Error, IoContext, Result, Sha256};
 use super::{Store, blocking};
+use crate::model::{Blob, Cause, Error, IoContext, Result, Sha256};
 
 /// What this process has learnt of the stored files.
 #[derive(Clone, Default)]

@@ -21,9 +21,9 @@ pub use fetching::{Fetching, Job, start};
 pub use http::Http;
 pub use made::Writer;
 
+use super::Terminal;
 use crate::files;
 use crate::model::{Blob, CacheKey, Cause, Error, Finding, IoContext, RedactedUrl, Result, Sha256};
-use super::Terminal;
 
 #[derive(Clone, Debug)]
 pub struct Download {

@@ -5,16 +5,16 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_RANGE, LOCATION, RANGE, RETRY_AFTER};
+use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, stream};
 use tempfile::TempDir;
 use tokio::sync::Barrier;
 
-use crate::model::{CacheKey, ExitClass};
-use super::*;
 use super::fetching::PARALLEL_DOWNLOADS;
+use super::*;
+use crate::model::{CacheKey, ExitClass};
 
 const CONTENT: &[u8] = b"0123456789abcdefghij";
 

@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
-use crate::model::pattern;
-use crate::model::version::CudaVersion;
 use super::faults;
 use super::packages::takes;
 use super::run::{Chain, Fate};
 use super::stage::Stage;
+use crate::model::pattern;
+use crate::model::version::CudaVersion;
 
 impl Stage {
     /// What follows `apt` or `apt-get`.

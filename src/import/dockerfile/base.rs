@@ -4,8 +4,8 @@ use serde_json::json;
 
 use crate::import::Draft;
 use crate::import::stack::route_without_packages;
-use crate::model::pattern;
 use crate::model::facts::{CudnnRelease, Distro, Family, ToolkitRelease};
+use crate::model::pattern;
 use crate::model::version::{CudaVersion, leading_numbers};
 use crate::recipe::Profile;
 

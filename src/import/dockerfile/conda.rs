@@ -1,9 +1,9 @@
 //! conda in a Dockerfile. One that the Dockerfile installs stays, with its steps. That of pytorch/pytorch is replaced
 //! by /opt/venv, so whatever counts on it is named.
 
-use crate::model::pattern;
 use super::run::{Chain, Fate};
 use super::stage::Stage;
+use crate::model::pattern;
 
 /// Where pytorch/pytorch has it.
 pub const CONDA_HOME: &str = "/opt/conda";

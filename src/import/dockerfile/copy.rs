@@ -6,10 +6,6 @@ use globset::GlobBuilder;
 use serde_json::json;
 use walkdir::WalkDir;
 
-use crate::files::{is_credential_file, is_private_folder};
-use crate::model::{Result, listed, pattern};
-use crate::plan::Decision;
-use super::{BuildArgs, faults};
 use super::base::Kind;
 use super::conda::CONDA_HOME;
 use super::packages::takes;
@@ -19,6 +15,10 @@ use super::shell::quoted;
 use super::stage::{Stage, account, joined};
 use super::steps::{Destination, Origin, Step};
 use super::words::{Reader, expand};
+use super::{BuildArgs, faults};
+use crate::files::{is_credential_file, is_private_folder};
+use crate::model::{Result, listed, pattern};
+use crate::plan::Decision;
 
 impl Stage {
     pub fn copy(&mut self, instruction: &Instruction, around: &BuildArgs) -> Result<()> {

@@ -2,10 +2,6 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::check::variables::CudaFolder;
-use crate::import::{Aim, Draft};
-use crate::model::{Error, Result, pattern};
-use crate::recipe::Profile;
 use super::base::{Base, Kind};
 use super::conda::CONDA_HOME;
 use super::packages::{project_of, takes};
@@ -14,6 +10,10 @@ use super::run::installs_packages;
 use super::stage::{OWN_PATH, Stage};
 use super::steps::{Origin, Step, Writer, variables_in};
 use super::words::Variables;
+use crate::check::variables::CudaFolder;
+use crate::import::{Aim, Draft};
+use crate::model::{Error, Result, pattern};
+use crate::recipe::Profile;
 
 const ARCHS: &str = "TORCH_CUDA_ARCH_LIST";
 const CUDA_VERSION: &str = "CUDA_VERSION";

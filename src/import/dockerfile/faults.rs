@@ -1,6 +1,6 @@
 //! Lines that people bring from install guides, and that break an image. `--fixed` leaves out those that are keys.
 
-use crate::check::variables::{CudaFolder, self};
+use crate::check::variables::{self, CudaFolder};
 use crate::import::{Aim, Draft};
 use crate::model::{Cause, Finding, brings_driver, listed, pattern};
 

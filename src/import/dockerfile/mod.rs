@@ -25,12 +25,12 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use super::{Aim, Imported, beside, text};
 use crate::files;
 use crate::model::{Cause, Error, Finding, Result, pattern};
 use crate::plan::Dockerignore;
 use parse::{Instruction, Keyword, mistake};
 use stage::{OWN_PATH, Stage, expanded};
-use super::{Aim, Imported, beside, text};
 use words::Variables;
 
 const MAX_BYTES: u64 = 256 << 10;

@@ -1,11 +1,11 @@
 //! `RUN --mount`. A cache only saves time, what is bound is copied, and a secret stays one.
 
-use crate::model::{Ident, Result};
 use super::BuildArgs;
 use super::parse::Instruction;
 use super::shell::quoted;
 use super::stage::{Stage, joined};
 use super::steps::Destination;
+use crate::model::{Ident, Result};
 
 pub struct Secret {
     pub name: String,

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use crate::import::{Draft, text};
-use crate::model::pattern;
-use crate::model::facts::Framework;
-use crate::recipe::Recipe;
 use super::base::{Base, Kind};
+use crate::import::{Draft, text};
+use crate::model::facts::Framework;
+use crate::model::pattern;
+use crate::recipe::Recipe;
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Packages {

@@ -3,16 +3,16 @@
 use pep508_rs::Requirement;
 use serde_json::{Map, Value, json};
 
-use crate::files;
-use crate::model::pattern;
-use crate::model::upstream::TORCH_INDEX;
-use crate::recipe::{IndexLine, role_beside_torch};
 use super::BuildArgs;
 use super::packages::{project_of, takes};
 use super::run::{Chain, Fate};
 use super::shell::quoted;
 use super::stage::{Stage, joined};
 use super::steps::{Origin, Step};
+use crate::files;
+use crate::model::pattern;
+use crate::model::upstream::TORCH_INDEX;
+use crate::recipe::{IndexLine, role_beside_torch};
 
 pub const VENV: &str = "/opt/venv";
 

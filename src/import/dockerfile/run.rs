@@ -5,16 +5,16 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::json;
 
-use crate::model::{Result, credentials, pattern};
-use super::{BuildArgs, faults};
 use super::conda::runs_conda;
 use super::mounts::Secret;
 use super::parse::{Instruction, split};
 use super::python::VENV;
-use super::shell::{Command, line_of, self};
+use super::shell::{self, Command, line_of};
 use super::stage::{Stage, joined};
 use super::steps::Step;
 use super::words::Variables;
+use super::{BuildArgs, faults};
+use crate::model::{Result, credentials, pattern};
 
 pub enum Fate {
     /// A key does it, or nothing needs it any more.

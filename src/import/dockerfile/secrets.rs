@@ -4,10 +4,10 @@
 use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 
-use crate::model::{Ident, credentials, pattern};
 use super::parse::{Instruction, Keyword};
 use super::stage::Stage;
 use super::steps::variables_in;
+use crate::model::{Ident, credentials, pattern};
 
 /// Stands for a secret's value while variables are expanded. No Dockerfile holds this character.
 pub const HIDDEN: &str = "\u{1}";

@@ -5,9 +5,6 @@ use std::rc::Rc;
 
 use serde_json::{Map, Value, json};
 
-use crate::import::{Aim, Draft};
-use crate::model::{Account, Result, pattern};
-use super::{BuildArgs, faults};
 use super::base::{Base, Kind};
 use super::packages::{Packages, takes};
 use super::parse::{Instruction, Keyword, first_word, mistake, split};
@@ -16,6 +13,9 @@ use super::run::Past;
 use super::secrets::{HIDDEN, SecretVariables};
 use super::steps::{Setting, Step};
 use super::words::{Reader, Variables, expand};
+use super::{BuildArgs, faults};
+use crate::import::{Aim, Draft};
+use crate::model::{Account, Result, pattern};
 
 /// Stands for the image's own `PATH` in a value. No Dockerfile holds this character.
 pub const OWN_PATH: &str = "\0";

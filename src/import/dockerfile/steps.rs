@@ -6,13 +6,13 @@ use std::rc::Rc;
 
 use serde_json::{Value, json};
 
-use crate::model::{Result, pattern};
 use super::copy::is_the_systems;
 use super::parse::Keyword;
 use super::secrets::{SecretVariables, secret_of};
 use super::shell::{line_of, quoted};
 use super::stage::{OWN_PATH, Stage};
 use super::words::Variables;
+use crate::model::{Result, pattern};
 
 #[derive(Clone, PartialEq)]
 pub enum Step {

@@ -3,11 +3,11 @@ use std::process::Command;
 
 use proptest::prelude::*;
 
-use crate::import::{Aim, Imported};
-use crate::model::{Cause, Result};
-use super::{Request, import, is_one, shell};
 use super::parse::{Keyword, parse};
 use super::words::{Reader, Variables, expand};
+use super::{Request, import, is_one, shell};
+use crate::import::{Aim, Imported};
+use crate::model::{Cause, Result};
 
 const DEVEL: &str = "FROM nvidia/cuda:12.6.3-devel-ubuntu24.04\n";
 

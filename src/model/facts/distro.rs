@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::version::{CudaVersion, GccVersion, GlibcVersion, PythonVersion};
 use super::{load, open, words, yes};
+use crate::model::version::{CudaVersion, GccVersion, GlibcVersion, PythonVersion};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]

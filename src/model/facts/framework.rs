@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 use pep440_rs::{Version, VersionSpecifier, VersionSpecifiers};
 use serde::{Deserialize, Serialize};
 
-use crate::model::version::{CudaVersion, GlibcVersion, PythonVersion};
 use super::{Arch, CompiledCode, Sm, load, open, words, yes};
+use crate::model::version::{CudaVersion, GlibcVersion, PythonVersion};
 
 /// Projects that are compiled against one build of torch, and so come from the same index.
 pub const TORCH_FAMILY: [&str; 3] = ["torch", "torchvision", "torchaudio"];

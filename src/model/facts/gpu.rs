@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 
 use serde::Deserialize;
 
-use crate::model::version::{CudaVersion, DriverVersion};
 use super::{Sm, load, open};
+use crate::model::version::{CudaVersion, DriverVersion};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Gpu {

@@ -20,7 +20,9 @@ pub use capability::{CodeArch, CompiledCode, Sm, Support};
 pub use distro::{Arch, Distro, Family};
 pub use framework::{Framework, FrameworkBuild, TORCH_FAMILY, series_of};
 pub use gpu::{ForwardCompatibility, Gpu, ServerCuda, card};
-pub use packages::{Companion, CudaUser, brings_its_cuda, cuda_in_name, cuda_in_word, overlap, release_of, upper_bound};
+pub use packages::{
+    Companion, CudaUser, brings_its_cuda, cuda_in_name, cuda_in_word, overlap, release_of, upper_bound,
+};
 pub use toolkit::{CudnnRelease, ToolkitRelease};
 
 fn load<Row: DeserializeOwned>(table: &str) -> Vec<Row> {

@@ -3,8 +3,8 @@
 use pep440_rs::Operator;
 use strum::VariantArray;
 
-use crate::recipe::Recipe;
 use super::*;
+use crate::recipe::Recipe;
 
 const TABLES: [(&str, &str); 9] = [
     ("companions", include_str!("tables/companions.csv")),
@@ -31,7 +31,10 @@ fn every_row_has_a_source_and_every_column_is_documented() {
         let columns = reader.headers().unwrap().clone();
         assert_eq!(columns.iter().next_back(), Some("source"), "{name}");
         for column in &columns {
-            assert!(manual.contains(&format!("`{column}`")), "docs/reference/compatibility-data.md lacks {name}'s {column}");
+            assert!(
+                manual.contains(&format!("`{column}`")),
+                "docs/reference/compatibility-data.md lacks {name}'s {column}"
+            );
         }
         for row in reader.records().map(Result::unwrap) {
             assert!(!row[columns.len() - 1].trim().is_empty(), "{name}: {}", &row[0]);

@@ -4,8 +4,8 @@ use std::sync::LazyLock;
 
 use serde::Deserialize;
 
-use crate::model::version::{CudaVersion, CudnnVersion, DriverVersion, GccVersion, GlibcVersion};
 use super::{Sm, load, open, words};
+use crate::model::version::{CudaVersion, CudnnVersion, DriverVersion, GccVersion, GlibcVersion};
 
 #[derive(Debug, Deserialize)]
 pub struct ToolkitRelease {

@@ -1,9 +1,9 @@
 //! Gives the image's apt the recipe's own repositories.
 
-use crate::plan::{ImagePlan, Layer};
-use crate::plan::layers::Asset;
 use super::network;
 use super::syntax::word;
+use crate::plan::layers::Asset;
+use crate::plan::{ImagePlan, Layer};
 
 pub fn layer(plan: &ImagePlan) -> Option<Layer> {
     let mut layer = Layer::default();

@@ -1,9 +1,9 @@
 //! Compiles extensions into wheels, and installs those.
 
+use super::syntax::{self, word};
+use super::{APT_INSTALL, Content, Draft, network};
 use crate::plan::Extension;
 use crate::recipe::{EXTENSIONS_STAGE, ExtensionSource};
-use super::{APT_INSTALL, Content, Draft, network};
-use super::syntax::{self, word};
 
 /// What an extension is compiled with goes here, ahead of the image's own packages, and does not stay.
 pub const TOOLS: &str = "/tmp/tools";

@@ -1,16 +1,16 @@
 //! Writes a rendered Dockerfile and its inputs into a folder.
 
-use std::{fs, io};
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use walkdir::WalkDir;
 
+use super::{Content, Rendered, SIGNATURE};
 use crate::files;
 use crate::model::{Blob, IoContext, Result, Sha256};
 use crate::plan::LocalFileKind;
-use super::{Content, Rendered, SIGNATURE};
 
 /// The folder beside a Dockerfile that holds all that it reads.
 pub const INPUTS: &str = "Dockerfile.d";

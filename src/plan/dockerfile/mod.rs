@@ -18,12 +18,12 @@ use serde::Serialize;
 
 pub use folder::{INPUTS, write_folder};
 
+use super::layers::{Asset, BUILD_VARIABLE, DuplicateLibraries, FileSource, Files, UNPACKED};
+use super::lock::File;
+use super::{ImagePlan, Layer, LocalFiles, StageOutputs};
 use crate::model::{Blob, Error, Ident, MAX_LAYERS, Result};
 use crate::recipe::{EXTENSIONS_STAGE, FileLocation};
 use steps::Supplied;
-use super::{ImagePlan, Layer, LocalFiles, StageOutputs};
-use super::layers::{Asset, BUILD_VARIABLE, DuplicateLibraries, FileSource, Files, UNPACKED};
-use super::lock::File;
 
 const SIGNATURE: &str = "# Written by cudabox:";
 /// Where a `.deb` that holds a repository is unpacked.

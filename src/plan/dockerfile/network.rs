@@ -5,16 +5,19 @@ use std::collections::BTreeSet;
 use pep440_rs::{Version, VersionSpecifier};
 use pep508_rs::Requirement;
 
+use super::syntax::{self, word};
+use super::{
+    APT_INSTALL, Content, Draft, INSTALLER, NVIDIA_KEYRING, Run, Supply, commands, installer_debs, nvidia_source,
+    own_location, pip_install,
+};
 use crate::formats::deb::Origin;
-use crate::model::{Blob, Ident, SafeName, torch_variant_of, versions_of};
 use crate::model::facts::{TORCH_FAMILY, overlap};
 use crate::model::upstream::{NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, PYTHON_DOWNLOADS, SAMPLES_DOWNLOADS, TORCH_INDEX};
+use crate::model::{Blob, Ident, SafeName, torch_variant_of, versions_of};
 use crate::plan::Layer;
 use crate::plan::layers::{FILES, FileSource, Files, Publisher, Wheels};
 use crate::plan::lock::Wheel;
 use crate::recipe::FileLocation;
-use super::{APT_INSTALL, Content, Draft, INSTALLER, NVIDIA_KEYRING, Run, Supply, commands, installer_debs, nvidia_source, own_location, pip_install};
-use super::syntax::{self, word};
 
 const CONSTRAINTS: &str = "/tmp/constraints.txt";
 const OVERRIDES: &str = "/tmp/overrides.txt";

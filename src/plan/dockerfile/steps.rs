@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use crate::model::{Account, SafeName};
-use crate::plan::{StageOutputs, Step};
-use crate::plan::layers::Asset;
-use crate::recipe::{Destination, EnvValue, Healthcheck};
-use super::{Content, Draft, network};
 use super::syntax::{self, word};
+use super::{Content, Draft, network};
+use crate::model::{Account, SafeName};
+use crate::plan::layers::Asset;
+use crate::plan::{StageOutputs, Step};
+use crate::recipe::{Destination, EnvValue, Healthcheck};
 
 /// Where a download is before it is put in its place.
 const DOWNLOADS: &str = "/tmp/download";

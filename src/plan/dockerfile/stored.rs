@@ -1,11 +1,14 @@
 //! Supplies a layer from the store: its files are mounted, and nothing is downloaded. Both builders run this.
 
+use super::{
+    APT_INSTALL, Content, Draft, Input, NVIDIA_KEYRING, Run, Supply, commands, installer_debs, nvidia_source,
+    own_location, pip_install,
+};
 use crate::formats::deb::Origin;
 use crate::model::upstream::NVIDIA_REPOSITORIES;
-use crate::plan::{ImagePlan, Layer, StageOutputs};
 use crate::plan::layers::Asset;
+use crate::plan::{ImagePlan, Layer, StageOutputs};
 use crate::recipe::FileLocation;
-use super::{APT_INSTALL, Content, Draft, Input, NVIDIA_KEYRING, Run, Supply, commands, installer_debs, nvidia_source, own_location, pip_install};
 
 /// Where a layer's inputs are while its commands run.
 pub const MOUNT: &str = "/mnt";

@@ -1,10 +1,13 @@
 //! cuDNN, NCCL and TensorRT. By every route they end where the compiler and the loader already look.
 
+use super::{
+    AptLibrary, Component, FILES, FileSource, Files, LayerSpec, LibraryVersion, Redist, UNPACKED, Wheels, drop_static,
+    link_libraries, requirement, starting_with,
+};
 use crate::check::{ResolvedCudnn, Stack};
 use crate::model::facts::CudnnRelease;
 use crate::model::version::{Kind, VersionReq};
 use crate::recipe::{CudnnInstallMethod, InstallMethod, Recipe};
-use super::{AptLibrary, Component, FILES, FileSource, Files, LayerSpec, LibraryVersion, Redist, UNPACKED, Wheels, drop_static, link_libraries, requirement, starting_with};
 
 const CUDNN_LAYER: &str = "cudnn";
 const MAKE_FOLDERS: &str = "mkdir -p /usr/local/include /usr/local/lib";

@@ -23,8 +23,10 @@ pub use system::{BASE_LAYER, SYSTEM_LAYER, is_static_library, runtime_variables}
 pub use twins::DuplicateLibraries;
 
 use crate::check::{ResolvedCudnn, Stack};
+use crate::model::version::{
+    CudaVersion, CudnnVersion, NcclVersion, OfNccl, OfTensorrt, PythonVersion, TensorrtVersion, VersionReq,
+};
 use crate::model::{DebVersion, Ident};
-use crate::model::version::{CudaVersion, CudnnVersion, NcclVersion, OfNccl, OfTensorrt, PythonVersion, TensorrtVersion, VersionReq};
 use crate::recipe::{AptPackage, EnvValue, FileLocation, Recipe};
 
 /// Where a part's files are while its commands run.

@@ -3,11 +3,11 @@
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::Requirement;
 
-use crate::check::{ResolvedFramework, Stack, is_pin};
-use crate::model::{versions_of, with_versions};
-use crate::model::facts::{Companion, CudaUser, CudnnRelease, Framework, overlap, upper_bound};
-use crate::recipe::Recipe;
 use super::{LayerSpec, VENV_LAYER, Wheels, requirement};
+use crate::check::{ResolvedFramework, Stack, is_pin};
+use crate::model::facts::{Companion, CudaUser, CudnnRelease, Framework, overlap, upper_bound};
+use crate::model::{versions_of, with_versions};
+use crate::recipe::Recipe;
 
 pub fn packages(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
     let mut wheels =

@@ -1,9 +1,9 @@
 //! Python's one environment.
 
+use super::{Asset, FILES, Files, LayerSpec, Wheels, requirement};
 use crate::check::Stack;
 use crate::model::version::PythonVersion;
 use crate::recipe::{EnvValue, Recipe};
-use super::{Asset, FILES, Files, LayerSpec, Wheels, requirement};
 
 /// The frameworks and `pip`.
 pub const VENV_LAYER: &str = "pip";

@@ -1,11 +1,13 @@
 //! The six ways that a toolkit comes. Each leaves it in `/usr/local/cuda-X.Y`, with `bin` and `lib64`.
 
+use super::toolkit::home;
+use super::{
+    FILES, FileSource, Files, LayerSpec, Publisher, Redist, UNPACKED, Wheels, drop_static, link_libraries, requirement,
+};
 use crate::check::{Stack, Toolkit};
 use crate::model::facts::{Arch, ToolkitRelease};
 use crate::model::version::{CudaVersion, OfCuda, VersionReq};
 use crate::recipe::{InstallMethod, Profile, Recipe, Tool};
-use super::{FILES, FileSource, Files, LayerSpec, Publisher, Redist, UNPACKED, Wheels, drop_static, link_libraries, requirement};
-use super::toolkit::home;
 
 /// What a recipe wants of one toolkit.
 pub struct Wishes<'a> {

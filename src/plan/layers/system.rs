@@ -2,11 +2,11 @@
 
 use globset::Glob;
 
+use super::{Asset, LayerSpec};
 use crate::check::Stack;
 use crate::model::PLACEHOLDER_CONTROL;
 use crate::model::facts::Family;
 use crate::recipe::{AptPackage, EnvValue, InstallMethod, Recipe, Tool};
-use super::{Asset, LayerSpec};
 
 /// The packages of a bootstrapped base.
 pub const BASE_LAYER: &str = "base";

@@ -1,9 +1,9 @@
 //! What every toolkit gets, whichever way it came: a home, a host compiler, and a place among the others.
 
+use super::{Asset, Component, FILES, FileSource, Files, LayerSpec, Publisher, routes};
 use crate::check::{Stack, Toolkit};
 use crate::model::version::CudaVersion;
 use crate::recipe::{EnvValue, InstallMethod, Recipe, Tool};
-use super::{Asset, Component, FILES, FileSource, Files, LayerSpec, Publisher, routes};
 
 const DEFAULT_HOME: &str = "/usr/local/cuda";
 const SWITCH_FUNCTION: &str = "/etc/profile.d/cuda-switch.sh";

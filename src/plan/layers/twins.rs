@@ -3,8 +3,8 @@
 //! The wheel's becomes a link. It leads to the toolkit's file of the same name, not to the versioned one behind that,
 //! so that it outlives an upgrade of the toolkit's package.
 
-use crate::check::Stack;
 use super::toolkit::home;
+use crate::check::Stack;
 
 /// Where a wheel's library may have a twin, best first.
 #[derive(Clone, Debug, serde::Serialize)]

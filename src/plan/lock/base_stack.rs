@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use pep440_rs::{Version, VersionSpecifier};
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Cause, Finding, listed};
+use super::Lock;
 use crate::model::facts::Framework;
 use crate::model::version::{CudaVersion, CudnnVersion, PythonVersion, VersionReq};
+use crate::model::{Cause, Finding, listed};
 use crate::recipe::{BaseAnswers, Recipe};
-use super::Lock;
 
 /// The versions that a recipe takes from its base.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

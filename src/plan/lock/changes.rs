@@ -1,7 +1,7 @@
 //! What moved between two locks.
 
-use std::fmt;
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 
 use serde::Serialize;
 

@@ -9,16 +9,16 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use pep440_rs::Version;
 use pep508_rs::{PackageName, Requirement};
-use serde::{Deserialize, Serialize};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
+use super::{BaseStack, matrix};
 use crate::files;
 use crate::formats::deb::Origin;
 use crate::formats::wheel::Toolchain;
-use crate::model::{Blob, DebVersion, Error, Ident, ImageRef, RelativePath, Result, SafeName, Source, Span, exactly};
 use crate::model::version::{CudaVersion, CudnnVersion, GccVersion, NcclVersion, PythonVersion, TensorrtVersion};
+use crate::model::{Blob, DebVersion, Error, Ident, ImageRef, RelativePath, Result, SafeName, Source, Span, exactly};
 use crate::plan::layers::{EXTENSIONS_LAYER, Publisher};
-use super::{BaseStack, matrix};
 
 pub const FORMAT: u32 = 1;
 /// Format 1 with sdists that the recipe does not name. A cudabox that knew no others would leave them out.

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::format::{self, HEADER};
+use super::{Lock, asked};
 use crate::files;
 use crate::model::{Error, Result, Source};
 use crate::recipe::Recipe;
-use super::{Lock, asked};
-use super::format::{HEADER, self};
 
 pub const FORMAT: u32 = 2;
 /// Format 2 with an entry of format 3.

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{Error, ImageRef, Result, SafeName, listed};
-use crate::model::facts::Framework;
 use super::{Lock, LockedBase, LockedStack, Wheel};
+use crate::model::facts::Framework;
+use crate::model::{Error, ImageRef, Result, SafeName, listed};
 
 impl Lock {
     /// The stack's versions under the names that people write, in the order of the chain.

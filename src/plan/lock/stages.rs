@@ -1,10 +1,10 @@
 //! The stages of a lock, including the compiler stage that a lock can add to its recipe's.
 
-use crate::formats::wheel::Toolchain;
-use crate::model::{Error, Ident, Result};
-use crate::model::version::VersionReq;
-use crate::recipe::{EXTENSIONS_STAGE, Profile, Recipe};
 use super::{Lock, LockedExtension};
+use crate::formats::wheel::Toolchain;
+use crate::model::version::VersionReq;
+use crate::model::{Error, Ident, Result};
+use crate::recipe::{EXTENSIONS_STAGE, Profile, Recipe};
 
 impl Lock {
     pub fn stage(&self, name: &Ident) -> Result<&Self> {

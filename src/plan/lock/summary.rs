@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::counted;
 use super::Lock;
 use super::changes::{Change, changes};
+use crate::model::counted;
 
 /// GitHub takes 65,536 characters in a description.
 const MAX_BYTES: usize = 60_000;

@@ -2,11 +2,11 @@
 //!
 //! The tables change between releases. A lock was judged when it was made, and gives the same image under later ones.
 
-use crate::check::{Stack, Verdict, self};
-use crate::model::{Cause, Error, Finding, Result, SafeName, Severity, listed};
-use crate::model::facts::Framework;
-use crate::recipe::Recipe;
 use super::{Lock, first_archs, in_stage, inputs};
+use crate::check::{self, Stack, Verdict};
+use crate::model::facts::Framework;
+use crate::model::{Cause, Error, Finding, Result, SafeName, Severity, listed};
+use crate::recipe::Recipe;
 
 impl Lock {
     /// The locked stack, and what today's tables say of it. That is at most a warning, unless the lock itself was made

@@ -1,20 +1,20 @@
 //! A SIF image, which Apptainer makes from an OCI layout.
 
-use std::{fs, io};
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Stdio;
+use std::{fs, io};
 
 use serde_json::json;
 use tokio::process::Command;
 
+use super::staging_for;
+use crate::build::{self, Contents};
 use crate::files;
-use crate::build::{Contents, self};
 use crate::host::Context;
 use crate::host::docker::Image;
 use crate::host::store::Store;
 use crate::model::{Blob, Cause, Error, IoContext, Result, Sha256};
-use super::staging_for;
 
 /// Proof that the program is there, taken before an image is built for it.
 pub struct Apptainer(());

@@ -1,8 +1,8 @@
 //! Files that start an image as `cudabox run` does: with the GPU, the project's folder and ample shared memory.
 
+use super::{SIGNATURE, short_name, string};
 use crate::model::ImageRef;
 use crate::recipe::Recipe;
-use super::{SIGNATURE, short_name, string};
 
 /// NCCL and torch's data loaders overrun Docker's 64 MiB. Only what is used takes memory.
 const SHARED_MEMORY: &str = "8g";

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use crate::files::{git, self};
+use super::{SIGNATURE, quoted, string};
+use crate::files::{self, git};
 use crate::host::settings::{index_variable, secret_variable};
-use crate::model::{Cause, Error, IoContext, Result, credentials};
 use crate::model::facts::Arch;
+use crate::model::{Cause, Error, IoContext, Result, credentials};
 use crate::publish::{Repository, Template};
 use crate::recipe::Recipe;
-use super::{SIGNATURE, quoted, string};
 
 #[derive(clap::Args)]
 pub struct Workflow {

@@ -6,16 +6,16 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use super::apptainer::Apptainer;
+use super::{SIGNATURE, staging_for};
 use crate::files;
 use crate::host::Context;
 use crate::host::docker::Image;
 use crate::host::overwrite::Overwrite;
-use crate::model::{Error, IoContext, Result};
 use crate::model::version::CudaVersion;
+use crate::model::{Error, IoContext, Result};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
-use super::{SIGNATURE, staging_for};
-use super::apptainer::Apptainer;
 
 const SIF: &str = "image.sif";
 

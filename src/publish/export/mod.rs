@@ -7,15 +7,15 @@ pub mod lmod;
 pub mod slurm;
 
 use std::fs;
-use std::path::{Path, PathBuf, self};
+use std::path::{self, Path, PathBuf};
 
 use tempfile::TempDir;
 
-use crate::{files, plan};
 use crate::host::docker::Image;
 use crate::host::overwrite::SIGNATURE;
 use crate::model::{Cause, Error, IoContext, Result, credentials};
 use crate::recipe::Recipe;
+use crate::{files, plan};
 
 /// The file that `--out` means: itself, or `name` in it if it is a folder.
 pub fn file_at(out: &Path, name: &str) -> PathBuf {

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
+use super::{SIGNATURE, quoted, short_name};
 use crate::model::Sha256;
 use crate::recipe::Recipe;
 use crate::verify::{PROBE_SOURCES, strict_check};
-use super::{SIGNATURE, quoted, short_name};
 
 #[derive(clap::Args)]
 pub struct Job {

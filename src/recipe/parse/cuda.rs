@@ -1,11 +1,11 @@
 //! The keys about NVIDIA's side: the toolkit, its libraries, its compiler and the cards.
 
-use crate::model::{RedactedUrl, Result, Target, listed, nearest};
+use super::keys;
 use crate::model::facts::{CodeArch, Gpu};
 use crate::model::version::{GccVersion, Kind, VersionReq};
-use crate::recipe::{Cuda, Cudnn, CudnnInstallMethod, FileLocation, InstallMethod, RequestedToolkit, Tool};
+use crate::model::{RedactedUrl, Result, Target, listed, nearest};
 use crate::recipe::yaml::node::{Node, Value};
-use super::keys;
+use crate::recipe::{Cuda, Cudnn, CudnnInstallMethod, FileLocation, InstallMethod, RequestedToolkit, Tool};
 
 const VERSION_FIX: &str = "give a version, the start of one, or `latest`";
 const MAX_TOOLKITS: usize = 8;

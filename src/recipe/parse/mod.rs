@@ -7,13 +7,13 @@ pub mod python;
 use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::model::{Error, Result, nearest};
-use crate::model::facts::{Arch, Distro};
-use crate::model::version::PythonVersion;
-use python::Packages;
-use super::{AptPackage, Base, EnvValue, ImageName, OwnCheck, Recipe, Stage, apt_source, base, image, stages, steps};
 use super::env::leading_name;
 use super::yaml::node::{Node, Value};
+use super::{AptPackage, Base, EnvValue, ImageName, OwnCheck, Recipe, Stage, apt_source, base, image, stages, steps};
+use crate::model::facts::{Arch, Distro};
+use crate::model::version::PythonVersion;
+use crate::model::{Error, Result, nearest};
+use python::Packages;
 
 const FORMAT: &str = "1";
 /// Each variable could double the one before. By default, Linux starts no program with more than this.

@@ -7,15 +7,15 @@ use pep440_rs::{Operator, VersionSpecifier, VersionSpecifiers};
 use pep508_rs::{MarkerTree, PackageName, Requirement, VersionOrUrl};
 use regex::Regex;
 
-use crate::model::{Ident, Result};
+use super::keys;
 use crate::model::facts::{Arch, Framework, TORCH_FAMILY};
 use crate::model::upstream::is_cuda_variant;
 use crate::model::version::{PythonVersion, VersionReq};
-use crate::recipe::{Extension, ExtensionSource, RequestedFramework, base, extension};
+use crate::model::{Ident, Result};
 use crate::recipe::markers::Environment;
-use crate::recipe::torch_index::{IndexLine, self};
+use crate::recipe::torch_index::{self, IndexLine};
 use crate::recipe::yaml::node::Node;
-use super::keys;
+use crate::recipe::{Extension, ExtensionSource, RequestedFramework, base, extension};
 
 /// Brackets nest no deeper than a line is long, and the parser of markers recurses.
 const MAX_REQUIREMENT_BYTES: usize = 500;

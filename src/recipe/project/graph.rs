@@ -7,9 +7,9 @@ use pep440_rs::Version;
 use pep508_rs::{ExtraName, MarkerTree, PackageName};
 use regex::Regex;
 
-use crate::recipe::markers::{Environment, self};
 use super::pin::{Origin, Pin};
 use super::versions::Versions;
+use crate::recipe::markers::{self, Environment};
 
 /// A requirement. Its marker may name extras of the package that has it.
 #[derive(Clone)]

@@ -2,16 +2,16 @@
 
 use pep508_rs::PackageName;
 
-use crate::model::{Cause, Finding, Result, listed};
-use crate::model::facts::{Framework, TORCH_FAMILY};
-use crate::model::upstream::is_cuda_variant;
-use crate::recipe::torch_index;
-use crate::recipe::yaml::load::{Lists, merge};
-use crate::recipe::yaml::node::{Node, Value};
-use super::{Project, Reader};
 use super::graph::Need;
 use super::indexes::Index;
 use super::pin::{Origin, Pin};
+use super::{Project, Reader};
+use crate::model::facts::{Framework, TORCH_FAMILY};
+use crate::model::upstream::is_cuda_variant;
+use crate::model::{Cause, Finding, Result, listed};
+use crate::recipe::torch_index;
+use crate::recipe::yaml::load::{Lists, merge};
+use crate::recipe::yaml::node::{Node, Value};
 
 #[derive(Default)]
 pub struct Items {

@@ -19,20 +19,20 @@ use std::path::{Path, PathBuf};
 
 use pep508_rs::{ExtraName, PackageName};
 
+use super::markers::Environment;
+use super::yaml::load::{self, Lists, beside, child, merge, refuse_conda, take};
+use super::yaml::node::{Node, Value};
+use super::{Trust, base, extension, parse, torch_index};
 use crate::files;
-use crate::model::{Cause, Error, Finding, Result, listed};
 use crate::model::upstream::is_cuda_variant;
 use crate::model::version::PythonVersion;
+use crate::model::{Cause, Error, Finding, Result, listed};
 use graph::{Need, Package, Request};
 use indexes::Index;
 use items::Items;
 use pdm::PdmLock;
 use poetry::PoetryLock;
 use pyproject::{PyProject, read_toml};
-use super::{Trust, base, extension, parse, torch_index};
-use super::markers::Environment;
-use super::yaml::load::{Lists, beside, child, merge, refuse_conda, self, take};
-use super::yaml::node::{Node, Value};
 use uv_lock::UvLock;
 
 /// The first that a project has is followed.

@@ -6,11 +6,11 @@ use pep440_rs::Version;
 use pep508_rs::{ExtraName, MarkerTree, PackageName};
 use serde::Deserialize;
 
-use crate::recipe::markers;
 use super::graph::{Need, Package};
 use super::indexes::Index;
 use super::pin::Origin;
 use super::versions::Versions;
+use crate::recipe::markers;
 
 /// `[tool.poetry]`.
 #[derive(Default, Deserialize)]

@@ -9,15 +9,15 @@ use pep508_rs::{ExtraName, PackageName};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::files;
-use crate::model::{Result, Source, Span};
-use crate::recipe::yaml::load::blame;
-use crate::recipe::yaml::node::{Node, mistake};
 use super::Reader;
 use super::graph::Need;
 use super::pdm::Pdm;
 use super::poetry::Poetry;
 use super::uv::UvSettings;
+use crate::files;
+use crate::model::{Result, Source, Span};
+use crate::recipe::yaml::load::blame;
+use crate::recipe::yaml::node::{Node, mistake};
 
 const MAX_BYTES: u64 = 16 << 20;
 

@@ -2,14 +2,14 @@
 
 use pep440_rs::Version;
 
+use super::versions::Versions;
+use super::{Project, ToolLock};
 use crate::files;
-use crate::model::{Result, listed};
 use crate::model::facts::Distro;
 use crate::model::version::PythonVersion;
+use crate::model::{Result, listed};
 use crate::recipe::base;
 use crate::recipe::yaml::node::Node;
-use super::{Project, ToolLock};
-use super::versions::Versions;
 
 impl Project<'_> {
     /// The recipe's, else that of `.python-version`, the base's, the distro's, or the oldest that the project takes.

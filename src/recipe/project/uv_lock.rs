@@ -6,8 +6,8 @@ use pep440_rs::Version;
 use pep508_rs::{ExtraName, MarkerTree, PackageName, Requirement, VersionOrUrl};
 use serde::Deserialize;
 
-use crate::recipe::markers;
 use super::pin::{Origin, Pin};
+use crate::recipe::markers;
 
 #[derive(Deserialize)]
 pub struct UvLock {

@@ -7,8 +7,8 @@ mod properties;
 mod schema;
 mod typing;
 
-use std::fs;
 use std::fmt::Display;
+use std::fs;
 
 use tempfile::TempDir;
 

@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use crate::recipe::parse::keys::{Keys, self};
 use super::*;
+use crate::recipe::parse::keys::{self, Keys};
 
 fn at(pointer: &str) -> Value {
     serde_json::from_str::<Value>(SCHEMA).unwrap().pointer(pointer).unwrap_or_else(|| panic!("no {pointer}")).clone()

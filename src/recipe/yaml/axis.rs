@@ -1,8 +1,8 @@
 //! One key that a matrix varies, and how people name its values.
 
-use crate::model::{listed, nearest};
-use crate::model::facts::Distro;
 use super::node::{Entry, Node, Value};
+use crate::model::facts::Distro;
+use crate::model::{listed, nearest};
 
 /// Keys that say which recipe this is, and so cannot vary within it.
 const FIXED: [&str; 4] = ["name", "format", "extends", "matrix"];

@@ -4,15 +4,15 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::files;
-use crate::model::{Error, Result, Source};
-use crate::model::facts::Framework;
-use crate::recipe::{FileLocation, Trust};
-use crate::recipe::parse::{cuda, keys};
-use crate::recipe::requirements::{option, requirement_lines, split_index_option};
-use super::{matrix, overrides};
 use super::node::{Entry, Node, Value, mistake};
 use super::text::{MAX_VALUES, slip_near, too_large};
+use super::{matrix, overrides};
+use crate::files;
+use crate::model::facts::Framework;
+use crate::model::{Error, Result, Source};
+use crate::recipe::parse::{cuda, keys};
+use crate::recipe::requirements::{option, requirement_lines, split_index_option};
+use crate::recipe::{FileLocation, Trust};
 
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_FILES: usize = 64;

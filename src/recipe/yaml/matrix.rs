@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
+use super::axis::{Axis, Objection, choose, label};
+use super::node::{self, Node, Value};
+use super::{load, overrides};
 use crate::model::{Error, Result, Sha256, counted};
 use crate::recipe::{Draft, Grants, ImageName, Recipe, Trust};
-use super::{load, overrides};
-use super::axis::{Axis, Objection, choose, label};
-use super::node::{Node, Value, self};
 
 /// Before exclusions. It is also the most jobs that GitHub runs for one matrix.
 const MAX_ENTRIES: usize = 256;

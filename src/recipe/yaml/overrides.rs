@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::model::{Error, Result, Source};
-use crate::model::facts::Framework;
-use crate::recipe::parse::keys;
 use super::load::{Lists, child, merge, normalise, take};
 use super::node::{Entry, Node, Value};
+use crate::model::facts::Framework;
+use crate::model::{Error, Result, Source};
+use crate::recipe::parse::keys;
 
 const MAX_STEPS: usize = 5;
 const SOURCE: &str = "--set";

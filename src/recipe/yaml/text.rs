@@ -4,12 +4,12 @@ use std::fmt;
 use std::sync::{Arc, LazyLock};
 
 use regex::Regex;
-use serde::{Serialize, Serializer};
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::{Serialize, Serializer};
 use serde_saphyr::{Location, NonFiniteFloatPolicy, Spanned};
 
-use crate::model::{Error, Result, Source, Span};
 use super::node::{Entry, NO_BREAK_SPACE, Node, Value, mistake};
+use crate::model::{Error, Result, Source, Span};
 
 /// In a recipe and all that it includes. Merging and checking take time that grows with its square.
 pub const MAX_VALUES: usize = 10_000;

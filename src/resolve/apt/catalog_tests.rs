@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 use proptest::prelude::*;
 use tempfile::TempDir;
 
+use super::*;
 use crate::formats::deb::{Origin, Package};
 use crate::model::Sha256;
 use crate::model::facts::Arch::Amd64;
 use crate::tests::seeded;
-use super::*;
 
 fn parsed(index: &str) -> Catalog {
     Catalog::parse(index.as_bytes(), Origin::Debian, Amd64).unwrap()

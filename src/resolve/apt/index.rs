@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::OnceLock;
 
-use crate::formats::deb::{Origin, Package, Relation};
 use super::Catalog;
+use crate::formats::deb::{Origin, Package, Relation};
 
 #[derive(Default)]
 pub struct Index {

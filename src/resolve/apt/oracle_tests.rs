@@ -2,9 +2,9 @@
 //!
 //! apt only simulates, in a folder of its own, on the very stanzas that cudabox read.
 
-use std::fs;
 use std::collections::{BTreeMap, HashMap};
-use std::io::{Write, self};
+use std::fs;
+use std::io::{self, Write};
 use std::process::Command;
 
 use jiff::Timestamp;
@@ -14,14 +14,14 @@ use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 use tempfile::TempDir;
 
-use crate::formats::decompress;
-use crate::formats::deb::{Origin, Package, Relation, Release, unverified_text};
-use crate::model::{Cause, PLACEHOLDER_CONTROL, is_driver};
-use crate::model::facts::{Arch, Distro};
-use crate::plan::public_sources::{components, suites};
-use crate::tests::seeded;
-use crate::tests::deb_fixtures::{context, installed, skip};
 use super::*;
+use crate::formats::deb::{Origin, Package, Relation, Release, unverified_text};
+use crate::formats::decompress;
+use crate::model::facts::{Arch, Distro};
+use crate::model::{Cause, PLACEHOLDER_CONTROL, is_driver};
+use crate::plan::public_sources::{components, suites};
+use crate::tests::deb_fixtures::{context, installed, skip};
+use crate::tests::seeded;
 
 const SETS: usize = 200;
 

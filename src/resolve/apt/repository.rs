@@ -1,20 +1,20 @@
 //! Reads repositories: the signature vouches for `Release`, that for the indexes, and they for each deb.
 
 use std::fs;
-use std::io::{Read, self};
+use std::io::{self, Read};
 
 use futures::future::try_join_all;
 use jiff::Timestamp;
 
-use crate::formats::decompress;
+use super::{Catalog, Mirrors};
 use crate::formats::deb::{Keyring, Origin, Release, distro_fingerprints, read_member, unverified_text};
+use crate::formats::decompress;
 use crate::host::Context;
 use crate::host::store::{Download, blocking};
-use crate::model::{Cause, Error, Finding, RedactedUrl, Result};
 use crate::model::facts::{Arch, Distro, Family};
+use crate::model::{Cause, Error, Finding, RedactedUrl, Result};
 use crate::plan::public_sources::{components, suites};
 use crate::recipe::AptSource;
-use super::{Catalog, Mirrors};
 
 pub struct Repositories<'a> {
     pub context: &'a Context,

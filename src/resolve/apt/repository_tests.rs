@@ -7,12 +7,12 @@ use axum::http::{StatusCode, Uri};
 use jiff::Timestamp;
 use tempfile::TempDir;
 
+use super::*;
 use crate::formats::deb::Origin;
 use crate::host::Context;
-use crate::model::{Blob, Cause, RedactedUrl, Result};
 use crate::model::facts::{Arch, Distro};
+use crate::model::{Blob, Cause, RedactedUrl, Result};
 use crate::tests::deb_fixtures::{Signer, context, deb, gzip, installed};
-use super::*;
 
 const NVIDIA: &str = "/nvidia/debian12/x86_64";
 

@@ -2,11 +2,11 @@ use std::collections::BTreeMap;
 
 use proptest::prelude::*;
 
-use crate::formats::deb::{Origin, Package, Relation};
-use crate::model::{DebVersion, PLACEHOLDER_CONTROL, Sha256, is_driver};
-use crate::model::facts::Arch;
-use crate::tests::seeded;
 use super::*;
+use crate::formats::deb::{Origin, Package, Relation};
+use crate::model::facts::Arch;
+use crate::model::{DebVersion, PLACEHOLDER_CONTROL, Sha256, is_driver};
+use crate::tests::seeded;
 
 /// Each line is `NAME VERSION [base|nvidia]`, then its fields after semicolons.
 fn index(lines: &[impl AsRef<str>]) -> Index {

@@ -12,8 +12,8 @@ pub use resolution::{Given, Outcome, Sdists};
 pub use uv::Uv;
 
 use crate::formats::wheel::Platform;
-use crate::model::{Cause, Error, RedactedUrl, Result, Sha256};
 use crate::model::version::PythonVersion;
+use crate::model::{Cause, Error, RedactedUrl, Result, Sha256};
 
 /// One file of a resolution.
 #[derive(Clone, Debug)]

@@ -1,7 +1,7 @@
 //! One run of `uv pip compile`. It never runs a package's code.
 
-use std::fs;
 use std::collections::BTreeMap;
+use std::fs;
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -11,12 +11,12 @@ use regex::Regex;
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::formats::wheel::{Platform, Provided};
-use crate::model::{IoContext, RedactedUrl, Result};
-use crate::model::facts::TORCH_FAMILY;
-use crate::plan::layers::Wheels;
+use super::uv::{self, BUILD_BARRED};
 use super::{Distribution, Release, Uv};
-use super::uv::{BUILD_BARRED, self};
+use crate::formats::wheel::{Platform, Provided};
+use crate::model::facts::TORCH_FAMILY;
+use crate::model::{IoContext, RedactedUrl, Result};
+use crate::plan::layers::Wheels;
 
 /// What a resolution knows beside its requirements.
 #[derive(Clone, Default)]

@@ -8,8 +8,8 @@ use tokio::process::Command;
 use tokio::sync::OnceCell;
 
 use crate::host::Context;
-use crate::model::{Blob, CacheKey, Cause, Error, IoContext, RedactedUrl, Result};
 use crate::model::version::leading_numbers;
+use crate::model::{Blob, CacheKey, Cause, Error, IoContext, RedactedUrl, Result};
 
 const PINNED: &str = "0.13.15";
 /// The first that reads its preferences from a `pylock.toml` and knows every platform that we name.

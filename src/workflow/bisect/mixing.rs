@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
+use super::search::Mix;
+use super::side::{Key, Side, State, is_distros};
 use crate::model::credentials;
 use crate::plan::lock::{Lock, extension_lines};
 use crate::recipe::{CopySource, Cuda, Recipe, Step};
-use super::search::Mix;
-use super::side::{Key, Side, State, is_distros};
 
 #[derive(Debug, Serialize)]
 pub struct Difference {

@@ -12,8 +12,8 @@ pub use search::{Answer, Mix};
 pub use side::Side;
 pub use trial::{Test, Trial};
 
-use crate::host::{Context, Terminal};
 use crate::host::docker::Ran;
+use crate::host::{Context, Terminal};
 use crate::model::{Error, ExitClass, Result, counted};
 use trial::Trials;
 

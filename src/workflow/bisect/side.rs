@@ -1,7 +1,7 @@
 //! One end of a bisection, as a list of things that can each be taken from it alone.
 
-use std::fmt;
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 
 use crate::formats::deb::Origin;
 use crate::model::Sha256;

@@ -1,8 +1,8 @@
 use std::path::Path;
 
+use super::{Mix, Pair, Side};
 use crate::plan::lock::Lock;
 use crate::recipe::{Recipe, Step};
-use super::{Mix, Pair, Side};
 
 fn lock() -> Lock {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/formats/lock-1/cudabox.yaml.lock");

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use futures::StreamExt;
 
+use super::side::Key;
+use super::{Answer, Mix, Pair};
 use crate::build;
-use crate::host::{Context, Terminal};
 use crate::host::docker::{Ending, Engine, ImageId, Printed, Ran};
-use crate::host::interactive::{Program, self};
+use crate::host::interactive::{self, Program};
+use crate::host::{Context, Terminal};
 use crate::model::{CacheKey, Cause, Error, ExitClass, ImageRef, Result, Sha256, Tail};
 use crate::plan::lock::Lock;
-use super::{Answer, Mix, Pair};
-use super::side::Key;
 
 /// How long Ctrl-C waits for the engine to remove the images.
 const REMOVAL_PATIENCE: Duration = Duration::from_secs(60);
@@ -92,10 +92,12 @@ impl<'a> Trials<'a> {
         }
         let mixed = self.pair.mix(mix);
         let recipe = mixed.recipe();
-        let lock = crate::workflow::pipeline::lock(self.context, &recipe, Some(&mixed.preferences()), false).await.map(|mut lock| {
-            mixed.restore_debs(&recipe, &mut lock);
-            lock
-        });
+        let lock = crate::workflow::pipeline::lock(self.context, &recipe, Some(&mixed.preferences()), false).await.map(
+            |mut lock| {
+                mixed.restore_debs(&recipe, &mut lock);
+                lock
+            },
+        );
         self.locks.insert(of_packages, lock.clone());
         lock
     }
@@ -139,7 +141,14 @@ impl<'a> Trials<'a> {
             false => self.pair.mix(mix).recipe(),
         };
         let tag = self.images.tag(whole);
-        let tried = match crate::workflow::pipeline::build(self.context, &crate::plan::LockedRecipe::new(recipe.clone(), lock.clone()), &tag, &Default::default()).await {
+        let tried = match crate::workflow::pipeline::build(
+            self.context,
+            &crate::plan::LockedRecipe::new(recipe.clone(), lock.clone()),
+            &tag,
+            &Default::default(),
+        )
+        .await
+        {
             Ok(built) => Ok(self.command(&built.image.id).await?),
             Err(error) => Err(own_fault(error)?),
         };

@@ -1,18 +1,18 @@
 //! Takes in a bundle. It comes from someone else, so every hash is checked and every path in its recipe replaced.
 
-use std::fs::{File, self};
-use std::io::{BufReader, Read, self};
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
-use crate::build::{Contents, self};
+use super::{BaseImage, FORMAT, HEAD, Head, MANIFEST, MAX_MANIFEST_BYTES, Manifest, Packed, Tree, own_files};
+use crate::build::{self, Contents};
 use crate::host::Context;
 use crate::host::store::{Store, blocking};
 use crate::model::{Blob, Error, ImageRef, IoContext, Result, Sha256};
 use crate::plan::lock::Lock;
 use crate::recipe::{CopySource, Recipe, Step};
-use super::{BaseImage, FORMAT, HEAD, Head, MANIFEST, MAX_MANIFEST_BYTES, Manifest, Packed, Tree, own_files};
 
 const LACKS_FILES: &str = "its recipe names files that it does not hold";
 

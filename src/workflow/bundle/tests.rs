@@ -6,14 +6,14 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use super::open::{Reader, Recipes};
+use super::tree::{Entry, Kind, Tree};
+use super::{HEAD, MANIFEST, own_files};
 use crate::host::Terminal;
 use crate::host::store::{Http, Store};
 use crate::model::{Blob, ExitClass, Result};
 use crate::plan::LocalFiles;
 use crate::recipe::Step;
-use super::{HEAD, MANIFEST, own_files};
-use super::open::{Reader, Recipes};
-use super::tree::{Entry, Kind, Tree};
 
 const FIXTURE: &[u8] = include_bytes!("../../../tests/fixtures/formats/bundle-1.tar");
 

@@ -1,8 +1,8 @@
 //! What a `copy` step takes, in a form that cannot lead out of the folder in which it is laid out.
 
-use std::io;
 use std::collections::HashMap;
-use std::fs::{File, self};
+use std::fs::{self, File};
+use std::io;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 

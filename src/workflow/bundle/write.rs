@@ -2,21 +2,21 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{BufReader, BufWriter, Read, self};
+use std::io::{self, BufReader, BufWriter, Read};
 use std::path::{Path, PathBuf};
 
-use crate::{build, resolve};
+use super::tree::Tree;
+use super::{BaseImage, FORMAT, HEAD, Head, MANIFEST, MAX_MANIFEST_BYTES, Manifest, Packed, own_files};
 use crate::host::Context;
 use crate::host::docker::Image;
 use crate::host::store::{Store, blocking};
 use crate::model::{Blob, Cause, Error, Finding, Hashing, IoContext, Result, Severity, Sha256};
-use crate::plan::{LocalFiles, Step, self};
 use crate::plan::lock::Lock;
+use crate::plan::{self, LocalFiles, Step};
 use crate::publish::export::{refuse_credentials_in, staging_for};
 use crate::recipe::Recipe;
 use crate::workflow::probe_compiler;
-use super::{BaseImage, FORMAT, HEAD, Head, MANIFEST, MAX_MANIFEST_BYTES, Manifest, Packed, own_files};
-use super::tree::Tree;
+use crate::{build, resolve};
 
 /// The files that are not in the store.
 #[derive(Default)]
@@ -26,11 +26,25 @@ struct Sources {
     copies: Vec<LocalFiles>,
 }
 
-pub async fn write(context: &Context, recipe: &Recipe, lock: &Lock, for_verify: bool, out: &Path, secrets: &build::SecretSources) -> Result<()> {
+pub async fn write(
+    context: &Context,
+    recipe: &Recipe,
+    lock: &Lock,
+    for_verify: bool,
+    out: &Path,
+    secrets: &build::SecretSources,
+) -> Result<()> {
     context.store.mending(async || attempt(context, recipe, lock, for_verify, out, secrets).await).await
 }
 
-async fn attempt(context: &Context, recipe: &Recipe, lock: &Lock, for_verify: bool, out: &Path, secrets: &build::SecretSources) -> Result<()> {
+async fn attempt(
+    context: &Context,
+    recipe: &Recipe,
+    lock: &Lock,
+    for_verify: bool,
+    out: &Path,
+    secrets: &build::SecretSources,
+) -> Result<()> {
     let base = match &lock.base {
         Some(base) => Some(resolve::obtain_base(context, base, recipe.arch).await?.1),
         None => None,
