@@ -1,12 +1,10 @@
-//! TensorRT and onnxruntime, which load the image's own CUDA.
-
-use pep440_rs::{Version, VersionSpecifiers};
+//! Checks TensorRT against the image's CUDA, its cuDNN and the target GPUs.
 
 use super::Toolkit;
-use crate::model::facts::{CudaUser, Framework, Sm};
+use crate::model::facts::Sm;
 use crate::model::version::TensorrtVersion;
 use crate::model::{Cause, Finding, listed};
-use crate::recipe::{Profile, Recipe};
+use crate::recipe::Recipe;
 
 /// From TensorRT's release notes and support matrices.
 pub fn tensorrt(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
@@ -39,31 +37,4 @@ pub fn tensorrt(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
     }
     let finding = Finding::error(Cause::TensorrtVersionMismatch, message).fix(format!("set {}", listed(fix, "and")));
     Some(Finding { set, ..finding.at(recipe.place("tensorrt")) })
-}
-
-/// The releases of `onnxruntime-gpu` that the default index has for a CUDA major, or for the nearest that is known.
-pub fn onnxruntime_for(cuda: u32) -> VersionSpecifiers {
-    let nearest = CudaUser::rows("onnxruntime-gpu").min_by_key(|row| row.cuda.abs_diff(cuda));
-    nearest.expect("the table has rows").versions.clone()
-}
-
-pub fn onnxruntime(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
-    let (wanted, cuda) = (&recipe.frameworks[&Framework::Onnxruntime].version, toolkit.version.major());
-    let (built, cudnn) = (onnxruntime_for(cuda), if cuda > 11 { 9 } else { 8 });
-    let mut releases = (0..100).flat_map(|minor| (0..5).map(move |patch| Version::new([1, minor, patch])));
-    let own = recipe.cudnn.as_ref().map(|it| it.version.version().map_or(9, |version| version.major()));
-    let (cause, message) = match own {
-        _ if recipe.cuda.profile == Profile::Compiler => {
-            (Cause::CudaLibraryMissing, "onnxruntime needs CUDA's libraries, which `profile: compiler` lacks".into())
-        }
-        _ if !releases.any(|it| wanted.contains(&it) && built.contains(&it)) => {
-            (Cause::CudaLibraryMissing, format!("onnxruntime{wanted} is not for CUDA {cuda}, which takes {built}"))
-        }
-        None => (Cause::CudnnMissing, format!("onnxruntime needs cuDNN {cudnn}, and the recipe has none")),
-        Some(own) if own != cudnn => {
-            (Cause::CudnnVersionMismatch, format!("onnxruntime for CUDA {cuda} needs cuDNN {cudnn}, not {own}"))
-        }
-        Some(_) => return None,
-    };
-    Some(Finding::error(cause, message))
 }

@@ -29,7 +29,7 @@ use std::collections::BTreeMap;
 pub use builds::is_pin;
 pub use habits::refused_variables;
 pub use libraries::can_share_cudnn;
-pub use packages::cupys_major;
+pub use packages::named_cuda_major;
 pub use stack::{ResolvedCudnn, ResolvedFramework, ResolvedPython, Stack, Toolkit};
 
 use crate::model::facts::{FrameworkBuild, ToolkitRelease};

@@ -47,19 +47,22 @@ pub fn compact(versions: &VersionSpecifiers) -> String {
     versions.to_string().replace(' ', "")
 }
 
-/// The lines of `pip` that name a build of cupy. Reading the recipe has moved them to its frameworks.
-fn cupy_lines(recipe: &Recipe) -> Vec<Requirement> {
-    if !recipe.frameworks.contains_key(&Framework::Cupy) {
+/// The lines of `pip` that name a framework's project for one CUDA major. Reading the recipe has
+/// moved them to its frameworks.
+fn per_cuda_lines(recipe: &Recipe, framework: Framework) -> Vec<Requirement> {
+    let spec = framework.spec();
+    if spec.project.fixed().is_some() || !recipe.frameworks.contains_key(&framework) {
         return Vec::new();
     }
-    let is_cupy = |line: &&str| line.get(..4).is_some_and(|start| start.eq_ignore_ascii_case("cupy"));
-    let lines = recipe.pip_lines().into_iter().filter(is_cupy).filter_map(|line| line.parse::<Requirement>().ok());
-    lines.filter(|line| Framework::of_project(line.name.as_ref()).is_some() && applies(recipe, line)).collect()
+    // This runs for every stack that is tried, so most lines are ruled out before they are parsed.
+    let may_match = |line: &&str| line.get(..spec.name.len()).is_some_and(|it| it.eq_ignore_ascii_case(spec.name));
+    let lines = recipe.pip_lines().into_iter().filter(may_match).filter_map(|line| line.parse::<Requirement>().ok());
+    lines.filter(|line| spec.project.matches(line.name.as_ref()) && applies(recipe, line)).collect()
 }
 
-/// The CUDA major of the cupy that the recipe names, if it names one.
-pub fn cupys_major(recipe: &Recipe) -> Option<u32> {
-    cupy_lines(recipe).iter().find_map(|line| cuda_in_name(line.name.as_ref()))
+/// The CUDA major in the name of the framework's project, if the recipe has it under `pip`.
+pub fn named_cuda_major(recipe: &Recipe, framework: Framework) -> Option<u32> {
+    per_cuda_lines(recipe, framework).iter().find_map(|line| cuda_in_name(line.name.as_ref()))
 }
 
 pub fn applies(recipe: &Recipe, requirement: &Requirement) -> bool {
@@ -68,9 +71,9 @@ pub fn applies(recipe: &Recipe, requirement: &Requirement) -> bool {
 }
 
 pub fn cuda_needs(recipe: &Recipe) -> Vec<CudaNeed> {
-    let cupy = cupy_lines(recipe);
+    let of_frameworks: Vec<_> = recipe.frameworks.keys().flat_map(|it| per_cuda_lines(recipe, *it)).collect();
     let need = |line: &Requirement| CudaNeed::of(line).filter(|_| applies(recipe, line));
-    recipe.pip.iter().chain(&cupy).filter_map(need).collect()
+    recipe.pip.iter().chain(&of_frameworks).filter_map(need).collect()
 }
 
 pub fn judge(recipe: &Recipe, toolkit: &Toolkit) -> Vec<Finding> {

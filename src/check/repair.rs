@@ -115,7 +115,7 @@ fn mild(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<Knob> {
         && stack
             .frameworks
             .iter()
-            .any(|it| it.uses_toolkit && (it.build.is_some() || it.framework == Framework::Onnxruntime))
+            .any(|it| it.uses_toolkit && (it.build.is_some() || it.framework.spec().needs_cudnn()))
     {
         let majors = BTreeSet::from_iter(releases.map(|it| it.cut(1)));
         knobs.push(Knob::new(Change::Cudnn(VersionReq::Newest), majors.into_iter().rev().map(cudnn)));
@@ -175,7 +175,7 @@ fn drastic(recipe: &Recipe) -> Vec<Knob> {
             knobs.push(Knob::new(Change::Driver(at, None), branches.map(|branch| Change::Driver(at, Some(branch)))));
         }
     }
-    // The cupy among them goes as a framework.
+    // A framework's project is removed with the framework, below.
     let tied = cuda_needs(recipe).into_iter().filter(|need| Framework::of_project(need.name.as_ref()).is_none());
     knobs.extend(tied.rev().map(|need| Knob::switch(Change::NoPackage(need.name))));
     knobs.extend(NamedCompanion::all(recipe).into_iter().rev().map(|it| Knob::switch(Change::NoPackage(it.name))));

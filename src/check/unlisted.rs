@@ -1,50 +1,82 @@
-//! Frameworks with no build in the tables: cupy, pycuda and onnxruntime, which use the image's CUDA, and unknown versions.
+//! Frameworks with no build in the tables: those that always load the image's CUDA, and unknown
+//! versions of the others.
 
-use super::{ResolvedFramework, Toolkit, builds, inference, packages};
-use crate::model::facts::Framework;
+use pep440_rs::Version;
+
+use super::{ResolvedFramework, Toolkit, builds, packages};
+use crate::model::facts::{Framework, FrameworkReleases, ToolkitNeed};
 use crate::model::{Cause, Finding};
 use crate::recipe::{InstallMethod, Profile, Recipe};
 
 pub fn judge(recipe: &Recipe, toolkit: &Toolkit, framework: Framework) -> Option<Finding> {
-    let (profile, wanted) = (recipe.cuda.profile, &recipe.frameworks[&framework]);
-    let lacks = |what: &str| format!("{framework} needs {what}, which `profile: {profile}` lacks");
-    let finding = match (framework, profile) {
-        (Framework::Cupy | Framework::Pycuda, Profile::Compiler) => {
-            Finding::error(Cause::CudaLibraryMissing, lacks("CUDA's libraries"))
-        }
-        (Framework::Cupy, Profile::Runtime) => {
-            Finding::warning(Cause::CudaLibraryMissing, lacks("CUDA's headers for many kernels"))
-                .fix("set `profile: devel`")
-        }
-        (Framework::Pycuda, Profile::Runtime) => Finding::error(Cause::CudaLibraryMissing, lacks("nvcc")),
-        (Framework::Pycuda, _) if toolkit.from == InstallMethod::Wheels => Finding::error(
-            Cause::CudaLibraryMissing,
-            "pycuda links against the driver's stub, which `from: wheels` lacks",
-        ),
-        (Framework::Cupy | Framework::Pycuda, _) => return None,
-        _ if wanted.from_base => return None,
-        (Framework::Onnxruntime, _) => inference::onnxruntime(recipe, toolkit)?,
-        _ => {
-            let name = format!("{framework}{} {}", wanted.version, wanted.variant.as_deref().unwrap_or_default());
-            let message = format!("{} is not in this cudabox's tables, so it is tried unchecked", name.trim_end());
-            Finding::warning(Cause::NotInTables, message)
-                .fix(format!("`cudabox list {framework}` shows those that are"))
-        }
+    let (spec, wanted) = (framework.spec(), &recipe.frameworks[&framework]);
+    if wanted.from_base && !spec.checked_in_base {
+        return None;
+    }
+    let finding = if spec.has_cuda_wheels() {
+        let name = format!("{framework}{} {}", wanted.version, wanted.variant.as_deref().unwrap_or_default());
+        let message = format!("{} is not in this cudabox's tables, so it is tried unchecked", name.trim_end());
+        Finding::warning(Cause::NotInTables, message).fix(format!("`cudabox list {framework}` shows those that are"))
+    } else {
+        let unmet = spec.needs.iter().find_map(|need| check_need(recipe, toolkit, framework, *need));
+        unmet.or_else(|| check_releases(recipe, toolkit, framework))?
     };
     Some(finding.at(builds::place(recipe, framework)))
+}
+
+fn check_need(recipe: &Recipe, toolkit: &Toolkit, framework: Framework, need: ToolkitNeed) -> Option<Finding> {
+    let (profile, cause) = (recipe.cuda.profile, Cause::CudaLibraryMissing);
+    let lacks = |what: &str| format!("{framework} needs {what}, which `profile: {profile}` lacks");
+    match (need, profile) {
+        (ToolkitNeed::Libraries, Profile::Compiler) => Some(Finding::error(cause, lacks("CUDA's libraries"))),
+        (ToolkitNeed::Headers, Profile::Runtime) => {
+            Some(Finding::warning(cause, lacks("CUDA's headers for many kernels")).fix("set `profile: devel`"))
+        }
+        (ToolkitNeed::Nvcc, Profile::Runtime) => Some(Finding::error(cause, lacks("nvcc"))),
+        (ToolkitNeed::DriverStub, _) if toolkit.from == InstallMethod::Wheels => {
+            let message = format!("{framework} links against the driver's stub, which `from: wheels` lacks");
+            Some(Finding::error(cause, message))
+        }
+        _ => None,
+    }
+}
+
+/// Checks that a requested release exists for the toolkit, and that the recipe has its cuDNN.
+fn check_releases(recipe: &Recipe, toolkit: &Toolkit, framework: Framework) -> Option<Finding> {
+    let (wanted, cuda) = (&recipe.frameworks[&framework].version, toolkit.version.major());
+    let releases = framework.spec().releases_for(cuda)?;
+    let built = releases.versions();
+    // An open range says nothing of the framework's next major version, so only this one counts.
+    let major = built.first()?.version().release()[0];
+    let mut candidates = (0..100).flat_map(|minor| (0..5).map(move |patch| Version::new([major, minor, patch])));
+    if !candidates.any(|version| wanted.contains(&version) && built.contains(&version)) {
+        let message = format!("{framework}{wanted} is not for CUDA {cuda}, which takes {built}");
+        return Some(Finding::error(Cause::CudaLibraryMissing, message));
+    }
+    let needed = releases.cudnn?;
+    let Some(cudnn) = &recipe.cudnn else {
+        let message = format!("{framework} needs cuDNN {needed}, and the recipe has none");
+        return Some(Finding::error(Cause::CudnnMissing, message));
+    };
+    let own = cudnn.version.version().map_or(9, |version| version.major());
+    if own == needed {
+        return None;
+    }
+    let message = format!("{framework} for CUDA {cuda} needs cuDNN {needed}, not {own}");
+    Some(Finding::error(Cause::CudnnVersionMismatch, message))
 }
 
 /// `shared_major` is the CUDA that the other frameworks bring.
 pub fn chosen(recipe: &Recipe, toolkit: &Toolkit, framework: Framework, shared_major: u32) -> ResolvedFramework {
     let wanted = &recipe.frameworks[&framework];
     let variant = wanted.variant.as_deref();
-    let uses_toolkit = framework.builds().is_empty() || variant == Some("local");
+    let uses_toolkit = !framework.spec().has_cuda_wheels() || variant == Some("local");
     let of_variant = variant.and_then(|variant| variant.trim_start_matches(char::is_alphabetic).get(..2)?.parse().ok());
-    let for_cuda = (framework == Framework::Onnxruntime).then(|| inference::onnxruntime_for(toolkit.version.major()));
-    let cuda_major = match framework {
-        Framework::Cupy => packages::cupys_major(recipe).unwrap_or(toolkit.version.major()),
-        _ if uses_toolkit => toolkit.version.major(),
-        _ => of_variant.unwrap_or(shared_major),
+    let for_cuda = framework.spec().releases_for(toolkit.version.major()).map(FrameworkReleases::versions);
+    let cuda_major = if uses_toolkit {
+        packages::named_cuda_major(recipe, framework).unwrap_or(toolkit.version.major())
+    } else {
+        of_variant.unwrap_or(shared_major)
     };
     ResolvedFramework {
         framework,

@@ -124,7 +124,7 @@ impl Command {
             Self::Diff(args) => diff::run(&args, terminal).await,
             Self::Bisect(args) => bisect::run(&args, terminal).await,
             Self::Cache(args) => cache::run(&args, terminal).await,
-            Self::Schema => Ok(Outcome::text(terminal, "schema", crate::recipe::SCHEMA)),
+            Self::Schema => Ok(Outcome::text(terminal, "schema", &crate::recipe::schema())),
         }
     }
 }

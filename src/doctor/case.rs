@@ -6,6 +6,7 @@ use super::capture::Capture;
 use super::observe::{Mentions, Observed};
 use super::signs;
 use super::symptoms::{self, Symptom, Weight};
+use crate::model::facts::Framework;
 use crate::model::{Cause, Finding, Pattern, Severity, pattern};
 
 pub struct Case<'a> {
@@ -88,7 +89,9 @@ impl<'a> Case<'a> {
 
     /// How much a fault of the toolkit weighs. Frameworks bring their own CUDA, and need no toolkit to run.
     pub fn toolkit_severity(&self) -> Severity {
-        let has_framework = ["torch", "tensorflow", "jax"].iter().any(|it| self.seen.python_packages.contains_key(*it));
+        let has_framework = Framework::all()
+            .map(Framework::spec)
+            .any(|it| it.has_cuda_wheels() && self.seen.python_packages.contains_key(it.name));
         if self.works || has_framework { Severity::Warning } else { Severity::Error }
     }
 }

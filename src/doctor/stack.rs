@@ -120,7 +120,7 @@ fn cpu_build(case: &Case) -> Option<Finding> {
 fn frameworks(case: &Case, setting: Setting, target: &Target) -> Vec<Finding> {
     let seen = case.seen;
     let mut findings = Vec::new();
-    for framework in [Framework::Torch, Framework::Tensorflow, Framework::Jax] {
+    for framework in Framework::all() {
         let Some((build, is_certain)) = build_of(seen, framework) else { continue };
         // What the framework says of its own kernels outranks the tables.
         let target =

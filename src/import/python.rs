@@ -16,29 +16,15 @@ use crate::model::{listed, pattern};
 pub const INSTALLERS: [&str; 4] = ["pip", "setuptools", "uv", "wheel"];
 
 pub fn framework_of(name: &str) -> Option<Framework> {
-    match name {
-        "pytorch" => Some(Framework::Torch),
-        "tensorflow-gpu" | "tensorflow-cpu" => Some(Framework::Tensorflow),
-        "cupy" => Some(Framework::Cupy),
-        _ => Framework::of_project(name),
-    }
+    Framework::of_project(name).or_else(|| Framework::all().find(|it| it.spec().replaces.contains(name)))
 }
 
 /// Whether the framework's own requirements settle this package.
 fn brings(framework: Framework, name: &str) -> bool {
     let is_cuda =
         pattern!(r"^nvidia-(cu[a-z]+|nccl|nvjitlink|nvshmem|nvtx|nvvm)(-|$)", r"^cuda-(bindings|pathfinder|toolkit)$");
-    match framework {
-        Framework::Torch => {
-            let own = pattern!(
-                r"^(filelock|fsspec|jinja2|markupsafe|mpmath|networkx|sympy|(pytorch-|torch)?triton|typing-extensions)$"
-            );
-            is_cuda.is_in(name) || own.is_in(name)
-        }
-        Framework::Tensorflow => is_cuda.is_in(name) || name.starts_with("tensorflow-estimator"),
-        Framework::Jax => is_cuda.is_in(name) || name == "jaxlib" || name.starts_with("jax-cuda"),
-        Framework::Cupy | Framework::Pycuda | Framework::Onnxruntime => false,
-    }
+    let spec = framework.spec();
+    (spec.has_cuda_wheels() && is_cuda.is_in(name)) || spec.dependencies.contains(name)
 }
 
 /// conda also installs C libraries and tools, so only what is known to be a wheel too is taken for one.

@@ -22,7 +22,7 @@ pub use extensions::Extension;
 pub use steps::{ImageFiles, Step};
 
 use crate::check::{self, Stack};
-use crate::model::facts::{Arch, Distro, Framework, TORCH_FAMILY};
+use crate::model::facts::{Arch, Distro, Framework};
 use crate::model::version::PythonVersion;
 use crate::model::{Error, Ident, ImageRef, Result};
 use crate::plan::layers::{Asset, BASE_LAYER, DuplicateLibraries, EXTENSIONS_LAYER, LayerSpec, VENV_LAYER};
@@ -253,11 +253,10 @@ const VENV_SHARES: [(&str, &str); 4] = [
 
 fn share_of(wheel: &Wheel) -> &'static str {
     let name = wheel.name.as_ref();
-    let is_framework = Framework::of_wheel(name).is_some() || TORCH_FAMILY.contains(&name);
     VENV_SHARES[match () {
         _ if wheel.is_source() => 3,
         _ if name.starts_with("nvidia-") && name != "nvidia-ml-py" => 0,
-        _ if is_framework || ["triton", "jaxlib", "jax-cuda"].iter().any(|start| name.starts_with(start)) => 1,
+        _ if Framework::layer_holds(name) => 1,
         _ => 2,
     }]
     .0

@@ -11,6 +11,7 @@ mod parse;
 mod project;
 mod record;
 mod requirements;
+mod schema;
 mod stages;
 mod steps;
 #[cfg(test)]
@@ -40,6 +41,7 @@ pub use parse::keys::NO_CONDA;
 pub use project::Reader as ProjectReader;
 pub use record::refuse_credentials_in_overrides;
 pub use requirements::requirement_lines;
+pub use schema::schema;
 pub use stages::{EXTENSIONS_STAGE, Stage};
 pub use steps::{CopyOrigin, CopySource, Destination, Step};
 pub use torch_index::{IndexLine, role_beside_torch};
@@ -53,8 +55,6 @@ use crate::model::version::{GccVersion, OfCuda, OfCudnn, OfNccl, OfTensorrt, Pyt
 use crate::model::{Account, Finding, Ident, ImageRef, Result, Source, Span, Target};
 use yaml::node::Node;
 use yaml::{load, overrides};
-
-pub const SCHEMA: &str = include_str!("schema.json");
 
 #[derive(Clone, Debug)]
 pub struct Recipe {

@@ -6,7 +6,7 @@ use super::bench::{Bench, FOLDER};
 use super::check::{Check, Status, labelled};
 use crate::doctor::fix_in_image;
 use crate::host::docker::Exec;
-use crate::model::facts::Framework;
+use crate::model::facts::{Framework, ToolkitNeed};
 use crate::model::{Cause, Finding, Result};
 
 /// On a card that it has no cubin for, TensorFlow spends minutes compiling its PTX.
@@ -21,7 +21,7 @@ pub async fn check(bench: &Bench<'_>, framework: Framework) -> Result<Check> {
     let mut exec = Exec::new([python, &format!("{FOLDER}/frameworks.py"), &name, device]).limit(LIMIT);
     // The image's user may have no home to write in.
     exec = exec.env("CUPY_CACHE_DIR", FOLDER).env("PYTHONUNBUFFERED", "1");
-    if framework == Framework::Pycuda && !bench.has_gpu {
+    if framework.spec().needs.contains(&ToolkitNeed::DriverStub) && !bench.has_gpu {
         // It is linked against the driver's library, for which the toolkit's stub can stand in.
         let Some(stub) = &bench.survey.stub else {
             return Ok(Check::without_gpu(&name, "it cannot be imported without a driver or the toolkit's stub"));

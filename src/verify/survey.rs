@@ -68,7 +68,9 @@ impl Toolkit {
 impl Survey {
     pub async fn take(sandbox: &Sandbox<'_>) -> Result<Self> {
         let script = format!("exec 2>/dev/null\n{}", include_str!("probes/survey.sh"));
-        let ran = sandbox.run(Exec::script(&script, &[])).await?;
+        let specs = Framework::all().map(Framework::spec);
+        let frameworks = specs.map(|spec| format!("{}:{}", spec.name, spec.gpu_build_glob.unwrap_or_default()));
+        let ran = sandbox.run(Exec::script(&script, &[]).args(frameworks)).await?;
         if ran.output.lines().last() != Some("end") {
             let fix = "see whether `nvcc --version`, `python3` or `nvidia-smi` hangs in `cudabox shell`";
             return Err(

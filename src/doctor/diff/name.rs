@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde_with::SerializeDisplay;
 
-use crate::model::facts::{Framework, TORCH_FAMILY};
+use crate::model::facts::Framework;
 
 /// In the order of the chain.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay)]
@@ -67,7 +67,6 @@ pub enum Rank {
 
 impl Name {
     pub fn rank(&self) -> Rank {
-        const PROJECTS: &[&str] = &["jaxlib", "jax-cuda", "tensorflow-gpu", "onnxruntime", "triton", "pytorch"];
         const PACKAGES: &[&str] = &[
             "nvidia",
             "cuda",
@@ -91,10 +90,8 @@ impl Name {
         const VARIABLES: &[&str] = &["CUDA", "CUDNN", "NVIDIA", "NVCC", "NCCL", "XLA_", "TF_", "TORCH", "JAX_", "LD_"];
         let starts = |name: &str, starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
         match self {
-            Self::Pip(name) if Framework::of_project(name).is_some() || TORCH_FAMILY.contains(&name.as_str()) => {
-                Rank::Framework
-            }
-            Self::Pip(name) if starts(name, PROJECTS) => Rank::Framework,
+            Self::Pip(name) if Framework::layer_holds(name) => Rank::Framework,
+            Self::Pip(name) if Framework::all().any(|it| it.spec().related.contains(name)) => Rank::Framework,
             Self::TorchCuda => Rank::Framework,
             Self::Pip(name) | Self::Deb(name) if starts(name, PACKAGES) => Rank::Nvidias,
             Self::Variable(name) if starts(name.trim_start_matches("PY"), VARIABLES) || name == "PATH" => Rank::Nvidias,

@@ -1,6 +1,7 @@
 //! Lists from pip, conda and dpkg, and the versions of Python and its frameworks wherever they are stated.
 
 use super::{Observed, PythonPackage, agreed_version};
+use crate::model::facts::Framework;
 use crate::model::pattern;
 use crate::model::version::CudaVersion;
 
@@ -24,8 +25,9 @@ fn lists(text: &str, observed: &mut Observed) {
         pattern!(r"^[ih]i +([a-z0-9][a-z0-9.+-]+)(?::\w+)? +(\d\S*)", r"^([a-z0-9.+-]+)/\S+ (\d\S*) \w+ \[installed");
     let heading = pattern!(r"^Package +Version|^# Name +Version|^# packages in|(pip3?|conda) (list|freeze)");
     // Two words and a number are a package only under a list's heading, or with a name that says so.
-    let telling =
-        pattern!(r"^(\[conda\]|\[pip|(py)?torch|tensorflow|jax|nvidia-\S+-cu\d|cupy|cudatoolkit|cudnn  |onnxruntime)");
+    let telling = pattern!(r"^(\[conda\]|\[pip|nvidia-\S+-cu\d|cudatoolkit|cudnn  )");
+    let prefixes: Vec<_> = Framework::all().flat_map(|framework| framework.spec().report_prefixes).collect();
+    let is_telling = |line: &str| telling.is_in(line) || prefixes.iter().any(|prefix| line.starts_with(*prefix));
     let mut in_list = false;
     for line in text.lines().map(str::trim) {
         if let Some([name, version]) = deb.groups(line).next().as_deref() {
@@ -33,7 +35,7 @@ fn lists(text: &str, observed: &mut Observed) {
             continue;
         }
         let row = pinned.groups(line).next().or_else(|| exported.groups(line).next());
-        let row = row.or_else(|| (in_list || telling.is_in(line)).then(|| columns.groups(line).next())?);
+        let row = row.or_else(|| (in_list || is_telling(line)).then(|| columns.groups(line).next())?);
         match row.as_deref() {
             Some([name, version, rest @ ..]) => {
                 let is_build = |it: &&&str| !it.contains(['/', '\\', '<']) && **it != "pypi_0";

@@ -1,208 +1,158 @@
-//! The published builds of torch, TensorFlow and jax, in one shape.
+//! The frameworks that a recipe can name, with one row of facts for each.
+//!
+//! To add a framework, add a variant and its row here, and a `probe_NAME` function to
+//! `verify/probes/frameworks.py`.
 
-use std::sync::LazyLock;
+use std::fmt;
+use std::str::FromStr;
 
-use pep440_rs::{Version, VersionSpecifier, VersionSpecifiers};
-use serde::{Deserialize, Serialize};
+use serde_with::SerializeDisplay;
+use strum::VariantArray;
 
-use super::{Arch, CompiledCode, Sm, load, open, words, yes};
-use crate::model::version::{CudaVersion, GlibcVersion, PythonVersion};
+use super::framework_spec::{CudaTemplate, FrameworkReleases, FrameworkSpec, ProjectNames, ToolkitNeed};
 
 /// Projects that are compiled against one build of torch, and so come from the same index.
 pub const TORCH_FAMILY: [&str; 3] = ["torch", "torchvision", "torchaudio"];
 
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Serialize,
-    strum::Display,
-    strum::EnumString,
-    strum::VariantArray,
-)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+/// Findings and requirements are listed in the order of these variants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, VariantArray)]
 pub enum Framework {
-    #[strum(to_string = "torch", serialize = "pytorch")]
     Torch,
-    #[strum(to_string = "tensorflow", serialize = "tf")]
     Tensorflow,
     Jax,
     Cupy,
     Pycuda,
-    #[strum(to_string = "onnxruntime", serialize = "onnxruntime-gpu")]
     Onnxruntime,
 }
 
+const TORCH: FrameworkSpec = FrameworkSpec {
+    aliases: &["pytorch"],
+    layer_wheels: ProjectNames(&["triton*"]),
+    builds_csv: Some(include_str!("tables/torch.csv")),
+    replaces: ProjectNames(&["pytorch"]),
+    dependencies: ProjectNames(&[
+        "filelock",
+        "fsspec",
+        "jinja2",
+        "markupsafe",
+        "mpmath",
+        "networkx",
+        "pytorch-triton",
+        "sympy",
+        "torchtriton",
+        "triton",
+        "typing-extensions",
+    ]),
+    related: ProjectNames(&["pytorch*"]),
+    report_prefixes: &["torch", "pytorch"],
+    ..FrameworkSpec::new("torch", "PyTorch.")
+};
+
+const TENSORFLOW: FrameworkSpec = FrameworkSpec {
+    aliases: &["tf"],
+    cuda_wheels_extra: Some(CudaTemplate("and-cuda")),
+    builds_csv: Some(include_str!("tables/tensorflow.csv")),
+    replaces: ProjectNames(&["tensorflow-gpu", "tensorflow-cpu"]),
+    dependencies: ProjectNames(&["tensorflow-estimator*"]),
+    related: ProjectNames(&["tensorflow-gpu*"]),
+    report_prefixes: &["tensorflow"],
+    ..FrameworkSpec::new("tensorflow", "TensorFlow.")
+};
+
+const JAX: FrameworkSpec = FrameworkSpec {
+    cuda_wheels_extra: Some(CudaTemplate("cuda{major}")),
+    image_cuda_extra: Some(CudaTemplate("cuda{major}-local")),
+    layer_wheels: ProjectNames(&["jaxlib*", "jax-cuda*"]),
+    builds_csv: Some(include_str!("tables/jax.csv")),
+    dependencies: ProjectNames(&["jaxlib", "jax-cuda*"]),
+    report_prefixes: &["jax"],
+    ..FrameworkSpec::new("jax", "JAX.")
+};
+
+const CUPY: FrameworkSpec = FrameworkSpec {
+    project: CudaTemplate("cupy-cuda{major}x"),
+    needs: &[ToolkitNeed::Libraries, ToolkitNeed::Headers],
+    checked_in_base: true,
+    replaces: ProjectNames(&["cupy"]),
+    report_prefixes: &["cupy"],
+    ..FrameworkSpec::new("cupy", "CuPy.")
+};
+
+const PYCUDA: FrameworkSpec = FrameworkSpec {
+    from_source: true,
+    extra_requirements: &["numpy", "setuptools", "wheel"],
+    needs: &[ToolkitNeed::Libraries, ToolkitNeed::Nvcc, ToolkitNeed::DriverStub],
+    checked_in_base: true,
+    ..FrameworkSpec::new("pycuda", "PyCUDA.")
+};
+
+const ONNXRUNTIME: FrameworkSpec = FrameworkSpec {
+    project: CudaTemplate("onnxruntime-gpu"),
+    recognised_under_pip: false,
+    needs: &[ToolkitNeed::Libraries],
+    // Source: PyPI metadata of onnxruntime-gpu.
+    releases: &[
+        FrameworkReleases { versions: "<1.19", cuda: 11, cudnn: Some(8) },
+        FrameworkReleases { versions: ">=1.19,<1.27", cuda: 12, cudnn: Some(9) },
+        FrameworkReleases { versions: ">=1.27", cuda: 13, cudnn: Some(9) },
+    ],
+    related: ProjectNames(&["onnxruntime*"]),
+    report_prefixes: &["onnxruntime"],
+    // Many projects depend on the CPU build, which has the same module.
+    gpu_build_glob: Some("capi/*providers_cuda*"),
+    ..FrameworkSpec::new("onnxruntime", "ONNX Runtime's GPU build, which loads the image's CUDA and cuDNN.")
+};
+
 impl Framework {
-    /// The framework that a Python project is.
-    pub fn of_project(name: &str) -> Option<Self> {
-        match name {
-            "torch" | "tensorflow" | "jax" | "pycuda" => name.parse().ok(),
-            _ => name.starts_with("cupy-cuda").then_some(Self::Cupy),
-        }
-    }
-
-    /// The same for a package that is installed. Under `pip`, onnxruntime-gpu is a requirement like any other.
-    pub fn of_wheel(name: &str) -> Option<Self> {
-        Self::of_project(name).or((name == "onnxruntime-gpu").then_some(Self::Onnxruntime))
-    }
-
-    /// Oldest first. cupy, pycuda and onnxruntime have none: they use the image's own CUDA.
-    pub fn builds(self) -> &'static [FrameworkBuild] {
-        type Table = LazyLock<Vec<FrameworkBuild>>;
-        static TORCH: Table = LazyLock::new(|| builds(Framework::Torch, include_str!("tables/torch.csv")));
-        static TENSORFLOW: Table =
-            LazyLock::new(|| builds(Framework::Tensorflow, include_str!("tables/tensorflow.csv")));
-        static JAX: Table = LazyLock::new(|| builds(Framework::Jax, include_str!("tables/jax.csv")));
+    pub fn spec(self) -> &'static FrameworkSpec {
         match self {
             Self::Torch => &TORCH,
             Self::Tensorflow => &TENSORFLOW,
             Self::Jax => &JAX,
-            Self::Cupy | Self::Pycuda | Self::Onnxruntime => &[],
-        }
-    }
-}
-
-#[derive(Debug)]
-pub struct FrameworkBuild {
-    pub framework: Framework,
-    pub version: Version,
-    /// torch's index (`cu128`), or the extra that brings CUDA. Empty if the wheel needs the image's CUDA.
-    pub variant: String,
-    pub cuda: CudaVersion,
-    /// For x86-64.
-    pub on_default_index: bool,
-    /// Which index has it for arm64 with CUDA.
-    arm64: Arm64,
-    pub python_min: PythonVersion,
-    pub python_max: PythonVersion,
-    pub glibc_min: Option<GlibcVersion>,
-    pub code: CompiledCode,
-    /// The wheels of cuDNN and NCCL that it accepts.
-    pub cudnn: VersionSpecifiers,
-    pub nccl: VersionSpecifiers,
-    /// The series of triton that torch requires.
-    pub triton: Option<Version>,
-    /// The first series of triton whose import crashes Python once this TensorFlow is loaded.
-    pub crashing_triton: Option<Version>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Arm64 {
-    Pypi,
-    Pytorch,
-    None,
-}
-
-impl FrameworkBuild {
-    /// Whether some index has it for `arch`, compiled with CUDA.
-    pub fn exists_for(&self, arch: Arch) -> bool {
-        arch == Arch::Amd64 || self.arm64 != Arm64::None
-    }
-
-    pub fn is_on_default_index(&self, arch: Arch) -> bool {
-        match arch {
-            Arch::Amd64 => self.on_default_index,
-            Arch::Arm64 => self.arm64 == Arm64::Pypi,
+            Self::Cupy => &CUPY,
+            Self::Pycuda => &PYCUDA,
+            Self::Onnxruntime => &ONNXRUNTIME,
         }
     }
 
-    /// Major and minor.
-    pub fn series(&self) -> [u64; 2] {
-        series_of(&self.version)
+    pub fn all() -> impl Iterator<Item = Self> {
+        Self::VARIANTS.iter().copied()
+    }
+
+    /// The framework that a requirement under `pip` stands for.
+    pub fn of_project(name: &str) -> Option<Self> {
+        Self::of_wheel(name).filter(|framework| framework.spec().recognised_under_pip)
+    }
+
+    /// The framework that an installed package is.
+    pub fn of_wheel(name: &str) -> Option<Self> {
+        Self::all().find(|framework| framework.spec().project.matches(name))
+    }
+
+    /// Whether a wheel belongs in the frameworks' layer.
+    pub fn layer_holds(wheel: &str) -> bool {
+        Self::of_wheel(wheel).is_some()
+            || TORCH_FAMILY.contains(&wheel)
+            || Self::all().any(|framework| framework.spec().layer_wheels.contains(wheel))
     }
 }
 
-pub fn series_of(version: &Version) -> [u64; 2] {
-    let release = version.release();
-    [release[0], release.get(1).copied().unwrap_or(0)]
-}
-
-impl std::fmt::Display for FrameworkBuild {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "{} {}", self.framework, self.version)?;
-        if self.framework == Framework::Torch {
-            write!(f, "+{}", self.variant)?;
-        }
-        Ok(())
+impl fmt::Display for Framework {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.spec().name)
     }
 }
 
-/// The columns of all three tables.
-#[derive(Deserialize)]
-struct Row {
-    #[serde(alias = "torch", alias = "tensorflow", alias = "jax")]
-    version: Version,
-    #[serde(alias = "pip_extra")]
-    variant: String,
-    #[serde(alias = "cuda_major")]
-    cuda: CudaVersion,
-    #[serde(default, deserialize_with = "open")]
-    cuda_built: Option<CudaVersion>,
-    #[serde(default, deserialize_with = "yes")]
-    pypi_default: bool,
-    python_min: PythonVersion,
-    python_max: PythonVersion,
-    #[serde(deserialize_with = "open")]
-    glibc_min: Option<GlibcVersion>,
-    #[serde(deserialize_with = "words")]
-    sm_list: Vec<Sm>,
-    #[serde(deserialize_with = "open")]
-    ptx: Option<Sm>,
-    #[serde(default, deserialize_with = "open")]
-    cudnn: Option<Version>,
-    #[serde(default, deserialize_with = "open")]
-    nccl: Option<Version>,
-    #[serde(default, deserialize_with = "open")]
-    req_cudnn: Option<VersionSpecifiers>,
-    #[serde(default, deserialize_with = "open")]
-    req_nccl: Option<VersionSpecifiers>,
-    #[serde(default, deserialize_with = "open")]
-    triton: Option<Version>,
-    #[serde(default, deserialize_with = "open")]
-    crashing_triton: Option<Version>,
-    #[serde(default)]
-    arm64: Option<Arm64>,
-}
+/// Accepts the name, an alias or the project's name, in any letter case.
+impl FromStr for Framework {
+    type Err = strum::ParseError;
 
-fn builds(framework: Framework, table: &str) -> Vec<FrameworkBuild> {
-    let is_torch = framework == Framework::Torch;
-    // torch's table gives the one version that it pins, the others a requirement.
-    let accepted = |pin: Option<Version>, requirement: Option<VersionSpecifiers>| {
-        requirement
-            .unwrap_or_else(|| pin.filter(|_| is_torch).map(VersionSpecifier::equals_version).into_iter().collect())
-    };
-    let build = |row: Row| FrameworkBuild {
-        framework,
-        version: row.version,
-        variant: row.variant,
-        cuda: row.cuda_built.unwrap_or(row.cuda),
-        on_default_index: row.pypi_default || !is_torch,
-        // jax publishes each CUDA plugin for both architectures, and TensorFlow's arm64 wheels are for the CPU.
-        arm64: row.arm64.unwrap_or(if framework == Framework::Jax { Arm64::Pypi } else { Arm64::None }),
-        triton: row.triton,
-        crashing_triton: row.crashing_triton,
-        python_min: row.python_min,
-        python_max: row.python_max,
-        glibc_min: row.glibc_min,
-        code: CompiledCode { cubins: row.sm_list, ptx: row.ptx },
-        cudnn: accepted(row.cudnn, row.req_cudnn),
-        nccl: accepted(row.nccl, row.req_nccl),
-    };
-    let mut builds: Vec<_> = load(table).into_iter().map(build).collect();
-    // The table has NCCL only for the wheels on PyPI. A series of torch pins the same one in its other CUDA 12 builds.
-    for at in (0..builds.len()).filter(|_| is_torch) {
-        let own = &builds[at];
-        if own.nccl.is_empty() && own.cuda.major() == 12 {
-            let sibling = builds.iter().find(|other| !other.nccl.is_empty() && other.series() == own.series());
-            builds[at].nccl = sibling.map(|other| other.nccl.clone()).unwrap_or_default();
-        }
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_named = |framework: &Self| {
+            let spec = framework.spec();
+            let mut names = spec.aliases.iter().copied().chain([spec.name]).chain(spec.project.fixed());
+            names.any(|name| name.eq_ignore_ascii_case(text))
+        };
+        Self::all().find(is_named).ok_or(strum::ParseError::VariantNotFound)
     }
-    builds
 }

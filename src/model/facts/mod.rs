@@ -5,6 +5,8 @@
 mod capability;
 mod distro;
 mod framework;
+mod framework_build;
+mod framework_spec;
 mod gpu;
 mod packages;
 #[cfg(test)]
@@ -18,7 +20,9 @@ use serde::de::{Deserialize, DeserializeOwned, Deserializer, Error};
 
 pub use capability::{CodeArch, CompiledCode, Sm, Support};
 pub use distro::{Arch, Distro, Family};
-pub use framework::{Framework, FrameworkBuild, TORCH_FAMILY, series_of};
+pub use framework::{Framework, TORCH_FAMILY};
+pub use framework_build::{FrameworkBuild, series_of};
+pub use framework_spec::{FrameworkReleases, ToolkitNeed};
 pub use gpu::{ForwardCompatibility, Gpu, ServerCuda, card};
 pub use packages::{
     Companion, CudaUser, brings_its_cuda, cuda_in_name, cuda_in_word, overlap, release_of, upper_bound,

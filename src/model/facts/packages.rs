@@ -6,7 +6,7 @@ use pep440_rs::{Operator, Version, VersionSpecifier, VersionSpecifiers, release_
 use pep508_rs::PackageName;
 use serde::Deserialize;
 
-use super::load;
+use super::{Framework, load};
 
 /// Releases of a project that are compiled against torch.
 #[derive(Debug, Deserialize)]
@@ -63,9 +63,19 @@ pub struct CudaUser {
 }
 
 impl CudaUser {
-    /// By project, oldest first.
+    /// The rows of `cuda_users.csv` and the frameworks' `releases`, by project, oldest first.
     pub fn all() -> &'static [Self] {
-        static TABLE: LazyLock<Vec<CudaUser>> = LazyLock::new(|| load(include_str!("tables/cuda_users.csv")));
+        static TABLE: LazyLock<Vec<CudaUser>> = LazyLock::new(|| {
+            let mut rows = load(include_str!("tables/cuda_users.csv"));
+            for spec in Framework::all().map(Framework::spec) {
+                rows.extend(spec.releases.iter().map(|releases| CudaUser {
+                    project: spec.project.for_cuda(releases.cuda).parse().expect("a test reads every row"),
+                    versions: releases.versions(),
+                    cuda: releases.cuda,
+                }));
+            }
+            rows
+        });
         &TABLE
     }
 

@@ -1,5 +1,8 @@
 //! Keeps the tables consistent with themselves and with each other.
 
+use std::fs;
+use std::path::Path;
+
 use pep440_rs::Operator;
 use strum::VariantArray;
 
@@ -138,4 +141,45 @@ fn cards_are_found_by_their_everyday_names() {
     for gpu in Gpu::all() {
         assert_eq!(Gpu::matching(gpu.short_name()), [gpu]);
     }
+}
+
+#[test]
+fn every_framework_has_a_probe_and_is_found_by_its_names() {
+    let probes = include_str!("../../verify/probes/frameworks.py");
+    for framework in Framework::all() {
+        let spec = framework.spec();
+        assert!(probes.contains(&format!("\ndef probe_{}(", spec.name)), "{framework} has no probe");
+        assert_eq!(Framework::of_wheel(&spec.project.for_cuda(12)), Some(framework));
+        for name in spec.aliases.iter().chain([&spec.name]) {
+            assert_eq!(name.to_uppercase().parse(), Ok(framework));
+        }
+    }
+}
+
+#[test]
+fn the_gpu_project_of_onnxruntime_is_a_framework_everywhere_but_under_pip() {
+    let project = "onnxruntime-gpu";
+    assert_eq!(project.parse(), Ok(Framework::Onnxruntime));
+    assert_eq!(Framework::of_wheel(project), Some(Framework::Onnxruntime));
+    assert_eq!(Framework::of_project(project), None);
+    assert_eq!(CudaUser::rows(project).map(|row| row.cuda).collect::<Vec<_>>(), [11, 12, 13]);
+}
+
+/// The three are its row, its probe and its error messages in `symptoms.toml`.
+#[test]
+fn onnxruntime_is_named_in_at_most_three_source_files() {
+    let mut pending = vec![Path::new(env!("CARGO_MANIFEST_DIR")).join("src")];
+    let mut naming = Vec::new();
+    while let Some(path) = pending.pop() {
+        let name = path.file_name().unwrap().to_string_lossy();
+        if name == "tests" || name.ends_with("tests.rs") || name == "__pycache__" {
+            continue;
+        }
+        if path.is_dir() {
+            pending.extend(fs::read_dir(&path).unwrap().map(|entry| entry.unwrap().path()));
+        } else if String::from_utf8_lossy(&fs::read(&path).unwrap()).to_lowercase().contains("onnxruntime") {
+            naming.push(path);
+        }
+    }
+    assert!((1..=3).contains(&naming.len()), "read the framework's row instead of naming it: {naming:#?}");
 }

@@ -18,15 +18,15 @@ pub fn packages(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
             continue;
         }
         wheels.requirements.push(framework(chosen, &recipe.frameworks[&chosen.framework].extras));
-        match chosen.framework {
+        if chosen.framework == Framework::Torch {
             // torch warns at every import without it.
-            Framework::Torch => wheels.requirements.push(requirement(torchs_numpy(chosen))),
-            Framework::Pycuda => {
-                wheels.from_source.push("pycuda".into());
-                wheels.requirements.extend(["numpy", "setuptools", "wheel"].map(requirement));
-            }
-            _ => {}
+            wheels.requirements.push(requirement(torchs_numpy(chosen)));
         }
+        let spec = chosen.framework.spec();
+        if spec.from_source {
+            wheels.from_source.push(spec.project.for_cuda(chosen.cuda_major));
+        }
+        wheels.requirements.extend(spec.extra_requirements.iter().copied().map(requirement));
     }
     // An override replaces the direct requirement too, and a framework's has the range and the extra that bring CUDA.
     for line in &recipe.overrides {
@@ -103,14 +103,10 @@ fn torchs_numpy(torch: &ResolvedFramework) -> &'static str {
 }
 
 fn framework(chosen: &ResolvedFramework, own_extras: &[String]) -> Requirement {
-    let major = chosen.cuda_major;
-    let (name, extra) = match (chosen.framework, chosen.uses_toolkit) {
-        (Framework::Tensorflow, false) => ("tensorflow".into(), Some("and-cuda".to_owned())),
-        (Framework::Jax, local) => ("jax".into(), Some(format!("cuda{major}{}", if local { "-local" } else { "" }))),
-        (Framework::Cupy, _) => (format!("cupy-cuda{major}x"), None),
-        (Framework::Onnxruntime, _) => ("onnxruntime-gpu".into(), None),
-        (other, _) => (other.to_string(), None),
-    };
+    let (spec, major) = (chosen.framework.spec(), chosen.cuda_major);
+    let name = spec.project.for_cuda(major);
+    let extra = if chosen.uses_toolkit { spec.image_cuda_extra } else { spec.cuda_wheels_extra };
+    let extra = extra.map(|extra| extra.for_cuda(major));
     let extras: Vec<_> = extra.into_iter().chain(own_extras.iter().cloned()).collect();
     let extras = if extras.is_empty() { String::new() } else { format!("[{}]", extras.join(",")) };
     requirement(&format!("{name}{extras}{}", chosen.versions))

@@ -16,7 +16,8 @@ pub type LockInputs = BTreeMap<String, Vec<String>>;
 pub const CUPY: &str = "cupy";
 
 fn cupy(recipe: &Recipe) -> String {
-    check::cupys_major(recipe).map_or("for the toolkit".into(), |major| format!("for CUDA {major}"))
+    check::named_cuda_major(recipe, Framework::Cupy)
+        .map_or("for the toolkit".into(), |major| format!("for CUDA {major}"))
 }
 
 /// The keys that decide packages, each in one spelling. This wording is part of the lock's format.

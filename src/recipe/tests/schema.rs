@@ -6,7 +6,11 @@ use super::*;
 use crate::recipe::parse::keys::{self, Keys};
 
 fn at(pointer: &str) -> Value {
-    serde_json::from_str::<Value>(SCHEMA).unwrap().pointer(pointer).unwrap_or_else(|| panic!("no {pointer}")).clone()
+    serde_json::from_str::<Value>(&crate::recipe::schema())
+        .unwrap()
+        .pointer(pointer)
+        .unwrap_or_else(|| panic!("no {pointer}"))
+        .clone()
 }
 
 fn sorted(items: impl IntoIterator<Item = impl Display>) -> Vec<String> {

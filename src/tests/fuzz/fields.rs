@@ -7,7 +7,7 @@ use crate::import::dockerfile::parse::{Keyword, parse, split};
 use crate::import::dockerfile::words::{Reader, Variables, expand};
 use crate::model::pattern;
 use crate::plan::lock::Lock;
-use crate::recipe::{Recipe, SCHEMA};
+use crate::recipe::{Recipe, schema};
 
 const MARK: &str = "planted";
 const ODD: [&str; 8] =
@@ -143,7 +143,7 @@ fn odd_text_is_refused_or_stays_text_in_every_field() {
     };
     let whole: Value = serde_saphyr::from_str(WHOLE).unwrap();
     rendered(&whole).unwrap();
-    let schema: Value = serde_json::from_str(SCHEMA).unwrap();
+    let schema: Value = serde_json::from_str(&schema()).unwrap();
     let parts = schema["definitions"].as_object().unwrap().iter().filter(|(name, _)| *name != "frameworks");
     for keys in parts.map(|(_, part)| part).chain([&schema]).filter_map(|part| part["properties"].as_object()) {
         keys.keys().for_each(|key| assert!(WHOLE.contains(&format!("{key}:")), "this test lacks `{key}`"));

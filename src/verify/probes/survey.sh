@@ -1,5 +1,8 @@
 #!/bin/sh
 # Prints what an image has of CUDA: one fact a line, its fields split by tabs. It needs nothing but a POSIX shell.
+#
+# Each argument is MODULE:GLOB, a framework to look for. If GLOB is not empty, the framework counts
+# only when a file in the module's folder matches it.
 
 fact() (
   IFS='	'
@@ -54,12 +57,12 @@ if python=$(command -v python3 || command -v python); then
   fact python "$python"
   # Away from the working directory, where a folder named torch would look like the package.
   cd / && "$python" -c '
-import glob, importlib.util
-for name in "torch", "tensorflow", "jax", "cupy", "pycuda", "onnxruntime":
+import glob, importlib.util, os, sys
+for argument in sys.argv[1:]:
+    name, gpu_files = argument.split(":")
     spec = importlib.util.find_spec(name)
-    # Many projects depend on the onnxruntime that is for the CPU.
-    if spec and spec.origin and (name != "onnxruntime" or glob.glob(spec.origin[:-11] + "capi/*providers_cuda*")):
-        print("framework\t" + name)'
+    if spec and spec.origin and (not gpu_files or glob.glob(os.path.join(os.path.dirname(spec.origin), gpu_files))):
+        print("framework\t" + name)' "$@"
 fi
 
 for node in /dev/nvidia[0-9]*; do [ -e "$node" ] && fact node "$node"; done
