@@ -177,6 +177,7 @@ fn a_bundle_builds_the_same_image_with_no_network_and_an_empty_cache() {
 }
 
 #[test]
+#[ignore = "Apptainer starts no container for a root that lacks CAP_SYS_RESOURCE, as on some CI machines"]
 fn apptainer_lmod_and_the_batch_script_run_the_images_nvcc() {
     const LMOD: &str = "/usr/share/lmod/lmod/init/bash";
     if lacks_docker() || lacks_program("apptainer") || lacks_program("/usr/share/lmod/lmod/libexec/lmod") {
