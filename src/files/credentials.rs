@@ -1,13 +1,15 @@
-//! The files and folders in which programs keep credentials.
+//! Recognises the files and folders in which programs keep credentials.
 
+use crate::model::credentials::{has_token, in_text};
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-/// A repository's own folder holds its remotes' passwords, and every file that was ever committed.
+/// Folders that hold credentials. A repository's metadata holds its remotes' passwords and every
+/// file that was ever committed.
 const PRIVATE_FOLDERS: [&str; 7] = [".git", ".hg", ".svn", ".ssh", ".gnupg", ".aws", "legacy_credentials"];
 
-/// The last names of a path.
+/// The endings of the paths of credential files.
 const FILES: [&str; 34] = [
     ".azure/accesstokens.json",
     ".azure/msal_token_cache.json",
@@ -44,27 +46,32 @@ const FILES: [&str; 34] = [
     "pypoetry/auth.toml",
     "rclone.conf",
 ];
+/// The extensions of key stores and of other files that hold secrets.
 const EXTENSIONS: [&str; 6] = ["jks", "keystore", "p12", "pfx", "ppk", "tfstate"];
-/// These are ordinary settings, unless they hold a login.
+/// Configuration files that count as credentials only if they hold a login.
 const SETTINGS: [&str; 8] =
     [".condarc", ".gitconfig", ".gitmodules", ".npmrc", ".yarnrc.yml", "pip.conf", "pip.ini", "uv.toml"];
+/// Words that mark a `.env` file as a template.
 const EXAMPLES: [&str; 8] = ["example", "examples", "sample", "template", "tmpl", "tpl", "dist", "defaults"];
+/// The suffixes of backup copies.
 const BACKUPS: [&str; 5] = ["~", ".bak", ".backup", ".old", ".orig"];
-/// A key with its chain of certificates is far smaller.
+/// The size above which a file is not searched. A key with its certificate chain is far smaller.
 const MAX_KEY_BYTES: u64 = 64 << 10;
 
 fn lowercase_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
-/// Whether the path's last name is that of a private folder. In a worktree or a submodule, `.git` is a file.
+/// Returns whether the path names a folder that holds credentials. It need not be a folder, because
+/// in a worktree or a submodule `.git` is a file.
 pub fn is_private_folder(path: &Path) -> bool {
     let name = lowercase_name(path);
     let is_bare_repository = name.ends_with(".git") && path.join("HEAD").is_file();
     PRIVATE_FOLDERS.contains(&name.as_str()) || is_bare_repository
 }
 
-/// Judges a regular file by its name and, if it is small, by what it holds.
+/// Returns whether a regular file holds credentials, going by its name and, if it is small, by its
+/// content.
 pub fn is_credential_file(path: &Path) -> io::Result<bool> {
     if has_credential_name(path) {
         return Ok(true);
@@ -79,13 +86,12 @@ pub fn is_credential_file(path: &Path) -> io::Result<bool> {
     let name = lowercase_name(path);
     if SETTINGS.contains(&name.as_str()) {
         let is_npm_login = |line: &str| (line.contains("_auth") || line.contains("npmAuth")) && !line.contains("${");
-        return Ok(crate::model::credentials::in_text(&text).is_some() || text.lines().any(is_npm_login));
+        return Ok(in_text(&text).is_some() || text.lines().any(is_npm_login));
     }
-    // A private key in DER starts with a sequence, and in that with a version of 0 or 1.
+    // A private key in DER is a sequence whose first element is a version of 0 or 1.
     let is_der_key = matches!(bytes[..], [0x30, 0x82, _, _, 2, 1, 0 | 1, ..] | [0x30, _, 2, 1, 0 | 1, ..])
         && [".key", ".der", ".pk8"].iter().any(|ending| name.ends_with(ending));
-    let is_lone_token =
-        !text.trim().contains(char::is_whitespace) && text.len() < 256 && crate::model::credentials::has_token(&text);
+    let is_lone_token = !text.trim().contains(char::is_whitespace) && text.len() < 256 && has_token(&text);
     Ok(is_der_key || is_lone_token || is_private_key(&name, &text))
 }
 
@@ -101,7 +107,8 @@ fn has_credential_name(path: &Path) -> bool {
         || path.extension().is_some_and(|extension| EXTENSIONS.iter().any(|known| extension == *known))
 }
 
-/// Source code and documents that quote a key are not keys: the program would break without them.
+/// Returns whether the file is a private key. Source code and documents that only quote one do not
+/// count, because the user's program would break without them.
 fn is_private_key(name: &str, text: &str) -> bool {
     if !text.contains("PRIVATE KEY") && !text.contains("AGE-SECRET-KEY-1") {
         return false;

@@ -1,16 +1,20 @@
-//! Asks git about the checkout that holds a project.
+//! Runs git to learn about the checkout that holds a project.
 
 use std::collections::HashSet;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-/// The top of the checkout that holds `folder`, which must be canonical.
+use tracing::debug;
+
+use crate::model::LogError;
+
+/// Returns the root of the checkout that holds `folder`, which must be canonical.
 pub fn checkout_of(folder: &Path) -> Option<&Path> {
     folder.ancestors().find(|ancestor| ancestor.join(".git").exists())
 }
 
-/// A git command for the repository of `folder`.
+/// Creates a git command for the repository of `folder`.
 pub fn command(folder: &Path) -> Command {
     let mut command = Command::new("git");
     command.current_dir(folder).args(["-c", "core.fsmonitor=false"]).env("GIT_OPTIONAL_LOCKS", "0");
@@ -19,21 +23,24 @@ pub fn command(folder: &Path) -> Command {
     command
 }
 
-/// Runs a git command with `input`, and gives what it prints.
+/// Runs a git command with `input` on its stdin, and returns its stdout.
 pub fn output(command: &mut Command, input: &[u8]) -> io::Result<Vec<u8>> {
+    // The arguments are not logged, because they may hold a URL with a password.
+    debug!(folder = ?command.get_current_dir(), "running git");
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
     let mut stdin = child.stdin.take().expect("it was piped");
     let output = std::thread::scope(|scope| {
-        scope.spawn(move || stdin.write_all(input));
+        scope.spawn(move || stdin.write_all(input).log_error("write git's input"));
         child.wait_with_output()
     })?;
+    debug!("git ended with {}", output.status);
     if !output.status.success() {
         return Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
     }
     Ok(output.stdout)
 }
 
-/// The paths in git's `-z` output.
+/// Splits the output of git's `-z` option into paths.
 pub fn paths(output: &[u8]) -> impl Iterator<Item = PathBuf> {
     let names = output.split(|byte| *byte == 0).filter(|name| !name.is_empty());
     names.map(|name| PathBuf::from(&*String::from_utf8_lossy(name)))
@@ -41,16 +48,20 @@ pub fn paths(output: &[u8]) -> impl Iterator<Item = PathBuf> {
 
 /// The files and folders that git ignores in a checkout.
 #[derive(Default)]
+// RENAME: GitIgnored
 pub struct Ignored(HashSet<PathBuf>);
 
 impl Ignored {
-    /// Outside a checkout, or without git, nothing is ignored.
+    /// Lists what git ignores in the checkout that holds `recipe`.
     ///
-    /// Nor is anything in a project whose own `recipe` is ignored: that checkout is not the project's.
+    /// The list is empty outside a checkout and without git. It is also empty if the recipe's own
+    /// folder is ignored, because the checkout then belongs to another project.
+    // RENAME: for_recipe
     pub fn around(recipe: &Path) -> Self {
         let Some(top) = checkout_of(recipe) else { return Self::default() };
         let list = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"];
-        let listed = output(command(top).args(list), &[]).unwrap_or_default();
+        let listed =
+            output(command(top).args(list), &[]).ok_or_log("list the files that git ignores").unwrap_or_default();
         let ignored = Self(paths(&listed).map(|path| top.join(path)).collect());
         if recipe.parent().is_some_and(|folder| ignored.contains(folder)) { Self::default() } else { ignored }
     }

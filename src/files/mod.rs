@@ -1,9 +1,9 @@
-//! Reading what people wrote, and writing so that nothing is ever half there.
+//! Reads the user's text files, and writes files atomically.
 
 mod credentials;
 pub mod git;
 
-use std::fs::{self, File};
+use std::fs::{self, DirEntry, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,19 +12,21 @@ use indicatif::BinaryBytes;
 
 pub use credentials::{is_credential_file, is_private_folder};
 
-use crate::model::{Error, IoContext, Result, Source};
+use crate::model::{Error, IoContext, LogError, LogIoError, Result, Source};
 
-/// The text of a file that is parsed whole.
+/// Reads a text file that will be parsed, and rejects TOML that would take too much memory to
+/// parse.
 pub fn read_source(path: &Path, limit: u64) -> Result<Arc<Source>> {
     let source = read_text(path, limit)?;
-    if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("lock") || ending.eq_ignore_ascii_case("toml"))
-    {
+    let has_extension = |name| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(name));
+    if has_extension("lock") || has_extension("toml") {
         refuse_dense_toml(&source.name, &source.text)?;
     }
     Ok(source)
 }
 
-/// UTF-8, or UTF-16 with a byte-order mark. Every kind of line end becomes `\n`.
+/// Reads at most `limit` bytes of UTF-8, or of UTF-16 with a byte-order mark. All line endings
+/// become `\n`.
 pub fn read_text(path: &Path, limit: u64) -> Result<Arc<Source>> {
     let name = path.display().to_string();
     let mut bytes = Vec::new();
@@ -39,31 +41,40 @@ pub fn read_text(path: &Path, limit: u64) -> Result<Arc<Source>> {
         ));
     }
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    // A NUL is the mark of a binary file, or of UTF-16 without its byte-order mark.
+    // A NUL indicates a binary file, or UTF-16 without a byte-order mark.
     if malformed || text.contains('\0') {
         return Err(Error::input(format!("{name} is not UTF-8 text"), "save it as UTF-8"));
     }
     Ok(Arc::new(Source { name, text: text.replace("\r\n", "\n").replace('\r', "\n") }))
 }
 
-/// TOML's parser takes up to 90 bytes for each token before it looks at any, so a limit of size is not enough.
+/// Fails if a TOML text has too many tokens. The parser allocates up to 90 bytes for each token
+/// before it checks any, so limiting the file's size is not enough.
+// RENAME: check_toml_size
 pub fn refuse_dense_toml(name: &str, text: &str) -> Result<()> {
     const MAX_TOKENS: usize = 1_500_000;
-    match text.len() > MAX_TOKENS && toml_parser::Source::new(text).lex().nth(MAX_TOKENS).is_some() {
-        true => Err(Error::input(
-            format!("{name} holds more than 1.5 million words and marks"),
+    if text.len() > MAX_TOKENS && toml_parser::Source::new(text).lex().nth(MAX_TOKENS).is_some() {
+        return Err(Error::input(
+            format!("{name} holds more than 1.5 million TOML tokens"),
             "check that it is the right file",
-        )),
-        false => Ok(()),
+        ));
     }
+    Ok(())
 }
 
-/// The folder that holds `path`, which is `.` for a bare file name.
+/// Lists a folder. A missing folder is empty, and any other error is logged and skipped.
+pub fn folder_entries(folder: &Path) -> impl Iterator<Item = DirEntry> + use<> {
+    let entries = fs::read_dir(folder).ok_if_exists(&format!("list {}", folder.display()));
+    entries.into_iter().flatten().filter_map(|entry| entry.ok_or_log("read a folder's entry"))
+}
+
+/// Returns the folder that holds `path`, which is `.` for a bare file name.
 pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// A path in which `~` is the home folder. A shell leaves that alone in `--out=~/a` and in `src=~/a`.
+/// Parses a path and expands a leading `~`, which a shell does not do in `--out=~/a` or `src=~/a`.
+// RENAME: expand_home
 pub fn typed_path(text: &str) -> Result<PathBuf, String> {
     let path = shellexpand::tilde_with_context(text, || std::env::home_dir()?.into_os_string().into_string().ok());
     if path.is_empty() {
@@ -75,7 +86,7 @@ pub fn typed_path(text: &str) -> Result<PathBuf, String> {
     Ok(path.into_owned().into())
 }
 
-/// For a command that writes a recipe, and has `--force`.
+/// Fails if a new recipe cannot be written at `path`. `force` allows replacing a file.
 pub fn refuse_to_overwrite(path: &Path, force: bool) -> Result<()> {
     let name = path.display();
     if path.is_dir() {
@@ -87,13 +98,16 @@ pub fn refuse_to_overwrite(path: &Path, force: bool) -> Result<()> {
     Ok(())
 }
 
-/// A file that vanishes unless it is persisted as `path`.
+/// Creates a temporary file in the folder of `path`, so that it can be renamed to `path` when
+/// complete.
+// RENAME: temp_file_beside
 pub fn unfinished(path: &Path) -> std::io::Result<tempfile::NamedTempFile> {
     fs::create_dir_all(folder_of(path))?;
     // `File::create_new` follows the umask, where a temporary file would be private.
     tempfile::Builder::new().make_in(folder_of(path), |path| File::create_new(path))
 }
 
+/// Writes a file so that readers see either the old content or all of the new.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
         let mut file = unfinished(path)?;
@@ -105,18 +119,19 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     write().or_cannot("write", path)
 }
 
+/// Returns whether the file's owner may execute it.
 #[cfg(unix)]
 pub fn is_executable(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|file| std::os::unix::fs::PermissionsExt::mode(&file.permissions()) & 0o100 != 0)
 }
 
-/// Docker too takes every file from Windows to be a program.
+/// Returns `true`, because Docker also treats every file from Windows as executable.
 #[cfg(not(unix))]
 pub fn is_executable(_: &Path) -> bool {
     true
 }
 
-/// The mode of a file that is not private, whatever the umask.
+/// Returns the mode of a world-readable file, regardless of the umask.
 pub fn usual_mode(executable: bool) -> u32 {
     if executable { 0o755 } else { 0o644 }
 }
@@ -131,11 +146,14 @@ pub fn set_mode(_: &Path, _: u32) -> io::Result<()> {
     Ok(())
 }
 
+/// Writes an executable file atomically.
 pub fn write_program(path: &Path, bytes: &[u8]) -> Result<()> {
     write_atomically(path, bytes)?;
     set_mode(path, usual_mode(true)).or_cannot("write", path)
 }
 
+/// Creates a symbolic link at `path` that points to `target`.
+// RENAME: symlink
 pub fn link(target: &Path, path: &Path) -> io::Result<()> {
     #[cfg(unix)]
     return std::os::unix::fs::symlink(target, path);
@@ -143,7 +161,9 @@ pub fn link(target: &Path, path: &Path) -> io::Result<()> {
     return std::os::windows::fs::symlink_file(target, path);
 }
 
-/// The error for a file that must not be replaced.
+/// Returns the error for a file that must not be replaced. `was_ours` says whether cudabox once
+/// wrote it.
+// RENAME: overwrite_error
 pub fn refusal(path: &Path, was_ours: bool) -> Error {
     let fix = "choose another --out, or replace it with --force";
     if was_ours {

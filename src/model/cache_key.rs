@@ -1,4 +1,4 @@
-//! Keys of cached results.
+//! Computes the keys under which results are cached.
 
 use std::fmt;
 
@@ -7,7 +7,8 @@ use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 use super::Sha256;
 
-/// Part of every key from [`CacheKey::new`]. Raise it if the encoding of the inputs changes.
+/// The version of the key encoding, which [`CacheKey::new`] hashes into every key. Raise it if the
+/// encoding changes.
 const VERSION: u32 = 1;
 
 /// A hash of everything that a cached result depends on.
@@ -24,12 +25,13 @@ impl CacheKey {
         Self(Sha256::of(json))
     }
 
-    /// Hashes a fixed text. Existing caches hold records under such keys, so the text must not change.
+    /// Hashes a fixed text. Existing caches hold records under such keys, so the text must not
+    /// change.
     pub fn of_text(text: impl AsRef<str>) -> Self {
         Self(Sha256::of(text.as_ref()))
     }
 
-    /// The first 16 hexadecimal digits, for use in a tag.
+    /// Returns the first 16 hexadecimal digits, for use in a tag.
     pub fn short(&self) -> String {
         self.0.short()
     }

@@ -1,4 +1,5 @@
-//! Recognises credentials in variables, in text and in files, so that none is shipped or printed by accident.
+//! Recognises credentials in variables, in text and in files, so that none is shipped or printed by
+//! accident.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -7,7 +8,8 @@ use regex::Regex;
 
 use super::Sha256;
 
-/// Prefixes that services put on their tokens, each followed by enough characters to rule out a word.
+/// Patterns for the tokens of well-known services. Each is a prefix followed by enough characters
+/// to rule out an ordinary word.
 const TOKEN_SHAPES: [&str; 12] = [
     "hf_[A-Za-z0-9]{20}",
     "gh[pousr]_[A-Za-z0-9]{20}",
@@ -23,27 +25,29 @@ const TOKEN_SHAPES: [&str; 12] = [
     "AIza[A-Za-z0-9_-]{35}",
 ];
 
-/// Variables such as `EOS_TOKEN` hold a word of a model's vocabulary.
+/// Words that mark a variable such as `EOS_TOKEN` as a model's token and not a credential.
 const VOCABULARY: [&str; 13] =
     ["BOS", "EOS", "EOT", "PAD", "UNK", "SEP", "CLS", "MASK", "STOP", "START", "END", "IMAGE", "INSTANCE"];
-/// Variables such as `GPG_KEY` name a key, and do not hold a secret one.
+/// Words that mark a variable such as `GPG_KEY` as the name of a key and not a secret.
 const PUBLIC_KEYS: [&str; 8] = ["GPG", "PGP", "PUB", "PUBLIC", "SIGNING", "CACHE", "APT", "REPO"];
 
-/// A shorter value is more likely a name than a key.
-const LEAST_KEY_BYTES: usize = 16;
+/// The minimum length of a secret key. A shorter value is more likely a name.
+const MIN_KEY_BYTES: usize = 16;
 
-fn compiled(pattern: &str) -> Regex {
+fn compile_regex(pattern: &str) -> Regex {
     Regex::new(pattern).expect("patterns are literals")
 }
 
-/// The kind of credential that `text` holds, if it holds one.
+/// Returns a description of the credential in `text`, if it holds one.
+// RENAME: find_in_text
 pub fn in_text(text: &str) -> Option<&'static str> {
-    static LOGIN: LazyLock<Regex> = LazyLock::new(|| compiled(r#"([a-z]*)://([^/ \t\n"']+)@"#));
-    static CURL: LazyLock<Regex> = LazyLock::new(|| compiled(r#"curl [^\n;&|]*(?:-u|--user) ["']?[^ :$]+:([^ \n]+)"#));
+    static LOGIN: LazyLock<Regex> = LazyLock::new(|| compile_regex(r#"([a-z]*)://([^/ \t\n"']+)@"#));
+    static CURL: LazyLock<Regex> =
+        LazyLock::new(|| compile_regex(r#"curl [^\n;&|]*(?:-u|--user) ["']?[^ :$]+:([^ \n]+)"#));
     static ASSIGNMENT: LazyLock<Regex> =
-        LazyLock::new(|| compiled(r#"([A-Z][A-Z0-9_]*)(?:=|: +)["']?([^ \t\n"';&|,]+)"#));
+        LazyLock::new(|| compile_regex(r#"([A-Z][A-Z0-9_]*)(?:=|: +)["']?([^ \t\n"';&|,]+)"#));
     static HEADER: LazyLock<Regex> =
-        LazyLock::new(|| compiled("[Aa]uthorization: *(?:[Bb]earer|[Bb]asic|[Tt]oken) +[A-Za-z0-9._~+/=-]{12}"));
+        LazyLock::new(|| compile_regex("[Aa]uthorization: *(?:[Bb]earer|[Bb]asic|[Tt]oken) +[A-Za-z0-9._~+/=-]{12}"));
 
     if text.contains("PRIVATE KEY-----\n") {
         return Some("a private key");
@@ -62,9 +66,11 @@ pub fn in_text(text: &str) -> Option<&'static str> {
     None
 }
 
-/// Whether `text` holds a token of a well-known shape that is no placeholder, such as `hf_xxxx…` in a manual.
+/// Returns whether `text` holds a token of a well-known service. Placeholders such as `hf_xxxx…` do
+/// not count.
 pub fn has_token(text: &str) -> bool {
-    static TOKEN: LazyLock<Regex> = LazyLock::new(|| compiled(&format!(r"(?-u:\b)(?:{})", TOKEN_SHAPES.join("|"))));
+    static TOKEN: LazyLock<Regex> =
+        LazyLock::new(|| compile_regex(&format!(r"(?-u:\b)(?:{})", TOKEN_SHAPES.join("|"))));
     TOKEN.find_iter(text).any(|found| {
         let ending = found.as_str().bytes().rev().take(8);
         let is_placeholder = found.as_str().ends_with("EXAMPLE") || ending.collect::<BTreeSet<_>>().len() < 3;
@@ -72,25 +78,30 @@ pub fn has_token(text: &str) -> bool {
     })
 }
 
-/// `login` stands between a URL's scheme and its last `@`. Some indexes take a token in place of the user.
+/// Returns whether the part of a URL between `://` and the last `@` is a secret. Some indexes take
+/// a token in place of the user name.
 fn is_secret_login(scheme: &str, login: &str) -> bool {
     let (user, password) = login.split_once(':').unwrap_or((login, ""));
     if !password.is_empty() {
         return !is_reference(password);
     }
-    scheme.starts_with("http") && user.len() >= LEAST_KEY_BYTES && !user.contains(['@', '$'])
+    scheme.starts_with("http") && user.len() >= MIN_KEY_BYTES && !user.contains(['@', '$'])
 }
 
-/// A stand-in for text that holds a credential, by which it can still be compared.
+/// Returns a replacement for a text that holds a credential. It includes a short hash, so that two
+/// such texts can still be compared.
+// RENAME: redacted
 pub fn hidden(text: &str) -> String {
     format!("hidden ({})", &Sha256::of(text).short()[..6])
 }
 
-/// Whether a variable holds a credential, judged by its name and by its value.
+/// Returns whether a variable's name or value shows that it holds a credential.
+// RENAME: is_secret_variable
 pub fn in_variable(name: &str, value: &str) -> bool {
     is_named_secret(name, value) || in_text(value).is_some()
 }
 
+/// Returns whether a variable's name suggests a secret and its value could be one.
 fn is_named_secret(name: &str, value: &str) -> bool {
     let is_switch =
         ["", "0", "1", "true", "false", "yes", "no", "on", "off", "none"].contains(&value.to_lowercase().as_str());
@@ -110,7 +121,7 @@ fn is_named_secret(name: &str, value: &str) -> bool {
         [.., "API" | "ACCESS" | "SECRET" | "PRIVATE", "KEY"] => true,
         [others @ .., "KEY"] => {
             let is_fingerprint = value.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'A'..=b'F'));
-            value.len() >= LEAST_KEY_BYTES && !is_fingerprint && !others.iter().any(|word| PUBLIC_KEYS.contains(word))
+            value.len() >= MIN_KEY_BYTES && !is_fingerprint && !others.iter().any(|word| PUBLIC_KEYS.contains(word))
         }
         [.., "DB" | "MYSQL" | "ADMIN" | "ROOT" | "USER" | "REDIS" | "SMTP", "PASS" | "PWD"] => true,
         [.., "TOKEN" | "PAT" | "SECRET" | "PASSWD" | "PASSPHRASE" | "APIKEY" | "AUTHTOKEN"] => true,
@@ -119,7 +130,7 @@ fn is_named_secret(name: &str, value: &str) -> bool {
     }
 }
 
-/// Whether the text stands for a value that comes from elsewhere, as `$TOKEN` and `<token>` do.
+/// Returns whether the text refers to a value from elsewhere, as `$TOKEN` and `<token>` do.
 fn is_reference(value: &str) -> bool {
     value.starts_with(['$', '`', '<', '{', '[', '%', '\\'])
 }
@@ -129,7 +140,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn variables_are_judged_by_name_and_value() {
+    fn variables_are_checked_by_name_and_value() {
         let token = format!("hf_{}", "aB3".repeat(12));
         for (name, value) in [
             ("HF_TOKEN", "abcd"),

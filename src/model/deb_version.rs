@@ -1,4 +1,4 @@
-//! Package versions, ordered as dpkg orders them (Debian Policy 5.6.12).
+//! Parses Debian package versions and orders them as dpkg does (Debian Policy 5.6.12).
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
+/// A Debian package version, such as `1:2.39-0ubuntu8`.
 #[derive(Clone, Debug, SerializeDisplay, DeserializeFromStr)]
 pub struct DebVersion(Box<str>);
 
@@ -14,7 +15,7 @@ impl DebVersion {
         &self.0
     }
 
-    /// Epoch, upstream version and revision.
+    /// Returns the epoch, the upstream version and the revision.
     fn parts(&self) -> [&str; 3] {
         let (epoch, rest) = self.0.split_once(':').unwrap_or(("", &self.0));
         let (upstream, revision) = rest.rsplit_once('-').unwrap_or((rest, ""));
@@ -22,14 +23,14 @@ impl DebVersion {
     }
 }
 
-/// Compares runs of non-digits and runs of digits in turn.
+/// Compares one part of two versions, alternating between runs of non-digits and runs of digits.
 fn compare(mut a: &str, mut b: &str) -> Ordering {
     fn run<'a>(text: &mut &'a str, digits: bool) -> &'a str {
         let (run, rest) = text.split_at(text.find(|c: char| c.is_ascii_digit() != digits).unwrap_or(text.len()));
         *text = rest;
         run
     }
-    // `~` sorts before the end of a run, and letters before other marks.
+    // `~` sorts before the end of a run, and letters sort before punctuation.
     fn weights(run: &str) -> impl Iterator<Item = i32> {
         let weight = |byte: u8| match byte {
             b'~' => -1,
@@ -40,8 +41,9 @@ fn compare(mut a: &str, mut b: &str) -> Ordering {
     }
     while !a.is_empty() || !b.is_empty() {
         let by_text = weights(run(&mut a, false)).cmp(weights(run(&mut b, false)));
-        let (m, n) = (run(&mut a, true).trim_start_matches('0'), run(&mut b, true).trim_start_matches('0'));
-        let order = by_text.then((m.len(), m).cmp(&(n.len(), n)));
+        let digits_a = run(&mut a, true).trim_start_matches('0');
+        let digits_b = run(&mut b, true).trim_start_matches('0');
+        let order = by_text.then((digits_a.len(), digits_a).cmp(&(digits_b.len(), digits_b)));
         if order.is_ne() {
             return order;
         }
@@ -75,9 +77,10 @@ impl FromStr for DebVersion {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let allowed = |c: char| c.is_ascii_alphanumeric() || ".+-:~".contains(c);
-        match text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.chars().all(allowed) {
-            true => Ok(Self(text.into())),
-            false => Err(format!("`{text}` is not a package version")),
+        if text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.chars().all(allowed) {
+            Ok(Self(text.into()))
+        } else {
+            Err(format!("`{text}` is not a package version"))
         }
     }
 }

@@ -1,15 +1,21 @@
-//! The driver belongs to the host: a second copy in an image clashes with the one mounted into it.
+//! Recognises the apt packages that contain the NVIDIA driver.
+//!
+//! The driver belongs to the host. A second copy in an image clashes with the one that is mounted
+//! into the container.
 
-/// An empty package that stands in for the driver libraries which the distros' toolkits depend on.
+/// The control file of an empty package that satisfies the dependencies of the distros' CUDA
+/// toolkits on the driver libraries.
 pub const PLACEHOLDER_CONTROL: [&str; 6] = [
     "Package: cudabox-host-driver",
     "Version: 1",
     "Architecture: all",
     "Maintainer: cudabox",
-    "Provides: libcuda.so.1 (= 9999), libnvidia-ml.so.1 (= 9999), libcuda1 (= 9999), libnvidia-ml1 (= 9999)",
+    "Provides: libcuda.so.1 (= 9999), libnvidia-ml.so.1 (= 9999), libcuda1 (= 9999), \
+     libnvidia-ml1 (= 9999)",
     "Description: stands in for the driver, which the host mounts",
 ];
 
+/// Returns whether the apt package is part of the driver.
 pub fn is_driver(name: &str) -> bool {
     const PREFIXES: [&str; 22] = [
         "cuda-drivers",
@@ -43,15 +49,19 @@ pub fn is_driver(name: &str) -> bool {
         "nvidia-opencl-dev",
         "nvidia-openjdk",
     ];
+    if NOT_DRIVERS.iter().any(|prefix| name.starts_with(prefix)) {
+        return false;
+    }
     let packaged_by_branch = name.starts_with("nvidia-tesla") || name.starts_with("nvidia-legacy");
-    (packaged_by_branch
+    packaged_by_branch
         || name == "nvidia-smi"
         || name.contains("modules-nvidia")
-        || PREFIXES.iter().any(|prefix| name.starts_with(prefix)))
-        && !NOT_DRIVERS.iter().any(|prefix| name.starts_with(prefix))
+        || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
-/// Also NVIDIA's `cuda`, `cuda-X-Y` and `cuda-runtime-X-Y`, which depend on the driver.
+/// Returns whether the apt package is part of the driver or depends on it, as NVIDIA's `cuda`,
+/// `cuda-X-Y` and `cuda-runtime-X-Y` do.
+// RENAME: installs_driver
 pub fn brings_driver(name: &str) -> bool {
     let numbered = |rest: &str| rest.trim_start_matches("-runtime").chars().all(|c| c == '-' || c.is_ascii_digit());
     is_driver(name) || name.strip_prefix("cuda").is_some_and(numbered)

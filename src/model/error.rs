@@ -1,57 +1,69 @@
-//! Why a command stopped, and whose fault that is.
+//! Defines the error that ends a command, and the exit code that goes with it.
 
-use std::io;
 use std::path::Path;
+use std::{fmt, io};
 
 use super::{Cause, Finding, Span, last_lines};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// The hint for an error caused by a full disk.
+// RENAME: FREE_SPACE_HINT
 pub const FREE_SPACE: &str = "free some space, as with `cudabox cache prune`, or point CUDABOX_CACHE at a larger disk";
 
-/// The discriminant is the exit code.
+/// The kind of failure. The discriminant is the exit code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ExitClass {
-    /// The answer is no.
+    /// The command worked and the answer is no, as when a check or a build step fails.
     Refused = 1,
+    /// The arguments, the settings or an input file are invalid.
     Input = 2,
-    /// Docker, the network or the disk: worth trying again.
+    /// Docker, the network or the disk failed, so a retry may succeed.
     External = 3,
 }
 
+/// An error that ends a command: a finding to show, and the class of the exit code.
 #[derive(Clone, Debug)]
 pub struct Error {
+    // RENAME: exit_class
     pub fault: ExitClass,
     pub finding: Box<Finding>,
 }
 
 impl Error {
-    fn new(fault: ExitClass, cause: Cause, message: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { fault, finding: Box::new(Finding::error(cause, message).fix(fix)) }
+    fn new(class: ExitClass, cause: Cause, message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { fault: class, finding: Box::new(Finding::error(cause, message).fix(fix)) }
     }
 
+    /// Creates an error with exit code 1.
     pub fn refused(cause: Cause, message: impl Into<String>, fix: impl Into<String>) -> Self {
         Self::new(ExitClass::Refused, cause, message, fix)
     }
 
+    /// Creates an error with exit code 2.
     pub fn input(message: impl Into<String>, fix: impl Into<String>) -> Self {
         Self::new(ExitClass::Input, Cause::BadInput, message, fix)
     }
 
+    /// Creates an error with exit code 3.
     pub fn external(cause: Cause, message: impl Into<String>, fix: impl Into<String>) -> Self {
         Self::new(ExitClass::External, cause, message, fix)
     }
 
-    pub fn at(mut self, place: impl Into<Option<Span>>) -> Self {
-        self.finding.place = place.into();
+    /// Points the error at a part of a source file.
+    // RENAME: with_span
+    pub fn at(mut self, span: impl Into<Option<Span>>) -> Self {
+        self.finding.place = span.into();
         self
     }
 
+    /// Attaches the last lines of another program's output.
     pub fn with_output(mut self, output: &str) -> Self {
         self.finding.output = last_lines(output);
         self
     }
 
+    // RENAME: has_cause
     pub fn is(&self, cause: Cause) -> bool {
         self.finding.cause == cause
     }
@@ -63,8 +75,9 @@ impl From<Finding> for Error {
     }
 }
 
+/// Converts I/O errors into [`Error`]s.
 pub trait IoContext<T> {
-    /// Names the file and what was being done to it: `cannot {verb} {path}`.
+    /// Converts an error into one with the message `cannot {verb} {path}: {error}`.
     fn or_cannot(self, verb: &str, path: &Path) -> Result<T>;
 }
 
@@ -80,8 +93,8 @@ impl<T> IoContext<T> for io::Result<T> {
     }
 }
 
-impl std::fmt::Display for Error {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.finding.message)
     }
 }

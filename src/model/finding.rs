@@ -1,10 +1,11 @@
-//! One thing worth telling: what it is, where, and what to do.
+//! Defines findings: the errors, warnings and notes that say what is wrong, where, and what to do.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use serde::Serialize;
 
+/// How serious a finding is. The most serious sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
@@ -13,12 +14,12 @@ pub enum Severity {
     Note,
 }
 
-/// Scripts match on these ids, so none is ever renamed.
+/// The stable id of a finding. Scripts match on these ids, so never rename a variant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, serde::Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Cause {
-    // The stack.
+    // Problems with the CUDA stack.
     AptKeyRotated,
     AptSourceConflict,
     ArchMismatch,
@@ -70,7 +71,7 @@ pub enum Cause {
     UvmUnavailable,
     WindowsTensorflowUnsupported,
     WrongNvccOnPath,
-    // Locking, building and verifying.
+    // Problems in locking, building and verifying.
     BaseMismatch,
     CheckFailed,
     Credential,
@@ -82,15 +83,15 @@ pub enum Cause {
     PackageConflict,
     PackageNotFound,
     StepFailed,
-    // Publishing.
+    // Problems in publishing.
     ImageDiffers,
     NotPublished,
     RegistryDenied,
-    // Importing.
+    // Notes on importing.
     Guessed,
     NotCarried,
     Repaired,
-    // Input and surroundings.
+    // Problems with the input or the machine.
     Apptainer,
     BadInput,
     Disk,
@@ -104,14 +105,15 @@ pub enum Cause {
     Uv,
 }
 
-/// A file that a person wrote.
+/// The name and text of an input file that findings can point into.
 #[derive(Debug)]
+// RENAME: SourceText
 pub struct Source {
     pub name: String,
     pub text: String,
 }
 
-/// Bytes of a [`Source`] to underline.
+/// A range of bytes in a source file, which a finding underlines.
 #[derive(Clone, Debug)]
 pub struct Span {
     pub source: Arc<Source>,
@@ -119,11 +121,12 @@ pub struct Span {
 }
 
 impl Span {
+    /// Returns the number of the line on which the span starts, counting from 1.
     pub fn line(&self) -> usize {
         self.source.text.get(..self.range.start).unwrap_or_default().matches('\n').count() + 1
     }
 
-    /// The lines that the range touches.
+    /// Returns the whole lines that the span touches.
     pub fn whole_lines(&self) -> &str {
         let text = &self.source.text;
         let start = text[..self.range.start].rfind('\n').unwrap_or(0);
@@ -138,18 +141,21 @@ impl Serialize for Span {
     }
 }
 
+/// An error, a warning or a note for the user.
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {
     pub cause: Cause,
     pub severity: Severity,
     pub message: String,
+    /// What the user can do about it. It is empty if there is no advice.
     pub fix: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "place", skip_serializing_if = "Option::is_none")]
+    // RENAME: span
     pub place: Option<Span>,
-    /// Lines that another program printed.
+    /// The lines of another program's output that explain the finding.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub output: Vec<String>,
-    /// The fix as values for `--set`.
+    /// The arguments for `--set` that apply the fix.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub set: Vec<String>,
 }
@@ -171,12 +177,15 @@ impl Finding {
         Self::new(Severity::Note, cause, message)
     }
 
+    // RENAME: with_fix
     pub fn fix(self, fix: impl Into<String>) -> Self {
         Self { fix: fix.into(), ..self }
     }
 
-    pub fn at(self, place: impl Into<Option<Span>>) -> Self {
-        Self { place: place.into(), ..self }
+    /// Points the finding at a part of a source file.
+    // RENAME: with_span
+    pub fn at(self, location: impl Into<Option<Span>>) -> Self {
+        Self { place: location.into(), ..self }
     }
 
     pub fn is_error(&self) -> bool {

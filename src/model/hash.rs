@@ -1,4 +1,4 @@
-//! Content, named by its SHA-256.
+//! Hashes content with SHA-256, which is how the cache and the lock identify files.
 
 use std::fmt;
 use std::fs::File;
@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 use sha2::Digest;
 
+/// A SHA-256 hash, written as 64 hexadecimal digits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr)]
 pub struct Sha256([u8; 32]);
 
@@ -18,7 +19,7 @@ impl Sha256 {
         Self(sha2::Sha256::digest(bytes).into())
     }
 
-    /// Enough digits to tell apart the things on one machine.
+    /// Returns the first 16 digits, which are enough to be unique on one machine.
     pub fn short(&self) -> String {
         hex::encode(&self.0[..8])
     }
@@ -40,6 +41,7 @@ impl fmt::Display for Sha256 {
     }
 }
 
+/// The size and hash that identify a file's content.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Blob {
     pub size: u64,
@@ -56,6 +58,7 @@ impl Blob {
     }
 }
 
+/// Computes a [`Blob`] from content that arrives in pieces.
 #[derive(Clone, Default)]
 pub struct Hasher {
     state: sha2::Sha256,
@@ -63,6 +66,7 @@ pub struct Hasher {
 }
 
 impl Hasher {
+    /// Hashes everything that `reader` yields.
     pub fn of(reader: impl Read) -> io::Result<Self> {
         let mut hashing = Hashing::new(reader);
         io::copy(&mut BufReader::with_capacity(1 << 18, &mut hashing), &mut io::sink())?;
@@ -84,6 +88,7 @@ impl Hasher {
 }
 
 /// A reader that hashes what passes through it.
+// RENAME: HashingReader
 pub struct Hashing<R> {
     reader: R,
     pub hasher: Hasher,

@@ -1,8 +1,10 @@
-//! The way to go on after an error: write it to the log first.
+//! Logs errors that do not stop the command, so that none is dropped without a trace.
 
 use std::fmt::Display;
+use std::io;
 use std::panic::Location;
 
+/// Discards an error after writing it to the debug log.
 pub trait LogError<T> {
     /// Returns the value, or logs the error and returns `None`. `action` completes "cannot ...".
     fn ok_or_log(self, action: &str) -> Option<T>;
@@ -26,5 +28,22 @@ impl<T, E: Display> LogError<T> for Result<T, E> {
     #[track_caller]
     fn log_error(self, action: &str) {
         self.ok_or_log(action);
+    }
+}
+
+/// Discards an I/O error on a file that is often absent.
+pub trait LogIoError<T> {
+    /// Returns the value, or `None` after logging any error other than "not found". `action`
+    /// completes "cannot ...".
+    fn ok_if_exists(self, action: &str) -> Option<T>;
+}
+
+impl<T> LogIoError<T> for io::Result<T> {
+    #[track_caller]
+    fn ok_if_exists(self, action: &str) -> Option<T> {
+        match self {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            result => result.ok_or_log(action),
+        }
     }
 }

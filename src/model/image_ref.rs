@@ -1,4 +1,4 @@
-//! References to container images.
+//! Parses and validates references to container images.
 
 use std::fmt;
 use std::str::FromStr;
@@ -7,15 +7,17 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-/// Docker refuses a deeper image with "max depth exceeded".
+/// The most layers that an image may have. Docker refuses more with "max depth exceeded".
 pub const MAX_LAYERS: usize = 125;
 
-/// `[registry/]name[:tag][@digest]`, as Docker reads it.
+/// An image reference in Docker's syntax, `[registry/]name[:tag][@digest]`.
 #[derive(Clone, Debug, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
 pub struct ImageRef(String);
 
 impl ImageRef {
-    /// For references that cudabox puts together from parts that it has checked.
+    /// Creates a reference without validating it, for text that Docker reported or that is made of
+    /// validated parts.
+    // RENAME: new_unchecked
     pub fn known(text: impl Into<String>) -> Self {
         Self(text.into())
     }
@@ -24,6 +26,7 @@ impl ImageRef {
         &self.0
     }
 
+    /// Returns the repository and the tag.
     fn split(&self) -> (&str, Option<&str>) {
         let name = self.0.split('@').next().unwrap_or_default();
         match name.rsplit_once(':') {
@@ -32,10 +35,12 @@ impl ImageRef {
         }
     }
 
+    /// Returns the name with its registry, but without the tag and the digest.
     pub fn repository(&self) -> &str {
         self.split().0
     }
 
+    /// Returns the tag, which defaults to `latest`.
     pub fn tag(&self) -> &str {
         self.split().1.unwrap_or("latest")
     }
@@ -44,7 +49,7 @@ impl ImageRef {
         self.0.split_once('@').map(|(_, digest)| digest)
     }
 
-    /// The registry's host, unless it is Docker Hub.
+    /// Returns the registry's host, or `None` for Docker Hub.
     pub fn registry(&self) -> Option<&str> {
         let (first, _) = self.0.split_once('/')?;
         ((first.contains(['.', ':']) || first == "localhost") && first != "docker.io").then_some(first)
@@ -62,9 +67,10 @@ impl FromStr for ImageRef {
                 format!("^([A-Za-z0-9][A-Za-z0-9.-]*(:[0-9]+)?/)?{part}(/{part})*(:{tag})?(@sha256:[0-9a-f]{{64}})?$");
             Regex::new(&pattern).expect("a literal pattern")
         });
-        match text.len() <= 255 && GRAMMAR.is_match(text) {
-            true => Ok(Self(text.to_owned())),
-            false => Err(format!("`{text}` is not an image reference")),
+        if text.len() <= 255 && GRAMMAR.is_match(text) {
+            Ok(Self(text.to_owned()))
+        } else {
+            Err(format!("`{text}` is not an image reference"))
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The value types and compatibility data that every other module shares.
+//! Defines the value types and the compatibility data that all other modules share.
 
 mod cache_key;
 pub mod credentials;
@@ -26,6 +26,7 @@ pub use driver_packages::{PLACEHOLDER_CONTROL, brings_driver, is_driver};
 pub use error::{Error, ExitClass, FREE_SPACE, IoContext, Result};
 pub use finding::{Cause, Finding, Severity, Source, Span};
 pub use hash::{Blob, Hasher, Hashing, Sha256};
+pub use ignored_errors::{LogError, LogIoError};
 pub use image_ref::{ImageRef, MAX_LAYERS};
 pub use names::{Account, Ident, RelativePath, SafeName};
 pub(crate) use pattern::pattern;

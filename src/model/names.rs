@@ -1,17 +1,23 @@
-//! Names and paths that are validated once, so that they are safe in a Dockerfile or a shell line.
+//! Defines names and paths that are validated when parsed, so that they are safe in a Dockerfile or
+//! a shell command.
 
 use std::fmt;
 use std::str::FromStr;
 
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-/// The name of a stage, a secret, an index or a repository. It is safe in a path, a tag and a shell line.
+/// The name of a stage, a secret, an index or a repository. It is safe in a path, a tag and a shell
+/// line.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr)]
 pub struct Ident(String);
 
 impl Ident {
+    /// The hint for a name that does not parse.
+    // RENAME: SYNTAX_HINT
     pub const FIX: &str = "use up to 40 letters, digits, `.`, `-` and `_`";
 
+    /// Creates a name without validating it.
+    // RENAME: new_unchecked
     pub fn known(text: &str) -> Self {
         Self(text.into())
     }
@@ -20,7 +26,8 @@ impl Ident {
         &self.0
     }
 
-    /// As part of a variable's name.
+    /// Returns the name in upper case with underscores, for use in an environment variable's name.
+    // RENAME: to_env_name
     pub fn shouted(&self) -> String {
         self.0.to_uppercase().replace(['-', '.'], "_")
     }
@@ -31,9 +38,10 @@ impl FromStr for Ident {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-        match is_plain && text.len() <= 40 && text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_') {
-            true => Ok(Self(text.into())),
-            false => Err(format!("`{text}` is not a plain name")),
+        if is_plain && text.len() <= 40 && text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_') {
+            Ok(Self(text.into()))
+        } else {
+            Err(format!("`{text}` is not a plain name"))
         }
     }
 }
@@ -44,7 +52,7 @@ impl fmt::Display for Ident {
     }
 }
 
-/// `USER` or `USER:GROUP`, each a name or a number.
+/// The account that an image runs as: `USER` or `USER:GROUP`, each a name or a number.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct Account {
     pub user: Ident,
@@ -52,9 +60,12 @@ pub struct Account {
 }
 
 impl Account {
+    /// The hint for an account that does not parse.
+    // RENAME: SYNTAX_HINT
     pub const FIX: &str = "write `app`, `app:staff` or `1000:1000`";
 
-    /// The user, if an image would have to have an account of that name.
+    /// Returns the user's name if the image must have an account for it, which root and numeric ids
+    /// do not need.
     pub fn named_user(&self) -> Option<&Ident> {
         Some(&self.user).filter(|user| user.as_str() != "root" && user.as_str().parse::<u32>().is_err())
     }
@@ -72,11 +83,14 @@ impl FromStr for Account {
 impl fmt::Display for Account {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.user.fmt(f)?;
-        self.group.iter().try_for_each(|group| write!(f, ":{group}"))
+        if let Some(group) = &self.group {
+            write!(f, ":{group}")?;
+        }
+        Ok(())
     }
 }
 
-/// Text that means the same to a shell, a Dockerfile and a file system.
+/// A name that needs no quoting in a shell command, a Dockerfile or a path.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr)]
 pub struct SafeName(String);
 
@@ -85,7 +99,8 @@ impl SafeName {
         c.is_ascii_alphanumeric() || "+-._:~%!".contains(c)
     }
 
-    /// `text`, with `_` for each character that is not allowed.
+    /// Makes `text` safe by replacing each character that is not allowed with `_`.
+    // RENAME: sanitize
     pub fn of(text: &str) -> Self {
         let word = text.replace(|c| !Self::allows(c), "_");
         word.parse().unwrap_or_else(|_| Self(format!("_{word}")))
@@ -112,7 +127,7 @@ impl fmt::Display for SafeName {
     }
 }
 
-/// Words joined by `/`, which cannot lead out of their folder.
+/// A relative path made of safe names, which cannot lead out of its folder.
 #[derive(Clone, Debug, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
 pub struct RelativePath(String);
 

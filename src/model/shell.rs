@@ -1,4 +1,4 @@
-//! Shell commands that are kept in `.sh` files, where shellcheck sees them.
+//! Loads shell commands from `.sh` files, where shellcheck sees them.
 //!
 //! Such a file defines functions, and is never run. [`shell!`] takes the body of one function and
 //! replaces each `@name@` in it with a value:
@@ -16,7 +16,8 @@ use std::fmt::Display;
 
 const INDENT: &str = "    ";
 
-/// Expands a function of a script file, as in `shell!("toolkit.sh", link_libraries, prefix = path)`.
+/// Expands a function of a script file, as in `shell!("toolkit.sh", link_libraries, prefix =
+/// path)`.
 ///
 /// The file's path is relative to the calling file. It is a compile error if the function does not
 /// exist, or if the arguments are not exactly its placeholders.
@@ -30,6 +31,7 @@ macro_rules! shell {
         $crate::model::shell::ShellCode::new(BODY, &[$((stringify!($name), &$value)),*])
     }};
 }
+pub(crate) use shell;
 
 /// The expanded body of a shell function.
 pub struct ShellCode(Vec<String>);
@@ -56,13 +58,13 @@ impl ShellCode {
         Self(commands)
     }
 
-    /// One string for each line of the function. A line that ends in a backslash is joined to the
-    /// next with a newline, which marks where a Dockerfile breaks the command.
+    /// Returns one string for each line of the function. A line that ends in a backslash is joined
+    /// to the next with a newline, which marks where a Dockerfile breaks the command.
     pub fn commands(self) -> Vec<String> {
         self.0
     }
 
-    /// The commands with newlines between them.
+    /// Returns the commands with newlines between them.
     pub fn text(self) -> String {
         self.0.join("\n")
     }
@@ -157,7 +159,8 @@ const fn count_placeholders(text: &str) -> usize {
 mod tests {
     use super::*;
 
-    const SCRIPT: &str = "#!/bin/sh\n\nfirst() {\n    true\n}\n\nsecond() {\n    # Why.\n    cp @from@@suffix@ \"$@\" \\\n        @from@\n    sync\n}\n";
+    const SCRIPT: &str = "#!/bin/sh\n\nfirst() {\n    true\n}\n\nsecond() {\n    # Why.\n    cp \
+                          @from@@suffix@ \"$@\" \\\n        @from@\n    sync\n}\n";
 
     fn second(placeholders: &[&str]) -> &'static str {
         function_body(SCRIPT, "\nsecond() {\n", placeholders)

@@ -1,12 +1,14 @@
-//! Helpers for the text of messages.
+//! Formats and cleans the text of messages.
 
-/// Text from elsewhere, without the escapes and control characters that a terminal would obey.
+/// Removes the escape sequences and control characters that a terminal would obey.
+// RENAME: strip_control_codes
 pub fn plain(text: &str) -> String {
     let stripped = anstream::adapter::strip_str(text).to_string();
     stripped.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "")
 }
 
-/// JSON with `\u` for the unprintable characters that it allows as they are. A terminal obeys some, such as U+009B.
+/// Escapes the unprintable characters that JSON allows unescaped, because a terminal obeys some of
+/// them, such as U+009B.
 pub fn escaped_json(json: &str) -> String {
     let mut escaped = String::with_capacity(json.len());
     for c in json.chars() {
@@ -20,7 +22,8 @@ pub fn escaped_json(json: &str) -> String {
     escaped
 }
 
-/// `a, b and c`, or with another last word.
+/// Joins items as in `a, b and c`, with `last_word` before the last one.
+// RENAME: join_words
 pub fn listed(items: impl IntoIterator<Item = impl ToString>, last_word: &str) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
     match items.split_last() {
@@ -29,12 +32,14 @@ pub fn listed(items: impl IntoIterator<Item = impl ToString>, last_word: &str) -
     }
 }
 
-/// `1 file`, `2 files`.
+/// Returns a count with its noun, as in `1 file` and `2 files`.
+// RENAME: pluralize
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// The choice that `typed` is most likely a slip for.
+/// Returns the choice that `typed` is most likely a misspelling of.
+// RENAME: closest_match
 pub fn nearest<'a>(typed: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = typed.to_lowercase();
     let allowed = (typed.len() / 3).clamp(1, 3);
@@ -47,15 +52,16 @@ pub fn nearest<'a>(typed: &str, choices: impl IntoIterator<Item = &'a str>) -> O
         .map(|(_, choice)| choice)
 }
 
-/// The end of a program's output, which is where it says why it failed.
+/// Returns the last lines of a program's output, which is where it says why it failed.
 pub fn last_lines(output: &str) -> Vec<String> {
     const KEPT: usize = 20;
     let lines: Vec<_> = output.split(['\n', '\r']).map(str::trim_end).filter(|line| !line.is_empty()).collect();
     lines[lines.len().saturating_sub(KEPT)..].iter().map(|line| plain(line).chars().take(500).collect()).collect()
 }
 
-/// Enough of the end of a program's output for its last lines.
+/// A buffer that keeps only the last 64 KiB of a program's output.
 #[derive(Default)]
+// RENAME: OutputTail
 pub struct Tail(Vec<u8>);
 
 impl Tail {
@@ -70,7 +76,7 @@ impl Tail {
     }
 }
 
-/// The innermost error, which is the one that says what happened.
+/// Returns the message of the innermost error, which is the one that says what happened.
 pub fn root_cause(error: &dyn std::error::Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }

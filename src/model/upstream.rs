@@ -1,4 +1,4 @@
-//! The public addresses that packages come from, unless a setting names a mirror.
+//! Lists the public URLs that packages come from, unless a setting names a mirror.
 
 use super::Ident;
 
@@ -10,14 +10,17 @@ pub const TORCH_INDEX: &str = "https://download.pytorch.org/whl";
 pub const PYTHON_DOWNLOADS: &str = "https://github.com/astral-sh/python-build-standalone/releases/download";
 pub const SAMPLES_DOWNLOADS: &str = "https://github.com/NVIDIA/cuda-samples/archive/refs/tags";
 
+/// The prefix of the index names that refer to PyTorch's own indexes.
+// RENAME: TORCH_ROLE_PREFIX
 pub const ROLE_START: &str = "pytorch-";
 
-/// The folder of PyTorch's index for a role such as `pytorch-cu128`, which needs no setting.
+/// Returns the folder of PyTorch's index for a role such as `pytorch-cu128`. Such a role needs no
+/// setting.
 pub fn torch_variant_of(role: &Ident) -> Option<&str> {
     role.as_str().strip_prefix(ROLE_START).filter(|variant| is_cuda_variant(variant))
 }
 
-/// Whether this names a CUDA build of torch, as `cu128` does.
+/// Returns whether `variant` names a CUDA build of torch, as `cu128` does.
 pub fn is_cuda_variant(variant: &str) -> bool {
     variant.strip_prefix("cu").is_some_and(|digits| digits.len() == 3 && digits.bytes().all(|b| b.is_ascii_digit()))
 }

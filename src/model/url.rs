@@ -1,29 +1,35 @@
-//! A URL that may carry a password, and never shows it.
+//! Wraps URLs so that their passwords and tokens are never printed.
 
 use std::fmt;
 use std::str::FromStr;
 
+use super::LogError;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use url::Url;
 
-/// S3, behind several mirrors, reads a bare `+` as a space.
+/// The characters to escape in a path. They include `+`, which S3, behind several mirrors, reads as
+/// a space.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%').add(b'+').add(b'?').add(b'#').add(b'\\');
 
+/// An HTTP or HTTPS URL whose `Display` and `Debug` leave out the user, the password and the query.
 #[derive(Clone, PartialEq, Eq)]
 pub struct RedactedUrl(Url);
 
 impl RedactedUrl {
+    /// Parses a URL that is known to be valid, and panics if it is not.
+    // RENAME: from_trusted
     pub fn known(literal: &str) -> Self {
         literal.parse().expect("a literal address")
     }
 
-    /// A file below this folder. `path` is text, not a piece of URL.
+    /// Returns the URL of `path` below this one. `path` is plain text, and is percent-encoded here.
     pub fn join(&self, path: &str) -> Self {
         let below = utf8_percent_encode(path.trim_start_matches("./"), ESCAPED);
         self.with_path(&format!("{}/{below}", self.0.path().trim_end_matches('/')))
     }
 
-    /// The folder beside this one whose name goes on with `suffix`.
+    /// Returns this URL with `suffix` appended to its last path segment.
+    // RENAME: with_suffix
     pub fn sibling(&self, suffix: &str) -> Self {
         self.with_path(&format!("{}{suffix}", self.0.path().trim_end_matches('/')))
     }
@@ -34,7 +40,8 @@ impl RedactedUrl {
         Self(url)
     }
 
-    /// The last `count` names of the path, as text.
+    /// Returns the last `count` segments of the path, percent-decoded.
+    // RENAME: last_segments
     pub fn tail(&self, count: usize) -> String {
         let names: Vec<_> = self.0.path().trim_end_matches('/').split('/').collect();
         percent_decode_str(&names[names.len().saturating_sub(count)..].join("/")).decode_utf8_lossy().into_owned()
@@ -44,26 +51,30 @@ impl RedactedUrl {
         self.tail(1)
     }
 
+    /// Returns whether the URL has a user, a password or a query.
     pub fn may_hold_secret(&self) -> bool {
         !self.0.username().is_empty() || self.0.password().is_some() || self.0.query().is_some()
     }
 
-    /// Takes the credentials of `other` if it is the same server.
+    /// Copies the user and the password of `other`, if both URLs have the same origin.
+    // RENAME: with_credentials_of
     pub fn signed_in_like(mut self, other: &Self) -> Self {
         if self.0.origin() == other.0.origin() && !other.0.username().is_empty() {
-            self.0.set_username(other.0.username()).and_then(|()| self.0.set_password(other.0.password())).ok();
+            let copied = self.0.set_username(other.0.username()).and_then(|()| self.0.set_password(other.0.password()));
+            copied.map_err(|()| "the URL cannot have a user").log_error("copy credentials to a URL");
         }
         self
     }
 
-    /// With its credentials: for requests, never for output.
+    /// Returns the URL with its credentials. Use it for requests, and never for output.
+    // RENAME: expose_secret
     pub fn exposed(&self) -> &Url {
         &self.0
     }
 }
 
 impl FromStr for RedactedUrl {
-    /// Finishes a sentence, without repeating the text.
+    /// The end of a sentence about the URL. It does not quote the text, which may hold a password.
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {

@@ -1,4 +1,4 @@
-//! Dotted version numbers, with a type for each thing that has one so that they cannot be mixed up.
+//! Defines dotted version numbers. Each product has its own type, so that they cannot be mixed up.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -6,12 +6,16 @@ use std::str::FromStr;
 
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
+/// Marks the product that a [`Version`] belongs to.
+// RENAME: VersionKind
 pub trait Kind: Clone + Ord {
     const NAME: &str;
     const EXAMPLE: &str;
     const MAX_PARTS: usize;
 }
 
+/// Defines a marker type and a version alias for each product, from its name, an example version
+/// and the most parts that its versions have.
 macro_rules! kinds {
     ($($alias:ident = $kind:ident($name:literal, $example:literal, $parts:literal);)*) => {$(
         #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,31 +40,34 @@ kinds! {
     GccVersion = OfGcc("gcc", "12", 1);
 }
 
-/// No release has a larger part, and the rules can multiply this one without overflow.
-const LARGEST_PART: u32 = 99_999;
+/// The limit for each part of a version. No release exceeds it, and the rules can multiply it
+/// without overflow.
+const MAX_PART: u32 = 99_999;
 
-/// A full version, or the start of one: `12.9` covers `12.9.1`.
+/// A full version or a prefix of one. For example, `12.9` is a prefix of `12.9.1`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr)]
 pub struct Version<K: Kind> {
-    /// Inline, because the rules copy and compare versions by the thousand.
+    /// The parts, stored inline because the rules copy and compare thousands of versions.
     numbers: [u32; 4],
     count: usize,
-    /// Kept because drivers are spelt with leading zeros.
+    /// The number of leading zeros in each part, as in the driver version `535.183.01`.
     zeros: [u8; 4],
     kind: PhantomData<K>,
 }
 
 impl<K: Kind> Version<K> {
-    /// Of at most four parts: any more are left out.
+    /// Creates a version from the first four of `parts`.
     pub fn new(parts: &[u32]) -> Self {
-        let (mut numbers, count) = ([0; 4], parts.len().min(4));
+        let count = parts.len().min(4);
+        let mut numbers = [0; 4];
         numbers[..count].copy_from_slice(&parts[..count]);
         Self { numbers, count, zeros: [0; 4], kind: PhantomData }
     }
 
-    /// The version that `text` starts with, as in the package version `12.9.1-1`.
+    /// Parses the version that `text` starts with, as in the package version `12.9.1-1`.
+    // RENAME: parse_prefix
     pub fn leading(text: &str) -> Option<Self> {
-        let parts = Vec::from_iter(leading_numbers(text).into_iter().take_while(|part| *part <= LARGEST_PART));
+        let parts = Vec::from_iter(leading_numbers(text).into_iter().take_while(|part| *part <= MAX_PART));
         parts.first().is_some_and(|major| *major > 0).then(|| Self::new(&parts).cut(K::MAX_PARTS))
     }
 
@@ -76,33 +83,38 @@ impl<K: Kind> Version<K> {
         self.numbers[1]
     }
 
+    /// Returns the first `parts` parts of the version.
+    // RENAME: truncated
     pub fn cut(&self, parts: usize) -> Self {
         Self::new(&self.numbers[..parts.min(self.count)])
     }
 
-    /// Major and minor.
+    /// Returns the major and minor version.
     pub fn series(&self) -> Self {
         self.cut(2)
     }
 
+    /// Returns whether `other` starts with this version, or equals it.
+    // RENAME: is_prefix_of
     pub fn covers(&self, other: &Self) -> bool {
         other.parts().starts_with(self.parts())
     }
 
-    /// Compares only the parts that both state, so `580` is not below `580.65.06`.
+    /// Returns whether this version is older. Only the parts that both have are compared, so `580`
+    /// is not below `580.65.06`.
     pub fn is_below(&self, other: &Self) -> bool {
-        let mut at = 0;
-        while at < self.count && at < other.count {
-            if self.numbers[at] != other.numbers[at] {
-                return self.numbers[at] < other.numbers[at];
+        let mut index = 0;
+        while index < self.count && index < other.count {
+            if self.numbers[index] != other.numbers[index] {
+                return self.numbers[index] < other.numbers[index];
             }
-            at += 1;
+            index += 1;
         }
         false
     }
 }
 
-/// The dotted numbers at the start of `text`.
+/// Returns the dotted numbers at the start of `text`.
 pub fn leading_numbers(text: &str) -> Vec<u32> {
     let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
     text[..end].split('.').map_while(|part| part.parse().ok()).collect()
@@ -114,7 +126,7 @@ impl<K: Kind> FromStr for Version<K> {
     fn from_str(text: &str) -> Result<Self, String> {
         let parts = leading_numbers(text);
         let whole = text.bytes().all(|b| b.is_ascii_digit() || b == b'.') && parts.len() == text.split('.').count();
-        if !whole || parts.len() > K::MAX_PARTS || parts[0] == 0 || parts.iter().any(|part| *part > LARGEST_PART) {
+        if !whole || parts.len() > K::MAX_PARTS || parts[0] == 0 || parts.iter().any(|part| *part > MAX_PART) {
             return Err(format!("`{text}` is not a {} version such as {}", K::NAME, K::EXAMPLE));
         }
         let mut version = Self::new(&parts);
@@ -127,22 +139,28 @@ impl<K: Kind> FromStr for Version<K> {
 
 impl<K: Kind> fmt::Display for Version<K> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        for at in 0..self.count {
-            let (dot, zeros) = (if at == 0 { "" } else { "." }, &"000000000"[..self.zeros[at].into()]);
-            write!(f, "{dot}{zeros}{}", self.numbers[at])?;
+        for index in 0..self.count {
+            let dot = if index == 0 { "" } else { "." };
+            let zeros = &"000000000"[..self.zeros[index].into()];
+            write!(f, "{dot}{zeros}{}", self.numbers[index])?;
         }
         Ok(())
     }
 }
 
-/// What a recipe asks for.
+/// The version that a recipe asks for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum VersionReq<K: Kind> {
+    /// Any version, preferably the newest. It is written `latest` or `auto`.
     Newest,
+    /// Any version that starts with this one.
+    // RENAME: Prefix
     Like(Version<K>),
 }
 
 impl<K: Kind> VersionReq<K> {
+    /// Returns whether `version` meets the request.
+    // RENAME: matches
     pub fn admits(&self, version: &Version<K>) -> bool {
         self.version().is_none_or(|start| start.covers(version))
     }

@@ -1,4 +1,4 @@
-//! Compute capabilities, and which compiled code runs on which.
+//! Parses compute capabilities, and decides which compiled code runs on which GPU.
 
 use std::fmt;
 use std::str::FromStr;
@@ -10,13 +10,15 @@ use serde_with::{DeserializeFromStr, SerializeDisplay};
 pub struct Sm(pub u16);
 
 impl Sm {
+    /// Returns the capability in the form `8.6`.
     pub fn dotted(self) -> String {
         format!("{}.{}", self.0 / 10, self.0 % 10)
     }
 
-    /// A cubin runs on its own major, from its minor up.
-    pub fn cubin_runs_on(self, card: Sm) -> bool {
-        self.0 / 10 == card.0 / 10 && self <= card
+    /// Returns whether a cubin for this capability runs on `gpu`. It needs the same major version
+    /// and at least the same minor version.
+    pub fn cubin_runs_on(self, gpu: Sm) -> bool {
+        self.0 / 10 == gpu.0 / 10 && self <= gpu
     }
 }
 
@@ -43,25 +45,26 @@ impl fmt::Display for Sm {
     }
 }
 
-/// One entry of `archs`, such as `9.0a` or `10.0+PTX`.
+/// An architecture to compile for, as in the `archs` entries `9.0a` and `10.0+PTX`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CodeArch {
     pub sm: Sm,
-    /// `a` binds the code to this capability and `f` to its family.
+    /// The suffix `a` limits the code to this exact capability, and `f` to its family.
     pub suffix: Option<char>,
+    /// Whether PTX is included, which the driver can compile for newer GPUs.
     pub ptx: bool,
 }
 
 impl CodeArch {
-    pub fn runs_on(self, card: Sm) -> bool {
+    pub fn runs_on(self, gpu: Sm) -> bool {
         match self.suffix {
-            Some('a') => self.sm == card,
-            Some(_) => self.sm.cubin_runs_on(card),
-            None => self.sm.cubin_runs_on(card) || (self.ptx && self.sm <= card),
+            Some('a') => self.sm == gpu,
+            Some(_) => self.sm.cubin_runs_on(gpu),
+            None => self.sm.cubin_runs_on(gpu) || (self.ptx && self.sm <= gpu),
         }
     }
 
-    /// As CMake writes it.
+    /// Returns the architecture as `CMAKE_CUDA_ARCHITECTURES` spells it.
     pub fn for_cmake(self) -> String {
         format!("{}{}", self.sm.0, String::from_iter(self.suffix))
     }
@@ -79,39 +82,44 @@ impl FromStr for CodeArch {
     }
 }
 
-/// As torch writes it.
+/// Formats the architecture as `TORCH_CUDA_ARCH_LIST` spells it.
 impl fmt::Display for CodeArch {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}{}{}", self.sm.dotted(), String::from_iter(self.suffix), if self.ptx { "+PTX" } else { "" })
     }
 }
 
-/// The kernels in a binary. No cubins means that they are unknown.
+/// The architectures that a binary has kernels for. An empty `cubins` means that they are unknown.
 #[derive(Clone, Debug)]
 pub struct CompiledCode {
     pub cubins: Vec<Sm>,
     pub ptx: Option<Sm>,
 }
 
+/// Whether a binary's kernels run on a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// RENAME: KernelSupport
 pub enum Support {
+    /// The binary has machine code for the GPU.
     Cubin,
-    /// The driver must compile the PTX, and so must know the toolkit that wrote it.
+    /// The driver must compile the PTX, so it must be as new as the toolkit that produced it.
     Ptx,
+    // RENAME: GpuTooOld
     CardTooOld,
+    // RENAME: GpuTooNew
     CardTooNew,
     Unknown,
 }
 
 impl CompiledCode {
-    pub fn support(&self, card: Sm) -> Support {
+    pub fn support(&self, gpu: Sm) -> Support {
         if self.cubins.is_empty() {
             Support::Unknown
-        } else if self.cubins.iter().any(|cubin| cubin.cubin_runs_on(card)) {
+        } else if self.cubins.iter().any(|cubin| cubin.cubin_runs_on(gpu)) {
             Support::Cubin
-        } else if self.ptx.is_some_and(|ptx| ptx <= card) {
+        } else if self.ptx.is_some_and(|ptx| ptx <= gpu) {
             Support::Ptx
-        } else if self.cubins.iter().all(|cubin| *cubin > card) {
+        } else if self.cubins.iter().all(|cubin| *cubin > gpu) {
             Support::CardTooOld
         } else {
             Support::CardTooNew

@@ -1,20 +1,22 @@
-//! The Ubuntu and Debian releases that an image can be built on.
+//! Describes the Ubuntu and Debian releases that an image can be built on.
 
 use std::fmt;
 use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
-use super::{load, open, words, yes};
+use super::{load, optional, word_list, yes_or_no};
 use crate::model::version::{CudaVersion, GccVersion, GlibcVersion, PythonVersion};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+// RENAME: DistroFamily
 pub enum Family {
     Ubuntu,
     Debian,
 }
 
+/// A CPU architecture that images can be built for.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, strum::Display, strum::EnumString, strum::VariantArray,
 )]
@@ -33,7 +35,8 @@ impl Arch {
         std::env::consts::ARCH.parse().ok()
     }
 
-    /// As the kernel and wheel tags write it.
+    /// Returns the name that the kernel and wheel tags use.
+    // RENAME: uname
     pub fn machine(self) -> &'static str {
         match self {
             Self::Amd64 => "x86_64",
@@ -41,7 +44,9 @@ impl Arch {
         }
     }
 
-    /// NVIDIA's `arm64` folders are for Jetson; servers use `sbsa`.
+    /// Returns the name that NVIDIA's repositories use. Their `arm64` is for Jetson, and servers
+    /// use `sbsa`.
+    // RENAME: nvidia_name
     pub fn nvidia(self) -> &'static str {
         match self {
             Self::Amd64 => "x86_64",
@@ -50,6 +55,7 @@ impl Arch {
     }
 }
 
+/// A release of Ubuntu or Debian, from `distros.csv`.
 #[derive(Debug, PartialEq, Deserialize)]
 pub struct Distro {
     #[serde(rename = "distro")]
@@ -57,22 +63,23 @@ pub struct Distro {
     pub release: String,
     pub codename: String,
     pub gcc_default: GccVersion,
-    #[serde(deserialize_with = "words")]
+    #[serde(deserialize_with = "word_list")]
     pub gcc_available: Vec<GccVersion>,
     pub python_default: PythonVersion,
     pub glibc: GlibcVersion,
-    /// The N of its `libxml2.so.N`.
+    /// The N in the release's `libxml2.so.N`.
     pub libxml2_abi: u32,
     pub nvidia_repo: String,
     pub key_file: String,
     pub key_fingerprint: String,
     pub cuda_min: CudaVersion,
-    #[serde(deserialize_with = "open")]
+    #[serde(deserialize_with = "optional")]
     pub cuda_max: Option<CudaVersion>,
-    #[serde(rename = "distro_nvidia_cuda_toolkit", deserialize_with = "open")]
+    /// The version of the distro's own `nvidia-cuda-toolkit` package.
+    #[serde(rename = "distro_nvidia_cuda_toolkit", deserialize_with = "optional")]
     pub own_cuda: Option<CudaVersion>,
-    /// Whether what `gcc_available` and `cuda_min` leave out is known to be absent.
-    #[serde(deserialize_with = "yes")]
+    /// Whether versions outside `gcc_available` and below `cuda_min` are known to be unavailable.
+    #[serde(deserialize_with = "yes_or_no")]
     pub lists_complete: bool,
 }
 
@@ -82,7 +89,8 @@ impl Distro {
         &ROWS
     }
 
-    /// Reads `ubuntu 24.04`, `ubuntu:24.04`, `Ubuntu 24.04.1 LTS`, `noble` and the like.
+    /// Finds a release by a name such as `ubuntu 24.04`, `ubuntu:24.04`, `Ubuntu 24.04.1 LTS` or
+    /// `noble`.
     pub fn find(text: &str) -> Option<&'static Self> {
         let lower = text.to_lowercase().replace("ubuntu", "ubuntu ").replace("debian", "debian ");
         let filler = ["", "lts", "gnu", "linux", "slim", "fossa", "jellyfish", "numbat", "raccoon"];
@@ -99,7 +107,7 @@ impl Distro {
         })
     }
 
-    /// The release that an `os-release` file describes.
+    /// Returns the release that an `os-release` file describes.
     pub fn of_os_release(text: &str) -> Option<&'static Self> {
         let field = |key| {
             text.lines().find_map(|line| line.strip_prefix(key)).map(|value| value.trim().trim_matches(['"', '\'']))
@@ -107,16 +115,17 @@ impl Distro {
         Self::find(&format!("{} {}", field("ID=")?, field("VERSION_ID=")?))
     }
 
-    /// Whether NVIDIA's repository for this release is known to have that CUDA.
+    /// Returns whether NVIDIA's repository for this release is known to have this CUDA version.
     pub fn has_packages_of(&self, cuda: &CudaVersion) -> bool {
         !cuda.is_below(&self.cuda_min) && self.cuda_max.as_ref().is_none_or(|last| !last.is_below(cuda))
     }
 
-    /// As a recipe writes it.
+    /// Returns the name that a recipe uses, such as `ubuntu 24.04`.
     pub fn id(&self) -> String {
         self.to_string().to_lowercase()
     }
 
+    /// Returns the name of the release's official image on Docker Hub.
     pub fn official_image(&self) -> String {
         match self.family {
             Family::Ubuntu => format!("ubuntu:{}", self.release),
@@ -124,7 +133,7 @@ impl Distro {
         }
     }
 
-    /// This release's folder in NVIDIA's repositories.
+    /// Returns the release's folder in NVIDIA's repositories.
     pub fn nvidia_folder(&self, arch: Arch) -> String {
         format!("{}/{}", self.nvidia_repo, arch.nvidia())
     }

@@ -1,4 +1,4 @@
-//! The frameworks that a recipe can name, with one row of facts for each.
+//! Lists the frameworks that a recipe can name, with one row of facts for each.
 //!
 //! To add a framework, add a variant and its row here, and a `probe_NAME` function to
 //! `verify/probes/frameworks.py`.
@@ -14,7 +14,8 @@ use super::framework_spec::{CudaTemplate, FrameworkReleases, FrameworkSpec, Proj
 /// Projects that are compiled against one build of torch, and so come from the same index.
 pub const TORCH_FAMILY: [&str; 3] = ["torch", "torchvision", "torchaudio"];
 
-/// Findings and requirements are listed in the order of these variants.
+/// A framework that a recipe can name. Findings and requirements are listed in the order of these
+/// variants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, VariantArray)]
 pub enum Framework {
     Torch,
@@ -119,17 +120,17 @@ impl Framework {
         Self::VARIANTS.iter().copied()
     }
 
-    /// The framework that a requirement under `pip` stands for.
+    /// Returns the framework that a requirement under `pip` stands for.
     pub fn of_project(name: &str) -> Option<Self> {
         Self::of_wheel(name).filter(|framework| framework.spec().recognised_under_pip)
     }
 
-    /// The framework that an installed package is.
+    /// Returns the framework that an installed package belongs to.
     pub fn of_wheel(name: &str) -> Option<Self> {
         Self::all().find(|framework| framework.spec().project.matches(name))
     }
 
-    /// Whether a wheel belongs in the frameworks' layer.
+    /// Returns whether a wheel belongs in the frameworks' layer.
     pub fn layer_holds(wheel: &str) -> bool {
         Self::of_wheel(wheel).is_some()
             || TORCH_FAMILY.contains(&wheel)

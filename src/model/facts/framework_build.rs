@@ -1,16 +1,18 @@
-//! The published builds of torch, TensorFlow and jax, in one shape.
+//! Loads the tables of published torch, TensorFlow and JAX builds into one common type.
 
+use std::fmt;
 use std::sync::OnceLock;
 
 use pep440_rs::{Version, VersionSpecifier, VersionSpecifiers};
 use serde::Deserialize;
 use strum::VariantArray;
 
-use super::{Arch, CompiledCode, Framework, Sm, load, open, words, yes};
+use super::{Arch, CompiledCode, Framework, Sm, load, optional, word_list, yes_or_no};
 use crate::model::version::{CudaVersion, GlibcVersion, PythonVersion};
 
 impl Framework {
-    /// The published builds, oldest first. A framework that always loads the image's CUDA has none.
+    /// Returns the published builds, oldest first. A framework that always loads the image's CUDA
+    /// has none.
     pub fn builds(self) -> &'static [FrameworkBuild] {
         const COUNT: usize = Framework::VARIANTS.len();
         static TABLES: [OnceLock<Vec<FrameworkBuild>>; COUNT] = [const { OnceLock::new() }; COUNT];
@@ -21,23 +23,26 @@ impl Framework {
     }
 }
 
+/// One release of a framework, compiled for one CUDA version.
 #[derive(Debug)]
 pub struct FrameworkBuild {
     pub framework: Framework,
     pub version: Version,
-    /// torch's index (`cu128`), or the extra that brings CUDA. Empty if the wheel needs the image's CUDA.
+    /// The name of torch's index, such as `cu128`, or the extra that installs CUDA. It is empty if
+    /// the wheel needs the image's CUDA.
     pub variant: String,
     pub cuda: CudaVersion,
-    /// For x86-64.
+    /// Whether PyPI has this build for x86-64.
     pub on_default_index: bool,
-    /// Which index has it for arm64 with CUDA.
+    /// The index that has this build for arm64 with CUDA.
     arm64: Arm64,
     pub python_min: PythonVersion,
     pub python_max: PythonVersion,
     pub glibc_min: Option<GlibcVersion>,
     pub code: CompiledCode,
-    /// The wheels of cuDNN and NCCL that it accepts.
+    /// The versions of the cuDNN wheel that it accepts.
     pub cudnn: VersionSpecifiers,
+    /// The versions of the NCCL wheel that it accepts.
     pub nccl: VersionSpecifiers,
     /// The series of triton that torch requires.
     pub triton: Option<Version>,
@@ -54,7 +59,7 @@ enum Arm64 {
 }
 
 impl FrameworkBuild {
-    /// Whether some index has it for `arch`, compiled with CUDA.
+    /// Returns whether some index has this build for `arch`, compiled with CUDA.
     pub fn exists_for(&self, arch: Arch) -> bool {
         arch == Arch::Amd64 || self.arm64 != Arm64::None
     }
@@ -66,19 +71,20 @@ impl FrameworkBuild {
         }
     }
 
-    /// Major and minor.
+    /// Returns the major and minor version.
     pub fn series(&self) -> [u64; 2] {
         series_of(&self.version)
     }
 }
 
+/// Returns the major and minor parts of a Python package's version.
 pub fn series_of(version: &Version) -> [u64; 2] {
     let release = version.release();
     [release[0], release.get(1).copied().unwrap_or(0)]
 }
 
-impl std::fmt::Display for FrameworkBuild {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+impl fmt::Display for FrameworkBuild {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{} {}", self.framework, self.version)?;
         if self.framework == Framework::Torch {
             write!(f, "+{}", self.variant)?;
@@ -87,38 +93,38 @@ impl std::fmt::Display for FrameworkBuild {
     }
 }
 
-/// The columns of all three tables.
+/// A row of any of the three tables.
 #[derive(Deserialize)]
-struct Row {
+struct FrameworkBuildRow {
     #[serde(alias = "torch", alias = "tensorflow", alias = "jax")]
     version: Version,
     #[serde(alias = "pip_extra")]
     variant: String,
     #[serde(alias = "cuda_major")]
     cuda: CudaVersion,
-    #[serde(default, deserialize_with = "open")]
+    #[serde(default, deserialize_with = "optional")]
     cuda_built: Option<CudaVersion>,
-    #[serde(default, deserialize_with = "yes")]
+    #[serde(default, deserialize_with = "yes_or_no")]
     pypi_default: bool,
     python_min: PythonVersion,
     python_max: PythonVersion,
-    #[serde(deserialize_with = "open")]
+    #[serde(deserialize_with = "optional")]
     glibc_min: Option<GlibcVersion>,
-    #[serde(deserialize_with = "words")]
+    #[serde(deserialize_with = "word_list")]
     sm_list: Vec<Sm>,
-    #[serde(deserialize_with = "open")]
+    #[serde(deserialize_with = "optional")]
     ptx: Option<Sm>,
-    #[serde(default, deserialize_with = "open")]
+    #[serde(default, deserialize_with = "optional")]
     cudnn: Option<Version>,
-    #[serde(default, deserialize_with = "open")]
+    #[serde(default, deserialize_with = "optional")]
     nccl: Option<Version>,
-    #[serde(default, deserialize_with = "open")]
+    #[serde(default, deserialize_with = "optional")]
     req_cudnn: Option<VersionSpecifiers>,
-    #[serde(default, deserialize_with = "open")]
+    #[serde(default, deserialize_with = "optional")]
     req_nccl: Option<VersionSpecifiers>,
-    #[serde(default, deserialize_with = "open")]
+    #[serde(default, deserialize_with = "optional")]
     triton: Option<Version>,
-    #[serde(default, deserialize_with = "open")]
+    #[serde(default, deserialize_with = "optional")]
     crashing_triton: Option<Version>,
     #[serde(default)]
     arm64: Option<Arm64>,
@@ -126,18 +132,20 @@ struct Row {
 
 fn builds(framework: Framework, table: &str) -> Vec<FrameworkBuild> {
     let is_torch = framework == Framework::Torch;
-    // torch's table gives the one version that it pins, the others a requirement.
-    let accepted = |pin: Option<Version>, requirement: Option<VersionSpecifiers>| {
-        requirement
-            .unwrap_or_else(|| pin.filter(|_| is_torch).map(VersionSpecifier::equals_version).into_iter().collect())
+    // torch's table gives the one version that it pins. The other tables give a requirement.
+    let accepted = |pin: Option<Version>, requirement: Option<VersionSpecifiers>| match (requirement, pin) {
+        (Some(requirement), _) => requirement,
+        (None, Some(pin)) if is_torch => VersionSpecifier::equals_version(pin).into(),
+        (None, _) => VersionSpecifiers::empty(),
     };
-    let build = |row: Row| FrameworkBuild {
+    let build = |row: FrameworkBuildRow| FrameworkBuild {
         framework,
         version: row.version,
         variant: row.variant,
         cuda: row.cuda_built.unwrap_or(row.cuda),
         on_default_index: row.pypi_default || !is_torch,
-        // jax publishes each CUDA plugin for both architectures, and TensorFlow's arm64 wheels are for the CPU.
+        // jax publishes each CUDA plugin for both architectures, and TensorFlow's arm64 wheels are
+        // for the CPU.
         arm64: row.arm64.unwrap_or(if framework == Framework::Jax { Arm64::Pypi } else { Arm64::None }),
         triton: row.triton,
         crashing_triton: row.crashing_triton,
@@ -149,13 +157,20 @@ fn builds(framework: Framework, table: &str) -> Vec<FrameworkBuild> {
         nccl: accepted(row.nccl, row.req_nccl),
     };
     let mut builds: Vec<_> = load(table).into_iter().map(build).collect();
-    // The table has NCCL only for the wheels on PyPI. A series of torch pins the same one in its other CUDA 12 builds.
-    for at in (0..builds.len()).filter(|_| is_torch) {
-        let own = &builds[at];
-        if own.nccl.is_empty() && own.cuda.major() == 12 {
-            let sibling = builds.iter().find(|other| !other.nccl.is_empty() && other.series() == own.series());
-            builds[at].nccl = sibling.map(|other| other.nccl.clone()).unwrap_or_default();
-        }
+    if is_torch {
+        fill_in_nccl(&mut builds);
     }
     builds
+}
+
+/// Completes torch's table, which has NCCL only for the wheels on PyPI. The other CUDA 12 builds of
+/// a series pin the same version.
+fn fill_in_nccl(builds: &mut [FrameworkBuild]) {
+    for index in 0..builds.len() {
+        let build = &builds[index];
+        if build.nccl.is_empty() && build.cuda.major() == 12 {
+            let sibling = builds.iter().find(|other| !other.nccl.is_empty() && other.series() == build.series());
+            builds[index].nccl = sibling.map(|other| other.nccl.clone()).unwrap_or_default();
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! The columns of a framework's row. The rows themselves are in `framework.rs`.
+//! Defines the facts that are recorded for each framework. The values are in `framework.rs`.
 
 use pep440_rs::VersionSpecifiers;
 
@@ -43,12 +43,14 @@ pub struct FrameworkSpec {
     pub related: ProjectNames,
     /// A line of a report that starts with one of these is read as a row of a package list.
     pub report_prefixes: &'static [&'static str],
-    /// A glob in the module's folder that only the GPU build matches. `verify` ignores other builds.
+    /// A glob in the module's folder that only the GPU build matches. `verify` ignores other
+    /// builds.
     pub gpu_build_glob: Option<&'static str>,
 }
 
 impl FrameworkSpec {
-    /// The row of a framework whose project has the same name, and that needs nothing else.
+    /// Returns the defaults for a framework whose project has the same name and that needs nothing
+    /// else.
     pub(super) const fn new(name: &'static str, description: &'static str) -> Self {
         Self {
             name,
@@ -73,17 +75,18 @@ impl FrameworkSpec {
         }
     }
 
-    /// Whether it can install CUDA as wheels. The other frameworks always load the image's CUDA.
+    /// Returns whether the framework can install CUDA as wheels. The others always load the image's
+    /// CUDA.
     pub fn has_cuda_wheels(&self) -> bool {
         self.builds_csv.is_some()
     }
 
-    /// Whether its `releases` load the image's cuDNN.
+    /// Returns whether any of the framework's `releases` load the image's cuDNN.
     pub fn needs_cudnn(&self) -> bool {
         self.releases.iter().any(|releases| releases.cudnn.is_some())
     }
 
-    /// Its releases for a CUDA major, or for the nearest major that is known.
+    /// Returns the framework's releases for a CUDA major, or for the nearest major that is known.
     pub fn releases_for(&self, cuda: u32) -> Option<&'static FrameworkReleases> {
         self.releases.iter().min_by_key(|releases| releases.cuda.abs_diff(cuda))
     }
@@ -123,13 +126,13 @@ impl CudaTemplate {
         self.0.replace("{major}", &major.to_string())
     }
 
-    /// The name, if it is the same for every CUDA.
+    /// Returns the name, if it is the same for every CUDA version.
     pub fn fixed(self) -> Option<&'static str> {
         if self.0.contains('{') { None } else { Some(self.0) }
     }
 
-    /// Whether `name` is this name for some CUDA. What follows the major is not compared, since
-    /// old projects have the minor version there.
+    /// Returns whether `name` is this name for some CUDA version. What follows the major is not
+    /// compared, since old projects have the minor version there.
     pub fn matches(self, name: &str) -> bool {
         match self.0.split_once('{') {
             Some((prefix, _)) => name.starts_with(prefix),

@@ -1,34 +1,36 @@
-//! Cards, found by the names that people call them.
+//! Describes GPU models, and finds them by the names that users call them.
 
 use std::fmt;
 use std::sync::LazyLock;
 
 use serde::Deserialize;
 
-use super::{Sm, load, open};
+use super::{Sm, load, optional};
 use crate::model::version::{CudaVersion, DriverVersion};
 
+/// A GPU model from `gpus.csv`, or a stand-in for any GPU of one compute capability.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Gpu {
     pub name: String,
     #[serde(rename = "compute_capability")]
     pub sm: Sm,
     pub architecture: String,
-    #[serde(deserialize_with = "open")]
+    #[serde(deserialize_with = "optional")]
     pub first_cuda: Option<CudaVersion>,
-    #[serde(deserialize_with = "open")]
+    #[serde(deserialize_with = "optional")]
     pub last_cuda: Option<CudaVersion>,
-    #[serde(deserialize_with = "open")]
+    #[serde(deserialize_with = "optional")]
     pub last_driver_branch: Option<DriverVersion>,
-    /// The products that hold it, split by ` | `.
+    /// The names of products that contain this GPU, separated by ` | `.
     pub other_names: String,
 }
 
-/// Which builds of CUDA a card runs. Jetson boards long had their own, in JetPack, and cudabox installs the servers'.
+/// Whether a GPU runs the server builds of CUDA, which are the ones that cudabox installs. Jetson
+/// boards long had only their own builds, in JetPack.
 #[derive(Clone, Debug, PartialEq)]
 pub enum ServerCuda {
     Always,
-    /// From this release on, and on a board that has this JetPack.
+    /// The GPU runs them from this CUDA release on, if the board has this JetPack version.
     Since {
         cuda: CudaVersion,
         jetpack: &'static str,
@@ -36,7 +38,7 @@ pub enum ServerCuda {
     Never,
 }
 
-/// Whether a card lets `cuda-compat` stand in for a newer driver.
+/// Whether a GPU can use `cuda-compat` in place of a newer driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ForwardCompatibility {
     Allowed,
@@ -50,35 +52,36 @@ impl Gpu {
         &ROWS
     }
 
-    /// Any card of this capability.
+    /// Returns a stand-in for any GPU with this compute capability.
     pub fn of_sm(sm: Sm) -> Self {
-        let like = Self::all().iter().filter(|gpu| gpu.sm == sm);
+        let same_sm = Self::all().iter().filter(|gpu| gpu.sm == sm);
         Self {
             name: sm.to_string(),
             sm,
             architecture: String::new(),
-            first_cuda: like.clone().map(|gpu| gpu.first_cuda.clone()).min().flatten(),
-            last_cuda: like.clone().map(|gpu| gpu.last_cuda.clone()).max().flatten(),
-            last_driver_branch: like.map(|gpu| gpu.last_driver_branch.clone()).max().flatten(),
+            first_cuda: same_sm.clone().map(|gpu| gpu.first_cuda.clone()).min().flatten(),
+            last_cuda: same_sm.clone().map(|gpu| gpu.last_cuda.clone()).max().flatten(),
+            last_driver_branch: same_sm.map(|gpu| gpu.last_driver_branch.clone()).max().flatten(),
             other_names: String::new(),
         }
     }
 
-    /// The cards that `name` may mean, best first: one if it is a full name.
+    /// Returns the GPUs that `name` may mean, best match first. A full name gives exactly one.
     pub fn matching(name: &str) -> Vec<&'static Self> {
         static WORDS: LazyLock<Vec<Vec<String>>> =
             LazyLock::new(|| Gpu::all().iter().map(|gpu| words(&gpu.name)).collect());
         let wanted = words(name);
-        let cards = || Self::all().iter().zip(WORDS.iter());
-        if let Some((gpu, _)) = cards().find(|(_, own)| **own == wanted) {
+        let gpus = || Self::all().iter().zip(WORDS.iter());
+        if let Some((gpu, _)) = gpus().find(|(_, name_words)| **name_words == wanted) {
             return vec![gpu];
         }
         if let Some(gpu) = Self::all().iter().find(|gpu| gpu.products().any(|product| words(product) == wanted)) {
             return vec![gpu];
         }
-        let mut found: Vec<_> =
-            cards().filter(|(_, own)| !wanted.is_empty() && wanted.iter().all(|word| own.contains(word))).collect();
-        found.sort_by_key(|(_, own)| own.len());
+        let mut found: Vec<_> = gpus()
+            .filter(|(_, name_words)| !wanted.is_empty() && wanted.iter().all(|word| name_words.contains(word)))
+            .collect();
+        found.sort_by_key(|(_, name_words)| name_words.len());
         found.into_iter().map(|(gpu, _)| gpu).collect()
     }
 
@@ -86,28 +89,29 @@ impl Gpu {
         self.other_names.split_terminator(" | ")
     }
 
-    /// Whether every word of `text` is in its names.
+    /// Returns whether every word of `text` occurs in the GPU's names.
     pub fn has_in_name(&self, text: &str) -> bool {
-        let own = words(&format!("{} {}", self.name, self.other_names));
+        let name_words = words(&format!("{} {}", self.name, self.other_names));
         let wanted = words(text);
-        match wanted.is_empty() {
-            true => self.name.to_lowercase().contains(&text.to_lowercase()),
-            false => wanted.iter().all(|word| own.contains(word)),
+        if wanted.is_empty() {
+            return self.name.to_lowercase().contains(&text.to_lowercase());
         }
+        wanted.iter().all(|word| name_words.contains(word))
     }
 
     pub fn short_name(&self) -> &str {
         self.name.trim_start_matches("NVIDIA ")
     }
 
-    /// Whether it comes only on a board with an Arm processor.
+    /// Returns whether the GPU is sold only on boards with an Arm processor.
     pub fn needs_arm(&self) -> bool {
         ["GH200", "GB10", "GB200", "GB300", "Jetson"].iter().any(|family| self.short_name().starts_with(family))
     }
 
-    /// Only Jetson boards have these capabilities: Nano and TX1, TX2, Xavier, and Orin.
+    /// Returns whether the GPU runs the server builds of CUDA.
     pub fn server_cuda(&self) -> ServerCuda {
         match self.sm {
+            // Only Jetson boards have these capabilities: Nano and TX1, TX2, Xavier, and Orin.
             Sm(53 | 62 | 72) => ServerCuda::Never,
             Sm(87) => ServerCuda::Since { cuda: CudaVersion::new(&[13, 2]), jetpack: "7.2" },
             _ => ServerCuda::Always,
@@ -127,25 +131,31 @@ impl Gpu {
     }
 }
 
-/// The telling words of a name: `RTX4090`, `rtx 4090` and `GeForce RTX 4090` give the same.
+/// Splits a name into its distinguishing words. `RTX4090`, `rtx 4090` and `GeForce RTX 4090` give
+/// the same ones.
 fn words(name: &str) -> Vec<String> {
-    let spaced = ["rtx", "gtx", "ti", "super"]
-        .iter()
-        .fold(name.to_lowercase().replace("titan", "TITAN"), |name, word| name.replace(word, &format!(" {word} ")));
+    // Upper case keeps the "ti" in "titan" from being split off.
+    let mut spaced = name.to_lowercase().replace("titan", "TITAN");
+    for word in ["rtx", "gtx", "ti", "super"] {
+        spaced = spaced.replace(word, &format!(" {word} "));
+    }
     let words = spaced.split(|c: char| !c.is_alphanumeric());
     words.filter(|word| !["", "nvidia", "geforce", "tesla", "gpu"].contains(word)).map(str::to_owned).collect()
 }
 
 impl fmt::Display for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self.architecture.is_empty() {
-            true => write!(f, "an {} card", self.sm),
-            false => write!(f, "the {} ({})", self.short_name(), self.sm),
+        if self.architecture.is_empty() {
+            write!(f, "an {} GPU", self.sm)
+        } else {
+            write!(f, "the {} ({})", self.short_name(), self.sm)
         }
     }
 }
 
-/// The driver knows the capability better than the tables do.
+/// Identifies a GPU from the name and the compute capability that its driver reports. If the table
+/// disagrees with the driver, the driver's capability wins.
+// RENAME: identify_gpu
 pub fn card(name: &str, sm: Option<Sm>) -> Option<Gpu> {
     match (Gpu::matching(name).as_slice(), sm) {
         ([only], _) if sm.is_none_or(|sm| sm == only.sm) => Some((*only).clone()),

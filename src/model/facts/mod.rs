@@ -1,6 +1,7 @@
-//! What is known about CUDA, as tables compiled into the program. Every row names its source.
+//! Holds the compatibility data, as tables compiled into the program. Every row names its source.
 //!
-//! An empty cell means unknown, never "no". `docs/reference/compatibility-data.md` describes the columns.
+//! An empty cell means unknown, never "no". `docs/reference/compatibility-data.md` describes the
+//! columns.
 
 mod capability;
 mod distro;
@@ -29,24 +30,26 @@ pub use packages::{
 };
 pub use toolkit::{CudnnRelease, ToolkitRelease};
 
-fn load<Row: DeserializeOwned>(table: &str) -> Vec<Row> {
+fn load<T: DeserializeOwned>(table: &str) -> Vec<T> {
     let rows = csv::Reader::from_reader(table.as_bytes()).into_deserialize();
     rows.collect::<Result<_, _>>().expect("a test reads every table")
 }
 
-/// A space-separated list.
-fn words<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(cell: D) -> Result<Vec<T>, D::Error> {
+/// Deserializes a space-separated list.
+fn word_list<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(cell: D) -> Result<Vec<T>, D::Error> {
     String::deserialize(cell)?.split_whitespace().map(|word| word.parse().map_err(Error::custom)).collect()
 }
 
-/// A value that may be unknown, `none`, or `current` for no known end.
-fn open<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(cell: D) -> Result<Option<T>, D::Error> {
+/// Deserializes a cell that has no value if it is empty, `none`, or `current` for a range with no
+/// known end.
+fn optional<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(cell: D) -> Result<Option<T>, D::Error> {
     match String::deserialize(cell)?.as_str() {
         "" | "none" | "current" => Ok(None),
         text => text.parse().map(Some).map_err(Error::custom),
     }
 }
 
-fn yes<'de, D: Deserializer<'de>>(cell: D) -> Result<bool, D::Error> {
+/// Deserializes a cell as `true` if it says `yes`.
+fn yes_or_no<'de, D: Deserializer<'de>>(cell: D) -> Result<bool, D::Error> {
     Ok(String::deserialize(cell)? == "yes")
 }

@@ -1,4 +1,5 @@
-//! What Python packages need and do not declare: the torch that they were built for, and the CUDA that they load.
+//! Records what Python packages need but do not declare: the torch that they were built for, and
+//! the CUDA that they load.
 
 use std::sync::LazyLock;
 
@@ -8,8 +9,9 @@ use serde::Deserialize;
 
 use super::{Framework, load};
 
-/// Releases of a project that are compiled against torch.
+/// A range of a project's releases, and the versions of torch that they were compiled against.
 #[derive(Debug, Deserialize)]
+// RENAME: TorchCompanion
 pub struct Companion {
     pub project: PackageName,
     pub versions: VersionSpecifiers,
@@ -17,22 +19,23 @@ pub struct Companion {
 }
 
 impl Companion {
-    /// By project, oldest first.
+    /// Returns all rows, grouped by project and oldest first.
     pub fn all() -> &'static [Self] {
         static TABLE: LazyLock<Vec<Companion>> = LazyLock::new(|| load(include_str!("tables/companions.csv")));
         &TABLE
     }
 
+    /// Returns the row that covers this release of `project`.
     pub fn of(project: &PackageName, version: &Version) -> Option<&'static Self> {
         Self::all().iter().find(|row| row.project == *project && row.versions.contains(&release_of(version)))
     }
 
-    /// The newest releases of `project` that were built for one of these versions of torch.
+    /// Returns the newest releases of `project` that were built for one of these versions of torch.
     pub fn newest_for(project: &PackageName, torch: &VersionSpecifiers) -> Option<&'static Self> {
         Self::all().iter().rfind(|row| row.project == *project && overlap(&row.torch, torch))
     }
 
-    /// The torch that those of its releases which are among `versions` were built for.
+    /// Returns the versions of torch that this row's releases within `versions` were built for.
     pub fn torch_for(&self, versions: &VersionSpecifiers) -> VersionSpecifiers {
         if !self.is_numbered_as_torch() {
             return self.torch.clone();
@@ -43,19 +46,22 @@ impl Companion {
         }
     }
 
-    /// Whether every release of the project requires its torch, so that a resolver needs no help.
+    /// Returns whether every release of the project requires its torch, so that a resolver needs no
+    /// help.
     pub fn declares_its_torch(&self) -> bool {
         self.project.as_ref() == "torchvision"
     }
 
-    /// Whether each release has the number of its torch.
+    /// Returns whether each release has the same version number as its torch.
     pub fn is_numbered_as_torch(&self) -> bool {
         self.versions == self.torch && upper_bound(&self.versions).is_some()
     }
 }
 
-/// Releases of a project that load one major of CUDA's libraries, and bring no copy.
+/// A range of a project's releases that load one major version of CUDA's libraries without
+/// installing them.
 #[derive(Debug, Deserialize)]
+// RENAME: CudaDependent
 pub struct CudaUser {
     pub project: PackageName,
     pub versions: VersionSpecifiers,
@@ -63,7 +69,8 @@ pub struct CudaUser {
 }
 
 impl CudaUser {
-    /// The rows of `cuda_users.csv` and the frameworks' `releases`, by project, oldest first.
+    /// Returns the rows of `cuda_users.csv` and the frameworks' `releases`, grouped by project and
+    /// oldest first.
     pub fn all() -> &'static [Self] {
         static TABLE: LazyLock<Vec<CudaUser>> = LazyLock::new(|| {
             let mut rows = load(include_str!("tables/cuda_users.csv"));
@@ -92,7 +99,7 @@ impl CudaUser {
     }
 }
 
-/// The CUDA major in a word such as `cu12`, `cu118`, `cuda12x` or `cuda120`.
+/// Returns the CUDA major in a word such as `cu12`, `cu118`, `cuda12x` or `cuda120`.
 pub fn cuda_in_word(word: &str) -> Option<u32> {
     let digits = word.strip_prefix("cuda").or(word.strip_prefix("cu"))?.trim_end_matches('x');
     if !matches!(digits.len(), 2 | 3) || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
@@ -101,27 +108,31 @@ pub fn cuda_in_word(word: &str) -> Option<u32> {
     digits[..2].parse().ok().filter(|major| (10..20).contains(major))
 }
 
-/// The CUDA major in a name such as `cudf-cu12` or `jax-cuda12-plugin`.
+/// Returns the CUDA major in a project name such as `cudf-cu12` or `jax-cuda12-plugin`.
 pub fn cuda_in_name(project: &str) -> Option<u32> {
     project.split('-').skip(1).find_map(cuda_in_word)
 }
 
-/// Whether a package is one of CUDA's own libraries or comes with them, so that it runs beside any toolkit.
+/// Returns whether a package is one of CUDA's libraries or installs them, so that it works beside
+/// any toolkit.
+// RENAME: bundles_cuda
 pub fn brings_its_cuda(project: &str) -> bool {
     let is_library = project.starts_with("nvidia-") && !project.contains("-cuda1");
     is_library || project.starts_with("jax-cuda")
 }
 
-/// `2.9.1` for `2.9.1+cu126` and for `2.9.1a0`.
+/// Returns the plain release number, which is `2.9.1` for both `2.9.1+cu126` and `2.9.1a0`.
 pub fn release_of(version: &Version) -> Version {
     Version::new(version.release())
 }
 
-/// Whether some release meets both.
+/// Returns whether some release meets both sets of specifiers.
+// RENAME: specifiers_overlap
 pub fn overlap(a: &VersionSpecifiers, b: &VersionSpecifiers) -> bool {
     !release_specifiers_to_ranges(a.clone()).is_disjoint(&release_specifiers_to_ranges(b.clone()))
 }
 
+/// Returns the first `<` specifier.
 pub fn upper_bound(versions: &VersionSpecifiers) -> Option<&VersionSpecifier> {
     versions.iter().find(|specifier| *specifier.operator() == Operator::LessThan)
 }

@@ -1,4 +1,4 @@
-//! Keeps the tables consistent with themselves and with each other.
+//! Checks that the tables are consistent with themselves and with each other.
 
 use std::fs;
 use std::path::Path;
@@ -21,7 +21,7 @@ const TABLES: [(&str, &str); 9] = [
     ("torch", include_str!("tables/torch.csv")),
 ];
 
-fn card(name: &str) -> Option<Gpu> {
+fn target_gpu(name: &str) -> Option<Gpu> {
     let recipe = Recipe::from_text("test", &format!("os: noble\ncuda: 13\ntargets: ['{name}']"));
     recipe.ok()?.targets.remove(0).gpu
 }
@@ -94,11 +94,12 @@ fn os_release_is_read_as_it_is_written() {
 }
 
 #[test]
-fn cards_agree_with_the_toolkits() {
+fn gpus_agree_with_the_toolkits() {
     assert!(Gpu::all().is_sorted_by_key(|gpu| gpu.sm));
     for gpu in Gpu::all() {
         let knows = |row: &&ToolkitRelease| row.sm_list.contains(&gpu.sm);
-        let (first, last) = (ToolkitRelease::all().iter().find(knows), ToolkitRelease::all().iter().rfind(knows));
+        let first = ToolkitRelease::all().iter().find(knows);
+        let last = ToolkitRelease::all().iter().rfind(knows);
         let (Some(first), Some(last)) = (first, last) else {
             assert!(gpu.last_cuda.as_ref().is_some_and(|last| *last < ToolkitRelease::all()[0].cuda), "{gpu}");
             continue;
@@ -130,17 +131,21 @@ fn builds_are_sorted_and_name_real_toolkits() {
 }
 
 #[test]
-fn cards_are_found_by_their_everyday_names() {
+fn gpus_are_found_by_their_everyday_names() {
     let names = [("RTX 4090", 89), ("rtx4090", 89), ("4090", 89), ("A100", 80), ("h100", 90), ("T4", 75), ("L4", 89)];
     let more = [("B200", 100), ("V100", 70), ("1080 Ti", 61), ("gtx1080ti", 61), ("A6000", 86), ("sm_120", 120)];
     let products = [("DGX Spark", 121), ("NVIDIA Jetson AGX Orin", 87), ("jetson orin nano", 87), ("Orin", 87)];
     for (name, sm) in names.into_iter().chain(more).chain(products) {
-        let gpu = card(name).unwrap();
+        let gpu = target_gpu(name).unwrap();
         assert_eq!(gpu.sm, Sm(sm), "{name}");
         // Fixes and `init` write the name back.
-        assert_eq!(card(gpu.short_name()).unwrap().forward_compatibility(), gpu.forward_compatibility(), "{name}");
+        assert_eq!(
+            target_gpu(gpu.short_name()).unwrap().forward_compatibility(),
+            gpu.forward_compatibility(),
+            "{name}"
+        );
     }
-    assert_eq!(card("RTX 6000"), None, "cards of three generations have this name");
+    assert_eq!(target_gpu("RTX 6000"), None, "GPUs of three generations have this name");
     for gpu in Gpu::all() {
         assert_eq!(Gpu::matching(gpu.short_name()), [gpu]);
     }
