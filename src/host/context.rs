@@ -1,4 +1,5 @@
-//! The outside world as a command sees it.
+//! Bundles what a command needs from outside the process: settings, the terminal, HTTP, the cache
+//! and Docker.
 
 use std::sync::Arc;
 
@@ -8,20 +9,23 @@ use tokio::sync::OnceCell;
 use super::Terminal;
 use super::docker::{Engine, Host, ImageId};
 use super::settings::Settings;
-use super::store::{Claim, Http, Store};
-use crate::model::{ImageRef, Result};
+use super::store::{BuiltImageRecord, Http, Store};
+use crate::model::{ImageRef, LogError, Result};
 
+/// The services that commands share. Clones use the same connections.
 #[derive(Clone)]
 pub struct Context {
     pub settings: Settings,
     pub terminal: Terminal,
     pub http: Http,
     pub store: Store,
-    /// One date for all that a command locks, so that the entries of a matrix can share the layers that hold it.
+    /// The time at which the command started. Everything that it locks gets this date, so that the
+    /// entries of a matrix can share the layers that contain the date.
     pub started: Timestamp,
-    /// Images that a bundle has loaded. A build uses one only if its layers are the locked ones.
+    /// The images that were loaded from a bundle. A build uses one only if its layers match the
+    /// lock.
     pub bundled_images: Vec<ImageRef>,
-    /// Absent for the engine that the `docker` client would use.
+    /// The Docker host to use. `None` selects the one that the `docker` client would use.
     host: Option<Host>,
     engine: Arc<OnceCell<Engine>>,
 }
@@ -31,17 +35,27 @@ impl Context {
         let settings = Settings::load()?;
         let http = Http::new(offline);
         let store = Store::new(&settings.cache, http.clone(), terminal.clone());
-        let started = Timestamp::now().round(Unit::Second).unwrap_or_default();
-        let (bundled_images, engine) = Default::default();
-        Ok(Self { settings, terminal: terminal.clone(), http, store, started, bundled_images, host: None, engine })
+        let started = Timestamp::now().round(Unit::Second).ok_or_log("round the time").unwrap_or_default();
+        Ok(Self {
+            settings,
+            terminal: terminal.clone(),
+            http,
+            store,
+            started,
+            bundled_images: Vec::new(),
+            host: None,
+            engine: Arc::default(),
+        })
     }
 
-    /// The same world with another engine.
+    /// Returns a context that connects to another Docker host.
+    // RENAME: with_docker_host
     pub fn on(&self, host: &Host) -> Self {
         Self { host: Some(host.clone()), engine: Arc::default(), ..self.clone() }
     }
 
-    /// The same world, in which messages say which entry of a matrix they are about.
+    /// Returns a context whose messages start with the name of a matrix entry.
+    // RENAME: for_matrix_entry
     pub fn about(&self, entry: Option<&str>) -> Self {
         Self { terminal: self.terminal.about(entry), ..self.clone() }
     }
@@ -50,23 +64,26 @@ impl Context {
         self.host.as_ref()
     }
 
-    /// Records that cudabox made this image, and has just had a use for it.
+    /// Records that cudabox built this image and has just used it.
+    // RENAME: record_image
     pub async fn claim(&self, image: &ImageId, tag: &ImageRef) -> Result<()> {
-        self.record_claim(image, tag, false).await
+        self.put_image_record(image, tag, false).await
     }
 
-    /// The same for a name that the user has given, which keeps the image from being pruned.
+    /// Records an image that the user named with `--tag`, which an ordinary prune keeps.
+    // RENAME: record_user_tagged_image
     pub async fn claim_as_named(&self, image: &ImageId, tag: &ImageRef) -> Result<()> {
-        self.record_claim(image, tag, true).await
+        self.put_image_record(image, tag, true).await
     }
 
-    async fn record_claim(&self, image: &ImageId, tag: &ImageRef, is_named_by_user: bool) -> Result<()> {
+    async fn put_image_record(&self, image: &ImageId, tag: &ImageRef, is_named_by_user: bool) -> Result<()> {
         let engine = self.engine().await?.host().into();
         let is_named_by_user = Some(is_named_by_user);
-        self.store.claim(&Claim { engine, id: image.to_string(), tag: tag.to_string(), is_named_by_user })
+        self.store.claim(&BuiltImageRecord { engine, id: image.to_string(), tag: tag.to_string(), is_named_by_user })
     }
 
-    /// Connects on first use, since a bootstrapped image is locked without Docker.
+    /// Returns the Docker connection. It is opened on first use, because a bootstrapped image can
+    /// be locked without Docker.
     pub async fn engine(&self) -> Result<&Engine> {
         self.engine.get_or_try_init(|| Engine::connect(self.host.as_ref())).await
     }

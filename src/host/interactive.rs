@@ -1,5 +1,6 @@
-//! Runs a command in an image as if it ran here: in this folder, as this user, on this terminal.
+//! Runs a command in an image with the current folder, the calling user and this terminal.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::IsTerminal;
 use std::str::FromStr;
 
@@ -7,36 +8,43 @@ use futures::stream::{LocalBoxStream, StreamExt};
 use tokio::io::AsyncWriteExt;
 
 use super::docker::{
-    Account, Attachment, BuildContainer, Container, Entry, Gpus, ImageId, Launch, Ports, Printed, Setting, Via, Volume,
+    Attachment, BuildContainer, CallingUser, Container, ContainerStdin, Entry, Gpus, ImageId, LaunchOptions, Ports,
+    Printed, Setting, Via, Volume,
 };
 use super::{Context, Terminal};
-use crate::model::{Cause, Error, Finding, IoContext, Result, last_lines};
+use crate::model::shell::shell;
+use crate::model::{Cause, Error, Finding, IoContext, LogError, Result, last_lines};
 
 const WORKDIR: &str = "/workspace";
 const HOME: &str = "/home/cudabox";
 const USER: &str = "cudabox";
-/// What a shell reports for a program whose reader has gone.
+/// The exit status that a shell reports for a program killed by `SIGPIPE`.
 const BROKEN_PIPE: u8 = 141;
 
+/// What to run in the container.
+// RENAME: ContainerProgram
 pub enum Program {
-    /// Given to the image's entrypoint. Empty for the image's own command.
+    /// Arguments for the image's entrypoint. An empty list runs the image's default command.
     Command(Vec<String>),
-    /// Run as a check is, without the entrypoint.
+    /// A command that bypasses the entrypoint, as the checks of `verify` do.
     Direct(Vec<String>),
+    /// An interactive shell: bash if the image has it, and otherwise sh.
     Shell,
 }
 
+// The flags that `run` and `shell` share. clap would show a doc comment here in their help.
 #[derive(clap::Args)]
+// RENAME: ContainerArgs
 pub struct Options {
-    /// Which GPUs: all, none, a number, or device=0,1 [default: all that there are]
+    /// The GPUs to attach: all, none, a number, or device=0,1 [default: all available]
     #[arg(long, value_name = "GPUS")]
     gpus: Option<Gpus>,
-    /// Attach the GPU in this way only
+    /// Attach the GPU with this method only
     #[arg(long, value_name = "WAY", ignore_case = true)]
     gpu_via: Option<Via>,
-    /// Set a variable, or pass on this shell's
+    /// Set an environment variable, or pass one on from this shell
     #[arg(short, long, value_name = "NAME[=VALUE]")]
-    env: Vec<Variable>,
+    env: Vec<EnvArgument>,
     /// Mount a folder or a volume
     #[arg(short, long, value_name = "SOURCE:TARGET[:ro]")]
     volume: Vec<Volume>,
@@ -51,11 +59,11 @@ pub struct Options {
     root: bool,
 }
 
-/// `NAME=VALUE`, or nothing for a `NAME` that is not set here.
+/// An `--env` argument as `NAME=VALUE`. It is `None` for a bare `NAME` that is not set here.
 #[derive(Clone)]
-struct Variable(Option<String>);
+struct EnvArgument(Option<String>);
 
-impl FromStr for Variable {
+impl FromStr for EnvArgument {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, &'static str> {
@@ -63,12 +71,15 @@ impl FromStr for Variable {
         if name.is_empty() || name.contains(char::is_whitespace) {
             return Err("write NAME=VALUE or NAME, with no space in the name");
         }
-        let inherited = || std::env::var(name).ok().map(|value| format!("{name}={value}"));
-        Ok(Self(if name == text { inherited() } else { Some(text.into()) }))
+        if name != text {
+            return Ok(Self(Some(text.into())));
+        }
+        Ok(Self(std::env::var(name).ok().map(|value| format!("{name}={value}"))))
     }
 }
 
-/// Creates the container that `converse` then starts.
+/// Creates the container that [`run_attached`] then starts.
+// RENAME: create_container
 pub async fn prepare<'a>(
     context: &'a Context,
     image: &ImageId,
@@ -78,33 +89,42 @@ pub async fn prepare<'a>(
     let engine = context.engine().await?;
     context.store.renew_claims(&image.to_string());
     let host = engine.describe().await?;
-    let gpu = attachment(context, image, options).await?;
+    let gpu = find_gpu_attachment(context, image, options).await?;
     let user = calling_user().filter(|user| user.uid != 0 && !host.rootless && !options.root);
 
     let mut env = Vec::new();
-    env.extend(user.iter().flat_map(|_| [format!("HOME={HOME}"), format!("USER={USER}")]));
-    // NVIDIA's runtime, where it is the engine's default, would act on the image's own value.
-    env.extend((options.gpus == Some(Gpus::Count(0))).then(|| "NVIDIA_VISIBLE_DEVICES=void".into()));
+    if user.is_some() {
+        env.push(format!("HOME={HOME}"));
+        env.push(format!("USER={USER}"));
+    }
+    if options.gpus == Some(Gpus::Count(0)) {
+        // If NVIDIA's runtime is Docker's default, it would act on the value that the image sets.
+        env.push("NVIDIA_VISIBLE_DEVICES=void".into());
+    }
     env.extend(options.env.iter().filter_map(|variable| variable.0.clone()));
-    let tty = on_terminal() && !matches!(program, Program::Direct(_));
-    let (command, through_entrypoint) = match program {
-        Program::Command(words) => (words, true),
-        // Through a shell, a missing program is the command's failure and not the engine's.
+
+    let tty = wants_tty() && !matches!(program, Program::Direct(_));
+    let through_entrypoint = matches!(program, Program::Command(_));
+    let command = match program {
+        Program::Command(words) => words,
         Program::Direct(words) => {
-            (["/bin/sh", "-c", r#"exec "$@""#, "sh"].map(String::from).into_iter().chain(words).collect(), false)
+            let script = shell!("interactive.sh", exec_arguments).text();
+            let mut command = Vec::from(["/bin/sh", "-c", &script, "sh"].map(String::from));
+            command.extend(words);
+            command
         }
-        Program::Shell => {
-            (["/bin/sh", "-c", r#"exec "$(command -v bash || echo sh)""#].map(String::from).into(), false)
-        }
+        Program::Shell => vec!["/bin/sh".into(), "-c".into(), shell!("interactive.sh", exec_shell).text()],
     };
-    let launch = Launch {
+
+    let launch = LaunchOptions {
         image,
         command,
         through_entrypoint,
         gpu: gpu.as_ref(),
         user: user.as_ref(),
-        workspace: (std::env::current_dir().or_cannot("find", "this folder".as_ref())?, WORKDIR),
-        env: last_of_each(env),
+        workspace: std::env::current_dir().or_cannot("find", "this folder".as_ref())?,
+        workdir: WORKDIR,
+        env: deduplicate_env(env),
         volumes: &options.volume,
         ports: &options.publish,
         capabilities: &options.cap_add,
@@ -113,82 +133,89 @@ pub async fn prepare<'a>(
     };
     let container = engine.launch(launch).await?;
     if let Some(user) = &user {
-        introduce(&container, user).await?;
+        add_user(&container, user).await?;
     }
     Ok(container)
 }
 
-/// Output that goes to a file or a pipe must not pass through a terminal, which would change its line ends.
-fn on_terminal() -> bool {
+/// Returns whether the container should get a TTY. Output for a file or a pipe must not pass
+/// through one, which would change its line endings.
+fn wants_tty() -> bool {
     std::io::stdin().is_terminal() && std::io::stdout().is_terminal()
 }
 
-/// Programs disagree on which of two values counts.
-fn last_of_each(env: Vec<String>) -> Vec<String> {
-    let named = env.into_iter().map(|entry| (entry.split('=').next().map(String::from), entry));
-    named.collect::<std::collections::BTreeMap<_, _>>().into_values().collect()
+/// Keeps the last value of each variable, because programs disagree on which duplicate counts.
+fn deduplicate_env(env: Vec<String>) -> Vec<String> {
+    let mut by_name = BTreeMap::new();
+    for entry in env {
+        by_name.insert(entry.split('=').next().map(String::from), entry);
+    }
+    by_name.into_values().collect()
 }
 
-/// A missing GPU is a note, unless it was asked for.
-async fn attachment(context: &Context, image: &ImageId, options: &Options) -> Result<Option<Attachment>> {
+/// Finds a way to attach the GPUs. Finding none is an error only if the user asked for a GPU.
+async fn find_gpu_attachment(context: &Context, image: &ImageId, options: &Options) -> Result<Option<Attachment>> {
     let gpus = options.gpus.clone().unwrap_or(Gpus::All);
     if gpus == Gpus::Count(0) {
         return Ok(None);
     }
     match context.engine().await?.attach(image, options.gpu_via, &gpus).await? {
         Ok((_, attachment)) => Ok(Some(attachment)),
-        Err(none) if options.gpus.is_some() || options.gpu_via.is_some() => {
-            let fix = "check `nvidia-smi` on the engine's machine, or pass `--gpus none`";
-            Err(Error::external(Cause::NoGpu, "the GPU cannot be attached", fix).with_output(&none.reasons()))
+        Err(no_gpu) if options.gpus.is_some() || options.gpu_via.is_some() => {
+            let fix = "check `nvidia-smi` on the Docker host, or pass `--gpus none`";
+            Err(Error::external(Cause::NoGpu, "the GPU cannot be attached", fix).with_output(&no_gpu.reasons()))
         }
-        Err(none) => {
+        Err(no_gpu) => {
             let note = Finding::note(Cause::NoGpu, "running without a GPU").fix("`--gpus none` skips the search");
-            context.terminal.emit(Finding { output: last_lines(&none.reasons()), ..note });
+            context.terminal.emit(Finding { output: last_lines(&no_gpu.reasons()), ..note });
             Ok(None)
         }
     }
 }
 
 #[cfg(unix)]
-fn calling_user() -> Option<Account> {
+fn calling_user() -> Option<CallingUser> {
     use rustix::process::{getgid, getgroups, getuid};
-    let groups = getgroups().unwrap_or_default().iter().map(|group| group.as_raw()).collect();
-    Some(Account { uid: getuid().as_raw(), gid: getgid().as_raw(), groups })
+    let groups = getgroups().ok_or_log("list the user's groups").unwrap_or_default();
+    let groups = groups.iter().map(|group| group.as_raw()).collect();
+    Some(CallingUser { uid: getuid().as_raw(), gid: getgid().as_raw(), groups })
 }
 
 #[cfg(not(unix))]
-fn calling_user() -> Option<Account> {
+fn calling_user() -> Option<CallingUser> {
     None
 }
 
-/// Gives the user a home and a name: ssh, git and torch's compiler fail for a user who has none.
-async fn introduce(container: &Container<'_>, user: &Account) -> Result<()> {
+/// Gives the user a name and a home folder in the container. Without them ssh, git and torch's
+/// compiler fail.
+async fn add_user(container: &Container<'_>, user: &CallingUser) -> Result<()> {
     let account = format!("{USER}:x:{}:{}::{HOME}:/bin/sh\n", user.uid, user.gid);
-    let groups: std::collections::BTreeSet<_> = user.groups.iter().chain([&user.gid]).collect();
+    let groups: BTreeSet<_> = user.groups.iter().chain([&user.gid]).collect();
     let groups: String = groups.iter().map(|gid| format!("host{gid}:x:{gid}:\n")).collect();
-    // The first line for an id counts: the account is to be this one, and groups keep the image's names.
+    // The first line for an id wins. The new account goes first so that it overrides the image's,
+    // and the new groups go last so that the image's names stay.
     let passwd = [account.into_bytes(), container.get("/etc/passwd").await?.unwrap_or_default()].concat();
-    let known = container.get("/etc/group").await?.unwrap_or_default();
-    let group = [known.trim_ascii_end(), b"\n", groups.as_bytes()].concat();
+    let image_groups = container.get("/etc/group").await?.unwrap_or_default();
+    let group = [image_groups.trim_ascii_end(), b"\n", groups.as_bytes()].concat();
     container.put(&[Entry::Folder(HOME), Entry::File("/etc/passwd", &passwd), Entry::File("/etc/group", &group)]).await
 }
 
-/// Starts the container and joins it to this process's streams and signals until it ends. Gives its exit status.
+/// Starts the container, forwards this process's streams and signals to it, and returns its exit
+/// status.
+// RENAME: run_attached
 pub async fn converse(container: &Container<'_>, terminal: &Terminal) -> Result<u8> {
-    let (status, tty) = (container.status(), on_terminal());
+    let status = container.status();
+    let tty = wants_tty();
     let mut events = events();
-    let (mut input, mut output) = container.start().await?;
+    let (input, mut output) = container.start().await?;
     let _raw = tty.then(RawMode::enter);
     let resize = async || {
-        if let Some(size) = crossterm::terminal::size().ok().filter(|_| tty) {
+        if tty && let Some(size) = terminal_size() {
             container.resize(size).await;
         }
     };
     resize().await;
-    tokio::spawn(async move {
-        tokio::io::copy(&mut tokio::io::stdin(), &mut input).await.ok();
-        input.shutdown().await.ok();
-    });
+    tokio::spawn(forward_stdin(input));
 
     let finish = async {
         while let Some(piece) = output.next().await {
@@ -207,10 +234,10 @@ pub async fn converse(container: &Container<'_>, terminal: &Terminal) -> Result<
         let mut asked_to_end = false;
         while let Some(event) = events.next().await {
             match event {
-                Event::Resized => resize().await,
-                // The first lets the command tidy up.
-                Event::Signal(_) if asked_to_end => container.signal("SIGKILL").await,
-                Event::Signal(name) => {
+                ForwardedEvent::Resized => resize().await,
+                // The first signal lets the command clean up. A second one kills it.
+                ForwardedEvent::Signal(_) if asked_to_end => container.signal("SIGKILL").await,
+                ForwardedEvent::Signal(name) => {
                     asked_to_end = true;
                     container.signal(name).await;
                 }
@@ -224,67 +251,85 @@ pub async fn converse(container: &Container<'_>, terminal: &Terminal) -> Result<
     }
 }
 
-/// Joins a shell in a build's container to this process's streams until it ends. Stdout stays for results.
-pub async fn visit(shop: &BuildContainer<'_>, setting: &Setting, terminal: &Terminal) -> Result<()> {
+/// Runs an interactive shell in a build container. Its output goes to stderr, because stdout is
+/// reserved for results.
+// RENAME: attach_debug_shell
+pub async fn visit(container: &BuildContainer<'_>, exec_options: &Setting, terminal: &Terminal) -> Result<()> {
     let tty = std::io::stdin().is_terminal() && std::io::stderr().is_terminal();
-    let (mut input, mut output) = shop.shell(setting, crossterm::terminal::size().ok().filter(|_| tty)).await?;
+    let size = if tty { terminal_size() } else { None };
+    let (input, mut output) = container.shell(exec_options, size).await?;
     let _raw = tty.then(RawMode::enter);
-    let typing = async {
-        tokio::io::copy(&mut tokio::io::stdin(), &mut input).await.ok();
-        input.shutdown().await.ok();
+    let forward_input = async {
+        forward_stdin(input).await;
         std::future::pending().await
     };
-    let showing = async {
+    let relay_output = async {
         while let Some(Printed::Stdout(bytes) | Printed::Stderr(bytes)) = output.next().await {
             terminal.relay_stderr(&bytes).or_cannot("write", "the shell's output".as_ref())?;
         }
         Ok(())
     };
     tokio::select! {
-        ended = showing => ended,
-        never = typing => never,
+        ended = relay_output => ended,
+        never = forward_input => never,
     }
 }
 
+/// Copies this process's stdin to the container, and then closes the container's.
+async fn forward_stdin(mut input: ContainerStdin) {
+    tokio::io::copy(&mut tokio::io::stdin(), &mut input).await.log_error("forward stdin to the container");
+    input.shutdown().await.log_error("close the container's stdin");
+}
+
+/// Returns the terminal's columns and rows.
+fn terminal_size() -> Option<(u16, u16)> {
+    crossterm::terminal::size().ok_or_log("read the terminal's size")
+}
+
+/// Something that happened to this process and must be passed on to the container.
 #[derive(Clone, Copy)]
-enum Event {
+enum ForwardedEvent {
     Resized,
     Signal(&'static str),
 }
 
 #[cfg(unix)]
-fn events() -> LocalBoxStream<'static, Event> {
+fn events() -> LocalBoxStream<'static, ForwardedEvent> {
     use tokio::signal::unix::{SignalKind, signal};
     let kinds = [
-        (SignalKind::window_change(), Event::Resized),
-        (SignalKind::interrupt(), Event::Signal("SIGINT")),
-        (SignalKind::terminate(), Event::Signal("SIGTERM")),
-        (SignalKind::hangup(), Event::Signal("SIGHUP")),
+        (SignalKind::window_change(), ForwardedEvent::Resized),
+        (SignalKind::interrupt(), ForwardedEvent::Signal("SIGINT")),
+        (SignalKind::terminate(), ForwardedEvent::Signal("SIGTERM")),
+        (SignalKind::hangup(), ForwardedEvent::Signal("SIGHUP")),
     ];
     let streams = kinds.into_iter().filter_map(|(kind, event)| {
-        let mut signals = signal(kind).ok()?;
+        let mut signals = signal(kind).ok_or_log("listen for a signal")?;
         Some(futures::stream::poll_fn(move |task| signals.poll_recv(task)).map(move |()| event))
     });
     futures::stream::select_all(streams).boxed_local()
 }
 
 #[cfg(not(unix))]
-fn events() -> LocalBoxStream<'static, Event> {
-    futures::stream::repeat(()).then(|()| tokio::signal::ctrl_c()).map(|_| Event::Signal("SIGINT")).boxed_local()
+fn events() -> LocalBoxStream<'static, ForwardedEvent> {
+    futures::stream::repeat(())
+        .then(|()| tokio::signal::ctrl_c())
+        .map(|_| ForwardedEvent::Signal("SIGINT"))
+        .boxed_local()
 }
 
-/// While it lives, keys go to the container untouched, Ctrl-C among them.
+/// Keeps the terminal in raw mode until it is dropped, so that every key reaches the container,
+/// including Ctrl-C.
 struct RawMode;
 
 impl RawMode {
     fn enter() -> Self {
-        crossterm::terminal::enable_raw_mode().ok();
+        crossterm::terminal::enable_raw_mode().log_error("put the terminal in raw mode");
         Self
     }
 }
 
 impl Drop for RawMode {
     fn drop(&mut self) {
-        crossterm::terminal::disable_raw_mode().ok();
+        crossterm::terminal::disable_raw_mode().log_error("take the terminal out of raw mode");
     }
 }

@@ -1,4 +1,4 @@
-//! The debug log, which `CUDABOX_LOG` turns on.
+//! Writes the debug log, which `CUDABOX_LOG` turns on.
 
 use std::io::{self, Write};
 
@@ -33,15 +33,46 @@ struct RedactingStderr;
 impl Write for RedactingStderr {
     /// The subscriber passes one whole event in each call.
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
-        let mut text = plain(&String::from_utf8_lossy(event));
-        if credentials::in_text(&text).is_some() {
-            text = "(a log line is hidden because it may hold a credential)\n".into();
-        }
-        io::stderr().write_all(text.as_bytes())?;
+        io::stderr().write_all(redact(&String::from_utf8_lossy(event)).as_bytes())?;
         Ok(event.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
         io::stderr().flush()
+    }
+}
+
+/// Strips terminal escapes from an event, and replaces it whole if it seems to hold a credential.
+fn redact(event: &str) -> String {
+    let text = plain(event);
+    if credentials::in_text(&text).is_some() {
+        return "(a log line is hidden because it may hold a credential)\n".into();
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Sha256;
+
+    #[test]
+    fn hashes_and_cache_keys_are_not_hidden() {
+        let hash = Sha256::of("content");
+        for event in [
+            format!("DEBUG cudabox::host::store: cache record hit key={hash}\n"),
+            format!("DEBUG cudabox::host::store: cache hit sha256={hash} size=7\n"),
+            format!("DEBUG cudabox::host::docker: GET /images/app@sha256:{hash}/json\n"),
+            format!("DEBUG cudabox::host::store: GET https://m.test/by-hash/SHA256/{hash}\n"),
+        ] {
+            assert_eq!(redact(&event), event);
+        }
+    }
+
+    #[test]
+    fn an_event_with_a_credential_is_hidden() {
+        for event in ["GET https://me:hunter2@m.test/a\n", "running HF_TOKEN=hunter2 get\n"] {
+            assert!(!redact(event).contains("hunter2"), "{event}");
+        }
     }
 }

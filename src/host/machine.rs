@@ -1,44 +1,57 @@
-//! This machine as a value: its OS, its cards and their driver.
+//! Detects this machine's OS, GPUs and NVIDIA driver.
 
+use std::fs;
 use std::io::ErrorKind;
 use std::process::Stdio;
 use std::time::Duration;
 
 use tokio::process::Command;
+use tracing::debug;
 
 use crate::model::facts::{Arch, Distro, card};
-use crate::model::{Cause, Finding, Target};
+use crate::model::{Cause, Finding, LogIoError, Target};
 
-/// nvidia-smi takes seconds to wake idle cards, and hangs on a broken one.
-const TIME_LIMIT: Duration = Duration::from_secs(15);
+/// How long nvidia-smi may run. It takes seconds to wake idle GPUs, and hangs on a broken one.
+const NVIDIA_SMI_TIMEOUT: Duration = Duration::from_secs(15);
 
+/// The machine that cudabox is running on.
 #[derive(Debug, Default)]
 pub struct Machine {
-    /// Unless it is none that an image can be built on.
+    /// The OS, if it is a release that an image can be built on.
     pub os: Option<&'static Distro>,
     pub arch: Arch,
-    /// One for each kind of card.
+    /// One target for each GPU model.
     pub targets: Vec<Target>,
-    /// Why there are no targets.
+    /// The reason that no GPU was found.
+    // RENAME: detection_problem
     pub trouble: Option<Finding>,
 }
 
 impl Machine {
+    /// Detects the OS and the architecture, without running nvidia-smi.
+    // RENAME: detect_without_gpus
     pub fn without_cards() -> Self {
-        let os = std::fs::read_to_string("/etc/os-release").ok().and_then(|text| Distro::of_os_release(&text));
+        let os_release = fs::read_to_string("/etc/os-release").ok_if_exists("read /etc/os-release");
+        let os = os_release.and_then(|text| Distro::of_os_release(&text));
         Self { os, arch: Arch::of_this_machine().unwrap_or_default(), ..Self::default() }
     }
 
+    /// Detects the OS, the architecture and the GPUs.
+    // RENAME: detect
     pub async fn this() -> Self {
         let ask = async {
             match query("name,driver_version,compute_cap").await {
-                // Drivers before 510 have no `compute_cap`.
-                Err(_) => query("name,driver_version").await,
+                Err(problem) => {
+                    // Drivers before 510 have no `compute_cap`.
+                    debug!("asking nvidia-smi again without compute_cap: {}", problem.message);
+                    query("name,driver_version").await
+                }
                 rows => rows,
             }
         };
-        let answer = tokio::time::timeout(TIME_LIMIT, ask).await;
-        let answer = answer.unwrap_or_else(|_| Err(failure(&format!("no answer in {} s", TIME_LIMIT.as_secs()))));
+        let answer = tokio::time::timeout(NVIDIA_SMI_TIMEOUT, ask).await;
+        let answer =
+            answer.unwrap_or_else(|_| Err(failure(&format!("no answer in {} s", NVIDIA_SMI_TIMEOUT.as_secs()))));
         match answer {
             Ok(targets) => Self { targets, ..Self::without_cards() },
             Err(trouble) => Self { trouble: Some(*trouble), ..Self::without_cards() },
@@ -48,26 +61,28 @@ impl Machine {
 
 fn failure(why: &str) -> Box<Finding> {
     let cause = if why.contains("version mismatch") { Cause::DriverLibraryMismatch } else { Cause::DriverNotLoaded };
-    Finding::warning(cause, format!("nvidia-smi names no card: {why}")).into()
+    Finding::warning(cause, format!("nvidia-smi lists no GPU: {why}")).into()
 }
 
+/// Asks nvidia-smi for these comma-separated fields of each GPU.
 async fn query(fields: &str) -> Result<Vec<Target>, Box<Finding>> {
+    debug!("running nvidia-smi --query-gpu={fields}");
     let mut command = Command::new("nvidia-smi");
     command.args([&format!("--query-gpu={fields}"), "--format=csv,noheader"]).stdin(Stdio::null()).kill_on_drop(true);
     let output = command.output().await.map_err(|error| match error.kind() {
         ErrorKind::NotFound => Finding::note(Cause::DriverNotLoaded, "this machine has no nvidia-smi").into(),
         _ => failure(&error.to_string()),
     })?;
-    // One broken card makes it fail, but it still lists the others.
-    let targets = targets(&String::from_utf8_lossy(&output.stdout));
+    // One broken GPU makes nvidia-smi fail, but it still lists the others.
+    let targets = parse_targets(&String::from_utf8_lossy(&output.stdout));
     if targets.is_empty() {
-        let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        return Err(failure(said.trim().lines().next().unwrap_or("it printed nothing")));
+        let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        return Err(failure(printed.trim().lines().next().unwrap_or("it printed nothing")));
     }
     Ok(targets)
 }
 
-fn targets(rows: &str) -> Vec<Target> {
+fn parse_targets(rows: &str) -> Vec<Target> {
     let mut targets: Vec<Target> = Vec::new();
     for row in rows.lines() {
         let cells: Vec<_> = row.split(',').map(str::trim).collect();

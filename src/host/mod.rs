@@ -1,4 +1,5 @@
-//! Everything outside the process: Docker, HTTP, the cache folder, settings and the terminal.
+//! Talks to everything outside the process: Docker, HTTP, the cache folder, settings and the
+//! terminal.
 
 pub mod cache;
 mod context;

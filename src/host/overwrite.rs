@@ -1,62 +1,78 @@
 //! Replaces a file only if cudabox wrote it and nobody has edited it since.
 //!
-//! A text that people commit carries its own checksum, so that every clone can tell. Of any other file, the cache
-//! remembers what was written.
+//! A text file that users commit carries its own checksum, so that the test works in every clone.
+//! For any other file, the cache records what was written.
 
 use std::fs;
 use std::path::Path;
+use std::time::UNIX_EPOCH;
+
+use tracing::debug;
 
 use super::store::Store;
 use crate::files::{self, refusal};
-use crate::model::{Blob, CacheKey, Error, Result, Sha256};
+use crate::model::{Blob, CacheKey, Error, LogError, LogIoError, Result, Sha256};
 
-/// Near the top of every text that is exported. The checksum follows it.
+/// The phrase near the top of every exported text file. The checksum follows it.
 pub const SIGNATURE: &str = "Written by cudabox";
-/// Hashing a larger file would take seconds, and nobody edits one without changing its time.
+/// Larger files are compared by size and modification time, because hashing them takes seconds.
 const MAX_HASHED_BYTES: u64 = 64 << 20;
+/// A larger file is not read in search of a checksum.
+const MAX_TEXT_BYTES: u64 = 1 << 20;
 
+/// Writes output files without destroying the user's own files or edits.
+// RENAME: OverwriteGuard
 pub struct Overwrite<'a> {
     pub store: &'a Store,
-    /// `--force`.
+    /// Whether the user passed `--force`.
     pub force: bool,
 }
 
 impl Overwrite<'_> {
-    /// Refuses what is at `path`, unless it can be replaced with no loss.
+    /// Fails if replacing the file at `path` would lose something.
+    // RENAME: check_replaceable
     pub fn allow(&self, path: &Path) -> Result<()> {
-        let Ok(metadata) = path.metadata() else { return Ok(()) };
+        let Some(metadata) = path.metadata().ok_if_exists("inspect the output file") else { return Ok(()) };
         // The finished file is renamed into place, which would remove a device or a pipe.
         if !metadata.is_file() {
             return Err(Error::input(format!("{} is not a plain file", path.display()), "choose another --out"));
         }
         let recorded = self.store.get_record::<String>(record_key(path));
-        if self.force || metadata.len() == 0 || (recorded.is_some() && recorded == stamp(path)) {
+        if self.force || metadata.len() == 0 || (recorded.is_some() && recorded == fingerprint(path)) {
             return Ok(());
         }
-        let text = files::read_text(path, 1 << 20).map(|source| source.text.clone()).unwrap_or_default();
-        if unsealed(&text).is_some_and(|plain| sealed(&plain) == text) {
+        let source = files::read_text(path, MAX_TEXT_BYTES).ok_or_log("read the existing output file");
+        let text = source.map(|source| source.text.clone()).unwrap_or_default();
+        let is_unedited = without_checksum(&text).is_some_and(|original| with_checksum(&original) == text);
+        debug!(path = %path.display(), is_unedited, "compared an output file with its checksum");
+        if is_unedited {
             return Ok(());
         }
         Err(refusal(path, recorded.is_some() || text.contains(SIGNATURE)))
     }
 
-    /// Notes that cudabox has just written the file at `path`.
+    /// Records that cudabox has just written the file at `path`.
     pub fn record(&self, path: &Path) -> Result<()> {
-        self.store.put_record(record_key(path), &stamp(path))
+        self.store.put_record(record_key(path), &fingerprint(path))
     }
 
-    /// The same as [`Self::allow`], but the very text that would be written may also be there.
+    /// Fails if replacing the file at `path` would lose something, unless it already holds `text`.
+    // RENAME: check_replaceable_with
     pub fn allow_text(&self, path: &Path, text: &str) -> Result<()> {
-        let is_there = path.is_file() && files::read_text(path, 1 << 20).is_ok_and(|source| source.text == text);
+        let is_there = path.is_file()
+            && files::read_text(path, MAX_TEXT_BYTES)
+                .ok_or_log("read the existing output file")
+                .is_some_and(|source| source.text == text);
         if is_there { Ok(()) } else { self.allow(path) }
     }
 
-    /// Writes a text that holds [`SIGNATURE`].
+    /// Writes a text that contains [`SIGNATURE`], and inserts its checksum there.
     pub fn write_signed(&self, path: &Path, text: &str) -> Result<()> {
         self.allow_text(path, text)?;
-        files::write_atomically(path, sealed(text).as_bytes())
+        files::write_atomically(path, with_checksum(text).as_bytes())
     }
 
+    /// Writes a text that cannot carry a checksum, and records it in the cache.
     pub fn write(&self, path: &Path, text: &str) -> Result<()> {
         self.allow_text(path, text)?;
         files::write_atomically(path, text.as_bytes())?;
@@ -64,27 +80,27 @@ impl Overwrite<'_> {
     }
 }
 
-fn sealed(text: &str) -> String {
+fn with_checksum(text: &str) -> String {
     text.replacen(SIGNATURE, &format!("{SIGNATURE} (checksum {})", Sha256::of(text).short()), 1)
 }
 
-fn unsealed(text: &str) -> Option<String> {
+fn without_checksum(text: &str) -> Option<String> {
     let (before, rest) = text.split_once(&format!("{SIGNATURE} (checksum "))?;
     Some(format!("{before}{SIGNATURE}{}", rest.split_once(')')?.1))
 }
 
 fn record_key(path: &Path) -> CacheKey {
-    CacheKey::of_text(format!("written to {}", path.canonicalize().unwrap_or_default().display()))
+    let path = path.canonicalize().ok_or_log("resolve the output file's path").unwrap_or_default();
+    CacheKey::of_text(format!("written to {}", path.display()))
 }
 
-fn stamp(path: &Path) -> Option<String> {
-    let metadata = fs::metadata(path).ok()?;
+/// Returns a text that changes whenever the file does.
+fn fingerprint(path: &Path) -> Option<String> {
+    let metadata = fs::metadata(path).ok_or_log("inspect the output file")?;
     if metadata.len() <= MAX_HASHED_BYTES {
-        return Some(Blob::of_file(path).ok()?.sha256.to_string());
+        return Some(Blob::of_file(path).ok_or_log("hash the output file")?.sha256.to_string());
     }
-    Some(format!(
-        "{} {}",
-        metadata.len(),
-        metadata.modified().ok()?.duration_since(std::time::UNIX_EPOCH).ok()?.as_nanos()
-    ))
+    let modified = metadata.modified().ok_or_log("read the output file's time")?;
+    let since_epoch = modified.duration_since(UNIX_EPOCH).ok_or_log("use the output file's time")?;
+    Some(format!("{} {}", metadata.len(), since_epoch.as_nanos()))
 }

@@ -1,19 +1,23 @@
-//! Where packages come from. This belongs to the machine, never to a recipe or a lock.
+//! Reads the user's settings from `CUDABOX_*` variables and the settings file.
+//!
+//! Settings name mirrors and the cache folder. They belong to the machine, so they never reach a
+//! recipe or a lock.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use etcetera::BaseStrategy;
+use tracing::debug;
 
 use crate::files;
 use crate::model::upstream::{
     DEBIAN_SNAPSHOTS, NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, PYTHON_DOWNLOADS, SAMPLES_DOWNLOADS, TORCH_INDEX,
     UBUNTU_SNAPSHOTS,
 };
-use crate::model::{Error, Ident, RedactedUrl, Result, Span, listed, torch_variant_of};
+use crate::model::{Error, Ident, LogError, RedactedUrl, Result, Span, listed, torch_variant_of};
 
-/// How the key of a further Python index starts.
-const INDEX: &str = "index-";
+/// The prefix of the settings that name additional Python indexes.
+const INDEX_PREFIX: &str = "index-";
 
 const KEYS: [&str; 12] = [
     "cache",
@@ -30,6 +34,7 @@ const KEYS: [&str; 12] = [
     "keyring",
 ];
 
+/// The settings in effect. `docs/reference/settings.md` describes each one.
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub cache: PathBuf,
@@ -44,39 +49,48 @@ pub struct Settings {
     pub samples_downloads: RedactedUrl,
     pub torch_index: RedactedUrl,
     pub keyring: Option<PathBuf>,
-    /// Further Python indexes of the file, by role.
+    /// The additional Python indexes in the settings file, by the name of their variable.
     indexes: BTreeMap<String, RedactedUrl>,
 }
 
 impl Settings {
+    /// Loads the settings. A variable overrides the same key in the file.
     pub fn load() -> Result<Self> {
-        let folders = etcetera::choose_base_strategy().ok();
+        let folders = etcetera::choose_base_strategy().ok_or_log("find the home folder");
         let default_file = folders.as_ref().map(|folders| folders.config_dir().join("cudabox/config.toml"));
-        let path = variable("config").map(|text| expanded("config", &text)).transpose()?;
+        let path = variable("config").map(|text| expand_path("config", &text)).transpose()?;
         let path = path.or(default_file.filter(|path| path.exists()));
+        debug!(file = ?path, "loading the settings");
         let file = path.as_deref().map(read_file).transpose()?.unwrap_or_default();
 
         let path_of = |key: &str| match (variable(key), file.get(key).zip(path.as_deref())) {
-            (Some(text), _) => expanded(key, &text).map(Some),
-            (None, Some((text, path))) => Ok(Some(files::folder_of(path).join(expanded(key, text)?))),
+            (Some(text), _) => expand_path(key, &text).map(Some),
+            (None, Some((text, path))) => Ok(Some(files::folder_of(path).join(expand_path(key, text)?))),
             (None, None) => Ok(None),
         };
         let address = |key: &str| -> Result<Option<RedactedUrl>> {
-            let wrong = |why| {
+            let invalid = |why| {
                 let message = format!("the setting `{key}` ({}) {why}", variable_name(key));
                 Error::input(message, "give a full http:// or https:// address")
             };
-            variable(key).or(file.get(key).cloned()).map(|text| text.parse().map_err(wrong)).transpose()
+            variable(key).or(file.get(key).cloned()).map(|text| text.parse().map_err(invalid)).transpose()
         };
         let address_or = |key, default| Ok::<_, Error>(address(key)?.unwrap_or_else(|| RedactedUrl::known(default)));
         let cache = path_of("cache")?.or(folders.map(|folders| folders.cache_dir().join("cudabox")));
-        let roles = file.keys().filter(|key| key.starts_with(INDEX));
-        let indexes = roles.filter_map(|key| address(key).transpose().map(|it| Ok((variable_name(key), it?))));
+        let mut indexes = BTreeMap::new();
+        for key in file.keys().filter(|key| key.starts_with(INDEX_PREFIX)) {
+            if let Some(url) = address(key)? {
+                indexes.insert(variable_name(key), url);
+            }
+        }
+        let cache = cache
+            .and_then(|path| std::path::absolute(path).ok_or_log("resolve the cache folder"))
+            .ok_or_else(|| Error::input("this user has no home folder", "set CUDABOX_CACHE"))?;
+        debug!(folder = %cache.display(), "using the cache");
+
         Ok(Self {
-            indexes: indexes.collect::<Result<_>>()?,
-            cache: cache
-                .and_then(|path| std::path::absolute(path).ok())
-                .ok_or_else(|| Error::input("this user has no home folder", "set CUDABOX_CACHE"))?,
+            indexes,
+            cache,
             nvidia_mirror: address_or("nvidia-mirror", NVIDIA_REPOSITORIES)?,
             nvidia_downloads: address_or("nvidia-downloads", NVIDIA_DOWNLOADS)?,
             ubuntu_mirror: address("ubuntu-mirror")?,
@@ -91,45 +105,50 @@ impl Settings {
         })
     }
 
-    /// The folder that records what the user has allowed recipes to use outside their projects.
+    /// Returns the folder that records what the user has allowed recipes to use outside their
+    /// projects.
     pub fn grants_folder(&self) -> PathBuf {
         self.cache.join("trusted")
     }
 
-    /// The address of the Python index that a recipe calls `role`.
+    /// Returns the URL of the Python index that a recipe calls `role`.
     pub fn index(&self, role: &Ident) -> Result<RedactedUrl> {
-        let key = format!("{INDEX}{role}");
-        let wrong = |why: String| {
+        let key = format!("{INDEX_PREFIX}{role}");
+        let invalid = |why: String| {
             let fix = format!("set {} to its address, or `{key}` in the settings file", variable_name(&key));
             Error::input(format!("the index `{role}` {why}"), fix)
         };
         if let Some(text) = variable(&key) {
-            return text.parse().map_err(wrong);
+            return text.parse().map_err(invalid);
         }
         let of_torch = || torch_variant_of(role).map(|variant| self.torch_index.join(variant));
         let address = self.indexes.get(&variable_name(&key)).cloned().or_else(of_torch);
-        address.ok_or_else(|| wrong("has no address here".into()))
+        address.ok_or_else(|| invalid("has no address in the settings".into()))
     }
 }
 
-/// A setting's path, with `~` and variables put in, since no shell has read a file or a quoted value.
-fn expanded(key: &str, text: &str) -> Result<PathBuf> {
-    let wrong = |why: String| {
+/// Expands `~` and variables in a setting's path, because no shell does so for a value that is
+/// quoted or comes from the file.
+fn expand_path(key: &str, text: &str) -> Result<PathBuf> {
+    let invalid = |why: String| {
         Error::input(format!("the setting `{key}` ({}) {why}", variable_name(key)), "write the path in full")
     };
-    let text = shellexpand::env(text).map_err(|error| wrong(format!("names ${}, which is not set", error.var_name)))?;
-    files::typed_path(&text).map_err(wrong)
+    let text =
+        shellexpand::env(text).map_err(|error| invalid(format!("names ${}, which is not set", error.var_name)))?;
+    files::typed_path(&text).map_err(invalid)
 }
 
+/// Returns the name of the variable that sets the URL of a Python index.
 pub fn index_variable(role: &Ident) -> String {
-    variable_name(&format!("{INDEX}{role}"))
+    variable_name(&format!("{INDEX_PREFIX}{role}"))
 }
 
+/// Returns the name of the variable that supplies a secret.
 pub fn secret_variable(name: &Ident) -> String {
     variable_name(&format!("secret-{name}"))
 }
 
-/// The names of the secrets that this process's variables give.
+/// Returns the names of the secrets that `CUDABOX_SECRET_*` variables supply.
 pub fn secrets_in_environment() -> impl Iterator<Item = Ident> {
     let start = variable_name("secret-");
     std::env::vars_os().filter_map(move |(name, _)| name.to_str()?.strip_prefix(&start)?.to_lowercase().parse().ok())
@@ -143,7 +162,8 @@ fn variable(key: &str) -> Option<String> {
     std::env::var(variable_name(key)).ok().filter(|value| !value.is_empty())
 }
 
-/// Errors give the line but do not show it: it may hold a password.
+/// Parses the settings file. An error gives the line's number but not its text, which may hold a
+/// password.
 fn read_file(path: &Path) -> Result<BTreeMap<String, String>> {
     let source = files::read_source(path, 1 << 20)?;
     let written: BTreeMap<String, String> = toml::from_str(&source.text).map_err(|error| {
@@ -156,7 +176,7 @@ fn read_file(path: &Path) -> Result<BTreeMap<String, String>> {
     let mut settings = BTreeMap::new();
     for (key, value) in written {
         let name = key.to_lowercase().replace('_', "-").trim_start_matches("cudabox-").to_owned();
-        if !KEYS.contains(&name.as_str()) && !name.starts_with(INDEX) {
+        if !KEYS.contains(&name.as_str()) && !name.starts_with(INDEX_PREFIX) {
             let fix = format!("the settings are {}", listed(KEYS.into_iter().chain(["index-ROLE"]), "and"));
             return Err(Error::input(format!("{} has an unknown setting `{key}`", source.name), fix));
         }
@@ -194,8 +214,8 @@ mod tests {
             ("[mirrors]\ndebian = 'https://me:hunter2@m.test'", "line 1"),
             ("torch-index = 'https://me:hunter2@m.test'\ntorch_index = 'b'", "`torch-index` twice"),
         ] {
-            let said = format!("{:?}", read(text).unwrap_err());
-            assert!(said.contains(words) && !said.contains("hunter2"), "{said}");
+            let printed = format!("{:?}", read(text).unwrap_err());
+            assert!(printed.contains(words) && !printed.contains("hunter2"), "{printed}");
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Draws progress and findings on stderr and results on stdout, and keeps the findings for `--json`.
+//! Prints progress and findings on stderr and results on stdout, and collects the findings for
+//! `--json`.
 
 use std::io::{IsTerminal, Write};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -8,14 +9,15 @@ use annotate_snippets::{AnnotationKind, Group, Level, Origin, Renderer, Snippet}
 use anstyle::{AnsiColor, Style};
 use indicatif::{DecimalBytes, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::model::{Finding, Severity, credentials, escaped_json, plain};
+use crate::model::{Finding, LogError, Result, Severity, credentials, escaped_json, plain};
 
+/// The program's output. Clones share their progress bars and findings.
 #[derive(Clone, Default)]
 pub struct Terminal {
     json: bool,
     verbose: bool,
     quiet: bool,
-    /// What each message starts with.
+    /// The prefix of each message, such as the name of a matrix entry.
     subject: String,
     bars: MultiProgress,
     findings: Arc<Mutex<Vec<Finding>>>,
@@ -26,17 +28,20 @@ impl Terminal {
         Self { json, verbose, ..Self::default() }
     }
 
-    /// For work on the side: its findings are its own, and without `--verbose` it shows only bars.
+    /// Returns a terminal for a subtask. It collects its own findings, and shows only progress bars
+    /// unless `--verbose` is set.
+    // RENAME: for_subtask
     pub fn aside(&self) -> Self {
         Self { quiet: !self.verbose, findings: Arc::default(), ..self.clone() }
     }
 
-    /// For work on one of several things, which its messages then name.
+    /// Returns a terminal that starts each message with `[subject]`.
+    // RENAME: with_subject
     pub fn about(&self, subject: Option<&str>) -> Self {
         Self { subject: subject.map(|subject| format!("[{}] ", plain(subject))).unwrap_or_default(), ..self.clone() }
     }
 
-    /// For a command whose result is something else: results go nowhere, as under `--json`.
+    /// Returns a terminal that discards results, for a step inside a command that prints its own.
     pub fn without_results(&self) -> Self {
         Self { json: true, ..self.clone() }
     }
@@ -46,64 +51,74 @@ impl Terminal {
             return;
         }
         let mut stderr = anstream::stderr();
-        // A closed pipe is the reader's choice, not a failure.
-        self.bars.suspend(|| match stderr.current_choice() {
-            // Left to strip the styles itself, the stream makes a system call for each piece between them.
+        let written = self.bars.suspend(|| match stderr.current_choice() {
+            // If the stream stripped the styles itself, it would make a system call for each piece
+            // of text between them.
             anstream::ColorChoice::Never => {
-                stderr.into_inner().write_all(format!("{}\n", anstream::adapter::strip_str(line)).as_bytes()).ok()
+                let line = format!("{}\n", anstream::adapter::strip_str(line));
+                stderr.into_inner().write_all(line.as_bytes())
             }
-            _ => writeln!(stderr, "{line}").ok(),
+            _ => writeln!(stderr, "{line}"),
         });
+        // The reader may close the pipe early, which must not fail the command.
+        written.log_error("write to stderr");
     }
 
+    /// Prints a progress line, such as `Fetching 3 files`.
     pub fn status(&self, verb: &str, rest: impl AsRef<str>) {
         let style = AnsiColor::Green.on_default().bold();
         self.stderr(&format!("{style}{verb:>11}{style:#} {}{}", self.subject, plain(rest.as_ref())));
     }
 
-    /// Another program's output, shown only with `--verbose`.
+    /// Prints another program's output if `--verbose` is set.
     pub fn detail(&self, output: &str) {
         if self.verbose {
             let style = Style::new().dimmed();
-            plain(output).lines().for_each(|line| self.stderr(&format!("{style}{:11} {line}{style:#}", "")));
+            for line in plain(output).lines() {
+                self.stderr(&format!("{style}{:11} {line}{style:#}", ""));
+            }
         }
     }
 
-    /// A result for people; `--json` replaces these.
+    /// Prints a result on stdout, unless `--json` is set.
     pub fn result(&self, text: impl AsRef<str>) {
         self.styled_result(Style::new(), "", text);
     }
 
+    /// Prints a result that starts with a styled `lead`, unless `--json` is set.
     pub fn styled_result(&self, style: Style, lead: &str, text: impl AsRef<str>) {
         if !self.json {
             let line = format!("{style}{lead}{style:#}{}", plain(text.as_ref()));
-            self.bars.suspend(|| writeln!(anstream::stdout(), "{}", line.trim_end()).ok());
+            self.bars.suspend(|| writeln!(anstream::stdout(), "{}", line.trim_end())).log_error("write to stdout");
         }
     }
 
-    /// What the user's own command printed, untouched. `--json` keeps stdout for itself.
+    /// Passes on the stdout of the user's command unchanged. With `--json` it goes to stderr.
     pub fn relay_stdout(&self, bytes: &[u8]) -> std::io::Result<()> {
         if self.json {
             return self.relay_stderr(bytes);
         }
-        std::io::stdout().write_all(bytes).and_then(|()| std::io::stdout().flush())
+        std::io::stdout().write_all(bytes)?;
+        std::io::stdout().flush()
     }
 
+    /// Passes on the stderr of the user's command unchanged.
     pub fn relay_stderr(&self, bytes: &[u8]) -> std::io::Result<()> {
         std::io::stderr().write_all(bytes)
     }
 
+    /// Prints the command's JSON object if `--json` is set.
     pub fn json(&self, object: &serde_json::Value) {
         if self.json {
-            writeln!(std::io::stdout(), "{}", escaped_json(&format!("{object:#}"))).ok();
+            writeln!(std::io::stdout(), "{}", escaped_json(&format!("{object:#}"))).log_error("write to stdout");
         }
     }
 
-    /// Shows a finding, unless the same one has been shown.
+    /// Prints and collects a finding, unless one with the same message was already emitted.
     pub fn emit(&self, mut finding: Finding) {
         finding.message.insert_str(0, &self.subject);
         let mut findings = self.findings.lock().unwrap_or_else(PoisonError::into_inner);
-        if !findings.iter().any(|told| told.message == finding.message) {
+        if !findings.iter().any(|emitted| emitted.message == finding.message) {
             self.stderr(&draw(&finding));
             findings.push(finding);
         }
@@ -111,7 +126,7 @@ impl Terminal {
 
     /// Emits the findings that are at least as severe as `threshold`. If there are errors, the last
     /// one is returned and not emitted.
-    pub fn emit_or_fail(&self, findings: &[Finding], threshold: Severity) -> crate::model::Result<()> {
+    pub fn emit_or_fail(&self, findings: &[Finding], threshold: Severity) -> Result<()> {
         let (mut errors, others): (Vec<_>, Vec<_>) = findings.iter().partition(|finding| finding.is_error());
         let last = errors.pop();
         for finding in others.into_iter().filter(|finding| finding.severity <= threshold).chain(errors) {
@@ -120,7 +135,7 @@ impl Terminal {
         last.map_or(Ok(()), |error| Err(error.clone().into()))
     }
 
-    /// Everything told so far, errors first.
+    /// Returns the findings emitted so far, errors first.
     pub fn findings(&self) -> Vec<Finding> {
         let mut findings = self.findings.lock().unwrap_or_else(PoisonError::into_inner).clone();
         findings.sort_by_key(|finding| finding.severity);
@@ -136,36 +151,40 @@ impl Terminal {
         )
     }
 
-    /// Turns on a terminal until it is dropped.
+    /// Shows a spinner until the result is dropped.
     pub fn spinner(&self, label: &str) -> ProgressBar {
         let bar = self.bar(ProgressBar::new_spinner(), "{spinner:>11.cyan} {wide_msg} {elapsed}", label);
         bar.enable_steady_tick(Duration::from_millis(120));
         bar
     }
 
-    pub fn transfer(&self, name: &str, size: u64) -> Transfer {
-        /// Smaller files pass too quickly to be worth a bar or a line.
-        const NOTABLE: u64 = 5_000_000;
+    /// Starts reporting the progress of a download.
+    pub fn transfer(&self, name: &str, size: u64) -> DownloadProgress {
+        /// Smaller files arrive too quickly to be worth a bar or a line.
+        const MIN_REPORTED_BYTES: u64 = 5_000_000;
         let template = "{msg:>36!} [{bar:20.cyan}] {decimal_bytes}/{decimal_total_bytes}";
-        let notable = size >= NOTABLE;
-        let bar = if notable { self.bar(ProgressBar::new(size), template, name) } else { ProgressBar::hidden() };
-        let line = (notable && !std::io::stderr().is_terminal()).then(|| format!("{name} ({})", DecimalBytes(size)));
-        Transfer { terminal: self.clone(), bar, line }
+        let is_reported = size >= MIN_REPORTED_BYTES;
+        let bar = if is_reported { self.bar(ProgressBar::new(size), template, name) } else { ProgressBar::hidden() };
+        let line =
+            (is_reported && !std::io::stderr().is_terminal()).then(|| format!("{name} ({})", DecimalBytes(size)));
+        DownloadProgress { terminal: self.clone(), bar, line }
     }
 }
 
-/// One download: a bar on a terminal, and a line when it ends elsewhere.
-pub struct Transfer {
+/// The progress of one download. It is a bar on a terminal, and otherwise one line at the end.
+pub struct DownloadProgress {
     terminal: Terminal,
     bar: ProgressBar,
     line: Option<String>,
 }
 
-impl Transfer {
+impl DownloadProgress {
+    // RENAME: set_position
     pub fn reached(&self, bytes: u64) {
         self.bar.set_position(bytes);
     }
 
+    // RENAME: finish
     pub fn done(self) {
         if let Some(line) = &self.line {
             self.terminal.status("Downloaded", line);
@@ -173,6 +192,8 @@ impl Transfer {
     }
 }
 
+/// Renders a finding with its source line, program output and hint.
+// RENAME: render_finding
 pub fn draw(finding: &Finding) -> String {
     let level = match finding.severity {
         Severity::Error => Level::ERROR,
@@ -180,16 +201,15 @@ pub fn draw(finding: &Finding) -> String {
         Severity::Note => Level::NOTE,
     };
     let mut group = Group::with_title(level.secondary_title(plain(&finding.message)));
-    let place = finding.place.as_ref().filter(|place| place.source.text.get(place.range.clone()).is_some());
-    // A log must not get a credential that stands on the same line as a mistake.
-    if let Some(place) = place.filter(|place| credentials::in_text(place.whole_lines()).is_some()) {
-        group = group.element(Origin::path(plain(&place.source.name)).line(place.line()));
-    } else if let Some(place) = place {
-        let underline = AnnotationKind::Primary.span(place.range.clone());
-        group =
-            group.element(Snippet::source(&place.source.text).path(plain(&place.source.name)).annotation(underline));
+    let span = finding.place.as_ref().filter(|span| span.source.text.get(span.range.clone()).is_some());
+    // Show only the position if the line holds a credential, which must not reach a CI log.
+    if let Some(span) = span.filter(|span| credentials::in_text(span.whole_lines()).is_some()) {
+        group = group.element(Origin::path(plain(&span.source.name)).line(span.line()));
+    } else if let Some(span) = span {
+        let underline = AnnotationKind::Primary.span(span.range.clone());
+        group = group.element(Snippet::source(&span.source.text).path(plain(&span.source.name)).annotation(underline));
     }
-    // The renderer draws a source's ASCII controls as pictures, and passes on the others.
+    // The renderer replaces ASCII control characters with symbols, but lets other ones through.
     let mut text = Renderer::styled().render(&[group]).replace(|c: char| c.is_control() && !c.is_ascii(), "\u{fffd}");
     for line in &finding.output {
         text += &format!("\n  | {}", plain(line));

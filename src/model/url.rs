@@ -3,9 +3,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::LogError;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use url::Url;
+
+use super::LogError;
 
 /// The characters to escape in a path. They include `+`, which S3, behind several mirrors, reads as
 /// a space.

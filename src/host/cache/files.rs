@@ -1,16 +1,20 @@
-//! cudabox's files in the cache folder, which may hold others too.
+//! Lists, checks and removes cudabox's files in the cache folder. Other programs' files there are
+//! left alone.
 
 use std::fs::{self, DirEntry};
 use std::io;
 use std::path::Path;
 
 use futures::{StreamExt, TryStreamExt, stream};
+use tracing::debug;
 use walkdir::WalkDir;
 
-use super::{Item, Kind, Location};
+use super::{CacheLocation, Item, Kind};
+use crate::files::folder_entries;
 use crate::host::store::{OVERRIDES_FOLDER, Store, blocking};
-use crate::model::{Blob, IoContext, Result, Sha256};
+use crate::model::{Blob, IoContext, LogError, Result, Sha256};
 
+/// The store's subfolders, and the kind of item in each.
 const IN_STORE: [(&str, Kind); 6] = [
     ("sha256", Kind::Files),
     ("records", Kind::Indexes),
@@ -19,49 +23,80 @@ const IN_STORE: [(&str, Kind); 6] = [
     ("partial", Kind::Unfinished),
     ("unfinished", Kind::Unfinished),
 ];
+/// The folders of indexes that lie next to the store.
 const BESIDE_STORE: [&str; 2] = ["catalogs-v1", "keys-v1"];
 
-pub(super) fn entries(folder: &Path) -> impl Iterator<Item = DirEntry> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten()
+/// Lists everything that cudabox has put in the cache folder.
+pub(super) fn list(cache: &Path, store: &Store) -> Vec<Item> {
+    let mut found = Vec::new();
+    for (name, kind) in IN_STORE {
+        found.extend(folder_entries(&store.root().join(name)).map(|entry| (entry, kind)));
+    }
+    for name in BESIDE_STORE {
+        found.extend(folder_entries(&cache.join(name)).map(|entry| (entry, Kind::Indexes)));
+    }
+    for name in ["compilers", OVERRIDES_FOLDER] {
+        let lockfiles = folder_entries(&cache.join(name)).filter(is_lockfile);
+        found.extend(lockfiles.map(|entry| (entry, Kind::Indexes)));
+    }
+    found.extend(folder_entries(cache).filter(is_uv_install).map(|entry| (entry, Kind::Tools)));
+
+    found.into_iter().filter_map(|(entry, kind)| to_item(&entry, kind)).collect()
 }
 
-pub(super) fn all(cache: &Path, store: &Store) -> Vec<Item> {
-    let folders = IN_STORE.map(|(name, kind)| (store.root().join(name), kind));
-    let folders = folders.into_iter().chain(BESIDE_STORE.map(|name| (cache.join(name), Kind::Indexes)));
-    let is_lock = |entry: &DirEntry| entry.path().extension().is_some_and(|ending| ending == "lock");
-    let is_uv = |entry: &DirEntry| {
-        let name = entry.file_name().to_string_lossy().into_owned();
-        name.starts_with("uv-") && entry.path().join(name + ".dist-info").is_dir()
-    };
-    let locks = ["compilers", OVERRIDES_FOLDER].map(|name| entries(&cache.join(name)));
-    let found = folders
-        .flat_map(|(folder, kind)| entries(&folder).map(move |entry| (entry, kind)))
-        .chain(locks.into_iter().flatten().filter(is_lock).map(|entry| (entry, Kind::Indexes)))
-        .chain(entries(cache).filter(is_uv).map(|entry| (entry, Kind::Tools)));
-    let item = |(entry, kind): (DirEntry, Kind)| {
-        let files = WalkDir::new(entry.path()).follow_root_links(false).into_iter().flatten();
-        let bytes = files.filter_map(|it| it.metadata().ok()).filter(|it| it.is_file()).map(|it| it.len()).sum();
-        Some(Item { kind, bytes, used: entry.metadata().ok()?.modified().ok()?, place: Location::Disk(entry.path()) })
-    };
-    found.filter_map(item).collect()
+fn is_lockfile(entry: &DirEntry) -> bool {
+    entry.path().extension().is_some_and(|extension| extension == "lock")
 }
 
+fn is_uv_install(entry: &DirEntry) -> bool {
+    let name = entry.file_name().to_string_lossy().into_owned();
+    name.starts_with("uv-") && entry.path().join(name + ".dist-info").is_dir()
+}
+
+fn to_item(entry: &DirEntry, kind: Kind) -> Option<Item> {
+    let bytes = disk_usage(&entry.path());
+    let used = entry.metadata().and_then(|metadata| metadata.modified()).ok_or_log("read a cached file's time")?;
+    Some(Item { kind, bytes, used, location: CacheLocation::Disk(entry.path()) })
+}
+
+/// Returns the total size of the regular files at or below `path`.
+fn disk_usage(path: &Path) -> u64 {
+    WalkDir::new(path)
+        .follow_root_links(false)
+        .into_iter()
+        .filter_map(|entry| entry.and_then(|entry| entry.metadata()).ok_or_log("measure a cached file"))
+        .filter(|metadata| metadata.is_file())
+        .map(|metadata| metadata.len())
+        .sum()
+}
+
+/// Removes a file or a folder. It is not an error if it is already gone.
 pub(super) fn remove(path: &Path) -> Result<()> {
-    match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
+    debug!(path = %path.display(), "removing from the cache");
+    let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    match removed {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         removed => removed.or_cannot("remove", path),
     }
 }
 
-/// Hashes every stored file, and removes those that are not what their names say. Gives how many there were, and those.
+/// Hashes every cached file and removes those that do not match their names. Returns the number of
+/// files checked and the names of the damaged ones.
+// RENAME: remove_damaged_files
 pub async fn damaged(store: &Store) -> Result<(usize, Vec<Sha256>)> {
-    let names = entries(&store.root().join("sha256")).filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let names =
+        folder_entries(&store.root().join("sha256")).filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let names: Vec<Sha256> = names.collect();
     let check = |name: &Sha256| {
-        let (name, path) = (*name, store.path(name));
-        blocking(move || match Blob::of_file(&path).or_cannot("read", &path)?.sha256 == name {
-            true => Ok(None),
-            false => remove(&path).map(|()| Some(name)),
+        let name = *name;
+        let path = store.path(&name);
+        blocking(move || -> Result<Option<Sha256>> {
+            if Blob::of_file(&path).or_cannot("read", &path)?.sha256 == name {
+                return Ok(None);
+            }
+            debug!(sha256 = %name, "the cached file is damaged");
+            remove(&path)?;
+            Ok(Some(name))
         })
     };
     let cores = std::thread::available_parallelism().map_or(1, usize::from);

@@ -1,74 +1,120 @@
-//! The images that were built with this cache. A label would not tell: images made `FROM` them, or pulled, have it too.
+//! Lists and removes the images that were built with this cache.
+//!
+//! They are found by their records. A label would not do, because pulled images and images built
+//! `FROM` them have it too.
 
+use std::cmp::Reverse;
 use std::path::PathBuf;
+use std::time::SystemTime;
 
-use super::files::{self, entries};
-use super::{Item, Kind, Location};
+use tracing::debug;
+
+use super::files;
+use super::{CacheLocation, Item, Kind};
+use crate::files::folder_entries;
 use crate::host::Context;
 use crate::host::docker::{ImageId, is_helper};
-use crate::host::store::Claim;
-use crate::model::{ImageRef, Result};
+use crate::host::store::BuiltImageRecord;
+use crate::model::{ImageRef, LogError, Result};
 
+/// An image that cudabox built and that Docker still has.
 #[derive(Debug)]
-pub(super) struct Own {
+pub(super) struct RecordedImage {
     id: ImageId,
-    /// The names that cudabox gave it and that it still has.
+    /// The tags that cudabox gave it and that still point to it.
     tags: Vec<ImageRef>,
+    /// The files that record it.
     claims: Vec<PathBuf>,
     /// Whether one of `tags` was given with `--tag`.
     is_named_by_user: bool,
 }
 
-pub(super) async fn all(context: &Context) -> Result<Vec<Item>> {
+struct RecordFile {
+    path: PathBuf,
+    used: SystemTime,
+    claim: BuiltImageRecord,
+}
+
+/// Reads the image records, the most recently used first.
+fn read_records(context: &Context) -> Vec<RecordFile> {
+    let mut records = Vec::new();
+    for entry in folder_entries(&context.store.claims()) {
+        let path = entry.path();
+        let modified = entry.metadata().and_then(|metadata| metadata.modified());
+        if let Some(used) = modified.ok_or_log("read an image record's time")
+            && let Some(claim) = BuiltImageRecord::read(&path)
+        {
+            records.push(RecordFile { path, used, claim });
+        }
+    }
+    records.sort_by_key(|record| Reverse(record.used));
+    records
+}
+
+/// Lists the recorded images of the current Docker host, and deletes the records of images that no
+/// longer exist.
+pub(super) async fn list(context: &Context) -> Result<Vec<Item>> {
     let mut items = Vec::<Item>::new();
-    let mut claims: Vec<_> = entries(&context.store.claims())
-        .filter_map(|entry| Some((entry.metadata().ok()?.modified().ok()?, Claim::read(&entry.path())?, entry.path())))
-        .collect();
-    claims.sort_by_key(|(used, ..)| std::cmp::Reverse(*used));
-    for (used, claim, path) in claims {
+    for RecordFile { path, used, claim } in read_records(context) {
         let engine = context.engine().await?;
         if claim.engine != engine.host() {
             continue;
         }
-        let (id, tag) = (ImageRef::known(claim.id), ImageRef::known(claim.tag));
+        let id = ImageRef::known(claim.id);
+        let tag = ImageRef::known(claim.tag);
         let Some(image) = engine.image(&id).await? else {
-            files::remove(&path).ok();
+            files::remove(&path).log_error("remove the record of a deleted image");
             continue;
         };
         let tag = engine.image(&tag).await?.is_some_and(|named| named.id == image.id).then_some(tag);
         let is_named_by_user = tag.as_ref().is_some_and(|tag| claim.is_named_by_user.unwrap_or(!is_helper(tag)));
-        let earlier = items.iter_mut().find_map(|item| match &mut item.place {
-            Location::Engine(own) if own.id == image.id => Some(own),
+        let earlier = items.iter_mut().find_map(|item| match &mut item.location {
+            CacheLocation::Engine(built) if built.id == image.id => Some(built),
             _ => None,
         });
         match earlier {
-            Some(own) => {
-                own.tags.extend(tag);
-                own.claims.push(path);
-                own.is_named_by_user |= is_named_by_user;
+            Some(built) => {
+                built.tags.extend(tag);
+                built.claims.push(path);
+                built.is_named_by_user |= is_named_by_user;
             }
             None => {
-                let own = Own { id: image.id, tags: tag.into_iter().collect(), claims: vec![path], is_named_by_user };
-                items.push(Item { kind: Kind::Images, bytes: image.size, used, place: Location::Engine(own) });
+                let built = RecordedImage {
+                    id: image.id,
+                    tags: tag.into_iter().collect(),
+                    claims: vec![path],
+                    is_named_by_user,
+                };
+                items.push(Item {
+                    kind: Kind::Images,
+                    bytes: image.size,
+                    used,
+                    location: CacheLocation::Engine(built),
+                });
             }
         }
     }
     Ok(items)
 }
 
-impl Own {
+impl RecordedImage {
     pub fn name(&self) -> String {
         self.tags.first().map_or_else(|| self.id.to_string(), ImageRef::to_string)
     }
 
-    /// Only a prune of `everything` takes an image that the user named with `--tag`.
+    /// Returns whether a prune must keep this image. An image that the user named with `--tag` goes
+    /// only in a prune of `everything`.
     pub async fn is_wanted(&self, context: &Context, everything: bool) -> Result<bool> {
         if self.is_named_by_user && !everything {
+            debug!(image = self.name(), "keeping an image that the user tagged");
             return Ok(true);
         }
-        context.engine().await?.is_wanted(&self.id, self.tags.len()).await
+        let is_in_use = context.engine().await?.is_wanted(&self.id, self.tags.len()).await?;
+        debug!(image = self.name(), is_in_use, "checked whether an image can be pruned");
+        Ok(is_in_use)
     }
 
+    /// Removes the image and its records. Returns `false` if Docker keeps it.
     pub async fn remove(&self, context: &Context) -> Result<bool> {
         let engine = context.engine().await?;
         for tag in &self.tags {
@@ -76,6 +122,12 @@ impl Own {
         }
         engine.discard(&self.id).await;
         let is_gone = engine.image(&ImageRef::known(self.id.to_string())).await?.is_none();
-        self.claims.iter().filter(|_| is_gone).try_for_each(|path| files::remove(path)).map(|()| is_gone)
+        debug!(image = self.name(), is_gone, "pruned an image");
+        if is_gone {
+            for path in &self.claims {
+                files::remove(path)?;
+            }
+        }
+        Ok(is_gone)
     }
 }

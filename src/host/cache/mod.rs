@@ -1,11 +1,15 @@
-//! All that cudabox keeps: files in its cache folder, and the images that it made. Only those are listed or removed.
+//! Lists and prunes what cudabox keeps: its files in the cache folder and the images that it built.
+//! Nothing else is listed or removed.
 
 mod files;
 mod images;
 
+use std::cmp::Reverse;
+use std::path::PathBuf;
 use std::time::SystemTime;
 
 use serde::Serialize;
+use tracing::debug;
 
 pub use files::damaged;
 
@@ -13,46 +17,56 @@ use super::Context;
 use super::store::blocking;
 use crate::model::{Finding, Result, Severity};
 
+/// The groups in which the `cache` command reports sizes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumIter)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "lowercase")]
+// RENAME: CacheCategory
 pub enum Kind {
     #[strum(to_string = "packages and layers")]
     Files,
     #[strum(to_string = "indexes and records")]
     Indexes,
     Tools,
-    /// Downloads that can be resumed, and what killed commands were writing.
+    /// Partial downloads, and the files that killed commands were writing.
     Unfinished,
     Images,
 }
 
+/// A file, a folder or an image that can be pruned as a unit.
 #[derive(Debug)]
+// RENAME: CacheItem
 pub struct Item {
     pub kind: Kind,
     pub bytes: u64,
+    // RENAME: last_used
     pub used: SystemTime,
-    place: Location,
+    location: CacheLocation,
 }
 
 #[derive(Debug)]
-enum Location {
-    Disk(std::path::PathBuf),
-    Engine(images::Own),
+enum CacheLocation {
+    Disk(PathBuf),
+    Engine(images::RecordedImage),
 }
 
+/// The age and the total size that a prune reduces the cache to.
 #[derive(Default)]
+// RENAME: PruneLimits
 pub struct Limits {
     pub used_since: Option<SystemTime>,
     pub bytes: Option<u64>,
 }
 
-/// The most recently used first. Without Docker, the files alone.
+/// Lists the cache, the most recently used item first. If Docker cannot be reached, it warns and
+/// lists only the files.
+// RENAME: list_items
 pub async fn items(context: &Context, with_images: bool) -> Result<Vec<Item>> {
-    let (cache, store) = (context.settings.cache.clone(), context.store.clone());
-    let mut items = blocking(move || files::all(&cache, &store)).await;
+    let cache = context.settings.cache.clone();
+    let store = context.store.clone();
+    let mut items = blocking(move || files::list(&cache, &store)).await;
     if with_images {
-        match images::all(context).await {
+        match images::list(context).await {
             Ok(images) => items.extend(images),
             Err(error) => context.terminal.emit(Finding {
                 severity: Severity::Warning,
@@ -61,12 +75,12 @@ pub async fn items(context: &Context, with_images: bool) -> Result<Vec<Item>> {
             }),
         }
     }
-    items.sort_by_key(|item| std::cmp::Reverse(item.used));
+    items.sort_by_key(|item| Reverse(item.used));
     Ok(items)
 }
 
 impl Limits {
-    /// Of items with the most recently used first, those that must go.
+    /// Returns the items that must be removed. `items` must have the most recently used first.
     pub fn excess<'a>(&self, items: &'a [Item]) -> &'a [Item] {
         let mut total = 0u64;
         let fits = |item: &&Item| {
@@ -74,24 +88,33 @@ impl Limits {
             self.used_since.is_none_or(|time| item.used >= time)
                 && self.bytes.is_none_or(|most| most > 0 && total <= most)
         };
-        &items[items.iter().take_while(fits).count()..]
+        let kept = items.iter().take_while(fits).count();
+        debug!(kept, over_limit = items.len() - kept, "applied the limits of the prune");
+        &items[kept..]
     }
 }
 
 impl Item {
+    /// Returns the item's name if it is an image.
     pub fn image_name(&self) -> Option<String> {
-        if let Location::Engine(own) = &self.place { Some(own.name()) } else { None }
+        if let CacheLocation::Engine(built) = &self.location { Some(built.name()) } else { None }
     }
 
+    /// Returns whether the item is an image that a prune must keep.
+    // RENAME: must_keep
     pub async fn is_wanted(&self, context: &Context, everything: bool) -> Result<bool> {
-        if let Location::Engine(own) = &self.place { own.is_wanted(context, everything).await } else { Ok(false) }
+        if let CacheLocation::Engine(built) = &self.location {
+            built.is_wanted(context, everything).await
+        } else {
+            Ok(false)
+        }
     }
 
-    /// False for an image that something else still needs.
+    /// Removes the item. Returns `false` for an image that something else still needs.
     pub async fn remove(&self, context: &Context) -> Result<bool> {
-        match &self.place {
-            Location::Disk(path) => files::remove(path).map(|()| true),
-            Location::Engine(own) => own.remove(context).await,
+        match &self.location {
+            CacheLocation::Disk(path) => files::remove(path).map(|()| true),
+            CacheLocation::Engine(built) => built.remove(context).await,
         }
     }
 }
@@ -105,7 +128,12 @@ mod tests {
     #[test]
     fn the_least_recently_used_go_until_both_limits_hold() {
         let day = |number: u64| SystemTime::UNIX_EPOCH + Duration::from_secs(86_400 * number);
-        let item = |(used, bytes)| Item { kind: Kind::Files, bytes, used: day(used), place: Location::Disk("".into()) };
+        let item = |(used, bytes)| Item {
+            kind: Kind::Files,
+            bytes,
+            used: day(used),
+            location: CacheLocation::Disk("".into()),
+        };
         let items = [(9, 0), (8, 10), (7, 50), (6, 1)].map(item);
         let gone = |since: Option<u64>, bytes| Limits { used_since: since.map(day), bytes }.excess(&items).len();
         assert_eq!([gone(None, None), gone(Some(7), None), gone(None, Some(61)), gone(None, Some(59))], [0, 1, 0, 2]);

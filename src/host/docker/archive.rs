@@ -1,4 +1,4 @@
-//! Whole images into and out of the engine, as the tars of `docker load` and `docker save`.
+//! Moves whole images into and out of Docker, as `docker load` and `docker save` do.
 
 use std::io::{self, Read};
 
@@ -10,25 +10,27 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 use super::upload::upload;
 use super::{Engine, Image, ImageId, TarWriter};
 use crate::host::store::blocking;
-use crate::model::{ImageRef, Result};
+use crate::model::{ImageRef, LogError, Result};
 
 impl Engine {
-    /// Loads the archive that `write` writes.
+    /// Loads the image archive that `write` produces.
     pub async fn load(&self, write: impl FnOnce(&mut TarWriter) -> Result<()> + Send + 'static) -> Result<()> {
         let options = ImportImageOptionsBuilder::new().quiet(true).build();
         let send = async |body| {
             let events = self.docker.import_image_stream(options, body, None).try_collect::<Vec<_>>().await;
-            let events = events.map_err(|error| self.fault("load the image", &error))?;
-            // The containerd image store names an image first, and reports a failure to unpack it as ordinary output.
+            let events = events.map_err(|error| self.api_error("load the image", &error))?;
+            // The containerd image store tags an image before unpacking it, and reports a failure
+            // to unpack as ordinary output.
             let output: String = events.into_iter().filter_map(|event| event.stream).collect();
             let failure = output.lines().find_map(|line| line.strip_prefix("Error unpacking image ")?.split_once(": "));
             let Some((name, why)) = failure else { return Ok(()) };
             self.untag(&ImageRef::known(name)).await;
-            Err(self.fault("load the image", &ApiError::DockerStreamError { error: why.into() }))
+            Err(self.api_error("load the image", &ApiError::DockerStreamError { error: why.into() }))
         };
         upload(write, send).await
     }
 
+    /// Streams the image's archive to `read`, which runs on a blocking thread.
     pub async fn save<T: Send + 'static>(
         &self,
         image: &ImageId,
@@ -39,20 +41,27 @@ impl Engine {
         blocking(move || read(&mut reader)).await
     }
 
+    /// Returns the images that have this label.
+    // RENAME: images_with_label
     pub async fn images_labelled(&self, label: &str) -> Result<Vec<Image>> {
         let options = ListImagesOptionsBuilder::new().filters(&[("label", vec![label])].into()).build();
-        let listed = self.docker.list_images(Some(options)).await.map_err(|error| self.fault("list images", &error))?;
+        let listed =
+            self.docker.list_images(Some(options)).await.map_err(|error| self.api_error("list images", &error))?;
         let found = stream::iter(listed).map(async |image| self.image(&ImageRef::known(image.id)).await);
         found.buffered(8).try_filter_map(async |image| Ok(image)).try_collect().await
     }
 
-    /// Whether it has containerd's image store, which keeps each layer's tar as well as its files.
+    /// Returns whether Docker uses the containerd image store, which keeps each layer's tar as well
+    /// as its files.
+    // RENAME: uses_containerd_store
     pub async fn keeps_tars(&self) -> bool {
-        let status = self.docker.info().await.ok().and_then(|info| info.driver_status);
+        let info = self.docker.info().await.ok_or_log("ask Docker for its image store");
+        let status = info.and_then(|info| info.driver_status);
         status.into_iter().flatten().flatten().any(|word| word.starts_with("io.containerd.snapshotter"))
     }
 
     /// Removes an image that has lost its tag, unless something else needs it.
+    // RENAME: remove_untagged
     pub async fn discard(&self, image: &ImageId) {
         self.untag(&ImageRef::known(&image.0)).await;
     }

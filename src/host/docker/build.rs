@@ -1,4 +1,5 @@
-//! One build under BuildKit: its steps as they start, and the output of the one that fails.
+//! Runs a BuildKit build, reports its steps as they start, and keeps the output of the step that
+//! fails.
 
 use std::collections::HashMap;
 
@@ -12,24 +13,30 @@ use indicatif::ProgressBar;
 use super::upload::upload;
 use super::{Engine, Image, TarWriter};
 use crate::host::Terminal;
-use crate::model::{Cause, Error, ImageRef, Result, Sha256, Tail};
+use crate::model::{Cause, Error, ImageRef, Result, Sha256, Tail, plain};
 
+/// Whether a build step or a container may use the network.
 #[derive(Clone, Copy, PartialEq, Eq)]
+// RENAME: NetworkAccess
 pub enum Network {
     None,
+    // RENAME: Allowed
     Outside,
 }
 
+/// The options of one BuildKit build.
+// RENAME: BuildKitRequest
 pub struct BuildRequest<'a> {
     pub tag: &'a ImageRef,
     pub network: Network,
+    /// The values of the Dockerfile's `ARG`s.
     pub arguments: HashMap<String, String>,
-    /// What to call a step, given BuildKit's name for it. A step without a title is not announced.
+    /// Maps BuildKit's name for a step to the title to show. A step without a title is not shown.
     pub title: &'a dyn Fn(&str) -> Option<String>,
 }
 
 impl Engine {
-    /// Builds the `Dockerfile` in the context that `write` writes.
+    /// Builds the `Dockerfile` in the build context that `write` produces.
     pub async fn build(
         &self,
         request: BuildRequest<'_>,
@@ -46,54 +53,60 @@ impl Engine {
             .version(BuilderVersion::BuilderBuildKit)
             .session(&session.short());
         let spinner = terminal.spinner("sending files to Docker");
-        let mut steps = Steps { terminal, title: request.title, spinner, seen: HashMap::new(), failed: None };
+        let mut steps =
+            BuildKitProgress { terminal, title: request.title, spinner, seen: HashMap::new(), failed: None };
         let built = upload(write, async |body| {
             let mut events = self.docker.build_image(options.build(), None, Some(bollard::body_try_stream(body)));
             let mut built = false;
             while let Some(event) = events.next().await {
                 match event.map(|event| event.aux) {
-                    Ok(Some(BuildInfoAux::BuildKit(status))) => steps.follow(status),
+                    Ok(Some(BuildInfoAux::BuildKit(status))) => steps.update(status),
                     Ok(Some(BuildInfoAux::Default(_))) => built = true,
                     Ok(None) => {}
-                    Err(error) => return Err(steps.failure().unwrap_or_else(|| self.fault("build", &error))),
+                    Err(error) => return Err(steps.failure().unwrap_or_else(|| self.api_error("build", &error))),
                 }
             }
             Ok(built)
         });
         if !built.await? {
-            return Err(self.fault("build", &ApiError::DockerStreamError { error: "it ended without an image".into() }));
+            return Err(
+                self.api_error("build", &ApiError::DockerStreamError { error: "it ended without an image".into() })
+            );
         }
         self.fresh_image(request.tag).await
     }
 }
 
+/// What is known of one step of a running build.
 #[derive(Default)]
-struct Step {
+struct BuildKitStep {
     name: String,
     announced: bool,
     output: Tail,
 }
 
-struct Steps<'a> {
+/// Follows BuildKit's status updates.
+struct BuildKitProgress<'a> {
     terminal: &'a Terminal,
     title: &'a dyn Fn(&str) -> Option<String>,
     spinner: ProgressBar,
-    /// By BuildKit's digest.
-    seen: HashMap<String, Step>,
-    /// The digest of the first command that failed, and its exit status.
+    /// The steps, by BuildKit's digest.
+    seen: HashMap<String, BuildKitStep>,
+    /// The digest of the first step that failed, and its exit status.
     failed: Option<(String, String)>,
 }
 
-impl Steps<'_> {
-    fn follow(&mut self, status: StatusResponse) {
+impl BuildKitProgress<'_> {
+    fn update(&mut self, status: StatusResponse) {
         for vertex in status.vertexes {
             let step = self.seen.entry(vertex.digest.clone()).or_default();
             step.name = vertex.name;
-            if vertex.started.is_some() && !vertex.cached && !std::mem::replace(&mut step.announced, true) {
+            if vertex.started.is_some() && !vertex.cached && !step.announced {
+                step.announced = true;
                 match (self.title)(&step.name) {
                     Some(title) => {
                         self.terminal.status("Building", &title);
-                        self.spinner.set_message(crate::model::plain(&title));
+                        self.spinner.set_message(plain(&title));
                     }
                     None if step.name.starts_with("exporting") => self.spinner.set_message("saving the image"),
                     None => {}
@@ -109,6 +122,7 @@ impl Steps<'_> {
         }
     }
 
+    /// Returns the error for the failed step, if a step has failed.
     fn failure(&self) -> Option<Error> {
         let (digest, status) = self.failed.as_ref()?;
         let step = self.seen.get(digest)?;
@@ -119,11 +133,13 @@ impl Steps<'_> {
     }
 }
 
+/// Creates the error for a build step that exited with a non-zero status.
 pub fn step_failure(title: &str, command: &str, status: &str, output: &str) -> Error {
     let message = format!("{title} failed with exit status {status}");
-    let mut error = match output.contains("No space left on device") {
-        true => Error::external(Cause::Disk, message, "free some space: `docker system df` shows what Docker holds"),
-        false => Error::refused(Cause::StepFailed, message, "--verbose shows all of its output"),
+    let mut error = if output.contains("No space left on device") {
+        Error::external(Cause::Disk, message, "free some space: `docker system df` shows what Docker holds")
+    } else {
+        Error::refused(Cause::StepFailed, message, "--verbose shows all of its output")
     };
     error = error.with_output(output);
     error.finding.output.insert(0, format!("$ {command}"));

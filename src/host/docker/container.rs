@@ -1,5 +1,7 @@
-//! A container that lasts as long as its value does.
+//! Creates and controls a container, and removes it when its handle is dropped.
 
+use std::io::{self, Read};
+use std::path::Path;
 use std::pin::Pin;
 use std::time::Duration;
 
@@ -17,93 +19,111 @@ use tokio::io::AsyncWrite;
 use tokio::task::JoinHandle;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
+use super::orphans::owner_labels;
 use super::{Engine, ImageId, is_not_found};
 use crate::host::store::{blocking, joined};
-use crate::model::{Cause, Error, Result};
+use crate::model::{Cause, Error, LogError, Result};
 
-/// How long the engine has to take a container away.
-pub(super) const REMOVAL_PATIENCE: Duration = Duration::from_secs(20);
-/// Docker's default starts with Ctrl-P, which shells use for their history.
+/// How long to wait for Docker to remove a container.
+pub(super) const REMOVAL_TIMEOUT: Duration = Duration::from_secs(20);
+/// The keys that detach from a container. Docker's default starts with Ctrl-P, which shells use for
+/// their history.
 const DETACH_KEYS: &str = "ctrl-@,ctrl-^,ctrl-_";
 
-pub type Input = Pin<Box<dyn AsyncWrite + Send>>;
+/// The stdin of a container, or of a command in one.
+pub type ContainerStdin = Pin<Box<dyn AsyncWrite + Send>>;
 
-/// Something to put in a container, at an absolute path.
+/// A file or a folder to copy into a container, with its absolute path.
+// RENAME: ContainerFile
 pub enum Entry<'a> {
-    /// One that any user may write to.
+    /// A folder that every user may write to.
     Folder(&'a str),
     File(&'a str, &'a [u8]),
+    /// An executable file.
     Program(&'a str, &'a [u8]),
 }
 
-/// A piece of what a container printed.
+/// A piece of a container's output.
+// RENAME: OutputChunk
 pub enum Printed {
     Stdout(bytes::Bytes),
     Stderr(bytes::Bytes),
 }
 
+/// A container that is removed when this value is dropped.
 pub struct Container<'a> {
     pub(super) engine: &'a Engine,
     pub(super) id: String,
-    /// Where the user's own files are mounted.
+    /// The paths at which the user's own files are mounted.
     pub(super) mounted: Vec<String>,
     is_auto_removed: bool,
-    _removal: Removal,
+    _removal: RemovalGuard,
 }
 
 impl Engine {
-    /// A container that is never started, and so needs no shell: it is only read.
+    /// Creates a container only to read its files. It is never started, so the image needs no
+    /// shell.
+    // RENAME: create_unstarted
     pub async fn unstarted(&self, image: &ImageId) -> Result<Container<'_>> {
-        let (image, cmd) = (Some(image.to_string()), Some(vec!["true".into()]));
-        Container::create(self, ContainerCreateBody { image, cmd, ..Default::default() }).await
+        let body = ContainerCreateBody {
+            image: Some(image.to_string()),
+            cmd: Some(vec!["true".into()]),
+            ..Default::default()
+        };
+        Container::create(self, body).await
     }
 }
 
 impl<'a> Container<'a> {
-    /// Its stdin is this process's connection, so it sees the end of input when this process ends in any way.
+    /// Creates a container whose stdin is tied to this process's connection, so that it sees the
+    /// end of its input however this process ends.
     pub(super) async fn create(engine: &'a Engine, mut body: ContainerCreateBody) -> Result<Self> {
-        for flag in [&mut body.open_stdin, &mut body.stdin_once, &mut body.attach_stdin] {
-            *flag = Some(true);
-        }
+        body.open_stdin = Some(true);
+        body.stdin_once = Some(true);
+        body.attach_stdin = Some(true);
         body.healthcheck = Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() });
-        body.labels.get_or_insert_default().extend(super::orphans::owner_labels());
+        body.labels.get_or_insert_default().extend(owner_labels());
         let host = body.host_config.get_or_insert_default();
-        // Podman forgets the exit status with the container, and then reports 0.
+        // Podman forgets the exit status when it removes a container, and then reports 0.
         let is_auto_removed = !engine.is_podman().await?;
         host.auto_remove = Some(is_auto_removed);
         host.log_config = Some(HostConfigLogConfig { typ: Some("none".into()), config: None });
 
-        // A task of its own, so that a container whose creation Ctrl-C cuts short is still found and removed.
-        let (docker, (emit, told)) = (engine.docker.clone(), tokio::sync::oneshot::channel());
+        // Create it in a separate task, so that it is still removed if Ctrl-C interrupts this one.
+        let docker = engine.docker.clone();
+        let (sender, receiver) = tokio::sync::oneshot::channel();
         let creation = tokio::spawn(async move {
-            let created = docker.create_container(None::<CreateContainerOptions>, body).await.map(|made| made.id);
+            let created =
+                docker.create_container(None::<CreateContainerOptions>, body).await.map(|response| response.id);
             let id = created.as_ref().ok().cloned();
-            emit.send(created).ok();
+            sender.send(created).map_err(|_| "the caller was cancelled").log_error("hand over a new container");
             id
         });
-        let removal = Removal { docker: engine.docker.clone(), creation };
-        let created = told.await.expect("the task answers before it ends");
-        let id = created.map_err(|error| engine.fault("create a container", &error))?;
+        let removal = RemovalGuard { docker: engine.docker.clone(), creation };
+        let created = receiver.await.expect("the task answers before it ends");
+        let id = created.map_err(|error| engine.api_error("create a container", &error))?;
         Ok(Self { engine, id, mounted: Vec::new(), is_auto_removed, _removal: removal })
     }
 
-    /// Connects to the container's streams and starts it.
-    pub async fn start(&self) -> Result<(Input, impl Stream<Item = Printed> + Unpin + use<>)> {
-        let (docker, fault) = (&self.engine.docker, |error| self.engine.fault("start a container", &error));
+    /// Attaches to the container's streams and starts it.
+    pub async fn start(&self) -> Result<(ContainerStdin, impl Stream<Item = Printed> + Unpin + use<>)> {
+        let docker = &self.engine.docker;
+        let to_error = |error| self.engine.api_error("start a container", &error);
         let options = AttachContainerOptionsBuilder::new().stream(true).stdin(true).stdout(true).stderr(true);
         let options = options.detach_keys(DETACH_KEYS).build();
         let AttachContainerResults { input, output } =
-            docker.attach_container(&self.id, Some(options)).await.map_err(fault)?;
-        docker.start_container(&self.id, None::<StartContainerOptions>).await.map_err(fault)?;
-        Ok((input, printed(output)))
+            docker.attach_container(&self.id, Some(options)).await.map_err(to_error)?;
+        docker.start_container(&self.id, None::<StartContainerOptions>).await.map_err(to_error)?;
+        Ok((input, output_chunks(output)))
     }
 
-    /// The exit status. Ask before `start`, since the engine may forget a container as soon as it has ended, and await
-    /// it afterwards.
+    /// Returns a future of the exit status. Call this before `start` and await it afterwards,
+    /// because Docker may forget a container as soon as it has ended.
     pub fn status(&self) -> impl Future<Output = Result<u8>> {
         let wait = |condition| {
             let options = WaitContainerOptionsBuilder::new().condition(condition).build();
-            let (docker, id) = (self.engine.docker.clone(), self.id.clone());
+            let docker = self.engine.docker.clone();
+            let id = self.id.clone();
             tokio::spawn(async move { docker.wait_container(&id, Some(options)).next().await })
         };
         let removal = self.is_auto_removed.then(|| wait("removed"));
@@ -111,28 +131,31 @@ impl<'a> Container<'a> {
             match joined(removal.unwrap_or_else(|| wait("not-running"))).await {
                 Some(Ok(ended)) => Ok(ended.status_code as u8),
                 Some(Err(ApiError::DockerContainerWaitError { code, .. })) => Ok(code as u8),
-                Some(Err(error)) => Err(self.engine.fault("wait for the container", &error)),
+                Some(Err(error)) => Err(self.engine.api_error("wait for the container", &error)),
                 None => Err(Error::external(
                     Cause::Docker,
                     "lost Docker while the container ran",
-                    "check that the engine is running",
+                    "check that Docker is running",
                 )),
             }
         }
     }
 
-    /// The container may have ended meanwhile, so a refusal means nothing.
+    /// Sends a signal. A failure is only logged, because the container may have just ended.
     pub async fn signal(&self, name: &str) {
         let options = KillContainerOptionsBuilder::new().signal(name).build();
-        self.engine.docker.kill_container(&self.id, Some(options)).await.ok();
+        self.engine.docker.kill_container(&self.id, Some(options)).await.log_error("signal the container");
     }
 
+    /// Resizes the container's TTY.
     pub async fn resize(&self, (columns, rows): (u16, u16)) {
         let options = ResizeContainerTTYOptionsBuilder::new().w(columns.into()).h(rows.into()).build();
-        self.engine.docker.resize_container_tty(&self.id, options).await.ok();
+        self.engine.docker.resize_container_tty(&self.id, options).await.log_error("resize the container's TTY");
     }
 
-    /// Any user can read what is put, since the image's may not be root.
+    /// Copies files into the container. Every user can read them, because the image may not run as
+    /// root.
+    // RENAME: copy_in
     pub async fn put(&self, entries: &[Entry<'_>]) -> Result<()> {
         let mut tar = tar::Builder::new(Vec::new());
         for entry in entries {
@@ -141,8 +164,8 @@ impl<'a> Container<'a> {
                 Entry::File(path, bytes) => (tar::EntryType::Regular, 0o644, path, bytes),
                 Entry::Program(path, bytes) => (tar::EntryType::Regular, 0o755, path, bytes),
             };
-            // The engine would write through the mount, to the user's own file.
-            if self.mounted.iter().any(|mount| std::path::Path::new(path).starts_with(mount)) {
+            // Docker would write through the mount and change the user's own file.
+            if self.mounted.iter().any(|mount| Path::new(path).starts_with(mount)) {
                 continue;
             }
             let mut header = tar::Header::new_gnu();
@@ -154,78 +177,95 @@ impl<'a> Container<'a> {
         let body = bollard::body_full(tar.into_inner().expect("a tar in memory").into());
         let options = UploadToContainerOptionsBuilder::new().path("/").build();
         let sent = self.engine.docker.upload_to_container(&self.id, Some(options), body).await;
-        sent.map_err(|error| self.engine.fault("copy files into the container", &error))
+        sent.map_err(|error| self.engine.api_error("copy files into the container", &error))
     }
 
-    /// Gives `read` a tar of what is at `path`, if anything is.
+    /// Streams a tar of `path` to `read`. Returns `None` if the path does not exist.
+    // RENAME: read_archive
     pub async fn archive<T: Send + 'static>(
         &self,
         path: &str,
-        read: impl FnOnce(&mut dyn std::io::Read) -> T + Send + 'static,
+        read: impl FnOnce(&mut dyn Read) -> T + Send + 'static,
     ) -> Result<Option<T>> {
         let options = DownloadFromContainerOptionsBuilder::new().path(path).build();
         let mut chunks = self.engine.docker.download_from_container(&self.id, Some(options)).boxed();
         let first = match chunks.try_next().await {
             Err(error) if is_not_found(&error) => return Ok(None),
-            first => first.map_err(|error| self.engine.fault(&format!("copy {path} out of the container"), &error))?,
+            first => {
+                first.map_err(|error| self.engine.api_error(&format!("copy {path} out of the container"), &error))?
+            }
         };
-        let all = futures::stream::iter(first.map(Ok)).chain(chunks.map_err(std::io::Error::other));
+        let all = futures::stream::iter(first.map(Ok)).chain(chunks.map_err(io::Error::other));
         let mut reader = SyncIoBridge::new(StreamReader::new(all));
         Ok(Some(blocking(move || read(&mut reader)).await))
     }
 
-    /// The bytes of a plain file, if there is one.
+    /// Returns the content of `path`, or `None` if it is not a regular file.
+    // RENAME: read_file
     pub async fn get(&self, path: &str) -> Result<Option<Vec<u8>>> {
         let options = DownloadFromContainerOptionsBuilder::new().path(path).build();
         match self.engine.docker.download_from_container(&self.id, Some(options)).try_collect::<Vec<_>>().await {
-            Ok(chunks) => Ok(only_file(&chunks.concat())),
+            Ok(chunks) => Ok(first_file_content(&chunks.concat())),
             Err(error) if is_not_found(&error) => Ok(None),
-            Err(error) => Err(self.engine.fault(&format!("copy {path} out of the container"), &error)),
+            Err(error) => Err(self.engine.api_error(&format!("copy {path} out of the container"), &error)),
         }
     }
 }
 
-/// Ends where the connection breaks; asking for the status then says why.
-pub(super) fn printed(output: impl Stream<Item = Result<LogOutput, ApiError>>) -> impl Stream<Item = Printed> {
+/// Converts Docker's output stream. The result ends if the connection breaks, and asking for the
+/// exit status then reports why.
+pub(super) fn output_chunks(output: impl Stream<Item = Result<LogOutput, ApiError>>) -> impl Stream<Item = Printed> {
     output.scan((), |(), piece| {
-        std::future::ready(piece.ok().map(|piece| match piece {
+        std::future::ready(piece.ok_or_log("read the container's output").map(|piece| match piece {
             LogOutput::StdErr { message } => Printed::Stderr(message),
             other => Printed::Stdout(other.into_bytes()),
         }))
     })
 }
 
-fn only_file(tar: &[u8]) -> Option<Vec<u8>> {
+/// Returns the content of a tar's first entry, if that is a regular file.
+fn first_file_content(tar: &[u8]) -> Option<Vec<u8>> {
     let mut archive = tar::Archive::new(tar);
-    let mut entry = archive.entries().ok()?.next()?.ok().filter(|entry| entry.header().entry_type().is_file())?;
+    let mut entries = archive.entries().ok_or_log("read a tar from the container")?;
+    let mut entry = entries.next()?.ok_or_log("read a tar from the container")?;
+    if !entry.header().entry_type().is_file() {
+        return None;
+    }
     let mut bytes = Vec::new();
-    std::io::Read::read_to_end(&mut entry, &mut bytes).ok()?;
+    entry.read_to_end(&mut bytes).ok_or_log("read a file from the container")?;
     Some(bytes)
 }
 
-/// Ends when the container is gone.
+/// Removes a container and waits until it is gone.
 pub(super) async fn remove(docker: &Docker, id: &str) {
     let options = RemoveContainerOptionsBuilder::new().force(true).v(true).build();
-    if docker.remove_container(id, Some(options)).await.is_err_and(|error| !is_not_found(&error)) {
-        // The engine is already removing it.
+    let removed = docker.remove_container(id, Some(options)).await;
+    if removed.as_ref().is_err_and(|error| !is_not_found(error)) {
+        // The usual cause is that Docker is already removing it.
+        removed.log_error("remove the container");
         let options = WaitContainerOptionsBuilder::new().condition("removed").build();
-        docker.wait_container(id, Some(options)).next().await;
+        let waited = docker.wait_container(id, Some(options)).next().await;
+        waited.transpose().log_error("wait for the container's removal");
     }
 }
 
-struct Removal {
+/// Removes a container when it is dropped, even one that is still being created.
+struct RemovalGuard {
     docker: Docker,
     creation: JoinHandle<Option<String>>,
 }
 
-impl Drop for Removal {
-    /// Blocks, because after Ctrl-C the process ends as soon as this returns.
+impl Drop for RemovalGuard {
+    /// Blocks until the container is gone, because after Ctrl-C the process ends as soon as this
+    /// returns.
     fn drop(&mut self) {
         let removal = async {
-            let Ok(Some(id)) = (&mut self.creation).await else { return };
+            let created = (&mut self.creation).await.ok_or_log("wait for the container's creation");
+            let Some(id) = created.flatten() else { return };
             remove(&self.docker, &id).await;
         };
         let runtime = tokio::runtime::Handle::current();
-        tokio::task::block_in_place(|| runtime.block_on(tokio::time::timeout(REMOVAL_PATIENCE, removal))).ok();
+        tokio::task::block_in_place(|| runtime.block_on(tokio::time::timeout(REMOVAL_TIMEOUT, removal)))
+            .log_error("remove the container in time");
     }
 }

@@ -1,13 +1,19 @@
-//! This machine's NVIDIA driver, as device nodes and files to give a container.
+//! Finds the device nodes and libraries of this machine's NVIDIA driver, to mount them into a
+//! container.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use tracing::debug;
+
 use super::Gpus;
+use crate::files::folder_entries;
+use crate::model::LogIoError;
 
 const CONTROL_NODES: [&str; 3] = ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"];
-/// What computing, debugging and video need. Graphics need more than files.
+/// The name prefixes of the driver libraries for compute, debugging and video. Graphics would need
+/// more than mounted files.
 const LIBRARIES: [&str; 12] = [
     "libcuda.so",
     "libcudadebugger.so",
@@ -23,21 +29,29 @@ const LIBRARIES: [&str; 12] = [
     "libnvidia-tileiras.so",
 ];
 
+/// The parts of the driver that a container needs.
 #[derive(Debug)]
 pub(super) struct HostDriver {
+    /// The paths of the device nodes.
     pub nodes: Vec<String>,
-    /// The path in the container, and the file here.
+    /// The files to mount, from their path in the container to their path on this machine.
     pub files: BTreeMap<String, PathBuf>,
 }
 
 impl HostDriver {
+    /// Finds the driver for these GPUs. The error says what is missing.
     pub fn find(gpus: &Gpus) -> Result<Self, String> {
         let nodes = nodes(Path::new("/dev"), gpus)?;
-        let module = fs::read_to_string("/sys/module/nvidia/version").unwrap_or_default();
+        let module = fs::read_to_string("/sys/module/nvidia/version")
+            .ok_if_exists("read the NVIDIA module's version")
+            .unwrap_or_default();
         let mut files = libraries(&library_folders(), module.trim())?;
         let mut programs = folders_in("PATH").into_iter().chain(["/usr/local/nvidia/bin".into()]);
         let smi = programs.find_map(|folder| folder.join("nvidia-smi").canonicalize().ok());
-        files.extend(smi.map(|smi| ("/usr/bin/nvidia-smi".into(), smi)));
+        if let Some(smi) = smi {
+            files.insert("/usr/bin/nvidia-smi".into(), smi);
+        }
+        debug!(?nodes, files = files.len(), "found the NVIDIA driver");
         Ok(Self { nodes, files })
     }
 }
@@ -47,37 +61,39 @@ fn folders_in(variable: &str) -> Vec<PathBuf> {
 }
 
 fn names_in(folder: &Path) -> impl Iterator<Item = String> + use<> {
-    fs::read_dir(folder).into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+    folder_entries(folder).filter_map(|entry| entry.file_name().into_string().ok())
 }
 
-/// Where the loader looks without being told: Debian's family has the first, and Red Hat's the second.
+/// Returns the dynamic loader's default folders: that of Debian and Ubuntu, and that of Red Hat.
 fn system_folders() -> [String; 2] {
     [format!("/usr/lib/{}-linux-gnu", env::consts::ARCH), "/usr/lib64".into()]
 }
 
+/// Returns the folders that may hold `libcuda.so.1`, in order of preference.
 fn library_folders() -> Vec<PathBuf> {
-    // The cache ends in a table of paths, each closed by a zero byte.
-    let cache = fs::read("/etc/ld.so.cache").unwrap_or_default();
+    // The loader's cache ends in a table of NUL-terminated paths.
+    let cache = fs::read("/etc/ld.so.cache").ok_if_exists("read the loader's cache").unwrap_or_default();
     let cached =
         cache.split(|byte| *byte == 0).filter_map(|path| str::from_utf8(path).ok()?.strip_suffix("/libcuda.so.1"));
     let usual = ["/usr/local/nvidia/lib64", "/home/kubernetes/bin/nvidia/lib64", "/run/opengl-driver/lib"];
-    // The system's own come first, because the cache also lists 32-bit libraries.
+    // The default folders come first, because the cache also lists 32-bit libraries.
     let system = system_folders().map(PathBuf::from);
     system.into_iter().chain(cached.chain(usual).map(PathBuf::from)).chain(folders_in("LD_LIBRARY_PATH")).collect()
 }
 
+/// Returns the control nodes in `dev` and the nodes of the chosen GPUs.
 fn nodes(dev: &Path, gpus: &Gpus) -> Result<Vec<String>, String> {
-    let mut cards: Vec<u32> = names_in(dev).filter_map(|name| name.strip_prefix("nvidia")?.parse().ok()).collect();
-    cards.sort_unstable();
-    if cards.is_empty() {
+    let mut minors: Vec<u32> = names_in(dev).filter_map(|name| name.strip_prefix("nvidia")?.parse().ok()).collect();
+    minors.sort_unstable();
+    if minors.is_empty() {
         return Err("this machine has no NVIDIA device in /dev".into());
     }
     let nth = |id: &str| {
-        let card = id.parse().ok().and_then(|index: usize| cards.get(index).copied());
-        card.ok_or_else(|| format!("there is no GPU {id}: this machine's are numbered 0 to {}", cards.len() - 1))
+        let minor = id.parse().ok().and_then(|index: usize| minors.get(index).copied());
+        minor.ok_or_else(|| format!("there is no GPU {id}: this machine's are numbered 0 to {}", minors.len() - 1))
     };
     let chosen: Vec<u32> = match gpus {
-        Gpus::All => cards.clone(),
+        Gpus::All => minors.clone(),
         Gpus::Count(count) => (0..*count).map(|index| nth(&index.to_string())).collect::<Result<_, _>>()?,
         Gpus::Chosen(ids) => ids.iter().map(|id| nth(id)).collect::<Result<_, _>>()?,
     };
@@ -86,7 +102,8 @@ fn nodes(dev: &Path, gpus: &Gpus) -> Result<Vec<String>, String> {
     Ok(all.map(|node| node.display().to_string()).collect())
 }
 
-/// The libraries beside the libcuda that belongs to the loaded kernel `module`, else beside the first real one.
+/// Returns the libraries next to the libcuda that matches the kernel `module`'s version. If none
+/// matches, it uses the first libcuda that is not a stub or a compatibility library.
 fn libraries(folders: &[PathBuf], module: &str) -> Result<BTreeMap<String, PathBuf>, String> {
     let is_driver = |file: &Path| !file.iter().any(|part| ["stubs", "compat"].iter().any(|other| part == *other));
     let (folder, libcuda) = folders
@@ -94,9 +111,12 @@ fn libraries(folders: &[PathBuf], module: &str) -> Result<BTreeMap<String, PathB
         .filter_map(|folder| Some((folder, folder.join("libcuda.so.1").canonicalize().ok()?)))
         .filter(|(_, file)| is_driver(file))
         .min_by_key(|(_, file)| !file.ends_with(format!("libcuda.so.{module}")))
-        .ok_or("this machine has a GPU, but its libcuda.so.1 was not found: add its folder to LD_LIBRARY_PATH")?;
+        .ok_or(
+            "this machine has a GPU, but its libcuda.so.1 was not found: add its folder to \
+                LD_LIBRARY_PATH",
+        )?;
     let mut files = BTreeMap::new();
-    // Debian links only some of the libraries out of the folder that holds them.
+    // Debian keeps the libraries in a subfolder and links only some of them, so search both.
     for folder in libcuda.parent().into_iter().chain([folder.as_path()]) {
         for name in names_in(folder).filter(|name| LIBRARIES.iter().any(|start| name.starts_with(start))) {
             if let Some(file) = folder.join(&name).canonicalize().ok().filter(|file| is_driver(file)) {

@@ -1,20 +1,24 @@
-//! Getting a GPU into a container: by NVIDIA's runtime, else CDI, else as plain devices.
+//! Attaches GPUs to a container. It tries NVIDIA's runtime, then CDI, then plain device nodes.
 
 use std::collections::HashMap;
 use std::str::FromStr;
 
 use bollard::models::{DeviceMapping, DeviceRequest, HostConfig, Mount, MountType};
 use strum::VariantArray;
+use tracing::debug;
 
 use super::driver::HostDriver;
-use super::{Engine, Exec, ImageId, Sandbox};
+use super::{Engine, Entry, Exec, ImageId, Sandbox};
+use crate::model::shell::shell;
 use crate::model::{Cause, Error, ExitClass, Result};
 
-/// Older engines accept a CDI request and may ignore it.
+/// The first API version with CDI. Older daemons accept a CDI request and may ignore it.
 const FIRST_API_WITH_CDI: (usize, usize) = (1, 44);
 const LOADER_CACHE: &str = "/etc/ld.so.cache";
 
+/// The ways to give a container a GPU, in the order in which they are tried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, strum::Display, VariantArray)]
+// RENAME: AttachMethod
 pub enum Via {
     /// NVIDIA's container runtime, as `docker run --gpus` uses it
     #[strum(to_string = "NVIDIA's runtime")]
@@ -27,13 +31,14 @@ pub enum Via {
     Devices,
 }
 
-/// Which GPUs, as docker's `--gpus` says it.
+/// A choice of GPUs, in the syntax of Docker's `--gpus`.
 #[derive(Clone, Debug, PartialEq, Eq)]
+// RENAME: GpuSelection
 pub enum Gpus {
     All,
-    /// Zero is `none`.
+    /// A number of GPUs. `none` is parsed as zero.
     Count(u16),
-    /// Indexes or UUIDs.
+    /// The indexes or UUIDs of GPUs.
     Chosen(Vec<String>),
 }
 
@@ -41,7 +46,7 @@ impl FromStr for Gpus {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        // Docker needs the quotes in '"device=0,1"', so people type them.
+        // Docker needs the inner quotes of '"device=0,1"', so users type them here too.
         let bare = text.trim().trim_matches(['"', '\'']);
         let (key, value) = bare.split_once('=').unwrap_or(("count", bare));
         let ids: Vec<_> = value.split(',').map(|id| id.trim().to_owned()).collect();
@@ -57,24 +62,30 @@ impl FromStr for Gpus {
     }
 }
 
-/// What a container must be given to see the GPU.
+/// The configuration that gives a container its GPUs.
+// RENAME: GpuAttachment
 pub struct Attachment {
+    // RENAME: method
     pub via: Via,
-    means: Means,
-    /// The image's loader cache with the mounted driver in it. Triton, for one, finds libcuda only there.
+    config: AttachmentConfig,
+    /// The image's `ld.so.cache`, regenerated with the driver mounted. Some programs, such as
+    /// Triton, look for libcuda only there.
     loader_cache: Option<Vec<u8>>,
 }
 
-enum Means {
+enum AttachmentConfig {
+    /// Docker attaches the GPUs itself.
     Request(DeviceRequest),
+    /// The driver's nodes and files are mounted one by one.
     Files(HostDriver),
 }
 
 impl Attachment {
+    /// Adds the GPUs to a container's configuration.
     pub(super) fn apply(&self, host: &mut HostConfig) {
-        match &self.means {
-            Means::Request(request) => host.device_requests = Some(vec![request.clone()]),
-            Means::Files(driver) => {
+        match &self.config {
+            AttachmentConfig::Request(request) => host.device_requests = Some(vec![request.clone()]),
+            AttachmentConfig::Files(driver) => {
                 let device = |node: &String| DeviceMapping {
                     path_on_host: Some(node.clone()),
                     path_in_container: Some(node.clone()),
@@ -92,58 +103,71 @@ impl Attachment {
         }
     }
 
-    /// A file that a container needs before it starts, since nothing will run `ldconfig` in it.
-    pub(super) fn loader_cache(&self) -> Option<super::Entry<'_>> {
-        self.loader_cache.as_deref().map(|bytes| super::Entry::File(LOADER_CACHE, bytes))
+    /// Returns the loader cache to copy in before the container starts, since nothing will run
+    /// `ldconfig` there.
+    pub(super) fn loader_cache(&self) -> Option<Entry<'_>> {
+        self.loader_cache.as_deref().map(|bytes| Entry::File(LOADER_CACHE, bytes))
     }
 }
 
-/// Why each way that was tried gave no GPU.
+/// The reason that each attachment method failed.
 #[derive(Debug)]
 pub struct NoGpu(Vec<(Via, String)>);
 
 impl NoGpu {
+    /// Returns one line for each method that was tried.
     pub fn reasons(&self) -> String {
         self.0.iter().map(|(via, why)| format!("{via}: {why}\n")).collect()
     }
 }
 
 impl Engine {
-    /// A sandbox that has the GPU, by the first way that works, or only by `via`.
+    /// Starts a sandbox with the GPUs, using the first method that works, or only `via` if it is
+    /// given.
+    // RENAME: attach_gpus
     pub async fn attach(
         &self,
         image: &ImageId,
         via: Option<Via>,
         gpus: &Gpus,
     ) -> Result<Result<(Sandbox<'_>, Attachment), NoGpu>> {
-        let mut refusals = Vec::new();
-        for &way in Via::VARIANTS.iter().filter(|way| via.is_none_or(|only| only == **way)) {
-            let tried = match self.means(way, gpus) {
-                Ok(means) => self.try_with(image, Attachment { via: way, means, loader_cache: None }).await?,
+        let mut failures = Vec::new();
+        for &candidate in Via::VARIANTS.iter().filter(|method| via.is_none_or(|only| only == **method)) {
+            let tried = match self.attachment_config(candidate, gpus) {
+                Ok(config) => {
+                    self.try_attachment(image, Attachment { via: candidate, config, loader_cache: None }).await?
+                }
                 Err(why) => Err(why),
             };
             match tried {
-                Ok(attached) => return Ok(Ok(attached)),
-                Err(why) => refusals.push((way, why)),
+                Ok(attached) => {
+                    debug!("attached the GPU with {candidate}");
+                    return Ok(Ok(attached));
+                }
+                Err(why) => {
+                    debug!("cannot attach the GPU with {candidate}: {why}");
+                    failures.push((candidate, why));
+                }
             }
         }
-        Ok(Err(NoGpu(refusals)))
+        Ok(Err(NoGpu(failures)))
     }
 
-    fn means(&self, via: Via, gpus: &Gpus) -> Result<Means, String> {
+    fn attachment_config(&self, via: Via, gpus: &Gpus) -> Result<AttachmentConfig, String> {
         let api = self.docker.client_version();
         match via {
-            Via::Runtime => Ok(Means::Request(runtime_request(gpus))),
+            Via::Runtime => Ok(AttachmentConfig::Request(runtime_request(gpus))),
             Via::Cdi if (api.major_version, api.minor_version) < FIRST_API_WITH_CDI => {
-                Err(format!("it needs Docker 25 (API 1.44), and this engine has API {api}"))
+                Err(format!("it needs Docker 25 (API 1.44), and this daemon has API {api}"))
             }
-            Via::Cdi => Ok(Means::Request(cdi_request(gpus))),
-            Via::Devices if !self.host.starts_with("unix://") => Err("the engine is not on a local socket".into()),
-            Via::Devices => HostDriver::find(gpus).map(Means::Files),
+            Via::Cdi => Ok(AttachmentConfig::Request(cdi_request(gpus))),
+            Via::Devices if !self.host.starts_with("unix://") => Err("Docker is not on a local socket".into()),
+            Via::Devices => HostDriver::find(gpus).map(AttachmentConfig::Files),
         }
     }
 
-    async fn try_with(
+    /// Starts a sandbox with `gpu` and checks that the GPU is there. The inner error says why not.
+    async fn try_attachment(
         &self,
         image: &ImageId,
         mut gpu: Attachment,
@@ -151,14 +175,15 @@ impl Engine {
         let sandbox = match self.sandbox(image, Some(&gpu)).await {
             Ok(sandbox) => sandbox,
             Err(error) if error.fault != ExitClass::External => return Err(error),
-            Err(error) => return refusal(&error.finding.message).map(Err),
+            Err(error) => return failure_reason(&error.finding.message).map(Err),
         };
-        // Podman and others accept requests that they do not honour. WSL has /dev/dxg.
-        if !sandbox.run(Exec::script("[ -e /dev/nvidiactl ] || [ -e /dev/dxg ]", &[])).await?.succeeded() {
-            return Ok(Err("the engine accepted the request, but the container has no NVIDIA device".into()));
+        let find_device = Exec::script(&shell!("commands.sh", has_gpu_device).text(), &[]);
+        if !sandbox.run(find_device).await?.succeeded() {
+            return Ok(Err("Docker accepted the request, but the container has no NVIDIA device".into()));
         }
-        // Without ldconfig the libraries still load, since they are in the loader's own folders.
-        let refresh = Exec::script("PATH=/sbin:/usr/sbin:$PATH; ldconfig", &[]).by_root();
+        // If ldconfig fails the libraries still load, since they are in the loader's default
+        // folders.
+        let refresh = Exec::script(&shell!("commands.sh", refresh_loader_cache).text(), &[]).run_as_root();
         if gpu.via == Via::Devices && sandbox.run(refresh).await?.succeeded() {
             gpu.loader_cache = sandbox.container.get(LOADER_CACHE).await?;
         }
@@ -166,20 +191,24 @@ impl Engine {
     }
 }
 
-/// Why the engine refused. An image that NVIDIA's runtime turns away is an error: another way would hide that.
-fn refusal(message: &str) -> Result<String> {
+/// Extracts the reason from Docker's error. It fails if NVIDIA's runtime rejected the image's
+/// requirements, because trying another method would hide that problem.
+fn failure_reason(message: &str) -> Result<String> {
     if let Some((_, rest)) = message.split_once("unsatisfied condition: ") {
         let condition = rest.split([',', '\n']).next().unwrap_or_default().trim_end_matches(": unknown");
         return Err(Error::refused(
             Cause::DriverTooOld,
-            format!("NVIDIA's runtime turns the image away: it requires {condition}, which this machine does not meet"),
+            format!(
+                "NVIDIA's runtime rejects the image: it requires {condition}, which this \
+                     machine does not meet"
+            ),
             "upgrade the driver, or use an image with an older CUDA",
         ));
     }
     Ok(message.strip_prefix("Docker cannot start a container: ").unwrap_or(message).to_owned())
 }
 
-/// What the docker client sends for `--gpus`.
+/// Returns the request that the `docker` client sends for `--gpus`.
 fn runtime_request(gpus: &Gpus) -> DeviceRequest {
     let (count, device_ids) = match gpus {
         Gpus::All => (-1, None),
@@ -195,7 +224,7 @@ fn runtime_request(gpus: &Gpus) -> DeviceRequest {
     }
 }
 
-/// What the docker client sends for `--device nvidia.com/gpu=…`.
+/// Returns the request that the `docker` client sends for `--device nvidia.com/gpu=…`.
 fn cdi_request(gpus: &Gpus) -> DeviceRequest {
     let ids = match gpus {
         Gpus::All => vec!["all".into()],

@@ -1,4 +1,4 @@
-//! The names of the images that cudabox builds for its own use.
+//! Names the images that cudabox builds for its own use.
 
 use crate::model::ImageRef;
 
@@ -13,13 +13,15 @@ const HELPERS: [&str; 7] = [
     "cudabox-stage",
 ];
 
+/// Returns whether cudabox built the image with this name for its own use.
 pub fn is_helper(name: &ImageRef) -> bool {
     HELPERS.contains(&name.repository())
 }
 
+/// Turns `name` into a valid tag in `repository`. A name that is too long keeps its end.
 pub fn helper_tag(repository: &str, name: &str) -> ImageRef {
-    const LONGEST_TAG: usize = 128;
+    const MAX_TAG_LENGTH: usize = 128;
     let name = name.replace(['/', ':'], "_");
-    let name = name[name.len().saturating_sub(LONGEST_TAG)..].trim_start_matches(['.', '-']);
+    let name = name[name.len().saturating_sub(MAX_TAG_LENGTH)..].trim_start_matches(['.', '-']);
     ImageRef::known(format!("{repository}:{name}"))
 }

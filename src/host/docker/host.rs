@@ -1,4 +1,4 @@
-//! Which engine to talk to: what the `docker` client would decide.
+//! Chooses the Docker host in the same way as the `docker` client.
 
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -7,28 +7,30 @@ use std::{env, fmt, fs};
 use bollard::{API_DEFAULT_VERSION, Docker};
 use serde_json::Value;
 
-use crate::model::{Cause, Error, Result, Sha256};
+use crate::model::{Cause, Error, LogError, LogIoError, Result, Sha256};
 
 const DEFAULT_HOST: &str = if cfg!(windows) { "npipe:////./pipe/docker_engine" } else { "unix:///var/run/docker.sock" };
 
 const SCHEMES: [&str; 6] = ["unix", "tcp", "ssh", "npipe", "http", "https"];
 
-/// Where an engine listens.
+/// The address of a Docker daemon.
 #[derive(Clone, Debug, PartialEq, Eq)]
+// RENAME: DockerHost
 pub struct Host {
     address: String,
-    /// The folder of a context's own certificates.
+    /// The folder with the TLS certificates of a Docker context.
     tls: Option<PathBuf>,
 }
 
 impl Host {
-    /// `DOCKER_HOST`, else the chosen context's address, else the local socket.
+    /// Returns the host from `DOCKER_HOST`, or else from the current context, or else the local
+    /// socket.
     pub fn current() -> Result<Self> {
         if let Some(address) = variable("DOCKER_HOST") {
             return Ok(Self { address, tls: None });
         }
         let name =
-            variable("DOCKER_CONTEXT").or_else(|| field(&config_folder().join("config.json"), "/currentContext"));
+            variable("DOCKER_CONTEXT").or_else(|| json_field(&config_folder().join("config.json"), "/currentContext"));
         let name = name.unwrap_or_default();
         Self::of_context(&name).ok_or_else(|| {
             Error::external(Cause::Docker, format!("there is no Docker context `{name}`"), "see `docker context ls`")
@@ -39,11 +41,13 @@ impl Host {
         if ["", "default"].contains(&name) {
             return Some(Self { address: variable("DOCKER_HOST").unwrap_or(DEFAULT_HOST.into()), tls: None });
         }
-        let (folder, id) = (config_folder().join("contexts"), Sha256::of(name));
-        let address = field(&folder.join(format!("meta/{id}/meta.json")), "/Endpoints/docker/Host")?;
+        let folder = config_folder().join("contexts");
+        let id = Sha256::of(name);
+        let address = json_field(&folder.join(format!("meta/{id}/meta.json")), "/Endpoints/docker/Host")?;
         Some(Self { address, tls: Some(folder.join(format!("tls/{id}/docker"))).filter(|tls| tls.is_dir()) })
     }
 
+    /// Creates an API client, without connecting yet.
     pub(super) fn client(&self) -> Result<Docker, bollard::errors::Error> {
         let Some(tls) = &self.tls else { return Docker::connect_with_host(&self.address) };
         let [key, certificate, authority] = ["key.pem", "cert.pem", "ca.pem"].map(|name| tls.join(name));
@@ -51,7 +55,7 @@ impl Host {
     }
 }
 
-/// An address as in `DOCKER_HOST`, or a context's name.
+/// Parses an address in the syntax of `DOCKER_HOST`, or the name of a Docker context.
 impl FromStr for Host {
     type Err = String;
 
@@ -64,7 +68,9 @@ impl FromStr for Host {
             _ => None,
         }
         .ok_or_else(|| {
-            "give a name from `docker context ls`, or unix://PATH, tcp://HOST:PORT or ssh://USER@HOST".into()
+            "give a name from `docker context ls`, or unix://PATH, tcp://HOST:PORT or \
+             ssh://USER@HOST"
+                .into()
         })
     }
 }
@@ -83,6 +89,9 @@ fn config_folder() -> PathBuf {
     variable("DOCKER_CONFIG").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".docker"))).unwrap_or_default()
 }
 
-fn field(file: &Path, pointer: &str) -> Option<String> {
-    Some(serde_json::from_slice::<Value>(&fs::read(file).ok()?).ok()?.pointer(pointer)?.as_str()?.to_owned())
+/// Returns the string at a JSON pointer in one of Docker's configuration files.
+fn json_field(file: &Path, pointer: &str) -> Option<String> {
+    let bytes = fs::read(file).ok_if_exists("read Docker's configuration")?;
+    let json: Value = serde_json::from_slice(&bytes).ok_or_log("parse Docker's configuration")?;
+    Some(json.pointer(pointer)?.as_str()?.to_owned())
 }

@@ -1,17 +1,20 @@
-//! Images in the engine: finding, pulling, importing, tagging and reading them.
+//! Inspects, pulls and removes Docker images, and reads files from them.
 
 use std::collections::HashMap;
 use std::fmt;
 
-use bollard::models::{ContainerCreateBody, ImageConfig};
+use bollard::errors::Error as ApiError;
+use bollard::models::ImageConfig;
 use bollard::query_parameters::{CreateImageOptionsBuilder, ListContainersOptionsBuilder, RemoveImageOptions};
 use futures::TryStreamExt;
 use serde::Serialize;
+use tracing::debug;
 
-use super::{Container, Engine, is_not_found, login};
+use super::{Engine, is_not_found, login};
 use crate::model::facts::Arch;
-use crate::model::{Cause, ImageRef, Result};
+use crate::model::{Cause, ImageRef, LogError, Result};
 
+/// Docker's id of a local image, such as `sha256:…`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct ImageId(pub(super) String);
 
@@ -21,27 +24,35 @@ impl fmt::Display for ImageId {
     }
 }
 
+/// An image that the Docker host has.
 #[derive(Clone, Debug)]
+// RENAME: DockerImage
 pub struct Image {
     pub id: ImageId,
-    /// Its digest in the registry that it came from, if [`Engine::is_published`] agrees.
+    /// The image's digest in its registry. Trust it only if [`Engine::is_published`] confirms it.
     pub digest: Option<String>,
-    /// The layers' diff ids, which are the same in every engine and registry.
+    /// The layers' diff ids, which are the same on every Docker host and in every registry.
     pub layers: Vec<String>,
     pub arch: Option<Arch>,
     pub size: u64,
     pub labels: HashMap<String, String>,
-    /// How its containers run, which an image on top of it inherits.
+    /// The image's configuration, which images built on it inherit.
+    // RENAME: config
     pub settings: ImageConfig,
 }
 
 impl Engine {
+    /// Returns the image with this name, or `None` if Docker does not have all of it.
+    // RENAME: inspect_image
     pub async fn image(&self, reference: &ImageRef) -> Result<Option<Image>> {
         let found = match self.docker.inspect_image(reference.as_str()).await {
-            Err(error) if is_not_found(&error) || is_incomplete(&error) => return Ok(None),
-            found => found.map_err(|error| self.fault(&format!("inspect {reference}"), &error))?,
+            Err(error) if is_not_found(&error) || is_incomplete(&error) => {
+                debug!("Docker does not have the image {reference}: {error}");
+                return Ok(None);
+            }
+            found => found.map_err(|error| self.api_error(&format!("inspect {reference}"), &error))?,
         };
-        let config = found.config.unwrap_or_default();
+        let image_config = found.config.unwrap_or_default();
         fn short(repository: &str) -> &str {
             repository.trim_start_matches("docker.io/").trim_start_matches("library/")
         }
@@ -55,36 +66,51 @@ impl Engine {
             layers: found.root_fs.and_then(|root| root.layers).unwrap_or_default(),
             arch: found.architecture.and_then(|name| name.parse().ok()),
             size: found.size.unwrap_or_default().unsigned_abs(),
-            labels: config.labels.clone().unwrap_or_default(),
-            settings: config,
+            labels: image_config.labels.clone().unwrap_or_default(),
+            settings: image_config,
         }))
     }
 
-    /// Whether a registry has the image with this digest.
+    /// Returns whether a registry has the image with this digest.
     ///
-    /// Docker's older store knows only the digests that it has pulled or pushed. The others give one to every image,
-    /// so the registry is asked, which `is_offline` forbids.
+    /// Docker's classic image store knows only digests that it has pulled or pushed. Other stores
+    /// give every image a digest, so the registry must be asked. If `is_offline` forbids that, the
+    /// answer is `false`.
     pub async fn is_published(&self, reference: &ImageRef, digest: &str, is_offline: bool) -> Result<bool> {
         let name = format!("{}@{digest}", reference.repository());
         if self.is_podman().await? {
-            // Its API has no way to ask.
+            // Podman's API cannot query a registry.
             let (access, auth) = login::registry_access(reference);
-            let Some(name) = name.parse().ok().filter(|_| !is_offline) else { return Ok(false) };
-            return Ok(oci_client::Client::new(access).fetch_manifest_digest(&name, &auth).await.is_ok());
+            if is_offline {
+                return Ok(false);
+            }
+            let Some(parsed) = name.parse().ok_or_log("parse the image's reference") else { return Ok(false) };
+            debug!("asking the registry for the manifest of {name}");
+            // The error is left out of the log, because it may hold a URL with a token.
+            let is_published = oci_client::Client::new(access).fetch_manifest_digest(&parsed, &auth).await.is_ok();
+            debug!(is_published, "asked the registry for {name}");
+            return Ok(is_published);
         }
         if !self.keeps_tars().await {
             return Ok(true);
         }
-        Ok(!is_offline && self.docker.inspect_registry_image(&name, login::credentials(reference)).await.is_ok())
+        if is_offline {
+            return Ok(false);
+        }
+        // This error, too, may quote a registry's URL.
+        let is_published = self.docker.inspect_registry_image(&name, login::credentials(reference)).await.is_ok();
+        debug!(is_published, "asked the registry for {name} through Docker");
+        Ok(is_published)
     }
 
-    /// An image that the engine has just made or fetched.
+    /// Returns an image that Docker has just built or pulled, and fails if it is missing.
+    // RENAME: require_image
     pub async fn fresh_image(&self, reference: &ImageRef) -> Result<Image> {
-        let error = bollard::errors::Error::DockerStreamError { error: "it is gone".into() };
-        self.image(reference).await?.ok_or_else(|| self.fault(&format!("find {reference}"), &error))
+        let error = ApiError::DockerStreamError { error: "the image no longer exists".into() };
+        self.image(reference).await?.ok_or_else(|| self.api_error(&format!("find {reference}"), &error))
     }
 
-    /// Without `arch`, the engine's own.
+    /// Pulls an image for `arch`, which defaults to the Docker host's architecture.
     pub async fn pull(&self, reference: &ImageRef, arch: Option<Arch>) -> Result<Image> {
         let options = CreateImageOptionsBuilder::new()
             .from_image(reference.repository())
@@ -92,7 +118,7 @@ impl Engine {
             .platform(&arch.map(|arch| format!("linux/{arch}")).unwrap_or_default());
         let progress = self.docker.create_image(Some(options.build()), None, login::credentials(reference));
         progress.try_for_each(async |_| Ok(())).await.map_err(|error| {
-            let mut error = self.fault(&format!("pull {reference}"), &error);
+            let mut error = self.api_error(&format!("pull {reference}"), &error);
             error.finding.cause = Cause::Network;
             error.finding.fix = "check the name, the network and `docker login`".into();
             error
@@ -100,38 +126,40 @@ impl Engine {
         self.fresh_image(reference).await
     }
 
-    /// What made the image's last layer or setting, by its history.
+    /// Returns the newest instruction in the image's history.
     pub async fn last_instruction(&self, image: &ImageId) -> Result<String> {
         let history = self.docker.image_history(&image.0).await;
-        let history = history.map_err(|error| self.fault(&format!("inspect {image}"), &error))?;
+        let history = history.map_err(|error| self.api_error(&format!("inspect {image}"), &error))?;
         Ok(history.into_iter().next().map(|latest| latest.created_by).unwrap_or_default())
     }
 
-    /// Removes a tag, and its image if nothing else holds that. The tag need not exist.
+    /// Removes a tag, and its image if nothing else refers to it. The tag need not exist.
     pub async fn untag(&self, tag: &ImageRef) {
-        self.docker.remove_image(tag.as_str(), None::<RemoveImageOptions>, None).await.ok();
+        let removed = self.docker.remove_image(tag.as_str(), None::<RemoveImageOptions>, None).await;
+        removed.log_error("remove an image's tag");
     }
 
-    /// Whether an image has a container, or more than this many names.
+    /// Returns whether an image has a container, or more than `names` tags.
+    // RENAME: is_image_in_use
     pub async fn is_wanted(&self, image: &ImageId, names: usize) -> Result<bool> {
         let options = ListContainersOptionsBuilder::new().all(true).filters(&[("ancestor", vec![&image.0])].into());
         let asked =
             tokio::try_join!(self.docker.inspect_image(&image.0), self.docker.list_containers(Some(options.build())));
-        let (found, containers) = asked.map_err(|error| self.fault(&format!("inspect {image}"), &error))?;
+        let (found, containers) = asked.map_err(|error| self.api_error(&format!("inspect {image}"), &error))?;
         Ok(found.repo_tags.unwrap_or_default().len() > names || !containers.is_empty())
     }
 
-    /// The text of files in an image, which is not started. What is not a plain file there gives `None`.
+    /// Reads text files from an image without starting it. A path that is not a regular UTF-8 file
+    /// gives `None`.
     pub async fn read_files(&self, image: &ImageId, paths: &[&str]) -> Result<Vec<Option<String>>> {
-        let body =
-            ContainerCreateBody { image: Some(image.0.clone()), cmd: Some(vec!["true".into()]), ..Default::default() };
-        let container = Container::create(self, body).await?;
+        let container = self.unstarted(image).await?;
         let read = async |path: &&str| Ok(container.get(path).await?.and_then(|bytes| String::from_utf8(bytes).ok()));
         futures::future::try_join_all(paths.iter().map(read)).await
     }
 }
 
-/// The containerd image store gives an empty `RootFS` for an image that lacks a layer, as after a load that failed.
-fn is_incomplete(error: &bollard::errors::Error) -> bool {
+/// Returns whether the error means that the image lacks a layer, as after a failed load. The
+/// containerd image store then reports an empty `RootFS`.
+fn is_incomplete(error: &ApiError) -> bool {
     error.to_string().contains("missing field `Type`")
 }

@@ -1,4 +1,5 @@
-//! A container for a person to work in, described as `docker run` would have it.
+//! Creates the container of `cudabox run` and `cudabox shell`, and parses the options that they
+//! share with `docker run`.
 
 use std::collections::HashMap;
 use std::path::{self, PathBuf};
@@ -7,60 +8,65 @@ use std::str::FromStr;
 use bollard::models::{ContainerCreateBody, HostConfig, Mount, MountType, PortBinding};
 
 use super::{Attachment, Container, Engine, ImageId};
-use crate::model::Result;
+use crate::model::{ImageRef, Result};
 
-pub struct Launch<'a> {
+/// The description of a container for the user to work in.
+pub struct LaunchOptions<'a> {
     pub image: &'a ImageId,
-    /// Empty for the image's own.
+    /// The command. An empty list runs the image's default command.
     pub command: Vec<String>,
     pub through_entrypoint: bool,
     pub gpu: Option<&'a Attachment>,
-    pub user: Option<&'a Account>,
-    /// A folder of this machine, and where it is mounted as the working directory.
-    pub workspace: (PathBuf, &'a str),
+    pub user: Option<&'a CallingUser>,
+    /// The folder of this machine that is mounted at `workdir`.
+    pub workspace: PathBuf,
+    pub workdir: &'a str,
     pub env: Vec<String>,
     pub volumes: &'a [Volume],
     pub ports: &'a [Ports],
     pub capabilities: &'a [String],
     pub tty: bool,
-    pub host: &'a EngineHost,
+    pub host: &'a DockerHostInfo,
 }
 
-pub struct Account {
+/// The ids of the user who runs cudabox.
+pub struct CallingUser {
     pub uid: u32,
     pub gid: u32,
     pub groups: Vec<u32>,
 }
 
-/// What a launch must know about the engine's machine.
-pub struct EngineHost {
-    /// Root in its containers is the calling user.
+/// The properties of the Docker host that affect a new container.
+pub struct DockerHostInfo {
+    /// Whether Docker is rootless, so that root in a container is the calling user.
     pub rootless: bool,
     has_init: bool,
     memory: i64,
 }
 
 impl Engine {
-    pub async fn describe(&self) -> Result<EngineHost> {
+    /// Asks Docker for the properties of its host.
+    // RENAME: host_info
+    pub async fn describe(&self) -> Result<DockerHostInfo> {
         let (info, version) = futures::try_join!(self.docker.info(), self.docker.version())
-            .map_err(|error| self.fault("describe itself", &error))?;
-        Ok(EngineHost {
+            .map_err(|error| self.api_error("report its configuration", &error))?;
+        Ok(DockerHostInfo {
             rootless: info.security_options.iter().flatten().any(|option| option.contains("rootless")),
             has_init: version.components.iter().flatten().any(|component| component.name == "docker-init"),
             memory: info.mem_total.unwrap_or_default(),
         })
     }
 
-    /// Creates the container, ready to start.
-    pub async fn launch(&self, launch: Launch<'_>) -> Result<Container<'_>> {
+    /// Creates the container without starting it.
+    pub async fn launch(&self, launch: LaunchOptions<'_>) -> Result<Container<'_>> {
         let mut bindings: HashMap<String, Option<Vec<PortBinding>>> = HashMap::new();
         for (inside, outside) in launch.ports.iter().flat_map(|ports| ports.0.iter().cloned()) {
             bindings.entry(inside).or_default().get_or_insert_default().push(outside);
         }
-        let (folder, workdir) = launch.workspace;
+        let workdir = launch.workdir;
         let workspace = Mount {
             typ: Some(MountType::BIND),
-            source: Some(folder.display().to_string()),
+            source: Some(launch.workspace.display().to_string()),
             target: Some(workdir.into()),
             ..Default::default()
         };
@@ -72,25 +78,30 @@ impl Engine {
             port_bindings: Some(bindings),
             group_add: launch.user.map(|user| user.groups.iter().map(u32::to_string).collect()),
             cap_add: Some(launch.capabilities.to_vec()),
-            // What Linux gives /dev/shm outside a container.
+            // Outside a container, Linux lets /dev/shm use half of the memory.
             shm_size: Some(launch.host.memory / 2),
-            // Process 1 ignores the signals that it does not handle, Ctrl-C among them.
+            // Without an init, the command is process 1, which ignores unhandled signals such as
+            // Ctrl-C.
             init: Some(launch.host.has_init),
             ..Default::default()
         };
-        launch.gpu.inspect(|gpu| gpu.apply(&mut host));
-        // The image's own command expects the image's own folder.
-        let own = match launch.command.is_empty() {
-            true => self.image(&crate::model::ImageRef::known(launch.image.to_string())).await?,
-            false => None,
-        };
-        let own = own.and_then(|image| image.settings.working_dir).filter(|folder| folder.len() > 1);
+        if let Some(gpu) = launch.gpu {
+            gpu.apply(&mut host);
+        }
+
+        // The image's default command expects the image's working directory.
+        let mut image_workdir = None;
+        if launch.command.is_empty() {
+            let image = self.image(&ImageRef::known(launch.image.to_string())).await?;
+            image_workdir = image.and_then(|image| image.settings.working_dir).filter(|folder| folder.len() > 1);
+        }
+
         let body = ContainerCreateBody {
             image: Some(launch.image.to_string()),
             entrypoint: (!launch.through_entrypoint).then(|| vec![String::new()]),
             cmd: Some(launch.command).filter(|command| !command.is_empty()),
             user: Some(launch.user.map_or("0:0".into(), |user| format!("{}:{}", user.uid, user.gid))),
-            working_dir: Some(own.unwrap_or(workdir.into())),
+            working_dir: Some(image_workdir.unwrap_or(workdir.into())),
             env: Some(launch.env),
             tty: Some(launch.tty),
             exposed_ports,
@@ -106,7 +117,7 @@ impl Engine {
     }
 }
 
-/// docker's `-v SOURCE:TARGET[:OPTIONS]`.
+/// A mount in the syntax of Docker's `-v SOURCE:TARGET[:OPTIONS]`.
 #[derive(Clone, Debug)]
 pub struct Volume {
     bind: String,
@@ -119,20 +130,22 @@ impl FromStr for Volume {
     fn from_str(text: &str) -> Result<Self, String> {
         let parts = text.split_once(":/").filter(|(source, _)| !source.is_empty());
         let (source, rest) = parts.ok_or("write a folder or volume and an absolute path, as in `./data:/data:ro`")?;
-        let source = match source.starts_with('.') || source.contains('/') {
-            // The engine would create what is missing, as root's.
-            true => path::Path::new(source).canonicalize().map_err(|error| format!("{source}: {error}"))?,
-            false => source.into(),
+        let source = if source.starts_with('.') || source.contains('/') {
+            // The path must exist, or Docker would create it with root as its owner.
+            path::Path::new(source).canonicalize().map_err(|error| format!("{source}: {error}"))?
+        } else {
+            source.into()
         };
         let target = format!("/{}", rest.split(':').next().unwrap_or_default());
-        // Windows resolves a path to a form that Docker does not read.
+        // On Windows a canonical path starts with a prefix that Docker does not understand.
         Ok(Self { bind: format!("{}:/{rest}", source.to_string_lossy().trim_start_matches(r"\\?\")), target })
     }
 }
 
-/// docker's `-p [[ADDRESS:]HOST:]CONTAINER[/PROTOCOL]`, in which ports may be ranges.
+/// Published ports in the syntax of Docker's `-p [[ADDRESS:]HOST:]CONTAINER[/PROTOCOL]`. A port may
+/// be a range.
 ///
-/// Without an address it listens on loopback alone, since the container can write to the user's folder.
+/// The default address is loopback, because the container can write to the user's folder.
 #[derive(Clone, Debug)]
 pub struct Ports(Vec<(String, PortBinding)>);
 
@@ -154,7 +167,7 @@ impl Ports {
         let mut parts = ports.rsplitn(3, ':');
         let inside = range(parts.next()?)?;
         let outside: Vec<String> = match parts.next().unwrap_or_default() {
-            // The engine chooses.
+            // An empty port lets Docker choose one.
             "" => vec![String::new(); inside.len()],
             ports => range(ports)?.map(|port| port.to_string()).collect(),
         };
@@ -163,10 +176,13 @@ impl Ports {
         let valid = ["tcp", "udp", "sctp"].contains(&protocol)
             && outside.len() == inside.len()
             && address.parse::<std::net::IpAddr>().is_ok();
+        if !valid {
+            return None;
+        }
+
         let binding = |port| PortBinding { host_ip: Some(address.into()), host_port: Some(port) };
-        valid.then(|| {
-            Self(inside.zip(outside).map(|(inner, outer)| (format!("{inner}/{protocol}"), binding(outer))).collect())
-        })
+        let bindings = inside.zip(outside).map(|(inner, outer)| (format!("{inner}/{protocol}"), binding(outer)));
+        Some(Self(bindings.collect()))
     }
 }
 

@@ -1,59 +1,83 @@
-//! As whom to talk to a registry, and how: what the `docker` client would decide.
+//! Finds the credentials and TLS settings for a registry, in the same way as the `docker` client.
 
 use std::fs;
 use std::net::Ipv4Addr;
 use std::path::Path;
 
 use bollard::auth::DockerCredentials;
-use docker_credential::{CredentialRetrievalError as Lack, DockerCredential};
+use docker_credential::{CredentialRetrievalError, DockerCredential};
 use oci_client::client::{Certificate, CertificateEncoding, ClientConfig, ClientProtocol};
 use oci_client::secrets::RegistryAuth;
+use tracing::debug;
 
-use crate::model::ImageRef;
+use crate::files::folder_entries;
+use crate::model::{ImageRef, LogError};
 
-/// The user under which Azure's registries take an identity token as a password.
+/// The user name with which Azure's registries accept an identity token as a password.
 const TOKEN_USER: &str = "00000000-0000-0000-0000-000000000000";
 
 fn server(image: &ImageRef) -> &str {
     image.registry().unwrap_or("https://index.docker.io/v1/")
 }
 
-/// The user's login for an image's registry, from Docker's config or its helpers.
+/// Returns the user's login for an image's registry, from Docker's config or a credential helper.
 pub fn credentials(image: &ImageRef) -> Option<DockerCredentials> {
-    let known = DockerCredentials { serveraddress: Some(server(image).into()), ..Default::default() };
-    Some(match docker_credential::get_credential(server(image)).ok()? {
-        DockerCredential::IdentityToken(token) => DockerCredentials { identitytoken: Some(token), ..known },
+    let server = server(image);
+    let credential = match docker_credential::get_credential(server) {
+        Ok(credential) => credential,
+        Err(error) => {
+            debug!(server, "using no registry login: {}", describe_failure(error));
+            return None;
+        }
+    };
+    debug!(server, "using Docker's registry login");
+
+    let base = DockerCredentials { serveraddress: Some(server.into()), ..Default::default() };
+    Some(match credential {
+        DockerCredential::IdentityToken(token) => DockerCredentials { identitytoken: Some(token), ..base },
         DockerCredential::UsernamePassword(user, password) => {
-            DockerCredentials { username: Some(user), password: Some(password), ..known }
+            DockerCredentials { username: Some(user), password: Some(password), ..base }
         }
     })
 }
 
-/// Why there is no login, if there is none. What a helper printed is left out, as it may be a secret.
+/// Returns why there is no login for an image's registry, or `None` if there is one.
+// RENAME: missing_login_reason
 pub fn lack_of_login(image: &ImageRef) -> Option<String> {
-    Some(match docker_credential::get_credential(server(image)).err()? {
-        Lack::HelperCommunicationError => "the credential helper that Docker's config names cannot be run".into(),
-        Lack::MalformedHelperResponse => "Docker's credential helper gave no valid answer".into(),
-        Lack::HelperFailure { helper, .. } => format!("{helper} gave no login for it"),
-        Lack::CredentialDecodingError | Lack::CredentialMismatchError => {
+    docker_credential::get_credential(server(image)).err().map(describe_failure)
+}
+
+/// Describes a failure without the credential helper's output, which may be a secret.
+fn describe_failure(error: CredentialRetrievalError) -> String {
+    match error {
+        CredentialRetrievalError::HelperCommunicationError => {
+            "the credential helper that Docker's config names cannot be run".into()
+        }
+        CredentialRetrievalError::MalformedHelperResponse => "Docker's credential helper gave no valid answer".into(),
+        CredentialRetrievalError::HelperFailure { helper, .. } => format!("{helper} gave no login for it"),
+        CredentialRetrievalError::CredentialDecodingError | CredentialRetrievalError::CredentialMismatchError => {
             "its login in Docker's config is damaged".into()
         }
-        Lack::ConfigReadError => "Docker's config.json is missing, or is not plain JSON".into(),
-        Lack::NoCredentialConfigured | Lack::ConfigNotFound => "Docker has no login for it".into(),
-    })
+        CredentialRetrievalError::ConfigReadError => "Docker's config.json is missing, or is not plain JSON".into(),
+        CredentialRetrievalError::NoCredentialConfigured | CredentialRetrievalError::ConfigNotFound => {
+            "Docker has no login for it".into()
+        }
+    }
 }
 
-/// For talking to an image's registry without an engine.
+/// Returns the configuration and the login for talking to an image's registry without Docker.
 pub fn registry_access(image: &ImageRef) -> (ClientConfig, RegistryAuth) {
     let login = credentials(image).and_then(|login| {
         login.username.zip(login.password).or(login.identitytoken.map(|token| (TOKEN_USER.into(), token)))
     });
     let host = image.registry().unwrap_or("docker.io");
     let name = host.split(':').next().unwrap_or_default();
-    let files = fs::read_dir(Path::new("/etc/docker/certs.d").join(host)).into_iter().flatten().flatten();
-    let authorities = files.map(|file| file.path()).filter(|path| path.extension().is_some_and(|end| end == "crt"));
-    let authorities: Vec<_> = authorities.filter_map(|path| fs::read(path).ok()).collect();
-    // Docker too speaks plain HTTP to a registry on this machine.
+    let authorities: Vec<_> = folder_entries(&Path::new("/etc/docker/certs.d").join(host))
+        .map(|entry| entry.path())
+        .filter(|path| path.extension().is_some_and(|extension| extension == "crt"))
+        .filter_map(|path| fs::read(path).ok_or_log("read a registry's certificate"))
+        .collect();
+    // Like Docker, use plain HTTP for a registry on this machine.
     let is_local = name == "localhost" || name.parse::<Ipv4Addr>().is_ok_and(|address| address.is_loopback());
     let config = ClientConfig {
         protocol: if is_local && authorities.is_empty() { ClientProtocol::Http } else { ClientProtocol::Https },

@@ -1,7 +1,8 @@
-//! The Docker Engine, through its API. Nothing here needs the `docker` client.
+//! Talks to the Docker daemon through its API. Nothing here needs the `docker` client.
 
 mod archive;
 mod build;
+mod build_container;
 mod container;
 mod driver;
 mod gpu;
@@ -14,7 +15,6 @@ mod orphans;
 mod sandbox;
 mod unpack;
 mod upload;
-mod workshop;
 
 use std::io;
 use std::time::Duration;
@@ -23,26 +23,30 @@ use bollard::Docker;
 use bollard::errors::Error as ApiError;
 use bollard::query_parameters::InspectNetworkOptions;
 use tokio::sync::OnceCell;
+use tracing::debug;
 
 pub use build::{BuildRequest, Network, step_failure};
-pub use container::{Container, Entry, Printed};
+pub use build_container::{BuildContainer, Setting};
+pub use container::{Container, ContainerStdin, Entry, Printed};
 pub use gpu::{Attachment, Gpus, NoGpu, Via};
 pub use helper_images::{helper_tag, is_helper};
 pub use host::Host;
 pub use image::{Image, ImageId};
-pub use launch::{Account, Launch, Ports, Volume};
+pub use launch::{CallingUser, LaunchOptions, Ports, Volume};
 pub use login::{lack_of_login, registry_access};
 pub use sandbox::{Ending, Exec, Ran, Sandbox};
 pub use upload::{TarWriter, hung_up};
-pub use workshop::{BuildContainer, Setting};
 
 use crate::model::facts::Arch;
-use crate::model::{Cause, Error, Result, root_cause};
+use crate::model::{Cause, Error, LogError, Result, root_cause};
 
-/// The engine answers a build only once it has read the whole context, which may be gigabytes.
-const PATIENCE: Duration = Duration::from_secs(6 * 3600);
-const GREETING_PATIENCE: Duration = Duration::from_secs(20);
+/// The timeout of ordinary requests. It is long because Docker answers a build only after reading
+/// the whole build context, which may be gigabytes.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
+/// How long to wait for the first sign of life from the daemon or a container.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// A connection to a Docker daemon.
 pub struct Engine {
     docker: Docker,
     host: String,
@@ -50,71 +54,89 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Without `host`, to the engine that the `docker` client would use.
+    /// Connects to `host`, which defaults to the one that the `docker` client would use.
     pub async fn connect(host: Option<&Host>) -> Result<Self> {
         let host = host.cloned().map_or_else(Host::current, Ok)?;
-        let greet = async { host.client()?.with_timeout(GREETING_PATIENCE).negotiate_version().await };
-        match greet.await {
-            Ok(docker) => {
-                Ok(Self { docker: docker.with_timeout(PATIENCE), host: host.to_string(), is_podman: OnceCell::new() })
-            }
-            Err(error) => Err(unreachable(&host.to_string(), &error)),
+        debug!("connecting to Docker at {host}");
+        let handshake =
+            async { with_request_log(host.client()?).with_timeout(HANDSHAKE_TIMEOUT).negotiate_version().await };
+        match handshake.await {
+            Ok(docker) => Ok(Self {
+                docker: docker.with_timeout(REQUEST_TIMEOUT),
+                host: host.to_string(),
+                is_podman: OnceCell::new(),
+            }),
+            Err(error) => Err(connection_error(&host.to_string(), &error)),
         }
     }
 
+    /// Returns the daemon's address.
     pub fn host(&self) -> &str {
         &self.host
     }
 
+    /// Checks that the daemon still answers.
     pub async fn ping(&self) -> Result<()> {
-        let answer = self.docker.clone().with_timeout(GREETING_PATIENCE).ping().await;
-        answer.map(drop).map_err(|error| unreachable(&self.host, &error))
+        let answer = self.docker.clone().with_timeout(HANDSHAKE_TIMEOUT).ping().await;
+        answer.map(drop).map_err(|error| connection_error(&self.host, &error))
     }
 
+    /// Returns the Docker host's architecture, if cudabox supports it.
     pub async fn arch(&self) -> Result<Option<Arch>> {
-        let version = self.docker.version().await.map_err(|error| self.fault("tell its version", &error))?;
+        let version = self.docker.version().await.map_err(|error| self.api_error("report its version", &error))?;
         Ok(version.arch.and_then(|name| name.parse().ok()))
     }
 
     async fn is_podman(&self) -> Result<bool> {
         let ask = async || {
-            let version = self.docker.version().await.map_err(|error| self.fault("tell its version", &error))?;
+            let version = self.docker.version().await.map_err(|error| self.api_error("report its version", &error))?;
             Ok(version.components.iter().flatten().any(|component| component.name.starts_with("Podman")))
         };
         self.is_podman.get_or_try_init(ask).await.copied()
     }
 
-    /// The name of Docker's network mode.
+    /// Returns the name of the Docker network mode that gives this access.
     async fn network_mode(&self, network: Network) -> &'static str {
         match network {
             Network::None => "none",
-            // An engine without a bridge gives a container the host's network or none.
-            Network::Outside if self.docker.inspect_network("bridge", None::<InspectNetworkOptions>).await.is_err() => {
-                "host"
+            Network::Outside => {
+                // A daemon without a bridge can give a container only the host's network.
+                let bridge = self.docker.inspect_network("bridge", None::<InspectNetworkOptions>).await;
+                if bridge.ok_or_log("find Docker's bridge network").is_some() { "default" } else { "host" }
             }
-            Network::Outside => "default",
         }
     }
 
-    /// `cannot {doing}`, with the engine's own reason.
-    fn fault(&self, doing: &str, error: &ApiError) -> Error {
+    /// Converts an API error. `action` completes "Docker cannot ...".
+    fn api_error(&self, action: &str, error: &ApiError) -> Error {
         match error {
             ApiError::DockerResponseServerError { message: why, .. } | ApiError::DockerStreamError { error: why } => {
-                let fix = match why.contains("no space left") {
-                    true => "free some space: `docker system df` shows what Docker holds",
-                    false => "see the engine's log, and try again",
+                let fix = if why.contains("no space left") {
+                    "free some space: `docker system df` shows what Docker holds"
+                } else {
+                    "see the Docker daemon's log, and try again"
                 };
-                Error::external(Cause::Docker, format!("Docker cannot {doing}: {}", why.trim()), fix)
+                Error::external(Cause::Docker, format!("Docker cannot {action}: {}", why.trim()), fix)
             }
             _ => {
-                let message = format!("lost Docker at {} while trying to {doing}: {}", self.host, root_cause(error));
-                Error::external(Cause::Docker, message, "check that the engine is running, and try again")
+                let message = format!("lost Docker at {} while trying to {action}: {}", self.host, root_cause(error));
+                Error::external(Cause::Docker, message, "check that Docker is running, and try again")
             }
         }
     }
 }
 
-fn unreachable(host: &str, error: &ApiError) -> Error {
+/// Makes the client log the method and path of every request. The query and the body are left out,
+/// because build arguments and environment variables may hold secrets.
+fn with_request_log(docker: Docker) -> Docker {
+    docker.with_request_modifier(|request| {
+        debug!("{} {}", request.method(), request.uri().path());
+        request
+    })
+}
+
+/// Explains why the daemon at `host` cannot be reached.
+fn connection_error(host: &str, error: &ApiError) -> Error {
     let mut causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
     let denied = causes
         .any(|cause| cause.downcast_ref::<io::Error>().is_some_and(|io| io.kind() == io::ErrorKind::PermissionDenied));
@@ -125,7 +147,7 @@ fn unreachable(host: &str, error: &ApiError) -> Error {
         ),
         ApiError::SocketNotFoundError(_) => (
             format!("Docker is not running: there is no socket at {host}"),
-            "install or start Docker, or point DOCKER_HOST at an engine",
+            "install or start Docker, or point DOCKER_HOST at a Docker daemon",
         ),
         _ => (format!("Docker does not answer at {host}: {}", root_cause(error)), "start Docker, or check DOCKER_HOST"),
     };

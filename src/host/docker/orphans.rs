@@ -1,57 +1,73 @@
-//! What a killed cudabox leaves in an engine.
+//! Removes the containers and images that a killed cudabox process left in Docker.
 
 use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
 
 use bollard::query_parameters::{ListContainersOptionsBuilder, ListImagesOptionsBuilder};
+use tracing::debug;
 
-use super::container::{REMOVAL_PATIENCE, remove};
+use super::container::{REMOVAL_TIMEOUT, remove};
 use super::{Engine, ImageId};
+use crate::model::{LogError, LogIoError};
 
-const SPACE: &str = "cudabox.pid-space";
-const PID: &str = "cudabox.pid";
+/// The label that says in which boot and PID namespace a container's owner ran.
+const PID_SPACE_LABEL: &str = "cudabox.pid-space";
+/// The label with the process id of a container's owner.
+const PID_LABEL: &str = "cudabox.pid";
 
-/// Where this process's id means this process. Only Linux tells.
+/// Identifies the boot and the PID namespace in which this process's id is valid. Only Linux
+/// provides them.
 fn pid_space() -> Option<String> {
-    let (boot, namespace) = (fs::read_to_string("/proc/sys/kernel/random/boot_id"), fs::read_link("/proc/self/ns/pid"));
-    Some(format!("{} {}", boot.ok()?.trim(), namespace.ok()?.display()))
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok_if_exists("read the boot id")?;
+    let namespace = fs::read_link("/proc/self/ns/pid").ok_if_exists("read the PID namespace")?;
+    Some(format!("{} {}", boot.trim(), namespace.display()))
 }
 
+/// Returns the labels that mark a container as owned by this process.
 pub(super) fn owner_labels() -> HashMap<String, String> {
-    let labels = |space| [(SPACE.into(), space), (PID.into(), std::process::id().to_string())];
-    pid_space().into_iter().flat_map(labels).collect()
+    let Some(space) = pid_space() else { return HashMap::new() };
+    HashMap::from([(PID_SPACE_LABEL.into(), space), (PID_LABEL.into(), std::process::id().to_string())])
 }
 
 impl Engine {
-    /// Removes the images that have this label and no name.
+    /// Removes the untagged images that have this label.
+    // RENAME: remove_dangling_images
     pub async fn remove_nameless(&self, label: &str) {
         let filters = [("label", vec![label]), ("dangling", vec!["true"])];
         let options = ListImagesOptionsBuilder::new().filters(&filters.into()).build();
-        for image in self.docker.list_images(Some(options)).await.unwrap_or_default() {
+        let images = self.docker.list_images(Some(options)).await.ok_or_log("list dangling images");
+        for image in images.unwrap_or_default() {
             self.discard(&ImageId(image.id)).await;
         }
     }
 
-    /// Removes containers that were made but never started, or that Podman has kept. One that runs ends with its stdin.
+    /// Removes the containers of dead processes that were never started, or that Podman kept after
+    /// they exited. A running one ends by itself when its stdin closes.
     pub async fn remove_orphans(&self) {
         tokio::join!(self.remove_ownerless("status", "created"), self.remove_ownerless("status", "exited"));
     }
 
-    /// Removes those of images with this label, started or not: until it has ended, each holds its image.
+    /// Removes the containers of dead processes whose image has this label. That includes running
+    /// ones, because a container keeps its image from being removed.
     pub async fn remove_orphans_of(&self, label: &str) {
         self.remove_ownerless("label", label).await;
     }
 
     async fn remove_ownerless(&self, filter: &str, value: &str) {
         let Some(space) = pid_space() else { return };
-        let mut filters = HashMap::from([("label", vec![format!("{SPACE}={space}")])]);
+        let mut filters = HashMap::from([("label", vec![format!("{PID_SPACE_LABEL}={space}")])]);
         filters.entry(filter).or_default().push(value.into());
         let options = ListContainersOptionsBuilder::new().all(true).filters(&filters).build();
-        for container in self.docker.list_containers(Some(options)).await.unwrap_or_default() {
-            let pid = container.labels.as_ref().and_then(|labels| labels.get(PID));
-            if let Some(id) = container.id.filter(|_| pid.is_some_and(|pid| !Path::new("/proc").join(pid).exists())) {
-                tokio::time::timeout(REMOVAL_PATIENCE, remove(&self.docker, &id)).await.ok();
+        let containers = self.docker.list_containers(Some(options)).await.ok_or_log("list orphaned containers");
+        for container in containers.unwrap_or_default() {
+            let pid = container.labels.as_ref().and_then(|labels| labels.get(PID_LABEL));
+            let is_owner_dead = pid.is_some_and(|pid| !Path::new("/proc").join(pid).exists());
+            if is_owner_dead && let Some(id) = container.id {
+                debug!(id, "removing an orphaned container");
+                tokio::time::timeout(REMOVAL_TIMEOUT, remove(&self.docker, &id))
+                    .await
+                    .log_error("remove an orphaned container in time");
             }
         }
     }

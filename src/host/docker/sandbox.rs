@@ -1,4 +1,4 @@
-//! A container that only waits, in which commands are run one by one or side by side.
+//! Starts an idle container and runs commands in it, as `docker exec` does.
 
 use std::time::Duration;
 
@@ -6,22 +6,27 @@ use bollard::exec::{StartExecOptions, StartExecResults};
 use bollard::models::{ContainerCreateBody, ExecConfig, HostConfig};
 use futures::StreamExt;
 use futures::stream::BoxStream;
+use tracing::debug;
 
-use super::container::{Container, Input, Printed, printed};
-use super::{Attachment, Engine, GREETING_PATIENCE, ImageId};
+use super::container::{Container, ContainerStdin, Printed, output_chunks};
+use super::{Attachment, Engine, HANDSHAKE_TIMEOUT, ImageId};
+use crate::model::shell::shell;
 use crate::model::{Error, Result};
 
-/// Of a command that prints more, the end is kept.
+/// The number of bytes to keep from the end of a command's output.
 const MAX_OUTPUT: usize = 2 << 20;
-/// NCCL and torch's data loaders overrun Docker's 64 MiB. Only what is used takes memory.
+/// The size of `/dev/shm`. NCCL and torch's data loaders need more than Docker's 64 MiB, and only
+/// the part in use takes memory.
 pub(super) const SHARED_MEMORY: i64 = 8 << 30;
 
+/// An idle container in which commands can run, several at once if needed.
 pub struct Sandbox<'a> {
     pub container: Container<'a>,
-    /// The container ends when this closes, so not even `kill -9` leaves it behind.
-    _lifeline: Input,
+    /// The container ends when its stdin closes, so not even `kill -9` leaves it behind.
+    _stdin: ContainerStdin,
 }
 
+/// A command to run in a [`Sandbox`].
 #[derive(Clone)]
 pub struct Exec {
     words: Vec<String>,
@@ -36,7 +41,8 @@ impl Exec {
         Self { words, env: Vec::new(), limit: Duration::from_secs(300), as_root: false }
     }
 
-    /// `arguments` are the script's `$1`, `$2` and so on, so they need no quoting.
+    /// Creates a command that runs a shell script. `arguments` become `$1`, `$2` and so on, so they
+    /// need no quoting.
     pub fn script(text: &str, arguments: &[&str]) -> Self {
         Self::new(["sh", "-c", text, "sh"]).args(arguments.iter().copied())
     }
@@ -51,25 +57,32 @@ impl Exec {
         self
     }
 
+    /// Sets how long the command may run.
+    // RENAME: timeout
     pub fn limit(self, limit: Duration) -> Self {
         Self { limit, ..self }
     }
 
-    pub(super) fn by_root(self) -> Self {
+    pub(super) fn run_as_root(self) -> Self {
         Self { as_root: true, ..self }
     }
 }
 
+/// How a command in a sandbox ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// RENAME: ExecStatus
 pub enum Ending {
     Exited(i64),
     TimedOut(Duration),
 }
 
+/// The result of a command in a sandbox.
 #[derive(Clone, Debug)]
+// RENAME: ExecOutput
 pub struct Ran {
+    // RENAME: status
     pub ending: Ending,
-    /// stdout and stderr together.
+    /// The command's stdout and stderr, interleaved.
     pub output: String,
 }
 
@@ -84,88 +97,106 @@ impl Engine {
     pub async fn sandbox(&self, image: &ImageId, gpu: Option<&Attachment>) -> Result<Sandbox<'_>> {
         let mut host =
             HostConfig { network_mode: Some("none".into()), shm_size: Some(SHARED_MEMORY), ..Default::default() };
-        gpu.inspect(|gpu| gpu.apply(&mut host));
-        self.start_waiting(image, ContainerCreateBody { host_config: Some(host), ..Default::default() }).await
+        if let Some(gpu) = gpu {
+            gpu.apply(&mut host);
+        }
+        self.start_idle(image, ContainerCreateBody { host_config: Some(host), ..Default::default() }).await
     }
 
-    pub(super) async fn start_waiting(&self, image: &ImageId, rest: ContainerCreateBody) -> Result<Sandbox<'_>> {
+    /// Starts a container whose only process is a shell that waits for its stdin to close.
+    pub(super) async fn start_idle(&self, image: &ImageId, rest: ContainerCreateBody) -> Result<Sandbox<'_>> {
         let body = ContainerCreateBody {
             image: Some(image.to_string()),
             entrypoint: Some(vec!["/bin/sh".into()]),
-            cmd: Some(vec!["-c".into(), "echo started; read -r _".into()]),
+            cmd: Some(vec!["-c".into(), shell!("commands.sh", wait_for_stdin).text()]),
             ..rest
         };
         let container = Container::create(self, body).await?;
         let (input, mut output) = container.start().await?;
-        let mut complaint = Vec::new();
+        let mut stderr = Vec::new();
         loop {
-            // A busy engine can lose the greeting. A shell that did not start would have ended the stream.
-            match tokio::time::timeout(GREETING_PATIENCE, output.next()).await {
-                Ok(Some(Printed::Stdout(_))) | Err(_) => return Ok(Sandbox { container, _lifeline: input }),
-                Ok(Some(Printed::Stderr(bytes))) => complaint.extend(bytes),
+            match tokio::time::timeout(HANDSHAKE_TIMEOUT, output.next()).await {
+                Ok(Some(Printed::Stdout(_))) => return Ok(Sandbox { container, _stdin: input }),
+                Err(_) => {
+                    // A busy daemon can lose the first line. If the shell had not started, the
+                    // stream would have ended.
+                    debug!("the container printed nothing, and is assumed to have started");
+                    return Ok(Sandbox { container, _stdin: input });
+                }
+                Ok(Some(Printed::Stderr(bytes))) => stderr.extend(bytes),
                 Ok(None) => break,
             }
         }
         let fix = "the image needs a working /bin/sh, built for this machine's processor";
-        Err(Error::input("the image's shell does not start", fix).with_output(&String::from_utf8_lossy(&complaint)))
+        Err(Error::input("the image's shell does not start", fix).with_output(&String::from_utf8_lossy(&stderr)))
     }
 }
 
 impl Sandbox<'_> {
-    /// A command that overruns its limit is killed, with everything that it started.
+    /// Runs a command. If it times out, it is killed with everything that it started.
     pub async fn run(&self, exec: Exec) -> Result<Ran> {
-        let (ran, process) = self.run_until_limit(exec).await?;
-        if matches!(ran.ending, Ending::TimedOut(_)) {
-            // The runtime makes each command the leader of a process group.
-            let kill = Exec::script(r#"kill -9 "-$1""#, &[process.trim()]).limit(Duration::from_secs(10));
-            self.run_until_limit(kill).await?;
+        let (result, pid) = self.run_until_timeout(exec).await?;
+        if matches!(result.ending, Ending::TimedOut(_)) {
+            let script = shell!("commands.sh", kill_process_group).text();
+            let kill = Exec::script(&script, &[pid.trim()]).limit(Duration::from_secs(10));
+            self.run_until_timeout(kill).await?;
         }
-        Ok(ran)
+        Ok(result)
     }
 
-    /// Starts a command, and gives its id, its stdin and what it prints.
-    pub(super) async fn begin(&self, mut config: ExecConfig) -> Result<(String, Input, BoxStream<'static, Printed>)> {
+    /// Starts a command, and returns its exec id, its stdin and its output.
+    pub(super) async fn start_exec(
+        &self,
+        mut config: ExecConfig,
+    ) -> Result<(String, ContainerStdin, BoxStream<'static, Printed>)> {
         let docker = &self.container.engine.docker;
-        (config.attach_stdout, config.attach_stderr) = (Some(true), Some(true));
+        config.attach_stdout = Some(true);
+        config.attach_stderr = Some(true);
         let tty = config.tty == Some(true);
-        let id = docker.create_exec(&self.container.id, config).await.map_err(|error| self.fault(&error))?.id;
+        let id = docker.create_exec(&self.container.id, config).await.map_err(|error| self.api_error(&error))?.id;
         let options = StartExecOptions { output_capacity: Some(1 << 18), tty, ..Default::default() };
-        match docker.start_exec(&id, Some(options)).await.map_err(|error| self.fault(&error))? {
-            StartExecResults::Attached { output, input } => Ok((id, input, printed(output).boxed())),
+        match docker.start_exec(&id, Some(options)).await.map_err(|error| self.api_error(&error))? {
+            StartExecResults::Attached { output, input } => Ok((id, input, output_chunks(output).boxed())),
             StartExecResults::Detached => unreachable!("it was not asked to detach"),
         }
     }
 
-    /// A command can close its output and carry on.
+    /// Waits for a command's exit status. It polls, because a command can close its output and keep
+    /// running.
     pub(super) async fn status(&self, id: &str) -> Result<i64> {
         loop {
-            let state = self.container.engine.docker.inspect_exec(id).await.map_err(|error| self.fault(&error))?;
+            let state = self.container.engine.docker.inspect_exec(id).await.map_err(|error| self.api_error(&error))?;
             match state.exit_code {
-                Some(code) if state.running != Some(true) => return Ok(code),
+                Some(code) if state.running != Some(true) => {
+                    debug!(id, code, "a command in the container exited");
+                    return Ok(code);
+                }
                 _ => tokio::time::sleep(Duration::from_millis(20)).await,
             }
         }
     }
 
-    fn fault(&self, error: &bollard::errors::Error) -> Error {
-        self.container.engine.fault("run a command in the container", error)
+    fn api_error(&self, error: &bollard::errors::Error) -> Error {
+        self.container.engine.api_error("run a command in the container", error)
     }
 
-    async fn run_until_limit(&self, exec: Exec) -> Result<(Ran, String)> {
-        // stderr carries only the process id.
-        let wrapper = ["/bin/sh", "-c", r#"echo $$ >&2; exec "$@" 2>&1"#, "sh"].map(String::from);
+    /// Runs a command until it ends or times out, and returns its result and its process id.
+    async fn run_until_timeout(&self, exec: Exec) -> Result<(Ran, String)> {
+        let script = shell!("commands.sh", exec_and_report_pid).text();
+        let wrapper = ["/bin/sh", "-c", &script, "sh"].map(String::from);
         let config = ExecConfig {
             cmd: Some(wrapper.into_iter().chain(exec.words).collect()),
             env: Some(exec.env),
             user: exec.as_root.then(|| "0".into()),
             ..Default::default()
         };
-        let (id, _open, mut output) = self.begin(config).await?;
-        let (mut text, mut process) = (Vec::new(), Vec::new());
+        let (id, _stdin, mut output) = self.start_exec(config).await?;
+        let mut text = Vec::new();
+        let mut pid = Vec::new();
         let finish = async {
             while let Some(piece) = output.next().await {
                 match piece {
-                    Printed::Stderr(bytes) => process.extend(bytes),
+                    Printed::Stderr(bytes) => pid.extend(bytes),
                     Printed::Stdout(bytes) => text.extend(bytes),
                 }
                 if text.len() > 2 * MAX_OUTPUT {
@@ -176,9 +207,12 @@ impl Sandbox<'_> {
         };
         let ending = match tokio::time::timeout(exec.limit, finish).await {
             Ok(code) => Ending::Exited(code?),
-            Err(_) => Ending::TimedOut(exec.limit),
+            Err(_) => {
+                debug!(id, "a command in the container timed out after {:?}", exec.limit);
+                Ending::TimedOut(exec.limit)
+            }
         };
         let lossy = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Ok((Ran { ending, output: lossy(&text) }, lossy(&process)))
+        Ok((Ran { ending, output: lossy(&text) }, lossy(&pid)))
     }
 }

@@ -1,18 +1,19 @@
-//! Takes files out of an image, as a script in it picks them.
+//! Copies files out of an image by running a script in it that prints tar archives.
 
 use std::io;
 use std::path::Path;
 
 use bollard::models::{ContainerCreateBody, HostConfig};
-use futures::StreamExt;
+use futures::{SinkExt, StreamExt};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::{Container, Engine, ImageId, Printed};
 use crate::host::store::blocking;
-use crate::model::{Cause, Error, IoContext, Result};
+use crate::model::{Cause, Error, IoContext, LogError, Result};
 
 impl Engine {
-    /// Runs a script as root and without a network, and unpacks into `folder` the tars that it prints.
+    /// Runs a script as root and without a network, and unpacks into `folder` the tars that it
+    /// prints.
     pub async fn unpack_output(&self, image: &ImageId, script: &str, words: &[String], folder: &Path) -> Result<()> {
         let body = ContainerCreateBody {
             image: Some(image.to_string()),
@@ -27,32 +28,33 @@ impl Engine {
         let (_input, mut output) = container.start().await?;
 
         let (mut sender, receiver) = futures::channel::mpsc::channel::<io::Result<bytes::Bytes>>(16);
-        let (reader, to) = (SyncIoBridge::new(StreamReader::new(receiver)), folder.to_owned());
+        let reader = SyncIoBridge::new(StreamReader::new(receiver));
+        let destination = folder.to_owned();
         let unpack = blocking(move || {
             let mut archive = tar::Archive::new(reader);
             archive.set_ignore_zeros(true);
-            archive.unpack(to)
+            archive.unpack(destination)
         });
         let relay = async move {
-            let mut complaint = Vec::new();
+            let mut stderr = Vec::new();
             while let Some(piece) = output.next().await {
                 match piece {
-                    Printed::Stderr(bytes) => complaint.extend(bytes),
+                    Printed::Stderr(bytes) => stderr.extend(bytes),
                     Printed::Stdout(bytes) => {
-                        if futures::SinkExt::send(&mut sender, Ok(bytes)).await.is_err() {
+                        if sender.send(Ok(bytes)).await.ok_or_log("pass on the script's output").is_none() {
                             break;
                         }
                     }
                 }
             }
-            complaint
+            stderr
         };
-        let (unpacked, complaint) = tokio::join!(unpack, relay);
+        let (unpacked, stderr) = tokio::join!(unpack, relay);
         unpacked.or_cannot("write", folder)?;
         if status.await? != 0 {
             let fix = "look for a step that removes the toolkit, tar or the shell's basic programs";
             let error = Error::refused(Cause::StepFailed, "the files cannot be copied out of the image", fix);
-            return Err(error.with_output(&String::from_utf8_lossy(&complaint)));
+            return Err(error.with_output(&String::from_utf8_lossy(&stderr)));
         }
         Ok(())
     }

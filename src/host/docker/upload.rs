@@ -1,4 +1,5 @@
-//! Sends the engine a tar while it is being written, so that none of it waits on disk or in memory.
+//! Streams a tar to Docker while it is being written, so that it is never held on disk or in
+//! memory.
 
 use std::io::{self, BufWriter, Write};
 
@@ -9,10 +10,12 @@ use crate::model::{Cause, Error, Result};
 
 const CHUNK: usize = 1 << 18;
 
+/// The tar that is being streamed to Docker.
 pub type TarWriter = tar::Builder<Box<dyn Write>>;
 pub(super) type Body = ReaderStream<tokio::io::DuplexStream>;
 
-/// Runs `send` on what `write` writes. The writer's own failure comes first, since the engine's follows from it.
+/// Runs `send` on the tar that `write` produces. If both fail, it reports the writer's error,
+/// unless that only says that Docker stopped reading.
 pub(super) async fn upload<T>(
     write: impl FnOnce(&mut TarWriter) -> Result<()> + Send + 'static,
     send: impl AsyncFnOnce(Body) -> Result<T>,
@@ -26,13 +29,18 @@ pub(super) async fn upload<T>(
     });
     let sent = send(ReaderStream::with_capacity(reader, CHUNK)).await;
     match (joined(writing).await, sent) {
-        (Err(error), Err(engines)) if error.is(Cause::Docker) => Err(engines),
+        (Err(error), Err(docker_error)) if error.is(Cause::Docker) => Err(docker_error),
         (Err(error), _) => Err(error),
         (Ok(()), sent) => sent,
     }
 }
 
-/// For a write to the tar that failed: the engine has stopped reading.
+/// Converts a failed write to the tar, which means that Docker has stopped reading.
+// RENAME: upload_error
 pub fn hung_up(error: io::Error) -> Error {
-    Error::external(Cause::Docker, format!("Docker stopped reading: {error}"), "see the engine's log, and try again")
+    Error::external(
+        Cause::Docker,
+        format!("Docker stopped reading: {error}"),
+        "see the Docker daemon's log, and try again",
+    )
 }

@@ -1,4 +1,5 @@
-//! One download: locked against other processes, resumed where it stopped, and checked.
+//! Downloads one file into the cache. The download is locked against other processes, resumes where
+//! it stopped, and has its hash checked.
 
 use std::fs::{self, File};
 use std::io::{Seek, Write};
@@ -6,62 +7,79 @@ use std::path::{Path, PathBuf};
 
 use reqwest::header::CONTENT_RANGE;
 use reqwest::{Method, StatusCode};
+use tracing::debug;
 
-use super::http::{Setback, interrupted, patiently, refuse_a_page};
+use super::http::{HttpAttemptError, reject_html_page, transient_error, with_retries};
 use super::{Store, blocking};
 use crate::files;
-use crate::model::{Blob, Cause, Error, Hasher, IoContext, RedactedUrl, Result, Sha256};
+use crate::model::{Blob, Cause, Error, Hasher, IoContext, LogIoError, RedactedUrl, Result, Sha256};
 
 impl Store {
     pub(super) fn partial(&self, name: Sha256) -> PathBuf {
         self.root().join("partial").join(name.to_string())
     }
 
+    /// Downloads a file with retries, and checks it against `expected` if that is known.
     pub(super) async fn download(&self, from: &RedactedUrl, expected: Option<Blob>) -> Result<Blob> {
         let name = expected.map_or_else(|| Sha256::of(from.to_string()), |blob| blob.sha256);
         let partial = self.partial(name);
         let _lock = self.lock_key(name.into()).await?;
         if let Some(blob) = expected.filter(|blob| self.has(blob)) {
+            debug!(sha256 = %blob.sha256, "another download has stored the file meanwhile");
             return Ok(blob);
         }
-        let kept = || fs::metadata(&partial).map_or(0, |file| file.len());
+
+        let partial_size = || fs::metadata(&partial).map_or(0, |file| file.len());
         let blob = loop {
-            let before = kept();
-            match patiently(|| self.attempt(from, expected, &partial)).await {
+            let before = partial_size();
+            match with_retries(|| self.try_download(from, expected, &partial)).await {
                 Ok(blob) => break blob,
-                // A large file may break off many times: it is worth going on while it grows.
-                Err(error) if error.is(Cause::Network) && expected.is_some() && kept() > before => {}
+                // A large file may be interrupted many times, so continue as long as it grows.
+                Err(error) if error.is(Cause::Network) && expected.is_some() && partial_size() > before => {
+                    debug!(bytes = partial_size(), "resuming a download that is making progress: {error}");
+                }
                 Err(error) => {
-                    if expected.is_none() || kept() == 0 {
-                        fs::remove_file(&partial).ok();
+                    if expected.is_none() || partial_size() == 0 {
+                        fs::remove_file(&partial).ok_if_exists("remove a partial download");
                     }
                     return Err(error);
                 }
             }
         };
+
         let path = self.path(&blob.sha256);
         fs::create_dir_all(files::folder_of(&path))
             .and_then(|()| fs::rename(&partial, &path))
             .or_cannot("write", &path)?;
+        debug!(sha256 = %blob.sha256, size = blob.size, "stored {from}");
         Ok(blob)
     }
 
-    async fn attempt(&self, from: &RedactedUrl, expected: Option<Blob>, partial: &Path) -> Result<Blob, Setback> {
+    /// Makes one attempt to complete the file at `partial`.
+    async fn try_download(
+        &self,
+        from: &RedactedUrl,
+        expected: Option<Blob>,
+        partial: &Path,
+    ) -> Result<Blob, HttpAttemptError> {
         let mut file = open(partial)?;
         if expected.is_none() {
-            // With no hash to check, the two halves could be of different files.
+            // Do not resume without a hash to check, since the two halves could be of different
+            // files.
             file.set_len(0).or_cannot("write", partial)?;
         }
-        let kept = file.try_clone().or_cannot("read", partial)?;
-        let mut hasher = blocking(move || Hasher::of(kept)).await.or_cannot("read", partial)?;
+        let existing = file.try_clone().or_cannot("read", partial)?;
+        let mut hasher = blocking(move || Hasher::of(existing)).await.or_cannot("read", partial)?;
+
         let limit = expected.map_or(u64::MAX, |blob| blob.size);
         let mut transfer = None;
         let mut sent_whole = false;
         if hasher.size() < limit {
             let mut response = self.http.send(Method::GET, from, hasher.size()).await?;
-            refuse_a_page(from, &response, expected.map(|blob| blob.size))?;
+            reject_html_page(from, &response, expected.map(|blob| blob.size))?;
             let range = response.headers().get(CONTENT_RANGE).and_then(|range| range.to_str().ok());
             if !range.is_some_and(|range| range.starts_with(&format!("bytes {}-", hasher.size()))) {
+                // The server did not resume at the requested offset, so start from the beginning.
                 file.set_len(0).and_then(|()| file.rewind()).or_cannot("write", partial)?;
                 hasher = Hasher::default();
                 if response.status() != StatusCode::OK {
@@ -70,36 +88,49 @@ impl Store {
             }
             sent_whole = hasher.size() == 0 && response.content_length().is_some();
             let size = expected.map(|blob| blob.size).or(response.content_length()).unwrap_or(0);
-            let transfer = transfer.insert(self.terminal.transfer(&label(from), size));
+            let transfer = transfer.insert(self.terminal.transfer(&progress_label(from), size));
             while hasher.size() <= limit
-                && let Some(chunk) = response.chunk().await.map_err(|error| interrupted(from, error))?
+                && let Some(chunk) = response.chunk().await.map_err(|error| transient_error(from, error))?
             {
                 file.write_all(&chunk).or_cannot("write", partial)?;
                 hasher.update(&chunk);
                 transfer.reached(hasher.size());
             }
         }
+
         let blob = hasher.blob();
         if let Some(expected) = expected.filter(|expected| *expected != blob) {
             fs::remove_file(partial).or_cannot("remove", partial)?;
-            let message =
-                format!("{from} is not the expected file: its SHA-256 is {}, not {}", blob.sha256, expected.sha256);
-            let fix = "the mirror may be in the middle of an update: try again in a few minutes, or use another";
-            let error = Error::external(Cause::HashMismatch, message, fix);
-            // Gigabytes are fetched again only if the fault may lie in what was kept, or in an unnoticed cut.
-            return Err(if sent_whole { Setback::Final(error) } else { Setback::Passing(error) });
+            let error = hash_mismatch(from, blob, expected);
+            // Files can be gigabytes, so retry only if the cause may be the resumed part or a
+            // truncated response that went unnoticed.
+            return Err(if sent_whole {
+                HttpAttemptError::Permanent(error)
+            } else {
+                HttpAttemptError::Transient(error)
+            });
         }
         blocking(move || file.sync_all()).await.or_cannot("write", partial)?;
-        transfer.into_iter().for_each(|transfer| transfer.done());
+        if let Some(transfer) = transfer {
+            transfer.done();
+        }
         Ok(blob)
     }
 }
 
-/// The file's name, or for an index fetched by its hash, the suite and component.
-fn label(from: &RedactedUrl) -> String {
+fn hash_mismatch(from: &RedactedUrl, actual: Blob, expected: Blob) -> Error {
+    let message = format!("{from} is not the expected file: its SHA-256 is {}, not {}", actual.sha256, expected.sha256);
+    let fix = "the mirror may be in the middle of an update: try again in a few minutes, or use another";
+    Error::external(Cause::HashMismatch, message, fix)
+}
+
+/// Returns the label of the progress bar: the file's name, or the suite and component of an apt
+/// index that is fetched by its hash.
+fn progress_label(from: &RedactedUrl) -> String {
     from.tail(6).split_once("/by-hash/").map_or_else(|| from.file_name(), |(index, _)| index.to_owned())
 }
 
+/// Opens a file for reading and writing, and creates it and its folder if they are missing.
 pub(super) fn open(path: &Path) -> Result<File> {
     fs::create_dir_all(files::folder_of(path))
         .and_then(|()| File::options().read(true).write(true).create(true).truncate(false).open(path))

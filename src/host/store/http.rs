@@ -1,4 +1,4 @@
-//! Requests, retries, and one sentence for each way that they fail.
+//! Sends HTTP requests, retries them, and turns each kind of failure into an error message.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -6,100 +6,130 @@ use std::time::Duration;
 use backon::{ExponentialBuilder, Retryable};
 use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE, RANGE, RETRY_AFTER};
 use reqwest::{Client, Method, Response, StatusCode};
+use tracing::debug;
 
-use crate::model::{Cause, Error, RedactedUrl, Result};
+use crate::model::{Cause, Error, LogError, RedactedUrl, Result, root_cause};
 
-/// Indexes of indexes, keys and manifests are far smaller.
+/// The limit for files that are read into memory, such as apt's `InRelease`, keys and manifests.
 const MAX_SMALL_BYTES: usize = 16 << 20;
-/// For a server that has gone quiet, or asks for a pause.
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
+/// The longest wait for a server that has stopped sending, or that asks for a pause.
+const MAX_WAIT: Duration = Duration::from_secs(60);
 
-/// A failure, and whether another try might go differently.
-pub enum Setback {
-    Passing(Error),
-    /// The server has said when to come back.
+/// The failure of one attempt at a request, classified by whether a retry could succeed.
+pub enum HttpAttemptError {
+    Transient(Error),
+    /// The server is overloaded, and asks for this delay before a retry.
     Busy(Error, Duration),
-    Final(Error),
+    Permanent(Error),
 }
 
-impl From<Error> for Setback {
+impl From<Error> for HttpAttemptError {
     fn from(error: Error) -> Self {
-        Self::Final(error)
+        Self::Permanent(error)
     }
 }
 
-pub async fn patiently<T, F: Future<Output = Result<T, Setback>>>(attempt: impl FnMut() -> F) -> Result<T> {
-    let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_millis(200)).with_max_times(4);
-    let retry = attempt.retry(pauses).when(|setback| !matches!(setback, Setback::Final(_)));
-    let result = retry.adjust(|setback, pause| match setback {
-        Setback::Busy(_, asked) => pause.map(|pause| pause.max(*asked)),
-        _ => pause,
-    });
-    result.await.map_err(|(Setback::Passing(error) | Setback::Busy(error, _) | Setback::Final(error))| error)
+impl HttpAttemptError {
+    fn into_error(self) -> Error {
+        let (Self::Transient(error) | Self::Busy(error, _) | Self::Permanent(error)) = self;
+        error
+    }
+
+    fn error(&self) -> &Error {
+        let (Self::Transient(error) | Self::Busy(error, _) | Self::Permanent(error)) = self;
+        error
+    }
 }
 
+/// Runs `attempt` up to five times, with growing delays, until it succeeds or fails permanently.
+pub async fn with_retries<T, F: Future<Output = Result<T, HttpAttemptError>>>(attempt: impl FnMut() -> F) -> Result<T> {
+    let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_millis(200)).with_max_times(4);
+    let retry = attempt.retry(pauses).when(|failure| !matches!(failure, HttpAttemptError::Permanent(_)));
+    let retry = retry.adjust(|failure, pause| match failure {
+        HttpAttemptError::Busy(_, asked) => pause.map(|pause| pause.max(*asked)),
+        _ => pause,
+    });
+    let retry = retry.notify(|failure: &HttpAttemptError, pause| debug!("retrying in {pause:?}: {}", failure.error()));
+    retry.await.map_err(HttpAttemptError::into_error)
+}
+
+/// The HTTP client. With `--offline` it refuses every request.
 #[derive(Clone)]
 pub struct Http {
     offline: bool,
-    pub(super) longest_silence: Duration,
-    /// Made on first use: reading the trust store takes longer than a build with nothing to do.
+    pub(super) stall_timeout: Duration,
+    /// The client is created on first use, because reading the system's certificates takes longer
+    /// than a fully cached build.
     client: Arc<OnceLock<reqwest::Result<Client>>>,
 }
 
 impl Http {
     pub fn new(offline: bool) -> Self {
-        Self { offline, longest_silence: LONGEST_WAIT, client: Arc::default() }
+        Self { offline, stall_timeout: MAX_WAIT, client: Arc::default() }
     }
 
     pub fn is_offline(&self) -> bool {
         self.offline
     }
 
-    /// Asks for the bytes from `offset` on. The server may send them all instead.
-    pub(super) async fn send(&self, method: Method, address: &RedactedUrl, offset: u64) -> Result<Response, Setback> {
+    /// Requests the bytes from `offset` on. The server may send the whole file instead.
+    pub(super) async fn send(
+        &self,
+        method: Method,
+        address: &RedactedUrl,
+        offset: u64,
+    ) -> Result<Response, HttpAttemptError> {
         if self.offline {
+            debug!("{method} {address} is refused because of --offline");
             let message = format!("{address} is not in the cache, and --offline forbids fetching it");
             return Err(Error::external(Cause::Network, message, "run once without --offline").into());
         }
         let client = self.client.get_or_init(|| {
             let builder = Client::builder().user_agent(concat!("cudabox/", env!("CARGO_PKG_VERSION")));
-            // Decoding would change the bytes, and HTTP/2 would put all downloads on one connection.
+            // Decompression would change the bytes, and HTTP/2 would put all downloads on one
+            // connection.
             let builder = builder.no_gzip().no_brotli().no_zstd().no_deflate().http1_only();
-            builder.connect_timeout(Duration::from_secs(15)).read_timeout(self.longest_silence).build()
+            builder.connect_timeout(Duration::from_secs(15)).read_timeout(self.stall_timeout).build()
         });
-        let client = client.as_ref().map_err(|error| unreachable(address, error))?;
-        let mut request = client.request(method, address.exposed().clone());
+        let client = client.as_ref().map_err(|error| network_error(address, error))?;
+
+        debug!(offset, "{method} {address}");
+        let mut request = client.request(method.clone(), address.exposed().clone());
         if offset > 0 {
             request = request.header(RANGE, format!("bytes={offset}-"));
         }
-        let response = request.send().await.map_err(|error| interrupted(address, error))?;
+        let response = request.send().await.map_err(|error| transient_error(address, error))?;
         let status = response.status();
+        // The host differs from the requested one after a redirect.
+        debug!(host = response.url().host_str(), "{method} {address} answered {status}");
+
         let refusal = |cause, fix| Error::external(cause, format!("{address} answered {status}"), fix);
         match status {
             _ if status.is_success() || (offset > 0 && status == StatusCode::RANGE_NOT_SATISFIABLE) => Ok(response),
             StatusCode::NOT_FOUND | StatusCode::GONE => Err(refusal(
                 Cause::NotOnMirror,
-                "check the mirror's address; if it has dropped a locked file, run `cudabox lock`",
+                "check the mirror's address; if it has dropped a locked file, run \
+                 `cudabox lock`",
             )
             .into()),
             _ if status.is_server_error()
                 || matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT) =>
             {
                 let asked = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-                let pause = Duration::from_secs(asked.unwrap_or_default()).min(LONGEST_WAIT);
-                Err(Setback::Busy(refusal(Cause::Network, "try again later, or use another mirror"), pause))
+                let pause = Duration::from_secs(asked.unwrap_or_default()).min(MAX_WAIT);
+                Err(HttpAttemptError::Busy(refusal(Cause::Network, "try again later, or use another mirror"), pause))
             }
             _ => Err(refusal(Cause::Network, "check the mirror's address and credentials").into()),
         }
     }
 
-    /// A small file, whole.
+    /// Downloads a small file into memory.
     pub async fn bytes(&self, address: &RedactedUrl) -> Result<Vec<u8>> {
-        patiently(|| async {
+        with_retries(|| async {
             let mut response = self.send(Method::GET, address, 0).await?;
-            refuse_a_page(address, &response, None)?;
+            reject_html_page(address, &response, None)?;
             let mut bytes = Vec::new();
-            while let Some(chunk) = response.chunk().await.map_err(|error| interrupted(address, error))? {
+            while let Some(chunk) = response.chunk().await.map_err(|error| transient_error(address, error))? {
                 bytes.extend(chunk);
                 if bytes.len() > MAX_SMALL_BYTES {
                     let message = format!("{address} is larger than 16 MiB");
@@ -111,15 +141,17 @@ impl Http {
         .await
     }
 
-    /// A file's size, if the server tells it without sending the file.
+    /// Returns a file's size, if the server reports it for a `HEAD` request.
     pub async fn size(&self, address: &RedactedUrl) -> Option<u64> {
-        let response = self.send(Method::HEAD, address, 0).await.ok()?;
+        let response = self.send(Method::HEAD, address, 0).await;
+        let response = response.map_err(HttpAttemptError::into_error).ok_or_log("ask for a file's size")?;
         response.headers().get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok().filter(|size| *size > 0)
     }
 }
 
-/// A proxy or a portal may answer any request with its login page. What has arrived of the real file is still good.
-pub(super) fn refuse_a_page(address: &RedactedUrl, response: &Response, size: Option<u64>) -> Result<()> {
+/// Fails if the response is an HTML page in place of the file, such as the login page of a proxy or
+/// a captive portal. Checking first keeps a partial download intact.
+pub(super) fn reject_html_page(address: &RedactedUrl, response: &Response, size: Option<u64>) -> Result<()> {
     let is_page = response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"));
     let is_wanted = address.file_name().contains(".htm") || size.is_some() && response.content_length() == size;
     if is_page && response.status() == StatusCode::OK && !is_wanted {
@@ -129,15 +161,19 @@ pub(super) fn refuse_a_page(address: &RedactedUrl, response: &Response, size: Op
     Ok(())
 }
 
-pub(super) fn interrupted(address: &RedactedUrl, error: reqwest::Error) -> Setback {
-    Setback::Passing(unreachable(address, &error.without_url()))
+/// Classifies a connection error as transient. It drops reqwest's URL, which may hold a token.
+pub(super) fn transient_error(address: &RedactedUrl, error: reqwest::Error) -> HttpAttemptError {
+    HttpAttemptError::Transient(network_error(address, &error.without_url()))
 }
 
-fn unreachable(address: &RedactedUrl, error: &reqwest::Error) -> Error {
-    let why = crate::model::root_cause(error);
-    let fix = match why.contains("certificate") {
-        true => "if a private authority signed it, add that to the system's trust store, or name it in SSL_CERT_FILE",
-        false => "check the network and proxy, or set a mirror that this machine can reach",
+fn network_error(address: &RedactedUrl, error: &reqwest::Error) -> Error {
+    let why = root_cause(error);
+    debug!("the request for {address} failed: {why}");
+    let fix = if why.contains("certificate") {
+        "if a private authority signed it, add that to the system's trust store, or name it in \
+         SSL_CERT_FILE"
+    } else {
+        "check the network and proxy, or set a mirror that this machine can reach"
     };
     Error::external(Cause::Network, format!("cannot fetch {address}: {why}"), fix)
 }

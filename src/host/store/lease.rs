@@ -1,46 +1,80 @@
-//! Keeps pruning and all other work apart. A process that has seen a file in the store can count on it until it ends.
+//! Keeps `cache prune` from running while other commands use the cache.
+//!
+//! Every command holds a shared lock on one file, and pruning takes it exclusively. A process that
+//! has seen a file in the cache can therefore rely on it until the process ends.
 
 use std::fs::File;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use tracing::debug;
+
 use super::download::open;
 use super::{Store, blocking};
-use crate::model::{IoContext, Result};
+use crate::model::{IoContext, LogError, Result};
 
 const IN_USE: &str = "in-use";
 
-/// Empty until the store is first used, so that a command which has no need of it writes nothing.
+/// This process's lock on the cache. It is taken on first use, so that a command that does not need
+/// the cache writes nothing.
 #[derive(Clone, Default)]
-pub(super) struct Lease(Arc<Mutex<Option<Option<File>>>>);
+pub(super) struct Lease(Arc<Mutex<LeaseState>>);
+
+#[derive(Default)]
+enum LeaseState {
+    #[default]
+    NotTaken,
+    /// The lock lasts as long as the file is open.
+    Held { _file: File },
+    /// Locking failed. A cache that cannot be written can still be read.
+    Unavailable,
+}
 
 impl Lease {
-    fn held(&self) -> MutexGuard<'_, Option<Option<File>>> {
+    fn state(&self) -> MutexGuard<'_, LeaseState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A store that cannot be written can still be read.
+    /// Takes the shared lock, unless that has already been tried.
     pub fn take(&self, root: &Path) {
-        self.held().get_or_insert_with(|| open(&root.join(IN_USE)).ok().filter(|file| file.lock_shared().is_ok()));
+        let mut state = self.state();
+        if !matches!(*state, LeaseState::NotTaken) {
+            return;
+        }
+        debug!("taking a shared lock on the cache, which waits for any prune to finish");
+        *state = match lock_shared(&root.join(IN_USE)).ok_or_log("lock the cache") {
+            Some(file) => LeaseState::Held { _file: file },
+            None => LeaseState::Unavailable,
+        };
     }
 }
 
+fn lock_shared(path: &Path) -> Result<File> {
+    let file = open(path)?;
+    file.lock_shared().or_cannot("lock", path)?;
+    Ok(file)
+}
+
 impl Store {
-    /// For a process that goes on for long, with no more need of the store.
+    /// Releases the lock, for a long-running command that no longer needs the cache.
+    // RENAME: release_lease
     pub fn release(&self) {
-        self.lease.held().take();
+        debug!("releasing the lock on the cache");
+        *self.lease.state() = LeaseState::NotTaken;
     }
 
-    /// Waits until no other process uses the store, and keeps them all out until this one ends.
+    /// Waits until no other process uses the cache, and keeps them out until this one ends.
+    // RENAME: lock_exclusively
     pub async fn have_alone(&self) -> Result<()> {
         self.release();
         let path = self.root.join(IN_USE);
         let mut file = open(&path)?;
-        if file.try_lock().is_err() {
+        if file.try_lock().ok_or_log("lock the cache exclusively without waiting").is_none() {
             self.terminal.status("Waiting", "for other cudabox commands to finish with the cache");
             file = blocking(move || file.lock().map(|()| file)).await.or_cannot("lock", &path)?;
         }
-        *self.lease.held() = Some(Some(file));
+        debug!("locked the cache exclusively");
+        *self.lease.state() = LeaseState::Held { _file: file };
         Ok(())
     }
 }

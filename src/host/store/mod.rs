@@ -1,35 +1,41 @@
-//! Files kept by their hash, shared by all recipes and safe for several processes at once.
+//! Implements the content-addressed cache, which all recipes share and several processes can use at
+//! once.
 //!
-//! A file appears under its name only when it is whole and its hash has been checked.
+//! A file appears under its hash only when it is complete and the hash has been checked.
 
-mod claim;
+mod background;
 mod download;
-mod fetching;
 mod http;
+mod image_records;
+mod integrity;
 mod lease;
-mod made;
-mod mending;
 #[cfg(test)]
 mod tests;
+mod writer;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-pub use claim::Claim;
-pub use fetching::{Fetching, Job, start};
+use tracing::debug;
+
+pub use background::{Fetching, Job, start};
 pub use http::Http;
-pub use made::Writer;
+pub use image_records::BuiltImageRecord;
+pub use writer::Writer;
 
 use super::Terminal;
 use crate::files;
-use crate::model::{Blob, CacheKey, Cause, Error, Finding, IoContext, RedactedUrl, Result, Sha256};
+use crate::model::{
+    Blob, CacheKey, Cause, Error, Finding, IoContext, LogError, LogIoError, RedactedUrl, Result, Sha256,
+};
 
+/// A file with a known hash, and where to get it.
 #[derive(Clone, Debug)]
 pub struct Download {
     pub blob: Blob,
     pub from: RedactedUrl,
-    /// Where it may still be once `from` has dropped it.
+    /// Snapshot URLs to try if the mirror no longer has the file.
     pub archives: Vec<RedactedUrl>,
 }
 
@@ -39,12 +45,13 @@ impl Download {
     }
 }
 
+/// The cache of downloads, layers and records.
 #[derive(Clone)]
 pub struct Store {
-    /// Reached through [`Self::root`].
+    /// The store's folder. Use [`Self::root`], which takes the lease first.
     root: PathBuf,
     lease: lease::Lease,
-    findings: mending::Findings,
+    seen: integrity::SeenFiles,
     http: Http,
     terminal: Terminal,
 }
@@ -54,91 +61,121 @@ impl Store {
         Self {
             root: cache.join("store-v1"),
             lease: lease::Lease::default(),
-            findings: mending::Findings::default(),
+            seen: integrity::SeenFiles::default(),
             http,
             terminal,
         }
     }
 
+    /// Returns the store's folder, and from then on keeps `cache prune` from running.
     pub fn root(&self) -> &Path {
         self.lease.take(&self.root);
         &self.root
     }
 
+    /// Returns where the file with this hash is kept, whether or not it exists.
     pub fn path(&self, sha256: &Sha256) -> PathBuf {
         self.root().join("sha256").join(sha256.to_string())
     }
 
+    /// Returns whether the cache has a file of this name and size. It does not check the content.
     pub fn has(&self, blob: &Blob) -> bool {
         self.find(blob.sha256) == Some(*blob)
     }
 
-    /// Makes sure of a sound copy.
+    /// Downloads a file, unless the cache has an intact copy.
     pub async fn fetch(&self, download: &Download) -> Result<()> {
         let Download { blob, from, archives } = download;
         if self.is_sound(blob).await {
             return Ok(());
         }
-        let mut dropped = match self.download(from, Some(*blob)).await {
+        let mut not_on_mirror = match self.download(from, Some(*blob)).await {
             Err(error) if error.is(Cause::NotOnMirror) && !archives.is_empty() => error,
             done => return done.map(drop),
         };
-        let note = "the mirror has dropped locked packages, so they come from the distro's snapshots, which are slow";
-        self.terminal.emit(Finding::note(Cause::NotOnMirror, note).fix("`cudabox lock` moves them to what it has now"));
+        let note = "the mirror has dropped locked packages, so they come from the distro's \
+                    snapshots, which are slow";
+        let fix = "run `cudabox lock` to move to the versions that the mirror has now";
+        self.terminal.emit(Finding::note(Cause::NotOnMirror, note).fix(fix));
         for archive in archives {
             match self.download(archive, Some(*blob)).await {
                 Ok(_) => return Ok(()),
                 Err(error) if error.is(Cause::Disk) => return Err(error),
-                Err(error) => dropped.finding.output.push(error.finding.message),
+                Err(error) => not_on_mirror.finding.output.push(error.finding.message),
             }
         }
-        Err(dropped)
+        Err(not_on_mirror)
     }
 
     /// Downloads a file whose hash nobody publishes, so that it can be locked.
+    // RENAME: fetch_unhashed
     pub async fn discover(&self, from: &RedactedUrl) -> Result<Blob> {
         self.download(from, None).await
     }
 
-    /// A file's bytes, fetched again if the stored copy has been damaged.
+    /// Returns a file's content, and downloads it if the cached copy is missing or damaged.
     pub async fn read(&self, download: &Download) -> Result<Vec<u8>> {
         let path = self.path(&download.blob.sha256);
-        match fs::read(&path) {
-            Ok(bytes) if self.has(&download.blob) && Blob::of(&bytes) == download.blob => return Ok(bytes),
-            Ok(_) => drop(fs::remove_file(&path)),
-            // Another process may store it at any moment, and its copy must not be removed.
-            Err(_) => {}
+        // If the read fails, remove nothing: another process may store the file at any moment.
+        if let Some(bytes) = fs::read(&path).ok_if_exists("read a cached file") {
+            if self.has(&download.blob) && Blob::of(&bytes) == download.blob {
+                return Ok(bytes);
+            }
+            debug!(sha256 = %download.blob.sha256, "removing a damaged file from the cache");
+            fs::remove_file(&path).log_error("remove a damaged file");
         }
         self.fetch(download).await?;
         fs::read(&path).or_cannot("read", &path)
     }
 
-    /// The blob of a stored file whose hash alone is known.
+    /// Looks up a cached file by its hash, and marks it as used.
     pub fn find(&self, sha256: Sha256) -> Option<Blob> {
-        let size = used(&self.path(&sha256))?.len();
-        self.findings.names().found.insert(sha256);
+        let Some(metadata) = mark_used(&self.path(&sha256)) else {
+            debug!(%sha256, "cache miss");
+            return None;
+        };
+        let size = metadata.len();
+        debug!(%sha256, size, "cache hit");
+        self.seen.hashes().found.insert(sha256);
         Some(Blob { size, sha256 })
     }
 
-    /// Waits until no other process holds `name`, and holds it until the result is dropped.
+    /// Waits until no other process has locked `name`, and locks it until the result is dropped.
     pub async fn lock_key(&self, name: CacheKey) -> Result<fs::File> {
-        // The lock is on a file that stays, since what it guards may be renamed while others wait.
+        // Lock a separate file, because the one that it guards may be renamed while others wait.
         let path = self.root().join("locks").join(name.to_string());
-        blocking(move || download::open(&path).and_then(|file| file.lock().or_cannot("lock", &path).map(|()| file)))
-            .await
+        blocking(move || {
+            let file = download::open(&path)?;
+            debug!(key = %name, "waiting for a cache lock");
+            file.lock().or_cannot("lock", &path)?;
+            debug!(key = %name, "took the cache lock");
+            Ok(file)
+        })
+        .await
     }
 
-    /// A small file that changes: fetched anew, or offline the copy from last time.
+    /// Downloads a small file that changes over time. With `--offline` it returns the copy from the
+    /// last download.
+    // RENAME: fetch_latest
     pub async fn latest(&self, address: &RedactedUrl) -> Result<Vec<u8>> {
         let path = self.root().join("latest").join(Sha256::of(address.to_string()).to_string());
-        let kept = fs::read(&path).ok();
-        if let Some(bytes) = kept.as_ref().filter(|_| self.http.is_offline()) {
+        let kept = fs::read(&path).ok_if_exists("read the last copy of a download");
+        if self.http.is_offline()
+            && let Some(bytes) = kept
+        {
+            debug!("using the cached copy of {address} because of --offline");
             // An empty copy records that the server had no such file.
-            let absent = || {
-                Error::external(Cause::NotOnMirror, format!("{address} was not found"), "check the mirror's address")
-            };
-            return if bytes.is_empty() { Err(absent()) } else { Ok(bytes.clone()) };
+            if bytes.is_empty() {
+                return Err(Error::external(
+                    Cause::NotOnMirror,
+                    format!("{address} was not found"),
+                    "check the mirror's address",
+                ));
+            }
+            return Ok(bytes);
         }
+
+        debug!(is_cached = kept.is_some(), "the cache needs the current {address}");
         let fetched = self.http.bytes(address).await;
         let record: &[u8] = match &fetched {
             Ok(bytes) => bytes,
@@ -152,16 +189,20 @@ impl Store {
     }
 }
 
-/// Notes a use of a file in its time, to the hour, for `cache prune`. Many disks keep no time of reading.
-fn used(path: &Path) -> Option<fs::Metadata> {
-    let metadata = fs::metadata(path).ok()?;
+/// Returns a file's metadata, and updates its modification time if that is over an hour old.
+/// `cache prune` reads it as the time of last use, because many disks keep no access time.
+fn mark_used(path: &Path) -> Option<fs::Metadata> {
+    let metadata = fs::metadata(path).ok_if_exists("inspect a cached file")?;
     if metadata.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age > Duration::from_secs(3600))) {
-        fs::File::options().write(true).open(path).and_then(|file| file.set_modified(SystemTime::now())).ok();
+        let file = fs::File::options().write(true).open(path);
+        file.and_then(|file| file.set_modified(SystemTime::now())).log_error("mark a cached file as used");
     }
     Some(metadata)
 }
 
-/// A task's result. Its panic goes on; it is cancelled only as the program ends, when nobody waits for this.
+/// Waits for a task and propagates its panic. A task is cancelled only when the program is ending,
+/// so in that case this never returns.
+// RENAME: join_task
 pub async fn joined<T>(task: tokio::task::JoinHandle<T>) -> T {
     match task.await.map_err(tokio::task::JoinError::try_into_panic) {
         Ok(result) => result,
@@ -170,7 +211,8 @@ pub async fn joined<T>(task: tokio::task::JoinHandle<T>) -> T {
     }
 }
 
-/// Runs work that keeps a core or the disk busy away from the async threads.
+/// Runs work that keeps a core or the disk busy on a thread outside the async runtime.
+// RENAME: run_blocking
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     joined(tokio::task::spawn_blocking(work)).await
 }

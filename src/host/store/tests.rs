@@ -1,4 +1,4 @@
-//! The store against a server on loopback that misbehaves on request.
+//! Tests the cache against a loopback server that can be told to misbehave.
 
 use std::io;
 use std::sync::{Arc, Mutex};
@@ -12,36 +12,38 @@ use futures::{StreamExt, stream};
 use tempfile::TempDir;
 use tokio::sync::Barrier;
 
-use super::fetching::PARALLEL_DOWNLOADS;
+use super::background::PARALLEL_DOWNLOADS;
 use super::*;
 use crate::model::{CacheKey, ExitClass};
 
 const CONTENT: &[u8] = b"0123456789abcdefghij";
 
 #[derive(Clone)]
-struct Request {
-    /// How many came before it.
+struct ReceivedRequest {
+    /// The number of earlier requests.
     number: usize,
     path: String,
     offset: usize,
-    signed_in: bool,
+    has_authorization: bool,
 }
 
-struct Server {
+struct TestServer {
     address: RedactedUrl,
-    requests: Arc<Mutex<Vec<Request>>>,
+    requests: Arc<Mutex<Vec<ReceivedRequest>>>,
     cache: TempDir,
 }
 
-impl Server {
-    async fn start(answer: impl Fn(Request) -> Response + Clone + Send + Sync + 'static) -> Self {
-        let requests = Arc::<Mutex<Vec<Request>>>::default();
+impl TestServer {
+    async fn start(answer: impl Fn(ReceivedRequest) -> Response + Clone + Send + Sync + 'static) -> Self {
+        let requests = Arc::<Mutex<Vec<ReceivedRequest>>>::default();
         let log = requests.clone();
         let handler = move |uri: Uri, headers: HeaderMap| {
             let range = headers.get(RANGE).map(|range| range.to_str().unwrap().trim_start_matches("bytes="));
             let offset = range.map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
-            let (mut log, signed_in) = (log.lock().unwrap(), headers.contains_key(AUTHORIZATION));
-            let request = Request { number: log.len(), path: uri.path()[1..].into(), offset, signed_in };
+            let mut log = log.lock().unwrap();
+            let has_authorization = headers.contains_key(AUTHORIZATION);
+            let request =
+                ReceivedRequest { number: log.len(), path: uri.path()[1..].into(), offset, has_authorization };
             log.push(request.clone());
             std::future::ready(answer(request))
         };
@@ -88,16 +90,16 @@ impl Server {
     }
 }
 
-/// `content` from `offset` on, with the connection lost after `most` bytes.
-fn part(content: &'static [u8], offset: usize, most: usize) -> Response {
+/// Responds with `content` from `offset` on, and drops the connection after `max_bytes` bytes.
+fn respond(content: &'static [u8], offset: usize, max_bytes: usize) -> Response {
     let rest = &content[offset..];
     let lost = async {
         // Waiting makes the server send what it has.
         tokio::time::sleep(Duration::from_millis(30)).await;
         Err(std::io::Error::other("connection lost"))
     };
-    let body = match rest.get(..most) {
-        Some(sent) if most < rest.len() => Body::from_stream(stream::iter([Ok(sent)]).chain(stream::once(lost))),
+    let body = match rest.get(..max_bytes) {
+        Some(sent) if max_bytes < rest.len() => Body::from_stream(stream::iter([Ok(sent)]).chain(stream::once(lost))),
         _ => Body::from(rest),
     };
     let mut response = Response::builder().header(CONTENT_LENGTH, rest.len());
@@ -108,15 +110,15 @@ fn part(content: &'static [u8], offset: usize, most: usize) -> Response {
     response.body(body).unwrap()
 }
 
-fn honest(request: Request) -> Response {
-    part(CONTENT, request.offset, usize::MAX)
+fn serve_content(request: ReceivedRequest) -> Response {
+    respond(CONTENT, request.offset, usize::MAX)
 }
 
 #[tokio::test]
 async fn files_are_fetched_side_by_side_and_once() {
     // No body is sent until as many requests are waiting as should run at once.
     let barrier = Arc::new(Barrier::new(PARALLEL_DOWNLOADS));
-    let server = Server::start(move |request| {
+    let server = TestServer::start(move |request| {
         let barrier = barrier.clone();
         let body = async move {
             barrier.wait().await;
@@ -135,7 +137,7 @@ async fn files_are_fetched_side_by_side_and_once() {
 
 #[tokio::test]
 async fn two_stores_that_want_one_file_fetch_it_once() {
-    let server = Server::start(|request| part(CONTENT, request.offset, 10)).await;
+    let server = TestServer::start(|request| respond(CONTENT, request.offset, 10)).await;
     tokio::join!(server.assert_fetches(), server.assert_fetches());
     assert_eq!(server.offsets(), [0, 10]);
 }
@@ -146,7 +148,7 @@ async fn what_an_earlier_run_left_is_resumed_or_replaced() {
     let cases: [(&[u8], &[usize]); 4] =
         [(&CONTENT[..7], &[7]), (CONTENT, &[]), (b"damaged", &[7, 0]), (&too_long, &[0])];
     for (partial, offsets) in cases {
-        let server = Server::start(honest).await;
+        let server = TestServer::start(serve_content).await;
         server.leave_partial(partial);
         server.assert_fetches().await;
         assert_eq!(server.offsets(), offsets);
@@ -156,9 +158,10 @@ async fn what_an_earlier_run_left_is_resumed_or_replaced() {
 #[tokio::test]
 async fn a_server_may_ignore_refuse_or_misread_a_range() {
     let answers: [fn() -> Response; 3] =
-        [|| CONTENT.into_response(), || StatusCode::RANGE_NOT_SATISFIABLE.into_response(), || part(CONTENT, 3, 99)];
+        [|| CONTENT.into_response(), || StatusCode::RANGE_NOT_SATISFIABLE.into_response(), || respond(CONTENT, 3, 99)];
     for (answer, offsets) in answers.into_iter().zip([&[7][..], &[7, 0], &[7, 0]]) {
-        let server = Server::start(move |request| if request.offset > 0 { answer() } else { honest(request) }).await;
+        let server =
+            TestServer::start(move |request| if request.offset > 0 { answer() } else { serve_content(request) }).await;
         server.leave_partial(&CONTENT[..7]);
         server.assert_fetches().await;
         assert_eq!(server.offsets(), offsets);
@@ -167,7 +170,7 @@ async fn a_server_may_ignore_refuse_or_misread_a_range() {
 
 #[tokio::test]
 async fn a_download_that_keeps_breaking_off_goes_on_while_it_grows() {
-    let server = Server::start(|request| part(CONTENT, request.offset, 3)).await;
+    let server = TestServer::start(|request| respond(CONTENT, request.offset, 3)).await;
     server.assert_fetches().await;
     assert_eq!(server.offsets(), [0, 3, 6, 9, 12, 15, 18]);
 }
@@ -175,7 +178,7 @@ async fn a_download_that_keeps_breaking_off_goes_on_while_it_grows() {
 #[tokio::test]
 async fn a_wrong_file_is_neither_kept_nor_fetched_again() {
     for wrong in [&b"0123456789ABCDEFGHIJ"[..], b"short", &[0; 100_000]] {
-        let server = Server::start(move |_| wrong.into_response()).await;
+        let server = TestServer::start(move |_| wrong.into_response()).await;
         assert!(server.failure(false).await.is(Cause::HashMismatch));
         assert_eq!(server.offsets(), [0]);
     }
@@ -184,16 +187,16 @@ async fn a_wrong_file_is_neither_kept_nor_fetched_again() {
 #[tokio::test]
 async fn an_endless_answer_is_cut_off() {
     let endless = || stream::repeat_with(|| Ok::<_, std::io::Error>(CONTENT));
-    let server = Server::start(move |_| Body::from_stream(endless()).into_response()).await;
+    let server = TestServer::start(move |_| Body::from_stream(endless()).into_response()).await;
     assert!(server.failure(false).await.is(Cause::HashMismatch));
 }
 
 #[tokio::test]
 async fn a_busy_server_is_tried_again() {
-    let server = Server::start(|request| match request.number {
+    let server = TestServer::start(|request| match request.number {
         0 => StatusCode::SERVICE_UNAVAILABLE.into_response(),
         1 => StatusCode::TOO_MANY_REQUESTS.into_response(),
-        _ => honest(request),
+        _ => serve_content(request),
     })
     .await;
     server.assert_fetches().await;
@@ -202,9 +205,12 @@ async fn a_busy_server_is_tried_again() {
 #[tokio::test]
 async fn a_server_that_asks_for_a_pause_gets_it() {
     let opens = std::time::Instant::now() + Duration::from_secs(1);
-    let server = Server::start(move |request| match std::time::Instant::now() < opens {
-        true => (StatusCode::TOO_MANY_REQUESTS, [(RETRY_AFTER, "1")]).into_response(),
-        false => honest(request),
+    let server = TestServer::start(move |request| {
+        if std::time::Instant::now() < opens {
+            (StatusCode::TOO_MANY_REQUESTS, [(RETRY_AFTER, "1")]).into_response()
+        } else {
+            serve_content(request)
+        }
     })
     .await;
     server.assert_fetches().await;
@@ -214,22 +220,22 @@ async fn a_server_that_asks_for_a_pause_gets_it() {
 #[tokio::test]
 async fn a_download_that_stalls_is_resumed() {
     let stalled = || stream::iter([Ok::<_, io::Error>(&CONTENT[..7])]).chain(stream::pending());
-    let server = Server::start(move |request| match request.offset {
+    let server = TestServer::start(move |request| match request.offset {
         0 => Body::from_stream(stalled()).into_response(),
-        _ => honest(request),
+        _ => serve_content(request),
     })
     .await;
     let mut store = server.store(false);
-    store.http.longest_silence = Duration::from_millis(500);
+    store.http.stall_timeout = Duration::from_millis(500);
     store.fetch(&server.download()).await.unwrap();
     assert_eq!(server.offsets().last(), Some(&7));
 }
 
 #[tokio::test]
 async fn a_login_page_is_named_and_costs_nothing_that_has_arrived() {
-    let server = Server::start(|request| match request.number {
+    let server = TestServer::start(|request| match request.number {
         0..3 => axum::response::Html("<title>Sign in</title>").into_response(),
-        _ => honest(request),
+        _ => serve_content(request),
     })
     .await;
     let store = server.store(false);
@@ -246,8 +252,9 @@ async fn a_login_page_is_named_and_costs_nothing_that_has_arrived() {
 
 #[tokio::test]
 async fn nothing_is_pruned_while_another_process_uses_the_store() {
-    let server = Server::start(honest).await;
-    let (user, pruner) = (server.store(false), server.store(false));
+    let server = TestServer::start(serve_content).await;
+    let user = server.store(false);
+    let pruner = server.store(false);
     user.fetch(&server.download()).await.unwrap();
     let mut waiting = Box::pin(pruner.have_alone());
     assert!(tokio::time::timeout(Duration::from_millis(200), &mut waiting).await.is_err());
@@ -258,7 +265,7 @@ async fn nothing_is_pruned_while_another_process_uses_the_store() {
 #[tokio::test]
 async fn refusals_are_told_apart() {
     for (status, cause, tries) in [(404, Cause::NotOnMirror, 1), (401, Cause::Network, 1), (500, Cause::Network, 5)] {
-        let server = Server::start(move |_| StatusCode::from_u16(status).unwrap().into_response()).await;
+        let server = TestServer::start(move |_| StatusCode::from_u16(status).unwrap().into_response()).await;
         let error = server.failure(false).await;
         assert!(error.is(cause) && error.finding.message.contains(&format!("answered {status}")));
         assert_eq!(server.offsets().len(), tries);
@@ -267,7 +274,7 @@ async fn refusals_are_told_apart() {
 
 #[tokio::test]
 async fn a_server_that_hangs_up_is_a_network_failure() {
-    let mut server = Server::start(honest).await;
+    let mut server = TestServer::start(serve_content).await;
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     server.address = RedactedUrl::known(&format!("http://me:hunter2@{}?token=hunter2", listener.local_addr().unwrap()));
     tokio::spawn(async move { while listener.accept().await.is_ok() {} });
@@ -276,26 +283,26 @@ async fn a_server_that_hangs_up_is_a_network_failure() {
 
 #[tokio::test]
 async fn offline_nothing_is_asked_for() {
-    let server = Server::start(honest).await;
+    let server = TestServer::start(serve_content).await;
     assert!(server.failure(true).await.finding.message.contains("--offline"));
     assert!(server.offsets().is_empty());
 }
 
 #[tokio::test]
 async fn a_password_does_not_follow_a_redirect_to_another_server() {
-    let other = Server::start(honest).await;
+    let other = TestServer::start(serve_content).await;
     let target = other.download().from.to_string();
     let server =
-        Server::start(move |_| (StatusCode::MOVED_PERMANENTLY, [(LOCATION, target.clone())]).into_response()).await;
+        TestServer::start(move |_| (StatusCode::MOVED_PERMANENTLY, [(LOCATION, target.clone())]).into_response()).await;
     server.assert_fetches().await;
-    assert_eq!([&server, &other].map(|it| it.requests.lock().unwrap()[0].signed_in), [true, false]);
+    assert_eq!([&server, &other].map(|it| it.requests.lock().unwrap()[0].has_authorization), [true, false]);
 }
 
 #[tokio::test]
 async fn a_file_with_no_known_hash_is_never_joined_from_two_answers() {
-    let server = Server::start(|request| match request.number {
-        0 => part(b"an earlier upload", 0, 5),
-        _ => honest(request),
+    let server = TestServer::start(|request| match request.number {
+        0 => respond(b"an earlier upload", 0, 5),
+        _ => serve_content(request),
     })
     .await;
     let store = server.store(false);
@@ -306,7 +313,7 @@ async fn a_file_with_no_known_hash_is_never_joined_from_two_answers() {
 
 #[tokio::test]
 async fn a_damaged_copy_is_fetched_again_when_read() {
-    let server = Server::start(honest).await;
+    let server = TestServer::start(serve_content).await;
     let store = server.store(false);
     files::write_atomically(&store.path(&Sha256::of(CONTENT)), &[0; 20]).unwrap();
     assert_eq!(store.read(&server.download()).await.unwrap(), CONTENT);
@@ -314,7 +321,7 @@ async fn a_damaged_copy_is_fetched_again_when_read() {
 
 #[tokio::test]
 async fn a_changing_file_is_fetched_each_time_and_remembered_offline() {
-    let server = Server::start(|request| match request.path.as_str() {
+    let server = TestServer::start(|request| match request.path.as_str() {
         "InRelease" => request.number.to_string().into_response(),
         _ => StatusCode::NOT_FOUND.into_response(),
     })
@@ -329,7 +336,7 @@ async fn a_changing_file_is_fetched_each_time_and_remembered_offline() {
 
 #[tokio::test]
 async fn a_cache_that_cannot_be_written_is_named() {
-    let server = Server::start(honest).await;
+    let server = TestServer::start(serve_content).await;
     fs::write(server.cache.path().join("store-v1"), "").unwrap();
     let error = server.store(false).fetch(&server.download()).await.unwrap_err();
     assert!(error.is(Cause::Disk) && error.finding.message.contains("store-v1"));
@@ -338,7 +345,8 @@ async fn a_cache_that_cannot_be_written_is_named() {
 /// Caches that users already have must go on working.
 #[tokio::test]
 async fn a_store_of_format_1_is_read() {
-    let (fixture, cache) = (Path::new("tests/fixtures/formats"), TempDir::new().unwrap());
+    let fixture = Path::new("tests/fixtures/formats");
+    let cache = TempDir::new().unwrap();
     for file in walkdir::WalkDir::new(fixture.join("store-v1")).into_iter().flatten().filter(|it| it.path().is_file()) {
         let copy = cache.path().join(file.path().strip_prefix(fixture).unwrap());
         files::write_atomically(&copy, &fs::read(file.path()).unwrap()).unwrap();
@@ -347,7 +355,10 @@ async fn a_store_of_format_1_is_read() {
     let from = RedactedUrl::known("https://mirror.example.com/InRelease");
     assert_eq!(store.latest(&from).await.unwrap(), b"an index\n");
     assert!(store.has(&Blob::of(b"a package\n")));
-    assert_eq!(Claim::read(&store.claims().join(Sha256::of("a claim").to_string())).unwrap().tag, "app:latest");
+    assert_eq!(
+        BuiltImageRecord::read(&store.claims().join(Sha256::of("a claim").to_string())).unwrap().tag,
+        "app:latest"
+    );
     assert_eq!(store.get_record(CacheKey::of_text("some inputs")), Some(vec![Blob::of(b"a package\n")]));
     assert_eq!(store.read(&Download::new(Blob::of(b"a package\n"), from)).await.unwrap(), b"a package\n");
 }

@@ -1,4 +1,4 @@
-//! Downloads that go on in the background, so that each file can be used as soon as it is there.
+//! Runs downloads in the background, so that each file can be used as soon as it arrives.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -7,40 +7,51 @@ use futures::FutureExt;
 use futures::future::{RemoteHandle, Shared, try_join_all};
 use indicatif::DecimalBytes;
 use tokio::sync::Semaphore;
+use tracing::debug;
 
 use super::{Download, Store};
-use crate::model::{Blob, Cause, Error, FREE_SPACE, Result, counted};
+use crate::model::{Blob, Cause, Error, FREE_SPACE, LogError, Result, counted};
 
 pub(super) const PARALLEL_DOWNLOADS: usize = 8;
 
-/// Work that is under way, and stops when the last copy of this is dropped.
+/// A running task that several callers can await. Dropping the last clone cancels it.
+// RENAME: BackgroundTask
 pub type Job<T> = Shared<RemoteHandle<Result<T>>>;
 
+/// Starts `work` as a [`BackgroundTask`].
+// RENAME: spawn_background
 pub fn start<T: Clone + Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Job<T> {
     let (work, handle) = work.remote_handle();
     tokio::spawn(work);
     handle.shared()
 }
 
+/// A set of downloads that are running in the background.
 #[derive(Clone, Default)]
+// RENAME: PendingDownloads
 pub struct Fetching(Arc<HashMap<Blob, Job<()>>>);
 
 impl Store {
-    /// Starts on what is missing, in the order given.
+    /// Starts downloading the files that are not in the cache, in the order given.
     pub fn start_fetching(&self, downloads: Vec<Download>) -> Fetching {
-        let (turns, mut jobs) = (Arc::new(Semaphore::new(PARALLEL_DOWNLOADS)), HashMap::new());
+        let permits = Arc::new(Semaphore::new(PARALLEL_DOWNLOADS));
+        let mut jobs = HashMap::new();
         let missing: Vec<_> = downloads.into_iter().filter(|download| !self.has(&download.blob)).collect();
-        if let Err(error) = self.has_room(missing.iter().map(|download| download.blob).collect()) {
+        if let Err(error) = self.check_free_space(missing.iter().map(|download| download.blob).collect()) {
             let refused = start(async { Err(error) });
             return Fetching(Arc::new(missing.iter().map(|download| (download.blob, refused.clone())).collect()));
         }
         for download in missing {
             jobs.entry(download.blob).or_insert_with(|| {
-                // Asked for here, since tasks start in no particular order.
-                let mut turn = Box::pin(tokio::task::unconstrained(turns.clone().acquire_owned()));
-                let (at_once, store) = ((&mut turn).now_or_never(), self.clone());
+                // Join the semaphore's queue now, because tasks start in no particular order.
+                let mut acquire = Box::pin(tokio::task::unconstrained(permits.clone().acquire_owned()));
+                let ready_permit = (&mut acquire).now_or_never();
+                let store = self.clone();
                 start(async move {
-                    let _turn = if let Some(turn) = at_once { turn } else { turn.await };
+                    let _permit = match ready_permit {
+                        Some(permit) => permit,
+                        None => acquire.await,
+                    };
                     store.fetch(&download).await
                 })
             });
@@ -52,25 +63,28 @@ impl Store {
         Fetching(Arc::new(jobs))
     }
 
-    fn has_room(&self, blobs: HashSet<Blob>) -> Result<()> {
+    /// Fails if the cache's disk is too small for what remains to be downloaded.
+    fn check_free_space(&self, blobs: HashSet<Blob>) -> Result<()> {
         let arrived = |blob: &Blob| std::fs::metadata(self.partial(blob.sha256)).map_or(0, |file| file.len());
         let needed = blobs.iter().fold(0, |sum, blob| blob.size.saturating_sub(arrived(blob)).saturating_add(sum));
-        match fs4::available_space(self.root()) {
-            Ok(free) if free < needed => Err(Error::external(
-                Cause::Disk,
-                format!(
-                    "the downloads need {}, but {} has {} free",
-                    DecimalBytes(needed),
-                    self.root().display(),
-                    DecimalBytes(free)
-                ),
-                FREE_SPACE,
-            )),
-            _ => Ok(()),
+        let Some(free) = fs4::available_space(self.root()).ok_or_log("measure the free disk space") else {
+            return Ok(());
+        };
+        debug!(needed, free, "checked the disk space for downloads");
+        if free < needed {
+            let message = format!(
+                "the downloads need {}, but {} has {} free",
+                DecimalBytes(needed),
+                self.root().display(),
+                DecimalBytes(free)
+            );
+            return Err(Error::external(Cause::Disk, message, FREE_SPACE));
         }
+        Ok(())
     }
 
-    /// Downloads what is missing, the largest first so that the small ones fill the gaps.
+    /// Downloads the files that are not in the cache. The largest start first, so that the small
+    /// ones fill the gaps.
     pub async fn fetch_all(&self, mut downloads: Vec<Download>) -> Result<()> {
         downloads.sort_by_key(|download| std::cmp::Reverse(download.blob.size));
         self.start_fetching(downloads).all().await
@@ -78,7 +92,8 @@ impl Store {
 }
 
 impl Fetching {
-    /// Waits for one file, if it is among these.
+    /// Waits for one file. Returns at once if it is not being downloaded.
+    // RENAME: wait_for
     pub async fn one(&self, blob: &Blob) -> Result<()> {
         match self.0.get(blob) {
             Some(job) => job.clone().await,
@@ -86,6 +101,8 @@ impl Fetching {
         }
     }
 
+    /// Waits for every file, or for the first failure.
+    // RENAME: wait_for_all
     pub async fn all(&self) -> Result<()> {
         try_join_all(self.0.values().cloned()).await.map(drop)
     }

@@ -1,4 +1,5 @@
-//! A container in which a layer is made: root runs commands there, and their output may be gigabytes.
+//! Runs the commands that build a layer. They run as root, and their output is streamed because it
+//! may be gigabytes.
 
 use std::io::{self, Read};
 
@@ -9,20 +10,24 @@ use futures::{SinkExt, StreamExt};
 use tokio::io::AsyncWriteExt;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use super::container::Input;
+use super::container::ContainerStdin;
 use super::sandbox::SHARED_MEMORY;
 use super::upload::upload;
 use super::{Container, Engine, ImageId, Network, Printed, Sandbox, TarWriter};
 use crate::host::store::blocking;
-use crate::model::{Cause, Error, Result, Tail};
+use crate::model::shell::shell;
+use crate::model::{Cause, Error, LogError, Result, Tail};
 
+/// A running container in which a layer is built.
 pub struct BuildContainer<'a> {
     sandbox: Sandbox<'a>,
 }
 
-/// Where and how a command runs.
+/// The environment in which a command runs in a [`BuildContainer`].
+// RENAME: ExecOptions
 pub struct Setting {
     pub env: Vec<String>,
+    /// The working directory. `None` uses the image's.
     pub folder: Option<String>,
     /// Whether a script ends at the first command that fails, as under `sh -e`.
     pub is_strict: bool,
@@ -36,7 +41,9 @@ impl Setting {
 }
 
 impl Engine {
-    /// What is sent to `volume` does not pass through the layered file system, which is slower.
+    /// Starts a build container. `volume` is a path at which to mount an anonymous volume, which is
+    /// faster to write to than the overlay file system.
+    // RENAME: start_build_container
     pub async fn workshop(
         &self,
         image: &ImageId,
@@ -50,22 +57,27 @@ impl Engine {
             // Some packages write the host's name into their files.
             hostname: (network_mode != "host").then(|| "localhost".into()),
             user: Some("0:0".into()),
-            // NVIDIA's runtime, where it is the engine's default, would add the driver's files.
+            // If NVIDIA's runtime is Docker's default, it would add the driver's files to the
+            // layer.
             env: Some(vec!["NVIDIA_VISIBLE_DEVICES=void".into()]),
             volumes: volume.map(|volume| vec![volume.into()]),
             host_config: Some(host),
             ..Default::default()
         };
-        Ok(BuildContainer { sandbox: self.start_waiting(image, body).await? })
+        Ok(BuildContainer { sandbox: self.start_idle(image, body).await? })
     }
 }
 
 impl<'a> BuildContainer<'a> {
-    /// The engine then removes it by itself, which takes seconds. Dropping the result waits for that.
+    /// Stops the container. Docker then takes seconds to remove it, and dropping the result waits
+    /// for that.
+    // RENAME: begin_removal
     pub fn dismiss(self) -> Container<'a> {
         self.sandbox.container
     }
 
+    /// Unpacks the tar that `write` produces into `folder`.
+    // RENAME: upload_tar
     pub async fn send(
         &self,
         folder: &str,
@@ -76,23 +88,25 @@ impl<'a> BuildContainer<'a> {
         let send = async |body| {
             let body = bollard::body_try_stream(body);
             let sent = container.engine.docker.upload_to_container(&container.id, Some(options), body).await;
-            sent.map_err(|error| container.engine.fault("copy files into the container", &error))
+            sent.map_err(|error| container.engine.api_error("copy files into the container", &error))
         };
         upload(write, send).await
     }
 
-    /// The exit status of a shell script. `print` gets its output, in whole lines unless they are very long.
-    pub async fn run(&self, script: &str, setting: &Setting, mut print: impl FnMut(&[u8])) -> Result<i64> {
-        const LONGEST_LINE: usize = 1 << 20;
-        let options = if setting.is_strict { "-ec" } else { "-c" };
-        // Some engines pass on their own umask.
-        let words = ["/bin/sh", "-c", r#"umask 022; exec /bin/sh "$1" -- "$0" 2>&1"#, script, options];
-        let (id, _open, mut output) = self.sandbox.begin(setting.exec(&words)).await?;
+    /// Runs a shell script and returns its exit status. `print` receives the output in whole lines,
+    /// unless a line is very long.
+    pub async fn run(&self, script: &str, exec_options: &Setting, mut print: impl FnMut(&[u8])) -> Result<i64> {
+        const MAX_LINE_BYTES: usize = 1 << 20;
+        let options = if exec_options.is_strict { "-ec" } else { "-c" };
+        let wrapper = shell!("commands.sh", run_build_script).text();
+        let words = ["/bin/sh", "-c", &wrapper, script, options];
+        let (id, _stdin, mut output) = self.sandbox.start_exec(exec_options.exec(&words)).await?;
         let mut pending = Vec::new();
         while let Some(Printed::Stdout(bytes) | Printed::Stderr(bytes)) = output.next().await {
             pending.extend(&bytes);
+            // Print up to the last line ending, and keep the rest for the next chunk.
             let rest = bytes.iter().rev().position(|byte| b"\r\n".contains(byte));
-            if let Some(rest) = rest.or((pending.len() > LONGEST_LINE).then_some(0)) {
+            if let Some(rest) = rest.or((pending.len() > MAX_LINE_BYTES).then_some(0)) {
                 print(pending.drain(..pending.len() - rest).as_slice());
             }
         }
@@ -100,58 +114,64 @@ impl<'a> BuildContainer<'a> {
         self.sandbox.status(&id).await
     }
 
-    /// Starts a shell for a person, on a terminal of `size` if they have one.
+    /// Starts an interactive shell. It gets a TTY if `size` gives the columns and rows of one.
     pub async fn shell(
         &self,
-        setting: &Setting,
+        exec_options: &Setting,
         size: Option<(u16, u16)>,
-    ) -> Result<(Input, BoxStream<'static, Printed>)> {
-        let shell = setting.exec(&["/bin/sh", "-c", r#"umask 022; exec "$(command -v bash || echo sh)""#]);
+    ) -> Result<(ContainerStdin, BoxStream<'static, Printed>)> {
+        let shell = exec_options.exec(&["/bin/sh", "-c", &shell!("commands.sh", exec_build_shell).text()]);
         let config = ExecConfig { attach_stdin: Some(true), tty: Some(size.is_some()), ..shell };
-        let (id, input, output) = self.sandbox.begin(config).await?;
+        let (id, input, output) = self.sandbox.start_exec(config).await?;
         if let Some((columns, rows)) = size {
             let options = ResizeExecOptionsBuilder::new().w(columns.into()).h(rows.into()).build();
-            self.sandbox.container.engine.docker.resize_exec(&id, options).await.ok();
+            self.sandbox.container.engine.docker.resize_exec(&id, options).await.log_error("resize the shell's TTY");
         }
         Ok((input, output))
     }
 
-    /// Feeds `input` to a pipeline of cudabox's own, and gives its stdout to `read` as it comes.
+    /// Feeds `input` to one of cudabox's own shell pipelines, and streams its stdout to `read`.
     pub async fn pipe<T: Send + 'static>(
         &self,
         input: Vec<u8>,
         pipeline: &str,
         read: impl FnOnce(&mut dyn Read) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        // Counted, since not every way to an engine can close one direction alone.
-        let script = format!("cd / && head -c {} | {{ {pipeline}; }}", input.len());
+        let script = shell!("commands.sh", feed_pipeline, length = input.len(), pipeline = pipeline).text();
         let config = ExecConfig {
             cmd: Some(vec!["/bin/sh".into(), "-c".into(), script]),
             env: Some(vec!["LC_ALL=C".into(), "PATH=/usr/bin:/bin".into()]),
             attach_stdin: Some(true),
             ..Default::default()
         };
-        let (id, mut stdin, mut output) = self.sandbox.begin(config).await?;
+        let (id, mut stdin, mut output) = self.sandbox.start_exec(config).await?;
         let (mut sender, receiver) = futures::channel::mpsc::channel::<io::Result<bytes::Bytes>>(16);
         let mut reader = SyncIoBridge::new(StreamReader::new(receiver));
         let relay = async move {
-            let mut complaint = Tail::default();
+            let mut stderr = Tail::default();
+            let mut is_reading = true;
             while let Some(piece) = output.next().await {
                 match piece {
-                    // The reader may have all that it wants.
-                    Printed::Stdout(bytes) => drop(sender.send(Ok(bytes)).await),
-                    Printed::Stderr(bytes) => complaint.push(&bytes),
+                    // The reader may stop early. The rest of the output must still be drained.
+                    Printed::Stdout(bytes) => {
+                        if is_reading {
+                            is_reading =
+                                sender.send(Ok(bytes)).await.ok_or_log("pass on the pipeline's output").is_some();
+                        }
+                    }
+                    Printed::Stderr(bytes) => stderr.push(&bytes),
                 }
             }
-            complaint.text()
+            stderr.text()
         };
         let feed = async { stdin.write_all(&input).await.and(stdin.flush().await) };
-        let (_, complaint, result) = tokio::join!(feed, relay, blocking(move || read(&mut reader)));
+        let (fed, stderr, result) = tokio::join!(feed, relay, blocking(move || read(&mut reader)));
+        fed.log_error("write the pipeline's input");
         if self.sandbox.status(&id).await? != 0 {
-            let fix = "the image needs the find, tar and coreutils of its distro; otherwise see the engine's log";
-            return Err(
-                Error::external(Cause::Docker, "cannot read the container's files", fix).with_output(&complaint)
-            );
+            let fix = "the image needs the find, tar and coreutils of its distro; otherwise see the \
+                 Docker daemon's log";
+
+            return Err(Error::external(Cause::Docker, "cannot read the container's files", fix).with_output(&stderr));
         }
         result
     }

@@ -1,0 +1,44 @@
+# shellcheck shell=sh
+# The commands that cudabox runs in sandboxes and build containers.
+
+# Reports that the shell has started, and keeps the container alive until its stdin closes.
+wait_for_stdin() {
+    echo started; read -r _
+}
+
+# Runs the arguments with all of their output on stdout. Only the process id goes to stderr.
+exec_and_report_pid() {
+    echo $$ >&2; exec "$@" 2>&1
+}
+
+# Kills a command and its children. The runtime makes each command the leader of a process group.
+kill_process_group() {
+    kill -9 "-$1"
+}
+
+# Tests that a GPU is really there, because Podman and others accept requests that they do not
+# honour. On WSL the device is /dev/dxg.
+has_gpu_device() {
+    [ -e /dev/nvidiactl ] || [ -e /dev/dxg ]
+}
+
+# Adds the mounted driver to the dynamic loader's cache.
+refresh_loader_cache() {
+    PATH=/sbin:/usr/sbin:$PATH; ldconfig
+}
+
+# Runs the script in $0 with the shell options in $1. Some daemons pass on their own umask.
+run_build_script() {
+    umask 022; exec /bin/sh "$1" -- "$0" 2>&1
+}
+
+# Starts bash, or else sh, with the umask of a build step.
+exec_build_shell() {
+    umask 022; exec "$(command -v bash || echo sh)"
+}
+
+# Feeds stdin to a pipeline. `head` ends the input, because not every connection to Docker can be
+# closed in one direction only.
+feed_pipeline() {
+    cd / && head -c @length@ | { @pipeline@; }
+}

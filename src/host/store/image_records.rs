@@ -1,0 +1,53 @@
+//! Records which images cudabox built and when it last used each, for `cache prune`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use tracing::debug;
+
+use super::Store;
+use crate::files;
+use crate::model::{LogError, Result, Sha256};
+
+/// A stored note that cudabox gave an image a tag on some Docker host.
+#[derive(Serialize, Deserialize)]
+pub struct BuiltImageRecord {
+    /// The address of the Docker host.
+    pub engine: String,
+    pub id: String,
+    pub tag: String,
+    /// Whether the user chose the tag with `--tag`. Older records do not say.
+    pub is_named_by_user: Option<bool>,
+}
+
+impl BuiltImageRecord {
+    pub fn read(path: &Path) -> Option<Self> {
+        let json = fs::read(path).ok_or_log("read an image record")?;
+        serde_json::from_slice(&json).ok_or_log("parse an image record")
+    }
+}
+
+impl Store {
+    // RENAME: image_records_folder
+    pub fn claims(&self) -> PathBuf {
+        self.root().join("images")
+    }
+
+    // RENAME: put_image_record
+    pub fn claim(&self, claim: &BuiltImageRecord) -> Result<()> {
+        debug!(id = claim.id, tag = claim.tag, "recording an image");
+        let name = Sha256::of(format!("{} {} {}", claim.engine, claim.id, claim.tag));
+        self.write_json(self.claims().join(name.to_string()), claim)
+    }
+
+    /// Marks an image as just used, if cudabox built it.
+    // RENAME: mark_image_used
+    pub fn renew_claims(&self, id: &str) {
+        for path in files::folder_entries(&self.claims()).map(|entry| entry.path()) {
+            if BuiltImageRecord::read(&path).is_some_and(|claim| claim.id == id) {
+                super::mark_used(&path);
+            }
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Detects and removes damaged files in the cache, so that the work that needs them fetches or
+//! builds them again.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{fs, io};
+
+use futures::{StreamExt, stream};
+use tracing::debug;
+
+use super::{Store, blocking};
+use crate::model::{Blob, Cause, Error, IoContext, LogError, LogIoError, Result, Sha256};
+
+/// The cached files that this process has seen, shared between the clones of a [`Store`].
+#[derive(Clone, Default)]
+pub(super) struct SeenFiles(Arc<Mutex<SeenHashes>>);
+
+#[derive(Default)]
+pub(super) struct SeenHashes {
+    /// The files that it found in the cache, and so may have relied on.
+    pub found: HashSet<Sha256>,
+    /// The files that turned out to be damaged.
+    damaged: HashSet<Sha256>,
+}
+
+impl SeenFiles {
+    pub fn hashes(&self) -> MutexGuard<'_, SeenHashes> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Store {
+    /// Runs `work`, and repeats it as long as it fails after finding a newly damaged file.
+    // RENAME: retry_on_damage
+    pub async fn mending<T>(&self, mut work: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+        loop {
+            let known = self.seen.hashes().damaged.len();
+            let result = work().await;
+            if result.is_ok() || self.seen.hashes().damaged.len() == known {
+                return result;
+            }
+            // Damage rarely affects one file alone, and each attempt may load gigabytes again, so
+            // check all the other files now.
+            debug!("retrying because the cache held a damaged file");
+            let found = std::mem::take(&mut self.seen.hashes().found);
+            self.all_sound(Vec::from_iter(found.into_iter().filter_map(|name| self.find(name)))).await;
+        }
+    }
+
+    /// Returns whether the cache has this file with the right hash. A damaged copy is removed.
+    // RENAME: is_intact
+    pub async fn is_sound(&self, blob: &Blob) -> bool {
+        let store = self.clone();
+        let blob = *blob;
+        blocking(move || {
+            if store.find(blob.sha256).is_none() {
+                return false;
+            }
+            store.open(&blob, &blob.sha256.short()).ok_or_log("verify a cached file").is_some()
+        })
+        .await
+    }
+
+    /// Returns whether all of these files are intact. It checks every one, in parallel.
+    // RENAME: all_intact
+    pub async fn all_sound(&self, blobs: Vec<Blob>) -> bool {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let checks = stream::iter(blobs).map(async |blob| self.is_sound(&blob).await).buffer_unordered(cores);
+        checks.fold(true, async |all, is_sound| all && is_sound).await
+    }
+
+    /// Opens a cached file after checking its hash. `name` describes it in messages.
+    pub fn open(&self, blob: &Blob, name: &str) -> Result<io::BufReader<fs::File>> {
+        let path = self.path(&blob.sha256);
+        match Blob::of_file(&path) {
+            Ok(found) if found == *blob => debug!(sha256 = %blob.sha256, "the cached file is intact"),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                return Err(error).or_cannot("read", &path);
+            }
+            // A bad sector gives an error. So does a file that another process found damaged and
+            // removed.
+            Err(error) => {
+                debug!(sha256 = %blob.sha256, "the cached file is unreadable: {error}");
+                return Err(self.damaged(blob, name));
+            }
+            Ok(_) => return Err(self.damaged(blob, name)),
+        }
+        Ok(io::BufReader::with_capacity(1 << 18, fs::File::open(&path).or_cannot("read", &path)?))
+    }
+
+    /// Removes a cached file whose hash is wrong. The returned error reaches the user only if
+    /// [`Self::retry_on_damage`] cannot recover.
+    // RENAME: remove_damaged
+    pub fn damaged(&self, blob: &Blob, name: &str) -> Error {
+        debug!(sha256 = %blob.sha256, "removing a damaged file from the cache");
+        fs::remove_file(self.path(&blob.sha256)).ok_if_exists("remove a damaged file");
+        if self.seen.hashes().damaged.insert(blob.sha256) {
+            self.terminal.status("Replacing", format!("the cached copy of {name}, which was damaged"));
+        }
+        let message = format!("the cached copy of {name} is damaged");
+        let fix = format!("check the disk that holds {}, and that you may write there", self.root.display());
+        Error::external(Cause::HashMismatch, message, fix)
+    }
+}
