@@ -2,30 +2,29 @@
 
 use std::io::Read;
 
-use super::extensions::{SOURCE, fetch_indexed, unpack};
-use super::job::Job;
+use super::extensions::{SOURCE, fetch_indexed, send_source};
+use super::script_run::ScriptRun;
 use super::secrets::Secrets;
 use crate::host::Context;
 use crate::host::docker::{Network, Setting};
-use crate::model::{Cause, Error, Result};
+use crate::model::shell::shell;
+use crate::model::{Cause, Error, LogError, Result};
 use crate::plan::dockerfile::extensions::TOOLS;
 use crate::plan::dockerfile::stored::MOUNT;
 use crate::resolve::{BackendAnswer, BackendQuery};
 
 const MAX_ANSWER_BYTES: u64 = 8 << 20;
 
+/// Returns an sdist's metadata, or the further build requirements that its backend asks for first.
+// RENAME: query_build_backend
 pub async fn ask_backend(context: &Context, query: BackendQuery<'_>) -> Result<BackendAnswer> {
     let BackendQuery { image, source, backend, has_all_tools, platform } = query;
     fetch_indexed(context, &source.tools, platform).await?;
     let title = format!("Reading the requirements of {}", source.file);
     let spinner = context.terminal.spinner(&title);
-    let shop = context.engine().await?.workshop(&image.id, Some(MOUNT), Network::None).await?;
-    let mut commands = unpack(context, &shop, source).await?;
-    commands.extend([
-        r#"printf %s "$HOOKS" > /tmp/hooks.py"#.to_owned(),
-        format!("cd {SOURCE}"),
-        format!(r#"PYTHONPATH={TOOLS} PATH="{TOOLS}/bin:$PATH" python /tmp/hooks.py"#),
-    ]);
+    let container = context.engine().await?.workshop(&image.id, Some(MOUNT), Network::None).await?;
+    let mut commands = send_source(context, &container, source).await?;
+    commands.extend(shell!("extensions.sh", run_backend_hooks, source = SOURCE, tools = TOOLS).commands());
     let env = vec![
         format!("HOOKS={}", include_str!("backend.py")),
         format!("BACKEND={}", backend.name.as_deref().unwrap_or("setuptools.build_meta:__legacy__")),
@@ -35,12 +34,21 @@ pub async fn ask_backend(context: &Context, query: BackendQuery<'_>) -> Result<B
     ];
     let setting = Setting { env, folder: Some("/tmp".into()), is_strict: true };
     let script = &commands.join(" && ");
-    Job { title: &title, script, setting, secrets: &Secrets::default(), spinner: &spinner, shell_on_failure: false }
-        .run(context, &shop)
-        .await?;
+    ScriptRun {
+        title: &title,
+        script,
+        setting,
+        secrets: &Secrets::default(),
+        spinner: &spinner,
+        shell_on_failure: false,
+    }
+    .run(context, &container)
+    .await?;
 
-    let read = |output: &mut dyn Read| Ok(serde_json::from_reader(output.take(MAX_ANSWER_BYTES)).ok());
-    let answer: Option<BackendAnswer> = shop.pipe(Vec::new(), "cat /tmp/answer.json", read).await?;
+    let read = |output: &mut dyn Read| {
+        Ok(serde_json::from_reader(output.take(MAX_ANSWER_BYTES)).ok_or_log("parse the build backend's answer"))
+    };
+    let answer: Option<BackendAnswer> = container.pipe(Vec::new(), "cat /tmp/answer.json", read).await?;
     let is_valid = |answer: &BackendAnswer| match answer {
         BackendAnswer::Tools(tools) => !has_all_tools && !tools.is_empty(),
         BackendAnswer::Metadata(_) => true,

@@ -1,87 +1,112 @@
-//! An image as files of the store, and its way out of an engine.
+//! Represents an image as files in the cache, and moves images between the cache and Docker.
 
 use std::io::{self, BufRead, BufReader, Read};
 
 use serde::Deserialize;
 
-use super::loader::Loader;
+use super::loader::ImageLoader;
+use super::log_lookup;
 use crate::formats::decompress;
 use crate::host::Context;
 use crate::host::docker::{Image, ImageId};
 use crate::host::store::Store;
-use crate::model::{Blob, CacheKey, Cause, Error, FREE_SPACE, ImageRef, Result, Sha256};
+use crate::model::{Blob, CacheKey, Cause, Error, FREE_SPACE, ImageRef, LogError, Result, Sha256};
 
-/// Configurations are far smaller.
+/// The most that is read of a JSON file in a saved image. Real configurations are far smaller.
 const MAX_CONFIG_BYTES: u64 = 8 << 20;
 
+/// An image's configuration and layers.
 #[derive(Clone)]
+// RENAME: ImageContents
 pub struct Contents {
     pub config: Vec<u8>,
-    /// Uncompressed tars in the store, so that each one's hash is its diff id.
+    /// The layers, as uncompressed tars in the cache. Each one's hash is therefore its diff id.
     pub layers: Vec<Blob>,
 }
 
-/// Asks the engine only for an image that the store lacks a part of, or has a damaged one.
+/// Returns an image's contents. Docker is asked to save the image only if part of it is missing
+/// from the cache or damaged.
+// RENAME: image_contents
 pub async fn contents(context: &Context, image: &Image) -> Result<Contents> {
     let store = &context.store;
     store.all_sound(diff_ids(image).into_iter().filter_map(|id| store.find(id)).collect()).await;
-    unchecked_contents(context, image).await
+    unverified_contents(context, image).await
 }
 
-/// For an engine, which hashes the layers itself.
-pub(super) async fn unchecked_contents(context: &Context, image: &Image) -> Result<Contents> {
-    let (store, wanted) = (context.store.clone(), diff_ids(image));
-    let layers = || wanted.iter().map(|id| context.store.find(*id)).collect::<Option<Vec<_>>>();
-    let kept = store.get_record::<String>(config_key(&image.id));
-    if let Some((config, layers)) = kept.clone().zip(layers()) {
+/// Returns an image's contents without hashing the cached layers. That is enough for loading them
+/// into Docker, which hashes them itself.
+pub(super) async fn unverified_contents(context: &Context, image: &Image) -> Result<Contents> {
+    let wanted = diff_ids(image);
+    let cached_layers = || wanted.iter().map(|id| context.store.find(*id)).collect::<Option<Vec<_>>>();
+    let key = config_key(&image.id);
+    let cached_config = context.store.get_record::<String>(key);
+    let cached = cached_config.clone().zip(cached_layers());
+    log_lookup(format_args!("the contents of {}", image.id), key, cached.is_some());
+    if let Some((config, layers)) = cached {
         return Ok(Contents { config: config.into(), layers });
     }
-    let (_spinner, ids) = (context.terminal.spinner("reading the image from Docker"), wanted.clone());
-    let config = context.engine().await?.save(&image.id, move |tar| take_saved(tar, &store, &ids)).await?;
-    config.or(kept.map(Into::into)).zip(layers()).map(|(config, layers)| Contents { config, layers }).ok_or_else(|| {
-        Error::external(
+
+    let _spinner = context.terminal.spinner("reading the image from Docker");
+    let store = context.store.clone();
+    let ids = wanted.clone();
+    let saved_config = context.engine().await?.save(&image.id, move |tar| read_saved_image(tar, &store, &ids)).await?;
+    match (saved_config.or(cached_config.map(Into::into)), cached_layers()) {
+        (Some(config), Some(layers)) => Ok(Contents { config, layers }),
+        _ => Err(Error::external(
             Cause::Docker,
-            format!("Docker saved {} with parts missing", image.id),
+            format!("Docker saved {} without its configuration or some of its layers", image.id),
             "pull or build it again",
-        )
-    })
+        )),
+    }
 }
 
+/// Loads an image from the cache into Docker under `tag`.
+// RENAME: load_image
 pub async fn load(context: &Context, contents: &Contents, tag: &ImageRef) -> Result<Image> {
     let layers: Vec<_> = contents.layers.iter().map(|layer| layer.sha256).collect();
-    Loader::new(context, None).await?.load(&contents.config, &layers, tag).await
+    ImageLoader::new(context, None).await?.load(&contents.config, &layers, tag).await
 }
 
 pub(super) fn diff_ids(image: &Image) -> Vec<Sha256> {
     image.layers.iter().filter_map(|id| id.strip_prefix("sha256:")?.parse().ok()).collect()
 }
 
+/// Returns the key under which the configuration of an image that cudabox loaded is cached.
 pub(super) fn config_key(image: &ImageId) -> CacheKey {
     CacheKey::of_text(format!("config of {image}"))
 }
 
-/// Stores the wanted layers, and gives the configuration that lists them.
-fn take_saved(tar: &mut dyn Read, store: &Store, wanted: &[Sha256]) -> Result<Option<Vec<u8>>> {
+/// Reads the output of `docker save`. Caches the wanted layers, and returns the configuration that
+/// lists them.
+fn read_saved_image(tar: &mut dyn Read, store: &Store, wanted: &[Sha256]) -> Result<Option<Vec<u8>>> {
     #[derive(Deserialize)]
-    struct Config {
-        rootfs: Root,
+    struct SavedConfig {
+        rootfs: SavedRootfs,
     }
     #[derive(Deserialize)]
-    struct Root {
+    struct SavedRootfs {
         diff_ids: Vec<String>,
     }
-    let failed = |error: io::Error| match error.kind() {
+    let save_error = |error: io::Error| match error.kind() {
         io::ErrorKind::StorageFull => Error::external(Cause::Disk, "the cache's disk is full", FREE_SPACE),
-        _ => Error::external(Cause::Docker, format!("Docker cannot save the image: {error}"), "see the engine's log"),
+        _ => Error::external(
+            Cause::Docker,
+            format!("Docker cannot save the image: {error}"),
+            "see the Docker daemon's log",
+        ),
     };
-    let (mut archive, mut config) = (tar::Archive::new(tar), None);
-    for entry in archive.entries().map_err(failed)? {
-        let mut entry = BufReader::with_capacity(1 << 18, entry.map_err(failed)?);
-        // The manifest that says what each file is may come last.
-        let ending = match entry.fill_buf().map_err(failed)? {
+    let mut archive = tar::Archive::new(tar);
+    let mut config = None;
+    for entry in archive.entries().map_err(save_error)? {
+        let mut entry = BufReader::with_capacity(1 << 18, entry.map_err(save_error)?);
+        // Files are recognised by their first bytes, because the manifest may come last.
+        let extension = match entry.fill_buf().map_err(save_error)? {
             [b'{', b'"' | b'\n' | b' ', ..] => {
-                let text = io::read_to_string(entry.take(MAX_CONFIG_BYTES)).unwrap_or_default();
-                let listed = serde_json::from_str(&text).map(|Config { rootfs }| rootfs.diff_ids).unwrap_or_default();
+                let text = io::read_to_string(entry.take(MAX_CONFIG_BYTES))
+                    .ok_or_log("read a JSON file of a saved image")
+                    .unwrap_or_default();
+                let listed =
+                    serde_json::from_str(&text).map(|SavedConfig { rootfs }| rootfs.diff_ids).unwrap_or_default();
                 if listed.into_iter().eq(wanted.iter().map(|id| format!("sha256:{id}"))) {
                     config = Some(text.into());
                 }
@@ -92,7 +117,7 @@ fn take_saved(tar: &mut dyn Read, store: &Store, wanted: &[Sha256]) -> Result<Op
             _ => "tar",
         };
         let mut writer = store.writer()?;
-        decompress(ending, entry).and_then(|mut plain| io::copy(&mut plain, &mut writer)).map_err(failed)?;
+        decompress(extension, entry).and_then(|mut plain| io::copy(&mut plain, &mut writer)).map_err(save_error)?;
         if wanted.contains(&writer.blob().sha256) {
             writer.finish()?;
         }

@@ -1,151 +1,195 @@
-//! The Dockerfile builder: two builds under BuildKit, first the packages with no network, then the recipe's steps.
+//! Implements the Dockerfile builder. It runs two BuildKit builds: first the packages with no
+//! network, and then the recipe's steps.
 
 use std::collections::HashMap;
 use std::time::Instant;
 
-use super::inputs::{self, Hashed, Times};
+use super::inputs::{self, CopyTimes, FileHashes};
 use super::secrets::proxy_passwords;
-use super::{Built, Cost, KEY_LABEL, Order, bootstrap, downloads, labelled, layers, packages_tag, proxies};
-use crate::host::docker::{BuildRequest, Image, Network};
+use super::{
+    BuildRequest, Built, Cost, KEY_LABEL, bootstrap, downloads, find_image_with_key, layers, packages_tag,
+    proxy_variables, title_in_sentence,
+};
+use crate::host::docker::{self, Image, Network};
 use crate::host::store::{Download, blocking};
 use crate::model::{CacheKey, ImageRef, MAX_LAYERS, Result};
 use crate::plan::dockerfile::{self, Rendered, stored, syntax};
 use crate::plan::lock::Deb;
 use crate::recipe::EnvValue;
 
-pub(super) async fn build(order: &Order<'_>) -> Result<Built> {
-    let (&Order { context, plan, outputs, options, tag }, started) = (order, Instant::now());
-    let base_key = match &plan.bootstrap {
-        Some(bootstrap) => inputs::key(&bootstrap_dockerfile(), &bootstrap::inputs(&bootstrap.debs))?,
-        None => {
-            let layers = plan.base.as_ref().map(|base| &base.layers);
-            CacheKey::new("base image", (layers, order.base_configuration().await?))
-        }
-    };
-    let packages = Stage::new(dockerfile::packages(plan, outputs), base_key).await?;
-    let mut steps = dockerfile::steps(plan, outputs);
+pub(super) async fn build(request: &BuildRequest<'_>) -> Result<Built> {
+    let BuildRequest { context, plan, outputs, tag, .. } = *request;
+    let packages_started = Instant::now();
+
+    let base_key = base_key(request).await?;
+    let packages = BuildKitStage::new(dockerfile::packages(plan, outputs), base_key).await?;
+    let mut rendered_steps = dockerfile::steps(plan, outputs);
     let labels: Vec<_> = plan.labels.iter().map(|(name, value)| (name.clone(), EnvValue::text(value))).collect();
-    steps.dockerfile += &syntax::pairs("\nLABEL", &labels);
-    let whole = Stage::new(steps, packages.key).await?;
+    rendered_steps.dockerfile += &syntax::pairs("\nLABEL", &labels);
+    let steps = BuildKitStage::new(rendered_steps, packages.key).await?;
+
     let base_depth = plan.base.as_ref().map_or(1, |base| base.layers.len());
-    if base_depth + packages.rendered.titles.len() + whole.rendered.titles.len() > MAX_LAYERS {
-        // A Dockerfile cannot merge its layers.
-        return layers::build(order, None).await;
+    if base_depth + packages.rendered.titles.len() + steps.rendered.titles.len() > MAX_LAYERS {
+        tracing::debug!("using the layer builder, because a Dockerfile cannot merge its layers");
+        return layers::build(request, None).await;
     }
-    // BuildKit neither dates copied files after an earlier step's, nor runs a step again when their order has changed.
-    let mixes_copy_and_run = plan.copies().next().is_some() && plan.runs_commands();
-    // The engine's API has no way to give BuildKit a secret, nor to enter the container of a step.
-    // Nor could BuildKit's layers be searched for a proxy's password.
-    let has_secrets = plan.secrets().next().is_some() || (plan.runs_commands() && !proxy_passwords().is_empty());
-    let by_layers = has_secrets || options.shell_on_failure || mixes_copy_and_run;
-    if let Some(built) = order.fresh(whole.key).await? {
+    if let Some(built) = request.find_up_to_date(steps.key).await? {
         return Ok(built);
     }
 
-    // It is kept, so that editing a step does not send the engine every package again.
-    let packages_tag = packages_tag(&if by_layers { ImageRef::known(format!("{tag}-below")) } else { tag.clone() });
-    let kept = labelled(context, &packages_tag, packages.key).await?;
-    let below = match kept.clone() {
+    // The packages' image is kept, so that editing a step does not send every package again.
+    let needs_layer_builder = steps_need_layer_builder(request);
+    let packages_image_tag =
+        if needs_layer_builder { packages_tag(&ImageRef::known(format!("{tag}-below"))) } else { packages_tag(tag) };
+    let cached = find_image_with_key(context, &packages_image_tag, packages.key).await?;
+    let was_cached = cached.is_some();
+    let packages_image = match cached {
         Some(image) => image,
         None => {
-            let base = order.base().await?;
-            let missing = downloads(context, plan, base.as_ref().map(|(_, image)| image)).await?;
-            context.store.fetch_all(missing).await?;
-            let base = match (base, &plan.bootstrap) {
-                (Some((name, _)), _) => name,
-                (None, Some(bootstrap)) => bootstrapped(order, &bootstrap.debs, base_key).await?,
-                (None, None) => unreachable!("a plan with a lock has a base or is bootstrapped"),
-            };
-            packages.build(order, &base, &packages_tag, Network::None).await?
+            let base = prepare_base_and_packages(request, base_key).await?;
+            packages.build(request, &base, &packages_image_tag, Network::None).await?
         }
     };
-    if by_layers {
+    if needs_layer_builder {
+        tracing::debug!("using the layer builder for the recipe's steps");
         let plan = &plan.after_packages();
         let outputs = &outputs.after_packages();
-        return layers::build(&Order { plan, outputs, ..*order }, Some(below)).await;
+        return layers::build(&BuildRequest { plan, outputs, ..*request }, Some(packages_image)).await;
     }
+
     let missing = plan.downloads().filter(|(_, blob)| !context.store.has(blob));
-    context.store.fetch_all(missing.map(|(from, blob)| Download::new(blob, from.clone())).collect()).await?;
-    let (seconds, started) = (started.elapsed().as_secs_f64(), Instant::now());
-    let image = whole.build(order, &packages_tag, tag, order.network()).await?;
-    let added = image.size.saturating_sub(below.size);
-    let costs = vec![
-        Cost { title: "The base and the packages".into(), bytes: below.size, seconds, was_kept: kept.is_some() },
-        Cost {
-            title: "The recipe's steps".into(),
-            bytes: added,
-            seconds: started.elapsed().as_secs_f64(),
-            was_kept: false,
-        },
-    ];
-    Ok(Built { image, was_fresh: false, costs })
+    context.store.fetch_all(missing.map(|(url, blob)| Download::new(blob, url.clone())).collect()).await?;
+    let packages_cost = Cost {
+        title: "The base and the packages".into(),
+        bytes: packages_image.size,
+        seconds: packages_started.elapsed().as_secs_f64(),
+        was_kept: was_cached,
+    };
+
+    let steps_started = Instant::now();
+    let image = steps.build(request, &packages_image_tag, tag, request.network()).await?;
+    let steps_cost = Cost {
+        title: "The recipe's steps".into(),
+        bytes: image.size.saturating_sub(packages_image.size),
+        seconds: steps_started.elapsed().as_secs_f64(),
+        was_kept: false,
+    };
+    Ok(Built { image, was_fresh: false, costs: vec![packages_cost, steps_cost] })
+}
+
+async fn base_key(request: &BuildRequest<'_>) -> Result<CacheKey> {
+    if let Some(bootstrap) = &request.plan.bootstrap {
+        return inputs::key(bootstrap_dockerfile(), &bootstrap::inputs(&bootstrap.debs));
+    }
+    let layers = request.plan.base.as_ref().map(|base| &base.layers);
+    Ok(CacheKey::new("base image", (layers, request.base_configuration().await?)))
+}
+
+/// Returns whether the recipe's steps need something that BuildKit cannot do.
+fn steps_need_layer_builder(request: &BuildRequest<'_>) -> bool {
+    let plan = request.plan;
+    // BuildKit does not make copied files newer than an earlier step's, and does not rerun a step
+    // when the order of their mtimes changes.
+    let mixes_copy_and_run = plan.copies().next().is_some() && plan.runs_commands();
+    // Docker's API cannot give BuildKit a secret or open a shell in a step's container, and
+    // BuildKit's layers cannot be searched for a proxy password.
+    let has_secrets = plan.secrets().next().is_some() || (plan.runs_commands() && !proxy_passwords().is_empty());
+    has_secrets || request.options.shell_on_failure || mixes_copy_and_run
+}
+
+/// Downloads the plan's files, pulls or bootstraps its base, and returns the base's name.
+async fn prepare_base_and_packages(request: &BuildRequest<'_>, base_key: CacheKey) -> Result<ImageRef> {
+    let BuildRequest { context, plan, .. } = *request;
+    let base = request.base().await?;
+    let missing = downloads(context, plan, base.as_ref().map(|(_, image)| image)).await?;
+    context.store.fetch_all(missing).await?;
+    match (base, &plan.bootstrap) {
+        (Some((name, _)), _) => Ok(name),
+        (None, Some(bootstrap)) => build_bootstrapped_base(request, &bootstrap.debs, base_key).await,
+        (None, None) => unreachable!("a plan with a lock has a base or is bootstrapped"),
+    }
 }
 
 fn bootstrap_dockerfile() -> String {
     let mount = format!("--mount=type=bind,source=debs,target={}/debs", stored::MOUNT);
     let install = syntax::run(Some(&mount), &bootstrap::commands());
     format!(
-        "FROM scratch AS installing\nCOPY files/ /\n{install}\nFROM scratch\nCOPY --from=installing / /\nCMD [\"bash\"]\n"
+        "FROM scratch AS installing\nCOPY files/ /\n{install}\n\
+         FROM scratch\nCOPY --from=installing / /\nCMD [\"bash\"]\n"
     )
 }
 
-async fn bootstrapped(order: &Order<'_>, debs: &[Deb], key: CacheKey) -> Result<ImageRef> {
-    let (context, os) = (order.context, order.plan.os);
+/// Builds the base from its packages unless Docker already has it, and returns its tag.
+async fn build_bootstrapped_base(request: &BuildRequest<'_>, debs: &[Deb], key: CacheKey) -> Result<ImageRef> {
+    let context = request.context;
+    let os = request.plan.os;
     let tag = ImageRef::known(format!("cudabox-base:{}-{}", os.codename, key.short()));
-    if labelled(context, &tag, key).await?.is_none() {
+    if find_image_with_key(context, &tag, key).await?.is_none() {
         let title = |name: &str| name.contains("] RUN").then(|| bootstrap::title(os));
-        let request = BuildRequest { tag: &tag, network: Network::None, arguments: HashMap::new(), title: &title };
-        let (store, debs) = (context.store.clone(), debs.to_vec());
-        let built = context.engine().await?.build(request, &context.terminal, move |tar| {
-            inputs::text(tar, "Dockerfile", &labelling(&bootstrap_dockerfile(), key), false)?;
+        let build =
+            docker::BuildRequest { tag: &tag, network: Network::None, arguments: HashMap::new(), title: &title };
+        let store = context.store.clone();
+        let debs = debs.to_vec();
+        let built = context.engine().await?.build(build, &context.terminal, move |tar| {
+            inputs::append_text(tar, "Dockerfile", &with_key_label(&bootstrap_dockerfile(), key), false)?;
             inputs::write(tar, &store, &bootstrap::inputs(&debs))?;
-            bootstrap::lay_out(tar.get_mut(), "files/", &store, debs.iter().map(|deb| deb.blob))
+            bootstrap::extract_debs(tar.get_mut(), "files/", &store, debs.iter().map(|deb| deb.blob))
         });
         context.claim(&built.await?.id, &tag).await?;
     }
     Ok(tag)
 }
 
-/// One build, and the hash of it and of everything below it.
-struct Stage {
+/// One BuildKit build, with a key that covers it and everything below it.
+struct BuildKitStage {
     rendered: Rendered,
     key: CacheKey,
-    hashed: Hashed,
+    hashes: FileHashes,
 }
 
-impl Stage {
+impl BuildKitStage {
     async fn new(rendered: Rendered, below: CacheKey) -> Result<Self> {
         let instructions = (layers::LAYOUT, below, rendered.dockerfile.clone());
         blocking(move || {
-            let (key, hashed) = inputs::key_and_files(&instructions, &rendered.inputs)?;
-            Ok(Self { rendered, key, hashed })
+            let (key, hashes) = inputs::key_and_files(&instructions, &rendered.inputs)?;
+            Ok(Self { rendered, key, hashes })
         })
         .await
     }
 
-    async fn build(self, order: &Order<'_>, base: &ImageRef, tag: &ImageRef, network: Network) -> Result<Image> {
-        let context = order.context;
-        // The lock is newer than the base, whose bytecode must not pass for that of a copied file.
-        let times = Times::All(order.plan.created.as_second().unsigned_abs());
+    async fn build(
+        self,
+        request: &BuildRequest<'_>,
+        base: &ImageRef,
+        tag: &ImageRef,
+        network: Network,
+    ) -> Result<Image> {
+        let context = request.context;
+        // Copied files get the lock's time, which is later than the base's. Python then cannot
+        // mistake the base's bytecode for that of a copied file.
+        let times = CopyTimes::Fixed(request.plan.created.as_second().unsigned_abs());
         let Rendered { dockerfile, titles, inputs, .. } = self.rendered;
-        let arguments = proxies(network).chain([("BASE".to_owned(), base.to_string())]).collect();
-        let title =
-            |name: &str| titles.get(step_number(name)?.checked_sub(2)?).filter(|title| !title.is_empty()).cloned();
-        let request = BuildRequest { tag, network, arguments, title: &title };
-        let (store, dockerfile) = (context.store.clone(), labelling(&dockerfile, self.key));
-        let built = context.engine().await?.build(request, &context.terminal, move |tar| {
-            inputs::text(tar, "Dockerfile", &dockerfile, false)?;
-            inputs::write_hashed(tar, &store, &inputs, &self.hashed, times)
+        let arguments = proxy_variables(network).into_iter().chain([("BASE".to_owned(), base.to_string())]).collect();
+        let title = |name: &str| {
+            let title = titles.get(step_number(name)?.checked_sub(2)?)?;
+            (!title.is_empty()).then(|| title_in_sentence(title))
+        };
+        let build = docker::BuildRequest { tag, network, arguments, title: &title };
+        let store = context.store.clone();
+        let dockerfile = with_key_label(&dockerfile, self.key);
+        let built = context.engine().await?.build(build, &context.terminal, move |tar| {
+            inputs::append_text(tar, "Dockerfile", &dockerfile, false)?;
+            inputs::write_verified(tar, &store, &inputs, &self.hashes, times)
         });
         built.await
     }
 }
 
-fn labelling(dockerfile: &str, key: CacheKey) -> String {
+fn with_key_label(dockerfile: &str, key: CacheKey) -> String {
     format!("{dockerfile}\nLABEL {KEY_LABEL}={key}\n")
 }
 
-/// BuildKit names a step `[stage-0 3/9] RUN …`, counting `FROM` as the first.
+/// Returns the 3 of a BuildKit step name such as `[stage-0 3/9] RUN …`. `FROM` is step 1.
 fn step_number(name: &str) -> Option<usize> {
     name.split_once(']')?.0.split_once('/')?.0.rsplit(['[', ' ']).next()?.parse().ok()
 }

@@ -1,16 +1,17 @@
-//! Compiles an extension into a wheel, once for each set of the things that decide what comes out.
+//! Compiles Python extensions into wheels, and caches each wheel under a key of its inputs.
 
 use std::io::{self, BufRead, BufReader, Read};
 
-use super::fetch::locate;
-use super::inputs;
-use super::job::Job;
+use super::fetch::locate_wheels;
+use super::script_run::ScriptRun;
 use super::secrets::Secrets;
+use super::{inputs, log_lookup};
 use crate::formats::tar_entries::EPOCH;
 use crate::formats::wheel::Platform;
 use crate::host::Context;
 use crate::host::docker::{BuildContainer, Image, Network, Setting};
 use crate::host::store::Download;
+use crate::model::shell::shell;
 use crate::model::{CacheKey, Cause, Error, IoContext, Result, SafeName};
 use crate::plan::Extension;
 use crate::plan::dockerfile::extensions::{BUILT, TOOLS, pip_wheel};
@@ -21,21 +22,25 @@ use crate::plan::lock::{LockedExtension, Wheel};
 use crate::recipe::ExtensionSource;
 use crate::resolve::python::{Uv, git};
 
+/// The folder in the container into which a source archive is extracted.
 pub(super) const SOURCE: &str = "/tmp/source";
 
-/// The wheel, if nothing needs compiling.
-pub fn ready(context: &Context, extension: &Extension, key: CacheKey) -> Option<Wheel> {
+/// Returns the extension's wheel if it is cached, whether it was compiled or downloaded.
+pub fn cached_wheel(context: &Context, extension: &Extension, key: CacheKey) -> Option<Wheel> {
     let wheel = if extension.wanted.needs_compiling() {
         context.store.get_record(key)
     } else {
         extension.expect_locked().as_source()
     };
-    wheel.filter(|wheel| context.store.has(&wheel.blob))
+    let wheel = wheel.filter(|wheel| context.store.has(&wheel.blob));
+    log_lookup(format_args!("the wheel of {}", extension.wanted.name), key, wheel.is_some());
+    wheel
 }
 
-/// Puts the extension's source and tools in the store.
-pub async fn fetch(context: &Context, extension: &Extension, platform: &Platform) -> Result<()> {
-    let (store, locked) = (&context.store, extension.expect_locked());
+/// Downloads an extension's source and build requirements into the cache.
+pub async fn fetch_extension(context: &Context, extension: &Extension, platform: &Platform) -> Result<()> {
+    let store = &context.store;
+    let locked = extension.expect_locked();
     let mut indexed = locked.tools.clone();
     match &extension.wanted.source {
         _ if store.has(&locked.blob) => {}
@@ -44,7 +49,9 @@ pub async fn fetch(context: &Context, extension: &Extension, platform: &Platform
             indexed.extend(locked.as_source().map(|sdist| Wheel { index: extension.index.clone(), ..sdist }))
         }
         ExtensionSource::Git { address, .. } => {
-            if git::archive(context, address, locked.commit.as_ref().map(SafeName::as_str)).await?.1 != locked.blob {
+            let commit = locked.commit.as_ref().map(SafeName::as_str);
+            let archive = git::archive(context, address, commit).await?.1;
+            if archive != locked.blob {
                 let message =
                     format!("the files of {} at its locked commit are not those that were locked", locked.name);
                 let fix = "look for a filter in this machine's git settings, or run `cudabox lock`";
@@ -55,18 +62,20 @@ pub async fn fetch(context: &Context, extension: &Extension, platform: &Platform
     fetch_indexed(context, &indexed, platform).await
 }
 
+/// Downloads the files that are not cached from the Python index.
 pub(super) async fn fetch_indexed(context: &Context, files: &[Wheel], platform: &Platform) -> Result<()> {
     let missing: Vec<_> = files.iter().filter(|file| !context.store.has(&file.blob)).collect();
     if missing.is_empty() {
         return Ok(());
     }
-    context.store.fetch_all(locate(&Uv::find(context).await?, platform, &missing).await?).await
+    context.store.fetch_all(locate_wheels(&Uv::find(context).await?, platform, &missing).await?).await
 }
 
-/// Sends a source and its tools, and gives the commands that put them in [`SOURCE`] and [`TOOLS`].
-pub(super) async fn unpack(
+/// Sends a source archive and its build requirements to the container. Returns the commands that
+/// unpack them into [`SOURCE`] and [`TOOLS`].
+pub(super) async fn send_source(
     context: &Context,
-    shop: &BuildContainer<'_>,
+    container: &BuildContainer<'_>,
     source: &LockedExtension,
 ) -> Result<Vec<String>> {
     let LockedExtension { file, blob, tools, .. } = source;
@@ -74,20 +83,22 @@ pub(super) async fn unpack(
     let mut files = vec![stored(file.to_string(), *blob)];
     files.extend(tools.iter().map(|tool| stored(format!("tools/{}", tool.file), tool.blob)));
     let store = context.store.clone();
-    shop.send(MOUNT, move |tar| inputs::write(tar, &store, &files)).await?;
+    container.send(MOUNT, move |tar| inputs::write(tar, &store, &files)).await?;
 
-    let mut commands = vec![if file.as_str().ends_with(".zip") {
-        format!("python -m zipfile -e {MOUNT}/{file} /tmp/zip && mv /tmp/zip/* {SOURCE}")
+    let archive = format!("{MOUNT}/{file}");
+    let mut commands = if file.as_str().ends_with(".zip") {
+        shell!("extensions.sh", extract_zip, archive = archive, source = SOURCE).commands()
     } else {
-        format!("mkdir {SOURCE} && tar -xf {MOUNT}/{file} --no-same-owner --strip-components=1 -C {SOURCE}")
-    }];
+        shell!("extensions.sh", extract_tar, archive = archive, source = SOURCE).commands()
+    };
     if !tools.is_empty() {
-        commands.push(format!("pip install --quiet --no-index --no-deps --target {TOOLS} {MOUNT}/tools/*"));
+        commands.push(shell!("extensions.sh", install_tools, tools = TOOLS, mount = MOUNT).text());
     }
     Ok(commands)
 }
 
-/// In a container of `image` with no network and no GPU.
+/// Compiles an extension in a container of `image` with no network and no GPU, and caches the
+/// wheel under `key`.
 pub async fn compile(
     context: &Context,
     extension: &Extension,
@@ -99,44 +110,64 @@ pub async fn compile(
     let title = format!("Compiling {name}");
     context.terminal.status("Compiling", name);
     let spinner = context.terminal.spinner(&title);
-    let shop = context.engine().await?.workshop(&image.id, Some(MOUNT), Network::None).await?;
-    let mut commands = unpack(context, &shop, extension.expect_locked()).await?;
+
+    let container = context.engine().await?.workshop(&image.id, Some(MOUNT), Network::None).await?;
+    let mut commands = send_source(context, &container, extension.expect_locked()).await?;
     let folder = extension.wanted.subdirectory().unwrap_or_default();
     commands.push(format!("{} --no-index {SOURCE}/{folder}", pip_wheel(extension, true)));
+
     let env = vec![format!("SOURCE_DATE_EPOCH={EPOCH}"), "PIP_ROOT_USER_ACTION=ignore".into()];
     let script = &commands.join(" && ").replace('\n', " ");
     let setting = Setting { env, folder: Some("/tmp".into()), is_strict: true };
-    let job = Job { title: &title, script, setting, secrets: &Secrets::default(), spinner: &spinner, shell_on_failure };
-    job.run(context, &shop).await.map_err(|mut error| {
+    let pip =
+        ScriptRun { title: &title, script, setting, secrets: &Secrets::default(), spinner: &spinner, shell_on_failure };
+    pip.run(context, &container).await.map_err(|mut error| {
         if error.is(Cause::StepFailed) {
             error.finding.fix += &format!(
-                "; it has no network, so name a Python package that it lacks as in `{{name: {name}, build-requires: […]}}`"
+                "; compiling has no network, so list any missing Python package as in \
+                 `{{name: {name}, build-requires: […]}}`"
             );
         }
         error.at(extension.wanted.place.clone())
     })?;
 
+    let wheel = save_wheel(context, &container, extension).await?;
+    context.store.put_record(key, &wheel)?;
+    Ok(wheel)
+}
+
+/// Copies the compiled wheel into the cache. Fails if its name is not the extension's.
+async fn save_wheel(context: &Context, container: &BuildContainer<'_>, extension: &Extension) -> Result<Wheel> {
+    let name = &extension.wanted.name;
     let store = context.store.clone();
-    let keep = move |output: &mut dyn Read| {
-        let (mut output, mut file, mut writer) = (BufReader::new(output), String::new(), store.writer()?);
+    let read = move |output: &mut dyn Read| {
+        let mut output = BufReader::new(output);
+        let mut file_name = String::new();
+        let mut writer = store.writer()?;
         output
-            .read_line(&mut file)
+            .read_line(&mut file_name)
             .and_then(|_| io::copy(&mut output, &mut writer))
             .or_cannot("write to", store.root())?;
-        Ok((file, writer))
+        Ok((file_name, writer))
     };
-    let (file, writer) =
-        shop.pipe(Vec::new(), &format!(r#"cd {BUILT}/{name} && set -- *.whl && echo "$1" && cat "$1""#), keep).await?;
-    let mut parts = file.split('-');
-    let is_named = parts.next().is_some_and(|own| own.parse().as_ref() == Ok(name));
-    let (Some(version), Ok(word)) =
-        (parts.next().and_then(|it| it.parse().ok()).filter(|_| is_named), file.trim().parse())
-    else {
-        let error =
-            Error::refused(Cause::StepFailed, format!("the source of {name} gave {}", file.trim()), "use that name");
+    let command = shell!("extensions.sh", print_wheel, folder = format!("{BUILT}/{name}")).text();
+    let (file_name, writer) = container.pipe(Vec::new(), &command, read).await?;
+
+    let mut parts = file_name.split('-');
+    let has_expected_name = parts.next().is_some_and(|project| project.parse().as_ref() == Ok(name));
+    let version = parts.next().and_then(|version| version.parse().ok());
+    let (true, Some(version), Ok(file)) = (has_expected_name, version, file_name.trim().parse()) else {
+        let message = format!("the source of {name} gave {}", file_name.trim());
+        let error = Error::refused(Cause::StepFailed, message, "use that wheel's project name in the recipe");
         return Err(error.at(extension.wanted.place.clone()));
     };
-    let (name, layer, blob) = (name.clone(), EXTENSIONS_LAYER.into(), writer.finish()?);
-    let wheel = Wheel { name, version, layer, torch_index: None, index: None, file: word, blob };
-    context.store.put_record(key, &wheel).map(|()| wheel)
+    Ok(Wheel {
+        name: name.clone(),
+        version,
+        layer: EXTENSIONS_LAYER.into(),
+        torch_index: None,
+        index: None,
+        file,
+        blob: writer.finish()?,
+    })
 }

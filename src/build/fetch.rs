@@ -1,4 +1,4 @@
-//! Finds this machine's address for each locked file that the store lacks.
+//! Finds a download URL, under this machine's settings, for each locked file that is not cached.
 
 use futures::future::try_join_all;
 
@@ -10,73 +10,97 @@ use crate::host::store::Download;
 use crate::model::{Blob, Cause, Error, Result};
 use crate::plan::ImagePlan;
 use crate::plan::layers::{FileSource, Files, Wheels};
-use crate::plan::lock::{Lock, Wheel};
+use crate::plan::lock::{Deb, Lock, Wheel};
 use crate::recipe::FileLocation;
 use crate::resolve::apt::{DEBIAN_SOURCE_FILES, Mirrors, snapshots};
+use crate::resolve::publisher_url;
 use crate::resolve::python::{Given, Uv};
 
+/// Returns the downloads for all of a plan's files that are not cached.
+// RENAME: missing_downloads
 pub async fn downloads(context: &Context, plan: &ImagePlan, base: Option<&Image>) -> Result<Vec<Download>> {
-    downloads_among(context, plan, base, &|_| true).await
+    filtered_downloads(context, plan, base, &|_| true).await
 }
 
-pub(super) async fn downloads_among(
+/// Returns the downloads for the plan's files that are wanted and not cached.
+pub(super) async fn filtered_downloads(
     context: &Context,
     plan: &ImagePlan,
     base: Option<&Image>,
     is_wanted: &dyn Fn(&Blob) -> bool,
 ) -> Result<Vec<Download>> {
-    let settings = &context.settings;
     let is_missing = |blob: &Blob| is_wanted(blob) && !context.store.has(blob);
-    let mut downloads = Vec::new();
 
     let debs: Vec<_> = plan.debs().filter(|deb| deb.source != Origin::Installer && is_missing(&deb.blob)).collect();
-    let sources = match base.filter(|_| !debs.is_empty()) {
-        Some(base) => {
-            context.engine().await?.read_files(&base.id, &DEBIAN_SOURCE_FILES).await?.into_iter().flatten().collect()
-        }
-        None => Vec::new(),
-    };
-    let mirrors = Mirrors::new(settings, plan.os, plan.arch, &sources, plan.created);
-    for deb in debs {
-        let root = match &deb.repository {
-            Some(name) => {
-                let source = plan.apt_sources.iter().map(|(source, _)| source).find(|source| source.name == *name);
-                &source.ok_or_else(|| Lock::lacks(&format!("the source of {}", deb.name)))?.url
-            }
-            None => mirrors.root(deb.source),
-        };
-        let snapshots = snapshots(settings, deb.source, plan.created).into_iter().filter(|_| deb.repository.is_none());
-        let archives = snapshots.map(|snapshot| snapshot.join(deb.path.as_str())).collect();
-        downloads.push(Download { archives, ..Download::new(deb.blob, root.join(deb.path.as_str())) });
-    }
+    let mut downloads = locate_debs(context, plan, base, &debs).await?;
 
-    let of_steps = plan.downloads().filter(|(_, blob)| is_missing(blob));
-    downloads.extend(of_steps.map(|(from, blob)| Download::new(blob, from.clone())));
+    for (url, blob) in plan.downloads().filter(|(_, blob)| is_missing(blob)) {
+        downloads.push(Download::new(blob, url.clone()));
+    }
 
     for layer in &plan.layers {
         for file in layer.files.iter().filter(|file| is_missing(&file.blob)) {
-            let from = match (file.source.zip(file.path.as_ref()), layer.part.files.as_ref().and_then(Files::source)) {
-                (Some((publisher, path)), _) => crate::resolve::publisher_url(publisher, settings).join(path.as_str()),
-                (None, Some(FileSource::Own(FileLocation::Url(address)))) => address.clone(),
+            let url = match (file.source.zip(file.path.as_ref()), layer.part.files.as_ref().and_then(Files::source)) {
+                (Some((publisher, path)), _) => publisher_url(publisher, &context.settings).join(path.as_str()),
+                (None, Some(FileSource::Own(FileLocation::Url(url)))) => url.clone(),
                 _ => continue,
             };
-            downloads.push(Download::new(file.blob, from));
+            downloads.push(Download::new(file.blob, url));
         }
     }
 
-    let missing =
-        plan.layers.iter().map(|layer| layer.wheels.iter().filter(|wheel| is_missing(&wheel.blob)).collect::<Vec<_>>());
-    let missing: Vec<_> = missing.filter(|wheels| !wheels.is_empty()).collect();
-    if !missing.is_empty() {
+    let wheels_by_layer: Vec<_> = plan
+        .layers
+        .iter()
+        .map(|layer| layer.wheels.iter().filter(|wheel| is_missing(&wheel.blob)).collect::<Vec<_>>())
+        .filter(|wheels| !wheels.is_empty())
+        .collect();
+    if !wheels_by_layer.is_empty() {
         let uv = Uv::find(context).await?;
-        downloads
-            .extend(try_join_all(missing.iter().map(|wheels| locate(&uv, &plan.platform, wheels))).await?.concat());
+        let lookups = wheels_by_layer.iter().map(|wheels| locate_wheels(&uv, &plan.platform, wheels));
+        downloads.extend(try_join_all(lookups).await?.concat());
+    }
+
+    tracing::debug!(count = downloads.len(), "found the locked files that are not cached");
+    Ok(downloads)
+}
+
+/// Returns a download for each deb, from the recipe's own apt source or else from a mirror.
+async fn locate_debs(
+    context: &Context,
+    plan: &ImagePlan,
+    base: Option<&Image>,
+    debs: &[&Deb],
+) -> Result<Vec<Download>> {
+    let settings = &context.settings;
+    let base_sources = match base {
+        Some(base) if !debs.is_empty() => {
+            let files = context.engine().await?.read_files(&base.id, &DEBIAN_SOURCE_FILES).await?;
+            files.into_iter().flatten().collect()
+        }
+        _ => Vec::new(),
+    };
+    let mirrors = Mirrors::new(settings, plan.os, plan.arch, &base_sources, plan.created);
+
+    let mut downloads = Vec::new();
+    for deb in debs {
+        let path = deb.path.as_str();
+        if let Some(name) = &deb.repository {
+            let source = plan.apt_sources.iter().map(|(source, _)| source).find(|source| source.name == *name);
+            let source = source.ok_or_else(|| Lock::lacks(&format!("the source of {}", deb.name)))?;
+            downloads.push(Download::new(deb.blob, source.url.join(path)));
+        } else {
+            let snapshots = snapshots(settings, deb.source, plan.created);
+            let archives = snapshots.into_iter().map(|snapshot| snapshot.join(path)).collect();
+            downloads.push(Download { archives, ..Download::new(deb.blob, mirrors.root(deb.source).join(path)) });
+        }
     }
     Ok(downloads)
 }
 
-/// A lock holds no addresses, so uv is asked where its index has these very versions.
-pub(super) async fn locate(uv: &Uv<'_>, platform: &Platform, wheels: &[&Wheel]) -> Result<Vec<Download>> {
+/// Returns a download for each wheel. A lock holds no URLs, so uv is asked where the index has
+/// these exact versions.
+pub(super) async fn locate_wheels(uv: &Uv<'_>, platform: &Platform, wheels: &[&Wheel]) -> Result<Vec<Download>> {
     let wanted = Wheels {
         requirements: wheels.iter().map(|wheel| wheel.requirement()).collect(),
         torch_index: wheels.iter().find_map(|wheel| Some(wheel.torch_index.as_ref()?.to_string())),
@@ -85,7 +109,7 @@ pub(super) async fn locate(uv: &Uv<'_>, platform: &Platform, wheels: &[&Wheel]) 
         without_dependencies: true,
         ..Wheels::default()
     };
-    let dropped = |what: &str| {
+    let not_on_index = |what: &str| {
         Error::external(
             Cause::NotOnMirror,
             format!("the Python index lacks {what}"),
@@ -93,9 +117,10 @@ pub(super) async fn locate(uv: &Uv<'_>, platform: &Platform, wheels: &[&Wheel]) 
         )
     };
     let releases = uv.resolve(&wanted, platform, &Given::default()).await.map_err(|error| {
-        match error.is(Cause::PackageConflict) {
-            true => dropped("a locked version").with_output(&error.finding.output.join("\n")),
-            false => error,
+        if error.is(Cause::PackageConflict) {
+            not_on_index("a locked version").with_output(&error.finding.output.join("\n"))
+        } else {
+            error
         }
     })?;
     let download = |wheel: &&Wheel| {
@@ -103,7 +128,7 @@ pub(super) async fn locate(uv: &Uv<'_>, platform: &Platform, wheels: &[&Wheel]) 
             .iter()
             .flat_map(|release| &release.files)
             .find(|file| file.address.file_name() == wheel.file.as_str());
-        Ok(Download::new(wheel.blob, file.ok_or_else(|| dropped(wheel.file.as_str()))?.address.clone()))
+        Ok(Download::new(wheel.blob, file.ok_or_else(|| not_on_index(wheel.file.as_str()))?.address.clone()))
     };
     wheels.iter().map(download).collect()
 }

@@ -1,4 +1,4 @@
-//! An image's way from the store into an engine.
+//! Loads images from the cache into Docker.
 
 use std::collections::HashSet;
 
@@ -7,178 +7,220 @@ use futures::{FutureExt, Stream, StreamExt};
 use serde_json::json;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
-use super::contents::{config_key, diff_ids, unchecked_contents};
+use super::contents::{config_key, diff_ids, unverified_contents};
 use super::{KEY_LABEL, inputs};
 use crate::host::Context;
 use crate::host::docker::{Image, TarWriter};
 use crate::host::store::{Store, blocking};
-use crate::model::{Blob, Cause, ImageRef, Result, Sha256};
+use crate::model::{Blob, Cause, ImageRef, LogError, Result, Sha256};
 
-/// Sends an engine images, less the layers that it has.
-pub(super) struct Loader<'a> {
+/// Sends images to Docker, leaving out the layers that Docker already has.
+pub(super) struct ImageLoader<'a> {
     context: &'a Context,
-    /// The layers of each image that the engine is known to hold.
-    held: Vec<Vec<Sha256>>,
-    /// The next load, if it has begun.
-    pub begun: Option<PendingLoad>,
+    /// The layers of each image that Docker is known to have.
+    known_images: Vec<Vec<Sha256>>,
+    /// The load that the next image will use, if one was started early.
+    pub pending_load: Option<PendingLoad>,
 }
 
-impl<'a> Loader<'a> {
+impl<'a> ImageLoader<'a> {
     pub async fn new(context: &'a Context, base: Option<&Image>) -> Result<Self> {
         let engine = context.engine().await?;
         let (images, keeps_tars) = tokio::join!(engine.images_labelled(KEY_LABEL), engine.keeps_tars());
         let mut images = images?;
         if keeps_tars {
-            // A pulled or built layer is there in another form, which would not serve this image's manifest.
+            // This image store keeps pulled and built layers in another form, which the new image's
+            // manifest cannot refer to. Only images that cudabox loaded count.
             images.retain(|image| context.store.get_record::<String>(config_key(&image.id)).is_some());
             if let Some(base) = base {
-                unchecked_contents(context, base).await?;
+                unverified_contents(context, base).await?;
             }
         }
-        let held = images.iter().chain(base.filter(|_| !keeps_tars)).map(diff_ids).collect();
-        Ok(Self { context, held, begun: None })
+        let usable_base = if keeps_tars { None } else { base };
+        let known_images = images.iter().chain(usable_base).map(diff_ids).collect();
+        Ok(Self { context, known_images, pending_load: None })
     }
 
+    /// Loads the image with this configuration and these layers under `tag`.
     pub async fn load(&mut self, config: &[u8], layers: &[Sha256], tag: &ImageRef) -> Result<Image> {
-        let shared = |held: &Vec<Sha256>| held.iter().zip(layers).take_while(|(a, b)| a == b).count();
-        let held = self.held.iter().map(shared).max().unwrap_or_default();
+        let common_prefix = |known: &Vec<Sha256>| known.iter().zip(layers).take_while(|(a, b)| a == b).count();
+        let skipped = self.known_images.iter().map(common_prefix).max().unwrap_or_default();
         let store = &self.context.store;
-        let mut loaded = self.send(config, layers, held, tag).await;
-        if loaded.as_ref().is_err_and(|error| error.is(Cause::Docker)) {
-            // Either a stored layer is damaged, or an image that held the others has been removed meanwhile.
-            let (checker, blobs) =
-                (store.clone(), layers[held..].iter().filter_map(|id| store.find(*id)).collect::<Vec<_>>());
-            blocking(move || blobs.iter().try_for_each(|blob| checker.open(blob, "a layer").map(drop))).await?;
-            if held > 0 {
-                loaded = self.send(config, layers, 0, tag).await;
+
+        let mut result = self.send(config, layers, skipped, tag).await;
+        if let Err(error) = &result
+            && error.is(Cause::Docker)
+        {
+            // Either a cached layer is damaged, or the image that had the skipped layers is gone.
+            tracing::debug!("cannot load {tag}: {error}");
+            let blobs: Vec<_> = layers[skipped..].iter().filter_map(|id| store.find(*id)).collect();
+            let store = store.clone();
+            blocking(move || blobs.iter().try_for_each(|blob| store.open(blob, "a layer").map(drop))).await?;
+            if skipped > 0 {
+                result = self.send(config, layers, 0, tag).await;
             }
         }
-        let image = loaded?;
-        self.held.push(layers.to_vec());
+
+        let image = result?;
+        self.known_images.push(layers.to_vec());
         self.context.claim(&image.id, tag).await?;
-        store.put_record(config_key(&image.id), &String::from_utf8_lossy(config)).map(|()| image)
+        store.put_record(config_key(&image.id), &String::from_utf8_lossy(config))?;
+        Ok(image)
     }
 
-    async fn send(&mut self, config: &[u8], layers: &[Sha256], held: usize, tag: &ImageRef) -> Result<Image> {
-        let archive = Archive { config: config.to_vec(), layers: layers.to_vec(), held, tag: tag.clone() };
-        // Something on the way may have closed a connection that was idle.
-        let is_loaded = match self.begun.take() {
-            Some(begun) => begun.end(archive.clone()).await.is_ok(),
+    async fn send(&mut self, config: &[u8], layers: &[Sha256], skipped: usize, tag: &ImageRef) -> Result<Image> {
+        tracing::debug!(layers = layers.len(), skipped, "loading {tag} into Docker");
+        let archive = ImageArchive { config: config.to_vec(), layers: layers.to_vec(), skipped, tag: tag.clone() };
+        // An early load may fail because a proxy closed its idle connection, so it is retried.
+        let is_loaded = match self.pending_load.take() {
+            Some(pending_load) => {
+                pending_load.finish(archive.clone()).await.ok_or_log("finish the load that was started early").is_some()
+            }
             None => false,
         };
         if !is_loaded {
-            PendingLoad::begin(self.context, futures::stream::empty()).end(archive).await?;
+            PendingLoad::begin(self.context, futures::stream::empty()).finish(archive).await?;
         }
         self.context.engine().await?.fresh_image(tag).await
     }
 }
 
-/// A load that is under way before its image is known.
+/// A load that starts sending layers before the rest of its image is known.
 ///
-/// The engine reads a whole archive before it unpacks any of it, and a third of a load's time is that reading.
+/// Docker reads the whole archive before it unpacks any of it, and that reading takes a third of a
+/// load's time.
 pub(super) struct PendingLoad {
-    pieces: UnboundedSender<Piece>,
+    items: UnboundedSender<LoadItem>,
     loading: RemoteHandle<Result<()>>,
 }
 
-enum Piece {
+/// The next thing to write into the archive of a [`PendingLoad`].
+enum LoadItem {
     Layer(Sha256),
-    Last(Archive),
+    Finish(ImageArchive),
 }
 
 impl PendingLoad {
-    /// Sends each of `layers` as it comes.
+    /// Starts a load that sends each of `layers` as soon as the stream yields it.
     pub fn begin(context: &Context, layers: impl Stream<Item = Sha256> + Send + 'static) -> Self {
-        let ((pieces, mut queue), context) = (unbounded_channel(), context.clone());
-        let feeder = pieces.downgrade();
-        let feed = layers.for_each(move |layer| {
-            feeder.upgrade().map(|pieces| pieces.send(Piece::Layer(layer)));
+        let (items, mut queue) = unbounded_channel();
+        let weak_sender = items.downgrade();
+        let queue_layers = layers.for_each(move |layer| {
+            if let Some(sender) = weak_sender.upgrade() {
+                sender.send(LoadItem::Layer(layer)).log_error("queue a layer for loading");
+            }
             async {}
         });
+
+        let context = context.clone();
         let load = async move {
             // A connection is opened only when there is something to send.
-            let (first, store) = (queue.recv().await, context.store.clone());
-            let pieces = first.into_iter().chain(std::iter::from_fn(move || queue.blocking_recv()));
-            context.engine().await?.load(move |tar| write(tar, &store, pieces)).await
+            let first = queue.recv().await;
+            let items = first.into_iter().chain(std::iter::from_fn(move || queue.blocking_recv()));
+            let store = context.store.clone();
+            context.engine().await?.load(move |tar| write_archive(tar, &store, items)).await
         };
+
         let (work, loading) = async {
             tokio::select! {
-                loaded = load => loaded,
-                never = feed.then(|()| std::future::pending()) => never,
+                result = load => result,
+                never = queue_layers.then(|()| std::future::pending()) => never,
             }
         }
         .remote_handle();
         tokio::spawn(work);
-        Self { pieces, loading }
+        Self { items, loading }
     }
 
-    async fn end(self, archive: Archive) -> Result<()> {
-        // A load that has failed takes no more, and says why itself.
-        self.pieces.send(Piece::Last(archive)).ok();
+    async fn finish(self, archive: ImageArchive) -> Result<()> {
+        // The queue is closed if the load has failed, and `loading` then returns the reason.
+        self.items.send(LoadItem::Finish(archive)).log_error("queue the end of a load");
         self.loading.await
     }
 }
 
-fn write(tar: &mut TarWriter, store: &Store, pieces: impl Iterator<Item = Piece>) -> Result<()> {
+fn write_archive(tar: &mut TarWriter, store: &Store, items: impl Iterator<Item = LoadItem>) -> Result<()> {
     let mut sent = HashSet::new();
-    // The engine hashes each layer, so they are not hashed here as well.
-    let mut send = |tar: &mut TarWriter, layer: &Sha256| match store.find(*layer).filter(|_| sent.insert(*layer)) {
-        Some(blob) => inputs::unchecked(tar, store, &path(layer), &blob),
-        None => Ok(()),
+    let mut send_once = |tar: &mut TarWriter, layer: &Sha256| match store.find(*layer) {
+        // Docker hashes each layer, so they are not hashed here as well.
+        Some(blob) if sent.insert(*layer) => inputs::append_unverified(tar, store, &blob_path(layer), &blob),
+        _ => Ok(()),
     };
-    for piece in pieces {
-        match piece {
-            Piece::Layer(layer) => send(tar, &layer)?,
-            Piece::Last(archive) => {
-                archive.layers[archive.held..].iter().try_for_each(|layer| send(tar, layer))?;
-                return archive.describe(tar, store);
+    for item in items {
+        match item {
+            LoadItem::Layer(layer) => send_once(tar, &layer)?,
+            LoadItem::Finish(archive) => {
+                for layer in &archive.layers[archive.skipped..] {
+                    send_once(tar, layer)?;
+                }
+                return archive.write_metadata(tar, store);
             }
         }
     }
     Ok(())
 }
 
-fn path(id: &Sha256) -> String {
+fn blob_path(id: &Sha256) -> String {
     format!("blobs/sha256/{id}")
 }
 
-/// Both Docker's layout and the OCI's, as `docker save` writes them. Each kind of image store reads one.
+/// An image to load. Like `docker save`, it is written in both Docker's layout and the OCI layout,
+/// because each kind of image store reads only one of them.
 #[derive(Clone)]
-struct Archive {
+struct ImageArchive {
     config: Vec<u8>,
     layers: Vec<Sha256>,
-    held: usize,
+    /// The number of lowest layers that Docker already has.
+    skipped: usize,
     tag: ImageRef,
 }
 
-impl Archive {
-    fn describe(&self, tar: &mut TarWriter, store: &Store) -> Result<()> {
-        const OCI: &str = "application/vnd.oci.image";
-        let describe = |kind: &str, blob: Blob| json!({"mediaType": format!("{OCI}.{kind}"), "digest": format!("sha256:{}", blob.sha256), "size": blob.size});
+impl ImageArchive {
+    /// Writes the configuration and the manifests.
+    fn write_metadata(&self, tar: &mut TarWriter, store: &Store) -> Result<()> {
         let config = Blob::of(&self.config);
-        let paths: Vec<_> = self.layers.iter().map(path).collect();
-        let mut texts = vec![
-            (path(&config.sha256), String::from_utf8_lossy(&self.config).into_owned()),
-            (
-                "manifest.json".into(),
-                json!([{"Config": path(&config.sha256), "RepoTags": [self.tag], "Layers": paths}]).to_string(),
-            ),
+        let config_path = blob_path(&config.sha256);
+        let layer_paths: Vec<_> = self.layers.iter().map(blob_path).collect();
+        let docker_manifest = json!([{"Config": config_path, "RepoTags": [self.tag], "Layers": layer_paths}]);
+        let mut files = vec![
+            (config_path, String::from_utf8_lossy(&self.config).into_owned()),
+            ("manifest.json".into(), docker_manifest.to_string()),
         ];
-        let layers = self.layers.iter().map(|id| Some(describe("layer.v1.tar", store.find(*id)?)));
+
+        // An OCI manifest lists each layer's size, which is known only for cached layers.
+        let layers = self.layers.iter().map(|id| Some(oci_descriptor("layer.v1.tar", store.find(*id)?)));
         if let Some(layers) = layers.collect::<Option<Vec<_>>>() {
-            let (kind, config) = (format!("{OCI}.manifest.v1+json"), describe("config.v1+json", config));
-            let manifest =
-                json!({"schemaVersion": 2, "mediaType": kind, "config": config, "layers": layers}).to_string();
-            let mut entry = describe("manifest.v1+json", Blob::of(manifest.as_bytes()));
+            let manifest = json!({
+                "schemaVersion": 2,
+                "mediaType": format!("{OCI_MEDIA_TYPE}.manifest.v1+json"),
+                "config": oci_descriptor("config.v1+json", config),
+                "layers": layers,
+            })
+            .to_string();
+            let mut entry = oci_descriptor("manifest.v1+json", Blob::of(manifest.as_bytes()));
             let full_name =
                 self.tag.as_str().parse().map_or(self.tag.to_string(), |name: oci_client::Reference| name.whole());
             entry["annotations"] = json!({"io.containerd.image.name": full_name});
-            texts.extend([
-                (path(&Sha256::of(&manifest)), manifest),
+            files.extend([
+                (blob_path(&Sha256::of(&manifest)), manifest),
                 ("index.json".into(), json!({"schemaVersion": 2, "manifests": [entry]}).to_string()),
                 ("oci-layout".into(), json!({"imageLayoutVersion": "1.0.0"}).to_string()),
             ]);
         }
-        texts.iter().try_for_each(|(path, text)| inputs::text(tar, path, text, false))
+
+        for (path, text) in &files {
+            inputs::append_text(tar, path, text, false)?;
+        }
+        Ok(())
     }
+}
+
+const OCI_MEDIA_TYPE: &str = "application/vnd.oci.image";
+
+fn oci_descriptor(kind: &str, blob: Blob) -> serde_json::Value {
+    json!({
+        "mediaType": format!("{OCI_MEDIA_TYPE}.{kind}"),
+        "digest": format!("sha256:{}", blob.sha256),
+        "size": blob.size,
+    })
 }

@@ -1,29 +1,31 @@
-//! Builds a plan in the engine, with either of two builders that give the same files.
+//! Builds a plan in Docker, with either of two builders that produce the same files.
 //!
-//! Each image is labelled with a hash of all that went into it, so that nothing is built twice.
+//! Each image is labelled with a hash of all its inputs, so that nothing is built twice.
 
-mod assembly;
 mod backend;
 mod bootstrap;
 mod contents;
+mod copy_from;
 mod dockerfile;
 mod extensions;
 mod fetch;
 pub mod inputs;
-mod job;
 pub mod layers;
 mod loader;
-mod names;
+mod ownership;
+mod script_run;
 mod secrets;
-mod taken;
+mod stages;
+
+use std::fmt::Display;
 
 use serde::Serialize;
 
 pub use backend::ask_backend;
 pub use contents::{Contents, contents, load};
-pub use extensions::fetch as fetch_extension;
+pub use extensions::fetch_extension;
 pub use fetch::downloads;
-pub use names::is_someone_elses;
+pub use ownership::is_someone_elses;
 pub use secrets::{SecretSources, parse_secret, refuse_copying};
 
 use crate::host::Context;
@@ -33,31 +35,38 @@ use crate::plan::dockerfile::{Content, Input};
 use crate::plan::{BuildPlan, ImagePlan, LocalFiles, StageOutputs};
 use crate::resolve;
 
+/// The image label that holds the hash of the image's inputs.
 const KEY_LABEL: &str = "cudabox.key";
 
+/// The method by which an image is built.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Builder {
-    /// Unpack in parallel, and give the same layers every time
+    /// Unpack packages in parallel, and produce the same layers every time
     #[default]
     Layers,
     /// Run the recipe's Dockerfile under BuildKit
     Dockerfile,
 }
 
+/// The result of a build.
+// RENAME: BuiltImage
 pub struct Built {
     pub image: Image,
-    /// Whether the engine had it already.
+    /// Whether Docker already had the image, so that nothing was built.
+    // RENAME: was_up_to_date
     pub was_fresh: bool,
     pub costs: Vec<Cost>,
 }
 
-/// What one stretch of a build added to the image, and how long the build waited for it.
+/// The size that one phase of a build added to the image, and the time that the phase took.
 #[derive(Serialize)]
+// RENAME: BuildCost
 pub struct Cost {
     pub title: String,
     pub bytes: u64,
     pub seconds: f64,
     #[serde(rename = "cached")]
+    // RENAME: was_cached
     pub was_kept: bool,
 }
 
@@ -74,27 +83,33 @@ pub struct BuildOptions {
 /// Builds a plan's stages and then its image, and tags that image.
 pub async fn build(context: &Context, plan: &BuildPlan, tag: &ImageRef, options: &BuildOptions) -> Result<Built> {
     let plans = || plan.images().map(|image| &image.plan);
-    plans().flat_map(ImagePlan::notes).for_each(|note| context.terminal.emit(note));
+    for note in plans().flat_map(ImagePlan::notes) {
+        context.terminal.emit(note);
+    }
     refuse_copying(&options.secrets, plans())?;
-    let assembly = assembly::Assembly { context, plan, tag, options };
-    context.store.mending(async || assembly.build().await).await
+    let builder = stages::PlanBuilder { context, plan, tag, options };
+    context.store.mending(async || builder.build().await).await
 }
 
-/// A hash of the names, modes and contents of copied files. Returns `None` if there are no copies.
+/// Hashes the names, modes and contents of copied files. Returns `None` if there are no copies.
 pub fn hash_of_copies(copies: Vec<LocalFiles>) -> Result<Option<CacheKey>> {
+    if copies.is_empty() {
+        return Ok(None);
+    }
     let input = |copied| Input { path: String::new(), content: Content::LocalFiles(copied) };
     let copies: Vec<_> = copies.into_iter().map(input).collect();
-    (!copies.is_empty()).then(|| inputs::key("", &copies)).transpose()
+    inputs::key("", &copies).map(Some)
 }
 
-/// Where an unfinished build of `image` is kept.
+/// Returns the tag under which an unfinished build of `image` is kept.
+// RENAME: unfinished_tag
 pub fn packages_tag(image: &ImageRef) -> ImageRef {
     helper_tag("cudabox-packages", image.as_str().trim_end_matches(":latest"))
 }
 
-/// One image to build.
+/// Everything that a builder needs to build one image.
 #[derive(Clone, Copy)]
-struct Order<'a> {
+struct BuildRequest<'a> {
     context: &'a Context,
     plan: &'a ImagePlan,
     outputs: &'a StageOutputs,
@@ -102,17 +117,14 @@ struct Order<'a> {
     tag: &'a ImageRef,
 }
 
-impl Order<'_> {
-    /// The image, if the engine has it already.
-    async fn fresh(&self, key: CacheKey) -> Result<Option<Built>> {
-        Ok(labelled(self.context, self.tag, key).await?.map(|image| Built {
-            image,
-            was_fresh: true,
-            costs: Vec::new(),
-        }))
+impl BuildRequest<'_> {
+    /// Returns the requested image if Docker already has it with this key.
+    async fn find_up_to_date(&self, key: CacheKey) -> Result<Option<Built>> {
+        let image = find_image_with_key(self.context, self.tag, key).await?;
+        Ok(image.map(|image| Built { image, was_fresh: true, costs: Vec::new() }))
     }
 
-    /// The locked base, unless it is bootstrapped, and a name under which the engine has it.
+    /// Returns the locked base image and its name in Docker, or `None` if the base is bootstrapped.
     async fn base(&self) -> Result<Option<(ImageRef, Image)>> {
         let arch = self.plan.arch;
         if let Some(other) = self.context.engine().await?.arch().await?.filter(|other| *other != arch) {
@@ -120,7 +132,8 @@ impl Order<'_> {
                 Cause::BaseMismatch,
                 format!("the recipe is for {arch}, but Docker runs on {other}"),
                 format!(
-                    "point DOCKER_HOST at an {arch} engine, or build what `cudabox render` writes with `docker buildx`"
+                    "point DOCKER_HOST at an {arch} Docker host, or run `cudabox render` and \
+                     build its Dockerfile with `docker buildx`"
                 ),
             ));
         }
@@ -130,7 +143,8 @@ impl Order<'_> {
         }
     }
 
-    /// A hash of what the image inherits from its base besides files. It refuses a base that has been rebuilt.
+    /// Returns a hash of the settings that the image inherits from its base. Fails if the base has
+    /// been rebuilt since it was locked.
     async fn base_configuration(&self) -> Result<Option<Sha256>> {
         match &self.plan.base {
             Some(base) => resolve::base_configuration(self.context, base, self.plan.arch).await.map(Some),
@@ -138,24 +152,26 @@ impl Order<'_> {
         }
     }
 
-    /// Records the image as cudabox's, and removes what builds that were killed have left.
-    async fn tidy(&self, image: &Image) -> Result<()> {
-        let (engine, unfinished) = (self.context.engine().await?, packages_tag(self.tag));
+    /// Records the image as cudabox's own, and removes what killed builds have left behind.
+    async fn claim_and_clean_up(&self, image: &Image) -> Result<()> {
+        let engine = self.context.engine().await?;
+        let unfinished = packages_tag(self.tag);
         let label = format!("{KEY_LABEL}={unfinished}");
-        // Containers go first, since each holds its image.
-        let (kept, (), ()) =
+        // Containers are removed before images, because a container keeps its image in use.
+        let (leftover, (), ()) =
             tokio::join!(engine.image(&unfinished), engine.remove_orphans_of(&label), engine.remove_orphans());
-        if let Some(kept) = kept? {
+        if let Some(leftover) = leftover? {
             match self.options.builder {
                 Builder::Layers => engine.untag(&unfinished).await,
-                Builder::Dockerfile => self.context.claim(&kept.id, &unfinished).await?,
+                Builder::Dockerfile => self.context.claim(&leftover.id, &unfinished).await?,
             }
         }
         engine.remove_nameless(&label).await;
         self.context.claim(&image.id, self.tag).await
     }
 
-    /// The network of the recipe's `run` steps.
+    /// Returns the network for the recipe's `run` steps, and notes that their downloads are not
+    /// locked.
     fn network(&self) -> Network {
         if self.plan.runs_commands() {
             let note =
@@ -166,17 +182,39 @@ impl Order<'_> {
     }
 }
 
-async fn labelled(context: &Context, tag: &ImageRef, key: CacheKey) -> Result<Option<Image>> {
+/// Returns the image with this tag if cudabox built it from the inputs that `key` stands for.
+async fn find_image_with_key(context: &Context, tag: &ImageRef, key: CacheKey) -> Result<Option<Image>> {
     let image = context.engine().await?.image(tag).await?;
-    match image.filter(|image| image.labels.get(KEY_LABEL) == Some(&key.to_string())) {
-        Some(image) if names::is_built_by_cudabox(context, &image).await? => Ok(Some(image)),
-        _ => Ok(None),
-    }
+    let image = match image.filter(|image| image.labels.get(KEY_LABEL) == Some(&key.to_string())) {
+        Some(image) if ownership::is_built_by_cudabox(context, &image).await? => Some(image),
+        _ => None,
+    };
+    log_lookup(format_args!("the image {tag}"), key, image.is_some());
+    Ok(image)
 }
 
-/// This process's proxy settings, for a step that has a network. Neither builder lets them into the image.
-fn proxies(network: Network) -> impl Iterator<Item = (String, String)> {
-    let names = ["http_proxy", "https_proxy", "no_proxy"].into_iter().filter(move |_| network == Network::Outside);
-    let names = names.flat_map(|name| [name.into(), name.to_uppercase()]);
-    names.filter_map(|name: String| Some((name.clone(), std::env::var(name).ok()?)))
+/// Logs whether a cached result was found.
+fn log_lookup(subject: impl Display, key: CacheKey, is_hit: bool) {
+    let outcome = if is_hit { "hit" } else { "miss" };
+    tracing::debug!(%key, "cache {outcome} for {subject}");
+}
+
+/// Returns this process's proxy variables if the step has a network. Neither builder stores them
+/// in the image.
+fn proxy_variables(network: Network) -> Vec<(String, String)> {
+    if network != Network::Outside {
+        return Vec::new();
+    }
+    ["http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY", "no_proxy", "NO_PROXY"]
+        .into_iter()
+        .filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?)))
+        .collect()
+}
+
+/// Lowercases a title's leading "The", so that it can follow a verb in a status line.
+fn title_in_sentence(title: &str) -> String {
+    match title.strip_prefix("The ") {
+        Some(rest) => format!("the {rest}"),
+        None => title.to_owned(),
+    }
 }

@@ -1,5 +1,6 @@
-//! A step's secrets: in its container's memory while it runs, and in no layer and no message.
+//! Gives secrets to a step while it runs, and keeps them out of layers and messages.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -9,50 +10,58 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use percent_encoding::percent_decode_str;
 use regex::bytes::{Regex, RegexBuilder};
 
-use super::proxies;
+use super::proxy_variables;
+use crate::files::typed_path;
 use crate::host::docker::{BuildContainer, Network};
 use crate::host::settings::{secret_variable, secrets_in_environment};
 use crate::host::store::Store;
-use crate::model::{Blob, Cause, Error, Ident, IoContext, Result};
+use crate::model::shell::shell;
+use crate::model::{Blob, Cause, Error, Ident, IoContext, LogError, Result};
 use crate::plan::ImagePlan;
 
 const MAX_BYTES: u64 = 64 << 10;
-/// Shorter text turns up by chance.
-const LEAST_TELLING_BYTES: usize = 8;
-/// A proxy's password is not chosen for the build, and a shorter one may be an ordinary word.
-const LEAST_PASSWORD_BYTES: usize = 12;
+/// The shortest secret that is searched for inside other text. Shorter ones would match by chance.
+const MIN_SEARCH_BYTES: usize = 8;
+/// The shortest proxy password that is searched for on its own. A shorter one may be an ordinary
+/// word, and the user did not choose it for the build.
+const MIN_PASSWORD_BYTES: usize = 12;
 
-/// Reads `--secret` as `docker build` does. It never repeats the text, in case that is the value itself.
-pub fn parse_secret(text: &str) -> Result<(Ident, Secret)> {
-    let wrong = || {
+/// Parses `--secret` as `docker build` does. An error never quotes the text, in case the user
+/// passed the secret's value by mistake.
+pub fn parse_secret(text: &str) -> Result<(Ident, SecretSource)> {
+    let syntax_error = || {
         Error::input(
             "`--secret` takes a name and where its value is",
             "write `id=NAME,src=FILE` or `id=NAME,env=VARIABLE`",
         )
     };
-    let (mut name, mut secret) = (None, None);
+    let mut name = None;
+    let mut secret = None;
     for field in text.split(',') {
-        match field.trim().split_once('=').ok_or_else(wrong)? {
+        match field.trim().split_once('=').ok_or_else(syntax_error)? {
             ("id", id) => name = id.parse::<Ident>().ok(),
             ("src" | "source", file) => {
-                secret = Some(Secret::File(crate::files::typed_path(file).map_err(|_| wrong())?))
+                secret = Some(SecretSource::File(typed_path(file).map_err(|_| syntax_error())?))
             }
-            ("env", variable) => secret = Some(Secret::Variable(variable.into())),
+            ("env", variable) => secret = Some(SecretSource::Variable(variable.into())),
             ("type", "file" | "env") => {}
-            _ => return Err(wrong()),
+            _ => return Err(syntax_error()),
         }
     }
-    let name = name.ok_or_else(wrong)?;
-    Ok((name.clone(), secret.unwrap_or_else(|| Secret::Variable(name.to_string()))))
+    let name = name.ok_or_else(syntax_error)?;
+    Ok((name.clone(), secret.unwrap_or_else(|| SecretSource::Variable(name.to_string()))))
 }
 
-/// Refuses plans that would put a secret's value into an image, in a copied file or in the recipe's own text.
+/// Fails if a plan would put a secret's value into an image, in a copied file or in the recipe's
+/// own text.
 ///
-/// Every secret that cudabox has been given counts, whether or not a step asks for it.
+/// Every secret that cudabox has been given is checked, whether or not a step asks for it.
+// RENAME: check_secrets_not_copied
 pub fn refuse_copying<'a>(sources: &SecretSources, plans: impl IntoIterator<Item = &'a ImagePlan>) -> Result<()> {
-    let given = sources.keys().cloned().chain(secrets_in_environment());
-    // One that cannot be read is reported if a step needs it.
-    let secrets = Secrets(given.filter_map(|name| Value::read(sources, &name).ok()).collect());
+    let names = sources.keys().cloned().chain(secrets_in_environment());
+    // A secret that cannot be read is reported later, if a step needs it.
+    let secrets =
+        Secrets(names.filter_map(|name| SecretValue::read(sources, &name).ok_or_log("read a secret")).collect());
     if secrets.is_empty() {
         return Ok(());
     }
@@ -60,8 +69,9 @@ pub fn refuse_copying<'a>(sources: &SecretSources, plans: impl IntoIterator<Item
         for copied in plan.copies() {
             for file in copied.files() {
                 let Some(secret) = secrets.find_in(&file)? else { continue };
-                let here = Path::new(".").canonicalize().unwrap_or_default();
-                let shown = file.strip_prefix(here).unwrap_or(&file).display();
+                let current_folder =
+                    Path::new(".").canonicalize().ok_or_log("resolve the current folder").unwrap_or_default();
+                let shown = file.strip_prefix(current_folder).unwrap_or(&file).display();
                 let message = format!("a step copies {shown}, which holds {}", secret.label);
                 return Err(Error::input(message, "name it in .dockerignore, or move it out of the recipe's folder"));
             }
@@ -76,52 +86,61 @@ pub fn refuse_copying<'a>(sources: &SecretSources, plans: impl IntoIterator<Item
     Ok(())
 }
 
-/// The passwords of this process's proxies, which every step that has a network is given.
+/// Returns the passwords in this process's proxy variables, which every step with a network
+/// receives.
 pub fn proxy_passwords() -> Secrets {
     let mut values = Vec::new();
-    for (name, address) in proxies(Network::Outside) {
+    for (name, address) in proxy_variables(Network::Outside) {
         let authority = address.rsplit("://").next().unwrap_or_default();
         let Some((login, _)) = authority.rsplit_once('@').filter(|(login, _)| login.contains(':')) else { continue };
         let decoded = percent_decode_str(login).decode_utf8_lossy();
-        // A short password alone turns up by chance, but not with its user, nor as an HTTP header has it.
+        // A short password would match by chance, but not together with its user name or in the
+        // form of an HTTP header.
         let mut spellings =
             vec![format!("{login}@"), format!("{decoded}@"), format!("Basic {}", BASE64.encode(&*decoded))];
         for login in [login, &decoded] {
             let password = login.split_once(':').unwrap_or_default().1;
-            if password.len() >= LEAST_PASSWORD_BYTES {
+            if password.len() >= MIN_PASSWORD_BYTES {
                 spellings.push(password.to_owned());
             }
         }
         for text in spellings {
             let label = format!("the password of `{name}`");
-            values.push(Value { name: None, label, finder: Some(finder(text.as_bytes())), bytes: text.into() });
+            values.push(SecretValue {
+                name: None,
+                label,
+                pattern: Some(literal_pattern(text.as_bytes())),
+                bytes: text.into(),
+            });
         }
     }
     Secrets(values)
 }
 
+/// A set of values that must not reach an image or a message.
 #[derive(Clone, Default)]
-pub struct Secrets(Vec<Value>);
+pub struct Secrets(Vec<SecretValue>);
 
 #[derive(Clone)]
-struct Value {
-    /// Its name in `/run/secrets`, if it goes there.
+struct SecretValue {
+    /// The file name in `/run/secrets`. A proxy password has none, because it is not mounted.
     name: Option<Ident>,
-    /// What messages call it.
+    /// The description of the secret in messages.
     label: String,
     bytes: Vec<u8>,
-    /// Finds it, without the line end that a file gives it.
-    finder: Option<Regex>,
+    /// A pattern for the value without surrounding whitespace, such as a file's final newline. It
+    /// is `None` if the value is too short to search for.
+    pattern: Option<Regex>,
 }
 
-impl Value {
+impl SecretValue {
     fn read(sources: &SecretSources, name: &Ident) -> Result<Self> {
         let fallback = secret_variable(name);
         let fix = format!("pass `--secret id={name},src=FILE` or `--secret id={name},env=VARIABLE`, or set {fallback}");
         let missing = |why: String| Error::input(format!("a step needs the secret `{name}`, and {why}"), &fix);
-        let bytes = match sources.get(name).unwrap_or(&Secret::Variable(fallback)) {
-            Secret::Variable(variable) => std::env::var_os(variable).unwrap_or_default().into_encoded_bytes(),
-            Secret::File(path) => {
+        let bytes = match sources.get(name).unwrap_or(&SecretSource::Variable(fallback)) {
+            SecretSource::Variable(variable) => std::env::var_os(variable).unwrap_or_default().into_encoded_bytes(),
+            SecretSource::File(path) => {
                 let mut bytes = Vec::new();
                 let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
                 read.map_err(|error| missing(format!("its file cannot be read: {error}")))?;
@@ -131,27 +150,29 @@ impl Value {
         if bytes.is_empty() || bytes.len() as u64 > MAX_BYTES {
             return Err(missing(if bytes.is_empty() { "it has no value" } else { "it is over 64 KiB" }.into()));
         }
-        let finder = (bytes.trim_ascii().len() >= LEAST_TELLING_BYTES).then(|| finder(bytes.trim_ascii()));
-        Ok(Self { name: Some(name.clone()), label: format!("the secret `{name}`"), bytes, finder })
+        let pattern = (bytes.trim_ascii().len() >= MIN_SEARCH_BYTES).then(|| literal_pattern(bytes.trim_ascii()));
+        Ok(Self { name: Some(name.clone()), label: format!("the secret `{name}`"), bytes, pattern })
     }
 
-    /// A value that is too short to search for is still recognised where it is the whole text.
+    /// Returns whether `text` contains the value. A value that is too short to search for matches
+    /// only if it is the whole text.
     fn is_in(&self, text: &[u8]) -> bool {
-        match &self.finder {
-            Some(finder) => finder.is_match(text),
+        match &self.pattern {
+            Some(pattern) => pattern.is_match(text),
             None => text.trim_ascii() == self.bytes.trim_ascii(),
         }
     }
 }
 
-fn finder(bytes: &[u8]) -> Regex {
+fn literal_pattern(bytes: &[u8]) -> Regex {
     let pattern: String = bytes.iter().map(|byte| format!(r"\x{byte:02x}")).collect();
-    RegexBuilder::new(&pattern).unicode(false).build().expect("escaped bytes, and few enough")
+    RegexBuilder::new(&pattern).unicode(false).build().expect("the bytes are escaped and within the size limit")
 }
 
 impl Secrets {
+    /// Reads the named secrets from their files or environment variables.
     pub fn read<'a>(sources: &SecretSources, names: impl IntoIterator<Item = &'a Ident>) -> Result<Self> {
-        names.into_iter().map(|name| Value::read(sources, name)).collect::<Result<_>>().map(Self)
+        names.into_iter().map(|name| SecretValue::read(sources, name)).collect::<Result<_>>().map(Self)
     }
 
     pub fn with(mut self, others: Self) -> Self {
@@ -159,37 +180,41 @@ impl Secrets {
         self
     }
 
-    pub async fn lend(&self, shop: &BuildContainer<'_>) -> Result<()> {
-        for Value { name, bytes, .. } in &self.0 {
+    /// Makes the secrets readable under `/run/secrets` in the container.
+    pub async fn mount(&self, container: &BuildContainer<'_>) -> Result<()> {
+        for SecretValue { name, bytes, .. } in &self.0 {
             let Some(name) = name else { continue };
-            let script = format!(
-                "mkdir -p dev/shm/secrets run/secrets && cat > dev/shm/secrets/{name} && ln -sf /dev/shm/secrets/{name} run/secrets"
-            );
-            shop.pipe(bytes.clone(), &script, |_| Ok(())).await?;
+            let script = shell!("secrets.sh", mount_secret, name = name).text();
+            container.pipe(bytes.clone(), &script, |_| Ok(())).await?;
         }
         Ok(())
     }
 
-    pub async fn take_back(&self, shop: &BuildContainer<'_>) -> Result<()> {
+    /// Removes what [`Self::mount`] added to the container's file system.
+    pub async fn unmount(&self, container: &BuildContainer<'_>) -> Result<()> {
         if self.0.iter().all(|value| value.name.is_none()) {
             return Ok(());
         }
-        let script =
-            r"[ ! -d run/secrets ] || find run/secrets \( -lname '/dev/shm/secrets/*' -o -type d -empty \) -delete";
-        shop.pipe(Vec::new(), script, |_| Ok(())).await
+        let script = shell!("secrets.sh", unmount_secrets).text();
+        container.pipe(Vec::new(), &script, |_| Ok(())).await
     }
 
-    /// Output comes line by line, so each line of a secret is hidden on its own.
-    pub fn hide(&self, output: &[u8]) -> String {
-        let values = self.0.iter().map(|value| String::from_utf8_lossy(&value.bytes));
-        values.fold(String::from_utf8_lossy(output).into_owned(), |output, value| {
-            let lines = value.lines().map(str::trim).filter(|line| line.len() >= LEAST_TELLING_BYTES / 2);
-            lines.fold(output, |output, line| output.replace(line, "***"))
-        })
+    /// Replaces secrets in a step's output with `***`. Output arrives line by line, so each line of
+    /// a secret is replaced separately.
+    pub fn redact(&self, output: &[u8]) -> String {
+        let mut output = String::from_utf8_lossy(output).into_owned();
+        for value in &self.0 {
+            for line in String::from_utf8_lossy(&value.bytes).lines().map(str::trim) {
+                if line.len() >= MIN_SEARCH_BYTES / 2 {
+                    output = output.replace(line, "***");
+                }
+            }
+        }
+        output
     }
 
-    /// Removes a layer into which the step has written one.
-    pub fn refuse_in(&self, store: &Store, layer: &Blob, title: &str) -> Result<()> {
+    /// Fails, and deletes the layer from the cache, if the step wrote a secret into it.
+    pub fn check_layer(&self, store: &Store, layer: &Blob, title: &str) -> Result<()> {
         let path = store.path(&layer.sha256);
         let Some(secret) = self.find_in(&path)? else { return Ok(()) };
         std::fs::remove_file(&path).or_cannot("remove", &path)?;
@@ -197,7 +222,9 @@ impl Secrets {
         Err(Error::refused(Cause::StepFailed, message, "remove that file before the step ends"))
     }
 
-    fn find_in(&self, path: &Path) -> Result<Option<&Value>> {
+    /// Returns a secret that the file contains. The file is read in overlapping windows, so that a
+    /// value that spans two reads is found.
+    fn find_in(&self, path: &Path) -> Result<Option<&SecretValue>> {
         let mut file = File::open(path).or_cannot("read", path)?;
         let mut window = Vec::new();
         while (&mut file).take(4 << 20).read_to_end(&mut window).or_cannot("read", path)? > 0 {
@@ -214,12 +241,12 @@ impl Secrets {
     }
 }
 
-/// The secrets that `--secret` has named.
-pub type SecretSources = std::collections::BTreeMap<Ident, Secret>;
+/// The secrets given with `--secret`, by name.
+pub type SecretSources = BTreeMap<Ident, SecretSource>;
 
-/// Where a secret's value is.
+/// The place from which a secret's value is read.
 #[derive(Clone, Debug)]
-pub enum Secret {
+pub enum SecretSource {
     File(PathBuf),
     Variable(String),
 }
@@ -238,9 +265,9 @@ mod tests {
                 SecretSources::from([parse_secret(&format!("type=file, id=key,src={}", path.display())).unwrap()]);
             Secrets::read(&sources, sources.keys())
         };
-        assert_eq!(read("first line\r\nsecond.*\r\n").unwrap().hide(b"a second.* b first line"), "a *** b ***");
+        assert_eq!(read("first line\r\nsecond.*\r\n").unwrap().redact(b"a second.* b first line"), "a *** b ***");
         let largest: String = (0..8192).map(|number| format!("{number:08}")).collect();
-        assert!(read(&largest).unwrap().0[0].finder.as_ref().unwrap().is_match(format!("({largest})").as_bytes()));
+        assert!(read(&largest).unwrap().0[0].pattern.as_ref().unwrap().is_match(format!("({largest})").as_bytes()));
         assert!(read(&format!("{largest}0")).is_err_and(|error| error.finding.message.contains("over 64 KiB")));
     }
 }

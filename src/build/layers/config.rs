@@ -1,4 +1,4 @@
-//! An image's configuration, which holds nothing of the machine or the day that built it.
+//! Writes an image's configuration. Nothing in it depends on the machine or the date of the build.
 
 use std::time::Duration;
 
@@ -6,41 +6,47 @@ use bollard::models::{HealthConfig, ImageConfig};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::chain::Link;
+use super::stack::TitledLayer;
 use crate::model::facts::Arch;
 use crate::recipe::{EnvValue, ImageSettings, Piece};
 
-/// What Docker gives a container whose image has none.
+/// The `PATH` that Docker gives a container whose image sets none.
 const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// The base's `NAME=value` lines, with `variables` set one after the other.
+/// Returns the base's `NAME=value` lines after setting `variables` one after the other.
 pub fn environment(base: &ImageConfig, variables: &[(String, EnvValue)]) -> Vec<String> {
     let mut lines = base.env.clone().unwrap_or_default();
-    let place = |lines: &[String], name: &str| lines.iter().position(|line| line.split('=').next() == Some(name));
-    lines.extend(place(&lines, "PATH").is_none().then(|| DEFAULT_PATH.into()));
+    let find_variable =
+        |lines: &[String], name: &str| lines.iter().position(|line| line.split('=').next() == Some(name));
+    if find_variable(&lines, "PATH").is_none() {
+        lines.push(DEFAULT_PATH.into());
+    }
     for (name, value) in variables {
-        let text = |piece: &Piece| match piece {
+        let expand = |piece: &Piece| match piece {
             Piece::Text(text) => text.clone(),
             Piece::Variable(name) => {
-                let line = place(&lines, name).and_then(|at| lines[at].split_once('='));
+                let line = find_variable(&lines, name).and_then(|index| lines[index].split_once('='));
                 line.unwrap_or_default().1.to_owned()
             }
         };
-        let line = format!("{name}={}", value.0.iter().map(text).collect::<String>());
-        match place(&lines, name) {
-            Some(at) => lines[at] = line,
+        let line = format!("{name}={}", value.0.iter().map(expand).collect::<String>());
+        match find_variable(&lines, name) {
+            Some(index) => lines[index] = line,
             None => lines.push(line),
         }
     }
     lines
 }
 
-/// What the Dockerfile's last instructions do.
+/// Applies the recipe's `image` settings, as `WORKDIR`, `USER`, `CMD` and the like would.
 pub fn apply(image: &ImageSettings, settings: &mut ImageConfig) {
     settings.working_dir = image.workdir.clone().or(settings.working_dir.take());
     settings.user = image.user.as_ref().map(ToString::to_string).or(settings.user.take());
-    // The base's command was meant for its own entrypoint.
-    settings.cmd = image.cmd.clone().or(settings.cmd.take().filter(|_| image.entrypoint.is_none()));
+    // The base's command was meant for the base's entrypoint, so a new entrypoint clears it.
+    if image.entrypoint.is_some() {
+        settings.cmd = None;
+    }
+    settings.cmd = image.cmd.clone().or(settings.cmd.take());
     settings.entrypoint = image.entrypoint.clone().or(settings.entrypoint.take());
     settings.exposed_ports.get_or_insert_default().extend(image.expose.iter().cloned());
     if let Some(check) = &image.healthcheck {
@@ -57,13 +63,16 @@ pub fn apply(image: &ImageSettings, settings: &mut ImageConfig) {
     }
 }
 
-pub fn json(settings: &ImageConfig, arch: Arch, created: Timestamp, links: &[Link]) -> Vec<u8> {
+/// Returns the image's configuration as JSON with sorted keys.
+pub fn json(settings: &ImageConfig, arch: Arch, created: Timestamp, layers: &[TitledLayer]) -> Vec<u8> {
     let mut settings = json!(ImageConfig { on_build: None, args_escaped: None, ..settings.clone() });
-    // Engines differ in whether they report an unset key as absent or as empty.
+    // Docker hosts differ in whether they report an unset key as absent or as empty.
     let unset = [Value::Null, json!(""), json!([]), json!({})];
-    settings.as_object_mut().into_iter().for_each(|keys| keys.retain(|_, value| !unset.contains(value)));
-    let history: Vec<_> = links.iter().map(|link| json!({"created": created, "created_by": link.title})).collect();
-    let diff_ids: Vec<_> = links.iter().map(|link| format!("sha256:{}", link.diff_id)).collect();
+    if let Some(keys) = settings.as_object_mut() {
+        keys.retain(|_, value| !unset.contains(value));
+    }
+    let history: Vec<_> = layers.iter().map(|layer| json!({"created": created, "created_by": layer.title})).collect();
+    let diff_ids: Vec<_> = layers.iter().map(|layer| format!("sha256:{}", layer.diff_id)).collect();
     let mut config = json!({
         "architecture": arch.to_string(),
         "os": "linux",

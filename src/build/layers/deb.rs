@@ -1,208 +1,246 @@
-//! Splits a deb in two: a layer of its large files, and an uncompressed deb in which those are empty.
+//! Splits a deb in two: a layer of its large files, and an uncompressed "stripped" deb in which
+//! those files are empty.
 //!
-//! dpkg installs the second with orders to skip those files, so it lists them, runs every script and trigger in its
-//! own order, and finds them in place.
+//! dpkg installs the stripped deb with `path-exclude` rules for those files. It still records them,
+//! runs every script and trigger in its usual order, and finds the files already in place.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::io::{self, BufWriter, Read, Seek, Write};
 
 use md5::{Digest, Md5};
 use tar::EntryType;
 
-use super::unpack::{Payload, Unpacked, blame};
+use super::unpack::{PackageLayer, UnpackOutput, map_unpack_error};
 use crate::formats::deb::read_member;
-use crate::formats::tar_entries::{self, Member, Name};
+use crate::formats::tar_entries::{self, TarEntry, TarPath};
 use crate::host::store::{Store, Writer};
 use crate::model::{Blob, Result, SafeName};
 use crate::plan::layers::is_static_library;
 
-/// dpkg tries every order to skip on every file, so only files that are worth one get one.
-const LARGE_FILE: u64 = 256 << 10;
-/// Slim bases tell dpkg to leave these out.
-const OPTIONAL: [&str; 6] = ["doc", "groff", "info", "lintian", "locale", "man"];
+use std::io::{self, BufRead, BufWriter, Read, Seek, Write};
+use std::path::Path;
 
+/// The size from which a file goes into the layer. dpkg tests every file against every
+/// `path-exclude` rule, so small files are not worth a rule.
+const LARGE_FILE_BYTES: u64 = 256 << 10;
+/// The folders of `/usr/share` that slim base images tell dpkg to leave out.
+const OFTEN_EXCLUDED: [&str; 6] = ["doc", "groff", "info", "lintian", "locale", "man"];
+
+/// A deb to unpack.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct DebInput {
     pub name: SafeName,
     pub blob: Blob,
-    /// Without it, all is left to dpkg.
-    pub placing: Option<Placing>,
+    /// How to split the deb. If this is `None`, dpkg installs all of its files.
+    pub split: Option<SplitOptions>,
 }
 
 #[derive(Clone, Copy, Debug, serde::Serialize)]
-pub struct Placing {
+pub struct SplitOptions {
+    /// Whether static libraries keep their content. If not, they are emptied.
     pub keeps_static: bool,
 }
 
 impl DebInput {
-    pub fn split(&self, store: &Store) -> Result<Unpacked> {
+    /// Writes the stripped deb, and the layer of large files if there are any.
+    pub fn unpack(&self, store: &Store) -> Result<UnpackOutput> {
         let mut deb = store.open(&self.blob, self.name.as_str())?;
-        let (mut layer, mut rest) = (store.writer()?, store.writer()?);
-        let mut sorter =
-            Sorter { placing: self.placing, sums: self.placing.map(|_| Sums::default()), ..Sorter::default() };
-        let mut split = || {
-            let mut control = Vec::new();
-            read_member(&mut deb, "control.tar", |tar| {
-                tar_entries::each(tar, |member, data| sorter.control(member, data, &mut control))
-            })?;
-            deb.rewind()?;
-            let mut data = BufWriter::new(tempfile::tempfile_in(store.root())?);
-            read_member(&mut deb, "data.tar", |tar| {
-                tar_entries::each(tar, |member, bytes| sorter.data(member, bytes, &mut layer, &mut data))
-            })?;
-            if let Some(Sums { text, .. }) = &sorter.sums {
-                for_dpkg(Member::file("md5sums", text.len() as u64, false), &mut &text[..], &mut control)?;
-            }
-            tar_entries::end(&mut control)?;
-            tar_entries::end(&mut data)?;
-            tar_entries::end(&mut layer)?;
-            let mut data = data.into_inner()?;
-            let size = data.stream_position()?;
-            data.rewind()?;
-            let mut ar = ar::Builder::new(&mut rest);
-            ar.append(&ar::Header::new("debian-binary".into(), 4), &b"2.0\n"[..])?;
-            ar.append(&ar::Header::new("control.tar".into(), control.len() as u64), &control[..])?;
-            ar.append(&ar::Header::new("data.tar".into(), size), data)
+        let mut layer = store.writer()?;
+        let mut stripped = store.writer()?;
+        let mut splitter = DebSplitter {
+            split: self.split,
+            md5sums: self.split.is_some().then(Md5Sums::default),
+            ..DebSplitter::default()
         };
-        blame(split(), store, self.name.as_str())?;
-        let Sorter { folders, files, others, .. } = sorter;
-        let payload = (!files.is_empty())
-            .then(|| Ok::<_, crate::model::Error>(Payload { layer: layer.finish()?, folders, files }));
-        Ok(Unpacked { payload: payload.transpose()?, rest: Some(rest.finish()?), others })
+        let result = splitter.run(&mut deb, &mut layer, &mut stripped, store.root());
+        map_unpack_error(result, store, self.name.as_str())?;
+
+        let DebSplitter { folders, files, other_paths, .. } = splitter;
+        let payload =
+            if files.is_empty() { None } else { Some(PackageLayer { layer: layer.finish()?, folders, files }) };
+        Ok(UnpackOutput { payload, stripped_deb: Some(stripped.finish()?), other_paths })
     }
 }
 
+/// Sends each entry of one deb to the layer or to the stripped deb.
 #[derive(Default)]
-struct Sorter {
-    placing: Option<Placing>,
-    /// For a package that ships none. dpkg would take them itself, but is not shown every file.
-    sums: Option<Sums>,
+struct DebSplitter {
+    split: Option<SplitOptions>,
+    /// The checksums being computed for a package that ships none. dpkg would compute them itself,
+    /// but it does not see the large files.
+    md5sums: Option<Md5Sums>,
     conffiles: HashSet<String>,
-    /// The modes of the package's folders that are root's.
-    offered: HashMap<Name, u32>,
+    /// The modes of the package's folders that root owns.
+    root_folders: HashMap<TarPath, u32>,
+    /// The folders that have been written to the layer, and their modes.
     folders: BTreeMap<String, u32>,
+    /// The files that have been written to the layer.
     files: Vec<String>,
-    others: Vec<String>,
+    other_paths: Vec<String>,
 }
 
-impl Sorter {
-    fn control(&mut self, member: Member, data: &mut dyn Read, out: &mut dyn Write) -> io::Result<()> {
-        self.sums.take_if(|_| member.path == b"md5sums");
-        if member.path != b"conffiles" {
-            return for_dpkg(member, data, out);
+impl DebSplitter {
+    /// Reads the whole deb, and writes both outputs.
+    fn run(
+        &mut self,
+        deb: &mut (impl BufRead + Seek),
+        layer: &mut Writer,
+        stripped: &mut Writer,
+        temporary_folder: &Path,
+    ) -> io::Result<()> {
+        let mut control = Vec::new();
+        read_member(&mut *deb, "control.tar", |tar| {
+            tar_entries::for_each_entry(tar, |entry, bytes| self.add_control_entry(entry, bytes, &mut control))
+        })?;
+
+        deb.rewind()?;
+        let mut data = BufWriter::new(tempfile::tempfile_in(temporary_folder)?);
+        read_member(&mut *deb, "data.tar", |tar| {
+            tar_entries::for_each_entry(tar, |entry, bytes| self.add_data_entry(entry, bytes, layer, &mut data))
+        })?;
+
+        if let Some(Md5Sums { text, .. }) = &self.md5sums {
+            write_for_dpkg(TarEntry::file("md5sums", text.len() as u64, false), &mut &text[..], &mut control)?;
+        }
+        tar_entries::write_end(&mut control)?;
+        tar_entries::write_end(&mut data)?;
+        tar_entries::write_end(layer)?;
+
+        let mut data = data.into_inner()?;
+        let size = data.stream_position()?;
+        data.rewind()?;
+        let mut ar = ar::Builder::new(stripped);
+        ar.append(&ar::Header::new("debian-binary".into(), 4), &b"2.0\n"[..])?;
+        ar.append(&ar::Header::new("control.tar".into(), control.len() as u64), &control[..])?;
+        ar.append(&ar::Header::new("data.tar".into(), size), data)
+    }
+
+    fn add_control_entry(&mut self, entry: TarEntry, data: &mut dyn Read, out: &mut dyn Write) -> io::Result<()> {
+        if entry.path == b"md5sums" {
+            self.md5sums = None;
+        }
+        if entry.path != b"conffiles" {
+            return write_for_dpkg(entry, data, out);
         }
         let text = io::read_to_string(data)?;
         self.conffiles = text.lines().map(|line| line.trim().trim_start_matches('/').to_owned()).collect();
-        for_dpkg(member, &mut text.as_bytes(), out)
+        write_for_dpkg(entry, &mut text.as_bytes(), out)
     }
 
-    fn data(
+    fn add_data_entry(
         &mut self,
-        mut member: Member,
+        mut entry: TarEntry,
         data: &mut dyn Read,
         layer: &mut Writer,
-        rest: &mut dyn Write,
+        stripped: &mut dyn Write,
     ) -> io::Result<()> {
-        let path = String::from_utf8_lossy(&member.path).into_owned();
-        let drops_static = self.placing.is_some_and(|it| !it.keeps_static);
-        if drops_static && member.kind().is_file() && is_static_library(&format!("/{path}")) {
-            member.header.set_size(0);
-            return for_dpkg(member, data, rest);
+        let path = String::from_utf8_lossy(&entry.path).into_owned();
+        let drops_static = self.split.is_some_and(|it| !it.keeps_static);
+        if drops_static && entry.kind().is_file() && is_static_library(&format!("/{path}")) {
+            entry.header.set_size(0);
+            return write_for_dpkg(entry, data, stripped);
         }
-        let mut data = Summing { data, md5: self.sums.is_some().then(Md5::default) };
-        if self.can_place(&member, &path) {
-            for folder in tar_entries::folders(&member.path) {
-                let mode = self.offered[folder];
+        let mut data = Md5Reader { data, md5: self.md5sums.is_some().then(Md5::default) };
+        if self.belongs_in_layer(&entry, &path) {
+            for folder in tar_entries::ancestors(&entry.path) {
+                let mode = self.root_folders[folder];
                 if self.folders.insert(String::from_utf8_lossy(folder).into(), mode).is_none() {
-                    Member::folder(folder, mode).write(layer, io::empty())?;
+                    TarEntry::folder(folder, mode).write(layer, io::empty())?;
                 }
             }
-            member.write(layer, &mut data)?;
-            for_dpkg(Member::file(member.path.clone(), 0, false), &mut io::empty(), rest)?;
+            entry.write(layer, &mut data)?;
+            write_for_dpkg(TarEntry::file(entry.path.clone(), 0, false), &mut io::empty(), stripped)?;
             self.files.push(path);
         } else {
-            if !member.kind().is_dir() {
-                self.others.push(path);
-            } else if is_roots(&member) {
-                self.offered.insert(member.path.clone(), member.header.mode()?);
+            if !entry.kind().is_dir() {
+                self.other_paths.push(path);
+            } else if is_owned_by_root(&entry) {
+                self.root_folders.insert(entry.path.clone(), entry.header.mode()?);
             }
-            for_dpkg(member.clone(), &mut data, rest)?;
+            write_for_dpkg(entry.clone(), &mut data, stripped)?;
         }
-        if let Some((sums, md5)) = self.sums.as_mut().zip(data.md5) {
-            sums.add(&member, md5);
+        if let Some((md5sums, md5)) = self.md5sums.as_mut().zip(data.md5) {
+            md5sums.add(&entry, md5);
         }
         Ok(())
     }
 
-    /// Outside `/usr` and `/opt` lie the links of the merged `/usr`, and the files that dpkg treats with most care.
-    fn can_place(&self, member: &Member, path: &str) -> bool {
-        let is_large = match member.kind() {
-            EntryType::Regular => member.size() >= LARGE_FILE,
-            EntryType::Link => self.files.iter().any(|file| file.as_bytes() == member.link),
+    /// Returns whether an entry can go into the layer rather than through dpkg.
+    ///
+    /// Only `/usr` and `/opt` qualify. The symlinks of the merged `/usr`, and the files that dpkg
+    /// treats specially, lie outside them.
+    fn belongs_in_layer(&self, entry: &TarEntry, path: &str) -> bool {
+        let is_large = match entry.kind() {
+            EntryType::Regular => entry.size() >= LARGE_FILE_BYTES,
+            EntryType::Link => self.files.iter().any(|file| file.as_bytes() == entry.link),
             _ => false,
         };
-        let is_optional =
-            || path.strip_prefix("usr/share/").is_some_and(|rest| OPTIONAL.iter().any(|it| rest.starts_with(it)));
-        self.placing.is_some()
+        let is_optional = || {
+            path.strip_prefix("usr/share/")
+                .is_some_and(|rest| OFTEN_EXCLUDED.iter().any(|folder| rest.starts_with(folder)))
+        };
+        self.split.is_some()
             && is_large
-            && is_roots(member)
+            && is_owned_by_root(entry)
             && (path.starts_with("usr/") || path.starts_with("opt/"))
             && !is_optional()
             && !self.conffiles.contains(path)
-            // It becomes a pattern, in a line of dpkg's configuration.
+            // The path becomes a glob pattern on one line of dpkg's configuration.
             && path.len() < 900
             && path.chars().all(|c| c.is_ascii_alphanumeric() || "/+-._~@:".contains(c))
-            && tar_entries::folders(&member.path).all(|folder| self.offered.contains_key(folder))
+            && tar_entries::ancestors(&entry.path).all(|folder| self.root_folders.contains_key(folder))
     }
 }
 
-/// A package's `md5sums`.
+/// The text of a package's `md5sums` file, as it is being built.
 #[derive(Default)]
-struct Sums {
-    by_path: HashMap<Name, String>,
+struct Md5Sums {
+    by_path: HashMap<TarPath, String>,
     text: Vec<u8>,
 }
 
-impl Sums {
-    fn add(&mut self, member: &Member, md5: Md5) {
-        let sum = match member.kind() {
+impl Md5Sums {
+    fn add(&mut self, entry: &TarEntry, md5: Md5) {
+        let sum = match entry.kind() {
             EntryType::Regular => Some(hex::encode(md5.finalize())),
-            EntryType::Link => self.by_path.get(&member.link).cloned(),
+            EntryType::Link => self.by_path.get(&entry.link).cloned(),
             _ => None,
         };
         if let Some(sum) = sum {
-            self.text.extend([sum.as_bytes(), b"  ", &member.path, b"\n"].concat());
-            self.by_path.insert(member.path.clone(), sum);
+            self.text.extend([sum.as_bytes(), b"  ", &entry.path, b"\n"].concat());
+            self.by_path.insert(entry.path.clone(), sum);
         }
     }
 }
 
-struct Summing<'a> {
+/// A reader that can also hash what passes through it.
+struct Md5Reader<'a> {
     data: &'a mut dyn Read,
     md5: Option<Md5>,
 }
 
-impl Read for Summing<'_> {
+impl Read for Md5Reader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.data.read(buffer)?;
-        self.md5.iter_mut().for_each(|md5| md5.update(&buffer[..count]));
+        if let Some(md5) = &mut self.md5 {
+            md5.update(&buffer[..count]);
+        }
         Ok(count)
     }
 }
 
-fn is_roots(Member { header, .. }: &Member) -> bool {
+fn is_owned_by_root(TarEntry { header, .. }: &TarEntry) -> bool {
     let is_root = |name: Option<&[u8]>| matches!(name, None | Some(b"" | b"root"));
     matches!((header.uid(), header.gid()), (Ok(0), Ok(0)))
         && is_root(header.username_bytes())
         && is_root(header.groupname_bytes())
 }
 
-/// dpkg's paths start with a dot.
-fn for_dpkg(mut member: Member, data: &mut dyn Read, out: &mut dyn Write) -> io::Result<()> {
-    let dotted = |path: &[u8]| if path.is_empty() { b".".to_vec() } else { [b"./", path].concat() };
-    member.path = dotted(&member.path);
-    if member.is_hard_link() {
-        member.link = dotted(&member.link);
+/// Writes an entry with the `./` prefix that dpkg expects of paths.
+fn write_for_dpkg(mut entry: TarEntry, data: &mut dyn Read, out: &mut dyn Write) -> io::Result<()> {
+    let with_dot = |path: &[u8]| if path.is_empty() { b".".to_vec() } else { [b"./", path].concat() };
+    entry.path = with_dot(&entry.path);
+    if entry.is_hard_link() {
+        entry.link = with_dot(&entry.link);
     }
-    member.write(out, data)
+    entry.write(out, data)
 }

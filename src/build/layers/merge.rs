@@ -1,4 +1,4 @@
-//! Joins neighbouring layers into one, for an image that would have more than Docker takes.
+//! Merges neighbouring layers into one, for an image that would have more than Docker allows.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -6,107 +6,127 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use tar::EntryType;
 
 use super::LAYOUT;
-use super::unpack::blame;
-use crate::formats::tar_entries::{self, Member, Name, WHITEOUT};
+use super::unpack::map_unpack_error;
+use crate::build::log_lookup;
+use crate::formats::tar_entries::{self, TarEntry, TarPath, WHITEOUT};
 use crate::host::store::Store;
 use crate::model::{Blob, CacheKey, Result};
 
-/// A folder with a file of this name hides all that the layers below have in it.
+/// The name of the marker file that hides everything that lower layers have in its folder.
 const OPAQUE: &[u8] = b".wh..wh..opq";
 
-/// One layer that does what `layers` do, lowest first.
-pub fn merged(store: &Store, layers: &[Blob]) -> Result<Blob> {
+/// Returns one layer with the same effect as `layers`, which are given lowest first.
+pub fn merge_layers(store: &Store, layers: &[Blob]) -> Result<Blob> {
     let key = CacheKey::new("merged layers", (LAYOUT, &layers));
-    if let Some(kept) = store.get_record(key).filter(|blob| store.has(blob)) {
-        return Ok(kept);
+    let cached = store.get_record(key).filter(|blob| store.has(blob));
+    log_lookup("a merged layer", key, cached.is_some());
+    if let Some(blob) = cached {
+        return Ok(blob);
     }
+
     let mut files = layers.iter().map(|layer| store.open(layer, "a layer")).collect::<Result<Vec<_>>>()?;
     let mut out = store.writer()?;
-    blame(merge(&mut files, &mut out), store, "the layers to merge")?;
+    map_unpack_error(write_merged(&mut files, &mut out), store, "the layers to merge")?;
     let blob = out.finish()?;
-    store.put_record(key, &blob).map(|()| blob)
+    store.put_record(key, &blob)?;
+    Ok(blob)
 }
 
+/// What the merged layer does to one path.
 #[derive(Clone)]
-enum Entry {
+enum MergedEntry {
     Removed,
-    /// With the position of the layer that has its bytes. Hard links are copies of their target's entry.
-    Present(usize, Box<Member>),
+    /// An entry, and the position of the layer that holds its data. A hard link is represented by a
+    /// copy of its target's entry.
+    Present(usize, Box<TarEntry>),
 }
 
+/// The combined effect of the layers that have been read so far.
 #[derive(Default)]
-struct Stack {
-    entries: BTreeMap<Name, Entry>,
-    /// The folders that replace what the layers below the merged ones have there.
-    opaque: Vec<Name>,
+struct MergedTree {
+    entries: BTreeMap<TarPath, MergedEntry>,
+    /// The folders that must hide the contents that lower layers have at the same path.
+    opaque: Vec<TarPath>,
 }
 
-impl Stack {
-    fn remove_below(&mut self, path: &[u8]) {
+impl MergedTree {
+    fn remove_descendants(&mut self, path: &[u8]) {
         let start = [path, b"/"].concat();
-        let below = self.entries.range(start.clone()..).map(|(path, _)| path).take_while(|it| it.starts_with(&start));
-        for path in Vec::from_iter(below.cloned()) {
+        let descendants =
+            self.entries.range(start.clone()..).map(|(path, _)| path).take_while(|path| path.starts_with(&start));
+        for path in Vec::from_iter(descendants.cloned()) {
             self.entries.remove(&path);
         }
         self.opaque.retain(|folder| folder != path && !folder.starts_with(&start));
     }
 
-    fn add(&mut self, layer: usize, member: Member) -> io::Result<()> {
-        let path = member.path.clone();
+    /// Applies one entry of the layer at position `layer`.
+    fn add(&mut self, layer: usize, entry: TarEntry) -> io::Result<()> {
+        let path = entry.path.clone();
         let name = tar_entries::file_name(&path);
         let folder = &path[..path.len() - name.len()];
         if name == OPAQUE {
             let folder = folder.strip_suffix(b"/").unwrap_or_default();
-            self.remove_below(folder);
+            self.remove_descendants(folder);
             self.opaque.push(folder.into());
         } else if let Some(name) = name.strip_prefix(WHITEOUT) {
             let removed = [folder, name].concat();
-            self.remove_below(&removed);
-            self.entries.insert(removed, Entry::Removed);
-        } else if member.kind().is_dir() {
-            let earlier = self.entries.insert(path.clone(), Entry::Present(layer, member.into()));
-            if earlier.is_some_and(|earlier| !matches!(earlier, Entry::Present(_, it) if it.kind().is_dir())) {
+            self.remove_descendants(&removed);
+            self.entries.insert(removed, MergedEntry::Removed);
+        } else if entry.kind().is_dir() {
+            let earlier = self.entries.insert(path.clone(), MergedEntry::Present(layer, entry.into()));
+            let replaces_non_folder = match earlier {
+                Some(MergedEntry::Present(_, earlier)) => !earlier.kind().is_dir(),
+                Some(MergedEntry::Removed) => true,
+                None => false,
+            };
+            if replaces_non_folder {
                 self.opaque.push(path);
             }
         } else {
-            let entry = if member.is_hard_link() {
-                self.entries.get(&member.link).cloned().ok_or_else(|| io::Error::other("a hard link leads nowhere"))?
+            let merged_entry = if entry.is_hard_link() {
+                self.entries
+                    .get(&entry.link)
+                    .cloned()
+                    .ok_or_else(|| io::Error::other("the target of a hard link is missing"))?
             } else {
-                Entry::Present(layer, member.into())
+                MergedEntry::Present(layer, entry.into())
             };
-            self.remove_below(&path);
-            self.entries.insert(path, entry);
+            self.remove_descendants(&path);
+            self.entries.insert(path, merged_entry);
         }
         Ok(())
     }
 }
 
-fn merge(layers: &mut [impl Read + Seek], out: &mut dyn Write) -> io::Result<()> {
-    let mut stack = Stack::default();
+fn write_merged(layers: &mut [impl Read + Seek], out: &mut dyn Write) -> io::Result<()> {
+    let mut tree = MergedTree::default();
     for (position, layer) in layers.iter_mut().enumerate() {
-        tar_entries::each_of_layer(layer, |member, _| stack.add(position, member))?;
+        tar_entries::for_each_layer_entry(layer, |entry, _| tree.add(position, entry))?;
     }
-    let mut first_names = HashMap::new();
-    for (path, entry) in stack.entries {
-        let Entry::Present(layer, mut member) = entry else {
-            Member::whiteout(&path).write(out, io::empty())?;
+
+    // The first path that refers to some data holds it, and the others become hard links to it.
+    let mut first_paths = HashMap::new();
+    for (path, merged_entry) in tree.entries {
+        let MergedEntry::Present(layer, mut entry) = merged_entry else {
+            TarEntry::whiteout(&path).write(out, io::empty())?;
             continue;
         };
-        member.header.set_mtime(member.modified);
-        member.path = path.clone();
-        let first = first_names.entry((layer, member.offset)).or_insert_with(|| path.clone());
+        entry.header.set_mtime(entry.modified);
+        entry.path = path.clone();
+        let first = first_paths.entry((layer, entry.offset)).or_insert_with(|| path.clone());
         if *first != path {
-            member.link = first.clone();
-            member.header.set_entry_type(EntryType::Link);
-            member.header.set_size(0);
+            entry.link = first.clone();
+            entry.header.set_entry_type(EntryType::Link);
+            entry.header.set_size(0);
         }
-        layers[layer].seek(SeekFrom::Start(member.offset))?;
-        member.write(out, &mut layers[layer])?;
-        if stack.opaque.contains(&path) {
-            Member::file([&path[..], b"/", OPAQUE].concat(), 0, false).write(out, io::empty())?;
+        layers[layer].seek(SeekFrom::Start(entry.offset))?;
+        entry.write(out, &mut layers[layer])?;
+        if tree.opaque.contains(&path) {
+            TarEntry::file([&path[..], b"/", OPAQUE].concat(), 0, false).write(out, io::empty())?;
         }
     }
-    tar_entries::end(out)
+    tar_entries::write_end(out)
 }
 
 #[cfg(test)]
@@ -116,56 +136,57 @@ mod tests {
 
     use super::*;
 
-    /// A folder has no bytes.
-    type Files = BTreeMap<Name, Option<Vec<u8>>>;
+    /// The content of each path. A folder has `None`.
+    type Files = BTreeMap<TarPath, Option<Vec<u8>>>;
 
-    /// What an engine does with a layer.
+    /// Applies a layer as Docker would.
     fn unpack(files: &mut Files, layer: &[u8]) {
         let clear = |files: &mut Files, folder: &[u8]| files.retain(|it, _| !it.starts_with(&[folder, b"/"].concat()));
-        tar_entries::each_of_layer(&mut &layer[..], |member, data| {
-            let name = tar_entries::file_name(&member.path);
-            let folder = &member.path[..member.path.len() - name.len()];
+        tar_entries::for_each_layer_entry(&mut &layer[..], |entry, data| {
+            let name = tar_entries::file_name(&entry.path);
+            let folder = &entry.path[..entry.path.len() - name.len()];
             if name == OPAQUE {
                 clear(files, &folder[..folder.len() - 1]);
             } else if let Some(name) = name.strip_prefix(WHITEOUT) {
                 files.remove(&[folder, name].concat());
                 clear(files, &[folder, name].concat());
-            } else if member.kind().is_dir() {
-                files.insert(member.path, None);
+            } else if entry.kind().is_dir() {
+                files.insert(entry.path, None);
             } else {
                 let own = Some(io::read_to_string(data)?.into_bytes());
-                let bytes = if member.is_hard_link() { files[&member.link].clone() } else { own };
-                clear(files, &member.path);
-                files.insert(member.path, bytes);
+                let bytes = if entry.is_hard_link() { files[&entry.link].clone() } else { own };
+                clear(files, &entry.path);
+                files.insert(entry.path, bytes);
             }
             Ok(())
         })
         .unwrap();
     }
 
-    /// A layer that does one thing to one path.
+    /// Returns a layer that acts on one path: action 0 removes it, 1 makes it a folder, 2 makes it
+    /// a file, and 3 also adds a hard link to that file.
     fn layer(number: usize, (path, action): &(String, u8)) -> Vec<u8> {
         let mut tar = Vec::new();
-        let mut members = Vec::from_iter(tar_entries::folders(path.as_bytes()).map(|it| Member::folder(it, 0o755)));
-        members.push(match action {
-            0 => Member::whiteout(path.as_bytes()),
-            1 => Member::folder(path.as_str(), 0o755),
-            _ => Member::file(path.as_str(), 2, false),
+        let mut entries = Vec::from_iter(tar_entries::ancestors(path.as_bytes()).map(|it| TarEntry::folder(it, 0o755)));
+        entries.push(match action {
+            0 => TarEntry::whiteout(path.as_bytes()),
+            1 => TarEntry::folder(path.as_str(), 0o755),
+            _ => TarEntry::file(path.as_str(), 2, false),
         });
         if *action == 3 {
-            let mut link = Member::symlink("link", path.as_str());
+            let mut link = TarEntry::symlink("link", path.as_str());
             link.header.set_entry_type(EntryType::Link);
-            members.push(link);
+            entries.push(link);
         }
-        for member in members {
-            member.write(&mut tar, format!("{number:02}").as_bytes()).unwrap();
+        for entry in entries {
+            entry.write(&mut tar, format!("{number:02}").as_bytes()).unwrap();
         }
         tar
     }
 
     fn join(layers: &[Vec<u8>]) -> Vec<u8> {
         let mut out = Vec::new();
-        merge(&mut Vec::from_iter(layers.iter().map(io::Cursor::new)), &mut out).unwrap();
+        write_merged(&mut Vec::from_iter(layers.iter().map(io::Cursor::new)), &mut out).unwrap();
         out
     }
 
@@ -176,12 +197,12 @@ mod tests {
         fn a_merged_layer_gives_the_files_that_its_parts_do(actions in vec(("[ab](/[ab]){0,2}", 0..4_u8), 10)) {
             let layers = Vec::from_iter(actions.iter().enumerate().map(|(number, action)| layer(number, action)));
             let twice = join(&[&layers[3..5], &[join(&layers[5..8])], &layers[8..]].concat());
-            let [apart, together] = [layers.clone(), [&layers[..3], &[twice]].concat()].map(|layers| {
+            let [separate, merged] = [layers.clone(), [&layers[..3], &[twice]].concat()].map(|layers| {
                 let mut files = Files::new();
-                layers.iter().for_each(|layer| unpack(&mut files, layer));
+                for layer in &layers { unpack(&mut files, layer); }
                 files
             });
-            prop_assert_eq!(apart, together);
+            prop_assert_eq!(separate, merged);
         }
     }
 }

@@ -1,20 +1,25 @@
-//! The layer builder. It makes each layer itself, keeps it in the store, and sends the engine those that it lacks.
+//! Implements the layer builder, which writes each layer itself, caches it, and sends Docker only
+//! the layers that it lacks.
 //!
-//! The bulk of an image is wheels and the large files of a few debs. Those are unpacked here, in parallel and while
-//! others still download. Everything else is left to the real apt and dpkg, in a container whose changes become layers.
+//! Most of an image is wheels and the large files of a few debs. Those are unpacked on this
+//! machine, in parallel and while others are still downloading. Everything else is left to the real
+//! apt and dpkg, in a container whose changes become layers.
 
-mod bench;
-mod chain;
 mod config;
+mod conflicts;
 mod deb;
-mod install;
+mod entry_points;
 mod merge;
-mod placing;
+mod mtimes;
+mod packages;
+mod runner;
+mod snapshotter;
+mod stack;
 mod steps;
 mod task;
 #[cfg(test)]
 mod tests;
-mod times;
+mod time_window;
 mod tree;
 mod unpack;
 mod wheel;
@@ -22,96 +27,131 @@ mod wheel;
 use std::collections::HashMap;
 use std::time::Instant;
 
-use super::fetch::downloads_among;
+use super::fetch::filtered_downloads;
 use super::loader::PendingLoad;
 use super::secrets::Secrets;
-use super::{Built, Cost, Order};
+use super::{BuildRequest, Built, Cost, log_lookup};
 use crate::formats::tar_entries::EPOCH;
+use crate::host::Context;
 use crate::host::docker::Image;
 use crate::host::store::blocking;
 use crate::model::{CacheKey, Result};
 use crate::plan::{ImagePlan, Step};
-use bench::Made;
-use chain::Chain;
-use install::Installer;
+use runner::TaskRunner;
+use stack::LayerStack;
 use task::Task;
+use time_window::{FileOrigin, time_windows};
 use unpack::Unpacker;
 
-/// Part of every key. Raise it whenever the same inputs would give other bytes.
+/// The version of the layer format, which is part of every cache key. Raise it whenever the same
+/// inputs would produce different bytes.
 pub const LAYOUT: u32 = 2;
 
-/// `below` stands in for the plan's base.
-pub(super) async fn build(order: &Order<'_>, below: Option<Image>) -> Result<Built> {
-    let Order { context, plan, tag, .. } = *order;
-    let drafts = task::drafts(plan, order.outputs);
-    let mut tasks = blocking(move || drafts.into_iter().map(Task::keyed).collect::<Result<Vec<_>>>()).await?;
-    let keys: Vec<_> = tasks.iter().map(|task| task.key).collect();
-    let bases = (&plan.base, order.base_configuration().await?, below.as_ref().map(|image| &image.layers));
-    let key = CacheKey::new("image", (keys, bases, task::variables(plan), &plan.labels, &plan.image));
-    // The order of the copied files differs between clones, so it is noted in the store and not in the image.
-    let note = seen_order(plan)?.map(|order| CacheKey::new("image with a file order", (key, order)));
-    let has_order =
-        |built: &Built| note.is_none_or(|it| context.store.get_record(it).as_ref() == Some(&built.image.layers));
-    if let Some(built) = order.fresh(key).await?.filter(has_order) {
+/// Builds the requested image. If `parent` is given, it is used in place of the plan's base.
+pub(super) async fn build(request: &BuildRequest<'_>, parent: Option<Image>) -> Result<Built> {
+    let BuildRequest { context, plan, tag, .. } = *request;
+    let specs = task::specs(plan, request.outputs);
+    let mut tasks = blocking(move || specs.into_iter().map(Task::new).collect::<Result<Vec<_>>>()).await?;
+    let key = image_key(request, &tasks, parent.as_ref()).await?;
+
+    // The mtime order of copied files differs between clones of a project, so it is recorded in
+    // the cache rather than in the image.
+    let order_key = copied_file_order(plan)?.map(|order| CacheKey::new("image with a file order", (key, order)));
+    if let Some(built) = request.find_up_to_date(key).await?
+        && order_key.is_none_or(|order_key| has_file_order(context, &built.image, order_key))
+    {
         return Ok(built);
     }
 
-    let mut started = Instant::now();
-    let locked_base = order.base().await?.map(|(_, image)| image);
-    let base = below.or(locked_base.clone());
-    let mut chain = Chain::new(context, plan, base.as_ref(), tag).await?;
-    give_slots(order, &mut tasks, locked_base.as_ref()).await?;
-    let mut costs = Vec::new();
-    let mut spent = |title: &str, bytes, was_kept| {
-        let seconds = std::mem::replace(&mut started, Instant::now()).elapsed().as_secs_f64();
-        costs.push(Cost { title: title.into(), bytes, seconds, was_kept });
-    };
+    let mut costs = CostRecorder::start();
+    let locked_base = request.base().await?.map(|(_, image)| image);
+    let base = parent.or(locked_base.clone());
+    let mut stack = LayerStack::new(context, plan, base.as_ref(), tag).await?;
+    assign_time_windows(request, &mut tasks, locked_base.as_ref()).await?;
     if let Some(base) = &base {
-        spent(&format!("The base, {}:{}", plan.base_image.repository(), plan.base_image.tag()), base.size, true);
+        let title = format!("The base, {}:{}", plan.base_image.repository(), plan.base_image.tag());
+        costs.record(&title, base.size, true);
     }
-    let size = |made: &Made| made.layers.iter().map(|layer| layer.size).sum();
 
-    let mut tasks = tasks.iter().peekable();
-    while let Some((task, made)) = tasks.next_if_map(|task| chain.get_record(task).map(|made| (task, made)).ok_or(task))
+    let mut remaining = &tasks[..];
+    while let [task, later_tasks @ ..] = remaining
+        && let Some(output) = stack.cached_output(task)
     {
-        spent(&task.title, size(&made), true);
-        chain.extend(task, &made);
+        costs.record(task.display_title(), output.size(), true);
+        stack.push(task, &output);
+        remaining = later_tasks;
     }
-    let tasks: Vec<_> = tasks.collect();
-    // A secret that is missing is told before anything is built.
-    Secrets::read(&order.options.secrets, tasks.iter().flat_map(|task| task.secrets()))?;
-    let mut unpacker = start(order, &tasks, base.as_ref()).await?;
+
+    // A missing secret is reported before anything is built.
+    Secrets::read(&request.options.secrets, remaining.iter().flat_map(Task::secrets))?;
+    let mut unpacker = start_downloads(request, remaining, base.as_ref()).await?;
     let fetching = unpacker.fetching.clone();
     let loads: Vec<_> =
-        tasks.iter().map(|task| PendingLoad::begin(context, unpacker.layers(task.known_ahead()))).collect();
-    let make = async {
-        for (task, load) in tasks.iter().zip(loads) {
-            let kept = chain.get_record(task);
-            let was_kept = kept.is_some();
-            let made = match kept {
-                Some(made) => made,
+        remaining.iter().map(|task| PendingLoad::begin(context, unpacker.layers(task.early_unpacks()))).collect();
+    let run_tasks = async {
+        for (task, load) in remaining.iter().zip(loads) {
+            let cached = stack.cached_output(task);
+            let was_cached = cached.is_some();
+            let output = match cached {
+                Some(output) => output,
                 None => {
-                    let (chain, unpacker, spinner) = (&mut chain, &mut unpacker, context.terminal.spinner(&task.title));
-                    Installer { order, chain, unpacker, task, begun: Some(load), spinner }.make().await?
+                    let spinner = context.terminal.spinner(task.display_title());
+                    let runner = TaskRunner {
+                        request,
+                        stack: &mut stack,
+                        unpacker: &mut unpacker,
+                        task,
+                        pending_load: Some(load),
+                        spinner,
+                    };
+                    runner.run().await?
                 }
             };
-            spent(&task.title, size(&made), was_kept);
-            chain.extend(task, &made);
+            costs.record(task.display_title(), output.size(), was_cached);
+            stack.push(task, &output);
         }
         Ok(())
     };
-    // A download that fails stops the build at once, not when its turn comes.
-    tokio::try_join!(make, fetching.all())?;
-    let image = chain.finish(key).await?;
-    if let Some(note) = note {
-        context.store.put_record(note, &image.layers)?;
+    // A failed download stops the build at once, rather than when a task needs the file.
+    tokio::try_join!(run_tasks, fetching.all())?;
+
+    let image = stack.finish(key).await?;
+    if let Some(order_key) = order_key {
+        context.store.put_record(order_key, &image.layers)?;
     }
-    spent("Loading into Docker", 0, false);
-    Ok(Built { image, was_fresh: false, costs })
+    costs.record("Loading into Docker", 0, false);
+    Ok(Built { image, was_fresh: false, costs: costs.phases })
 }
 
-/// A hash of the order of the copied files that a `run` step sees, if one sees any that have an order.
-fn seen_order(plan: &ImagePlan) -> Result<Option<CacheKey>> {
+/// Times the consecutive phases of a build.
+struct CostRecorder {
+    phase_started: Instant,
+    phases: Vec<Cost>,
+}
+
+impl CostRecorder {
+    fn start() -> Self {
+        Self { phase_started: Instant::now(), phases: Vec::new() }
+    }
+
+    /// Records the phase that has just ended, and starts timing the next.
+    fn record(&mut self, title: &str, bytes: u64, was_cached: bool) {
+        let seconds = self.phase_started.elapsed().as_secs_f64();
+        self.phase_started = Instant::now();
+        self.phases.push(Cost { title: title.into(), bytes, seconds, was_kept: was_cached });
+    }
+}
+
+async fn image_key(request: &BuildRequest<'_>, tasks: &[Task], parent: Option<&Image>) -> Result<CacheKey> {
+    let plan = request.plan;
+    let task_keys: Vec<_> = tasks.iter().map(|task| task.key).collect();
+    let bases = (&plan.base, request.base_configuration().await?, parent.map(|image| &image.layers));
+    Ok(CacheKey::new("image", (task_keys, bases, task::variables(plan), &plan.labels, &plan.image)))
+}
+
+/// Returns a hash of the mtime order of the files in copied folders, or `None` if no `run` step
+/// follows such a copy.
+fn copied_file_order(plan: &ImagePlan) -> Result<Option<CacheKey>> {
     let last_run = plan.steps.iter().rposition(|step| matches!(step, Step::Run { .. })).unwrap_or_default();
     let mut ranks = Vec::new();
     for step in &plan.steps[..last_run] {
@@ -124,39 +164,54 @@ fn seen_order(plan: &ImagePlan) -> Result<Option<CacheKey>> {
     Ok((!ranks.is_empty()).then(|| CacheKey::new("file order", &ranks)))
 }
 
-/// Dates the steps after the base's files, which may be what an earlier build made of the same sources.
-async fn give_slots(order: &Order<'_>, tasks: &mut [Task], base: Option<&Image>) -> Result<()> {
-    /// An image that cudabox has just built may have files that are a little newer than a lock made on top of it.
-    const LEEWAY: u64 = 60;
-    let Order { context, plan, .. } = *order;
-    let locked = plan.created.as_second().unsigned_abs();
-    let mut start = EPOCH;
-    if let Some(base) = base.filter(|_| !plan.steps.is_empty()) {
-        let key = CacheKey::new("newest file", (&base.layers, locked));
-        let newest = match context.store.get_record(key) {
-            Some(newest) => newest,
-            None => {
-                let newest = bench::newest_file(context, &base.id, locked + LEEWAY).await?;
-                context.store.put_record(key, &newest).map(|()| newest)?
-            }
-        };
-        start = start.max(newest);
-    }
-    let counts = Vec::from_iter(tasks.iter().flat_map(|task| &task.source).map(times::Source::count));
-    for (task, slot) in tasks.iter_mut().filter(|task| task.source.is_some()).zip(times::slots(start, locked, &counts))
-    {
-        task.slot = Some(slot);
+/// Returns whether `image` was built with its copied files in the order that `key` stands for.
+fn has_file_order(context: &Context, image: &Image, key: CacheKey) -> bool {
+    let is_same = context.store.get_record(key).as_ref() == Some(&image.layers);
+    log_lookup("the order of the copied files", key, is_same);
+    is_same
+}
+
+/// Gives each step a time window that is later than every file of the base, because the base may
+/// hold an earlier build's output from the same sources.
+async fn assign_time_windows(request: &BuildRequest<'_>, tasks: &mut [Task], base: Option<&Image>) -> Result<()> {
+    let BuildRequest { context, plan, .. } = *request;
+    let lock_time = plan.created.as_second().unsigned_abs();
+    let start = match base {
+        Some(base) if !plan.steps.is_empty() => EPOCH.max(newest_base_mtime(context, base, lock_time).await?),
+        _ => EPOCH,
+    };
+
+    let counts: Vec<_> = tasks.iter().flat_map(|task| &task.origin).map(FileOrigin::distinct_times).collect();
+    let steps = tasks.iter_mut().filter(|task| task.origin.is_some());
+    for (task, window) in steps.zip(time_windows(start, lock_time, &counts)) {
+        task.window = Some(window);
     }
     Ok(())
 }
 
-/// Sets the downloading of all that `tasks` need going, in the order in which they need it.
-async fn start(order: &Order<'_>, tasks: &[&Task], base: Option<&Image>) -> Result<Unpacker> {
-    let Order { context, plan, .. } = *order;
+/// Returns the mtime of the base's newest file, ignoring files dated well after the lock.
+async fn newest_base_mtime(context: &Context, base: &Image, lock_time: u64) -> Result<u64> {
+    /// An image that cudabox has just built may have files that are slightly newer than a lock
+    /// made on top of it.
+    const LEEWAY_SECONDS: u64 = 60;
+
+    let key = CacheKey::new("newest file", (&base.layers, lock_time));
+    let cached = context.store.get_record(key);
+    log_lookup("the base's newest mtime", key, cached.is_some());
+    if let Some(newest) = cached {
+        return Ok(newest);
+    }
+    let newest = snapshotter::newest_mtime(context, &base.id, lock_time + LEEWAY_SECONDS).await?;
+    context.store.put_record(key, &newest)?;
+    Ok(newest)
+}
+
+/// Starts downloading the files that `tasks` need, in the order in which they are needed.
+async fn start_downloads(request: &BuildRequest<'_>, tasks: &[Task], base: Option<&Image>) -> Result<Unpacker> {
+    let BuildRequest { context, plan, .. } = *request;
     context.store.sweep();
-    let wanted = tasks.iter().flat_map(|task| task.downloads());
-    let turns: HashMap<_, _> = wanted.zip(0..).collect();
-    let mut downloads = downloads_among(context, plan, base, &|blob| turns.contains_key(blob)).await?;
-    downloads.sort_by_key(|download| turns[&download.blob]);
+    let positions: HashMap<_, _> = tasks.iter().flat_map(Task::downloads).zip(0..).collect();
+    let mut downloads = filtered_downloads(context, plan, base, &|blob| positions.contains_key(blob)).await?;
+    downloads.sort_by_key(|download| positions[&download.blob]);
     Ok(Unpacker::new(context.store.clone(), context.store.start_fetching(downloads)))
 }

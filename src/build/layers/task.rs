@@ -1,16 +1,16 @@
-//! A plan as the layer builder's tasks. What is in a task decides its layers, and so is its key.
+//! Divides a plan into the layer builder's tasks. A task holds everything that determines its
+//! layers, and its cache key is a hash of that.
 
 use std::cmp::Reverse;
-use std::path::PathBuf;
 
-use super::deb::{DebInput, Placing};
-use super::times::{Original, Slot, Source};
-use super::unpack::Unpack;
+use super::deb::{DebInput, SplitOptions};
+use super::time_window::{FileOrigin, HostFile, TimeWindow};
+use super::unpack::UnpackInput;
 use super::wheel::WheelGroup;
 use super::{LAYOUT, steps};
 use crate::build::bootstrap;
-use crate::build::inputs::{self, Hashed};
-use crate::build::names::LAST_TITLE;
+use crate::build::inputs::{self, FileHashes};
+use crate::build::ownership::LAST_TITLE;
 use crate::formats::deb::Origin;
 use crate::model::{Blob, CacheKey, Ident, Result};
 use crate::plan::dockerfile::{Content, Input, stored};
@@ -20,76 +20,96 @@ use crate::plan::{ImagePlan, Layer, StageOutputs};
 use crate::recipe::EnvValue;
 
 /// A package of this size gets a layer of its own, which every image with that package shares.
-const LARGE_PACKAGE: u64 = 10_000_000;
-/// Large packages get no layers beyond this many, since whoever builds on the image needs some too.
-const MAX_LAYERS: usize = 90;
-/// A step may write anywhere, `/mnt` included.
+const LARGE_PACKAGE_BYTES: u64 = 10_000_000;
+/// The layer count beyond which large packages no longer get their own layers, because images built
+/// on this one need some too.
+const LAYER_BUDGET: usize = 90;
+/// The folder where a step's inputs are mounted. It is not `/mnt`, because a step may write there.
 pub const STEP_MOUNT: &str = "/.cudabox";
 
-pub type Variables = Vec<(String, EnvValue)>;
+/// Environment variables in the order in which they are set.
+pub type EnvAssignments = Vec<(String, EnvValue)>;
 
+/// One unit of the build, whose layers are cached together.
 pub struct Task {
+    /// The line in the image's history.
     pub title: String,
     pub key: CacheKey,
-    pub work: Work,
-    pub script: Script,
-    /// Only steps have these two. The slot is there once the base has been seen.
-    pub source: Option<Source>,
-    pub slot: Option<Slot>,
+    pub kind: TaskKind,
+    pub script: TaskScript,
+    /// Where the task's files come from. It is set only for the recipe's steps.
+    pub origin: Option<FileOrigin>,
+    /// The mtimes that a step's files may have. It is assigned once the base has been inspected.
+    pub window: Option<TimeWindow>,
 }
 
+/// What a task does.
 #[derive(Debug, serde::Serialize)]
-pub enum Work {
+pub enum TaskKind {
+    /// Creates the base from its packages.
     Bootstrap(Vec<DebInput>),
-    /// A part of any route.
+    /// Runs a layer's install script, whatever its install method, with these debs.
     Packages(Vec<DebInput>),
-    /// The script is pip's way to the same end, for an environment that already has some of these.
+    /// Unpacks wheels directly. The task's script installs them with pip instead, and is used when
+    /// the environment already has some of these projects.
     Wheels(Vec<WheelGroup>, Option<DuplicateLibraries>),
+    /// Writes cudabox's own files, with no container.
     Files(Vec<Asset>),
+    /// Runs a step that needs no network, such as a copy, a download or creating a user.
     Copy,
-    /// A copy from another image.
+    /// Copies files from another image.
     CopyFrom,
-    Run {
-        folder: Option<String>,
-        secrets: Vec<Ident>,
-    },
+    /// Runs one of the recipe's `run` steps.
+    Run { folder: Option<String>, secrets: Vec<Ident> },
 }
 
+/// The commands that a task runs in its container, and the files that they read.
 #[derive(Clone, Default)]
-pub struct Script {
+pub struct TaskScript {
     pub commands: Vec<String>,
-    pub variables: Variables,
+    pub variables: EnvAssignments,
     pub inputs: Vec<Input>,
-    pub hashed: Hashed,
+    pub hashes: FileHashes,
 }
 
-type Draft = (String, Work, Script);
+/// A task whose inputs have not been hashed yet.
+pub struct TaskSpec {
+    title: String,
+    kind: TaskKind,
+    script: TaskScript,
+}
 
 impl Task {
-    /// Reads the files that the task copies.
-    pub fn keyed((title, work, mut script): Draft) -> Result<Self> {
-        let instructions = (LAYOUT, &work, &script.commands, &script.variables);
-        let (key, hashed) = inputs::key_and_files(instructions, &script.inputs)?;
-        let source = match (&work, script.inputs.first().map(|input| &input.content)) {
-            (Work::Copy, Some(Content::LocalFiles(copied))) => {
-                let original = |((entry, _), written): (&(PathBuf, _), Option<_>)| {
-                    Some(Original { written: written?, size: hashed.size(&copied.source(entry))? })
-                };
-                Some(Source::Copy(copied.entries.iter().zip(copied.times()?).map(original).collect()))
+    /// Computes the task's key, which reads every file that it copies.
+    pub fn new(TaskSpec { title, kind, mut script }: TaskSpec) -> Result<Self> {
+        let instructions = (LAYOUT, &kind, &script.commands, &script.variables);
+        let (key, hashes) = inputs::key_and_files(instructions, &script.inputs)?;
+        let origin = match (&kind, script.inputs.first().map(|input| &input.content)) {
+            (TaskKind::Copy, Some(Content::LocalFiles(copied))) => {
+                let files = copied.entries.iter().zip(copied.times()?).map(|((entry, _), modified)| {
+                    Some(HostFile { modified: modified?, size: hashes.size(&copied.source(entry))? })
+                });
+                Some(FileOrigin::Copy(files.collect()))
             }
-            (Work::CopyFrom, _) => Some(Source::Image),
-            (Work::Copy | Work::Run { .. }, _) => Some(Source::Script),
+            (TaskKind::CopyFrom, _) => Some(FileOrigin::Image),
+            (TaskKind::Copy | TaskKind::Run { .. }, _) => Some(FileOrigin::Script),
             _ => None,
         };
-        script.hashed = hashed;
-        Ok(Self { key, title, work, script, source, slot: None })
+        script.hashes = hashes;
+        Ok(Self { key, title, kind, script, origin, window: None })
+    }
+
+    /// Returns the title to show to the user.
+    pub fn display_title(&self) -> &str {
+        if self.title == LAST_TITLE { "The recipe and its lock" } else { &self.title }
     }
 
     pub fn is_run(&self) -> bool {
-        matches!(self.work, Work::Run { .. })
+        matches!(self.kind, TaskKind::Run { .. })
     }
 
-    /// The largest first, since they take longest to unpack.
+    /// Returns the downloaded files that the task needs. The largest come first, because they take
+    /// longest to unpack.
     pub fn downloads(&self) -> Vec<Blob> {
         let stored = |input: &Input| if let Content::Stored(blob) = input.content { Some(blob) } else { None };
         let mut blobs: Vec<_> = self.script.inputs.iter().filter_map(stored).collect();
@@ -98,21 +118,23 @@ impl Task {
     }
 
     pub fn secrets(&self) -> &[Ident] {
-        if let Work::Run { secrets, .. } = &self.work { secrets } else { &[] }
+        if let TaskKind::Run { secrets, .. } = &self.kind { secrets } else { &[] }
     }
 
-    /// What can be unpacked before the layers below exist.
-    pub fn known_ahead(&self) -> Vec<Unpack> {
-        match &self.work {
-            Work::Bootstrap(debs) | Work::Packages(debs) => debs.iter().cloned().map(Unpack::Deb).collect(),
-            Work::Wheels(groups, None) => groups.iter().cloned().map(Unpack::Wheels).collect(),
+    /// Returns the packages that can be unpacked before the layers below exist.
+    pub fn early_unpacks(&self) -> Vec<UnpackInput> {
+        match &self.kind {
+            TaskKind::Bootstrap(debs) | TaskKind::Packages(debs) => {
+                debs.iter().cloned().map(UnpackInput::Deb).collect()
+            }
+            TaskKind::Wheels(groups, None) => groups.iter().cloned().map(UnpackInput::Wheels).collect(),
             _ => Vec::new(),
         }
     }
 }
 
-/// All that the image adds to its base's environment, in order.
-pub fn variables(plan: &ImagePlan) -> Variables {
+/// Returns all the variables that the image adds to its base's environment, in order.
+pub fn variables(plan: &ImagePlan) -> EnvAssignments {
     plan.layers
         .iter()
         .flat_map(|layer| &layer.part.env)
@@ -122,39 +144,63 @@ pub fn variables(plan: &ImagePlan) -> Variables {
         .collect()
 }
 
-pub fn drafts(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<Draft> {
-    let (mut drafts, least) = (Vec::new(), least_large(plan, outputs));
+/// Returns a plan's tasks, in the order of their layers.
+pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
+    let min_large_size = large_package_threshold(plan, outputs);
+    let mut specs = Vec::new();
+
     if let Some(base) = &plan.bootstrap {
-        let script =
-            Script { commands: bootstrap::commands(), inputs: bootstrap::inputs(&base.debs), ..Script::default() };
-        drafts.push((bootstrap::title(plan.os), Work::Bootstrap(deb_orders(plan, &base.debs, u64::MAX)), script));
+        specs.push(TaskSpec {
+            title: bootstrap::title(plan.os),
+            kind: TaskKind::Bootstrap(deb_inputs(plan, &base.debs, u64::MAX)),
+            script: TaskScript {
+                commands: bootstrap::commands(),
+                inputs: bootstrap::inputs(&base.debs),
+                ..TaskScript::default()
+            },
+        });
     }
-    let mut earlier = Variables::new();
+
+    let mut earlier_variables = EnvAssignments::new();
     for layer in stored::layers(plan, outputs) {
-        let mut script = Script { variables: earlier.clone(), ..Script::default() };
-        layer.part.assets.iter().for_each(|asset| script.install(asset));
+        let mut script = TaskScript { variables: earlier_variables.clone(), ..TaskScript::default() };
+        for asset in &layer.part.assets {
+            script.install(asset);
+        }
         let (commands, inputs) = stored::script(&layer);
         script.commands.extend(commands);
         script.inputs.extend(inputs);
-        let work = match layer.is_only_wheels() {
-            true => Work::Wheels(wheel_orders(plan, &layer, least), layer.twins.clone()),
-            false => Work::Packages(deb_orders(plan, &layer.debs, least)),
+
+        let kind = if layer.is_only_wheels() {
+            TaskKind::Wheels(wheel_groups(plan, &layer, min_large_size), layer.twins.clone())
+        } else {
+            TaskKind::Packages(deb_inputs(plan, &layer.debs, min_large_size))
         };
-        drafts.extend((!script.commands.is_empty()).then(|| (layer.part.title.clone(), work, script)));
-        earlier.extend(layer.part.env);
+        if !script.commands.is_empty() {
+            specs.push(TaskSpec { title: layer.part.title.clone(), kind, script });
+        }
+        earlier_variables.extend(layer.part.env);
     }
-    let files = |title: &str, assets| (title.to_owned(), Work::Files(assets), Script::default());
-    drafts.extend(plan.bootstrap.as_ref().map(|base| files("apt's sources", vec![base.sources_list.clone()])));
-    drafts.extend(plan.titled_steps().map(|(title, _, step)| {
-        let (work, script) = steps::draft(plan, outputs, step);
-        (title, work, script)
-    }));
-    drafts.push(files(LAST_TITLE, outputs.records(plan)));
-    drafts
+
+    let files = |title: &str, assets| TaskSpec {
+        title: title.to_owned(),
+        kind: TaskKind::Files(assets),
+        script: TaskScript::default(),
+    };
+    if let Some(base) = &plan.bootstrap {
+        specs.push(files("apt's sources", vec![base.sources_list.clone()]));
+    }
+    for (title, _, step) in plan.titled_steps() {
+        let (kind, script) = steps::translate(plan, outputs, step);
+        specs.push(TaskSpec { title, kind, script });
+    }
+    specs.push(files(LAST_TITLE, outputs.records(plan)));
+    specs
 }
 
-/// [`LARGE_PACKAGE`], or more if that would make too many layers.
-fn least_large(plan: &ImagePlan, outputs: &StageOutputs) -> u64 {
+/// Returns the size from which a package gets its own layer: [`LARGE_PACKAGE_BYTES`], or more if
+/// that would exceed the [`LAYER_BUDGET`].
+fn large_package_threshold(plan: &ImagePlan, outputs: &StageOutputs) -> u64 {
     let extensions = outputs.extensions_layer();
     let layers: Vec<_> = plan.layers.iter().chain(&extensions).collect();
     let debs = layers.iter().flat_map(|layer| &layer.debs).map(|deb| deb.blob.size);
@@ -162,33 +208,40 @@ fn least_large(plan: &ImagePlan, outputs: &StageOutputs) -> u64 {
     let mut sizes: Vec<_> = debs.chain(wheels.map(|wheel| wheel.blob.size)).collect();
     sizes.sort_by_key(|size| Reverse(*size));
     let base = plan.base.as_ref().map_or(2, |base| base.layers.len());
-    let spare = MAX_LAYERS.saturating_sub(base + 2 * layers.len() + plan.steps.len() + 1);
-    sizes.get(spare).map_or(0, |size| size.saturating_add(1)).max(LARGE_PACKAGE)
+    let spare = LAYER_BUDGET.saturating_sub(base + 2 * layers.len() + plan.steps.len() + 1);
+    sizes.get(spare).map_or(0, |size| size.saturating_add(1)).max(LARGE_PACKAGE_BYTES)
 }
 
-/// The smallest first, so that the engine can load them while the largest are still unpacking.
-fn deb_orders(plan: &ImagePlan, debs: &[Deb], least: u64) -> Vec<DebInput> {
-    let order = |deb: &Deb| DebInput {
+/// Returns the debs to unpack. The smallest come first, so that Docker can load their layers while
+/// the largest are still unpacking.
+fn deb_inputs(plan: &ImagePlan, debs: &[Deb], min_large_size: u64) -> Vec<DebInput> {
+    let input = |deb: &Deb| DebInput {
         name: deb.name.clone(),
         blob: deb.blob,
-        placing: (deb.blob.size >= least).then_some(Placing { keeps_static: plan.keeps_static }),
+        split: (deb.blob.size >= min_large_size).then_some(SplitOptions { keeps_static: plan.keeps_static }),
     };
-    let mut orders: Vec<_> = debs.iter().filter(|deb| deb.source != Origin::Installer).map(order).collect();
-    orders.sort_by_key(|order| order.blob.size);
-    orders
+    let mut inputs: Vec<_> = debs.iter().filter(|deb| deb.source != Origin::Installer).map(input).collect();
+    inputs.sort_by_key(|input| input.blob.size);
+    inputs
 }
 
-/// The small ones share a layer, which is the last because it changes most.
-fn wheel_orders(plan: &ImagePlan, layer: &Layer, least: u64) -> Vec<WheelGroup> {
-    let (mut large, small): (Vec<_>, Vec<_>) = layer.wheels.iter().partition(|wheel| wheel.blob.size >= least);
+/// Groups wheels into layers. Each large wheel gets its own. The small ones share a layer, which
+/// comes last because it changes most often.
+fn wheel_groups(plan: &ImagePlan, layer: &Layer, min_large_size: u64) -> Vec<WheelGroup> {
+    let (mut large, small): (Vec<_>, Vec<_>) = layer.wheels.iter().partition(|wheel| wheel.blob.size >= min_large_size);
     large.sort_by_key(|wheel| wheel.blob.size);
-    let groups = large.into_iter().map(|wheel| vec![wheel]).chain((!small.is_empty()).then_some(small));
-    groups.map(|wheels| WheelGroup::new(&wheels, &plan.python)).collect()
+    let mut groups: Vec<_> = large.into_iter().map(|wheel| WheelGroup::new(&[wheel], &plan.python)).collect();
+    if !small.is_empty() {
+        groups.push(WheelGroup::new(&small, &plan.python));
+    }
+    groups
 }
 
-impl Script {
+impl TaskScript {
+    /// Adds an asset as an input, and the command that puts it in place.
     fn install(&mut self, asset: &Asset) {
-        let (path, mode) = (format!("assets/{}", self.inputs.len()), if asset.executable { 755 } else { 644 });
+        let path = format!("assets/{}", self.inputs.len());
+        let mode = if asset.executable { 755 } else { 644 };
         self.commands.push(format!("install -D -m {mode} {}/{path} {}", stored::MOUNT, asset.path));
         self.inputs.push(Input { path, content: Content::Text { text: asset.content.clone(), executable: false } });
     }

@@ -1,25 +1,29 @@
+//! Tests the comparison of file listings, and the unpacking of debs and wheels.
+
 use std::io::{self, Write};
 
 use tempfile::TempDir;
 
-use super::deb::{DebInput, Placing};
-use super::tree::Tree;
-use super::wheel::{WheelGroup, launchers};
+use super::deb::{DebInput, SplitOptions};
+use super::entry_points::launchers;
+use super::tree::FileTree;
+use super::wheel::WheelGroup;
 use crate::formats::deb::read_member;
-use crate::formats::tar_entries::{self, Member};
+use crate::formats::tar_entries::{self, TarEntry};
 use crate::host::Terminal;
 use crate::host::store::{Http, Store};
 use crate::model::Blob;
 
-/// Each line is `kind mode size/written changed path`. A file whose name ends in `linked` has several names.
-fn tree(lines: &[&str]) -> Tree {
+/// Builds a listing from lines of the form `type mode size/mtime ctime path`. A file whose name
+/// ends in `linked` has two hard links.
+fn tree(lines: &[&str]) -> FileTree {
     let record = |line: &&str| {
         let [kind, mode, written, changed, path] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
         let names = if path.ends_with("linked") { 2 } else { 1 };
         let written = written.replace('/', " ");
         format!("{kind} {mode} 0 0 {written} {changed} {names} 7\0\0{path}\0")
     };
-    Tree::read(lines.iter().map(record).collect::<String>().as_bytes()).unwrap()
+    FileTree::read(lines.iter().map(record).collect::<String>().as_bytes()).unwrap()
 }
 
 fn texts<'a>(names: impl IntoIterator<Item = &'a Vec<u8>>) -> Vec<&'a str> {
@@ -27,7 +31,7 @@ fn texts<'a>(names: impl IntoIterator<Item = &'a Vec<u8>>) -> Vec<&'a str> {
 }
 
 #[test]
-fn changes_are_told_from_two_listings() {
+fn changes_are_found_by_comparing_two_listings() {
     let before = tree(&[
         "d 755 0/1 1 etc",
         "f 644 5/1 1 etc/same",
@@ -56,7 +60,7 @@ fn changes_are_told_from_two_listings() {
     assert_eq!(texts(&changes.written), ["etc/mode", "linked", "newly-linked", "was-folder"]);
     assert_eq!(texts(&changes.only_metadata), ["etc/mode", "linked"]);
     assert_eq!(texts(&changes.removed), ["etc/gone", "old"]);
-    assert_eq!(texts(&changes.doubtful), ["etc/opened", "marked"]);
+    assert_eq!(texts(&changes.unconfirmed), ["etc/opened", "marked"]);
 }
 
 #[test]
@@ -65,22 +69,23 @@ fn only_scripts_among_entry_points_get_launchers() {
         launchers("[plugins]\r\na = b:c\r\n\r\n[gui_scripts]\r\n# x\r\nshow=app.ui : Main.run [qt]\r\n").unwrap();
     let [(name, text)] = &found[..] else { panic!("{found:?}") };
     assert!(name == "show" && text.contains("from app.ui import Main\n") && text.contains("exit(Main.run())"));
-    for odd in ["../a = b:c", "a = b", "a = os;evil:c", "= b:c", "/a = b:c"] {
-        assert!(launchers(&format!("[console_scripts]\n{odd}")).is_err(), "{odd}");
+    for invalid in ["../a = b:c", "a = b", "a = os;evil:c", "= b:c", "/a = b:c"] {
+        assert!(launchers(&format!("[console_scripts]\n{invalid}")).is_err(), "{invalid}");
     }
 }
 
-/// A deb of folders (which end in a slash) and files of zeros, all with this time.
+/// Stores a deb of folders (whose paths end in a slash) and zero-filled files, all with this mtime.
 fn deb(store: &Store, time: u64, paths: &[(&str, u64)]) -> Blob {
     let archive = |paths: &[(&str, u64)]| {
         let mut tar = Vec::new();
         for (path, size) in paths {
-            let mut member =
-                path.strip_suffix('/').map_or(Member::file(*path, *size, false), |it| Member::folder(it, 0o755));
-            member.header.set_mtime(time);
-            member.write(&mut tar, io::repeat(0)).unwrap();
+            let mut entry =
+                path.strip_suffix('/').map_or(TarEntry::file(*path, *size, false), |it| TarEntry::folder(it, 0o755));
+            entry.header.set_mtime(time);
+            entry.write(&mut tar, io::repeat(0)).unwrap();
         }
-        tar_entries::end(&mut tar).map(|()| tar).unwrap()
+        tar_entries::write_end(&mut tar).unwrap();
+        tar
     };
     let mut ar = ar::Builder::new(Vec::new());
     for (name, tar) in [("control.tar", archive(&[("./md5sums", 1)])), ("data.tar", archive(paths))] {
@@ -91,8 +96,8 @@ fn deb(store: &Store, time: u64, paths: &[(&str, u64)]) -> Blob {
     writer.finish().unwrap()
 }
 
-fn order(blob: Blob) -> DebInput {
-    DebInput { name: "big".parse().unwrap(), blob, placing: Some(Placing { keeps_static: false }) }
+fn deb_input(blob: Blob) -> DebInput {
+    DebInput { name: "big".parse().unwrap(), blob, split: Some(SplitOptions { keeps_static: false }) }
 }
 
 #[test]
@@ -111,20 +116,20 @@ fn a_deb_is_split_into_the_same_bytes_in_every_release() {
         ("./lib/", 0),
         ("./lib/large", LARGE),
     ];
-    let [one, other] = [1, 2].map(|time| order(deb(&store, time, &paths)).split(&store).unwrap());
-    let payload = one.payload.unwrap();
+    let [first, second] = [1, 2].map(|time| deb_input(deb(&store, time, &paths)).unpack(&store).unwrap());
+    let payload = first.payload.unwrap();
     assert_eq!(payload.files, ["usr/lib/large", &long[2..]]);
-    assert_eq!(payload.layer, other.payload.unwrap().layer);
+    assert_eq!(payload.layer, second.payload.unwrap().layer);
     // If this must change, so must `LAYOUT`.
     assert_eq!(payload.layer.sha256.to_string(), "ca5086239cacbee0beeefdf8eb1e5c45751da2a997faef3ecc37aec3e7d2a9f5");
 
     let mut sizes = Vec::new();
-    let mut note = |member: Member, _: &mut dyn io::Read| {
-        sizes.push(member.size());
+    let mut record_size = |entry: TarEntry, _: &mut dyn io::Read| {
+        sizes.push(entry.size());
         Ok(())
     };
-    let rest = store.open(&one.rest.unwrap(), "the rest").unwrap();
-    read_member(rest, "data.tar", |tar| tar_entries::each(tar, &mut note)).unwrap();
+    let stripped = store.open(&first.stripped_deb.unwrap(), "the stripped deb").unwrap();
+    read_member(stripped, "data.tar", |tar| tar_entries::for_each_entry(tar, &mut record_size)).unwrap();
     assert_eq!(sizes, [0, 0, 0, 0, 9, 0, 0, LARGE]);
 }
 
@@ -133,7 +138,7 @@ fn a_deb_with_a_path_out_of_the_image_or_a_whiteout_is_refused() {
     let folder = TempDir::new().unwrap();
     let store = Store::new(folder.path(), Http::new(true), Terminal::default());
     for path in ["./usr/../../etc/passwd", "./etc/.wh.passwd"] {
-        let error = order(deb(&store, 1, &[(path, 1)])).split(&store).err().unwrap();
+        let error = deb_input(deb(&store, 1, &[(path, 1)])).unpack(&store).err().unwrap();
         assert_eq!(error.finding.message, format!("cannot unpack big: it holds the forbidden path {path}"));
     }
     assert_eq!(store.root().join("unfinished").read_dir().unwrap().count(), 0);
@@ -154,8 +159,8 @@ fn a_wheel_with_a_path_out_of_its_environment_is_refused() {
         let locked = serde_json::json!({
             "name": "a", "version": "1", "layer": "pip", "file": "a-1-py3-none-any.whl", "size": size, "sha256": sha256
         });
-        let order = WheelGroup::new(&[&serde_json::from_value(locked).unwrap()], &"3.12".parse().unwrap());
-        let said = order.install(&store).err().unwrap().finding.message;
-        assert_eq!(said, format!("cannot unpack a-1-py3-none-any.whl: it holds the forbidden path {path}"));
+        let group = WheelGroup::new(&[&serde_json::from_value(locked).unwrap()], &"3.12".parse().unwrap());
+        let message = group.install(&store).err().unwrap().finding.message;
+        assert_eq!(message, format!("cannot unpack a-1-py3-none-any.whl: it holds the forbidden path {path}"));
     }
 }

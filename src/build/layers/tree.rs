@@ -1,16 +1,18 @@
-//! The files of a container, and what a script did to them.
+//! Lists a container's files, and compares two listings to find what a script changed.
 //!
-//! They are listed from inside, since the engine's own account of changes differs between storage drivers.
+//! The files are listed from inside the container, because Docker's own list of changes differs
+//! between storage drivers.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, BufRead};
 use std::time::Duration;
 
-use crate::formats::tar_entries::{self, Name};
+use crate::formats::tar_entries::{self, TarPath};
+use crate::model::shell::shell;
 
-/// What the engine puts in every container, and for a moment while it copies files into one.
-const NOT_THE_IMAGES: [&str; 8] = [
+/// The paths that Docker adds to every container, or while it copies files into one.
+const IGNORED_PATHS: [&str; 8] = [
     "/.dockerenv",
     "/run/.containerenv",
     "/.cudabox",
@@ -20,72 +22,84 @@ const NOT_THE_IMAGES: [&str; 8] = [
     "/etc/mtab",
     "/etc/resolv.conf",
 ];
-/// Not even read, since `find` fails on a folder that vanishes, as a process's does.
+/// The mount points whose contents are not listed. `find` fails on a folder that vanishes, as those
+/// in `/proc` do.
 const MOUNTS: [&str; 3] = ["/dev", "/proc", "/sys"];
 
+/// A file's permission bits and numeric owner. It is stored in the cache as JSON.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Access {
+pub struct FileAccess {
     pub mode: u32,
     pub owner: u32,
     pub group: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct File {
+pub struct RegularFile {
     pub size: u64,
-    /// Since 1970.
-    pub written: Duration,
+    /// The mtime, as a time since 1970.
+    pub modified: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Content {
-    File(File),
+enum TreeNodeKind {
+    File(RegularFile),
     Folder,
-    /// Its kind as `find` spells it, and a hash of a link's target.
+    /// A symlink or special file: its type letter in `find`, and a hash of its link target.
     Other(u8, u64),
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Node {
-    content: Content,
-    access: Access,
-    /// The time of the last change of any kind, which no program can set back.
+struct TreeNode {
+    kind: TreeNodeKind,
+    access: FileAccess,
+    /// The ctime, which every kind of change updates and no program can set back.
     changed: Duration,
-    /// Whether that change was more than a write, which to a folder is a file added or removed.
-    was_handled: bool,
-    /// Only if it has several names.
+    /// Whether the ctime differs from the mtime. For a folder, that means that the last change was
+    /// not just adding or removing a file.
+    has_metadata_change: bool,
+    /// The inode number, if the file has several hard links.
     inode: Option<u64>,
 }
 
+/// A listing of all the files in a container.
 #[derive(Default)]
-pub struct Tree(BTreeMap<Name, Node>);
+pub struct FileTree(BTreeMap<TarPath, TreeNode>);
 
+/// The differences between two listings.
 #[derive(Debug, Default, PartialEq)]
-pub struct Changes {
-    pub written: BTreeSet<Name>,
-    /// The files among those that have the bytes and the time that they had.
-    pub only_metadata: BTreeSet<Name>,
-    pub removed: Vec<Name>,
-    /// Those that look the same but have been handled. Only their bytes and extended attributes can tell.
-    pub doubtful: Vec<Name>,
+pub struct TreeChanges {
+    /// The paths that are new or changed.
+    pub written: BTreeSet<TarPath>,
+    /// The written paths whose content and mtime did not change.
+    pub only_metadata: BTreeSet<TarPath>,
+    /// The removed paths, without the contents of removed folders.
+    pub removed: Vec<TarPath>,
+    /// The paths whose ctime alone changed. Only their content and extended attributes can show
+    /// whether they really did.
+    pub unconfirmed: Vec<TarPath>,
 }
 
-impl Tree {
+impl FileTree {
+    /// Returns the command that lists a container's files, except those in `volume`.
     pub fn command(volume: Option<&str>) -> String {
-        let any = |paths: &[&str]| Vec::from_iter(paths.iter().map(|it| format!("-path '{it}'"))).join(" -o ");
-        let (skipped, mounts) = (any(&NOT_THE_IMAGES), any(&[&MOUNTS, volume.as_slice()].concat()));
-        let print = r"-printf '%y %m %U %G %s %T@ %C@ %n %i\0%l\0%P\0'";
-        format!(r"find / -ignore_readdir_race -mindepth 1 \( {skipped} \) -prune -o {print} \( {mounts} \) -prune")
+        let any_of = |paths: &[&str]| {
+            let tests: Vec<_> = paths.iter().map(|path| format!("-path '{path}'")).collect();
+            tests.join(" -o ")
+        };
+        let mounts = [&MOUNTS, volume.as_slice()].concat();
+        shell!("snapshot.sh", list_files, ignored = any_of(&IGNORED_PATHS), mounts = any_of(&mounts)).text()
     }
 
     /// Reads what [`Self::command`] prints.
     pub fn read(listing: impl BufRead) -> io::Result<Self> {
         let mut fields = listing.split(0);
         let mut tree = BTreeMap::new();
-        while let (Some(facts), Some(link), Some(path)) = (fields.next(), fields.next(), fields.next()) {
-            let node = Node::read(&facts?, &link?).ok_or_else(|| io::Error::other("`find` printed something else"))?;
+        while let (Some(metadata), Some(link), Some(path)) = (fields.next(), fields.next(), fields.next()) {
+            let node = TreeNode::read(&metadata?, &link?)
+                .ok_or_else(|| io::Error::other("the output of `find` has an unexpected format"))?;
             // A tar cannot hold a socket.
-            if !matches!(node.content, Content::Other(b's', _)) {
+            if !matches!(node.kind, TreeNodeKind::Other(b's', _)) {
                 tree.insert(path?, node);
             }
         }
@@ -96,101 +110,113 @@ impl Tree {
         self.0.contains_key(path.as_bytes())
     }
 
-    /// `None` for what is absent or no folder.
-    pub fn folder(&self, path: &[u8]) -> Option<Access> {
-        self.0.get(path).filter(|node| node.content == Content::Folder).map(|node| node.access)
+    /// Returns a folder's mode and owner, or `None` if the path is absent or not a folder.
+    pub fn folder(&self, path: &[u8]) -> Option<FileAccess> {
+        self.0.get(path).filter(|node| node.kind == TreeNodeKind::Folder).map(|node| node.access)
     }
 
-    /// `None` for what is absent or no plain file.
-    pub fn file(&self, path: &[u8]) -> Option<File> {
-        let Content::File(file) = self.0.get(path)?.content else { return None };
+    /// Returns a file's size and mtime, or `None` if the path is absent or not a regular file.
+    pub fn file(&self, path: &[u8]) -> Option<RegularFile> {
+        let TreeNodeKind::File(file) = self.0.get(path)?.kind else { return None };
         Some(file)
     }
 
-    pub fn files(&self) -> impl Iterator<Item = File> {
+    pub fn files(&self) -> impl Iterator<Item = RegularFile> {
         self.0.keys().filter_map(|path| self.file(path))
     }
 
-    /// The paths below a folder, relative to it.
-    pub fn below(&self, folder: &str) -> impl Iterator<Item = &[u8]> {
+    /// Returns the paths inside a folder, relative to it.
+    pub fn descendants(&self, folder: &str) -> impl Iterator<Item = &[u8]> {
         let start = format!("{folder}/").into_bytes();
         self.0.range(start.clone()..).map_while(move |(path, _)| path.strip_prefix(&start[..]))
     }
 
-    pub fn changes_since(&self, before: &Self) -> Changes {
-        let mut changes = Changes::default();
+    /// Compares this listing with an earlier one.
+    pub fn changes_since(&self, before: &Self) -> TreeChanges {
+        let mut changes = TreeChanges::default();
         for (path, node) in &self.0 {
-            let Some(old) = before.0.get(path).filter(|old| old.content == node.content) else {
+            let Some(old) = before.0.get(path).filter(|old| old.kind == node.kind) else {
                 changes.written.insert(path.clone());
                 continue;
             };
             if old.access != node.access {
                 changes.add_metadata(path.clone());
-            } else if old.changed != node.changed && (node.content != Content::Folder || node.was_handled) {
-                changes.doubtful.push(path.clone());
+            } else if old.changed != node.changed && (node.kind != TreeNodeKind::Folder || node.has_metadata_change) {
+                changes.unconfirmed.push(path.clone());
             }
         }
-        // A new hard link is one only if its layer has the old name too.
+
+        // A new hard link works only if the same layer also holds the file's old path.
         let linked = HashSet::<_>::from_iter(changes.written.iter().filter_map(|path| self.0[path].inode));
-        let is_linked = |path: &mut Name| self.0[path].inode.is_some_and(|inode| linked.contains(&inode));
-        for path in Vec::from_iter(changes.doubtful.extract_if(.., is_linked)) {
+        let is_linked = |path: &mut TarPath| self.0[path].inode.is_some_and(|inode| linked.contains(&inode));
+        for path in Vec::from_iter(changes.unconfirmed.extract_if(.., is_linked)) {
             changes.add_metadata(path);
         }
-        // What was in a folder that is gone goes with it.
-        let is_outermost =
-            |path: &&Name| tar_entries::folders(path).next_back().is_none_or(|folder| self.folder(folder).is_some());
+
+        // Removing a folder removes its contents, so only the outermost path is listed.
+        let is_outermost = |path: &&TarPath| {
+            tar_entries::ancestors(path).next_back().is_none_or(|folder| self.folder(folder).is_some())
+        };
         changes.removed =
             before.0.keys().filter(|path| !self.0.contains_key(*path)).filter(is_outermost).cloned().collect();
-        // A folder that leads to a change is archived anyway.
-        let leading = changes.written.iter().chain(&changes.removed).flat_map(|path| tar_entries::folders(path));
-        let leading = HashSet::<_>::from_iter(leading);
-        changes.doubtful.retain(|path| !leading.contains(&path[..]));
+
+        // A folder that contains a change is archived anyway, so it need not be confirmed.
+        let parents = changes.written.iter().chain(&changes.removed).flat_map(|path| tar_entries::ancestors(path));
+        let parents = HashSet::<_>::from_iter(parents);
+        changes.unconfirmed.retain(|path| !parents.contains(&path[..]));
         changes
     }
 }
 
-impl Node {
-    fn read(facts: &[u8], link: &[u8]) -> Option<Self> {
-        let facts = Vec::from_iter(str::from_utf8(facts).ok()?.split(' '));
-        let [kind, mode, owner, group, size, written, changed, names, inode] = facts[..] else { return None };
-        let content = match kind.as_bytes() {
-            b"f" => Content::File(File { size: size.parse().ok()?, written: time(written) }),
-            b"d" => Content::Folder,
+impl TreeNode {
+    fn read(metadata: &[u8], link: &[u8]) -> Option<Self> {
+        let metadata = Vec::from_iter(str::from_utf8(metadata).ok()?.split(' '));
+        let [type_letter, mode, owner, group, size, modified, changed, link_count, inode] = metadata[..] else {
+            return None;
+        };
+        let kind = match type_letter.as_bytes() {
+            b"f" => TreeNodeKind::File(RegularFile { size: size.parse().ok()?, modified: parse_time(modified) }),
+            b"d" => TreeNodeKind::Folder,
             other => {
                 let mut hasher = DefaultHasher::new();
                 link.hash(&mut hasher);
-                Content::Other(*other.first()?, hasher.finish())
+                TreeNodeKind::Other(*other.first()?, hasher.finish())
             }
         };
+        let is_hard_linked = link_count != "1" && kind != TreeNodeKind::Folder;
         let mode = u32::from_str_radix(mode, 8).ok()?;
         Some(Self {
-            content,
-            access: Access { mode, owner: owner.parse().ok()?, group: group.parse().ok()? },
-            changed: time(changed),
-            was_handled: changed != written,
-            inode: inode.parse().ok().filter(|_| names != "1" && content != Content::Folder),
+            kind,
+            access: FileAccess { mode, owner: owner.parse().ok()?, group: group.parse().ok()? },
+            changed: parse_time(changed),
+            has_metadata_change: changed != modified,
+            inode: if is_hard_linked { inode.parse().ok() } else { None },
         })
     }
 }
 
-/// `find` prints seconds with ten decimals. A time before 1970 counts as 1970.
-fn time(text: &str) -> Duration {
+/// Parses a time from `find`, which is seconds with ten decimals. A time before 1970 counts as
+/// 1970.
+fn parse_time(text: &str) -> Duration {
     let (seconds, decimals) = text.split_once('.').unwrap_or((text, ""));
     let nanoseconds = decimals.get(..9).and_then(|digits| digits.parse().ok());
     Duration::new(seconds.parse().unwrap_or_default(), nanoseconds.unwrap_or_default())
 }
 
-impl Changes {
-    pub fn add_metadata(&mut self, path: Name) {
+impl TreeChanges {
+    /// Records a path whose metadata alone changed.
+    pub fn add_metadata(&mut self, path: TarPath) {
         self.written.insert(path.clone());
         self.only_metadata.insert(path);
     }
 
-    /// The paths to archive, with the folders that lead to them, and those to remove: of the ones that `take` picks.
-    pub fn share(&self, take: impl Fn(&[u8]) -> bool) -> (BTreeSet<&[u8]>, Vec<Name>) {
-        let (written, removed) =
-            (self.written.iter().filter(|path| take(path)), self.removed.iter().filter(|path| take(path)));
-        let folders = written.clone().chain(removed.clone()).flat_map(|path| tar_entries::folders(path));
-        (folders.chain(written.map(Vec::as_slice)).collect(), removed.cloned().collect())
+    /// Returns the paths to archive, with their parent folders, and the paths to remove, for the
+    /// changes that `include` accepts.
+    pub fn select(&self, include: impl Fn(&[u8]) -> bool) -> (BTreeSet<&[u8]>, Vec<TarPath>) {
+        let written = self.written.iter().filter(|path| include(path));
+        let removed = self.removed.iter().filter(|path| include(path));
+        let folders = written.clone().chain(removed.clone()).flat_map(|path| tar_entries::ancestors(path));
+        let to_archive = folders.chain(written.map(Vec::as_slice)).collect();
+        (to_archive, removed.cloned().collect())
     }
 }

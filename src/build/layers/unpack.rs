@@ -1,4 +1,5 @@
-//! Unpacks packages in the background, each as soon as it has arrived and a core is free, and never twice.
+//! Unpacks packages in the background. Each is unpacked once, as soon as it has been downloaded and
+//! a core is free.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
@@ -6,81 +7,109 @@ use std::io::ErrorKind::{PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, St
 use std::num::NonZero;
 use std::sync::Arc;
 
-use futures::{FutureExt, Stream, StreamExt, stream};
+use futures::{Stream, StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
 use super::LAYOUT;
 use super::deb::DebInput;
 use super::wheel::WheelGroup;
+use crate::build::log_lookup;
 use crate::host::store::{self, Fetching, Job, Store, blocking};
-use crate::model::{Blob, CacheKey, Cause, Error, IoContext, Result, Sha256};
+use crate::model::{Blob, CacheKey, Cause, Error, IoContext, LogError, Result, Sha256};
 
-/// Each takes up to 64 MB for xz's dictionary, though few packages ask for more than 8.
-const MAX_AT_ONCE: usize = 8;
+/// The limit on parallel unpacking. Each package may need 64 MB for xz's dictionary, though few
+/// need more than 8.
+const MAX_PARALLEL_UNPACKS: usize = 8;
 
+/// The packages that one background job unpacks.
 #[derive(Clone, Debug, serde::Serialize)]
-pub enum Unpack {
+pub enum UnpackInput {
     Deb(DebInput),
     Wheels(WheelGroup),
 }
 
+/// The result of unpacking. It is stored in the cache as JSON.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Unpacked {
-    pub payload: Option<Payload>,
-    /// The deb that dpkg is given.
-    pub rest: Option<Blob>,
-    /// What that has besides folders and the payload's files.
-    pub others: Vec<String>,
+pub struct UnpackOutput {
+    /// The layer of the unpacked files. A deb that is left entirely to dpkg has none.
+    pub payload: Option<PackageLayer>,
+    /// The deb for dpkg to install, in which the payload's files are empty.
+    #[serde(rename = "rest")]
+    pub stripped_deb: Option<Blob>,
+    /// The deb's paths that are neither folders nor in the payload.
+    #[serde(rename = "others")]
+    pub other_paths: Vec<String>,
 }
 
-/// A layer that depends on its packages alone.
+/// A layer that depends only on its packages, and the paths in it.
 #[derive(Serialize, Deserialize)]
-pub struct Payload {
+pub struct PackageLayer {
     pub layer: Blob,
-    /// With their modes. All are root's.
+    /// The layer's folders and their modes. All are owned by root.
     pub folders: BTreeMap<String, u32>,
     pub files: Vec<String>,
 }
 
+/// The unpacking jobs of one build.
 pub struct Unpacker {
     store: Store,
     pub fetching: Fetching,
-    turns: Arc<Semaphore>,
-    jobs: HashMap<CacheKey, Job<Arc<Unpacked>>>,
+    permits: Arc<Semaphore>,
+    jobs: HashMap<CacheKey, Job<Arc<UnpackOutput>>>,
 }
 
 impl Unpacker {
     pub fn new(store: Store, fetching: Fetching) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-        Self { store, fetching, turns: Arc::new(Semaphore::new(cores.min(MAX_AT_ONCE))), jobs: HashMap::new() }
+        Self {
+            store,
+            fetching,
+            permits: Arc::new(Semaphore::new(cores.min(MAX_PARALLEL_UNPACKS))),
+            jobs: HashMap::new(),
+        }
     }
 
-    /// Starts on all of these, and gives their layers in order. A failure is for whoever needs the package to tell.
-    pub fn layers(&mut self, unpacks: Vec<Unpack>) -> impl Stream<Item = Sha256> + use<> {
-        let jobs: Vec<_> = unpacks.into_iter().map(|unpack| self.start(unpack)).collect();
-        stream::iter(jobs).filter_map(|job| job.map(|done| Some(done.ok()?.payload.as_ref()?.layer.sha256)))
+    /// Starts unpacking all the inputs, and yields their layers in order. A failed job is skipped
+    /// here, and reported by the task that needs it.
+    pub fn layers(&mut self, inputs: Vec<UnpackInput>) -> impl Stream<Item = Sha256> + use<> {
+        let jobs: Vec<_> = inputs.into_iter().map(|input| self.start(input)).collect();
+        stream::iter(jobs).filter_map(|job| async {
+            let output = job.await.ok_or_log("unpack a package ahead of its task")?;
+            Some(output.payload.as_ref()?.layer.sha256)
+        })
     }
 
-    pub fn start(&mut self, unpack: Unpack) -> Job<Arc<Unpacked>> {
-        let key = CacheKey::new("unpacked packages", (LAYOUT, &unpack));
-        let (store, fetching, turns) = (self.store.clone(), self.fetching.clone(), self.turns.clone());
+    /// Returns the job that unpacks `input`, and starts it if it is new.
+    pub fn start(&mut self, input: UnpackInput) -> Job<Arc<UnpackOutput>> {
+        let key = CacheKey::new("unpacked packages", (LAYOUT, &input));
+        let store = self.store.clone();
+        let fetching = self.fetching.clone();
+        let permits = self.permits.clone();
         let work = async move {
-            let is_whole =
-                |kept: &Unpacked| kept.payload.iter().map(|it| &it.layer).chain(&kept.rest).all(|blob| store.has(blob));
-            if let Some(kept) = store.get_record(key).filter(is_whole) {
-                return Ok(Arc::new(kept));
+            let is_complete = |output: &UnpackOutput| {
+                let layer = output.payload.iter().map(|payload| &payload.layer);
+                layer.chain(&output.stripped_deb).all(|blob| store.has(blob))
+            };
+            let cached = store.get_record(key).filter(is_complete);
+            log_lookup(format_args!("the unpacked files of {}", input.names()), key, cached.is_some());
+            if let Some(output) = cached {
+                return Ok(Arc::new(output));
             }
-            for blob in unpack.blobs() {
+
+            for blob in input.blobs() {
                 fetching.one(&blob).await?;
             }
-            let _turn = turns.acquire().await;
+            let _permit = permits.acquire().await;
             blocking(move || {
-                let unpacked = match &unpack {
-                    Unpack::Deb(order) => order.split(&store)?,
-                    Unpack::Wheels(order) => Unpacked { payload: Some(order.install(&store)?), ..Unpacked::default() },
+                let output = match &input {
+                    UnpackInput::Deb(deb) => deb.unpack(&store)?,
+                    UnpackInput::Wheels(group) => {
+                        UnpackOutput { payload: Some(group.install(&store)?), ..UnpackOutput::default() }
+                    }
                 };
-                store.put_record(key, &unpacked).map(|()| Arc::new(unpacked))
+                store.put_record(key, &output)?;
+                Ok(Arc::new(output))
             })
             .await
         };
@@ -88,24 +117,36 @@ impl Unpacker {
     }
 }
 
-impl Unpack {
+impl UnpackInput {
     fn blobs(&self) -> Vec<Blob> {
         match self {
-            Self::Deb(order) => vec![order.blob],
-            Self::Wheels(order) => order.wheels.iter().map(|wheel| wheel.blob).collect(),
+            Self::Deb(deb) => vec![deb.blob],
+            Self::Wheels(group) => group.wheels.iter().map(|wheel| wheel.blob).collect(),
+        }
+    }
+
+    /// Returns the packages' names, for the log.
+    fn names(&self) -> String {
+        match self {
+            Self::Deb(deb) => deb.name.to_string(),
+            Self::Wheels(group) => {
+                let names: Vec<_> = group.wheels.iter().map(|wheel| wheel.project.to_string()).collect();
+                names.join(", ")
+            }
         }
     }
 }
 
-/// The package has its locked hash, so a fault that is not the disk's is its maker's.
-pub fn blame<T>(result: io::Result<T>, store: &Store, package: &str) -> Result<T> {
+/// Turns an I/O error from unpacking into a user-facing one. The package matches its locked hash,
+/// so an error that does not come from the disk means that the package was published malformed.
+pub fn map_unpack_error<T>(result: io::Result<T>, store: &Store, package: &str) -> Result<T> {
     // Some libraries wrap the system's error, and keep only its kind.
-    let is_disks = |error: &io::Error| {
+    let is_disk_error = |error: &io::Error| {
         error.raw_os_error().is_some()
             || matches!(error.kind(), StorageFull | QuotaExceeded | PermissionDenied | ReadOnlyFilesystem)
     };
     match result {
-        Err(error) if !is_disks(&error) => Err(Error::refused(
+        Err(error) if !is_disk_error(&error) => Err(Error::refused(
             Cause::StepFailed,
             format!("cannot unpack {package}: {error}"),
             "lock another version of it",

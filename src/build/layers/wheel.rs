@@ -1,32 +1,40 @@
-//! Lays wheels out in a layer as pip would in `/opt/venv`, by the rules of the binary distribution format.
+//! Installs wheels into a layer as pip would into `/opt/venv`, following the binary distribution
+//! format.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Write};
 
-use base64::Engine;
 use pep508_rs::PackageName;
-use zip::ZipArchive;
 
-use super::unpack::{Payload, blame};
-use crate::formats::tar_entries::{self, Member};
+use super::entry_points::{INTERPRETER, launchers};
+use super::unpack::{PackageLayer, map_unpack_error};
+use crate::formats::tar_entries::{self, TarEntry};
 use crate::host::store::Store;
 use crate::model::version::PythonVersion;
-use crate::model::{Blob, Result, SafeName, Sha256};
+use crate::model::{Blob, LogError, Result, SafeName, Sha256};
 use crate::plan::layers::DuplicateLibraries;
 use crate::plan::lock::Wheel;
 
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use zip::ZipArchive;
+use zip::read::ZipFile;
+use zip::result::ZipError;
+
 const VENV: &str = "opt/venv";
-const INTERPRETER: &str = "/opt/venv/bin/python3";
+
 const MAX_TEXT_BYTES: u64 = 64 << 20;
 
 type Zip = ZipArchive<BufReader<File>>;
 
+/// The wheels that share one layer.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct WheelGroup {
     pub wheels: Vec<WheelFile>,
     python: PythonVersion,
-    /// Files of the wheels that become links, and where each leads.
+    /// The files that are replaced by symlinks: each one's path in its wheel, and the link's
+    /// target.
     pub links: BTreeMap<String, String>,
 }
 
@@ -37,9 +45,13 @@ pub struct WheelFile {
     pub blob: Blob,
 }
 
-enum Source {
+/// Where the content of an installed file comes from.
+enum WheelEntry {
+    /// The file at `index` in the group's wheel at position `wheel`.
     Zipped { wheel: usize, index: usize, is_script: bool },
+    /// A generated file.
     Text { text: Vec<u8>, executable: bool },
+    /// A symlink with this target.
     Link(String),
 }
 
@@ -54,102 +66,122 @@ impl WheelGroup {
         format!("{VENV}/lib/python{}/site-packages", self.python)
     }
 
-    /// The libraries that may have a twin, by their paths in the wheels.
+    /// Returns the libraries that the image may already have, with their paths in the wheels and
+    /// the hashes that the wheels declare.
     pub fn libraries(&self, store: &Store) -> Result<Vec<(String, Blob)>> {
-        let of_wheel = |wheel: &WheelFile| {
+        let mut libraries = Vec::new();
+        for wheel in &self.wheels {
             let file = store.open(&wheel.blob, wheel.file.as_str())?;
-            // `install` says what is wrong with a wheel, and these hashes only ever pick a file of the image.
-            let rows = Zip::new(file).map_err(io::Error::from).and_then(|mut zip| record(&mut zip)).unwrap_or_default();
-            let library = |(path, (hash, size)): (String, (String, String))| {
-                DuplicateLibraries::library(&path)?;
-                let hash = base64::prelude::BASE64_URL_SAFE_NO_PAD.decode(hash.strip_prefix("sha256=")?).ok()?;
-                Some((path, Blob { size: size.parse().ok()?, sha256: hex::encode(hash).parse::<Sha256>().ok()? }))
-            };
-            Ok(rows.into_iter().filter_map(library).collect::<Vec<_>>())
-        };
-        self.wheels.iter().map(of_wheel).collect::<Result<Vec<_>>>().map(|all| all.concat())
+            // `install` reports a malformed wheel. The hashes need no verification, because they
+            // only ever select a file that is already in the image.
+            let record = Zip::new(file).map_err(io::Error::from).and_then(|mut zip| read_record(&mut zip));
+            for (path, row) in record.ok_or_log("read a wheel's RECORD").unwrap_or_default() {
+                if DuplicateLibraries::library(&path).is_some()
+                    && let Some(blob) = row.blob()
+                {
+                    libraries.push((path, blob));
+                }
+            }
+        }
+        Ok(libraries)
     }
 
-    pub fn install(&self, store: &Store) -> Result<Payload> {
-        let mut sources = BTreeMap::new();
+    /// Writes the layer that holds all of the group's files, in the order of their paths.
+    pub fn install(&self, store: &Store) -> Result<PackageLayer> {
+        let mut entries = BTreeMap::new();
         for (position, wheel) in self.wheels.iter().enumerate() {
             let file = store.open(&wheel.blob, wheel.file.as_str())?;
-            let listed = Zip::new(file).map_err(io::Error::from).and_then(|mut zip| self.sources(position, &mut zip));
-            sources.extend(blame(listed, store, wheel.file.as_str())?);
+            let result = Zip::new(file).map_err(io::Error::from).and_then(|mut zip| self.entries(position, &mut zip));
+            entries.extend(map_unpack_error(result, store, wheel.file.as_str())?);
         }
-        let (mut layer, mut folders, mut open) = (store.writer()?, BTreeMap::new(), None::<(usize, Zip)>);
-        for (path, source) in &sources {
-            let mut write = || {
-                for folder in tar_entries::folders(path.as_bytes()) {
-                    if folders.insert(String::from_utf8_lossy(folder).into_owned(), 0o755).is_none() {
-                        Member::folder(folder, 0o755).write(&mut layer, io::empty())?;
-                    }
-                }
-                let path = path.as_str();
-                match source {
-                    Source::Link(target) => Member::symlink(path, target.as_str()).write(&mut layer, io::empty()),
-                    Source::Text { text, executable } => {
-                        Member::file(path, text.len() as u64, *executable).write(&mut layer, &text[..])
-                    }
-                    Source::Zipped { wheel, index, is_script } => {
-                        // One at a time, since there may be more wheels than a process may have files open.
-                        let zip = match open.take().filter(|(which, _)| which == wheel) {
-                            Some((_, zip)) => zip,
-                            None => Zip::new(BufReader::with_capacity(
-                                1 << 16,
-                                File::open(store.path(&self.wheels[*wheel].blob.sha256))?,
-                            ))?,
-                        };
-                        copy(open.insert((*wheel, zip)).1.by_index(*index)?, path, *is_script, &mut layer)
-                    }
-                }
-            };
-            blame(write(), store, &format!("the wheel of /{path}"))?;
+
+        let mut layer = store.writer()?;
+        let mut folders = BTreeMap::new();
+        let mut open_wheel = None;
+        for (path, entry) in &entries {
+            let result = write_new_ancestors(path, &mut folders, &mut layer)
+                .and_then(|()| self.write_entry(store, path, entry, &mut open_wheel, &mut layer));
+            map_unpack_error(result, store, &format!("the wheel of /{path}"))?;
         }
-        blame(tar_entries::end(&mut layer), store, "wheels")?;
-        Ok(Payload { layer: layer.finish()?, folders, files: sources.into_keys().collect() })
+        map_unpack_error(tar_entries::write_end(&mut layer), store, "wheels")?;
+        Ok(PackageLayer { layer: layer.finish()?, folders, files: entries.into_keys().collect() })
     }
 
-    /// Each file that installing one wheel makes, by its path in the image.
-    fn sources(&self, wheel: usize, zip: &mut Zip) -> io::Result<BTreeMap<String, Source>> {
-        let (site, info, rows) = (self.site_packages(), info_folder(zip)?, record(zip)?);
-        let (mut sources, mut hashes) = (BTreeMap::new(), HashMap::new());
+    /// Writes one file to the layer. `open_wheel` holds the wheel that was read last, and its
+    /// position. Only one is open at a time, since there may be more wheels than file descriptors.
+    fn write_entry(
+        &self,
+        store: &Store,
+        path: &str,
+        entry: &WheelEntry,
+        open_wheel: &mut Option<(usize, Zip)>,
+        layer: &mut dyn Write,
+    ) -> io::Result<()> {
+        match entry {
+            WheelEntry::Link(target) => TarEntry::symlink(path, target.as_str()).write(layer, io::empty()),
+            WheelEntry::Text { text, executable } => {
+                TarEntry::file(path, text.len() as u64, *executable).write(layer, &text[..])
+            }
+            WheelEntry::Zipped { wheel, index, is_script } => {
+                let zip = match open_wheel.take().filter(|(position, _)| position == wheel) {
+                    Some((_, zip)) => zip,
+                    None => {
+                        let file = File::open(store.path(&self.wheels[*wheel].blob.sha256))?;
+                        Zip::new(BufReader::with_capacity(1 << 16, file))?
+                    }
+                };
+                let (_, zip) = open_wheel.insert((*wheel, zip));
+                copy_zip_entry(zip.by_index(*index)?, path, *is_script, layer)
+            }
+        }
+    }
+
+    /// Returns every file that installing one wheel creates, by its path in the image.
+    fn entries(&self, wheel: usize, zip: &mut Zip) -> io::Result<BTreeMap<String, WheelEntry>> {
+        let site_packages = self.site_packages();
+        let dist_info = dist_info_folder(zip)?;
+        let declared_rows = read_record(zip)?;
+
+        let mut entries = BTreeMap::new();
+        // The RECORD rows of the files that are installed unchanged, by their paths in the image.
+        let mut rows = HashMap::new();
         for (index, name) in zip.file_names().enumerate() {
             let name = name?;
             if name.ends_with('/') {
                 continue;
             }
-            let name = String::from_utf8_lossy(&tar_entries::name(name.as_bytes())?).into_owned();
-            let (path, is_script) = self.place(wheel, &name)?;
-            hashes.extend(rows.get(&name).filter(|_| !is_script).map(|row| (path.clone(), row)));
-            let link = self.links.get(&name).cloned().map(Source::Link);
-            sources.insert(path, link.unwrap_or(Source::Zipped { wheel, index, is_script }));
+            let name = String::from_utf8_lossy(&tar_entries::normalize_path(name.as_bytes())?).into_owned();
+            let (path, is_script) = self.destination(wheel, &name)?;
+            if !is_script && let Some(row) = declared_rows.get(&name) {
+                rows.insert(path.clone(), row);
+            }
+            let link = self.links.get(&name).cloned().map(WheelEntry::Link);
+            entries.insert(path, link.unwrap_or(WheelEntry::Zipped { wheel, index, is_script }));
         }
-        for (name, text) in launchers(&text(zip, &format!("{info}/entry_points.txt"))?)? {
-            let path = format!("{VENV}/bin/{name}");
-            hashes.remove(&path);
-            sources.insert(path, Source::Text { text: text.into(), executable: true });
-        }
-        let own =
-            |name: &str, text: Vec<u8>| (format!("{site}/{info}/{name}"), Source::Text { text, executable: false });
-        sources.extend([own("INSTALLER", "cudabox\n".into()), own("REQUESTED", Vec::new()), own("RECORD", Vec::new())]);
 
-        let mut record = csv::Writer::from_writer(Vec::new());
-        for path in sources.keys() {
-            let (hash, size) = hashes.get(path).map_or(("", ""), |(hash, size)| (hash, size));
-            let outside = || format!("../../..{}", &path[VENV.len()..]);
-            record.write_record([
-                &path.strip_prefix(&format!("{site}/")).map_or_else(outside, String::from),
-                hash,
-                size,
-            ])?;
+        let entry_points = read_text(zip, &format!("{dist_info}/entry_points.txt"))?;
+        for (name, text) in launchers(&entry_points)? {
+            let path = format!("{VENV}/bin/{name}");
+            rows.remove(&path);
+            entries.insert(path, WheelEntry::Text { text: text.into(), executable: true });
         }
-        sources.extend([own("RECORD", record.into_inner().map_err(|error| error.into_error())?)]);
-        Ok(sources)
+
+        let metadata_file = |name: &str, text: Vec<u8>| {
+            (format!("{site_packages}/{dist_info}/{name}"), WheelEntry::Text { text, executable: false })
+        };
+        // RECORD lists itself, so it is added empty before its text is known.
+        entries.extend([
+            metadata_file("INSTALLER", "cudabox\n".into()),
+            metadata_file("REQUESTED", Vec::new()),
+            metadata_file("RECORD", Vec::new()),
+        ]);
+        let record = record_text(entries.keys(), &rows, &site_packages)?;
+        entries.extend([metadata_file("RECORD", record)]);
+        Ok(entries)
     }
 
-    /// Where a file of a wheel goes, and whether it is a script.
-    fn place(&self, wheel: usize, name: &str) -> io::Result<(String, bool)> {
+    /// Returns the path in the image of a wheel's file, and whether the file is a script.
+    fn destination(&self, wheel: usize, name: &str) -> io::Result<(String, bool)> {
         let (scheme, rest) = match name.splitn(3, '/').collect::<Vec<_>>()[..] {
             [first, scheme, rest] if first.ends_with(".data") => (scheme, rest),
             _ => ("purelib", name),
@@ -159,73 +191,95 @@ impl WheelGroup {
             "scripts" => format!("{VENV}/bin"),
             "headers" => format!("{VENV}/include/site/python{}/{}", self.python, self.wheels[wheel].project),
             "data" => VENV.into(),
-            _ => return Err(io::Error::other(format!("{name} is in no folder that the format knows"))),
+            _ => return Err(io::Error::other(format!("{name} is in an unknown .data subfolder"))),
         };
         Ok((format!("{folder}/{rest}"), scheme == "scripts"))
     }
 }
 
-fn copy(file: zip::read::ZipFile<impl Read>, path: &str, is_script: bool, layer: &mut dyn io::Write) -> io::Result<()> {
-    let executable = file.unix_mode().is_some_and(|mode| mode & 0o170_000 == 0o100_000 && mode & 0o111 != 0);
-    let (mut size, mut file, mut start) = (file.size(), BufReader::new(file), Vec::new());
-    if is_script && file.fill_buf()?.starts_with(b"#!python") {
-        start = format!("#!{INTERPRETER}\n").into();
-        size = size.saturating_sub(file.skip_until(b'\n')? as u64) + start.len() as u64;
+/// Writes the parent folders of `path` that are not in `folders` yet, and adds them to it.
+fn write_new_ancestors(path: &str, folders: &mut BTreeMap<String, u32>, layer: &mut dyn Write) -> io::Result<()> {
+    for folder in tar_entries::ancestors(path.as_bytes()) {
+        if folders.insert(String::from_utf8_lossy(folder).into_owned(), 0o755).is_none() {
+            TarEntry::folder(folder, 0o755).write(layer, io::empty())?;
+        }
     }
-    Member::file(path, size, executable).write(layer, start.chain(file))
+    Ok(())
 }
 
-fn info_folder(zip: &Zip) -> io::Result<String> {
-    let folder =
-        |name: std::borrow::Cow<str>| Some(name.split_once('/')?.0.to_owned()).filter(|it| it.ends_with(".dist-info"));
-    match Vec::from_iter(zip.file_names().flatten().filter_map(folder).collect::<BTreeSet<_>>()).as_slice() {
-        [only] => Ok(only.clone()),
+/// Copies a wheel's file into the layer. A script's `#!python` line is pointed at the interpreter.
+fn copy_zip_entry(file: ZipFile<impl Read>, path: &str, is_script: bool, layer: &mut dyn Write) -> io::Result<()> {
+    let is_regular = |mode: u32| mode & 0o170_000 == 0o100_000;
+    let executable = file.unix_mode().is_some_and(|mode| is_regular(mode) && mode & 0o111 != 0);
+    let mut size = file.size();
+    let mut file = BufReader::new(file);
+    let mut shebang = Vec::new();
+    if is_script && file.fill_buf()?.starts_with(b"#!python") {
+        shebang = format!("#!{INTERPRETER}\n").into();
+        size = size.saturating_sub(file.skip_until(b'\n')? as u64) + shebang.len() as u64;
+    }
+    TarEntry::file(path, size, executable).write(layer, shebang.chain(file))
+}
+
+fn dist_info_folder(zip: &Zip) -> io::Result<String> {
+    let mut folders = BTreeSet::new();
+    for name in zip.file_names().filter_map(|name| name.ok_or_log("read a file name in a wheel")) {
+        if let Some((folder, _)) = name.split_once('/')
+            && folder.ends_with(".dist-info")
+        {
+            folders.insert(folder.to_owned());
+        }
+    }
+    match folders.pop_first() {
+        Some(folder) if folders.is_empty() => Ok(folder),
         _ => Err(io::Error::other("it must have exactly one .dist-info folder")),
     }
 }
 
-/// Empty if there is no such file.
-fn text(zip: &mut Zip, name: &str) -> io::Result<String> {
+/// Returns the text of a file in the wheel, or an empty string if there is no such file.
+fn read_text(zip: &mut Zip, name: &str) -> io::Result<String> {
     match zip.by_name(name) {
-        Err(zip::result::ZipError::FileNotFound) => Ok(String::new()),
+        Err(ZipError::FileNotFound) => Ok(String::new()),
         file => io::read_to_string(file?.take(MAX_TEXT_BYTES)),
     }
 }
 
-/// The hash and size that a wheel gives for each of its files.
-fn record(zip: &mut Zip) -> io::Result<BTreeMap<String, (String, String)>> {
-    let text = text(zip, &format!("{}/RECORD", info_folder(zip)?))?;
-    let rows =
-        csv::ReaderBuilder::new().has_headers(false).flexible(true).from_reader(text.as_bytes()).into_deserialize();
-    Ok(rows.flatten().map(|(path, hash, size)| (path, (hash, size))).collect())
+/// The hash and size of a file, as a wheel's RECORD spells them.
+struct RecordRow {
+    hash: String,
+    size: String,
 }
 
-/// The name and text of the program for each entry point that asks for one.
-pub fn launchers(entry_points: &str) -> io::Result<Vec<(String, String)>> {
-    let (mut launchers, mut is_wanted) = (Vec::new(), false);
-    for line in entry_points.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with(['#', ';'])) {
-        if line.starts_with('[') {
-            is_wanted = matches!(line.trim_matches(['[', ']', ' ']), "console_scripts" | "gui_scripts");
-        } else if is_wanted {
-            let odd = || io::Error::other(format!("`{line}` is not an entry point"));
-            let (name, target) = line.split_once('=').ok_or_else(odd)?;
-            let (module, function) = target.split('[').next().unwrap_or_default().split_once(':').ok_or_else(odd)?;
-            let (name, module, function) = (name.trim(), module.trim(), function.trim());
-            let is_dotted =
-                |text: &str| !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "._".contains(c));
-            if tar_entries::name(name.as_bytes())? != name.as_bytes()
-                || name.is_empty()
-                || !is_dotted(module)
-                || !is_dotted(function)
-            {
-                return Err(odd());
-            }
-            let first = function.split('.').next().unwrap_or_default();
-            let body = format!(
-                "import sys\nfrom {module} import {first}\n\nif __name__ == \"__main__\":\n    sys.exit({function}())\n"
-            );
-            launchers.push((name.to_owned(), format!("#!{INTERPRETER}\n{body}")));
-        }
+impl RecordRow {
+    /// Returns `None` unless the row has a SHA-256 hash and a size.
+    fn blob(&self) -> Option<Blob> {
+        let hash = BASE64_URL_SAFE_NO_PAD.decode(self.hash.strip_prefix("sha256=")?).ok()?;
+        Some(Blob { size: self.size.parse().ok()?, sha256: hex::encode(hash).parse::<Sha256>().ok()? })
     }
-    Ok(launchers)
+}
+
+/// Returns the rows of a wheel's RECORD by path. Malformed rows are skipped.
+fn read_record(zip: &mut Zip) -> io::Result<BTreeMap<String, RecordRow>> {
+    let text = read_text(zip, &format!("{}/RECORD", dist_info_folder(zip)?))?;
+    let reader = csv::ReaderBuilder::new().has_headers(false).flexible(true).from_reader(text.as_bytes());
+    let rows = reader.into_deserialize().filter_map(|row| row.ok_or_log("parse a row of a wheel's RECORD"));
+    Ok(rows.map(|(path, hash, size)| (path, RecordRow { hash, size })).collect())
+}
+
+/// Returns the RECORD of an installed wheel, whose paths are relative to `site_packages`.
+fn record_text<'a>(
+    paths: impl Iterator<Item = &'a String>,
+    rows: &HashMap<String, &RecordRow>,
+    site_packages: &str,
+) -> io::Result<Vec<u8>> {
+    let mut record = csv::Writer::from_writer(Vec::new());
+    for path in paths {
+        let (hash, size) = rows.get(path).map_or(("", ""), |row| (&row.hash, &row.size));
+        let relative_path = match path.strip_prefix(&format!("{site_packages}/")) {
+            Some(inside) => inside.to_owned(),
+            None => format!("../../..{}", &path[VENV.len()..]),
+        };
+        record.write_record([&relative_path, hash, size])?;
+    }
+    record.into_inner().map_err(|error| error.into_error())
 }

@@ -1,4 +1,5 @@
-//! The members of a tar, with nothing in their headers that depends on when or where they were written.
+//! Reads and writes tar entries reproducibly: nothing in a header depends on when or where it was
+//! written.
 
 mod reading;
 
@@ -7,52 +8,56 @@ use std::io::{self, Read, Write};
 
 use tar::{EntryType, Header};
 
-pub use reading::{each, each_of_layer};
+pub use reading::{for_each_entry, for_each_layer_entry};
 
 const BLOCK: u64 = 512;
-/// A file of such a name removes another from the layers below.
+/// The name prefix of a whiteout, which is a file that removes its namesake from the layers below.
 pub const WHITEOUT: &[u8] = b".wh.";
 
-/// A path from the root, with no slash at either end. It is bytes, as Linux has it, whatever this machine is.
-pub type Name = Vec<u8>;
+/// A path relative to the root, with no slash at either end. It is bytes, as on Linux, whatever
+/// system cudabox runs on.
+pub type TarPath = Vec<u8>;
 
+/// The metadata of one file, folder or link in a tar.
 #[derive(Clone)]
-pub struct Member {
-    pub path: Name,
+pub struct TarEntry {
+    pub path: TarPath,
+    /// The target of a symbolic or hard link. It is empty for other entries.
     pub link: Vec<u8>,
     pub header: Header,
-    /// Extended attributes, by the keys of their pax records.
+    /// The extended attributes, by the keys of their pax records.
     pub attributes: BTreeMap<String, Vec<u8>>,
-    /// Its time in the archive that it was read from, which `header` does not repeat.
+    /// The mtime in the archive that the entry was read from. It is not copied to `header`.
     pub modified: u64,
-    /// Where its bytes start in that archive.
+    /// The position of the entry's data in the archive that it was read from.
     pub offset: u64,
 }
 
-impl Member {
-    fn new(path: impl Into<Name>, header: Header) -> Self {
+impl TarEntry {
+    fn new(path: impl Into<TarPath>, header: Header) -> Self {
         Self { path: path.into(), link: Vec::new(), header, attributes: BTreeMap::new(), modified: EPOCH, offset: 0 }
     }
 
-    pub fn file(path: impl Into<Name>, size: u64, executable: bool) -> Self {
+    pub fn file(path: impl Into<TarPath>, size: u64, executable: bool) -> Self {
         Self::new(path, header(EntryType::Regular, size, executable))
     }
 
-    pub fn folder(path: impl Into<Name>, mode: u32) -> Self {
+    pub fn folder(path: impl Into<TarPath>, mode: u32) -> Self {
         let mut folder = Self::new(path, header(EntryType::Directory, 0, true));
         folder.header.set_mode(mode);
         folder
     }
 
-    pub fn symlink(path: impl Into<Name>, target: impl Into<Vec<u8>>) -> Self {
+    pub fn symlink(path: impl Into<TarPath>, target: impl Into<Vec<u8>>) -> Self {
         let mut link = Self { link: target.into(), ..Self::new(path, header(EntryType::Symlink, 0, true)) };
         link.header.set_mode(0o777);
         link
     }
 
+    /// Returns the entry that removes `path` from the layers below.
     pub fn whiteout(path: &[u8]) -> Self {
-        let name = path.len() - file_name(path).len();
-        Self::file([&path[..name], WHITEOUT, &path[name..]].concat(), 0, false)
+        let (folder, name) = path.split_at(path.len() - file_name(path).len());
+        Self::file([folder, WHITEOUT, name].concat(), 0, false)
     }
 
     pub fn kind(&self) -> EntryType {
@@ -67,61 +72,75 @@ impl Member {
         self.header.size().unwrap_or_default()
     }
 
-    /// `data` must have the member's size.
+    /// Writes the entry's headers and then its data. Fails if `data` is shorter than the entry.
     pub fn write(&self, mut out: &mut dyn Write, data: impl Read) -> io::Result<()> {
+        self.write_headers(out)?;
+
+        let size = self.size();
+        let mut data = io::BufReader::with_capacity(size.min(1 << 18) as usize, data.take(size));
+        if io::copy(&mut data, &mut out)? != size {
+            return Err(io::Error::other(format!("{} is truncated", String::from_utf8_lossy(&self.path))));
+        }
+        let padding = size.next_multiple_of(BLOCK) - size;
+        out.write_all(&[0; BLOCK as usize][..padding as usize])
+    }
+
+    /// Writes the pax records and GNU long names that the entry needs, and then its own header.
+    fn write_headers(&self, out: &mut dyn Write) -> io::Result<()> {
         if !self.attributes.is_empty() {
             let mut records = tar::Builder::new(Vec::new());
             records.append_pax_extensions(self.attributes.iter().map(|(key, value)| (key.as_str(), &value[..])))?;
             out.write_all(records.get_ref())?;
         }
-        let (mut own, mut path) = (self.header.clone(), self.path.clone());
+
+        let mut path = self.path.clone();
         if self.kind().is_dir() {
             path.push(b'/');
         }
-        let fields = own.as_old_mut();
+        let mut main_header = self.header.clone();
+        let fields = main_header.as_old_mut();
         let names = [
             (&path, &mut fields.name, EntryType::GNULongName),
             (&self.link, &mut fields.linkname, EntryType::GNULongLink),
         ];
-        for (text, field, long) in names {
-            field.iter_mut().zip(text).for_each(|(to, from)| *to = *from);
-            if text.len() > field.len() {
-                let whole = [text, &b"\0"[..]].concat();
-                Self::new("././@LongLink", header(long, whole.len() as u64, false)).write(out, &whole[..])?;
+        for (name, field, long_kind) in names {
+            let length = name.len().min(field.len());
+            field[..length].copy_from_slice(&name[..length]);
+            if name.len() > field.len() {
+                let long_name = [name, &b"\0"[..]].concat();
+                Self::new("././@LongLink", header(long_kind, long_name.len() as u64, false))
+                    .write(out, &long_name[..])?;
             }
         }
-        own.set_cksum();
-        out.write_all(own.as_bytes())?;
-        let mut data = io::BufReader::with_capacity(self.size().min(1 << 18) as usize, data.take(self.size()));
-        if io::copy(&mut data, &mut out)? != self.size() {
-            return Err(io::Error::other(format!("{} is cut short", String::from_utf8_lossy(&self.path))));
-        }
-        out.write_all(&[0; BLOCK as usize][..(self.size().next_multiple_of(BLOCK) - self.size()) as usize])
+        main_header.set_cksum();
+        out.write_all(main_header.as_bytes())
     }
 }
 
-pub fn end(out: &mut dyn Write) -> io::Result<()> {
+/// Writes the two empty blocks that end a tar.
+pub fn write_end(out: &mut dyn Write) -> io::Result<()> {
     out.write_all(&[0; 2 * BLOCK as usize])
 }
 
-/// Refuses a path that would lead out of its folder, or that Docker would take for an order to remove a file.
-pub fn name(path: &[u8]) -> io::Result<Name> {
+/// Removes `.` and empty components from a path. Rejects a path that contains `..`, or that Docker
+/// would read as a whiteout.
+pub fn normalize_path(path: &[u8]) -> io::Result<TarPath> {
     if path.split(|byte| *byte == b'/').any(|name| name.starts_with(WHITEOUT)) {
-        return Err(forbidden(path));
+        return Err(forbidden_path(path));
     }
-    name_in_layer(path)
+    normalize_layer_path(path)
 }
 
-/// Like [`name`], where a whiteout is in its place.
-fn name_in_layer(path: &[u8]) -> io::Result<Name> {
+/// Removes `.` and empty components from a path in a layer. Rejects `..`, but allows whiteouts.
+fn normalize_layer_path(path: &[u8]) -> io::Result<TarPath> {
     let names: Vec<_> = path.split(|byte| *byte == b'/').filter(|name| !matches!(*name, b"" | b".")).collect();
     if names.contains(&&b".."[..]) {
-        return Err(forbidden(path));
+        return Err(forbidden_path(path));
     }
     Ok(names.join(&b'/'))
 }
 
-fn forbidden(path: &[u8]) -> io::Error {
+fn forbidden_path(path: &[u8]) -> io::Error {
     io::Error::other(format!("it holds the forbidden path {}", String::from_utf8_lossy(path)))
 }
 
@@ -129,15 +148,17 @@ pub fn file_name(path: &[u8]) -> &[u8] {
     path.rsplit(|byte| *byte == b'/').next().unwrap_or_default()
 }
 
-/// The folders that lead to a path, outermost first.
-pub fn folders(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
-    path.iter().enumerate().filter(|(_, byte)| **byte == b'/').map(|(at, _)| &path[..at])
+/// Returns the folders that contain a path, outermost first.
+pub fn ancestors(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+    path.iter().enumerate().filter(|(_, byte)| **byte == b'/').map(|(index, _)| &path[..index])
 }
 
-/// The time of the packages' files. Not zero, which a zip file cannot hold: Python could not build a wheel of them.
+/// The mtime of every file that comes from a package. It is not zero because a zip file cannot hold
+/// a time before 1980, so Python could not build a wheel from such files.
 pub const EPOCH: u64 = 1_000_000_000;
 
-/// Owned by root and from no particular time, so that the same files give the same context.
+/// Returns a header owned by root and dated [`EPOCH`], so that the same files give the same
+/// archive.
 pub fn header(kind: EntryType, size: u64, executable: bool) -> Header {
     let mut header = Header::new_gnu();
     header.set_entry_type(kind);

@@ -1,67 +1,79 @@
-//! Reads the members of a tar.
+//! Reads the entries of a tar.
 //!
-//! The `tar` crate splits pax records at line ends, and so drops every value that holds the byte 10. Capabilities and
-//! ACLs are binary, and often do.
+//! The `tar` crate's reader is not used, because it splits pax records at newlines and so drops
+//! every value that contains the byte 10. Capabilities and ACLs are binary, and often contain it.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 
 use tar::{EntryType, Header};
 
-use super::{BLOCK, Member, Name, header, name, name_in_layer};
+use super::{BLOCK, TarEntry, TarPath, header, normalize_layer_path, normalize_path};
 
-/// Linux allows an attribute 64 KiB, and a path far less.
+/// The size limit of a pax header or long name. Linux limits an attribute to 64 KiB, and a path to
+/// far less.
 const MAX_RECORD_BYTES: u64 = 16 << 20;
 
-/// What the entries before a member say of it, by pax's keys.
-type Records = BTreeMap<String, Vec<u8>>;
+/// The pax records and GNU long names that precede an entry, by their pax keys.
+type PaxRecords = BTreeMap<String, Vec<u8>>;
 
-/// Gives `take` each member of an archive, and its bytes.
-pub fn each(archive: &mut dyn Read, take: impl FnMut(Member, &mut dyn Read) -> io::Result<()>) -> io::Result<()> {
-    read(archive, name, take)
+/// Calls `visit` with each entry of an archive and a reader of its data. Rejects whiteouts.
+pub fn for_each_entry(
+    archive: &mut dyn Read,
+    visit: impl FnMut(TarEntry, &mut dyn Read) -> io::Result<()>,
+) -> io::Result<()> {
+    read(archive, normalize_path, visit)
 }
 
-/// The same for one of cudabox's own layers, which may hold whiteouts.
-pub fn each_of_layer(
+/// Calls `visit` with each entry of a layer that cudabox wrote, including its whiteouts.
+pub fn for_each_layer_entry(
     layer: &mut dyn Read,
-    take: impl FnMut(Member, &mut dyn Read) -> io::Result<()>,
+    visit: impl FnMut(TarEntry, &mut dyn Read) -> io::Result<()>,
 ) -> io::Result<()> {
-    read(layer, name_in_layer, take)
+    read(layer, normalize_layer_path, visit)
 }
 
 fn read(
     archive: &mut dyn Read,
-    name: fn(&[u8]) -> io::Result<Name>,
-    mut take: impl FnMut(Member, &mut dyn Read) -> io::Result<()>,
+    normalize: fn(&[u8]) -> io::Result<TarPath>,
+    mut visit: impl FnMut(TarEntry, &mut dyn Read) -> io::Result<()>,
 ) -> io::Result<()> {
-    let mut records = Records::new();
+    let mut records = PaxRecords::new();
     let mut offset = 0;
-    while let Some(old) = next_header(archive)? {
+    while let Some(raw) = next_header(archive)? {
         offset += BLOCK;
-        let size = number(&records, "size").map_or_else(|| old.entry_size(), Ok)?;
+        let size = numeric_record(&records, "size").map_or_else(|| raw.entry_size(), Ok)?;
         let mut data = (&mut *archive).take(size);
-        match old.entry_type() {
+        match raw.entry_type() {
             EntryType::XGlobalHeader => {}
-            EntryType::XHeader => records.extend(pax_records(&small(&mut data)?)?),
-            EntryType::GNULongName => drop(records.insert("path".into(), long_name(&mut data)?)),
-            EntryType::GNULongLink => drop(records.insert("linkpath".into(), long_name(&mut data)?)),
+            EntryType::XHeader => records.extend(parse_pax_records(&read_metadata(&mut data)?)?),
+            EntryType::GNULongName => {
+                records.insert("path".into(), read_long_name(&mut data)?);
+            }
+            EntryType::GNULongLink => {
+                records.insert("linkpath".into(), read_long_name(&mut data)?);
+            }
             EntryType::GNUSparse => return Err(io::Error::other("it holds a sparse file")),
-            _ => take(Member { offset, ..member(&old, size, std::mem::take(&mut records), name)? }, &mut data)?,
+            _ => {
+                let entry = parse_entry(&raw, size, std::mem::take(&mut records), normalize)?;
+                visit(TarEntry { offset, ..entry }, &mut data)?;
+            }
         }
         let padding = size.wrapping_neg() % BLOCK;
         let rest = data.limit().saturating_add(padding);
         if io::copy(&mut (&mut *archive).take(rest), &mut io::sink())? != rest {
-            return Err(cut_short());
+            return Err(truncated());
         }
         offset += size + padding;
     }
     Ok(())
 }
 
-fn cut_short() -> io::Error {
-    io::Error::other("its archive is cut short")
+fn truncated() -> io::Error {
+    io::Error::other("its archive is truncated")
 }
 
+/// Reads a header and verifies its checksum. Returns `None` at the end of the archive.
 fn next_header(archive: &mut dyn Read) -> io::Result<Option<Header>> {
     let mut block = Vec::with_capacity(BLOCK as usize);
     archive.take(BLOCK).read_to_end(&mut block)?;
@@ -69,53 +81,61 @@ fn next_header(archive: &mut dyn Read) -> io::Result<Option<Header>> {
         return Ok(None);
     }
     if block.len() as u64 != BLOCK {
-        return Err(cut_short());
+        return Err(truncated());
     }
     let found = Header::from_byte_slice(&block);
-    let mut summed = found.clone();
-    summed.set_cksum();
-    if summed.cksum()? != found.cksum()? {
+    let mut recomputed = found.clone();
+    recomputed.set_cksum();
+    if recomputed.cksum()? != found.cksum()? {
         return Err(io::Error::other("a header of its archive is damaged"));
     }
-    Ok(Some(summed))
+    Ok(Some(recomputed))
 }
 
-fn member(old: &Header, size: u64, mut records: Records, name: fn(&[u8]) -> io::Result<Name>) -> io::Result<Member> {
-    let kind = if old.entry_type().is_contiguous() { EntryType::Regular } else { old.entry_type() };
-    let path = records.remove("path").unwrap_or_else(|| old.path_bytes().into_owned());
-    let link = records.remove("linkpath").unwrap_or_else(|| old.link_name_bytes().unwrap_or_default().into_owned());
-    let mut member = Member::new(name(&path)?, header(kind, if kind.is_file() { size } else { 0 }, false));
-    member.link = if member.is_hard_link() { name(&link)? } else { link };
-    member.modified = number(&records, "mtime").or(old.mtime().ok()).unwrap_or_default();
-    let new = &mut member.header;
-    new.set_mode(old.mode()? & 0o7777);
-    new.set_uid(number(&records, "uid").map_or_else(|| old.uid(), Ok)?);
-    new.set_gid(number(&records, "gid").map_or_else(|| old.gid(), Ok)?);
-    // dpkg goes by the names where there are any.
-    new.set_username(old.username().ok().flatten().unwrap_or_default())?;
-    new.set_groupname(old.groupname().ok().flatten().unwrap_or_default())?;
+/// Builds an entry with a reproducible header from a raw header and the records that precede it.
+fn parse_entry(
+    raw: &Header,
+    size: u64,
+    mut records: PaxRecords,
+    normalize: fn(&[u8]) -> io::Result<TarPath>,
+) -> io::Result<TarEntry> {
+    let kind = if raw.entry_type().is_contiguous() { EntryType::Regular } else { raw.entry_type() };
+    let path = records.remove("path").unwrap_or_else(|| raw.path_bytes().into_owned());
+    let link = records.remove("linkpath").unwrap_or_else(|| raw.link_name_bytes().unwrap_or_default().into_owned());
+    let mut entry = TarEntry::new(normalize(&path)?, header(kind, if kind.is_file() { size } else { 0 }, false));
+    entry.link = if entry.is_hard_link() { normalize(&link)? } else { link };
+    entry.modified = numeric_record(&records, "mtime").or(raw.mtime().ok()).unwrap_or_default();
+    let new_header = &mut entry.header;
+    new_header.set_mode(raw.mode()? & 0o7777);
+    new_header.set_uid(numeric_record(&records, "uid").map_or_else(|| raw.uid(), Ok)?);
+    new_header.set_gid(numeric_record(&records, "gid").map_or_else(|| raw.gid(), Ok)?);
+    // dpkg prefers the owner's names to the numeric ids, so the names are kept.
+    new_header.set_username(raw.username().ok().flatten().unwrap_or_default())?;
+    new_header.set_groupname(raw.groupname().ok().flatten().unwrap_or_default())?;
     if matches!(kind, EntryType::Char | EntryType::Block) {
-        new.set_device_major(old.device_major()?.unwrap_or_default())?;
-        new.set_device_minor(old.device_minor()?.unwrap_or_default())?;
+        new_header.set_device_major(raw.device_major()?.unwrap_or_default())?;
+        new_header.set_device_minor(raw.device_minor()?.unwrap_or_default())?;
     }
-    records.retain(|key, _| key.strip_prefix("SCHILY.xattr.").is_some_and(is_the_images));
-    member.attributes = records;
-    Ok(member)
+    records.retain(|key, _| key.strip_prefix("SCHILY.xattr.").is_some_and(belongs_to_image));
+    entry.attributes = records;
+    Ok(entry)
 }
 
-/// Whether an extended attribute belongs to the image, and not to the engine's storage or the host's security module.
-fn is_the_images(attribute: &str) -> bool {
+/// Returns whether an extended attribute belongs to the image, rather than to Docker's storage
+/// driver or the host's security module.
+fn belongs_to_image(attribute: &str) -> bool {
     let starts_with_any = |starts: &[&str]| starts.iter().any(|start| attribute.starts_with(start));
     starts_with_any(&["security.capability", "system.posix_acl_", "user."])
         && !starts_with_any(&["user.overlay.", "user.fuseoverlayfs.", "user.containers."])
 }
 
-/// The whole part of a record's number.
-fn number(records: &Records, key: &str) -> Option<u64> {
+/// Returns the integer part of a record's value.
+fn numeric_record(records: &PaxRecords, key: &str) -> Option<u64> {
     str::from_utf8(records.get(key)?).ok()?.split('.').next()?.parse().ok()
 }
 
-fn small(data: &mut io::Take<impl Read>) -> io::Result<Vec<u8>> {
+/// Reads the data of a pax header or long name into memory.
+fn read_metadata(data: &mut io::Take<impl Read>) -> io::Result<Vec<u8>> {
     if data.limit() > MAX_RECORD_BYTES {
         return Err(io::Error::other("a header of its archive is too large"));
     }
@@ -124,24 +144,24 @@ fn small(data: &mut io::Take<impl Read>) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn long_name(data: &mut io::Take<impl Read>) -> io::Result<Vec<u8>> {
-    let mut name = small(data)?;
+fn read_long_name(data: &mut io::Take<impl Read>) -> io::Result<Vec<u8>> {
+    let mut name = read_metadata(data)?;
     name.pop_if(|byte| *byte == 0);
     Ok(name)
 }
 
-/// Each is `LENGTH KEY=VALUE\n`, where the length counts the whole record.
-fn pax_records(mut bytes: &[u8]) -> io::Result<Records> {
-    fn first(bytes: &[u8]) -> Option<(&[u8], &[u8], &[u8])> {
+/// Parses records of the form `LENGTH KEY=VALUE\n`, where the length counts the whole record.
+fn parse_pax_records(mut bytes: &[u8]) -> io::Result<PaxRecords> {
+    fn split_record(bytes: &[u8]) -> Option<(&[u8], &[u8], &[u8])> {
         let space = bytes.iter().position(|byte| *byte == b' ')?;
         let (record, rest) = bytes.split_at_checked(str::from_utf8(&bytes[..space]).ok()?.parse().ok()?)?;
         let pair = record.get(space + 1..)?.strip_suffix(b"\n")?;
         let equals = pair.iter().position(|byte| *byte == b'=')?;
         Some((&pair[..equals], &pair[equals + 1..], rest))
     }
-    let mut records = Records::new();
+    let mut records = PaxRecords::new();
     while !bytes.is_empty() {
-        let (key, value, rest) = first(bytes).ok_or_else(|| io::Error::other("a pax record is malformed"))?;
+        let (key, value, rest) = split_record(bytes).ok_or_else(|| io::Error::other("a pax record is malformed"))?;
         records.insert(String::from_utf8_lossy(key).into_owned(), value.to_vec());
         bytes = rest;
     }
@@ -154,7 +174,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::formats::tar_entries::end;
+    use crate::formats::tar_entries::write_end;
 
     proptest! {
         #![proptest_config(crate::tests::seeded(200))]
@@ -167,21 +187,21 @@ mod tests {
             (at, byte) in any::<(prop::sample::Index, u8)>(),
         ) {
             let mut tar = Vec::new();
-            let written = Member { attributes, ..Member::file(path, bytes.len() as u64, false) };
+            let written = TarEntry { attributes, ..TarEntry::file(path, bytes.len() as u64, false) };
             for _ in 0..2 {
                 written.write(&mut tar, &bytes[..]).unwrap();
             }
-            end(&mut tar).unwrap();
+            write_end(&mut tar).unwrap();
             let mut read = Vec::new();
-            each(&mut &tar[..], |member, _| {
-                read.push((member.path, member.attributes, tar[member.offset as usize..][..bytes.len()].to_vec()));
+            for_each_entry(&mut &tar[..], |entry, _| {
+                read.push((entry.path, entry.attributes, tar[entry.offset as usize..][..bytes.len()].to_vec()));
                 Ok(())
             })
             .unwrap();
             prop_assert_eq!(read, vec![(written.path, written.attributes, bytes); 2]);
 
             *at.get_mut(&mut tar) = byte;
-            each(&mut &tar[..], |_, _| Ok(())).ok();
+            for_each_entry(&mut &tar[..], |_, _| Ok(())).ok();
         }
     }
 }

@@ -1,8 +1,8 @@
-//! Builds the parts of a plan in order: stages, compiled wheels, and then the image that uses them.
+//! Builds the images of a plan in order: its stages, its compiled wheels, and then the final image.
 
 use std::collections::BTreeMap;
 
-use super::{BuildOptions, Builder, Built, Order, dockerfile, extensions, layers, packages_tag, taken};
+use super::{BuildOptions, BuildRequest, Builder, Built, copy_from, dockerfile, extensions, layers, packages_tag};
 use crate::host::Context;
 use crate::host::docker::{Image, helper_tag};
 use crate::model::{CacheKey, Ident, ImageRef, Result};
@@ -12,7 +12,7 @@ use crate::recipe::{CopyOrigin, EXTENSIONS_STAGE};
 use crate::resolve;
 
 /// One attempt to build a plan.
-pub struct Assembly<'a> {
+pub struct PlanBuilder<'a> {
     pub context: &'a Context,
     pub plan: &'a BuildPlan,
     pub tag: &'a ImageRef,
@@ -22,7 +22,7 @@ pub struct Assembly<'a> {
 /// The tag and image of each stage that has been built.
 type BuiltStages = BTreeMap<Ident, (ImageRef, Image)>;
 
-impl Assembly<'_> {
+impl PlanBuilder<'_> {
     pub async fn build(&self) -> Result<Built> {
         let mut stages = BuiltStages::new();
         for (name, stage) in &self.plan.stages {
@@ -37,7 +37,7 @@ impl Assembly<'_> {
         }
         let built = self.build_with_inputs(self.context, &self.plan.image, self.tag, &stages).await?;
         if self.plan.images().any(|image| !image.compilations.is_empty()) {
-            // The compiled wheels are in the cache, so the image that compiled them is not needed again.
+            // The wheels are now in the cache, so the compiler image is no longer needed.
             let compiler = self.stage_tag(EXTENSIONS_STAGE);
             for tag in [packages_tag(&compiler), compiler] {
                 self.context.engine().await?.untag(&tag).await;
@@ -50,7 +50,8 @@ impl Assembly<'_> {
         helper_tag("cudabox-stage", &format!("{}-{name}", self.tag.as_str().trim_end_matches(":latest")))
     }
 
-    /// Compiles an image's wheels and reads the files that it copies from other images, then builds it.
+    /// Builds an image after compiling its wheels and reading the files that it copies from other
+    /// images.
     async fn build_with_inputs(
         &self,
         context: &Context,
@@ -72,7 +73,7 @@ impl Assembly<'_> {
                 (CopyOrigin::Image(_), None) => None,
             };
             let (name, source) = source.ok_or_else(|| Lock::lacks(&format!("`{from}`, which a step copies from")))?;
-            let files = taken::take(context, from, &source, path).await?;
+            let files = copy_from::read_files(context, from, &source, path).await?;
             outputs.add_copy(from, path, ImageCopy { image: name, files });
         }
         self.build_image(context, &image.plan, &outputs, tag).await
@@ -83,10 +84,10 @@ impl Assembly<'_> {
         let Compilation { extension, key, platform, compiler } = compilation;
         // A second process waits here for the first, and then finds the wheel in the cache.
         let _guard = context.store.lock_key(*key).await?;
-        if extensions::ready(context, extension, *key).is_none() {
-            extensions::fetch(context, extension, platform).await?;
+        if extensions::cached_wheel(context, extension, *key).is_none() {
+            extensions::fetch_extension(context, extension, platform).await?;
         }
-        if let Some(wheel) = extensions::ready(context, extension, *key) {
+        if let Some(wheel) = extensions::cached_wheel(context, extension, *key) {
             return Ok(wheel);
         }
         let tag = self.stage_tag(EXTENSIONS_STAGE);
@@ -94,6 +95,7 @@ impl Assembly<'_> {
         extensions::compile(context, extension, &image, *key, self.options.shell_on_failure).await
     }
 
+    /// Builds one image with the chosen builder.
     async fn build_image(
         &self,
         context: &Context,
@@ -101,15 +103,15 @@ impl Assembly<'_> {
         outputs: &StageOutputs,
         tag: &ImageRef,
     ) -> Result<Built> {
-        let order = Order { context, plan, outputs, options: self.options, tag };
+        let request = BuildRequest { context, plan, outputs, options: self.options, tag };
         // Two builds of one tag would remove each other's unfinished image.
         let key = CacheKey::of_text(format!("{} {tag}", context.engine().await?.host()));
         let _guard = context.store.lock_key(key).await?;
         let built = match self.options.builder {
-            Builder::Layers => layers::build(&order, None).await?,
-            Builder::Dockerfile => dockerfile::build(&order).await?,
+            Builder::Layers => layers::build(&request, None).await?,
+            Builder::Dockerfile => dockerfile::build(&request).await?,
         };
-        order.tidy(&built.image).await?;
+        request.claim_and_clean_up(&built.image).await?;
         Ok(built)
     }
 }

@@ -1,4 +1,5 @@
-//! Tells the images that cudabox built from the user's own, so that a build replaces none of the user's.
+//! Distinguishes images that cudabox built from the user's own, so that a build never replaces one
+//! of the user's.
 
 use super::KEY_LABEL;
 use crate::host::Context;
@@ -6,10 +7,13 @@ use crate::host::docker::{Image, is_helper};
 use crate::model::facts::Distro;
 use crate::model::{ImageRef, Result};
 
-/// The last line in the history of every image that the layer builder makes.
+/// The last history entry of every image that the layer builder makes. Existing images are
+/// recognised by this text, so it must not change.
 pub(super) const LAST_TITLE: &str = "What this image was made from";
 
-/// Whether building under this name would replace an image that cudabox did not build, or one that other builds rely on.
+/// Returns whether building under this name would replace an image that cudabox did not build, or
+/// one that other builds rely on.
+// RENAME: is_protected_tag
 pub async fn is_someone_elses(context: &Context, name: &ImageRef) -> Result<bool> {
     let short = name.as_str().trim_start_matches("docker.io/").trim_start_matches("library/");
     if is_helper(name) || Distro::all().iter().any(|os| os.official_image() == short) {
@@ -21,7 +25,8 @@ pub async fn is_someone_elses(context: &Context, name: &ImageRef) -> Result<bool
     }
 }
 
-/// The label is not enough: an image made `FROM` one of cudabox's has it too, and its own instructions after that.
+/// Returns whether cudabox built this image. The label alone does not show that, because an image
+/// built `FROM` one of cudabox's inherits it, so the last history entry is checked too.
 pub(super) async fn is_built_by_cudabox(context: &Context, image: &Image) -> Result<bool> {
     if !image.labels.contains_key(KEY_LABEL) {
         return Ok(false);

@@ -1,0 +1,134 @@
+//! Checks whether package layers conflict with the image below them, and adds the commands that
+//! complete their installation.
+//!
+//! A package's layer is made without knowing the image that it will be put on, so that images can
+//! share it.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io::{self, Read};
+use std::sync::Arc;
+
+use pep508_rs::PackageName;
+
+use super::snapshotter::container_read_error;
+use super::task::TaskScript;
+use super::tree::{FileAccess, FileTree};
+use super::unpack::{PackageLayer, UnpackOutput};
+use super::wheel::WheelGroup;
+use crate::host::docker::BuildContainer;
+use crate::model::Result;
+use crate::model::shell::shell;
+use crate::plan::dockerfile::stored::MOUNT;
+use crate::plan::dockerfile::syntax::word;
+use crate::plan::dockerfile::{Content, Input};
+
+/// The temporary dpkg configuration. Its name sorts last, because the last matching rule wins.
+const DPKG_CONFIG_FILE: &str = "/etc/dpkg/dpkg.cfg.d/zzz-cudabox";
+
+fn payloads(unpacked: &[Arc<UnpackOutput>]) -> impl Iterator<Item = &PackageLayer> {
+    unpacked.iter().filter_map(|it| it.payload.as_ref())
+}
+
+/// Returns the positions of the packages whose layer satisfies `predicate`.
+fn positions(unpacked: &[Arc<UnpackOutput>], predicate: impl Fn(&PackageLayer) -> bool) -> Vec<usize> {
+    (0..unpacked.len()).filter(|index| unpacked[*index].payload.as_ref().is_some_and(&predicate)).collect()
+}
+
+/// Returns whether a folder of the layer would hide something else, such as a symlink that dpkg or
+/// pip would have followed.
+fn hides_non_folder(payload: &PackageLayer, below: &FileTree) -> bool {
+    payload.folders.keys().any(|folder| below.has(folder) && below.folder(folder.as_bytes()).is_none())
+}
+
+/// Returns the positions of the debs whose layer has a path that the image or another deb also has.
+pub fn conflicting_debs(debs: &[Arc<UnpackOutput>], below: &FileTree) -> Vec<usize> {
+    let mut path_counts: HashMap<&str, usize> = HashMap::new();
+    for path in debs.iter().flat_map(|deb| &deb.other_paths).chain(payloads(debs).flat_map(|payload| &payload.files)) {
+        *path_counts.entry(path).or_default() += 1;
+    }
+    positions(debs, |payload| {
+        hides_non_folder(payload, below)
+            || payload.folders.keys().any(|folder| path_counts.contains_key(folder.as_str()))
+            || payload.files.iter().any(|file| below.has(file) || path_counts[file.as_str()] > 1)
+    })
+}
+
+/// The paths for which dpkg has a diversion or a stat override.
+pub struct DpkgOverrides(HashSet<String>);
+
+impl DpkgOverrides {
+    pub async fn read(container: &BuildContainer<'_>) -> Result<Self> {
+        let read = |output: &mut dyn Read| io::read_to_string(output).map_err(container_read_error);
+        let command = shell!("packages.sh", print_dpkg_overrides).text();
+        let text = container.pipe(Vec::new(), &command, read).await?;
+        Ok(Self(text.lines().filter_map(|line| Some(line.split_once('/')?.1.to_owned())).collect()))
+    }
+
+    /// Returns the positions of the debs whose layer has one of these paths.
+    pub fn affected_debs(&self, debs: &[Arc<UnpackOutput>]) -> Vec<usize> {
+        positions(debs, |payload| payload.files.iter().any(|file| self.0.contains(file)))
+    }
+}
+
+/// Configures dpkg, for this script only, to skip the files that are already in the debs' layers.
+pub fn exclude_unpacked_files(script: &mut TaskScript, debs: &[Arc<UnpackOutput>]) {
+    let skipped = payloads(debs).flat_map(|payload| &payload.files).map(|file| format!("path-exclude=/{file}\n"));
+    let text = ["force-unsafe-io\n".to_owned()].into_iter().chain(skipped).collect();
+    script.inputs.push(Input { path: "orders".into(), content: Content::Text { text, executable: false } });
+    script.commands.insert(0, format!("install -D -m 644 {MOUNT}/orders {DPKG_CONFIG_FILE}"));
+    script.commands.push(format!("rm {DPKG_CONFIG_FILE}"));
+}
+
+/// Prepends commands that restore the owner and mode of existing folders. A layer replaces them,
+/// whereas dpkg and pip would have left them alone.
+pub fn restore_folder_access(script: &mut TaskScript, unpacked: &[Arc<UnpackOutput>], below: &FileTree) {
+    let modes: BTreeMap<_, _> = payloads(unpacked).flat_map(|payload| &payload.folders).collect();
+    let mut commands = Vec::new();
+    for (folder, &mode) in modes {
+        if let Some(original) = below.folder(folder.as_bytes())
+            && original != (FileAccess { mode, owner: 0, group: 0 })
+        {
+            let command = shell!(
+                "packages.sh",
+                restore_access,
+                owner = original.owner,
+                group = original.group,
+                mode = format!("{:05o}", original.mode),
+                folder = word(&format!("/{folder}")),
+            );
+            commands.push(command.text());
+        }
+    }
+    script.commands.splice(..0, commands);
+}
+
+/// Returns whether the environment already has one of the group's projects. Only pip knows how to
+/// remove the old files.
+pub fn is_any_installed(below: &FileTree, group: &WheelGroup) -> bool {
+    let project = |path: &[u8]| {
+        let name = str::from_utf8(path).ok().filter(|name| !name.contains('/') && name.ends_with("-info"))?;
+        name.split('-').next()?.parse::<PackageName>().ok()
+    };
+    below
+        .descendants(&group.site_packages())
+        .filter_map(project)
+        .any(|name| group.wheels.iter().any(|wheel| wheel.project == name))
+}
+
+/// Returns whether the wheels' layers can be put on the image as they are.
+pub fn wheels_fit(wheels: &[Arc<UnpackOutput>], below: &FileTree) -> bool {
+    !payloads(wheels).any(|payload| hides_non_folder(payload, below))
+}
+
+/// Returns a script that compiles the wheels' modules. Like pip, it skips any that fail.
+pub fn compile_script(wheels: &[Arc<UnpackOutput>], site_packages: &str) -> TaskScript {
+    let modules = payloads(wheels)
+        .flat_map(|payload| &payload.files)
+        .filter(|path| path.starts_with(site_packages) && path.ends_with(".py"));
+    let text = modules.map(|module| format!("/{module}\0")).collect();
+    TaskScript {
+        commands: shell!("packages.sh", compile_modules, mount = MOUNT).commands(),
+        inputs: vec![Input { path: "modules".into(), content: Content::Text { text, executable: false } }],
+        ..TaskScript::default()
+    }
+}

@@ -1,0 +1,51 @@
+//! Generates the launcher scripts for a wheel's console and GUI entry points.
+
+use std::io;
+
+use crate::formats::tar_entries;
+
+/// The interpreter in the `#!` line of every installed script.
+pub const INTERPRETER: &str = "/opt/venv/bin/python3";
+
+/// Returns the file name and text of a launcher for each script in `entry_points.txt`.
+pub fn launchers(entry_points: &str) -> io::Result<Vec<(String, String)>> {
+    let mut launchers = Vec::new();
+    let mut is_script_section = false;
+    for line in entry_points.lines().map(str::trim) {
+        if line.is_empty() || line.starts_with(['#', ';']) {
+            continue;
+        }
+        if line.starts_with('[') {
+            let section = line.trim_matches(['[', ']', ' ']);
+            is_script_section = matches!(section, "console_scripts" | "gui_scripts");
+        } else if is_script_section {
+            launchers.push(launcher(line)?);
+        }
+    }
+    Ok(launchers)
+}
+
+/// Returns the launcher for a line of the form `name = module:function [extras]`.
+fn launcher(line: &str) -> io::Result<(String, String)> {
+    let invalid = || io::Error::other(format!("`{line}` is not an entry point"));
+    let (name, target) = line.split_once('=').ok_or_else(invalid)?;
+    let without_extras = target.split('[').next().unwrap_or_default();
+    let (module, function) = without_extras.split_once(':').ok_or_else(invalid)?;
+    let [name, module, function] = [name, module, function].map(str::trim);
+
+    let is_safe_name = tar_entries::normalize_path(name.as_bytes())? == name.as_bytes() && !name.is_empty();
+    if !is_safe_name || !is_dotted_name(module) || !is_dotted_name(function) {
+        return Err(invalid());
+    }
+
+    let imported = function.split('.').next().unwrap_or_default();
+    let text = format!(
+        "#!{INTERPRETER}\nimport sys\nfrom {module} import {imported}\n\n\
+         if __name__ == \"__main__\":\n    sys.exit({function}())\n"
+    );
+    Ok((name.to_owned(), text))
+}
+
+fn is_dotted_name(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "._".contains(c))
+}

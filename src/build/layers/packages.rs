@@ -1,0 +1,197 @@
+//! Runs the tasks that install debs and wheels.
+//!
+//! Each first tries layers that were unpacked on this machine, and falls back to dpkg or pip where
+//! those layers would conflict with the image.
+
+use std::collections::{HashMap, HashSet};
+use std::io::{self, Read};
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::try_join_all;
+use tokio::task::unconstrained;
+
+use super::conflicts::{self, DpkgOverrides};
+use super::deb::DebInput;
+use super::runner::TaskRunner;
+use super::snapshotter::{LayerSplit, TaskOutput, container_read_error, nul_terminated};
+use super::task::TaskScript;
+use super::tree::FileTree;
+use super::unpack::{UnpackInput, UnpackOutput, map_unpack_error};
+use super::wheel::WheelGroup;
+use crate::build::bootstrap;
+use crate::formats::tar_entries;
+use crate::host::docker::Network;
+use crate::host::store::blocking;
+use crate::model::shell::shell;
+use crate::model::{Blob, LogError, Result};
+use crate::plan::dockerfile::Content;
+use crate::plan::dockerfile::stored::MOUNT;
+use crate::plan::layers::DuplicateLibraries;
+
+impl TaskRunner<'_, '_> {
+    /// Creates the base: extracts its debs into a temporary layer, and runs dpkg on top of that.
+    pub(super) async fn bootstrap(&mut self, debs: &[DebInput]) -> Result<TaskOutput> {
+        let jobs = debs.iter().map(|deb| self.unpacker.start(UnpackInput::Deb(deb.clone())));
+        let unpacked = try_join_all(jobs).await?;
+        let script = with_stripped_debs(&self.task.script, debs, &unpacked);
+
+        let store = self.request.context.store.clone();
+        let extracted = blocking(move || {
+            let mut layer = store.writer()?;
+            bootstrap::extract_debs(&mut layer, "", &store, unpacked.iter().filter_map(|deb| deb.stripped_deb))?;
+            map_unpack_error(tar_entries::write_end(&mut layer), &store, "the base")?;
+            layer.finish()
+        })
+        .await?;
+
+        let mut snapshotter = self.start_container(&[extracted], &script, Some(MOUNT), Network::None).await?;
+        self.run_script(&snapshotter, &script, Network::None).await?;
+        // The temporary layer is discarded, so every file counts as new.
+        snapshotter.before = FileTree::default();
+        self.commit(snapshotter, LayerSplit::Single).await
+    }
+
+    /// Runs the task's install script on top of the layers of the debs' large files.
+    pub(super) async fn install_packages(&mut self, mut debs: Vec<DebInput>) -> Result<TaskOutput> {
+        let has_large_debs = debs.iter().any(|deb| deb.split.is_some());
+        let below = if has_large_debs { self.take_tree().await? } else { FileTree::default() };
+        self.wait_for_downloads().await?;
+
+        loop {
+            let inputs = debs.iter().cloned().map(UnpackInput::Deb).collect();
+            let (unpacked, layers) = self.unpack_and_load(inputs).await?;
+            let mut conflicting = conflicts::conflicting_debs(&unpacked, &below);
+            if conflicting.is_empty() {
+                let mut script = with_stripped_debs(&self.task.script, &debs, &unpacked);
+                conflicts::exclude_unpacked_files(&mut script, &unpacked);
+                conflicts::restore_folder_access(&mut script, &unpacked, &below);
+                let snapshotter = self.start_container(&layers, &script, Some(MOUNT), Network::None).await?;
+
+                // A conflict may be what made the script fail, so conflicts are checked first.
+                let result = self.run_script(&snapshotter, &script, Network::None).await;
+                if !layers.is_empty() {
+                    conflicting = DpkgOverrides::read(&snapshotter.container).await?.affected_debs(&unpacked);
+                }
+                if conflicting.is_empty() {
+                    result?;
+                    let output = self.commit(snapshotter, LayerSplit::SeparateState).await?;
+                    return Ok(output.on_top_of(layers));
+                }
+                result.log_error("install packages whose layers conflict with dpkg's overrides");
+            }
+
+            // dpkg would have treated these debs' files differently, so it gets the debs whole.
+            for position in conflicting {
+                let deb = &mut debs[position];
+                tracing::debug!("leaving all of {} to dpkg, because its layer conflicts", deb.name);
+                deb.split = None;
+            }
+        }
+    }
+
+    /// Unpacks wheels into layers and compiles their modules, or else installs them with pip.
+    pub(super) async fn install_wheels(
+        &mut self,
+        mut groups: Vec<WheelGroup>,
+        duplicates: Option<&DuplicateLibraries>,
+    ) -> Result<TaskOutput> {
+        let below = self.take_tree().await?;
+        if !groups.iter().any(|group| conflicts::is_any_installed(&below, group)) {
+            if let Some(duplicates) = duplicates {
+                self.link_duplicates(&mut groups, duplicates).await?;
+            }
+            let site_packages = groups.first().map(WheelGroup::site_packages).unwrap_or_default();
+            let inputs = groups.into_iter().map(UnpackInput::Wheels).collect();
+            let (unpacked, layers) = self.unpack_and_load(inputs).await?;
+            if conflicts::wheels_fit(&unpacked, &below) {
+                let mut script = conflicts::compile_script(&unpacked, &site_packages);
+                conflicts::restore_folder_access(&mut script, &unpacked, &below);
+                let output = self.run_and_commit(&layers, &script, Some(MOUNT), Network::None).await?;
+                return Ok(output.on_top_of(layers));
+            }
+        }
+        tracing::debug!("installing with pip, because the wheels conflict with the image");
+        self.install_packages(Vec::new()).await
+    }
+
+    /// Marks each library in the wheels to become a symlink if the image has an identical file.
+    async fn link_duplicates(&mut self, groups: &mut [WheelGroup], duplicates: &DuplicateLibraries) -> Result<()> {
+        self.wait_for_downloads().await?;
+        let store = self.request.context.store.clone();
+        let owned_groups = groups.to_vec();
+        let libraries =
+            blocking(move || owned_groups.iter().map(|group| group.libraries(&store)).collect::<Result<Vec<_>>>())
+                .await?;
+
+        let candidates = |path: &str| -> Vec<String> {
+            let name = DuplicateLibraries::library(path).unwrap_or_default();
+            duplicates.folders.iter().map(|folder| format!("{folder}/{name}")).collect()
+        };
+        let mut sizes_and_paths = Vec::new();
+        for (path, blob) in libraries.iter().flatten() {
+            for candidate in candidates(path) {
+                sizes_and_paths.extend([blob.size.to_string(), candidate]);
+            }
+        }
+        let checksums = self.hash_image_files(sizes_and_paths).await?;
+        let checksums: HashSet<_> = checksums.lines().collect();
+
+        let find_duplicate = |(path, blob): (String, Blob)| {
+            let is_identical = |candidate: &String| checksums.contains(&*format!("{}  {candidate}", blob.sha256));
+            let target = candidates(&path).into_iter().find(is_identical)?;
+            Some((path, target))
+        };
+        for (group, libraries) in groups.iter_mut().zip(libraries) {
+            group.links = libraries.into_iter().filter_map(find_duplicate).collect();
+        }
+        Ok(())
+    }
+
+    /// Takes alternating sizes and paths, and returns the output of `sha256sum` for each file of
+    /// the image that has the given size.
+    async fn hash_image_files(&mut self, sizes_and_paths: Vec<String>) -> Result<String> {
+        let engine = self.request.context.engine().await?;
+        let image = self.stack.load_unfinished(&[]).await?;
+        let container = engine.workshop(&image, None, Network::None).await?;
+        let command = shell!("packages.sh", hash_files_of_size).text();
+        let read = |output: &mut dyn Read| io::read_to_string(output).map_err(container_read_error);
+        let checksums = container.pipe(nul_terminated(sizes_and_paths), &command, read).await?;
+        self.stack.pending_removals.push(container.dismiss());
+        Ok(checksums)
+    }
+
+    /// Waits for packages to be unpacked, and returns the results and their layers. Whenever the
+    /// next package is not ready, Docker loads the layers so far in the meantime.
+    async fn unpack_and_load(&mut self, inputs: Vec<UnpackInput>) -> Result<(Vec<Arc<UnpackOutput>>, Vec<Blob>)> {
+        let jobs: Vec<_> = inputs.into_iter().map(|input| self.unpacker.start(input)).collect();
+        self.stack.loader.pending_load = self.pending_load.take();
+
+        let mut unpacked = Vec::new();
+        let mut layers = Vec::new();
+        for job in jobs {
+            if !layers.is_empty() && unconstrained(job.clone()).now_or_never().is_none() {
+                self.stack.load_unfinished(&layers).await?;
+            }
+            let output = job.await?;
+            if let Some(payload) = &output.payload {
+                layers.push(payload.layer);
+            }
+            unpacked.push(output);
+        }
+        Ok((unpacked, layers))
+    }
+}
+
+/// Returns a copy of `script` that reads the stripped debs in place of the original ones.
+fn with_stripped_debs(script: &TaskScript, debs: &[DebInput], unpacked: &[Arc<UnpackOutput>]) -> TaskScript {
+    let stripped: HashMap<_, _> =
+        debs.iter().zip(unpacked).filter_map(|(deb, output)| Some((deb.blob, output.stripped_deb?))).collect();
+    let mut script = script.clone();
+    for input in &mut script.inputs {
+        if let Content::Stored(blob) = &mut input.content {
+            *blob = *stripped.get(blob).unwrap_or(blob);
+        }
+    }
+    script
+}

@@ -1,0 +1,243 @@
+//! Runs one task and produces its layers. The tasks that install packages are in `packages.rs`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, SystemTime};
+
+use indicatif::ProgressBar;
+
+use super::config;
+use super::snapshotter::{LayerSplit, Snapshotter, StepTiming, TaskOutput};
+use super::stack::LayerStack;
+use super::task::{STEP_MOUNT, Task, TaskKind, TaskScript};
+use super::tree::{FileAccess, FileTree};
+use super::unpack::{Unpacker, map_unpack_error};
+use crate::build::loader::PendingLoad;
+use crate::build::script_run::ScriptRun;
+use crate::build::secrets::{Secrets, proxy_passwords};
+use crate::build::{BuildRequest, log_lookup, proxy_variables, title_in_sentence};
+use crate::formats::tar_entries::{self, EPOCH, TarEntry};
+use crate::host::docker::{Network, Setting};
+use crate::host::store::blocking;
+use crate::model::{Blob, CacheKey, Result};
+use crate::plan::dockerfile::Content;
+use crate::plan::dockerfile::syntax::is_plain_script;
+use crate::plan::layers::{Asset, BUILD_VARIABLE};
+
+/// A task that is about to run on top of the stack.
+pub struct TaskRunner<'a, 'b> {
+    pub request: &'b BuildRequest<'a>,
+    pub stack: &'b mut LayerStack<'a>,
+    pub unpacker: &'b mut Unpacker,
+    pub task: &'b Task,
+    /// The load that is already sending this task's large packages to Docker.
+    pub pending_load: Option<PendingLoad>,
+    pub spinner: ProgressBar,
+}
+
+impl<'a> TaskRunner<'a, '_> {
+    /// Runs the task and caches its output.
+    pub async fn run(mut self) -> Result<TaskOutput> {
+        let Task { title, kind, script, .. } = self.task;
+        if !matches!(kind, TaskKind::Files(_)) {
+            self.request.context.terminal.status("Building", title_in_sentence(title));
+        }
+        let output = match kind {
+            TaskKind::Bootstrap(debs) => self.bootstrap(debs).await?,
+            TaskKind::Packages(debs) => self.install_packages(debs.clone()).await?,
+            TaskKind::Wheels(groups, duplicates) => self.install_wheels(groups.clone(), duplicates.as_ref()).await?,
+            TaskKind::Files(assets) => self.write_assets(assets).await?,
+            TaskKind::Copy | TaskKind::CopyFrom => {
+                self.wait_for_downloads().await?;
+                self.run_and_commit(&[], script, Some(STEP_MOUNT), Network::None).await?
+            }
+            TaskKind::Run { .. } => {
+                self.wait_for_time_window().await;
+                let output = self.run_and_commit(&[], script, None, self.request.network()).await?;
+                self.check_for_secrets(&output.layers).await?;
+                output
+            }
+        };
+        self.stack.cache_output(self.task, &output)?;
+        Ok(output)
+    }
+
+    /// Waits until the clock reaches the step's time. On a base that is only seconds old, the
+    /// earlier steps' files may still be dated in the future.
+    async fn wait_for_time_window(&self) {
+        /// A longer wait would mean that the clock is wrong.
+        const MAX_WAIT: Duration = Duration::from_secs(120);
+
+        let Some(window) = self.task.window else { return };
+        let start = SystemTime::UNIX_EPOCH + Duration::from_secs(window.time);
+        if let Ok(wait) = start.duration_since(SystemTime::now())
+            && wait <= MAX_WAIT
+        {
+            tokio::time::sleep(wait).await;
+        }
+    }
+
+    /// Fails if one of the layers contains a secret that the step could read.
+    async fn check_for_secrets(&self, layers: &[Blob]) -> Result<()> {
+        let secrets = self.secrets()?;
+        if secrets.is_empty() {
+            return Ok(());
+        }
+        let store = self.request.context.store.clone();
+        let layers = layers.to_vec();
+        let title = self.task.title.clone();
+        blocking(move || layers.iter().try_for_each(|layer| secrets.check_layer(&store, layer, &title))).await
+    }
+
+    /// Writes a layer of cudabox's own files and their parent folders.
+    async fn write_assets(&mut self, assets: &[Asset]) -> Result<TaskOutput> {
+        let store = &self.request.context.store;
+        let mut entries = BTreeMap::new();
+        for Asset { path, content, executable } in assets {
+            let path = path.trim_start_matches('/').as_bytes();
+            let file = TarEntry::file(path, content.len() as u64, *executable);
+            entries.insert(path, (file, content.as_str()));
+        }
+
+        let folders: BTreeSet<_> = entries.keys().flat_map(|path| tar_entries::ancestors(path)).collect();
+        let folders = Vec::from_iter(folders);
+        for (path, access) in folders.iter().zip(self.folder_access(&folders).await?) {
+            let FileAccess { mode, owner, group } = access.unwrap_or(FileAccess { mode: 0o755, owner: 0, group: 0 });
+            let mut folder = TarEntry::folder(*path, mode);
+            folder.header.set_uid(owner.into());
+            folder.header.set_gid(group.into());
+            entries.insert(path, (folder, ""));
+        }
+
+        let mut layer = store.writer()?;
+        let result = entries
+            .values()
+            .try_for_each(|(entry, text)| entry.write(&mut layer, text.as_bytes()))
+            .and_then(|()| tar_entries::write_end(&mut layer));
+        map_unpack_error(result, store, "cudabox's own files")?;
+        self.stack.tree = None;
+        Ok(TaskOutput { layers: vec![layer.finish()?], ..TaskOutput::default() })
+    }
+
+    /// Returns the mode and owner of each folder that already exists. A layer that writes into a
+    /// folder must repeat them.
+    ///
+    /// The result is cached, so that a change to the recorded recipe alone starts no container.
+    async fn folder_access(&mut self, folders: &[&[u8]]) -> Result<Vec<Option<FileAccess>>> {
+        let store = &self.request.context.store;
+        let key = CacheKey::new("access to folders", (&folders, self.stack.diff_ids()));
+        let cached = store.get_record(key);
+        log_lookup("the modes and owners of folders", key, cached.is_some());
+        if let Some(access) = cached {
+            return Ok(access);
+        }
+        let tree = self.take_tree().await?;
+        let access: Vec<_> = folders.iter().map(|folder| tree.folder(folder)).collect();
+        store.put_record(key, &access)?;
+        Ok(access)
+    }
+
+    /// Waits for the downloads that the script reads unchanged. Debs are left to the unpacker.
+    pub(super) async fn wait_for_downloads(&self) -> Result<()> {
+        for input in &self.task.script.inputs {
+            if let Content::Stored(blob) = &input.content
+                && !input.path.starts_with("debs/")
+            {
+                self.unpacker.fetching.one(blob).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the listing of the stack's files, from the last task or else from a new container.
+    pub(super) async fn take_tree(&mut self) -> Result<FileTree> {
+        if let Some(tree) = self.stack.tree.take() {
+            return Ok(tree);
+        }
+        let Snapshotter { container, before, .. } =
+            self.start_container(&[], &TaskScript::default(), None, Network::None).await?;
+        self.stack.pending_removals.push(container.dismiss());
+        Ok(before)
+    }
+
+    /// Runs a script in a new container, and turns its changes into one layer.
+    pub(super) async fn run_and_commit(
+        &mut self,
+        extra_layers: &[Blob],
+        script: &TaskScript,
+        volume: Option<&'static str>,
+        network: Network,
+    ) -> Result<TaskOutput> {
+        let snapshotter = self.start_container(extra_layers, script, volume, network).await?;
+        self.run_script(&snapshotter, script, network).await?;
+        self.commit(snapshotter, LayerSplit::Single).await
+    }
+
+    /// Starts a container of the stack plus `extra_layers`, with the script's inputs in `volume`.
+    pub(super) async fn start_container(
+        &mut self,
+        extra_layers: &[Blob],
+        script: &TaskScript,
+        volume: Option<&'static str>,
+        network: Network,
+    ) -> Result<Snapshotter<'a>> {
+        let image = self.stack.load_unfinished(extra_layers).await?;
+        let mtimes = self.task.is_run().then_some(&self.stack.mtimes);
+        Snapshotter::start(self.request.context, image, volume, script, network, mtimes).await
+    }
+
+    pub(super) async fn run_script(
+        &self,
+        snapshotter: &Snapshotter<'_>,
+        script: &TaskScript,
+        network: Network,
+    ) -> Result<()> {
+        let text = match self.task.kind {
+            TaskKind::Run { .. } | TaskKind::Copy | TaskKind::CopyFrom => script.commands.join("\n"),
+            _ => script.commands.join(" && ").replace('\n', " "),
+        };
+        let (folder, is_strict) = match &self.task.kind {
+            TaskKind::Run { folder, .. } => (folder.clone(), !is_plain_script(&text)),
+            _ => (None, true),
+        };
+        let script_run = ScriptRun {
+            title: &self.task.title,
+            script: &text,
+            setting: Setting { env: self.environment(script, network), folder, is_strict },
+            secrets: &self.secrets()?,
+            spinner: &self.spinner,
+            shell_on_failure: self.request.options.shell_on_failure,
+        };
+        script_run.run(self.request.context, &snapshotter.container).await
+    }
+
+    /// Returns the script's environment as `NAME=value` lines.
+    fn environment(&self, script: &TaskScript, network: Network) -> Vec<String> {
+        let mut env = vec![
+            // Python then validates bytecode by hash, not by an mtime that the layer will not keep.
+            format!("SOURCE_DATE_EPOCH={EPOCH}"),
+            // Python then orders sets the same way in every build.
+            "PYTHONHASHSEED=0".into(),
+            "DEBIAN_FRONTEND=noninteractive".into(),
+            format!("{BUILD_VARIABLE}=1"),
+        ];
+        env.extend(proxy_variables(network).into_iter().map(|(name, value)| format!("{name}={value}")));
+        env.extend(config::environment(&self.stack.settings, &script.variables));
+        env
+    }
+
+    fn secrets(&self) -> Result<Secrets> {
+        Ok(Secrets::read(&self.request.options.secrets, self.task.secrets())?.with(proxy_passwords()))
+    }
+
+    /// Turns the container's changes into layers, and starts removing the container.
+    pub(super) async fn commit(&mut self, snapshotter: Snapshotter<'a>, split: LayerSplit) -> Result<TaskOutput> {
+        let timing = match (&self.task.origin, self.task.window) {
+            (Some(origin), Some(window)) => Some(StepTiming { mtimes: &self.stack.mtimes, origin, window }),
+            _ => None,
+        };
+        let (output, tree) = snapshotter.commit(split, timing).await?;
+        self.stack.pending_removals.push(snapshotter.container.dismiss());
+        self.stack.tree = Some(tree);
+        Ok(output)
+    }
+}

@@ -1,0 +1,257 @@
+//! Starts a container of the layers so far, and turns what a script changed in it into layers.
+
+use std::collections::HashMap;
+use std::io::{self, BufReader, Read, Write};
+
+use serde::{Deserialize, Serialize};
+
+use super::mtimes::{BYTECODE_HEADER_BYTES, LayerMtimes, MtimeChanges, MtimeOverrides};
+use super::task::TaskScript;
+use super::time_window::{FileOrigin, TimeWindow};
+use super::tree::{FileTree, TreeChanges};
+use crate::build::inputs::{self, CopyTimes};
+use crate::formats::tar_entries::{self, EPOCH, TarEntry, TarPath};
+use crate::host::Context;
+use crate::host::docker::{BuildContainer, ImageId, Network};
+use crate::model::shell::shell;
+use crate::model::{Blob, Cause, Error, Hashing, IoContext, Result};
+
+/// The result of a task. It is stored in the cache as JSON.
+#[derive(Default, Serialize, Deserialize)]
+pub struct TaskOutput {
+    pub layers: Vec<Blob>,
+    #[serde(rename = "effect")]
+    pub mtime_changes: MtimeChanges,
+}
+
+impl TaskOutput {
+    /// Inserts other layers of the same task below this output's layers.
+    pub fn on_top_of(self, layers: Vec<Blob>) -> Self {
+        Self { layers: [layers, self.layers].concat(), ..self }
+    }
+
+    /// Returns the total size of the layers in bytes.
+    pub fn size(&self) -> u64 {
+        self.layers.iter().map(|layer| layer.size).sum()
+    }
+}
+
+/// What determines the mtimes of a step's files. The files of other tasks all get [`EPOCH`].
+pub struct StepTiming<'a> {
+    pub mtimes: &'a MtimeOverrides,
+    pub origin: &'a FileOrigin,
+    pub window: TimeWindow,
+}
+
+/// A build container, and the listing of its files from before the script ran.
+pub struct Snapshotter<'a> {
+    context: &'a Context,
+    image: ImageId,
+    volume: Option<&'static str>,
+    pub container: BuildContainer<'a>,
+    pub before: FileTree,
+}
+
+/// How a container's changes are divided into layers.
+#[derive(Clone, Copy)]
+pub enum LayerSplit {
+    Single,
+    /// `/etc` and `/var` get a layer of their own. They hold dpkg's records of all the layers
+    /// below, so they change whenever any of those does.
+    SeparateState,
+}
+
+impl<'a> Snapshotter<'a> {
+    /// Starts a container, sends the script's inputs to `volume`, and lists the files. If `mtimes`
+    /// is given, it is applied to the files first.
+    pub async fn start(
+        context: &'a Context,
+        image: ImageId,
+        volume: Option<&'static str>,
+        script: &TaskScript,
+        network: Network,
+        mtimes: Option<&MtimeOverrides>,
+    ) -> Result<Self> {
+        let container = context.engine().await?.workshop(&image, volume, network).await?;
+        if let Some(touches) = mtimes.map(MtimeOverrides::script).filter(|script| !script.is_empty()) {
+            container.pipe(touches, "sh -e", |_| Ok(())).await?;
+        }
+        let store = context.store.clone();
+        let TaskScript { inputs, hashes, .. } = script.clone();
+        let send = async {
+            match volume {
+                Some(volume) if !inputs.is_empty() => {
+                    container
+                        .send(volume, move |tar| {
+                            inputs::write_verified(tar, &store, &inputs, &hashes, CopyTimes::ByPosition)
+                        })
+                        .await
+                }
+                _ => Ok(()),
+            }
+        };
+        let before = match tokio::join!(list_files(&container, volume), send) {
+            (_, Err(error)) => return Err(error),
+            (Ok(before), _) => before,
+            // A temporary folder of Docker's may have vanished while `find` was running.
+            (Err(error), _) => {
+                tracing::debug!("listing the container's files again after: {error}");
+                list_files(&container, volume).await?
+            }
+        };
+        Ok(Self { context, image, volume, container, before })
+    }
+
+    /// Returns the layers of the container's changes, and the new listing of its files.
+    pub async fn commit(&self, split: LayerSplit, timing: Option<StepTiming<'_>>) -> Result<(TaskOutput, FileTree)> {
+        let after = list_files(&self.container, self.volume).await?;
+        let mut changes = after.changes_since(&self.before);
+        self.confirm_changes(&mut changes).await?;
+        let is_state = |path: &[u8]| {
+            matches!(split, LayerSplit::SeparateState)
+                && matches!(path.split(|byte| *byte == b'/').next(), Some(b"etc" | b"var"))
+        };
+        let (layer_mtimes, mtime_changes) = match &timing {
+            Some(StepTiming { mtimes, origin, window }) => {
+                mtimes.assign(&changes, &self.before, &after, origin, *window)
+            }
+            None => Default::default(),
+        };
+        let time = timing.map_or(EPOCH, |timing| timing.window.time);
+        let (files, state) = tokio::try_join!(
+            self.write_layer(&changes, |path| !is_state(path), &layer_mtimes, time),
+            self.write_layer(&changes, is_state, &layer_mtimes, time)
+        )?;
+        Ok((TaskOutput { layers: files.into_iter().chain(state).collect(), mtime_changes }, after))
+    }
+
+    /// Decides whether the unconfirmed files changed, by comparing them with a fresh container's.
+    ///
+    /// The listing cannot tell: `find` shows no extended attributes, some storage drivers update
+    /// the ctime of a file that was only opened, and `mv` may bring other bytes of the same size
+    /// and mtime.
+    async fn confirm_changes(&self, changes: &mut TreeChanges) -> Result<()> {
+        if changes.unconfirmed.is_empty() {
+            return Ok(());
+        }
+        let original = self.context.engine().await?.workshop(&self.image, None, Network::None).await?;
+        let unconfirmed = std::mem::take(&mut changes.unconfirmed);
+        let (old, new) =
+            tokio::try_join!(fingerprint(&original, &unconfirmed), fingerprint(&self.container, &unconfirmed))?;
+        for path in unconfirmed {
+            match (old.get(&path), new.get(&path)) {
+                (old, new) if old == new => {}
+                (Some(old), Some(new)) if old.bytes == new.bytes => changes.add_metadata(path),
+                _ => {
+                    changes.written.insert(path);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes a layer of the changes that `include` selects, or returns `None` if there are none.
+    /// A file that is not in `mtimes` gets `default_mtime`.
+    async fn write_layer(
+        &self,
+        changes: &TreeChanges,
+        include: impl Fn(&[u8]) -> bool,
+        mtimes: &LayerMtimes,
+        default_mtime: u64,
+    ) -> Result<Option<Blob>> {
+        let (paths, removed) = changes.select(include);
+        if paths.is_empty() && removed.is_empty() {
+            return Ok(None);
+        }
+        let store = self.context.store.clone();
+        let mtimes = mtimes.clone();
+        let write = move |archive: &mut dyn Read| {
+            let mut layer = store.writer()?;
+            archive_to_layer(archive, &mut layer, &removed, &mtimes, default_mtime)
+                .or_cannot("write a layer in", store.root())?;
+            Ok(layer)
+        };
+        let layer = self.container.pipe(nul_terminated(paths), &archive_command(), write).await?;
+        layer.finish().map(Some)
+    }
+}
+
+fn archive_command() -> String {
+    shell!("snapshot.sh", archive_files).text()
+}
+
+/// Copies a container's archive into a layer with reproducible mtimes, and appends a whiteout for
+/// each removed path.
+fn archive_to_layer(
+    archive: &mut dyn Read,
+    layer: &mut dyn Write,
+    removed: &[TarPath],
+    mtimes: &LayerMtimes,
+    default_mtime: u64,
+) -> io::Result<()> {
+    tar_entries::for_each_entry(archive, |mut entry, data| {
+        entry.header.set_mtime(mtimes.files.get(&entry.path).copied().unwrap_or(default_mtime));
+        let mut head = Vec::new();
+        if let Some(source_mtime) = mtimes.bytecode_sources.get(&entry.path) {
+            data.take(BYTECODE_HEADER_BYTES).read_to_end(&mut head)?;
+            source_mtime.patch_bytecode(&mut head);
+        }
+        entry.write(layer, head.chain(data))
+    })?;
+    for path in removed {
+        TarEntry::whiteout(path).write(layer, io::empty())?;
+    }
+    tar_entries::write_end(layer)
+}
+
+/// The parts of a file that a layer stores and that a listing does not show.
+#[derive(Clone, PartialEq)]
+struct FileFingerprint {
+    bytes: Blob,
+    attributes: Vec<(String, Vec<u8>)>,
+    device: [Option<u32>; 2],
+}
+
+/// Returns the fingerprint of each path in the container. A hard link gets its target's.
+async fn fingerprint(container: &BuildContainer<'_>, paths: &[TarPath]) -> Result<HashMap<TarPath, FileFingerprint>> {
+    let read = |archive: &mut dyn Read| {
+        let mut fingerprints: HashMap<TarPath, FileFingerprint> = HashMap::new();
+        tar_entries::for_each_entry(archive, |entry, data| {
+            let mut hashing = Hashing::new(data);
+            io::copy(&mut hashing, &mut io::sink())?;
+            let link_target = if entry.is_hard_link() { fingerprints.get(&entry.link).cloned() } else { None };
+            // Only a device has these numbers, and the fields of other entries do not parse.
+            let device = [entry.header.device_major(), entry.header.device_minor()].map(|number| number.ok().flatten());
+            let own =
+                FileFingerprint { bytes: hashing.hasher.blob(), attributes: Vec::from_iter(entry.attributes), device };
+            fingerprints.insert(entry.path, link_target.unwrap_or(own));
+            Ok(())
+        })
+        .map_err(container_read_error)?;
+        Ok(fingerprints)
+    };
+    container.pipe(nul_terminated(paths), &archive_command(), read).await
+}
+
+/// Returns the newest mtime among an image's files, ignoring any that is later than `latest`.
+pub async fn newest_mtime(context: &Context, image: &ImageId, latest: u64) -> Result<u64> {
+    let container = context.engine().await?.workshop(image, None, Network::None).await?;
+    let tree = list_files(&container, None).await?;
+    Ok(tree.files().map(|file| file.modified.as_secs()).filter(|time| *time <= latest).max().unwrap_or_default())
+}
+
+async fn list_files(container: &BuildContainer<'_>, volume: Option<&str>) -> Result<FileTree> {
+    container
+        .pipe(Vec::new(), &FileTree::command(volume), |listing| {
+            FileTree::read(BufReader::new(listing)).map_err(container_read_error)
+        })
+        .await
+}
+
+pub fn nul_terminated(paths: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
+    paths.into_iter().flat_map(|path| [path.as_ref(), b"\0"].concat()).collect()
+}
+
+pub fn container_read_error(error: io::Error) -> Error {
+    Error::external(Cause::Docker, format!("cannot read the container's files: {error}"), "see the Docker daemon's log")
+}

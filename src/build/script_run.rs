@@ -1,0 +1,53 @@
+//! Runs one script in a build container, prints its output and reports its failure.
+
+use indicatif::ProgressBar;
+use tokio::sync::Mutex;
+
+use super::secrets::Secrets;
+use crate::host::docker::{BuildContainer, Setting, step_failure};
+use crate::host::{Context, interactive};
+use crate::model::{Result, Tail};
+
+/// A script, and the settings for running it.
+pub struct ScriptRun<'a> {
+    /// The name of the step in error messages.
+    pub title: &'a str,
+    pub script: &'a str,
+    pub setting: Setting,
+    pub secrets: &'a Secrets,
+    /// The step's spinner, which is cleared before a shell opens so that it does not draw over it.
+    pub spinner: &'a ProgressBar,
+    pub shell_on_failure: bool,
+}
+
+impl ScriptRun<'_> {
+    pub async fn run(self, context: &Context, container: &BuildContainer<'_>) -> Result<()> {
+        /// Allows one interactive shell at a time, because several matrix entries may fail at once.
+        static SHELL_LOCK: Mutex<()> = Mutex::const_new(());
+        let terminal = &context.terminal;
+        let mut tail = Tail::default();
+        self.secrets.mount(container).await?;
+        let print = |output: &[u8]| {
+            let text = self.secrets.redact(output);
+            terminal.detail(&text);
+            tail.push(text.as_bytes());
+        };
+        let status = container.run(self.script, &self.setting, print).await?;
+        tracing::debug!(status, "ran the script of {}", self.title);
+        if status == 0 {
+            return self.secrets.unmount(container).await;
+        }
+        let failure = step_failure(self.title, self.script, &status.to_string(), &tail.text());
+        if self.shell_on_failure {
+            let _guard = SHELL_LOCK.lock().await;
+            self.spinner.finish_and_clear();
+            terminal.emit((*failure.finding).clone());
+            terminal.status(
+                "Opening",
+                "a shell where it failed; changes made there are discarded, and `exit` ends the build",
+            );
+            interactive::visit(container, &self.setting, terminal).await?;
+        }
+        Err(failure)
+    }
+}
