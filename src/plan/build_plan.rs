@@ -1,4 +1,5 @@
-//! Everything that a build reads: the plans of an image, of its stages and of its compiled wheels.
+//! Defines everything that a build reads: the plans of an image, of its stages and of its compiled
+//! wheels.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,8 +12,8 @@ use crate::model::facts::Framework;
 use crate::model::{CacheKey, Ident, Result};
 use crate::recipe::EXTENSIONS_STAGE;
 
-/// These change how long a build takes, and not what it gives.
-const ONLY_SPEED: [&str; 4] = ["MAX_JOBS", "NVCC_THREADS", "CMAKE_BUILD_PARALLEL_LEVEL", "MAKEFLAGS"];
+/// The variables that affect only the speed of a compilation, and so are left out of its cache key.
+const PARALLELISM_VARIABLES: [&str; 4] = ["MAX_JOBS", "NVCC_THREADS", "CMAKE_BUILD_PARALLEL_LEVEL", "MAKEFLAGS"];
 
 /// The plan of one `cudabox build`. It is made before anything is built, so that a missing file is
 /// reported at once and not after an hour of compiling.
@@ -30,9 +31,10 @@ pub struct ImageBuild {
     pub compilations: Vec<Compilation>,
 }
 
-/// How one extension becomes a wheel.
+/// The inputs for compiling one extension into a wheel.
 pub struct Compilation {
     pub extension: Extension,
+    /// The cache key of the resulting wheel.
     pub key: CacheKey,
     /// The platform for which its source and build tools are downloaded.
     pub platform: Platform,
@@ -53,7 +55,7 @@ impl BuildPlan {
         Ok(Self { entry: recipe.entry_name().map(String::from), stages, image })
     }
 
-    /// The stages, and then the image itself.
+    /// Returns the stages, followed by the image itself.
     pub fn images(&self) -> impl Iterator<Item = &ImageBuild> {
         self.stages.iter().map(|(_, stage)| stage).chain([&self.image])
     }
@@ -92,22 +94,27 @@ fn packages_only(locked: &LockedRecipe) -> Result<ImagePlan> {
     Ok(ImagePlan { steps: Vec::new(), image: Default::default(), ..plan })
 }
 
-/// The cache key of the wheel that an image compiles. It leaves out most of the image's packages, so
-/// that adding a package does not compile the extension again.
+/// Returns the cache key of a compiled wheel. It leaves out most of the image's packages, so that
+/// adding a package does not recompile the extension.
 fn wheel_key(extension: &Extension, LockedRecipe { recipe, lock, .. }: &LockedRecipe) -> CacheKey {
-    let (wanted, LockedExtension { blob, against, tools, .. }) = (&extension.wanted, extension.expect_locked());
-    let env: Vec<_> = wanted.env.iter().filter(|(name, _)| !ONLY_SPEED.contains(&name.as_str())).collect();
-    let is_used = |it: &&Wheel| {
-        let is_linked = Framework::of_wheel(it.name.as_ref()).is_some() || it.name.as_ref() == "numpy";
-        it.layer == VENV_LAYER && (is_linked || against.contains(&it.name))
+    let wanted = &extension.wanted;
+    let LockedExtension { blob, against, tools, .. } = extension.expect_locked();
+    let env: Vec<_> = wanted.env.iter().filter(|(name, _)| !PARALLELISM_VARIABLES.contains(&name.as_str())).collect();
+
+    let is_used = |wheel: &&Wheel| {
+        let is_linked = Framework::of_wheel(wheel.name.as_ref()).is_some() || wheel.name.as_ref() == "numpy";
+        wheel.layer == VENV_LAYER && (is_linked || against.contains(&wheel.name))
     };
-    // A tool that the image comes to have itself is still the same tool.
+    // Build tools and image packages form one set, so the key stays the same if a tool becomes a
+    // package of the image.
     let wheels: BTreeSet<_> =
-        lock.wheels.iter().filter(is_used).chain(tools).map(|it| it.blob.sha256.to_string()).collect();
-    let headers = recipe.apt.iter().filter(|it| it.name.ends_with("-dev"));
-    let headers =
-        headers.map(|it| (&it.name, lock.debs.iter().find(|deb| deb.name.as_str() == it.name).map(|deb| deb.blob)));
-    // The distro's image moves every month, and keeps its interfaces.
+        lock.wheels.iter().filter(is_used).chain(tools).map(|wheel| wheel.blob.sha256.to_string()).collect();
+
+    let headers = recipe.apt.iter().filter(|package| package.name.ends_with("-dev"));
+    let headers = headers.map(|package| {
+        (&package.name, lock.debs.iter().find(|deb| deb.name.as_str() == package.name).map(|deb| deb.blob))
+    });
+    // The distro's official image is left out, because it changes monthly but keeps its ABI.
     let base = lock.base.as_ref().filter(|_| recipe.takes_from_base()).map(|base| &base.layers);
     let system = (recipe.os.id(), recipe.arch.to_string(), base, &lock.stack, BTreeMap::from_iter(headers));
     CacheKey::new("compiled wheel", (blob, wanted.subdirectory(), env, wheels, system))

@@ -1,28 +1,30 @@
-//! `.dockerignore`, with the meaning that Docker gives each pattern.
+//! Reads `.dockerignore` files and matches paths exactly as Docker does.
 
 use std::path::{Path, PathBuf};
 
 use regex::Regex;
 
 use crate::files;
-use crate::model::{Error, Result, Span};
+use crate::model::{Error, LogError, Result, Span};
 
 const MAX_BYTES: u64 = 1 << 20;
 const WILDCARDS: [char; 5] = ['*', '?', '[', ']', '\\'];
 
+/// The patterns of one ignore file, in order.
 #[derive(Default)]
-pub struct Dockerignore(Vec<Pattern>);
+pub struct Dockerignore(Vec<IgnorePattern>);
 
-struct Pattern {
-    /// The text before the first wildcard, which is all of it if there is no `regex`.
+struct IgnorePattern {
+    /// The text before the first wildcard, or the whole pattern if `regex` is `None`.
     prefix: String,
     regex: Option<Regex>,
-    /// It starts with `!`, and brings back what an earlier pattern has excluded.
+    /// Whether the pattern starts with `!`, and so re-includes what an earlier pattern excluded.
     is_exception: bool,
 }
 
-/// What the patterns say of one path, which everything below that path inherits.
+/// The result of matching one path, which the paths below it inherit.
 #[derive(Clone, Default)]
+// RENAME: IgnoreDecision
 pub struct Decision {
     pub is_excluded: bool,
     /// The positions of the patterns that have matched the path or a folder above it.
@@ -34,12 +36,15 @@ impl Dockerignore {
         Self::of(files::folder_of(recipe), &[recipe.to_owned()])
     }
 
-    /// Reads `RECIPE.dockerignore` of the first of `recipes` in `folder` that has one, else the folder's `.dockerignore`.
+    /// Reads `RECIPE.dockerignore` for the first of `recipes` in `folder` that has one, or else the
+    /// folder's `.dockerignore`.
     pub fn of(folder: &Path, recipes: &[PathBuf]) -> Result<Self> {
-        let is_here = |recipe: &&PathBuf| files::folder_of(recipe).canonicalize().ok() == folder.canonicalize().ok();
-        let own = recipes.iter().filter(is_here).map(|recipe| recipe.with_added_extension("dockerignore"));
-        let mut candidates = own.chain([folder.join(".dockerignore")]);
+        let canonical = |path: &Path| path.canonicalize().ok_or_log("resolve the recipe's folder");
+        let is_in_folder = |recipe: &&PathBuf| canonical(files::folder_of(recipe)) == canonical(folder);
+        let per_recipe = recipes.iter().filter(is_in_folder).map(|recipe| recipe.with_added_extension("dockerignore"));
+        let mut candidates = per_recipe.chain([folder.join(".dockerignore")]);
         let Some(path) = &candidates.find(|path| path.exists()) else { return Ok(Self::default()) };
+
         let source = files::read_source(path, MAX_BYTES)?;
         let mut patterns = Vec::new();
         let mut start = 0;
@@ -50,17 +55,18 @@ impl Dockerignore {
                 continue;
             }
             let invalid = || Error::input("this is not a valid pattern", "correct the line, or remove it").at(place);
-            patterns.push(Pattern::parse(line.trim()).ok_or_else(invalid)?);
+            patterns.push(IgnorePattern::parse(line.trim()).ok_or_else(invalid)?);
         }
         Ok(Self(patterns))
     }
 
-    /// Decides on `path`, given the decision on the folder that holds it. The last pattern that matches wins.
+    /// Matches `path`, given the decision for its parent folder. The last matching pattern wins.
     pub fn decide(&self, path: &Path, folder: &Decision) -> Decision {
-        let path = slashed(path);
+        let path = with_forward_slashes(path);
         let mut decision = Decision::default();
         for (position, pattern) in self.0.iter().enumerate() {
-            // Docker tries a pattern only where it would change the answer, which also limits what is inherited.
+            // Docker tries a pattern only if it would change the result, which also limits what is
+            // inherited.
             let would_change = pattern.is_exception == decision.is_excluded;
             if folder.matched.binary_search(&position).is_ok() || (would_change && pattern.matches(&path)) {
                 decision.is_excluded = !pattern.is_exception;
@@ -70,25 +76,28 @@ impl Dockerignore {
         decision
     }
 
-    /// Whether an exception could match something in an excluded folder, which must then be read after all.
+    /// Returns whether an exception could match inside an excluded folder, which must then be
+    /// walked.
     pub fn may_include_below(&self, folder: &Path) -> bool {
-        let folder = slashed(folder) + "/";
+        let folder = with_forward_slashes(folder) + "/";
         let mut exceptions = self.0.iter().filter(|pattern| pattern.is_exception);
-        exceptions.any(|it| it.prefix.starts_with(&folder) || (it.regex.is_some() && folder.starts_with(&it.prefix)))
+        exceptions.any(|pattern| {
+            pattern.prefix.starts_with(&folder) || (pattern.regex.is_some() && folder.starts_with(&pattern.prefix))
+        })
     }
 }
 
-fn slashed(path: &Path) -> String {
+fn with_forward_slashes(path: &Path) -> String {
     path.to_string_lossy().replace(std::path::MAIN_SEPARATOR, "/")
 }
 
-impl Pattern {
+impl IgnorePattern {
     fn parse(line: &str) -> Option<Self> {
         let text = line.strip_prefix('!').unwrap_or(line).trim();
-        let is_from_top = text.is_empty() || text.starts_with('/');
-        let text = cleaned(&slashed(Path::new(text)));
+        let is_rooted = text.is_empty() || text.starts_with('/');
+        let text = normalize(&with_forward_slashes(Path::new(text)));
         // Docker refuses `!` and `!/`.
-        if line.starts_with('!') && is_from_top && text.is_empty() {
+        if line.starts_with('!') && is_rooted && text.is_empty() {
             return None;
         }
         let (prefix, regex) = match text.find(WILDCARDS) {
@@ -106,8 +115,8 @@ impl Pattern {
     }
 }
 
-/// The pattern without empty names, `.`, a slash at either end, or a `..` that follows a name.
-fn cleaned(pattern: &str) -> String {
+/// Removes empty components, `.`, leading and trailing slashes, and each `..` that follows a name.
+fn normalize(pattern: &str) -> String {
     let mut names = Vec::new();
     for name in pattern.split('/') {
         match name {
@@ -121,8 +130,9 @@ fn cleaned(pattern: &str) -> String {
 }
 
 fn to_regex(pattern: &str) -> Option<String> {
-    // Only before plain text does a leading `**` match part of a name, as in `**.pem`.
-    if let Some(ending) = pattern.strip_prefix("**").filter(|it| !it.starts_with('/') && !it.contains(WILDCARDS)) {
+    // A leading `**` matches part of a name only if plain text follows, as in `**.pem`.
+    if let Some(ending) = pattern.strip_prefix("**").filter(|rest| !rest.starts_with('/') && !rest.contains(WILDCARDS))
+    {
         return Some(format!("{}$", regex::escape(ending)));
     }
     let mut regex = String::from("^");

@@ -1,54 +1,73 @@
-//! The sdists that the lock has added and the recipe's extensions, each with all that its compiler is told.
+//! Plans the Python packages that are compiled into wheels: the recipe's extensions, and the sdists
+//! that the lock added because their index has no wheel.
+
+use std::collections::HashMap;
 
 use super::lock::{Lock, LockedExtension};
 use crate::check::Stack;
 use crate::model::{Ident, Result};
 use crate::recipe::{self, EnvValue, Piece, Recipe};
 
+/// A package to compile, with everything that its build needs to know.
 #[derive(Clone)]
+// RENAME: PlannedExtension
 pub struct Extension {
-    /// Its `env` starts with the cards to compile for.
+    /// The recipe's entry, whose `env` has been extended with the GPU architectures to compile for.
     pub wanted: recipe::Extension,
+    /// The name of the package's index, unless that is the default index.
     pub index: Option<Ident>,
     pub locked: Option<LockedExtension>,
 }
 
-pub fn extensions(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>) -> Result<Vec<Extension>> {
+/// Returns the lock's implicit sdists, followed by the recipe's extensions.
+pub fn plan_extensions(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>) -> Result<Vec<Extension>> {
+    let defaults = default_variables(recipe, stack);
+    let plan_extension = |wanted: &recipe::Extension| -> Result<Extension> {
+        let find_locked = |lock: &Lock| {
+            let locked = lock.extensions.iter().find(|locked| locked.name == wanted.name);
+            locked.cloned().ok_or_else(|| Lock::lacks(wanted.name.as_ref()))
+        };
+        let unset = defaults.iter().filter(|(name, _)| wanted.env.iter().all(|(set, _)| set != name));
+        Ok(Extension {
+            wanted: recipe::Extension { env: unset.chain(&wanted.env).cloned().collect(), ..wanted.clone() },
+            index: recipe.indexes.get(&wanted.name).cloned(),
+            locked: lock.map(find_locked).transpose()?,
+        })
+    };
+
+    let mut extensions = Vec::new();
+    for sdist in lock.into_iter().flat_map(Lock::unasked) {
+        let version = sdist.version.as_ref().ok_or_else(|| Lock::lacks(&format!("the version of {}", sdist.name)))?;
+        let wanted = recipe::Extension::unasked(recipe, &sdist.name, version);
+        extensions.push(plan_extension(&recipe::Extension { in_stage: sdist.in_stage, ..wanted })?);
+    }
+    for wanted in &recipe.extensions {
+        extensions.push(plan_extension(wanted)?);
+    }
+    Ok(extensions)
+}
+
+/// Returns the variables that tell a build which GPUs to compile for. The recipe's `env` overrides
+/// them.
+fn default_variables(recipe: &Recipe, stack: &Stack) -> [(String, EnvValue); 3] {
     let archs = stack.extension_archs();
     let variables = [
-        // Many projects leave their kernels out when they see no GPU.
+        // Many projects skip their CUDA kernels when they find no GPU at build time.
         ("FORCE_CUDA", vec!["1".to_owned()]),
         ("TORCH_CUDA_ARCH_LIST", archs.iter().map(ToString::to_string).collect()),
         ("CUDAARCHS", archs.iter().map(|arch| arch.for_cmake()).collect()),
     ];
-    let variables = variables.map(|(name, words)| {
-        (name.to_owned(), spelt_out(&recipe.env, name).unwrap_or_else(|| EnvValue::text(words.join(";"))))
-    });
-    let extension = |wanted: &recipe::Extension| {
-        let locked = |lock: &Lock| {
-            let locked = lock.extensions.iter().find(|it| it.name == wanted.name);
-            locked.cloned().ok_or_else(|| Lock::lacks(wanted.name.as_ref()))
-        };
-        let unsaid = variables.iter().filter(|(name, _)| wanted.env.iter().all(|(own, _)| own != name));
-        Ok(Extension {
-            wanted: recipe::Extension { env: unsaid.chain(&wanted.env).cloned().collect(), ..wanted.clone() },
-            index: recipe.indexes.get(&wanted.name).cloned(),
-            locked: lock.map(locked).transpose()?,
-        })
-    };
-    let unasked = lock.iter().flat_map(|lock| lock.unasked()).map(|sdist| {
-        let version = sdist.version.as_ref().ok_or_else(|| Lock::lacks(&format!("the version of {}", sdist.name)))?;
-        let wanted = recipe::Extension::unasked(recipe, &sdist.name, version);
-        extension(&recipe::Extension { in_stage: sdist.in_stage, ..wanted })
-    });
-    unasked.chain(recipe.extensions.iter().map(extension)).collect()
+    variables.map(|(name, words)| {
+        (name.to_owned(), expanded_value(&recipe.env, name).unwrap_or_else(|| EnvValue::text(words.join(";"))))
+    })
 }
 
-/// A variable of the recipe, with those before it put in: the compiler is not given them.
-fn spelt_out(env: &[(String, EnvValue)], name: &str) -> Option<EnvValue> {
-    /// Each variable could double the one before.
+/// Returns the value of a recipe variable with references to earlier variables expanded, because
+/// the compiler does not receive those.
+fn expanded_value(env: &[(String, EnvValue)], name: &str) -> Option<EnvValue> {
+    /// Limits the expansion, since each variable could double the length of the previous one.
     const MAX_PIECES: usize = 256;
-    let mut known = std::collections::HashMap::<&str, Vec<Piece>>::new();
+    let mut known = HashMap::<&str, Vec<Piece>>::new();
     for (name, value) in env {
         let pieces = value.0.iter().flat_map(|piece| match piece {
             Piece::Variable(other) if known.contains_key(other.as_str()) => known[other.as_str()].clone(),
@@ -61,7 +80,8 @@ fn spelt_out(env: &[(String, EnvValue)], name: &str) -> Option<EnvValue> {
 }
 
 impl Extension {
-    /// The extension's entry in the lock. Only a Dockerfile can be planned without a lock.
+    /// Returns the extension's entry in the lock. Only a rendered Dockerfile can be planned without
+    /// one.
     pub fn expect_locked(&self) -> &LockedExtension {
         self.locked.as_ref().expect("a build has a lock")
     }

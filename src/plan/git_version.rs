@@ -1,21 +1,25 @@
-//! A stand-in for `.git`, for a project that takes its version from git.
+//! Builds a stand-in for `.git`, for projects that take their version from git.
 //!
-//! The real folder never enters an image. The stand-in has the commit's id and date, the nearest tags at their
-//! distances, and the tracked files that are copied anyway. It has no remote, message, author or earlier content.
+//! The real folder never enters an image. The stand-in has the commit's id and date, the nearest
+//! tags at their real distances, and the tracked files that are copied anyway. It has no remotes,
+//! messages, authors or earlier contents.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
+use std::time::SystemTime;
 use std::{fs, io};
 
 use walkdir::WalkDir;
 
 use crate::files::{self, git};
+use crate::model::LogError;
 
-/// The stand-in travels among the copied files as a tar of this name.
+/// The name of the tar archive that carries the stand-in among the copied files.
 pub const ARCHIVE: &str = ".cudabox-git.tar";
 
 const BUILD_FILES: [&str; 6] = ["pyproject.toml", "setup.py", "setup.cfg", "CMakeLists.txt", "Makefile", "meson.build"];
-const USES_OF_GIT: [&str; 20] = [
+/// Lowercase text that shows that a build file or script reads a version from git.
+const GIT_VERSION_MARKERS: [&str; 20] = [
     "setuptools_scm",
     "setuptools-scm",
     "use_scm_version",
@@ -37,46 +41,52 @@ const USES_OF_GIT: [&str; 20] = [
     "git log",
     "git_executable",
 ];
-/// The ways in which versioning tools choose a tag.
+/// The `git describe` options with which versioning tools choose a tag.
 const TAG_FILTERS: [&[&str]; 4] = [&[], &["--tags"], &["--tags", "--match=*[0-9]*"], &["--tags", "--match=v[0-9]*"]];
 const BRANCH: &str = "refs/heads/stand-in";
 
-/// What the checkout says of its version.
-struct Version {
+/// The facts about a checkout from which tools derive a version.
+struct GitVersion {
     commit: String,
-    /// In seconds since 1970.
+    /// The commit time, in seconds since the Unix epoch.
     time: String,
-    tags: BTreeMap<String, Tag>,
-    /// How many commits the stand-in needs.
+    tags: BTreeMap<String, GitTag>,
+    /// The number of commits that the stand-in needs.
     depth: usize,
     is_dirty: bool,
 }
 
-struct Tag {
+struct GitTag {
     distance: usize,
     is_annotated: bool,
 }
 
-/// Writes [`ARCHIVE`] into `scratch`, if the checkout's build files or the later steps' `scripts` ask git for a version.
-///
-/// `copied` holds the paths that the step takes. Where git cannot answer, the steps fail as they would on this machine.
+/// Writes [`ARCHIVE`] into `scratch` if the checkout's build files or the later steps' `scripts`
+/// ask git for a version, and returns whether it did. `copied` holds the paths that the step
+/// copies. If git cannot give a version, nothing is written, and the steps fail as they would
+/// locally.
 pub fn write_stand_in(checkout: &Path, copied: &HashSet<&Path>, scripts: &str, scratch: &Path) -> io::Result<bool> {
     let is_build_file = |path: &&&Path| {
         BUILD_FILES.iter().any(|name| path.ends_with(name))
             || path.extension().is_some_and(|extension| extension == "cmake" || extension == "sh")
     };
     let build_files = copied.iter().filter(is_build_file);
-    let build_files = build_files.filter_map(|path| files::read_text(&checkout.join(path), 1 << 20).ok());
+    let build_files =
+        build_files.filter_map(|path| files::read_text(&checkout.join(path), 1 << 20).ok_or_log("read a build file"));
     let text = build_files.fold(scripts.to_owned(), |text, file| text + "\n" + &file.text).to_lowercase();
-    if !USES_OF_GIT.iter().any(|word| text.contains(word)) {
+    if !GIT_VERSION_MARKERS.iter().any(|word| text.contains(word)) {
         return Ok(false);
     }
-    let Ok(version) = Version::of(checkout, text.contains("rev-list")) else { return Ok(false) };
+    let Some(version) = GitVersion::of(checkout, text.contains("rev-list")).ok_or_log("read the version from git")
+    else {
+        return Ok(false);
+    };
+
     let tracked = git::output(git::command(checkout).args(["ls-files", "-z"]), &[])?;
     let is_file = |path: &Path| checkout.join(path).symlink_metadata().is_ok_and(|metadata| metadata.is_file());
     let tracked = git::paths(&tracked).filter(|path| copied.contains(path.as_path()) && is_file(path));
     let mut names: Vec<_> = tracked.map(|path| path.to_string_lossy().into_owned()).collect();
-    // git takes the paths one to a line.
+    // `git hash-object` reads one path per line.
     names.retain(|name| !name.contains(['\n', '\r']));
     let repository = tempfile::tempdir_in(scratch)?;
     version.write_repository(repository.path(), checkout, &names)?;
@@ -84,43 +94,48 @@ pub fn write_stand_in(checkout: &Path, copied: &HashSet<&Path>, scripts: &str, s
     Ok(true)
 }
 
-fn line(output: &[u8]) -> String {
+fn trimmed_text(output: &[u8]) -> String {
     String::from_utf8_lossy(output).trim().to_owned()
 }
 
-impl Version {
+impl GitVersion {
     fn of(checkout: &Path, counts_commits: bool) -> io::Result<Self> {
-        let ask = |words: &[&str]| git::output(git::command(checkout).args(words), &[]).map(|output| line(&output));
-        let commit = ask(&["rev-parse", "--verify", "HEAD"])?;
+        let query =
+            |args: &[&str]| git::output(git::command(checkout).args(args), &[]).map(|output| trimmed_text(&output));
+        let commit = query(&["rev-parse", "--verify", "HEAD"])?;
         let mut tags = BTreeMap::new();
         for filter in TAG_FILTERS {
-            // It fails where no tag fits.
-            let Ok(described) = ask(&[&["describe", "--long"], filter].concat()) else { continue };
+            // `git describe` fails if no tag matches.
+            let Ok(described) = query(&[&["describe", "--long"], filter].concat()) else { continue };
             let [_, distance, name] = described.rsplitn(3, '-').collect::<Vec<_>>()[..] else { continue };
-            let is_annotated = ask(&["cat-file", "-t", &format!("refs/tags/{name}")])? == "tag";
-            tags.insert(name.to_owned(), Tag { distance: distance.parse().map_err(io::Error::other)?, is_annotated });
+            let is_annotated = query(&["cat-file", "-t", &format!("refs/tags/{name}")])? == "tag";
+            tags.insert(
+                name.to_owned(),
+                GitTag { distance: distance.parse().map_err(io::Error::other)?, is_annotated },
+            );
         }
-        // Going no further than the tags gives a shallow clone the same stand-in as a full one.
+        // Stopping at the tags gives a shallow clone the same stand-in as a full clone.
         let depth = match tags.values().map(|tag| tag.distance + 1).max() {
             Some(depth) if !counts_commits => depth,
-            _ => ask(&["rev-list", "--count", "HEAD"])?.parse().map_err(io::Error::other)?,
+            _ => query(&["rev-list", "--count", "HEAD"])?.parse().map_err(io::Error::other)?,
         };
-        let time = ask(&["log", "-1", "--no-show-signature", "--format=%ct"])?;
-        let is_dirty = !ask(&["status", "--porcelain", "--untracked-files=no"])?.is_empty();
+        let time = query(&["log", "-1", "--no-show-signature", "--format=%ct"])?;
+        let is_dirty = !query(&["status", "--porcelain", "--untracked-files=no"])?.is_empty();
         Ok(Self { commit, time, tags, depth, is_dirty })
     }
 
+    /// Creates the stand-in in `folder`, tracking the files `names` of `checkout`.
     fn write_repository(&self, folder: &Path, checkout: &Path, names: &[String]) -> io::Result<()> {
         let write = |path: &str, text: &str| {
             let path = folder.join(".git").join(path);
             fs::create_dir_all(files::folder_of(&path)).and_then(|()| fs::write(path, text))
         };
-        let run = |words: &[&str], input: &str| {
+        let run = |args: &[&str], input: &str| {
             let mut command = git::command(folder);
-            // The bytes must not depend on this user's settings, or on the compression library of this git.
+            // The output must not depend on the user's settings or on git's compression library.
             command.env("GIT_CONFIG_GLOBAL", "/dev/null").env("GIT_CONFIG_NOSYSTEM", "1");
-            command.args(["-c", "core.compression=0", "-c", "core.logAllRefUpdates=false"]).args(words);
-            git::output(&mut command, input.as_bytes()).map(|output| line(&output))
+            command.args(["-c", "core.compression=0", "-c", "core.logAllRefUpdates=false"]).args(args);
+            git::output(&mut command, input.as_bytes()).map(|output| trimmed_text(&output))
         };
         write("HEAD", &format!("ref: {BRANCH}\n"))?;
         for name in ["objects", "refs"] {
@@ -137,41 +152,43 @@ impl Version {
         let mut entries: String = tracked().map(|file| entry(file, false)).collect();
         run(&["update-index", "-z", "--index-info"], &entries)?;
         let tree = run(&["write-tree"], "")?;
-        // A staged change of one mode stands for whatever the checkout has changed.
+        // One staged mode change makes the repository dirty, like the checkout.
         if self.is_dirty {
             entries.extend(tracked().take(1).map(|file| entry(file, true)));
         }
         fs::remove_file(folder.join(".git/index"))?;
         run(&["update-index", "-z", "--index-info"], &entries)?;
-        // The index has no times that would fit the files in the image.
+        // The index cannot have timestamps that match the files in the image, so git must not
+        // compare them.
         let all: String = names.iter().map(|name| format!("{name}\0")).collect();
         run(&["update-index", "-z", "--assume-unchanged", "--stdin"], &all)?;
 
-        let person = format!("cudabox <> {} +0000", self.time);
-        let commit = format!("commit {BRANCH}\ncommitter {person}\ndata 0\n");
+        let identity = format!("cudabox <> {} +0000", self.time);
+        let commit = format!("commit {BRANCH}\ncommitter {identity}\ndata 0\n");
         run(&["fast-import", "--quiet"], &format!("{}M 040000 {tree} \"\"\n", commit.repeat(self.depth)))?;
-        let top = run(&["rev-parse", BRANCH], "")?;
+        let tip = run(&["rev-parse", BRANCH], "")?;
         for (name, tag) in &self.tags {
             let mut target = self.commit.clone();
             if tag.distance > 0 {
                 target = run(&["rev-parse", &format!("{BRANCH}~{}", tag.distance)], "")?;
             }
             if tag.is_annotated {
-                let object = format!("object {target}\ntype commit\ntag {name}\ntagger {person}\n\n");
+                let object = format!("object {target}\ntype commit\ntag {name}\ntagger {identity}\n\n");
                 target = run(&["hash-object", "-w", "--literally", "-t", "tag", "--stdin"], &object)?;
             }
             write(&format!("refs/tags/{name}"), &format!("{target}\n"))?;
         }
 
-        // A replace ref gives the top commit the real id. git wants a file for that id, but never reads it.
+        // A replace ref gives the last commit the real id. git requires an object file for that id,
+        // but never reads it.
         let object = |id: &str| folder.join(".git/objects").join(&id[..2]).join(&id[2..]);
         fs::create_dir_all(files::folder_of(&object(&self.commit)))?;
         let empty = run(&["hash-object", "-w", "--stdin"], "")?;
         fs::copy(object(&empty), object(&self.commit))?;
-        write(&format!("refs/replace/{}", self.commit), &format!("{top}\n"))?;
+        write(&format!("refs/replace/{}", self.commit), &format!("{tip}\n"))?;
         write("HEAD", &format!("{}\n", self.commit))?;
         fs::remove_file(folder.join(".git").join(BRANCH))?;
-        // With the index locked, `git status` writes nothing that would differ from build to build.
+        // Locking the index stops `git status` from writing data that would differ between builds.
         write("index.lock", "")
     }
 }
@@ -183,6 +200,7 @@ fn pack(folder: &Path, archive: &Path) -> io::Result<()> {
         let entry = entry?;
         tar.append_path_with_name(entry.path(), entry.path().strip_prefix(folder).map_err(io::Error::other)?)?;
     }
-    // Steps see copied files in their order of time, in which this one must always have the same place.
-    tar.into_inner()?.set_modified(std::time::SystemTime::UNIX_EPOCH)
+    // Steps see the order of the copied files' modification times, so this file's place in it must
+    // be fixed.
+    tar.into_inner()?.set_modified(SystemTime::UNIX_EPOCH)
 }

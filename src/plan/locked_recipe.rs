@@ -1,4 +1,4 @@
-//! A recipe together with a lock that matches it.
+//! Pairs a recipe with a lock that matches it.
 
 use std::path::Path;
 use std::sync::OnceLock;
@@ -9,11 +9,12 @@ use crate::check::{Stack, Verdict};
 use crate::model::{Ident, Result};
 use crate::recipe::Recipe;
 
-/// The input of every stage after locking.
+/// A recipe and its lock, which together are the input of everything after locking.
 pub struct LockedRecipe {
     pub recipe: Recipe,
     pub lock: Lock,
-    /// Computed on first use, because `run` needs no stack to find that its image is up to date.
+    /// The verdict is computed on first use, because `run` does not need it to find an up-to-date
+    /// image.
     verdict: OnceLock<Verdict>,
 }
 
@@ -22,7 +23,7 @@ impl LockedRecipe {
         Self { recipe, lock, verdict: OnceLock::new() }
     }
 
-    /// The locked stack, and what the compatibility rules say about it.
+    /// Returns the locked stack, and what the compatibility rules say about it.
     pub fn verdict(&self) -> &Verdict {
         self.verdict.get_or_init(|| self.lock.verdict(&self.recipe))
     }
@@ -31,7 +32,7 @@ impl LockedRecipe {
         &self.verdict().stack
     }
 
-    /// Plans this recipe's own image. No `copy` step takes `skip`, which is the output being written.
+    /// Plans this recipe's own image. `copy` steps leave out `skip`, the output being written.
     pub fn plan(&self, skip: Option<&Path>) -> Result<ImagePlan> {
         super::plan(&self.recipe, self.stack(), Some(&self.lock), skip)
     }

@@ -1,4 +1,4 @@
-//! The public addresses of Debian's and Ubuntu's archives, which an image's own apt uses.
+//! Provides the public URLs and suites of the Debian and Ubuntu archives, for an image's own apt.
 
 use jiff::Timestamp;
 
@@ -14,10 +14,12 @@ pub fn ubuntu_archive(arch: Arch) -> &'static str {
     }
 }
 
-fn snapshot(archive: &str, date: Timestamp) -> RedactedUrl {
+fn debian_snapshot(archive: &str, date: Timestamp) -> RedactedUrl {
     dated(&RedactedUrl::known(DEBIAN_SNAPSHOTS).join(archive), date)
 }
 
+/// Returns the URL of a snapshot archive as it was at `date`.
+// RENAME: snapshot_url
 pub fn dated(archive: &RedactedUrl, date: Timestamp) -> RedactedUrl {
     archive.join(&date.strftime("%Y%m%dT%H%M%SZ").to_string())
 }
@@ -29,7 +31,7 @@ pub fn components(family: Family) -> &'static [&'static str] {
     }
 }
 
-/// The release's own suite, then its updates.
+/// Returns the release's main, updates and security suites, each with the archive that serves it.
 pub fn suites(os: &Distro) -> [(Origin, String); 3] {
     let (main, security) = match os.family {
         Family::Debian => (Origin::Debian, Origin::DebianSecurity),
@@ -39,12 +41,13 @@ pub fn suites(os: &Distro) -> [(Origin, String); 3] {
         .map(|(origin, suffix)| (origin, format!("{}{suffix}", os.codename)))
 }
 
-/// The `sources.list` of a bootstrapped image: public addresses, never this machine's mirror.
+/// Returns the `sources.list` of a bootstrapped image. It has public URLs, never a configured
+/// mirror.
 pub fn public_sources(os: &Distro, arch: Arch, date: Timestamp) -> String {
     let line = |(origin, suite)| {
         let source = match origin {
-            Origin::Debian => format!("[check-valid-until=no] {}", snapshot("debian", date)),
-            Origin::DebianSecurity => format!("[check-valid-until=no] {}", snapshot("debian-security", date)),
+            Origin::Debian => format!("[check-valid-until=no] {}", debian_snapshot("debian", date)),
+            Origin::DebianSecurity => format!("[check-valid-until=no] {}", debian_snapshot("debian-security", date)),
             _ => ubuntu_archive(arch).to_owned(),
         };
         format!("deb {source} {suite} {}\n", components(os.family).join(" "))

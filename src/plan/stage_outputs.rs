@@ -1,4 +1,5 @@
-//! What the earlier parts of a build have produced for an image. A plan cannot know these in advance.
+//! Holds what the earlier parts of a build have produced for an image, which a plan cannot know in
+//! advance.
 
 use std::collections::BTreeMap;
 
@@ -8,6 +9,7 @@ use super::{ImagePlan, Layer, PROGRAMS, Step};
 use crate::model::{Blob, ImageRef};
 use crate::recipe::{CopyOrigin, Destination};
 
+/// The compiled wheels and the files from other images that an image's build consumes.
 #[derive(Clone, Default)]
 pub struct StageOutputs {
     /// The wheels of the image's extensions.
@@ -18,18 +20,19 @@ pub struct StageOutputs {
 /// The result of reading one path from a stage or another image.
 #[derive(Clone)]
 pub struct ImageCopy {
-    /// The name under which Docker has that image.
+    /// The name of that image on the Docker host.
     pub image: ImageRef,
     pub files: ImageFiles,
 }
 
-/// What a path in another image held.
+/// The files found at a path in another image.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct ImageFiles {
     pub archive: Blob,
-    /// Unless it holds what a folder held: its one file, and the name of the link by which that may have been reached.
+    /// For a single file, its name in the archive and the name that was asked for, which differ if
+    /// that was a symlink. It is `None` for the contents of a folder.
     pub file: Option<(String, String)>,
-    /// The programs and shared libraries in it.
+    /// The programs and shared libraries among the files.
     pub programs: Vec<String>,
 }
 
@@ -42,28 +45,30 @@ impl StageOutputs {
         self.copies.get(&(from.to_string(), path.to_owned()))
     }
 
-    /// These outputs without the wheels, for a base that already has the image's packages.
+    /// Returns these outputs without the wheels, for a base that already has the image's packages.
     pub fn after_packages(&self) -> Self {
         Self { wheels: Vec::new(), copies: self.copies.clone() }
     }
 
-    /// The layer that installs the extensions' wheels, after all of the plan's layers.
+    /// Returns the layer that installs the extensions' wheels, which follows all of the plan's
+    /// layers.
     pub fn extensions_layer(&self) -> Option<Layer> {
         if self.wheels.is_empty() {
             return None;
         }
-        let part = LayerSpec { layer: EXTENSIONS_LAYER.into(), title: "The extensions".into(), ..LayerSpec::default() };
-        Some(Layer { part, wheels: self.wheels.clone(), ..Layer::default() })
+        let spec = LayerSpec { layer: EXTENSIONS_LAYER.into(), title: "The extensions".into(), ..LayerSpec::default() };
+        Some(Layer { part: spec, wheels: self.wheels.clone(), ..Layer::default() })
     }
 
-    /// The plan's records, followed by the list of programs that were copied from other images.
+    /// Returns the plan's records, followed by the list of programs that were copied from other
+    /// images.
     pub fn records(&self, plan: &ImagePlan) -> Vec<Asset> {
         let mut content = String::new();
         for step in &plan.steps {
             if let Step::CopyFrom { from, path, to, .. } = step
                 && let Some(copy) = self.copy(from, path)
             {
-                content.extend(programs(&copy.files, to).iter().map(|path| format!("{path}\n")));
+                content.extend(program_paths(&copy.files, to).iter().map(|path| format!("{path}\n")));
             }
         }
         let mut records = plan.records.clone();
@@ -74,11 +79,12 @@ impl StageOutputs {
     }
 }
 
-/// Where the programs may be in the image. One file goes into a folder that is there, or else takes its name.
-fn programs(taken: &ImageFiles, to: &Destination) -> Vec<String> {
+/// Returns the paths that copied programs may have in the image. A single file has two: it goes
+/// into the destination if that is an existing folder, and otherwise becomes the destination.
+fn program_paths(files: &ImageFiles, to: &Destination) -> Vec<String> {
     let folder = to.path.trim_end_matches('/');
-    match &taken.file {
-        Some((_, name)) if !taken.programs.is_empty() => vec![folder.into(), format!("{folder}/{name}")],
-        _ => taken.programs.iter().filter(|it| !it.contains('\n')).map(|it| format!("{folder}/{it}")).collect(),
+    match &files.file {
+        Some((_, name)) if !files.programs.is_empty() => vec![folder.into(), format!("{folder}/{name}")],
+        _ => files.programs.iter().filter(|path| !path.contains('\n')).map(|path| format!("{folder}/{path}")).collect(),
     }
 }

@@ -1,19 +1,23 @@
-//! The recipe's steps with what the lock knows of them, and those that `image` implies.
+//! Plans the steps that follow an image's packages: the recipe's own steps with their locked
+//! inputs, and the steps that its `image` settings imply.
 
 use std::path::Path;
 
 use super::dockerfile::syntax::word;
 use super::lock::{Lock, LockedBase};
-use super::{LocalFiles, git_version};
+use super::{ImagePlan, LocalFiles, git_version};
+use crate::model::shell::shell;
 use crate::model::{Account, Blob, Finding, Ident, RedactedUrl, Result};
 use crate::recipe::{self, CopyOrigin, Destination, Recipe};
 
+/// One step of an image, after its packages are installed.
 #[derive(Clone)]
+// RENAME: PlannedStep
 pub enum Step {
     Workdir(String),
-    /// Makes sure of the image's user, who gets the working folder if nothing is in it yet.
+    /// Creates the image's user if it is missing, and gives it the working folder if that is empty.
     Account(Account, Option<String>),
-    /// Commands of cudabox's own, which a step of the recipe implies.
+    /// Commands that cudabox adds because one of the recipe's steps needs them.
     Implied {
         title: &'static str,
         commands: Vec<String>,
@@ -42,52 +46,64 @@ pub enum Step {
     },
 }
 
-pub fn steps(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Result<Vec<Step>> {
-    let step = |step: &recipe::Step| {
-        Ok(match step.clone() {
-            recipe::Step::Run { script, secrets } => Step::Run { script, secrets },
-            recipe::Step::Copy { from, mut to, place } => {
-                let copied = LocalFiles::gather(&from, skip).map_err(|error| error.at(place))?;
-                // A file that is reached through a link keeps the link's name.
-                let name = from.path.file_name().filter(|name| !copied.is_folder && *name != copied.entries[0].0);
-                if let Some(name) = name.filter(|_| to.path.ends_with('/')) {
-                    to.path += &name.to_string_lossy();
-                }
-                Step::Copy { from: copied, to }
-            }
-            recipe::Step::CopyFrom { mut from, path, to, .. } => {
-                let mut locked = None;
-                if let (CopyOrigin::Image(image), Some(lock)) = (&mut from, lock) {
-                    *image = locked.insert(lock.image(image)?.clone()).image.clone();
-                }
-                Step::CopyFrom { from, locked, path, to }
-            }
-            recipe::Step::Download { from, to, executable } => {
-                let blob = |lock: &Lock| {
-                    let locked = lock.downloads.iter().find(|it| it.url == from.to_string());
-                    locked.map(|it| it.blob).ok_or_else(|| Lock::lacks(&from.to_string()))
-                };
-                Step::Download { blob: lock.map(blob).transpose()?, from, to, executable }
-            }
-        })
-    };
-    let mut steps = recipe.steps.iter().map(step).collect::<Result<Vec<_>>>()?;
-    lend_git_versions(&mut steps)?;
+/// Returns the recipe's steps, together with the steps that its `image` settings imply.
+pub fn plan_steps(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Result<Vec<Step>> {
+    let mut steps = recipe.steps.iter().map(|step| plan_step(step, lock, skip)).collect::<Result<Vec<_>>>()?;
+    add_git_version_steps(&mut steps)?;
+
     let workdir = &recipe.image.workdir;
     if let Some(account) = &recipe.image.user
         && let Some(user) = account.named_user()
     {
-        // A step may make the account itself, and would fail on finding it there.
-        let makes_it = |step: &Step| matches!(step, Step::Run { script, .. } if makes_user(script, user.as_str()));
-        let position = steps.iter().position(makes_it).map_or(0, |at| at + 1);
+        // If a step creates the account, it must run first, because it would fail on an existing
+        // one.
+        let creates_account =
+            |step: &Step| matches!(step, Step::Run { script, .. } if creates_user(script, user.as_str()));
+        let position = steps.iter().position(creates_account).map_or(0, |index| index + 1);
         steps.insert(position, Step::Account(account.clone(), workdir.clone()));
     }
     steps.splice(..0, workdir.clone().map(Step::Workdir));
     Ok(steps)
 }
 
-/// Gives the `run` steps after a `copy` the stand-in for its `.git`, and removes that after the last step.
-fn lend_git_versions(steps: &mut Vec<Step>) -> Result<()> {
+fn plan_step(step: &recipe::Step, lock: Option<&Lock>, skip: Option<&Path>) -> Result<Step> {
+    Ok(match step.clone() {
+        recipe::Step::Run { script, secrets } => Step::Run { script, secrets },
+        recipe::Step::Copy { from, mut to, place } => {
+            let files = LocalFiles::gather(&from, skip).map_err(|error| error.at(place))?;
+            // A file that is reached through a symlink keeps the symlink's name.
+            if let Some(name) = from.path.file_name()
+                && !files.is_folder
+                && name != files.entries[0].0
+                && to.path.ends_with('/')
+            {
+                to.path += &name.to_string_lossy();
+            }
+            Step::Copy { from: files, to }
+        }
+        recipe::Step::CopyFrom { mut from, path, to, .. } => {
+            let mut locked = None;
+            if let (CopyOrigin::Image(image), Some(lock)) = (&mut from, lock) {
+                let entry = lock.image(image)?.clone();
+                *image = entry.image.clone();
+                locked = Some(entry);
+            }
+            Step::CopyFrom { from, locked, path, to }
+        }
+        recipe::Step::Download { from, to, executable } => {
+            let url = from.to_string();
+            let locked_blob = |lock: &Lock| {
+                let download = lock.downloads.iter().find(|download| download.url == url);
+                download.map(|download| download.blob).ok_or_else(|| Lock::lacks(&url))
+            };
+            Step::Download { blob: lock.map(locked_blob).transpose()?, from, to, executable }
+        }
+    })
+}
+
+/// Adds steps that unpack a stand-in for `.git` after each `copy` whose later `run` steps need it,
+/// and that remove it at the end.
+fn add_git_version_steps(steps: &mut Vec<Step>) -> Result<()> {
     let mut later_scripts = String::new();
     let root = |step: &Step| if let Step::Copy { from, .. } = step { Some(from.root.clone()) } else { None };
     let roots: Vec<_> = steps.iter().filter_map(root).collect();
@@ -98,7 +114,7 @@ fn lend_git_versions(steps: &mut Vec<Step>) -> Result<()> {
                 continue;
             }
             Step::Copy { from, to } if !later_scripts.is_empty() => {
-                // Another step names the real one.
+                // Another step copies the real `.git`.
                 if roots.iter().any(|root| root.starts_with(from.root.join(".git"))) {
                     continue;
                 }
@@ -110,36 +126,51 @@ fn lend_git_versions(steps: &mut Vec<Step>) -> Result<()> {
             }
             _ => continue,
         };
-        let [archive, git] = [git_version::ARCHIVE, ".git"].map(|name| word(&format!("{folder}/{name}")));
-        let unpack = vec![
-            format!("rm -rf {git}"),
-            format!("tar -C {} -xmf {archive}", word(&format!("{folder}/"))),
-            format!("chown -R --reference={archive} {git}"),
-            format!("rm {archive}"),
-        ];
-        steps.insert(position + 1, Step::Implied { title: "The project's version, from git", commands: unpack });
-        steps.push(Step::Implied { title: "Removing the stand-in for .git", commands: vec![format!("rm -rf {git}")] });
+
+        let archive = word(&format!("{folder}/{}", git_version::ARCHIVE));
+        let git = word(&format!("{folder}/.git"));
+        let unpack = shell!(
+            "git_version.sh",
+            unpack_repository,
+            git = git,
+            folder = word(&format!("{folder}/")),
+            archive = archive
+        );
+        let remove = shell!("git_version.sh", remove_repository, git = git);
+        steps.insert(
+            position + 1,
+            Step::Implied { title: "The project's version, from git", commands: unpack.commands() },
+        );
+        steps.push(Step::Implied { title: "Removing the stand-in for .git", commands: remove.commands() });
     }
     Ok(())
 }
 
-fn makes_user(script: &str, user: &str) -> bool {
-    let makes = |command: &str| {
-        let words: Vec<_> = command.split_whitespace().map(|word| word.trim_matches(['"', '\''])).collect();
-        let from =
-            |program| words.iter().position(|word| word.rsplit('/').next() == Some(program)).map(|at| &words[at + 1..]);
-        // With a group after the user, adduser only makes it a member.
-        let adding =
-            from("adduser").filter(|rest| !matches!(rest, [name, group] if *name == user && !group.starts_with('-')));
-        let is_renamed =
-            |rest: &[&str]| rest.windows(2).any(|pair| matches!(pair, ["-l" | "--login", name] if *name == user));
-        from("useradd").or(adding).is_some_and(|rest| rest.contains(&user)) || from("usermod").is_some_and(is_renamed)
-    };
-    script.replace("\\\n", " ").split([';', '&', '|', '\n']).any(makes)
+/// Returns whether a shell script seems to create the account `user`.
+fn creates_user(script: &str, user: &str) -> bool {
+    script.replace("\\\n", " ").split([';', '&', '|', '\n']).any(|command| command_creates_user(command, user))
 }
 
-impl super::ImagePlan {
-    /// The recipe's own steps are numbered as they are there.
+fn command_creates_user(command: &str, user: &str) -> bool {
+    let words: Vec<_> = command.split_whitespace().map(|word| word.trim_matches(['"', '\''])).collect();
+    let arguments_of = |program| {
+        let position = words.iter().position(|word| word.rsplit('/').next() == Some(program))?;
+        Some(&words[position + 1..])
+    };
+
+    // `adduser USER GROUP` only adds an existing user to a group.
+    let adduser = arguments_of("adduser")
+        .filter(|arguments| !matches!(arguments, [name, group] if *name == user && !group.starts_with('-')));
+    let adds_user = arguments_of("useradd").or(adduser).is_some_and(|arguments| arguments.contains(&user));
+    let renames_to_user = arguments_of("usermod").is_some_and(|arguments| {
+        arguments.windows(2).any(|pair| matches!(pair, ["-l" | "--login", name] if *name == user))
+    });
+    adds_user || renames_to_user
+}
+
+impl ImagePlan {
+    /// Returns each step with its title and the number of the latest recipe step. Implied steps are
+    /// not counted, so the numbers match the recipe.
     pub fn titled_steps(&self) -> impl Iterator<Item = (String, usize, &Step)> {
         self.steps.iter().scan(0, |number, step| {
             let title = match step {
@@ -159,7 +190,7 @@ impl super::ImagePlan {
         self.steps.iter().filter_map(|step| if let Step::Copy { from, .. } = step { Some(from) } else { None })
     }
 
-    /// What the user should know of the files that are copied.
+    /// Returns the notes about credentials that `copy` steps left out.
     pub fn notes(&self) -> impl Iterator<Item = Finding> {
         self.copies().filter_map(LocalFiles::note)
     }
@@ -168,6 +199,7 @@ impl super::ImagePlan {
         self.steps.iter().flat_map(|step| if let Step::Run { secrets, .. } = step { &secrets[..] } else { &[] })
     }
 
+    /// Returns the URL and locked hash of each download step.
     pub fn downloads(&self) -> impl Iterator<Item = (&RedactedUrl, Blob)> {
         self.steps.iter().filter_map(|step| match step {
             Step::Download { from, blob, .. } => Some((from, (*blob)?)),
@@ -179,12 +211,12 @@ impl super::ImagePlan {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn only_a_step_that_makes_the_user_is_left_to() {
-        let makes = |script| super::makes_user(script, "app");
-        let making =
+    fn only_commands_that_create_the_user_are_recognised() {
+        let creates = |script| super::creates_user(script, "app");
+        let creating =
             ["useradd -m \\\n app", "a && /sbin/adduser --system 'app'", "usermod -l app ubuntu", "adduser app -q"];
-        assert_eq!(making.map(makes), [true; 4]);
+        assert_eq!(creating.map(creates), [true; 4]);
         let others = ["usermod -aG video app", "adduser app sudo", "useradd other -d /app", "useradd b; chown app c"];
-        assert_eq!(others.map(makes), [false; 4]);
+        assert_eq!(others.map(creates), [false; 4]);
     }
 }

@@ -1,29 +1,41 @@
-//! Gives the image's apt the recipe's own repositories.
+//! Adds the recipe's own repositories to the image's apt.
 
 use super::network;
 use super::syntax::word;
+use crate::model::shell::shell;
 use crate::plan::layers::Asset;
 use crate::plan::{ImagePlan, Layer};
 
+/// Returns the layer that configures the recipe's `apt-sources`, if it has any.
 pub fn layer(plan: &ImagePlan) -> Option<Layer> {
-    let mut layer = Layer::default();
-    let part = &mut layer.part;
-    (part.layer, part.title) = ("apt-sources".into(), "The recipe's apt sources".into());
-    for (source, key) in &plan.apt_sources {
-        let (name, fingerprint) = (format!("cudabox-{}", source.name), &source.fingerprint);
-        let keyring = format!("/usr/share/keyrings/{name}");
-        match key {
-            Some(key) => {
-                part.assets.push(Asset { path: format!("{keyring}.asc"), content: key.clone(), executable: false })
-            }
-            // apt tells the two forms of a key by the file's ending.
-            None => part.before.extend([
-                network::download(&word(source.key_url.exposed().as_str()), &format!("{keyring}.asc"), None),
-                format!("{{ grep -q 'BEGIN PGP' {keyring}.asc || mv {keyring}.asc {keyring}.gpg; }}"),
-            ]),
-        }
-        let line = format!("printf 'deb [signed-by=%s,{fingerprint}] %s\\n'\n{keyring}.* {}", word(&source.line()));
-        part.before.push(format!("{line}\n> /etc/apt/sources.list.d/{name}.list"));
+    if plan.apt_sources.is_empty() {
+        return None;
     }
-    (!plan.apt_sources.is_empty()).then_some(layer)
+    let mut layer = Layer::default();
+    let spec = &mut layer.part;
+    spec.layer = "apt-sources".into();
+    spec.title = "The recipe's apt sources".into();
+
+    for (source, locked_key) in &plan.apt_sources {
+        let name = format!("cudabox-{}", source.name);
+        let keyring = format!("/usr/share/keyrings/{name}");
+        let key_path = format!("{keyring}.asc");
+        if let Some(key) = locked_key {
+            spec.assets.push(Asset { path: key_path, content: key.clone(), executable: false });
+        } else {
+            let url = word(source.key_url.exposed().as_str());
+            spec.before_debs.push(network::download(&url, &key_path, None));
+            spec.before_debs.push(shell!("apt.sh", rename_binary_key, keyring = keyring).text());
+        }
+        let add_source = shell!(
+            "apt.sh",
+            add_recipe_source,
+            fingerprint = source.fingerprint,
+            keyring = keyring,
+            source = word(&source.line()),
+            name = name
+        );
+        spec.before_debs.push(add_source.text());
+    }
+    Some(layer)
 }

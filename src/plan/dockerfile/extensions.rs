@@ -1,71 +1,84 @@
-//! Compiles extensions into wheels, and installs those.
+//! Writes the instructions that compile extensions into wheels and install them.
 
 use super::syntax::{self, word};
-use super::{APT_INSTALL, Content, Draft, network};
+use super::{APT_INSTALL, Content, DockerfileWriter, network};
+use crate::model::shell::shell;
 use crate::plan::Extension;
 use crate::recipe::{EXTENSIONS_STAGE, ExtensionSource};
 
-/// What an extension is compiled with goes here, ahead of the image's own packages, and does not stay.
+/// The temporary folder for an extension's build tools, which take precedence over the image's
+/// packages.
+// RENAME: BUILD_TOOLS_DIR
 pub const TOOLS: &str = "/tmp/tools";
+/// The folder that receives the compiled wheels, with a subfolder for each extension.
+// RENAME: BUILT_WHEELS_DIR
 pub const BUILT: &str = "/tmp/built";
 
-/// `pip wheel`, with the extension's variables. What to build is still to be added.
+/// Returns a `pip wheel` command with the extension's variables. The caller appends what to build.
 pub fn pip_wheel(extension: &Extension, has_tools: bool) -> String {
     let mut lines: Vec<_> =
-        extension.wanted.env.iter().map(|(name, it)| format!("{name}={}", syntax::value(it))).collect();
+        extension.wanted.env.iter().map(|(name, value)| format!("{name}={}", syntax::value(value))).collect();
     if has_tools {
-        lines.push(format!(r#"PYTHONPATH="{TOOLS}${{PYTHONPATH:+:$PYTHONPATH}}" PATH="{TOOLS}/bin:$PATH""#));
+        lines.push(shell!("steps.sh", prefer_build_tools, tools = TOOLS).text());
     }
-    let (name, isolation) = (&extension.wanted.name, if has_tools { " --no-build-isolation" } else { "" });
+    let name = &extension.wanted.name;
+    let isolation = if has_tools { " --no-build-isolation" } else { "" };
     lines.push(format!("pip wheel --verbose --no-cache-dir --no-deps{isolation} --wheel-dir {BUILT}/{name}"));
     lines.join("\n")
 }
 
-impl Draft<'_> {
-    /// A stage that only compiles leaves the wheels in [`BUILT`].
-    pub(super) fn extensions(&mut self, installs: bool) {
+impl DockerfileWriter<'_> {
+    /// Writes one step for each extension. Unless `installs` is set, the wheels stay in
+    /// [`BUILT_WHEELS_DIR`] for another stage to copy.
+    pub(super) fn write_extensions(&mut self, installs: bool) {
         for extension in &self.plan.extensions {
-            let (wanted, name) = (&extension.wanted, &extension.wanted.name);
+            let wanted = &extension.wanted;
+            let name = &wanted.name;
             let mut commands = Vec::new();
             if wanted.in_stage {
-                self.block(&format!("{name}, as it was compiled"));
+                self.start_block(&format!("{name}, from the stage that compiled it"));
                 let folder = format!("{BUILT}/{name}");
-                self.line(syntax::copy_with(&format!("--from={EXTENSIONS_STAGE} "), &folder, &folder));
+                self.add_line(syntax::copy_with(&format!("--from={EXTENSIONS_STAGE} "), &folder, &folder));
             } else if installs || wanted.needs_compiling() {
-                self.block(&format!("{name}{}", if wanted.needs_compiling() { ", from its source" } else { "" }));
-                commands = self.compiling(extension);
+                self.start_block(&format!("{name}{}", if wanted.needs_compiling() { ", from its source" } else { "" }));
+                commands = self.compile_commands(extension);
             } else {
                 continue;
             }
             if installs {
-                let extras = Vec::from_iter(wanted.extras.iter().map(ToString::to_string)).join(",");
-                let wheel = format!("{BUILT}/{name}/*.whl");
-                commands.push(match () {
-                    _ if extension.locked.is_some() => format!("pip install --no-cache-dir --no-deps {wheel}"),
-                    _ if extras.is_empty() => format!("pip install --no-cache-dir {wheel}"),
-                    _ => format!(r#"pip install --no-cache-dir "$(echo {wheel})[{extras}]""#),
-                });
+                commands.push(install_wheel(extension));
             }
-            let litter =
-                [(BUILT, installs), (TOOLS, !wanted.in_stage), ("/tmp/lists", !wanted.in_stage && self.plan.is_locked)];
-            let litter: Vec<_> = litter.into_iter().filter(|(_, is_there)| *is_there).map(|(path, _)| path).collect();
-            commands.push(format!("rm -rf {}", litter.join(" ")));
-            self.line("# hadolint ignore=DL3008,DL3013");
-            self.step(name.as_ref(), syntax::run(None, &commands));
+
+            let mut temporary_paths = Vec::new();
+            if installs {
+                temporary_paths.push(BUILT);
+            }
+            if !wanted.in_stage {
+                temporary_paths.push(TOOLS);
+                if self.plan.is_locked {
+                    temporary_paths.push("/tmp/lists");
+                }
+            }
+            commands.push(format!("rm -rf {}", temporary_paths.join(" ")));
+            self.add_line("# hadolint ignore=DL3008,DL3013");
+            self.add_step(name.as_ref(), syntax::run(None, &commands));
         }
     }
 
-    fn compiling(&mut self, extension: &Extension) -> Vec<String> {
-        let (wanted, name, mut commands) = (&extension.wanted, &extension.wanted.name, Vec::new());
-        self.argument("PIP_INDEX_URL".into());
+    /// Returns the commands that install an extension's build tools and compile its wheel.
+    fn compile_commands(&mut self, extension: &Extension) -> Vec<String> {
+        let wanted = &extension.wanted;
+        let name = &wanted.name;
+        let mut commands = Vec::new();
+        self.declare_argument("PIP_INDEX_URL".into());
         let is_git = matches!(wanted.source, ExtensionSource::Git { .. });
         if is_git {
-            commands.push(format!("{{ command -v git || {{ apt-get update && {APT_INSTALL} git; }}; }}"));
-            commands.push("rm -rf /var/lib/apt/lists/*".into());
+            commands.extend(shell!("apt.sh", install_git_if_missing, apt_install = APT_INSTALL).commands());
         }
-        let mut list = |file: &str, text: String| {
-            let from = self.input(&format!("{name}.{file}"), Content::Text { text, executable: false });
-            self.step("", syntax::copy(&from, &format!("/tmp/lists/{file}")));
+
+        let mut copy_requirements = |file: &str, text: String| {
+            let from = self.add_input(&format!("{name}.{file}"), Content::Text { text, executable: false });
+            self.add_step("", syntax::copy(&from, &format!("/tmp/lists/{file}")));
             format!("-r /tmp/lists/{file}")
         };
         let (source, tools) = match &extension.locked {
@@ -75,21 +88,39 @@ impl Draft<'_> {
                     _ => wanted.requirement(locked.commit.as_ref().map(|commit| commit.as_str())),
                 };
                 let hash = if is_git { String::new() } else { format!(" --hash=sha256:{}", locked.blob.sha256) };
-                let tools = (!locked.tools.is_empty()).then(|| list("tools.txt", network::hashed(&locked.tools)));
-                (list("source.txt", format!("{source}{hash}\n")), tools.map(|list| format!("--no-deps {list}")))
+                let tools = (!locked.tools.is_empty())
+                    .then(|| copy_requirements("tools.txt", network::hashed_requirements(&locked.tools)));
+                (
+                    copy_requirements("source.txt", format!("{source}{hash}\n")),
+                    tools.map(|list| format!("--no-deps {list}")),
+                )
             }
             None => {
                 let tools = Vec::from_iter(wanted.own_tools().iter().map(|tool| word(&tool.to_string()))).join(" ");
                 (word(&wanted.to_string()), (!wanted.is_isolated).then_some(tools))
             }
         };
+
         let has_tools = wanted.needs_compiling() && (extension.locked.is_some() || !wanted.is_isolated);
         commands.extend(tools.map(|tools| format!("pip install --no-cache-dir --target {TOOLS} {tools}")));
         let mut options = if wanted.needs_compiling() { format!("--no-binary {name} ") } else { String::new() };
         if let Some(role) = &extension.index {
-            options += &format!("--index-url {} ", network::role_index(self, role));
+            options += &format!("--index-url {} ", network::named_index(self, role));
         }
         commands.push(format!("{}\n{options}{source}", pip_wheel(extension, has_tools)));
         commands
+    }
+}
+
+/// Returns the command that installs a compiled wheel. A lock already lists its dependencies.
+fn install_wheel(extension: &Extension) -> String {
+    let wheel = format!("{BUILT}/{}/*.whl", extension.wanted.name);
+    let extras = Vec::from_iter(extension.wanted.extras.iter().map(ToString::to_string)).join(",");
+    if extension.locked.is_some() {
+        format!("pip install --no-cache-dir --no-deps {wheel}")
+    } else if extras.is_empty() {
+        format!("pip install --no-cache-dir {wheel}")
+    } else {
+        shell!("steps.sh", install_wheel_with_extras, wheel = wheel, extras = extras).text()
     }
 }

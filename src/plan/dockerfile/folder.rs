@@ -9,17 +9,21 @@ use walkdir::WalkDir;
 
 use super::{Content, Rendered, SIGNATURE};
 use crate::files;
-use crate::model::{Blob, IoContext, Result, Sha256};
+use crate::model::{Blob, IoContext, LogError, Result, Sha256};
 use crate::plan::LocalFileKind;
 
-/// The folder beside a Dockerfile that holds all that it reads.
+/// The name of the folder beside a Dockerfile that holds the files that it reads.
+// RENAME: INPUTS_DIR
 pub const INPUTS: &str = "Dockerfile.d";
 
-/// The hash of each file as it was written, by which an edit is noticed.
+/// The name of the file that records each written file's hash, so that edits can be detected.
 const CHECKSUMS: &str = "checksums";
 
+/// Writes the Dockerfile and its inputs. Unless `force` is set, it refuses to overwrite edited
+/// files.
 pub fn write_folder(rendered: &Rendered, folder: &Path, force: bool) -> Result<()> {
-    let (dockerfile, inputs) = (folder.join("Dockerfile"), folder.join(INPUTS));
+    let dockerfile = folder.join("Dockerfile");
+    let inputs = folder.join(INPUTS);
     let staging =
         fs::create_dir_all(folder).and_then(|()| tempfile::tempdir_in(folder)).or_cannot("write to", folder)?;
     for input in &rendered.inputs {
@@ -32,7 +36,8 @@ pub fn write_folder(rendered: &Rendered, folder: &Path, force: bool) -> Result<(
             Content::Stored(_) => unreachable!("a Dockerfile that stands alone downloads its packages"),
             Content::LocalFiles(copied) => {
                 for (path, kind) in &copied.entries {
-                    let (from, to) = (copied.source(path), to.join(path));
+                    let from = copied.source(path);
+                    let to = to.join(path);
                     let written = match kind {
                         LocalFileKind::Folder => fs::create_dir_all(&to),
                         LocalFileKind::File { mode } => write(&to, *mode, |to| copy_with_time(&from, to)),
@@ -45,31 +50,37 @@ pub fn write_folder(rendered: &Rendered, folder: &Path, force: bool) -> Result<(
             }
         }
     }
+
     let new_dockerfile = staging.path().join("Dockerfile");
     fs::write(&new_dockerfile, &rendered.dockerfile).or_cannot("write", &dockerfile)?;
     let listing: String = checksums(staging.path())?.into_iter().map(|(line, _)| line + "\n").collect();
     if !force {
-        refuse_edits(folder, &listing)?;
+        check_not_edited(folder, &listing)?;
     }
     files::write_atomically(&staging.path().join(INPUTS).join(CHECKSUMS), listing.as_bytes())?;
     files::write_atomically(&dockerfile, rendered.dockerfile.as_bytes())?;
     // The old inputs go into the staging folder, and are removed with it.
-    fs::rename(&inputs, staging.path().join("old")).ok();
+    fs::rename(&inputs, staging.path().join("old")).log_error("move the old Dockerfile.d aside");
     fs::rename(staging.path().join(INPUTS), &inputs).or_cannot("write", &inputs)
 }
 
-/// Refuses to replace a file that is neither as it was last written nor as `listing` says that it will be.
-fn refuse_edits(folder: &Path, listing: &str) -> Result<()> {
-    let earlier = fs::read_to_string(folder.join(INPUTS).join(CHECKSUMS)).unwrap_or_default();
+/// Fails if an existing file matches neither its recorded hash nor its hash in the new `listing`.
+fn check_not_edited(folder: &Path, listing: &str) -> Result<()> {
+    let earlier = fs::read_to_string(folder.join(INPUTS).join(CHECKSUMS))
+        .ok_or_log("read the earlier checksums")
+        .unwrap_or_default();
     let known: HashSet<_> = earlier.lines().chain(listing.lines()).collect();
     let Some((_, path)) = checksums(folder)?.into_iter().find(|(line, _)| !known.contains(line.as_str())) else {
         return Ok(());
     };
-    let was_ours = fs::read(folder.join("Dockerfile")).is_ok_and(|bytes| bytes.starts_with(SIGNATURE.as_bytes()));
-    Err(files::refusal(&path, was_ours))
+    let was_generated = fs::read(folder.join("Dockerfile"))
+        .ok_or_log("read the existing Dockerfile")
+        .is_some_and(|bytes| bytes.starts_with(SIGNATURE.as_bytes()));
+    Err(files::refusal(&path, was_generated))
 }
 
-/// The line of [`CHECKSUMS`] for each file that rendering into `folder` would replace.
+/// Returns the [`CHECKSUMS`] line and the path of each file that rendering into `folder` would
+/// replace.
 fn checksums(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
     let mut lines = Vec::new();
     let roots = [folder.join("Dockerfile"), folder.join(INPUTS)];
@@ -78,9 +89,10 @@ fn checksums(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
         if !entry.file_type().is_file() || entry.path() == folder.join(INPUTS).join(CHECKSUMS) {
             continue;
         }
-        // git may have changed the line ends of a text, which is no edit.
+        // Text is hashed with normalised line endings, because git may have converted them.
         let hash = match files::read_text(entry.path(), 1 << 20) {
             Ok(source) => Sha256::of(&source.text),
+            // The file is too large or is not text, so its bytes are hashed.
             Err(_) => Blob::of_file(entry.path()).or_cannot("read", entry.path())?.sha256,
         };
         let names: Vec<_> =
@@ -90,14 +102,14 @@ fn checksums(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
     Ok(lines)
 }
 
-/// The mode is fixed, since the image would otherwise inherit this user's umask.
+/// Creates a file with a fixed mode, so that the image does not depend on the user's umask.
 fn write(path: &Path, mode: u32, fill: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
     fs::create_dir_all(files::folder_of(path))?;
     fill(path)?;
     files::set_mode(path, mode)
 }
 
-/// `COPY` keeps the time, by which a step's `make` tells an old program from its newer source.
+/// Copies a file with its modification time, which `COPY` preserves and `make` relies on.
 fn copy_with_time(from: &Path, to: &Path) -> io::Result<()> {
     let mut original = fs::File::open(from)?;
     let mut copy = fs::File::create(to)?;

@@ -1,24 +1,27 @@
-//! The recipe's variables and steps, and how its image runs.
+//! Writes the recipe's variables, its steps and the image's container settings.
 
 use std::time::Duration;
 
 use super::syntax::{self, word};
-use super::{Content, Draft, network};
+use super::{Content, DockerfileWriter, network};
+use crate::model::shell::shell;
 use crate::model::{Account, SafeName};
 use crate::plan::layers::Asset;
 use crate::plan::{StageOutputs, Step};
 use crate::recipe::{Destination, EnvValue, Healthcheck};
 
-/// Where a download is before it is put in its place.
-const DOWNLOADS: &str = "/tmp/download";
+/// The folder that holds a download until it is moved to its destination.
+const DOWNLOAD_DIR: &str = "/tmp/download";
 
+/// Where steps get their downloads and the files that they copy from other images.
 #[derive(Clone, Copy)]
-pub(super) enum Supplied<'a> {
-    Downloading,
-    Stored(&'a StageOutputs),
+pub(super) enum InputSource<'a> {
+    Network,
+    Cache(&'a StageOutputs),
 }
 
-/// For `chown`, with the group that Docker would choose.
+/// Returns the `chown` argument for an account, with the group that Docker would choose.
+// RENAME: chown_argument
 pub fn owner(account: &Account) -> String {
     match (&account.group, account.user.as_str().parse::<u32>()) {
         (Some(_), _) => account.to_string(),
@@ -27,45 +30,62 @@ pub fn owner(account: &Account) -> String {
     }
 }
 
-/// Moves one downloaded file to its place.
+/// Returns the commands that set a downloaded file's owner and mode and move it to its destination.
+// RENAME: place_download
 pub fn placing(file: &str, to: &Destination, executable: bool) -> Vec<String> {
-    let owning = to.owner.iter().map(|account| format!("chown {} {file}", owner(account)));
-    let folder = to.path.rsplit_once('/').map(|(folder, _)| folder).filter(|folder| !folder.is_empty());
-    let mode = format!("chmod {} {file}", if executable { 755 } else { 644 });
-    let folder = folder.map(|folder| format!("mkdir -p {}", word(folder)));
-    owning.chain([mode]).chain(folder).chain([format!("mv {file} {}", word(&to.path))]).collect()
-}
-
-pub fn account(account: &Account, workdir: Option<&str>) -> Vec<String> {
-    let user = &account.user;
-    let group = account.group.iter().filter(|group| *group != user && group.as_str().parse::<u32>().is_err());
-    let add = format!("useradd --create-home --no-log-init --user-group --shell /bin/bash {user}");
-    let mut commands = vec![format!("{{ id {user} > /dev/null 2>&1 || {add}; }}")];
-    commands.extend(group.map(|group| format!("groupadd --force {group}")));
-    commands.extend(
-        workdir.map(|it| format!("find {} -maxdepth 0 -empty -exec chown {} {{}} +", word(it), owner(account))),
-    );
+    let mut commands = Vec::new();
+    if let Some(account) = &to.owner {
+        commands.push(format!("chown {} {file}", owner(account)));
+    }
+    commands.push(format!("chmod {} {file}", if executable { 755 } else { 644 }));
+    if let Some((folder, _)) = to.path.rsplit_once('/')
+        && !folder.is_empty()
+    {
+        commands.push(format!("mkdir -p {}", word(folder)));
+    }
+    commands.push(format!("mv {file} {}", word(&to.path)));
     commands
 }
 
-impl Draft<'_> {
-    pub(super) fn steps(&mut self, supplied: Supplied) {
+/// Returns the commands that create the account if it is missing, and that give it `workdir` if
+/// that is empty.
+// RENAME: create_account
+pub fn account(account: &Account, workdir: Option<&str>) -> Vec<String> {
+    let user = &account.user;
+    let mut commands = shell!("steps.sh", create_user_if_missing, user = user).commands();
+    if let Some(group) = &account.group
+        && group != user
+        && group.as_str().parse::<u32>().is_err()
+    {
+        commands.push(format!("groupadd --force {group}"));
+    }
+    if let Some(workdir) = workdir {
+        commands.push(shell!("steps.sh", chown_if_empty, folder = word(workdir), owner = owner(account)).text());
+    }
+    commands
+}
+
+impl DockerfileWriter<'_> {
+    pub(super) fn write_steps(&mut self, input_source: InputSource) {
         let plan = self.plan;
-        self.block("What NVIDIA's runtime, CMake and torch read");
-        self.line(syntax::env(&plan.runtime_env));
+        self.start_block("Variables for NVIDIA's runtime, CMake and torch");
+        self.add_line(syntax::env(&plan.runtime_env));
         if !plan.own_env.is_empty() {
-            self.block("The recipe's variables");
-            // One each, so that a variable can use those before it.
-            plan.own_env.chunks(1).for_each(|variable| self.line(syntax::env(variable)));
+            self.start_block("The recipe's variables");
+            // Each variable gets its own `ENV`, so that it can refer to earlier ones.
+            for variable in plan.own_env.chunks(1) {
+                self.add_line(syntax::env(variable));
+            }
         }
         for (title, number, step) in plan.titled_steps() {
-            self.block(&title);
-            let instruction = self.instruction(step, &format!("step-{number}"), supplied);
-            self.step(&title, instruction);
+            self.start_block(&title);
+            let instruction = self.instruction(step, &format!("step-{number}"), input_source);
+            self.add_step(&title, instruction);
         }
     }
 
-    fn instruction(&mut self, step: &Step, name: &str, supplied: Supplied) -> String {
+    /// Returns the instruction for a step. `name` is the path of its input in the build context.
+    fn instruction(&mut self, step: &Step, name: &str, input_source: InputSource) -> String {
         let chown = |to: &Destination| to.owner.as_ref().map(|owner| format!("--chown={owner} ")).unwrap_or_default();
         match step {
             Step::Workdir(folder) => syntax::workdir(folder),
@@ -76,18 +96,18 @@ impl Draft<'_> {
                 syntax::run_script(&secrets.iter().map(mount).collect::<String>(), script)
             }
             Step::Copy { from, to } => {
-                let folder = self.input(name, Content::LocalFiles(from.clone()));
+                let folder = self.add_input(name, Content::LocalFiles(from.clone()));
                 syntax::copy_with(&chown(to), &format!("{folder}/{}", if from.is_folder { "" } else { "*" }), &to.path)
             }
             Step::CopyFrom { from, path, to, .. } => {
-                let copy = match supplied {
-                    Supplied::Stored(outputs) => outputs.copy(from, path),
-                    Supplied::Downloading => None,
+                let copy = match input_source {
+                    InputSource::Cache(outputs) => outputs.copy(from, path),
+                    InputSource::Network => None,
                 };
                 let from = match copy {
                     Some(copy) => {
                         // The comment makes the copied files part of the build's cache key.
-                        self.line(format!("# {}", copy.files.archive.sha256));
+                        self.add_line(format!("# {}", copy.files.archive.sha256));
                         copy.image.to_string()
                     }
                     None => from.to_string(),
@@ -97,44 +117,60 @@ impl Draft<'_> {
                 syntax::copy_with(&format!("--from={from} {}", chown(to)), path, &folder)
             }
             Step::Download { from, blob, to, executable } => {
-                let name_there = SafeName::of(&from.file_name());
-                let file = format!("{DOWNLOADS}/{name_there}");
-                let (flags, fetch) = match (supplied, blob) {
-                    (Supplied::Stored(_), Some(blob)) => {
-                        let source = self.input(name, Content::Stored(*blob));
+                let file_name = SafeName::of(&from.file_name());
+                let file = format!("{DOWNLOAD_DIR}/{file_name}");
+                let (flags, fetch) = match (input_source, blob) {
+                    (InputSource::Cache(_), Some(blob)) => {
+                        let source = self.add_input(name, Content::Stored(*blob));
                         let mount = format!("--mount=type=bind,source={source},target=/.cudabox");
                         (Some(mount), format!("install -D /.cudabox {file}"))
                     }
-                    _ => (
-                        None,
-                        format!("mkdir {DOWNLOADS} && {}", network::download(&word(&from.to_string()), &file, *blob)),
-                    ),
+                    _ => {
+                        let download = network::download(&word(&from.to_string()), &file, *blob);
+                        (
+                            None,
+                            shell!("steps.sh", download_into_new_folder, folder = DOWNLOAD_DIR, download = download)
+                                .text(),
+                        )
+                    }
                 };
-                let commands = [vec![fetch], placing(&file, to, *executable), vec![format!("rmdir {DOWNLOADS}")]];
+                let commands = [vec![fetch], placing(&file, to, *executable), vec![format!("rmdir {DOWNLOAD_DIR}")]];
                 syntax::run(flags.as_deref(), &commands.concat())
             }
         }
     }
 
-    /// What a stage has no use for.
-    pub(super) fn ending(&mut self, records: &[Asset]) {
+    /// Writes the recorded recipe and lock and the container settings. Stages do not need these.
+    pub(super) fn write_metadata(&mut self, records: &[Asset]) {
         let image = &self.plan.image;
-        self.block("What this image was made from");
-        records.iter().for_each(|record| self.asset(record));
+        self.start_block("What this image was made from");
+        for record in records {
+            self.copy_asset(record);
+        }
+
         let labels: Vec<_> = image.labels.iter().map(|(name, value)| (name.clone(), EnvValue::text(value))).collect();
         let user = image.user.as_ref().map(ToString::to_string).or(self.base_user().map(SafeName::to_string));
-        let lines = [
-            (!labels.is_empty()).then(|| syntax::pairs("LABEL", &labels)),
-            (!image.expose.is_empty()).then(|| format!("EXPOSE {}", Vec::from_iter(image.expose.clone()).join(" "))),
-            image.healthcheck.as_ref().map(healthcheck),
-            image.user.as_ref().and_then(Account::named_user).map(|_| "# hadolint ignore=DL3066".into()),
-            user.map(|user| format!("USER {user}")),
-            image.entrypoint.as_ref().map(|words| format!("ENTRYPOINT {}", syntax::list(words))),
-            image.cmd.as_ref().map(|words| format!("CMD {}", syntax::list(words))),
-        ];
-        if lines.iter().any(Option::is_some) {
-            self.block("How it runs");
-            lines.into_iter().flatten().for_each(|line| self.line(line));
+
+        let mut lines = Vec::new();
+        if !labels.is_empty() {
+            lines.push(syntax::pairs("LABEL", &labels));
+        }
+        if !image.expose.is_empty() {
+            lines.push(format!("EXPOSE {}", Vec::from_iter(image.expose.clone()).join(" ")));
+        }
+        lines.extend(image.healthcheck.as_ref().map(healthcheck));
+        if image.user.as_ref().and_then(Account::named_user).is_some() {
+            lines.push("# hadolint ignore=DL3066".into());
+        }
+        lines.extend(user.map(|user| format!("USER {user}")));
+        lines.extend(image.entrypoint.as_ref().map(|words| format!("ENTRYPOINT {}", syntax::list(words))));
+        lines.extend(image.cmd.as_ref().map(|words| format!("CMD {}", syntax::list(words))));
+
+        if !lines.is_empty() {
+            self.start_block("Container settings");
+            for line in lines {
+                self.add_line(line);
+            }
         }
     }
 }
@@ -150,6 +186,7 @@ fn healthcheck(check: &Healthcheck) -> String {
         ("start-period", seconds(check.start_period)),
         ("retries", check.retries.map(|count| count.to_string())),
     ];
-    let options: String = options.into_iter().filter_map(|(name, it)| Some(format!("--{name}={} ", it?))).collect();
+    let options: String =
+        options.into_iter().filter_map(|(name, value)| Some(format!("--{name}={} ", value?))).collect();
     format!("HEALTHCHECK {options}CMD {}", syntax::list(&check.command))
 }

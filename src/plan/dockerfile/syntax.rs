@@ -1,14 +1,17 @@
-//! Dockerfile instructions. All quoting and line continuation is here, so users' text stays text.
+//! Formats Dockerfile instructions. All quoting and line continuation is here, so that text from a
+//! recipe is never interpreted as syntax.
 
 use crate::recipe::{EnvValue, Piece};
 
-/// Commands of cudabox's own, in which a new line continues the command.
+/// Returns a `RUN` that joins cudabox's own commands with `&&`. A newline in a command becomes a
+/// line continuation.
 pub fn run(flags: Option<&str>, commands: &[String]) -> String {
     let commands: Vec<_> = commands.iter().map(|command| command.replace('\n', " \\\n      ")).collect();
     format!("RUN {}{}", flags.map(|flags| format!("{flags} \\\n    ")).unwrap_or_default(), commands.join(" \\\n && "))
 }
 
-/// Whether the Dockerfile's parser would leave a script alone. Any other runs with `-e`, so that no line fails unseen.
+/// Returns whether the Dockerfile parser would pass a script to the shell unchanged. Other scripts
+/// run with `sh -e`, so that a failure on any line stops the build.
 pub fn is_plain_script(script: &str) -> bool {
     !script.starts_with(['[', '-'])
         && !script.ends_with('\\')
@@ -16,7 +19,7 @@ pub fn is_plain_script(script: &str) -> bool {
         && !script.contains(char::is_control)
 }
 
-/// A user's script: as they wrote it if it is plain, else as JSON.
+/// Returns a `RUN` for a user's script: in shell form if it is plain, and otherwise in JSON form.
 pub fn run_script(options: &str, script: &str) -> String {
     if is_plain_script(script) {
         format!("RUN {options}{script}")
@@ -29,7 +32,7 @@ pub fn copy(from: &str, to: &str) -> String {
     copy_with("", from, to)
 }
 
-/// `options` are empty or end with a space.
+/// Returns a `COPY` with options. `options` must be empty or end with a space.
 pub fn copy_with(options: &str, from: &str, to: &str) -> String {
     if is_plain_path(from) && is_plain_path(to) {
         return format!("COPY {options}{from} {to}");
@@ -50,7 +53,7 @@ fn is_plain_path(path: &str) -> bool {
     path.chars().all(|c| c.is_ascii_alphanumeric() || "/._-+*".contains(c))
 }
 
-/// Words that no shell reads.
+/// Returns the JSON form of an instruction's arguments, which no shell interprets.
 pub fn list(words: &[String]) -> String {
     format!("[{}]", words.iter().map(|word| json(word)).collect::<Vec<_>>().join(", "))
 }
@@ -59,7 +62,7 @@ pub fn env(variables: &[(String, EnvValue)]) -> String {
     pairs("ENV", variables)
 }
 
-/// `ENV` or `LABEL`.
+/// Returns an `ENV` or `LABEL` instruction.
 pub fn pairs(instruction: &str, variables: &[(String, EnvValue)]) -> String {
     let piece = |piece: &Piece| match piece {
         Piece::Text(text) => escaped(text, "\\\"$"),
@@ -72,7 +75,8 @@ pub fn pairs(instruction: &str, variables: &[(String, EnvValue)]) -> String {
     format!("{instruction} {}", lines.join(" \\\n    "))
 }
 
-/// One word of a shell line.
+/// Quotes text as one shell word, unless it needs no quotes.
+// RENAME: shell_quote
 pub fn word(text: &str) -> String {
     if !text.is_empty()
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-+=:~%@,".contains(c))
@@ -83,7 +87,7 @@ pub fn word(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }
 
-/// One word of a shell line, in which the image's variables expand.
+/// Quotes a value as one shell word in which references to variables still expand.
 pub fn value(value: &EnvValue) -> String {
     let piece = |piece: &Piece| match piece {
         Piece::Text(text) if text.is_empty() => String::new(),
@@ -93,8 +97,16 @@ pub fn value(value: &EnvValue) -> String {
     value.0.iter().map(piece).collect()
 }
 
+/// Puts a backslash before each character of `text` that is in `special`.
 fn escaped(text: &str, special: &str) -> String {
-    text.chars().flat_map(|c| special.contains(c).then_some('\\').into_iter().chain([c])).collect()
+    let mut result = String::new();
+    for character in text.chars() {
+        if special.contains(character) {
+            result.push('\\');
+        }
+        result.push(character);
+    }
+    result
 }
 
 fn json(text: &str) -> String {

@@ -1,18 +1,19 @@
-//! Keeps the keys and ids that packages' scripts generate out of the image.
+//! Keeps the keys and ids that package scripts generate out of the image.
 //!
-//! It is a hook of dpkg's, and so also sees the packages that a `run` step installs, under every builder.
+//! A dpkg hook does the work, so it also covers packages that a `run` step installs, with any
+//! builder.
 
 use super::{Asset, LayerSpec};
+use crate::model::shell::shell;
 
-/// Set while an image is built, and not in its containers, where a package may keep what it generates.
+/// The variable that is set only while an image is built. In a container it is unset, so packages
+/// installed there keep what they generate.
 pub const BUILD_VARIABLE: &str = "CUDABOX_BUILD";
 const SCRIPT: &str = "/usr/lib/cudabox/generated-secrets";
 
-/// `part` must be the first that installs packages.
-pub fn keep_out(part: &mut LayerSpec) {
+/// Adds the hook to `spec`, which must be the first layer that installs packages.
+pub fn install_dpkg_hook(spec: &mut LayerSpec) {
     let content = include_str!("assets/generated-secrets").into();
-    part.assets.push(Asset { path: SCRIPT.into(), content, executable: true });
-    let hooks =
-        format!("printf '%s-invoke={SCRIPT} %s\\n'\npre before post after > /etc/dpkg/dpkg.cfg.d/cudabox-secrets");
-    part.before.push(hooks);
+    spec.assets.push(Asset { path: SCRIPT.into(), content, executable: true });
+    spec.before_debs.push(shell!("system.sh", register_dpkg_hook, script = SCRIPT).text());
 }

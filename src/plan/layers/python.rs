@@ -1,49 +1,54 @@
-//! Python's one environment.
+//! Describes the layer that installs Python and creates the virtual environment.
 
 use super::{Asset, FILES, Files, LayerSpec, Wheels, requirement};
 use crate::check::Stack;
+use crate::model::shell::shell;
 use crate::model::version::PythonVersion;
 use crate::recipe::{EnvValue, Recipe};
 
-/// The frameworks and `pip`.
+/// The path of the image's only Python environment.
+pub const VENV_DIR: &str = "/opt/venv";
+/// The name of the layer that holds the frameworks and the recipe's `pip` packages.
 pub const VENV_LAYER: &str = "pip";
-/// The wheels that a build compiles. No lock names it.
+/// The name of the layer that holds the wheels that a build compiles. Locks do not list it.
 pub const EXTENSIONS_LAYER: &str = "extensions";
-const ADOPT: &str = "/tmp/adopt.py";
-const RELOCATE: &str = "/tmp/relocate.py";
+const ADOPT_SCRIPT: &str = "/tmp/adopt.py";
+const RELOCATE_SCRIPT: &str = "/tmp/relocate.py";
 
-pub fn interpreter(recipe: &Recipe, stack: &Stack) -> LayerSpec {
+/// Returns the layer that provides the base image's Python, a standalone build or the distro's.
+pub fn interpreter_layer(recipe: &Recipe, stack: &Stack) -> LayerSpec {
     let standalone = stack.python.as_ref().filter(|python| python.standalone).map(|python| &python.version);
-    let mut part = LayerSpec::new("python", format!("Python {}", standalone.unwrap_or(&stack.os.python_default)));
+    let mut spec = LayerSpec::new("python", format!("Python {}", standalone.unwrap_or(&stack.os.python_default)));
     if recipe.python_from_base {
-        part.title = "The base's Python".into();
-        part.assets.push(Asset { path: ADOPT.into(), content: include_str!("adopt.py").into(), executable: false });
-        let adopt =
-            format!(r#"{{ [ -e /opt/venv/pyvenv.cfg ] || "$(command -v python3 || command -v python)" -B {ADOPT}; }}"#);
-        part.between.extend([adopt, format!("rm {ADOPT}")]);
+        spec.title = "The base's Python".into();
+        spec.assets.push(Asset {
+            path: ADOPT_SCRIPT.into(),
+            content: include_str!("adopt.py").into(),
+            executable: false,
+        });
+        spec.after_debs
+            .extend(shell!("python.sh", adopt_base_python, venv = VENV_DIR, script = ADOPT_SCRIPT).commands());
     } else if let Some(version) = standalone {
-        part.files = Some(Files::Python(version.clone()));
+        spec.files = Some(Files::Python(version.clone()));
         let content = include_str!("relocate.py").into();
-        part.assets.push(Asset { path: RELOCATE.into(), content, executable: false });
-        part.between.extend([
-            "mkdir -p /opt/python".into(),
-            format!("tar -xf {FILES}/* --no-same-owner --strip-components=1 -C /opt/python"),
-            format!("/opt/python/bin/python3 -I -S -B {RELOCATE} /opt/python"),
-            format!("rm {RELOCATE}"),
-            "/opt/python/bin/python3 -m venv /opt/venv".into(),
-        ]);
+        spec.assets.push(Asset { path: RELOCATE_SCRIPT.into(), content, executable: false });
+        let install =
+            shell!("python.sh", install_standalone_python, files = FILES, script = RELOCATE_SCRIPT, venv = VENV_DIR);
+        spec.after_debs.extend(install.commands());
     } else {
-        part.needs(["python3-venv"]);
-        part.needs((stack.python.is_some() && recipe.cuda.profile.has_nvcc()).then_some("python3-dev"));
-        part.between.push("/usr/bin/python3 -m venv /opt/venv".into());
-        // The pip that comes with it does not know the tags of today's wheels.
+        spec.add_apt_packages(["python3-venv"]);
+        if stack.python.is_some() && recipe.cuda.profile.has_nvcc() {
+            spec.add_apt_packages(["python3-dev"]);
+        }
+        spec.after_debs.push(shell!("python.sh", create_venv, venv = VENV_DIR).text());
+        // The pip of Python 3.8 and older does not recognise the platform tags of current wheels.
         if stack.os.python_default < PythonVersion::new(&[3, 9]) {
-            part.wheels = Some(Wheels { requirements: vec![requirement("pip>=24")], ..Wheels::default() });
+            spec.wheels = Some(Wheels { requirements: vec![requirement("pip>=24")], ..Wheels::default() });
         }
     }
-    part.env.extend([
-        ("VIRTUAL_ENV".into(), EnvValue::text("/opt/venv")),
-        ("PATH".into(), EnvValue::ahead_of_path("/opt/venv/bin")),
+    spec.env.extend([
+        ("VIRTUAL_ENV".into(), EnvValue::text(VENV_DIR)),
+        ("PATH".into(), EnvValue::ahead_of_path(&format!("{VENV_DIR}/bin"))),
     ]);
-    part
+    spec
 }

@@ -1,91 +1,104 @@
-//! What an image needs of its OS, and what it tells the programs that run it.
+//! Describes the layers of operating system packages, and the variables that NVIDIA's container
+//! runtime reads.
 
 use globset::Glob;
 
-use super::{Asset, LayerSpec};
+use super::{Asset, LayerSpec, host_secrets};
 use crate::check::Stack;
 use crate::model::PLACEHOLDER_CONTROL;
 use crate::model::facts::Family;
+use crate::model::shell::shell;
 use crate::recipe::{AptPackage, EnvValue, InstallMethod, Recipe, Tool};
 
-/// The packages of a bootstrapped base.
+/// The name of the layer that holds the packages of a bootstrapped base.
 pub const BASE_LAYER: &str = "base";
+/// The name of the layer that holds the CA certificates and the host compilers.
 pub const SYSTEM_LAYER: &str = "system";
 
-/// nvcc links the first by default, and the second has no shared form.
-pub const STATIC_KEPT: [&str; 2] = ["libcudart_static.a", "libnvptxcompiler_static.a"];
+/// The static libraries that are always kept. nvcc links the first by default, and the second has
+/// no shared version.
+pub const KEPT_STATIC_LIBRARIES: [&str; 2] = ["libcudart_static.a", "libnvptxcompiler_static.a"];
 
-/// As patterns of dpkg's, in which `*` crosses folders.
-const STATIC_PLACES: [&str; 5] =
+/// The path prefixes of static libraries, as dpkg patterns, in which `*` also matches `/`.
+const STATIC_PATH_PREFIXES: [&str; 5] =
     ["/usr/local/cuda-*/lib", "/usr/lib/*/libcu", "/usr/lib/*/libnccl", "/usr/lib/*/libnpp", "/usr/lib/*/libnv"];
-const STATIC_END: &str = "*_static*.a";
+const STATIC_PATH_SUFFIX: &str = "*_static*.a";
 
-/// Whether dpkg is told to leave out this file, unless the recipe keeps static libraries.
+/// Returns whether dpkg's filters exclude this file when the recipe does not keep static libraries.
 pub fn is_static_library(path: &str) -> bool {
-    let matches =
-        |start| Glob::new(&format!("{start}{STATIC_END}")).is_ok_and(|it| it.compile_matcher().is_match(path));
+    let matches = |prefix| {
+        Glob::new(&format!("{prefix}{STATIC_PATH_SUFFIX}")).is_ok_and(|glob| glob.compile_matcher().is_match(path))
+    };
     path.ends_with(".a")
-        && !STATIC_KEPT.contains(&path.rsplit('/').next().unwrap_or_default())
-        && STATIC_PLACES.into_iter().any(matches)
+        && !KEPT_STATIC_LIBRARIES.contains(&path.rsplit('/').next().unwrap_or_default())
+        && STATIC_PATH_PREFIXES.into_iter().any(matches)
 }
 
-pub fn system(recipe: &Recipe, stack: &Stack) -> LayerSpec {
+/// Returns the first layer, which also configures apt and dpkg for the later ones.
+pub fn system_layer(recipe: &Recipe, stack: &Stack) -> LayerSpec {
     let has_nvcc = recipe.cuda.profile.has_nvcc();
-    let mut part =
+    let mut spec =
         LayerSpec::new(SYSTEM_LAYER, if has_nvcc { "Certificates and the host compiler" } else { "Certificates" });
-    part.needs(["ca-certificates"]);
+    spec.add_apt_packages(["ca-certificates"]);
     if has_nvcc {
-        part.needs(["g++", "make"]);
+        spec.add_apt_packages(["g++", "make"]);
     }
     let mut compilers: Vec<_> = stack.toolkits.iter().filter_map(|toolkit| toolkit.gcc.as_ref()).collect();
     compilers.sort();
     compilers.dedup();
-    part.needs(compilers.iter().filter(|gcc| ***gcc != stack.os.gcc_default).map(|gcc| format!("g++-{gcc}")));
+    spec.add_apt_packages(
+        compilers.iter().filter(|gcc| ***gcc != stack.os.gcc_default).map(|gcc| format!("g++-{gcc}")),
+    );
 
     if stack.os.family == Family::Debian {
-        let sources = r"find /etc/apt \( -name sources.list -o -name debian.sources \)";
-        part.before.push(format!("{sources} -exec sed -i 's/ main$/ main contrib non-free/' {{}} +"));
+        spec.before_debs.push(shell!("system.sh", enable_non_free).text());
     }
-    super::host_secrets::keep_out(&mut part);
+    host_secrets::install_dpkg_hook(&mut spec);
     let from_distro = stack.toolkits.iter().any(|toolkit| toolkit.from == InstallMethod::Distro);
     if from_distro {
         let content = PLACEHOLDER_CONTROL.map(|line| format!("{line}\n")).concat();
-        part.assets.push(Asset { path: "/tmp/host-driver/DEBIAN/control".into(), content, executable: false });
-        part.before.extend(
-            ["dpkg-deb --build /tmp/host-driver", "dpkg --install /tmp/host-driver.deb", "rm -r /tmp/host-driver*"]
-                .map(String::from),
-        );
+        spec.assets.push(Asset { path: "/tmp/host-driver/DEBIAN/control".into(), content, executable: false });
+        spec.before_debs.extend(shell!("system.sh", install_driver_placeholder).commands());
     }
 
-    let mut filters = Vec::new();
-    if !recipe.cuda.keep_static {
-        filters.push("# Static maths libraries are gigabytes. The recipe's `cuda.static: true` keeps them.".into());
-        filters.extend(STATIC_PLACES.map(|start| format!("path-exclude={start}{STATIC_END}")));
-        filters.extend(STATIC_KEPT.map(|name| format!("path-include=/usr/*/{name}")));
-    }
-    if from_distro && recipe.cuda.tools.contains(&Tool::Samples) {
-        filters.push("# The samples are among the documents, which slim images leave out.".into());
-        filters.push("path-include=/usr/share/doc/nvidia-cuda-*".into());
-    }
+    let filters = dpkg_path_filters(recipe, from_distro);
     if !filters.is_empty() {
         // dpkg reads these files in order, and the last rule that matches wins.
-        part.assets.push(Asset {
+        spec.assets.push(Asset {
             path: "/etc/dpkg/dpkg.cfg.d/zz-cudabox".into(),
             content: filters.join("\n") + "\n",
             executable: false,
         });
     }
-    part
+    spec
 }
 
-pub fn own_packages(recipe: &Recipe) -> Option<LayerSpec> {
+/// Returns the lines of dpkg configuration that decide which files packages install.
+fn dpkg_path_filters(recipe: &Recipe, from_distro: bool) -> Vec<String> {
+    let mut filters = Vec::new();
+    if !recipe.cuda.keep_static {
+        filters.push("# Static maths libraries are gigabytes. The recipe's `cuda.static: true` keeps them.".into());
+        filters.extend(STATIC_PATH_PREFIXES.map(|prefix| format!("path-exclude={prefix}{STATIC_PATH_SUFFIX}")));
+        filters.extend(KEPT_STATIC_LIBRARIES.map(|name| format!("path-include=/usr/*/{name}")));
+    }
+    if from_distro && recipe.cuda.tools.contains(&Tool::Samples) {
+        filters.push("# The samples are among the documents, which slim images leave out.".into());
+        filters.push("path-include=/usr/share/doc/nvidia-cuda-*".into());
+    }
+    filters
+}
+
+/// Returns the layer of the recipe's `apt` packages, if there are any.
+pub fn apt_layer(recipe: &Recipe) -> Option<LayerSpec> {
     let mut apt = recipe.apt.clone();
-    apt.extend(recipe.needs_useradd().then(|| AptPackage { name: "passwd".into(), version: None }));
+    if recipe.needs_useradd() {
+        apt.push(AptPackage { name: "passwd".into(), version: None });
+    }
     apt.sort();
     apt.dedup();
-    let uses_nvidia_repository = apt
-        .iter()
-        .any(|it| ["cuda-", "libcudnn", "libnccl", "libnvinfer"].iter().any(|start| it.name.starts_with(start)));
+    let uses_nvidia_repository = apt.iter().any(|package| {
+        ["cuda-", "libcudnn", "libnccl", "libnvinfer"].iter().any(|prefix| package.name.starts_with(prefix))
+    });
     (!apt.is_empty()).then(|| LayerSpec {
         apt,
         uses_nvidia_repository,
@@ -93,15 +106,16 @@ pub fn own_packages(recipe: &Recipe) -> Option<LayerSpec> {
     })
 }
 
-/// What NVIDIA's runtime and the builders of extensions read.
+/// Returns the variables that NVIDIA's container runtime, CMake and torch's extension builder read.
 pub fn runtime_variables(recipe: &Recipe, stack: &Stack) -> Vec<(String, EnvValue)> {
     let cuda = &stack.toolkit().version;
-    // Any driver of the major will do, and with cuda-compat those of the major before.
-    let least = cuda.major() - u32::from(recipe.wants_compat());
+    // Any driver for this major version works. With cuda-compat, so does one for the previous
+    // major.
+    let oldest_major = cuda.major() - u32::from(recipe.wants_compat());
     let mut variables = vec![
         ("NVIDIA_VISIBLE_DEVICES", "all".to_owned()),
         ("NVIDIA_DRIVER_CAPABILITIES", "compute,utility".into()),
-        ("NVIDIA_REQUIRE_CUDA", format!("cuda>={least}.0")),
+        ("NVIDIA_REQUIRE_CUDA", format!("cuda>={oldest_major}.0")),
     ];
     if !stack.archs.is_empty() {
         variables.push(("CUDAARCHS", stack.archs.iter().map(|arch| arch.for_cmake()).collect::<Vec<_>>().join(";")));

@@ -1,6 +1,6 @@
-//! What a lock records about the software in its base image.
+//! Defines what a lock records about the software in its base image.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use pep440_rs::{Version, VersionSpecifier};
 use serde::{Deserialize, Serialize};
@@ -21,13 +21,15 @@ pub struct BaseStack {
     pub torch_cuda: Option<CudaVersion>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub frameworks: BTreeMap<String, Version>,
-    /// What it said for the keys that the recipe leaves out.
+    /// The base image's values for the keys that the recipe leaves out.
     pub answers: Option<BaseAnswers>,
     #[serde(default, skip_serializing_if = "BasePins::is_empty")]
     pub pins: BasePins,
 }
 
 impl BaseStack {
+    /// Returns the recipe with the base image's versions filled in.
+    // RENAME: apply_to
     pub fn settle(&self, recipe: &Recipe) -> Recipe {
         let mut recipe = recipe.clone();
         if let Some(cuda) = &self.cuda {
@@ -39,10 +41,10 @@ impl BaseStack {
         recipe.python = self.python.clone().or(recipe.python);
         for (framework, wanted) in &mut recipe.frameworks {
             let Some(version) = self.frameworks.get(&framework.to_string()) else { continue };
-            // NVIDIA's own builds are numbered as prereleases, and the tables do not describe them.
+            // NVIDIA's own builds have prerelease versions, which the tables do not describe.
             let release = (!version.any_prerelease()).then(|| version.clone().without_local());
-            (wanted.from_base, wanted.version) =
-                (true, release.map(VersionSpecifier::equals_version).into_iter().collect());
+            wanted.from_base = true;
+            wanted.version = release.map(VersionSpecifier::equals_version).into_iter().collect();
             if *framework == Framework::Torch && !wanted.version.is_empty() {
                 wanted.variant = self.torch_cuda.as_ref().map(|cuda| format!("cu{}{}", cuda.major(), cuda.minor()));
             }
@@ -51,10 +53,11 @@ impl BaseStack {
     }
 }
 
-/// A lock keeps them, so that they reach an image that is built on this one in turn.
+/// The limits that a base image puts on Python packages. The lock records them, so that they also
+/// apply to images that are built on this one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct BasePins {
-    /// Packages that the base is there to have. Nothing that they need may move out of their reach.
+    /// The packages that the base exists to provide. Their dependencies must stay satisfied.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub requirements: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -64,19 +67,20 @@ pub struct BasePins {
 }
 
 impl BasePins {
-    /// `constraints` are the lines of the files that the base gives its own pip.
+    /// Collects the pins of a base image. `record` is the lock stored in it, if cudabox built it,
+    /// and `constraints` are the lines of its pip constraint files.
     pub fn of<'a>(record: Option<&Lock>, constraints: impl Iterator<Item = &'a str>) -> Self {
         let mut pins = record.and_then(|lock| Some(lock.stack.base.as_ref()?.pins.clone())).unwrap_or_default();
         pins.constraints.extend(constraints.map(String::from));
         let Some(lock) = record else { return pins };
-        let asked = |key: &str| lock.asked.get(key).into_iter().flatten().cloned();
-        pins.requirements.extend(asked("pip"));
-        pins.constraints.extend(asked("constraints"));
-        pins.overrides.extend(asked("overrides"));
+        let inputs = |key: &str| lock.asked.get(key).into_iter().flatten().cloned();
+        pins.requirements.extend(inputs("pip"));
+        pins.constraints.extend(inputs("constraints"));
+        pins.overrides.extend(inputs("overrides"));
         pins.requirements.extend(lock.extensions.iter().map(|extension| extension.name.to_string()));
         for wheel in lock.wheels.iter().filter(|wheel| Framework::of_wheel(wheel.name.as_ref()).is_some()) {
             pins.requirements.push(wheel.name.to_string());
-            // torch was compiled against NumPy 1 up to 2.2, and does not say so.
+            // Up to 2.2, torch was compiled against NumPy 1 but does not declare it.
             if wheel.name.as_ref() == "torch" && wheel.version < Version::new([2, 3]) {
                 pins.constraints.push("numpy<2".into());
             }
@@ -88,16 +92,16 @@ impl BasePins {
         *self == Self::default()
     }
 
-    /// Says where a limit comes from that the recipe does not have.
+    /// Returns a note that lists the base's version limits, since the recipe does not show them.
     pub fn note(&self) -> Option<Finding> {
-        const SHOWN: usize = 5;
+        const MAX_SHOWN: usize = 5;
         let limits = self.requirements.iter().chain(&self.constraints).filter(|line| line.contains(['<', '=', '>']));
-        let limits = Vec::from_iter(std::collections::BTreeSet::from_iter(limits));
-        let mut shown = Vec::from_iter(limits.iter().take(SHOWN).map(|line| format!("`{line}`")));
-        if limits.len() > SHOWN {
-            shown.push(format!("{} more", limits.len() - SHOWN));
+        let limits = Vec::from_iter(BTreeSet::from_iter(limits));
+        let mut shown = Vec::from_iter(limits.iter().take(MAX_SHOWN).map(|line| format!("`{line}`")));
+        if limits.len() > MAX_SHOWN {
+            shown.push(format!("{} more", limits.len() - MAX_SHOWN));
         }
         let note = Finding::note(Cause::HeldBack, format!("the base pins {}", listed(shown, "and")));
-        (!limits.is_empty()).then(|| note.fix("to move one, name the version that you want under `pip`"))
+        (!limits.is_empty()).then(|| note.fix("to override a pin, name the version that you want under `pip`"))
     }
 }

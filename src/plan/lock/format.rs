@@ -1,6 +1,7 @@
-//! The lock file. It names every source by role and never by address, so it works behind any mirror.
+//! Defines the lock file format.
 //!
-//! A lock may come from a colleague, so each value that reaches a Dockerfile has a type that checks it.
+//! A lock names its sources by role rather than by URL, so it works behind any mirror. It may come
+//! from someone else, so each value that reaches a Dockerfile has a type that validates it.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -17,31 +18,36 @@ use crate::files;
 use crate::formats::deb::Origin;
 use crate::formats::wheel::Toolchain;
 use crate::model::version::{CudaVersion, CudnnVersion, GccVersion, NcclVersion, PythonVersion, TensorrtVersion};
-use crate::model::{Blob, DebVersion, Error, Ident, ImageRef, RelativePath, Result, SafeName, Source, Span, exactly};
+use crate::model::{
+    Blob, DebVersion, Error, Ident, ImageRef, RelativePath, Result, SafeName, Sha256, Source, Span, exactly,
+};
 use crate::plan::layers::{EXTENSIONS_LAYER, Publisher};
 
+/// The format version of a lock for one image.
 pub const FORMAT: u32 = 1;
-/// Format 1 with sdists that the recipe does not name. A cudabox that knew no others would leave them out.
+/// The format version of a lock with implicit sdists. It is otherwise format 1, but an older
+/// cudabox must refuse it because it would leave those sdists out.
 pub const FORMAT_WITH_SDISTS: u32 = 3;
 const MAX_BYTES: u64 = 16 << 20;
 pub const HEADER: &str = "# Written by `cudabox lock`. Commit it beside its recipe, and do not edit it.\n";
 
+/// The exact versions and files of one image.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Lock {
     pub format: u32,
-    /// When a version last moved.
+    /// The time when a version last changed.
     pub date: Timestamp,
-    /// The key of NVIDIA's repository, for the image's own apt.
+    /// The public key of NVIDIA's repository, for the image's own apt.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nvidia_key: Option<String>,
-    /// The same for each of the recipe's `apt-sources`.
+    /// The public key of each of the recipe's `apt-sources`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub apt_keys: BTreeMap<Ident, String>,
-    /// The keys of the recipe that decide packages.
+    /// The recipe's values for the keys that decide packages. The lock is stale once they change.
     pub asked: BTreeMap<String, Vec<String>>,
     pub stack: LockedStack,
-    /// Absent when it is bootstrapped.
+    /// The base image, or `None` if the base is bootstrapped.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub base: Option<LockedBase>,
     #[serde(default, rename = "deb", skip_serializing_if = "Vec::is_empty")]
@@ -54,63 +60,70 @@ pub struct Lock {
     pub extensions: Vec<LockedExtension>,
     #[serde(default, rename = "download", skip_serializing_if = "Vec::is_empty")]
     pub downloads: Vec<Downloaded>,
-    /// Those that steps copy from.
+    /// The images that steps copy from.
     #[serde(default, rename = "image", skip_serializing_if = "Vec::is_empty")]
     pub images: Vec<LockedBase>,
     #[serde(default, rename = "stage", skip_serializing_if = "BTreeMap::is_empty")]
     pub stages: BTreeMap<Ident, Lock>,
 }
 
+/// A file that a step downloads.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+// RENAME: LockedDownload
 pub struct Downloaded {
-    /// It only names the step: what is fetched is the recipe's own URL.
+    /// The redacted URL, which only identifies the step. The download uses the recipe's URL.
     pub url: String,
     #[serde(flatten)]
     pub blob: Blob,
 }
 
+/// The locked versions of the main components, and the decisions that were made along with them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct LockedStack {
     pub cuda: Vec<CudaVersion>,
-    /// Each toolkit's host compiler.
+    /// The host compiler of each toolkit.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gcc: Vec<GccVersion>,
     pub cudnn: Option<CudnnVersion>,
-    /// Whether that is the wheel among the Python packages, and no copy of its own.
+    /// Whether cuDNN is the wheel in the Python environment, rather than a separate copy.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub cudnn_shared: bool,
     pub nccl: Option<NcclVersion>,
     pub tensorrt: Option<TensorrtVersion>,
     pub python: Option<PythonVersion>,
-    /// What code is compiled for, where the tables chose that for the recipe's cards.
+    /// The GPU architectures to compile for, if they were derived from the recipe's target GPUs.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub archs: Vec<SafeName>,
-    /// Whether `--as-is` let it past an error of the rules.
+    /// Whether the lock was made with `--as-is` despite a compatibility error.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub as_is: bool,
-    /// Whether the rules that made it refused variables in `env`. The first release's did not.
+    /// Whether the recipe's `env` was checked when the lock was made. Release 0.1.0 did not check
+    /// it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub env_judged: bool,
-    /// The version of the rules by which the recipe's `python.project` was read. Absent for the first, and without a project.
+    /// The version of the rules by which the recipe's `python.project` was read. It is `None` for
+    /// the first version, and if there is no project.
     pub project_reader: Option<u32>,
-    /// What `from: base` found.
+    /// The software that `from: base` found in the base image.
     pub base: Option<BaseStack>,
 }
 
+/// A base image, or an image that a step copies from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LockedBase {
-    /// With its registry digest, where it has one.
+    /// The image's reference, with its registry digest if it has one.
     pub image: ImageRef,
     pub user: Option<SafeName>,
-    /// Diff ids.
+    /// The diff ids of the image's layers.
     pub layers: Vec<String>,
-    /// A hash of the settings that an image on top of it inherits. The first release's locks have none.
+    /// A hash of the settings that derived images inherit. Locks from release 0.1.0 do not have it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub config: Option<crate::model::Sha256>,
+    pub config: Option<Sha256>,
 }
 
 impl LockedBase {
+    /// Returns whether this entry locks `reference`.
     pub fn is_for(&self, reference: &ImageRef) -> bool {
         (self.image.repository(), self.image.tag()) == (reference.repository(), reference.tag())
             && reference.digest().is_none_or(|digest| Some(digest) == self.image.digest())
@@ -123,9 +136,9 @@ pub struct Deb {
     pub version: DebVersion,
     pub layer: String,
     pub source: Origin,
-    /// Which of the recipe's `apt-sources`.
+    /// The name of the recipe's apt source that has the package, if it comes from one.
     pub repository: Option<Ident>,
-    /// In its repository, or in its layer's installer, where `.` is the installer itself.
+    /// The path in the repository or in the layer's installer. `.` means the installer itself.
     pub path: RelativePath,
     #[serde(flatten)]
     pub blob: Blob,
@@ -137,36 +150,37 @@ pub struct Wheel {
     pub name: PackageName,
     pub version: Version,
     pub layer: String,
-    /// The folder of PyTorch's index. Absent for the default index.
+    /// The folder of PyTorch's index, or `None` if the wheel does not come from there.
     pub torch_index: Option<SafeName>,
-    /// The role of a further index.
+    /// The name of the wheel's index, if the recipe gives it one.
     pub index: Option<Ident>,
     pub file: SafeName,
     #[serde(flatten)]
     pub blob: Blob,
 }
 
-/// A package that does not come as a wheel from an index.
+/// A Python package that does not come from an index as a wheel.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct LockedExtension {
     pub name: PackageName,
-    /// Absent if only building it would tell.
+    /// The version, or `None` if it is known only after building.
     pub version: Option<Version>,
     pub commit: Option<SafeName>,
-    /// An sdist, a wheel, or cudabox's own archive of the commit.
+    /// The name of the sdist, the wheel, or the archive that cudabox made of the commit.
     pub file: SafeName,
     #[serde(flatten)]
     pub blob: Blob,
-    /// What it is built with, if it is here only because the index has no wheel. Absent if the recipe names it.
+    /// The toolchain that builds an implicit sdist. It is `None` for an extension that the recipe
+    /// names.
     pub needs: Option<Toolchain>,
-    /// Whether the stage `extensions` builds such an sdist.
+    /// Whether the `extensions` stage builds this implicit sdist.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub in_stage: bool,
-    /// The image's own packages that it says it is built with.
+    /// The build requirements that are among the image's own packages.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub against: Vec<PackageName>,
-    /// The others, which do not stay in the image.
+    /// The other build requirements, which do not stay in the image.
     #[serde(default, rename = "tool", skip_serializing_if = "Vec::is_empty")]
     pub tools: Vec<Wheel>,
 }
@@ -186,7 +200,7 @@ impl LockedExtension {
         }
     }
 
-    /// Its source, as a file of an index is described.
+    /// Returns the extension's source in the form of an index file, if its version is known.
     pub fn as_source(&self) -> Option<Wheel> {
         let Self { name, version, file, blob, .. } = self.clone();
         Some(Wheel {
@@ -206,16 +220,19 @@ impl Wheel {
         exactly(&self.name, &self.version)
     }
 
+    /// Returns whether the file is a source distribution rather than a wheel.
     pub fn is_source(&self) -> bool {
         !self.file.as_str().ends_with(".whl")
     }
 }
 
+/// An installer or archive that a layer needs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+// RENAME: LockedFile
 pub struct File {
     pub name: SafeName,
     pub layer: String,
-    /// Absent, with `path`, for a file that the recipe names.
+    /// The download site. This and `path` are `None` for a file that the recipe names.
     pub source: Option<Publisher>,
     pub path: Option<RelativePath>,
     #[serde(flatten)]
@@ -223,7 +240,7 @@ pub struct File {
 }
 
 impl Lock {
-    /// `a.yaml` gives `a.yaml.lock`.
+    /// Returns the path of a recipe's lock: `a.yaml.lock` for `a.yaml`.
     pub fn path_for(recipe: &Path) -> PathBuf {
         recipe.with_added_extension("lock")
     }
@@ -237,7 +254,8 @@ impl Lock {
     }
 
     pub fn from_text(name: &str, text: &str) -> Result<Self> {
-        // The usual lock is parsed once.
+        // A valid lock is parsed only once. Otherwise, the format version decides which error to
+        // report.
         if let Ok(lock @ Self { format: FORMAT | FORMAT_WITH_SDISTS, .. }) = toml::from_str(text) {
             return Ok(lock);
         }
@@ -245,8 +263,8 @@ impl Lock {
         match format_of(&source)? {
             FORMAT | FORMAT_WITH_SDISTS => parse(&source),
             matrix::FORMAT | matrix::FORMAT_WITH_SDISTS => Err(Error::input(
-                format!("{name} is the lock of a whole matrix, and this needs that of one image"),
-                "build it, and name an entry's image",
+                format!("{name} is the lock of a whole matrix, but the lock of one image is needed"),
+                "build the matrix, and then name the image of one entry",
             )),
             format => Err(Error::input(
                 format!("{name} has format {format}, and this cudabox reads up to {}", matrix::FORMAT_WITH_SDISTS),
@@ -255,7 +273,8 @@ impl Lock {
         }
     }
 
-    /// With the date of `earlier`, if no version has moved since.
+    /// Returns this lock with the date of `earlier` if no version has changed since.
+    // RENAME: keeping_date_if_unchanged
     pub fn dated(self, earlier: Option<&Self>) -> Self {
         let date = earlier.filter(|earlier| earlier.has_versions_of(&self)).map_or(self.date, |earlier| earlier.date);
         Self { date, ..self }
@@ -266,18 +285,20 @@ impl Lock {
     }
 }
 
+/// Reads only the format version of a lock file.
 pub fn format_of(source: &Arc<Source>) -> Result<u32> {
     #[derive(Deserialize)]
-    struct Head {
+    struct FormatField {
         format: u32,
     }
-    parse(source).map(|Head { format }| format)
+    parse(source).map(|FormatField { format }| format)
 }
 
+/// Parses a lock file, and points any error at its position.
 pub fn parse<T: DeserializeOwned>(source: &Arc<Source>) -> Result<T> {
     toml::from_str(&source.text).map_err(|error| {
-        let merging = source.text.lines().any(|line| line.starts_with("<<<<<<<"));
-        let why = if merging { "it holds an unfinished merge" } else { error.message().trim() };
+        let has_conflict = source.text.lines().any(|line| line.starts_with("<<<<<<<"));
+        let why = if has_conflict { "it holds an unfinished merge" } else { error.message().trim() };
         let place = error.span().map(|range| Span { source: source.clone(), range });
         Error::input(format!("cannot read {}: {why}", source.name), "restore it, or remove it and run `cudabox lock`")
             .at(place)

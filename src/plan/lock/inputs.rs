@@ -1,4 +1,5 @@
-//! What a lock was made for, so that an offline comparison tells whether it still fits its recipe.
+//! Records the parts of a recipe that a lock was made for, so that an offline comparison can tell
+//! whether the lock is stale.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
@@ -10,25 +11,29 @@ use crate::model::CacheKey;
 use crate::model::facts::Framework;
 use crate::recipe::{Base, Extension, FileLocation, Recipe, Stage};
 
+/// The values of each recipe key that decides packages. A lock stores them under `[asked]`.
 pub type LockInputs = BTreeMap<String, Vec<String>>;
 
-/// The key for the CUDA in cupy's name. The first release's locks do not have it.
-pub const CUPY: &str = "cupy";
+/// The key that records which CUDA version cupy's package is for. Locks from release 0.1.0 lack it.
+pub const CUPY_KEY: &str = "cupy";
 
-fn cupy(recipe: &Recipe) -> String {
+fn cupy_input(recipe: &Recipe) -> String {
     check::named_cuda_major(recipe, Framework::Cupy)
         .map_or("for the toolkit".into(), |major| format!("for CUDA {major}"))
 }
 
-/// The keys that decide packages, each in one spelling. This wording is part of the lock's format.
+/// Returns the recipe's lock inputs in canonical spelling. That spelling is part of the lock
+/// format.
+// RENAME: lock_inputs
 pub fn asked(recipe: &Recipe) -> LockInputs {
     fn sorted(items: impl IntoIterator<Item = impl Display>) -> Vec<String> {
         items.into_iter().map(|item| item.to_string()).collect::<BTreeSet<_>>().into_iter().collect()
     }
-    fn spaced(words: impl IntoIterator<Item = Option<String>>) -> String {
+    fn join_words(words: impl IntoIterator<Item = Option<String>>) -> String {
         words.into_iter().flatten().filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ")
     }
-    // A path is left out because it depends on where the command is run. The file's hash stands for it.
+    // A local file is recorded by name, because its path depends on the working folder. Its hash
+    // identifies it.
     let file = |file: &Option<FileLocation>| {
         file.as_ref().map(|file| match file {
             FileLocation::Url(address) => address.to_string(),
@@ -41,25 +46,26 @@ pub fn asked(recipe: &Recipe) -> LockInputs {
         Base::Image(image) => image.to_string(),
     };
     let cuda = &recipe.cuda;
-    let toolkits =
-        cuda.toolkits.iter().map(|it| spaced([Some(format!("{} from {}", it.version, it.from)), file(&it.file)]));
-    let cudnn = recipe
-        .cudnn
+    let toolkits = cuda
+        .toolkits
         .iter()
-        .map(|it| spaced([Some(it.version.to_string()), it.from.map(|from| format!("from {from}")), file(&it.file)]));
+        .map(|toolkit| join_words([Some(format!("{} from {}", toolkit.version, toolkit.from)), file(&toolkit.file)]));
+    let cudnn = recipe.cudnn.iter().map(|cudnn| {
+        join_words([Some(cudnn.version.to_string()), cudnn.from.map(|from| format!("from {from}")), file(&cudnn.file)])
+    });
     let frameworks = recipe.frameworks.iter().map(|(framework, wanted)| {
         let name = format!("{framework}{}", sorted(wanted.version.iter()).join(","));
-        spaced([
+        join_words([
             Some(name),
             wanted.variant.clone(),
             Some(sorted(&wanted.extras).join(",")),
             wanted.from_base.then(|| "from base".into()),
         ])
     });
-    let targets = recipe
-        .targets
-        .iter()
-        .map(|it| spaced([it.gpu.as_ref().map(|gpu| gpu.sm.to_string()), it.driver.as_ref().map(ToString::to_string)]));
+    let targets = recipe.targets.iter().map(|target| {
+        join_words([target.gpu.as_ref().map(|gpu| gpu.sm.to_string()), target.driver.as_ref().map(ToString::to_string)])
+    });
+
     let keys = [
         ("os", vec![recipe.os.id()]),
         ("arch", sorted([recipe.arch])),
@@ -73,20 +79,22 @@ pub fn asked(recipe: &Recipe) -> LockInputs {
         ("tensorrt", sorted(&recipe.tensorrt)),
         (
             "apt-sources",
-            sorted(recipe.apt_sources.iter().map(|it| format!("{} {} {}", it.name, it.line(), it.fingerprint))),
+            sorted(
+                recipe
+                    .apt_sources
+                    .iter()
+                    .map(|source| format!("{} {} {}", source.name, source.line(), source.fingerprint)),
+            ),
         ),
         ("gcc", sorted(&recipe.gcc)),
         (
             "python",
-            sorted(
-                recipe
-                    .python
-                    .iter()
-                    .map(|it| spaced([Some(it.to_string()), recipe.python_from_base.then(|| "from base".into())])),
-            ),
+            sorted(recipe.python.iter().map(|python| {
+                join_words([Some(python.to_string()), recipe.python_from_base.then(|| "from base".into())])
+            })),
         ),
         ("frameworks", sorted(frameworks)),
-        (CUPY, sorted(recipe.frameworks.contains_key(&Framework::Cupy).then(|| cupy(recipe)))),
+        (CUPY_KEY, sorted(recipe.frameworks.contains_key(&Framework::Cupy).then(|| cupy_input(recipe)))),
         ("targets", sorted(targets)),
         ("archs", sorted(&recipe.archs)),
         ("apt", sorted(&recipe.apt)),
@@ -94,7 +102,7 @@ pub fn asked(recipe: &Recipe) -> LockInputs {
         ("constraints", sorted(&recipe.constraints)),
         ("overrides", sorted(&recipe.overrides)),
         ("indexes", sorted(recipe.indexes.iter().map(|(name, role)| format!("{name} from {role}")))),
-        ("extensions", sorted(recipe.extensions.iter().map(extension))),
+        ("extensions", sorted(recipe.extensions.iter().map(extension_input))),
         ("user", sorted(recipe.needs_useradd().then_some("named"))),
         ("downloads", sorted(recipe.downloads())),
         ("images", sorted(recipe.donor_images())),
@@ -103,30 +111,32 @@ pub fn asked(recipe: &Recipe) -> LockInputs {
     keys.into_iter().filter(|(_, values)| !values.is_empty()).map(|(key, values)| (key.to_owned(), values)).collect()
 }
 
-/// It starts with where the source is, which [`crate::resolve::extensions`] reads back.
-fn extension(it: &Extension) -> String {
-    let extras = it.extras.iter().map(|extra| format!(" [{extra}]"));
-    let tools = it.build_requires.iter().map(|tool| format!(" with {tool}"));
-    let isolation = (!it.is_isolated).then(|| " without isolation".to_owned());
-    [it.to_string()].into_iter().chain(extras).chain(isolation).chain(tools).collect()
+/// Returns an extension's line. It must start with the source, which `resolve::extensions` reads
+/// back.
+fn extension_input(extension: &Extension) -> String {
+    let extras = extension.extras.iter().map(|extra| format!(" [{extra}]"));
+    let tools = extension.build_requires.iter().map(|tool| format!(" with {tool}"));
+    let isolation = (!extension.is_isolated).then(|| " without isolation".to_owned());
+    [extension.to_string()].into_iter().chain(extras).chain(isolation).chain(tools).collect()
 }
 
-/// The lines that ask for the extension `name`.
-pub fn extension_lines<'a>(asked: &'a LockInputs, name: &'a PackageName) -> impl Iterator<Item = &'a String> {
-    let is_its = |line: &&String| line.split([' ', '=', '<', '>', '!', '~']).next() == Some(name.as_ref());
-    asked.get("extensions").into_iter().flatten().filter(is_its)
+/// Returns the lines of `inputs` that request the extension `name`.
+pub fn extension_lines<'a>(inputs: &'a LockInputs, name: &'a PackageName) -> impl Iterator<Item = &'a String> {
+    let names_package = |line: &&String| line.split([' ', '=', '<', '>', '!', '~']).next() == Some(name.as_ref());
+    inputs.get("extensions").into_iter().flatten().filter(names_package)
 }
 
-/// A stage's name, and a hash of all that it asks for and does.
+/// Returns a stage's name with a hash of its lock inputs, variables, steps and settings.
+// RENAME: stage_fingerprint
 pub fn stage_in_short(Stage { name, recipe }: &Stage) -> String {
     let steps = Vec::from_iter(recipe.steps.iter().map(ToString::to_string));
     let whole = (asked(recipe), recipe.cuda.keep_static, &recipe.env, steps, &recipe.image);
     format!("{name} ({})", CacheKey::new("stage", whole).short())
 }
 
-/// The keys whose values differ.
-pub fn differences<'a>(then: &'a LockInputs, now: &'a LockInputs) -> BTreeSet<&'a str> {
-    then.keys().chain(now.keys()).filter(|key| then.get(*key) != now.get(*key)).map(String::as_str).collect()
+/// Returns the keys whose values differ.
+pub fn changed_keys<'a>(old: &'a LockInputs, new: &'a LockInputs) -> BTreeSet<&'a str> {
+    old.keys().chain(new.keys()).filter(|key| old.get(*key) != new.get(*key)).map(String::as_str).collect()
 }
 
 #[cfg(test)]
@@ -136,7 +146,7 @@ mod tests {
     #[test]
     fn an_extensions_line_is_found_by_its_whole_name() {
         let lines = ["ops-extra==1", "ops", "ops>=2 without isolation", "ops @ https://example.com/ops.tar.gz"];
-        let asked = LockInputs::from([("extensions".into(), lines.map(String::from).into())]);
-        assert_eq!(Vec::from_iter(extension_lines(&asked, &"ops".parse().unwrap())), lines[1..]);
+        let inputs = LockInputs::from([("extensions".into(), lines.map(String::from).into())]);
+        assert_eq!(Vec::from_iter(extension_lines(&inputs, &"ops".parse().unwrap())), lines[1..]);
     }
 }

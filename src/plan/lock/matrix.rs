@@ -1,4 +1,5 @@
-//! The lock of a matrix: one file, of format 2, that holds a whole lock of format 1 for each entry.
+//! Reads and writes lock files, including that of a matrix. A matrix has one file of format 2,
+//! which holds a complete lock of format 1 for each entry.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -12,28 +13,32 @@ use crate::files;
 use crate::model::{Error, Result, Source};
 use crate::recipe::Recipe;
 
+/// The format version of a matrix's lock file.
 pub const FORMAT: u32 = 2;
-/// Format 2 with an entry of format 3.
+/// The format version of a matrix's lock file in which an entry has implicit sdists.
 pub const FORMAT_WITH_SDISTS: u32 = 4;
-/// A mebibyte, which is about 3,000 packages, for each entry of the largest matrix.
+/// The size limit, which allows 1 MiB (about 3,000 packages) for each entry of the largest matrix.
 const MAX_BYTES: u64 = 256 << 20;
 
 #[derive(Serialize)]
-struct Written<'a> {
+struct MatrixFile<'a> {
     format: u32,
     entry: &'a BTreeMap<String, Lock>,
 }
 
 #[derive(Deserialize)]
-struct Section {
+struct MatrixSection {
     #[serde(default)]
     entry: BTreeMap<String, Lock>,
 }
 
-/// What a lock file holds, by entry. A plain recipe's lock has an empty name.
+/// The locks in a lock file, by matrix entry. A recipe without a matrix has one, with an empty
+/// name.
 #[derive(Default)]
 pub struct Lockfile(pub BTreeMap<String, Lock>);
 
+/// Returns the name under which a [`Lockfile`] holds a recipe's lock.
+// RENAME: lock_entry_name
 pub fn name_of(recipe: &Recipe) -> &str {
     recipe.entry_name().unwrap_or_default()
 }
@@ -44,21 +49,14 @@ impl Lockfile {
             return Ok(Self::default());
         }
         let whole = files::read_text(path, MAX_BYTES)?;
-        // The TOML parser takes many times the memory of its text, so it gets one entry at a time.
-        let mut starts = vec![0];
-        let mut offset = 0;
-        for line in whole.text.split_inclusive('\n') {
-            if offset > 0 && begins_entry(line) {
-                starts.push(offset);
-            }
-            offset += line.len();
-        }
-        starts.push(offset);
+        // The TOML parser needs many times the memory of its input, so it parses one entry at a
+        // time.
+        let starts = section_boundaries(&whole.text);
 
         let mut locks = BTreeMap::new();
         for range in starts.windows(2).map(|pair| pair[0]..pair[1]) {
             let section = Arc::new(Source { name: whole.name.clone(), text: whole.text[range.clone()].into() });
-            let in_whole = |mut error: Error| {
+            let relocate_error = |mut error: Error| {
                 if let Some(place) = &mut error.finding.place {
                     place.range = place.range.start + range.start..place.range.end + range.start;
                     place.source = whole.clone();
@@ -67,12 +65,12 @@ impl Lockfile {
             };
             files::refuse_dense_toml(&section.name, &section.text)?;
             if range.start == 0
-                && !matches!(format::format_of(&section).map_err(in_whole)?, FORMAT | FORMAT_WITH_SDISTS)
+                && !matches!(format::format_of(&section).map_err(relocate_error)?, FORMAT | FORMAT_WITH_SDISTS)
             {
                 files::refuse_dense_toml(&whole.name, &whole.text)?;
                 return Ok(Self(BTreeMap::from([(String::new(), Lock::from_text(&whole.name, &whole.text)?)])));
             }
-            for (name, lock) in format::parse::<Section>(&section).map_err(in_whole)?.entry {
+            for (name, lock) in format::parse::<MatrixSection>(&section).map_err(relocate_error)?.entry {
                 if locks.insert(name.clone(), lock).is_some() {
                     let message = format!("cannot read {}: it has the entry `{name}` twice", whole.name);
                     return Err(Error::input(message, "restore it, or remove it and run `cudabox lock`"));
@@ -82,11 +80,12 @@ impl Lockfile {
         Ok(Self(locks))
     }
 
-    /// The recipe's own lock, else one that was made for the same keys under another name. It may be out of date.
+    /// Returns the recipe's lock, or else a lock with the same inputs under another name. The
+    /// result may be stale.
     pub fn of(&self, recipe: &Recipe) -> Option<&Lock> {
         self.0.get(name_of(recipe)).or_else(|| {
-            let asked = asked(recipe);
-            self.0.values().find(|lock| lock.asked == asked)
+            let inputs = asked(recipe);
+            self.0.values().find(|lock| lock.asked == inputs)
         })
     }
 
@@ -100,16 +99,32 @@ impl Lockfile {
     }
 
     fn to_text(&self) -> String {
-        if let Some(lock) = self.0.get("").filter(|_| self.0.len() == 1) {
+        if let Some(lock) = self.0.get("")
+            && self.0.len() == 1
+        {
             return lock.to_text();
         }
         let has_sdists = self.0.values().any(|lock| lock.format == format::FORMAT_WITH_SDISTS);
-        let written = Written { format: if has_sdists { FORMAT_WITH_SDISTS } else { FORMAT }, entry: &self.0 };
-        HEADER.to_owned() + &toml::to_string_pretty(&written).expect("text, numbers, lists and maps are always TOML")
+        let file = MatrixFile { format: if has_sdists { FORMAT_WITH_SDISTS } else { FORMAT }, entry: &self.0 };
+        HEADER.to_owned() + &toml::to_string_pretty(&file).expect("text, numbers, lists and maps are always TOML")
     }
 }
 
-/// Whether the line is `[entry.NAME]`, and not the header of a table within an entry.
+/// Returns the offsets of the start of the text, of each `[entry.NAME]` line, and of the end.
+fn section_boundaries(text: &str) -> Vec<usize> {
+    let mut starts = vec![0];
+    let mut offset = 0;
+    for line in text.split_inclusive('\n') {
+        if offset > 0 && begins_entry(line) {
+            starts.push(offset);
+        }
+        offset += line.len();
+    }
+    starts.push(offset);
+    starts
+}
+
+/// Returns whether the line is `[entry.NAME]`, rather than the header of a table within an entry.
 fn begins_entry(line: &str) -> bool {
     let Some(name) = line.trim().strip_prefix("[entry.").and_then(|rest| rest.strip_suffix(']')) else { return false };
     let quoted = name.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));

@@ -1,5 +1,7 @@
-//! The lock: the exact files of an image. `resolve` writes locks, and this module reads and compares them.
+//! Reads, writes and compares locks, which list the exact files of an image. `resolve` decides what
+//! goes into them.
 
+mod artifacts;
 mod base_stack;
 mod changes;
 mod first_archs;
@@ -11,6 +13,7 @@ mod stages;
 mod summary;
 mod verdict;
 
+pub use artifacts::{Artifact, ArtifactKind};
 pub use base_stack::{BasePins, BaseStack};
 pub use changes::changes;
 pub use format::{

@@ -1,4 +1,4 @@
-//! The stages of a lock, including the compiler stage that a lock can add to its recipe's.
+//! Handles the stages of a lock, including the compiler stage that a lock can add to the recipe's.
 
 use super::{Lock, LockedExtension};
 use crate::formats::wheel::Toolchain;
@@ -11,37 +11,47 @@ impl Lock {
         self.stages.get(name).ok_or_else(|| Self::lacks(&format!("the stage `{name}`")))
     }
 
+    /// Returns this lock, followed by the locks of its stages.
     pub fn with_stages(&self) -> impl Iterator<Item = &Self> {
         [self].into_iter().chain(self.stages.values())
     }
 
-    /// The sdists that stand among its extensions because the index has no wheel.
+    /// Returns the sdists that the recipe does not name, which are compiled because their index has
+    /// no wheel.
+    // RENAME: implicit_sdists
     pub fn unasked(&self) -> impl Iterator<Item = &LockedExtension> {
         self.extensions.iter().filter(|extension| extension.needs.is_some())
     }
 
+    /// Returns the largest toolchain that any implicit sdist needs.
     pub fn toolchain(&self) -> Toolchain {
         self.unasked().filter_map(|sdist| sdist.needs).max().unwrap_or_default()
     }
 
-    /// The recipe of the stage that compiles, if this lock has one.
+    /// Returns the recipe of the stage that compiles extensions, if the recipe or this lock has
+    /// one.
     pub fn compiler_stage(&self, recipe: &Recipe) -> Option<Recipe> {
-        if let Some(own) = recipe.stage(EXTENSIONS_STAGE) {
-            return Some(own);
+        if let Some(declared) = recipe.stage(EXTENSIONS_STAGE) {
+            return Some(declared);
         }
         let stage = self.stages.get(&Ident::known(EXTENSIONS_STAGE))?;
-        let (user, lock) = self.first_without_compiler(recipe)?;
-        Some(stage_for(&user, lock, !stage.stack.gcc.is_empty()))
+        let (needing_recipe, lock) = self.first_without_compiler(recipe)?;
+        Some(stage_for(&needing_recipe, lock, !stage.stack.gcc.is_empty()))
     }
 
-    /// Each stage with its recipe, and among them the one that only the lock has.
+    /// Returns each stage with its recipe, including a compiler stage that only the lock has.
     pub fn stage_recipes(&self, recipe: &Recipe) -> Vec<(Ident, Recipe)> {
         let name = Ident::known(EXTENSIONS_STAGE);
-        let others = recipe.each_stage().filter(|(own, _)| **own != name).map(|(own, stage)| (own.clone(), stage));
+        let others = recipe
+            .each_stage()
+            .filter(|(declared, _)| **declared != name)
+            .map(|(declared, stage)| (declared.clone(), stage));
         let compiler = self.compiler_stage(recipe).map(|stage| (name.clone(), stage));
         compiler.into_iter().chain(others).collect()
     }
 
+    /// Returns the first of the image and its stages that has no nvcc but needs a compiler for its
+    /// sdists.
     pub fn first_without_compiler(&self, recipe: &Recipe) -> Option<(Recipe, &Self)> {
         let stages = recipe.each_stage().filter_map(|(name, stage)| Some((stage, self.stages.get(name)?)));
         let mut all = [(recipe.clone(), self)].into_iter().chain(stages);
@@ -49,6 +59,8 @@ impl Lock {
     }
 }
 
+/// Returns the recipe of a compiler stage for `recipe`, with the same toolkit versions as `lock`.
+// RENAME: compiler_stage_recipe
 pub fn stage_for(recipe: &Recipe, lock: &Lock, has_nvcc: bool) -> Recipe {
     let mut stage = recipe.without_steps();
     for (wanted, locked) in stage.cuda.toolkits.iter_mut().zip(&lock.stack.cuda) {
@@ -62,6 +74,8 @@ pub fn stage_for(recipe: &Recipe, lock: &Lock, has_nvcc: bool) -> Recipe {
     stage
 }
 
+/// Prefixes an error's message with the stage in which it occurred.
+// RENAME: error_in_stage
 pub fn in_stage(name: &Ident, mut error: Error) -> Error {
     error.finding.message.insert_str(0, &format!("in the stage `{name}`, "));
     error

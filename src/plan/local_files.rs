@@ -1,4 +1,4 @@
-//! The files that a `copy` step takes.
+//! Lists the local files that a `copy` step puts into an image.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,21 +9,22 @@ use walkdir::WalkDir;
 
 use super::{Decision, Dockerignore, git_version};
 use crate::files::{self, is_credential_file, is_private_folder};
-use crate::model::{Cause, Error, Finding, IoContext, Result, listed};
+use crate::model::{Cause, Error, Finding, IoContext, LogError, Result, listed};
 use crate::recipe::CopySource;
 
 const PRIVATE_MODE: u32 = 0o600;
 
+/// The files of one `copy` step.
 #[derive(Clone, Debug)]
 pub struct LocalFiles {
     pub is_folder: bool,
-    /// The folder that the entries' paths are relative to. [`Self::source`] says where each is read.
+    /// The folder that the entries' paths are relative to. Use [`Self::source`] to read an entry.
     pub root: PathBuf,
-    /// Sorted, so that a folder comes before what is in it.
+    /// The paths, sorted so that a folder comes before its contents.
     pub entries: Vec<(PathBuf, LocalFileKind)>,
-    /// The mode of every file, if the step gives one or names a credential.
+    /// The mode of every file, if the step sets one or copies a credential by name.
     pub mode: Option<u32>,
-    /// The credentials in the folder, which are not among the entries.
+    /// The paths that were left out of `entries` because they may hold credentials.
     left_out: Vec<PathBuf>,
     /// The folder that holds the stand-in for `.git`.
     generated: Option<Arc<TempDir>>,
@@ -37,7 +38,8 @@ pub enum LocalFileKind {
 }
 
 impl LocalFiles {
-    /// A recipe may come from someone else, so it can take nothing from outside its own folder.
+    /// Lists the files of a `copy` step, leaving out the folder `skip`. Paths outside the recipe's
+    /// folder are refused, because the recipe may come from someone else.
     pub fn gather(source: &CopySource, skip: Option<&Path>) -> Result<Self> {
         let CopySource { folder, path, .. } = source;
         let folder = folder.canonicalize().or_cannot("read", folder)?;
@@ -47,19 +49,21 @@ impl LocalFiles {
                 "name one file or folder, relative to the recipe",
             )
         })?;
-        let Ok(below) = start.strip_prefix(&folder) else {
+        let Ok(relative) = start.strip_prefix(&folder) else {
             return Err(Error::input(
                 format!("{} is outside the recipe's folder", path.display()),
                 "move it there, or move the recipe up",
             ));
         };
         let is_folder = start.is_dir();
-        let names_credential = below.ancestors().any(is_private_folder) || (start.is_file() && is_credential(&start)?);
-        // A link is followed, and a link with a harmless name must not bring in a credential.
-        if names_credential && !path.iter().any(|name| below.iter().any(|real| real.eq_ignore_ascii_case(name))) {
-            let message = format!("{} is a link to {}, which holds credentials", path.display(), below.display());
+        let names_credential =
+            relative.ancestors().any(is_private_folder) || (start.is_file() && is_credential(&start)?);
+        // Symlinks are followed, so one with a harmless name must not bring in a credential.
+        if names_credential && !path.iter().any(|name| relative.iter().any(|real| real.eq_ignore_ascii_case(name))) {
+            let message = format!("{} is a link to {}, which holds credentials", path.display(), relative.display());
             return Err(Error::input(message, "to copy that, give its own path"));
         }
+
         let mut copied = Self {
             is_folder,
             root: if is_folder { start.clone() } else { files::folder_of(&start).to_owned() },
@@ -68,25 +72,49 @@ impl LocalFiles {
             left_out: Vec::new(),
             generated: None,
         };
-        // What a bundle holds was chosen when it was exported.
-        let is_bundled = source.recipes.is_empty();
-        let ignore = if is_bundled { Dockerignore::default() } else { Dockerignore::of(&folder, &source.recipes)? };
-        let leaves_out_credentials = !is_bundled && !names_credential;
-        let skip = skip.and_then(|skip| skip.canonicalize().ok());
+        copied.walk(source, &folder, &start, skip, names_credential)?;
+        if copied.entries.is_empty() {
+            return Err(Error::input(
+                format!("there is nothing to copy in {}", path.display()),
+                "check that .dockerignore does not exclude it",
+            ));
+        }
+        Ok(copied)
+    }
 
-        let mut above: Vec<_> = below.ancestors().skip(1).filter(|path| !path.as_os_str().is_empty()).collect();
-        above.reverse();
-        // The decision on each folder above the current entry, outermost first.
-        let mut decisions = vec![above.iter().fold(Decision::default(), |parent, path| ignore.decide(path, &parent))];
-        let mut walk = WalkDir::new(&start).sort_by_file_name().into_iter();
+    /// Adds `start` and everything below it, except for ignored paths and for credentials that the
+    /// step does not name. `folder` is the recipe's folder, which contains `start`.
+    fn walk(
+        &mut self,
+        source: &CopySource,
+        folder: &Path,
+        start: &Path,
+        skip: Option<&Path>,
+        names_credential: bool,
+    ) -> Result<()> {
+        // A bundle's files were already filtered when it was exported.
+        let is_bundled = source.recipes.is_empty();
+        let ignore = if is_bundled { Dockerignore::default() } else { Dockerignore::of(folder, &source.recipes)? };
+        let leaves_out_credentials = !is_bundled && !names_credential;
+        let skip = skip.and_then(|skip| skip.canonicalize().ok_or_log("resolve the output folder"));
+
+        let relative_start = start.strip_prefix(folder).unwrap_or(start);
+        let mut ancestors: Vec<_> =
+            relative_start.ancestors().skip(1).filter(|path| !path.as_os_str().is_empty()).collect();
+        ancestors.reverse();
+        // This holds the decision for each folder above the current entry, outermost first.
+        let mut decisions =
+            vec![ancestors.iter().fold(Decision::default(), |parent, path| ignore.decide(path, &parent))];
+        let mut walk = WalkDir::new(start).sort_by_file_name().into_iter();
         while let Some(entry) = walk.next() {
-            let entry = entry.map_err(std::io::Error::from).or_cannot("read", &start)?;
-            let (path, kind) = (entry.path(), entry.file_type());
-            let in_folder = path.strip_prefix(&folder).unwrap_or(path);
+            let entry = entry.map_err(std::io::Error::from).or_cannot("read", start)?;
+            let path = entry.path();
+            let kind = entry.file_type();
+            let relative_path = path.strip_prefix(folder).unwrap_or(path);
             decisions.truncate(entry.depth() + 1);
             let mut decision = Decision::default();
             if path != folder {
-                decision = ignore.decide(in_folder, &decisions[entry.depth()]);
+                decision = ignore.decide(relative_path, &decisions[entry.depth()]);
             }
             let is_excluded = decision.is_excluded;
             decisions.push(decision);
@@ -95,20 +123,17 @@ impl LocalFiles {
                 && entry.depth() > 0
                 && (is_private_folder(path) || (kind.is_file() && !is_excluded && is_credential(path)?));
             let is_skipped = is_private || Some(path) == skip.as_deref();
-            if kind.is_dir() && (is_skipped || (is_excluded && !ignore.may_include_below(in_folder))) {
+            if kind.is_dir() && (is_skipped || (is_excluded && !ignore.may_include_below(relative_path))) {
                 walk.skip_current_dir();
             }
             if is_private && !is_excluded {
-                copied.left_out.push(path.to_owned());
+                self.left_out.push(path.to_owned());
             }
             if !is_skipped && !is_excluded {
-                copied.add(path, kind)?;
+                self.add(path, kind)?;
             }
         }
-        if copied.entries.is_empty() {
-            return Err(Error::input(format!("there is nothing to copy in {}", path.display()), "check .dockerignore"));
-        }
-        Ok(copied)
+        Ok(())
     }
 
     fn add(&mut self, path: &Path, kind: fs::FileType) -> Result<()> {
@@ -119,14 +144,14 @@ impl LocalFiles {
         } else if kind.is_file() {
             LocalFileKind::File { mode: self.mode.unwrap_or_else(|| files::usual_mode(files::is_executable(path))) }
         } else {
-            // An image has no use for this machine's sockets and pipes.
+            // Sockets and pipes are not copied.
             return Ok(());
         };
         self.entries.push((path.strip_prefix(&self.root).unwrap_or(path).to_owned(), kind));
         Ok(())
     }
 
-    /// Where an entry is on this machine.
+    /// Returns the local path from which an entry is read.
     pub fn source(&self, entry: &Path) -> PathBuf {
         match &self.generated {
             Some(folder) if entry == Path::new(git_version::ARCHIVE) => folder.path().join(entry),
@@ -134,13 +159,14 @@ impl LocalFiles {
         }
     }
 
-    /// The paths on this machine of the regular files.
+    /// Returns the local paths of the regular files.
     pub fn files(&self) -> impl Iterator<Item = PathBuf> {
         let files = self.entries.iter().filter(|(_, kind)| matches!(kind, LocalFileKind::File { .. }));
         files.map(|(entry, _)| self.source(entry))
     }
 
-    /// Adds a stand-in for the `.git` that was left out, if the project or the later steps' `scripts` need one.
+    /// Adds a stand-in for the `.git` that was left out, if the project's build files or the
+    /// `scripts` of later steps need one.
     pub(super) fn add_git_version(&mut self, scripts: &str) -> Result<()> {
         if !self.left_out.contains(&self.root.join(".git")) {
             return Ok(());
@@ -161,7 +187,7 @@ impl LocalFiles {
         self.is_folder && self.entries.iter().any(|(path, _)| path == Path::new(git_version::ARCHIVE))
     }
 
-    /// Says which credentials were left out, if any were.
+    /// Returns a note that lists the credentials that were left out, if there are any.
     pub(super) fn note(&self) -> Option<Finding> {
         if self.left_out.is_empty() {
             return None;

@@ -1,4 +1,5 @@
-//! The order in which copied files were last written, by which `make` and its like decide what to rebuild.
+//! Reads the modification times of copied files, whose order tells `make` and similar tools what to
+//! rebuild.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -8,7 +9,8 @@ use super::{LocalFileKind, LocalFiles};
 use crate::model::{IoContext, Result};
 
 impl LocalFiles {
-    /// For each entry that is a file, when it was last written. One that cudabox generates has no such time.
+    /// Returns each entry's modification time. Folders, symlinks and generated files have none.
+    // RENAME: modification_times
     pub fn times(&self) -> Result<Vec<Option<SystemTime>>> {
         let mut times = Vec::new();
         for (entry, kind) in &self.entries {
@@ -23,10 +25,12 @@ impl LocalFiles {
         Ok(times)
     }
 
-    /// For each entry, how many different times are older than its own. What is no file has 0.
+    /// Returns, for each entry, the number of distinct modification times that are older than its
+    /// own. An entry without a time gets 0.
+    // RENAME: modification_ranks
     pub fn ranks(&self) -> Result<Vec<usize>> {
         let times = self.times()?;
-        let different = Vec::from_iter(BTreeSet::from_iter(times.iter().flatten()));
-        Ok(times.iter().map(|time| different.partition_point(|other| Some(**other) < *time)).collect())
+        let distinct = Vec::from_iter(BTreeSet::from_iter(times.iter().flatten()));
+        Ok(times.iter().map(|time| distinct.partition_point(|other| Some(**other) < *time)).collect())
     }
 }

@@ -1,0 +1,187 @@
+//! Installs a layer when there is no lock, by asking apt and pip for what the recipe names.
+
+use pep440_rs::{Version, VersionSpecifier};
+use pep508_rs::Requirement;
+
+use super::install::{InstallCommands, pip_install};
+use super::network::{DOWNLOAD, fetch_file, install_debs, named_index, publisher_url, torch_index};
+use super::syntax::{self, word};
+use super::{Content, DockerfileWriter, INSTALLER_DIR};
+use crate::model::facts::{TORCH_FAMILY, overlap};
+use crate::model::shell::shell;
+use crate::model::{SafeName, versions_of};
+use crate::plan::Layer;
+use crate::plan::layers::{FILES, Files, Publisher, Redist, Wheels};
+
+const CONSTRAINTS: &str = "/tmp/constraints.txt";
+const OVERRIDES: &str = "/tmp/overrides.txt";
+const UV_DIR: &str = "/tmp/uv";
+const INSTALLER_SOURCE_LIST: &str = "/etc/apt/sources.list.d/installer.list";
+
+/// Adds the commands that install the newest matching packages of a layer to `install`.
+pub(super) fn install_unlocked(writer: &mut DockerfileWriter, layer: &Layer, install: &mut InstallCommands) {
+    let spec = &layer.part;
+    let mut packages: Vec<_> = spec.apt.iter().map(ToString::to_string).collect();
+    if let Some(library) = &spec.library {
+        let (names, versions) = &library.pin;
+        install.debs.push(shell!("apt.sh", pin_library, names = names, versions = versions, layer = spec.layer).text());
+        packages.extend(library.names.iter().cloned());
+    }
+
+    // These downloads need tools that apt installs first.
+    let mut late_downloads = Vec::new();
+    match &spec.files {
+        None => {}
+        Some(files @ (Files::One(source) | Files::Installer(source))) => {
+            let name = SafeName::of(&source.file_name());
+            install.debs.extend(fetch_file(writer, layer, source, &name, None));
+            if matches!(files, Files::Installer(_)) {
+                let installer = format!("{FILES}/{name}");
+                if name.as_str().contains("-repo-") {
+                    let add_source = shell!(
+                        "apt.sh",
+                        add_installer_source,
+                        installer = installer,
+                        folder = INSTALLER_DIR,
+                        list = INSTALLER_SOURCE_LIST
+                    );
+                    install.debs.extend(add_source.commands());
+                    install.temporary_paths.push(INSTALLER_SOURCE_LIST.into());
+                } else {
+                    packages = vec![installer];
+                }
+            }
+        }
+        Some(Files::Redist(redist)) => {
+            packages.push("jq".into());
+            late_downloads = download_redist(writer, redist);
+            install.temporary_paths.push("/tmp/manifest.json".into());
+        }
+        Some(Files::Python(version)) => {
+            packages.push("python3-pip".into());
+            writer.declare_argument("PIP_INDEX_URL".into());
+            let mirror = publisher_url(writer, Publisher::Python, "");
+            late_downloads = shell!(
+                "unlocked.sh",
+                download_standalone_python,
+                uv = UV_DIR,
+                mirror = mirror,
+                version = version,
+                series = version.series(),
+                files = FILES
+            )
+            .commands();
+            install.temporary_paths.push(UV_DIR.into());
+        }
+    }
+    install_debs(install, "", &packages);
+    install.debs.extend(late_downloads);
+
+    if let Some(wheels) = spec.wheels.as_ref().filter(|wheels| !wheels.requirements.is_empty()) {
+        install.wheels = install_wheels(writer, layer, wheels);
+        if !wheels.constraints.is_empty() {
+            install.temporary_paths.push(CONSTRAINTS.into());
+        }
+        if !wheels.overrides.is_empty() {
+            install.temporary_paths.extend([OVERRIDES.into(), UV_DIR.into()]);
+        }
+    }
+
+    // hadolint warns about unpinned apt packages (DL3008) and pip packages (DL3013).
+    let mut rules = Vec::new();
+    if !packages.is_empty() {
+        rules.push("DL3008");
+    }
+    if spec.wheels.is_some() || matches!(spec.files, Some(Files::Python(_))) {
+        rules.push("DL3013");
+    }
+    if !rules.is_empty() {
+        writer.add_line(format!("# hadolint ignore={}", rules.join(",")));
+    }
+}
+
+/// Returns the commands that download the archives listed in the best release's manifest.
+fn download_redist(writer: &mut DockerfileWriter, redist: &Redist) -> Vec<String> {
+    let manifest_url = publisher_url(writer, Publisher::Nvidia, &redist.manifest(&redist.releases[0]));
+    let archive_url = publisher_url(writer, Publisher::Nvidia, &format!("{}/$path", redist.folder()));
+    let components: Vec<_> = redist.required.iter().chain(&redist.optional).map(|name| format!(".{name}")).collect();
+    shell!(
+        "unlocked.sh",
+        download_redist_archives,
+        download = DOWNLOAD,
+        manifest_url = manifest_url,
+        archive_url = archive_url,
+        components = components.join(", "),
+        platform = redist.platform,
+        major = redist.cuda_major,
+        files = FILES
+    )
+    .commands()
+}
+
+/// Writes a requirements file and copies it to `path` in the image.
+fn copy_requirements(writer: &mut DockerfileWriter, path: &str, lines: &[Requirement]) {
+    let text = lines.iter().map(|line| format!("{line}\n")).collect();
+    let from = writer.add_input(path.trim_start_matches("/tmp/"), Content::Text { text, executable: false });
+    writer.add_step("", syntax::copy(&from, path));
+}
+
+/// Returns the projects that must come from PyTorch's index along with torch. From torch 2.11 on
+/// that includes torchcodec, because the default index has it only for CUDA 13.
+fn torch_index_projects(wheels: &Wheels) -> Vec<&'static str> {
+    let recent = VersionSpecifier::greater_than_equal_version(Version::new([2, 11])).into();
+    let is_recent =
+        wheels.requirements.iter().any(|line| line.name.as_ref() == "torch" && overlap(&versions_of(line), &recent));
+    let mut projects = TORCH_FAMILY.to_vec();
+    if is_recent && wheels.indexes.keys().all(|name| name.as_ref() != "torchcodec") {
+        projects.push("torchcodec");
+    }
+    projects
+}
+
+/// Returns the commands that install a layer's Python requirements.
+fn install_wheels(writer: &mut DockerfileWriter, layer: &Layer, wheels: &Wheels) -> Vec<String> {
+    writer.declare_argument("PIP_INDEX_URL".into());
+    let mut constraints = String::new();
+    if !wheels.constraints.is_empty() {
+        copy_requirements(writer, CONSTRAINTS, &wheels.constraints);
+        constraints = format!(" --constraint {CONSTRAINTS}");
+    }
+    let pip = pip_install(layer);
+    let install = |installer: &str, options: &str, wanted: Vec<&Requirement>| {
+        let words: Vec<_> = wanted.iter().map(|requirement| word(&requirement.to_string())).collect();
+        format!("{installer}{constraints}{options}\n{}", words.join("\n"))
+    };
+    let mut commands = Vec::new();
+    let mut options = if wheels.without_dependencies { " --no-deps".to_owned() } else { String::new() };
+    if let Some(variant) = &wheels.torch_index {
+        let projects = torch_index_projects(wheels);
+        let torch_packages: Vec<_> =
+            wheels.requirements.iter().filter(|line| projects.contains(&line.name.as_ref())).collect();
+        // A dependency may pull in a torch package that the recipe does not name. Among builds of
+        // one release, pip prefers the `+cu…` build.
+        for name in projects.into_iter().filter(|name| torch_packages.iter().all(|line| line.name.as_ref() != *name)) {
+            options += &format!("\n--find-links {}", torch_index(writer, &format!("{variant}/{name}/")));
+        }
+        if !torch_packages.is_empty() {
+            commands.push(install(&pip, &format!(" --index-url {}", torch_index(writer, variant)), torch_packages));
+        }
+    }
+    // Packages with their own index are installed one by one, so the default index cannot supply
+    // them.
+    for requirement in &wheels.requirements {
+        let Some(index_name) = wheels.indexes.get(&requirement.name) else { continue };
+        let options = format!(" --no-deps --index-url {}", named_index(writer, index_name));
+        let overriding = wheels.overrides.iter().find(|line| line.name == requirement.name);
+        commands.push(install(&pip, &options, vec![overriding.unwrap_or(requirement)]));
+    }
+    let mut installer = pip.clone();
+    if !wheels.overrides.is_empty() {
+        // pip does not support overrides, so uv installs instead.
+        copy_requirements(writer, OVERRIDES, &wheels.overrides);
+        commands.push(format!("{pip} --target {UV_DIR} uv"));
+        installer = shell!("unlocked.sh", uv_pip_install, uv = UV_DIR, overrides = OVERRIDES).text();
+    }
+    commands.push(install(&installer, &options, wheels.requirements.iter().collect()));
+    commands
+}

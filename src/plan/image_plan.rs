@@ -1,0 +1,102 @@
+//! Defines [`ImagePlan`], which describes an image as data, and the layers in it.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+use super::layers::{Asset, DuplicateLibraries, EXTENSIONS_LAYER, LayerSpec};
+use super::lock::{Deb, File, LockedBase, Wheel};
+use super::venv_layers::VenvLayer;
+use super::{Extension, Step};
+use crate::formats::wheel::Platform;
+use crate::model::ImageRef;
+use crate::model::facts::{Arch, Distro};
+use crate::model::version::PythonVersion;
+use crate::recipe::{AptSource, EnvValue, ImageSettings};
+
+/// Everything that goes into one image.
+#[derive(Clone)]
+pub struct ImagePlan {
+    /// A summary of the main versions, such as `CUDA 13.0.2, torch 2.11.0`.
+    pub headline: String,
+    pub os: &'static Distro,
+    pub arch: Arch,
+    /// The image in a Dockerfile's `FROM`. For a bootstrapped base, this is the distro's official
+    /// image.
+    pub base_image: ImageRef,
+    pub base: Option<LockedBase>,
+    pub bootstrap: Option<Bootstrap>,
+    pub is_locked: bool,
+    /// The image's creation time. It is the lock's date, so that builds are reproducible.
+    pub created: Timestamp,
+    pub labels: BTreeMap<String, String>,
+    /// The public key of NVIDIA's apt repository.
+    pub nvidia_key: Option<String>,
+    /// The recipe's apt sources, each with its public key if there is a lock.
+    pub apt_sources: Vec<(AptSource, Option<String>)>,
+    pub python: PythonVersion,
+    /// The platform for which the locked wheels are downloaded.
+    pub platform: Platform,
+    pub keeps_static: bool,
+    pub layers: Vec<Layer>,
+    /// The packages that are compiled into wheels, and installed after all of `layers`.
+    pub extensions: Vec<Extension>,
+    /// The variables that cudabox sets for NVIDIA's runtime and for build tools.
+    pub runtime_env: Vec<(String, EnvValue)>,
+    /// The recipe's `env`.
+    // RENAME: recipe_env
+    pub own_env: Vec<(String, EnvValue)>,
+    pub steps: Vec<Step>,
+    pub image: ImageSettings,
+    /// The copies of the recipe and its lock that are stored in the image.
+    pub records: Vec<Asset>,
+}
+
+impl ImagePlan {
+    /// Returns this plan without its packages, for a base that already has them.
+    pub fn after_packages(&self) -> Self {
+        Self { layers: Vec::new(), apt_sources: Vec::new(), bootstrap: None, ..self.clone() }
+    }
+
+    /// Returns every deb that the image installs.
+    pub fn debs(&self) -> impl Iterator<Item = &Deb> {
+        let base_debs = self.bootstrap.iter().flat_map(|bootstrap| &bootstrap.debs);
+        base_debs.chain(self.layers.iter().flat_map(|layer| &layer.debs))
+    }
+
+    pub fn runs_commands(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step, Step::Run { .. }))
+    }
+}
+
+/// The packages and apt sources of a base system that cudabox assembles itself.
+#[derive(Clone)]
+pub struct Bootstrap {
+    pub debs: Vec<Deb>,
+    pub sources_list: Asset,
+}
+
+/// A layer's specification, with its locked packages and files if there is a lock.
+#[derive(Clone, Default)]
+pub struct Layer {
+    // RENAME: spec
+    pub part: LayerSpec,
+    pub debs: Vec<Deb>,
+    pub wheels: Vec<Wheel>,
+    pub files: Vec<File>,
+    /// The folders to deduplicate this layer's wheels against, if it has CUDA's wheels.
+    // RENAME: duplicate_libraries
+    pub twins: Option<DuplicateLibraries>,
+}
+
+impl Layer {
+    /// Returns whether the layer only installs prebuilt wheels into the Python environment.
+    pub fn is_only_wheels(&self) -> bool {
+        let name = &self.part.layer;
+        name == EXTENSIONS_LAYER || VenvLayer::PREBUILT.iter().any(|layer| layer.name() == name)
+    }
+}
+
+/// The file in an image that lists the programs copied from other images, for `verify` to check.
+// RENAME: COPIED_PROGRAMS_FILE
+pub const PROGRAMS: &str = "/usr/share/cudabox/programs";

@@ -1,0 +1,91 @@
+//! Installs a CUDA toolkit by each of the install methods.
+//!
+//! Every method leaves the toolkit in `/usr/local/cuda-X.Y`, with `bin` and `lib64` folders.
+
+mod distro;
+mod nvidia;
+mod redist;
+mod runfile;
+mod wheels;
+
+use super::toolkit::home;
+use super::{FileSource, Files, LayerSpec, Publisher};
+use crate::check::{Stack, Toolkit};
+use crate::model::facts::ToolkitRelease;
+use crate::model::version::{CudaVersion, OfCuda, VersionReq};
+use crate::recipe::{InstallMethod, Profile, Recipe, Tool};
+
+/// One toolkit of a recipe, with the components that the recipe asks of it.
+pub struct ToolkitRequest<'a> {
+    recipe: &'a Recipe,
+    stack: &'a Stack,
+    toolkit: &'a Toolkit,
+    wanted: &'a VersionReq<OfCuda>,
+    home: String,
+    profile: Profile,
+    tools: Vec<Tool>,
+    /// Whether to add cuBLAS and NVRTC, which cuDNN loads and `profile: compiler` lacks.
+    adds_cudnn_dependencies: bool,
+    compat: bool,
+}
+
+impl<'a> ToolkitRequest<'a> {
+    pub fn new(recipe: &'a Recipe, stack: &'a Stack, position: usize) -> Self {
+        let toolkit = &stack.toolkits[position];
+        let is_default = position == 0;
+        let profile = recipe.cuda.profile;
+        let mut tools = if is_default { recipe.cuda.tools.clone() } else { Vec::new() };
+        tools.retain(|tool| *tool != Tool::Samples);
+        Self {
+            recipe,
+            stack,
+            toolkit,
+            wanted: &recipe.cuda.toolkits[position].version,
+            home: home(toolkit),
+            profile,
+            tools,
+            adds_cudnn_dependencies: is_default && stack.cudnn.is_some() && !profile.has_libraries(),
+            compat: is_default && recipe.cuda.compat,
+        }
+    }
+
+    /// Adds the packages, files and commands that install the toolkit to `spec`.
+    pub fn add_to_layer(&self, spec: &mut LayerSpec) {
+        match self.toolkit.from {
+            InstallMethod::Nvidia => {
+                spec.uses_nvidia_repository = true;
+                self.install_from_nvidia(spec);
+            }
+            InstallMethod::LocalDeb => {
+                spec.files = Some(Files::Installer(self.installer(self.local_deb_name())));
+                self.install_from_nvidia(spec);
+            }
+            InstallMethod::Wheels => self.install_from_wheels(spec),
+            InstallMethod::Distro => self.install_from_distro(spec),
+            InstallMethod::Redist => self.install_from_redist(spec),
+            InstallMethod::Runfile => self.install_from_runfile(spec),
+            InstallMethod::Base => {}
+        }
+    }
+
+    /// Returns the installer that the recipe names, or else NVIDIA's installer called `name`.
+    fn installer(&self, name: String) -> FileSource {
+        let published = || {
+            FileSource::Published(Publisher::Nvidia, format!("cuda/{}/local_installers/{name}", self.full_version()))
+        };
+        self.toolkit.file.clone().map_or_else(published, FileSource::Own)
+    }
+
+    /// Returns the version padded to three numbers, as NVIDIA's URLs spell it.
+    fn full_version(&self) -> CudaVersion {
+        CudaVersion::new(&[self.toolkit.version.parts(), &[0, 0]].concat()[..3])
+    }
+
+    /// Returns the versions in an installer's name: the release and, up to 13.3, its bundled
+    /// driver.
+    fn installer_versions(&self, separator: char) -> String {
+        let version = self.full_version();
+        let driver = ToolkitRelease::of(&version).and_then(|release| release.linux_driver.as_ref());
+        driver.map_or_else(|| version.to_string(), |driver| format!("{version}{separator}{driver}"))
+    }
+}

@@ -1,0 +1,54 @@
+//! Installs a toolkit from NVIDIA's debs, which come from its repository or from a local installer.
+
+use super::ToolkitRequest;
+use crate::check::Stack;
+use crate::plan::layers::LayerSpec;
+use crate::recipe::{Profile, Tool};
+
+impl ToolkitRequest<'_> {
+    pub(super) fn install_from_nvidia(&self, spec: &mut LayerSpec) {
+        let mut names = match self.profile {
+            Profile::Runtime => vec!["cuda-libraries"],
+            Profile::Compiler => vec!["cuda-compiler", "cuda-cudart-dev"],
+            Profile::Devel => vec![
+                "cuda-compiler",
+                "cuda-cupti-dev",
+                "cuda-libraries",
+                "cuda-libraries-dev",
+                "cuda-nvml-dev",
+                "cuda-nvtx",
+            ],
+            Profile::Full => vec!["cuda-toolkit"],
+        };
+        if self.adds_cudnn_dependencies {
+            names.extend(["cuda-nvrtc", "libcublas"]);
+        }
+        if self.compat {
+            names.push("cuda-compat");
+        }
+        names.extend(self.tools.iter().map(|tool| match tool {
+            Tool::Nsys => "cuda-nsight-systems",
+            Tool::Ncu => "cuda-nsight-compute",
+            Tool::CudaGdb => "cuda-gdb",
+            Tool::CudaGdbSrc => "cuda-gdb-src",
+            Tool::ComputeSanitizer => "cuda-sanitizer",
+            Tool::Nvprof | Tool::Samples => "cuda-nvprof",
+        }));
+        spec.add_apt_packages(names.iter().map(|name| format!("{name}-{}", self.dashed_series())));
+    }
+
+    pub(super) fn local_deb_name(&self) -> String {
+        let Stack { os, arch, .. } = self.stack;
+        format!(
+            "cuda-repo-{}-{}-local_{}-1_{arch}.deb",
+            os.nvidia_repo,
+            self.dashed_series(),
+            self.installer_versions('-')
+        )
+    }
+
+    /// Returns the series as package names spell it, such as `12-9`.
+    fn dashed_series(&self) -> String {
+        self.toolkit.version.series().to_string().replace('.', "-")
+    }
+}

@@ -1,0 +1,208 @@
+//! Defines [`LayerSpec`] and the types of its fields.
+
+use std::collections::BTreeMap;
+
+use pep508_rs::{PackageName, Requirement};
+use serde::{Deserialize, Serialize};
+
+use crate::check::ResolvedCudnn;
+use crate::model::version::{
+    CudaVersion, CudnnVersion, NcclVersion, OfNccl, OfTensorrt, PythonVersion, TensorrtVersion, VersionReq,
+};
+use crate::model::{DebVersion, Ident};
+use crate::recipe::{AptPackage, EnvValue, FileLocation};
+
+/// The packages, files, commands and variables of one layer, before versions are locked.
+#[derive(Clone, Debug, Default)]
+pub struct LayerSpec {
+    /// The layer's name. Locks record it, so it must never change.
+    // RENAME: name
+    pub layer: String,
+    /// The text shown in progress output and in the Dockerfile's comments.
+    pub title: String,
+    pub provides: Option<Component>,
+    /// The commands that run before anything is downloaded or installed.
+    pub before_debs: Vec<String>,
+    pub apt: Vec<AptPackage>,
+    pub library: Option<AptLibrary>,
+    pub uses_nvidia_repository: bool,
+    pub files: Option<Files>,
+    /// The commands that run after the debs are installed and before the wheels are.
+    pub after_debs: Vec<String>,
+    pub wheels: Option<Wheels>,
+    /// The commands that run last, whether or not the layer has wheels.
+    pub after_wheels: Vec<String>,
+    pub assets: Vec<Asset>,
+    pub env: Vec<(String, EnvValue)>,
+}
+
+impl LayerSpec {
+    pub(super) fn new(layer: impl Into<String>, title: impl Into<String>) -> Self {
+        Self { layer: layer.into(), title: title.into(), ..Self::default() }
+    }
+
+    pub(super) fn add_apt_packages(&mut self, names: impl IntoIterator<Item = impl Into<String>>) {
+        self.apt.extend(names.into_iter().map(|name| AptPackage { name: name.into(), version: None }));
+    }
+}
+
+/// The component of the stack whose exact version is decided by a layer's packages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Component {
+    /// The toolkit at this position in the recipe.
+    Toolkit(usize),
+    Cudnn,
+    Nccl,
+    Tensorrt,
+}
+
+/// A library's apt packages, which must share one version and be built for the toolkit's major
+/// version.
+#[derive(Clone, Debug)]
+pub struct AptLibrary {
+    /// The package names. The runtime library comes first.
+    pub names: Vec<String>,
+    pub version: LibraryVersion,
+    pub cuda: CudaVersion,
+    /// The apt patterns for package names and versions that pin the library when there is no lock.
+    pub pin: (String, String),
+}
+
+/// The versions of a library that the recipe accepts.
+#[derive(Clone, Debug)]
+pub enum LibraryVersion {
+    Cudnn(ResolvedCudnn),
+    Nccl(VersionReq<OfNccl>),
+    Tensorrt(VersionReq<OfTensorrt>),
+}
+
+impl AptLibrary {
+    /// Returns the CUDA version in a package version such as `2.27.3-1+cuda12.9`.
+    pub fn built_for(version: &DebVersion) -> Option<CudaVersion> {
+        CudaVersion::leading(version.as_str().split_once("+cuda")?.1)
+    }
+
+    /// Returns whether a package belongs to this library, and so must have the same version if it
+    /// is installed.
+    pub fn is_sibling(&self, name: &str) -> bool {
+        matches!(self.version, LibraryVersion::Tensorrt(_))
+            && self.pin.0.split(' ').any(|pattern| name.starts_with(pattern.trim_end_matches('*')))
+    }
+
+    /// Returns whether a package version satisfies the recipe and suits the toolkit.
+    pub fn admits(&self, version: &DebVersion) -> bool {
+        let is_wanted = match &self.version {
+            LibraryVersion::Cudnn(cudnn) => {
+                CudnnVersion::leading(version.as_str()).is_some_and(|found| cudnn.admits(&found))
+            }
+            LibraryVersion::Nccl(nccl) => {
+                NcclVersion::leading(version.as_str()).is_some_and(|found| nccl.admits(&found))
+            }
+            LibraryVersion::Tensorrt(wanted) => {
+                TensorrtVersion::leading(version.as_str()).is_some_and(|found| wanted.admits(&found))
+            }
+        };
+        is_wanted && Self::built_for(version).is_none_or(|cuda| cuda.major() == self.cuda.major())
+    }
+}
+
+/// The files that a layer needs besides debs and wheels.
+#[derive(Clone, Debug)]
+// RENAME: LayerFiles
+pub enum Files {
+    /// One archive or runfile.
+    // RENAME: Single
+    One(FileSource),
+    /// A `.deb` that is either a package or a local repository of packages.
+    Installer(FileSource),
+    Redist(Redist),
+    /// The standalone Python build that uv would install.
+    Python(PythonVersion),
+}
+
+#[derive(Clone, Debug)]
+pub enum FileSource {
+    /// A path below a publisher's download URL.
+    Published(Publisher, String),
+    /// A URL or path that the recipe gives.
+    // RENAME: Recipe
+    Own(FileLocation),
+}
+
+impl Files {
+    /// Returns the source of a single file whose location is known without a network request.
+    pub fn source(&self) -> Option<&FileSource> {
+        match self {
+            Self::One(source) | Self::Installer(source) => Some(source),
+            Self::Redist(_) | Self::Python(_) => None,
+        }
+    }
+}
+
+impl FileSource {
+    pub fn file_name(&self) -> String {
+        match self {
+            Self::Published(_, path) => path.rsplit('/').next().unwrap_or_default().to_owned(),
+            Self::Own(location) => location.file_name(),
+        }
+    }
+}
+
+/// A download site. Its URL is a setting, so that a mirror can replace it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Publisher {
+    Nvidia,
+    Python,
+    Samples,
+}
+
+/// The archives to take from one of NVIDIA's redistributable manifests.
+#[derive(Clone, Debug)]
+pub struct Redist {
+    pub product: &'static str,
+    /// The candidate releases, best first. The first that has a manifest is used.
+    pub releases: Vec<String>,
+    pub platform: String,
+    pub cuda_major: u32,
+    pub required: Vec<&'static str>,
+    /// The components that only some releases have.
+    pub optional: Vec<&'static str>,
+}
+
+impl Redist {
+    pub fn folder(&self) -> String {
+        format!("{}/redist", self.product)
+    }
+
+    pub fn manifest(&self, release: &str) -> String {
+        format!("{}/redistrib_{release}.json", self.folder())
+    }
+}
+
+/// Python requirements that are resolved together.
+#[derive(Clone, Debug, Default)]
+// RENAME: WheelRequirements
+pub struct Wheels {
+    pub requirements: Vec<Requirement>,
+    pub constraints: Vec<Requirement>,
+    /// Requirements that replace all other requirements on the same package.
+    pub overrides: Vec<Requirement>,
+    /// The folder of PyTorch's index that torch and its companion packages come from.
+    pub torch_index: Option<String>,
+    /// The index name for each package that does not come from the default index.
+    pub indexes: BTreeMap<PackageName, Ident>,
+    pub without_dependencies: bool,
+    /// Whether the wheels go to `UNPACKED_WHEELS_DIR` instead of the Python environment.
+    pub unpack: bool,
+    /// The projects that publish no wheels and are compiled in the image.
+    pub from_source: Vec<String>,
+}
+
+/// A small text file that cudabox writes into the image.
+#[derive(Clone, Debug, Serialize)]
+pub struct Asset {
+    pub path: String,
+    pub content: String,
+    pub executable: bool,
+}
