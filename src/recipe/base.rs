@@ -1,64 +1,91 @@
-//! What a recipe takes from its base image, and what that image or its name tells of it.
+//! Fills in the keys that a recipe leaves to its base image, from the image's contents or from its
+//! tag.
 
 use std::sync::LazyLock;
 
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 
-use super::yaml::load::{Lists, merge};
+use super::yaml::merge::{ListMerge, merge};
 use super::yaml::node::Node;
-use super::{Base, CudnnInstallMethod, InstallMethod, Recipe};
-use crate::model::Result;
+use super::{CudnnInstallMethod, InstallMethod, Recipe};
 use crate::model::version::{CudaVersion, PythonVersion};
+use crate::model::{ImageRef, Result};
 
-/// What a base image says of itself, for the keys that a recipe on it leaves out.
+/// The value of `base`, which says what the image starts from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Base {
+    /// The distribution's official image.
+    Official,
+    /// A root filesystem that is made from locked packages.
+    Bootstrap,
+    Image(ImageRef),
+}
+
+/// Values read from a base image, which are the defaults for the keys that a recipe omits. Locks
+/// store these fields by name.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+// RENAME: BaseDefaults
 pub struct BaseAnswers {
-    /// These three are from the lock in an image that cudabox built.
+    /// The OS. Like `cuda` and `profile`, it comes from the lock in an image that cudabox built.
     pub os: Option<String>,
     pub cuda: Option<CudaVersion>,
     pub profile: Option<String>,
-    /// A Python that has packages worth keeping.
+    /// The base image's Python, if it has packages that are worth keeping.
     pub python: Option<PythonVersion>,
-    /// Whether that Python is in `/opt/venv`, where a new one would go.
+    /// Whether that Python is in `/opt/venv`, where a new one would be installed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_venv: bool,
 }
 
 impl BaseAnswers {
-    pub(super) fn fill_system(&self, tree: &mut Node) {
+    /// Fills in `os` and `cuda` where the recipe omits them.
+    pub(super) fn fill_os_and_cuda(&self, tree: &mut Node) {
         if let (Some(cuda), Some(profile)) = (&self.cuda, &self.profile)
-            && (leaves_cuda_open(tree) || tree.get("cuda.from").is_some_and(names_base))
+            && (leaves_cuda_to_base(tree) || tree.get("cuda.from").is_some_and(is_base_keyword))
         {
-            fill(tree, "cuda.from", "base");
-            fill(tree, "cuda.version", &cuda.series().to_string());
-            fill(tree, "cuda.profile", profile);
+            set_default(tree, "cuda.from", "base");
+            set_default(tree, "cuda.version", &cuda.series().to_string());
+            set_default(tree, "cuda.profile", profile);
         }
         if let Some(os) = &self.os {
-            fill(tree, "os", os);
+            set_default(tree, "os", os);
         }
     }
 
-    /// Takes the base's Python, unless the recipe asks for another.
+    /// Makes the recipe use the base image's Python, unless it asks for another one.
     pub(super) fn fill_python(&self, tree: &mut Node) -> Result<()> {
         let Some(python) = &self.python else { return Ok(()) };
-        let stated = tree.get("python.version").and_then(|node| PythonVersion::leading(node.text().ok()?));
-        let wants_new = tree.get("python.from").is_some_and(|from| !names_base(from));
-        if !gives_python(tree)? && (wants_new || stated.as_ref().is_some_and(|stated| !stated.covers(python))) {
-            let Some(node) = tree.get("python").filter(|_| self.has_venv) else { return Ok(()) };
-            let message = format!("the base has Python {python} in /opt/venv, which another cannot replace");
-            return Err(node.error(message, format!("use `python: {}`, or start from another base", python.series())));
+        let requested = tree.get("python.version").and_then(|node| PythonVersion::leading(node.text().ok()?));
+        let wants_new = tree.get("python.from").is_some_and(|from| !is_base_keyword(from));
+        let wants_other_version = requested.as_ref().is_some_and(|requested| !requested.covers(python));
+
+        if !uses_base_python(tree)? && (wants_new || wants_other_version) {
+            if self.has_venv
+                && let Some(node) = tree.get("python")
+            {
+                let message = format!("the base has Python {python} in /opt/venv, which cannot be replaced");
+                let fix = format!("use `python: {}`, or start from another base", python.series());
+                return Err(node.error(message, fix));
+            }
+            return Ok(());
         }
-        if stated.is_none_or(|stated| stated.parts().len() < 2) {
+
+        if requested.is_none_or(|requested| requested.parts().len() < 2) {
             set(tree, &["python", "version"], &python.series().to_string());
         }
         if tree.get("python.from").is_none() {
             set(tree, &["python", "from"], "base");
-            let stages = tree.get("stages").map(Node::entries).transpose()?.unwrap_or_default();
-            let elsewhere =
-                stages.iter().filter(|it| it.node.get("base").is_some() && it.node.get("python.from").is_none());
-            for name in Vec::from_iter(elsewhere.map(|stage| stage.key.clone())) {
+
+            // A stage with a base image of its own must not inherit that default.
+            let stages_with_own_base: Vec<_> = tree
+                .entries_of("stages")?
+                .iter()
+                .filter(|stage| stage.node.get("base").is_some() && stage.node.get("python.from").is_none())
+                .map(|stage| stage.key.clone())
+                .collect();
+            for name in stages_with_own_base {
                 set(tree, &["stages", &name, "python", "from"], "new");
             }
         }
@@ -66,80 +93,88 @@ impl BaseAnswers {
     }
 }
 
-/// Gives a key a value that stands where `base` is written.
+/// Sets a key. The value gets the span of `base`, so that errors about it point there.
 fn set(tree: &mut Node, keys: &[&str], text: &str) {
-    let value = Node::text_at(text, &tree.get("base").unwrap_or(tree).place);
-    merge(tree, keys.iter().rfold(value, |node, key| node.under(key)), Lists::Replace);
+    let value = Node::text_at(text, &tree.get("base").unwrap_or(tree).span);
+    merge(tree, keys.iter().rfold(value, |node, key| node.nested_under(key)), ListMerge::Replace);
 }
 
-fn fill(tree: &mut Node, key: &str, text: &str) {
+/// Sets a dotted key unless it already has a value.
+fn set_default(tree: &mut Node, key: &str, text: &str) {
     if tree.get(key).is_none() {
         set(tree, &Vec::from_iter(key.split('.')), text);
     }
 }
 
-fn leaves_cuda_open(tree: &Node) -> bool {
-    // With an `os`, a `cuda` that has neither of these has always meant the newest from NVIDIA.
+/// Returns whether the recipe leaves the choice of CUDA to its base image.
+fn leaves_cuda_to_base(tree: &Node) -> bool {
+    // If `os` is set, a `cuda` without `version` or `from` means the newest release from NVIDIA.
     tree.get("cuda").is_none() || ["os", "cuda.version", "cuda.from"].iter().all(|key| tree.get(key).is_none())
 }
 
-/// The tree with `os`, `cuda` and `cuda.profile`, where they are unsaid and a tag such as NVIDIA's has them.
-pub fn completed(tree: &Node, base: &Base) -> Node {
-    static TAG: LazyLock<[Regex; 3]> = LazyLock::new(|| {
+/// Returns the tree with any missing `os`, `cuda` and `cuda.profile` filled in from the base
+/// image's tag, such as `nvidia/cuda:12.4.1-runtime-ubuntu22.04`.
+pub fn with_defaults_from_tag(tree: &Node, base: &Base) -> Node {
+    static TAG_PATTERNS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
         [r":.*(ubuntu\d\d\.\d\d|debian\d\d)", r"(?:/cuda:|:.*cuda)(\d\d\.\d+(?:\.\d+)?)", r":.*-(runtime|base)\b"]
             .map(|pattern| Regex::new(pattern).expect("a literal pattern"))
     });
-    let mut whole = tree.clone();
-    let Base::Image(image) = base else { return whole };
+    let mut filled = tree.clone();
+    let Base::Image(image) = base else { return filled };
     let name = format!("{}:{}", image.repository().replace(':', "_"), image.tag());
-    let [os, cuda, runtime] = TAG.each_ref().map(|it| Some(it.captures(&name)?.get(1)?.as_str()));
+    let [os, cuda, runtime] = TAG_PATTERNS.each_ref().map(|pattern| Some(pattern.captures(&name)?.get(1)?.as_str()));
+
     if let Some(os) = os {
-        fill(&mut whole, "os", os);
+        set_default(&mut filled, "os", os);
     }
-    if (leaves_cuda_open(tree) && cuda.is_some()) || tree.get("cuda.from").is_some_and(names_base) {
-        fill(&mut whole, "cuda.from", "base");
+    if (leaves_cuda_to_base(tree) && cuda.is_some()) || tree.get("cuda.from").is_some_and(is_base_keyword) {
+        set_default(&mut filled, "cuda.from", "base");
         if let Some(cuda) = cuda {
-            fill(&mut whole, "cuda.version", cuda);
+            set_default(&mut filled, "cuda.version", cuda);
         }
         if runtime.is_some() {
-            fill(&mut whole, "cuda.profile", "runtime");
+            set_default(&mut filled, "cuda.profile", "runtime");
         }
     }
-    whole
+    filled
 }
 
-fn names_base(from: &Node) -> bool {
+fn is_base_keyword(from: &Node) -> bool {
     from.text().is_ok_and(|text| text.eq_ignore_ascii_case("base"))
 }
 
-pub fn is_named_for_python(tree: &Node) -> bool {
-    tree.get("python.from").is_some_and(names_base)
+/// Returns whether the recipe says `python.from: base`.
+pub fn python_from_is_base(tree: &Node) -> bool {
+    tree.get("python.from").is_some_and(is_base_keyword)
 }
 
-/// Whether Python is the base's, as it also is for a framework from there.
-pub fn gives_python(tree: &Node) -> Result<bool> {
+/// Returns whether the image uses the base image's Python, either because `python.from` says so or
+/// because a framework comes from the base image.
+pub fn uses_base_python(tree: &Node) -> Result<bool> {
     let is_new = |from: &Node| from.text().is_ok_and(|text| text.eq_ignore_ascii_case("new"));
-    if let Some(from) = tree.get("python.from").filter(|from| !names_base(from) && !is_new(from)) {
-        return Err(from.unknown("source", &["base", "new"]));
+    if let Some(from) = tree.get("python.from").filter(|from| !is_base_keyword(from) && !is_new(from)) {
+        return Err(from.unknown_value_error("source", &["base", "new"]));
     }
-    let frameworks = tree.get("frameworks").map(Node::entries).transpose()?.unwrap_or_default();
-    let mut wanted = frameworks.iter().filter(|it| it.node.get("version").and_then(Node::as_flag) != Some(false));
-    Ok(is_named_for_python(tree) || wanted.any(|it| it.node.get("from").is_some_and(names_base)))
+    let frameworks = tree.entries_of("frameworks")?;
+    let mut enabled =
+        frameworks.iter().filter(|entry| entry.node.get("version").and_then(Node::as_flag) != Some(false));
+    Ok(python_from_is_base(tree) || enabled.any(|entry| entry.node.get("from").is_some_and(is_base_keyword)))
 }
 
-/// For the frameworks, whose `from` has no other value.
+/// Parses the `from` key of a framework, whose only valid value is `base`.
 pub fn is_from_base(node: &Node) -> Result<bool> {
     match node.get("from") {
-        Some(from) if !names_base(from) => Err(from.unknown("source", &["base"])),
+        Some(from) if !is_base_keyword(from) => Err(from.unknown_value_error("source", &["base"])),
         from => Ok(from.is_some()),
     }
 }
 
+/// Fails if the recipe says `from: base` anywhere, but `base` does not name an image.
 pub fn refuse_without_image(recipe: &Recipe, tree: &Node) -> Result<()> {
     if recipe.takes_from_base() && !matches!(recipe.base, Base::Image(_)) {
-        let written = ["cuda.from", "cudnn.from", "python.from"].into_iter().filter_map(|key| tree.get(key));
-        let node = { written }.find(|from| names_base(from)).or(tree.get("frameworks")).unwrap_or(tree);
-        return Err(node.error("`from: base` needs a base that has it", "name that image as `base`"));
+        let mut from_keys = ["cuda.from", "cudnn.from", "python.from"].into_iter().filter_map(|key| tree.get(key));
+        let node = from_keys.find(|from| is_base_keyword(from)).or(tree.get("frameworks")).unwrap_or(tree);
+        return Err(node.error("`from: base` needs `base` to be an image", "name that image as `base`"));
     }
     Ok(())
 }
@@ -152,21 +187,32 @@ impl Recipe {
     pub fn has_cudnn_from_base(&self) -> bool {
         self.cudnn
             .as_ref()
-            .is_some_and(|it| it.from.map_or(self.has_cuda_from_base(), |from| from == CudnnInstallMethod::Base))
+            .is_some_and(|cudnn| cudnn.from.map_or(self.has_cuda_from_base(), |from| from == CudnnInstallMethod::Base))
     }
 
-    /// The versions that it leaves to its base, which only a lock can read.
+    /// Returns the components whose versions depend on the base image, and so are unknown until the
+    /// recipe is locked.
+    // RENAME: versions_left_to_base
     pub fn unread_versions(&self) -> Vec<String> {
-        let open = [
-            ("cuda", self.has_cuda_from_base() && self.cuda.toolkits[0].version.version().is_none()),
-            ("cudnn", self.has_cudnn_from_base()),
-            ("python", self.python_from_base && self.python.as_ref().is_none_or(|it| it.parts().len() < 2)),
-        ];
-        let frameworks = self.frameworks.iter().filter(|(_, it)| it.from_base && it.version.is_empty());
-        let names = open.into_iter().filter(|(_, is_open)| *is_open).map(|(name, _)| name.to_owned());
-        names.chain(frameworks.map(|(name, _)| name.to_string())).collect()
+        let mut names = Vec::new();
+        if self.has_cuda_from_base() && self.cuda.toolkits[0].version.version().is_none() {
+            names.push("cuda".to_owned());
+        }
+        if self.has_cudnn_from_base() {
+            names.push("cudnn".to_owned());
+        }
+        if self.python_from_base && self.python.as_ref().is_none_or(|python| python.parts().len() < 2) {
+            names.push("python".to_owned());
+        }
+        for (framework, request) in &self.frameworks {
+            if request.from_base && request.version.is_empty() {
+                names.push(framework.to_string());
+            }
+        }
+        names
     }
 
+    /// Returns whether CUDA, cuDNN or Python comes from the base image.
     pub fn takes_from_base(&self) -> bool {
         self.has_cuda_from_base() || self.has_cudnn_from_base() || self.python_from_base
     }

@@ -1,14 +1,19 @@
-//! The value of a variable: text, in which `$NAME` and `${NAME}` are the image's own variables.
+//! Parses the values of environment variables, in which `$NAME` and `${NAME}` refer to the image's
+//! other variables and `$$` is a dollar sign.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::str::FromStr;
 
+/// One segment of an [`EnvValue`], which is literal text or a reference to a variable.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+// RENAME: EnvSegment
 pub enum Piece {
     Text(String),
     Variable(String),
 }
 
+/// The value of an environment variable, with its references not yet expanded.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct EnvValue(pub Vec<Piece>);
 
@@ -17,14 +22,16 @@ impl EnvValue {
         Self(vec![Piece::Text(text.into())])
     }
 
-    /// `folder:$PATH`.
+    /// Returns the value `folder:$PATH`.
+    // RENAME: prepend_to_path
     pub fn ahead_of_path(folder: &str) -> Self {
         Self(vec![Piece::Text(format!("{folder}:")), Piece::Variable("PATH".into())])
     }
 
-    /// Its length with the variables of `lengths` put in. A mention counts too, or empty ones could double for free.
+    /// Returns the length of the value once it is expanded, given the lengths of other variables.
+    /// Each reference counts too, because otherwise empty variables could double without limit.
     pub fn expanded_length(&self, lengths: &HashMap<&str, usize>) -> usize {
-        let length = |piece: &Piece| match piece {
+        let length = |segment: &Piece| match segment {
             Piece::Text(text) => text.len(),
             Piece::Variable(name) => "${}".len() + name.len() + lengths.get(name.as_str()).unwrap_or(&0),
         };
@@ -32,29 +39,33 @@ impl EnvValue {
     }
 }
 
-/// As a recipe would spell it.
-impl std::fmt::Display for EnvValue {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        self.0.iter().try_for_each(|piece| match piece {
-            Piece::Text(text) => f.write_str(&text.replace('$', "$$")),
-            Piece::Variable(name) => write!(f, "${{{name}}}"),
-        })
+/// Formats the value as it would be written in a recipe.
+impl fmt::Display for EnvValue {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        for segment in &self.0 {
+            match segment {
+                Piece::Text(text) => f.write_str(&text.replace('$', "$$"))?,
+                Piece::Variable(name) => write!(f, "${{{name}}}")?,
+            }
+        }
+        Ok(())
     }
 }
 
-/// The variable name that `text` starts with, which may be empty.
+/// Returns the variable name at the start of `text`, which is empty if there is none.
 pub fn leading_name(text: &str) -> &str {
-    let in_name = |(at, c): &(usize, char)| c.is_ascii_alphabetic() || *c == '_' || (*at > 0 && c.is_ascii_digit());
-    &text[..text.char_indices().take_while(in_name).count()]
+    let is_name_char =
+        |(index, c): &(usize, char)| c.is_ascii_alphabetic() || *c == '_' || (*index > 0 && c.is_ascii_digit());
+    &text[..text.char_indices().take_while(is_name_char).count()]
 }
 
 impl FromStr for EnvValue {
     type Err = String;
 
     fn from_str(mut rest: &str) -> Result<Self, String> {
-        let mut pieces = Vec::new();
+        let mut segments = Vec::new();
         while let Some((before, after)) = rest.split_once('$') {
-            pieces.push(Piece::Text(before.into()));
+            segments.push(Piece::Text(before.into()));
             let (name, length) = match after.strip_prefix('{') {
                 Some(inner) => match leading_name(inner) {
                     name if !name.is_empty() && inner[name.len()..].starts_with('}') => (name, name.len() + 2),
@@ -63,10 +74,10 @@ impl FromStr for EnvValue {
                 None if after.starts_with('$') => ("", 1),
                 None => (leading_name(after), leading_name(after).len()),
             };
-            pieces.push(if name.is_empty() { Piece::Text("$".into()) } else { Piece::Variable(name.into()) });
+            segments.push(if name.is_empty() { Piece::Text("$".into()) } else { Piece::Variable(name.into()) });
             rest = &after[length..];
         }
-        pieces.push(Piece::Text(rest.into()));
-        Ok(Self(pieces))
+        segments.push(Piece::Text(rest.into()));
+        Ok(Self(segments))
     }
 }

@@ -1,37 +1,42 @@
-//! The items of `pip` that do not come as wheels from an index: sdists, git commits and files at a URL.
+//! Parses the items of `pip`, and describes the extensions among them. An extension is a package
+//! that does not come as a wheel from an index, but as an sdist, a git commit or a file at a URL.
 
 use std::fmt;
 
 use pep440_rs::{Version, VersionSpecifier, VersionSpecifiers};
 use pep508_rs::{ExtraName, PackageName, Requirement, VersionOrUrl};
 
-use super::parse::cuda::public_address;
-use super::parse::python::plain_requirement;
+use super::parse::cuda::parse_public_url;
+use super::parse::python::parse_requirement;
 use super::parse::{self, keys};
 use super::yaml::node::Node;
 use super::{EnvValue, Recipe};
 use crate::model::{Ident, RedactedUrl, Result, Span};
 
+/// A Python package that is compiled from source or downloaded from a URL.
 #[derive(Clone, Debug)]
 pub struct Extension {
     pub name: PackageName,
     pub extras: Vec<ExtraName>,
     pub source: ExtensionSource,
-    /// Otherwise it is compiled against the image's own packages.
+    /// Whether the build is isolated. If not, it is compiled against the image's own packages.
     pub is_isolated: bool,
-    /// Set while it compiles.
+    /// The variables that are set during the build.
     pub env: Vec<(String, EnvValue)>,
-    /// Beyond those that it declares.
+    /// Build requirements in addition to those that the package declares.
     pub build_requires: Vec<Requirement>,
-    /// Whether the stage `extensions` compiles it, and not the image itself.
+    /// Whether it is compiled in the `extensions` stage instead of in the image itself.
     pub in_stage: bool,
+    // RENAME: span
     pub place: Span,
 }
 
+/// Where an extension's files come from.
 #[derive(Clone, Debug)]
 pub enum ExtensionSource {
+    /// An sdist on a package index.
     Index(VersionSpecifiers),
-    /// An sdist, or a wheel.
+    /// The URL of an sdist or a wheel.
     Url(RedactedUrl),
     Git {
         address: RedactedUrl,
@@ -41,7 +46,9 @@ pub enum ExtensionSource {
 }
 
 impl Extension {
-    /// For a release that the index has as an sdist alone, which the recipe does not ask to compile.
+    /// Creates the extension for a release that has only an sdist on the index, and so must be
+    /// compiled although the recipe does not ask for that.
+    // RENAME: implicit
     pub fn unasked(recipe: &Recipe, name: &PackageName, version: &Version) -> Self {
         let list = recipe.tree.get("pip").or(recipe.tree.get("frameworks"));
         Self {
@@ -52,7 +59,7 @@ impl Extension {
             env: Vec::new(),
             build_requires: Vec::new(),
             in_stage: false,
-            place: list.unwrap_or(&recipe.tree).place.clone(),
+            place: list.unwrap_or(&recipe.tree).span.clone(),
         }
     }
 
@@ -60,11 +67,14 @@ impl Extension {
         !matches!(&self.source, ExtensionSource::Url(address) if address.file_name().ends_with(".whl"))
     }
 
-    /// What it is compiled with, whatever it declares: setuptools is the backend of a project that names none, and
-    /// torch compiles one file at a time without ninja.
+    /// Returns the packages that the build gets in addition to those that the package declares.
+    ///
+    /// A build without isolation gets the usual tools. setuptools is the backend of a project that
+    /// names none, and torch compiles one file at a time without ninja.
+    // RENAME: extra_build_requirements
     pub fn own_tools(&self) -> Vec<Requirement> {
-        let usual = ["setuptools", "wheel", "ninja", "packaging"].into_iter().filter(|_| !self.is_isolated);
-        usual.filter_map(|name| name.parse().ok()).chain(self.build_requires.clone()).collect()
+        let usual: &[&str] = if self.is_isolated { &[] } else { &["setuptools", "wheel", "ninja", "packaging"] };
+        usual.iter().filter_map(|name| name.parse().ok()).chain(self.build_requires.clone()).collect()
     }
 
     pub fn subdirectory(&self) -> Option<&str> {
@@ -74,16 +84,18 @@ impl Extension {
         }
     }
 
-    /// As pip reads it, with `commit` in place of a branch or a tag.
+    /// Returns the requirement in pip's syntax. `commit`, if given, replaces a branch or a tag.
     pub fn requirement(&self, commit: Option<&str>) -> String {
         let name = &self.name;
         match &self.source {
             ExtensionSource::Index(versions) => format!("{name}{versions}"),
             ExtensionSource::Url(address) => format!("{name} @ {address}"),
             ExtensionSource::Git { address, reference, subdirectory } => {
-                let reference = commit.or(reference.as_deref()).map(|it| format!("@{it}")).unwrap_or_default();
-                let below = subdirectory.as_ref().map(|it| format!("#subdirectory={it}")).unwrap_or_default();
-                format!("{name} @ git+{address}{reference}{below}")
+                let reference =
+                    commit.or(reference.as_deref()).map(|reference| format!("@{reference}")).unwrap_or_default();
+                let fragment =
+                    subdirectory.as_ref().map(|folder| format!("#subdirectory={folder}")).unwrap_or_default();
+                format!("{name} @ git+{address}{reference}{fragment}")
             }
         }
     }
@@ -95,64 +107,86 @@ impl fmt::Display for Extension {
     }
 }
 
-/// A requirement from a package's own files. A mistake in it is blamed on `place`.
-pub fn foreign_requirement(text: &str, place: &Span) -> Result<Requirement> {
-    plain_requirement(&Node::text_at(text, place))
+/// Parses a requirement from a package's own metadata. An error points at `span`.
+// RENAME: parse_package_requirement
+pub fn foreign_requirement(text: &str, span: &Span) -> Result<Requirement> {
+    parse_requirement(&Node::text_at(text, span))
 }
 
-/// One item of `pip`.
-pub struct Item {
-    /// For a URL, the name, extras and marker alone.
+/// One parsed item of `pip`.
+pub struct PipItem {
+    /// The requirement. For a URL, it holds only the name, the extras and the marker.
     pub requirement: Requirement,
+    /// The name of the index that the package comes from.
     pub index: Option<Ident>,
     pub extension: Option<Extension>,
 }
 
-pub fn item(node: &Node) -> Result<Item> {
-    let line = match node.is_map() {
-        true => node.allow(&keys::PIP).and_then(|()| node.required("name", "flash-attn"))?,
-        false => node,
+/// Parses one item of `pip`, which is a requirement, a URL or a map with options.
+pub fn parse_pip_item(node: &Node) -> Result<PipItem> {
+    let line = if node.is_map() {
+        node.check_keys(&keys::PIP)?;
+        node.required("name", "flash-attn")?
+    } else {
+        node
     };
-    let (requirement, located) = match line.text()?.contains("://") {
-        true => located(line).map(|(requirement, source)| (requirement, Some(source)))?,
-        false => (plain_requirement(line)?, None),
+    let (requirement, url_source) = if line.text()?.contains("://") {
+        let (requirement, source) = parse_url_requirement(line)?;
+        (requirement, Some(source))
+    } else {
+        (parse_requirement(line)?, None)
     };
-    let role = |role: &Node| Node::text_at(&role.text()?.to_lowercase().replace('_', "-"), &role.place).read(ROLE_FIX);
-    let index = node.get("index").map(role).transpose()?;
-    if let Some(from) = node.get("from").filter(|from| !from.text().is_ok_and(|it| it.eq_ignore_ascii_case("source"))) {
-        return Err(from.unknown("source of a package", &["source"]));
+
+    let index = node.get("index").map(parse_index_name).transpose()?;
+    if let Some(from) =
+        node.get("from").filter(|from| !from.text().is_ok_and(|text| text.eq_ignore_ascii_case("source")))
+    {
+        return Err(from.unknown_value_error("source of a package", &["source"]));
     }
-    if let Some(index) = node.get("index").filter(|_| located.is_some()) {
-        return Err(index.error("a package with a URL comes from no index", "remove `index`"));
+
+    if url_source.is_some()
+        && let Some(index) = node.get("index")
+    {
+        return Err(index.error("a package with a URL cannot also have an `index`", "remove `index`"));
     }
-    let compiling = ["from", "build-isolation", "env", "build-requires"].into_iter().find_map(|key| node.get(key));
+    let has_build_options =
+        ["from", "build-isolation", "env", "build-requires"].iter().any(|key| node.get(key).is_some());
     let versions = match &requirement.version_or_url {
         Some(VersionOrUrl::VersionSpecifier(versions)) => versions.clone(),
         _ => VersionSpecifiers::empty(),
     };
-    let Some(source) = located.or(compiling.map(|_| ExtensionSource::Index(versions))) else {
-        return Ok(Item { requirement, index, extension: None });
+
+    let source = match url_source {
+        Some(source) => source,
+        None if has_build_options => ExtensionSource::Index(versions),
+        None => return Ok(PipItem { requirement, index, extension: None }),
     };
     let extension = Extension {
         name: requirement.name.clone(),
         extras: requirement.extras.clone(),
         source,
         is_isolated: node.get("build-isolation").is_none() || node.flag("build-isolation")?,
-        env: node.get("env").map(parse::env).transpose()?.unwrap_or_default(),
-        build_requires: node.items_of("build-requires").iter().map(plain_requirement).collect::<Result<_>>()?,
+        env: node.get("env").map(parse::parse_env).transpose()?.unwrap_or_default(),
+        build_requires: node.items_of("build-requires").iter().map(parse_requirement).collect::<Result<_>>()?,
         in_stage: false,
-        place: line.place.clone(),
+        place: line.span.clone(),
     };
-    Ok(Item { requirement, index, extension: Some(extension) })
+    Ok(PipItem { requirement, index, extension: Some(extension) })
 }
 
-const ROLE_FIX: &str = "name a role such as `company`, whose address is the setting CUDABOX_INDEX_COMPANY";
+fn parse_index_name(node: &Node) -> Result<Ident> {
+    let name = node.text()?.to_lowercase().replace('_', "-");
+    let fix = "give the index a name such as `company`, and set its URL in CUDABOX_INDEX_COMPANY";
+    Node::text_at(&name, &node.span).parse_value(fix)
+}
 
-/// `NAME @ URL`, `URL#egg=NAME`, or the URL of a wheel.
-fn located(line: &Node) -> Result<(Requirement, ExtensionSource)> {
+/// Parses `NAME @ URL`, `URL#egg=NAME` or the bare URL of a wheel.
+fn parse_url_requirement(line: &Node) -> Result<(Requirement, ExtensionSource)> {
     let text = line.text()?;
-    let (text, marker) =
-        text.split_once(';').map_or((text, String::new()), |(text, it)| (text.trim(), format!(";{it}")));
+    let (text, marker) = match text.split_once(';') {
+        Some((text, marker)) => (text.trim(), format!(";{marker}")),
+        None => (text, String::new()),
+    };
     let (name, url) = match text.split_once('@').filter(|(name, _)| !name.contains("://")) {
         Some((name, url)) => (Some(name.trim()), url.trim()),
         None => (None, text),
@@ -161,44 +195,68 @@ fn located(line: &Node) -> Result<(Requirement, ExtensionSource)> {
         let fix = "set CUDABOX_PYTHON_INDEX for another index, or give a package its own with `index`";
         return Err(line.error("`pip` takes requirements and `-r FILE`, and no other option", fix));
     }
+
     let (url, fragment) = url.split_once('#').unwrap_or((url, ""));
-    let option = |key: &str| fragment.split('&').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='));
-    let is_followed = |key: &&str| matches!(*key, "" | "egg") || (*key == "subdirectory" && url.starts_with("git+"));
-    if let Some(key) = fragment.split('&').filter_map(|pair| pair.split('=').next()).find(|key| !is_followed(key)) {
-        let fix = "remove it: the lock holds the file's hash, and only a repository may have a `subdirectory`";
-        return Err(line.error(format!("cudabox would not follow this URL's `{key}`"), fix));
+    let fragment_value = |key: &str| fragment.split('&').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='));
+    for key in fragment.split('&').filter_map(|pair| pair.split('=').next()) {
+        let is_supported = matches!(key, "" | "egg") || (key == "subdirectory" && url.starts_with("git+"));
+        if !is_supported {
+            let fix = "remove it: the lock holds the file's hash, and only a repository may have \
+                       a `subdirectory`";
+            return Err(line.error(format!("cudabox does not support this URL's `{key}`"), fix));
+        }
     }
-    let part = |text: &str| Node::text_at(text, &line.place);
-    let is_path = |text: &&str| {
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-+/".contains(c);
-        text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.chars().all(is_plain) && !text.contains("..")
+
+    let source = match url.strip_prefix("git+") {
+        Some(url) => parse_git_source(line, url, fragment_value("subdirectory"))?,
+        None => parse_file_source(line, url)?,
     };
-    let checked = |text: Option<&str>| match text.filter(|text| !is_path(text)) {
-        Some(odd) => Err(line.error(format!("`{odd}` is not a branch, a tag, a commit or a folder"), "check the URL")),
-        None => Ok(text.map(String::from)),
+    let file_name = match &source {
+        ExtensionSource::Url(url) => url.file_name(),
+        _ => String::new(),
     };
-    let (source, file) = match url.strip_prefix("git+") {
-        Some(url) => {
-            let path_starts = url.match_indices('/').nth(2).map_or(url.len(), |(at, _)| at);
-            let (url, reference) = match url[path_starts..].split_once('@') {
-                Some((path, reference)) => (&url[..path_starts + path.len()], Some(reference)),
-                None => (url, None),
-            };
-            let (reference, subdirectory) = (checked(reference)?, checked(option("subdirectory"))?);
-            (ExtensionSource::Git { address: public_address(&part(url))?, reference, subdirectory }, String::new())
+    let name_in_wheel = file_name.strip_suffix(".whl").and_then(|stem| stem.split('-').next());
+    let Some(name) = name.or(fragment_value("egg")).or(name_in_wheel) else {
+        return Err(line.error("this URL needs its package's name", "write it as `NAME @ URL`"));
+    };
+    let requirement = parse_requirement(&Node::text_at(&format!("{name}{marker}"), &line.span))?;
+    Ok((requirement, source))
+}
+
+/// Parses the URL of a git repository, which may end with `@REFERENCE`.
+fn parse_git_source(line: &Node, url: &str, subdirectory: Option<&str>) -> Result<ExtensionSource> {
+    // An `@` before the path belongs to a user name.
+    let path_start = url.match_indices('/').nth(2).map_or(url.len(), |(index, _)| index);
+    let (url, reference) = match url[path_start..].split_once('@') {
+        Some((path, reference)) => (&url[..path_start + path.len()], Some(reference)),
+        None => (url, None),
+    };
+    for name in [reference, subdirectory].into_iter().flatten() {
+        if !is_safe_git_name(name) {
+            return Err(line.error(format!("`{name}` is not a branch, a tag, a commit or a folder"), "check the URL"));
         }
-        None => {
-            let address = public_address(&part(url))?;
-            let file = address.file_name();
-            if ![".whl", ".tar.gz"].iter().any(|ending| file.ends_with(ending)) {
-                let fix = "name a `.whl` or a `.tar.gz`; a repository is `git+https://…`";
-                return Err(line.error("this URL is no wheel and no sdist", fix));
-            }
-            (ExtensionSource::Url(address), file)
-        }
-    };
-    let of_wheel = file.strip_suffix(".whl").and_then(|stem| stem.split('-').next());
-    let name = name.or(option("egg")).or(of_wheel);
-    let name = name.ok_or_else(|| line.error("this URL needs its package's name", "write it as `NAME @ URL`"))?;
-    Ok((plain_requirement(&part(&format!("{name}{marker}")))?, source))
+    }
+    Ok(ExtensionSource::Git {
+        address: parse_public_url(&Node::text_at(url, &line.span))?,
+        reference: reference.map(String::from),
+        subdirectory: subdirectory.map(String::from),
+    })
+}
+
+/// Returns whether a reference or a folder can neither be taken for an option of git nor lead out
+/// of the repository.
+fn is_safe_git_name(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-+/".contains(c))
+        && !name.contains("..")
+}
+
+fn parse_file_source(line: &Node, url: &str) -> Result<ExtensionSource> {
+    let url = parse_public_url(&Node::text_at(url, &line.span))?;
+    let file_name = url.file_name();
+    if ![".whl", ".tar.gz"].iter().any(|suffix| file_name.ends_with(suffix)) {
+        let fix = "name a `.whl` or a `.tar.gz`; a repository is `git+https://…`";
+        return Err(line.error("this URL is neither a wheel nor an sdist", fix));
+    }
+    Ok(ExtensionSource::Url(url))
 }

@@ -1,30 +1,32 @@
-//! `image`: how the image's containers run.
+//! Parses the `image` key, which configures how the image's containers run.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::time::Duration;
 
-use super::parse::{command, keys, number};
-use super::steps::absolute;
-use super::yaml::node::{Node, Value};
+use super::parse::{keys, parse_command, parse_number};
+use super::steps::parse_absolute_path;
+use super::yaml::node::{Node, NodeValue};
 use crate::model::{Account, Result};
 
+/// The value of `image`.
 #[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
 pub struct ImageSettings {
     pub workdir: Option<String>,
     pub user: Option<Account>,
-    /// An empty one removes the base's.
+    /// The entrypoint. An empty list removes the base image's entrypoint.
     pub entrypoint: Option<Vec<String>>,
     pub cmd: Option<Vec<String>>,
-    /// Such as `8888/tcp`.
+    /// The exposed ports, such as `8888/tcp`.
     pub expose: BTreeSet<String>,
     pub labels: BTreeMap<String, String>,
     pub healthcheck: Option<Healthcheck>,
 }
 
-/// What is unsaid is Docker's default.
+/// The value of `image.healthcheck`. Docker's default applies to each field that is `None`.
 #[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
 pub struct Healthcheck {
-    /// An empty one switches off the base's.
+    /// The command to run. An empty list disables the base image's health check.
     pub command: Vec<String>,
     pub interval: Option<Duration>,
     pub timeout: Option<Duration>,
@@ -33,22 +35,33 @@ pub struct Healthcheck {
 }
 
 impl ImageSettings {
-    /// One line for each key that is set.
+    /// Describes the settings, with one line for each value that is set.
     pub fn lines(&self) -> Vec<String> {
-        let words = [("entrypoint", &self.entrypoint), ("cmd", &self.cmd)];
-        (self.workdir.iter().map(|folder| format!("workdir {folder}")))
-            .chain(self.user.iter().map(|user| format!("user {user}")))
-            .chain(words.into_iter().filter_map(|(key, words)| Some(format!("{key} {}", word_list(words.as_ref()?)))))
-            .chain(self.expose.iter().map(|port| format!("expose {port}")))
-            .chain(self.labels.iter().map(|(name, value)| format!("label {name}={value}")))
-            .chain(self.healthcheck.iter().map(|check| format!("healthcheck {check}")))
-            .collect()
+        let mut lines = Vec::new();
+        if let Some(workdir) = &self.workdir {
+            lines.push(format!("workdir {workdir}"));
+        }
+        if let Some(user) = &self.user {
+            lines.push(format!("user {user}"));
+        }
+        if let Some(entrypoint) = &self.entrypoint {
+            lines.push(format!("entrypoint {}", format_argv(entrypoint)));
+        }
+        if let Some(cmd) = &self.cmd {
+            lines.push(format!("cmd {}", format_argv(cmd)));
+        }
+        lines.extend(self.expose.iter().map(|port| format!("expose {port}")));
+        lines.extend(self.labels.iter().map(|(name, value)| format!("label {name}={value}")));
+        if let Some(healthcheck) = &self.healthcheck {
+            lines.push(format!("healthcheck {healthcheck}"));
+        }
+        lines
     }
 }
 
-impl std::fmt::Display for Healthcheck {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(&word_list(&self.command))?;
+impl fmt::Display for Healthcheck {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&format_argv(&self.command))?;
         let durations = [("interval", self.interval), ("timeout", self.timeout), ("start-period", self.start_period)];
         for (key, duration) in durations {
             if let Some(duration) = duration {
@@ -63,83 +76,114 @@ impl std::fmt::Display for Healthcheck {
 }
 
 /// Formats a command as `["python", "app.py"]`.
-fn word_list(words: &[String]) -> String {
+fn format_argv(words: &[String]) -> String {
     let quoted: Vec<_> = words.iter().map(|word| serde_json::json!(word).to_string()).collect();
     format!("[{}]", quoted.join(", "))
 }
 
-pub fn image(node: &Node) -> Result<ImageSettings> {
-    node.allow(&keys::IMAGE)?;
-    let mut labels = BTreeMap::new();
-    for entry in node.get("labels").map(Node::entries).transpose()?.unwrap_or_default() {
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-/".contains(c);
-        if !entry.key.starts_with(|c: char| c.is_ascii_alphanumeric()) || !entry.key.chars().all(is_plain) {
-            let message = format!("`{}` is not a label's name", entry.key);
-            return Err(entry.key_node().error(message, "use letters, digits, `.`, `-`, `_` and `/`"));
-        }
-        if entry.key.starts_with("cudabox.") {
-            return Err(entry.key_node().error("labels that start with `cudabox.` are cudabox's own", "rename it"));
-        }
-        let value = if matches!(entry.node.value, Value::Empty) { "" } else { entry.node.text()? };
-        labels.insert(entry.key.clone(), value.to_owned());
-    }
+/// Parses the value of `image`.
+pub fn parse_settings(node: &Node) -> Result<ImageSettings> {
+    node.check_keys(&keys::IMAGE)?;
+    let labels = parse_labels(node)?;
     Ok(ImageSettings {
-        workdir: node.get("workdir").map(|folder| absolute(folder, "workdir")).transpose()?,
-        user: node.get("user").map(|user| user.read(Account::FIX)).transpose()?,
-        entrypoint: node.get("entrypoint").map(words).transpose()?,
-        cmd: node.get("cmd").map(words).transpose()?,
-        expose: node.items_of("expose").iter().map(ports).collect::<Result<Vec<_>>>()?.into_iter().flatten().collect(),
+        workdir: node.get("workdir").map(|folder| parse_absolute_path(folder, "workdir")).transpose()?,
+        user: node.get("user").map(|user| user.parse_value(Account::FIX)).transpose()?,
+        entrypoint: node.get("entrypoint").map(parse_argv).transpose()?,
+        cmd: node.get("cmd").map(parse_argv).transpose()?,
+        expose: parse_exposed_ports(node)?,
         labels,
-        healthcheck: node.get("healthcheck").map(healthcheck).transpose()?,
+        healthcheck: node.get("healthcheck").map(parse_healthcheck).transpose()?,
     })
 }
 
-/// A list is taken as it is. Text goes through a shell only if it needs one, since a shell keeps signals to itself.
-fn words(node: &Node) -> Result<Vec<String>> {
-    if let Value::List(items) = &node.value {
-        return items.iter().map(|item| item.script().map(String::from)).collect();
+fn parse_labels(image: &Node) -> Result<BTreeMap<String, String>> {
+    let mut labels = BTreeMap::new();
+    for entry in image.entries_of("labels")? {
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "._-/".contains(c);
+        if !entry.key.starts_with(|c: char| c.is_ascii_alphanumeric()) || !entry.key.chars().all(is_allowed) {
+            let message = format!("`{}` is not a valid label name", entry.key);
+            return Err(entry.key_node().error(message, "use letters, digits, `.`, `-`, `_` and `/`"));
+        }
+        if entry.key.starts_with("cudabox.") {
+            return Err(entry.key_node().error("labels that start with `cudabox.` are reserved", "rename the label"));
+        }
+        let value = if matches!(entry.node.value, NodeValue::Empty) { "" } else { entry.node.text()? };
+        labels.insert(entry.key.clone(), value.to_owned());
     }
-    let text = command(node)?;
-    let split = shlex::split(&text).filter(|_| !text.contains(|c| "$&|;<>()*?[~`#\n".contains(c)));
-    let is_program = |words: &Vec<String>| words.first().is_some_and(|first| !first.contains('=') && first != "exec");
+    Ok(labels)
+}
+
+/// Parses a command into its arguments. A list is used as it is. A string runs through a shell only
+/// if it needs one, because a shell does not forward signals.
+fn parse_argv(node: &Node) -> Result<Vec<String>> {
+    if let NodeValue::List(items) = &node.value {
+        return items.iter().map(|item| item.multiline_text().map(String::from)).collect();
+    }
+    let text = parse_command(node)?;
+    let has_shell_syntax = text.contains(|c| "$&|;<>()*?[~`#\n".contains(c));
+    if !has_shell_syntax
+        && let Some(argv) = shlex::split(&text)
+        && argv.first().is_some_and(|program| !program.contains('=') && program != "exec")
+    {
+        return Ok(argv);
+    }
     // As in a step, a script of several lines stops at the first command that fails.
     let options = if text.contains('\n') { "-ec" } else { "-c" };
-    Ok(split.filter(is_program).unwrap_or_else(|| vec!["/bin/sh".into(), options.into(), text]))
+    Ok(vec!["/bin/sh".into(), options.into(), text])
 }
 
-fn ports(item: &Node) -> Result<Vec<String>> {
-    let port = |word: &str| {
-        let (number, protocol) = word.split_once('/').unwrap_or((word, "tcp"));
-        let number = number.parse::<u16>().ok().filter(|it| *it > 0 && ["tcp", "udp"].contains(&protocol));
-        let fix = "write `8888` or `8888/udp`; `cudabox run -p` publishes it";
-        number.map(|it| format!("{it}/{protocol}")).ok_or_else(|| item.error(format!("`{word}` is not a port"), fix))
-    };
-    item.text()?.to_lowercase().split([' ', ',']).filter(|word| !word.is_empty()).map(port).collect()
+/// Parses `expose`, each item of which may list several ports.
+fn parse_exposed_ports(image: &Node) -> Result<BTreeSet<String>> {
+    let mut ports = BTreeSet::new();
+    for item in image.items_of("expose") {
+        let text = item.text()?.to_lowercase();
+        for word in text.split([' ', ',']).filter(|word| !word.is_empty()) {
+            let (port, protocol) = word.split_once('/').unwrap_or((word, "tcp"));
+            let (Ok(port @ 1..), "tcp" | "udp") = (port.parse::<u16>(), protocol) else {
+                let fix = "write `8888` or `8888/udp`; `cudabox run -p` publishes it";
+                return Err(item.error(format!("`{word}` is not a port"), fix));
+            };
+            ports.insert(format!("{port}/{protocol}"));
+        }
+    }
+    Ok(ports)
 }
 
-fn healthcheck(node: &Node) -> Result<Healthcheck> {
+fn parse_healthcheck(node: &Node) -> Result<Healthcheck> {
     if node.as_flag() == Some(false) {
         return Ok(Healthcheck::default());
     }
-    let run = match node.is_map() {
-        true => node.allow(&keys::HEALTHCHECK).and_then(|()| node.required("run", "curl -f localhost:8000"))?,
-        false => node,
+    let run = if node.is_map() {
+        node.check_keys(&keys::HEALTHCHECK)?;
+        node.required("run", "curl -f localhost:8000")?
+    } else {
+        node
     };
-    let mut command = words(run)?;
-    // As Compose writes it.
+    let mut command = parse_argv(run)?;
+    // Docker Compose starts the command with one of these keywords.
     match command.first().map(String::as_str) {
-        Some("CMD") => drop(command.remove(0)),
+        Some("CMD") => {
+            command.remove(0);
+        }
         Some("CMD-SHELL") => command = vec!["/bin/sh".into(), "-c".into(), command[1..].join(" ")],
         Some("NONE") => command.clear(),
         _ => {}
     }
-    let seconds =
-        |key| number(node, key, 1, "give it in seconds").map(|it| it.map(|it| Duration::from_secs(it.into())));
+
+    let seconds = |key| -> Result<_> {
+        let count = parse_number(node, key, 1, "give it in seconds")?;
+        Ok(count.map(|count| Duration::from_secs(count.into())))
+    };
     Ok(Healthcheck {
         command,
         interval: seconds("interval")?,
         timeout: seconds("timeout")?,
         start_period: seconds("start-period")?,
-        retries: number(node, "retries", 1, "give the number of failures in a row that count")?,
+        retries: parse_number(
+            node,
+            "retries",
+            1,
+            "give the number of failures in a row after which the container is unhealthy",
+        )?,
     })
 }

@@ -1,4 +1,5 @@
-//! Environment markers, such as `; sys_platform == 'linux'`, against the image that a recipe describes.
+//! Evaluates environment markers, such as `; sys_platform == 'linux'`, for the image that a recipe
+//! describes.
 
 use std::cell::OnceCell;
 
@@ -7,45 +8,52 @@ use pep508_rs::{ExtraName, MarkerEnvironment, MarkerEnvironmentBuilder, MarkerTr
 use crate::model::facts::Arch;
 use crate::model::version::PythonVersion;
 
-/// The parser of markers recurses once for each bracket.
+/// The limit on nested parentheses. The marker parser recurses once for each level.
 const MAX_DEPTH: i32 = 16;
-/// No series of Python has had more.
+/// The highest patch number that any Python series has reached.
 const LAST_PATCH: u32 = 25;
 
-/// An image, as far as markers can tell.
+/// The properties of an image that markers can test.
+// RENAME: MarkerContext
 pub struct Environment {
     arch: Arch,
     python: Option<PythonVersion>,
-    /// One for each release of Python that the image may turn out to have.
+    /// One marker environment for each Python release that the image could have.
     possible: OnceCell<Vec<MarkerEnvironment>>,
 }
 
 impl Environment {
-    /// `python` may be a release, a series, or unknown.
+    /// Describes an image. `python` may be a full release, a series or unknown.
     pub fn new(arch: Arch, python: Option<&PythonVersion>) -> Self {
         let python = python.filter(|version| version.parts().len() > 1).cloned();
         Self { arch, python, possible: OnceCell::new() }
     }
 
-    /// Whether the marker holds with these extras, unless that depends on what is still unknown of Python.
+    /// Evaluates a marker with the given extras. Returns `None` if the result depends on a part of
+    /// the Python version that is not known yet.
+    // RENAME: evaluate
     pub fn holds(&self, marker: &MarkerTree, extras: &[ExtraName]) -> Option<bool> {
         if marker.is_true() {
             return Some(true);
         }
-        let possible = self.possible.get_or_init(|| self.every_release());
+        let possible = self.possible.get_or_init(|| self.possible_environments());
         let first = marker.evaluate(&possible[0], extras);
         possible.iter().all(|other| marker.evaluate(other, extras) == first).then_some(first)
     }
 
+    /// Returns whether the marker is true for at least one Python that the image could have.
+    // RENAME: may_be_true
     pub fn may_hold(&self, marker: &MarkerTree, extras: &[ExtraName]) -> bool {
         self.holds(marker, extras) != Some(false)
     }
 
-    /// What is true of the image, for simplifying other markers.
+    /// Returns a marker that is true of the image, for simplifying other markers.
     pub fn as_marker(&self) -> MarkerTree {
         let mut marker = format!(
-            "sys_platform == 'linux' and platform_system == 'Linux' and os_name == 'posix' and platform_machine == '{}' \
-             and implementation_name == 'cpython' and platform_python_implementation == 'CPython' and python_version >= '3.8'",
+            "sys_platform == 'linux' and platform_system == 'Linux' and os_name == 'posix' \
+             and platform_machine == '{}' \
+             and implementation_name == 'cpython' and platform_python_implementation == 'CPython' \
+             and python_version >= '3.8'",
             self.arch.machine()
         );
         if let Some(python) = &self.python {
@@ -54,14 +62,14 @@ impl Environment {
         marker.parse().expect("names and versions make a marker")
     }
 
-    fn every_release(&self) -> Vec<MarkerEnvironment> {
+    fn possible_environments(&self) -> Vec<MarkerEnvironment> {
         let minors = self.python.as_ref().map_or(8..=20, |python| python.minor()..=python.minor());
         let patch = self.python.as_ref().and_then(|python| python.parts().get(2));
         let patches = patch.map_or(0..=LAST_PATCH, |patch| *patch..=*patch);
-        minors.flat_map(|minor| patches.clone().map(move |patch| self.release(minor, patch))).collect()
+        minors.flat_map(|minor| patches.clone().map(move |patch| self.environment_for(minor, patch))).collect()
     }
 
-    fn release(&self, minor: u32, patch: u32) -> MarkerEnvironment {
+    fn environment_for(&self, minor: u32, patch: u32) -> MarkerEnvironment {
         let version = format!("3.{minor}.{patch}");
         let values = MarkerEnvironmentBuilder {
             implementation_name: "cpython",
@@ -70,7 +78,8 @@ impl Environment {
             platform_machine: self.arch.machine(),
             platform_python_implementation: "CPython",
             platform_system: "Linux",
-            // The kernel is the host's. uv leaves these empty too, when it resolves for an image.
+            // These describe the host's kernel. uv also leaves them empty when it resolves for an
+            // image.
             platform_release: "",
             platform_version: "",
             python_full_version: &version,
@@ -81,7 +90,7 @@ impl Environment {
     }
 }
 
-/// A marker from a file that may hold anything.
+/// Parses a marker from an untrusted file. Returns `None` if it is invalid or nested too deeply.
 pub fn parse(text: &str) -> Option<MarkerTree> {
     let mut depths = text.bytes().scan(0, |depth, byte| {
         *depth += i32::from(byte == b'(') - i32::from(byte == b')');

@@ -1,73 +1,83 @@
-//! What of a recipe goes into its image, and the credentials that must not leave the machine with it.
+//! Produces the copy of a recipe that is recorded in its image, and checks that no credential
+//! leaves the machine in a recipe.
 
 use std::path::Path;
 
-use super::yaml::load::{child, take};
-use super::yaml::node::{Node, Value};
+use super::yaml::merge::{child_mut, take_key};
+use super::yaml::node::{Node, NodeValue};
 use super::yaml::overrides;
 use super::{EXTENSIONS_STAGE, Recipe};
 use crate::model::{Cause, Error, Result, credentials};
 
 impl Recipe {
-    /// The recipe as its image holds it.
+    /// Returns the YAML that is recorded in the image.
+    // RENAME: recorded_yaml
     pub fn record(&self) -> String {
         serde_saphyr::to_string(&self.recorded_tree()).expect("text, lists and maps are always YAML")
     }
 
-    /// A stage keeps only its name, for the steps that copy from it. That of the extensions also keeps its packages,
-    /// without which `import` could not compile them again.
+    /// Returns the tree to record. A stage keeps only its name, which the steps that copy from it
+    /// need. The `extensions` stage also keeps its packages, without which `import` could not
+    /// compile the extensions again.
     fn recorded_tree(&self) -> Node {
         let mut tree = self.tree.clone();
-        if let Some(Node { value: Value::Map(stages), .. }) = child(&mut tree, "stages") {
+        if let Some(Node { value: NodeValue::Map(stages), .. }) = child_mut(&mut tree, "stages") {
             for stage in stages {
-                take(&mut stage.node, "env");
+                take_key(&mut stage.node, "env");
                 if stage.key != EXTENSIONS_STAGE {
-                    stage.node.value = Value::Empty;
+                    stage.node.value = NodeValue::Empty;
                 }
             }
         }
         tree
     }
 
+    /// Fails if the recipe that would be recorded in the image holds a credential.
     pub fn refuse_credentials_in_record(&self) -> Result<()> {
         refuse_credentials(&self.recorded_tree(), "")
     }
 
-    /// The recipe's own file, and those in which its stages are written.
+    /// Returns the files that define the recipe's stages, and the recipe's own file.
     pub fn files(&self) -> Vec<&Path> {
         let stages = self.tree.get("stages").and_then(|stages| stages.entries().ok()).unwrap_or_default();
-        let places = stages.iter().map(|stage| &stage.place).chain([&self.tree.place]);
-        places.map(|place| Path::new(&place.source.name)).collect()
+        let spans = stages.iter().map(|stage| &stage.span).chain([&self.tree.span]);
+        spans.map(|span| Path::new(&span.source.name)).collect()
     }
 
-    /// For an export that holds the whole recipe, with its stages.
+    /// Fails if the recipe or any of its stages holds a credential. Some exports include the whole
+    /// recipe.
     pub fn refuse_credentials(&self) -> Result<()> {
         refuse_credentials(&self.tree, "")
     }
 }
 
-/// For an export that holds the text of each `--set`, also of one that a later one replaces.
+/// Fails if any `--set` holds a credential. Some exports include the text of every `--set`, even
+/// one that a later one replaces.
 pub fn refuse_credentials_in_overrides(overrides: &[String]) -> Result<()> {
     overrides.iter().try_for_each(|text| refuse_credentials(&overrides::as_tree(text)?, ""))
 }
 
-/// `path` holds the keys above `node`, each followed by a dot.
+/// Fails on the first credential in `node`. `path` holds the keys above `node`, each followed by a
+/// dot.
 fn refuse_credentials(node: &Node, path: &str) -> Result<()> {
     let text = match &node.value {
-        Value::Empty => return Ok(()),
-        Value::List(items) => return items.iter().try_for_each(|item| refuse_credentials(item, path)),
-        Value::Map(entries) => {
-            return entries.iter().try_for_each(|it| refuse_credentials(&it.node, &format!("{path}{}.", it.key)));
+        NodeValue::Empty => return Ok(()),
+        NodeValue::List(items) => return items.iter().try_for_each(|item| refuse_credentials(item, path)),
+        NodeValue::Map(entries) => {
+            for entry in entries {
+                refuse_credentials(&entry.node, &format!("{path}{}.", entry.key))?;
+            }
+            return Ok(());
         }
-        Value::Text(text) => text,
+        NodeValue::Text(text) => text,
     };
     let key = path.trim_end_matches('.');
     let variable = key.rsplit_once("env.").or_else(|| key.split_once("labels.")).map(|(_, name)| name);
-    let by_name = variable.filter(|name| credentials::in_variable(name, text)).map(|_| "a credential");
-    let Some(kind) = credentials::in_text(text).or(by_name) else { return Ok(()) };
+    let kind_by_name = variable.filter(|name| credentials::in_variable(name, text)).map(|_| "a credential");
+    let Some(kind) = credentials::in_text(text).or(kind_by_name) else { return Ok(()) };
     // The line itself is not shown, since it holds the credential.
-    let place = format!("{}, line {}", node.place.source.name, node.place.line());
-    let message = format!("{place}: `{key}` holds {kind}, which would leave this machine");
+    let location = format!("{}, line {}", node.span.source.name, node.span.line());
+    let message = format!("{location}: `{key}` holds {kind}, which would leave this machine");
     let fix = "give it to a step with `secrets`, or to the running container with `-e`";
     Err(Error::refused(Cause::Credential, message, fix))
 }

@@ -1,14 +1,19 @@
-//! pip's requirements files, as lines.
+//! Splits pip's requirements files into lines, and reads the options on those lines.
 
 use std::sync::Arc;
 
 use super::torch_index::INDEX_OPTIONS;
 use crate::model::{Source, Span};
 
-/// Each logical line, without comments and hashes: the lock has its own.
+/// Returns each logical line with its span. Comments are dropped, and so are hashes, because the
+/// lock records its own.
 pub fn requirement_lines(source: &Arc<Source>) -> Vec<(String, Span)> {
     let mut lines = Vec::new();
-    let (mut offset, mut start, mut joined) = (0, 0, String::new());
+    let mut offset = 0;
+    let mut start = 0;
+    let mut joined = String::new();
+
+    // The final empty line flushes a last line that ends with a backslash.
     for raw in source.text.split_inclusive('\n').chain([""]) {
         offset += raw.len();
         let code = format!(" {raw}").replace('\t', " ");
@@ -28,7 +33,8 @@ pub fn requirement_lines(source: &Arc<Source>) -> Vec<(String, Span)> {
     lines
 }
 
-/// Parts a line such as `torch --index-url URL`, which people copy from a command, into its requirement and its option.
+/// Splits a line such as `torch --index-url URL`, which people copy from a pip command, into the
+/// requirement and the option.
 pub fn split_index_option(line: &str) -> Option<[&str; 2]> {
     let starts =
         INDEX_OPTIONS.iter().flat_map(|option| [' ', '='].map(|after| line.find(&format!(" {option}{after}"))));
@@ -36,8 +42,9 @@ pub fn split_index_option(line: &str) -> Option<[&str; 2]> {
     Some([requirement.trim(), option.trim()])
 }
 
-/// The option that a line starts with and its value, however the two are joined.
-pub fn option<'a>(line: &'a str, names: &[&'static str]) -> Option<(&'static str, &'a str)> {
+/// Returns the option that a line starts with, if it is one of `names`, and its value. The forms
+/// `-rFILE`, `-r FILE` and `--requirement=FILE` are all accepted.
+pub fn leading_option<'a>(line: &'a str, names: &[&'static str]) -> Option<(&'static str, &'a str)> {
     names.iter().find_map(|name| {
         let rest = line.strip_prefix(name).filter(|rest| name.len() == 2 || rest.starts_with([' ', '=']))?;
         Some((*name, rest.trim_start_matches([' ', '=']).trim_matches(['"', '\''])))

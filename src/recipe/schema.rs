@@ -1,4 +1,5 @@
-//! The JSON Schema of a recipe: `schema.json`, with a key for each framework and alias.
+//! Produces the JSON Schema of a recipe, by adding a key for each framework and alias to
+//! `schema.json`.
 
 use serde_json::Value;
 
@@ -6,7 +7,8 @@ use crate::model::facts::Framework;
 
 const PLACEHOLDER: &str = r#""<filled in by schema.rs>": true"#;
 
-/// The keys are inserted as text, which keeps the order and layout of `schema.json`.
+/// Returns the schema. The keys are inserted as text, which keeps the order and layout of
+/// `schema.json`.
 pub fn schema() -> String {
     let mut properties = Vec::new();
     for spec in Framework::all().map(Framework::spec) {

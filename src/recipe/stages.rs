@@ -1,122 +1,153 @@
-//! `stages`: variants of a recipe, from whose images its steps copy.
+//! Parses `stages`. A stage is a variant of the recipe that is built as a separate image, so that
+//! steps can copy files from it.
 
 use super::parse::{self, keys};
-use super::yaml::load::{Lists, merge, take};
-use super::yaml::node::{Node, Value};
+use super::yaml::merge::{ListMerge, merge, take_key};
+use super::yaml::node::{Node, NodeValue};
 use super::{AptPackage, CopyOrigin, Cuda, ImageName, InstallMethod, Profile, Recipe, RequestedToolkit, Step};
 use crate::model::version::{PythonVersion, VersionReq};
 use crate::model::{Ident, Result};
 
 const MAX_STAGES: usize = 16;
-/// The stage in which extensions are compiled, if there is one.
+/// The name of the stage that compiles extensions.
 pub const EXTENSIONS_STAGE: &str = "extensions";
 
+/// A named stage, with the keys that it inherits merged into its recipe.
 #[derive(Clone, Debug)]
 pub struct Stage {
     pub name: Ident,
     pub recipe: Recipe,
 }
 
-/// A stage may copy from those above it, so there is no circle.
-pub fn stages(tree: &Node, name: &ImageName) -> Result<Vec<Stage>> {
+/// Parses the stages in order. A stage may copy only from earlier ones, so there can be no cycle.
+pub fn parse_stages(tree: &Node, name: &ImageName) -> Result<Vec<Stage>> {
     let mut stages = Vec::new();
-    for entry in tree.get("stages").map(Node::entries).transpose()?.unwrap_or_default() {
+    for entry in tree.entries_of("stages")? {
         if stages.len() == MAX_STAGES {
-            return Err(entry.key_node().error(format!("a recipe has at most {MAX_STAGES} stages"), "join some"));
+            return Err(entry
+                .key_node()
+                .error(format!("a recipe has at most {MAX_STAGES} stages"), "merge some of the stages"));
         }
         if !entry.key.starts_with(|c: char| c.is_ascii_alphabetic()) {
-            return Err(entry.key_node().error("a stage's name starts with a letter", "rename it"));
+            return Err(entry.key_node().error("a stage's name must start with a letter", "rename it"));
         }
-        let own = stage(tree, entry.key_node().read(Ident::FIX)?, &entry.node, &stages, name)?;
-        stages.push(own);
+        let stage_name = entry.key_node().parse_value(Ident::FIX)?;
+        let stage = parse_stage(tree, stage_name, &entry.node, &stages, name)?;
+        stages.push(stage);
     }
     Ok(stages)
 }
 
-fn stage(tree: &Node, name: Ident, own: &Node, above: &[Stage], image: &ImageName) -> Result<Stage> {
-    own.allow(&keys::TOP)?;
+/// Merges a stage's definition into the recipe's `tree`, and parses the result.
+fn parse_stage(tree: &Node, name: Ident, definition: &Node, earlier: &[Stage], image: &ImageName) -> Result<Stage> {
+    definition.check_keys(&keys::TOP_LEVEL)?;
     let mut tree = tree.clone();
     for key in ["steps", "stages", "checks"] {
-        take(&mut tree, key);
+        take_key(&mut tree, key);
     }
-    for entry in own.entries()? {
+    for entry in definition.entries()? {
         if ["stages", "name", "arch", "checks"].contains(&entry.key.as_str()) {
             return Err(entry.key_node().error(format!("a stage has no `{}` of its own", entry.key), "remove it"));
         }
-        // Lists are appended, so an empty one would otherwise say nothing. No stage is without CUDA.
+        // An empty list or map clears the inherited value, since appending it would have no effect.
+        // `cuda` is exempt, because every stage needs it.
         let is_empty = entry.node.items().is_empty() || entry.node.entries().is_ok_and(<[_]>::is_empty);
         if is_empty && entry.key != "cuda" {
-            take(&mut tree, &entry.key);
+            take_key(&mut tree, &entry.key);
         }
     }
-    let cuda = |key, text| Node::text_at(text, &own.place).under(key).under("cuda");
-    // The recipe has left CUDA to its base, which a stage that names only a profile must not undo.
-    if tree.get("cuda").is_none() && own.get("cuda").is_some() && own.get("cuda.version").is_none() {
-        merge(&mut tree, cuda("from", "base"), Lists::Replace);
+
+    let cuda_setting = |key, text| Node::text_at(text, &definition.span).nested_under(key).nested_under("cuda");
+    // The recipe takes CUDA from its base image. A stage that sets only a profile must do so too.
+    if tree.get("cuda").is_none() && definition.get("cuda").is_some() && definition.get("cuda.version").is_none() {
+        merge(&mut tree, cuda_setting("from", "base"), ListMerge::Replace);
     }
-    let is_runtime = |profile: &Node| profile.text().is_ok_and(|it| it.eq_ignore_ascii_case("runtime"));
+
+    let is_runtime = |profile: &Node| profile.text().is_ok_and(|text| text.eq_ignore_ascii_case("runtime"));
     if name.as_str() == EXTENSIONS_STAGE && tree.get("cuda.profile").is_some_and(is_runtime) {
-        merge(&mut tree, cuda("profile", "devel"), Lists::Replace);
+        merge(&mut tree, cuda_setting("profile", "devel"), ListMerge::Replace);
     }
-    if !matches!(own.value, Value::Empty) {
-        merge(&mut tree, own.clone(), Lists::Append);
+    if !matches!(definition.value, NodeValue::Empty) {
+        merge(&mut tree, definition.clone(), ListMerge::Append);
     }
-    Ok(Stage { name, recipe: parse::one(tree, image.clone(), above)? })
+    Ok(Stage { name, recipe: parse::parse_single_image(tree, image.clone(), earlier)? })
 }
 
-/// Settles where each extension is compiled, and gives a recipe that has no nvcc a stage for that.
-pub fn add_compiler(recipe: &mut Recipe) -> Result<()> {
-    let lacks = |it: &&Recipe| !it.cuda.profile.has_nvcc() && it.compiles() && !it.has_cuda_from_base();
-    let lacking = recipe.with_stages().find(lacks).filter(|_| recipe.stage(EXTENSIONS_STAGE).is_none());
-    if let Some(lacking) = lacking {
-        let devel = Node::text_at("devel", &lacking.extensions[0].place).under("profile").under("cuda");
-        let stage = stage(&lacking.tree, Ident::known(EXTENSIONS_STAGE), &devel, &[], &recipe.name)?;
-        recipe.stages.insert(0, stage);
+/// Adds an `extensions` stage if the recipe compiles extensions and has no nvcc. Then decides which
+/// extensions that stage compiles.
+pub fn assign_extensions_stage(recipe: &mut Recipe) -> Result<()> {
+    if recipe.stage(EXTENSIONS_STAGE).is_none() {
+        let without_nvcc = recipe.with_stages().find(|candidate| lacks_needed_nvcc(candidate));
+        if let Some(parent) = without_nvcc {
+            let devel =
+                Node::text_at("devel", &parent.extensions[0].place).nested_under("profile").nested_under("cuda");
+            let stage = parse_stage(&parent.tree, Ident::known(EXTENSIONS_STAGE), &devel, &[], &recipe.name)?;
+            recipe.stages.insert(0, stage);
+        }
     }
+
     let Some(compiler) = recipe.stage(EXTENSIONS_STAGE) else { return Ok(()) };
     if !compiler.steps.is_empty() || recipe.needs_stage(&Ident::known(EXTENSIONS_STAGE)) {
         let message = format!(
-            "the stage `{EXTENSIONS_STAGE}` only compiles those of `pip`: it has no steps, and nothing to copy"
+            "the stage `{EXTENSIONS_STAGE}` only compiles the packages under `pip`, so it cannot \
+             have steps or be copied from"
         );
         return Err(recipe.tree.get("stages").unwrap_or(&recipe.tree).error(message, "give this stage another name"));
     }
-    // What is compiled for another Python or another torch would not load.
-    let settle = |user: &mut Recipe| {
-        let fits = user.os.id() == compiler.os.id()
-            && user.python == compiler.python
-            && user.frameworks == compiler.frameworks
-            && user.cuda.toolkits[0].version == compiler.cuda.toolkits[0].version
-            && user.archs == compiler.archs
-            && user.targets == compiler.targets;
-        for own in user.extensions.iter_mut().filter(|it| it.needs_compiling()) {
-            own.in_stage = fits && compiler.extensions.iter().any(|it| it.to_string() == own.to_string());
+
+    for stage in &mut recipe.stages {
+        if stage.name.as_str() != EXTENSIONS_STAGE {
+            mark_compiled_in_stage(&mut stage.recipe, &compiler);
         }
-    };
-    let others = recipe.stages.iter_mut().filter(|stage| stage.name.as_str() != EXTENSIONS_STAGE);
-    others.for_each(|stage| settle(&mut stage.recipe));
-    settle(recipe);
+    }
+    mark_compiled_in_stage(recipe, &compiler);
     Ok(())
 }
 
+fn lacks_needed_nvcc(recipe: &Recipe) -> bool {
+    !recipe.cuda.profile.has_nvcc() && recipe.compiles() && !recipe.has_cuda_from_base()
+}
+
+/// Marks the extensions that `recipe` can take from `compiler`, the `extensions` stage.
+fn mark_compiled_in_stage(recipe: &mut Recipe, compiler: &Recipe) {
+    // An extension that was compiled for another Python or another torch would not load.
+    let is_compatible = recipe.os.id() == compiler.os.id()
+        && recipe.python == compiler.python
+        && recipe.frameworks == compiler.frameworks
+        && recipe.cuda.toolkits[0].version == compiler.cuda.toolkits[0].version
+        && recipe.archs == compiler.archs
+        && recipe.targets == compiler.targets;
+
+    for extension in recipe.extensions.iter_mut().filter(|extension| extension.needs_compiling()) {
+        let requirement = extension.to_string();
+        extension.in_stage = is_compatible && compiler.extensions.iter().any(|other| other.to_string() == requirement);
+    }
+}
+
 impl Recipe {
-    /// It shares this recipe's leniency.
+    /// Returns the recipe of the named stage, which inherits `--as-is` from this recipe.
     pub fn stage(&self, name: &str) -> Option<Self> {
         let stage = self.stages.iter().find(|stage| stage.name.as_str() == name)?;
         Some(Self { as_is: self.as_is, ..stage.recipe.clone() })
     }
 
+    /// Returns the name and the recipe of each stage.
+    // RENAME: stage_recipes
     pub fn each_stage(&self) -> impl Iterator<Item = (&Ident, Self)> {
         self.stages.iter().filter_map(|stage| Some((&stage.name, self.stage(stage.name.as_str())?)))
     }
 
-    /// Its packages alone, as a stage that only compiles needs them.
+    /// Returns a recipe with only this one's packages, which is all that compiling extensions
+    /// needs.
     pub fn without_steps(&self) -> Self {
         Self { steps: Vec::new(), stages: Vec::new(), checks: Vec::new(), image: Default::default(), ..self.clone() }
     }
 
-    /// Its base and Python, without CUDA or any Python package.
+    /// Returns a recipe with only this one's base image and the given Python, without CUDA or any
+    /// Python package.
+    // RENAME: python_only
     pub fn python_alone(&self, python: &PythonVersion) -> Self {
-        // This route installs nothing.
+        // This install method installs nothing.
         let toolkits = vec![RequestedToolkit { version: VersionReq::Newest, from: InstallMethod::Base, file: None }];
         Self {
             cuda: Cuda { toolkits, profile: Profile::Runtime, keep_static: false, compat: false, tools: Vec::new() },
@@ -137,34 +168,38 @@ impl Recipe {
         }
     }
 
-    /// Adds what compiles a Python module in C or C++.
+    /// Adds the apt packages that are needed to compile a Python module written in C or C++.
     pub fn add_gcc(&mut self) {
         self.apt.extend(["g++", "make", "python3-dev"].map(|name| AptPackage { name: name.into(), version: None }));
     }
 
+    /// Returns this recipe, followed by the recipe of each stage.
+    // RENAME: self_and_stages
     pub fn with_stages(&self) -> impl Iterator<Item = &Self> {
         [self].into_iter().chain(self.stages.iter().map(|stage| &stage.recipe))
     }
 
-    /// Whether the image copies from it, or a stage that the image needs does.
+    /// Returns whether the image copies from the named stage, directly or through other stages.
     pub fn needs_stage(&self, name: &Ident) -> bool {
-        let mut needed: Vec<_> = self.donor_stages().collect();
+        let mut needed: Vec<_> = self.copy_source_stages().collect();
         for stage in self.stages.iter().rev() {
             if needed.contains(&&stage.name) {
-                needed.extend(stage.recipe.donor_stages());
+                needed.extend(stage.recipe.copy_source_stages());
             }
         }
         needed.contains(&name)
     }
 
-    fn donor_stages(&self) -> impl Iterator<Item = &Ident> {
+    /// Returns the stages that this recipe's steps copy from.
+    fn copy_source_stages(&self) -> impl Iterator<Item = &Ident> {
         self.steps.iter().filter_map(|step| match step {
             Step::CopyFrom { from: CopyOrigin::Stage(name), .. } => Some(name),
             _ => None,
         })
     }
 
+    /// Returns whether the recipe or any of its stages has a `run` step.
     pub fn runs_commands(&self) -> bool {
-        self.with_stages().flat_map(|it| &it.steps).any(|step| matches!(step, Step::Run { .. }))
+        self.with_stages().flat_map(|recipe| &recipe.steps).any(|step| matches!(step, Step::Run { .. }))
     }
 }

@@ -1,25 +1,30 @@
-//! `steps`: what is done to an image once its packages are in.
+//! Parses `steps`, the copies, downloads and commands that follow the installation of packages.
 
 use std::fmt;
 use std::path::PathBuf;
 
-use super::parse::cuda::public_address;
-use super::parse::{command, keys};
+use super::Recipe;
+use super::parse::cuda::parse_public_url;
+use super::parse::{keys, parse_command};
 use super::yaml::node::Node;
 use crate::model::{Account, Ident, ImageRef, RedactedUrl, Result, Span};
 
+/// One item of `steps`.
 #[derive(Clone, Debug)]
 pub enum Step {
+    /// A `copy` from this machine.
     Copy {
         from: CopySource,
         to: Destination,
+        // RENAME: span
         place: Span,
     },
-    /// A `copy` with `from`. Its path is absolute, and the last name in it may be a pattern.
+    /// A `copy` from a stage or an image. `path` is absolute, and its last component may be a glob.
     CopyFrom {
         from: CopyOrigin,
         path: String,
         to: Destination,
+        // RENAME: span
         place: Span,
     },
     Download {
@@ -33,115 +38,144 @@ pub enum Step {
     },
 }
 
-/// What a `copy` step takes from this machine.
+/// The files that a `copy` step takes from this machine.
 #[derive(Clone, Debug)]
 pub struct CopySource {
+    /// The folder of the file in which the step is written.
     pub folder: PathBuf,
-    /// A file or folder in `folder`.
+    /// The file or folder to copy, relative to `folder`.
     pub path: PathBuf,
     /// The mode that every file gets.
     pub mode: Option<u32>,
-    /// The recipe's file and the one in which the step is written, which decide the `.dockerignore`. A bundle has none.
+    /// The recipe's file and the file in which the step is written, which decide which
+    /// `.dockerignore` applies. The list is empty for a bundle.
     pub recipes: Vec<PathBuf>,
 }
 
+/// The stage or image that a `copy` step names with `from`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum CopyOrigin {
     Stage(Ident),
     Image(ImageRef),
 }
 
+/// The absolute path that a step writes to, and the owner of the new files.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Destination {
     pub path: String,
     pub owner: Option<Account>,
 }
 
-/// `stages` are those that it may copy from.
-pub fn step(node: &Node, recipe: &Node, stages: &[Ident]) -> Result<Step> {
-    node.allow(&keys::STEP)?;
-    let only = |keys: &[&str]| match node.entries()?.iter().find(|entry| !keys.contains(&entry.key.as_str())) {
-        Some(entry) => {
-            let message = format!("a `{}` step takes no `{}`", keys[0], entry.key);
-            Err(entry.key_node().error(message, "start each step with its own `-`"))
-        }
-        None => Ok(()),
-    };
+/// Parses one item of `steps`. `stages` names the stages that the step may copy from.
+pub fn parse_step(node: &Node, recipe: &Node, stages: &[Ident]) -> Result<Step> {
+    node.check_keys(&keys::STEP)?;
     if let Some(run) = node.get("run") {
-        only(&["run", "secrets"])?;
-        let secrets = node.items_of("secrets").iter().map(|name| name.read(Ident::FIX));
-        return Ok(Step::Run { script: command(run)?, secrets: secrets.collect::<Result<_>>()? });
+        return parse_run(node, run);
     }
     if let Some(download) = node.get("download") {
-        only(&["download", "to", "owner", "executable"])?;
-        let (from, mut to) = (public_address(download)?, destination(node)?);
-        if to.path.ends_with('/') {
-            let name = from.file_name();
-            if ["", ".", ".."].contains(&name.as_str()) || name.contains(|c: char| c == '/' || c.is_control()) {
-                return Err(download.error("this URL names no file", "give the file's own path as `to`"));
-            }
-            to.path += &name;
-        }
-        return Ok(Step::Download { from, to, executable: node.flag("executable")? });
+        return parse_download(node, download);
     }
-    let Some(copy) = node.get("copy") else {
-        return Err(node.error("a step is one `run`, `copy` or `download`", "start each step with its own `-`"));
-    };
-    only(&["copy", "to", "from", "owner", "mode"])?;
-    let (to, path, place) = (destination(node)?, copy.text()?, copy.place.clone());
+    if let Some(copy) = node.get("copy") {
+        return parse_copy(node, copy, recipe, stages);
+    }
+    Err(node.error("a step needs one of `run`, `copy` or `download`", "start each step with its own `-`"))
+}
+
+/// Fails if a step has a key other than `kind` and its `options`.
+fn check_options(step: &Node, kind: &str, options: &[&str]) -> Result<()> {
+    for entry in step.entries()? {
+        if entry.key != kind && !options.contains(&entry.key.as_str()) {
+            let message = format!("a `{kind}` step takes no `{}`", entry.key);
+            return Err(entry.key_node().error(message, "start each step with its own `-`"));
+        }
+    }
+    Ok(())
+}
+
+fn parse_run(step: &Node, run: &Node) -> Result<Step> {
+    check_options(step, "run", &["secrets"])?;
+    let script = parse_command(run)?;
+    let secrets = step.items_of("secrets").iter().map(|name| name.parse_value(Ident::FIX)).collect::<Result<_>>()?;
+    Ok(Step::Run { script, secrets })
+}
+
+fn parse_download(step: &Node, download: &Node) -> Result<Step> {
+    check_options(step, "download", &["to", "owner", "executable"])?;
+    let from = parse_public_url(download)?;
+    let mut to = parse_destination(step)?;
+    if to.path.ends_with('/') {
+        let name = from.file_name();
+        if ["", ".", ".."].contains(&name.as_str()) || name.contains(|c: char| c == '/' || c.is_control()) {
+            return Err(download.error("this URL names no file", "give the file's own path as `to`"));
+        }
+        to.path += &name;
+    }
+    Ok(Step::Download { from, to, executable: step.flag("executable")? })
+}
+
+fn parse_copy(step: &Node, copy: &Node, recipe: &Node, stages: &[Ident]) -> Result<Step> {
+    check_options(step, "copy", &["to", "from", "owner", "mode"])?;
+    let to = parse_destination(step)?;
+    let path = copy.text()?;
     if path.is_empty() {
         return Err(copy.error("`copy` names no file", "write `.` for the recipe's whole folder"));
     }
-    let Some(from) = node.get("from") else {
+
+    let Some(from) = step.get("from") else {
         let from = CopySource {
             folder: copy.folder().to_owned(),
             path: path.into(),
-            mode: node.get("mode").map(mode).transpose()?,
-            recipes: [&recipe.place, &place].map(|place| place.source.name.clone().into()).into(),
+            mode: step.get("mode").map(parse_mode).transpose()?,
+            recipes: [recipe, copy].map(|node| node.span.source.name.clone().into()).into(),
         };
-        return Ok(Step::Copy { from, to, place });
+        return Ok(Step::Copy { from, to, place: copy.span.clone() });
     };
-    if let Some(mode) = node.get("mode") {
+
+    if let Some(mode) = step.get("mode") {
         return Err(mode.error("a `copy` with `from` keeps the files' own modes", "change them in a `run` step"));
     }
-    let names: Vec<_> = path.split('/').filter(|name| !["", "."].contains(name)).collect();
-    if names.iter().rev().skip(1).any(|name| name.contains(['*', '?', '['])) {
+    let components: Vec<_> = path.split('/').filter(|name| !["", "."].contains(name)).collect();
+    if components.iter().rev().skip(1).any(|name| name.contains(['*', '?', '['])) {
         return Err(copy.error("only the last name of a path may be a pattern", "write one step for each folder"));
     }
-    Ok(Step::CopyFrom { from: donor(from, stages)?, path: format!("/{}", names.join("/")), to, place })
+    let path = format!("/{}", components.join("/"));
+    Ok(Step::CopyFrom { from: parse_copy_origin(from, stages)?, path, to, place: copy.span.clone() })
 }
 
-fn mode(node: &Node) -> Result<u32> {
+fn parse_mode(node: &Node) -> Result<u32> {
     let digits = node.text()?.trim_start_matches("0o");
     let mode = u32::from_str_radix(digits, 8).ok().filter(|mode| digits.len() >= 3 && *mode <= 0o777);
     mode.ok_or_else(|| node.error("`mode` is not three octal digits", "write it as in `mode: \"600\"`"))
 }
 
-fn destination(step: &Node) -> Result<Destination> {
-    let path = absolute(step.required("to", "/app")?, "to")?;
-    Ok(Destination { path, owner: step.get("owner").map(|owner| owner.read(Account::FIX)).transpose()? })
+fn parse_destination(step: &Node) -> Result<Destination> {
+    let path = parse_absolute_path(step.required("to", "/app")?, "to")?;
+    Ok(Destination { path, owner: step.get("owner").map(|owner| owner.parse_value(Account::FIX)).transpose()? })
 }
 
-pub fn absolute(node: &Node, key: &str) -> Result<String> {
+pub fn parse_absolute_path(node: &Node, key: &str) -> Result<String> {
     match node.text()? {
         path if path.starts_with('/') => Ok(path.into()),
         _ => Err(node.error(format!("`{key}` is not an absolute path"), "start it with `/`")),
     }
 }
 
-fn donor(node: &Node, stages: &[Ident]) -> Result<CopyOrigin> {
+fn parse_copy_origin(node: &Node, stages: &[Ident]) -> Result<CopyOrigin> {
     let text = node.text()?;
     if text.contains(['/', ':']) {
-        return node.read("name a stage, or an image such as `alpine:3`").map(CopyOrigin::Image);
+        return node.parse_value("name a stage, or an image such as `alpine:3`").map(CopyOrigin::Image);
     }
     let name = text.to_lowercase().replace('_', "-");
     match stages.iter().find(|stage| stage.as_str() == name) {
         Some(stage) => Ok(CopyOrigin::Stage(stage.clone())),
         None if stages.is_empty() => {
-            let fix = format!("add it under `stages`, above any that copies from it; an image is `{text}:latest`");
+            let fix = format!(
+                "add it under `stages`, above any that copies from it; \
+                 for an image, write `{text}:latest`"
+            );
             Err(node.error(format!("there is no stage `{text}` to copy from"), fix))
         }
-        None => Err(node.unknown("stage", &Vec::from_iter(stages.iter().map(Ident::as_str)))),
+        None => Err(node.unknown_value_error("stage", &Vec::from_iter(stages.iter().map(Ident::as_str)))),
     }
 }
 
@@ -157,16 +191,23 @@ impl fmt::Display for CopyOrigin {
 impl fmt::Display for Destination {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.path)?;
-        self.owner.iter().try_for_each(|owner| write!(f, " for {owner}"))
+        if let Some(owner) = &self.owner {
+            write!(f, " for {owner}")?;
+        }
+        Ok(())
     }
 }
 
+/// Locks hold a hash of this text for the steps of each stage, so it must not change.
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Copy { from, to, .. } => {
                 write!(f, "copy {} to {to}", from.path.display())?;
-                from.mode.iter().try_for_each(|mode| write!(f, ", mode {mode:03o}"))
+                if let Some(mode) = from.mode {
+                    write!(f, ", mode {mode:03o}")?;
+                }
+                Ok(())
             }
             Self::CopyFrom { from, path, to, .. } => write!(f, "copy {path} from {from} to {to}"),
             Self::Download { from, to, executable } => {
@@ -177,12 +218,14 @@ impl fmt::Display for Step {
     }
 }
 
-impl super::Recipe {
+impl Recipe {
+    /// Returns the URLs of the `download` steps.
     pub fn downloads(&self) -> impl Iterator<Item = &RedactedUrl> {
         self.steps.iter().filter_map(|step| if let Step::Download { from, .. } = step { Some(from) } else { None })
     }
 
-    /// The images that its steps copy from.
+    /// Returns the images that the steps copy from.
+    // RENAME: copy_source_images
     pub fn donor_images(&self) -> impl Iterator<Item = &ImageRef> {
         self.steps.iter().filter_map(|step| match step {
             Step::CopyFrom { from: CopyOrigin::Image(image), .. } => Some(image),

@@ -1,4 +1,5 @@
-//! PyTorch's own index, which has a folder for each build, and the ways in which files name it.
+//! Recognises PyTorch's package index in URLs and requirements files. The index has one folder for
+//! each CUDA build.
 
 use pep440_rs::{Version, VersionSpecifier};
 use pep508_rs::Requirement;
@@ -9,63 +10,77 @@ use crate::model::facts::{TORCH_FAMILY, overlap};
 use crate::model::upstream::{ROLE_START, TORCH_INDEX, is_cuda_variant};
 use crate::model::{RedactedUrl, Result, versions_of};
 
-pub fn role_of(variant: &str) -> String {
+/// Returns the index name for a CUDA build, such as `pytorch-cu128`.
+pub fn index_name_for(variant: &str) -> String {
     format!("{ROLE_START}{variant}")
 }
 
-/// The CUDA build that a requirement's version names, as `==0.0.27+cu118` does.
+/// Returns the CUDA build in a requirement's version, such as `cu118` for `==0.0.27+cu118`.
 pub fn variant_in_version(requirement: &Requirement) -> Option<String> {
     let versions = versions_of(requirement);
-    let mut labels = versions.iter().filter_map(|it| Some(it.version().local().first()?.to_string()));
+    let mut labels = versions.iter().filter_map(|specifier| Some(specifier.version().local().first()?.to_string()));
     labels.find(|label| is_cuda_variant(label))
 }
 
-/// The role for a package outside torch's family that has to come from PyTorch's index, where `line` names that.
+/// Returns the index name for a package that must come from PyTorch's index although it is not one
+/// of torch's own packages. `line` is the option that names that index.
 ///
-/// No other index has a version such as `0.0.27+cu118`, and the default one has xformers for one build of torch only.
+/// No other index has a version such as `0.0.27+cu118`, and the default index has xformers for only
+/// one build of torch.
+// RENAME: torch_index_for
 pub fn role_beside_torch(requirement: &Requirement, line: &IndexLine) -> Option<String> {
     if TORCH_FAMILY.contains(&requirement.name.as_ref()) {
         return None;
     }
     if let Some(variant) = variant_in_version(requirement) {
-        return Some(role_of(&variant));
+        return Some(index_name_for(&variant));
     }
-    let variant = line.variant.filter(|_| requirement.name.as_ref() == "xformers")?;
-    // PyTorch's index lacks most older releases, which pip then takes from the default one.
+    if requirement.name.as_ref() != "xformers" {
+        return None;
+    }
+    let variant = line.variant?;
+    // PyTorch's index lacks most older releases, which pip then takes from the default index.
     let published = VersionSpecifier::greater_than_equal_version(Version::new([0, 0, 23])).into();
     let is_too_old = line.is_extra && !overlap(&versions_of(requirement), &published);
-    (!is_too_old).then(|| role_of(variant))
+    (!is_too_old).then(|| index_name_for(variant))
 }
 
-/// The folder that a URL names, if it is PyTorch's: `cu128`, `cpu`, `nightly/cu128`, or empty for every build.
+/// Returns the folder of PyTorch's index that a URL names, such as `cu128`, `cpu` or
+/// `nightly/cu128`. The folder is empty for the page that lists every build.
 pub fn folder_of(url: &str) -> Option<&str> {
     let rest = url.strip_prefix(TORCH_INDEX).filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
     Some(rest.trim_end_matches("torch_stable.html").trim_matches('/'))
 }
 
-/// The version of a wheel in one of the CUDA folders, with its build: `2.3.1+cu118`.
-pub fn version_of_wheel(address: &RedactedUrl) -> Option<Version> {
-    let url = address.to_string();
-    let variant = folder_of(&url)?.split_once('/').map(|(folder, _)| folder).filter(|it| is_cuda_variant(it))?;
-    let file = address.file_name();
+/// Returns the version, such as `2.3.1+cu118`, of a wheel in one of the index's CUDA folders.
+pub fn version_of_wheel(wheel_url: &RedactedUrl) -> Option<Version> {
+    let url = wheel_url.to_string();
+    let variant =
+        folder_of(&url)?.split_once('/').map(|(folder, _)| folder).filter(|folder| is_cuda_variant(folder))?;
+    let file = wheel_url.file_name();
     let release = file.strip_suffix(".whl")?.split('-').nth(1)?.split(['+', '%']).next()?;
     format!("{release}+{variant}").parse().ok()
 }
 
-/// A line of `pip` that names PyTorch's index.
+/// A pip option, such as `--index-url`, that names PyTorch's index.
 #[derive(Clone, Copy, Default)]
+// RENAME: TorchIndexOption
 pub struct IndexLine<'a> {
-    /// Absent for the page that lists every build, where each requirement names its own.
+    /// The CUDA build. It is `None` for the page that lists every build, where each requirement
+    /// names its own.
     pub variant: Option<&'a str>,
     /// Whether pip would also look on the default index.
     pub is_extra: bool,
 }
 
+/// The pip options that name an index.
 pub const INDEX_OPTIONS: [&str; 5] = ["--index-url", "-i", "--extra-index-url", "--find-links", "-f"];
 
-/// Reads an item that names an index. Any but PyTorch's is refused, since addresses belong to the machine.
-pub fn index_line(item: &Node) -> Result<Option<IndexLine<'_>>> {
-    let Some((option, url)) = item.text().ok().and_then(|line| requirements::option(line, &INDEX_OPTIONS)) else {
+/// Parses an item of `pip` if it is an index option. Only PyTorch's index is accepted, because the
+/// URLs of other indexes are settings of the machine.
+pub fn parse_index_option(item: &Node) -> Result<Option<IndexLine<'_>>> {
+    let Some((option, url)) = item.text().ok().and_then(|line| requirements::leading_option(line, &INDEX_OPTIONS))
+    else {
         return Ok(None);
     };
     let is_extra = !["--index-url", "-i"].contains(&option);
@@ -77,11 +92,12 @@ pub fn index_line(item: &Node) -> Result<Option<IndexLine<'_>>> {
             "name a folder such as `cu128`, or remove this line to have a build chosen",
         )),
         None if is_extra => Err(item.error(
-            "of further indexes, only PyTorch's may be named by its address",
-            "remove this line, write each of its packages as `{name: NAME, index: company}`, and set CUDABOX_INDEX_COMPANY",
+            "the only extra index that a recipe may name by its URL is PyTorch's",
+            "remove this line, write each of its packages as `{name: NAME, index: company}`, \
+             and set CUDABOX_INDEX_COMPANY",
         )),
         None => Err(item.error(
-            "the default index is a setting of each machine",
+            "the default index is a setting of the machine, and cannot be set in a recipe",
             "remove this line, and if it is not PyPI, set CUDABOX_PYTHON_INDEX",
         )),
     }

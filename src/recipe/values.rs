@@ -1,30 +1,39 @@
-//! Values that end up in a Dockerfile, a shell line or a URL, checked once when they are read.
+//! Defines values that end up in a Dockerfile, a shell command or a URL. Each is validated once,
+//! when it is parsed.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use crate::files;
 use crate::formats::deb;
-use crate::model::{DebVersion, ImageRef, RedactedUrl, Sha256};
+use crate::model::{DebVersion, ImageRef, LogError, RedactedUrl, Sha256};
 
-/// What a built image is tagged as: a reference that has a tag and no digest.
+/// The name of a built image, which is a reference with a tag and no digest.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ImageName(ImageRef);
 
 impl ImageName {
-    /// The file's stem, or for `cudabox.yaml` the name of its folder, made fit for Docker.
+    /// Derives a valid image name from the stem of a recipe's file, or from the name of its folder
+    /// if the file is `cudabox.yaml`.
+    // RENAME: from_recipe_path
     pub fn of_file(path: &Path) -> Self {
         let mut stem = path.file_stem().unwrap_or_default().to_owned();
         if stem.eq_ignore_ascii_case("cudabox") {
-            let folder = crate::files::folder_of(path).canonicalize().unwrap_or_default();
-            stem = folder.file_name().unwrap_or_default().to_owned();
+            let folder = files::folder_of(path).canonicalize().ok_or_log("resolve the recipe's folder");
+            stem = folder.unwrap_or_default().file_name().unwrap_or_default().to_owned();
         }
         let stem = stem.to_string_lossy();
+        if !stem.contains(':')
+            && let Ok(name) = stem.parse()
+        {
+            return name;
+        }
+
         let words: Vec<_> = stem.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
-        let plain = || words.join("-").parse().ok();
-        let as_it_is = stem.parse().ok().filter(|_| !stem.contains(':'));
-        as_it_is.or_else(plain).unwrap_or_else(|| {
-            Self(ImageRef::known(format!("cudabox-{}:latest", &Sha256::of(stem.as_bytes()).short()[..8])))
+        words.join("-").parse().unwrap_or_else(|_| {
+            let hash = Sha256::of(stem.as_bytes()).short();
+            Self(ImageRef::known(format!("cudabox-{}:latest", &hash[..8])))
         })
     }
 
@@ -46,7 +55,7 @@ impl FromStr for ImageName {
     }
 }
 
-/// `git`, or `git=1:2.43.0-1`.
+/// An apt package with an optional version, such as `git` or `git=1:2.43.0-1`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct AptPackage {
     pub name: String,
@@ -62,18 +71,22 @@ impl FromStr for AptPackage {
         if !deb::is_package_name(&name) {
             return Err(format!("`{text}` is not a package name"));
         }
-        Ok(Self { name, version: version.map(|text| text.trim_start_matches('=').trim().parse()).transpose()? })
+        let version = version.map(|text| text.trim_start_matches('=').trim().parse()).transpose()?;
+        Ok(Self { name, version })
     }
 }
 
 impl fmt::Display for AptPackage {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.name)?;
-        self.version.iter().try_for_each(|version| write!(f, "={version}"))
+        if let Some(version) = &self.version {
+            write!(f, "={version}")?;
+        }
+        Ok(())
     }
 }
 
-/// An installer or an archive of the user's own.
+/// The location of an installer or an archive that a recipe names with `file`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FileLocation {
     Url(RedactedUrl),
@@ -83,7 +96,7 @@ pub enum FileLocation {
 impl FileLocation {
     pub fn file_name(&self) -> String {
         match self {
-            Self::Url(address) => address.file_name(),
+            Self::Url(url) => url.file_name(),
             Self::Path(path) => path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
         }
     }

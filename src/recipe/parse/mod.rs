@@ -1,108 +1,121 @@
-//! From the tree to a [`Recipe`]: the top-level keys, and those that need no knowledge of CUDA.
+//! Turns a YAML tree into a [`Recipe`]. This file handles the top level and the small keys, and the
+//! submodules handle the keys about CUDA and Python.
 
 pub mod cuda;
+mod frameworks;
 pub mod keys;
 pub mod python;
 
 use std::collections::HashMap;
-use std::time::Duration;
 
 use super::env::leading_name;
-use super::yaml::node::{Node, Value};
-use super::{AptPackage, Base, EnvValue, ImageName, OwnCheck, Recipe, Stage, apt_source, base, image, stages, steps};
+use super::yaml::node::{Node, NodeValue};
+use super::{
+    AptPackage, Base, EnvValue, ImageName, Recipe, Stage, apt_source, base, custom_check, image, stages, steps,
+};
 use crate::model::facts::{Arch, Distro};
 use crate::model::version::PythonVersion;
 use crate::model::{Error, Result, nearest};
-use python::Packages;
+use python::PythonPackages;
 
 const FORMAT: &str = "1";
-/// Each variable could double the one before. By default, Linux starts no program with more than this.
+/// The limit on the expanded size of `env`, where each variable could double the one before it. By
+/// default, Linux starts no program with a larger environment.
 const MAX_ENV_MIB: usize = 2;
 
-pub fn recipe(tree: Node, default_name: ImageName) -> Result<Recipe> {
+/// Parses a whole recipe, including its stages.
+pub fn parse_recipe(tree: Node, default_name: ImageName) -> Result<Recipe> {
     if let Some(format) = tree.get("format").filter(|format| format.text().ok() != Some(FORMAT)) {
         return Err(format.error(format!("this cudabox reads recipes of format {FORMAT}"), "upgrade cudabox"));
     }
-    tree.allow(&keys::TOP)?;
-    // A mistake that the stages inherit is found in the first of them, at the same line.
-    let stages = stages::stages(&tree, &default_name)?;
-    let mut recipe = one(tree, default_name, &stages)?;
+    tree.check_keys(&keys::TOP_LEVEL)?;
+
+    // An error that the stages inherit is found in the first stage, and points at the same line.
+    let stages = stages::parse_stages(&tree, &default_name)?;
+    let mut recipe = parse_single_image(tree, default_name, &stages)?;
     recipe.stages = stages;
-    stages::add_compiler(&mut recipe).map(|()| recipe)
+    stages::assign_extensions_stage(&mut recipe)?;
+    Ok(recipe)
 }
 
-/// A recipe without its stages, or one of them.
-pub fn one(written: Node, default_name: ImageName, stages: &[Stage]) -> Result<Recipe> {
-    let base = written.get("base").map_or(Ok(Base::Official), base)?;
-    let tree = base::completed(&written, &base);
+/// Parses the keys of one image, which is a stage or the recipe without its stages. The steps may
+/// copy from `stages`.
+pub fn parse_single_image(original_tree: Node, default_name: ImageName, stages: &[Stage]) -> Result<Recipe> {
+    let base = original_tree.get("base").map_or(Ok(Base::Official), parse_base)?;
+    let tree = base::with_defaults_from_tag(&original_tree, &base);
     for key in ["extends", "matrix"] {
         if let Some(node) = tree.get(key) {
             return Err(node.error(format!("`{key}` works only in a recipe's own file"), "write it there"));
         }
     }
-    let missing = |key: &str, example: &str| {
+
+    let missing_key = |key: &str, example: &str| {
         let mut fix = format!("add a line such as `{key}: {example}`");
         if matches!(base, Base::Image(_)) {
             fix += "; if cudabox built the base, `cudabox lock` reads it from there";
         }
-        Error::input(format!("{} has no `{key}`", tree.place.source.name), fix)
+        Error::input(format!("{} has no `{key}`", tree.span.source.name), fix)
     };
+
     let name_fix = "use letters, digits, `.`, `-`, `_` and `/`, with an optional `:tag`";
-    let arch = arch(&tree)?;
+    let arch = parse_arch(&tree)?;
     let stages: Vec<_> = stages.iter().map(|stage| stage.name.clone()).collect();
-    let sources = tree.get("apt-sources").map(Node::entries).transpose()?.unwrap_or_default();
-    let python = tree.get("python").map(python::version).transpose()?.flatten();
-    let os = os(tree.get("os").ok_or_else(|| missing("os", "ubuntu 24.04"))?)?;
-    let python_from_base = base::gives_python(&tree)?;
-    let known_python = python.as_ref().or(Some(&os.python_default).filter(|_| !python_from_base));
-    let overrides = each(&tree, "python.overrides", python::plain_requirement)?;
-    let Packages { frameworks, pip, indexes, extensions } = python::packages(&tree, arch, known_python, &overrides)?;
+    let apt_sources = tree.entries_of("apt-sources")?;
+    let python = tree.get("python").map(python::parse_version).transpose()?.flatten();
+    let os = parse_os(tree.get("os").ok_or_else(|| missing_key("os", "ubuntu 24.04"))?)?;
+    let python_from_base = base::uses_base_python(&tree)?;
+    let known_python = if python_from_base { python.as_ref() } else { python.as_ref().or(Some(&os.python_default)) };
+    let overrides = parse_list(&tree, "python.overrides", python::parse_requirement)?;
+    let PythonPackages { frameworks, pip, indexes, extensions } =
+        python::parse_packages(&tree, arch, known_python, &overrides)?;
     let recipe = Recipe {
-        name: tree.get("name").map_or(Ok(default_name), |name| name.read(name_fix))?,
+        name: tree.get("name").map_or(Ok(default_name), |name| name.parse_value(name_fix))?,
         os,
         arch,
         base: base.clone(),
-        cuda: cuda::cuda(tree.get("cuda").ok_or_else(|| missing("cuda", "12.9"))?)?,
-        cudnn: cuda::cudnn(&tree)?,
-        nccl: cuda::switched(&tree, "nccl")?,
-        tensorrt: cuda::switched(&tree, "tensorrt")?,
-        gcc: tree.get("gcc").map(cuda::gcc).transpose()?.flatten(),
-        python: python.or(python_from_base.then(|| PythonVersion::new(&[3]))),
+        cuda: cuda::parse_cuda(tree.get("cuda").ok_or_else(|| missing_key("cuda", "12.9"))?)?,
+        cudnn: cuda::parse_cudnn(&tree)?,
+        nccl: cuda::parse_optional_library(&tree, "nccl")?,
+        tensorrt: cuda::parse_optional_library(&tree, "tensorrt")?,
+        gcc: tree.get("gcc").map(cuda::parse_gcc).transpose()?.flatten(),
+        python: python.or_else(|| python_from_base.then(|| PythonVersion::new(&[3]))),
         python_from_base,
         frameworks,
         pip,
-        constraints: each(&tree, "python.constraints", python::plain_requirement)?,
+        constraints: parse_list(&tree, "python.constraints", python::parse_requirement)?,
         overrides,
         indexes,
         extensions,
-        apt_sources: sources.iter().map(apt_source::apt_source).collect::<Result<_>>()?,
-        targets: each(&tree, "targets", cuda::target)?,
-        archs: cuda::archs(&tree)?,
-        apt: each(&tree, "apt", apt)?.concat(),
-        env: tree.get("env").map(env).transpose()?.unwrap_or_default(),
-        steps: each(&tree, "steps", |node| steps::step(node, &tree, &stages))?,
+        apt_sources: apt_sources.iter().map(apt_source::parse_apt_source).collect::<Result<_>>()?,
+        targets: parse_list(&tree, "targets", cuda::parse_target)?,
+        archs: cuda::parse_archs(&tree)?,
+        apt: parse_list(&tree, "apt", parse_apt)?.concat(),
+        env: tree.get("env").map(parse_env).transpose()?.unwrap_or_default(),
+        steps: parse_list(&tree, "steps", |node| steps::parse_step(node, &tree, &stages))?,
         stages: Vec::new(),
-        image: tree.get("image").map(image::image).transpose()?.unwrap_or_default(),
-        checks: checks(&tree)?,
+        image: tree.get("image").map(image::parse_settings).transpose()?.unwrap_or_default(),
+        checks: custom_check::parse_checks(&tree)?,
         notes: Vec::new(),
         reading: Default::default(),
         is_locked: false,
         entry: None,
         as_is: false,
-        tree: written,
+        tree: original_tree,
     };
-    base::refuse_without_image(&recipe, &tree).map(|()| recipe)
+    base::refuse_without_image(&recipe, &tree)?;
+    Ok(recipe)
 }
 
-fn each<T>(tree: &Node, key: &str, read: impl Fn(&Node) -> Result<T>) -> Result<Vec<T>> {
+/// Parses each item of the list under `key`.
+fn parse_list<T>(tree: &Node, key: &str, read: impl Fn(&Node) -> Result<T>) -> Result<Vec<T>> {
     tree.items_of(key).iter().map(read).collect()
 }
 
-fn os(node: &Node) -> Result<&'static Distro> {
+fn parse_os(node: &Node) -> Result<&'static Distro> {
     let text = node.text()?;
     Distro::find(text).ok_or_else(|| {
         let ids: Vec<_> = Distro::all().iter().map(Distro::id).collect();
-        let error = node.unknown("OS", &ids);
+        let error = node.unknown_value_error("OS", &ids);
         match nearest(text, Distro::all().iter().map(|distro| distro.codename.as_str())) {
             Some(codename) => node.error(error.finding.message, format!("did you mean `{codename}`?")),
             None => error,
@@ -110,40 +123,47 @@ fn os(node: &Node) -> Result<&'static Distro> {
     })
 }
 
-pub fn arch(tree: &Node) -> Result<Arch> {
-    Ok(tree.get("arch").map(|arch| arch.choice("architecture")).transpose()?.unwrap_or_default())
+/// Parses the `arch` key of a recipe's tree.
+pub fn parse_arch(tree: &Node) -> Result<Arch> {
+    Ok(tree.get("arch").map(|arch| arch.parse_enum("architecture")).transpose()?.unwrap_or_default())
 }
 
-pub fn base(node: &Node) -> Result<Base> {
+/// Parses the value of `base`. A near miss of a keyword is treated as a typo, not as an image.
+pub fn parse_base(node: &Node) -> Result<Base> {
     match node.text()?.to_lowercase().as_str() {
         "official" => Ok(Base::Official),
         "bootstrap" => Ok(Base::Bootstrap),
-        typed if nearest(typed, ["official", "bootstrap"]).is_some() => {
-            Err(node.unknown("base", &["official", "bootstrap"]))
+        input if nearest(input, ["official", "bootstrap"]).is_some() => {
+            Err(node.unknown_value_error("base", &["official", "bootstrap"]))
         }
-        _ => node.read("write `official`, `bootstrap`, or an image such as `ubuntu:24.04`").map(Base::Image),
+        _ => node.parse_value("write `official`, `bootstrap`, or an image such as `ubuntu:24.04`").map(Base::Image),
     }
 }
 
-/// An item may name several packages, as an apt command line does.
-fn apt(item: &Node) -> Result<Vec<AptPackage>> {
-    let words = item.script()?.split([' ', ',', '\n', '\t']).filter(|word| !word.is_empty());
-    words.map(|word| Node::text_at(word, &item.place).read("write `NAME` or `NAME=VERSION`")).collect()
+/// Parses one item of `apt`, which may name several packages, as an apt command line does.
+fn parse_apt(item: &Node) -> Result<Vec<AptPackage>> {
+    let words = item.multiline_text()?.split([' ', ',', '\n', '\t']).filter(|word| !word.is_empty());
+    words.map(|word| Node::text_at(word, &item.span).parse_value("write `NAME` or `NAME=VERSION`")).collect()
 }
 
-pub fn env(node: &Node) -> Result<Vec<(String, EnvValue)>> {
-    let (mut variables, mut lengths, mut total) = (Vec::new(), HashMap::new(), 0);
+/// Parses a map of environment variables, keeping their order.
+pub fn parse_env(node: &Node) -> Result<Vec<(String, EnvValue)>> {
+    let mut variables = Vec::new();
+    let mut lengths = HashMap::new();
+    let mut total = 0;
     for entry in node.entries()? {
         if entry.key.is_empty() || leading_name(&entry.key) != entry.key {
-            let message = format!("`{}` is not a variable's name", entry.key);
+            let message = format!("`{}` is not a valid variable name", entry.key);
             return Err(entry.key_node().error(message, "use letters, digits and `_`"));
         }
         let value = match &entry.node.value {
-            Value::Empty => "",
-            _ if entry.node.script()?.trim_end().contains('\n') => entry.node.text()?,
-            _ => entry.node.script()?.trim_end_matches('\n'),
+            NodeValue::Empty => "",
+            // `text` reports the error for a value with several lines.
+            _ if entry.node.multiline_text()?.trim_end().contains('\n') => entry.node.text()?,
+            _ => entry.node.multiline_text()?.trim_end_matches('\n'),
         };
-        let value = value.parse::<EnvValue>().map_err(|why| entry.node.error(why, "write `$$` for a dollar sign"))?;
+        let value =
+            value.parse::<EnvValue>().map_err(|reason| entry.node.error(reason, "write `$$` for a dollar sign"))?;
         let length = value.expanded_length(&lengths);
         total += length;
         if total > MAX_ENV_MIB << 20 {
@@ -156,35 +176,19 @@ pub fn env(node: &Node) -> Result<Vec<(String, EnvValue)>> {
     Ok(variables)
 }
 
-pub fn command(node: &Node) -> Result<String> {
-    match node.script()?.trim() {
+/// Parses a shell script, which must not be empty.
+pub fn parse_command(node: &Node) -> Result<String> {
+    match node.multiline_text()?.trim() {
         "" => Err(node.error("this command is empty", "give a shell command")),
         script => Ok(script.to_owned()),
     }
 }
 
-pub fn number(node: &Node, key: &str, least: u32, unit: &str) -> Result<Option<u32>> {
+/// Parses the optional whole number under `key`. A trailing `s` for seconds is allowed.
+pub fn parse_number(node: &Node, key: &str, minimum: u32, fix: &str) -> Result<Option<u32>> {
     let Some(value) = node.get(key) else { return Ok(None) };
-    match value.text()?.trim_end_matches('s').parse().ok().filter(|number| (least..=86_400).contains(number)) {
-        None => Err(value.error(format!("`{key}` is not a whole number from {least} to 86400"), unit)),
+    match value.text()?.trim_end_matches('s').parse().ok().filter(|number| (minimum..=86_400).contains(number)) {
+        None => Err(value.error(format!("`{key}` is not a whole number from {minimum} to 86400"), fix)),
         number => Ok(number),
     }
-}
-
-fn checks(tree: &Node) -> Result<Vec<OwnCheck>> {
-    let mut checks: Vec<OwnCheck> = Vec::new();
-    for node in tree.items_of("checks") {
-        node.allow(&keys::CHECK)?;
-        let name = node.required("name", "my-op")?;
-        if name.text()?.is_empty() || checks.iter().any(|check| Some(check.name.as_str()) == name.text().ok()) {
-            return Err(name.error("each check needs a name of its own", "rename this one"));
-        }
-        checks.push(OwnCheck {
-            name: name.text()?.into(),
-            run: command(node.required("run", "python -m my_op.selftest")?)?,
-            gpus: number(node, "gpus", 0, "give the number of GPUs that it needs")?.unwrap_or(1) as usize,
-            timeout: Duration::from_secs(number(node, "timeout", 1, "give it in seconds")?.unwrap_or(120).into()),
-        });
-    }
-    Ok(checks)
 }

@@ -1,4 +1,5 @@
-//! The locks of Poetry and PDM list packages with their requirements. This finds those that one image needs.
+//! Selects the packages that one image needs from a Poetry or PDM lock. Both formats list packages
+//! with their requirements.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::LazyLock;
@@ -7,50 +8,50 @@ use pep440_rs::Version;
 use pep508_rs::{ExtraName, MarkerTree, PackageName};
 use regex::Regex;
 
-use super::pin::{Origin, Pin};
-use super::versions::Versions;
+use super::pin::{PinOrigin, ProjectPin};
+use super::versions::VersionRanges;
 use crate::recipe::markers::{self, Environment};
 
-/// A requirement. Its marker may name extras of the package that has it.
+/// A requirement of a project or a locked package. Its marker may name extras of that package.
 #[derive(Clone)]
-pub struct Need {
+pub struct ProjectRequirement {
     pub name: PackageName,
-    pub versions: Versions,
+    pub versions: VersionRanges,
     pub extras: Vec<ExtraName>,
     pub marker: MarkerTree,
-    /// Where it must come from, if that is said.
-    pub origin: Option<Origin>,
+    /// Where the package must come from, if the requirement says so.
+    pub origin: Option<PinOrigin>,
 }
 
-impl Need {
-    /// Reads a PEP 508 line. The lock has resolved any address, and old packages write versions that no longer parse.
+impl ProjectRequirement {
+    /// Parses a PEP 508 line leniently. A URL is ignored because the lock has resolved it, and so
+    /// is an invalid version range, which old packages often have.
     pub fn parse(line: &str) -> Result<Self, String> {
+        Self::try_parse(line).ok_or_else(|| {
+            // The rest of the line may be a URL with a password.
+            let name = line.split(['@', ':']).next().unwrap_or(line);
+            format!("the requirement `{name}` cannot be read")
+        })
+    }
+
+    fn try_parse(line: &str) -> Option<Self> {
         static LINE: LazyLock<Regex> = LazyLock::new(|| {
             Regex::new(r"^\s*(?:-e .*#egg=)?([\w.-]+)\s*(?:\[([^\]]*)\])?([^;]*)(?:;(.*))?$")
                 .expect("a literal pattern")
         });
-        let read = || {
-            let found = LINE.captures(line)?;
-            let extras = found.get(2).map_or("", |it| it.as_str()).split(',').map(str::trim);
-            Some(Self {
-                name: found[1].parse().ok()?,
-                versions: found[3].trim_matches([' ', '(', ')']).parse().unwrap_or_else(|_| Versions::any()),
-                extras: extras
-                    .filter(|extra| !extra.is_empty())
-                    .map(|extra| extra.parse().ok())
-                    .collect::<Option<_>>()?,
-                marker: found.get(4).map_or(Some(MarkerTree::TRUE), |text| markers::parse(text.as_str()))?,
-                origin: None,
-            })
-        };
-        // The rest of the line may be an address with a password.
-        read().ok_or_else(|| {
-            format!("the requirement `{}` cannot be read", line.split(['@', ':']).next().unwrap_or(line))
+        let captures = LINE.captures(line)?;
+        let extras = captures.get(2).map_or("", |extras| extras.as_str()).split(',').map(str::trim);
+        Some(Self {
+            name: captures[1].parse().ok()?,
+            versions: captures[3].trim_matches([' ', '(', ')']).parse().unwrap_or_else(|_| VersionRanges::any()),
+            extras: extras.filter(|extra| !extra.is_empty()).map(|extra| extra.parse().ok()).collect::<Option<_>>()?,
+            marker: captures.get(4).map_or(Some(MarkerTree::TRUE), |text| markers::parse(text.as_str()))?,
+            origin: None,
         })
     }
 
-    /// Makes it hold only with one of these extras.
-    pub fn only_with<'a>(&mut self, extras: impl IntoIterator<Item = &'a ExtraName>) {
+    /// Makes the requirement apply only when one of these extras is requested.
+    pub fn restrict_to_extras<'a>(&mut self, extras: impl IntoIterator<Item = &'a ExtraName>) {
         let mut any = MarkerTree::FALSE;
         for extra in extras {
             any.or(format!("extra == '{extra}'").parse().expect("a name makes a marker"));
@@ -58,87 +59,100 @@ impl Need {
         self.marker.and(any);
     }
 
-    fn is_met_by(&self, package: &Package) -> bool {
+    fn is_met_by(&self, package: &ProjectLockPackage) -> bool {
         self.versions.contains(&package.version) && self.origin.as_ref().is_none_or(|origin| *origin == package.origin)
     }
 }
 
-pub struct Package {
+/// One version of a package in a Poetry or PDM lock.
+pub struct ProjectLockPackage {
     pub name: PackageName,
     pub version: Version,
-    pub origin: Origin,
-    /// Where this version is the one to install. It may name extras of the project.
+    pub origin: PinOrigin,
+    /// The environments in which this version is installed. It may name extras of the project.
     pub marker: MarkerTree,
-    pub needs: Vec<Need>,
+    pub requires: Vec<ProjectRequirement>,
 }
 
-/// What the project wants of its lock.
-pub struct Request<'a> {
-    pub declared: &'a [Need],
+/// The requirements and the environment that packages are selected for.
+pub struct SelectionRequest<'a> {
+    pub declared: &'a [ProjectRequirement],
     pub extras: &'a [ExtraName],
-    /// Packages that the lock may have in another version than is asked for, or lack.
+    /// The packages that the lock may omit, or have in a version other than the required one.
     pub overridden: &'a BTreeSet<PackageName>,
     pub image: &'a Environment,
 }
 
+/// The packages that [`select`] picked.
 #[derive(Default)]
-pub struct Selection {
-    pub pins: Vec<Pin>,
-    /// What those need, and the lock lacks.
+pub struct PinSelection {
+    pub pins: Vec<ProjectPin>,
+    /// The packages that the pinned ones require, but that the lock does not have.
     pub missing: BTreeSet<PackageName>,
 }
 
-/// The error completes "the lock …".
-pub fn select(packages: &[Package], request: &Request) -> Result<Selection, String> {
+/// Picks one version of each package that the project needs. The error completes the sentence "the
+/// lock ...".
+pub fn select(packages: &[ProjectLockPackage], request: &SelectionRequest) -> Result<PinSelection, String> {
     let mut candidates = BTreeMap::<_, Vec<_>>::new();
-    for package in packages.iter().filter(|it| request.image.may_hold(&it.marker, request.extras)) {
+    for package in packages.iter().filter(|package| request.image.may_hold(&package.marker, request.extras)) {
         candidates.entry(&package.name).or_default().push(package);
     }
-    candidates.values_mut().for_each(|versions| versions.sort_by(|a, b| b.version.cmp(&a.version)));
-    let declared =
-        Vec::from_iter(request.declared.iter().filter(|it| request.image.may_hold(&it.marker, request.extras)));
-    for need in &declared {
-        let is_met = candidates.get(&need.name).is_some_and(|all| all.iter().any(|it| need.is_met_by(it)));
-        let is_certain = request.image.holds(&need.marker, request.extras).is_some();
-        if !is_met && is_certain && !request.overridden.contains(&need.name) {
-            return Err(format!("does not meet `{}{}`", need.name, need.versions));
+    for versions in candidates.values_mut() {
+        versions.sort_by(|a, b| b.version.cmp(&a.version));
+    }
+    let declared = Vec::from_iter(
+        request.declared.iter().filter(|requirement| request.image.may_hold(&requirement.marker, request.extras)),
+    );
+    for requirement in &declared {
+        let is_met = candidates
+            .get(&requirement.name)
+            .is_some_and(|versions| versions.iter().any(|package| requirement.is_met_by(package)));
+        let is_certain = request.image.holds(&requirement.marker, request.extras).is_some();
+        if !is_met && is_certain && !request.overridden.contains(&requirement.name) {
+            return Err(format!("does not meet `{}{}`", requirement.name, requirement.versions));
         }
     }
-    // Each round that is cut short has ruled out a version, so there is a last one.
+
+    // Each failed attempt rules out a version, so the loop ends.
     loop {
-        if let Some(selection) = walk(&declared, &mut candidates, request) {
+        if let Some(selection) = try_select(&declared, &mut candidates, request) {
             return Ok(selection);
         }
     }
 }
 
-/// Follows the needs with the first candidate of each name. Older locks do not say which of two versions is for
-/// which platform, so a need may rule out one that was already taken, and then this gives nothing.
-fn walk(
-    declared: &[&Need],
-    candidates: &mut BTreeMap<&PackageName, Vec<&Package>>,
-    request: &Request,
-) -> Option<Selection> {
-    let mut pins = BTreeMap::<PackageName, Pin>::new();
+/// Follows the requirements, taking the newest remaining candidate for each name.
+///
+/// Older locks do not say which of two versions is for which platform, so a requirement may rule
+/// out a version that was already taken. This then returns `None`, and the caller tries again.
+fn try_select(
+    declared: &[&ProjectRequirement],
+    candidates: &mut BTreeMap<&PackageName, Vec<&ProjectLockPackage>>,
+    request: &SelectionRequest,
+) -> Option<PinSelection> {
+    let mut pins = BTreeMap::<PackageName, ProjectPin>::new();
     let mut missing = BTreeSet::new();
-    let mut pending: VecDeque<_> = declared.iter().map(|need| (*need, true)).collect();
-    while let Some((need, is_direct)) = pending.pop_front() {
-        let Some(versions) = candidates.get_mut(&need.name) else {
-            if !request.overridden.contains(&need.name) && request.image.holds(&need.marker, &[]).is_some() {
-                missing.insert(need.name.clone());
+    let mut pending: VecDeque<_> = declared.iter().map(|requirement| (*requirement, true)).collect();
+    while let Some((requirement, is_direct)) = pending.pop_front() {
+        let Some(versions) = candidates.get_mut(&requirement.name) else {
+            if !request.overridden.contains(&requirement.name)
+                && request.image.holds(&requirement.marker, &[]).is_some()
+            {
+                missing.insert(requirement.name.clone());
             }
             continue;
         };
-        let is_new = !pins.contains_key(&need.name);
-        let loses_first = !need.is_met_by(versions[0]);
-        if versions.iter().any(|it| need.is_met_by(it)) {
-            versions.retain(|it| need.is_met_by(it));
-            if loses_first && !is_new {
+        let is_new = !pins.contains_key(&requirement.name);
+        let rejects_newest = !requirement.is_met_by(versions[0]);
+        if versions.iter().any(|package| requirement.is_met_by(package)) {
+            versions.retain(|package| requirement.is_met_by(package));
+            if rejects_newest && !is_new {
                 return None;
             }
         }
         let package = versions[0];
-        let pin = pins.entry(need.name.clone()).or_insert_with(|| Pin {
+        let pin = pins.entry(requirement.name.clone()).or_insert_with(|| ProjectPin {
             name: package.name.clone(),
             version: package.version.clone(),
             extras: BTreeSet::new(),
@@ -148,12 +162,13 @@ fn walk(
             is_direct: false,
         });
         pin.is_direct |= is_direct;
-        if is_new || need.extras.iter().any(|extra| !pin.extras.contains(extra)) {
-            pin.extras.extend(need.extras.iter().cloned());
+        if is_new || requirement.extras.iter().any(|extra| !pin.extras.contains(extra)) {
+            pin.extras.extend(requirement.extras.iter().cloned());
             let extras = Vec::from_iter(pin.extras.iter().cloned());
-            let needs = package.needs.iter().filter(|it| request.image.may_hold(&it.marker, &extras));
-            pending.extend(needs.map(|need| (need, package.origin == Origin::Folder)));
+            let requires =
+                package.requires.iter().filter(|requirement| request.image.may_hold(&requirement.marker, &extras));
+            pending.extend(requires.map(|requirement| (requirement, package.origin == PinOrigin::Folder)));
         }
     }
-    Some(Selection { pins: pins.into_values().collect(), missing })
+    Some(PinSelection { pins: pins.into_values().collect(), missing })
 }

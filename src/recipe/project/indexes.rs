@@ -1,21 +1,22 @@
-//! The package indexes that a project names, and the roles that stand for them in a recipe.
+//! Describes the package indexes that a project declares.
 
 use serde::Deserialize;
 
 use crate::recipe::torch_index;
 
+/// A package index, in the form of uv's `[[tool.uv.index]]`.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-pub struct Index {
+pub struct ProjectIndex {
     pub name: Option<String>,
     pub url: String,
-    /// Whether it stands in the place of PyPI, as the machine's own default index then does.
+    /// Whether the index replaces PyPI. The machine's default index is then used in its place.
     pub default: bool,
-    /// Whether it serves only the packages that name it.
+    /// Whether the index serves only the packages that name it.
     pub explicit: bool,
 }
 
-impl Index {
+impl ProjectIndex {
     pub fn unnamed(url: &str) -> Self {
         Self { url: url.into(), ..Self::default() }
     }
@@ -24,8 +25,9 @@ impl Index {
         self.url.trim_end_matches('/') == url.trim_end_matches('/')
     }
 
-    /// Whether its packages may be someone else's on the default index. Beside torch, PyTorch's has mostly copies.
-    pub fn is_further(&self) -> bool {
+    /// Returns whether this is an extra index, whose package names may belong to someone else on
+    /// the default index. PyTorch's does not count, because apart from torch it has mostly copies.
+    pub fn is_extra_index(&self) -> bool {
         !self.default && torch_index::folder_of(&self.url).is_none()
     }
 }

@@ -1,176 +1,210 @@
-//! `python.project`: a `pyproject.toml` and the lock of uv, Poetry or PDM, turned into keys of the recipe.
+//! Expands `python.project`. The project's `pyproject.toml` and its uv, Poetry or PDM lock are
+//! turned into ordinary keys of the recipe.
 //!
-//! The recipe then stands alone, so the one in an image or a bundle opens none of these files.
+//! The recipe is then self-contained, so the copy in an image or a bundle opens none of these
+//! files.
 
 mod graph;
 mod indexes;
 mod items;
+mod locked;
 mod pdm;
 mod pin;
 mod poetry;
 mod pyproject;
 mod python;
+mod unlocked;
 mod uv;
 mod uv_lock;
 mod versions;
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use pep508_rs::{ExtraName, PackageName};
+use pep508_rs::ExtraName;
 
 use super::markers::Environment;
-use super::yaml::load::{self, Lists, beside, child, merge, refuse_conda, take};
-use super::yaml::node::{Node, Value};
-use super::{Trust, base, extension, parse, torch_index};
+use super::yaml::load::{self, refuse_conda, resolve_relative};
+use super::yaml::merge::{ListMerge, child_mut, merge, take_key};
+use super::yaml::node::{Node, NodeValue};
+use super::{Trust, base, parse};
 use crate::files;
 use crate::model::upstream::is_cuda_variant;
 use crate::model::version::PythonVersion;
-use crate::model::{Cause, Error, Finding, Result, listed};
-use graph::{Need, Package, Request};
-use indexes::Index;
-use items::Items;
+use crate::model::{Error, Finding, LogError, Result};
+use graph::ProjectRequirement;
+use items::ProjectItems;
 use pdm::PdmLock;
 use poetry::PoetryLock;
-use pyproject::{PyProject, read_toml};
+use pyproject::{PyProjectToml, read_toml};
 use uv_lock::UvLock;
 
-/// The first that a project has is followed.
+/// The supported lock files. The first one that a project has is used.
 const LOCKS: [&str; 3] = ["uv.lock", "poetry.lock", "pdm.lock"];
-const UNREAD_LOCKS: [&str; 3] = ["pylock.toml", "Pipfile.lock", "pixi.lock"];
+/// Lock files that are not supported, and cause a warning.
+const UNSUPPORTED_LOCKS: [&str; 3] = ["pylock.toml", "Pipfile.lock", "pixi.lock"];
 
-/// The rules by which a project is read. A recipe's lock records their number, and keeps its meaning under later ones.
+/// The version of the rules for reading a project. A lock records the number, so that it keeps its
+/// meaning when the rules change.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Reader {
-    /// It knows `[project]`, `uv.lock`, and uv's `sources`, `index` and `no-build-isolation-package`.
+pub enum ProjectReader {
+    /// Reads only `[project]`, `uv.lock`, and uv's `sources`, `index` and
+    /// `no-build-isolation-package`.
     First = 1,
     #[default]
     Current = 2,
 }
 
-enum ToolLock {
+/// The lock file of the project's own package manager.
+enum ProjectLock {
     Uv(UvLock),
     Poetry(PoetryLock),
     Pdm(PdmLock),
 }
 
-struct Project<'a> {
-    /// The value of `python.project`.
-    written: &'a Node,
+/// A Python project that a recipe refers to.
+struct PythonProject<'a> {
+    /// The value of `python.project`, which errors point at.
+    project_key: &'a Node,
     folder: PathBuf,
-    pyproject: PyProject,
-    reader: Reader,
+    pyproject: PyProjectToml,
+    reader: ProjectReader,
     trust: &'a Trust,
 }
 
-/// Puts what the project needs in the place of `python.project`, and gives what is worth telling of it.
+/// Replaces `python.project` with the project's requirements, and returns warnings about it.
 pub fn expand(
     tree: &mut Node,
-    reader: Reader,
+    reader: ProjectReader,
     base_python: Option<&PythonVersion>,
     trust: &Trust,
 ) -> Result<Vec<Finding>> {
-    let Some(written) = tree.get("python.project").cloned() else { return Ok(Vec::new()) };
-    let mut project = Project::open(&written, reader, trust)?;
-    let lock = project.lock()?;
-    let extras = project.extras(tree.items_of("python.extras"))?;
-    let python = project.python(tree, lock.as_ref(), base_python)?;
-    let arch = parse::arch(tree)?;
-    let stated = tree.get("python.version").and_then(|node| PythonVersion::leading(node.text().ok()?));
-    // Until it is read, the base's Python could be any, and a uv.lock keeps its conditions for all of them.
-    let is_open = base::is_named_for_python(tree)
+    let Some(project_key) = tree.get("python.project").cloned() else { return Ok(Vec::new()) };
+    let mut project = PythonProject::open(&project_key, reader, trust)?;
+    let lock = project.read_lock()?;
+    let extras = project.parse_extras(tree.items_of("python.extras"))?;
+    let python = project.choose_python(tree, lock.as_ref(), base_python)?;
+    let arch = parse::parse_arch(tree)?;
+    let requested = tree.get("python.version").and_then(|node| PythonVersion::leading(node.text().ok()?));
+    // Until the base image is inspected, its Python could be any version. The pins from a uv.lock
+    // then keep their markers for all versions.
+    let python_is_unknown = base::python_from_is_base(tree)
         && base_python.is_none()
-        && stated.as_ref().is_none_or(|it| it.parts().len() < 2);
+        && requested.as_ref().is_none_or(|version| version.parts().len() < 2);
     let image = Environment::new(arch, Some(&python));
 
-    let (has_lock, has_uv_lock) = (lock.is_some(), matches!(lock, Some(ToolLock::Uv(_))));
+    let has_lock = lock.is_some();
+    let has_uv_lock = matches!(lock, Some(ProjectLock::Uv(_)));
     let mut items = match lock {
-        Some(ToolLock::Uv(lock)) if is_open => project.with_uv_lock(&lock, extras, &Environment::new(arch, None))?,
-        Some(ToolLock::Uv(lock)) => project.with_uv_lock(&lock, extras, &image)?,
-        Some(ToolLock::Poetry(lock)) => {
-            project.with_packages("poetry", lock.packages(), &project.pyproject.poetry.indexes(), extras, &image)?
+        Some(ProjectLock::Uv(lock)) if python_is_unknown => {
+            project.items_from_uv_lock(&lock, extras, &Environment::new(arch, None))?
         }
-        Some(ToolLock::Pdm(lock)) => {
+        Some(ProjectLock::Uv(lock)) => project.items_from_uv_lock(&lock, extras, &image)?,
+        Some(ProjectLock::Poetry(lock)) => project.items_from_packages(
+            "poetry",
+            lock.packages(),
+            &project.pyproject.poetry.indexes(),
+            extras,
+            &image,
+        )?,
+        Some(ProjectLock::Pdm(lock)) => {
             let pdm = &project.pyproject.pdm;
-            project.with_packages("pdm", lock.packages(pdm), &pdm.indexes(), extras, &image)?
+            project.items_from_packages("pdm", lock.packages(pdm), &pdm.indexes(), extras, &image)?
         }
-        None => project.without_lock(extras, &image)?,
+        None => project.items_without_lock(extras, &image)?,
     };
-    if items.pip.is_empty() && reader == Reader::Current {
+    if items.pip.is_empty() && reader == ProjectReader::Current {
         project.fall_back_on_requirements(tree.items_of("pip"), &mut items)?;
     }
     items.overrides.extend(project.overrides(has_lock));
-    items.notes.extend(project.unfollowed(has_uv_lock));
+    items.notes.extend(project.ignored_setting_warnings(has_uv_lock));
 
-    let list = |items| Node { value: Value::List(items), place: written.place.clone() };
+    let list = |items| Node { value: NodeValue::List(items), span: project_key.span.clone() };
     items.pip.extend(tree.items_of("pip").iter().cloned());
-    merge(tree, list(items.pip).under("pip"), Lists::Replace);
-    if let Some(keys) = child(tree, "python") {
-        take(keys, "project");
-        take(keys, "extras");
-        merge(keys, list(items.constraints).under("constraints"), Lists::Append);
+    merge(tree, list(items.pip).nested_under("pip"), ListMerge::Replace);
+    if let Some(python_keys) = child_mut(tree, "python") {
+        take_key(python_keys, "project");
+        take_key(python_keys, "extras");
+        merge(python_keys, list(items.constraints).nested_under("constraints"), ListMerge::Append);
         if !items.overrides.is_empty() {
-            merge(keys, list(items.overrides).under("overrides"), Lists::Append);
+            merge(python_keys, list(items.overrides).nested_under("overrides"), ListMerge::Append);
         }
-        if !is_open && stated.is_none_or(|stated| stated.parts().len() < 2) {
-            merge(keys, project.text(&python.to_string()).under("version"), Lists::Replace);
+        if !python_is_unknown && requested.is_none_or(|requested| requested.parts().len() < 2) {
+            merge(python_keys, project.text_node(&python.to_string()).nested_under("version"), ListMerge::Replace);
         }
     }
     Ok(items.notes)
 }
 
-/// Each of a project's files may be a link that leads elsewhere.
-fn allow_folder(folder: &Path, written: &Node, trust: &Trust) -> Result<()> {
+/// Checks that the recipe may read a project's folder, and those of its files that are symlinks.
+fn allow_folder(folder: &Path, project_key: &Node, trust: &Trust) -> Result<()> {
     let names = ["pyproject.toml", "uv.toml", ".python-version"].into_iter().chain(LOCKS);
     let mut files = names.map(|name| folder.join(name)).filter(|path| path.is_symlink());
-    load::allowed(written, trust.allow_place(folder).and(files.try_for_each(|path| trust.allow_file(&path))))
+    let folder_permission = trust.allow_location(folder);
+    let file_permission = files.try_for_each(|path| trust.allow_file(&path));
+    load::locate_trust_error(project_key, folder_permission.and(file_permission))
 }
 
-impl<'a> Project<'a> {
-    fn open(written: &'a Node, reader: Reader, trust: &'a Trust) -> Result<Self> {
-        let path = beside(written, written.text()?)?;
-        refuse_conda(&path, written)?;
+impl<'a> PythonProject<'a> {
+    fn open(project_key: &'a Node, reader: ProjectReader, trust: &'a Trust) -> Result<Self> {
+        let path = resolve_relative(project_key, project_key.text()?)?;
+        refuse_conda(&path, project_key)?;
         let folder = if path.is_file() { files::folder_of(&path).to_owned() } else { path };
-        allow_folder(&folder, written, trust)?;
+        allow_folder(&folder, project_key, trust)?;
         if !folder.join("pyproject.toml").exists() {
             let mut conda = ["environment.yml", "environment.yaml"].iter().map(|name| folder.join(name));
-            conda.find(|it| it.exists()).map_or(Ok(()), |file| refuse_conda(&file, written))?;
+            if let Some(file) = conda.find(|file| file.exists()) {
+                refuse_conda(&file, project_key)?;
+            }
         }
-        Ok(Self { written, pyproject: PyProject::read(&folder, reader, written)?, folder, reader, trust })
+        Ok(Self { project_key, pyproject: PyProjectToml::read(&folder, reader, project_key)?, folder, reader, trust })
     }
 
-    fn has(&self, file: &str) -> bool {
+    fn has_file(&self, file: &str) -> bool {
         self.folder.join(file).exists()
     }
 
-    /// The project's own, or that of the uv workspace of which it is a member. That workspace's settings are added.
-    fn lock(&mut self) -> Result<Option<ToolLock>> {
-        let known = if self.reader == Reader::First { &LOCKS[..1] } else { &LOCKS };
-        if let Some(name) = known.iter().find(|name| self.has(name)) {
+    /// Reads the project's own lock, or else that of the uv workspace that it belongs to.
+    fn read_lock(&mut self) -> Result<Option<ProjectLock>> {
+        let known = if self.reader == ProjectReader::First { &LOCKS[..1] } else { &LOCKS };
+        if let Some(name) = known.iter().find(|name| self.has_file(name)) {
             let path = self.folder.join(name);
             return Ok(Some(match *name {
-                "uv.lock" => ToolLock::Uv(read_toml(&path, self.written)?.1),
-                "poetry.lock" => ToolLock::Poetry(read_toml(&path, self.written)?.1),
-                _ => ToolLock::Pdm(read_toml(&path, self.written)?.1),
+                "uv.lock" => ProjectLock::Uv(read_toml(&path, self.project_key)?.1),
+                "poetry.lock" => ProjectLock::Poetry(read_toml(&path, self.project_key)?.1),
+                _ => ProjectLock::Pdm(read_toml(&path, self.project_key)?.1),
             }));
         }
-        let Some(name) = self.pyproject.name() else { return Ok(None) };
-        let of_workspace = |root: &Path| {
-            let (_, lock) = read_toml::<UvLock>(&root.join("uv.lock"), self.written).ok()?;
-            lock.member(name).map(|_| (root.to_owned(), lock))
-        };
-        let Some((root, lock)) = self.folder.canonicalize().unwrap_or_default().ancestors().find_map(of_workspace)
-        else {
-            return Ok(None);
-        };
-        allow_folder(&root, self.written, self.trust)?;
-        if self.reader == Reader::Current && root.join("pyproject.toml").exists() {
-            self.pyproject.uv.add(PyProject::read(&root, self.reader, self.written)?.uv);
-        }
-        Ok(Some(ToolLock::Uv(lock)))
+        self.read_workspace_lock()
     }
 
-    fn extras(&self, written: &[Node]) -> Result<Vec<ExtraName>> {
+    /// Reads the lock of the enclosing uv workspace, and adds that workspace's settings.
+    fn read_workspace_lock(&mut self) -> Result<Option<ProjectLock>> {
+        let Some(name) = self.pyproject.name() else { return Ok(None) };
+        let workspace_lock_in = |root: &Path| {
+            let path = root.join("uv.lock");
+            if !path.exists() {
+                return None;
+            }
+            // The parser's message is not logged, because it may quote a URL with a password.
+            let Ok((_, lock)) = read_toml::<UvLock>(&path, self.project_key) else {
+                tracing::debug!("ignoring {}, which cannot be read as a uv.lock", path.display());
+                return None;
+            };
+            lock.member(name).map(|_| (root.to_owned(), lock))
+        };
+        let folder = self.folder.canonicalize().ok_or_log("resolve the project's folder").unwrap_or_default();
+        let Some((root, lock)) = folder.ancestors().find_map(workspace_lock_in) else {
+            return Ok(None);
+        };
+        allow_folder(&root, self.project_key, self.trust)?;
+        if self.reader == ProjectReader::Current && root.join("pyproject.toml").exists() {
+            self.pyproject.uv.add(PyProjectToml::read(&root, self.reader, self.project_key)?.uv);
+        }
+        Ok(Some(ProjectLock::Uv(lock)))
+    }
+
+    /// Parses `python.extras`, each of which the project must define.
+    fn parse_extras(&self, nodes: &[Node]) -> Result<Vec<ExtraName>> {
         let known = self.pyproject.extras();
         let extra = |node: &Node| match node.text()?.parse() {
             Ok(extra) if known.contains(&&extra) => Ok(extra),
@@ -178,190 +212,65 @@ impl<'a> Project<'a> {
                 Err(node
                     .error(format!("{} lists no optional dependencies", self.pyproject.source.name), "remove `extras`"))
             }
-            _ => Err(node.unknown("extra", &known)),
+            _ => Err(node.unknown_value_error("extra", &known)),
         };
-        written.iter().map(extra).collect()
+        nodes.iter().map(extra).collect()
     }
 
-    fn overridden(&self) -> BTreeSet<PackageName> {
-        self.overrides(true).iter().filter_map(|line| Some(Need::parse(line.text().ok()?).ok()?.name)).collect()
+    fn invalid_pyproject_error(&self, reason: String) -> Error {
+        self.project_key.error(format!("in {}, {reason}", self.pyproject.source.name), "correct the file")
     }
 
-    fn stale(&self, tool: &str, why: String) -> Error {
-        self.written.error(format!("the project's {tool}.lock {why}"), format!("run `{tool} lock` there"))
-    }
-
-    fn unreadable(&self, why: String) -> Error {
-        self.written.error(format!("in {}, {why}", self.pyproject.source.name), "correct it")
-    }
-
-    fn undeclared(&self) -> Error {
+    fn no_dependencies_error(&self) -> Error {
         let fix = "export its requirements, and name that file under `pip` as `-r FILE`";
-        self.written.error(format!("{} lists no `[project]` with its dependencies", self.pyproject.source.name), fix)
+        self.project_key
+            .error(format!("{} lists no `[project]` with its dependencies", self.pyproject.source.name), fix)
     }
 
-    fn with_uv_lock(&self, lock: &UvLock, extras: Vec<ExtraName>, image: &Environment) -> Result<Items> {
-        let name = self.pyproject.name().ok_or_else(|| self.undeclared())?;
-        let declared = self.pyproject.requirements(&mut extras.clone());
-        let mut declared =
-            declared.iter().map(|it| Ok(extension::item(it)?.requirement)).collect::<Result<Vec<_>>>()?;
-        let dropped = lock.dropped(name, &declared).filter(|_| !self.pyproject.is_dynamic("dependencies"));
-        let overridden = self.overridden();
-        declared.retain(|it| !overridden.contains(&it.name));
-        let pins = lock.pins(name, &extras, &declared, &image.as_marker()).map_err(|why| self.stale("uv", why))?;
-        if let Some(dropped) = dropped {
-            return Err(self.stale("uv", format!("still has {dropped}")));
-        }
-        self.pinned(&pins, &self.pyproject.uv.indexes())
-    }
-
-    /// With the packages of the lock of `tool`, which is Poetry or PDM.
-    fn with_packages(
-        &self,
-        tool: &str,
-        packages: Result<Vec<Package>, String>,
-        indexes: &[Index],
-        mut extras: Vec<ExtraName>,
-        image: &Environment,
-    ) -> Result<Items> {
-        let packages = packages.map_err(|why| self.stale(tool, format!("cannot be followed: {why}")))?;
-        let declared = self.declared(&mut extras)?;
-        let need = |line: &Node| Need::parse(line.text()?).map_err(|why| line.error(why, "correct it"));
-        let requirements = declared.pip.iter().filter(|line| !line.text().is_ok_and(|it| it.starts_with("--")));
-        let mut needs = requirements.map(need).collect::<Result<Vec<_>>>()?;
-        needs.extend(self.poetrys_needs()?);
-        let request = Request { declared: &needs, extras: &extras, overridden: &self.overridden(), image };
-        let selection = graph::select(&packages, &request).map_err(|why| self.stale(tool, why))?;
-        let mut items = self.pinned(&selection.pins, indexes)?;
-        if !selection.missing.is_empty() {
-            let message = format!(
-                "the project's {tool}.lock has no version of {} for this image",
-                listed(&selection.missing, "or")
-            );
-            items.notes.push(
-                self.warning(message, format!("the newest that fits is taken; run `{tool} lock` on Linux to pin it")),
-            );
-        }
-        // Taken from the default index instead, such a package could be someone else's.
-        if let Some(role) = self.pyproject.pdm.open_indexes().next() {
-            let message = format!("pdm.lock does not say which packages are from the index `{role}`");
-            return Err(self.written.error(message, "list them as that source's `include_packages`"));
-        }
-        Ok(items)
-    }
-
-    /// The requirements in `[project]` and in the files that it points to.
-    fn declared(&self, extras: &mut Vec<ExtraName>) -> Result<Items> {
+    /// Returns the requirements in `[project]` and in the requirements files that setuptools reads.
+    fn declared_requirements(&self, extras: &mut Vec<ExtraName>) -> Result<ProjectItems> {
         if !self.pyproject.declares_dependencies() {
-            return Err(self.undeclared());
+            return Err(self.no_dependencies_error());
         }
         let mut pip = self.pyproject.requirements(extras);
-        let files = load::requirements(&self.pyproject.requirement_files(extras), self.trust)?;
+        let files = load::expand_requirements(&self.pyproject.requirement_files(extras), self.trust)?;
         pip.extend(files.requirements);
-        Ok(Items { pip, constraints: files.constraints, ..Items::default() })
+        Ok(ProjectItems { pip, constraints: files.constraints, ..ProjectItems::default() })
     }
 
-    fn poetrys_needs(&self) -> Result<Vec<Need>> {
-        if !self.pyproject.has_poetrys_list() {
+    fn poetry_requirements(&self) -> Result<Vec<ProjectRequirement>> {
+        if !self.pyproject.uses_poetry_dependencies() {
             return Ok(Vec::new());
         }
-        self.pyproject.poetry.needs().map_err(|why| self.unreadable(why))
+        self.pyproject.poetry.requirements().map_err(|reason| self.invalid_pyproject_error(reason))
     }
 
-    fn without_lock(&self, mut extras: Vec<ExtraName>, image: &Environment) -> Result<Items> {
-        let PyProject { uv, poetry, pdm, .. } = &self.pyproject;
-        let mut items = self.declared(&mut extras)?;
-        // Without a lock these would come from the default index, where the name may be someone else's.
-        let tools = [
-            ("uv", uv.sources.keys().next(), uv.indexes()),
-            ("poetry", poetry.sourced(), poetry.indexes()),
-            ("pdm", None, pdm.indexes()),
-        ];
-        for (tool, sourced, indexes) in tools {
-            let lacks = |what: &str| {
-                self.written.error(format!("the project has {what}, and no {tool}.lock"), format!("run `{tool} lock`"))
-            };
-            if let Some(name) = sourced {
-                return Err(lacks(&format!("a source for {name}")));
-            }
-            for index in indexes.iter().filter(|index| !index.explicit) {
-                if index.is_further() {
-                    return Err(lacks("a further index"));
-                }
-                if torch_index::folder_of(&index.url).is_some() && self.reader == Reader::Current {
-                    items.pip.push(self.text(&format!("--extra-index-url {}", index.url)));
-                }
-            }
-        }
-        for need in self.poetrys_needs()?.into_iter().filter(|it| image.may_hold(&it.marker, &extras)) {
-            let Some(range) = need.versions.as_one_range() else {
-                let message = format!("the project has a choice of ranges for {}, and no poetry.lock", need.name);
-                return Err(self.written.error(message, "run `poetry lock`"));
-            };
-            let own = Vec::from_iter(need.extras.iter().map(ExtraName::as_ref)).join(",");
-            let own = if own.is_empty() { own } else { format!("[{own}]") };
-            items.pip.push(self.text(&format!("{}{own}{range}", need.name)));
-        }
-        for line in &mut items.pip {
-            let Ok(need) = Need::parse(line.text()?) else { continue };
-            // No lock says what lacks wheels, but settings for compiling a package do.
-            let has_settings = uv.no_build_isolation_package.contains(&need.name)
-                || uv.extra_build_variables.contains_key(&need.name)
-                || !uv.build_requires(&need.name).is_empty();
-            *line = self.item(line.clone(), &need.name, has_settings && self.reader == Reader::Current);
-        }
-        items.constraints.extend(uv.constraint_dependencies.iter().map(|line| self.pyproject.item(line)));
-        Ok(items)
-    }
-
-    /// Many projects keep only the settings of their tools in `pyproject.toml`.
-    fn fall_back_on_requirements(&self, own: &[Node], items: &mut Items) -> Result<()> {
-        if own.iter().any(load::is_from_requirements_file) {
-            return Ok(());
-        }
-        let name = &self.pyproject.source.name;
-        if !self.has("requirements.txt") {
-            let fix = "list them there, choose `extras`, or name a requirements file with `pip: [-r FILE]`";
-            items.notes.push(self.warning(format!("{name} lists no dependencies"), fix));
-            return Ok(());
-        }
-        let path = Path::new(self.written.text()?);
-        let folder = if path.ends_with("pyproject.toml") { files::folder_of(path) } else { path };
-        let file = folder.join("requirements.txt");
-        let line = format!("-r {}", file.strip_prefix(".").unwrap_or(&file).display());
-        let read = load::requirements(&[self.text(&line)], self.trust)?;
-        items.pip.extend(read.requirements);
-        items.constraints.extend(read.constraints);
-        let message = format!("{name} lists no dependencies, so those of requirements.txt are installed");
-        let warning = self.warning(message, format!("say so with `pip: [{line}]`"));
-        items.notes.push(Finding { cause: Cause::Guessed, ..warning });
-        Ok(())
-    }
-
-    fn unfollowed(&self, has_uv_lock: bool) -> Vec<Finding> {
+    /// Returns warnings about the lock files and settings of the project that are ignored.
+    fn ignored_setting_warnings(&self, has_uv_lock: bool) -> Vec<Finding> {
         let mut notes = Vec::new();
-        let mut locks = LOCKS.into_iter().filter(|name| self.has(name));
-        match locks.next() {
-            Some(first) if self.reader == Reader::Current => {
-                for other in locks {
-                    let message = format!("the project has both {first} and {other}, and only {first} is followed");
-                    notes.push(self.warning(message, "remove the one that is no longer in use"));
-                }
+        let mut locks = LOCKS.into_iter().filter(|name| self.has_file(name));
+        if self.reader == ProjectReader::Current
+            && let Some(first) = locks.next()
+        {
+            for other in locks {
+                let message = format!("the project has both {first} and {other}, and only {first} is followed");
+                notes.push(self.warning(message, "remove the one that is no longer in use"));
             }
-            _ => {
-                for unread in UNREAD_LOCKS.into_iter().filter(|name| !has_uv_lock && self.has(name)) {
-                    let fix = "export it as a requirements file, and name that with `pip: [-c FILE]`";
-                    notes.push(self.warning(format!("the versions in the project's {unread} are not followed"), fix));
-                }
+        } else if !has_uv_lock {
+            for name in UNSUPPORTED_LOCKS.into_iter().filter(|name| self.has_file(name)) {
+                let fix = "export it as a requirements file, and name that with `pip: [-c FILE]`";
+                notes.push(self.warning(format!("the versions in the project's {name} are not followed"), fix));
             }
         }
+
         if let Some(backend) = self.pyproject.uv.torch_backend() {
             let variant = if is_cuda_variant(backend) { backend } else { "…" };
             let fix = format!("choose torch's build with `frameworks: {{torch: {{variant: {variant}}}}}`");
             notes.push(self.warning("the project's `tool.uv.torch-backend` is not followed".into(), fix));
         }
-        for key in self.pyproject.uv.unfollowed(has_uv_lock) {
-            let fix = "a uv.lock keeps the versions that uv chooses, and an item of `pip` says how one is compiled";
+        for key in self.pyproject.uv.ignored_keys(has_uv_lock) {
+            let fix = "run `uv lock` to keep the versions that uv chooses, and put build options on \
+                       the package's item under `pip`";
             notes.push(self.warning(format!("the project's `tool.uv.{key}` is not followed"), fix));
         }
         notes

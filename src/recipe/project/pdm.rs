@@ -1,4 +1,4 @@
-//! PDM: its tables in `pyproject.toml`, and `pdm.lock`.
+//! Reads PDM's tables in `pyproject.toml`, and `pdm.lock`.
 
 use std::collections::BTreeMap;
 
@@ -7,92 +7,107 @@ use pep440_rs::Version;
 use pep508_rs::{ExtraName, MarkerTree, PackageName};
 use serde::Deserialize;
 
-use super::graph::{Need, Package};
-use super::indexes::Index;
-use super::pin::Origin;
-use super::versions::Versions;
+use super::graph::{ProjectLockPackage, ProjectRequirement};
+use super::indexes::ProjectIndex;
+use super::pin::PinOrigin;
+use super::versions::VersionRanges;
 use crate::recipe::{markers, torch_index};
 
-/// `[tool.pdm]`.
+/// The `[tool.pdm]` table.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Pdm {
-    source: Vec<Repository>,
-    pub resolution: Resolution,
+pub struct PdmSettings {
+    source: Vec<PdmRepository>,
+    pub resolution: PdmResolution,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Repository {
+struct PdmRepository {
     name: String,
     url: String,
     include_packages: Vec<String>,
 }
 
+/// The `[tool.pdm.resolution]` table.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Resolution {
+pub struct PdmResolution {
     overrides: BTreeMap<PackageName, String>,
     pub excludes: Vec<PackageName>,
 }
 
-impl Pdm {
-    /// As requirements. PDM also takes a bare version, and an address.
+impl PdmSettings {
+    /// Returns the overrides as requirements. PDM also accepts a bare version or a URL as the
+    /// value.
     pub fn overrides(&self) -> Vec<String> {
         let line = |(name, wanted): (&PackageName, &String)| match wanted.trim() {
-            address if address.contains("://") => format!("{name} @ {address}"),
+            url if url.contains("://") => format!("{name} @ {url}"),
             version if version.starts_with(|c: char| c.is_ascii_digit()) => format!("{name}=={version}"),
             range => format!("{name}{range}"),
         };
         self.resolution.overrides.iter().map(line).collect()
     }
 
-    pub fn indexes(&self) -> Vec<Index> {
-        let index = |it: &Repository| Index {
-            name: Some(it.name.clone()),
-            url: it.url.clone(),
-            default: it.name == "pypi",
+    pub fn indexes(&self) -> Vec<ProjectIndex> {
+        let index = |source: &PdmRepository| ProjectIndex {
+            name: Some(source.name.clone()),
+            url: source.url.clone(),
+            default: source.name == "pypi",
             explicit: false,
         };
         self.source.iter().map(index).collect()
     }
 
-    /// The further indexes that do not say which packages they serve. The lock does not say so either.
-    pub fn open_indexes(&self) -> impl Iterator<Item = &str> {
-        let is_open = |it: &&Repository| it.name != "pypi" && it.include_packages.is_empty();
-        self.source.iter().filter(is_open).filter(|it| torch_index::folder_of(&it.url).is_none()).map(|it| &*it.name)
+    /// Returns the names of the extra indexes that do not list the packages they serve. The lock
+    /// does not record that either.
+    pub fn unrestricted_indexes(&self) -> impl Iterator<Item = &str> {
+        let is_unrestricted = |source: &&PdmRepository| source.name != "pypi" && source.include_packages.is_empty();
+        self.source
+            .iter()
+            .filter(is_unrestricted)
+            .filter(|source| torch_index::folder_of(&source.url).is_none())
+            .map(|source| &*source.name)
     }
 
-    fn index_of(&self, name: &PackageName, version: &Version) -> Option<&Repository> {
-        let matches = |glob: &String| Glob::new(glob).is_ok_and(|it| it.compile_matcher().is_match(name.as_ref()));
+    /// Returns the source whose `include_packages` matches the package, or else the PyTorch index
+    /// for the version's local label.
+    fn index_of(&self, name: &PackageName, version: &Version) -> Option<&PdmRepository> {
+        let matches = |glob: &String| Glob::new(glob).is_ok_and(|glob| glob.compile_matcher().is_match(name.as_ref()));
         let label = version.to_string().split_once('+').map(|(_, label)| label.to_owned());
-        let has_label = |it: &&Repository| label.is_some() && torch_index::folder_of(&it.url) == label.as_deref();
-        self.source.iter().find(|it| it.include_packages.iter().any(matches)).or(self.source.iter().find(has_label))
+        let has_label =
+            |source: &&PdmRepository| label.is_some() && torch_index::folder_of(&source.url) == label.as_deref();
+        self.source
+            .iter()
+            .find(|source| source.include_packages.iter().any(matches))
+            .or(self.source.iter().find(has_label))
     }
 }
 
+/// A parsed `pdm.lock`.
 #[derive(Deserialize)]
 pub struct PdmLock {
     #[serde(default)]
-    metadata: Metadata,
+    metadata: PdmLockMetadata,
     #[serde(default)]
-    package: Vec<Locked>,
+    package: Vec<PdmLockEntry>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Metadata {
-    targets: Vec<Target>,
+struct PdmLockMetadata {
+    targets: Vec<PdmLockTarget>,
 }
 
 #[derive(Deserialize)]
-struct Target {
+struct PdmLockTarget {
     requires_python: String,
 }
 
-/// A package has one entry for itself, and one for each set of its extras that is asked for.
+/// An entry of `pdm.lock`. A package has one entry for itself, and one for each requested set of
+/// its extras.
 #[derive(Deserialize)]
-struct Locked {
+struct PdmLockEntry {
     name: PackageName,
     version: Option<Version>,
     #[serde(default)]
@@ -106,61 +121,69 @@ struct Locked {
     subdirectory: Option<String>,
     url: Option<String>,
     path: Option<String>,
-    /// Marks the other systems of version control.
+    /// Set if the package comes from Mercurial, Subversion or Bazaar, which are not supported.
     #[serde(alias = "svn", alias = "bzr")]
     hg: Option<String>,
 }
 
 impl PdmLock {
-    /// The Pythons that it was made for, which may be fewer than the project takes.
-    pub fn pythons(&self) -> Option<Versions> {
+    /// Returns the Python versions that the lock was made for, which may be fewer than the project
+    /// supports.
+    pub fn python_versions(&self) -> Option<VersionRanges> {
         let ranges = Vec::from_iter(self.metadata.targets.iter().map(|target| target.requires_python.as_str()));
-        ranges.join("||").parse().ok().filter(|_| !ranges.is_empty())
+        if ranges.is_empty() {
+            return None;
+        }
+        ranges.join("||").parse().ok()
     }
 
-    pub fn packages(mut self, settings: &Pdm) -> Result<Vec<Package>, String> {
-        self.package.sort_by_key(|it| !it.extras.is_empty());
-        let mut packages = BTreeMap::<_, Package>::new();
+    /// Returns the locked packages, merging the entries for a package's extras into the package.
+    pub fn packages(mut self, settings: &PdmSettings) -> Result<Vec<ProjectLockPackage>, String> {
+        self.package.sort_by_key(|entry| !entry.extras.is_empty());
+        let mut packages = BTreeMap::<_, ProjectLockPackage>::new();
         for locked in self.package {
             let version = locked.version.clone().unwrap_or_else(|| Version::new([0]));
             let marker = locked.marker.as_deref().map_or(Some(MarkerTree::TRUE), markers::parse);
             let marker = marker.ok_or_else(|| format!("the condition for {} cannot be read", locked.name))?;
             let origin = locked.origin(settings, &version)?;
-            let package = packages.entry((locked.name.clone(), version.clone())).or_insert_with(|| Package {
-                name: locked.name.clone(),
-                version,
-                origin,
-                marker: MarkerTree::FALSE,
-                needs: Vec::new(),
-            });
+            let package =
+                packages.entry((locked.name.clone(), version.clone())).or_insert_with(|| ProjectLockPackage {
+                    name: locked.name.clone(),
+                    version,
+                    origin,
+                    marker: MarkerTree::FALSE,
+                    requires: Vec::new(),
+                });
             package.marker.or(marker);
             for line in &locked.dependencies {
-                let mut need = Need::parse(line)?;
+                let mut requirement = ProjectRequirement::parse(line)?;
                 if !locked.extras.is_empty() {
-                    need.only_with(&locked.extras);
+                    requirement.restrict_to_extras(&locked.extras);
                 }
-                package.needs.push(need);
+                package.requires.push(requirement);
             }
         }
         Ok(packages.into_values().collect())
     }
 }
 
-impl Locked {
-    fn origin(&self, settings: &Pdm, version: &Version) -> Result<Origin, String> {
+impl PdmLockEntry {
+    fn origin(&self, settings: &PdmSettings, version: &Version) -> Result<PinOrigin, String> {
         if self.hg.is_some() || (self.url.is_some() && self.subdirectory.is_some()) {
             return Err(format!("the source of {} is of a kind that cudabox cannot fetch", self.name));
         }
-        if let Some(address) = &self.git {
-            return Ok(Origin::git(address, &self.revision, self.subdirectory.as_deref()));
+        if let Some(url) = &self.git {
+            return Ok(PinOrigin::git(url, &self.revision, self.subdirectory.as_deref()));
         }
         if let Some(path) = self.path.as_ref().or(self.url.as_ref().filter(|url| url.starts_with("file:"))) {
-            let is_archive = [".whl", ".tar.gz", ".zip"].iter().any(|ending| path.ends_with(ending));
-            return Ok(if is_archive { Origin::LocalFile } else { Origin::Folder });
+            let is_archive = [".whl", ".tar.gz", ".zip"].iter().any(|suffix| path.ends_with(suffix));
+            return Ok(if is_archive { PinOrigin::LocalFile } else { PinOrigin::Folder });
         }
         if let Some(url) = &self.url {
-            return Ok(Origin::Url(url.clone()));
+            return Ok(PinOrigin::Url(url.clone()));
         }
-        Ok(settings.index_of(&self.name, version).map_or(Origin::DefaultIndex, |it| Origin::Index(it.url.clone())))
+        Ok(settings
+            .index_of(&self.name, version)
+            .map_or(PinOrigin::DefaultIndex, |source| PinOrigin::Index(source.url.clone())))
     }
 }

@@ -1,4 +1,4 @@
-//! A package as a project's own lock has it, whichever tool wrote that.
+//! Describes a package that a project's lock pins, whichever tool wrote the lock.
 
 use std::collections::BTreeSet;
 
@@ -7,67 +7,74 @@ use pep508_rs::{ExtraName, MarkerTree, PackageName};
 
 use crate::model::facts::{Framework, TORCH_FAMILY};
 
+/// Where a locked package comes from.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Origin {
+pub enum PinOrigin {
     DefaultIndex,
-    /// The index with this address.
+    /// The index with this URL.
     Index(String),
-    /// A file or a commit, as pip names it.
+    /// A file or a git commit, in pip's URL syntax.
     Url(String),
     LocalFile,
-    /// Source code beside the project's own. Only its dependencies are installed.
+    /// A local source folder. Only its dependencies are installed.
     Folder,
 }
 
-impl Origin {
-    pub fn git(address: &str, commit: &str, subdirectory: Option<&str>) -> Self {
-        let below = subdirectory.map(|folder| format!("#subdirectory={folder}")).unwrap_or_default();
-        Self::Url(format!("git+{address}@{commit}{below}"))
+impl PinOrigin {
+    pub fn git(url: &str, commit: &str, subdirectory: Option<&str>) -> Self {
+        let fragment = subdirectory.map(|folder| format!("#subdirectory={folder}")).unwrap_or_default();
+        Self::Url(format!("git+{url}@{commit}{fragment}"))
     }
 }
 
-pub struct Pin {
+/// A locked package that the image needs.
+pub struct ProjectPin {
     pub name: PackageName,
     pub version: Version,
     pub extras: BTreeSet<ExtraName>,
-    /// The Pythons under which it is installed.
+    /// The Python versions for which the package is installed.
     pub marker: MarkerTree,
-    pub origin: Origin,
+    pub origin: PinOrigin,
     pub lacks_wheels: bool,
-    /// Whether the project itself, or a folder that it depends on, names it.
+    /// Whether the project itself, or a local folder that it depends on, requires the package.
     pub is_direct: bool,
 }
 
-impl Pin {
-    /// Absent where an address already settles the version.
+impl ProjectPin {
+    /// Returns the line for `python.constraints`, or `None` if the package is not from an index,
+    /// since its origin then fixes the version.
     pub fn constraint(&self) -> Option<String> {
-        let is_from_index = matches!(self.origin, Origin::DefaultIndex | Origin::Index(_));
-        is_from_index.then(|| format!("{}=={}{}", self.name, self.public_version(), self.condition()))
+        let is_from_index = matches!(self.origin, PinOrigin::DefaultIndex | PinOrigin::Index(_));
+        is_from_index.then(|| format!("{}=={}{}", self.name, self.public_version(), self.marker_suffix()))
     }
 
+    /// Returns the line for `pip`.
     pub fn requirement(&self) -> String {
         let extras = Vec::from_iter(self.extras.iter().map(ExtraName::as_ref)).join(",");
         let name = if extras.is_empty() { self.name.to_string() } else { format!("{}[{extras}]", self.name) };
-        let condition = self.condition();
-        if let Origin::Url(url) = &self.origin {
-            return format!("{name} @ {url}{condition}");
+        let marker = self.marker_suffix();
+        if let PinOrigin::Url(url) = &self.origin {
+            return format!("{name} @ {url}{marker}");
         }
         if self.name.as_ref() != "torch" {
-            return format!("{name}=={}{condition}", self.public_version());
+            return format!("{name}=={}{marker}", self.public_version());
         }
-        // torch from the default index is one build among several, which must not be swapped for another.
-        let build = Framework::Torch.builds().iter().find(|it| it.on_default_index && it.version == self.version);
+        // torch on the default index is one of several CUDA builds. Its label keeps another build
+        // from being chosen.
+        let build =
+            Framework::Torch.builds().iter().find(|build| build.on_default_index && build.version == self.version);
         let label = build.map(|build| format!("+{}", build.variant)).unwrap_or_default();
-        format!("{name}=={}{label}{condition}", self.version)
+        format!("{name}=={}{label}{marker}", self.version)
     }
 
-    /// The build of torch's family is the framework's to choose.
+    /// Returns the version to pin. torch's own packages lose their local label, because the
+    /// framework's variant decides their build.
     fn public_version(&self) -> Version {
         let version = self.version.clone();
         if TORCH_FAMILY.contains(&self.name.as_ref()) { version.without_local() } else { version }
     }
 
-    fn condition(&self) -> String {
+    fn marker_suffix(&self) -> String {
         self.marker.try_to_string().map(|marker| format!(" ; {marker}")).unwrap_or_default()
     }
 }

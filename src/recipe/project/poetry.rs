@@ -1,4 +1,4 @@
-//! Poetry: its tables in `pyproject.toml`, and `poetry.lock`.
+//! Reads Poetry's tables in `pyproject.toml`, and `poetry.lock`.
 
 use std::collections::BTreeMap;
 
@@ -6,55 +6,56 @@ use pep440_rs::Version;
 use pep508_rs::{ExtraName, MarkerTree, PackageName};
 use serde::Deserialize;
 
-use super::graph::{Need, Package};
-use super::indexes::Index;
-use super::pin::Origin;
-use super::versions::Versions;
+use super::graph::{ProjectLockPackage, ProjectRequirement};
+use super::indexes::ProjectIndex;
+use super::pin::PinOrigin;
+use super::versions::VersionRanges;
 use crate::recipe::markers;
 
-/// `[tool.poetry]`.
+/// The `[tool.poetry]` table.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Poetry {
-    dependencies: BTreeMap<PackageName, Dependency>,
-    group: Groups,
+pub struct PoetrySettings {
+    dependencies: BTreeMap<PackageName, PoetryDependency>,
+    group: PoetryGroups,
     pub extras: BTreeMap<ExtraName, Vec<String>>,
-    source: Vec<Repository>,
+    source: Vec<PoetryRepository>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Groups {
-    main: Group,
+struct PoetryGroups {
+    main: PoetryGroup,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Group {
-    dependencies: BTreeMap<PackageName, Dependency>,
+struct PoetryGroup {
+    dependencies: BTreeMap<PackageName, PoetryDependency>,
 }
 
 #[derive(Deserialize)]
-struct Repository {
+struct PoetryRepository {
     name: String,
-    /// Absent for PyPI.
+    /// The index's URL. PyPI is listed without one.
     url: Option<String>,
     priority: Option<String>,
     #[serde(default)]
     secondary: bool,
 }
 
+/// A dependency in any of the three forms that Poetry accepts.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a version, a table or a list of tables")]
-enum Dependency {
-    Versions(String),
-    Several(Vec<Details>),
-    One(Details),
+enum PoetryDependency {
+    Version(String),
+    Several(Vec<PoetryDependencyTable>),
+    One(PoetryDependencyTable),
 }
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-struct Details {
+struct PoetryDependencyTable {
     version: Option<String>,
     extras: Vec<ExtraName>,
     optional: bool,
@@ -67,37 +68,47 @@ struct Details {
     path: Option<String>,
 }
 
-impl Dependency {
-    fn alternatives(&self) -> Vec<Details> {
+impl PoetryDependency {
+    fn alternatives(&self) -> Vec<PoetryDependencyTable> {
         match self {
-            Self::Versions(version) => vec![Details { version: Some(version.clone()), ..Details::default() }],
-            Self::One(details) => vec![details.clone()],
+            Self::Version(version) => {
+                vec![PoetryDependencyTable { version: Some(version.clone()), ..PoetryDependencyTable::default() }]
+            }
+            Self::One(table) => vec![table.clone()],
             Self::Several(all) => all.clone(),
         }
     }
 }
 
-impl Details {
+impl PoetryDependencyTable {
+    /// Combines `markers`, `python` and `platform` into one marker. Returns `None` if any is
+    /// invalid.
     fn marker(&self) -> Option<MarkerTree> {
-        let mut all = self.markers.as_deref().map_or(Some(MarkerTree::TRUE), markers::parse)?;
+        let mut combined = self.markers.as_deref().map_or(Some(MarkerTree::TRUE), markers::parse)?;
         if let Some(python) = &self.python {
-            all.and(markers::parse(&python.parse::<Versions>().ok()?.as_python_marker())?);
+            combined.and(markers::parse(&python.parse::<VersionRanges>().ok()?.as_python_marker())?);
         }
         if let Some(platforms) = self.platform.as_deref().filter(|text| *text != "*") {
-            let term = |text: &str| match text.trim().strip_prefix("!=") {
-                Some(name) => format!("sys_platform != '{}'", name.trim()),
-                None => format!("sys_platform == '{}'", text.trim_matches([' ', '='])),
-            };
-            let each = |text: &str| Vec::from_iter(text.split(',').map(term)).join(" and ");
-            all.and(markers::parse(&Vec::from_iter(platforms.replace("||", "|").split('|').map(each)).join(" or "))?);
+            combined.and(platform_marker(platforms)?);
         }
-        Some(all)
+        Some(combined)
     }
 }
 
-impl Poetry {
-    /// Poetry takes `group.main` as more of its plain `dependencies`.
-    fn main_dependencies(&self) -> impl Iterator<Item = (&PackageName, &Dependency)> {
+/// Converts Poetry's `platform` constraint, such as `linux || darwin`, to a marker.
+fn platform_marker(platforms: &str) -> Option<MarkerTree> {
+    let comparison = |text: &str| match text.trim().strip_prefix("!=") {
+        Some(name) => format!("sys_platform != '{}'", name.trim()),
+        None => format!("sys_platform == '{}'", text.trim_matches([' ', '='])),
+    };
+    let conjunction = |text: &str| Vec::from_iter(text.split(',').map(comparison)).join(" and ");
+    let alternatives: Vec<_> = platforms.replace("||", "|").split('|').map(conjunction).collect();
+    markers::parse(&alternatives.join(" or "))
+}
+
+impl PoetrySettings {
+    /// Returns `dependencies` and those of `group.main`, which Poetry treats alike.
+    fn main_dependencies(&self) -> impl Iterator<Item = (&PackageName, &PoetryDependency)> {
         self.dependencies.iter().chain(&self.group.main.dependencies)
     }
 
@@ -105,103 +116,122 @@ impl Poetry {
         self.main_dependencies().next().is_some()
     }
 
-    pub fn python(&self) -> Result<Option<Versions>, String> {
+    /// Returns the Python versions that the project supports.
+    pub fn python(&self) -> Result<Option<VersionRanges>, String> {
         let python = self.main_dependencies().find(|(name, _)| name.as_ref() == "python");
-        python.and_then(|(_, it)| it.alternatives().pop()?.version).map(|text| text.parse()).transpose()
+        python.and_then(|(_, dependency)| dependency.alternatives().pop()?.version).map(|text| text.parse()).transpose()
     }
 
-    pub fn needs(&self) -> Result<Vec<Need>, String> {
-        let mut needs = Vec::new();
+    /// Returns the main dependencies other than Python.
+    pub fn requirements(&self) -> Result<Vec<ProjectRequirement>, String> {
+        let mut requirements = Vec::new();
         for (name, dependency) in self.main_dependencies().filter(|(name, _)| name.as_ref() != "python") {
-            for details in dependency.alternatives() {
-                let versions = details.version.as_deref().unwrap_or("*").parse()?;
-                let origin = self.origin(&details);
-                needs.push(Need { versions, origin, ..need(name, &details, &self.extras)? });
+            for table in dependency.alternatives() {
+                let versions = table.version.as_deref().unwrap_or("*").parse()?;
+                let origin = self.origin(&table);
+                requirements.push(ProjectRequirement {
+                    versions,
+                    origin,
+                    ..to_requirement(name, &table, &self.extras)?
+                });
             }
         }
-        Ok(needs)
+        Ok(requirements)
     }
 
-    fn origin(&self, details: &Details) -> Option<Origin> {
-        let Some(name) = &details.source else { return details.url.clone().map(Origin::Url) };
-        let repository = self.source.iter().find(|it| it.name.eq_ignore_ascii_case(name));
-        Some(repository.and_then(|it| it.url.as_deref()).map_or(Origin::DefaultIndex, index))
+    fn origin(&self, table: &PoetryDependencyTable) -> Option<PinOrigin> {
+        let Some(name) = &table.source else { return table.url.clone().map(PinOrigin::Url) };
+        let repository = self.source.iter().find(|source| source.name.eq_ignore_ascii_case(name));
+        Some(repository.and_then(|source| source.url.as_deref()).map_or(PinOrigin::DefaultIndex, index_origin))
     }
 
-    /// A package that is said to come from elsewhere than the default index.
-    pub fn sourced(&self) -> Option<&PackageName> {
-        let is_sourced = |it: &Details| {
-            it.git.is_some()
-                || it.path.is_some()
-                || self.origin(it).is_some_and(|origin| origin != Origin::DefaultIndex)
+    /// Returns a dependency that does not come from the default index, if there is one.
+    pub fn package_with_source(&self) -> Option<&PackageName> {
+        let has_source = |table: &PoetryDependencyTable| {
+            table.git.is_some()
+                || table.path.is_some()
+                || self.origin(table).is_some_and(|origin| origin != PinOrigin::DefaultIndex)
         };
-        self.main_dependencies().find(|(_, it)| it.alternatives().iter().any(is_sourced)).map(|(name, _)| name)
+        self.main_dependencies()
+            .find(|(_, dependency)| dependency.alternatives().iter().any(has_source))
+            .map(|(name, _)| name)
     }
 
-    /// A primary source switches PyPI off, unless PyPI is listed too. The first then stands in its place.
-    pub fn indexes(&self) -> Vec<Index> {
-        let is_primary =
-            |it: &&Repository| !it.secondary && matches!(it.priority.as_deref(), None | Some("primary" | "default"));
-        let has_pypi = self.source.iter().any(|it| it.url.is_none());
-        let default = self.source.iter().find(is_primary).filter(|it| !has_pypi && it.priority.is_some());
-        let index = |it: &Repository| {
-            Some(Index {
-                name: Some(it.name.clone()),
-                url: it.url.clone()?,
-                default: default.is_some_and(|default| default.name == it.name),
-                explicit: it.priority.as_deref() == Some("explicit"),
+    /// Returns the project's indexes. A primary source disables PyPI unless PyPI is listed too, and
+    /// the first primary source then becomes the default index.
+    pub fn indexes(&self) -> Vec<ProjectIndex> {
+        let is_primary = |source: &&PoetryRepository| {
+            !source.secondary && matches!(source.priority.as_deref(), None | Some("primary" | "default"))
+        };
+        let has_pypi = self.source.iter().any(|source| source.url.is_none());
+        let default = self.source.iter().find(is_primary).filter(|source| !has_pypi && source.priority.is_some());
+        let index = |source: &PoetryRepository| {
+            Some(ProjectIndex {
+                name: Some(source.name.clone()),
+                url: source.url.clone()?,
+                default: default.is_some_and(|default| default.name == source.name),
+                explicit: source.priority.as_deref() == Some("explicit"),
             })
         };
         self.source.iter().filter_map(index).collect()
     }
 }
 
-fn index(url: &str) -> Origin {
-    Origin::Index(url.trim_end_matches('/').into())
+fn index_origin(url: &str) -> PinOrigin {
+    PinOrigin::Index(url.trim_end_matches('/').into())
 }
 
-/// `extras` are those of the package that has this dependency.
-fn need(name: &PackageName, details: &Details, extras: &BTreeMap<ExtraName, Vec<String>>) -> Result<Need, String> {
-    let mut need = Need {
+/// Converts a dependency to a requirement. `extras` are those of the package that depends on it.
+fn to_requirement(
+    name: &PackageName,
+    table: &PoetryDependencyTable,
+    extras: &BTreeMap<ExtraName, Vec<String>>,
+) -> Result<ProjectRequirement, String> {
+    let mut requirement = ProjectRequirement {
         name: name.clone(),
-        versions: details.version.as_deref().and_then(|text| text.parse().ok()).unwrap_or_else(Versions::any),
-        extras: details.extras.clone(),
-        marker: details.marker().ok_or_else(|| format!("the condition for {name} cannot be read"))?,
+        versions: table.version.as_deref().and_then(|text| text.parse().ok()).unwrap_or_else(VersionRanges::any),
+        extras: table.extras.clone(),
+        marker: table.marker().ok_or_else(|| format!("the condition for {name} cannot be read"))?,
         origin: None,
     };
-    let names_its_extra = details.markers.as_ref().is_some_and(|marker| marker.contains("extra =="));
-    if details.optional && !names_its_extra {
-        let has_it = |lines: &[String]| lines.iter().any(|line| Need::parse(line).is_ok_and(|it| it.name == *name));
-        need.only_with(extras.iter().filter(|(_, lines)| has_it(lines)).map(|(extra, _)| extra));
+    let names_its_extra = table.markers.as_ref().is_some_and(|marker| marker.contains("extra =="));
+    if table.optional && !names_its_extra {
+        let lists_dependency = |lines: &[String]| {
+            lines.iter().any(|line| ProjectRequirement::parse(line).is_ok_and(|listed| listed.name == *name))
+        };
+        requirement
+            .restrict_to_extras(extras.iter().filter(|(_, lines)| lists_dependency(lines)).map(|(extra, _)| extra));
     }
-    Ok(need)
+    Ok(requirement)
 }
 
+/// A parsed `poetry.lock`.
 #[derive(Deserialize)]
 pub struct PoetryLock {
     #[serde(default)]
-    package: Vec<Locked>,
+    package: Vec<PoetryLockEntry>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
-struct Locked {
+struct PoetryLockEntry {
     name: PackageName,
     version: Version,
     python_versions: Option<String>,
     groups: Option<Vec<String>>,
-    /// One marker, or one for each group.
+    /// One marker, or a table with a marker for each group.
     markers: Option<toml::Value>,
     #[serde(default)]
-    dependencies: BTreeMap<PackageName, Dependency>,
-    /// Old packages have extras whose names are no longer valid, and which nothing can ask for.
+    dependencies: BTreeMap<PackageName, PoetryDependency>,
+    /// The package's extras. The keys are strings because old packages have extras whose names are
+    /// no longer valid, and which nothing can request.
     #[serde(default)]
     extras: BTreeMap<String, Vec<String>>,
-    source: Option<LockedSource>,
+    source: Option<PoetryLockSource>,
 }
 
 #[derive(Deserialize)]
-struct LockedSource {
+struct PoetryLockSource {
     #[serde(rename = "type")]
     kind: String,
     url: String,
@@ -211,36 +241,45 @@ struct LockedSource {
 }
 
 impl PoetryLock {
-    pub fn packages(self) -> Result<Vec<Package>, String> {
-        let is_main = |it: &Locked| it.groups.as_ref().is_none_or(|groups| groups.iter().any(|group| group == "main"));
-        self.package.into_iter().filter(is_main).map(Locked::into_package).collect()
+    /// Returns the locked packages of the main group.
+    pub fn packages(self) -> Result<Vec<ProjectLockPackage>, String> {
+        let is_main = |entry: &PoetryLockEntry| {
+            entry.groups.as_ref().is_none_or(|groups| groups.iter().any(|group| group == "main"))
+        };
+        self.package.into_iter().filter(is_main).map(PoetryLockEntry::into_package).collect()
     }
 }
 
-impl Locked {
-    fn into_package(self) -> Result<Package, String> {
+impl PoetryLockEntry {
+    fn into_package(self) -> Result<ProjectLockPackage, String> {
         let extras = self.extras.into_iter().filter_map(|(extra, lines)| Some((extra.parse().ok()?, lines))).collect();
-        let mut needs = Vec::new();
+        let mut requires = Vec::new();
         for (name, dependency) in &self.dependencies {
-            for details in dependency.alternatives() {
-                needs.push(need(name, &details, &extras)?);
+            for table in dependency.alternatives() {
+                requires.push(to_requirement(name, &table, &extras)?);
             }
         }
-        let own = self.markers.as_ref().and_then(|it| it.get("main").unwrap_or(it).as_str());
-        let python = self.python_versions.filter(|text| text.parse::<Versions>().is_ok());
-        let marker = Details { markers: own.map(String::from), python, ..Details::default() }.marker();
+
+        let main_marker = self.markers.as_ref().and_then(|markers| markers.get("main").unwrap_or(markers).as_str());
+        let python = self.python_versions.filter(|text| text.parse::<VersionRanges>().is_ok());
+        let marker = PoetryDependencyTable {
+            markers: main_marker.map(String::from),
+            python,
+            ..PoetryDependencyTable::default()
+        }
+        .marker();
         let marker = marker.ok_or_else(|| format!("the condition for {} cannot be read", self.name))?;
         let origin = match self.source {
-            None => Origin::DefaultIndex,
+            None => PinOrigin::DefaultIndex,
             Some(source) => match source.kind.as_str() {
-                "legacy" => index(&source.url),
-                "git" => Origin::git(&source.url, &source.resolved_reference, source.subdirectory.as_deref()),
-                "url" if source.subdirectory.is_none() => Origin::Url(source.url),
-                "directory" => Origin::Folder,
-                "file" => Origin::LocalFile,
+                "legacy" => index_origin(&source.url),
+                "git" => PinOrigin::git(&source.url, &source.resolved_reference, source.subdirectory.as_deref()),
+                "url" if source.subdirectory.is_none() => PinOrigin::Url(source.url),
+                "directory" => PinOrigin::Folder,
+                "file" => PinOrigin::LocalFile,
                 _ => return Err(format!("the source of {} is of a kind that cudabox cannot fetch", self.name)),
             },
         };
-        Ok(Package { name: self.name, version: self.version, origin, marker, needs })
+        Ok(ProjectLockPackage { name: self.name, version: self.version, origin, marker, requires })
     }
 }

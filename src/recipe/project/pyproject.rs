@@ -1,4 +1,5 @@
-//! `pyproject.toml`: what a project declares, in the standard table or in those of its tools.
+//! Reads what a project declares in `pyproject.toml`, in the standard `[project]` table and in the
+//! tables of its tools.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -9,30 +10,32 @@ use pep508_rs::{ExtraName, PackageName};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::Reader;
-use super::graph::Need;
-use super::pdm::Pdm;
-use super::poetry::Poetry;
+use super::ProjectReader;
+use super::graph::ProjectRequirement;
+use super::pdm::PdmSettings;
+use super::poetry::PoetrySettings;
 use super::uv::UvSettings;
 use crate::files;
 use crate::model::{Result, Source, Span};
-use crate::recipe::yaml::load::blame;
-use crate::recipe::yaml::node::{Node, mistake};
+use crate::recipe::yaml::load::point_at;
+use crate::recipe::yaml::node::{Node, error_at};
 
 const MAX_BYTES: u64 = 16 << 20;
 
-pub struct PyProject {
+/// A parsed `pyproject.toml`.
+pub struct PyProjectToml {
     pub source: Arc<Source>,
-    pub project: Option<Project>,
+    pub project: Option<ProjectTable>,
     pub uv: UvSettings,
-    pub poetry: Poetry,
-    pub pdm: Pdm,
+    pub poetry: PoetrySettings,
+    pub pdm: PdmSettings,
     pub files: RequirementFiles,
 }
 
+/// The standard `[project]` table.
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub struct Project {
+pub struct ProjectTable {
     pub name: Option<PackageName>,
     pub requires_python: Option<VersionSpecifiers>,
     dependencies: Option<Vec<String>>,
@@ -42,7 +45,7 @@ pub struct Project {
     dynamic: Vec<String>,
 }
 
-/// `[tool.setuptools.dynamic]`, which keeps the dependencies in requirements files.
+/// The `[tool.setuptools.dynamic]` table, which keeps the dependencies in requirements files.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct RequirementFiles {
@@ -57,18 +60,18 @@ struct FileList {
 }
 
 #[derive(Deserialize)]
-struct Tables<Tools> {
-    project: Option<Project>,
+struct PyProjectTables<Tools> {
+    project: Option<ProjectTable>,
     #[serde(default)]
     tool: Tools,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct AllTools {
+struct ToolTables {
     uv: UvSettings,
-    poetry: Poetry,
-    pdm: Pdm,
+    poetry: PoetrySettings,
+    pdm: PdmSettings,
     setuptools: Setuptools,
 }
 
@@ -78,37 +81,38 @@ struct Setuptools {
     dynamic: RequirementFiles,
 }
 
+/// The `[tool]` table as the first project reader saw it, which ignored all tools but uv.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct UvAlone {
+struct UvOnlyToolTables {
     uv: UvSettings,
 }
 
-pub fn read_toml<T: DeserializeOwned>(path: &Path, written: &Node) -> Result<(Arc<Source>, T)> {
-    let source = files::read_source(path, MAX_BYTES).map_err(|error| blame(error, written))?;
+/// Reads a TOML file. If it cannot be opened, the error points at `project_key`.
+pub fn read_toml<T: DeserializeOwned>(path: &Path, project_key: &Node) -> Result<(Arc<Source>, T)> {
+    let source = files::read_source(path, MAX_BYTES).map_err(|error| point_at(error, project_key))?;
     let value = toml::from_str(&source.text).map_err(|error| {
-        let place = Span { source: source.clone(), range: error.span().unwrap_or_default() };
-        mistake(&place, format!("cannot read {}: {}", source.name, error.message().trim()), "correct it")
+        let span = Span { source: source.clone(), range: error.span().unwrap_or_default() };
+        error_at(&span, format!("cannot read {}: {}", source.name, error.message().trim()), "correct the file")
     })?;
     Ok((source, value))
 }
 
-impl PyProject {
-    pub fn read(folder: &Path, reader: Reader, written: &Node) -> Result<Self> {
+impl PyProjectToml {
+    pub fn read(folder: &Path, reader: ProjectReader, project_key: &Node) -> Result<Self> {
         let path = folder.join("pyproject.toml");
-        let (source, Tables { project, mut tool }) = match reader {
-            Reader::Current => read_toml::<Tables<AllTools>>(&path, written)?,
-            Reader::First => {
-                let (source, Tables { project, tool }) = read_toml::<Tables<UvAlone>>(&path, written)?;
-                (
-                    source,
-                    Tables { project, tool: AllTools { uv: tool.uv.known_to_first_reader(), ..AllTools::default() } },
-                )
+        let (source, PyProjectTables { project, mut tool }) = match reader {
+            ProjectReader::Current => read_toml::<PyProjectTables<ToolTables>>(&path, project_key)?,
+            ProjectReader::First => {
+                let (source, PyProjectTables { project, tool }) =
+                    read_toml::<PyProjectTables<UvOnlyToolTables>>(&path, project_key)?;
+                let tool = ToolTables { uv: tool.uv.known_to_first_reader(), ..ToolTables::default() };
+                (source, PyProjectTables { project, tool })
             }
         };
-        let own_file = folder.join("uv.toml");
-        if reader == Reader::Current && own_file.exists() {
-            tool.uv.add(read_toml(&own_file, written)?.1);
+        let uv_toml = folder.join("uv.toml");
+        if reader == ProjectReader::Current && uv_toml.exists() {
+            tool.uv.add(read_toml(&uv_toml, project_key)?.1);
         }
         Ok(Self { source, project, uv: tool.uv, poetry: tool.poetry, pdm: tool.pdm, files: tool.setuptools.dynamic })
     }
@@ -117,18 +121,19 @@ impl PyProject {
         self.project.as_ref()?.name.as_ref()
     }
 
-    /// Where `[project]` lists dependencies too, Poetry's table only adds their sources.
-    pub fn has_poetrys_list(&self) -> bool {
-        self.poetry.lists_dependencies() && self.project.as_ref().is_none_or(|it| it.dependencies.is_none())
+    /// Returns whether Poetry's table defines the dependencies. If `[project]` lists them too,
+    /// Poetry's table only adds their sources.
+    pub fn uses_poetry_dependencies(&self) -> bool {
+        self.poetry.lists_dependencies() && self.project.as_ref().is_none_or(|project| project.dependencies.is_none())
     }
 
-    /// Whether only building the project would tell this key of `[project]`.
+    /// Returns whether a key of `[project]` is known only once the project is built.
     pub fn is_dynamic(&self, key: &str) -> bool {
-        self.project.as_ref().is_none_or(|project| project.dynamic.iter().any(|own| own == key))
+        self.project.as_ref().is_none_or(|project| project.dynamic.iter().any(|name| name == key))
     }
 
     pub fn declares_dependencies(&self) -> bool {
-        !self.is_dynamic("dependencies") || self.has_poetrys_list() || self.files.dependencies.is_some()
+        !self.is_dynamic("dependencies") || self.uses_poetry_dependencies() || self.files.dependencies.is_some()
     }
 
     pub fn extras(&self) -> Vec<&ExtraName> {
@@ -136,20 +141,21 @@ impl PyProject {
         standard.chain(self.poetry.extras.keys()).chain(self.files.optional_dependencies.keys()).collect()
     }
 
-    /// The lines of `[project]` for these extras. One extra may stand for others by naming the project itself, and
-    /// those are added.
+    /// Returns the requirements in `[project]` for these extras. An extra may include others by
+    /// requiring the project itself, and those are added to `extras`.
     pub fn requirements(&self, extras: &mut Vec<ExtraName>) -> Vec<Node> {
         let Some(project) = &self.project else { return Vec::new() };
         let mut lines = project.dependencies.as_deref().unwrap_or_default();
         let mut items = Vec::new();
         for position in 0.. {
             for line in lines {
-                match Need::parse(line) {
-                    Ok(own) if Some(&own.name) == self.name() => {
-                        let more = Vec::from_iter(own.extras.into_iter().filter(|extra| !extras.contains(extra)));
-                        extras.extend(more);
+                match ProjectRequirement::parse(line) {
+                    Ok(requirement) if Some(&requirement.name) == self.name() => {
+                        let included =
+                            Vec::from_iter(requirement.extras.into_iter().filter(|extra| !extras.contains(extra)));
+                        extras.extend(included);
                     }
-                    _ => items.push(self.item(line)),
+                    _ => items.push(self.locate(line)),
                 }
             }
             let Some(extra) = extras.get(position) else { break };
@@ -158,17 +164,18 @@ impl PyProject {
         items
     }
 
-    /// `-r FILE` for each file in which setuptools finds the dependencies and these extras.
+    /// Returns an `-r FILE` item for each file from which setuptools reads the dependencies and
+    /// these extras.
     pub fn requirement_files(&self, extras: &[ExtraName]) -> Vec<Node> {
         let optional = extras.iter().filter_map(|extra| self.files.optional_dependencies.get(extra));
         let lists = self.files.dependencies.iter().chain(optional).map(|list| &list.file);
         let paths = lists.flat_map(|file| file.as_array().map_or(std::slice::from_ref(file), Vec::as_slice));
-        let item = |path| Node::text_at(&format!("-r {path}"), &self.item(path).place);
+        let item = |path| Node::text_at(&format!("-r {path}"), &self.locate(path).span);
         paths.filter_map(toml::Value::as_str).map(item).collect()
     }
 
-    /// Text of this file, placed where it first stands.
-    pub fn item(&self, text: &str) -> Node {
+    /// Returns a text node whose span is the first occurrence of `text` in this file.
+    pub fn locate(&self, text: &str) -> Node {
         let range = self.source.text.find(text).map_or(0..0, |start| start..start + text.len());
         Node::text_at(text, &Span { source: self.source.clone(), range })
     }

@@ -1,55 +1,85 @@
-//! Which Python a project gets.
+//! Chooses the Python version for a project.
 
 use pep440_rs::Version;
 
-use super::versions::Versions;
-use super::{Project, ToolLock};
+use super::versions::VersionRanges;
+use super::{ProjectLock, PythonProject};
 use crate::files;
 use crate::model::facts::Distro;
 use crate::model::version::PythonVersion;
-use crate::model::{Result, listed};
+use crate::model::{LogError, Result, listed};
 use crate::recipe::base;
 use crate::recipe::yaml::node::Node;
 
-impl Project<'_> {
-    /// The recipe's, else that of `.python-version`, the base's, the distro's, or the oldest that the project takes.
-    pub(super) fn python(
+impl PythonProject<'_> {
+    /// Returns the version that the recipe asks for. If it asks for none, returns the first that
+    /// the project supports out of `.python-version`, the base image's Python, the distribution's,
+    /// 3.10 and later in ascending order, 3.9 and 3.8.
+    pub(super) fn choose_python(
         &self,
         tree: &Node,
-        lock: Option<&ToolLock>,
-        of_base: Option<&PythonVersion>,
+        lock: Option<&ProjectLock>,
+        base_python: Option<&PythonVersion>,
     ) -> Result<PythonVersion> {
-        let standard = self.pyproject.project.as_ref().and_then(|it| it.requires_python.clone());
-        let mut wanted = Vec::from_iter(standard.map(Versions::from));
-        wanted.extend(self.pyproject.poetry.python().map_err(|why| self.unreadable(why))?);
-        if let Some(ToolLock::Pdm(lock)) = lock {
-            wanted.extend(lock.pythons());
-        }
-        wanted.dedup();
-        let fits = |version: &PythonVersion| wanted.iter().all(|versions| takes(versions, version));
-        let misfit = |node: &Node, fix| node.error(format!("the project needs Python {}", listed(&wanted, "and")), fix);
+        let required = self.required_python(lock)?;
+        let is_supported = |version: &PythonVersion| required.iter().all(|ranges| allows(ranges, version));
+        let unsupported =
+            |node: &Node, fix| node.error(format!("the project needs Python {}", listed(&required, "and")), fix);
+        let set_version = "set `python.version` to a version that the project supports";
 
         if let Some(node) = tree.get("python.version")
-            && let Some(version) = PythonVersion::leading(node.text()?).filter(|it| it.parts().len() > 1)
+            && let Some(version) = PythonVersion::leading(node.text()?)
+            && version.parts().len() > 1
         {
-            return Some(version).filter(fits).ok_or_else(|| misfit(node, "set `python.version` to one that it takes"));
+            if !is_supported(&version) {
+                return Err(unsupported(node, set_version));
+            }
+            return Ok(version);
         }
-        if let (Some(from), Some(version)) =
-            (tree.get("python.from").filter(|_| base::is_named_for_python(tree)), of_base)
+        if base::python_from_is_base(tree)
+            && let Some(from) = tree.get("python.from")
+            && let Some(version) = base_python
         {
-            return Some(version.series()).filter(fits).ok_or_else(|| misfit(from, "start from a base that has it"));
+            if !is_supported(&version.series()) {
+                return Err(unsupported(from, "start from a base that has it"));
+            }
+            return Ok(version.series());
         }
-        let file = files::read_source(&self.folder.join(".python-version"), 1 << 10).ok();
-        let pinned = file.and_then(|file| file.text.lines().find_map(|line| PythonVersion::leading(line.trim())));
-        let of_distro = tree.get("os").and_then(|os| Distro::find(os.text().ok()?)).map(|os| os.python_default.clone());
-        let others = (10..30).chain([9, 8]).map(|minor| PythonVersion::new(&[3, minor]));
-        let mut all = pinned.into_iter().chain(of_base.map(PythonVersion::series)).chain(of_distro).chain(others);
-        all.find(fits).ok_or_else(|| misfit(self.written, "set `python.version` to one that it takes"))
+
+        let distro = tree.get("os").and_then(|os| Distro::find(os.text().ok()?));
+        let mut candidates = Vec::from_iter(self.python_version_file());
+        candidates.extend(base_python.map(PythonVersion::series));
+        candidates.extend(distro.map(|distro| distro.python_default.clone()));
+        candidates.extend((10..30).chain([9, 8]).map(|minor| PythonVersion::new(&[3, minor])));
+        candidates.into_iter().find(is_supported).ok_or_else(|| unsupported(self.project_key, set_version))
+    }
+
+    /// Returns the constraints on Python from `[project]`, Poetry's table and a PDM lock.
+    fn required_python(&self, lock: Option<&ProjectLock>) -> Result<Vec<VersionRanges>> {
+        let standard = self.pyproject.project.as_ref().and_then(|project| project.requires_python.clone());
+        let mut required = Vec::from_iter(standard.map(VersionRanges::from));
+        required.extend(self.pyproject.poetry.python().map_err(|reason| self.invalid_pyproject_error(reason))?);
+        if let Some(ProjectLock::Pdm(lock)) = lock {
+            required.extend(lock.python_versions());
+        }
+        required.dedup();
+        Ok(required)
+    }
+
+    /// Returns the first version in the project's `.python-version`, if it has that file.
+    fn python_version_file(&self) -> Option<PythonVersion> {
+        let path = self.folder.join(".python-version");
+        if !path.exists() {
+            return None;
+        }
+        let file = files::read_source(&path, 1 << 10).ok_or_log("read .python-version")?;
+        file.text.lines().find_map(|line| PythonVersion::leading(line.trim()))
     }
 }
 
-/// A series fits if any of its releases would.
-fn takes(versions: &Versions, python: &PythonVersion) -> bool {
+/// Returns whether the ranges allow a Python version. A series is allowed if any of its releases
+/// is.
+fn allows(versions: &VersionRanges, python: &PythonVersion) -> bool {
     let release = |patch: u32| [python.major(), python.minor(), *python.parts().get(2).unwrap_or(&patch)];
     (0..100).any(|patch| versions.contains(&Version::new(release(patch).map(u64::from))))
 }

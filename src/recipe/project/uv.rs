@@ -1,24 +1,26 @@
-//! uv's settings: `[tool.uv]`, and `uv.toml`.
+//! Reads uv's settings from `[tool.uv]` and `uv.toml`.
 
 use std::collections::BTreeMap;
 
 use pep508_rs::PackageName;
 use serde::Deserialize;
 
-use super::indexes::Index;
+use super::indexes::ProjectIndex;
 
-/// Settings that change what is built, and that a recipe has no key for.
-const UNFOLLOWED: [&str; 3] = ["build-constraint-dependencies", "config-settings", "config-settings-package"];
-/// Settings that change which versions are chosen. A `uv.lock` has their result.
-const ONLY_THROUGH_LOCK: [&str; 5] =
+/// Settings that change how packages are built, and that a recipe has no key for.
+const UNSUPPORTED_BUILD_SETTINGS: [&str; 3] =
+    ["build-constraint-dependencies", "config-settings", "config-settings-package"];
+/// Settings that change which versions are chosen. They take effect only through a `uv.lock`.
+const RESOLVER_SETTINGS: [&str; 5] =
     ["dependency-metadata", "exclude-newer", "exclude-newer-package", "prerelease", "resolution"];
 
+/// The settings of uv that affect which packages are installed and how they are built.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct UvSettings {
-    /// One source for each package, or a list of them.
+    /// The source of each package, which is one table or a list of tables.
     pub sources: BTreeMap<PackageName, toml::Value>,
-    index: Vec<Index>,
+    index: Vec<ProjectIndex>,
     extra_index_url: Vec<String>,
     find_links: Vec<String>,
     pub constraint_dependencies: Vec<String>,
@@ -27,7 +29,7 @@ pub struct UvSettings {
     pub no_binary_package: Vec<PackageName>,
     pub no_build_isolation: bool,
     pub no_build_isolation_package: Vec<PackageName>,
-    /// Each is a requirement, or a table that has one.
+    /// The extra build dependencies of each package. Each is a requirement or a table with one.
     extra_build_dependencies: BTreeMap<PackageName, Vec<toml::Value>>,
     pub extra_build_variables: BTreeMap<PackageName, BTreeMap<String, String>>,
     #[serde(flatten)]
@@ -36,35 +38,35 @@ pub struct UvSettings {
 
 impl UvSettings {
     /// Adds the settings of the workspace's root or of a `uv.toml`.
-    pub fn add(&mut self, mut more: Self) {
-        more.sources.append(&mut self.sources);
-        self.sources = more.sources;
-        self.index.extend(more.index);
-        self.extra_index_url.extend(more.extra_index_url);
-        self.find_links.extend(more.find_links);
-        self.constraint_dependencies.extend(more.constraint_dependencies);
-        self.override_dependencies.extend(more.override_dependencies);
-        self.exclude_dependencies.extend(more.exclude_dependencies);
-        self.no_binary_package.extend(more.no_binary_package);
-        self.no_build_isolation |= more.no_build_isolation;
-        self.no_build_isolation_package.extend(more.no_build_isolation_package);
-        self.extra_build_dependencies.extend(more.extra_build_dependencies);
-        self.extra_build_variables.extend(more.extra_build_variables);
-        self.others.extend(more.others);
+    pub fn add(&mut self, mut other: Self) {
+        other.sources.append(&mut self.sources);
+        self.sources = other.sources;
+        self.index.extend(other.index);
+        self.extra_index_url.extend(other.extra_index_url);
+        self.find_links.extend(other.find_links);
+        self.constraint_dependencies.extend(other.constraint_dependencies);
+        self.override_dependencies.extend(other.override_dependencies);
+        self.exclude_dependencies.extend(other.exclude_dependencies);
+        self.no_binary_package.extend(other.no_binary_package);
+        self.no_build_isolation |= other.no_build_isolation;
+        self.no_build_isolation_package.extend(other.no_build_isolation_package);
+        self.extra_build_dependencies.extend(other.extra_build_dependencies);
+        self.extra_build_variables.extend(other.extra_build_variables);
+        self.others.extend(other.others);
     }
 
-    /// The keys that the first reader knew.
+    /// Keeps only the settings that the first version of the project reader supported.
     pub fn known_to_first_reader(self) -> Self {
         let Self { sources, index, no_build_isolation_package, .. } = self;
         Self { sources, index, no_build_isolation_package, ..Self::default() }
     }
 
-    pub fn indexes(&self) -> Vec<Index> {
-        let unnamed = self.extra_index_url.iter().chain(&self.find_links).map(|url| Index::unnamed(url));
+    pub fn indexes(&self) -> Vec<ProjectIndex> {
+        let unnamed = self.extra_index_url.iter().chain(&self.find_links).map(|url| ProjectIndex::unnamed(url));
         self.index.iter().cloned().chain(unnamed).collect()
     }
 
-    /// The first index that the package's sources name.
+    /// Returns the first index that the package's sources name.
     pub fn index_named_for(&self, name: &PackageName) -> Option<&str> {
         let sources = self.sources.get(name)?;
         let sources = sources.as_array().map_or(std::slice::from_ref(sources), Vec::as_slice);
@@ -72,18 +74,23 @@ impl UvSettings {
     }
 
     pub fn build_requires(&self, name: &PackageName) -> Vec<&str> {
-        let all = self.extra_build_dependencies.get(name).into_iter().flatten();
-        all.filter_map(|it| it.get("requirement").unwrap_or(it).as_str()).collect()
+        let dependencies = self.extra_build_dependencies.get(name).into_iter().flatten();
+        dependencies.filter_map(|dependency| dependency.get("requirement").unwrap_or(dependency).as_str()).collect()
     }
 
-    /// The folder of PyTorch's index that `uv pip` is told to use, or `auto`.
+    /// Returns the `torch-backend` setting, which is a folder of PyTorch's index or `auto`.
     pub fn torch_backend(&self) -> Option<&str> {
-        let of_pip = self.others.get("pip").and_then(|pip| pip.get("torch-backend"));
-        of_pip.or(self.others.get("torch-backend"))?.as_str()
+        let in_pip_table = self.others.get("pip").and_then(|pip| pip.get("torch-backend"));
+        in_pip_table.or(self.others.get("torch-backend"))?.as_str()
     }
 
-    pub fn unfollowed(&self, has_lock: bool) -> Vec<&'static str> {
-        let keys = UNFOLLOWED.into_iter().chain(ONLY_THROUGH_LOCK.into_iter().filter(|_| !has_lock));
-        keys.filter(|key| self.others.contains_key(*key)).collect()
+    /// Returns the keys that the project sets and cudabox ignores.
+    pub fn ignored_keys(&self, has_lock: bool) -> Vec<&'static str> {
+        let mut keys = UNSUPPORTED_BUILD_SETTINGS.to_vec();
+        if !has_lock {
+            keys.extend(RESOLVER_SETTINGS);
+        }
+        keys.retain(|key| self.others.contains_key(*key));
+        keys
     }
 }

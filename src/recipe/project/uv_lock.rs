@@ -1,4 +1,5 @@
-//! A `uv.lock` holds every platform and every extra. This finds the part of it that one image needs.
+//! Selects the packages that one image needs from a `uv.lock`, which covers every platform and
+//! every extra.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,32 +7,34 @@ use pep440_rs::Version;
 use pep508_rs::{ExtraName, MarkerTree, PackageName, Requirement, VersionOrUrl};
 use serde::Deserialize;
 
-use super::pin::{Origin, Pin};
+use super::pin::{PinOrigin, ProjectPin};
 use crate::recipe::markers;
 
+/// A parsed `uv.lock`.
 #[derive(Deserialize)]
 pub struct UvLock {
     #[serde(default, rename = "package")]
-    packages: Vec<Package>,
+    packages: Vec<UvLockPackage>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
-struct Package {
+struct UvLockPackage {
     name: PackageName,
     version: Option<Version>,
     source: BTreeMap<String, String>,
     #[serde(default)]
-    dependencies: Vec<Edge>,
+    dependencies: Vec<UvLockEdge>,
     #[serde(default)]
-    optional_dependencies: BTreeMap<ExtraName, Vec<Edge>>,
+    optional_dependencies: BTreeMap<ExtraName, Vec<UvLockEdge>>,
     #[serde(default)]
     wheels: Vec<serde::de::IgnoredAny>,
 }
 
-/// It has a version and a source only where the lock has several of that name.
+/// A dependency of a locked package. It has a version and a source only if the lock has several
+/// packages of that name.
 #[derive(Deserialize)]
-struct Edge {
+struct UvLockEdge {
     name: PackageName,
     version: Option<Version>,
     source: Option<BTreeMap<String, String>>,
@@ -40,138 +43,201 @@ struct Edge {
     extra: Vec<ExtraName>,
 }
 
-impl Package {
+impl UvLockPackage {
+    /// Returns whether the package is a local folder, such as a member of the workspace.
     fn is_member(&self) -> bool {
         ["editable", "virtual", "directory"].iter().any(|kind| self.source.contains_key(*kind))
     }
 
-    fn origin(&self) -> Origin {
+    fn origin(&self) -> PinOrigin {
         // uv writes a repository as `ADDRESS?rev=…&subdirectory=…#COMMIT`.
         if let Some((rest, commit)) = self.source.get("git").and_then(|git| git.rsplit_once('#')) {
             let (address, query) = rest.split_once('?').unwrap_or((rest, ""));
-            let below = url::form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "subdirectory");
-            return Origin::git(address, commit, below.as_ref().map(|(_, folder)| folder.as_ref()));
+            let subdirectory = url::form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "subdirectory");
+            return PinOrigin::git(address, commit, subdirectory.as_ref().map(|(_, folder)| folder.as_ref()));
         }
         if self.is_member() {
-            return Origin::Folder;
+            return PinOrigin::Folder;
         }
         if self.source.contains_key("path") {
-            return Origin::LocalFile;
+            return PinOrigin::LocalFile;
         }
-        let index = || self.source.get("registry").cloned().map_or(Origin::DefaultIndex, Origin::Index);
-        self.source.get("url").cloned().map_or_else(index, Origin::Url)
+        let index = || self.source.get("registry").cloned().map_or(PinOrigin::DefaultIndex, PinOrigin::Index);
+        self.source.get("url").cloned().map_or_else(index, PinOrigin::Url)
     }
 }
 
+/// The packages that a project depends on, identified by their indexes in the lock.
+#[derive(Default)]
+struct ReachablePackages<'a> {
+    /// The marker under which each package, or one extra of it, is needed.
+    markers: BTreeMap<(usize, Option<&'a ExtraName>), MarkerTree>,
+    /// The packages that a local package depends on directly.
+    direct: BTreeSet<usize>,
+}
+
+impl ReachablePackages<'_> {
+    fn packages(&self) -> impl Iterator<Item = (usize, &MarkerTree)> {
+        self.markers.iter().filter(|((_, extra), _)| extra.is_none()).map(|((index, _), marker)| (*index, marker))
+    }
+
+    fn extras_of(&self, package: usize) -> BTreeSet<ExtraName> {
+        self.markers.keys().filter(|(index, _)| *index == package).filter_map(|(_, extra)| extra.cloned()).collect()
+    }
+}
+
+/// Yields `None` for a package itself, and then each of its extras.
+fn base_and_extras(extras: &[ExtraName]) -> impl Iterator<Item = Option<&ExtraName>> {
+    [None].into_iter().chain(extras.iter().map(Some))
+}
+
 impl UvLock {
-    /// What `project` needs with these extras where `image` holds. It must meet what the project has `declared`.
+    /// Returns the packages that `project` needs, with these extras, in an environment where the
+    /// marker `image` is true.
+    ///
+    /// Fails if the lock does not satisfy the `declared` requirements. The error completes the
+    /// sentence "the lock ...".
     pub fn pins(
         &self,
         project: &PackageName,
         extras: &[ExtraName],
         declared: &[Requirement],
         image: &MarkerTree,
-    ) -> Result<Vec<Pin>, String> {
-        let root = self.member(project).ok_or_else(|| format!("is not that of {project}"))?;
-        // uv's names for extras that exclude each other.
-        let conflict = |extra| format!("extra-{}-{project}-{extra}", project.as_ref().len()).parse().ok();
-        let chosen: Vec<ExtraName> = extras.iter().filter_map(conflict).collect();
+    ) -> Result<Vec<ProjectPin>, String> {
+        let root = self.member(project).ok_or_else(|| format!("does not belong to {project}"))?;
+        let reachable = self.reachable_from(root, extras, image)?;
 
-        let mut reached: BTreeMap<(usize, Option<&ExtraName>), MarkerTree> = BTreeMap::new();
-        let mut direct = BTreeSet::new();
-        let roots = [None].into_iter().chain(extras.iter().map(Some));
-        let mut pending: Vec<_> = roots.map(|extra| ((root, extra), MarkerTree::TRUE)).collect();
-        while let Some(((at, extra), mut when)) = pending.pop() {
-            when.or(reached.get(&(at, extra)).cloned().unwrap_or(MarkerTree::FALSE));
-            if reached.insert((at, extra), when.clone()).as_ref() == Some(&when) {
-                continue;
-            }
-            let package = &self.packages[at];
-            let edges = extra.map_or(Some(&package.dependencies), |extra| package.optional_dependencies.get(extra));
-            for edge in edges.into_iter().flatten() {
-                let mut both = edge.pythons(image, &chosen)?;
-                both.and(when.clone());
-                if !both.is_false() {
-                    let next = self.target(edge).ok_or_else(|| format!("lacks {}", edge.name))?;
-                    direct.extend(package.is_member().then_some(next));
-                    let wanted = [None].into_iter().chain(edge.extra.iter().map(Some));
-                    pending.extend(wanted.map(|extra| ((next, extra), both.clone())));
-                }
+        // Only unconditional requirements are checked, because the lock omits those for a Python
+        // that the project does not support.
+        for requirement in declared {
+            if requirement.marker.negate().is_disjoint(image) && !self.satisfies(requirement, &reachable) {
+                return Err(format!("does not meet `{requirement}`"));
             }
         }
 
-        let packages = reached.iter().filter(|((_, extra), _)| extra.is_none());
-        let packages: Vec<_> = packages.map(|((at, _), marker)| (*at, &self.packages[*at], marker)).collect();
-        let is_met = |wanted: &&Requirement| {
-            let mut versions =
-                packages.iter().filter(|(_, it, _)| it.name == wanted.name).map(|(_, it, _)| &it.version);
-            match &wanted.version_or_url {
-                Some(VersionOrUrl::VersionSpecifier(range)) => {
-                    versions.any(|version| version.as_ref().is_none_or(|version| range.contains(version)))
-                }
-                _ => versions.next().is_some(),
-            }
-        };
-        // The lock leaves out what is only for a Python that the project does not take.
-        if let Some(unmet) = declared.iter().filter(|it| it.marker.negate().is_disjoint(image)).find(|it| !is_met(it)) {
-            return Err(format!("does not meet `{unmet}`"));
-        }
-        let pin = |(at, package, marker): (usize, &Package, &MarkerTree)| {
-            Some(Pin {
+        let mut pins = Vec::new();
+        for (index, marker) in reachable.packages().filter(|(index, _)| *index != root) {
+            let package = &self.packages[index];
+            let version = match &package.version {
+                Some(version) => version.clone(),
+                None if package.is_member() => Version::new([0]),
+                None => continue,
+            };
+            pins.push(ProjectPin {
                 name: package.name.clone(),
-                version: package.version.clone().or(package.is_member().then(|| Version::new([0])))?,
-                extras: reached.keys().filter(|(own, _)| *own == at).filter_map(|(_, extra)| extra.cloned()).collect(),
+                version,
+                extras: reachable.extras_of(index),
                 marker: marker.clone(),
                 origin: package.origin(),
                 lacks_wheels: package.wheels.is_empty(),
-                is_direct: direct.contains(&at),
-            })
-        };
-        Ok(packages.into_iter().filter(|(at, ..)| *at != root).filter_map(pin).collect())
+                is_direct: reachable.direct.contains(&index),
+            });
+        }
+        Ok(pins)
     }
 
-    /// Where a member of the workspace is among the packages.
+    /// Follows the dependencies of the package at `root`, until no package's marker grows any more.
+    fn reachable_from<'a>(
+        &'a self,
+        root: usize,
+        extras: &'a [ExtraName],
+        image: &MarkerTree,
+    ) -> Result<ReachablePackages<'a>, String> {
+        // Markers use these names for extras that conflict with each other.
+        let project = &self.packages[root].name;
+        let conflict_name = |extra| format!("extra-{}-{project}-{extra}", project.as_ref().len()).parse().ok();
+        let conflict_extras: Vec<ExtraName> = extras.iter().filter_map(conflict_name).collect();
+
+        let mut reachable = ReachablePackages::default();
+        let mut pending: Vec<_> = base_and_extras(extras).map(|extra| ((root, extra), MarkerTree::TRUE)).collect();
+        while let Some((key, mut marker)) = pending.pop() {
+            marker.or(reachable.markers.get(&key).cloned().unwrap_or(MarkerTree::FALSE));
+            let previous = reachable.markers.insert(key, marker.clone());
+            if previous.as_ref() == Some(&marker) {
+                continue;
+            }
+
+            let (index, extra) = key;
+            let package = &self.packages[index];
+            let edges = match extra {
+                Some(extra) => package.optional_dependencies.get(extra),
+                None => Some(&package.dependencies),
+            };
+            for edge in edges.into_iter().flatten() {
+                let mut edge_marker = edge.simplified_marker(image, &conflict_extras)?;
+                edge_marker.and(marker.clone());
+                if edge_marker.is_false() {
+                    continue;
+                }
+                let target = self.target(edge).ok_or_else(|| format!("lacks {}", edge.name))?;
+                if package.is_member() {
+                    reachable.direct.insert(target);
+                }
+                pending.extend(base_and_extras(&edge.extra).map(|extra| ((target, extra), edge_marker.clone())));
+            }
+        }
+        Ok(reachable)
+    }
+
+    fn satisfies(&self, requirement: &Requirement, reachable: &ReachablePackages) -> bool {
+        reachable.packages().any(|(index, _)| {
+            let package = &self.packages[index];
+            if package.name != requirement.name {
+                return false;
+            }
+            match (&requirement.version_or_url, &package.version) {
+                (Some(VersionOrUrl::VersionSpecifier(range)), Some(version)) => range.contains(version),
+                _ => true,
+            }
+        })
+    }
+
+    /// Returns the index of a workspace member among the packages.
     pub fn member(&self, project: &PackageName) -> Option<usize> {
-        self.packages.iter().position(|it| it.name == *project && it.is_member())
+        self.packages.iter().position(|package| package.name == *project && package.is_member())
     }
 
-    /// A dependency that the project has dropped since it was locked.
-    pub fn dropped(&self, project: &PackageName, declared: &[Requirement]) -> Option<&PackageName> {
+    /// Returns a locked dependency that the project no longer declares, if there is one.
+    pub fn removed_dependency(&self, project: &PackageName, declared: &[Requirement]) -> Option<&PackageName> {
         let root = &self.packages[self.member(project)?];
         let mut names = root.dependencies.iter().map(|edge| &edge.name);
-        names.find(|name| *name != project && declared.iter().all(|it| it.name != **name))
+        names.find(|name| *name != project && declared.iter().all(|requirement| requirement.name != **name))
     }
 
-    fn target(&self, edge: &Edge) -> Option<usize> {
-        self.packages.iter().position(|it| {
-            it.name == edge.name
-                && edge.version.as_ref().is_none_or(|version| Some(version) == it.version.as_ref())
-                && edge.source.as_ref().is_none_or(|source| *source == it.source)
+    /// Returns the index of the package that an edge leads to.
+    fn target(&self, edge: &UvLockEdge) -> Option<usize> {
+        self.packages.iter().position(|package| {
+            package.name == edge.name
+                && edge.version.as_ref().is_none_or(|version| Some(version) == package.version.as_ref())
+                && edge.source.as_ref().is_none_or(|source| *source == package.source)
         })
     }
 }
 
-impl Edge {
-    /// What is left of its marker once the platform and the extras are known.
-    fn pythons(&self, image: &MarkerTree, extras: &[ExtraName]) -> Result<MarkerTree, String> {
+impl UvLockEdge {
+    /// Returns what remains of the edge's marker once the platform and the extras are known, which
+    /// is usually a condition on the Python version.
+    fn simplified_marker(&self, image: &MarkerTree, extras: &[ExtraName]) -> Result<MarkerTree, String> {
         let Some(text) = &self.marker else { return Ok(MarkerTree::TRUE) };
         let marker =
             markers::parse(text).ok_or_else(|| format!("has a condition for {} that cannot be read", self.name))?;
         if marker.is_true() || marker.is_false() {
             return Ok(marker);
         }
-        let mut left = MarkerTree::FALSE;
+        let mut simplified = MarkerTree::FALSE;
         for clause in marker.to_dnf() {
-            let mut all = MarkerTree::TRUE;
+            let mut conjunction = MarkerTree::TRUE;
             for term in clause.into_iter().map(MarkerTree::expression) {
-                match () {
-                    _ if term.is_disjoint(image) || !term.evaluate_extras(extras) => all = MarkerTree::FALSE,
-                    _ if term.negate().is_disjoint(image) || !term.negate().evaluate_extras(extras) => {}
-                    _ => all.and(term),
+                let is_never_true = term.is_disjoint(image) || !term.evaluate_extras(extras);
+                let is_always_true = term.negate().is_disjoint(image) || !term.negate().evaluate_extras(extras);
+                if is_never_true {
+                    conjunction = MarkerTree::FALSE;
+                } else if !is_always_true {
+                    conjunction.and(term);
                 }
             }
-            left.or(all);
+            simplified.or(conjunction);
         }
-        Ok(left)
+        Ok(simplified)
     }
 }

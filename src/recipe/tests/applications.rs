@@ -1,17 +1,17 @@
-//! The keys that make an application's image of a base: steps, stages, extensions and how it runs.
+//! Tests the keys for application images, which are steps, stages, extensions and `image`.
 
 use super::*;
 
 const KEY: &str = "6084F3CF814B57C1CF12EFD515CF4D18AF4F7421";
 
 #[test]
-fn steps_say_what_goes_where_and_to_whom() {
+fn steps_parse_their_source_destination_and_owner() {
     let steps = "stages: {My_Build: }\nsteps:
 - {download: 'https://example.com/a/model%201.bin', to: /opt/, owner: 'app:staff', executable: yes}
 - {copy: out/./lib*.so, from: my_build, to: /usr/local/lib/}
 - {copy: /uv, from: 'ghcr.io/astral-sh/uv:0.9', to: /bin/}
 - {run: make, secrets: HF_TOKEN}";
-    insta::assert_snapshot!(texts(with(steps).unwrap().steps).join("\n"), @r"
+    insta::assert_snapshot!(to_strings(parse_with(steps).unwrap().steps).join("\n"), @r"
     download https://example.com/a/model%201.bin to /opt/model 1.bin for app:staff, executable
     copy /out/lib*.so from my-build to /usr/local/lib/
     copy /uv from ghcr.io/astral-sh/uv:0.9 to /bin/
@@ -21,14 +21,18 @@ fn steps_say_what_goes_where_and_to_whom() {
 
 #[test]
 fn a_command_goes_through_a_shell_only_if_it_needs_one() {
-    let cmd = |text: &str| with(&format!("image:\n  cmd: {text}")).unwrap().image.cmd.unwrap();
+    let cmd = |text: &str| parse_with(&format!("image:\n  cmd: {text}")).unwrap().image.cmd.unwrap();
     assert_eq!(cmd("serve --port=80 'a b'"), ["serve", "--port=80", "a b"]);
     assert_eq!(cmd("[serve, 1.10, $A]"), ["serve", "1.10", "$A"]);
     for text in ["serve $PORT", "A=1 serve", "a && b", "exec serve"] {
         assert_eq!(cmd(text), ["/bin/sh", "-c", text]);
     }
-    let image = with("image: {expose: [80, 53/UDP], labels: {My_Label: a}, healthcheck: [CMD, 'true']}").unwrap().image;
-    assert_eq!((texts(image.expose), texts(image.labels.keys())), (texts(["53/udp", "80/tcp"]), texts(["My_Label"])));
+    let image =
+        parse_with("image: {expose: [80, 53/UDP], labels: {My_Label: a}, healthcheck: [CMD, 'true']}").unwrap().image;
+    assert_eq!(
+        (to_strings(image.expose), to_strings(image.labels.keys())),
+        (to_strings(["53/udp", "80/tcp"]), to_strings(["My_Label"]))
+    );
     assert_eq!(image.healthcheck.unwrap().command, ["true"]);
 }
 
@@ -39,16 +43,19 @@ stages: {build: {CUDA: {profile: devel}, apt: [cmake], pip: [], steps: [{run: b}
     let recipe = Recipe::from_text("r.yaml", recipe).unwrap();
     let stage = recipe.stage("build").unwrap();
     assert_eq!((stage.cuda.toolkits[0].version.to_string(), stage.cuda.profile), ("12.9".into(), Profile::Devel));
-    assert_eq!([texts(stage.apt), texts(stage.pip), texts(stage.steps)], [&["curl", "cmake"][..], &[], &["run b"]]);
+    assert_eq!(
+        [to_strings(stage.apt), to_strings(stage.pip), to_strings(stage.steps)],
+        [&["curl", "cmake"][..], &[], &["run b"]]
+    );
     let changed =
         recipe.with(&["stages.build.cuda.profile=full".into(), "pip={name: a, from: source}".into()]).unwrap();
-    let profiles: Vec<_> = changed.each_stage().map(|(name, it)| format!("{name} {}", it.cuda.profile)).collect();
+    let profiles: Vec<_> = changed.each_stage().map(|(name, stage)| format!("{name} {}", stage.cuda.profile)).collect();
     assert_eq!(profiles, ["extensions devel", "build full"]);
 }
 
 #[test]
 fn extensions_are_written_as_pip_reads_them() {
-    let recipe = with(
+    let recipe = parse_with(
         "pip:
 - {name: flash-attn>=2.7, build-isolation: false, env: {MAX_JOBS: 4}, index: Company, build-requires: psutil}
 - a[b] @ git+https://example.com/a.git@release/1.0#subdirectory=python
@@ -58,7 +65,7 @@ fn extensions_are_written_as_pip_reads_them() {
 - f @ https://example.com/f.tar.gz ; sys_platform == 'darwin'
 - {name: g==1, index: company}",
     );
-    insta::assert_snapshot!(meaning(&recipe.unwrap()).lines().skip(4).collect::<Vec<_>>().join("\n"), @r#"
+    insta::assert_snapshot!(describe(&recipe.unwrap()).lines().skip(4).collect::<Vec<_>>().join("\n"), @r#"
     archs [], apt [], pip ["g==1"]
     flash-attn from the index company
     g from the index company
@@ -70,17 +77,17 @@ fn extensions_are_written_as_pip_reads_them() {
 }
 
 #[test]
-fn the_name_of_a_base_can_answer_for_os_and_cuda() {
-    let said = |text: &str| {
+fn the_base_images_tag_provides_os_and_cuda() {
+    let summary = |text: &str| {
         let recipe = Recipe::from_text("r.yaml", text).unwrap();
         let RequestedToolkit { version, from, .. } = &recipe.cuda.toolkits[0];
         format!("{} {version} {from} {}", recipe.os.id(), recipe.cuda.profile)
     };
-    assert_eq!(said("base: nvidia/cuda:12.4.1-cudnn-runtime-ubuntu22.04"), "ubuntu 22.04 12.4.1 base runtime");
-    assert_eq!(said("base: pytorch/pytorch:2.5.1-cuda12.4-cudnn9-devel\nos: jammy"), "ubuntu 22.04 12.4 base devel");
-    assert_eq!(said("base: nvidia/cuda:12.4.1-base-ubuntu22.04\ncuda: 12.9"), "ubuntu 22.04 12.9 nvidia devel");
+    assert_eq!(summary("base: nvidia/cuda:12.4.1-cudnn-runtime-ubuntu22.04"), "ubuntu 22.04 12.4.1 base runtime");
+    assert_eq!(summary("base: pytorch/pytorch:2.5.1-cuda12.4-cudnn9-devel\nos: jammy"), "ubuntu 22.04 12.4 base devel");
+    assert_eq!(summary("base: nvidia/cuda:12.4.1-base-ubuntu22.04\ncuda: 12.9"), "ubuntu 22.04 12.9 nvidia devel");
     let runtime = "base: nvidia/cuda:12.4.1-runtime-ubuntu22.04";
-    assert_eq!(said(&format!("{runtime}\ncuda: {{static: true}}")), "ubuntu 22.04 12.4.1 base runtime");
+    assert_eq!(summary(&format!("{runtime}\ncuda: {{static: true}}")), "ubuntu 22.04 12.4.1 base runtime");
     let staged =
         Recipe::from_text("r.yaml", &format!("{runtime}\nos: jammy\nstages: {{a: {{cuda: {{profile: devel}}}}}}"));
     assert_eq!(staged.unwrap().stage("a").unwrap().cuda.toolkits[0].version.to_string(), "12.4.1");
@@ -104,32 +111,32 @@ fn wrong_values_are_refused() {
         ("steps: [{download: 'https://example.com/a?token=b', to: /a}]", "would end up in the lock"),
         ("image: {workdir: app}", "not an absolute path"),
         ("image: {expose: '80:8080'}", "not a port"),
-        ("image: {labels: {cudabox.key: a}}", "cudabox's own"),
+        ("image: {labels: {cudabox.key: a}}", "are reserved"),
         ("image: {healthcheck: {run: a, interval: 1m}}", "in seconds"),
         ("pip: ['git+https://example.com/a']", "`NAME @ URL`"),
         ("pip: ['a @ git+https://example.com/a@--upload-pack']", "not a branch"),
         ("pip: ['a @ git+ssh://example.com/a']", "not http or https"),
-        ("pip: ['a @ https://example.com/a.exe']", "no wheel and no sdist"),
-        ("pip: ['a @ https://example.com/a.tar.gz#sha256=00']", "would not follow this URL's `sha256`"),
+        ("pip: ['a @ https://example.com/a.exe']", "neither a wheel nor an sdist"),
+        ("pip: ['a @ https://example.com/a.tar.gz#sha256=00']", "does not support this URL's `sha256`"),
         ("pip: [{name: torch, from: source}]", "chooses torch's build itself"),
         ("pip: [{name: a, index: 'https://example.com'}]", "CUDABOX_INDEX_COMPANY"),
         ("python: {extras: [train]}", "add `project: .`"),
         ("frameworks: {torch: {from: base}}", "name that image as `base`"),
         ("channels: [conda-forge]", "no conda environment"),
-        (&source("suite: a, key: 15CF4D18AF4F7421"), "not a whole fingerprint"),
+        (&source("suite: a, key: 15CF4D18AF4F7421"), "not a full fingerprint"),
         (&source(&format!("suite: $(lsb_release), key: {KEY}")), "not a suite"),
         (&source(&format!("suite: /, components: main, key: {KEY}")), "has no components"),
     ] {
-        assert_refused(with(lines), words);
+        assert_refused(parse_with(lines), words);
     }
-    assert_refused(load(&[("r.yaml", &format!("{LEAST}pip: [-r environment.yml]"))]), "conda environment");
+    assert_refused(load(&[("r.yaml", &format!("{MINIMAL}pip: [-r environment.yml]"))]), "conda environment");
 }
 
 #[test]
 fn a_later_item_keeps_an_earlier_version() {
     for first in ["a==2", "{name: a==2, from: source}"] {
         assert_eq!(
-            texts(with(&format!("pip: [{first}, {{name: a, build-isolation: false}}]")).unwrap().extensions),
+            to_strings(parse_with(&format!("pip: [{first}, {{name: a, build-isolation: false}}]")).unwrap().extensions),
             ["a==2"]
         );
     }
@@ -143,7 +150,7 @@ fn stages_and_labels_may_have_any_name() {
     let recipe =
         recipe.with(&["image.labels.org.example.image.version=1".into(), "stages.tools.cuda.static=".into()]).unwrap();
     let tools = recipe.stage("tools").unwrap();
-    assert_eq!((texts(tools.apt), tools.cuda.keep_static), (texts(["a", "b"]), false));
+    assert_eq!((to_strings(tools.apt), tools.cuda.keep_static), (to_strings(["a", "b"]), false));
     assert_eq!(recipe.image.lines(), ["label org.example.image.version=1"]);
 }
 
@@ -153,20 +160,20 @@ fn a_workspaces_lock_says_where_each_package_is_from() {
         {name = "app", version = "1", source = {editable = "app"}, dependencies = [{name = "a"}]},
         {name = "a", version = "1+pt24", source = {registry = "https://a.example"}, dependencies = [{name = "b"}], wheels = [1]},
         {name = "b", version = "2", source = {registry = "https://corp.example/simple/"}, wheels = [1]}]"#;
-    let with = |needs: &str, lock_name| {
+    let load_workspace = |needs: &str, lock_name| {
         let index = "[[tool.uv.index]]\nname = 'corp'\nurl = 'https://corp.example/simple'";
         let project = format!("[project]\nname = 'app'\ndependencies = {needs}\n{index}");
         load(&[
-            ("r.yaml", &format!("{LEAST}python: {{project: app}}")),
+            ("r.yaml", &format!("{MINIMAL}python: {{project: app}}")),
             ("app/pyproject.toml", &project),
             (lock_name, lock),
         ])
     };
-    let recipe = with("['a']", "uv.lock").unwrap();
-    assert_eq!(texts(recipe.pip), ["a==1+pt24", "b==2"]);
-    assert_eq!(texts(recipe.indexes.iter().map(|(name, role)| format!("{name} {role}"))), ["b corp"]);
-    assert_refused(with("[]", "uv.lock"), "still has a");
-    assert_refused(with("['a']", "other.lock"), "a further index, and no uv.lock");
+    let recipe = load_workspace("['a']", "uv.lock").unwrap();
+    assert_eq!(to_strings(recipe.pip), ["a==1+pt24", "b==2"]);
+    assert_eq!(to_strings(recipe.indexes.iter().map(|(name, index_name)| format!("{name} {index_name}"))), ["b corp"]);
+    assert_refused(load_workspace("[]", "uv.lock"), "still has a");
+    assert_refused(load_workspace("['a']", "other.lock"), "an extra index, and no uv.lock");
 }
 
 const PYPROJECT: &str = r#"
@@ -216,20 +223,20 @@ fn a_uv_lock_gives_what_this_image_needs_however_it_was_saved() {
             "[[package]]\nname = '{name}'\nversion = '{version}'\nsource = {{ registry = 'index' }}\nwheels = [{{}}]\n"
         )
     });
-    let (lock, recipe) =
-        (format!("{UV_LOCK}{}", wheels.concat()), format!("{LEAST}python: {{project: ., extras: ALL}}"));
+    let lock = format!("{UV_LOCK}{}", wheels.concat());
+    let recipe = format!("{MINIMAL}python: {{project: ., extras: ALL}}");
     let read = |saved: fn(&str) -> String| {
-        let texts = [PYPROJECT, &lock, "3.10\n"].map(saved);
+        let to_strings = [PYPROJECT, &lock, "3.10\n"].map(saved);
         load(&[
             ("r.yaml", &recipe),
-            ("pyproject.toml", &texts[0]),
-            ("uv.lock", &texts[1]),
-            (".python-version", &texts[2]),
+            ("pyproject.toml", &to_strings[0]),
+            ("uv.lock", &to_strings[1]),
+            (".python-version", &to_strings[2]),
         ])
         .unwrap()
     };
     let plain = read(|text| text.to_owned());
-    insta::assert_snapshot!(meaning(&plain).lines().skip(3).collect::<Vec<_>>().join("\n"), @r#"
+    insta::assert_snapshot!(describe(&plain).lines().skip(3).collect::<Vec<_>>().join("\n"), @r#"
     nccl none, gcc none, python 3.10
     torch==2.8.0 Some("cu126") []
     archs [], apt [], pip ["numpy==2.2", "tqdm==4"]
@@ -240,8 +247,8 @@ fn a_uv_lock_gives_what_this_image_needs_however_it_was_saved() {
     extension ops @ git+https://example.com/ops@0a1b2c3#subdirectory=py, isolated false, [], []
     extension old==0.6, isolated true, [], []
     "#);
-    assert_eq!(meaning(&read(|text| format!("\u{feff}{}", text.replace('\n', "\r\n")))), meaning(&plain));
-    assert_eq!(meaning(&Recipe::from_text("r.yaml", &plain.to_yaml()).unwrap()), meaning(&plain));
+    assert_eq!(describe(&read(|text| format!("\u{feff}{}", text.replace('\n', "\r\n")))), describe(&plain));
+    assert_eq!(describe(&Recipe::from_text("r.yaml", &plain.to_yaml()).unwrap()), describe(&plain));
 }
 
 proptest::proptest! {
@@ -250,7 +257,7 @@ proptest::proptest! {
     fn a_url_that_is_accepted_is_written_back_as_itself(
         line in r"(a(\[b\])? ?@ ?)?(git\+)?https://[eé@]{1,3}(/[a.@é-]{0,3}){0,2}(\.whl|\.tar\.gz)?(#(egg=a-?|subdirectory=[a./]{0,3}))?;?"
     ) {
-        let read = |line: &str| with(&format!("pip: [{line:?}]")).map(|recipe| texts(recipe.extensions));
+        let read = |line: &str| parse_with(&format!("pip: [{line:?}]")).map(|recipe| to_strings(recipe.extensions));
         if let Ok(written) = read(&line) {
             assert_eq!(read(&written[0]).unwrap(), written);
         }

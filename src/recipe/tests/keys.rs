@@ -1,10 +1,10 @@
-//! What each key means, and the values that it refuses.
+//! Tests what each key means, and which values it rejects.
 
 use super::*;
 
 #[test]
-fn format_1_opens_whole() {
-    insta::assert_snapshot!(meaning(&every_key()), @r#"
+fn every_key_of_format_1_is_read() {
+    insta::assert_snapshot!(describe(&recipe_with_every_key()), @r#"
     team/vision:v1 on Ubuntu 24.04 amd64, base Image(ImageRef("ubuntu:24.04"))
     cuda 12.9.1 from nvidia, file none
     cuda 12.6 from runfile, file cuda_12.6.run
@@ -23,14 +23,14 @@ fn format_1_opens_whole() {
     Price = [Text(""), Text("$"), Text("5 for "), Variable("USER"), Text("")]
     copy src to /app
     run "cd /app\nmake install"
-    OwnCheck { name: "my-op", run: "python -m my_op.selftest", gpus: 2, timeout: 30s }
+    check my-op: run "python -m my_op.selftest", gpus 2, timeout 30s
     "#);
 }
 
 #[test]
 fn two_keys_are_enough() {
-    let recipe = with("").unwrap();
-    insta::assert_snapshot!(meaning(&recipe), @r"
+    let recipe = parse_with("").unwrap();
+    insta::assert_snapshot!(describe(&recipe), @r"
     r:latest on Ubuntu 24.04 amd64, base Official
     cuda 12.9 from nvidia, file none
     devel, static false, compat false, tools []
@@ -52,7 +52,7 @@ fn the_name_follows_the_file() {
         assert_eq!(ImageName::of_file(Path::new(file)).reference().as_str(), format!("{name}:latest"));
     }
     assert_eq!(
-        with("name: localhost:5000/Team/App").unwrap().name.reference().as_str(),
+        parse_with("name: localhost:5000/Team/App").unwrap().name.reference().as_str(),
         "localhost:5000/team/app:latest"
     );
 }
@@ -60,23 +60,23 @@ fn the_name_follows_the_file() {
 #[test]
 fn libraries_are_switched_on_and_off() {
     for (value, expected) in [("true", Some("latest")), ("latest", Some("latest")), ("none", None), ("false", None)] {
-        let recipe = with(&format!("cudnn: {value}\nnccl: {value}")).unwrap();
-        assert_eq!(recipe.cudnn.map(|it| it.version.to_string()).as_deref(), expected);
-        assert_eq!(recipe.nccl.map(|it| it.to_string()).as_deref(), expected);
+        let recipe = parse_with(&format!("cudnn: {value}\nnccl: {value}")).unwrap();
+        assert_eq!(recipe.cudnn.map(|cudnn| cudnn.version.to_string()).as_deref(), expected);
+        assert_eq!(recipe.nccl.map(|nccl| nccl.to_string()).as_deref(), expected);
     }
-    assert_eq!(with("cudnn: {file: a.deb}").unwrap().cudnn.unwrap().from, Some(CudnnInstallMethod::LocalDeb));
+    assert_eq!(parse_with("cudnn: {file: a.deb}").unwrap().cudnn.unwrap().from, Some(CudnnInstallMethod::LocalDeb));
 }
 
 #[test]
 fn a_framework_under_pip_is_a_framework() {
-    let recipe = with("frameworks: [torch>=2.7]\npip:\n- Torch==2.9.0+cu126\n- jax[cuda12,k8s]\n- tqdm").unwrap();
+    let recipe = parse_with("frameworks: [torch>=2.7]\npip:\n- Torch==2.9.0+cu126\n- jax[cuda12,k8s]\n- tqdm").unwrap();
     let torch = &recipe.frameworks[&Framework::Torch];
     assert_eq!((torch.version.to_string().as_str(), torch.variant.as_deref()), (">=2.7, ==2.9.0", Some("cu126")));
     let jax = &recipe.frameworks[&Framework::Jax];
     assert_eq!((jax.variant.as_deref(), &jax.extras), (Some("cuda12"), &vec!["k8s".to_owned()]));
-    assert_eq!(texts(&recipe.pip), ["tqdm"]);
+    assert_eq!(to_strings(&recipe.pip), ["tqdm"]);
     assert_eq!(recipe.pip_lines(), ["Torch==2.9.0+cu126", "jax[cuda12,k8s]", "tqdm"]);
-    assert!(with("pip: [torchvision]").unwrap().frameworks.contains_key(&Framework::Torch));
+    assert!(parse_with("pip: [torchvision]").unwrap().frameworks.contains_key(&Framework::Torch));
 }
 
 #[test]
@@ -86,29 +86,29 @@ fn only_the_images_own_platform_pins_a_framework() {
 - torch==2.8.0; platform_system == 'Linux' and platform_machine == 'aarch64'
 - torch==2.9.0; sys_platform != 'darwin' and platform_machine == 'x86_64' and python_version >= '3.7'";
     let version =
-        |arch| with(&format!("arch: {arch}\n{lines}")).unwrap().frameworks[&Framework::Torch].version.to_string();
+        |arch| parse_with(&format!("arch: {arch}\n{lines}")).unwrap().frameworks[&Framework::Torch].version.to_string();
     assert_eq!([version("amd64"), version("arm64")], ["==2.9.0", "==2.8.0"]);
-    assert!(with("pip: [torchvision; os_name == 'nt']").unwrap().frameworks.is_empty());
-    assert!(with("pip: [torch==2.4; python_version < '3.12']").unwrap().frameworks.is_empty());
+    assert!(parse_with("pip: [torchvision; os_name == 'nt']").unwrap().frameworks.is_empty());
+    assert!(parse_with("pip: [torch==2.4; python_version < '3.12']").unwrap().frameworks.is_empty());
 }
 
 #[test]
 fn variables_keep_the_text_that_was_written() {
     for text in ["1.10", "007", "0x1F", "1_000", "1e3", "12e45678", "+1", "True", "no", "y", ".inf", "é 1", "a#b"] {
-        let recipe = with(&format!("# é\nenv:\n  A: {text} # why")).unwrap();
+        let recipe = parse_with(&format!("# é\nenv:\n  A: {text} # why")).unwrap();
         assert_eq!(recipe.env, [("A".to_owned(), EnvValue::text(text))]);
     }
-    let recipe = with("python: &version 3.10\nenv: {A: *version, B: !!str 1.10, C: , D: ' x '}").unwrap();
+    let recipe = parse_with("python: &version 3.10\nenv: {A: *version, B: !!str 1.10, C: , D: ' x '}").unwrap();
     let values: Vec<_> = recipe.env.into_iter().map(|(_, value)| value).collect();
     assert_eq!(values, ["3.10", "1.10", "", " x "].map(EnvValue::text));
 }
 
 #[test]
 fn a_key_is_found_where_it_is_written() {
-    let recipe = with("# größer\ntargets:\n- L4\n- {gpu: T4, driver: 535.10}").unwrap();
+    let recipe = parse_with("# größer\ntargets:\n- L4\n- {gpu: T4, driver: 535.10}").unwrap();
     for (key, text, line) in [("cuda.version", "12.9", 2), ("targets.0", "L4", 5), ("targets.1.driver", "535.10", 6)] {
-        let place = recipe.place(key).unwrap();
-        assert_eq!((&place.source.text[place.range.clone()], place.line()), (text, line));
+        let span = recipe.place(key).unwrap();
+        assert_eq!((&span.source.text[span.range.clone()], span.line()), (text, line));
     }
 }
 
@@ -133,15 +133,15 @@ fn wrong_values_are_refused() {
         ("frameworks: {torch: 2.9.0+cpu}", "no CUDA variant `cpu`"),
         ("frameworks: {tensorflow: {variant: cu126}}", "only torch and jax"),
         ("targets: [{gpu: L4, driver: new}]", "not a driver version"),
-        ("targets: [Voodoo]", "unknown card"),
+        ("targets: [Voodoo]", "unknown GPU"),
         ("archs: [Ada]", "not an architecture"),
         ("apt: [$(id)]", "not a package name"),
         ("apt: [--force-yes]", "not a package name"),
         ("pip: [--pre]", "no other option"),
         ("pip: [./lib]", "not paths"),
-        ("pip: [numpy->=1]", "ends with a letter"),
-        ("pip: ['a[b-]']", "ends with a letter"),
-        ("env: {A B: 1}", "not a variable's name"),
+        ("pip: [numpy->=1]", "must end with a letter"),
+        ("pip: ['a[b-]']", "must end with a letter"),
+        ("env: {A B: 1}", "not a valid variable name"),
         ("env: {A: '${B:-c}'}", "`$$` for a dollar"),
         ("env: {A: \"\\e[2J\"}", "control character"),
         ("steps: [{copy: a, to: b}]", "not an absolute path"),
@@ -153,13 +153,13 @@ fn wrong_values_are_refused() {
         ("OS: debian 12", "given twice"),
         ("extends: base.yaml", "only in a recipe's own file"),
     ] {
-        assert_refused(with(lines), words);
+        assert_refused(parse_with(lines), words);
     }
     for (cuda, words) in [
         ("{version: 12.9, file: a.run}", "takes no `file`"),
         ("{version: 12, from: runfile, file: a.run}", "needs its version"),
         ("{version: [12.8, 12.9], from: runfile, file: a.run}", "several toolkits"),
-        ("{static: sometimes}", "is a switch"),
+        ("{static: sometimes}", "must be a boolean"),
         ("{tools: [nsight]}", "unknown tool"),
         ("[1, 2, 3, 4, 5, 6, 7, 8, 9]", "at most 8"),
     ] {
@@ -180,9 +180,9 @@ fn no_error_shows_a_password_or_token() {
         "pip: ['-r https://me:hunter2@example.com/r.txt']",
         "pip: [a, https://me:hunter2@example.com/a.whl]]",
     ] {
-        let error = load(&[("r.yaml", &format!("{LEAST}{lines}\n"))]).unwrap_err();
-        let said = format!("{error:?}");
-        assert!(!said.contains("hunter2") && said.contains("line 3"), "{said}");
+        let error = load(&[("r.yaml", &format!("{MINIMAL}{lines}\n"))]).unwrap_err();
+        let output = format!("{error:?}");
+        assert!(!output.contains("hunter2") && output.contains("line 3"), "{output}");
     }
 }
 
@@ -200,20 +200,25 @@ fn the_manuals_examples_are_recipes() {
     for example in examples {
         let own = format!("extends: ../base.yaml\n{}", example.replace("extends: ../base.yaml\n", ""));
         let checkout =
-            [("base.yaml", LEAST), (".git/HEAD", ""), ("a/requirements.txt", ""), ("a/pyproject.toml", project)];
+            [("base.yaml", MINIMAL), (".git/HEAD", ""), ("a/requirements.txt", ""), ("a/pyproject.toml", project)];
         load(&[&[("a/r.yaml", own.as_str())], &checkout[..]].concat()).expect(example);
     }
 }
 
-/// A lock names its OS, and each card by its capability. It would no longer fit if one of these rows went or changed.
+/// A lock names its OS, and each GPU by its capability. Existing locks would become stale if one of
+/// these rows were removed or changed.
 #[test]
-fn every_os_and_card_of_format_1_keeps_its_meaning() {
+fn every_os_and_gpu_of_format_1_keeps_its_meaning() {
     let systems =
         ["ubuntu 20.04", "ubuntu 22.04", "ubuntu 24.04", "ubuntu 26.04", "debian 11", "debian 12", "debian 13"];
     assert_eq!(systems.map(|os| Distro::find(os).unwrap().id()), systems);
     for line in include_str!("../../../tests/fixtures/formats/recipe-1-cards.txt").lines() {
         let (capability, names) = line.split_once(": ").unwrap();
-        let recipe = with(&format!("targets: [{names}]")).unwrap();
-        assert_eq!(texts(recipe.cards().map(|gpu| gpu.sm)), vec![capability; names.split(", ").count()], "{names}");
+        let recipe = parse_with(&format!("targets: [{names}]")).unwrap();
+        assert_eq!(
+            to_strings(recipe.cards().map(|gpu| gpu.sm)),
+            vec![capability; names.split(", ").count()],
+            "{names}"
+        );
     }
 }

@@ -1,10 +1,11 @@
-//! `matrix` and `--only`.
+//! Tests `matrix` and `--only`.
 
 use proptest::prelude::*;
 
 use super::*;
+use crate::model::SafeName;
 
-const FAMILY: &str = "
+const MATRIX: &str = "
 name: base
 matrix:
   cuda: [12.8, 13.0]
@@ -12,12 +13,12 @@ matrix:
   cuda.profile: [runtime, devel]
   exclude: [{cuda: 13.0, os: jammy}]";
 
-fn entries(files: &[(&str, &str)], set: &[&str], only: &[&str]) -> Result<Vec<Recipe>> {
-    Recipe::load_all(&folder(files).path().join(files[0].0), &texts(set), &texts(only))
+fn load_entries(files: &[(&str, &str)], set: &[&str], only: &[&str]) -> Result<Vec<Recipe>> {
+    Recipe::load_all(&temp_folder(files).path().join(files[0].0), &to_strings(set), &to_strings(only))
 }
 
-fn of(matrix: &str) -> Result<Vec<Recipe>> {
-    entries(&[("r.yaml", &format!("{LEAST}matrix: {matrix}"))], &[], &[])
+fn expand_matrix(matrix: &str) -> Result<Vec<Recipe>> {
+    load_entries(&[("r.yaml", &format!("{MINIMAL}matrix: {matrix}"))], &[], &[])
 }
 
 fn names(recipes: Result<Vec<Recipe>>) -> String {
@@ -30,10 +31,10 @@ fn first(recipes: Result<Vec<Recipe>>) -> Result<Recipe> {
 
 #[test]
 fn an_entry_is_the_recipe_with_its_keys_set() {
-    let recipes = entries(&[("r.yaml", FAMILY)], &[], &[]).unwrap();
+    let recipes = load_entries(&[("r.yaml", MATRIX)], &[], &[]).unwrap();
     assert_eq!(recipes.len(), 6);
     let plain = "name: base:cuda13.0-ubuntu24.04-runtime\nos: noble\ncuda: {version: 13.0, profile: runtime}";
-    assert_eq!(meaning(&recipes[4]), meaning(&Recipe::from_text("r.yaml", plain).unwrap()));
+    assert_eq!(describe(&recipes[4]), describe(&Recipe::from_text("r.yaml", plain).unwrap()));
     // The copy in its image stands alone.
     assert_eq!(Recipe::from_text("r.yaml", &recipes[4].to_yaml()).unwrap().cuda.profile, Profile::Runtime);
 }
@@ -49,44 +50,44 @@ fn names_say_what_varies() {
         ("{env.MAX_JOBS: [1, 4], exclude: {env: {MAX_JOBS: 4}}}", "max-jobs1"),
         ("{cuda: [12.6, 12.8, 13.0], exclude: [{cuda: [12.6, 13]}]}", "cuda12.8"),
     ] {
-        assert_eq!(names(of(matrix)), expected);
+        assert_eq!(names(expand_matrix(matrix)), expected);
     }
-    assert_eq!(of("{env.Max_Jobs: [1]}").unwrap()[0].env[0].0, "Max_Jobs");
-    assert!(of("{exclude: []}").unwrap()[0].entry.is_none());
+    assert_eq!(expand_matrix("{env.Max_Jobs: [1]}").unwrap()[0].env[0].0, "Max_Jobs");
+    assert!(expand_matrix("{exclude: []}").unwrap()[0].entry.is_none());
 }
 
 #[test]
 fn only_picks_by_value_or_name() {
-    let picked = |only| entries(&[("r.yaml", FAMILY)], &[], only);
+    let picked = |only| load_entries(&[("r.yaml", MATRIX)], &[], only);
     assert_eq!(names(picked(&["cuda=13", "Profile=DEVEL"])), "cuda13.0-ubuntu24.04-devel");
     assert_eq!(names(picked(&["cuda12.8-ubuntu22.04-devel"])), "cuda12.8-ubuntu22.04-devel");
     assert_eq!(picked(&["os=ubuntu:24.04", "cuda.version=12.8", "cuda=13.0"]).unwrap().len(), 4);
     assert_refused(first(picked(&["cuda=12.9"])), "use `12.8` or `13.0`");
     assert_refused(first(picked(&["cudaa=12.8"])), "did you mean `cuda`?");
     assert_refused(first(picked(&["cuda=13.0", "os=jammy"])), "no entry has all of these");
-    assert_refused(first(entries(&[("r.yaml", LEAST)], &[], &["cuda=12.9"])), "has no `matrix`");
+    assert_refused(first(load_entries(&[("r.yaml", MINIMAL)], &[], &["cuda=12.9"])), "has no `matrix`");
 }
 
 #[test]
-fn it_composes_with_extends_set_and_requirements() {
+fn a_matrix_composes_with_extends_set_and_requirements() {
     let files = [
         ("r.yaml", "extends: team/base.yaml\nmatrix: {apt: [git]}"),
         ("team/base.yaml", "os: noble\nmatrix: {cuda: [12.8, 12.9], apt: [vim], pip: [-r more.txt]}"),
         ("team/more.txt", "tqdm"),
     ];
-    let recipes = entries(&files, &["matrix.cuda=[13.0]", "cuda.profile=runtime"], &[]).unwrap();
+    let recipes = load_entries(&files, &["matrix.cuda=[13.0]", "cuda.profile=runtime"], &[]).unwrap();
     let [only] = &recipes[..] else { panic!("{} entries", recipes.len()) };
     assert_eq!(
-        (texts(&only.apt), texts(&only.pip), only.cuda.profile),
-        (texts(["git"]), texts(["tqdm"]), Profile::Runtime)
+        (to_strings(&only.apt), to_strings(&only.pip), only.cuda.profile),
+        (to_strings(["git"]), to_strings(["tqdm"]), Profile::Runtime)
     );
-    assert_eq!(names(entries(&files, &["matrix.apt=", "matrix.pip="], &[])), "cuda12.8 cuda12.9");
-    assert_refused(first(entries(&files, &["cuda=12.6"], &[])), "`--set` changes `cuda`, which the matrix varies");
+    assert_eq!(names(load_entries(&files, &["matrix.apt=", "matrix.pip="], &[])), "cuda12.8 cuda12.9");
+    assert_refused(first(load_entries(&files, &["cuda=12.6"], &[])), "`--set` changes `cuda`, which the matrix varies");
 }
 
 #[test]
-fn mistakes_are_named() {
-    let many = format!("[{}]", texts(0..17).join(", "));
+fn invalid_matrices_are_refused() {
+    let many = format!("[{}]", to_strings(0..17).join(", "));
     for (matrix, words) in [
         ("[12.8]", "expected keys and values"),
         ("{cuda: []}", "`cuda` has no values"),
@@ -100,9 +101,9 @@ fn mistakes_are_named() {
         ("{cuda: [12.8], exclude: [{cuda: 12.8}]}", "excludes all"),
         (&format!("{{env.A: {many}, env.B: {many}}}"), "more than 256"),
     ] {
-        assert_refused(first(of(matrix)), words);
+        assert_refused(first(expand_matrix(matrix)), words);
     }
-    assert_refused(load(&[("r.yaml", FAMILY)]), "stands for 6 images");
+    assert_refused(load(&[("r.yaml", MATRIX)]), "describes 6 images");
 }
 
 proptest! {
@@ -110,13 +111,13 @@ proptest! {
 
     #[test]
     fn any_values_give_distinct_names_that_only_finds(values in prop::collection::btree_set("[a1<>./é-]{1,3}|x{70,90}", 1..5)) {
-        let text = format!("{LEAST}matrix: {{env.A: {}}}", serde_json::json!(values));
-        let recipes = entries(&[("r.yaml", &text)], &[], &[]).unwrap();
+        let text = format!("{MINIMAL}matrix: {{env.A: {}}}", serde_json::json!(values));
+        let recipes = load_entries(&[("r.yaml", &text)], &[], &[]).unwrap();
         prop_assert_eq!(recipes[0].entry.as_ref().unwrap().family.len(), values.len());
         for recipe in &recipes {
             let name = recipe.entry_name().unwrap();
-            prop_assert!(name.parse::<crate::model::SafeName>().is_ok() && recipe.name.reference().tag().len() <= 80);
-            prop_assert_eq!(names(entries(&[("r.yaml", &text)], &[], &[name])), name);
+            prop_assert!(name.parse::<SafeName>().is_ok() && recipe.name.reference().tag().len() <= 80);
+            prop_assert_eq!(names(load_entries(&[("r.yaml", &text)], &[], &[name])), name);
         }
     }
 }

@@ -1,3 +1,5 @@
+//! Tests the loading and parsing of recipes. This file holds the helpers that the tests share.
+
 mod applications;
 mod composing;
 mod keys;
@@ -5,56 +7,60 @@ mod matrix;
 mod projects;
 mod properties;
 mod schema;
-mod typing;
+mod spelling;
 
 use std::fmt::Display;
 use std::fs;
+use std::path::Path;
 
+use strum::VariantArray;
 use tempfile::TempDir;
 
 use super::*;
+use crate::files;
+use crate::model::facts::{Arch, Distro, Framework};
+use crate::model::{ExitClass, Result};
 
-const LEAST: &str = "os: ubuntu 24.04\ncuda: 12.9\n";
+const MINIMAL: &str = "os: ubuntu 24.04\ncuda: 12.9\n";
 
-/// The least recipe with more lines.
-fn with(lines: &str) -> Result<Recipe> {
-    Recipe::from_text("r.yaml", &format!("{LEAST}{lines}\n"))
+/// Parses the minimal recipe with `lines` appended.
+fn parse_with(lines: &str) -> Result<Recipe> {
+    Recipe::from_text("r.yaml", &format!("{MINIMAL}{lines}\n"))
 }
 
-fn folder(files: &[(&str, &str)]) -> TempDir {
+fn temp_folder(files: &[(&str, &str)]) -> TempDir {
     let folder = TempDir::new().unwrap();
     for (name, text) in files {
-        crate::files::write_atomically(&folder.path().join(name), text.as_bytes()).unwrap();
+        files::write_atomically(&folder.path().join(name), text.as_bytes()).unwrap();
     }
     folder
 }
 
 /// Loads the first of `files`.
 fn load(files: &[(&str, &str)]) -> Result<Recipe> {
-    Recipe::load(&folder(files).path().join(files[0].0), &[])
+    Recipe::load(&temp_folder(files).path().join(files[0].0), &[])
 }
 
-fn every_key() -> Recipe {
+fn recipe_with_every_key() -> Recipe {
     Recipe::load(Path::new("tests/fixtures/formats/recipe-1.yaml"), &[]).unwrap()
 }
 
-fn texts(items: impl IntoIterator<Item = impl Display>) -> Vec<String> {
+fn to_strings(items: impl IntoIterator<Item = impl Display>) -> Vec<String> {
     items.into_iter().map(|item| item.to_string()).collect()
 }
 
+/// Asserts that `result` is an input error whose message or fix contains `words`.
 #[track_caller]
 fn assert_refused(result: Result<Recipe>, words: &str) {
-    let error = result.map(|recipe| meaning(&recipe)).unwrap_err();
-    let said = format!("{}; {}", error.finding.message, error.finding.fix);
-    assert!(said.contains(words), "no `{words}` in: {said}");
-    assert_eq!(error.fault, crate::model::ExitClass::Input);
+    let error = result.map(|recipe| describe(&recipe)).unwrap_err();
+    let output = format!("{}; {}", error.finding.message, error.finding.fix);
+    assert!(output.contains(words), "no `{words}` in: {output}");
+    assert_eq!(error.fault, ExitClass::Input);
 }
 
-/// All that a recipe says, without where it says it.
-fn meaning(recipe: &Recipe) -> String {
-    fn or_none(value: Option<impl Display>) -> String {
-        value.map_or("none".into(), |value| value.to_string())
-    }
+/// Describes every value of a recipe without its spans, so that recipes can be compared.
+fn describe(recipe: &Recipe) -> String {
+    // The pattern has no `..`, so that a new field cannot be forgotten here.
     let Recipe {
         name,
         os,
@@ -89,44 +95,73 @@ fn meaning(recipe: &Recipe) -> String {
         as_is: _,
         tree: _,
     } = recipe;
-    let file = |file: &Option<FileLocation>| or_none(file.as_ref().map(FileLocation::file_name));
+    let file_name = |file: &Option<FileLocation>| or_none(file.as_ref().map(FileLocation::file_name));
+
     let mut lines = vec![format!("{} on {os} {arch}, base {base:?}", name.reference())];
-    lines.extend(toolkits.iter().map(|it| format!("cuda {} from {}, file {}", it.version, it.from, file(&it.file))));
-    lines.push(format!("{profile}, static {keep_static}, compat {compat}, tools {:?}", texts(tools)));
-    lines.extend(
-        cudnn.iter().map(|it| format!("cudnn {} from {}, file {}", it.version, or_none(it.from), file(&it.file))),
-    );
+    for RequestedToolkit { version, from, file } in toolkits {
+        lines.push(format!("cuda {version} from {from}, file {}", file_name(file)));
+    }
+    lines.push(format!("{profile}, static {keep_static}, compat {compat}, tools {:?}", to_strings(tools)));
+    if let Some(Cudnn { version, from, file }) = cudnn {
+        lines.push(format!("cudnn {version} from {}, file {}", or_none(*from), file_name(file)));
+    }
     lines.push(format!(
         "nccl {}, gcc {}, python {}",
         or_none(nccl.as_ref()),
         or_none(gcc.as_ref()),
         or_none(python.as_ref())
     ));
-    lines.extend(frameworks.iter().map(|(name, it)| format!("{name}{} {:?} {:?}", it.version, it.variant, it.extras)));
-    lines.extend(
-        targets.iter().map(|it| format!("{}, driver {}", or_none(it.gpu.as_ref()), or_none(it.driver.as_ref()))),
-    );
-    lines.push(format!("archs {:?}, apt {:?}, pip {:?}", texts(archs), texts(apt), texts(pip)));
+    for (name, request) in frameworks {
+        lines.push(format!("{name}{} {:?} {:?}", request.version, request.variant, request.extras));
+    }
+    for target in targets {
+        lines.push(format!("{}, driver {}", or_none(target.gpu.as_ref()), or_none(target.driver.as_ref())));
+    }
+
+    lines.push(format!("archs {:?}, apt {:?}, pip {:?}", to_strings(archs), to_strings(apt), to_strings(pip)));
     lines.extend(env.iter().map(|(name, value)| format!("{name} = {:?}", value.0)));
-    lines.extend(steps.iter().map(|step| match step {
-        Step::Run { script, secrets } => {
-            format!("run {script:?}{}", texts(secrets).iter().map(|it| format!(" with {it}")).collect::<String>())
-        }
-        other => other.to_string(),
-    }));
+    lines.extend(steps.iter().map(describe_step));
     lines.extend(tensorrt.iter().map(|version| format!("tensorrt {version}")));
-    lines.extend(python_from_base.then(|| "python from base".into()));
-    lines.extend(frameworks.iter().filter(|(_, it)| it.from_base).map(|(name, _)| format!("{name} from base")));
-    lines.extend(apt_sources.iter().map(|it| format!("{}: {} by {}", it.name, it.line(), it.fingerprint)));
-    lines.extend(constraints.iter().map(|it| format!("constraint {it}")));
-    lines.extend(overrides.iter().map(|it| format!("override {it}")));
-    lines.extend(indexes.iter().map(|(name, role)| format!("{name} from the index {role}")));
-    lines.extend(extensions.iter().map(|it| {
-        let env = texts(it.env.iter().map(|(name, value)| format!("{name}={value}")));
-        format!("extension {it}, isolated {}, {env:?}, {:?}", it.is_isolated, texts(&it.build_requires))
-    }));
-    lines.extend((*image != ImageSettings::default()).then(|| format!("{image:?}")));
-    lines.extend(stages.iter().map(|it| format!("stage {}: {}", it.name, meaning(&it.recipe).replace('\n', "\n  "))));
-    lines.extend(checks.iter().map(|check| format!("{check:?}")));
+    if *python_from_base {
+        lines.push("python from base".into());
+    }
+    for (name, request) in frameworks {
+        if request.from_base {
+            lines.push(format!("{name} from base"));
+        }
+    }
+    for source in apt_sources {
+        lines.push(format!("{}: {} by {}", source.name, source.line(), source.fingerprint));
+    }
+
+    lines.extend(constraints.iter().map(|line| format!("constraint {line}")));
+    lines.extend(overrides.iter().map(|line| format!("override {line}")));
+    lines.extend(indexes.iter().map(|(name, index)| format!("{name} from the index {index}")));
+    lines.extend(extensions.iter().map(describe_extension));
+    if *image != ImageSettings::default() {
+        lines.push(format!("{image:?}"));
+    }
+    for Stage { name, recipe } in stages {
+        lines.push(format!("stage {name}: {}", describe(recipe).replace('\n', "\n  ")));
+    }
+    for OwnCheck { name, run, gpus, timeout } in checks {
+        lines.push(format!("check {name}: run {run:?}, gpus {gpus}, timeout {timeout:?}"));
+    }
     lines.join("\n")
+}
+
+fn describe_step(step: &Step) -> String {
+    let Step::Run { script, secrets } = step else { return step.to_string() };
+    let secrets: String = secrets.iter().map(|secret| format!(" with {secret}")).collect();
+    format!("run {script:?}{secrets}")
+}
+
+fn describe_extension(extension: &Extension) -> String {
+    let env = to_strings(extension.env.iter().map(|(name, value)| format!("{name}={value}")));
+    let build_requires = to_strings(&extension.build_requires);
+    format!("extension {extension}, isolated {}, {env:?}, {build_requires:?}", extension.is_isolated)
+}
+
+fn or_none(value: Option<impl Display>) -> String {
+    value.map_or("none".into(), |value| value.to_string())
 }

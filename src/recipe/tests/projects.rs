@@ -1,29 +1,29 @@
-//! Projects and requirements files, as their own tools write them.
+//! Tests reading Python projects and requirements files in the forms that their tools write.
 
 use super::*;
 
-const CASES: &str = "tests/fixtures/projects";
+const FIXTURES: &str = "tests/fixtures/projects";
 
-fn case(name: &str) -> Recipe {
-    Recipe::load(&Path::new(CASES).join(name).join("cudabox.yaml"), &[]).unwrap()
+fn load_fixture(name: &str) -> Recipe {
+    Recipe::load(&Path::new(FIXTURES).join(name).join("cudabox.yaml"), &[]).unwrap()
 }
 
-/// A recipe with `python: {project: ., KEYS}`, beside these files.
+/// Loads a recipe with `python: {project: ., KEYS}` from a folder that also holds `files`.
 fn project(keys: &str, files: &[(&str, &str)]) -> Result<Recipe> {
-    let recipe = format!("{LEAST}python: {{project: ., {keys}}}");
+    let recipe = format!("{MINIMAL}python: {{project: ., {keys}}}");
     load(&[&[("r.yaml", recipe.as_str())], files].concat())
 }
 
-/// What it installs with pip, and its warnings.
+/// Describes the Python packages that a recipe installs, and its warnings.
 fn packages(recipe: &Recipe) -> String {
-    let meaning = meaning(recipe);
-    let lines = meaning.lines().skip(4).map(|line| line.trim_start_matches("archs [], apt [], ").to_owned());
+    let description = describe(recipe);
+    let lines = description.lines().skip(4).map(|line| line.trim_start_matches("archs [], apt [], ").to_owned());
     let notes = recipe.notes.iter().map(|note| format!("warning: {}", note.message.rsplit('/').next().unwrap()));
     Vec::from_iter(lines.chain(notes)).join("\n")
 }
 
 #[test]
-fn each_case_gives_its_own_versions() {
+fn each_fixture_resolves_to_its_pinned_versions() {
     for (name, key, version) in [
         ("pdm-lock", "torch", "2.4.1"),
         ("poetry-project", "tensorflow", "2.17.1"),
@@ -33,25 +33,28 @@ fn each_case_gives_its_own_versions() {
         ("uv-lock-linux-marker", "python", "3.12"),
         ("uv-lock-triton-index", "torch", "2.8.0"),
     ] {
-        let verdict = crate::check::check(&case(name));
+        let verdict = crate::check::check(&load_fixture(name));
         assert!(verdict.is_possible(), "{name}: {:?}", verdict.findings);
         assert_eq!(verdict.stack.as_map()[key], version, "{name}");
     }
     let wheel = "fastops @ https://example.com/fastops-1.4-cp312-cp312-linux_x86_64.whl";
-    assert_eq!(texts(case("requirements-python-marker").extensions), [wheel]);
-    assert_eq!(texts(case("uv-lock-linux-marker").extensions), ["evdev==1.9.2"]);
-    assert_eq!(texts(case("uv-lock-triton-index").indexes.values()), ["pytorch-cu128"]);
+    assert_eq!(to_strings(load_fixture("requirements-python-marker").extensions), [wheel]);
+    assert_eq!(to_strings(load_fixture("uv-lock-linux-marker").extensions), ["evdev==1.9.2"]);
+    assert_eq!(to_strings(load_fixture("uv-lock-triton-index").indexes.values()), ["pytorch-cu128"]);
 }
 
 #[test]
 fn a_project_that_lists_nothing_gets_its_requirements_file() {
-    let recipe = case("project-lists-nothing");
-    assert_eq!((texts(recipe.frameworks.keys()), texts(&recipe.pip)), (texts(["torch"]), texts(["aiohttp>=3.10"])));
-    assert_eq!(recipe.notes[0].fix, "say so with `pip: [-r requirements.txt]`");
+    let recipe = load_fixture("project-lists-nothing");
+    assert_eq!(
+        (to_strings(recipe.frameworks.keys()), to_strings(&recipe.pip)),
+        (to_strings(["torch"]), to_strings(["aiohttp>=3.10"]))
+    );
+    assert_eq!(recipe.notes[0].fix, "make this explicit with `pip: [-r requirements.txt]`");
 
     let bare = ("pyproject.toml", "[project]\nname = 'a'");
     assert!(packages(&project("", &[bare]).unwrap()).ends_with("warning: pyproject.toml lists no dependencies"));
-    let own = format!("{LEAST}python: {{project: .}}\npip: [-r gpu.txt]");
+    let own = format!("{MINIMAL}python: {{project: .}}\npip: [-r gpu.txt]");
     let own = load(&[("r.yaml", &own), bare, ("gpu.txt", "a"), ("requirements.txt", "b")]).unwrap();
     assert_eq!(packages(&own), r#"pip ["a"]"#);
 }
@@ -95,7 +98,7 @@ package = [
 fn poetrys_tables_and_its_lock_give_what_this_python_needs() {
     let files = [("pyproject.toml", POETRY), ("poetry.lock", POETRY_LOCK)];
     let locked = project("extras: cli", &files).unwrap();
-    assert_eq!(texts(&locked.python), ["3.10"]);
+    assert_eq!(to_strings(&locked.python), ["3.10"]);
     insta::assert_snapshot!(packages(&locked), @r#"
     pip ["numpy==1.24.4", "plot==1", "web[socks]==2.32"]
     constraint numpy==1.24.4
@@ -110,8 +113,8 @@ fn poetrys_tables_and_its_lock_give_what_this_python_needs() {
 
     let saved = files.map(|(_, text)| format!("\u{feff}{}", text.replace('\n', "\r\n")));
     let saved = project("extras: cli", &[("pyproject.toml", &saved[0]), ("poetry.lock", &saved[1])]).unwrap();
-    assert_eq!(meaning(&saved), meaning(&locked));
-    assert_eq!(meaning(&Recipe::from_text("r.yaml", &locked.to_yaml()).unwrap()), meaning(&locked));
+    assert_eq!(describe(&saved), describe(&locked));
+    assert_eq!(describe(&Recipe::from_text("r.yaml", &locked.to_yaml()).unwrap()), describe(&locked));
     assert_refused(project("version: 3.12", &files), "needs Python >=3.10, <3.11 || >=3.11, <3.12");
     assert_refused(project("", &[("pyproject.toml", &POETRY.replace("^2.20", "^3")), files[1]]), "run `poetry lock`");
 }
@@ -137,7 +140,7 @@ fn poetrys_sources_decide_the_build_and_the_index() {
     constraint models==2
     constraint torch==2.3.1
     models from the index corp
-    warning: the project takes own from a folder, and only what that needs is installed
+    warning: the project takes own from a folder, so only its dependencies are installed
     "#);
     assert_refused(project("", &files[..1]), "no poetry.lock");
 }
@@ -167,7 +170,7 @@ fn pdms_lock_follows_extras_targets_and_overrides() {
     override old==2.0
     override viewer ; sys_platform == 'never'
     trainer from the index corp
-    warning: the project takes own from a folder, and only what that needs is installed
+    warning: the project takes own from a folder, so only its dependencies are installed
     "#);
     let open = pyproject.replace(r#", include_packages = ["train*"]"#, "");
     let refusal = project("", &[("pyproject.toml", &open), ("pdm.lock", lock)]).unwrap_err();
@@ -175,7 +178,7 @@ fn pdms_lock_follows_extras_targets_and_overrides() {
 }
 
 #[test]
-fn uvs_settings_are_followed_or_named() {
+fn uv_settings_are_applied_or_warned_about() {
     let pyproject = r#"
         project = {name = "app", dependencies = ["torch==2.7.1", "numpy<2", "ops"]}
         [tool.uv]
@@ -201,7 +204,7 @@ fn uvs_settings_are_followed_or_named() {
     let root =
         "[tool.uv]\noverride-dependencies = ['numpy>=2']\nindex = [{name = 'corp', url = 'https://corp.example'}]";
     let member = load(&[
-        ("r.yaml", &format!("{LEAST}python: {{project: app}}")),
+        ("r.yaml", &format!("{MINIMAL}python: {{project: app}}")),
         ("app/pyproject.toml", "project = {name = 'app', dependencies = ['numpy<2']}"),
         ("pyproject.toml", root),
         ("uv.lock", lock),
@@ -218,7 +221,7 @@ fn uvs_settings_are_followed_or_named() {
 fn pytorchs_index_names_the_build_however_it_is_written() {
     let read = |text: &str| {
         let text = text.replace("URL", crate::model::upstream::TORCH_INDEX);
-        load(&[("r.yaml", &format!("{LEAST}pip: [-r r.txt]")), ("r.txt", &text)])
+        load(&[("r.yaml", &format!("{MINIMAL}pip: [-r r.txt]")), ("r.txt", &text)])
     };
     for (text, variant) in [
         ("torch==2.3.1\n--index-url=URL/cu118/", Some("cu118")),
@@ -232,9 +235,9 @@ fn pytorchs_index_names_the_build_however_it_is_written() {
     ] {
         let recipe = read(text).unwrap();
         assert_eq!(recipe.frameworks[&Framework::Torch].variant.as_deref(), variant, "{text}");
-        assert_eq!(meaning(&Recipe::from_text("r.yaml", &recipe.to_yaml()).unwrap()), meaning(&recipe));
+        assert_eq!(describe(&Recipe::from_text("r.yaml", &recipe.to_yaml()).unwrap()), describe(&recipe));
     }
-    assert_eq!(texts(read("-f URL/cu118\nxformers==0.0.27+cu118").unwrap().indexes.values()), ["pytorch-cu118"]);
+    assert_eq!(to_strings(read("-f URL/cu118\nxformers==0.0.27+cu118").unwrap().indexes.values()), ["pytorch-cu118"]);
     assert_refused(read("-i URL/cpu\ntorch"), "no released CUDA build under `cpu`");
     assert_refused(read("-f URL/cu118\n-f URL/cu121"), "both cu118 and cu121");
     assert_refused(read("--extra-index-url https://me:secret@corp.example"), "index: company");
@@ -244,15 +247,15 @@ fn pytorchs_index_names_the_build_however_it_is_written() {
 fn a_condition_is_followed_once_python_is_known() {
     let lines = "pip: [\"torch==2.4.1; python_version < '3.12'\", \"torch==2.8.0; python_version >= '3.12' and 'tegra' not in platform_release\"]";
     let torch = |python: &str| {
-        with(&format!("{lines}\n{python}")).map(|it| it.frameworks[&Framework::Torch].version.to_string())
+        parse_with(&format!("{lines}\n{python}")).map(|recipe| recipe.frameworks[&Framework::Torch].version.to_string())
     };
     assert_eq!([torch("").unwrap(), torch("python: 3.11").unwrap()], ["==2.8.0", "==2.4.1"]);
-    assert_refused(with(&format!("{lines}\npython: latest")), "whether torch is installed");
+    assert_refused(parse_with(&format!("{lines}\npython: latest")), "whether torch is installed");
 }
 
 proptest::proptest! {
     #![proptest_config(crate::tests::seeded(64))]
-    /// The lock may have circles, several versions of a name, and needs that it does not meet.
+    /// The lock may have cycles, several versions of a package, and unsatisfied requirements.
     #[test]
     fn any_lock_gives_one_version_of_each_package(
         packages in proptest::collection::vec(("[a-d]", 1..4, proptest::collection::vec(r"[a-e](\[x\])?(<2|>=2|!=2|)", 0..3)), 1..8)
@@ -264,7 +267,7 @@ proptest::proptest! {
         let lock: String = packages.iter().map(entry).collect();
         let pins = project("", &[("pyproject.toml", &pyproject), ("pdm.lock", &lock)]).unwrap().constraints;
         assert!(pins.iter().any(|pin| pin.name.as_ref() == packages[0].0) && pins.is_sorted_by(|a, b| a.name < b.name));
-        assert!(texts(pins).iter().all(|pin| packages.iter().any(|(name, version, _)| *pin == format!("{name}=={version}"))));
+        assert!(to_strings(pins).iter().all(|pin| packages.iter().any(|(name, version, _)| *pin == format!("{name}=={version}"))));
     }
 }
 
@@ -272,13 +275,13 @@ proptest::proptest! {
 fn poetrys_main_group_is_installed_and_its_others_are_not() {
     let groups =
         "[tool.poetry.group.main.dependencies]\nrich = '*'\n[tool.poetry.group.dev.dependencies]\npytest = '*'";
-    let pip = |pyproject: &str| texts(project("", &[("pyproject.toml", pyproject)]).unwrap().pip);
+    let pip = |pyproject: &str| to_strings(project("", &[("pyproject.toml", pyproject)]).unwrap().pip);
     assert_eq!(pip(groups), ["rich"]);
     assert_eq!(pip(&format!("[tool.poetry.dependencies]\ntqdm = '*'\n{groups}")), ["tqdm", "rich"]);
 }
 
 #[test]
-fn uvs_torch_backend_is_named_as_not_followed() {
+fn uv_torch_backend_causes_a_warning() {
     for table in ["tool.uv", "tool.uv.pip"] {
         let pyproject =
             format!("project = {{name = 'app', dependencies = ['torch']}}\n[{table}]\ntorch-backend = 'cu118'");

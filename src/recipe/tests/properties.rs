@@ -1,16 +1,17 @@
-//! Whatever is typed gives a recipe that survives being embedded, or an error that says what to do.
+//! Checks that any input gives either a recipe that round-trips through YAML or an error with a
+//! fix.
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
 use super::*;
 
-fn holds_up(result: Result<Recipe>) {
+fn assert_round_trips_or_has_fix(result: Result<Recipe>) {
     match result {
-        Ok(recipe) => assert_eq!(meaning(&Recipe::from_text("r.yaml", &recipe.to_yaml()).unwrap()), meaning(&recipe)),
+        Ok(recipe) => assert_eq!(describe(&Recipe::from_text("r.yaml", &recipe.to_yaml()).unwrap()), describe(&recipe)),
         Err(error) => {
             assert!(!error.finding.fix.is_empty());
-            assert!(error.finding.place.is_none_or(|place| place.source.text.get(place.range).is_some()));
+            assert!(error.finding.place.is_none_or(|span| span.source.text.get(span.range).is_some()));
         }
     }
 }
@@ -21,13 +22,13 @@ proptest! {
     #[test]
     fn damaged_recipes(edits in prop::collection::vec((any::<Index>(), 0..6_usize, "[-:,#&*!|>'\"\\[\\]{}$ \t\r\n.0a~é]{0,3}"), 1..3)) {
         let text = include_str!("../../../tests/fixtures/formats/recipe-1.yaml");
-        let alone = text.lines().filter(|line| !line.contains("recipe-1-"));
-        let mut characters: Vec<_> = alone.flat_map(|line| line.chars().chain(['\n'])).collect();
+        let without_includes = text.lines().filter(|line| !line.contains("recipe-1-"));
+        let mut characters: Vec<_> = without_includes.flat_map(|line| line.chars().chain(['\n'])).collect();
         for (at, length, inserted) in edits {
             let start = at.index(characters.len() - length);
             characters.splice(start..start + length, inserted.chars());
         }
-        holds_up(Recipe::from_text("r.yaml", &String::from_iter(characters)));
+        assert_round_trips_or_has_fix(Recipe::from_text("r.yaml", &String::from_iter(characters)));
     }
 
     #[test]
@@ -35,8 +36,8 @@ proptest! {
         key in select(&["name", "os", "base", "cuda", "cudnn.file", "gcc", "frameworks", "frameworks.torch", "targets", "archs", "apt", "env.A", "steps.run"][..]),
         value in "[ -~é\t\n\u{85}\u{2028}\u{feff}]{0,8}|[0-9.x*+a]{1,6}|[a #:\n\t-]{1,90}",
     ) {
-        holds_up(with("").unwrap().with(&[format!("{key}={}", serde_json::json!(value))]));
-        holds_up(with("").unwrap().with(&[format!("{key}={value}")]));
+        assert_round_trips_or_has_fix(parse_with("").unwrap().with(&[format!("{key}={}", serde_json::json!(value))]));
+        assert_round_trips_or_has_fix(parse_with("").unwrap().with(&[format!("{key}={value}")]));
     }
 
     #[test]
@@ -45,7 +46,7 @@ proptest! {
         ";", "; os_name ", "; python_version ", "; extra ", " in ", " and ", "'3'", "'a b'",
     ][..]), 1..7)) {
         for start in ["", "a", "torch"] {
-            holds_up(with(&format!("pip: [\"{start}{}\"]", words.concat())));
+            assert_round_trips_or_has_fix(parse_with(&format!("pip: [\"{start}{}\"]", words.concat())));
         }
     }
 }

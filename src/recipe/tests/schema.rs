@@ -1,11 +1,11 @@
-//! The JSON Schema says what the parser does.
+//! Checks that the JSON Schema agrees with the parser.
 
 use serde_json::Value;
 
 use super::*;
-use crate::recipe::parse::keys::{self, Keys};
+use crate::recipe::parse::keys::{self, SectionKeys};
 
-fn at(pointer: &str) -> Value {
+fn schema_at(pointer: &str) -> Value {
     serde_json::from_str::<Value>(&crate::recipe::schema())
         .unwrap()
         .pointer(pointer)
@@ -14,18 +14,18 @@ fn at(pointer: &str) -> Value {
 }
 
 fn sorted(items: impl IntoIterator<Item = impl Display>) -> Vec<String> {
-    let mut items = texts(items);
+    let mut items = to_strings(items);
     items.sort();
     items
 }
 
 #[test]
-fn it_describes_every_key_and_allows_no_other() {
-    let parts: [(&str, Keys); 13] = [
-        ("", keys::TOP),
+fn the_schema_describes_every_key_and_allows_no_other() {
+    let parts: [(&str, SectionKeys); 13] = [
+        ("", keys::TOP_LEVEL),
         ("/definitions/cuda", keys::CUDA),
-        ("/definitions/toolkit", keys::SOURCED),
-        ("/definitions/cudnn", keys::SOURCED),
+        ("/definitions/toolkit", keys::INSTALLABLE),
+        ("/definitions/cudnn", keys::INSTALLABLE),
         ("/definitions/python", keys::PYTHON),
         ("/definitions/framework", keys::FRAMEWORK),
         ("/definitions/target", keys::TARGET),
@@ -37,7 +37,7 @@ fn it_describes_every_key_and_allows_no_other() {
         ("/definitions/check", keys::CHECK),
     ];
     for (pointer, keys) in parts {
-        let part = at(pointer);
+        let part = schema_at(pointer);
         let properties = part["properties"].as_object().unwrap();
         assert_eq!(sorted(properties.keys()), sorted(keys.known), "{pointer}");
         assert_eq!(part["additionalProperties"], false, "{pointer}");
@@ -46,7 +46,7 @@ fn it_describes_every_key_and_allows_no_other() {
 }
 
 #[test]
-fn it_offers_every_choice() {
+fn the_schema_lists_every_enum_value() {
     for (pointer, choices) in [
         ("/properties/arch/enum", sorted(Arch::VARIANTS)),
         ("/properties/os/examples", sorted(Distro::all().iter().map(Distro::id))),
@@ -55,9 +55,9 @@ fn it_offers_every_choice() {
         ("/definitions/cuda/properties/profile/enum", sorted(Profile::VARIANTS)),
         ("/definitions/cudnn/properties/from/enum", sorted(CudnnInstallMethod::VARIANTS)),
     ] {
-        assert_eq!(sorted(serde_json::from_value::<Vec<String>>(at(pointer)).unwrap()), choices, "{pointer}");
+        assert_eq!(sorted(serde_json::from_value::<Vec<String>>(schema_at(pointer)).unwrap()), choices, "{pointer}");
     }
-    let frameworks = at("/definitions/frameworks/properties");
+    let frameworks = schema_at("/definitions/frameworks/properties");
     let named = frameworks.as_object().unwrap().keys().map(|name| name.parse::<Framework>().unwrap());
     assert_eq!(Vec::from_iter(std::collections::BTreeSet::from_iter(named)), Framework::VARIANTS);
 }

@@ -1,34 +1,41 @@
-//! One key that a matrix varies, and how people name its values.
+//! Describes one axis of a matrix, and matches what users type against its key and values.
 
-use super::node::{Entry, Node, Value};
+use super::node::{MapEntry, Node, NodeValue};
 use crate::model::facts::Distro;
-use crate::model::{listed, nearest};
+use crate::model::{Result, listed, nearest};
 
-/// Keys that say which recipe this is, and so cannot vary within it.
+/// The keys that identify a recipe, and so cannot vary within its matrix.
 const FIXED: [&str; 4] = ["name", "format", "extends", "matrix"];
 
+/// A key that a matrix varies, with the list of its values.
 #[derive(Clone, Debug)]
-pub struct Axis(pub Entry);
+pub struct Axis(pub MapEntry);
 
-/// What is wrong, and what to do.
-pub type Objection = (String, String);
+/// The error for a name that selects nothing in a matrix. The caller adds where the name was
+/// written.
+pub struct SelectorError {
+    pub message: String,
+    pub fix: String,
+}
 
 impl Axis {
-    pub fn read(entry: &Entry) -> crate::model::Result<Self> {
-        let (axis, key) = (Self(entry.clone()), entry.key_node());
-        if entry.key.split('.').any(|step| step.is_empty() || step.parse::<usize>().is_ok()) {
+    pub fn parse(entry: &MapEntry) -> Result<Self> {
+        let axis = Self(entry.clone());
+        let key = entry.key_node();
+        if entry.key.split('.').any(|segment| segment.is_empty() || segment.parse::<usize>().is_ok()) {
             return Err(key.error(format!("`{}` is not a key", entry.key), "name it as in `cuda.profile`"));
         }
         if entry.key.split('.').next().is_some_and(|first| FIXED.contains(&first)) {
             return Err(key.error(format!("a matrix cannot vary `{}`", entry.key), "give it once, outside `matrix`"));
         }
+
         if axis.values().is_empty() {
             return Err(entry.node.error(format!("`{}` has no values", entry.key), "list some, or remove the key"));
         }
         let labels: Vec<_> = axis.values().iter().map(label).collect();
         for (position, value) in axis.values().iter().enumerate() {
-            if matches!(value.value, Value::Text(_)) {
-                value.script()?;
+            if matches!(value.value, NodeValue::Text(_)) {
+                value.multiline_text()?;
             }
             if labels[..position].contains(&labels[position]) {
                 return Err(value.error(format!("`{}` is given twice", labels[position]), "keep one of the two"));
@@ -41,12 +48,12 @@ impl Axis {
         &self.0.key
     }
 
-    /// `cuda.version` is another way to write `cuda`.
+    /// Returns the key without `.version`, since `cuda.version` is another way to write `cuda`.
     pub fn short_key(&self) -> &str {
         self.key().trim_end_matches(".version")
     }
 
-    fn last_word(&self) -> &str {
+    fn last_segment(&self) -> &str {
         self.short_key().rsplit('.').next().unwrap_or_default()
     }
 
@@ -54,10 +61,12 @@ impl Axis {
         self.0.node.items()
     }
 
-    /// A value's part of an entry's name: `cuda12.9`, `ubuntu24.04`, `runtime` or `no-cudnn`.
-    pub fn word(&self, position: usize) -> String {
-        let (value, key) = (&self.values()[position], self.last_word().to_lowercase().replace('_', "-"));
-        let text = self.spelled(&label(value));
+    /// Returns what a value contributes to an entry's name, such as `cuda12.9`, `ubuntu24.04`,
+    /// `runtime` or `no-cudnn`.
+    pub fn name_part(&self, position: usize) -> String {
+        let value = &self.values()[position];
+        let key = self.last_segment().to_lowercase().replace('_', "-");
+        let text = self.canonical_spelling(&label(value));
         let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '.').map(|word| word.trim_matches('.'));
         let text = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
         match value.as_flag() {
@@ -70,65 +79,87 @@ impl Axis {
         }
     }
 
-    /// One spelling for all the ways to write a value.
-    fn spelled(&self, text: &str) -> String {
-        let os = Distro::find(text).filter(|_| self.key() == "os");
-        os.map_or_else(|| text.trim().to_lowercase(), |os| os.id().replace(' ', ""))
+    /// Returns one spelling for all the ways to write a value, such as `noble` and `Ubuntu 24.04`.
+    fn canonical_spelling(&self, text: &str) -> String {
+        if self.key() == "os"
+            && let Some(os) = Distro::find(text)
+        {
+            return os.id().replace(' ', "");
+        }
+        text.trim().to_lowercase()
     }
 
-    /// The position of the axis that `typed` names, in full or by its last word.
-    pub fn find(axes: &[Self], typed: &str) -> Result<usize, Objection> {
-        let fold = |key: &str| key.trim().to_lowercase().replace('_', "-");
-        let wanted = fold(typed).trim_end_matches(".version").to_owned();
-        let by = |name: fn(&Self) -> &str| {
-            let found: Vec<_> = (0..axes.len()).filter(|at| fold(name(&axes[*at])) == wanted).collect();
-            (found.len() == 1).then(|| found[0])
+    /// Returns the index of the axis that `input` names, by its whole key or by the last segment.
+    pub fn find(axes: &[Self], input: &str) -> Result<usize, SelectorError> {
+        let normalise_key = |key: &str| key.trim().to_lowercase().replace('_', "-");
+        let wanted = normalise_key(input).trim_end_matches(".version").to_owned();
+        let unique_match = |name_of: fn(&Self) -> &str| {
+            let matches: Vec<_> =
+                (0..axes.len()).filter(|index| normalise_key(name_of(&axes[*index])) == wanted).collect();
+            (matches.len() == 1).then(|| matches[0])
         };
-        by(Self::short_key).or_else(|| by(Self::last_word)).ok_or_else(|| {
-            (format!("the matrix does not vary `{typed}`"), choose(typed, axes.iter().map(|axis| axis.key().into())))
+
+        unique_match(Self::short_key).or_else(|| unique_match(Self::last_segment)).ok_or_else(|| SelectorError {
+            message: format!("the matrix does not vary `{input}`"),
+            fix: suggest(input, axes.iter().map(|axis| axis.key().into())),
         })
     }
 
-    /// The positions of the values that `typed` names: whole, else by one of their parts or the start of a version.
-    pub fn matching(&self, typed: &str) -> Result<Vec<usize>, Objection> {
-        let wanted = self.spelled(typed);
-        let by = |fits: &dyn Fn(&Node) -> bool| {
-            let found: Vec<_> = (0..self.values().len()).filter(|at| fits(&self.values()[*at])).collect();
-            (!found.is_empty()).then_some(found)
-        };
-        let is_part = |text: &&str| format!("{}.", self.spelled(text)).starts_with(&format!("{wanted}."));
-        let whole = by(&|value| self.spelled(&label(value)) == wanted);
-        whole.or_else(|| by(&|value| leaves(value).iter().any(is_part))).ok_or_else(|| {
-            (format!("the matrix has no `{}` of `{typed}`", self.key()), choose(typed, self.values().iter().map(label)))
+    /// Returns the indexes of the values that `input` names. If no value matches as a whole,
+    /// `input` may match one part of a value, or the start of a version.
+    pub fn matching(&self, input: &str) -> Result<Vec<usize>, SelectorError> {
+        let wanted = self.canonical_spelling(input);
+        let exact = self.indexes_where(|value| self.canonical_spelling(&label(value)) == wanted);
+        if !exact.is_empty() {
+            return Ok(exact);
+        }
+
+        let has_prefix = |text: &&str| format!("{}.", self.canonical_spelling(text)).starts_with(&format!("{wanted}."));
+        let partial = self.indexes_where(|value| leaves(value).iter().any(has_prefix));
+        if !partial.is_empty() {
+            return Ok(partial);
+        }
+
+        Err(SelectorError {
+            message: format!("the matrix has no `{}` of `{input}`", self.key()),
+            fix: suggest(input, self.values().iter().map(label)),
         })
+    }
+
+    fn indexes_where(&self, predicate: impl Fn(&Node) -> bool) -> Vec<usize> {
+        (0..self.values().len()).filter(|index| predicate(&self.values()[*index])).collect()
     }
 }
 
-pub fn choose(typed: &str, choices: impl Iterator<Item = String>) -> String {
+/// Returns a hint that names the choice closest to `input`, or else lists all the choices.
+pub fn suggest(input: &str, choices: impl Iterator<Item = String>) -> String {
     let choices: Vec<_> = choices.collect();
-    // Versions are all a slip away from each other.
-    match nearest(typed, choices.iter().map(String::as_str)).filter(|_| !typed.contains(char::is_numeric)) {
-        Some(near) => format!("did you mean `{near}`?"),
-        None => format!("use {}", listed(choices.iter().map(|choice| format!("`{choice}`")), "or")),
+    // Any two versions look like typos of each other, so no version is suggested.
+    if !input.contains(char::is_numeric)
+        && let Some(closest) = nearest(input, choices.iter().map(String::as_str))
+    {
+        return format!("did you mean `{closest}`?");
     }
+    format!("use {}", listed(choices.iter().map(|choice| format!("`{choice}`")), "or"))
 }
 
-/// A value on one line.
+/// Formats a value on one line.
 pub fn label(value: &Node) -> String {
     let words: Vec<_> = leaves(value).into_iter().flat_map(str::split_whitespace).collect();
     if words.is_empty() { "none".into() } else { words.join(" ") }
 }
 
+/// Returns the scalars in a value, along with the keys that are needed to understand them.
 fn leaves(node: &Node) -> Vec<&str> {
     match &node.value {
-        Value::Empty => Vec::new(),
-        Value::Text(text) => vec![text],
-        Value::List(items) => items.iter().flat_map(leaves).collect(),
-        Value::Map(entries) => {
-            // The keys that only spell out a value add nothing to it.
-            let is_telling = |key: &&str| !["version", "from", "profile", "gpu"].contains(key);
-            let parts = entries.iter().map(|it| (Some(it.key.as_str()).filter(is_telling), leaves(&it.node)));
-            parts.flat_map(|(key, below)| key.into_iter().chain(below)).collect()
+        NodeValue::Empty => Vec::new(),
+        NodeValue::Text(text) => vec![text],
+        NodeValue::List(items) => items.iter().flat_map(leaves).collect(),
+        NodeValue::Map(entries) => {
+            // The values of these keys are clear without the key.
+            let is_needed = |key: &&str| !["version", "from", "profile", "gpu"].contains(key);
+            let parts = entries.iter().map(|entry| (Some(entry.key.as_str()).filter(is_needed), leaves(&entry.node)));
+            parts.flat_map(|(key, values)| key.into_iter().chain(values)).collect()
         }
     }
 }

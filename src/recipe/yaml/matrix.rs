@@ -1,136 +1,158 @@
-//! `matrix`: one file that stands for a family of recipes. Each entry is the file with some keys set, as by `--set`.
+//! Expands `matrix`, with which one file describes several images. Each entry is the file with some
+//! keys set, as if by `--set`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use super::axis::{Axis, Objection, choose, label};
-use super::node::{self, Node, Value};
+use super::axis::{Axis, SelectorError, label, suggest};
+use super::merge::take_key;
+use super::node::{MapEntry, Node, NodeValue};
 use super::{load, overrides};
 use crate::model::{Error, Result, Sha256, counted};
 use crate::recipe::{Draft, Grants, ImageName, Recipe, Trust};
 
-/// Before exclusions. It is also the most jobs that GitHub runs for one matrix.
+/// The limit on combinations before exclusions. It is also the most jobs that GitHub Actions runs
+/// for one matrix.
 const MAX_ENTRIES: usize = 256;
-/// This leaves room in a tag of 128 characters for the recipe's own.
-const LONGEST_NAME: usize = 80;
+/// The limit on an entry's name, which leaves room for the recipe's own tag within Docker's 128
+/// characters.
+const MAX_NAME_LENGTH: usize = 80;
 
-/// Which member of its matrix a recipe is.
+/// Identifies one entry of a matrix.
 #[derive(Clone, Debug, PartialEq, Eq)]
+// RENAME: MatrixEntry
 pub struct Entry {
-    /// Such as `cuda12.9-ubuntu24.04`: fit for a tag, a folder and `--only`.
+    /// The entry's name, such as `cuda12.9-ubuntu24.04`. It is valid as a tag, as a folder name and
+    /// in `--only`.
     pub name: String,
-    /// The parts of the name: one for each key, and a hash where those are not enough.
+    /// The parts of the name. There is one for each axis, unless that name would be too long or
+    /// ambiguous, in which case they are a prefix of it and a hash.
+    // RENAME: name_parts
     pub words: Vec<String>,
-    /// Each key that varies, with its value here.
+    /// Each key that the matrix varies, with its value in this entry.
     pub values: BTreeMap<String, String>,
-    /// The names of all the entries, picked or not.
+    /// The names of all entries of the matrix, including those that `--only` did not select.
+    // RENAME: all_names
     pub family: Arc<BTreeSet<String>>,
 }
 
-/// One value of each axis, by position.
-type Choice = Vec<usize>;
+/// The index of one value for each axis.
+type Combination = Vec<usize>;
 
-/// For some axes, the values that are meant.
-type Pattern = BTreeMap<usize, Vec<usize>>;
+/// Maps the indexes of some axes to the indexes of the values that are accepted for them.
+type MatrixPattern = BTreeMap<usize, Vec<usize>>;
 
-fn fits(pattern: &Pattern, choice: &Choice) -> bool {
-    pattern.iter().all(|(axis, values)| values.contains(&choice[*axis]))
+fn matches_pattern(pattern: &MatrixPattern, combination: &Combination) -> bool {
+    pattern.iter().all(|(axis, values)| values.contains(&combination[*axis]))
 }
 
 impl Draft {
-    /// Reads the entries of a file's matrix that `only` selects, or its one recipe. The list is never empty.
+    /// Loads the matrix entries that `only` selects, or the file's single recipe if it has no
+    /// matrix. The list is never empty.
+    // RENAME: load_all
     pub fn all(path: &Path, overrides: &[String], only: &[String], grants: Option<Grants>) -> Result<Vec<Self>> {
         if !path.exists() {
             let fix = "name a recipe, or write one with `cudabox init`";
             return Err(Error::input(format!("there is no recipe at {}", path.display()), fix));
         }
         let trust = Trust::new(path, grants)?;
-        let draft = |tree: Node, entry: Option<Entry>| {
+        let from_tree = |tree: Node, entry: Option<Entry>| -> Result<Self> {
             load::allow_installers(&tree, &trust)?;
             Ok(Self { tree, default_name: ImageName::of_file(path), entry, trust: trust.clone() })
         };
-        let mut tree = load::file(path, overrides, &trust)?;
-        let matrix = load::take(&mut tree, "matrix").unwrap_or(Node { value: Value::Empty, place: tree.place.clone() });
-        let axes = axes(&matrix)?;
+
+        let mut tree = load::load_recipe(path, overrides, &trust)?;
+        let matrix = take_key(&mut tree, "matrix").unwrap_or(Node { value: NodeValue::Empty, span: tree.span.clone() });
+        let axes = parse_axes(&matrix)?;
         if axes.is_empty() && !only.is_empty() {
             return Err(Error::input(format!("{} has no `matrix` to pick from", path.display()), "drop `--only`"));
         }
-        let choices = choices(&matrix, &axes)?;
+        let combinations = list_combinations(&matrix, &axes)?;
         if axes.is_empty() {
-            return Ok(vec![draft(tree, None)?]);
+            return Ok(vec![from_tree(tree, None)?]);
         }
-        let words = words(&axes, &choices);
-        let names: Vec<_> = words.iter().map(|words| words.join("-")).collect();
-        let family = Arc::new(BTreeSet::from_iter(names.clone()));
-        let entry = |position: usize| {
-            let (mut tree, mut values) = (tree.clone(), BTreeMap::new());
-            for (axis, value) in axes.iter().zip(&choices[position]) {
-                let written = node::Entry { node: axis.values()[*value].clone(), ..axis.0.clone() };
-                overrides::refuse_hiding(&tree, &written)?;
-                overrides::put(&mut tree, &written)?;
-                values.insert(written.key, label(&written.node));
-            }
+
+        let parts = name_parts(&axes, &combinations);
+        let names: Vec<_> = parts.iter().map(|parts| parts.join("-")).collect();
+        let all_names = Arc::new(BTreeSet::from_iter(names.clone()));
+
+        let mut recipes = Vec::new();
+        for index in select_entries(&axes, &combinations, &names, only)? {
+            let mut tree = tree.clone();
+            let values = apply_combination(&mut tree, &axes, &combinations[index])?;
             let entry =
-                Entry { name: names[position].clone(), words: words[position].clone(), values, family: family.clone() };
-            draft(load::with_requirements(tree, &trust)?, Some(entry))
-        };
-        pick(&axes, &choices, &names, only)?.into_iter().map(entry).collect()
+                Entry { name: names[index].clone(), words: parts[index].clone(), values, family: all_names.clone() };
+            recipes.push(from_tree(load::with_requirements(tree, &trust)?, Some(entry))?);
+        }
+        Ok(recipes)
     }
 }
 
 impl Recipe {
-    /// Reads each of [`Draft::all`] from its files alone.
+    /// Loads and evaluates the selected entries from their files alone, without a lock or the base
+    /// image.
     pub fn load_all(path: &Path, overrides: &[String], only: &[String]) -> Result<Vec<Self>> {
-        let read = |draft: &Draft| draft.read(Default::default(), &Default::default());
-        Draft::all(path, overrides, only, None)?.iter().map(read).collect()
+        let evaluate = |draft: &Draft| draft.read(Default::default(), &Default::default());
+        Draft::all(path, overrides, only, None)?.iter().map(evaluate).collect()
     }
 
-    /// For a command that works on one recipe. `fix` says how to name one.
+    /// Returns the only recipe, for a command that cannot work on several. `fix` tells the user how
+    /// to select one.
+    // RENAME: require_single
     pub fn the_one(mut recipes: Vec<Self>, path: &Path, fix: impl FnOnce(&Self) -> String) -> Result<Self> {
-        match recipes.len() {
-            1 => Ok(recipes.remove(0)),
-            count => {
-                let message = format!("{} stands for {}, and this needs one", path.display(), counted(count, "image"));
-                Err(Error::input(message, fix(&recipes[0])))
-            }
+        if recipes.len() == 1 {
+            return Ok(recipes.remove(0));
         }
+        let images = counted(recipes.len(), "image");
+        let message = format!("{} describes {images}, but this command works on one", path.display());
+        Err(Error::input(message, fix(&recipes[0])))
     }
 }
 
 impl ImageName {
-    /// `base` gives `base:ENTRY`, and `base:v2` gives `base:v2-ENTRY`.
+    /// Returns the image name of a matrix entry. `base` becomes `base:ENTRY`, and `base:v2` becomes
+    /// `base:v2-ENTRY`.
+    // RENAME: for_matrix_entry
     pub fn of_entry(&self, entry: &str) -> Result<Self> {
         let name = match self.reference().tag() {
             "latest" => format!("{}:{entry}", self.reference().repository()),
             _ => format!("{}-{entry}", self.reference()),
         };
-        name.parse().map_err(|why: String| Error::input(why, "choose a shorter name"))
+        name.parse().map_err(|reason: String| Error::input(reason, "choose a shorter name"))
     }
 }
 
-/// Gives `cuda: {profile: […]}` the shape of `cuda.profile: […]`.
+/// Rewrites the nested keys of a matrix as dotted ones, so that `cuda: {profile: […]}` becomes
+/// `cuda.profile: […]`.
 pub(super) fn flatten(map: &mut Node) {
-    let Value::Map(entries) = &mut map.value else { return };
+    let NodeValue::Map(entries) = &mut map.value else { return };
     for mut entry in std::mem::take(entries) {
         if entry.key == "exclude" {
             let mut items = entry.node.items().to_vec();
-            items.iter_mut().for_each(flatten);
-            entry.node.value = Value::List(items);
+            for item in &mut items {
+                flatten(item);
+            }
+            entry.node.value = NodeValue::List(items);
         }
         flatten(&mut entry.node);
         match entry.node.value {
-            Value::Map(below) => entries
-                .extend(below.into_iter().map(|it| node::Entry { key: format!("{}.{}", entry.key, it.key), ..it })),
+            NodeValue::Map(children) => {
+                for child_mut in children {
+                    entries.push(MapEntry { key: format!("{}.{}", entry.key, child_mut.key), ..child_mut });
+                }
+            }
             _ => entries.push(entry),
         }
     }
 }
 
-fn axes(matrix: &Node) -> Result<Vec<Axis>> {
+fn parse_axes(matrix: &Node) -> Result<Vec<Axis>> {
     let mut axes: Vec<Axis> = Vec::new();
-    for entry in matrix.entries()?.iter().filter(|it| it.key != "exclude" && !matches!(it.node.value, Value::Empty)) {
-        let axis = Axis::read(entry)?;
+    for entry in
+        matrix.entries()?.iter().filter(|entry| entry.key != "exclude" && !matches!(entry.node.value, NodeValue::Empty))
+    {
+        let axis = Axis::parse(entry)?;
         if axes.iter().any(|other| other.short_key() == axis.short_key()) {
             return Err(entry
                 .key_node()
@@ -145,70 +167,106 @@ fn axes(matrix: &Node) -> Result<Vec<Axis>> {
     Ok(axes)
 }
 
-/// Every combination that is not excluded. The last axis changes fastest.
-fn choices(matrix: &Node, axes: &[Axis]) -> Result<Vec<Choice>> {
-    let mut choices = vec![Choice::new()];
+/// Returns every combination that is not excluded. The last axis changes fastest.
+fn list_combinations(matrix: &Node, axes: &[Axis]) -> Result<Vec<Combination>> {
+    let mut combinations = vec![Combination::new()];
     for axis in axes {
-        let longer = |start: Choice| (0..axis.values().len()).map(move |value| [&start[..], &[value]].concat());
-        choices = choices.into_iter().flat_map(longer).collect();
+        let extend = |prefix: Combination| (0..axis.values().len()).map(move |value| [&prefix[..], &[value]].concat());
+        combinations = combinations.into_iter().flat_map(extend).collect();
     }
+
     for exclusion in matrix.items_of("exclude") {
-        let mut pattern = Pattern::new();
-        for entry in exclusion.entries()? {
-            let blame = |node: &Node, (message, fix): Objection| node.error(message, fix);
-            let at = Axis::find(axes, &entry.key).map_err(|why| blame(&entry.key_node(), why))?;
-            let named = |node: &Node| axes[at].matching(&label(node)).map_err(|why| blame(node, why));
-            // A list is one value if the axis has it, and otherwise any of its items.
-            let any = || entry.node.items().iter().map(named).collect::<Result<Vec<_>>>().map(|found| found.concat());
-            let values =
-                named(&entry.node).or_else(|error| if entry.node.items().len() > 1 { any() } else { Err(error) });
-            pattern.insert(at, values?);
-        }
-        choices.retain(|choice| !fits(&pattern, choice));
-        if choices.is_empty() {
+        let pattern = parse_exclusion(exclusion, axes)?;
+        combinations.retain(|combination| !matches_pattern(&pattern, combination));
+        if combinations.is_empty() {
             return Err(exclusion.error("this excludes all that is left of the matrix", "name more keys, or remove it"));
         }
     }
-    Ok(choices)
+    Ok(combinations)
 }
 
-fn words(axes: &[Axis], choices: &[Choice]) -> Vec<Vec<String>> {
-    let each = |choice: &Choice, part: fn(&Axis, usize) -> String| {
-        Vec::from_iter(axes.iter().zip(choice).map(|(axis, value)| part(axis, *value)))
-    };
-    let plain: Vec<_> = choices.iter().map(|choice| each(choice, Axis::word).join("-")).collect();
-    let words = |(name, choice): (&String, &Choice)| {
-        if name.len() <= LONGEST_NAME && plain.iter().filter(|other| *other == name).count() == 1 {
-            return each(choice, Axis::word);
-        }
-        // `numpy<2` and `numpy>=2` have the same letters.
-        let hash = Sha256::of(each(choice, |axis, value| label(&axis.values()[value])).join("\n")).short();
-        vec![name.chars().take(LONGEST_NAME - 9).collect(), hash[..8].into()]
-    };
-    plain.iter().zip(choices).map(words).collect()
-}
+fn parse_exclusion(exclusion: &Node, axes: &[Axis]) -> Result<MatrixPattern> {
+    let mut pattern = MatrixPattern::new();
+    for entry in exclusion.entries()? {
+        let index = Axis::find(axes, &entry.key).map_err(|error| entry.key_node().error(error.message, error.fix))?;
+        let values_named_by =
+            |node: &Node| axes[index].matching(&label(node)).map_err(|error| node.error(error.message, error.fix));
 
-/// Names, and values of one key, are alternatives. Different keys must all hold.
-fn pick(axes: &[Axis], choices: &[Choice], names: &[String], only: &[String]) -> Result<Vec<usize>> {
-    let wrong = |(message, fix): Objection| Error::input(format!("`--only`: {message}"), fix);
-    let (mut pattern, mut named) = (Pattern::new(), Vec::new());
-    for text in only {
-        let Some((key, value)) = text.split_once('=') else {
-            let unknown = || (format!("the matrix has no entry `{text}`"), choose(text, names.iter().cloned()));
-            let position = names.iter().position(|name| name.eq_ignore_ascii_case(text.trim()));
-            named.push(position.ok_or_else(|| wrong(unknown()))?);
-            continue;
+        // A list is one value if the axis has that value. Otherwise it means any of its items.
+        let items = entry.node.items();
+        let values = match values_named_by(&entry.node) {
+            Err(_) if items.len() > 1 => items.iter().map(values_named_by).collect::<Result<Vec<_>>>()?.concat(),
+            result => result?,
         };
-        let at = Axis::find(axes, key).map_err(wrong)?;
-        pattern
-            .entry(at)
-            .or_default()
-            .extend(axes[at].matching(value.trim().trim_matches(['"', '\''])).map_err(wrong)?);
+        pattern.insert(index, values);
     }
-    let is_picked = |at: &usize| fits(&pattern, &choices[*at]) && (named.is_empty() || named.contains(at));
-    let picked: Vec<_> = (0..choices.len()).filter(is_picked).collect();
-    match picked.is_empty() {
-        true => Err(wrong(("no entry has all of these".into(), "`cudabox check` lists the entries".into()))),
-        false => Ok(picked),
+    Ok(pattern)
+}
+
+/// Sets the key of each axis in `tree`, and returns the keys with their values.
+fn apply_combination(tree: &mut Node, axes: &[Axis], combination: &Combination) -> Result<BTreeMap<String, String>> {
+    let mut values = BTreeMap::new();
+    for (axis, value) in axes.iter().zip(combination) {
+        let assignment = MapEntry { node: axis.values()[*value].clone(), ..axis.0.clone() };
+        overrides::refuse_undoing_override(tree, &assignment)?;
+        overrides::set_key(tree, &assignment)?;
+        values.insert(assignment.key, label(&assignment.node));
     }
+    Ok(values)
+}
+
+/// Returns the parts of each combination's name.
+fn name_parts(axes: &[Axis], combinations: &[Combination]) -> Vec<Vec<String>> {
+    let describe = |combination: &Combination, format_value: fn(&Axis, usize) -> String| -> Vec<String> {
+        axes.iter().zip(combination).map(|(axis, value)| format_value(axis, *value)).collect()
+    };
+    let names: Vec<_> =
+        combinations.iter().map(|combination| describe(combination, Axis::name_part).join("-")).collect();
+
+    let mut parts = Vec::new();
+    for (name, combination) in names.iter().zip(combinations) {
+        let is_unique = names.iter().filter(|other| *other == name).count() == 1;
+        if name.len() <= MAX_NAME_LENGTH && is_unique {
+            parts.push(describe(combination, Axis::name_part));
+            continue;
+        }
+        // A hash tells apart values such as `numpy<2` and `numpy>=2`, which give the same name.
+        let labels = describe(combination, |axis, value| label(&axis.values()[value]));
+        let hash = Sha256::of(labels.join("\n")).short();
+        parts.push(vec![name.chars().take(MAX_NAME_LENGTH - 9).collect(), hash[..8].into()]);
+    }
+    parts
+}
+
+/// Returns the indexes of the entries that `--only` selects. Several names, or several values of
+/// one key, are alternatives. Conditions on different keys must all hold.
+fn select_entries(
+    axes: &[Axis],
+    combinations: &[Combination],
+    names: &[String],
+    only: &[String],
+) -> Result<Vec<usize>> {
+    let to_error = |error: SelectorError| Error::input(format!("`--only`: {}", error.message), error.fix);
+    let mut pattern = MatrixPattern::new();
+    let mut named = Vec::new();
+    for selector in only {
+        if let Some((key, value)) = selector.split_once('=') {
+            let axis = Axis::find(axes, key).map_err(to_error)?;
+            let values = axes[axis].matching(value.trim().trim_matches(['"', '\''])).map_err(to_error)?;
+            pattern.entry(axis).or_default().extend(values);
+        } else if let Some(index) = names.iter().position(|name| name.eq_ignore_ascii_case(selector.trim())) {
+            named.push(index);
+        } else {
+            let message = format!("`--only`: the matrix has no entry `{selector}`");
+            return Err(Error::input(message, suggest(selector, names.iter().cloned())));
+        }
+    }
+
+    let is_selected =
+        |index: &usize| matches_pattern(&pattern, &combinations[*index]) && (named.is_empty() || named.contains(index));
+    let selected: Vec<_> = (0..combinations.len()).filter(is_selected).collect();
+    if selected.is_empty() {
+        return Err(Error::input("`--only`: no entry has all of these", "`cudabox check` lists the entries"));
+    }
+    Ok(selected)
 }

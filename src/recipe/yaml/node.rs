@@ -1,4 +1,5 @@
-//! YAML as a tree that remembers where each value stands, and in which every scalar is text.
+//! Defines the YAML tree. Every value keeps its span, for error messages, and every scalar is kept
+//! as text.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -10,102 +11,111 @@ use strum::VariantArray;
 
 use crate::files;
 use crate::model::{Error, Result, Span, listed, nearest};
-use crate::recipe::parse::keys::Keys;
+use crate::recipe::parse::keys::SectionKeys;
 
-pub const NO_BREAK_SPACE: &str = "this holds a no-break space, as text copied from a web page may: type a plain one";
+/// The hint for text that holds U+00A0.
+pub const NO_BREAK_SPACE: &str =
+    "replace the no-break space with a plain one; text copied from a web page often has them";
 
+/// A YAML value and the span where it is written.
 #[derive(Clone, Debug)]
 pub struct Node {
-    pub value: Value,
-    pub place: Span,
+    pub value: NodeValue,
+    pub span: Span,
 }
 
+/// The content of a node. Numbers and booleans are `Text`, so that `3.10` keeps its zero.
 #[derive(Clone, Debug)]
-pub enum Value {
+pub enum NodeValue {
     Empty,
     Text(String),
     List(Vec<Node>),
-    Map(Vec<Entry>),
+    Map(Vec<MapEntry>),
 }
 
+/// One key of a map, with the key's span and its value.
 #[derive(Clone, Debug)]
-pub struct Entry {
+pub struct MapEntry {
     pub key: String,
-    pub place: Span,
+    pub span: Span,
     pub node: Node,
 }
 
-impl Entry {
-    /// The key, to be read or blamed like any value.
+impl MapEntry {
+    /// Returns the key as a node, so that it can be parsed or reported like a value.
     pub fn key_node(&self) -> Node {
-        Node::text_at(&self.key, &self.place)
+        Node::text_at(&self.key, &self.span)
     }
 }
 
 impl Node {
-    pub fn text_at(text: &str, place: &Span) -> Self {
-        Self { value: Value::Text(text.to_owned()), place: place.clone() }
+    pub fn text_at(text: &str, span: &Span) -> Self {
+        Self { value: NodeValue::Text(text.to_owned()), span: span.clone() }
     }
 
-    /// The map `{key: self}`.
-    pub fn under(self, key: &str) -> Self {
-        let place = self.place.clone();
-        Self { value: Value::Map(vec![Entry { key: key.to_owned(), place: place.clone(), node: self }]), place }
+    /// Returns the map `{key: self}`.
+    pub fn nested_under(self, key: &str) -> Self {
+        let span = self.span.clone();
+        Self { value: NodeValue::Map(vec![MapEntry { key: key.to_owned(), span: span.clone(), node: self }]), span }
     }
 
+    /// Returns an error that points at this node.
     pub fn error(&self, message: impl Into<String>, fix: impl Into<String>) -> Error {
-        mistake(&self.place, message, fix)
+        error_at(&self.span, message, fix)
     }
 
-    /// For an item such as the `<2` of `[numpy>=1.26,<2]`.
-    pub fn split_at_comma(&self, example: &str) -> Error {
+    /// Returns the error for an item such as the `<2` of `[numpy>=1.26,<2]`.
+    pub fn comma_split_error(&self, example: &str) -> Error {
         let text = self.text().unwrap_or_default();
         let message = format!("`{text}` has no package name: inside `[…]`, YAML splits an item at each comma");
         self.error(message, format!("put the whole requirement in quotes, as in [\"{example}\"]"))
     }
 
-    /// How many keys and values it holds, itself included.
+    /// Counts the keys and values in this node, including the node itself.
     pub fn size(&self) -> usize {
         1 + match &self.value {
-            Value::List(items) => items.iter().map(Self::size).sum(),
-            Value::Map(entries) => entries.iter().map(|entry| 1 + entry.node.size()).sum(),
+            NodeValue::List(items) => items.iter().map(Self::size).sum(),
+            NodeValue::Map(entries) => entries.iter().map(|entry| 1 + entry.node.size()).sum(),
             _ => 0,
         }
     }
 
-    /// The folder that paths in this value are relative to.
+    /// Returns the folder that paths in this value are relative to.
     pub fn folder(&self) -> &Path {
-        files::folder_of(Path::new(&self.place.source.name))
+        files::folder_of(Path::new(&self.span.source.name))
     }
 
     pub fn is_map(&self) -> bool {
-        matches!(self.value, Value::Map(_))
+        matches!(self.value, NodeValue::Map(_))
     }
 
-    /// Follows a dotted path of keys and list positions.
+    /// Follows a dotted path of keys and list indexes.
     pub fn find(&self, path: &str) -> Option<&Self> {
-        path.split('.').try_fold(self, |node, step| match (&node.value, step.parse::<usize>()) {
-            (Value::Map(entries), Err(_)) => entries.iter().find(|entry| entry.key == step).map(|entry| &entry.node),
+        path.split('.').try_fold(self, |node, segment| match (&node.value, segment.parse::<usize>()) {
+            (NodeValue::Map(entries), Err(_)) => {
+                entries.iter().find(|entry| entry.key == segment).map(|entry| &entry.node)
+            }
             (_, Ok(position)) => node.items().get(position),
             _ => None,
         })
     }
 
-    /// A key that has a value.
+    /// Returns the value at a dotted path, treating an empty value as absent.
     pub fn get(&self, key: &str) -> Option<&Self> {
-        self.find(key).filter(|node| !matches!(node.value, Value::Empty))
+        self.find(key).filter(|node| !matches!(node.value, NodeValue::Empty))
     }
 
+    /// Returns the value of `key`, or an error that shows `example` as a possible value.
     pub fn required(&self, key: &str, example: &str) -> Result<&Self> {
         self.get(key)
             .ok_or_else(|| self.error(format!("`{key}` is missing"), format!("add it, as in `{key}: {example}`")))
     }
 
-    /// A lone value counts as a list of one.
+    /// Returns the items of a list. A single value counts as a list of one.
     pub fn items(&self) -> &[Self] {
         match &self.value {
-            Value::Empty => &[],
-            Value::List(items) => items,
+            NodeValue::Empty => &[],
+            NodeValue::List(items) => items,
             _ => std::slice::from_ref(self),
         }
     }
@@ -114,10 +124,15 @@ impl Node {
         self.get(key).map_or(&[], Self::items)
     }
 
-    pub fn entries(&self) -> Result<&[Entry]> {
+    /// Returns the entries of the map under `key`, or none if the key is absent.
+    pub fn entries_of(&self, key: &str) -> Result<&[MapEntry]> {
+        self.get(key).map_or(Ok(&[]), Self::entries)
+    }
+
+    pub fn entries(&self) -> Result<&[MapEntry]> {
         match &self.value {
-            Value::Empty => Ok(&[]),
-            Value::Map(entries) => Ok(entries),
+            NodeValue::Empty => Ok(&[]),
+            NodeValue::Map(entries) => Ok(entries),
             _ => {
                 Err(self
                     .error("expected keys and values here", "write them as `key: value`, with a space after the colon"))
@@ -125,8 +140,8 @@ impl Node {
         }
     }
 
-    /// Refuses keys other than `keys`.
-    pub fn allow(&self, keys: &Keys) -> Result<()> {
+    /// Fails if this map has a key that is not in `keys`.
+    pub fn check_keys(&self, keys: &SectionKeys) -> Result<()> {
         let Some(entry) = self.entries()?.iter().find(|entry| !keys.known.contains(&entry.key.as_str())) else {
             return Ok(());
         };
@@ -136,55 +151,60 @@ impl Node {
             None if entry.key.contains(':') => {
                 key.error(format!("unknown key `{}`", entry.key), "put a space after the colon")
             }
-            None => key.unknown("key", keys.known),
+            None => key.unknown_value_error("key", keys.known),
         })
     }
 
-    pub fn unknown(&self, what: &str, known: &[impl AsRef<str>]) -> Error {
-        let typed = self.script().unwrap_or_default();
-        let fix = match nearest(typed, known.iter().map(AsRef::as_ref)) {
-            _ if typed.contains('\u{a0}') => NO_BREAK_SPACE.to_owned(),
-            Some(near) => format!("did you mean `{near}`?"),
+    /// Returns the error for a value that is not among `known`, with a suggestion. `what` names the
+    /// kind of value.
+    pub fn unknown_value_error(&self, what: &str, known: &[impl AsRef<str>]) -> Error {
+        let input = self.multiline_text().unwrap_or_default();
+        let fix = match nearest(input, known.iter().map(AsRef::as_ref)) {
+            _ if input.contains('\u{a0}') => NO_BREAK_SPACE.to_owned(),
+            Some(closest) => format!("did you mean `{closest}`?"),
             None => format!("use {}", listed(known.iter().map(|name| format!("`{}`", name.as_ref())), "or")),
         };
-        self.error(format!("unknown {what} `{typed}`"), fix)
+        self.error(format!("unknown {what} `{input}`"), fix)
     }
 
-    /// Text of any number of lines.
-    pub fn script(&self) -> Result<&str> {
+    /// Returns the text of a scalar, which may have several lines.
+    pub fn multiline_text(&self) -> Result<&str> {
         match &self.value {
-            Value::Text(text) if text.contains(|c: char| c.is_control() && c != '\n' && c != '\t') => {
+            NodeValue::Text(text) if text.contains(|c: char| c.is_control() && c != '\n' && c != '\t') => {
                 Err(self.error("this text holds a control character", "remove it"))
             }
-            Value::Text(text) => Ok(text),
-            Value::Empty => Err(self.error("a value is missing here", "give one, or remove the key")),
-            Value::List(_) => {
+            NodeValue::Text(text) => Ok(text),
+            NodeValue::Empty => Err(self.error("a value is missing here", "give one, or remove the key")),
+            NodeValue::List(_) => {
                 Err(self.error("expected one value, found a list", "give one value, in quotes if it starts with `[`"))
             }
-            Value::Map(_) => {
+            NodeValue::Map(_) => {
                 Err(self.error("expected text, found keys and values", "put text that holds `: ` in quotes"))
             }
         }
     }
 
-    /// One line of text.
+    /// Returns the trimmed text of a scalar, which must be a single line.
     pub fn text(&self) -> Result<&str> {
-        let text = self.script()?.trim();
-        match text.contains('\n') {
-            true => Err(self.error("this value spans several lines", "write it on one line")),
-            false => Ok(text),
+        let text = self.multiline_text()?.trim();
+        if text.contains('\n') {
+            return Err(self.error("this value spans several lines", "write it on one line"));
         }
+        Ok(text)
     }
 
-    pub fn read<T: FromStr<Err: Display>>(&self, fix: &str) -> Result<T> {
+    /// Parses the text as a `T`. `fix` is the hint that is shown if that fails.
+    pub fn parse_value<T: FromStr<Err: Display>>(&self, fix: &str) -> Result<T> {
         self.text()?.parse().map_err(|error: T::Err| self.error(error.to_string(), fix))
     }
 
-    pub fn choice<T: FromStr + Display + VariantArray>(&self, what: &str) -> Result<T> {
+    /// Parses the text as a variant of an enum. `what` names the kind of value in the error.
+    pub fn parse_enum<T: FromStr + Display + VariantArray>(&self, what: &str) -> Result<T> {
         let names = || T::VARIANTS.iter().map(T::to_string).collect::<Vec<_>>();
-        self.text()?.replace('_', "-").parse().map_err(|_| self.unknown(what, &names()))
+        self.text()?.replace('_', "-").parse().map_err(|_| self.unknown_value_error(what, &names()))
     }
 
+    /// Returns the value as a boolean, if it is a word such as `true`, `no` or `none`.
     pub fn as_flag(&self) -> Option<bool> {
         match self.text().ok()?.to_lowercase().as_str() {
             "true" | "yes" | "on" => Some(true),
@@ -193,23 +213,24 @@ impl Node {
         }
     }
 
+    /// Parses the boolean under `key`, which is false by default.
     pub fn flag(&self, key: &str) -> Result<bool> {
-        let read = |node: &Self| {
-            node.as_flag().ok_or_else(|| node.error(format!("`{key}` is a switch"), "write `true` or `false`"))
-        };
-        self.get(key).map_or(Ok(false), read)
+        let Some(node) = self.get(key) else { return Ok(false) };
+        node.as_flag().ok_or_else(|| node.error(format!("`{key}` must be a boolean"), "write `true` or `false`"))
     }
 }
 
-/// An error that underlines `place`, or only names its line if showing that could show a password or token.
-pub fn mistake(place: &Span, message: impl Into<String>, fix: impl Into<String>) -> Error {
+/// Returns an error that underlines `span`. If showing those lines could reveal a password or a
+/// token, the error gives only the line number.
+pub fn error_at(span: &Span, message: impl Into<String>, fix: impl Into<String>) -> Error {
     static SECRET_URL: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"://[^\s`]*[@?][^\s`]*").expect("a literal pattern"));
-    let (message, text) = (message.into(), &place.source.text);
-    let spanned = text.get(place.range.clone()).unwrap_or_default().lines().count().max(1);
-    if !text.lines().skip(place.line() - 1).take(spanned).any(|line| SECRET_URL.is_match(line)) {
-        return Error::input(SECRET_URL.replace_all(&message, "://…"), fix).at(place.clone());
+    let message = message.into();
+    let text = &span.source.text;
+    let line_count = text.get(span.range.clone()).unwrap_or_default().lines().count().max(1);
+    if !text.lines().skip(span.line() - 1).take(line_count).any(|line| SECRET_URL.is_match(line)) {
+        return Error::input(SECRET_URL.replace_all(&message, "://…"), fix).at(span.clone());
     }
-    let message = format!("{}, line {}: {message}", place.source.name, place.line());
+    let message = format!("{}, line {}: {message}", span.source.name, span.line());
     Error::input(SECRET_URL.replace_all(&message, "://…"), fix)
 }

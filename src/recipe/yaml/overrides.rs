@@ -1,114 +1,138 @@
-//! `--set KEY=VALUE`: the value is YAML, and no value removes the key.
+//! Applies `--set KEY=VALUE` to a recipe's tree. The value is YAML, and an empty value removes the
+//! key.
 
 use std::sync::Arc;
 
-use super::load::{Lists, child, merge, normalise, take};
-use super::node::{Entry, Node, Value};
+use super::merge::{ListMerge, child_mut, merge, take_key};
+use super::node::{MapEntry, Node, NodeValue};
+use super::normalise::normalise;
 use crate::model::facts::Framework;
 use crate::model::{Error, Result, Source};
 use crate::recipe::parse::keys;
 
-const MAX_STEPS: usize = 5;
+const MAX_KEY_SEGMENTS: usize = 5;
+/// The file name that the spans of overridden values have.
 const SOURCE: &str = "--set";
 
 pub fn apply(mut tree: Node, overrides: &[String]) -> Result<Node> {
-    overrides.iter().try_for_each(|text| put(&mut tree, &read(text)?))?;
+    for text in overrides {
+        set_key(&mut tree, &parse_override(text)?)?;
+    }
     Ok(tree)
 }
 
-/// Whether a value was given with `--set`.
+/// Returns whether a value was given with `--set`.
 pub fn is_overridden(node: &Node) -> bool {
-    node.place.source.name == SOURCE
+    node.span.source.name == SOURCE
 }
 
-/// The keys and values that one override sets.
+/// Returns a tree with the keys and values that one override sets.
 pub fn as_tree(text: &str) -> Result<Node> {
-    patch(&read(text)?)
+    to_patch(&parse_override(text)?)
 }
 
-/// Sets a key that may have dots.
-pub fn put(tree: &mut Node, written: &Entry) -> Result<()> {
-    let patch = patch(written)?;
-    if matches!(written.node.value, Value::Empty) {
-        return remove(Some(tree), &patch, &[], steps(&written.key).len());
+/// Sets a dotted key, or removes it if the value is empty.
+pub fn set_key(tree: &mut Node, assignment: &MapEntry) -> Result<()> {
+    let patch = to_patch(assignment)?;
+    if matches!(assignment.node.value, NodeValue::Empty) {
+        return remove(Some(tree), &patch, &[], key_segments(&assignment.key).len());
     }
-    // A list replaces the old one, though that of the frameworks has become a map by now.
-    if written.key.eq_ignore_ascii_case("frameworks") && !written.node.is_map() {
-        take(tree, "frameworks");
+    // A list replaces the old one. The old list of frameworks has been normalised to a map, which
+    // would be merged instead, so it is removed first.
+    if assignment.key.eq_ignore_ascii_case("frameworks") && !assignment.node.is_map() {
+        take_key(tree, "frameworks");
     }
-    merge(tree, patch, Lists::Replace);
+    merge(tree, patch, ListMerge::Replace);
     Ok(())
 }
 
-/// A label's name keeps its dots.
-fn steps(key: &str) -> Vec<&str> {
+/// Splits a key at its dots, except for those in the name of a label.
+fn key_segments(key: &str) -> Vec<&str> {
     let is_label = key.to_lowercase().starts_with("image.labels.");
     key.splitn(if is_label { 3 } else { usize::MAX }, '.').collect()
 }
 
-fn patch(written: &Entry) -> Result<Node> {
-    let under = |node, key: &str| {
-        let entry = Entry { key: key.to_owned(), place: written.place.clone(), node };
-        Node { value: Value::Map(vec![entry]), place: written.place.clone() }
+/// Turns an assignment such as `a.b: c` into the normalised tree `{a: {b: c}}`.
+fn to_patch(assignment: &MapEntry) -> Result<Node> {
+    let nest = |node, key: &str| {
+        let entry = MapEntry { key: key.to_owned(), span: assignment.span.clone(), node };
+        Node { value: NodeValue::Map(vec![entry]), span: assignment.span.clone() }
     };
-    let mut patch = steps(&written.key).into_iter().rfold(written.node.clone(), under);
+    let mut patch = key_segments(&assignment.key).into_iter().rfold(assignment.node.clone(), nest);
     normalise(&mut patch)?;
     Ok(patch)
 }
 
-/// Refuses a matrix's value that would silently undo a `--set`.
-pub fn refuse_hiding(tree: &Node, written: &Entry) -> Result<()> {
-    fn hides(patch: &Node, old: &Node) -> bool {
+/// Fails if a value of the matrix would silently undo a `--set`.
+pub fn refuse_undoing_override(tree: &Node, assignment: &MapEntry) -> Result<()> {
+    fn replaces_override(patch: &Node, old: &Node) -> bool {
         match &patch.value {
-            Value::Map(entries) => entries.iter().any(|it| old.find(&it.key).is_some_and(|old| hides(&it.node, old))),
+            NodeValue::Map(entries) => {
+                entries.iter().any(|entry| old.find(&entry.key).is_some_and(|old| replaces_override(&entry.node, old)))
+            }
             _ => is_overridden(old),
         }
     }
-    if !hides(&patch(written)?, tree) {
+    if !replaces_override(&to_patch(assignment)?, tree) {
         return Ok(());
     }
-    let key = &written.key;
-    let fix = format!("pick entries with `--only {key}=…`, or give other values with `--set 'matrix.{key}=[…]'`");
-    Err(written.key_node().error(format!("`--set` changes `{key}`, which the matrix varies"), fix))
+    let key = &assignment.key;
+    let fix = format!(
+        "pick entries with `--only {key}=…`, \
+         or give other values with `--set 'matrix.{key}=[…]'`"
+    );
+    Err(assignment.key_node().error(format!("`--set` changes `{key}`, which the matrix varies"), fix))
 }
 
-fn read(text: &str) -> Result<Entry> {
-    let wrong = |message| Error::input(message, "write it as in `--set cuda.version=12.9`");
+/// Parses the `KEY=VALUE` argument of one `--set`.
+fn parse_override(text: &str) -> Result<MapEntry> {
+    let usage_error = |message| Error::input(message, "write it as in `--set cuda.version=12.9`");
     let is_name =
-        |step: &str| !step.is_empty() && step.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
+        |segment: &str| !segment.is_empty() && segment.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
     let (key, value) = match text.split_once('=').map(|(key, value)| (key.trim(), value)) {
-        Some((key, value)) if steps(key).into_iter().all(is_name) && steps(key).len() <= MAX_STEPS => (key, value),
-        _ => return Err(wrong("`--set` takes a key, `=` and a value".to_owned())),
+        Some((key, value))
+            if key_segments(key).into_iter().all(is_name) && key_segments(key).len() <= MAX_KEY_SEGMENTS =>
+        {
+            (key, value)
+        }
+        _ => return Err(usage_error("`--set` takes a key, `=` and a value".to_owned())),
     };
-    let written = Node::parse(&Arc::new(Source { name: SOURCE.into(), text: format!("{key}: {value}") }))?;
-    let [entry] = written.entries()? else { return Err(wrong(format!("`--set {key}` has more than one value"))) };
-    if steps(key).iter().any(|step| step.parse::<usize>().is_ok()) {
+    let parsed = Node::parse(&Arc::new(Source { name: SOURCE.into(), text: format!("{key}: {value}") }))?;
+    let [entry] = parsed.entries()? else { return Err(usage_error(format!("`--set {key}` has more than one value"))) };
+    if key_segments(key).iter().any(|segment| segment.parse::<usize>().is_ok()) {
         let fix = "give the whole list, as in `--set 'targets=[L4, H100]'`";
         return Err(entry.key_node().error("`--set` cannot change one item of a list", fix));
     }
     Ok(entry.clone())
 }
 
-/// Removes the key that lies `depth` levels down `patch`. It need not be there, but must be a real key.
-fn remove(tree: Option<&mut Node>, patch: &Node, above: &[&str], depth: usize) -> Result<()> {
+/// Removes the key that is `depth` levels deep in `patch`, below the keys in `parents`. The key
+/// need not be present in `tree`, but it must be one that a recipe can have.
+fn remove(tree: Option<&mut Node>, patch: &Node, parents: &[&str], depth: usize) -> Result<()> {
     let Some(entry) = patch.entries()?.first() else { return Ok(()) };
-    let in_recipe = if let ["stages", _, rest @ ..] = above { rest } else { above };
+    let in_recipe = if let ["stages", _, rest @ ..] = parents { rest } else { parents };
     match in_recipe {
-        [] => patch.allow(&keys::TOP)?,
-        ["cuda"] => patch.allow(&keys::CUDA)?,
-        ["cudnn"] => patch.allow(&keys::SOURCED)?,
-        ["python"] => patch.allow(&keys::PYTHON)?,
-        ["frameworks"] => entry.key_node().choice::<Framework>("framework").map(drop)?,
-        ["frameworks", _] => patch.allow(&keys::FRAMEWORK)?,
-        ["image"] => patch.allow(&keys::IMAGE)?,
+        [] => patch.check_keys(&keys::TOP_LEVEL)?,
+        ["cuda"] => patch.check_keys(&keys::CUDA)?,
+        ["cudnn"] => patch.check_keys(&keys::INSTALLABLE)?,
+        ["python"] => patch.check_keys(&keys::PYTHON)?,
+        ["frameworks"] => {
+            entry.key_node().parse_enum::<Framework>("framework")?;
+        }
+        ["frameworks", _] => patch.check_keys(&keys::FRAMEWORK)?,
+        ["image"] => patch.check_keys(&keys::IMAGE)?,
         ["env" | "matrix" | "stages" | "apt-sources"] | ["image", "labels"] => {}
-        _ => return Err(patch.error(format!("`{}` has no keys to remove", above.join(".")), "remove it whole")),
+        _ => return Err(patch.error(format!("`{}` has no keys to remove", parents.join(".")), "remove the whole key")),
     }
+
     // The keys of a matrix keep their dots.
-    if depth > 1 && above != ["matrix"] {
-        let below = tree.and_then(|tree| child(tree, &entry.key));
-        return remove(below, &entry.node, &[above, &[&entry.key]].concat(), depth - 1);
+    if depth > 1 && parents != ["matrix"] {
+        let subtree = tree.and_then(|tree| child_mut(tree, &entry.key));
+        return remove(subtree, &entry.node, &[parents, &[&entry.key]].concat(), depth - 1);
     }
-    tree.and_then(|tree| take(tree, &entry.key));
+
+    if let Some(tree) = tree {
+        take_key(tree, &entry.key);
+    }
     Ok(())
 }

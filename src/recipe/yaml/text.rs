@@ -1,4 +1,4 @@
-//! Between YAML's text and the tree.
+//! Parses YAML text into a tree, serialises a tree, and explains syntax errors.
 
 use std::fmt;
 use std::sync::{Arc, LazyLock};
@@ -8,13 +8,14 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde::{Serialize, Serializer};
 use serde_saphyr::{Location, NonFiniteFloatPolicy, Spanned};
 
-use super::node::{Entry, NO_BREAK_SPACE, Node, Value, mistake};
+use super::node::{MapEntry, NO_BREAK_SPACE, Node, NodeValue, error_at};
 use crate::model::{Error, Result, Source, Span};
 
-/// In a recipe and all that it includes. Merging and checking take time that grows with its square.
+/// The limit on the values in a recipe and all that it includes. Merging and checking take time
+/// that is quadratic in their number.
 pub const MAX_VALUES: usize = 10_000;
 const MAX_LEVELS: usize = 16;
-/// With aliases expanded.
+/// The limit on the size of all scalars, with aliases expanded.
 const MAX_TEXT_BYTES: usize = 4 << 20;
 
 impl Node {
@@ -28,35 +29,39 @@ impl Node {
             // A commit such as `12e45678` is text, not a number too large to hold.
             non_finite_float_policy: NonFiniteFloatPolicy::PassThrough,
         };
-        match serde_saphyr::from_str_with_options::<Spanned<Raw>>(&source.text, options) {
+        match serde_saphyr::from_str_with_options::<Spanned<RawYaml>>(&source.text, options) {
             Ok(raw) => Ok(Self::from_raw(raw, source)),
             Err(error) => Err(syntax_error(&error, source)),
         }
     }
 
-    fn from_raw(raw: Spanned<Raw>, source: &Arc<Source>) -> Self {
-        let place = place_of(raw.defined, source);
-        let entry = |(key, node): (Spanned<String>, _)| Entry {
-            place: place_of(key.defined, source),
+    fn from_raw(raw: Spanned<RawYaml>, source: &Arc<Source>) -> Self {
+        let span = span_at(raw.defined, source);
+        let entry = |(key, node): (Spanned<String>, _)| MapEntry {
+            span: span_at(key.defined, source),
             key: key.value,
             node: Self::from_raw(node, source),
         };
         let value = match raw.value {
-            Raw::Empty => Value::Empty,
-            Raw::Text(text) => Value::Text(text),
-            Raw::Typed => Value::Text(source.text.get(place.range.clone()).unwrap_or_default().trim().to_owned()),
-            Raw::List(items) => Value::List(items.into_iter().map(|item| Self::from_raw(item, source)).collect()),
-            Raw::Map(entries) => Value::Map(entries.into_iter().map(entry).collect()),
+            RawYaml::Empty => NodeValue::Empty,
+            RawYaml::Text(text) => NodeValue::Text(text),
+            RawYaml::NumberOrBool => {
+                NodeValue::Text(source.text.get(span.range.clone()).unwrap_or_default().trim().to_owned())
+            }
+            RawYaml::List(items) => {
+                NodeValue::List(items.into_iter().map(|item| Self::from_raw(item, source)).collect())
+            }
+            RawYaml::Map(entries) => NodeValue::Map(entries.into_iter().map(entry).collect()),
         };
-        Self { value, place }
+        Self { value, span }
     }
 }
 
-fn place_of(location: Location, source: &Arc<Source>) -> Span {
+fn span_at(location: Location, source: &Arc<Source>) -> Span {
     let span = location.span();
     let range = match span.byte_offset() {
         Some(start) => start as usize..(start + span.byte_len().unwrap_or(0)) as usize,
-        // A syntax error is placed in characters only.
+        // A syntax error has a character offset, but no byte offset.
         None => match source.text.char_indices().nth(span.offset() as usize) {
             Some((start, character)) => start..start + character.len_utf8(),
             None => source.text.trim_end().len()..source.text.trim_end().len(),
@@ -65,8 +70,12 @@ fn place_of(location: Location, source: &Arc<Source>) -> Span {
     Span { source: source.clone(), range }
 }
 
-pub fn too_large(name: &str) -> Error {
-    let fix = format!("keep within {MAX_LEVELS} levels and {MAX_VALUES} values, counting aliases and included files");
+/// Returns the error for a file that exceeds the limits on depth or size.
+pub fn too_large_error(name: &str) -> Error {
+    let fix = format!(
+        "keep within {MAX_LEVELS} levels and {MAX_VALUES} values, \
+         counting aliases and included files"
+    );
     Error::input(format!("{name} is nested too deeply, or holds too many values"), fix)
 }
 
@@ -74,7 +83,7 @@ fn syntax_error(error: &serde_saphyr::Error, source: &Arc<Source>) -> Error {
     let text = error.without_snippet().render_with_formatter(&serde_saphyr::UserMessageFormatter);
     let reason = text.split(" at line ").next().unwrap_or_default();
     if error.budget_breach().is_some() || reason.contains("recursion limit") {
-        return too_large(&source.name);
+        return too_large_error(&source.name);
     }
     if reason.contains("single YAML document") || reason.contains("multiple") {
         return Error::input(
@@ -82,23 +91,26 @@ fn syntax_error(error: &serde_saphyr::Error, source: &Arc<Source>) -> Error {
             "keep one recipe in a file, with no `---` inside it",
         );
     }
+
     let message = format!("{} is not valid YAML: {reason}", source.name);
-    let general = "check the indentation, and put text that holds `: `, `#` or brackets in quotes";
-    let Some(place) = error.location().map(|location| place_of(location, source)) else {
-        return Error::input(message, general);
+    let general_fix = "check the indentation, and put text that holds `: `, `#` or brackets in quotes";
+    let Some(span) = error.location().map(|location| span_at(location, source)) else {
+        return Error::input(message, general_fix);
     };
+
     if reason.contains("duplicate") {
-        return mistake(&place, message, "keep one of the two");
+        return error_at(&span, message, "keep one of the two");
     }
-    match slip_near(&place) {
-        Some((place, fix)) => mistake(&place, message, fix),
-        None => mistake(&place, message, general),
+    match find_typo_near(&span) {
+        Some((span, fix)) => error_at(&span, message, fix),
+        None => error_at(&span, message, general_fix),
     }
 }
 
-/// A common slip on the line where the parser gave up, or on the one before, which it often blames on the next.
-pub fn slip_near(place: &Span) -> Option<(Span, &'static str)> {
-    static SLIPS: LazyLock<[(Regex, &str); 7]> = LazyLock::new(|| {
+/// Looks for a common typo on the line where the parser failed and on the line before, since the
+/// parser often notices an error one line late. Returns the typo's span and a fix.
+pub fn find_typo_near(span: &Span) -> Option<(Span, &'static str)> {
+    static TYPOS: LazyLock<[(Regex, &str); 7]> = LazyLock::new(|| {
         [
             (r"^ *(\t)", "indent with spaces: YAML forbids tabs"),
             (r"(\u{a0})", NO_BREAK_SPACE),
@@ -110,78 +122,84 @@ pub fn slip_near(place: &Span) -> Option<(Span, &'static str)> {
         ]
         .map(|(pattern, fix)| (Regex::new(pattern).expect("a literal pattern"), fix))
     });
-    let text = &place.source.text;
-    let lines = text.split_inclusive('\n').take(place.line());
-    let starts = lines.scan(0, |end, line| Some((std::mem::replace(end, *end + line.len()), line)));
-    let code: Vec<_> = starts.filter(|(_, line)| !line.trim().is_empty() && !line.trim().starts_with('#')).collect();
-    code.iter().rev().take(2).find_map(|(start, line)| {
-        let (slip, fix) = SLIPS.iter().find_map(|(pattern, fix)| Some((pattern.captures(line)?.get(1)?, *fix)))?;
-        Some((Span { source: place.source.clone(), range: start + slip.start()..start + slip.end() }, fix))
+    let text = &span.source.text;
+    let mut code_lines = Vec::new();
+    let mut offset = 0;
+    for line in text.split_inclusive('\n').take(span.line()) {
+        if !line.trim().is_empty() && !line.trim().starts_with('#') {
+            code_lines.push((offset, line));
+        }
+        offset += line.len();
+    }
+    code_lines.iter().rev().take(2).find_map(|(start, line)| {
+        let (typo, fix) = TYPOS.iter().find_map(|(pattern, fix)| Some((pattern.captures(line)?.get(1)?, *fix)))?;
+        Some((Span { source: span.source.clone(), range: start + typo.start()..start + typo.end() }, fix))
     })
 }
 
 impl Serialize for Node {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match &self.value {
-            Value::Empty => serializer.serialize_unit(),
-            Value::Text(text) => serializer.serialize_str(text),
-            Value::List(items) => serializer.collect_seq(items),
-            Value::Map(entries) => serializer.collect_map(entries.iter().map(|entry| (&entry.key, &entry.node))),
+            NodeValue::Empty => serializer.serialize_unit(),
+            NodeValue::Text(text) => serializer.serialize_str(text),
+            NodeValue::List(items) => serializer.collect_seq(items),
+            NodeValue::Map(entries) => serializer.collect_map(entries.iter().map(|entry| (&entry.key, &entry.node))),
         }
     }
 }
 
-enum Raw {
+/// A YAML value as serde reads it, before spans are attached.
+enum RawYaml {
     Empty,
     Text(String),
-    /// A number or a boolean, whose text is cut from the source so that `3.10` keeps its zero.
-    Typed,
-    List(Vec<Spanned<Raw>>),
-    Map(Vec<(Spanned<String>, Spanned<Raw>)>),
+    /// A number or a boolean. Its text is taken from the source, so that `3.10` keeps its zero.
+    NumberOrBool,
+    List(Vec<Spanned<RawYaml>>),
+    Map(Vec<(Spanned<String>, Spanned<RawYaml>)>),
 }
 
-impl<'de> Deserialize<'de> for Raw {
+impl<'de> Deserialize<'de> for RawYaml {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(RawVisitor)
+        deserializer.deserialize_any(RawYamlVisitor)
     }
 }
 
-struct RawVisitor;
+struct RawYamlVisitor;
 
-macro_rules! typed {
+macro_rules! visit_as_number_or_bool {
     ($($method:ident: $type:ty),*) => {$(
-        fn $method<E>(self, _: $type) -> Result<Raw, E> {
-            Ok(Raw::Typed)
+        fn $method<E>(self, _: $type) -> Result<RawYaml, E> {
+            Ok(RawYaml::NumberOrBool)
         }
     )*};
 }
 
-impl<'de> Visitor<'de> for RawVisitor {
-    type Value = Raw;
+impl<'de> Visitor<'de> for RawYamlVisitor {
+    type Value = RawYaml;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("text, a list or a map")
     }
 
-    typed!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_i128: i128, visit_u128: u128, visit_f64: f64);
+    visit_as_number_or_bool!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_i128: i128, visit_u128: u128, visit_f64: f64);
 
-    fn visit_unit<E>(self) -> Result<Raw, E> {
-        Ok(Raw::Empty)
+    fn visit_unit<E>(self) -> Result<RawYaml, E> {
+        Ok(RawYaml::Empty)
     }
 
-    fn visit_none<E>(self) -> Result<Raw, E> {
-        Ok(Raw::Empty)
+    fn visit_none<E>(self) -> Result<RawYaml, E> {
+        Ok(RawYaml::Empty)
     }
 
-    fn visit_str<E>(self, text: &str) -> Result<Raw, E> {
-        Ok(Raw::Text(text.to_owned()))
+    fn visit_str<E>(self, text: &str) -> Result<RawYaml, E> {
+        Ok(RawYaml::Text(text.to_owned()))
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Raw, A::Error> {
-        std::iter::from_fn(|| items.next_element().transpose()).collect::<Result<_, _>>().map(Raw::List)
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<RawYaml, A::Error> {
+        std::iter::from_fn(|| items.next_element().transpose()).collect::<Result<_, _>>().map(RawYaml::List)
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Raw, A::Error> {
-        std::iter::from_fn(|| entries.next_entry().transpose()).collect::<Result<_, _>>().map(Raw::Map)
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<RawYaml, A::Error> {
+        std::iter::from_fn(|| entries.next_entry().transpose()).collect::<Result<_, _>>().map(RawYaml::Map)
     }
 }

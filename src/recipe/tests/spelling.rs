@@ -1,8 +1,8 @@
-//! Recipes as people type and save them.
+//! Tests the different ways in which people spell, mistype and encode recipes.
 
 use super::*;
 
-const CLEAN: &str = "os: ubuntu 22.04
+const CANONICAL: &str = "os: ubuntu 22.04
 cuda: 12.9
 gcc: 12
 python: 3.10
@@ -15,36 +15,39 @@ steps:
       make install
 ";
 
-fn saved(bytes: &[u8]) -> Result<Recipe> {
-    let folder = folder(&[]);
+fn load_bytes(bytes: &[u8]) -> Result<Recipe> {
+    let folder = temp_folder(&[]);
     fs::write(folder.path().join("r.yaml"), bytes).unwrap();
     Recipe::load(&folder.path().join("r.yaml"), &[])
 }
 
-fn clean() -> String {
-    meaning(&saved(CLEAN.as_bytes()).unwrap())
+fn expected_description() -> String {
+    describe(&load_bytes(CANONICAL.as_bytes()).unwrap())
 }
 
 #[test]
 fn encodings_and_line_ends_make_no_difference() {
-    let windows = format!("\u{feff}{}", CLEAN.replace('\n', "\r\n"));
+    let windows = format!("\u{feff}{}", CANONICAL.replace('\n', "\r\n"));
     for bytes in [
         windows.clone().into_bytes(),
         windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         windows.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        CLEAN.trim_end().into(),
-        CLEAN.replace('\n', "\r").into(),
-        format!("\n# Größe\n---\n{CLEAN}\n\n").into(),
+        CANONICAL.trim_end().into(),
+        CANONICAL.replace('\n', "\r").into(),
+        format!("\n# Größe\n---\n{CANONICAL}\n\n").into(),
     ] {
-        assert_eq!(meaning(&saved(&bytes).unwrap()), clean());
+        assert_eq!(describe(&load_bytes(&bytes).unwrap()), expected_description());
     }
-    assert!(clean().contains("python 3.10\ntorch==2.10.*"));
+    assert!(expected_description().contains("python 3.10\ntorch==2.10.*"));
 }
 
 #[test]
 fn an_encoding_that_would_be_a_guess_is_refused() {
-    assert_refused(saved(b"# Gr\xf6\xdfe\nos: noble\ncuda: 12.9"), "save it as UTF-8");
-    assert_refused(saved(&CLEAN.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()), "save it as UTF-8");
+    assert_refused(load_bytes(b"# Gr\xf6\xdfe\nos: noble\ncuda: 12.9"), "save it as UTF-8");
+    assert_refused(
+        load_bytes(&CANONICAL.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()),
+        "save it as UTF-8",
+    );
 }
 
 #[test]
@@ -62,14 +65,18 @@ fn spellings_make_no_difference() {
     ];
     for (plain, others) in spellings {
         for other in others {
-            let recipe = saved(CLEAN.replace(plain, other).as_bytes());
-            assert_eq!(meaning(&recipe.unwrap_or_else(|error| panic!("{other}: {error:?}"))), clean(), "{other}");
+            let recipe = load_bytes(CANONICAL.replace(plain, other).as_bytes());
+            assert_eq!(
+                describe(&recipe.unwrap_or_else(|error| panic!("{other}: {error:?}"))),
+                expected_description(),
+                "{other}"
+            );
         }
     }
 }
 
 #[test]
-fn slips_in_the_yaml_are_named() {
+fn yaml_typos_get_a_specific_fix() {
     for (text, words) in [
         ("os: noble\ncuda:12.9\n", "space after the colon"),
         ("os: noble\ncuda:12.9\ncudnn: 9\n", "space after the colon"),
@@ -89,7 +96,7 @@ fn slips_in_the_yaml_are_named() {
         ("os: noble\ncuda: 12.9\nsteps:\n- run: echo a: b\n", "in quotes"),
         ("os: noble\ncuda: 12.9\n---\ncudnn: 9\n", "one recipe"),
     ] {
-        assert_refused(saved(text.as_bytes()), words);
+        assert_refused(load_bytes(text.as_bytes()), words);
     }
 }
 
@@ -102,11 +109,11 @@ fn variables_that_multiply_are_refused() {
     let copies = format!("{{A: {long}{}}}", (0..30).map(|n| format!(", B{n}: $A")).collect::<String>());
     for env in [doubling("x", 80), doubling("", 80), doubling("$PATH", 80), copies] {
         for lines in ["env: ENV", "stages: {a: {env: ENV}}", "pip: [{name: a, env: ENV}]"] {
-            assert_refused(with(&lines.replace("ENV", &env)), "expand to more than 2 MiB");
+            assert_refused(parse_with(&lines.replace("ENV", &env)), "expand to more than 2 MiB");
         }
     }
-    assert_eq!(with(&format!("env: {}", doubling(&long, 3))).unwrap().env.len(), 4);
-    assert_refused(with(&format!("env: {}", doubling(&long, 4))), "with `A4`");
+    assert_eq!(parse_with(&format!("env: {}", doubling(&long, 3))).unwrap().env.len(), 4);
+    assert_refused(parse_with(&format!("env: {}", doubling(&long, 4))), "with `A4`");
 }
 
 #[test]
@@ -119,9 +126,9 @@ fn input_past_the_limits_is_refused() {
         format!("apt:\n{}x", "- ".repeat(100_000)),
         format!("apt: [{}]", "a,".repeat(20_000)),
     ] {
-        assert_refused(saved(text.as_bytes()), "keep within 16 levels");
+        assert_refused(load_bytes(text.as_bytes()), "keep within 16 levels");
     }
-    assert_refused(saved(&[b'#'; (1 << 20) + 1]), "larger than 1.00 MiB");
-    assert_refused(with(&format!("pip: [a; {}]", "(".repeat(100_000))), "at most 500 bytes");
-    assert_refused(with(&format!("pip: [a; {}]", "(".repeat(490))), "not a requirement");
+    assert_refused(load_bytes(&[b'#'; (1 << 20) + 1]), "larger than 1.00 MiB");
+    assert_refused(parse_with(&format!("pip: [a; {}]", "(".repeat(100_000))), "at most 500 bytes");
+    assert_refused(parse_with(&format!("pip: [a; {}]", "(".repeat(490))), "not a requirement");
 }

@@ -1,0 +1,164 @@
+//! Defines [`Recipe`], with its constructors and the questions that other modules ask of it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use pep508_rs::{PackageName, Requirement};
+
+use super::yaml::node::Node;
+use super::yaml::{load, overrides};
+use super::{
+    AptPackage, AptSource, Base, Cuda, Cudnn, Entry, EnvValue, Extension, ImageName, ImageSettings, OwnCheck, Reading,
+    RequestedFramework, Stage, Step, parse,
+};
+use crate::formats::wheel::Platform;
+use crate::model::facts::{Arch, CodeArch, Distro, Framework, Gpu};
+use crate::model::version::{GccVersion, OfNccl, OfTensorrt, PythonVersion, VersionReq};
+use crate::model::{Account, Finding, Ident, ImageRef, Result, Source, Span, Target};
+
+/// A parsed recipe, or one entry of a recipe's matrix.
+#[derive(Clone, Debug)]
+pub struct Recipe {
+    pub name: ImageName,
+    pub os: &'static Distro,
+    pub arch: Arch,
+    pub base: Base,
+    pub cuda: Cuda,
+    pub cudnn: Option<Cudnn>,
+    pub nccl: Option<VersionReq<OfNccl>>,
+    pub tensorrt: Option<VersionReq<OfTensorrt>>,
+    pub gcc: Option<GccVersion>,
+    pub python: Option<PythonVersion>,
+    /// Whether the image uses the base image's Python instead of installing one.
+    pub python_from_base: bool,
+    pub frameworks: BTreeMap<Framework, RequestedFramework>,
+    pub targets: Vec<Target>,
+    pub archs: Vec<CodeArch>,
+    pub apt: Vec<AptPackage>,
+    pub apt_sources: Vec<AptSource>,
+    /// The Python requirements, except those that are in `frameworks` or `extensions`.
+    pub pip: Vec<Requirement>,
+    /// The versions that packages must have if they are installed.
+    pub constraints: Vec<Requirement>,
+    /// Requirements that replace every other requirement on the same package.
+    pub overrides: Vec<Requirement>,
+    /// The index name of each package that does not come from the default index.
+    pub indexes: BTreeMap<PackageName, Ident>,
+    pub extensions: Vec<Extension>,
+    pub env: Vec<(String, EnvValue)>,
+    pub steps: Vec<Step>,
+    pub stages: Vec<Stage>,
+    pub image: ImageSettings,
+    pub checks: Vec<OwnCheck>,
+    /// Warnings about the files that the recipe refers to.
+    pub notes: Vec<Finding>,
+    /// The inputs, other than its files, that the recipe was evaluated with.
+    // RENAME: evaluation
+    pub reading: Reading,
+    /// Whether the recipe has an up-to-date lock, whose verdict then replaces the rules.
+    pub is_locked: bool,
+    /// The matrix entry that this recipe was made from, if its file has a matrix.
+    pub entry: Option<Entry>,
+    /// Whether `--as-is` was passed, which turns the errors of the rules into warnings.
+    pub as_is: bool,
+    /// The YAML tree, which is kept to underline keys in errors and to try out fixes.
+    pub(super) tree: Node,
+}
+
+impl Recipe {
+    /// Reads a recipe with what it extends and includes, then applies `--set` overrides.
+    pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
+        Self::the_one(Self::load_all(path, overrides, &[])?, path, |_| "remove its `matrix`".into())
+    }
+
+    /// Parses a self-contained recipe, such as the one recorded in an image, without opening any
+    /// file.
+    pub fn from_text(name: &str, text: &str) -> Result<Self> {
+        let source = Arc::new(Source { name: name.into(), text: text.into() });
+        parse::parse_recipe(load::parse_standalone(&source)?, ImageName::of_file(Path::new(name)))
+    }
+
+    /// Returns this recipe with `KEY=VALUE` overrides applied.
+    // RENAME: with_overrides
+    pub fn with(&self, overrides: &[String]) -> Result<Self> {
+        parse::parse_recipe(overrides::apply(self.tree.clone(), overrides)?, self.name.clone())
+    }
+
+    /// Returns the whole recipe as one YAML file. Paths stay as they were written, so the text
+    /// reveals nothing about this machine.
+    pub fn to_yaml(&self) -> String {
+        serde_saphyr::to_string(&self.tree).expect("text, lists and maps are always YAML")
+    }
+
+    /// Returns the span of a key such as `cuda.from` or `targets.0`, if the recipe has that key.
+    // RENAME: span_of
+    pub fn place(&self, key: &str) -> Option<Span> {
+        self.tree.find(key).map(|node| node.span.clone())
+    }
+
+    pub fn entry_name(&self) -> Option<&str> {
+        self.entry.as_ref().map(|entry| entry.name.as_str())
+    }
+
+    /// Returns the wheel platform of this recipe's image with the given Python.
+    pub fn platform(&self, python: &PythonVersion) -> Platform {
+        Platform { python: python.clone(), arch: self.arch, glibc: self.os.glibc.clone() }
+    }
+
+    pub fn wants_python(&self) -> bool {
+        self.python.is_some() || !self.frameworks.is_empty() || !self.pip.is_empty() || !self.extensions.is_empty()
+    }
+
+    /// Returns whether `useradd` must be installed to create the image's user. Only a bootstrapped
+    /// base can lack it.
+    pub fn needs_useradd(&self) -> bool {
+        self.base == Base::Bootstrap && self.image.user.as_ref().and_then(Account::named_user).is_some()
+    }
+
+    /// Returns the names of the secrets that the `run` steps use.
+    pub fn secrets(&self) -> impl Iterator<Item = &Ident> {
+        self.steps.iter().flat_map(|step| match step {
+            Step::Run { secrets, .. } => secrets.as_slice(),
+            _ => &[],
+        })
+    }
+
+    /// Returns whether any extension has to be compiled.
+    // RENAME: compiles_extensions
+    pub fn compiles(&self) -> bool {
+        self.extensions.iter().any(Extension::needs_compiling)
+    }
+
+    /// Returns the GPUs that the targets name.
+    // RENAME: gpus
+    pub fn cards(&self) -> impl Iterator<Item = &Gpu> {
+        self.targets.iter().filter_map(|target| target.gpu.as_ref())
+    }
+
+    /// Returns whether the recipe asks for NVIDIA's forward-compatibility libraries.
+    pub fn wants_compat(&self) -> bool {
+        self.cuda.compat || self.apt.iter().any(|package| package.name.starts_with("cuda-compat"))
+    }
+
+    /// Returns the requirements under `pip` as they are written, frameworks included.
+    pub fn pip_lines(&self) -> Vec<&str> {
+        self.tree.items_of("pip").iter().filter_map(|item| item.get("name").unwrap_or(item).text().ok()).collect()
+    }
+
+    /// Returns the item of `pip` for one of [`Self::pip_lines`], which is a map if the item has
+    /// options and the line itself otherwise.
+    pub fn pip_item(&self, line: &str) -> serde_json::Value {
+        let has_name = |item: &&Node| item.get("name").is_some_and(|name| name.text().ok() == Some(line));
+        self.tree.items_of("pip").iter().find(has_name).map_or(line.into(), |item| serde_json::json!(item))
+    }
+
+    /// Returns the image to start from, or `None` if the base is bootstrapped.
+    pub fn base_image(&self) -> Option<ImageRef> {
+        match &self.base {
+            Base::Official => Some(ImageRef::known(self.os.official_image())),
+            Base::Bootstrap => None,
+            Base::Image(image) => Some(image.clone()),
+        }
+    }
+}

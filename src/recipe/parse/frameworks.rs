@@ -1,0 +1,93 @@
+//! Parses `frameworks`, and merges requirements from `pip` into the request for a framework.
+
+use std::collections::BTreeMap;
+
+use pep440_rs::VersionSpecifiers;
+use pep508_rs::{Requirement, VersionOrUrl};
+
+use super::keys;
+use crate::model::Result;
+use crate::model::facts::Framework;
+use crate::model::upstream::is_cuda_variant;
+use crate::recipe::yaml::node::Node;
+use crate::recipe::{RequestedFramework, base};
+
+pub type Frameworks = BTreeMap<Framework, RequestedFramework>;
+
+pub fn parse_frameworks(tree: &Node) -> Result<Frameworks> {
+    let mut frameworks = Frameworks::new();
+    for entry in tree.entries_of("frameworks")? {
+        let framework = entry.key_node().parse_enum("framework")?;
+        entry.node.check_keys(&keys::FRAMEWORK)?;
+        let mut request = RequestedFramework { from_base: base::is_from_base(&entry.node)?, ..Default::default() };
+        if let Some(version) = entry.node.get("version") {
+            match version.as_flag() {
+                Some(false) => continue,
+                Some(true) => {}
+                None => add_specifiers(&mut request, &framework_version(version)?),
+            }
+        }
+        if let Some(variant) = entry.node.get("variant") {
+            request.variant = Some(variant.text()?.to_lowercase());
+        }
+        check_variant(framework, &request, entry.node.get("variant").unwrap_or(&entry.node))?;
+        frameworks.insert(framework, request);
+    }
+    Ok(frameworks)
+}
+
+/// Parses a framework's version, where a bare `2.9` means `==2.9.*`.
+fn framework_version(node: &Node) -> Result<VersionSpecifiers> {
+    let text = node.text()?.to_lowercase();
+    let start = text.trim_end_matches(".x");
+    let specifiers = match text.as_str() {
+        "latest" | "auto" => String::new(),
+        _ if !text.starts_with(|c: char| c.is_ascii_digit()) => text.clone(),
+        _ if start.chars().all(|c| c == '.' || c.is_ascii_digit()) => format!("=={start}.*"),
+        _ => format!("=={text}"),
+    };
+    specifiers.parse().map_err(|_| node.error(format!("`{text}` is not a version"), "write `2.9`, `>=2.9` or `latest`"))
+}
+
+/// Adds version specifiers to a request. A local version such as `+cu126` sets the variant.
+pub fn add_specifiers(request: &mut RequestedFramework, specifiers: &VersionSpecifiers) {
+    let mut all: Vec<_> = request.version.iter().cloned().collect();
+    for specifier in specifiers.iter() {
+        match specifier.to_string().split_once('+') {
+            Some((public, local)) => {
+                request.variant = Some(local.to_owned());
+                all.extend(public.parse().ok());
+            }
+            None => all.push(specifier.clone()),
+        }
+    }
+    request.version = all.into_iter().collect();
+}
+
+/// Adds the version and extras of a `pip` requirement to a framework's request.
+pub fn add_requirement(request: &mut RequestedFramework, requirement: &Requirement) {
+    if let Some(VersionOrUrl::VersionSpecifier(specifiers)) = &requirement.version_or_url {
+        add_specifiers(request, specifiers);
+    }
+    for extra in requirement.extras.iter().map(ToString::to_string) {
+        match extra.as_str() {
+            local if local.ends_with("-local") => request.variant = Some("local".into()),
+            "cuda12" | "cuda13" => request.variant = Some(extra),
+            "cuda" | "and-cuda" => {}
+            _ => request.extras.push(extra),
+        }
+    }
+}
+
+/// Fails if the request names a CUDA variant that the framework does not have.
+pub fn check_variant(framework: Framework, request: &RequestedFramework, node: &Node) -> Result<()> {
+    let Some(variant) = &request.variant else { return Ok(()) };
+    let (known, fix) = match framework {
+        Framework::Torch => (is_cuda_variant(variant), "name a CUDA build such as `cu128`"),
+        Framework::Jax => {
+            (["cuda12", "cuda13", "local"].contains(&variant.as_str()), "use `cuda12`, `cuda13` or `local`")
+        }
+        _ => (false, "remove it: only torch and jax have variants"),
+    };
+    if known { Ok(()) } else { Err(node.error(format!("{framework} has no CUDA variant `{variant}`"), fix)) }
+}
