@@ -1,4 +1,5 @@
-//! The builds of a framework that a recipe allows, and what stands against each on its own.
+//! Lists the published builds of a framework that a recipe allows, and checks each one against the
+//! rest of the recipe.
 
 use pep440_rs::{Operator, Version, VersionSpecifier};
 
@@ -8,21 +9,22 @@ use crate::model::version::{CudnnVersion, PythonVersion};
 use crate::model::{Cause, Finding, Severity, Span};
 use crate::recipe::{Profile, Recipe, RequestedFramework};
 
-/// A published build, as a recipe would use it.
+/// A published build of a framework, with what is known about its fit to one recipe.
 #[derive(Clone, Copy)]
-pub struct Offer {
+pub struct BuildCandidate {
     pub build: &'static FrameworkBuild,
-    /// For the recipe's architecture.
+    /// Whether the default Python index has this build for the recipe's architecture.
     pub on_default_index: bool,
-    /// Whether it loads the image's CUDA, and brings none.
+    /// Whether the build loads the image's CUDA toolkit instead of bringing its own libraries.
     pub uses_toolkit: bool,
-    /// Whether nothing stands against it, Python aside.
+    /// Whether the build passes every check that does not depend on the Python version.
     pub fits: bool,
-    /// Whether a release newer than the tables could stand in for it.
+    /// Whether a release newer than the tables could be installed in place of this one.
     open_ended: bool,
 }
 
-pub fn place(recipe: &Recipe, framework: Framework) -> Option<Span> {
+/// Returns where the recipe asks for `framework`, under `frameworks` or else under `pip`.
+pub fn framework_span(recipe: &Recipe, framework: Framework) -> Option<Span> {
     recipe.place(&format!("frameworks.{framework}")).or_else(|| {
         let name = framework.to_string();
         let line = recipe.pip_lines().iter().position(|line| line.to_lowercase().starts_with(&name))?;
@@ -30,20 +32,21 @@ pub fn place(recipe: &Recipe, framework: Framework) -> Option<Span> {
     })
 }
 
-/// `==2.9.1` or `==2.9.*`, but not `==2.*`.
+/// Returns whether `specifier` fixes at least the minor version. `==2.9.1` and `==2.9.*` do, and
+/// `==2.*` does not.
 pub fn is_pin(specifier: &VersionSpecifier) -> bool {
     matches!(specifier.operator(), Operator::Equal | Operator::EqualStar) && specifier.version().release().len() > 1
 }
 
-/// Oldest first.
-fn allowed(framework: Framework, wanted: &RequestedFramework) -> Vec<&'static FrameworkBuild> {
+/// Returns the builds that match the requested version and variant, oldest first.
+fn matching_builds(framework: Framework, wanted: &RequestedFramework) -> Vec<&'static FrameworkBuild> {
     let variant = wanted.variant.as_deref().filter(|variant| *variant != "local");
-    let of_variant = || framework.builds().iter().filter(|build| variant.is_none_or(|it| it == build.variant));
+    let of_variant = || framework.builds().iter().filter(|build| variant.is_none_or(|name| name == build.variant));
     let listed: Vec<_> = of_variant().filter(|build| wanted.version.contains(&build.version)).collect();
     if !listed.is_empty() {
         return listed;
     }
-    // The tables leave out patch releases, which are built like their neighbours.
+    // The tables omit some patch releases. Those are built like the rest of their series.
     let pinned = wanted.version.iter().find(|it| is_pin(it)).map(|pin| series_of(pin.version()));
     of_variant().filter(|build| Some(build.series()) == pinned).collect()
 }
@@ -52,81 +55,103 @@ fn uses_toolkit(wanted: &RequestedFramework, build: &FrameworkBuild) -> bool {
     build.variant.is_empty() || wanted.variant.as_deref() == Some("local")
 }
 
-/// A framework that will load the image's cuDNN, and only takes an 8.
-pub fn needing_cudnn_8(recipe: &Recipe) -> Option<Framework> {
+/// Returns the framework that will load the image's cuDNN and works only with cuDNN 8, if any.
+pub fn framework_needing_cudnn_8(recipe: &Recipe) -> Option<Framework> {
     let wanted = recipe.frameworks.get(&Framework::Tensorflow).filter(|wanted| !wanted.version.is_empty())?;
-    allowed(Framework::Tensorflow, wanted).last().filter(|build| uses_toolkit(wanted, build)).map(|it| it.framework)
+    let newest = *matching_builds(Framework::Tensorflow, wanted).last()?;
+    uses_toolkit(wanted, newest).then_some(newest.framework)
 }
 
-/// Oldest first.
-pub fn offers(recipe: &Recipe, stack: &Stack, framework: Framework) -> Vec<Offer> {
+/// Returns the builds of `framework` that the recipe allows, oldest first.
+pub fn candidates(recipe: &Recipe, stack: &Stack, framework: Framework) -> Vec<BuildCandidate> {
     let wanted = &recipe.frameworks[&framework];
     if wanted.from_base && wanted.version.is_empty() {
         return Vec::new();
     }
-    let allowed = allowed(framework, wanted);
-    let suited = if framework == Framework::Torch { companions::suited(recipe, &allowed) } else { allowed.clone() };
-    // If the companions leave no build, every one is offered with its objection.
-    let suits_companions = !suited.is_empty();
-    let builds = if suits_companions { suited } else { allowed.clone() };
+    let allowed = matching_builds(framework, wanted);
+    let compatible_torch_builds = if framework == Framework::Torch {
+        companions::compatible_torch_builds(recipe, &allowed)
+    } else {
+        allowed.clone()
+    };
+    // If no build suits the companion packages, keep them all, so that each conflict is reported.
+    let suits_companions = !compatible_torch_builds.is_empty();
+    let builds = if suits_companions { compatible_torch_builds } else { allowed.clone() };
     let newest = |builds: &[&FrameworkBuild]| builds.last().map(|build| build.version.clone());
     let open_ended = wanted.version.is_empty() && newest(&builds) == newest(&allowed);
-    let offer = |build| {
+
+    let to_candidate = |build| {
         let uses_toolkit = uses_toolkit(wanted, build);
         let fits = suits_companions
-            && companions::against_tensorflow(recipe, build).is_none()
+            && companions::tensorflow_conflict(recipe, build).is_none()
             && super::build_runs(recipe, build)
             && !(uses_toolkit && unmet_need(recipe, stack, build).is_some());
         let on_default_index = build.is_on_default_index(recipe.arch);
-        Offer { build, on_default_index, uses_toolkit, fits, open_ended }
+        BuildCandidate { build, on_default_index, uses_toolkit, fits, open_ended }
     };
-    builds.into_iter().map(offer).collect()
+    builds.into_iter().map(to_candidate).collect()
 }
 
-/// The newest minor of Python 3 that the tables know.
+/// Returns the newest minor version of Python 3 in the tables.
 pub fn newest_python() -> u32 {
     Framework::Torch.builds().last().map_or(0, |build| build.python_max.minor())
 }
 
+/// Returns whether the recipe's OS has a glibc that is new enough for `build`.
 pub fn suits_os(recipe: &Recipe, build: &FrameworkBuild) -> bool {
     build.glibc_min.as_ref().is_none_or(|least| *least <= recipe.os.glibc)
 }
 
-/// A base may have a build that no index has.
+/// Returns whether `build` exists for the recipe's architecture. A base image may contain a build
+/// that no index publishes, so a framework from the base always passes.
 pub fn suits_arch(recipe: &Recipe, build: &FrameworkBuild) -> bool {
     build.exists_for(recipe.arch) || recipe.frameworks.get(&build.framework).is_some_and(|wanted| wanted.from_base)
 }
 
-impl Offer {
-    /// Whether neither [`Self::objections`] nor the targets give an error.
+impl BuildCandidate {
+    /// Returns whether the build has no error with this Python, from either [`Self::check`] or the
+    /// targets.
     pub fn works(&self, python: &PythonVersion) -> bool {
-        self.fits && self.against_python(python) != Some(Severity::Error)
+        self.fits && self.python_mismatch(python) != Some(Severity::Error)
     }
 
-    pub fn against_python(&self, python: &PythonVersion) -> Option<Severity> {
-        let (minor, last) = (python.minor(), self.build.python_max.minor());
-        match () {
-            _ if minor < self.build.python_min.minor() => Some(Severity::Error),
-            _ if minor <= last => None,
-            // jax's row follows its classifiers, which lag behind its wheels.
-            _ if self.build.framework == Framework::Jax && minor == last + 1 => Some(Severity::Warning),
-            _ if self.open_ended && minor > newest_python() => Some(Severity::Warning),
-            _ => Some(Severity::Error),
+    /// Returns how serious the mismatch with `python` is, or `None` if the build supports it.
+    pub fn python_mismatch(&self, python: &PythonVersion) -> Option<Severity> {
+        let minor = python.minor();
+        let newest_supported = self.build.python_max.minor();
+        if minor < self.build.python_min.minor() {
+            return Some(Severity::Error);
         }
+        if minor <= newest_supported {
+            return None;
+        }
+
+        // The table follows jax's PyPI classifiers, which lag behind its wheels.
+        let jax_may_have_wheel = self.build.framework == Framework::Jax && minor == newest_supported + 1;
+        let newer_release_may_fit = self.open_ended && minor > newest_python();
+        if jax_may_have_wheel || newer_release_may_fit { Some(Severity::Warning) } else { Some(Severity::Error) }
     }
 
-    pub fn objections(&self, recipe: &Recipe, stack: &Stack, python: &PythonVersion) -> Vec<Finding> {
-        let (build, os) = (self.build, recipe.os);
-        let mut findings = Vec::from_iter(self.against_python(python).map(|severity| {
-            let (first, last, python) = (&build.python_min, &build.python_max, python.series());
-            let message = format!("{build} is for Python {first} to {last}, not {python}");
-            Finding::new(severity, Cause::PythonUnsupported, message)
-        }));
-        if let Some(least) = build.glibc_min.as_ref().filter(|_| !suits_os(recipe, build)) {
-            let message = format!("{build} needs glibc {least}, but {os} has {}", os.glibc);
+    /// Checks the build against Python, glibc, the toolkit, the architecture and its companion
+    /// packages.
+    pub fn check(&self, recipe: &Recipe, stack: &Stack, python: &PythonVersion) -> Vec<Finding> {
+        let build = self.build;
+        let os = recipe.os;
+        let mut findings = Vec::new();
+        if let Some(severity) = self.python_mismatch(python) {
+            let message =
+                format!("{build} is for Python {} to {}, not {}", build.python_min, build.python_max, python.series());
+            findings.push(Finding::new(severity, Cause::PythonUnsupported, message));
+        }
+        if let Some(minimum) = &build.glibc_min
+            && !suits_os(recipe, build)
+        {
+            let message = format!("{build} needs glibc {minimum}, but {os} has {}", os.glibc);
             findings.push(Finding::error(Cause::GlibcTooOld, message));
         }
-        if let Some((cause, need)) = self.uses_toolkit.then(|| unmet_need(recipe, stack, build)).flatten() {
+        if self.uses_toolkit
+            && let Some((cause, need)) = unmet_need(recipe, stack, build)
+        {
             findings.push(Finding::error(cause, format!("{build}, which brings no CUDA, needs {need}")));
         }
         if !suits_arch(recipe, build) {
@@ -134,15 +159,18 @@ impl Offer {
             findings.push(Finding::error(Cause::FrameworkCpuBuild, message));
         }
         if !self.fits {
-            let clash = companions::against_torch(recipe, build).or(companions::against_tensorflow(recipe, build));
-            findings.extend(clash.map(|message| Finding::error(Cause::FrameworkConflict, message)));
+            let conflict = companions::torch_conflict(recipe, build).or(companions::tensorflow_conflict(recipe, build));
+            findings.extend(conflict.map(|message| Finding::error(Cause::FrameworkConflict, message)));
         }
-        findings.iter_mut().for_each(|finding| finding.place = place(recipe, build.framework));
+
+        for finding in &mut findings {
+            finding.place = framework_span(recipe, build.framework);
+        }
         findings
     }
 }
 
-/// Whether a wheel that brings no CUDA of its own works with this cuDNN.
+/// Returns whether a build that loads the image's libraries works with this cuDNN version.
 pub fn loads_cudnn(build: &FrameworkBuild, cudnn: &CudnnVersion) -> bool {
     match build.framework {
         Framework::Jax => build.cudnn.contains(&Version::new(cudnn.parts().iter().map(|part| u64::from(*part)))),
@@ -150,21 +178,22 @@ pub fn loads_cudnn(build: &FrameworkBuild, cudnn: &CudnnVersion) -> bool {
     }
 }
 
-/// For a wheel that brings no CUDA of its own.
+/// Returns what the image lacks for a build that loads the image's CUDA and cuDNN.
 fn unmet_need(recipe: &Recipe, stack: &Stack, build: &FrameworkBuild) -> Option<(Cause, String)> {
-    let (toolkit, profile, is_jax) = (stack.toolkit(), recipe.cuda.profile, build.framework == Framework::Jax);
+    let toolkit = stack.toolkit();
+    let profile = recipe.cuda.profile;
+    let is_jax = build.framework == Framework::Jax;
     let needed = || if is_jax { build.cudnn.to_string() } else { "8".into() };
-    Some(match &stack.cudnn {
-        _ if build.cuda.major() != toolkit.version.major() => {
-            (Cause::CudaLibraryMissing, format!("CUDA {}, not {}", build.cuda.major(), toolkit.version.major()))
-        }
-        _ if profile == Profile::Compiler || (is_jax && !profile.has_nvcc()) => {
-            (Cause::CudaLibraryMissing, format!("more than `profile: {profile}` holds"))
-        }
-        None => (Cause::CudnnMissing, format!("cuDNN {}, and the recipe has none", needed())),
-        Some(cudnn) if !loads_cudnn(build, &cudnn.version) => {
-            (Cause::CudnnVersionMismatch, format!("cuDNN {}, not {}", needed(), cudnn.version))
-        }
-        Some(_) => return None,
-    })
+    if build.cuda.major() != toolkit.version.major() {
+        let need = format!("CUDA {}, not {}", build.cuda.major(), toolkit.version.major());
+        return Some((Cause::CudaLibraryMissing, need));
+    }
+    if profile == Profile::Compiler || (is_jax && !profile.has_nvcc()) {
+        return Some((Cause::CudaLibraryMissing, format!("more than `profile: {profile}` holds")));
+    }
+    match &stack.cudnn {
+        None => Some((Cause::CudnnMissing, format!("cuDNN {}, and the recipe has none", needed()))),
+        Some(cudnn) if loads_cudnn(build, &cudnn.version) => None,
+        Some(cudnn) => Some((Cause::CudnnVersionMismatch, format!("cuDNN {}, not {}", needed(), cudnn.version))),
+    }
 }

@@ -1,4 +1,5 @@
-//! A change to a recipe: made on a copy, put into words, and written as values for `--set`.
+//! Defines the edits that `check` can suggest. An edit can be applied to a copy of the recipe,
+//! described in a hint, or written as `--set` values.
 
 use std::collections::BTreeSet;
 
@@ -13,16 +14,16 @@ use crate::recipe::{
     Base, Cudnn, FileLocation, InstallMethod, Profile, Recipe, RequestedFramework, RequestedToolkit, Tool,
 };
 
-/// A number is a position among the recipe's toolkits or targets.
+/// One edit to a recipe. Each `usize` is an index into the recipe's toolkits or targets.
 #[derive(Clone, PartialEq)]
-pub enum Change {
+pub enum RecipeEdit {
     AnyGcc,
     AnyNccl,
     Cudnn(VersionReq<OfCudnn>),
     Python(PythonVersion),
     InstallMethod(usize, InstallMethod),
     Cuda(usize, VersionReq<OfCuda>),
-    /// To a series, or to the latest.
+    /// Sets a framework to a `major.minor` series, or to the latest version if that is `None`.
     Framework(Framework, Option<[u64; 2]>),
     Devel,
     NoTool(Tool),
@@ -37,59 +38,78 @@ pub enum Change {
     NoTarget(usize),
 }
 
-/// Removals come last in `changes`, the later positions first.
-pub fn applied<'a>(recipe: &Recipe, changes: impl IntoIterator<Item = &'a Change>) -> Recipe {
+/// Returns a copy of `recipe` with `changes` applied.
+///
+/// Removals must come last, highest index first, so that the other indexes stay valid.
+pub fn apply_edits<'a>(recipe: &Recipe, changes: impl IntoIterator<Item = &'a RecipeEdit>) -> Recipe {
     let mut recipe = recipe.clone();
     for change in changes {
         let toolkits = &mut recipe.cuda.toolkits;
         match change.clone() {
-            Change::AnyGcc => recipe.gcc = None,
-            Change::AnyNccl => recipe.nccl = Some(VersionReq::Newest),
-            Change::Cudnn(version) => {
+            RecipeEdit::AnyGcc => recipe.gcc = None,
+            RecipeEdit::AnyNccl => recipe.nccl = Some(VersionReq::Newest),
+            RecipeEdit::Cudnn(version) => {
                 let from = recipe.cudnn.filter(|old| old.file.is_none()).and_then(|old| old.from);
                 recipe.cudnn = Some(Cudnn { version, from, file: None });
             }
-            Change::Python(version) => recipe.python = Some(version),
-            Change::InstallMethod(at, from) => (toolkits[at].from, toolkits[at].file) = (from, None),
-            Change::Cuda(at, version) => (toolkits[at].version, toolkits[at].file) = (version, None),
-            Change::Framework(framework, series) => {
-                let version = series.map(|it| VersionSpecifier::equals_star_version(Version::new(it)));
+            RecipeEdit::Python(version) => recipe.python = Some(version),
+            RecipeEdit::InstallMethod(index, from) => (toolkits[index].from, toolkits[index].file) = (from, None),
+            RecipeEdit::Cuda(index, version) => (toolkits[index].version, toolkits[index].file) = (version, None),
+            RecipeEdit::Framework(framework, series) => {
+                let version = series.map(|series| VersionSpecifier::equals_star_version(Version::new(series)));
                 let wanted = RequestedFramework { version: version.into_iter().collect(), ..Default::default() };
                 recipe.frameworks.insert(framework, wanted);
             }
-            Change::Devel => recipe.cuda.profile = Profile::Devel,
-            Change::NoTool(tool) => recipe.cuda.tools.retain(|other| *other != tool),
-            Change::NoAptDrivers => recipe.apt.retain(|package| !brings_driver(&package.name)),
-            Change::NoVariable(name) => recipe.env.retain(|(other, _)| *other != name),
-            Change::NoArchs => recipe.archs.clear(),
-            Change::Os(os) => recipe.os = os,
-            Change::Driver(at, driver) => recipe.targets[at].driver = driver,
-            Change::NoPackage(name) => recipe.pip.retain(|line| line.name != name),
-            Change::NoFramework(framework) => drop(recipe.frameworks.remove(&framework)),
-            Change::NoToolkit(at) => drop(toolkits.remove(at)),
-            Change::NoTarget(at) => drop(recipe.targets.remove(at)),
+            RecipeEdit::Devel => recipe.cuda.profile = Profile::Devel,
+            RecipeEdit::NoTool(tool) => recipe.cuda.tools.retain(|other| *other != tool),
+            RecipeEdit::NoAptDrivers => recipe.apt.retain(|package| !brings_driver(&package.name)),
+            RecipeEdit::NoVariable(name) => recipe.env.retain(|(other, _)| *other != name),
+            RecipeEdit::NoArchs => recipe.archs.clear(),
+            RecipeEdit::Os(os) => recipe.os = os,
+            RecipeEdit::Driver(index, driver) => recipe.targets[index].driver = driver,
+            RecipeEdit::NoPackage(name) => recipe.pip.retain(|line| line.name != name),
+            RecipeEdit::NoFramework(framework) => drop(recipe.frameworks.remove(&framework)),
+            RecipeEdit::NoToolkit(index) => drop(toolkits.remove(index)),
+            RecipeEdit::NoTarget(index) => drop(recipe.targets.remove(index)),
         }
     }
     recipe
 }
 
-fn dotted(series: Option<[u64; 2]>) -> String {
+/// Formats a series as `major.minor`, or as `latest` if there is none.
+fn format_series(series: Option<[u64; 2]>) -> String {
     series.map_or("latest".into(), |[major, minor]| format!("{major}.{minor}"))
 }
 
+/// Returns the `pip` requirement that selects this series of a framework.
 fn requirement(framework: Framework, series: Option<[u64; 2]>) -> String {
-    series.map_or(framework.to_string(), |_| format!("{framework}=={}.*", dotted(series)))
+    series.map_or(framework.to_string(), |_| format!("{framework}=={}.*", format_series(series)))
 }
 
-fn is_under_pip_alone(recipe: &Recipe, framework: Framework) -> bool {
+/// Returns whether the recipe names `framework` only under `pip`, and not under `frameworks`.
+fn is_only_under_pip(recipe: &Recipe, framework: Framework) -> bool {
     recipe.place(&format!("frameworks.{framework}")).is_none()
 }
 
-impl Change {
-    pub fn in_words(&self, recipe: &Recipe) -> String {
+/// Returns whether the recipe has one of these keys under `cuda`.
+fn has_cuda_key(recipe: &Recipe, keys: &[&str]) -> bool {
+    keys.iter().any(|key| recipe.place(&format!("cuda.{key}")).is_some())
+}
+
+/// Returns whether `cuda` is a map with more than a version, or becomes one through `changes`.
+/// Writing `cuda: VERSION` would then discard its other keys.
+fn cuda_is_map(recipe: &Recipe, changes: &[RecipeEdit]) -> bool {
+    has_cuda_key(recipe, &["from", "file", "profile", "tools", "compat"])
+        || changes.iter().any(|change| matches!(change, RecipeEdit::InstallMethod(..)))
+}
+
+impl RecipeEdit {
+    /// Describes this edit for a hint. `changes` holds all the edits that the hint suggests.
+    pub fn describe(&self, recipe: &Recipe, changes: &[RecipeEdit]) -> String {
         let toolkits = &recipe.cuda.toolkits;
-        let target =
-            |at: &usize| recipe.targets[*at].gpu.as_ref().map_or(format!("target {}", at + 1), |it| it.to_string());
+        let target = |index: &usize| {
+            recipe.targets[*index].gpu.as_ref().map_or(format!("target {}", index + 1), |gpu| gpu.to_string())
+        };
         let without_file = |has_file: bool| if has_file { " without its `file`" } else { "" };
         match self {
             Self::AnyGcc => "set `gcc: auto`".into(),
@@ -99,42 +119,44 @@ impl Change {
                 format!("set `cudnn: {version}`{}", without_file(has_file))
             }
             Self::Python(version) => format!("set `python: {version}`"),
-            Self::InstallMethod(at, from) => {
-                let RequestedToolkit { version, file, .. } = &toolkits[*at];
-                let has_more =
-                    ["from", "profile", "tools"].iter().any(|key| recipe.place(&format!("cuda.{key}")).is_some());
+            Self::InstallMethod(index, from) => {
+                let RequestedToolkit { version, file, .. } = &toolkits[*index];
+                let has_more = has_cuda_key(recipe, &["from", "profile", "tools"]);
                 match toolkits.len() {
                     1 if has_more => format!("set `from: {from}` under `cuda`{}", without_file(file.is_some())),
                     1 => format!("set `cuda: {{version: {version}, from: {from}}}`"),
                     _ => format!("write CUDA {version} as `{{version: {version}, from: {from}}}`"),
                 }
             }
-            Self::Cuda(at, version) => match toolkits.len() {
-                1 => format!("set `cuda: {version}`{}", without_file(toolkits[*at].file.is_some())),
-                _ => format!("replace CUDA {} with {version}", toolkits[*at].version),
+            Self::Cuda(index, version) => match toolkits.len() {
+                1 => {
+                    let key = if cuda_is_map(recipe, changes) { "cuda.version" } else { "cuda" };
+                    format!("set `{key}: {version}`{}", without_file(toolkits[*index].file.is_some()))
+                }
+                _ => format!("replace CUDA {} with {version}", toolkits[*index].version),
             },
-            Self::Framework(framework, series) if is_under_pip_alone(recipe, *framework) => {
+            Self::Framework(framework, series) if is_only_under_pip(recipe, *framework) => {
                 format!("ask for `{}`", requirement(*framework, *series))
             }
             Self::Framework(framework, series) => {
-                let variant = recipe.frameworks[framework].variant.as_ref().map(|it| format!(" without `{it}`"));
-                format!("set `{framework}: {}`{}", dotted(*series), variant.unwrap_or_default())
+                let variant = recipe.frameworks[framework].variant.as_ref().map(|name| format!(" without `{name}`"));
+                format!("set `{framework}: {}`{}", format_series(*series), variant.unwrap_or_default())
             }
             Self::Devel => "set `profile: devel`".into(),
             Self::NoTool(tool) => format!("remove {tool} from `tools`"),
             Self::NoAptDrivers => {
                 let drivers = recipe.apt.iter().filter(|package| brings_driver(&package.name));
-                format!("remove {} from `apt`", listed(drivers.map(|it| format!("`{}`", it.name)), "and"))
+                format!("remove {} from `apt`", listed(drivers.map(|package| format!("`{}`", package.name)), "and"))
             }
             Self::NoVariable(name) => format!("remove {name} from `env`"),
             Self::NoArchs => "remove `archs`".into(),
             Self::Os(os) => format!("set `os: {}`", os.id()),
-            Self::Driver(at, Some(driver)) => {
-                let verb = if recipe.targets[*at].driver.as_ref() < Some(driver) { "upgrade" } else { "downgrade" };
-                let whose = if recipe.targets.len() > 1 { format!(" for {}", target(at)) } else { String::new() };
+            Self::Driver(index, Some(driver)) => {
+                let verb = if recipe.targets[*index].driver.as_ref() < Some(driver) { "upgrade" } else { "downgrade" };
+                let whose = if recipe.targets.len() > 1 { format!(" for {}", target(index)) } else { String::new() };
                 format!("{verb} the driver to {driver}{whose}")
             }
-            Self::Driver(at, None) => format!("remove the `driver` of {}", target(at)),
+            Self::Driver(index, None) => format!("remove the `driver` of {}", target(index)),
             Self::NoPackage(name) => format!("move {name} to another image"),
             Self::NoFramework(framework) => format!("move {framework} to another image"),
             Self::NoToolkit(at) => format!("remove CUDA {}", toolkits[*at].version),
@@ -143,102 +165,121 @@ impl Change {
     }
 }
 
-/// The values for `--set` that make `changes`.
-pub fn settings(recipe: &Recipe, changes: &[Change]) -> Vec<String> {
-    let after = applied(recipe, changes);
-    let written = |key: &str| recipe.place(key).is_some();
-    let cleared = |key: &str| written(key).then(|| format!("{key}="));
+/// Returns the `--set` values that apply `changes`.
+pub fn set_values(recipe: &Recipe, changes: &[RecipeEdit]) -> Vec<String> {
+    let after = apply_edits(recipe, changes);
+    let is_written = |key: &str| recipe.place(key).is_some();
+    let clear_if_written = |key: &str| is_written(key).then(|| format!("{key}="));
     let mut set = Vec::new();
     for change in changes {
         match change {
-            Change::AnyGcc => set.push("gcc=auto".into()),
-            Change::AnyNccl => set.push("nccl=latest".into()),
-            Change::Cudnn(version) => {
+            RecipeEdit::AnyGcc => set.push("gcc=auto".into()),
+            RecipeEdit::AnyNccl => set.push("nccl=latest".into()),
+            RecipeEdit::Cudnn(version) => {
                 set.push(format!("cudnn.version={version}"));
-                set.extend(
-                    cleared("cudnn.file").into_iter().flat_map(|file| cleared("cudnn.from").into_iter().chain([file])),
-                );
-            }
-            Change::Python(version) => set.push(format!("python.version={version}")),
-            Change::InstallMethod(..) | Change::Cuda(..) | Change::NoToolkit(_) => {
-                let is_plain = recipe.cuda.toolkits.len() == 1 && !written("cuda.version.0.version");
-                set.push(match change {
-                    Change::InstallMethod(_, from) if is_plain => format!("cuda.from={from}"),
-                    Change::Cuda(_, version) if is_plain => format!("cuda.version={version}"),
-                    _ => format!(
-                        "cuda.version={}",
-                        flow(after.cuda.toolkits.iter().map(|it| toolkit(it, written("cuda.from"))))
-                    ),
-                });
-                set.extend(cleared("cuda.file"));
-            }
-            Change::Framework(framework, _) | Change::NoFramework(framework) => {
-                if !is_under_pip_alone(recipe, *framework) {
-                    let version =
-                        if let Change::Framework(_, series) = change { dotted(*series) } else { "none".into() };
-                    set.push(format!("frameworks.{framework}.version={version}"));
-                    set.extend(cleared(&format!("frameworks.{framework}.variant")));
+                if let Some(clear_file) = clear_if_written("cudnn.file") {
+                    set.extend(clear_if_written("cudnn.from"));
+                    set.push(clear_file);
                 }
-                set.extend(pip_setting(recipe, changes));
             }
-            Change::NoPackage(_) => set.extend(pip_setting(recipe, changes)),
-            Change::Devel => set.push("cuda.profile=devel".into()),
-            Change::NoTool(_) => set.push(format!("cuda.tools={}", flow(&after.cuda.tools))),
-            Change::NoAptDrivers => set.push(format!("apt={}", flow(after.apt.iter().map(|it| json!(it.to_string()))))),
-            Change::NoVariable(name) => set.push(format!("env.{name}=")),
-            Change::NoArchs => set.push("archs=".into()),
-            Change::Os(os) => {
+            RecipeEdit::Python(version) => set.push(format!("python.version={version}")),
+            RecipeEdit::InstallMethod(..) | RecipeEdit::Cuda(..) | RecipeEdit::NoToolkit(_) => {
+                let is_plain = recipe.cuda.toolkits.len() == 1 && !is_written("cuda.version.0.version");
+                set.push(match change {
+                    RecipeEdit::InstallMethod(_, from) if is_plain => format!("cuda.from={from}"),
+                    RecipeEdit::Cuda(_, version) if is_plain => format!("cuda.version={version}"),
+                    _ => {
+                        let has_shared_method = is_written("cuda.from");
+                        let toolkits =
+                            after.cuda.toolkits.iter().map(|toolkit| toolkit_yaml(toolkit, has_shared_method));
+                        format!("cuda.version={}", yaml_list(toolkits))
+                    }
+                });
+                set.extend(clear_if_written("cuda.file"));
+            }
+            RecipeEdit::Framework(framework, _) | RecipeEdit::NoFramework(framework) => {
+                if !is_only_under_pip(recipe, *framework) {
+                    let version = if let RecipeEdit::Framework(_, series) = change {
+                        format_series(*series)
+                    } else {
+                        "none".into()
+                    };
+                    set.push(format!("frameworks.{framework}.version={version}"));
+                    set.extend(clear_if_written(&format!("frameworks.{framework}.variant")));
+                }
+                set.extend(pip_set_value(recipe, changes));
+            }
+            RecipeEdit::NoPackage(_) => set.extend(pip_set_value(recipe, changes)),
+            RecipeEdit::Devel => set.push("cuda.profile=devel".into()),
+            RecipeEdit::NoTool(_) => set.push(format!("cuda.tools={}", yaml_list(&after.cuda.tools))),
+            RecipeEdit::NoAptDrivers => {
+                set.push(format!("apt={}", yaml_list(after.apt.iter().map(|package| json!(package.to_string())))))
+            }
+            RecipeEdit::NoVariable(name) => set.push(format!("env.{name}=")),
+            RecipeEdit::NoArchs => set.push("archs=".into()),
+            RecipeEdit::Os(os) => {
                 set.push(format!("os={}", os.id()));
-                set.extend(matches!(recipe.base, Base::Image(_)).then(|| "base=official".into()));
+                if matches!(recipe.base, Base::Image(_)) {
+                    set.push("base=official".into());
+                }
             }
-            Change::Driver(..) | Change::NoTarget(_) => {
-                set.push(format!("targets={}", flow(after.targets.iter().filter_map(target))));
+            RecipeEdit::Driver(..) | RecipeEdit::NoTarget(_) => {
+                set.push(format!("targets={}", yaml_list(after.targets.iter().filter_map(target_yaml))));
             }
         }
     }
+
     let mut seen = BTreeSet::new();
     set.retain(|text| seen.insert(text.clone()));
     set
 }
 
-fn flow(items: impl IntoIterator<Item = impl ToString>) -> String {
+/// Formats `items` as a one-line YAML list.
+fn yaml_list(items: impl IntoIterator<Item = impl ToString>) -> String {
     format!("[{}]", items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", "))
 }
 
-fn toolkit(RequestedToolkit { version, from, file }: &RequestedToolkit, has_shared_route: bool) -> String {
+/// Formats a toolkit as an item of `cuda.version`. `has_shared_method` says that the recipe sets
+/// `cuda.from`, which an item without its own `from` would inherit.
+fn toolkit_yaml(RequestedToolkit { version, from, file }: &RequestedToolkit, has_shared_method: bool) -> String {
     let file = file.as_ref().map(|file| match file {
         FileLocation::Url(address) => json!(address.to_string()),
         FileLocation::Path(path) => json!(path.to_string_lossy()),
     });
     match file {
         Some(file) => format!("{{version: {version}, from: {from}, file: {file}}}"),
-        None if *from == InstallMethod::Nvidia && !has_shared_route => version.to_string(),
+        None if *from == InstallMethod::Nvidia && !has_shared_method => version.to_string(),
         None => format!("{{version: {version}, from: {from}}}"),
     }
 }
 
-fn target(target: &Target) -> Option<String> {
+/// Formats a target as a one-line YAML map, or returns `None` if it has no GPU and no driver.
+fn target_yaml(target: &Target) -> Option<String> {
     let gpu = target.gpu.iter().map(|gpu| format!("gpu: {}", json!(gpu.short_name())));
     let fields: Vec<_> = gpu.chain(target.driver.iter().map(|driver| format!("driver: {driver}"))).collect();
     (!fields.is_empty()).then(|| format!("{{{}}}", fields.join(", ")))
 }
 
-/// The new `pip`, if a change is to a package that it names.
-fn pip_setting(recipe: &Recipe, changes: &[Change]) -> Option<String> {
+/// Returns the `--set` value for `pip`, if one of `changes` affects a package that is listed there.
+fn pip_set_value(recipe: &Recipe, changes: &[RecipeEdit]) -> Option<String> {
     let old = recipe.pip_lines();
     let is_kept = |line: &&&str| {
         let name = line.parse::<Requirement>().map(|it| it.name.to_string()).unwrap_or_default();
         !changes.iter().any(|change| match change {
-            // torchvision would bring torch back.
-            Change::NoFramework(Framework::Torch) => TORCH_FAMILY.contains(&name.as_str()),
-            Change::NoFramework(it) | Change::Framework(it, _) => Framework::of_project(&name) == Some(*it),
-            Change::NoPackage(it) => it.as_ref() == name,
+            // torchvision and the like would install torch again.
+            RecipeEdit::NoFramework(Framework::Torch) => TORCH_FAMILY.contains(&name.as_str()),
+            RecipeEdit::NoFramework(framework) | RecipeEdit::Framework(framework, _) => {
+                Framework::of_project(&name) == Some(*framework)
+            }
+            RecipeEdit::NoPackage(package) => package.as_ref() == name,
             _ => false,
         })
     };
     let mut lines: Vec<_> = old.iter().filter(is_kept).map(ToString::to_string).collect();
     lines.extend(changes.iter().filter_map(|change| match change {
-        Change::Framework(it, series) if is_under_pip_alone(recipe, *it) => Some(requirement(*it, *series)),
+        RecipeEdit::Framework(framework, series) if is_only_under_pip(recipe, *framework) => {
+            Some(requirement(*framework, *series))
+        }
         _ => None,
     }));
     (lines != old).then(|| format!("pip={}", json!(Vec::from_iter(lines.iter().map(|line| recipe.pip_item(line))))))

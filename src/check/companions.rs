@@ -1,62 +1,70 @@
-//! The packages under `pip` that only some builds of a framework can run beside: torch's companions, and triton.
+//! Checks the packages under `pip` that work with only some builds of a framework. These are
+//! torch's companions, such as torchvision, and triton.
 
 use pep440_rs::{Version, VersionSpecifier, VersionSpecifiers};
 use pep508_rs::{PackageName, Requirement};
 
-use super::packages::{applies, compact};
+use super::packages::{applies, format_specifiers};
 use crate::model::facts::{Companion, Framework, FrameworkBuild, overlap};
 use crate::model::versions_of;
 use crate::recipe::Recipe;
 
-/// A companion that the recipe names.
+/// A companion package of torch that the recipe lists under `pip`.
 pub struct NamedCompanion {
     pub name: PackageName,
     versions: VersionSpecifiers,
-    /// The ranges of torch that its allowed releases were built for, within what the recipe allows of torch.
+    /// The torch versions that its allowed releases were built for, limited to those that the
+    /// recipe allows.
     torch: Vec<VersionSpecifiers>,
     rows: Vec<&'static Companion>,
 }
 
 impl NamedCompanion {
-    /// Those that the table knows. With an override of torch, or a torch from the base, only `lock` can tell what fits.
+    /// Returns the recipe's companion packages that the table knows.
+    ///
+    /// Returns none if torch is overridden or comes from the base image, because only `lock` can
+    /// tell what fits then.
     pub fn all(recipe: &Recipe) -> Vec<Self> {
         let Some(wanted) = recipe.frameworks.get(&Framework::Torch) else { return Vec::new() };
         if wanted.from_base || recipe.overrides.iter().any(|line| line.name.as_ref() == "torch") {
             return Vec::new();
         }
-        let named = |line: &Requirement| {
-            let of_project = Companion::all().iter().filter(|row| row.project == line.name);
-            let versions = of_project.clone().next().and_then(|_| asked_versions(recipe, line))?;
-            let rows: Vec<_> = of_project.filter(|row| overlap(&row.versions, &versions)).collect();
-            let torch = rows.iter().map(|row| both(&row.torch_for(&versions), &wanted.version)).collect();
+        let to_companion = |line: &Requirement| {
+            let project_rows = Companion::all().iter().filter(|row| row.project == line.name);
+            project_rows.clone().next()?;
+            let versions = requested_versions(recipe, line)?;
+            let rows: Vec<_> = project_rows.filter(|row| overlap(&row.versions, &versions)).collect();
+            let torch = rows.iter().map(|row| intersection(&row.torch_for(&versions), &wanted.version)).collect();
             (!rows.is_empty()).then(|| Self { name: line.name.clone(), versions, torch, rows })
         };
-        recipe.pip.iter().filter_map(named).collect()
+        recipe.pip.iter().filter_map(to_companion).collect()
     }
 
     fn suits_release(&self, build: &FrameworkBuild) -> bool {
         self.torch.iter().any(|range| range.contains(&build.version))
     }
 
-    /// The tables leave out some patch releases, for which a neighbour stands in.
+    /// Returns whether the companion suits any release in the series of `build`. The tables omit
+    /// some patch releases, so another one of the series represents them.
     fn suits_series(&self, build: &FrameworkBuild) -> bool {
         let series = VersionSpecifier::equals_star_version(Version::new(build.series())).into();
         self.torch.iter().any(|range| overlap(range, &series))
     }
 }
 
-fn both(a: &VersionSpecifiers, b: &VersionSpecifiers) -> VersionSpecifiers {
+fn intersection(a: &VersionSpecifiers, b: &VersionSpecifiers) -> VersionSpecifiers {
     a.iter().chain(b.iter()).cloned().collect()
 }
 
-/// What a line of `pip` allows once it is overridden. `None` if it is not for this image.
-fn asked_versions(recipe: &Recipe, line: &Requirement) -> Option<VersionSpecifiers> {
+/// Returns the versions that a `pip` line allows after overrides, or `None` if its marker excludes
+/// this image.
+fn requested_versions(recipe: &Recipe, line: &Requirement) -> Option<VersionSpecifiers> {
     let line = recipe.overrides.iter().find(|it| it.name == line.name).unwrap_or(line);
     applies(recipe, line).then(|| versions_of(line))
 }
 
-/// The builds of torch that suit every companion that the recipe names. It is empty if none does.
-pub fn suited(recipe: &Recipe, builds: &[&'static FrameworkBuild]) -> Vec<&'static FrameworkBuild> {
+/// Returns the torch builds that suit every companion package in the recipe, which may be none.
+pub fn compatible_torch_builds(recipe: &Recipe, builds: &[&'static FrameworkBuild]) -> Vec<&'static FrameworkBuild> {
     let named = NamedCompanion::all(recipe);
     let passing = |suits: fn(&NamedCompanion, &FrameworkBuild) -> bool| {
         Vec::from_iter(builds.iter().copied().filter(|build| named.iter().all(|companion| suits(companion, build))))
@@ -65,18 +73,18 @@ pub fn suited(recipe: &Recipe, builds: &[&'static FrameworkBuild]) -> Vec<&'stat
     if exact.is_empty() { passing(NamedCompanion::suits_series) } else { exact }
 }
 
-/// Why a companion cannot run beside this build of torch.
-pub fn against_torch(recipe: &Recipe, build: &FrameworkBuild) -> Option<String> {
+/// Explains why a companion package cannot run with this torch build, if one cannot.
+pub fn torch_conflict(recipe: &Recipe, build: &FrameworkBuild) -> Option<String> {
     if build.framework != Framework::Torch {
         return None;
     }
-    let companion = NamedCompanion::all(recipe).into_iter().find(|it| !it.suits_series(build))?;
-    let label = format!("{}{}", companion.name, compact(&companion.versions));
+    let companion = NamedCompanion::all(recipe).into_iter().find(|companion| !companion.suits_series(build))?;
+    let label = format!("{}{}", companion.name, format_specifiers(&companion.versions));
     Some(match companion.rows[..] {
         [row] => {
             format!(
                 "{label} was built for torch{}, not {}",
-                compact(&row.torch_for(&companion.versions)),
+                format_specifiers(&row.torch_for(&companion.versions)),
                 build.version
             )
         }
@@ -84,10 +92,11 @@ pub fn against_torch(recipe: &Recipe, build: &FrameworkBuild) -> Option<String> 
     })
 }
 
-/// Why the triton that the recipe names cannot run beside this build of TensorFlow.
-pub fn against_tensorflow(recipe: &Recipe, build: &FrameworkBuild) -> Option<String> {
+/// Explains why the recipe's triton cannot run with this TensorFlow build, if it cannot.
+pub fn tensorflow_conflict(recipe: &Recipe, build: &FrameworkBuild) -> Option<String> {
     let safe = VersionSpecifier::less_than_version(build.crashing_triton.clone()?).into();
     let lines = recipe.pip.iter().filter(|line| line.name.as_ref() == "triton");
-    let versions = lines.filter_map(|line| asked_versions(recipe, line)).find(|versions| !overlap(versions, &safe))?;
-    Some(format!("importing triton{} crashes Python beside {build}", compact(&versions)))
+    let versions =
+        lines.filter_map(|line| requested_versions(recipe, line)).find(|versions| !overlap(versions, &safe))?;
+    Some(format!("importing triton{} crashes Python beside {build}", format_specifiers(&versions)))
 }

@@ -1,13 +1,21 @@
-//! What an extension needs of the stack that compiles it.
+//! Checks that the stack can compile the recipe's extensions.
 
 use super::Stack;
 use crate::model::facts::Framework;
+use crate::model::listed;
 use crate::model::{Cause, Finding};
 use crate::recipe::Recipe;
 
-pub fn judge(recipe: &Recipe, stack: &Stack) -> Vec<Finding> {
-    let (mut findings, cuda) = (Vec::new(), stack.toolkit().version.major());
-    let torch = stack.frameworks.iter().find(|it| it.framework == Framework::Torch).and_then(|it| it.build);
+/// Checks each compiled extension against nvcc and torch, and notes when its GPU architectures are
+/// guessed.
+pub fn check_extensions(recipe: &Recipe, stack: &Stack) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let cuda = stack.toolkit().version.major();
+    let torch = stack
+        .frameworks
+        .iter()
+        .find(|resolved| resolved.framework == Framework::Torch)
+        .and_then(|resolved| resolved.build);
     for extension in recipe.extensions.iter().filter(|it| it.needs_compiling()) {
         let name = &extension.name;
         let finding = match torch.filter(|_| !extension.is_isolated) {
@@ -26,12 +34,19 @@ pub fn judge(recipe: &Recipe, stack: &Stack) -> Vec<Finding> {
         };
         findings.push(finding.at(extension.place.clone()));
     }
-    let says_archs = |env: &[(String, _)]| env.iter().any(|(name, _)| name == "TORCH_CUDA_ARCH_LIST");
-    let unsaid = recipe.extensions.iter().find(|it| !it.is_isolated && it.needs_compiling() && !says_archs(&it.env));
-    if let Some(extension) = unsaid.filter(|_| stack.archs.is_empty() && !says_archs(&recipe.env)) {
-        let archs = crate::model::listed(stack.extension_archs(), "and");
+
+    let sets_archs = |env: &[(String, _)]| env.iter().any(|(name, _)| name == "TORCH_CUDA_ARCH_LIST");
+    let without_archs = recipe
+        .extensions
+        .iter()
+        .find(|extension| !extension.is_isolated && extension.needs_compiling() && !sets_archs(&extension.env));
+    if let Some(extension) = without_archs
+        && stack.archs.is_empty()
+        && !sets_archs(&recipe.env)
+    {
+        let archs = listed(stack.extension_archs(), "and");
         let note = Finding::note(Cause::Guessed, format!("{} is compiled for {archs}", extension.name));
-        findings.push(note.fix("name your cards under `targets`, so that it compiles sooner and for the right ones"));
+        findings.push(note.fix("name your GPUs under `targets`, so that it compiles sooner and for the right ones"));
     }
     findings
 }

@@ -1,4 +1,5 @@
-//! Chooses Python, and builds of the frameworks that suit it, the rest of the stack and each other.
+//! Chooses a Python version and a build of each framework, so that they work with each other and
+//! with the rest of the stack.
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
@@ -6,9 +7,9 @@ use std::collections::HashMap;
 
 use pep440_rs::{Version, VersionSpecifier};
 
-use super::builds::{self, Offer};
+use super::builds::{self, BuildCandidate};
 use super::newest::{Score, newest_that_fits};
-use super::sharing::{clash, conflict, first_that_share};
+use super::sharing::{describe_conflict, find_conflict, first_compatible_set};
 use super::{ResolvedFramework, ResolvedPython, Stack, kernels, unlisted};
 use crate::model::facts::{Framework, FrameworkBuild};
 use crate::model::version::PythonVersion;
@@ -17,61 +18,71 @@ use crate::recipe::Recipe;
 
 const OLDEST_PYTHON: u32 = 8;
 
-/// Every series of Python that the tables know, newest first.
+/// Returns every Python series in the tables, newest first.
 pub fn known_pythons() -> impl Iterator<Item = PythonVersion> {
     (OLDEST_PYTHON..=builds::newest_python()).rev().map(|minor| PythonVersion::new(&[3, minor]))
 }
 
-pub struct Chooser<'a> {
+/// Chooses Python and the framework builds for a stack whose toolkit and cuDNN are already chosen.
+pub struct FrameworkSelector<'a> {
     recipe: &'a Recipe,
     stack: &'a Stack,
-    /// For each framework that has builds in the tables, those that the recipe allows.
-    listed: Vec<Vec<Offer>>,
+    /// The builds that the recipe allows, for each framework that has some in the tables.
+    listed: Vec<Vec<BuildCandidate>>,
+    /// The frameworks for which the tables have no matching build.
     unlisted: Vec<Framework>,
-    /// What the targets have against each build that was judged, which is the same under every Python.
-    on_targets: RefCell<HashMap<*const FrameworkBuild, Vec<Finding>>>,
+    /// Caches each build's findings about the targets, which do not depend on the Python version.
+    target_findings: RefCell<HashMap<*const FrameworkBuild, Vec<Finding>>>,
 }
 
-impl<'a> Chooser<'a> {
+impl<'a> FrameworkSelector<'a> {
     pub fn new(recipe: &'a Recipe, stack: &'a Stack) -> Self {
-        let (mut listed, mut unlisted) = (Vec::new(), Vec::new());
+        let mut listed = Vec::new();
+        let mut unlisted = Vec::new();
         for framework in recipe.frameworks.keys() {
-            match builds::offers(recipe, stack, *framework) {
-                none if none.is_empty() => unlisted.push(*framework),
-                offers => listed.push(offers),
+            let candidates = builds::candidates(recipe, stack, *framework);
+            if candidates.is_empty() {
+                unlisted.push(*framework);
+            } else {
+                listed.push(candidates);
             }
         }
-        Self { recipe, stack, listed, unlisted, on_targets: RefCell::default() }
+        Self { recipe, stack, listed, unlisted, target_findings: RefCell::default() }
     }
 
-    /// Whether [`Self::choose`] finds no error.
+    /// Returns whether [`Self::choose`] would find no error.
     pub fn can_choose(&self) -> bool {
-        !self.against_unlisted().any(|finding| finding.is_error())
-            && self.pythons().iter().any(|python| self.picks(python).is_some())
+        !self.check_unlisted().any(|finding| finding.is_error())
+            && self.pythons().iter().any(|python| self.compatible_builds(python).is_some())
     }
 
+    /// Returns the best Python and framework builds, with the findings about them.
     pub fn choose(mut self) -> (Option<ResolvedPython>, Vec<ResolvedFramework>, Vec<Finding>) {
         if !self.recipe.wants_python() {
             return Default::default();
         }
-        self.rank();
-        let score = |python: &PythonVersion| Score::of(&self.judge(python).1);
+        self.sort_best_first();
+        let score = |python: &PythonVersion| Score::of(&self.check_python(python).1);
         let ((version, mut chosen), mut findings) = newest_that_fits("Python", &self.pythons(), score, |python| {
-            let (picks, mut findings) = self.judge(python);
-            let each = || self.listed.iter().zip(&picks);
-            findings.extend(each().filter_map(|(offers, pick)| self.held_back(offers, pick, &picks, python)));
-            let chosen: Vec<_> = each().map(|(offers, pick)| self.chosen(offers, pick, python)).collect();
+            let (picks, mut findings) = self.check_python(python);
+            let with_picks = || self.listed.iter().zip(&picks);
+            findings.extend(
+                with_picks().filter_map(|(candidates, pick)| self.held_back_note(candidates, pick, &picks, python)),
+            );
+            let chosen: Vec<_> =
+                with_picks().map(|(candidates, pick)| self.resolve(candidates, pick, python)).collect();
             ((python.clone(), chosen), findings)
         });
+
         let toolkit = self.stack.toolkit();
         let major = chosen.first().map_or(toolkit.version.major(), |first| first.cuda_major);
-        chosen.extend(self.unlisted.iter().map(|framework| unlisted::chosen(self.recipe, toolkit, *framework, major)));
+        chosen.extend(self.unlisted.iter().map(|framework| unlisted::resolve(self.recipe, toolkit, *framework, major)));
         chosen.sort_by_key(|chosen| chosen.framework);
-        findings.extend(self.against_unlisted());
+        findings.extend(self.check_unlisted());
         (Some(ResolvedPython { standalone: version != self.recipe.os.python_default, version }), chosen, findings)
     }
 
-    /// The versions that the recipe allows, newest first.
+    /// Returns the Python versions that the recipe allows, newest first.
     fn pythons(&self) -> Vec<PythonVersion> {
         match &self.recipe.python {
             None => vec![self.recipe.os.python_default.clone()],
@@ -80,106 +91,147 @@ impl<'a> Chooser<'a> {
         }
     }
 
-    fn against_unlisted(&self) -> impl Iterator<Item = Finding> {
-        self.unlisted.iter().filter_map(|framework| unlisted::judge(self.recipe, self.stack.toolkit(), *framework))
+    fn check_unlisted(&self) -> impl Iterator<Item = Finding> {
+        self.unlisted
+            .iter()
+            .filter_map(|framework| unlisted::check_framework(self.recipe, self.stack.toolkit(), *framework))
     }
 
-    /// Puts the best build of each framework first.
-    fn rank(&mut self) {
-        let (cuda, has_cards) = (&self.stack.toolkit().version, self.recipe.cards().next().is_some());
-        for offers in &mut self.listed {
-            offers.sort_by_cached_key(|Offer { build, on_default_index, .. }| {
-                let unsure = has_cards && build.code.cubins.is_empty();
-                // Of one release's builds, the newest that is not ahead of the toolkit.
+    /// Sorts each framework's builds from the most to the least preferred.
+    fn sort_best_first(&mut self) {
+        let cuda = &self.stack.toolkit().version;
+        let has_gpus = self.recipe.cards().next().is_some();
+        for candidates in &mut self.listed {
+            candidates.sort_by_cached_key(|BuildCandidate { build, on_default_index, .. }| {
+                let kernels_unknown = has_gpus && build.code.cubins.is_empty();
+                // Among one release's builds, prefer the newest CUDA that is not ahead of the
+                // toolkit.
                 let nearness = (cuda.is_below(&build.cuda).then_some(&build.cuda), Reverse(&build.cuda));
-                (build.cuda.major() != cuda.major(), !on_default_index, unsure, Reverse(&build.version), nearness)
+                (
+                    build.cuda.major() != cuda.major(),
+                    !on_default_index,
+                    kernels_unknown,
+                    Reverse(&build.version),
+                    nearness,
+                )
             });
         }
     }
 
-    fn picks(&self, python: &PythonVersion) -> Option<Vec<Offer>> {
-        let working = |offers: &Vec<Offer>| {
-            // Those that are known to suit this Python, before those that may.
-            let (known, doubtful): (Vec<Offer>, _) =
-                offers.iter().filter(|offer| offer.works(python)).partition(|it| it.against_python(python).is_none());
+    /// Returns one build of each framework, such that all work with `python` and with each other.
+    fn compatible_builds(&self, python: &PythonVersion) -> Option<Vec<BuildCandidate>> {
+        let working = |candidates: &Vec<BuildCandidate>| {
+            // Builds that are known to support this Python come before those that only might.
+            let (known, doubtful): (Vec<BuildCandidate>, _) = candidates
+                .iter()
+                .filter(|candidate| candidate.works(python))
+                .partition(|candidate| candidate.python_mismatch(python).is_none());
             Some([known, doubtful].concat()).filter(|all| !all.is_empty())
         };
-        first_that_share(&self.listed.iter().map(working).collect::<Option<Vec<_>>>()?)
+        first_compatible_set(&self.listed.iter().map(working).collect::<Option<Vec<_>>>()?)
     }
 
-    /// A build of each framework, or the nearest to one, and what stands against them.
-    fn judge(&self, python: &PythonVersion) -> (Vec<Offer>, Vec<Finding>) {
+    /// Picks a build of each framework for `python` and checks them. If no set of builds works, it
+    /// picks the closest one.
+    fn check_python(&self, python: &PythonVersion) -> (Vec<BuildCandidate>, Vec<Finding>) {
         let mut findings = Vec::new();
-        let picks = self.picks(python).unwrap_or_else(|| {
-            // Each on its own: either one cannot work at all, or two cannot work together.
-            let rank = |offer: &&Offer| (!offer.works(python), !offer.fits, offer.against_python(python).is_some());
-            let picks: Vec<_> = self.listed.iter().filter_map(|it| it.iter().min_by_key(rank)).copied().collect();
+        let picks = self.compatible_builds(python).unwrap_or_else(|| {
+            // Pick each framework separately. Either one cannot work at all, or two of them
+            // conflict.
+            let rank = |candidate: &&BuildCandidate| {
+                (!candidate.works(python), !candidate.fits, candidate.python_mismatch(python).is_some())
+            };
+            let picks: Vec<_> =
+                self.listed.iter().filter_map(|builds| builds.iter().min_by_key(rank)).copied().collect();
             if picks.iter().all(|pick| pick.works(python)) {
-                let mut pairs = picks.iter().enumerate().flat_map(|(at, b)| picks[..at].iter().map(move |a| (a, b)));
+                let mut pairs =
+                    picks.iter().enumerate().flat_map(|(index, b)| picks[..index].iter().map(move |a| (a, b)));
                 findings.extend(pairs.find_map(|(a, b)| {
-                    let finding = Finding::error(Cause::FrameworkConflict, conflict(a, b)?);
-                    Some(finding.at(builds::place(self.recipe, b.build.framework)))
+                    let finding = Finding::error(Cause::FrameworkConflict, describe_conflict(a, b)?);
+                    Some(finding.at(builds::framework_span(self.recipe, b.build.framework)))
                 }));
             }
             picks
         });
         for pick in &picks {
-            findings.extend(self.objections(pick, python));
-            findings.extend(self.other_major(pick));
+            findings.extend(self.check_build(pick, python));
+            findings.extend(self.check_cuda_major(pick));
         }
         (picks, findings)
     }
 
-    fn objections(&self, offer: &Offer, python: &PythonVersion) -> Vec<Finding> {
-        let mut findings = offer.objections(self.recipe, self.stack, python);
-        let judge = || kernels::judge(self.recipe, offer.build);
-        findings.extend_from_slice(self.on_targets.borrow_mut().entry(offer.build).or_insert_with(judge));
+    fn check_build(&self, candidate: &BuildCandidate, python: &PythonVersion) -> Vec<Finding> {
+        let mut findings = candidate.check(self.recipe, self.stack, python);
+        let check_targets = || kernels::check_build_on_targets(self.recipe, candidate.build);
+        findings
+            .extend_from_slice(self.target_findings.borrow_mut().entry(candidate.build).or_insert_with(check_targets));
         findings
     }
 
-    fn other_major(&self, pick: &Offer) -> Option<Finding> {
-        let (build, own, cuda) = (pick.build, pick.build.cuda.major(), self.stack.toolkit().version.major());
+    /// Warns if a build brings a different CUDA major version than the toolkit's.
+    fn check_cuda_major(&self, pick: &BuildCandidate) -> Option<Finding> {
+        let build = pick.build;
+        let own = pick.build.cuda.major();
+        let cuda = self.stack.toolkit().version.major();
         (own != cuda && !pick.uses_toolkit).then(|| {
             let message = format!(
                 "{build} runs on the CUDA {own} that it brings, and cannot use extensions built with CUDA {cuda}"
             );
             Finding::warning(Cause::FrameworkToolkitMismatch, message)
                 .fix(format!("to build extensions, set `cuda: {own}`"))
-                .at(builds::place(self.recipe, build.framework))
+                .at(builds::framework_span(self.recipe, build.framework))
         })
     }
 
-    /// Says what is wrong with the release after the chosen one.
-    fn held_back(&self, offers: &[Offer], pick: &Offer, picks: &[Offer], python: &PythonVersion) -> Option<Finding> {
-        let (build, major) = (pick.build, pick.build.cuda.major());
-        let newer = || offers.iter().filter(|other| other.build.version > build.version);
-        let next =
-            newer().min_by_key(|it| (!it.on_default_index, &it.build.version, it.build.cuda.major() != major))?;
+    /// Returns a note that explains why the release after `pick` was not chosen.
+    fn held_back_note(
+        &self,
+        candidates: &[BuildCandidate],
+        pick: &BuildCandidate,
+        picks: &[BuildCandidate],
+        python: &PythonVersion,
+    ) -> Option<Finding> {
+        let build = pick.build;
+        let major = pick.build.cuda.major();
+        let newer = || candidates.iter().filter(|other| other.build.version > build.version);
+        let next = newer()
+            .min_by_key(|other| (!other.on_default_index, &other.build.version, other.build.cuda.major() != major))?;
         let others = || picks.iter().filter(|other| other.build.framework != build.framework);
-        let objection = self.objections(next, python).into_iter().find(Finding::is_error);
-        let reason = objection.map(|it| it.message).or_else(|| others().find_map(|other| conflict(next, other)));
+        let objection = self.check_build(next, python).into_iter().find(Finding::is_error);
+        let reason = objection
+            .map(|finding| finding.message)
+            .or_else(|| others().find_map(|other| describe_conflict(next, other)));
         let reason = reason.or_else(|| {
             let theirs = next.build.cuda.major();
             (theirs != major).then(|| format!("{} is for CUDA {theirs}, not {major}", next.build))
         })?;
+
         let elsewhere = newer().find(|other| {
             (other.build.cuda.major() == major && !other.on_default_index)
                 && other.works(python)
-                && others().all(|pick| clash(other, pick).is_none())
+                && others().all(|pick| find_conflict(other, pick).is_none())
         });
-        let fix = elsewhere.map(|Offer { build, .. }| {
+        let fix = elsewhere.map(|BuildCandidate { build, .. }| {
             format!("`torch: {}` takes a {} build from PyTorch's own index", build.version, build.variant)
         });
+
         let message = format!("{} is held back to {}: {reason}", build.framework, build.version);
         Some(Finding::note(Cause::HeldBack, message).fix(fix.unwrap_or_default()))
     }
 
-    fn chosen(&self, offers: &[Offer], pick: &Offer, python: &PythonVersion) -> ResolvedFramework {
+    /// Turns the picked build into a resolved framework, with the range of versions that the lock
+    /// may install.
+    fn resolve(
+        &self,
+        candidates: &[BuildCandidate],
+        pick: &BuildCandidate,
+        python: &PythonVersion,
+    ) -> ResolvedFramework {
         let build = pick.build;
         let mut versions: Vec<_> = self.recipe.frameworks[&build.framework].version.iter().cloned().collect();
         if !versions.iter().any(builds::is_pin) {
-            // Down from the chosen build, for as long as the same index has builds that fit as well.
-            let same_index = |other: &&Offer| {
+            // Extend the range downwards for as long as the same index has builds that also work.
+            let same_index = |other: &&BuildCandidate| {
                 if build.framework == Framework::Torch && pick.on_default_index {
                     other.on_default_index
                 } else {
@@ -187,11 +239,12 @@ impl<'a> Chooser<'a> {
                 }
             };
             let mut older: Vec<_> =
-                offers.iter().filter(same_index).filter(|other| other.build.version <= build.version).collect();
+                candidates.iter().filter(same_index).filter(|other| other.build.version <= build.version).collect();
             older.sort_by_key(|other| Reverse(&other.build.version));
-            let run = older.iter().take_while(|it| it.build.cuda.major() == build.cuda.major() && it.works(python));
+            let working =
+                older.iter().take_while(|other| other.build.cuda.major() == build.cuda.major() && other.works(python));
             let [major, minor] = build.series();
-            let lowest = run.last().unwrap_or(&pick).build.series();
+            let lowest = working.last().unwrap_or(&pick).build.series();
             versions.push(VersionSpecifier::greater_than_equal_version(Version::new(lowest)));
             versions.push(VersionSpecifier::less_than_version(Version::new([major, minor + 1])));
         }

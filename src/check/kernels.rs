@@ -1,4 +1,4 @@
-//! A framework's wheel against the machines that it must run on.
+//! Checks that a framework's wheel has kernels for the target GPUs and runs on their drivers.
 
 use super::targets::{self, Setting};
 use crate::model::facts::{Arch, Framework, FrameworkBuild, Gpu, Support};
@@ -6,92 +6,104 @@ use crate::model::version::DriverVersion;
 use crate::model::{Cause, Finding, Target, listed};
 use crate::recipe::Recipe;
 
-/// What a wheel has for a card, short of a cubin.
-enum Lack<'a> {
-    CardTooOld,
-    CardTooNew,
+/// The reason why a wheel has no native code (cubin) for a GPU, or may not run on it.
+enum KernelGap<'a> {
+    GpuTooOld,
+    GpuTooNew,
+    /// The wheel has only PTX for the GPU, and this driver is too old to compile it.
     PtxUnreadable(&'a DriverVersion),
-    /// TensorFlow and jax have cubins for some of the kernels of the generation that their PTX is for.
+    /// This driver is too old to compile the PTX, but only some kernels need it. TensorFlow and jax
+    /// have cubins for part of the kernels of the GPU generation that their PTX targets.
     SomePtxUnreadable(&'a DriverVersion),
+    /// The driver must compile the PTX on the first run.
     SlowStart,
+    /// The tables do not list the wheel's kernels.
     Unknown,
 }
 
-fn lack<'a>(setting: Setting, target: &'a Target, build: &FrameworkBuild) -> Option<(&'a Gpu, Lack<'a>)> {
+/// Returns the target's GPU and what `build` lacks for it, if anything.
+fn kernel_gap<'a>(setting: Setting, target: &'a Target, build: &FrameworkBuild) -> Option<(&'a Gpu, KernelGap<'a>)> {
     let gpu = target.gpu.as_ref()?;
     if setting.arch == Arch::Arm64 {
-        // The tables list the kernels for x86-64 alone, but no torch has any for a card that its CUDA predates.
+        // The tables list kernels only for x86-64. Even so, no torch build has kernels for a GPU
+        // that is newer than its CUDA.
         let is_too_new = build.framework == Framework::Torch && targets::predates(&build.cuda, gpu.sm);
-        return is_too_new.then_some((gpu, Lack::CardTooNew));
+        return is_too_new.then_some((gpu, KernelGap::GpuTooNew));
     }
-    let lack = match build.code.support(gpu.sm) {
+    let gap = match build.code.support(gpu.sm) {
         Support::Cubin => return None,
-        Support::CardTooOld => Lack::CardTooOld,
-        Support::CardTooNew => Lack::CardTooNew,
+        Support::CardTooOld => KernelGap::GpuTooOld,
+        Support::CardTooNew => KernelGap::GpuTooNew,
         Support::Ptx => {
             let same_generation = build.code.ptx.is_some_and(|ptx| ptx.cubin_runs_on(gpu.sm));
             match (targets::lagging_driver(setting, target, &build.cuda), same_generation) {
-                (Some(driver), true) => Lack::SomePtxUnreadable(driver),
-                (Some(driver), false) => Lack::PtxUnreadable(driver),
+                (Some(driver), true) => KernelGap::SomePtxUnreadable(driver),
+                (Some(driver), false) => KernelGap::PtxUnreadable(driver),
                 (None, true) => return None,
-                (None, false) => Lack::SlowStart,
+                (None, false) => KernelGap::SlowStart,
             }
         }
-        Support::Unknown if targets::oldest_card(&build.cuda).is_some_and(|oldest| gpu.sm < oldest) => Lack::CardTooOld,
-        // No build of torch that is this old has PTX.
-        Support::Unknown if build.framework == Framework::Torch && targets::predates(&build.cuda, gpu.sm) => {
-            Lack::CardTooNew
+        Support::Unknown if targets::oldest_card(&build.cuda).is_some_and(|oldest| gpu.sm < oldest) => {
+            KernelGap::GpuTooOld
         }
-        Support::Unknown => Lack::Unknown,
+        // Torch builds of that age contain no PTX.
+        Support::Unknown if build.framework == Framework::Torch && targets::predates(&build.cuda, gpu.sm) => {
+            KernelGap::GpuTooNew
+        }
+        Support::Unknown => KernelGap::Unknown,
     };
-    Some((gpu, lack))
+    Some((gpu, gap))
 }
 
-/// Whether [`judge`] finds no error.
+/// Returns whether [`check_build_on_targets`] would find no error.
 pub fn runs_on_targets(recipe: &Recipe, build: &FrameworkBuild) -> bool {
     let setting = Setting::of(recipe);
     recipe.targets.iter().all(|target| {
-        let lack = lack(setting, target, build);
-        !matches!(lack, Some((_, Lack::CardTooOld | Lack::CardTooNew | Lack::PtxUnreadable(_))))
+        let gap = kernel_gap(setting, target, build);
+        !matches!(gap, Some((_, KernelGap::GpuTooOld | KernelGap::GpuTooNew | KernelGap::PtxUnreadable(_))))
             && targets::driver_runs(setting, target, &build.cuda)
     })
 }
 
-pub fn judge(recipe: &Recipe, build: &FrameworkBuild) -> Vec<Finding> {
-    targets::each(recipe, |target| against_target(Setting::of(recipe), target, build))
+/// Checks `build` against each of the recipe's targets.
+pub fn check_build_on_targets(recipe: &Recipe, build: &FrameworkBuild) -> Vec<Finding> {
+    targets::check_each(recipe, |target| build_against_target(Setting::of(recipe), target, build))
 }
 
-pub fn against_target(setting: Setting, target: &Target, build: &FrameworkBuild) -> Vec<Finding> {
+/// Checks a framework's build against one machine's GPU and driver.
+// RENAME: check_build_on_target
+pub fn build_against_target(setting: Setting, target: &Target, build: &FrameworkBuild) -> Vec<Finding> {
     let cuda = build.cuda.series();
     let kernels = || match build.code.cubins.as_slice() {
         cubins if cubins.is_empty() || setting.arch == Arch::Arm64 => format!("it is built with CUDA {cuda}"),
         cubins => format!("its kernels are for {}", listed(cubins.iter().map(|sm| sm.dotted()), "and")),
     };
-    let floor = targets::floor(setting, target, &format_args!("{build}, built with CUDA {cuda},"), &build.cuda);
-    let card = lack(setting, target, build).map(|(gpu, lack)| match lack {
-        Lack::CardTooOld => {
+    let driver_finding =
+        targets::floor(setting, target, &format_args!("{build}, built with CUDA {cuda},"), &build.cuda);
+    let gpu_finding = kernel_gap(setting, target, build).map(|(gpu, gap)| match gap {
+        KernelGap::GpuTooOld => {
             Finding::error(Cause::GpuTooOldForFramework, format!("{build} has dropped {gpu}: {}", kernels()))
         }
-        Lack::CardTooNew => {
+        KernelGap::GpuTooNew => {
             Finding::error(Cause::GpuTooNewForFramework, format!("{build} cannot run on {gpu}: {}", kernels()))
         }
-        Lack::PtxUnreadable(driver) => Finding::error(
+        KernelGap::PtxUnreadable(driver) => Finding::error(
             Cause::PtxNewerThanDriver,
             format!("{build} has only PTX for {gpu}, and driver {driver} cannot compile PTX of CUDA {cuda}"),
         ),
-        Lack::SomePtxUnreadable(driver) => Finding::warning(
+        KernelGap::SomePtxUnreadable(driver) => Finding::warning(
             Cause::PtxNewerThanDriver,
             format!("{build} may need its PTX on {gpu}, and driver {driver} cannot compile PTX of CUDA {cuda}"),
         )
         .fix("run `cudabox verify` on that machine, or upgrade its driver"),
-        Lack::SlowStart => Finding::note(
+        KernelGap::SlowStart => Finding::note(
             Cause::GpuTooNewForFramework,
             format!("{build} has only PTX for {gpu}, so its first run there is slow"),
         ),
-        Lack::Unknown => {
+        KernelGap::Unknown => {
             Finding::warning(Cause::NotInTables, format!("it is not known whether {build} has kernels for {gpu}"))
-                .fix("run `cudabox verify` on that card")
+                .fix("run `cudabox verify` on that GPU")
         }
     });
-    floor.into_iter().chain(card).collect()
+    driver_finding.into_iter().chain(gpu_finding).collect()
 }

@@ -1,32 +1,35 @@
-//! cuDNN and NCCL against the toolkit and the cards.
+//! Chooses a cuDNN version, and checks cuDNN and NCCL against the toolkit and the target GPUs.
 
 use super::{ResolvedCudnn, Stack, Toolkit, builds};
 use crate::model::facts::{CudnnRelease, Gpu, Sm};
 use crate::model::version::{CudaVersion, CudnnVersion, NcclVersion, VersionReq};
 use crate::model::{Cause, Finding, listed};
 use crate::recipe::{Cudnn, CudnnInstallMethod, InstallMethod, Recipe};
+use std::collections::BTreeSet;
 
-pub fn cudnn(recipe: &Recipe, toolkit: &Toolkit, findings: &mut Vec<Finding>) -> Option<ResolvedCudnn> {
+/// Chooses the newest cuDNN that fits the recipe, and adds any problems with it to `findings`.
+pub fn resolve_cudnn(recipe: &Recipe, toolkit: &Toolkit, findings: &mut Vec<Finding>) -> Option<ResolvedCudnn> {
     let major = toolkit.version.major();
-    let wanted = as_its_file_says(recipe, recipe.cudnn.clone()?, major, findings);
-    let oldest_card = recipe.cards().min_by_key(|gpu| gpu.sm);
+    let wanted = apply_file_name(recipe, recipe.cudnn.clone()?, major, findings);
+    let oldest_gpu = recipe.cards().min_by_key(|gpu| gpu.sm);
     let admitted: Vec<_> = CudnnRelease::all().iter().filter(|row| wanted.version.admits(&row.cudnn)).collect();
     let for_cuda: Vec<_> = admitted.iter().filter(|row| row.cuda_majors.contains(&major)).collect();
-    let ninth = CudnnVersion::new(&[9]);
-    let needs_eighth = builds::needing_cudnn_8(recipe).filter(|_| wanted.version.version().is_none());
+    let cudnn_9 = CudnnVersion::new(&[9]);
+    let needs_cudnn_8 = builds::framework_needing_cudnn_8(recipe).filter(|_| wanted.version.version().is_none());
     let fitting = for_cuda.iter().rfind(|row| {
-        oldest_card.is_none_or(|gpu| row.runs_on(gpu.sm)) && (needs_eighth.is_none() || row.cudnn < ninth)
+        oldest_gpu.is_none_or(|gpu| row.runs_on(gpu.sm)) && (needs_cudnn_8.is_none() || row.cudnn < cudnn_9)
     });
+
     let newest_listed = &CudnnRelease::all().last()?.cudnn;
     let version =
         fitting.or(for_cuda.last()).map(|row| &row.cudnn).or(wanted.version.version()).unwrap_or(newest_listed);
     let first_for_cuda = CudnnRelease::all().iter().find(|row| row.cuda_majors.contains(&major)).map(|row| &row.cudnn);
-    let dropped_from = oldest_card.and_then(|gpu| CudnnRelease::first_without(gpu.sm));
-    let dropped = oldest_card.filter(|_| dropped_from.as_ref().is_some_and(|limit| version >= limit));
+    let dropped_from = oldest_gpu.and_then(|gpu| CudnnRelease::first_without(gpu.sm));
+    let dropped = oldest_gpu.filter(|_| dropped_from.as_ref().is_some_and(|limit| version >= limit));
 
     let finding = match (fitting, dropped, first_for_cuda) {
         (Some(row), ..) => admitted.last().filter(|newest| newest.cudnn.series() != row.cudnn.series()).map(|_| {
-            let reason = match (needs_eighth, oldest_card) {
+            let reason = match (needs_cudnn_8, oldest_gpu) {
                 (Some(framework), _) => format!("this {framework} needs cuDNN 8"),
                 (_, Some(gpu)) if for_cuda.last().is_some_and(|last| last.cudnn != row.cudnn) => {
                     format!("later ones have dropped {gpu}")
@@ -39,10 +42,10 @@ pub fn cudnn(recipe: &Recipe, toolkit: &Toolkit, findings: &mut Vec<Finding>) ->
             let asked = wanted.version.version().unwrap_or(version);
             Some(Finding::error(Cause::GpuTooOldForCudnn, format!("cuDNN {asked} has dropped {gpu}")))
         }
-        // Only a framework stands against it, and that is judged with the framework.
+        // Only a framework rules it out, and that is reported with the framework.
         _ if !for_cuda.is_empty() => None,
         (.., Some(_)) if !admitted.is_empty() => {
-            let majors = std::collections::BTreeSet::from_iter(admitted.iter().flat_map(|row| &row.cuda_majors));
+            let majors = BTreeSet::from_iter(admitted.iter().flat_map(|row| &row.cuda_majors));
             let message = format!("cuDNN {version} is built for CUDA {}, not {major}", listed(majors, "and"));
             Some(Finding::error(Cause::CudnnVersionMismatch, message))
         }
@@ -59,7 +62,7 @@ pub fn cudnn(recipe: &Recipe, toolkit: &Toolkit, findings: &mut Vec<Finding>) ->
             .fix("check the version, or upgrade cudabox"),
         ),
     };
-    let predates = newer_card(recipe, version).map(|gpu| {
+    let predates = newer_gpu(recipe, version).map(|gpu| {
         Finding::warning(Cause::CudnnVersionMismatch, format!("cuDNN {version} predates {gpu}"))
             .fix("use cuDNN 9.7 or newer")
     });
@@ -74,16 +77,9 @@ pub fn cudnn(recipe: &Recipe, toolkit: &Toolkit, findings: &mut Vec<Finding>) ->
         InstallMethod::Redist | InstallMethod::Runfile => CudnnInstallMethod::Redist,
         InstallMethod::Base => CudnnInstallMethod::Base,
     });
-    let first = CudnnRelease::first_with_archives();
-    if matches!(from, CudnnInstallMethod::Redist | CudnnInstallMethod::Wheels)
-        && wanted.file.is_none()
-        && version.is_below(&first)
-    {
-        let message = format!("`from: {from}` starts at cuDNN {first}, after {version}");
-        let finding = Finding::error(Cause::CudaUnavailable, message).fix("give its archive as `cudnn.file`");
-        findings.push(finding.at(recipe.place("cudnn")));
-    }
-    let below = dropped_from.into_iter().chain(needs_eighth.map(|_| ninth)).min();
+    findings.extend(check_cudnn_archive(recipe, &wanted, from, version));
+
+    let below = dropped_from.into_iter().chain(needs_cudnn_8.map(|_| cudnn_9)).min();
     Some(ResolvedCudnn {
         wanted: wanted.version.clone(),
         below,
@@ -94,36 +90,63 @@ pub fn cudnn(recipe: &Recipe, toolkit: &Toolkit, findings: &mut Vec<Finding>) ->
     })
 }
 
-/// A card that came after this cuDNN.
-fn newer_card<'a>(recipe: &'a Recipe, version: &CudnnVersion) -> Option<&'a Gpu> {
-    recipe.cards().find(|gpu| gpu.sm >= Sm(100)).filter(|_| version.is_below(&CudnnVersion::new(&[9, 7])))
+/// Checks that NVIDIA publishes this version as an archive or a wheel, if it is installed from one.
+fn check_cudnn_archive(
+    recipe: &Recipe,
+    wanted: &Cudnn,
+    from: CudnnInstallMethod,
+    version: &CudnnVersion,
+) -> Option<Finding> {
+    let first = CudnnRelease::first_with_archives();
+    let needs_archive =
+        matches!(from, CudnnInstallMethod::Redist | CudnnInstallMethod::Wheels) && wanted.file.is_none();
+    if !needs_archive || !version.is_below(&first) {
+        return None;
+    }
+    let message = format!("`from: {from}` starts at cuDNN {first}, after {version}");
+    let finding = Finding::error(Cause::CudaUnavailable, message).fix("give its archive as `cudnn.file`");
+    Some(finding.at(recipe.place("cudnn")))
 }
 
-/// Whether a wheel of this version would do as well as the cuDNN that the stack has.
+/// Returns a target GPU that was released after this cuDNN version.
+fn newer_gpu<'a>(recipe: &'a Recipe, version: &CudnnVersion) -> Option<&'a Gpu> {
+    if !version.is_below(&CudnnVersion::new(&[9, 7])) {
+        return None;
+    }
+    recipe.cards().find(|gpu| gpu.sm >= Sm(100))
+}
+
+/// Returns whether a cuDNN wheel of this version can replace the stack's own cuDNN.
 pub fn can_share_cudnn(recipe: &Recipe, stack: &Stack, version: &CudnnVersion) -> bool {
-    // `latest` admits anything, but nobody who writes it means an earlier major.
+    // `latest` allows any version, but nobody who writes it means an earlier major version.
     let is_wanted = |cudnn: &ResolvedCudnn| cudnn.admits(version) && version.major() >= cudnn.version.major();
-    let mut loaders = stack.frameworks.iter().filter(|it| it.uses_toolkit).filter_map(|it| it.build);
+    let mut loaders =
+        stack.frameworks.iter().filter(|resolved| resolved.uses_toolkit).filter_map(|resolved| resolved.build);
     stack.cudnn.as_ref().is_some_and(is_wanted)
-        && newer_card(recipe, version).is_none()
+        && newer_gpu(recipe, version).is_none()
         && loaders.all(|build| builds::loads_cudnn(build, version))
 }
 
-/// NVIDIA names a file for its cuDNN and often for its CUDA, so a wrong download is caught without opening it.
-fn as_its_file_says(recipe: &Recipe, mut wanted: Cudnn, major: u32, findings: &mut Vec<Finding>) -> Cudnn {
+/// Takes the cuDNN version from the name of `cudnn.file`, and reports a name that contradicts the
+/// recipe.
+///
+/// NVIDIA's file names hold the cuDNN version and often the CUDA version, so a wrong download is
+/// caught without opening it.
+fn apply_file_name(recipe: &Recipe, mut wanted: Cudnn, major: u32, findings: &mut Vec<Finding>) -> Cudnn {
     let Some(name) = wanted.file.as_ref().map(|file| file.file_name().to_lowercase()) else { return wanted };
-    let mut clash = |message: String| {
-        let finding = Finding::error(Cause::CudnnVersionMismatch, message).fix("download the one that fits");
+    let mut report_mismatch = |message: String| {
+        let finding = Finding::error(Cause::CudnnVersionMismatch, message)
+            .fix("download the file that matches the recipe's CUDA and cuDNN");
         findings.push(finding.at(recipe.place("cudnn.file")));
     };
     let cuda = name.split_once("cuda").and_then(|(_, rest)| CudaVersion::leading(rest.trim_start_matches('-')));
     if let Some(cuda) = cuda.filter(|cuda| cuda.major() != major && (10..20).contains(&cuda.major())) {
-        clash(format!("{name} is for CUDA {}, not {major}", cuda.major()));
+        report_mismatch(format!("{name} is for CUDA {}, not {major}", cuda.major()));
     }
     let mut versions = name.split(['-', '_']).filter_map(|word| CudnnVersion::leading(word.trim_start_matches('v')));
     match (versions.find(|version| version.parts().len() > 2), wanted.version.version()) {
-        (Some(own), Some(asked)) if own.is_below(asked) || asked.is_below(&own) => {
-            clash(format!("{name} is cuDNN {own}, not {asked}"));
+        (Some(in_name), Some(asked)) if in_name.is_below(asked) || asked.is_below(&in_name) => {
+            report_mismatch(format!("{name} is cuDNN {in_name}, not {asked}"));
         }
         (Some(own), _) => wanted.version = VersionReq::Like(own),
         (None, _) => {}
@@ -131,9 +154,11 @@ fn as_its_file_says(recipe: &Recipe, mut wanted: Cudnn, major: u32, findings: &m
     wanted
 }
 
-pub fn nccl(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
-    let (wanted, major) = (recipe.nccl.as_ref()?.version()?, toolkit.version.major());
-    // The first series that NVIDIA's own images have with each CUDA.
+/// Checks that the requested NCCL version exists for the toolkit's CUDA major version.
+pub fn check_nccl(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
+    let wanted = recipe.nccl.as_ref()?.version()?;
+    let major = toolkit.version.major();
+    // These are the first series that NVIDIA's own images ship with each CUDA major version.
     let first = NcclVersion::new(match major {
         13.. => &[2, 27],
         12 => &[2, 16],

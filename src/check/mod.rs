@@ -1,14 +1,16 @@
-//! Chooses a stack for a recipe and judges it. This is pure: no network, no Docker, no files.
+//! Chooses a stack for a recipe and checks that it can work. Nothing here uses the network, Docker
+//! or files.
 //!
-//! An error is something known to fail. What is unsupported, or newer than the tables, is a warning.
+//! An error means that something is known to fail. Something that is unsupported, or newer than the
+//! tables, is a warning.
 
 mod builds;
 mod change;
 mod companions;
+mod driver_packages;
+mod env;
 mod extensions;
 mod frameworks;
-mod habits;
-mod inference;
 mod kernels;
 mod libraries;
 mod newest;
@@ -18,6 +20,7 @@ mod sharing;
 mod stack;
 mod stages;
 mod targets;
+mod tensorrt;
 #[cfg(test)]
 mod tests;
 mod toolkit;
@@ -27,7 +30,7 @@ pub mod variables;
 use std::collections::BTreeMap;
 
 pub use builds::is_pin;
-pub use habits::refused_variables;
+pub use env::refused_variables;
 pub use libraries::can_share_cudnn;
 pub use packages::named_cuda_major;
 pub use stack::{ResolvedCudnn, ResolvedFramework, ResolvedPython, Stack, Toolkit};
@@ -36,166 +39,204 @@ use crate::model::facts::{FrameworkBuild, ToolkitRelease};
 use crate::model::version::CudaVersion;
 use crate::model::{Cause, Finding, Severity};
 use crate::recipe::Recipe;
-use frameworks::Chooser;
+use frameworks::FrameworkSelector;
 use newest::{Score, newest_that_fits};
-use toolkit::Candidate;
+use toolkit::ToolkitCandidate;
 
-/// The rules that need no recipe, for judging a setup that exists.
+/// The rules that need no recipe. `doctor` uses them to check an existing setup.
 pub mod rules {
-    pub use super::kernels::against_target as build_against_target;
-    pub use super::targets::{Setting, card as toolkit_against_card, driver_against_card, floor, oldest_card};
+    pub use super::kernels::build_against_target;
+    pub use super::targets::{Setting, driver_against_card, floor, oldest_card, toolkit_against_card};
     pub use super::toolkit::{against_gcc, against_glibc};
 }
 
+/// The result of checking a recipe.
 pub struct Verdict {
-    /// The nearest that could be chosen, even when it cannot work.
+    /// The stack that was chosen. If no stack can work, this is the closest one.
     pub stack: Stack,
-    /// Errors first.
+    /// The findings, with errors first.
     pub findings: Vec<Finding>,
 }
 
 impl Verdict {
+    /// Returns whether the stack can work, which means that no finding is an error.
     pub fn is_possible(&self) -> bool {
-        errors(&self.findings) == 0
+        error_count(&self.findings) == 0
     }
 }
 
-/// For each toolkit of the recipe, the releases that its source really has, where that is known.
+/// For each of the recipe's toolkits, the releases that its install method offers, if they are
+/// known.
 pub type AvailableToolkits = [Option<Vec<CudaVersion>>];
 
-/// Judges by the tables alone.
+/// Checks a recipe using only the built-in tables.
 pub fn check(recipe: &Recipe) -> Verdict {
     check_among(recipe, &[])
 }
 
-/// Each refusal comes with a change that has been tried and passes.
+/// Checks a recipe, choosing among the toolkit releases in `offered` where they are known.
+///
+/// Each error comes with a fix that has been tried and passes.
 pub fn check_among(recipe: &Recipe, offered: &AvailableToolkits) -> Verdict {
-    let mut verdict = judge(recipe, offered);
+    let mut verdict = choose_stack(recipe, offered);
     if !verdict.is_possible() {
         repair::suggest(recipe, offered, &mut verdict);
     }
-    // These have fixes of their own, and no choice of versions depends on them.
+    // These checks have their own fixes, and the choice of versions does not depend on them.
     if verdict.is_possible() {
-        verdict.findings.extend(inference::tensorrt(recipe, verdict.stack.toolkit()));
-        verdict.findings.extend(extensions::judge(recipe, &verdict.stack));
+        verdict.findings.extend(tensorrt::check_tensorrt(recipe, verdict.stack.toolkit()));
+        verdict.findings.extend(extensions::check_extensions(recipe, &verdict.stack));
     }
-    let of_stages = stages::judge(recipe, &verdict.stack, &verdict.findings);
-    verdict.findings.extend(of_stages);
+    let stage_findings = stages::check_stages(recipe, &verdict.stack, &verdict.findings);
+    verdict.findings.extend(stage_findings);
     verdict.findings.extend(recipe.notes.iter().cloned());
     verdict.findings.sort_by_key(|finding| finding.severity);
     if recipe.as_is {
-        verdict.findings.iter_mut().for_each(|finding| finding.severity = finding.severity.max(Severity::Warning));
+        for finding in &mut verdict.findings {
+            finding.severity = finding.severity.max(Severity::Warning);
+        }
     }
     verdict
 }
 
-/// Whether the recipe's targets run the cubins of this CUDA.
+/// Returns whether all the recipe's targets can run native code compiled by this CUDA version.
 pub fn toolkit_runs(recipe: &Recipe, cuda: &CudaVersion) -> bool {
-    errors(&targets::against_themselves(recipe)) == 0
+    error_count(&targets::check_targets(recipe)) == 0
         && targets::can_run(recipe, cuda)
         && !recipe.cards().any(|gpu| targets::predates(cuda, gpu.sm))
 }
 
-/// Whether a build of a framework runs on the recipe's OS, architecture and targets.
+/// Returns whether a framework's build runs on the recipe's OS, architecture and targets.
 pub fn build_runs(recipe: &Recipe, build: &FrameworkBuild) -> bool {
     builds::suits_os(recipe, build) && builds::suits_arch(recipe, build) && kernels::runs_on_targets(recipe, build)
 }
 
-/// Whether [`judge`] finds no error. It is much quicker, since it explains nothing.
-fn passes_among(recipe: &Recipe, offered: &AvailableToolkits) -> bool {
-    if errors(&targets::against_themselves(recipe)) > 0 {
+/// Returns whether [`choose_stack`] would find no error. This is much faster, because it explains
+/// nothing.
+fn has_working_stack(recipe: &Recipe, offered: &AvailableToolkits) -> bool {
+    if error_count(&targets::check_targets(recipe)) > 0 {
         return false;
     }
-    let mut by_major = BTreeMap::new();
-    let mut any_works = |candidates: &[Candidate], others: &[Toolkit]| {
+    let mut major_works = BTreeMap::new();
+    let mut any_works = |candidates: &[ToolkitCandidate], others: &[Toolkit]| {
         candidates.iter().filter(|candidate| targets::can_run(recipe, &candidate.version)).any(|candidate| {
             let major = candidate.version.major();
-            if by_major.get(&major) == Some(&false) || errors(&toolkit::judge(recipe, 0, candidate).1) > 0 {
+            if major_works.get(&major) == Some(&false)
+                || error_count(&toolkit::check_toolkit(recipe, 0, candidate).1) > 0
+            {
                 return false;
             }
-            let (stack, findings) = around(recipe, candidate, others);
-            // What stands against cuDNN stands against the toolkit's whole major.
-            let of_cudnn = |it: &Finding| matches!(it.cause, Cause::CudnnVersionMismatch | Cause::GpuTooOldForCudnn);
-            if findings.iter().any(|finding| finding.is_error() && of_cudnn(finding)) {
-                by_major.insert(major, false);
+            let (stack, findings) = stack_with_toolkit(recipe, candidate, others);
+            // A cuDNN error applies to every toolkit of this major version.
+            let is_about_cudnn =
+                |finding: &Finding| matches!(finding.cause, Cause::CudnnVersionMismatch | Cause::GpuTooOldForCudnn);
+            if findings.iter().any(|finding| finding.is_error() && is_about_cudnn(finding)) {
+                major_works.insert(major, false);
             }
-            errors(&findings) == 0
-                && *by_major.entry(major).or_insert_with(|| Chooser::new(recipe, &stack).can_choose())
+            error_count(&findings) == 0
+                && *major_works.entry(major).or_insert_with(|| FrameworkSelector::new(recipe, &stack).can_choose())
         })
     };
-    // Choosing the other toolkits is the costly part, and they can only take choices away from the default one.
+    // Choosing the other toolkits is slow, and can only remove candidates for the default one. So
+    // first try without them.
     if recipe.cuda.toolkits.len() > 1 && !any_works(&toolkit::candidates(recipe, 0, offered, &[]), &[]) {
         return false;
     }
-    let (others, candidates, findings) = apart_from_default(recipe, offered);
-    errors(&findings) == 0 && any_works(&candidates, &others)
+    let OtherToolkits { toolkits, default_candidates, findings } = choose_other_toolkits(recipe, offered);
+    error_count(&findings) == 0 && any_works(&default_candidates, &toolkits)
 }
 
-fn judge(recipe: &Recipe, offered: &AvailableToolkits) -> Verdict {
-    let (others, candidates, more) = apart_from_default(recipe, offered);
-    // What counts against the frameworks depends on the toolkit's major alone.
+/// Chooses the newest stack that fits the recipe, and returns it with its findings.
+fn choose_stack(recipe: &Recipe, offered: &AvailableToolkits) -> Verdict {
+    let OtherToolkits { toolkits: others, default_candidates: candidates, findings: other_findings } =
+        choose_other_toolkits(recipe, offered);
+
+    // The frameworks' score depends only on the toolkit's major version, so it is cached.
     let mut by_major = BTreeMap::new();
-    let score = |candidate: &Candidate| {
-        let (stack, findings) = around(recipe, candidate, &others);
-        let of_frameworks = || Score::of(&Chooser::new(recipe, &stack).choose().2);
-        Score::of(&findings) + *by_major.entry(candidate.version.major()).or_insert_with(of_frameworks)
+    let score = |candidate: &ToolkitCandidate| {
+        let (stack, findings) = stack_with_toolkit(recipe, candidate, &others);
+        let score_frameworks = || {
+            let (_, _, findings) = FrameworkSelector::new(recipe, &stack).choose();
+            Score::of(&findings)
+        };
+        Score::of(&findings) + *by_major.entry(candidate.version.major()).or_insert_with(score_frameworks)
     };
     let (stack, mut findings) = newest_that_fits("CUDA", &candidates, score, |candidate| {
-        let (stack, findings) = around(recipe, candidate, &others);
-        let (python, frameworks, more) = Chooser::new(recipe, &stack).choose();
-        (Stack { python, frameworks, ..stack }, [findings, more].concat())
+        let (stack, findings) = stack_with_toolkit(recipe, candidate, &others);
+        let (python, frameworks, framework_findings) = FrameworkSelector::new(recipe, &stack).choose();
+        (Stack { python, frameworks, ..stack }, [findings, framework_findings].concat())
     });
-    findings.extend(targets::against_themselves(recipe).into_iter().chain(more));
-    if errors(&findings) > 0 {
-        // What held back a stack that cannot work is beside the point.
-        findings.retain(|it| it.severity != Severity::Note || it.cause == Cause::NothingFits);
-        findings.retain(|it| it.cause != Cause::FrameworkToolkitMismatch);
+
+    findings.extend(targets::check_targets(recipe).into_iter().chain(other_findings));
+    if error_count(&findings) > 0 {
+        // Notes on why a version was held back do not help when the stack cannot work.
+        findings.retain(|finding| finding.severity != Severity::Note || finding.cause == Cause::NothingFits);
+        findings.retain(|finding| finding.cause != Cause::FrameworkToolkitMismatch);
     }
     findings.sort_by_key(|finding| finding.severity);
     Verdict { stack, findings }
 }
 
-/// The other toolkits, the candidates that they leave for the default one, and what holds whichever that is,
-/// the targets aside.
-fn apart_from_default(recipe: &Recipe, offered: &AvailableToolkits) -> (Vec<Toolkit>, Vec<Candidate>, Vec<Finding>) {
+/// The part of a stack that does not depend on which default toolkit is chosen.
+struct OtherToolkits {
+    /// Every toolkit but the default one.
+    toolkits: Vec<Toolkit>,
+    /// The versions that those toolkits leave for the default one.
+    default_candidates: Vec<ToolkitCandidate>,
+    /// The findings about those toolkits, `apt` and `env`.
+    findings: Vec<Finding>,
+}
+
+fn choose_other_toolkits(recipe: &Recipe, offered: &AvailableToolkits) -> OtherToolkits {
     let named = recipe.cuda.toolkits.iter().filter_map(|toolkit| toolkit.version.version());
     let mut taken: Vec<_> = named.map(CudaVersion::series).collect();
-    let (mut others, mut findings) = (Vec::new(), Vec::new());
+    let mut others = Vec::new();
+    let mut findings = Vec::new();
     for position in 1..recipe.cuda.toolkits.len() {
-        let judge = |candidate: &Candidate| {
-            let (toolkit, mut findings) = toolkit::judge(recipe, position, candidate);
-            findings.extend(toolkit::twin(recipe, position, &toolkit, &others));
-            if errors(&findings) > 0 {
+        let check_candidate = |candidate: &ToolkitCandidate| {
+            let (toolkit, mut findings) = toolkit::check_toolkit(recipe, position, candidate);
+            findings.extend(toolkit::check_duplicate_series(recipe, position, &toolkit, &others));
+            if error_count(&findings) > 0 {
                 return (toolkit, findings);
             }
-            // One toolkit that a machine cannot run still leaves it the default one.
-            let on_targets = targets::against_toolkit(recipe, &toolkit.version).into_iter();
-            findings.extend(on_targets.map(|it| Finding { severity: it.severity.max(Severity::Warning), ..it }));
+            // A machine that cannot run this toolkit can still use the default one, so only warn.
+            let target_findings = targets::check_toolkit_on_targets(recipe, &toolkit.version).into_iter();
+            findings.extend(
+                target_findings.map(|finding| Finding { severity: finding.severity.max(Severity::Warning), ..finding }),
+            );
             (toolkit, findings)
         };
         let candidates = toolkit::candidates(recipe, position, offered, &taken);
-        let (toolkit, more) = newest_that_fits("CUDA", &candidates, |it| Score::of(&judge(it).1), judge);
+        let (toolkit, toolkit_findings) = newest_that_fits(
+            "CUDA",
+            &candidates,
+            |candidate| Score::of(&check_candidate(candidate).1),
+            check_candidate,
+        );
         taken.push(toolkit.version.series());
         others.push(toolkit);
-        findings.extend(more);
+        findings.extend(toolkit_findings);
     }
-    findings.extend(habits::judge(recipe));
-    (others, toolkit::candidates(recipe, 0, offered, &taken), findings)
+
+    findings.extend(driver_packages::check_driver_packages(recipe));
+    findings.extend(env::check_env(recipe));
+    OtherToolkits { toolkits: others, default_candidates: toolkit::candidates(recipe, 0, offered, &taken), findings }
 }
 
-/// The stack around one default toolkit, as far as Python.
-fn around(recipe: &Recipe, candidate: &Candidate, others: &[Toolkit]) -> (Stack, Vec<Finding>) {
-    let (toolkit, mut findings) = toolkit::judge(recipe, 0, candidate);
-    findings.extend(toolkit::twin(recipe, 0, &toolkit, others));
-    findings.extend(targets::against_toolkit(recipe, &toolkit.version));
-    let archs = targets::archs(recipe, ToolkitRelease::of(&toolkit.version), &mut findings);
-    let cudnn = libraries::cudnn(recipe, &toolkit, &mut findings);
-    findings.extend(libraries::nccl(recipe, &toolkit));
-    findings.extend(packages::judge(recipe, &toolkit));
+/// Builds and checks the stack that has `candidate` as its default toolkit. Python and the
+/// frameworks are left out.
+fn stack_with_toolkit(recipe: &Recipe, candidate: &ToolkitCandidate, others: &[Toolkit]) -> (Stack, Vec<Finding>) {
+    let (toolkit, mut findings) = toolkit::check_toolkit(recipe, 0, candidate);
+    findings.extend(toolkit::check_duplicate_series(recipe, 0, &toolkit, others));
+    findings.extend(targets::check_toolkit_on_targets(recipe, &toolkit.version));
+    let archs = targets::resolve_archs(recipe, ToolkitRelease::of(&toolkit.version), &mut findings);
+    let cudnn = libraries::resolve_cudnn(recipe, &toolkit, &mut findings);
+    findings.extend(libraries::check_nccl(recipe, &toolkit));
+    findings.extend(packages::check_packages(recipe, &toolkit));
     let toolkits = [&[toolkit], others].concat();
     (Stack { os: recipe.os, arch: recipe.arch, toolkits, cudnn, python: None, frameworks: Vec::new(), archs }, findings)
 }
 
-fn errors(findings: &[Finding]) -> usize {
+fn error_count(findings: &[Finding]) -> usize {
     findings.iter().filter(|finding| finding.is_error()).count()
 }

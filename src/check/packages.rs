@@ -1,4 +1,5 @@
-//! The packages under `pip` that are for one CUDA major, by their names or by the tables.
+//! Checks the packages under `pip` that need a particular CUDA major version, according to their
+//! names or to the tables.
 
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::{PackageName, Requirement};
@@ -8,12 +9,12 @@ use crate::model::facts::{CudaUser, Framework, brings_its_cuda, cuda_in_name, cu
 use crate::model::{Cause, Finding, Severity, Span, listed, versions_of};
 use crate::recipe::{Environment, Recipe};
 
-/// A requirement that only some CUDA majors can meet.
+/// A requirement that works with only some CUDA major versions.
 pub struct CudaNeed {
     pub name: PackageName,
     label: String,
     majors: Vec<u32>,
-    /// Whether it loads the toolkit's libraries, and so fails beside another major.
+    /// Whether the package loads the toolkit's libraries, and so fails with another major version.
     needs_toolkit: bool,
 }
 
@@ -30,9 +31,10 @@ impl CudaNeed {
         let rows = CudaUser::rows(name).filter(|row| overlap(&row.versions, &versions));
         let majors: Vec<_> = rows.map(|row| row.cuda).collect();
         if !majors.is_empty() {
-            return need(format!("{name}{}", compact(&versions)), majors, true);
+            return need(format!("{name}{}", format_specifiers(&versions)), majors, true);
         }
-        // An extra such as `[cu12]`, or a build such as `+cu118`, goes with CUDA's wheels and not with the toolkit.
+        // An extra such as `[cu12]` or a local version such as `+cu118` uses CUDA's wheels, not the
+        // toolkit.
         for extra in &requirement.extras {
             if let Some(major) = cuda_in_word(extra.as_ref()) {
                 return need(format!("{name}[{extra}]"), vec![major], false);
@@ -43,52 +45,63 @@ impl CudaNeed {
     }
 }
 
-pub fn compact(versions: &VersionSpecifiers) -> String {
+/// Formats version specifiers without spaces.
+pub fn format_specifiers(versions: &VersionSpecifiers) -> String {
     versions.to_string().replace(' ', "")
 }
 
-/// The lines of `pip` that name a framework's project for one CUDA major. Reading the recipe has
-/// moved them to its frameworks.
+/// Returns the `pip` lines that name a framework's project for one CUDA major version, such as
+/// `cupy-cuda12x`. The recipe's parser has moved these to `frameworks`.
 fn per_cuda_lines(recipe: &Recipe, framework: Framework) -> Vec<Requirement> {
     let spec = framework.spec();
     if spec.project.fixed().is_some() || !recipe.frameworks.contains_key(&framework) {
         return Vec::new();
     }
     // This runs for every stack that is tried, so most lines are ruled out before they are parsed.
-    let may_match = |line: &&str| line.get(..spec.name.len()).is_some_and(|it| it.eq_ignore_ascii_case(spec.name));
+    let may_match =
+        |line: &&str| line.get(..spec.name.len()).is_some_and(|start| start.eq_ignore_ascii_case(spec.name));
     let lines = recipe.pip_lines().into_iter().filter(may_match).filter_map(|line| line.parse::<Requirement>().ok());
     lines.filter(|line| spec.project.matches(line.name.as_ref()) && applies(recipe, line)).collect()
 }
 
-/// The CUDA major in the name of the framework's project, if the recipe has it under `pip`.
+/// Returns the CUDA major version in the framework's project name, if the recipe lists such a
+/// project under `pip`.
 pub fn named_cuda_major(recipe: &Recipe, framework: Framework) -> Option<u32> {
     per_cuda_lines(recipe, framework).iter().find_map(|line| cuda_in_name(line.name.as_ref()))
 }
 
+/// Returns whether the requirement's environment marker can be true in this image.
 pub fn applies(recipe: &Recipe, requirement: &Requirement) -> bool {
     requirement.marker.is_true()
         || Environment::new(recipe.arch, recipe.python.as_ref()).may_hold(&requirement.marker, &[])
 }
 
+/// Returns the recipe's requirements that depend on a CUDA major version.
 pub fn cuda_needs(recipe: &Recipe) -> Vec<CudaNeed> {
-    let of_frameworks: Vec<_> = recipe.frameworks.keys().flat_map(|it| per_cuda_lines(recipe, *it)).collect();
-    let need = |line: &Requirement| CudaNeed::of(line).filter(|_| applies(recipe, line));
-    recipe.pip.iter().chain(&of_frameworks).filter_map(need).collect()
+    let framework_lines: Vec<_> =
+        recipe.frameworks.keys().flat_map(|framework| per_cuda_lines(recipe, *framework)).collect();
+    let need = |line: &Requirement| {
+        let need = CudaNeed::of(line)?;
+        applies(recipe, line).then_some(need)
+    };
+    recipe.pip.iter().chain(&framework_lines).filter_map(need).collect()
 }
 
-pub fn judge(recipe: &Recipe, toolkit: &Toolkit) -> Vec<Finding> {
+/// Reports the packages that need a CUDA major version which the image lacks.
+pub fn check_packages(recipe: &Recipe, toolkit: &Toolkit) -> Vec<Finding> {
     let cuda = toolkit.version.major();
-    // The loader finds the libraries of every toolkit.
+    // The dynamic loader finds the libraries of every toolkit, not only the default one.
     let others = recipe.cuda.toolkits[1..].iter().filter_map(|other| other.version.version());
     let installed: Vec<_> = others.map(|version| version.major()).chain([cuda]).collect();
-    let has_cublas = |major: &u32| recipe.pip.iter().any(|it| it.name.as_ref() == format!("nvidia-cublas-cu{major}"));
+    let has_cublas =
+        |major: &u32| recipe.pip.iter().any(|line| line.name.as_ref() == format!("nvidia-cublas-cu{major}"));
 
     let mut unmet = cuda_needs(recipe);
     unmet.retain(|need| !need.majors.iter().any(|major| installed.contains(major)));
     let mut findings = Vec::<Finding>::new();
     for need in unmet {
         let fails = need.needs_toolkit && !need.majors.iter().any(has_cublas);
-        // A frozen environment lists a dozen of NVIDIA's wheels, and one warning says it for all.
+        // `pip freeze` output lists a dozen of NVIDIA's wheels, and one warning covers them all.
         if !fails && findings.iter().any(|finding| !finding.is_error()) {
             continue;
         }
@@ -96,19 +109,20 @@ pub fn judge(recipe: &Recipe, toolkit: &Toolkit) -> Vec<Finding> {
         let finding = if fails {
             Finding::error(Cause::CudaLibraryMissing, message)
         } else {
-            let fix = format!("set `cuda: {}`, unless it is to run on CUDA's wheels alone", need.majors[0]);
+            let fix = format!("set `cuda: {}`, unless the package should use only CUDA's wheels", need.majors[0]);
             Finding::new(Severity::Warning, Cause::FrameworkToolkitMismatch, message).fix(fix)
         };
-        findings.push(finding.at(place(recipe, &need.name)));
+        findings.push(finding.at(package_span(recipe, &need.name)));
     }
     findings
 }
 
-fn place(recipe: &Recipe, name: &PackageName) -> Option<Span> {
-    let names_it = |line: &&str| {
+/// Returns where the recipe lists this package under `pip`.
+fn package_span(recipe: &Recipe, name: &PackageName) -> Option<Span> {
+    let names_package = |line: &&str| {
         let written = line.split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c)).next();
         written.is_some_and(|written| written.parse().as_ref() == Ok(name))
     };
-    let position = recipe.pip_lines().iter().position(names_it)?;
+    let position = recipe.pip_lines().iter().position(names_package)?;
     recipe.place(&format!("pip.{position}"))
 }

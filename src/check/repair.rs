@@ -1,186 +1,246 @@
-//! Finds the smallest change that makes a refused recipe pass.
+//! Finds the smallest change that makes a failing recipe pass.
 //!
-//! If loosening one key is enough, that is the change. Otherwise every key is loosened, which always passes, and
-//! each is put back where it can be, from the one that people mind most. Those left get the nearest value that passes.
+//! If relaxing one key is enough, that is the change. Otherwise every key is relaxed, which always
+//! passes. Then each key is restored where possible, starting with those that users care about
+//! most. The keys that cannot be restored get the nearest value that passes.
 
 use std::collections::BTreeSet;
 
-use super::change::{Change, applied, settings};
+use super::change::{RecipeEdit, apply_edits, set_values};
 use super::companions::NamedCompanion;
+use super::env::refused_variables;
 use super::frameworks::known_pythons;
-use super::habits::refused_variables;
 use super::packages::cuda_needs;
-use super::{AvailableToolkits, Verdict, passes_among};
+use super::{AvailableToolkits, Stack, Verdict, has_working_stack};
 use crate::model::facts::{CudnnRelease, Distro, Framework, FrameworkBuild, ToolkitRelease};
 use crate::model::version::{PythonVersion, VersionReq};
 use crate::model::{brings_driver, listed};
 use crate::recipe::{InstallMethod, Profile, Recipe};
 
-/// One thing in a recipe that can be changed.
-struct Knob {
-    /// The value that rules out least.
-    loose: Change,
-    /// The values to suggest in its place, nearest first.
-    exact: Vec<Change>,
+/// One value in a recipe that the search may change.
+struct Adjustment {
+    /// The change that constrains the stack least.
+    relaxed: RecipeEdit,
+    /// The specific changes to suggest instead, nearest to the current value first.
+    exact: Vec<RecipeEdit>,
 }
 
-impl Knob {
-    fn new(loose: Change, exact: impl IntoIterator<Item = Change>) -> Self {
-        Self { loose, exact: exact.into_iter().collect() }
+impl Adjustment {
+    fn new(relaxed: RecipeEdit, exact: impl IntoIterator<Item = RecipeEdit>) -> Self {
+        Self { relaxed, exact: exact.into_iter().collect() }
     }
 
-    fn switch(change: Change) -> Self {
+    /// Creates an adjustment that has only one possible change.
+    fn single(change: RecipeEdit) -> Self {
         Self::new(change, [])
     }
 }
 
-/// Gives every error the same fix, which ends all of them.
+/// Gives every error in `verdict` the same fix, which resolves all of them.
 pub fn suggest(recipe: &Recipe, offered: &AvailableToolkits, verdict: &mut Verdict) {
     let changes = search(recipe, offered, verdict);
-    let set = settings(recipe, &changes);
-    let words = listed(changes.iter().map(|change| change.in_words(recipe)), "and");
+    let set = set_values(recipe, &changes);
+    let hint = listed(changes.iter().map(|change| change.describe(recipe, &changes)), "and");
     for (position, finding) in verdict.findings.iter_mut().filter(|finding| finding.is_error()).enumerate() {
-        finding.fix = match &finding.fix {
-            _ if position > 0 && changes.len() > 1 => "the changes for the first error end this one too".into(),
-            own if own.is_empty() || changes.len() > 1 => words.clone(),
-            own if own.starts_with(&words) => own.clone(),
-            own if words.contains(own.as_str()) => words.clone(),
-            own => format!("{words}, or {own}"),
+        let existing = &finding.fix;
+        finding.fix = if position > 0 && changes.len() > 1 {
+            "the changes for the first error fix this one too".into()
+        } else if existing.is_empty() || changes.len() > 1 {
+            hint.clone()
+        } else if existing.starts_with(&hint) {
+            existing.clone()
+        } else if hint.contains(existing.as_str()) {
+            hint.clone()
+        } else {
+            format!("{hint}, or {existing}")
         };
         finding.set.clone_from(&set);
     }
 }
 
-fn search(recipe: &Recipe, offered: &AvailableToolkits, verdict: &Verdict) -> Vec<Change> {
-    let passes = |changes: &[Option<Change>]| {
-        let changed = applied(recipe, changes.iter().flatten());
-        // What a source offers says nothing once the source or the OS is another.
-        let routes = |recipe: &Recipe| recipe.cuda.toolkits.iter().map(|toolkit| toolkit.from).collect::<Vec<_>>();
-        let same_sources = changed.os == recipe.os && routes(&changed) == routes(recipe);
-        passes_among(&changed, if same_sources { offered } else { &[] })
+/// Returns the changes that make the recipe pass, found as the module comment describes.
+fn search(recipe: &Recipe, offered: &AvailableToolkits, verdict: &Verdict) -> Vec<RecipeEdit> {
+    let passes = |changes: &[Option<RecipeEdit>]| {
+        let changed = apply_edits(recipe, changes.iter().flatten());
+        // The offered releases no longer apply once the install method or the OS changes.
+        let methods = |recipe: &Recipe| recipe.cuda.toolkits.iter().map(|toolkit| toolkit.from).collect::<Vec<_>>();
+        let same_sources = changed.os == recipe.os && methods(&changed) == methods(recipe);
+        has_working_stack(&changed, if same_sources { offered } else { &[] })
     };
-    let loosened = |knobs: &[Knob]| knobs.iter().map(|knob| Some(knob.loose.clone())).collect::<Vec<_>>();
-    let mut knobs = mild(recipe, verdict);
-    for knob in &knobs {
-        // No route has all that the others have.
-        if matches!(knob.loose, Change::InstallMethod(..)) || passes(&[Some(knob.loose.clone())]) {
-            let mut values = knob.exact.iter().chain([&knob.loose]).cloned();
+
+    let relax_all = |adjustments: &[Adjustment]| {
+        adjustments.iter().map(|adjustment| Some(adjustment.relaxed.clone())).collect::<Vec<_>>()
+    };
+    let mut adjustments = version_adjustments(recipe, verdict);
+    for adjustment in &adjustments {
+        // No install method offers everything that the others do, so each one must be tried.
+        if matches!(adjustment.relaxed, RecipeEdit::InstallMethod(..)) || passes(&[Some(adjustment.relaxed.clone())]) {
+            let mut values = adjustment.exact.iter().chain([&adjustment.relaxed]).cloned();
             if let Some(change) = values.find(|change| passes(&[Some(change.clone())])) {
                 return vec![change];
             }
         }
     }
-    if !passes(&loosened(&knobs)) {
-        knobs.extend(drastic(recipe));
+
+    if !passes(&relax_all(&adjustments)) {
+        adjustments.extend(last_resort_adjustments(recipe));
     }
-    let mut changes = loosened(&knobs);
-    let settle = |changes: &mut [Option<Change>], at: usize, values: &[Change]| {
-        let Some(kept) = changes[at].take() else { return };
+    let mut changes = relax_all(&adjustments);
+    // Drops one change if the recipe passes without it, or else replaces it with the first of
+    // `values` that passes.
+    let narrow = |changes: &mut [Option<RecipeEdit>], index: usize, values: &[RecipeEdit]| {
+        let Some(kept) = changes[index].take() else { return };
         for value in [None].into_iter().chain(values.iter().cloned().map(Some)) {
-            changes[at] = value;
+            changes[index] = value;
             if passes(changes) {
                 return;
             }
         }
-        changes[at] = Some(kept);
+        changes[index] = Some(kept);
     };
-    (0..knobs.len()).rev().for_each(|at| settle(&mut changes, at, &[]));
-    (0..knobs.len()).rev().for_each(|at| settle(&mut changes, at, &knobs[at].exact));
+    for index in (0..adjustments.len()).rev() {
+        narrow(&mut changes, index, &[]);
+    }
+    for index in (0..adjustments.len()).rev() {
+        narrow(&mut changes, index, &adjustments[index].exact);
+    }
     changes.into_iter().flatten().collect()
 }
 
-/// `values` from the nearest to `current` outwards, the newer first.
-fn outwards<T: Ord>(values: impl IntoIterator<Item = T>, current: &T) -> impl Iterator<Item = T> {
+/// Sorts `values` by their distance from `current`. Of two at the same distance, the newer comes
+/// first.
+fn nearest_first<T: Ord>(values: impl IntoIterator<Item = T>, current: &T) -> impl Iterator<Item = T> {
     let sorted = BTreeSet::from_iter(values);
-    let (below, up_to) = (sorted.range(..current).count(), sorted.range(..=current).count());
+    let below = sorted.range(..current).count();
+    let up_to = sorted.range(..=current).count();
     let mut ranked: Vec<_> = sorted.into_iter().enumerate().collect();
-    ranked.sort_by_key(|(at, _)| if *at < below { (below - at, true) } else { (at + 1 - up_to, false) });
+    ranked.sort_by_key(|(index, _)| if *index < below { (below - index, true) } else { (index + 1 - up_to, false) });
     ranked.into_iter().map(|(_, value)| value)
 }
 
-/// Changes of version and of the way to install, from what people mind least.
-fn mild(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<Knob> {
-    let mut knobs = Vec::new();
-    knobs.extend(recipe.gcc.iter().map(|_| Knob::switch(Change::AnyGcc)));
-    knobs.extend(recipe.nccl.iter().filter_map(VersionReq::version).map(|_| Knob::switch(Change::AnyNccl)));
-    let cudnn = |series| Change::Cudnn(VersionReq::Like(series));
-    let releases = CudnnRelease::all().iter().map(|row| &row.cudnn);
-    if let Some(chosen) = stack.cudnn.as_ref().filter(|it| it.wanted != VersionReq::Newest) {
-        // As many parts as were asked for, up to the series.
-        let parts = chosen.wanted.version().map_or(1, |asked| asked.parts().len().min(2));
-        let nearest =
-            outwards(releases.map(|it| it.cut(parts)), &chosen.version.cut(parts)).map(cudnn).collect::<Vec<_>>();
-        knobs.push(Knob::new(Change::Cudnn(VersionReq::Newest), nearest));
-    } else if stack.cudnn.is_none()
-        && stack
-            .frameworks
-            .iter()
-            .any(|it| it.uses_toolkit && (it.build.is_some() || it.framework.spec().needs_cudnn()))
+/// Returns the adjustments to versions and install methods, starting with those that users care
+/// about least.
+fn version_adjustments(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<Adjustment> {
+    let mut adjustments = Vec::new();
+    if recipe.gcc.is_some() {
+        adjustments.push(Adjustment::single(RecipeEdit::AnyGcc));
+    }
+    if recipe.nccl.as_ref().and_then(VersionReq::version).is_some() {
+        adjustments.push(Adjustment::single(RecipeEdit::AnyNccl));
+    }
+    adjustments.extend(cudnn_adjustment(stack));
+    if let Some(python) = &stack.python
+        && !recipe.frameworks.is_empty()
     {
-        let majors = BTreeSet::from_iter(releases.map(|it| it.cut(1)));
-        knobs.push(Knob::new(Change::Cudnn(VersionReq::Newest), majors.into_iter().rev().map(cudnn)));
+        let nearest = nearest_first(known_pythons(), &python.version).map(RecipeEdit::Python).collect::<Vec<_>>();
+        adjustments.push(Adjustment::new(RecipeEdit::Python(PythonVersion::new(&[3])), nearest));
     }
-    if let Some(python) = stack.python.as_ref().filter(|_| !recipe.frameworks.is_empty()) {
-        let nearest = outwards(known_pythons(), &python.version).map(Change::Python).collect::<Vec<_>>();
-        knobs.push(Knob::new(Change::Python(PythonVersion::new(&[3])), nearest));
-    }
-    for at in (0..stack.toolkits.len()).rev() {
-        let routes = [InstallMethod::Nvidia, InstallMethod::Redist]
+
+    for index in (0..stack.toolkits.len()).rev() {
+        let methods = [InstallMethod::Nvidia, InstallMethod::Redist]
             .into_iter()
             .chain(recipe.os.own_cuda.iter().map(|_| InstallMethod::Distro));
-        knobs.push(Knob::new(
-            Change::InstallMethod(at, InstallMethod::Redist),
-            routes.map(|route| Change::InstallMethod(at, route)),
+        adjustments.push(Adjustment::new(
+            RecipeEdit::InstallMethod(index, InstallMethod::Redist),
+            methods.map(|method| RecipeEdit::InstallMethod(index, method)),
         ));
     }
-    for (at, toolkit) in stack.toolkits.iter().enumerate().rev() {
+    for (index, toolkit) in stack.toolkits.iter().enumerate().rev() {
         let current = toolkit.version.series();
-        let nearest = outwards(ToolkitRelease::series().map(|row| row.cuda.series()), &current);
-        knobs.push(Knob::new(
-            Change::Cuda(at, VersionReq::Newest),
-            nearest.map(|it| Change::Cuda(at, VersionReq::Like(it))),
+        let nearest = nearest_first(ToolkitRelease::series().map(|row| row.cuda.series()), &current);
+        adjustments.push(Adjustment::new(
+            RecipeEdit::Cuda(index, VersionReq::Newest),
+            nearest.map(|series| RecipeEdit::Cuda(index, VersionReq::Like(series))),
         ));
     }
+
     for chosen in stack.frameworks.iter().rev() {
-        let (framework, wanted) = (chosen.framework, &recipe.frameworks[&chosen.framework]);
-        if let Some(build) = chosen.build.filter(|_| !wanted.version.is_empty() || wanted.variant.is_some()) {
+        let framework = chosen.framework;
+        let wanted = &recipe.frameworks[&chosen.framework];
+        if let Some(build) = chosen.build
+            && (!wanted.version.is_empty() || wanted.variant.is_some())
+        {
             let current = build.series();
-            let nearest = outwards(framework.builds().iter().map(FrameworkBuild::series), &current);
-            let exact = nearest.filter(|_| !wanted.version.is_empty()).map(|it| Change::Framework(framework, Some(it)));
-            knobs.push(Knob::new(Change::Framework(framework, None), exact));
+            let nearest = nearest_first(framework.builds().iter().map(FrameworkBuild::series), &current);
+            let exact = nearest
+                .filter(|_| !wanted.version.is_empty())
+                .map(|series| RecipeEdit::Framework(framework, Some(series)));
+            adjustments.push(Adjustment::new(RecipeEdit::Framework(framework, None), exact));
         }
     }
+
     if matches!(recipe.cuda.profile, Profile::Runtime | Profile::Compiler)
         && stack.frameworks.iter().any(|it| it.uses_toolkit)
     {
-        knobs.push(Knob::switch(Change::Devel));
+        adjustments.push(Adjustment::single(RecipeEdit::Devel));
     }
-    knobs.extend(recipe.cuda.tools.iter().map(|tool| Knob::switch(Change::NoTool(*tool))));
-    knobs.extend(recipe.apt.iter().find(|it| brings_driver(&it.name)).map(|_| Knob::switch(Change::NoAptDrivers)));
-    knobs.extend(refused_variables(recipe).map(|name| Knob::switch(Change::NoVariable(name.into()))));
-    knobs.extend(recipe.archs.first().map(|_| Knob::switch(Change::NoArchs)));
-    knobs
+    adjustments.extend(recipe.cuda.tools.iter().map(|tool| Adjustment::single(RecipeEdit::NoTool(*tool))));
+    if recipe.apt.iter().any(|package| brings_driver(&package.name)) {
+        adjustments.push(Adjustment::single(RecipeEdit::NoAptDrivers));
+    }
+    adjustments.extend(refused_variables(recipe).map(|name| Adjustment::single(RecipeEdit::NoVariable(name.into()))));
+    if !recipe.archs.is_empty() {
+        adjustments.push(Adjustment::single(RecipeEdit::NoArchs));
+    }
+    adjustments
 }
 
-/// Changes to the OS or a machine, and those that give up something that was asked for.
-fn drastic(recipe: &Recipe) -> Vec<Knob> {
+/// Returns the adjustment that changes a pinned cuDNN version, or adds cuDNN for a framework that
+/// needs the image's.
+fn cudnn_adjustment(stack: &Stack) -> Option<Adjustment> {
+    let change_to = |series| RecipeEdit::Cudnn(VersionReq::Like(series));
+    let releases = CudnnRelease::all().iter().map(|row| &row.cudnn);
+    let Some(chosen) = &stack.cudnn else {
+        let is_needed = stack.frameworks.iter().any(|resolved| {
+            resolved.uses_toolkit && (resolved.build.is_some() || resolved.framework.spec().needs_cudnn())
+        });
+        if !is_needed {
+            return None;
+        }
+        let majors = BTreeSet::from_iter(releases.map(|version| version.cut(1)));
+        return Some(Adjustment::new(RecipeEdit::Cudnn(VersionReq::Newest), majors.into_iter().rev().map(change_to)));
+    };
+    if chosen.wanted == VersionReq::Newest {
+        return None;
+    }
+
+    // Suggest as many version components as the recipe has, up to `major.minor`.
+    let parts = chosen.wanted.version().map_or(1, |asked| asked.parts().len().min(2));
+    let current = chosen.version.cut(parts);
+    let nearest = nearest_first(releases.map(|version| version.cut(parts)), &current);
+    Some(Adjustment::new(RecipeEdit::Cudnn(VersionReq::Newest), nearest.map(change_to)))
+}
+
+/// Returns the adjustments that change the OS or a target, or remove something from the recipe.
+fn last_resort_adjustments(recipe: &Recipe) -> Vec<Adjustment> {
     let mut systems: Vec<_> = Distro::all().iter().rev().collect();
     systems.sort_by_key(|os| os.family != recipe.os.family);
-    // The oldest compiler and C library suit the most toolkits.
+    // The oldest compiler and C library work with the most toolkits.
     let widest = Distro::all().iter().min_by_key(|os| (&os.glibc, &os.gcc_default)).expect("the table has rows");
-    let mut knobs = vec![Knob::new(Change::Os(widest), systems.into_iter().map(Change::Os))];
-    for (at, target) in recipe.targets.iter().enumerate().rev() {
+    let mut adjustments = vec![Adjustment::new(RecipeEdit::Os(widest), systems.into_iter().map(RecipeEdit::Os))];
+    for (index, target) in recipe.targets.iter().enumerate().rev() {
         if let Some(driver) = &target.driver {
-            let branches = outwards(ToolkitRelease::series().map(|row| row.driver_branch.clone()), driver);
-            knobs.push(Knob::new(Change::Driver(at, None), branches.map(|branch| Change::Driver(at, Some(branch)))));
+            let branches = nearest_first(ToolkitRelease::series().map(|row| row.driver_branch.clone()), driver);
+            adjustments.push(Adjustment::new(
+                RecipeEdit::Driver(index, None),
+                branches.map(|branch| RecipeEdit::Driver(index, Some(branch))),
+            ));
         }
     }
     // A framework's project is removed with the framework, below.
     let tied = cuda_needs(recipe).into_iter().filter(|need| Framework::of_project(need.name.as_ref()).is_none());
-    knobs.extend(tied.rev().map(|need| Knob::switch(Change::NoPackage(need.name))));
-    knobs.extend(NamedCompanion::all(recipe).into_iter().rev().map(|it| Knob::switch(Change::NoPackage(it.name))));
-    knobs.extend(recipe.frameworks.keys().rev().map(|framework| Knob::switch(Change::NoFramework(*framework))));
-    knobs.extend((1..recipe.cuda.toolkits.len()).rev().map(|at| Knob::switch(Change::NoToolkit(at))));
-    knobs.extend((0..recipe.targets.len()).rev().map(|at| Knob::switch(Change::NoTarget(at))));
-    knobs
+    adjustments.extend(tied.rev().map(|need| Adjustment::single(RecipeEdit::NoPackage(need.name))));
+    adjustments.extend(
+        NamedCompanion::all(recipe)
+            .into_iter()
+            .rev()
+            .map(|companion| Adjustment::single(RecipeEdit::NoPackage(companion.name))),
+    );
+    adjustments.extend(
+        recipe.frameworks.keys().rev().map(|framework| Adjustment::single(RecipeEdit::NoFramework(*framework))),
+    );
+    adjustments
+        .extend((1..recipe.cuda.toolkits.len()).rev().map(|index| Adjustment::single(RecipeEdit::NoToolkit(index))));
+    adjustments.extend((0..recipe.targets.len()).rev().map(|index| Adjustment::single(RecipeEdit::NoTarget(index))));
+    adjustments
 }

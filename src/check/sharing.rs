@@ -1,25 +1,35 @@
-//! Whether two frameworks can share one Python environment, where NVIDIA's wheels exist only once.
+//! Checks whether frameworks can share one Python environment, which holds only one version of each
+//! of NVIDIA's wheels.
 
 use pep440_rs::VersionSpecifiers;
 
-use super::builds::Offer;
+use super::builds::BuildCandidate;
 use crate::model::facts::FrameworkBuild;
 
-pub enum Clash {
+/// The dependency on which two framework builds disagree.
+pub enum DependencyConflict {
     Cuda,
     Cudnn,
     Nccl,
     Triton,
 }
 
-pub fn clash(a: &Offer, b: &Offer) -> Option<Clash> {
-    match (a.build, b.build) {
-        (a, b) if triton_crashes(a, b) || triton_crashes(b, a) => Some(Clash::Triton),
-        _ if a.uses_toolkit || b.uses_toolkit => None,
-        (a, b) if a.cuda.major() != b.cuda.major() => Some(Clash::Cuda),
-        (a, b) if !overlap(&a.nccl, &b.nccl) => Some(Clash::Nccl),
-        (a, b) if !overlap(&a.cudnn, &b.cudnn) => Some(Clash::Cudnn),
-        _ => None,
+/// Returns the dependency that keeps two builds out of one environment, if any.
+pub fn find_conflict(a: &BuildCandidate, b: &BuildCandidate) -> Option<DependencyConflict> {
+    let first = a.build;
+    let second = b.build;
+    if triton_crashes(first, second) || triton_crashes(second, first) {
+        Some(DependencyConflict::Triton)
+    } else if a.uses_toolkit || b.uses_toolkit {
+        None
+    } else if first.cuda.major() != second.cuda.major() {
+        Some(DependencyConflict::Cuda)
+    } else if !overlap(&first.nccl, &second.nccl) {
+        Some(DependencyConflict::Nccl)
+    } else if !overlap(&first.cudnn, &second.cudnn) {
+        Some(DependencyConflict::Cudnn)
+    } else {
+        None
     }
 }
 
@@ -27,38 +37,43 @@ fn triton_crashes(torch: &FrameworkBuild, tensorflow: &FrameworkBuild) -> bool {
     torch.triton.as_ref().zip(tensorflow.crashing_triton.as_ref()).is_some_and(|(own, first)| own >= first)
 }
 
-/// Two ranges that overlap share the higher of their lower bounds, which sort first.
+/// Returns whether two ranges overlap. If they do, both contain the higher of their lower bounds,
+/// and a lower bound is always the first specifier.
 fn overlap(x: &VersionSpecifiers, y: &VersionSpecifiers) -> bool {
     let (Some(a), Some(b)) = (x.first(), y.first()) else { return true };
     if a.version() < b.version() { x.contains(b.version()) } else { y.contains(a.version()) }
 }
 
-/// The clash in words.
-pub fn conflict(a: &Offer, b: &Offer) -> Option<String> {
-    let (clash, a, b) = (clash(a, b)?, a.build, b.build);
-    Some(match clash {
-        Clash::Cuda => {
-            let (x, y) = (a.cuda.major(), b.cuda.major());
+/// Explains why two builds cannot share an environment, if they cannot.
+pub fn describe_conflict(a: &BuildCandidate, b: &BuildCandidate) -> Option<String> {
+    let dependency = find_conflict(a, b)?;
+    let a = a.build;
+    let b = b.build;
+    Some(match dependency {
+        DependencyConflict::Cuda => {
+            let x = a.cuda.major();
+            let y = b.cuda.major();
             format!("{a} brings CUDA {x} and {b} CUDA {y}, whose wheels overwrite each other")
         }
-        Clash::Cudnn => format!("{a} needs cuDNN {} and {b} needs {}", a.cudnn, b.cudnn),
-        Clash::Nccl => format!("{a} needs NCCL {} and {b} needs {}", a.nccl, b.nccl),
-        Clash::Triton => {
+        DependencyConflict::Cudnn => format!("{a} needs cuDNN {} and {b} needs {}", a.cudnn, b.cudnn),
+        DependencyConflict::Nccl => format!("{a} needs NCCL {} and {b} needs {}", a.nccl, b.nccl),
+        DependencyConflict::Triton => {
             let (torch, tensorflow) = if a.triton.is_some() { (a, b) } else { (b, a) };
             format!("{torch} needs a triton whose import crashes Python beside {tensorflow}")
         }
     })
 }
 
-/// The first build of each list such that all of them share, going back on a choice that leaves none.
-pub fn first_that_share(lists: &[Vec<Offer>]) -> Option<Vec<Offer>> {
+/// Picks the first build of each list such that none conflict. It backtracks when a pick leaves
+/// another list empty.
+pub fn first_compatible_set(lists: &[Vec<BuildCandidate>]) -> Option<Vec<BuildCandidate>> {
     let Some((first, rest)) = lists.split_first() else { return Some(Vec::new()) };
     first.iter().find_map(|pick| {
-        let beside = |list: &Vec<Offer>| {
-            let left: Vec<_> = list.iter().filter(|other| clash(pick, other).is_none()).copied().collect();
-            (!left.is_empty()).then_some(left)
+        let compatible_with_pick = |list: &Vec<BuildCandidate>| {
+            let remaining: Vec<_> = list.iter().filter(|other| find_conflict(pick, other).is_none()).copied().collect();
+            (!remaining.is_empty()).then_some(remaining)
         };
-        let rest = rest.iter().map(beside).collect::<Option<Vec<_>>>()?;
-        Some([vec![*pick], first_that_share(&rest)?].concat())
+        let rest = rest.iter().map(compatible_with_pick).collect::<Option<Vec<_>>>()?;
+        Some([vec![*pick], first_compatible_set(&rest)?].concat())
     })
 }

@@ -1,4 +1,5 @@
-//! What was chosen for a recipe, as far as the tables can tell. The lock makes it exact.
+//! Defines the stack: the versions that were chosen for a recipe from the tables. The lock later
+//! makes them exact.
 
 use std::collections::BTreeMap;
 
@@ -8,73 +9,87 @@ use crate::model::facts::{Arch, CodeArch, Distro, Framework, FrameworkBuild, Sm}
 use crate::model::version::{CudaVersion, CudnnVersion, GccVersion, OfCudnn, PythonVersion, VersionReq};
 use crate::recipe::{CudnnInstallMethod, FileLocation, InstallMethod};
 
+/// The OS, toolkits, libraries and frameworks that were chosen for a recipe.
 #[derive(Clone, Debug)]
 pub struct Stack {
     pub os: &'static Distro,
     pub arch: Arch,
-    /// The first is the default.
+    /// The CUDA toolkits. The first is the default.
     pub toolkits: Vec<Toolkit>,
     pub cudnn: Option<ResolvedCudnn>,
     pub python: Option<ResolvedPython>,
     pub frameworks: Vec<ResolvedFramework>,
+    /// The GPU architectures that extensions are compiled for. It is empty if the recipe has
+    /// neither `archs` nor a target GPU.
     pub archs: Vec<CodeArch>,
 }
 
+/// A CUDA toolkit and its install method.
 #[derive(Clone, Debug)]
 pub struct Toolkit {
     pub version: CudaVersion,
     pub from: InstallMethod,
     pub file: Option<FileLocation>,
-    /// Its host compiler, if it has nvcc.
+    /// The host compiler, if the toolkit has nvcc.
     pub gcc: Option<GccVersion>,
 }
 
+/// The cuDNN that was chosen for a recipe.
 #[derive(Clone, Debug)]
 pub struct ResolvedCudnn {
     pub wanted: VersionReq<OfCudnn>,
     /// The first release that is too new for one of the targets, or for a framework that loads it.
     pub below: Option<CudnnVersion>,
-    /// The newest in the tables that fits, or else what the recipe says.
+    /// The newest version in the tables that fits, or else the version in the recipe.
     pub version: CudnnVersion,
     pub from: CudnnInstallMethod,
     pub file: Option<FileLocation>,
-    /// Whether the wheel among the Python packages serves the whole image. Only a lock can tell.
+    /// Whether the cuDNN wheel among the Python packages serves the whole image. Only a lock can
+    /// set this.
     pub shared: bool,
 }
 
 impl ResolvedCudnn {
+    /// Returns whether `version` satisfies the recipe and is not too new for the rest of the stack.
     pub fn admits(&self, version: &CudnnVersion) -> bool {
         self.wanted.admits(version) && self.below.as_ref().is_none_or(|limit| version.is_below(limit))
     }
 }
 
+/// The Python that was chosen for a recipe.
 #[derive(Clone, Debug)]
 pub struct ResolvedPython {
     pub version: PythonVersion,
-    /// Whether the distro lacks it.
+    /// Whether a standalone build is installed, because the distribution lacks this version.
     pub standalone: bool,
 }
 
+/// The build and the range of versions that were chosen for a framework.
 #[derive(Clone, Debug)]
 pub struct ResolvedFramework {
     pub framework: Framework,
-    /// The newest in the tables that fits.
+    /// The newest build in the tables that fits.
     pub build: Option<&'static FrameworkBuild>,
-    /// Every version that fits as well, since an index may lack the newest.
+    /// All the versions that fit, because an index may lack the newest one.
     pub versions: VersionSpecifiers,
     pub cuda_major: u32,
-    /// The folder of PyTorch's index, if it does not come from the default one.
+    /// The subdirectory of PyTorch's index, such as `cu126`, if torch does not come from the
+    /// default index.
     pub torch_index: Option<String>,
-    /// Whether it loads the image's CUDA, and brings none.
+    /// Whether the framework loads the image's CUDA toolkit instead of bringing its own libraries.
     pub uses_toolkit: bool,
 }
 
 impl Stack {
+    /// Returns the default toolkit.
     pub fn toolkit(&self) -> &Toolkit {
         &self.toolkits[0]
     }
 
-    /// A build has no GPU to ask, so without targets these stand in: code for each major up to 9, and PTX for the rest.
+    /// Returns the GPU architectures that extensions are compiled for.
+    ///
+    /// An image build has no GPU to detect. So without targets, this is native code for each major
+    /// architecture up to 9, and PTX for later ones.
     pub fn extension_archs(&self) -> Vec<CodeArch> {
         if !self.archs.is_empty() {
             return self.archs.clone();
@@ -84,7 +99,7 @@ impl Stack {
         known.map(|sm| CodeArch { sm: Sm(sm), suffix: None, ptx: sm == last }).collect()
     }
 
-    /// Names and versions, in the order of the chain.
+    /// Returns the name and version of each component, from the OS up to the frameworks.
     pub fn summary(&self) -> Vec<(String, String)> {
         let mut rows = vec![("os".into(), self.os.id()), ("arch".into(), self.arch.to_string())];
         let mut add = |name: &str, value: Option<String>| rows.extend(value.map(|value| (name.to_owned(), value)));
@@ -99,7 +114,8 @@ impl Stack {
                 text if text.is_empty() => "latest".into(),
                 text => text.trim_start_matches("==").trim_end_matches(".*").to_owned(),
             };
-            // The build stands in for a patch release that the tables leave out.
+            // The build may only represent a patch release that the tables omit. Show the requested
+            // version then.
             let listed = chosen.build.filter(|build| chosen.versions.contains(&build.version));
             add(&chosen.framework.to_string(), Some(listed.map_or_else(asked, |build| build.version.to_string())));
             if chosen.framework == Framework::Torch {

@@ -1,5 +1,6 @@
-//! The machines that an image must run on, against its toolkit.
+//! Checks the target machines, each a GPU and a driver, against the image's CUDA toolkit.
 
+use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 
 use crate::model::facts::{Arch, CodeArch, ForwardCompatibility, Gpu, ServerCuda, Sm, ToolkitRelease};
@@ -7,13 +8,14 @@ use crate::model::version::{CudaVersion, DriverVersion};
 use crate::model::{Cause, Finding, Severity, Target};
 use crate::recipe::Recipe;
 
-/// What the rules about a machine need to know besides its card and driver.
+/// What the rules about a machine need to know besides its GPU and driver.
 #[derive(Clone, Copy)]
+// RENAME: MachineContext
 pub struct Setting {
     pub arch: Arch,
-    /// Whether `cuda-compat` is there to stand in for the driver.
+    /// Whether `cuda-compat` is installed to replace the driver's user-space libraries.
     pub compat: bool,
-    /// What messages call the machine.
+    /// The words that messages use for the machine, such as "the target".
     pub machine: &'static str,
 }
 
@@ -23,22 +25,26 @@ impl Setting {
     }
 }
 
-pub fn each(recipe: &Recipe, judge: impl Fn(&Target) -> Vec<Finding>) -> Vec<Finding> {
-    let at = |(position, target)| {
-        judge(target).into_iter().map(move |finding: Finding| {
-            use Cause::{CompatLibraryMismatch, DriverTooNew, DriverTooOld, PtxNewerThanDriver};
-            let is_driver =
-                matches!(finding.cause, CompatLibraryMismatch | DriverTooNew | DriverTooOld | PtxNewerThanDriver);
+/// Runs `check` on each target, and locates each finding at that target's `driver` or `gpu` key.
+pub fn check_each(recipe: &Recipe, check: impl Fn(&Target) -> Vec<Finding>) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for (position, target) in recipe.targets.iter().enumerate() {
+        for finding in check(target) {
+            let is_driver = matches!(
+                finding.cause,
+                Cause::CompatLibraryMismatch | Cause::DriverTooNew | Cause::DriverTooOld | Cause::PtxNewerThanDriver
+            );
             let key = format!("targets.{position}.{}", if is_driver { "driver" } else { "gpu" });
-            finding.at(recipe.place(&key).or_else(|| recipe.place(&format!("targets.{position}"))))
-        })
-    };
-    recipe.targets.iter().enumerate().flat_map(at).collect()
+            let place = recipe.place(&key).or_else(|| recipe.place(&format!("targets.{position}")));
+            findings.push(finding.at(place));
+        }
+    }
+    findings
 }
 
-/// What is wrong whatever the image holds.
-pub fn against_themselves(recipe: &Recipe) -> Vec<Finding> {
-    each(recipe, |target| {
+/// Reports the problems with the targets that no choice of versions can fix.
+pub fn check_targets(recipe: &Recipe) -> Vec<Finding> {
+    check_each(recipe, |target| {
         let arm = target.gpu.as_ref().filter(|gpu| gpu.needs_arm() && recipe.arch != Arch::Arm64).map(|gpu| {
             let message = format!("{gpu} comes in arm64 machines, but the image is for {}", recipe.arch);
             Finding::warning(Cause::ArchMismatch, message).fix("set `arch: arm64`")
@@ -47,9 +53,12 @@ pub fn against_themselves(recipe: &Recipe) -> Vec<Finding> {
     })
 }
 
+/// Checks that the target's driver supports its GPU.
+// RENAME: check_driver_on_gpu
 pub fn driver_against_card(setting: Setting, target: &Target) -> Option<Finding> {
     let machine = setting.machine;
-    let (gpu, driver) = (target.gpu.as_ref()?, target.driver.as_ref()?);
+    let gpu = target.gpu.as_ref()?;
+    let driver = target.driver.as_ref()?;
     let first = gpu.first_cuda.as_ref().and_then(ToolkitRelease::of);
     match (&gpu.last_driver_branch, first) {
         (Some(last), _) if last.is_below(driver) => Some(Finding::error(
@@ -57,7 +66,7 @@ pub fn driver_against_card(setting: Setting, target: &Target) -> Option<Finding>
             format!("the last driver for {gpu} is {last}, but {machine} has {driver}"),
         )),
         (_, Some(first)) if driver.is_below(&first.driver_branch) => {
-            // Some Ampere cards were added to the branch before their toolkit's.
+            // Some Ampere GPUs were already supported by the driver branch before their toolkit's.
             let severity =
                 if first.cuda.series() < CudaVersion::new(&[11, 8]) { Severity::Warning } else { Severity::Error };
             let message = format!("{gpu} needs driver {} or newer, but {machine} has {driver}", first.driver_branch);
@@ -68,17 +77,23 @@ pub fn driver_against_card(setting: Setting, target: &Target) -> Option<Finding>
     }
 }
 
-pub fn against_toolkit(recipe: &Recipe, cuda: &CudaVersion) -> Vec<Finding> {
-    let name = Named(cuda);
-    each(recipe, |target| {
-        let driver = floor(Setting::of(recipe), target, &name, cuda).or_else(|| own_code(recipe, target, cuda));
-        let card = target.gpu.as_ref().and_then(|gpu| jetson(recipe, gpu, cuda).or_else(|| card(gpu, cuda)));
-        driver.into_iter().chain(card).collect()
+/// Checks each target's driver and GPU against a CUDA version.
+pub fn check_toolkit_on_targets(recipe: &Recipe, cuda: &CudaVersion) -> Vec<Finding> {
+    let name = CudaLabel(cuda);
+    check_each(recipe, |target| {
+        let driver =
+            floor(Setting::of(recipe), target, &name, cuda).or_else(|| check_nvcc_output(recipe, target, cuda));
+        let gpu = target
+            .gpu
+            .as_ref()
+            .and_then(|gpu| check_jetson(recipe, gpu, cuda).or_else(|| toolkit_against_card(gpu, cuda)));
+        driver.into_iter().chain(gpu).collect()
     })
 }
 
-/// A base such as NVIDIA's l4t-jetpack brings the board's own CUDA, so only what cudabox installs is judged.
-fn jetson(recipe: &Recipe, gpu: &Gpu, cuda: &CudaVersion) -> Option<Finding> {
+/// Checks that a Jetson board can run the server builds of CUDA that cudabox installs. A base image
+/// such as NVIDIA's l4t-jetpack brings the board's own CUDA, and always passes.
+fn check_jetson(recipe: &Recipe, gpu: &Gpu, cuda: &CudaVersion) -> Option<Finding> {
     const ON_JETPACK: &str = "name an image of JetPack as `base`, with `arch: arm64` and `cuda: {from: base}`";
     if recipe.has_cuda_from_base() {
         return None;
@@ -92,7 +107,8 @@ fn jetson(recipe: &Recipe, gpu: &Gpu, cuda: &CudaVersion) -> Option<Finding> {
         }
         ServerCuda::Since { cuda: first, jetpack } if cuda.is_below(&first) || recipe.arch != Arch::Arm64 => {
             let message = format!(
-                "{gpu} runs JetPack's builds of CUDA, and of those for servers only {first} or newer on arm64, not {} on {}",
+                "{gpu} runs JetPack's builds of CUDA, and of those for servers only {first} or \
+                 newer on arm64, not {} on {}",
                 cuda.series(),
                 recipe.arch
             );
@@ -107,33 +123,42 @@ fn jetson(recipe: &Recipe, gpu: &Gpu, cuda: &CudaVersion) -> Option<Finding> {
     }
 }
 
-/// Whether every driver is new enough for `cuda`, and every card.
+/// Returns whether every target's driver and GPU is new enough for `cuda`.
 pub fn can_run(recipe: &Recipe, cuda: &CudaVersion) -> bool {
     oldest_card(cuda).is_none_or(|oldest| recipe.cards().all(|gpu| gpu.sm >= oldest))
-        && !recipe.cards().filter_map(|gpu| jetson(recipe, gpu, cuda)).any(|finding| finding.is_error())
+        && !recipe.cards().filter_map(|gpu| check_jetson(recipe, gpu, cuda)).any(|finding| finding.is_error())
         && recipe.targets.iter().all(|target| driver_runs(Setting::of(recipe), target, cuda))
 }
 
-/// `CUDA 12.9`, written only if there is something to say.
-struct Named<'a>(&'a CudaVersion);
+/// Displays a version as `CUDA 12.9`. It avoids formatting a string unless there is a finding.
+struct CudaLabel<'a>(&'a CudaVersion);
 
-impl Display for Named<'_> {
+impl Display for CudaLabel<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "CUDA {}", self.0.series())
     }
 }
 
-/// The target's driver, if it runs `cuda` only by minor-version compatibility and so cannot compile its PTX.
+/// Returns the target's driver if it runs `cuda` only through minor-version compatibility. Such a
+/// driver cannot compile that CUDA's PTX.
 pub fn lagging_driver<'a>(setting: Setting, target: &'a Target, cuda: &CudaVersion) -> Option<&'a DriverVersion> {
-    let driver = target.driver.as_ref().filter(|_| cuda.parts().len() > 1)?;
+    if cuda.parts().len() <= 1 {
+        return None;
+    }
+    let driver = target.driver.as_ref()?;
     let lags = driver.is_below(&ToolkitRelease::of(cuda)?.driver_branch);
-    (lags && !(setting.compat && forward(target) != ForwardCompatibility::Refused)).then_some(driver)
+    (lags && !(setting.compat && forward_compatibility(target) != ForwardCompatibility::Refused)).then_some(driver)
 }
 
-/// On a lagging driver, what the image's nvcc compiles runs only as a cubin.
-fn own_code(recipe: &Recipe, target: &Target, cuda: &CudaVersion) -> Option<Finding> {
-    let driver = lagging_driver(Setting::of(recipe), target, cuda).filter(|_| recipe.cuda.profile.has_nvcc())?;
-    let (name, cause) = (Named(cuda), Cause::PtxNewerThanDriver);
+/// Checks the code that the image's nvcc will compile. On a lagging driver, only native code runs,
+/// and PTX does not.
+fn check_nvcc_output(recipe: &Recipe, target: &Target, cuda: &CudaVersion) -> Option<Finding> {
+    if !recipe.cuda.profile.has_nvcc() {
+        return None;
+    }
+    let driver = lagging_driver(Setting::of(recipe), target, cuda)?;
+    let name = CudaLabel(cuda);
+    let cause = Cause::PtxNewerThanDriver;
     let lags = || format!("driver {driver} runs {name} by minor-version compatibility, but cannot compile its PTX");
     let reaches =
         |gpu: &Gpu, ptx| recipe.archs.iter().any(|arch| CodeArch { ptx: ptx && arch.ptx, ..*arch }.runs_on(gpu.sm));
@@ -144,25 +169,31 @@ fn own_code(recipe: &Recipe, target: &Target, cuda: &CudaVersion) -> Option<Find
         ),
         Some(gpu) => Finding::note(cause, lags()).fix(format!("when you call nvcc yourself, pass `-arch={}`", gpu.sm)),
         None if recipe.archs.is_empty() => {
-            Finding::warning(cause, lags()).fix("name the target's `gpu`, so that code is compiled for the card itself")
+            Finding::warning(cause, lags()).fix("name the target's `gpu`, so that code is compiled for the GPU itself")
         }
         None => Finding::note(cause, lags()),
     })
 }
 
-/// The oldest card that `cuda` knows. Cards that have been dropped do not come back.
+/// Returns the oldest compute capability that `cuda` supports. A version newer than the tables gets
+/// the limit of the newest known one, because dropped GPUs do not come back.
+// RENAME: oldest_supported_sm
 pub fn oldest_card(cuda: &CudaVersion) -> Option<Sm> {
     let newest = ToolkitRelease::newest();
-    ToolkitRelease::of(cuda).or(Some(newest).filter(|_| newest.cuda < *cuda)).map(|release| release.sm_min)
+    let release = ToolkitRelease::of(cuda).or((newest.cuda < *cuda).then_some(newest))?;
+    Some(release.sm_min)
 }
 
-/// Whether `cuda` is known to have no cubin that runs on the card.
-pub fn predates(cuda: &CudaVersion, card: Sm) -> bool {
-    ToolkitRelease::of(cuda).is_some_and(|release| !release.sm_list.iter().any(|sm| sm.cubin_runs_on(card)))
+/// Returns whether `cuda` is known to be too old to compile native code for this GPU.
+pub fn predates(cuda: &CudaVersion, gpu: Sm) -> bool {
+    ToolkitRelease::of(cuda).is_some_and(|release| !release.sm_list.iter().any(|sm| sm.cubin_runs_on(gpu)))
 }
 
-pub fn card(gpu: &Gpu, cuda: &CudaVersion) -> Option<Finding> {
-    let (name, oldest) = (Named(cuda), oldest_card(cuda)?);
+/// Checks that a CUDA version is neither too new nor too old for a GPU.
+// RENAME: check_toolkit_on_gpu
+pub fn toolkit_against_card(gpu: &Gpu, cuda: &CudaVersion) -> Option<Finding> {
+    let name = CudaLabel(cuda);
+    let oldest = oldest_card(cuda)?;
     if gpu.sm < oldest {
         let message = format!("{name} has dropped {gpu}: it starts at {oldest}");
         return Some(Finding::error(Cause::GpuTooOldForToolkit, message));
@@ -174,53 +205,70 @@ pub fn card(gpu: &Gpu, cuda: &CudaVersion) -> Option<Finding> {
     })
 }
 
-fn forward(target: &Target) -> ForwardCompatibility {
+fn forward_compatibility(target: &Target) -> ForwardCompatibility {
     target.gpu.as_ref().map_or(ForwardCompatibility::Unknown, Gpu::forward_compatibility)
 }
 
-/// The target's driver and the floor of `cuda`, if the one is below the other.
-fn below_floor<'a>(target: &'a Target, cuda: &CudaVersion) -> Option<(&'a DriverVersion, &'static DriverVersion)> {
-    let (driver, newest) = (target.driver.as_ref()?, ToolkitRelease::newest());
-    let floor = ToolkitRelease::floor_of(cuda).or(Some(&newest.driver_floor).filter(|_| newest.cuda < *cuda))?;
+/// Returns the target's driver and the minimum driver for `cuda`, if the target's is older than
+/// that.
+fn driver_below_minimum<'a>(
+    target: &'a Target,
+    cuda: &CudaVersion,
+) -> Option<(&'a DriverVersion, &'static DriverVersion)> {
+    let driver = target.driver.as_ref()?;
+    let newest = ToolkitRelease::newest();
+    let floor = ToolkitRelease::floor_of(cuda).or((newest.cuda < *cuda).then_some(&newest.driver_floor))?;
     driver.is_below(floor).then_some((driver, floor))
 }
 
-/// Below its floor a driver runs nothing of that CUDA, unless `cuda-compat` stands in for it.
+/// Returns whether the target's driver can run `cuda`. A driver below the minimum can do so only
+/// through `cuda-compat`.
 pub fn driver_runs(setting: Setting, target: &Target, cuda: &CudaVersion) -> bool {
-    below_floor(target, cuda).is_none() || (setting.compat && forward(target) != ForwardCompatibility::Refused)
+    driver_below_minimum(target, cuda).is_none()
+        || (setting.compat && forward_compatibility(target) != ForwardCompatibility::Refused)
 }
 
+/// Checks the target's driver against the minimum for `cuda`. `name` is what needs that CUDA, for
+/// the message.
+// RENAME: check_minimum_driver
 pub fn floor(setting: Setting, target: &Target, name: &dyn Display, cuda: &CudaVersion) -> Option<Finding> {
     let machine = setting.machine;
-    let (driver, floor) = below_floor(target, cuda)?;
+    let (driver, floor) = driver_below_minimum(target, cuda)?;
     let message = format!("{name} needs driver {floor} or newer, but {machine} has {driver}");
     let upgrade = format!("upgrade the driver to {}", floor.major());
-    Some(match (driver_runs(setting, target, cuda), setting.compat, forward(target)) {
+    Some(match (driver_runs(setting, target, cuda), setting.compat, forward_compatibility(target)) {
         (true, ..) => Finding::warning(Cause::DriverTooOld, format!("{message}, so it depends on cuda-compat")).fix(
-            "that needs a data-centre card, a driver branch that NVIDIA still supports, and NVIDIA's container toolkit",
+            "that needs a data-centre GPU, a driver branch that NVIDIA still supports, and \
+             NVIDIA's container toolkit",
         ),
         (_, true, _) => {
             Finding::error(Cause::CompatLibraryMismatch, format!("{message}, and a GeForce refuses cuda-compat"))
                 .fix(upgrade)
         }
         (.., ForwardCompatibility::Allowed) => Finding::error(Cause::DriverTooOld, message)
-            .fix(format!("{upgrade}, or on this data-centre card set `cuda.compat: true`")),
+            .fix(format!("{upgrade}, or on this data-centre GPU set `cuda.compat: true`")),
         _ => Finding::error(Cause::DriverTooOld, message).fix(upgrade),
     })
 }
 
-/// What extensions are compiled for: the recipe's `archs`, or else the nearest to each card that nvcc knows.
-pub fn archs(recipe: &Recipe, release: Option<&ToolkitRelease>, findings: &mut Vec<Finding>) -> Vec<CodeArch> {
+/// Returns the architectures that extensions are compiled for, and adds any problems with them to
+/// `findings`.
+///
+/// They are the recipe's `archs`, or else the nearest one to each target GPU that nvcc supports.
+pub fn resolve_archs(recipe: &Recipe, release: Option<&ToolkitRelease>, findings: &mut Vec<Finding>) -> Vec<CodeArch> {
     if recipe.archs.is_empty() {
         let nearest = |gpu: &Gpu| {
             let known = release.and_then(|release| release.sm_list.iter().filter(|sm| **sm <= gpu.sm).max());
             let sm = known.copied().unwrap_or(gpu.sm);
             CodeArch { sm, suffix: None, ptx: !sm.cubin_runs_on(gpu.sm) }
         };
-        return std::collections::BTreeSet::from_iter(recipe.cards().map(nearest)).into_iter().collect();
+        return BTreeSet::from_iter(recipe.cards().map(nearest)).into_iter().collect();
     }
-    let mut more = Vec::new();
-    if let Some(release) = release.filter(|_| recipe.cuda.profile.has_nvcc()) {
+
+    let mut errors = Vec::new();
+    if let Some(release) = release
+        && recipe.cuda.profile.has_nvcc()
+    {
         for arch in &recipe.archs {
             let first = CudaVersion::new(match arch.suffix {
                 Some('f') => &[12, 9],
@@ -230,13 +278,13 @@ pub fn archs(recipe: &Recipe, release: Option<&ToolkitRelease>, findings: &mut V
             if !release.sm_list.contains(&arch.sm) || release.cuda < first {
                 let cause =
                     if arch.sm < release.sm_min { Cause::GpuTooOldForToolkit } else { Cause::GpuTooNewForToolkit };
-                more.push(Finding::error(cause, format!("nvcc {} cannot compile for {arch}", release.cuda.series())));
+                errors.push(Finding::error(cause, format!("nvcc {} cannot compile for {arch}", release.cuda.series())));
             }
         }
     }
     for gpu in recipe.cards().filter(|gpu| !recipe.archs.iter().any(|arch| arch.runs_on(gpu.sm))) {
-        more.push(Finding::error(Cause::NoKernelImage, format!("no code compiled for `archs` runs on {gpu}")));
+        errors.push(Finding::error(Cause::NoKernelImage, format!("no code compiled for `archs` runs on {gpu}")));
     }
-    findings.extend(more.into_iter().map(|finding| finding.at(recipe.place("archs"))));
+    findings.extend(errors.into_iter().map(|finding| finding.at(recipe.place("archs"))));
     recipe.archs.clone()
 }

@@ -1,48 +1,56 @@
+//! Tests the choice of a stack, and that every suggested fix makes its recipe pass.
+
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 
+use super::change::RecipeEdit;
 use super::*;
 use crate::model::facts::{Distro, Framework, Gpu};
+use crate::model::version::VersionReq;
+use crate::recipe::InstallMethod;
 
+/// Parses a recipe in which `; ` separates the lines.
 fn recipe(text: &str) -> Recipe {
     Recipe::from_text("test.yaml", &text.replace("; ", "\n")).unwrap()
 }
 
-/// One of the space-separated `words`.
+/// Generates one of the space-separated `words`.
 fn word(words: &'static str) -> impl Strategy<Value = &'static str> {
     select(words.split(' ').collect::<Vec<_>>())
 }
 
+/// Generates a YAML list of up to `most` of the space-separated `words`.
 fn list(words: &'static str, most: usize) -> impl Strategy<Value = String> {
     subsequence(words.split(' ').collect::<Vec<_>>(), 1..=most).prop_map(|items| format!("{items:?}"))
 }
 
-/// A line that is there in `share` of the recipes.
+/// Generates a `key: value` line with probability `share`, and otherwise an empty string.
 fn line(key: &'static str, share: f64, value: impl Strategy<Value: ToString> + 'static) -> BoxedStrategy<String> {
-    let write =
-        move |value: Option<_>| value.map_or(String::new(), |it| format!("{key}: {}\n", ToString::to_string(&it)));
+    let write = move |value: Option<_>| {
+        value.map_or(String::new(), |value| format!("{key}: {}\n", ToString::to_string(&value)))
+    };
     prop::option::weighted(share, value).prop_map(write).boxed()
 }
 
 fn cuda() -> impl Strategy<Value = String> {
     let version =
         || word("auto auto 9 10.2 11 11.2 11.5 11.8 12 12.1 12.4 12.7 12.8 12.9 12.9.2 13 13.0 13.2 13.4.0 14");
-    let route = || word("nvidia nvidia nvidia wheels distro redist runfile local-deb");
-    let own = prop_oneof![
-        4 => (version(), route()).prop_map(|(version, from)| format!("version: {version}, from: {from}")),
+    let method = || word("nvidia nvidia nvidia wheels distro redist runfile local-deb");
+    let single = prop_oneof![
+        4 => (version(), method()).prop_map(|(version, from)| format!("version: {version}, from: {from}")),
         1 => (word("11.8 12.7 13.0"), word("./a.run https://example.com/a.run"))
             .prop_map(|(version, file)| format!("version: {version}, from: runfile, file: '{file}'")),
     ]
     .boxed();
-    let item = prop_oneof![version().prop_map(String::from), own.clone().prop_map(|keys| format!("{{{keys}}}"))];
-    let several = (prop::collection::vec(item, 1..4), route())
+    let item = prop_oneof![version().prop_map(String::from), single.clone().prop_map(|keys| format!("{{{keys}}}"))];
+    let several = (prop::collection::vec(item, 1..4), method())
         .prop_map(|(items, from)| format!("version: [{}], from: {from}", items.join(", ")));
     let rest = vec![
         line(", profile", 0.3, word("runtime compiler devel full")),
         line(", compat", 0.15, Just(true)),
         line(", tools", 0.2, list("nsys nvprof cuda-gdb-src samples", 3)),
     ];
-    (prop_oneof![3 => own, 1 => several], rest)
+    (prop_oneof![3 => single, 1 => several], rest)
         .prop_map(|(keys, rest)| format!("{{{keys}{}}}", rest.concat().replace('\n', "")))
 }
 
@@ -90,18 +98,18 @@ fn recipes() -> impl Strategy<Value = String> {
 }
 
 proptest! {
-    // PROPTEST_CASES runs more.
+    // Set PROPTEST_CASES to run more cases.
     #![proptest_config(crate::tests::seeded(256))]
 
     #[test]
     fn every_refusal_has_a_change_that_passes(text in recipes()) {
         let recipe = recipe(&text);
         let verdict = check(&recipe);
-        prop_assert_eq!(passes_among(&recipe, &[]), verdict.is_possible(), "the quick judgement differs");
+prop_assert_eq!(has_working_stack(&recipe, &[]), verdict.is_possible(), "the fast check disagrees with the full one");
         let mut stack = verdict.stack;
         if let Some(first) = verdict.findings.first().filter(|finding| finding.is_error()) {
             let mut errors = verdict.findings.iter().filter(|finding| finding.is_error());
-            prop_assert!(errors.all(|it| !it.set.is_empty() && it.set == first.set && !it.fix.is_empty()));
+            prop_assert!(errors.all(|error| !error.set.is_empty() && error.set == first.set && !error.fix.is_empty()));
             let after = check(&recipe.with(&first.set).unwrap());
             prop_assert!(after.is_possible(), "{:?} leaves: {}", first.set, after.findings[0].message);
             stack = after.stack;
@@ -111,7 +119,25 @@ proptest! {
 }
 
 #[test]
-fn a_framework_ranges_down_through_the_builds_that_fit() {
+fn a_hint_names_cuda_version_when_cuda_is_or_becomes_a_map() {
+    for (cuda, hint) in [
+        ("13.0", "set `cuda: 12.9`"),
+        ("{version: 13.0, profile: runtime}", "set `cuda.version: 12.9`"),
+        ("{version: 13.0, from: wheels}", "set `from: nvidia` under `cuda` and set `cuda.version: 12.9`"),
+    ] {
+        let verdict = check(&recipe(&format!("os: noble; cuda: {cuda}; targets: [V100]")));
+        assert_eq!(verdict.findings[0].fix, hint, "cuda: {cuda}");
+    }
+
+    // Here the first change turns a plain version into a map.
+    let version = RecipeEdit::Cuda(0, VersionReq::Like(CudaVersion::new(&[12, 9])));
+    let changes = [RecipeEdit::InstallMethod(0, InstallMethod::Redist), version.clone()];
+    let hint = version.describe(&recipe("os: noble; cuda: 13.0"), &changes);
+    assert_eq!(hint, "set `cuda.version: 12.9`");
+}
+
+#[test]
+fn a_frameworks_version_range_includes_older_builds_that_fit() {
     let range = |text: &str| check(&recipe(text)).stack.frameworks[0].versions.to_string();
     assert_eq!(range("os: noble; cuda: 13.0; frameworks: [torch]"), ">=2.11, <2.17");
     assert_eq!(range("os: noble; cuda: 12.9; frameworks: [torch]"), ">=2.2, <2.11");
@@ -123,7 +149,7 @@ fn a_framework_ranges_down_through_the_builds_that_fit() {
 fn torch_comes_from_its_own_index_only_when_it_must() {
     let index = |text: &str| {
         let stack = check(&recipe(text)).stack;
-        stack.frameworks.into_iter().find(|it| it.framework == Framework::Torch).unwrap().torch_index
+        stack.frameworks.into_iter().find(|resolved| resolved.framework == Framework::Torch).unwrap().torch_index
     };
     assert_eq!(index("os: noble; cuda: 12.9; frameworks: {torch: 2.9}"), None);
     assert_eq!(index("os: noble; cuda: 13.0; frameworks: {torch: 2.9}").unwrap(), "cu130");
@@ -141,21 +167,21 @@ fn what_a_source_offers_overrides_the_tables() {
 }
 
 #[test]
-fn an_open_version_leaves_a_named_toolkit_its_series() {
+fn an_open_version_avoids_the_series_of_another_toolkit() {
     let verdict = check(&recipe("os: noble; cuda: [12, 12.9]"));
     assert!(verdict.is_possible());
     assert_eq!(verdict.stack.toolkit().version.series().to_string(), "12.8");
 }
 
 #[test]
-fn a_framework_that_brings_no_cuda_clashes_with_none() {
+fn a_framework_without_bundled_cuda_conflicts_with_no_other() {
     assert!(
         check(&recipe("os: jammy; cuda: 11.8; cudnn: 8; frameworks: {tensorflow: 2.13, torch: 2.9}")).is_possible()
     );
 }
 
 #[test]
-fn a_wheel_stands_in_for_cudnn_only_if_nothing_wants_another() {
+fn a_cudnn_wheel_is_shared_only_if_nothing_needs_another_version() {
     for (keys, suits, does_not) in [
         ("cudnn: 9.10", "9.10.2.21", "9.1.0.70"),
         ("cudnn: latest", "9.1.0.70", "8.9.2.26"),

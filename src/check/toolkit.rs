@@ -1,4 +1,5 @@
-//! A toolkit against its source, the OS, the host compiler and the tools asked for.
+//! Checks a CUDA toolkit against its install method, the OS, the host compiler and the requested
+//! tools.
 
 use std::fmt;
 
@@ -8,26 +9,30 @@ use crate::model::version::{CudaVersion, GccVersion, GlibcVersion};
 use crate::model::{Cause, Finding, Severity, Span, listed};
 use crate::recipe::{InstallMethod, Recipe, Tool};
 
-pub struct Candidate {
+/// A toolkit version that the recipe allows.
+pub struct ToolkitCandidate {
     pub version: CudaVersion,
-    /// Whether its source has been seen to have it, which overrides what the tables say of that source.
+    /// Whether the install method offers this version, if that was looked up. It overrides the
+    /// tables.
     offered: Option<bool>,
 }
 
-impl fmt::Display for Candidate {
+impl fmt::Display for ToolkitCandidate {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.version.fmt(f)
     }
 }
 
-/// The newest release of each series that the recipe allows, newest first. There is always one.
-/// The series in `taken` belong to its other toolkits.
+/// Returns the newest release of each series that the recipe allows for the toolkit at `position`,
+/// newest first. The list is never empty.
+///
+/// The series in `taken` belong to the recipe's other toolkits, and are avoided if possible.
 pub fn candidates(
     recipe: &Recipe,
     position: usize,
     offered: &AvailableToolkits,
     taken: &[CudaVersion],
-) -> Vec<Candidate> {
+) -> Vec<ToolkitCandidate> {
     let wanted = &recipe.cuda.toolkits[position];
     let offered = offered.get(position).and_then(Option::as_deref);
     let needs_installer = matches!(wanted.from, InstallMethod::Runfile | InstallMethod::LocalDeb);
@@ -40,6 +45,7 @@ pub fn candidates(
             rows.map(|row| row.cuda.clone()).collect()
         }
     };
+
     versions.retain(|version| wanted.version.admits(version));
     versions.sort_by(|a, b| b.cmp(a));
     versions.dedup_by_key(|version| version.series());
@@ -47,35 +53,39 @@ pub fn candidates(
     if versions.iter().any(is_free) {
         versions.retain(is_free);
     }
+
     if versions.is_empty() {
         let asked = wanted.version.version().unwrap_or(&recipe.os.cuda_min);
         let version = if asked.parts().len() == 1 { CudaVersion::new(&[asked.major(), 0]) } else { asked.clone() };
-        // Sources number the releases of a series in their own ways, so a patch is left for the lock to find.
-        let offered = offered.map(|offered| offered.iter().any(|it| it.series() == version.series()));
-        return vec![Candidate { version, offered }];
+        // Install methods number patch releases differently, so the lock finds the exact one.
+        let offered = offered.map(|offered| offered.iter().any(|other| other.series() == version.series()));
+        return vec![ToolkitCandidate { version, offered }];
     }
-    versions.into_iter().map(|version| Candidate { version, offered: offered.map(|_| true) }).collect()
+    versions.into_iter().map(|version| ToolkitCandidate { version, offered: offered.map(|_| true) }).collect()
 }
 
-fn place(recipe: &Recipe, position: usize) -> Option<Span> {
+/// Returns where the recipe asks for the toolkit at `position`.
+fn toolkit_span(recipe: &Recipe, position: usize) -> Option<Span> {
     recipe.place(&format!("cuda.version.{position}")).or_else(|| recipe.place("cuda"))
 }
 
-pub fn judge(recipe: &Recipe, position: usize, candidate: &Candidate) -> (Toolkit, Vec<Finding>) {
+/// Checks `candidate` as the toolkit at `position`, and chooses its host compiler.
+pub fn check_toolkit(recipe: &Recipe, position: usize, candidate: &ToolkitCandidate) -> (Toolkit, Vec<Finding>) {
     let wanted = &recipe.cuda.toolkits[position];
     let mut toolkit =
         Toolkit { version: candidate.version.clone(), from: wanted.from, file: wanted.file.clone(), gcc: None };
-    let mut findings = Vec::from_iter(existence(&toolkit, candidate.offered == Some(true)));
+    let mut findings = Vec::from_iter(check_release_exists(&toolkit, candidate.offered == Some(true)));
     match candidate.offered {
         _ if findings.iter().any(Finding::is_error) => {}
-        None => findings.extend(source(recipe, &toolkit)),
+        None => findings.extend(check_install_method(recipe, &toolkit)),
         Some(false) => {
             let message = format!("`from: {}` has no CUDA {} for {}", toolkit.from, wanted.version, recipe.os);
             findings = vec![Finding::error(Cause::CudaUnavailable, message)];
         }
         Some(true) => {}
     }
-    findings.extend(runfile(recipe, &toolkit));
+
+    findings.extend(check_runfile(recipe, &toolkit));
     if recipe.cuda.profile.has_nvcc() {
         if toolkit.from == InstallMethod::Wheels && toolkit.version.major() < 13 {
             let message = format!(
@@ -85,56 +95,72 @@ pub fn judge(recipe: &Recipe, position: usize, candidate: &Candidate) -> (Toolki
             );
             findings.push(Finding::error(Cause::CudaUnavailable, message));
         }
-        findings.extend(glibc(recipe, &toolkit));
-        toolkit.gcc = Some(gcc(recipe, &toolkit.version, &mut findings));
+        findings.extend(check_glibc(recipe, &toolkit));
+        toolkit.gcc = Some(choose_gcc(recipe, &toolkit.version, &mut findings));
     }
+
     if position == 0 {
-        findings.extend(recipe.cuda.tools.iter().filter_map(|tool| self::tool(recipe, &toolkit, *tool)));
-        findings.extend(compat(recipe, &toolkit));
+        findings.extend(recipe.cuda.tools.iter().filter_map(|tool| check_tool(recipe, &toolkit, *tool)));
+        findings.extend(check_compat(recipe, &toolkit));
     }
-    findings.iter_mut().filter(|it| it.place.is_none()).for_each(|finding| finding.place = place(recipe, position));
+    for finding in &mut findings {
+        if finding.place.is_none() {
+            finding.place = toolkit_span(recipe, position);
+        }
+    }
     (toolkit, findings)
 }
 
-/// Two toolkits of one series would be installed over each other.
-pub fn twin(recipe: &Recipe, position: usize, toolkit: &Toolkit, others: &[Toolkit]) -> Option<Finding> {
+/// Reports a toolkit of the same series as one of `others`. Both would be installed into the same
+/// directory.
+pub fn check_duplicate_series(
+    recipe: &Recipe,
+    position: usize,
+    toolkit: &Toolkit,
+    others: &[Toolkit],
+) -> Option<Finding> {
     let series = toolkit.version.series();
     let other = others.iter().find(|other| other.version.series() == series)?;
     let message = format!("CUDA {} and {} would both be /usr/local/cuda-{series}", toolkit.version, other.version);
-    Some(Finding::error(Cause::PackageConflict, message).at(place(recipe, position)))
+    Some(Finding::error(Cause::PackageConflict, message).at(toolkit_span(recipe, position)))
 }
 
-fn existence(toolkit: &Toolkit, offered: bool) -> Option<Finding> {
-    let (version, rows) = (&toolkit.version, ToolkitRelease::all());
+/// Reports a version that is not in the tables. It is an error only if it also cannot be installed.
+fn check_release_exists(toolkit: &Toolkit, offered: bool) -> Option<Finding> {
+    let version = &toolkit.version;
+    let rows = ToolkitRelease::all();
     if ToolkitRelease::of(version).is_some_and(|row| version.covers(&row.cuda)) {
         return None;
     }
     let is_gap = ToolkitRelease::of(version).is_none()
         && rows.iter().any(|row| row.cuda.major() == version.major() && row.cuda > *version);
     let is_ancient = version.is_below(&rows[0].cuda.series());
-    let at_hand =
+    let is_obtainable =
         offered || toolkit.file.is_some() || matches!(toolkit.from, InstallMethod::Distro | InstallMethod::Base);
-    Some(match () {
-        _ if is_gap && !at_hand => {
-            Finding::error(Cause::CudaUnavailable, format!("NVIDIA never released a CUDA {}", version.series()))
-        }
-        _ if is_ancient && !at_hand => Finding::error(
-            Cause::CudaUnavailable,
-            format!("CUDA {version} is older than any that `from: {}` can find", toolkit.from),
-        ),
-        _ => Finding::warning(
-            Cause::NotInTables,
-            format!("CUDA {version} is not in this cudabox's tables, so it is tried with few checks"),
-        )
-        .fix("check the version, or upgrade cudabox"),
-    })
+
+    if is_gap && !is_obtainable {
+        let message = format!("NVIDIA never released a CUDA {}", version.series());
+        return Some(Finding::error(Cause::CudaUnavailable, message));
+    }
+    if is_ancient && !is_obtainable {
+        let message = format!("CUDA {version} is older than any that `from: {}` can find", toolkit.from);
+        return Some(Finding::error(Cause::CudaUnavailable, message));
+    }
+    let message = format!("CUDA {version} is not in this cudabox's tables, so it is tried with few checks");
+    Some(Finding::warning(Cause::NotInTables, message).fix("check the version, or upgrade cudabox"))
 }
 
-fn source(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
-    let (os, series) = (recipe.os, toolkit.version.series());
-    let finding = |known: bool, message: String| match known {
-        true => Finding::error(Cause::CudaUnavailable, message),
-        false => Finding::warning(Cause::CudaUnavailable, message).fix("`from: redist` works on any OS"),
+/// Checks against the tables that the toolkit's install method offers this version on the recipe's
+/// OS.
+fn check_install_method(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
+    let os = recipe.os;
+    let series = toolkit.version.series();
+    let finding = |is_certain: bool, message: String| {
+        if is_certain {
+            Finding::error(Cause::CudaUnavailable, message)
+        } else {
+            Finding::warning(Cause::CudaUnavailable, message).fix("`from: redist` works on any OS")
+        }
     };
     match toolkit.from {
         InstallMethod::Nvidia | InstallMethod::LocalDeb if toolkit.file.is_none() => match &os.cuda_max {
@@ -163,13 +189,14 @@ fn source(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
         InstallMethod::Redist if toolkit.version.is_below(&ToolkitRelease::first_with_archives()) => {
             let first = ToolkitRelease::first_with_archives();
             let message = format!("NVIDIA's archives start at CUDA {first}, after {}", toolkit.version);
-            Some(Finding::error(Cause::CudaUnavailable, message).fix("take it `from: runfile`"))
+            Some(Finding::error(Cause::CudaUnavailable, message).fix("install it with `from: runfile`"))
         }
         _ => None,
     }
 }
 
-fn runfile(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
+/// Checks that the installer in NVIDIA's runfile can run on the recipe's OS.
+fn check_runfile(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
     if toolkit.from != InstallMethod::Runfile || recipe.os.libxml2_abi == 2 {
         return None;
     }
@@ -177,7 +204,8 @@ fn runfile(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
     Some(Finding::error(Cause::CudaUnavailable, message))
 }
 
-fn compat(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
+/// Checks that the install method offers `cuda-compat`, if the recipe asks for it.
+fn check_compat(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
     if !recipe.cuda.compat {
         return None;
     }
@@ -190,26 +218,35 @@ fn compat(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
     Some(Finding::error(Cause::CudaUnavailable, message).at(recipe.place("cuda.compat")))
 }
 
-fn glibc(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
-    // A distro patches its own toolkit's headers, and a base may have.
+fn check_glibc(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
+    // A distribution patches the headers of its own toolkit, and a base image may have done so.
+    if matches!(toolkit.from, InstallMethod::Distro | InstallMethod::Base) {
+        return None;
+    }
     against_glibc(&toolkit.version, recipe.os, &recipe.os.glibc)
-        .filter(|_| !matches!(toolkit.from, InstallMethod::Distro | InstallMethod::Base))
 }
 
+/// Checks that this CUDA's nvcc can compile against the headers of `glibc`.
+// RENAME: check_nvcc_glibc
 pub fn against_glibc(cuda: &CudaVersion, os: &dyn fmt::Display, glibc: &GlibcVersion) -> Option<Finding> {
     let limit = ToolkitRelease::of(cuda)?.glibc_max.as_ref().filter(|limit| glibc > limit)?;
     let message = format!("nvcc {} compiles against glibc up to {limit}, but {os} has {glibc}", cuda.series());
     Some(Finding::error(Cause::GlibcTooNew, message))
 }
 
+/// Checks that this CUDA's nvcc accepts `gcc` as its host compiler.
+// RENAME: check_nvcc_gcc
 pub fn against_gcc(cuda: &CudaVersion, gcc: &GccVersion) -> Option<Finding> {
     let limit = Some(&ToolkitRelease::of(cuda)?.gcc_max).filter(|limit| gcc > limit)?;
     let message = format!("nvcc {} accepts gcc up to {limit}, not {gcc}", cuda.series());
     Some(Finding::error(Cause::HostCompilerUnsupported, message))
 }
 
-fn gcc(recipe: &Recipe, cuda: &CudaVersion, findings: &mut Vec<Finding>) -> GccVersion {
-    let (os, release) = (recipe.os, ToolkitRelease::of(cuda));
+/// Returns the recipe's gcc, or else the best one of the OS that nvcc accepts. Adds any problems to
+/// `findings`.
+fn choose_gcc(recipe: &Recipe, cuda: &CudaVersion, findings: &mut Vec<Finding>) -> GccVersion {
+    let os = recipe.os;
+    let release = ToolkitRelease::of(cuda);
     let accepted = |gcc: &&GccVersion| release.is_none_or(|release| release.accepts(gcc));
     let automatic = Some(&os.gcc_default).filter(accepted).or_else(|| os.gcc_available.iter().filter(accepted).max());
     let gcc = recipe.gcc.as_ref().or(automatic).unwrap_or(&os.gcc_default);
@@ -227,13 +264,14 @@ fn gcc(recipe: &Recipe, cuda: &CudaVersion, findings: &mut Vec<Finding>) -> GccV
         _ if !os.gcc_available.contains(gcc) => Some((if_known, format!("{os} has gcc {}, not {gcc}", available()))),
         _ => None,
     };
-    findings.extend(objection.map(|(severity, message)| {
-        Finding::new(severity, Cause::HostCompilerUnsupported, message).at(recipe.place("gcc"))
-    }));
+    if let Some((severity, message)) = objection {
+        findings.push(Finding::new(severity, Cause::HostCompilerUnsupported, message).at(recipe.place("gcc")));
+    }
     gcc.clone()
 }
 
-fn tool(recipe: &Recipe, toolkit: &Toolkit, tool: Tool) -> Option<Finding> {
+/// Checks that the toolkit has `tool`, and that the tool supports the target GPUs.
+fn check_tool(recipe: &Recipe, toolkit: &Toolkit, tool: Tool) -> Option<Finding> {
     let too_new = recipe.cards().find(|gpu| gpu.sm >= Sm(80));
     let finding = match (tool, toolkit.from) {
         (Tool::Nvprof, _) if toolkit.version.major() > 12 => Finding::error(

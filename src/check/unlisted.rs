@@ -1,5 +1,5 @@
-//! Frameworks with no build in the tables: those that always load the image's CUDA, and unknown
-//! versions of the others.
+//! Checks and resolves the frameworks that have no build in the tables. These are the ones that
+//! always load the image's CUDA, and unknown versions of the others.
 
 use pep440_rs::Version;
 
@@ -8,8 +8,10 @@ use crate::model::facts::{Framework, FrameworkReleases, ToolkitNeed};
 use crate::model::{Cause, Finding};
 use crate::recipe::{InstallMethod, Profile, Recipe};
 
-pub fn judge(recipe: &Recipe, toolkit: &Toolkit, framework: Framework) -> Option<Finding> {
-    let (spec, wanted) = (framework.spec(), &recipe.frameworks[&framework]);
+/// Checks that the image has what `framework` needs, or warns that its version is unknown.
+pub fn check_framework(recipe: &Recipe, toolkit: &Toolkit, framework: Framework) -> Option<Finding> {
+    let spec = framework.spec();
+    let wanted = &recipe.frameworks[&framework];
     if wanted.from_base && !spec.checked_in_base {
         return None;
     }
@@ -21,11 +23,12 @@ pub fn judge(recipe: &Recipe, toolkit: &Toolkit, framework: Framework) -> Option
         let unmet = spec.needs.iter().find_map(|need| check_need(recipe, toolkit, framework, *need));
         unmet.or_else(|| check_releases(recipe, toolkit, framework))?
     };
-    Some(finding.at(builds::place(recipe, framework)))
+    Some(finding.at(builds::framework_span(recipe, framework)))
 }
 
 fn check_need(recipe: &Recipe, toolkit: &Toolkit, framework: Framework, need: ToolkitNeed) -> Option<Finding> {
-    let (profile, cause) = (recipe.cuda.profile, Cause::CudaLibraryMissing);
+    let profile = recipe.cuda.profile;
+    let cause = Cause::CudaLibraryMissing;
     let lacks = |what: &str| format!("{framework} needs {what}, which `profile: {profile}` lacks");
     match (need, profile) {
         (ToolkitNeed::Libraries, Profile::Compiler) => Some(Finding::error(cause, lacks("CUDA's libraries"))),
@@ -43,7 +46,8 @@ fn check_need(recipe: &Recipe, toolkit: &Toolkit, framework: Framework, need: To
 
 /// Checks that a requested release exists for the toolkit, and that the recipe has its cuDNN.
 fn check_releases(recipe: &Recipe, toolkit: &Toolkit, framework: Framework) -> Option<Finding> {
-    let (wanted, cuda) = (&recipe.frameworks[&framework].version, toolkit.version.major());
+    let wanted = &recipe.frameworks[&framework].version;
+    let cuda = toolkit.version.major();
     let releases = framework.spec().releases_for(cuda)?;
     let built = releases.versions();
     // An open range says nothing of the framework's next major version, so only this one counts.
@@ -66,24 +70,26 @@ fn check_releases(recipe: &Recipe, toolkit: &Toolkit, framework: Framework) -> O
     Some(Finding::error(Cause::CudnnVersionMismatch, message))
 }
 
-/// `shared_major` is the CUDA that the other frameworks bring.
-pub fn chosen(recipe: &Recipe, toolkit: &Toolkit, framework: Framework, shared_major: u32) -> ResolvedFramework {
+/// Resolves a framework that has no listed build. `shared_major` is the CUDA major version that the
+/// other frameworks bring.
+pub fn resolve(recipe: &Recipe, toolkit: &Toolkit, framework: Framework, shared_major: u32) -> ResolvedFramework {
     let wanted = &recipe.frameworks[&framework];
     let variant = wanted.variant.as_deref();
     let uses_toolkit = !framework.spec().has_cuda_wheels() || variant == Some("local");
-    let of_variant = variant.and_then(|variant| variant.trim_start_matches(char::is_alphabetic).get(..2)?.parse().ok());
+    let variant_major =
+        variant.and_then(|variant| variant.trim_start_matches(char::is_alphabetic).get(..2)?.parse().ok());
     let for_cuda = framework.spec().releases_for(toolkit.version.major()).map(FrameworkReleases::versions);
     let cuda_major = if uses_toolkit {
         packages::named_cuda_major(recipe, framework).unwrap_or(toolkit.version.major())
     } else {
-        of_variant.unwrap_or(shared_major)
+        variant_major.unwrap_or(shared_major)
     };
     ResolvedFramework {
         framework,
         build: None,
         versions: wanted.version.iter().cloned().chain(for_cuda.into_iter().flatten()).collect(),
         cuda_major,
-        torch_index: wanted.variant.clone().filter(|_| framework == Framework::Torch),
+        torch_index: if framework == Framework::Torch { wanted.variant.clone() } else { None },
         uses_toolkit,
     }
 }

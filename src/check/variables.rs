@@ -1,20 +1,26 @@
-//! What a variable's value does to CUDA. `check`, `import` and `doctor` all ask here.
+//! Checks how the value of an environment variable affects CUDA. `check`, `import` and `doctor`
+//! share these rules.
 //!
-//! A value may name other variables, as `$NAME` or `${NAME}`. Only what its own text settles is judged.
+//! A value may refer to other variables, as `$NAME` or `${NAME}`. Only what follows from its
+//! literal text is checked.
 
 use crate::model::{Cause, Finding, pattern};
 
-/// A folder that does harm where the loader searches it first.
+/// A kind of directory that causes problems when the dynamic loader searches it first. The worst
+/// kind sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum CudaFolder {
+    /// Holds the link-time stub of the driver's library.
     Stubs,
+    /// Holds the libraries of `cuda-compat`.
     Compat,
-    /// The toolkit's own, or the system's, where the packages of cuDNN and NCCL put theirs.
+    /// The toolkit's library directory, or the system's, where the cuDNN and NCCL packages install.
     Libraries,
 }
 
 impl CudaFolder {
-    /// By whole components of the path: `/opt/compatibility/lib` and the driver's `/usr/local/nvidia/lib64` are none.
+    /// Classifies a directory by whole path components. So neither `/opt/compatibility/lib` nor the
+    /// driver's `/usr/local/nvidia/lib64` matches.
     pub fn of(path: &str) -> Option<Self> {
         let names: Vec<_> = path.split('/').filter(|name| !["", "."].contains(name)).collect();
         let is_home = |name: &str| pattern!(r"\Acuda(-[\d.]+|-\$.+)?\z").is_in(name) || is_home_variable(name);
@@ -34,7 +40,7 @@ impl CudaFolder {
         }
     }
 
-    /// Whether a script or a list of folders names one of this kind, or a file in it.
+    /// Returns whether a script or a search path names a directory of this kind, or a file in one.
     pub fn is_named_in(self, text: &str) -> bool {
         let mut paths = text.split(|c: char| c.is_whitespace() || ":;=,'\"()<>&|".contains(c));
         paths.any(|path| {
@@ -48,32 +54,36 @@ fn is_home_variable(name: &str) -> bool {
     pattern!(r"\A\$\{?CUDA_(HOME|PATH|ROOT)\}?\z").is_in(name)
 }
 
-/// The worst that an `LD_LIBRARY_PATH` does. The image's libraries shadow only those that a framework brings.
+/// Reports the worst problem with a value of `LD_LIBRARY_PATH`. The image's libraries are a problem
+/// only if they can shadow a framework's.
+// RENAME: check_library_path
 pub fn judge_library_path(value: &str, has_framework: bool) -> Option<Finding> {
     let (kind, folder) = value.split(':').filter_map(|folder| Some((CudaFolder::of(folder)?, folder))).min()?;
     let (cause, harm) = match kind {
         CudaFolder::Stubs => (Cause::StubLibraryLoaded, "can load the link-time stub in place of the driver"),
         CudaFolder::Compat => {
-            (Cause::CompatLibraryMismatch, "loads cuda-compat even where the card or driver refuses it")
+            (Cause::CompatLibraryMismatch, "loads cuda-compat even where the GPU or driver refuses it")
         }
         CudaFolder::Libraries if has_framework => {
             (Cause::LibraryShadowed, "puts the image's CUDA and cuDNN ahead of those that the frameworks bring")
         }
         CudaFolder::Libraries => return None,
     };
-    let fix = format!("take {folder} off it: the image finds its libraries through ld.so.conf");
+    let fix = format!("remove {folder} from it: the image finds its libraries through ld.so.conf");
     Some(Finding::warning(cause, format!("this LD_LIBRARY_PATH {harm}")).fix(fix))
 }
 
-/// For every variable but `LD_LIBRARY_PATH`. The caller knows where it is set, and gives the fix.
+/// Checks any variable other than `LD_LIBRARY_PATH`. The caller adds the fix, because it knows
+/// where the variable is set.
+// RENAME: check_variable
 pub fn judge(name: &str, value: &str) -> Option<Finding> {
     if value.contains('$') {
         return None;
     }
     match name {
-        "CUDA_VISIBLE_DEVICES" => visible_devices(value),
+        "CUDA_VISIBLE_DEVICES" => check_visible_devices(value),
         "NVIDIA_VISIBLE_DEVICES" if ["", "none", "void"].contains(&value) => {
-            let message = format!("{name} hides every card from a container that does not ask for them itself");
+            let message = format!("{name} hides every GPU from a container that does not ask for them itself");
             Some(Finding::warning(Cause::GpuHidden, message))
         }
         "NVIDIA_DRIVER_CAPABILITIES"
@@ -87,17 +97,17 @@ pub fn judge(name: &str, value: &str) -> Option<Finding> {
     }
 }
 
-/// CUDA reads the list up to its first entry that names no card.
-fn visible_devices(value: &str) -> Option<Finding> {
+/// Checks `CUDA_VISIBLE_DEVICES`. CUDA stops reading the list at the first entry that names no GPU.
+fn check_visible_devices(value: &str) -> Option<Finding> {
     let first = value.split(',').next()?.trim();
     let why = if first.is_empty() {
-        "is empty, which hides every card".into()
+        "is empty, which hides every GPU".into()
     } else if pattern!(r"\A-\d").is_in(first) {
-        format!("is {value:.60}, which hides every card")
+        format!("is {value:.60}, which hides every GPU")
     } else if pattern!(r"\A(\+?\d|GPU-|MIG-)").is_in(first) {
         return None;
     } else {
-        format!("is {value:.60}, which names no card")
+        format!("is {value:.60}, which names no GPU")
     };
     Some(Finding::error(Cause::GpuHidden, format!("CUDA_VISIBLE_DEVICES {why}")))
 }
@@ -117,7 +127,9 @@ mod tests {
             (None, "/opt/cudabox/lib /usr/local/cuda-tools/lib /opt/ros/lib/x86_64-linux-gnu /usr/local/cuda"),
             (None, "/usr/lib/x86_64-linux-gnu/openmpi/lib /opt/venv/lib/python3.12/site-packages/nvidia/cudnn/lib"),
         ] {
-            paths.split(' ').for_each(|path| assert_eq!(CudaFolder::of(path), kind, "{path}"));
+            for path in paths.split(' ') {
+                assert_eq!(CudaFolder::of(path), kind, "{path}");
+            }
         }
     }
 }

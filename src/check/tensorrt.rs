@@ -6,10 +6,13 @@ use crate::model::version::TensorrtVersion;
 use crate::model::{Cause, Finding, listed};
 use crate::recipe::Recipe;
 
-/// From TensorRT's release notes and support matrices.
-pub fn tensorrt(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
-    let (wanted, cuda, release) = (recipe.tensorrt.as_ref()?.version(), toolkit.version.major(), TensorrtVersion::new);
-    let is_before = |first: &[u32]| wanted.is_some_and(|it| it.is_below(&release(first)));
+/// Checks the requested TensorRT version. The limits come from TensorRT's release notes and support
+/// matrices.
+pub fn check_tensorrt(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
+    let wanted = recipe.tensorrt.as_ref()?.version();
+    let cuda = toolkit.version.major();
+    let release = TensorrtVersion::new;
+    let is_before = |first: &[u32]| wanted.is_some_and(|version| version.is_below(&release(first)));
     let first: &[u32] = if cuda > 12 { &[10, 13] } else { &[8, 6] };
     let name = wanted.map_or("the newest TensorRT".into(), |version| format!("TensorRT {version}"));
     let too_old = recipe.cards().find_map(|gpu| {
@@ -17,16 +20,24 @@ pub fn tensorrt(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
         (gpu.sm < Sm(75) && !is_before(dropped_by)).then_some((gpu, last))
     });
     let too_new = recipe.cards().find(|gpu| gpu.sm >= Sm(100) && is_before(&[10, 8]));
-    let cudnn = recipe.cudnn.as_ref().and_then(|it| it.version.version()).map(|it| it.major());
-    let lacks_cudnn = |version: Option<&TensorrtVersion>| version.is_some_and(|it| it.major() < 9) && cudnn != Some(8);
-    let (message, version) = match (too_old, too_new) {
-        _ if cuda > 11 && is_before(first) => (format!("{name} predates CUDA {cuda}"), release(&[10])),
-        (Some((gpu, last)), _) => (format!("{name} has dropped {gpu}"), release(&last)),
-        (_, Some(gpu)) => (format!("{name} predates {gpu}"), release(&[10])),
-        _ if lacks_cudnn(wanted) => (format!("{name} needs cuDNN 8"), wanted?.clone()),
-        _ => return None,
+    let cudnn = recipe.cudnn.as_ref().and_then(|cudnn| cudnn.version.version()).map(|version| version.major());
+    let lacks_cudnn =
+        |version: Option<&TensorrtVersion>| version.is_some_and(|version| version.major() < 9) && cudnn != Some(8);
+
+    let (message, version) = if cuda > 11 && is_before(first) {
+        (format!("{name} predates CUDA {cuda}"), release(&[10]))
+    } else if let Some((gpu, last)) = too_old {
+        (format!("{name} has dropped {gpu}"), release(&last))
+    } else if let Some(gpu) = too_new {
+        (format!("{name} predates {gpu}"), release(&[10]))
+    } else if lacks_cudnn(wanted) {
+        (format!("{name} needs cuDNN 8"), wanted?.clone())
+    } else {
+        return None;
     };
-    let (mut fix, mut set) = (Vec::new(), Vec::new());
+
+    let mut fix = Vec::new();
+    let mut set = Vec::new();
     if wanted != Some(&version) {
         fix.push(format!("`tensorrt: {version}`"));
         set.push(format!("tensorrt={version}"));
