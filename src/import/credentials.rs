@@ -1,25 +1,28 @@
-//! The last guard of every import: no credential reaches a recipe, wherever it came from.
+//! Removes credentials from a draft. Every import ends with this, so no credential reaches a
+//! recipe, whatever its source.
 
 use serde_json::{Map, Value};
 
-use super::Draft;
+use super::ImportDraft;
 use crate::model::credentials::{in_text, in_variable};
 
-impl Draft {
-    pub(super) fn leave_out_credentials(&mut self) {
+impl ImportDraft {
+    /// Removes every value that holds a credential, and adds a warning for each.
+    pub(super) fn remove_credentials(&mut self) {
         let mut removed = Vec::new();
         remove_from(&mut self.keys, "", &mut removed);
         for key in removed {
             let what = format!("`{key:.100}`, which holds a credential that would stay in the image");
-            self.warn(what, "give it to a step through `secrets`, or to a container with `-e`");
+            self.warn_omission(what, "give it to a step through `secrets`, or to a container with `-e`");
         }
     }
 }
 
-/// `above` is the path of `keys`, with its last dot.
-fn remove_from(keys: &mut Map<String, Value>, above: &str, removed: &mut Vec<String>) {
+/// Removes the credentials under `keys`, and records their paths in `removed`. `prefix` is the path
+/// of `keys`, including its trailing dot.
+fn remove_from(keys: &mut Map<String, Value>, prefix: &str, removed: &mut Vec<String>) {
     keys.retain(|name, value| {
-        let key = format!("{above}{name}");
+        let key = format!("{prefix}{name}");
         let is_credential = match value {
             Value::Object(entries) => {
                 remove_from(entries, &format!("{key}."), removed);
@@ -29,8 +32,8 @@ fn remove_from(keys: &mut Map<String, Value>, above: &str, removed: &mut Vec<Str
                 remove_items(items, &key, removed);
                 false
             }
-            Value::String(text) if above.ends_with("env.") => in_variable(name, text),
-            Value::Number(number) if above.ends_with("env.") => in_variable(name, &number.to_string()),
+            Value::String(text) if prefix.ends_with("env.") => in_variable(name, text),
+            Value::Number(number) if prefix.ends_with("env.") => in_variable(name, &number.to_string()),
             _ => holds_credential(value),
         };
         if is_credential {
@@ -40,7 +43,8 @@ fn remove_from(keys: &mut Map<String, Value>, above: &str, removed: &mut Vec<Str
     });
 }
 
-/// An item is of no use without its command or its address, so it goes whole. Only its variables can go alone.
+/// Removes the list items that hold a credential. An item is useless without its command or URL, so
+/// all of it is removed. Only an entry of its `env` can be removed alone.
 fn remove_items(items: &mut Vec<Value>, key: &str, removed: &mut Vec<String>) {
     let mut position = 0;
     items.retain_mut(|item| {

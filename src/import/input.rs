@@ -1,4 +1,5 @@
-//! Tells what kind of file `import` was given. What it cannot carry is refused, and not read as a bug report.
+//! Detects what kind of file was given to `import`. A format that it cannot convert is refused, so
+//! that it is not mistaken for a bug report.
 
 use std::path::Path;
 
@@ -6,27 +7,31 @@ use super::dockerfile;
 use crate::model::{Error, Result, pattern};
 use crate::recipe::NO_CONDA;
 
+/// The kinds of file that `import` reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// RENAME: ImportFormat
 pub enum Input {
     Dockerfile,
+    /// A pip requirements file.
     Requirements,
     /// A `pyproject.toml`.
     Project,
-    /// A capture, or any pasted text.
+    /// A capture, or any pasted text such as a bug report.
     Report,
 }
 
 impl Input {
+    /// Detects the format from the file's name and text.
     pub fn of(path: &Path, text: &str) -> Result<Self> {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
         let lines: Vec<_> = text.split(['\n', '\r']).filter(|line| !pattern!(r"\A\s*(#|```|\z)").is_in(line)).collect();
-        if dockerfile::is_one(path, text) {
+        if dockerfile::is_dockerfile(path, text) {
             return Ok(Self::Dockerfile);
         }
         if name == "pyproject.toml" {
             return Ok(Self::Project);
         }
-        if let Some((kind, fix)) = other_format(&name, &lines) {
+        if let Some((kind, fix)) = unsupported_format(&name, &lines) {
             let shown = if name == "-" { "this".into() } else { path.display().to_string() };
             return Err(Error::input(format!("{shown} is {kind}, which import does not read"), fix));
         }
@@ -34,43 +39,47 @@ impl Input {
     }
 }
 
-/// What the file is, and what to do instead.
-fn other_format(name: &str, lines: &[&str]) -> Option<(&'static str, &'static str)> {
-    const BY_HAND: &str =
+/// Recognises a format that `import` does not read. Returns its name and what to do instead.
+fn unsupported_format(name: &str, lines: &[&str]) -> Option<(&'static str, &'static str)> {
+    const CONVERT_BY_HAND: &str =
         "start from `cudabox init`, and write its packages under `apt` and `pip`, and its commands as `steps`";
     let starts_a_line = |start: &str| lines.iter().any(|line| line.starts_with(start));
-    let of_environment = pattern!(r"\A(\s|-|(name|channels|dependencies|variables|prefix|platforms):)");
-    let is_environment = starts_a_line("dependencies:") && lines.iter().all(|line| of_environment.is_in(line));
-    let of_list = pattern!(r"\A\s*[\w.-]+=[\w.+!*]+=\S+\s*\z");
-    let is_list = starts_a_line("@EXPLICIT") || (!lines.is_empty() && lines.iter().all(|line| of_list.is_in(line)));
+    let environment_line = pattern!(r"\A(\s|-|(name|channels|dependencies|variables|prefix|platforms):)");
+    let is_environment = starts_a_line("dependencies:") && lines.iter().all(|line| environment_line.is_in(line));
+    let package_list_line = pattern!(r"\A\s*[\w.-]+=[\w.+!*]+=\S+\s*\z");
+    let is_list =
+        starts_a_line("@EXPLICIT") || (!lines.is_empty() && lines.iter().all(|line| package_list_line.is_in(line)));
     if is_environment || is_list || ["pixi.toml", "pixi.lock", "conda-lock.yml"].contains(&name) {
         return Some(("a conda environment", NO_CONDA));
     }
+
     match name {
         "setup.py" | "setup.cfg" | "pipfile" | "pipfile.lock" => {
             Some(("a Python project's build file", "write its requirements into a requirements.txt, and import that"))
         }
         "uv.lock" | "poetry.lock" | "pdm.lock" => Some(("a project's lock", "import the pyproject.toml beside it")),
-        "cog.yaml" => Some(("a configuration of Cog", BY_HAND)),
-        _ if lines.first()?.to_lowercase().starts_with("bootstrap:") => Some(("an Apptainer definition", BY_HAND)),
+        "cog.yaml" => Some(("a Cog configuration", CONVERT_BY_HAND)),
+        _ if lines.first()?.to_lowercase().starts_with("bootstrap:") => {
+            Some(("an Apptainer definition", CONVERT_BY_HAND))
+        }
         _ => None,
     }
 }
 
 fn is_requirements(path: &Path, lines: &[&str]) -> bool {
-    let of_pip = pattern!(
+    let pip_line = pattern!(
         r"\A\s*(--?[a-zA-Z]|\.\.?(/|\[|\s*\z)|git\+|https?://)",
         r"\A\s*[A-Za-z0-9][\w.-]*\s*(\[[^\]]*\])?\s*(\z|\(?[<>~!=]=|\(?[<>]|[;@#\\])"
     );
-    let count = lines.iter().filter(|line| of_pip.is_in(line)).count();
+    let count = lines.iter().filter(|line| pip_line.is_in(line)).count();
     let usual_name = pattern!(r"(?i)(requirements|\breqs)[^/\\]*([/\\][^/\\]*)?\.(txt|in|pip)\z");
     if usual_name.is_in(&path.to_string_lossy()) {
         return count * 2 > lines.len();
     }
-    // What `pip freeze` prints describes a setup that exists, and is a report.
+    // The output of `pip freeze` describes an existing setup, so it counts as a report.
     let is_frozen = lines.iter().all(|line| pattern!(r"\A\s*[\w.-]+==[\w.+!]+\s*\z").is_in(line));
-    let is_telling = pattern!(r"\A\s*([\w.-]+(\[.*\])? *[<>~!=]=? *\d|(torch|tensorflow|jax)\b)");
-    count == lines.len() && !is_frozen && lines.iter().any(|line| is_telling.is_in(line))
+    let clearly_a_requirement = pattern!(r"\A\s*([\w.-]+(\[.*\])? *[<>~!=]=? *\d|(torch|tensorflow|jax)\b)");
+    count == lines.len() && !is_frozen && lines.iter().any(|line| clearly_a_requirement.is_in(line))
 }
 
 #[cfg(test)]
@@ -78,7 +87,7 @@ mod tests {
     use super::Input::{self, Report, Requirements};
 
     #[test]
-    fn a_list_of_requirements_is_told_from_a_report() {
+    fn requirements_are_distinguished_from_a_report() {
         for (name, text, expected) in [
             ("requirements.txt", "numpy==2.0\n", Requirements),
             ("requirements/Dev.TXT", "# tools\r\nruff\r\nmypy\r\nnot a requirement\r\n", Requirements),

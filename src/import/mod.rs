@@ -1,6 +1,8 @@
-//! Turns a setup that was found into a recipe: one with the same fault, or the nearest without it.
+//! Creates a recipe from an existing setup, a Dockerfile or a Python project's files. The recipe
+//! either reproduces the original's problems, or is the nearest one without them.
 //!
-//! What was found is data. A value reaches the recipe only as a parsed version or after matching a strict pattern.
+//! What was observed of a setup is untrusted. A value reaches the recipe only as a parsed version
+//! or after matching a strict pattern.
 
 mod credentials;
 pub mod dockerfile;
@@ -28,78 +30,93 @@ use crate::model::{Cause, Error, Finding, IoContext, Result};
 use crate::recipe::Recipe;
 use crate::{check, files};
 
+/// Everything that is known about the setup to import.
+// RENAME: ExistingSetup
 pub struct Found<'a> {
+    /// The versions, packages and variables that were read from the input.
+    // RENAME: observed
     pub seen: &'a Observed,
-    /// It knows more than pasted text does, and what it leaves out is known to be absent.
+    /// The capture, if the input is one. Unlike pasted text it is complete, so what it omits is
+    /// known to be absent.
     pub capture: Option<&'a Capture<'a>>,
+    /// The recipe stored in the image, if the input is an image that cudabox built.
     pub embedded: Option<&'a Embedded>,
 }
 
+/// Whether the recipe keeps or fixes the problems of the original.
 #[derive(Clone, Copy, PartialEq, Eq)]
+// RENAME: ImportMode
 pub enum Aim {
+    /// Reproduces the original, including its problems.
     Faithful,
+    /// Makes the smallest change that `check` accepts.
     Fixed,
 }
 
+/// The result of an import.
+// RENAME: ImportedRecipe
 pub struct Imported {
+    /// The recipe, as YAML.
     pub text: String,
-    /// What was guessed, left out or changed. They are in the text too.
+    /// What was guessed, left out or changed. The text repeats these as comments.
     pub notes: Vec<Finding>,
 }
 
-/// The recipe's keys so far.
+/// A recipe under construction, with the notes about it.
 #[derive(Clone)]
-struct Draft {
-    aim: Aim,
+struct ImportDraft {
+    mode: Aim,
     keys: Map<String, Value>,
     notes: Vec<Finding>,
 }
 
-pub fn import(found: &Found, aim: Aim) -> Result<Imported> {
-    let mut draft = Draft::new(aim);
-    match found.embedded {
-        Some(embedded) => embedded.describe(found, &mut draft)?,
+/// Creates a recipe from an existing setup.
+pub fn import(setup: &Found, mode: Aim) -> Result<Imported> {
+    let mut draft = ImportDraft::new(mode);
+    match setup.embedded {
+        Some(embedded) => embedded.describe(setup, &mut draft)?,
         None => {
-            stack::describe(found, &mut draft)?;
-            python::describe(found, &mut draft);
+            stack::describe(setup, &mut draft)?;
+            python::describe(setup, &mut draft);
         }
     }
-    draft.leave_out_credentials();
-    stack::make_room_for_frameworks(found, &mut draft)?;
-    paths::describe(found, &mut draft)?;
-    if aim == Aim::Fixed {
+    draft.remove_credentials();
+    stack::raise_profile_for_frameworks(setup, &mut draft)?;
+    paths::describe(setup, &mut draft)?;
+    if mode == Aim::Fixed {
         draft.repair(&draft.recipe()?)?;
         if draft.notes.iter().all(|note| note.cause != Cause::Repaired) {
-            draft.changed("nothing, since no rule finds fault with what a recipe can hold");
+            draft.note_change("nothing, since no rule finds a problem that a recipe can fix");
         }
     }
-    let text = text::commented(&draft);
-    // What is written can be read.
+    let text = text::render_setup(&draft);
+    // Make sure that the text parses as a recipe.
     Recipe::from_text("the imported recipe", &text)?;
     Ok(Imported { text, notes: draft.notes })
 }
 
-/// Reads a recipe as if it were at `out`, where it finds its requirements files and its project.
-fn beside(out: &Path, text: &str) -> Result<Recipe> {
+/// Loads `text` as if it were the recipe at `out`, so that relative paths to requirements files and
+/// projects resolve.
+fn load_as_if_at(out: &Path, text: &str) -> Result<Recipe> {
     let mut file = files::unfinished(out).or_cannot("write beside", out)?;
     file.write_all(text.as_bytes()).or_cannot("write beside", out)?;
     Recipe::load(file.path(), &[]).map_err(|error| {
-        // The user never sees this file, so no message may point into it.
+        // The user never sees the temporary file, so no message may point into it.
         let is_inside = error.finding.place.as_ref().is_some_and(|place| Path::new(&place.source.name) == file.path());
         if is_inside { error.at(None) } else { error }
     })
 }
 
-impl Draft {
-    fn new(aim: Aim) -> Self {
-        Self { aim, keys: Map::new(), notes: Vec::new() }
+impl ImportDraft {
+    fn new(mode: Aim) -> Self {
+        Self { mode, keys: Map::new(), notes: Vec::new() }
     }
 
     fn set(&mut self, key: &str, value: impl Into<Value>) {
         self.keys.insert(key.into(), value.into());
     }
 
-    /// Adds to a list, once.
+    /// Appends `item` to the list under `key`, unless it is already there.
     fn push(&mut self, key: &str, item: Value) {
         let mut items = match self.keys.remove(key) {
             Some(Value::Array(items)) => items,
@@ -111,45 +128,50 @@ impl Draft {
         self.set(key, items);
     }
 
-    fn guessed(&mut self, what: impl AsRef<str>) {
+    /// Notes a value that the input does not state.
+    fn note_guess(&mut self, what: impl AsRef<str>) {
         self.notes.push(Finding::note(Cause::Guessed, format!("guessed: {}", what.as_ref())));
     }
 
-    fn not_carried(&mut self, what: impl AsRef<str>) {
+    /// Notes something in the input that the recipe leaves out.
+    fn note_omission(&mut self, what: impl AsRef<str>) {
         self.notes.push(Finding::note(Cause::NotCarried, format!("not carried: {}", what.as_ref())));
     }
 
-    /// What is not carried, and will be missed.
-    fn warn(&mut self, what: impl AsRef<str>, fix: &str) {
-        self.lacks(format!("not carried: {}", what.as_ref()), fix);
+    /// Warns of something that the recipe leaves out and that the user will probably miss.
+    fn warn_omission(&mut self, what: impl AsRef<str>, fix: &str) {
+        self.warn_missing(format!("not carried: {}", what.as_ref()), fix);
     }
 
-    fn lacks(&mut self, what: String, fix: &str) {
+    /// Warns that the image will lack something. `what` is the whole message.
+    fn warn_missing(&mut self, what: String, fix: &str) {
         self.notes.push(Finding::warning(Cause::NotCarried, what).fix(fix));
     }
 
-    fn changed(&mut self, what: impl AsRef<str>) {
+    fn note_change(&mut self, what: impl AsRef<str>) {
         self.notes.push(Finding::note(Cause::Repaired, format!("changed: {}", what.as_ref())));
     }
 
+    /// Parses the current keys as a recipe.
     fn recipe(&self) -> Result<Recipe> {
         Recipe::from_text("the imported recipe", &text::keys(&self.keys))
     }
 
-    fn take_keys_of(&mut self, recipe: &Recipe) -> Result<()> {
+    /// Replaces all the keys with those of `recipe`.
+    fn replace_keys(&mut self, recipe: &Recipe) -> Result<()> {
         self.keys = serde_saphyr::from_str(&recipe.to_yaml())
             .map_err(|error| Error::input(format!("cannot copy the recipe: {error}"), "import a capture instead"))?;
         Ok(())
     }
 
-    /// Makes the smallest change that `check` accepts.
+    /// Applies the smallest change to `recipe` that `check` accepts, and notes it.
     fn repair(&mut self, recipe: &Recipe) -> Result<()> {
         let mut errors = check::check(recipe).findings;
         errors.retain(Finding::is_error);
         let Some(first) = errors.first() else { return Ok(()) };
-        self.take_keys_of(&recipe.with(&first.set)?)?;
+        self.replace_keys(&recipe.with(&first.set)?)?;
         let reasons: Vec<_> = errors.iter().map(|error| error.message.as_str()).collect();
-        self.changed(format!("{}, because {}", first.set.join(" "), reasons.join("; and ")));
+        self.note_change(format!("{}, because {}", first.set.join(" "), reasons.join("; and ")));
         if first.set.iter().any(|set| set.starts_with("targets")) {
             self.notes.push(
                 Finding::warning(Cause::Repaired, "no image can repair this alone: the machine must change")

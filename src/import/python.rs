@@ -1,51 +1,61 @@
-//! Python, the frameworks and the other packages.
+//! Imports the Python version, the frameworks and the other Python packages of an existing setup.
 
 use std::collections::BTreeMap;
 
 use pep440_rs::Version;
 use serde_json::{Map, Value, json};
 
-use super::{Aim, Draft, Found};
+use super::{Aim, Found, ImportDraft};
 use crate::doctor::observe::PythonPackage;
 use crate::model::facts::{Distro, Framework, TORCH_FAMILY};
 use crate::model::upstream::TORCH_INDEX;
 use crate::model::version::PythonVersion;
 use crate::model::{listed, pattern};
 
-/// Every environment has them.
+/// The installers that every Python environment has.
 pub const INSTALLERS: [&str; 4] = ["pip", "setuptools", "uv", "wheel"];
 
+/// Returns the framework that a package name stands for, including alternative builds such as
+/// `tensorflow-cpu`.
 pub fn framework_of(name: &str) -> Option<Framework> {
-    Framework::of_project(name).or_else(|| Framework::all().find(|it| it.spec().replaces.contains(name)))
+    Framework::of_project(name).or_else(|| Framework::all().find(|framework| framework.spec().replaces.contains(name)))
 }
 
-/// Whether the framework's own requirements settle this package.
-fn brings(framework: Framework, name: &str) -> bool {
+/// Returns whether the framework's own requirements decide the version of this package.
+fn is_dependency_of(framework: Framework, name: &str) -> bool {
     let is_cuda =
         pattern!(r"^nvidia-(cu[a-z]+|nccl|nvjitlink|nvshmem|nvtx|nvvm)(-|$)", r"^cuda-(bindings|pathfinder|toolkit)$");
     let spec = framework.spec();
     (spec.has_cuda_wheels() && is_cuda.is_in(name)) || spec.dependencies.contains(name)
 }
 
-/// conda also installs C libraries and tools, so only what is known to be a wheel too is taken for one.
+/// Returns whether a conda package is known to exist as a wheel too. conda also installs C
+/// libraries and tools, which do not.
 fn has_wheel(name: &str, build: &str) -> bool {
     let is_python = build.contains("py")
         && !pattern!(r"^(conda|mamba|anaconda|mkl|pytorch-(cuda|mutex)|python$|_)").is_in(name)
-        // These are conda's ways to name a library and its bindings. On an index, such a name may be anyone's.
+        // conda uses these names for a library and its bindings. On PyPI, anyone could own them.
         && (name == "librosa" || !pattern!(r"^(lib|py-)|-python$").is_in(name));
     framework_of(name).is_some() || (is_python && !name.ends_with("-base"))
 }
 
-pub fn describe(found: &Found, draft: &mut Draft) {
-    let seen = found.seen;
-    let marks: BTreeMap<_, _> =
-        found.capture.iter().flat_map(|it| it.python_packages()).map(|(name, _, mark)| (name, mark)).collect();
+/// Sets `python`, `frameworks` and `pip`, and notes the packages that are left out.
+pub fn describe(setup: &Found, draft: &mut ImportDraft) {
+    let seen = setup.seen;
+    let origins: BTreeMap<_, _> = setup
+        .capture
+        .iter()
+        .flat_map(|capture| capture.python_packages())
+        .map(|(name, _, origin)| (name, origin))
+        .collect();
     let present: Vec<_> = seen.python_packages.keys().filter_map(|name| framework_of(name)).collect();
-    let (mut frameworks, mut pip) = (Map::new(), Vec::new());
+    let mut frameworks = Map::new();
+    let mut pip = Vec::new();
     let mut left_out = BTreeMap::<&str, Vec<&str>>::new();
     let mut from_conda = 0;
+
     for (name, package) in &seen.python_packages {
-        if INSTALLERS.contains(&name.as_str()) || present.iter().any(|framework| brings(*framework, name)) {
+        if INSTALLERS.contains(&name.as_str()) || present.iter().any(|framework| is_dependency_of(*framework, name)) {
             left_out.entry("the versions of packages that Python or a framework brings").or_default().push(name);
             continue;
         }
@@ -55,21 +65,22 @@ pub fn describe(found: &Found, draft: &mut Draft) {
             continue;
         };
         let conda = package.conda_build.as_deref().filter(|build| !build.starts_with("pypi"));
-        let why = match (framework_of(name), marks.get(name).copied().flatten()) {
-            _ if name == "tensorflow-cpu" && draft.aim == Aim::Faithful => {
+        let reason = match (framework_of(name), origins.get(name).copied().flatten()) {
+            _ if name == "tensorflow-cpu" && draft.mode == Aim::Faithful => {
                 pip.push(format!("{name}=={}", version.without_local()));
                 continue;
             }
-            (Some(framework), mark) => {
+            (Some(framework), origin) => {
                 if name == "tensorflow-cpu" {
-                    draft.changed("TensorFlow's build for the GPU replaces tensorflow-cpu");
+                    draft.note_change("TensorFlow's build for the GPU replaces tensorflow-cpu");
                 }
-                if matches!(mark, Some("editable" | "local")) {
-                    draft.guessed(format!("the published {framework} stands in for a local build"));
+                if matches!(origin, Some("editable" | "local")) {
+                    draft.note_guess(format!("the published {framework} stands in for a local build"));
                 }
                 from_conda += usize::from(conda.is_some());
-                let wanted = wanted(found, framework, package, &version, draft);
-                frameworks.extend(wanted.map(|wanted| (framework.to_string(), wanted)));
+                if let Some(entry) = framework_entry(setup, framework, package, &version, draft) {
+                    frameworks.insert(framework.to_string(), entry);
+                }
                 continue;
             }
             (_, Some("editable" | "local")) => "editable and local packages",
@@ -77,129 +88,137 @@ pub fn describe(found: &Found, draft: &mut Draft) {
             _ if conda.is_some_and(|build| !has_wheel(name, build)) => "conda packages that have no wheel",
             _ => {
                 from_conda += usize::from(conda.is_some());
-                // A nightly is gone from its index, and torch chooses the one of its family that suits it.
+                // A nightly build disappears from its index, and torch selects the matching
+                // versions of its companions.
                 let is_open = version.is_dev() || (TORCH_FAMILY.contains(&name.as_str()) && version.is_pre());
                 pip.push(if is_open { name.clone() } else { format!("{name}=={}", version.without_local()) });
                 continue;
             }
         };
-        left_out.entry(why).or_default().push(name);
+        left_out.entry(reason).or_default().push(name);
     }
     for requirement in &seen.requirements {
-        left_out.entry("the ranges, extras, conditions or addresses that are asked of").or_default().push(requirement);
+        left_out.entry("the version ranges, extras, markers or URLs of").or_default().push(requirement);
     }
-    for (why, names) in left_out {
-        draft.not_carried(format!("{why}: {}", some_of(&names)));
+    for (reason, names) in left_out {
+        draft.note_omission(format!("{reason}: {}", format_names(&names)));
     }
     if from_conda > 0 {
-        draft.not_carried(format!(
+        draft.note_omission(format!(
             "conda itself: wheels of the same versions stand in for {from_conda} of its packages"
         ));
     }
 
     let has_packages = !frameworks.is_empty() || !pip.is_empty() || draft.keys.contains_key("steps");
-    if found.embedded.is_none() {
-        interpreter(found, has_packages, draft);
+    if setup.embedded.is_none() {
+        describe_interpreter(setup, has_packages, draft);
     }
     draft.set("frameworks", frameworks);
     draft.set("pip", pip);
 }
 
-fn interpreter(found: &Found, has_packages: bool, draft: &mut Draft) {
-    let is_active = ["VIRTUAL_ENV", "CONDA_PREFIX"].iter().any(|name| found.seen.env.contains_key(*name));
-    // A toolkit that comes as wheels brings an environment of its own.
+/// Sets `python` if the setup has packages or an active environment.
+fn describe_interpreter(setup: &Found, has_packages: bool, draft: &mut ImportDraft) {
+    let is_active = ["VIRTUAL_ENV", "CONDA_PREFIX"].iter().any(|name| setup.seen.env.contains_key(*name));
+    // A toolkit that is installed from wheels creates an environment by itself.
     let is_for_cuda = draft.keys["cuda"]["from"] == "wheels";
-    let own = draft.keys["os"].as_str().and_then(Distro::find).map(|os| &os.python_default);
-    match found.seen.python.as_ref().map(PythonVersion::series) {
+    let os_python = draft.keys["os"].as_str().and_then(Distro::find).map(|os| &os.python_default);
+    match setup.seen.python.as_ref().map(PythonVersion::series) {
         Some(python) if python.major() != 3 || python.minor() < 8 => {
-            draft.not_carried(format!("Python {python}, which is older than any that cudabox installs"));
+            draft.note_omission(format!("Python {python}, which is older than any that cudabox installs"));
         }
-        // Never the patch release: that would replace the OS's Python with a standalone build.
-        Some(python) if has_packages || (is_active && !(is_for_cuda && own == Some(&python))) => {
+        // Omit the patch version, which would replace the OS's Python with a standalone build.
+        Some(python) if has_packages || (is_active && !(is_for_cuda && os_python == Some(&python))) => {
             draft.set("python", python.to_string());
         }
-        None if has_packages => draft.guessed("the OS's own Python, since none is named"),
+        None if has_packages => draft.note_guess("the OS's own Python, since none is named"),
         _ => {}
     }
 }
 
-/// The framework's entry, unless a step installs it.
-fn wanted(
-    found: &Found,
+/// Returns the framework's value under `frameworks`, or `None` if a step installs it instead.
+fn framework_entry(
+    setup: &Found,
     framework: Framework,
     package: &PythonPackage,
     version: &Version,
-    draft: &mut Draft,
+    draft: &mut ImportDraft,
 ) -> Option<Value> {
     let numbers: Vec<_> = version.release().iter().take(3).map(u64::to_string).collect();
     let release = numbers.join(".");
     if version.is_dev() || version.is_pre() {
-        draft.guessed(format!("{framework} {release} stands in for the unreleased {version}"));
+        draft.note_guess(format!("{framework} {release} stands in for the unreleased {version}"));
     }
-    let packages = &found.seen.python_packages;
+    let packages = &setup.seen.python_packages;
     let variant = match framework {
         Framework::Torch => {
             let build = format!("{} {}", package.version, package.conda_build.as_deref().unwrap_or_default());
-            match (build.contains("cpu"), draft.aim) {
+            match (build.contains("cpu"), draft.mode) {
                 (true, Aim::Faithful) => {
                     let index = format!("{TORCH_INDEX}/cpu");
                     draft.push(
                         "steps",
                         json!({"run": format!("pip install torch=={release}+cpu --extra-index-url {index}")}),
                     );
-                    draft.guessed("a step installs torch's CPU build, which `frameworks` never does");
+                    draft.note_guess("a step installs torch's CPU build, which `frameworks` never does");
                     return None;
                 }
                 (true, Aim::Fixed) => {
-                    draft.changed("torch's CUDA build replaces its CPU build");
+                    draft.note_change("torch's CUDA build replaces its CPU build");
                     None
                 }
-                (false, _) => torch_variant(found, &release, package, draft),
+                (false, _) => torch_variant(setup, &release, package, draft),
             }
         }
         Framework::Jax => {
-            let plugin = ["cuda12", "cuda13"].into_iter().find(|it| packages.contains_key(&format!("jax-{it}-plugin")));
+            let plugin =
+                ["cuda12", "cuda13"].into_iter().find(|cuda| packages.contains_key(&format!("jax-{cuda}-plugin")));
             if plugin.is_none() && !packages.get("jaxlib").is_some_and(|jaxlib| jaxlib.version.contains("cuda")) {
-                draft.guessed("jax gets its CUDA plugin, although none was seen");
+                draft.note_guess("jax gets its CUDA plugin, although none was seen");
             }
             let has_wheels = packages.keys().any(|name| name.starts_with("nvidia-cudnn"));
-            plugin.map(|plugin| if has_wheels || found.capture.is_none() { plugin } else { "local" }.to_owned())
+            plugin.map(|plugin| if has_wheels || setup.capture.is_none() { plugin } else { "local" }.to_owned())
         }
         _ => None,
     };
     Some(variant.map_or(json!(release), |variant| json!({"version": release, "variant": variant})))
 }
 
-/// A variant names the build. Where the default index has that build, it still comes from there.
-fn torch_variant(found: &Found, release: &str, package: &PythonPackage, draft: &mut Draft) -> Option<String> {
-    let of_cuda = found.seen.torch_cuda.as_ref().map(|cuda| format!("cu{}{}", cuda.major(), cuda.minor()));
-    let variant = pattern!(r"\+(cu\d{3})\z").value(&package.version).map(String::from).or(of_cuda);
+/// Returns the variant of torch, such as `cu126`. If the default index has that build, it is still
+/// installed from there.
+fn torch_variant(setup: &Found, release: &str, package: &PythonPackage, draft: &mut ImportDraft) -> Option<String> {
+    let from_cuda_version = setup.seen.torch_cuda.as_ref().map(|cuda| format!("cu{}{}", cuda.major(), cuda.minor()));
+    let variant = pattern!(r"\+(cu\d{3})\z").value(&package.version).map(String::from).or(from_cuda_version);
     let builds = || Framework::Torch.builds().iter().filter(|build| build.version.to_string() == release);
     match variant.filter(|variant| variant.len() == 5) {
         Some(variant) if builds().next().is_some() && builds().all(|build| build.variant != variant) => {
-            draft.guessed(format!("no wheel of torch {release} is known for {variant}, so the nearest is taken"));
+            draft.note_guess(format!("no wheel of torch {release} is known for {variant}, so the nearest is taken"));
             None
         }
         Some(variant) => Some(variant),
         None => {
-            draft.guessed("torch's CUDA build, which is not named");
+            draft.note_guess("torch's CUDA build, which is not named");
             None
         }
     }
 }
 
-/// Once a framework or Python has moved, the old versions of the packages around it may not fit.
-pub fn unpin(draft: &mut Draft) {
+/// Removes the pinned versions under `pip`. They may no longer fit once a framework or Python has
+/// changed.
+pub fn unpin(draft: &mut ImportDraft) {
     let Some(Value::Array(lines)) = draft.keys.get_mut("pip").filter(|lines| **lines != json!([])) else { return };
     for line in lines {
-        if let Some((name, _)) = line.as_str().and_then(|line| line.split_once("==")).filter(|it| !it.0.contains(';')) {
+        if let Some((name, _)) = line.as_str().and_then(|line| line.split_once("=="))
+            && !name.contains(';')
+        {
             *line = name.into();
         }
     }
-    draft.changed("the versions under `pip` are left open, to fit that");
+    draft.note_change("the versions under `pip` are unpinned, so that they can fit that change");
 }
 
-fn some_of(names: &[&str]) -> String {
+/// Lists names for a note, limiting their number and length.
+fn format_names(names: &[&str]) -> String {
     const SHOWN: usize = 200;
     let rest = (names.len() > SHOWN).then(|| format!("{} more", names.len() - SHOWN));
     listed(names.iter().take(SHOWN).map(|name| format!("{name:.60}")).chain(rest), "and")

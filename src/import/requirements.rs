@@ -1,98 +1,117 @@
-//! Recipes for a requirements file and for a Python project. Where it can, the recipe names the file and copies
-//! nothing from it, so that every line keeps its meaning.
+//! Creates a recipe from a requirements file or a Python project. Where possible, the recipe refers
+//! to the file instead of copying from it, so that every line keeps its meaning.
 
 use std::path::{Component, Path};
 use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::{Aim, Draft, Imported, beside, text};
-use crate::model::{Error, Finding, Result, Severity, Source, credentials, pattern};
+use super::{Aim, ImportDraft, Imported, load_as_if_at, text};
+use crate::model::{Error, Finding, LogError, Result, Severity, Source, credentials, pattern};
 use crate::recipe::requirement_lines;
 use crate::{check, files};
 
-/// The first with which `check` finds least fault is taken, since old pins need an old Python and CUDA.
-const SYSTEMS: [&str; 3] = ["ubuntu 24.04", "ubuntu 22.04", "ubuntu 20.04"];
-/// As many values as a recipe takes.
+/// The operating systems to try. The first one with the fewest findings is used, because old pins
+/// need an old Python and CUDA.
+const CANDIDATE_SYSTEMS: [&str; 3] = ["ubuntu 24.04", "ubuntu 22.04", "ubuntu 20.04"];
+/// The largest number of values that a recipe may have.
 const MAX_LINES: usize = 10_000;
 
-/// `file` is where `source` was read, unless that was a pipe. `out` is the recipe that is to be written.
-pub fn import(source: &Arc<Source>, file: Option<&Path>, out: &Path, aim: Aim) -> Result<Imported> {
-    let mut draft = start(aim);
-    if let Some(version) = file.and_then(python_beside) {
-        draft.guessed(format!("Python {version}, as .python-version says"));
+/// Creates a recipe from a requirements file. `file` is its path, unless it came from a pipe. `out`
+/// is where the recipe will be written.
+pub fn import(source: &Arc<Source>, file: Option<&Path>, out: &Path, mode: Aim) -> Result<Imported> {
+    let mut draft = new_draft(mode);
+    if let Some(version) = file.and_then(pinned_python) {
+        draft.note_guess(format!("Python {version}, as .python-version says"));
         draft.set("python", json!({"version": version}));
     }
-    let path = file.and_then(|file| seen_from(out, file));
-    draft.set("pip", Vec::from_iter(path.as_ref().map(|path| format!("-r {path}"))));
-    if path.is_none() || beside(out, &text::keys(&draft.keys)).is_err() {
+    let path = file.and_then(|file| relative_path(out, file));
+    let include = path.as_ref().map(|path| format!("-r {path}"));
+    draft.set("pip", Vec::from_iter(include));
+    let can_include = path.is_some() && load_as_if_at(out, &text::keys(&draft.keys)).is_ok();
+    if !can_include {
+        // The error itself is not logged, because it may quote a line that holds a credential.
+        tracing::debug!("cannot include the requirements file with -r, so copying its lines");
         copy_lines(source, path.as_deref(), out, &mut draft)?;
     }
     finish(draft, "a requirements file", out)
 }
 
-pub fn import_project(pyproject: &Path, out: &Path, aim: Aim) -> Result<Imported> {
-    let elsewhere = || Error::input("the project has no path from the recipe's folder", "write the recipe beside it");
-    let path = seen_from(out, pyproject).ok_or_else(elsewhere)?;
-    let mut draft = start(aim);
+/// Creates a recipe that refers to the project of this `pyproject.toml`.
+pub fn import_project(pyproject: &Path, out: &Path, mode: Aim) -> Result<Imported> {
+    let unreachable_project = || {
+        Error::input("there is no relative path from the recipe's folder to the project", "write the recipe beside it")
+    };
+    let path = relative_path(out, pyproject).ok_or_else(unreachable_project)?;
+    let mut draft = new_draft(mode);
     draft.set("python", json!({"project": path.rsplit_once('/').map_or(".", |(folder, _)| folder)}));
-    draft.not_carried("the project's own code, its extras and its dependency groups");
+    draft.note_omission("the project's own code, its extras and its dependency groups");
     finish(draft, "a Python project", out)
 }
 
-fn start(aim: Aim) -> Draft {
-    let mut draft = Draft::new(aim);
-    draft.set("os", SYSTEMS[0]);
+fn new_draft(mode: Aim) -> ImportDraft {
+    let mut draft = ImportDraft::new(mode);
+    draft.set("os", CANDIDATE_SYSTEMS[0]);
     draft.set("cuda", json!({"version": "auto"}));
     draft
 }
 
-fn python_beside(file: &Path) -> Option<String> {
-    let source = files::read_source(&file.with_file_name(".python-version"), 1 << 10).ok()?;
+/// Returns the version in the `.python-version` next to `file`, if there is one.
+fn pinned_python(file: &Path) -> Option<String> {
+    let path = file.with_file_name(".python-version");
+    if !path.exists() {
+        return None;
+    }
+    let source = files::read_source(&path, 1 << 10).ok_or_log("read .python-version")?;
     pattern!(r"^\s*(3\.(?:[89]|\d\d))\b").value(&source.text).map(String::from)
 }
 
-/// The path of `file` as the recipe at `out` writes it.
-fn seen_from(out: &Path, file: &Path) -> Option<String> {
-    std::fs::create_dir_all(files::folder_of(out)).ok()?;
-    let folder = files::folder_of(out).canonicalize().ok()?;
-    let file = files::folder_of(file).canonicalize().ok()?.join(file.file_name()?);
+/// Returns the path of `file` relative to the directory of the recipe at `out`. That directory is
+/// created if needed.
+fn relative_path(out: &Path, file: &Path) -> Option<String> {
+    std::fs::create_dir_all(files::folder_of(out)).ok_or_log("create the recipe's directory")?;
+    let folder = files::folder_of(out).canonicalize().ok_or_log("resolve the recipe's directory")?;
+    let file_folder = files::folder_of(file).canonicalize().ok_or_log("resolve the imported file's directory")?;
+    let file = file_folder.join(file.file_name()?);
     let common = folder.ancestors().find(|above| file.starts_with(above))?;
     let up = folder.strip_prefix(common).ok()?.components().map(|_| Component::ParentDir);
     let names = up.chain(file.strip_prefix(common).ok()?.components()).map(|name| name.as_os_str().to_str());
     Some(names.collect::<Option<Vec<_>>>()?.join("/"))
 }
 
-/// For a file that `-r` does not take whole. `path` is that file's, as the recipe sees it.
-fn copy_lines(source: &Arc<Source>, path: Option<&str>, out: &Path, draft: &mut Draft) -> Result<()> {
+/// Copies the usable lines into `pip`, for a file that `-r` cannot include as a whole. `path` is
+/// the file's path relative to the recipe.
+fn copy_lines(source: &Arc<Source>, path: Option<&str>, out: &Path, draft: &mut ImportDraft) -> Result<()> {
     let lines = requirement_lines(source);
     if lines.len() > MAX_LINES {
-        return Err(Error::input(format!("{} has more than {MAX_LINES} requirements", source.name), "split it"));
+        return Err(Error::input(format!("{} has more than {MAX_LINES} requirements", source.name), "split the file"));
     }
     let folder =
         path.and_then(|path| path.rsplit_once('/')).map(|(folder, _)| format!("{folder}/")).unwrap_or_default();
+
     let mut items = Vec::new();
     for (line, place) in &lines {
         if let Some(kind) = credentials::in_text(line) {
             let what = format!("line {}, since it holds {kind}", place.line());
-            draft.warn(what, "take its packages from an index of their own, whose address is a setting");
+            draft.warn_omission(what, "take its packages from an index of their own, whose address is a setting");
             continue;
         }
-        let item = as_item(line, &folder);
-        match beside(out, &text::trial("pip", &json!([item]))) {
+        let item = to_pip_item(line, &folder);
+        match load_as_if_at(out, &text::trial_recipe("pip", &json!([item]))) {
             Ok(_) => items.push(item),
             Err(error) => {
                 let Finding { message, fix, .. } = *error.finding;
-                draft.warn(format!("line {}, `{line:.100}`: {message:.300}", place.line()), &fix);
+                draft.warn_omission(format!("line {}, `{line:.100}`: {message:.300}", place.line()), &fix);
             }
         }
     }
+
     if items.iter().all(|item| pattern!(r"\A--?(i|f|c|extra)").is_in(item)) {
         let message = format!("{} has no requirement that a recipe can hold", source.name);
         return Err(Error::input(message, "start from `cudabox init`, and install them in a `run` step"));
     }
     if path.is_some() {
-        draft.guessed(
+        draft.note_guess(
             "its lines are copied, since `-r` does not take this file; the recipe does not follow edits to it",
         );
     }
@@ -100,8 +119,8 @@ fn copy_lines(source: &Arc<Source>, path: Option<&str>, out: &Path, draft: &mut 
     Ok(())
 }
 
-/// A line as an item of `pip`. A file that it names is relative to `folder`.
-fn as_item(line: &str, folder: &str) -> String {
+/// Converts a line to an item of `pip`. A file that the line refers to is relative to `folder`.
+fn to_pip_item(line: &str, folder: &str) -> String {
     if let Some([option, file]) =
         pattern!(r"\A-?-([rc])(?:equirement|onstraint)?[ =]*(.+)").groups(line).next().as_deref()
     {
@@ -111,33 +130,40 @@ fn as_item(line: &str, folder: &str) -> String {
     line.into()
 }
 
-/// The OS, CUDA and Python are import's own guesses, so it mends those whatever its aim.
-fn finish(mut draft: Draft, kind: &str, out: &Path) -> Result<Imported> {
+/// Chooses the OS and writes the recipe. The OS, CUDA and Python are guesses, so errors in them are
+/// fixed even without `--fixed`.
+fn finish(mut draft: ImportDraft, kind: &str, out: &Path) -> Result<Imported> {
     let mut trials = Vec::new();
-    for os in SYSTEMS {
+    for os in CANDIDATE_SYSTEMS {
         draft.set("os", os);
-        trials.push((os, check::check(&beside(out, &text::keys(&draft.keys))?).findings));
+        trials.push((os, check::check(&load_as_if_at(out, &text::keys(&draft.keys))?).findings));
     }
-    let faults = |findings: &[Finding]| {
+
+    let count_problems = |findings: &[Finding]| {
         [Severity::Error, Severity::Warning]
-            .map(|severity| findings.iter().filter(|it| it.severity == severity).count())
+            .map(|severity| findings.iter().filter(|finding| finding.severity == severity).count())
     };
-    let (os, findings) = trials.into_iter().min_by_key(|(_, findings)| faults(findings)).expect("there are systems");
+    let (os, findings) =
+        trials.into_iter().min_by_key(|(_, findings)| count_problems(findings)).expect("there are systems");
     draft.set("os", os);
-    draft.guessed(format!("{os} and the newest CUDA that fits, since the file names neither"));
+    draft.note_guess(format!("{os} and the newest CUDA that fits, since the file names neither"));
+
     let guessed_key = pattern!(r"\A(os|(?:cuda|cudnn|python)\.\w+)=(.+)\z");
-    if let Some(error) = findings.iter().find(|it| it.is_error() && it.set.iter().all(|set| guessed_key.is_in(set))) {
+    if let Some(error) =
+        findings.iter().find(|finding| finding.is_error() && finding.set.iter().all(|set| guessed_key.is_in(set)))
+    {
         for groups in error.set.iter().flat_map(|set| guessed_key.groups(set)) {
             match groups[0].split_once('.') {
                 Some((key, inner)) => draft.keys.entry(key).or_insert(Value::Null)[inner] = groups[1].into(),
                 None => draft.set(groups[0], groups[1]),
             }
         }
-        draft.guessed(format!("{}, because otherwise {}", error.set.join(" "), error.message));
+        draft.note_guess(format!("{}, because otherwise {}", error.set.join(" "), error.message));
     }
-    if draft.aim == Aim::Fixed {
-        draft.repair(&beside(out, &text::keys(&draft.keys))?)?;
+
+    if draft.mode == Aim::Fixed {
+        draft.repair(&load_as_if_at(out, &text::keys(&draft.keys))?)?;
     }
-    draft.leave_out_credentials();
-    Ok(Imported { text: text::of_file(kind, &draft), notes: draft.notes })
+    draft.remove_credentials();
+    Ok(Imported { text: text::render_file(kind, &draft), notes: draft.notes })
 }

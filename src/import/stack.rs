@@ -1,48 +1,54 @@
-//! The keys below Python: the OS, the toolkits, their libraries and compiler, and the machine.
+//! Imports the parts of an existing setup that lie below Python: the OS, the CUDA toolkits, their
+//! libraries, the host compiler and the target machine.
 
 use serde_json::{Value, json};
 
-use super::{Aim, Draft, Found, python};
+use super::{Aim, Found, ImportDraft, python};
 use crate::check;
 use crate::check::variables::CudaFolder;
 use crate::doctor::observe::{Observed, ObservedToolkit, Os};
-use crate::model::facts::{Arch, Distro, Framework, ToolkitRelease};
+use crate::model::facts::{Arch, Distro, Family, Framework, ToolkitRelease};
 use crate::model::version::{CudaVersion, GccVersion};
 use crate::model::{Error, Result};
 use crate::recipe::{InstallMethod, Profile};
 
-/// As many as a recipe takes.
+/// The largest number of toolkits that a recipe may have.
 const MAX_TOOLKITS: usize = 8;
 const TOOLS: [&str; 5] = ["nsys", "ncu", "cuda-gdb", "compute-sanitizer", "nvprof"];
 
-pub fn describe(found: &Found, draft: &mut Draft) -> Result<()> {
-    let seen = found.seen;
+/// Sets `os`, `arch`, `cuda`, `cudnn`, `nccl`, `gcc` and `targets`.
+pub fn describe(setup: &Found, draft: &mut ImportDraft) -> Result<()> {
+    let seen = setup.seen;
     let has_framework = seen.python_packages.keys().any(|name| python::framework_of(name).is_some());
     if toolkits(seen).is_empty() && !has_framework && seen.driver.is_none() && seen.gpus.is_empty() {
         return Err(Error::input(
-            "this names no CUDA toolkit, framework, driver or card, so there is nothing to make a recipe of",
+            "this names no CUDA toolkit, framework, driver or GPU, so there is nothing to make a \
+             recipe of",
             "ask for the output of the script that `cudabox capture --script` prints",
         ));
     }
-    let os = os(seen, draft);
+    let os = choose_os(seen, draft);
     draft.set("os", os.id());
     if seen.arch == Some(Arch::Arm64) && seen.os != Some(Os::Macos) {
         draft.set("arch", "arm64");
     }
-    let profile = cuda(found, os, draft);
-    libraries(seen, draft);
-    // Left to `auto`, a compiler that nvcc refuses would be replaced by one that it accepts.
-    if let Some(gcc) = seen.gcc.as_deref().and_then(GccVersion::leading).filter(|_| profile.has_nvcc()) {
-        match os.gcc_available.contains(&gcc) {
-            true => draft.set("gcc", gcc.to_string()),
-            false => draft.not_carried(format!("gcc {gcc}, which {os} does not have")),
+    let profile = describe_cuda(setup, os, draft);
+    describe_libraries(seen, draft);
+    // Name the compiler, because `auto` would replace one that nvcc refuses.
+    if profile.has_nvcc()
+        && let Some(gcc) = seen.gcc.as_deref().and_then(GccVersion::leading)
+    {
+        if os.gcc_available.contains(&gcc) {
+            draft.set("gcc", gcc.to_string());
+        } else {
+            draft.note_omission(format!("gcc {gcc}, which {os} does not have"));
         }
     }
-    targets(seen, draft);
+    describe_targets(seen, draft);
     Ok(())
 }
 
-/// One of each series, the one in use first.
+/// Returns one observed toolkit of each series, with the active one first.
 pub fn toolkits(seen: &Observed) -> Vec<&ObservedToolkit> {
     let mut kept: Vec<&ObservedToolkit> = Vec::new();
     for toolkit in seen.toolkits.iter().filter(|it| it.version.parts().len() > 1) {
@@ -53,76 +59,76 @@ pub fn toolkits(seen: &Observed) -> Vec<&ObservedToolkit> {
     kept
 }
 
-fn os(seen: &Observed, draft: &mut Draft) -> &'static Distro {
+/// Returns the observed OS if cudabox supports it, or else the most similar supported one.
+fn choose_os(seen: &Observed, draft: &mut ImportDraft) -> &'static Distro {
     if let Some(Os::Known(os)) = seen.os {
         return os;
     }
     let gcc = seen.gcc.as_deref().and_then(GccVersion::leading);
-    let likeness = |os: &&Distro| {
+    let similarity = |os: &&Distro| {
         (
             seen.toolkits.first().is_none_or(|toolkit| os.has_packages_of(&toolkit.version)),
             seen.glibc.as_ref() == Some(&os.glibc),
             gcc.as_ref().is_none_or(|gcc| os.gcc_available.contains(gcc)),
             seen.python.as_ref().is_some_and(|python| os.python_default.covers(python)),
-            os.family == crate::model::facts::Family::Ubuntu && os.lists_complete,
+            os.family == Family::Ubuntu && os.lists_complete,
             os.glibc.clone(),
         )
     };
-    let os = Distro::all().iter().max_by_key(likeness).expect("the table has rows");
-    draft.guessed(match &seen.os {
+    let os = Distro::all().iter().max_by_key(similarity).expect("the table has rows");
+    draft.note_guess(match &seen.os {
         Some(other) => format!("{os} stands in for {}, on which no image is built", other.id()),
         None => format!("{os}, since no OS is named"),
     });
     os
 }
 
-fn cuda(found: &Found, os: &Distro, draft: &mut Draft) -> Profile {
-    let (seen, mut toolkits) = (found.seen, toolkits(found.seen));
-    if draft.aim == Aim::Fixed && toolkits.len() > 1 {
-        // The one that extensions of torch can be built with.
-        let suits =
-            |it: &&ObservedToolkit| seen.torch_cuda.as_ref().is_some_and(|cuda| cuda.major() == it.version.major());
-        let best = toolkits.iter().position(suits).unwrap_or(0);
+/// Sets `cuda`, and returns the profile that it chose.
+fn describe_cuda(setup: &Found, os: &Distro, draft: &mut ImportDraft) -> Profile {
+    let seen = setup.seen;
+    let mut toolkits = toolkits(seen);
+    if draft.mode == Aim::Fixed && toolkits.len() > 1 {
+        // The default toolkit should be the one that can compile extensions for torch.
+        let matches_torch = |toolkit: &&ObservedToolkit| {
+            seen.torch_cuda.as_ref().is_some_and(|cuda| cuda.major() == toolkit.version.major())
+        };
+        let best = toolkits.iter().position(matches_torch).unwrap_or(0);
         if best > 0 {
             toolkits[..=best].rotate_right(1);
-            draft.changed(format!("CUDA {} is the default toolkit, to match torch", toolkits[0].version.series()));
+            draft.note_change(format!("CUDA {} is the default toolkit, to match torch", toolkits[0].version.series()));
         }
     }
-    let holds = |toolkit: &ObservedToolkit| {
-        let listed = found.capture.map(|capture| capture.toolkits()).unwrap_or_default();
-        listed.into_iter().find(|it| Some(it.home) == toolkit.home.as_deref()).map(|it| it.holds).unwrap_or_default()
+
+    let contents = |toolkit: &ObservedToolkit| {
+        let captured = setup.capture.map(|capture| capture.toolkits()).unwrap_or_default();
+        let same_home = captured.into_iter().find(|other| Some(other.home) == toolkit.home.as_deref());
+        same_home.map(|captured| captured.holds).unwrap_or_default()
     };
     let Some(first) = toolkits.first() else {
-        let version = seen.torch_cuda.as_ref().map(CudaVersion::series);
-        let mut cuda =
-            json!({"version": version.as_ref().map_or("auto".into(), ToString::to_string), "profile": "runtime"});
-        if let Some(version) = version.filter(|version| !os.has_packages_of(version)) {
-            cuda["from"] = route_without_packages(&version).to_string().into();
-        }
-        draft.guessed("no toolkit was seen, but a recipe needs one: it has CUDA's libraries and no nvcc");
-        draft.set("cuda", cuda);
+        describe_missing_toolkit(seen, os, draft);
         return Profile::Runtime;
     };
 
     let has = |library: &str| {
-        holds(first).contains(&library) || seen.debs.keys().any(|deb| deb.starts_with(&format!("lib{library}")))
+        contents(first).contains(&library) || seen.debs.keys().any(|deb| deb.starts_with(&format!("lib{library}")))
     };
-    // `compiler` has cuBLAS only beside cuDNN.
+    // The `compiler` profile includes cuBLAS only together with cuDNN.
     let has_libraries = has("cufft") || (has("cublas") && seen.cudnn.is_none());
     let profile = match (toolkits.iter().any(|it| it.has_nvcc), has_libraries) {
         (false, _) => Profile::Runtime,
         (true, false) => Profile::Compiler,
         (true, true) => Profile::Devel,
     };
-    if found.capture.is_none() {
-        draft.guessed(format!("`profile: {profile}`, the smallest that holds what the text shows"));
+    if setup.capture.is_none() {
+        draft.note_guess(format!("`profile: {profile}`, the smallest that holds what the text shows"));
     }
 
     let mut entries = Vec::new();
     for toolkit in &toolkits {
-        let (version, from) = (release(seen, toolkit), route(seen, os, toolkit, holds(toolkit).contains(&"unpacked")));
+        let version = release_version(seen, toolkit);
+        let from = install_method(seen, os, toolkit, contents(toolkit).contains(&"unpacked"));
         if matches!(from, InstallMethod::Redist | InstallMethod::Runfile | InstallMethod::Wheels) {
-            draft.guessed(format!("CUDA {} comes `from: {from}`", version.series()));
+            draft.note_guess(format!("CUDA {} comes `from: {from}`", version.series()));
         }
         entries.push(match from {
             InstallMethod::Nvidia => json!({"version": version}),
@@ -132,54 +138,72 @@ fn cuda(found: &Found, os: &Distro, draft: &mut Draft) -> Profile {
     }
     let mut cuda = if entries.len() == 1 { entries.remove(0) } else { json!({"version": entries}) };
     cuda["profile"] = profile.to_string().into();
-    let tools: Vec<_> = TOOLS.into_iter().filter(|tool| holds(first).contains(tool)).collect();
+    let tools: Vec<_> = TOOLS.into_iter().filter(|tool| contents(first).contains(tool)).collect();
     if !tools.is_empty() {
         cuda["tools"] = tools.into();
     }
-    let loads_compat = found.capture.is_some_and(|it| it.libraries().iter().any(|it| it.real.contains("/compat/")))
+    let loads_compat = setup
+        .capture
+        .is_some_and(|capture| capture.libraries().iter().any(|library| library.real.contains("/compat/")))
         || seen.env.get("LD_LIBRARY_PATH").is_some_and(|path| CudaFolder::Compat.is_named_in(path));
-    if loads_compat && draft.aim == Aim::Faithful {
+    if loads_compat && draft.mode == Aim::Faithful {
         cuda["compat"] = true.into();
     }
     draft.set("cuda", cuda);
     profile
 }
 
-/// nvcc's V13.0.88 is no release: only the metapackages and `version.json` have the 13.0.2.
-fn release(seen: &Observed, toolkit: &ObservedToolkit) -> CudaVersion {
-    let of_deb = ["compiler", "libraries", "toolkit"]
-        .iter()
-        .find_map(|name| CudaVersion::leading(seen.debs.get(&deb(name, toolkit))?));
-    let is_release = |version: &CudaVersion| ToolkitRelease::all().iter().any(|row| row.cuda == *version);
-    of_deb.or(Some(toolkit.version.clone()).filter(is_release)).unwrap_or(toolkit.version.series())
+/// Sets `cuda` for a setup that has no toolkit, using torch's CUDA version if that is known.
+fn describe_missing_toolkit(seen: &Observed, os: &Distro, draft: &mut ImportDraft) {
+    let version = seen.torch_cuda.as_ref().map(CudaVersion::series);
+    let mut cuda =
+        json!({"version": version.as_ref().map_or("auto".into(), ToString::to_string), "profile": "runtime"});
+    if let Some(version) = version.filter(|version| !os.has_packages_of(version)) {
+        cuda["from"] = fallback_install_method(&version).to_string().into();
+    }
+    draft.note_guess("no toolkit was seen, but a recipe needs one: it has CUDA's libraries and no nvcc");
+    draft.set("cuda", cuda);
 }
 
-fn deb(name: &str, toolkit: &ObservedToolkit) -> String {
+/// Returns the toolkit's release, or its series if that is unknown. nvcc's own version, such as
+/// V13.0.88, is not a release: only the metapackages and `version.json` say 13.0.2.
+fn release_version(seen: &Observed, toolkit: &ObservedToolkit) -> CudaVersion {
+    let from_deb = ["compiler", "libraries", "toolkit"]
+        .iter()
+        .find_map(|name| CudaVersion::leading(seen.debs.get(&deb_name(name, toolkit))?));
+    let is_release = |version: &CudaVersion| ToolkitRelease::all().iter().any(|row| row.cuda == *version);
+    from_deb.or(Some(toolkit.version.clone()).filter(is_release)).unwrap_or(toolkit.version.series())
+}
+
+fn deb_name(name: &str, toolkit: &ObservedToolkit) -> String {
     format!("cuda-{name}-{}-{}", toolkit.version.major(), toolkit.version.minor())
 }
 
-fn route(seen: &Observed, os: &Distro, toolkit: &ObservedToolkit, is_unpacked: bool) -> InstallMethod {
-    let is_distros = os.own_cuda.as_ref().is_some_and(|own| own.series() == toolkit.version.series());
-    match () {
-        _ if seen.debs.contains_key(&deb("cudart", toolkit)) && os.has_packages_of(&toolkit.version) => {
-            InstallMethod::Nvidia
-        }
-        _ if is_distros && (toolkit.home.as_deref() == Some("/usr") || !os.has_packages_of(&toolkit.version)) => {
-            InstallMethod::Distro
-        }
+/// Guesses how the toolkit was installed.
+fn install_method(seen: &Observed, os: &Distro, toolkit: &ObservedToolkit, is_unpacked: bool) -> InstallMethod {
+    let is_distro_series = os.own_cuda.as_ref().is_some_and(|own| own.series() == toolkit.version.series());
+    let has_nvidia_packages = os.has_packages_of(&toolkit.version);
+    if has_nvidia_packages && seen.debs.contains_key(&deb_name("cudart", toolkit)) {
+        InstallMethod::Nvidia
+    } else if is_distro_series && (toolkit.home.as_deref() == Some("/usr") || !has_nvidia_packages) {
+        InstallMethod::Distro
+    } else if is_unpacked && (toolkit.version.major() >= 13 || !toolkit.has_nvcc) {
         // Before CUDA 13, wheels have no nvcc.
-        _ if is_unpacked && (toolkit.version.major() >= 13 || !toolkit.has_nvcc) => InstallMethod::Wheels,
-        _ if !is_unpacked && os.has_packages_of(&toolkit.version) => InstallMethod::Nvidia,
-        _ => route_without_packages(&toolkit.version),
+        InstallMethod::Wheels
+    } else if !is_unpacked && has_nvidia_packages {
+        InstallMethod::Nvidia
+    } else {
+        fallback_install_method(&toolkit.version)
     }
 }
 
-/// The route for a CUDA of which NVIDIA's repository has no packages.
-pub fn route_without_packages(cuda: &CudaVersion) -> InstallMethod {
+/// Returns the install method for a CUDA version that NVIDIA's apt repository does not have.
+pub fn fallback_install_method(cuda: &CudaVersion) -> InstallMethod {
     if cuda.is_below(&ToolkitRelease::first_with_archives()) { InstallMethod::Runfile } else { InstallMethod::Redist }
 }
 
-pub fn libraries(seen: &Observed, draft: &mut Draft) {
+/// Sets `cudnn` and `nccl`.
+pub fn describe_libraries(seen: &Observed, draft: &mut ImportDraft) {
     if let Some(cudnn) = &seen.cudnn {
         draft.set("cudnn", cudnn.cut(3).to_string());
     }
@@ -188,30 +212,39 @@ pub fn libraries(seen: &Observed, draft: &mut Draft) {
     }
 }
 
-fn targets(seen: &Observed, draft: &mut Draft) {
-    let cards = seen.gpus.iter().map(|gpu| json!({"gpu": gpu.short_name()}));
-    let mut targets: Vec<_> = cards.collect();
+/// Sets `targets` to the observed GPUs and driver.
+fn describe_targets(seen: &Observed, draft: &mut ImportDraft) {
+    let mut targets: Vec<_> = seen.gpus.iter().map(|gpu| json!({"gpu": gpu.short_name()})).collect();
     if let Some(driver) = &seen.driver {
         targets.resize(targets.len().max(1), json!({}));
-        targets.iter_mut().for_each(|target| target["driver"] = json!(driver));
-        draft.not_carried(format!("the kernel driver, {driver}: a container uses its host's. It is kept in `targets`"));
+        for target in &mut targets {
+            target["driver"] = json!(driver);
+        }
+        draft.note_omission(format!(
+            "the kernel driver, {driver}: a container uses its host's. It is kept in `targets`"
+        ));
     }
-    targets.into_iter().for_each(|target| draft.push("targets", target));
+    for target in targets {
+        draft.push("targets", target);
+    }
 }
 
-/// A report seldom lists the maths libraries, but a framework that loads the system's shows that they are there.
-pub fn make_room_for_frameworks(found: &Found, draft: &mut Draft) -> Result<()> {
-    if found.capture.is_some() {
+/// Raises the profile to `devel` if a framework loads the toolkit's libraries. A pasted report
+/// seldom lists the maths libraries, but such a framework shows that they are installed.
+pub fn raise_profile_for_frameworks(setup: &Found, draft: &mut ImportDraft) -> Result<()> {
+    if setup.capture.is_some() {
         return Ok(());
     }
     let recipe = draft.recipe()?;
     let stack = check::check(&recipe).stack;
-    let mut users = stack.frameworks.iter().filter(|it| it.uses_toolkit).map(|it| it.framework);
+    let mut users = stack.frameworks.iter().filter(|resolved| resolved.uses_toolkit).map(|resolved| resolved.framework);
     let too_small = |user: &Framework| recipe.cuda.profile == Profile::Compiler || *user == Framework::Jax;
-    if let Some(user) = users.find(too_small).filter(|_| recipe.cuda.profile != Profile::Devel) {
+    if let Some(user) = users.find(too_small)
+        && recipe.cuda.profile != Profile::Devel
+    {
         draft.keys["cuda"]["profile"] = Value::from("devel");
         draft.notes.retain(|note| !note.message.contains("`profile: "));
-        draft.guessed(format!("`profile: devel`, since this {user} loads the toolkit's libraries"));
+        draft.note_guess(format!("`profile: devel`, since this {user} loads the toolkit's libraries"));
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
-//! The property of every import: each line of its input is carried, or named in a note.
+//! Tests that every line of an imported file either reaches the recipe or is named in a note.
 //!
-//! Inputs are made of pieces in which `§` becomes a word that no other piece has, so that it can be looked for.
+//! The inputs are built from templates in which each `§` becomes a unique marker, which the test
+//! then searches for.
 
 use std::fs;
 use std::sync::Arc;
@@ -74,7 +75,8 @@ const INSTRUCTIONS: [&str; 18] = [
     "VOLUME /§",
     "STOPSIGNAL §",
 ];
-/// They have no effect on an image that only copies from their stage, so they are put in the last.
+/// These instructions have no effect on an image that only copies from their stage, so they go in
+/// the last stage.
 const SETTINGS: [&str; 7] = [
     "LABEL §=1",
     "CMD §",
@@ -103,8 +105,8 @@ const REQUIREMENTS: [&str; 16] = [
     "§ = 1",
 ];
 
-/// The text of the lines, and each marker with the number of its line.
-fn marked(lines: &[String]) -> (String, Vec<(String, usize)>) {
+/// Replaces each `§` with a unique marker. Returns the text, and each marker with its line number.
+fn insert_markers(lines: &[String]) -> (String, Vec<(String, usize)>) {
     let mut text = String::new();
     let mut markers = Vec::new();
     for (number, line) in (1..).zip(lines) {
@@ -120,12 +122,13 @@ fn marked(lines: &[String]) -> (String, Vec<(String, usize)>) {
     (text, markers)
 }
 
-/// The markers that are not in the recipe's keys, and that no note tells of as lost or replaced.
-fn lost<'a>(imported: &Imported, markers: &'a [(String, usize)]) -> Vec<&'a (String, usize)> {
+/// Returns the markers that are neither in the recipe's keys nor reported in a note as left out or
+/// replaced.
+fn lost_markers<'a>(imported: &Imported, markers: &'a [(String, usize)]) -> Vec<&'a (String, usize)> {
     let keys: String =
         imported.text.lines().filter(|line| !line.starts_with('#') || line.contains("in place of")).collect();
     let mut named = Vec::new();
-    for note in imported.notes.iter().filter(|it| it.cause == Cause::NotCarried) {
+    for note in imported.notes.iter().filter(|note| note.cause == Cause::NotCarried) {
         for numbers in pattern!(r"\bline (\d+)(?: to line (\d+))?").groups(&note.message) {
             named.extend(numbers[0].parse::<usize>().unwrap()..=numbers.last().unwrap().parse().unwrap());
         }
@@ -158,13 +161,13 @@ proptest! {
 
     #[test]
     fn every_line_of_a_dockerfile_is_carried_or_named(lines in dockerfiles()) {
-        let (text, markers) = marked(&lines);
+        let (text, markers) = insert_markers(&lines);
         let folder = tempfile::tempdir().unwrap();
         let out = &folder.path().join("cudabox.yaml");
         let request = Request { text: &text, out, build_args: &[], target: None, ignored: &Default::default() };
         match dockerfile::import(&request, Aim::Faithful) {
             Ok(imported) => {
-                let lost = lost(&imported, &markers);
+let lost = lost_markers(&imported, &markers);
                 prop_assert!(lost.is_empty(), "{:?} of\n{}\nis not in\n{}", lost, text, imported.text);
                 prop_assert!(!imported.text.contains(":pw@"), "{}", imported.text);
             }
@@ -179,7 +182,7 @@ proptest! {
     #[test]
     fn every_line_of_requirements_is_carried_or_named(lines in vec(select(&REQUIREMENTS), 0..6)) {
         let lines: Vec<_> = lines.into_iter().chain(["§"]).map(String::from).collect();
-        let (text, markers) = marked(&lines);
+        let (text, markers) = insert_markers(&lines);
         let folder = tempfile::tempdir().unwrap();
         let file = folder.path().join("requirements.txt");
         fs::write(&file, &text).unwrap();
@@ -187,7 +190,7 @@ proptest! {
         let imported = requirements::import(&source, Some(&file), &folder.path().join("cudabox.yaml"), Aim::Faithful);
         let imported = imported.unwrap();
         let is_whole = imported.text.ends_with("pip:\n  - \"-r requirements.txt\"\n");
-        prop_assert!(is_whole || lost(&imported, &markers).is_empty(), "{}\n{}", source.text, imported.text);
+        prop_assert!(is_whole || lost_markers(&imported, &markers).is_empty(), "{}\n{}", source.text, imported.text);
         prop_assert!(!imported.text.contains(":pw@"), "{}", imported.text);
     }
 }

@@ -1,11 +1,11 @@
-//! A draft as the YAML that a person would write.
+//! Writes a draft as YAML, formatted the way that a person would write it.
 
 use serde_json::{Map, Value};
 
-use super::{Aim, Draft};
+use super::{Aim, ImportDraft};
 use crate::model::{escaped_json, pattern, plain};
 
-/// In the order of the chain, with what each key is for where that is not plain.
+/// The recipe's keys in the order in which they are written, each with an optional comment.
 const KEYS: [(&str, &str); 20] = [
     ("format", ""),
     ("os", ""),
@@ -21,34 +21,38 @@ const KEYS: [(&str, &str); 20] = [
     ("archs", ""),
     ("apt-sources", ""),
     ("apt", ""),
-    ("pip", "Without what the frameworks bring."),
-    ("targets", "The machine that it ran on."),
-    ("env", "The variables that bear on CUDA."),
+    ("pip", "The packages that the frameworks install are left out."),
+    ("targets", "The machine that the original ran on."),
+    ("env", "The variables that affect CUDA."),
     ("stages", ""),
-    ("steps", "What was put in place by hand."),
+    ("steps", "These recreate the files that were installed by hand."),
     ("image", ""),
 ];
 
-pub fn commented(draft: &Draft) -> String {
-    let head = match draft.aim {
-        Aim::Faithful => "the setup as it was found, faults and all.\n# Build it with `cudabox build --as-is`.",
+/// Returns the recipe for an existing setup, with its notes and a comment on the less obvious keys.
+pub fn render_setup(draft: &ImportDraft) -> String {
+    let head = match draft.mode {
+        Aim::Faithful => "the setup as it was found, including its problems.\n# Build it with `cudabox build --as-is`.",
         Aim::Fixed => "the nearest setup that `cudabox check` accepts.",
     };
     format!("{}\n{}", header(head, draft), mapping(&draft.keys, "", true))
 }
 
-/// `kind` is as in "a Dockerfile".
-pub fn of_file(kind: &str, draft: &Draft) -> String {
-    let head = format!("the recipe of {kind}, whose lines the notes refer to.");
+/// Returns the recipe for an imported file, with its notes. `kind` names the file, as in "a
+/// Dockerfile".
+pub fn render_file(kind: &str, draft: &ImportDraft) -> String {
+    let head = format!("converted from {kind}. Line numbers in the notes refer to that file.");
     format!("{}\n{}", header(&head, draft), keys(&draft.keys))
 }
 
-/// The smallest recipe that has this key, for asking the recipe's parser whether it takes the value.
-pub fn trial(key: &str, value: &Value) -> String {
+/// Returns the smallest recipe that has this key, for testing whether the recipe's parser accepts
+/// the value.
+pub fn trial_recipe(key: &str, value: &Value) -> String {
     format!("os: debian 12\ncuda: auto\n{key}: {}\n", flow(value))
 }
 
-fn header(head: &str, draft: &Draft) -> String {
+/// Returns the opening comment, which lists the draft's notes.
+fn header(head: &str, draft: &ImportDraft) -> String {
     let comment =
         |text: &str| format!("# {}\n", plain(text).replace(|c: char| c.is_whitespace() || !c.is_ascii(), " "));
     let notes: String = draft.notes.iter().map(|note| comment(&note.message)).collect();
@@ -56,26 +60,25 @@ fn header(head: &str, draft: &Draft) -> String {
     format!("# Written by `cudabox import`: {head}\n{gap}{notes}")
 }
 
+/// Returns the keys as YAML, without comments.
 pub fn keys(keys: &Map<String, Value>) -> String {
     mapping(keys, "", false)
 }
 
+/// Writes the keys of a recipe or of a stage as a block mapping.
 fn mapping(keys: &Map<String, Value>, indent: &str, has_comments: bool) -> String {
     let mut text = String::new();
     for (key, comment) in KEYS {
         let block = match keys.get(key) {
             None | Some(Value::Null) => continue,
             Some(Value::Array(items)) => {
-                items.iter().map(|item| format!("\n{indent}  - {}", item_of_list(item, indent))).collect()
+                items.iter().map(|item| format!("\n{indent}  - {}", list_item(item, indent))).collect()
             }
             Some(Value::Object(entries)) => {
                 let entry = |(name, value): (&String, &Value)| {
-                    let value = match value.as_object().filter(|_| key == "stages") {
-                        Some(stage) => match mapping(stage, "    ", false).trim_end() {
-                            "" => " {}".into(),
-                            keys => format!("\n{keys}"),
-                        },
-                        None => format!(" {}", flow(value)),
+                    let value = match value {
+                        Value::Object(stage) if key == "stages" => stage_block(stage),
+                        _ => format!(" {}", flow(value)),
                     };
                     format!("\n{indent}  {}:{value}", scalar(name))
                 };
@@ -84,7 +87,7 @@ fn mapping(keys: &Map<String, Value>, indent: &str, has_comments: bool) -> Strin
             }
             Some(value) => format!(" {}", flow(value)),
         };
-        // In a stage, an empty list takes away what it would inherit.
+        // In a stage, an empty list overrides the inherited one.
         let block = if block.is_empty() && !indent.is_empty() { " []".into() } else { block };
         if !block.is_empty() {
             let comment = if comment.is_empty() || !has_comments { String::new() } else { format!("\n# {comment}\n") };
@@ -94,6 +97,15 @@ fn mapping(keys: &Map<String, Value>, indent: &str, has_comments: bool) -> Strin
     text
 }
 
+/// Returns what follows a stage's name and colon.
+fn stage_block(stage: &Map<String, Value>) -> String {
+    match mapping(stage, "    ", false).trim_end() {
+        "" => " {}".into(),
+        keys => format!("\n{keys}"),
+    }
+}
+
+/// Returns the entries of a map, with the keys that identify an item first.
 fn in_order(entries: &Map<String, Value>) -> impl Iterator<Item = (&String, &Value)> {
     let first =
         ["version", "name", "gpu", "run", "copy", "from", "download", "to", "workdir", "user", "entrypoint", "cmd"];
@@ -102,47 +114,55 @@ fn in_order(entries: &Map<String, Value>) -> impl Iterator<Item = (&String, &Val
     entries.into_iter()
 }
 
-/// A stage may copy only from those above it.
+/// Orders the stages so that each follows those that it copies from, as a recipe requires.
 fn sources_first(stages: &Map<String, Value>) -> Vec<(&String, &Value)> {
-    let (mut left, mut ordered) = (Vec::from_iter(stages), Vec::new());
-    while !left.is_empty() {
-        let waits = |stage: &Value| {
+    let mut remaining = Vec::from_iter(stages);
+    let mut ordered = Vec::new();
+    while !remaining.is_empty() {
+        let copies_from_remaining = |stage: &Value| {
             stage["steps"]
                 .as_array()
                 .into_iter()
                 .flatten()
-                .any(|step| left.iter().any(|(name, _)| step["from"] == **name))
+                .any(|step| remaining.iter().any(|(name, _)| step["from"] == **name))
         };
-        ordered.push(left.remove(left.iter().position(|(_, stage)| !waits(stage)).unwrap_or(0)));
+        let next = remaining.iter().position(|(_, stage)| !copies_from_remaining(stage)).unwrap_or(0);
+        ordered.push(remaining.remove(next));
     }
     ordered
 }
 
-fn item_of_list(item: &Value, indent: &str) -> String {
+/// Formats a list item. A `run` step is written as a block, and anything else on one line.
+fn list_item(item: &Value, indent: &str) -> String {
     let Some(script) = item["run"].as_str() else { return flow(item) };
     let others = item.as_object().into_iter().flatten().filter(|(key, _)| *key != "run");
     let others: String = others.map(|(key, value)| format!("\n{indent}    {key}: {}", flow(value))).collect();
     format!("run: {}{others}", self::script(script, &format!("\n{indent}      ")))
 }
 
-/// Without quotes wherever YAML allows, since a script has enough of its own. A long chain gets a line to a command.
+/// Formats a script, without quotes wherever YAML allows, since scripts have many of their own. A
+/// long `&&` chain gets one line for each command.
 fn script(text: &str, new_line: &str) -> String {
     const LONG: usize = 100;
     let is_printable =
         text.chars().all(|c| c == '\n' || c == '\t' || c.is_ascii_graphic() || c == ' ' || c.is_alphanumeric());
     let is_plain = pattern!(r"\A[a-z/]").is_in(text) && !pattern!(r":\s|:\z|\s#|\t|\A\w+\z").is_in(text);
-    let links: Vec<_> = text.split_inclusive(" && ").map(|link| link.strip_suffix(' ').unwrap_or(link)).collect();
-    match () {
-        _ if !is_printable || text.trim() != text || text.is_empty() => scalar(text),
-        _ if text.contains('\n') => format!("|-{new_line}{}", text.replace('\n', new_line)),
-        _ if text.len() > LONG && links.iter().all(|link| link.trim() == *link) => {
-            format!(">-{new_line}{}", links.join(new_line))
-        }
-        _ if is_plain => text.into(),
-        _ => format!("|-{new_line}{text}"),
+    let commands: Vec<_> =
+        text.split_inclusive(" && ").map(|command| command.strip_suffix(' ').unwrap_or(command)).collect();
+    if !is_printable || text.trim() != text || text.is_empty() {
+        scalar(text)
+    } else if text.contains('\n') {
+        format!("|-{new_line}{}", text.replace('\n', new_line))
+    } else if text.len() > LONG && commands.iter().all(|command| command.trim() == *command) {
+        format!(">-{new_line}{}", commands.join(new_line))
+    } else if is_plain {
+        text.into()
+    } else {
+        format!("|-{new_line}{text}")
     }
 }
 
+/// Formats a value on one line, in YAML's flow style.
 pub fn flow(value: &Value) -> String {
     match value {
         Value::String(text) => scalar(text),
@@ -156,7 +176,8 @@ pub fn flow(value: &Value) -> String {
     }
 }
 
-/// A JSON string is a YAML string too, once what YAML forbids or takes for a line's end is escaped.
+/// Formats a string, with quotes if it needs them. A JSON string is valid YAML once the characters
+/// that YAML forbids or treats as line breaks are escaped.
 fn scalar(text: &str) -> String {
     let is_plain = pattern!(r"\A[A-Za-z0-9/]([A-Za-z0-9 ./_=+-]*[A-Za-z0-9])?\z").is_in(text);
     if is_plain && !text.eq_ignore_ascii_case("null") {

@@ -1,96 +1,110 @@
-//! The commands of a `RUN` that call apt.
+//! Converts the apt commands in a `RUN` instruction to the recipe's `apt` and related keys.
 
 use serde_json::json;
 
-use super::faults;
-use super::packages::takes;
-use super::run::{Chain, Fate};
-use super::stage::Stage;
+use super::packages::recipe_accepts;
+use super::pitfalls;
+use super::run::{Disposition, RunState};
+use super::stage::DockerfileStage;
 use crate::model::pattern;
 use crate::model::version::CudaVersion;
 
-impl Stage {
-    /// What follows `apt` or `apt-get`.
-    pub fn apt(&mut self, words: &[String], chain: &Chain) -> Fate {
-        match apt_command(words) {
-            Some(("update", _)) if self.past.steers_apt => Fate::Prepares,
-            Some(("update", names)) if names.is_empty() => Fate::Gone,
+impl DockerfileStage {
+    /// Imports an apt command. `words` are the arguments of `apt` or `apt-get`.
+    pub fn import_apt(&mut self, words: &[String], state: &RunState) -> Disposition {
+        match parse_apt_command(words) {
+            Some(("update", _)) if self.history.has_changed_apt => Disposition::ShellSetup,
+            Some(("update", names)) if names.is_empty() => Disposition::Dropped,
             Some(("clean" | "autoclean" | "autoremove", names)) if names.is_empty() => {
-                if chain.kept.is_empty() && !self.past.steers_apt { Fate::Gone } else { Fate::Tidies }
+                if state.kept.is_empty() && !self.history.has_changed_apt {
+                    Disposition::Dropped
+                } else {
+                    Disposition::Cleanup
+                }
             }
             Some(("upgrade" | "dist-upgrade" | "full-upgrade", _)) => {
-                self.draft.not_carried(format!("line {}: apt's upgrade, which would undo the lock", chain.line));
-                Fate::Gone
+                self.draft.note_omission(format!("line {}: apt's upgrade, which would undo the lock", state.line));
+                Disposition::Dropped
             }
-            Some(("install", mut names)) if !self.past.steers_apt => {
-                let lacks_cuda = self.base.as_ref().is_some_and(|base| !base.is_for_cuda());
-                if lacks_cuda {
-                    self.take_cuda_of(&mut names);
-                }
-                names.retain(|name| faults::keeps_package(name, chain.line, &mut self.draft));
-                if names.contains(&"python3-pip")
-                    && !words.iter().any(|word| word.to_lowercase().contains("recommends"))
-                {
-                    self.packages.pip_recommends = Some(chain.line);
-                }
-                for name in names {
-                    let python = self.packages.python.clone();
-                    if self.is_own_toolkit(name) {
-                        self.packages.wants_nvcc = true;
-                    } else {
-                        self.packages.install(name, chain.line);
-                    }
-                    if let Some(earlier) = python.filter(|earlier| Some(earlier) != self.packages.python.as_ref()) {
-                        let line = chain.line;
-                        self.draft
-                            .guessed(format!("line {line}: {name} replaces Python {earlier}, since an image has one"));
-                    }
-                }
-                Fate::Gone
+            Some(("install", names)) if !self.history.has_changed_apt => {
+                self.import_apt_install(names, words, state.line);
+                Disposition::Dropped
             }
-            // The step installs the distro's Python, and later commands get the recipe's of the same version.
+            // The command stays a step and installs the distribution's Python. Later commands get
+            // the recipe's Python of the same version.
             Some(("install", names)) => {
-                names.iter().for_each(|name| _ = self.packages.takes_as_python(name));
-                Fate::Kept
+                for name in names {
+                    self.packages.record_python_package(name);
+                }
+                Disposition::Kept
             }
-            _ => Fate::Kept,
+            _ => Disposition::Kept,
         }
     }
 
-    /// On a base without CUDA, these packages say which CUDA the image has.
-    fn take_cuda_of(&mut self, packages: &mut Vec<&str>) {
-        self.packages.has_distros_toolkit |= packages.contains(&"nvidia-cuda-toolkit");
+    /// Adds the packages of an `apt install` to the stage. `words` are all of its arguments.
+    fn import_apt_install(&mut self, mut names: Vec<&str>, words: &[String], line: usize) {
+        if self.base.as_ref().is_some_and(|base| !base.is_for_cuda()) {
+            self.infer_cuda_from(&mut names);
+        }
+        names.retain(|name| pitfalls::check_package(name, line, &mut self.draft));
+        if names.contains(&"python3-pip") && !words.iter().any(|word| word.to_lowercase().contains("recommends")) {
+            self.packages.pip_recommends = Some(line);
+        }
+
+        for name in names {
+            let python_before = self.packages.python.clone();
+            if self.is_base_toolkit(name) {
+                self.packages.wants_nvcc = true;
+            } else {
+                self.packages.install(name, line);
+            }
+            if let Some(earlier) = python_before
+                && Some(&earlier) != self.packages.python.as_ref()
+            {
+                self.draft.note_guess(format!("line {line}: {name} replaces Python {earlier}, since an image has one"));
+            }
+        }
+    }
+
+    /// Infers the CUDA version from the installed packages, for a base image that has no CUDA.
+    fn infer_cuda_from(&mut self, packages: &mut Vec<&str>) {
+        self.packages.has_distro_toolkit |= packages.contains(&"nvidia-cuda-toolkit");
         packages.retain(|name| *name != "nvidia-cuda-toolkit");
-        let of_nvidia = pattern!(r"\A(?:cuda|libcu|libnpp|libnv)[a-z-]*-(\d\d-\d)(?:=|\z)");
-        let series = packages.iter().find_map(|name| CudaVersion::leading(&of_nvidia.value(name)?.replace('-', ".")));
+        let nvidia_package = pattern!(r"\A(?:cuda|libcu|libnpp|libnv)[a-z-]*-(\d\d-\d)(?:=|\z)");
+        let series =
+            packages.iter().find_map(|name| CudaVersion::leading(&nvidia_package.value(name)?.replace('-', ".")));
         if let Some(base) = self.base.as_mut().filter(|base| base.cuda.is_none()) {
             base.cuda = series;
         }
     }
 
-    fn is_own_toolkit(&self, package: &str) -> bool {
+    /// Returns whether `package` installs nvcc for the base image's own CUDA series.
+    fn is_base_toolkit(&self, package: &str) -> bool {
         let series = pattern!(r"^cuda-(?:toolkit|nvcc|compiler|minimal-build)-(\d+-\d)").value(package);
         let own = self.base.as_ref().and_then(|base| base.cuda.as_ref());
         series.zip(own).is_some_and(|(series, own)| series.replace('-', ".") == own.series().to_string())
     }
 }
 
-/// What follows `apt-get`: its verb and its packages, if its options change nothing that is installed.
-fn apt_command(words: &[String]) -> Option<(&str, Vec<&str>)> {
+/// Splits apt's arguments into the subcommand and the packages. Returns `None` if an option could
+/// change what is installed, or if a recipe cannot list the packages.
+fn parse_apt_command(words: &[String]) -> Option<(&str, Vec<&str>)> {
     let harmless = pattern!(
         r"^-[yqfV]+$|^--(yes|assume-yes|quiet|fix-missing|no-upgrade|force-yes|purge|(no-)?install-(recommends|suggests))$",
         r"^--allow-(downgrades|change-held-packages|unauthenticated|releaseinfo-change)$"
     );
-    let (mut plain, mut words) = (Vec::new(), words.iter().map(String::as_str));
+    let mut positional = Vec::new();
+    let mut words = words.iter().map(String::as_str);
     while let Some(word) = words.next() {
         match word {
             "-o" => drop(words.next()),
             _ if harmless.is_in(word) => {}
-            _ => plain.push(word),
+            _ => positional.push(word),
         }
     }
-    let (verb, names) = plain.split_first()?;
-    // A name that ends with `-` is removed.
+    let (verb, names) = positional.split_first()?;
+    // A trailing `-` asks apt to remove the package.
     let is_name = |name: &&str| !name.ends_with('-') && !name.ends_with(".deb");
-    (names.iter().all(is_name) && takes("apt", &json!(names))).then(|| (*verb, names.to_vec()))
+    (names.iter().all(is_name) && recipe_accepts("apt", &json!(names))).then(|| (*verb, names.to_vec()))
 }

@@ -1,21 +1,29 @@
-//! `RUN --mount`. A cache only saves time, what is bound is copied, and a secret stays one.
+//! Converts `RUN --mount`. A cache mount is dropped, because it only saves time. A bind mount
+//! becomes a copy, and a secret mount becomes one of the step's `secrets`.
 
-use super::BuildArgs;
+use super::DockerfileContext;
 use super::parse::Instruction;
-use super::shell::quoted;
-use super::stage::{Stage, joined};
-use super::steps::Destination;
+use super::shell::quote;
+use super::stage::{DockerfileStage, resolve_path};
+use super::steps::StepDestination;
 use crate::model::{Ident, Result};
 
-pub struct Secret {
+/// A secret that a `RUN` instruction mounts.
+pub struct MountedSecret {
     pub name: String,
-    /// The command that puts it where the Dockerfile's step looks for it.
-    pub placing: Option<String>,
+    /// The command that makes the secret available where the Dockerfile's script expects it.
+    pub setup_command: Option<String>,
 }
 
-impl Stage {
-    pub fn mount(&mut self, instruction: &Instruction, around: &BuildArgs) -> Result<Vec<Secret>> {
-        let (line, mut secrets) = (instruction.line, Vec::new());
+impl DockerfileStage {
+    /// Imports the mounts of a `RUN` instruction, and returns its secrets.
+    pub fn import_mounts(
+        &mut self,
+        instruction: &Instruction,
+        context: &DockerfileContext,
+    ) -> Result<Vec<MountedSecret>> {
+        let line = instruction.line;
+        let mut secrets = Vec::new();
         for (_, mount) in instruction.flags.iter().filter(|(name, _)| name == "mount") {
             let mount = self.expand(mount, line)?;
             let option = |names: &[&str]| {
@@ -28,27 +36,30 @@ impl Stage {
             match (option(&["type"]).unwrap_or("bind"), target.clone(), id) {
                 ("cache" | "tmpfs", ..) => {}
                 ("bind", Some(path), _) => {
-                    self.draft.guessed(format!("line {line}: what is bound is copied, and stays in the image"));
+                    self.draft
+                        .note_guess(format!("line {line}: the bind mount becomes a copy, and stays in the image"));
                     let source = option(&["source", "src"]).unwrap_or(".");
-                    self.copy_path(source, &Destination { path, owner: None }, option(&["from"]), line, around);
+                    self.copy_path(source, &StepDestination { path, owner: None }, option(&["from"]), line, context);
                 }
                 ("secret", target, Some(id)) => {
                     let file = format!("/run/secrets/{id}");
-                    let placing = match (option(&["env"]), target.filter(|target| *target != file)) {
-                        (Some(name), _) => Some(format!("export {}=\"$(cat {file})\"", quoted(name))),
-                        (_, Some(at)) => {
-                            Some(format!("mkdir -p {} && ln -sf {file} {}", quoted(&joined(&at, "..")), quoted(&at)))
-                        }
+                    let setup_command = match (option(&["env"]), target.filter(|target| *target != file)) {
+                        (Some(name), _) => Some(format!("export {}=\"$(cat {file})\"", quote(name))),
+                        (_, Some(path)) => Some(format!(
+                            "mkdir -p {} && ln -sf {file} {}",
+                            quote(&resolve_path(&path, "..")),
+                            quote(&path)
+                        )),
                         _ => None,
                     };
-                    secrets.push(Secret { name: id.to_string(), placing });
+                    secrets.push(MountedSecret { name: id.to_string(), setup_command });
                 }
-                _ => self.draft.warn(
+                _ => self.draft.warn_omission(
                     format!("line {line}: a mount that a recipe's step cannot have"),
                     "fetch what needs it outside the build, and copy that",
                 ),
             }
-            self.refuse_too_much()?;
+            self.check_stage_size()?;
         }
         Ok(secrets)
     }

@@ -1,64 +1,75 @@
-//! The packages that apt and pip install in a stage, and the keys that install them.
+//! Collects the packages that apt and pip install in a stage, and converts them to recipe keys.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use super::base::{Base, Kind};
-use crate::import::{Draft, text};
-use crate::model::facts::Framework;
+use super::base::{BaseImageKind, DockerfileBase};
+use crate::import::{ImportDraft, text};
+use crate::model::facts::{Distro, Framework};
 use crate::model::pattern;
+use crate::model::version::leading_numbers;
 use crate::recipe::Recipe;
 
+/// The packages that a stage has installed so far.
 #[derive(Clone, Default, PartialEq)]
-pub struct Packages {
-    /// Each with the line that names it.
+pub struct StagePackages {
+    /// The apt packages, each with the line that installs it.
     pub apt: Vec<(String, usize)>,
-    /// The items of `pip`, each with its project's name.
+    /// The items of `pip`, each after its project's name.
     pip: Vec<(String, Value)>,
-    /// Such as `cu126`, from the address of PyTorch's index.
+    /// The variant of torch, such as `cu126`, taken from the URL of PyTorch's index.
     pub variant: Option<String>,
     pub python: Option<String>,
-    /// `project` and `extras`.
+    /// The `project` and `extras` keys under `python`.
     pub project: Option<Value>,
     pub wants_python: bool,
     wants_python_headers: bool,
-    /// The line that installs the distro's pip with what it recommends: a compiler and Python's headers.
+    /// The line that installs the distribution's pip with its recommended packages, which include a
+    /// compiler and Python's headers.
     pub pip_recommends: Option<usize>,
     /// Whether a toolkit is installed on top of the base, by apt or by conda.
     pub wants_nvcc: bool,
-    /// Whether the toolkit is the distro's `nvidia-cuda-toolkit`, on a base that has none.
-    pub has_distros_toolkit: bool,
-    /// `cudnn`, `nccl` and `tensorrt`.
+    /// Whether the toolkit is the distribution's `nvidia-cuda-toolkit`, on a base image without
+    /// CUDA.
+    pub has_distro_toolkit: bool,
+    /// The versions for the `cudnn`, `nccl` and `tensorrt` keys.
     libraries: BTreeMap<&'static str, String>,
 }
 
-/// Whether a recipe takes `value` under `key`. Its own parser decides, so that the two cannot disagree.
-pub fn takes(key: &str, value: &Value) -> bool {
-    Recipe::from_text("trial", &text::trial(key, value)).is_ok()
+/// Returns whether a recipe accepts `value` under `key`. The recipe's own parser decides, so that
+/// the two cannot disagree.
+pub fn recipe_accepts(key: &str, value: &Value) -> bool {
+    Recipe::from_text("trial", &text::trial_recipe(key, value)).is_ok()
 }
 
-/// The name in an item of `pip`, as indexes spell it. `-r FILE` stands for itself.
-pub fn project_of(item: &Value) -> String {
+/// Returns the normalised project name of a `pip` item. An item without one, such as `-r FILE`, is
+/// returned unchanged.
+pub fn project_name(item: &Value) -> String {
     let requirement = item.as_str().or(item["name"].as_str()).unwrap_or_default();
     let name = pattern!(r"\A([A-Za-z0-9][\w.-]*)(?:[^+:\w.-]|\z)").value(requirement);
     name.map_or(requirement.into(), |name| name.to_lowercase().replace(['_', '.'], "-"))
 }
 
-impl Packages {
-    pub fn of(base: &Base) -> Self {
+impl StagePackages {
+    /// Returns the packages that a base image already has.
+    pub fn of(base: &DockerfileBase) -> Self {
         let mut packages = Self { python: base.python().map(String::from), ..Self::default() };
-        packages.wants_python = matches!(base.kind, Kind::Python { .. });
-        if let Kind::Pytorch(version) = &base.kind {
+        packages.wants_python = matches!(base.kind, BaseImageKind::Python { .. });
+        if let BaseImageKind::Pytorch(version) = &base.kind {
             let torch = version.as_ref().map_or("torch".into(), |version| format!("torch=={version}"));
-            [&torch, "torchvision", "torchaudio"].into_iter().for_each(|name| packages.require(name.into()));
+            for name in [&torch, "torchvision", "torchaudio"] {
+                packages.require(name.into());
+            }
             packages.variant = base.cuda.as_ref().map(|cuda| format!("cu{}{}", cuda.major(), cuda.minor()));
             packages.variant.take_if(|variant| variant.len() != "cu126".len());
         }
         packages
     }
 
-    pub fn takes_as_python(&mut self, package: &str) -> bool {
+    /// Records an apt package that is part of Python itself, such as `python3.11-dev`. Returns
+    /// false for any other package.
+    pub fn record_python_package(&mut self, package: &str) -> bool {
         let python = pattern!(
             r"^(?:lib)?python(3\.\d\d?|3|)(?:-(?:dev|venv|pip|distutils|wheel|setuptools|full|minimal|is-python3))?(?:=|$)",
             "^pip()$"
@@ -69,10 +80,11 @@ impl Packages {
             self.require(tool.into());
         }
         self.wants_python_headers |= package.contains("-dev");
-        self.python = Some(version.to_owned()).filter(|it| it.contains('.')).or(self.python.take());
+        self.python = Some(version.to_owned()).filter(|version| version.contains('.')).or(self.python.take());
         true
     }
 
+    /// Records an apt package. cuDNN, NCCL, TensorRT and Python get their own keys.
     pub fn install(&mut self, package: &str, line: usize) {
         let (name, version) = package.split_once('=').unwrap_or((package, ""));
         let pinned = pattern!(r"^(\d+\.\d+\.\d+)").value(version);
@@ -81,27 +93,31 @@ impl Packages {
         let library = match (cudnn, tensorrt.groups(name).next()) {
             (Some(major), _) => Some(("cudnn", major)),
             (_, Some(major)) => {
-                Some(("tensorrt", major.first().copied().filter(|it| !it.is_empty()).unwrap_or("latest")))
+                Some(("tensorrt", major.first().copied().filter(|digits| !digits.is_empty()).unwrap_or("latest")))
             }
             _ => ["libnccl2", "libnccl-dev"].contains(&name).then_some(("nccl", "latest")),
         };
-        match library.map(|(key, open)| (key, pinned.unwrap_or(open))).filter(|(key, it)| takes(key, &json!(it))) {
+        match library
+            .map(|(key, unpinned)| (key, pinned.unwrap_or(unpinned)))
+            .filter(|(key, version)| recipe_accepts(key, &json!(version)))
+        {
             Some((key, version)) => {
-                // Siblings are named together, and one may say more than another.
+                // A library's packages are often listed together, so keep the most specific
+                // version.
                 let known = self.libraries.entry(key).or_insert(version.into());
                 if version != "latest" && !known.starts_with(version) {
                     *known = version.into();
                 }
             }
-            None if self.takes_as_python(name) || self.apt.iter().any(|(known, _)| known == package) => {}
+            None if self.record_python_package(name) || self.apt.iter().any(|(known, _)| known == package) => {}
             None => self.apt.push((package.into(), line)),
         }
     }
 
-    /// A later requirement replaces an earlier one of its project, as a later `pip install` does. What the earlier one's
-    /// extras brought would stay installed, so they are kept.
+    /// Records a `pip` item. It replaces an earlier one for the same project, as a later `pip
+    /// install` does. The earlier extras are kept, because their packages would stay installed.
     pub fn require(&mut self, item: Value) {
-        let name = project_of(&item);
+        let name = project_name(&item);
         self.wants_python = true;
         let Some((_, earlier)) = self.pip.iter_mut().find(|(known, _)| *known == name) else {
             return self.pip.push((name, item));
@@ -120,28 +136,43 @@ impl Packages {
         }
     }
 
-    /// The item of `pip` for a project.
+    /// Returns the `pip` item for a project.
     pub fn requirement(&self, name: &str) -> Option<&Value> {
         self.pip.iter().find(|(known, _)| known == name).map(|(_, item)| item)
     }
 
-    /// Whether any Python package or any part of CUDA is among them.
+    /// Returns whether these include any Python package or any part of CUDA.
     pub fn may_use_cuda(&self) -> bool {
-        let has_toolkit = self.wants_nvcc || self.has_distros_toolkit;
+        let has_toolkit = self.wants_nvcc || self.has_distro_toolkit;
         has_toolkit || !self.pip.is_empty() || self.project.is_some() || !self.libraries.is_empty()
     }
 
-    pub fn take_python_of(&mut self, other: &Self) {
-        other.pip.iter().for_each(|(_, item)| self.require(item.clone()));
+    /// Adds the Python version and the Python packages of another stage.
+    pub fn merge_python(&mut self, other: &Self) {
+        for (_, item) in &other.pip {
+            self.require(item.clone());
+        }
         self.variant = other.variant.clone().or(self.variant.take());
         self.python = other.python.clone().or(self.python.take());
         self.project = other.project.clone().or(self.project.take());
         self.wants_python = true;
     }
 
-    /// `of_base` is the base's own packages that a step goes on to use.
-    pub fn describe(&self, has_nvcc: bool, of_base: &[&str], draft: &mut Draft) {
-        self.libraries.iter().for_each(|(key, version)| draft.set(key, version.as_str()));
+    /// Sets the keys that install these packages. `base_packages` are apt packages of the original
+    /// base image that a step uses.
+    pub fn describe(&self, has_nvcc: bool, base_packages: &[&str], draft: &mut ImportDraft) {
+        for (key, version) in &self.libraries {
+            draft.set(key, version.as_str());
+        }
+        self.describe_pip(draft);
+        let os = draft.keys["os"].as_str().and_then(Distro::find);
+        let os_python = os.map(|os| os.python_default.to_string());
+        self.describe_apt(has_nvcc, base_packages, os_python.as_deref(), draft);
+        self.describe_python(os_python, draft);
+    }
+
+    /// Sets `frameworks` and `pip`.
+    fn describe_pip(&self, draft: &mut ImportDraft) {
         let mut pip = Vec::new();
         let mut frameworks = serde_json::Map::new();
         for (name, item) in &self.pip {
@@ -149,7 +180,7 @@ impl Packages {
             let version = pattern!(r"^[\w-]+(?:==([\d.]*\d)(?:\.\*)?)?$").groups(requirement).next();
             match (Framework::of_project(name), version) {
                 (Some(framework), Some(version)) if framework.to_string() == *name => {
-                    // Under `frameworks`, 2.5 is any 2.5.
+                    // Under `frameworks`, 2.5 means any 2.5.x, so an exact pin needs its `.0`.
                     let is_exact = !requirement.ends_with('*');
                     let version = match version.first() {
                         Some(version) if is_exact && version.split('.').count() == 2 => format!("{version}.0"),
@@ -161,43 +192,58 @@ impl Packages {
             }
         }
         let names_its_variant = self.pip.iter().any(|(name, item)| name == "torch" && item.to_string().contains('+'));
-        if let Some(variant) = self.variant.as_ref().filter(|_| !names_its_variant) {
+        if let Some(variant) = &self.variant
+            && !names_its_variant
+        {
             let version = frameworks.remove("torch").unwrap_or("latest".into());
             frameworks.insert("torch".into(), json!({"version": version, "variant": variant}));
         }
         draft.set("frameworks", frameworks);
         draft.set("pip", pip);
-        let own = draft.keys["os"]
-            .as_str()
-            .and_then(crate::model::facts::Distro::find)
-            .map(|os| os.python_default.to_string());
-        // With nvcc, an image has a compiler and Python's headers anyway; so has a standalone Python its headers.
-        let mut implied = of_base.to_vec();
-        if let Some(line) = self.pip_recommends.filter(|_| !has_nvcc) {
-            draft.guessed(format!("line {line}: python3-pip brings a compiler and Python's headers"));
+    }
+
+    /// Sets `apt`, including the packages that the Dockerfile gets without naming them.
+    fn describe_apt(&self, has_nvcc: bool, base_packages: &[&str], os_python: Option<&str>, draft: &mut ImportDraft) {
+        // An image with nvcc already has a compiler and Python's headers. A standalone Python also
+        // has its own headers.
+        let mut implied = base_packages.to_vec();
+        if let Some(line) = self.pip_recommends
+            && !has_nvcc
+        {
+            draft.note_guess(format!("line {line}: python3-pip brings a compiler and Python's headers"));
             implied.push("build-essential");
         }
         let wants_headers = self.wants_python_headers || self.pip_recommends.is_some();
-        if wants_headers && !has_nvcc && (self.python.is_none() || self.python == own) {
+        if wants_headers && !has_nvcc && (self.python.is_none() || self.python.as_deref() == os_python) {
             implied.push("python3-dev");
         }
         let named = Vec::from_iter(self.apt.iter().map(|(package, _)| package.as_str()));
         implied.retain(|package| !named.contains(package));
         draft.set("apt", [named, implied].concat());
+    }
+
+    /// Sets `python`, and notes apt's Python packages, which that Python cannot import.
+    fn describe_python(&self, os_python: Option<String>, draft: &mut ImportDraft) {
         let python = match self.python.clone() {
-            Some(old) if crate::model::version::leading_numbers(&old) < vec![3, 8] => {
-                draft.guessed(format!("the OS's Python stands in for {old}, which no recipe can install"));
-                own
+            Some(old) if leading_numbers(&old) < vec![3, 8] => {
+                draft.note_guess(format!("the OS's Python stands in for {old}, which no recipe can install"));
+                os_python
             }
-            python => python.or(own.filter(|_| self.wants_python && self.project.is_none())),
+            None if self.wants_python && self.project.is_none() => os_python,
+            python => python,
         };
         let mut keys = self.project.clone();
-        keys.iter_mut().zip(&python).for_each(|(keys, version)| keys["version"] = json!(version));
+        if let Some(keys) = &mut keys
+            && let Some(version) = &python
+        {
+            keys["version"] = json!(version);
+        }
         draft.set("python", keys.unwrap_or(python.into()));
         if let Some((name, line)) = self.apt.iter().find(|(name, _)| name.starts_with("python3-") && self.wants_python)
         {
-            draft.not_carried(format!(
-                "line {line}: the Python in /opt/venv does not see apt's packages, such as {name}; name them under `pip`"
+            draft.note_omission(format!(
+                "line {line}: the Python in /opt/venv does not see apt's packages, such as {name}; \
+                 name them under `pip`"
             ));
         }
     }

@@ -1,9 +1,10 @@
-//! A Dockerfile's text as instructions: comments, continued lines, flags and here-documents.
+//! Parses a Dockerfile into instructions, handling comments, line continuations, flags and
+//! here-documents.
 
 use crate::model::{Error, Result, nearest, pattern};
 
 const MAX_INSTRUCTIONS: usize = 1000;
-/// Outside comments. Each may be tried on the recipe's parser.
+/// The limit on words outside comments. Each word may cost a run of the recipe's parser.
 const MAX_WORDS: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumString, strum::VariantNames)]
@@ -29,27 +30,31 @@ pub enum Keyword {
     Workdir,
 }
 
+/// One Dockerfile instruction, before its variables are expanded.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Instruction {
     pub line: usize,
     pub keyword: Keyword,
-    /// Each `--name=value`.
+    /// The name and value of each `--name=value`.
     pub flags: Vec<(String, String)>,
-    /// What follows the flags, on one line.
+    /// The arguments after the flags, joined into one line.
     pub text: String,
     pub heredocs: Vec<Heredoc>,
+    /// Whether the instruction spans several lines through the escape character.
     pub is_continued: bool,
 }
 
+/// A here-document that follows an instruction.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Heredoc {
     pub name: String,
-    /// Whether variables in it are replaced, as they are unless its name is quoted.
+    /// Whether variables in the body are expanded. They are unless the name is quoted.
     pub expands: bool,
-    /// Each line with its end.
+    /// The lines of the body, each ending in a newline.
     pub body: String,
 }
 
+/// A parsed Dockerfile.
 pub struct Dockerfile {
     pub escape: char,
     pub instructions: Vec<Instruction>,
@@ -60,67 +65,83 @@ impl Instruction {
         self.flags.iter().find(|(own, _)| own == name).map(|(_, value)| value.as_str())
     }
 
-    /// The instruction that an `ONBUILD` holds.
+    /// Parses the instruction inside an `ONBUILD`.
     pub fn trigger(&self) -> Result<Self> {
-        let inner = instruction(self.line, &self.text)?;
+        let inner = parse_instruction(self.line, &self.text)?;
         if matches!(inner.keyword, Keyword::From | Keyword::Maintainer | Keyword::Onbuild) {
-            return Err(mistake(self.line, format!("ONBUILD cannot hold {}", inner.keyword), "remove that line"));
+            return Err(line_error(self.line, format!("ONBUILD cannot hold {}", inner.keyword), "remove that line"));
         }
         Ok(Self { heredocs: self.heredocs.clone(), is_continued: self.is_continued, ..inner })
     }
 
-    /// The words of `["a", "b"]`. Docker takes anything that is not such JSON for a shell's line.
+    /// Returns the arguments if they are in exec form, as in `["a", "b"]`. Docker treats anything
+    /// that is not such JSON as shell form.
     pub fn list(&self) -> Option<Vec<String>> {
         serde_json::from_str(&self.text).ok()
     }
 }
 
-/// Messages name the line and do not quote it, since it may hold a password.
-pub fn mistake(line: usize, what: impl AsRef<str>, fix: impl Into<String>) -> Error {
+/// Returns an error about a line of the Dockerfile. It does not quote the line, which may hold a
+/// password.
+pub fn line_error(line: usize, what: impl AsRef<str>, fix: impl Into<String>) -> Error {
     Error::input(format!("line {line} of the Dockerfile: {}", what.as_ref()), fix)
 }
 
-/// `text` has only `\n` for its line ends.
+/// Parses a Dockerfile whose line endings are `\n`.
 pub fn parse(text: &str) -> Result<Dockerfile> {
     let mut directives = text.lines().map_while(|line| pattern!(r"^\s*#\s*(\w+)\s*=\s*(\S+)").groups(line).next());
-    let escape = if directives.any(|it| it[0].eq_ignore_ascii_case("escape") && it[1] == "`") { '`' } else { '\\' };
+    let escape = if directives.any(|directive| directive[0].eq_ignore_ascii_case("escape") && directive[1] == "`") {
+        '`'
+    } else {
+        '\\'
+    };
     let is_content = |(_, line): &(usize, &str)| !line.trim().is_empty() && !line.trim_start().starts_with('#');
     let mut lines = (1..).zip(text.lines());
-    let (mut instructions, mut words) = (Vec::new(), 0);
+    let mut instructions = Vec::new();
+    let mut words = 0;
     while let Some((number, first)) = lines.find(is_content) {
         if instructions.len() == MAX_INSTRUCTIONS {
-            return Err(mistake(number, format!("import reads at most {MAX_INSTRUCTIONS} instructions"), "split it"));
+            return Err(line_error(
+                number,
+                format!("import reads at most {MAX_INSTRUCTIONS} instructions"),
+                "split the file",
+            ));
         }
-        let (mut whole, mut last) = (String::new(), first);
+        let mut whole = String::new();
+        let mut last = first;
         while let Some(start) = last.trim_end_matches([' ', '\t']).strip_suffix(escape) {
             whole += start;
             last = lines.find(is_content).map_or("", |(_, line)| line);
         }
         let is_continued = !whole.is_empty();
-        let mut instruction = Instruction { is_continued, ..instruction(number, (whole + last).trim())? };
+        let mut instruction = Instruction { is_continued, ..parse_instruction(number, (whole + last).trim())? };
         let may_have_heredoc =
             matches!(instruction.keyword, Keyword::Run | Keyword::Copy | Keyword::Add | Keyword::Onbuild);
         if may_have_heredoc && instruction.list().is_none() {
             for word in split(&instruction.text, escape) {
-                instruction.heredocs.extend(heredoc(number, word, &mut lines)?);
+                instruction.heredocs.extend(read_heredoc(number, word, &mut lines)?);
             }
         }
-        // What stood in a comment does no harm.
+        // Comments have been removed by now, so they may hold any characters.
         let flags = instruction.flags.iter().map(|(_, value)| value);
-        for text in instruction.heredocs.iter().map(|it| &it.body).chain(flags).chain([&instruction.text]) {
+        for text in instruction.heredocs.iter().map(|heredoc| &heredoc.body).chain(flags).chain([&instruction.text]) {
             words += text.split([' ', '\t', '\n', ';', '&']).filter(|word| !word.is_empty()).count();
             if words > MAX_WORDS {
-                return Err(mistake(
+                return Err(line_error(
                     number,
                     format!("import reads at most {MAX_WORDS} words"),
                     "move some into a script",
                 ));
             }
             if text.contains('\u{fffd}') {
-                return Err(mistake(number, "this is not UTF-8 text", "save the file as UTF-8"));
+                return Err(line_error(number, "this is not UTF-8 text", "save the file as UTF-8"));
             }
             if text.contains(|c: char| c.is_control() && c != '\t' && c != '\n') {
-                return Err(mistake(number, "this holds a control character", r"have printf write it, as in `\033`"));
+                return Err(line_error(
+                    number,
+                    "this holds a control character",
+                    r"have printf write it, as in `\033`",
+                ));
             }
         }
         instructions.push(instruction);
@@ -128,7 +149,8 @@ pub fn parse(text: &str) -> Result<Dockerfile> {
     Ok(Dockerfile { escape, instructions })
 }
 
-fn instruction(line: usize, whole: &str) -> Result<Instruction> {
+/// Parses the keyword and flags of an instruction whose lines have been joined.
+fn parse_instruction(line: usize, whole: &str) -> Result<Instruction> {
     let (word, mut rest) = first_word(whole);
     let keyword = word.parse().map_err(|_| {
         let known = <Keyword as strum::VariantNames>::VARIANTS.iter().copied();
@@ -138,7 +160,7 @@ fn instruction(line: usize, whole: &str) -> Result<Instruction> {
             None if word.contains('\x1b') => "remove the terminal's colour codes".into(),
             None => "if it continues the line before, end that one with `\\`".into(),
         };
-        mistake(line, "this does not start with an instruction", fix)
+        line_error(line, "this does not start with an instruction", fix)
     })?;
     let mut flags = Vec::new();
     while let (word, after) = first_word(rest)
@@ -149,19 +171,34 @@ fn instruction(line: usize, whole: &str) -> Result<Instruction> {
         rest = after;
     }
     if rest.is_empty() {
-        return Err(mistake(line, format!("{keyword} has nothing after it"), "complete it, or remove it"));
+        return Err(line_error(line, format!("{keyword} has nothing after it"), "complete it, or remove it"));
     }
     Ok(Instruction { line, keyword, flags, text: rest.into(), heredocs: Vec::new(), is_continued: false })
 }
 
+/// Splits an argument of `ARG` into its name and its default value.
+pub fn split_arg(word: &str) -> (&str, Option<&str>) {
+    match word.split_once('=') {
+        Some((name, default)) => (name, Some(default)),
+        None => (word, None),
+    }
+}
+
+/// Splits `text` into its first word and the rest.
 pub fn first_word(text: &str) -> (&str, &str) {
     text.split_once([' ', '\t']).map_or((text, ""), |(word, rest)| (word, rest.trim_start()))
 }
 
-/// Takes the body from `lines`, if `word` opens one.
-fn heredoc<'a>(line: usize, word: &str, lines: &mut impl Iterator<Item = (usize, &'a str)>) -> Result<Option<Heredoc>> {
+/// Reads a here-document's body from `lines`, if `word` starts one.
+fn read_heredoc<'a>(
+    line: usize,
+    word: &str,
+    lines: &mut impl Iterator<Item = (usize, &'a str)>,
+) -> Result<Option<Heredoc>> {
     let Some(opening) = pattern!(r#"^\d*<<(-?)(["']?)([\w.-]+)["']?$"#).groups(word).next() else { return Ok(None) };
-    let (strips_tabs, expands, name) = (opening[0] == "-", opening[1].is_empty(), opening[2]);
+    let strips_tabs = opening[0] == "-";
+    let expands = opening[1].is_empty();
+    let name = opening[2];
     let mut body = String::new();
     for (_, text) in lines {
         let text = if strips_tabs { text.trim_start_matches('\t') } else { text };
@@ -170,16 +207,18 @@ fn heredoc<'a>(line: usize, word: &str, lines: &mut impl Iterator<Item = (usize,
         }
         body.extend([text, "\n"]);
     }
-    Err(mistake(
+    Err(line_error(
         line,
         "this here-document never ends",
         format!("add a line that is just `{name}`, with no blank before or after it"),
     ))
 }
 
-/// At blanks outside quotes. The words keep their quotes.
+/// Splits `text` at whitespace outside quotes. The words keep their quotes.
+// RENAME: split_words
 pub fn split(text: &str, escape: char) -> Vec<&str> {
-    let (mut quote, mut is_escaped) = (None, false);
+    let mut quote = None;
+    let mut is_escaped = false;
     let is_gap = |c: char| {
         match (std::mem::take(&mut is_escaped), quote) {
             (true, _) => {}

@@ -2,20 +2,20 @@
 //! `--fixed` leaves out those that become recipe keys.
 
 use crate::check::variables::{self, CudaFolder};
-use crate::import::{Aim, Draft};
+use crate::import::{Aim, ImportDraft};
 use crate::model::{Cause, Finding, brings_driver, listed, pattern};
 
 /// Warns of a problem, or notes that `--fixed` removed it. Returns whether the recipe keeps it.
-fn report(cause: Cause, line: usize, what: &str, fix: &str, draft: &mut Draft) -> bool {
-    match draft.aim {
+fn report(cause: Cause, line: usize, what: &str, fix: &str, draft: &mut ImportDraft) -> bool {
+    match draft.mode {
         Aim::Faithful => draft.notes.push(Finding::warning(cause, format!("line {line}: {what}")).fix(fix)),
-        Aim::Fixed => draft.changed(format!("line {line} no longer has this fault: {what}")),
+        Aim::Fixed => draft.note_change(format!("line {line} no longer has this fault: {what}")),
     }
-    draft.aim == Aim::Faithful
+    draft.mode == Aim::Faithful
 }
 
 /// Checks an apt package, and returns whether the recipe keeps it.
-pub fn keeps_package(package: &str, line: usize, draft: &mut Draft) -> bool {
+pub fn check_package(package: &str, line: usize, draft: &mut ImportDraft) -> bool {
     let (cause, harm) = match package.split('=').next().unwrap_or(package) {
         name if brings_driver(name) => {
             (Cause::DriverInImage, "puts a driver in the image, where it clashes with the host's")
@@ -27,7 +27,7 @@ pub fn keeps_package(package: &str, line: usize, draft: &mut Draft) -> bool {
 }
 
 /// Checks a variable, and returns the value that the recipe keeps, if any.
-pub fn of_variable(name: &str, value: &str, line: usize, draft: &mut Draft) -> Option<String> {
+pub fn check_variable(name: &str, value: &str, line: usize, draft: &mut ImportDraft) -> Option<String> {
     if let Some(finding) = variables::judge(name, value)
         && !report(finding.cause, line, &finding.message, "remove it, as `--fixed` does", draft)
     {
@@ -42,11 +42,11 @@ pub fn of_variable(name: &str, value: &str, line: usize, draft: &mut Draft) -> O
     let mut folders: Vec<_> = value.split(':').filter(|folder| !folder.is_empty()).collect();
     // Without `--fixed`, `check` reports the harmful directories, because it also knows the
     // frameworks.
-    if draft.aim == Aim::Fixed && name == "LD_LIBRARY_PATH" {
+    if draft.mode == Aim::Fixed && name == "LD_LIBRARY_PATH" {
         let harmful: Vec<_> = folders.extract_if(.., |folder| CudaFolder::of(folder).is_some()).collect();
         if !harmful.is_empty() {
             let harmful = listed(harmful, "and");
-            draft.changed(format!(
+            draft.note_change(format!(
                 "line {line}: LD_LIBRARY_PATH is without {harmful}, since ld.so.conf has CUDA's libraries"
             ));
         }
@@ -55,7 +55,7 @@ pub fn of_variable(name: &str, value: &str, line: usize, draft: &mut Draft) -> O
 }
 
 /// Warns if a `COPY` source is a cuDNN or driver library.
-pub fn of_copy(source: &str, line: usize, draft: &mut Draft) {
+pub fn check_copy_source(source: &str, line: usize, draft: &mut ImportDraft) {
     let (cause, what, fix) = match pattern!(r"\b(libcudnn|libcuda\.so|libnvidia-)[^/]*\z").value(source) {
         None => return,
         Some("libcudnn") => {
@@ -67,39 +67,66 @@ pub fn of_copy(source: &str, line: usize, draft: &mut Draft) {
 }
 
 /// Warns of harmful commands in a script. A step is never edited, even with `--fixed`.
-pub fn of_script(script: &str, line: usize, draft: &mut Draft) {
+pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
     let installs = pattern!(r"\bapt(?:-get)? [^;&|\n]*?install ([^;&|\n]*)").values(script);
     let has_driver =
         installs.flat_map(str::split_whitespace).any(|word| word.split('=').next().is_some_and(brings_driver));
     let to_loader = pattern!(r"\bldconfig ([^;&\n]*)", r"\becho ([^;&\n]*)ld\.so\.conf");
     let gives_loader = |kind: CudaFolder| to_loader.values(script).any(|words| kind.is_named_in(words));
-let mut warn = |cause: Cause, what: &str, fix: &str| {
-draft.notes.push(Finding::warning(cause, format!("line {line}: this step {what}")).fix(fix));
-};
+    let mut warn = |cause: Cause, what: &str, fix: &str| {
+        draft.notes.push(Finding::warning(cause, format!("line {line}: this step {what}")).fix(fix));
+    };
 
-if has_driver || pattern!(r"NVIDIA-Linux-\S+\.run|cuda_\S+\.run\b.* --driver\b").is_in(script) {
-warn(Cause::DriverInImage, "installs a driver, which clashes with the host's", "remove that command");
-}
-if pattern!(r"\b(ln|cp) [^;&\n]*stubs/libcuda\.so\s+/(usr/)?lib\S*").is_in(script) || gives_loader(CudaFolder::Stubs) {
-warn(Cause::StubLibraryLoaded, "puts the link-time stub of libcuda where the loader can take it for the driver", "name the `stubs` folder only to the linker, with -L");
-}
-if pattern!(r"\b(cp|mv|ln) [^;&\n]*libcudnn|\btar [^;&\n]*cudnn").is_in(script) {
-warn(Cause::LibraryShadowed, "puts a cuDNN in place by hand, where it can shadow the image's or a framework's", "remove that command, and set `cudnn`");
-}
-if gives_loader(CudaFolder::Compat) {
-warn(Cause::CompatLibraryMismatch, "has cuda-compat loaded even where the GPU or the driver refuses it", "remove that command");
-}
-if pattern!(r"/opt/nvidia/(entrypoint\.d|nvidia_entrypoint\.sh)").is_in(script) {
-warn(Cause::NotCarried, "uses the entrypoint of NVIDIA's images, which the image lacks", "remove that command, and set `image.entrypoint`");
-}
-if pattern!(r"(^|&&|;)\s*nvidia-smi\b|assert torch\.cuda\.is_available").is_in(script) {
-warn(Cause::ContainerWithoutGpu, "looks for a GPU, which no build has", "move that command to `checks`");
-}
-if pattern!(r"\b(yum|dnf|microdnf|zypper) ").is_in(script) {
-warn(Cause::NotCarried, "uses a package manager that the image lacks", "name those packages under `apt`, as Ubuntu calls them");
-}
-let old_python = pattern!(r"/usr/(local/)?lib/python3[\d.]*/(dist|site)-packages|/opt/conda/lib/python|(^|&& )/usr/bin/python");
-if old_python.is_in(script) {
-warn(Cause::NotCarried, "names a path of the old Python, whose packages are now in /opt/venv", "change that path");
-}
+    if has_driver || pattern!(r"NVIDIA-Linux-\S+\.run|cuda_\S+\.run\b.* --driver\b").is_in(script) {
+        warn(Cause::DriverInImage, "installs a driver, which clashes with the host's", "remove that command");
+    }
+    if pattern!(r"\b(ln|cp) [^;&\n]*stubs/libcuda\.so\s+/(usr/)?lib\S*").is_in(script)
+        || gives_loader(CudaFolder::Stubs)
+    {
+        warn(
+            Cause::StubLibraryLoaded,
+            "puts the link-time stub of libcuda where the loader can take it for the driver",
+            "name the `stubs` folder only to the linker, with -L",
+        );
+    }
+    if pattern!(r"\b(cp|mv|ln) [^;&\n]*libcudnn|\btar [^;&\n]*cudnn").is_in(script) {
+        warn(
+            Cause::LibraryShadowed,
+            "puts a cuDNN in place by hand, where it can shadow the image's or a framework's",
+            "remove that command, and set `cudnn`",
+        );
+    }
+    if gives_loader(CudaFolder::Compat) {
+        warn(
+            Cause::CompatLibraryMismatch,
+            "has cuda-compat loaded even where the GPU or the driver refuses it",
+            "remove that command",
+        );
+    }
+    if pattern!(r"/opt/nvidia/(entrypoint\.d|nvidia_entrypoint\.sh)").is_in(script) {
+        warn(
+            Cause::NotCarried,
+            "uses the entrypoint of NVIDIA's images, which the image lacks",
+            "remove that command, and set `image.entrypoint`",
+        );
+    }
+    if pattern!(r"(^|&&|;)\s*nvidia-smi\b|assert torch\.cuda\.is_available").is_in(script) {
+        warn(Cause::ContainerWithoutGpu, "looks for a GPU, which no build has", "move that command to `checks`");
+    }
+    if pattern!(r"\b(yum|dnf|microdnf|zypper) ").is_in(script) {
+        warn(
+            Cause::NotCarried,
+            "uses a package manager that the image lacks",
+            "name those packages under `apt`, as Ubuntu calls them",
+        );
+    }
+    let old_python =
+        pattern!(r"/usr/(local/)?lib/python3[\d.]*/(dist|site)-packages|/opt/conda/lib/python|(^|&& )/usr/bin/python");
+    if old_python.is_in(script) {
+        warn(
+            Cause::NotCarried,
+            "names a path of the old Python, whose packages are now in /opt/venv",
+            "change that path",
+        );
+    }
 }

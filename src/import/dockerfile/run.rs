@@ -1,92 +1,60 @@
-//! `RUN`: its apt and pip commands become keys, what only served those is dropped, and the rest stays a step.
+//! Converts a `RUN` instruction. Its apt and pip commands become recipe keys, the commands that
+//! only supported those are dropped, and the rest stays as a step.
 
 use std::sync::LazyLock;
 
 use regex::Regex;
 use serde_json::json;
 
-use super::conda::runs_conda;
-use super::mounts::Secret;
+use super::history::{installs_packages, installs_with_pip};
+use super::mounts::MountedSecret;
 use super::parse::{Instruction, split};
 use super::python::VENV;
-use super::shell::{self, Command, line_of};
-use super::stage::{Stage, joined};
-use super::steps::Step;
+use super::shell::{self, ScriptCommand, command_line};
+use super::stage::{DockerfileStage, resolve_path};
+use super::steps::ImportedStep;
 use super::words::Variables;
-use super::{BuildArgs, faults};
+use super::{DockerfileContext, pitfalls};
 use crate::model::{Result, credentials, pattern};
 
-pub enum Fate {
-    /// A key does it, or nothing needs it any more.
-    Gone,
-    /// It only prepares the shell for what follows.
-    Prepares,
-    /// It only cleans up after what came before.
-    Tidies,
+/// What happens to one command of a `RUN` instruction.
+pub enum Disposition {
+    /// The command is dropped, because a recipe key replaces it or nothing needs it any more.
+    Dropped,
+    /// The command only sets up the shell. It is kept if a later command is.
+    ShellSetup,
+    /// The command only cleans up. It is dropped if all the commands before it were.
+    Cleanup,
+    /// The command stays in the step unchanged.
     Kept,
+    /// The step runs this command instead.
     Replaced(String),
 }
 
-/// What the steps so far have done, that a later command must not be lifted above.
-#[derive(Clone, Default)]
-pub struct Past {
-    /// A Python that goes ahead of the recipe's.
-    pub has_own_python: bool,
-    /// A virtual environment that is no link to the recipe's, and that any later pip may mean.
-    pub has_own_venv: bool,
-    /// The Dockerfile counts on the conda of pytorch/pytorch, which the recipe's image does not have.
-    pub lacks_conda: bool,
-    /// A source of packages that the lock does not know, or a package removed.
-    pub steers_apt: bool,
-    /// Another index, or a package removed.
-    pub steers_pip: bool,
-    pub installs_with_pip: bool,
-}
-
-impl Past {
-    /// `text` is a command, or a file or an image that is copied from.
-    pub fn look_for_python(&mut self, text: &str) {
-        let installers = pattern!(r"(?i)(mini|ana)conda\d?-|miniforge|mambaforge|micromamba|pyenv install");
-        self.has_own_python |= installers.is_in(text) || (!self.lacks_conda && runs_conda(text));
-    }
-
-    fn add(&mut self, command: &str) {
-        self.look_for_python(command);
-        let steers_apt = pattern!(
-            r"add-apt-repository|apt-add-repository|dpkg (-i|--install) \S*(repo|keyring|release)|dpkg --add-arch",
-            r"sources\.list\.d|(>>|tee -a) ?/etc/apt/sources\.list|\bapt(-get)? (-\S+ )*(remove|purge) "
-        );
-        self.steers_apt |= steers_apt.is_in(command);
-        self.steers_pip |=
-            pattern!(r"\bpip[\d.]* (uninstall|config .*set .*(index-url|find-links))|pip\.conf").is_in(command);
-        self.installs_with_pip |= installs_with_pip(command);
-        let makes_venv =
-            pattern!(r"\s-m ?(venv|virtualenv)\s|\buv venv\b", r"(^|[;&|(/]|\b(then|else|do|sudo)\s)\s*virtualenv\s");
-        self.has_own_venv |= makes_venv.is_in(command);
-    }
-}
-
-/// What the earlier commands of one `RUN` have done.
-pub struct Chain {
+/// The state of the shell after the earlier commands of one `RUN` instruction.
+pub struct RunState {
     pub line: usize,
-    /// `None` after a `cd` to a place that only the shell knows.
+    /// The working directory. It is `None` after a `cd` whose target only the shell can resolve.
     pub folder: Option<String>,
     pub variables: Variables,
-    /// Whether they have set variables, which may steer a package's build or stand for a package.
+    /// Whether a command has set variables, which could affect a package's build or name a package.
     pub sets_variables: bool,
     pub has_secrets: bool,
+    /// The commands that stay in the step, with their separators.
     pub kept: String,
 }
 
-impl Stage {
-    pub fn run(&mut self, instruction: &Instruction, around: &BuildArgs) -> Result<()> {
-        let secrets = self.mount(instruction, around)?;
-        let (script, line) = (script(instruction), instruction.line);
+impl DockerfileStage {
+    /// Imports a `RUN` instruction.
+    pub fn import_run(&mut self, instruction: &Instruction, context: &DockerfileContext) -> Result<()> {
+        let secrets = self.import_mounts(instruction, context)?;
+        let script = shell_script(instruction);
+        let line = instruction.line;
         let folder = Some(self.workdir.clone());
-        // A command that names a secret stays a step, like any whose words only the shell knows.
+        // Treat secrets as unknown variables, so that a command which uses one stays a step.
         let mut variables = self.variables();
         variables.retain(|name, _| !self.secrets.contains_key(name));
-        let mut chain = Chain {
+        let mut state = RunState {
             line,
             folder,
             variables,
@@ -94,100 +62,132 @@ impl Stage {
             kept: String::new(),
             has_secrets: !secrets.is_empty(),
         };
-        let (mut end, mut has_lifted) = (0, false);
+
+        let mut kept_len = 0;
+        let mut has_dropped = false;
         for command in shell::commands(&script) {
-            let fate = self.fate(&command, &mut chain, around);
-            has_lifted |= matches!(fate, Fate::Gone);
-            let text = match &fate {
-                Fate::Gone => continue,
-                Fate::Tidies if has_lifted && end == 0 => continue,
-                Fate::Replaced(text) => text,
-                Fate::Prepares | Fate::Tidies | Fate::Kept => command.text,
+            let disposition = self.import_command(&command, &mut state, context);
+            has_dropped |= matches!(disposition, Disposition::Dropped);
+            let text = match &disposition {
+                Disposition::Dropped => continue,
+                Disposition::Cleanup if has_dropped && kept_len == 0 => continue,
+                Disposition::Replaced(text) => text,
+                Disposition::ShellSetup | Disposition::Cleanup | Disposition::Kept => command.text,
             };
-            self.past.add(text);
-            chain.kept += text;
-            if !matches!(fate, Fate::Prepares) {
-                end = chain.kept.len();
+            self.history.record(text);
+            state.kept += text;
+            if !matches!(disposition, Disposition::ShellSetup) {
+                kept_len = state.kept.len();
             }
-            chain.kept += command.joint;
-            if chain.sets_variables {
-                chain.variables.clear();
+            state.kept += command.separator;
+            if state.sets_variables {
+                state.variables.clear();
             }
         }
-        if end > 0 {
-            self.keep(&chain.kept[..end], secrets, line);
+
+        if kept_len > 0 {
+            self.add_run_step(&state.kept[..kept_len], secrets, line);
         }
         Ok(())
     }
 
-    fn keep(&mut self, script: &str, secrets: Vec<Secret>, line: usize) {
-        faults::of_script(script, line, &mut self.draft);
+    /// Adds the step that runs the remaining commands, adapted to the recipe's image.
+    fn add_run_step(&mut self, script: &str, secrets: Vec<MountedSecret>, line: usize) {
+        pitfalls::check_script(script, line, &mut self.draft);
         self.warn_of_lost_conda(script, line);
-        let (mut script, mut setting) = (script.to_owned(), self.setting(script));
-        // The image has none of apt's lists.
-        let first = pattern!(r"\bapt(?:-get)? (?:[^\s;&]+ )*?(update|install|build-dep|remove|purge)\b").value(&script);
-        if first.is_some_and(|verb| verb != "update") {
-            script = format!("{}apt-get update && {script}", if setting.user.is_some() { "sudo " } else { "" });
+        let mut environment = self.run_environment(script);
+        let mut script = script.to_owned();
+        // The image has no apt package lists, so they must be fetched first.
+        let first_apt_verb =
+            pattern!(r"\bapt(?:-get)? (?:[^\s;&]+ )*?(update|install|build-dep|remove|purge)\b").value(&script);
+        if first_apt_verb.is_some_and(|verb| verb != "update") {
+            script = format!("{}apt-get update && {script}", if environment.user.is_some() { "sudo " } else { "" });
         }
-        if !self.past.has_own_python
+
+        if !self.history.has_own_python
             && (installs_with_pip(&script) || pattern!(r"\bpip[\d.]* |setup\.py").is_in(&script))
         {
             self.packages.wants_python = true;
-            // The distro's pip brings these, and a new environment does not.
+            // The distribution's pip comes with these, but a new virtual environment does not.
             if pattern!(r"setup\.py|--no-build-isolation").is_in(&script) {
-                ["setuptools", "wheel"].into_iter().for_each(|name| self.packages.require(json!(name)));
+                for name in ["setuptools", "wheel"] {
+                    self.packages.require(json!(name));
+                }
             }
-            // Both would install beside /opt/venv.
-            static ELSEWHERE: LazyLock<Regex> = LazyLock::new(|| {
+            // `--user` and `--system` would install outside /opt/venv.
+            static LOCATION_OPTION: LazyLock<Regex> = LazyLock::new(|| {
                 Regex::new(r"(pip[0-9.]* (?:un)?install[^;&|\n]*?) --(?:user|system)( |$)").expect("a literal pattern")
             });
-            script = ELSEWHERE.replace_all(&script, "$1$2").into_owned();
-            let has_its_own = script.contains("uv sync") && self.venvs.is_empty();
-            if let Some(user) = setting.user.take_if(|_| installs_with_pip(&script) && !has_its_own) {
-                self.draft.guessed(format!("line {line} runs as root, not as {user}, since it installs into {VENV}"));
+            script = LOCATION_OPTION.replace_all(&script, "$1$2").into_owned();
+            let makes_own_venv = script.contains("uv sync") && self.venvs.is_empty();
+            if let Some(user) = environment.user.take_if(|_| installs_with_pip(&script) && !makes_own_venv) {
+                self.draft
+                    .note_guess(format!("line {line} runs as root, not as {user}, since it installs into {VENV}"));
             }
         }
+
         if pattern!(r"\b(pip[\d.]*|conda|mamba) install\b.*[ '\x22]((py)?torch|tensorflow|jax)\b").is_in(&script) {
-            self.draft.guessed(format!("line {line} stays a step, so `check` does not judge the framework in it"));
+            self.draft.note_guess(format!("line {line} stays a step, so `check` does not check the framework in it"));
         } else if installs_packages(&script) {
-            self.draft.guessed(format!("line {line} stays a step, so its packages are not locked or checked"));
+            self.draft.note_guess(format!("line {line} stays a step, so its packages are not locked or checked"));
         }
-        let joint = if script.contains('\n') { "\n" } else { " && " };
-        let script = Vec::from_iter(secrets.iter().filter_map(|it| it.placing.clone()).chain([script])).join(joint);
+        let separator = if script.contains('\n') { "\n" } else { " && " };
+        let script = Vec::from_iter(secrets.iter().filter_map(|secret| secret.setup_command.clone()).chain([script]))
+            .join(separator);
         let secrets = secrets.into_iter().map(|secret| secret.name).collect();
-        self.steps.push(Step::Run { script, shell: self.shell.clone(), setting, secrets });
+        self.steps.push(ImportedStep::Run { script, shell: self.shell.clone(), environment, secrets });
     }
 
-    fn fate(&mut self, command: &Command, chain: &mut Chain, around: &BuildArgs) -> Fate {
+    /// Imports one command of a `RUN` instruction, and returns what happens to it.
+    fn import_command(
+        &mut self,
+        command: &ScriptCommand,
+        state: &mut RunState,
+        context: &DockerfileContext,
+    ) -> Disposition {
         let text = command.text.trim_start_matches("sudo ");
         if let Some(kind) = credentials::in_text(text) {
-            self.warn_of_credential("a command", kind, chain.line);
-            return Fate::Gone;
+            self.warn_of_credential("a command", kind, state.line);
+            return Disposition::Dropped;
         }
         if command.is_simple || !text.contains([';', '&', '\n']) {
             let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
-            if let Some(what) = housekeeping(&text, self.past.has_own_python) {
-                self.draft.not_carried(format!("line {}: {what}", chain.line));
-                return Fate::Gone;
+            if let Some(what) = housekeeping(&text, self.history.has_own_python) {
+                self.draft.note_omission(format!("line {}: {what}", state.line));
+                return Disposition::Dropped;
             }
-            // An earlier step may have left files in /tmp.
+            // Emptying /tmp is not mere cleanup if an earlier step may have left files there.
             if empties_a_cache(&text) && (self.steps.is_empty() || !text.contains("/tmp/")) {
-                return Fate::Tidies;
+                return Disposition::Cleanup;
             }
         }
-        let Some(words) = command.words(&chain.variables) else {
-            chain.folder.take_if(|_| pattern!(r"\b(cd|pushd)\b").is_in(text));
-            chain.sets_variables |= pattern!(r"^(export |source |\. |\w+=)").is_in(text);
-            return Fate::Kept;
+        let Some(words) = command.words(&state.variables) else {
+            if pattern!(r"\b(cd|pushd)\b").is_in(text) {
+                state.folder = None;
+            }
+            state.sets_variables |= pattern!(r"^(export |source |\. |\w+=)").is_in(text);
+            return Disposition::Kept;
         };
+        self.import_words(&words, text, state, context)
+    }
+
+    /// Imports a command whose expanded words are known. `text` is the command as it was written.
+    fn import_words(
+        &mut self,
+        words: &[String],
+        text: &str,
+        state: &mut RunState,
+        context: &DockerfileContext,
+    ) -> Disposition {
         let is_inert =
             |word: &String| word == "sudo" || pattern!(r"\A(DEBIAN_FRONTEND|TZ|PIP_NO_CACHE_DIR)=").is_in(word);
         let start = words.iter().take_while(|word| is_inert(word) || pattern!(r"\A\w+=").is_in(word)).count();
-        let own = Vec::from_iter(words[..start].iter().filter(|word| !is_inert(word)).cloned());
+        let inline_env = Vec::from_iter(words[..start].iter().filter(|word| !is_inert(word)).cloned());
         let Some((program, mut rest)) = words[start..].split_first() else {
-            chain.sets_variables |= !own.is_empty();
-            return if own.is_empty() { Fate::Prepares } else { Fate::Kept };
+            state.sets_variables |= !inline_env.is_empty();
+            return if inline_env.is_empty() { Disposition::ShellSetup } else { Disposition::Kept };
         };
+
         let mut program = program.rsplit('/').next().unwrap_or(program);
         let python = pattern!(r"\Apython(3\.\d+|3|)\z").value(program);
         if let [flag, module, after @ ..] = rest
@@ -195,61 +195,50 @@ impl Stage {
         {
             (program, rest) = if program == "uv" { ("pip", &rest[1..]) } else { (module.as_str(), after) };
         }
-        let (verb, has_own_python) = (rest.first().map_or("", String::as_str), self.past.has_own_python);
-        let has_one_venv = !has_own_python && !self.past.has_own_venv && self.venvs.len() <= 1;
+
+        let verb = rest.first().map_or("", String::as_str);
+        let has_own_python = self.history.has_own_python;
+        let has_one_venv = !has_own_python && !self.history.has_own_venv && self.venvs.len() <= 1;
         match program {
             _ if verb == "install" && pattern!(r"\Apip[\d.]*\z").is_in(program) && !has_own_python => {
-                let fate = self.pip(&rest[1..], &own, chain, around);
-                if pattern!(r"\s[\w.-]+>=").is_in(text) && matches!(fate, Fate::Gone) {
-                    let line = chain.line;
-                    self.draft.guessed(format!("line {line}: `>=` is a version, though a shell takes it for `>`"));
+                let disposition = self.import_pip_install(&rest[1..], &inline_env, state, context);
+                if pattern!(r"\s[\w.-]+>=").is_in(text) && matches!(disposition, Disposition::Dropped) {
+                    let line = state.line;
+                    self.draft.note_guess(format!("line {line}: `>=` is a version, though a shell takes it for `>`"));
                 }
-                fate
+                disposition
             }
-            _ if !own.is_empty() => Fate::Kept,
-            "apt" | "apt-get" => self.apt(rest, chain),
+            _ if !inline_env.is_empty() => Disposition::Kept,
+            "apt" | "apt-get" => self.import_apt(rest, state),
             "cd" | "pushd" | "popd" => {
                 let is_plain = !verb.is_empty() && !verb.starts_with(['~', '-']);
-                chain.folder = chain.folder.take().filter(|_| is_plain).map(|folder| joined(&folder, verb));
-                Fate::Prepares
+                state.folder =
+                    if is_plain { state.folder.as_ref().map(|folder| resolve_path(folder, verb)) } else { None };
+                Disposition::ShellSetup
             }
-            "set" => Fate::Prepares,
-            "export" if rest.iter().all(is_inert) => Fate::Prepares,
-            "." | "source" if verb.ends_with("bin/activate") && has_one_venv => Fate::Gone,
+            "set" => Disposition::ShellSetup,
+            "export" if rest.iter().all(is_inert) => Disposition::ShellSetup,
+            "." | "source" if verb.ends_with("bin/activate") && has_one_venv => Disposition::Dropped,
             "export" | "." | "source" => {
-                chain.sets_variables = true;
-                Fate::Kept
+                state.sets_variables = true;
+                Disposition::Kept
             }
-            _ if has_own_python => Fate::Kept,
-            "venv" | "virtualenv" => self.venv(rest, python, chain),
-            "uv" if verb == "venv" => self.venv(&rest[1..], None, chain),
+            _ if has_own_python => Disposition::Kept,
+            "venv" | "virtualenv" => self.import_venv(rest, python, state),
+            "uv" if verb == "venv" => self.import_venv(&rest[1..], None, state),
             "uv" if pattern!(r"\Apython install 3\.\d\d?(\.\d\d?)?\z").is_in(&rest.join(" ")) => {
                 self.packages.python = rest.last().cloned();
-                Fate::Gone
+                Disposition::Dropped
             }
-            "uv" if verb == "sync" => self.sync(&rest[1..], chain, around),
-            "conda" | "mamba" if self.past.lacks_conda => self.conda(rest, chain),
-            "rm" if self.past.lacks_conda => self.remove(rest, chain),
-            _ => Fate::Kept,
+            "uv" if verb == "sync" => self.import_uv_sync(&rest[1..], state, context),
+            "conda" | "mamba" if self.history.lacks_conda => self.import_conda(rest, state),
+            "rm" if self.history.lacks_conda => self.import_rm(rest, state),
+            _ => Disposition::Kept,
         }
     }
 }
 
-fn installs_with_pip(script: &str) -> bool {
-    pattern!(r"\bpip[\d.]* (-\S+ )*(un)?install|\buv (sync|add|pip sync)|\bpip-sync|setup\.py (install|develop)|\bpoetry install")
-        .is_in(script)
-}
-
-/// Whether a script takes packages from an index. Installing a folder without its dependencies takes none.
-pub fn installs_packages(script: &str) -> bool {
-    let mut installs = pattern!(r"\bpip[\d.]* (?:-\S+ )*install ([^;&|\n]*)").values(script);
-    let others = pattern!(
-        r"\b(conda|(micro)?mamba) +(install|create|update|env +(create|update))\b",
-        r"\b(uv (sync|add|pip sync)|pip-sync|(poetry|pdm|pixi|pipenv) (install|sync|add))\b"
-    );
-    others.is_in(script) || installs.any(|words| !pattern!(r"\A--no-deps (-e )?\.\z").is_in(words))
-}
-
+/// Returns whether a command only deletes a package manager's cache or temporary files.
 fn empties_a_cache(command: &str) -> bool {
     let empties = pattern!(
         r"\Arm (-\w+ )+((/var/lib/apt/lists|/var/cache/|(/var)?/tmp/\*|(~|/root)/\.cache)\S* ?)+\z",
@@ -259,7 +248,8 @@ fn empties_a_cache(command: &str) -> bool {
     empties.is_in(command)
 }
 
-/// What a command does and why the recipe has no need of it, if cudabox does the same itself.
+/// Recognises a command whose job cudabox does itself. Returns a description of it, with the reason
+/// why it is dropped.
 fn housekeeping(command: &str, has_own_python: bool) -> Option<&'static str> {
     let repository = pattern!(
         r"\Arm (-\w+ )*(/etc/apt/sources\.list\.d/(cuda|nvidia-ml)\S* ?)+\z",
@@ -285,27 +275,30 @@ fn housekeeping(command: &str, has_own_python: bool) -> Option<&'static str> {
     }
 }
 
-/// As a shell would be given it.
-fn script(instruction: &Instruction) -> String {
+/// Returns the script that a shell would run for this instruction.
+fn shell_script(instruction: &Instruction) -> String {
     match (instruction.list(), &instruction.heredocs[..]) {
-        (Some(words), _) => line_of(&words),
+        (Some(words), _) => command_line(&words),
         (_, [only]) if instruction.text.starts_with("<<") && !instruction.text.contains(' ') => {
-            match only.body.starts_with("#!") {
-                true => format!(
-                    "script=$(mktemp)\ncat > \"$script\" <<'{0}'\n{1}{0}\nchmod +x \"$script\"\n\"$script\"\nrm \"$script\"",
+            if only.body.starts_with("#!") {
+                format!(
+                    "script=$(mktemp)\ncat > \"$script\" <<'{0}'\n{1}{0}\n\
+                     chmod +x \"$script\"\n\"$script\"\nrm \"$script\"",
                     only.name, only.body
-                ),
-                false => only.body.clone(),
+                )
+            } else {
+                only.body.clone()
             }
         }
-        // Without the indentation of its lines, where it is certain which blanks are in quotes.
+        // Remove the indentation of continued lines, if it is certain which spaces are inside
+        // quotes.
         (_, [])
             if instruction.is_continued && !pattern!(r#"[^\x00-\x7f]|\$'|"[^"]*(\$\(|`)"#).is_in(&instruction.text) =>
         {
             split(&instruction.text, '\\').join(" ")
         }
-        (_, heredocs) => {
-            heredocs.iter().fold(instruction.text.clone(), |text, it| format!("{text}\n{}{}", it.body, it.name))
-        }
+        (_, heredocs) => heredocs
+            .iter()
+            .fold(instruction.text.clone(), |text, heredoc| format!("{text}\n{}{}", heredoc.body, heredoc.name)),
     }
 }

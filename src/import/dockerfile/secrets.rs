@@ -1,40 +1,49 @@
-//! Credentials in a Dockerfile. A recipe is stored in its image, so a variable that holds one becomes a secret of the
-//! steps, and anything else that holds one is left out.
+//! Handles credentials in a Dockerfile. A recipe is stored in its image, so it must not hold any. A
+//! variable that holds one becomes a secret of the steps, and any other instruction that holds one
+//! is left out.
 
 use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 
 use super::parse::{Instruction, Keyword};
-use super::stage::Stage;
+use super::stage::DockerfileStage;
 use super::steps::variables_in;
 use crate::model::{Ident, credentials, pattern};
 
-/// Stands for a secret's value while variables are expanded. No Dockerfile holds this character.
-pub const HIDDEN: &str = "\u{1}";
+/// The placeholder for a secret's value during expansion. No accepted Dockerfile contains this
+/// character.
+pub const SECRET_PLACEHOLDER: &str = "\u{1}";
 
 /// The variables that hold credentials, each with the instruction that sets it.
 pub type SecretVariables = BTreeMap<String, Keyword>;
 
-/// The variables that the Dockerfile uses as passwords, whatever they are called.
+/// Returns the variables that the Dockerfile uses as passwords, whatever their names.
 pub fn passwords_in(dockerfile: &str) -> HashSet<&str> {
     let uses = pattern!(
         r"://(?:[^/\s@]*:)?\$\{?(\w+)\}?@",
         r#"(?i)(?:authorization: *(?:bearer|basic|token) +|--(?:password|token|api-key)[ =]"?)\$\{?(\w+)"#
     );
-    // In `ssh://$USER@host` it is a name.
+    // In `ssh://$USER@host`, the variable is a user name.
     let is_name = pattern!(r"(?i)(USER|USERNAME|LOGIN)\z");
     uses.values(dockerfile).filter(|name| !is_name.is_in(name)).collect()
 }
 
-/// The name of the secret that stands for a variable.
-pub fn secret_of(variable: &str) -> Option<Ident> {
+/// Returns the id of the secret that replaces a variable.
+pub fn secret_id(variable: &str) -> Option<Ident> {
     variable.to_lowercase().parse().ok()
 }
 
-impl Stage {
-    /// Takes the variable as a secret if it holds a credential, and tells whether it did.
-    pub fn hide(&mut self, keyword: Keyword, name: &str, value: &str, is_password: bool, line: usize) -> bool {
-        let is_secret = value.contains(HIDDEN) || is_password || credentials::in_variable(name, value);
+impl DockerfileStage {
+    /// Turns the variable into a secret if it holds a credential. Returns whether it did.
+    pub fn convert_to_secret(
+        &mut self,
+        keyword: Keyword,
+        name: &str,
+        value: &str,
+        is_password: bool,
+        line: usize,
+    ) -> bool {
+        let is_secret = value.contains(SECRET_PLACEHOLDER) || is_password || credentials::in_variable(name, value);
         if !is_secret || value.is_empty() {
             Rc::make_mut(&mut self.secrets).remove(name);
             return false;
@@ -42,7 +51,7 @@ impl Stage {
         Rc::make_mut(&mut self.args).remove(name);
         Rc::make_mut(&mut self.env).remove(name);
         Rc::make_mut(&mut self.secrets).insert(name.into(), keyword);
-        let mut fix = match secret_of(name) {
+        let mut fix = match secret_id(name) {
             Some(id) => format!("if a step lists it under `secrets`, build with `--secret id={id},env={name}`"),
             None => "give it through a step's `secrets`".into(),
         };
@@ -50,24 +59,27 @@ impl Stage {
             fix += &format!("; give it to a container with `-e {name}`");
         }
         let what = format!("line {line}: the value of {name}, which looks like a secret, and would stay in the image");
-        self.draft.warn(what, &fix);
+        self.draft.warn_omission(what, &fix);
         true
     }
 
-    /// Tells whether the instruction is left out for a credential. `RUN`, `ARG` and `ENV` are judged in their parts.
-    pub fn leaves_out(&mut self, instruction: &Instruction) -> bool {
+    /// Warns if the instruction holds a credential, and returns whether it must be left out. `RUN`,
+    /// `ARG` and `ENV` are checked later, one command or variable at a time.
+    pub fn reject_if_credential(&mut self, instruction: &Instruction) -> bool {
         use Keyword::{Arg, Cmd, Entrypoint, Env, Healthcheck, Onbuild, Run};
         if matches!(instruction.keyword, Arg | Env | Onbuild | Run) {
             return false;
         }
         let mut texts = vec![instruction.text.as_str()];
         texts.extend(instruction.flags.iter().map(|(_, value)| value.as_str()));
-        texts.extend(instruction.heredocs.iter().filter(|it| it.expands).map(|it| it.body.as_str()));
-        // The container's shell replaces the variables of a command, so their values are not in the recipe.
+        texts
+            .extend(instruction.heredocs.iter().filter(|heredoc| heredoc.expands).map(|heredoc| heredoc.body.as_str()));
+        // The container's shell expands the variables in a command, so their values do not reach
+        // the recipe.
         let is_expanded = !matches!(instruction.keyword, Cmd | Entrypoint | Healthcheck);
         let names_secret = |text: &&str| variables_in(text).iter().any(|name| self.secrets.contains_key(*name));
         let mut kind = (is_expanded && texts.iter().any(names_secret)).then_some("a secret");
-        texts.extend(instruction.heredocs.iter().map(|it| it.body.as_str()));
+        texts.extend(instruction.heredocs.iter().map(|heredoc| heredoc.body.as_str()));
         kind = kind.or_else(|| texts.into_iter().find_map(credentials::in_text));
         if let Some(kind) = kind {
             self.warn_of_credential(&format!("this {}", instruction.keyword), kind, instruction.line);
@@ -75,8 +87,9 @@ impl Stage {
         kind.is_some()
     }
 
+    /// Warns that `what` is left out because it holds a credential of the given `kind`.
     pub fn warn_of_credential(&mut self, what: &str, kind: &str, line: usize) {
         let what = format!("line {line}: {what}, since it holds {kind}, which would stay in the image");
-        self.draft.warn(what, "do it in a `run` step that reads the value from its `secrets`");
+        self.draft.warn_omission(what, "do it in a `run` step that reads the value from its `secrets`");
     }
 }

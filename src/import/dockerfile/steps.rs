@@ -1,4 +1,5 @@
-//! What is left to do in order, and how a recipe's `steps` say it.
+//! Defines the steps that remain after packages have become keys, and writes them as a recipe's
+//! `steps`.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -6,60 +7,69 @@ use std::rc::Rc;
 
 use serde_json::{Value, json};
 
-use super::copy::is_the_systems;
+use super::copy::is_system_folder;
 use super::parse::Keyword;
-use super::secrets::{SecretVariables, secret_of};
-use super::shell::{line_of, quoted};
-use super::stage::{OWN_PATH, Stage};
+use super::secrets::{SecretVariables, secret_id};
+use super::shell::{command_line, quote};
+use super::stage::{DockerfileStage, PATH_PLACEHOLDER};
 use super::words::Variables;
 use crate::model::{Result, pattern};
 
+/// One step of a stage.
 #[derive(Clone, PartialEq)]
-pub enum Step {
+pub enum ImportedStep {
+    /// The commands that remain of a `RUN` instruction.
     Run {
         script: String,
         shell: Option<Vec<String>>,
-        setting: Setting,
+        environment: RunEnvironment,
         secrets: Vec<String>,
     },
-    /// A command of import's own, which needs no setting.
-    Plain(String),
+    /// A command that `import` generated, which does not depend on the `RUN` environment.
+    Generated(String),
     Copy {
         path: String,
-        to: Destination,
-        from: Origin,
+        to: StepDestination,
+        from: StepSource,
     },
     Download {
         url: String,
-        to: Destination,
+        to: StepDestination,
     },
 }
 
+/// Where a copied or downloaded file goes.
 #[derive(Clone, PartialEq)]
-pub struct Destination {
+pub struct StepDestination {
     pub path: String,
     pub owner: Option<String>,
 }
 
-impl Destination {
-    fn of(&self, mut step: Value) -> Value {
+impl StepDestination {
+    /// Adds the `to` and `owner` keys to a step.
+    fn add_to(&self, mut step: Value) -> Value {
         step["to"] = self.path.as_str().into();
-        self.owner.iter().for_each(|owner| step["owner"] = owner.as_str().into());
+        if let Some(owner) = &self.owner {
+            step["owner"] = owner.as_str().into();
+        }
         step
     }
 }
 
+/// Where a copied file comes from.
 #[derive(Clone, PartialEq)]
-pub enum Origin {
+pub enum StepSource {
+    /// The build context.
     Folder,
-    /// By its position.
+    /// An earlier stage, by its index.
     Stage(usize),
     Image(String),
 }
 
-/// What Docker gives a `RUN`. A recipe's steps all run as root, with the image's last variables and folder.
+/// The environment that Docker gives a `RUN` instruction. A recipe's steps all run as root, with
+/// the image's final variables and working directory, so each step must restore the differences.
 #[derive(Clone, PartialEq)]
-pub struct Setting {
+pub struct RunEnvironment {
     pub workdir: String,
     pub user: Option<String>,
     pub env: Rc<Variables>,
@@ -67,11 +77,12 @@ pub struct Setting {
     pub secrets: Rc<SecretVariables>,
 }
 
-impl Step {
+impl ImportedStep {
+    /// Returns roughly how many bytes the step adds to the recipe.
     pub fn bytes(&self) -> usize {
         match self {
-            Self::Run { script, setting, .. } => script.len() + setting.workdir.len(),
-            Self::Plain(command) => command.len(),
+            Self::Run { script, environment, .. } => script.len() + environment.workdir.len(),
+            Self::Generated(command) => command.len(),
             Self::Copy { path: source, to, .. } | Self::Download { url: source, to } => source.len() + to.path.len(),
         }
     }
@@ -81,58 +92,67 @@ impl Step {
     }
 }
 
-pub struct Writer<'a> {
-    stages: &'a [Stage],
+/// Writes the steps of a Dockerfile's stages as recipe values.
+pub struct StepWriter<'a> {
+    stages: &'a [DockerfileStage],
     /// The Dockerfile's text.
-    pub whole: &'a str,
+    pub dockerfile: &'a str,
+    /// The variables that the Dockerfile refers to anywhere.
     named: HashSet<&'a str>,
-    /// Each step may repeat every variable, so a short Dockerfile can make a huge recipe.
+    /// The size of the steps so far. Each step may repeat every variable, so a short Dockerfile can
+    /// produce a huge recipe.
     bytes: usize,
 }
 
-impl<'a> Writer<'a> {
-    pub fn new(stages: &'a [Stage], whole: &'a str) -> Self {
-        Self { stages, whole, named: variables_in(whole), bytes: 0 }
+impl<'a> StepWriter<'a> {
+    pub fn new(stages: &'a [DockerfileStage], dockerfile: &'a str) -> Self {
+        Self { stages, dockerfile, named: variables_in(dockerfile), bytes: 0 }
     }
 
-    /// `inherited` is the variables that the stage gets from the image.
-    pub fn steps(&mut self, stage: &Stage, inherited: &Variables) -> Result<Vec<Value>> {
-        let mut last = inherited.clone();
-        last.extend(Variables::clone(&stage.env));
-        let (mut made, mut steps) = (vec!["/", &stage.workdir], Vec::new());
-        let mut unnamed = Vec::from_iter(Path::new(&stage.workdir).ancestors().filter_map(Path::to_str));
-        unnamed.retain(|folder| !is_the_systems(folder));
-        let named_by_steps = stage.steps.iter().filter_map(Step::script).flat_map(variables_in).collect();
+    /// Returns the stage's `steps`. `inherited` holds the variables that the stage gets from the
+    /// image.
+    pub fn steps(&mut self, stage: &DockerfileStage, inherited: &Variables) -> Result<Vec<Value>> {
+        let mut final_env = inherited.clone();
+        final_env.extend(Variables::clone(&stage.env));
+        let mut created_folders = vec!["/", &stage.workdir];
+        let mut steps = Vec::new();
+        let mut unmentioned_folders = Vec::from_iter(Path::new(&stage.workdir).ancestors().filter_map(Path::to_str));
+        unmentioned_folders.retain(|folder| !is_system_folder(folder));
+        let named_by_steps = stage.steps.iter().filter_map(ImportedStep::script).flat_map(variables_in).collect();
+
         for step in &stage.steps {
             let step = match step {
-                Step::Plain(command) => json!({"run": command}),
-                Step::Download { url, to } => to.of(json!({"download": url})),
-                Step::Copy { path, to, from } => to.of(match from {
-                    Origin::Folder => json!({"copy": path}),
-                    Origin::Stage(at) => json!({"copy": path, "from": self.stages[*at].name}),
-                    Origin::Image(image) => json!({"copy": path, "from": image}),
+                ImportedStep::Generated(command) => json!({"run": command}),
+                ImportedStep::Download { url, to } => to.add_to(json!({"download": url})),
+                ImportedStep::Copy { path, to, from } => to.add_to(match from {
+                    StepSource::Folder => json!({"copy": path}),
+                    StepSource::Stage(index) => json!({"copy": path, "from": self.stages[*index].name}),
+                    StepSource::Image(image) => json!({"copy": path, "from": image}),
                 }),
-                Step::Run { script, shell, setting, secrets } => {
-                    let mut commands = variables(script, setting, &last, &self.named);
+                ImportedStep::Run { script, shell, environment, secrets } => {
+                    let mut commands = restore_variables(script, environment, &final_env, &self.named);
                     let mut secrets = secrets.clone();
-                    for variable in self.secrets_read(script, setting, &named_by_steps) {
-                        let Some(id) = secret_of(variable) else { continue };
+                    for variable in self.secrets_read(script, environment, &named_by_steps) {
+                        let Some(id) = secret_id(variable) else { continue };
                         commands.push(format!("export {variable}=\"$(cat /run/secrets/{id})\""));
                         if !secrets.contains(&id.to_string()) {
                             secrets.push(id.to_string());
                         }
                     }
-                    let folder = quoted(&setting.workdir);
-                    if !made.contains(&setting.workdir.as_str()) {
-                        made.push(&setting.workdir);
-                        commands.push(match setting.user.as_deref().and_then(|user| user.split(':').next()) {
-                            Some(user) => format!("{{ [ -d {folder} ] || install -d -o {} {folder}; }}", quoted(user)),
+
+                    let folder = quote(&environment.workdir);
+                    if !created_folders.contains(&environment.workdir.as_str()) {
+                        created_folders.push(&environment.workdir);
+                        commands.push(match environment.user.as_deref().and_then(|user| user.split(':').next()) {
+                            Some(user) => format!("{{ [ -d {folder} ] || install -d -o {} {folder}; }}", quote(user)),
                             None => format!("mkdir -p {folder}"),
                         });
                     }
-                    commands.extend((setting.workdir != stage.workdir).then(|| format!("cd {folder}")));
-                    commands.extend(making_room(script, setting, &stage.workdir, &mut unnamed));
-                    commands.push(wrapped(script, shell.as_deref(), setting.user.as_deref()));
+                    if environment.workdir != stage.workdir {
+                        commands.push(format!("cd {folder}"));
+                    }
+                    commands.extend(vacate_workdir(script, environment, &stage.workdir, &mut unmentioned_folders));
+                    commands.push(wrap_in_shell_and_user(script, shell.as_deref(), environment.user.as_deref()));
                     let mut step = json!({"run": commands.join(if script.contains('\n') { "\n" } else { " && " })});
                     if !secrets.is_empty() {
                         step["secrets"] = json!(secrets);
@@ -141,21 +161,29 @@ impl<'a> Writer<'a> {
                 }
             };
             self.bytes += step.to_string().len();
-            super::refuse_too_long(self.bytes)?;
+            super::check_recipe_size(self.bytes)?;
             steps.push(step);
         }
         Ok(steps)
     }
 
-    /// A secret goes to the steps that name it. One that no step names is there for a program to read, unless it is an
-    /// `ARG` from which another variable is made.
-    fn secrets_read<'s>(&self, script: &str, setting: &'s Setting, named_by_steps: &HashSet<&str>) -> Vec<&'s str> {
-        let own = variables_in(script);
+    /// Returns the secret variables that a step needs.
+    ///
+    /// A step gets the secrets that it refers to. A secret that no step refers to is presumably
+    /// read by a program, so every step gets it, unless it is an `ARG` that only defines another
+    /// variable.
+    fn secrets_read<'s>(
+        &self,
+        script: &str,
+        environment: &'s RunEnvironment,
+        named_by_steps: &HashSet<&str>,
+    ) -> Vec<&'s str> {
+        let named_here = variables_in(script);
         let is_read = |name: &str, keyword: Keyword| {
             let is_for_programs = keyword == Keyword::Env || !self.named.contains(name);
-            own.contains(name) || (is_for_programs && !named_by_steps.contains(name))
+            named_here.contains(name) || (is_for_programs && !named_by_steps.contains(name))
         };
-        setting
+        environment
             .secrets
             .iter()
             .filter(|(name, keyword)| is_read(name, **keyword))
@@ -164,71 +192,89 @@ impl<'a> Writer<'a> {
     }
 }
 
-/// A recipe makes its `workdir` before the first step. `unnamed` is that and the folders above it, while no step has
-/// named them: the first that does may be the one that makes it, as `useradd` and `git clone` do.
-fn making_room(script: &str, setting: &Setting, workdir: &str, unnamed: &mut Vec<&str>) -> Option<String> {
-    unnamed.retain(|folder| !Path::new(&setting.workdir).starts_with(folder));
+/// Returns a command that removes the empty working directory for the duration of a script that may
+/// create it, as `useradd` and `git clone` do.
+///
+/// A recipe creates its `workdir` before the first step, which would make those commands fail.
+/// `unmentioned` holds that directory and its parents until a step mentions them.
+fn vacate_workdir(
+    script: &str,
+    environment: &RunEnvironment,
+    workdir: &str,
+    unmentioned: &mut Vec<&str>,
+) -> Option<String> {
+    unmentioned.retain(|folder| !Path::new(&environment.workdir).starts_with(folder));
     let words: HashSet<_> = script.split(|c: char| c.is_whitespace() || "/'\";".contains(c)).collect();
     let is_named = |folder: &&str| folder.rsplit('/').next().is_some_and(|name| words.contains(name));
-    let outermost = unnamed.iter().rposition(is_named)?;
-    let folders = Vec::from_iter(unnamed[..=outermost].iter().map(|folder| quoted(folder))).join(" ");
-    let is_a_home = unnamed[outermost].starts_with("/home/") || script.contains(unnamed[outermost]);
-    unnamed.retain(|folder| !is_named(folder));
+    let outermost = unmentioned.iter().rposition(is_named)?;
+    let folders = Vec::from_iter(unmentioned[..=outermost].iter().map(|folder| quote(folder))).join(" ");
+    let is_a_home = unmentioned[outermost].starts_with("/home/") || script.contains(unmentioned[outermost]);
+    unmentioned.retain(|folder| !is_named(folder));
     let makes_a_home = is_a_home && pattern!(r"\b(useradd|adduser) ").is_in(script);
     if !makes_a_home && !pattern!(r"\b(clone |mkdir [^-]|ln -s|mv )").is_in(script) {
         return None;
     }
-    let restore = quoted(&format!("mkdir -p {}", quoted(workdir)));
+    let restore = quote(&format!("mkdir -p {}", quote(workdir)));
     Some(format!("rmdir --ignore-fail-on-non-empty {folders} && trap {restore} EXIT"))
 }
 
+/// Returns the names of the variables that `text` refers to.
 pub fn variables_in(text: &str) -> HashSet<&str> {
     pattern!(r"\$\{?#?(\w+)").values(text).collect()
 }
 
-fn wrapped(script: &str, shell: Option<&[String]>, user: Option<&str>) -> String {
-    let shell = shell.filter(|shell| shell != &["/bin/sh", "-c"]).map(line_of);
-    let Some(user) = user else { return shell.map_or(script.into(), |shell| format!("{shell} {}", quoted(script))) };
+/// Wraps a script so that it runs with the Dockerfile's `SHELL` and `USER`.
+fn wrap_in_shell_and_user(script: &str, shell: Option<&[String]>, user: Option<&str>) -> String {
+    let shell = shell.filter(|shell| shell != &["/bin/sh", "-c"]).map(command_line);
+    let Some(user) = user else { return shell.map_or(script.into(), |shell| format!("{shell} {}", quote(script))) };
     let become_user = match user.split_once(':').unwrap_or((user, "")) {
-        // A number may belong to no account.
+        // A numeric id may have no account, which `runuser` needs.
         (id, group) if id.bytes().all(|byte| byte.is_ascii_digit()) => {
             format!(
                 "setpriv --reuid={id} --regid={} --clear-groups",
-                if group.is_empty() { "0".into() } else { quoted(group) }
+                if group.is_empty() { "0".into() } else { quote(group) }
             )
         }
-        (name, "") => format!("runuser -u {} --", quoted(name)),
-        (name, group) => format!("runuser -u {} -g {} --", quoted(name), quoted(group)),
+        (name, "") => format!("runuser -u {} --", quote(name)),
+        (name, group) => format!("runuser -u {} -g {} --", quote(name), quote(group)),
     };
-    format!("{become_user} {} {}", shell.as_deref().unwrap_or("sh -c"), quoted(script))
+    format!("{become_user} {} {}", shell.as_deref().unwrap_or("sh -c"), quote(script))
 }
 
-/// The commands that bring the image's `last` variables back to what they were at this step.
-fn variables(script: &str, setting: &Setting, last: &Variables, named: &HashSet<&str>) -> Vec<String> {
-    let own = variables_in(script);
-    // An ARG that the Dockerfile never names is there for a program to read, and so are the compilers' own.
+/// Returns the commands that change the image's final variables back to their values at this step.
+fn restore_variables(
+    script: &str,
+    environment: &RunEnvironment,
+    final_env: &Variables,
+    named: &HashSet<&str>,
+) -> Vec<String> {
+    let named_here = variables_in(script);
+    // An `ARG` that the Dockerfile never refers to is presumably read by a program, and so are the
+    // variables that compilers use.
     let is_read = |name: &str| {
-        own.contains(name)
+        named_here.contains(name)
             || !named.contains(name)
             || pattern!(r"ARCH_LIST|ARCHITECTURES|JOBS|FLAGS|^CMAKE_").is_in(name)
     };
-    let has_grown = |path: &str| last.get("PATH").is_some_and(|last| last.contains(path));
-    let args = setting.args.iter().filter(|(name, _)| is_read(name) && !setting.env.contains_key(*name));
+    let has_grown = |path: &str| final_env.get("PATH").is_some_and(|final_path| final_path.contains(path));
+    let args = environment.args.iter().filter(|(name, _)| is_read(name) && !environment.env.contains_key(*name));
     let differing = args
-        .chain(setting.env.iter())
-        .filter(|(name, value)| last.get(*name) != Some(value) && !(*name == "PATH" && has_grown(value)));
-    let mut set: Vec<_> =
-        differing.map(|(name, value)| format!("{name}={}", quoted(value).replace(OWN_PATH, "'\"$PATH\"'"))).collect();
+        .chain(environment.env.iter())
+        .filter(|(name, value)| final_env.get(*name) != Some(value) && !(*name == "PATH" && has_grown(value)));
+    let mut set: Vec<_> = differing
+        .map(|(name, value)| format!("{name}={}", quote(value).replace(PATH_PLACEHOLDER, "'\"$PATH\"'")))
+        .collect();
     if pattern!(r"\b(apt|apt-get|dpkg\S*) ").is_in(script) && !script.contains("DEBIAN_FRONTEND") {
         set.push("DEBIAN_FRONTEND=noninteractive".into());
     }
-    // Set early, these would change what a step fetches, loads or compiles.
-    let is_early = |name: &&String| {
+    // If these were set earlier than in the Dockerfile, they would change what a step downloads,
+    // loads or compiles.
+    let is_set_too_early = |name: &&String| {
         pattern!(r"(?i)OFFLINE|PROXY|INDEX|^(LD_PRELOAD|NODE_ENV|PYTHON(PATH|HOME)|FORCE_CUDA|CC|CXX)$").is_in(name)
-            && !setting.env.contains_key(*name)
-            && !setting.args.contains_key(*name)
+            && !environment.env.contains_key(*name)
+            && !environment.args.contains_key(*name)
     };
-    let unset: Vec<_> = last.keys().filter(is_early).cloned().collect();
+    let unset: Vec<_> = final_env.keys().filter(is_set_too_early).cloned().collect();
     let commands = [("unset", unset), ("export", set)].into_iter().filter(|(_, words)| !words.is_empty());
     commands.map(|(command, words)| format!("{command} {}", words.join(" "))).collect()
 }

@@ -1,3 +1,5 @@
+//! Tests the conversion of Dockerfiles to recipes.
+
 use std::fs;
 use std::process::Command;
 
@@ -5,24 +7,27 @@ use proptest::prelude::*;
 
 use super::parse::{Keyword, parse};
 use super::words::{Reader, Variables, expand};
-use super::{Request, import, is_one, shell};
+use super::{Request, import, is_dockerfile, shell};
 use crate::import::{Aim, Imported};
 use crate::model::{Cause, Result};
 
 const DEVEL: &str = "FROM nvidia/cuda:12.6.3-devel-ubuntu24.04\n";
 
-fn imported(text: &str, aim: Aim, files: &[(&str, &str)]) -> Result<Imported> {
+fn imported(text: &str, mode: Aim, files: &[(&str, &str)]) -> Result<Imported> {
     let folder = tempfile::tempdir().unwrap();
-    files.iter().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
+    for (name, text) in files {
+        fs::write(folder.path().join(name), text).unwrap();
+    }
     let out = &folder.path().join("cudabox.yaml");
-    import(&Request { text, out, build_args: &[], target: None, ignored: &Default::default() }, aim)
+    import(&Request { text, out, build_args: &[], target: None, ignored: &Default::default() }, mode)
 }
 
-/// The recipe of what follows a `FROM`.
+/// Imports a Dockerfile that has `rest` after a CUDA `FROM`, and returns the recipe.
 fn recipe(rest: &str) -> String {
     imported(&format!("{DEVEL}{rest}"), Aim::Faithful, &[]).unwrap().text
 }
 
+/// Returns the scripts of a recipe's `run` steps.
 fn scripts(recipe: &str) -> Vec<String> {
     let keys: serde_json::Value = serde_saphyr::from_str(recipe).unwrap();
     keys["steps"].as_array().into_iter().flatten().filter_map(|step| Some(step["run"].as_str()?.into())).collect()
@@ -30,7 +35,9 @@ fn scripts(recipe: &str) -> Vec<String> {
 
 #[track_caller]
 fn assert_has(text: &str, parts: &[&str]) {
-    parts.iter().for_each(|part| assert!(text.contains(part), "no `{part}` in:\n{text}"));
+    for part in parts {
+        assert!(text.contains(part), "no `{part}` in:\n{text}");
+    }
 }
 
 #[test]
@@ -128,7 +135,7 @@ fn a_runtime_image_keeps_the_tools_that_it_was_given() {
 }
 
 #[test]
-fn what_depends_on_an_earlier_step_is_not_lifted_above_it() {
+fn a_command_that_depends_on_an_earlier_step_stays_a_step() {
     for (before, command) in [
         ("RUN add-apt-repository ppa:a/b\nRUN ", "apt-get update && apt-get install -y thing"),
         ("RUN sh Miniforge3.sh -b\nRUN ", "pip install thing"),
@@ -150,7 +157,7 @@ fn what_depends_on_an_earlier_step_is_not_lifted_above_it() {
 }
 
 #[test]
-fn what_only_served_apt_goes_with_it_and_a_step_gets_its_lists() {
+fn apt_housekeeping_is_dropped_and_a_kept_install_updates_first() {
     let text = recipe(
         "RUN sed -i s/archive.ubuntu.com/example.com/ /etc/apt/sources.list && apt-get update\n\
          RUN apt-get install -y git && apt-mark hold git && apt-get clean && rm -rf /tmp/* /var/lib/apt/lists/*\n\
@@ -161,7 +168,7 @@ fn what_only_served_apt_goes_with_it_and_a_step_gets_its_lists() {
 }
 
 #[test]
-fn a_stage_follows_those_that_it_copies_from_and_says_only_what_differs() {
+fn stages_are_ordered_by_dependency_and_set_only_differing_keys() {
     let text = recipe(
         "RUN make\nFROM nvidia/cuda:12.6.3-devel-ubuntu24.04 AS A_b\nCOPY --from=0 /a /a\n\
          FROM ubuntu:24.04\nRUN pip install numpy\nCOPY --from=a_B /a /a",
@@ -176,12 +183,12 @@ fn a_stage_follows_those_that_it_copies_from_and_says_only_what_differs() {
 
 #[test]
 fn python_packages_that_are_copied_from_a_stage_become_the_images_own() {
-    let of = |build: &str, path: &str| recipe(&format!("RUN {build}\n{DEVEL}COPY --from=0 {path} {path}"));
+    let recipe_for = |build: &str, path: &str| recipe(&format!("RUN {build}\n{DEVEL}COPY --from=0 {path} {path}"));
     for path in ["/usr/local/lib/python3.12/dist-packages", "/env"] {
-        let text = of("python3 -m venv /env && pip install numpy", path);
+        let text = recipe_for("python3 -m venv /env && pip install numpy", path);
         assert!(text.contains("\npip:\n  - numpy\n") && !text.contains("stages"), "{text}");
     }
-    let text = of("python3 -m venv /app/env && pip install .", "/app");
+    let text = recipe_for("python3 -m venv /app/env && pip install .", "/app");
     assert_has(&text, &["{copy: /opt/venv, from: stage0, to: /opt/venv}\n  - {copy: /app, from: stage0, to: /app}"]);
 }
 
@@ -199,20 +206,21 @@ fn uv_sync_becomes_a_project() {
 #[test]
 fn a_requirements_file_is_traced_to_the_recipes_folder() {
     let files = [("a.txt", "numpy\n"), ("b.txt", "-e .\n")];
-    let of = |rest: &str| imported(&format!("{DEVEL}WORKDIR /app\n{rest}"), Aim::Faithful, &files).unwrap().text;
+    let recipe_for =
+        |rest: &str| imported(&format!("{DEVEL}WORKDIR /app\n{rest}"), Aim::Faithful, &files).unwrap().text;
     for lifted in [
         "COPY *.txt ./\nRUN pip install -r a.txt",
         "COPY . src\nRUN cd src && pip install -r a.txt",
         "COPY a.txt /r\nRUN pip install -r /r",
     ] {
-        assert_has(&of(lifted), &["pip:\n  - \"-r a.txt\"\n"]);
+        assert_has(&recipe_for(lifted), &["pip:\n  - \"-r a.txt\"\n"]);
     }
     for kept in ["COPY . .\nRUN pip install -r b.txt", "COPY . .\nRUN sed -i d a.txt && pip install -r a.txt"] {
-        assert!(scripts(&of(kept))[0].contains("pip install -r"), "{kept}");
+        assert!(scripts(&recipe_for(kept))[0].contains("pip install -r"), "{kept}");
     }
 }
 
-/// Runs the steps of a Dockerfile of this test's own.
+/// Runs the imported steps in a real shell, inside a temporary directory.
 #[cfg(target_os = "linux")]
 #[test]
 fn steps_see_the_folder_and_the_variables_that_docker_would_give_them() {
@@ -259,35 +267,35 @@ fn a_virtual_environment_becomes_a_link_to_the_images_own() {
 }
 
 #[test]
-fn faults_are_told_with_their_line_and_fixed_where_they_are_keys() {
+fn problems_are_reported_by_line_and_fixed_if_they_are_keys() {
     let text = format!(
         "{DEVEL}RUN apt-get install -y nvidia-driver-550 nvidia-cuda-toolkit\nENV CUDA_VISIBLE_DEVICES=\"\"\n\
          RUN cp cudnn/lib/libcudnn* /usr/local/cuda/lib64\n\
          RUN ln -s /usr/local/cuda/lib64/stubs/libcuda.so /usr/lib/libcuda.so.1\nENV LD_LIBRARY_PATH=/usr/local/cuda/lib64:/app\n\
          COPY --from=a/b /lib/libcudnn.so.8 /usr/lib/\nRUN ldconfig /usr/local/cuda/compat"
     );
-    let warnings = |aim| {
-        let Imported { text, notes } = imported(&text, aim, &[]).unwrap();
+    let warnings = |mode| {
+        let Imported { text, notes } = imported(&text, mode, &[]).unwrap();
         let warnings = notes.into_iter().filter(|note| ![Cause::Repaired, Cause::Guessed].contains(&note.cause));
         (text, Vec::from_iter(warnings.map(|note| format!("{} {:.6}", note.cause, note.message))))
     };
-    let of_keys = ["driver-in-image line 2", "wrong-nvcc-on-path line 2", "gpu-hidden line 3"];
-    let of_steps = [
+    let in_keys = ["driver-in-image line 2", "wrong-nvcc-on-path line 2", "gpu-hidden line 3"];
+    let in_steps = [
         "library-shadowed line 4",
         "stub-library-loaded line 5",
         "library-shadowed line 7",
         "compat-library-mismatch line 8",
     ];
-    let (faithful, told) = warnings(Aim::Faithful);
-    assert_eq!(told, [&of_keys[..], &of_steps].concat());
+    let (faithful, reported) = warnings(Aim::Faithful);
+    assert_eq!(reported, [&in_keys[..], &in_steps].concat());
     assert_has(&faithful, &["  - nvidia-driver-550", "CUDA_VISIBLE_DEVICES: \"\""]);
-    let (fixed, told) = warnings(Aim::Fixed);
-    assert_eq!(told, of_steps);
+    let (fixed, reported) = warnings(Aim::Fixed);
+    assert_eq!(reported, in_steps);
     assert!(!fixed.contains("apt:") && fixed.contains("env:\n  LD_LIBRARY_PATH: /app\n"), "{fixed}");
 }
 
 #[test]
-fn what_extends_a_variable_or_a_requirement_keeps_the_rest_of_it() {
+fn extending_a_variable_or_requirement_keeps_its_earlier_value() {
     let text = recipe(
         "ENV NVIDIA_DRIVER_CAPABILITIES=$NVIDIA_DRIVER_CAPABILITIES,video LD_LIBRARY_PATH=/a\nENV LD_LIBRARY_PATH=\n\
          RUN pip install 'fsspec[s3]'\nRUN pip install 'fsspec[gcs]'\nRUN pip install fsspec==2024.10.0",
@@ -336,8 +344,8 @@ fn a_mistake_or_a_limit_is_named() {
 }
 
 #[test]
-fn a_dockerfile_is_told_from_a_message_that_quotes_one() {
-    let is = |name: &str, text: &str| is_one(name.as_ref(), text);
+fn a_report_that_quotes_a_dockerfile_is_not_a_dockerfile() {
+    let is = |name: &str, text: &str| is_dockerfile(name.as_ref(), text);
     assert!(is("docker/Dockerfile.gpu", "") && is("cuda.dockerfile", "") && is("-", &format!("# a\n\nARG V\n{DEVEL}")));
     assert!(!is("-", &format!("{DEVEL}fails with: no CUDA")) && !is("a.txt", "From what I see it is CUDA 12.4"));
 }
@@ -346,7 +354,7 @@ proptest! {
     #![proptest_config(crate::tests::seeded(300))]
 
     #[test]
-    fn how_it_is_typed_changes_no_instruction(
+    fn case_comments_and_continuations_do_not_change_instructions(
         instructions in prop::collection::vec((0..4usize, prop::collection::vec("[a-z=/$.]{1,6}", 1..5), any::<[bool; 3]>()), 1..6),
         escape in prop::sample::select(&['\\', '`']),
     ) {

@@ -1,30 +1,35 @@
-//! Quotes and variables in a word, as Docker reads them and as a shell does.
+//! Expands the quotes and variables in a word, as Docker does or as a shell does.
 
 use std::collections::BTreeMap;
 
 use regex::{NoExpand, Regex};
 
-/// Values can double at each `ENV`.
+/// The limit on an expanded word. Without it, a value could double at each `ENV`.
 const MAX_BYTES: usize = 64 << 10;
 const MAX_DEPTH: usize = 16;
 
+/// The values of variables, by name.
+// RENAME: DockerfileVariables
 pub type Variables = BTreeMap<String, String>;
 
+/// The rules by which a word is expanded.
 #[derive(Clone, Copy, PartialEq)]
+// RENAME: ExpansionMode
 pub enum Reader {
-    /// With its escape character. A variable that is not set is empty.
+    /// Docker's rules, with this escape character. An unset variable is empty.
     Docker(char),
-    /// What only running it could tell is refused.
+    /// A shell's rules. Anything that cannot be known without running the shell is an error.
     Shell,
-    /// The body of a here-document, in which quotes are text.
+    /// The rules for a here-document's body, in which quotes are ordinary text.
     Heredoc,
 }
 
-/// Why not, in words that follow a line's number.
-type Read<T> = Result<T, &'static str>;
+/// A result whose error is the text to show after a line number.
+type ExpansionResult<T> = Result<T, &'static str>;
 
-pub fn expand(word: &str, variables: &Variables, reader: Reader) -> Read<String> {
-    Expansion { rest: word, variables, reader, depth: 0 }.until(None)
+/// Returns `word` with its quotes removed and its variables replaced.
+pub fn expand(word: &str, variables: &Variables, reader: Reader) -> ExpansionResult<String> {
+    Expansion { rest: word, variables, reader, depth: 0 }.read_until(None)
 }
 
 struct Expansion<'a> {
@@ -41,11 +46,15 @@ impl Expansion<'_> {
         Some(c)
     }
 
-    fn takes(&mut self, start: &str) -> bool {
-        self.rest.strip_prefix(start).map(|rest| self.rest = rest).is_some()
+    /// Consumes `start` if the remaining text begins with it, and returns whether it did.
+    fn skip_prefix(&mut self, start: &str) -> bool {
+        let Some(rest) = self.rest.strip_prefix(start) else { return false };
+        self.rest = rest;
+        true
     }
 
-    fn until(&mut self, end: Option<char>) -> Read<String> {
+    /// Expands the text up to the character `end`, or up to the end of the word.
+    fn read_until(&mut self, end: Option<char>) -> ExpansionResult<String> {
         let escape = if let Reader::Docker(escape) = self.reader { escape } else { '\\' };
         let has_quotes = self.reader != Reader::Heredoc;
         let mut text = String::new();
@@ -56,19 +65,20 @@ impl Expansion<'_> {
                 Some(c) if c == escape => {
                     let is_special = |next: char| next == '$' || next == escape || (next == '"' && has_quotes);
                     let takes_any = has_quotes && end != Some('"');
-                    match self.rest.starts_with(|next| takes_any || is_special(next)) {
-                        true => text.extend(self.next()),
-                        false => text.push(c),
+                    if self.rest.starts_with(|next| takes_any || is_special(next)) {
+                        text.extend(self.next());
+                    } else {
+                        text.push(c);
                     }
                 }
-                Some('"') if has_quotes => text += &self.within('"')?,
+                Some('"') if has_quotes => text += &self.read_nested('"')?,
                 Some('\'') if has_quotes && end != Some('"') => {
                     let (quoted, rest) = self.rest.split_once('\'').ok_or("a quote is never closed")?;
                     text += quoted;
                     self.rest = rest;
                 }
                 Some('`') if self.reader == Reader::Shell => return Err("it runs a command"),
-                Some('$') => text += &self.variable()?,
+                Some('$') => text += &self.read_variable()?,
                 Some(c) => text.push(c),
             }
             if text.len() > MAX_BYTES {
@@ -77,43 +87,52 @@ impl Expansion<'_> {
         }
     }
 
-    fn within(&mut self, end: char) -> Read<String> {
+    fn read_nested(&mut self, end: char) -> ExpansionResult<String> {
         if self.depth == MAX_DEPTH {
             return Err("quotes and variables nest more than 16 deep");
         }
         self.depth += 1;
-        let text = self.until(Some(end));
+        let text = self.read_until(Some(end));
         self.depth -= 1;
         text
     }
 
-    fn variable(&mut self) -> Read<String> {
-        let is_braced = self.takes("{");
+    /// Expands the variable reference that follows a `$`.
+    fn read_variable(&mut self) -> ExpansionResult<String> {
+        let is_braced = self.skip_prefix("{");
         let length = self.rest.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(self.rest.len());
         let (name, rest) = self.rest.split_at(length);
         self.rest = rest;
         let value = self.variables.get(name).map(String::as_str);
-        match () {
-            _ if self.reader == Reader::Shell && value.is_none() => return Err("only a shell knows this variable"),
-            _ if !is_braced && name.is_empty() => return Ok("$".into()),
-            _ if !is_braced || self.takes("}") => return Ok(value.unwrap_or_default().into()),
-            _ => {}
+        if self.reader == Reader::Shell && value.is_none() {
+            return Err("only a shell knows this variable");
         }
+        if !is_braced && name.is_empty() {
+            return Ok("$".into());
+        }
+        if !is_braced || self.skip_prefix("}") {
+            return Ok(value.unwrap_or_default().into());
+        }
+
         let operators = [":-", ":+", ":?", "-", "+", "?", "##", "#", "%%", "%", "//", "/"];
-        let operator = operators.into_iter().find(|it| self.takes(it)).ok_or("Docker has no such form of `${…}`")?;
-        let word = self.within('}')?;
+        let operator = operators
+            .into_iter()
+            .find(|operator| self.skip_prefix(operator))
+            .ok_or("Docker has no such form of `${…}`")?;
+        let word = self.read_nested('}')?;
         let set = value.filter(|value| !operator.starts_with(':') || !value.is_empty());
         match operator.trim_start_matches(':') {
             "-" => Ok(set.map_or(word, String::from)),
             "+" => Ok(set.map(|_| word).unwrap_or_default()),
             "?" => set.map(String::from).ok_or("a variable that is required has no value"),
-            _ => edited(value.unwrap_or_default(), operator, &word),
+            _ => apply_pattern(value.unwrap_or_default(), operator, &word),
         }
     }
 }
 
-/// `${NAME#start}`, `${NAME%end}` and `${NAME/old/new}`. A doubled sign takes the longest match, or every match.
-fn edited(value: &str, operator: &str, word: &str) -> Read<String> {
+/// Applies `${NAME#prefix}`, `${NAME%suffix}` or `${NAME/old/new}`. A doubled operator takes the
+/// longest match, or replaces every match.
+fn apply_pattern(value: &str, operator: &str, word: &str) -> ExpansionResult<String> {
     const MAX_PATTERN_BYTES: usize = 256;
     if word.len() > MAX_PATTERN_BYTES {
         return Err("a pattern is longer than 256 bytes");
@@ -121,13 +140,13 @@ fn edited(value: &str, operator: &str, word: &str) -> Read<String> {
     let (glob, new) = word.split_once('/').filter(|_| operator.starts_with('/')).unwrap_or((word, ""));
     let any = if operator == "#" { ".*?" } else { ".*" };
     let old = regex::escape(glob).replace(r"\*", any).replace(r"\?", ".");
-    let form = |source: String| Regex::new(&format!("(?s){source}")).map_err(|_| "a pattern is too involved");
+    let compile = |source: String| Regex::new(&format!("(?s){source}")).map_err(|_| "a pattern is too complex");
     Ok(match operator {
-        "#" | "##" => form(format!("^{old}"))?.replace(value, ""),
-        "%" => form(format!("^(.*){old}$"))?.replace(value, "$1"),
-        "%%" => form(format!("{old}$"))?.replace(value, ""),
-        "/" => form(old)?.replace(value, NoExpand(new)),
-        _ => form(old)?.replace_all(value, NoExpand(new)),
+        "#" | "##" => compile(format!("^{old}"))?.replace(value, ""),
+        "%" => compile(format!("^(.*){old}$"))?.replace(value, "$1"),
+        "%%" => compile(format!("{old}$"))?.replace(value, ""),
+        "/" => compile(old)?.replace(value, NoExpand(new)),
+        _ => compile(old)?.replace_all(value, NoExpand(new)),
     }
     .into_owned())
 }

@@ -1,0 +1,65 @@
+//! Tracks what a stage's steps have done so far. Recipe keys take effect before every step, so a
+//! command that depends on an earlier step cannot become a key.
+
+use super::conda::runs_conda;
+use crate::model::pattern;
+
+/// The effects of a stage's earlier steps that later commands may depend on.
+#[derive(Clone, Default)]
+pub struct RunHistory {
+    /// Whether a step has installed a Python that takes precedence over the recipe's.
+    pub has_own_python: bool,
+    /// Whether a step has created a virtual environment that is not a link to the recipe's. Any
+    /// later `pip` may refer to it.
+    pub has_own_venv: bool,
+    /// Whether the Dockerfile may rely on the conda of `pytorch/pytorch`, which the recipe's image
+    /// does not have.
+    pub lacks_conda: bool,
+    /// Whether a step has added an apt source that the lock does not know, or removed a package.
+    pub has_changed_apt: bool,
+    /// Whether a step has configured another Python index, or removed a package.
+    pub has_changed_pip: bool,
+    /// Whether a step has installed or removed Python packages.
+    pub installs_with_pip: bool,
+}
+
+impl RunHistory {
+    /// Records whether `text` installs another Python. It is a command, or a source of a copy.
+    pub fn detect_python_install(&mut self, text: &str) {
+        let installers = pattern!(r"(?i)(mini|ana)conda\d?-|miniforge|mambaforge|micromamba|pyenv install");
+        self.has_own_python |= installers.is_in(text) || (!self.lacks_conda && runs_conda(text));
+    }
+
+    /// Records the effects of a command that stays in a step.
+    pub fn record(&mut self, command: &str) {
+        self.detect_python_install(command);
+        let has_changed_apt = pattern!(
+            r"add-apt-repository|apt-add-repository|dpkg (-i|--install) \S*(repo|keyring|release)|dpkg --add-arch",
+            r"sources\.list\.d|(>>|tee -a) ?/etc/apt/sources\.list|\bapt(-get)? (-\S+ )*(remove|purge) "
+        );
+        self.has_changed_apt |= has_changed_apt.is_in(command);
+        self.has_changed_pip |=
+            pattern!(r"\bpip[\d.]* (uninstall|config .*set .*(index-url|find-links))|pip\.conf").is_in(command);
+        self.installs_with_pip |= installs_with_pip(command);
+        let makes_venv =
+            pattern!(r"\s-m ?(venv|virtualenv)\s|\buv venv\b", r"(^|[;&|(/]|\b(then|else|do|sudo)\s)\s*virtualenv\s");
+        self.has_own_venv |= makes_venv.is_in(command);
+    }
+}
+
+/// Returns whether a script changes the packages of a Python environment.
+pub fn installs_with_pip(script: &str) -> bool {
+    pattern!(r"\bpip[\d.]* (-\S+ )*(un)?install|\buv (sync|add|pip sync)|\bpip-sync|setup\.py (install|develop)|\bpoetry install")
+        .is_in(script)
+}
+
+/// Returns whether a script installs packages from an index. Installing a local project without
+/// its dependencies does not.
+pub fn installs_packages(script: &str) -> bool {
+    let mut installs = pattern!(r"\bpip[\d.]* (?:-\S+ )*install ([^;&|\n]*)").values(script);
+    let others = pattern!(
+        r"\b(conda|(micro)?mamba) +(install|create|update|env +(create|update))\b",
+        r"\b(uv (sync|add|pip sync)|pip-sync|(poetry|pdm|pixi|pipenv) (install|sync|add))\b"
+    );
+    others.is_in(script) || installs.any(|words| !pattern!(r"\A--no-deps (-e )?\.\z").is_in(words))
+}
