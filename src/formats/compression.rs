@@ -1,13 +1,14 @@
-//! Decompression, chosen by the file name.
+//! Decompresses a file according to its extension.
 
 use std::io::{self, Read};
 
-/// Unpacks by the ending of `name`.
-pub fn decompress<'a>(name: &str, packed: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+/// Returns a reader that decompresses xz, gzip or zstd, according to the extension of `name`. Any
+/// other file is read unchanged.
+pub fn decompress<'a>(name: &str, compressed: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     Ok(match name.rsplit('.').next() {
-        Some("xz") => Box::new(liblzma::read::XzDecoder::new_multi_decoder(packed)),
-        Some("gz") => Box::new(flate2::read::MultiGzDecoder::new(packed)),
-        Some("zst") => Box::new(zstd::Decoder::new(packed)?),
-        _ => Box::new(packed),
+        Some("xz") => Box::new(liblzma::read::XzDecoder::new_multi_decoder(compressed)),
+        Some("gz") => Box::new(flate2::read::MultiGzDecoder::new(compressed)),
+        Some("zst") => Box::new(zstd::Decoder::new(compressed)?),
+        _ => Box::new(compressed),
     })
 }

@@ -1,56 +1,83 @@
-//! The packages that an image's own records list.
+//! Lists the packages in an image, from dpkg's status file and from Python's metadata files.
 
 use deb822_fast::borrowed::iter_paragraphs_borrowed;
 use pep508_rs::PackageName;
 
-pub const DPKG_STATUS: &str = "var/lib/dpkg/status";
+use crate::model::LogError;
 
+pub const DPKG_STATUS: &str = "var/lib/dpkg/status";
+const MAX_STATUS_BYTES: u64 = 64 << 20;
+const PYTHON_METADATA_SUFFIXES: [&str; 3] = [".dist-info/METADATA", ".egg-info/PKG-INFO", ".egg-info"];
+/// The part of a Python metadata file that is read. The name and version are near its top.
+const PYTHON_HEADER_BYTES: u64 = 4 << 10;
+
+/// The debs and Python packages that are installed in an image.
 #[derive(Default)]
+// RENAME: InstalledPackages
 pub struct Installed {
     pub debs: Vec<Package>,
     pub wheels: Vec<Package>,
 }
 
+/// One installed deb or Python package.
 #[derive(Default)]
+// RENAME: InstalledPackage
 pub struct Package {
     pub name: String,
     pub version: String,
     pub arch: Option<String>,
-    /// `NAME` or `NAME@VERSION`, by which a distro files its advisories.
+    /// A deb's source package, as `NAME` or `NAME@VERSION`. Security advisories use this name.
     pub source: Option<String>,
 }
 
 impl Package {
+    /// Returns true if both packages have the same name and version.
+    // RENAME: is_same_release
     pub fn is(&self, other: &Self) -> bool {
         (&self.name, &self.version) == (&other.name, &other.version)
     }
 }
 
 impl Installed {
-    /// How much to read of the file at a path from the root, if it is a record.
+    /// Returns how many bytes to read of the file at `path`, or `None` if it describes no package.
+    ///
+    /// `path` is relative to the image's root.
+    // RENAME: bytes_to_read
     pub fn wants(path: &str) -> Option<u64> {
-        let is_pythons =
-            [".dist-info/METADATA", ".egg-info/PKG-INFO", ".egg-info"].iter().any(|end| path.ends_with(end));
-        (path == DPKG_STATUS).then_some(64 << 20).or(is_pythons.then_some(4 << 10))
+        if path == DPKG_STATUS {
+            Some(MAX_STATUS_BYTES)
+        } else if PYTHON_METADATA_SUFFIXES.iter().any(|suffix| path.ends_with(suffix)) {
+            Some(PYTHON_HEADER_BYTES)
+        } else {
+            None
+        }
     }
 
-    /// The name and version of each deb.
+    /// Returns the name and version of each deb.
     pub fn debs(&self) -> impl Iterator<Item = (&str, &str)> {
         self.debs.iter().map(|deb| (deb.name.as_str(), deb.version.as_str()))
     }
 
+    /// Adds the packages that the file at `path` describes.
+    // RENAME: add_file
     pub fn read(&mut self, path: &str, text: &str) {
-        if path != DPKG_STATUS {
-            let field = |name| text.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
-            let name = field("Name:").and_then(|name| name.parse::<PackageName>().ok());
-            let package = |(name, version): (PackageName, &str)| Package {
-                name: name.to_string(),
-                version: version.into(),
-                ..Package::default()
-            };
-            return self.wheels.extend(name.zip(field("Version:")).map(package));
+        if path == DPKG_STATUS {
+            self.add_dpkg_status(text);
+        } else {
+            self.add_python_metadata(text);
         }
-        for stanza in iter_paragraphs_borrowed(text).map_while(Result::ok) {
+    }
+
+    fn add_python_metadata(&mut self, text: &str) {
+        let field = |name| text.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+        let name = field("Name:").and_then(|name| name.parse::<PackageName>().ok());
+        if let (Some(name), Some(version)) = (name, field("Version:")) {
+            self.wheels.push(Package { name: name.to_string(), version: version.into(), ..Package::default() });
+        }
+    }
+
+    fn add_dpkg_status(&mut self, text: &str) {
+        for stanza in iter_paragraphs_borrowed(text).map_while(|stanza| stanza.ok_or_log("read dpkg's status file")) {
             let field = |name| stanza.get_single(name).map(String::from);
             if let (Some(name), Some(version), Some(status)) = (field("Package"), field("Version"), field("Status"))
                 && status.ends_with(" installed")

@@ -1,130 +1,145 @@
-//! Locks what is neither a deb nor a wheel: installers, archives and interpreters.
+//! Locks the files that are neither debs nor wheels: installers, NVIDIA's archives and Python
+//! interpreters.
 
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
+use tracing::debug;
 
 use super::Locker;
 use crate::host::settings::Settings;
 use crate::host::store::{Download, blocking};
+use crate::model::version::PythonVersion;
 use crate::model::{Blob, Cause, Error, RedactedUrl, RelativePath, Result, SafeName, listed};
 use crate::plan::layers::{FileSource, Files, LayerSpec, Publisher, Redist};
 use crate::plan::lock::File;
 use crate::recipe::FileLocation;
 
-/// A part's files, and the version that they turned out to be.
+/// The files of one layer, and the exact version of the software in them if that is known.
 #[derive(Default)]
-pub struct Found {
+pub struct LockedFiles {
     pub files: Vec<File>,
     pub version: Option<String>,
 }
 
+/// Returns the size and SHA-256 of a local file that a recipe names.
 pub async fn hash_local(path: &Path) -> Result<Blob> {
-    let own = path.to_owned();
-    let blob = blocking(move || Blob::of_file(&own)).await;
+    let owned_path = path.to_owned();
+    let blob = blocking(move || Blob::of_file(&owned_path)).await;
     blob.map_err(|error| Error::input(format!("cannot read {}: {error}", path.display()), "check the recipe's `file`"))
 }
 
 impl Locker<'_> {
-    pub(super) async fn files(&self, part: &LayerSpec) -> Result<Found> {
-        match &part.files {
-            None => Ok(Found::default()),
+    /// Locks the files that a layer installs.
+    pub async fn lock_files(&self, spec: &LayerSpec) -> Result<LockedFiles> {
+        match &spec.files {
+            None => Ok(LockedFiles::default()),
             Some(Files::One(source) | Files::Installer(source)) => {
-                Ok(Found { files: vec![self.file(part, source).await?], version: None })
+                Ok(LockedFiles { files: vec![self.lock_file(spec, source).await?], version: None })
             }
-            Some(Files::Redist(redist)) => self.redist(part, redist).await,
-            Some(Files::Python(wanted)) => {
-                let same_python =
-                    self.previous.filter(|lock| lock.stack.python.as_ref().is_some_and(|before| wanted.covers(before)));
-                let kept = same_python.and_then(|lock| {
-                    Some((lock.stack.python.clone()?, self.before(part).next()?.path.as_ref()?.to_string()))
-                });
-                let (version, path) = match kept {
-                    Some(kept) => kept,
-                    None => self.uv().await?.standalone_python(wanted, &self.platform(wanted)).await?,
-                };
-                let file = self.file(part, &FileSource::Published(Publisher::Python, path)).await?;
-                Ok(Found { files: vec![file], version: Some(version.to_string()) })
-            }
+            Some(Files::Redist(redist)) => self.lock_redist(spec, redist).await,
+            Some(Files::Python(requested)) => self.lock_python(spec, requested).await,
         }
     }
 
-    fn before(&self, part: &LayerSpec) -> impl Iterator<Item = &File> {
-        self.previous.iter().flat_map(|lock| &lock.files).filter(move |file| file.layer == part.layer)
+    async fn lock_python(&self, spec: &LayerSpec, requested: &PythonVersion) -> Result<LockedFiles> {
+        let (version, path) = match self.previous_python(spec, requested) {
+            Some(previous) => previous,
+            None => self.uv().await?.standalone_python(requested, &self.recipe.platform(requested)).await?,
+        };
+        let file = self.lock_file(spec, &FileSource::Published(Publisher::Python, path)).await?;
+        Ok(LockedFiles { files: vec![file], version: Some(version.to_string()) })
     }
 
-    /// Nobody publishes these files' hashes, so the first download sets them.
-    async fn file(&self, part: &LayerSpec, source: &FileSource) -> Result<File> {
-        let (source_role, path) = match source {
-            FileSource::Published(publisher, path) => (Some(*publisher), Some(plain(path)?)),
+    /// Returns the version and download path of the previously locked Python, if it still fits.
+    fn previous_python(&self, spec: &LayerSpec, requested: &PythonVersion) -> Option<(PythonVersion, String)> {
+        let version = self.previous?.stack.python.as_ref().filter(|version| requested.covers(version))?;
+        let path = self.previous_files(spec).next()?.path.as_ref()?;
+        Some((version.clone(), path.to_string()))
+    }
+
+    fn previous_files(&self, spec: &LayerSpec) -> impl Iterator<Item = &File> {
+        self.previous.iter().flat_map(|lock| &lock.files).filter(move |file| file.layer == spec.layer)
+    }
+
+    /// Locks a file that has no published hash, so that the first download decides it.
+    async fn lock_file(&self, spec: &LayerSpec, source: &FileSource) -> Result<File> {
+        let (publisher, path) = match source {
+            FileSource::Published(publisher, path) => (Some(*publisher), Some(parse_relative_path(path)?)),
             FileSource::Own(_) => (None, None),
         };
         let name = SafeName::of(&source.file_name());
         let blob = match self.locate(source) {
-            Err(local) => hash_local(&local).await?,
-            Ok(address) => {
-                // The name of the user's own file says nothing of its URL, so the recipe must have had that too.
-                let same_url = || {
-                    self.previous.is_some_and(|lock| {
-                        lock.asked.values().flatten().any(|asked| asked.ends_with(&address.to_string()))
-                    })
-                };
-                match self
-                    .before(part)
-                    .find(|file| file.name == name && file.path == path && (path.is_some() || same_url()))
-                {
-                    Some(file) => file.blob,
-                    None => self.discover(&address).await?,
+            FileLocation::Path(local) => hash_local(&local).await?,
+            FileLocation::Url(address) => {
+                let previous = self.previous_files(spec).find(|file| file.name == name && file.path == path);
+                match previous {
+                    // The name of a user's file does not identify its URL, so that must match too.
+                    Some(file) if publisher.is_some() || self.was_requested_before(&address) => file.blob,
+                    _ => self.download_and_hash(&address).await?,
                 }
             }
         };
-        Ok(File { name, layer: part.layer.clone(), source: source_role, path, blob })
+        Ok(File { name, layer: spec.layer.clone(), source: publisher, path, blob })
     }
 
-    pub(super) async fn discover(&self, address: &RedactedUrl) -> Result<Blob> {
+    /// Returns true if the recipe named this URL when the previous lock was made.
+    fn was_requested_before(&self, address: &RedactedUrl) -> bool {
+        let url = address.to_string();
+        self.previous.is_some_and(|lock| lock.asked.values().flatten().any(|input| input.ends_with(&url)))
+    }
+
+    /// Downloads a file into the cache, and returns its size and SHA-256.
+    pub async fn download_and_hash(&self, address: &RedactedUrl) -> Result<Blob> {
         self.context.terminal.status("Fetching", format!("{} to learn its hash", address.file_name()));
         self.context.store.discover(address).await
     }
 
-    /// An address, or else a path on this machine.
-    fn locate(&self, source: &FileSource) -> Result<RedactedUrl, PathBuf> {
+    fn locate(&self, source: &FileSource) -> FileLocation {
         match source {
-            FileSource::Published(publisher, path) => Ok(publisher_url(*publisher, &self.context.settings).join(path)),
-            FileSource::Own(FileLocation::Url(address)) => Ok(address.clone()),
-            FileSource::Own(FileLocation::Path(path)) => Err(path.clone()),
+            FileSource::Published(publisher, path) => {
+                FileLocation::Url(publisher_url(*publisher, &self.context.settings).join(path))
+            }
+            FileSource::Own(location) => location.clone(),
         }
     }
 
-    /// Where a locked file's bytes are on this machine, once they have been fetched.
-    pub(super) async fn on_disk(&self, source: &FileSource, blob: Blob) -> Result<PathBuf> {
+    /// Returns the path of a locked file on this machine, after downloading it if necessary.
+    pub async fn fetch_file(&self, source: &FileSource, blob: Blob) -> Result<PathBuf> {
         match self.locate(source) {
-            Err(local) => Ok(local),
-            Ok(from) => self
-                .context
-                .store
-                .fetch(&Download::new(blob, from))
-                .await
-                .map(|()| self.context.store.path(&blob.sha256)),
+            FileLocation::Path(local) => Ok(local),
+            FileLocation::Url(address) => {
+                self.context.store.fetch(&Download::new(blob, address)).await?;
+                Ok(self.context.store.path(&blob.sha256))
+            }
         }
     }
 
-    async fn redist(&self, part: &LayerSpec, redist: &Redist) -> Result<Found> {
+    /// Locks NVIDIA's redistributable archives, from the first candidate release that has a
+    /// manifest.
+    async fn lock_redist(&self, spec: &LayerSpec, redist: &Redist) -> Result<LockedFiles> {
         for release in &redist.releases {
             let address = self.context.settings.nvidia_downloads.join(&redist.manifest(release));
             let bytes = match self.context.store.latest(&address).await {
-                Err(error) if error.is(Cause::NotOnMirror) => continue,
+                Err(error) if error.is(Cause::NotOnMirror) => {
+                    debug!("the mirror has no manifest at {address}");
+                    continue;
+                }
                 bytes => bytes?,
             };
-            let unreadable = |why: String| {
+            let not_a_manifest = |why: String| {
                 Error::external(
                     Cause::Network,
                     format!("{address} is not a manifest: {why}"),
                     "check CUDABOX_NVIDIA_DOWNLOADS",
                 )
             };
-            let manifest: Value = serde_json::from_slice(&bytes).map_err(|error| unreadable(error.to_string()))?;
+            let manifest: Value = serde_json::from_slice(&bytes).map_err(|error| not_a_manifest(error.to_string()))?;
             let version = manifest[redist.product]["version"].as_str().unwrap_or(release).to_owned();
-            return Ok(Found { files: archives(&manifest, redist, release, &part.layer)?, version: Some(version) });
+            return Ok(LockedFiles {
+                files: redist_archives(&manifest, redist, release, &spec.layer)?,
+                version: Some(version),
+            });
         }
         let message =
             format!("NVIDIA has no manifest of {} {}", redist.product, listed(redist.releases.iter().take(4), "or"));
@@ -133,11 +148,12 @@ impl Locker<'_> {
     }
 }
 
-fn plain(path: &str) -> Result<RelativePath> {
+fn parse_relative_path(path: &str) -> Result<RelativePath> {
     path.parse().map_err(|why: String| Error::external(Cause::UntrustedIndex, why, "check the mirror that named it"))
 }
 
-pub(super) fn archives(manifest: &Value, redist: &Redist, release: &str, layer: &str) -> Result<Vec<File>> {
+/// Returns the archives in `manifest` of the components that `redist` asks for.
+pub fn redist_archives(manifest: &Value, redist: &Redist, release: &str, layer: &str) -> Result<Vec<File>> {
     let mut files = Vec::new();
     for component in redist.required.iter().chain(&redist.optional) {
         let platform = &manifest[component][&redist.platform];
@@ -145,17 +161,17 @@ pub(super) fn archives(manifest: &Value, redist: &Redist, release: &str, layer: 
         let series = release.rsplit_once('.').map_or(release, |(series, _)| series);
         let variants = [format!("cuda{}", redist.cuda_major), format!("cuda{series}")];
         let entry = variants.iter().find_map(|variant| platform.get(variant)).unwrap_or(platform);
-        let fields = || {
+        let path_and_blob = || {
             let blob =
                 Blob { size: entry["size"].as_str()?.parse().ok()?, sha256: entry["sha256"].as_str()?.parse().ok()? };
             Some((entry["relative_path"].as_str()?, blob))
         };
-        match fields() {
+        match path_and_blob() {
             Some((path, blob)) => files.push(File {
                 name: SafeName::of(path.rsplit('/').next().unwrap_or_default()),
                 layer: layer.into(),
                 source: Some(Publisher::Nvidia),
-                path: Some(plain(&format!("{}/{path}", redist.folder()))?),
+                path: Some(parse_relative_path(&format!("{}/{path}", redist.folder()))?),
                 blob,
             }),
             None if redist.required.contains(component) => {
@@ -173,7 +189,7 @@ pub(super) fn archives(manifest: &Value, redist: &Redist, release: &str, layer: 
     Ok(files)
 }
 
-/// This machine's address for a publisher's downloads.
+/// Returns the URL from which this machine downloads a publisher's files.
 pub fn publisher_url(publisher: Publisher, settings: &Settings) -> &RedactedUrl {
     match publisher {
         Publisher::Nvidia => &settings.nvidia_downloads,
@@ -198,7 +214,7 @@ mod tests {
             required: vec!["cuda_compat"],
             optional: Vec::new(),
         };
-        assert_eq!(archives(&manifest, &redist, "13.1.1", "cuda").unwrap()[0].name.to_string(), "compat.tar.xz");
-        assert!(archives(&manifest, &redist, "13.2.0", "cuda").is_err());
+        assert_eq!(redist_archives(&manifest, &redist, "13.1.1", "cuda").unwrap()[0].name.to_string(), "compat.tar.xz");
+        assert!(redist_archives(&manifest, &redist, "13.2.0", "cuda").is_err());
     }
 }

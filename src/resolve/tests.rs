@@ -1,12 +1,16 @@
+//! Tests reading stored locks and NVIDIA's manifests.
+
 use std::fs;
 use std::path::Path;
 
-use super::{files, pins};
+use super::check_up_to_date;
+use super::files::redist_archives;
 use crate::check;
 use crate::model::{RelativePath, SafeName};
 use crate::plan::layers::{self, Files};
-use crate::plan::lock::{Lock, Lockfile};
+use crate::plan::lock::{Lock, Lockfile, asked};
 use crate::recipe::Recipe;
+use crate::tests::skip;
 
 #[test]
 fn a_lock_of_format_1_is_written_back_unchanged() {
@@ -22,9 +26,9 @@ async fn locks_of_formats_3_and_4_keep_their_sdists_and_their_stage() {
         let path = formats.join(format).join("cudabox.yaml.lock");
         let locks = Lockfile::read(&path).unwrap();
         let lock = locks.of(&recipe).unwrap();
-        crate::resolve::check_up_to_date(lock, &recipe).await.unwrap();
+        check_up_to_date(lock, &recipe).await.unwrap();
         assert_eq!(
-            Vec::from_iter(lock.unasked().map(|it| (it.file.as_str(), it.in_stage))),
+            Vec::from_iter(lock.unasked().map(|sdist| (sdist.file.as_str(), sdist.in_stage))),
             [("pesq-0.0.4.tar.gz", true)]
         );
         assert!(lock.compiler_stage(&recipe).unwrap().apt.iter().any(|package| package.name == "g++"));
@@ -36,16 +40,7 @@ async fn locks_of_formats_3_and_4_keep_their_sdists_and_their_stage() {
 }
 
 #[test]
-fn a_distros_version_gives_its_release() {
-    for (version, release) in
-        [("11.8.89~11.8.0-5~deb12u1", "11.8.0"), ("11.5.1-1ubuntu1", "11.5.1"), ("12.0.140~12.0.1-4build4", "12.0.1")]
-    {
-        assert_eq!(pins::distro_release(&version.parse().unwrap()).unwrap().to_string(), release);
-    }
-}
-
-#[test]
-fn names_in_a_lock_cannot_be_options_commands_or_ways_out() {
+fn names_in_a_lock_cannot_be_options_commands_or_escaping_paths() {
     for text in ["", "-rf", ".hidden", "a b", "a;b", "$(a)", "a\nb", "a'b", "a*", "é"] {
         assert!(text.parse::<SafeName>().is_err(), "{text}");
         assert!(SafeName::of(text).as_str().parse::<SafeName>().is_ok(), "{text}");
@@ -55,12 +50,12 @@ fn names_in_a_lock_cannot_be_options_commands_or_ways_out() {
     }
 }
 
-/// NVIDIA's real manifests are not ours to commit.
+/// Uses NVIDIA's real manifests, which may not be committed to this repository.
 #[test]
 fn real_manifests_have_what_each_profile_needs() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data/redist");
     if !folder.exists() {
-        return eprintln!("skipped: NVIDIA's manifests are not at {}", folder.display());
+        return skip::unavailable(&format!("NVIDIA's manifests are not at {}", folder.display()));
     }
     for (cuda, cudnn) in
         [("11.8.0", "8.6.0"), ("12.1.1", "8.9.7"), ("12.4.1", "9.1.0"), ("12.9.1", "9.10.2"), ("13.0.2", "9.28.1")]
@@ -71,12 +66,12 @@ fn real_manifests_have_what_each_profile_needs() {
                 format!("cuda: {{version: {cuda}, from: redist, profile: {profile}, tools: {tools}}}\ncudnn: {cudnn}");
             let recipe = Recipe::from_text("a.yaml", &format!("os: jammy\narch: {arch}\n{keys}")).unwrap();
             let mut names = Vec::new();
-            for part in layers::parts(&recipe, &check::check(&recipe).stack) {
-                let Some(Files::Redist(redist)) = &part.files else { continue };
+            for spec in layers::parts(&recipe, &check::check(&recipe).stack) {
+                let Some(Files::Redist(redist)) = &spec.files else { continue };
                 let manifest = folder.join(redist.manifest(&redist.releases[0]).replace("/redist/", "/"));
                 let manifest = serde_json::from_slice(&fs::read(manifest).unwrap()).unwrap();
                 names.extend(
-                    files::archives(&manifest, redist, cuda, "").unwrap().iter().map(|file| file.name.to_string()),
+                    redist_archives(&manifest, redist, cuda, "").unwrap().iter().map(|file| file.name.to_string()),
                 );
             }
             let has = |words: &str| names.iter().any(|name| name.contains(words));
@@ -93,10 +88,10 @@ fn real_manifests_have_what_each_profile_needs() {
 fn a_lock_is_stale_when_the_cuda_in_cupys_name_changes() {
     let recipe = |name: &str| Recipe::from_text("r.yaml", &format!("os: noble\ncuda: auto\npip: [{name}]")).unwrap();
     let mut lock = Lock::read(Path::new("tests/fixtures/formats/lock-1/cudabox.yaml.lock")).unwrap().unwrap();
-    lock.asked = crate::plan::lock::asked(&recipe("cupy-cuda12x"));
+    lock.asked = asked(&recipe("cupy-cuda12x"));
     assert!(lock.fits_keys(&recipe("cupy-cuda12x")).is_ok());
     assert!(lock.fits_keys(&recipe("cupy-cuda13x")).is_err());
-    // As the first release wrote it.
+    // Release 0.1.0 did not record this key.
     lock.asked.remove("cupy");
     assert!(lock.fits_keys(&recipe("cupy-cuda12x")).is_ok());
 }

@@ -1,4 +1,4 @@
-//! What the tests of this module are made from: real keys, debs and indexes, only tiny.
+//! Creates tiny but real signing keys and debs for the tests of apt and of the Debian formats.
 
 use std::fs;
 use std::io::Write;
@@ -7,32 +7,36 @@ use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
 
+use super::skip;
 use crate::host::store::Store;
 use crate::host::{Context, Terminal};
+use crate::model::LogError;
 
-/// Says why a test does nothing, past the harness's capture.
+/// Reports that a test cannot run because it needs data that is not available.
+// RENAME: skip_unavailable
 pub fn skip(why: &str) {
-    writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or_default()).unwrap();
+    skip::unavailable(why);
 }
 
+/// Returns true if `program` can be started, and otherwise reports the test as skipped.
+#[track_caller]
+// RENAME: has_program
 pub fn installed(program: &str) -> bool {
-    let found = Command::new(program).arg("--version").output().is_ok();
-    if !found {
-        skip(&format!("{program} is not installed"));
-    }
-    found
+    !skip::lacks_program(program)
 }
 
-/// Another party's file, which is not in this repository.
+/// Reads a third party's file that is not in this repository. If it is absent, the test is reported
+/// as skipped.
+// RENAME: read_third_party_file
 pub fn outside(name: &str) -> Option<Vec<u8>> {
     let bytes = fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data").join(name)).ok();
     if bytes.is_none() {
-        skip(&format!("../shared/data/{name} is absent"));
+        skip::unavailable(&format!("../shared/data/{name} is absent"));
     }
     bytes
 }
 
-pub fn context(cache: &Path, offline: bool) -> Context {
+pub fn context_with_cache(cache: &Path, offline: bool) -> Context {
     let mut context = Context::new(&Terminal::default(), offline).unwrap();
     context.store = Store::new(cache, context.http.clone(), context.terminal.clone());
     context.settings.cache = cache.to_owned();
@@ -45,7 +49,7 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
-/// A package whose members are compressed as `ending` says.
+/// Builds a `.deb` whose members have the compression suffix `ending`, such as `.xz`.
 pub fn deb(control: &str, files: &[(&str, &[u8])], ending: &str) -> Vec<u8> {
     let pack = |files: &[(&str, &[u8])]| {
         let mut archive = tar::Builder::new(Vec::new());
@@ -73,11 +77,12 @@ pub fn deb(control: &str, files: &[(&str, &[u8])], ending: &str) -> Vec<u8> {
     deb.into_inner().unwrap()
 }
 
-/// gpg with one key of its own.
+/// A temporary gpg home that holds one generated key.
+// RENAME: GpgSigner
 pub struct Signer(TempDir);
 
 impl Signer {
-    /// `usage` and `lifetime` are gpg's, as in `sign` and `2d`.
+    /// Generates a key. `usage` and `lifetime` are in gpg's syntax, such as `sign` and `2d`.
     pub fn new(usage: &str, lifetime: &str) -> Self {
         Self::with_options(&[], usage, lifetime)
     }
@@ -88,6 +93,7 @@ impl Signer {
         signer
     }
 
+    /// Runs gpg with `input` on its standard input, and returns its standard output.
     pub fn gpg(&self, arguments: &[&str], input: &[u8]) -> Vec<u8> {
         let mut command = Command::new("gpg");
         command.env("GNUPGHOME", self.0.path()).args(["--batch", "--passphrase", ""]).args(arguments);
@@ -111,7 +117,7 @@ impl Signer {
         listing.lines().find_map(|line| line.strip_prefix("fpr")).unwrap().trim_matches(':').to_owned()
     }
 
-    /// Imports the revocation that gpg wrote with the key.
+    /// Revokes the key, by importing the certificate that gpg generated with it.
     pub fn revoke(&self) {
         let path = self.0.path().join(format!("openpgp-revocs.d/{}.rev", self.fingerprint()));
         self.gpg(&["--import"], fs::read_to_string(path).unwrap().replace(":-----BEGIN", "-----BEGIN").as_bytes());
@@ -120,6 +126,10 @@ impl Signer {
 
 impl Drop for Signer {
     fn drop(&mut self) {
-        Command::new("gpgconf").env("GNUPGHOME", self.0.path()).args(["--kill", "gpg-agent"]).output().ok();
+        Command::new("gpgconf")
+            .env("GNUPGHOME", self.0.path())
+            .args(["--kill", "gpg-agent"])
+            .output()
+            .log_error("stop gpg-agent");
     }
 }

@@ -1,4 +1,4 @@
-//! Looks inside `.deb` files, without writing any of their content to this machine.
+//! Reads the contents of `.deb` files without extracting anything to disk.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
@@ -12,7 +12,14 @@ use crate::model::facts::Arch;
 
 const MAX_TEXT_BYTES: u64 = 16 << 20;
 
-/// Opens a package's `control.tar` or `data.tar`.
+/// The size from which an xz member is decompressed on several threads. On one thread, such a
+/// package takes longer than all the other packages of an image together.
+const PARALLEL_XZ_BYTES: u64 = 300_000_000;
+
+/// Lets only one package at a time use several threads, since each thread holds a 24 MB block.
+static PARALLEL_XZ_LOCK: Mutex<()> = Mutex::new(());
+
+/// Calls `read` with the decompressed `member` of a deb, which is `control.tar` or `data.tar`.
 pub fn read_member<T>(
     deb: impl Read,
     member: &str,
@@ -23,17 +30,17 @@ pub fn read_member<T>(
         let entry = entry?;
         let name = String::from_utf8_lossy(entry.header().identifier()).into_owned();
         if name.starts_with(member) {
-            let is_huge = name.ends_with(".xz") && entry.header().size() >= HUGE_XZ;
-            return match is_huge.then(|| MANY_CORES.try_lock()) {
-                Some(Ok(_turn)) => read(&mut on_many_cores(entry)?),
-                _ => read(&mut decompress(&name, entry)?),
-            };
+            let is_huge = name.ends_with(".xz") && entry.header().size() >= PARALLEL_XZ_BYTES;
+            if is_huge && let Ok(_guard) = PARALLEL_XZ_LOCK.try_lock() {
+                return read(&mut parallel_xz_decoder(entry)?);
+            }
+            return read(&mut decompress(&name, entry)?);
         }
     }
     Err(io::Error::other(format!("it has no {member}")))
 }
 
-/// The path and text of the first file in `member` that has one of `names`.
+/// Returns the path and text of the first file in `member` that has one of `names`.
 fn find_text(deb: &Path, member: &str, names: &[&str]) -> io::Result<Option<(String, String)>> {
     read_member(BufReader::new(File::open(deb)?), member, |archive| {
         for entry in tar::Archive::new(archive).entries()? {
@@ -48,37 +55,34 @@ fn find_text(deb: &Path, member: &str, names: &[&str]) -> io::Result<Option<(Str
     })
 }
 
-/// What a local `.deb` offers: the repository inside one of NVIDIA's installers, or else itself.
+/// Lists the packages that a local `.deb` provides: the repository inside it if it is one of
+/// NVIDIA's installers, or else the package itself.
 ///
 /// Each package's path is where the installer unpacks it, or `.` for the file itself.
 pub fn scan_local_deb(deb: &Path, blob: Blob, arch: Arch) -> io::Result<Vec<Package>> {
     let parse = |text: &str| Package::parse_all(text, Origin::Installer, arch).map_err(io::Error::other);
     let (_, control) =
         find_text(deb, "control.tar", &["control"])?.ok_or_else(|| io::Error::other("it has no control file"))?;
-    let itself =
-        parse(&format!("{}\nFilename: .\nSize: {}\nSHA256: {}\n", control.trim_end(), blob.size, blob.sha256))?;
-    if !itself.first().ok_or_else(|| io::Error::other(format!("it is not for {arch}")))?.name.contains("-repo-") {
-        return Ok(itself);
+    let stanza = format!("{}\nFilename: .\nSize: {}\nSHA256: {}\n", control.trim_end(), blob.size, blob.sha256);
+    let outer = parse(&stanza)?;
+    let package = outer.first().ok_or_else(|| io::Error::other(format!("it is not for {arch}")))?;
+    let is_installer = package.name.contains("-repo-");
+    if !is_installer {
+        return Ok(outer);
     }
+
     let (index, text) = find_text(deb, "data.tar", &["Packages", "Packages.gz"])?
         .ok_or_else(|| io::Error::other("it holds no index"))?;
     let folder = index.rsplit_once('/').map_or("", |(folder, _)| folder);
     let mut packages = parse(&text)?;
-    packages
-        .iter_mut()
-        .filter_map(|package| package.file.as_mut())
-        .for_each(|(path, _)| *path = format!("{folder}/{path}"));
+    for (path, _) in packages.iter_mut().filter_map(|package| package.file.as_mut()) {
+        *path = format!("{folder}/{path}");
+    }
     Ok(packages)
 }
 
-/// On one core, this takes longer than all the other packages of an image do.
-const HUGE_XZ: u64 = 300_000_000;
-
-/// One package at a time has them, since each core holds a block of 24 MB.
-static MANY_CORES: Mutex<()> = Mutex::new(());
-
-fn on_many_cores(packed: impl Read) -> io::Result<impl Read> {
+fn parallel_xz_decoder(compressed: impl Read) -> io::Result<impl Read> {
     let mut settings = liblzma::stream::MtStreamBuilder::new();
     let stream = settings.threads(4).memlimit_threading(128 << 20).memlimit_stop(u64::MAX).decoder()?;
-    Ok(liblzma::read::XzDecoder::new_stream(packed, stream))
+    Ok(liblzma::read::XzDecoder::new_stream(compressed, stream))
 }

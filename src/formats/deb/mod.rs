@@ -1,4 +1,4 @@
-//! Debian's formats: `.deb` archives, package stanzas, `Release` files and their signatures.
+//! Reads Debian's formats: `.deb` archives, package stanzas, `Release` files and their signatures.
 
 mod archive;
 mod keyring;

@@ -1,9 +1,10 @@
-//! One version of one package, from an index or from dpkg's status file.
+//! Parses package stanzas from an apt index or from dpkg's status file.
 
 use std::fmt;
 
 use deb822_fast::borrowed::{BorrowedParagraph, iter_paragraphs_borrowed};
 use serde::{Deserialize, Serialize};
+use tracing::debug;
 
 use super::Relation;
 use crate::model::facts::Arch;
@@ -11,67 +12,78 @@ use crate::model::{Blob, DebVersion};
 
 const ESSENTIAL: &str = "essential";
 
-/// Where a package comes from, by role and not by address.
+/// The kind of source that a package comes from, whichever mirror serves it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Origin {
-    /// Already in the base image.
+    /// The package is already installed in the base image.
     #[serde(skip)]
     Base,
-    /// Inside a `.deb` that the recipe names.
+    /// The package is in a `.deb` file that the recipe names.
     Installer,
     Nvidia,
     Ubuntu,
     Debian,
     DebianSecurity,
-    /// One of the recipe's `apt-sources`.
+    /// The package is in one of the recipe's `apt-sources`.
     Recipe,
 }
 
 impl Origin {
-    pub fn is_nvidias(self) -> bool {
+    pub fn is_from_nvidia(self) -> bool {
         matches!(self, Self::Nvidia | Self::Installer)
     }
 }
 
+/// One version of a Debian package.
 #[derive(Clone, Debug, PartialEq)]
+// RENAME: DebPackage
 pub struct Package {
     pub name: String,
     pub version: DebVersion,
     pub origin: Origin,
     pub essential: bool,
     pub provides: Vec<Relation>,
-    /// Its path in the repository, and its content.
+    /// The path of the package's file in its repository, and that file's size and hash.
     pub file: Option<(String, Blob)>,
     pub arch: Arch,
-    // Few of an index's packages are ever looked at, so these are parsed on demand.
+    // The solver looks at few of an index's packages, so these fields are parsed on demand.
     depends: String,
     conflicts: String,
 }
 
+/// Returns true if `name` is a valid name for a Debian package.
 pub fn is_package_name(name: &str) -> bool {
     let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "+-.".contains(c);
     name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(allowed)
 }
 
 impl Package {
-    /// The packages for `arch` in an index, a status file or a control file.
+    /// Parses the packages for `arch` in an index, a status file or a control file.
     pub fn parse_all(text: &str, origin: Origin, arch: Arch) -> Result<Vec<Self>, String> {
         let arch_name = arch.to_string();
         let mut packages = Vec::new();
         for stanza in iter_paragraphs_borrowed(text) {
             let stanza = stanza.map_err(|error| error.to_string())?;
-            let installed = stanza.get_single("Status").is_none_or(|status| status.ends_with(" installed"));
-            if installed && stanza.get_single("Architecture").is_some_and(|own| own == "all" || own == arch_name) {
-                // One odd stanza must not make a whole repository unusable.
-                packages.extend(Self::from_stanza(&stanza, origin, arch));
+            let is_installed = stanza.get_single("Status").is_none_or(|status| status.ends_with(" installed"));
+            if is_installed
+                && stanza
+                    .get_single("Architecture")
+                    .is_some_and(|stanza_arch| stanza_arch == "all" || stanza_arch == arch_name)
+            {
+                // A malformed stanza is skipped, so that it does not make the whole repository
+                // unusable.
+                match Self::from_stanza(&stanza, origin, arch) {
+                    Some(package) => packages.push(package),
+                    None => debug!(package = stanza.get_single("Package"), "skipping a malformed stanza"),
+                }
             }
         }
         Ok(packages)
     }
 
     fn from_stanza(stanza: &BorrowedParagraph, origin: Origin, arch: Arch) -> Option<Self> {
-        let joined = |fields: &[&str]| {
+        let join_fields = |fields: &[&str]| {
             fields
                 .iter()
                 .filter_map(|field| stanza.get(field))
@@ -92,15 +104,16 @@ impl Package {
             version: stanza.get_single("Version")?.parse().ok()?,
             origin,
             essential: stanza.get_single("Essential") == Some("yes"),
-            provides: Relation::parse_field(&joined(&["Provides"]), arch).ok()?.concat(),
+            provides: Relation::parse_field(&join_fields(&["Provides"]), arch).ok()?.concat(),
             file: if origin == Origin::Base { None } else { Some(file()?) },
             arch,
-            depends: joined(&["Pre-Depends", "Depends"]),
-            conflicts: joined(&["Conflicts", "Breaks"]),
+            depends: join_fields(&["Pre-Depends", "Depends"]),
+            conflicts: join_fields(&["Conflicts", "Breaks"]),
         })
     }
 
-    /// Its line in a catalog. The path comes last, since it alone may hold a tab.
+    /// Formats the package as a tab-separated line of a catalog. The path comes last, because it is
+    /// the only field that may contain a tab.
     pub fn to_line(&self) -> String {
         let Self { name, version, depends, conflicts, .. } = self;
         let essential = if self.essential { ESSENTIAL } else { "" };
@@ -113,17 +126,18 @@ impl Package {
         line.split('\t').nth(1) == Some(ESSENTIAL)
     }
 
+    /// Parses a line that [`Self::to_line`] wrote.
     pub fn from_line(line: &str, origin: Origin, arch: Arch) -> Option<Self> {
-        let mut cells = line.splitn(9, '\t');
-        let mut cell = || cells.next();
+        let mut fields = line.splitn(9, '\t');
+        let mut next_field = || fields.next();
         Some(Self {
-            name: cell()?.into(),
-            essential: cell()? == ESSENTIAL,
-            version: cell()?.parse().ok()?,
-            provides: Relation::parse_field(cell()?, arch).ok()?.concat(),
-            depends: cell()?.into(),
-            conflicts: cell()?.into(),
-            file: match [cell(), cell(), cell()] {
+            name: next_field()?.into(),
+            essential: next_field()? == ESSENTIAL,
+            version: next_field()?.parse().ok()?,
+            provides: Relation::parse_field(next_field()?, arch).ok()?.concat(),
+            depends: next_field()?.into(),
+            conflicts: next_field()?.into(),
+            file: match [next_field(), next_field(), next_field()] {
                 [Some(size), Some(sha256), Some(path)] => {
                     Some((path.into(), Blob { size: size.parse().ok()?, sha256: sha256.parse().ok()? }))
                 }
@@ -134,16 +148,18 @@ impl Package {
         })
     }
 
-    /// Pre-Depends and Depends. apt tells them apart when it orders the installation.
+    /// Returns the `Pre-Depends` and `Depends` fields as groups of alternatives. The difference
+    /// between them matters only to apt, when it orders the installation.
     pub fn depends(&self) -> Result<Vec<Vec<Relation>>, String> {
         Relation::parse_field(&self.depends, self.arch)
     }
 
-    /// Conflicts and Breaks.
+    /// Returns the `Conflicts` and `Breaks` fields.
     pub fn conflicts(&self) -> Result<Vec<Relation>, String> {
         Ok(Relation::parse_field(&self.conflicts, self.arch)?.concat())
     }
 
+    /// Returns true if this package, or a name that it provides, meets `relation`.
     pub fn satisfies(&self, relation: &Relation) -> bool {
         (self.name == relation.name && relation.admits(Some(&self.version)))
             || self

@@ -1,4 +1,4 @@
-//! The fields that tie packages together: `a (>= 1) | b, c`.
+//! Parses the fields that relate packages to each other, such as `Depends: a (>= 1) | b, c`.
 
 use std::cmp::Ordering::{self, Equal, Greater, Less};
 use std::fmt;
@@ -18,6 +18,7 @@ const OPERATORS: [(&str, &[Ordering]); 7] = [
     (">", &[Greater, Equal]),
 ];
 
+/// A package name with an optional bound on its version, such as `libc6 (>= 2.34)`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Relation {
     pub name: String,
@@ -33,7 +34,8 @@ impl Relation {
         Self { name: name.to_owned(), bound: Some((&[Equal], version.clone())) }
     }
 
-    /// A field: all of the groups are needed, and any one member of each will do.
+    /// Parses a field into groups of alternatives. Every group must be met, by any one of its
+    /// members.
     pub fn parse_field(field: &str, arch: Arch) -> Result<Vec<Vec<Self>>, String> {
         let groups = field.split(',').filter(|group| !group.trim().is_empty());
         groups.map(|group| group.split('|').map(|text| Self::parse(text, arch)).collect()).collect()
@@ -42,39 +44,42 @@ impl Relation {
     fn parse(text: &str, arch: Arch) -> Result<Self, String> {
         let malformed = || format!("`{}` is not a dependency", text.trim());
         let (name, bound) = text.split_once('(').map_or((text, None), |(name, bound)| (name, Some(bound)));
-        let (bare, qualifier) = name.trim().split_once(':').unwrap_or((name.trim(), "any"));
-        if !is_package_name(bare) || !is_package_name(qualifier) {
+        let (bare_name, qualifier) = name.trim().split_once(':').unwrap_or((name.trim(), "any"));
+        if !is_package_name(bare_name) || !is_package_name(qualifier) {
             return Err(malformed());
         }
         // Another architecture's package keeps its suffix, and so matches nothing.
-        let ours = matches!(qualifier, "any" | "native") || qualifier == arch.to_string();
-        let bound = bound.map(|bound| {
-            let inner = bound.trim().strip_suffix(')')?.trim();
-            let (operator, orderings) = OPERATORS.iter().find(|(operator, _)| inner.starts_with(operator))?;
-            Some((*orderings, inner[operator.len()..].trim().parse().ok()?))
-        });
-        let bound = bound.map(|bound| bound.ok_or_else(malformed)).transpose()?;
-        Ok(Self { name: if ours { bare } else { name.trim() }.to_owned(), bound })
+        let is_for_arch = matches!(qualifier, "any" | "native") || qualifier == arch.to_string();
+        let bound = bound.map(|bound| parse_bound(bound).ok_or_else(malformed)).transpose()?;
+        Ok(Self { name: if is_for_arch { bare_name } else { name.trim() }.to_owned(), bound })
     }
 
     pub fn version(&self) -> Option<&DebVersion> {
         self.bound.as_ref().map(|(_, version)| version)
     }
 
-    /// The version of a `>=` or `=` bound.
-    pub fn floor(&self) -> Option<&DebVersion> {
+    /// Returns the version of a `>=` or `=` bound.
+    pub fn lower_bound(&self) -> Option<&DebVersion> {
         self.bound
             .as_ref()
             .filter(|(admitted, _)| admitted.contains(&Equal) && !admitted.contains(&Less))
             .map(|(_, version)| version)
     }
 
-    /// A name provided without a version meets only a relation without one.
+    /// Returns true if `version` meets the bound. `None` stands for a name that is provided without
+    /// a version, which meets only a relation that has no bound.
     pub fn admits(&self, version: Option<&DebVersion>) -> bool {
         self.bound
             .as_ref()
             .is_none_or(|(admitted, bound)| version.is_some_and(|version| admitted.contains(&version.cmp(bound))))
     }
+}
+
+/// Parses the text after a relation's opening parenthesis, such as `>= 1.0)`.
+fn parse_bound(text: &str) -> Option<(&'static [Ordering], DebVersion)> {
+    let text = text.trim().strip_suffix(')')?.trim();
+    let (operator, orderings) = OPERATORS.iter().find(|(operator, _)| text.starts_with(operator))?;
+    Some((*orderings, text[operator.len()..].trim().parse().ok()?))
 }
 
 impl fmt::Display for Relation {

@@ -1,4 +1,4 @@
-//! A repository's `Release` text: the hashes of its indexes, and how long they hold.
+//! Parses a repository's `Release` file, which lists the hashes of its indexes.
 
 use std::collections::HashMap;
 
@@ -6,9 +6,12 @@ use jiff::Timestamp;
 
 use crate::model::Blob;
 
+/// The fields of a `Release` file that cudabox uses.
+// RENAME: ReleaseFile
 pub struct Release {
     pub codename: Option<String>,
     pub valid_until: Option<Timestamp>,
+    /// Whether the repository also serves each index under its hash.
     pub by_hash: bool,
     files: HashMap<String, Blob>,
 }
@@ -17,25 +20,31 @@ impl Release {
     pub fn parse(text: &str) -> Result<Self, String> {
         let stanza = deb822_fast::borrowed::iter_paragraphs_borrowed(text).next().ok_or("it is empty")?;
         let stanza = stanza.map_err(|error| error.to_string())?;
-        let row = |line: &&str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        let parse_file_line = |line: &&str| match line.split_whitespace().collect::<Vec<_>>()[..] {
             [sha256, size, name] => {
                 Some((name.to_owned(), Blob { size: size.parse().ok()?, sha256: sha256.parse().ok()? }))
             }
             _ => None,
         };
-        let date = |text| jiff::fmt::rfc2822::parse(text).map_err(|_| format!("`{text}` is not a date"));
+        let parse_date = |text| jiff::fmt::rfc2822::parse(text).map_err(|_| format!("`{text}` is not a date"));
         Ok(Self {
             codename: stanza.get_single("Codename").map(str::to_owned),
-            valid_until: stanza.get_single("Valid-Until").map(date).transpose()?.map(|date| date.timestamp()),
+            valid_until: stanza.get_single("Valid-Until").map(parse_date).transpose()?.map(|date| date.timestamp()),
             by_hash: stanza.get_single("Acquire-By-Hash") == Some("yes"),
-            files: stanza.get("SHA256").ok_or("it lists no SHA-256 hashes")?.iter().filter_map(row).collect(),
+            files: stanza
+                .get("SHA256")
+                .ok_or("it lists no SHA-256 hashes")?
+                .iter()
+                .filter_map(parse_file_line)
+                .collect(),
         })
     }
 
-    /// The smallest form of the index in `folder`, which is empty or ends with `/`.
+    /// Returns the path, size and hash of the most compressed `Packages` file in `folder`, which
+    /// must be empty or end with `/`.
     pub fn packages(&self, folder: &str) -> Option<(String, Blob)> {
-        [".xz", ".gz", ""].iter().find_map(|ending| {
-            let name = format!("{folder}Packages{ending}");
+        [".xz", ".gz", ""].iter().find_map(|extension| {
+            let name = format!("{folder}Packages{extension}");
             self.files.get(&name).map(|blob| (name, *blob))
         })
     }

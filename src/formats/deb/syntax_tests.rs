@@ -1,4 +1,5 @@
-//! Versions, relations, stanzas, names and `.deb` files.
+//! Tests the parsing of versions, relations, stanzas and `.deb` files, and the names of driver
+//! packages.
 
 use std::cmp::Ordering;
 use std::process::Command;
@@ -10,9 +11,8 @@ use proptest::test_runner::TestRunner;
 use super::*;
 use crate::model::facts::Arch;
 use crate::model::{Blob, DebVersion, brings_driver, is_driver};
-use crate::resolve::apt::{Index, Problem, solve};
-use crate::tests::deb_fixtures::{deb, gzip, installed, outside};
-use crate::tests::seeded;
+use crate::tests::deb_fixtures::{deb, gzip};
+use crate::tests::{seeded, skip};
 
 const VERSION: &str = "([0-2]:)?[012]([.+~aZ]|0|1|9|10|99999999999999999999){0,4}(-[01a~+.]{1,3}){0,2}";
 
@@ -26,25 +26,25 @@ fn field(text: &str) -> Result<Vec<Vec<Relation>>, String> {
 
 #[test]
 fn versions_are_ordered_as_policy_says() {
-    let rising =
+    let ascending =
         ["1.0~~", "1.0~~a", "1.0~", "1.0", "1.0-1", "1.0-1+cuda9.0", "1.0-1+cuda13.0", "1.0a", "1.0+", "1.10", "1:0"];
-    assert!(rising.map(version).is_sorted_by(|a, b| a < b));
+    assert!(ascending.map(version).is_sorted_by(|a, b| a < b));
     assert_eq!(version("0:1.00-0"), version("1.0"));
 }
 
-/// An order is right if each neighbour is.
+/// Compares only neighbours, which is enough to check the whole order.
 #[test]
 fn dpkg_agrees_with_the_order() {
-    if !installed("dpkg") {
+    if skip::lacks_program("dpkg") {
         return;
     }
     let texts = prop::collection::vec(VERSION, 500).new_tree(&mut TestRunner::new(seeded(1))).unwrap().current();
     let mut versions: Vec<_> = texts.iter().map(|text| version(text)).collect();
     versions.sort();
     for pair in versions.windows(2) {
-        let question = [pair[0].as_str(), if pair[0] == pair[1] { "eq" } else { "lt" }, pair[1].as_str()];
-        let answer = Command::new("dpkg").arg("--compare-versions").args(question).status().unwrap();
-        assert!(answer.success(), "{question:?}");
+        let arguments = [pair[0].as_str(), if pair[0] == pair[1] { "eq" } else { "lt" }, pair[1].as_str()];
+        let status = Command::new("dpkg").arg("--compare-versions").args(arguments).status().unwrap();
+        assert!(status.success(), "{arguments:?}");
     }
 }
 
@@ -103,29 +103,19 @@ fn only_what_is_installed_for_this_architecture_is_in_the_base() {
 }
 
 #[test]
-fn real_base_images_are_read_whole_and_need_nothing() {
-    for name in ["ubuntu-22.04-image-amd64", "ubuntu-24.04-debootstrap-amd64"] {
-        let Some(bytes) = outside(&format!("dpkg/{name}.status")) else { return };
-        let (text, mut index) = (String::from_utf8(bytes).unwrap(), Index::default());
-        index.add(Package::parse_all(&text, Origin::Base, Arch::Amd64).unwrap());
-        assert_eq!(solve(&index, &Problem::default()).unwrap().len(), text.matches("ok installed\n").count());
-    }
-}
-
-#[test]
-fn drivers_are_told_from_the_toolkit() {
+fn driver_packages_are_distinguished_from_toolkit_packages() {
     let drivers = "cuda-drivers cuda-drivers-580 libcuda1 libnvidia-compute-535 libnvidia-ml1 nvidia-driver-580-open
         nvidia-open nvidia-dkms-580 nvidia-smi nvidia-utils-535 nvidia-tesla-470-driver nvidia-opencl-icd
         linux-modules-nvidia-535-generic xserver-xorg-video-nvidia-580 nvidia-firmware-580 nvidia-fabricmanager";
-    let bringers = "cuda cuda-12-9 cuda-runtime-13-0";
+    let driver_metapackages = "cuda cuda-12-9 cuda-runtime-13-0";
     let others =
         "cuda-toolkit-12-9 cuda-driver-dev-13-0 cuda-compat-13-0 cuda-cudart-13-0 cuda-nvml-dev-13-0 libcudart12
         libcudnn9-cuda-13 nvidia-cuda-toolkit nvidia-cuda-dev libnvidia-ml-dev nvidia-opencl-dev nvidia-openjdk-8-jre
         libnvidia-container1 nvidia-container-toolkit cudabox-host-driver";
-    for (names, expected) in [(drivers, (true, true)), (bringers, (false, true)), (others, (false, false))] {
-        names
-            .split_whitespace()
-            .for_each(|name| assert_eq!((is_driver(name), brings_driver(name)), expected, "{name}"));
+    for (names, expected) in [(drivers, (true, true)), (driver_metapackages, (false, true)), (others, (false, false))] {
+        for name in names.split_whitespace() {
+            assert_eq!((is_driver(name), brings_driver(name)), expected, "{name}");
+        }
     }
 }
 
@@ -133,7 +123,10 @@ fn scan(bytes: &[u8]) -> std::io::Result<Vec<(String, String, Blob)>> {
     let file = tempfile::NamedTempFile::new()?;
     std::fs::write(&file, bytes)?;
     let packages = scan_local_deb(file.path(), Blob::of(bytes), Arch::Amd64)?;
-    Ok(packages.into_iter().filter_map(|it| it.file.clone().map(|(path, blob)| (it.to_string(), path, blob))).collect())
+    Ok(packages
+        .into_iter()
+        .filter_map(|package| package.file.clone().map(|(path, blob)| (package.to_string(), path, blob)))
+        .collect())
 }
 
 fn control(name: &str, arch: &str) -> String {
@@ -163,9 +156,9 @@ fn an_installer_offers_the_repository_inside_it() {
 
 #[test]
 fn a_wrong_deb_is_an_error() {
-    let why = |bytes: &[u8]| scan(bytes).unwrap_err().to_string();
-    assert_eq!(why(&deb(&control("a", "arm64"), &[], ".gz")), "it is not for amd64");
-    assert_eq!(why(&deb(&control("cuda-repo-local", "amd64"), &[], ".gz")), "it holds no index");
+    let error_of = |bytes: &[u8]| scan(bytes).unwrap_err().to_string();
+    assert_eq!(error_of(&deb(&control("a", "arm64"), &[], ".gz")), "it is not for amd64");
+    assert_eq!(error_of(&deb(&control("cuda-repo-local", "amd64"), &[], ".gz")), "it holds no index");
     for bytes in [b"<html>Log in to download</html>", &b""[..], &deb(&control("a", "amd64"), &[], ".gz")[..150]] {
         assert!(scan(bytes).is_err());
     }

@@ -1,8 +1,8 @@
-//! The files of a source archive that tell how it is built.
+//! Reads the files in a source archive that show how it is built.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use regex::Regex;
@@ -12,7 +12,7 @@ use crate::formats::decompress;
 
 const MAX_TEXT_BYTES: u64 = 8 << 20;
 
-/// What it takes to build a source. Each includes those before it.
+/// The tools that are needed to build a source. Each level includes those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Toolchain {
@@ -22,13 +22,14 @@ pub enum Toolchain {
     Nvcc,
 }
 
-/// `build-backend` and `backend-path` of PEP 517.
+/// The `build-backend` and `backend-path` keys of PEP 517.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Backend {
+pub struct BuildBackend {
     pub name: Option<String>,
     pub path: Vec<String>,
 }
 
+/// The text of a source archive's build files, and the languages of its sources.
 #[derive(Default)]
 pub(super) struct Sdist {
     pub pkg_info: Option<String>,
@@ -39,10 +40,12 @@ pub(super) struct Sdist {
     pub has_egg_info: bool,
     pub has_c: bool,
     pub has_cuda: bool,
-    /// Whether a build script asks for CUDA's compiler. Many projects ship kernels only to compile them at run time.
+    /// Whether a build script uses nvcc. Many projects ship CUDA sources that are compiled only at
+    /// run time.
     pub calls_nvcc: bool,
 }
 
+/// Reads at most [`MAX_TEXT_BYTES`] of a file, replacing any invalid UTF-8.
 pub(super) fn read_text(file: &mut dyn Read) -> io::Result<String> {
     let mut bytes = Vec::new();
     file.take(MAX_TEXT_BYTES).read_to_end(&mut bytes)?;
@@ -50,12 +53,14 @@ pub(super) fn read_text(file: &mut dyn Read) -> io::Result<String> {
 }
 
 impl Sdist {
+    /// Reads the project in `subdirectory` of a tar or zip archive whose original file name is
+    /// `name`.
     pub fn read(path: &Path, name: &str, subdirectory: Option<&str>) -> io::Result<Self> {
         let file = BufReader::new(File::open(path)?);
         let mut sdist = Self::default();
         let mut visit = |path: &Path, content: &mut dyn Read| {
-            let below_top: std::path::PathBuf = path.components().skip(1).collect();
-            match below_top.strip_prefix(subdirectory.unwrap_or_default()).ok().and_then(Path::to_str) {
+            let relative_path: PathBuf = path.components().skip(1).collect();
+            match relative_path.strip_prefix(subdirectory.unwrap_or_default()).ok().and_then(Path::to_str) {
                 Some(path) => sdist.add(&path.replace('\\', "/"), content),
                 None => Ok(()),
             }
@@ -76,12 +81,13 @@ impl Sdist {
         Ok(sdist)
     }
 
+    /// Records one file of the archive. `path` is relative to the project's folder.
     fn add(&mut self, path: &str, content: &mut dyn Read) -> io::Result<()> {
         static NVCC: LazyLock<Regex> = LazyLock::new(|| {
             Regex::new(r"CUDAExtension|nvcc|(?i:(enable_language|project) *\([^)]*\bCUDA\b)")
                 .expect("a literal pattern")
         });
-        match path.rsplit_once('.').map(|(_, ending)| ending) {
+        match path.rsplit_once('.').map(|(_, extension)| extension) {
             Some("c" | "cc" | "cpp" | "cxx" | "pyx") => self.has_c = true,
             Some("cu") => self.has_cuda = true,
             _ => {}
@@ -119,9 +125,10 @@ impl Sdist {
         self.setup_py.as_ref().is_some_and(|script| IMPORT.is_match(script))
     }
 
-    /// `declared`, and what its backend would fetch while it builds. A build has no network.
+    /// Adds to `declared` the tools that the backend would download during the build, which has no
+    /// network.
     pub fn with_undeclared_tools(&self, mut declared: Vec<String>) -> Vec<String> {
-        let names: Vec<_> = declared.iter().map(|line| leading_name(line)).collect();
+        let names: Vec<_> = declared.iter().map(|line| normalized_name(line)).collect();
         for (backend, tools) in [
             ("setuptools", &["wheel"][..]),
             ("scikit-build-core", &["cmake", "ninja"]),
@@ -139,7 +146,8 @@ impl Sdist {
         declared
     }
 
-    /// Those that `setup.py` or `setup.cfg` spells out. A list that is computed is missed.
+    /// Returns the `setup_requires` that are written out in `setup.py` or `setup.cfg`. A list that
+    /// is computed is not found.
     fn setup_requires(&self) -> Vec<String> {
         static PATTERNS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
             [
@@ -149,21 +157,23 @@ impl Sdist {
             ]
             .map(|pattern| Regex::new(pattern).expect("a literal pattern"))
         });
-        let [list, item, section] = &*PATTERNS;
+        let [setup_py_list, string_literal, setup_cfg_section] = &*PATTERNS;
         let mut lines = Vec::new();
-        for found in list.captures_iter(self.setup_py.as_deref().unwrap_or_default()) {
-            let strings = item.captures_iter(&found[1]).filter_map(|it| it.get(1).or(it.get(2)));
+        for captures in setup_py_list.captures_iter(self.setup_py.as_deref().unwrap_or_default()) {
+            let strings =
+                string_literal.captures_iter(&captures[1]).filter_map(|literal| literal.get(1).or(literal.get(2)));
             lines.extend(strings.map(|string| string.as_str().to_owned()));
         }
-        if let Some(found) = section.captures(self.setup_cfg.as_deref().unwrap_or_default()) {
-            lines.extend(found[1].lines().map(|line| line.split('#').next().unwrap_or_default().trim().to_owned()));
+        if let Some(captures) = setup_cfg_section.captures(self.setup_cfg.as_deref().unwrap_or_default()) {
+            lines.extend(captures[1].lines().map(|line| line.split('#').next().unwrap_or_default().trim().to_owned()));
         }
         lines.retain(|line| !line.is_empty());
         lines
     }
 }
 
-fn leading_name(requirement: &str) -> String {
+/// Returns the normalised name of the package that a requirement names.
+fn normalized_name(requirement: &str) -> String {
     let name = requirement.trim().split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c)).next();
     name.unwrap_or_default().to_lowercase().replace(['_', '.'], "-")
 }

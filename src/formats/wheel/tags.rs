@@ -1,10 +1,16 @@
-//! Which wheels an image's Python can install, going by their names.
+//! Decides from a wheel's file name whether an image's Python can install it.
 
 use std::fmt;
 
 use crate::model::facts::Arch;
 use crate::model::version::{GlibcVersion, PythonVersion};
 
+/// The base rank of an `abi3` wheel, which beats any wheel that has no ABI.
+const STABLE_ABI_RANK: u32 = 100;
+/// The rank of a wheel for exactly this Python version, which beats any `abi3` wheel.
+const EXACT_ABI_RANK: u32 = 200;
+
+/// The Python version, architecture and glibc version that wheels must support.
 #[derive(Clone, Debug)]
 pub struct Platform {
     pub python: PythonVersion,
@@ -13,31 +19,35 @@ pub struct Platform {
 }
 
 impl Platform {
-    pub fn for_uv(&self) -> String {
-        /// The newest that uv has a name for.
+    /// Returns the value for uv's `--python-platform`.
+    pub fn uv_platform_name(&self) -> String {
+        /// The minor version of the newest glibc that uv has a platform name for.
         const NEWEST_GLIBC: u32 = 40;
         format!("{}-manylinux_2_{}", self.arch.machine(), self.glibc.minor().min(NEWEST_GLIBC))
     }
 
-    /// The closer the fit, the higher. A source archive ranks below every wheel.
+    /// Ranks a file by its Python tag and then by its platform tag, or returns `None` if it cannot
+    /// be installed. A more specific wheel ranks higher, and an sdist ranks below every wheel.
     pub fn rank(&self, file: &str) -> Option<(u32, u32)> {
         let Some(stem) = file.strip_suffix(".whl") else { return Some((0, 0)) };
         let [platforms, abi, pythons] = stem.rsplitn(4, '-').take(3).collect::<Vec<_>>()[..] else { return None };
         let python = pythons.split('.').filter_map(|python| self.rank_python(python, abi)).max()?;
-        Some((python, platforms.split('.').filter_map(|platform| self.rank_platform(platform)).max()?))
+        let platform = platforms.split('.').filter_map(|platform| self.rank_platform(platform)).max()?;
+        Some((python, platform))
     }
 
     fn rank_python(&self, tag: &str, abi: &str) -> Option<u32> {
-        let ours = self.python.minor();
-        let minor = |prefix| tag.strip_prefix(prefix)?.parse::<u32>().ok().filter(|minor| *minor <= ours);
+        let python_minor = self.python.minor();
+        let minor = |prefix| tag.strip_prefix(prefix)?.parse::<u32>().ok().filter(|minor| *minor <= python_minor);
         match abi {
-            _ if abi.split('.').any(|abi| abi == "abi3") => Some(100 + minor("cp3")?),
+            _ if abi.split('.').any(|abi| abi == "abi3") => Some(STABLE_ABI_RANK + minor("cp3")?),
             "none" if tag == "py3" => Some(1),
-            "none" => minor("py3").or(minor("cp3").filter(|minor| *minor == ours)),
-            _ => (abi == tag && minor("cp3")? == ours).then_some(200),
+            "none" => minor("py3").or(minor("cp3").filter(|minor| *minor == python_minor)),
+            _ => (abi == tag && minor("cp3")? == python_minor).then_some(EXACT_ABI_RANK),
         }
     }
 
+    /// Ranks a platform tag by the minor version of the glibc that it requires.
     fn rank_platform(&self, tag: &str) -> Option<u32> {
         if tag == "any" {
             return Some(0);

@@ -1,49 +1,54 @@
-//! One index as sorted lines of text, in which a package is found without parsing the others.
+//! Stores an apt index as sorted lines of text, in which one package can be found without parsing
+//! the others.
 //!
-//! Unpacking and parsing Debian's index takes far longer than solving, so this form is kept in the cache: a line for
-//! each package, an empty line, a line for each name that a package provides, and a seal.
+//! Decompressing and parsing Debian's index takes far longer than solving, so this form is cached.
+//! The file has a line for each package, an empty line, a line for each name that a package
+//! provides, and a checksum.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use crate::files;
 use crate::formats::deb::{Origin, Package};
-use crate::model::Sha256;
 use crate::model::facts::Arch;
+use crate::model::{LogError, Sha256};
 
-/// Ubuntu's `universe` is the largest, at under 100 MB.
+/// The size limit of an uncompressed index. The largest, Ubuntu's `universe`, is under 100 MB.
 const MAX_INDEX_BYTES: u64 = 512 << 20;
 const BATCH_BYTES: u64 = 1 << 20;
-const SEAL_BYTES: usize = 65;
+/// The length of a SHA-256 in hexadecimal, with its newline.
+const CHECKSUM_BYTES: usize = 65;
 
+/// The packages of one apt index.
 pub struct Catalog {
     pub origin: Origin,
     arch: Arch,
     text: String,
-    packages: Vec<Line>,
-    provided: Vec<Line>,
+    packages: Vec<CatalogLine>,
+    provided: Vec<CatalogLine>,
 }
 
-/// A name, a tab, and the rest, as places in the text.
-struct Line {
+/// The byte offsets of one line of a catalog, which is a name, a tab and further fields.
+struct CatalogLine {
     name: Range<usize>,
     end: usize,
 }
 
-/// The lines of a catalog, in the order of the index.
+/// The two sections of a catalog, still in the order of the index.
 #[derive(Default)]
-struct Unsorted {
+struct UnsortedLines {
     packages: String,
     provided: String,
 }
 
-impl Unsorted {
+impl UnsortedLines {
     fn add(&mut self, packages: &[Package]) {
         for package in packages {
             self.packages.extend([package.to_line().as_str(), "\n"]);
-            self.provided.extend(package.provides.iter().map(|it| format!("{}\t{}\n", it.name, package.name)));
+            self.provided
+                .extend(package.provides.iter().map(|provided| format!("{}\t{}\n", provided.name, package.name)));
         }
     }
 
@@ -59,97 +64,118 @@ impl Unsorted {
 
 impl Catalog {
     pub fn of(packages: &[Package], origin: Origin, arch: Arch) -> Self {
-        let mut lines = Unsorted::default();
+        let mut lines = UnsortedLines::default();
         lines.add(packages);
         Self::from_text(lines.text(), origin, arch)
     }
 
-    /// Reads a `Packages` file some stanzas at a time, so that it is never in memory whole.
+    /// Parses a `Packages` file in batches, so that the whole of it is never in memory.
     pub fn parse(index: impl Read, origin: Origin, arch: Arch) -> Result<Self, String> {
-        let (mut index, mut lines) = (BufReader::new(index.take(MAX_INDEX_BYTES + 1)), Unsorted::default());
+        let mut index = BufReader::new(index.take(MAX_INDEX_BYTES + 1));
+        let mut lines = UnsortedLines::default();
         loop {
             let mut batch = Vec::new();
-            let mut count = index.by_ref().take(BATCH_BYTES).read_to_end(&mut batch);
-            while count.as_ref().is_ok_and(|count| *count > 0) && !batch.ends_with(b"\n\n") {
-                count = index.read_until(b'\n', &mut batch);
-            }
-            let is_last = count.map_err(|error| error.to_string())? == 0;
+            let has_more = read_batch(&mut index, &mut batch).map_err(|error| error.to_string())?;
             if index.get_ref().limit() == 0 {
                 return Err("it is larger than 512 MiB".into());
             }
             lines.add(&Package::parse_all(&String::from_utf8_lossy(&batch), origin, arch)?);
-            if is_last {
+            if !has_more {
                 return Ok(Self::from_text(lines.text(), origin, arch));
             }
         }
     }
 
     fn from_text(text: String, origin: Origin, arch: Arch) -> Self {
-        let (mut lines, mut start) = (text.split('\n'), 0);
-        let mut section = || {
-            let places = lines.by_ref().map_while(|line| {
-                let at = start;
-                start += line.len() + 1;
-                Some(Line { name: at..at + line.find('\t')?, end: at + line.len() })
+        let mut lines = text.split('\n');
+        let mut offset = 0;
+        // A section ends at the first line without a tab.
+        let mut next_section = || {
+            let section = lines.by_ref().map_while(|line| {
+                let start = offset;
+                offset += line.len() + 1;
+                Some(CatalogLine { name: start..start + line.find('\t')?, end: start + line.len() })
             });
-            places.collect()
+            section.collect()
         };
-        Self { origin, arch, packages: section(), provided: section(), text }
+        let packages = next_section();
+        let provided = next_section();
+        Self { origin, arch, text, packages, provided }
     }
 
-    /// Where the catalog of the index file with this hash is kept.
+    /// Returns where the catalog is cached for the index file that has this hash.
     pub fn path(cache: &Path, index: &Sha256, arch: Arch) -> PathBuf {
         cache.join(format!("catalogs-v1/{index}-{arch}"))
     }
 
-    /// Nothing if the file is missing, damaged, or another index's.
+    /// Reads a cached catalog. Returns `None` if the file is missing, damaged or for another index.
     pub fn open(path: &Path, origin: Origin, arch: Arch) -> Option<Self> {
-        let mut bytes = fs::read(path).ok()?;
-        let found = bytes.split_off(bytes.len().checked_sub(SEAL_BYTES)?);
-        let whole = String::from_utf8(bytes).ok().filter(|text| found == seal(path, text).as_bytes());
-        whole.map(|text| Self::from_text(text, origin, arch))
+        if !path.exists() {
+            return None;
+        }
+        let bytes = fs::read(path).ok_or_log("read a cached catalog")?;
+        let text = strip_checksum(path, bytes).ok_or("it is damaged").ok_or_log("use a cached catalog")?;
+        Some(Self::from_text(text, origin, arch))
     }
 
-    /// A cache that cannot be written to costs only time.
-    pub fn keep(&self, path: &Path) {
-        files::write_atomically(path, [self.text.as_str(), &seal(path, &self.text)].concat().as_bytes()).ok();
+    /// Writes the catalog to the cache. A failure is only logged, since it costs nothing but time.
+    pub fn save(&self, path: &Path) {
+        files::write_atomically(path, [self.text.as_str(), &checksum(path, &self.text)].concat().as_bytes())
+            .log_error("cache a catalog");
     }
 
-    /// Sorted, and once for each version.
+    /// Returns the sorted package names. A name is repeated for each of its versions.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.packages.iter().map(|line| self.name(line))
     }
 
-    /// The names that have an essential version.
+    /// Returns the names of the packages that have an essential version.
     pub fn essentials(&self) -> impl Iterator<Item = &str> {
-        self.packages.iter().filter(|line| Package::line_is_essential(self.whole(line))).map(|line| self.name(line))
+        self.packages.iter().filter(|line| Package::line_is_essential(self.line_text(line))).map(|line| self.name(line))
     }
 
     pub fn versions(&self, name: &str) -> impl Iterator<Item = Package> {
-        let lines = self.named(&self.packages, name).iter();
-        lines.filter_map(|line| Package::from_line(self.whole(line), self.origin, self.arch))
+        let lines = self.lines_named(&self.packages, name).iter();
+        lines.filter_map(|line| Package::from_line(self.line_text(line), self.origin, self.arch))
     }
 
+    /// Returns the names of the packages that provide `name`.
     pub fn providers(&self, name: &str) -> impl Iterator<Item = &str> + use<'_> {
-        self.named(&self.provided, name).iter().map(|line| &self.text[line.name.end + 1..line.end])
+        self.lines_named(&self.provided, name).iter().map(|line| &self.text[line.name.end + 1..line.end])
     }
 
-    fn named<'a>(&self, lines: &'a [Line], name: &str) -> &'a [Line] {
+    fn lines_named<'a>(&self, lines: &'a [CatalogLine], name: &str) -> &'a [CatalogLine] {
         let from = &lines[lines.partition_point(|line| self.name(line) < name)..];
         &from[..from.iter().take_while(|line| self.name(line) == name).count()]
     }
 
-    fn name(&self, line: &Line) -> &str {
+    fn name(&self, line: &CatalogLine) -> &str {
         &self.text[line.name.clone()]
     }
 
-    fn whole(&self, line: &Line) -> &str {
+    fn line_text(&self, line: &CatalogLine) -> &str {
         &self.text[line.name.start..line.end]
     }
 }
 
-/// It covers the file's name too, which is the hash that the signature vouches for.
-fn seal(path: &Path, text: &str) -> String {
+/// Returns a catalog's last line. The checksum also covers the file's name, which is the index's
+/// hash from the signed `Release` file.
+fn checksum(path: &Path, text: &str) -> String {
     let name = path.file_name().unwrap_or_default().display();
     format!("{}\n", Sha256::of(format!("{name} {}", Sha256::of(text))))
+}
+
+/// Returns the text of a cached catalog if the checksum at its end is correct.
+fn strip_checksum(path: &Path, mut bytes: Vec<u8>) -> Option<String> {
+    let stored = bytes.split_off(bytes.len().checked_sub(CHECKSUM_BYTES)?);
+    String::from_utf8(bytes).ok().filter(|text| stored == checksum(path, text).as_bytes())
+}
+
+/// Reads about [`BATCH_BYTES`], up to the end of a stanza. Returns false at the end of the input.
+fn read_batch(index: &mut impl BufRead, batch: &mut Vec<u8>) -> io::Result<bool> {
+    let mut count = index.by_ref().take(BATCH_BYTES).read_to_end(batch)?;
+    while count > 0 && !batch.ends_with(b"\n\n") {
+        count = index.read_until(b'\n', batch)?;
+    }
+    Ok(count > 0)
 }

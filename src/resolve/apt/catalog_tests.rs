@@ -1,3 +1,5 @@
+//! Tests that a catalog holds the same packages as its index, and that a damaged one is rejected.
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -10,12 +12,12 @@ use crate::model::Sha256;
 use crate::model::facts::Arch::Amd64;
 use crate::tests::seeded;
 
-fn parsed(index: &str) -> Catalog {
+fn parse_catalog(index: &str) -> Catalog {
     Catalog::parse(index.as_bytes(), Origin::Debian, Amd64).unwrap()
 }
 
 #[track_caller]
-fn assert_holds(catalog: &Catalog, index: &str) {
+fn assert_matches_index(catalog: &Catalog, index: &str) {
     let mut expected = Package::parse_all(index, Origin::Debian, Amd64).unwrap();
     expected.sort_by(|a, b| a.name.cmp(&b.name));
     let mut names: Vec<_> = catalog.names().collect();
@@ -23,11 +25,13 @@ fn assert_holds(catalog: &Catalog, index: &str) {
     assert_eq!(names.iter().flat_map(|name| catalog.versions(name)).collect::<Vec<_>>(), expected);
     assert!(catalog.essentials().eq(expected.iter().filter(|it| it.essential).map(|it| &it.name)));
     for package in &expected {
-        assert!(package.provides.iter().all(|it| catalog.providers(&it.name).any(|name| name == package.name)));
+        assert!(
+            package.provides.iter().all(|provided| catalog.providers(&provided.name).any(|name| name == package.name))
+        );
     }
 }
 
-/// The index of format 1's fixture, and the catalog that was made from it.
+/// Returns the index in the fixture of format 1, and the path of the catalog that was made from it.
 fn fixture() -> (String, PathBuf) {
     let cache = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/formats");
     let index = fs::read_to_string(cache.join("catalogs-v1/Packages")).unwrap();
@@ -37,38 +41,47 @@ fn fixture() -> (String, PathBuf) {
 
 #[test]
 fn a_catalog_of_format_1_opens_and_is_written_the_same() {
-    let ((index, path), folder) = (fixture(), TempDir::new().unwrap());
-    assert_holds(&Catalog::open(&path, Origin::Debian, Amd64).unwrap(), &index);
+    let (index, path) = fixture();
+    let folder = TempDir::new().unwrap();
+    assert_matches_index(&Catalog::open(&path, Origin::Debian, Amd64).unwrap(), &index);
     let again = folder.path().join(path.file_name().unwrap());
-    parsed(&index).keep(&again);
+    parse_catalog(&index).save(&again);
     assert_eq!(fs::read_to_string(again).unwrap(), fs::read_to_string(path).unwrap());
 }
 
 #[test]
 fn a_catalog_that_is_changed_cut_or_misplaced_does_not_open() {
-    let ((_, path), folder) = (fixture(), TempDir::new().unwrap());
-    let (whole, copy) = (fs::read(&path).unwrap(), folder.path().join(path.file_name().unwrap()));
+    let (_, path) = fixture();
+    let folder = TempDir::new().unwrap();
+    let intact = fs::read(&path).unwrap();
+    let copy = folder.path().join(path.file_name().unwrap());
     let opens = |path: &Path, bytes: &[u8]| {
         fs::write(path, bytes).unwrap();
         Catalog::open(path, Origin::Debian, Amd64).is_some()
     };
-    assert!(opens(&copy, &whole));
-    assert!(!opens(&copy.with_file_name(format!("{}-amd64", Sha256::of("another"))), &whole));
-    for at in 0..whole.len() {
-        assert!(!opens(&copy, &whole[..at]), "{at}");
-        assert!(!opens(&copy, &[&whole[..at], &[whole[at] ^ 1], &whole[at + 1..]].concat()), "{at}");
+    assert!(opens(&copy, &intact));
+    assert!(!opens(&copy.with_file_name(format!("{}-amd64", Sha256::of("another"))), &intact));
+    for position in 0..intact.len() {
+        assert!(!opens(&copy, &intact[..position]), "{position}");
+        assert!(
+            !opens(&copy, &[&intact[..position], &[intact[position] ^ 1], &intact[position + 1..]].concat()),
+            "{position}"
+        );
     }
 }
 
 #[test]
 fn no_stanza_is_lost_between_batches() {
-    let stanza = |at: usize| {
-        let (filler, hash) = ("x".repeat(at * 37), Sha256::of(""));
-        format!("Package: p{at}\nX: {filler}\nVersion: 1\nArchitecture: all\nFilename: f\nSize: 1\nSHA256: {hash}\n")
+    let stanza = |position: usize| {
+        let filler = "x".repeat(position * 37);
+        let hash = Sha256::of("");
+        format!(
+            "Package: p{position}\nX: {filler}\nVersion: 1\nArchitecture: all\nFilename: f\nSize: 1\nSHA256: {hash}\n"
+        )
     };
     let index = (1..400).map(stanza).collect::<Vec<_>>().join("\n");
     assert!(index.len() > 2 << 20);
-    assert_holds(&parsed(&index), &index);
+    assert_matches_index(&parse_catalog(&index), &index);
 }
 
 proptest! {
@@ -82,6 +95,6 @@ proptest! {
         0..8,
     )) {
         let index = stanzas.concat();
-        assert_holds(&parsed(&index), &index);
+        assert_matches_index(&parse_catalog(&index), &index);
     }
 }

@@ -1,4 +1,4 @@
-//! Every package on offer, and those that the base already has, found by name.
+//! Looks up debs by name, among all repositories and the packages that the base image has.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -7,22 +7,24 @@ use std::sync::OnceLock;
 use super::Catalog;
 use crate::formats::deb::{Origin, Package, Relation};
 
+/// The union of several catalogs.
 #[derive(Default)]
-pub struct Index {
+pub struct PackageIndex {
     catalogs: Vec<Catalog>,
-    /// Each name's versions, best first. A solution reaches few names, so each is parsed when it is first asked for.
+    /// The versions of each name, best first. A solution involves few of the names, so each is
+    /// parsed on first use.
     by_name: OnceLock<BTreeMap<Box<str>, OnceLock<Vec<Package>>>>,
 }
 
-impl Index {
-    pub fn offer(&mut self, catalogs: impl IntoIterator<Item = Catalog>) {
+impl PackageIndex {
+    pub fn add_catalogs(&mut self, catalogs: impl IntoIterator<Item = Catalog>) {
         self.catalogs.extend(catalogs);
         self.by_name.take();
     }
 
-    pub fn add(&mut self, packages: impl AsRef<[Package]>) {
+    pub fn add_packages(&mut self, packages: impl AsRef<[Package]>) {
         let runs = packages.as_ref().chunk_by(|a, b| a.origin == b.origin);
-        self.offer(runs.map(|run| Catalog::of(run, run[0].origin, run[0].arch)));
+        self.add_catalogs(runs.map(|run| Catalog::of(run, run[0].origin, run[0].arch)));
     }
 
     fn by_name(&self) -> &BTreeMap<Box<str>, OnceLock<Vec<Package>>> {
@@ -30,10 +32,11 @@ impl Index {
         self.by_name.get_or_init(|| names.map(|name| (name.into(), OnceLock::new())).collect())
     }
 
+    /// Returns every version of `name`, best first in the order of [`rank`].
     pub fn versions(&self, name: &str) -> &[Package] {
         let parse = || {
             let mut versions: Vec<_> = self.catalogs.iter().flat_map(|catalog| catalog.versions(name)).collect();
-            // Of two that rank the same, the later one wins.
+            // Of two versions with the same rank, the one that was added later wins.
             versions.reverse();
             versions.sort_by(|a, b| rank(a).cmp(&rank(b)));
             versions
@@ -41,41 +44,45 @@ impl Index {
         self.by_name().get(name).map_or(&[], |versions| versions.get_or_init(parse))
     }
 
-    /// The versions of `name` that NVIDIA publishes, newest first.
-    pub fn nvidias(&self, name: &str) -> impl Iterator<Item = &Package> + use<'_> {
-        self.versions(name).iter().filter(|package| package.origin.is_nvidias())
+    /// Returns the versions of `name` that come from NVIDIA, newest first.
+    pub fn nvidia_versions(&self, name: &str) -> impl Iterator<Item = &Package> + use<'_> {
+        self.versions(name).iter().filter(|package| package.origin.is_from_nvidia())
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.by_name().keys().map(|name| &**name)
     }
 
-    /// The names whose best version is essential, sorted.
+    /// Returns the sorted names of the packages whose best version is essential.
     pub fn essentials(&self) -> impl Iterator<Item = &str> {
         let names: BTreeSet<_> = self.catalogs.iter().flat_map(Catalog::essentials).collect();
         names.into_iter().filter(|name| self.versions(name).first().is_some_and(|best| best.essential))
     }
 
-    /// Sorted by name.
+    /// Returns the packages that have this origin, sorted by name.
     pub fn packages_from(&self, origin: Origin) -> impl Iterator<Item = &Package> {
         let names: BTreeSet<_> =
-            self.catalogs.iter().filter(|it| it.origin == origin).flat_map(Catalog::names).collect();
+            self.catalogs.iter().filter(|catalog| catalog.origin == origin).flat_map(Catalog::names).collect();
         names.into_iter().flat_map(|name| self.versions(name)).filter(move |package| package.origin == origin)
     }
 
+    /// Returns the version of `name` that the base image has.
     pub fn installed(&self, name: &str) -> Option<&Package> {
         self.versions(name).iter().find(|package| package.origin == Origin::Base)
     }
 
-    /// The real packages that might satisfy `relation`: its own name, then those that provide it.
+    /// Returns the real packages that might satisfy `relation`: the one of that name, and then
+    /// those that provide it.
     pub fn names_for(&self, relation: &Relation) -> impl Iterator<Item = &str> + use<'_> {
-        let own = self.by_name().get_key_value(relation.name.as_str()).map(|(name, _)| &**name);
-        let providers: BTreeSet<_> = self.catalogs.iter().flat_map(|it| it.providers(&relation.name)).collect();
-        own.into_iter().chain(providers.into_iter().filter(move |name| Some(*name) != own))
+        let real_package = self.by_name().get_key_value(relation.name.as_str()).map(|(name, _)| &**name);
+        let providers: BTreeSet<_> =
+            self.catalogs.iter().flat_map(|catalog| catalog.providers(&relation.name)).collect();
+        real_package.into_iter().chain(providers.into_iter().filter(move |name| Some(*name) != real_package))
     }
 }
 
-/// What is installed, then NVIDIA's (as its apt pin has it), then the newest.
+/// Orders the versions of a package: the installed one, then NVIDIA's (as NVIDIA's apt pin file
+/// orders them), then the rest. Within each group the newest comes first.
 fn rank(package: &Package) -> impl Ord + use<'_> {
     (package.origin.min(Origin::Ubuntu), Reverse(&package.version), package.origin)
 }

@@ -1,55 +1,56 @@
-//! Turns a repository's role into the address that this machine uses for it.
+//! Finds the URL at which this machine reaches each apt repository.
 
 use std::fs;
+use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
+use tracing::debug;
 
 use crate::formats::deb::Origin;
 use crate::host::settings::Settings;
-use crate::model::RedactedUrl;
 use crate::model::facts::{Arch, Distro, Family};
 use crate::model::upstream::DEBIAN_SNAPSHOTS;
+use crate::model::{LogError, RedactedUrl};
 use crate::plan::public_sources::{dated, ubuntu_archive};
 
-/// Where Debian keeps its own sources. Other files there are third parties'.
+/// The files that list Debian's own apt sources. Other files in that folder belong to third
+/// parties.
 pub const DEBIAN_SOURCE_FILES: [&str; 2] = ["/etc/apt/sources.list.d/debian.sources", "/etc/apt/sources.list"];
 
+/// The URLs of the distro's archive, its security archive and NVIDIA's repository.
 pub struct Mirrors {
     distro: RedactedUrl,
     security: RedactedUrl,
     nvidia: RedactedUrl,
-    /// Snapshots keep serving indexes past their `Valid-Until`.
+    /// Whether the distro's archive is a snapshot, whose indexes may be past their `Valid-Until`.
     pub is_snapshot: bool,
 }
 
 impl Mirrors {
-    /// `base_sources` is the base image's apt sources, and `date` the moment that a snapshot should show.
+    /// Chooses the mirrors for `os`. `base_sources` is the text of the base image's apt source
+    /// files, and `date` is the moment that a snapshot should show if one is used.
     pub fn new(settings: &Settings, os: &Distro, arch: Arch, base_sources: &[String], date: Timestamp) -> Self {
         let (distro, security) = match (os.family, &settings.debian_mirror) {
             (Family::Ubuntu, _) => {
                 (settings.ubuntu_mirror.clone().unwrap_or_else(|| RedactedUrl::known(ubuntu_archive(arch))), None)
             }
             (Family::Debian, Some(mirror)) => (mirror.clone(), None),
-            (Family::Debian, None) => {
-                let of_machine = DEBIAN_SOURCE_FILES.map(|file| fs::read_to_string(file).unwrap_or_default());
-                // A base that cudabox bootstrapped names the snapshot archive, for want of a public mirror.
-                let found = [base_sources, &of_machine].into_iter().filter_map(debian_mirror_in);
-                let of = |archive| dated(&settings.debian_snapshots.join(archive), date);
-                found
-                    .min_by_key(|(address, _)| address.to_string().starts_with(DEBIAN_SNAPSHOTS))
-                    .unwrap_or_else(|| (of("debian"), Some(of("debian-security"))))
-            }
+            (Family::Debian, None) => configured_debian_mirror(base_sources).unwrap_or_else(|| {
+                let snapshot = |archive| dated(&settings.debian_snapshots.join(archive), date);
+                (snapshot("debian"), Some(snapshot("debian-security")))
+            }),
         };
+        debug!("the mirror for {os} is {distro}");
+        let url = distro.to_string();
         Self {
-            is_snapshot: [DEBIAN_SNAPSHOTS, &settings.debian_snapshots.to_string()]
-                .iter()
-                .any(|it| distro.to_string().starts_with(it)),
+            is_snapshot: url.starts_with(DEBIAN_SNAPSHOTS) || url.starts_with(&settings.debian_snapshots.to_string()),
             security: security.unwrap_or_else(|| distro.sibling("-security")),
             nvidia: settings.nvidia_mirror.join(&os.nvidia_folder(arch)),
             distro,
         }
     }
 
+    /// Returns the URL to which the paths of packages with this origin are relative.
     pub fn root(&self, origin: Origin) -> &RedactedUrl {
         match origin {
             Origin::Nvidia => &self.nvidia,
@@ -59,7 +60,10 @@ impl Mirrors {
     }
 }
 
-/// The repository as it was at `date`, and a day later: a service may have taken its last look before a package came.
+/// Returns the URLs of the archive's snapshots at `date` and one day later.
+///
+/// The second is needed because the last snapshot before `date` may predate a locked package.
+// RENAME: snapshot_urls
 pub fn snapshots(settings: &Settings, origin: Origin, date: Timestamp) -> Vec<RedactedUrl> {
     let archive = match origin {
         Origin::Debian => settings.debian_snapshots.join("debian"),
@@ -71,44 +75,63 @@ pub fn snapshots(settings: &Settings, origin: Origin, date: Timestamp) -> Vec<Re
     dates.map(|date| dated(&archive, date)).collect()
 }
 
-/// Debian's archive and its security archive in apt source files of either format.
+/// Returns the Debian mirror that the base image's apt uses, or else this machine's.
+fn configured_debian_mirror(base_sources: &[String]) -> Option<(RedactedUrl, Option<RedactedUrl>)> {
+    let machine_sources: Vec<_> = DEBIAN_SOURCE_FILES
+        .iter()
+        .filter(|path| Path::new(path).exists())
+        .filter_map(|path| fs::read_to_string(path).ok_or_log("read this machine's apt sources"))
+        .collect();
+    // A base that cudabox bootstrapped names the slow snapshot archive, so any other mirror wins.
+    let mirrors = [base_sources, &machine_sources].into_iter().filter_map(debian_mirror_in);
+    mirrors.min_by_key(|(archive, _)| archive.to_string().starts_with(DEBIAN_SNAPSHOTS))
+}
+
+/// Finds the URLs of Debian's main archive and of its security archive in apt source files.
 fn debian_mirror_in(files: &[String]) -> Option<(RedactedUrl, Option<RedactedUrl>)> {
-    let mut sources: Vec<(RedactedUrl, &str)> = Vec::new();
-    for text in files {
-        let mut stanza = (None, None);
-        for line in text.lines().map(str::trim) {
-            let address = |words: &str| words.split_whitespace().find_map(|word| word.parse::<RedactedUrl>().ok());
-            match line.split_once([' ', '\t']).unwrap_or((line, "")) {
-                ("", _) => stanza = (None, None),
-                ("URIs:", rest) => stanza.0 = address(rest),
-                ("Suites:", rest) => stanza.1 = rest.split_whitespace().next(),
-                ("deb", rest) => {
-                    stanza = (address(rest), rest.split_whitespace().skip_while(|word| !word.contains("://")).nth(1))
-                }
-                _ => {}
-            }
-            if let (Some(address), Some(suite)) = stanza.clone() {
-                sources.push((address, suite));
-            }
-        }
-    }
-    let find = |suffix: &str| {
-        let debian = || Distro::all().iter().filter(|os| os.family == Family::Debian).map(|os| os.codename.as_str());
-        let is_debians = |suite: &str| {
-            suite
-                .strip_suffix(suffix)
-                .is_some_and(|name| debian().chain(["stable", "oldstable", "testing", "sid"]).any(|own| own == name))
-        };
-        sources.iter().find(|(_, suite)| is_debians(suite)).map(|(address, _)| address.clone())
+    let sources: Vec<_> = files.iter().flat_map(|text| parse_sources(text)).collect();
+    let url_of_suite = |suffix: &str| {
+        let source = sources.iter().find(|(_, suite)| suite.strip_suffix(suffix).is_some_and(is_debian_release));
+        source.map(|(url, _)| url.clone())
     };
-    Some((find("")?, find("-security")))
+    Some((url_of_suite("")?, url_of_suite("-security")))
+}
+
+/// Returns the first URL and suite of each source, in either the one-line or the deb822 format.
+fn parse_sources(text: &str) -> Vec<(RedactedUrl, &str)> {
+    let first_url = |words: &str| words.split_whitespace().find_map(|word| word.parse::<RedactedUrl>().ok());
+    let mut sources = Vec::new();
+    let mut url = None;
+    let mut suite = None;
+    for line in text.lines().map(str::trim) {
+        match line.split_once([' ', '\t']).unwrap_or((line, "")) {
+            ("", _) => {
+                url = None;
+                suite = None;
+            }
+            ("URIs:", rest) => url = first_url(rest),
+            ("Suites:", rest) => suite = rest.split_whitespace().next(),
+            ("deb", rest) => {
+                url = first_url(rest);
+                suite = rest.split_whitespace().skip_while(|word| !word.contains("://")).nth(1);
+            }
+            _ => {}
+        }
+        sources.extend(url.clone().zip(suite));
+    }
+    sources
+}
+
+fn is_debian_release(name: &str) -> bool {
+    ["stable", "oldstable", "testing", "sid"].contains(&name)
+        || Distro::all().iter().any(|os| os.family == Family::Debian && os.codename == name)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn found(text: &str) -> Option<(String, Option<String>)> {
+    fn mirror_urls(text: &str) -> Option<(String, Option<String>)> {
         debian_mirror_in(&[text.to_owned()])
             .map(|(main, security)| (main.to_string(), security.map(|it| it.to_string())))
     }
@@ -116,14 +139,18 @@ mod tests {
     #[test]
     fn both_source_formats_give_the_mirror() {
         let expected = Some(("http://m.test/debian".into(), Some("http://s.test/sec".into())));
-        let lines = "# deb http://old.test/debian bookworm main\ndeb [arch=amd64] http://m.test/debian bookworm main\ndeb http://s.test/sec bookworm-security main\n";
-        let stanzas = "Types: deb\nSuites: trixie-security\nURIs: http://s.test/sec\n\nTypes: deb\n# http://old.test\nURIs: http://m.test/debian\nSuites: trixie trixie-updates\n";
-        assert_eq!(found(lines), expected);
-        assert_eq!(found(stanzas), expected);
+        let lines = "# deb http://old.test/debian bookworm main\n\
+            deb [arch=amd64] http://m.test/debian bookworm main\n\
+            deb http://s.test/sec bookworm-security main\n";
+        let stanzas = "Types: deb\nSuites: trixie-security\nURIs: http://s.test/sec\n\n\
+            Types: deb\n# http://old.test\nURIs: http://m.test/debian\n\
+            Suites: trixie trixie-updates\n";
+        assert_eq!(mirror_urls(lines), expected);
+        assert_eq!(mirror_urls(stanzas), expected);
     }
 
     #[test]
     fn an_ubuntu_machine_has_no_debian_mirror() {
-        assert_eq!(found("deb http://m.test/ubuntu noble main\n"), None);
+        assert_eq!(mirror_urls("deb http://m.test/ubuntu noble main\n"), None);
     }
 }

@@ -1,21 +1,26 @@
-//! Reads signed apt repositories, and chooses a complete set of packages from them.
+//! Reads signed apt repositories, and chooses a complete set of debs from them.
 
 mod catalog;
 #[cfg(test)]
 mod catalog_tests;
+mod debs;
 mod index;
+mod layering;
 mod mirrors;
 #[cfg(test)]
 mod oracle_tests;
+mod pins;
 mod repository;
 #[cfg(test)]
 mod repository_tests;
 mod solver;
 #[cfg(test)]
 mod solver_tests;
+mod sources;
 
 pub use catalog::Catalog;
-pub use index::Index;
+pub use index::PackageIndex;
 pub use mirrors::{DEBIAN_SOURCE_FILES, Mirrors, snapshots};
 pub use repository::{Repositories, nvidia_key};
-pub use solver::{Problem, Solution, solve};
+pub use solver::{AptProblem, AptSolution, solve};
+pub use sources::DebSources;

@@ -1,21 +1,29 @@
-//! Reads repositories: the signature vouches for `Release`, that for the indexes, and they for each deb.
+//! Downloads and verifies apt repositories.
+//!
+//! A trusted key signs the `Release` file, which has the hash of each index, which has the hash of
+//! each deb.
 
 use std::fs;
 use std::io::{self, Read};
 
 use futures::future::try_join_all;
 use jiff::Timestamp;
+use tracing::debug;
 
 use super::{Catalog, Mirrors};
+use crate::files;
 use crate::formats::deb::{Keyring, Origin, Release, distro_fingerprints, read_member, unverified_text};
 use crate::formats::decompress;
 use crate::host::Context;
 use crate::host::store::{Download, blocking};
 use crate::model::facts::{Arch, Distro, Family};
-use crate::model::{Cause, Error, Finding, RedactedUrl, Result};
+use crate::model::{Cause, Error, Finding, LogError, RedactedUrl, Result};
 use crate::plan::public_sources::{components, suites};
 use crate::recipe::AptSource;
 
+const MAX_KEYRING_BYTES: u64 = 16 << 20;
+
+/// Reads the apt repositories for one OS release and architecture.
 pub struct Repositories<'a> {
     pub context: &'a Context,
     pub mirrors: &'a Mirrors,
@@ -24,54 +32,69 @@ pub struct Repositories<'a> {
 }
 
 impl Repositories<'_> {
+    /// Reads the distro's main, updates and security suites.
     pub async fn distro(&self) -> Result<Vec<Catalog>> {
-        let [main, updates, security] = suites(self.os)
-            .map(|(origin, suite)| (origin, self.mirrors.root(origin).join(&format!("dists/{suite}")), suite));
-        let signed = self.context.store.latest(&main.1.join("InRelease")).await?;
-        let mut keys = self.own_keys()?;
+        let [(origin, main_suite), updates, security] = suites(self.os);
+        let folder = self.suite_folder(origin, &main_suite);
+        let signed = self.context.store.latest(&folder.join("InRelease")).await?;
+        let mut keys = self.user_keys()?;
         if keys.verify(&signed, Timestamp::now()).is_err() {
-            keys.extend(self.distro_keys(&main.1, &signed).await?);
+            debug!("no key in CUDABOX_KEYRING signed {folder}, so the distro's keys are needed");
+            keys.extend(self.distro_keys(&folder, &signed).await?);
         }
-        let keys = &keys;
-        let updates = [updates, security].map(|(origin, folder, suite)| async move {
-            match self.context.store.latest(&folder.join("InRelease")).await {
-                Err(error) if error.is(Cause::NotOnMirror) => {
-                    let warning = Finding::warning(
-                        Cause::NotOnMirror,
-                        format!("the mirror has no {suite}, so its fixes are left out"),
-                    );
-                    self.context.terminal.emit(warning.fix("use a complete mirror"));
-                    Ok(Vec::new())
-                }
-                signed => self.suite(origin, &folder, &signed?, keys).await,
-            }
-        });
-        let (main, updates) = tokio::try_join!(self.suite(main.0, &main.1, &signed, keys), try_join_all(updates))?;
+
+        let updates = [updates, security].map(|(origin, suite)| self.read_update_suite(origin, suite, &keys));
+        let (main, updates) =
+            tokio::try_join!(self.read_suite(origin, &folder, &signed, &keys), try_join_all(updates))?;
         Ok(main.into_iter().chain(updates.into_iter().flatten()).collect())
     }
 
-    /// `key` is NVIDIA's own, from [`nvidia_key`].
-    pub async fn nvidia(&self, key: Option<&str>) -> Result<Catalog> {
-        let folder = self.mirrors.root(Origin::Nvidia);
-        let mut keys = self.own_keys()?;
-        keys.extend(Keyring::read(key.unwrap_or_default().as_bytes()));
-        let release = self.verified(folder, &self.context.store.latest(&folder.join("InRelease")).await?, &keys)?;
-        self.index(Origin::Nvidia, folder, &release, "").await
+    fn suite_folder(&self, origin: Origin, suite: &str) -> RedactedUrl {
+        self.mirrors.root(origin).join(&format!("dists/{suite}"))
     }
 
-    /// One of the recipe's own, and its key, armoured.
-    pub async fn of_recipe(&self, source: &AptSource) -> Result<(String, Vec<Catalog>)> {
-        let (name, fingerprint) = (&source.name, [source.fingerprint.as_str()]);
-        let mut keys = self.own_keys()?.only(&fingerprint);
-        let blame = |mut error: Error| {
-            error.finding.fix = format!("check the `url`, `suite`, `key` and `key-url` of the apt source `{name}`");
+    /// Reads a suite of updates, or warns if the mirror does not have it.
+    async fn read_update_suite(&self, origin: Origin, suite: String, keys: &Keyring) -> Result<Vec<Catalog>> {
+        let folder = self.suite_folder(origin, &suite);
+        match self.context.store.latest(&folder.join("InRelease")).await {
+            Err(error) if error.is(Cause::NotOnMirror) => {
+                let message = format!("the mirror has no {suite}, so its fixes are left out");
+                self.context.terminal.emit(Finding::warning(Cause::NotOnMirror, message).fix("use a complete mirror"));
+                Ok(Vec::new())
+            }
+            signed => self.read_suite(origin, &folder, &signed?, keys).await,
+        }
+    }
+
+    /// Reads NVIDIA's repository. `key` is the one that [`nvidia_key`] returned.
+    pub async fn nvidia(&self, key: Option<&str>) -> Result<Catalog> {
+        let folder = self.mirrors.root(Origin::Nvidia);
+        let mut keys = self.user_keys()?;
+        keys.extend(Keyring::read(key.unwrap_or_default().as_bytes()));
+        let release =
+            self.verify_release(folder, &self.context.store.latest(&folder.join("InRelease")).await?, &keys)?;
+        self.read_index(Origin::Nvidia, folder, &release, "").await
+    }
+
+    /// Reads one of the recipe's `apt-sources`. Returns its key in ASCII armour, and its packages.
+    pub async fn recipe_source(&self, source: &AptSource) -> Result<(String, Vec<Catalog>)> {
+        let fix = format!("check the `url`, `suite`, `key` and `key-url` of the apt source `{}`", source.name);
+        let with_fix = |mut error: Error| {
+            error.finding.fix = fix.clone();
             error
         };
+        let refuse = |message: String| Error::refused(Cause::UntrustedIndex, message, &fix);
+
+        let fingerprint = source.fingerprint.as_str();
+        let mut keys = self.user_keys()?.only(&[fingerprint]);
         if keys.is_empty() {
-            keys = Keyring::read(&self.context.store.latest(&source.key_url).await.map_err(blame)?).only(&fingerprint);
+            let downloaded = self.context.store.latest(&source.key_url).await.map_err(with_fix)?;
+            keys = Keyring::read(&downloaded).only(&[fingerprint]);
         }
-        let wrong = |message: String| blame(Error::refused(Cause::UntrustedIndex, message, ""));
-        let key = keys.armoured().ok_or_else(|| wrong(format!("{} has no key {}", source.key_url, fingerprint[0])))?;
+        let key = keys.armoured().ok_or_else(|| refuse(format!("{} has no key {fingerprint}", source.key_url)))?;
+
+        // A suite that ends with a slash is a flat repository, which has one index and no
+        // components.
         let (folder, indexes) = match source.suite.strip_suffix('/') {
             Some(flat) => (source.url.join(flat.trim_start_matches('/')), vec![String::new()]),
             None => {
@@ -79,31 +102,40 @@ impl Repositories<'_> {
                 (source.url.join(&format!("dists/{}", source.suite)), indexes.collect())
             }
         };
-        let signed = self.context.store.latest(&folder.join("InRelease")).await.map_err(blame)?;
-        let release = self.verified(&folder, &signed, &keys).map_err(blame)?;
+        let signed = self.context.store.latest(&folder.join("InRelease")).await.map_err(with_fix)?;
+        let release = self.verify_release(&folder, &signed, &keys).map_err(with_fix)?;
         if let Some(index) = indexes.iter().find(|index| release.packages(index).is_none()) {
-            return Err(wrong(format!("{folder} has no {index}Packages")));
+            return Err(refuse(format!("{folder} has no {index}Packages")));
         }
-        Ok((key, try_join_all(indexes.iter().map(|index| self.index(Origin::Recipe, &folder, &release, index))).await?))
+        let catalogs = indexes.iter().map(|index| self.read_index(Origin::Recipe, &folder, &release, index));
+        Ok((key, try_join_all(catalogs).await?))
     }
 
-    async fn suite(&self, origin: Origin, folder: &RedactedUrl, signed: &[u8], keys: &Keyring) -> Result<Vec<Catalog>> {
-        let release = self.verified(folder, signed, keys)?;
+    /// Reads every component of a suite. `signed` is the suite's `InRelease` file.
+    async fn read_suite(
+        &self,
+        origin: Origin,
+        folder: &RedactedUrl,
+        signed: &[u8],
+        keys: &Keyring,
+    ) -> Result<Vec<Catalog>> {
+        let release = self.verify_release(folder, signed, keys)?;
         if let Some(codename) = release.codename.as_ref().filter(|codename| !codename.starts_with(&self.os.codename)) {
             return Err(untrusted(folder, format!("it is for {codename}, not {}", self.os.codename)));
         }
         let indexes: Vec<_> =
             components(self.os.family).iter().map(|component| format!("{component}/binary-{}/", self.arch)).collect();
-        try_join_all(indexes.iter().map(|index| self.index(origin, folder, &release, index))).await
+        try_join_all(indexes.iter().map(|index| self.read_index(origin, folder, &release, index))).await
     }
 
-    fn verified(&self, folder: &RedactedUrl, signed: &[u8], keys: &Keyring) -> Result<Release> {
+    /// Checks the signature and the expiry date of an `InRelease` file, and parses it.
+    fn verify_release(&self, folder: &RedactedUrl, signed: &[u8], keys: &Keyring) -> Result<Release> {
         let now = Timestamp::now();
         let release =
             keys.verify(signed, now).and_then(|text| Release::parse(&text)).map_err(|why| untrusted(folder, why))?;
-        let may_be_old = self.mirrors.is_snapshot || self.context.http.is_offline();
+        let may_be_expired = self.mirrors.is_snapshot || self.context.http.is_offline();
         match release.valid_until {
-            Some(end) if end < now && !may_be_old => {
+            Some(end) if end < now && !may_be_expired => {
                 let message = format!("the index at {folder} expired on {}", end.strftime("%F"));
                 Err(Error::external(
                     Cause::UntrustedIndex,
@@ -115,70 +147,94 @@ impl Repositories<'_> {
         }
     }
 
-    async fn index(&self, origin: Origin, folder: &RedactedUrl, release: &Release, index: &str) -> Result<Catalog> {
+    /// Reads the `Packages` file in the subfolder `index`, from the cache if possible. The result
+    /// is empty if `release` does not list that file.
+    async fn read_index(
+        &self,
+        origin: Origin,
+        folder: &RedactedUrl,
+        release: &Release,
+        index: &str,
+    ) -> Result<Catalog> {
         let arch = self.arch;
         let Some((name, blob)) = release.packages(index) else { return Ok(Catalog::of(&[], origin, arch)) };
-        let kept = Catalog::path(&self.context.settings.cache, &blob.sha256, arch);
-        let path = kept.clone();
-        if let Some(catalog) = blocking(move || Catalog::open(&path, origin, arch)).await {
+        let cache_path = Catalog::path(&self.context.settings.cache, &blob.sha256, arch);
+        let path = cache_path.clone();
+        let cached = blocking(move || Catalog::open(&path, origin, arch)).await;
+        debug!(key = %blob.sha256, hit = cached.is_some(), "looked for the catalog of {name} in the cache");
+        if let Some(catalog) = cached {
             return Ok(catalog);
         }
+
         let read = async |path: &str| self.context.store.read(&Download::new(blob, folder.join(path))).await;
         let by_hash = format!("{index}by-hash/SHA256/{}", blob.sha256);
         let bytes = match read(if release.by_hash { &by_hash } else { &name }).await {
-            Err(error) if release.by_hash && error.is(Cause::NotOnMirror) => read(&name).await?,
+            Err(error) if release.by_hash && error.is(Cause::NotOnMirror) => {
+                debug!("the mirror does not serve {name} by hash");
+                read(&name).await?
+            }
             bytes => bytes?,
         };
         let address = folder.join(&name);
         let parse = move || {
             let text = decompress(&name, bytes.as_slice()).map_err(|error| error.to_string())?;
-            Catalog::parse(text, origin, arch).inspect(|catalog| catalog.keep(&kept))
+            Catalog::parse(text, origin, arch).inspect(|catalog| catalog.save(&cache_path))
         };
         blocking(parse).await.map_err(|why| {
             Error::external(Cause::UntrustedIndex, format!("cannot read {address}: {why}"), "use another mirror")
         })
     }
 
-    /// The distro's keys, from its keyring package. Nothing on the way there is trusted but the fingerprints.
+    /// Returns the distro's signing keys, from its keyring package.
+    ///
+    /// That package is found through an unverified index, so only the keys with known fingerprints
+    /// are trusted.
     async fn distro_keys(&self, folder: &RedactedUrl, signed: &[u8]) -> Result<Keyring> {
         let (origin, name) = match self.os.family {
             Family::Debian => (Origin::Debian, "debian-archive-keyring"),
             Family::Ubuntu => (Origin::Ubuntu, "ubuntu-keyring"),
         };
-        // Kept because finding the package means reading the whole index once more.
-        let kept = self.context.settings.cache.join(format!("keys-v1/{name}-{}", self.os.codename));
-        let pinned = |bytes: &[u8]| Keyring::read(bytes).only(distro_fingerprints(self.os.family));
-        let keys = pinned(&fs::read(&kept).unwrap_or_default());
-        if keys.verify(signed, Timestamp::now()).is_ok() {
+        // The keys are cached because finding their package means reading the whole index again.
+        let cache_path = self.context.settings.cache.join(format!("keys-v1/{name}-{}", self.os.codename));
+        let trusted_keys = |bytes: &[u8]| Keyring::read(bytes).only(distro_fingerprints(self.os.family));
+        let cached = if cache_path.exists() { fs::read(&cache_path).ok_or_log("read the cached keys") } else { None };
+        let keys = trusted_keys(&cached.unwrap_or_default());
+        let is_usable = keys.verify(signed, Timestamp::now()).is_ok();
+        debug!(hit = is_usable, "looked for {name} in the cache");
+        if is_usable {
             return Ok(keys);
         }
+
         let release =
             unverified_text(signed).and_then(|text| Release::parse(&text)).map_err(|why| untrusted(folder, why))?;
-        let catalog = self.index(origin, folder, &release, &format!("main/binary-{}/", self.arch)).await?;
+        let catalog = self.read_index(origin, folder, &release, &format!("main/binary-{}/", self.arch)).await?;
         let Some((path, blob)) = catalog.versions(name).next().and_then(|package| package.file) else {
             return Ok(Keyring::default());
         };
         let deb = self.context.store.read(&Download::new(blob, self.mirrors.root(origin).join(&path))).await?;
         let bytes =
             archive_keyring(&deb).map_err(|error| untrusted(folder, format!("its {name} is unreadable: {error}")))?;
-        crate::files::write_atomically(&kept, &bytes)?;
-        Ok(pinned(&bytes))
+        files::write_atomically(&cache_path, &bytes)?;
+        Ok(trusted_keys(&bytes))
     }
 
-    fn own_keys(&self) -> Result<Keyring> {
+    /// Returns the keys in the file that `CUDABOX_KEYRING` names.
+    fn user_keys(&self) -> Result<Keyring> {
         let Some(path) = &self.context.settings.keyring else { return Ok(Keyring::default()) };
-        let wrong = |why: String| {
+        let invalid = |why: String| {
             Error::input(
                 format!("CUDABOX_KEYRING ({}) {why}", path.display()),
                 "point it at the output of `gpg --export`",
             )
         };
-        let keys = Keyring::read(&fs::read(path).map_err(|error| wrong(format!("cannot be read: {error}")))?);
-        if keys.is_empty() { Err(wrong("holds no OpenPGP key".into())) } else { Ok(keys) }
+        let keys = Keyring::read(&fs::read(path).map_err(|error| invalid(format!("cannot be read: {error}")))?);
+        if keys.is_empty() { Err(invalid("holds no OpenPGP key".into())) } else { Ok(keys) }
     }
 }
 
-/// NVIDIA's key for this release, armoured, unless the mirror signs for itself and lacks it.
+/// Downloads NVIDIA's signing key for `os`, and returns it in ASCII armour.
+///
+/// Returns `None` if the mirror lacks that key, as one that signs with its own key may.
 pub async fn nvidia_key(context: &Context, mirrors: &Mirrors, os: &Distro) -> Result<Option<String>> {
     match context.store.latest(&mirrors.root(Origin::Nvidia).join(&os.key_file)).await {
         Err(error) if error.is(Cause::NotOnMirror) => Ok(None),
@@ -186,13 +242,14 @@ pub async fn nvidia_key(context: &Context, mirrors: &Mirrors, os: &Distro) -> Re
     }
 }
 
+/// Extracts the `*-archive-keyring` files from a keyring package.
 fn archive_keyring(deb: &[u8]) -> io::Result<Vec<u8>> {
     read_member(deb, "data.tar", |archive| {
         let mut bytes = Vec::new();
         for entry in tar::Archive::new(archive).entries()? {
             let entry = entry?;
             if entry.path()?.file_stem().is_some_and(|stem| stem.to_string_lossy().ends_with("-archive-keyring")) {
-                entry.take(16 << 20).read_to_end(&mut bytes)?;
+                entry.take(MAX_KEYRING_BYTES).read_to_end(&mut bytes)?;
             }
         }
         Ok(bytes)
@@ -200,6 +257,7 @@ fn archive_keyring(deb: &[u8]) -> io::Result<Vec<u8>> {
 }
 
 fn untrusted(folder: &RedactedUrl, why: String) -> Error {
-    let fix = "check the mirror's address; if it signs for itself, put its key in a file and set CUDABOX_KEYRING";
+    let fix = "check the mirror's address; if it signs with its own key, put that key in a file \
+        and set CUDABOX_KEYRING";
     Error::external(Cause::UntrustedIndex, format!("the index at {folder} cannot be trusted: {why}"), fix)
 }

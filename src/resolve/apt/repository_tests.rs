@@ -1,4 +1,4 @@
-//! Signed repositories, served on loopback.
+//! Tests reading signed repositories from a mirror on the loopback interface.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -12,18 +12,19 @@ use crate::formats::deb::Origin;
 use crate::host::Context;
 use crate::model::facts::{Arch, Distro};
 use crate::model::{Blob, Cause, RedactedUrl, Result};
-use crate::tests::deb_fixtures::{Signer, context, deb, gzip, installed};
+use crate::tests::deb_fixtures::{Signer, context_with_cache, deb, gzip};
+use crate::tests::skip;
 
 const NVIDIA: &str = "/nvidia/debian12/x86_64";
 
-struct Mirror {
+struct TestMirror {
     files: Arc<Mutex<HashMap<String, Vec<u8>>>>,
     address: RedactedUrl,
     signer: Signer,
     cache: TempDir,
 }
 
-impl Mirror {
+impl TestMirror {
     async fn start() -> Self {
         let files = Arc::<Mutex<HashMap<String, Vec<u8>>>>::default();
         let served = files.clone();
@@ -44,11 +45,12 @@ impl Mirror {
         self.files.lock().unwrap()[path].clone()
     }
 
-    /// An index of one package, whose file is `content`.
+    /// Publishes a signed index with one package, whose file has this `content`.
     fn publish(&self, folder: &str, index: &str, fields: &str, name: &str, content: &[u8]) {
         let Blob { size, sha256 } = Blob::of(content);
         let stanza = format!(
-            "Package: {name}\nVersion: 1\nArchitecture: all\nFilename: ./a.deb\nSize: {size}\nSHA256: {sha256}\n"
+            "Package: {name}\nVersion: 1\nArchitecture: all\n\
+             Filename: ./a.deb\nSize: {size}\nSHA256: {sha256}\n"
         );
         let packed = gzip(stanza.as_bytes());
         let Blob { size, sha256 } = Blob::of(&packed);
@@ -62,7 +64,7 @@ impl Mirror {
     }
 
     fn context(&self, trusted: bool, offline: bool) -> Context {
-        let mut context = context(self.cache.path(), offline);
+        let mut context = context_with_cache(self.cache.path(), offline);
         let keyring = self.cache.path().join("keyring");
         std::fs::write(&keyring, self.signer.key()).unwrap();
         context.settings.keyring = trusted.then_some(keyring);
@@ -72,24 +74,26 @@ impl Mirror {
     }
 }
 
+/// Reads NVIDIA's or the distro's repository, and returns each package's name and origin.
 async fn read(context: &Context, origin: Origin) -> Result<Vec<(String, Origin)>> {
-    let (os, arch) = (Distro::find("debian 12").unwrap(), Arch::Amd64);
+    let os = Distro::find("debian 12").unwrap();
+    let arch = Arch::Amd64;
     let mirrors = &Mirrors::new(&context.settings, os, arch, &[], Timestamp::now());
     let repositories = Repositories { context, mirrors, os, arch };
     let catalogs = match origin {
         Origin::Nvidia => vec![repositories.nvidia(nvidia_key(context, mirrors, os).await?.as_deref()).await?],
         _ => repositories.distro().await?,
     };
-    Ok(catalogs.iter().flat_map(|it| it.names().map(|name| (name.into(), it.origin))).collect())
+    Ok(catalogs.iter().flat_map(|catalog| catalog.names().map(|name| (name.into(), catalog.origin))).collect())
 }
 
 #[tokio::test]
 async fn a_distros_suites_are_read_and_kept_for_offline_use() {
-    if !installed("gpg") {
+    if skip::lacks_program("gpg") {
         return;
     }
-    let mirror = Mirror::start().await;
-    // It promises files by hash and has none, as partial copies of a mirror do.
+    let mirror = TestMirror::start().await;
+    // The mirror announces files by hash but has none, as partial copies of a mirror do.
     mirror.publish_suite("/debian/dists/bookworm", "Codename: bookworm\nAcquire-By-Hash: yes", "git");
     let fields = "Codename: bookworm-security\nValid-Until: Fri, 01 Jan 2100 08:00:00 UTC";
     mirror.publish_suite("/debian-security/dists/bookworm-security", fields, "curl");
@@ -104,10 +108,10 @@ async fn a_distros_suites_are_read_and_kept_for_offline_use() {
 
 #[tokio::test]
 async fn an_index_that_is_old_or_of_another_release_is_refused() {
-    if !installed("gpg") {
+    if skip::lacks_program("gpg") {
         return;
     }
-    let mirror = Mirror::start().await;
+    let mirror = TestMirror::start().await;
     for (fields, words) in [
         ("Codename: bullseye", "it is for bullseye, not bookworm"),
         ("Valid-Until: Sat, 01 Jan 2000 08:00:00 UTC", "expired on 2000-01-01"),
@@ -119,11 +123,11 @@ async fn an_index_that_is_old_or_of_another_release_is_refused() {
 }
 
 #[tokio::test]
-async fn a_mirror_cannot_vouch_for_itself() {
-    if !installed("gpg") {
+async fn a_key_from_the_mirror_itself_is_not_trusted() {
+    if skip::lacks_program("gpg") {
         return;
     }
-    let mirror = Mirror::start().await;
+    let mirror = TestMirror::start().await;
     let keyring = deb("", &[("./usr/share/keyrings/debian-archive-keyring.gpg", &mirror.signer.key())], ".xz");
     mirror.publish(
         "/debian/dists/bookworm",
@@ -144,10 +148,10 @@ async fn a_mirror_cannot_vouch_for_itself() {
 
 #[tokio::test]
 async fn nvidias_flat_index_must_be_the_one_that_was_signed() {
-    if !installed("gpg") {
+    if skip::lacks_program("gpg") {
         return;
     }
-    let mirror = Mirror::start().await;
+    let mirror = TestMirror::start().await;
     let context = mirror.context(true, false);
     let fields = "Origin: NVIDIA\nArchitecture: x86_64\nDate: Tue, 09 Sep 2025 18:00:00 +0000";
     mirror.publish(NVIDIA, "", fields, "cuda-nvcc-13-0", b"");
@@ -158,19 +162,19 @@ async fn nvidias_flat_index_must_be_the_one_that_was_signed() {
 }
 
 #[tokio::test]
-async fn a_kept_catalog_spares_its_index_and_is_remade_when_it_is_damaged() {
-    if !installed("gpg") {
+async fn a_cached_catalog_replaces_its_index_and_is_rebuilt_when_damaged() {
+    if skip::lacks_program("gpg") {
         return;
     }
-    let mirror = Mirror::start().await;
+    let mirror = TestMirror::start().await;
     mirror.publish(NVIDIA, "", "Origin: NVIDIA", "cuda-nvcc-13-0", b"");
     let first = read(&mirror.context(true, false), Origin::Nvidia).await.unwrap();
     let offline = mirror.context(true, true);
     let path = std::fs::read_dir(mirror.cache.path().join("catalogs-v1")).unwrap().next().unwrap().unwrap().path();
-    let whole = std::fs::read_to_string(&path).unwrap();
-    std::fs::write(&path, whole.replace("nvcc", "nvcd")).unwrap();
+    let intact = std::fs::read_to_string(&path).unwrap();
+    std::fs::write(&path, intact.replace("nvcc", "nvcd")).unwrap();
     assert_eq!(read(&offline, Origin::Nvidia).await.unwrap(), first);
-    assert_eq!(std::fs::read_to_string(&path).unwrap(), whole);
+    assert_eq!(std::fs::read_to_string(&path).unwrap(), intact);
     std::fs::remove_file(offline.store.path(&Blob::of(&mirror.get(&format!("{NVIDIA}/Packages.gz"))).sha256)).unwrap();
     assert_eq!(read(&offline, Origin::Nvidia).await.unwrap(), first);
 }

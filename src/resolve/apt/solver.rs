@@ -1,7 +1,8 @@
-//! Chooses a set of packages that is complete and free of conflicts.
+//! Chooses a set of debs that is complete and free of conflicts.
 //!
-//! resolvo does the search; this module tells it what Debian's fields mean. What the base has is
-//! never removed, and is upgraded only when something needs that. No driver is ever chosen.
+//! resolvo does the search, and this module tells it what Debian's fields mean. A package of the
+//! base image is never removed, and is upgraded only when something needs that. No NVIDIA driver is
+//! ever chosen.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -14,102 +15,120 @@ use resolvo::{
     VersionSetId, VersionSetUnionId,
 };
 
-use super::Index;
+use super::PackageIndex;
 use crate::formats::deb::{Origin, Package, Relation};
 use crate::model::{DebVersion, is_driver};
 
+/// The packages to install, and the limits on their versions.
 #[derive(Default)]
-pub struct Problem {
+pub struct AptProblem {
     pub wanted: Vec<Relation>,
-    /// If one of these is installed at all, it is this version.
+    /// The version that each of these packages must have if it is installed at all.
     pub pinned: BTreeMap<String, DebVersion>,
-    /// An earlier solution, to stay as close to as possible.
+    /// The versions of a previous solution, which are kept wherever possible.
     pub preferred: BTreeMap<String, DebVersion>,
 }
 
 /// The image's packages by name, including those that the base has.
-pub type Solution<'a> = BTreeMap<&'a str, &'a Package>;
+pub type AptSolution<'a> = BTreeMap<&'a str, &'a Package>;
 
-/// Fails with the chain of reasons.
-pub fn solve<'a>(index: &'a Index, problem: &Problem) -> Result<Solution<'a>, String> {
-    let named = problem.wanted.iter().map(|wanted| wanted.name.as_str()).collect();
-    let provider = Provider { index, problem, named, pool: Pool::new(), solvables: RefCell::default() };
+/// Solves `problem`. The error is the solver's explanation of the conflict.
+pub fn solve<'a>(index: &'a PackageIndex, problem: &AptProblem) -> Result<AptSolution<'a>, String> {
+    let requested_names = problem.wanted.iter().map(|wanted| wanted.name.as_str()).collect();
+    let provider = AptProvider { index, problem, requested_names, pool: Pool::new(), solvables: RefCell::default() };
     let installed = index.packages_from(Origin::Base);
     let mut requirements: Vec<_> =
-        installed.map(|package| provider.versions(&package.name, "(in the base image)", |_| true).into()).collect();
+        installed.map(|package| provider.version_set(&package.name, "(in the base image)", |_| true).into()).collect();
     for wanted in &problem.wanted {
         // A real package that is asked for by name is not replaced by one that provides the name.
         requirements.push(match index.versions(&wanted.name) {
             [] => provider.requirement(std::slice::from_ref(wanted)),
-            _ => provider.versions(&wanted.name, &bound_text(wanted), |package| package.satisfies(wanted)).into(),
+            _ => provider.version_set(&wanted.name, &bound_text(wanted), |package| package.satisfies(wanted)).into(),
         });
     }
     let mut solver = Solver::new(provider);
     match solver.solve(resolvo::Problem::new().requirements(requirements)) {
-        Ok(chosen) => {
-            Ok(chosen.into_iter().map(|id| solver.provider().package(id)).map(|p| (p.name.as_str(), p)).collect())
-        }
+        Ok(chosen) => Ok(chosen
+            .into_iter()
+            .map(|id| solver.provider().package(id))
+            .map(|package| (package.name.as_str(), package))
+            .collect()),
         Err(UnsolvableOrCancelled::Unsolvable(conflict)) => Err(conflict.display_user_friendly(&solver).to_string()),
         Err(UnsolvableOrCancelled::Cancelled(_)) => Err("the search was cancelled".into()),
     }
 }
 
-/// Some versions of one name, as positions in [`Index::versions`].
+/// Some of the versions of one package, as positions in [`PackageIndex::versions`].
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Versions {
+struct VersionSubset {
     label: String,
     positions: Vec<usize>,
 }
 
-impl VersionSet for Versions {
+impl VersionSet for VersionSubset {
     type V = usize;
 }
 
-struct Provider<'a, 'p> {
-    index: &'a Index,
-    problem: &'p Problem,
-    /// The names that are asked for.
-    named: HashSet<&'p str>,
-    pool: Pool<Versions>,
+/// Presents an index and a problem to resolvo.
+struct AptProvider<'a, 'package> {
+    index: &'a PackageIndex,
+    problem: &'package AptProblem,
+    /// The names in `problem.wanted`.
+    requested_names: HashSet<&'package str>,
+    pool: Pool<VersionSubset>,
     solvables: RefCell<HashMap<NameId, Vec<SolvableId>>>,
 }
 
+/// Returns a relation without its name, such as `(>= 2)`.
 fn bound_text(relation: &Relation) -> String {
     relation.to_string()[relation.name.len()..].trim().to_owned()
 }
 
-impl<'a> Provider<'a, '_> {
+impl<'a> AptProvider<'a, '_> {
     fn package(&self, id: SolvableId) -> &'a Package {
         let solvable = self.pool.resolve_solvable(id);
         &self.index.versions(self.pool.resolve_package_name(solvable.name))[solvable.record]
     }
 
-    fn versions(&self, name: &str, label: &str, keep: impl Fn(&Package) -> bool) -> VersionSetId {
-        let positions =
-            self.index.versions(name).iter().enumerate().filter(|(_, package)| keep(package)).map(|(at, _)| at);
-        let versions = Versions { label: label.to_owned(), positions: positions.collect() };
+    /// Registers the versions of `name` that `keep` accepts. `label` describes them in
+    /// explanations.
+    fn version_set(&self, name: &str, label: &str, keep: impl Fn(&Package) -> bool) -> VersionSetId {
+        let positions = self
+            .index
+            .versions(name)
+            .iter()
+            .enumerate()
+            .filter(|(_, package)| keep(package))
+            .map(|(position, _)| position);
+        let versions = VersionSubset { label: label.to_owned(), positions: positions.collect() };
         self.pool.intern_version_set(self.pool.intern_package_name(name.to_owned()), versions)
     }
 
-    /// Any of `alternatives`, trying first what is there already, was chosen last time, or is asked for.
+    /// Requires any one of `alternatives`. The solver first tries what is installed, then what was
+    /// chosen last time, and then what is requested anyway.
     fn requirement(&self, alternatives: &[Relation]) -> ConditionalRequirement {
         let mut options = Vec::new();
         for relation in alternatives {
             for name in self.index.names_for(relation) {
                 let label = if name == relation.name { bound_text(relation) } else { format!("(for {relation})") };
-                let as_before = |package: &Package| self.problem.preferred.get(name) == Some(&package.version);
+                let is_preferred = |package: &Package| self.problem.preferred.get(name) == Some(&package.version);
+                // Each `false` sorts first.
                 let rank = (
                     !self.index.installed(name).is_some_and(|package| package.satisfies(relation)),
-                    !self.index.versions(name).iter().any(|package| as_before(package) && package.satisfies(relation)),
-                    !self.named.contains(name),
+                    !self
+                        .index
+                        .versions(name)
+                        .iter()
+                        .any(|package| is_preferred(package) && package.satisfies(relation)),
+                    !self.requested_names.contains(name),
                     !self.problem.preferred.contains_key(name),
                 );
-                options.push((rank, self.versions(name, &label, |package| package.satisfies(relation))));
+                options.push((rank, self.version_set(name, &label, |package| package.satisfies(relation))));
             }
         }
         options.sort_by_key(|(rank, _)| *rank);
         match options.as_slice() {
-            [] => self.versions(&alternatives[0].name, &bound_text(&alternatives[0]), |_| false).into(),
+            [] => self.version_set(&alternatives[0].name, &bound_text(&alternatives[0]), |_| false).into(),
             [(_, only)] => (*only).into(),
             [(_, first), rest @ ..] => {
                 Requirement::Union(self.pool.intern_version_set_union(*first, rest.iter().map(|(_, set)| *set))).into()
@@ -124,33 +143,33 @@ impl<'a> Provider<'a, '_> {
             // A package that conflicts with a name which it provides means the other providers.
             for name in self.index.names_for(&relation).filter(|name| *name != package.name) {
                 constrains.push(
-                    self.versions(name, &format!("(other than {relation})"), |other| !other.satisfies(&relation)),
+                    self.version_set(name, &format!("(other than {relation})"), |other| !other.satisfies(&relation)),
                 );
             }
         }
         Ok(KnownDependencies { requirements, constrains })
     }
 
-    fn objection(&self, package: &Package) -> Option<String> {
-        match self.problem.pinned.get(&package.name) {
-            Some(pin) => (*pin != package.version).then(|| format!("the recipe needs version {pin}")),
-            None if package.origin == Origin::Base => None,
-            None if self
-                .index
-                .installed(&package.name)
-                .is_some_and(|installed| installed.version >= package.version) =>
-            {
-                Some("the base image has that version or a newer one".into())
-            }
-            None => None,
+    /// Returns the reason why `package` must not be chosen, if there is one.
+    fn exclusion_reason(&self, package: &Package) -> Option<String> {
+        let pin = self.problem.pinned.get(&package.name);
+        if let Some(pin) = pin
+            && *pin != package.version
+        {
+            return Some(format!("the recipe needs version {pin}"));
         }
-        .or_else(|| {
-            (is_driver(&package.name) && package.origin != Origin::Base).then(|| "it is part of the driver".into())
-        })
+        if package.origin == Origin::Base {
+            return None;
+        }
+        let installed = self.index.installed(&package.name);
+        if pin.is_none() && installed.is_some_and(|installed| installed.version >= package.version) {
+            return Some("the base image has that version or a newer one".into());
+        }
+        is_driver(&package.name).then(|| "it is part of the driver".into())
     }
 }
 
-impl Interner for Provider<'_, '_> {
+impl Interner for AptProvider<'_, '_> {
     type NameId = NameId;
     type SolvableId = SolvableId;
 
@@ -192,7 +211,7 @@ impl Interner for Provider<'_, '_> {
     }
 }
 
-impl DependencyProvider for Provider<'_, '_> {
+impl DependencyProvider for AptProvider<'_, '_> {
     async fn filter_candidates(&self, candidates: &[SolvableId], set: VersionSetId, inverse: bool) -> Vec<SolvableId> {
         let positions = &self.pool.resolve_version_set(set).positions;
         candidates
@@ -206,16 +225,17 @@ impl DependencyProvider for Provider<'_, '_> {
         let count = self.index.versions(self.pool.resolve_package_name(name)).len();
         let intern = || (0..count).map(|position| self.pool.intern_solvable(name, position)).collect();
         let candidates = self.solvables.borrow_mut().entry(name).or_insert_with(intern).clone();
-        let excluded =
-            candidates.iter().filter_map(|id| Some((*id, self.pool.intern_string(self.objection(self.package(*id))?))));
+        let excluded = candidates
+            .iter()
+            .filter_map(|id| Some((*id, self.pool.intern_string(self.exclusion_reason(self.package(*id))?))));
         Some(Candidates { excluded: excluded.collect(), candidates, ..Candidates::default() })
     }
 
     async fn sort_candidates(&self, _: &SolverCache<Self>, ids: &mut [SolvableId]) {
         ids.sort_by_key(|id| {
             let package = self.package(*id);
-            let as_before = self.problem.preferred.get(&package.name) == Some(&package.version);
-            (package.origin != Origin::Base, !as_before, self.pool.resolve_solvable(*id).record)
+            let is_preferred = self.problem.preferred.get(&package.name) == Some(&package.version);
+            (package.origin != Origin::Base, !is_preferred, self.pool.resolve_solvable(*id).record)
         });
     }
 

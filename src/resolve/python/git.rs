@@ -1,74 +1,114 @@
-//! A commit of a repository, with its submodules, as an archive that has the same bytes on any machine.
+//! Packs a git commit and its submodules into a tar archive that has the same bytes on every
+//! machine.
 
 use std::io;
 use std::path::Path;
 use std::process::Stdio;
 
 use tokio::process::Command;
+use tracing::debug;
 use walkdir::WalkDir;
 
 use crate::files;
 use crate::host::Context;
 use crate::host::store::blocking;
-use crate::model::{Blob, Cause, Error, IoContext, RedactedUrl, Result};
+use crate::model::{Blob, Cause, Error, IoContext, LogError, RedactedUrl, Result};
 
-/// Not zero, which a wheel cannot hold.
-const TIME: u64 = 1_000_000_000;
+/// The modification time of every file. It is not zero, because a wheel cannot hold dates before
+/// 1980.
+const MTIME: u64 = 1_000_000_000;
 
-/// Gives the commit that `reference` names, and its archive in the store. Logins are git's own.
+/// Fetches `reference` into the cache, and returns the commit that it names and the archive's hash.
+///
+/// git uses the credentials that the user has configured for it.
 pub async fn archive(context: &Context, address: &RedactedUrl, reference: Option<&str>) -> Result<(String, Blob)> {
     if context.http.is_offline() {
         let message = format!("the cache lacks {address}, and --offline forbids fetching it");
         return Err(Error::external(Cause::Network, message, "run once without --offline"));
     }
-    let (cache, reference) = (&context.settings.cache, reference.unwrap_or("HEAD"));
+    let reference = reference.unwrap_or("HEAD");
     context.terminal.status("Fetching", format!("{address} at {reference}"));
     let folder = context.store.scratch()?;
-    let git = async |arguments: &[&str]| {
-        let mut command = Command::from(crate::files::git::command(folder.path()));
-        // Whatever this user has set, the files must be the commit's own bytes.
+    let commit = GitCheckout { folder: folder.path(), address, reference }.fetch().await?;
+
+    let mut tar = tar::Builder::new(context.store.writer()?);
+    let packed = blocking(move || {
+        pack(folder.path(), &mut tar)?;
+        tar.into_inner()
+    });
+    let blob = packed.await.or_cannot("write to", &context.settings.cache)?.finish()?;
+    Ok((commit, blob))
+}
+
+/// An empty folder, and the revision to check out in it.
+struct GitCheckout<'a> {
+    folder: &'a Path,
+    address: &'a RedactedUrl,
+    reference: &'a str,
+}
+
+impl GitCheckout<'_> {
+    /// Checks out the revision and its submodules, and returns the commit's hash.
+    async fn fetch(&self) -> Result<String> {
+        let reference = self.reference;
+        self.git(&["init", "--quiet"]).await?;
+        self.git(&["remote", "add", "origin", &self.address.to_string()]).await?;
+
+        // A short hash needs the whole history, and so does a server without shallow fetches.
+        let is_shallow =
+            self.git(&["fetch", "--depth=1", "origin", reference]).await.ok_or_log("make a shallow fetch").is_some();
+        let is_fetched =
+            is_shallow || self.git(&["fetch", "origin", reference]).await.ok_or_log("fetch one reference").is_some();
+        let revision = if is_fetched {
+            "FETCH_HEAD"
+        } else {
+            self.git(&["fetch", "--tags", "origin"]).await?;
+            reference
+        };
+
+        let commit = self.git(&["rev-parse", "--verify", &format!("{revision}^{{commit}}")]).await?;
+        self.git(&["checkout", "--quiet", "--detach", &commit]).await?;
+        let submodule_flag = if is_shallow { "--depth=1" } else { "--quiet" };
+        self.git(&["submodule", "update", "--init", "--recursive", submodule_flag]).await?;
+        Ok(commit)
+    }
+
+    /// Runs git in the folder, and returns its standard output.
+    async fn git(&self, arguments: &[&str]) -> Result<String> {
+        let Self { folder, address, reference } = self;
+        let mut command = Command::from(files::git::command(folder));
+        // The files must have the commit's exact bytes, whatever the user's configuration says.
         command.args(["-c", "core.autocrlf=false", "-c", "core.eol=lf", "-c", "core.hooksPath=/dev/null"]);
         command.envs([
             ("GIT_TERMINAL_PROMPT", "0"),
             ("GIT_LFS_SKIP_SMUDGE", "1"),
             ("GIT_ALLOW_PROTOCOL", "https:http:ssh"),
         ]);
+
+        debug!("running `git {}` for {address}", arguments[0]);
         let output = command.args(arguments).stdin(Stdio::null()).kill_on_drop(true).output().await;
         let output = output.map_err(|error| {
             Error::external(Cause::ToolUnavailable, format!("cannot run git for {address}: {error}"), "install git")
         })?;
-        if output.status.success() {
-            return Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned());
+        if !output.status.success() {
+            let message = format!("git cannot fetch {reference} of {address}");
+            let fix = "check the URL, the revision, the network and git's credentials";
+            return Err(
+                Error::external(Cause::Network, message, fix).with_output(&String::from_utf8_lossy(&output.stderr))
+            );
         }
-        let message = format!("git cannot fetch {reference} of {address}");
-        let error = Error::external(Cause::Network, message, "check both, the network and git's login");
-        Err(error.with_output(&String::from_utf8_lossy(&output.stderr)))
-    };
-    git(&["init", "--quiet"]).await?;
-    git(&["remote", "add", "origin", &address.to_string()]).await?;
-    // A short hash, or a server that cannot cut history, needs the whole of it.
-    let is_shallow = git(&["fetch", "--depth=1", "origin", reference]).await.is_ok();
-    let wanted = match is_shallow || git(&["fetch", "origin", reference]).await.is_ok() {
-        true => "FETCH_HEAD",
-        false => git(&["fetch", "--tags", "origin"]).await.map(|_| reference)?,
-    };
-    let commit = git(&["rev-parse", "--verify", &format!("{wanted}^{{commit}}")]).await?;
-    git(&["checkout", "--quiet", "--detach", &commit]).await?;
-    git(&["submodule", "update", "--init", "--recursive", if is_shallow { "--depth=1" } else { "--quiet" }]).await?;
-
-    let mut tar = tar::Builder::new(context.store.writer()?);
-    let written = blocking(move || pack(folder.path(), &mut tar).and_then(|()| tar.into_inner()));
-    Ok((commit, written.await.or_cannot("write to", cache)?.finish()?))
+        Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    }
 }
 
+/// Appends the files below `root` as `source/...`, with fixed owners, modes and times.
 fn pack(root: &Path, tar: &mut tar::Builder<impl io::Write>) -> io::Result<()> {
-    for entry in
-        WalkDir::new(root).min_depth(1).sort_by_file_name().into_iter().filter_entry(|it| it.file_name() != ".git")
-    {
+    let entries = WalkDir::new(root).min_depth(1).sort_by_file_name().into_iter();
+    for entry in entries.filter_entry(|entry| entry.file_name() != ".git") {
         let entry = entry?;
         let name = Path::new("source").join(entry.path().strip_prefix(root).unwrap_or(entry.path()));
         let mut header = tar::Header::new_gnu();
-        header.set_mtime(TIME);
+        header.set_mtime(MTIME);
         header.set_uid(0);
         header.set_gid(0);
         header.set_size(0);

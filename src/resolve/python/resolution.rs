@@ -1,4 +1,4 @@
-//! One run of `uv pip compile`. It never runs a package's code.
+//! Runs `uv pip compile` once, without letting it run any package's code.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -8,137 +8,114 @@ use std::sync::LazyLock;
 use pep440_rs::Version;
 use pep508_rs::{PackageName, Requirement};
 use regex::Regex;
-use serde::Deserialize;
 use serde_json::json;
+use tokio::process::Command;
 
-use super::uv::{self, BUILD_BARRED};
-use super::{Distribution, Release, Uv};
-use crate::formats::wheel::{Platform, Provided};
+use super::uv::{BUILD_BLOCKED, unreadable_output};
+use super::{Given, PackageRelease, Uv, pylock};
+use crate::formats::wheel::{Platform, ProvidedPackage};
 use crate::model::facts::TORCH_FAMILY;
 use crate::model::{IoContext, RedactedUrl, Result};
 use crate::plan::layers::Wheels;
 
-/// What a resolution knows beside its requirements.
-#[derive(Clone, Default)]
-pub struct Given {
-    /// Versions to keep wherever they still fit.
-    pub preferred: Vec<(PackageName, Version)>,
-    pub provided: Vec<Provided>,
-    /// These replace whatever others ask of the same package.
-    pub overrides: Vec<Requirement>,
-}
-
-impl Given {
-    /// In place of any earlier preference for the same package.
-    pub fn prefer(&mut self, versions: impl IntoIterator<Item = (PackageName, Version)>) {
-        let mut all: BTreeMap<_, _> = self.preferred.drain(..).collect();
-        all.extend(versions);
-        self.preferred.extend(all);
-    }
-
-    pub fn provides(&self, release: &Release) -> bool {
-        // An index may have the same version with a local label.
-        let public = release.version.clone().without_local();
-        self.provided
-            .iter()
-            .any(|it| it.name == release.name && (it.version == release.version || it.version == public))
-    }
-}
-
-/// What a resolution that may choose sdists has been told of them.
+/// What uv is told about sdists in a resolution that may choose them.
 #[derive(Default)]
-pub struct Sdists {
-    pub read: Vec<Provided>,
-    /// Projects that count only where they have a wheel.
-    pub avoided: Vec<PackageName>,
+pub struct KnownSdists {
+    /// The requirements of each sdist that has been read.
+    pub metadata: Vec<ProvidedPackage>,
+    /// The packages whose sdists must not be chosen.
+    pub wheels_only: Vec<PackageName>,
 }
 
-pub enum Outcome {
-    Resolved(Vec<Release>),
-    /// uv cannot go on until it is told what this sdist requires.
-    Unread(PackageName, Version),
+/// The result of one run of `uv pip compile`.
+pub enum CompileOutcome {
+    Resolved(Vec<PackageRelease>),
+    /// uv cannot continue until it is told what this sdist requires.
+    NeedsSdistMetadata(PackageName, Version),
 }
 
-/// What uv writes: PEP 751.
-#[derive(Deserialize)]
-struct PyLock {
-    #[serde(default)]
-    packages: Vec<PyPackage>,
-}
-
-#[derive(Deserialize)]
-struct PyPackage {
-    name: PackageName,
-    version: Option<Version>,
-    #[serde(default)]
-    wheels: Vec<PyFile>,
-    sdist: Option<PyFile>,
-}
-
-#[derive(Deserialize)]
-struct PyFile {
-    url: Option<String>,
-    size: Option<u64>,
-    #[serde(default)]
-    hashes: BTreeMap<String, String>,
-}
-
-/// An index, and the projects that come from there alone.
-struct OwnIndex {
+/// An index, and the packages that must come from it.
+struct ExplicitIndex {
     address: RedactedUrl,
     projects: Vec<String>,
 }
 
-struct Request<'a> {
+struct CompileRequest<'a> {
     wheels: &'a Wheels,
     platform: &'a Platform,
-    given: &'a Given,
-    /// Absent if only wheels count, and the sdists of `wheels.from_source`, whose requirements are then ignored.
-    sdists: Option<&'a Sdists>,
+    inputs: &'a Given,
+    /// If this is `None`, uv chooses only wheels and the sdists of `wheels.from_source`, and
+    /// ignores the requirements of those sdists.
+    sdists: Option<&'a KnownSdists>,
 }
 
 impl Uv<'_> {
-    /// Among wheels.
-    pub async fn resolve(&self, wheels: &Wheels, platform: &Platform, given: &Given) -> Result<Vec<Release>> {
-        match self.compile(&Request { wheels, platform, given, sdists: None }).await? {
-            Outcome::Resolved(releases) => Ok(releases),
-            Outcome::Unread(name, _) => Err(uv::unreadable(&format!("it tried to build {name}"))),
+    /// Resolves the requirements among wheels.
+    pub async fn resolve(&self, wheels: &Wheels, platform: &Platform, inputs: &Given) -> Result<Vec<PackageRelease>> {
+        match self.compile(&CompileRequest { wheels, platform, inputs, sdists: None }).await? {
+            CompileOutcome::Resolved(releases) => Ok(releases),
+            CompileOutcome::NeedsSdistMetadata(name, _) => Err(unreadable_output(&format!("it tried to build {name}"))),
         }
     }
 
-    /// Among wheels and sdists, as pip would.
+    /// Resolves the requirements among wheels and sdists, as pip would.
     pub async fn resolve_with_sdists(
         &self,
         wheels: &Wheels,
         platform: &Platform,
-        given: &Given,
-        sdists: &Sdists,
-    ) -> Result<Outcome> {
-        self.compile(&Request { wheels, platform, given, sdists: Some(sdists) }).await
+        inputs: &Given,
+        sdists: &KnownSdists,
+    ) -> Result<CompileOutcome> {
+        self.compile(&CompileRequest { wheels, platform, inputs, sdists: Some(sdists) }).await
     }
 
-    async fn compile(&self, request: &Request<'_>) -> Result<Outcome> {
-        let Request { wheels, platform, given, sdists } = *request;
-        let folder = tempfile::tempdir().or_cannot("write to", &std::env::temp_dir())?;
-        let output = folder.path().join("pylock.toml");
-        let indexes = self.own_indexes(request)?;
-        let (overrides, overridden) = self.overrides(request, &indexes).await?;
-        write_toml(&folder.path().join("pyproject.toml"), &project(request, &indexes, &overrides))?;
-        for provided in &given.provided {
-            provided.write_stand_in(folder.path()).or_cannot("write to", folder.path())?;
+    async fn compile(&self, request: &CompileRequest<'_>) -> Result<CompileOutcome> {
+        let temporary = tempfile::tempdir().or_cannot("write to", &std::env::temp_dir())?;
+        let folder = temporary.path();
+        let indexes = self.explicit_indexes(request)?;
+        let (overrides, overridden) = self.prepare_overrides(request, &indexes).await?;
+        write_toml(&folder.join("pyproject.toml"), &pyproject(request, &indexes, &overrides))?;
+        for package in &request.inputs.provided {
+            package.write_stub_wheel(folder).or_cannot("write to", folder)?;
         }
-        let packages: Vec<_> =
-            given.preferred.iter().map(|(name, version)| json!({"name": name, "version": version})).collect();
-        write_toml(&output, &json!({"lock-version": "1.0", "created-by": "cudabox", "packages": packages}))?;
+        // uv prefers the versions that its output file already has.
+        let pylock_path = folder.join("pylock.toml");
+        write_toml(&pylock_path, &preferences(request.inputs))?;
 
-        let mut command = self.command(folder.path());
+        let output = self.output(self.compile_command(request, folder).await?).await?;
+        if !output.status.success() {
+            return blocked_build(&String::from_utf8_lossy(&output.stderr))
+                .ok_or_else(|| self.explain_failure(&output));
+        }
+
+        let packages = pylock::read_packages(&pylock_path)?;
+        let index_urls: Vec<_> =
+            self.default_index().into_iter().chain(indexes.into_iter().map(|index| index.address)).collect();
+        let mut releases = Vec::new();
+        for package in packages {
+            if let Some(release) = overridden.iter().find(|release| release.name == package.name) {
+                releases.push(release.clone());
+                continue;
+            }
+            let include_sdist =
+                request.sdists.is_some() || request.wheels.from_source.contains(&package.name.to_string());
+            releases.push(package.into_release(include_sdist, &index_urls)?);
+        }
+        Ok(CompileOutcome::Resolved(releases))
+    }
+
+    async fn compile_command(&self, request: &CompileRequest<'_>, folder: &Path) -> Result<Command> {
+        let CompileRequest { wheels, platform, inputs, sdists } = *request;
+        let mut command = self.command(folder);
         command.args(["pip", "compile", "pyproject.toml", "--quiet", "--output-file", "pylock.toml"]);
-        command.args(["--python-version", &platform.python.to_string(), "--python-platform", &platform.for_uv()]);
+        command.args(["--python-version", &platform.python.to_string()]);
+        command.args(["--python-platform", &platform.uv_platform_name()]);
         if let Some(sdists) = sdists {
-            command.arg("--no-build-isolation").arg("--python").arg(self.barred_python().await?);
-            // A build starts in the sdist's folder, which a relative entry would put ahead of the standard library.
+            command.arg("--no-build-isolation").arg("--python").arg(self.non_building_python().await?);
+            // A build starts in the sdist's folder, so a relative entry in PYTHONPATH would put the
+            // sdist's code ahead of the standard library.
             command.env_remove("PYTHONPATH");
-            command.args(sdists.avoided.iter().flat_map(|name| ["--only-binary", name.as_ref()]));
+            command.args(sdists.wheels_only.iter().flat_map(|name| ["--only-binary", name.as_ref()]));
         } else {
             command.args(["--only-binary", ":all:"]);
         }
@@ -146,117 +123,93 @@ impl Uv<'_> {
         if wheels.without_dependencies {
             command.arg("--no-deps");
         }
-        if !given.provided.is_empty() {
+        if !inputs.provided.is_empty() {
             command.arg("--find-links=.");
         }
-        let ran = self.output(command).await?;
-        if !ran.status.success() {
-            return barred_build(&String::from_utf8_lossy(&ran.stderr)).ok_or_else(|| self.failure(&ran));
-        }
-
-        let lock: PyLock = toml::from_str(&fs::read_to_string(&output).or_cannot("read", &output)?)
-            .map_err(|error| uv::unreadable(error.message()))?;
-        let logins: Vec<_> = self.default_index().into_iter().chain(indexes.into_iter().map(|it| it.address)).collect();
-        let release = |package: PyPackage| match overridden.iter().find(|it| it.name == package.name) {
-            Some(release) => Ok(release.clone()),
-            None => {
-                let may_be_built = sdists.is_some() || wheels.from_source.contains(&package.name.to_string());
-                package.into_release(may_be_built, &logins)
-            }
-        };
-        lock.packages.into_iter().map(release).collect::<Result<_>>().map(Outcome::Resolved)
+        Ok(command)
     }
 
-    /// uv follows these only for direct requirements. What is provided is found among the stand-ins.
-    fn own_indexes(&self, Request { wheels, given, .. }: &Request) -> Result<Vec<OwnIndex>> {
+    /// Returns the indexes that particular packages must come from.
+    ///
+    /// uv honours these only for direct requirements. Provided packages are left out, because uv
+    /// must find their stub wheels instead.
+    fn explicit_indexes(&self, request: &CompileRequest) -> Result<Vec<ExplicitIndex>> {
+        let CompileRequest { wheels, inputs, .. } = request;
         let settings = &self.context.settings;
         let is_fetched = |name: &str| {
-            wheels.requirements.iter().any(|it| it.name.as_ref() == name)
-                && given.provided.iter().all(|it| it.name.as_ref() != name)
+            wheels.requirements.iter().any(|line| line.name.as_ref() == name)
+                && inputs.provided.iter().all(|package| package.name.as_ref() != name)
         };
         let mut indexes = Vec::new();
         if let Some(variant) = &wheels.torch_index {
             let projects = TORCH_FAMILY.into_iter().filter(|name| is_fetched(name)).map(String::from).collect();
-            indexes.push(OwnIndex { address: settings.torch_index.join(variant), projects });
+            indexes.push(ExplicitIndex { address: settings.torch_index.join(variant), projects });
         }
         for (name, role) in wheels.indexes.iter().filter(|(name, _)| is_fetched(name.as_ref())) {
-            indexes.push(OwnIndex { address: settings.index(role)?, projects: vec![name.to_string()] });
+            indexes.push(ExplicitIndex { address: settings.index(role)?, projects: vec![name.to_string()] });
         }
         Ok(indexes)
     }
 
-    /// The overrides as uv reads them, and the releases that were settled ahead.
+    /// Returns the override lines for uv, and the releases that had to be resolved in advance.
     ///
-    /// An override sends its package to the default index. So one that has an index of its own is resolved there
-    /// alone, and overridden with the address of its file.
-    async fn overrides(&self, request: &Request<'_>, indexes: &[OwnIndex]) -> Result<(Vec<String>, Vec<Release>)> {
-        let Request { wheels, platform, given, .. } = *request;
+    /// uv looks for an overridden package on the default index. A package that has its own index is
+    /// therefore resolved there first, and then overridden with the URL of its file.
+    async fn prepare_overrides(
+        &self,
+        request: &CompileRequest<'_>,
+        indexes: &[ExplicitIndex],
+    ) -> Result<(Vec<String>, Vec<PackageRelease>)> {
+        let CompileRequest { wheels, platform, inputs, .. } = *request;
         let mut lines = Vec::new();
-        let mut settled = Vec::new();
-        for line in &given.overrides {
+        let mut overridden = Vec::new();
+        for line in &inputs.overrides {
             let mut release = None;
             if indexes.iter().any(|index| index.projects.contains(&line.name.to_string())) {
                 let alone = Wheels { requirements: vec![line.clone()], without_dependencies: true, ..wheels.clone() };
-                let given = Given { preferred: given.preferred.clone(), ..Given::default() };
-                release = Box::pin(self.resolve(&alone, platform, &given)).await?.pop();
+                let inputs = Given { preferred: inputs.preferred.clone(), ..Given::default() };
+                release = Box::pin(self.resolve(&alone, platform, &inputs)).await?.pop();
             }
             let Some(release) = release else {
                 lines.push(line.to_string());
                 continue;
             };
-            let named = Requirement { version_or_url: None, marker: Default::default(), ..line.clone() };
-            lines.push(format!("{named} @ {}", release.best_file(platform)?.address.exposed()));
-            settled.push(release);
+            let bare = Requirement { version_or_url: None, marker: Default::default(), ..line.clone() };
+            lines.push(format!("{bare} @ {}", release.best_file(platform)?.address.exposed()));
+            overridden.push(release);
         }
-        Ok((lines, settled))
+        Ok((lines, overridden))
     }
 }
 
-impl PyPackage {
-    fn into_release(self, may_be_built: bool, logins: &[RedactedUrl]) -> Result<Release> {
-        let Self { name, version, wheels, sdist } = self;
-        let version = version.ok_or_else(|| uv::unreadable(&format!("{name} has no version")))?;
-        let file = |file: PyFile| {
-            Some(Distribution {
-                name: name.clone(),
-                version: version.clone(),
-                // uv leaves the credentials out of what it writes.
-                address: logins.iter().fold(file.url?.parse().ok()?, RedactedUrl::signed_in_like),
-                size: file.size,
-                sha256: file.hashes.get("sha256").and_then(|hash| hash.parse().ok()),
-            })
-        };
-        let files = wheels.into_iter().chain(sdist.filter(|_| may_be_built)).filter_map(file).collect();
-        Ok(Release { name, version, files })
-    }
-}
-
-/// The sdist that uv tried to build, if that is why it failed.
-fn barred_build(stderr: &str) -> Option<Outcome> {
+/// Returns the sdist that uv tried to build, if that is why it failed.
+fn blocked_build(stderr: &str) -> Option<CompileOutcome> {
     static SDIST: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"build\s+`([^`=\s]+)==([^`\s]+)`").expect("a literal pattern"));
-    let found = SDIST.captures(stderr).filter(|_| stderr.contains(BUILD_BARRED))?;
-    Some(Outcome::Unread(found[1].parse().ok()?, found[2].parse().ok()?))
+    let captures = SDIST.captures(stderr).filter(|_| stderr.contains(BUILD_BLOCKED))?;
+    Some(CompileOutcome::NeedsSdistMetadata(captures[1].parse().ok()?, captures[2].parse().ok()?))
 }
 
 fn write_toml(path: &Path, value: &serde_json::Value) -> Result<()> {
     fs::write(path, toml::to_string(value).expect("text, lists and maps are always TOML")).or_cannot("write", path)
 }
 
-/// A project file is the one form in which uv takes an index for some packages and not for others.
-fn project(Request { wheels, sdists, .. }: &Request, indexes: &[OwnIndex], overrides: &[String]) -> serde_json::Value {
-    let mut named = Vec::new();
+/// Returns the `pyproject.toml` to compile. Only a project file lets uv use an index for some
+/// packages and not for others.
+fn pyproject(request: &CompileRequest, indexes: &[ExplicitIndex], overrides: &[String]) -> serde_json::Value {
+    let CompileRequest { wheels, sdists, .. } = request;
+    let mut index_tables = Vec::new();
     let mut sources = BTreeMap::new();
     for (position, index) in indexes.iter().enumerate() {
         let name = format!("index-{position}");
         sources.extend(index.projects.iter().map(|project| (project, json!({"index": name}))));
-        named.push(json!({"name": name, "url": index.address.exposed().as_str(), "explicit": true}));
+        index_tables.push(json!({"name": name, "url": index.address.exposed().as_str(), "explicit": true}));
     }
     // uv builds an sdist to learn its requirements, unless it is given them.
     let metadata: Vec<_> = match sdists {
         Some(sdists) => {
-            let entry = |it: &Provided| json!({"name": it.name, "version": it.version, "requires-dist": it.requires});
-            sdists.read.iter().map(entry).collect()
+            let entry = |sdist: &ProvidedPackage| json!({"name": sdist.name, "version": sdist.version, "requires-dist": sdist.requires});
+            sdists.metadata.iter().map(entry).collect()
         }
         None => wheels.from_source.iter().map(|name| json!({"name": name})).collect(),
     };
@@ -264,8 +217,15 @@ fn project(Request { wheels, sdists, .. }: &Request, indexes: &[OwnIndex], overr
         "constraint-dependencies": wheels.constraints,
         "override-dependencies": overrides,
         "dependency-metadata": metadata,
-        "index": named,
+        "index": index_tables,
         "sources": sources,
     });
     json!({"project": {"name": "recipe", "version": "0", "dependencies": wheels.requirements}, "tool": {"uv": uv}})
+}
+
+/// Returns a `pylock.toml` that lists the preferred versions.
+fn preferences(inputs: &Given) -> serde_json::Value {
+    let packages: Vec<_> =
+        inputs.preferred.iter().map(|(name, version)| json!({"name": name, "version": version})).collect();
+    json!({"lock-version": "1.0", "created-by": "cudabox", "packages": packages})
 }

@@ -1,110 +1,107 @@
-//! Finds or installs uv, runs it, and says why it failed.
+//! Finds or installs uv, runs it, and explains its failures.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Output, Stdio};
 
 use tempfile::TempDir;
 use tokio::process::Command;
 use tokio::sync::OnceCell;
+use tracing::debug;
+use walkdir::WalkDir;
 
 use crate::host::Context;
 use crate::model::version::leading_numbers;
-use crate::model::{Blob, CacheKey, Cause, Error, IoContext, RedactedUrl, Result};
+use crate::model::{Blob, CacheKey, Cause, Error, IoContext, LogError, RedactedUrl, Result};
 
-const PINNED: &str = "0.13.15";
-/// The first that reads its preferences from a `pylock.toml` and knows every platform that we name.
-const OLDEST: [u32; 2] = [0, 8];
+/// The version that is installed when `PATH` has no suitable uv.
+const PINNED_VERSION: &str = "0.13.15";
+/// The first version that reads preferences from `pylock.toml` and knows all of our platforms.
+const MIN_VERSION: [u32; 2] = [0, 8];
 
-/// What the Python of [`Uv::barred_python`] prints before it exits.
-pub(super) const BUILD_BARRED: &str = "cudabox-runs-no-build-backend";
+/// The text that the Python of [`Uv::non_building_python`] prints before it exits.
+pub(super) const BUILD_BLOCKED: &str = "cudabox-runs-no-build-backend";
 
+/// A uv executable that is ready to run.
 pub struct Uv<'a> {
     pub(super) context: &'a Context,
     program: PathBuf,
-    barred_python: OnceCell<TempDir>,
+    non_building_python: OnceCell<TempDir>,
 }
 
 impl<'a> Uv<'a> {
-    /// The one on PATH, else a pinned one in the cache.
+    /// Returns the uv on `PATH` if it is recent enough, or else a pinned version in the cache.
     pub async fn find(context: &'a Context) -> Result<Self> {
-        let on_path = Command::new("uv").arg("--version").stdin(Stdio::null()).output().await;
-        let is_recent = |stdout: &[u8]| {
-            leading_numbers(String::from_utf8_lossy(stdout).trim_start_matches("uv ")).as_slice() >= OLDEST.as_slice()
-        };
-        if on_path.is_ok_and(|output| is_recent(&output.stdout)) {
-            return Ok(Self { context, program: "uv".into(), barred_python: OnceCell::new() });
-        }
-        let folder = context.settings.cache.join(format!("uv-{PINNED}"));
-        let program = folder.join("bin/uv");
-        let key = CacheKey::of_text(format!("the program uv {PINNED}"));
-        let _turn = context.store.lock_key(key).await?;
-        let recorded: Option<Blob> = context.store.get_record(key);
-        let is_intact = Blob::of_file(&program).is_ok_and(|found| recorded.is_none_or(|recorded| recorded == found));
-        if !is_intact {
-            install(context, &folder).await?;
-        }
-        if !is_intact || recorded.is_none() {
-            context.store.put_record(key, &Blob::of_file(&program).or_cannot("read", &program)?)?;
-        }
-        Ok(Self { context, program, barred_python: OnceCell::new() })
+        let program = if is_recent_uv_on_path().await { "uv".into() } else { cached_uv(context).await? };
+        Ok(Self { context, program, non_building_python: OnceCell::new() })
     }
 
-    /// The index that cudabox or the environment names, for its credentials.
+    /// Returns the index that the settings or uv's variables name, with its credentials.
     pub(super) fn default_index(&self) -> Option<RedactedUrl> {
         let variables =
             ["UV_DEFAULT_INDEX", "UV_INDEX_URL"].iter().filter_map(|name| std::env::var(name).ok()?.parse().ok());
         self.context.settings.python_index.clone().into_iter().chain(variables).next()
     }
 
-    /// `folder` keeps uv away from the settings of whatever project the user stands in.
+    /// Prepares a uv command that runs in `folder`, so that uv does not read the settings of the
+    /// user's current project.
     pub(super) fn command(&self, folder: &Path) -> Command {
         let mut command = Command::new(&self.program);
         command.current_dir(folder).stdin(Stdio::null()).kill_on_drop(true);
-        // The same setting, under its newer and its older name.
+        // UV_NATIVE_TLS is the older name of UV_SYSTEM_CERTS.
         command.envs([("UV_SYSTEM_CERTS", "1"), ("UV_NATIVE_TLS", "1"), ("NO_COLOR", "1"), ("UV_NO_WRAP", "1")]);
-        command.envs(
-            self.context.settings.python_index.iter().map(|index| ("UV_DEFAULT_INDEX", index.exposed().as_str())),
-        );
-        command.envs(self.context.http.is_offline().then_some(("UV_OFFLINE", "1")));
+        if let Some(index) = &self.context.settings.python_index {
+            command.env("UV_DEFAULT_INDEX", index.exposed().as_str());
+        }
+        if self.context.http.is_offline() {
+            command.env("UV_OFFLINE", "1");
+        }
         command
     }
 
-    /// A virtual environment whose Python exits as it starts, before it can import a build backend.
+    /// Returns a virtual environment whose Python exits at start-up, before it can import a build
+    /// backend.
     ///
-    /// uv has no option to consider sdists without building them. It inspects an interpreter with `-I` and builds
-    /// without, so this one answers its questions and fails every build.
-    pub(super) async fn barred_python(&self) -> Result<&Path> {
+    /// uv has no option to consider sdists without building them. It inspects an interpreter with
+    /// `-I` but builds without that flag, so this Python passes inspection and fails every build.
+    pub(super) async fn non_building_python(&self) -> Result<&Path> {
         let create = async || {
             let folder = tempfile::tempdir().or_cannot("write to", &std::env::temp_dir())?;
             let mut command = self.command(folder.path());
             command.args(["venv", "--quiet", "--no-project", "--allow-existing", "."]);
             let output = self.output(command).await?;
-            let mut folders = walkdir::WalkDir::new(folder.path()).into_iter().flatten();
-            let packages = folders.find(|entry| entry.file_name() == "site-packages");
-            let Some(packages) = packages.filter(|_| output.status.success()) else {
+            let site_packages = if output.status.success() { find_site_packages(folder.path()) } else { None };
+            let Some(site_packages) = site_packages else {
                 let error = Error::external(Cause::Uv, "uv finds no Python on this machine", "install python3");
                 return Err(error.with_output(&String::from_utf8_lossy(&output.stderr)));
             };
             // Python runs the `import` lines of a .pth file at start-up.
-            let hook = format!("import os, sys; sys.flags.isolated or (os.write(2, b'{BUILD_BARRED}'), os._exit(1))\n");
-            std::fs::write(packages.path().join("0-cudabox.pth"), hook).or_cannot("write to", packages.path())?;
+            let hook =
+                format!("import os, sys; sys.flags.isolated or (os.write(2, b'{BUILD_BLOCKED}'), os._exit(1))\n");
+            fs::write(site_packages.join("0-cudabox.pth"), hook).or_cannot("write to", &site_packages)?;
             Ok(folder)
         };
-        Ok(self.barred_python.get_or_try_init(create).await?.path())
+        Ok(self.non_building_python.get_or_try_init(create).await?.path())
     }
 
+    /// Runs a command, and returns its output whether or not it succeeded.
     pub(super) async fn output(&self, mut command: Command) -> Result<Output> {
-        command.output().await.or_cannot("run", &self.program)
+        // No argument holds a URL: indexes reach uv through its environment and through files.
+        debug!("running {} with {:?}", self.program.display(), command.as_std().get_args().collect::<Vec<_>>());
+        let output = command.output().await.or_cannot("run", &self.program)?;
+        debug!("uv ended with {}", output.status);
+        Ok(output)
     }
 
+    /// Runs a command that must succeed, and returns its standard output.
     pub(super) async fn run(&self, command: Command) -> Result<Vec<u8>> {
         let output = self.output(command).await?;
-        if output.status.success() { Ok(output.stdout) } else { Err(self.failure(&output)) }
+        if output.status.success() { Ok(output.stdout) } else { Err(self.explain_failure(&output)) }
     }
 
-    pub(super) fn failure(&self, output: &Output) -> Error {
+    pub(super) fn explain_failure(&self, output: &Output) -> Error {
         let stderr = String::from_utf8_lossy(&output.stderr);
-        let said: Vec<_> = stderr.lines().filter(|line| !line.starts_with("warning:")).collect();
+        let error_lines: Vec<_> = stderr.lines().filter(|line| !line.starts_with("warning:")).collect();
         let error = if self.context.http.is_offline() {
             let message = "the Python packages are not in the cache, and --offline forbids fetching them";
             Error::external(Cause::Network, message, "run once without --offline")
@@ -115,11 +112,11 @@ impl<'a> Uv<'a> {
             let fix = "check the network, the proxy and CUDABOX_PYTHON_INDEX";
             Error::external(Cause::Network, "uv cannot read the Python index", fix)
         };
-        error.with_output(&said.join("\n"))
+        error.with_output(&error_lines.join("\n"))
     }
 }
 
-pub(super) fn unreadable(why: &str) -> Error {
+pub(super) fn unreadable_output(why: &str) -> Error {
     Error::external(
         Cause::Uv,
         format!("cannot read what uv wrote: {why}"),
@@ -127,40 +124,74 @@ pub(super) fn unreadable(why: &str) -> Error {
     )
 }
 
+fn find_site_packages(venv: &Path) -> Option<PathBuf> {
+    let mut entries = WalkDir::new(venv).into_iter().filter_map(|entry| entry.ok_or_log("list a virtual environment"));
+    entries.find(|entry| entry.file_name() == "site-packages").map(|entry| entry.into_path())
+}
+
+async fn is_recent_uv_on_path() -> bool {
+    let output = Command::new("uv").arg("--version").stdin(Stdio::null()).output().await;
+    let Some(output) = output.ok_or_log("run `uv --version`") else { return false };
+    let version = leading_numbers(String::from_utf8_lossy(&output.stdout).trim_start_matches("uv "));
+    debug!("the uv on PATH has version {version:?}");
+    version.as_slice() >= MIN_VERSION.as_slice()
+}
+
+/// Returns the path of the pinned uv in the cache, after installing it if it is missing or damaged.
+async fn cached_uv(context: &Context) -> Result<PathBuf> {
+    let folder = context.settings.cache.join(format!("uv-{PINNED_VERSION}"));
+    let program = folder.join("bin/uv");
+    let key = CacheKey::of_text(format!("the program uv {PINNED_VERSION}"));
+    let _guard = context.store.lock_key(key).await?;
+
+    let recorded: Option<Blob> = context.store.get_record(key);
+    let found = Blob::of_file(&program).ok_or_log("read the cached uv");
+    let is_intact = found.is_some_and(|found| recorded.is_none_or(|recorded| recorded == found));
+    debug!(%key, hit = is_intact, "looked for uv {PINNED_VERSION} in the cache");
+    if !is_intact {
+        install(context, &folder).await?;
+    }
+    if !is_intact || recorded.is_none() {
+        context.store.put_record(key, &Blob::of_file(&program).or_cannot("read", &program)?)?;
+    }
+    Ok(program)
+}
+
+/// Installs the pinned uv into `folder` with pip.
 async fn install(context: &Context, folder: &Path) -> Result<()> {
     let fix = "install uv (https://docs.astral.sh/uv/), or check that python3 has pip and a network";
     let failed = |why: &str| {
-        Error::external(Cause::Uv, format!("uv {}.{} or newer is not on PATH, and {why}", OLDEST[0], OLDEST[1]), fix)
+        Error::external(
+            Cause::Uv,
+            format!("uv {}.{} or newer is not on PATH, and {why}", MIN_VERSION[0], MIN_VERSION[1]),
+            fix,
+        )
     };
     if context.http.is_offline() {
         return Err(failed("--offline forbids fetching it"));
     }
-    context.terminal.status("Installing", format!("uv {PINNED} into the cache"));
+    context.terminal.status("Installing", format!("uv {PINNED_VERSION} into the cache"));
     let staging = context.store.scratch()?;
     let mut pip = Command::new("python3");
-    pip.args([
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--retries=2",
-        "--only-binary=:all:",
-        &format!("uv=={PINNED}"),
-        "--target",
-    ])
-    .arg(staging.path());
-    pip.envs(context.settings.python_index.iter().map(|index| ("PIP_INDEX_URL", index.exposed().as_str())));
+    pip.args(["-m", "pip", "install", "--quiet", "--retries=2", "--only-binary=:all:"]);
+    pip.arg(format!("uv=={PINNED_VERSION}")).arg("--target").arg(staging.path());
+    if let Some(index) = &context.settings.python_index {
+        pip.env("PIP_INDEX_URL", index.exposed().as_str());
+    }
+
+    debug!("running pip to install uv {PINNED_VERSION}");
     let output = pip
         .stdin(Stdio::null())
         .kill_on_drop(true)
         .output()
         .await
-        .map_err(|_| failed("there is no python3 to install it"))?;
+        .ok_or_log("run python3")
+        .ok_or_else(|| failed("there is no python3 to install it"))?;
     if !output.status.success() {
         return Err(failed("pip cannot install it").with_output(&String::from_utf8_lossy(&output.stderr)));
     }
     if folder.exists() {
-        std::fs::remove_dir_all(folder).or_cannot("remove", folder)?;
+        fs::remove_dir_all(folder).or_cannot("remove", folder)?;
     }
-    std::fs::rename(staging.path(), folder).or_cannot("write", folder)
+    fs::rename(staging.path(), folder).or_cannot("write", folder)
 }

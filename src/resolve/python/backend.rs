@@ -1,20 +1,25 @@
-//! Asks the build backend of an sdist what it requires, where no file of the sdist says. That runs its code, so it
-//! happens in a container of the image's own OS and Python, with no network.
+//! Asks an sdist's build backend for its requirements when none of the sdist's files lists them.
+//!
+//! That runs the sdist's code, so it happens in a container with the image's OS and Python and
+//! without a network.
 
 use futures::future::LocalBoxFuture;
 use serde::{Deserialize, Serialize};
+use tracing::debug;
 
-use super::sdists::declared_tools;
-use super::{Locker, Resolver, surveyed};
-use crate::formats::wheel::{Backend, Metadata, Platform, Toolchain};
+use super::ExistingPackages;
+use super::build_tools::declared_build_tools;
+use crate::formats::wheel::{BuildBackend, PackageMetadata, Platform, Toolchain};
 use crate::host::Context;
 use crate::host::docker::Image;
 use crate::model::{CacheKey, Cause, ImageRef, Result};
 use crate::plan::LockedRecipe;
-use crate::plan::lock::LockedExtension;
+use crate::plan::lock::{LockedExtension, asked};
 use crate::recipe::Extension;
+use crate::resolve::{Locker, Resolver};
 
-/// Runs the code of an sdist in a container. That needs a build, so the caller of `lock` provides it.
+/// Runs an sdist's code in a container. That needs an image build, which this module cannot do, so
+/// the caller of `lock` provides it.
 pub trait SdistSandbox {
     /// Builds the image in which backends run.
     fn build_image<'a>(
@@ -37,48 +42,52 @@ pub struct BackendQuery<'a> {
     pub image: &'a Image,
     /// The sdist, which is already in the cache, and the tools to install for its backend.
     pub source: &'a LockedExtension,
-    pub backend: &'a Backend,
+    pub backend: &'a BuildBackend,
     /// Whether the backend has already named its tools, so that it must now answer with metadata.
     pub has_all_tools: bool,
     pub platform: &'a Platform,
 }
 
+/// A build backend's reply to a [`BackendQuery`].
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum BackendAnswer {
-    /// It needs these installed before it can answer.
+    /// The backend needs these packages installed before it can produce metadata.
     Tools(Vec<String>),
-    /// The text of its wheel's `METADATA`.
+    /// The text of the `METADATA` file that the built wheel would have.
     Metadata(String),
 }
 
-/// What the store remembers of an answer.
+/// The requirements that a backend reported, as they are stored in the cache.
 #[derive(Default, Serialize, Deserialize)]
-struct Answer {
+struct BackendRequirements {
     requires: Vec<String>,
-    /// Beyond those that it declares.
+    /// The build tools that the backend asked for, beyond those that the sdist declares.
     build_requires: Vec<String>,
 }
 
 impl Locker<'_> {
+    /// Completes `metadata` with the requirements that the source's build backend reports.
     pub(super) async fn ask_backend(
         &self,
         extension: &Extension,
         locked: &LockedExtension,
-        metadata: &mut Metadata,
+        metadata: &mut PackageMetadata,
         platform: &Platform,
     ) -> Result<()> {
         let store = &self.context.store;
         let key = CacheKey::of_text(format!("requirements of {} for {platform}", locked.blob.sha256));
-        let answer: Answer = match store.get_record(key) {
+        let cached: Option<BackendRequirements> = store.get_record(key);
+        debug!(%key, hit = cached.is_some(), "looked for the requirements of {} in the cache", locked.file);
+        let answer = match cached {
             Some(answer) => answer,
             None => {
                 let name = &extension.name;
                 self.context.terminal.status("Asking", format!("{name} what it requires, in a container"));
                 let tag = ImageRef::known(format!("cudabox-python:{}", key.short()));
-                let _turn = store.lock_key(key).await?;
-                let image = self.python_image(metadata.toolchain, platform, &tag).await?;
-                let answer = self.ask_in(&image, extension, locked, metadata.clone(), platform).await;
+                let _guard = store.lock_key(key).await?;
+                let image = self.build_python_image(metadata.toolchain, platform, &tag).await?;
+                let answer = self.run_backend(&image, extension, locked, metadata.clone(), platform).await;
                 self.context.engine().await?.untag(&tag).await;
                 let answer = answer.map_err(|mut error| {
                     if error.is(Cause::StepFailed) {
@@ -95,19 +104,20 @@ impl Locker<'_> {
         Ok(())
     }
 
-    async fn ask_in(
+    /// Runs the backend in a container of `image` until it produces metadata.
+    async fn run_backend(
         &self,
         image: &Image,
         extension: &Extension,
         locked: &LockedExtension,
-        mut metadata: Metadata,
+        mut metadata: PackageMetadata,
         platform: &Platform,
-    ) -> Result<Answer> {
+    ) -> Result<BackendRequirements> {
         let mut build_requires = Vec::new();
-        // A backend names its further tools first, and answers once it has them.
+        // A backend first names any further tools, and produces metadata once it has them.
         loop {
-            let requirements = [declared_tools(extension, &metadata)?, extension.own_tools()].concat();
-            let tools = self.tools(&extension.name, requirements, Vec::new(), platform).await?;
+            let requirements = [declared_build_tools(extension, &metadata)?, extension.own_tools()].concat();
+            let tools = self.resolve_build_tools(&extension.name, requirements, Vec::new(), platform).await?;
             let source = LockedExtension { tools, ..locked.clone() };
             let has_all_tools = !build_requires.is_empty();
             let query = BackendQuery { image, source: &source, backend: &metadata.backend, has_all_tools, platform };
@@ -117,8 +127,8 @@ impl Locker<'_> {
                     build_requires = more;
                 }
                 BackendAnswer::Metadata(text) => {
-                    return Ok(Answer {
-                        requires: Metadata::of_wheel(&text).requires.unwrap_or_default(),
+                    return Ok(BackendRequirements {
+                        requires: PackageMetadata::of_wheel(&text).requires.unwrap_or_default(),
                         build_requires,
                     });
                 }
@@ -126,20 +136,15 @@ impl Locker<'_> {
         }
     }
 
-    async fn python_image(&self, toolchain: Toolchain, platform: &Platform, tag: &ImageRef) -> Result<Image> {
-        let mut bare = self.recipe.python_alone(&platform.python);
+    /// Builds an image that has only the recipe's OS, its Python and, if necessary, gcc.
+    async fn build_python_image(&self, toolchain: Toolchain, platform: &Platform, tag: &ImageRef) -> Result<Image> {
+        let mut recipe = self.recipe.python_alone(&platform.python);
         if toolchain > Toolchain::Python {
-            bare.add_gcc();
+            recipe.add_gcc();
         }
-        let lock = Box::pin(surveyed(
-            Resolver { context: self.context, sandbox: self.sandbox },
-            &bare,
-            self.previous,
-            self.update,
-            None,
-            Default::default(),
-        ))
-        .await?;
-        self.sandbox.build_image(self.context, LockedRecipe::new(bare, lock), tag).await
+        let resolver = Resolver { context: self.context, sandbox: self.sandbox };
+        let locker = Locker::new(resolver, &recipe, self.previous, self.update, ExistingPackages::default());
+        let lock = Box::pin(locker.lock_image(asked(&recipe), None)).await?;
+        self.sandbox.build_image(self.context, LockedRecipe::new(recipe, lock), tag).await
     }
 }

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Prints what an image has of CUDA, cuDNN and Python, as `name: value` lines. $1 is the Python half of this.
+# Prints the CUDA, cuDNN and Python of an image as `label: value` lines.
+# $1 is the source of inventory.py.
 
 home=$(readlink -f /usr/local/cuda)
 nvcc=$(command -v nvcc || command -v "$home/bin/nvcc") && echo "nvcc: $("$nvcc" --version | sed -n 's/.*release //p')"
@@ -10,7 +11,7 @@ done
 echo "stated: ${CUDA_VERSION-}"
 case $home in *-*.*) echo "home: ${home##*-}" ;; esac
 
-# A wheel's library has no version in its name, so the header beside it tells.
+# A wheel's library has no version in its name, so the version is read from its header.
 for file in $(PATH=$PATH:/sbin ldconfig -p | sed -n 's/.*libcudnn\.so\.[0-9].* => //p'); do
   file=$(readlink -f "$file")
   header=${file%/*}/../include/cudnn_version.h

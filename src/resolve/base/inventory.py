@@ -1,6 +1,6 @@
-"""Prints this Python's version and packages, those that are not the OS's, and the CUDA that its torch is built for.
+"""Prints this Python's version, its packages, and the CUDA version that its torch is built for.
 
-It imports none of them.
+Packages that did not come with the OS are also printed as `added`. No package is imported.
 """
 
 import json
@@ -18,5 +18,5 @@ for package in metadata.distributions():
     if name == "torch" and os.path.exists(path):
         with open(path) as file:
             print("torch-cuda:", *re.findall(r"^cuda\b.*= *['\"]([0-9.]+)", file.read(), re.MULTILINE))
-# Last, so that a list that was cut short does not count.
+# The version is printed last, so that a truncated list is not taken for a working Python.
 print("python:", platform.python_version())

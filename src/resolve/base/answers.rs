@@ -1,0 +1,52 @@
+//! Finds the facts about a base image that are needed to read a recipe that builds on it: the
+//! image's Python, and its own lock if cudabox built it.
+
+use super::inventory::{BaseInventory, read_embedded_lock};
+use super::{lock_image, obtain_base};
+use crate::host::Context;
+use crate::host::docker::ImageId;
+use crate::model::facts::Arch;
+use crate::model::{ImageRef, Result};
+use crate::plan::lock::LockedBase;
+use crate::recipe::BaseAnswers;
+
+/// The base image on which a recipe will be locked, and what the recipe needs to know about it.
+#[derive(PartialEq)]
+pub struct BaseQuery {
+    pub image: ImageRef,
+    pub arch: Arch,
+    pub previous: Option<LockedBase>,
+    pub update: bool,
+    pub needs_python: bool,
+}
+
+impl BaseQuery {
+    /// Finds or pulls the image. Returns `None` if it is for another architecture than this
+    /// machine's, because Docker cannot run it then.
+    pub async fn obtain_image(&self, context: &Context) -> Result<Option<ImageId>> {
+        if Arch::of_this_machine() != Some(self.arch) {
+            return Ok(None);
+        }
+        let (locked, _) = lock_image(context, self.arch, &self.image, self.previous.as_ref(), self.update).await?;
+        let (_, image) = obtain_base(context, &locked, self.arch).await?;
+        Ok(Some(image.id))
+    }
+
+    /// Answers the query from the `image` that [`Self::obtain_image`] returned.
+    pub async fn answer(&self, context: &Context, image: &ImageId) -> Result<BaseAnswers> {
+        let mut answers = BaseAnswers::default();
+        let base_lock = read_embedded_lock(context, &self.image, image).await?;
+        if let Some(lock) = &base_lock {
+            let input = |key: &str| lock.asked.get(key)?.first().cloned();
+            answers.os = input("os");
+            answers.profile = input("profile");
+            answers.cuda = lock.stack.cuda.first().cloned();
+        }
+        if self.needs_python || base_lock.is_some_and(|lock| lock.stack.python.is_some()) {
+            let inventory = BaseInventory::collect(context, &self.image, image).await?;
+            answers.python = inventory.python_with_packages();
+            answers.has_venv = answers.python.is_some() && inventory.has("venv");
+        }
+        Ok(answers)
+    }
+}

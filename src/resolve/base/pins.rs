@@ -1,0 +1,78 @@
+//! Carries the base image's Python requirements, constraints and overrides into an image that is
+//! built on it, unless the new recipe asks for something else.
+
+use pep440_rs::VersionSpecifiers;
+use pep508_rs::{PackageName, Requirement, VersionOrUrl};
+
+use crate::formats::wheel::ProvidedPackage;
+use crate::model::LogError;
+use crate::plan::lock::BasePins;
+use crate::recipe::{Recipe, foreign_requirement};
+use crate::resolve::python::ExistingPackages;
+
+/// Adds the `pins` that still apply to `existing`, and removes the others from `pins`.
+///
+/// `is_replaced` tells whether a package of the base belongs to a framework that the recipe
+/// replaces.
+pub fn inherit_pins(
+    pins: &mut BasePins,
+    recipe: &Recipe,
+    existing: &mut ExistingPackages,
+    is_replaced: impl Fn(&PackageName) -> bool,
+) {
+    let Some(place) = recipe.place("base") else { return };
+    let packages = &existing.inputs.provided;
+    let retain_applicable = |lines: &mut Vec<String>, is_requirement: bool| {
+        let mut kept = Vec::new();
+        for line in lines.iter() {
+            // The error quotes the line, which may hold a URL with a token.
+            let parsed = foreign_requirement(line, &place).map_err(|_| "it is not a supported requirement");
+            let Some(mut pin) = parsed.ok_or_log("read a pin of the base image") else { continue };
+            let installed = packages.iter().find(|package| package.name == pin.name);
+            if is_replaced(&pin.name) || (is_requirement && installed.is_none()) {
+                continue;
+            }
+            if is_superseded(&pin, installed, recipe) {
+                if !is_requirement {
+                    continue;
+                }
+                // The package is still required, but in any version.
+                pin.version_or_url = None;
+            }
+            kept.push(pin);
+        }
+        *lines = kept.iter().map(ToString::to_string).collect();
+        lines.sort();
+        lines.dedup();
+        kept
+    };
+
+    let mut requirements = retain_applicable(&mut pins.requirements, true);
+    requirements.retain(|pin| !is_extension(&pin.name, recipe));
+    existing.requirements.extend(requirements);
+    existing.pinned.extend(retain_applicable(&mut pins.constraints, false));
+    existing.inputs.overrides.extend(retain_applicable(&mut pins.overrides, false));
+}
+
+/// Returns true if the base itself breaks this pin, or if the recipe asks for another version of
+/// the package than the base has.
+fn is_superseded(pin: &Requirement, installed: Option<&ProvidedPackage>, recipe: &Recipe) -> bool {
+    let excludes_installed =
+        |range: &VersionSpecifiers| installed.is_none_or(|package| !range.contains(&package.version));
+    let is_broken_by_base = installed.is_some() && version_range(pin).is_some_and(excludes_installed);
+
+    let recipe_lines = recipe.pip.iter().chain(&recipe.constraints).chain(&recipe.overrides);
+    let mut recipe_ranges = recipe_lines.filter(|line| line.name == pin.name).filter_map(version_range);
+    is_broken_by_base || recipe_ranges.any(excludes_installed) || is_extension(&pin.name, recipe)
+}
+
+fn is_extension(name: &PackageName, recipe: &Recipe) -> bool {
+    recipe.extensions.iter().any(|extension| extension.name == *name)
+}
+
+fn version_range(requirement: &Requirement) -> Option<&VersionSpecifiers> {
+    match &requirement.version_or_url {
+        Some(VersionOrUrl::VersionSpecifier(range)) => Some(range),
+        _ => None,
+    }
+}

@@ -1,0 +1,43 @@
+//! Keeps each CUDA toolkit at its previously locked release for as long as possible.
+
+use crate::check::{self, AvailableToolkits, Verdict};
+use crate::model::version::CudaVersion;
+use crate::recipe::RequestedToolkit;
+use crate::resolve::Locker;
+
+impl Locker<'_> {
+    /// Checks the recipe and chooses its stack among the `available` toolkits.
+    ///
+    /// A toolkit keeps its previous release while the recipe allows it and its source still has it.
+    pub fn choose_stack(&self, available: &AvailableToolkits) -> Verdict {
+        let fresh = check::check_among(self.recipe, available);
+        let previous = self.previous.map_or(&[][..], |lock| &lock.stack.cuda);
+        if previous.is_empty() || !fresh.is_possible() {
+            return fresh;
+        }
+
+        let mut candidates = Vec::new();
+        for (position, requested) in self.recipe.cuda.toolkits.iter().enumerate() {
+            let releases = available.get(position).cloned().flatten();
+            candidates.push(match previous_release(previous, position, requested, releases.as_deref()) {
+                Some(release) => Some(vec![release.clone()]),
+                None => releases,
+            });
+        }
+        let kept = check::check_among(self.recipe, &candidates);
+        if kept.is_possible() { kept } else { fresh }
+    }
+}
+
+/// Returns the previously locked release that the toolkit at `position` can keep.
+fn previous_release<'a>(
+    previous: &'a [CudaVersion],
+    position: usize,
+    requested: &RequestedToolkit,
+    available: Option<&[CudaVersion]>,
+) -> Option<&'a CudaVersion> {
+    // A toolkit that names its version is recognised even if it has moved in the list.
+    let at_any_position = if requested.version.version().is_some() { previous } else { &[] };
+    let mut candidates = previous.get(position).into_iter().chain(at_any_position);
+    candidates.find(|release| available.is_none_or(|all| all.contains(release)) && requested.version.admits(release))
+}

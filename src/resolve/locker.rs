@@ -1,0 +1,181 @@
+//! Runs the steps that lock one image, and assembles their results into a [`Lock`].
+//!
+//! The other modules of `resolve` implement those steps as methods of [`Locker`].
+
+use std::collections::BTreeMap;
+
+use futures::future::try_join_all;
+use tokio::sync::OnceCell;
+
+use super::Resolver;
+use super::apt::DebSources;
+use super::cuda::AttemptError;
+use super::files::LockedFiles;
+use super::python::{ExistingPackages, SdistSandbox, Uv};
+use crate::check::{Stack, Verdict};
+use crate::formats::wheel::Platform;
+use crate::host::Context;
+use crate::model::version::{CudaVersion, CudnnVersion, NcclVersion, PythonVersion, TensorrtVersion};
+use crate::model::{Result, Severity};
+use crate::plan::layers::{self, Component, Files, LayerSpec, VENV_LAYER};
+use crate::plan::lock::{BaseStack, FORMAT, Lock, LockInputs, LockedStack, Wheel};
+use crate::recipe::Recipe;
+
+/// The state that is shared by the steps that lock one image.
+pub struct Locker<'a> {
+    pub sandbox: &'a dyn SdistSandbox,
+    pub context: &'a Context,
+    pub recipe: &'a Recipe,
+    /// The lock whose versions are kept wherever they still fit.
+    pub previous: Option<&'a Lock>,
+    /// Whether to ask registries for the newest image of each tag.
+    pub update: bool,
+    pub existing: ExistingPackages,
+    uv: OnceCell<Uv<'a>>,
+}
+
+impl<'a> Locker<'a> {
+    pub fn new(
+        resolver: Resolver<'a>,
+        recipe: &'a Recipe,
+        previous: Option<&'a Lock>,
+        update: bool,
+        existing: ExistingPackages,
+    ) -> Self {
+        let Resolver { context, sandbox } = resolver;
+        Self { sandbox, context, recipe, previous, update, existing, uv: OnceCell::new() }
+    }
+
+    /// Returns uv, which is found or installed on first use.
+    pub async fn uv(&self) -> Result<&Uv<'a>> {
+        self.uv.get_or_try_init(|| Uv::find(self.context)).await
+    }
+
+    /// Locks the image. `inputs` and `base_stack` are recorded in the lock as they are.
+    pub async fn lock_image(mut self, inputs: LockInputs, base_stack: Option<BaseStack>) -> Result<Lock, AttemptError> {
+        let recipe = self.recipe;
+        let terminal = &self.context.terminal;
+
+        // The built-in tables reject what they can before anything is downloaded.
+        let Verdict { stack, findings } = self.choose_stack(&[]);
+        terminal.emit_or_fail(&findings, Severity::Error)?;
+        terminal.status("Resolving", format!("packages for {}", recipe.os));
+        let _spinner = terminal.spinner("resolving");
+        let (sources, mut stack) = self.check_against_sources(&stack).await?;
+
+        let python = stack.python.as_ref().map_or(&recipe.os.python_default, |python| &python.version);
+        let platform = recipe.platform(python);
+        let mut source_packages = self.fetch_extensions(&platform).await?;
+        let environment = self.lock_environment(&stack, &platform).await?;
+        source_packages.extend(environment.sdists);
+        self.choose_cudnn(&mut stack, &environment.wheels);
+
+        let specs = layers::parts(recipe, &stack);
+        let debs = self.lock_debs(&stack, &specs, &sources)?;
+        let contents = specs.iter().map(|spec| self.lock_layer(spec, &environment.wheels, &platform));
+        let contents = try_join_all(contents).await?;
+
+        let mut lock = Lock {
+            format: FORMAT,
+            date: self.context.started,
+            nvidia_key: sources.nvidia_key,
+            apt_keys: sources.apt_keys,
+            asked: inputs,
+            stack: locked_stack(&stack, base_stack),
+            base: sources.base,
+            debs,
+            wheels: Vec::new(),
+            files: sources.installer_files,
+            extensions: Vec::new(),
+            downloads: self.lock_downloads().await?,
+            images: self.lock_copied_images().await?,
+            stages: BTreeMap::new(),
+        };
+        add_layer_contents(&mut lock, &specs, contents);
+        lock.extensions = self.lock_extensions(source_packages, &environment.wheels, &platform).await?;
+        lock.record_decisions(recipe, &stack);
+        Ok(lock)
+    }
+
+    /// Reads the apt sources, and chooses the stack again among the toolkits that they really have.
+    async fn check_against_sources(&self, tentative: &Stack) -> Result<(DebSources, Stack)> {
+        let specs = layers::parts(self.recipe, tentative);
+        let sources = self.read_deb_sources(tentative, &specs).await?;
+        let Verdict { stack, findings } = self.choose_stack(&self.available_toolkits(&sources, &specs)?);
+        self.context.terminal.emit_or_fail(&findings, Severity::Note)?;
+        Ok((sources, stack))
+    }
+
+    /// Locks the files and wheels of one layer. `environment` is the virtual environment's wheels.
+    async fn lock_layer(
+        &self,
+        spec: &LayerSpec,
+        environment: &[Wheel],
+        platform: &Platform,
+    ) -> Result<(LockedFiles, Vec<Wheel>)> {
+        if matches!(spec.files, Some(Files::Installer(_))) {
+            // Installers were locked together with the apt sources.
+            return Ok((LockedFiles::default(), Vec::new()));
+        }
+        if spec.layer == VENV_LAYER {
+            return Ok((LockedFiles::default(), environment.to_vec()));
+        }
+        tokio::try_join!(self.lock_files(spec), self.lock_layer_wheels(spec, platform))
+    }
+}
+
+fn locked_stack(stack: &Stack, base: Option<BaseStack>) -> LockedStack {
+    let shared_cudnn = stack.cudnn.as_ref().filter(|cudnn| cudnn.shared).map(|cudnn| &cudnn.version);
+    let requested_cudnn = stack.cudnn.as_ref().and_then(|cudnn| cudnn.wanted.version());
+    LockedStack {
+        cuda: stack.toolkits.iter().map(|toolkit| toolkit.version.clone()).collect(),
+        gcc: stack.toolkits.iter().filter_map(|toolkit| toolkit.gcc.clone()).collect(),
+        cudnn: shared_cudnn.or(requested_cudnn).cloned(),
+        cudnn_shared: shared_cudnn.is_some(),
+        python: stack.python.as_ref().map(|python| python.version.clone()),
+        base,
+        ..LockedStack::default()
+    }
+}
+
+/// Adds each layer's files and wheels to `lock`. `contents` is in the same order as `specs`.
+fn add_layer_contents(lock: &mut Lock, specs: &[LayerSpec], contents: Vec<(LockedFiles, Vec<Wheel>)>) {
+    for (spec, (locked, wheels)) in specs.iter().zip(contents) {
+        lock.files.extend(locked.files);
+        lock.wheels.extend(wheels);
+        if let Some(version) = locked.version.or_else(|| main_package_version(lock, spec)) {
+            record_exact_version(&mut lock.stack, spec, &version);
+        }
+    }
+    lock.wheels.sort_by(|a, b| (&a.name, &a.layer).cmp(&(&b.name, &b.layer)));
+    lock.files.sort_by(|a, b| (&a.name, &a.layer).cmp(&(&b.name, &b.layer)));
+}
+
+/// Returns the locked version of a layer's library deb, or else of the first wheel that it
+/// requires.
+fn main_package_version(lock: &Lock, spec: &LayerSpec) -> Option<String> {
+    if let Some(library) = &spec.library
+        && let Some(deb) = lock.debs.iter().find(|deb| deb.name.as_str() == library.names[0])
+    {
+        return Some(deb.version.to_string());
+    }
+    let name = &spec.wheels.as_ref()?.requirements.first()?.name;
+    let wheel = lock.wheels.iter().find(|wheel| wheel.layer == spec.layer && wheel.name == *name)?;
+    Some(wheel.version.to_string())
+}
+
+/// Records `version` as the version of the component that the layer installs.
+fn record_exact_version(stack: &mut LockedStack, spec: &LayerSpec, version: &str) {
+    match (spec.provides, &spec.files) {
+        (Some(Component::Toolkit(position)), _) => {
+            if let Some(version) = CudaVersion::leading(version) {
+                stack.cuda[position] = version;
+            }
+        }
+        (Some(Component::Cudnn), _) => stack.cudnn = CudnnVersion::leading(version),
+        (Some(Component::Nccl), _) => stack.nccl = NcclVersion::leading(version),
+        (Some(Component::Tensorrt), _) => stack.tensorrt = TensorrtVersion::leading(version),
+        (None, Some(Files::Python(_))) => stack.python = PythonVersion::leading(version),
+        (None, _) => {}
+    }
+}

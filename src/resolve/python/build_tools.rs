@@ -1,0 +1,132 @@
+//! Locks the wheels with which each extension and implicit sdist is built.
+
+use std::collections::BTreeSet;
+
+use pep508_rs::{PackageName, Requirement};
+
+use super::Given;
+use super::extensions::FetchedSource;
+use crate::formats::wheel::{PackageMetadata, Platform, ProvidedPackage};
+use crate::model::facts::Framework;
+use crate::model::{Cause, Error, Result};
+use crate::plan::layers::Wheels;
+use crate::plan::lock::{LockedExtension, Wheel};
+use crate::recipe::{Extension, foreign_requirement};
+use crate::resolve::Locker;
+
+const TOOLS_LAYER: &str = "tools";
+
+impl Locker<'_> {
+    /// Completes the lock entry of each source with its build tools.
+    ///
+    /// `environment` is the image's wheels, which a build without isolation can use.
+    pub async fn lock_extensions(
+        &self,
+        sources: Vec<FetchedSource>,
+        environment: &[Wheel],
+        platform: &Platform,
+    ) -> Result<Vec<LockedExtension>> {
+        let installed = self.installed_before_building(&sources, environment);
+        let mut extensions = Vec::new();
+        for mut source in sources {
+            if source.extension.needs_compiling() {
+                self.add_build_tools(&mut source, &installed, platform).await?;
+            }
+            extensions.push(source.locked);
+        }
+        extensions.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(extensions)
+    }
+
+    /// Lists the packages that the image has before `sources` are built: the environment's wheels,
+    /// and the base's packages that those do not replace.
+    fn installed_before_building(&self, sources: &[FetchedSource], environment: &[Wheel]) -> Vec<ProvidedPackage> {
+        let wheels = environment.iter().filter(|wheel| !wheel.is_source()).map(|wheel| (&wheel.name, &wheel.version));
+        let from_base = self.existing.inputs.provided.iter().filter(|package| {
+            sources.iter().all(|source| source.locked.name != package.name)
+                && environment.iter().all(|wheel| wheel.name != package.name)
+        });
+        wheels
+            .chain(from_base.map(|package| (&package.name, &package.version)))
+            .map(|(name, version)| ProvidedPackage {
+                name: name.clone(),
+                version: version.clone(),
+                requires: Vec::new(),
+            })
+            .collect()
+    }
+
+    async fn add_build_tools(
+        &self,
+        source: &mut FetchedSource,
+        installed: &[ProvidedPackage],
+        platform: &Platform,
+    ) -> Result<()> {
+        let FetchedSource { extension, locked, metadata } = source;
+        let declared = declared_build_tools(extension, metadata)?;
+        let is_implicit = locked.needs.is_some();
+        if is_implicit {
+            // The recipe does not say how to build this sdist. If it links against a framework, it
+            // must be built without isolation, so that it uses the image's.
+            let has_torch = installed.iter().any(|package| package.name.as_ref() == "torch");
+            let links_framework = declared.iter().any(is_framework) || (metadata.imports_torch && has_torch);
+            extension.is_isolated = !links_framework;
+        }
+
+        // A library that the package links against comes from the image, whatever version the
+        // package pins. Any other tool comes from the image only if its version fits.
+        let provided = if extension.is_isolated { &[] } else { installed };
+        let is_provided = |line: &Requirement| provided.iter().any(|package| package.name == line.name);
+        let is_library = |line: &Requirement| is_framework(line) || line.name.as_ref() == "numpy";
+        let (libraries, tools): (Vec<_>, Vec<_>) =
+            declared.into_iter().chain(extension.own_tools()).partition(|line| is_library(line) && is_provided(line));
+        if let Some(Requirement { name: framework, .. }) = tools.iter().find(|line| is_framework(line)) {
+            let message = format!("{} is compiled against {framework}, which must be the image's own", locked.name);
+            let fix = format!("name {framework} under `frameworks`, and give this `build-isolation: false`");
+            return Err(Error::refused(Cause::FrameworkConflict, message, fix).at(extension.place.clone()));
+        }
+
+        let in_image: BTreeSet<_> =
+            libraries.iter().chain(&tools).filter(|line| is_provided(line)).map(|line| line.name.clone()).collect();
+        locked.tools = self.resolve_build_tools(&locked.name, tools, provided.to_vec(), platform).await?;
+        locked.against =
+            in_image.into_iter().filter(|name| locked.tools.iter().all(|tool| tool.name != *name)).collect();
+        Ok(())
+    }
+
+    /// Locks the wheels that are needed to build `name`, except those that are `provided`.
+    pub(super) async fn resolve_build_tools(
+        &self,
+        name: &PackageName,
+        requirements: Vec<Requirement>,
+        provided: Vec<ProvidedPackage>,
+        platform: &Platform,
+    ) -> Result<Vec<Wheel>> {
+        let preferred = provided.iter().map(|package| (package.name.clone(), package.version.clone())).collect();
+        let inputs = Given { preferred, provided, ..Given::default() };
+        let requested = Wheels { requirements, ..Wheels::default() };
+        let previous: Vec<_> = self.previous_extension(name).into_iter().flat_map(|locked| &locked.tools).collect();
+        self.resolve_wheels(&requested, inputs, TOOLS_LAYER, &previous, platform).await.map_err(|mut error| {
+            if error.is(Cause::PackageConflict) {
+                error.finding.message = format!("no set of wheels meets the build requirements of {name}");
+                error.finding.fix = format!("choose a version of {name} that has a wheel for {platform}");
+            }
+            error
+        })
+    }
+}
+
+/// Parses the build requirements in a source's metadata.
+pub fn declared_build_tools(extension: &Extension, metadata: &PackageMetadata) -> Result<Vec<Requirement>> {
+    let parse = |line: &String| {
+        foreign_requirement(line, &extension.place).map_err(|mut error| {
+            error.finding.message.insert_str(0, &format!("among the build tools of {}, ", extension.name));
+            error
+        })
+    };
+    metadata.build_requires.iter().map(parse).collect()
+}
+
+fn is_framework(requirement: &Requirement) -> bool {
+    Framework::of_project(requirement.name.as_ref()).is_some()
+}

@@ -1,0 +1,196 @@
+//! Locks the virtual environment. The result is what pip would choose, corrected where a package
+//! needs more than it declares.
+
+use pep440_rs::VersionSpecifiers;
+use pep508_rs::Requirement;
+use tracing::debug;
+
+use super::PackageRelease;
+use super::extensions::FetchedSource;
+use super::release::find_release;
+use super::sdists::SdistResolver;
+use super::undeclared::{self, UndeclaredConflict};
+use crate::check::Stack;
+use crate::formats::wheel::Platform;
+use crate::model::facts::TORCH_FAMILY;
+use crate::model::{Cause, Error, Finding, Result, with_versions};
+use crate::plan::layers::{self, VENV_LAYER, Wheels};
+use crate::plan::lock::Wheel;
+use crate::recipe::Recipe;
+use crate::resolve::Locker;
+use crate::resolve::cuda::AttemptError;
+
+/// The packages that were resolved for the virtual environment.
+#[derive(Default)]
+pub struct LockedEnvironment {
+    pub wheels: Vec<Wheel>,
+    /// The implicit sdists: packages that have no wheel and that the recipe did not ask to compile.
+    pub sdists: Vec<FetchedSource>,
+}
+
+/// The requirements that were given to uv, and the releases that it chose.
+pub struct UvResolution {
+    requested: Wheels,
+    releases: Vec<PackageRelease>,
+}
+
+impl UvResolution {
+    pub fn release(&self, name: &str) -> Option<&PackageRelease> {
+        find_release(&self.releases, name)
+    }
+}
+
+impl Locker<'_> {
+    pub async fn lock_environment(
+        &self,
+        stack: &Stack,
+        platform: &Platform,
+    ) -> Result<LockedEnvironment, AttemptError> {
+        let Some(requested) = self.environment_request(self.recipe, stack) else {
+            return Ok(LockedEnvironment::default());
+        };
+        let previous_wheels = self.previous_wheels(VENV_LAYER);
+        let previous_sdists = self.previous.iter().flat_map(|lock| lock.unasked());
+        let mut inputs = self.existing.inputs.clone();
+        inputs.overrides.extend(requested.overrides.iter().cloned());
+        inputs.prefer(previous_wheels.iter().map(|wheel| (wheel.name.clone(), wheel.version.clone())));
+        inputs.prefer(previous_sdists.filter_map(|sdist| Some((sdist.name.clone(), sdist.version.clone()?))));
+
+        let mut resolver = SdistResolver::new(self, platform, inputs);
+        let first_attempt = resolve(&mut resolver, requested.clone()).await;
+        self.check_torch_range(&mut resolver, requested, &first_attempt, stack).await?;
+        let resolution = self.choose_transitive_torch(&mut resolver, first_attempt?, stack).await?;
+        let UvResolution { requested, mut releases } =
+            self.fix_undeclared_conflicts(&mut resolver, resolution, stack).await?;
+
+        releases.retain(|release| !self.existing.inputs.provides(release));
+        let sdists = resolver.take_sdists(&requested, &mut releases);
+        let wheels = self.lock_releases(&requested, &releases, VENV_LAYER, &previous_wheels, platform).await?;
+        check_single_cuda_major(&wheels).map_err(|error| error.at(self.recipe.place("pip")))?;
+        Ok(LockedEnvironment { wheels, sdists })
+    }
+
+    /// Returns what to ask of uv for the virtual environment, or `None` if the recipe has none.
+    pub(super) fn environment_request(&self, recipe: &Recipe, stack: &Stack) -> Option<Wheels> {
+        let mut requested = layers::parts(recipe, stack).into_iter().find(|spec| spec.layer == VENV_LAYER)?.wheels?;
+        // uv gives each requirement its newest release in turn, so those under `pip` go first. If
+        // torch or numpy did, uv would choose a vllm that is years old.
+        requested.requirements.sort_by_key(|line| !recipe.pip.iter().any(|pip| pip.name == line.name));
+        requested.requirements.extend(self.existing.requirements.iter().cloned());
+        requested.constraints.extend(self.existing.pinned.iter().cloned());
+        Some(requested)
+    }
+
+    /// Resolves again with further constraints until no conflict is left that they can fix.
+    async fn fix_undeclared_conflicts(
+        &self,
+        resolver: &mut SdistResolver<'_, '_>,
+        mut resolution: UvResolution,
+        stack: &Stack,
+    ) -> Result<UvResolution> {
+        let mut seen = Vec::new();
+        loop {
+            let mut conflicts = undeclared::find_conflicts(&resolution.releases, stack);
+            // A conflict among the base image's own packages is not this recipe's to fix.
+            conflicts
+                .retain(|conflict| !conflict.packages.iter().all(|release| self.existing.inputs.provides(release)));
+            let Some(conflict) = conflicts.into_iter().find(|conflict| !seen.contains(&conflict.message)) else {
+                return Ok(resolution);
+            };
+            seen.push(conflict.message.clone());
+
+            if let Some(fixed) = self.try_constraints(resolver, &resolution, &conflict).await? {
+                resolution = fixed;
+            } else if let Some(cause) = conflict.error_cause {
+                if !self.recipe.as_is {
+                    let fix = "loosen the version of one of them, or move it to another image";
+                    return Err(Error::refused(cause, conflict.message, fix).at(self.recipe.place("pip")));
+                }
+                self.context.terminal.emit(Finding::warning(cause, conflict.message));
+            }
+        }
+    }
+
+    /// Returns the resolution with the first of the conflict's constraints that can be met.
+    async fn try_constraints(
+        &self,
+        resolver: &mut SdistResolver<'_, '_>,
+        resolution: &UvResolution,
+        conflict: &UndeclaredConflict,
+    ) -> Result<Option<UvResolution>> {
+        for constraint in &conflict.constraints {
+            let mut requested = resolution.requested.clone();
+            requested.constraints.push(constraint.clone());
+            let Some(fixed) = try_resolve(resolver, requested).await? else { continue };
+            if let Some(release) = fixed.release(constraint.name.as_ref()) {
+                let message = format!("{} is held to {}: {}", constraint.name, release.version, conflict.message);
+                self.context.terminal.emit(Finding::note(Cause::HeldBack, message));
+            }
+            return Ok(Some(fixed));
+        }
+        Ok(None)
+    }
+}
+
+/// Resolves repeatedly, until every package that has its own index has come from that index.
+///
+/// uv honours an index only for direct requirements. If such a package turns up as a dependency,
+/// it is added to the requirements.
+pub async fn resolve(resolver: &mut SdistResolver<'_, '_>, mut requested: Wheels) -> Result<UvResolution> {
+    loop {
+        let releases = resolver.resolve(&requested).await?;
+        let has_new_index = undeclared::use_torch_index_for_torchcodec(&releases, &mut requested);
+        let new_requirements: Vec<Requirement> = releases
+            .iter()
+            .filter(|release| has_own_index(&requested, release) && !is_direct_requirement(&requested, release))
+            .map(|release| with_versions(&release.name, VersionSpecifiers::empty()))
+            .collect();
+        if new_requirements.is_empty() && !has_new_index {
+            return Ok(UvResolution { requested, releases });
+        }
+        requested.requirements.extend(new_requirements);
+    }
+}
+
+/// Calls [`resolve`], and returns `None` if the requirements conflict.
+pub async fn try_resolve(resolver: &mut SdistResolver<'_, '_>, requested: Wheels) -> Result<Option<UvResolution>> {
+    match resolve(resolver, requested).await {
+        Err(error) if error.is(Cause::PackageConflict) => {
+            debug!("a trial resolution failed: {error}");
+            Ok(None)
+        }
+        result => result.map(Some),
+    }
+}
+
+fn has_own_index(requested: &Wheels, release: &PackageRelease) -> bool {
+    requested.indexes.contains_key(&release.name)
+        || (requested.torch_index.is_some() && TORCH_FAMILY.contains(&release.name.as_ref()))
+}
+
+fn is_direct_requirement(requested: &Wheels, release: &PackageRelease) -> bool {
+    requested.requirements.iter().any(|line| line.name == release.name && line.marker.is_true())
+}
+
+/// Fails if `wheels`, which are sorted by name, have one NVIDIA library for two CUDA major
+/// versions.
+///
+/// The `-cu12` and `-cu13` wheels of a library have the same files but different names, so pip sees
+/// no conflict.
+fn check_single_cuda_major(wheels: &[Wheel]) -> Result<()> {
+    for [first, second] in wheels.array_windows() {
+        if nvidia_library(first).is_some() && nvidia_library(first) == nvidia_library(second) {
+            let message = format!("{} and {} would overwrite each other's files", first.name, second.name);
+            let fix = "keep the Python packages to one CUDA major, and name each framework under `frameworks`";
+            return Err(Error::refused(Cause::FrameworkConflict, message, fix));
+        }
+    }
+    Ok(())
+}
+
+/// Returns `cublas` for the wheel `nvidia-cublas-cu12`.
+fn nvidia_library(wheel: &Wheel) -> Option<&str> {
+    let (library, _) = wheel.name.as_ref().strip_prefix("nvidia-")?.rsplit_once("-cu1")?;
+    // This library's two wheels are made to be installed together, and vllm requires both.
+    (library != "cutlass-dsl-libs").then_some(library)
+}

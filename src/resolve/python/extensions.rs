@@ -1,0 +1,172 @@
+//! Fetches the source of each extension, and finds out what it needs at run time.
+//!
+//! An extension is a package that the recipe takes from git, from a URL or from an sdist.
+
+use pep440_rs::Version;
+use pep508_rs::{PackageName, Requirement};
+use tracing::debug;
+
+use super::git;
+use crate::formats::wheel::{PackageMetadata, Platform, ProvidedPackage};
+use crate::host::store::{Download, blocking};
+use crate::model::{Cause, Error, Finding, RedactedUrl, Result, SafeName, exactly, with_versions};
+use crate::plan::layers::Wheels;
+use crate::plan::lock::LockedExtension;
+use crate::recipe::{Extension, ExtensionSource};
+use crate::resolve::Locker;
+
+/// An extension or implicit sdist whose source has been read. Its build tools are not locked yet.
+pub struct FetchedSource {
+    pub extension: Extension,
+    pub locked: LockedExtension,
+    pub metadata: PackageMetadata,
+}
+
+impl Locker<'_> {
+    /// Fetches each extension, and adds its version and requirements to the existing packages, so
+    /// that the environment is resolved around them.
+    pub async fn fetch_extensions(&mut self, platform: &Platform) -> Result<Vec<FetchedSource>> {
+        let mut sources = Vec::new();
+        for extension in &self.recipe.extensions {
+            let name = &extension.name;
+            let mut locked =
+                self.fetch_source(extension, platform).await.map_err(|error| error.at(extension.place.clone()))?;
+            let mut metadata = self.read_metadata(extension, &locked).await?;
+            locked.version = locked.version.or(metadata.version.clone());
+            if metadata.requires.is_none() {
+                self.learn_requirements(extension, &locked, &mut metadata, platform).await?;
+            }
+
+            // A source that states no version gets a placeholder, and an override that makes other
+            // packages accept it.
+            let version = locked.version.clone().unwrap_or_else(|| Version::new([0]));
+            let requirement = Requirement { extras: extension.extras.clone(), ..exactly(name, &version) };
+            if locked.version.is_none() {
+                self.existing.inputs.overrides.push(requirement.clone());
+            }
+            self.existing.requirements.push(requirement);
+            let requires = metadata.requires.clone().unwrap_or_default();
+            self.existing.add(ProvidedPackage { name: name.clone(), version, requires }, true);
+            sources.push(FetchedSource { extension: extension.clone(), locked, metadata });
+        }
+        Ok(sources)
+    }
+
+    /// Reads the metadata of a source that is already in the cache.
+    pub(super) async fn read_metadata(
+        &self,
+        extension: &Extension,
+        locked: &LockedExtension,
+    ) -> Result<PackageMetadata> {
+        let path = self.context.store.path(&locked.blob.sha256);
+        let file = locked.file.to_string();
+        let subdirectory = extension.subdirectory().map(String::from);
+        blocking(move || PackageMetadata::read(&path, &file, subdirectory.as_deref())).await.map_err(|error| {
+            let message = format!("{} is not a Python package: {error}", locked.file);
+            Error::input(message, "check its address, or choose another version").at(extension.place.clone())
+        })
+    }
+
+    /// Gets the requirements from the source's build backend, or warns that they are unknown.
+    ///
+    /// A backend that needs the image's own packages cannot run before those are chosen. That rules
+    /// out builds without isolation, and git sources, whose `setup.py` usually needs them.
+    async fn learn_requirements(
+        &self,
+        extension: &Extension,
+        locked: &LockedExtension,
+        metadata: &mut PackageMetadata,
+        platform: &Platform,
+    ) -> Result<()> {
+        let mut output = Vec::new();
+        if extension.is_isolated && locked.commit.is_none() {
+            match self.ask_backend(extension, locked, metadata, platform).await {
+                Err(error) if error.is(Cause::StepFailed) => output = error.finding.output,
+                result => return result,
+            }
+        }
+        let message =
+            format!("only its `setup.py` knows what {} needs, and cudabox runs none on this machine", extension.name);
+        let warning = Finding::warning(Cause::NotLocked, message).fix("name those packages under `pip`");
+        self.context.terminal.emit(Finding { output, ..warning.at(extension.place.clone()) });
+        Ok(())
+    }
+
+    pub(super) fn previous_extension(&self, name: &PackageName) -> Option<&LockedExtension> {
+        self.previous?.extensions.iter().find(|locked| locked.name == *name)
+    }
+
+    /// Returns an extension's previous lock entry if the recipe still names the same source for it.
+    fn previous_with_same_source(&self, extension: &Extension) -> Option<&LockedExtension> {
+        // Each recorded line starts with the source, which build options may follow.
+        let prefix = format!("{extension} ");
+        let lines = self.previous?.asked.get("extensions")?;
+        let is_unchanged = lines.iter().any(|line| format!("{line} ").starts_with(&prefix));
+        if is_unchanged { self.previous_extension(&extension.name) } else { None }
+    }
+
+    /// Puts an extension's source into the cache, and returns its entry in the lock.
+    async fn fetch_source(&self, extension: &Extension, platform: &Platform) -> Result<LockedExtension> {
+        let name = &extension.name;
+        match &extension.source {
+            ExtensionSource::Git { address, reference, .. } => {
+                self.fetch_git_source(extension, address, reference.as_deref()).await
+            }
+            ExtensionSource::Url(address) => self.fetch_url_source(extension, address, platform).await,
+            ExtensionSource::Index(versions) => {
+                let other_lines =
+                    self.recipe.pip.iter().chain(&self.recipe.constraints).filter(|line| line.name == *name);
+                let requested = Wheels {
+                    requirements: vec![with_versions(name, versions.clone())],
+                    constraints: other_lines.map(|line| Requirement { extras: Vec::new(), ..line.clone() }).collect(),
+                    indexes: self.recipe.indexes.clone(),
+                    ..Wheels::default()
+                };
+                let sdist = self.find_sdist(extension, requested, platform).await?;
+                self.fetch_sdist(&sdist).await
+            }
+        }
+    }
+
+    async fn fetch_git_source(
+        &self,
+        extension: &Extension,
+        address: &RedactedUrl,
+        reference: Option<&str>,
+    ) -> Result<LockedExtension> {
+        let previous = self.previous_with_same_source(extension);
+        let previous = previous.and_then(|locked| Some((locked.commit.as_ref()?.to_string(), locked.blob)));
+        let (commit, blob) = match previous {
+            Some((commit, blob)) if self.context.store.is_sound(&blob).await => {
+                debug!("the cache has commit {commit} of {address}");
+                (commit, blob)
+            }
+            Some((commit, _)) => git::archive(self.context, address, Some(&commit)).await?,
+            None => git::archive(self.context, address, reference).await?,
+        };
+        let name = &extension.name;
+        let archive = LockedExtension::new(name, SafeName::of(&format!("{name}.tar")), blob);
+        Ok(LockedExtension { commit: Some(SafeName::of(&commit)), ..archive })
+    }
+
+    async fn fetch_url_source(
+        &self,
+        extension: &Extension,
+        address: &RedactedUrl,
+        platform: &Platform,
+    ) -> Result<LockedExtension> {
+        let file_name = address.file_name();
+        if platform.rank(&file_name).is_none() {
+            let message = format!("{file_name} is not for {platform}");
+            return Err(Error::refused(Cause::PythonUnsupported, message, "use the URL of a wheel for that platform"));
+        }
+        let blob = match self.previous_with_same_source(extension) {
+            Some(previous) => {
+                self.context.store.fetch(&Download::new(previous.blob, address.clone())).await?;
+                previous.blob
+            }
+            None => self.download_and_hash(address).await?,
+        };
+        Ok(LockedExtension::new(&extension.name, SafeName::of(&file_name), blob))
+    }
+}

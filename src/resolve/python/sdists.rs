@@ -1,0 +1,234 @@
+//! Resolves among wheels and sdists without running an sdist's code on this machine.
+//!
+//! uv stops at each sdist that it would have to build. cudabox then reads that sdist's
+//! requirements, passes them to uv, and runs it again.
+
+use std::collections::BTreeMap;
+
+use pep440_rs::Version;
+use pep508_rs::PackageName;
+
+use super::build_tools::declared_build_tools;
+use super::extensions::FetchedSource;
+use super::resolution::{CompileOutcome, KnownSdists};
+use super::{Distribution, Given, PackageRelease};
+use crate::formats::wheel::{Platform, ProvidedPackage, Toolchain};
+use crate::host::store::Download;
+use crate::model::{Cause, Error, Finding, Result, SafeName, exactly, listed};
+use crate::plan::layers::Wheels;
+use crate::plan::lock::LockedExtension;
+use crate::recipe::{Extension, foreign_requirement};
+use crate::resolve::Locker;
+
+/// The most sdists to read in one resolution. Each costs a download, and a resolver that backtracks
+/// through more is unlikely to succeed.
+const MAX_SDISTS: usize = 200;
+
+/// The build tools that cannot work without a network, each with the reason.
+const ONLINE_TOOLS: [(&str, &str); 4] = [
+    ("maturin", "needs Rust and its crates"),
+    ("setuptools-rust", "needs Rust and its crates"),
+    ("wheel-stub", "only downloads a wheel from NVIDIA's index"),
+    ("nvidia-stub", "only downloads a wheel from NVIDIA's index"),
+];
+
+/// Runs uv as often as it takes, and remembers the sdists that it has read across resolutions.
+pub struct SdistResolver<'a, 'l> {
+    locker: &'a Locker<'l>,
+    platform: &'a Platform,
+    inputs: Given,
+    known: KnownSdists,
+    fetched: BTreeMap<(PackageName, Version), FetchedSource>,
+    /// For each package in `known.wheels_only`, the version whose sdist cannot be built, and why.
+    unbuildable: BTreeMap<PackageName, (Version, &'static str)>,
+}
+
+impl<'a, 'l> SdistResolver<'a, 'l> {
+    pub fn new(locker: &'a Locker<'l>, platform: &'a Platform, inputs: Given) -> Self {
+        Self {
+            locker,
+            platform,
+            inputs,
+            known: KnownSdists::default(),
+            fetched: BTreeMap::new(),
+            unbuildable: BTreeMap::new(),
+        }
+    }
+
+    /// Resolves `requested`. Every sdist in the result has been downloaded and read.
+    pub async fn resolve(&mut self, requested: &Wheels) -> Result<Vec<PackageRelease>> {
+        let uv = self.locker.uv().await?;
+        loop {
+            let outcome = uv.resolve_with_sdists(requested, self.platform, &self.inputs, &self.known).await;
+            match outcome.map_err(|error| self.mention_unbuildable_sdist(error))? {
+                CompileOutcome::NeedsSdistMetadata(name, version) => self.read_sdist(requested, name, version).await?,
+                CompileOutcome::Resolved(releases) => {
+                    // uv may have taken an sdist's requirements from its own cache. They come from
+                    // a build for this machine's Python, so the sdist must still be read.
+                    let mut unread: Vec<_> = releases.iter().filter(|release| self.is_sdist(release)).collect();
+                    unread.retain(|sdist| !self.fetched.contains_key(&(sdist.name.clone(), sdist.version.clone())));
+                    if unread.is_empty() {
+                        return Ok(releases);
+                    }
+                    for release in unread {
+                        self.read_sdist(requested, release.name.clone(), release.version.clone()).await?;
+                    }
+                }
+            }
+        }
+    }
+
+    fn is_sdist(&self, release: &PackageRelease) -> bool {
+        !self.inputs.provides(release) && release.best_file(self.platform).is_ok_and(|file| !file.is_wheel())
+    }
+
+    /// Downloads an sdist, and records either its requirements or that it cannot be built offline.
+    async fn read_sdist(&mut self, requested: &Wheels, name: PackageName, version: Version) -> Result<()> {
+        let key = (name.clone(), version.clone());
+        if self.fetched.len() == MAX_SDISTS || self.fetched.contains_key(&key) {
+            let count = self.fetched.len();
+            let message = format!("the resolver gave up at {name} {version}, after reading {count} sdists");
+            return Err(Error::refused(Cause::PackageConflict, message, format!("give {name} a lower bound")));
+        }
+
+        let locker = self.locker;
+        let extension = Extension::unasked(locker.recipe, &name, &version);
+        let at_requirement = |error: Error| error.at(extension.place.clone());
+        let only_this_sdist =
+            Wheels { requirements: vec![exactly(&name, &version)], constraints: Vec::new(), ..requested.clone() };
+        let file = locker.find_sdist(&extension, only_this_sdist, self.platform).await.map_err(at_requirement)?;
+        let locked = locker.fetch_sdist(&file).await?;
+        let mut metadata = locker.read_metadata(&extension, &locked).await?;
+
+        let declared = declared_build_tools(&extension, &metadata)?;
+        let online = ONLINE_TOOLS.iter().find(|(tool, _)| declared.iter().any(|line| line.name.as_ref() == *tool));
+        if let Some((_, why)) = online {
+            self.known.wheels_only.push(name.clone());
+            self.unbuildable.insert(name, (version, why));
+        } else {
+            if metadata.requires.is_none() {
+                locker.ask_backend(&extension, &locked, &mut metadata, self.platform).await.map_err(at_requirement)?;
+            }
+            let requires = metadata.requires.clone().unwrap_or_default();
+            for line in requires.iter().filter(|line| !line.contains('@')) {
+                foreign_requirement(line, &extension.place).map_err(|error| in_sdist(&locked, error))?;
+            }
+            self.known.metadata.push(ProvidedPackage { name, version, requires });
+        }
+        let locked = LockedExtension { needs: Some(metadata.toolchain), ..locked };
+        self.fetched.insert(key, FetchedSource { extension, locked, metadata });
+        Ok(())
+    }
+
+    /// Adds the likely reason to a conflict that names a package whose sdist was ruled out.
+    fn mention_unbuildable_sdist(&self, mut error: Error) -> Error {
+        if error.is(Cause::PackageConflict) {
+            let output = error.finding.output.join("\n");
+            if let Some((name, (version, why))) =
+                self.unbuildable.iter().find(|(name, _)| output.contains(name.as_ref()))
+            {
+                error.finding.message += &format!("; the sdist of {name} {version} {why}, and a build has no network");
+                error.finding.fix = format!("choose a `python` that {name} has a wheel for, or give it an `index`");
+            }
+        }
+        error
+    }
+
+    /// Moves the implicit sdists out of `releases`, and tells the user what will be built.
+    ///
+    /// Those in `requested.from_source` stay, because their layer installs them itself.
+    pub fn take_sdists(mut self, requested: &Wheels, releases: &mut Vec<PackageRelease>) -> Vec<FetchedSource> {
+        self.warn_of_unbuildable_releases(releases);
+        let is_implicit = |release: &mut PackageRelease| {
+            self.is_sdist(release) && !requested.from_source.contains(&release.name.to_string())
+        };
+        let implicit: Vec<_> = releases.extract_if(.., is_implicit).collect();
+        let sdists: Vec<_> =
+            implicit.into_iter().filter_map(|release| self.fetched.remove(&(release.name, release.version))).collect();
+        self.report_builds(&sdists);
+        sdists
+    }
+
+    /// Warns of each package whose newer release was passed over because it cannot be built.
+    fn warn_of_unbuildable_releases(&self, releases: &[PackageRelease]) {
+        for release in releases {
+            if let Some((version, why)) = self.unbuildable.get(&release.name)
+                && *version > release.version
+            {
+                let message = format!(
+                    "{} is held back to {}: {version} has no wheel for {}, and its sdist {why}",
+                    release.name, release.version, self.platform
+                );
+                self.locker.context.terminal.emit(Finding::warning(Cause::HeldBack, message));
+            }
+        }
+    }
+
+    fn report_builds(&self, sdists: &[FetchedSource]) {
+        let terminal = &self.locker.context.terminal;
+        let (pure_python, compiled): (Vec<_>, Vec<_>) =
+            sdists.iter().partition(|sdist| sdist.metadata.toolchain == Toolchain::Python);
+        if !pure_python.is_empty() {
+            let files = listed(pure_python.iter().map(|sdist| &sdist.locked.file), "and");
+            terminal.emit(Finding::note(Cause::Guessed, format!("the build makes wheels from {files}")));
+        }
+        for FetchedSource { extension, .. } in compiled {
+            let message = format!("{extension} has no wheel for {}, so the build compiles it", self.platform);
+            let fix = format!(
+                "another version or Python may have one; `{{name: {}, env: {{…}}}}` sets variables \
+                 for the compiler",
+                extension.name
+            );
+            terminal.emit(Finding::warning(Cause::Guessed, message).fix(fix));
+        }
+    }
+}
+
+/// Attributes an error in a requirement to the sdist that declares it.
+fn in_sdist(locked: &LockedExtension, mut error: Error) -> Error {
+    error.finding.message.insert_str(0, &format!("in {}, ", locked.file));
+    error.finding.fix = format!("choose another version of {}", locked.name);
+    error
+}
+
+impl Locker<'_> {
+    /// Finds the sdist that meets `requested`, which must require only `extension`.
+    pub(super) async fn find_sdist(
+        &self,
+        extension: &Extension,
+        requested: Wheels,
+        platform: &Platform,
+    ) -> Result<Distribution> {
+        let name = &extension.name;
+        let requested = Wheels { from_source: vec![name.to_string()], without_dependencies: true, ..requested };
+        let preferred = self.previous_extension(name).and_then(|locked| Some((name.clone(), locked.version.clone()?)));
+        let inputs = Given { preferred: preferred.into_iter().collect(), ..Given::default() };
+        let no_sdist = || {
+            let fix = "to take its wheel, write its name alone; to compile a commit, `NAME @ git+https://…`";
+            Error::refused(Cause::PackageNotFound, format!("the index has no `.tar.gz` of {extension}"), fix)
+        };
+        let releases = match self.uv().await?.resolve(&requested, platform, &inputs).await {
+            Err(error) if error.is(Cause::PackageConflict) => {
+                return Err(no_sdist().with_output(&error.finding.output.join("\n")));
+            }
+            result => result?,
+        };
+        let is_sdist =
+            |file: &Distribution| [".tar.gz", ".zip"].iter().any(|suffix| file.address.file_name().ends_with(suffix));
+        releases.into_iter().flat_map(|release| release.files).find(is_sdist).ok_or_else(no_sdist)
+    }
+
+    /// Downloads an sdist into the cache, and returns its entry in the lock.
+    pub(super) async fn fetch_sdist(&self, sdist: &Distribution) -> Result<LockedExtension> {
+        let file = SafeName::of(&sdist.address.file_name());
+        let is_same = |locked: &&LockedExtension| {
+            locked.file == file && sdist.sha256.is_none_or(|hash| hash == locked.blob.sha256)
+        };
+        let blob = match self.previous_extension(&sdist.name).filter(is_same) {
+            Some(previous) => previous.blob,
+            None => self.size_and_hash(sdist).await?,
+        };
+        self.context.store.fetch(&Download::new(blob, sdist.address.clone())).await?;
+        Ok(LockedExtension { version: Some(sdist.version.clone()), ..LockedExtension::new(&sdist.name, file, blob) })
+    }
+}

@@ -1,0 +1,176 @@
+//! Reconciles the torch that the Python packages need with the CUDA toolkit and the target GPUs.
+
+use pep440_rs::{Version, VersionSpecifier, VersionSpecifiers};
+use pep508_rs::PackageName;
+
+use super::PackageRelease;
+use super::environment::{UvResolution, resolve, try_resolve};
+use super::sdists::SdistResolver;
+use crate::check::{self, Stack, Verdict};
+use crate::model::facts::{Companion, Framework, FrameworkBuild, TORCH_FAMILY, release_of};
+use crate::model::{Cause, Error, Finding, LogError, Result, with_versions};
+use crate::plan::layers::Wheels;
+use crate::recipe::{Recipe, RequestedFramework};
+use crate::resolve::Locker;
+use crate::resolve::cuda::{AttemptError, can_hold_back, retry_if_allowed};
+
+impl Locker<'_> {
+    /// Checks whether limiting torch to the releases that suit the toolkit has cost anything.
+    ///
+    /// That limit can exclude the newest release, or every release, of a package that pins torch.
+    /// `limited` is the resolution with the limit. If it is worse than one without, this asks for
+    /// an older CUDA where the recipe allows that, and otherwise warns of the older package.
+    pub(super) async fn check_torch_range(
+        &self,
+        resolver: &mut SdistResolver<'_, '_>,
+        requested: Wheels,
+        limited: &Result<UvResolution>,
+        stack: &Stack,
+    ) -> Result<(), AttemptError> {
+        let Some(torch) = self.recipe.frameworks.get(&Framework::Torch) else { return Ok(()) };
+        let is_fixed = torch.from_base || torch.variant.is_some() || torch.version.iter().any(check::is_pin);
+        let has_unrelated_error = limited.as_ref().is_err_and(|error| !error.is(Cause::PackageConflict));
+        if is_fixed || self.requested_packages().next().is_none() || has_unrelated_error {
+            return Ok(());
+        }
+
+        let unlimited = resolve(resolver, self.without_torch_limit(requested, torch)).await;
+        let Some(unlimited) = unlimited.ok_or_log("resolve with any torch") else { return Ok(()) };
+        let Some(build) = unlimited.release("torch").and_then(|torch| default_build(&torch.version)) else {
+            return Ok(());
+        };
+        let major = build.cuda.major();
+        let Ok(limited) = limited else {
+            return retry_if_allowed(self.recipe, stack, major, &format!("the Python packages need {build}"));
+        };
+
+        let Some((newest, older)) = self.first_downgrade(&unlimited, limited) else { return Ok(()) };
+        let reason = format!("{} {} needs {build}", newest.name, newest.version);
+        if !can_hold_back(self.recipe, stack, major) {
+            let message = format!("{} is held back to {}: {reason}", older.name, older.version);
+            let fix = format!("`cuda: {major}` with `torch: {}` allows it", build.version);
+            self.context.terminal.emit(Finding::warning(Cause::HeldBack, message).fix(fix));
+        }
+        retry_if_allowed(self.recipe, stack, major, &reason)
+    }
+
+    /// Leaves in `requested` only those limits on torch and its companions that the recipe states.
+    fn without_torch_limit(&self, mut requested: Wheels, torch: &RequestedFramework) -> Wheels {
+        for line in requested.requirements.iter_mut().filter(|line| line.name.as_ref() == "torch") {
+            *line = with_versions(&line.name, torch.version.clone());
+        }
+        requested.constraints.retain(|line| !is_tied_to_torch(&line.name) || self.recipe.constraints.contains(line));
+        requested.torch_index = None;
+        requested
+    }
+
+    /// Makes a torch that is only a dependency of other packages suit the toolkit and the targets.
+    pub(super) async fn choose_transitive_torch(
+        &self,
+        resolver: &mut SdistResolver<'_, '_>,
+        resolution: UvResolution,
+        stack: &Stack,
+    ) -> Result<UvResolution, AttemptError> {
+        if self.recipe.frameworks.contains_key(&Framework::Torch) {
+            return Ok(resolution);
+        }
+        let torch = resolution.release("torch").filter(|torch| !self.existing.inputs.provides(torch));
+        let Some(version) = torch.map(|torch| release_of(&torch.version)) else { return Ok(resolution) };
+        let Some(build) = default_build(&version) else { return Ok(resolution) };
+        let toolkit_major = stack.toolkit().version.major();
+        let torch_major = build.cuda.major();
+        let runs_on_targets = build.is_on_default_index(self.recipe.arch) && check::build_runs(self.recipe, build);
+        if runs_on_targets && torch_major == toolkit_major {
+            return Ok(resolution);
+        }
+
+        // Try the torch that the recipe would get if it named torch without a version.
+        let (recipe, verdict) = self.recipe_with_torch(stack, VersionSpecifiers::empty());
+        if verdict.is_possible()
+            && let Some(requested) = self.environment_request(&recipe, &verdict.stack)
+            && let Some(suitable) = try_resolve(resolver, requested).await?
+            && !(runs_on_targets && self.first_downgrade(&resolution, &suitable).is_some())
+        {
+            self.report_transitive_torch(&suitable);
+            return Ok(suitable);
+        }
+
+        if runs_on_targets {
+            retry_if_allowed(self.recipe, stack, torch_major, &format!("the Python packages need {build}"))?;
+            let message = format!(
+                "the Python packages bring {build}, which runs on its own CUDA {torch_major} and \
+                 not on the toolkit's {toolkit_major}"
+            );
+            let fix = format!("set `cuda: {torch_major}`, or name torch under `frameworks`");
+            self.context.terminal.emit(Finding::warning(Cause::FrameworkToolkitMismatch, message).fix(fix));
+            return Ok(resolution);
+        }
+
+        // The packages require this very release, so only another build of it can help.
+        let other_build = self.resolve_other_torch_build(resolver, version, stack).await?;
+        Ok(other_build.unwrap_or(resolution))
+    }
+
+    /// Resolves with the build of this torch release that suits the toolkit and the targets.
+    async fn resolve_other_torch_build(
+        &self,
+        resolver: &mut SdistResolver<'_, '_>,
+        version: Version,
+        stack: &Stack,
+    ) -> Result<Option<UvResolution>> {
+        let (recipe, verdict) = self.recipe_with_torch(stack, VersionSpecifier::equals_version(version).into());
+        if let Some(finding) = verdict.findings.iter().find(|finding| finding.is_error()) {
+            let message = format!("the Python packages need a torch that cannot work here: {}", finding.message);
+            let fix = "choose other versions of the packages that need torch, or other `targets`";
+            return Err(Error::refused(finding.cause, message, fix).at(self.recipe.place("pip")));
+        }
+        let Some(requested) = self.environment_request(&recipe, &verdict.stack) else { return Ok(None) };
+        let resolution = resolve(resolver, requested).await?;
+        self.report_transitive_torch(&resolution);
+        Ok(Some(resolution))
+    }
+
+    /// Adds torch to a copy of the recipe, and checks that with the toolkits and Python of `stack`.
+    fn recipe_with_torch(&self, stack: &Stack, version: VersionSpecifiers) -> (Recipe, Verdict) {
+        let mut recipe = self.recipe.clone();
+        recipe.frameworks.insert(Framework::Torch, RequestedFramework { version, ..RequestedFramework::default() });
+        recipe.python = stack.python.as_ref().map(|python| python.version.clone());
+        recipe.stages.clear();
+        let toolkits: Vec<_> = stack.toolkits.iter().map(|toolkit| Some(vec![toolkit.version.clone()])).collect();
+        let verdict = check::check_among(&recipe, &toolkits);
+        (recipe, verdict)
+    }
+
+    fn report_transitive_torch(&self, resolution: &UvResolution) {
+        let Some(torch) = resolution.release("torch") else { return };
+        let message = format!("the Python packages need torch, and get {} to suit CUDA and the targets", torch.version);
+        let fix = "to choose the version yourself, name torch under `frameworks`";
+        self.context.terminal.emit(Finding::note(Cause::HeldBack, message).fix(fix));
+    }
+
+    /// Returns the packages under `pip`, except those whose version follows torch's.
+    fn requested_packages(&self) -> impl Iterator<Item = &PackageName> {
+        self.recipe.pip.iter().map(|line| &line.name).filter(|name| !is_tied_to_torch(name))
+    }
+
+    /// Finds the first requested package that is older in `after`, and returns both of its
+    /// releases.
+    fn first_downgrade<'a>(
+        &self,
+        before: &'a UvResolution,
+        after: &'a UvResolution,
+    ) -> Option<(&'a PackageRelease, &'a PackageRelease)> {
+        self.requested_packages()
+            .filter_map(|name| before.release(name.as_ref()).zip(after.release(name.as_ref())))
+            .find(|(before, after)| after.version < before.version)
+    }
+}
+
+fn is_tied_to_torch(name: &PackageName) -> bool {
+    TORCH_FAMILY.contains(&name.as_ref()) || Companion::all().iter().any(|row| row.project == *name)
+}
+
+/// Returns the build of this torch version that the default index serves.
+fn default_build(torch: &Version) -> Option<&'static FrameworkBuild> {
+    Framework::Torch.builds().iter().find(|build| build.on_default_index && build.version == release_of(torch))
+}

@@ -1,0 +1,108 @@
+//! Finds packages that do not work together although every declared requirement is met, and
+//! proposes constraints that could fix them.
+
+use pep440_rs::{Version, VersionSpecifier};
+use pep508_rs::Requirement;
+
+use super::PackageRelease;
+use super::release::find_release;
+use crate::check::Stack;
+use crate::model::facts::{Companion, CudaUser, Framework, release_of, series_of};
+use crate::model::{Cause, Ident, with_versions};
+use crate::plan::layers::Wheels;
+
+/// An incompatibility that the packages' metadata does not express.
+pub struct UndeclaredConflict {
+    pub message: String,
+    /// The packages that are involved.
+    pub packages: Vec<PackageRelease>,
+    /// The constraints to try, one at a time. Any one of them fixes the conflict.
+    pub constraints: Vec<Requirement>,
+    /// The cause to report if no constraint can be met, or `None` to accept the conflict then.
+    pub error_cause: Option<Cause>,
+}
+
+pub fn find_conflicts(releases: &[PackageRelease], stack: &Stack) -> Vec<UndeclaredConflict> {
+    let companions =
+        releases.iter().filter_map(|release| torch_version_conflict(release, find_release(releases, "torch")?));
+    let cuda_users = releases.iter().filter_map(|release| cuda_version_conflict(release, releases, stack));
+    companions.chain(cuda_users).chain(triton_conflict(releases)).collect()
+}
+
+/// Detects a package that was compiled for another torch than the resolved one.
+fn torch_version_conflict(companion: &PackageRelease, torch: &PackageRelease) -> Option<UndeclaredConflict> {
+    let version = release_of(&torch.version);
+    let row = Companion::of(&companion.name, &companion.version)
+        .filter(|row| !row.declares_its_torch() && !row.torch.contains(&version))?;
+    let compatible = Companion::newest_for(&companion.name, &VersionSpecifier::equals_version(version).into());
+    let companion_constraint = compatible.map(|compatible| with_versions(&companion.name, compatible.versions.clone()));
+    Some(UndeclaredConflict {
+        message: format!(
+            "{} {} was built for torch{}, not {}",
+            companion.name, companion.version, row.torch, torch.version
+        ),
+        packages: vec![companion.clone(), torch.clone()],
+        constraints: companion_constraint.into_iter().chain([with_versions(&torch.name, row.torch.clone())]).collect(),
+        error_cause: Some(Cause::FrameworkConflict),
+    })
+}
+
+/// Detects a package that loads the libraries of a CUDA major version that the image lacks.
+///
+/// If none of its releases suits the toolkit, `resolve::cuda` later considers another toolkit.
+fn cuda_version_conflict(
+    release: &PackageRelease,
+    releases: &[PackageRelease],
+    stack: &Stack,
+) -> Option<UndeclaredConflict> {
+    let needed = CudaUser::of(release.name.as_ref(), &release.version)?.cuda;
+    let is_installed = stack.toolkits.iter().any(|toolkit| toolkit.version.major() == needed);
+    if is_installed || find_release(releases, &format!("nvidia-cublas-cu{needed}")).is_some() {
+        return None;
+    }
+    let cuda = stack.toolkit().version.major();
+    let compatible = CudaUser::for_cuda(release.name.as_ref(), cuda)?;
+    Some(UndeclaredConflict {
+        message: format!("{} {} is for CUDA {needed}, not {cuda}", release.name, release.version),
+        packages: vec![release.clone()],
+        constraints: vec![with_versions(&release.name, compatible.versions.clone())],
+        error_cause: None,
+    })
+}
+
+/// Detects a triton that crashes when it is imported together with TensorFlow.
+fn triton_conflict(releases: &[PackageRelease]) -> Option<UndeclaredConflict> {
+    let tensorflow = find_release(releases, "tensorflow")?;
+    let triton = find_release(releases, "triton")?;
+    let builds = Framework::Tensorflow.builds();
+    let build = builds.iter().find(|build| build.series() == series_of(&tensorflow.version))?;
+    let first_crashing = build.crashing_triton.as_ref().filter(|first_crashing| triton.version >= **first_crashing)?;
+    let affected = builds.iter().filter(|build| build.crashing_triton.is_some());
+    let unaffected_versions =
+        affected.map(|build| VersionSpecifier::not_equals_star_version(Version::new(build.series())));
+    Some(UndeclaredConflict {
+        message: format!("importing triton {} crashes Python beside tensorflow {}", triton.version, tensorflow.version),
+        packages: vec![tensorflow.clone(), triton.clone()],
+        constraints: vec![
+            with_versions(&triton.name, VersionSpecifier::less_than_version(first_crashing.clone()).into()),
+            with_versions(&tensorflow.name, unaffected_versions.collect()),
+        ],
+        error_cause: Some(Cause::FrameworkConflict),
+    })
+}
+
+/// Makes torchcodec come from the same index as torch. Returns true if `requested` changed.
+///
+/// From 0.11 on, the default index has torchcodec only for CUDA 13. Its earlier releases there are
+/// for the CPU, and work with any build of torch.
+pub fn use_torch_index_for_torchcodec(releases: &[PackageRelease], requested: &mut Wheels) -> bool {
+    let torchcodec = find_release(releases, "torchcodec").filter(|release| release.version >= Version::new([0, 11]));
+    let role = requested.torch_index.as_ref().and_then(|variant| format!("pytorch-{variant}").parse::<Ident>().ok());
+    match torchcodec.zip(role) {
+        Some((torchcodec, role)) if !requested.indexes.contains_key(&torchcodec.name) => {
+            requested.indexes.insert(torchcodec.name.clone(), role);
+            true
+        }
+        _ => false,
+    }
+}

@@ -1,0 +1,9 @@
+//! Reads recipes together with their lock files, and checks whether those are up to date.
+
+mod locks;
+mod read;
+mod staleness;
+
+pub use locks::RecipeLocks;
+pub use read::{Intent, as_locked, grants, read_recipes, recipe_at};
+pub use staleness::check_up_to_date;

@@ -1,0 +1,164 @@
+//! Turns the drafts in a recipe file into recipes, taking their locks into account.
+//!
+//! The meaning of a recipe also depends on its base image and on the rules for reading its Python
+//! project. While its lock is up to date, it is read as it was when that lock was made. Only a
+//! recipe that will be locked again is read with the current base and rules.
+
+use std::path::Path;
+
+use tracing::debug;
+
+use super::RecipeLocks;
+use crate::host::Context;
+use crate::host::settings::Settings;
+use crate::model::{Cause, Finding, LogError, Result};
+use crate::plan::lock::Lock;
+use crate::recipe::{BaseAnswers, Draft, Grants, ProjectReader, Recipe};
+use crate::resolve::base::BaseQuery;
+
+/// What a command is going to do with the lock.
+#[derive(Clone, Copy, PartialEq, Eq)]
+// RENAME: LockIntent
+pub enum Intent {
+    /// The command only checks the recipe. It inspects the base image only if the recipe depends on
+    /// it and the lock does not describe it.
+    Check,
+    /// The command locks the recipe unless the lock is up to date.
+    Build,
+    /// The command locks the recipe, keeping the previous versions.
+    Lock,
+    /// The command locks the recipe with the newest versions.
+    Update,
+}
+
+/// Reads the recipes for a command that never locks. No image is inspected.
+// RENAME: read_recipes_as_locked
+pub fn as_locked(drafts: &[Draft], locks: Option<&RecipeLocks>) -> Result<Vec<Recipe>> {
+    let read = |draft| {
+        let lock = lock_of(draft, locks);
+        match lock.and_then(|lock| read_if_up_to_date(draft, lock)) {
+            Some(recipe) => Ok(recipe),
+            None => read_without_inspecting_base(draft, lock),
+        }
+    };
+    drafts.iter().map(read).collect()
+}
+
+/// Reads a recipe file that must describe exactly one image. No image is inspected.
+// RENAME: read_single_recipe
+pub fn recipe_at(path: &Path) -> Result<Recipe> {
+    let drafts = Draft::all(path, &[], &[], grants(false))?;
+    let locks = RecipeLocks::beside(path, &[]).ok_or_log("read the lock");
+    Recipe::the_one(as_locked(&drafts, locks.as_ref())?, path, |first| {
+        format!("build it, and name an entry's image, such as {}", first.name.reference())
+    })
+}
+
+/// Reads the recipes for a command that may lock them, inspecting their base images as necessary.
+pub async fn read_recipes(
+    context: &Context,
+    drafts: &[Draft],
+    locks: Option<&RecipeLocks>,
+    intent: Intent,
+) -> Result<Vec<Recipe>> {
+    // The entries of a matrix often share one base, which is then inspected only once.
+    let mut answered: Vec<(BaseQuery, Option<BaseAnswers>)> = Vec::new();
+    let mut recipes = Vec::new();
+    for draft in drafts {
+        let lock = lock_of(draft, locks);
+        if intent == Intent::Build
+            && let Some(recipe) = lock.and_then(|lock| read_if_up_to_date(draft, lock))
+        {
+            recipes.push(recipe);
+            continue;
+        }
+
+        let mut answers = None;
+        if let Some(query) = base_query(draft, lock, intent) {
+            if let Some((_, known)) = answered.iter().find(|(other, _)| *other == query) {
+                answers = known.clone();
+            } else {
+                let is_required = draft.needs_its_base() && intent != Intent::Check;
+                answers = inspect_base(context, &query, is_required).await?;
+                answered.push((query, answers.clone()));
+            }
+        }
+        recipes.push(match answers {
+            Some(answers) => draft.read(ProjectReader::Current, &answers)?,
+            None => read_without_inspecting_base(draft, lock)?,
+        });
+    }
+    Ok(recipes)
+}
+
+/// Returns what to ask of the draft's base image, or `None` if it need not be inspected.
+fn base_query(draft: &Draft, lock: Option<&Lock>, intent: Intent) -> Option<BaseQuery> {
+    let (image, arch) = draft.base()?;
+    if intent == Intent::Check && (!draft.needs_its_base() || recorded_answers(draft, lock).is_some()) {
+        return None;
+    }
+    let update = intent == Intent::Update;
+    let previous = if update { None } else { lock.and_then(|lock| lock.base.clone()) };
+    Some(BaseQuery { image, arch, previous, update, needs_python: draft.mentions_python() })
+}
+
+/// Answers `query`. An image that cannot be obtained is an error only if it `is_required`.
+async fn inspect_base(context: &Context, query: &BaseQuery, is_required: bool) -> Result<Option<BaseAnswers>> {
+    let image = query.obtain_image(context).await;
+    // Otherwise locking runs into the same error later, and reports it for this entry alone.
+    let image = if is_required { image? } else { image.ok_or_log("obtain the base image").flatten() };
+    match image {
+        Some(image) => Ok(Some(query.answer(context, &image).await?)),
+        None => Ok(None),
+    }
+}
+
+fn lock_of<'a>(draft: &Draft, locks: Option<&'a RecipeLocks>) -> Option<&'a Lock> {
+    locks?.of_entry(draft.entry.as_ref().map_or("", |entry| &entry.name))
+}
+
+/// Returns what the lock records about the base image, if the draft still names that image.
+fn recorded_answers<'a>(draft: &Draft, lock: Option<&'a Lock>) -> Option<&'a BaseAnswers> {
+    let (image, _) = draft.base()?;
+    let lock = lock.filter(|lock| lock.base.as_ref().is_some_and(|base| base.is_for(&image)))?;
+    lock.stack.base.as_ref()?.answers.as_ref()
+}
+
+fn read_without_inspecting_base(draft: &Draft, lock: Option<&Lock>) -> Result<Recipe> {
+    draft.read(ProjectReader::Current, recorded_answers(draft, lock).unwrap_or(&BaseAnswers::default()))
+}
+
+/// Reads the draft as it was read when `lock` was made. Returns `None` if the lock is out of date.
+fn read_if_up_to_date(draft: &Draft, lock: &Lock) -> Option<Recipe> {
+    let answers = recorded_answers(draft, Some(lock)).cloned().unwrap_or_default();
+    let read_with = |reader| {
+        // Only the cause is logged, because the message may quote a value from the recipe.
+        let recipe = draft.read(reader, &answers).and_then(|recipe| {
+            lock.fits_keys(&recipe)?;
+            Ok(recipe)
+        });
+        recipe.inspect_err(|error| debug!(cause = ?error.finding.cause, "the lock does not match the recipe")).ok()
+    };
+
+    let used_current_reader = lock.stack.project_reader.is_some_and(|version| version > 1);
+    let mut recipe = read_with(if used_current_reader { ProjectReader::Current } else { ProjectReader::First })?;
+    if recipe.reading.project == Some(ProjectReader::First) {
+        if let Some(current) = read_with(ProjectReader::Current) {
+            recipe = current;
+        } else {
+            let message = "the lock is used as it is, but was made without following all of the project's files";
+            let warning = Finding::warning(Cause::LockStale, message).fix("`cudabox lock` follows them");
+            recipe.notes = vec![warning.at(recipe.place("python"))];
+        }
+    }
+    debug!("the lock matches the recipe's keys");
+    Some(lock.vouch_for(recipe))
+}
+
+/// Returns what the user has allowed recipes to use outside their projects.
+///
+/// `allows_new` is the value of `--trust`.
+// RENAME: user_grants
+pub fn grants(allows_new: bool) -> Option<Grants> {
+    Some(Grants { folder: Settings::load().map(|settings| settings.grants_folder()), allows_new })
+}

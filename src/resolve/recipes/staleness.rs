@@ -1,0 +1,37 @@
+//! Checks that a lock still matches its recipe and the local installer files that the recipe names.
+
+use tracing::debug;
+
+use crate::model::Result;
+use crate::plan::layers::{self, FileSource, Files};
+use crate::plan::lock::{Lock, in_stage, stale};
+use crate::recipe::{FileLocation, Recipe};
+use crate::resolve::hash_local;
+
+/// Fails if the recipe or its local files have changed since `lock` was made. No network is used.
+pub async fn check_up_to_date(lock: &Lock, recipe: &Recipe) -> Result<()> {
+    lock.fits_keys(recipe)?;
+    for (name, stage) in recipe.each_stage() {
+        check_local_files(lock.stage(name)?, &stage).await.map_err(|error| in_stage(name, error))?;
+    }
+    check_local_files(lock, recipe).await
+}
+
+async fn check_local_files(lock: &Lock, recipe: &Recipe) -> Result<()> {
+    // Checking the stack is slow, and most recipes name no file.
+    let named_files =
+        recipe.cuda.toolkits.iter().map(|toolkit| &toolkit.file).chain(recipe.cudnn.iter().map(|cudnn| &cudnn.file));
+    if named_files.flatten().next().is_none() {
+        return Ok(());
+    }
+    for spec in layers::parts(recipe, &lock.verdict(recipe).stack) {
+        if let Some(FileSource::Own(FileLocation::Path(path))) = spec.files.as_ref().and_then(Files::source) {
+            let blob = hash_local(path).await?;
+            if !lock.files.iter().any(|file| file.layer == spec.layer && file.blob == blob) {
+                debug!("{} has changed since it was locked", path.display());
+                return Err(stale(path.display().to_string()));
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,67 @@
+//! Locks a whole recipe: first the final image, then each of its stages.
+
+use super::base::{drop_wheels_in_base, inspect_base_stack};
+use super::cuda::{AttemptError, resolve_with_cuda_fallback};
+use super::python::{ExistingPackages, SdistSandbox};
+use super::{Locker, stages};
+use crate::host::Context;
+use crate::model::Result;
+use crate::plan::lock::{FORMAT_WITH_SDISTS, Lock, asked, in_stage};
+use crate::recipe::Recipe;
+
+/// The services that locking needs from its caller.
+#[derive(Clone, Copy)]
+pub struct Resolver<'a> {
+    pub context: &'a Context,
+    pub sandbox: &'a dyn SdistSandbox,
+}
+
+/// Locks `recipe` and its stages, keeping the versions in `previous` wherever they still fit.
+///
+/// With `update`, those versions are ignored, and `previous` only supplies the date of a lock that
+/// has not changed.
+pub async fn lock(resolver: Resolver<'_>, recipe: &Recipe, previous: Option<&Lock>, update: bool) -> Result<Lock> {
+    let preferred = if update { None } else { previous };
+    let mut lock = resolve_with_cuda_fallback(resolver, recipe, preferred, update).await?;
+
+    for (name, stage) in recipe.each_stage() {
+        let previous_stage = previous.and_then(|previous| previous.stages.get(name));
+        let preferred = stages::preferred_versions(&lock, &stage, if update { None } else { previous_stage });
+        let stage_lock = resolve_with_cuda_fallback(resolver, &stage, Some(&preferred), update)
+            .await
+            .map_err(|error| in_stage(name, error))?;
+        lock.stages.insert(name.clone(), stage_lock.dated(previous_stage));
+    }
+    stages::add_compiler_stage(resolver, recipe, &mut lock, previous, update).await?;
+    stages::assign_sdists(resolver.context, recipe, &mut lock, previous);
+
+    // A stage has no GPU, so only the final image's environment variables have to be checked.
+    lock.stack.env_judged = true;
+    if lock.with_stages().any(|stage| stage.unasked().next().is_some()) {
+        lock.format = FORMAT_WITH_SDISTS;
+    }
+    Ok(lock.dated(previous))
+}
+
+/// Locks one image: either a recipe without its stages, or one of those stages.
+pub async fn resolve_stage(
+    resolver: Resolver<'_>,
+    recipe: &Recipe,
+    previous: Option<&Lock>,
+    update: bool,
+) -> Result<Lock, AttemptError> {
+    let inputs = asked(recipe);
+    let has_same_system = |lock: &&Lock| ["os", "arch"].iter().all(|key| lock.asked.get(*key) == inputs.get(*key));
+    let previous = previous.filter(has_same_system);
+    if !recipe.takes_from_base() {
+        let locker = Locker::new(resolver, recipe, previous, update, ExistingPackages::default());
+        return locker.lock_image(inputs, None).await;
+    }
+
+    let previous_base = previous.and_then(|lock| lock.base.as_ref());
+    let (base_stack, existing) = inspect_base_stack(resolver.context, recipe, previous_base, update).await?;
+    let previous = previous.map(|lock| drop_wheels_in_base(lock, &existing));
+    let recipe = base_stack.settle(recipe);
+    let locker = Locker::new(resolver, &recipe, previous.as_deref(), update, existing);
+    locker.lock_image(inputs, Some(base_stack)).await
+}

@@ -1,0 +1,90 @@
+//! Locks the stage that compiles sdists for an image that has no compiler.
+//!
+//! This concerns implicit sdists: those that the resolver chose because a package has no wheel. The
+//! stage is named `extensions`. If the recipe does not define it, it exists only in the lock.
+
+use super::preferred_versions;
+use crate::check;
+use crate::formats::wheel::Toolchain;
+use crate::host::Context;
+use crate::model::facts::Framework;
+use crate::model::{CacheKey, Cause, Finding, Ident, Result};
+use crate::plan::lock::{Lock, in_stage, stage_for};
+use crate::recipe::{EXTENSIONS_STAGE, Recipe};
+use crate::resolve::resolver::{Resolver, resolve_stage};
+
+/// Adds the compiler stage to `lock` if an image needs it and the recipe does not define it.
+pub async fn add_compiler_stage(
+    resolver: Resolver<'_>,
+    recipe: &Recipe,
+    lock: &mut Lock,
+    previous: Option<&Lock>,
+    update: bool,
+) -> Result<()> {
+    let name = Ident::known(EXTENSIONS_STAGE);
+    if lock.stages.contains_key(&name) {
+        return Ok(());
+    }
+    let Some((target, target_lock)) = lock.first_without_compiler(recipe) else { return Ok(()) };
+
+    let has_nvcc = target_lock.toolchain() == Toolchain::Nvcc
+        && !target.has_cuda_from_base()
+        && check::check(&stage_for(&target, target_lock, true)).is_possible();
+    let stage = stage_for(&target, target_lock, has_nvcc);
+    let previous_stage = previous.and_then(|previous| previous.stages.get(&name));
+    let preferred = preferred_versions(target_lock, &stage, if update { None } else { previous_stage });
+    let stage_lock = resolve_stage(resolver, &stage, Some(&preferred), false)
+        .await
+        .map_err(|error| in_stage(&name, error.into()))?;
+    lock.stages.insert(name, stage_lock.dated(previous_stage));
+    Ok(())
+}
+
+/// Decides, for the image and each other stage, which implicit sdists the compiler stage builds.
+pub fn assign_sdists(context: &Context, recipe: &Recipe, lock: &mut Lock, previous: Option<&Lock>) {
+    let compiler_name = Ident::known(EXTENSIONS_STAGE);
+    let Some(compiler) = lock.stages.get(&compiler_name).cloned() else { return };
+    delegate_sdists(lock, &compiler);
+    warn_of_missing_compilers(context, recipe, lock, &compiler);
+
+    for (name, stage) in recipe.each_stage().filter(|(name, _)| **name != compiler_name) {
+        if let Some(stage_lock) = lock.stages.get_mut(name) {
+            delegate_sdists(stage_lock, &compiler);
+            warn_of_missing_compilers(context, &stage, stage_lock, &compiler);
+            *stage_lock = stage_lock.clone().dated(previous.and_then(|previous| previous.stages.get(name)));
+        }
+    }
+}
+
+/// Marks the sdists of `lock` that the `compiler` stage can build for it.
+fn delegate_sdists(lock: &mut Lock, compiler: &Lock) {
+    let is_compatible = binary_interface(lock) == binary_interface(compiler);
+    for sdist in lock.extensions.iter_mut().filter(|extension| extension.needs.is_some()) {
+        sdist.in_stage = is_compatible && compiler.unasked().any(|other| other.blob == sdist.blob);
+    }
+}
+
+fn warn_of_missing_compilers(context: &Context, recipe: &Recipe, lock: &Lock, compiler: &Lock) {
+    if recipe.cuda.profile.has_nvcc() {
+        return;
+    }
+    for sdist in lock.unasked() {
+        let missing_tool = match sdist.needs {
+            Some(Toolchain::Nvcc) if !sdist.in_stage || compiler.stack.gcc.is_empty() => "nvcc",
+            Some(Toolchain::Gcc) if !sdist.in_stage => "compiler",
+            _ => continue,
+        };
+        let message = format!("{} is compiled in an image that has no {missing_tool}", sdist.name);
+        let fix = "add a stage `extensions` with the same Python and frameworks, and with nvcc";
+        context.terminal.emit(Finding::warning(Cause::ToolUnavailable, message).fix(fix));
+    }
+}
+
+/// Hashes what a compiled wheel depends on: the OS, Python, CUDA, the frameworks and numpy.
+fn binary_interface(lock: &Lock) -> CacheKey {
+    let is_linked = |name: &str| Framework::of_wheel(name).is_some() || name == "numpy";
+    let linked: Vec<_> =
+        lock.wheels.iter().filter(|wheel| is_linked(wheel.name.as_ref())).map(|wheel| wheel.blob).collect();
+    let cuda_major = lock.stack.cuda.first().map(|version| version.major());
+    CacheKey::new("binary interface", (lock.asked.get("os"), &lock.stack.python, cuda_major, linked))
+}
