@@ -78,7 +78,7 @@ fn header_values<'a>(info: &'a str, name: &'a str) -> impl Iterator<Item = &'a s
 }
 
 /// Returns an sdist's run-time requirements, or `None` if none of its files states them.
-fn requirements(sdist: &Sdist, project: Option<&ProjectTable>) -> Option<Vec<String>> {
+fn requirements(sdist: &Sdist, project: Option<&SdistProject>) -> Option<Vec<String>> {
     let info = sdist.pkg_info.as_deref().unwrap_or_default();
     let stated: Vec<_> = header_values(info, "Requires-Dist").map(String::from).collect();
     if !stated.is_empty() {
@@ -103,13 +103,13 @@ fn requirements(sdist: &Sdist, project: Option<&ProjectTable>) -> Option<Vec<Str
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 struct SdistPyProject {
-    project: Option<ProjectTable>,
+    project: Option<SdistProject>,
     build_system: Option<BuildSystem>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
-struct ProjectTable {
+struct SdistProject {
     version: Option<String>,
     dependencies: Vec<String>,
     optional_dependencies: BTreeMap<String, Vec<String>>,
