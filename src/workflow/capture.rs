@@ -4,36 +4,46 @@ use std::process::Stdio;
 
 use tokio::process::Command;
 
+use super::pull::pull_if_missing;
 use crate::doctor::capture::{Capture, Shell, script};
 use crate::host::Context;
 use crate::host::docker::{Exec, ImageId};
-use crate::model::{Cause, Error, Result};
+use crate::model::{Cause, Error, ImageRef, Result};
 
-/// The capture of this machine.
-pub async fn machine() -> Result<String> {
-    let (program, flags, shell) = match cfg!(windows) {
-        true => ("powershell", &["-NoProfile", "-Command"][..], Shell::Powershell),
-        false => ("/bin/sh", &["-c"][..], Shell::Sh),
+/// Returns the capture of this machine.
+pub async fn of_machine() -> Result<String> {
+    let (program, flags, shell) = if cfg!(windows) {
+        ("powershell", &["-NoProfile", "-Command"][..], Shell::Powershell)
+    } else {
+        ("/bin/sh", &["-c"][..], Shell::Sh)
     };
+    tracing::debug!(program, "running the capture script");
     let mut command = Command::new(program);
-    let output = command.args(flags).arg(script(shell)).stdin(Stdio::null()).kill_on_drop(true).output().await;
-    let output = output.map_err(|error| {
+    command.args(flags).arg(script(shell)).stdin(Stdio::null()).kill_on_drop(true);
+    let output = command.output().await.map_err(|error| {
         Error::external(Cause::ToolUnavailable, format!("cannot run {program}: {error}"), "install it")
     })?;
-    whole(String::from_utf8_lossy(&output.stdout).into_owned(), "this machine")
+    require_complete(String::from_utf8_lossy(&output.stdout).into_owned(), "this machine")
 }
 
-/// The capture of an image, which is started without its entrypoint, a network or a GPU.
-pub async fn image(context: &Context, image: &ImageId) -> Result<String> {
+/// Returns the capture of a named image, which is pulled if Docker does not have it.
+pub async fn of_named_image(context: &Context, reference: &ImageRef) -> Result<String> {
+    of_image(context, &pull_if_missing(context, reference).await?).await
+}
+
+/// Returns the capture of an image, which is started without its entrypoint, a network or a GPU.
+pub(super) async fn of_image(context: &Context, image: &ImageId) -> Result<String> {
+    tracing::debug!(%image, "running the capture script");
     let sandbox = context.engine().await?.sandbox(image, None).await?;
-    whole(sandbox.run(Exec::script(&script(Shell::Sh), &["image"])).await?.output, "the image")
+    let output = sandbox.run(Exec::script(&script(Shell::Sh), &["image"])).await?.output;
+    require_complete(output, "the image")
 }
 
-fn whole(text: String, subject: &str) -> Result<String> {
+fn require_complete(text: String, subject: &str) -> Result<String> {
     if Capture::find(&text)?.is_some_and(|capture| capture.is_whole()) {
         return Ok(text);
     }
     let message = format!("the capture of {subject} stopped short");
-    Err(Error::external(Cause::ToolUnavailable, message, "check that `sed` and `cat` are on its PATH")
-        .with_output(&text))
+    let error = Error::external(Cause::ToolUnavailable, message, "check that `sed` and `cat` are on its PATH");
+    Err(error.with_output(&text))
 }

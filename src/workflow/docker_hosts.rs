@@ -1,4 +1,6 @@
-//! Spreads the entries of a matrix over Docker engines, one at a time on each, and moves on when an engine dies.
+//! Runs the entries of a matrix on several Docker hosts, one at a time on each.
+//!
+//! When a host stops answering, its entry is started again on another host.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -11,114 +13,187 @@ use crate::host::Context;
 use crate::host::docker::Host;
 use crate::model::facts::Arch;
 use crate::model::{Cause, Error, Finding, Result};
+use crate::plan::LockedRecipe;
 use crate::recipe::Recipe;
 
-/// A machine that is switched off closes no connection, so a busy engine is asked this often whether it lives.
-const PULSE: Duration = Duration::from_secs(10);
-/// A loaded engine may be slow to answer once.
-const MAX_MISSED: usize = 3;
+/// How often a busy host is pinged. A machine that is switched off does not close its connections.
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+/// How many pings in a row must fail, since a loaded host may be slow to answer once.
+const MAX_MISSED_PINGS: usize = 3;
 
-struct Worker {
+struct HostWorker {
     context: Context,
     arch: Option<Arch>,
 }
 
-/// The engines that answer.
-pub struct DockerHosts(Vec<Worker>);
+/// The Docker hosts that a command may use. There is always at least one.
+pub struct DockerHosts {
+    workers: Vec<HostWorker>,
+}
 
 impl DockerHosts {
-    /// With no `hosts`, the context's own engine. It fails only if none answers.
-    pub async fn greet(context: &Context, hosts: &[Host]) -> Result<Self> {
+    /// Connects to `hosts`, or to the context's own host if there are none. A host that does not
+    /// answer gets a warning, and it is an error only if none answers.
+    pub(super) async fn connect(context: &Context, hosts: &[Host]) -> Result<Self> {
         let mut contexts: Vec<_> = hosts.iter().map(|host| context.on(host)).collect();
-        contexts.extend(hosts.is_empty().then(|| context.clone()));
-        let greet = async |context: Context| Ok(Worker { arch: context.engine().await?.arch().await?, context });
-        let (mut workers, mut errors) = (Vec::new(), Vec::<Error>::new());
-        for greeted in join_all(contexts.into_iter().map(greet)).await {
-            greeted.map_or_else(|error| errors.push(error), |worker| workers.push(worker));
+        if hosts.is_empty() {
+            contexts.push(context.clone());
         }
-        let last = errors.pop_if(|_| workers.is_empty());
+        let connect = async |context: Context| Ok(HostWorker { arch: context.engine().await?.arch().await?, context });
+
+        let mut workers = Vec::new();
+        let mut errors: Vec<Error> = Vec::new();
+        for result in join_all(contexts.into_iter().map(connect)).await {
+            match result {
+                Ok(worker) => workers.push(worker),
+                Err(error) => errors.push(error),
+            }
+        }
+
+        let fatal = if workers.is_empty() { errors.pop() } else { None };
         for Error { finding, .. } in errors {
             context.terminal.emit(Finding::warning(finding.cause, finding.message).fix(finding.fix));
         }
-        last.map_or(Ok(Self(workers)), Err)
+        match fatal {
+            Some(error) => Err(error),
+            None => Ok(Self { workers }),
+        }
     }
 
-    pub fn first(&self) -> &Context {
-        &self.0[0].context
+    /// Uses only the context's own host, without connecting to it yet.
+    pub(super) fn single(context: &Context) -> Self {
+        Self { workers: vec![HostWorker { context: context.clone(), arch: None }] }
     }
 
-    pub fn contexts(&self) -> impl Iterator<Item = &Context> {
-        self.0.iter().map(|worker| &worker.context)
+    pub(super) fn first(&self) -> &Context {
+        &self.workers[0].context
     }
 
-    /// Runs `job` for each recipe, and gives the results in the same order.
+    pub(super) fn contexts(&self) -> impl Iterator<Item = &Context> {
+        self.workers.iter().map(|worker| &worker.context)
+    }
+
+    /// Runs `job` for each entry that could be locked, and returns a result for every entry, in
+    /// order. An entry that could not be locked keeps that error.
+    pub async fn run_each<T>(
+        &self,
+        entries: &[Result<LockedRecipe>],
+        job: impl AsyncFn(&Context, &LockedRecipe) -> Result<T>,
+        is_success: impl Fn(&T) -> bool,
+    ) -> Vec<Result<T>> {
+        let locked: Vec<_> = entries.iter().filter_map(|entry| entry.as_ref().ok()).collect();
+        let recipes: Vec<_> = locked.iter().map(|locked| &locked.recipe).collect();
+        let job_by_index = async |context: &Context, index: usize| job(context, locked[index]).await;
+        let mut results = self.schedule(&recipes, job_by_index, is_success).await.into_iter();
+        let result_of = |entry: &Result<LockedRecipe>| match entry {
+            Ok(_) => results.next().expect("each locked entry has a result"),
+            Err(error) => Err(error.clone()),
+        };
+        entries.iter().map(result_of).collect()
+    }
+
+    /// Runs `job` with the index of each recipe, and returns the results in the same order.
     ///
-    /// Unless `went_well` says so of a result, it counts only if its engine still lives.
-    pub async fn spread<T>(
+    /// A result that is not a success counts only if its host still answers afterwards.
+    pub(super) async fn schedule<T>(
         &self,
         recipes: &[&Recipe],
-        job: impl AsyncFn(&Context, &Recipe) -> Result<T>,
-        went_well: impl Fn(&T) -> bool,
+        job: impl AsyncFn(&Context, usize) -> Result<T>,
+        is_success: impl Fn(&T) -> bool,
     ) -> Vec<Result<T>> {
-        let attempt = async |worker: usize, position: usize| {
-            let context = self.0[worker].context.about(recipes[position].entry_name());
-            let Some(host) = context.host().filter(|_| self.0.len() > 1) else {
-                return (worker, position, Ok(job(&context, recipes[position]).await));
+        let context_for = |worker: usize, index: usize| self.workers[worker].context.about(recipes[index].entry_name());
+        let attempt = async |worker: usize, index: usize| {
+            let context = context_for(worker, index);
+            let end = match context.host() {
+                Some(host) if self.workers.len() > 1 => {
+                    context.terminal.status("Starting", format!("on {host}"));
+                    run_while_host_answers(&context, job(&context, index), &is_success).await
+                }
+                _ => AttemptEnd::Finished(job(&context, index).await),
             };
-            context.terminal.status("Starting", format!("on {host}"));
-            let ended = tokio::select! {
-                result = job(&context, recipes[position]) => match result.as_ref().is_ok_and(&went_well) {
-                    true => Ok(result),
-                    false => pulse(&context).await.map(|()| result),
-                },
-                death = watch(&context) => Err(death),
-            };
-            (worker, position, ended)
+            (worker, index, end)
         };
+
         let mut results: Vec<Option<Result<T>>> = recipes.iter().map(|_| None).collect();
         let mut waiting: VecDeque<_> = (0..recipes.len()).collect();
-        let mut alive: Vec<_> = (0..self.0.len()).collect();
-        let (mut idle, mut running) = (alive.clone(), FuturesUnordered::new());
+        let mut alive: Vec<_> = (0..self.workers.len()).collect();
+        let mut idle = alive.clone();
+        let mut running = FuturesUnordered::new();
         loop {
-            idle.retain(|worker| {
-                let is_native = |worker: &usize, at: usize| self.0[*worker].arch == Some(recipes[at].arch);
-                let suits = |at: &usize| is_native(worker, *at) || !alive.iter().any(|other| is_native(other, *at));
-                let next = waiting.iter().position(suits).and_then(|at| waiting.remove(at));
-                next.map(|position| running.push(attempt(*worker, position))).is_none()
-            });
-            let Some((worker, position, ended)) = running.next().await else { break };
-            match ended {
-                Ok(result) => {
-                    results[position] = Some(result);
+            for worker in std::mem::take(&mut idle) {
+                let position = waiting.iter().position(|index| self.may_run(worker, recipes[*index], &alive));
+                match position.and_then(|position| waiting.remove(position)) {
+                    Some(index) => running.push(attempt(worker, index)),
+                    None => idle.push(worker),
+                }
+            }
+
+            let Some((worker, index, end)) = running.next().await else { break };
+            match end {
+                AttemptEnd::Finished(result) => {
+                    results[index] = Some(result);
                     idle.push(worker);
                 }
-                Err(Error { finding, .. }) => {
-                    let context = self.0[worker].context.about(recipes[position].entry_name());
-                    let warning = Finding::warning(Cause::Docker, format!("{}; moving on without it", finding.message));
-                    context.terminal.emit(warning);
+                AttemptEnd::HostLost(error) => {
+                    let warning = Finding::warning(Cause::Docker, format!("{error}; moving on without it"));
+                    context_for(worker, index).terminal.emit(warning);
                     alive.retain(|other| *other != worker);
-                    waiting.push_front(position);
+                    waiting.push_front(index);
                 }
             }
         }
-        let none_left = || Err(Error::external(Cause::Docker, "no engine is left", "start one, and try again"));
-        results.into_iter().map(|result| result.unwrap_or_else(none_left)).collect()
+
+        let no_host = || Err(Error::external(Cause::Docker, "no Docker host is left", "start one, and try again"));
+        results.into_iter().map(|result| result.unwrap_or_else(no_host)).collect()
+    }
+
+    /// A worker takes a recipe for another architecture only if no live worker has that architecture.
+    fn may_run(&self, worker: usize, recipe: &Recipe, alive: &[usize]) -> bool {
+        let is_native = |worker: usize| self.workers[worker].arch == Some(recipe.arch);
+        is_native(worker) || !alive.iter().copied().any(is_native)
     }
 }
 
-async fn pulse(context: &Context) -> Result<()> {
+/// How one attempt to run a job on a host ended.
+enum AttemptEnd<T> {
+    Finished(Result<T>),
+    HostLost(Error),
+}
+
+async fn run_while_host_answers<T>(
+    context: &Context,
+    job: impl Future<Output = Result<T>>,
+    is_success: impl Fn(&T) -> bool,
+) -> AttemptEnd<T> {
+    let result = tokio::select! {
+        result = job => result,
+        error = wait_for_host_loss(context) => return AttemptEnd::HostLost(error),
+    };
+    if !result.as_ref().is_ok_and(is_success)
+        && let Err(error) = ping(context).await
+    {
+        return AttemptEnd::HostLost(error);
+    }
+    AttemptEnd::Finished(result)
+}
+
+async fn ping(context: &Context) -> Result<()> {
     context.engine().await?.ping().await
 }
 
-/// Ends when the engine has died.
-async fn watch(context: &Context) -> Error {
+/// Returns the last ping's error once the host has stopped answering.
+async fn wait_for_host_loss(context: &Context) -> Error {
     let mut missed = 0;
     loop {
-        tokio::time::sleep(PULSE).await;
-        match pulse(context).await {
-            Ok(()) => missed = 0,
-            Err(error) if missed + 1 == MAX_MISSED => return error,
-            Err(_) => missed += 1,
+        tokio::time::sleep(PING_INTERVAL).await;
+        let Err(error) = ping(context).await else {
+            missed = 0;
+            continue;
+        };
+        missed += 1;
+        tracing::debug!(missed, "a Docker host did not answer a ping: {error}");
+        if missed == MAX_MISSED_PINGS {
+            return error;
         }
     }
 }

@@ -1,6 +1,6 @@
-//! Which images were built from a recipe, and from which state of its lock and files.
+//! Records which images were built from a recipe, and from which state of its lock and files.
 //!
-//! A name cannot tell: two projects may share one, and `--tag` gives another.
+//! An image's name is not enough: two projects may share a name, and `--tag` gives another.
 
 use std::fs::Metadata;
 use std::path::{Path, PathBuf};
@@ -14,11 +14,11 @@ use crate::host::docker::Image;
 use crate::host::store::{Store, blocking};
 use crate::model::{CacheKey, ImageRef, IoContext, Result, Sha256};
 use crate::plan::dockerfile::{Content, Input};
-use crate::plan::lock::Lock;
-use crate::plan::{self, LocalFileKind};
+use crate::plan::{self, LocalFileKind, LockedRecipe};
 use crate::recipe::Recipe;
 
-/// Enough to switch between a few branches or engines without building.
+/// The number of builds that are remembered. It allows switching between a few git branches or
+/// Docker hosts without building again.
 const MAX_BUILDS: usize = 8;
 
 /// The builds of one recipe's file, with one set of overrides, for one entry of its matrix.
@@ -33,15 +33,16 @@ pub struct PastBuild {
     pub tag: ImageRef,
     /// The hash of the recipe, if it was built with `--as-is`.
     as_is: Option<Sha256>,
-    sources: Sources,
+    sources: SourceHashes,
 }
 
-/// Hashes of all that an image is made from.
+/// Hashes of everything that an image is made from.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Sources {
-    /// The recipe, its lock, its local bases, and the copied files that git does not ignore.
+pub struct SourceHashes {
+    /// A hash of the recipe, its lock, its local bases, and the copied files that git does not ignore.
     tracked: CacheKey,
-    /// The names, sizes and times of the other copied files, which may be too large to read for every command.
+    /// A hash of the names, sizes and times of the other copied files, which may be too large to
+    /// read for every command.
     ignored: Sha256,
 }
 
@@ -49,13 +50,13 @@ pub struct Sources {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Staleness {
     AnyChange,
-    /// A change to files that git ignores, such as checkpoints, does not.
+    /// Any change except one to files that git ignores, such as checkpoints.
     TrackedChange,
 }
 
 impl History {
     pub fn of(file: &Path, overrides: &[String], recipe: &Recipe) -> Result<Self> {
-        // Paths in a recipe start from where it is named, also if that is a link.
+        // Only the folder is resolved, because the paths in a symlinked recipe start at the link.
         let folder = crate::files::folder_of(file).canonicalize().or_cannot("find", file)?;
         let path = folder.join(file.file_name().unwrap_or_default());
         let entry = recipe.entry_name().unwrap_or_default();
@@ -65,80 +66,68 @@ impl History {
         })
     }
 
-    /// A word that tells this recipe from every other.
+    /// Returns a short id that distinguishes this recipe from every other.
     pub fn short_id(&self) -> String {
         self.key.short()
     }
 
-    /// The latest comes first.
+    /// Returns the recorded builds, latest first.
     fn builds(&self, store: &Store) -> Vec<PastBuild> {
         store.get_record(self.key).unwrap_or_default()
     }
 
-    /// Whether the user has built this very recipe with `--as-is`.
+    /// Whether the user has built exactly this recipe with `--as-is`.
     pub fn was_built_as_is(&self, store: &Store, recipe: &Recipe) -> bool {
         self.builds(store).iter().any(|build| build.as_is == Some(Sha256::of(recipe.to_yaml())))
     }
 
-    pub async fn sources(&self, context: &Context, recipe: &Recipe, lock: &Lock) -> Result<Sources> {
+    /// Hashes everything that the image of `locked` would be made from now.
+    pub async fn sources(&self, context: &Context, locked: &LockedRecipe) -> Result<SourceHashes> {
+        let LockedRecipe { recipe, lock, .. } = locked;
         let mut text =
             format!("{} {}\n{}\n{}", env!("CARGO_PKG_VERSION"), layers::LAYOUT, recipe.to_yaml(), lock.to_text());
         // An image with no digest can be rebuilt under its name, which changes no lock.
         let images = lock.with_stages().flat_map(|lock| lock.base.iter().chain(&lock.images));
-        for locked in images.filter(|locked| locked.image.digest().is_none()) {
-            text.extend(context.engine().await?.image(&locked.image).await?.map(|image| image.id.to_string()));
-        }
-        let (recipe, path) = (recipe.clone(), self.path.clone());
-        blocking(move || {
-            let copies = plan::copies(&recipe)?;
-            let ignored = if copies.is_empty() { git::Ignored::default() } else { git::Ignored::around(&path) };
-            let mut stamps = String::new();
-            let mut inputs = Vec::new();
-            let mut ranks = Vec::new();
-            for mut copied in copies {
-                for (entry, kind) in std::mem::take(&mut copied.entries) {
-                    let file = copied.source(&entry);
-                    // git knows no folders, and a new one may hold only ignored files.
-                    if matches!(kind, LocalFileKind::Folder) {
-                        stamps += &format!("{}\0", file.display());
-                    } else if ignored.contains(&file) {
-                        let metadata = file.symlink_metadata().or_cannot("read", &file)?;
-                        stamps += &format!("{}\0{}\0", file.display(), stamp(&metadata));
-                    } else {
-                        copied.entries.push((entry, kind));
-                    }
-                }
-                if recipe.runs_commands() {
-                    ranks.push(copied.ranks()?);
-                }
-                inputs.push(Input { path: inputs.len().to_string(), content: Content::LocalFiles(copied) });
+        for base in images.filter(|base| base.image.digest().is_none()) {
+            if let Some(image) = context.engine().await?.image(&base.image).await? {
+                text += &image.id.to_string();
             }
-            Ok(Sources { tracked: inputs::key((text, ranks), &inputs)?, ignored: Sha256::of(stamps) })
-        })
-        .await
+        }
+        let recipe = recipe.clone();
+        let path = self.path.clone();
+        blocking(move || hash_sources(text, &recipe, &path)).await
     }
 
-    /// The latest image that the engine still has, however stale.
+    /// Returns the latest image that Docker still has, even if it is stale.
     pub async fn latest(&self, context: &Context) -> Result<Option<(PastBuild, Image)>> {
         self.find(context, |_| true).await
     }
 
-    /// An image of these sources that the engine still has.
+    /// Returns an image that was built from these sources, if Docker still has one.
     pub async fn matching(
         &self,
         context: &Context,
-        sources: &Sources,
+        sources: &SourceHashes,
         staleness: Staleness,
     ) -> Result<Option<(PastBuild, Image)>> {
         let is_current = |build: &PastBuild| {
             build.sources.tracked == sources.tracked
                 && (staleness == Staleness::TrackedChange || build.sources.ignored == sources.ignored)
         };
-        self.find(context, is_current).await
+        let found = self.find(context, is_current).await?;
+        tracing::debug!(recipe = %self.path.display(), key = %sources.tracked, hit = found.is_some(), "looked for an up-to-date image");
+        Ok(found)
     }
 
-    async fn find(&self, context: &Context, fits: impl Fn(&PastBuild) -> bool) -> Result<Option<(PastBuild, Image)>> {
-        for (position, build) in self.builds(&context.store).into_iter().enumerate().filter(|(_, build)| fits(build)) {
+    /// Returns the latest wanted build whose image still exists, and moves it to the front.
+    async fn find(
+        &self,
+        context: &Context,
+        is_wanted: impl Fn(&PastBuild) -> bool,
+    ) -> Result<Option<(PastBuild, Image)>> {
+        for (position, build) in
+            self.builds(&context.store).into_iter().enumerate().filter(|(_, build)| is_wanted(build))
+        {
             if let Some(image) = context.engine().await?.image(&build.id).await? {
                 if position > 0 {
                     self.put_first(&context.store, build.clone())?;
@@ -149,7 +138,14 @@ impl History {
         Ok(None)
     }
 
-    pub fn add(&self, store: &Store, recipe: &Recipe, sources: Sources, tag: &ImageRef, image: &Image) -> Result<()> {
+    pub fn add(
+        &self,
+        store: &Store,
+        recipe: &Recipe,
+        sources: SourceHashes,
+        tag: &ImageRef,
+        image: &Image,
+    ) -> Result<()> {
         let as_is = recipe.as_is.then(|| Sha256::of(recipe.to_yaml()));
         self.put_first(store, PastBuild { id: ImageRef::known(image.id.to_string()), tag: tag.clone(), as_is, sources })
     }
@@ -163,14 +159,42 @@ impl History {
     }
 }
 
-/// The time of the last change cannot be set back, as the time of modification can.
+/// Hashes `text` and the files that the recipe at `path` copies.
+fn hash_sources(text: String, recipe: &Recipe, path: &Path) -> Result<SourceHashes> {
+    let copies = plan::copies(recipe)?;
+    let ignored = if copies.is_empty() { git::Ignored::default() } else { git::Ignored::around(path) };
+    let mut stamps = String::new();
+    let mut inputs = Vec::new();
+    let mut ranks = Vec::new();
+    for mut copied in copies {
+        for (entry, kind) in std::mem::take(&mut copied.entries) {
+            let file = copied.source(&entry);
+            // git does not track folders, and a new one may hold only ignored files.
+            if matches!(kind, LocalFileKind::Folder) {
+                stamps += &format!("{}\0", file.display());
+            } else if ignored.contains(&file) {
+                let metadata = file.symlink_metadata().or_cannot("read", &file)?;
+                stamps += &format!("{}\0{}\0", file.display(), file_stamp(&metadata));
+            } else {
+                copied.entries.push((entry, kind));
+            }
+        }
+        if recipe.runs_commands() {
+            ranks.push(copied.ranks()?);
+        }
+        inputs.push(Input { path: inputs.len().to_string(), content: Content::LocalFiles(copied) });
+    }
+    Ok(SourceHashes { tracked: inputs::key((text, ranks), &inputs)?, ignored: Sha256::of(stamps) })
+}
+
+/// Returns a text that changes whenever the file does. It uses ctime, because mtime can be set back.
 #[cfg(unix)]
-fn stamp(metadata: &Metadata) -> String {
+fn file_stamp(metadata: &Metadata) -> String {
     use std::os::unix::fs::MetadataExt;
     format!("{} {} {}.{}", metadata.len(), metadata.ino(), metadata.ctime(), metadata.ctime_nsec())
 }
 
 #[cfg(not(unix))]
-fn stamp(metadata: &Metadata) -> String {
+fn file_stamp(metadata: &Metadata) -> String {
     CacheKey::new("file stamp", (metadata.len(), metadata.modified().ok())).to_string()
 }

@@ -1,14 +1,32 @@
-//! The jobs that commands do, each a sequence of calls into the modules below.
+//! Implements the commands, each as a sequence of calls into the lower modules.
+//!
+//! These functions take plain values. `cli` parses the arguments and prints the results.
 
 pub mod bisect;
+pub mod bisect_setups;
+pub mod build;
 pub mod bundle;
+pub mod cache;
 pub mod capture;
+pub mod diff;
 pub mod docker_hosts;
-pub mod history;
-pub mod pipeline;
-pub mod probe_compiler;
-
-pub fn load_without_lock(path: &std::path::Path) -> crate::model::Result<crate::recipe::Recipe> {
-    crate::recipe::Draft::all(path, &[], &[], crate::resolve::grants(false))?[0]
-        .read(Default::default(), &Default::default())
-}
+pub mod doctor;
+pub mod export;
+mod file_or_image;
+mod flag_recipe;
+mod history;
+pub mod import;
+pub mod init;
+pub mod list;
+pub mod locking;
+pub mod matrix;
+mod pipeline;
+mod probe_compiler;
+pub mod publish;
+mod pull;
+pub mod recipe_file;
+pub mod render;
+pub mod session;
+pub mod setup;
+pub mod subject;
+pub mod verification;

@@ -23,6 +23,7 @@ pub async fn build(context: &Context, locked: &LockedRecipe, tag: &ImageRef, opt
     build::build(context, &BuildPlan::new(locked)?, tag, options).await
 }
 
+/// Lets the resolver build and query source distributions, without `resolve` importing `build`.
 struct DockerSandbox;
 
 impl SdistSandbox for DockerSandbox {

@@ -1,0 +1,103 @@
+//! `cudabox bisect` finds the differences between two setups that make a command fail.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::cli::args::TrustFlag;
+use crate::cli::outcome::Outcome;
+use crate::cli::output::table::{one_line, print_side_by_side};
+use crate::host::{Terminal, interactive};
+use crate::model::{Cause, Finding, Result, counted, last_lines, listed};
+use crate::workflow::bisect::{Answer, Difference, Found, Mix, Pair, Test};
+use crate::workflow::bisect_setups::find_culprits;
+use crate::workflow::setup::Setup;
+
+/// More changed packages would bury the differences that cause the failure.
+const MAX_CHANGES_SHOWN: usize = 20;
+
+#[derive(clap::Args)]
+pub struct BisectArgs {
+    /// The setup in which the command passes: a recipe, a lock file, a capture, pasted text, an
+    /// image, or `here` for this machine
+    good: Setup,
+    /// The setup in which the command fails, in any of the same forms
+    bad: Setup,
+    /// Count the command as failed if it runs for longer than this
+    #[arg(long, value_name = "SECONDS", default_value_t = 300)]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..=86_400))]
+    timeout: u64,
+    #[command(flatten)]
+    options: interactive::Options,
+    #[command(flatten)]
+    trust: TrustFlag,
+    /// The command to test. It runs in the current folder, and must exit 0 when it passes
+    #[arg(last = true, required = true)]
+    command: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct BisectJson<'a> {
+    culprits: Vec<&'a Difference>,
+    differences: &'a [Difference],
+    builds: usize,
+    tried: Vec<TrialJson>,
+}
+
+#[derive(Serialize)]
+struct TrialJson {
+    /// The differences that were taken from the bad setup.
+    with: Vec<String>,
+    status: Answer,
+}
+
+pub async fn run(args: &BisectArgs, terminal: &Terminal) -> Result<Outcome<impl Serialize + use<>>> {
+    let test = Test { command: &args.command, limit: Duration::from_secs(args.timeout), options: &args.options };
+    let (pair, found) = find_culprits(&args.good, &args.bad, &test, args.trust.is_set, terminal).await?;
+
+    let tried = found.trials.iter().map(|trial| TrialJson { with: names(&pair, &trial.mix), status: trial.answer });
+    let json = BisectJson {
+        culprits: found.culprits.iter().map(|index| &pair.differences[*index]).collect(),
+        differences: &pair.differences,
+        builds: found.trials.iter().filter(|trial| trial.was_built).count(),
+        tried: tried.collect(),
+    };
+    print(terminal, args, &found, &json);
+    // The JSON borrows from `pair`, so it is converted here.
+    Ok(Outcome::answer(false, json).erase())
+}
+
+fn names(pair: &Pair, mix: &Mix) -> Vec<String> {
+    mix.iter().map(|index| pair.differences[*index].key.to_string()).collect()
+}
+
+fn print(terminal: &Terminal, args: &BisectArgs, found: &Found, json: &BisectJson) {
+    let culprits = &json.culprits;
+    let (verb, pronoun) = if culprits.len() == 1 { ("makes", "it") } else { ("together make", "one of them") };
+    let names = listed(culprits.iter().map(|culprit| culprit.key.to_string()), "and");
+    let finding = Finding::error(Cause::Culprit, format!("{names} {verb} the command fail"))
+        .fix(format!("set {pronoun} as in {}", args.good));
+    terminal.emit(Finding { output: last_lines(&found.ran.output), ..finding });
+
+    let cell = |value: &Option<String>| value.as_deref().map_or("none".into(), one_line);
+    let row = |culprit: &&Difference| [culprit.key.to_string(), cell(&culprit.good), cell(&culprit.bad)];
+    let rows: Vec<_> = culprits.iter().map(row).collect();
+    print_side_by_side(terminal, &args.good, &args.bad, &rows);
+    if found.changes.len() > 1 {
+        terminal.result("\nThe packages that change with that:");
+        for change in found.changes.iter().take(MAX_CHANGES_SHOWN) {
+            terminal.result(format!("  {change}"));
+        }
+        if found.changes.len() > MAX_CHANGES_SHOWN {
+            terminal.result(format!("  and {} more", found.changes.len() - MAX_CHANGES_SHOWN));
+        }
+    }
+
+    let differences = counted(json.differences.len(), "difference");
+    let mut summary = format!("\n{} of {differences}, found in {}", culprits.len(), counted(json.builds, "build"));
+    let skipped = found.trials.iter().filter(|trial| trial.answer == Answer::Skipped).count();
+    if skipped > 0 {
+        summary += &format!("; {skipped} of the combinations could not be installed");
+    }
+    terminal.result(summary);
+}

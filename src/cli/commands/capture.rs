@@ -1,0 +1,73 @@
+//! `cudabox capture` describes this machine or an image, or prints the script that does so.
+
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use crate::cli::args::ForceFlag;
+use crate::cli::outcome::Outcome;
+use crate::doctor::capture::{Shell, script};
+use crate::files::typed_path;
+use crate::host::overwrite::Overwrite;
+use crate::host::{Context, Terminal};
+use crate::model::{ImageRef, Result, plain};
+use crate::workflow::capture;
+
+#[derive(clap::Args)]
+pub struct CaptureArgs {
+    /// Describe this image instead of this machine
+    #[arg(long, value_name = "IMAGE")]
+    image: Option<ImageRef>,
+    /// Print the script that makes a capture, to send to someone who does not have cudabox
+    #[arg(long, value_name = "SHELL", num_args = 0..=1, default_missing_value = "sh", ignore_case = true)]
+    #[arg(conflicts_with = "image")]
+    script: Option<ScriptShell>,
+    /// Write to this file instead of stdout
+    #[arg(long, value_name = "FILE", value_parser = typed_path)]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    force: ForceFlag,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum ScriptShell {
+    /// For Linux, WSL and macOS
+    Sh,
+    /// For Windows
+    #[value(alias = "pwsh")]
+    Powershell,
+}
+
+#[serde_with::skip_serializing_none]
+#[derive(Serialize)]
+pub struct CaptureJson {
+    script: Option<String>,
+    capture: Option<String>,
+    path: Option<String>,
+}
+
+pub async fn run(args: &CaptureArgs, terminal: &Terminal) -> Result<Outcome<CaptureJson>> {
+    let text = match (args.script, &args.image) {
+        (Some(ScriptShell::Sh), _) => script(Shell::Sh),
+        (Some(ScriptShell::Powershell), _) => script(Shell::Powershell),
+        (None, Some(reference)) => capture::of_named_image(&Context::new(terminal, false)?, reference).await?,
+        (None, None) => {
+            let _spinner = terminal.spinner("examining this machine");
+            capture::of_machine().await?
+        }
+    };
+    if let Some(out) = &args.out {
+        let context = Context::new(terminal, true)?;
+        Overwrite { store: &context.store, force: args.force.is_set }.write(out, &plain(&text))?;
+        terminal.status("Wrote", out.display().to_string());
+    } else {
+        terminal.result(&text);
+    }
+
+    let path = args.out.as_ref().map(|out| out.display().to_string());
+    Ok(Outcome::success(if args.script.is_some() {
+        CaptureJson { script: Some(text), capture: None, path }
+    } else {
+        CaptureJson { script: None, capture: Some(text), path }
+    }))
+}

@@ -1,0 +1,64 @@
+//! `cudabox check` checks a recipe against the compatibility rules.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::check;
+use crate::cli::args::RecipeFlags;
+use crate::cli::outcome::Outcome;
+use crate::cli::output::matrix::{MatrixJson, RecipeJson, summarize};
+use crate::cli::output::table::print_pairs;
+use crate::host::Terminal;
+use crate::model::{Cause, Finding, Result, listed};
+use crate::recipe::Recipe;
+use crate::workflow::matrix::Matrix;
+
+#[derive(clap::Args)]
+pub struct CheckArgs {
+    #[command(flatten)]
+    recipe: RecipeFlags,
+}
+
+#[derive(Serialize)]
+pub struct CheckJson {
+    stack: BTreeMap<String, String>,
+}
+
+impl RecipeJson for CheckJson {}
+
+pub async fn run(args: &CheckArgs, terminal: &Terminal) -> Result<Outcome<MatrixJson<CheckJson>>> {
+    let matrix = Matrix::new(args.recipe.file().load_to_check(terminal).await?, terminal);
+    let mut results = Vec::new();
+    for recipe in matrix.possible() {
+        results.push(Ok(check_recipe(recipe, &terminal.about(recipe.entry_name()))));
+    }
+    summarize(&matrix, results, "possible", terminal)
+}
+
+fn check_recipe(recipe: &Recipe, terminal: &Terminal) -> Outcome<CheckJson> {
+    let verdict = check::check(recipe);
+    let is_possible = verdict.is_possible();
+    for finding in verdict.findings {
+        terminal.emit(finding);
+    }
+
+    let mut versions = verdict.stack.summary();
+    let left_to_base = recipe.unread_versions();
+    for (name, version) in &mut versions {
+        if left_to_base.contains(name) {
+            *version = "base".into();
+        }
+    }
+    if !left_to_base.is_empty() {
+        let message = format!("the base decides {}, which is not checked yet", listed(&left_to_base, "and"));
+        let fix = "`cudabox lock` reads the base, and checks all of it";
+        terminal.emit(Finding::note(Cause::NotTested, message).fix(fix));
+    }
+
+    if is_possible && recipe.entry.is_none() {
+        print_pairs(terminal, &versions);
+    }
+    let summary: Vec<_> = versions.iter().map(|(name, version)| format!("{name} {version}")).collect();
+    Outcome::answer(is_possible, CheckJson { stack: versions.into_iter().collect() }).with_summary(summary.join(", "))
+}

@@ -1,0 +1,89 @@
+//! `cudabox diff` prints the differences between two setups.
+
+use serde::Serialize;
+
+use crate::cli::args::TrustFlag;
+use crate::cli::outcome::Outcome;
+use crate::cli::output::table::{one_line, print_side_by_side};
+use crate::doctor::diff::{Comparison, Row};
+use crate::host::Terminal;
+use crate::model::{Result, counted};
+use crate::workflow::diff;
+use crate::workflow::setup::Setup;
+
+/// How many minor differences are shown without `--all` when there is no important one.
+const MAX_MINOR_SHOWN: usize = 10;
+
+#[derive(clap::Args)]
+pub struct DiffArgs {
+    /// The first setup: a recipe, a lock file, a capture, pasted text (- for stdin), an image, or
+    /// `here` for this machine
+    #[arg(value_name = "A")]
+    a: Setup,
+    /// The second setup, in any of the same forms
+    #[arg(value_name = "B", default_value = "here")]
+    b: Setup,
+    /// Also show the differences that do not affect CUDA
+    #[arg(long)]
+    all: bool,
+    #[command(flatten)]
+    trust: TrustFlag,
+}
+
+#[derive(Serialize)]
+pub struct DiffJson {
+    differences: Vec<Row>,
+    /// The values that only one setup states.
+    unstated: Vec<Row>,
+}
+
+pub async fn run(args: &DiffArgs, terminal: &Terminal) -> Result<Outcome<DiffJson>> {
+    let comparison = diff::compare(&args.a, &args.b, args.trust.is_set, terminal).await?;
+    print(terminal, args, &comparison);
+    let is_same = comparison.differences.is_empty();
+    Ok(Outcome::answer(is_same, DiffJson { differences: comparison.differences, unstated: comparison.not_stated }))
+}
+
+fn print(terminal: &Terminal, args: &DiffArgs, comparison: &Comparison) {
+    let Comparison { differences, not_stated, agreed } = comparison;
+    let minor_shown = if differences.iter().any(|row| row.important) { 0 } else { MAX_MINOR_SHOWN };
+    let mut rows = Vec::new();
+    for (position, row) in differences.iter().enumerate() {
+        if args.all || row.important || position < minor_shown {
+            rows.push(cells(row, "none"));
+        }
+    }
+    let hidden_differences = differences.len() - rows.len();
+
+    let one_sided: Vec<_> = not_stated.iter().filter(|row| args.all || row.name.is_headline()).collect();
+    let hidden_one_sided = not_stated.len() - one_sided.len();
+    rows.extend(one_sided.iter().map(|row| cells(row, "not stated")));
+    if !rows.is_empty() {
+        print_side_by_side(terminal, &args.a, &args.b, &rows);
+        terminal.result("");
+    }
+
+    let mut summary = match differences.len() {
+        0 => format!("No difference in the {} that both state", counted(*agreed, "thing")),
+        count => counted(count, "difference"),
+    };
+    if hidden_differences > 0 {
+        summary += &format!(", {hidden_differences} not shown");
+    }
+    if hidden_one_sided > 0 {
+        summary += &format!("; one side states {hidden_one_sided} more");
+    }
+    if hidden_differences + hidden_one_sided > 0 {
+        summary += " (--all shows everything)";
+    }
+    terminal.result(summary);
+}
+
+/// Returns a row's name and its two values, with `missing` for a value that a setup lacks.
+fn cells(row: &Row, missing: &str) -> [String; 3] {
+    let [a, b] = [&row.a, &row.b].map(|value| match value {
+        Some(value) => one_line(&value.to_string()),
+        None => missing.to_owned(),
+    });
+    [one_line(&row.name.to_string()), a, b]
+}

@@ -1,0 +1,58 @@
+//! `cudabox doctor` diagnoses this machine, a capture or pasted text.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use crate::cli::outcome::Outcome;
+use crate::cli::output::table::print_pairs;
+use crate::doctor::observe::Pasted;
+use crate::doctor::{self, Verdict};
+use crate::host::Terminal;
+use crate::model::{Cause, Error, Finding, Result};
+use crate::workflow::doctor::read_input;
+
+#[derive(clap::Args)]
+pub struct DoctorArgs {
+    /// A file with a capture or any other text, such as an error message, or - for stdin
+    /// [default: what is piped in, or else this machine]
+    file: Option<PathBuf>,
+}
+
+#[derive(Serialize)]
+pub struct DoctorJson {
+    facts: BTreeMap<&'static str, String>,
+}
+
+pub async fn run(args: &DoctorArgs, terminal: &Terminal) -> Result<Outcome<DoctorJson>> {
+    let Pasted { name, text, overflowed } = read_input(args.file.as_deref(), terminal).await?;
+    if overflowed {
+        let message = format!("{name} has too many different errors to read them all, so its later ones are left out");
+        terminal.emit(Finding::warning(Cause::BadInput, message).fix("pass only the part that shows the problem"));
+    }
+    let diagnosis = doctor::diagnose(&text)?;
+    let facts = doctor::facts(&diagnosis.seen);
+    print_pairs(terminal, &facts);
+    for finding in diagnosis.findings {
+        terminal.emit(finding);
+    }
+
+    let json = DoctorJson { facts: facts.into_iter().collect() };
+    let error = match diagnosis.verdict {
+        Verdict::Faulty => return Ok(Outcome::answer(false, json)),
+        Verdict::Healthy => {
+            terminal.result(format!("the CUDA setup is healthy, as far as {name} shows"));
+            return Ok(Outcome::success(json));
+        }
+        Verdict::NotEnough { ask, unexplained } => {
+            let message = format!("{name} does not say enough to name a cause");
+            Error::input(message, format!("ask for the output of `{ask}`")).with_output(&unexplained.join("\n"))
+        }
+        Verdict::NothingAboutCuda => {
+            let fix = "ask for the error itself, or for the output of `cudabox capture`";
+            Error::input(format!("{name} says nothing about CUDA"), fix)
+        }
+    };
+    Ok(Outcome { body: Some(json), ..Outcome::failure(terminal, error) })
+}

@@ -1,0 +1,177 @@
+//! `cudabox publish` pushes a recipe's verified images to a registry, or compares them with it.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use indicatif::DecimalBytes;
+use serde::Serialize;
+
+use crate::cli::args::{BuildFlags, GpuFlags, HostFlags, RecipeFlags};
+use crate::cli::outcome::Outcome;
+use crate::cli::output::checks::{self, ImageJson, PublicationJson, SharedImages};
+use crate::cli::output::matrix::{MatrixJson, RecipeJson, summarize};
+use crate::host::{Context, Terminal};
+use crate::model::{Result, counted};
+use crate::plan::LockedRecipe;
+use crate::publish::{Push, Repository, Template};
+use crate::workflow::publish::{PublishTarget, Publisher, TaggedImage, push_blocker};
+
+#[derive(clap::Args)]
+pub struct PublishArgs {
+    #[command(flatten)]
+    recipe: RecipeFlags,
+    /// The repository to push to, such as registry.example/team/cuda
+    #[arg(long, value_name = "REPOSITORY")]
+    to: Repository,
+    /// A tag, which may contain fields such as {cuda.minor}. Repeat the flag for more tags
+    /// [default: a tag like 12.9.1-cudnn9-devel-ubuntu24.04]
+    #[arg(long, short, value_name = "TEMPLATE")]
+    tag: Vec<Template>,
+    /// Push even if some checks could not run. A failed check always blocks the push
+    #[arg(long, conflicts_with = "require_gpu")]
+    allow_untested: bool,
+    /// Build and verify, and then only show what would be pushed
+    #[arg(long)]
+    dry_run: bool,
+    /// Build from the lock file, compare the image with the published one, and list the files that
+    /// differ. Nothing is pushed
+    #[arg(long, conflicts_with_all = ["dry_run", "require_gpu", "gpu_via", "gpu_host"])]
+    check: bool,
+    /// Connect to the registry without TLS. This is automatic for a registry on this machine
+    #[arg(long)]
+    plain_http: bool,
+    #[command(flatten)]
+    build: BuildFlags,
+    #[command(flatten)]
+    gpu: GpuFlags,
+    #[command(flatten)]
+    hosts: HostFlags,
+}
+
+#[derive(Serialize)]
+pub struct PublishJson {
+    images: SharedImages,
+    stack: BTreeMap<String, String>,
+}
+
+impl RecipeJson for PublishJson {
+    fn images(&self) -> &[Rc<ImageJson>] {
+        &self.images
+    }
+}
+
+pub async fn run(args: &PublishArgs, terminal: &Terminal) -> Result<Outcome<MatrixJson<PublishJson>>> {
+    let mut session = args.build.session(args.recipe.file(), false, terminal)?;
+    session.require_lock |= args.check;
+    let target =
+        PublishTarget { repository: &args.to, tags: &args.tag, plain_http: args.plain_http, is_read_only: args.check };
+    let publisher = Publisher::new(&session, target, &args.hosts.list, args.gpu.options()).await?;
+
+    let job = async |context: &Context, locked: &LockedRecipe| {
+        let tagged = publisher.build(context, locked).await?;
+        let outcome = if args.check {
+            compare(args, &publisher, context, &tagged).await?
+        } else {
+            verify_and_push(args, &publisher, context, locked, &tagged).await?
+        };
+        Ok(outcome.map(|image| PublishJson { images: image.into_list(), stack: locked.lock.versions() }))
+    };
+    let results = publisher.hosts.run_each(&publisher.entries, job, Outcome::is_success).await;
+    let success_label = if args.check {
+        "same"
+    } else if args.dry_run {
+        "planned"
+    } else {
+        "published"
+    };
+    summarize(&publisher.matrix, results, success_label, terminal)
+}
+
+/// Returns the JSON of an image under its first tag in the registry.
+fn image_json(args: &PublishArgs, tagged: &TaggedImage) -> ImageJson {
+    ImageJson::unverified(format!("{}:{}", args.to, tagged.tags[0]), tagged.image.id.clone())
+}
+
+async fn compare(
+    args: &PublishArgs,
+    publisher: &Publisher<'_>,
+    context: &Context,
+    tagged: &TaggedImage,
+) -> Result<Outcome<ImageJson>> {
+    let comparison = publisher.compare(context, tagged).await?;
+    let publication = PublicationJson {
+        published: comparison.is_same,
+        digest: Some(comparison.plan.digest),
+        layers: None,
+        tags: Some(comparison.plan.tags),
+        differences: Some(comparison.differences),
+    };
+    let image = ImageJson { publication: Some(publication), ..image_json(args, tagged) };
+    Ok(Outcome::answer(comparison.is_same, image).with_summary(comparison.summary))
+}
+
+async fn verify_and_push(
+    args: &PublishArgs,
+    publisher: &Publisher<'_>,
+    context: &Context,
+    locked: &LockedRecipe,
+    tagged: &TaggedImage,
+) -> Result<Outcome<ImageJson>> {
+    let terminal = &context.terminal;
+    let verification = publisher.verifier.verify(context, locked.recipe.name.reference(), &tagged.image).await?;
+    checks::print(terminal, &verification);
+    let report = verification.report;
+    let mut image = image_json(args, tagged);
+    let blocker = push_blocker(&report, args.allow_untested, &image.reference);
+    let may_push = blocker.is_none();
+
+    let mut publication = PublicationJson::default();
+    let mut summary = String::new();
+    if may_push || args.dry_run {
+        let push = publisher.push(context, locked, tagged, &report, args.dry_run).await?;
+        print_push(terminal, args, &push);
+        summary = format!("{}@{}", image.reference, push.digest);
+        publication = PublicationJson {
+            published: !args.dry_run,
+            digest: Some(push.digest),
+            layers: Some(push.layers),
+            tags: Some(push.tags),
+            differences: None,
+        };
+    }
+    if let Some(finding) = blocker {
+        summary.clone_from(&finding.message);
+        terminal.emit(finding);
+    }
+
+    image.verified = report.is_verified();
+    image.checks = report.checks;
+    image.publication = Some(publication);
+    Ok(Outcome::answer(may_push, image).with_summary(summary))
+}
+
+fn print_push(terminal: &Terminal, args: &PublishArgs, push: &Push) {
+    let new_layers: Vec<_> = push.layers.iter().filter(|layer| layer.new).collect();
+    let size = DecimalBytes(new_layers.iter().map(|layer| layer.size).sum());
+    let layers = format!("{} of {} ({size})", new_layers.len(), counted(push.layers.len(), "layer"));
+    if !args.dry_run {
+        terminal.status("Pushed", format!("{layers}, with the SBOM and the report"));
+        for tag in &push.tags {
+            terminal.result(format!("{}:{}@{}", args.to, tag.tag, push.digest));
+        }
+        return;
+    }
+
+    terminal.result(format!("would push {layers} as {}, and attach the SBOM and the report", push.digest));
+    for layer in new_layers {
+        terminal.result(format!("  {} {}", layer.digest, DecimalBytes(layer.size)));
+    }
+    for tag in &push.tags {
+        let name = format!("{}:{}", args.to, tag.tag);
+        terminal.result(match tag.was {
+            None => format!("would create {name}"),
+            Some(previous) if previous == push.digest => format!("would leave {name} as it is"),
+            Some(previous) => format!("would move {name} from {previous}"),
+        });
+    }
+}

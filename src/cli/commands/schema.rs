@@ -1,0 +1,18 @@
+//! `cudabox schema` prints the JSON Schema of recipes.
+
+use serde::Serialize;
+
+use crate::cli::outcome::Outcome;
+use crate::host::Terminal;
+use crate::recipe;
+
+#[derive(Serialize)]
+pub struct SchemaJson {
+    schema: String,
+}
+
+pub fn run(terminal: &Terminal) -> Outcome<SchemaJson> {
+    let schema = recipe::schema();
+    terminal.result(&schema);
+    Outcome::success(SchemaJson { schema })
+}

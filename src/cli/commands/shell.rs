@@ -1,0 +1,16 @@
+//! `cudabox shell` opens an interactive shell in an image.
+
+use crate::cli::container::{self, ContainerFlags, ContainerJson};
+use crate::cli::outcome::Outcome;
+use crate::host::Terminal;
+use crate::host::interactive::Program;
+
+#[derive(clap::Args)]
+pub struct ShellArgs {
+    #[command(flatten)]
+    container: ContainerFlags,
+}
+
+pub async fn run(args: &ShellArgs, terminal: &Terminal) -> Outcome<ContainerJson> {
+    container::run(&args.container, Program::Shell, terminal).await
+}

@@ -1,0 +1,54 @@
+//! Starts the container of `cudabox run` and `cudabox shell`, and passes on its exit status.
+
+use clap::Args;
+use serde::Serialize;
+
+use super::args::SubjectFlags;
+use super::outcome::Outcome;
+use crate::host::Terminal;
+use crate::host::interactive::{self, Options, Program};
+use crate::model::Result;
+use crate::workflow::subject;
+
+/// The exit code for a failure of cudabox itself. Every other code belongs to the user's command.
+pub const CUDABOX_FAILED: u8 = 125;
+
+#[derive(Args)]
+pub struct ContainerFlags {
+    #[command(flatten)]
+    subject: SubjectFlags,
+    /// Use the recipe's last image, even if it is out of date
+    #[arg(long)]
+    no_build: bool,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Serialize)]
+pub struct ContainerJson {
+    /// The exit status of the user's command.
+    status: u8,
+}
+
+pub async fn run(flags: &ContainerFlags, program: Program, terminal: &Terminal) -> Outcome<ContainerJson> {
+    try_run(flags, program, terminal).await.unwrap_or_else(|error| {
+        let message = error.finding.message.clone();
+        Outcome { exit: CUDABOX_FAILED, error: Some(message), ..Outcome::failure(terminal, error) }
+    })
+}
+
+async fn try_run(flags: &ContainerFlags, program: Program, terminal: &Terminal) -> Result<Outcome<ContainerJson>> {
+    let session = flags.subject.session(terminal)?;
+    let prepare = async {
+        let image = subject::image_to_run(&session, flags.no_build).await?;
+        interactive::prepare(&session.context, &image, program, &flags.options).await
+    };
+    // Ctrl-C stops the preparation. Once the user's command has started, that command receives it.
+    let container = tokio::select! {
+        container = prepare => container?,
+        _ = tokio::signal::ctrl_c() => return Ok(Outcome::interrupted()),
+    };
+    session.context.store.release();
+    let status = interactive::converse(&container, terminal).await?;
+    Ok(Outcome { exit: status, ..Outcome::success(ContainerJson { status }) })
+}

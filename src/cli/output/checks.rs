@@ -1,0 +1,105 @@
+//! Prints the results of an image's checks, and defines the JSON of an image.
+
+use std::rc::Rc;
+
+use anstyle::AnsiColor;
+use serde::Serialize;
+
+use crate::cli::outcome::Outcome;
+use crate::host::Terminal;
+use crate::host::docker::ImageId;
+use crate::model::{counted, listed};
+use crate::publish::{Digest, MovedTag, PushedLayer};
+use crate::verify::{Check, Status};
+use crate::workflow::publish::ChangedPath;
+use crate::workflow::verification::Verification;
+
+/// An element of the JSON key `images`.
+#[derive(Serialize)]
+pub struct ImageJson {
+    pub reference: String,
+    pub id: ImageId,
+    pub verified: bool,
+    pub checks: Vec<Check>,
+    #[serde(flatten)]
+    pub publication: Option<PublicationJson>,
+}
+
+/// The keys that `publish` adds to an image.
+#[serde_with::skip_serializing_none]
+#[derive(Default, Serialize)]
+pub struct PublicationJson {
+    pub published: bool,
+    pub digest: Option<Digest>,
+    pub layers: Option<Vec<PushedLayer>>,
+    pub tags: Option<Vec<MovedTag>>,
+    pub differences: Option<Vec<ChangedPath>>,
+}
+
+/// The images of one entry. They are shared, because a matrix also lists all its images together.
+pub type SharedImages = Vec<Rc<ImageJson>>;
+
+impl ImageJson {
+    pub fn unverified(reference: String, id: ImageId) -> Self {
+        Self { reference, id, verified: false, checks: Vec::new(), publication: None }
+    }
+
+    pub fn into_list(self) -> SharedImages {
+        vec![Rc::new(self)]
+    }
+}
+
+/// Prints the checks of an image, and returns their outcome.
+pub fn report(terminal: &Terminal, verification: Verification) -> Outcome<SharedImages> {
+    print(terminal, &verification);
+    let is_success = verification.is_success();
+    let summary = summary(&verification);
+    let Verification { name, id, report, .. } = verification;
+    let verified = report.is_verified();
+    let image = ImageJson { verified, checks: report.checks, ..ImageJson::unverified(name.to_string(), id) };
+    Outcome::answer(is_success, image.into_list()).with_summary(summary)
+}
+
+pub fn print(terminal: &Terminal, verification: &Verification) {
+    let checks = &verification.report.checks;
+    for listing in checks.iter().filter_map(|check| check.listing.as_ref()) {
+        terminal.result(listing);
+        terminal.result("");
+    }
+
+    let width = checks.iter().map(|check| check.name.chars().count()).max().unwrap_or_default();
+    for check in checks {
+        let colour = match check.status {
+            Status::Passed => AnsiColor::Green,
+            Status::Failed => AnsiColor::Red,
+            Status::NotTested => AnsiColor::Yellow,
+        };
+        let line = format!(" {:width$}  {}", check.name, check.summary);
+        terminal.styled_result(colour.on_default().bold(), &format!("{:>11}", check.status), line);
+        for library in &check.loaded {
+            // Every check loads the driver, which is worth a line only when the check has failed.
+            if check.status == Status::Failed || !library.contains("/libcuda.") {
+                terminal.result(format!("{:11} {:width$}    {library}", "", ""));
+            }
+        }
+    }
+
+    terminal.result(summary(verification));
+    for finding in verification.report.findings().into_iter().chain(verification.gpu_untested.clone()) {
+        terminal.emit(finding);
+    }
+}
+
+fn summary(Verification { name, report, .. }: &Verification) -> String {
+    if report.is_verified() {
+        return format!("{name} is verified: {} passed", counted(report.checks.len(), "check"));
+    }
+    let mut counts = Vec::new();
+    for (status, label) in [(Status::Passed, "passed"), (Status::Failed, "failed"), (Status::NotTested, "not tested")] {
+        let count = report.count(status);
+        if count > 0 {
+            counts.push(format!("{count} {label}"));
+        }
+    }
+    format!("{name} is not verified: {}", listed(counts, "and"))
+}

@@ -1,0 +1,114 @@
+//! Turns the two setups of `cudabox bisect` into locked recipes, and searches their differences.
+
+use super::bisect::{self, Found, Pair, Side, Test};
+use super::import::inspect_image;
+use super::pipeline;
+use super::recipe_file::RecipeFile;
+use super::setup::{Setup, SetupContents};
+use crate::doctor::capture::Capture;
+use crate::doctor::observe;
+use crate::host::{Context, Terminal};
+use crate::import::{self, Aim, Embedded};
+use crate::model::{Error, Finding, Result};
+use crate::plan::lock::Lock;
+use crate::recipe::Recipe;
+use crate::resolve;
+
+/// Returns the differences between two setups, and those of them that make `test` fail.
+pub async fn find_culprits(
+    good: &Setup,
+    bad: &Setup,
+    test: &Test<'_>,
+    is_trusted: bool,
+    terminal: &Terminal,
+) -> Result<(Pair, Found)> {
+    Setup::prepare_pair(good, bad, is_trusted)?;
+    let context = Context::new(terminal, false)?;
+    let good = LoadedSetup::load(&context, good).await?;
+    let bad = LoadedSetup::load(&context, bad).await?;
+    context.engine().await?;
+
+    // The findings of `check` for every tried combination would bury the search's own output.
+    let quiet = Context::new(&terminal.aside(), false)?;
+    let pair = Pair::new(
+        good.to_side("GOOD", &bad, &quiet, terminal).await?,
+        bad.to_side("BAD", &good, &quiet, terminal).await?,
+    );
+    let found = bisect::bisect(&quiet, terminal, &pair, test).await?;
+    Ok((pair, found))
+}
+
+/// The recipe and the lock of a setup, either of which may be missing.
+struct LoadedSetup<'a> {
+    setup: &'a Setup,
+    recipe: Option<Recipe>,
+    lock: Option<Lock>,
+}
+
+impl<'a> LoadedSetup<'a> {
+    async fn load(context: &Context, setup: &'a Setup) -> Result<Self> {
+        if let Setup::Image(image) = setup {
+            let (text, embedded) = inspect_image(image, &context.terminal).await?;
+            return Self::import(setup, &text, embedded, &context.terminal);
+        }
+        match setup.read(context).await? {
+            SetupContents::Recipe(recipe, lock) => Ok(Self { setup, recipe: Some(recipe), lock }),
+            SetupContents::Lock(lock) => Ok(Self { setup, recipe: recipe_beside_lock(setup)?, lock: Some(lock) }),
+            SetupContents::Text(text) => Self::import(setup, &text, None, &context.terminal),
+        }
+    }
+
+    /// Imports a recipe from a capture or from pasted text.
+    fn import(setup: &'a Setup, text: &str, embedded: Option<Embedded>, terminal: &Terminal) -> Result<Self> {
+        let capture = Capture::find(text)?;
+        let seen = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.observed(text));
+        let input = import::Found { seen: &seen, capture: capture.as_ref(), embedded: embedded.as_ref() };
+        let imported = import::import(&input, Aim::Faithful).map_err(|mut error| {
+            error.finding.message = format!("{setup}: {}", error.finding.message);
+            error
+        })?;
+        for note in imported.notes {
+            terminal.emit(Finding { message: format!("{setup}: {}", note.message), ..note });
+        }
+        let recipe = Recipe::from_text(&setup.to_string(), &imported.text)?;
+        Ok(Self { setup, recipe: Some(recipe), lock: embedded.and_then(|embedded| embedded.lock) })
+    }
+
+    /// Returns the recipe with an up-to-date lock, which is made in memory if necessary. A lock that
+    /// has no recipe uses the recipe of the `other` setup.
+    async fn to_side(&self, label: &str, other: &Self, context: &Context, terminal: &Terminal) -> Result<Side> {
+        let setup = self.setup;
+        let Some(mut recipe) = self.recipe.as_ref().or(other.recipe.as_ref()).cloned() else {
+            let fix = "name the recipe as one side, and the other lock as the other";
+            return Err(Error::input(format!("{setup} has no recipe beside it"), fix));
+        };
+        recipe.as_is = true;
+
+        match &self.lock {
+            Some(lock) => match resolve::check_up_to_date(lock, &recipe).await {
+                Ok(()) => return Ok(Side { recipe, lock: lock.clone() }),
+                Err(error) if matches!(setup, Setup::Lock(_)) => {
+                    let message = format!("{setup} was made for another recipe ({error})");
+                    return Err(Error::input(message, "put its own recipe beside it, and name that"));
+                }
+                Err(error) => {
+                    tracing::debug!("cannot use the lock of {setup}: {error}");
+                    terminal.status("Resolving", format!("{setup}, whose lock is out of date"));
+                }
+            },
+            None => terminal.status("Resolving", setup.to_string()),
+        }
+        let lock = pipeline::lock(context, &recipe, self.lock.as_ref(), false).await;
+        Ok(Side { recipe, lock: lock.map_err(|error| bisect::cannot_build(label, error))? })
+    }
+}
+
+/// Reads `NAME.yaml` for the setup `NAME.yaml.lock`, if that recipe exists.
+fn recipe_beside_lock(setup: &Setup) -> Result<Option<Recipe>> {
+    let Setup::Lock(lock_path) = setup else { return Ok(None) };
+    let path = lock_path.with_extension("");
+    if !path.is_file() || !matches!(path.to_string_lossy().parse(), Ok(Setup::Recipe(_))) {
+        return Ok(None);
+    }
+    RecipeFile::without_overrides(&path, false).load_refusing_matrix().map(Some)
+}

@@ -1,0 +1,92 @@
+//! Locks and builds the images of a recipe file or a bundle, as `cudabox build` does.
+
+use std::any::Any;
+use std::path::{Path, PathBuf};
+
+use super::bundle;
+use super::docker_hosts::DockerHosts;
+use super::matrix::Matrix;
+use super::session::BuildSession;
+use super::verification::{GpuOptions, Verifier};
+use crate::build::Built;
+use crate::host::Context;
+use crate::host::docker::Host;
+use crate::model::{ImageRef, Result};
+use crate::plan::LockedRecipe;
+use crate::recipe::ImageName;
+
+/// The locked entries that `cudabox build` is about to build, and the hosts that will build them.
+pub struct PreparedBuild {
+    /// Keeps the files that were unpacked from a bundle until the builds are done.
+    _unpacked_bundle: Box<dyn Any>,
+    pub matrix: Matrix,
+    pub hosts: DockerHosts,
+    pub verifier: Verifier,
+    /// The locked recipe of each possible entry.
+    pub entries: Vec<Result<LockedRecipe>>,
+    session: BuildSession,
+    bundle_path: Option<PathBuf>,
+}
+
+impl PreparedBuild {
+    /// Reads the session's recipes, or the one in `bundle`, connects to Docker, and locks.
+    pub async fn new(
+        mut session: BuildSession,
+        bundle: Option<&Path>,
+        hosts: &[Host],
+        gpu: GpuOptions,
+    ) -> Result<Self> {
+        let bundle_path = bundle.map(Path::to_owned);
+        let mut bundle = match bundle {
+            Some(path) => Some(bundle::open(&mut session.context, path).await?),
+            None => None,
+        };
+        let context = &session.context;
+        let recipes = match &bundle {
+            Some(opened) => vec![opened.lock.vouch_for(opened.recipe.clone())],
+            None => session.load(hosts).await?,
+        };
+        let matrix = Matrix::with_as_is(recipes, session.as_is, &context.terminal);
+        matrix.refuse_impossible_single(&context.terminal)?;
+
+        // Docker is reached first, because locking and fetching are wasted without it.
+        let (hosts, mut verifier) =
+            tokio::try_join!(DockerHosts::connect(context, hosts), Verifier::new(context, gpu))?;
+        let entries = match &mut bundle {
+            Some(opened) => {
+                verifier.use_bundled_compilers(std::mem::take(&mut opened.compilers));
+                let recipes = matrix.possible().into_iter();
+                recipes.map(|recipe| Ok(LockedRecipe::new(recipe.clone(), opened.lock.clone()))).collect()
+            }
+            None => session.locker()?.lock_all(&hosts, &matrix).await?,
+        };
+        Ok(Self { matrix, hosts, verifier, entries, session, bundle_path, _unpacked_bundle: Box::new(bundle) })
+    }
+
+    /// Builds one entry, and returns its name and its image. `tag` replaces the recipe's name.
+    pub async fn build(
+        &self,
+        context: &Context,
+        locked: &LockedRecipe,
+        tag: Option<&ImageName>,
+    ) -> Result<(ImageRef, Built)> {
+        let mut build = self.session.image_build(locked)?;
+        if let Some(path) = &self.bundle_path {
+            build.trust = Some(self.session.file.trust_of(path)?);
+            build.history = None;
+        }
+        if let Some(tag) = tag {
+            build.tag = match locked.recipe.entry_name() {
+                Some(entry) => tag.of_entry(entry)?.reference().clone(),
+                None => tag.reference().clone(),
+            };
+            build.trust = None;
+        }
+
+        let built = build.run(context).await?;
+        if tag.is_some() {
+            context.claim_as_named(&built.image.id, &build.tag).await?;
+        }
+        Ok((build.tag, built))
+    }
+}

@@ -1,0 +1,44 @@
+//! Removes unused files and images from the cache, as `cudabox cache prune` does.
+
+use crate::host::Context;
+use crate::host::cache::{self, Item, Limits};
+use crate::model::{LogError, Result};
+
+pub struct PruneOptions {
+    pub limits: Limits,
+    /// Whether to remove even the images that the user named with `build --tag`.
+    pub all: bool,
+    pub keep_images: bool,
+    pub dry_run: bool,
+}
+
+/// Removes what exceeds the limits. `summarize` gets the items that were, or would be, removed.
+pub async fn prune<T>(context: &Context, options: &PruneOptions, summarize: impl FnOnce(&[&Item]) -> T) -> Result<T> {
+    if !options.dry_run {
+        context.store.have_alone().await?;
+    }
+    let engine = context.engine().await.ok_or_log("reach Docker");
+    if let Some(engine) = engine
+        && !options.dry_run
+        && !options.keep_images
+    {
+        engine.remove_orphans().await;
+    }
+
+    let items = cache::items(context, !options.keep_images).await?;
+    let mut removed = Vec::new();
+    for item in options.limits.excess(&items) {
+        let is_needed = item.is_wanted(context, options.all).await?;
+        let is_removed = !is_needed && (options.dry_run || item.remove(context).await?);
+        if is_removed {
+            removed.push(item);
+        }
+        let Some(name) = item.image_name() else { continue };
+        if is_removed {
+            context.terminal.status(if options.dry_run { "Unused" } else { "Removed" }, name);
+        } else {
+            context.terminal.status("Keeping", name + ": a container, image or name needs it");
+        }
+    }
+    Ok(summarize(&removed))
+}

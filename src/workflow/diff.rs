@@ -1,0 +1,97 @@
+//! Describes two setups and compares them, as `cudabox diff` does.
+
+use super::capture;
+use super::pull::pull_if_missing;
+use super::setup::{Setup, SetupContents};
+use crate::doctor::capture::Capture;
+use crate::doctor::diff::{self, Comparison, Description};
+use crate::doctor::observe;
+use crate::formats::installed::{DPKG_STATUS, Installed};
+use crate::host::{Context, Terminal};
+use crate::import::Embedded;
+use crate::model::{Cause, Error, Finding, ImageRef, LogError, Result};
+use crate::plan::lock::Lock;
+use crate::recipe::Recipe;
+use crate::{build, plan, resolve};
+
+pub async fn compare(a: &Setup, b: &Setup, is_trusted: bool, terminal: &Terminal) -> Result<Comparison> {
+    Setup::prepare_pair(a, b, is_trusted)?;
+    let context = Context::new(terminal, false)?;
+    let comparison = diff::compare(&describe(&context, a).await?, &describe(&context, b).await?);
+    if comparison.agreed == 0 && comparison.differences.is_empty() {
+        let message = format!("{a} and {b} describe different things, so nothing can be compared");
+        return Err(Error::input(message, "ask for the output of `cudabox capture`"));
+    }
+    Ok(comparison)
+}
+
+async fn describe(context: &Context, setup: &Setup) -> Result<Description> {
+    if let Setup::Image(reference) = setup {
+        return describe_image(context, reference).await;
+    }
+    let description = match setup.read(context).await? {
+        SetupContents::Recipe(recipe, lock) => describe_recipe(&context.terminal, setup, &recipe, lock.as_ref()).await,
+        SetupContents::Lock(lock) => Description::locked(&lock, None),
+        SetupContents::Text(text) => match Capture::find(&text)? {
+            Some(capture) => Description::observed(&capture.observed(&text), capture.is_whole()),
+            None => Description::observed(&observe::read(&text), false),
+        },
+    };
+    if description.is_empty() {
+        return Err(Error::input(
+            format!("{setup} states no version, package or variable"),
+            "ask for the output of `cudabox capture`, or of `nvidia-smi`, `nvcc -V` and `pip list`",
+        ));
+    }
+    Ok(description)
+}
+
+async fn describe_recipe(terminal: &Terminal, setup: &Setup, recipe: &Recipe, lock: Option<&Lock>) -> Description {
+    // A recipe that came without the files that it copies can still be compared in everything else.
+    let copies = plan::copies(recipe).and_then(build::hash_of_copies).ok_or_log("hash the copied files");
+    let mut description = match lock {
+        Some(lock) if resolve::check_up_to_date(lock, recipe).await.ok_or_log("use the lock").is_some() => {
+            Description::locked(lock, Some(recipe))
+        }
+        Some(_) => {
+            let note = format!("the lock of {setup} is out of date, so only the recipe is compared");
+            terminal.emit(Finding::note(Cause::LockStale, note).fix("run `cudabox lock`"));
+            Description::unlocked(recipe)
+        }
+        None => Description::unlocked(recipe),
+    };
+    if let Some(hash) = copies.flatten() {
+        description.set_copied_files(hash);
+    }
+    description
+}
+
+async fn describe_image(context: &Context, reference: &ImageRef) -> Result<Description> {
+    let id = pull_if_missing(context, reference).await?;
+    let engine = context.engine().await?;
+    let [recipe_path, _] = Embedded::PATHS;
+    let paths = [&format!("/{DPKG_STATUS}"), recipe_path];
+    let (image, text, files) = tokio::try_join!(
+        engine.fresh_image(reference),
+        capture::of_image(context, &id),
+        engine.read_files(&id, &paths),
+    )?;
+    let dpkg_status = files[0].as_deref();
+    let recipe_text = files[1].as_deref();
+
+    let mut installed = Installed::default();
+    installed.read(DPKG_STATUS, dpkg_status.unwrap_or_default());
+    // If this version cannot read the image's recipe, everything else is still compared.
+    let recipe = recipe_text.and_then(|text| Recipe::from_text(recipe_path, text).ok_or_log("read the image's recipe"));
+    let observed = Capture::find(&text)?.map(|capture| capture.observed(&text)).unwrap_or_default();
+    let settings = image.settings;
+    let config = diff::ImageConfig {
+        layers: image.layers,
+        env: settings.env.unwrap_or_default(),
+        entrypoint: settings.entrypoint.unwrap_or_default(),
+        cmd: settings.cmd.unwrap_or_default(),
+        user: settings.user,
+        workdir: settings.working_dir,
+    };
+    Ok(Description::image(&observed, &config, &installed, recipe.as_ref()))
+}

@@ -1,0 +1,31 @@
+//! Finds the text that `cudabox doctor` diagnoses.
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use super::capture;
+use crate::doctor::observe::Pasted;
+use crate::host::Terminal;
+use crate::host::store::blocking;
+use crate::model::Result;
+
+/// Reads `file`. Without one, it reads what is piped in, or else captures this machine.
+pub async fn read_input(file: Option<&Path>, terminal: &Terminal) -> Result<Pasted> {
+    if let Some(file) = file {
+        return read_text(file.to_owned()).await;
+    }
+    if !std::io::stdin().is_terminal() {
+        let piped = read_text("-".into()).await?;
+        // Scripts and services give a command an empty stdin.
+        if !piped.text.is_empty() {
+            return Ok(piped);
+        }
+    }
+    terminal.status("Examining", "this machine");
+    Ok(Pasted { name: "this machine".into(), text: capture::of_machine().await?, overflowed: false })
+}
+
+/// Reads a file or stdin on another thread, so that Ctrl-C can end a wait for input.
+pub(super) async fn read_text(path: PathBuf) -> Result<Pasted> {
+    blocking(move || Pasted::load(&path)).await
+}

@@ -1,0 +1,261 @@
+//! Writes a recipe or its image in the formats of other tools, as `cudabox export` does.
+
+use std::path::{Path, PathBuf};
+
+use super::bundle;
+use super::docker_hosts::DockerHosts;
+use super::matrix::{self, Matrix};
+use super::recipe_file::RecipeFile;
+use super::session::BuildSession;
+use crate::host::docker::Image;
+use crate::host::overwrite::Overwrite;
+use crate::host::{Context, Terminal};
+use crate::model::{Cause, Error, Finding, ImageRef, IoContext, LogError, Result};
+use crate::plan::LockedRecipe;
+use crate::plan::lock::Lock;
+use crate::publish::export::apptainer::Apptainer;
+use crate::publish::export::containers::{self, Whence};
+use crate::publish::export::{self, file_at, github, lmod, short_name, slurm};
+use crate::publish::{self, Digest, sbom};
+use crate::recipe::{self, Recipe};
+use crate::resolve::{self, RecipeLocks};
+use crate::{build, files};
+
+/// Writes the formats that are made from a lock or from an image.
+pub struct Exporter<'a> {
+    pub session: BuildSession,
+    /// The file to write, or the folder in which to write it.
+    pub out: &'a Path,
+    pub force: bool,
+}
+
+/// The result of `export lmod`.
+pub struct ExportedModules {
+    pub matrix: Matrix,
+    /// The names of the modules of each possible entry.
+    pub modules: Vec<Result<Vec<String>>>,
+    /// The folder to give to `module use`.
+    pub modulefiles: PathBuf,
+}
+
+impl Exporter<'_> {
+    /// Writes an offline bundle, and returns its path.
+    pub async fn bundle(&self, with_compilers: bool) -> Result<PathBuf> {
+        let recipe = self.load_recipe().await?;
+        export::refuse_credentials_in_bundle(&recipe)?;
+        let out = self.output_file(&recipe, "bundle.tar")?;
+        self.overwrite().allow(&out)?;
+        let BuildSession { context, options, .. } = &self.session;
+        let locked = self.session.ensure_lock(&recipe).await?;
+        bundle::write(context, &locked.recipe, &locked.lock, with_compilers, &out, &options.secrets).await?;
+        self.overwrite().record(&out)?;
+        Ok(out)
+    }
+
+    /// Adds the image to an OCI layout, and returns its digest and its name there.
+    pub async fn oci_layout(&self) -> Result<(Digest, String)> {
+        let context = &self.session.context;
+        let recipe = self.load_recipe().await?;
+        let (_, image) = self.lock_and_build(&recipe).await?;
+        let contents = build::contents(context, &image).await?;
+        let (digest, name) = publish::write_layout(context, &contents, recipe.name.reference(), self.out).await?;
+        context.terminal.status("Added", format!("the image as oci:{}:{name}", self.out.display()));
+        Ok((digest, name))
+    }
+
+    /// Writes a CycloneDX SBOM, and returns its path. With `from_lock`, no image is built.
+    pub async fn sbom(&self, from_lock: bool) -> Result<PathBuf> {
+        let context = &self.session.context;
+        let recipe = self.load_recipe().await?;
+        let out = self.output_file(&recipe, "cdx.json")?;
+        let text = if from_lock {
+            sbom::cyclonedx(&recipe, &self.session.ensure_lock(&recipe).await?.lock, None)
+        } else {
+            let (locked, image) = self.lock_and_build(&recipe).await?;
+            publish::sbom_of(context, &recipe, &locked.lock, &build::contents(context, &image).await?).await?
+        };
+        self.overwrite().write(&out, &text)?;
+        Ok(out)
+    }
+
+    /// Writes a SIF image, and returns its path.
+    pub async fn apptainer(&self) -> Result<PathBuf> {
+        let recipe = self.load_recipe().await?;
+        let out = self.output_file(&recipe, "sif")?;
+        self.write_sif(&recipe, &out).await?;
+        Ok(out)
+    }
+
+    /// Adds the modules of every possible entry to an Lmod tree.
+    pub async fn lmod(&self, suffix: Option<&lmod::Suffix>) -> Result<ExportedModules> {
+        let BuildSession { context, as_is, .. } = &self.session;
+        let matrix = Matrix::with_as_is(self.session.load(&[]).await?, *as_is, &context.terminal);
+        refuse_unexportable_matrix(&matrix, &context.terminal)?;
+        let tree = lmod::Tree::at(self.out)?;
+        let apptainer = Apptainer::find().await?;
+        let host = DockerHosts::single(context);
+        let entries = self.session.locker()?.lock_all(&host, &matrix).await?;
+
+        let overwrite = self.overwrite();
+        let job = async |context: &Context, locked: &LockedRecipe| {
+            let LockedRecipe { recipe, lock, .. } = locked;
+            let modules = lmod::modules(recipe, lock, suffix);
+            for module in &modules {
+                tree.allow(&overwrite, recipe, module)?;
+            }
+            let image = self.build(context, locked).await?;
+            tree.add(context, &apptainer, &overwrite, (recipe, lock, &image), &modules).await?;
+            let names: Vec<_> = modules.into_iter().map(|module| module.name).collect();
+            context.terminal.status("Added", names.join(", "));
+            Ok(names)
+        };
+        let modules = host.run_each(&entries, job, |_| true).await;
+        Ok(ExportedModules { matrix, modules, modulefiles: tree.modulefiles() })
+    }
+
+    /// Writes a Slurm batch script, and returns its path and the image that it runs. Unless `image`
+    /// is given, a SIF is written beside the script.
+    pub async fn slurm(&self, image: Option<&str>, job: &slurm::Job) -> Result<(PathBuf, String)> {
+        let recipe = self.load_recipe().await?;
+        let out = self.output_file(&recipe, "sbatch")?;
+        let sif = files::folder_of(&out).join(format!("{}.sif", short_name(recipe.name.reference())));
+        let image_name = match image {
+            Some(image) => image.to_owned(),
+            None => std::path::absolute(&sif).or_cannot("find", &sif)?.display().to_string(),
+        };
+        let script = slurm::script(&recipe, &image_name, job);
+        self.overwrite().allow_text(&out, &script)?;
+        if image.is_none() {
+            self.write_sif(&recipe, &sif).await?;
+        }
+        self.overwrite().write_signed(&out, &script)?;
+        files::set_mode(&out, files::usual_mode(true)).or_cannot("write", &out)?;
+        Ok((out, image_name))
+    }
+
+    fn overwrite(&self) -> Overwrite<'_> {
+        Overwrite { store: &self.session.context.store, force: self.force }
+    }
+
+    async fn load_recipe(&self) -> Result<Recipe> {
+        let mut recipe = self.session.file.single(self.session.load(&[]).await?)?;
+        recipe.as_is = self.session.as_is;
+        refuse_unexportable(&recipe, &self.session.context.terminal)?;
+        Ok(recipe)
+    }
+
+    /// Returns the path to write, which must not be the recipe or its lock.
+    fn output_file(&self, recipe: &Recipe, extension: &str) -> Result<PathBuf> {
+        let out = file_at(self.out, &format!("{}.{extension}", short_name(recipe.name.reference())));
+        let recipe_path = &self.session.file.path;
+        let inputs = [recipe_path.clone(), Lock::path_for(recipe_path)];
+        if let Ok(existing) = out.canonicalize()
+            && inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == existing))
+        {
+            return Err(Error::input(format!("{} is the recipe or its lock", out.display()), "choose another --out"));
+        }
+        Ok(out)
+    }
+
+    async fn build(&self, context: &Context, locked: &LockedRecipe) -> Result<Image> {
+        let image = self.session.image_build(locked)?.run(context).await?.image;
+        export::refuse_credentials_in(&image)?;
+        Ok(image)
+    }
+
+    async fn lock_and_build(&self, recipe: &Recipe) -> Result<(LockedRecipe, Image)> {
+        let context = &self.session.context;
+        // Docker is reached first, because locking and fetching are wasted without it.
+        context.engine().await?;
+        let locked = self.session.ensure_lock(recipe).await?;
+        let image = self.build(context, &locked).await?;
+        Ok((locked, image))
+    }
+
+    async fn write_sif(&self, recipe: &Recipe, out: &Path) -> Result<()> {
+        self.overwrite().allow(out)?;
+        let apptainer = Apptainer::find().await?;
+        let (_, image) = self.lock_and_build(recipe).await?;
+        apptainer.convert(&self.session.context, &image, out).await?;
+        self.overwrite().record(out)
+    }
+}
+
+/// Returns a `devcontainer.json` for the published `image`, or else for the recipe's own.
+pub fn devcontainer(file: &RecipeFile, image: Option<&ImageRef>, terminal: &Terminal) -> Result<String> {
+    let recipe = file.load_single()?;
+    refuse_unexportable(&recipe, terminal)?;
+    Ok(containers::devcontainer(image.unwrap_or(recipe.name.reference())))
+}
+
+/// Returns a `compose.yaml` for the published `image`, or else for every entry's own image.
+pub fn compose(file: &RecipeFile, image: Option<&ImageRef>, terminal: &Terminal) -> Result<String> {
+    if let Some(image) = image {
+        let recipe = file.load_single()?;
+        export::refuse_credentials(&recipe)?;
+        return Ok(containers::compose(&[(image, &recipe)], Whence::Published));
+    }
+    let matrix = load_exportable_matrix(file, terminal)?;
+    let images: Vec<_> = matrix.possible().into_iter().map(|recipe| (recipe.name.reference(), recipe)).collect();
+    Ok(containers::compose(&images, Whence::Built))
+}
+
+/// Returns a GitHub Actions workflow, and warns about what would make it fail.
+pub async fn github_workflow(file: &RecipeFile, workflow: &github::Workflow, terminal: &Terminal) -> Result<String> {
+    let matrix = load_exportable_matrix(file, terminal)?;
+    recipe::refuse_credentials_in_overrides(&file.set)?;
+    workflow.refuse_credentials()?;
+
+    // A lock that is only in this machine's cache is of no use to the workflow.
+    let locks = if file.set.is_empty() { file.locks()? } else { &RecipeLocks::beside(&file.path, &file.set)? };
+    if !are_all_locked(locks, &matrix).await {
+        let message = "the workflow builds from a lock, and there is none that fits";
+        let flags = if file.set.is_empty() { "" } else { " with the same `--set`" };
+        let fix = format!("run `cudabox lock`{flags}, and commit what it writes");
+        terminal.emit(Finding::warning(Cause::NotLocked, message).fix(fix));
+    }
+    if workflow.to.is_some() && workflow.runs_on.is_empty() && !workflow.allow_untested {
+        let warning = Finding::warning(Cause::NoGpu, "GitHub's runners have no GPU, so `publish` will refuse");
+        terminal.emit(warning.fix("name GPU runners with `--runs-on`, or pass `--allow-untested`"));
+    }
+    let path = github::path_in_checkout(&file.path)?;
+    Ok(github::workflow(&matrix.possible(), &path, &file.set, workflow))
+}
+
+/// Writes a text to the file `out`, or as `name` in the folder `out`, and returns the file's path.
+pub fn write_text(out: &Path, name: &str, text: &str, force: bool, terminal: &Terminal) -> Result<PathBuf> {
+    let path = file_at(out, name);
+    let context = Context::new(terminal, true)?;
+    Overwrite { store: &context.store, force }.write_signed(&path, text)?;
+    Ok(path)
+}
+
+async fn are_all_locked(locks: &RecipeLocks, matrix: &Matrix) -> bool {
+    for recipe in matrix.possible() {
+        let Some(lock) = locks.earlier(recipe) else { return false };
+        if resolve::check_up_to_date(lock, recipe).await.ok_or_log("use the lock").is_none() {
+            return false;
+        }
+    }
+    true
+}
+
+fn load_exportable_matrix(file: &RecipeFile, terminal: &Terminal) -> Result<Matrix> {
+    let matrix = Matrix::new(file.load_all()?, terminal);
+    refuse_unexportable_matrix(&matrix, terminal)?;
+    if matrix.possible().is_empty() {
+        return Err(matrix::no_possible_entry());
+    }
+    Ok(matrix)
+}
+
+fn refuse_unexportable_matrix(matrix: &Matrix, terminal: &Terminal) -> Result<()> {
+    matrix.refuse_impossible_single(terminal)?;
+    matrix.possible().into_iter().try_for_each(export::refuse_credentials)
+}
+
+/// Refuses a recipe that is impossible or that holds a credential.
+fn refuse_unexportable(recipe: &Recipe, terminal: &Terminal) -> Result<()> {
+    matrix::refuse_impossible(recipe, terminal)?;
+    export::refuse_credentials(recipe)
+}

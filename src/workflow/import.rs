@@ -1,0 +1,198 @@
+//! Creates a recipe from a Dockerfile, a project file, an image or a bug report.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::capture;
+use super::file_or_image::image_named;
+use super::pull::pull_if_missing;
+use super::recipe_file::RecipeFile;
+use crate::check::{self, Stack};
+use crate::doctor::capture::Capture;
+use crate::doctor::observe::{self, Pasted};
+use crate::files;
+use crate::host::{Context, Terminal};
+use crate::import::{self, Aim, Embedded, Found, Imported, Input, dockerfile, requirements};
+use crate::model::{Cause, Error, Finding, ImageRef, LogError, Result, Severity, Source};
+use crate::plan::Dockerignore;
+use crate::plan::lock::Lock;
+use crate::recipe::Recipe;
+
+/// The size limit of a requirements file and of a `.dockerignore`.
+const MAX_BYTES: u64 = 1 << 20;
+
+/// What to import, and where to write the recipe.
+pub struct ImportJob<'a> {
+    /// A file, `-` for stdin, or the name of an image.
+    pub source: &'a Path,
+    pub out: &'a Path,
+    /// Whether to write the nearest recipe that works, and not one with the source's problems.
+    pub fixed: bool,
+    pub force: bool,
+    /// The values of a Dockerfile's `ARG`s.
+    pub build_args: &'a [(String, String)],
+    /// The Dockerfile's stage to import.
+    pub target: Option<&'a str>,
+}
+
+/// What the user needs to know about the recipe that was written.
+pub struct ImportSummary {
+    pub stack: Stack,
+    /// Whether the recipe should be built with `--as-is`.
+    pub needs_as_is: bool,
+}
+
+impl ImportJob<'_> {
+    /// Writes the recipe and the files that belong beside it.
+    pub async fn run(&self, terminal: &Terminal) -> Result<ImportSummary> {
+        files::refuse_to_overwrite(self.out, self.force)?;
+        let (pasted, embedded) = self.read_source(terminal).await?;
+        let input = Input::of(self.source, &pasted.text)?;
+        if input != Input::Dockerfile && (self.target.is_some() || !self.build_args.is_empty()) {
+            let message = format!("{} is not a Dockerfile", self.source.display());
+            return Err(Error::input(message, "leave out --build-arg and --target"));
+        }
+
+        let own_ignore = if input == Input::Dockerfile { self.own_dockerignore(terminal)? } else { None };
+        let imported = match input {
+            Input::Dockerfile => self.import_dockerfile(&pasted, own_ignore.is_some())?,
+            Input::Requirements => self.import_requirements(pasted)?,
+            Input::Project => requirements::import_project(self.source, self.out, self.aim())?,
+            Input::Report => self.import_report(&pasted, embedded.as_ref(), terminal)?,
+        };
+
+        // This file is written first, so that the recipe can never copy what the Dockerfile ignores.
+        if let Some(patterns) = own_ignore {
+            let path = dockerignore_of(self.out);
+            files::write_atomically(&path, patterns.text.as_bytes())?;
+            let what = format!("{}, a copy of {} that `copy` steps follow", path.display(), patterns.name);
+            terminal.status("Wrote", what);
+        }
+        files::write_atomically(self.out, imported.text.as_bytes())?;
+        let verdict = check::check(&RecipeFile::without_overrides(self.out, false).load_without_lock()?);
+        let needs_as_is = !self.fixed && (input == Input::Report || !verdict.is_possible());
+
+        // The importer reports these problems at the Dockerfile's line, so `check` need not repeat them.
+        let mut reported = vec![Cause::DriverInImage, Cause::GpuHidden, Cause::CudaHomeUnset];
+        reported.retain(|cause| imported.notes.iter().any(|note| note.cause == *cause));
+        for note in imported.notes {
+            terminal.emit(note);
+        }
+        if let Some(lock) = embedded.and_then(|embedded| embedded.lock) {
+            self.write_lock(&lock, terminal)?;
+        }
+        for finding in verdict.findings {
+            if finding.severity <= Severity::Warning && !reported.contains(&finding.cause) {
+                terminal.emit(Finding { severity: Severity::Warning, ..finding });
+            }
+        }
+        Ok(ImportSummary { stack: verdict.stack, needs_as_is })
+    }
+
+    fn aim(&self) -> Aim {
+        if self.fixed { Aim::Fixed } else { Aim::Faithful }
+    }
+
+    /// Returns the source's text. For an image, that is its capture, with its embedded recipe.
+    async fn read_source(&self, terminal: &Terminal) -> Result<(Pasted, Option<Embedded>)> {
+        if dockerfile::has_its_name(self.source) {
+            dockerfile::refuse_too_large(self.source.metadata().map_or(0, |file| file.len()))?;
+        } else if let Some(reference) = image_named(self.source) {
+            let (text, embedded) = inspect_image(&reference, terminal).await?;
+            return Ok((Pasted { name: reference.to_string(), text, overflowed: false }, embedded));
+        }
+        Ok((Pasted::load(self.source)?, None))
+    }
+
+    /// Reads the Dockerfile's own `NAME.dockerignore`, which Docker prefers to `.dockerignore`.
+    fn own_dockerignore(&self, terminal: &Terminal) -> Result<Option<Arc<Source>>> {
+        let from = dockerignore_of(self.source);
+        let to = dockerignore_of(self.out);
+        if !from.exists() {
+            if to.exists() {
+                let message =
+                    format!("`copy` steps follow {}, where the Dockerfile follows .dockerignore", to.display());
+                let fix = "remove it, unless that is what you want";
+                terminal.emit(Finding::warning(Cause::NotCarried, message).fix(fix));
+            }
+            return Ok(None);
+        }
+        let patterns = files::read_source(&from, MAX_BYTES)?;
+        if !files::read_source(&to, MAX_BYTES).is_ok_and(|existing| existing.text == patterns.text) {
+            files::refuse_to_overwrite(&to, self.force)?;
+        }
+        Ok(Some(patterns))
+    }
+
+    fn import_dockerfile(&self, pasted: &Pasted, has_own_ignore: bool) -> Result<Imported> {
+        let request = dockerfile::Request {
+            text: &pasted.text.replace('\r', "\n"),
+            out: self.out,
+            build_args: self.build_args,
+            target: self.target,
+            ignored: &Dockerignore::of_recipe(if has_own_ignore { self.source } else { self.out })?,
+        };
+        dockerfile::import(&request, self.aim())
+    }
+
+    fn import_requirements(&self, pasted: Pasted) -> Result<Imported> {
+        if self.source.is_file() {
+            let source = files::read_source(self.source, MAX_BYTES)?;
+            return requirements::import(&source, Some(self.source), self.out, self.aim());
+        }
+        if !pasted.is_whole() {
+            let fix = "save them in a file, and import that";
+            return Err(Error::input("these requirements are too long for a pipe", fix));
+        }
+        let source = Source { name: pasted.name, text: pasted.text.replace('\r', "\n") };
+        requirements::import(&Arc::new(source), None, self.out, self.aim())
+    }
+
+    fn import_report(&self, pasted: &Pasted, embedded: Option<&Embedded>, terminal: &Terminal) -> Result<Imported> {
+        let text = &pasted.text;
+        if !pasted.is_whole() {
+            let message = format!("{} is so long that its middle was only searched for CUDA's messages", pasted.name);
+            terminal.emit(Finding::warning(Cause::NotCarried, message).fix("pass only the part about the setup"));
+        }
+        let capture = Capture::find(text)?;
+        if capture.as_ref().is_some_and(|capture| !capture.is_whole()) {
+            let message = "the capture is cut short, so the recipe may lack part of it";
+            terminal.emit(Finding::warning(Cause::NotCarried, message).fix("ask for it as a file"));
+        }
+        let seen = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.observed(text));
+        import::import(&Found { seen: &seen, capture: capture.as_ref(), embedded }, self.aim())
+    }
+
+    /// Writes an image's lock beside the recipe, so that every package which the recipe still allows
+    /// keeps its version. An existing lock is replaced only under `--force`.
+    fn write_lock(&self, lock: &Lock, terminal: &Terminal) -> Result<()> {
+        let path = Lock::path_for(self.out);
+        if files::refuse_to_overwrite(&path, self.force).ok_or_log("write the image's lock").is_some() {
+            files::write_atomically(&path, lock.to_text().as_bytes())?;
+            terminal.status("Wrote", path.display().to_string());
+        }
+        Ok(())
+    }
+}
+
+fn dockerignore_of(file: &Path) -> PathBuf {
+    file.with_added_extension("dockerignore")
+}
+
+/// Returns an image's capture, and the recipe and lock that it holds if cudabox built it.
+pub(super) async fn inspect_image(reference: &ImageRef, terminal: &Terminal) -> Result<(String, Option<Embedded>)> {
+    let context = Context::new(terminal, false)?;
+    let id = pull_if_missing(&context, reference).await?;
+    let engine = context.engine().await?;
+    let (capture, texts) =
+        tokio::try_join!(capture::of_image(&context, &id), engine.read_files(&id, &Embedded::PATHS))?;
+
+    let [recipe_path, lock_path] = Embedded::PATHS;
+    let Some(recipe_text) = &texts[0] else { return Ok((capture, None)) };
+    let mut lock = None;
+    if let Some(lock_text) = &texts[1] {
+        files::refuse_dense_toml(lock_path, lock_text)?;
+        lock = Some(Lock::from_text(lock_path, lock_text)?);
+    }
+    Ok((capture, Some(Embedded { recipe: Recipe::from_text(recipe_path, recipe_text)?, lock })))
+}

@@ -1,0 +1,205 @@
+//! Gives each recipe an up-to-date lock, and writes the lock file.
+
+use std::cell::Cell;
+
+use super::docker_hosts::DockerHosts;
+use super::matrix::{self, Matrix};
+use super::pipeline;
+use super::recipe_file::RecipeFile;
+use crate::host::Context;
+use crate::model::{Cause, Error, Result, counted};
+use crate::plan::LockedRecipe;
+use crate::plan::lock::{self, Lock, Update};
+use crate::recipe::Recipe;
+use crate::resolve::{self, Intent, RecipeLocks};
+
+/// More changes would bury the rest of the output, and the lock file's diff shows them all.
+const MAX_CHANGES_SHOWN: usize = 30;
+
+/// What `cudabox lock` is asked to do.
+#[derive(Clone, Copy, PartialEq)]
+pub enum LockMode {
+    /// Locks again, keeping the locked versions where possible.
+    KeepVersions,
+    /// Moves every version to the newest that fits (`--update`).
+    Update,
+    /// Only checks that the lock is up to date (`--locked`).
+    CheckOnly,
+}
+
+/// The result of `cudabox lock`.
+pub struct LockedFile {
+    pub matrix: Matrix,
+    /// The old and the new lock of each possible entry.
+    pub updates: Vec<Result<Update>>,
+    /// The lock file's path, for display.
+    pub path: String,
+}
+
+/// Locks every possible entry of a recipe file, as `cudabox lock` does.
+pub async fn lock_file(context: &Context, file: &RecipeFile, mode: LockMode, as_is: bool) -> Result<LockedFile> {
+    let recipes = match mode {
+        LockMode::KeepVersions => file.load_to_lock(context, Intent::Lock).await?,
+        LockMode::Update => file.load_to_lock(context, Intent::Update).await?,
+        LockMode::CheckOnly => file.load_all()?,
+    };
+    let matrix = Matrix::with_as_is(recipes, as_is, &context.terminal);
+
+    // Only this command writes the lock of a `--set` beside the recipe. Others keep it in the cache.
+    let locks = if file.set.is_empty() { file.locks()? } else { &RecipeLocks::beside(&file.path, &file.set)? };
+    let locker = Locker::new(file, locks, mode == LockMode::CheckOnly);
+    let lock_entry = async |recipe: &Recipe| {
+        let context = context.about(recipe.entry_name());
+        let new = if mode == LockMode::CheckOnly {
+            let lock = locker.up_to_date_lock(&context, recipe).await?;
+            matrix::refuse_impossible(recipe, &context.terminal)?;
+            lock
+        } else {
+            locker.relock(&context, recipe, mode == LockMode::Update).await?
+        };
+        Ok(Update { entry: recipe.entry_name().map(String::from), old: locks.earlier(recipe).cloned(), new })
+    };
+
+    let mut updates = Vec::new();
+    for recipe in matrix.possible() {
+        updates.push(lock_entry(recipe).await);
+    }
+    locker.save(context, &matrix, updates.iter().all(Result::is_ok)).await?;
+    Ok(LockedFile { matrix, updates, path: locks.path().display().to_string() })
+}
+
+/// Refuses a lock from `locks` that no longer matches its recipe. The error names the lock file.
+pub(super) async fn refuse_stale(locks: &RecipeLocks, lock: &Lock, recipe: &Recipe) -> Result<()> {
+    resolve::check_up_to_date(lock, recipe).await.map_err(|mut error| {
+        if error.is(Cause::LockStale) {
+            error.finding.message = format!("{}: {}", locks.path().display(), error.finding.message);
+        }
+        error
+    })
+}
+
+/// Keeps the locks of one recipe file up to date while a command runs.
+pub(super) struct Locker<'a> {
+    file: &'a RecipeFile,
+    locks: &'a RecipeLocks,
+    /// Whether `--locked` forbids changing the lock file.
+    is_read_only: bool,
+    has_changed_file: Cell<bool>,
+}
+
+impl<'a> Locker<'a> {
+    fn new(file: &'a RecipeFile, locks: &'a RecipeLocks, is_read_only: bool) -> Self {
+        Self { file, locks, is_read_only, has_changed_file: Cell::new(false) }
+    }
+
+    pub fn open(file: &'a RecipeFile, is_read_only: bool) -> Result<Self> {
+        Ok(Self::new(file, file.locks()?, is_read_only))
+    }
+
+    /// Whether the lock file now differs from what [`RecipeFile::locks`] returns.
+    pub fn has_changed_file(&self) -> bool {
+        self.has_changed_file.get()
+    }
+
+    /// Locks each possible entry. All locks are saved before anything is built, because a `copy`
+    /// step may copy the lock file.
+    pub async fn lock_all(&self, hosts: &DockerHosts, matrix: &Matrix) -> Result<Vec<Result<LockedRecipe>>> {
+        let recipes = matrix.possible();
+        let job = async |context: &Context, index: usize| self.ensure_lock(context, recipes[index]).await;
+        let locked = hosts.schedule(&recipes, job, |_| true).await;
+        self.save(hosts.first(), matrix, locked.iter().all(Result::is_ok)).await?;
+        Ok(locked)
+    }
+
+    /// Pairs a recipe with its lock, which is made first if it is missing or out of date.
+    pub async fn ensure_lock(&self, context: &Context, recipe: &Recipe) -> Result<LockedRecipe> {
+        let lock = self.up_to_date_lock(context, recipe).await?;
+        Ok(LockedRecipe::new(recipe.clone(), lock))
+    }
+
+    async fn up_to_date_lock(&self, context: &Context, recipe: &Recipe) -> Result<Lock> {
+        let path = self.locks.path();
+        let mut error = match self.locks.earlier(recipe) {
+            Some(lock) => match refuse_stale(self.locks, lock, recipe).await {
+                Ok(()) => {
+                    tracing::debug!(path = %path.display(), entry = recipe.entry_name(), "the lock is up to date");
+                    if !self.is_read_only && recipe.entry.is_some() {
+                        // The lock may be stored under an earlier name of its entry.
+                        self.put(context, recipe, lock).await?;
+                    }
+                    return Ok(lock.clone());
+                }
+                Err(error) => error,
+            },
+            None => {
+                let what = if path.exists() { "no lock for this recipe in" } else { "no lock at" };
+                Error::refused(Cause::LockStale, format!("there is {what} {}", path.display()), "run `cudabox lock`")
+            }
+        };
+        tracing::debug!(entry = recipe.entry_name(), "the lock cannot be used: {error}");
+
+        if !self.is_read_only {
+            return self.relock(context, recipe, false).await;
+        }
+        if !self.file.set.is_empty() {
+            error.finding.fix += " with the same `--set`";
+        }
+        Err(error)
+    }
+
+    /// Stores a lock, and returns whether it differs from the stored one.
+    async fn put(&self, context: &Context, recipe: &Recipe, lock: &Lock) -> Result<bool> {
+        let has_changed = self.locks.put(&context.store, recipe, lock).await?;
+        if has_changed {
+            self.has_changed_file.set(true);
+        }
+        Ok(has_changed)
+    }
+
+    async fn relock(&self, context: &Context, recipe: &Recipe, update: bool) -> Result<Lock> {
+        let terminal = &context.terminal;
+        let earlier = self.locks.earlier(recipe);
+        let lock = pipeline::lock(context, recipe, earlier, update).await?;
+        if !self.put(context, recipe, &lock).await? {
+            terminal.status("Unchanged", self.locks.path().display().to_string());
+            return Ok(lock);
+        }
+
+        terminal.status("Locked", format!("{} ({})", lock.headline(), package_counts(&lock)));
+        // `--update` prints its own summary of the changes.
+        if !update && let Some(earlier) = earlier {
+            let changes = lock::changes(earlier, &lock);
+            for change in changes.iter().take(MAX_CHANGES_SHOWN) {
+                terminal.status("", change.to_string());
+            }
+            if changes.len() > MAX_CHANGES_SHOWN {
+                terminal.status("", format!("and {} more", changes.len() - MAX_CHANGES_SHOWN));
+            }
+        }
+        Ok(lock)
+    }
+
+    /// Saves the lock file. Once every entry has its own lock, the locks of entries that have left
+    /// the matrix are dropped.
+    async fn save(&self, context: &Context, matrix: &Matrix, all_succeeded: bool) -> Result<()> {
+        let is_complete = all_succeeded && !self.is_read_only && self.file.only.is_empty();
+        let entry = if is_complete { matrix.possible().pop().and_then(|recipe| recipe.entry.as_ref()) } else { None };
+        for name in self.locks.save(&context.store, entry).await? {
+            self.has_changed_file.set(true);
+            context.terminal.status("Dropped", format!("{name} from {}", self.locks.path().display()));
+        }
+        Ok(())
+    }
+}
+
+/// Returns a text such as `120 debs, 3 wheels`.
+fn package_counts(lock: &Lock) -> String {
+    let counts = [
+        (lock.debs.len(), "deb"),
+        (lock.wheels.len(), "wheel"),
+        (lock.extensions.len(), "extension"),
+        (lock.files.len() + lock.downloads.len(), "file"),
+    ];
+    let nonzero = counts.iter().filter(|(count, _)| *count > 0);
+    nonzero.map(|(count, noun)| counted(*count, noun)).collect::<Vec<_>>().join(", ")
+}

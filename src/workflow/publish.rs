@@ -1,0 +1,233 @@
+//! Prepares the images of a recipe for a registry, and compares them with what a registry has.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::docker_hosts::DockerHosts;
+use super::matrix::Matrix;
+use super::recipe_file::RecipeFile;
+use super::session::BuildSession;
+use super::verification::{GpuOptions, Verifier};
+use crate::build;
+use crate::host::docker::{Host, Image};
+use crate::host::{Context, Terminal};
+use crate::model::{Cause, Error, Finding, LogError, Result, listed};
+use crate::plan::LockedRecipe;
+use crate::publish::{self, Digest, Push, Registry, Repository, Template, Upload, export};
+use crate::recipe::Recipe;
+use crate::resolve::{self, RecipeLocks};
+use crate::verify::{Report, Status};
+
+/// The number of differing files that are printed for a tag. `--json` lists them all.
+const MAX_DIFFERENCES_SHOWN: usize = 50;
+
+/// Where the images are published.
+pub struct PublishTarget<'a> {
+    pub repository: &'a Repository,
+    pub tags: &'a [Template],
+    pub plain_http: bool,
+    /// Whether the registry is only read, as under `--check`.
+    pub is_read_only: bool,
+}
+
+/// The locked entries that `cudabox publish` works on, and its connections.
+pub struct Publisher<'a> {
+    pub matrix: Matrix,
+    pub hosts: DockerHosts,
+    pub verifier: Verifier,
+    /// The locked recipe of each possible entry.
+    pub entries: Vec<Result<LockedRecipe>>,
+    session: &'a BuildSession,
+    templates: &'a [Template],
+    registry: Registry,
+}
+
+/// A built image, and the tags that it gets in the registry.
+pub struct TaggedImage {
+    pub image: Image,
+    pub tags: Vec<String>,
+}
+
+/// The result of `publish --check` for one image.
+pub struct RegistryComparison {
+    /// What a push would do.
+    pub plan: Push,
+    pub differences: Vec<ChangedPath>,
+    /// Whether every tag names the image that the lock builds.
+    pub is_same: bool,
+    pub summary: String,
+}
+
+/// A file or a configuration key that differs between the built image and the published one.
+#[derive(Serialize)]
+pub struct ChangedPath {
+    name: String,
+    how: String,
+}
+
+impl<'a> Publisher<'a> {
+    /// Reads the recipes, connects to Docker and to the registry, and locks every entry.
+    pub async fn new(
+        session: &'a BuildSession,
+        target: PublishTarget<'a>,
+        hosts: &[Host],
+        gpu: GpuOptions,
+    ) -> Result<Self> {
+        let BuildSession { context, file, .. } = session;
+        let matrix = Matrix::new(session.load(hosts).await?, &context.terminal);
+        matrix.refuse_impossible_single(&context.terminal)?;
+        matrix.possible().into_iter().try_for_each(export::refuse_credentials)?;
+        let (hosts, verifier, registry) = tokio::try_join!(
+            DockerHosts::connect(context, hosts),
+            Verifier::new(context, gpu),
+            Registry::open(context, target.repository, target.plain_http, !target.is_read_only),
+        )?;
+
+        // Tags come from the locks, and all tags must be known before any is moved.
+        let locker = session.locker()?;
+        let entries = locker.lock_all(&hosts, &matrix).await?;
+        let locks = if locker.has_changed_file() { &RecipeLocks::open(&file.path, &file.set)? } else { file.locks()? };
+        refuse_shared_tags(file, locks, target.tags, &matrix, &context.terminal)?;
+        Ok(Self { matrix, hosts, verifier, entries, session, templates: target.tags, registry })
+    }
+
+    pub async fn build(&self, context: &Context, locked: &LockedRecipe) -> Result<TaggedImage> {
+        let tags = publish::tags(self.templates, &locked.recipe, &locked.lock)?;
+        let image = self.session.image_build(locked)?.run(context).await?.image;
+        export::refuse_credentials_in(&image)?;
+        Ok(TaggedImage { image, tags })
+    }
+
+    /// Pushes an image with its SBOM and its report. With `dry_run`, it only plans the push.
+    pub async fn push(
+        &self,
+        context: &Context,
+        locked: &LockedRecipe,
+        tagged: &TaggedImage,
+        report: &Report,
+        dry_run: bool,
+    ) -> Result<Push> {
+        let contents = build::contents(context, &tagged.image).await?;
+        let upload = Upload { context, registry: &self.registry, contents: &contents, tags: &tagged.tags };
+        if dry_run { upload.plan().await } else { upload.push(&locked.recipe, &locked.lock, report).await }
+    }
+
+    /// Compares an image with what each of its tags names in the registry. Each tag is reported as
+    /// soon as it is compared, because listing the differences downloads the published image.
+    pub async fn compare(&self, context: &Context, tagged: &TaggedImage) -> Result<RegistryComparison> {
+        let contents = build::contents(context, &tagged.image).await?;
+        let upload = Upload { context, registry: &self.registry, contents: &contents, tags: &tagged.tags };
+        let plan = upload.plan().await?;
+
+        let mut is_same = true;
+        let mut summary = String::new();
+        let mut differences = Vec::new();
+        let mut compared_digests = Vec::new();
+        for tag in &plan.tags {
+            let name = format!("{}:{}", self.registry.repository, tag.tag);
+            let finding = match tag.was {
+                Some(published) if published == plan.digest => {
+                    let line = format!("{name} is what the lock builds: {published}");
+                    context.terminal.result(&line);
+                    if is_same {
+                        summary = line;
+                    }
+                    continue;
+                }
+                Some(published) => {
+                    if !compared_digests.contains(&published) {
+                        compared_digests.push(published);
+                        differences.extend(list_differences(&upload, &name, published).await?);
+                    }
+                    let message = format!("{name} is {published}, but the lock builds {}", plan.digest);
+                    Finding::error(Cause::ImageDiffers, message).fix(
+                        "publish again if the recipe has changed; a `run` step must write the \
+                         same bytes every time",
+                    )
+                }
+                None => Finding::error(Cause::NotPublished, format!("{name} is not in the registry"))
+                    .fix("publish it, or check `--tag`"),
+            };
+            is_same = false;
+            summary.clone_from(&finding.message);
+            context.terminal.emit(finding);
+        }
+        Ok(RegistryComparison { plan, differences, is_same, summary })
+    }
+}
+
+/// Reports and returns the differences between the upload and the image published as `name`.
+async fn list_differences(upload: &Upload<'_>, name: &str, published: Digest) -> Result<Vec<ChangedPath>> {
+    let terminal = &upload.context.terminal;
+    let Some(differences) = upload.differences(published).await? else {
+        terminal.result(format!("{name} is not a single image"));
+        return Ok(Vec::new());
+    };
+    if differences.is_empty() {
+        terminal.result(format!("{name} has the same files and settings, packed in another way"));
+    }
+    for difference in differences.iter().take(MAX_DIFFERENCES_SHOWN) {
+        terminal.result(difference.to_string());
+    }
+    if differences.len() > MAX_DIFFERENCES_SHOWN {
+        terminal.result(format!("and {} more", differences.len() - MAX_DIFFERENCES_SHOWN));
+    }
+    Ok(differences.into_iter().map(|changed| ChangedPath { name: changed.name, how: changed.how }).collect())
+}
+
+/// Refuses a tag that two picked entries would share. A clash with an entry that is not picked only
+/// gets a warning, because it may be intended, or another CI job may publish that entry.
+fn refuse_shared_tags(
+    file: &RecipeFile,
+    locks: &RecipeLocks,
+    templates: &[Template],
+    matrix: &Matrix,
+    terminal: &Terminal,
+) -> Result<()> {
+    let mut recipes = Vec::new();
+    for draft in file.unfiltered_drafts()? {
+        let read = resolve::as_locked(&[draft], Some(locks)).ok_or_log("read an entry of the matrix");
+        recipes.extend(read.unwrap_or_default());
+    }
+
+    let mut entries_by_tag = BTreeMap::<_, Vec<_>>::new();
+    for recipe in &recipes {
+        // An entry that is not picked may have no lock yet, and then it has no tags either.
+        let Some(lock) = locks.earlier(recipe) else { continue };
+        let tags = publish::tags(templates, recipe, lock).ok_or_log("compute the tags of an entry");
+        for tag in tags.unwrap_or_default() {
+            entries_by_tag.entry(tag).or_default().extend(recipe.entry_name());
+        }
+    }
+
+    let picked: Vec<_> = matrix.possible().into_iter().filter_map(Recipe::entry_name).collect();
+    for (tag, names) in entries_by_tag.iter().filter(|(_, names)| names.len() > 1) {
+        let message = format!("{} would have the same tag, `{tag}`", listed(names, "and"));
+        let fix = "give a --tag that tells them apart, such as `{entry}`";
+        match names.iter().filter(|name| picked.contains(name)).count() {
+            0 => {}
+            1 => terminal.emit(Finding::warning(Cause::BadInput, message).fix(fix)),
+            _ => return Err(Error::input(message, fix)),
+        }
+    }
+    Ok(())
+}
+
+/// Returns the error that keeps an image with this report from being pushed, if there is one.
+pub fn push_blocker(report: &Report, allow_untested: bool, reference: &str) -> Option<Finding> {
+    let message = |status: Status, what: &str| {
+        let checks = report.checks.iter().filter(|check| check.status == status);
+        let names = listed(checks.map(|check| format!("`{}`", check.name)), "and");
+        format!("{reference} is not pushed, since {names} {what}")
+    };
+    if report.count(Status::Failed) > 0 {
+        let finding = Finding::error(Cause::CheckFailed, message(Status::Failed, "failed"));
+        Some(finding.fix("fix the recipe, and publish again"))
+    } else if report.count(Status::NotTested) > 0 && !allow_untested {
+        let finding = Finding::error(Cause::NotTested, message(Status::NotTested, "did not run"));
+        Some(finding.fix("verify on a GPU, here or with --gpu-host, or pass --allow-untested"))
+    } else {
+        None
+    }
+}

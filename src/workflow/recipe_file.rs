@@ -1,0 +1,125 @@
+//! Reads the recipes of one file, with the `--set`, `--only` and `--trust` of the command line.
+
+use std::cell::OnceCell;
+use std::path::{Path, PathBuf};
+
+use super::history::History;
+use crate::host::settings::Settings;
+use crate::host::{Context, Terminal};
+use crate::model::{LogError, Result};
+use crate::recipe::{BaseAnswers, Draft, Grants, ProjectReader, Recipe, Trust};
+use crate::resolve::{self, Intent, RecipeLocks};
+
+/// A recipe file and the overrides that apply to it.
+pub struct RecipeFile {
+    pub path: PathBuf,
+    /// The values of `--set`.
+    pub set: Vec<String>,
+    /// The values of `--only`.
+    pub only: Vec<String>,
+    /// Whether `--trust` was given.
+    is_trusted: bool,
+    /// The lock file, which is parsed on first use.
+    locks: OnceCell<Result<RecipeLocks>>,
+}
+
+impl RecipeFile {
+    pub fn new(path: &Path, set: &[String], only: &[String], is_trusted: bool) -> Self {
+        Self { path: path.to_owned(), set: set.to_vec(), only: only.to_vec(), is_trusted, locks: OnceCell::new() }
+    }
+
+    pub fn without_overrides(path: &Path, is_trusted: bool) -> Self {
+        Self::new(path, &[], &[], is_trusted)
+    }
+
+    /// Returns the locks as they were when this command first read them.
+    pub fn locks(&self) -> Result<&RecipeLocks> {
+        self.locks.get_or_init(|| RecipeLocks::open(&self.path, &self.set)).as_ref().map_err(Clone::clone)
+    }
+
+    /// Returns the locks if they can be read. A command that needs them reports the error later.
+    fn readable_locks(&self) -> Option<&RecipeLocks> {
+        self.locks().ok_or_log("read the lock file")
+    }
+
+    pub(super) fn history(&self, recipe: &Recipe) -> Result<History> {
+        History::of(&self.path, &self.set, recipe)
+    }
+
+    /// Returns the permissions of the recipe or bundle at `path`, under this command's `--trust`.
+    pub(super) fn trust_of(&self, path: &Path) -> Result<Trust> {
+        Trust::new(path, Some(grants(self.is_trusted)))
+    }
+
+    /// Under `--trust`, records the permission to use each outside file that the recipe names.
+    pub(super) fn record_trust(&self) {
+        if !self.is_trusted {
+            return;
+        }
+        // Mistakes in the recipe are reported when the command itself reads it.
+        let drafts = Draft::all(&self.path, &self.set, &self.only, Some(grants(true)));
+        for draft in drafts.ok_or_log("read the recipe for --trust").unwrap_or_default() {
+            draft.read(ProjectReader::default(), &BaseAnswers::default()).log_error("read the recipe for --trust");
+        }
+    }
+
+    fn drafts(&self) -> Result<Vec<Draft>> {
+        self.record_trust();
+        Draft::all(&self.path, &self.set, &self.only, Some(grants(false)))
+    }
+
+    /// Returns every entry of the matrix, including those that `--only` leaves out.
+    pub(super) fn unfiltered_drafts(&self) -> Result<Vec<Draft>> {
+        Draft::all(&self.path, &self.set, &[], Some(grants(false)))
+    }
+
+    /// Returns the only one of `recipes`, or an error that asks the user to pick an entry.
+    pub(super) fn single(&self, recipes: Vec<Recipe>) -> Result<Recipe> {
+        let fix = |first: &Recipe| format!("pick an entry, as in `--only {}`", first.entry_name().unwrap_or_default());
+        Recipe::the_one(recipes, &self.path, fix)
+    }
+
+    /// Reads the recipes for a command that never locks. No image is opened.
+    pub fn load_all(&self) -> Result<Vec<Recipe>> {
+        resolve::as_locked(&self.drafts()?, self.readable_locks())
+    }
+
+    /// Reads the file's only recipe, or the picked entry, for a command that never locks.
+    pub fn load_single(&self) -> Result<Recipe> {
+        self.single(self.load_all()?)
+    }
+
+    /// Reads the recipe for a command that has no `--only`, and so cannot take a matrix.
+    pub(super) fn load_refusing_matrix(&self) -> Result<Recipe> {
+        Recipe::the_one(self.load_all()?, &self.path, |first| {
+            format!("build it, and name an entry's image, such as {}", first.name.reference())
+        })
+    }
+
+    /// Reads the first recipe as it is written, without looking at its lock or its base image.
+    pub(super) fn load_without_lock(&self) -> Result<Recipe> {
+        self.drafts()?[0].read(ProjectReader::default(), &BaseAnswers::default())
+    }
+
+    /// Reads the recipes for a command that may lock them, which can mean opening their bases.
+    pub(super) async fn load_to_lock(&self, context: &Context, intent: Intent) -> Result<Vec<Recipe>> {
+        resolve::read_recipes(context, &self.drafts()?, self.readable_locks(), intent).await
+    }
+
+    /// Reads the recipes for `check`. The settings and Docker are needed only if a recipe leaves its
+    /// OS or its CUDA to its base image, and nothing is pulled.
+    pub async fn load_to_check(&self, terminal: &Terminal) -> Result<Vec<Recipe>> {
+        let drafts = self.drafts()?;
+        if drafts.iter().all(|draft| draft.base().is_none()) {
+            return resolve::as_locked(&drafts, None);
+        }
+        let context = Context::new(terminal, true)?;
+        resolve::read_recipes(&context, &drafts, self.readable_locks(), Intent::Check).await
+    }
+}
+
+/// Returns the record of what the user has allowed recipes to use outside their projects.
+/// `allows_new` is `--trust`.
+fn grants(allows_new: bool) -> Grants {
+    Grants { folder: Settings::load().map(|settings| settings.grants_folder()), allows_new }
+}

@@ -1,0 +1,120 @@
+//! Holds what the commands that may build have in common, and builds and records a recipe's image.
+
+use std::time::Instant;
+
+use indicatif::DecimalBytes;
+
+use super::history::{History, SourceHashes};
+use super::locking::Locker;
+use super::pipeline;
+use super::recipe_file::RecipeFile;
+use crate::build::{self, BuildOptions, Built, Cost};
+use crate::host::docker::Host;
+use crate::host::{Context, Terminal};
+use crate::model::{ImageRef, Result};
+use crate::plan::LockedRecipe;
+use crate::recipe::{Recipe, Trust};
+use crate::resolve::Intent;
+
+/// A recipe file, and the choices that decide how one command locks and builds it.
+pub struct BuildSession {
+    pub context: Context,
+    pub file: RecipeFile,
+    pub options: BuildOptions,
+    /// Whether the lock must already be up to date (`--locked`).
+    pub require_lock: bool,
+    /// Whether the errors of `check` are only warnings (`--as-is`).
+    pub as_is: bool,
+}
+
+impl BuildSession {
+    /// Reads the recipes. A base image is inspected on the first of `hosts`, if there is one.
+    pub(super) async fn load(&self, hosts: &[Host]) -> Result<Vec<Recipe>> {
+        if self.require_lock {
+            return self.file.load_all();
+        }
+        let context = hosts.first().map_or_else(|| self.context.clone(), |host| self.context.on(host));
+        self.file.load_to_lock(&context, Intent::Build).await
+    }
+
+    pub(super) fn locker(&self) -> Result<Locker<'_>> {
+        Locker::open(&self.file, self.require_lock)
+    }
+
+    pub(super) async fn ensure_lock(&self, recipe: &Recipe) -> Result<LockedRecipe> {
+        self.locker()?.ensure_lock(&self.context, recipe).await
+    }
+
+    /// Describes the usual build of one of the file's recipes, under the recipe's own name.
+    pub(super) fn image_build<'a>(&'a self, locked: &'a LockedRecipe) -> Result<ImageBuild<'a>> {
+        Ok(ImageBuild {
+            locked,
+            options: &self.options,
+            tag: locked.recipe.name.reference().clone(),
+            trust: Some(self.file.trust_of(&self.file.path)?),
+            history: Some(self.file.history(&locked.recipe)?),
+            sources: None,
+        })
+    }
+}
+
+/// One image to build under one name.
+pub(super) struct ImageBuild<'a> {
+    pub locked: &'a LockedRecipe,
+    pub options: &'a BuildOptions,
+    pub tag: ImageRef,
+    /// Decides whether the recipe may take the name of another image. It is `None` if the user or
+    /// cudabox chose the name.
+    pub trust: Option<Trust>,
+    /// Where the build is recorded. It is `None` for a bundle's recipe, which has no file.
+    pub history: Option<History>,
+    /// The hashes of the image's sources, if the caller has computed them already.
+    pub sources: Option<SourceHashes>,
+}
+
+impl ImageBuild<'_> {
+    /// Builds the image, records it in the recipe's history, and reports its size and time.
+    pub async fn run(&self, context: &Context) -> Result<Built> {
+        let started = Instant::now();
+        let recipe = &self.locked.recipe;
+        let tag = &self.tag;
+        if let Some(trust) = &self.trust
+            && build::is_someone_elses(context, tag).await?
+        {
+            trust.allow_image_name(tag.as_str()).map_err(|error| error.at(recipe.place("name")))?;
+        }
+
+        // The sources are hashed first, so a file that changes during the build makes the image stale.
+        let sources = match (&self.history, &self.sources) {
+            (Some(history), None) => Some(history.sources(context, self.locked).await?),
+            _ => self.sources.clone(),
+        };
+        let built = pipeline::build(context, self.locked, tag, self.options).await?;
+        if let (Some(history), Some(sources)) = (&self.history, sources) {
+            history.add(&context.store, recipe, sources, tag, &built.image)?;
+        }
+
+        report_costs(&context.terminal, &built.costs);
+        if built.was_fresh {
+            context.terminal.status("Fresh", format!("{tag}: nothing has changed"));
+        } else {
+            let size = DecimalBytes(built.image.size);
+            context.terminal.status("Built", format!("{tag} ({size}) in {} s", started.elapsed().as_secs()));
+        }
+        Ok(built)
+    }
+}
+
+/// Reports the size and the time of each layer that is large or slow enough to matter.
+fn report_costs(terminal: &Terminal, costs: &[Cost]) {
+    const MIN_BYTES: u64 = 100_000;
+    const MIN_SECONDS: f64 = 0.5;
+    let shown: Vec<_> = costs.iter().filter(|cost| cost.bytes >= MIN_BYTES || cost.seconds >= MIN_SECONDS).collect();
+    let width = shown.iter().map(|cost| cost.title.chars().count()).max().unwrap_or_default();
+    for (position, cost) in shown.into_iter().enumerate() {
+        let label = if position == 0 { "Layers" } else { "" };
+        let size = if cost.bytes > 0 { DecimalBytes(cost.bytes).to_string() } else { String::new() };
+        let time = if cost.was_kept { "cached".into() } else { format!("{:.1} s", cost.seconds) };
+        terminal.status(label, format!("{:width$} {size:>10} {time:>8}", cost.title));
+    }
+}

@@ -1,0 +1,174 @@
+//! Finds the image that `verify`, `run` and `shell` work on.
+//!
+//! Their argument names an image or a recipe. A recipe's image is built first if it is stale.
+
+use super::docker_hosts::DockerHosts;
+use super::file_or_image::names_a_file;
+use super::history::{SourceHashes, Staleness};
+use super::matrix::Matrix;
+use super::pull::{pull, pull_if_missing};
+use super::recipe_file::RecipeFile;
+use super::session::BuildSession;
+use super::verification::{GpuOptions, Verification, Verifier};
+use crate::host::Context;
+use crate::host::docker::{Host, Image, ImageId, helper_tag};
+use crate::model::{Error, ImageRef, Result};
+use crate::plan::LockedRecipe;
+use crate::recipe::Recipe;
+
+/// Returns the image in which to run a command. With `no_build`, a recipe's last image is used
+/// even if it is stale.
+pub async fn image_to_run(session: &BuildSession, no_build: bool) -> Result<ImageId> {
+    let BuildSession { context, file, .. } = session;
+    if let Some(reference) = named_image(file)? {
+        return pull_if_missing(context, &reference).await;
+    }
+    let recipes = if no_build { file.load_all()? } else { session.load(&[]).await? };
+    let recipe = with_remembered_as_is(session, file.single(recipes)?)?;
+    let history = file.history(&recipe)?;
+    if no_build {
+        let Some((_, image)) = history.latest(context).await? else {
+            let message = format!("Docker has no image that was built from {}", file.path.display());
+            return Err(Error::input(message, "drop `--no-build`, or run `cudabox build` with the same recipe"));
+        };
+        return Ok(image.id);
+    }
+
+    // Docker is reached first, because locking is wasted without it.
+    context.engine().await?;
+    let locked = session.ensure_lock(&recipe).await?;
+    let sources = history.sources(context, &locked).await?;
+    let image = match history.matching(context, &sources, Staleness::TrackedChange).await? {
+        Some((_, image)) => image,
+        None => rebuild(session, context, &locked, Some(sources)).await?.1,
+    };
+    Ok(image.id)
+}
+
+/// The result of [`verify`].
+pub enum VerifiedSubject<T> {
+    Image(T),
+    /// The recipe's matrix, and a result for each possible entry.
+    Recipe(Matrix, Vec<Result<T>>),
+}
+
+/// Verifies the named image, or the image of each entry of the named recipe. `report` is called as
+/// soon as an image has been verified.
+pub async fn verify<T>(
+    session: &BuildSession,
+    hosts: &[Host],
+    gpu: GpuOptions,
+    report: impl Fn(&Context, Verification) -> T,
+) -> Result<VerifiedSubject<T>> {
+    let context = &session.context;
+    let named = named_image(&session.file)?;
+    let recipes = if named.is_some() { Vec::new() } else { session.load(hosts).await? };
+    let verifier = Verifier::new(context, gpu).await?;
+    let contexts: Vec<_> = match (DockerHosts::connect(context, hosts).await, verifier.gpu_host()) {
+        (Ok(connected), gpu_host) => connected.contexts().chain(gpu_host).cloned().collect(),
+        // A laptop needs no Docker of its own to verify an image elsewhere.
+        (Err(error), Some(gpu_host)) if hosts.is_empty() => {
+            tracing::debug!("only the GPU host is used: {error}");
+            vec![gpu_host.clone()]
+        }
+        (Err(error), _) => return Err(error),
+    };
+
+    if let Some(reference) = named {
+        let pull_on = verifier.gpu_host().unwrap_or(&contexts[0]);
+        let (context, image) = match find_image(&contexts, &reference).await? {
+            Some(found) => found,
+            None => (pull_on, pull(pull_on, &reference).await?),
+        };
+        let verification = verifier.verify(context, &reference, &image).await?;
+        return Ok(VerifiedSubject::Image(report(context, verification)));
+    }
+
+    let recipes = recipes.into_iter().map(|recipe| with_remembered_as_is(session, recipe));
+    let matrix = Matrix::new(recipes.collect::<Result<_>>()?, &context.terminal);
+    let first_host = DockerHosts::single(&contexts[0]);
+    let entries = session.locker()?.lock_all(&first_host, &matrix).await?;
+    let job = async |_: &Context, locked: &LockedRecipe| {
+        let (context, name, image) = up_to_date_image(session, &contexts, locked).await?;
+        let context = context.about(locked.recipe.entry_name());
+        Ok(report(&context, verifier.verify(&context, &name, &image).await?))
+    };
+    Ok(VerifiedSubject::Recipe(matrix, first_host.run_each(&entries, job, |_| true).await))
+}
+
+/// Returns the image that the argument names, or `None` if it names a recipe file.
+fn named_image(file: &RecipeFile) -> Result<Option<ImageRef>> {
+    if names_a_file(&file.path) {
+        return Ok(None);
+    }
+    let reference: ImageRef = file.path.to_string_lossy().parse().map_err(|why| {
+        Error::input(format!("{why}, nor a recipe's file"), "name a recipe, or an image such as `cuda-base:13.0`")
+    })?;
+    for (flag, verb, values) in [("--set", "changes", &file.set), ("--only", "picks from", &file.only)] {
+        if !values.is_empty() {
+            let message = format!("`{flag}` {verb} a recipe, and {reference} is an image");
+            return Err(Error::input(message, format!("drop `{flag}`")));
+        }
+    }
+    Ok(Some(reference))
+}
+
+/// Applies `--as-is`. A recipe that was built with that flag keeps it until the recipe is edited.
+fn with_remembered_as_is(session: &BuildSession, mut recipe: Recipe) -> Result<Recipe> {
+    recipe.as_is = session.as_is || session.file.history(&recipe)?.was_built_as_is(&session.context.store, &recipe);
+    Ok(recipe)
+}
+
+/// Returns the first of `contexts` whose Docker host has the image.
+async fn find_image<'a>(contexts: &'a [Context], reference: &ImageRef) -> Result<Option<(&'a Context, Image)>> {
+    for context in contexts {
+        if let Some(image) = context.engine().await?.image(reference).await? {
+            return Ok(Some((context, image)));
+        }
+    }
+    Ok(None)
+}
+
+/// Returns the first of `contexts` that has an up-to-date image of the recipe, with that image and
+/// its name. If none has one, the image is built on the first.
+async fn up_to_date_image<'a>(
+    session: &BuildSession,
+    contexts: &'a [Context],
+    locked: &LockedRecipe,
+) -> Result<(&'a Context, ImageRef, Image)> {
+    let history = session.file.history(&locked.recipe)?;
+    let mut first_sources = None;
+    for context in contexts {
+        // The hashes include the ids of local base images, which differ from host to host.
+        let sources = history.sources(context, locked).await?;
+        if let Some((build, image)) = history.matching(context, &sources, Staleness::AnyChange).await? {
+            // The result is reported under this name, which another project may have taken since.
+            let tagged = context.engine().await?.image(&build.tag).await?;
+            if tagged.is_some_and(|tagged| tagged.id == image.id) {
+                return Ok((context, build.tag, image));
+            }
+        }
+        first_sources.get_or_insert(sources);
+    }
+    let first = &contexts[0];
+    let (tag, image) = rebuild(session, &first.about(locked.recipe.entry_name()), locked, first_sources).await?;
+    Ok((first, tag, image))
+}
+
+async fn rebuild(
+    session: &BuildSession,
+    context: &Context,
+    locked: &LockedRecipe,
+    sources: Option<SourceHashes>,
+) -> Result<(ImageRef, Image)> {
+    let mut build = session.image_build(locked)?;
+    build.sources = sources;
+    // Trying an override must not move the name that Compose and `docker run` use.
+    if !session.file.set.is_empty() {
+        let name = format!("{}-{}", build.tag, session.file.history(&locked.recipe)?.short_id());
+        build.tag = helper_tag("cudabox-override", &name);
+        build.trust = None;
+    }
+    let built = build.run(context).await?;
+    Ok((build.tag, built.image))
+}

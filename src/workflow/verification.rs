@@ -1,0 +1,130 @@
+//! Runs an image's checks for `build`, `verify` and `publish`, on its own Docker host or on the one
+//! that `--gpu-host` names.
+
+use tokio::sync::Mutex;
+
+use super::probe_compiler::compiler_image;
+use crate::build;
+use crate::host::Context;
+use crate::host::docker::{Host, Image, ImageId, Via, helper_tag};
+use crate::model::{Cause, Error, Finding, ImageRef, Result, Severity, last_lines};
+use crate::plan::LockedRecipe;
+use crate::plan::lock::Lock;
+use crate::recipe::Recipe;
+use crate::verify::{self, Report, Status};
+
+/// Where and how the checks get a GPU.
+pub struct GpuOptions {
+    /// Whether it is a failure that the checks cannot run on a GPU.
+    pub is_required: bool,
+    /// The only method of attaching the GPU that may be tried.
+    pub via: Option<Via>,
+    /// The Docker host to which images are sent for their checks.
+    pub host: Option<Host>,
+}
+
+/// The results of one image's checks.
+pub struct Verification {
+    pub name: ImageRef,
+    /// The image's id on the host that ran the checks.
+    pub id: ImageId,
+    pub report: Report,
+    /// Explains why nothing ran on a GPU, if nothing did.
+    pub gpu_untested: Option<Finding>,
+}
+
+impl Verification {
+    /// Whether no check failed, and a GPU was used if one was required.
+    pub fn is_success(&self) -> bool {
+        self.report.count(Status::Failed) == 0 && !self.gpu_untested.as_ref().is_some_and(Finding::is_error)
+    }
+}
+
+pub struct Verifier {
+    options: GpuOptions,
+    gpu_host: Option<Context>,
+    /// Several hosts may build for one GPU host, and some checks need the GPU to themselves.
+    gpu_host_lock: Mutex<()>,
+    /// The recipes of the nvcc images that came in a bundle.
+    bundled_compilers: Vec<LockedRecipe>,
+}
+
+impl Verifier {
+    /// Connects to the GPU host at once, so that an unreachable host is reported before a build.
+    pub(super) async fn new(context: &Context, options: GpuOptions) -> Result<Self> {
+        let gpu_host = options.host.as_ref().map(|host| context.on(host));
+        if let Some(gpu_host) = &gpu_host {
+            gpu_host.engine().await?;
+        }
+        Ok(Self { options, gpu_host, gpu_host_lock: Mutex::default(), bundled_compilers: Vec::new() })
+    }
+
+    /// Compiles the probes with a bundle's own nvcc images, which need no network.
+    pub(super) fn use_bundled_compilers(&mut self, compilers: Vec<(Recipe, Lock)>) {
+        self.bundled_compilers = compilers.into_iter().map(|(recipe, lock)| LockedRecipe::new(recipe, lock)).collect();
+    }
+
+    pub(super) fn gpu_host(&self) -> Option<&Context> {
+        self.gpu_host.as_ref()
+    }
+
+    /// Verifies an image that is on the context's Docker host.
+    pub async fn verify(&self, context: &Context, name: &ImageRef, image: &Image) -> Result<Verification> {
+        let Some(gpu_host) = &self.gpu_host else { return self.run_checks(context, name, &image.id).await };
+        let _guard = self.gpu_host_lock.lock().await;
+        let mut gpu_host = gpu_host.clone();
+        gpu_host.terminal = context.terminal.clone();
+        let copy = send_image(context, &gpu_host, name, image).await?;
+        self.run_checks(&gpu_host, name, &copy.id).await
+    }
+
+    async fn run_checks(&self, context: &Context, name: &ImageRef, id: &ImageId) -> Result<Verification> {
+        context.terminal.status("Verifying", name.as_str());
+        let report = verify::verify(context, id, self.options.via, async |os, cuda| {
+            compiler_image(context, &self.bundled_compilers, os, cuda).await
+        })
+        .await?;
+        let gpu_untested = self.explain_untested_gpu(name, &report);
+        Ok(Verification { name: name.clone(), id: id.clone(), report, gpu_untested })
+    }
+
+    fn explain_untested_gpu(&self, name: &ImageRef, report: &Report) -> Option<Finding> {
+        let severity = if self.options.is_required {
+            Severity::Error
+        } else if self.options.via.is_some() {
+            Severity::Warning
+        } else {
+            Severity::Note
+        };
+        if let Some(no_gpu) = &report.no_gpu {
+            let finding = Finding::new(severity, Cause::NoGpu, "no GPU could be attached, so nothing has run on one");
+            let fix = format!("run `cudabox verify {name}` on a machine where `nvidia-smi` works");
+            return Some(Finding { output: last_lines(&no_gpu.reasons()), ..finding.fix(fix) });
+        }
+        let why = report.no_probes.as_ref()?;
+        let finding = Finding::new(severity, Cause::NotTested, format!("CUDA was not tried on the GPU: {why}"));
+        Some(finding.fix("fix that problem, or verify this image's `devel` variant"))
+    }
+}
+
+/// Copies an image from one Docker host to another, unless it is there already.
+async fn send_image(from: &Context, to: &Context, name: &ImageRef, image: &Image) -> Result<Image> {
+    let destination = to.engine().await?;
+    let copy = match destination.image(&ImageRef::known(image.id.to_string())).await? {
+        Some(copy) => copy,
+        None => {
+            from.terminal.status("Sending", format!("{name} to {}", destination.host()));
+            // The digest is dropped, because Docker cannot tag an image with one.
+            let mut tag = ImageRef::known(format!("{}:{}", name.repository(), name.tag()));
+            if build::is_someone_elses(to, &tag).await? {
+                tag = helper_tag("cudabox-sent", tag.as_str());
+            }
+            build::load(to, &build::contents(from, image).await?, &tag).await?
+        }
+    };
+    if copy.layers != image.layers {
+        let message = format!("{name} at {} was replaced while it was being sent", destination.host());
+        return Err(Error::external(Cause::Docker, message, "try again"));
+    }
+    Ok(copy)
+}
