@@ -1,4 +1,5 @@
-//! Parses the command line, runs one command, and ends with an exit code and at most one JSON object.
+//! Parses the command line, runs one command, and ends with an exit code and at most one JSON
+//! object.
 
 mod args;
 mod commands;

@@ -74,8 +74,8 @@ impl<'a> LoadedSetup<'a> {
         Ok(Self { setup, recipe: Some(recipe), lock: embedded.and_then(|embedded| embedded.lock) })
     }
 
-    /// Returns the recipe with an up-to-date lock, which is made in memory if necessary. A lock that
-    /// has no recipe uses the recipe of the `other` setup.
+    /// Returns the recipe with an up-to-date lock, which is made in memory if necessary. A lock
+    /// that has no recipe uses the recipe of the `other` setup.
     async fn to_side(&self, label: &str, other: &Self, context: &Context, terminal: &Terminal) -> Result<Side> {
         let setup = self.setup;
         let Some(mut recipe) = self.recipe.as_ref().or(other.recipe.as_ref()).cloned() else {

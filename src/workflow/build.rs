@@ -70,7 +70,7 @@ impl PreparedBuild {
         locked: &LockedRecipe,
         tag: Option<&ImageName>,
     ) -> Result<(ImageRef, Built)> {
-        let mut build = self.session.image_build(locked)?;
+        let mut build = self.session.tagged_build(locked)?;
         if let Some(path) = &self.bundle_path {
             build.trust = Some(self.session.file.trust_of(path)?);
             build.history = None;

@@ -147,7 +147,8 @@ impl DockerHosts {
         results.into_iter().map(|result| result.unwrap_or_else(no_host)).collect()
     }
 
-    /// A worker takes a recipe for another architecture only if no live worker has that architecture.
+    /// A worker takes a recipe for another architecture only if no live worker has that
+    /// architecture.
     fn may_run(&self, worker: usize, recipe: &Recipe, alive: &[usize]) -> bool {
         let is_native = |worker: usize| self.workers[worker].arch == Some(recipe.arch);
         is_native(worker) || !alive.iter().copied().any(is_native)

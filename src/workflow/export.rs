@@ -158,7 +158,7 @@ impl Exporter<'_> {
     }
 
     async fn build(&self, context: &Context, locked: &LockedRecipe) -> Result<Image> {
-        let image = self.session.image_build(locked)?.run(context).await?.image;
+        let image = self.session.tagged_build(locked)?.run(context).await?.image;
         export::refuse_credentials_in(&image)?;
         Ok(image)
     }

@@ -39,7 +39,8 @@ pub struct PastBuild {
 /// Hashes of everything that an image is made from.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SourceHashes {
-    /// A hash of the recipe, its lock, its local bases, and the copied files that git does not ignore.
+    /// A hash of the recipe, its lock, its local bases, and the copied files that git does not
+    /// ignore.
     tracked: CacheKey,
     /// A hash of the names, sizes and times of the other copied files, which may be too large to
     /// read for every command.
@@ -187,7 +188,8 @@ fn hash_sources(text: String, recipe: &Recipe, path: &Path) -> Result<SourceHash
     Ok(SourceHashes { tracked: inputs::key((text, ranks), &inputs)?, ignored: Sha256::of(stamps) })
 }
 
-/// Returns a text that changes whenever the file does. It uses ctime, because mtime can be set back.
+/// Returns a text that changes whenever the file does. It uses ctime, because mtime can be set
+/// back.
 #[cfg(unix)]
 fn file_stamp(metadata: &Metadata) -> String {
     use std::os::unix::fs::MetadataExt;

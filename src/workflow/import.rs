@@ -61,7 +61,8 @@ impl ImportJob<'_> {
             Input::Report => self.import_report(&pasted, embedded.as_ref(), terminal)?,
         };
 
-        // This file is written first, so that the recipe can never copy what the Dockerfile ignores.
+        // This file is written first, so that the recipe can never copy what the Dockerfile
+        // ignores.
         if let Some(patterns) = own_ignore {
             let path = dockerignore_of(self.out);
             files::write_atomically(&path, patterns.text.as_bytes())?;
@@ -72,7 +73,8 @@ impl ImportJob<'_> {
         let verdict = check::check(&RecipeFile::without_overrides(self.out, false).load_without_lock()?);
         let needs_as_is = !self.fixed && (input == Input::Report || !verdict.is_possible());
 
-        // The importer reports these problems at the Dockerfile's line, so `check` need not repeat them.
+        // The importer reports these problems at the Dockerfile's line, so `check` need not repeat
+        // them.
         let mut reported = vec![Cause::DriverInImage, Cause::GpuHidden, Cause::CudaHomeUnset];
         reported.retain(|cause| imported.notes.iter().any(|note| note.cause == *cause));
         for note in imported.notes {
@@ -163,8 +165,8 @@ impl ImportJob<'_> {
         import::import(&Found { seen: &seen, capture: capture.as_ref(), embedded }, self.aim())
     }
 
-    /// Writes an image's lock beside the recipe, so that every package which the recipe still allows
-    /// keeps its version. An existing lock is replaced only under `--force`.
+    /// Writes an image's lock beside the recipe, so that every package which the recipe still
+    /// allows keeps its version. An existing lock is replaced only under `--force`.
     fn write_lock(&self, lock: &Lock, terminal: &Terminal) -> Result<()> {
         let path = Lock::path_for(self.out);
         if files::refuse_to_overwrite(&path, self.force).ok_or_log("write the image's lock").is_some() {

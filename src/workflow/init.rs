@@ -85,7 +85,8 @@ fn complete(choices: &InitChoices, requested: &Recipe, machine_os: Option<&'stat
     }
 
     if choices.cuda.is_none() && verdict.is_possible() {
-        // The driver's own CUDA is preferred, because even code compiled without `-arch` runs on it.
+        // The driver's own CUDA is preferred, because even code compiled without `-arch` runs on
+        // it.
         let newest = verdict.stack.toolkit().version.series();
         let drivers = || requested.targets.iter().filter_map(|target| target.driver.as_ref());
         let native = ToolkitRelease::series().find(|row| !drivers().any(|driver| driver.is_below(&row.driver_branch)));

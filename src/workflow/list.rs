@@ -183,7 +183,8 @@ impl ListFilter {
         let cuda = self.recipe.cuda.toolkits[0].version.version();
         let fits = |build: &&FrameworkBuild| {
             (self.matches_version(&build.version) || self.name.eq_ignore_ascii_case(&build.variant))
-                // A wheel brings its own CUDA, so only the major version has to match the toolkit's.
+                // A wheel brings its own CUDA, so only the major version has to match the
+                // toolkit's.
                 && cuda.is_none_or(|cuda| cuda.major() == build.cuda.major())
                 && python.as_ref().is_none_or(|python| (&build.python_min..=&build.python_max).contains(&python))
                 && check::build_runs(&self.recipe, build)

@@ -45,9 +45,10 @@ pub async fn lock_file(context: &Context, file: &RecipeFile, mode: LockMode, as_
     };
     let matrix = Matrix::with_as_is(recipes, as_is, &context.terminal);
 
-    // Only this command writes the lock of a `--set` beside the recipe. Others keep it in the cache.
+    // Only this command writes the lock of a `--set` beside the recipe. Others keep it in the
+    // cache.
     let locks = if file.set.is_empty() { file.locks()? } else { &RecipeLocks::beside(&file.path, &file.set)? };
-    let locker = Locker::new(file, locks, mode == LockMode::CheckOnly);
+    let locker = RecipeLocker::new(file, locks, mode == LockMode::CheckOnly);
     let lock_entry = async |recipe: &Recipe| {
         let context = context.about(recipe.entry_name());
         let new = if mode == LockMode::CheckOnly {
@@ -79,7 +80,7 @@ pub(super) async fn refuse_stale(locks: &RecipeLocks, lock: &Lock, recipe: &Reci
 }
 
 /// Keeps the locks of one recipe file up to date while a command runs.
-pub(super) struct Locker<'a> {
+pub(super) struct RecipeLocker<'a> {
     file: &'a RecipeFile,
     locks: &'a RecipeLocks,
     /// Whether `--locked` forbids changing the lock file.
@@ -87,7 +88,7 @@ pub(super) struct Locker<'a> {
     has_changed_file: Cell<bool>,
 }
 
-impl<'a> Locker<'a> {
+impl<'a> RecipeLocker<'a> {
     fn new(file: &'a RecipeFile, locks: &'a RecipeLocks, is_read_only: bool) -> Self {
         Self { file, locks, is_read_only, has_changed_file: Cell::new(false) }
     }

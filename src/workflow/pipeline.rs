@@ -12,7 +12,8 @@ use crate::plan::{BuildPlan, LockedRecipe};
 use crate::recipe::Recipe;
 use crate::resolve::{self, BackendAnswer, BackendQuery, Resolver, SdistSandbox};
 
-/// Locks a recipe. The versions of an `earlier` lock are kept where possible, unless `update` is set.
+/// Locks a recipe. The versions of an `earlier` lock are kept where possible, unless `update` is
+/// set.
 pub async fn lock(context: &Context, recipe: &Recipe, earlier: Option<&Lock>, update: bool) -> Result<Lock> {
     resolve::lock(Resolver { context, sandbox: &DockerSandbox }, recipe, earlier, update).await
 }

@@ -32,7 +32,7 @@ pub struct PublishTarget<'a> {
 }
 
 /// The locked entries that `cudabox publish` works on, and its connections.
-pub struct Publisher<'a> {
+pub struct PreparedPublish<'a> {
     pub matrix: Matrix,
     pub hosts: DockerHosts,
     pub verifier: Verifier,
@@ -66,7 +66,7 @@ pub struct ChangedPath {
     how: String,
 }
 
-impl<'a> Publisher<'a> {
+impl<'a> PreparedPublish<'a> {
     /// Reads the recipes, connects to Docker and to the registry, and locks every entry.
     pub async fn new(
         session: &'a BuildSession,
@@ -94,7 +94,7 @@ impl<'a> Publisher<'a> {
 
     pub async fn build(&self, context: &Context, locked: &LockedRecipe) -> Result<TaggedImage> {
         let tags = publish::tags(self.templates, &locked.recipe, &locked.lock)?;
-        let image = self.session.image_build(locked)?.run(context).await?.image;
+        let image = self.session.tagged_build(locked)?.run(context).await?.image;
         export::refuse_credentials_in(&image)?;
         Ok(TaggedImage { image, tags })
     }

@@ -106,8 +106,8 @@ impl RecipeFile {
         resolve::read_recipes(context, &self.drafts()?, self.readable_locks(), intent).await
     }
 
-    /// Reads the recipes for `check`. The settings and Docker are needed only if a recipe leaves its
-    /// OS or its CUDA to its base image, and nothing is pulled.
+    /// Reads the recipes for `check`. The settings and Docker are needed only if a recipe leaves
+    /// its OS or its CUDA to its base image, and nothing is pulled.
     pub async fn load_to_check(&self, terminal: &Terminal) -> Result<Vec<Recipe>> {
         let drafts = self.drafts()?;
         if drafts.iter().all(|draft| draft.base().is_none()) {

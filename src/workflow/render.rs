@@ -78,7 +78,8 @@ impl<'a> DockerfileRenderer<'a> {
         Err(Error::refused(Cause::LockStale, message, LOCK_FIRST))
     }
 
-    /// Refuses a CUDA version such as 12.9.1, which only a lock can pin. Under `--no-lock` it warns.
+    /// Refuses a CUDA version such as 12.9.1, which only a lock can pin. Under `--no-lock` it
+    /// warns.
     fn check_exact_version(&self, recipe: &Recipe, terminal: &Terminal) -> Result<()> {
         let from_apt = recipe.cuda.toolkits.iter().filter(|toolkit| toolkit.from == InstallMethod::Nvidia);
         let mut versions = from_apt.filter_map(|toolkit| toolkit.version.version());

@@ -5,7 +5,7 @@ use std::time::Instant;
 use indicatif::DecimalBytes;
 
 use super::history::{History, SourceHashes};
-use super::locking::Locker;
+use super::locking::RecipeLocker;
 use super::pipeline;
 use super::recipe_file::RecipeFile;
 use crate::build::{self, BuildOptions, Built, Cost};
@@ -37,8 +37,8 @@ impl BuildSession {
         self.file.load_to_lock(&context, Intent::Build).await
     }
 
-    pub(super) fn locker(&self) -> Result<Locker<'_>> {
-        Locker::open(&self.file, self.require_lock)
+    pub(super) fn locker(&self) -> Result<RecipeLocker<'_>> {
+        RecipeLocker::open(&self.file, self.require_lock)
     }
 
     pub(super) async fn ensure_lock(&self, recipe: &Recipe) -> Result<LockedRecipe> {
@@ -46,8 +46,8 @@ impl BuildSession {
     }
 
     /// Describes the usual build of one of the file's recipes, under the recipe's own name.
-    pub(super) fn image_build<'a>(&'a self, locked: &'a LockedRecipe) -> Result<ImageBuild<'a>> {
-        Ok(ImageBuild {
+    pub(super) fn tagged_build<'a>(&'a self, locked: &'a LockedRecipe) -> Result<TaggedBuild<'a>> {
+        Ok(TaggedBuild {
             locked,
             options: &self.options,
             tag: locked.recipe.name.reference().clone(),
@@ -59,7 +59,7 @@ impl BuildSession {
 }
 
 /// One image to build under one name.
-pub(super) struct ImageBuild<'a> {
+pub(super) struct TaggedBuild<'a> {
     pub locked: &'a LockedRecipe,
     pub options: &'a BuildOptions,
     pub tag: ImageRef,
@@ -72,7 +72,7 @@ pub(super) struct ImageBuild<'a> {
     pub sources: Option<SourceHashes>,
 }
 
-impl ImageBuild<'_> {
+impl TaggedBuild<'_> {
     /// Builds the image, records it in the recipe's history, and reports its size and time.
     pub async fn run(&self, context: &Context) -> Result<Built> {
         let started = Instant::now();
@@ -84,7 +84,8 @@ impl ImageBuild<'_> {
             trust.allow_image_name(tag.as_str()).map_err(|error| error.at(recipe.place("name")))?;
         }
 
-        // The sources are hashed first, so a file that changes during the build makes the image stale.
+        // The sources are hashed first, so a file that changes during the build makes the image
+        // stale.
         let sources = match (&self.history, &self.sources) {
             (Some(history), None) => Some(history.sources(context, self.locked).await?),
             _ => self.sources.clone(),

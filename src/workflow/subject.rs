@@ -161,7 +161,7 @@ async fn rebuild(
     locked: &LockedRecipe,
     sources: Option<SourceHashes>,
 ) -> Result<(ImageRef, Image)> {
-    let mut build = session.image_build(locked)?;
+    let mut build = session.tagged_build(locked)?;
     build.sources = sources;
     // Trying an override must not move the name that Compose and `docker run` use.
     if !session.file.set.is_empty() {

@@ -25,7 +25,8 @@ pub struct InitArgs {
     /// The NVIDIA driver that the image must run on, instead of this machine's
     #[arg(long, value_name = "VERSION")]
     driver: Option<String>,
-    /// The image's operating system [default: this machine's if it fits, else the nearest that does]
+    /// The image's operating system [default: this machine's if it fits, else the nearest that
+    /// does]
     #[arg(long)]
     os: Option<String>,
     /// The CUDA version [default: the newest that the GPUs and the driver fully support]

@@ -14,7 +14,7 @@ use crate::host::{Context, Terminal};
 use crate::model::{Result, counted};
 use crate::plan::LockedRecipe;
 use crate::publish::{Push, Repository, Template};
-use crate::workflow::publish::{PublishTarget, Publisher, TaggedImage, push_blocker};
+use crate::workflow::publish::{PreparedPublish, PublishTarget, TaggedImage, push_blocker};
 
 #[derive(clap::Args)]
 pub struct PublishArgs {
@@ -65,18 +65,18 @@ pub async fn run(args: &PublishArgs, terminal: &Terminal) -> Result<Outcome<Matr
     session.require_lock |= args.check;
     let target =
         PublishTarget { repository: &args.to, tags: &args.tag, plain_http: args.plain_http, is_read_only: args.check };
-    let publisher = Publisher::new(&session, target, &args.hosts.list, args.gpu.options()).await?;
+    let prepared = PreparedPublish::new(&session, target, &args.hosts.list, args.gpu.options()).await?;
 
     let job = async |context: &Context, locked: &LockedRecipe| {
-        let tagged = publisher.build(context, locked).await?;
+        let tagged = prepared.build(context, locked).await?;
         let outcome = if args.check {
-            compare(args, &publisher, context, &tagged).await?
+            compare(args, &prepared, context, &tagged).await?
         } else {
-            verify_and_push(args, &publisher, context, locked, &tagged).await?
+            verify_and_push(args, &prepared, context, locked, &tagged).await?
         };
         Ok(outcome.map(|image| PublishJson { images: image.into_list(), stack: locked.lock.versions() }))
     };
-    let results = publisher.hosts.run_each(&publisher.entries, job, Outcome::is_success).await;
+    let results = prepared.hosts.run_each(&prepared.entries, job, Outcome::is_success).await;
     let success_label = if args.check {
         "same"
     } else if args.dry_run {
@@ -84,7 +84,7 @@ pub async fn run(args: &PublishArgs, terminal: &Terminal) -> Result<Outcome<Matr
     } else {
         "published"
     };
-    summarize(&publisher.matrix, results, success_label, terminal)
+    summarize(&prepared.matrix, results, success_label, terminal)
 }
 
 /// Returns the JSON of an image under its first tag in the registry.
@@ -94,11 +94,11 @@ fn image_json(args: &PublishArgs, tagged: &TaggedImage) -> ImageJson {
 
 async fn compare(
     args: &PublishArgs,
-    publisher: &Publisher<'_>,
+    prepared: &PreparedPublish<'_>,
     context: &Context,
     tagged: &TaggedImage,
 ) -> Result<Outcome<ImageJson>> {
-    let comparison = publisher.compare(context, tagged).await?;
+    let comparison = prepared.compare(context, tagged).await?;
     let publication = PublicationJson {
         published: comparison.is_same,
         digest: Some(comparison.plan.digest),
@@ -112,13 +112,13 @@ async fn compare(
 
 async fn verify_and_push(
     args: &PublishArgs,
-    publisher: &Publisher<'_>,
+    prepared: &PreparedPublish<'_>,
     context: &Context,
     locked: &LockedRecipe,
     tagged: &TaggedImage,
 ) -> Result<Outcome<ImageJson>> {
     let terminal = &context.terminal;
-    let verification = publisher.verifier.verify(context, locked.recipe.name.reference(), &tagged.image).await?;
+    let verification = prepared.verifier.verify(context, locked.recipe.name.reference(), &tagged.image).await?;
     checks::print(terminal, &verification);
     let report = verification.report;
     let mut image = image_json(args, tagged);
@@ -128,7 +128,7 @@ async fn verify_and_push(
     let mut publication = PublicationJson::default();
     let mut summary = String::new();
     if may_push || args.dry_run {
-        let push = publisher.push(context, locked, tagged, &report, args.dry_run).await?;
+        let push = prepared.push(context, locked, tagged, &report, args.dry_run).await?;
         print_push(terminal, args, &push);
         summary = format!("{}@{}", image.reference, push.digest);
         publication = PublicationJson {
