@@ -3,6 +3,7 @@
 mod compression;
 pub mod deb;
 pub mod installed;
+mod openpgp;
 pub mod tar_entries;
 pub mod wheel;
 

@@ -1,10 +1,6 @@
 //! Which signatures count. Trust is a list of fingerprints; the keys' bytes may come from anywhere.
 
-use pgp::composed::{CleartextSignedMessage, Deserializable, SignedPublicKey};
-use pgp::crypto::hash::HashAlgorithm;
-use pgp::packet::{Packet, PacketParser, Signature, SignatureType};
-use pgp::types::{KeyDetails, Tag};
-
+use crate::formats::openpgp::{Certificate, Cleartext, Failure, Key, Signature};
 use crate::model::facts::Family;
 
 /// The archive, security and release keys of Debian 11 to 13, from `debian-archive-keyring`.
@@ -31,24 +27,16 @@ pub fn distro_fingerprints(family: Family) -> &'static [&'static str] {
 }
 
 #[derive(Clone, Default)]
-pub struct Keyring(pub(super) Vec<SignedPublicKey>);
+pub struct Keyring(pub(super) Vec<Certificate>);
 
 impl Keyring {
     /// Every key in a binary or armoured file, which may be several armoured files in a row.
     pub fn read(bytes: &[u8]) -> Self {
-        const END: &str = "-----END PGP PUBLIC KEY BLOCK-----";
-        let Ok(text) = std::str::from_utf8(bytes) else {
-            // Ubuntu's keyring has gpg's own trust packets between each key and its self-signature.
-            let packets = PacketParser::new(bytes).flatten().filter(|packet| !matches!(packet, Packet::Trust(_)));
-            return Self(SignedPublicKey::from_packets(packets.map(Ok).peekable()).flatten().collect());
-        };
-        let blocks = text.trim_start_matches('\u{feff}').split_inclusive(END);
-        let parsed = blocks.filter_map(|block| SignedPublicKey::from_armor_many(block.trim_start().as_bytes()).ok());
-        Self(parsed.flat_map(|(keys, _)| keys).flatten().collect())
+        Self(Certificate::read_all(bytes))
     }
 
     pub fn only(mut self, fingerprints: &[&str]) -> Self {
-        self.0.retain(|key| fingerprints.contains(&hex::encode_upper(key.fingerprint().as_bytes()).as_str()));
+        self.0.retain(|key| fingerprints.contains(&hex::encode_upper(&key.primary.fingerprint).as_str()));
         self
     }
 
@@ -61,86 +49,86 @@ impl Keyring {
     }
 
     pub fn armoured(&self) -> Option<String> {
-        self.0.first()?.to_armored_string(Default::default()).ok()
+        self.0.first().map(Certificate::armoured)
     }
 
     /// The text of a clear-signed file, if a live key of this ring signed it with a sound hash.
     pub fn verify(&self, signed: &[u8], now: jiff::Timestamp) -> Result<String, String> {
         let message = parse(signed)?;
-        let text = message.signed_text();
-        let mut objection = "no trusted key has signed it";
-        // Signatures of other types do not cover the text.
-        let over_text = |it: &&Signature| matches!(it.typ(), Some(SignatureType::Text | SignatureType::Binary));
-        for signature in message.signatures().iter().filter(over_text) {
+        let mut objection = "no trusted key has signed it".to_owned();
+        for signature in message.signatures() {
             for key in &self.0 {
-                let mut live = true;
-                if signature.verify(&key.primary_key, text.as_bytes()).is_err() {
-                    let subkey = key.public_subkeys.iter().find(|subkey| {
-                        signature.verify(&subkey.key, text.as_bytes()).is_ok()
-                            && subkey.verify_bindings(&key.primary_key).is_ok()
-                    });
-                    let Some(subkey) = subkey else { continue };
-                    live = is_live(&subkey.key, subkey.signatures.iter(), now);
-                }
-                live &= is_sound(key, now);
-                if matches!(
-                    signature.hash_alg(),
-                    None | Some(HashAlgorithm::Md5 | HashAlgorithm::Sha1 | HashAlgorithm::Ripemd160)
-                ) {
-                    objection = "its signature uses a broken hash";
-                } else if !live {
-                    objection = "the key that signed it has expired or been revoked";
-                } else if has_expired(signature, now) {
-                    objection = "its signature has expired";
-                } else {
-                    return Ok(text.replace("\r\n", "\n"));
-                }
+                objection = match signer_is_live(&message, signature, key, now) {
+                    Err(Failure::Invalid) => continue,
+                    _ if signature.has_weak_hash() => "its signature uses a broken hash".into(),
+                    Err(Failure::Unsupported(algorithm)) => format!(
+                        "its signature or key uses {algorithm}, which cudabox cannot check \
+                         (RSA and Ed25519 with SHA256 or SHA512 work)"
+                    ),
+                    Ok(false) => "the key that signed it has expired or been revoked".into(),
+                    Ok(true) if has_ended(signature.created.unwrap_or(0), signature.lifetime, now) => {
+                        "its signature has expired".into()
+                    }
+                    Ok(true) => return Ok(message.text()),
+                };
             }
         }
-        Err(objection.into())
+        Err(objection)
     }
 }
 
 /// The text of a clear-signed file, taken on trust: good only for finding the keys.
 pub fn unverified_text(signed: &[u8]) -> Result<String, String> {
-    Ok(parse(signed)?.signed_text().replace("\r\n", "\n"))
+    Ok(parse(signed)?.text())
 }
 
-fn parse(signed: &[u8]) -> Result<CleartextSignedMessage, String> {
-    CleartextSignedMessage::from_armor(signed).map(|(message, _)| message).map_err(|_| "it is not a signed file".into())
+fn parse(signed: &[u8]) -> Result<Cleartext, String> {
+    Cleartext::parse(signed).ok_or_else(|| "it is not a signed file".into())
+}
+
+/// Fails unless `key` or one of its subkeys made the signature.
+fn signer_is_live(
+    message: &Cleartext,
+    signature: &Signature,
+    key: &Certificate,
+    now: jiff::Timestamp,
+) -> Result<bool, Failure> {
+    let mut verdict = message.verify(signature, &key.primary).map(|()| true);
+    for subkey in &key.subkeys {
+        if verdict.is_ok() {
+            break;
+        }
+        match message.verify(signature, &subkey.key).and_then(|()| subkey.bindings(&key.primary)) {
+            Ok(bindings) => verdict = Ok(is_live(&subkey.key, &bindings, now)),
+            Err(Failure::Invalid) => {}
+            Err(unsupported) => verdict = Err(unsupported),
+        }
+    }
+    let is_live = verdict?;
+    if is_sound(key, now) {
+        return Ok(is_live);
+    }
+    // A key whose self-signature cannot be checked must not be reported as expired.
+    let unsupported = key.self_signatures().filter_map(Result::err).find(|failure| *failure != Failure::Invalid);
+    unsupported.map_or(Ok(false), Err)
 }
 
 /// Signed by itself, and neither revoked nor expired.
-pub(super) fn is_sound(key: &SignedPublicKey, now: jiff::Timestamp) -> bool {
-    key.details.revocation_signatures.is_empty() && is_live(key, self_signatures(key), now)
-}
-
-/// Checked, because the key's bytes come from the server whose signature is in question.
-fn self_signatures(key: &SignedPublicKey) -> impl Iterator<Item = &Signature> + Clone {
-    let primary = &key.primary_key;
-    let of_users = key.details.users.iter().flat_map(move |user| {
-        user.signatures.iter().filter(move |it| it.verify_certification(primary, Tag::UserId, &user.id).is_ok())
-    });
-    of_users.chain(key.details.direct_signatures.iter().filter(move |it| it.verify_key(primary).is_ok()))
-}
-
-fn has_expired(signature: &Signature, now: jiff::Timestamp) -> bool {
-    let lifetime = signature.signature_expiration_time().and_then(|lifetime| lifetime.as_secs()).map_or(0, i64::from);
-    let created = signature.created().map_or(0, |created| i64::from(created.as_secs()));
-    lifetime != 0 && now.as_second() >= created + lifetime
+///
+/// The self-signatures are checked, because the key's bytes come from the server whose signature
+/// is in question. They may use SHA-1, as NVIDIA's key and Ubuntu's key of 2012 do.
+pub(super) fn is_sound(key: &Certificate, now: jiff::Timestamp) -> bool {
+    let self_signatures: Vec<_> = key.self_signatures().flatten().collect();
+    !key.is_revoked() && is_live(&key.primary, &self_signatures, now)
 }
 
 /// The newest of the signatures that bind a key says how long it lasts.
-fn is_live<'a>(
-    key: &impl KeyDetails,
-    bindings: impl Iterator<Item = &'a Signature> + Clone,
-    now: jiff::Timestamp,
-) -> bool {
-    let revoked = bindings.clone().any(|signature| signature.typ() == Some(SignatureType::SubkeyRevocation));
-    let newest = bindings.max_by_key(|signature| (signature.created(), signature.key_expiration_time().is_some()));
-    let lifetime =
-        newest.and_then(Signature::key_expiration_time).and_then(|lifetime| lifetime.as_secs()).map_or(0, i64::from);
-    newest.is_some()
-        && !revoked
-        && (lifetime == 0 || now.as_second() < i64::from(key.created_at().as_secs()) + lifetime)
+fn is_live(key: &Key, bindings: &[&Signature], now: jiff::Timestamp) -> bool {
+    let is_revoked = bindings.iter().any(|signature| signature.revokes_subkey());
+    let newest = bindings.iter().max_by_key(|signature| (signature.created, signature.key_lifetime.is_some()));
+    !is_revoked && newest.is_some_and(|newest| !has_ended(key.created, newest.key_lifetime, now))
+}
+
+fn has_ended(created: u32, lifetime: Option<u32>, now: jiff::Timestamp) -> bool {
+    lifetime.is_some_and(|seconds| seconds != 0 && now.as_second() >= i64::from(created) + i64::from(seconds))
 }

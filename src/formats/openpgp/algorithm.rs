@@ -1,0 +1,176 @@
+//! Hands OpenPGP's keys and signatures to `ring` in the encodings that it takes.
+
+use ring::digest;
+use ring::signature::{self, RsaPublicKeyComponents, UnparsedPublicKey};
+
+use super::packet::Reader;
+use super::{Failure, Key};
+
+// Public-key algorithms (RFC 9580, section 9.1).
+const RSA: u8 = 1;
+const RSA_SIGN_ONLY: u8 = 3;
+const DSA: u8 = 17;
+const ECDSA: u8 = 19;
+const EDDSA_LEGACY: u8 = 22;
+const ED25519: u8 = 27;
+const ED448: u8 = 28;
+
+// Hash algorithms (section 9.5).
+const MD5: u8 = 1;
+const SHA1: u8 = 2;
+const RIPEMD160: u8 = 3;
+const SHA256: u8 = 8;
+const SHA384: u8 = 9;
+const SHA512: u8 = 10;
+const SHA224: u8 = 11;
+const SHA3_256: u8 = 12;
+const SHA3_512: u8 = 14;
+
+const HASH_NAMES: [(u8, &str); 9] = [
+    (MD5, "MD5"),
+    (SHA1, "SHA1"),
+    (RIPEMD160, "RIPEMD160"),
+    (SHA256, "SHA256"),
+    (SHA384, "SHA384"),
+    (SHA512, "SHA512"),
+    (SHA224, "SHA224"),
+    (SHA3_256, "SHA3-256"),
+    (SHA3_512, "SHA3-512"),
+];
+
+pub fn is_hash_name(name: &str) -> bool {
+    HASH_NAMES.iter().any(|(_, known)| known.eq_ignore_ascii_case(name))
+}
+
+pub fn is_weak_hash(hash: u8) -> bool {
+    matches!(hash, MD5 | SHA1 | RIPEMD160)
+}
+
+/// How many bytes of salt a version 6 signature has with this hash.
+pub fn salt_length(hash: u8) -> Option<usize> {
+    match hash {
+        SHA224 | SHA256 | SHA3_256 => Some(16),
+        SHA384 => Some(24),
+        SHA512 | SHA3_512 => Some(32),
+        _ => None,
+    }
+}
+
+/// A signature's value with the exact number of bits before each integer, if it consists of them.
+pub fn normalised(algorithm: u8, value: &[u8]) -> Option<Vec<u8>> {
+    let count = match algorithm {
+        RSA | RSA_SIGN_ONLY => 1,
+        DSA | ECDSA | EDDSA_LEGACY => 2,
+        _ => return None,
+    };
+    let (mut reader, mut bytes) = (Reader(value), Vec::new());
+    for _ in 0..count {
+        let digits = reader.integer()?;
+        let bits = digits.first().map_or(0, |first| digits.len() * 8 - first.leading_zeros() as usize);
+        bytes.extend(u16::try_from(bits).ok()?.to_be_bytes());
+        bytes.extend(digits);
+    }
+    Some(bytes)
+}
+
+/// Checks the signature `value` over `message`, which is not hashed yet.
+pub fn verify(key: &Key, hash: u8, message: &[u8], value: &[u8]) -> Result<(), Failure> {
+    let (mut material, mut value) = (Reader(&key.material), Reader(value));
+    match key.algorithm {
+        RSA | RSA_SIGN_ONLY => {
+            let (n, e) = (integer(&mut material)?, integer(&mut material)?);
+            rsa(RsaPublicKeyComponents { n, e }, hash, message, integer(&mut value)?)
+        }
+        ECDSA | EDDSA_LEGACY => {
+            let curve = curve_name(material.counted(1).ok_or(Failure::Invalid)?);
+            let (point, r, s) = (integer(&mut material)?, integer(&mut value)?, integer(&mut value)?);
+            match (key.algorithm, curve.as_str(), point) {
+                (ECDSA, ..) => ecdsa(&curve, point, hash, message, [r, s]),
+                (_, "Ed25519", [0x40, point @ ..]) => {
+                    ed25519(point, hash, message, &[padded(r, 32)?, padded(s, 32)?].concat())
+                }
+                _ => Err(unsupported(&format!("EdDSA on {curve}"), hash)),
+            }
+        }
+        ED25519 => ed25519(material.0, hash, message, value.0),
+        DSA => Err(unsupported("DSA", hash)),
+        ED448 => Err(unsupported("Ed448", hash)),
+        other => Err(unsupported(&format!("public-key algorithm {other}"), hash)),
+    }
+}
+
+fn rsa(key: RsaPublicKeyComponents<&[u8]>, hash: u8, message: &[u8], value: &[u8]) -> Result<(), Failure> {
+    let bits = key.n.len() * 8;
+    let scheme = match (hash, bits) {
+        (SHA1, 1024..=8192) => &signature::RSA_PKCS1_1024_8192_SHA1_FOR_LEGACY_USE_ONLY,
+        (SHA256, 1024..=8192) => &signature::RSA_PKCS1_1024_8192_SHA256_FOR_LEGACY_USE_ONLY,
+        (SHA384, 2048..=8192) => &signature::RSA_PKCS1_2048_8192_SHA384,
+        (SHA512, 1024..=8192) => &signature::RSA_PKCS1_1024_8192_SHA512_FOR_LEGACY_USE_ONLY,
+        _ => return Err(unsupported(&format!("RSA-{bits}"), hash)),
+    };
+    key.verify(scheme, message, &padded(value, key.n.len())?).map_err(|_| Failure::Invalid)
+}
+
+fn ecdsa(curve: &str, point: &[u8], hash: u8, message: &[u8], value: [&[u8]; 2]) -> Result<(), Failure> {
+    let scheme = match (curve, hash) {
+        ("P-256", SHA256) => &signature::ECDSA_P256_SHA256_ASN1,
+        ("P-256", SHA384) => &signature::ECDSA_P256_SHA384_ASN1,
+        ("P-384", SHA384) => &signature::ECDSA_P384_SHA384_ASN1,
+        _ => return Err(unsupported(&format!("ECDSA on {curve}"), hash)),
+    };
+    // A DER sequence of two integers. On these curves each length fits in one byte.
+    let mut integers = Vec::new();
+    for digits in value {
+        let sign: &[u8] = match digits {
+            _ if digits.len() > 48 => return Err(Failure::Invalid),
+            [0x80..=0xff, ..] => &[0],
+            _ => &[],
+        };
+        integers.extend([&[0x02, (sign.len() + digits.len()) as u8], sign, digits].concat());
+    }
+    let sequence = [&[0x30, integers.len() as u8][..], &integers].concat();
+    UnparsedPublicKey::new(scheme, point).verify(message, &sequence).map_err(|_| Failure::Invalid)
+}
+
+/// In OpenPGP, Ed25519 signs the message's digest.
+fn ed25519(point: &[u8], hash: u8, message: &[u8], value: &[u8]) -> Result<(), Failure> {
+    let function = match hash {
+        SHA256 => &digest::SHA256,
+        SHA384 => &digest::SHA384,
+        SHA512 => &digest::SHA512,
+        _ => return Err(unsupported("Ed25519", hash)),
+    };
+    let digest = digest::digest(function, message);
+    UnparsedPublicKey::new(&signature::ED25519, point).verify(digest.as_ref(), value).map_err(|_| Failure::Invalid)
+}
+
+/// The curve with this object identifier (section 9.2).
+fn curve_name(identifier: &[u8]) -> String {
+    match hex::encode(identifier).as_str() {
+        "2a8648ce3d030107" => "P-256".into(),
+        "2b81040022" => "P-384".into(),
+        "2b81040023" => "P-521".into(),
+        "2b8104000a" => "secp256k1".into(),
+        "2b06010401da470f01" => "Ed25519".into(),
+        "2b2403030208010107" | "2b240303020801010b" | "2b240303020801010d" => "a Brainpool curve".into(),
+        other => format!("the curve {other}"),
+    }
+}
+
+fn integer<'a>(reader: &mut Reader<'a>) -> Result<&'a [u8], Failure> {
+    reader.integer().ok_or(Failure::Invalid)
+}
+
+/// Puts back the leading zeros that OpenPGP's integers leave out.
+fn padded(digits: &[u8], length: usize) -> Result<Vec<u8>, Failure> {
+    let mut bytes = vec![0; length.checked_sub(digits.len()).ok_or(Failure::Invalid)?];
+    bytes.extend(digits);
+    Ok(bytes)
+}
+
+fn unsupported(algorithm: &str, hash: u8) -> Failure {
+    Failure::Unsupported(match HASH_NAMES.iter().find(|(id, _)| *id == hash) {
+        Some((_, name)) => format!("{algorithm} with {name}"),
+        None => format!("{algorithm} with hash algorithm {hash}"),
+    })
+}

@@ -1,0 +1,57 @@
+//! Clear-signed files, such as apt's `InRelease` (RFC 9580, section 7).
+
+use super::packet::{self, Packet, Reader};
+use super::signature::{BINARY, TEXT};
+use super::{Failure, Key, Signature, algorithm, armour};
+
+pub struct Cleartext {
+    /// The text in the form that is signed: unescaped, trimmed, and with CRLF between lines.
+    canonical: String,
+    signatures: Vec<Signature>,
+}
+
+impl Cleartext {
+    /// Refuses a file with anything before the message or after its signatures.
+    pub fn parse(file: &[u8]) -> Option<Self> {
+        let file = str::from_utf8(file).ok()?;
+        let (message, block) = file.split_at_checked(file.find("\n-----")? + 1)?;
+        let mut lines = message.lines();
+        if lines.next()?.trim_ascii_end() != armour::begin("SIGNED MESSAGE") {
+            return None;
+        }
+        loop {
+            let header = lines.next()?.trim_ascii_end();
+            if header.is_empty() {
+                break;
+            }
+            if !header.strip_prefix("Hash: ")?.split(',').all(|name| algorithm::is_hash_name(name.trim())) {
+                return None;
+            }
+        }
+        let unescaped = lines.map(|line| line.strip_prefix("- ").unwrap_or(line));
+        let text: Vec<_> = unescaped.map(|line| line.trim_end_matches([' ', '\t'])).collect();
+
+        let packets = armour::decode(block, armour::SIGNATURE)?;
+        let mut reader = Reader(&packets);
+        let mut signatures = Vec::new();
+        while !reader.0.is_empty() {
+            let packet = Packet::read(&mut reader).filter(|packet| packet.tag == packet::SIGNATURE)?;
+            // One signature of an unknown version must not spoil the others.
+            signatures.extend(Signature::parse(&packet.body));
+        }
+        Some(Self { canonical: text.join("\r\n"), signatures })
+    }
+
+    /// Exactly what the signatures cover, with LF between lines.
+    pub fn text(&self) -> String {
+        self.canonical.replace("\r\n", "\n")
+    }
+
+    pub fn signatures(&self) -> &[Signature] {
+        &self.signatures
+    }
+
+    pub fn verify(&self, signature: &Signature, signer: &Key) -> Result<(), Failure> {
+        signature.verify(&[BINARY, TEXT], signer, self.canonical.as_bytes())
+    }
+}

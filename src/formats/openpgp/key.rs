@@ -1,0 +1,44 @@
+//! One public key or subkey, of version 4 or 6 (RFC 9580, section 5.5).
+
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
+
+use super::packet::Reader;
+
+#[derive(Clone)]
+pub struct Key {
+    pub fingerprint: Vec<u8>,
+    /// In seconds since 1970.
+    pub created: u32,
+    pub(super) version: u8,
+    pub(super) algorithm: u8,
+    /// The algorithm's own fields. They are read only when the key checks a signature.
+    pub(super) material: Vec<u8>,
+    /// The key as fingerprints and signatures hash it.
+    pub(super) hashed_form: Vec<u8>,
+}
+
+impl Key {
+    pub(super) fn parse(body: &[u8]) -> Option<Self> {
+        let mut reader = Reader(body);
+        let (version, created, algorithm) = (reader.byte()?, reader.number(4)?, reader.byte()?);
+        let (material, hashed_form, hash) = match version {
+            4 => {
+                let length = u16::try_from(body.len()).ok()?.to_be_bytes();
+                (reader.0, [&[0x99][..], &length, body].concat(), &SHA1_FOR_LEGACY_USE_ONLY)
+            }
+            6 => {
+                let length = u32::try_from(body.len()).ok()?.to_be_bytes();
+                (reader.counted(4)?, [&[0x9b][..], &length, body].concat(), &SHA256)
+            }
+            _ => return None,
+        };
+        let fingerprint = digest(hash, &hashed_form).as_ref().to_vec();
+        Some(Self { fingerprint, created, version, algorithm, material: material.to_vec(), hashed_form })
+    }
+
+    /// Whether `name` is this key's fingerprint or its key ID.
+    pub(super) fn is_called(&self, name: &[u8]) -> bool {
+        let id = if self.version == 4 { self.fingerprint.last_chunk::<8>() } else { self.fingerprint.first_chunk() };
+        name == self.fingerprint || id.is_some_and(|id| name == id)
+    }
+}

@@ -1,0 +1,99 @@
+//! The framing of packets, and the fields inside them (RFC 9580, sections 3 and 4).
+
+pub const SIGNATURE: u8 = 2;
+pub const PUBLIC_KEY: u8 = 6;
+pub const MARKER: u8 = 10;
+pub const TRUST: u8 = 12;
+pub const USER_ID: u8 = 13;
+pub const PUBLIC_SUBKEY: u8 = 14;
+pub const USER_ATTRIBUTE: u8 = 17;
+pub const PADDING: u8 = 21;
+/// A reader must skip packets from this tag on.
+pub const FIRST_OPTIONAL: u8 = 40;
+
+/// The bytes that are left to read. Each method returns `None` if they run out.
+pub struct Reader<'a>(pub &'a [u8]);
+
+impl<'a> Reader<'a> {
+    pub fn take(&mut self, count: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..count)
+    }
+
+    pub fn byte(&mut self) -> Option<u8> {
+        self.0.split_off_first().copied()
+    }
+
+    /// A big-endian number of at most four bytes.
+    pub fn number(&mut self, width: usize) -> Option<u32> {
+        Some(self.take(width)?.iter().fold(0, |number, byte| (number << 8) | u32::from(*byte)))
+    }
+
+    /// Bytes that follow their own count, which is `width` bytes wide.
+    pub fn counted(&mut self, width: usize) -> Option<&'a [u8]> {
+        let count = self.number(width)?;
+        self.take(count as usize)
+    }
+
+    /// Bytes that follow a count of one, two or five bytes, as in packets and subpackets.
+    pub fn variably_counted(&mut self) -> Option<&'a [u8]> {
+        let count = match self.number(1)? {
+            first @ 0..192 => first,
+            255 => self.number(4)?,
+            first => ((first - 192) << 8) + self.number(1)? + 192,
+        };
+        self.take(count as usize)
+    }
+
+    /// A multiprecision integer, without leading zeros.
+    pub fn integer(&mut self) -> Option<&'a [u8]> {
+        let bits = self.number(2)?;
+        let mut digits = self.take(bits.div_ceil(8) as usize)?;
+        while let [0, rest @ ..] = digits {
+            digits = rest;
+        }
+        Some(digits)
+    }
+}
+
+#[derive(Clone)]
+pub struct Packet {
+    pub tag: u8,
+    pub body: Vec<u8>,
+    /// Remembered so that a key is written as it was read.
+    pub has_legacy_header: bool,
+}
+
+impl Packet {
+    /// Refuses partial and indeterminate lengths, which only message data may have.
+    pub fn read(reader: &mut Reader) -> Option<Self> {
+        let first = reader.byte()?;
+        let (tag, body) = match first >> 6 {
+            0b10 => ((first >> 2) & 0x0f, reader.counted(*[1, 2, 4].get(usize::from(first & 3))?)?),
+            0b11 if !matches!(reader.0, [224..=254, ..]) => (first & 0x3f, reader.variably_counted()?),
+            _ => return None,
+        };
+        Some(Self { tag, body: body.to_vec(), has_legacy_header: first >> 6 == 0b10 })
+    }
+
+    /// Writes the length in its shortest form.
+    pub fn write(&self, output: &mut Vec<u8>) {
+        let length = self.body.len() as u32;
+        let [a, b, c, d] = length.to_be_bytes();
+        if self.has_legacy_header {
+            let first = 0x80 | (self.tag << 2);
+            match length {
+                0..0x100 => output.extend([first, d]),
+                0x100..0x1_0000 => output.extend([first | 1, c, d]),
+                _ => output.extend([first | 2, a, b, c, d]),
+            }
+        } else {
+            output.push(0xc0 | self.tag);
+            match length {
+                0..192 => output.push(d),
+                192..8384 => output.extend((length as u16 - 192 + (192 << 8)).to_be_bytes()),
+                _ => output.extend([255, a, b, c, d]),
+            }
+        }
+        output.extend(&self.body);
+    }
+}
