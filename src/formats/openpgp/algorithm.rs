@@ -1,7 +1,7 @@
-//! Hands OpenPGP's keys and signatures to `ring` in the encodings that it takes.
+//! Hands OpenPGP's keys and signatures to aws-lc in the encodings that it takes.
 
-use ring::digest;
-use ring::signature::{self, RsaPublicKeyComponents, UnparsedPublicKey};
+use aws_lc_rs::digest;
+use aws_lc_rs::signature::{self, RsaPublicKeyComponents, UnparsedPublicKey};
 
 use super::packet::Reader;
 use super::{Failure, Key};
@@ -115,20 +115,24 @@ fn ecdsa(curve: &str, point: &[u8], hash: u8, message: &[u8], value: [&[u8]; 2])
     let scheme = match (curve, hash) {
         ("P-256", SHA256) => &signature::ECDSA_P256_SHA256_ASN1,
         ("P-256", SHA384) => &signature::ECDSA_P256_SHA384_ASN1,
+        ("P-256", SHA512) => &signature::ECDSA_P256_SHA512_ASN1,
         ("P-384", SHA384) => &signature::ECDSA_P384_SHA384_ASN1,
+        ("P-384", SHA512) => &signature::ECDSA_P384_SHA512_ASN1,
+        ("P-521", SHA512) => &signature::ECDSA_P521_SHA512_ASN1,
         _ => return Err(unsupported(&format!("ECDSA on {curve}"), hash)),
     };
-    // A DER sequence of two integers. On these curves each length fits in one byte.
+    // A DER sequence of two integers. The longest integer, on P-521, has 66 bytes.
     let mut integers = Vec::new();
     for digits in value {
         let sign: &[u8] = match digits {
-            _ if digits.len() > 48 => return Err(Failure::Invalid),
+            _ if digits.len() > 66 => return Err(Failure::Invalid),
             [0x80..=0xff, ..] => &[0],
             _ => &[],
         };
         integers.extend([&[0x02, (sign.len() + digits.len()) as u8], sign, digits].concat());
     }
-    let sequence = [&[0x30, integers.len() as u8][..], &integers].concat();
+    let long_length: &[u8] = if integers.len() > 0x7f { &[0x81] } else { &[] };
+    let sequence = [&[0x30], long_length, &[integers.len() as u8], &integers].concat();
     UnparsedPublicKey::new(scheme, point).verify(message, &sequence).map_err(|_| Failure::Invalid)
 }
 

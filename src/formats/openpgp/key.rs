@@ -1,6 +1,6 @@
 //! One public key or subkey, of version 4 or 6 (RFC 9580, section 5.5).
 
-use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
+use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 
 use super::packet::Reader;
 

@@ -1,6 +1,6 @@
 //! Reads OpenPGP public keys and clear-signed files (RFC 9580), and checks their signatures.
 //!
-//! The cryptography is `ring`'s. Which keys and hashes deserve trust is for the caller to decide.
+//! The cryptography is aws-lc's. Which keys and hashes deserve trust is for the caller to decide.
 
 mod algorithm;
 mod armour;

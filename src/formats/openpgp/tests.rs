@@ -1,13 +1,13 @@
 use std::fs;
 use std::process::Command;
 
+use aws_lc_rs::digest::{SHA256, digest};
+use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
 use jiff::Timestamp;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::TestRunner;
-use ring::digest::{SHA256, digest};
-use ring::signature::{Ed25519KeyPair, KeyPair};
 
 use super::packet::{Packet, Reader};
 use super::signature::{BINARY, DIRECT_KEY, TEXT};
@@ -61,7 +61,10 @@ fn each_supported_algorithm_agrees_with_gpg() {
         ("ed25519", "SHA512"),
         ("nistp256", "SHA256"),
         ("nistp256", "SHA384"),
+        ("nistp256", "SHA512"),
         ("nistp384", "SHA384"),
+        ("nistp384", "SHA512"),
+        ("nistp521", "SHA512"),
     ] {
         let (key, signed) = signed_by_new_key(&gpg, algorithm, hash);
         assert!(gpgv_accepts(&key, &signed));
@@ -80,12 +83,9 @@ fn an_unsupported_algorithm_is_named() {
         return;
     }
     let gpg = Signer::new("sign", "never");
-    for (algorithm, hash, name) in [
-        ("dsa1024", "SHA256", "DSA with SHA256"),
-        ("nistp256", "SHA512", "ECDSA on P-256 with SHA512"),
-        ("nistp521", "SHA512", "ECDSA on P-521 with SHA512"),
-        ("rsa1024", "SHA224", "RSA-1024 with SHA224"),
-    ] {
+    for (algorithm, hash, name) in
+        [("dsa1024", "SHA256", "DSA with SHA256"), ("rsa1024", "SHA224", "RSA-1024 with SHA224")]
+    {
         let (key, signed) = signed_by_new_key(&gpg, algorithm, hash);
         let objection = verify(&key, &signed).unwrap_err();
         assert!(objection.contains(name), "{objection}");
