@@ -3,17 +3,19 @@
 use std::fmt;
 
 use serde::Serialize;
-use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 use super::Sha256;
+use crate::model::serde_as_text;
 
 /// The version of the key encoding, which [`CacheKey::new`] hashes into every key. Raise it if the
 /// encoding changes.
 const VERSION: u32 = 1;
 
 /// A hash of everything that a cached result depends on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CacheKey(Sha256);
+
+serde_as_text!(CacheKey);
 
 impl CacheKey {
     /// Hashes `inputs` as JSON. `kind` names the result, so that equal inputs to different work get

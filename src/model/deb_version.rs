@@ -4,11 +4,13 @@ use std::cmp::Ordering;
 use std::fmt;
 use std::str::FromStr;
 
-use serde_with::{DeserializeFromStr, SerializeDisplay};
+use crate::model::serde_as_text;
 
 /// A Debian package version, such as `1:2.39-0ubuntu8`.
-#[derive(Clone, Debug, SerializeDisplay, DeserializeFromStr)]
+#[derive(Clone, Debug)]
 pub struct DebVersion(Box<str>);
+
+serde_as_text!(DebVersion);
 
 impl DebVersion {
     pub fn as_str(&self) -> &str {

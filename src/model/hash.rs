@@ -7,12 +7,15 @@ use std::path::Path;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use serde_with::{DeserializeFromStr, SerializeDisplay};
 use sha2::Digest;
 
+use crate::model::serde_as_text;
+
 /// A SHA-256 hash, written as 64 hexadecimal digits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Sha256([u8; 32]);
+
+serde_as_text!(Sha256);
 
 impl Sha256 {
     pub fn of(bytes: impl AsRef<[u8]>) -> Self {

@@ -5,14 +5,17 @@ use std::str::FromStr;
 use std::sync::LazyLock;
 
 use regex::Regex;
-use serde_with::{DeserializeFromStr, SerializeDisplay};
+
+use crate::model::serde_as_text;
 
 /// The most layers that an image may have. Docker refuses more with "max depth exceeded".
 pub const MAX_LAYERS: usize = 125;
 
 /// An image reference in Docker's syntax, `[registry/]name[:tag][@digest]`.
-#[derive(Clone, Debug, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ImageRef(String);
+
+serde_as_text!(ImageRef);
 
 impl ImageRef {
     /// Creates a reference without validating it, for text that Docker reported or that is made of

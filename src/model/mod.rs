@@ -1,5 +1,6 @@
 //! Defines the value types and the compatibility data that all other modules share.
 
+mod as_text;
 mod cache_key;
 pub mod credentials;
 mod deb_version;
@@ -20,6 +21,8 @@ pub mod upstream;
 mod url;
 pub mod version;
 
+pub use as_text::TextVisitor;
+pub(crate) use as_text::{serde_as_text, serialize_as_text};
 pub use cache_key::CacheKey;
 pub use deb_version::DebVersion;
 pub use driver_packages::{PLACEHOLDER_CONTROL, brings_driver, is_driver};

@@ -4,12 +4,14 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde_with::{DeserializeFromStr, SerializeDisplay};
+use crate::model::serde_as_text;
 
 /// The name of a stage, a secret, an index or a repository. It is safe in a path, a tag and a shell
 /// line.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ident(String);
+
+serde_as_text!(Ident);
 
 impl Ident {
     /// The hint for a name that does not parse.
@@ -91,8 +93,10 @@ impl fmt::Display for Account {
 }
 
 /// A name that needs no quoting in a shell command, a Dockerfile or a path.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SafeName(String);
+
+serde_as_text!(SafeName);
 
 impl SafeName {
     fn allows(c: char) -> bool {
@@ -128,8 +132,10 @@ impl fmt::Display for SafeName {
 }
 
 /// A relative path made of safe names, which cannot lead out of its folder.
-#[derive(Clone, Debug, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RelativePath(String);
+
+serde_as_text!(RelativePath);
 
 impl RelativePath {
     pub fn as_str(&self) -> &str {

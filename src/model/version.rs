@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::str::FromStr;
 
-use serde_with::{DeserializeFromStr, SerializeDisplay};
+use crate::model::serde_as_text;
 
 /// Marks the product that a [`Version`] belongs to.
 // RENAME: VersionKind
@@ -45,7 +45,7 @@ kinds! {
 const MAX_PART: u32 = 99_999;
 
 /// A full version or a prefix of one. For example, `12.9` is a prefix of `12.9.1`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version<K: Kind> {
     /// The parts, stored inline because the rules copy and compare thousands of versions.
     numbers: [u32; 4],
@@ -54,6 +54,8 @@ pub struct Version<K: Kind> {
     zeros: [u8; 4],
     kind: PhantomData<K>,
 }
+
+serde_as_text!(Version<K: Kind>);
 
 impl<K: Kind> Version<K> {
     /// Creates a version from the first four of `parts`.

@@ -20,5 +20,5 @@ pub use base::{base_configuration, obtain_base};
 pub use files::{hash_local, publisher_url};
 use locker::Locker;
 pub use python::{BackendAnswer, BackendQuery, SdistSandbox};
-pub use recipes::{Intent, RecipeLocks, as_locked, check_up_to_date, grants, read_recipes, recipe_at};
+pub use recipes::{Intent, RecipeLocks, as_locked, check_up_to_date, read_recipes};
 pub use resolver::{Resolver, lock};

@@ -38,11 +38,13 @@ enum ScriptShell {
     Powershell,
 }
 
-#[serde_with::skip_serializing_none]
 #[derive(Serialize)]
 pub struct CaptureJson {
+    #[serde(skip_serializing_if = "Option::is_none")]
     script: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     capture: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     path: Option<String>,
 }
 

@@ -9,7 +9,7 @@ use crate::cli::outcome::Outcome;
 use crate::cli::output::matrix::{MatrixJson, RecipeJson, summarize};
 use crate::host::{Context, Terminal};
 use crate::model::Result;
-use crate::plan::lock::{self, Update};
+use crate::plan::lock::{self, LockChange, Update};
 use crate::workflow::locking::{self, LockMode, LockedFile};
 use crate::workflow::matrix::Matrix;
 
@@ -27,9 +27,9 @@ pub struct LockArgs {
 }
 
 #[derive(Serialize)]
-struct LockJson<Change> {
+struct LockJson {
     #[serde(flatten)]
-    recipes: MatrixJson<LockedRecipeJson<Change>>,
+    recipes: MatrixJson<LockedRecipeJson>,
     /// The lock file's path.
     lock: String,
     /// The Markdown that `--update` prints.
@@ -38,12 +38,12 @@ struct LockJson<Change> {
 }
 
 #[derive(Serialize)]
-struct LockedRecipeJson<Change> {
+struct LockedRecipeJson {
     stack: BTreeMap<String, String>,
-    changes: Vec<Change>,
+    changes: Vec<LockChange>,
 }
 
-impl<Change> RecipeJson for LockedRecipeJson<Change> {}
+impl RecipeJson for LockedRecipeJson {}
 
 pub async fn run(args: &LockArgs, terminal: &Terminal) -> Result<Outcome<impl Serialize + use<>>> {
     let mode = if args.lock.locked {

@@ -26,13 +26,16 @@ pub struct ImageJson {
 }
 
 /// The keys that `publish` adds to an image.
-#[serde_with::skip_serializing_none]
 #[derive(Default, Serialize)]
 pub struct PublicationJson {
     pub published: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub digest: Option<Digest>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub layers: Option<Vec<PushedLayer>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub tags: Option<Vec<MovedTag>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub differences: Option<Vec<ChangedPath>>,
 }
 

@@ -2,12 +2,12 @@
 
 use std::fmt;
 
-use serde_with::SerializeDisplay;
 
 use crate::model::facts::Framework;
+use crate::model::serialize_as_text;
 
 /// In the order of the chain.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Name {
     Driver,
     Gpu,
@@ -30,6 +30,8 @@ pub enum Name {
     Key(&'static str),
     Step(usize),
 }
+
+serialize_as_text!(Name);
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {

@@ -3,11 +3,11 @@
 use std::fmt;
 
 use pep440_rs::{Version, VersionSpecifiers};
-use serde_with::SerializeDisplay;
 
 use crate::model::version::leading_numbers;
+use crate::model::serialize_as_text;
 
-#[derive(Clone, Debug, PartialEq, SerializeDisplay)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Value {
     /// Dotted numbers that may leave off the last ones: 12.9 agrees with 12.9.1.
     Partial(String),
@@ -21,6 +21,8 @@ pub enum Value {
     Text(String),
     List(Vec<Value>),
 }
+
+serialize_as_text!(Value);
 
 impl Value {
     pub fn partial(version: impl ToString) -> Self {

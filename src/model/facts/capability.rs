@@ -3,11 +3,13 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde_with::{DeserializeFromStr, SerializeDisplay};
+use crate::model::serde_as_text;
 
 /// A compute capability: 8.6 is `Sm(86)`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Sm(pub u16);
+
+serde_as_text!(Sm);
 
 impl Sm {
     /// Returns the capability in the form `8.6`.

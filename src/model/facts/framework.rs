@@ -6,17 +6,17 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde_with::SerializeDisplay;
 use strum::VariantArray;
 
 use super::framework_spec::{CudaTemplate, FrameworkReleases, FrameworkSpec, ProjectNames, ToolkitNeed};
+use crate::model::serialize_as_text;
 
 /// Projects that are compiled against one build of torch, and so come from the same index.
 pub const TORCH_FAMILY: [&str; 3] = ["torch", "torchvision", "torchaudio"];
 
 /// A framework that a recipe can name. Findings and requirements are listed in the order of these
 /// variants.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, VariantArray)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, VariantArray)]
 pub enum Framework {
     Torch,
     Tensorflow,
@@ -25,6 +25,8 @@ pub enum Framework {
     Pycuda,
     Onnxruntime,
 }
+
+serialize_as_text!(Framework);
 
 const TORCH: FrameworkSpec = FrameworkSpec {
     aliases: &["pytorch"],

@@ -15,7 +15,7 @@ mod verdict;
 
 pub use artifacts::{Artifact, ArtifactKind};
 pub use base_stack::{BasePins, BaseStack};
-pub use changes::changes;
+pub use changes::{LockChange, changes};
 pub use format::{
     Deb, Downloaded, FORMAT, FORMAT_WITH_SDISTS, File, Lock, LockedBase, LockedExtension, LockedStack, Wheel,
 };

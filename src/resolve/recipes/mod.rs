@@ -5,5 +5,5 @@ mod read;
 mod staleness;
 
 pub use locks::RecipeLocks;
-pub use read::{Intent, as_locked, grants, read_recipes, recipe_at};
+pub use read::{Intent, as_locked, read_recipes};
 pub use staleness::check_up_to_date;

@@ -46,13 +46,6 @@ pub fn as_locked(drafts: &[Draft], locks: Option<&RecipeLocks>) -> Result<Vec<Re
 
 /// Reads a recipe file that must describe exactly one image. No image is inspected.
 // RENAME: read_single_recipe
-pub fn recipe_at(path: &Path) -> Result<Recipe> {
-    let drafts = Draft::all(path, &[], &[], grants(false))?;
-    let locks = RecipeLocks::beside(path, &[]).ok_or_log("read the lock");
-    Recipe::the_one(as_locked(&drafts, locks.as_ref())?, path, |first| {
-        format!("build it, and name an entry's image, such as {}", first.name.reference())
-    })
-}
 
 /// Reads the recipes for a command that may lock them, inspecting their base images as necessary.
 pub async fn read_recipes(
@@ -155,10 +148,3 @@ fn read_if_up_to_date(draft: &Draft, lock: &Lock) -> Option<Recipe> {
     Some(lock.vouch_for(recipe))
 }
 
-/// Returns what the user has allowed recipes to use outside their projects.
-///
-/// `allows_new` is the value of `--trust`.
-// RENAME: user_grants
-pub fn grants(allows_new: bool) -> Option<Grants> {
-    Some(Grants { folder: Settings::load().map(|settings| settings.grants_folder()), allows_new })
-}
