@@ -1,174 +1,187 @@
-//! From a capture or pasted text to the likeliest cause. This is pure, and nothing in the text is ever run.
+//! Finds the likeliest cause of a CUDA problem in a report, which is a capture or pasted text. The
+//! diagnosis only reads the text, and never runs anything in it.
 //!
-//! Evidence is taken in this order: what rules CUDA out altogether, messages that have one cause, what follows from
-//! the facts by `check`'s rules, messages that have several causes, versions named in passing, and last, mere hints.
+//! Evidence is ranked in this order: a platform that cannot run CUDA, error messages that have one
+//! cause, violations of `check`'s rules, error messages that have several causes, versions that are
+//! mentioned in passing, and weak hints.
 
 pub mod capture;
-mod case;
-mod compiling;
 pub mod diff;
-mod hearsay;
-mod host;
+mod evidence;
+mod kernel_module;
 mod loader;
-mod manager;
+mod markers;
+mod nvcc;
 pub mod observe;
+mod package_manager;
+mod ranking;
 mod remedies;
-mod signs;
 mod stack;
 mod symptoms;
 #[cfg(test)]
 mod tests;
-mod weigh;
+mod version_mentions;
 
 pub use remedies::fix_in_image;
 
 use crate::doctor::capture::Capture;
 use crate::model::facts::Sm;
 use crate::model::{Cause, Finding, Result, pattern};
-use case::Case;
+use evidence::Evidence;
 use observe::Observed;
 use symptoms::Weight;
 
+/// Everything that `cudabox doctor` concludes from a report.
 pub struct Diagnosis {
+    /// The setup that the report describes.
+    // RENAME: observed
     pub seen: Observed,
-    /// Likeliest first.
+    /// The problems that were found, with the likeliest first.
     pub findings: Vec<Finding>,
     pub verdict: Verdict,
 }
 
+/// The overall answer of `cudabox doctor`.
 #[derive(Debug, PartialEq)]
+// RENAME: DiagnosisVerdict
 pub enum Verdict {
+    /// At least one finding is an error.
     Faulty,
+    /// The report shows a working setup.
     Healthy,
-    NotEnough { ask: &'static str, unexplained: Vec<String> },
+    /// The report does not say enough to name a cause.
+    // RENAME: Inconclusive
+    NotEnough {
+        /// The command whose output would help most.
+        // RENAME: next_command
+        ask: &'static str,
+        /// Error lines that match no known cause.
+        unexplained: Vec<String>,
+    },
+    /// The report does not mention CUDA or a GPU.
     NothingAboutCuda,
 }
 
+/// Diagnoses a report. Fails only if it holds a capture in an unsupported format.
 pub fn diagnose(text: &str) -> Result<Diagnosis> {
     let capture = Capture::find(text)?;
-    let seen = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.observed(text));
-    let tidied = observe::tidy(text);
-    let case = Case::new(&tidied, &seen, capture);
-    let mut findings = findings(&case);
-    let verdict = verdict(&case, &mut findings);
-    Ok(Diagnosis { seen, findings, verdict })
+    let observed = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.observed(text));
+    let normalized = observe::normalize(text);
+    let evidence = Evidence::new(&normalized, &observed, capture);
+
+    let mut findings = ranking::ranked_findings(&evidence);
+    let verdict = decide_verdict(&evidence, &mut findings);
+    Ok(Diagnosis { seen: observed, findings, verdict })
 }
 
-fn findings(case: &Case) -> Vec<Finding> {
-    let of_weight =
-        |weight| case.symptoms.iter().filter(move |it| it.weight == weight).filter_map(|it| weigh::symptom(case, it));
-    let mut found = Vec::from_iter(stack::platform(case));
-    if found.is_empty() {
-        let facts = [host::judge(case), loader::judge(case), stack::judge(case)].concat();
-        let sure: Vec<_> = of_weight(Weight::Sure).collect();
-        // The facts say it more exactly than a message does, and the message proves that it matters.
-        let sharpened = |symptom: &Finding| match facts.iter().find(|fact| fact.cause == symptom.cause) {
-            Some(fact) if !fact.is_error() && fact.cause != Cause::HostCompilerUnsupported => symptom.clone(),
-            Some(fact) => Finding { message: fact.message.clone(), fix: fact.fix.clone(), ..symptom.clone() },
-            None => symptom.clone(),
-        };
-        found.extend(facts.iter().filter(|fact| sure.iter().any(|it| weigh::lies_behind(fact, it.cause))).cloned());
-        found.extend(sure.iter().map(sharpened));
-        found.extend(facts.iter().cloned());
-        if !found.iter().any(Finding::is_error) {
-            let likely = of_weight(Weight::Likely).next().or_else(|| hearsay::judge(case));
-            found.extend(likely.or_else(|| of_weight(Weight::Possible).next()));
-        }
-    }
-    found.sort_by_key(|finding| finding.severity);
-
-    let mut told: Vec<Finding> = Vec::new();
-    for mut finding in found {
-        if finding.fix.is_empty() {
-            finding.fix = remedies::fix_on_machine(finding.cause, case.seen);
-        }
-        match told.iter_mut().find(|first| first.cause == finding.cause) {
-            Some(first) => finding.output.into_iter().for_each(|line| {
-                if first.output.len() < 4 && !first.output.contains(&line) {
-                    first.output.push(line);
-                }
-            }),
-            None => told.push(finding),
-        }
-    }
-    told
-}
-
-fn verdict(case: &Case, findings: &mut Vec<Finding>) -> Verdict {
+/// Decides the verdict. For a healthy setup, it adds a finding that explains any alarming lines.
+fn decide_verdict(evidence: &Evidence, findings: &mut Vec<Finding>) -> Verdict {
     if findings.iter().any(Finding::is_error) {
         return Verdict::Faulty;
     }
-    let seen = case.seen;
-    let subject = pattern!(r"(?i)cuda|cudnn|cublas|nvidia|nvcc|nccl|tensorrt|\bgpus?\b");
-    if case.capture.is_none() && seen.gpu_names.is_empty() && seen.driver.is_none() && !subject.is_in(case.text) {
+    if !is_about_cuda(evidence) {
         return Verdict::NothingAboutCuda;
     }
-    let own_faults = signs::of_the_program().lines(case.text);
-    if !own_faults.is_empty() {
-        let note =
-            Finding::note(Cause::ProgramFault, "the program reached the GPU: this error is its own, not the setup's");
-        let fix =
-            "for memory, use a smaller batch or model; otherwise run it with CUDA_LAUNCH_BLOCKING=1 to find the line";
-        findings.push(Finding { output: own_faults, ..note.fix(fix) });
+
+    let program_errors = markers::program_error().lines(evidence.text);
+    if !program_errors.is_empty() {
+        let message = "the program reached the GPU, so this error comes from the program, not from the \
+            setup";
+        let fix = "if memory ran out, use a smaller batch or model; otherwise run the program with \
+            CUDA_LAUNCH_BLOCKING=1 to find the line that fails";
+        let note = Finding::note(Cause::ProgramFault, message).fix(fix);
+        findings.push(Finding { output: program_errors, ..note });
         return Verdict::Healthy;
     }
-    let unexplained = case.complaints();
-    let harmless = signs::of_no_consequence().lines(case.text);
-    if !harmless.is_empty() && unexplained.is_empty() && !case.fails {
-        let note = Finding::note(Cause::Harmless, "setups that work print this too");
+
+    let unexplained = evidence.error_lines();
+    let harmless = markers::harmless_warning().lines(evidence.text);
+    if !harmless.is_empty() && unexplained.is_empty() && !evidence.cuda_fails {
+        let note = Finding::note(Cause::Harmless, "this message is harmless: working setups print it too");
         findings.push(Finding { output: harmless, ..note.fix("nothing needs to be done about it") });
         return Verdict::Healthy;
     }
-    let has_driver = seen.driver.is_some() || seen.driver_cuda.is_some();
-    let is_whole = case.capture.as_ref().is_some_and(Capture::is_whole);
-    let has_kernels = !seen.gpus.is_empty() && signs::kernels(case.text).is_some();
-    // Both versions come from nvidia-smi. One alone may be what someone typed beside a complaint.
-    let has_answered = seen.driver.is_some() && seen.driver_cuda.is_some();
-    let answers = has_answered || (has_driver && !signs::of_trouble().is_in(case.text));
-    if case.works || (unexplained.is_empty() && (is_whole || has_kernels || (answers && case.capture.is_none()))) {
-        if !unexplained.is_empty() {
-            let warning =
-                Finding::warning(Cause::Unexplained, "CUDA starts, and no known fault of a setup explains this");
-            findings.push(Finding { output: unexplained, ..warning.fix("`cudabox capture` shows more of the setup") });
-        }
+
+    if unexplained.is_empty() && (evidence.cuda_works || shows_enough_of_setup(evidence)) {
         return Verdict::Healthy;
     }
-    let ask = match () {
-        _ if case.capture.is_some() && !is_whole => "cudabox capture",
-        _ if is_whole => "CUDA_LAUNCH_BLOCKING=1 COMMAND-THAT-FAILS",
-        _ if !has_driver => "nvidia-smi",
-        _ if seen.torch_cuda.is_none() && case.text.contains("torch") => "python -m torch.utils.collect_env",
-        _ => "cudabox capture",
-    };
-    Verdict::NotEnough { ask, unexplained }
+    if evidence.cuda_works {
+        let warning =
+            Finding::warning(Cause::Unexplained, "CUDA starts, and no known setup problem explains this error");
+        findings.push(Finding { output: unexplained, ..warning.fix("`cudabox capture` shows more of the setup") });
+        return Verdict::Healthy;
+    }
+    Verdict::NotEnough { ask: next_command(evidence), unexplained }
 }
 
-/// Why a check failed in an image that has these cards attached.
-pub fn cause_in_image(output: &str, cards: &[Sm]) -> Option<Cause> {
-    // With no GPU attached, frameworks are right to find no driver.
-    let mut causes = symptoms::shown_in(output).filter(|it| it.weight != Weight::Possible).map(|symptom| symptom.cause);
-    let cause = causes.find(|cause| *cause != Cause::DriverNotLoaded || !cards.is_empty())?;
-    let by_kernels = || weigh::by_kernels(output, cards.iter().copied()).map(|(cause, _)| cause);
-    Some(if cause == Cause::NoKernelImage { by_kernels().unwrap_or(cause) } else { cause })
+fn is_about_cuda(evidence: &Evidence) -> bool {
+    let keywords = pattern!(r"(?i)cuda|cudnn|cublas|nvidia|nvcc|nccl|tensorrt|\bgpus?\b");
+    evidence.capture.is_some()
+        || !evidence.observed.gpu_names.is_empty()
+        || evidence.observed.driver.is_some()
+        || keywords.is_in(evidence.text)
 }
 
-/// What is plainly stated, in the order of the stack.
-pub fn facts(seen: &Observed) -> Vec<(&'static str, String)> {
-    let package = |name: &str| Some(seen.python_packages.get(name)?.version.split('+').next()?.to_owned());
-    let gpu = match seen.gpu_names.as_slice() {
+/// Returns whether the report shows enough for a setup without errors to be called healthy.
+fn shows_enough_of_setup(evidence: &Evidence) -> bool {
+    let observed = evidence.observed;
+    let lists_kernels = !observed.gpus.is_empty() && markers::listed_kernels(evidence.text).is_some();
+    // Both versions together come from nvidia-smi. One alone may have been typed by someone who
+    // is describing a failure.
+    let nvidia_smi_ran = observed.driver.is_some() && observed.driver_cuda.is_some();
+    let driver_responds = nvidia_smi_ran || (evidence.has_driver() && !markers::any_failure().is_in(evidence.text));
+    evidence.has_complete_capture() || lists_kernels || (driver_responds && evidence.capture.is_none())
+}
+
+/// Returns the command whose output would add the most to an inconclusive report.
+fn next_command(evidence: &Evidence) -> &'static str {
+    if evidence.has_complete_capture() {
+        "CUDA_LAUNCH_BLOCKING=1 COMMAND-THAT-FAILS"
+    } else if evidence.capture.is_some() {
+        "cudabox capture"
+    } else if !evidence.has_driver() {
+        "nvidia-smi"
+    } else if evidence.observed.torch_cuda.is_none() && evidence.text.contains("torch") {
+        "python -m torch.utils.collect_env"
+    } else {
+        "cudabox capture"
+    }
+}
+
+/// Returns the likely cause of a check that failed with `output` in an image that had `gpus`
+/// attached.
+pub fn cause_in_image(output: &str, gpus: &[Sm]) -> Option<Cause> {
+    // When no GPU is attached, a missing driver is expected and is not the cause.
+    let mut causes =
+        symptoms::find_in(output).filter(|symptom| symptom.weight != Weight::Possible).map(|symptom| symptom.cause);
+    let cause = causes.find(|cause| *cause != Cause::DriverNotLoaded || !gpus.is_empty())?;
+    if cause == Cause::NoKernelImage
+        && let Some((specific_cause, _)) = ranking::check_listed_kernels(output, gpus.iter().copied())
+    {
+        return Some(specific_cause);
+    }
+    Some(cause)
+}
+
+/// Returns the name and value of each version that the report states, from the OS up to the
+/// frameworks. The names are JSON keys.
+// RENAME: stated_facts
+pub fn facts(observed: &Observed) -> Vec<(&'static str, String)> {
+    let package = |name: &str| Some(observed.python_packages.get(name)?.version.split('+').next()?.to_owned());
+    let gpu = match observed.gpu_names.as_slice() {
         [only] if !only.ends_with("...") => Some(only.clone()),
         _ => None,
     };
     let facts = [
-        ("os", seen.os.as_ref().map(|os| os.id())),
+        ("os", observed.os.as_ref().map(|os| os.id())),
         ("gpu", gpu),
-        ("driver", seen.driver.as_ref().map(ToString::to_string)),
-        ("toolkit", seen.toolkits.first().map(|toolkit| toolkit.version.series().to_string())),
-        ("gcc", seen.gcc.clone()),
-        ("cudnn", seen.cudnn.as_ref().map(|cudnn| cudnn.cut(3).to_string())),
-        ("python", seen.python.as_ref().map(|python| python.series().to_string())),
+        ("driver", observed.driver.as_ref().map(ToString::to_string)),
+        ("toolkit", observed.toolkits.first().map(|toolkit| toolkit.version.series().to_string())),
+        ("gcc", observed.gcc.clone()),
+        ("cudnn", observed.cudnn.as_ref().map(|cudnn| cudnn.cut(3).to_string())),
+        ("python", observed.python.as_ref().map(|python| python.series().to_string())),
         ("torch", package("torch")),
-        ("torch_cuda", seen.torch_cuda.as_ref().map(|cuda| cuda.series().to_string())),
+        ("torch_cuda", observed.torch_cuda.as_ref().map(|cuda| cuda.series().to_string())),
         ("tensorflow", package("tensorflow").or_else(|| package("tensorflow-gpu"))),
         ("jax", package("jax")),
     ];

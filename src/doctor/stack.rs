@@ -1,76 +1,101 @@
-//! The versions in a report against each other, by the rules of `check`.
+//! Checks the versions in a report against each other, with the rules of `cudabox check`.
 
-use super::case::Case;
+use super::evidence::Evidence;
 use super::observe::{Observed, Os};
-use super::{compiling, signs, weigh};
+use super::{markers, nvcc, ranking};
 use crate::check::rules::{self, Setting};
 use crate::model::facts::{Framework, FrameworkBuild};
 use crate::model::version::{CudaVersion, GccVersion, leading_numbers};
 use crate::model::{Cause, Finding, Pattern, Severity, Target, pattern};
 
-/// What no change of versions can mend, so that nothing else is worth telling.
-pub fn platform(case: &Case) -> Option<Finding> {
-    let seen = case.seen;
-    match seen.os.as_ref()? {
-        Os::Macos if !case.works && seen.driver.is_none() && is_wanted_on_the_mac(case.text) => {
-            let finding = Finding::error(Cause::MacosUnsupported, "CUDA is wanted on a Mac, which has none");
-            Some(case.showing(finding, pattern!(r"(?i)not compiled with CUDA|^.{0,16}(OS|ProductName): .*mac")))
+/// Returns an error if the OS cannot run CUDA or this framework at all. No change of versions fixes
+/// that, so it replaces every other finding.
+pub fn check_platform(evidence: &Evidence) -> Option<Finding> {
+    let observed = evidence.observed;
+    match observed.os.as_ref()? {
+        Os::Macos if !evidence.cuda_works && observed.driver.is_none() && needs_cuda_on_mac(evidence.text) => {
+            let finding =
+                Finding::error(Cause::MacosUnsupported, "the program needs CUDA, which is not available on macOS");
+            Some(evidence.quote_lines(finding, pattern!(r"(?i)not compiled with CUDA|^.{0,16}(OS|ProductName): .*mac")))
         }
-        // That torch works there says nothing of TensorFlow.
-        Os::Windows if !seen.wsl && (!case.works || tensorflow_finds_none(case.text)) => {
+        // torch working on Windows does not mean that TensorFlow does.
+        Os::Windows if !observed.wsl && (!evidence.cuda_works || tensorflow_finds_no_gpu(evidence.text)) => {
             let names = ["tensorflow", "tensorflow-intel"];
-            let version = &names.iter().find_map(|name| seen.python_packages.get(*name))?.version;
+            let version = &names.iter().find_map(|name| observed.python_packages.get(*name))?.version;
             // A report that is about something else may list TensorFlow among its packages.
-            let is_elsewhere =
-                seen.python_packages.contains_key("torch") && !pattern!(r"\btf\.|tensorflow[/\\]").is_in(case.text);
+            let is_elsewhere = observed.python_packages.contains_key("torch")
+                && !pattern!(r"\btf\.|tensorflow[/\\]").is_in(evidence.text);
+            if is_elsewhere || leading_numbers(version) < vec![2, 11] {
+                return None;
+            }
             let message = format!("TensorFlow {version} cannot use a GPU on Windows: 2.10 was the last that could");
             let finding = Finding::error(Cause::WindowsTensorflowUnsupported, message);
-            (leading_numbers(version) >= vec![2, 11] && !is_elsewhere)
-                .then(|| case.showing(finding, pattern!(r"(?i)tensorflow\D{0,20}2\.\d+|windows 1\d")))
+            Some(evidence.quote_lines(finding, pattern!(r"(?i)tensorflow\D{0,20}2\.\d+|windows 1\d")))
         }
         _ => None,
     }
 }
 
-/// People also name the Mac that they type on, or on which their program works.
-fn is_wanted_on_the_mac(text: &str) -> bool {
+/// Returns whether CUDA is needed on the Mac itself. People also mention a Mac that is only their
+/// terminal, or on which their program works.
+fn needs_cuda_on_mac(text: &str) -> bool {
     let is_elsewhere = pattern!(r"x86_64-linux|/home/\w|/usr/local/lib/python\S+/dist-packages|\b[A-Z]:\\").is_in(text)
         && !pattern!(r"(?i)/Users/|homebrew|darwin|docker").is_in(text);
     pattern!(r"(?i)cuda|nvcc|nvidia|libdevice").is_in(text) && !is_elsewhere
 }
 
-fn tensorflow_finds_none(text: &str) -> bool {
+fn tensorflow_finds_no_gpu(text: &str) -> bool {
     pattern!(r"list_physical_devices|Num GPUs").is_in(text)
         && !pattern!(r"physical_device:GPU|device:GPU:\d|Num GPUs Available: +[1-9]").is_in(text)
 }
 
-pub fn judge(case: &Case) -> Vec<Finding> {
-    let seen = case.seen;
-    let compat = pattern!(r"Forward Compatibility mode ENABLED|/compat/").is_in(case.text);
-    let setting = Setting { arch: seen.arch.unwrap_or_default(), compat, machine: "this setup" };
-    let cards = seen.gpus.iter().cloned().map(Some).chain(seen.gpus.is_empty().then_some(None));
-    let targets: Vec<_> = cards.map(|gpu| Target { gpu, driver: seen.driver.clone() }).collect();
+/// Returns the conflicts between the GPUs, the driver, the toolkit and the frameworks.
+pub fn check(evidence: &Evidence) -> Vec<Finding> {
+    let observed = evidence.observed;
+    let compat = pattern!(r"Forward Compatibility mode ENABLED|/compat/").is_in(evidence.text);
+    let setting = Setting { arch: observed.arch.unwrap_or_default(), compat, machine: "this setup" };
+    let mut findings = Vec::from_iter(check_cpu_build(evidence));
+    findings.extend(nvcc::check_nvcc_in_use(evidence));
+    findings.extend(nvcc::check_extension_build(evidence));
 
-    let mut findings = Vec::from_iter(cpu_build(case));
-    findings.extend(compiling::wrong_nvcc(case));
-    findings.extend(compiling::extension(case));
-    let mut ruled = Vec::new();
-    for target in &targets {
-        // A driver that lists the card knows it.
-        ruled.extend(rules::driver_against_card(setting, target).filter(|_| case.fails));
-        ruled.extend(frameworks(case, setting, target));
-        let of_toolkit = toolkit(case, setting, target).into_iter();
-        ruled.extend(of_toolkit.map(|it| Finding { severity: it.severity.max(case.toolkit_severity()), ..it }));
+    let mut from_rules = Vec::new();
+    for target in &targets(observed) {
+        // A driver that lists the GPU supports it, so this rule applies only after a failure.
+        if evidence.cuda_fails {
+            from_rules.extend(rules::driver_against_card(setting, target));
+        }
+        from_rules.extend(check_frameworks(evidence, setting, target));
+        for finding in check_toolkit(evidence, setting, target) {
+            from_rules.push(Finding { severity: finding.severity.max(evidence.toolkit_severity()), ..finding });
+        }
     }
-    let printed = weigh::by_kernels(case.text, seen.gpus.iter().map(|gpu| gpu.sm));
-    ruled.extend(printed.map(|(cause, message)| Finding::error(cause, message)));
-    ruled.retain(|it| it.cause != Cause::NotInTables && !(case.works && it.cause == Cause::DriverTooOld));
-    // Their fixes are changes to a recipe.
-    findings.extend(ruled.into_iter().map(|it| case.showing(it.clone().fix(""), evidence(it.cause))));
+    if let Some((cause, message)) = ranking::check_listed_kernels(evidence.text, observed.gpus.iter().map(|gpu| gpu.sm))
+    {
+        from_rules.push(Finding::error(cause, message));
+    }
+
+    for finding in from_rules {
+        let cause = finding.cause;
+        if cause == Cause::NotInTables || (evidence.cuda_works && cause == Cause::DriverTooOld) {
+            continue;
+        }
+        // The rule's own fix is a change to a recipe, so it is dropped.
+        findings.push(evidence.quote_lines(finding.fix(""), relevant_lines(cause)));
+    }
     findings
 }
 
-fn evidence(cause: Cause) -> &'static Pattern {
+/// Returns a target for each GPU model, or a single target without a GPU if none is known.
+fn targets(observed: &Observed) -> Vec<Target> {
+    let target = |gpu| Target { gpu, driver: observed.driver.clone() };
+    if observed.gpus.is_empty() {
+        return vec![target(None)];
+    }
+    observed.gpus.iter().map(|gpu| target(Some(gpu.clone()))).collect()
+}
+
+/// Returns the pattern for the lines of a report that are quoted under a finding of `cause`.
+fn relevant_lines(cause: Cause) -> &'static Pattern {
     match cause {
         Cause::HostCompilerUnsupported | Cause::GlibcTooNew => {
             pattern!(r"compilation tools, release|CUDA runtime version|^(gcc|g\+\+) \(|^GCC version|glibc.2")
@@ -86,68 +111,105 @@ fn evidence(cause: Cause) -> &'static Pattern {
     }
 }
 
-fn cpu_build(case: &Case) -> Option<Finding> {
-    let jax_found_none = pattern!(r"No GPU/TPU found|\[CpuDevice\(id");
-    if case.seen.os == Some(Os::Windows) && jax_found_none.is_in(case.text) {
+/// Checks whether the installed framework was built without CUDA.
+fn check_cpu_build(evidence: &Evidence) -> Option<Finding> {
+    check_jax_cpu_build(evidence).or_else(|| check_torch_cpu_build(evidence))
+}
+
+fn check_jax_cpu_build(evidence: &Evidence) -> Option<Finding> {
+    let jax_no_gpu = pattern!(r"No GPU/TPU found|\[CpuDevice\(id");
+    if evidence.observed.os == Some(Os::Windows) && jax_no_gpu.is_in(evidence.text) {
         let finding = Finding::error(Cause::FrameworkCpuBuild, "jax has no CUDA build for Windows");
-        return Some(case.showing(finding.fix("use WSL 2, and there:\n  pip install 'jax[cuda12]'"), jax_found_none));
+        return Some(
+            evidence.quote_lines(finding.fix("use WSL 2, and there:\n  pip install 'jax[cuda12]'"), jax_no_gpu),
+        );
     }
-    let has_gpu = case.seen.driver.is_some() || signs::of_success().is_in(case.text);
-    let is_explained = pattern!(r"jax.cuda|jaxlib.*cuda|jax\[cuda").is_in(case.text) || !case.symptoms.is_empty();
-    if has_gpu && !is_explained && jax_found_none.is_in(case.text) {
+    let has_gpu = evidence.observed.driver.is_some() || markers::cuda_started().is_in(evidence.text);
+    let is_explained =
+        pattern!(r"jax.cuda|jaxlib.*cuda|jax\[cuda").is_in(evidence.text) || !evidence.symptoms.is_empty();
+    if has_gpu && !is_explained && jax_no_gpu.is_in(evidence.text) {
         let finding = Finding::error(Cause::FrameworkCpuBuild, "the GPU works, but jax likely lacks its CUDA plugin");
-        return Some(case.showing(finding.fix("pip install --upgrade 'jax[cuda12]'"), jax_found_none));
+        return Some(evidence.quote_lines(finding.fix("pip install --upgrade 'jax[cuda12]'"), jax_no_gpu));
     }
-    let bare = pattern!(r"\b[12]\.\d+\.\d\S*\+cpu\b");
-    if !case.works && !case.seen.python_packages.contains_key("torch") && bare.is_in(case.text) {
-        return Some(case.showing(Finding::error(Cause::FrameworkCpuBuild, "the framework is a `+cpu` build"), bare));
+    None
+}
+
+fn check_torch_cpu_build(evidence: &Evidence) -> Option<Finding> {
+    if evidence.cuda_works {
+        return None;
     }
-    let torch = case.seen.python_packages.get("torch").filter(|_| !case.works && case.seen.torch_cuda.is_none())?;
-    let said =
+    let cpu_version = pattern!(r"\b[12]\.\d+\.\d\S*\+cpu\b");
+    if !evidence.observed.python_packages.contains_key("torch") && cpu_version.is_in(evidence.text) {
+        return Some(
+            evidence
+                .quote_lines(Finding::error(Cause::FrameworkCpuBuild, "the framework is a `+cpu` build"), cpu_version),
+        );
+    }
+
+    if evidence.observed.torch_cuda.is_some() {
+        return None;
+    }
+    let torch = evidence.observed.python_packages.get("torch")?;
+    let no_cuda_line =
         pattern!(r"CUDA used to build PyTorch *: (None|Could not collect)|torch\.version\.cuda\)?\W+None|torch.*\+cpu");
     // PyPI's torch for Windows has no CUDA, and pip lists every other build with its `+cu`.
-    let listed = pattern!(r"^(\[pip3?\] )?torch( +|==)\d+\.\d+\.\d+$");
-    let is_pypis = case.seen.os == Some(Os::Windows) && torch.conda_build.is_none() && listed.is_in(case.text);
-    if is_pypis && !said.is_in(case.text) && signs::of_no_gpu().is_in(case.text) {
-        let message = format!("torch {} is PyPI's, which has no CUDA on Windows", torch.version);
-        return Some(case.showing(Finding::error(Cause::FrameworkCpuBuild, message), listed));
+    let pip_line = pattern!(r"^(\[pip3?\] )?torch( +|==)\d+\.\d+\.\d+$");
+    let is_from_pypi =
+        evidence.observed.os == Some(Os::Windows) && torch.conda_build.is_none() && pip_line.is_in(evidence.text);
+    if is_from_pypi && !no_cuda_line.is_in(evidence.text) && markers::no_gpu_found().is_in(evidence.text) {
+        let message = format!("torch {} comes from PyPI, whose Windows build has no CUDA", torch.version);
+        return Some(evidence.quote_lines(Finding::error(Cause::FrameworkCpuBuild, message), pip_line));
     }
     let is_cpu = torch.version.ends_with("+cpu") || torch.conda_build.as_ref().is_some_and(|it| it.contains("cpu"));
     let finding = Finding::error(Cause::FrameworkCpuBuild, format!("torch {} was built without CUDA", torch.version));
-    (is_cpu || said.is_in(case.text)).then(|| case.showing(finding, said))
+    (is_cpu || no_cuda_line.is_in(evidence.text)).then(|| evidence.quote_lines(finding, no_cuda_line))
 }
 
-fn frameworks(case: &Case, setting: Setting, target: &Target) -> Vec<Finding> {
-    let seen = case.seen;
+/// Checks each installed framework against one GPU and the driver.
+fn check_frameworks(evidence: &Evidence, setting: Setting, target: &Target) -> Vec<Finding> {
+    let observed = evidence.observed;
     let mut findings = Vec::new();
     for framework in Framework::all() {
-        let Some((build, is_certain)) = build_of(seen, framework) else { continue };
-        // What the framework says of its own kernels outranks the tables.
-        let target =
-            Target { gpu: target.gpu.clone().filter(|_| signs::kernels(case.text).is_none()), ..target.clone() };
-        let least = if is_certain || case.fails { Severity::Error } else { Severity::Warning };
-        let ruled = rules::build_against_target(setting, &target, build).into_iter();
-        findings.extend(ruled.map(|it| Finding { severity: it.severity.max(least), ..it }));
+        let Some((build, is_variant_known)) = installed_build(observed, framework) else { continue };
+        // If the framework lists its own kernels, that list is checked in place of the tables.
+        let mut target = target.clone();
+        if markers::listed_kernels(evidence.text).is_some() {
+            target.gpu = None;
+        }
+        let most_severe = if is_variant_known || evidence.cuda_fails { Severity::Error } else { Severity::Warning };
+        for finding in rules::build_against_target(setting, &target, build) {
+            findings.push(Finding { severity: finding.severity.max(most_severe), ..finding });
+        }
     }
-    if let Some(cuda) = &seen.torch_cuda {
-        findings.extend(floor(seen, setting, target, &format!("torch, built with CUDA {cuda},"), cuda));
+    if let Some(cuda) = &observed.torch_cuda {
+        findings.extend(check_driver_version(
+            observed,
+            setting,
+            target,
+            &format!("torch, built with CUDA {cuda},"),
+            cuda,
+        ));
     }
     findings
 }
 
-/// Its row in the tables, and whether the report names the variant. Else it is the one that pip installs by default.
-fn build_of(seen: &Observed, framework: Framework) -> Option<(&'static FrameworkBuild, bool)> {
-    let package = seen.python_packages.get(&framework.to_string())?;
-    // A nightly or a build from source has kernels of its own choosing.
+/// Returns the installed framework's row in the fact tables, and whether the report states its CUDA
+/// variant. If it does not, the row is the one that pip installs by default.
+fn installed_build(observed: &Observed, framework: Framework) -> Option<(&'static FrameworkBuild, bool)> {
+    let package = observed.python_packages.get(&framework.to_string())?;
+    // A nightly or source build may have any set of kernels, so only releases are looked up.
     let release = pattern!(r"^(\d+\.\d+)(?:\.\d+)?(?:\+cu\d+)?$").value(&package.version)?;
-    let has = |start: &str| seen.python_packages.keys().any(|name| name.starts_with(start));
+    let has_package = |start: &str| observed.python_packages.keys().any(|name| name.starts_with(start));
     let cuda = match framework {
-        Framework::Torch => seen.torch_cuda.clone(),
-        Framework::Jax => Some(CudaVersion::new(&[[12, 13].into_iter().find(|it| has(&format!("jax-cuda{it}")))?])),
+        Framework::Torch => observed.torch_cuda.clone(),
+        Framework::Jax => {
+            let major = [12, 13].into_iter().find(|major| has_package(&format!("jax-cuda{major}")))?;
+            Some(CudaVersion::new(&[major]))
+        }
         _ => None,
     };
     let is_default = |build: &FrameworkBuild| {
-        build.on_default_index && seen.os != Some(Os::Windows) && package.conda_build.is_none()
+        build.on_default_index && observed.os != Some(Os::Windows) && package.conda_build.is_none()
     };
     let mut builds = framework.builds().iter().filter(|build| {
         build.version.to_string().starts_with(&format!("{release}."))
@@ -157,39 +219,56 @@ fn build_of(seen: &Observed, framework: Framework) -> Option<(&'static Framework
     Some((exact.or_else(|| builds.next_back())?, cuda.is_some()))
 }
 
-/// Where only the driver's CUDA level is known, or `cuda` is older than the tables, majors are compared.
-fn floor(seen: &Observed, setting: Setting, target: &Target, name: &str, cuda: &CudaVersion) -> Option<Finding> {
+/// Checks whether the driver is too old for `cuda`. If only the driver's CUDA version is known, or
+/// `cuda` is older than the fact tables, major versions are compared.
+fn check_driver_version(
+    observed: &Observed,
+    setting: Setting,
+    target: &Target,
+    name: &str,
+    cuda: &CudaVersion,
+) -> Option<Finding> {
     rules::floor(setting, target, &name, cuda).or_else(|| {
-        let level = seen.driver_cuda.as_ref().filter(|level| level.major() < cuda.major() && !setting.compat)?;
-        Some(Finding::error(Cause::DriverTooOld, format!("{name} is too new for a driver that ends at CUDA {level}")))
+        let level = observed.driver_cuda.as_ref().filter(|level| level.major() < cuda.major() && !setting.compat)?;
+        Some(Finding::error(
+            Cause::DriverTooOld,
+            format!("{name} is too new for a driver that supports only up to CUDA {level}"),
+        ))
     })
 }
 
-fn toolkit(case: &Case, setting: Setting, target: &Target) -> Vec<Finding> {
-    let seen = case.seen;
-    let Some(toolkit) = seen.toolkits.first() else { return Vec::new() };
+/// Checks the toolkit in use against the driver, the GPU, glibc and the host compiler.
+fn check_toolkit(evidence: &Evidence, setting: Setting, target: &Target) -> Vec<Finding> {
+    let observed = evidence.observed;
+    let Some(toolkit) = observed.toolkits.first() else { return Vec::new() };
     let cuda = &toolkit.version;
-    let mut findings = Vec::from_iter(floor(seen, setting, target, &format!("CUDA {}", cuda.series()), cuda));
+    let mut findings =
+        Vec::from_iter(check_driver_version(observed, setting, target, &format!("CUDA {}", cuda.series()), cuda));
     findings.extend(target.gpu.as_ref().and_then(|gpu| rules::toolkit_against_card(gpu, cuda)));
-    // The rules know only the toolkits that a recipe can name.
-    if let Some(gpu) = target.gpu.as_ref().filter(|_| toolkit.has_nvcc && rules::oldest_card(cuda).is_none())
+    // The rules cover only the toolkits that a recipe can install, so older ones are checked here.
+    if let Some(gpu) = &target.gpu
+        && toolkit.has_nvcc
+        && rules::oldest_card(cuda).is_none()
         && let Some(first) = gpu.first_cuda.as_ref().filter(|first| cuda.major() < first.major())
     {
         let message = format!("{gpu} needs CUDA {first} or newer, but this setup has {}", cuda.series());
         findings.push(Finding::error(Cause::GpuTooNewForToolkit, message));
     }
-    let distro = match seen.os {
+
+    let distro = match observed.os {
         Some(Os::Known(distro)) => Some(distro),
         _ => None,
     };
-    // A distro's own toolkit comes with a compiler and headers that suit it.
-    let is_distros = distro.and_then(|it| it.own_cuda.as_ref()).is_some_and(|own| own.series() == cuda.series());
-    if toolkit.has_nvcc && !is_distros {
-        let glibc = seen.glibc.as_ref().or(distro.map(|it| &it.glibc));
+    // A distribution's own toolkit comes with a compatible compiler and headers.
+    let is_distro_toolkit = distro.and_then(|it| it.own_cuda.as_ref()).is_some_and(|own| own.series() == cuda.series());
+    if toolkit.has_nvcc && !is_distro_toolkit {
+        let glibc = observed.glibc.as_ref().or(distro.map(|it| &it.glibc));
         findings.extend(glibc.and_then(|glibc| rules::against_glibc(cuda, &setting.machine, glibc)));
-        let has_other = pattern!(r"-ccbin|NVCC_CCBIN|CUDAHOSTCXX|^.i +g\+\+-\d+ (?s:.*)^.i +g\+\+-\d").is_in(case.text);
-        let gcc = seen.gcc.as_deref().and_then(GccVersion::leading).filter(|_| !has_other);
-        findings.extend(gcc.and_then(|gcc| rules::against_gcc(cuda, &gcc)));
+        let has_other_compiler =
+            pattern!(r"-ccbin|NVCC_CCBIN|CUDAHOSTCXX|^.i +g\+\+-\d+ (?s:.*)^.i +g\+\+-\d").is_in(evidence.text);
+        if !has_other_compiler && let Some(gcc) = observed.gcc.as_deref().and_then(GccVersion::leading) {
+            findings.extend(rules::against_gcc(cuda, &gcc));
+        }
     }
     findings
 }

@@ -1,4 +1,5 @@
-//! Reads `symptoms.toml`: what programs print, and the cause that it points to. `doctor` and `verify` both use it.
+//! Loads `symptoms.toml`, which maps known error messages to their causes. Both `doctor` and
+//! `verify` use it.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -8,54 +9,74 @@ use serde::Deserialize;
 
 use crate::model::{Cause, Pattern, compile};
 
+/// How strongly a symptom points to its cause.
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Weight {
-    /// It has no other cause.
+    /// The symptom has no other cause.
     Sure,
-    /// Its usual cause, unless the facts show another.
+    /// This is the symptom's usual cause, unless the rest of the report shows another.
     Likely,
-    /// The best guess, unless some program is seen to work.
+    /// The cause is only a guess, which is dropped if the report shows that CUDA works.
     Possible,
 }
 
-/// `Forms` is text as the table has it, and then a [`Pattern`].
+/// A known error message and its cause. `Forms` is `String` while the table is parsed, and
+/// [`Pattern`] once it is compiled.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Symptom<Forms = Pattern> {
     pub cause: Cause,
     pub weight: Weight,
+    /// The message of the finding.
     pub meaning: String,
+    /// A fix that replaces the cause's usual one, unless it is empty.
     #[serde(default)]
     pub fix: String,
+    /// The pattern that matches every known wording of the error.
     pub forms: Forms,
+    /// A pattern that must also match the text.
     with: Option<Forms>,
+    /// A pattern that must not match the text.
     unless: Option<Forms>,
 }
 
+/// The contents of `symptoms.toml`.
 #[derive(Deserialize)]
-struct Table {
+struct SymptomTable {
     terms: BTreeMap<String, String>,
     symptom: Vec<Symptom<String>>,
 }
 
-static SYMPTOMS: LazyLock<Vec<Symptom>> = LazyLock::new(|| {
-    let Table { terms, symptom } = toml::from_str(include_str!("symptoms.toml")).expect("a test reads the table");
-    let term = Regex::new(r"<([a-z][a-z ]*?)(?: (\d+))?>").expect("a literal");
-    let spelt_out = |found: &Captures| terms[&found[1]].replace("NUMBER", found.get(2).map_or("", |it| it.as_str()));
-    let pattern = |forms: String| {
-        let source = term.replace_all(&forms.trim().replace('\n', "|"), spelt_out).replace(' ', r"\s+");
+static SYMPTOMS: LazyLock<Vec<Symptom>> = LazyLock::new(load_symptoms);
+
+/// Parses the table, expands each `<term>` and compiles the patterns.
+fn load_symptoms() -> Vec<Symptom> {
+    let table: SymptomTable = toml::from_str(include_str!("symptoms.toml")).expect("a test parses symptoms.toml");
+    let term = Regex::new(r"<([a-z][a-z ]*?)(?: (\d+))?>").expect("the pattern is a literal");
+    let expand_term = |captures: &Captures| {
+        let number = captures.get(2).map_or("", |number| number.as_str());
+        table.terms[&captures[1]].replace("NUMBER", number)
+    };
+    let compile_lines = |lines: String| {
+        let alternatives = lines.trim().replace('\n', "|");
+        let source = term.replace_all(&alternatives, expand_term).replace(' ', r"\s+");
         compile(&format!("(?i){source}"))
     };
-    let compiled = |Symptom { cause, weight, meaning, fix, forms, with, unless }| {
-        let (forms, with, unless) = (pattern(forms), with.map(pattern), unless.map(pattern));
-        Symptom { cause, weight, meaning, fix, forms, with, unless }
+    let compile_symptom = |symptom: Symptom<String>| Symptom {
+        cause: symptom.cause,
+        weight: symptom.weight,
+        meaning: symptom.meaning,
+        fix: symptom.fix,
+        forms: compile_lines(symptom.forms),
+        with: symptom.with.map(compile_lines),
+        unless: symptom.unless.map(compile_lines),
     };
-    symptom.into_iter().map(compiled).collect()
-});
+    table.symptom.into_iter().map(compile_symptom).collect()
+}
 
-/// In the table's order.
-pub fn shown_in(text: &str) -> impl Iterator<Item = &'static Symptom> {
+/// Returns the symptoms that occur in `text`, in the table's order.
+pub fn find_in(text: &str) -> impl Iterator<Item = &'static Symptom> {
     SYMPTOMS.iter().filter(move |symptom| {
         symptom.forms.is_in(text)
             && symptom.with.as_ref().is_none_or(|with| with.is_in(text))

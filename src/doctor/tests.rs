@@ -1,3 +1,5 @@
+//! Tests the diagnosis on recorded reports, on short excerpts and on synthetic captures.
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,8 +8,9 @@ use proptest::prelude::*;
 
 use super::observe::{self, Pasted};
 use super::{Verdict, diagnose, facts};
+use crate::tests::{seeded, skip};
 
-/// The first error's cause, or else the verdict.
+/// Returns the cause of the first error, or a word for the verdict if there is no error.
 fn answer(text: &str) -> String {
     let diagnosis = diagnose(text).unwrap();
     match diagnosis.verdict {
@@ -18,20 +21,25 @@ fn answer(text: &str) -> String {
     }
 }
 
+/// Asserts that each `(expected, text)` pair gets the expected answer.
 fn assert_answers(table: &[(&str, &str)]) {
-    let wrong = table.iter().map(|(expected, text)| (expected, answer(text), text)).filter(|it| *it.0 != it.1);
+    let wrong = table
+        .iter()
+        .map(|(expected, text)| (expected, answer(text), text))
+        .filter(|(expected, actual, _)| **expected != *actual);
     let wrong: Vec<_> = wrong.collect();
     assert!(wrong.is_empty(), "{wrong:#?}");
 }
 
-fn entries(folder: &Path) -> Vec<PathBuf> {
-    let mut entries: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
-    entries.sort();
-    entries
+fn sorted_entries(folder: &Path) -> Vec<PathBuf> {
+    let mut sorted_entries: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    sorted_entries.sort();
+    sorted_entries
 }
 
-fn cases() -> Vec<PathBuf> {
-    let all = entries(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/cases"));
+/// Returns the folders of the model-labelled reports.
+fn case_folders() -> Vec<PathBuf> {
+    let all = sorted_entries(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/cases"));
     all.into_iter().filter(|path| path.is_dir()).collect()
 }
 
@@ -41,12 +49,12 @@ fn report(case: &Path) -> String {
 
 #[test]
 fn the_model_labelled_cases_get_their_cause_and_their_facts() {
-    assert!(cases().len() >= 33);
-    for case in cases() {
+    assert!(case_folders().len() >= 33);
+    for case in case_folders() {
         let expected: serde_json::Value = serde_json::from_slice(&fs::read(case.join("expect.json")).unwrap()).unwrap();
         let text = report(&case);
         let quoted: String = text.lines().map(|line| format!("> {line}\r\n")).collect();
-        // The label leaves out an nvcc that the report plainly shows in use.
+        // This case's label omits the nvcc that its report clearly shows in use.
         let mut labelled = expected["facts"].clone();
         if case.ends_with("32") {
             labelled["toolkit"] = "9.1".into();
@@ -56,12 +64,13 @@ fn the_model_labelled_cases_get_their_cause_and_their_facts() {
             let diagnosis = diagnose(&text).unwrap();
             assert_eq!(serde_json::json!(BTreeMap::from_iter(facts(&diagnosis.seen))), labelled, "{case:?}");
             let first = diagnosis.findings.iter().find(|finding| finding.is_error());
-            assert!(first.is_none_or(|it| !it.output.is_empty() && !it.fix.is_empty()), "{case:?}");
+            assert!(first.is_none_or(|finding| !finding.output.is_empty() && !finding.fix.is_empty()), "{case:?}");
         }
     }
 }
 
-/// Each line is a cause and a text, with `\n` for its line ends. `none` is a text that gets no error.
+/// Each line of the file holds a cause and a text, with `\n` for line breaks. The cause `none`
+/// means that the text must give no error.
 #[test]
 fn each_wording_gets_its_cause() {
     let file = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/doctor/wordings.txt")).unwrap();
@@ -76,55 +85,57 @@ fn each_wording_gets_its_cause() {
 }
 
 #[test]
-fn a_cause_survives_the_sifting_of_a_long_log() {
+fn a_cause_is_still_found_after_a_long_log_is_shortened() {
     let noise = format!("{}\n", "-".repeat(999)).repeat(600);
     for case in ["04", "06", "14", "16", "17", "19", "20", "21", "22", "25", "29", "31"] {
-        let text = report(cases().iter().find(|it| it.ends_with(case)).unwrap());
-        let sifted = Pasted::from_reader("log", [&*noise, &text, "\n", &noise].concat().as_bytes()).unwrap().text;
-        assert_eq!(answer(&sifted.replace(&"-".repeat(999), "")), answer(&text), "{case}");
+        let text = report(case_folders().iter().find(|it| it.ends_with(case)).unwrap());
+        let shortened = Pasted::from_reader("log", [&*noise, &text, "\n", &noise].concat().as_bytes()).unwrap().text;
+        assert_eq!(answer(&shortened.replace(&"-".repeat(999), "")), answer(&text), "{case}");
     }
 }
 
-/// Reads other people's files in `../shared/data/outputs`, and is skipped where they are absent.
+/// Reads third-party tool output from `../shared/data/outputs`, and is skipped if that is absent.
 #[test]
 fn every_real_layout_is_read() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data/outputs");
     if !root.exists() {
-        return eprintln!("skipped: there is no {}", root.display());
+        return skip::unavailable(&format!("there is no {}", root.display()));
     }
     for tool in ["nvidia-smi", "devicequery", "collect-env", "nvcc"] {
-        for file in entries(&root.join(tool)) {
-            let (name, text) = (file.file_name().unwrap().to_string_lossy(), fs::read_to_string(&file).unwrap());
-            let seen = observe::read(&text);
+        for file in sorted_entries(&root.join(tool)) {
+            let name = file.file_name().unwrap().to_string_lossy();
+            let text = fs::read_to_string(&file).unwrap();
+            let observed = observe::read(&text);
             let is_read = match tool {
-                "nvcc" => name == format!("{}.txt", seen.toolkits[0].version),
-                "devicequery" => !seen.gpus.is_empty() && name.contains(&seen.toolkits[0].version.to_string()),
-                "collect-env" => seen.torch_cuda.is_some() && seen.os.is_some() && seen.python.is_some(),
+                "nvcc" => name == format!("{}.txt", observed.toolkits[0].version),
+                "devicequery" => !observed.gpus.is_empty() && name.contains(&observed.toolkits[0].version.to_string()),
+                "collect-env" => observed.torch_cuda.is_some() && observed.os.is_some() && observed.python.is_some(),
                 _ => {
-                    (name.starts_with("list") || seen.driver.as_ref().is_some_and(|it| name.contains(&it.to_string())))
-                        && (name.starts_with("version") || !seen.gpu_names.is_empty())
-                        && seen.toolkits.is_empty()
+                    (name.starts_with("list")
+                        || observed.driver.as_ref().is_some_and(|driver| name.contains(&driver.to_string())))
+                        && (name.starts_with("version") || !observed.gpu_names.is_empty())
+                        && observed.toolkits.is_empty()
                         && !matches!(diagnose(&text).unwrap().verdict, Verdict::Faulty)
                 }
             };
-            assert!(is_read, "{name}: {seen:#?}");
+            assert!(is_read, "{name}: {observed:#?}");
         }
     }
 }
 
 #[test]
-fn lists_and_variables_are_read_in_their_forms() {
-    let seen = observe::read(
+fn package_lists_and_variables_are_read_in_each_format() {
+    let observed = observe::read(
         "Package    Version\n---------- -------\nFlash_Attn 2.8.0\n\nIt broke at version 1.2 sadly\n\
          pytorch   2.1.0   py3.10_cuda12.1_cudnn8.9.2_0   pytorch\n[pip3] numpy==1.26.4\n\
          ii  libnccl2:amd64  2.27.3-1+cuda12.9  amd64  NCCL\n\
          export CUDA_HOME=\"/opt/my cuda\"\n$ echo $LD_LIBRARY_PATH\n/a:/b\nHF_TOKEN=x TF_API_KEY=y\n\
          $ echo $CUDA_VISIBLE_DEVICES\n\n$ ls",
     );
-    assert_eq!(Vec::from_iter(seen.python_packages.keys()), ["flash-attn", "numpy", "torch"]);
-    assert_eq!(seen.torch_cuda.unwrap().to_string(), "12.1");
-    assert_eq!(seen.nccl.unwrap().to_string(), "2.27.3");
-    assert_eq!(format!("{:?}", seen.env), r#"{"CUDA_HOME": "/opt/my cuda", "LD_LIBRARY_PATH": "/a:/b"}"#);
+    assert_eq!(Vec::from_iter(observed.python_packages.keys()), ["flash-attn", "numpy", "torch"]);
+    assert_eq!(observed.torch_cuda.unwrap().to_string(), "12.1");
+    assert_eq!(observed.nccl.unwrap().to_string(), "2.27.3");
+    assert_eq!(format!("{:?}", observed.env), r#"{"CUDA_HOME": "/opt/my cuda", "LD_LIBRARY_PATH": "/a:/b"}"#);
 }
 
 #[test]
@@ -151,7 +162,7 @@ fn facts_alone_name_a_cause() {
 }
 
 #[test]
-fn a_message_is_weighed_by_what_surrounds_it() {
+fn a_message_is_interpreted_in_its_context() {
     assert_answers(&[
         ("gpu-too-old-for-toolkit", "nvcc fatal : Unsupported gpu architecture 'compute_35'"),
         ("gpu-too-new-for-toolkit", "release 12.4\nnvcc fatal : Unsupported gpu architecture 'compute_120'"),
@@ -184,6 +195,7 @@ const DRIVER: &str = "## driver\nNVRM version: NVIDIA UNIX x86_64 Kernel Module 
                       ## gpus\nNVIDIA L4, 580.65.06, Enabled, Default, 1 MHz, 2 MHz, 3 MHz, 23034 MiB, 8.9\n";
 const IMAGE: &str = "subject: image\n## os\nID=ubuntu\nVERSION_ID=\"24.04\"\n";
 
+/// Returns a complete capture that consists of `parts`.
 fn capture(parts: &[&str]) -> String {
     format!("# cudabox capture 1\n{}## end\n", parts.concat())
 }
@@ -219,7 +231,8 @@ fn a_capture_alone_shows_what_the_loader_will_do() {
 #[test]
 fn a_capture_shows_why_the_driver_is_not_running() {
     let dkms = |kernel| format!("## dkms\nnvidia/580.65.06, {kernel}-generic, x86_64: installed\n");
-    let (built, stale) = (dkms("6.8.0-50"), dkms("6.8.0-49"));
+    let built = dkms("6.8.0-50");
+    let stale = dkms("6.8.0-49");
     let newer = "## libraries\n/usr/lib/libcuda.so.1 -> /usr/lib/libcuda.so.580.95.05\n";
     let packaged = "## debs\nii  nvidia-driver-570 570.86.10-0ubuntu1 amd64\n";
     for (parts, command) in [
@@ -227,7 +240,7 @@ fn a_capture_shows_why_the_driver_is_not_running() {
         (&["headers: yes\n", &stale], "if that fails:\n  sudo dkms autoinstall"),
         (&[&built, "## secure-boot\nSecureBoot enabled\n"], "mokutil --import"),
         (&[&built, "## modules\nnouveau 3096576 1\n"], "blacklist nouveau"),
-        (&[], "NVIDIA card, install one:\n  sudo ubuntu-drivers install"),
+        (&[], "NVIDIA GPU, install one:\n  sudo ubuntu-drivers install"),
         (&["## os\ncontainer: yes\n"], "--gpus all"),
         (&[DRIVER, newer], "after an upgrade:\n  sudo reboot"),
         (&[DRIVER, &newer.replace("95.05", "65.06"), packaged], "sudo nvidia-uninstall"),
@@ -238,13 +251,13 @@ fn a_capture_shows_why_the_driver_is_not_running() {
 }
 
 proptest! {
-    #![proptest_config(crate::tests::seeded(200))]
+    #![proptest_config(seeded(200))]
 
     #[test]
-    fn no_mangling_of_reports_panics(
+    fn corrupted_reports_never_panic(
         pieces in prop::collection::vec((0..34usize, 0..2000usize, 0..600usize, "[0-9.:=|é显\x1b\r\n ]{0,12}"), 1..6),
     ) {
-        let reports: Vec<_> = cases().iter().map(|case| report(case)).chain([capture(&[HOST, DRIVER])]).collect();
+        let reports: Vec<_> = case_folders().iter().map(|case| report(case)).chain([capture(&[HOST, DRIVER])]).collect();
         let piece = |(which, from, length, noise): &(usize, usize, usize, String)| {
             let text = &reports[*which];
             text.chars().skip(from % text.len()).take(*length).chain(noise.chars()).collect::<String>()

@@ -31,7 +31,7 @@ function Get-System {
   '## gpus'
   $fields = 'name,driver_version,persistence_mode,compute_mode,clocks.sm,clocks.max.sm,clocks.mem,memory.total'
   $cards = Invoke-Tool nvidia-smi "--query-gpu=$fields,compute_cap --format=csv"
-  # Drivers before 510 do not know compute_cap.
+  # Drivers before 510 do not support compute_cap.
   if ($cards -match 'not a valid field') { Invoke-Tool nvidia-smi "--query-gpu=$fields --format=csv" } else { $cards }
 }
 
@@ -70,7 +70,7 @@ function Get-Software {
   '## end'
 }
 
-# Takes out home folders, addresses, secrets and the cards' UUIDs.
+# Redacts home folders, URLs, secrets and GPU UUIDs.
 filter Hide-Private {
   $_ -replace '([\\/](Users|home)[\\/])[^\\/;:]+', '${1}user' -replace '://[^ ;]*', '://hidden' `
     -replace '\\\\[^\\; ]+', '\\host' -replace '[\w.-]+@[\w.-]*', 'user@host' `

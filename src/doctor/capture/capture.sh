@@ -1,13 +1,13 @@
 #!/bin/sh
 # Describes this machine's CUDA setup, for `cudabox doctor`. It changes nothing, sends nothing and needs no root.
-# Run it where the fault shows, with the same Python environment active:  sh capture.sh > capture.txt
+# Run it where the problem occurs, with the same Python environment active:  sh capture.sh > capture.txt
 export LC_ALL=C
 has() { command -v "$1" >/dev/null 2>&1; }
 real() { readlink -f "$1" 2>/dev/null || printf '%s\n' "$1"; }
 limit() {
   if has timeout; then timeout -s KILL 20 "$@"; elif has perl; then perl -e 'alarm 20; exec @ARGV' "$@"; else "$@"; fi
 }
-# The reader has a limit too: a tool that is stuck in the driver outlives even KILL.
+# `cat` has a time limit too, because a tool that is stuck in the driver survives even SIGKILL.
 try() {
   has "$1" || { echo "(no $1)" && return; }
   limit "$@" </dev/null 2>&1 | limit cat || echo "($1 did not answer in time)"
@@ -37,7 +37,7 @@ system() {
   echo '## gpus'
   fields=name,driver_version,persistence_mode,compute_mode,clocks.sm,clocks.max.sm,clocks.mem,memory.total
   cards=$(try nvidia-smi --query-gpu=$fields,compute_cap --format=csv)
-  # Drivers before 510 do not know compute_cap.
+  # Drivers before 510 do not support compute_cap.
   case $cards in *'not a valid field'*) try nvidia-smi --query-gpu=$fields --format=csv ;; *) echo "$cards" ;; esac
 }
 
@@ -102,7 +102,7 @@ software() {
   echo '## lmod' && printenv LOADEDMODULES | tr : '\n'
   python=$(has python && echo python || echo python3)
   echo '## python' && try "$python" --version
-  # Away from this folder, where a file could pose as a module.
+  # Run from /, so that no file in the current folder is imported as a Python module.
   (cd / && has "$python" && try "$python" -B -c '
 @PACKAGES@
 ')
@@ -117,7 +117,7 @@ software() {
   for file in /etc/cdi/* /var/run/cdi/*; do grep -qs nvidia.com/gpu "$file" && echo "CDI: $file"; done
 }
 
-# Takes out home folders, addresses other than NVIDIA's own, secrets and the cards' UUIDs.
+# Redacts home folders, URLs other than NVIDIA's, secrets and GPU UUIDs.
 scrub() {
   sed -E -e 's,/home/[^/: ]+,/home/user,g; s,/Users/[^/:]+,/Users/user,g; s,://[^/ ]*@,://,g; s,(://[^ ?]*)\?[^ ]*,\1,g' \
     -e 's,://(developer\.download\.nvidia\.(com|cn)|nvidia\.github\.io)/,:KEEP\1/,g; s,://[^ ]*,://hidden,g; s,:KEEP,://,g' \
@@ -127,7 +127,7 @@ scrub() {
     -e 's/(token|TOKEN|secret|SECRET|password|PASSWORD|key|KEY)=[^= ][^ ]*/\1=hidden/g'
 }
 
-# Replaces $2 as a word with $1, unless it is a word that every machine has, and so names nobody.
+# Replaces the word $2 with $1, unless $2 is so common that it identifies nobody.
 hide() {
   case $2 in
     root | user | host | localhost | ubuntu | debian | nvidia | cuda | cudabox | docker | conda | python | torch | \
@@ -143,7 +143,7 @@ hide() {
 subject=${1:-machine}
 {
   host=$(uname -n)
-  # The first part is what the system says of itself. A host called H100 must not hide the card's name there.
+  # Names are not hidden in the system sections, or a host called H100 would hide the GPU's name.
   system | scrub
   software | scrub | hide host "$host" | hide host "${host%%.*}" | hide user "$(id -un)" | hide user "${USER-}" |
     hide user "${SUDO_USER-}" | hide user "$(basename "${HOME:-/root}")"

@@ -1,4 +1,4 @@
-//! Finds a capture in a text, and takes it apart into its sections.
+//! Finds a capture in a text and splits it into its sections.
 
 use std::collections::BTreeMap;
 
@@ -8,30 +8,37 @@ use crate::model::{Error, Result};
 const HEADER: &str = "# cudabox capture ";
 const FORMAT: &str = "1";
 
+/// A parsed capture: the lines of each `## name` section. Lines before the first section are stored
+/// under the empty name.
 pub struct Capture<'a> {
     sections: BTreeMap<&'a str, Vec<&'a str>>,
 }
 
-/// A line of `## toolkits`.
-pub struct Toolkit<'a> {
+/// One line of the `toolkits` section.
+pub struct CapturedToolkit<'a> {
     pub home: &'a str,
     pub version: CudaVersion,
+    /// The components that the toolkit has, such as `nvcc`.
+    // RENAME: components
     pub holds: Vec<&'a str>,
 }
 
-/// A line of `## libraries`.
+/// One line of the `libraries` section.
+// RENAME: CapturedLibrary
 pub struct Library<'a> {
     pub folder: &'a str,
     pub name: &'a str,
-    /// Where its links end.
+    /// The library's path after symbolic links are resolved.
+    // RENAME: real_path
     pub real: &'a str,
     pub is_stub: bool,
 }
 
 impl<'a> Capture<'a> {
-    /// The first capture in `text`, which may be fenced, quoted or indented in a message.
+    /// Parses the first capture in `text`. It may be fenced, quoted or indented inside a message.
     pub fn find(text: &'a str) -> Result<Option<Self>> {
-        // The script, if it is pasted too, has the header with more after it.
+        // If the script was pasted too, it also contains the header, but not followed by white
+        // space.
         let start = text.match_indices(HEADER).find_map(|(at, _)| {
             let rest = &text[at + HEADER.len()..];
             let (format, rest) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit())?);
@@ -42,7 +49,9 @@ impl<'a> Capture<'a> {
             let message = format!("this capture is of format {format:.9}, and this cudabox reads format {FORMAT}");
             return Err(Error::input(message, "upgrade cudabox"));
         }
-        let (mut sections, mut name) = (BTreeMap::<_, Vec<_>>::new(), "");
+
+        let mut sections = BTreeMap::<_, Vec<_>>::new();
+        let mut name = "";
         for line in rest.split(['\n', '\r']) {
             let line = line.trim_start_matches(|c: char| c == '>' || c.is_whitespace()).trim_end();
             match line.trim_end_matches('`').strip_prefix("## ") {
@@ -60,11 +69,13 @@ impl<'a> Capture<'a> {
         Ok(Some(Self { sections }))
     }
 
-    /// Whether it reaches its last line. Chat programs cut long messages.
+    /// Returns whether the capture includes its last section. Chat programs truncate long messages.
+    // RENAME: is_complete
     pub fn is_whole(&self) -> bool {
         self.has("os") && self.has("end")
     }
 
+    /// Returns whether the capture describes an image and not a machine.
     pub fn is_of_image(&self) -> bool {
         self.field("", "subject:") == Some("image")
     }
@@ -77,22 +88,22 @@ impl<'a> Capture<'a> {
         self.sections.get(section).into_iter().flatten().copied()
     }
 
-    /// The rest of the line that starts with `key`.
+    /// Returns the rest of the first line in `section` that starts with `key`.
     pub fn field(&self, section: &str, key: &str) -> Option<&'a str> {
         self.lines(section).find_map(|line| line.strip_prefix(key)).map(|value| value.trim().trim_matches('"'))
     }
 
-    /// The one whose nvcc is on `PATH` comes first.
-    pub fn toolkits(&self) -> Vec<Toolkit<'a>> {
+    /// Returns the CUDA toolkits, starting with the one whose nvcc is on `PATH`.
+    pub fn toolkits(&self) -> Vec<CapturedToolkit<'a>> {
         let toolkit = |line: &'a str| {
             let (home, rest) = line.rsplit_once(" version=")?;
             let (version, holds) = rest.split_once(" holds=")?;
-            Some(Toolkit { home, version: CudaVersion::leading(version)?, holds: holds.split(',').collect() })
+            Some(CapturedToolkit { home, version: CudaVersion::leading(version)?, holds: holds.split(',').collect() })
         };
         self.lines("toolkits").filter_map(toolkit).collect()
     }
 
-    /// In the order in which the loader tries them.
+    /// Returns the CUDA libraries in the order in which the loader finds them.
     pub fn libraries(&self) -> Vec<Library<'a>> {
         let library = |line: &'a str| {
             let (path, real) = line.split_once(" -> ")?;
@@ -102,12 +113,13 @@ impl<'a> Capture<'a> {
         self.lines("libraries").filter_map(library).collect()
     }
 
-    /// Each Python package's name and version, and how it came if not from an index.
+    /// Returns each Python package's name and version, and its origin (such as `conda` or
+    /// `editable`) if it did not come from an index.
     pub fn python_packages(&self) -> impl Iterator<Item = (String, &'a str, Option<&'a str>)> {
         self.lines("python-packages").filter_map(|line| {
-            let (pin, mark) = line.split_once('#').map_or((line, None), |(pin, mark)| (pin, Some(mark.trim())));
+            let (pin, origin) = line.split_once('#').map_or((line, None), |(pin, origin)| (pin, Some(origin.trim())));
             let (name, version) = pin.trim().split_once("==")?;
-            Some((name.to_lowercase().replace(['_', '.'], "-"), version, mark))
+            Some((name.to_lowercase().replace(['_', '.'], "-"), version, origin))
         })
     }
 }

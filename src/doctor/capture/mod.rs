@@ -1,6 +1,7 @@
-//! A capture: one readable text about a machine or an image. `docs/reference/capture.md` gives its format.
+//! Provides the capture scripts and parses their output. A capture is a readable text that
+//! describes a machine or an image, in the format of `docs/reference/capture.md`.
 //!
-//! One script writes it, whether cudabox runs that script or a colleague does, so the two never differ.
+//! cudabox runs the same script that users can run by hand, so both give the same output.
 
 mod format;
 mod observed;
@@ -14,11 +15,12 @@ pub enum Shell {
     Powershell,
 }
 
+/// Returns the capture script for `shell`, with `packages.py` embedded in it.
 pub fn script(shell: Shell) -> String {
-    let frame = match shell {
+    let template = match shell {
         Shell::Sh => include_str!("capture.sh"),
         Shell::Powershell => include_str!("capture.ps1"),
     };
-    // A checkout on Windows may have changed the line ends.
-    frame.replace("@PACKAGES@", include_str!("packages.py").trim_end()).replace('\r', "")
+    // A checkout on Windows may have converted the line endings.
+    template.replace("@PACKAGES@", include_str!("packages.py").trim_end()).replace('\r', "")
 }

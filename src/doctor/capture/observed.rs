@@ -1,45 +1,55 @@
-//! What a capture's sections state exactly, laid over what its tools' own output says.
+//! Builds the description of a setup from a capture. The capture's exact fields override what the
+//! general parsers find in the same text.
 
 use super::Capture;
 use crate::doctor::observe::{self, Observed, ObservedToolkit, Os, PythonPackage};
 use crate::model::facts::{Distro, Gpu, card};
 use crate::model::version::{CudaVersion, CudnnVersion, GlibcVersion, Kind, PythonVersion, Version};
 
+// The columns of the `gpus` section that are read.
+const NAME_COLUMN: usize = 0;
+const DRIVER_COLUMN: usize = 1;
+const COMPUTE_CAPABILITY_COLUMN: usize = 8;
+
 impl Capture<'_> {
-    /// `text` is the whole message, which may show an error beside the capture.
+    /// Returns the setup that the capture describes. `text` is the whole message, which may also
+    /// contain an error beside the capture.
+    // RENAME: to_setup
     pub fn observed(&self, text: &str) -> Observed {
-        let mut seen = observe::read(text);
-        seen.os = self.os().or(seen.os);
-        seen.arch = self.field("os", "arch:").and_then(|arch| arch.parse().ok()).or(seen.arch);
-        seen.glibc = self.field("os", "glibc").and_then(GlibcVersion::leading).or(seen.glibc);
-        seen.kernel = self.field("kernel", "Linux").map(String::from).or(seen.kernel);
-        seen.wsl = self.field("kernel", "wsl:") == Some("yes");
-        self.cards(&mut seen);
+        let mut observed = observe::read(text);
+        observed.os = self.os().or(observed.os);
+        observed.arch = self.field("os", "arch:").and_then(|arch| arch.parse().ok()).or(observed.arch);
+        observed.glibc = self.field("os", "glibc").and_then(GlibcVersion::leading).or(observed.glibc);
+        observed.kernel = self.field("kernel", "Linux").map(String::from).or(observed.kernel);
+        observed.wsl = self.field("kernel", "wsl:") == Some("yes");
+        self.read_gpus(&mut observed);
+
         if self.has("toolkits") {
             let toolkits = self.toolkits().into_iter().map(|toolkit| ObservedToolkit {
                 has_nvcc: toolkit.holds.contains(&"nvcc"),
                 version: toolkit.version,
                 home: Some(toolkit.home.into()),
             });
-            seen.toolkits = toolkits.collect();
+            observed.toolkits = toolkits.collect();
         }
-        // Red Hat's has a date and a release after the version.
+        // Red Hat's gcc prints a date and a release after the version.
         let gcc = self.lines("gcc").next().and_then(|line| line.split_once(") ")?.1.split(' ').next());
-        seen.gcc = gcc.filter(|it| it.starts_with(char::is_numeric)).map(String::from).or(seen.gcc);
-        seen.cudnn = self.system_library("libcudnn.so.").or(self.linked_cudnn()).or(seen.cudnn);
-        seen.nccl = self.system_library("libnccl.so.").or(seen.nccl);
+        observed.gcc = gcc.filter(|version| version.starts_with(char::is_numeric)).map(String::from).or(observed.gcc);
+        observed.cudnn = self.system_library("libcudnn.so.").or(self.linked_cudnn()).or(observed.cudnn);
+        observed.nccl = self.system_library("libnccl.so.").or(observed.nccl);
+
         for line in self.lines("debs") {
             if let [_, name, version, _] = line.split_whitespace().collect::<Vec<_>>()[..] {
-                seen.debs.insert(name.into(), version.into());
+                observed.debs.insert(name.into(), version.into());
             }
         }
         if self.has("environment") {
             let variables = self.lines("environment").filter_map(|line| line.split_once('='));
-            seen.env = variables.map(|(name, value)| (name.into(), value.into())).collect();
+            observed.env = variables.map(|(name, value)| (name.into(), value.into())).collect();
         }
-        seen.loader_folders = self.lines("ld.so.conf").map(String::from).collect();
-        self.python(&mut seen);
-        seen
+        observed.loader_folders = self.lines("ld.so.conf").map(String::from).collect();
+        self.read_python(&mut observed);
+        observed
     }
 
     fn os(&self) -> Option<Os> {
@@ -47,7 +57,7 @@ impl Capture<'_> {
             return Some(Os::Macos);
         }
         let (id, release) = (self.field("os", "ID=")?, self.field("os", "VERSION_ID=").unwrap_or_default());
-        // Mint and Pop!_OS are the Ubuntu that they name.
+        // Linux Mint and Pop!_OS are treated as the Ubuntu release that they are based on.
         let known =
             Distro::find(&format!("{id} {release}")).or(self.field("os", "UBUNTU_CODENAME=").and_then(Distro::find));
         let release = if id == "ubuntu" { release } else { release.split('.').next().unwrap_or_default() };
@@ -58,58 +68,69 @@ impl Capture<'_> {
         })
     }
 
-    fn cards(&self, seen: &mut Observed) {
-        let mut cards: Vec<Gpu> = Vec::new();
+    fn read_gpus(&self, observed: &mut Observed) {
+        let mut gpus: Vec<Gpu> = Vec::new();
         for row in self.lines("gpus") {
             let cells: Vec<_> = row.split(',').map(str::trim).collect();
-            let Some(Ok(driver)) = cells.get(1).map(|cell| cell.parse()) else { continue };
-            seen.driver = Some(driver);
-            let found = card(cells[0], cells.get(8).and_then(|cell| cell.parse().ok()));
-            cards.extend(found.filter(|gpu| !cards.contains(gpu)));
+            let Some(Ok(driver)) = cells.get(DRIVER_COLUMN).map(|cell| cell.parse()) else { continue };
+            observed.driver = Some(driver);
+            let found =
+                card(cells[NAME_COLUMN], cells.get(COMPUTE_CAPABILITY_COLUMN).and_then(|cell| cell.parse().ok()));
+            if let Some(gpu) = found
+                && !gpus.contains(&gpu)
+            {
+                gpus.push(gpu);
+            }
         }
-        if !cards.is_empty() {
-            seen.gpus = cards;
+        if !gpus.is_empty() {
+            observed.gpus = gpus;
         }
     }
 
-    /// The version of the first copy that the loader finds, a wheel's aside.
-    fn system_library<K: Kind>(&self, start: &str) -> Option<Version<K>> {
-        let first =
-            self.libraries().into_iter().find(|it| it.name.starts_with(start) && !it.real.contains("-packages/"));
-        Version::leading(first?.real.rsplit_once(start)?.1)
+    /// Returns the version of the first library outside a wheel whose file name starts with
+    /// `prefix`.
+    fn system_library<K: Kind>(&self, prefix: &str) -> Option<Version<K>> {
+        let first = self
+            .libraries()
+            .into_iter()
+            .find(|library| library.name.starts_with(prefix) && !library.real.contains("-packages/"));
+        Version::leading(first?.real.rsplit_once(prefix)?.1)
     }
 
-    /// The version of cuDNN's wheel, if links make it the system's too.
+    /// Returns the version of the cuDNN wheel, if symbolic links make it the system's cuDNN too.
     fn linked_cudnn(&self) -> Option<CudnnVersion> {
-        self.libraries().iter().find(|it| {
-            it.name.starts_with("libcudnn.so.") && it.real.contains("-packages/") && !it.folder.contains("-packages/")
+        self.libraries().iter().find(|library| {
+            library.name.starts_with("libcudnn.so.")
+                && library.real.contains("-packages/")
+                && !library.folder.contains("-packages/")
         })?;
         let (_, version, _) = self.python_packages().find(|(name, ..)| name.starts_with("nvidia-cudnn-cu"))?;
         CudnnVersion::leading(version)
     }
 
-    fn python(&self, seen: &mut Observed) {
-        seen.python = self.field("python", "Python ").and_then(PythonVersion::leading).or(seen.python.take());
+    fn read_python(&self, observed: &mut Observed) {
+        observed.python = self.field("python", "Python ").and_then(PythonVersion::leading).or(observed.python.take());
         if self.has("python-packages") {
-            seen.python_packages.clear();
+            observed.python_packages.clear();
         }
         for (name, version, _) in self.python_packages() {
-            seen.python_packages.insert(name, PythonPackage { version: version.into(), conda_build: None });
+            observed.python_packages.insert(name, PythonPackage { version: version.into(), conda_build: None });
         }
         for line in self.lines("conda-packages") {
             let [name, version, build] = line.split_whitespace().collect::<Vec<_>>()[..] else { continue };
             let name = if name == "pytorch" { "torch".into() } else { name.replace(['_', '.'], "-") };
             let package = PythonPackage { version: version.into(), conda_build: Some(build.into()) };
             // Where pip has installed another version over conda's, pip's is the one in use.
-            if seen.python_packages.get(&name).is_none_or(|known| known.version.starts_with(version)) {
-                seen.python_packages.insert(name, package);
+            if observed.python_packages.get(&name).is_none_or(|known| known.version.starts_with(version)) {
+                observed.python_packages.insert(name, package);
             }
         }
+
         if let (Some(torch), Some(version)) =
-            (seen.python_packages.get_mut("torch"), self.field("python", "PyTorch version:"))
+            (observed.python_packages.get_mut("torch"), self.field("python", "PyTorch version:"))
         {
             torch.version = version.into();
-            seen.torch_cuda = self.field("python", "CUDA used to build PyTorch:").and_then(CudaVersion::leading);
+            observed.torch_cuda = self.field("python", "CUDA used to build PyTorch:").and_then(CudaVersion::leading);
         }
     }
 }

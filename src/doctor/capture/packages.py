@@ -1,4 +1,4 @@
-# Reads the records of the packages, and imports none of them.
+# Lists the installed packages from their metadata, without importing any of them.
 import re
 import sys
 from importlib.metadata import distributions

@@ -1,4 +1,4 @@
-//! Turns what was observed, locked or asked for into one list of names and values.
+//! Converts a report, an image, a lock or a recipe into a common map of properties and values.
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::VersionOrUrl;
 
-use super::{Name, Value};
+use super::{DiffProperty, DiffValue};
 use crate::doctor::observe::Observed;
 use crate::formats::installed::Installed;
 use crate::model::version::{Kind, VersionReq};
@@ -15,44 +15,52 @@ use crate::plan::layers::VENV_LAYER;
 use crate::plan::lock::{self, Lock, LockInputs};
 use crate::recipe::{Piece, Recipe};
 
-/// How a side came to be known, which decides what its silence means.
+/// Where a description comes from. This decides whether a missing property is absent or merely not
+/// stated.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Basis {
-    Pasted,
-    Captured,
-    /// A capture of an image, with all of its debs and variables.
+enum DescriptionSource {
+    PastedText,
+    Capture,
+    /// A capture of an image, together with all of the image's debs and variables.
     Image,
     Recipe,
     Lock,
+    /// A recipe together with its up-to-date lock.
     LockedRecipe,
 }
 
+/// One side of a comparison.
 #[derive(Debug)]
+// RENAME: SetupDescription
 pub struct Description {
-    pub(super) values: BTreeMap<Name, Value>,
-    basis: Basis,
-    /// The names that an image has and a capture of it does not.
-    beyond_capture: BTreeSet<Name>,
-    /// A hash of an image's layers.
+    pub(super) values: BTreeMap<DiffProperty, DiffValue>,
+    source: DescriptionSource,
+    /// The properties that are known from the image itself and do not appear in its capture.
+    image_only: BTreeSet<DiffProperty>,
+    /// A hash of the image's layers, if this describes an image.
     pub(super) layers: Option<String>,
 }
 
-/// A credential is compared by its hash, so that it is never printed.
-fn variable(name: &str, value: &str) -> Value {
-    Value::Text(if credentials::in_variable(name, value) { credentials::hidden(value) } else { value.into() })
+/// Returns the value of a variable. A credential is replaced by its hash, so that it is never
+/// printed.
+fn variable_value(name: &str, value: &str) -> DiffValue {
+    DiffValue::Text(if credentials::in_variable(name, value) { credentials::hidden(value) } else { value.into() })
 }
 
 impl Description {
-    fn new(basis: Basis) -> Self {
-        Self { values: BTreeMap::new(), basis, beyond_capture: BTreeSet::new(), layers: None }
+    fn new(source: DescriptionSource) -> Self {
+        Self { values: BTreeMap::new(), source, image_only: BTreeSet::new(), layers: None }
     }
 
-    fn set(&mut self, name: Name, value: impl Into<Option<Value>>) {
-        self.values.extend(value.into().map(|value| (name, value)));
+    fn set(&mut self, name: DiffProperty, value: impl Into<Option<DiffValue>>) {
+        if let Some(value) = value.into() {
+            self.values.insert(name, value);
+        }
     }
 
+    /// Records the hash of the files that the recipe copies into the image.
     pub fn set_copied_files(&mut self, hash: CacheKey) {
-        self.set(Name::Key("copied-files"), Value::Text(hash.short()));
+        self.set(DiffProperty::Key("copied-files"), DiffValue::Text(hash.short()));
     }
 
     pub fn is_empty(&self) -> bool {
@@ -60,209 +68,276 @@ impl Description {
     }
 
     pub(super) fn has_recipe(&self) -> bool {
-        matches!(self.basis, Basis::Recipe | Basis::LockedRecipe)
+        matches!(self.source, DescriptionSource::Recipe | DescriptionSource::LockedRecipe)
     }
 
-    /// Whether this side would name the thing if it had it, so that its absence here is a difference from `other`.
-    pub(super) fn would_list(&self, name: &Name, other: &Self) -> bool {
-        use Basis::{Captured, Image, Lock, LockedRecipe, Recipe};
-        if let Some(answer) = self.would_list_beside_image(name, other) {
+    /// Returns whether this side would list the property if it had it. If so, its absence here is a
+    /// difference from `other`.
+    pub(super) fn would_list(&self, name: &DiffProperty, other: &Self) -> bool {
+        use DescriptionSource::{Capture, Image, Lock, LockedRecipe, Recipe};
+        if let Some(answer) = self.would_list_for_image(name, other) {
             return answer;
         }
-        let [own, others] = [self.basis, other.basis].map(|basis| if basis == Image { Captured } else { basis });
-        let both = |any: &[Basis]| any.contains(&own) && any.contains(&others);
+        let [own_source, other_source] =
+            [self.source, other.source].map(|source| if source == Image { Capture } else { source });
+        let both = |any: &[DescriptionSource]| any.contains(&own_source) && any.contains(&other_source);
         match name {
-            Name::Driver | Name::Gpu | Name::Kernel | Name::Glibc | Name::Os | Name::Arch | Name::TorchCuda => false,
-            // An environment starts with these, and no lock names them.
-            Name::Pip(name) if ["pip", "setuptools"].contains(&name.as_str()) => {
-                own == others && both(&[Captured, Recipe])
+            DiffProperty::Driver
+            | DiffProperty::Gpu
+            | DiffProperty::Kernel
+            | DiffProperty::Glibc
+            | DiffProperty::Os
+            | DiffProperty::Arch
+            | DiffProperty::TorchCuda => false,
+            // Every virtual environment starts with these, and no lock lists them.
+            DiffProperty::Pip(name) if ["pip", "setuptools"].contains(&name.as_str()) => {
+                own_source == other_source && both(&[Capture, Recipe])
             }
-            Name::Pip(_) => both(&[Captured, Lock, LockedRecipe]) || both(&[Recipe]),
-            Name::Deb(_) | Name::Gcc | Name::Python => {
-                both(&[Captured]) || both(&[Lock, LockedRecipe]) || both(&[Recipe])
+            DiffProperty::Pip(_) => both(&[Capture, Lock, LockedRecipe]) || both(&[Recipe]),
+            DiffProperty::Deb(_) | DiffProperty::Gcc | DiffProperty::Python => {
+                both(&[Capture]) || both(&[Lock, LockedRecipe]) || both(&[Recipe])
             }
-            Name::Variable(_) | Name::Step(_) | Name::Key("cuda.static" | "image" | "stages" | "secrets") => {
-                both(&[Captured]) || both(&[Recipe, LockedRecipe])
+            DiffProperty::Variable(_)
+            | DiffProperty::Step(_)
+            | DiffProperty::Key("cuda.static" | "image" | "stages" | "secrets") => {
+                both(&[Capture]) || both(&[Recipe, LockedRecipe])
             }
-            Name::Key(
+            DiffProperty::Key(
                 "base-layers" | "copied-files" | "tensorrt.locked" | "extensions.locked" | "downloads.locked",
             ) => false,
-            _ => both(&[Captured]) || both(&[Recipe, Lock, LockedRecipe]),
+            _ => both(&[Capture]) || both(&[Recipe, Lock, LockedRecipe]),
         }
     }
 
-    /// An image lists more than a capture does.
-    fn would_list_beside_image(&self, name: &Name, other: &Self) -> Option<bool> {
-        match (self.basis, other.basis, name) {
-            (Basis::Image, Basis::Image, Name::Deb(_) | Name::Variable(_) | Name::Step(_) | Name::Key(_)) => Some(true),
-            (Basis::Image, Basis::Lock | Basis::LockedRecipe, Name::Deb(_)) => Some(true),
-            (_, Basis::Image, _) if other.beyond_capture.contains(name) => Some(false),
+    /// Answers [`Self::would_list`] for the cases that are special because an image lists more than
+    /// a capture does. Returns `None` in all other cases.
+    fn would_list_for_image(&self, name: &DiffProperty, other: &Self) -> Option<bool> {
+        match (self.source, other.source, name) {
+            (
+                DescriptionSource::Image,
+                DescriptionSource::Image,
+                DiffProperty::Deb(_) | DiffProperty::Variable(_) | DiffProperty::Step(_) | DiffProperty::Key(_),
+            ) => Some(true),
+            (
+                DescriptionSource::Image,
+                DescriptionSource::Lock | DescriptionSource::LockedRecipe,
+                DiffProperty::Deb(_),
+            ) => Some(true),
+            (_, DescriptionSource::Image, _) if other.image_only.contains(name) => Some(false),
             _ => None,
         }
     }
 
-    /// `recipe` is the one that the image holds, if cudabox built it.
-    pub fn image(seen: &Observed, image: &ImageConfig, installed: &Installed, recipe: Option<&Recipe>) -> Self {
-        let mut this = Self { basis: Basis::Image, ..Self::observed(seen, true) };
-        this.layers = Some(Sha256::of(image.layers.concat()).short());
-        let mut more = Self::new(Basis::Image);
-        recipe.inspect(|recipe| more.beyond_packages(recipe));
+    /// Describes an image. `recipe` is the recipe that is recorded in it, if cudabox built it.
+    // RENAME: from_image
+    pub fn image(observed: &Observed, image: &ImageConfig, installed: &Installed, recipe: Option<&Recipe>) -> Self {
+        let mut description = Self { source: DescriptionSource::Image, ..Self::observed(observed, true) };
+        description.layers = Some(Sha256::of(image.layers.concat()).short());
+
+        let mut from_image = Self::new(DescriptionSource::Image);
+        if let Some(recipe) = recipe {
+            from_image.set_recipe_settings(recipe);
+        }
         for (name, value) in image.env.iter().filter_map(|line| line.split_once('=')) {
-            more.set(Name::Variable(name.into()), variable(name, value));
+            from_image.set(DiffProperty::Variable(name.into()), variable_value(name, value));
         }
         for (name, words) in [("image.entrypoint", &image.entrypoint), ("image.cmd", &image.cmd)] {
-            more.set(Name::Key(name), Value::list(words.iter().map(Value::text)));
+            from_image.set(DiffProperty::Key(name), DiffValue::list(words.iter().map(DiffValue::text)));
         }
         for (name, text) in [("image.user", &image.user), ("image.workdir", &image.workdir)] {
-            more.set(Name::Key(name), text.as_ref().filter(|text| !text.is_empty()).map(Value::text));
+            from_image.set(DiffProperty::Key(name), text.as_ref().filter(|text| !text.is_empty()).map(DiffValue::text));
         }
         for (name, version) in installed.debs() {
-            more.set(Name::Deb(name.into()), Value::text(version));
+            from_image.set(DiffProperty::Deb(name.into()), DiffValue::text(version));
         }
+
         // An image records only the names of its stages.
-        more.values.remove(&Name::Key("stages"));
-        for (name, value) in more.values {
-            if let Entry::Vacant(entry) = this.values.entry(name.clone()) {
+        from_image.values.remove(&DiffProperty::Key("stages"));
+        for (name, value) in from_image.values {
+            if let Entry::Vacant(entry) = description.values.entry(name.clone()) {
                 entry.insert(value);
-                this.beyond_capture.insert(name);
+                description.image_only.insert(name);
             }
         }
-        this
+        description
     }
 
-    /// A whole capture lists all that it finds, where pasted text has whatever its author chose.
-    pub fn observed(seen: &Observed, is_capture: bool) -> Self {
-        let mut this = Self::new(if is_capture { Basis::Captured } else { Basis::Pasted });
-        this.set(Name::Driver, seen.driver.as_ref().map(Value::partial));
-        let mut cards: Vec<_> = seen.gpus.iter().map(|gpu| &gpu.name).collect();
-        cards.extend(seen.gpu_names.iter().filter(|_| seen.gpus.is_empty()));
-        cards.sort();
-        this.set(Name::Gpu, Value::list(cards.into_iter().map(Value::text)));
-        this.toolkits(seen.toolkits.iter().map(|toolkit| Value::partial(&toolkit.version)));
-        this.set(Name::Gcc, seen.gcc.as_ref().map(Value::partial));
-        this.set(Name::Cudnn, seen.cudnn.as_ref().map(Value::partial));
-        this.set(Name::Nccl, seen.nccl.as_ref().map(Value::partial));
-        this.set(Name::Python, seen.python.as_ref().map(Value::partial));
-        this.set(Name::Os, seen.os.as_ref().map(|os| Value::Text(os.id())));
-        this.set(Name::Arch, seen.arch.map(Value::text));
-        this.set(Name::TorchCuda, seen.torch_cuda.as_ref().map(Value::partial));
-        this.set(Name::Kernel, seen.kernel.as_ref().map(Value::text));
-        this.set(Name::Glibc, seen.glibc.as_ref().map(Value::partial));
-        this.set(Name::LoaderFolders, Value::list(seen.loader_folders.iter().map(Value::text)));
-        for (name, package) in &seen.python_packages {
-            let version = package.version.parse().map_or_else(|_| Value::text(&package.version), Value::Release);
-            this.set(Name::Pip(name.clone()), version);
+    /// Describes a report. A complete capture lists everything that it finds, while pasted text has
+    /// only what its author chose to include.
+    // RENAME: from_report
+    pub fn observed(observed: &Observed, is_capture: bool) -> Self {
+        let mut description =
+            Self::new(if is_capture { DescriptionSource::Capture } else { DescriptionSource::PastedText });
+        description.set(DiffProperty::Driver, observed.driver.as_ref().map(DiffValue::partial));
+        let mut gpus: Vec<_> = observed.gpus.iter().map(|gpu| &gpu.name).collect();
+        if gpus.is_empty() {
+            gpus.extend(&observed.gpu_names);
         }
-        seen.debs.iter().for_each(|(name, version)| this.set(Name::Deb(name.clone()), Value::text(version)));
-        seen.env.iter().for_each(|(name, value)| this.set(Name::Variable(name.clone()), Value::text(value)));
-        this
+        gpus.sort();
+        description.set(DiffProperty::Gpu, DiffValue::list(gpus.into_iter().map(DiffValue::text)));
+        description.set_toolkits(observed.toolkits.iter().map(|toolkit| DiffValue::partial(&toolkit.version)));
+        description.set(DiffProperty::Gcc, observed.gcc.as_ref().map(DiffValue::partial));
+        description.set(DiffProperty::Cudnn, observed.cudnn.as_ref().map(DiffValue::partial));
+        description.set(DiffProperty::Nccl, observed.nccl.as_ref().map(DiffValue::partial));
+        description.set(DiffProperty::Python, observed.python.as_ref().map(DiffValue::partial));
+        description.set(DiffProperty::Os, observed.os.as_ref().map(|os| DiffValue::Text(os.id())));
+        description.set(DiffProperty::Arch, observed.arch.map(DiffValue::text));
+        description.set(DiffProperty::TorchCuda, observed.torch_cuda.as_ref().map(DiffValue::partial));
+        description.set(DiffProperty::Kernel, observed.kernel.as_ref().map(DiffValue::text));
+        description.set(DiffProperty::Glibc, observed.glibc.as_ref().map(DiffValue::partial));
+        description
+            .set(DiffProperty::LoaderFolders, DiffValue::list(observed.loader_folders.iter().map(DiffValue::text)));
+
+        for (name, package) in &observed.python_packages {
+            let version =
+                package.version.parse().map_or_else(|_| DiffValue::text(&package.version), DiffValue::Release);
+            description.set(DiffProperty::Pip(name.clone()), version);
+        }
+        for (name, version) in &observed.debs {
+            description.set(DiffProperty::Deb(name.clone()), DiffValue::text(version));
+        }
+        for (name, value) in &observed.env {
+            description.set(DiffProperty::Variable(name.clone()), DiffValue::text(value));
+        }
+        description
     }
 
-    /// A lock has no variables and no steps, which its recipe adds.
+    /// Describes a lock. Variables and steps are not in a lock, so they come from `recipe`.
+    // RENAME: from_lock
     pub fn locked(lock: &Lock, recipe: Option<&Recipe>) -> Self {
-        let mut this = Self::asked(&lock.asked, if recipe.is_some() { Basis::LockedRecipe } else { Basis::Lock });
+        let mut description = Self::from_inputs(
+            &lock.asked,
+            if recipe.is_some() { DescriptionSource::LockedRecipe } else { DescriptionSource::Lock },
+        );
         let stack = &lock.stack;
-        this.toolkits(stack.cuda.iter().map(Value::partial));
-        this.set(Name::Gcc, stack.gcc.first().map(Value::partial));
-        this.set(Name::Cudnn, stack.cudnn.as_ref().map(Value::partial));
-        this.set(Name::Nccl, stack.nccl.as_ref().map(Value::partial));
-        this.set(Name::Python, stack.python.as_ref().map(Value::partial));
+        description.set_toolkits(stack.cuda.iter().map(DiffValue::partial));
+        description.set(DiffProperty::Gcc, stack.gcc.first().map(DiffValue::partial));
+        description.set(DiffProperty::Cudnn, stack.cudnn.as_ref().map(DiffValue::partial));
+        description.set(DiffProperty::Nccl, stack.nccl.as_ref().map(DiffValue::partial));
+        description.set(DiffProperty::Python, stack.python.as_ref().map(DiffValue::partial));
+
         let layers = lock.base.as_ref().map(|base| Sha256::of(base.layers.concat()).short());
-        this.set(Name::Key("base-layers"), layers.map(Value::Text));
-        this.set(Name::Key("tensorrt.locked"), stack.tensorrt.as_ref().map(Value::partial));
-        let sources = lock.extensions.iter().map(|it| Value::Text(format!("{} ({})", it.file, it.blob.sha256.short())));
-        this.set(Name::Key("extensions.locked"), Value::list(sources));
-        let downloads = lock.downloads.iter().map(|it| Value::Text(format!("{} ({})", it.url, it.blob.sha256.short())));
-        this.set(Name::Key("downloads.locked"), Value::list(downloads));
+        description.set(DiffProperty::Key("base-layers"), layers.map(DiffValue::Text));
+        description.set(DiffProperty::Key("tensorrt.locked"), stack.tensorrt.as_ref().map(DiffValue::partial));
+        let sources = lock
+            .extensions
+            .iter()
+            .map(|extension| DiffValue::Text(format!("{} ({})", extension.file, extension.blob.sha256.short())));
+        description.set(DiffProperty::Key("extensions.locked"), DiffValue::list(sources));
+        let downloads = lock
+            .downloads
+            .iter()
+            .map(|download| DiffValue::Text(format!("{} ({})", download.url, download.blob.sha256.short())));
+        description.set(DiffProperty::Key("downloads.locked"), DiffValue::list(downloads));
+
         for wheel in lock.wheels.iter().filter(|wheel| wheel.layer == VENV_LAYER) {
-            this.set(Name::Pip(wheel.name.to_string()), Value::Release(wheel.version.clone()));
+            description.set(DiffProperty::Pip(wheel.name.to_string()), DiffValue::Release(wheel.version.clone()));
         }
-        lock.debs.iter().for_each(|deb| this.set(Name::Deb(deb.name.to_string()), Value::text(&deb.version)));
-        recipe.inspect(|recipe| this.beyond_packages(recipe));
-        this
+        for deb in &lock.debs {
+            description.set(DiffProperty::Deb(deb.name.to_string()), DiffValue::text(&deb.version));
+        }
+        if let Some(recipe) = recipe {
+            description.set_recipe_settings(recipe);
+        }
+        description
     }
 
-    /// Only what is written: what `latest` would come to is not known without a lock.
+    /// Describes a recipe as it is written. Without a lock, a version such as `latest` is unknown.
+    // RENAME: from_recipe
     pub fn unlocked(recipe: &Recipe) -> Self {
-        fn wanted<K: Kind>(wanted: &VersionReq<K>) -> Value {
-            wanted.version().map_or(Value::Any, Value::partial)
+        fn wanted<K: Kind>(wanted: &VersionReq<K>) -> DiffValue {
+            wanted.version().map_or(DiffValue::Any, DiffValue::partial)
         }
-        let range = |range: &VersionSpecifiers| if range.is_empty() { Value::Any } else { Value::Range(range.clone()) };
-        let mut this = Self::asked(&lock::asked(recipe), Basis::Recipe);
-        this.toolkits(recipe.cuda.toolkits.iter().map(|toolkit| wanted(&toolkit.version)));
-        this.set(Name::Gcc, recipe.gcc.as_ref().map(Value::partial));
-        this.set(Name::Cudnn, recipe.cudnn.as_ref().map(|cudnn| wanted(&cudnn.version)));
-        this.set(Name::Nccl, recipe.nccl.as_ref().map(wanted));
-        this.set(Name::Python, recipe.python.as_ref().map(Value::partial));
+        let range =
+            |range: &VersionSpecifiers| if range.is_empty() { DiffValue::Any } else { DiffValue::Range(range.clone()) };
+        let mut description = Self::from_inputs(&lock::asked(recipe), DescriptionSource::Recipe);
+        description.set_toolkits(recipe.cuda.toolkits.iter().map(|toolkit| wanted(&toolkit.version)));
+        description.set(DiffProperty::Gcc, recipe.gcc.as_ref().map(DiffValue::partial));
+        description.set(DiffProperty::Cudnn, recipe.cudnn.as_ref().map(|cudnn| wanted(&cudnn.version)));
+        description.set(DiffProperty::Nccl, recipe.nccl.as_ref().map(wanted));
+        description.set(DiffProperty::Python, recipe.python.as_ref().map(DiffValue::partial));
+
         for (framework, wanted) in &recipe.frameworks {
-            this.set(Name::Pip(framework.to_string()), range(&wanted.version));
+            description.set(DiffProperty::Pip(framework.to_string()), range(&wanted.version));
         }
         for line in &recipe.pip {
             let value = match &line.version_or_url {
                 Some(VersionOrUrl::VersionSpecifier(specifiers)) => range(specifiers),
-                _ => Value::Any,
+                _ => DiffValue::Any,
             };
-            this.set(Name::Pip(line.name.to_string()), value);
+            description.set(DiffProperty::Pip(line.name.to_string()), value);
         }
         for package in &recipe.apt {
-            this.set(Name::Deb(package.name.clone()), package.version.as_ref().map_or(Value::Any, Value::text));
+            description.set(
+                DiffProperty::Deb(package.name.clone()),
+                package.version.as_ref().map_or(DiffValue::Any, DiffValue::text),
+            );
         }
-        this.beyond_packages(recipe);
-        this
+        description.set_recipe_settings(recipe);
+        description
     }
 
-    fn asked(asked: &LockInputs, basis: Basis) -> Self {
-        let mut this = Self::new(basis);
-        let lines = |key: &str| asked.get(key).into_iter().flatten();
-        this.set(Name::Os, lines("os").next().map(Value::text));
-        this.set(Name::Arch, lines("arch").next().map(Value::text));
-        let of_stack = ["base", "cuda.profile", "cuda.compat", "cuda.tools", "targets", "archs", "tensorrt"];
-        for name in of_stack.into_iter().chain(["apt-sources", "constraints", "overrides", "indexes", "extensions"]) {
-            this.set(Name::Key(name), Value::list(lines(name.trim_start_matches("cuda.")).map(Value::text)));
+    /// Describes the recipe keys that are inputs of a lock.
+    fn from_inputs(inputs: &LockInputs, source: DescriptionSource) -> Self {
+        let mut description = Self::new(source);
+        let lines = |key: &str| inputs.get(key).into_iter().flatten();
+        description.set(DiffProperty::Os, lines("os").next().map(DiffValue::text));
+        description.set(DiffProperty::Arch, lines("arch").next().map(DiffValue::text));
+        let stack_keys = ["base", "cuda.profile", "cuda.compat", "cuda.tools", "targets", "archs", "tensorrt"];
+        for name in stack_keys.into_iter().chain(["apt-sources", "constraints", "overrides", "indexes", "extensions"]) {
+            description.set(
+                DiffProperty::Key(name),
+                DiffValue::list(lines(name.trim_start_matches("cuda.")).map(DiffValue::text)),
+            );
         }
         for (name, key) in [("cuda.from", "cuda"), ("cudnn.from", "cudnn")] {
-            let routes = lines(key).filter_map(|line| Some(Value::text(line.split_once(" from ")?.1)));
-            this.set(Name::Key(name), Value::list(routes));
+            let install_methods = lines(key).filter_map(|line| Some(DiffValue::text(line.split_once(" from ")?.1)));
+            description.set(DiffProperty::Key(name), DiffValue::list(install_methods));
         }
-        let variants = lines("frameworks").filter_map(|line| Some(Value::text(line.split_once(' ')?.1)));
-        this.set(Name::Key("cuda-variants"), Value::list(variants));
-        this
+        let variants = lines("frameworks").filter_map(|line| Some(DiffValue::text(line.split_once(' ')?.1)));
+        description.set(DiffProperty::Key("cuda-variants"), DiffValue::list(variants));
+        description
     }
 
-    fn toolkits(&mut self, versions: impl IntoIterator<Item = Value>) {
+    /// Records the first version as the default CUDA toolkit, and the rest as other toolkits.
+    fn set_toolkits(&mut self, versions: impl IntoIterator<Item = DiffValue>) {
         let mut versions = versions.into_iter();
-        self.set(Name::Cuda, versions.next());
-        let mut others: Vec<_> = versions.collect();
-        others.sort_by_key(Value::to_string);
-        self.set(Name::OtherCuda, Value::list(others));
+        self.set(DiffProperty::Cuda, versions.next());
+        let mut other_values: Vec<_> = versions.collect();
+        other_values.sort_by_key(DiffValue::to_string);
+        self.set(DiffProperty::OtherCuda, DiffValue::list(other_values));
     }
 
-    fn beyond_packages(&mut self, recipe: &Recipe) {
-        self.set(Name::Key("cuda.static"), recipe.cuda.keep_static.then(|| Value::text(true)));
-        self.set(Name::Key("image"), Value::list(recipe.image.lines().into_iter().map(Value::Text)));
-        self.set(Name::Key("stages"), Value::list(recipe.stages.iter().map(lock::stage_in_short).map(Value::Text)));
-        self.set(Name::Key("secrets"), Value::list(recipe.secrets().map(Value::text)));
+    /// Records the parts of a recipe that a lock does not cover, such as variables and steps.
+    fn set_recipe_settings(&mut self, recipe: &Recipe) {
+        self.set(DiffProperty::Key("cuda.static"), recipe.cuda.keep_static.then(|| DiffValue::text(true)));
+        self.set(DiffProperty::Key("image"), DiffValue::list(recipe.image.lines().into_iter().map(DiffValue::Text)));
+        self.set(
+            DiffProperty::Key("stages"),
+            DiffValue::list(recipe.stages.iter().map(lock::stage_in_short).map(DiffValue::Text)),
+        );
+        self.set(DiffProperty::Key("secrets"), DiffValue::list(recipe.secrets().map(DiffValue::text)));
         for (name, value) in &recipe.env {
             let text = |piece: &Piece| if let Piece::Text(text) = piece { Some(text.clone()) } else { None };
             let literal: Option<String> = value.0.iter().map(text).collect();
             self.set(
-                Name::Variable(name.clone()),
-                literal.map_or(Value::Template(value.to_string()), |text| variable(name, &text)),
+                DiffProperty::Variable(name.clone()),
+                literal.map_or(DiffValue::Template(value.to_string()), |text| variable_value(name, &text)),
             );
         }
         for (at, step) in recipe.steps.iter().enumerate() {
             let text = step.to_string();
             let shown = if credentials::in_text(&text).is_some() { credentials::hidden(&text) } else { text };
-            self.set(Name::Step(at + 1), Value::Text(shown));
+            self.set(DiffProperty::Step(at + 1), DiffValue::Text(shown));
         }
     }
 }
 
 /// The parts of a Docker image's configuration that `diff` compares.
 pub struct ImageConfig {
-    /// The diff id of each layer.
+    /// The diff ID of each layer.
     pub layers: Vec<String>,
-    /// Each as `NAME=VALUE`.
+    /// The variables, each as `NAME=VALUE`.
     pub env: Vec<String>,
     pub entrypoint: Vec<String>,
     pub cmd: Vec<String>,

@@ -1,7 +1,7 @@
-//! Compares two setups, however each came to be known.
+//! Compares two setups. Each may come from pasted text, a capture, an image, a recipe or a lock.
 
 mod describe;
-mod name;
+mod property;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -11,26 +11,29 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 pub use describe::{Description, ImageConfig};
-pub use name::Name;
+pub use property::DiffProperty;
 
-use value::Value;
+use value::DiffValue;
 
+/// One property, with its value on each side.
 #[derive(Debug, Serialize)]
+// RENAME: DiffRow
 pub struct Row {
-    pub name: Name,
-    pub a: Option<Value>,
-    pub b: Option<Value>,
-    /// Whether it matters to CUDA.
+    pub name: DiffProperty,
+    pub a: Option<DiffValue>,
+    pub b: Option<DiffValue>,
+    /// Whether the property affects CUDA.
     pub important: bool,
 }
 
-/// Each list starts with what matters to CUDA.
+/// The result of a comparison. Each list starts with the properties that affect CUDA.
 #[derive(Debug, Default)]
 pub struct Comparison {
-    /// A side without a value is known not to have the thing.
+    /// The properties that differ. A side without a value is known not to have the property.
     pub differences: Vec<Row>,
-    /// A side without a value does not say.
+    /// The properties that cannot be compared, because one side does not state enough.
     pub not_stated: Vec<Row>,
+    /// The number of properties on which both sides agree.
     pub agreed: usize,
 }
 
@@ -40,7 +43,8 @@ pub fn compare(a: &Description, b: &Description) -> Comparison {
     let are_recipes = a.has_recipe() && b.has_recipe();
     let mut comparison = Comparison::default();
     for name in names {
-        let (left, right) = (a.values.get(name), b.values.get(name));
+        let left = a.values.get(name);
+        let right = b.values.get(name);
         let row = Row { name: name.clone(), a: left.cloned(), b: right.cloned(), important: name.is_important() };
         match left.zip(right).map(|(left, right)| left.agrees_with(right, are_recipes)) {
             Some(Some(true)) => comparison.agreed += 1,
@@ -50,13 +54,18 @@ pub fn compare(a: &Description, b: &Description) -> Comparison {
             Some(None) | None => comparison.not_stated.push(row),
         }
     }
-    // Two images can differ in files that no list names, such as those that a step copied.
+
+    // Two images can differ in files that no package list covers, such as those that a step copied.
     if let Some((left, right)) = a.layers.as_ref().zip(b.layers.as_ref())
         && left != right
         && comparison.differences.is_empty()
     {
-        let (a, b) = (Some(Value::text(left)), Some(Value::text(right)));
-        comparison.differences.push(Row { name: Name::Key("files"), a, b, important: false });
+        comparison.differences.push(Row {
+            name: DiffProperty::Key("files"),
+            a: Some(DiffValue::text(left)),
+            b: Some(DiffValue::text(right)),
+            important: false,
+        });
     }
     comparison
 }

@@ -1,23 +1,25 @@
-use super::{Description, Value, compare};
+//! Tests when two values agree, and which differences a comparison reports.
+
+use super::{Description, DiffValue, compare};
 use crate::doctor::observe::{Observed, PythonPackage};
 use crate::recipe::Recipe;
 
 #[test]
-fn values_agree_as_far_as_both_go() {
-    let release = |text: &str| Value::Release(text.parse().unwrap());
-    let range = |text: &str| Value::Range(text.parse().unwrap());
+fn values_are_compared_at_their_common_precision() {
+    let release = |text: &str| DiffValue::Release(text.parse().unwrap());
+    let range = |text: &str| DiffValue::Range(text.parse().unwrap());
     for (a, b, expected) in [
-        (Value::partial("12.9"), Value::partial("12.9.1"), Some(true)),
-        (Value::partial("12.9.0"), Value::partial("12.9.1"), Some(false)),
-        (Value::partial("3.1"), Value::partial("3.10"), Some(false)),
-        (Value::Any, Value::partial("9.1"), None),
+        (DiffValue::partial("12.9"), DiffValue::partial("12.9.1"), Some(true)),
+        (DiffValue::partial("12.9.0"), DiffValue::partial("12.9.1"), Some(false)),
+        (DiffValue::partial("3.1"), DiffValue::partial("3.10"), Some(false)),
+        (DiffValue::Any, DiffValue::partial("9.1"), None),
         (release("2.0"), release("2.0.1"), Some(false)),
         (release("2.5.1"), release("2.5.1+cu124"), Some(true)),
         (release("2.5.1+cu118"), release("2.5.1+cu124"), Some(false)),
         (release("2.5.1"), release("2.5.1+cpu"), Some(false)),
         (range("==2.9.*"), release("2.9.1+cu126"), Some(true)),
         (range("<2"), release("2.1"), Some(false)),
-        (Value::Template("/a:${PATH}".into()), Value::text("/a:/bin"), None),
+        (DiffValue::Template("/a:${PATH}".into()), DiffValue::text("/a:/bin"), None),
     ] {
         assert_eq!((a.agrees_with(&b, false), b.agrees_with(&a, false)), (expected, expected), "{a} and {b}");
     }
@@ -44,7 +46,7 @@ fn absence_counts_in_a_capture_and_not_in_pasted_text() {
 }
 
 #[test]
-fn every_key_that_shapes_an_image_can_differ() {
+fn every_key_that_changes_an_image_is_compared() {
     let base = Recipe::from_text("a.yaml", "os: noble\ncuda: 12.9\nframeworks: [torch]\nenv: {A: $B}").unwrap();
     for change in [
         "os=jammy",

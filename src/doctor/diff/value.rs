@@ -1,4 +1,4 @@
-//! What a side says of one thing, and when two such statements agree.
+//! Defines the value of a compared property, and when two values agree.
 
 use std::fmt;
 
@@ -7,22 +7,24 @@ use serde_with::SerializeDisplay;
 
 use crate::model::version::leading_numbers;
 
+/// What one side states about a property.
 #[derive(Clone, Debug, PartialEq, SerializeDisplay)]
-pub enum Value {
-    /// Dotted numbers that may leave off the last ones: 12.9 agrees with 12.9.1.
+pub enum DiffValue {
+    /// A dotted version that may omit its last numbers, so that 12.9 agrees with 12.9.1.
     Partial(String),
-    /// Of a Python package.
+    /// The exact version of a Python package.
     Release(Version),
+    /// The versions of a Python package that a recipe allows.
     Range(VersionSpecifiers),
-    /// Asked for, with no word of its version.
+    /// A package that is requested without a version.
     Any,
-    /// A recipe's variable that uses others, so that only an image knows its value.
+    /// A recipe's variable that refers to other variables, so its value is known only in an image.
     Template(String),
     Text(String),
-    List(Vec<Value>),
+    List(Vec<DiffValue>),
 }
 
-impl Value {
+impl DiffValue {
     pub fn partial(version: impl ToString) -> Self {
         Self::Partial(version.to_string())
     }
@@ -31,11 +33,14 @@ impl Value {
         Self::Text(text.to_string())
     }
 
+    /// Returns a list of `items`, or `None` if there are none.
     pub fn list(items: impl IntoIterator<Item = Self>) -> Option<Self> {
-        Some(items.into_iter().collect::<Vec<_>>()).filter(|items| !items.is_empty()).map(Self::List)
+        let items: Vec<_> = items.into_iter().collect();
+        if items.is_empty() { None } else { Some(Self::List(items)) }
     }
 
-    /// `None` where one of the two says too little to tell. Between recipes, variables are compared as written.
+    /// Returns whether two values agree, or `None` if one of them is too vague to tell. If both
+    /// sides are recipes, variables are compared as written.
     pub fn agrees_with(&self, other: &Self, are_recipes: bool) -> Option<bool> {
         match (self, other) {
             _ if self == other => Some(true),
@@ -46,9 +51,11 @@ impl Value {
                 Some(leading_numbers(a).iter().zip(leading_numbers(b)).all(|(a, b)| *a == b))
             }
             (Self::Release(a), Self::Release(b)) => {
-                // pip leaves off the `+cu124` that torch prints for a wheel from PyPI, but never `+cpu`.
-                let public = |it: &Version| it.to_string().contains("+cu").then(|| it.clone().without_local());
-                Some(public(a).as_ref() == Some(b) || public(b).as_ref() == Some(a))
+                // pip omits the `+cu124` that torch prints for a wheel from PyPI, but it never
+                // omits `+cpu`.
+                let without_cuda_tag =
+                    |version: &Version| version.to_string().contains("+cu").then(|| version.clone().without_local());
+                Some(without_cuda_tag(a).as_ref() == Some(b) || without_cuda_tag(b).as_ref() == Some(a))
             }
             (Self::Range(range), Self::Release(version)) | (Self::Release(version), Self::Range(range)) => {
                 Some(range.contains(version))
@@ -61,7 +68,7 @@ impl Value {
     }
 }
 
-impl fmt::Display for Value {
+impl fmt::Display for DiffValue {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Partial(text) | Self::Template(text) | Self::Text(text) => f.write_str(text),

@@ -1,6 +1,7 @@
-//! The system's cuDNN and NCCL, from file names, headers, dpkg and frameworks' logs.
+//! Reads the versions of the system's cuDNN and NCCL from file names, headers, dpkg and frameworks'
+//! logs.
 
-use super::{Observed, agreed_version};
+use super::{Observed, unanimous_version};
 use crate::model::pattern;
 
 pub fn read(text: &str, observed: &mut Observed) {
@@ -12,9 +13,10 @@ pub fn read(text: &str, observed: &mut Observed) {
         r"^[ih]i +libcudnn\d\S* +(\d+\.\d+\.\d+)",
         r"(?i)^[ \t#*|-]*cudnn(?: version)? *[:|] *v?(\d\.\d+(?:\.\d+)?)"
     );
-    let of_the_system = |line: &&str| !line.contains("-packages/");
-    let lines = |word| text.lines().filter(move |line| line.to_ascii_lowercase().contains(word)).filter(of_the_system);
-    observed.cudnn = agreed_version(lines("cudnn").flat_map(|line| cudnn.values(line)).chain(header.as_deref()));
+    let is_outside_wheel = |line: &&str| !line.contains("-packages/");
+    let lines =
+        |word| text.lines().filter(move |line| line.to_ascii_lowercase().contains(word)).filter(is_outside_wheel);
+    observed.cudnn = unanimous_version(lines("cudnn").flat_map(|line| cudnn.values(line)).chain(header.as_deref()));
     let nccl = pattern!(r"libnccl\.so\.(\d+\.\d+\.\d+)", r"^[ih]i +libnccl2\S* +<version>");
-    observed.nccl = agreed_version(lines("libnccl").flat_map(|line| nccl.values(line)));
+    observed.nccl = unanimous_version(lines("libnccl").flat_map(|line| nccl.values(line)));
 }

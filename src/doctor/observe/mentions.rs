@@ -1,32 +1,39 @@
-//! Cards and versions as people name them in passing: `a 5070ti`, `cuda10.2`, `TF 1.14`. These are too unsure to be
-//! facts, since a sentence may as well be about another machine, or about what a guide asks for.
+//! Finds GPUs and versions that people mention in passing, such as `a 5070ti`, `cuda10.2` or `TF
+//! 1.14`.
+//!
+//! They are not treated as facts, because the sentence may be about another machine or about what a
+//! guide requires.
+
+use std::collections::BTreeSet;
 
 use crate::model::facts::{Gpu, Sm};
 use crate::model::version::{CudaVersion, CudnnVersion, DriverVersion, GccVersion, Kind, Version};
 use crate::model::{Pattern, pattern};
 
-/// Each list is in ascending order.
-pub struct Mentions {
-    pub cards: Vec<Sm>,
-    /// What frameworks were built with: `cu118`, `cudatoolkit=10.2`.
+/// The GPUs and versions that a text mentions. Each list is sorted in ascending order.
+pub struct VersionMentions {
+    pub gpus: Vec<Sm>,
+    /// The CUDA versions that frameworks were built with, as in `cu118` or `cudatoolkit=10.2`.
     pub builds: Vec<CudaVersion>,
-    /// Any other CUDA, but never nvidia-smi's.
+    /// All other CUDA versions, except the one that nvidia-smi prints.
     pub toolkits: Vec<CudaVersion>,
     pub cudnns: Vec<CudnnVersion>,
     pub drivers: Vec<DriverVersion>,
     pub gccs: Vec<GccVersion>,
-    /// Major and minor.
+    /// The torch releases, as major and minor version.
     pub torch: Vec<[u32; 2]>,
     pub tensorflow: Vec<[u32; 2]>,
 }
 
-impl Mentions {
+impl VersionMentions {
     pub fn read(text: &str) -> Self {
-        /// People's own words come first or last, and the lines of a traceback are full of numbers.
-        const LINES: usize = 1000;
+        /// How many lines are read at each end of the text, which is where people write their own
+        /// words.
+        const LINES_AT_EACH_END: usize = 1000;
+        // Traceback lines are skipped, because they are full of numbers.
         let lines: Vec<_> = text.lines().filter(|line| !line.contains(", line ")).collect();
-        let (start, rest) = lines.split_at(lines.len().min(LINES));
-        let text = &[start, &rest[rest.len().saturating_sub(LINES)..]].concat().join("\n");
+        let (start, rest) = lines.split_at(lines.len().min(LINES_AT_EACH_END));
+        let text = &[start, &rest[rest.len().saturating_sub(LINES_AT_EACH_END)..]].concat().join("\n");
 
         let tags = pattern!(r"(?:\b|_)cu(1[0-3]|[89])(\d)\b", r"(?i)(?:cudatoolkit|pytorch-cuda)[ =]+(\d\d?)\.(\d)");
         let builds = tags.groups(text).filter_map(|parts| parts.join(".").parse().ok());
@@ -46,8 +53,8 @@ impl Mentions {
         let tensorflow =
             pattern!(r"(?i)\b(?:tensorflow|tf)(?:[ _-]gpu)?(?: version)?(?: \(.*?\))?(?:<is>|[ -]?)v?([12])\.(\d+)");
         Self {
-            cards: ascending(cards(text)),
-            builds: ascending(builds),
+            gpus: sorted_unique(mentioned_gpus(text).into_iter()),
+            builds: sorted_unique(builds),
             toolkits: versions(toolkit, text),
             cudnns: versions(cudnn, text),
             drivers: versions(driver, text),
@@ -58,40 +65,49 @@ impl Mentions {
     }
 }
 
-fn ascending<T: Ord>(values: impl Iterator<Item = T>) -> Vec<T> {
-    Vec::from_iter(std::collections::BTreeSet::from_iter(values))
+/// Sorts `values` and removes duplicates.
+fn sorted_unique<T: Ord>(values: impl Iterator<Item = T>) -> Vec<T> {
+    Vec::from_iter(BTreeSet::from_iter(values))
 }
 
-fn versions<K: Kind + Ord>(form: &Pattern, text: &str) -> Vec<Version<K>> {
-    ascending(form.values(text).filter_map(Version::leading))
+fn versions<K: Kind + Ord>(pattern: &Pattern, text: &str) -> Vec<Version<K>> {
+    sorted_unique(pattern.values(text).filter_map(Version::leading))
 }
 
-fn releases(form: &Pattern, text: &str) -> Vec<[u32; 2]> {
-    ascending(form.groups(text).filter_map(|parts| Some([parts[0].parse().ok()?, parts[1].parse().ok()?])))
+fn releases(pattern: &Pattern, text: &str) -> Vec<[u32; 2]> {
+    sorted_unique(pattern.groups(text).filter_map(|parts| Some([parts[0].parse().ok()?, parts[1].parse().ok()?])))
 }
 
-fn cards(text: &str) -> impl Iterator<Item = Sm> {
+/// Returns the compute capability of each GPU or architecture that the text names.
+fn mentioned_gpus(text: &str) -> Vec<Sm> {
     const KEPLER: Sm = Sm(35);
     let geforce = pattern!(
         r"(?i)(?:[rg]tx|\bgt|geforce|nvidia)[ -]?([1-5]0[3-9x][0x]|16[356]0|[4-9][1-9]0)(?:\D|$)",
         r"(?i)(?:^|[^\w./:=-])([1-5]0[5-9]0|16[56]0|9[5-8]0|7[5-8]0) ?(?:ti|s|m)?(?:$|[^\w./:-]|[.:](?: |$))",
         r"(?i)\b([1-5]0)(?:xx|00|x0)?[ -]?(?:series|系)"
     );
-    let named = pattern!(r"(?i)\b([vpahb]100|[hb]200|[pkm]40|k80|gb10|[ah]800|a[456]000|rtx pro 6000)\b");
-    let family = pattern!(r"(?i)\b(fermi|kepler|maxwell|pascal|blackwell) (?:gpu|card|arch)", r"(?i)\b(blackwell)\b");
-    let of_family = |name: &str| Some(Gpu::all().iter().find(|gpu| gpu.architecture.eq_ignore_ascii_case(name))?.sm);
-    let distinct = |form: &Pattern| ascending(form.values(text)).into_iter();
-    (distinct(geforce).filter_map(of_geforce))
-        .chain(distinct(named).filter_map(|name| Some(Gpu::matching(name).first()?.sm)))
-        .chain(pattern!(r"(?i)\b(?:tesla|quadro) k[1-8]\d").is_in(text).then_some(KEPLER))
-        .chain(distinct(family).filter_map(of_family))
+    let data_center = pattern!(r"(?i)\b([vpahb]100|[hb]200|[pkm]40|k80|gb10|[ah]800|a[456]000|rtx pro 6000)\b");
+    let architecture =
+        pattern!(r"(?i)\b(fermi|kepler|maxwell|pascal|blackwell) (?:gpu|card|arch)", r"(?i)\b(blackwell)\b");
+    let architecture_capability =
+        |name: &str| Some(Gpu::all().iter().find(|gpu| gpu.architecture.eq_ignore_ascii_case(name))?.sm);
+    let distinct = |pattern: &Pattern| sorted_unique(pattern.values(text)).into_iter();
+
+    let mut gpus: Vec<Sm> = distinct(geforce).filter_map(geforce_capability).collect();
+    gpus.extend(distinct(data_center).filter_map(|name| Some(Gpu::matching(name).first()?.sm)));
+    if pattern!(r"(?i)\b(?:tesla|quadro) k[1-8]\d").is_in(text) {
+        gpus.push(KEPLER);
+    }
+    gpus.extend(distinct(architecture).filter_map(architecture_capability));
+    gpus
 }
 
-/// By its row in the tables, or else by its series, which is the start of its number.
-fn of_geforce(number: &str) -> Option<Sm> {
+/// Returns the compute capability of a GeForce model number. A model that is not in the fact tables
+/// gets that of its series, which is the start of the number.
+fn geforce_capability(number: &str) -> Option<Sm> {
     let is_geforce = |gpu: &&&Gpu| gpu.name.contains("GeForce");
     let series = if number.len() == 3 { &number[..1] } else { &number[..2] };
-    let of_series = match series {
+    let series_capability = match series {
         "4" | "5" => 20,
         "6" | "7" => 30,
         "8" | "9" => 50,
@@ -102,5 +118,5 @@ fn of_geforce(number: &str) -> Option<Sm> {
         "50" => 120,
         _ => return None,
     };
-    Some(Gpu::matching(number).iter().find(is_geforce).map_or(Sm(of_series), |gpu| gpu.sm))
+    Some(Gpu::matching(number).iter().find(is_geforce).map_or(Sm(series_capability), |gpu| gpu.sm))
 }

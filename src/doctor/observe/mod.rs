@@ -1,4 +1,5 @@
-//! A setup as it was found: on a machine, in an image, or in text that someone pasted. All of it is data.
+//! Parses the text of a report into a description of a setup. The text may come from a machine, an
+//! image or a pasted message, and is treated only as data.
 
 mod compilers;
 mod device_query;
@@ -6,85 +7,92 @@ mod libraries;
 mod mentions;
 mod nvidia_smi;
 mod packages;
-mod pasted;
+mod report_text;
 mod system;
 mod variables;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use mentions::Mentions;
-pub use pasted::{Pasted, tidy};
+pub use mentions::VersionMentions;
+pub use report_text::{Pasted, normalize};
 
 use crate::model::facts::{Arch, Distro, Gpu};
 use crate::model::version::{
     CudaVersion, CudnnVersion, DriverVersion, GlibcVersion, Kind, NcclVersion, PythonVersion, Version,
 };
 
-/// What is not plainly stated is left empty.
+/// A setup as a report describes it. Anything that the report does not clearly state is left empty.
 #[derive(Clone, Debug, Default)]
+// RENAME: ObservedSetup
 pub struct Observed {
     pub os: Option<Os>,
     pub arch: Option<Arch>,
     pub kernel: Option<String>,
     pub wsl: bool,
     pub driver: Option<DriverVersion>,
-    /// The newest CUDA that the driver implements: nvidia-smi's "CUDA Version", which is no sign of a toolkit.
+    /// The newest CUDA version that the driver supports. nvidia-smi prints it as "CUDA Version",
+    /// and it does not mean that a toolkit is installed.
     pub driver_cuda: Option<CudaVersion>,
-    /// One for each kind of card whose capability is known.
+    /// One entry for each GPU model whose compute capability is known.
     pub gpus: Vec<Gpu>,
-    /// One for each kind of card, as printed. A name that was cut off ends in `...`.
+    /// The name of each GPU model, as printed. A truncated name ends in `...`.
     pub gpu_names: Vec<String>,
-    /// Known only from a list that is plainly whole.
+    /// The number of GPUs, if the report has a list that is clearly complete.
     pub gpu_count: Option<usize>,
-    /// The one whose nvcc is in use comes first.
+    /// The CUDA toolkits, starting with the one whose nvcc is in use.
     pub toolkits: Vec<ObservedToolkit>,
-    /// The system compiler, as in `11.4.0`.
+    /// The system compiler's version, such as `11.4.0`.
     pub gcc: Option<String>,
     pub glibc: Option<GlibcVersion>,
-    /// The system's, not a wheel's.
+    /// The system's cuDNN version. A cuDNN inside a wheel does not count.
     pub cudnn: Option<CudnnVersion>,
     pub nccl: Option<NcclVersion>,
     pub python: Option<PythonVersion>,
-    /// By normalised name.
+    /// The installed Python packages, by normalised name.
     pub python_packages: BTreeMap<String, PythonPackage>,
-    /// The packages of which a line asks for more than one exact version says, as in `flax>=0.9` or `fsspec[s3]`.
+    /// The packages that appear in a requirement which is not a plain pin, such as `flax>=0.9` or
+    /// `fsspec[s3]`.
     pub requirements: BTreeSet<String>,
-    /// The CUDA that torch was built for.
+    /// The CUDA version that torch was built with.
     pub torch_cuda: Option<CudaVersion>,
     /// Debian packages and their versions.
     pub debs: BTreeMap<String, String>,
+    /// The environment variables that affect CUDA.
     pub env: BTreeMap<String, String>,
     /// The folders in `ld.so.conf`, in order.
     pub loader_folders: Vec<String>,
 }
 
+/// The operating system of a setup.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Os {
-    /// One that an image can be built on.
+    /// A distribution that cudabox can build images on.
     Known(&'static Distro),
-    /// Such as `rocky 9`.
+    /// Any other Linux distribution, such as `rocky 9`.
     OtherLinux(String),
     Windows,
     Macos,
 }
 
+/// A CUDA toolkit that a report shows.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ObservedToolkit {
     pub version: CudaVersion,
+    /// The folder in which the toolkit is installed.
     pub home: Option<String>,
     pub has_nvcc: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct PythonPackage {
-    /// As printed, with any `+cu121`.
+    /// The version as printed, including a local part such as `+cu121`.
     pub version: String,
     /// conda's build string, for a package that conda installed.
     pub conda_build: Option<String>,
 }
 
 impl Os {
-    /// As in `ubuntu 22.04`, `rocky 9` or `windows`.
+    /// Returns the name and release, such as `ubuntu 22.04`, `rocky 9` or `windows`.
     pub fn id(&self) -> String {
         match self {
             Self::Known(distro) => distro.id(),
@@ -95,9 +103,10 @@ impl Os {
     }
 }
 
-/// Reads any mix of tools' output and people's words.
+/// Parses any mix of tool output and prose.
 pub fn read(text: &str) -> Observed {
-    let (text, mut observed) = (tidy(text), Observed::default());
+    let text = normalize(text);
+    let mut observed = Observed::default();
     for reader in [
         variables::read,
         packages::read,
@@ -112,17 +121,18 @@ pub fn read(text: &str) -> Observed {
     observed
 }
 
-/// The value that all agree on. Two different ones state nothing.
-fn agreed<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Option<T> {
+/// Returns the value if all of `values` are equal. Conflicting values give `None`.
+fn unanimous<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Option<T> {
     let mut values = values.into_iter();
     let first = values.next()?;
     values.all(|value| value == first).then_some(first)
 }
 
-/// The fullest of versions that all agree, as `580.65` and `580.65.06` do.
-fn agreed_version<'a, K: Kind>(texts: impl IntoIterator<Item = &'a str>) -> Option<Version<K>> {
+/// Returns the most precise version if all of `texts` are consistent, as `580.65` and `580.65.06`
+/// are.
+fn unanimous_version<'a, K: Kind>(texts: impl IntoIterator<Item = &'a str>) -> Option<Version<K>> {
     let versions: Vec<Version<K>> =
         texts.into_iter().filter_map(|text| text.parse().ok().or_else(|| Version::leading(text))).collect();
-    let fullest = versions.iter().max_by_key(|version| version.parts().len())?;
-    versions.iter().all(|version| version.covers(fullest)).then(|| fullest.clone())
+    let most_precise = versions.iter().max_by_key(|version| version.parts().len())?;
+    versions.iter().all(|version| version.covers(most_precise)).then(|| most_precise.clone())
 }

@@ -1,8 +1,9 @@
-//! The driver and its cards, from each layout of nvidia-smi and from the programs and people that quote it.
+//! Reads the driver and the GPUs from every output format of nvidia-smi, and from programs and
+//! people that quote it.
 
 use std::collections::BTreeSet;
 
-use super::{Observed, agreed_version};
+use super::{Observed, unanimous_version};
 use crate::model::facts::{Gpu, Sm};
 use crate::model::pattern;
 
@@ -22,28 +23,32 @@ pub fn read(text: &str, observed: &mut Observed) {
     );
     let listed = rows.iter().filter_map(|row| row.driver);
     let reported: Vec<_> = reported.values(text).chain(listed).collect();
-    observed.driver = if reported.is_empty() { agreed_version(stated.values(text)) } else { agreed_version(reported) };
-    let level = pattern!(r"CUDA (?:UMD [Vv]|V)ersion *: *(\d\d?\.\d)\b", r"<cuda_version>(\d\d?\.\d)<");
-    observed.driver_cuda = agreed_version(level.values(text));
+    observed.driver =
+        if reported.is_empty() { unanimous_version(stated.values(text)) } else { unanimous_version(reported) };
+    let driver_cuda = pattern!(r"CUDA (?:UMD [Vv]|V)ersion *: *(\d\d?\.\d)\b", r"<cuda_version>(\d\d?\.\d)<");
+    observed.driver_cuda = unanimous_version(driver_cuda.values(text));
 
-    rows.iter().for_each(|row| add_card(observed, row.name, row.sm));
-    cards(text, observed);
+    for row in &rows {
+        add_gpu(observed, row.name, row.sm);
+    }
+    read_gpus(text, observed);
 }
 
-fn cards(text: &str, observed: &mut Observed) {
+/// Reads the GPU models and their number. Names in prose count only if no tool printed any.
+fn read_gpus(text: &str, observed: &mut Observed) {
     let numbered = pattern!(
         r"\| +(\d+) +(\S.*?) +(?:On|Off|WDDM|TCC|MCDM) *\| +[0-9A-Fa-f]+:",
         r"\bGPU (\d+): ((?:NVIDIA|GeForce|Tesla|Quadro|TITAN|GRID|[A-Z]\d+)[\w .()-]*?)(?: \(UUID.*)?$"
     );
     let mut numbers = BTreeSet::new();
-    for card in numbered.groups(text) {
-        numbers.insert(card[0]);
-        add_card(observed, card[1], None);
+    for groups in numbered.groups(text) {
+        numbers.insert(groups[0]);
+        add_gpu(observed, groups[1], None);
     }
-    let is_whole = pattern!(r"(?i)\| (compute )?processes:|^GPU 0: .*UUID|^Nvidia driver version").is_in(text);
+    let is_complete_list = pattern!(r"(?i)\| (compute )?processes:|^GPU 0: .*UUID|^Nvidia driver version").is_in(text);
     let attached = pattern!(r"Attached GPUs +: (\d+)", r"<attached_gpus>(\d+)").value(text);
     observed.gpu_count =
-        attached.and_then(|it| it.parse().ok()).or(Some(numbers.len()).filter(|it| is_whole && *it > 0));
+        attached.and_then(|it| it.parse().ok()).or(Some(numbers.len()).filter(|count| is_complete_list && *count > 0));
 
     let with_capability = pattern!(
         r"^[ \t]*((?:NVIDIA|GeForce|Tesla|Quadro|[A-Z]\d+)[\w -]*) with CUDA capability (sm_\d+)",
@@ -52,66 +57,86 @@ fn cards(text: &str, observed: &mut Observed) {
         r"name: ([\w -]+), pci bus id: \S+ compute capability: (\d+\.\d)",
         r"Device \d+: ([\w -]+), compute capability (\d+\.\d)"
     );
-    for card in with_capability.groups(text) {
-        add_card(observed, card[0], card[1].parse().ok());
+    for groups in with_capability.groups(text) {
+        add_gpu(observed, groups[0], groups[1].parse().ok());
     }
     let printed = pattern!(r"Product Name +: (.+)", r"<product_name>(.+)<", r"^Device \d+: (NVIDIA [\w -]+)");
-    printed.values(text).for_each(|name| add_card(observed, name, None));
+    for name in printed.values(text) {
+        add_gpu(observed, name, None);
+    }
+
     if observed.gpu_names.is_empty() {
-        let spoken = pattern!(
+        let in_prose = pattern!(
             r"(?i)\b((?:GeForce |Quadro )?[RG]TX ?(?:PRO |A)?\d{3,4}(?: ?Ti)?(?: SUPER)?(?: Laptop GPU| Ada Generation)?)\b",
             r"\b((?:Tesla )?(?:[AHB][1-8]00|GH200|GB10|V100|P100|P40|K80|K40[cm]|M40|L40S?|A10G|A40|H20)(?:-(?:SXM|PCIE)[\w-]*)?)\b",
             r"\b(Tesla [A-Z]\d+\w?|TITAN (?:RTX|Xp|V)|Quadro [KMPT]\d+M?|(?:GeForce )?GT \d{3,4})\b",
             r"(?:GPU|NVIDIA):? (T4|L4|A10|A30)\b"
         );
-        spoken.values(text).for_each(|name| add_card(observed, name, None));
+        for name in in_prose.values(text) {
+            add_gpu(observed, name, None);
+        }
     }
 }
 
-/// A capability that was printed outranks the tables'.
-pub fn add_card(observed: &mut Observed, name: &str, sm: Option<Sm>) {
-    /// More kinds than one machine has.
-    const MOST: usize = 16;
+/// Records a GPU model. A compute capability that was printed overrides the fact tables.
+pub fn add_gpu(observed: &mut Observed, name: &str, sm: Option<Sm>) {
+    /// Limits the work on malformed input. No machine has this many different GPU models.
+    const MAX_GPU_MODELS: usize = 16;
     let name = name.trim().trim_start_matches("NVIDIA ");
-    if observed.gpu_names.len() >= MOST || observed.gpus.len() >= MOST {
+    if observed.gpu_names.len() >= MAX_GPU_MODELS || observed.gpus.len() >= MAX_GPU_MODELS {
         return;
     }
+
     let stem = |name: &str| name.trim_end_matches(['.', ' ']).to_lowercase();
-    let is_cut_from = |cut: &str, whole: &str| cut.ends_with("...") && stem(whole).starts_with(&stem(cut));
-    if !observed.gpu_names.iter().any(|known| known.eq_ignore_ascii_case(name) || is_cut_from(name, known)) {
-        observed.gpu_names.retain(|known| !is_cut_from(known, name));
+    let is_truncation_of =
+        |truncated: &str, full: &str| truncated.ends_with("...") && stem(full).starts_with(&stem(truncated));
+    if !observed.gpu_names.iter().any(|known| known.eq_ignore_ascii_case(name) || is_truncation_of(name, known)) {
+        observed.gpu_names.retain(|known| !is_truncation_of(known, name));
         observed.gpu_names.push(name.into());
     }
-    let mut like = Gpu::matching(name);
+
+    let mut candidates = Gpu::matching(name);
     if name.ends_with("...") {
-        like = Gpu::all().iter().filter(|gpu| is_cut_from(name, gpu.short_name())).collect();
+        candidates = Gpu::all().iter().filter(|gpu| is_truncation_of(name, gpu.short_name())).collect();
     }
-    let listed = like.first().filter(|first| sm.map_or(like.iter().all(|it| it.sm == first.sm), |sm| sm == first.sm));
+    let listed = candidates.first().filter(|first| match sm {
+        Some(sm) => sm == first.sm,
+        None => candidates.iter().all(|gpu| gpu.sm == first.sm),
+    });
     let gpu = listed.map(|gpu| (*gpu).clone()).or(sm.map(Gpu::of_sm));
-    observed.gpus.extend(gpu.filter(|gpu| !observed.gpus.contains(gpu)));
+    if let Some(gpu) = gpu
+        && !observed.gpus.contains(&gpu)
+    {
+        observed.gpus.push(gpu);
+    }
 }
 
-struct Row<'a> {
+/// One row of the output of `nvidia-smi --query-gpu`.
+struct GpuQueryRow<'a> {
     name: &'a str,
     driver: Option<&'a str>,
     sm: Option<Sm>,
 }
 
-/// Of `--query-gpu`, whose columns are named by a heading or by the command.
-fn csv_rows(text: &str) -> Vec<Row<'_>> {
+/// Parses the output of `nvidia-smi --query-gpu`. The column names come from a header line or from
+/// the command itself.
+fn csv_rows(text: &str) -> Vec<GpuQueryRow<'_>> {
     let heading = pattern!(r"--query-gpu=([\w.,]+)", r"^((?:[\w. \[\]%]+, )*(?:name|driver_version)(?:, .*)?)$");
-    let (mut columns, mut rows) = (Vec::new(), Vec::new());
+    let mut columns = Vec::new();
+    let mut rows = Vec::new();
     for line in text.lines().filter(|line| line.contains(',')) {
         if let Some(names) = heading.value(line) {
             columns = names.split(',').map(|name| name.trim().trim_start_matches("gpu_")).collect();
             continue;
         }
         let cells: Vec<_> = line.split(',').map(str::trim).collect();
-        let cell = |name| columns.iter().position(|it| *it == name).and_then(|at| cells.get(at).copied());
-        let is_card = |name: &&str| pattern!(r"^(NVIDIA|GeForce|Tesla|Quadro|TITAN|GRID|[A-Z]\d+)\b").is_in(name);
-        if let Some(name) = cell("name").filter(|_| cells.len() >= columns.len()).filter(is_card) {
+        let cell = |name| columns.iter().position(|column| *column == name).and_then(|at| cells.get(at).copied());
+        let is_gpu_name = |name: &&str| pattern!(r"^(NVIDIA|GeForce|Tesla|Quadro|TITAN|GRID|[A-Z]\d+)\b").is_in(name);
+        if let Some(name) = cell("name").filter(is_gpu_name)
+            && cells.len() >= columns.len()
+        {
             let driver = cell("kmd_version").or(cell("driver_version"));
-            rows.push(Row { name, driver, sm: cell("compute_cap").and_then(|it| it.parse().ok()) });
+            rows.push(GpuQueryRow { name, driver, sm: cell("compute_cap").and_then(|it| it.parse().ok()) });
         }
     }
     rows

@@ -1,22 +1,30 @@
-//! Lists from pip, conda and dpkg, and the versions of Python and its frameworks wherever they are stated.
+//! Reads package lists from pip, conda and dpkg, and the versions of Python and of frameworks
+//! wherever they are stated.
 
-use super::{Observed, PythonPackage, agreed_version};
+use std::ptr;
+
+use super::{Observed, PythonPackage, unanimous_version};
 use crate::model::facts::Framework;
 use crate::model::pattern;
 use crate::model::version::CudaVersion;
 
 pub fn read(text: &str, observed: &mut Observed) {
-    lists(text, observed);
-    frameworks(text, observed);
+    read_package_lists(text, observed);
+    read_pip_output(text, observed);
+    read_frameworks(text, observed);
+    read_torch_cuda(text, observed);
+
     let stated = pattern!(
         r"(?i)\bpython(?: version)?(?: \(.*\))?<is>(?:python )?([23]\.\d+(?:\.\d+)?)",
         r"^python +([23]\.\d+\.\d+) +\w"
     );
-    let collected = pattern!(r"^[ \t]*Python version: ([23]\.\d+(?:\.\d+)?)");
-    observed.python = agreed_version(collected.values(text)).or_else(|| agreed_version(stated.values(text)));
+    let collect_env_python = pattern!(r"^[ \t]*Python version: ([23]\.\d+(?:\.\d+)?)");
+    observed.python =
+        unanimous_version(collect_env_python.values(text)).or_else(|| unanimous_version(stated.values(text)));
 }
 
-fn lists(text: &str, observed: &mut Observed) {
+/// Reads the package lists of pip, conda, dpkg and apt.
+fn read_package_lists(text: &str, observed: &mut Observed) {
     let pinned = pattern!(r"^(?:\[pip3?\] |\+ |- )?([A-Za-z][\w.-]*)(?:\[[\w,-]+\])?==(\d[\w.+!]*)$");
     let columns =
         pattern!(r"^(?:\[conda\] |\[pip3?\] )?([A-Za-z_][\w.-]*) +(\d+\.[\w.+!]*|\d{4,})(?: +(\S+))?(?: +\S+)?$");
@@ -24,48 +32,58 @@ fn lists(text: &str, observed: &mut Observed) {
     let deb =
         pattern!(r"^[ih]i +([a-z0-9][a-z0-9.+-]+)(?::\w+)? +(\d\S*)", r"^([a-z0-9.+-]+)/\S+ (\d\S*) \w+ \[installed");
     let heading = pattern!(r"^Package +Version|^# Name +Version|^# packages in|(pip3?|conda) (list|freeze)");
-    // Two words and a number are a package only under a list's heading, or with a name that says so.
-    let telling = pattern!(r"^(\[conda\]|\[pip|nvidia-\S+-cu\d|cudatoolkit|cudnn  )");
+    // A name followed by a version counts as a package only under a list's heading, or if the name
+    // is a well-known package.
+    let known_prefix = pattern!(r"^(\[conda\]|\[pip|nvidia-\S+-cu\d|cudatoolkit|cudnn  )");
     let prefixes: Vec<_> = Framework::all().flat_map(|framework| framework.spec().report_prefixes).collect();
-    let is_telling = |line: &str| telling.is_in(line) || prefixes.iter().any(|prefix| line.starts_with(*prefix));
+    let is_known_package =
+        |line: &str| known_prefix.is_in(line) || prefixes.iter().any(|prefix| line.starts_with(*prefix));
+
     let mut in_list = false;
     for line in text.lines().map(str::trim) {
         if let Some([name, version]) = deb.groups(line).next().as_deref() {
             observed.debs.insert((*name).into(), (*version).into());
             continue;
         }
-        let row = pinned.groups(line).next().or_else(|| exported.groups(line).next());
-        let row = row.or_else(|| (in_list || is_telling(line)).then(|| columns.groups(line).next())?);
+        let mut row = pinned.groups(line).next().or_else(|| exported.groups(line).next());
+        if row.is_none() && (in_list || is_known_package(line)) {
+            row = columns.groups(line).next();
+        }
         match row.as_deref() {
             Some([name, version, rest @ ..]) => {
-                let is_build = |it: &&&str| !it.contains(['/', '\\', '<']) && **it != "pypi_0";
-                add(observed, name, version, rest.first().filter(is_build).copied());
+                let is_build = |cell: &&&str| !cell.contains(['/', '\\', '<']) && **cell != "pypi_0";
+                add_package(observed, name, version, rest.first().filter(is_build).copied());
             }
             _ => {
-                let goes_on = line.is_empty() || line.starts_with(['-', '#']) && !line.starts_with("##");
-                let odd_row = line.contains("  ") && !line.contains([':', '|']);
-                in_list = heading.is_in(line) || (in_list && (goes_on || odd_row));
+                let continues_list = line.is_empty() || line.starts_with(['-', '#']) && !line.starts_with("##");
+                let is_unparsed_row = line.contains("  ") && !line.contains([':', '|']);
+                in_list = heading.is_in(line) || (in_list && (continues_list || is_unparsed_row));
             }
-        }
-    }
-    let asked = pattern!(
-        r"^[ \t]*([A-Za-z][\w.-]*)(?:\[[\w, -]+\](?:[<>~!=]=?\d\S*)?|(?:[<>~!]=|[<>])\d\S*|==\d\S* ?;.*| @ \S+://\S+)$",
-        r"^[ \t]*(?:-e )?git\+\S+#egg=([\w.-]+)"
-    );
-    observed.requirements.extend(asked.values(text).map(String::from));
-    for shown in pattern!(r"^Name: (\S+)\n+Version: (\d\S*)").groups(text) {
-        add(observed, shown[0], shown[1], None);
-    }
-    for installed in pattern!(r"^Successfully installed (.*)").values(text).flat_map(str::split_whitespace) {
-        if let Some((name, version)) = installed.rsplit_once('-') {
-            add(observed, name, version, None);
         }
     }
 }
 
-fn add(observed: &mut Observed, name: &str, version: &str, build: Option<&str>) {
+/// Reads requirement lines, and the output of `pip show` and `pip install`.
+fn read_pip_output(text: &str, observed: &mut Observed) {
+    let requirement = pattern!(
+        r"^[ \t]*([A-Za-z][\w.-]*)(?:\[[\w, -]+\](?:[<>~!=]=?\d\S*)?|(?:[<>~!]=|[<>])\d\S*|==\d\S* ?;.*| @ \S+://\S+)$",
+        r"^[ \t]*(?:-e )?git\+\S+#egg=([\w.-]+)"
+    );
+    observed.requirements.extend(requirement.values(text).map(String::from));
+    for fields in pattern!(r"^Name: (\S+)\n+Version: (\d\S*)").groups(text) {
+        add_package(observed, fields[0], fields[1], None);
+    }
+    for installed in pattern!(r"^Successfully installed (.*)").values(text).flat_map(str::split_whitespace) {
+        if let Some((name, version)) = installed.rsplit_once('-') {
+            add_package(observed, name, version, None);
+        }
+    }
+}
+
+/// Records a Python package. If it appears several times, the first version is kept.
+fn add_package(observed: &mut Observed, name: &str, version: &str, build: Option<&str>) {
     let name = name.to_lowercase().replace(['_', '.'], "-");
-    // conda's name for it.
+    // conda calls the package `pytorch`.
     let name = if name == "pytorch" { "torch".into() } else { name };
     let new = || PythonPackage { version: version.into(), conda_build: None };
     let package = observed.python_packages.entry(name).or_insert_with(new);
@@ -74,7 +92,8 @@ fn add(observed: &mut Observed, name: &str, version: &str, build: Option<&str>) 
     }
 }
 
-fn frameworks(text: &str, observed: &mut Observed) {
+/// Reads the versions of torch, TensorFlow and jax from anywhere in the text.
+fn read_frameworks(text: &str, observed: &mut Observed) {
     let torch = pattern!(
         r#"(?i)\b(?:py)?torch(?:[ _]version|\.__version__\)?)(?: \(GPU\?\))?<is>['"]?(\d+\.\d+[\w.+]*\w|\d\.\d)"#
     );
@@ -86,12 +105,18 @@ fn frameworks(text: &str, observed: &mut Observed) {
     let jax = pattern!(r"(?i)\bjax(?: version)?: +(0\.\d+\.\d+)");
     for (name, stated) in [("torch", torch), ("tensorflow", tensorflow), ("jax", jax), ("torch", loose_torch)] {
         let Some(version) = stated.value(text) else { continue };
-        add(observed, name, version, None);
-        // What the running torch says of itself has the `+cu121` that pip's list leaves out.
-        if let Some(package) = observed.python_packages.get_mut(name).filter(|_| std::ptr::eq(stated, torch)) {
+        add_package(observed, name, version, None);
+        // The version that torch itself prints includes the `+cu121` that pip's list omits.
+        if ptr::eq(stated, torch)
+            && let Some(package) = observed.python_packages.get_mut(name)
+        {
             package.version = version.into();
         }
     }
+}
+
+/// Reads the CUDA version that torch was built with, from its own output or from its version tag.
+fn read_torch_cuda(text: &str, observed: &mut Observed) {
     let built = pattern!(
         r"CUDA used to build PyTorch *: <version>",
         r"used to compile\s+PyTorch \(<version>\)",

@@ -1,13 +1,15 @@
-//! Environment variables, from `env`, `export`, `set`, `echo`, a command's prefix, Python and frameworks' logs.
+//! Reads environment variables from `env`, `export`, `set`, `echo`, command prefixes, Python code
+//! and frameworks' logs.
 
 use super::Observed;
 use crate::model::{credentials, pattern};
 
 pub fn read(text: &str, observed: &mut Observed) {
-    let forms = [
+    let patterns = [
         pattern!(r"\b(LD_LIBRARY_PATH): (/\S*)", r"^[ \t]*(CUDA_[A-Z_]+|LD_LIBRARY_PATH)[ \t]*: (\S+)$"),
         pattern!(r"\b(CUDA_[A-Z_]+) set to: (\S+)"),
-        // In a sentence, a table, JSON, YAML, a Dockerfile, csh or a call, its value is plain by its shape.
+        // The value of CUDA_VISIBLE_DEVICES is distinctive enough to be recognised in a sentence, a
+        // table, JSON, YAML, a Dockerfile, csh or a function call.
         pattern!(
             r#"\b(CUDA_VISIBLE_DEVICES)["']?(?:(?: env\w*)?(?: var\w*)?(?: is| was)?(?: set)?(?: to)? +|[ \t]*[:=,|][ \t]*|\s+value: )("[-\d,]*"|'[-\d,]*'|-?\d+(?:,\d+)*\b)"#
         ),
@@ -16,11 +18,11 @@ pub fn read(text: &str, observed: &mut Observed) {
         pattern!(r#"\$env:([A-Z][A-Z0-9_]+) *= *("[^"\n]*"|'[^'\n]*'|\S*)"#),
         pattern!(r#"(?:echo "?(?:\$env:|\$\{?|%)|printenv )([A-Z][A-Z0-9_]+)[}%]?"?\n(\S*|[A-Z]:\\.*)$"#),
     ];
-    for groups in forms.iter().flat_map(|form| form.groups(text)) {
+    for groups in patterns.iter().flat_map(|pattern| pattern.groups(text)) {
         let [name, value] = groups[..] else { continue };
         let value = value.trim_matches(['"', '\'']);
         // A prompt after `echo` means that it printed nothing.
-        if matters(name)
+        if is_cuda_variable(name)
             && !credentials::in_variable(name, value)
             && value != "N/A"
             && !value.ends_with(['$', '#', '>'])
@@ -28,7 +30,7 @@ pub fn read(text: &str, observed: &mut Observed) {
             observed.env.insert(name.into(), value.into());
         }
     }
-    // `echo` prints an empty line for a variable that is unset too, which hides no card.
+    // `echo` also prints an empty line for an unset variable, and an unset one hides no GPU.
     if pattern!(r#"(echo|printenv) .*CUDA_VISIBLE_DEVICES\S*\n$"#).is_in(text)
         && !text.contains("CUDA_VISIBLE_DEVICES=")
     {
@@ -36,12 +38,12 @@ pub fn read(text: &str, observed: &mut Observed) {
     }
 }
 
-/// Other variables are none of CUDA's business, and may hold secrets.
-fn matters(name: &str) -> bool {
-    let ours = pattern!(
+/// Returns whether a variable affects CUDA. Others are ignored, because they may hold secrets.
+fn is_cuda_variable(name: &str) -> bool {
+    let relevant = pattern!(
         r"^(CUDA|CUDNN|CUBLAS|NVIDIA|NVCC|NCCL|TORCH|PYTORCH|TF|XLA|JAX|CUPY)_",
         r"^(PATH|LD_LIBRARY_PATH|LD_PRELOAD|LIBRARY_PATH|CPATH|CC|CXX|CUDACXX|CUDAHOSTCXX|CUDAARCHS)$",
         r"^(CONDA_PREFIX|VIRTUAL_ENV)$"
     );
-    ours.is_in(name) && !pattern!("TOKEN|SECRET|PASSW|_KEY|CREDENTIAL").is_in(name)
+    relevant.is_in(name) && !pattern!("TOKEN|SECRET|PASSW|_KEY|CREDENTIAL").is_in(name)
 }

@@ -1,4 +1,4 @@
-//! The things that are compared, and how much each matters to CUDA.
+//! Defines the properties that `diff` compares, and ranks them by how much they affect CUDA.
 
 use std::fmt;
 
@@ -6,9 +6,10 @@ use serde_with::SerializeDisplay;
 
 use crate::model::facts::Framework;
 
-/// In the order of the chain.
+/// A property of a setup. The variants are in the order in which they are printed, from the driver
+/// up. Their `Display` text appears in JSON output.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay)]
-pub enum Name {
+pub enum DiffProperty {
     Driver,
     Gpu,
     Cuda,
@@ -26,12 +27,13 @@ pub enum Name {
     LoaderFolders,
     Kernel,
     Glibc,
-    /// A key of a recipe that nothing observed answers to.
+    /// A recipe key or image setting that has no counterpart in a capture.
     Key(&'static str),
+    /// A recipe's step, numbered from 1.
     Step(usize),
 }
 
-impl fmt::Display for Name {
+impl fmt::Display for DiffProperty {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::OtherCuda => f.write_str("other-cuda"),
@@ -57,16 +59,20 @@ impl fmt::Display for Name {
     }
 }
 
+/// How much a property affects CUDA, with the most important first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Rank {
-    Chain,
+pub enum Importance {
+    /// The core stack: the driver, GPU, CUDA, compiler, cuDNN, NCCL, Python, OS and architecture.
+    CoreStack,
+    /// A framework or one of its companion packages.
     Framework,
-    Nvidias,
+    /// Any other NVIDIA package, or a setting that CUDA reads.
+    CudaRelated,
     Other,
 }
 
-impl Name {
-    pub fn rank(&self) -> Rank {
+impl DiffProperty {
+    pub fn rank(&self) -> Importance {
         const PACKAGES: &[&str] = &[
             "nvidia",
             "cuda",
@@ -90,25 +96,30 @@ impl Name {
         const VARIABLES: &[&str] = &["CUDA", "CUDNN", "NVIDIA", "NVCC", "NCCL", "XLA_", "TF_", "TORCH", "JAX_", "LD_"];
         let starts = |name: &str, starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
         match self {
-            Self::Pip(name) if Framework::layer_holds(name) => Rank::Framework,
-            Self::Pip(name) if Framework::all().any(|it| it.spec().related.contains(name)) => Rank::Framework,
-            Self::TorchCuda => Rank::Framework,
-            Self::Pip(name) | Self::Deb(name) if starts(name, PACKAGES) => Rank::Nvidias,
-            Self::Variable(name) if starts(name.trim_start_matches("PY"), VARIABLES) || name == "PATH" => Rank::Nvidias,
-            Self::Key(key) if key.starts_with("cuda") || *key == "archs" => Rank::Nvidias,
-            Self::LoaderFolders => Rank::Nvidias,
-            Self::Pip(_) | Self::Deb(_) | Self::Variable(_) | Self::Key(_) | Self::Step(_) => Rank::Other,
-            Self::Kernel | Self::Glibc => Rank::Other,
-            _ => Rank::Chain,
+            Self::Pip(name) if Framework::layer_holds(name) => Importance::Framework,
+            Self::Pip(name) if Framework::all().any(|framework| framework.spec().related.contains(name)) => {
+                Importance::Framework
+            }
+            Self::TorchCuda => Importance::Framework,
+            Self::Pip(name) | Self::Deb(name) if starts(name, PACKAGES) => Importance::CudaRelated,
+            Self::Variable(name) if starts(name.trim_start_matches("PY"), VARIABLES) || name == "PATH" => {
+                Importance::CudaRelated
+            }
+            Self::Key(key) if key.starts_with("cuda") || *key == "archs" => Importance::CudaRelated,
+            Self::LoaderFolders => Importance::CudaRelated,
+            Self::Pip(_) | Self::Deb(_) | Self::Variable(_) | Self::Key(_) | Self::Step(_) => Importance::Other,
+            Self::Kernel | Self::Glibc => Importance::Other,
+            _ => Importance::CoreStack,
         }
     }
 
-    /// Whether it is worth a line even when only one side states it.
+    /// Returns whether the property is shown even when only one side states it.
     pub fn is_headline(&self) -> bool {
-        self.rank() <= Rank::Framework || (matches!(self, Self::Variable(_)) && self.is_important())
+        self.rank() <= Importance::Framework || (matches!(self, Self::Variable(_)) && self.is_important())
     }
 
+    /// Returns whether the property affects CUDA.
     pub fn is_important(&self) -> bool {
-        self.rank() != Rank::Other
+        self.rank() != Importance::Other
     }
 }

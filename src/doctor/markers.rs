@@ -1,10 +1,10 @@
-//! What programs print that names no cause, but shows how far they got.
+//! Patterns for output that shows how far a program got, without pointing to a cause.
 
 use crate::model::facts::CompiledCode;
 use crate::model::{Pattern, pattern};
 
-/// A program has started CUDA.
-pub fn of_success() -> &'static Pattern {
+/// Matches output which shows that a program started CUDA.
+pub fn cuda_started() -> &'static Pattern {
     pattern!(
         r"(?i)cuda (is )?available\??\s*[:=]? *(true|yes)|is_available\(\)\)?[^\w\n]*\s*((is|gives|returns?|prints|shows) )?True|^Result = PASS",
         r"PhysicalDevice\(name='/physical_device:GPU|Created (TensorFlow )?device .*GPU:\d|\[(Cuda|Gpu)Device\(id|\[cuda\(id",
@@ -16,13 +16,14 @@ pub fn of_success() -> &'static Pattern {
     )
 }
 
-/// What collect_env found, which outranks what the people around it say.
-pub fn of_measured_success() -> &'static Pattern {
+/// Matches torch's `collect_env` reporting that CUDA is available. That overrides whatever the
+/// surrounding text claims.
+pub fn collect_env_success() -> &'static Pattern {
     pattern!(r"^Is CUDA available *: (True|Yes)")
 }
 
-/// A program has found no GPU, and does not say why.
-pub fn of_no_gpu() -> &'static Pattern {
+/// Matches output of a program that found no GPU and does not say why.
+pub fn no_gpu_found() -> &'static Pattern {
     pattern!(
         r"(?i)cuda (is )?available\??\s*[:=]? *(false|no)\b|is_available\(\)\)?[^\w\n]*\s*(\w+ ){0,3}False|^Result = FAIL",
         r"Num GPUs Available: +0|list_physical_devices.*\n(?:.*\n){0,12}?\[\]$|\[CpuDevice\(id|No GPU/TPU found",
@@ -33,8 +34,8 @@ pub fn of_no_gpu() -> &'static Pattern {
     )
 }
 
-/// Someone says that the GPU is not found, or not used.
-pub fn of_an_unused_gpu() -> &'static Pattern {
+/// Matches a user's own statement that the GPU is not found or not used.
+pub fn unused_gpu_claim() -> &'static Pattern {
     pattern!(
         r"(?i)(not|n't|cannot|unable to|fail\w* to|refuses to|no longer) (\w+ )?(see|detect|find|recogni[sz]|us|list|pick|access|utili[sz])\w* (\w+ ){0,3}(gpus?|cuda|graphics card)\b",
         r"(?i)\b(gpus?|cuda)( devices?)? (is |are |was |were )?(not|n't|never|no longer) (be\w* )?(detect|found|recogni[sz]|us|list|visible|available)",
@@ -44,15 +45,16 @@ pub fn of_an_unused_gpu() -> &'static Pattern {
     )
 }
 
-/// Something went wrong, whatever it was.
-pub fn of_trouble() -> &'static Pattern {
+/// Matches any word that suggests a failure of any kind.
+pub fn any_failure() -> &'static Pattern {
     pattern!(
         r"(?i)error|\bfail|crash|segfault|segmentation fault|core dumped|\bbroken?\b|\bhangs?\b|\bstuck\b|freez|\bnans?\b|报错|错误|失败",
         r"(?i)(not|n't|stopped) work|incompatib|unsupported|(not|n't) (support|compatible|run|start|compile|build)|empty list|returns? \W?false"
     )
 }
 
-pub fn of_a_failed_build() -> &'static Pattern {
+/// Matches output or a statement which shows that compilation failed.
+pub fn build_failure() -> &'static Pattern {
     pattern!(
         r"(?i)nvcc\S* failed with|nvcc (fatal|error)|errors? detected in the compilation|ninja: build stopped|make\S*: \*\*\*",
         r"(?i)Error (compiling|building)|Failed (building|to build|to compile)|CMake Error|\.(cuh?|h|hpp)\(\d+\): error",
@@ -60,16 +62,18 @@ pub fn of_a_failed_build() -> &'static Pattern {
     )
 }
 
-/// How CUDA's libraries fail on a card that they have no code for, among other things.
-pub fn of_a_failed_kernel() -> &'static Pattern {
+/// Matches the errors of CUDA's libraries on a GPU that they have no code for. These errors have
+/// other causes too.
+pub fn kernel_failure() -> &'static Pattern {
     pattern!(
         r"(CUBLAS|CUDNN|CUSOLVER|CUSPARSE|CUFFT)_(STATUS_)?(EXEC\w*_FAILED|MAPPING_ERROR|INTERNAL_ERROR|NOT_SUPPORTED)",
         r"GPU program failed to execute|Blas \w+ launch failed|THCGeneral\.cpp\S* line=\d+ error=11\b|(?i:\b(hangs?|loss\W+(is )?nan)\b)"
     )
 }
 
-/// Errors that only a program that has reached the GPU can make.
-pub fn of_the_program() -> &'static Pattern {
+/// Matches errors that can occur only after a program has reached the GPU, such as running out of
+/// GPU memory.
+pub fn program_error() -> &'static Pattern {
     pattern!(
         r"CUDA out of memory|\b(CUDA|GPU) OOM\b|CUDA error: out of memory|CUDA_ERROR_OUT_OF_MEMORY|OOM when allocating|cudaErrorMemoryAllocation",
         r"device-side assert triggered|an illegal memory access was|Expected all tensors to be on the same device",
@@ -83,8 +87,8 @@ pub fn of_the_program() -> &'static Pattern {
     )
 }
 
-/// What alarms people, although setups that work print it too.
-pub fn of_no_consequence() -> &'static Pattern {
+/// Matches alarming warnings that working setups print too.
+pub fn harmless_warning() -> &'static Pattern {
     pattern!(
         r"Unable to register cu(DNN|FFT|BLAS) factory|TF-TRT Warning|NUMA node read from SysFS|could not open file to read NUMA",
         r"Could not load dynamic library 'libnvinfer|has a minor version mismatch with the version",
@@ -94,11 +98,11 @@ pub fn of_no_consequence() -> &'static Pattern {
     )
 }
 
-/// The kernels that a framework says that it has.
-pub fn kernels(text: &str) -> Option<CompiledCode> {
+/// Returns the architectures for which a framework says that it has kernels.
+pub fn listed_kernels(text: &str) -> Option<CompiledCode> {
     let list = pattern!(r"(?:capabilities|[Aa]rchitectures:|^kernels:|\[)\s*((?:'?(?:sm|compute)_\d+[af]?'?,?\s*)+)")
         .value(text)?;
-    let of_form = |form: &Pattern| form.values(list).filter_map(|number| number.parse().ok()).collect::<Vec<_>>();
-    let ptx = of_form(pattern!(r"compute_(\d+)")).into_iter().min();
-    Some(CompiledCode { cubins: of_form(pattern!(r"sm_(\d+)")), ptx })
+    let architectures = |form: &Pattern| form.values(list).filter_map(|number| number.parse().ok()).collect::<Vec<_>>();
+    let ptx = architectures(pattern!(r"compute_(\d+)")).into_iter().min();
+    Some(CompiledCode { cubins: architectures(pattern!(r"sm_(\d+)")), ptx })
 }

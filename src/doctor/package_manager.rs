@@ -1,10 +1,10 @@
-//! The commands of each OS's package manager.
+//! Builds the package manager commands that `doctor` suggests on each OS.
 
 use super::observe::{Observed, Os};
 
-/// An unknown OS is taken for Ubuntu, which most are.
+/// An OS's package manager.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Manager {
+pub enum PackageManager {
     Apt,
     Dnf,
     Pacman,
@@ -12,9 +12,11 @@ pub enum Manager {
     Windows,
 }
 
-impl Manager {
-    pub fn of(seen: &Observed) -> Self {
-        let id = seen.os.as_ref().map(Os::id).unwrap_or_default();
+impl PackageManager {
+    /// Returns the setup's package manager. An unknown OS is assumed to be Ubuntu, the most common
+    /// one.
+    pub fn of(observed: &Observed) -> Self {
+        let id = observed.os.as_ref().map(Os::id).unwrap_or_default();
         match id.split([' ', '-']).next().unwrap_or_default() {
             "windows" => Self::Windows,
             "fedora" | "rocky" | "centos" | "almalinux" | "rhel" | "amazon" | "amzn" => Self::Dnf,
@@ -39,23 +41,31 @@ impl Manager {
             Self::Apt | Self::Windows => format!("sudo apt-get purge {packages}"),
             Self::Dnf => format!("sudo dnf remove {packages}"),
             Self::Pacman => {
-                format!("pacman -Qq | grep -E 'nvidia|cuda'  # then `sudo pacman -R` those like {packages}")
+                format!(
+                    "pacman -Qq | grep -E 'nvidia|cuda'  # then `sudo pacman -R` those like \
+                     {packages}"
+                )
             }
             Self::Zypper => format!("sudo zypper remove {packages}"),
         }
     }
 
-    pub fn install_toolkit(self, series: &str, lead: &str) -> String {
+    /// Returns advice that starts with `intro` and installs the CUDA toolkit of `series`.
+    pub fn install_toolkit(self, series: &str, intro: &str) -> String {
         match self {
-            Self::Windows => format!("{lead}:\n  {}", self.install(&format!("Nvidia.CUDA --version {series}"))),
-            Self::Pacman => format!("{lead}, CUDA {series}, from https://developer.nvidia.com/cuda-toolkit-archive"),
+            Self::Windows => format!("{intro}:\n  {}", self.install(&format!("Nvidia.CUDA --version {series}"))),
+            Self::Pacman => format!("{intro}, CUDA {series}, from https://developer.nvidia.com/cuda-toolkit-archive"),
             _ => format!(
-                "{lead}, from NVIDIA's repository:\n  {}\n  export CUDA_HOME=/usr/local/cuda-{series} PATH=/usr/local/cuda-{series}/bin:$PATH",
+                "{intro}, from NVIDIA's repository:\n  \
+                 {}\n  \
+                 export CUDA_HOME=/usr/local/cuda-{series} \
+                 PATH=/usr/local/cuda-{series}/bin:$PATH",
                 self.install(&format!("cuda-toolkit-{}", series.replace('.', "-")))
             ),
         }
     }
 
+    /// Returns the command that installs the running kernel's headers.
     pub fn install_headers(self) -> String {
         self.install(match self {
             Self::Dnf => "kernel-devel-$(uname -r)",

@@ -1,0 +1,327 @@
+//! Gives the fix for each cause on a machine, with the commands of that machine's OS. The commands
+//! are only shown to the user, and are never run.
+
+use super::fix_in_image;
+use crate::check::rules;
+use crate::doctor::observe::{Observed, Os};
+use crate::doctor::package_manager::PackageManager;
+use crate::model::Cause::*;
+use crate::model::facts::{Family, Framework, Support, ToolkitRelease};
+use crate::model::upstream::{NVIDIA_REPOSITORIES, TORCH_INDEX};
+use crate::model::version::{CudaVersion, leading_numbers};
+use crate::model::{Cause, Target};
+
+/// Returns the fix for a cause that was found on a machine. Only version numbers are copied from
+/// the report into the commands, so a report cannot inject a command.
+pub fn fix_on_machine(cause: Cause, observed: &Observed) -> String {
+    let manager = PackageManager::of(observed);
+    let is_windows = manager == PackageManager::Windows;
+    let cuda = toolkit_series(observed);
+    let home = cuda.as_ref().map_or("/usr/local/cuda".into(), |cuda| format!("/usr/local/cuda-{cuda}"));
+    let major = observed.torch_cuda.as_ref().or(cuda.as_ref()).map_or(12, |cuda| cuda.major());
+    match cause {
+        DriverTooOld => install_driver(observed, "use a build for an older CUDA, or upgrade the driver"),
+        PtxNewerThanDriver => {
+            install_driver(observed, "compile for the GPU itself with `nvcc -arch=native`, or upgrade the driver")
+        }
+        DriverTooNew => "install the last driver branch that supports this GPU, which `cudabox list \
+            gpus` names"
+            .into(),
+        DriverNotLoaded if is_windows || observed.wsl => install_driver(observed, "install the driver"),
+        DriverNotLoaded => format!(
+            "build the module for the running kernel and load it; modprobe says why if it \
+             cannot:\n  \
+             {}\n  \
+             sudo {} && sudo modprobe nvidia\n\
+             {}",
+            manager.install_headers(),
+            if is_fedora(observed) { "akmods --force" } else { "dkms autoinstall" },
+            install_driver(observed, "if there is no driver, install one")
+        ),
+        DriverLibraryMismatch => {
+            format!(
+                "the old module stays loaded after an upgrade:\n  \
+                 sudo reboot\n\
+                 if that does not help, {}",
+                reinstall_driver(observed)
+            )
+        }
+        MixedInstall => reinstall_driver(observed),
+        FabricManagerMissing => install_fabric_manager(observed),
+        UvmUnavailable => "reload the module, or reboot:\n  \
+            sudo modprobe -r nvidia_uvm && sudo modprobe nvidia_uvm"
+            .into(),
+        GpuTooNewForFramework | GpuTooOldForFramework => {
+            install_torch(observed, "install a build that has kernels for this GPU")
+        }
+        FrameworkCpuBuild
+            if observed.python_packages.contains_key("jax") && !observed.python_packages.contains_key("torch") =>
+        {
+            "install its CUDA build:\n  pip install --upgrade 'jax[cuda12]'".into()
+        }
+        FrameworkCpuBuild | FrameworkConflict => {
+            install_torch(observed, "install a CUDA build, with its companion packages from the same index")
+        }
+        NoKernelImage => "compile it again for this GPU, with `nvcc -arch=native` or TORCH_CUDA_ARCH_LIST \
+            set to what this prints:\n  \
+            nvidia-smi --query-gpu=compute_cap --format=csv,noheader"
+            .into(),
+        GpuTooNewForToolkit => install_newer_toolkit(observed),
+        GpuTooOldForToolkit => install_older_toolkit(observed),
+        FrameworkToolkitMismatch => match &observed.torch_cuda {
+            Some(cuda) => manager.install_toolkit(&cuda.series().to_string(), "compile with the framework's own CUDA"),
+            None => "install the toolkit that this prints, and point CUDA_HOME at it:\n  \
+                python -c 'import torch; print(torch.version.cuda)'"
+                .into(),
+        },
+        GlibcTooNew => install_toolkit_for_new_glibc(observed),
+        HostCompilerUnsupported if is_windows => {
+            "install a newer toolkit, or choose an older MSVC toolset with `vcvars64.bat \
+             -vcvars_ver=14.29`"
+                .into()
+        }
+        HostCompilerUnsupported => install_supported_gcc(observed),
+        MsvcMissing => "install Visual Studio's C++ tools, and build from its \"x64 Native Tools \
+            Command Prompt\":\n  \
+            winget install Microsoft.VisualStudio.2022.BuildTools --override \"--add \
+            Microsoft.VisualStudio.Workload.VCTools --includeRecommended --passive\""
+            .into(),
+        NvccNotOnPath | WrongNvccOnPath | CudaHomeUnset if is_windows => {
+            "point CUDA_PATH at the intended toolkit, then in PowerShell:\n  \
+             $env:CUDA_HOME = $env:CUDA_PATH; $env:Path = \"$env:CUDA_PATH\\bin;$env:Path\""
+                .into()
+        }
+        CudaHomeUnset if cuda.is_none() => {
+            let wanted = observed.torch_cuda.as_ref().unwrap_or(&ToolkitRelease::newest().cuda);
+            manager.install_toolkit(
+                &wanted.series().to_string(),
+                "a framework's wheel has no nvcc, so install a toolkit if there is none",
+            )
+        }
+        NvccNotOnPath | WrongNvccOnPath | CudaHomeUnset => {
+            format!(
+                "set the toolkit's path, and build without sudo, which resets PATH:\n  \
+                 export CUDA_HOME={home} CUDACXX={home}/bin/nvcc PATH={home}/bin:$PATH"
+            )
+        }
+        CudaLibraryMissing | CudnnMissing | CudnnVersionMismatch if is_windows => {
+            "install the version that the message names, and add the folder of its DLLs to \
+             Path"
+                .into()
+        }
+        CudaLibraryMissing if tensorflow_has_cuda_extra(observed) => "let pip install the libraries that it needs:\n  \
+            pip install 'tensorflow[and-cuda]'"
+            .into(),
+        CudaLibraryMissing => "install the CUDA whose major version is in the file's name, or a build of the \
+            program for the CUDA that you have. If the file is there, tell the loader:\n  \
+            echo /usr/local/cuda/lib64 | sudo tee /etc/ld.so.conf.d/cuda.conf && sudo \
+            ldconfig"
+            .into(),
+        CudnnMissing | CudnnVersionMismatch => format!(
+            "install the cuDNN that the message names, from NVIDIA's repository:\n  \
+             {}  # or libcudnn8",
+            manager.install(&format!("libcudnn9-cuda-{major}"))
+        ),
+        LibraryShadowed if is_windows => "take other copies of CUDA and cuDNN off Path".into(),
+        LibraryShadowed => "let the framework load its own libraries, in this shell and in the file that \
+            sets the variable:\n  \
+            unset LD_LIBRARY_PATH"
+            .into(),
+        StubLibraryLoaded => "take the `stubs` folder off LD_LIBRARY_PATH, the program's rpath and \
+            ld.so.conf, and remove links to it. This shows which libcuda is found:\n  \
+            echo \"$LD_LIBRARY_PATH\"; ldconfig -p | grep libcuda"
+            .into(),
+        CompatLibraryMismatch => format!(
+            "reboot if the driver was just upgraded. Otherwise remove cuda-compat, in the \
+             image if it is a container:\n  \
+             {}\n\
+             {}",
+            manager.remove("'cuda-compat-*'"),
+            install_driver(observed, "or upgrade the host's driver")
+        ),
+        GpuHidden if is_windows => "clear CUDA_VISIBLE_DEVICES, in this shell and wherever it is set:\n  \
+            Remove-Item Env:CUDA_VISIBLE_DEVICES"
+            .into(),
+        GpuHidden => "clear CUDA_VISIBLE_DEVICES, in this shell and wherever it is set; GPUs are \
+            numbered from 0:\n  \
+            unset CUDA_VISIBLE_DEVICES"
+            .into(),
+        ContainerRuntimeMissing if is_windows => "turn on Docker Desktop's WSL 2 engine, then:\n  wsl --update".into(),
+        ContainerRuntimeMissing => format!(
+            "install the NVIDIA Container Toolkit from NVIDIA's repository:\n  \
+             {}\n  \
+             sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart \
+             docker",
+            manager.install("nvidia-container-toolkit")
+        ),
+        ContainerWithoutGpu => "request the GPU when you start the container; `docker build` never has one:\n  \
+            docker run --gpus all IMAGE"
+            .into(),
+        AptKeyRotated => install_apt_keyring(observed),
+        AptSourceConflict => "delete the entry that has no `signed-by`, usually cuda.list, then run `sudo \
+            apt-get update`. This lists them:\n  \
+            grep -r nvidia /etc/apt/sources.list /etc/apt/sources.list.d"
+            .into(),
+        WindowsTensorflowUnsupported => "use WSL 2, or TensorFlow 2.10 with CUDA 11.2 and cuDNN 8.1:\n  \
+            wsl --install\n  \
+            pip install 'tensorflow[and-cuda]'  # inside WSL"
+            .into(),
+        MacosUnsupported => "choose the device `mps` or `cpu` in place of `cuda`, or run it on a machine \
+            with an NVIDIA GPU"
+            .into(),
+        _ => fix_in_image(cause).into(),
+    }
+}
+
+/// Returns advice that installs and starts the fabric manager that matches the driver.
+fn install_fabric_manager(observed: &Observed) -> String {
+    let manager = PackageManager::of(observed);
+    let package = match &observed.driver {
+        Some(driver) => format!("nvidia-fabricmanager-{}", driver.major()),
+        None => "nvidia-fabricmanager".into(),
+    };
+    format!(
+        "install the fabric manager of exactly the driver's version, and start it:\n  \
+         {}\n  \
+         sudo systemctl enable --now nvidia-fabricmanager",
+        manager.install(&package)
+    )
+}
+
+/// Returns advice that installs a toolkit which is new enough for every GPU.
+fn install_newer_toolkit(observed: &Observed) -> String {
+    let manager = PackageManager::of(observed);
+    let cuda = toolkit_series(observed);
+    let first = observed.gpus.iter().filter_map(|gpu| gpu.first_cuda.clone()).max();
+    let wanted = first.filter(|first| cuda.as_ref().is_none_or(|cuda| cuda < first));
+    let wanted = wanted.unwrap_or_else(|| ToolkitRelease::newest().cuda.series());
+    manager.install_toolkit(&wanted.to_string(), "install a toolkit that supports this architecture")
+}
+
+/// Returns advice that installs the last toolkit which supports every GPU, if that is known.
+fn install_older_toolkit(observed: &Observed) -> String {
+    let manager = PackageManager::of(observed);
+    let last = observed.gpus.iter().filter_map(|gpu| gpu.last_cuda.clone()).min();
+    let fix = "take that architecture out of the build's `-gencode` flags, \
+        CMAKE_CUDA_ARCHITECTURES or TORCH_CUDA_ARCH_LIST";
+    last.map_or(fix.into(), |last| {
+        manager.install_toolkit(&last.to_string(), "install the last toolkit that supports this GPU")
+    })
+}
+
+/// Returns advice that installs the first toolkit which has no upper limit on glibc.
+fn install_toolkit_for_new_glibc(observed: &Observed) -> String {
+    let manager = PackageManager::of(observed);
+    let first = ToolkitRelease::all().iter().find(|release| release.glibc_max.is_none());
+    let series = first.unwrap_or(ToolkitRelease::newest()).cuda.series();
+    manager.install_toolkit(&series.to_string(), "compile in a container of an older OS, or use a newer toolkit")
+}
+
+/// Returns advice that installs the newest g++ which the toolkit accepts.
+fn install_supported_gcc(observed: &Observed) -> String {
+    let manager = PackageManager::of(observed);
+    let cuda = toolkit_series(observed);
+    match cuda.as_ref().and_then(ToolkitRelease::of).map(|release| &release.gcc_max) {
+        Some(gcc) => format!(
+            "give nvcc a compiler that it accepts:\n  \
+             {}\n  \
+             export NVCC_PREPEND_FLAGS='-ccbin g++-{gcc}' CUDAHOSTCXX=g++-{gcc}",
+            manager.install(&if manager == PackageManager::Apt { format!("g++-{gcc}") } else { format!("gcc{gcc}") })
+        ),
+        None => "install the newest g++ that the message allows, and name it with `nvcc -ccbin`; \
+            or use a newer toolkit"
+            .into(),
+    }
+}
+
+/// Returns advice that replaces an old apt source with NVIDIA's keyring package.
+fn install_apt_keyring(observed: &Observed) -> String {
+    let folder = match observed.os {
+        Some(Os::Known(distro)) => distro.nvidia_folder(observed.arch.unwrap_or_default()),
+        _ => "$(. /etc/os-release; echo $ID$VERSION_ID | tr -d .)/x86_64".into(),
+    };
+    format!(
+        "replace the old entry with NVIDIA's keyring package:\n  \
+         sudo rm -f /etc/apt/sources.list.d/cuda.list \
+         /etc/apt/sources.list.d/nvidia-ml.list\n  \
+         wget {NVIDIA_REPOSITORIES}/{folder}/cuda-keyring_1.1-1_all.deb\n  \
+         sudo dpkg -i cuda-keyring_1.1-1_all.deb && sudo apt-get update"
+    )
+}
+
+/// Returns the major and minor version of the toolkit in use.
+fn toolkit_series(observed: &Observed) -> Option<CudaVersion> {
+    observed.toolkits.first().map(|toolkit| toolkit.version.series())
+}
+
+/// Returns whether TensorFlow is installed in a release whose `and-cuda` extra can be used.
+fn tensorflow_has_cuda_extra(observed: &Observed) -> bool {
+    observed.python_packages.get("tensorflow").is_some_and(|package| leading_numbers(&package.version) >= vec![2, 15])
+}
+
+fn is_fedora(observed: &Observed) -> bool {
+    observed.os.as_ref().is_some_and(|os| os.id().starts_with("fedora"))
+}
+
+/// Returns advice that starts with `intro` and installs the NVIDIA driver on this OS.
+pub fn install_driver(observed: &Observed, intro: &str) -> String {
+    if observed.wsl {
+        return format!("{intro} on Windows, never inside WSL, then:\n  wsl --shutdown");
+    }
+    let command = match &observed.os {
+        Some(Os::Windows) => return format!("{intro}, from https://www.nvidia.com/drivers"),
+        Some(Os::Known(distro)) if distro.family == Family::Debian => PackageManager::Apt.install("nvidia-driver"),
+        _ if is_fedora(observed) => PackageManager::Dnf.install("akmod-nvidia xorg-x11-drv-nvidia-cuda"),
+        _ if PackageManager::of(observed) == PackageManager::Apt => "sudo ubuntu-drivers install".into(),
+        _ if PackageManager::of(observed) == PackageManager::Pacman => {
+            PackageManager::Pacman.install("nvidia-open-dkms")
+        }
+        _ => PackageManager::of(observed).install("cuda-drivers"),
+    };
+    format!("{intro}:\n  {command} && sudo reboot")
+}
+
+/// Returns advice that removes every installed driver and then installs one.
+fn reinstall_driver(observed: &Observed) -> String {
+    let remove = PackageManager::of(observed).remove("'nvidia-driver*' 'nvidia-dkms*' 'libnvidia-compute*'");
+    let intro = format!(
+        "remove every driver:\n  \
+         sudo nvidia-uninstall  # if one came from a runfile\n  \
+         {remove}\n\
+         and install one"
+    );
+    install_driver(observed, &intro)
+}
+
+/// Returns the path of the key with which this OS signs locally built kernel modules.
+pub fn module_key(observed: &Observed) -> &'static str {
+    match observed.os.as_ref().map(Os::id) {
+        Some(id) if id.starts_with("fedora") => "/etc/pki/akmods/certs/public_key.der",
+        Some(id) if !id.starts_with("ubuntu") => "/var/lib/dkms/mok.pub",
+        _ => "/var/lib/shim-signed/mok/MOK.der",
+    }
+}
+
+/// Returns advice that installs the newest torch build that suits the GPUs, the driver and Python.
+fn install_torch(observed: &Observed, intro: &str) -> String {
+    let setting = rules::Setting { arch: observed.arch.unwrap_or_default(), compat: false, machine: "" };
+    let target = Target { gpu: None, driver: observed.driver.clone() };
+    let uses_only_tensorflow =
+        !observed.python_packages.contains_key("torch") && observed.python_packages.contains_key("tensorflow");
+    let build = Framework::Torch.builds().iter().rev().find(|build| {
+        observed.gpus.iter().all(|gpu| build.code.support(gpu.sm) == Support::Cubin)
+            && rules::floor(setting, &target, &"", &build.cuda).is_none()
+            && observed
+                .python
+                .as_ref()
+                .is_none_or(|python| (&build.python_min..=&build.python_max).contains(&&python.series()))
+    });
+    match build {
+        Some(build) if !uses_only_tensorflow => format!(
+            "{intro}; for torch:\n  \
+             pip install --force-reinstall torch=={} torchvision --index-url {TORCH_INDEX}/{}",
+            build.version, build.variant
+        ),
+        _ => format!("{intro}: `cudabox list torch` and `cudabox list tensorflow` show what each needs"),
+    }
+}
