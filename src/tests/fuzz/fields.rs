@@ -1,19 +1,24 @@
-//! Quotes, commands and new lines in each key and value of a recipe are refused, or stay text in its Dockerfile.
+//! Injects quotes, commands and line breaks into each key and value of a recipe and of a lock. Each
+//! must either be rejected or remain inert text in the Dockerfile.
 
 use serde_json::{Value, json};
 
+use super::{dockerfile_of, sample_lock};
 use crate::check;
+use crate::files::write_atomically;
 use crate::import::dockerfile::parse::{Keyword, parse, split};
 use crate::import::dockerfile::words::{Reader, Variables, expand};
 use crate::model::pattern;
 use crate::plan::lock::Lock;
 use crate::recipe::{Recipe, schema};
 
-const MARK: &str = "planted";
-const ODD: [&str; 8] =
+/// The word that every payload contains, by which it is found in the Dockerfile.
+const MARKER: &str = "planted";
+const PAYLOADS: [&str; 8] =
     ["'planted", "\"planted", "$(planted)", "`planted`", ";planted", "\nRUN planted", "planted\\", "${planted}"];
 
-const WHOLE: &str = r"
+/// A recipe that uses every key.
+const FULL_RECIPE: &str = r"
 format: 1
 extends: base.yaml
 name: team/a:1
@@ -64,9 +69,10 @@ checks: [{name: a, run: a, gpus: 1, timeout: 1}]
 matrix: {nccl: [latest], exclude: []}
 ";
 
-/// `value` with `odd` in one of its keys or texts, in every way, each with the keys that lead there.
-fn planted(value: &Value, odd: &str) -> Vec<(String, Value)> {
-    let within = |key: Value, inner: &Value| {
+/// Returns every variant of `value` that has `payload` in one key or scalar, each with the path of
+/// that field.
+fn inject(value: &Value, payload: &str) -> Vec<(String, Value)> {
+    let inject_into_child = |key: Value, inner: &Value| {
         let replace = |(path, new): (String, Value)| {
             let mut whole = value.clone();
             match key.as_str() {
@@ -75,105 +81,111 @@ fn planted(value: &Value, odd: &str) -> Vec<(String, Value)> {
             }
             (format!("/{}{path}", key.as_str().unwrap_or_default()), whole)
         };
-        Vec::from_iter(planted(inner, odd).into_iter().map(replace))
+        Vec::from_iter(inject(inner, payload).into_iter().map(replace))
     };
     match value {
-        Value::Array(items) => items.iter().enumerate().flat_map(|(at, item)| within(json!(at), item)).collect(),
+        Value::Array(items) => {
+            items.iter().enumerate().flat_map(|(at, item)| inject_into_child(json!(at), item)).collect()
+        }
         Value::Object(entries) => {
             let renamed = entries.keys().map(|key| {
                 let mut entries = entries.clone();
                 let inner = entries.remove(key).unwrap();
-                entries.insert(format!("{key}{odd}"), inner);
+                entries.insert(format!("{key}{payload}"), inner);
                 (format!("/{key} as a key"), entries.into())
             });
-            renamed.chain(entries.iter().flat_map(|(key, inner)| within(json!(key), inner))).collect()
+            renamed.chain(entries.iter().flat_map(|(key, inner)| inject_into_child(json!(key), inner))).collect()
         }
         _ => {
             let text = value.as_str().map_or(value.to_string(), String::from);
-            let ways = [
-                format!("{text}{odd}"),
-                text.replacen("/a/", &format!("/a{odd}/"), 1),
-                text.replacen("9'", &format!("9{odd}'"), 1),
+            let variants = [
+                format!("{text}{payload}"),
+                text.replacen("/a/", &format!("/a{payload}/"), 1),
+                text.replacen("9'", &format!("9{payload}'"), 1),
             ];
-            ways.into_iter().filter(|new| *new != text).map(|new| (String::new(), new.into())).collect()
+            variants.into_iter().filter(|new| *new != text).map(|new| (String::new(), new.into())).collect()
         }
     }
 }
 
-/// Reads the Dockerfile as Docker and a shell would.
-fn assert_is_text(dockerfile: &str, odd: &str, field: &str) {
-    for instruction in parse(dockerfile).unwrap().instructions.iter().filter(|it| it.text.contains(MARK)) {
+/// Parses the Dockerfile as Docker and a shell would, and asserts that `payload` is only data.
+fn assert_is_inert(dockerfile: &str, payload: &str, field: &str) {
+    for instruction in parse(dockerfile).unwrap().instructions.iter().filter(|it| it.text.contains(MARKER)) {
         let words = instruction
             .list()
             .unwrap_or_else(|| split(&instruction.text, '\\').into_iter().map(String::from).collect());
-        let mut marked = words.iter().filter(|word| word.contains(MARK));
-        let is_text = match instruction.keyword {
-            // The one expansion that a recipe has.
-            _ if odd == "${planted}" && field.contains("/env/") => true,
+        let mut marked = words.iter().filter(|word| word.contains(MARKER));
+        let is_inert = match instruction.keyword {
+            // Recipes deliberately expand `${NAME}` in the values of `env`.
+            _ if payload == "${planted}" && field.contains("/env/") => true,
             Keyword::Run if field.ends_with("steps//run") => {
-                words.join(" ").contains(odd) && !instruction.text.starts_with(MARK)
+                words.join(" ").contains(payload) && !instruction.text.starts_with(MARKER)
             }
             Keyword::Run => {
                 let is_quoted = pattern!(r"\A([\w/.+=:~%@,-]|'[^']*'|\\')+[;)]?\z");
-                words[0] != MARK && marked.all(|word| is_quoted.is_in(word))
+                words[0] != MARKER && marked.all(|word| is_quoted.is_in(word))
             }
             Keyword::Cmd | Keyword::Entrypoint | Keyword::Healthcheck => {
-                instruction.text.contains(&json!(format!("a{odd}")).to_string())
+                instruction.text.contains(&json!(format!("a{payload}")).to_string())
             }
             _ => marked
-                .all(|word| expand(word, &Variables::new(), Reader::Docker('\\')).is_ok_and(|it| it.contains(odd))),
+                .all(|word| expand(word, &Variables::new(), Reader::Docker('\\')).is_ok_and(|it| it.contains(payload))),
         };
-        assert!(is_text, "{odd:?} in {field} gives {} {}", instruction.keyword, instruction.text);
+        assert!(is_inert, "{payload:?} in {field} gives {} {}", instruction.keyword, instruction.text);
     }
 }
 
 #[test]
-fn odd_text_is_refused_or_stays_text_in_every_field() {
+fn injected_text_in_a_recipe_is_rejected_or_inert() {
     let folder = tempfile::tempdir().unwrap();
-    let write =
-        |name: &str, text: &str| crate::files::write_atomically(&folder.path().join(name), text.as_bytes()).unwrap();
+    let write = |name: &str, text: &str| write_atomically(&folder.path().join(name), text.as_bytes()).unwrap();
     write("base.yaml", "os: noble");
     write("a/requirements.txt", "tqdm");
     write("a/pyproject.toml", "[project]\nname = 'own'\noptional-dependencies = {a = []}");
-    let rendered = |recipe: &Value| {
+    let render = |recipe: &Value| {
         let path = folder.path().join("r.yaml");
         std::fs::write(&path, recipe.to_string()).unwrap();
         let recipe = Recipe::load_all(&path, &[], &[])?.remove(0);
-        super::dockerfile_of(&recipe, &check::check(&recipe).stack, None)
+        dockerfile_of(&recipe, &check::check(&recipe).stack, None)
     };
-    let whole: Value = serde_saphyr::from_str(WHOLE).unwrap();
-    rendered(&whole).unwrap();
+    let whole: Value = serde_saphyr::from_str(FULL_RECIPE).unwrap();
+    render(&whole).unwrap();
+
+    // The recipe must use every key of the schema, so that new keys are tested too.
     let schema: Value = serde_json::from_str(&schema()).unwrap();
     let parts = schema["definitions"].as_object().unwrap().iter().filter(|(name, _)| *name != "frameworks");
     for keys in parts.map(|(_, part)| part).chain([&schema]).filter_map(|part| part["properties"].as_object()) {
-        keys.keys().for_each(|key| assert!(WHOLE.contains(&format!("{key}:")), "this test lacks `{key}`"));
+        for key in keys.keys() {
+            assert!(FULL_RECIPE.contains(&format!("{key}:")), "FULL_RECIPE lacks the key `{key}`");
+        }
     }
+
     let mut reached = 0;
-    for odd in ODD {
-        for (field, recipe) in planted(&whole, odd) {
-            let Ok(dockerfile) = rendered(&recipe) else { continue };
-            reached += usize::from(dockerfile.contains(MARK));
-            assert_is_text(&dockerfile, odd, &field);
+    for payload in PAYLOADS {
+        for (field, recipe) in inject(&whole, payload) {
+            let Ok(dockerfile) = render(&recipe) else { continue };
+            reached += usize::from(dockerfile.contains(MARKER));
+            assert_is_inert(&dockerfile, payload, &field);
         }
     }
     println!("{reached} reached the Dockerfile");
-    assert!(reached > ODD.len(), "only {reached} reached the Dockerfile");
+    assert!(reached > PAYLOADS.len(), "only {reached} reached the Dockerfile");
 }
 
 #[test]
-fn the_same_holds_for_a_lock() {
-    let (recipe, text) = super::locked();
+fn injected_text_in_a_lock_is_rejected_or_inert() {
+    let (recipe, text) = sample_lock();
     let whole: Value = toml::from_str(&text).unwrap();
-    let mut taken = 0;
-    for odd in ["'$(planted)", "\nRUN planted"] {
-        for (field, lock) in planted(&whole, odd) {
+    let mut accepted = 0;
+    for payload in ["'$(planted)", "\nRUN planted"] {
+        for (field, lock) in inject(&whole, payload) {
             let Ok(lock) = serde_json::from_value::<Lock>(lock) else { continue };
-            let Ok(dockerfile) = super::dockerfile_of(&recipe, &lock.verdict(&recipe).stack, Some(&lock)) else {
+            let Ok(dockerfile) = dockerfile_of(&recipe, &lock.verdict(&recipe).stack, Some(&lock)) else {
                 continue;
             };
-            taken += 1;
-            assert_is_text(&dockerfile, odd, &field);
+            accepted += 1;
+            assert_is_inert(&dockerfile, payload, &field);
         }
     }
-    assert!(taken > 0);
+    assert!(accepted > 0);
 }

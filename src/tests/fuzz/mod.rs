@@ -1,14 +1,20 @@
-//! Mutates real inputs, and gives them to the parsers that we wrote and to what follows those.
+//! Fuzzes cudabox's own parsers, and the code that consumes their results, with mutations of real
+//! inputs.
 //!
-//! Each target takes a fixed number of seeded inputs. With `CUDABOX_FUZZ_SECONDS` it goes on for that long, from the
-//! seed `CUDABOX_FUZZ_SEED`.
+//! By default, each test runs a fixed number of inputs from a fixed seed. Set
+//! `CUDABOX_FUZZ_SECONDS` to run for that long instead, and `CUDABOX_FUZZ_SEED` to choose another
+//! seed.
 
 mod fields;
 mod mutate;
 
 use std::fmt::{Debug, Display};
+use std::fs;
 use std::path::Path;
 use std::str::FromStr;
+use std::sync::LazyLock;
+
+use regex::Regex;
 
 use crate::check::{self, Stack};
 use crate::doctor::capture::Capture;
@@ -25,15 +31,16 @@ use crate::plan::lock::Lock;
 use crate::recipe::{AptPackage, Recipe, Step};
 use mutate::fuzz;
 
-/// The files under `folder` whose names end that way.
-fn texts(folder: &str, ending: &str) -> Vec<String> {
+/// Returns the contents of the files under `folder` whose names end in `suffix`.
+fn read_files(folder: &str, suffix: &str) -> Vec<String> {
     let entries = walkdir::WalkDir::new(folder).sort_by_file_name().into_iter().map(|entry| entry.unwrap().into_path());
-    let paths = entries.filter(|path| path.to_string_lossy().ends_with(ending));
-    paths.map(|path| std::fs::read_to_string(path).unwrap()).collect()
+    let paths = entries.filter(|path| path.to_string_lossy().ends_with(suffix));
+    paths.map(|path| fs::read_to_string(path).unwrap()).collect()
 }
 
-/// Each finding can be drawn, with no escape but cudabox's own colours.
-fn shown<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> String {
+/// Asserts that each finding is printed with no control characters except cudabox's own colours.
+/// Returns the findings' causes as the outcome.
+fn check_findings<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> String {
     let show = |finding: &Finding| {
         let text = COLOUR.replace_all(&draw(finding), "").into_owned();
         assert!(!text.contains(|c: char| c.is_control() && c != '\n' && c != '\t'), "{text:?}");
@@ -42,11 +49,12 @@ fn shown<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> String {
     findings.into_iter().map(show).collect()
 }
 
-static COLOUR: std::sync::LazyLock<regex::Regex> = std::sync::LazyLock::new(|| "\x1b\\[[0-9;]*m".parse().unwrap());
+static COLOUR: LazyLock<Regex> = LazyLock::new(|| "\x1b\\[[0-9;]*m".parse().unwrap());
 
-fn refused(error: &Error) -> String {
+/// Asserts that an error has a fix and can be printed. Returns its cause and fix as the outcome.
+fn check_error(error: &Error) -> String {
     assert!(!error.finding.fix.is_empty(), "{error:?}");
-    shown([&*error.finding]) + &error.finding.fix
+    check_findings([&*error.finding]) + &error.finding.fix
 }
 
 fn dockerfile_of(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>) -> Result<String, Error> {
@@ -54,31 +62,32 @@ fn dockerfile_of(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>) -> Result<
         .dockerfile)
 }
 
-/// No text of the user's may start an instruction of its own.
-fn rendered(recipe: &Recipe, lock: Option<&Lock>) -> String {
+/// Checks and renders a recipe, and asserts that none of its text became a Dockerfile instruction.
+/// Returns the outcome.
+fn check_rendering(recipe: &Recipe, lock: Option<&Lock>) -> String {
     let verdict = lock.map_or_else(|| check::check(recipe), |lock| lock.verdict(recipe));
-    // A copy would read this crate's folder.
+    // Recipes with a `copy` step are not rendered, because that would read this crate's folder.
     if !recipe.with_stages().flat_map(|it| &it.steps).any(|step| matches!(step, Step::Copy { .. })) {
         match dockerfile_of(recipe, &verdict.stack, lock) {
             Ok(text) => {
                 assert!(!text.lines().any(|line| line.trim_start().starts_with("RUN planted")), "{text}");
             }
-            Err(error) => return refused(&error),
+            Err(error) => return check_error(&error),
         }
     }
-    shown(&verdict.findings)
+    check_findings(&verdict.findings)
 }
 
 #[test]
 fn recipes() {
-    fuzz(150, [texts("recipes", ".yaml"), texts("tests/fixtures/formats", ".yaml")].concat(), |text| {
+    fuzz(150, [read_files("recipes", ".yaml"), read_files("tests/fixtures/formats", ".yaml")].concat(), |text| {
         match Recipe::from_text("a.yaml", text) {
             Ok(recipe) => {
                 let embedded = recipe.to_yaml();
                 assert_eq!(Recipe::from_text("a.yaml", &embedded).unwrap().to_yaml(), embedded);
-                rendered(&recipe, None)
+                check_rendering(&recipe, None)
             }
-            Err(error) => refused(&error),
+            Err(error) => check_error(&error),
         }
     });
 }
@@ -106,8 +115,9 @@ fn dependency_fields() {
     });
 }
 
-/// The words of `text` that are a `T`. Each prints as what reads back the same, and is safe in a shell's line.
-fn each<T: FromStr + Display + PartialEq + Debug>(text: &str) -> Vec<T> {
+/// Returns the words of `text` that parse as a `T`. Asserts that each value survives a round trip
+/// through its printed form, and that this form is safe on a shell command line.
+fn parse_words<T: FromStr + Display + PartialEq + Debug>(text: &str) -> Vec<T> {
     let values: Vec<T> = text.split(' ').take(30).filter_map(|word| word.parse().ok()).collect();
     for value in &values {
         let printed = value.to_string();
@@ -119,40 +129,43 @@ fn each<T: FromStr + Display + PartialEq + Debug>(text: &str) -> Vec<T> {
 
 #[test]
 fn versions() {
-    let seed = "12.9.1 535.183.01 9.14.0.64 v12.x latest 1:2.43.0-1~b+c 1.0~rc1 sm_90a 10.0+PTX git=1:2-3 a.io:5/b/c:1";
+    let seed = "12.9.1 535.183.01 9.14.0.64 v12.x latest 1:2.43.0-1~b+c 1.0~rc1 sm_90a 10.0+PTX \
+        git=1:2-3 a.io:5/b/c:1";
     fuzz(2000, vec![seed.into()], |text| {
         let counts = [
-            each::<CudaVersion>(text).len(),
-            each::<CudnnVersion>(text).len(),
-            each::<VersionReq<OfCuda>>(text).len(),
-            each::<CodeArch>(text).len(),
-            each::<AptPackage>(text).len(),
-            each::<ImageRef>(text).len(),
+            parse_words::<CudaVersion>(text).len(),
+            parse_words::<CudnnVersion>(text).len(),
+            parse_words::<VersionReq<OfCuda>>(text).len(),
+            parse_words::<CodeArch>(text).len(),
+            parse_words::<AptPackage>(text).len(),
+            parse_words::<ImageRef>(text).len(),
         ];
-        let drivers = each::<DriverVersion>(text);
+        let drivers = parse_words::<DriverVersion>(text);
         for (a, b) in drivers.iter().zip(drivers.iter().rev()) {
             assert_eq!(a.is_below(b), a < b && !a.covers(b) && !b.covers(a), "{a} {b}");
         }
-        let mut debs = each::<DebVersion>(text);
+        let mut debs = parse_words::<DebVersion>(text);
         debs.sort();
-        debs.iter().enumerate().for_each(|(at, a)| assert!(debs[at..].iter().all(|b| a <= b && b.cmp(a).is_ge())));
+        for (at, a) in debs.iter().enumerate() {
+            assert!(debs[at..].iter().all(|b| a <= b && b.cmp(a).is_ge()));
+        }
         format!("{counts:?}")
     });
 }
 
-/// A recipe and the text of its lock, with a section of every kind.
-fn locked() -> (Recipe, String) {
+/// Returns a recipe and the text of its lock, which has every kind of section.
+fn sample_lock() -> (Recipe, String) {
     let folder = "tests/fixtures/formats/lock-1";
-    let more = [
+    let overrides = [
         "pip=[tqdm, 'a @ git+https://example.com/a.git']",
         "steps=[{download: 'https://example.com/a', to: /a}, {copy: /a, from: 'a:1', to: /a}]",
     ];
-    let recipe = Recipe::load(&Path::new(folder).join("cudabox.yaml"), &more.map(String::from)).unwrap();
+    let recipe = Recipe::load(&Path::new(folder).join("cudabox.yaml"), &overrides.map(String::from)).unwrap();
     let blob = format!("size = 1\nsha256 = \"{}\"", "a".repeat(64));
     let text = format!(
         "{}\n[[extension]]\nname = \"a\"\nversion = \"1.0\"\ncommit = \"abc\"\nfile = \"a.tar.gz\"\n{blob}\nagainst = [\"torch\"]\n\
          [[download]]\nurl = \"https://example.com/a\"\n{blob}\n[[image]]\nimage = \"a:1\"\nlayers = [\"a\"]\n",
-        texts(folder, ".lock")[0]
+        read_files(folder, ".lock")[0]
     );
     let lock = Lock::from_text("a.lock", &text).unwrap();
     dockerfile_of(&recipe, &lock.verdict(&recipe).stack, Some(&lock)).unwrap();
@@ -161,49 +174,51 @@ fn locked() -> (Recipe, String) {
 
 #[test]
 fn locks() {
-    let (recipe, seed) = locked();
+    let (recipe, seed) = sample_lock();
     fuzz(200, vec![seed], |text| match Lock::from_text("a.lock", text) {
         Ok(lock) => {
             assert_eq!(Lock::from_text("a.lock", &lock.to_text()).unwrap(), lock);
             let description = Description::locked(&lock, Some(&recipe));
             assert!(diff::compare(&description, &description).differences.is_empty());
-            rendered(&recipe, Some(&lock))
+            check_rendering(&recipe, Some(&lock))
         }
-        Err(error) => refused(&error),
+        Err(error) => check_error(&error),
     });
 }
 
 #[test]
 fn pasted_reports() {
-    let seeds = [texts("tests/fixtures/cases", "report.txt"), texts("tests/fixtures/formats", "capture-1.txt")];
+    let seeds =
+        [read_files("tests/fixtures/cases", "report.txt"), read_files("tests/fixtures/formats", "capture-1.txt")];
     fuzz(60, seeds.concat(), |text| {
         let diagnosis = match doctor::diagnose(text) {
             Ok(diagnosis) => diagnosis,
-            Err(error) => return refused(&error),
+            Err(error) => return check_error(&error),
         };
         let capture = Capture::find(text).ok().flatten();
-        let seen = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.observed(text));
-        let description = Description::observed(&seen, capture.is_some());
+        let observed = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.observed(text));
+        let description = Description::observed(&observed, capture.is_some());
         assert!(diff::compare(&description, &description).differences.is_empty());
         for aim in [Aim::Faithful, Aim::Fixed] {
-            match import::import(&Found { seen: &seen, capture: capture.as_ref(), embedded: None }, aim) {
-                Ok(imported) => drop(shown(&imported.notes)),
-                // A place would be in a recipe that the user never saw.
+            match import::import(&Found { seen: &observed, capture: capture.as_ref(), embedded: None }, aim) {
+                Ok(imported) => drop(check_findings(&imported.notes)),
+                // The error must have no source location, since the user never saw the generated
+                // recipe.
                 Err(error) => assert!(error.finding.place.is_none(), "{}", error.finding.message),
             }
         }
-        shown(&diagnosis.findings)
+        check_findings(&diagnosis.findings)
     });
 }
 
 #[test]
 fn dockerfiles() {
     let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("requirements.txt"), "numpy\n").unwrap();
+    fs::write(folder.path().join("requirements.txt"), "numpy\n").unwrap();
     let out = &folder.path().join("cudabox.yaml");
     fuzz(
         150,
-        [texts("tests/fixtures/dockerfiles", "Dockerfile"), texts("benches/peers", "Dockerfile")].concat(),
+        [read_files("tests/fixtures/dockerfiles", "Dockerfile"), read_files("benches/peers", "Dockerfile")].concat(),
         |text| {
             let aim = if text.len() % 4 == 0 { Aim::Fixed } else { Aim::Faithful };
             match dockerfile::import(
@@ -211,14 +226,14 @@ fn dockerfiles() {
                 aim,
             ) {
                 Ok(imported) => {
-                    std::fs::write(out, &imported.text).unwrap();
+                    fs::write(out, &imported.text).unwrap();
                     Recipe::load(out, &[])
                         .unwrap_or_else(|error| panic!("{}\n{}", error.finding.message, imported.text));
-                    shown(&imported.notes)
+                    check_findings(&imported.notes)
                 }
                 Err(error) => {
                     assert!(error.finding.message.contains("Dockerfile"), "{}", error.finding.message);
-                    refused(&error)
+                    check_error(&error)
                 }
             }
         },
