@@ -1,10 +1,13 @@
-//! Which signatures count. Trust is a list of fingerprints; the keys' bytes may come from anywhere.
+//! Decides which signatures on an apt repository's index are trusted.
+//!
+//! Trust comes from a list of fingerprints, so the keys themselves may be fetched from anywhere.
 
 use crate::formats::openpgp::{Certificate, Cleartext, Failure, Key, Signature};
 use crate::model::facts::Family;
 
-/// The archive, security and release keys of Debian 11 to 13, from `debian-archive-keyring`.
-const DEBIAN: [&str; 9] = [
+/// The fingerprints of Debian 11 to 13's archive, security and release keys, from
+/// `debian-archive-keyring`.
+const DEBIAN_FINGERPRINTS: [&str; 9] = [
     "1F89983E0081FDE018F3CC9673A4F27B8DD47936",
     "AC530D520F2F3269F5E98313A48449044AAD5C5D",
     "A4285295FC7B1A81600062A9605C66F00D6C9793",
@@ -16,25 +19,31 @@ const DEBIAN: [&str; 9] = [
     "41587F7DB8C774BCCF131416762F67A0B2C39DE4",
 ];
 
-/// The archive keys of 2012 and 2018, from `ubuntu-keyring`.
-const UBUNTU: [&str; 2] = ["790BC7277767219C42C86F933B4FE6ACC0B21F32", "F6ECB3762474EDA9D21B7022871920D1991BC93C"];
+/// The fingerprints of Ubuntu's 2012 and 2018 archive keys, from `ubuntu-keyring`.
+const UBUNTU_FINGERPRINTS: [&str; 2] =
+    ["790BC7277767219C42C86F933B4FE6ACC0B21F32", "F6ECB3762474EDA9D21B7022871920D1991BC93C"];
 
+/// Returns the fingerprints of the keys that sign a distribution's own repositories.
 pub fn distro_fingerprints(family: Family) -> &'static [&'static str] {
     match family {
-        Family::Debian => &DEBIAN,
-        Family::Ubuntu => &UBUNTU,
+        Family::Debian => &DEBIAN_FINGERPRINTS,
+        Family::Ubuntu => &UBUNTU_FINGERPRINTS,
     }
 }
 
+/// A set of OpenPGP public keys.
 #[derive(Clone, Default)]
 pub struct Keyring(pub(super) Vec<Certificate>);
 
 impl Keyring {
-    /// Every key in a binary or armoured file, which may be several armoured files in a row.
+    /// Parses every key in a binary or armoured file, which may be several armoured files joined
+    /// together.
     pub fn read(bytes: &[u8]) -> Self {
         Self(Certificate::read_all(bytes))
     }
 
+    /// Keeps only the keys whose fingerprint, in upper-case hex, is in `fingerprints`.
+    // RENAME: retain_fingerprints
     pub fn only(mut self, fingerprints: &[&str]) -> Self {
         self.0.retain(|key| fingerprints.contains(&hex::encode_upper(&key.primary.fingerprint).as_str()));
         self
@@ -48,17 +57,19 @@ impl Keyring {
         self.0.is_empty()
     }
 
+    /// Returns the first key as an armoured block, or `None` if the keyring is empty.
     pub fn armoured(&self) -> Option<String> {
         self.0.first().map(Certificate::armoured)
     }
 
-    /// The text of a clear-signed file, if a live key of this ring signed it with a sound hash.
+    /// Returns the text of a clear-signed file, if a valid key of this keyring signed it with a
+    /// secure hash. Otherwise returns the reason for rejecting it.
     pub fn verify(&self, signed: &[u8], now: jiff::Timestamp) -> Result<String, String> {
         let message = parse(signed)?;
-        let mut objection = "no trusted key has signed it".to_owned();
+        let mut rejection = "no trusted key has signed it".to_owned();
         for signature in message.signatures() {
             for key in &self.0 {
-                objection = match signer_is_live(&message, signature, key, now) {
+                rejection = match verify_signer(&message, signature, key, now) {
                     Err(Failure::Invalid) => continue,
                     _ if signature.has_weak_hash() => "its signature uses a broken hash".into(),
                     Err(Failure::Unsupported(algorithm)) => format!(
@@ -66,18 +77,18 @@ impl Keyring {
                          (RSA and Ed25519 with SHA256 or SHA512 work)"
                     ),
                     Ok(false) => "the key that signed it has expired or been revoked".into(),
-                    Ok(true) if has_ended(signature.created.unwrap_or(0), signature.lifetime, now) => {
+                    Ok(true) if has_expired(signature.created.unwrap_or(0), signature.lifetime, now) => {
                         "its signature has expired".into()
                     }
                     Ok(true) => return Ok(message.text()),
                 };
             }
         }
-        Err(objection)
+        Err(rejection)
     }
 }
 
-/// The text of a clear-signed file, taken on trust: good only for finding the keys.
+/// Returns the text of a clear-signed file without verifying it. Use it only to find the keys.
 pub fn unverified_text(signed: &[u8]) -> Result<String, String> {
     Ok(parse(signed)?.text())
 }
@@ -86,49 +97,51 @@ fn parse(signed: &[u8]) -> Result<Cleartext, String> {
     Cleartext::parse(signed).ok_or_else(|| "it is not a signed file".into())
 }
 
-/// Fails unless `key` or one of its subkeys made the signature.
-fn signer_is_live(
+/// Verifies that `key` or one of its subkeys made the signature, and returns whether that signer is
+/// still valid, which means neither expired nor revoked.
+fn verify_signer(
     message: &Cleartext,
     signature: &Signature,
     key: &Certificate,
     now: jiff::Timestamp,
 ) -> Result<bool, Failure> {
-    let mut verdict = message.verify(signature, &key.primary).map(|()| true);
+    let mut result = message.verify(signature, &key.primary).map(|()| true);
     for subkey in &key.subkeys {
-        if verdict.is_ok() {
+        if result.is_ok() {
             break;
         }
         match message.verify(signature, &subkey.key).and_then(|()| subkey.bindings(&key.primary)) {
-            Ok(bindings) => verdict = Ok(is_live(&subkey.key, &bindings, now)),
+            Ok(bindings) => result = Ok(is_key_valid(&subkey.key, &bindings, now)),
             Err(Failure::Invalid) => {}
-            Err(unsupported) => verdict = Err(unsupported),
+            Err(unsupported) => result = Err(unsupported),
         }
     }
-    let is_live = verdict?;
-    if is_sound(key, now) {
-        return Ok(is_live);
+    let is_signer_valid = result?;
+    if is_certificate_valid(key, now) {
+        return Ok(is_signer_valid);
     }
     // A key whose self-signature cannot be checked must not be reported as expired.
     let unsupported = key.self_signatures().filter_map(Result::err).find(|failure| *failure != Failure::Invalid);
     unsupported.map_or(Ok(false), Err)
 }
 
-/// Signed by itself, and neither revoked nor expired.
+/// Returns whether a certificate is self-signed, and neither revoked nor expired.
 ///
-/// The self-signatures are checked, because the key's bytes come from the server whose signature
-/// is in question. They may use SHA-1, as NVIDIA's key and Ubuntu's key of 2012 do.
-pub(super) fn is_sound(key: &Certificate, now: jiff::Timestamp) -> bool {
+/// The self-signatures are verified, because the key comes from the same server as the signature
+/// that is being checked. They may use SHA-1, as NVIDIA's key and Ubuntu's 2012 key do.
+pub(super) fn is_certificate_valid(key: &Certificate, now: jiff::Timestamp) -> bool {
     let self_signatures: Vec<_> = key.self_signatures().flatten().collect();
-    !key.is_revoked() && is_live(&key.primary, &self_signatures, now)
+    !key.is_revoked() && is_key_valid(&key.primary, &self_signatures, now)
 }
 
-/// The newest of the signatures that bind a key says how long it lasts.
-fn is_live(key: &Key, bindings: &[&Signature], now: jiff::Timestamp) -> bool {
+/// Returns whether a key is bound, and neither revoked nor expired. Its newest binding signature
+/// determines when it expires.
+fn is_key_valid(key: &Key, bindings: &[&Signature], now: jiff::Timestamp) -> bool {
     let is_revoked = bindings.iter().any(|signature| signature.revokes_subkey());
     let newest = bindings.iter().max_by_key(|signature| (signature.created, signature.key_lifetime.is_some()));
-    !is_revoked && newest.is_some_and(|newest| !has_ended(key.created, newest.key_lifetime, now))
+    !is_revoked && newest.is_some_and(|newest| !has_expired(key.created, newest.key_lifetime, now))
 }
 
-fn has_ended(created: u32, lifetime: Option<u32>, now: jiff::Timestamp) -> bool {
+fn has_expired(created: u32, lifetime: Option<u32>, now: jiff::Timestamp) -> bool {
     lifetime.is_some_and(|seconds| seconds != 0 && now.as_second() >= i64::from(created) + i64::from(seconds))
 }

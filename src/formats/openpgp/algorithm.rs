@@ -1,9 +1,10 @@
-//! Hands OpenPGP's keys and signatures to aws-lc in the encodings that it takes.
+//! Verifies signatures with aws-lc, after converting OpenPGP's keys and signatures to the encodings
+//! that aws-lc expects.
 
 use aws_lc_rs::digest;
 use aws_lc_rs::signature::{self, RsaPublicKeyComponents, UnparsedPublicKey};
 
-use super::packet::Reader;
+use super::packet::PacketReader;
 use super::{Failure, Key};
 
 // Public-key algorithms (RFC 9580, section 9.1).
@@ -38,6 +39,7 @@ const HASH_NAMES: [(u8, &str); 9] = [
     (SHA3_512, "SHA3-512"),
 ];
 
+/// Returns whether `name` is a known value of a clear-signed file's `Hash:` header.
 pub fn is_hash_name(name: &str) -> bool {
     HASH_NAMES.iter().any(|(_, known)| known.eq_ignore_ascii_case(name))
 }
@@ -46,7 +48,7 @@ pub fn is_weak_hash(hash: u8) -> bool {
     matches!(hash, MD5 | SHA1 | RIPEMD160)
 }
 
-/// How many bytes of salt a version 6 signature has with this hash.
+/// Returns the length in bytes of the salt that a version 6 signature must have with this hash.
 pub fn salt_length(hash: u8) -> Option<usize> {
     match hash {
         SHA224 | SHA256 | SHA3_256 => Some(16),
@@ -56,14 +58,15 @@ pub fn salt_length(hash: u8) -> Option<usize> {
     }
 }
 
-/// A signature's value with the exact number of bits before each integer, if it consists of them.
+/// Re-encodes a signature's value so that each integer is prefixed with its exact bit length.
+/// Returns `None` if the value is truncated, or if the algorithm's signatures are not integers.
 pub fn normalised(algorithm: u8, value: &[u8]) -> Option<Vec<u8>> {
     let count = match algorithm {
         RSA | RSA_SIGN_ONLY => 1,
         DSA | ECDSA | EDDSA_LEGACY => 2,
         _ => return None,
     };
-    let (mut reader, mut bytes) = (Reader(value), Vec::new());
+    let (mut reader, mut bytes) = (PacketReader(value), Vec::new());
     for _ in 0..count {
         let digits = reader.integer()?;
         let bits = digits.first().map_or(0, |first| digits.len() * 8 - first.leading_zeros() as usize);
@@ -73,45 +76,45 @@ pub fn normalised(algorithm: u8, value: &[u8]) -> Option<Vec<u8>> {
     Some(bytes)
 }
 
-/// Checks the signature `value` over `message`, which is not hashed yet.
+/// Verifies the signature `value` over `message`, which has not been hashed yet.
 pub fn verify(key: &Key, hash: u8, message: &[u8], value: &[u8]) -> Result<(), Failure> {
-    let (mut material, mut value) = (Reader(&key.material), Reader(value));
+    let (mut material, mut value) = (PacketReader(&key.material), PacketReader(value));
     match key.algorithm {
         RSA | RSA_SIGN_ONLY => {
             let (n, e) = (integer(&mut material)?, integer(&mut material)?);
-            rsa(RsaPublicKeyComponents { n, e }, hash, message, integer(&mut value)?)
+            verify_rsa(RsaPublicKeyComponents { n, e }, hash, message, integer(&mut value)?)
         }
         ECDSA | EDDSA_LEGACY => {
-            let curve = curve_name(material.counted(1).ok_or(Failure::Invalid)?);
+            let curve = curve_name(material.length_prefixed(1).ok_or(Failure::Invalid)?);
             let (point, r, s) = (integer(&mut material)?, integer(&mut value)?, integer(&mut value)?);
             match (key.algorithm, curve.as_str(), point) {
-                (ECDSA, ..) => ecdsa(&curve, point, hash, message, [r, s]),
+                (ECDSA, ..) => verify_ecdsa(&curve, point, hash, message, [r, s]),
                 (_, "Ed25519", [0x40, point @ ..]) => {
-                    ed25519(point, hash, message, &[padded(r, 32)?, padded(s, 32)?].concat())
+                    verify_ed25519(point, hash, message, &[pad_to_length(r, 32)?, pad_to_length(s, 32)?].concat())
                 }
-                _ => Err(unsupported(&format!("EdDSA on {curve}"), hash)),
+                _ => Err(unsupported_error(&format!("EdDSA on {curve}"), hash)),
             }
         }
-        ED25519 => ed25519(material.0, hash, message, value.0),
-        DSA => Err(unsupported("DSA", hash)),
-        ED448 => Err(unsupported("Ed448", hash)),
-        other => Err(unsupported(&format!("public-key algorithm {other}"), hash)),
+        ED25519 => verify_ed25519(material.0, hash, message, value.0),
+        DSA => Err(unsupported_error("DSA", hash)),
+        ED448 => Err(unsupported_error("Ed448", hash)),
+        other => Err(unsupported_error(&format!("public-key algorithm {other}"), hash)),
     }
 }
 
-fn rsa(key: RsaPublicKeyComponents<&[u8]>, hash: u8, message: &[u8], value: &[u8]) -> Result<(), Failure> {
+fn verify_rsa(key: RsaPublicKeyComponents<&[u8]>, hash: u8, message: &[u8], value: &[u8]) -> Result<(), Failure> {
     let bits = key.n.len() * 8;
     let scheme = match (hash, bits) {
         (SHA1, 1024..=8192) => &signature::RSA_PKCS1_1024_8192_SHA1_FOR_LEGACY_USE_ONLY,
         (SHA256, 1024..=8192) => &signature::RSA_PKCS1_1024_8192_SHA256_FOR_LEGACY_USE_ONLY,
         (SHA384, 2048..=8192) => &signature::RSA_PKCS1_2048_8192_SHA384,
         (SHA512, 1024..=8192) => &signature::RSA_PKCS1_1024_8192_SHA512_FOR_LEGACY_USE_ONLY,
-        _ => return Err(unsupported(&format!("RSA-{bits}"), hash)),
+        _ => return Err(unsupported_error(&format!("RSA-{bits}"), hash)),
     };
-    key.verify(scheme, message, &padded(value, key.n.len())?).map_err(|_| Failure::Invalid)
+    key.verify(scheme, message, &pad_to_length(value, key.n.len())?).map_err(|_| Failure::Invalid)
 }
 
-fn ecdsa(curve: &str, point: &[u8], hash: u8, message: &[u8], value: [&[u8]; 2]) -> Result<(), Failure> {
+fn verify_ecdsa(curve: &str, point: &[u8], hash: u8, message: &[u8], value: [&[u8]; 2]) -> Result<(), Failure> {
     let scheme = match (curve, hash) {
         ("P-256", SHA256) => &signature::ECDSA_P256_SHA256_ASN1,
         ("P-256", SHA384) => &signature::ECDSA_P256_SHA384_ASN1,
@@ -119,9 +122,9 @@ fn ecdsa(curve: &str, point: &[u8], hash: u8, message: &[u8], value: [&[u8]; 2])
         ("P-384", SHA384) => &signature::ECDSA_P384_SHA384_ASN1,
         ("P-384", SHA512) => &signature::ECDSA_P384_SHA512_ASN1,
         ("P-521", SHA512) => &signature::ECDSA_P521_SHA512_ASN1,
-        _ => return Err(unsupported(&format!("ECDSA on {curve}"), hash)),
+        _ => return Err(unsupported_error(&format!("ECDSA on {curve}"), hash)),
     };
-    // A DER sequence of two integers. The longest integer, on P-521, has 66 bytes.
+    // aws-lc expects a DER sequence of the two integers. The longest, on P-521, has 66 bytes.
     let mut integers = Vec::new();
     for digits in value {
         let sign: &[u8] = match digits {
@@ -136,19 +139,19 @@ fn ecdsa(curve: &str, point: &[u8], hash: u8, message: &[u8], value: [&[u8]; 2])
     UnparsedPublicKey::new(scheme, point).verify(message, &sequence).map_err(|_| Failure::Invalid)
 }
 
-/// In OpenPGP, Ed25519 signs the message's digest.
-fn ed25519(point: &[u8], hash: u8, message: &[u8], value: &[u8]) -> Result<(), Failure> {
+/// Verifies an Ed25519 signature. In OpenPGP, Ed25519 signs the message's digest.
+fn verify_ed25519(point: &[u8], hash: u8, message: &[u8], value: &[u8]) -> Result<(), Failure> {
     let function = match hash {
         SHA256 => &digest::SHA256,
         SHA384 => &digest::SHA384,
         SHA512 => &digest::SHA512,
-        _ => return Err(unsupported("Ed25519", hash)),
+        _ => return Err(unsupported_error("Ed25519", hash)),
     };
     let digest = digest::digest(function, message);
     UnparsedPublicKey::new(&signature::ED25519, point).verify(digest.as_ref(), value).map_err(|_| Failure::Invalid)
 }
 
-/// The curve with this object identifier (section 9.2).
+/// Returns the name of the curve that has this object identifier (RFC 9580, section 9.2).
 fn curve_name(identifier: &[u8]) -> String {
     match hex::encode(identifier).as_str() {
         "2a8648ce3d030107" => "P-256".into(),
@@ -161,18 +164,18 @@ fn curve_name(identifier: &[u8]) -> String {
     }
 }
 
-fn integer<'a>(reader: &mut Reader<'a>) -> Result<&'a [u8], Failure> {
+fn integer<'a>(reader: &mut PacketReader<'a>) -> Result<&'a [u8], Failure> {
     reader.integer().ok_or(Failure::Invalid)
 }
 
-/// Puts back the leading zeros that OpenPGP's integers leave out.
-fn padded(digits: &[u8], length: usize) -> Result<Vec<u8>, Failure> {
+/// Pads an integer to `length` bytes, restoring the leading zeros that OpenPGP omits.
+fn pad_to_length(digits: &[u8], length: usize) -> Result<Vec<u8>, Failure> {
     let mut bytes = vec![0; length.checked_sub(digits.len()).ok_or(Failure::Invalid)?];
     bytes.extend(digits);
     Ok(bytes)
 }
 
-fn unsupported(algorithm: &str, hash: u8) -> Failure {
+fn unsupported_error(algorithm: &str, hash: u8) -> Failure {
     Failure::Unsupported(match HASH_NAMES.iter().find(|(id, _)| *id == hash) {
         Some((_, name)) => format!("{algorithm} with {name}"),
         None => format!("{algorithm} with hash algorithm {hash}"),

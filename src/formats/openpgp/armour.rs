@@ -1,4 +1,5 @@
-//! ASCII armour: packets in Base64 between a `BEGIN` and an `END` line (RFC 9580, section 6).
+//! Encodes and decodes ASCII armour, which is Base64 between a `BEGIN` line and an `END` line (RFC
+//! 9580, section 6).
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -6,32 +7,34 @@ use base64::prelude::BASE64_STANDARD;
 pub const PUBLIC_KEY: &str = "PUBLIC KEY BLOCK";
 pub const SIGNATURE: &str = "SIGNATURE";
 
-pub fn begin(label: &str) -> String {
+pub fn begin_line(label: &str) -> String {
     format!("-----BEGIN PGP {label}-----")
 }
 
-pub fn end(label: &str) -> String {
+pub fn end_line(label: &str) -> String {
     format!("-----END PGP {label}-----")
 }
 
-/// The bytes of a text that holds one block and nothing else but white space.
+/// Decodes a text that consists of one armoured block and optional white space.
 ///
 /// The checksum is ignored, as the RFC requires.
 pub fn decode(block: &str, label: &str) -> Option<Vec<u8>> {
-    let inside = block.trim_ascii().strip_prefix(&begin(label))?.strip_suffix(&end(label))?;
+    let inside = block.trim_ascii().strip_prefix(&begin_line(label))?.strip_suffix(&end_line(label))?;
     let lines = inside.lines().map(str::trim_ascii).filter(|line| !line.is_empty());
     let mut lines: Vec<_> = lines.skip_while(|header| header.contains(':')).collect();
     lines.pop_if(|checksum| checksum.len() == 5 && checksum.starts_with('='));
     BASE64_STANDARD.decode(lines.concat()).ok()
 }
 
-/// Locks and images hold this text, so its layout must not change.
+/// Encodes `bytes` as an armoured block. Locks and images store the result, so its layout must not
+/// change.
 pub fn encode(bytes: &[u8], label: &str) -> String {
     let lines: String = bytes.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
     let [_, checksum @ ..] = crc24(bytes).to_be_bytes();
-    format!("{}\n\n{lines}={}\n{}\n", begin(label), BASE64_STANDARD.encode(checksum), end(label))
+    format!("{}\n\n{lines}={}\n{}\n", begin_line(label), BASE64_STANDARD.encode(checksum), end_line(label))
 }
 
+/// Returns the armour's CRC-24 checksum (RFC 9580, section 6.1).
 fn crc24(bytes: &[u8]) -> u32 {
     let mut crc = 0xb7_04ce;
     for byte in bytes {

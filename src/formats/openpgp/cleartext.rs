@@ -1,22 +1,25 @@
-//! Clear-signed files, such as apt's `InRelease` (RFC 9580, section 7).
+//! Parses clear-signed files, such as apt's `InRelease` (RFC 9580, section 7).
 
-use super::packet::{self, Packet, Reader};
+use super::packet::{self, Packet, PacketReader};
 use super::signature::{BINARY, TEXT};
 use super::{Failure, Key, Signature, algorithm, armour};
 
+/// A clear-signed message and its signatures, which have not been verified yet.
 pub struct Cleartext {
-    /// The text in the form that is signed: unescaped, trimmed, and with CRLF between lines.
+    /// The text in the form that is signed: without dash escapes or trailing white space, and with
+    /// CRLF between lines.
     canonical: String,
     signatures: Vec<Signature>,
 }
 
 impl Cleartext {
-    /// Refuses a file with anything before the message or after its signatures.
+    /// Parses a clear-signed file. Returns `None` if it is malformed, or if anything precedes the
+    /// message or follows its signatures.
     pub fn parse(file: &[u8]) -> Option<Self> {
         let file = str::from_utf8(file).ok()?;
         let (message, block) = file.split_at_checked(file.find("\n-----")? + 1)?;
         let mut lines = message.lines();
-        if lines.next()?.trim_ascii_end() != armour::begin("SIGNED MESSAGE") {
+        if lines.next()?.trim_ascii_end() != armour::begin_line("SIGNED MESSAGE") {
             return None;
         }
         loop {
@@ -32,17 +35,17 @@ impl Cleartext {
         let text: Vec<_> = unescaped.map(|line| line.trim_end_matches([' ', '\t'])).collect();
 
         let packets = armour::decode(block, armour::SIGNATURE)?;
-        let mut reader = Reader(&packets);
+        let mut reader = PacketReader(&packets);
         let mut signatures = Vec::new();
         while !reader.0.is_empty() {
             let packet = Packet::read(&mut reader).filter(|packet| packet.tag == packet::SIGNATURE)?;
-            // One signature of an unknown version must not spoil the others.
+            // A signature that cannot be parsed is skipped, so that the others still count.
             signatures.extend(Signature::parse(&packet.body));
         }
         Some(Self { canonical: text.join("\r\n"), signatures })
     }
 
-    /// Exactly what the signatures cover, with LF between lines.
+    /// Returns exactly the text that the signatures cover, with LF between lines.
     pub fn text(&self) -> String {
         self.canonical.replace("\r\n", "\n")
     }
@@ -51,6 +54,7 @@ impl Cleartext {
         &self.signatures
     }
 
+    /// Verifies that `signer` made `signature` over this message.
     pub fn verify(&self, signature: &Signature, signer: &Key) -> Result<(), Failure> {
         signature.verify(&[BINARY, TEXT], signer, self.canonical.as_bytes())
     }

@@ -1,25 +1,27 @@
-//! One public key or subkey, of version 4 or 6 (RFC 9580, section 5.5).
+//! Parses the packet of a version 4 or version 6 public key (RFC 9580, section 5.5).
 
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 
-use super::packet::Reader;
+use super::packet::PacketReader;
 
+/// A primary public key or a public subkey.
 #[derive(Clone)]
+// RENAME: PgpPublicKey
 pub struct Key {
     pub fingerprint: Vec<u8>,
-    /// In seconds since 1970.
+    /// The key's creation time, in seconds since the Unix epoch.
     pub created: u32,
     pub(super) version: u8,
     pub(super) algorithm: u8,
-    /// The algorithm's own fields. They are read only when the key checks a signature.
+    /// The algorithm-specific fields. They are parsed only when the key verifies a signature.
     pub(super) material: Vec<u8>,
-    /// The key as fingerprints and signatures hash it.
+    /// The encoding of the key that is hashed for fingerprints and signatures.
     pub(super) hashed_form: Vec<u8>,
 }
 
 impl Key {
     pub(super) fn parse(body: &[u8]) -> Option<Self> {
-        let mut reader = Reader(body);
+        let mut reader = PacketReader(body);
         let (version, created, algorithm) = (reader.byte()?, reader.number(4)?, reader.byte()?);
         let (material, hashed_form, hash) = match version {
             4 => {
@@ -28,7 +30,7 @@ impl Key {
             }
             6 => {
                 let length = u32::try_from(body.len()).ok()?.to_be_bytes();
-                (reader.counted(4)?, [&[0x9b][..], &length, body].concat(), &SHA256)
+                (reader.length_prefixed(4)?, [&[0x9b][..], &length, body].concat(), &SHA256)
             }
             _ => return None,
         };
@@ -36,9 +38,9 @@ impl Key {
         Some(Self { fingerprint, created, version, algorithm, material: material.to_vec(), hashed_form })
     }
 
-    /// Whether `name` is this key's fingerprint or its key ID.
-    pub(super) fn is_called(&self, name: &[u8]) -> bool {
+    /// Returns whether `issuer` is this key's fingerprint or its key ID.
+    pub(super) fn matches_issuer(&self, issuer: &[u8]) -> bool {
         let id = if self.version == 4 { self.fingerprint.last_chunk::<8>() } else { self.fingerprint.first_chunk() };
-        name == self.fingerprint || id.is_some_and(|id| name == id)
+        issuer == self.fingerprint || id.is_some_and(|id| issuer == id)
     }
 }

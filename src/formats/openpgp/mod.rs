@@ -1,6 +1,6 @@
-//! Reads OpenPGP public keys and clear-signed files (RFC 9580), and checks their signatures.
+//! Parses OpenPGP public keys and clear-signed files (RFC 9580), and verifies their signatures.
 //!
-//! The cryptography is aws-lc's. Which keys and hashes deserve trust is for the caller to decide.
+//! aws-lc does the cryptography. The caller decides which keys and hash algorithms to trust.
 
 mod algorithm;
 mod armour;
@@ -17,11 +17,12 @@ pub use cleartext::Cleartext;
 pub use key::Key;
 pub use signature::Signature;
 
-/// Why a signature does not verify.
+/// The reason why a signature does not verify.
 #[derive(Debug, PartialEq, Eq)]
+// RENAME: SignatureFailure
 pub enum Failure {
-    /// It is damaged, or belongs to another key or other data.
+    /// The signature is damaged, or was made by another key or over other data.
     Invalid,
-    /// It may be good, but needs the algorithm that is named here.
+    /// The signature may be valid, but it uses the named algorithm, which is not supported.
     Unsupported(String),
 }

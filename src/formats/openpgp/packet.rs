@@ -1,4 +1,5 @@
-//! The framing of packets, and the fields inside them (RFC 9580, sections 3 and 4).
+//! Reads and writes OpenPGP packets, and reads the basic field types inside them (RFC 9580,
+//! sections 3 and 4).
 
 pub const SIGNATURE: u8 = 2;
 pub const PUBLIC_KEY: u8 = 6;
@@ -8,13 +9,13 @@ pub const USER_ID: u8 = 13;
 pub const PUBLIC_SUBKEY: u8 = 14;
 pub const USER_ATTRIBUTE: u8 = 17;
 pub const PADDING: u8 = 21;
-/// A reader must skip packets from this tag on.
+/// The first tag of the non-critical packets, which a parser must skip.
 pub const FIRST_OPTIONAL: u8 = 40;
 
-/// The bytes that are left to read. Each method returns `None` if they run out.
-pub struct Reader<'a>(pub &'a [u8]);
+/// A cursor over the bytes that remain to be read. Each method returns `None` if they run out.
+pub struct PacketReader<'a>(pub &'a [u8]);
 
-impl<'a> Reader<'a> {
+impl<'a> PacketReader<'a> {
     pub fn take(&mut self, count: usize) -> Option<&'a [u8]> {
         self.0.split_off(..count)
     }
@@ -23,19 +24,20 @@ impl<'a> Reader<'a> {
         self.0.split_off_first().copied()
     }
 
-    /// A big-endian number of at most four bytes.
+    /// Reads a big-endian number of `width` bytes, which must be at most four.
     pub fn number(&mut self, width: usize) -> Option<u32> {
         Some(self.take(width)?.iter().fold(0, |number, byte| (number << 8) | u32::from(*byte)))
     }
 
-    /// Bytes that follow their own count, which is `width` bytes wide.
-    pub fn counted(&mut self, width: usize) -> Option<&'a [u8]> {
+    /// Reads a length of `width` bytes, and then that many bytes.
+    pub fn length_prefixed(&mut self, width: usize) -> Option<&'a [u8]> {
         let count = self.number(width)?;
         self.take(count as usize)
     }
 
-    /// Bytes that follow a count of one, two or five bytes, as in packets and subpackets.
-    pub fn variably_counted(&mut self) -> Option<&'a [u8]> {
+    /// Reads a length of one, two or five bytes, as packets and subpackets encode it, and then that
+    /// many bytes.
+    pub fn variable_length_prefixed(&mut self) -> Option<&'a [u8]> {
         let count = match self.number(1)? {
             first @ 0..192 => first,
             255 => self.number(4)?,
@@ -44,7 +46,7 @@ impl<'a> Reader<'a> {
         self.take(count as usize)
     }
 
-    /// A multiprecision integer, without leading zeros.
+    /// Reads a multiprecision integer, and returns its bytes without leading zeros.
     pub fn integer(&mut self) -> Option<&'a [u8]> {
         let bits = self.number(2)?;
         let mut digits = self.take(bits.div_ceil(8) as usize)?;
@@ -55,27 +57,30 @@ impl<'a> Reader<'a> {
     }
 }
 
+/// One OpenPGP packet, with its body unparsed.
 #[derive(Clone)]
 pub struct Packet {
     pub tag: u8,
     pub body: Vec<u8>,
-    /// Remembered so that a key is written as it was read.
+    /// Whether the header had the legacy format. A key is written in the format that it was read
+    /// in.
     pub has_legacy_header: bool,
 }
 
 impl Packet {
-    /// Refuses partial and indeterminate lengths, which only message data may have.
-    pub fn read(reader: &mut Reader) -> Option<Self> {
+    /// Reads one packet. Partial and indeterminate lengths are rejected, because only message data
+    /// may use them.
+    pub fn read(reader: &mut PacketReader) -> Option<Self> {
         let first = reader.byte()?;
         let (tag, body) = match first >> 6 {
-            0b10 => ((first >> 2) & 0x0f, reader.counted(*[1, 2, 4].get(usize::from(first & 3))?)?),
-            0b11 if !matches!(reader.0, [224..=254, ..]) => (first & 0x3f, reader.variably_counted()?),
+            0b10 => ((first >> 2) & 0x0f, reader.length_prefixed(*[1, 2, 4].get(usize::from(first & 3))?)?),
+            0b11 if !matches!(reader.0, [224..=254, ..]) => (first & 0x3f, reader.variable_length_prefixed()?),
             _ => return None,
         };
         Some(Self { tag, body: body.to_vec(), has_legacy_header: first >> 6 == 0b10 })
     }
 
-    /// Writes the length in its shortest form.
+    /// Appends the packet to `output`, with its length in the shortest encoding.
     pub fn write(&self, output: &mut Vec<u8>) {
         let length = self.body.len() as u32;
         let [a, b, c, d] = length.to_be_bytes();

@@ -1,12 +1,12 @@
-//! One signature, and what it says about itself and its key (RFC 9580, section 5.2).
+//! Parses and verifies signature packets (RFC 9580, section 5.2).
 
-use super::packet::Reader;
+use super::packet::PacketReader;
 use super::{Failure, Key, algorithm};
 
-// The types of signature.
+// Signature types (section 5.2.1).
 pub const BINARY: u8 = 0x00;
 pub const TEXT: u8 = 0x01;
-/// The four grades of certifying a user ID, and the revocation of one.
+/// The four types that certify a user ID, and the type that revokes a certification.
 pub const CERTIFICATIONS: [u8; 5] = [0x10, 0x11, 0x12, 0x13, 0x30];
 pub const SUBKEY_BINDING: u8 = 0x18;
 pub const PRIMARY_KEY_BINDING: u8 = 0x19;
@@ -14,7 +14,7 @@ pub const DIRECT_KEY: u8 = 0x1f;
 pub const KEY_REVOCATION: u8 = 0x20;
 pub const SUBKEY_REVOCATION: u8 = 0x28;
 
-// The types of subpacket.
+// Subpacket types (section 5.2.3.7).
 const CREATION_TIME: u8 = 2;
 const EXPIRATION_TIME: u8 = 3;
 const KEY_EXPIRATION_TIME: u8 = 9;
@@ -23,35 +23,39 @@ const KEY_FLAGS: u8 = 27;
 const EMBEDDED_SIGNATURE: u8 = 32;
 const ISSUER_FINGERPRINT: u8 = 33;
 
+/// A parsed signature, with the subpackets that verification needs.
 #[derive(Clone, Default)]
 pub struct Signature {
-    /// In seconds since 1970.
+    /// The signature's creation time, in seconds since the Unix epoch.
     pub created: Option<u32>,
-    /// Seconds from the signature's creation to its expiry. Zero means that it never expires.
+    /// The seconds from the signature's creation to its expiry. Zero means that it never expires.
     pub lifetime: Option<u32>,
-    /// The same for the key that this signature binds, from the key's creation.
+    /// The seconds from the bound key's creation to its expiry. Zero means that it never expires.
     pub key_lifetime: Option<u32>,
+    /// The signature type, such as [`TEXT`] or [`SUBKEY_BINDING`].
     pub(super) kind: u8,
-    pub(super) lets_key_sign: bool,
-    /// The body of a subkey's signature over its primary key.
+    /// Whether the key flags allow the bound key to sign data.
+    pub(super) allows_signing: bool,
+    /// The body of the embedded back signature, which a subkey makes over its primary key.
     pub(super) embedded: Option<Vec<u8>>,
     version: u8,
     algorithm: u8,
     hash: u8,
-    /// Fingerprints and key IDs. They only save trying keys, so they need not be signed.
+    /// The issuer's fingerprints and key IDs. They only rule out keys that need not be tried, so
+    /// they may come from the unhashed area.
     issuers: Vec<Vec<u8>>,
     has_unknown_critical_subpacket: bool,
-    /// What is hashed before the data.
+    /// The bytes that are hashed before the data.
     salt: Vec<u8>,
-    /// What is hashed after the data.
+    /// The bytes that are hashed after the data.
     trailer: Vec<u8>,
-    /// The algorithm's own fields.
+    /// The algorithm-specific fields.
     value: Vec<u8>,
 }
 
 impl Signature {
     pub(super) fn parse(body: &[u8]) -> Option<Self> {
-        let mut reader = Reader(body);
+        let mut reader = PacketReader(body);
         let mut signature = Self { version: reader.byte()?, ..Self::default() };
         let width = match signature.version {
             2 | 3 => return signature.with_legacy_fields(reader),
@@ -60,15 +64,15 @@ impl Signature {
             _ => return None,
         };
         (signature.kind, signature.algorithm, signature.hash) = (reader.byte()?, reader.byte()?, reader.byte()?);
-        signature.read_subpackets(reader.counted(width)?, true)?;
+        signature.read_subpackets(reader.length_prefixed(width)?, true)?;
         let hashed = body.get(..body.len() - reader.0.len())?;
         let length = u32::try_from(hashed.len()).ok()?.to_be_bytes();
         signature.trailer = [hashed, &[signature.version, 0xff], &length].concat();
-        signature.read_subpackets(reader.counted(width)?, false)?;
-        // The digest's first two bytes, which are not signed and prove nothing.
+        signature.read_subpackets(reader.length_prefixed(width)?, false)?;
+        // Skip the digest's first two bytes, which are not signed and prove nothing.
         reader.take(2)?;
         if signature.version == 6 {
-            signature.salt = reader.counted(1)?.to_vec();
+            signature.salt = reader.length_prefixed(1)?.to_vec();
             if Some(signature.salt.len()) != algorithm::salt_length(signature.hash) {
                 return None;
             }
@@ -77,17 +81,19 @@ impl Signature {
         Some(signature)
     }
 
-    /// Enough of an old signature to keep it with its key. It never verifies.
-    fn with_legacy_fields(self, mut reader: Reader) -> Option<Self> {
-        let kind = *reader.counted(1)?.first()?;
+    /// Parses just enough of a version 2 or 3 signature to keep it with its key. Such a signature
+    /// never verifies.
+    fn with_legacy_fields(self, mut reader: PacketReader) -> Option<Self> {
+        let kind = *reader.length_prefixed(1)?.first()?;
         Some(Self { kind, issuers: vec![reader.take(8)?.to_vec()], ..self })
     }
 
-    /// Anyone can change the area that is not hashed, so only what proves itself is read from it.
+    /// Reads one area of subpackets. Anyone can modify the unhashed area, so only the issuer and
+    /// the embedded signature are taken from it: verification checks both of them.
     fn read_subpackets(&mut self, area: &[u8], is_hashed: bool) -> Option<()> {
-        let mut reader = Reader(area);
+        let mut reader = PacketReader(area);
         while !reader.0.is_empty() {
-            let (first, data) = reader.variably_counted()?.split_first()?;
+            let (first, data) = reader.variable_length_prefixed()?.split_first()?;
             let (kind, is_critical) = (first & 0x7f, first & 0x80 != 0);
             let seconds = || data.try_into().ok().map(u32::from_be_bytes);
             match kind {
@@ -98,8 +104,9 @@ impl Signature {
                 CREATION_TIME => self.created = Some(seconds()?),
                 EXPIRATION_TIME => self.lifetime = Some(seconds()?),
                 KEY_EXPIRATION_TIME => self.key_lifetime = Some(seconds()?),
-                KEY_FLAGS => self.lets_key_sign |= data.first().is_some_and(|flags| flags & 0x02 != 0),
-                // Preferences, notes and the like, which the RFC defines and no check here needs.
+                KEY_FLAGS => self.allows_signing |= data.first().is_some_and(|flags| flags & 0x02 != 0),
+                // The RFC defines these (preferences, notations and so on), but no check needs
+                // them.
                 4..=7 | 11 | 12 | 20..=26 | 28..=31 | 34 | 35 | 39 => {}
                 _ => self.has_unknown_critical_subpacket |= is_critical,
             }
@@ -107,7 +114,8 @@ impl Signature {
         Some(())
     }
 
-    /// The `body` that this was parsed from, with the lengths that some signers overstate put right.
+    /// Returns `body`, from which this signature was parsed, with exact integer lengths. Some
+    /// signers overstate them.
     pub(super) fn normalised(&self, body: &[u8]) -> Vec<u8> {
         match (body.strip_suffix(&self.value[..]), algorithm::normalised(self.algorithm, &self.value)) {
             (Some(fields), Some(value)) => [fields, &value].concat(),
@@ -115,7 +123,7 @@ impl Signature {
         }
     }
 
-    /// MD5, SHA-1 or RIPEMD-160.
+    /// Returns whether the signature uses MD5, SHA-1 or RIPEMD-160.
     pub fn has_weak_hash(&self) -> bool {
         algorithm::is_weak_hash(self.hash)
     }
@@ -124,10 +132,10 @@ impl Signature {
         self.kind == SUBKEY_REVOCATION
     }
 
-    /// Checks that `signer` made this signature over `data`, and as one of these types.
+    /// Verifies that `signer` made this signature over `data`, and that its type is one of `kinds`.
     pub(super) fn verify(&self, kinds: &[u8], signer: &Key, data: &[u8]) -> Result<(), Failure> {
-        let is_theirs = self.issuers.is_empty() || self.issuers.iter().any(|name| signer.is_called(name));
-        if !is_theirs || !kinds.contains(&self.kind) || self.has_unknown_critical_subpacket {
+        let issuer_matches = self.issuers.is_empty() || self.issuers.iter().any(|issuer| signer.matches_issuer(issuer));
+        if !issuer_matches || !kinds.contains(&self.kind) || self.has_unknown_critical_subpacket {
             return Err(Failure::Invalid);
         }
         if self.version < 4 {

@@ -1,3 +1,5 @@
+//! Tests OpenPGP parsing and verification against gpg, the RFC's samples and damaged input.
+
 use std::fs;
 use std::process::Command;
 
@@ -9,14 +11,14 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::TestRunner;
 
-use super::packet::{Packet, Reader};
+use super::packet::{Packet, PacketReader};
 use super::signature::{BINARY, DIRECT_KEY, TEXT};
 use super::{Certificate, Cleartext, Failure, Key, algorithm, armour};
 use crate::formats::deb::Keyring;
 use crate::tests::deb_fixtures::{Signer, installed};
 use crate::tests::seeded;
 
-/// The samples of RFC 9580, appendices A.3 and A.6.
+/// This key and the message below are the samples in RFC 9580, appendices A.3 and A.6.
 const V6_KEY: &str = include_str!("rfc9580-key.asc");
 const V6_MESSAGE: &str = include_str!("rfc9580-message.asc");
 
@@ -27,10 +29,15 @@ fn verify(key: &[u8], signed: &[u8]) -> Result<String, String> {
 }
 
 fn clear_signed(text: &str, packets: &[u8]) -> String {
-    format!("{}\nHash: SHA256\n\n{text}\n{}", armour::begin("SIGNED MESSAGE"), armour::encode(packets, "SIGNATURE"))
+    format!(
+        "{}\nHash: SHA256\n\n{text}\n{}",
+        armour::begin_line("SIGNED MESSAGE"),
+        armour::encode(packets, "SIGNATURE")
+    )
 }
 
-/// Adds a key to gpg's ring. Returns it, and `RELEASE` signed by it with this hash.
+/// Generates a key in gpg's keyring. Returns the exported key, and `RELEASE` signed with it and
+/// `hash`.
 fn signed_by_new_key(gpg: &Signer, algorithm: &str, hash: &str) -> (Vec<u8>, Vec<u8>) {
     let name = format!("={algorithm} {hash}");
     gpg.gpg(&["--quick-generate-key", &name[1..], algorithm, "sign", "never"], b"");
@@ -87,8 +94,8 @@ fn an_unsupported_algorithm_is_named() {
         [("dsa1024", "SHA256", "DSA with SHA256"), ("rsa1024", "SHA224", "RSA-1024 with SHA224")]
     {
         let (key, signed) = signed_by_new_key(&gpg, algorithm, hash);
-        let objection = verify(&key, &signed).unwrap_err();
-        assert!(objection.contains(name), "{objection}");
+        let error = verify(&key, &signed).unwrap_err();
+        assert!(error.contains(name), "{error}");
     }
     let gpg = Signer::with_options(&["--cert-digest-algo", "SHA224"], "sign", "never");
     assert!(verify(&gpg.key(), &gpg.sign(RELEASE)).unwrap_err().contains("RSA-2048 with SHA224"));
@@ -105,10 +112,10 @@ fn a_signing_subkey_needs_its_binding_and_its_back_signature() {
     assert_eq!(verify(&key, &signed).as_deref(), Ok(RELEASE));
 
     let certificate = Certificate::read_all(&key).remove(0);
-    let back = certificate.subkeys[0].bindings(&certificate.primary).unwrap()[0].embedded.clone().unwrap();
-    let start = key.windows(back.len()).position(|window| window == back).unwrap();
-    // The back signature's subpacket type, its last byte, and the last byte of the binding.
-    for at in [start - 1, start + back.len() - 1, key.len() - 1] {
+    let back_signature = certificate.subkeys[0].bindings(&certificate.primary).unwrap()[0].embedded.clone().unwrap();
+    let start = key.windows(back_signature.len()).position(|window| window == back_signature).unwrap();
+    // Damage the back signature's subpacket type, its last byte, and the binding's last byte.
+    for at in [start - 1, start + back_signature.len() - 1, key.len() - 1] {
         let mut damaged = key.clone();
         damaged[at] ^= 0x44;
         assert_eq!(verify(&damaged, &signed).unwrap_err(), "no trusted key has signed it");
@@ -127,7 +134,7 @@ fn the_rfcs_version_6_sample_verifies() {
 }
 
 #[test]
-fn only_the_signed_form_of_the_text_comes_back() {
+fn only_the_signed_text_is_returned() {
     let verify = |signed: String| verify(V6_KEY.as_bytes(), signed.as_bytes());
     let text = verify(V6_MESSAGE.into()).unwrap();
     assert_eq!(verify(V6_MESSAGE.replace("tofu", "tofu \t")).unwrap(), text);
@@ -143,8 +150,9 @@ fn only_the_signed_form_of_the_text_comes_back() {
     }
 }
 
-/// Signs "text" as gpg will not: with any type and any hashed subpackets.
-fn crafted(kind: u8, subpackets: &[u8]) -> Result<(), Failure> {
+/// Builds and verifies a signature of any type and with any hashed subpackets, which gpg would
+/// refuse to create.
+fn verify_crafted_signature(kind: u8, subpackets: &[u8]) -> Result<(), Failure> {
     let pair = Ed25519KeyPair::from_seed_unchecked(&[7; 32]).unwrap();
     let key = Key::parse(&[&[4, 0, 0, 0, 1, 27], pair.public_key().as_ref()].concat()).unwrap();
     let hashed = [&[4, kind, 27, 8, 0, subpackets.len() as u8], subpackets].concat();
@@ -157,13 +165,13 @@ fn crafted(kind: u8, subpackets: &[u8]) -> Result<(), Failure> {
 
 #[test]
 fn other_types_of_signature_and_unknown_critical_subpackets_are_refused() {
-    assert_eq!((crafted(TEXT, &[]), crafted(BINARY, &[])), (Ok(()), Ok(())));
+    assert_eq!((verify_crafted_signature(TEXT, &[]), verify_crafted_signature(BINARY, &[])), (Ok(()), Ok(())));
     for kind in [0x02, 0x13, DIRECT_KEY, 0x40] {
-        assert_eq!(crafted(kind, &[]), Err(Failure::Invalid));
+        assert_eq!(verify_crafted_signature(kind, &[]), Err(Failure::Invalid));
     }
-    assert_eq!(crafted(TEXT, &[2, 90, 0]), Ok(()));
-    assert_eq!(crafted(TEXT, &[2, 0x80 | 90, 0]), Err(Failure::Invalid));
-    assert_eq!(crafted(TEXT, &[5, 0x80 | 2, 0, 0, 0, 1]), Ok(()));
+    assert_eq!(verify_crafted_signature(TEXT, &[2, 90, 0]), Ok(()));
+    assert_eq!(verify_crafted_signature(TEXT, &[2, 0x80 | 90, 0]), Err(Failure::Invalid));
+    assert_eq!(verify_crafted_signature(TEXT, &[5, 0x80 | 2, 0, 0, 0, 1]), Ok(()));
 }
 
 #[test]
@@ -178,7 +186,7 @@ fn a_packet_is_written_as_it_was_read() {
         (&[0xcd, 255, 0, 0, 0x20, 0xc0], 8384),
     ] {
         let (bytes, mut written) = ([header, &vec![1; length]].concat(), Vec::new());
-        Packet::read(&mut Reader(&bytes)).unwrap().write(&mut written);
+        Packet::read(&mut PacketReader(&bytes)).unwrap().write(&mut written);
         assert_eq!(written, bytes);
     }
 }
