@@ -10,6 +10,7 @@ use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 
 const PASSWORD: &str = "hunter2";
+const PATH_TOKEN: &str = "in-the-path";
 const TOKEN: &str = "opensesame";
 /// This recipe is locked without Docker, and only needs the mirrors that are set below.
 const RECIPE: &str = "os: debian 12\nbase: bootstrap\ncuda: 12\n";
@@ -40,7 +41,7 @@ impl LockRun {
         // Windows cannot open a socket without this variable.
         command.envs(std::env::var_os("SystemRoot").map(|value| ("SystemRoot", value)));
         for setting in ["DEBIAN_MIRROR", "DEBIAN_SNAPSHOTS", "NVIDIA_MIRROR", "NVIDIA_DOWNLOADS", "PYTHON_INDEX"] {
-            let url = format!("http://me:{PASSWORD}@{address}/mirror?token={TOKEN}");
+            let url = format!("http://me:{PASSWORD}@{address}/{PATH_TOKEN}/mirror?token={TOKEN}");
             command.env(format!("CUDABOX_{setting}"), url);
         }
         if let Some(filter) = filter {
@@ -49,7 +50,7 @@ impl LockRun {
 
         let output = command.output()?;
         Ok(Self {
-            mirror: format!("http://{address}/mirror"),
+            mirror: format!("http://{address}"),
             exit_code: output.status.code(),
             stdout: String::from_utf8_lossy(&output.stdout).into_owned(),
             stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
@@ -72,6 +73,7 @@ fn requests_and_cache_decisions_are_logged_without_secrets() {
     let request = format!("GET {}/", run.mirror);
     assert!(run.has_logged(&[&request, "answered 404"]), "{}", run.stderr);
     assert!(run.has_logged(&[&run.mirror, "is_cached=false"]), "{}", run.stderr);
+    assert!(!run.log_lines().concat().contains(PATH_TOKEN), "{}", run.stderr);
     for text in [PASSWORD, TOKEN, "a log line is hidden"] {
         assert!(!run.stderr.contains(text), "{}", run.stderr);
     }

@@ -157,6 +157,6 @@ fn both_builders_give_the_same_files_and_one_lock_the_same_layers() {
     let mut with_umask = Command::new("sh");
     with_umask.args(["-c", r#"umask 077; exec "$@""#, "sh"]).arg(build.get_program()).args(build.get_args());
     with_umask.current_dir(project.path("")).envs(project.env.clone());
-    Outcome::of(&with_umask.output().unwrap()).exits(0).says("Building The recipe's apt packages");
+    Outcome::of(&with_umask.output().unwrap()).exits(0).says("Building the recipe's apt packages");
     assert_eq!(layer_ids(&name), before);
 }

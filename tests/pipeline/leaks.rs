@@ -132,7 +132,7 @@ fn a_credential_in_a_recipe_does_not_leave_the_machine() {
     assert!(!project.run("diff cudabox.yaml b.yaml --all").exits(1).says("step.1").text.contains(&token));
 
     project.write_recipe(&format!("{QUICKSTART}env: {{HF_TOKEN: {token}, 'A B': c}}"));
-    assert!(!project.run("check").exits(2).says("not a variable's name").text.contains(&token));
+    assert!(!project.run("check").exits(2).says("not a valid variable name").text.contains(&token));
 }
 
 #[test]

@@ -191,7 +191,7 @@ fn a_variable_that_is_added_after_locking_is_still_checked() {
     let project = project("cuda: {version: 12.9, profile: runtime}");
     project.run("lock").exits(0);
     project.write_bootstrap_recipe("cuda: {version: 12.9, profile: runtime}\nenv: {CUDA_VISIBLE_DEVICES: '-1'}");
-    project.run("lock --locked").exits(1).says("hides every card");
+    project.run("lock --locked").exits(1).says("hides every GPU");
 }
 
 #[test]

@@ -89,7 +89,7 @@ fn a_variable_that_hides_the_gpus_is_refused_only_if_the_lock_checked_variables(
         let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_cudabox"));
         let output =
             command.args(line.split(' ')).current_dir(&folder.0).env("CUDABOX_CACHE", &cache).output().unwrap();
-        (output.status.code().unwrap(), String::from_utf8(output.stderr).unwrap().contains("hides every card"))
+        (output.status.code().unwrap(), String::from_utf8(output.stderr).unwrap().contains("hides every GPU"))
     };
     write("cudabox.yaml", &format!("{recipe}env: {{CUDA_VISIBLE_DEVICES: '-1'}}\n"));
     write("cudabox.yaml.lock", released_lock);

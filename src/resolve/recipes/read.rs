@@ -4,16 +4,14 @@
 //! project. While its lock is up to date, it is read as it was when that lock was made. Only a
 //! recipe that will be locked again is read with the current base and rules.
 
-use std::path::Path;
 
 use tracing::debug;
 
 use super::RecipeLocks;
 use crate::host::Context;
-use crate::host::settings::Settings;
 use crate::model::{Cause, Finding, LogError, Result};
 use crate::plan::lock::Lock;
-use crate::recipe::{BaseAnswers, Draft, Grants, ProjectReader, Recipe};
+use crate::recipe::{BaseAnswers, Draft, ProjectReader, Recipe};
 use crate::resolve::base::BaseQuery;
 
 /// What a command is going to do with the lock.
@@ -46,8 +44,6 @@ pub fn as_locked(drafts: &[Draft], locks: Option<&RecipeLocks>) -> Result<Vec<Re
 
 /// Reads a recipe file that must describe exactly one image. No image is inspected.
 // RENAME: read_single_recipe
-
-/// Reads the recipes for a command that may lock them, inspecting their base images as necessary.
 pub async fn read_recipes(
     context: &Context,
     drafts: &[Draft],
