@@ -42,8 +42,7 @@ pub fn as_locked(drafts: &[Draft], locks: Option<&RecipeLocks>) -> Result<Vec<Re
     drafts.iter().map(read).collect()
 }
 
-/// Reads a recipe file that must describe exactly one image. No image is inspected.
-// RENAME: read_single_recipe
+/// Reads the recipes for a command that may lock them, inspecting their base images as necessary.
 pub async fn read_recipes(
     context: &Context,
     drafts: &[Draft],
