@@ -1,4 +1,4 @@
-//! Where a published image differs from one that was built here.
+//! Compares a published image with a local one, file by file and setting by setting.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
@@ -9,41 +9,46 @@ use serde::Serialize;
 use serde_json::Value;
 use tar::{Archive, Entry};
 
-use super::manifest::{Digest, Manifest};
+use super::layer_files::{LayerListing, merge_layers};
+use super::manifest::{Descriptor, Digest, OciManifest};
 use super::registry::Registry;
-use super::tree::{Layer, merged};
 use crate::build::Contents;
 use crate::formats::decompress;
 use crate::host::store::{Store, blocking};
-use crate::model::{Hashing, IoContext, Result, Sha256, listed};
+use crate::model::{Hashing, IoContext, LogError, Result, Sha256, listed};
 
-/// Configurations are far smaller.
+/// The most that is read of an image's configuration. Real configurations are far smaller.
 const MAX_CONFIG_BYTES: u64 = 8 << 20;
+/// The prefixes of settings that differ only because something else does.
+const DERIVED_SETTINGS: [&str; 3] = ["rootfs.", "history", "config.Labels.cudabox.key"];
 
+/// A file or a setting that differs between the two images.
 #[derive(Debug, Serialize)]
-pub struct Difference {
+pub struct ImageDifference {
     /// A path, or a key of the configuration such as `config.Env`.
     pub name: String,
-    pub how: String,
+    #[serde(rename = "how")]
+    pub description: String,
 }
 
-impl fmt::Display for Difference {
+impl fmt::Display for ImageDifference {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}: {}", self.name, self.how)
+        write!(f, "{}: {}", self.name, self.description)
     }
 }
 
-struct Facts {
-    kind: u8,
-    /// The hash of its bytes, or of where it links to.
+/// The attributes by which two files are compared.
+struct ComparedFile {
+    entry_type: u8,
+    /// The hash of the file's bytes, or of a link's target.
     content: Sha256,
     mode: u32,
     owner: (u64, u64),
-    time: u64,
+    mtime: u64,
 }
 
-impl Facts {
-    fn of(entry: &mut Entry<impl Read>) -> io::Result<Self> {
+impl ComparedFile {
+    fn read(entry: &mut Entry<impl Read>) -> io::Result<Self> {
         let header = entry.header().clone();
         let content = match entry.link_name_bytes().map(Sha256::of) {
             Some(target) => target,
@@ -55,98 +60,147 @@ impl Facts {
             }
         };
         let owner = (header.uid()?, header.gid()?);
-        Ok(Self { kind: header.entry_type().as_byte(), content, mode: header.mode()?, owner, time: header.mtime()? })
+        Ok(Self {
+            entry_type: header.entry_type().as_byte(),
+            content,
+            mode: header.mode()?,
+            owner,
+            mtime: header.mtime()?,
+        })
     }
 
-    fn against(&self, other: &Self) -> Option<String> {
-        let aspects = [
-            ("type", self.kind != other.kind),
+    /// Names the attributes that differ, or returns `None` if the files are the same.
+    fn describe_difference(&self, other: &Self) -> Option<String> {
+        let attributes = [
+            ("type", self.entry_type != other.entry_type),
             ("content", self.content != other.content),
             ("mode", self.mode != other.mode),
             ("owner", self.owner != other.owner),
-            ("time", self.time != other.time),
+            ("time", self.mtime != other.mtime),
         ];
-        let differing: Vec<_> = aspects.iter().filter(|(_, differs)| *differs).map(|(aspect, _)| aspect).collect();
+        let differing: Vec<_> = attributes.iter().filter(|(_, differs)| *differs).map(|(name, _)| name).collect();
         (!differing.is_empty()).then(|| format!("differs in {}", listed(differing, "and")))
     }
 }
 
-fn listing(tar: impl Read) -> io::Result<Layer<Facts>> {
-    Layer::read(Archive::new(tar).entries()?, |_, entry| Facts::of(entry).map(Some))
-}
-
-/// The files first. Only the layers that the two do not share are downloaded, and none is kept.
+/// Lists the files that differ, followed by the settings that differ.
+///
+/// Only the layers that the local image lacks are downloaded, and none of them is kept.
 pub async fn differences(
     store: &Store,
     registry: &Registry,
-    ours: &Contents,
-    theirs: &Manifest,
-) -> Result<Vec<Difference>> {
-    let parse =
+    local: &Contents,
+    published: &OciManifest,
+) -> Result<Vec<ImageDifference>> {
+    let parse_config =
         |blob: Box<dyn Read>| Ok(serde_json::from_reader::<_, Value>(BufReader::new(blob.take(MAX_CONFIG_BYTES)))?);
-    let their_config = registry.read_blob(&theirs.config, parse).await?;
-    let their_ids: Vec<Digest> = serde_json::from_value(their_config["rootfs"]["diff_ids"].clone()).unwrap_or_default();
-    let our_ids: Vec<_> = ours.layers.iter().map(|layer| Digest(layer.sha256)).collect();
+    let published_config = registry.read_blob(&published.config, parse_config).await?;
+    let published_ids: Vec<Digest> = serde_json::from_value(published_config["rootfs"]["diff_ids"].clone())
+        .ok_or_log("read the published image's layer ids")
+        .unwrap_or_default();
+    let local_ids: Vec<_> = local.layers.iter().map(|layer| Digest(layer.sha256)).collect();
 
-    let mut found = Vec::new();
-    if our_ids != their_ids {
-        let mut listings = HashMap::new();
-        for id in &our_ids {
-            let path = store.path(&id.0);
-            let read =
-                move || File::open(&path).and_then(|file| listing(BufReader::new(file))).or_cannot("read", &path);
-            listings.insert(*id, blocking(read).await?);
-        }
-        for (id, layer) in their_ids.iter().zip(&theirs.layers).filter(|(id, _)| !our_ids.contains(id)) {
-            let ending = if layer.media_type.ends_with("gzip") {
-                "gz"
-            } else if layer.media_type.ends_with("zstd") {
-                "zst"
-            } else {
-                "tar"
-            };
-            listings.insert(*id, registry.read_blob(layer, move |blob| listing(decompress(ending, blob)?)).await?);
-        }
-        let [here, there] = [&our_ids, &their_ids].map(|ids| merged(ids.iter().filter_map(|id| listings.get(id))));
-        found.extend(
-            between(&here, &there, |a, b| a.against(b)).map(|it| Difference { name: format!("/{}", it.name), ..it }),
-        );
+    let mut differences = Vec::new();
+    if local_ids != published_ids {
+        differences = file_differences(store, registry, &local_ids, &published_ids, &published.layers).await?;
     }
-    let [here, there] = [serde_json::from_slice(&ours.config).unwrap_or_default(), their_config].map(|config| {
-        let mut settings = BTreeMap::new();
-        flatten("", config, &mut settings);
-        // These only repeat that something else differs.
-        settings
-            .retain(|key, _| !["rootfs.", "history", "config.Labels.cudabox.key"].iter().any(|it| key.starts_with(it)));
-        settings
-    });
-    found.extend(between(&here, &there, |a, b| (a != b).then(|| format!("{a} here, {b} in the registry"))));
-    Ok(found)
+
+    let local_config =
+        serde_json::from_slice(&local.config).ok_or_log("parse the image's configuration").unwrap_or_default();
+    let describe = |a: &Value, b: &Value| (a != b).then(|| format!("{a} here, {b} in the registry"));
+    differences.extend(compare_maps(&settings(local_config), &settings(published_config), describe));
+    Ok(differences)
 }
 
-fn between<'a, K: Ord + ToString, V>(
-    here: &'a BTreeMap<K, V>,
-    there: &'a BTreeMap<K, V>,
-    against: impl Fn(&V, &V) -> Option<String>,
-) -> impl Iterator<Item = Difference> {
-    BTreeSet::from_iter(here.keys().chain(there.keys())).into_iter().filter_map(move |key| {
-        let how = match (here.get(key), there.get(key)) {
-            (Some(a), Some(b)) => against(a, b)?,
-            (Some(_), None) => "only here".into(),
-            (None, _) => "only in the registry".into(),
+/// Compares the file systems of two images. The ids are the hashes of the uncompressed layers.
+async fn file_differences(
+    store: &Store,
+    registry: &Registry,
+    local_ids: &[Digest],
+    published_ids: &[Digest],
+    published_layers: &[Descriptor],
+) -> Result<Vec<ImageDifference>> {
+    let mut layers = HashMap::new();
+    for id in local_ids {
+        let path = store.path(&id.0);
+        let read = move || File::open(&path).and_then(|file| read_layer(BufReader::new(file))).or_cannot("read", &path);
+        layers.insert(*id, blocking(read).await?);
+    }
+    for (id, layer) in published_ids.iter().zip(published_layers) {
+        if !local_ids.contains(id) {
+            let extension = extension_of(&layer.media_type);
+            let files = registry.read_blob(layer, move |blob| read_layer(decompress(extension, blob)?)).await?;
+            layers.insert(*id, files);
+        }
+    }
+
+    let local = merge_layers(local_ids.iter().filter_map(|id| layers.get(id)));
+    let published = merge_layers(published_ids.iter().filter_map(|id| layers.get(id)));
+    let mut differences = compare_maps(&local, &published, |a, b| a.describe_difference(b));
+    for difference in &mut differences {
+        difference.name.insert(0, '/');
+    }
+    Ok(differences)
+}
+
+fn read_layer(tar: impl Read) -> io::Result<LayerListing<ComparedFile>> {
+    LayerListing::read(Archive::new(tar).entries()?, |_, entry| ComparedFile::read(entry).map(Some))
+}
+
+/// Returns the file extension that stands for a layer's compression.
+fn extension_of(media_type: &str) -> &'static str {
+    if media_type.ends_with("gzip") {
+        "gz"
+    } else if media_type.ends_with("zstd") {
+        "zst"
+    } else {
+        "tar"
+    }
+}
+
+/// Lists the keys that only one map has, and those for which `describe` reports a difference.
+fn compare_maps<K: Ord + ToString, V>(
+    local: &BTreeMap<K, V>,
+    published: &BTreeMap<K, V>,
+    describe: impl Fn(&V, &V) -> Option<String>,
+) -> Vec<ImageDifference> {
+    let keys: BTreeSet<_> = local.keys().chain(published.keys()).collect();
+    let mut differences = Vec::new();
+    for key in keys {
+        let description = match (local.get(key), published.get(key)) {
+            (Some(a), Some(b)) => describe(a, b),
+            (Some(_), None) => Some("only here".into()),
+            (None, _) => Some("only in the registry".into()),
         };
-        Some(Difference { name: key.to_string(), how })
-    })
+        if let Some(description) = description {
+            differences.push(ImageDifference { name: key.to_string(), description });
+        }
+    }
+    differences
+}
+
+/// Returns an image's configuration as a map with dotted keys, such as `config.Env.PATH`.
+fn settings(config: Value) -> BTreeMap<String, Value> {
+    let mut settings = BTreeMap::new();
+    flatten("", config, &mut settings);
+    settings.retain(|key, _| !DERIVED_SETTINGS.iter().any(|prefix| key.starts_with(prefix)));
+    settings
 }
 
 fn flatten(key: &str, value: Value, settings: &mut BTreeMap<String, Value>) {
-    let below = |name: &str| format!("{key}.{name}").trim_start_matches('.').to_owned();
+    let child_key = |name: &str| format!("{key}.{name}").trim_start_matches('.').to_owned();
     match value {
-        Value::Object(entries) => entries.into_iter().for_each(|(name, value)| flatten(&below(&name), value, settings)),
+        Value::Object(entries) => {
+            for (name, value) in entries {
+                flatten(&child_key(&name), value, settings);
+            }
+        }
         Value::Array(variables) if key == "config.Env" => {
             let pairs = variables.iter().filter_map(|variable| variable.as_str()?.split_once('='));
-            settings.extend(pairs.map(|(name, value)| (below(name), value.into())));
+            settings.extend(pairs.map(|(name, value)| (child_key(name), value.into())));
         }
-        _ => drop(settings.insert(key.into(), value)),
+        _ => {
+            settings.insert(key.into(), value);
+        }
     }
 }

@@ -1,11 +1,12 @@
-//! A layer's gzip, whose bytes follow from the layer alone, on any number of cores.
+//! Compresses a layer with gzip, in parallel, to the same bytes on any number of cores.
 //!
-//! These bytes are part of every published digest. A change to anything here, or to zlib-rs, changes all of them.
+//! These bytes are part of every published digest. Changing the format here, or a change in
+//! zlib-rs's output, changes the digest of every image.
 
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::thread;
+use std::thread::{self, JoinHandle};
 
 use flate2::{Compress, Compression, Crc, FlushCompress};
 
@@ -13,63 +14,86 @@ use crate::host::store::{Store, blocking};
 use crate::model::{Blob, CacheKey, Hashing, IoContext, Result, Sha256};
 
 const LEVEL: u32 = 6;
-/// Each is deflated alone, and ends on a byte, so that they join into one ordinary stream.
-const PIECE_BYTES: u64 = 1 << 20;
-/// With no name, time or system.
+/// Each chunk is deflated on its own and ends on a byte boundary, so the chunks concatenate into
+/// one ordinary stream.
+const CHUNK_BYTES: u64 = 1 << 20;
+/// A gzip header with no file name, time or operating system.
 const HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
 const EMPTY_LAST_BLOCK: [u8; 2] = [3, 0];
-/// Each holds about 3 MB.
+/// Each thread needs about 3 MB of memory.
 const MAX_THREADS: usize = 12;
 
-/// The gzip of a stored layer. It is made once, and kept in the store.
-pub async fn compressed(store: &Store, layer: Blob) -> Result<Blob> {
+/// Returns the gzip of a cached layer. It is made once and then kept in the cache.
+pub async fn compress_layer(store: &Store, layer: Blob) -> Result<Blob> {
     let key = CacheKey::of_text(format!("gzip 1 of {}", layer.sha256));
-    let _turn = store.lock_key(key).await?;
+    let _lock = store.lock_key(key).await?;
     if let Some(blob) = store.get_record(key)
         && store.is_sound(&blob).await
     {
+        tracing::debug!(%key, layer = %layer.sha256, "compressed layer: cache hit");
         return Ok(blob);
     }
+    tracing::debug!(%key, layer = %layer.sha256, "compressed layer: cache miss");
+
     let store = store.clone();
     blocking(move || {
         let path = store.path(&layer.sha256);
-        let (mut plain, mut writer) = (Hashing::new(File::open(&path).or_cannot("read", &path)?), store.writer()?);
+        let mut input = Hashing::new(File::open(&path).or_cannot("read", &path)?);
+        let mut writer = store.writer()?;
         let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
-        compress(&mut plain, &mut writer, threads).or_cannot("compress", &path)?;
-        if plain.hasher.blob() != layer {
+        compress(&mut input, &mut writer, threads).or_cannot("compress", &path)?;
+        if input.hasher.blob() != layer {
             return Err(store.damaged(&layer, "a layer"));
         }
         let blob = writer.finish()?;
-        store.put_record(key, &blob).map(|()| blob)
+        store.put_record(key, &blob)?;
+        Ok(blob)
     })
     .await
 }
 
-fn compress(mut plain: impl Read, out: &mut impl Write, threads: usize) -> io::Result<()> {
+fn compress(mut input: impl Read, out: &mut impl Write, threads: usize) -> io::Result<()> {
     out.write_all(&HEADER)?;
-    let (mut sum, mut pending) = (Crc::new(), VecDeque::new());
+
+    let mut crc = Crc::new();
+    let mut workers = VecDeque::new();
     loop {
-        let mut piece = Vec::with_capacity(PIECE_BYTES as usize);
-        let has_ended = plain.by_ref().take(PIECE_BYTES).read_to_end(&mut piece)? == 0;
-        sum.update(&piece);
-        while let Some(oldest) = (has_ended || pending.len() > threads).then(|| pending.pop_front()).flatten() {
-            let deflated: io::Result<Vec<u8>> = thread::JoinHandle::join(oldest).expect("deflating does not panic");
-            out.write_all(&deflated?)?;
+        let mut chunk = Vec::with_capacity(CHUNK_BYTES as usize);
+        if input.by_ref().take(CHUNK_BYTES).read_to_end(&mut chunk)? == 0 {
+            break;
         }
-        if has_ended {
-            return out
-                .write_all(&[&EMPTY_LAST_BLOCK[..], &sum.sum().to_le_bytes(), &sum.amount().to_le_bytes()].concat());
+        crc.update(&chunk);
+        while workers.len() > threads
+            && let Some(oldest) = workers.pop_front()
+        {
+            write_chunk(oldest, out)?;
         }
-        pending.push_back(thread::Builder::new().spawn(move || deflate(&piece))?);
+        workers.push_back(thread::Builder::new().spawn(move || deflate(&chunk))?);
     }
+    for worker in workers {
+        write_chunk(worker, out)?;
+    }
+
+    out.write_all(&EMPTY_LAST_BLOCK)?;
+    out.write_all(&crc.sum().to_le_bytes())?;
+    out.write_all(&crc.amount().to_le_bytes())
 }
 
-fn deflate(piece: &[u8]) -> io::Result<Vec<u8>> {
-    // With room for it all, where a buffer ends cannot affect the stream.
-    let mut deflated = Vec::with_capacity(piece.len() + piece.len() / 8 + 64);
+/// Waits for a thread, and writes the chunk that it deflated.
+fn write_chunk(worker: JoinHandle<io::Result<Vec<u8>>>, out: &mut impl Write) -> io::Result<()> {
+    let deflated = worker.join().expect("deflating does not panic")?;
+    out.write_all(&deflated)
+}
+
+fn deflate(chunk: &[u8]) -> io::Result<Vec<u8>> {
+    // The buffer has room for the whole output, so its size cannot affect the stream.
+    let mut deflated = Vec::with_capacity(chunk.len() + chunk.len() / 8 + 64);
     let mut state = Compress::new(Compression::new(LEVEL), false);
-    state.compress_vec(piece, &mut deflated, FlushCompress::Sync)?;
-    assert!(state.total_in() == piece.len() as u64 && deflated.len() < deflated.capacity(), "deflate had room");
+    state.compress_vec(chunk, &mut deflated, FlushCompress::Sync)?;
+    assert!(
+        state.total_in() == chunk.len() as u64 && deflated.len() < deflated.capacity(),
+        "the output buffer is too small"
+    );
     Ok(deflated)
 }
 
@@ -77,23 +101,24 @@ fn deflate(piece: &[u8]) -> io::Result<Vec<u8>> {
 mod tests {
     use super::*;
 
-    fn gzip(plain: &[u8], threads: usize) -> Vec<u8> {
-        let (mut packed, mut again) = (Vec::new(), Vec::new());
-        compress(plain, &mut packed, threads).unwrap();
-        flate2::read::GzDecoder::new(&packed[..]).read_to_end(&mut again).unwrap();
-        assert!(again == plain);
-        packed
+    fn gzip(input: &[u8], threads: usize) -> Vec<u8> {
+        let mut compressed = Vec::new();
+        let mut decompressed = Vec::new();
+        compress(input, &mut compressed, threads).unwrap();
+        flate2::read::GzDecoder::new(&compressed[..]).read_to_end(&mut decompressed).unwrap();
+        assert!(decompressed == input);
+        compressed
     }
 
     #[test]
     fn the_bytes_never_change_and_do_not_depend_on_the_cores() {
         let text = (0..150_000u64).flat_map(|n| format!("{} {}\n", n * n % 9973, n / 7).into_bytes());
         let noise = (0..40_000u32).flat_map(|n| hex::decode(Sha256::of(n.to_le_bytes()).to_string()).unwrap());
-        let plain: Vec<_> = text.chain(noise).chain(vec![0; 1 << 20]).collect();
+        let input: Vec<_> = text.chain(noise).chain(vec![0; 1 << 20]).collect();
         for threads in [1, 3, 12] {
-            assert_eq!(Sha256::of(gzip(&plain, threads)).short(), "89093a2e59cdbcf5");
+            assert_eq!(Sha256::of(gzip(&input, threads)).short(), "89093a2e59cdbcf5");
         }
         assert_eq!(gzip(&[], 1).len(), 20);
-        gzip(&plain[..PIECE_BYTES as usize], 1);
+        gzip(&input[..CHUNK_BYTES as usize], 1);
     }
 }

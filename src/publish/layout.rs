@@ -1,66 +1,97 @@
-//! An image as an OCI layout: a folder with the very bytes that `publish` pushes.
+//! Writes an image as an OCI layout: a directory with the same bytes that `publish` pushes.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader};
 use std::path::Path;
 
-use super::manifest::{Digest, Index, Manifest};
+use oci_client::Reference;
+
+use super::compress_layers;
+use super::manifest::{Digest, OciIndex, OciManifest};
 use crate::build::Contents;
 use crate::files::{self, write_atomically};
 use crate::host::Context;
 use crate::host::store::{Store, blocking};
-use crate::model::{Blob, Error, Hashing, ImageRef, IoContext, Result};
+use crate::model::{Blob, Error, Hashing, ImageRef, IoContext, LogError, Result};
 
-const NAME: &str = "org.opencontainers.image.ref.name";
-/// `docker load` names the image by this one.
-const WHOLE_NAME: &str = "io.containerd.image.name";
+/// The annotation that names an image within the layout.
+const REF_NAME: &str = "org.opencontainers.image.ref.name";
+/// The annotation from which `docker load` takes the image's name.
+const FULL_NAME: &str = "io.containerd.image.name";
 
-/// Makes the layout, or adds to the one that is there. Its index is written last.
+/// Creates the layout, or adds the image to an existing one. The index is written last.
 ///
-/// It gives the image's name in the layout: the tag of `name`, or all of `name` if another image has that tag.
+/// Returns the image's digest and its name in the layout.
 pub async fn write_layout(
     context: &Context,
     contents: &Contents,
     name: &ImageRef,
     folder: &Path,
 ) -> Result<(Digest, String)> {
-    let (marker, index_path, blobs) =
-        (folder.join("oci-layout"), folder.join("index.json"), folder.join("blobs/sha256"));
-    let not_a_layout =
-        || Error::input(format!("{} exists, and is not an OCI layout", folder.display()), "name a new folder");
-    if folder.exists() && !marker.exists() && !fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_none()) {
-        return Err(not_a_layout());
+    let marker = folder.join("oci-layout");
+    if folder.exists() && !marker.exists() && !is_empty_dir(folder) {
+        return Err(not_a_layout(folder));
     }
-    let layers = super::each_compressed(context, contents, async |_, blob| Ok(blob)).await?;
-    let manifest = Manifest::of_image(&contents.config, &layers);
+    let layers = compress_layers(context, contents, async |_, blob| Ok(blob)).await?;
+    let manifest = OciManifest::for_image(&contents.config, &layers);
 
     write_atomically(&marker, br#"{"imageLayoutVersion":"1.0.0"}"#)?;
+    let blobs = folder.join("blobs/sha256");
     for bytes in [&contents.config, &manifest.bytes()] {
         write_atomically(&blobs.join(Blob::of(bytes).sha256.to_string()), bytes)?;
     }
     let store = context.store.clone();
-    blocking(move || layers.iter().try_for_each(|layer| copy(&store, layer, &blobs.join(layer.sha256.to_string()))))
-        .await?;
+    blocking(move || {
+        layers.iter().try_for_each(|layer| copy_layer(&store, layer, &blobs.join(layer.sha256.to_string())))
+    })
+    .await?;
 
-    let index: Index = match fs::read(&index_path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Index::default(),
-        bytes => serde_json::from_slice(&bytes.or_cannot("read", &index_path)?).map_err(|_| not_a_layout())?,
+    let index_path = folder.join("index.json");
+    let index = match fs::read(&index_path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => OciIndex::default(),
+        bytes => serde_json::from_slice(&bytes.or_cannot("read", &index_path)?)
+            .ok_or_log("parse the layout's index")
+            .ok_or_else(|| not_a_layout(folder))?,
     };
-    let whole = name.as_str().parse().map_or(name.to_string(), |name: oci_client::Reference| name.whole());
-    let annotations = || index.manifests.iter().map(|other| &other["annotations"]);
-    let earlier = annotations().find(|other| other[WHOLE_NAME] == whole).and_then(|other| other[NAME].as_str());
-    let is_taken = annotations().any(|other| other[NAME] == name.tag());
-    let short = earlier.unwrap_or(if is_taken { name.as_str() } else { name.tag() }).to_owned();
+    let full_name = name.as_str().parse().map_or(name.to_string(), |name: Reference| name.whole());
+    let ref_name = choose_ref_name(&index, name, &full_name);
+
     let mut entry = manifest.descriptor();
-    entry.annotations.extend([(NAME.into(), short.clone()), (WHOLE_NAME.into(), whole)]);
-    write_atomically(&index_path, &index.with(&entry, NAME))?;
-    Ok((entry.digest, short))
+    entry.annotations.insert(REF_NAME.into(), ref_name.clone());
+    entry.annotations.insert(FULL_NAME.into(), full_name);
+    write_atomically(&index_path, &index.with_entry(&entry, REF_NAME).bytes())?;
+    Ok((entry.digest, ref_name))
 }
 
-fn copy(store: &Store, blob: &Blob, to: &Path) -> Result<()> {
-    if Blob::of_file(to).is_ok_and(|there| there == *blob) {
+/// Chooses the image's name in the layout. An image that is already there keeps its name. A new
+/// one gets its tag, or all of `name` if another image has that tag.
+fn choose_ref_name(index: &OciIndex, name: &ImageRef, full_name: &str) -> String {
+    let annotations = || index.manifests.iter().map(|entry| &entry["annotations"]);
+    let existing = annotations().find(|entry| entry[FULL_NAME] == full_name);
+    if let Some(ref_name) = existing.and_then(|entry| entry[REF_NAME].as_str()) {
+        return ref_name.to_owned();
+    }
+    let is_tag_taken = annotations().any(|entry| entry[REF_NAME] == name.tag());
+    if is_tag_taken { name.as_str().to_owned() } else { name.tag().to_owned() }
+}
+
+fn is_empty_dir(path: &Path) -> bool {
+    let entries = fs::read_dir(path).ok_or_log("list the layout's directory");
+    entries.is_some_and(|mut entries| entries.next().is_none())
+}
+
+fn not_a_layout(folder: &Path) -> Error {
+    Error::input(format!("{} exists, and is not an OCI layout", folder.display()), "name a new folder")
+}
+
+/// Copies a layer out of the cache and checks its hash, unless it is already at `to`.
+fn copy_layer(store: &Store, blob: &Blob, to: &Path) -> Result<()> {
+    if to.exists() && Blob::of_file(to).ok_or_log("hash a layer in the layout") == Some(*blob) {
+        tracing::debug!(layer = %blob.sha256, "the layout already has the layer");
         return Ok(());
     }
+    tracing::debug!(layer = %blob.sha256, "copying a layer into the layout");
+
     let from = store.path(&blob.sha256);
     let mut reader = Hashing::new(File::open(&from).or_cannot("read", &from)?);
     let mut file = files::unfinished(to).or_cannot("write", to)?;
@@ -68,5 +99,6 @@ fn copy(store: &Store, blob: &Blob, to: &Path) -> Result<()> {
     if reader.hasher.blob() != *blob {
         return Err(store.damaged(blob, "a layer"));
     }
-    file.persist(to).map(drop).map_err(io::Error::from).or_cannot("write", to)
+    file.persist(to).map_err(io::Error::from).or_cannot("write", to)?;
+    Ok(())
 }

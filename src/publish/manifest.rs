@@ -1,20 +1,23 @@
-//! The OCI's documents. Their fields have a fixed order, since their bytes are what a digest names.
+//! The OCI image documents: descriptors, manifests and indexes.
+//!
+//! The order of their fields must not change, because a digest is the hash of their bytes.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 use crate::model::{Blob, Sha256};
 
-pub const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
-pub const INDEX: &str = "application/vnd.oci.image.index.v1+json";
-const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
-const LAYER: &str = "application/vnd.oci.image.layer.v1.tar+gzip";
+pub const MANIFEST_MEDIA_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
+pub const INDEX_MEDIA_TYPE: &str = "application/vnd.oci.image.index.v1+json";
+const CONFIG_MEDIA_TYPE: &str = "application/vnd.oci.image.config.v1+json";
+const LAYER_MEDIA_TYPE: &str = "application/vnd.oci.image.layer.v1.tar+gzip";
 
-/// `sha256:…`.
+/// An OCI digest, written `sha256:HEX`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, SerializeDisplay, DeserializeFromStr)]
 pub struct Digest(pub Sha256);
 
@@ -32,6 +35,7 @@ impl FromStr for Digest {
     }
 }
 
+/// A reference to a blob or to a manifest.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Descriptor {
@@ -46,14 +50,20 @@ pub struct Descriptor {
 
 impl Descriptor {
     pub fn new(media_type: &str, Blob { size, sha256 }: Blob) -> Self {
-        let (media_type, digest) = (media_type.into(), Digest(sha256));
-        Self { media_type, digest, size, artifact_type: None, annotations: BTreeMap::new() }
+        Self {
+            media_type: media_type.into(),
+            digest: Digest(sha256),
+            size,
+            artifact_type: None,
+            annotations: BTreeMap::new(),
+        }
     }
 }
 
+/// The manifest of an image or of an attachment.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Manifest {
+pub struct OciManifest {
     pub schema_version: u32,
     #[serde(default)]
     pub media_type: String,
@@ -61,22 +71,30 @@ pub struct Manifest {
     pub artifact_type: Option<String>,
     pub config: Descriptor,
     pub layers: Vec<Descriptor>,
+    /// The image that an attachment refers to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub subject: Option<Descriptor>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub annotations: BTreeMap<String, String>,
 }
 
-impl Manifest {
+impl OciManifest {
     pub fn new(config: Descriptor, layers: Vec<Descriptor>) -> Self {
-        let (media_type, annotations) = (MANIFEST.into(), BTreeMap::new());
-        Self { schema_version: 2, media_type, artifact_type: None, config, layers, subject: None, annotations }
+        Self {
+            schema_version: 2,
+            media_type: MANIFEST_MEDIA_TYPE.into(),
+            artifact_type: None,
+            config,
+            layers,
+            subject: None,
+            annotations: BTreeMap::new(),
+        }
     }
 
-    /// `layers` are gzips.
-    pub fn of_image(config: &[u8], layers: &[Blob]) -> Self {
-        let layers = layers.iter().map(|layer| Descriptor::new(LAYER, *layer));
-        Self::new(Descriptor::new(CONFIG, Blob::of(config)), layers.collect())
+    /// Creates an image's manifest from its configuration and its gzipped layers.
+    pub fn for_image(config: &[u8], layers: &[Blob]) -> Self {
+        let layers = layers.iter().map(|layer| Descriptor::new(LAYER_MEDIA_TYPE, *layer));
+        Self::new(Descriptor::new(CONFIG_MEDIA_TYPE, Blob::of(config)), layers.collect())
     }
 
     pub fn bytes(&self) -> Vec<u8> {
@@ -87,33 +105,38 @@ impl Manifest {
         self.descriptor().digest
     }
 
-    /// How an index lists it.
+    /// Returns the entry by which an index lists this manifest.
     pub fn descriptor(&self) -> Descriptor {
         let Self { artifact_type, annotations, .. } = self.clone();
-        Descriptor { artifact_type, annotations, ..Descriptor::new(MANIFEST, Blob::of(&self.bytes())) }
+        Descriptor { artifact_type, annotations, ..Descriptor::new(MANIFEST_MEDIA_TYPE, Blob::of(&self.bytes())) }
     }
 }
 
-/// Other programs write to the same indexes, so what they wrote is kept as it is.
+/// A list of manifests. Other programs write to the same indexes, so unknown fields and entries are
+/// preserved.
 #[derive(Serialize, Deserialize)]
-pub struct Index {
-    pub manifests: Vec<serde_json::Value>,
+pub struct OciIndex {
+    pub manifests: Vec<Value>,
     #[serde(flatten)]
-    rest: serde_json::Map<String, serde_json::Value>,
+    other_fields: Map<String, Value>,
 }
 
-impl Default for Index {
+impl Default for OciIndex {
     fn default() -> Self {
-        let rest = [("schemaVersion".into(), 2.into()), ("mediaType".into(), INDEX.into())];
-        Self { manifests: Vec::new(), rest: rest.into_iter().collect() }
+        let other_fields = [("schemaVersion".into(), 2.into()), ("mediaType".into(), INDEX_MEDIA_TYPE.into())];
+        Self { manifests: Vec::new(), other_fields: other_fields.into_iter().collect() }
     }
 }
 
-impl Index {
-    /// Adds `entry`, in place of any that has the same value of the annotation `key`.
-    pub fn with(mut self, entry: &Descriptor, key: &str) -> Vec<u8> {
+impl OciIndex {
+    /// Adds `entry`, replacing any entry that has the same value for the annotation `key`.
+    pub fn with_entry(mut self, entry: &Descriptor, key: &str) -> Self {
         self.manifests.retain(|other| other["annotations"][key] != entry.annotations[key]);
-        self.manifests.push(serde_json::json!(entry));
-        serde_json::json!(self).to_string().into()
+        self.manifests.push(json!(entry));
+        self
+    }
+
+    pub fn bytes(&self) -> Vec<u8> {
+        json!(self).to_string().into()
     }
 }

@@ -1,18 +1,23 @@
-//! A built image in a registry. Its digest follows from its contents alone, since no engine takes part in the push.
+//! Pushes a built image to a registry, and exports it in other formats.
 //!
-//! The order is layers, manifest, attachments, tags: a tag never names an image of which something is missing.
+//! Docker takes no part in a push, so an image's digest depends only on its contents. The layers
+//! are pushed first, then the manifest, the attachments and the tags. A tag therefore never names
+//! an incomplete image.
 
-mod attach;
+mod attachment;
 mod compare;
 pub mod export;
 mod gzip;
+mod layer_files;
 mod layout;
 mod manifest;
-mod refusal;
 mod registry;
+mod registry_error;
 pub mod sbom;
 mod tags;
-mod tree;
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
@@ -25,40 +30,45 @@ pub use tags::{Repository, Template, tags};
 use crate::build::Contents;
 use crate::host::Context;
 use crate::host::store::blocking;
-use crate::model::{Blob, Result, Sha256};
+use crate::model::{Blob, LogError, Result, Sha256};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
 use crate::verify::Report;
-use attach::Attachment;
-use compare::Difference;
-use manifest::{MANIFEST, Manifest};
+use attachment::ImageAttachment;
+use compare::ImageDifference;
+use manifest::{MANIFEST_MEDIA_TYPE, OciManifest};
 
-const PARALLEL_LAYERS: usize = 3;
+const MAX_PARALLEL_LAYERS: usize = 3;
 
-/// What a push did, or would do.
+/// A summary of what a push changed in the registry, or would change.
 #[derive(Serialize)]
+// RENAME: PushSummary
 pub struct Push {
     pub digest: Digest,
     pub layers: Vec<PushedLayer>,
-    pub tags: Vec<MovedTag>,
+    pub tags: Vec<TagUpdate>,
 }
 
+/// A compressed layer of a pushed image.
 #[derive(Serialize)]
 pub struct PushedLayer {
     pub digest: Digest,
     pub size: u64,
-    /// Whether the registry lacked it.
+    /// Whether the registry lacked the layer before the push.
     pub new: bool,
 }
 
+/// A tag that a push points at the image.
 #[derive(Serialize)]
-pub struct MovedTag {
+pub struct TagUpdate {
     pub tag: String,
-    /// What it named before.
+    /// The digest that the tag named before the push, if it existed.
+    #[serde(rename = "was")]
+    // RENAME: previous
     pub was: Option<Digest>,
 }
 
-/// An image, and where it belongs.
+/// An image, with the registry and the tags under which it is published.
 pub struct Upload<'a> {
     pub context: &'a Context,
     pub registry: &'a Registry,
@@ -67,76 +77,96 @@ pub struct Upload<'a> {
 }
 
 impl Upload<'_> {
-    /// It writes nothing to the registry.
+    /// Returns what a push would change, without writing to the registry.
     pub async fn plan(&self) -> Result<Push> {
-        self.survey(async |blob, _| Ok(!self.registry.has(blob).await?)).await.map(|(push, _)| push)
+        let (summary, _) = self.prepare(async |blob, _| Ok(!self.registry.has_blob(blob).await?)).await?;
+        Ok(summary)
     }
 
+    /// Pushes the image, attaches its SBOM and its verification report, and moves the tags.
     pub async fn push(&self, recipe: &Recipe, lock: &Lock, report: &Report) -> Result<Push> {
         let Self { context, registry, contents, .. } = *self;
-        let sbom = Attachment::sbom(sbom_of(context, recipe, lock, contents).await?);
-        let (push, manifest) = self.survey(async |blob, title| registry.push_stored(blob, title).await).await?;
+        let sbom = ImageAttachment::sbom(sbom_of(context, recipe, lock, contents).await?);
+        let (summary, manifest) = self.prepare(async |blob, title| registry.push_cached(blob, title).await).await?;
+
         registry.push_bytes(&contents.config).await?;
-        let digest = push.digest.to_string();
-        if registry.manifest(&digest).await?.is_none() {
-            registry.push_manifest(&digest, MANIFEST, &manifest.bytes()).await?;
+        let digest = summary.digest.to_string();
+        if registry.pull_manifest(&digest).await?.is_none() {
+            registry.push_manifest(&digest, MANIFEST_MEDIA_TYPE, &manifest.bytes()).await?;
         }
-        for attachment in [sbom, Attachment::verification(push.digest, report)] {
+
+        for attachment in [sbom, ImageAttachment::verification(summary.digest, report)] {
             attachment.attach(registry, &manifest, context.started).await?;
         }
-        // A registry whose tags are immutable refuses even the same image again.
-        for moved in push.tags.iter().filter(|moved| moved.was != Some(push.digest)) {
-            registry.push_manifest(&moved.tag, MANIFEST, &manifest.bytes()).await?;
+
+        // A registry with immutable tags refuses even the same image a second time.
+        for update in summary.tags.iter().filter(|update| update.was != Some(summary.digest)) {
+            registry.push_manifest(&update.tag, MANIFEST_MEDIA_TYPE, &manifest.bytes()).await?;
         }
-        Ok(push)
+        Ok(summary)
     }
 
-    /// Gives each layer to `take` as soon as it is compressed, which tells whether it is new.
-    async fn survey(&self, take: impl AsyncFn(&Blob, &str) -> Result<bool>) -> Result<(Push, Manifest)> {
+    /// Compresses the layers, builds the manifest, and reads where the tags point now.
+    ///
+    /// `on_layer` receives each compressed layer and its title as soon as the layer is ready. It
+    /// returns whether the registry lacked that layer.
+    async fn prepare(&self, on_layer: impl AsyncFn(&Blob, &str) -> Result<bool>) -> Result<(Push, OciManifest)> {
         let count = self.contents.layers.len();
-        let _spinner = self.context.terminal.spinner(&format!("layers for {}", self.registry.repository));
-        let each = async |position: usize, blob: Blob| {
-            Ok((blob, take(&blob, &format!("layer {} of {count}", position + 1)).await?))
+        let _spinner = self.context.terminal.spinner(&format!("preparing the layers for {}", self.registry.repository));
+        let handle_layer = async |position: usize, blob: Blob| {
+            let new = on_layer(&blob, &format!("layer {} of {count}", position + 1)).await?;
+            Ok((blob, PushedLayer { digest: Digest(blob.sha256), size: blob.size, new }))
         };
-        let layers = each_compressed(self.context, self.contents, each).await?;
-        let manifest = Manifest::of_image(&self.contents.config, &Vec::from_iter(layers.iter().map(|(blob, _)| *blob)));
-        let layers =
-            layers.into_iter().map(|(blob, new)| PushedLayer { digest: Digest(blob.sha256), size: blob.size, new });
+        let results = compress_layers(self.context, self.contents, handle_layer).await?;
+        let (blobs, layers): (Vec<_>, Vec<_>) = results.into_iter().unzip();
+        let manifest = OciManifest::for_image(&self.contents.config, &blobs);
+
         let mut tags = Vec::new();
         for tag in self.tags {
-            let was = self.registry.manifest(tag).await?.map(|bytes| Digest(Sha256::of(bytes)));
-            tags.push(MovedTag { tag: tag.clone(), was });
+            let digest = self.registry.pull_manifest(tag).await?.map(|bytes| Digest(Sha256::of(bytes)));
+            tags.push(TagUpdate { tag: tag.clone(), was: digest });
         }
-        Ok((Push { digest: manifest.digest(), layers: layers.collect(), tags }, manifest))
+        Ok((Push { digest: manifest.digest(), layers, tags }, manifest))
     }
 
-    /// Against another image of the repository. There is no answer if that is a list of images.
-    pub async fn differences(&self, other: Digest) -> Result<Option<Vec<Difference>>> {
-        let bytes = self.registry.manifest(&other.to_string()).await?.unwrap_or_default();
-        let Ok(theirs) = serde_json::from_slice(&bytes) else { return Ok(None) };
+    /// Compares this image with the image `other` in the repository.
+    ///
+    /// Returns `None` if `other` is not a single image, for example if it is an index.
+    pub async fn differences(&self, other: Digest) -> Result<Option<Vec<ImageDifference>>> {
+        let bytes = self.registry.pull_manifest(&other.to_string()).await?.unwrap_or_default();
+        let Some(published) = serde_json::from_slice(&bytes).ok_or_log("parse the published image's manifest") else {
+            return Ok(None);
+        };
         let _spinner = self.context.terminal.spinner("comparing files");
-        compare::differences(&self.context.store, self.registry, self.contents, &theirs).await.map(Some)
+        compare::differences(&self.context.store, self.registry, self.contents, &published).await.map(Some)
     }
 }
 
-/// The SBOM of what is really in an image.
+/// Returns the SBOM of a built image, which lists the packages that are found in its layers.
+// RENAME: image_sbom
 pub async fn sbom_of(context: &Context, recipe: &Recipe, lock: &Lock, contents: &Contents) -> Result<String> {
-    let (store, layers) = (context.store.clone(), contents.layers.clone());
-    let installed = blocking(move || tree::installed(&store, &layers)).await?;
+    let store = context.store.clone();
+    let layers = contents.layers.clone();
+    let installed = blocking(move || layer_files::installed_packages(&store, &layers)).await?;
     Ok(sbom::cyclonedx(recipe, lock, Some(&installed)))
 }
 
-/// The largest go first, so that the small ones fill the gaps. The results are in the layers' order.
-async fn each_compressed<T>(
+/// Compresses the layers in parallel, and passes each one with its position to `on_layer`.
+/// Returns the results in the layers' order.
+async fn compress_layers<T>(
     context: &Context,
     contents: &Contents,
-    take: impl AsyncFn(usize, Blob) -> Result<T>,
+    on_layer: impl AsyncFn(usize, Blob) -> Result<T>,
 ) -> Result<Vec<T>> {
-    let mut layers = Vec::from_iter(contents.layers.iter().copied().enumerate());
-    layers.sort_by_key(|(_, layer)| std::cmp::Reverse(layer.size));
-    let each =
-        async |(position, layer)| Ok((position, take(position, gzip::compressed(&context.store, layer).await?).await?));
-    let done: Result<std::collections::BTreeMap<_, _>> =
-        stream::iter(layers).map(each).buffer_unordered(PARALLEL_LAYERS).try_collect().await;
-    Ok(done?.into_values().collect())
+    // The largest layers start first, so that none of them is left to run alone at the end.
+    let mut layers: Vec<_> = contents.layers.iter().copied().enumerate().collect();
+    layers.sort_by_key(|(_, layer)| Reverse(layer.size));
+
+    let process = async |(position, layer)| -> Result<_> {
+        let compressed = gzip::compress_layer(&context.store, layer).await?;
+        Ok((position, on_layer(position, compressed).await?))
+    };
+    let results: BTreeMap<_, _> =
+        stream::iter(layers).map(process).buffer_unordered(MAX_PARALLEL_LAYERS).try_collect().await?;
+    Ok(results.into_values().collect())
 }

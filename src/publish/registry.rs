@@ -1,55 +1,61 @@
-//! One repository of a registry, with the user's Docker login, retries, and one sentence for each way that it fails.
+//! A client for one repository of an OCI registry. It uses the user's Docker login, and retries
+//! after temporary failures.
 
 use std::collections::HashMap;
 use std::io::{self, Read};
+use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
+use bytes::Bytes;
 use futures::TryStreamExt;
 use oci_client::client::{ClientConfig, ClientProtocol};
-use oci_client::errors::OciDistributionError as Failure;
+use oci_client::errors::OciDistributionError;
 use oci_client::manifest::ImageIndexEntry;
+use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference, RegistryOperation};
 use reqwest::header::HeaderValue;
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
-use super::manifest::{Descriptor, Digest, INDEX, MANIFEST};
-use super::refusal::{explain, is_passing, status};
+use super::manifest::{Descriptor, Digest, INDEX_MEDIA_TYPE, MANIFEST_MEDIA_TYPE};
+use super::registry_error::{explain, http_status, is_transient};
 use super::tags::Repository;
 use crate::host::docker::registry_access;
 use crate::host::store::{Store, blocking};
 use crate::host::{Context, Terminal};
-use crate::model::{Blob, Result};
+use crate::model::{Blob, LogError, Result};
 
-/// A registry may take minutes to check gigabytes after their last byte.
-const SILENCE: Duration = Duration::from_secs(300);
-const RETRIES: usize = 4;
-const ACCEPTED: [&str; 4] = [
-    MANIFEST,
-    INDEX,
+/// The timeout is long because a registry may take minutes to check a large upload after its last
+/// byte.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
+const MAX_RETRIES: usize = 4;
+const ACCEPTED_MEDIA_TYPES: [&str; 4] = [
+    MANIFEST_MEDIA_TYPE,
+    INDEX_MEDIA_TYPE,
     "application/vnd.docker.distribution.manifest.v2+json",
     "application/vnd.docker.distribution.manifest.list.v2+json",
 ];
 
+/// An authenticated connection to one repository.
+// RENAME: RegistryClient
 pub struct Registry {
     pub repository: Repository,
     name: Reference,
     client: Client,
     store: Store,
     terminal: Terminal,
-    /// Entries of a matrix that share a layer wait for one upload of it.
-    uploads: Mutex<HashMap<Digest, Arc<tokio::sync::Mutex<()>>>>,
+    /// A lock for each layer, so that matrix entries that share a layer upload it only once.
+    upload_locks: Mutex<HashMap<Digest, Arc<tokio::sync::Mutex<()>>>>,
 }
 
-/// Bytes that have passed in one request.
-type Moved = Arc<AtomicU64>;
+/// Counts the bytes that one request has sent or received.
+type BytesTransferred = Arc<AtomicU64>;
 
 impl Registry {
-    /// Tries the login at once, so that a wrong one is not found after a build.
+    /// Connects and logs in at once, so that a wrong login is reported before a long build.
     pub async fn open(context: &Context, repository: &Repository, plain_http: bool, will_push: bool) -> Result<Self> {
-        let failed = |failure| explain(repository, "log in to", &failure);
         let (access, login) = registry_access(repository.reference());
         let config = ClientConfig {
             protocol: if plain_http { ClientProtocol::Http } else { access.protocol.clone() },
@@ -59,131 +65,169 @@ impl Registry {
         };
         let registry = Self {
             repository: repository.clone(),
-            name: repository.name().clone(),
-            client: Client::try_from(config).map_err(failed)?,
+            name: repository.oci_reference().clone(),
+            client: Client::try_from(config).map_err(|error| explain(repository, "log in to", &error))?,
             store: context.store.clone(),
             terminal: context.terminal.clone(),
-            uploads: Mutex::default(),
+            upload_locks: Mutex::default(),
         };
+
         let operation = if will_push { RegistryOperation::Push } else { RegistryOperation::Pull };
-        let greet = async |_| {
+        let log_in = async |_| {
+            tracing::debug!(%repository, will_push, "logging in to the registry");
             registry.client.auth(&registry.name, &login, operation).await?;
-            // A password is judged only when something is asked for.
-            registry.holds(&Blob::of(b"{}")).await
+            // A registry checks a password only when a request needs it.
+            registry.blob_exists(&Blob::of(b"{}")).await
         };
-        registry.patiently("log in to", 1, greet).await?;
+        registry.with_retries("log in to", 1, log_in).await?;
         Ok(registry)
     }
 
-    async fn patiently<T>(
+    /// Sends a request, and repeats it with growing delays after a temporary failure.
+    /// `action` completes "cannot ... REPOSITORY".
+    async fn with_retries<T>(
         &self,
-        doing: &str,
-        retries: usize,
-        attempt: impl AsyncFn(Moved) -> Result<T, Failure>,
+        action: &str,
+        max_retries: usize,
+        request: impl AsyncFn(BytesTransferred) -> Result<T, OciDistributionError>,
     ) -> Result<T> {
-        let watched = || async {
-            let moved = Moved::default();
-            let mut request = std::pin::pin!(attempt(moved.clone()));
+        // An attempt times out only when a whole period passes in which it transfers nothing.
+        let attempt = || async {
+            let transferred = BytesTransferred::default();
+            let mut response = pin!(request(transferred.clone()));
             loop {
-                let before = moved.load(Ordering::Relaxed);
-                match tokio::time::timeout(SILENCE, &mut request).await {
+                let before = transferred.load(Ordering::Relaxed);
+                match tokio::time::timeout(IDLE_TIMEOUT, &mut response).await {
                     Ok(result) => return result,
-                    Err(_) if moved.load(Ordering::Relaxed) > before => {}
+                    Err(_) if transferred.load(Ordering::Relaxed) > before => {}
                     Err(_) => return Err(io::Error::from(io::ErrorKind::TimedOut).into()),
                 }
             }
         };
-        let say = |failure: &Failure, _| {
-            self.terminal.status("Retrying", explain(&self.repository, doing, failure).finding.message);
+        let report_retry = |error: &OciDistributionError, _| {
+            self.terminal.status("Retrying", explain(&self.repository, action, error).finding.message);
         };
-        let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_secs(1)).with_max_times(retries);
-        watched.retry(pauses).when(is_passing).notify(say).await.map_err(|it| explain(&self.repository, doing, &it))
+
+        let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_secs(1)).with_max_times(max_retries);
+        let result = attempt.retry(backoff).when(is_transient).notify(report_retry).await;
+        result.map_err(|error| explain(&self.repository, action, &error))
     }
 
-    async fn holds(&self, blob: &Blob) -> Result<bool, Failure> {
+    async fn blob_exists(&self, blob: &Blob) -> Result<bool, OciDistributionError> {
+        tracing::debug!(repository = %self.repository, blob = %blob.sha256, "looking up a blob");
         match self.client.blob_exists(&self.name, &Digest(blob.sha256).to_string()).await {
-            // Some registries answer so for a repository that the first push will make.
-            Err(failure) if status(&failure) == Some(403) => Ok(false),
-            answer => answer,
+            // Some registries answer 403 for a repository that the first push will create.
+            Err(error) if http_status(&error) == Some(403) => Ok(false),
+            result => result,
         }
     }
 
-    pub async fn has(&self, blob: &Blob) -> Result<bool> {
-        self.patiently("read", RETRIES, async |_| self.holds(blob).await).await
+    pub async fn has_blob(&self, blob: &Blob) -> Result<bool> {
+        self.with_retries("read", MAX_RETRIES, async |_| self.blob_exists(blob).await).await
     }
 
-    /// Sends a file of the store unless the registry has it, and tells whether it did.
-    pub async fn push_stored(&self, blob: &Blob, title: &str) -> Result<bool> {
+    /// Uploads a file from the cache, unless the registry already has it. Returns whether it was
+    /// uploaded.
+    pub async fn push_cached(&self, blob: &Blob, title: &str) -> Result<bool> {
         let digest = Digest(blob.sha256);
-        let turn = self.uploads.lock().unwrap_or_else(PoisonError::into_inner).entry(digest).or_default().clone();
-        let (_turn, path) = (turn.lock().await, self.store.path(&blob.sha256));
-        if self.has(blob).await? {
+        let upload_lock =
+            self.upload_locks.lock().unwrap_or_else(PoisonError::into_inner).entry(digest).or_default().clone();
+        let _guard = upload_lock.lock().await;
+        if self.has_blob(blob).await? {
             return Ok(false);
         }
-        let push = async |moved: Moved| {
+
+        let path = self.store.path(&blob.sha256);
+        let push = async |transferred: BytesTransferred| {
+            tracing::debug!(repository = %self.repository, %digest, blob.size, "pushing a layer");
             let transfer = self.terminal.transfer(title, blob.size);
-            let count = move |bytes: &bytes::Bytes| {
-                transfer.reached(moved.fetch_add(bytes.len() as u64, Ordering::Relaxed));
+            let report_progress = move |bytes: &Bytes| {
+                transfer.reached(transferred.fetch_add(bytes.len() as u64, Ordering::Relaxed));
             };
             let bytes = ReaderStream::with_capacity(tokio::fs::File::open(&path).await?, 1 << 18);
-            let bytes = bytes.inspect_ok(count).map_err(Failure::from);
+            let bytes = bytes.inspect_ok(report_progress).map_err(OciDistributionError::from);
             self.client.push_blob_stream(&self.name, bytes, &digest.to_string(), Some(blob.size)).await
         };
-        let Err(error) = self.patiently("push to", RETRIES, push).await else { return Ok(true) };
-        // The registry checks what it is sent, so the fault may be ours.
-        let stored = blocking(move || Blob::of_file(&path)).await;
-        Err(if stored.is_ok_and(|stored| stored != *blob) { self.store.damaged(blob, title) } else { error })
+        let Err(error) = self.with_retries("push to", MAX_RETRIES, push).await else { return Ok(true) };
+
+        // The registry checks the digest of an upload, so the cached file may be damaged.
+        let cached = blocking(move || Blob::of_file(&path)).await.ok_or_log("hash the cached layer");
+        if cached.is_some_and(|cached| cached != *blob) {
+            return Err(self.store.damaged(blob, title));
+        }
+        Err(error)
     }
 
+    /// Uploads a blob from memory, unless the registry already has it.
     pub async fn push_bytes(&self, bytes: &[u8]) -> Result<()> {
         let blob = Blob::of(bytes);
-        let push = async |_| self.client.push_blob(&self.name, bytes.to_vec(), &Digest(blob.sha256).to_string()).await;
-        if self.has(&blob).await? { Ok(()) } else { self.patiently("push to", RETRIES, push).await.map(drop) }
+        if self.has_blob(&blob).await? {
+            return Ok(());
+        }
+        let digest = Digest(blob.sha256).to_string();
+        tracing::debug!(repository = %self.repository, digest, blob.size, "pushing a blob");
+        let push = async |_| self.client.push_blob(&self.name, bytes.to_vec(), &digest).await;
+        self.with_retries("push to", MAX_RETRIES, push).await?;
+        Ok(())
     }
 
-    /// `at` is a tag or a digest.
-    fn reference(&self, at: &str) -> Reference {
-        let (registry, repository) = (self.name.registry().into(), self.name.repository().into());
-        match at.contains(':') {
-            true => Reference::with_digest(registry, repository, at.into()),
-            false => Reference::with_tag(registry, repository, at.into()),
+    fn reference(&self, tag_or_digest: &str) -> Reference {
+        let registry = self.name.registry().into();
+        let repository = self.name.repository().into();
+        if tag_or_digest.contains(':') {
+            Reference::with_digest(registry, repository, tag_or_digest.into())
+        } else {
+            Reference::with_tag(registry, repository, tag_or_digest.into())
         }
     }
 
-    pub async fn push_manifest(&self, at: &str, media_type: &'static str, bytes: &[u8]) -> Result<()> {
-        let (reference, kind) = (self.reference(at), HeaderValue::from_static(media_type));
-        let push = async |_| self.client.push_manifest_raw(&reference, bytes.to_vec(), kind.clone()).await;
-        self.patiently("push to", RETRIES, push).await.map(drop)
+    pub async fn push_manifest(&self, tag_or_digest: &str, media_type: &'static str, bytes: &[u8]) -> Result<()> {
+        tracing::debug!(repository = %self.repository, tag_or_digest, "pushing a manifest");
+        let reference = self.reference(tag_or_digest);
+        let content_type = HeaderValue::from_static(media_type);
+        let push = async |_| self.client.push_manifest_raw(&reference, bytes.to_vec(), content_type.clone()).await;
+        self.with_retries("push to", MAX_RETRIES, push).await?;
+        Ok(())
     }
 
-    pub async fn manifest(&self, at: &str) -> Result<Option<Vec<u8>>> {
-        // The client keeps the login that it was opened with.
-        let (reference, unused) = (self.reference(at), oci_client::secrets::RegistryAuth::Anonymous);
-        let pull = async |_| match self.client.pull_manifest_raw(&reference, &unused, &ACCEPTED).await {
-            Err(failure) if status(&failure) == Some(404) => Ok(None),
-            answer => answer.map(|(bytes, _)| Some(bytes.into())),
+    /// Returns a manifest's bytes, or `None` if the registry does not have it.
+    pub async fn pull_manifest(&self, tag_or_digest: &str) -> Result<Option<Vec<u8>>> {
+        tracing::debug!(repository = %self.repository, tag_or_digest, "pulling a manifest");
+        let reference = self.reference(tag_or_digest);
+        // The client ignores this argument, and keeps the login that it was opened with.
+        let auth = RegistryAuth::Anonymous;
+        let pull = async |_| match self.client.pull_manifest_raw(&reference, &auth, &ACCEPTED_MEDIA_TYPES).await {
+            Err(error) if http_status(&error) == Some(404) => Ok(None),
+            result => result.map(|(bytes, _)| Some(bytes.into())),
         };
-        self.patiently("read", RETRIES, pull).await
+        self.with_retries("read", MAX_RETRIES, pull).await
     }
 
-    /// What is attached to an image, as far as the registry tells.
+    /// Lists the artifacts that are attached to an image. The list is empty if the registry cannot
+    /// list them.
     pub async fn referrers(&self, image: Digest) -> Vec<ImageIndexEntry> {
+        tracing::debug!(repository = %self.repository, %image, "listing referrers");
         let reference = self.reference(&image.to_string());
-        let ask = async |_| self.client.pull_referrers(&reference, None).await;
-        self.patiently("read", RETRIES, ask).await.map(|index| index.manifests).unwrap_or_default()
+        let pull = async |_| self.client.pull_referrers(&reference, None).await;
+        let index = self.with_retries("read", MAX_RETRIES, pull).await.ok_or_log("list the image's referrers");
+        index.map(|index| index.manifests).unwrap_or_default()
     }
 
+    /// Downloads a blob and streams it to `read`, which runs again on each retry.
     pub async fn read_blob<T: Send + 'static>(
         &self,
         blob: &Descriptor,
         read: impl Fn(Box<dyn Read>) -> io::Result<T> + Copy + Send + 'static,
     ) -> Result<T> {
-        let pull = async |moved: Moved| {
+        let pull = async |transferred: BytesTransferred| {
+            tracing::debug!(repository = %self.repository, digest = %blob.digest, "pulling a blob");
             let bytes = self.client.pull_blob_stream(&self.name, blob.digest.to_string().as_str()).await?;
-            let bytes = bytes.inspect_ok(move |bytes| _ = moved.fetch_add(bytes.len() as u64, Ordering::Relaxed));
+            let bytes = bytes.inspect_ok(move |bytes| {
+                transferred.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+            });
             let reader = SyncIoBridge::new(StreamReader::new(bytes));
             Ok(blocking(move || read(Box::new(reader))).await?)
         };
-        self.patiently("read", RETRIES, pull).await
+        self.with_retries("read", MAX_RETRIES, pull).await
     }
 }

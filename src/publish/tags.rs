@@ -1,5 +1,6 @@
-//! Where an image goes: a repository, and tags that say what is inside.
+//! Parses the repository that an image is published to, and expands tag templates.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::LazyLock;
@@ -13,25 +14,31 @@ use crate::model::{Error, ImageRef, Result, listed};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
 
-const USUAL: &str = "{cuda}-cudnn{cudnn.major}-{frameworks}-{profile}-{os}";
-const VERSIONS: [&str; 5] = ["cuda", "cudnn", "nccl", "python", "gcc"];
-const WORDS: [&str; 6] = ["os", "arch", "profile", "frameworks", "entry", "date"];
-const LONGEST_TAG: usize = 128;
+const DEFAULT_TEMPLATE: &str = "{cuda}-cudnn{cudnn.major}-{frameworks}-{profile}-{os}";
+/// The fields that accept `.major` and `.minor`. Each framework's name is such a field too.
+const VERSION_FIELDS: [&str; 5] = ["cuda", "cudnn", "nccl", "python", "gcc"];
+const TEXT_FIELDS: [&str; 6] = ["os", "arch", "profile", "frameworks", "entry", "date"];
+const MAX_TAG_LENGTH: usize = 128;
 
 static FIELD: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"\{([a-zA-Z]+)(\.major|\.minor)?\}").expect("a literal pattern"));
+    LazyLock::new(|| Regex::new(r"\{(?<name>[a-zA-Z]+)(?<precision>\.major|\.minor)?\}").expect("a literal pattern"));
 
-/// `[registry/]name`.
+/// A repository in a registry, written `[registry/]name`, with no tag.
 #[derive(Clone, Debug)]
-pub struct Repository(ImageRef, Reference);
+// RENAME: ImageRepository
+pub struct Repository {
+    reference: ImageRef,
+    oci_reference: Reference,
+}
 
 impl Repository {
     pub fn reference(&self) -> &ImageRef {
-        &self.0
+        &self.reference
     }
 
-    pub(super) fn name(&self) -> &Reference {
-        &self.1
+    /// Returns the name in the form that the registry client takes.
+    pub(super) fn oci_reference(&self) -> &Reference {
+        &self.oci_reference
     }
 }
 
@@ -39,110 +46,160 @@ impl FromStr for Repository {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let wrong = || "write a repository in lower case and with no scheme, as in registry.example/team/cuda";
-        let reference: ImageRef = text.trim().trim_end_matches('/').parse().map_err(|_| wrong())?;
+        const INVALID: &str = "write a repository in lower case and with no scheme, as in registry.example/team/cuda";
+        let reference: ImageRef = text.trim().trim_end_matches('/').parse().map_err(|_| INVALID)?;
         if reference.repository() != reference.as_str() {
             return Err("name a repository, as in registry.example/team/cuda, and give tags with --tag".into());
         }
-        Ok(Self(reference.clone(), reference.as_str().parse().map_err(|_| wrong())?))
+        let oci_reference = reference.as_str().parse().map_err(|_| INVALID)?;
+        Ok(Self { reference, oci_reference })
     }
 }
 
 impl fmt::Display for Repository {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0.fmt(f)
+        self.reference.fmt(f)
     }
 }
 
-/// A tag with fields such as `{cuda.minor}`. A part between dashes is left out if the image lacks one of its fields.
+/// A tag with fields such as `{cuda.minor}`.
+///
+/// A segment between dashes is left out if the image has no value for one of its fields.
 #[derive(Clone, Debug)]
+// RENAME: TagTemplate
 pub struct Template(String);
 
 impl FromStr for Template {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let versions: Vec<_> =
-            VERSIONS.map(String::from).into_iter().chain(Framework::VARIANTS.iter().map(ToString::to_string)).collect();
+        let mut version_fields = VERSION_FIELDS.map(String::from).to_vec();
+        version_fields.extend(Framework::VARIANTS.iter().map(ToString::to_string));
+
         for field in FIELD.captures_iter(text) {
-            let name = field[1].to_lowercase();
-            if !versions.contains(&name) && (field.get(2).is_some() || !WORDS.contains(&name.as_str())) {
-                let (versions, words) = (listed(&versions, "and"), listed(WORDS, "and"));
+            let name = field["name"].to_lowercase();
+            let is_text_field = TEXT_FIELDS.contains(&name.as_str()) && field.name("precision").is_none();
+            if !version_fields.contains(&name) && !is_text_field {
                 return Err(format!(
-                    "{} is no field; there are {versions}, each also with .major or .minor, and {words}",
-                    &field[0]
+                    "{} is not a field; the fields are {}, each also with .major or .minor, and {}",
+                    &field[0],
+                    listed(&version_fields, "and"),
+                    listed(TEXT_FIELDS, "and"),
                 ));
             }
         }
-        match is_tag(&FIELD.replace_all(text, "x")) {
-            true => Ok(Self(text.into())),
-            false => Err("a tag has letters, digits, `.`, `-`, `_` and fields such as {cuda}, and at most 128".into()),
+        if !is_valid_tag(&FIELD.replace_all(text, "x")) {
+            return Err("a tag has at most 128 characters: letters, digits, `.`, `-`, `_` and fields \
+                        such as {cuda}"
+                .into());
         }
+        Ok(Self(text.into()))
     }
 }
 
-fn is_tag(text: &str) -> bool {
+fn is_valid_tag(text: &str) -> bool {
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-    (1..=LONGEST_TAG).contains(&text.len()) && text.chars().all(is_allowed) && !text.starts_with(['.', '-'])
+    (1..=MAX_TAG_LENGTH).contains(&text.len()) && text.chars().all(is_allowed) && !text.starts_with(['.', '-'])
 }
 
-/// One for each template, and without any the usual one.
+/// Returns the distinct tags that the templates give, or the default tag if there is no template.
+// RENAME: expand_tags
 pub fn tags(templates: &[Template], recipe: &Recipe, lock: &Lock) -> Result<Vec<String>> {
-    let mut tags: Vec<_> =
-        templates.iter().map(|template| (template.0.as_str(), fill(&template.0, recipe, lock))).collect();
-    tags.extend(templates.is_empty().then(|| (USUAL, usual(recipe, lock))));
+    if templates.is_empty() {
+        return Ok(vec![validate(DEFAULT_TEMPLATE, default_tag(recipe, lock))?]);
+    }
     let mut distinct = Vec::new();
-    for (template, tag) in tags {
-        if !is_tag(&tag) {
-            return Err(Error::input(
-                format!("`{template}` gives `{tag}` for this image, which is no tag"),
-                "give another with --tag",
-            ));
+    for template in templates {
+        let tag = validate(&template.0, expand(&template.0, recipe, lock))?;
+        if !distinct.contains(&tag) {
+            distinct.push(tag);
         }
-        distinct.extend((!distinct.contains(&tag)).then_some(tag));
     }
     Ok(distinct)
 }
 
-/// It ends with whatever else tells an entry from the rest of its matrix.
-fn usual(recipe: &Recipe, lock: &Lock) -> String {
-    let mut tag = fill(USUAL, recipe, lock);
+fn validate(template: &str, tag: String) -> Result<String> {
+    if !is_valid_tag(&tag) {
+        let message = format!("`{template}` gives `{tag}` for this image, which is not a valid tag");
+        return Err(Error::input(message, "give another template with --tag"));
+    }
+    Ok(tag)
+}
+
+/// Expands the default template, and appends whatever else distinguishes a matrix entry.
+fn default_tag(recipe: &Recipe, lock: &Lock) -> String {
+    let mut tag = expand(DEFAULT_TEMPLATE, recipe, lock);
     if recipe.arch != Arch::default() {
         tag += &format!("-{}", recipe.arch);
     }
-    let said = format!("cuda{tag}-{}-auto-latest", recipe.arch);
-    let is_said = |word: &&str| {
-        let goes_on = if word.ends_with(char::is_numeric) { |c| c == '.' } else { char::is_numeric };
-        said.split('-')
-            .filter_map(|part| part.strip_prefix(*word))
-            .any(|rest| rest.is_empty() || rest.starts_with(goes_on))
-    };
-    let words = recipe.entry.iter().flat_map(|entry| &entry.words).filter(|word| !word.starts_with("no-"));
-    words.flat_map(|word| word.split('-')).filter(|word| !is_said(word)).fold(tag, |tag, word| tag + "-" + word)
+
+    // These are the segments that the tag already states or implies.
+    let implied = format!("cuda{tag}-{}-auto-latest", recipe.arch);
+    let entry_words = recipe.entry.iter().flat_map(|entry| &entry.words).filter(|word| !word.starts_with("no-"));
+    for word in entry_words.flat_map(|word| word.split('-')) {
+        if !implied.split('-').any(|segment| implies(segment, word)) {
+            tag += &format!("-{word}");
+        }
+    }
+    tag
 }
 
-fn fill(template: &str, recipe: &Recipe, lock: &Lock) -> String {
+/// Returns whether `segment` is `word` or a more exact form of it, as `cuda12.9` is of `cuda12`
+/// and `torch2.9` is of `torch`.
+fn implies(segment: &str, word: &str) -> bool {
+    match segment.strip_prefix(word) {
+        None => false,
+        Some("") => true,
+        Some(rest) if word.ends_with(char::is_numeric) => rest.starts_with('.'),
+        Some(rest) => rest.starts_with(char::is_numeric),
+    }
+}
+
+fn expand(template: &str, recipe: &Recipe, lock: &Lock) -> String {
+    let values = field_values(recipe, lock);
+    let value_of = |field: &Captures| {
+        let value = values.get(&field["name"].to_lowercase()).map_or("", String::as_str);
+        let components = match field.name("precision").map(|precision| precision.as_str()) {
+            None => usize::MAX,
+            Some(".major") => 1,
+            Some(_) => 2,
+        };
+        value.split('.').take(components).collect::<Vec<_>>().join(".")
+    };
+
+    let mut segments = Vec::new();
+    for segment in template.split('-') {
+        if FIELD.captures_iter(segment).all(|field| !value_of(&field).is_empty()) {
+            segments.push(FIELD.replace_all(segment, &value_of));
+        }
+    }
+    segments.join("-")
+}
+
+fn field_values(recipe: &Recipe, lock: &Lock) -> BTreeMap<String, String> {
     let mut values = lock.versions();
-    values.extend(lock.stack.gcc.first().map(|gcc| ("gcc".into(), gcc.to_string())));
-    // The `+cu126` of a wheel's version has no place in a tag.
-    values.values_mut().for_each(|version| version.truncate(version.find('+').unwrap_or(version.len())));
-    let frameworks = recipe.frameworks.keys().filter_map(|it| Some(format!("{it}{}", values.get(&it.to_string())?)));
-    let words = [
-        ("frameworks", Vec::from_iter(frameworks).join("-")),
+    if let Some(gcc) = lock.stack.gcc.first() {
+        values.insert("gcc".into(), gcc.to_string());
+    }
+    // A tag cannot hold the `+cu126` of a wheel's version.
+    for version in values.values_mut() {
+        if let Some(plus) = version.find('+') {
+            version.truncate(plus);
+        }
+    }
+
+    let with_version = |framework: &Framework| Some(format!("{framework}{}", values.get(&framework.to_string())?));
+    let frameworks: Vec<_> = recipe.frameworks.keys().filter_map(with_version).collect();
+    let texts = [
+        ("frameworks", frameworks.join("-")),
         ("os", recipe.os.id().replace(' ', "")),
         ("arch", recipe.arch.to_string()),
         ("profile", recipe.cuda.profile.to_string()),
         ("entry", recipe.entry_name().unwrap_or_default().into()),
         ("date", lock.date.strftime("%Y%m%d").to_string()),
     ];
-    values.extend(words.map(|(name, word)| (name.to_owned(), word)));
-    let value = |field: &Captures| {
-        let whole = values.get(&field[1].to_lowercase()).map_or("", String::as_str);
-        let numbers = field.get(2).map_or(usize::MAX, |cut| if cut.as_str() == ".major" { 1 } else { 2 });
-        Vec::from_iter(whole.split('.').take(numbers)).join(".")
-    };
-    let parts = template.split('-').filter(|part| FIELD.captures_iter(part).all(|field| !value(&field).is_empty()));
-    Vec::from_iter(parts.map(|part| FIELD.replace_all(part, &value))).join("-")
+    values.extend(texts.map(|(name, text)| (name.to_owned(), text)));
+    values
 }
 
 #[cfg(test)]
@@ -153,7 +210,7 @@ mod tests {
 
     use super::*;
 
-    fn tagged(templates: &[&str], set: &[&str]) -> Result<Vec<String>> {
+    fn expand_for_fixture(templates: &[&str], set: &[&str]) -> Result<Vec<String>> {
         let path = Path::new("tests/fixtures/formats/lock-1/cudabox.yaml");
         let recipe = Recipe::load(path, &Vec::from_iter(set.iter().map(ToString::to_string))).unwrap();
         let templates: Vec<_> = templates.iter().map(|text| text.parse().unwrap()).collect();
@@ -162,14 +219,21 @@ mod tests {
 
     #[test]
     fn tags_say_what_is_inside() {
-        assert_eq!(tagged(&[], &["frameworks=", "cuda.profile=devel"]).unwrap(), ["12.9.1-cudnn9-devel-ubuntu24.04"]);
-        assert_eq!(tagged(&[], &["arch=arm64"]).unwrap(), ["12.9.1-cudnn9-torch2.9.1-compiler-ubuntu24.04-arm64"]);
+        assert_eq!(
+            expand_for_fixture(&[], &["frameworks=", "cuda.profile=devel"]).unwrap(),
+            ["12.9.1-cudnn9-devel-ubuntu24.04"]
+        );
+        assert_eq!(
+            expand_for_fixture(&[], &["arch=arm64"]).unwrap(),
+            ["12.9.1-cudnn9-torch2.9.1-compiler-ubuntu24.04-arm64"]
+        );
         let matrix = "matrix={os: [noble], cuda: [12], nccl: [null], python: [3.11], cudnn: [9.10]}";
-        let entry = tagged(&[], &["frameworks=", matrix]).unwrap();
+        let entry = expand_for_fixture(&[], &["frameworks=", matrix]).unwrap();
         assert_eq!(entry, ["12.9.1-cudnn9-compiler-ubuntu24.04-python3.11-cudnn9.10"]);
-        let own = tagged(&["cu{CUDA.minor}-jax{jax}-py{python.minor}-{date}", "latest", "latest-{entry}"], &[]);
-        assert_eq!(own.unwrap(), ["cu12.9-py3.11-20261225", "latest"]);
-        assert!(tagged(&["{jax}"], &[]).unwrap_err().finding.message.contains("which is no tag"));
+        let custom =
+            expand_for_fixture(&["cu{CUDA.minor}-jax{jax}-py{python.minor}-{date}", "latest", "latest-{entry}"], &[]);
+        assert_eq!(custom.unwrap(), ["cu12.9-py3.11-20261225", "latest"]);
+        assert!(expand_for_fixture(&["{jax}"], &[]).unwrap_err().finding.message.contains("which is not a valid tag"));
     }
 
     #[test]
@@ -189,7 +253,7 @@ mod tests {
 
         #[test]
         fn a_template_gives_a_tag_or_an_error(text in r"(\{(cuda|jax|os)(\.major)?\}|[a.é/{}-]){0,6}") {
-            if text.parse::<Template>().is_ok() && let Ok(tags) = tagged(&[&text], &[]) {
+            if text.parse::<Template>().is_ok() && let Ok(tags) = expand_for_fixture(&[&text], &[]) {
                 let reference = format!("a:{}", tags[0]);
                 prop_assert!(reference.parse::<ImageRef>().is_ok());
             }

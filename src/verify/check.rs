@@ -1,26 +1,30 @@
-//! The result of one check.
+//! Defines the result of one check, and helpers that read a probe's output.
 
 use serde::Serialize;
 
 use crate::model::{Cause, Finding, last_lines};
 
+/// The outcome of a check.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
+// RENAME: CheckStatus
 pub enum Status {
     Passed,
     Failed,
     NotTested,
 }
 
+/// The result of checking one component of an image.
 #[derive(Clone, Debug)]
 pub struct Check {
     pub name: String,
     pub status: Status,
     pub summary: String,
-    /// The CUDA libraries that were in the probe's memory.
+    /// The paths of the CUDA libraries that the probe loaded.
+    // RENAME: loaded_libraries
     pub loaded: Vec<String>,
-    /// Text for people that is worth showing whole.
+    /// Output that is shown to the user in full, such as the device query's listing.
     pub listing: Option<String>,
     pub finding: Option<Finding>,
 }
@@ -38,7 +42,7 @@ impl Check {
         Self::new(name, Status::NotTested, why.into())
     }
 
-    /// For a check that did all that can be done without a GPU.
+    /// Creates a `not-tested` result. `done` says what could be checked without a GPU.
     pub fn without_gpu(name: &str, done: &str) -> Self {
         Self::not_tested(name, format!("no GPU; {done}"))
     }
@@ -48,17 +52,17 @@ impl Check {
         Self { finding: Some(finding), ..Self::new(name, Status::Failed, what.into()) }
     }
 
-    /// For something that the image's recipe names and the image lacks.
-    pub fn broken_promise(name: &str, cause: Cause, what: &str) -> Self {
+    /// Creates a failure for a component that the recipe asks for and the image lacks.
+    pub fn missing_from_image(name: &str, cause: Cause, what: &str) -> Self {
         let fix = "look for a step or an `env` entry that removes or hides it, and build again";
         Self::failed(name, cause, &format!("the recipe promises {what}, but it is not found in the image"), fix)
     }
 
-    /// Takes the CUDA libraries from a probe's `loaded:` lines.
+    /// Records the CUDA libraries that are named in a probe's `loaded:` lines.
     pub fn with_libraries(mut self, output: &str) -> Self {
-        const NOTABLE: [&str; 6] = ["libcuda.", "libcudart", "libcublas.", "libcudnn.", "libnccl.", "libnvrtc."];
-        let notable = |path: &&str| NOTABLE.iter().any(|start| file_name(path).starts_with(start));
-        self.loaded = labelled(output, "loaded").filter(notable).map(String::from).collect();
+        const CUDA_LIBRARIES: [&str; 6] = ["libcuda.", "libcudart", "libcublas.", "libcudnn.", "libnccl.", "libnvrtc."];
+        let is_cuda_library = |path: &&str| CUDA_LIBRARIES.iter().any(|start| file_name(path).starts_with(start));
+        self.loaded = labelled_values(output, "loaded").filter(is_cuda_library).map(String::from).collect();
         self.loaded.sort();
         self.loaded.dedup();
         self
@@ -67,17 +71,18 @@ impl Check {
 
 impl Serialize for Check {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let detail = match self.loaded.is_empty() {
-            true => self.summary.clone(),
-            false => format!("{}; loaded {}", self.summary, self.loaded.join(", ")),
+        let detail = if self.loaded.is_empty() {
+            self.summary.clone()
+        } else {
+            format!("{}; loaded {}", self.summary, self.loaded.join(", "))
         };
         serde_json::json!({"name": self.name, "status": self.status, "detail": detail, "loaded": self.loaded})
             .serialize(serializer)
     }
 }
 
-/// The values of a probe's `label: value` lines.
-pub fn labelled<'a>(output: &'a str, label: &'a str) -> impl Iterator<Item = &'a str> {
+/// Returns the values of a probe's `label: value` lines.
+pub fn labelled_values<'a>(output: &'a str, label: &'a str) -> impl Iterator<Item = &'a str> {
     output.lines().filter_map(move |line| Some(line.strip_prefix(label)?.strip_prefix(": ")?.trim()))
 }
 

@@ -1,57 +1,74 @@
-//! From what a failed check printed to its cause.
+//! Works out why a check failed from its output, and merges failures that have the same cause.
 
-use super::check::{Check, labelled, last_line};
-use super::survey::Card;
+use super::check::{Check, labelled_values, last_line};
+use super::inventory::ContainerGpu;
 use crate::doctor;
 use crate::host::docker::{Ending, Ran};
 use crate::model::{Cause, Finding, last_lines, listed};
 
-fn cause_of(output: &str, cards: &[Card]) -> (Cause, &'static str) {
-    let cards: Vec<_> = cards.iter().filter_map(|card| card.sm).collect();
-    let cause = doctor::cause_in_image(output, &cards).unwrap_or(Cause::CheckFailed);
-    (cause, doctor::fix_in_image(cause))
-}
-
-/// The checks' findings, with those that failed for one cause told as one.
-pub fn findings(checks: &[Check]) -> Vec<Finding> {
+/// Returns the checks' findings, with one finding for all checks that share a cause and a fix.
+pub fn merged_findings(checks: &[Check]) -> Vec<Finding> {
     let mut groups: Vec<(&Finding, Vec<&Check>)> = Vec::new();
-    for (check, finding) in checks.iter().filter_map(|check| Some((check, check.finding.as_ref()?))) {
-        // Failures of no known cause may have nothing in common.
-        let is_known = finding.is_error() && finding.cause != Cause::CheckFailed;
-        let is_alike = |first: &Finding| first.is_error() && (first.cause, &first.fix) == (finding.cause, &finding.fix);
-        match groups.iter_mut().find(|(first, _)| is_known && is_alike(first)) {
-            Some((_, alike)) => alike.push(check),
+    for check in checks {
+        let Some(finding) = &check.finding else { continue };
+        match groups.iter_mut().find(|(first, _)| is_same_failure(first, finding)) {
+            Some((_, group)) => group.push(check),
             None => groups.push((finding, vec![check])),
         }
     }
-    let as_one = |(first, checks): (&Finding, Vec<&Check>)| match checks.as_slice() {
-        [_] => first.clone(),
-        _ => {
-            let names = listed(checks.iter().map(|check| format!("`{}`", check.name)), "and");
-            Finding { message: format!("the checks {names} failed: {}", checks[0].summary), ..first.clone() }
+
+    let mut findings = Vec::new();
+    for (first, group) in groups {
+        let mut finding = first.clone();
+        if group.len() > 1 {
+            let names = listed(group.iter().map(|check| format!("`{}`", check.name)), "and");
+            finding.message = format!("the checks {names} failed: {}", group[0].summary);
         }
-    };
-    groups.into_iter().map(as_one).collect()
+        findings.push(finding);
+    }
+    findings
 }
 
-pub fn failure(name: &str, ran: &Ran, cards: &[Card]) -> Check {
-    let told = |line: &&str| !["loaded: ", "kernels: "].iter().any(|label| line.starts_with(label));
-    let shown = ran.output.lines().filter(told).collect::<Vec<_>>().join("\n");
-    let stated = labelled(&shown, "error").last();
-    let complaint = stated.or_else(|| shown.lines().find(|line| line.to_lowercase().contains("error:")));
-    let what = match (ran.ending, last_line(complaint.unwrap_or(&shown))) {
+fn is_same_failure(a: &Finding, b: &Finding) -> bool {
+    // Failures with no known cause may have nothing in common.
+    let is_known = a.cause != Cause::CheckFailed;
+    is_known && a.is_error() && b.is_error() && a.cause == b.cause && a.fix == b.fix
+}
+
+/// Builds the failed check `name` from the output of its command.
+pub fn failure(name: &str, ran: &Ran, gpus: &[ContainerGpu]) -> Check {
+    let is_metadata = |line: &str| line.starts_with("loaded: ") || line.starts_with("kernels: ");
+    let output = ran.output.lines().filter(|line| !is_metadata(line)).collect::<Vec<_>>().join("\n");
+    let summary = summarize(ran.ending, &output);
+
+    let (cause, fix) = cause_and_fix(&ran.output, gpus);
+    let mut check = Check::failed(name, cause, &summary, fix).with_libraries(&ran.output);
+    if let Some(finding) = &mut check.finding {
+        finding.output = last_lines(&output);
+        // The summary's line is not shown a second time.
+        finding.output.retain(|line| !summary.ends_with(line.trim_start_matches("error: ").trim()));
+    }
+    check
+}
+
+/// Says in one line why a command failed.
+fn summarize(ending: Ending, output: &str) -> String {
+    let probe_error = labelled_values(output, "error").last();
+    let any_error = probe_error.or_else(|| output.lines().find(|line| line.to_lowercase().contains("error:")));
+    match (ending, last_line(any_error.unwrap_or(output))) {
         (Ending::TimedOut(limit), _) => format!("it did not finish in {} s", limit.as_secs()),
-        (Ending::Exited(status), Some(line)) if stated.is_some() || (status == 0 && complaint.is_some()) => line,
+        (Ending::Exited(_), Some(line)) if probe_error.is_some() => line,
+        (Ending::Exited(0), Some(line)) if any_error.is_some() => line,
         (Ending::Exited(0), _) => "it ended without the expected result".into(),
         (Ending::Exited(status), Some(line)) => format!("exit status {status}: {line}"),
         (Ending::Exited(status), None) => format!("exit status {status}"),
-    };
-    let (cause, fix) = cause_of(&ran.output, cards);
-    let mut check = Check::failed(name, cause, &what, fix).with_libraries(&ran.output);
-    let mut lines = last_lines(&shown);
-    lines.retain(|line| !what.ends_with(line.trim_start_matches("error: ").trim()));
-    check.finding.iter_mut().for_each(|finding| finding.output = lines.clone());
-    check
+    }
+}
+
+fn cause_and_fix(output: &str, gpus: &[ContainerGpu]) -> (Cause, &'static str) {
+    let capabilities: Vec<_> = gpus.iter().filter_map(|gpu| gpu.sm).collect();
+    let cause = doctor::cause_in_image(output, &capabilities).unwrap_or(Cause::CheckFailed);
+    (cause, doctor::fix_in_image(cause))
 }
 
 #[cfg(test)]
@@ -60,8 +77,8 @@ mod tests {
     use crate::model::facts::Sm;
 
     fn cause(output: &str, sm: u16) -> String {
-        let card = Card { name: String::new(), driver: String::new(), sm: Some(Sm(sm)), exclusive: false };
-        cause_of(output, &[card]).0.to_string()
+        let gpu = ContainerGpu { name: String::new(), driver: String::new(), sm: Some(Sm(sm)), is_exclusive: false };
+        cause_and_fix(output, &[gpu]).0.to_string()
     }
 
     #[test]
@@ -96,11 +113,12 @@ mod tests {
     }
 
     #[test]
-    fn one_cause_is_told_once() {
+    fn one_cause_is_reported_once() {
         let check = |name, output: &str| failure(name, &Ran { ending: Ending::Exited(1), output: output.into() }, &[]);
-        let (stub, odd) = ("error: CUDA error 34 from x", "error: wrong answer");
-        let told = findings(&[check("a", stub), check("b", odd), check("c", stub), check("d", odd)]);
-        let messages: Vec<_> = told.iter().map(|finding| finding.message.as_str()).collect();
+        let stub = "error: CUDA error 34 from x";
+        let odd = "error: wrong answer";
+        let findings = merged_findings(&[check("a", stub), check("b", odd), check("c", stub), check("d", odd)]);
+        let messages: Vec<_> = findings.iter().map(|finding| finding.message.as_str()).collect();
         let first = "the checks `a` and `c` failed: CUDA error 34 from x";
         assert_eq!(messages, [first, "the check `b` failed: wrong answer", "the check `d` failed: wrong answer"]);
     }
@@ -119,7 +137,7 @@ mod tests {
     }
 
     #[test]
-    fn a_framework_without_a_kernel_is_judged_by_those_that_it_has() {
+    fn a_framework_without_a_kernel_is_diagnosed_from_its_architecture_list() {
         let output = "kernels: sm_75 sm_80 sm_90\nerror: CUDA error: no kernel image is available for execution";
         assert_eq!(cause(output, 120), "gpu-too-new-for-framework");
         assert_eq!(cause(output, 70), "gpu-too-old-for-framework");

@@ -1,43 +1,47 @@
-//! The checks of Python frameworks, which `probes/frameworks.py` carries out.
+//! Checks the Python frameworks by running `probes/frameworks.py`.
 
 use std::time::Duration;
 
-use super::bench::{Bench, FOLDER};
-use super::check::{Check, Status, labelled};
+use super::check::{Check, Status, labelled_values};
+use super::runner::{ProbeRunner, WORK_DIR};
 use crate::doctor::fix_in_image;
 use crate::host::docker::Exec;
 use crate::model::facts::{Framework, ToolkitNeed};
 use crate::model::{Cause, Finding, Result};
 
-/// On a card that it has no cubin for, TensorFlow spends minutes compiling its PTX.
-const LIMIT: Duration = Duration::from_secs(900);
+/// TensorFlow spends minutes compiling its PTX on a GPU for which it has no cubin.
+const TIMEOUT: Duration = Duration::from_secs(900);
 
-pub async fn check(bench: &Bench<'_>, framework: Framework) -> Result<Check> {
+/// Checks one framework. Without a GPU, it computes on the CPU and is reported as `not-tested`.
+pub async fn check(runner: &ProbeRunner<'_>, framework: Framework) -> Result<Check> {
     let name = framework.to_string();
-    let Some(python) = bench.survey.python.as_ref().filter(|_| bench.survey.frameworks.contains(&framework)) else {
-        return Ok(Check::broken_promise(&name, Cause::FrameworkUnavailable, &name));
+    let python = match &runner.inventory.python {
+        Some(python) if runner.inventory.frameworks.contains(&framework) => python,
+        _ => return Ok(Check::missing_from_image(&name, Cause::FrameworkUnavailable, &name)),
     };
-    let device = if bench.has_gpu { "gpu" } else { "cpu" };
-    let mut exec = Exec::new([python, &format!("{FOLDER}/frameworks.py"), &name, device]).limit(LIMIT);
-    // The image's user may have no home to write in.
-    exec = exec.env("CUPY_CACHE_DIR", FOLDER).env("PYTHONUNBUFFERED", "1");
-    if framework.spec().needs.contains(&ToolkitNeed::DriverStub) && !bench.has_gpu {
-        // It is linked against the driver's library, for which the toolkit's stub can stand in.
-        let Some(stub) = &bench.survey.stub else {
+
+    let device = if runner.has_gpu { "gpu" } else { "cpu" };
+    let mut exec = Exec::new([python, &format!("{WORK_DIR}/frameworks.py"), &name, device]).limit(TIMEOUT);
+    // The image's user may have no writable home directory.
+    exec = exec.env("CUPY_CACHE_DIR", WORK_DIR).env("PYTHONUNBUFFERED", "1");
+    if framework.spec().needs.contains(&ToolkitNeed::DriverStub) && !runner.has_gpu {
+        // The framework links against the driver's library. The toolkit's stub is enough to
+        // import it.
+        let Some(stub) = &runner.inventory.driver_stub else {
             return Ok(Check::without_gpu(&name, "it cannot be imported without a driver or the toolkit's stub"));
         };
         exec = exec.env("LD_PRELOAD", stub).env("CUDABOX_STUB", stub);
     }
 
-    let (mut check, ran) = bench.probe(&name, exec).await?;
+    let (mut check, ran) = runner.probe(&name, exec).await?;
     if check.status == Status::Failed {
         return Ok(check);
     }
-    check.finding = labelled(&ran.output, "shadowed").next().map(|which| {
-        Finding::warning(Cause::LibraryShadowed, format!("{name} loads {which}"))
+    check.finding = labelled_values(&ran.output, "shadowed").next().map(|library| {
+        Finding::warning(Cause::LibraryShadowed, format!("{name} loads {library}"))
             .fix(fix_in_image(Cause::LibraryShadowed))
     });
-    if !bench.has_gpu {
+    if !runner.has_gpu {
         check = Check { loaded: check.loaded, finding: check.finding, ..Check::without_gpu(&name, &check.summary) };
     }
     Ok(check)

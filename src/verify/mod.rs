@@ -1,58 +1,71 @@
-//! Proves an image: finds out what it has of CUDA, and makes each part compute something.
+//! Verifies an image: finds its CUDA components, and makes each of them compute something.
 //!
-//! The checks are those of what is found in the image and of what its recipe promises. All run in one sandbox.
-//! A check passes only if it ran to its end; without a GPU it does what it can and is `not-tested`.
+//! A component is checked if it is found in the image or if the image's recipe asks for it. All
+//! checks run in one sandbox container. A check passes only if it ran to its end. Without a GPU, a
+//! check does what it can and is reported as `not-tested`.
 
-mod bench;
 mod check;
+mod copied_programs;
 mod diagnose;
+mod fatbin;
 mod frameworks;
+mod inventory;
 mod nvcc;
-mod own;
-mod programs;
-mod survey;
+mod recipe_checks;
+mod runner;
 mod tensorrt;
 mod toolkits;
 mod tools;
 
 use futures::future::try_join_all;
 
-pub use bench::SOURCES as PROBE_SOURCES;
 pub use check::{Check, Status};
-pub use own::strict as strict_check;
-pub use survey::Card;
+pub use inventory::ContainerGpu;
+pub use recipe_checks::strict_script;
+pub use runner::PROBE_SOURCES;
 
 use crate::host::Context;
 use crate::host::docker::{Gpus, ImageId, NoGpu, Via};
 use crate::model::facts::Distro;
 use crate::model::version::CudaVersion;
 use crate::model::{Cause, Finding, ImageRef, Result};
-use bench::Bench;
+use nvcc::ProbesOrReason;
+use runner::ProbeRunner;
 
+/// The results of verifying one image.
+// RENAME: VerificationReport
 pub struct Report {
     pub checks: Vec<Check>,
-    /// Empty when the container has no working nvidia-smi.
-    pub cards: Vec<Card>,
+    /// The GPUs that nvidia-smi lists. The list is empty if nvidia-smi does not work.
+    pub gpus: Vec<ContainerGpu>,
+    /// The reason why no GPU could be attached.
+    // RENAME: no_gpu_reason
     pub no_gpu: Option<NoGpu>,
-    /// Why a toolkit was not tried on the GPU although there is one.
+    /// The reason why a toolkit's probes could not be compiled, although a GPU is attached.
+    // RENAME: no_probes_reason
     pub no_probes: Option<String>,
 }
 
 impl Report {
+    /// Returns the checks' errors, warnings and notes. Failures with one cause are merged.
     pub fn findings(&self) -> Vec<Finding> {
-        diagnose::findings(&self.checks)
+        diagnose::merged_findings(&self.checks)
     }
 
     pub fn count(&self, status: Status) -> usize {
         self.checks.iter().filter(|check| check.status == status).count()
     }
 
+    /// Returns whether every check ran and passed.
     pub fn is_verified(&self) -> bool {
         self.count(Status::Passed) == self.checks.len()
     }
 }
 
-/// `compiler_image` gives an image with nvcc, and is called only for a toolkit that has none while there is a GPU.
+/// Runs every check that applies to `image`, on a GPU if one can be attached.
+///
+/// `compiler_image` must return an image that has nvcc. It is called only when a GPU is attached
+/// and a toolkit has no nvcc of its own.
 pub async fn verify(
     context: &Context,
     image: &ImageId,
@@ -61,47 +74,60 @@ pub async fn verify(
 ) -> Result<Report> {
     let engine = context.engine().await?;
     context.store.renew_claims(&image.to_string());
+
+    tracing::debug!(%image, "starting the verification container");
     let (sandbox, gpu) = match engine.attach(image, via, &Gpus::All).await? {
         Ok((sandbox, attachment)) => (sandbox, Ok(attachment.via)),
-        Err(none) => (engine.sandbox(image, None).await?, Err(none)),
+        Err(no_gpu) => (engine.sandbox(image, None).await?, Err(no_gpu)),
     };
-    let bench = Bench::set_up(sandbox, &context.terminal, gpu.is_ok()).await?;
+    let runner = ProbeRunner::new(sandbox, &context.terminal, gpu.is_ok()).await?;
     if let Ok(via) = gpu {
-        context.terminal.status("Attached", format!("{} through {via}", bench.survey.describe_gpus()));
+        context.terminal.status("Attached", format!("{} through {via}", runner.inventory.describe_gpus()));
     }
 
-    // Building draws its own progress, so it comes before the spinner.
-    let mut borrowed = Vec::new();
-    for toolkit in &bench.survey.toolkits {
-        borrowed.push(nvcc::borrow(&bench, toolkit, engine, &compiler_image).await?);
+    // Building the compiler image draws its own progress bars, so it comes before the spinner.
+    let mut precompiled = Vec::new();
+    for toolkit in &runner.inventory.toolkits {
+        precompiled.push(nvcc::precompile(&runner, toolkit, engine, &compiler_image).await?);
     }
-    let no_probes = borrowed.iter().flatten().find_map(|probes| probes.as_ref().err().cloned());
+    let no_probes = precompiled.iter().flatten().find_map(|probes| probes.as_ref().err().cloned());
+
     let _spinner = context.terminal.spinner("running the checks");
-    let toolkits = bench.survey.toolkits.iter().zip(borrowed);
-    let (toolkits, frameworks) = futures::try_join!(
-        try_join_all(toolkits.map(|(toolkit, borrowed)| toolkits::check(&bench, toolkit, borrowed))),
-        try_join_all(bench.frameworks().into_iter().map(|framework| frameworks::check(&bench, framework))),
+    let checks = run_checks(&runner, precompiled).await?;
+    Ok(Report { checks, gpus: runner.inventory.gpus, no_gpu: gpu.err(), no_probes })
+}
+
+/// Runs the checks. `precompiled` has one item for each toolkit of the inventory.
+async fn run_checks(runner: &ProbeRunner<'_>, precompiled: Vec<Option<ProbesOrReason>>) -> Result<Vec<Check>> {
+    let toolkits = runner.inventory.toolkits.iter().zip(precompiled);
+    let (toolkit_results, framework_checks) = futures::try_join!(
+        try_join_all(toolkits.map(|(toolkit, probes)| toolkits::check(runner, toolkit, probes))),
+        try_join_all(runner.frameworks().into_iter().map(|framework| frameworks::check(runner, framework))),
     )?;
-    let (probes, of_toolkits): (Vec<_>, Vec<_>) = toolkits.into_iter().unzip();
-    let mut checks: Vec<_> = toolkits::missing(&bench).chain(of_toolkits.into_iter().flatten()).collect();
-    checks.extend(frameworks);
+    let (probes, toolkit_checks): (Vec<_>, Vec<_>) = toolkit_results.into_iter().unzip();
+
+    let mut checks = toolkits::check_presence(runner);
+    checks.extend(toolkit_checks.into_iter().flatten());
+    checks.extend(framework_checks);
     if checks.is_empty() {
         let detail = "the image has no toolkit, CUDA library or framework";
         checks.push(Check::failed("cuda", Cause::CudaLibraryMissing, detail, "check that it is the right image"));
     }
 
-    checks.extend(tensorrt::check(&bench).await?);
-    checks.extend(programs::check(&bench).await?);
+    checks.extend(tensorrt::check(runner).await?);
+    checks.extend(copied_programs::check(runner).await?);
 
-    // A debugger or a profiler needs the GPU to itself, and so may the recipe's own checks.
-    for tool in bench.tools() {
-        checks.push(tools::check(&bench, tool, probes.first()).await?);
+    // These run one at a time. A debugger or a profiler needs the GPU to itself, and so may the
+    // recipe's own checks.
+    for tool in runner.tools() {
+        checks.push(tools::check(runner, tool, probes.first()).await?);
     }
-    for own in bench.recipe.iter().flat_map(|recipe| &recipe.checks) {
-        checks.push(own::check(&bench, own).await?);
+    for recipe_check in runner.recipe.iter().flat_map(|recipe| &recipe.checks) {
+        checks.push(recipe_checks::check(runner, recipe_check).await?);
     }
-    if let Some(why) = &bench.unreadable_recipe {
-        checks.push(Check::not_tested("recipe", format!("the image's recipe cannot be read, nor its checks: {why}")));
+    if let Some(error) = &runner.recipe_error {
+        let reason = format!("the image's recipe cannot be read, so its checks did not run: {error}");
+        checks.push(Check::not_tested("recipe", reason));
     }
-    Ok(Report { checks, cards: bench.survey.cards, no_gpu: gpu.err(), no_probes })
+    Ok(checks)
 }

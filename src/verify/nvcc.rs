@@ -1,180 +1,240 @@
-//! Compiles the probes: with the image's own nvcc, or with that of a sibling image.
+//! Compiles the probes, with the image's own nvcc or else in a separate compiler image.
 
 use std::collections::BTreeSet;
 
-use super::bench::{Bench, FOLDER};
+use futures::future::try_join_all;
+
 use super::check::{Check, file_name, last_line};
-use super::survey::Toolkit;
+use super::inventory::InstalledToolkit;
+use super::runner::{ProbeRunner, WORK_DIR};
 use crate::host::docker::{Engine, Entry, Exec, Ran};
 use crate::model::facts::{Distro, Sm};
 use crate::model::version::CudaVersion;
 use crate::model::{Cause, Error, ImageRef, Result, listed};
 use crate::recipe::Tool;
 
-/// The compiled probes in the sandbox, or why there are none.
-pub type Probes = Result<Programs, String>;
+/// The compiled probes, or the reason why they could not be compiled.
+pub type ProbesOrReason = Result<ProbeBinaries, String>;
 
-#[derive(Clone)]
-pub struct Programs {
+/// The paths in the sandbox of one toolkit's builds of `probes/probe.cu`.
+pub struct ProbeBinaries {
     pub plain: String,
-    /// Compiled with `-g -G`, if cuda-gdb will want it.
+    /// The build with `-g -G`, which is made only if cuda-gdb will be checked.
     pub debug: Option<String>,
 }
 
-impl Programs {
-    fn wanted(bench: &Bench, toolkit: &Toolkit) -> Self {
-        let plain = format!("{FOLDER}/{}", toolkit.name_of("probe"));
-        let debugged = toolkit.is_default && bench.has_gpu && bench.tools().contains(&Tool::CudaGdb);
-        Self { debug: debugged.then(|| format!("{plain}-debug")), plain }
+impl ProbeBinaries {
+    fn for_toolkit(runner: &ProbeRunner, toolkit: &InstalledToolkit) -> Self {
+        let plain = format!("{WORK_DIR}/{}", toolkit.check_name("probe"));
+        let needs_debug = toolkit.is_default && runner.has_gpu && runner.tools().contains(&Tool::CudaGdb);
+        Self { debug: needs_debug.then(|| format!("{plain}-debug")), plain }
     }
 
-    fn each(&self) -> impl Iterator<Item = (&String, &'static [&'static str])> {
-        [(&self.plain, &[][..])].into_iter().chain(self.debug.iter().map(|path| (path, &["-g", "-G"][..])))
+    /// Returns the path of each binary, with the extra nvcc flags that build it.
+    fn builds(&self) -> Vec<(&String, &'static [&'static str])> {
+        let mut builds: Vec<(_, &[&str])> = vec![(&self.plain, &[])];
+        if let Some(path) = &self.debug {
+            builds.push((path, &["-g", "-G"]));
+        }
+        builds
     }
 }
 
-/// Compiles in `workshop` for the GPUs of `bench`. Gives the run that failed, if one did.
-async fn compile(workshop: &Bench<'_>, nvcc: &str, programs: &Programs, bench: &Bench<'_>) -> Result<Option<Ran>> {
-    let mut code = Vec::new();
-    if bench.has_gpu && !names_architecture(&workshop.survey.nvcc_flags) {
-        let known = workshop.sandbox.run(Exec::new([nvcc, "--list-gpu-arch"])).await?.output;
-        let known = known.lines().filter_map(|line| line.trim().parse().ok()).collect();
-        code = code_for(&bench.survey.cards.iter().filter_map(|card| card.sm).collect(), &known);
+/// Compiles the probes in the sandbox of `compiler`, for the GPUs of `target`. Returns the nvcc
+/// run that failed, if one did.
+async fn compile(
+    compiler: &ProbeRunner<'_>,
+    nvcc: &str,
+    binaries: &ProbeBinaries,
+    target: &ProbeRunner<'_>,
+) -> Result<Option<Ran>> {
+    let mut arch_flags = Vec::new();
+    // If the image's own flags choose architectures, the probes use them, like any other program.
+    if target.has_gpu && !names_architecture(&compiler.inventory.nvcc_flags) {
+        let listing = compiler.sandbox.run(Exec::new([nvcc, "--list-gpu-arch"])).await?.output;
+        let supported = listing.lines().filter_map(|line| line.trim().parse().ok()).collect();
+        let gpus = target.inventory.gpus.iter().filter_map(|gpu| gpu.sm).collect();
+        arch_flags = gencode_flags(&gpus, &supported);
     }
-    let runs = programs.each().map(|(path, flags)| {
-        let exec = Exec::new([nvcc, &format!("{FOLDER}/probe.cu"), "-o", path, "-ldl"]);
-        workshop.run(exec.args(flags.iter().copied()).args(&code).env("TMPDIR", FOLDER))
+
+    tracing::debug!(nvcc, ?arch_flags, "compiling the probes");
+    let runs = binaries.builds().into_iter().map(|(path, flags)| {
+        let exec = Exec::new([nvcc, &format!("{WORK_DIR}/probe.cu"), "-o", path, "-ldl"]);
+        compiler.run(exec.args(flags.iter().copied()).args(&arch_flags).env("TMPDIR", WORK_DIR))
     });
-    Ok(futures::future::try_join_all(runs).await?.into_iter().find(|ran| !ran.succeeded()))
+    Ok(try_join_all(runs).await?.into_iter().find(|ran| !ran.succeeded()))
 }
 
-/// An image that chooses its architectures gets just those, as its user's programs would.
+/// Returns whether nvcc flags choose a GPU architecture.
 fn names_architecture(flags: &str) -> bool {
     let options = ["-arch", "--gpu-architecture", "-gencode", "--generate-code"];
     flags.split([' ', '=']).any(|word| options.contains(&word))
 }
 
-/// A cubin for each card, which any driver of the major runs. PTX only for a card newer than nvcc.
-fn code_for(cards: &BTreeSet<Sm>, known: &BTreeSet<Sm>) -> Vec<String> {
-    let flag = |Sm(sm): &Sm, form: &str| format!("-gencode=arch=compute_{sm},code={form}_{sm}");
-    if cards.is_empty() {
-        let majors = known.iter().filter(|sm| !known.iter().any(|other| other < sm && other.cubin_runs_on(**sm)));
-        return majors.map(|sm| flag(sm, "sm")).chain(known.last().map(|sm| flag(sm, "compute"))).collect();
+/// Returns the `-gencode` flags for `gpus`, given the architectures that nvcc supports.
+///
+/// Each GPU gets a cubin, which runs on any driver of the toolkit's major version. Only a GPU that
+/// is newer than nvcc gets PTX. If the GPUs are unknown, the flags cover every architecture.
+fn gencode_flags(gpus: &BTreeSet<Sm>, supported: &BTreeSet<Sm>) -> Vec<String> {
+    let cubin = |Sm(sm): &Sm| format!("-gencode=arch=compute_{sm},code=sm_{sm}");
+    let ptx = |Sm(sm): &Sm| format!("-gencode=arch=compute_{sm},code=compute_{sm}");
+    if gpus.is_empty() {
+        let is_covered = |sm: Sm| supported.range(..sm).any(|older| older.cubin_runs_on(sm));
+        let cubins = supported.iter().filter(|sm| !is_covered(**sm)).map(cubin);
+        return cubins.chain(supported.last().map(ptx)).collect();
     }
-    let flags = cards.iter().filter_map(|card| {
-        let nearest = known.range(..=card).next_back()?;
-        Some(flag(nearest, if nearest.cubin_runs_on(*card) { "sm" } else { "compute" }))
-    });
-    flags.collect::<BTreeSet<_>>().into_iter().collect()
+
+    let mut flags = BTreeSet::new();
+    for gpu in gpus {
+        if let Some(nearest) = supported.range(..=gpu).next_back() {
+            flags.insert(if nearest.cubin_runs_on(*gpu) { cubin(nearest) } else { ptx(nearest) });
+        }
+    }
+    flags.into_iter().collect()
 }
 
-/// The `nvcc` check, which needs no GPU.
-pub async fn check(bench: &Bench<'_>, toolkit: &Toolkit, nvcc: &str) -> Result<(Check, Probes)> {
-    let (name, programs) = (toolkit.name_of("nvcc"), Programs::wanted(bench, toolkit));
-    let (failed, linked) = futures::try_join!(compile(bench, nvcc, &programs, bench), link(bench, toolkit, nvcc))?;
-    if let Some(ran) = failed {
-        return Ok((bench.failure(&name, &ran), Err(format!("`{name}` could not compile the probe"))));
+/// Runs the `nvcc` check, which needs no GPU. Also returns the probes that it compiled.
+pub async fn check(
+    runner: &ProbeRunner<'_>,
+    toolkit: &InstalledToolkit,
+    nvcc: &str,
+) -> Result<(Check, ProbesOrReason)> {
+    let name = toolkit.check_name("nvcc");
+    let binaries = ProbeBinaries::for_toolkit(runner, toolkit);
+    let (failed_run, linked) =
+        futures::try_join!(compile(runner, nvcc, &binaries, runner), link(runner, toolkit, nvcc))?;
+    if let Some(ran) = failed_run {
+        return Ok((runner.failure(&name, &ran), Err(format!("`{name}` could not compile the probe"))));
     }
+
+    let must_be_on_path = runner.recipe.is_some() && toolkit.is_default;
     let check = match linked {
-        Err(check) => check,
-        Ok(_) if bench.recipe.is_some() && toolkit.is_default && !bench.survey.nvcc_on_path => {
+        Err(failure) => failure,
+        Ok(_) if must_be_on_path && !runner.inventory.nvcc_on_path => {
             let fix = "keep `$PATH` in the recipe's `env.PATH`";
             Check::failed(&name, Cause::NvccNotOnPath, &format!("{nvcc} is not on PATH"), fix)
         }
         Ok(libraries) => {
             let release = toolkit.version.as_ref().map(|version| format!(" {version}")).unwrap_or_default();
-            let against = listed(["the runtime"].into_iter().chain(libraries), "and");
-            Check::passed(&name, format!("nvcc{release} compiled a kernel and linked against {against}"))
+            let libraries = listed(["the runtime"].into_iter().chain(libraries), "and");
+            Check::passed(&name, format!("nvcc{release} compiled a kernel and linked against {libraries}"))
         }
     };
-    Ok((check, Ok(programs)))
+    Ok((check, Ok(binaries)))
 }
 
-/// Links against the libraries whose headers are there, and names them.
-async fn link(bench: &Bench<'_>, toolkit: &Toolkit, nvcc: &str) -> Result<Result<Vec<&'static str>, Check>> {
-    let (name, recipe) = (toolkit.name_of("nvcc"), bench.recipe.as_ref());
-    let libraries = [
-        ("cuBLAS", "cublas_v2.h", recipe.is_some_and(|recipe| recipe.cuda.profile.has_libraries())),
-        ("cuDNN", "cudnn.h", recipe.is_some_and(|recipe| recipe.cudnn.is_some())),
-        ("NCCL", "nccl.h", recipe.is_some_and(|recipe| recipe.nccl.is_some())),
-    ];
-    // The image's cuDNN and NCCL are built for its default toolkit.
-    let libraries = &libraries[..if toolkit.is_default { 3 } else { 1 }];
-    let switches = libraries.iter().map(|(library, ..)| format!("-DWITH_{}", library.to_uppercase()));
-    let base = Exec::new([nvcc, &format!("{FOLDER}/link.cpp")]).args(switches).env("TMPDIR", FOLDER);
+/// Links `probes/link.cpp` against each library whose header nvcc finds. Returns the names of
+/// those libraries, or the failed check.
+async fn link(
+    runner: &ProbeRunner<'_>,
+    toolkit: &InstalledToolkit,
+    nvcc: &str,
+) -> Result<Result<Vec<&'static str>, Check>> {
+    let name = toolkit.check_name("nvcc");
+    let recipe = runner.recipe.as_ref();
 
-    let includes = bench.sandbox.run(base.clone().args(["-M"])).await?;
+    // Each row has a library, its header, and whether the recipe requires it.
+    let mut libraries =
+        vec![("cuBLAS", "cublas_v2.h", recipe.is_some_and(|recipe| recipe.cuda.profile.has_libraries()))];
+    if toolkit.is_default {
+        // The image's cuDNN and NCCL are built for its default toolkit.
+        libraries.push(("cuDNN", "cudnn.h", recipe.is_some_and(|recipe| recipe.cudnn.is_some())));
+        libraries.push(("NCCL", "nccl.h", recipe.is_some_and(|recipe| recipe.nccl.is_some())));
+    }
+    let defines = libraries.iter().map(|(library, ..)| format!("-DWITH_{}", library.to_uppercase()));
+    let command = Exec::new([nvcc, &format!("{WORK_DIR}/link.cpp")]).args(defines).env("TMPDIR", WORK_DIR);
+
+    let includes = runner.sandbox.run(command.clone().args(["-M"])).await?;
     if !includes.succeeded() {
-        return Ok(Err(bench.failure(&name, &includes)));
+        return Ok(Err(runner.failure(&name, &includes)));
     }
     let mut found = Vec::new();
-    for (library, header, promised) in libraries {
-        if includes.output.split_whitespace().any(|path| file_name(path) == *header) {
-            found.push(*library);
-        } else if *promised {
-            let cause = if *library == "cuDNN" { Cause::CudnnMissing } else { Cause::CudaLibraryMissing };
-            return Ok(Err(Check::broken_promise(&name, cause, header)));
+    for (library, header, is_required) in libraries {
+        if includes.output.split_whitespace().any(|path| file_name(path) == header) {
+            found.push(library);
+        } else if is_required {
+            let cause = if library == "cuDNN" { Cause::CudnnMissing } else { Cause::CudaLibraryMissing };
+            return Ok(Err(Check::missing_from_image(&name, cause, header)));
         }
     }
+
+    let output = format!("{WORK_DIR}/{}", toolkit.check_name("linked"));
     let flags = found.iter().map(|library| format!("-l{}", library.to_lowercase()));
-    let ran = bench.run(base.args(["-o", &format!("{FOLDER}/{}", toolkit.name_of("linked"))]).args(flags)).await?;
-    Ok(if ran.succeeded() { Ok(found) } else { Err(bench.failure(&name, &ran)) })
+    let ran = runner.run(command.args(["-o", &output]).args(flags)).await?;
+    Ok(if ran.succeeded() { Ok(found) } else { Err(runner.failure(&name, &ran)) })
 }
 
-/// Probes from a sibling image, for a toolkit that has no nvcc while there is a GPU to run them on.
-pub async fn borrow(
-    bench: &Bench<'_>,
-    toolkit: &Toolkit,
+/// Compiles a toolkit's probes in a separate image, and copies them into the sandbox.
+///
+/// Returns `None` if that is not needed, because the toolkit has nvcc or no GPU is attached.
+pub async fn precompile(
+    runner: &ProbeRunner<'_>,
+    toolkit: &InstalledToolkit,
     engine: &Engine,
     compiler_image: &impl AsyncFn(&'static Distro, &CudaVersion) -> Result<ImageRef>,
-) -> Result<Option<Probes>> {
-    if toolkit.nvcc.is_some() || !bench.has_gpu {
+) -> Result<Option<ProbesOrReason>> {
+    if toolkit.nvcc.is_some() || !runner.has_gpu {
         return Ok(None);
     }
-    let programs = Programs::wanted(bench, toolkit);
-    let compiled = async {
-        let cannot = |why: &str| Error::refused(Cause::NotTested, why, "");
-        let os = bench.survey.os.ok_or_else(|| cannot("the image's system is not one that cudabox builds on"))?;
-        let cuda = toolkit.version.as_ref().ok_or_else(|| cannot("the image's CUDA release is unknown"))?;
-        let reference = compiler_image(os, cuda).await?;
-        let image = engine.image(&reference).await?.ok_or_else(|| cannot("the compiler's image is gone"))?;
-        let workshop = Bench::set_up(engine.sandbox(&image.id, None).await?, bench.terminal, false).await?;
-        let nvcc = workshop.survey.toolkits.iter().find_map(|toolkit| toolkit.nvcc.as_ref());
-        let nvcc = nvcc.ok_or_else(|| cannot("the compiler's image has no nvcc either"))?;
-        if let Some(ran) = compile(&workshop, nvcc, &programs, bench).await? {
-            return Err(cannot(&last_line(&ran.output).unwrap_or_else(|| "nvcc failed".into())));
-        }
-        let mut files = Vec::new();
-        for (path, _) in programs.each() {
-            files
-                .push((path, workshop.sandbox.container.get(path).await?.ok_or_else(|| cannot("nvcc wrote nothing"))?));
-        }
-        Ok(files)
-    };
-    match compiled.await {
+    let binaries = ProbeBinaries::for_toolkit(runner, toolkit);
+    match compile_in_other_image(runner, toolkit, &binaries, engine, compiler_image).await {
         Ok(files) => {
             let entries: Vec<_> = files.iter().map(|(path, bytes)| Entry::Program(path, bytes)).collect();
-            bench.sandbox.container.put(&entries).await?;
-            Ok(Some(Ok(programs.clone())))
+            runner.sandbox.container.put(&entries).await?;
+            Ok(Some(Ok(binaries)))
         }
         Err(error) => {
-            let why = Vec::from_iter([&error.finding.message].into_iter().chain(error.finding.output.last()).cloned());
-            Ok(Some(Err(format!("there is no nvcc to compile the probe ({})", why.join(": ")))))
+            let mut reason = error.finding.message.clone();
+            if let Some(line) = error.finding.output.last() {
+                reason += &format!(": {line}");
+            }
+            Ok(Some(Err(format!("there is no nvcc to compile the probe ({reason})"))))
         }
     }
+}
+
+/// Returns the path and the contents of each compiled binary.
+async fn compile_in_other_image(
+    runner: &ProbeRunner<'_>,
+    toolkit: &InstalledToolkit,
+    binaries: &ProbeBinaries,
+    engine: &Engine,
+    compiler_image: &impl AsyncFn(&'static Distro, &CudaVersion) -> Result<ImageRef>,
+) -> Result<Vec<(String, Vec<u8>)>> {
+    let error = |reason: &str| Error::refused(Cause::NotTested, reason, "");
+    let os = runner.inventory.os.ok_or_else(|| error("the image's system is not one that cudabox builds on"))?;
+    let cuda = toolkit.version.as_ref().ok_or_else(|| error("the image's CUDA release is unknown"))?;
+
+    let reference = compiler_image(os, cuda).await?;
+    tracing::debug!(image = %reference, "starting a container to compile the probes");
+    let image = engine.image(&reference).await?.ok_or_else(|| error("the compiler image no longer exists"))?;
+    let compiler = ProbeRunner::new(engine.sandbox(&image.id, None).await?, runner.terminal, false).await?;
+
+    let nvcc = compiler.inventory.toolkits.iter().find_map(|toolkit| toolkit.nvcc.as_ref());
+    let nvcc = nvcc.ok_or_else(|| error("the compiler image has no nvcc either"))?;
+    if let Some(ran) = compile(&compiler, nvcc, binaries, runner).await? {
+        return Err(error(&last_line(&ran.output).unwrap_or_else(|| "nvcc failed".into())));
+    }
+
+    let mut files = Vec::new();
+    for (path, _) in binaries.builds() {
+        let bytes = compiler.sandbox.container.get(path).await?;
+        files.push((path.clone(), bytes.ok_or_else(|| error("nvcc wrote no output file"))?));
+    }
+    Ok(files)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn code(cards: &[u16], known: &[u16]) -> String {
+    fn code(gpus: &[u16], known: &[u16]) -> String {
         let set = |numbers: &[u16]| numbers.iter().copied().map(Sm).collect();
-        code_for(&set(cards), &set(known)).join(" ").replace("-gencode=arch=", "")
+        gencode_flags(&set(gpus), &set(known)).join(" ").replace("-gencode=arch=", "")
     }
 
     #[test]
-    fn a_card_gets_a_cubin_unless_nvcc_predates_it() {
+    fn a_gpu_gets_a_cubin_unless_nvcc_predates_it() {
         let known = [75, 80, 86, 90];
         assert_eq!(code(&[90], &known), "compute_90,code=sm_90");
         assert_eq!(code(&[86, 89], &known), "compute_86,code=sm_86");

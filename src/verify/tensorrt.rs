@@ -1,39 +1,66 @@
-//! TensorRT builds an engine from a small model, and runs it.
+//! Checks TensorRT by building an engine from a small ONNX model and running it.
 
-use super::bench::{Bench, FOLDER};
 use super::check::Check;
+use super::runner::{ProbeRunner, WORK_DIR};
 use crate::host::docker::{Entry, Exec};
+use crate::model::shell::shell;
 use crate::model::{Cause, Result};
 
 const NAME: &str = "tensorrt";
 
-pub async fn check(bench: &Bench<'_>) -> Result<Option<Check>> {
-    if bench.recipe.as_ref().is_none_or(|recipe| recipe.tensorrt.is_none()) {
+/// Runs the `tensorrt` check, or returns `None` if the recipe does not ask for TensorRT.
+pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
+    if runner.recipe.as_ref().is_none_or(|recipe| recipe.tensorrt.is_none()) {
         return Ok(None);
     }
-    if !bench.run(Exec::script(r#"test -x "$(command -v trtexec)""#, &[])).await?.succeeded() {
-        return Ok(Some(Check::broken_promise(NAME, Cause::ToolUnavailable, "trtexec")));
+    let has_trtexec = shell!("commands.sh", has_trtexec).text();
+    if !runner.run(Exec::script(&has_trtexec, &[])).await?.succeeded() {
+        return Ok(Some(Check::missing_from_image(NAME, Cause::ToolUnavailable, "trtexec")));
     }
-    if !bench.has_gpu {
-        return Ok(Some(Check::without_gpu(NAME, "trtexec is there")));
+    if !runner.has_gpu {
+        return Ok(Some(Check::without_gpu(NAME, "trtexec is installed")));
     }
-    let path = format!("{FOLDER}/product.onnx");
-    bench.sandbox.container.put(&[Entry::File(&path, &model())]).await?;
-    let ran = bench.run(Exec::new(["trtexec", &format!("--onnx={path}"), "--duration=0"])).await?;
-    Ok(Some(match ran.succeeded() && ran.output.contains("&&&& PASSED") {
-        true => Check::passed(NAME, "trtexec built an engine that multiplies, and ran it"),
-        false => bench.failure(NAME, &ran),
-    }))
+
+    let path = format!("{WORK_DIR}/product.onnx");
+    runner.sandbox.container.put(&[Entry::File(&path, &matmul_model())]).await?;
+    let ran = runner.run(Exec::new(["trtexec", &format!("--onnx={path}"), "--duration=0"])).await?;
+    if !ran.succeeded() || !ran.output.contains("&&&& PASSED") {
+        return Ok(Some(runner.failure(NAME, &ran)));
+    }
+    Ok(Some(Check::passed(NAME, "trtexec built an engine that multiplies, and ran it")))
 }
 
-/// The protobuf of an ONNX model in which `c` is the product of `a` and `b`, all 32 by 32 floats.
-fn model() -> Vec<u8> {
-    let field =
-        |number: u8, parts: &[&[u8]]| [&[number << 3 | 2, parts.concat().len() as u8], &parts.concat()[..]].concat();
-    let side = field(1, &[&[8, 32]]);
-    let kind = field(2, &[&field(1, &[&[8, 1], &field(2, &[&side, &side])])]);
-    let end = |number, name: &[u8]| field(number, &[&field(1, &[name]), &kind]);
-    let node = field(1, &[&field(1, &[b"a"]), &field(1, &[b"b"]), &field(2, &[b"c"]), &field(4, &[b"MatMul"])]);
-    let graph = field(7, &[&node, &field(2, &[b"probe"]), &end(11, b"a"), &end(11, b"b"), &end(12, b"c")]);
-    [&[8, 7], &graph[..], &field(8, &[&[16, 13]])].concat()
+/// Encodes an ONNX model that computes `c = a @ b` on 32 by 32 floats.
+///
+/// The field numbers are those of `onnx.proto`.
+fn matmul_model() -> Vec<u8> {
+    const FLOAT: u8 = 1;
+
+    let dimension = bytes_field(1, &[&integer_field(1, 32)]);
+    let shape = bytes_field(2, &[&dimension, &dimension]);
+    let tensor_type = bytes_field(2, &[&bytes_field(1, &[&integer_field(1, FLOAT), &shape])]);
+    let input = |name: &[u8]| bytes_field(11, &[&bytes_field(1, &[name]), &tensor_type]);
+    let output = bytes_field(12, &[&bytes_field(1, &[b"c"]), &tensor_type]);
+
+    let node_inputs = [bytes_field(1, &[b"a"]), bytes_field(1, &[b"b"])].concat();
+    let node_output = bytes_field(2, &[b"c"]);
+    let operator = bytes_field(4, &[b"MatMul"]);
+    let node = bytes_field(1, &[&node_inputs, &node_output, &operator]);
+
+    let graph_name = bytes_field(2, &[b"probe"]);
+    let graph = bytes_field(7, &[&node, &graph_name, &input(b"a"), &input(b"b"), &output]);
+    let ir_version = integer_field(1, 7);
+    let opset = bytes_field(8, &[&integer_field(2, 13)]);
+    [ir_version, graph, opset].concat()
+}
+
+/// Encodes a protobuf integer field whose value is below 128.
+fn integer_field(number: u8, value: u8) -> Vec<u8> {
+    vec![number << 3, value]
+}
+
+/// Encodes a protobuf string or message field that is shorter than 128 bytes.
+fn bytes_field(number: u8, parts: &[&[u8]]) -> Vec<u8> {
+    let payload = parts.concat();
+    [vec![number << 3 | 2, payload.len() as u8], payload].concat()
 }

@@ -1,23 +1,21 @@
-//! The checks of one toolkit and of the libraries that go with it.
+//! Checks one CUDA toolkit and the libraries that belong to it.
 
 use futures::future::try_join_all;
 
-use super::bench::Bench;
-use super::check::{Check, Status, file_name, labelled};
-use super::nvcc::{self, Probes};
-use super::survey::{Library, Toolkit};
+use super::check::{Check, Status, file_name, labelled_values};
+use super::inventory::{InstalledToolkit, SharedLibrary};
+use super::nvcc::{self, ProbesOrReason};
+use super::runner::ProbeRunner;
 use crate::host::docker::Exec;
 use crate::model::facts::ToolkitRelease;
+use crate::model::shell::shell;
 use crate::model::{Cause, Result};
 use crate::recipe::Recipe;
 
-/// Asks the loader for a library and prints what it mapped, as a probe would. It needs no compiler and no GPU.
-const LOAD: &str =
-    r#"while read -r line; do case $line in */*.so*) echo "loaded: /${line#*/}"; esac; done </proc/self/maps"#;
-
+/// A subcommand of `probes/probe.cu`.
 #[derive(Clone, Copy, PartialEq, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
-enum Probe {
+enum ToolkitProbe {
     Hello,
     DeviceQuery,
     Cublas,
@@ -25,8 +23,8 @@ enum Probe {
     Nccl,
 }
 
-impl Probe {
-    /// The shared library that it opens.
+impl ToolkitProbe {
+    /// Returns the stem of the shared library that the probe opens.
     fn library(self) -> Option<&'static str> {
         match self {
             Self::Hello => Some("cudart"),
@@ -37,11 +35,12 @@ impl Probe {
         }
     }
 
-    fn library_is_promised(self, recipe: &Recipe) -> bool {
+    /// Returns whether the recipe asks for the probe's library.
+    fn is_library_required(self, recipe: &Recipe) -> bool {
         match self {
-            Self::Hello => !is_in_wheels(recipe),
+            Self::Hello => !may_have_cuda_only_in_wheels(recipe),
             Self::DeviceQuery => false,
-            // NVIDIA's `base` images have the runtime alone.
+            // NVIDIA's `base` images have only the runtime library.
             Self::Cublas => recipe.cuda.profile.has_libraries() && !recipe.has_cuda_from_base(),
             Self::Cudnn => recipe.cudnn.is_some(),
             Self::Nccl => recipe.nccl.is_some(),
@@ -49,110 +48,141 @@ impl Probe {
     }
 }
 
-/// Whether the base's CUDA may be only the one in its frameworks' wheels, as in PyTorch's runtime images.
-fn is_in_wheels(recipe: &Recipe) -> bool {
+/// Returns whether the base image may have CUDA only inside its frameworks' wheels, as PyTorch's
+/// runtime images do.
+fn may_have_cuda_only_in_wheels(recipe: &Recipe) -> bool {
     recipe.has_cuda_from_base() && !recipe.cuda.profile.has_nvcc()
 }
 
-/// A failed check for each toolkit that the recipe promises and the image lacks.
-pub fn missing<'a>(bench: &'a Bench) -> impl Iterator<Item = Check> + 'a {
-    let promised = bench
-        .recipe
-        .iter()
-        .filter(|recipe| !is_in_wheels(recipe))
-        .flat_map(|recipe| recipe.cuda.toolkits.iter().enumerate());
-    promised.filter_map(|(position, wanted)| {
+/// Returns a failed check for each toolkit that the recipe asks for and the image lacks.
+pub fn check_presence(runner: &ProbeRunner) -> Vec<Check> {
+    let Some(recipe) = &runner.recipe else { return Vec::new() };
+    if may_have_cuda_only_in_wheels(recipe) {
+        return Vec::new();
+    }
+
+    let mut failures = Vec::new();
+    for (position, wanted) in recipe.cuda.toolkits.iter().enumerate() {
         let series = wanted.version.version().map(|version| version.series());
-        let is_it = |toolkit: &Toolkit| {
+        let is_match = |toolkit: &InstalledToolkit| {
             series.as_ref().is_none_or(|series| toolkit.version.as_ref().is_some_and(|found| series.covers(found)))
         };
-        let name = if position == 0 { "cuda".into() } else { format!("cuda-{}", wanted.version) };
-        let lacking = !bench.survey.toolkits.iter().any(is_it);
-        lacking.then(|| Check::broken_promise(&name, Cause::CudaLibraryMissing, &format!("CUDA {}", wanted.version)))
-    })
+        if !runner.inventory.toolkits.iter().any(is_match) {
+            let name = if position == 0 { "cuda".into() } else { format!("cuda-{}", wanted.version) };
+            let what = format!("CUDA {}", wanted.version);
+            failures.push(Check::missing_from_image(&name, Cause::CudaLibraryMissing, &what));
+        }
+    }
+    failures
 }
 
-/// Also gives the probes, for the checks of tools.
-pub async fn check(bench: &Bench<'_>, toolkit: &Toolkit, borrowed: Option<Probes>) -> Result<(Probes, Vec<Check>)> {
+/// Checks one toolkit. Also returns its compiled probes, which the tools' checks reuse.
+pub async fn check(
+    runner: &ProbeRunner<'_>,
+    toolkit: &InstalledToolkit,
+    precompiled: Option<ProbesOrReason>,
+) -> Result<(ProbesOrReason, Vec<Check>)> {
     let mut checks = Vec::new();
     let probes = match &toolkit.nvcc {
         Some(nvcc) => {
-            let (check, probes) = nvcc::check(bench, toolkit, nvcc).await?;
+            let (check, probes) = nvcc::check(runner, toolkit, nvcc).await?;
             checks.push(check);
             probes
         }
         None => {
-            if bench.recipe.as_ref().is_some_and(|recipe| recipe.cuda.profile.has_nvcc()) {
-                checks.push(Check::broken_promise(&toolkit.name_of("nvcc"), Cause::ToolUnavailable, "nvcc"));
+            if runner.recipe.as_ref().is_some_and(|recipe| recipe.cuda.profile.has_nvcc()) {
+                checks.push(Check::missing_from_image(&toolkit.check_name("nvcc"), Cause::ToolUnavailable, "nvcc"));
             }
-            borrowed.unwrap_or_else(|| Err("the image has no nvcc".into()))
+            precompiled.unwrap_or_else(|| Err("the image has no nvcc".into()))
         }
     };
-    let wanted = match toolkit.is_default {
-        true => &[Probe::Hello, Probe::DeviceQuery, Probe::Cublas, Probe::Cudnn, Probe::Nccl][..],
-        false => &[Probe::Hello, Probe::Cublas],
+
+    let wanted = if toolkit.is_default {
+        &[ToolkitProbe::Hello, ToolkitProbe::DeviceQuery, ToolkitProbe::Cublas, ToolkitProbe::Cudnn, ToolkitProbe::Nccl]
+            [..]
+    } else {
+        &[ToolkitProbe::Hello, ToolkitProbe::Cublas]
     };
-    let results = try_join_all(wanted.iter().map(|probe| run(bench, toolkit, *probe, &probes))).await?;
+    let results = try_join_all(wanted.iter().map(|probe| run_probe(runner, toolkit, *probe, &probes))).await?;
     checks.extend(results.into_iter().flatten());
-    // Tools would only fail with it, and less clearly.
+
+    // If `hello` failed, every tool would fail on it too, with a less clear message.
     let hello_failed = checks.iter().any(|check| check.name == "hello" && check.status == Status::Failed);
     Ok((if hello_failed { Err("`hello` failed".into()) } else { probes }, checks))
 }
 
-/// Nothing, for a library that is neither found nor promised.
-async fn run(bench: &Bench<'_>, toolkit: &Toolkit, probe: Probe, probes: &Probes) -> Result<Option<Check>> {
-    let name = toolkit.name_of(&probe.to_string());
-    let mut library = probe.library().and_then(|stem| bench.survey.library(stem, toolkit));
-    if bench.recipe.as_ref().is_some_and(|recipe| probe.library_is_promised(recipe)) {
+/// Runs one probe, or returns `None` if its library is neither installed nor required.
+async fn run_probe(
+    runner: &ProbeRunner<'_>,
+    toolkit: &InstalledToolkit,
+    probe: ToolkitProbe,
+    probes: &ProbesOrReason,
+) -> Result<Option<Check>> {
+    let name = toolkit.check_name(&probe.to_string());
+    let mut library = probe.library().and_then(|stem| runner.inventory.library(stem, toolkit));
+    if runner.recipe.as_ref().is_some_and(|recipe| probe.is_library_required(recipe)) {
         let Some(library) = &mut library else {
-            let cause = if probe == Probe::Cudnn { Cause::CudnnMissing } else { Cause::CudaLibraryMissing };
-            return Ok(Some(Check::broken_promise(
-                &name,
-                cause,
-                &format!("lib{}", probe.library().unwrap_or_default()),
-            )));
+            let cause = if probe == ToolkitProbe::Cudnn { Cause::CudnnMissing } else { Cause::CudaLibraryMissing };
+            let what = format!("lib{}", probe.library().unwrap_or_default());
+            return Ok(Some(Check::missing_from_image(&name, cause, &what)));
         };
-        // The promise is that programs find it unaided.
-        library.folder.take_if(|_| toolkit.is_default);
+        if toolkit.is_default {
+            // Programs must find a required library without extending `LD_LIBRARY_PATH`.
+            library.folder = None;
+        }
     }
-    if library.is_none() && ![Probe::Hello, Probe::DeviceQuery].contains(&probe) {
+    if library.is_none() && !matches!(probe, ToolkitProbe::Hello | ToolkitProbe::DeviceQuery) {
         return Ok(None);
     }
+
+    if !runner.has_gpu {
+        return check_loading(runner, &name, library.as_ref(), "no GPU").await.map(Some);
+    }
     let program = match probes {
-        Ok(programs) if bench.has_gpu => &programs.plain,
-        _ => {
-            let why = probes.as_ref().err().filter(|_| bench.has_gpu).map_or("no GPU", String::as_str);
-            return load(bench, &name, library.as_ref(), why).await.map(Some);
-        }
+        Ok(binaries) => &binaries.plain,
+        Err(reason) => return check_loading(runner, &name, library.as_ref(), reason).await.map(Some),
     };
 
     let exec = Exec::new([program, &probe.to_string()]).args(library.iter().map(|library| &library.name));
     let folder = library.as_ref().and_then(|library| library.folder.as_deref());
-    let (mut check, ran) = bench.probe(&name, bench.preferring(folder, exec)).await?;
-    if probe == Probe::DeviceQuery && check.status == Status::Passed {
+    let (mut check, ran) = runner.probe(&name, runner.with_library_dir(folder, exec)).await?;
+    if probe == ToolkitProbe::DeviceQuery && check.status == Status::Passed {
         check.listing = ran.output.split_once("\nresult: ").map(|(listing, _)| listing.into());
     }
-    Ok(Some(dropped_card(bench, toolkit, &check).unwrap_or(check)))
+    Ok(Some(explain_unsupported_gpu(runner, toolkit, &check).unwrap_or(check)))
 }
 
-/// The same failure, better explained, if the toolkit no longer builds for one of the cards.
-fn dropped_card(bench: &Bench, toolkit: &Toolkit, check: &Check) -> Option<Check> {
-    let release = ToolkitRelease::of(toolkit.version.as_ref()?).filter(|_| check.status == Status::Failed)?;
-    let card = bench.survey.cards.iter().find(|card| card.sm.is_some_and(|sm| sm < release.sm_min))?;
-    let what = format!("{}; CUDA {} starts at {}", check.summary, release.cuda.series(), release.sm_min);
-    let fix = format!("name the {} under the recipe's `targets`, with `cuda: auto`", card.name);
+/// Returns a clearer failure if `check` failed and the toolkit has dropped one of the GPUs.
+fn explain_unsupported_gpu(runner: &ProbeRunner, toolkit: &InstalledToolkit, check: &Check) -> Option<Check> {
+    if check.status != Status::Failed {
+        return None;
+    }
+    let release = ToolkitRelease::of(toolkit.version.as_ref()?)?;
+    let gpu = runner.inventory.gpus.iter().find(|gpu| gpu.sm.is_some_and(|sm| sm < release.sm_min))?;
+    let what = format!("{}; CUDA {} needs {} or later", check.summary, release.cuda.series(), release.sm_min);
+    let fix = format!("name the {} under the recipe's `targets`, with `cuda: auto`", gpu.name);
     Some(Check::failed(&check.name, Cause::GpuTooOldForToolkit, &what, &fix))
 }
 
-/// What is left to try when the probe cannot run.
-async fn load(bench: &Bench<'_>, name: &str, library: Option<&Library>, why: &str) -> Result<Check> {
-    let Some(library) = library else { return Ok(Check::not_tested(name, why)) };
-    let exec = Exec::script(r#"LD_PRELOAD=$1 exec /bin/sh -c "$2""#, &[&library.name, LOAD]);
-    let ran = bench.run(bench.preferring(library.folder.as_deref(), exec)).await?;
-    // The loader only warns about a library that it cannot preload.
+/// Checks only that a library loads, which needs no compiler and no GPU. `reason` says why the
+/// probe itself cannot run.
+async fn check_loading(
+    runner: &ProbeRunner<'_>,
+    name: &str,
+    library: Option<&SharedLibrary>,
+    reason: &str,
+) -> Result<Check> {
+    let Some(library) = library else { return Ok(Check::not_tested(name, reason)) };
+    let preload = shell!("commands.sh", preload_library).text();
+    let print_libraries = shell!("commands.sh", print_loaded_libraries).text();
+    let exec = Exec::script(&preload, &[&library.name, &print_libraries]);
+    let ran = runner.run(runner.with_library_dir(library.folder.as_deref(), exec)).await?;
+
+    // The loader only warns if it cannot preload a library, so the exit status is not enough.
     let stem = library.name.split_inclusive(".so").next().unwrap_or_default();
-    Ok(match ran.succeeded() && labelled(&ran.output, "loaded").any(|path| file_name(path).starts_with(stem)) {
-        true => Check::not_tested(name, format!("{why}; {} loads", library.name)).with_libraries(&ran.output),
-        false => bench.failure(name, &ran),
-    })
+    let is_loaded = labelled_values(&ran.output, "loaded").any(|path| file_name(path).starts_with(stem));
+    if !ran.succeeded() || !is_loaded {
+        return Ok(runner.failure(name, &ran));
+    }
+    Ok(Check::not_tested(name, format!("{reason}; {} loads", library.name)).with_libraries(&ran.output))
 }

@@ -1,115 +1,133 @@
-//! The checks of debuggers, profilers and sources. Each must show that it saw the probe's kernel.
+//! Checks the debuggers, profilers and source packages. A debugger or profiler passes only if its
+//! output shows that it saw the probe's kernel.
 
-use super::bench::{Bench, FOLDER};
 use super::check::{Check, last_line};
-use super::nvcc::{Probes, Programs};
+use super::nvcc::{ProbeBinaries, ProbesOrReason};
+use super::runner::{ProbeRunner, WORK_DIR};
 use crate::host::docker::{Ending, Exec, Ran};
+use crate::model::shell::shell;
 use crate::model::{Cause, Finding, Result};
 use crate::recipe::Tool;
 
 const KERNEL: &str = "add_vectors";
 
-/// How a tool is tried on the GPU.
-struct Trial {
+/// A command that tests a tool on the GPU.
+struct ToolTest {
     command: Exec,
-    /// What it prints if it works.
-    signs: &'static [&'static str],
-    claim: &'static str,
+    /// The texts that the output must contain.
+    expected_output: &'static [&'static str],
+    /// The summary of the check if it passes.
+    summary: &'static str,
 }
 
-pub async fn check(bench: &Bench<'_>, tool: Tool, probes: Option<&Probes>) -> Result<Check> {
+/// Checks one tool. `probes` belong to the default toolkit, if the image has one.
+pub async fn check(runner: &ProbeRunner<'_>, tool: Tool, probes: Option<&ProbesOrReason>) -> Result<Check> {
     let name = tool.to_string();
-    if !bench.survey.tools.contains(&tool) {
-        return Ok(Check::broken_promise(&name, Cause::ToolUnavailable, &name));
+    if !runner.inventory.tools.contains(&tool) {
+        return Ok(Check::missing_from_image(&name, Cause::ToolUnavailable, &name));
     }
-    let trial: fn(&Programs) -> Trial = match tool {
-        Tool::CudaGdbSrc => return debugger_source(bench, &name).await,
-        Tool::Samples => return samples(bench, &name).await,
-        Tool::CudaGdb => debugger,
-        Tool::ComputeSanitizer => sanitizer,
-        Tool::Ncu => ncu,
-        Tool::Nsys => nsys,
-        Tool::Nvprof => nvprof,
+    let make_test: fn(&ProbeBinaries) -> ToolTest = match tool {
+        Tool::CudaGdbSrc => return check_debugger_source(runner, &name).await,
+        Tool::Samples => return check_samples(runner, &name).await,
+        Tool::CudaGdb => cuda_gdb_test,
+        Tool::ComputeSanitizer => sanitizer_test,
+        Tool::Ncu => ncu_test,
+        Tool::Nsys => nsys_test,
+        Tool::Nvprof => nvprof_test,
     };
-    let ready = match probes {
-        _ if !bench.has_gpu => Err("no GPU"),
-        _ if tool == Tool::Nvprof && bench.survey.outgrew_nvprof() => Err("nvprof ends at sm_75: use nsys and ncu"),
-        Some(probes) => probes.as_ref().map_err(String::as_str),
-        None => Err("the image has no toolkit to compile the probe"),
-    };
-    let programs = match ready {
-        Ok(programs) => programs,
+    let binaries = match usable_probes(runner, tool, probes) {
+        Ok(binaries) => binaries,
         Err(why) => {
-            let ran = bench.run(Exec::new([&name, "--version"]).env("HOME", FOLDER)).await?;
-            return Ok(match ran.succeeded() {
-                true => Check::not_tested(&name, format!("{why}; {name} starts")),
-                false => bench.failure(&name, &ran),
-            });
+            let ran = runner.run(Exec::new([&name, "--version"]).env("HOME", WORK_DIR)).await?;
+            if !ran.succeeded() {
+                return Ok(runner.failure(&name, &ran));
+            }
+            return Ok(Check::not_tested(&name, format!("{why}; {name} starts")));
         }
     };
-    let Trial { command, signs, claim } = trial(programs);
-    let ran = bench.run(command.env("HOME", FOLDER).env("TMPDIR", FOLDER)).await?;
-    Ok(if matches!(ran.ending, Ending::Exited(_)) && signs.iter().all(|sign| ran.output.contains(sign)) {
-        Check::passed(&name, claim)
-    } else {
-        forbidden(&name, &ran).unwrap_or_else(|| bench.failure(&name, &ran))
-    })
+
+    let ToolTest { command, expected_output, summary } = make_test(binaries);
+    let ran = runner.run(command.env("HOME", WORK_DIR).env("TMPDIR", WORK_DIR)).await?;
+    let has_exited = matches!(ran.ending, Ending::Exited(_));
+    if has_exited && expected_output.iter().all(|text| ran.output.contains(text)) {
+        return Ok(Check::passed(&name, summary));
+    }
+    Ok(denied_by_host(&name, &ran).unwrap_or_else(|| runner.failure(&name, &ran)))
 }
 
-fn debugger(programs: &Programs) -> Trial {
-    // Only code on the GPU has a blockDim.
-    let steps = [&format!("break {KERNEL}"), "run", r#"printf "threads in the block: %d\n", blockDim.x"#];
+/// Returns the probes to run under `tool`, or the reason why it cannot be tested on the GPU.
+fn usable_probes<'a>(
+    runner: &ProbeRunner,
+    tool: Tool,
+    probes: Option<&'a ProbesOrReason>,
+) -> Result<&'a ProbeBinaries, &'a str> {
+    if !runner.has_gpu {
+        return Err("no GPU");
+    }
+    if tool == Tool::Nvprof && runner.inventory.has_gpu_too_new_for_nvprof() {
+        return Err("nvprof supports no GPU after sm_75: use nsys and ncu");
+    }
+    let probes = probes.ok_or("the image has no toolkit to compile the probe")?;
+    probes.as_ref().map_err(String::as_str)
+}
+
+fn cuda_gdb_test(binaries: &ProbeBinaries) -> ToolTest {
+    // Only GPU code has a `blockDim`, so printing it proves that the debugger stopped there.
+    let gdb_commands = [&format!("break {KERNEL}"), "run", r#"printf "threads in the block: %d\n", blockDim.x"#];
     let command = Exec::new(["cuda-gdb", "-nx", "-batch"])
-        .args(steps.into_iter().flat_map(|step| ["-ex", step]))
-        .args(["--args", programs.debug.as_ref().unwrap_or(&programs.plain), "hello"]);
-    Trial {
+        .args(gdb_commands.into_iter().flat_map(|command| ["-ex", command]))
+        .args(["--args", binaries.debug.as_ref().unwrap_or(&binaries.plain), "hello"]);
+    ToolTest {
         command,
-        signs: &["threads in the block: 256"],
-        claim: "stopped at a breakpoint in a kernel built with -g -G",
+        expected_output: &["threads in the block: 256"],
+        summary: "stopped at a breakpoint in a kernel built with -g -G",
     }
 }
 
-fn sanitizer(programs: &Programs) -> Trial {
-    Trial {
-        command: Exec::script(r#"compute-sanitizer "$1" hello && compute-sanitizer "$1" fault"#, &[&programs.plain]),
-        signs: &["ERROR SUMMARY: 0 errors", "Invalid __global__ write"],
-        claim: "passed a sound kernel, and found a write past the end of an array",
+fn sanitizer_test(binaries: &ProbeBinaries) -> ToolTest {
+    ToolTest {
+        command: Exec::script(&shell!("commands.sh", run_sanitizer).text(), &[&binaries.plain]),
+        expected_output: &["ERROR SUMMARY: 0 errors", "Invalid __global__ write"],
+        summary: "passed a correct kernel, and found a write past the end of an array",
     }
 }
 
-fn ncu(programs: &Programs) -> Trial {
-    Trial {
-        // Left to itself, ncu would lock the GPU's clocks.
+fn ncu_test(binaries: &ProbeBinaries) -> ToolTest {
+    ToolTest {
+        // By default, ncu locks the GPU's clocks.
         command: Exec::new(["ncu", "--clock-control", "none", "--metrics", "sm__cycles_elapsed.max"])
-            .args([&programs.plain, "hello"]),
-        signs: &[KERNEL, "sm__cycles_elapsed.max", "result: "],
-        claim: "read a kernel's performance counters",
+            .args([&binaries.plain, "hello"]),
+        expected_output: &[KERNEL, "sm__cycles_elapsed.max", "result: "],
+        summary: "read a kernel's performance counters",
     }
 }
 
-fn nsys(programs: &Programs) -> Trial {
-    Trial {
+fn nsys_test(binaries: &ProbeBinaries) -> ToolTest {
+    ToolTest {
         command: Exec::new(["nsys", "profile", "--trace=cuda", "--sample=none", "--stats=true"]).args([
-            &format!("--output={FOLDER}/trace"),
-            &programs.plain,
+            &format!("--output={WORK_DIR}/trace"),
+            &binaries.plain,
             "hello",
         ]),
-        signs: &["result: ", "Instances", KERNEL],
-        claim: "traced a kernel",
+        expected_output: &["result: ", "Instances", KERNEL],
+        summary: "traced a kernel",
     }
 }
 
-fn nvprof(programs: &Programs) -> Trial {
-    let command = Exec::new(["nvprof", &programs.plain, "hello"]);
-    Trial { command, signs: &["GPU activities", KERNEL], claim: "timed a kernel" }
+fn nvprof_test(binaries: &ProbeBinaries) -> ToolTest {
+    let command = Exec::new(["nvprof", &binaries.plain, "hello"]);
+    ToolTest { command, expected_output: &["GPU activities", KERNEL], summary: "timed a kernel" }
 }
 
-/// The host's refusal says nothing about the image.
-fn forbidden(name: &str, ran: &Ran) -> Option<Check> {
-    const REFUSALS: [(&str, &str, &str); 2] = [
+/// Returns a `not-tested` result if the host denied access to the performance counters. Such a
+/// failure says nothing about the image.
+fn denied_by_host(name: &str, ran: &Ran) -> Option<Check> {
+    // Each row has the text in the output, its explanation and the fix.
+    const DENIALS: [(&str, &str, &str); 2] = [
         (
             "ERR_NVGPUCTRPERM",
-            "this machine keeps the GPU's performance counters for administrators (ERR_NVGPUCTRPERM)",
+            "this machine restricts the GPU's performance counters to administrators \
+             (ERR_NVGPUCTRPERM)",
             "profile with `cudabox run --root --cap-add SYS_ADMIN`, or load the nvidia module with \
              NVreg_RestrictProfilingToAdminUsers=0",
         ),
@@ -119,42 +137,36 @@ fn forbidden(name: &str, ran: &Ran) -> Option<Check> {
             "pause the other profiler, such as DCGM, and verify again",
         ),
     ];
-    let (_, why, remedy) = REFUSALS.iter().find(|(sign, ..)| ran.output.contains(sign))?;
+    let (_, why, fix) = DENIALS.iter().find(|(text, ..)| ran.output.contains(text))?;
     Some(Check {
-        finding: Some(Finding::note(Cause::NotTested, format!("{name} was not tested: {why}")).fix(*remedy)),
-        ..Check::not_tested(name, format!("{why}; {remedy}"))
+        finding: Some(Finding::note(Cause::NotTested, format!("{name} was not tested: {why}")).fix(*fix)),
+        ..Check::not_tested(name, format!("{why}; {fix}"))
     })
 }
 
-async fn debugger_source(bench: &Bench<'_>, name: &str) -> Result<Check> {
-    let script = r#"
-        for archive in /usr/local/cuda/extras/cuda-gdb-*.src.tar.gz; do tar -tzf "$archive" >"$1/sources" || exit; done
-        count=$(grep -c 'gdb/.*\.c$' "$1/sources") || { echo "error: $archive holds none of gdb's sources"; exit 1; }
-        echo "result: $archive holds $count C files""#;
-    Ok(bench.probe(name, Exec::script(script, &[FOLDER])).await?.0)
+async fn check_debugger_source(runner: &ProbeRunner<'_>, name: &str) -> Result<Check> {
+    let script = shell!("commands.sh", count_debugger_sources).text();
+    let (check, _) = runner.probe(name, Exec::script(&script, &[WORK_DIR])).await?;
+    Ok(check)
 }
 
-/// Compiles NVIDIA's own deviceQuery, and runs it.
-async fn samples(bench: &Bench<'_>, name: &str) -> Result<Check> {
-    let Some(nvcc) = bench.survey.toolkits.first().and_then(|toolkit| toolkit.nvcc.as_ref()) else {
+/// Compiles and runs NVIDIA's deviceQuery sample.
+async fn check_samples(runner: &ProbeRunner<'_>, name: &str) -> Result<Check> {
+    let Some(nvcc) = runner.inventory.toolkits.first().and_then(|toolkit| toolkit.nvcc.as_ref()) else {
         return Ok(Check::not_tested(name, "the image has no nvcc to compile them"));
     };
-    let script = r#"
-        named() { find -L /usr/local/cuda/samples/ -name "$1" | head -n 1; }
-        source=$(named deviceQuery.cpp) helper=$(named helper_cuda.h)
-        [ -n "$source" ] || { echo "error: /usr/local/cuda/samples has no deviceQuery.cpp"; exit 1; }
-        "$1" -I "${helper%/*}" "$source" -o "$2""#;
-    let program = format!("{FOLDER}/deviceQuery");
-    let compiled = bench.run(Exec::script(script, &[nvcc, &program]).env("TMPDIR", FOLDER)).await?;
+    let script = shell!("commands.sh", compile_device_query).text();
+    let program = format!("{WORK_DIR}/deviceQuery");
+    let compiled = runner.run(Exec::script(&script, &[nvcc, &program]).env("TMPDIR", WORK_DIR)).await?;
     if !compiled.succeeded() {
-        return Ok(bench.failure(name, &compiled));
+        return Ok(runner.failure(name, &compiled));
     }
-    if !bench.has_gpu {
+    if !runner.has_gpu {
         return Ok(Check::without_gpu(name, "NVIDIA's deviceQuery compiles"));
     }
-    let ran = bench.run(Exec::new([program])).await?;
-    Ok(match last_line(&ran.output).is_some_and(|line| line == "Result = PASS") {
-        true => Check::passed(name, "NVIDIA's deviceQuery compiled and ran: Result = PASS"),
-        false => bench.failure(name, &ran),
-    })
+    let ran = runner.run(Exec::new([program])).await?;
+    if last_line(&ran.output).as_deref() != Some("Result = PASS") {
+        return Ok(runner.failure(name, &ran));
+    }
+    Ok(Check::passed(name, "NVIDIA's deviceQuery compiled and ran: Result = PASS"))
 }

@@ -1,14 +1,14 @@
-//! A SIF image, which Apptainer makes from an OCI layout.
+//! Converts an image to a SIF file, by running Apptainer on an OCI layout.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Stdio;
 use std::{fs, io};
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::process::Command;
 
-use super::staging_for;
+use super::staging_dir_for;
 use crate::build::{self, Contents};
 use crate::files;
 use crate::host::Context;
@@ -16,57 +16,78 @@ use crate::host::docker::Image;
 use crate::host::store::Store;
 use crate::model::{Blob, Cause, Error, IoContext, Result, Sha256};
 
-/// Proof that the program is there, taken before an image is built for it.
+/// A handle to the `apptainer` program. It is obtained before the image is built, so that a missing
+/// program is reported early.
 pub struct Apptainer(());
 
 impl Apptainer {
+    /// Checks that `apptainer` can be run.
     pub async fn find() -> Result<Self> {
         let fix = "install Apptainer; or run `cudabox export oci --out DIR`, and on the cluster \
                    `apptainer build image.sif oci:DIR`";
+        tracing::debug!("running `apptainer --version`");
         match command().arg("--version").output().await {
             Ok(_) => Ok(Self(())),
             Err(error) => Err(Error::external(Cause::ToolUnavailable, format!("cannot run apptainer: {error}"), fix)),
         }
     }
 
+    /// Writes `image` as a SIF file at `out`.
     pub async fn convert(&self, context: &Context, image: &Image, out: &Path) -> Result<()> {
-        let staging = staging_for(out)?;
+        let staging = staging_dir_for(out)?;
         let contents = build::contents(context, image).await?;
         let layout = staging.path().join("layout");
-        lay_out(&contents, &context.store, &layout).or_cannot("write", &layout)?;
+        write_uncompressed_layout(&contents, &context.store, &layout).or_cannot("write", &layout)?;
 
         context.terminal.status("Converting", "the image with Apptainer");
         let _spinner = context.terminal.spinner("apptainer build");
         let mut build = command();
-        // Relative names, since Apptainer reads a colon in a path as the start of a tag.
+        // The paths are relative, because Apptainer reads a colon in a path as the start of a tag.
         build.current_dir(&staging).args(["build", "--disable-cache", "image.sif", "oci:layout"]);
+        tracing::debug!("running `apptainer build`");
         let output = build.output().await.or_cannot("run", "apptainer".as_ref())?;
-        let said = String::from_utf8_lossy(&output.stderr);
-        context.terminal.detail(&said);
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        context.terminal.detail(&stderr);
         if !output.status.success() {
-            let fix = "it unpacks the whole image first: if space ran out, point APPTAINER_TMPDIR at a larger disk";
-            return Err(Error::external(Cause::Apptainer, "Apptainer cannot make the SIF", fix).with_output(&said));
+            let fix = "Apptainer unpacks the whole image first: if space ran out, point \
+                       APPTAINER_TMPDIR at a larger disk";
+            return Err(Error::external(Cause::Apptainer, "Apptainer cannot make the SIF", fix).with_output(&stderr));
         }
         fs::rename(staging.path().join("image.sif"), out).or_cannot("write", out)
     }
 }
 
-/// The layers are links into the store: compressing them for Apptainer to unpack would take minutes.
-fn lay_out(contents: &Contents, store: &Store, folder: &Path) -> io::Result<()> {
+/// Writes an OCI layout whose layers are links into the cache. Compressing them, only for Apptainer
+/// to unpack them again, would take minutes.
+fn write_uncompressed_layout(contents: &Contents, store: &Store, folder: &Path) -> io::Result<()> {
     let blobs = folder.join("blobs/sha256");
     fs::create_dir_all(&blobs)?;
-    let describe = |kind: &str, Blob { size, sha256 }: Blob| json!({"mediaType": format!("application/vnd.oci.image.{kind}"), "digest": format!("sha256:{sha256}"), "size": size});
-    let put = |kind, bytes: &[u8]| {
-        fs::write(blobs.join(Sha256::of(bytes).to_string()), bytes).map(|()| describe(kind, Blob::of(bytes)))
+    let write_blob = |kind, bytes: &[u8]| -> io::Result<Value> {
+        fs::write(blobs.join(Sha256::of(bytes).to_string()), bytes)?;
+        Ok(descriptor(kind, Blob::of(bytes)))
     };
-    for id in contents.layers.iter().map(|layer| layer.sha256).collect::<BTreeSet<_>>() {
+
+    let distinct_layers: BTreeSet<_> = contents.layers.iter().map(|layer| layer.sha256).collect();
+    for id in distinct_layers {
         files::link(&store.path(&id), &blobs.join(id.to_string()))?;
     }
-    let layers: Vec<_> = contents.layers.iter().map(|layer| describe("layer.v1.tar", *layer)).collect();
-    let manifest = json!({"schemaVersion": 2, "config": put("config.v1+json", &contents.config)?, "layers": layers});
-    let index = json!({"schemaVersion": 2, "manifests": [put("manifest.v1+json", manifest.to_string().as_bytes())?]});
+
+    let layers: Vec<_> = contents.layers.iter().map(|layer| descriptor("layer.v1.tar", *layer)).collect();
+    let config = write_blob("config.v1+json", &contents.config)?;
+    let manifest = json!({"schemaVersion": 2, "config": config, "layers": layers});
+    let manifest = write_blob("manifest.v1+json", manifest.to_string().as_bytes())?;
+    let index = json!({"schemaVersion": 2, "manifests": [manifest]});
     fs::write(folder.join("index.json"), index.to_string())?;
     fs::write(folder.join("oci-layout"), r#"{"imageLayoutVersion": "1.0.0"}"#)
+}
+
+/// Returns an OCI descriptor. `kind` is the end of its media type.
+fn descriptor(kind: &str, blob: Blob) -> Value {
+    json!({
+        "mediaType": format!("application/vnd.oci.image.{kind}"),
+        "digest": format!("sha256:{}", blob.sha256),
+        "size": blob.size,
+    })
 }
 
 fn command() -> Command {

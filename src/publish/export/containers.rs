@@ -1,29 +1,37 @@
-//! Files that start an image as `cudabox run` does: with the GPU, the project's folder and ample shared memory.
+//! Writes Compose and dev container files. They start an image as `cudabox run` does: with the
+//! GPU, the project's directory and enough shared memory.
 
-use super::{SIGNATURE, short_name, string};
+use super::{SIGNATURE, json_string, short_name};
 use crate::model::ImageRef;
 use crate::recipe::Recipe;
 
-/// NCCL and torch's data loaders overrun Docker's 64 MiB. Only what is used takes memory.
+/// NCCL and torch's data loaders need more than Docker's default of 64 MiB. Only the amount in use
+/// takes up memory.
 const SHARED_MEMORY: &str = "8g";
 
-/// An image that is only built here must not be pulled: its name may be a stranger's in a registry.
+/// Where an exported file's image comes from.
 #[derive(Clone, Copy, PartialEq)]
+// RENAME: ImageAvailability
 pub enum Whence {
+    /// The image exists only on this machine. It must never be pulled, because its name may belong
+    /// to someone else in a registry.
+    // RENAME: Local
     Built,
+    /// The image is in a registry.
     Published,
 }
 
-pub fn compose(images: &[(&ImageRef, &Recipe)], whence: Whence) -> String {
-    let pull = if whence == Whence::Built { "\n    pull_policy: never" } else { "" };
+/// Returns a Compose file with one service for each image.
+pub fn compose(images: &[(&ImageRef, &Recipe)], origin: Whence) -> String {
+    let pull_policy = if origin == Whence::Built { "\n    pull_policy: never" } else { "" };
     let service = |(image, recipe): &(&ImageRef, &Recipe)| {
         format!(
             "  {name}:
-    image: {image}{pull}
+    image: {image}{pull_policy}
     init: true
     stdin_open: true
     tty: true
-    shm_size: {SHARED_MEMORY}{folder}
+    shm_size: {SHARED_MEMORY}{working_dir}
     volumes:
       - .:/workspace
     deploy:
@@ -34,15 +42,16 @@ pub fn compose(images: &[(&ImageRef, &Recipe)], whence: Whence) -> String {
               count: all
               capabilities: [gpu]
 ",
-            name = string(short_name(image)),
-            image = string(image),
-            folder = if recipe.image.workdir.is_some() { "" } else { "\n    working_dir: /workspace" },
+            name = json_string(short_name(image)),
+            image = json_string(image),
+            working_dir = if recipe.image.workdir.is_some() { "" } else { "\n    working_dir: /workspace" },
         )
     };
     format!("# {SIGNATURE}.\nservices:\n{}", images.iter().map(service).collect::<String>())
 }
 
-/// Plain JSON, though its readers allow comments: scripts read it too.
+/// Returns a `devcontainer.json`. The format allows comments, but the file has none, so that
+/// scripts can read it as plain JSON.
 pub fn devcontainer(image: &ImageRef) -> String {
     format!(
         r#"{{
@@ -54,7 +63,7 @@ pub fn devcontainer(image: &ImageRef) -> String {
   "customizations": {{ "cudabox": {{ "note": "{SIGNATURE}." }} }}
 }}
 "#,
-        name = string(short_name(image)),
-        image = string(image),
+        name = json_string(short_name(image)),
+        image = json_string(image),
     )
 }

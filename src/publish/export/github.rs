@@ -1,22 +1,28 @@
-//! A GitHub workflow that builds each entry of a matrix in a job of its own, and may publish it.
+//! Writes a GitHub Actions workflow that builds each matrix entry in its own job, and optionally
+//! publishes it.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::{SIGNATURE, quoted, string};
+use super::{SIGNATURE, json_string, quoted};
 use crate::files::{self, git};
 use crate::host::settings::{index_variable, secret_variable};
 use crate::model::facts::Arch;
-use crate::model::{Cause, Error, IoContext, Result, credentials};
+use crate::model::{Cause, Error, IoContext, LogError, Result, credentials};
 use crate::publish::{Repository, Template};
 use crate::recipe::Recipe;
 
+const GITHUB_REGISTRY: &str = "ghcr.io";
+
+// The options of `export github`. A doc comment here would become part of `--help`.
 #[derive(clap::Args)]
+// RENAME: GithubWorkflowArgs
 pub struct Workflow {
     /// Publish to this repository from the default branch
     #[arg(long, value_name = "REPOSITORY")]
     pub to: Option<Repository>,
-    /// A tag's template, as `publish` takes it
-    #[arg(long, value_name = "TEMPLATE", requires = "to", value_parser = template)]
+    /// Tag the image with this template, as in `publish --tag`
+    #[arg(long, value_name = "TEMPLATE", requires = "to", value_parser = validate_template)]
     tag: Vec<String>,
     /// Publish even if some checks could not run, as on a runner without a GPU
     #[arg(long, requires = "to")]
@@ -30,34 +36,43 @@ pub struct Workflow {
 }
 
 impl Workflow {
+    /// Fails if `--install` holds a credential.
     pub fn refuse_credentials(&self) -> Result<()> {
         let Some(kind) = credentials::in_text(&self.install) else { return Ok(()) };
         let message = format!("`--install` holds {kind}, which would be written into the workflow");
-        Err(Error::refused(Cause::Credential, message, "leave it out, and give uv its login on the runner"))
+        Err(Error::refused(Cause::Credential, message, "leave it out, and configure uv's credentials on the runner"))
     }
 }
 
-fn template(text: &str) -> Result<String, String> {
-    text.parse::<Template>().map(|_| text.into())
+fn validate_template(text: &str) -> Result<String, String> {
+    text.parse::<Template>()?;
+    Ok(text.into())
 }
 
-/// A recipe's path from the top of its repository, else from here, else from its own folder.
+/// Returns a recipe's path relative to the root of its git checkout. Outside a checkout, the path
+/// is relative to the working directory if that contains the recipe, or else to its own directory.
 pub fn path_in_checkout(recipe: &Path) -> Result<String> {
     let folder = files::folder_of(recipe).canonicalize().or_cannot("find", recipe)?;
-    let here = Path::new(".").canonicalize().ok().filter(|here| folder.starts_with(here));
-    let top = git::checkout_of(&folder).or(here.as_deref()).unwrap_or(&folder);
-    let names = folder.strip_prefix(top).unwrap_or(&folder).iter().chain(recipe.file_name());
-    Ok(names.fold(".".to_owned(), |path, name| format!("{path}/{}", name.to_string_lossy())))
+    let working_dir = Path::new(".").canonicalize().ok_or_log("resolve the working directory");
+    let working_dir = working_dir.filter(|working_dir| folder.starts_with(working_dir));
+    let root = git::checkout_of(&folder).or(working_dir.as_deref()).unwrap_or(&folder);
+
+    let mut path = ".".to_owned();
+    for name in folder.strip_prefix(root).unwrap_or(&folder).iter().chain(recipe.file_name()) {
+        path += &format!("/{}", name.to_string_lossy());
+    }
+    Ok(path)
 }
 
-/// Text in which GitHub finds no expression.
-fn literal(text: &str) -> String {
+/// Escapes `${{`, so that GitHub does not evaluate any of the text as an expression.
+fn escape_expressions(text: &str) -> String {
     text.replace("${{", "${{ '${{' }}")
 }
 
-/// The variables without which the recipes cannot be built, each from the repository's secret of its name.
-fn settings(recipes: &[&Recipe]) -> String {
-    let mut names = std::collections::BTreeSet::new();
+/// Returns an `env` line for each variable that the recipes need in order to build. Each takes its
+/// value from the repository secret of the same name.
+fn secret_env_lines(recipes: &[&Recipe]) -> String {
+    let mut names = BTreeSet::new();
     for recipe in recipes.iter().flat_map(|recipe| recipe.with_stages()) {
         names.extend(recipe.indexes.values().map(index_variable));
         names.extend(recipe.secrets().map(secret_variable));
@@ -65,40 +80,41 @@ fn settings(recipes: &[&Recipe]) -> String {
     names.iter().map(|name| format!("\n      {name}: ${{{{ secrets.{name} }}}}")).collect()
 }
 
-/// `recipes` are those of the file at `path`, with the overrides `set`.
-pub fn workflow(recipes: &[&Recipe], path: &str, set: &[String], options: &Workflow) -> String {
-    let job = |recipe: &&Recipe| {
-        let hosted = if recipe.arch == Arch::Arm64 { "ubuntu-24.04-arm" } else { "ubuntu-24.04" };
-        let labels: Vec<_> = options.runs_on.iter().map(|label| string(literal(label.trim()))).collect();
-        let runner = if labels.is_empty() { hosted.into() } else { format!("[{}]", labels.join(", ")) };
-        let entry = string(recipe.entry_name().unwrap_or(recipe.name.reference().repository()));
-        format!("          - {{ entry: {entry}, runner: {runner} }}\n")
+/// Returns a recipe's line in the job matrix.
+fn matrix_line(recipe: &Recipe, runs_on: &[String]) -> String {
+    let runner = if !runs_on.is_empty() {
+        let labels: Vec<_> = runs_on.iter().map(|label| json_string(escape_expressions(label.trim()))).collect();
+        format!("[{}]", labels.join(", "))
+    } else if recipe.arch == Arch::Arm64 {
+        "ubuntu-24.04-arm".into()
+    } else {
+        "ubuntu-24.04".into()
     };
-    let cudabox = |command: &str, flags: &[&str]| {
-        let start = ["uvx", "--from", &options.install, "cudabox", command, path, "--locked"].into_iter();
-        let words = start.chain(set.iter().flat_map(|it| ["--set", it])).chain(flags.iter().copied());
-        let line = quoted(words) + if recipes[0].entry.is_some() { " --only \"$ENTRY\"" } else { "" };
-        let lines = literal(&line).replace('\n', "\n          ");
-        format!("run: |\n          {lines}")
+    let entry = json_string(recipe.entry_name().unwrap_or(recipe.name.reference().repository()));
+    format!("          - {{ entry: {entry}, runner: {runner} }}\n")
+}
+
+fn publish_flags<'a>(to: &'a Repository, options: &'a Workflow) -> Vec<&'a str> {
+    let mut flags = vec!["--to", to.reference().as_str()];
+    for tag in &options.tag {
+        flags.extend(["--tag", tag]);
+    }
+    if options.allow_untested {
+        flags.push("--allow-untested");
+    }
+    flags
+}
+
+/// Returns the steps that publish on the default branch and only build elsewhere. `build` and
+/// `publish` are their `run` keys.
+fn publishing_steps(registry: &str, build: &str, publish: &str) -> String {
+    let (user, password) = if registry == GITHUB_REGISTRY {
+        ("github.actor", "github.token")
+    } else {
+        ("secrets.REGISTRY_USER", "secrets.REGISTRY_PASSWORD")
     };
-    let (build, mut permission) = (cudabox("build", &[]), "");
-    let steps = match options.to.as_ref().map(Repository::reference) {
-        None => format!("      - name: Build and verify\n        {build}\n"),
-        Some(to) => {
-            let registry = to.registry().unwrap_or("docker.io");
-            let (user, password) = match registry {
-                "ghcr.io" => {
-                    permission = "\n  packages: write";
-                    ("github.actor", "github.token")
-                }
-                _ => ("secrets.REGISTRY_USER", "secrets.REGISTRY_PASSWORD"),
-            };
-            let mut flags = vec!["--to", to.as_str()];
-            flags.extend(options.tag.iter().flat_map(|tag| ["--tag", tag]));
-            flags.extend(options.allow_untested.then_some("--allow-untested"));
-            let publish = cudabox("publish", &flags);
-            format!(
-                "      - name: Build and verify
+    format!(
+        "      - name: Build and verify
         if: env.PUBLISH != 'true'
         {build}
       - if: env.PUBLISH == 'true'
@@ -111,11 +127,41 @@ pub fn workflow(recipes: &[&Recipe], path: &str, set: &[String], options: &Workf
         if: env.PUBLISH == 'true'
         {publish}
 ",
-                registry = string(registry)
-            )
+        registry = json_string(registry)
+    )
+}
+
+/// Returns the workflow's YAML. `recipes` were loaded from `path` with the `--set` values in
+/// `overrides`.
+pub fn workflow(recipes: &[&Recipe], path: &str, overrides: &[String], options: &Workflow) -> String {
+    let run_cudabox = |command: &str, flags: &[&str]| {
+        let mut words = vec!["uvx", "--from", &options.install, "cudabox", command, path, "--locked"];
+        for value in overrides {
+            words.extend(["--set", value]);
+        }
+        words.extend(flags);
+        let mut line = quoted(words);
+        if recipes[0].entry.is_some() {
+            line += " --only \"$ENTRY\"";
+        }
+        let indented = escape_expressions(&line).replace('\n', "\n          ");
+        format!("run: |\n          {indented}")
+    };
+
+    let build = run_cudabox("build", &[]);
+    let mut permission = "";
+    let steps = match &options.to {
+        None => format!("      - name: Build and verify\n        {build}\n"),
+        Some(to) => {
+            let registry = to.reference().registry().unwrap_or("docker.io");
+            if registry == GITHUB_REGISTRY {
+                permission = "\n  packages: write";
+            }
+            publishing_steps(registry, &build, &run_cudabox("publish", &publish_flags(to, options)))
         }
     };
-    let publishes =
+
+    let publish_env =
         "\n      PUBLISH: ${{ github.ref == format('refs/heads/{0}', github.event.repository.default_branch) }}";
     format!(
         "# {SIGNATURE}. Export it again when the recipe's matrix changes.
@@ -142,7 +188,7 @@ jobs:
       matrix:
         include:
 {jobs}    env:
-      ENTRY: ${{{{ matrix.entry }}}}{publishes}{settings}
+      ENTRY: ${{{{ matrix.entry }}}}{publish_env}{secret_env}
     steps:
       - uses: actions/checkout@v4
       - name: Make room for the image
@@ -150,9 +196,9 @@ jobs:
         run: sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet
       - uses: astral-sh/setup-uv@v6
 {steps}",
-        name = string(literal(path.trim_start_matches("./"))),
-        settings = settings(recipes),
-        jobs = recipes.iter().map(job).collect::<String>(),
-        publishes = if options.to.is_some() { publishes } else { "" },
+        name = json_string(escape_expressions(path.trim_start_matches("./"))),
+        secret_env = secret_env_lines(recipes),
+        jobs = recipes.iter().map(|recipe| matrix_line(recipe, &options.runs_on)).collect::<String>(),
+        publish_env = if options.to.is_some() { publish_env } else { "" },
     )
 }

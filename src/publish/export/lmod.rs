@@ -1,26 +1,28 @@
-//! A tree of Lmod modules, one for each toolkit of an image.
+//! Writes a tree of Lmod modules, with one module for each toolkit of an image.
 //!
-//! A toolkit's programs run from the image. Its headers and libraries are copied out, for the host's own compilers.
+//! A toolkit's programs run inside the image. Its headers and libraries are copied out, so that the
+//! host's own compilers can use them.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use super::apptainer::Apptainer;
-use super::{SIGNATURE, staging_for};
+use super::{SIGNATURE, staging_dir_for};
 use crate::files;
 use crate::host::Context;
 use crate::host::docker::Image;
 use crate::host::overwrite::Overwrite;
 use crate::model::version::CudaVersion;
-use crate::model::{Error, IoContext, Result};
+use crate::model::{Error, IoContext, LogError, Result};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
 
-const SIF: &str = "image.sif";
+const SIF_NAME: &str = "image.sif";
 
-/// The end of a module's version, as in `cuda/12.9-cudnn9`.
+/// The end of a module's version, such as `cudnn9` in `cuda/12.9-cudnn9`.
 #[derive(Clone)]
+// RENAME: ModuleSuffix
 pub struct Suffix(String);
 
 impl FromStr for Suffix {
@@ -28,56 +30,80 @@ impl FromStr for Suffix {
 
     fn from_str(text: &str) -> Result<Self, &'static str> {
         let is_plain = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-        is_plain.then(|| Self(text.trim_start_matches('-').into())).ok_or("use letters, digits, `.`, `_` and `-`")
+        if !is_plain {
+            return Err("use letters, digits, `.`, `_` and `-`");
+        }
+        Ok(Self(text.trim_start_matches('-').into()))
     }
 }
 
-pub struct Tree(PathBuf);
+/// A directory that holds `modulefiles/` and the `apps/` that they point to.
+// RENAME: ModuleTree
+pub struct Tree {
+    root: PathBuf,
+}
 
+/// The module of one toolkit.
+// RENAME: LmodModule
 pub struct Module {
-    /// Such as `cuda/12.9`.
+    /// The name that `module load` takes, such as `cuda/12.9`.
     pub name: String,
     series: CudaVersion,
 }
 
-/// An entry of a matrix adds its name, unless that says no more than the series does.
+/// Returns a module for each locked toolkit.
+///
+/// A matrix entry's name is appended to the version, without any word that repeats the CUDA series.
 pub fn modules(recipe: &Recipe, lock: &Lock, suffix: Option<&Suffix>) -> Vec<Module> {
-    let series = lock.stack.cuda.first().map(|cuda| format!("cuda{}", cuda.series())).unwrap_or_default();
-    let entry = recipe.entry_name().unwrap_or_default().split('-').filter(|word| !["", &series].contains(word));
-    let suffix: String = entry.chain(suffix.map(|Suffix(text)| &**text)).map(|word| format!("-{word}")).collect();
-    let module = |series| Module { name: format!("cuda/{series}{suffix}"), series };
+    let series_word = lock.stack.cuda.first().map(|cuda| format!("cuda{}", cuda.series())).unwrap_or_default();
+    let mut ending = String::new();
+    for word in recipe.entry_name().unwrap_or_default().split('-') {
+        if !word.is_empty() && word != series_word {
+            ending += &format!("-{word}");
+        }
+    }
+    if let Some(suffix) = suffix {
+        ending += &format!("-{}", suffix.0);
+    }
+
+    let module = |series| Module { name: format!("cuda/{series}{ending}"), series };
     lock.stack.cuda.iter().map(CudaVersion::series).map(module).collect()
 }
 
 impl Tree {
+    /// Checks that `out` can hold a module tree. Nothing is written yet.
+    // RENAME: new
     pub fn at(out: &Path) -> Result<Self> {
         let root = std::path::absolute(out).or_cannot("find", out)?;
         if root.to_string_lossy().contains([':', ',']) {
-            let message = format!("{} holds `:` or `,`, at which PATH and Apptainer split a path", root.display());
+            let message = format!("{} holds `:` or `,`, which PATH and Apptainer treat as separators", root.display());
             return Err(Error::input(message, "choose another --out"));
         }
         if root.exists() && !root.is_dir() {
             return Err(Error::input(format!("{} is not a folder", out.display()), "choose another --out"));
         }
-        Ok(Self(root))
+        Ok(Self { root })
     }
 
-    /// What `module use` takes.
+    /// Returns the directory to pass to `module use`.
     pub fn modulefiles(&self) -> PathBuf {
-        self.0.join("modulefiles")
+        self.root.join("modulefiles")
     }
 
-    fn file_of(&self, module: &Module) -> PathBuf {
+    fn modulefile_path(&self, module: &Module) -> PathBuf {
         self.modulefiles().join(format!("{}.lua", module.name))
     }
 
-    fn folder_of(&self, module: &Module) -> PathBuf {
-        self.0.join("apps").join(&module.name)
+    fn app_dir(&self, module: &Module) -> PathBuf {
+        self.root.join("apps").join(&module.name)
     }
 
-    /// Refuses to replace a module that the site made or edited, or that is another recipe's.
+    /// Fails if the export would replace a module that the site wrote or edited, or one that came
+    /// from another recipe.
+    // RENAME: check_overwrite
     pub fn allow(&self, overwrite: &Overwrite, recipe: &Recipe, module: &Module) -> Result<()> {
-        let (folder, file) = (self.folder_of(module), self.file_of(module));
+        let folder = self.app_dir(module);
+        let file = self.modulefile_path(module);
         overwrite.allow(&file)?;
         if overwrite.force {
             return Ok(());
@@ -85,14 +111,19 @@ impl Tree {
         if folder.exists() && !folder.join("bin/cuda-exec").exists() {
             return Err(files::refusal(&folder, false));
         }
-        if fs::read_to_string(&file).is_ok_and(|text| !text.is_empty() && !text.contains(&origin(recipe))) {
+        if file.exists()
+            && let Some(text) = fs::read_to_string(&file).ok_or_log("read the existing modulefile")
+            && !text.is_empty()
+            && !text.contains(&origin_note(recipe))
+        {
             let message = format!("the module {} was exported from another recipe", module.name);
-            return Err(Error::input(message, "tell them apart with --suffix, or replace it with --force"));
+            let fix = "give the new module another name with --suffix, or replace it with --force";
+            return Err(Error::input(message, fix));
         }
         Ok(())
     }
 
-    /// `modules` are those of `image`, and share one SIF.
+    /// Installs the modules of `image`. They share one SIF file through hard links.
     pub async fn add(
         &self,
         context: &Context,
@@ -101,47 +132,53 @@ impl Tree {
         (recipe, lock, image): (&Recipe, &Lock, &Image),
         modules: &[Module],
     ) -> Result<()> {
-        let staging = staging_for(&self.0.join("apps"))?;
-        let sif = staging.path().join(SIF);
+        let staging = staging_dir_for(&self.root.join("apps"))?;
+        let sif = staging.path().join(SIF_NAME);
         apptainer.convert(context, image, &sif).await?;
+
         for (position, module) in modules.iter().enumerate() {
-            let (new, folder) = (staging.path().join(format!("new-{position}")), self.folder_of(module));
-            let arguments = [format!("/usr/local/cuda-{}", module.series), (position == 0).to_string()];
-            context
-                .engine()
-                .await?
-                .unpack_output(&image.id, include_str!("assets/toolkit.sh"), &arguments, &new)
-                .await?;
-            files::write_program(&new.join("bin/cuda-exec"), include_bytes!("assets/cuda-exec.sh"))?;
+            let new_dir = staging.path().join(format!("new-{position}"));
+            let is_default = position == 0;
+            let arguments = [format!("/usr/local/cuda-{}", module.series), is_default.to_string()];
+            tracing::debug!(module = module.name, "copying the toolkit out of the image");
+            let engine = context.engine().await?;
+            engine.unpack_output(&image.id, include_str!("assets/toolkit.sh"), &arguments, &new_dir).await?;
+            files::write_program(&new_dir.join("bin/cuda-exec"), include_bytes!("assets/cuda-exec.sh"))?;
+
+            let app_dir = self.app_dir(module);
             let install = || {
-                fs::write(new.join("series"), format!("{}\n", module.series))?;
-                fs::hard_link(&sif, new.join(SIF))?;
-                fs::create_dir_all(files::folder_of(&folder))?;
-                // The old one goes into the staging folder, and is removed with it.
-                fs::rename(&folder, staging.path().join(format!("old-{position}"))).ok();
-                fs::rename(&new, &folder)
+                fs::write(new_dir.join("series"), format!("{}\n", module.series))?;
+                fs::hard_link(&sif, new_dir.join(SIF_NAME))?;
+                fs::create_dir_all(files::folder_of(&app_dir))?;
+                // An earlier export moves into the staging directory, and is deleted with it.
+                let old_dir = staging.path().join(format!("old-{position}"));
+                fs::rename(&app_dir, old_dir).log_error("move an earlier export aside");
+                fs::rename(&new_dir, &app_dir)
             };
-            install().or_cannot("write", &folder)?;
-            let about = format!("{} on {}", lock.headline(), recipe.os);
-            overwrite.write_signed(&self.file_of(module), &modulefile(module, &origin(recipe), &about))?;
+            install().or_cannot("write", &app_dir)?;
+
+            let description = format!("{} on {}", lock.headline(), recipe.os);
+            overwrite
+                .write_signed(&self.modulefile_path(module), &modulefile(module, &origin_note(recipe), &description))?;
         }
         Ok(())
     }
 }
 
-/// The end of a modulefile's first line.
-fn origin(recipe: &Recipe) -> String {
+/// Returns the end of a modulefile's first line, which identifies the recipe that it came from.
+fn origin_note(recipe: &Recipe) -> String {
     format!(", from the image {}.\n", recipe.name.reference())
 }
 
-/// It finds its folder from its own path, so the tree can be moved. `about` holds only names and versions.
-fn modulefile(Module { name, series }: &Module, origin: &str, about: &str) -> String {
+/// Returns a modulefile's Lua code. It finds its files relative to its own path, so the tree can be
+/// moved. `description` needs no escaping, because it holds only names and versions.
+fn modulefile(Module { name, series }: &Module, origin_note: &str, description: &str) -> String {
     format!(
-        r#"-- {SIGNATURE}{origin}whatis("Name: cuda")
+        r#"-- {SIGNATURE}{origin_note}whatis("Name: cuda")
 whatis("Version: {series}")
-whatis("Description: {about}, in an Apptainer image")
+whatis("Description: {description}, in an Apptainer image")
 help([[
-{about}.
+{description}.
 
 The toolkit's programs run from an Apptainer image, and so does any other with `cuda-exec COMMAND`.
 They see your home, /tmp and the current folder. APPTAINER_BIND adds more.

@@ -1,13 +1,17 @@
-//! A batch script that runs a command in an image, or else its checks. The node needs only Apptainer.
+//! Writes a Slurm batch script that runs a command in an image, or else the image's checks. The
+//! compute node needs only Apptainer.
 
 use std::path::Path;
 
 use super::{SIGNATURE, quoted, short_name};
 use crate::model::Sha256;
+use crate::model::shell::shell;
 use crate::recipe::Recipe;
-use crate::verify::{PROBE_SOURCES, strict_check};
+use crate::verify::{PROBE_SOURCES, strict_script};
 
+// The options of `export slurm`. A doc comment here would become part of `--help`.
 #[derive(clap::Args)]
+// RENAME: SlurmJobArgs
 pub struct Job {
     /// How many GPUs the job asks for [default: 1, or as many as a check needs]
     #[arg(long, value_name = "COUNT")]
@@ -15,78 +19,103 @@ pub struct Job {
     /// Fail the job if it has no GPU for the checks
     #[arg(long, conflicts_with = "command")]
     require_gpu: bool,
-    /// Run this in place of the checks
+    /// Run this command instead of the checks
     #[arg(last = true)]
     command: Vec<String>,
 }
 
-/// `image` is a SIF's absolute path, or whatever else Apptainer takes.
+/// Returns the batch script. `image` is the absolute path of a SIF file, or any other reference
+/// that Apptainer accepts.
 pub fn script(recipe: &Recipe, image: &str, job: &Job) -> String {
-    let for_checks = recipe.checks.iter().filter(|_| job.command.is_empty()).map(|check| check.gpus);
-    let request = match job.gpus.unwrap_or(for_checks.max().unwrap_or(1).max(1)) {
+    let gpu_request = match gpu_count(recipe, job) {
         0 => String::new(),
         gpus => format!("#SBATCH --gres=gpu:{gpus}\n"),
     };
-    let beside = Path::new(image).file_name().filter(|_| !image.contains("://")).map(|name| {
-        let name = quoted([&*name.to_string_lossy()]);
-        format!("# Copied to another machine, it is in the folder from which the job is submitted.\n[ -e \"$image\" ] || [ ! -e {name} ] || image=$PWD/{name}\n")
-    });
-    let work = match job.command.is_empty() {
-        true => checks(recipe, job.require_gpu),
-        false => format!("exec apptainer exec --nv \"$image\" {}\n", quoted(job.command.iter().map(String::as_str))),
+    let work = if job.command.is_empty() {
+        run_checks(recipe, job.require_gpu)
+    } else {
+        let command = quoted(job.command.iter().map(String::as_str));
+        shell!("slurm.sh", run_command, command = command).text()
     };
     format!(
         r#"#!/bin/bash
-# {SIGNATURE}. Words after the script, as in `sbatch SCRIPT python train.py`, are run in place of the rest.
+# {SIGNATURE}. To run another command, pass it as arguments: `sbatch SCRIPT python train.py`.
 #SBATCH --job-name={name}
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
-{request}set -eu
+{gpu_request}set -eu
 
 image={image}
-{beside}image=${{CUDABOX_IMAGE:-$image}}
-[ $# = 0 ] || exec apptainer exec --nv "$image" "$@"
+{fallback}{overrides}
 
-{work}"#,
+{work}
+"#,
         name = short_name(recipe.name.reference()),
+        fallback = image_fallback(image).unwrap_or_default(),
         image = quoted([image]),
-        beside = beside.unwrap_or_default(),
+        overrides = shell!("slurm.sh", apply_overrides).text(),
     )
 }
 
-fn checks(recipe: &Recipe, require_gpu: bool) -> String {
-    let driver = format!("{}\n{}", include_str!("assets/checks.sh"), calls(recipe, require_gpu));
-    let file = |(name, text): (&str, &str)| {
-        // No text holds its own hash, so none can end its here-document.
-        let end = format!("END_{}", Sha256::of(text).short());
-        format!("cat >\"$folder/{name}\" <<'{end}'\n{text}{end}\n\n")
-    };
-    let files: String = [("checks.sh", driver.as_str())].into_iter().chain(PROBE_SOURCES).map(file).collect();
-    format!(
-        "folder=$(mktemp -d)\ntrap 'rm -rf \"$folder\"' EXIT\n\n{files}\
-         apptainer exec --nv --bind \"$folder\" \"$image\" bash \"$folder/checks.sh\"\n"
-    )
+fn gpu_count(recipe: &Recipe, job: &Job) -> usize {
+    match job.gpus {
+        Some(gpus) => gpus,
+        None if job.command.is_empty() => recipe.checks.iter().map(|check| check.gpus).fold(1, usize::max),
+        None => 1,
+    }
 }
 
-/// A line of `checks.sh` for each thing that the recipe promises.
-fn calls(recipe: &Recipe, require_gpu: bool) -> String {
-    let (cuda, has_nvcc) = (&recipe.cuda, recipe.cuda.profile.has_nvcc());
-    let probe = |wanted: bool, name| if wanted { name } else { "" };
-    let cublas = probe(cuda.profile.has_libraries(), " cublas");
-    let (cudnn, nccl) = (probe(recipe.cudnn.is_some(), " cudnn"), probe(recipe.nccl.is_some(), " nccl"));
+/// Returns the lines that find a SIF file that was copied elsewhere, or `None` for a URL.
+fn image_fallback(image: &str) -> Option<String> {
+    if image.contains("://") {
+        return None;
+    }
+    let name = quoted([&*Path::new(image).file_name()?.to_string_lossy()]);
+    let command = shell!("slurm.sh", use_image_in_submit_dir, name = name).text();
+    Some(format!("# On another machine, look for the image in the directory where the job was submitted.\n{command}\n"))
+}
+
+/// Returns the commands that unpack `checks.sh` and the probes' sources, and run the checks.
+fn run_checks(recipe: &Recipe, require_gpu: bool) -> String {
+    let checks = format!("{}\n{}", include_str!("assets/checks.sh"), check_calls(recipe, require_gpu));
+    let mut write_files = write_file("checks.sh", &checks);
+    for (name, text) in PROBE_SOURCES {
+        write_files += &write_file(name, text);
+    }
+    shell!("slurm.sh", run_checks, write_files = write_files).text()
+}
+
+/// Returns a here-document that writes one file.
+fn write_file(name: &str, text: &str) -> String {
+    // No text contains its own hash, so none can end its here-document early.
+    let delimiter = format!("END_{}", Sha256::of(text).short());
+    let text = text.strip_suffix('\n').unwrap_or(text);
+    shell!("slurm.sh", write_file, name = name, text = text, delimiter = delimiter).text() + "\n\n"
+}
+
+/// Returns the calls of `checks.sh`'s functions that check everything that the recipe asks for.
+fn check_calls(recipe: &Recipe, require_gpu: bool) -> String {
+    let cuda = &recipe.cuda;
+    let has_nvcc = cuda.profile.has_nvcc();
+    let cublas = if cuda.profile.has_libraries() { " cublas" } else { "" };
+    let cudnn = if recipe.cudnn.is_some() { " cudnn" } else { "" };
+    let nccl = if recipe.nccl.is_some() { " nccl" } else { "" };
+
     let mut lines = vec![format!("toolkit '' {has_nvcc} hello device-query{cublas}{cudnn}{nccl}")];
-    lines.extend((cuda.toolkits.len() > 1).then(|| format!("further_toolkits {has_nvcc} hello{cublas}")));
-    lines.extend(recipe.frameworks.keys().map(|framework| format!("framework {framework}")));
-    lines.extend(cuda.tools.iter().map(|tool| format!("report not-tested {tool} 'only cudabox verify tries it'")));
-    lines.extend(recipe.checks.iter().map(|check| {
-        format!(
-            "own {} {} {} {}",
-            quoted([&*check.name]),
-            check.gpus,
-            check.timeout.as_secs(),
-            quoted([&*strict_check(&check.run)])
-        )
-    }));
+    if cuda.toolkits.len() > 1 {
+        lines.push(format!("further_toolkits {has_nvcc} hello{cublas}"));
+    }
+    for framework in recipe.frameworks.keys() {
+        lines.push(format!("framework {framework}"));
+    }
+    for tool in &cuda.tools {
+        lines.push(format!("report not-tested {tool} 'only cudabox verify tries it'"));
+    }
+    for check in &recipe.checks {
+        let name = quoted([&*check.name]);
+        let script = quoted([&*strict_script(&check.run)]);
+        lines.push(format!("own {name} {} {} {script}", check.gpus, check.timeout.as_secs()));
+    }
     lines.push(format!("conclude {require_gpu}\n"));
     lines.join("\n")
 }

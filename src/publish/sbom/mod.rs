@@ -1,4 +1,6 @@
-//! What an image is made of, as CycloneDX JSON. The same recipe, lock and image give the same bytes.
+//! Writes an image's software bill of materials as CycloneDX JSON.
+//!
+//! The same recipe, lock and image always give the same bytes.
 
 #[cfg(test)]
 mod tests;
@@ -17,32 +19,21 @@ use crate::recipe::Recipe;
 
 pub const MEDIA_TYPE: &str = "application/vnd.cyclonedx+json";
 
-/// Without `installed` it lists what the lock has, which leaves out the base's packages and what steps install.
+/// Returns the SBOM as JSON text.
+///
+/// `installed` holds the packages that were found in the built image. Without it, the SBOM lists
+/// the lock's packages, which leaves out those of the base image and those that steps install.
 pub fn cyclonedx(recipe: &Recipe, lock: &Lock, installed: Option<&Installed>) -> String {
-    let mut all = vec![system(recipe)];
-    all.extend(lock.base.iter().map(|base| image("base", base)));
-    all.extend(lock.images.iter().map(|donor| image(&format!("image:{}", donor.image), donor)));
-    let download = |url: &str| json!({"type": "file", "bom-ref": format!("download:{url}"), "name": url});
-    all.extend(lock.downloads.iter().map(|it| locked(download(&it.url), &it.blob, "steps")));
-    all.extend(lock.files.iter().map(file));
-    match installed {
-        None => {
-            all.extend(lock.debs.iter().map(|it| deb(recipe, &package_of_deb(it), Some(it))));
-            all.extend(lock.wheels.iter().map(|it| wheel(&package_of_wheel(it), Some(it))));
-            let extensions = lock.extensions.iter().filter_map(LockedExtension::as_source);
-            all.extend(extensions.map(|it| wheel(&package_of_wheel(&it), Some(&it))));
-        }
-        Some(Installed { debs, wheels }) => {
-            let of_deb = |found: &Package| lock.debs.iter().find(|it| package_of_deb(it).is(found));
-            let of_wheel = |found: &Package| lock.wheels.iter().find(|it| package_of_wheel(it).is(found));
-            all.extend(debs.iter().map(|found| deb(recipe, found, of_deb(found))));
-            all.extend(wheels.iter().map(|found| wheel(found, of_wheel(found))));
-            // A toolkit's wheels are unpacked, and leave no record.
-            let unpacked = lock.wheels.iter().filter(|it| it.layer != VENV_LAYER && it.name.as_ref() != "pip");
-            all.extend(unpacked.map(|it| wheel(&package_of_wheel(it), Some(it))));
-        }
-    }
-    let components: BTreeMap<_, _> = all.into_iter().map(|it| (it["bom-ref"].to_string(), it)).collect();
+    let mut components = vec![os_component(recipe)];
+    components.extend(image_and_file_components(lock));
+    components.extend(match installed {
+        Some(installed) => installed_packages(recipe, lock, installed),
+        None => locked_packages(recipe, lock),
+    });
+    // The map sorts the components and removes duplicates.
+    let by_reference: BTreeMap<_, _> =
+        components.into_iter().map(|component| (component["bom-ref"].to_string(), component)).collect();
+
     let name = recipe.name.reference();
     let mut document = json!({
         "bomFormat": "CycloneDX",
@@ -50,7 +41,11 @@ pub fn cyclonedx(recipe: &Recipe, lock: &Lock, installed: Option<&Installed>) ->
         "version": 1,
         "metadata": {
             "timestamp": lock.date,
-            "tools": {"components": [{"type": "application", "name": "cudabox", "version": env!("CARGO_PKG_VERSION")}]},
+            "tools": {
+                "components": [
+                    {"type": "application", "name": "cudabox", "version": env!("CARGO_PKG_VERSION")},
+                ],
+            },
             "component": {
                 "type": "container",
                 "bom-ref": "image",
@@ -59,18 +54,70 @@ pub fn cyclonedx(recipe: &Recipe, lock: &Lock, installed: Option<&Installed>) ->
                 "description": lock.headline(),
             },
         },
-        "components": Vec::from_iter(components.values()),
+        "components": Vec::from_iter(by_reference.values()),
     });
-    // A UUID of version 8, whose bits are ours to choose.
-    let hex = Sha256::of(document.to_string()).to_string();
-    document["serialNumber"] =
-        format!("urn:uuid:{}-{}-8{}-8{}-{}", &hex[..8], &hex[8..12], &hex[12..15], &hex[15..18], &hex[18..30]).into();
+    document["serialNumber"] = serial_number(&document).into();
     format!("{document:#}\n")
 }
 
-/// Scanners choose a distro's advisories by this.
-fn system(recipe: &Recipe) -> Value {
-    let (name, version) = (family(recipe), &recipe.os.release);
+/// Derives a UUID from the document's hash. Version 8 is the UUID version for custom contents.
+fn serial_number(document: &Value) -> String {
+    let hex = Sha256::of(document.to_string()).to_string();
+    format!("urn:uuid:{}-{}-8{}-8{}-{}", &hex[..8], &hex[8..12], &hex[12..15], &hex[15..18], &hex[18..30])
+}
+
+fn image_and_file_components(lock: &Lock) -> Vec<Value> {
+    let mut components = Vec::new();
+    if let Some(base) = &lock.base {
+        components.push(image_component("base", base));
+    }
+    for source in &lock.images {
+        components.push(image_component(&format!("image:{}", source.image), source));
+    }
+    for download in &lock.downloads {
+        let url: &str = &download.url;
+        let mut component = json!({"type": "file", "bom-ref": format!("download:{url}"), "name": url});
+        add_hash_and_layer(&mut component, &download.blob, "steps");
+        components.push(component);
+    }
+    components.extend(lock.files.iter().map(file_component));
+    components
+}
+
+fn locked_packages(recipe: &Recipe, lock: &Lock) -> Vec<Value> {
+    let mut components = Vec::new();
+    for deb in &lock.debs {
+        components.push(deb_component(recipe, &package_of_deb(deb), Some(deb)));
+    }
+    components.extend(lock.wheels.iter().map(locked_wheel_component));
+    for source in lock.extensions.iter().filter_map(LockedExtension::as_source) {
+        components.push(locked_wheel_component(&source));
+    }
+    components
+}
+
+/// Lists the installed packages. Those that match the lock also get their hash and layer.
+fn installed_packages(recipe: &Recipe, lock: &Lock, installed: &Installed) -> Vec<Value> {
+    let mut components = Vec::new();
+    for package in &installed.debs {
+        let locked = lock.debs.iter().find(|deb| package_of_deb(deb).is(package));
+        components.push(deb_component(recipe, package, locked));
+    }
+    for package in &installed.wheels {
+        let locked = lock.wheels.iter().find(|wheel| package_of_wheel(wheel).is(package));
+        components.push(wheel_component(package, locked));
+    }
+
+    // A toolkit's wheels are only unpacked, so they leave no metadata in the image.
+    let unpacked = lock.wheels.iter().filter(|wheel| wheel.layer != VENV_LAYER && wheel.name.as_ref() != "pip");
+    components.extend(unpacked.map(locked_wheel_component));
+    components
+}
+
+/// Describes the distribution. Scanners use this component to choose its security advisories.
+fn os_component(recipe: &Recipe) -> Value {
+    let name = distro_name(recipe);
+    let version = &recipe.os.release;
     json!({
         "type": "operating-system",
         "bom-ref": format!("os:{name}@{version}"),
@@ -83,57 +130,74 @@ fn system(recipe: &Recipe) -> Value {
     })
 }
 
-fn family(recipe: &Recipe) -> String {
+fn distro_name(recipe: &Recipe) -> String {
     recipe.os.family.to_string().to_lowercase()
 }
 
-fn image(reference: &str, base: &LockedBase) -> Value {
+fn image_component(bom_ref: &str, base: &LockedBase) -> Value {
     let version = base.image.digest().unwrap_or(base.image.tag());
-    json!({"type": "container", "bom-ref": reference, "name": base.image.repository(), "version": version})
+    json!({"type": "container", "bom-ref": bom_ref, "name": base.image.repository(), "version": version})
 }
 
-fn file(file: &File) -> Value {
-    let component = json!({"type": "file", "bom-ref": format!("file:{}", file.name), "name": file.name});
-    locked(component, &file.blob, &file.layer)
-}
-
-fn deb(recipe: &Recipe, package: &Package, lock: Option<&Deb>) -> Value {
-    let distro = format!("{}-{}", family(recipe), recipe.os.release);
-    let qualifiers =
-        [("arch", package.arch.as_ref()), ("distro", Some(&distro)), ("upstream", package.source.as_ref())];
-    let qualifiers = qualifiers.iter().filter_map(|(key, value)| Some(format!("{key}={}", escaped((*value)?))));
-    let vendor = match lock.map(|it| (&it.repository, it.source)) {
-        Some((Some(name), _)) => name.to_string(),
-        Some((_, Origin::Nvidia)) => "nvidia".into(),
-        _ => family(recipe),
-    };
-    let component = library(&format!("deb/{vendor}"), package, &format!("?{}", Vec::from_iter(qualifiers).join("&")));
-    lock.into_iter().fold(component, |component, deb| locked(component, &deb.blob, &deb.layer))
-}
-
-fn wheel(package: &Package, lock: Option<&Wheel>) -> Value {
-    lock.into_iter().fold(library("pypi", package, ""), |component, wheel| locked(component, &wheel.blob, &wheel.layer))
-}
-
-fn library(kind: &str, Package { name, version, .. }: &Package, qualifiers: &str) -> Value {
-    let purl = format!("pkg:{kind}/{}@{}{qualifiers}", escaped(name), escaped(version));
-    json!({"type": "library", "bom-ref": purl, "name": name, "version": version, "purl": purl})
-}
-
-fn locked(mut component: Value, blob: &Blob, layer: &str) -> Value {
-    component["hashes"] = json!([{"alg": "SHA-256", "content": blob.sha256}]);
-    component["properties"] = json!([{"name": "cudabox:layer", "value": layer}]);
+fn file_component(file: &File) -> Value {
+    let mut component = json!({"type": "file", "bom-ref": format!("file:{}", file.name), "name": file.name});
+    add_hash_and_layer(&mut component, &file.blob, &file.layer);
     component
 }
 
-/// As a package URL has it.
-fn escaped(text: &str) -> String {
+fn deb_component(recipe: &Recipe, package: &Package, locked: Option<&Deb>) -> Value {
+    let distro = format!("{}-{}", distro_name(recipe), recipe.os.release);
+    let qualifiers: Vec<_> =
+        [("arch", package.arch.as_ref()), ("distro", Some(&distro)), ("upstream", package.source.as_ref())]
+            .into_iter()
+            .filter_map(|(key, value)| Some(format!("{key}={}", purl_escape(value?))))
+            .collect();
+    let vendor = match locked.map(|deb| (&deb.repository, deb.source)) {
+        Some((Some(repository), _)) => repository.to_string(),
+        Some((_, Origin::Nvidia)) => "nvidia".into(),
+        _ => distro_name(recipe),
+    };
+
+    let mut component = library_component(&format!("deb/{vendor}"), package, &format!("?{}", qualifiers.join("&")));
+    if let Some(deb) = locked {
+        add_hash_and_layer(&mut component, &deb.blob, &deb.layer);
+    }
+    component
+}
+
+fn wheel_component(package: &Package, locked: Option<&Wheel>) -> Value {
+    let mut component = library_component("pypi", package, "");
+    if let Some(wheel) = locked {
+        add_hash_and_layer(&mut component, &wheel.blob, &wheel.layer);
+    }
+    component
+}
+
+fn locked_wheel_component(wheel: &Wheel) -> Value {
+    wheel_component(&package_of_wheel(wheel), Some(wheel))
+}
+
+fn library_component(purl_type: &str, package: &Package, qualifiers: &str) -> Value {
+    let Package { name, version, .. } = package;
+    let purl = format!("pkg:{purl_type}/{}@{}{qualifiers}", purl_escape(name), purl_escape(version));
+    json!({"type": "library", "bom-ref": purl, "name": name, "version": version, "purl": purl})
+}
+
+fn add_hash_and_layer(component: &mut Value, blob: &Blob, layer: &str) {
+    component["hashes"] = json!([{"alg": "SHA-256", "content": blob.sha256}]);
+    component["properties"] = json!([{"name": "cudabox:layer", "value": layer}]);
+}
+
+/// Percent-encodes text for a package URL.
+fn purl_escape(text: &str) -> String {
     const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_').remove(b'~').remove(b':');
     utf8_percent_encode(text, RESERVED).to_string()
 }
 
 fn package_of_deb(deb: &Deb) -> Package {
-    let arch = deb.path.as_str().strip_suffix(".deb").and_then(|stem| Some(stem.rsplit_once('_')?.1.to_owned()));
+    // A deb's file is named NAME_VERSION_ARCH.deb.
+    let stem = deb.path.as_str().strip_suffix(".deb");
+    let arch = stem.and_then(|stem| stem.rsplit_once('_')).map(|(_, arch)| arch.to_owned());
     Package { name: deb.name.to_string(), version: deb.version.to_string(), arch, source: None }
 }
 

@@ -1,14 +1,22 @@
+//! Tests the SBOM of the format 1 lock fixture, with and without a list of installed packages.
+
 use std::path::Path;
 
 use super::*;
 
+/// Returns each package's URL, followed by the start of its hash or by `-`.
 fn purls(installed: Option<&Installed>) -> Vec<String> {
     let path = Path::new("tests/fixtures/formats/lock-1/cudabox.yaml");
-    let (recipe, lock) = (Recipe::load(path, &[]).unwrap(), Lock::read(&Lock::path_for(path)).unwrap().unwrap());
+    let recipe = Recipe::load(path, &[]).unwrap();
+    let lock = Lock::read(&Lock::path_for(path)).unwrap().unwrap();
     let document: Value = serde_json::from_str(&cyclonedx(&recipe, &lock, installed)).unwrap();
     assert_eq!(document["metadata"]["timestamp"], "2026-12-25T12:00:00Z");
-    let line = |it: &Value| {
-        Some(format!("{} {:.4}", it["purl"].as_str()?, it["hashes"][0]["content"].as_str().unwrap_or("-")))
+    let line = |component: &Value| {
+        Some(format!(
+            "{} {:.4}",
+            component["purl"].as_str()?,
+            component["hashes"][0]["content"].as_str().unwrap_or("-")
+        ))
     };
     document["components"].as_array().unwrap().iter().filter_map(line).collect()
 }
@@ -25,7 +33,7 @@ fn a_lock_gives_its_packages_with_their_hashes() {
 }
 
 #[test]
-fn what_an_image_has_outranks_its_lock() {
+fn installed_packages_replace_the_locked_ones() {
     let mut installed = Installed::default();
     let status = "Package: libstdc++6\nStatus: install ok installed\nArchitecture: amd64\nSource: gcc-14 (14.2-4)\n\
                   Version: 1:14.2-4+b1\n\nPackage: gone\nStatus: deinstall ok config-files\nVersion: 1\n";

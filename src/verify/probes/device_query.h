@@ -1,5 +1,5 @@
-// The listing that NVIDIA's deviceQuery sample prints. Attributes stand in for the fields that CUDA 13 took out of
-// cudaDeviceProp.
+// Prints the same listing as NVIDIA's deviceQuery sample. Fields that CUDA 13 removed from
+// cudaDeviceProp are read as device attributes.
 
 void require(cudaError_t status, const char *call);
 

@@ -1,6 +1,7 @@
-"""cudabox's framework probes: `frameworks.py NAME gpu|cpu` computes something and compares it with the known answer.
+"""cudabox's framework probes, for Python 3.7 and later.
 
-It prints `result:` or `error:`, then the libraries that were loaded. It runs on any Python from 3.7 on.
+`frameworks.py NAME gpu|cpu` computes something and compares it with the known answer. It prints
+`result:` or `error:`, and then the libraries that were loaded.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def matrix(side: int, period: int) -> Matrix:
-    """Small whole numbers, which even TF32 multiplies exactly."""
+    """Returns a square matrix of small whole numbers, which even TF32 multiplies exactly."""
     return [[float((row * side + column) % period - 2) for column in range(side)] for row in range(side)]
 
 
@@ -36,7 +37,7 @@ KERNEL = 'extern "C" __global__ void twice(float *values) { values[threadIdx.x] 
 
 
 class Failure(Exception):
-    """Something wrong that needs no traceback."""
+    """A failed check, which is reported without a traceback."""
 
 
 def require(condition: Any, complaint: str) -> None:
@@ -53,7 +54,7 @@ def compare(what: str, array: Any, expected: Matrix) -> None:
 
 
 def dotted(cudnn: int | None) -> str:
-    """cuDNN 8.9.2 is 8902, and 9.19.0 is 91900."""
+    """Formats cuDNN's version number: 8902 is 8.9.2, and 91900 is 9.19.0."""
     if not cudnn:
         return "absent"
     major, rest = divmod(cudnn, 1000 if cudnn < 10000 else 10000)
@@ -147,7 +148,7 @@ def probe_pycuda(gpu: bool) -> str:
 
 
 def onnx_model(operator: str) -> bytes:
-    """The protobuf of a model that computes `c` from `a` and `b`, which are floats of any shape."""
+    """Encodes an ONNX model that computes `c` from `a` and `b`, which are floats of any shape."""
 
     def field(number: int, value: bytes) -> bytes:
         return bytes([number << 3 | 2, len(value)]) + value
@@ -165,7 +166,7 @@ def probe_onnxruntime(gpu: bool) -> str:
     require(cuda in onnxruntime.get_available_providers(), f"{name} was built without CUDA")
     options = onnxruntime.SessionOptions()
     if gpu:
-        # It would otherwise compute on the CPU, and only warn.
+        # ONNX Runtime would otherwise compute on the CPU, and only warn.
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
 
     def compute(operator: str, a: Any, b: Any) -> Any:
@@ -183,7 +184,7 @@ def installed(pattern: str) -> list[str]:
 
 
 def report_driver() -> None:
-    """Frameworks hide why they see no GPU, so ask the driver."""
+    """Prints the driver's own error, because frameworks hide why they see no GPU."""
     try:
         status = ctypes.CDLL("libcuda.so.1").cuInit(0)
     except OSError as error:
@@ -199,7 +200,7 @@ def report_libraries(brings_its_own: bool) -> None:
     shipped = installed("nvidia/*/lib/*.so.*") + installed("torch/lib/libcu*.so.*") if brings_its_own else []
     for path in loaded:
         if path == os.path.realpath(os.environ.get("CUDABOX_STUB", "/")):
-            continue  # Put there on purpose, in place of a driver.
+            continue  # The stub was preloaded on purpose, in place of a driver.
         print(f"loaded: {path}")
         copies = [own for own in shipped if f"{os.path.basename(path)}.".startswith(f"{os.path.basename(own)}.")]
         if copies and not any(os.path.realpath(own) in loaded for own in copies):

@@ -1,4 +1,5 @@
-// Uses each library whose header the compiler finds, so that linking shows whether the two belong together.
+// Calls each library whose header the compiler finds, so that linking shows whether the header and
+// the library match.
 
 #if defined(WITH_CUBLAS) && __has_include(<cublas_v2.h>)
 #include <cublas_v2.h>

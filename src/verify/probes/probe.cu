@@ -1,7 +1,9 @@
-// cudabox's GPU probes, for CUDA 11.2 and later. Each computes something and compares it with the known answer.
+// cudabox's GPU probes, for CUDA 11.2 and later. Each probe computes something and compares it with
+// the known answer.
 //
-// A probe prints `result:` or `error:`, then a `loaded:` line for each mapping of a shared library. The libraries are
-// opened at run time and declared here, so one binary serves every image, with or without their headers.
+// A probe prints `result:` or `error:`, then a `loaded:` line for each shared library in memory.
+// The libraries are opened at run time and their functions are declared here, so one binary works
+// in every image, with or without their headers.
 
 #include <cuda_runtime.h>
 #include <dlfcn.h>
@@ -57,7 +59,7 @@ static float *to_gpu(const float *values, int count) {
   return copy;
 }
 
-// The inputs are small whole numbers, so only an algorithm such as FFT or Winograd can round at all.
+// The inputs are small whole numbers, so only algorithms such as FFT or Winograd round at all.
 static void compare(const float *on_gpu, const float *expected, int count) {
   float *found = (float *)malloc(count * sizeof(float));
   require(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
@@ -87,7 +89,8 @@ __global__ void add_vectors(const float *a, const float *b, float *sum, int coun
 
 __global__ void write_past_the_end(float *values, int count) { values[count + threadIdx.x] = 1; }
 
-// `cudart` is the image's shared runtime, if it has one: this program's own is linked in.
+// Adds two vectors on each GPU. This program links the runtime statically, so it also calls
+// `cudart`, the image's shared runtime, if there is one.
 static void hello(const char *cudart) {
   enum { N = 4096 };
   static float a[N], b[N], sum[N], zero[N];
@@ -111,7 +114,7 @@ static void hello(const char *cudart) {
   finish(0, "a kernel added %d numbers on each of %d GPUs", N, gpus);
 }
 
-// A fault for compute-sanitizer to find.
+// Writes out of bounds, which compute-sanitizer must detect.
 static void fault() {
   static float values[16];
   write_past_the_end<<<1, 1>>>(to_gpu(values, 16), 16);
@@ -194,7 +197,7 @@ static void nccl(const char *name) {
     compare(received[gpu], sum, N);
   }
   for (int gpu = 0; gpu < gpus; gpu++) call(library, "ncclCommDestroy", ranks[gpu]);
-  int major = version < 10000 ? 1000 : 10000; // The minor got a second digit in 2.9.
+  int major = version < 10000 ? 1000 : 10000; // NCCL 2.9 changed the encoding.
   finish(0, "NCCL %d.%d.%d ran an all-reduce on %d GPU%s", version / major, version % major / 100, version % 100, gpus,
          gpus == 1 ? "" : "s");
 }

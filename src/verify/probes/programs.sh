@@ -1,5 +1,6 @@
 #!/bin/sh
-# For each file that the list $1 names: the libraries that it lacks, and whether it has kernels.
+# Reads a list of paths from the file $1. For each path, prints the shared libraries that are
+# missing, and whether the file contains GPU code.
 
 while IFS= read -r file; do
   [ -f "$file" ] || continue
@@ -7,9 +8,9 @@ while IFS= read -r file; do
   grep -qaF nv_fatbin "$file" && echo "kernels: $file"
   ldd "$file" 2>&1 | while read -r name rest; do
     case "$name $rest" in
-    libcuda.so.* | libnvidia-* | libnvcuvid.so.* | libnvoptix.so.*) ;; # The host's driver brings these.
+    libcuda.so.* | libnvidia-* | libnvcuvid.so.* | libnvoptix.so.*) ;; # The host's driver provides these.
     *'=> not found')
-      # A plugin may count on what its host has loaded from a folder of its own.
+      # A plugin may rely on a library that the main program loads from a private directory.
       case ${file##*/} in *.so*) [ -n "$(find / -xdev -name "$name" -print -quit 2>/dev/null)" ] && continue ;; esac
       echo "lacks: ${file##*/} needs $name"
       ;;

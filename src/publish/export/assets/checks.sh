@@ -1,25 +1,27 @@
 #!/bin/bash
-# cudabox's checks for a node without Docker. This runs in the image, with the probes' sources beside it.
+# cudabox's checks for a node without Docker. This script runs in the image, and the probes' sources
+# are in its directory.
 folder=${0%/*}
 cd / || exit
 export TMPDIR=$folder CUPY_CACHE_DIR=$folder
 log=$folder/log
 
 gpus=$(nvidia-smi --list-gpus 2>/dev/null | grep -c '^GPU')
-# A driver whose nvidia-smi is broken is a fault for the probes to find.
+# A device node counts as a GPU even if nvidia-smi is broken, so that the probes report the fault.
 [ "$gpus" -gt 0 ] || ! compgen -G '/dev/nvidia[0-9]*' >/dev/null || gpus=1
 
-# STATUS NAME DETAIL
+# Usage: report STATUS NAME DETAIL
 report() {
   printf '%11s %-14s %s\n' "$1" "$2" "$3" | tee -a "$folder/report"
 }
 
+# Usage: failed NAME. Reports a failure, with the reason from the log.
 failed() {
   report failed "$1" "$(sed -n 's/^error: //p' "$log" | tail -n 1 | grep . || tail -n 1 "$log")"
   grep -v '^loaded: ' "$log" | tail -n 20 >&2
 }
 
-# NAME SECONDS COMMAND…: it passes only if it also says what it did.
+# Usage: probe NAME SECONDS COMMAND... The command must succeed and also print a `result:` line.
 probe() {
   local name=$1 result
   shift
@@ -32,7 +34,8 @@ probe() {
   fi
 }
 
-# For each card a cubin of the nearest architecture that nvcc knows, and its PTX in case the card is newer.
+# Prints nvcc flags for each GPU: a cubin of the nearest architecture that nvcc supports, and its
+# PTX in case the GPU is newer.
 architectures() {
   case "${NVCC_PREPEND_FLAGS-} ${NVCC_APPEND_FLAGS-}" in *-arch* | *-gencode* | *-generate-code*) return ;; esac
   nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | grep -x '[0-9]\+' | while read -r card; do
@@ -42,7 +45,7 @@ architectures() {
   done | sort -u
 }
 
-# SUFFIX HAS_NVCC PROBE…: the checks of the toolkit at CUDA_HOME.
+# Usage: toolkit SUFFIX HAS_NVCC PROBE... Checks the toolkit at CUDA_HOME.
 toolkit() {
   local suffix=$1 has_nvcc=$2 why='' major name stem library code
   shift 2
@@ -70,13 +73,14 @@ toolkit() {
   done
 }
 
-# HAS_NVCC PROBE…
+# Usage: further_toolkits HAS_NVCC PROBE... Checks each toolkit other than the default one.
 further_toolkits() {
   for home in $(update-alternatives --list cuda); do
     [ "$home" = "$(readlink -f "$CUDA_HOME")" ] || (eval "$(cuda-switch --env "${home##*-}")" && toolkit "-${home##*-}" "$@")
   done
 }
 
+# Usage: framework NAME
 framework() {
   if [ "$gpus" -gt 0 ]; then
     probe "$1" 900 python3 "$folder/frameworks.py" "$1" gpu
@@ -87,7 +91,7 @@ framework() {
   fi
 }
 
-# NAME GPUS SECONDS SCRIPT
+# Usage: own NAME GPUS SECONDS SCRIPT. Runs one of the recipe's `checks`.
 own() {
   if [ "$gpus" -lt "$2" ]; then
     report not-tested "$1" "the job has $gpus of the $2 GPUs that it needs"
@@ -99,7 +103,7 @@ own() {
   fi
 }
 
-# REQUIRE_GPU
+# Usage: conclude REQUIRE_GPU. Prints the summary, and sets the exit status.
 conclude() {
   local all passed failed
   all=$(wc -l <"$folder/report") passed=$(grep -c '^ *passed ' "$folder/report") failed=$(grep -c '^ *failed ' "$folder/report")

@@ -1,12 +1,12 @@
 #!/bin/sh
-# Runs in an image. Prints, as tars, what a host needs of the toolkit at $1: its headers and libraries, with cuDNN's
-# and NCCL's, and for each of its programs a wrapper.
+# Runs in an image, and prints two tar archives with what a host needs of the toolkit at $1: its
+# headers, its libraries, and a wrapper for each program. If $2 is true, cuDNN and NCCL are added.
 set -eu
 home=$1 is_default=$2
 cd "$(mktemp -d)"
 mkdir -p files/bin files/include files/lib64 links/lib64
 
-# A distro's toolkit lives in the system's folders.
+# Lists the files of the distribution's toolkit that match $1. They are in the system's folders.
 of_distro() {
   # shellcheck disable=SC2016
   dpkg-query --show --showformat='${source:Package} ${binary:Package}\n' |
@@ -44,7 +44,7 @@ if [ -L "$home/lib64/stubs" ] || [ -z "$(ls "$home/lib64/")" ]; then
   for file in $(of_distro '/usr/lib/[^/]*-linux-gnu/lib[^/]*'); do library "$file"; done
   for file in $(of_distro '/usr/bin/[^/]*'); do program "$file"; done
 fi
-# They are built for the default toolkit.
+# cuDNN and NCCL are built for the default toolkit.
 if [ "$is_default" = true ]; then
   for name in cudnn nccl; do
     for file in /usr/local/include/"$name"*.h /usr/include/"$name"*.h; do header "$file"; done

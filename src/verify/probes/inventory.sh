@@ -1,5 +1,6 @@
 #!/bin/sh
-# Prints what an image has of CUDA: one fact a line, its fields split by tabs. It needs nothing but a POSIX shell.
+# Prints the CUDA components of an image, one per line, as tab-separated fields. It needs only a
+# POSIX shell.
 #
 # Each argument is MODULE:GLOB, a framework to look for. If GLOB is not empty, the framework counts
 # only when a file in the module's folder matches it.
@@ -9,7 +10,7 @@ fact() (
   printf '%s\n' "$*"
 )
 
-# Facts about the libraries in a folder: KIND FOLDER NAME.
+# Usage: libraries KIND FOLDER. Prints KIND FOLDER NAME for each CUDA library in the folder.
 libraries() {
   for file in "$2"/libcudart.so.* "$2"/libcublas.so.* "$2"/libcudnn.so.* "$2"/libnccl.so.*; do
     [ -e "$file" ] && fact "$1" "$2" "${file##*/}"
@@ -55,7 +56,7 @@ for file in /usr/local/cuda/extras/cuda-gdb-*.src.tar.gz; do [ -e "$file" ] && f
 
 if python=$(command -v python3 || command -v python); then
   fact python "$python"
-  # Away from the working directory, where a folder named torch would look like the package.
+  # Leave the working directory, where a folder named torch would look like the package.
   cd / && "$python" -c '
 import glob, importlib.util, os, sys
 for argument in sys.argv[1:]:

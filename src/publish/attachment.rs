@@ -1,0 +1,127 @@
+//! Attaches files to an image in a registry, as OCI referrers. The image's digest does not change.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::manifest::{Descriptor, Digest, INDEX_MEDIA_TYPE, MANIFEST_MEDIA_TYPE, OciIndex, OciManifest};
+use super::registry::Registry;
+use super::sbom;
+use crate::model::{Blob, Cause, Error, LogError, Result};
+use crate::verify::Report;
+
+/// The annotation that holds the hash of the attached file, so that no file is attached twice.
+const CONTENT_ANNOTATION: &str = "cudabox.content";
+const EMPTY_CONFIG: &[u8] = b"{}";
+
+/// A document about an image, such as its SBOM.
+pub struct ImageAttachment {
+    pub file_name: &'static str,
+    pub media_type: &'static str,
+    pub text: String,
+}
+
+impl ImageAttachment {
+    pub fn sbom(text: String) -> Self {
+        Self { file_name: "sbom.cdx.json", media_type: sbom::MEDIA_TYPE, text }
+    }
+
+    /// Creates the verification report, which is a stored format with its own version.
+    pub fn verification(image: Digest, report: &Report) -> Self {
+        let gpus: Vec<_> =
+            report.gpus.iter().map(|gpu| json!({"name": gpu.name, "driver": gpu.driver, "sm": gpu.sm})).collect();
+        let document = json!({
+            "format": 1,
+            "digest": image,
+            "verified": report.is_verified(),
+            "gpus": gpus,
+            "checks": report.checks,
+        });
+        let media_type = "application/vnd.cudabox.verification.v1+json";
+        Self { file_name: "verification.json", media_type, text: format!("{document:#}\n") }
+    }
+
+    /// Attaches the file to `image`, unless a file with the same contents is already attached.
+    pub async fn attach(&self, registry: &Registry, image: &OciManifest, date: Timestamp) -> Result<()> {
+        let subject = image.digest();
+        if self.is_attached(registry, subject).await {
+            tracing::debug!(file = self.file_name, "the file is already attached");
+            return Ok(());
+        }
+
+        let manifest = self.manifest(image, date);
+        tokio::try_join!(registry.push_bytes(EMPTY_CONFIG), registry.push_bytes(self.text.as_bytes()))?;
+        registry.push_manifest(&manifest.digest().to_string(), MANIFEST_MEDIA_TYPE, &manifest.bytes()).await?;
+
+        if !self.is_attached(registry, subject).await {
+            add_to_referrers_tag(registry, subject, &manifest).await?;
+        }
+        Ok(())
+    }
+
+    fn descriptor(&self) -> Descriptor {
+        let mut descriptor = Descriptor::new(self.media_type, Blob::of(self.text.as_bytes()));
+        descriptor.annotations.insert("org.opencontainers.image.title".into(), self.file_name.into());
+        descriptor
+    }
+
+    fn manifest(&self, image: &OciManifest, date: Timestamp) -> OciManifest {
+        let file = self.descriptor();
+        let config = Descriptor::new("application/vnd.oci.empty.v1+json", Blob::of(EMPTY_CONFIG));
+        let annotations = BTreeMap::from([
+            ("org.opencontainers.image.created".into(), date.to_string()),
+            (CONTENT_ANNOTATION.into(), file.digest.to_string()),
+        ]);
+        OciManifest {
+            artifact_type: Some(self.media_type.into()),
+            subject: Some(image.descriptor()),
+            annotations,
+            ..OciManifest::new(config, vec![file])
+        }
+    }
+
+    async fn is_attached(&self, registry: &Registry, image: Digest) -> bool {
+        let digest = self.descriptor().digest.to_string();
+        let referrers = registry.referrers(image).await;
+        referrers
+            .into_iter()
+            .filter_map(|referrer| referrer.annotations)
+            .any(|annotations| annotations.get(CONTENT_ANNOTATION) == Some(&digest))
+    }
+}
+
+/// Adds an attachment to the index under the tag `sha256-DIGEST`. Clients keep the list there when
+/// a registry has no referrers API.
+async fn add_to_referrers_tag(registry: &Registry, image: Digest, attachment: &OciManifest) -> Result<()> {
+    let tag = image.to_string().replace(':', "-");
+    let index = match registry.pull_manifest(&tag).await? {
+        None => OciIndex::default(),
+        Some(bytes) => serde_json::from_slice(&bytes).ok_or_log("parse the list of attachments").ok_or_else(|| {
+            let message = format!("{}:{tag} is not a list of attachments", registry.repository);
+            Error::external(Cause::Network, message, "delete that tag")
+        })?,
+    };
+    let index = index.with_entry(&attachment.descriptor(), CONTENT_ANNOTATION);
+    registry.push_manifest(&tag, INDEX_MEDIA_TYPE, &index.bytes()).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::verify::{Check, ContainerGpu};
+
+    #[test]
+    fn a_report_of_format_1_keeps_its_keys() {
+        let gpu = ContainerGpu {
+            name: "NVIDIA L4".into(),
+            driver: "580.95.05".into(),
+            sm: "8.9".parse().ok(),
+            is_exclusive: false,
+        };
+        let checks = vec![Check::passed("nvcc", "release 13.0"), Check::not_tested("pair", "it needs 2 GPUs")];
+        let report = Report { checks, gpus: vec![gpu], no_gpu: None, no_probes: None };
+        let attached = ImageAttachment::verification(Digest(Blob::of(EMPTY_CONFIG).sha256), &report);
+        assert_eq!(attached.text, include_str!("../../tests/fixtures/formats/verification-1.json"));
+    }
+}

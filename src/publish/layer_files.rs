@@ -1,0 +1,116 @@
+//! Reads the files of an image's layers, and applies their whiteouts to get the final file system.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Bound;
+
+use tar::{Archive, Entries, Entry};
+
+use crate::formats::installed::Installed;
+use crate::host::store::Store;
+use crate::model::{Blob, IoContext, Result};
+
+/// A value for each selected file of one layer, and the paths that the layer deletes.
+pub struct LayerListing<T> {
+    files: Vec<(String, T)>,
+    /// The deleted paths. A path that ends in `/` deletes only the directory's contents.
+    whiteouts: Vec<String>,
+}
+
+impl<T> LayerListing<T> {
+    /// Reads a layer. `select` receives each file's path, with no slash at either end, and returns
+    /// the value to keep for it, or `None` to leave the file out.
+    pub fn read<R: Read>(
+        entries: Entries<R>,
+        mut select: impl FnMut(&str, &mut Entry<R>) -> io::Result<Option<T>>,
+    ) -> io::Result<Self> {
+        let mut layer = Self { files: Vec::new(), whiteouts: Vec::new() };
+        for entry in entries {
+            let mut entry = entry?;
+            let path =
+                String::from_utf8_lossy(&entry.path_bytes()).trim_start_matches("./").trim_matches('/').to_owned();
+            let (folder, name) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
+            if name == ".wh..wh..opq" {
+                layer.whiteouts.push(folder.into());
+            } else if let Some(deleted) = name.strip_prefix(".wh.") {
+                layer.whiteouts.push(format!("{folder}{deleted}"));
+            } else if let Some(value) = select(&path, &mut entry)? {
+                layer.files.push((path, value));
+            }
+        }
+        Ok(layer)
+    }
+}
+
+/// Applies `layers`, lowest first, and returns the files that remain.
+pub fn merge_layers<'a, T>(layers: impl IntoIterator<Item = &'a LayerListing<T>>) -> BTreeMap<&'a str, &'a T> {
+    let mut files = BTreeMap::new();
+    for layer in layers {
+        for whiteout in &layer.whiteouts {
+            remove_recursively(&mut files, whiteout);
+        }
+        files.extend(layer.files.iter().map(|(path, value)| (path.as_str(), value)));
+    }
+    files
+}
+
+fn remove_recursively<T>(files: &mut BTreeMap<&str, T>, path: &str) {
+    let prefix = if path.is_empty() || path.ends_with('/') { path.to_owned() } else { format!("{path}/") };
+    let children: Vec<_> = files
+        .range::<str, _>((Bound::Included(prefix.as_str()), Bound::Unbounded))
+        .map(|(child, _)| *child)
+        .take_while(|child| child.starts_with(&prefix))
+        .collect();
+    for child in children {
+        files.remove(child);
+    }
+    files.remove(path);
+}
+
+/// Lists the debs and wheels that are installed in cached layers.
+pub fn installed_packages(store: &Store, layers: &[Blob]) -> Result<Installed> {
+    let mut records = Vec::new();
+    for layer in layers {
+        let path = store.path(&layer.sha256);
+        records.push(File::open(&path).and_then(read_package_records).or_cannot("read", &path)?);
+    }
+
+    let mut installed = Installed::default();
+    for (path, bytes) in merge_layers(&records) {
+        installed.read(path, &String::from_utf8_lossy(bytes));
+    }
+    Ok(installed)
+}
+
+/// Reads a layer's package metadata, and seeks past the contents of all other files.
+fn read_package_records(layer: File) -> io::Result<LayerListing<Vec<u8>>> {
+    LayerListing::read(Archive::new(layer).entries_with_seek()?, |path, entry| {
+        let Some(max_bytes) = Installed::wants(path) else { return Ok(None) };
+        let mut bytes = Vec::new();
+        entry.take(max_bytes).read_to_end(&mut bytes)?;
+        Ok(Some(bytes))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_layer_removes_files_folders_and_what_is_in_folders() {
+        let layer = |paths: &[&str]| {
+            let mut tar = tar::Builder::new(Vec::new());
+            for path in paths {
+                let mut header = tar::Header::new_gnu();
+                header.set_size(0);
+                tar.append_data(&mut header, path, io::empty()).unwrap();
+            }
+            let bytes = tar.into_inner().unwrap();
+            LayerListing::read(Archive::new(&bytes[..]).entries().unwrap(), |_, _| Ok(Some(()))).unwrap()
+        };
+        let layers =
+            [layer(&["a", "a/x", "a.b", "b", "b/x", "c", "./d"]), layer(&["b/y", ".wh.a", "b/.wh..wh..opq", ".wh.c"])];
+        assert_eq!(Vec::from_iter(merge_layers(&layers).into_keys()), ["a.b", "b", "b/y", "d"]);
+    }
+}

@@ -1,0 +1,82 @@
+//! Checks the programs that an image copied from its build stages: their shared libraries must be
+//! present, and their GPU code must run on the target GPUs.
+
+use super::check::{Check, file_name, labelled_values};
+use super::fatbin;
+use super::runner::ProbeRunner;
+use crate::host::docker::Exec;
+use crate::model::facts::Sm;
+use crate::model::{Cause, Result, counted, listed};
+use crate::plan::PROGRAMS;
+
+const NAME: &str = "copied";
+const MAX_LISTED_LIBRARIES: usize = 4;
+
+/// Runs the `copied` check, or returns `None` if the image has no copied programs.
+pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
+    if runner.sandbox.container.get(PROGRAMS).await?.is_none() {
+        return Ok(None);
+    }
+    let ran = runner.run(Exec::script(include_str!("probes/programs.sh"), &[PROGRAMS])).await?;
+    if !ran.succeeded() {
+        return Ok(Some(runner.failure(NAME, &ran)));
+    }
+    if let Some(failure) = missing_libraries(&ran.output) {
+        return Ok(Some(failure));
+    }
+
+    let targets = target_gpus(runner);
+    let mut with_gpu_code = 0;
+    if !targets.is_empty() {
+        for path in labelled_values(&ran.output, "kernels") {
+            let file = runner.sandbox.container.get(path).await?.unwrap_or_default();
+            let archs = fatbin::architectures(&file);
+            if archs.is_empty() {
+                continue;
+            }
+            with_gpu_code += 1;
+
+            let unsupported = targets.iter().find(|(_, sm)| !archs.iter().any(|arch| arch.runs_on(*sm)));
+            if let Some((gpu, _)) = unsupported {
+                let what = format!("{} has code for {}, and none for {gpu}", file_name(path), listed(&archs, "and"));
+                let fix = "compile it for $CUDAARCHS, which follows the recipe's `targets`";
+                return Ok(Some(Check::failed(NAME, Cause::NoKernelImage, &what, fix)));
+            }
+        }
+    }
+
+    let count = labelled_values(&ran.output, "program").count();
+    if count == 0 {
+        // Later steps have moved or deleted all the programs.
+        return Ok(None);
+    }
+    let mut summary = format!("found the libraries of {}", counted(count, "program"));
+    if with_gpu_code > 0 {
+        let gpus = listed(targets.iter().map(|(name, _)| name), "and");
+        summary += &format!("; code for {gpus} is in {with_gpu_code} of them");
+    }
+    Ok(Some(Check::passed(NAME, summary)))
+}
+
+/// Returns a failure if the output of `probes/programs.sh` reports a missing library.
+fn missing_libraries(output: &str) -> Option<Check> {
+    let missing: Vec<_> = labelled_values(output, "lacks").take(MAX_LISTED_LIBRARIES).collect();
+    if missing.is_empty() {
+        return None;
+    }
+    let cause = if output.contains("needs libcu") { Cause::CudaLibraryMissing } else { Cause::CheckFailed };
+    let what = format!("{}, which the image lacks", listed(missing, "and"));
+    let fix = "add its package under `apt`, copy it too, or link it statically; \
+               CUDA's libraries come with `profile: runtime`";
+    Some(Check::failed(NAME, cause, &what, fix))
+}
+
+/// Returns the name and capability of the recipe's targets, or else those of the attached GPUs.
+fn target_gpus(runner: &ProbeRunner) -> Vec<(String, Sm)> {
+    let from_recipe: Vec<_> =
+        runner.recipe.iter().flat_map(|recipe| recipe.cards()).map(|gpu| (gpu.to_string(), gpu.sm)).collect();
+    if !from_recipe.is_empty() {
+        return from_recipe;
+    }
+    runner.inventory.gpus.iter().filter_map(|gpu| Some((format!("the {}", gpu.name), gpu.sm?))).collect()
+}

@@ -1,0 +1,102 @@
+//! Reads which GPU architectures a program or library has code for.
+//!
+//! nvcc embeds GPU code in fat binaries. Each has a 16-byte header, followed by entries that have
+//! headers of their own. All numbers are little-endian.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use regex::bytes::Regex;
+
+use crate::model::facts::{CodeArch, Sm};
+
+const MAGIC: &str = r"(?-u)\x50\xed\x55\xba\x01\x00\x10\x00";
+const HEADER_BYTES: usize = 16;
+/// The field of a fat binary's header that holds the size of all its entries.
+const ENTRIES_SIZE: Range<usize> = 8..16;
+
+// The fields of an entry's header.
+const KIND: Range<usize> = 0..2;
+const HEADER_SIZE: Range<usize> = 4..8;
+const PAYLOAD_SIZE: Range<usize> = 8..16;
+const SM: Range<usize> = 28..32;
+const FLAGS: Range<usize> = 40..44;
+
+const KIND_PTX: u64 = 1;
+const KIND_CUBIN: u64 = 2;
+/// The flag for the `a` of `9.0a`.
+const ARCH_SPECIFIC: u64 = 1 << 20;
+/// The flag for the `f` of `10.0f`.
+const FAMILY_SPECIFIC: u64 = 1 << 21;
+
+/// Returns the architectures of all the fat binaries in a file, sorted and without duplicates.
+pub fn architectures(file: &[u8]) -> Vec<CodeArch> {
+    let magic = Regex::new(MAGIC).expect("a literal pattern");
+    let mut found = BTreeSet::new();
+    for start in magic.find_iter(file) {
+        let mut entries = entries_of(&file[start.start()..]).unwrap_or_default();
+        while let Some(kind) = read_field(entries, KIND)
+            && let Some(header_size @ 32..) = read_field(entries, HEADER_SIZE)
+            && let Some(payload_size) = read_field(entries, PAYLOAD_SIZE)
+            && let Some(sm @ 10..1000) = read_field(entries, SM)
+        {
+            if kind == KIND_PTX || kind == KIND_CUBIN {
+                let suffix = suffix_of(entries, header_size);
+                found.insert(CodeArch { sm: Sm(sm as u16), suffix, ptx: kind == KIND_PTX });
+            }
+            let next = header_size.saturating_add(payload_size) as usize;
+            entries = entries.get(next..).unwrap_or_default();
+        }
+    }
+    found.into_iter().collect()
+}
+
+fn entries_of(fatbin: &[u8]) -> Option<&[u8]> {
+    let size = read_field(fatbin, ENTRIES_SIZE)?;
+    fatbin.get(HEADER_BYTES..)?.get(..size as usize)
+}
+
+fn suffix_of(entry: &[u8], header_size: u64) -> Option<char> {
+    if header_size < FLAGS.end as u64 {
+        return None;
+    }
+    let flags = read_field(entry, FLAGS)?;
+    if flags & ARCH_SPECIFIC != 0 {
+        Some('a')
+    } else if flags & FAMILY_SPECIFIC != 0 {
+        Some('f')
+    } else {
+        None
+    }
+}
+
+fn read_field(bytes: &[u8], field: Range<usize>) -> Option<u64> {
+    Some(bytes.get(field)?.iter().rfold(0, |number, byte| number << 8 | u64::from(*byte)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::listed;
+
+    #[test]
+    fn ptx_for_one_architecture_runs_on_no_later_gpu() {
+        let entry = [1 | 48 << 32, 0, 0, 90 << 32, 0, 1 << 20].map(u64::to_le_bytes).concat();
+        let code = architectures(&[b"\x50\xed\x55\xba\x01\x00\x10\x00", &48_u64.to_le_bytes()[..], &entry].concat());
+        assert_eq!(listed(&code, "and"), "9.0a+PTX");
+        assert!(code[0].runs_on(Sm(90)) && !code[0].runs_on(Sm(100)));
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::tests::seeded(256))]
+        #[test]
+        fn a_damaged_fat_binary_gives_no_more_than_it_holds(at in 0..120_usize, byte: u8, length in 0..=120_usize) {
+            let entry = |kind: u64, sm: u64| [kind | 48 << 32, 0, 0, sm << 32, 0, 0].map(u64::to_le_bytes).concat();
+            let mut file = [b"padding.\x50\xed\x55\xba\x01\x00\x10\x00", &96_u64.to_le_bytes()[..], &entry(2, 86), &entry(1, 90)].concat();
+            assert_eq!(listed(architectures(&file), "and"), "8.6 and 9.0+PTX");
+            file[at] = byte;
+            assert!(architectures(&file).len() <= 2);
+            assert!(length == 120 || architectures(&file[..length]).len() < 2);
+        }
+    }
+}

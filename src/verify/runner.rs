@@ -1,0 +1,122 @@
+//! Runs probes in the sandbox container, and limits how many of them use the GPU at once.
+
+use std::collections::BTreeSet;
+
+use tokio::sync::Semaphore;
+
+use super::check::{Check, labelled_values};
+use super::diagnose;
+use super::inventory::Inventory;
+use crate::host::Terminal;
+use crate::host::docker::{Entry, Exec, Ran, Sandbox};
+use crate::model::Result;
+use crate::model::facts::Framework;
+use crate::recipe::{Recipe, Tool};
+
+/// The directory in the sandbox for the probes' sources, binaries and temporary files.
+pub const WORK_DIR: &str = "/cudabox-checks";
+const RECIPE_PATH: &str = "/usr/share/cudabox/recipe.yaml";
+/// The limit is low because each process takes several hundred MB of GPU memory.
+const MAX_PARALLEL_PROBES: usize = 4;
+
+/// The file name and the source code of each probe.
+pub const PROBE_SOURCES: [(&str, &str); 4] = [
+    ("probe.cu", include_str!("probes/probe.cu")),
+    ("device_query.h", include_str!("probes/device_query.h")),
+    ("link.cpp", include_str!("probes/link.cpp")),
+    ("frameworks.py", include_str!("probes/frameworks.py")),
+];
+
+/// The sandbox in which the checks run, and what is known about its image.
+pub struct ProbeRunner<'a> {
+    pub sandbox: Sandbox<'a>,
+    pub inventory: Inventory,
+    /// The recipe that cudabox built the image from, if it did.
+    pub recipe: Option<Recipe>,
+    /// The reason why the image's recipe could not be parsed.
+    pub recipe_error: Option<String>,
+    pub has_gpu: bool,
+    pub terminal: &'a Terminal,
+    gpu_slots: Semaphore,
+}
+
+impl<'a> ProbeRunner<'a> {
+    /// Copies the probes' sources into the sandbox, and reads its inventory and its recipe.
+    pub async fn new(sandbox: Sandbox<'a>, terminal: &'a Terminal, has_gpu: bool) -> Result<Self> {
+        let files = PROBE_SOURCES.map(|(name, text)| (format!("{WORK_DIR}/{name}"), text));
+        let mut entries = vec![Entry::Folder(WORK_DIR)];
+        entries.extend(files.iter().map(|(path, text)| Entry::File(path, text.as_bytes())));
+        sandbox.container.put(&entries).await?;
+
+        let inventory = Inventory::collect(&sandbox).await?;
+
+        let mut recipe = None;
+        let mut recipe_error = None;
+        if let Some(bytes) = sandbox.container.get(RECIPE_PATH).await? {
+            match Recipe::from_text(RECIPE_PATH, &String::from_utf8_lossy(&bytes)) {
+                Ok(parsed) => recipe = Some(parsed),
+                Err(error) => recipe_error = Some(error.finding.message.clone()),
+            }
+        }
+
+        let is_exclusive = inventory.gpus.iter().any(|gpu| gpu.is_exclusive);
+        let gpu_slots = Semaphore::new(if is_exclusive { 1 } else { MAX_PARALLEL_PROBES });
+        Ok(Self { sandbox, inventory, recipe, recipe_error, has_gpu, terminal, gpu_slots })
+    }
+
+    /// Runs a command in the sandbox once a GPU slot is free.
+    pub async fn run(&self, exec: Exec) -> Result<Ran> {
+        let _slot = self.gpu_slots.acquire().await;
+        let ran = self.sandbox.run(exec).await?;
+        self.terminal.detail(&ran.output);
+        Ok(ran)
+    }
+
+    /// Runs a probe, which passes only if it succeeds and also prints a `result:` line.
+    pub async fn probe(&self, name: &str, exec: Exec) -> Result<(Check, Ran)> {
+        let ran = self.run(exec).await?;
+        tracing::debug!(name, succeeded = ran.succeeded(), "ran a probe");
+        let check = match labelled_values(&ran.output, "result").last() {
+            Some(result) if ran.succeeded() => Check::passed(name, result).with_libraries(&ran.output),
+            _ => self.failure(name, &ran),
+        };
+        Ok((check, ran))
+    }
+
+    /// Turns a command's output into the failed check `name`.
+    pub fn failure(&self, name: &str, ran: &Ran) -> Check {
+        diagnose::failure(name, ran, &self.inventory.gpus)
+    }
+
+    /// Puts `folder` at the start of the command's `LD_LIBRARY_PATH`.
+    pub fn with_library_dir(&self, folder: Option<&str>, exec: Exec) -> Exec {
+        let Some(folder) = folder else { return exec };
+        // The loader would read a trailing `:` as the working directory.
+        exec.env("LD_LIBRARY_PATH", format!("{folder}:{}", self.inventory.library_path).trim_end_matches(':'))
+    }
+
+    /// Counts the attached GPUs. Device nodes are counted if nvidia-smi does not work.
+    pub fn gpu_count(&self) -> usize {
+        if !self.has_gpu {
+            0
+        } else if self.inventory.gpus.is_empty() {
+            self.inventory.device_nodes.max(1)
+        } else {
+            self.inventory.gpus.len()
+        }
+    }
+
+    /// Returns the frameworks that the recipe asks for or that are found in the image.
+    pub fn frameworks(&self) -> BTreeSet<Framework> {
+        let requested = self.recipe.iter().flat_map(|recipe| recipe.frameworks.keys());
+        requested.chain(&self.inventory.frameworks).copied().collect()
+    }
+
+    /// Returns the tools that the recipe asks for, and those found in the image that support its
+    /// GPUs.
+    pub fn tools(&self) -> BTreeSet<Tool> {
+        let skip_nvprof = self.inventory.has_gpu_too_new_for_nvprof();
+        let found = self.inventory.tools.iter().filter(|tool| !(skip_nvprof && **tool == Tool::Nvprof));
+        self.recipe.iter().flat_map(|recipe| &recipe.cuda.tools).chain(found).copied().collect()
+    }
+}
