@@ -1,69 +1,81 @@
-//! Finds the differences between a good and a bad setup that make a command fail, by building mixes of the two.
+//! Finds which differences between a good and a bad setup make a command fail.
+//!
+//! It builds mixes of the two setups and runs the command in each. A mix is the good setup with
+//! some of the differences applied.
 
-mod mixing;
+mod differences;
+mod mixed_setup;
 mod search;
 mod side;
 #[cfg(test)]
 mod tests;
 mod trial;
 
-pub use mixing::{Difference, Pair};
+pub use differences::{Difference, Pair};
 pub use search::{Answer, Mix};
 pub use side::Side;
-pub use trial::{Test, Trial};
+pub use trial::{BisectTrial, Test};
 
 use crate::host::docker::Ran;
 use crate::host::{Context, Terminal};
 use crate::model::{Error, ExitClass, Result, counted};
-use trial::Trials;
+use crate::plan::lock;
+use trial::TrialRunner;
 
+/// The result of a bisection.
+// RENAME: BisectResult
 pub struct Found {
+    /// The smallest set of differences that makes the command fail.
     pub culprits: Mix,
-    /// What the command did with only the culprits applied.
+    /// The command's exit status and output with only the culprits applied.
+    // RENAME: failing_run
     pub ran: Ran,
-    /// How the packages of that mix differ from the good side's.
+    /// The changes that the culprits make to the good setup's packages.
     pub changes: Vec<String>,
-    pub trials: Vec<Trial>,
+    pub trials: Vec<BisectTrial>,
 }
 
-/// `context` does the building, and `terminal` hears of each mix.
+/// Runs the bisection. The builds report to `context`'s terminal, and the outcome of each trial is
+/// shown on `terminal`.
 pub async fn bisect(context: &Context, terminal: &Terminal, pair: &Pair, test: &Test<'_>) -> Result<Found> {
     let count = pair.differences.len();
     if count == 0 {
-        let fix = "`cudabox diff` also compares what no image holds, such as the driver";
+        let fix = "`cudabox diff` also compares things outside the image, such as the driver";
         return Err(Error::input("GOOD and BAD give the same image, so there is nothing to bisect", fix));
     }
     terminal.status("Bisecting", counted(count, "difference"));
-    let mut trials = Trials::new(context, terminal, pair, test).await?;
-    let ends = [("GOOD", Mix::new(), true), ("BAD", (0..count).collect(), false)];
-    for (name, mix, should_pass) in ends {
-        match trials.run(&mix).await? {
-            Err(error) => return Err(cannot_build(name, error)),
-            Ok(ran) if ran.succeeded() == should_pass => {}
-            Ok(ran) => {
-                let (message, fix) = match should_pass {
-                    true => (
-                        format!("the command must pass in GOOD, but {}", trial::ending(&ran)),
-                        "give the setup that works first, and try the command with `cudabox run`",
-                    ),
-                    false => (
-                        "the command must fail in BAD, but it passed".into(),
-                        "make it exit with a status other than 0 on the fault; `cudabox diff` shows what no image \
-                         holds, such as the driver",
-                    ),
-                };
-                return Err(Error::input(message, fix).with_output(&ran.output));
-            }
-        }
-    }
-    let culprits = search::search(count, async |mix: &Mix| trials.run(mix).await.map(|it| trial::answer(&it))).await?;
-    let ran = trials.run(&culprits).await??;
-    let changes = crate::plan::lock::changes(&pair.good.lock, &trials.lock(&culprits).await?);
+    let mut runner = TrialRunner::new(context, terminal, pair, test).await?;
+    check_both_sides(&mut runner, count).await?;
+
+    let try_mix = async |mix: &Mix| runner.run(mix).await.map(|result| trial::outcome_of(&result));
+    let culprits = search::search(count, try_mix).await?;
+
+    let failing_run = runner.run(&culprits).await??;
+    let changes = lock::changes(&pair.good.lock, &runner.lock(&culprits).await?);
     let changes = changes.iter().map(ToString::to_string).collect();
-    Ok(Found { culprits, ran, changes, trials: trials.finish() })
+    Ok(Found { culprits, ran: failing_run, changes, trials: runner.into_trials() })
 }
 
-/// Exit 1 is kept for a culprit that was found.
+/// Checks that the command passes in the good setup and fails in the bad one.
+async fn check_both_sides(runner: &mut TrialRunner<'_>, count: usize) -> Result<()> {
+    let good = runner.run(&Mix::new()).await?.map_err(|error| cannot_build("GOOD", error))?;
+    if !good.succeeded() {
+        let message = format!("the command must pass in GOOD, but {}", trial::describe_exit(&good));
+        let fix = "give the setup that works first, and try the command with `cudabox run`";
+        return Err(Error::input(message, fix).with_output(&good.output));
+    }
+
+    let bad = runner.run(&(0..count).collect()).await?.map_err(|error| cannot_build("BAD", error))?;
+    if bad.succeeded() {
+        let fix = "make it exit with a status other than 0 when the problem occurs; `cudabox diff` \
+                   compares things outside the image, such as the driver";
+        return Err(Error::input("the command must fail in BAD, but it passed", fix).with_output(&bad.output));
+    }
+    Ok(())
+}
+
+/// Turns a refusal to build the side `name` into an input error, because `bisect` reserves exit
+/// code 1 for having found a culprit.
 pub fn cannot_build(name: &str, mut error: Error) -> Error {
     if error.fault == ExitClass::Refused {
         error.fault = ExitClass::Input;

@@ -1,82 +1,111 @@
-//! Finds a smallest set of differences that fails, knowing only how each mix of them turns out.
+//! Searches for a minimal set of differences that fails, using only the outcome of each trial.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-/// The positions of the differences that are taken from the bad side.
+use serde::Serialize;
+
+/// The indexes of the differences that a mix takes from the bad setup.
+// RENAME: DifferenceSet
 pub type Mix = BTreeSet<usize>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+/// The outcome of running the command in one mix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
+// RENAME: TrialOutcome
 pub enum Answer {
     Passed,
     Failed,
-    /// It cannot be installed, so it says nothing of the command.
+    /// The mix cannot be installed, so the command did not run.
     Skipped,
 }
 
-/// The empty mix must pass and the full one fail. No mix is asked about twice, and those two never.
+/// Finds a minimal failing set among `count` differences.
 ///
-/// The result was seen to fail, and without any one of its differences it passes or cannot be installed.
-/// Each culprit costs `log2(count)` questions, rounded up, and one to confirm it.
-pub async fn search<E>(count: usize, ask: impl AsyncFnMut(&Mix) -> Result<Answer, E>) -> Result<Mix, E> {
-    let known = BTreeMap::from([(Mix::new(), Answer::Passed), ((0..count).collect(), Answer::Failed)]);
-    let mut search = Search { ask, known };
-    let mut found = search.gather(count).await?;
-    while let Some(smaller) = search.shrink(&found).await? {
-        found = smaller;
+/// The empty set is assumed to pass and the full set to fail. `try_mix` is never called for those
+/// two, and never twice for the same set.
+///
+/// The result is known to fail. Without any one of its differences, it passes or cannot be
+/// installed. Each culprit costs `log2(count)` trials, rounded up, and one more to confirm it.
+pub async fn search<E>(count: usize, try_mix: impl AsyncFnMut(&Mix) -> Result<Answer, E>) -> Result<Mix, E> {
+    let outcomes = BTreeMap::from([(Mix::new(), Answer::Passed), ((0..count).collect(), Answer::Failed)]);
+    let mut search = CulpritSearch { try_mix, outcomes };
+    let mut culprits = search.find_failing_set(count).await?;
+    while let Some(smaller) = search.shrink(&culprits).await? {
+        culprits = smaller;
     }
-    Ok(found)
+    Ok(culprits)
 }
 
-struct Search<Ask> {
-    ask: Ask,
-    known: BTreeMap<Mix, Answer>,
+struct CulpritSearch<F> {
+    try_mix: F,
+    outcomes: BTreeMap<Mix, Answer>,
 }
 
-impl<E, Ask: AsyncFnMut(&Mix) -> Result<Answer, E>> Search<Ask> {
-    async fn answer(&mut self, mix: &Mix) -> Result<Answer, E> {
-        if let Some(answer) = self.known.get(mix) {
-            return Ok(*answer);
+impl<E, F: AsyncFnMut(&Mix) -> Result<Answer, E>> CulpritSearch<F> {
+    /// Tries a mix, unless its outcome is already known.
+    async fn outcome(&mut self, mix: &Mix) -> Result<Answer, E> {
+        if let Some(outcome) = self.outcomes.get(mix) {
+            return Ok(*outcome);
         }
-        let answer = (self.ask)(mix).await?;
-        self.known.insert(mix.clone(), answer);
-        Ok(answer)
+        let outcome = (self.try_mix)(mix).await?;
+        self.outcomes.insert(mix.clone(), outcome);
+        Ok(outcome)
     }
 
-    /// The shortest prefix that fails ends in a difference that is needed. The others lie before it.
-    async fn gather(&mut self, count: usize) -> Result<Mix, E> {
-        // `found` fails together with the first `enough` differences.
-        let (mut found, mut enough) = (Mix::new(), count);
-        while enough > 0 && self.answer(&found).await? != Answer::Failed {
-            let mut too_few = 0;
-            while enough - too_few > 1 {
-                let middle = too_few.midpoint(enough);
-                match self.answer(&found.iter().copied().chain(0..middle).collect()).await? {
-                    Answer::Failed => enough = middle,
-                    Answer::Passed | Answer::Skipped => too_few = middle,
+    /// Collects culprits by repeated binary search.
+    ///
+    /// The shortest failing prefix of the differences ends in a culprit, and any other culprits
+    /// come before that one.
+    async fn find_failing_set(&mut self, count: usize) -> Result<Mix, E> {
+        // Invariant: `culprits` fails together with the first `failing_length` differences.
+        let mut culprits = Mix::new();
+        let mut failing_length = count;
+        while failing_length > 0 && self.outcome(&culprits).await? != Answer::Failed {
+            let mut passing_length = 0;
+            while failing_length - passing_length > 1 {
+                let middle = passing_length.midpoint(failing_length);
+                let mix = culprits.iter().copied().chain(0..middle).collect();
+                match self.outcome(&mix).await? {
+                    Answer::Failed => failing_length = middle,
+                    Answer::Passed | Answer::Skipped => passing_length = middle,
                 }
             }
-            enough -= 1;
-            found.insert(enough);
+            failing_length -= 1;
+            culprits.insert(failing_length);
         }
-        Ok(found)
+        Ok(culprits)
     }
 
-    /// A part of `found` that still fails. Skipped mixes make `gather` keep what only helps others to install.
-    async fn shrink(&mut self, found: &Mix) -> Result<Option<Mix>, E> {
-        let without = |left_out: &[usize]| found.iter().copied().filter(|at| !left_out.contains(at)).collect::<Mix>();
-        let mut tied = Vec::new();
-        for &at in found {
-            match self.answer(&without(&[at])).await? {
-                Answer::Failed => return Ok(Some(without(&[at]))),
-                Answer::Skipped => tied.push(at),
+    /// Returns a smaller subset of `culprits` that still fails, if it finds one.
+    ///
+    /// After a skipped mix, the binary search may keep a difference that is needed only to make
+    /// another one installable.
+    async fn shrink(&mut self, culprits: &Mix) -> Result<Option<Mix>, E> {
+        let without =
+            |removed: &[usize]| culprits.iter().copied().filter(|index| !removed.contains(index)).collect::<Mix>();
+
+        let mut needed_to_install = Vec::new();
+        for &index in culprits {
+            let smaller = without(&[index]);
+            match self.outcome(&smaller).await? {
+                Answer::Failed => return Ok(Some(smaller)),
+                Answer::Skipped => needed_to_install.push(index),
                 Answer::Passed => {}
             }
         }
-        // What cannot leave alone may leave with all the others, or with a partner.
-        let pairs = tied.iter().enumerate().flat_map(|(at, a)| tied[at + 1..].iter().map(|b| without(&[*a, *b])));
-        for smaller in (!tied.is_empty()).then(|| without(&tied)).into_iter().chain(pairs) {
-            if self.answer(&smaller).await? == Answer::Failed {
+        if needed_to_install.is_empty() {
+            return Ok(None);
+        }
+
+        // Differences that cannot be removed singly may be removable all at once, or in pairs.
+        let mut candidates = vec![without(&needed_to_install)];
+        for (position, &first) in needed_to_install.iter().enumerate() {
+            for &second in &needed_to_install[position + 1..] {
+                candidates.push(without(&[first, second]));
+            }
+        }
+        for smaller in candidates {
+            if self.outcome(&smaller).await? == Answer::Failed {
                 return Ok(Some(smaller));
             }
         }
@@ -91,14 +120,14 @@ mod tests {
 
     use super::*;
 
-    /// The result, and how many mixes were tried.
-    fn run(count: usize, truth: impl Fn(&Mix) -> Answer) -> (Mix, usize) {
-        let mut asked = BTreeSet::from([Mix::new(), (0..count).collect()]);
+    /// Runs a search, and returns its result and the number of mixes that were tried.
+    fn run(count: usize, outcome_of: impl Fn(&Mix) -> Answer) -> (Mix, usize) {
+        let mut tried = BTreeSet::from([Mix::new(), (0..count).collect()]);
         let found = futures::executor::block_on(search(count, async |mix: &Mix| {
-            assert!(asked.insert(mix.clone()), "{mix:?} was tried twice");
-            Ok::<_, ()>(truth(mix))
+            assert!(tried.insert(mix.clone()), "{mix:?} was tried twice");
+            Ok::<_, ()>(outcome_of(mix))
         }));
-        (found.unwrap(), asked.len())
+        (found.unwrap(), tried.len())
     }
 
     fn fails_if(fails: bool) -> Answer {
@@ -140,25 +169,25 @@ mod tests {
             culprit in 0..40_usize,
         ) {
             let partners: Vec<Mix> = order.chunks(2).take(pairs).map(|pair| pair.iter().copied().collect()).collect();
-            let (found, _) = run(40, |mix| match partners.iter().any(|pair| pair.intersection(mix).count() == 1) {
-                true => Answer::Skipped,
-                false => fails_if(mix.contains(&culprit)),
+            let (found, _) = run(40, |mix| {
+                let splits_a_pair = partners.iter().any(|pair| pair.intersection(mix).count() == 1);
+                if splits_a_pair { Answer::Skipped } else { fails_if(mix.contains(&culprit)) }
             });
             let expected = partners.into_iter().find(|pair| pair.contains(&culprit));
             prop_assert_eq!(found, expected.unwrap_or(Mix::from([culprit])));
         }
 
         #[test]
-        fn whatever_the_answers_the_result_fails_and_has_nothing_to_spare(answers in vec(0..3_usize, 256)) {
-            let truth = |mix: &Mix| match mix.iter().map(|at| 1_usize << at).sum() {
+        fn the_result_always_fails_and_is_minimal(answers in vec(0..3_usize, 256)) {
+            let outcome_of = |mix: &Mix| match mix.iter().map(|index| 1_usize << index).sum() {
                 0 => Answer::Passed,
                 255 => Answer::Failed,
                 bits => [Answer::Passed, Answer::Failed, Answer::Skipped][answers[bits]],
             };
-            let (found, _) = run(8, truth);
-            prop_assert_eq!(truth(&found), Answer::Failed);
-            for at in &found {
-                prop_assert_ne!(truth(&(&found - &Mix::from([*at]))), Answer::Failed);
+            let (found, _) = run(8, outcome_of);
+            prop_assert_eq!(outcome_of(&found), Answer::Failed);
+            for index in &found {
+                prop_assert_ne!(outcome_of(&(&found - &Mix::from([*index]))), Answer::Failed);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! One end of a bisection, as a list of things that can each be taken from it alone.
+//! Breaks a setup down into keys, each of which a mix can take from either setup on its own.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -10,16 +10,20 @@ use crate::plan::layers::VENV_LAYER;
 use crate::plan::lock::{Deb, Lock, Wheel, stage_in_short};
 use crate::recipe::{Extension, Recipe};
 
-/// A recipe, and a lock that fits it.
+/// The good or the bad setup: a recipe, and a lock that matches it.
+// RENAME: BisectSide
 pub struct Side {
     pub recipe: Recipe,
     pub lock: Lock,
 }
 
-/// In the order of the image's layers, so that neighbouring mixes share the most.
+/// A piece of a setup that can be changed on its own.
+///
+/// The variants are in the order of the image's layers, so that neighbouring mixes share as many
+/// layers as possible.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Key {
-    /// With the architecture and the base image, which are of no use apart.
+pub enum BisectKey {
+    /// The operating system, the architecture and the base image, which can only change together.
     Os,
     Targets,
     Archs,
@@ -39,11 +43,11 @@ pub enum Key {
     Variable(String),
     Stages,
     Image,
-    /// A position among the two sides' steps, once they are lined up.
+    /// A position in the aligned list of both setups' steps.
     Step(usize),
 }
 
-impl fmt::Display for Key {
+impl fmt::Display for BisectKey {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Apt(name) => write!(f, "apt.{name}"),
@@ -70,116 +74,176 @@ impl fmt::Display for Key {
     }
 }
 
-impl Key {
-    pub fn of_project(name: &str) -> Self {
+impl BisectKey {
+    /// Returns the key of a Python package. All the packages of one framework share a key.
+    pub fn for_project(name: &str) -> Self {
         Self::Pip(Framework::of_project(name).map_or_else(|| name.to_owned(), |framework| framework.to_string()))
     }
 
-    /// The key that decides the versions in a layer, if one does.
-    pub fn of_layer(layer: &str) -> Option<Self> {
+    /// Returns the key that decides the versions in a layer, if a single key does.
+    pub fn for_layer(layer: &str) -> Option<Self> {
         match layer {
             "cudnn" => Some(Self::Cudnn),
             "nccl" => Some(Self::Nccl),
             "tensorrt" => Some(Self::Tensorrt),
             "python" => Some(Self::Python),
-            _ => (layer.starts_with("cuda-") || layer == "samples").then_some(Self::Cuda),
+            "samples" => Some(Self::Cuda),
+            _ if layer.starts_with("cuda-") => Some(Self::Cuda),
+            _ => None,
         }
     }
 
-    pub fn of_wheel(wheel: &Wheel) -> Self {
-        Self::of_layer(&wheel.layer).unwrap_or_else(|| Self::of_project(wheel.name.as_ref()))
+    pub fn for_wheel(wheel: &Wheel) -> Self {
+        Self::for_layer(&wheel.layer).unwrap_or_else(|| Self::for_project(wheel.name.as_ref()))
     }
 
-    /// The debs of one source package bind each other's versions, and share a folder of the archive.
-    pub fn of_deb(deb: &Deb) -> Self {
-        let key = match is_distros(deb) {
-            true => deb.path.as_str().rsplit('/').nth(1).map(|source| Self::Apt(source.into())),
-            false => Self::of_layer(&deb.layer),
+    /// Returns the key of a deb. The debs of one source package depend on each other's exact
+    /// versions, so they share a key, which is the name of their directory in the archive.
+    pub fn for_deb(deb: &Deb) -> Self {
+        let key = if is_from_distro(deb) {
+            deb.path.as_str().rsplit('/').nth(1).map(|source| Self::Apt(source.into()))
+        } else {
+            Self::for_layer(&deb.layer)
         };
         key.unwrap_or_else(|| Self::Apt(deb.name.to_string()))
     }
 }
 
-pub fn is_distros(deb: &Deb) -> bool {
+pub fn is_from_distro(deb: &Deb) -> bool {
     matches!(deb.source, Origin::Ubuntu | Origin::Debian | Origin::DebianSecurity)
 }
 
-fn compiled(extension: &Extension) -> String {
-    let isolation = (!extension.is_isolated).then(|| " without isolation".to_owned());
-    let env = extension.env.iter().map(|(name, value)| format!(" {name}={value}"));
-    [format!("{extension} compiled")].into_iter().chain(isolation).chain(env).collect()
+/// Describes how an extension is compiled.
+fn describe_extension(extension: &Extension) -> String {
+    let mut text = format!("{extension} compiled");
+    if !extension.is_isolated {
+        text += " without isolation";
+    }
+    for (name, value) in &extension.env {
+        text += &format!(" {name}={value}");
+    }
+    text
 }
 
-/// What one side has for a key.
+/// The values that one setup has for a key.
 #[derive(Clone, Debug, Default)]
-pub struct State {
-    pub asked: BTreeSet<String>,
+pub struct KeyValues {
+    /// The values in the recipe.
+    pub requested: BTreeSet<String>,
+    /// The versions or hashes in the lock.
     pub locked: BTreeSet<String>,
 }
 
 impl Side {
-    /// Of every key but the steps.
-    pub fn states(&self) -> BTreeMap<Key, State> {
-        let (recipe, lock) = (&self.recipe, &self.lock);
-        let spelt = |keys: &[&str]| {
-            let words: Vec<_> = keys.iter().filter_map(|key| lock.asked.get(*key)).flatten().cloned().collect();
+    /// Returns the values of every key except the steps.
+    pub fn values(&self) -> BTreeMap<BisectKey, KeyValues> {
+        let mut values = BTreeMap::<_, KeyValues>::new();
+        for (key, text) in self.requested_settings().into_iter().chain(self.requested_items()) {
+            values.entry(key).or_default().requested.insert(text);
+        }
+        for (key, text) in self.locked_values() {
+            values.entry(key).or_default().locked.insert(text);
+        }
+        values
+    }
+
+    /// Lists the recipe's keys that have a single value, as the lock's `[asked]` table spells them.
+    fn requested_settings(&self) -> Vec<(BisectKey, String)> {
+        let lock_input = |names: &[&str]| {
+            let words: Vec<_> = names.iter().filter_map(|name| self.lock.asked.get(*name)).flatten().cloned().collect();
             (!words.is_empty()).then(|| words.join(", "))
         };
         let settings = [
-            (Key::Os, spelt(&["os", "arch", "base"])),
-            (Key::Targets, spelt(&["targets"])),
-            (Key::Archs, spelt(&["archs"])),
-            (Key::Gcc, spelt(&["gcc"])),
-            (Key::Cuda, spelt(&["cuda"])),
-            (Key::Profile, spelt(&["profile"])),
-            (Key::Static, recipe.cuda.keep_static.then(|| "true".into())),
-            (Key::Compat, spelt(&["compat"])),
-            (Key::Tools, spelt(&["tools"])),
-            (Key::Cudnn, spelt(&["cudnn"])),
-            (Key::Nccl, spelt(&["nccl"])),
-            (Key::Tensorrt, spelt(&["tensorrt"])),
-            (Key::AptSources, spelt(&["apt-sources"])),
-            (Key::Python, spelt(&["python"])),
+            (BisectKey::Os, lock_input(&["os", "arch", "base"])),
+            (BisectKey::Targets, lock_input(&["targets"])),
+            (BisectKey::Archs, lock_input(&["archs"])),
+            (BisectKey::Gcc, lock_input(&["gcc"])),
+            (BisectKey::Cuda, lock_input(&["cuda"])),
+            (BisectKey::Profile, lock_input(&["profile"])),
+            (BisectKey::Static, self.recipe.cuda.keep_static.then(|| "true".into())),
+            (BisectKey::Compat, lock_input(&["compat"])),
+            (BisectKey::Tools, lock_input(&["tools"])),
+            (BisectKey::Cudnn, lock_input(&["cudnn"])),
+            (BisectKey::Nccl, lock_input(&["nccl"])),
+            (BisectKey::Tensorrt, lock_input(&["tensorrt"])),
+            (BisectKey::AptSources, lock_input(&["apt-sources"])),
+            (BisectKey::Python, lock_input(&["python"])),
         ];
-        // The lock spells each framework starting with its name.
-        let frameworks = recipe.frameworks.keys().map(Framework::to_string).filter_map(|name| {
-            let line = lock.asked.get("frameworks")?.iter().find(|line| line.starts_with(&name))?;
-            Some((Key::Pip(name), line.clone()))
-        });
-        let asked = (settings.into_iter().filter_map(|(key, text)| Some((key, text?))))
-            .chain(recipe.apt.iter().map(|package| (Key::Apt(package.name.clone()), package.to_string())))
-            .chain(frameworks)
-            .chain(recipe.pip.iter().map(|line| (Key::of_project(line.name.as_ref()), line.to_string())))
-            .chain(recipe.constraints.iter().map(|line| (Key::of_project(line.name.as_ref()), line.to_string())))
-            .chain(
-                recipe.overrides.iter().map(|line| (Key::of_project(line.name.as_ref()), format!("override {line}"))),
-            )
-            .chain(recipe.indexes.iter().map(|(name, role)| (Key::of_project(name.as_ref()), format!("from {role}"))))
-            .chain(recipe.extensions.iter().map(|it| (Key::of_project(it.name.as_ref()), compiled(it))))
-            .chain(recipe.stages.iter().map(|stage| (Key::Stages, stage_in_short(stage))))
-            .chain(recipe.image.lines().into_iter().map(|line| (Key::Image, line)))
-            .chain(recipe.env.iter().map(|(name, value)| (Key::Variable(name.clone()), value.to_string())));
+        settings.into_iter().filter_map(|(key, text)| Some((key, text?))).collect()
+    }
 
+    /// Lists the recipe's packages, stages, image settings and variables.
+    fn requested_items(&self) -> Vec<(BisectKey, String)> {
+        let recipe = &self.recipe;
+        let mut items = Vec::new();
+        for package in &recipe.apt {
+            items.push((BisectKey::Apt(package.name.clone()), package.to_string()));
+        }
+
+        for name in recipe.frameworks.keys().map(Framework::to_string) {
+            // In the lock, each framework's line starts with its name.
+            let mut lines = self.lock.asked.get("frameworks").into_iter().flatten();
+            if let Some(line) = lines.find(|line| line.starts_with(&name)) {
+                items.push((BisectKey::Pip(name), line.clone()));
+            }
+        }
+        for line in recipe.pip.iter().chain(&recipe.constraints) {
+            items.push((BisectKey::for_project(line.name.as_ref()), line.to_string()));
+        }
+        for line in &recipe.overrides {
+            items.push((BisectKey::for_project(line.name.as_ref()), format!("override {line}")));
+        }
+        for (name, index) in &recipe.indexes {
+            items.push((BisectKey::for_project(name.as_ref()), format!("from {index}")));
+        }
+        for extension in &recipe.extensions {
+            items.push((BisectKey::for_project(extension.name.as_ref()), describe_extension(extension)));
+        }
+
+        items.extend(recipe.stages.iter().map(|stage| (BisectKey::Stages, stage_in_short(stage))));
+        items.extend(recipe.image.lines().into_iter().map(|line| (BisectKey::Image, line)));
+        for (name, value) in &recipe.env {
+            items.push((BisectKey::Variable(name.clone()), value.to_string()));
+        }
+        items
+    }
+
+    /// Lists the lock's versions, and a short hash for whatever has no version.
+    fn locked_values(&self) -> Vec<(BisectKey, String)> {
+        let lock = &self.lock;
         let stack = &lock.stack;
-        // A shared cuDNN moves with its wheel, which is a key of its own.
-        let cudnn = stack.cudnn.iter().map(|it| if stack.cudnn_shared { "its wheel".into() } else { it.to_string() });
-        let debs = lock.debs.iter().map(|deb| (Key::of_deb(deb), deb.version.to_string()));
-        let wheels = lock.wheels.iter().filter(|wheel| wheel.layer == VENV_LAYER);
-        let own_files = lock.files.iter().filter(|file| file.source.is_none());
-        let locked = (lock.base.iter().map(|base| (Key::Os, Sha256::of(base.layers.concat()).short())))
-            .chain(stack.cuda.iter().map(|version| (Key::Cuda, version.to_string())))
-            .chain(cudnn.map(|text| (Key::Cudnn, text)))
-            .chain(stack.nccl.iter().map(|version| (Key::Nccl, version.to_string())))
-            .chain(stack.tensorrt.iter().map(|version| (Key::Tensorrt, version.to_string())))
-            .chain(lock.extensions.iter().map(|it| (Key::of_project(it.name.as_ref()), it.blob.sha256.short())))
-            .chain(stack.python.iter().map(|version| (Key::Python, version.to_string())))
-            .chain(debs.filter(|(key, _)| matches!(key, Key::Apt(_))))
-            .chain(wheels.map(|wheel| (Key::of_wheel(wheel), wheel.version.to_string())))
-            .chain(own_files.filter_map(|file| Some((Key::of_layer(&file.layer)?, file.blob.sha256.short()))));
+        let mut values = Vec::new();
+        if let Some(base) = &lock.base {
+            values.push((BisectKey::Os, Sha256::of(base.layers.concat()).short()));
+        }
 
-        let mut states = BTreeMap::<_, State>::new();
-        asked.for_each(|(key, text)| _ = states.entry(key).or_default().asked.insert(text));
-        locked.for_each(|(key, text)| _ = states.entry(key).or_default().locked.insert(text));
-        states
+        values.extend(stack.cuda.iter().map(|version| (BisectKey::Cuda, version.to_string())));
+        values.extend(stack.nccl.iter().map(|version| (BisectKey::Nccl, version.to_string())));
+        values.extend(stack.tensorrt.iter().map(|version| (BisectKey::Tensorrt, version.to_string())));
+        values.extend(stack.python.iter().map(|version| (BisectKey::Python, version.to_string())));
+        if let Some(version) = &stack.cudnn {
+            // A shared cuDNN has the version of its wheel, which is a key of its own.
+            let text = if stack.cudnn_shared { "its wheel".into() } else { version.to_string() };
+            values.push((BisectKey::Cudnn, text));
+        }
+
+        for extension in &lock.extensions {
+            values.push((BisectKey::for_project(extension.name.as_ref()), extension.blob.sha256.short()));
+        }
+        for deb in &lock.debs {
+            if let key @ BisectKey::Apt(_) = BisectKey::for_deb(deb) {
+                values.push((key, deb.version.to_string()));
+            }
+        }
+        for wheel in lock.wheels.iter().filter(|wheel| wheel.layer == VENV_LAYER) {
+            values.push((BisectKey::for_wheel(wheel), wheel.version.to_string()));
+        }
+        // A file without a source is one that the user supplied.
+        for file in lock.files.iter().filter(|file| file.source.is_none()) {
+            if let Some(key) = BisectKey::for_layer(&file.layer) {
+                values.push((key, file.blob.sha256.short()));
+            }
+        }
+        values
     }
 }

@@ -1,10 +1,14 @@
+//! Tests how two setups are split into differences and mixed again.
+
 use std::path::Path;
 
+use super::mixed_setup::MixedSetup;
 use super::{Mix, Pair, Side};
+use crate::formats::deb::Origin;
 use crate::plan::lock::Lock;
 use crate::recipe::{Recipe, Step};
 
-fn lock() -> Lock {
+fn fixture_lock() -> Lock {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/formats/lock-1/cudabox.yaml.lock");
     Lock::read(&path).unwrap().unwrap()
 }
@@ -13,7 +17,7 @@ fn side(keys: &str, lock: Lock) -> Side {
     Side { recipe: Recipe::from_text("a.yaml", &format!("os: debian 12\ncuda: 12.9\n{keys}")).unwrap(), lock }
 }
 
-fn names(pair: &Pair) -> Vec<String> {
+fn difference_names(pair: &Pair) -> Vec<String> {
     pair.differences.iter().map(|difference| difference.key.to_string()).collect()
 }
 
@@ -25,23 +29,23 @@ fn scripts(recipe: &Recipe) -> String {
 fn steps_keep_their_order_and_an_edit_is_one_difference() {
     let steps = |scripts: &str| {
         let items: Vec<_> = scripts.chars().map(|script| format!("{{run: {script}}}")).collect();
-        side(&format!("steps: [{}]", items.join(", ")), lock())
+        side(&format!("steps: [{}]", items.join(", ")), fixture_lock())
     };
     for (good, bad, count) in [("abc", "axc", 1), ("ac", "abc", 1), ("abc", "", 3), ("ab", "ba", 2), ("aa", "a", 1)] {
         let pair = Pair::new(steps(good), steps(bad));
         assert_eq!(pair.differences.len(), count, "{good} {bad}");
-        assert_eq!(scripts(&pair.mix(&Mix::new()).recipe()), good);
-        assert_eq!(scripts(&pair.mix(&(0..count).collect()).recipe()), bad);
+        assert_eq!(scripts(&MixedSetup::new(&pair, &Mix::new()).recipe()), good);
+        assert_eq!(scripts(&MixedSetup::new(&pair, &(0..count).collect()).recipe()), bad);
     }
 }
 
 #[test]
 fn a_mix_takes_each_key_from_one_side() {
-    let good = side("apt: [git, vim]\npip: [numpy<2]\nenv: {A: 1, B: $A, C: ''}", lock());
-    let bad = side("apt: [Git, curl]\npip: [NumPy>=2]\nenv: {A: 2, NEW: 3, B: '${A}'}", lock());
+    let good = side("apt: [git, vim]\npip: [numpy<2]\nenv: {A: 1, B: $A, C: ''}", fixture_lock());
+    let bad = side("apt: [Git, curl]\npip: [NumPy>=2]\nenv: {A: 2, NEW: 3, B: '${A}'}", fixture_lock());
     let pair = Pair::new(good, bad);
-    assert_eq!(names(&pair), ["apt.curl", "apt.vim", "pip.numpy", "env.A", "env.C", "env.NEW"]);
-    let recipe = pair.mix(&Mix::from([1, 2, 5])).recipe();
+    assert_eq!(difference_names(&pair), ["apt.curl", "apt.vim", "pip.numpy", "env.A", "env.C", "env.NEW"]);
+    let recipe = MixedSetup::new(&pair, &Mix::from([1, 2, 5])).recipe();
     assert_eq!((recipe.apt.len(), recipe.pip[0].to_string()), (1, "numpy>=2".into()));
     let env: Vec<_> = recipe.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
     assert_eq!(env, ["A=1", "NEW=3", "B=${A}", "C="]);
@@ -50,23 +54,27 @@ fn a_mix_takes_each_key_from_one_side() {
 #[test]
 fn a_deb_that_the_mirror_has_dropped_is_still_tried() {
     let with_curl = |version: &str| {
-        let mut lock = lock();
+        let mut lock = fixture_lock();
         for name in ["curl", "libcurl4"] {
             let mut deb = lock.debs[0].clone();
-            (deb.name, deb.version) = (name.parse().unwrap(), version.parse().unwrap());
+            deb.name = name.parse().unwrap();
+            deb.version = version.parse().unwrap();
             deb.path = format!("pool/main/c/curl/{name}_{version}.deb").parse().unwrap();
-            deb.source = crate::formats::deb::Origin::Debian;
+            deb.source = Origin::Debian;
             lock.debs.push(deb);
         }
         lock
     };
     for other_recipe in [false, true] {
         let mut newer = with_curl("8");
-        newer.asked.extend(other_recipe.then(|| ("pip".into(), vec!["other".into()])));
+        if other_recipe {
+            newer.asked.insert("pip".into(), vec!["other".into()]);
+        }
         let pair = Pair::new(side("", with_curl("7")), side("", newer));
-        assert_eq!(names(&pair), ["apt.curl"]);
+        assert_eq!(difference_names(&pair), ["apt.curl"]);
         for (mix, expected) in [(Mix::new(), "7"), (Mix::from([0]), "8")] {
-            let (mixed, mut solved) = (pair.mix(&mix), with_curl("9"));
+            let mixed = MixedSetup::new(&pair, &mix);
+            let mut solved = with_curl("9");
             mixed.restore_debs(&mixed.recipe(), &mut solved);
             let curl = solved.debs.iter().filter(|deb| deb.name.as_str().contains("curl"));
             assert_eq!(curl.map(|deb| deb.version.as_str()).collect::<Vec<_>>(), [expected; 2]);
@@ -76,25 +84,26 @@ fn a_deb_that_the_mirror_has_dropped_is_still_tried() {
 
 #[test]
 fn a_shared_cudnn_differs_from_a_copy_but_not_from_another_wheel() {
-    let with = |version: &str, shared| {
-        let mut lock = lock();
-        (lock.stack.cudnn, lock.stack.cudnn_shared) = (version.parse().ok(), shared);
+    let with_cudnn = |version: &str, shared| {
+        let mut lock = fixture_lock();
+        lock.stack.cudnn = version.parse().ok();
+        lock.stack.cudnn_shared = shared;
         side("cudnn: 9", lock)
     };
-    assert_eq!(names(&Pair::new(with("9.10.2", true), with("9.19.0", true))), [""; 0]);
-    let pair = Pair::new(with("9.10.2", false), with("9.10.2", true));
-    assert_eq!(names(&pair), ["cudnn"]);
-    assert!(pair.mix(&Mix::from([0])).preferences().stack.cudnn_shared);
+    assert_eq!(difference_names(&Pair::new(with_cudnn("9.10.2", true), with_cudnn("9.19.0", true))), [""; 0]);
+    let pair = Pair::new(with_cudnn("9.10.2", false), with_cudnn("9.10.2", true));
+    assert_eq!(difference_names(&pair), ["cudnn"]);
+    assert!(MixedSetup::new(&pair, &Mix::from([0])).preferences().stack.cudnn_shared);
 }
 
 #[test]
 fn an_applications_keys_are_differences_too() {
-    let good = side("pip: [{name: ops==1, from: source}]", lock());
+    let good = side("pip: [{name: ops==1, from: source}]", fixture_lock());
     let bad = "pip: [{name: ops==2, from: source}]\nimage: {workdir: /app}\nstages: {build: }
 steps: [{copy: /a, from: build, to: /a}]";
-    let pair = Pair::new(good, side(bad, lock()));
-    assert_eq!(names(&pair), ["pip.ops", "stages", "image", "step"]);
-    let recipe = pair.mix(&Mix::from([0, 3])).recipe();
+    let pair = Pair::new(good, side(bad, fixture_lock()));
+    assert_eq!(difference_names(&pair), ["pip.ops", "stages", "image", "step"]);
+    let recipe = MixedSetup::new(&pair, &Mix::from([0, 3])).recipe();
     assert_eq!((recipe.extensions[0].to_string(), &recipe.image.workdir), ("ops==2".into(), &None));
     assert!(recipe.stage("build").is_some(), "the step needs it");
 }

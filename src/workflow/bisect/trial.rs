@@ -1,220 +1,266 @@
-//! Locks and builds one mix, and runs the command in it.
+//! Locks and builds one mix, and runs the command in its image.
 
 use std::collections::BTreeMap;
+use std::process;
 use std::time::Duration;
 
 use futures::StreamExt;
+use jiff::Timestamp;
+use tokio::io::AsyncWriteExt;
+use tokio::runtime::Handle;
+use tokio::task::block_in_place;
+use tokio::time::timeout;
 
-use super::side::Key;
+use super::mixed_setup::MixedSetup;
+use super::side::BisectKey;
 use super::{Answer, Mix, Pair};
 use crate::build;
 use crate::host::docker::{Ending, Engine, ImageId, Printed, Ran};
 use crate::host::interactive::{self, Program};
 use crate::host::{Context, Terminal};
-use crate::model::{CacheKey, Cause, Error, ExitClass, ImageRef, Result, Sha256, Tail};
+use crate::model::{CacheKey, Cause, Error, ExitClass, ImageRef, LogError, Result, Sha256, Tail};
+use crate::plan::LockedRecipe;
 use crate::plan::lock::Lock;
+use crate::workflow::pipeline;
 
-/// How long Ctrl-C waits for the engine to remove the images.
-const REMOVAL_PATIENCE: Duration = Duration::from_secs(60);
+/// How long to wait for Docker to remove the temporary images, for example after Ctrl-C.
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The command that decides whether a mix passes, and how to run it.
+// RENAME: TestCommand
 pub struct Test<'a> {
     pub command: &'a [String],
+    // RENAME: timeout
     pub limit: Duration,
     pub options: &'a interactive::Options,
 }
 
-pub struct Trial {
+/// The record of one mix that was tried.
+pub struct BisectTrial {
     pub mix: Mix,
+    // RENAME: outcome
     pub answer: Answer,
-    /// Not if its lock was refused, or if it came to the same image as an earlier mix.
+    /// Whether a build ran. None runs if the mix cannot be locked, or if it gives the same image as
+    /// an earlier mix.
     pub was_built: bool,
 }
 
-/// How the command ran, or why the mix cannot be installed.
-type Tried = Result<Ran>;
+/// The command's exit status and output, or the reason why the mix cannot be installed.
+type TrialResult = Result<Ran>;
 
-pub fn answer(tried: &Tried) -> Answer {
-    match tried {
+pub fn outcome_of(result: &TrialResult) -> Answer {
+    match result {
         Ok(ran) if ran.succeeded() => Answer::Passed,
         Ok(_) => Answer::Failed,
         Err(_) => Answer::Skipped,
     }
 }
 
-pub fn ending(ran: &Ran) -> String {
+pub fn describe_exit(ran: &Ran) -> String {
     match ran.ending {
         Ending::Exited(status) => format!("it exited with status {status}"),
         Ending::TimedOut(limit) => format!("it was still running after {} s", limit.as_secs()),
     }
 }
 
-pub struct Trials<'a> {
+/// Runs trials, and reuses the locks and the results of earlier ones.
+pub struct TrialRunner<'a> {
     context: &'a Context,
     terminal: &'a Terminal,
     pair: &'a Pair,
     test: &'a Test<'a>,
-    /// By the differences that decide packages.
+    /// The locks so far, keyed by the differences that affect a lock.
     locks: BTreeMap<Mix, Result<Lock>>,
-    /// By the hash of what was built.
-    results: BTreeMap<CacheKey, Tried>,
-    trials: Vec<Trial>,
-    images: Images<'a>,
+    /// The results so far, keyed by a hash of what was built.
+    results: BTreeMap<CacheKey, TrialResult>,
+    trials: Vec<BisectTrial>,
+    images: TrialImages<'a>,
 }
 
-impl<'a> Trials<'a> {
+impl<'a> TrialRunner<'a> {
     pub async fn new(context: &'a Context, terminal: &'a Terminal, pair: &'a Pair, test: &'a Test<'a>) -> Result<Self> {
-        let run = Sha256::of(format!("{} {}", std::process::id(), jiff::Timestamp::now()));
-        let images = Images { engine: context.engine().await?, run, tags: Vec::new() };
-        let (locks, results, trials) = Default::default();
-        let mut this = Self { context, terminal, pair, test, locks, results, trials, images };
-        this.locks.insert(this.of_packages(&(0..pair.differences.len()).collect()), Ok(pair.bad.lock.clone()));
-        this.locks.insert(Mix::new(), Ok(pair.good.lock.clone()));
-        Ok(this)
+        let run_id = Sha256::of(format!("{} {}", process::id(), Timestamp::now()));
+        let images = TrialImages { engine: context.engine().await?, run_id, tags: Vec::new() };
+        let mut runner = Self {
+            context,
+            terminal,
+            pair,
+            test,
+            locks: BTreeMap::new(),
+            results: BTreeMap::new(),
+            trials: Vec::new(),
+            images,
+        };
+
+        let all_differences = (0..pair.differences.len()).collect();
+        runner.locks.insert(runner.affecting_lock(&all_differences), Ok(pair.bad.lock.clone()));
+        runner.locks.insert(Mix::new(), Ok(pair.good.lock.clone()));
+        Ok(runner)
     }
 
-    fn of_packages(&self, mix: &Mix) -> Mix {
-        let key = |at: &usize| &self.pair.differences[*at].key;
-        let locks_steps = [&self.pair.good, &self.pair.bad]
-            .iter()
-            .any(|it| !it.lock.downloads.is_empty() || !it.lock.images.is_empty());
-        let counts = |at: &usize| match key(at) {
-            Key::Variable(_) => false,
-            Key::Step(_) => locks_steps,
+    /// Returns those differences of `mix` that can change its lock.
+    fn affecting_lock(&self, mix: &Mix) -> Mix {
+        let has_locked_steps = |lock: &Lock| !lock.downloads.is_empty() || !lock.images.is_empty();
+        let steps_affect_lock = has_locked_steps(&self.pair.good.lock) || has_locked_steps(&self.pair.bad.lock);
+        let affects_lock = |index: &usize| match self.pair.differences[*index].key {
+            BisectKey::Variable(_) => false,
+            BisectKey::Step(_) => steps_affect_lock,
             _ => true,
         };
-        mix.iter().copied().filter(counts).collect()
+        mix.iter().copied().filter(affects_lock).collect()
     }
 
+    /// Returns the lock of a mix, and resolves it if no earlier mix had the same packages.
     pub async fn lock(&mut self, mix: &Mix) -> Result<Lock> {
-        let of_packages = self.of_packages(mix);
-        if let Some(lock) = self.locks.get(&of_packages) {
+        let key = self.affecting_lock(mix);
+        if let Some(lock) = self.locks.get(&key) {
+            tracing::debug!(?key, "reusing the lock of an earlier mix");
             return lock.clone();
         }
-        let mixed = self.pair.mix(mix);
-        let recipe = mixed.recipe();
-        let lock = crate::workflow::pipeline::lock(self.context, &recipe, Some(&mixed.preferences()), false).await.map(
-            |mut lock| {
-                mixed.restore_debs(&recipe, &mut lock);
-                lock
-            },
-        );
-        self.locks.insert(of_packages, lock.clone());
-        lock
+        tracing::debug!(?key, "locking a new mix");
+
+        let setup = MixedSetup::new(self.pair, mix);
+        let recipe = setup.recipe();
+        let mut result = pipeline::lock(self.context, &recipe, Some(&setup.preferences()), false).await;
+        if let Ok(lock) = &mut result {
+            setup.restore_debs(&recipe, lock);
+        }
+        self.locks.insert(key, result.clone());
+        result
     }
 
-    /// Fails only when the surroundings do.
-    pub async fn run(&mut self, mix: &Mix) -> Result<Tried> {
-        let count = self.pair.differences.len();
-        let name = match mix.len() {
-            0 => "GOOD".into(),
-            taken if taken == count => "BAD".into(),
-            1 => format!("GOOD with {}", self.pair.differences[*mix.first().unwrap_or(&0)].key),
-            taken => format!("GOOD with {taken} of the {count}"),
-        };
-        let (spinner, built_before) = (self.terminal.spinner(&name), self.results.len());
-        let tried = match self.lock(mix).await {
-            Ok(lock) => self.result(mix, &lock).await?,
-            Err(error) => Err(own_fault(error)?),
+    /// Tries a mix, and reports its outcome the first time.
+    ///
+    /// The outer error is a failure of Docker, the network or the like, which ends the bisection.
+    pub async fn run(&mut self, mix: &Mix) -> Result<TrialResult> {
+        let name = self.describe(mix);
+        let builds_before = self.results.len();
+
+        let spinner = self.terminal.spinner(&name);
+        let result = match self.lock(mix).await {
+            Ok(lock) => self.build_and_test(mix, &lock).await?,
+            Err(error) => skip_unless_external(error)?,
         };
         drop(spinner);
+
         if self.trials.iter().all(|trial| trial.mix != *mix) {
-            match &tried {
+            match &result {
                 Ok(ran) if ran.succeeded() => self.terminal.status("Passed", name),
-                Ok(ran) => self.terminal.status("Failed", format!("{name}: {}", ending(ran))),
+                Ok(ran) => self.terminal.status("Failed", format!("{name}: {}", describe_exit(ran))),
                 Err(error) => self.terminal.status("Skipped", format!("{name}: {}", error.finding.message)),
             }
-            let was_built = self.results.len() > built_before;
-            self.trials.push(Trial { mix: mix.clone(), answer: answer(&tried), was_built });
+            let was_built = self.results.len() > builds_before;
+            self.trials.push(BisectTrial { mix: mix.clone(), answer: outcome_of(&result), was_built });
         }
-        Ok(tried)
+        Ok(result)
     }
 
-    async fn result(&mut self, mix: &Mix, lock: &Lock) -> Result<Tried> {
-        // A version that the solver had to move back gives an image that has been tried.
-        let asked: Vec<_> = mix.iter().filter(|at| self.pair.differences[**at].is_asked).collect();
-        let whole = CacheKey::new("bisect trial", (asked, Lock { date: Default::default(), ..lock.clone() }.to_text()));
-        if let Some(tried) = self.results.get(&whole) {
-            return Ok(tried.clone());
+    /// Names a mix in status lines.
+    fn describe(&self, mix: &Mix) -> String {
+        let count = self.pair.differences.len();
+        match mix.first() {
+            None => "GOOD".into(),
+            Some(_) if mix.len() == count => "BAD".into(),
+            Some(only) if mix.len() == 1 => format!("GOOD with {}", self.pair.differences[*only].key),
+            Some(_) => format!("GOOD with {} of the {count} differences", mix.len()),
         }
-        let recipe = match mix.len() == self.pair.differences.len() {
-            true => self.pair.bad.recipe.clone(),
-            false => self.pair.mix(mix).recipe(),
-        };
-        let tag = self.images.tag(whole);
-        let tried = match crate::workflow::pipeline::build(
-            self.context,
-            &crate::plan::LockedRecipe::new(recipe.clone(), lock.clone()),
-            &tag,
-            &Default::default(),
-        )
-        .await
-        {
-            Ok(built) => Ok(self.command(&built.image.id).await?),
-            Err(error) => Err(own_fault(error)?),
-        };
-        self.results.insert(whole, tried.clone());
-        Ok(tried)
     }
 
-    async fn command(&self, image: &ImageId) -> Result<Ran> {
-        let Test { command, limit, options } = *self.test;
-        let container = interactive::prepare(self.context, image, Program::Direct(command.to_vec()), options).await?;
-        let told = self.context.terminal.findings().into_iter();
-        told.filter(|finding| finding.cause == Cause::NoGpu).take(1).for_each(|finding| self.terminal.emit(finding));
+    async fn build_and_test(&mut self, mix: &Mix, lock: &Lock) -> Result<TrialResult> {
+        // Two mixes give the same image if the resolver had to undo a difference in versions.
+        let recipe_changes: Vec<_> = mix.iter().filter(|index| self.pair.differences[**index].is_asked).collect();
+        let undated_lock = Lock { date: Default::default(), ..lock.clone() };
+        let key = CacheKey::new("bisect trial", (recipe_changes, undated_lock.to_text()));
+        if let Some(result) = self.results.get(&key) {
+            tracing::debug!(%key, "reusing the result of an identical image");
+            return Ok(result.clone());
+        }
+        tracing::debug!(%key, "building a new mix");
+
+        let recipe = if mix.len() == self.pair.differences.len() {
+            self.pair.bad.recipe.clone()
+        } else {
+            MixedSetup::new(self.pair, mix).recipe()
+        };
+        let locked = LockedRecipe::new(recipe, lock.clone());
+        let tag = self.images.new_tag(key);
+        let result = match pipeline::build(self.context, &locked, &tag, &Default::default()).await {
+            Ok(built) => Ok(self.run_command(&built.image.id).await?),
+            Err(error) => skip_unless_external(error)?,
+        };
+        self.results.insert(key, result.clone());
+        Ok(result)
+    }
+
+    async fn run_command(&self, image: &ImageId) -> Result<Ran> {
+        tracing::debug!(%image, "running the test command");
+        let program = Program::Direct(self.test.command.to_vec());
+        let container = interactive::prepare(self.context, image, program, self.test.options).await?;
+
+        // The builds' findings are hidden, but the user must know if the command has no GPU.
+        let findings = self.context.terminal.findings();
+        if let Some(no_gpu) = findings.into_iter().find(|finding| finding.cause == Cause::NoGpu) {
+            self.terminal.emit(no_gpu);
+        }
+
         let status = container.status();
-        // The command's stdin is closed at once.
-        let (mut input, mut pieces) = container.start().await?;
-        tokio::io::AsyncWriteExt::shutdown(&mut input).await.ok();
+        let (mut stdin, mut chunks) = container.start().await?;
+        stdin.shutdown().await.log_error("close the command's stdin");
+
         let mut output = Tail::default();
-        let finish = async {
-            while let Some(Printed::Stdout(bytes) | Printed::Stderr(bytes)) = pieces.next().await {
+        let wait_for_exit = async {
+            while let Some(Printed::Stdout(bytes) | Printed::Stderr(bytes)) = chunks.next().await {
                 self.terminal.detail(&String::from_utf8_lossy(&bytes));
                 output.push(&bytes);
             }
             status.await
         };
-        let ending = match tokio::time::timeout(limit, finish).await {
+        let ending = match timeout(self.test.limit, wait_for_exit).await {
             Ok(status) => Ending::Exited(status?.into()),
-            Err(_) => Ending::TimedOut(limit),
+            Err(_) => Ending::TimedOut(self.test.limit),
         };
         Ok(Ran { ending, output: output.text() })
     }
 
-    pub fn finish(self) -> Vec<Trial> {
+    pub fn into_trials(self) -> Vec<BisectTrial> {
         self.trials
     }
 }
 
-/// Gives back an error that is the mix's own, and fails with any other.
-fn own_fault(error: Error) -> Result<Error> {
-    if error.fault == ExitClass::External { Err(error) } else { Ok(error) }
+/// Turns an error that the mix caused into a skipped trial. An external error stays an error.
+fn skip_unless_external(error: Error) -> Result<TrialResult> {
+    if error.fault == ExitClass::External { Err(error) } else { Ok(Err(error)) }
 }
 
-/// The working tags. Images are removed by tag alone, since one of them may also be the user's own.
-struct Images<'a> {
+/// The temporary tags of the trials' images, which are removed on drop.
+///
+/// Every image stays until the end, so that Docker keeps the layers that later trials share. Only
+/// the tags are removed, because an image may also be one of the user's own.
+struct TrialImages<'a> {
     engine: &'a Engine,
-    run: Sha256,
+    run_id: Sha256,
     tags: Vec<ImageRef>,
 }
 
-impl Images<'_> {
-    /// Each image stays until the end, so that the engine keeps the layers that later ones share.
-    fn tag(&mut self, mix: CacheKey) -> ImageRef {
-        let tag = ImageRef::known(format!("cudabox-bisect:{}-{}", self.run.short(), mix.short()));
+impl TrialImages<'_> {
+    fn new_tag(&mut self, key: CacheKey) -> ImageRef {
+        let tag = ImageRef::known(format!("cudabox-bisect:{}-{}", self.run_id.short(), key.short()));
         self.tags.extend([tag.clone(), build::packages_tag(&tag)]);
         tag
     }
 }
 
-impl Drop for Images<'_> {
-    /// Blocks, because after Ctrl-C the process ends as soon as this returns.
+impl Drop for TrialImages<'_> {
+    /// Blocks until the tags are gone, because after Ctrl-C the process ends when this returns.
     fn drop(&mut self) {
-        let remove = async {
+        let remove_tags = async {
             for tag in &self.tags {
+                tracing::debug!(%tag, "removing a temporary tag");
                 self.engine.untag(tag).await;
             }
         };
-        let runtime = tokio::runtime::Handle::current();
-        tokio::task::block_in_place(|| runtime.block_on(tokio::time::timeout(REMOVAL_PATIENCE, remove))).ok();
+        let runtime = Handle::current();
+        block_in_place(|| runtime.block_on(timeout(CLEANUP_TIMEOUT, remove_tags)))
+            .log_error("remove the temporary images");
     }
 }

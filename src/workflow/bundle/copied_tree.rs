@@ -1,9 +1,10 @@
-//! What a `copy` step takes, in a form that cannot lead out of the folder in which it is laid out.
+//! Describes the files of a `copy` step in a bundle, and unpacks them so that no path or link leads
+//! outside their directory.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Component, MAIN_SEPARATOR, Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
@@ -13,32 +14,34 @@ use crate::host::store::Store;
 use crate::model::{Blob, Error, IoContext, Result, Sha256};
 use crate::plan::{LocalFileKind, LocalFiles};
 
+/// The files, directories and links that one `copy` step copies.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub struct Tree {
-    /// Otherwise it is one file.
+pub struct CopiedTree {
+    /// Whether the step copies a directory, as opposed to a single file.
     pub is_folder: bool,
-    pub entries: Vec<Entry>,
-    /// The mode of every file, if they are not to have the usual ones.
+    pub entries: Vec<CopiedEntry>,
+    /// The mode of every file, if the step overrides the default modes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mode: Option<u32>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Entry {
-    /// Names joined by `/`.
+pub struct CopiedEntry {
+    /// The path relative to the tree's root, with `/` as the separator.
     pub path: String,
     #[serde(flatten)]
-    pub kind: Kind,
+    pub kind: CopiedEntryKind,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
-pub enum Kind {
+pub enum CopiedEntryKind {
     Folder,
     File {
         executable: bool,
-        /// How many different times of the tree's files are older than this file's.
+        /// The number of distinct modification times in the tree that are older than this file's.
+        /// It preserves the order of the files' times, but not the times themselves.
         #[serde(default)]
         rank: u32,
         #[serde(flatten)]
@@ -49,80 +52,81 @@ pub enum Kind {
     },
 }
 
-impl Tree {
-    /// Notes in `sources` where each file's bytes are.
-    pub fn of(copied: &LocalFiles, sources: &mut HashMap<Sha256, PathBuf>) -> Result<Self> {
-        let text = |path: &Path| {
-            let fix = "rename it, or list it in .dockerignore";
-            let text = path.to_str().ok_or_else(|| Error::input(format!("{} is not UTF-8", path.display()), fix))?;
-            Ok::<_, Error>(text.replace(std::path::MAIN_SEPARATOR, "/"))
-        };
+impl CopiedTree {
+    /// Describes local files, and records in `sources` the path of each file's contents.
+    pub fn from_local(copied: &LocalFiles, sources: &mut HashMap<Sha256, PathBuf>) -> Result<Self> {
         let mut entries = Vec::new();
-        let ranked = copied.entries.iter().zip(copied.ranks()?);
-        for ((path, kind), rank) in ranked.filter(|((path, _), _)| path != Path::new("")) {
+        for ((path, kind), rank) in copied.entries.iter().zip(copied.ranks()?) {
+            if path == Path::new("") {
+                // This entry is the copied directory itself.
+                continue;
+            }
             let kind = match kind {
-                LocalFileKind::Folder => Kind::Folder,
-                LocalFileKind::Link(target) => Kind::Link { target: text(target)? },
+                LocalFileKind::Folder => CopiedEntryKind::Folder,
+                LocalFileKind::Link(target) => CopiedEntryKind::Link { target: portable_path(target)? },
                 LocalFileKind::File { mode } => {
-                    let from = copied.source(path);
-                    let blob = Blob::of_file(&from).or_cannot("read", &from)?;
-                    sources.insert(blob.sha256, from);
-                    Kind::File { executable: mode & 0o100 != 0, rank: rank as u32, blob }
+                    let source = copied.source(path);
+                    let blob = Blob::of_file(&source).or_cannot("read", &source)?;
+                    sources.insert(blob.sha256, source);
+                    CopiedEntryKind::File { executable: mode & 0o100 != 0, rank: rank as u32, blob }
                 }
             };
-            entries.push(Entry { path: text(path)?, kind });
+            entries.push(CopiedEntry { path: portable_path(path)?, kind });
         }
+
         let tree = Self { is_folder: copied.is_folder, entries, mode: copied.mode };
         let fix = "a bundle cannot hold that: list it in .dockerignore, and make the link in a `run` step";
-        tree.check().map(|()| tree).map_err(|why| Error::input(why, fix))
+        tree.check().map_err(|reason| Error::input(reason, fix))?;
+        Ok(tree)
     }
 
+    /// Returns the path and the contents' hash of each regular file.
     pub fn files(&self) -> impl Iterator<Item = (&str, Blob)> {
         self.entries.iter().filter_map(|entry| match entry.kind {
-            Kind::File { blob, .. } => Some((entry.path.as_str(), blob)),
+            CopiedEntryKind::File { blob, .. } => Some((entry.path.as_str(), blob)),
             _ => None,
         })
     }
 
+    /// Checks that no path or link leads outside the tree.
     pub fn check(&self) -> Result<(), String> {
-        if !self.is_folder && !matches!(self.entries[..], [Entry { kind: Kind::File { .. }, .. }]) {
-            return Err("a `copy` of one file has something else".into());
+        if !self.is_folder && !matches!(self.entries[..], [CopiedEntry { kind: CopiedEntryKind::File { .. }, .. }]) {
+            return Err("a `copy` of a single file does not hold exactly one regular file".into());
         }
-        for Entry { path, kind } in &self.entries {
-            if !path.split('/').all(is_name) {
+        for CopiedEntry { path, kind } in &self.entries {
+            if !path.split('/').all(is_plain_name) {
                 return Err(format!("the path `{path}` leads outside its folder"));
             }
-            let Kind::Link { target } = kind else { continue };
-            // A `..` after a name would climb from wherever that name leads, which may be another link's end.
-            let steps: Vec<_> = target.split('/').filter(|step| !["", "."].contains(step)).collect();
-            let (climb, descent) = steps.split_at(steps.iter().take_while(|step| **step == "..").count());
-            let stays = climb.len() <= path.matches('/').count() && descent.iter().copied().all(is_name);
-            if !stays || target.starts_with('/') || target.is_empty() {
+            if let CopiedEntryKind::Link { target } = kind
+                && !link_stays_inside(path, target)
+            {
                 return Err(format!("the link `{path}` leads outside its folder, to `{target}`"));
             }
         }
         Ok(())
     }
 
-    /// Lays out a checked tree in a new folder, and gives what the step must copy.
+    /// Unpacks a checked tree into the new directory `root`, and returns the path to copy from.
     ///
-    /// Every folder is made before any link, and nothing is replaced, so nothing is written through a link.
-    pub fn lay_out(&self, store: &Store, root: &Path) -> io::Result<PathBuf> {
+    /// Every directory is created before any link and nothing is overwritten, so nothing is ever
+    /// written through a link.
+    pub fn unpack(&self, store: &Store, root: &Path) -> io::Result<PathBuf> {
         fs::create_dir_all(root)?;
-        for Entry { path, kind } in &self.entries {
+        for CopiedEntry { path, kind } in &self.entries {
             let path = root.join(path);
-            fs::create_dir_all(if matches!(kind, Kind::Folder) { &path } else { files::folder_of(&path) })?;
+            fs::create_dir_all(if matches!(kind, CopiedEntryKind::Folder) { &path } else { files::folder_of(&path) })?;
         }
-        for Entry { path, kind } in &self.entries {
+        for CopiedEntry { path, kind } in &self.entries {
             let path = root.join(path);
             match kind {
-                Kind::Folder => {}
-                Kind::Link { target } => files::link(target.as_ref(), &path)?,
-                Kind::File { executable, rank, blob } => {
+                CopiedEntryKind::Folder => {}
+                CopiedEntryKind::Link { target } => files::link(target.as_ref(), &path)?,
+                CopiedEntryKind::File { executable, rank, blob } => {
                     let mut file = File::create_new(&path)?;
                     io::copy(&mut File::open(store.path(&blob.sha256))?, &mut file)?;
-                    // FAT keeps a time to two seconds, and none before 1980.
-                    file.set_modified(UNIX_EPOCH + Duration::from_secs(1_000_000_000 + 2 * u64::from(*rank)))?;
+                    // FAT stores times in steps of two seconds, and none before 1980.
+                    let seconds = 1_000_000_000 + 2 * u64::from(*rank);
+                    file.set_modified(UNIX_EPOCH + Duration::from_secs(seconds))?;
                     files::set_mode(&path, files::usual_mode(*executable))?;
                 }
             }
@@ -131,7 +135,29 @@ impl Tree {
     }
 }
 
-/// One step down, on this system: on Windows `C:` and `a\..` are not.
-fn is_name(text: &str) -> bool {
+/// Returns whether `text` is a single file name on this system. On Windows, `C:` and `a\..` are
+/// not.
+fn is_plain_name(text: &str) -> bool {
     Path::new(text).components().eq([Component::Normal(text.as_ref())])
+}
+
+/// Returns whether the link at `path` points inside the tree.
+///
+/// `..` is allowed only at the start of the target. After a name, it would go up from wherever that
+/// name leads, and the name may be another link.
+fn link_stays_inside(path: &str, target: &str) -> bool {
+    if target.is_empty() || target.starts_with('/') {
+        return false;
+    }
+    let components: Vec<_> = target.split('/').filter(|component| !["", "."].contains(component)).collect();
+    let levels_up = components.iter().take_while(|component| **component == "..").count();
+    let depth = path.matches('/').count();
+    levels_up <= depth && components[levels_up..].iter().copied().all(is_plain_name)
+}
+
+/// Converts a path to UTF-8 text with `/` as the separator.
+fn portable_path(path: &Path) -> Result<String> {
+    let fix = "rename it, or list it in .dockerignore";
+    let text = path.to_str().ok_or_else(|| Error::input(format!("{} is not UTF-8", path.display()), fix))?;
+    Ok(text.replace(MAIN_SEPARATOR, "/"))
 }

@@ -1,12 +1,14 @@
-//! One file from which a recipe builds with no network and an empty cache.
+//! Writes and opens bundles. A bundle is one file from which a recipe builds with no network and an
+//! empty cache.
 //!
-//! Format 1 is a plain tar: [`HEAD`], then [`MANIFEST`], then each file once under `sha256/`. The head has the
-//! manifest's hash, and the manifest every other. No name in the tar ever becomes a path on disk.
+//! Format 1 is a plain tar archive. It holds [`HEADER_NAME`], then [`MANIFEST_NAME`], and then each
+//! file once under `sha256/`. The header has the manifest's hash, and the manifest has the hash of
+//! every other file. No name in the archive is ever used as a path on disk.
 
+mod copied_tree;
 mod open;
 #[cfg(all(test, unix))]
 mod tests;
-mod tree;
 mod write;
 
 use std::collections::BTreeMap;
@@ -21,85 +23,125 @@ use crate::formats::deb::Origin;
 use crate::model::{Blob, ImageRef};
 use crate::plan::lock::Lock;
 use crate::recipe::{FileLocation, Recipe};
-use tree::Tree;
+use copied_tree::CopiedTree;
 
 const FORMAT: u32 = 1;
-const HEAD: &str = "cudabox-bundle.json";
-const MANIFEST: &str = "manifest.json";
+const HEADER_NAME: &str = "cudabox-bundle.json";
+const MANIFEST_NAME: &str = "manifest.json";
 const MAX_MANIFEST_BYTES: u64 = 64 << 20;
 
+/// The first file of a bundle, which identifies its format.
 #[derive(Serialize, Deserialize)]
-struct Head {
+struct BundleHeader {
     format: u32,
     manifest: Blob,
 }
 
+/// The table of contents of a bundle.
 #[derive(Serialize, Deserialize)]
-struct Manifest {
+struct BundleManifest {
     name: ImageRef,
+    /// The recipe to build.
     #[serde(flatten)]
-    subject: Packed,
-    base: Option<BaseImage>,
-    /// What `verify` compiles its probes in, for each toolkit that has no nvcc.
-    compilers: Vec<Packed>,
-    /// For each `copy` step of the stages, in their order.
+    main: BundledRecipe,
+    base: Option<BundledImage>,
+    /// The recipes of the images in which `verify` compiles its probes, one for each toolkit that
+    /// has no nvcc.
+    compilers: Vec<BundledRecipe>,
+    /// The files of each `copy` step in the stages, in order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    stage_copies: Vec<Tree>,
-    /// The other images that the lock names: bases of stages, and those that steps copy from.
+    stage_copies: Vec<CopiedTree>,
+    /// The other images that the lock names: the stages' bases, and those that steps copy from.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    images: Vec<BaseImage>,
+    images: Vec<BundledImage>,
 }
 
-/// A recipe, with a stand-in for every path in it.
+/// A recipe and its lock as text, with the contents of every local path in the recipe.
 #[derive(Serialize, Deserialize)]
-struct Packed {
+struct BundledRecipe {
     recipe: String,
     lock: String,
-    /// For each `file` that is a path, in the recipe's order.
+    /// The contents of each `file` that is a local path, in the recipe's order.
     files: Vec<Blob>,
-    /// For each `copy` step.
-    copies: Vec<Tree>,
+    /// The files of each `copy` step, in order.
+    copies: Vec<CopiedTree>,
 }
 
+/// An image's configuration as JSON, and its uncompressed layers.
 #[derive(Serialize, Deserialize)]
-struct BaseImage {
+struct BundledImage {
     config: String,
     layers: Vec<Blob>,
 }
 
-impl Manifest {
-    /// Every file that the bundle must hold, with a name for messages. `locks` are those of its recipes.
+impl BundleManifest {
+    /// Lists every file that the bundle must hold, keyed by its name in the archive. Each has a
+    /// description for messages. `locks` are the locks of the manifest's recipes.
     fn blobs<'a>(&self, locks: impl IntoIterator<Item = &'a Lock>) -> BTreeMap<String, (Blob, String)> {
-        let mut all = Vec::new();
-        for packed in [&self.subject].into_iter().chain(&self.compilers) {
-            all.extend(packed.files.iter().map(|blob| (*blob, "a file of the recipe".to_owned())));
-            all.extend(packed.copies.iter().flat_map(Tree::files).map(|(path, blob)| (blob, path.to_owned())));
+        let mut blobs = BTreeMap::new();
+        let mut add = |blob: Blob, description: String| {
+            blobs.insert(format!("sha256/{}", blob.sha256), (blob, description));
+        };
+
+        for bundled in self.recipes() {
+            for blob in &bundled.files {
+                add(*blob, "a file of the recipe".into());
+            }
+            for (path, blob) in bundled.copies.iter().flat_map(CopiedTree::files) {
+                add(blob, path.into());
+            }
         }
-        all.extend(self.stage_copies.iter().flat_map(Tree::files).map(|(path, blob)| (blob, path.to_owned())));
+        for (path, blob) in self.stage_copies.iter().flat_map(CopiedTree::files) {
+            add(blob, path.into());
+        }
+
         for lock in locks.into_iter().flat_map(Lock::with_stages) {
             for extension in &lock.extensions {
-                all.push((extension.blob, extension.file.to_string()));
-                all.extend(extension.tools.iter().map(|tool| (tool.blob, tool.file.to_string())));
+                add(extension.blob, extension.file.to_string());
+                for tool in &extension.tools {
+                    add(tool.blob, tool.file.to_string());
+                }
             }
-            all.extend(lock.downloads.iter().map(|download| (download.blob, "a download".into())));
-            let debs = lock.debs.iter().filter(|deb| deb.source != Origin::Installer);
-            all.extend(debs.map(|deb| (deb.blob, deb.name.to_string())));
-            all.extend(lock.wheels.iter().map(|wheel| (wheel.blob, wheel.file.to_string())));
-            all.extend(lock.files.iter().map(|file| (file.blob, file.name.to_string())));
+            for download in &lock.downloads {
+                add(download.blob, "a download".into());
+            }
+            // A deb that comes from an installer is inside the installer's own file.
+            for deb in lock.debs.iter().filter(|deb| deb.source != Origin::Installer) {
+                add(deb.blob, deb.name.to_string());
+            }
+            for wheel in &lock.wheels {
+                add(wheel.blob, wheel.file.to_string());
+            }
+            for file in &lock.files {
+                add(file.blob, file.name.to_string());
+            }
         }
-        let layers = self.base.iter().chain(&self.images).flat_map(|base| &base.layers);
-        all.extend(layers.map(|blob| (*blob, "a layer of the base".into())));
-        all.into_iter().map(|(blob, name)| (format!("sha256/{}", blob.sha256), (blob, name))).collect()
+
+        for layer in self.base.iter().chain(&self.images).flat_map(|image| &image.layers) {
+            add(*layer, "a layer of the base".into());
+        }
+        blobs
+    }
+
+    /// Returns the main recipe, followed by the compilers' recipes.
+    fn recipes(&self) -> impl Iterator<Item = &BundledRecipe> {
+        [&self.main].into_iter().chain(&self.compilers)
     }
 }
 
-/// The installers and archives that a recipe names by their paths.
-fn own_files(recipe: &mut Recipe) -> Vec<&mut PathBuf> {
-    let of_toolkits = recipe.cuda.toolkits.iter_mut().map(|toolkit| &mut toolkit.file);
-    let locations = of_toolkits.chain(recipe.cudnn.iter_mut().map(|cudnn| &mut cudnn.file)).flatten();
-    let path = |location| match location {
-        &mut FileLocation::Path(ref mut path) => Some(path),
-        FileLocation::Url(_) => None,
-    };
-    locations.filter_map(path).chain(recipe.stages.iter_mut().flat_map(|stage| own_files(&mut stage.recipe))).collect()
+/// Returns the paths of the local installers and archives that a recipe and its stages name.
+fn local_file_paths(recipe: &mut Recipe) -> Vec<&mut PathBuf> {
+    let toolkit_files = recipe.cuda.toolkits.iter_mut().map(|toolkit| &mut toolkit.file);
+    let cudnn_files = recipe.cudnn.iter_mut().map(|cudnn| &mut cudnn.file);
+
+    let mut paths = Vec::new();
+    for location in toolkit_files.chain(cudnn_files) {
+        if let Some(FileLocation::Path(path)) = location {
+            paths.push(path);
+        }
+    }
+    for stage in &mut recipe.stages {
+        paths.extend(local_file_paths(&mut stage.recipe));
+    }
+    paths
 }

@@ -1,179 +1,226 @@
-//! Takes in a bundle. It comes from someone else, so every hash is checked and every path in its recipe replaced.
+//! Opens a bundle. A bundle comes from someone else, so every hash in it is checked, and every path
+//! in its recipe is replaced.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
+use tar::{Archive, Entries};
 use tempfile::TempDir;
 
-use super::{BaseImage, FORMAT, HEAD, Head, MANIFEST, MAX_MANIFEST_BYTES, Manifest, Packed, Tree, own_files};
+use super::{
+    BundleHeader, BundleManifest, BundledImage, BundledRecipe, CopiedTree, FORMAT, HEADER_NAME, MANIFEST_NAME,
+    MAX_MANIFEST_BYTES, local_file_paths,
+};
 use crate::build::{self, Contents};
 use crate::host::Context;
 use crate::host::store::{Store, blocking};
-use crate::model::{Blob, Error, ImageRef, IoContext, Result, Sha256};
+use crate::model::{Blob, Error, ImageRef, IoContext, LogError, Result, Sha256};
 use crate::plan::lock::Lock;
 use crate::recipe::{CopySource, Recipe, Step};
+use crate::resolve;
 
-const LACKS_FILES: &str = "its recipe names files that it does not hold";
+const MISSING_FILES: &str = "its recipe names files that it does not hold";
 
-pub struct Opened {
+/// The recipes of a bundle whose files have been unpacked.
+pub struct OpenedBundle {
     pub recipe: Recipe,
     pub lock: Lock,
-    /// The images with nvcc that `verify` needs for a `runtime` image.
+    /// The recipes of the images with nvcc that `verify` needs for a `runtime` image.
     pub compilers: Vec<(Recipe, Lock)>,
-    /// What the recipe names and copies, for as long as this lives.
+    /// The directory with the files that the recipe names and copies. It is deleted on drop.
     _folder: TempDir,
 }
 
-/// Puts the bundle's files in the store and its images in the engine, and tells `context` of them.
-pub async fn open(context: &mut Context, path: &Path) -> Result<Opened> {
+/// Adds a bundle's files to the cache, loads its images into Docker, and lists those images in
+/// `context`.
+pub async fn open(context: &mut Context, path: &Path) -> Result<OpenedBundle> {
     context.terminal.status("Opening", path.display().to_string());
     let _spinner = context.terminal.spinner("checking the bundle's files");
+
     let folder = context.store.scratch()?;
-    let (reader, to) = (Reader { path: path.to_owned(), store: context.store.clone() }, folder.path().to_owned());
-    let (mut recipes, Manifest { base, images, .. }) = blocking(move || reader.read(&to)).await?;
+    let destination = folder.path().to_owned();
+    let reader = BundleReader { path: path.to_owned(), store: context.store.clone() };
+    let (mut recipes, manifest) = blocking(move || reader.read(&destination)).await?;
     for (recipe, lock) in &recipes {
-        crate::resolve::check_up_to_date(lock, recipe).await.map_err(|error| unfit(path, &error.finding.message))?;
+        resolve::check_up_to_date(lock, recipe).await.map_err(|error| invalid_bundle(path, &error.finding.message))?;
     }
+
+    // A build uses one of these images only if its layers are the locked ones.
+    let mut images = Vec::new();
+    for image in manifest.base.into_iter().chain(manifest.images) {
+        images.push(load_image(context, image).await?);
+    }
+    context.bundled_images = images;
+
     let (recipe, lock) = recipes.remove(0);
-    let base = match base {
-        Some(base) => Some(load(context, base).await?),
-        None => None,
-    };
-    // A build takes one of these only if its layers are the locked ones.
-    let mut others = Vec::new();
-    for image in images {
-        others.push(load(context, image).await?);
-    }
-    context.bundled_images = base.into_iter().chain(others).collect();
-    Ok(Opened { recipe, lock, compilers: recipes, _folder: folder })
+    Ok(OpenedBundle { recipe, lock, compilers: recipes, _folder: folder })
 }
 
-/// The base gets a name of its own, so that it replaces none of the user's images.
-async fn load(context: &Context, BaseImage { config, layers }: BaseImage) -> Result<ImageRef> {
-    let tag = ImageRef::known(format!("cudabox-base:bundle-{}", Sha256::of(&config).short()));
-    if context.engine().await?.image(&tag).await?.is_none() {
-        build::load(context, &Contents { config: config.into(), layers }, &tag).await?;
+/// Loads an image into Docker under a new name, so that it replaces none of the user's images.
+async fn load_image(context: &Context, image: BundledImage) -> Result<ImageRef> {
+    let tag = ImageRef::known(format!("cudabox-base:bundle-{}", Sha256::of(&image.config).short()));
+    let is_loaded = context.engine().await?.image(&tag).await?.is_some();
+    tracing::debug!(%tag, is_loaded, "looked up a bundled image in Docker");
+    if !is_loaded {
+        let contents = Contents { config: image.config.into(), layers: image.layers };
+        build::load(context, &contents, &tag).await?;
     }
     Ok(tag)
 }
 
-fn unfit(bundle: &Path, why: &str) -> Error {
-    Error::input(format!("cannot use the bundle {}: {why}", bundle.display()), "copy it or export it again")
+fn invalid_bundle(path: &Path, reason: &str) -> Error {
+    Error::input(format!("cannot use the bundle {}: {reason}", path.display()), "copy it or export it again")
 }
 
-pub(super) struct Reader {
+/// Reads and checks a bundle's archive. It blocks, and does not use Docker.
+pub(super) struct BundleReader {
     pub path: PathBuf,
     pub store: Store,
 }
 
-pub(super) type Recipes = Vec<(Recipe, Lock)>;
+/// The recipes of a bundle with their locks. The first is the one to build.
+pub(super) type LockedRecipes = Vec<(Recipe, Lock)>;
 
-impl Reader {
-    fn unfit(&self, why: impl ToString) -> Error {
-        unfit(&self.path, &why.to_string())
+impl BundleReader {
+    fn invalid(&self, reason: impl ToString) -> Error {
+        invalid_bundle(&self.path, &reason.to_string())
     }
 
-    /// The first recipe is the one to build.
-    pub fn read(&self, folder: &Path) -> Result<(Recipes, Manifest)> {
+    /// Adds the bundle's files to the cache, and unpacks the recipes' local files into `folder`.
+    pub fn read(&self, folder: &Path) -> Result<(LockedRecipes, BundleManifest)> {
         let name = self.path.display();
         let file = File::open(&self.path)
             .map_err(|error| Error::input(format!("cannot read {name}: {error}"), "check the path"))?;
-        let mut archive = tar::Archive::new(BufReader::with_capacity(1 << 18, file));
-        // Raw, since tar's extensions are read into memory whatever size they claim.
-        let mut entries = archive.entries().map_err(|error| self.unfit(error))?.raw(true);
-        let manifest = self.manifest(&mut entries)?;
-        let packed: Vec<_> = [&manifest.subject].into_iter().chain(&manifest.compilers).collect();
-        let mut trees = packed.iter().flat_map(|packed| &packed.copies).chain(&manifest.stage_copies);
-        trees.try_for_each(Tree::check).map_err(|why| self.unfit(why))?;
-        let mut recipes = packed.iter().map(|packed| self.parse(packed)).collect::<Result<Recipes>>()?;
-        recipes[0].0.name = manifest.name.as_str().parse().map_err(|why| self.unfit(why))?;
-        if !is_locked_base(manifest.base.as_ref(), &recipes[0].1) || recipes[1..].iter().any(|it| it.1.base.is_some()) {
-            return Err(self.unfit("its base is not the image that is locked"));
-        }
+        let mut archive = Archive::new(BufReader::with_capacity(1 << 18, file));
+        // Without raw mode, the tar crate reads extension headers into memory, whatever their size.
+        let mut entries = archive.entries().map_err(|error| self.invalid(error))?.raw(true);
 
-        let mut awaited = manifest.blobs(recipes.iter().map(|(_, lock)| lock));
-        for entry in entries {
-            let mut entry = entry.map_err(|_| self.unfit("it is cut short or damaged"))?;
-            let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
-            let (blob, name) = awaited.remove(&path).ok_or_else(|| self.unfit(format!("it has a stray `{path}`")))?;
-            let mut writer = self.store.writer()?;
-            io::copy(&mut (&mut entry).take(blob.size), &mut writer).or_cannot("unpack", &self.path)?;
-            match writer.blob() {
-                found if found == blob && entry.size() == blob.size => writer.finish()?,
-                found if found.size < entry.size().min(blob.size) => {
-                    return Err(self.unfit(format!("it is cut short in {name}")));
-                }
-                _ => return Err(self.unfit(format!("{name} does not have its hash"))),
-            };
+        let manifest = self.read_manifest(&mut entries)?;
+        for tree in manifest.recipes().flat_map(|bundled| &bundled.copies).chain(&manifest.stage_copies) {
+            tree.check().map_err(|reason| self.invalid(reason))?;
         }
-        if let Some((_, name)) = awaited.values().next() {
-            return Err(self.unfit(format!("it lacks {name}")));
+        let mut recipes = self.parse_recipes(&manifest)?;
+        self.cache_blobs(entries, &manifest, &recipes)?;
+
+        for (position, (bundled, (recipe, _))) in manifest.recipes().zip(&mut recipes).enumerate() {
+            self.unpack_local_files(bundled, recipe, &folder.join(position.to_string()))?;
         }
-        for (position, (packed, (recipe, _))) in packed.iter().zip(&mut recipes).enumerate() {
-            self.lay_out(packed, recipe, &folder.join(position.to_string()))?;
-        }
-        let of_stages = recipes[0].0.stages.iter_mut().flat_map(|stage| &mut stage.recipe.steps);
-        self.lay_out_copies(of_stages, &manifest.stage_copies, &folder.join("stages"))?;
+        let (main_recipe, _) = &mut recipes[0];
+        let stage_steps = main_recipe.stages.iter_mut().flat_map(|stage| &mut stage.recipe.steps);
+        self.unpack_copies(stage_steps, &manifest.stage_copies, &folder.join("stages"))?;
         Ok((recipes, manifest))
     }
 
-    fn manifest(&self, entries: &mut tar::Entries<impl Read>) -> Result<Manifest> {
-        let mut next = |name: &str| {
-            let entry = entries.next()?.ok()?;
-            let is_it = *entry.path_bytes() == *name.as_bytes() && entry.size() <= MAX_MANIFEST_BYTES;
-            is_it.then(|| io::read_to_string(entry).ok())?
+    /// Reads the header and the manifest, which are the first two entries.
+    fn read_manifest(&self, entries: &mut Entries<impl Read>) -> Result<BundleManifest> {
+        let name = self.path.display();
+        let header = read_text_entry(entries, HEADER_NAME)
+            .and_then(|text| serde_json::from_str::<Value>(&text).ok_or_log("parse the bundle's header"));
+        let Some(header) = header else {
+            let fix = "give a file that `cudabox export bundle` wrote, uncompressed";
+            return Err(Error::input(format!("{name} is not a bundle"), fix));
         };
-        let head = next(HEAD).and_then(|text| serde_json::from_str::<serde_json::Value>(&text).ok());
-        let (name, fix) = (self.path.display(), "give a file that `cudabox export bundle` wrote, uncompressed");
-        let head = head.ok_or_else(|| Error::input(format!("{name} is not a bundle"), fix))?;
-        if head["format"] != FORMAT {
-            let message = format!("{name} has format {}, and this cudabox reads {FORMAT}", head["format"]);
+        if header["format"] != FORMAT {
+            let message = format!("{name} has format {}, and this cudabox reads {FORMAT}", header["format"]);
             return Err(Error::input(message, "upgrade cudabox"));
         }
-        let head: Head = serde_json::from_value(head).map_err(|error| self.unfit(error))?;
-        let text = next(MANIFEST).filter(|text| Blob::of(text.as_bytes()) == head.manifest);
-        let text = text.ok_or_else(|| self.unfit("its manifest does not have its hash"))?;
-        serde_json::from_str(&text).map_err(|error| self.unfit(error))
+        let header: BundleHeader = serde_json::from_value(header).map_err(|error| self.invalid(error))?;
+
+        let text = read_text_entry(entries, MANIFEST_NAME)
+            .filter(|text| Blob::of(text.as_bytes()) == header.manifest)
+            .ok_or_else(|| self.invalid("its manifest does not match its hash"))?;
+        serde_json::from_str(&text).map_err(|error| self.invalid(error))
     }
 
-    /// This opens no file: a recipe from text cannot extend or include one.
-    fn parse(&self, packed: &Packed) -> Result<(Recipe, Lock)> {
-        let mut recipe = Recipe::from_text("the bundle's recipe", &packed.recipe)?;
-        let lock = Lock::from_text("the bundle's lock", &packed.lock)?;
-        if own_files(&mut recipe).len() != packed.files.len() {
-            return Err(self.unfit(LACKS_FILES));
+    /// Parses the recipes and their locks, and checks that they match the manifest.
+    ///
+    /// This opens no file, because a recipe that is parsed from text cannot extend or include one.
+    fn parse_recipes(&self, manifest: &BundleManifest) -> Result<LockedRecipes> {
+        let mut recipes = Vec::new();
+        for bundled in manifest.recipes() {
+            let mut recipe = Recipe::from_text("the bundle's recipe", &bundled.recipe)?;
+            let lock = Lock::from_text("the bundle's lock", &bundled.lock)?;
+            if local_file_paths(&mut recipe).len() != bundled.files.len() {
+                return Err(self.invalid(MISSING_FILES));
+            }
+            recipes.push((recipe, lock));
         }
-        Ok((recipe, lock))
+
+        let compiler_has_base = recipes[1..].iter().any(|(_, lock)| lock.base.is_some());
+        let (main_recipe, main_lock) = &mut recipes[0];
+        main_recipe.name = manifest.name.as_str().parse().map_err(|reason| self.invalid(reason))?;
+        if !is_locked_base(manifest.base.as_ref(), main_lock) || compiler_has_base {
+            return Err(self.invalid("its base is not the image that is locked"));
+        }
+        Ok(recipes)
     }
 
-    fn lay_out(&self, packed: &Packed, recipe: &mut Recipe, root: &Path) -> Result<()> {
-        for (position, (path, blob)) in own_files(recipe).into_iter().zip(&packed.files).enumerate() {
-            let name = path.file_name().ok_or_else(|| self.unfit("a `file` of its recipe has no name"))?;
+    /// Copies the remaining entries into the cache. They must be exactly the expected files.
+    fn cache_blobs(
+        &self,
+        entries: Entries<impl Read>,
+        manifest: &BundleManifest,
+        recipes: &LockedRecipes,
+    ) -> Result<()> {
+        let mut expected = manifest.blobs(recipes.iter().map(|(_, lock)| lock));
+        for entry in entries {
+            let mut entry = entry
+                .ok_or_log("read an entry of the bundle")
+                .ok_or_else(|| self.invalid("it is truncated or damaged"))?;
+            let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
+            let Some((blob, name)) = expected.remove(&path) else {
+                return Err(self.invalid(format!("it has an unexpected file `{path}`")));
+            };
+
+            let mut writer = self.store.writer()?;
+            io::copy(&mut (&mut entry).take(blob.size), &mut writer).or_cannot("unpack", &self.path)?;
+            let actual = writer.blob();
+            if actual.size < entry.size().min(blob.size) {
+                return Err(self.invalid(format!("it is truncated in {name}")));
+            }
+            if actual != blob || entry.size() != blob.size {
+                return Err(self.invalid(format!("{name} does not match its hash")));
+            }
+            writer.finish()?;
+        }
+
+        match expected.values().next() {
+            Some((_, name)) => Err(self.invalid(format!("it lacks {name}"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Unpacks a recipe's local files under `root`, and points the recipe at them.
+    fn unpack_local_files(&self, bundled: &BundledRecipe, recipe: &mut Recipe, root: &Path) -> Result<()> {
+        for (position, (path, blob)) in local_file_paths(recipe).into_iter().zip(&bundled.files).enumerate() {
+            let name = path.file_name().ok_or_else(|| self.invalid("a `file` of its recipe has no name"))?;
             let folder = root.join(format!("file-{position}"));
             *path = folder.join(name);
-            let copied = fs::create_dir_all(folder).and_then(|()| fs::copy(self.store.path(&blob.sha256), &path));
-            copied.or_cannot("write", path)?;
+            fs::create_dir_all(folder).or_cannot("write", path)?;
+            fs::copy(self.store.path(&blob.sha256), &path).or_cannot("write", path)?;
         }
-        self.lay_out_copies(&mut recipe.steps, &packed.copies, root)
+        self.unpack_copies(&mut recipe.steps, &bundled.copies, root)
     }
 
-    fn lay_out_copies<'a>(
+    /// Unpacks one tree for each `copy` step under `root`, and points the step at it.
+    fn unpack_copies<'a>(
         &self,
         steps: impl IntoIterator<Item = &'a mut Step>,
-        trees: &[Tree],
+        trees: &[CopiedTree],
         root: &Path,
     ) -> Result<()> {
         let mut trees = trees.iter().enumerate();
         for step in steps {
             let Step::Copy { from, .. } = step else { continue };
-            let (position, tree) = trees.next().ok_or_else(|| self.unfit(LACKS_FILES))?;
+            let (position, tree) = trees.next().ok_or_else(|| self.invalid(MISSING_FILES))?;
             let folder = root.join(format!("copy-{position}"));
-            let path = match tree.lay_out(&self.store, &folder) {
+            let path = match tree.unpack(&self.store, &folder) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                    return Err(self.unfit("two of the files that it copies have one path"));
+                    return Err(self.invalid("two of the files that it copies have the same path"));
                 }
-                laid_out => laid_out.or_cannot("write", &folder)?,
+                result => result.or_cannot("write", &folder)?,
             };
             *from = CopySource { folder, path, mode: tree.mode.map(|mode| mode & 0o777), recipes: Vec::new() };
         }
@@ -181,8 +228,20 @@ impl Reader {
     }
 }
 
-/// A layer's diff id is the hash of its tar, so the lock vouches for these as for every other file.
-fn is_locked_base(base: Option<&BaseImage>, lock: &Lock) -> bool {
+/// Reads the next entry as text, if it is called `name` and is not too large.
+fn read_text_entry(entries: &mut Entries<impl Read>, name: &str) -> Option<String> {
+    let entry = entries.next()?.ok_or_log("read an entry of the bundle")?;
+    if *entry.path_bytes() != *name.as_bytes() || entry.size() > MAX_MANIFEST_BYTES {
+        return None;
+    }
+    io::read_to_string(entry).ok_or_log("read an entry of the bundle as text")
+}
+
+/// Returns whether the bundled base image has the layers that the lock names.
+///
+/// The lock holds the layers' diff ids, which are the hashes of their tar files. The layers are
+/// therefore checked against the lock like every other file.
+fn is_locked_base(base: Option<&BundledImage>, lock: &Lock) -> bool {
     let layers = base.map(|base| base.layers.iter().map(|blob| format!("sha256:{}", blob.sha256)).collect::<Vec<_>>());
     layers.as_ref() == lock.base.as_ref().map(|base| &base.layers)
 }

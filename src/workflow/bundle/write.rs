@@ -1,138 +1,200 @@
-//! Gathers all that a build reads, and writes it as a bundle. The same inputs give the same bytes.
+//! Collects everything that a build reads, and writes it as a bundle. The same inputs always give
+//! the same bytes.
 
 use std::collections::HashMap;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Read};
 use std::path::{Path, PathBuf};
 
-use super::tree::Tree;
-use super::{BaseImage, FORMAT, HEAD, Head, MANIFEST, MAX_MANIFEST_BYTES, Manifest, Packed, own_files};
+use serde_json::json;
+
+use super::{
+    BundleHeader, BundleManifest, BundledImage, BundledRecipe, CopiedTree, FORMAT, HEADER_NAME, MANIFEST_NAME,
+    MAX_MANIFEST_BYTES, local_file_paths,
+};
+use crate::build::SecretSources;
 use crate::host::Context;
 use crate::host::docker::Image;
 use crate::host::store::{Store, blocking};
 use crate::model::{Blob, Cause, Error, Finding, Hashing, IoContext, Result, Severity, Sha256};
 use crate::plan::lock::Lock;
-use crate::plan::{self, LocalFiles, Step};
-use crate::publish::export::{refuse_credentials_in, staging_for};
+use crate::plan::{LocalFiles, LockedRecipe, Step};
+use crate::publish::export::{refuse_credentials_in, staging_dir_for};
 use crate::recipe::Recipe;
 use crate::workflow::probe_compiler;
 use crate::{build, resolve};
 
-/// The files that are not in the store.
+const BUFFER_BYTES: usize = 1 << 18;
+
+/// The locations of the bundle's files that are not in the cache.
 #[derive(Default)]
-struct Sources {
+struct LocalSources {
     paths: HashMap<Sha256, PathBuf>,
-    /// A file that a step generates exists only for as long as its `LocalFiles` does.
+    /// The steps' files, kept because a generated file is deleted with its `LocalFiles`.
     copies: Vec<LocalFiles>,
 }
 
+/// Writes a bundle to `out`. With `for_verify`, it also holds the nvcc that `verify` needs for an
+/// image that has none.
 pub async fn write(
     context: &Context,
     recipe: &Recipe,
     lock: &Lock,
     for_verify: bool,
     out: &Path,
-    secrets: &build::SecretSources,
+    secrets: &SecretSources,
 ) -> Result<()> {
-    context.store.mending(async || attempt(context, recipe, lock, for_verify, out, secrets).await).await
+    let locked = LockedRecipe::new(recipe.clone(), lock.clone());
+    context.store.mending(async || write_once(context, &locked, for_verify, out, secrets).await).await
 }
 
-async fn attempt(
+/// Makes one attempt, which is repeated if a cached file turns out to be damaged.
+async fn write_once(
     context: &Context,
-    recipe: &Recipe,
-    lock: &Lock,
+    locked: &LockedRecipe,
     for_verify: bool,
     out: &Path,
-    secrets: &build::SecretSources,
+    secrets: &SecretSources,
 ) -> Result<()> {
+    let LockedRecipe { recipe, lock, .. } = locked;
     let base = match &lock.base {
         Some(base) => Some(resolve::obtain_base(context, base, recipe.arch).await?.1),
         None => None,
     };
-    let (mut sources, mut locks, mut compilers) = (Sources::default(), vec![lock.clone()], Vec::new());
-    let subject = pack(context, (recipe, lock), base.as_ref(), out, secrets, &mut sources).await?;
-    for cuda in lock.stack.cuda.iter().filter(|_| for_verify && !recipe.cuda.profile.has_nvcc()) {
-        let (recipe, lock) =
-            probe_compiler::compiler_recipe(context, recipe.os, recipe.arch, cuda).await.map_err(|mut error| {
-                error.finding.fix += "; `--no-verify` leaves out this nvcc, which only `verify` needs";
-                error
-            })?;
-        compilers.push(pack(context, (&recipe, &lock), None, out, secrets, &mut sources).await?);
-        locks.push(lock);
-    }
-    let mut stage_copies = Vec::new();
-    for (name, stage) in lock.stage_recipes(recipe) {
-        let lock = lock.stage(&name)?;
-        stage_copies.extend(pack(context, (&stage, lock), base.as_ref(), out, secrets, &mut sources).await?.copies);
-    }
-    let saved = async |image: &Image| {
-        refuse_credentials_in(image)?;
-        let build::Contents { config, layers } = build::contents(context, image).await?;
-        Ok::<_, Error>(BaseImage { config: String::from_utf8_lossy(&config).into_owned(), layers })
-    };
-    let (mut seen, mut images) = (Vec::from_iter(&lock.base), Vec::new());
-    for image in lock.with_stages().flat_map(|lock| lock.base.iter().chain(&lock.images)) {
-        if !seen.contains(&image) {
-            seen.push(image);
-            images.push(saved(&resolve::obtain_base(context, image, recipe.arch).await?.1).await?);
+
+    let mut collector = BundleCollector { context, out, secrets, sources: LocalSources::default() };
+    let main = collector.collect(locked, base.as_ref()).await?;
+
+    let mut locks = vec![lock.clone()];
+    let mut compilers = Vec::new();
+    if for_verify && !recipe.cuda.profile.has_nvcc() {
+        for cuda in &lock.stack.cuda {
+            let (compiler_recipe, compiler_lock) =
+                probe_compiler::compiler_recipe(context, recipe.os, recipe.arch, cuda)
+                    .await
+                    .map_err(suggest_no_verify)?;
+            let compiler = LockedRecipe::new(compiler_recipe, compiler_lock);
+            compilers.push(collector.collect(&compiler, None).await?);
+            locks.push(compiler.lock);
         }
     }
+
+    let mut stage_copies = Vec::new();
+    for (name, stage_recipe) in lock.stage_recipes(recipe) {
+        let stage = locked.stage(&name, stage_recipe)?;
+        stage_copies.extend(collector.collect(&stage, base.as_ref()).await?.copies);
+    }
+
+    let images = save_other_images(context, locked).await?;
     let base = match &base {
-        Some(image) => Some(saved(image).await?),
+        Some(image) => Some(save_image(context, image).await?),
         None => None,
     };
-    let manifest = Manifest { name: recipe.name.reference().clone(), subject, base, compilers, stage_copies, images };
+    let manifest =
+        BundleManifest { name: recipe.name.reference().clone(), main, base, compilers, stage_copies, images };
 
-    let (staging, _spinner) = (staging_for(out)?, context.terminal.spinner("writing the bundle"));
-    let (store, unfinished) = (context.store.clone(), staging.path().join("bundle"));
-    let written = blocking(move || archive(&manifest, &locks, &sources, &store, &unfinished).map(|()| unfinished));
-    std::fs::rename(written.await?, out).or_cannot("write", out)
+    let staging = staging_dir_for(out)?;
+    let _spinner = context.terminal.spinner("writing the bundle");
+    let temporary = staging.path().join("bundle");
+    let destination = temporary.clone();
+    let store = context.store.clone();
+    let sources = collector.sources;
+    blocking(move || write_archive(&manifest, &locks, &sources, &store, &destination)).await?;
+    fs::rename(temporary, out).or_cannot("write", out)
 }
 
-/// Fetches the locked files that the store lacks. No `copy` takes the earlier bundle at `out`.
-async fn pack(
-    context: &Context,
-    (recipe, lock): (&Recipe, &Lock),
-    base: Option<&Image>,
-    out: &Path,
-    secrets: &build::SecretSources,
-    sources: &mut Sources,
-) -> Result<Packed> {
-    let crate::check::Verdict { stack, findings } = lock.verdict(recipe);
-    context.terminal.emit_or_fail(&findings, Severity::Warning)?;
-    let plan = plan::plan(recipe, &stack, Some(lock), Some(out))?;
-    plan.notes().for_each(|note| context.terminal.emit(note));
-    build::refuse_copying(secrets, [&plan])?;
-    let mut packed = Packed { recipe: recipe.to_yaml(), lock: lock.to_text(), files: Vec::new(), copies: Vec::new() };
-    for step in &plan.steps {
-        if let Step::Copy { from, .. } = step {
-            packed.copies.push(Tree::of(from, &mut sources.paths)?);
-            sources.copies.push(from.clone());
+fn suggest_no_verify(mut error: Error) -> Error {
+    error.finding.fix += "; `--no-verify` leaves out this nvcc, which only `verify` needs";
+    error
+}
+
+/// Saves each image that the lock or its stages name, other than the recipe's own base.
+async fn save_other_images(context: &Context, locked: &LockedRecipe) -> Result<Vec<BundledImage>> {
+    let mut seen: Vec<_> = locked.lock.base.iter().collect();
+    let mut images = Vec::new();
+    for locked_image in locked.lock.with_stages().flat_map(|lock| lock.base.iter().chain(&lock.images)) {
+        if !seen.contains(&locked_image) {
+            seen.push(locked_image);
+            let (_, image) = resolve::obtain_base(context, locked_image, locked.recipe.arch).await?;
+            images.push(save_image(context, &image).await?);
         }
     }
-    for path in own_files(&mut recipe.clone()) {
-        let blob = resolve::hash_local(path).await?;
-        sources.paths.insert(blob.sha256, path.clone());
-        packed.files.push(blob);
-    }
-    if recipe.runs_commands() {
-        let message = "the bundle does not hold what `run` steps download";
-        context.terminal.emit(Finding::note(Cause::NotLocked, message).fix("try them with `cudabox build --offline`"));
-    }
-    context.store.fetch_all(build::downloads(context, &plan, base).await?).await?;
-    for extension in &plan.extensions {
-        build::fetch_extension(context, extension, &recipe.platform(&plan.python)).await?;
-    }
-    Ok(packed)
+    Ok(images)
 }
 
-fn archive(manifest: &Manifest, locks: &[Lock], sources: &Sources, store: &Store, to: &Path) -> Result<()> {
-    let text = serde_json::to_vec_pretty(manifest).expect("text, numbers and lists are always JSON");
-    if text.len() as u64 > MAX_MANIFEST_BYTES {
+/// Puts an image's layers in the cache, and returns its entry for the manifest.
+async fn save_image(context: &Context, image: &Image) -> Result<BundledImage> {
+    refuse_credentials_in(image)?;
+    tracing::debug!(image = %image.id, "saving an image for the bundle");
+    let contents = build::contents(context, image).await?;
+    Ok(BundledImage { config: String::from_utf8_lossy(&contents.config).into_owned(), layers: contents.layers })
+}
+
+/// Collects the files of the recipes that go into one bundle.
+struct BundleCollector<'a> {
+    context: &'a Context,
+    /// The bundle's path. `copy` steps skip it, so that a bundle never holds an earlier one.
+    out: &'a Path,
+    secrets: &'a SecretSources,
+    sources: LocalSources,
+}
+
+impl BundleCollector<'_> {
+    /// Hashes a recipe's local files, and downloads the locked files that are not in the cache.
+    async fn collect(&mut self, locked: &LockedRecipe, base: Option<&Image>) -> Result<BundledRecipe> {
+        let context = self.context;
+        let recipe = &locked.recipe;
+        context.terminal.emit_or_fail(&locked.verdict().findings, Severity::Warning)?;
+        let plan = locked.plan(Some(self.out))?;
+        for note in plan.notes() {
+            context.terminal.emit(note);
+        }
+        build::refuse_copying(self.secrets, [&plan])?;
+
+        let mut copies = Vec::new();
+        for step in &plan.steps {
+            if let Step::Copy { from, .. } = step {
+                copies.push(CopiedTree::from_local(from, &mut self.sources.paths)?);
+                self.sources.copies.push(from.clone());
+            }
+        }
+        let mut files = Vec::new();
+        for path in local_file_paths(&mut recipe.clone()) {
+            let blob = resolve::hash_local(path).await?;
+            self.sources.paths.insert(blob.sha256, path.clone());
+            files.push(blob);
+        }
+        if recipe.runs_commands() {
+            let message = "the bundle does not hold what `run` steps download";
+            context
+                .terminal
+                .emit(Finding::note(Cause::NotLocked, message).fix("try them with `cudabox build --offline`"));
+        }
+
+        context.store.fetch_all(build::downloads(context, &plan, base).await?).await?;
+        for extension in &plan.extensions {
+            build::fetch_extension(context, extension, &recipe.platform(&plan.python)).await?;
+        }
+        Ok(BundledRecipe { recipe: recipe.to_yaml(), lock: locked.lock.to_text(), files, copies })
+    }
+}
+
+/// Writes the tar archive, and checks the hash of each file as it is copied.
+fn write_archive(
+    manifest: &BundleManifest,
+    locks: &[Lock],
+    sources: &LocalSources,
+    store: &Store,
+    to: &Path,
+) -> Result<()> {
+    let manifest_json = serde_json::to_vec_pretty(manifest).expect("text, numbers and lists are always JSON");
+    if manifest_json.len() as u64 > MAX_MANIFEST_BYTES {
         return Err(Error::input("the recipe copies too many files for a bundle", "list some in .dockerignore"));
     }
-    let head = serde_json::json!(Head { format: FORMAT, manifest: Blob::of(&text) }).to_string();
-    let mut tar = tar::Builder::new(BufWriter::with_capacity(1 << 18, File::create(to).or_cannot("write", to)?));
+    let header_json = json!(BundleHeader { format: FORMAT, manifest: Blob::of(&manifest_json) }).to_string();
+
+    let file = File::create(to).or_cannot("write", to)?;
+    let mut tar = tar::Builder::new(BufWriter::with_capacity(BUFFER_BYTES, file));
     let mut append = |name: &str, size, bytes: &mut dyn Read| {
         let mut header = tar::Header::new_gnu();
         header.set_size(size);
@@ -141,20 +203,24 @@ fn archive(manifest: &Manifest, locks: &[Lock], sources: &Sources, store: &Store
         header.set_gid(0);
         tar.append_data(&mut header, name, bytes).or_cannot("write", to)
     };
-    append(HEAD, head.len() as u64, &mut head.as_bytes())?;
-    append(MANIFEST, text.len() as u64, &mut text.as_slice())?;
-    for (entry, (blob, name)) in manifest.blobs(locks) {
-        let own = sources.paths.get(&blob.sha256);
-        let path = own.cloned().unwrap_or_else(|| store.path(&blob.sha256));
+    append(HEADER_NAME, header_json.len() as u64, &mut header_json.as_bytes())?;
+    append(MANIFEST_NAME, manifest_json.len() as u64, &mut manifest_json.as_slice())?;
+
+    for (entry_name, (blob, description)) in manifest.blobs(locks) {
+        let local_path = sources.paths.get(&blob.sha256);
+        let path = local_path.cloned().unwrap_or_else(|| store.path(&blob.sha256));
         let mut file = Hashing::new(File::open(&path).or_cannot("read", &path)?.take(blob.size));
-        append(&entry, blob.size, &mut BufReader::with_capacity(1 << 18, &mut file))?;
+        append(&entry_name, blob.size, &mut BufReader::with_capacity(BUFFER_BYTES, &mut file))?;
         if file.hasher.blob() != blob {
-            let changed = |path: &PathBuf| {
-                Error::refused(Cause::LockStale, format!("{} changed during the export", path.display()), "try again")
-            };
-            return Err(own.map_or_else(|| store.damaged(&blob, &name), changed));
+            if local_path.is_none() {
+                return Err(store.damaged(&blob, &description));
+            }
+            let message = format!("{} changed during the export", path.display());
+            return Err(Error::refused(Cause::LockStale, message, "try again"));
         }
     }
-    let finished = tar.into_inner().and_then(|file| file.into_inner().map_err(io::Error::from));
-    finished.and_then(|file| file.sync_all()).or_cannot("write", to)
+
+    let writer = tar.into_inner().or_cannot("write", to)?;
+    let file = writer.into_inner().map_err(io::Error::from).or_cannot("write", to)?;
+    file.sync_all().or_cannot("write", to)
 }

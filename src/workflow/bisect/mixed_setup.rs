@@ -1,0 +1,204 @@
+//! Builds the recipe and the preferred versions of a mix of the two setups.
+
+use std::collections::BTreeSet;
+
+use super::differences::{Pair, align};
+use super::search::Mix;
+use super::side::{BisectKey, Side, is_from_distro};
+use crate::plan::lock::{Deb, Lock, extension_lines};
+use crate::recipe::{Cuda, Recipe};
+
+/// The good setup, with some keys taken from the bad one.
+pub struct MixedSetup<'a> {
+    pair: &'a Pair,
+    bad_keys: BTreeSet<&'a BisectKey>,
+}
+
+impl<'a> MixedSetup<'a> {
+    pub fn new(pair: &'a Pair, mix: &Mix) -> Self {
+        let bad_keys = mix.iter().map(|index| &pair.differences[*index].key).collect();
+        Self { pair, bad_keys }
+    }
+
+    fn choose<T>(&self, key: &BisectKey, good: T, bad: T) -> T {
+        if self.bad_keys.contains(key) { bad } else { good }
+    }
+
+    /// Returns the side that `key` is taken from.
+    fn side(&self, key: &BisectKey) -> &Side {
+        self.choose(key, &self.pair.good, &self.pair.bad)
+    }
+
+    /// Mixes a list: each item comes from the side that its key is taken from.
+    fn items<T: Clone>(&self, list: impl Fn(&Side) -> &Vec<T>, key_of: impl Fn(&T) -> BisectKey) -> Vec<T> {
+        let is_from_bad = |item: &T| self.bad_keys.contains(&key_of(item));
+        let good = list(&self.pair.good).iter().filter(|item| !is_from_bad(item));
+        let bad = list(&self.pair.bad).iter().filter(|item| is_from_bad(item));
+        good.chain(bad).cloned().collect()
+    }
+
+    /// Mixes a list like [`Self::items`], but falls back to the other side for a key that the
+    /// chosen side lacks, because something else in the mix may need that package.
+    fn items_with_fallback<T: Clone>(
+        &self,
+        list: impl Fn(&Side) -> &Vec<T>,
+        key_of: impl Fn(&T) -> BisectKey,
+    ) -> Vec<T> {
+        let mut items = self.items(&list, &key_of);
+        let present: BTreeSet<_> = items.iter().map(&key_of).collect();
+        let all = list(&self.pair.good).iter().chain(list(&self.pair.bad));
+        items.extend(all.filter(|item| !present.contains(&key_of(item))).cloned());
+        items
+    }
+
+    /// Returns the mixed recipe. It keeps the good recipe's source text, which is used only in
+    /// hints and in the recipe that is recorded in the image.
+    pub fn recipe(&self) -> Recipe {
+        let mut recipe = self.pair.good.recipe.clone();
+        self.mix_system(&mut recipe);
+        self.mix_python(&mut recipe);
+        self.mix_application(&mut recipe);
+        recipe
+    }
+
+    /// Sets the operating system, the CUDA stack and the apt packages.
+    fn mix_system(&self, recipe: &mut Recipe) {
+        let source = |key: BisectKey| &self.side(&key).recipe;
+        recipe.os = source(BisectKey::Os).os;
+        recipe.arch = source(BisectKey::Os).arch;
+        recipe.base = source(BisectKey::Os).base.clone();
+        recipe.targets = source(BisectKey::Targets).targets.clone();
+        recipe.archs = source(BisectKey::Archs).archs.clone();
+        recipe.gcc = source(BisectKey::Gcc).gcc.clone();
+        recipe.cuda = Cuda {
+            toolkits: source(BisectKey::Cuda).cuda.toolkits.clone(),
+            profile: source(BisectKey::Profile).cuda.profile,
+            keep_static: source(BisectKey::Static).cuda.keep_static,
+            compat: source(BisectKey::Compat).cuda.compat,
+            tools: source(BisectKey::Tools).cuda.tools.clone(),
+        };
+        recipe.cudnn = source(BisectKey::Cudnn).cudnn.clone();
+        recipe.nccl = source(BisectKey::Nccl).nccl.clone();
+        recipe.tensorrt = source(BisectKey::Tensorrt).tensorrt.clone();
+        recipe.apt_sources = source(BisectKey::AptSources).apt_sources.clone();
+        recipe.apt = self.items(|side| &side.recipe.apt, |package| BisectKey::Apt(package.name.clone()));
+    }
+
+    /// Sets the interpreter and the Python packages.
+    fn mix_python(&self, recipe: &mut Recipe) {
+        let good = &self.pair.good.recipe;
+        let bad = &self.pair.bad.recipe;
+        let source = |key: BisectKey| &self.side(&key).recipe;
+
+        recipe.python = source(BisectKey::Python).python.clone();
+        recipe.python_from_base = source(BisectKey::Python).python_from_base;
+        recipe.pip = self.items(|side| &side.recipe.pip, |line| BisectKey::for_project(line.name.as_ref()));
+        recipe.constraints =
+            self.items(|side| &side.recipe.constraints, |line| BisectKey::for_project(line.name.as_ref()));
+        recipe.overrides = self.items(|side| &side.recipe.overrides, |line| BisectKey::for_project(line.name.as_ref()));
+        recipe.extensions =
+            self.items(|side| &side.recipe.extensions, |extension| BisectKey::for_project(extension.name.as_ref()));
+
+        recipe.indexes.clear();
+        for name in good.indexes.keys().chain(bad.indexes.keys()) {
+            if let Some(index) = source(BisectKey::for_project(name.as_ref())).indexes.get(name) {
+                recipe.indexes.insert(name.clone(), index.clone());
+            }
+        }
+        recipe.frameworks.clear();
+        for name in good.frameworks.keys().chain(bad.frameworks.keys()) {
+            if let Some(request) = source(BisectKey::Pip(name.to_string())).frameworks.get(name) {
+                recipe.frameworks.insert(*name, request.clone());
+            }
+        }
+    }
+
+    /// Sets the image's settings, the stages, the variables and the steps.
+    fn mix_application(&self, recipe: &mut Recipe) {
+        let good = &self.pair.good.recipe;
+        let bad = &self.pair.bad.recipe;
+        recipe.image = self.side(&BisectKey::Image).recipe.image.clone();
+
+        // A step from the other side may copy from a stage that only that side has.
+        let chosen = &self.side(&BisectKey::Stages).recipe.stages;
+        let others =
+            good.stages.iter().chain(&bad.stages).filter(|stage| chosen.iter().all(|kept| kept.name != stage.name));
+        recipe.stages = chosen.iter().chain(others).cloned().collect();
+
+        // A variable may refer to an earlier one, so their order must be kept, as for steps.
+        recipe.env.clear();
+        for (good, bad) in align(&good.env, &bad.env, |(a, _), (b, _)| a == b, false) {
+            if let Some((name, _)) = good.or(bad) {
+                recipe.env.extend(self.choose(&BisectKey::Variable(name.clone()), good, bad).cloned());
+            }
+        }
+
+        recipe.steps.clear();
+        for (position, (good, bad)) in self.pair.aligned_steps().into_iter().enumerate() {
+            recipe.steps.extend(self.choose(&BisectKey::Step(position), good, bad).cloned());
+        }
+    }
+
+    /// Returns the versions that the resolver should keep where it can. They are not pins, so a
+    /// package can still pull in the versions that it needs.
+    pub fn preferences(&self) -> Lock {
+        let good = &self.pair.good.lock;
+        let bad = &self.pair.bad.lock;
+        let mut lock = self.side(&BisectKey::Os).lock.clone();
+
+        let stack = |key: BisectKey| &self.side(&key).lock.stack;
+        let any_python = good.stack.python.as_ref().or(bad.stack.python.as_ref());
+        lock.stack.cuda = stack(BisectKey::Cuda).cuda.clone();
+        lock.stack.cudnn = stack(BisectKey::Cudnn).cudnn.clone();
+        lock.stack.cudnn_shared = stack(BisectKey::Cudnn).cudnn_shared;
+        lock.stack.nccl = stack(BisectKey::Nccl).nccl.clone();
+        lock.stack.python = stack(BisectKey::Python).python.as_ref().or(any_python).cloned();
+        lock.stack.tensorrt = stack(BisectKey::Tensorrt).tensorrt.clone();
+
+        lock.extensions = self.items_with_fallback(
+            |side| &side.lock.extensions,
+            |extension| BisectKey::for_project(extension.name.as_ref()),
+        );
+        let inputs = |name: &str| &self.side(&BisectKey::for_project(name)).lock.asked;
+        let lines = lock
+            .extensions
+            .iter()
+            .flat_map(|extension| extension_lines(inputs(extension.name.as_ref()), &extension.name));
+        lock.asked.insert("extensions".into(), lines.cloned().collect());
+
+        lock.stages = self.side(&BisectKey::Stages).lock.stages.clone();
+        lock.downloads = [&good.downloads[..], &bad.downloads].concat();
+        lock.images = [&good.images[..], &bad.images].concat();
+        lock.wheels = self.items_with_fallback(|side| &side.lock.wheels, BisectKey::for_wheel);
+        lock.files = self.items_with_fallback(
+            |side| &side.lock.files,
+            |file| BisectKey::for_layer(&file.layer).unwrap_or(BisectKey::Os),
+        );
+        if self.pair.has_same_platform() {
+            lock.debs = self.items_with_fallback(|side| &side.lock.debs, BisectKey::for_deb);
+        }
+        lock
+    }
+
+    /// Puts the sides' own versions of the distribution's packages back into a resolved lock.
+    ///
+    /// A distribution's index lists little but the newest versions, so resolving loses the older
+    /// ones. If the restored versions do not work together, dpkg refuses them during the build.
+    pub fn restore_debs(&self, recipe: &Recipe, lock: &mut Lock) {
+        if self.pair.has_same_lock_inputs() {
+            let mixed = self.items(|side| &side.lock.debs, BisectKey::for_deb);
+            lock.debs.retain(|deb| !is_from_distro(deb));
+            lock.debs.extend(mixed.into_iter().filter(is_from_distro));
+            lock.debs.sort_by(|a, b| a.name.cmp(&b.name));
+            return;
+        }
+
+        let preferred = self.preferences().debs;
+        let is_pinned = |name: &str| recipe.apt.iter().any(|package| package.name == name && package.version.is_some());
+        for deb in lock.debs.iter_mut().filter(|deb| is_from_distro(deb) && !is_pinned(deb.name.as_str())) {
+            if let Some(original) = preferred.iter().find(|other| other.name == deb.name && is_from_distro(other)) {
+                *deb = Deb { layer: deb.layer.clone(), ..original.clone() };
+            }
+        }
+    }
+}
