@@ -28,12 +28,13 @@ pub struct ImageDifference {
     /// A path, or a key of the configuration such as `config.Env`.
     pub name: String,
     #[serde(rename = "how")]
-    pub description: String,
+    // RENAME: description
+    pub how: String,
 }
 
 impl fmt::Display for ImageDifference {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}: {}", self.name, self.description)
+        write!(f, "{}: {}", self.name, self.how)
     }
 }
 
@@ -173,7 +174,7 @@ fn compare_maps<K: Ord + ToString, V>(
             (None, _) => Some("only in the registry".into()),
         };
         if let Some(description) = description {
-            differences.push(ImageDifference { name: key.to_string(), description });
+            differences.push(ImageDifference { name: key.to_string(), how: description });
         }
     }
     differences

@@ -46,7 +46,7 @@ const MAX_PARALLEL_LAYERS: usize = 3;
 pub struct Push {
     pub digest: Digest,
     pub layers: Vec<PushedLayer>,
-    pub tags: Vec<TagUpdate>,
+    pub tags: Vec<MovedTag>,
 }
 
 /// A compressed layer of a pushed image.
@@ -60,7 +60,8 @@ pub struct PushedLayer {
 
 /// A tag that a push points at the image.
 #[derive(Serialize)]
-pub struct TagUpdate {
+// RENAME: TagUpdate
+pub struct MovedTag {
     pub tag: String,
     /// The digest that the tag named before the push, if it existed.
     #[serde(rename = "was")]
@@ -124,7 +125,7 @@ impl Upload<'_> {
         let mut tags = Vec::new();
         for tag in self.tags {
             let digest = self.registry.pull_manifest(tag).await?.map(|bytes| Digest(Sha256::of(bytes)));
-            tags.push(TagUpdate { tag: tag.clone(), was: digest });
+            tags.push(MovedTag { tag: tag.clone(), was: digest });
         }
         Ok((Push { digest: manifest.digest(), layers, tags }, manifest))
     }
