@@ -1,0 +1,184 @@
+//! Lists the differences between the good and the bad setup.
+
+use std::collections::BTreeSet;
+
+use serde::{Serialize, Serializer};
+
+use super::side::{BisectKey, KeyValues, Side};
+use crate::model::{LogError, credentials};
+use crate::recipe::{CopySource, Step};
+
+/// A key whose value differs between the two setups.
+#[derive(Debug, Serialize)]
+// RENAME: SetupDifference
+pub struct Difference {
+    #[serde(rename = "name", serialize_with = "serialize_key")]
+    pub key: BisectKey,
+    /// The good setup's value, or `None` if it does not have the key.
+    pub good: Option<String>,
+    /// The bad setup's value, or `None` if it does not have the key.
+    pub bad: Option<String>,
+    /// Whether the recipes differ. If they do not, only the locked versions differ.
+    #[serde(skip)]
+    // RENAME: is_in_recipe
+    pub is_asked: bool,
+}
+
+fn serialize_key<S: Serializer>(key: &BisectKey, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(key)
+}
+
+impl Difference {
+    /// Creates a difference, and hides any credential in its values.
+    fn new(key: BisectKey, good: Option<String>, bad: Option<String>, is_in_recipe: bool) -> Self {
+        let variable = if let BisectKey::Variable(name) = &key { name.as_str() } else { "" };
+        let redact = |value: String| {
+            if credentials::in_variable(variable, &value) { credentials::hidden(&value) } else { value }
+        };
+        Self { good: good.map(redact), bad: bad.map(redact), key, is_asked: is_in_recipe }
+    }
+}
+
+/// The good and the bad setup, with the differences between them.
+// RENAME: SetupPair
+pub struct Pair {
+    pub good: Side,
+    pub bad: Side,
+    pub differences: Vec<Difference>,
+}
+
+impl Pair {
+    pub fn new(good: Side, bad: Side) -> Self {
+        let mut pair = Self { good, bad, differences: Vec::new() };
+        let mut differences = pair.key_differences();
+        differences.extend(pair.step_differences());
+        pair.differences = differences;
+        pair
+    }
+
+    fn key_differences(&self) -> Vec<Difference> {
+        let good_values = self.good.values();
+        let bad_values = self.bad.values();
+        let keys: BTreeSet<_> = good_values.keys().chain(bad_values.keys()).collect();
+        let absent = KeyValues::default();
+
+        let mut differences = Vec::new();
+        for key in keys {
+            let good = good_values.get(key).unwrap_or(&absent);
+            let bad = bad_values.get(key).unwrap_or(&absent);
+            let is_in_recipe = good.requested != bad.requested;
+            if is_in_recipe || self.locked_versions_differ(key, good, bad) {
+                let describe = |values| describe_values(key, values, is_in_recipe);
+                differences.push(Difference::new(key.clone(), describe(good), describe(bad), is_in_recipe));
+            }
+        }
+        differences
+    }
+
+    /// Returns whether the locked versions of `key` are a difference of their own.
+    fn locked_versions_differ(&self, key: &BisectKey, good: &KeyValues, bad: &KeyValues) -> bool {
+        let is_comparable = match key {
+            BisectKey::Apt(_) if self.has_same_lock_inputs() => true,
+            BisectKey::Apt(_) if !self.has_same_platform() => false,
+            // A package that is in only one lock is added or removed with whatever depends on it.
+            _ => !good.locked.is_empty() && !bad.locked.is_empty(),
+        };
+        is_comparable && good.locked != bad.locked
+    }
+
+    fn step_differences(&self) -> Vec<Difference> {
+        let mut differences = Vec::new();
+        for (position, (good, bad)) in self.aligned_steps().into_iter().enumerate() {
+            let is_same = good.zip(bad).is_some_and(|(good, bad)| is_same_step(good, bad));
+            if !is_same {
+                let key = BisectKey::Step(position);
+                differences.push(Difference::new(key, good.map(describe_step), bad.map(describe_step), true));
+            }
+        }
+        differences
+    }
+
+    /// Returns whether both locks were resolved from the same requests and the same base image.
+    pub(super) fn has_same_lock_inputs(&self) -> bool {
+        self.good.lock.asked == self.bad.lock.asked && self.good.lock.base == self.bad.lock.base
+    }
+
+    pub(super) fn has_same_platform(&self) -> bool {
+        self.good.recipe.os == self.bad.recipe.os && self.good.recipe.arch == self.bad.recipe.arch
+    }
+
+    /// Aligns the steps of the two recipes. Different steps in the same place count as one edit.
+    pub(super) fn aligned_steps(&self) -> Vec<(Option<&Step>, Option<&Step>)> {
+        align(&self.good.recipe.steps, &self.bad.recipe.steps, is_same_step, true)
+    }
+}
+
+/// Describes one side of a difference by what was requested, by what was locked, or by both.
+fn describe_values(key: &BisectKey, values: &KeyValues, is_in_recipe: bool) -> Option<String> {
+    let join = |texts: &BTreeSet<String>| texts.iter().cloned().collect::<Vec<_>>().join(", ");
+    let requested = join(&values.requested);
+    let locked = join(&values.locked);
+    if !is_in_recipe || values.requested.is_empty() {
+        (!locked.is_empty()).then_some(locked)
+    } else if requested.contains(&locked) || *key == BisectKey::Os {
+        Some(requested)
+    } else {
+        Some(format!("{requested} ({locked})"))
+    }
+}
+
+/// Describes a step. A `copy` shows its full path, because the recipes may be in different places.
+fn describe_step(step: &Step) -> String {
+    match step {
+        Step::Copy { from, to, place } => {
+            let from = CopySource { path: from.folder.join(&from.path), ..from.clone() };
+            Step::Copy { from, to: to.clone(), place: place.clone() }.to_string()
+        }
+        other => other.to_string(),
+    }
+}
+
+fn is_same_step(a: &Step, b: &Step) -> bool {
+    let identity = |step: &Step| match step {
+        Step::Copy { from, to, .. } => {
+            let path = from.folder.join(&from.path);
+            let path = path.canonicalize().ok_or_log("resolve a copied path").unwrap_or(path);
+            (Some(path), to.to_string(), from.mode)
+        }
+        other => (None, other.to_string(), None),
+    };
+    identity(a) == identity(b)
+}
+
+/// Aligns two lists into rows, as a diff does. Matching items share a row, and both lists keep
+/// their order.
+///
+/// With `pair_unmatched`, the items between two matches also share rows, as far as they go.
+pub(super) fn align<'a, T>(
+    mut good: &'a [T],
+    mut bad: &'a [T],
+    is_match: impl Fn(&T, &T) -> bool,
+    pair_unmatched: bool,
+) -> Vec<(Option<&'a T>, Option<&'a T>)> {
+    let mut rows = Vec::new();
+    while !good.is_empty() || !bad.is_empty() {
+        let next_match = good.iter().enumerate().find_map(|(good_index, item)| {
+            let bad_index = bad.iter().position(|other| is_match(item, other))?;
+            Some((good_index, bad_index))
+        });
+        let (good_index, bad_index) = next_match.unwrap_or((good.len(), bad.len()));
+
+        let paired = if pair_unmatched { good_index.min(bad_index) } else { 0 };
+        rows.extend((0..paired).map(|index| (good.get(index), bad.get(index))));
+        rows.extend(good[paired..good_index].iter().map(|item| (Some(item), None)));
+        rows.extend(bad[paired..bad_index].iter().map(|item| (None, Some(item))));
+        if next_match.is_none() {
+            break;
+        }
+
+        rows.push((good.get(good_index), bad.get(bad_index)));
+        good = &good[good_index + 1..];
+        bad = &bad[bad_index + 1..];
+    }
+    rows
+}
