@@ -66,7 +66,7 @@ pub fn extract_debs(out: &mut dyn Write, prefix: &str, store: &Store, debs: impl
         });
         match copied {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Err(hung_up(error)),
-            other => other.or_cannot("unpack", &path)?,
+            other => other.io_context("unpack", &path)?,
         }
     }
     Ok(())

@@ -147,7 +147,7 @@ async fn save_wheel(context: &Context, container: &BuildContainer<'_>, extension
         output
             .read_line(&mut file_name)
             .and_then(|_| io::copy(&mut output, &mut writer))
-            .or_cannot("write to", store.root())?;
+            .io_context("write to", store.root())?;
         Ok((file_name, writer))
     };
     let command = shell!("extensions.sh", print_wheel, folder = format!("{BUILT}/{name}")).text();

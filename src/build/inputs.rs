@@ -53,7 +53,7 @@ pub fn key(instructions: impl Serialize, inputs: &[Input]) -> Result<CacheKey> {
 
 /// Returns the same key as [`key`], and the hash of each copied file that went into it.
 pub fn key_and_files(instructions: impl Serialize, inputs: &[Input]) -> Result<(CacheKey, FileHashes)> {
-    let hash_file = |path: &Path| Blob::of_file(path).or_cannot("read", path);
+    let hash_file = |path: &Path| Blob::of_file(path).io_context("read", path);
     let mut keys = Vec::new();
     let mut hashes = HashMap::new();
     for Input { path, content } in inputs {
@@ -129,7 +129,7 @@ fn append_verified(tar: &mut TarWriter, store: &Store, path: &str, blob: &Blob) 
 /// Appends a file from the cache without hashing it.
 pub fn append_unverified(tar: &mut TarWriter, store: &Store, path: &str, blob: &Blob) -> Result<()> {
     let from = store.path(&blob.sha256);
-    let file = io::BufReader::with_capacity(1 << 18, File::open(&from).or_cannot("read", &from)?);
+    let file = io::BufReader::with_capacity(1 << 18, File::open(&from).io_context("read", &from)?);
     TarEntry::file(path, blob.size, false).write(tar.get_mut(), file).map_err(hung_up)
 }
 
@@ -140,8 +140,8 @@ pub fn append_text(tar: &mut TarWriter, path: &str, text: &str, executable: bool
 
 /// Appends a local file, and returns the hash and size of the bytes that were sent.
 fn append_file(tar: &mut TarWriter, path: &Path, from: &Path, mut header: Header) -> Result<Blob> {
-    let file = File::open(from).or_cannot("read", from)?;
-    let size = file.metadata().or_cannot("read", from)?.len();
+    let file = File::open(from).io_context("read", from)?;
+    let size = file.metadata().io_context("read", from)?.len();
     let mut hashing = Hashing::new(file.take(size));
     let reader = io::BufReader::with_capacity(1 << 18, &mut hashing);
     header.set_size(size);

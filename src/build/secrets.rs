@@ -217,7 +217,7 @@ impl Secrets {
     pub fn check_layer(&self, store: &Store, layer: &Blob, title: &str) -> Result<()> {
         let path = store.path(&layer.sha256);
         let Some(secret) = self.find_in(&path)? else { return Ok(()) };
-        std::fs::remove_file(&path).or_cannot("remove", &path)?;
+        std::fs::remove_file(&path).io_context("remove", &path)?;
         let message = format!("{title} left {} in a file of the image", secret.label);
         Err(Error::refused(Cause::StepFailed, message, "remove that file before the step ends"))
     }
@@ -225,9 +225,9 @@ impl Secrets {
     /// Returns a secret that the file contains. The file is read in overlapping windows, so that a
     /// value that spans two reads is found.
     fn find_in(&self, path: &Path) -> Result<Option<&SecretValue>> {
-        let mut file = File::open(path).or_cannot("read", path)?;
+        let mut file = File::open(path).io_context("read", path)?;
         let mut window = Vec::new();
-        while (&mut file).take(4 << 20).read_to_end(&mut window).or_cannot("read", path)? > 0 {
+        while (&mut file).take(4 << 20).read_to_end(&mut window).io_context("read", path)? > 0 {
             if let Some(found) = self.0.iter().find(|value| value.is_in(&window)) {
                 return Ok(Some(found));
             }

@@ -8,7 +8,7 @@ use pep508_rs::{PackageName, Requirement};
 use serde_json::json;
 
 use crate::model::facts::{Distro, Framework, TORCH_FAMILY};
-use crate::model::version::{DriverVersion, OfCuda, OfCudnn, PythonVersion, VersionReq};
+use crate::model::version::{DriverVersion, CudaKind, CudnnKind, PythonVersion, VersionReq};
 use crate::model::{Target, brings_driver, listed};
 use crate::recipe::{
     Base, Cudnn, FileLocation, InstallMethod, Profile, Recipe, RequestedFramework, RequestedToolkit, Tool,
@@ -19,10 +19,10 @@ use crate::recipe::{
 pub enum RecipeEdit {
     AnyGcc,
     AnyNccl,
-    Cudnn(VersionReq<OfCudnn>),
+    Cudnn(VersionReq<CudnnKind>),
     Python(PythonVersion),
     InstallMethod(usize, InstallMethod),
-    Cuda(usize, VersionReq<OfCuda>),
+    Cuda(usize, VersionReq<CudaKind>),
     /// Sets a framework to a `major.minor` series, or to the latest version if that is `None`.
     Framework(Framework, Option<[u64; 2]>),
     Devel,

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use pep440_rs::VersionSpecifiers;
 
 use crate::model::facts::{Arch, CodeArch, Distro, Framework, FrameworkBuild, Sm};
-use crate::model::version::{CudaVersion, CudnnVersion, GccVersion, OfCudnn, PythonVersion, VersionReq};
+use crate::model::version::{CudaVersion, CudnnVersion, GccVersion, CudnnKind, PythonVersion, VersionReq};
 use crate::recipe::{CudnnInstallMethod, FileLocation, InstallMethod};
 
 /// The OS, toolkits, libraries and frameworks that were chosen for a recipe.
@@ -37,7 +37,7 @@ pub struct Toolkit {
 /// The cuDNN that was chosen for a recipe.
 #[derive(Clone, Debug)]
 pub struct ResolvedCudnn {
-    pub wanted: VersionReq<OfCudnn>,
+    pub wanted: VersionReq<CudnnKind>,
     /// The first release that is too new for one of the targets, or for a framework that loads it.
     pub below: Option<CudnnVersion>,
     /// The newest version in the tables that fits, or else the version in the recipe.

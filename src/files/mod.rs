@@ -116,7 +116,7 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
         file.persist(path)?;
         Ok(())
     };
-    write().or_cannot("write", path)
+    write().io_context("write", path)
 }
 
 /// Returns whether the file's owner may execute it.
@@ -149,7 +149,7 @@ pub fn set_mode(_: &Path, _: u32) -> io::Result<()> {
 /// Writes an executable file atomically.
 pub fn write_program(path: &Path, bytes: &[u8]) -> Result<()> {
     write_atomically(path, bytes)?;
-    set_mode(path, usual_mode(true)).or_cannot("write", path)
+    set_mode(path, usual_mode(true)).io_context("write", path)
 }
 
 /// Creates a symbolic link at `path` that points to `target`.

@@ -122,7 +122,7 @@ pub async fn prepare<'a>(
         through_entrypoint,
         gpu: gpu.as_ref(),
         user: user.as_ref(),
-        workspace: std::env::current_dir().or_cannot("find", "this folder".as_ref())?,
+        workspace: std::env::current_dir().io_context("find", "this folder".as_ref())?,
         workdir: WORKDIR,
         env: deduplicate_env(env),
         volumes: &options.volume,
@@ -225,7 +225,7 @@ pub async fn converse(container: &Container<'_>, terminal: &Terminal) -> Result<
             };
             match written {
                 Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => return Ok(BROKEN_PIPE),
-                written => written.or_cannot("write", "the command's output".as_ref())?,
+                written => written.io_context("write", "the command's output".as_ref())?,
             }
         }
         status.await
@@ -265,7 +265,7 @@ pub async fn visit(container: &BuildContainer<'_>, exec_options: &Setting, termi
     };
     let relay_output = async {
         while let Some(Printed::Stdout(bytes) | Printed::Stderr(bytes)) = output.next().await {
-            terminal.relay_stderr(&bytes).or_cannot("write", "the shell's output".as_ref())?;
+            terminal.relay_stderr(&bytes).io_context("write", "the shell's output".as_ref())?;
         }
         Ok(())
     };

@@ -98,8 +98,8 @@ pub fn import(setup: &Found, mode: Aim) -> Result<Imported> {
 /// Loads `text` as if it were the recipe at `out`, so that relative paths to requirements files and
 /// projects resolve.
 fn load_as_if_at(out: &Path, text: &str) -> Result<Recipe> {
-    let mut file = files::unfinished(out).or_cannot("write beside", out)?;
-    file.write_all(text.as_bytes()).or_cannot("write beside", out)?;
+    let mut file = files::unfinished(out).io_context("write beside", out)?;
+    file.write_all(text.as_bytes()).io_context("write beside", out)?;
     Recipe::load(file.path(), &[]).map_err(|error| {
         // The user never sees the temporary file, so no message may point into it.
         let is_inside = error.finding.place.as_ref().is_some_and(|place| Path::new(&place.source.name) == file.path());

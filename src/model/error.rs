@@ -78,11 +78,11 @@ impl From<Finding> for Error {
 /// Converts I/O errors into [`Error`]s.
 pub trait IoContext<T> {
     /// Converts an error into one with the message `cannot {verb} {path}: {error}`.
-    fn or_cannot(self, verb: &str, path: &Path) -> Result<T>;
+    fn io_context(self, verb: &str, path: &Path) -> Result<T>;
 }
 
 impl<T> IoContext<T> for io::Result<T> {
-    fn or_cannot(self, verb: &str, path: &Path) -> Result<T> {
+    fn io_context(self, verb: &str, path: &Path) -> Result<T> {
         self.map_err(|error| {
             let fix = match error.kind() {
                 io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => FREE_SPACE,

@@ -30,14 +30,14 @@ macro_rules! kinds {
 }
 
 kinds! {
-    CudaVersion = OfCuda("CUDA", "12.9", 3);
-    CudnnVersion = OfCudnn("cuDNN", "9.14", 4);
-    NcclVersion = OfNccl("NCCL", "2.28", 3);
-    TensorrtVersion = OfTensorrt("TensorRT", "10.13", 4);
-    DriverVersion = OfDriver("driver", "535.183.01", 3);
-    PythonVersion = OfPython("Python", "3.12", 3);
-    GlibcVersion = OfGlibc("glibc", "2.39", 2);
-    GccVersion = OfGcc("gcc", "12", 1);
+    CudaVersion = CudaKind("CUDA", "12.9", 3);
+    CudnnVersion = CudnnKind("cuDNN", "9.14", 4);
+    NcclVersion = NcclKind("NCCL", "2.28", 3);
+    TensorrtVersion = TensorrtKind("TensorRT", "10.13", 4);
+    DriverVersion = DriverKind("driver", "535.183.01", 3);
+    PythonVersion = PythonKind("Python", "3.12", 3);
+    GlibcVersion = GlibcKind("glibc", "2.39", 2);
+    GccVersion = GccKind("gcc", "12", 1);
 }
 
 /// The limit for each part of a version. No release exceeds it, and the rules can multiply it

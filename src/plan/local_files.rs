@@ -42,7 +42,7 @@ impl LocalFiles {
     /// folder are refused, because the recipe may come from someone else.
     pub fn gather(source: &CopySource, skip: Option<&Path>) -> Result<Self> {
         let CopySource { folder, path, .. } = source;
-        let folder = folder.canonicalize().or_cannot("read", folder)?;
+        let folder = folder.canonicalize().io_context("read", folder)?;
         let start = folder.join(path).canonicalize().map_err(|error| {
             Error::input(
                 format!("cannot copy {}: {error}", path.display()),
@@ -107,7 +107,7 @@ impl LocalFiles {
             vec![ancestors.iter().fold(Decision::default(), |parent, path| ignore.decide(path, &parent))];
         let mut walk = WalkDir::new(start).sort_by_file_name().into_iter();
         while let Some(entry) = walk.next() {
-            let entry = entry.map_err(std::io::Error::from).or_cannot("read", start)?;
+            let entry = entry.map_err(std::io::Error::from).io_context("read", start)?;
             let path = entry.path();
             let kind = entry.file_type();
             let relative_path = path.strip_prefix(folder).unwrap_or(path);
@@ -140,7 +140,7 @@ impl LocalFiles {
         let kind = if kind.is_dir() {
             LocalFileKind::Folder
         } else if kind.is_symlink() {
-            LocalFileKind::Link(fs::read_link(path).or_cannot("read", path)?)
+            LocalFileKind::Link(fs::read_link(path).io_context("read", path)?)
         } else if kind.is_file() {
             LocalFileKind::File { mode: self.mode.unwrap_or_else(|| files::usual_mode(files::is_executable(path))) }
         } else {
@@ -171,10 +171,10 @@ impl LocalFiles {
         if !self.left_out.contains(&self.root.join(".git")) {
             return Ok(());
         }
-        let scratch = tempfile::tempdir().or_cannot("write to", &std::env::temp_dir())?;
+        let scratch = tempfile::tempdir().io_context("write to", &std::env::temp_dir())?;
         let paths = self.entries.iter().map(|(path, _)| path.as_path()).collect();
         let written = git_version::write_stand_in(&self.root, &paths, scripts, scratch.path());
-        if written.or_cannot("take the version from git in", &self.root)? {
+        if written.io_context("take the version from git in", &self.root)? {
             let position = self.entries.partition_point(|(path, _)| path.as_path() < Path::new(git_version::ARCHIVE));
             let mode = self.mode.unwrap_or(files::usual_mode(false));
             self.entries.insert(position, (git_version::ARCHIVE.into(), LocalFileKind::File { mode }));
@@ -200,5 +200,5 @@ impl LocalFiles {
 }
 
 fn is_credential(file: &Path) -> Result<bool> {
-    is_credential_file(file).or_cannot("read", file)
+    is_credential_file(file).io_context("read", file)
 }

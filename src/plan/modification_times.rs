@@ -17,7 +17,7 @@ impl LocalFiles {
             let path = self.root.join(entry);
             times.push(match kind {
                 LocalFileKind::File { .. } if self.source(entry) == path => {
-                    Some(fs::metadata(&path).and_then(|file| file.modified()).or_cannot("read", &path)?)
+                    Some(fs::metadata(&path).and_then(|file| file.modified()).io_context("read", &path)?)
                 }
                 _ => None,
             });

@@ -124,7 +124,7 @@ async fn file_differences(
     let mut layers = HashMap::new();
     for id in local_ids {
         let path = store.path(&id.0);
-        let read = move || File::open(&path).and_then(|file| read_layer(BufReader::new(file))).or_cannot("read", &path);
+        let read = move || File::open(&path).and_then(|file| read_layer(BufReader::new(file))).io_context("read", &path);
         layers.insert(*id, blocking(read).await?);
     }
     for (id, layer) in published_ids.iter().zip(published_layers) {

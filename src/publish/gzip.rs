@@ -38,10 +38,10 @@ pub async fn compress_layer(store: &Store, layer: Blob) -> Result<Blob> {
     let store = store.clone();
     blocking(move || {
         let path = store.path(&layer.sha256);
-        let mut input = Hashing::new(File::open(&path).or_cannot("read", &path)?);
+        let mut input = Hashing::new(File::open(&path).io_context("read", &path)?);
         let mut writer = store.writer()?;
         let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
-        compress(&mut input, &mut writer, threads).or_cannot("compress", &path)?;
+        compress(&mut input, &mut writer, threads).io_context("compress", &path)?;
         if input.hasher.blob() != layer {
             return Err(store.damaged(&layer, "a layer"));
         }

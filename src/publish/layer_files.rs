@@ -73,7 +73,7 @@ pub fn installed_packages(store: &Store, layers: &[Blob]) -> Result<Installed> {
     let mut records = Vec::new();
     for layer in layers {
         let path = store.path(&layer.sha256);
-        records.push(File::open(&path).and_then(read_package_records).or_cannot("read", &path)?);
+        records.push(File::open(&path).and_then(read_package_records).io_context("read", &path)?);
     }
 
     let mut installed = Installed::default();

@@ -49,7 +49,7 @@ pub async fn write_layout(
     let index_path = folder.join("index.json");
     let index = match fs::read(&index_path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => OciIndex::default(),
-        bytes => serde_json::from_slice(&bytes.or_cannot("read", &index_path)?)
+        bytes => serde_json::from_slice(&bytes.io_context("read", &index_path)?)
             .ok_or_log("parse the layout's index")
             .ok_or_else(|| not_a_layout(folder))?,
     };
@@ -93,12 +93,12 @@ fn copy_layer(store: &Store, blob: &Blob, to: &Path) -> Result<()> {
     tracing::debug!(layer = %blob.sha256, "copying a layer into the layout");
 
     let from = store.path(&blob.sha256);
-    let mut reader = Hashing::new(File::open(&from).or_cannot("read", &from)?);
-    let mut file = files::unfinished(to).or_cannot("write", to)?;
-    io::copy(&mut BufReader::with_capacity(1 << 18, &mut reader), &mut file).or_cannot("write", to)?;
+    let mut reader = Hashing::new(File::open(&from).io_context("read", &from)?);
+    let mut file = files::unfinished(to).io_context("write", to)?;
+    io::copy(&mut BufReader::with_capacity(1 << 18, &mut reader), &mut file).io_context("write", to)?;
     if reader.hasher.blob() != *blob {
         return Err(store.damaged(blob, "a layer"));
     }
-    file.persist(to).map_err(io::Error::from).or_cannot("write", to)?;
+    file.persist(to).map_err(io::Error::from).io_context("write", to)?;
     Ok(())
 }

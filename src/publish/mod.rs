@@ -35,7 +35,7 @@ use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
 use crate::verify::Report;
 use attachment::ImageAttachment;
-use compare::ImageDifference;
+pub use compare::ImageDifference;
 use manifest::{MANIFEST_MEDIA_TYPE, OciManifest};
 
 const MAX_PARALLEL_LAYERS: usize = 3;

@@ -3,7 +3,7 @@
 use strum::{Display, EnumString, VariantArray};
 
 use super::FileLocation;
-use crate::model::version::{OfCuda, OfCudnn, VersionReq};
+use crate::model::version::{CudaKind, CudnnKind, VersionReq};
 
 /// The value of `cuda`.
 #[derive(Clone, Debug)]
@@ -19,7 +19,7 @@ pub struct Cuda {
 /// One CUDA toolkit that a recipe asks for.
 #[derive(Clone, Debug)]
 pub struct RequestedToolkit {
-    pub version: VersionReq<OfCuda>,
+    pub version: VersionReq<CudaKind>,
     pub from: InstallMethod,
     pub file: Option<FileLocation>,
 }
@@ -75,7 +75,7 @@ pub enum Tool {
 /// The value of `cudnn`.
 #[derive(Clone, Debug)]
 pub struct Cudnn {
-    pub version: VersionReq<OfCudnn>,
+    pub version: VersionReq<CudnnKind>,
     /// The install method. `None` means that cuDNN follows the toolkit's method.
     pub from: Option<CudnnInstallMethod>,
     pub file: Option<FileLocation>,

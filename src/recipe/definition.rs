@@ -14,7 +14,7 @@ use super::{
 };
 use crate::formats::wheel::Platform;
 use crate::model::facts::{Arch, CodeArch, Distro, Framework, Gpu};
-use crate::model::version::{GccVersion, OfNccl, OfTensorrt, PythonVersion, VersionReq};
+use crate::model::version::{GccVersion, NcclKind, TensorrtKind, PythonVersion, VersionReq};
 use crate::model::{Account, Finding, Ident, ImageRef, Result, Source, Span, Target};
 
 /// A parsed recipe, or one entry of a recipe's matrix.
@@ -26,8 +26,8 @@ pub struct Recipe {
     pub base: Base,
     pub cuda: Cuda,
     pub cudnn: Option<Cudnn>,
-    pub nccl: Option<VersionReq<OfNccl>>,
-    pub tensorrt: Option<VersionReq<OfTensorrt>>,
+    pub nccl: Option<VersionReq<NcclKind>>,
+    pub tensorrt: Option<VersionReq<TensorrtKind>>,
     pub gcc: Option<GccVersion>,
     pub python: Option<PythonVersion>,
     /// Whether the image uses the base image's Python instead of installing one.

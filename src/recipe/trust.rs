@@ -26,7 +26,7 @@ pub struct Grants {
 
 impl Trust {
     pub fn new(recipe: &Path, grants: Option<Grants>) -> Result<Self> {
-        let folder = files::folder_of(recipe).canonicalize().or_cannot("find", recipe)?;
+        let folder = files::folder_of(recipe).canonicalize().io_context("find", recipe)?;
         // Some people keep their home folder in git, which does not make it one project.
         let home = std::env::home_dir().and_then(|home| home.canonicalize().ok_or_log("resolve the home folder"));
         let checkout =

@@ -1,6 +1,5 @@
 //! Locks and builds the images of a recipe file or a bundle, as `cudabox build` does.
 
-use std::any::Any;
 use std::path::{Path, PathBuf};
 
 use super::bundle;
@@ -18,7 +17,7 @@ use crate::recipe::ImageName;
 /// The locked entries that `cudabox build` is about to build, and the hosts that will build them.
 pub struct PreparedBuild {
     /// Keeps the files that were unpacked from a bundle until the builds are done.
-    _unpacked_bundle: Box<dyn Any>,
+    _unpacked_bundle: Option<bundle::OpenedBundle>,
     pub matrix: Matrix,
     pub hosts: DockerHosts,
     pub verifier: Verifier,
@@ -60,7 +59,7 @@ impl PreparedBuild {
             }
             None => session.locker()?.lock_all(&hosts, &matrix).await?,
         };
-        Ok(Self { matrix, hosts, verifier, entries, session, bundle_path, _unpacked_bundle: Box::new(bundle) })
+        Ok(Self { matrix, hosts, verifier, entries, session, bundle_path, _unpacked_bundle: bundle })
     }
 
     /// Builds one entry, and returns its name and its image. `tag` replaces the recipe's name.

@@ -47,7 +47,7 @@ impl Exporter<'_> {
         self.overwrite().allow(&out)?;
         let BuildSession { context, options, .. } = &self.session;
         let locked = self.session.ensure_lock(&recipe).await?;
-        bundle::write(context, &locked.recipe, &locked.lock, with_compilers, &out, &options.secrets).await?;
+        bundle::write(context, &locked, with_compilers, &out, &options.secrets).await?;
         self.overwrite().record(&out)?;
         Ok(out)
     }
@@ -121,7 +121,7 @@ impl Exporter<'_> {
         let sif = files::folder_of(&out).join(format!("{}.sif", short_name(recipe.name.reference())));
         let image_name = match image {
             Some(image) => image.to_owned(),
-            None => std::path::absolute(&sif).or_cannot("find", &sif)?.display().to_string(),
+            None => std::path::absolute(&sif).io_context("find", &sif)?.display().to_string(),
         };
         let script = slurm::script(&recipe, &image_name, job);
         self.overwrite().allow_text(&out, &script)?;
@@ -129,7 +129,7 @@ impl Exporter<'_> {
             self.write_sif(&recipe, &sif).await?;
         }
         self.overwrite().write_signed(&out, &script)?;
-        files::set_mode(&out, files::usual_mode(true)).or_cannot("write", &out)?;
+        files::set_mode(&out, files::usual_mode(true)).io_context("write", &out)?;
         Ok((out, image_name))
     }
 

@@ -58,7 +58,7 @@ pub enum Staleness {
 impl History {
     pub fn of(file: &Path, overrides: &[String], recipe: &Recipe) -> Result<Self> {
         // Only the folder is resolved, because the paths in a symlinked recipe start at the link.
-        let folder = crate::files::folder_of(file).canonicalize().or_cannot("find", file)?;
+        let folder = crate::files::folder_of(file).canonicalize().io_context("find", file)?;
         let path = folder.join(file.file_name().unwrap_or_default());
         let entry = recipe.entry_name().unwrap_or_default();
         Ok(Self {
@@ -174,7 +174,7 @@ fn hash_sources(text: String, recipe: &Recipe, path: &Path) -> Result<SourceHash
             if matches!(kind, LocalFileKind::Folder) {
                 stamps += &format!("{}\0", file.display());
             } else if ignored.contains(&file) {
-                let metadata = file.symlink_metadata().or_cannot("read", &file)?;
+                let metadata = file.symlink_metadata().io_context("read", &file)?;
                 stamps += &format!("{}\0{}\0", file.display(), file_stamp(&metadata));
             } else {
                 copied.entries.push((entry, kind));

@@ -18,6 +18,7 @@ use crate::publish::{self, Digest, Push, Registry, Repository, Template, Upload,
 use crate::recipe::Recipe;
 use crate::resolve::{self, RecipeLocks};
 use crate::verify::{Report, Status};
+use crate::publish::ImageDifference;
 
 /// The number of differing files that are printed for a tag. `--json` lists them all.
 const MAX_DIFFERENCES_SHOWN: usize = 50;
@@ -53,18 +54,12 @@ pub struct TaggedImage {
 pub struct RegistryComparison {
     /// What a push would do.
     pub plan: Push,
-    pub differences: Vec<ChangedPath>,
+    pub differences: Vec<ImageDifference>,
     /// Whether every tag names the image that the lock builds.
     pub is_same: bool,
     pub summary: String,
 }
 
-/// A file or a configuration key that differs between the built image and the published one.
-#[derive(Serialize)]
-pub struct ChangedPath {
-    name: String,
-    how: String,
-}
 
 impl<'a> PreparedPublish<'a> {
     /// Reads the recipes, connects to Docker and to the registry, and locks every entry.
@@ -158,7 +153,7 @@ impl<'a> PreparedPublish<'a> {
 }
 
 /// Reports and returns the differences between the upload and the image published as `name`.
-async fn list_differences(upload: &Upload<'_>, name: &str, published: Digest) -> Result<Vec<ChangedPath>> {
+async fn list_differences(upload: &Upload<'_>, name: &str, published: Digest) -> Result<Vec<ImageDifference>> {
     let terminal = &upload.context.terminal;
     let Some(differences) = upload.differences(published).await? else {
         terminal.result(format!("{name} is not a single image"));
@@ -173,7 +168,7 @@ async fn list_differences(upload: &Upload<'_>, name: &str, published: Digest) ->
     if differences.len() > MAX_DIFFERENCES_SHOWN {
         terminal.result(format!("and {} more", differences.len() - MAX_DIFFERENCES_SHOWN));
     }
-    Ok(differences.into_iter().map(|changed| ChangedPath { name: changed.name, how: changed.how }).collect())
+    Ok(differences)
 }
 
 /// Refuses a tag that two picked entries would share. A clash with an entry that is not picked only

@@ -54,7 +54,7 @@ fn only_what_cudabox_wrote_is_replaced() {
     project.run("export bundle --out ./cudabox.yaml").exits(2).says("is the recipe");
     sh(&project.path(""), "mkfifo pipe");
     project.run("export compose --out pipe").exits(2).says("not a plain file");
-    project.run("export lmod --out a:b").exits(2).says("split a path");
+    project.run("export lmod --out a:b").exits(2).says("treat as separators");
     project.run("export compose --set gcc=15").exits(1);
     let output = project.command("export apptainer --out a.sif").env("PATH", project.path("")).output().unwrap();
     Outcome::of(&output).exits(3).says("cannot run apptainer");

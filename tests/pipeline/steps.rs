@@ -184,7 +184,7 @@ steps:
     let inspect = "ls /d /etc/apt; cat /link /one /three /usr/local/cuda/lib64/cudart; [ ! -e /gone -a ! -e /layer-7 ]";
     assert_eq!(project.run_in_image("", inspect), "/d:\nnew\n\n/etc/apt:\nonly\n1\n2\n3\n12.9.37");
     project.run(&format!("build --no-verify --builder dockerfile --tag {}-oracle", project.name)).exits(0);
-    project.run("render").exits(2).says("and Docker takes 125");
+    project.run("render").exits(2).says("but Docker allows 125");
 
     project.write_recipe(&format!("os: debian 12\nbase: {}{keys}", build_deep_base(&project, 125)));
     assert!(!project.run("build --no-verify").exits(1).says("the base has 125 layers").text.contains("Building"));

@@ -168,7 +168,7 @@ impl<'a> Snapshotter<'a> {
         let write = move |archive: &mut dyn Read| {
             let mut layer = store.writer()?;
             archive_to_layer(archive, &mut layer, &removed, &mtimes, default_mtime)
-                .or_cannot("write a layer in", store.root())?;
+                .io_context("write a layer in", store.root())?;
             Ok(layer)
         };
         let layer = self.container.pipe(nul_terminated(paths), &archive_command(), write).await?;

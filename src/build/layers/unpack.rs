@@ -151,6 +151,6 @@ pub fn map_unpack_error<T>(result: io::Result<T>, store: &Store, package: &str) 
             format!("cannot unpack {package}: {error}"),
             "lock another version of it",
         )),
-        other => other.or_cannot(&format!("unpack {package} into"), store.root()),
+        other => other.io_context(&format!("unpack {package} into"), store.root()),
     }
 }

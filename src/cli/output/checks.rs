@@ -11,7 +11,7 @@ use crate::host::docker::ImageId;
 use crate::model::{counted, listed};
 use crate::publish::{Digest, MovedTag, PushedLayer};
 use crate::verify::{Check, Status};
-use crate::workflow::publish::ChangedPath;
+use crate::publish::ImageDifference;
 use crate::workflow::verification::Verification;
 
 /// An element of the JSON key `images`.
@@ -36,7 +36,7 @@ pub struct PublicationJson {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tags: Option<Vec<MovedTag>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub differences: Option<Vec<ChangedPath>>,
+    pub differences: Option<Vec<ImageDifference>>,
 }
 
 /// The images of one entry. They are shared, because a matrix also lists all its images together.

@@ -76,7 +76,7 @@ pub(super) fn remove(path: &Path) -> Result<()> {
     let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
     match removed {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        removed => removed.or_cannot("remove", path),
+        removed => removed.io_context("remove", path),
     }
 }
 
@@ -91,7 +91,7 @@ pub async fn damaged(store: &Store) -> Result<(usize, Vec<Sha256>)> {
         let name = *name;
         let path = store.path(&name);
         blocking(move || -> Result<Option<Sha256>> {
-            if Blob::of_file(&path).or_cannot("read", &path)?.sha256 == name {
+            if Blob::of_file(&path).io_context("read", &path)?.sha256 == name {
                 return Ok(None);
             }
             debug!(sha256 = %name, "the cached file is damaged");

@@ -50,7 +50,7 @@ impl Engine {
             stderr
         };
         let (unpacked, stderr) = tokio::join!(unpack, relay);
-        unpacked.or_cannot("write", folder)?;
+        unpacked.io_context("write", folder)?;
         if status.await? != 0 {
             let fix = "look for a step that removes the toolkit, tar or the shell's basic programs";
             let error = Error::refused(Cause::StepFailed, "the files cannot be copied out of the image", fix);

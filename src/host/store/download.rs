@@ -50,7 +50,7 @@ impl Store {
         let path = self.path(&blob.sha256);
         fs::create_dir_all(files::folder_of(&path))
             .and_then(|()| fs::rename(&partial, &path))
-            .or_cannot("write", &path)?;
+            .io_context("write", &path)?;
         debug!(sha256 = %blob.sha256, size = blob.size, "stored {from}");
         Ok(blob)
     }
@@ -66,10 +66,10 @@ impl Store {
         if expected.is_none() {
             // Do not resume without a hash to check, since the two halves could be of different
             // files.
-            file.set_len(0).or_cannot("write", partial)?;
+            file.set_len(0).io_context("write", partial)?;
         }
-        let existing = file.try_clone().or_cannot("read", partial)?;
-        let mut hasher = blocking(move || Hasher::of(existing)).await.or_cannot("read", partial)?;
+        let existing = file.try_clone().io_context("read", partial)?;
+        let mut hasher = blocking(move || Hasher::of(existing)).await.io_context("read", partial)?;
 
         let limit = expected.map_or(u64::MAX, |blob| blob.size);
         let mut transfer = None;
@@ -80,7 +80,7 @@ impl Store {
             let range = response.headers().get(CONTENT_RANGE).and_then(|range| range.to_str().ok());
             if !range.is_some_and(|range| range.starts_with(&format!("bytes {}-", hasher.size()))) {
                 // The server did not resume at the requested offset, so start from the beginning.
-                file.set_len(0).and_then(|()| file.rewind()).or_cannot("write", partial)?;
+                file.set_len(0).and_then(|()| file.rewind()).io_context("write", partial)?;
                 hasher = Hasher::default();
                 if response.status() != StatusCode::OK {
                     response = self.http.send(Method::GET, from, 0).await?;
@@ -92,7 +92,7 @@ impl Store {
             while hasher.size() <= limit
                 && let Some(chunk) = response.chunk().await.map_err(|error| transient_error(from, error))?
             {
-                file.write_all(&chunk).or_cannot("write", partial)?;
+                file.write_all(&chunk).io_context("write", partial)?;
                 hasher.update(&chunk);
                 transfer.reached(hasher.size());
             }
@@ -100,7 +100,7 @@ impl Store {
 
         let blob = hasher.blob();
         if let Some(expected) = expected.filter(|expected| *expected != blob) {
-            fs::remove_file(partial).or_cannot("remove", partial)?;
+            fs::remove_file(partial).io_context("remove", partial)?;
             let error = hash_mismatch(from, blob, expected);
             // Files can be gigabytes, so retry only if the cause may be the resumed part or a
             // truncated response that went unnoticed.
@@ -110,7 +110,7 @@ impl Store {
                 HttpAttemptError::Transient(error)
             });
         }
-        blocking(move || file.sync_all()).await.or_cannot("write", partial)?;
+        blocking(move || file.sync_all()).await.io_context("write", partial)?;
         if let Some(transfer) = transfer {
             transfer.done();
         }
@@ -134,5 +134,5 @@ fn progress_label(from: &RedactedUrl) -> String {
 pub(super) fn open(path: &Path) -> Result<File> {
     fs::create_dir_all(files::folder_of(path))
         .and_then(|()| File::options().read(true).write(true).create(true).truncate(false).open(path))
-        .or_cannot("write", path)
+        .io_context("write", path)
 }

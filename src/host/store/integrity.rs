@@ -75,7 +75,7 @@ impl Store {
         match Blob::of_file(&path) {
             Ok(found) if found == *blob => debug!(sha256 = %blob.sha256, "the cached file is intact"),
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                return Err(error).or_cannot("read", &path);
+                return Err(error).io_context("read", &path);
             }
             // A bad sector gives an error. So does a file that another process found damaged and
             // removed.
@@ -85,7 +85,7 @@ impl Store {
             }
             Ok(_) => return Err(self.damaged(blob, name)),
         }
-        Ok(io::BufReader::with_capacity(1 << 18, fs::File::open(&path).or_cannot("read", &path)?))
+        Ok(io::BufReader::with_capacity(1 << 18, fs::File::open(&path).io_context("read", &path)?))
     }
 
     /// Removes a cached file whose hash is wrong. The returned error reaches the user only if

@@ -51,7 +51,7 @@ impl Lease {
 
 fn lock_shared(path: &Path) -> Result<File> {
     let file = open(path)?;
-    file.lock_shared().or_cannot("lock", path)?;
+    file.lock_shared().io_context("lock", path)?;
     Ok(file)
 }
 
@@ -71,7 +71,7 @@ impl Store {
         let mut file = open(&path)?;
         if file.try_lock().ok_or_log("lock the cache exclusively without waiting").is_none() {
             self.terminal.status("Waiting", "for other cudabox commands to finish with the cache");
-            file = blocking(move || file.lock().map(|()| file)).await.or_cannot("lock", &path)?;
+            file = blocking(move || file.lock().map(|()| file)).await.io_context("lock", &path)?;
         }
         debug!("locked the cache exclusively");
         *self.lease.state() = LeaseState::Held { _file: file };

@@ -125,7 +125,7 @@ impl Store {
             fs::remove_file(&path).log_error("remove a damaged file");
         }
         self.fetch(download).await?;
-        fs::read(&path).or_cannot("read", &path)
+        fs::read(&path).io_context("read", &path)
     }
 
     /// Looks up a cached file by its hash, and marks it as used.
@@ -147,7 +147,7 @@ impl Store {
         blocking(move || {
             let file = download::open(&path)?;
             debug!(key = %name, "waiting for a cache lock");
-            file.lock().or_cannot("lock", &path)?;
+            file.lock().io_context("lock", &path)?;
             debug!(key = %name, "took the cache lock");
             Ok(file)
         })

@@ -58,15 +58,15 @@ impl Store {
     pub fn put_record(&self, key: CacheKey, value: &impl Serialize) -> Result<()> {
         debug!(%key, "writing a cache record");
         let path = self.record_path(key);
-        let json = serde_json::to_string(value).map_err(io::Error::from).or_cannot("write", &path)?;
+        let json = serde_json::to_string(value).map_err(io::Error::from).io_context("write", &path)?;
         let mut writer = self.writer()?;
-        write!(writer, "{json}\n{}", Sha256::of(&json)).or_cannot("write", &path)?;
+        write!(writer, "{json}\n{}", Sha256::of(&json)).io_context("write", &path)?;
         writer.persist(path)
     }
 
     pub(super) fn write_json(&self, path: PathBuf, value: &impl Serialize) -> Result<()> {
         let mut writer = self.writer()?;
-        serde_json::to_writer(&mut writer, value).map_err(io::Error::from).or_cannot("write", &path)?;
+        serde_json::to_writer(&mut writer, value).map_err(io::Error::from).io_context("write", &path)?;
         writer.persist(path)
     }
 
@@ -75,7 +75,7 @@ impl Store {
     // RENAME: temp_dir
     pub fn scratch(&self) -> Result<tempfile::TempDir> {
         let folder = self.root().join("unfinished");
-        fs::create_dir_all(&folder).and_then(|()| tempfile::tempdir_in(&folder)).or_cannot("write to", &folder)
+        fs::create_dir_all(&folder).and_then(|()| tempfile::tempdir_in(&folder)).io_context("write to", &folder)
     }
 
     fn record_path(&self, key: CacheKey) -> PathBuf {
@@ -92,7 +92,7 @@ impl Store {
             file.as_file().lock()?;
             io::Result::Ok(file)
         };
-        let file = BufWriter::with_capacity(1 << 18, create().or_cannot("write", &folder)?);
+        let file = BufWriter::with_capacity(1 << 18, create().io_context("write", &folder)?);
         Ok(Writer { store: self.clone(), file, hasher: Hasher::default() })
     }
 
@@ -136,7 +136,7 @@ impl Writer {
             self.file.into_inner()?.persist(&path)?;
             Ok(())
         };
-        persist().or_cannot("write", &path)
+        persist().io_context("write", &path)
     }
 }
 

@@ -25,14 +25,14 @@ pub fn write_folder(rendered: &Rendered, folder: &Path, force: bool) -> Result<(
     let dockerfile = folder.join("Dockerfile");
     let inputs = folder.join(INPUTS);
     let staging =
-        fs::create_dir_all(folder).and_then(|()| tempfile::tempdir_in(folder)).or_cannot("write to", folder)?;
+        fs::create_dir_all(folder).and_then(|()| tempfile::tempdir_in(folder)).io_context("write to", folder)?;
     for input in &rendered.inputs {
         let to = staging.path().join(&input.path);
         match &input.content {
             Content::Text { text, executable } => {
-                write(&to, files::usual_mode(*executable), |to| fs::write(to, text)).or_cannot("write", &to)?
+                write(&to, files::usual_mode(*executable), |to| fs::write(to, text)).io_context("write", &to)?
             }
-            Content::Local(from, _) => write(&to, 0o644, |to| fs::copy(from, to).map(drop)).or_cannot("copy", from)?,
+            Content::Local(from, _) => write(&to, 0o644, |to| fs::copy(from, to).map(drop)).io_context("copy", from)?,
             Content::Stored(_) => unreachable!("a Dockerfile that stands alone downloads its packages"),
             Content::LocalFiles(copied) => {
                 for (path, kind) in &copied.entries {
@@ -45,14 +45,14 @@ pub fn write_folder(rendered: &Rendered, folder: &Path, force: bool) -> Result<(
                             fs::create_dir_all(files::folder_of(&to)).and_then(|()| files::link(target, &to))
                         }
                     };
-                    written.or_cannot("copy", &from)?;
+                    written.io_context("copy", &from)?;
                 }
             }
         }
     }
 
     let new_dockerfile = staging.path().join("Dockerfile");
-    fs::write(&new_dockerfile, &rendered.dockerfile).or_cannot("write", &dockerfile)?;
+    fs::write(&new_dockerfile, &rendered.dockerfile).io_context("write", &dockerfile)?;
     let listing: String = checksums(staging.path())?.into_iter().map(|(line, _)| line + "\n").collect();
     if !force {
         check_not_edited(folder, &listing)?;
@@ -61,7 +61,7 @@ pub fn write_folder(rendered: &Rendered, folder: &Path, force: bool) -> Result<(
     files::write_atomically(&dockerfile, rendered.dockerfile.as_bytes())?;
     // The old inputs go into the staging folder, and are removed with it.
     fs::rename(&inputs, staging.path().join("old")).log_error("move the old Dockerfile.d aside");
-    fs::rename(staging.path().join(INPUTS), &inputs).or_cannot("write", &inputs)
+    fs::rename(staging.path().join(INPUTS), &inputs).io_context("write", &inputs)
 }
 
 /// Fails if an existing file matches neither its recorded hash nor its hash in the new `listing`.
@@ -85,7 +85,7 @@ fn checksums(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
     let mut lines = Vec::new();
     let roots = [folder.join("Dockerfile"), folder.join(INPUTS)];
     for entry in roots.iter().filter(|root| root.exists()).flat_map(|root| WalkDir::new(root).sort_by_file_name()) {
-        let entry = entry.map_err(io::Error::from).or_cannot("read", folder)?;
+        let entry = entry.map_err(io::Error::from).io_context("read", folder)?;
         if !entry.file_type().is_file() || entry.path() == folder.join(INPUTS).join(CHECKSUMS) {
             continue;
         }
@@ -93,7 +93,7 @@ fn checksums(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
         let hash = match files::read_text(entry.path(), 1 << 20) {
             Ok(source) => Sha256::of(&source.text),
             // The file is too large or is not text, so its bytes are hashed.
-            Err(_) => Blob::of_file(entry.path()).or_cannot("read", entry.path())?.sha256,
+            Err(_) => Blob::of_file(entry.path()).io_context("read", entry.path())?.sha256,
         };
         let names: Vec<_> =
             entry.path().strip_prefix(folder).unwrap_or(entry.path()).iter().map(OsStr::to_string_lossy).collect();

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::check::ResolvedCudnn;
 use crate::model::version::{
-    CudaVersion, CudnnVersion, NcclVersion, OfNccl, OfTensorrt, PythonVersion, TensorrtVersion, VersionReq,
+    CudaVersion, CudnnVersion, NcclVersion, NcclKind, TensorrtKind, PythonVersion, TensorrtVersion, VersionReq,
 };
 use crate::model::{DebVersion, Ident};
 use crate::recipe::{AptPackage, EnvValue, FileLocation};
@@ -72,8 +72,8 @@ pub struct AptLibrary {
 #[derive(Clone, Debug)]
 pub enum LibraryVersion {
     Cudnn(ResolvedCudnn),
-    Nccl(VersionReq<OfNccl>),
-    Tensorrt(VersionReq<OfTensorrt>),
+    Nccl(VersionReq<NcclKind>),
+    Tensorrt(VersionReq<TensorrtKind>),
 }
 
 impl AptLibrary {

@@ -13,7 +13,7 @@ mod stages;
 mod summary;
 mod verdict;
 
-pub use artifacts::{ ArtifactKind};
+pub use artifacts::{Artifact, ArtifactKind};
 pub use base_stack::{BasePins, BaseStack};
 pub use changes::{LockChange, changes};
 pub use format::{

@@ -37,7 +37,7 @@ impl Apptainer {
         let staging = staging_dir_for(out)?;
         let contents = build::contents(context, image).await?;
         let layout = staging.path().join("layout");
-        write_uncompressed_layout(&contents, &context.store, &layout).or_cannot("write", &layout)?;
+        write_uncompressed_layout(&contents, &context.store, &layout).io_context("write", &layout)?;
 
         context.terminal.status("Converting", "the image with Apptainer");
         let _spinner = context.terminal.spinner("apptainer build");
@@ -45,7 +45,7 @@ impl Apptainer {
         // The paths are relative, because Apptainer reads a colon in a path as the start of a tag.
         build.current_dir(&staging).args(["build", "--disable-cache", "image.sif", "oci:layout"]);
         tracing::debug!("running `apptainer build`");
-        let output = build.output().await.or_cannot("run", "apptainer".as_ref())?;
+        let output = build.output().await.io_context("run", "apptainer".as_ref())?;
         let stderr = String::from_utf8_lossy(&output.stderr);
         context.terminal.detail(&stderr);
         if !output.status.success() {
@@ -53,7 +53,7 @@ impl Apptainer {
                        APPTAINER_TMPDIR at a larger disk";
             return Err(Error::external(Cause::Apptainer, "Apptainer cannot make the SIF", fix).with_output(&stderr));
         }
-        fs::rename(staging.path().join("image.sif"), out).or_cannot("write", out)
+        fs::rename(staging.path().join("image.sif"), out).io_context("write", out)
     }
 }
 

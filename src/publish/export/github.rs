@@ -52,7 +52,7 @@ fn validate_template(text: &str) -> Result<String, String> {
 /// Returns a recipe's path relative to the root of its git checkout. Outside a checkout, the path
 /// is relative to the working directory if that contains the recipe, or else to its own directory.
 pub fn path_in_checkout(recipe: &Path) -> Result<String> {
-    let folder = files::folder_of(recipe).canonicalize().or_cannot("find", recipe)?;
+    let folder = files::folder_of(recipe).canonicalize().io_context("find", recipe)?;
     let working_dir = Path::new(".").canonicalize().ok_or_log("resolve the working directory");
     let working_dir = working_dir.filter(|working_dir| folder.starts_with(working_dir));
     let root = git::checkout_of(&folder).or(working_dir.as_deref()).unwrap_or(&folder);

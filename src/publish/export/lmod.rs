@@ -74,7 +74,7 @@ impl Tree {
     /// Checks that `out` can hold a module tree. Nothing is written yet.
     // RENAME: new
     pub fn at(out: &Path) -> Result<Self> {
-        let root = std::path::absolute(out).or_cannot("find", out)?;
+        let root = std::path::absolute(out).io_context("find", out)?;
         if root.to_string_lossy().contains([':', ',']) {
             let message = format!("{} holds `:` or `,`, which PATH and Apptainer treat as separators", root.display());
             return Err(Error::input(message, "choose another --out"));
@@ -155,7 +155,7 @@ impl Tree {
                 fs::rename(&app_dir, old_dir).log_error("move an earlier export aside");
                 fs::rename(&new_dir, &app_dir)
             };
-            install().or_cannot("write", &app_dir)?;
+            install().io_context("write", &app_dir)?;
 
             let description = format!("{} on {}", lock.headline(), recipe.os);
             overwrite

@@ -96,8 +96,8 @@ pub fn refuse_credentials_in(image: &Image) -> Result<()> {
 /// Creates a temporary directory beside `path`, in which to write it before renaming it.
 pub fn staging_dir_for(path: &Path) -> Result<TempDir> {
     let folder = files::folder_of(path);
-    fs::create_dir_all(folder).or_cannot("write to", folder)?;
-    tempfile::tempdir_in(folder).or_cannot("write to", folder)
+    fs::create_dir_all(folder).io_context("write to", folder)?;
+    tempfile::tempdir_in(folder).io_context("write to", folder)
 }
 
 /// Quotes words and joins them into a shell command line.

@@ -2,7 +2,7 @@
 
 use super::keys;
 use crate::model::facts::{CodeArch, Gpu};
-use crate::model::version::{GccVersion, Kind, OfCuda, VersionReq};
+use crate::model::version::{GccVersion, Kind, CudaKind, VersionReq};
 use crate::model::{RedactedUrl, Result, Target, listed, nearest};
 use crate::recipe::yaml::node::{Node, NodeValue};
 use crate::recipe::{Cuda, Cudnn, CudnnInstallMethod, FileLocation, InstallMethod, RequestedToolkit, Tool};
@@ -59,7 +59,7 @@ pub fn parse_cuda(node: &Node) -> Result<Cuda> {
     })
 }
 
-fn parse_toolkit(version: VersionReq<OfCuda>, from: Option<&Node>, file: Option<&Node>) -> Result<RequestedToolkit> {
+fn parse_toolkit(version: VersionReq<CudaKind>, from: Option<&Node>, file: Option<&Node>) -> Result<RequestedToolkit> {
     let from = from.map(|from| from.parse_enum("source of CUDA")).transpose()?.unwrap_or_default();
     if let Some(file) = file {
         if !matches!(from, InstallMethod::Runfile | InstallMethod::LocalDeb) {

@@ -17,7 +17,7 @@ fn every_key_of_format_1_is_read() {
     cupy None []
     pycuda None []
     the L4 (sm_89), driver 535.183.01
-    an sm_100 card, driver none
+    an sm_100 GPU, driver none
     archs ["8.9", "10.0+PTX"], apt ["curl", "cmake", "git=1:2.43.0-1"], pip ["numpy>=1.26,<3", "pillow==11.0.0"]
     PATH = [Text("/opt/tools/bin:"), Variable("PATH"), Text("")]
     Price = [Text(""), Text("$"), Text("5 for "), Variable("USER"), Text("")]

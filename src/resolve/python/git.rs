@@ -36,7 +36,7 @@ pub async fn archive(context: &Context, address: &RedactedUrl, reference: Option
         pack(folder.path(), &mut tar)?;
         tar.into_inner()
     });
-    let blob = packed.await.or_cannot("write to", &context.settings.cache)?.finish()?;
+    let blob = packed.await.io_context("write to", &context.settings.cache)?.finish()?;
     Ok((commit, blob))
 }
 

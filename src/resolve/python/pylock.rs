@@ -36,7 +36,7 @@ struct PyLockFile {
 }
 
 pub fn read_packages(path: &Path) -> Result<Vec<PyLockPackage>> {
-    let text = fs::read_to_string(path).or_cannot("read", path)?;
+    let text = fs::read_to_string(path).io_context("read", path)?;
     let lock: PyLock = toml::from_str(&text).map_err(|error| unreadable_output(error.message()))?;
     Ok(lock.packages)
 }

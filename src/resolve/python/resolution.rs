@@ -70,13 +70,13 @@ impl Uv<'_> {
     }
 
     async fn compile(&self, request: &CompileRequest<'_>) -> Result<CompileOutcome> {
-        let temporary = tempfile::tempdir().or_cannot("write to", &std::env::temp_dir())?;
+        let temporary = tempfile::tempdir().io_context("write to", &std::env::temp_dir())?;
         let folder = temporary.path();
         let indexes = self.explicit_indexes(request)?;
         let (overrides, overridden) = self.prepare_overrides(request, &indexes).await?;
         write_toml(&folder.join("pyproject.toml"), &pyproject(request, &indexes, &overrides))?;
         for package in &request.inputs.provided {
-            package.write_stub_wheel(folder).or_cannot("write to", folder)?;
+            package.write_stub_wheel(folder).io_context("write to", folder)?;
         }
         // uv prefers the versions that its output file already has.
         let pylock_path = folder.join("pylock.toml");
@@ -191,7 +191,7 @@ fn blocked_build(stderr: &str) -> Option<CompileOutcome> {
 }
 
 fn write_toml(path: &Path, value: &serde_json::Value) -> Result<()> {
-    fs::write(path, toml::to_string(value).expect("text, lists and maps are always TOML")).or_cannot("write", path)
+    fs::write(path, toml::to_string(value).expect("text, lists and maps are always TOML")).io_context("write", path)
 }
 
 /// Returns the `pyproject.toml` to compile. Only a project file lets uv use an index for some

@@ -66,7 +66,7 @@ impl<'a> Uv<'a> {
     /// `-I` but builds without that flag, so this Python passes inspection and fails every build.
     pub(super) async fn non_building_python(&self) -> Result<&Path> {
         let create = async || {
-            let folder = tempfile::tempdir().or_cannot("write to", &std::env::temp_dir())?;
+            let folder = tempfile::tempdir().io_context("write to", &std::env::temp_dir())?;
             let mut command = self.command(folder.path());
             command.args(["venv", "--quiet", "--no-project", "--allow-existing", "."]);
             let output = self.output(command).await?;
@@ -78,7 +78,7 @@ impl<'a> Uv<'a> {
             // Python runs the `import` lines of a .pth file at start-up.
             let hook =
                 format!("import os, sys; sys.flags.isolated or (os.write(2, b'{BUILD_BLOCKED}'), os._exit(1))\n");
-            fs::write(site_packages.join("0-cudabox.pth"), hook).or_cannot("write to", &site_packages)?;
+            fs::write(site_packages.join("0-cudabox.pth"), hook).io_context("write to", &site_packages)?;
             Ok(folder)
         };
         Ok(self.non_building_python.get_or_try_init(create).await?.path())
@@ -88,7 +88,7 @@ impl<'a> Uv<'a> {
     pub(super) async fn output(&self, mut command: Command) -> Result<Output> {
         // No argument holds a URL: indexes reach uv through its environment and through files.
         debug!("running {} with {:?}", self.program.display(), command.as_std().get_args().collect::<Vec<_>>());
-        let output = command.output().await.or_cannot("run", &self.program)?;
+        let output = command.output().await.io_context("run", &self.program)?;
         debug!("uv ended with {}", output.status);
         Ok(output)
     }
@@ -152,7 +152,7 @@ async fn cached_uv(context: &Context) -> Result<PathBuf> {
         install(context, &folder).await?;
     }
     if !is_intact || recorded.is_none() {
-        context.store.put_record(key, &Blob::of_file(&program).or_cannot("read", &program)?)?;
+        context.store.put_record(key, &Blob::of_file(&program).io_context("read", &program)?)?;
     }
     Ok(program)
 }
@@ -191,7 +191,7 @@ async fn install(context: &Context, folder: &Path) -> Result<()> {
         return Err(failed("pip cannot install it").with_output(&String::from_utf8_lossy(&output.stderr)));
     }
     if folder.exists() {
-        fs::remove_dir_all(folder).or_cannot("remove", folder)?;
+        fs::remove_dir_all(folder).io_context("remove", folder)?;
     }
-    fs::rename(staging.path(), folder).or_cannot("write", folder)
+    fs::rename(staging.path(), folder).io_context("write", folder)
 }

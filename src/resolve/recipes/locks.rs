@@ -54,7 +54,7 @@ impl RecipeLocks {
         let own_path = Lock::path_for(recipe);
         let own_bytes = if own_path.exists() { fs::read(&own_path).ok_or_log("read the lock") } else { None };
         let own_hash = Sha256::of(own_bytes.unwrap_or_default());
-        let recipe = recipe.canonicalize().or_cannot("find", recipe)?;
+        let recipe = recipe.canonicalize().io_context("find", recipe)?;
         let name = Sha256::of(format!("{}\0{own_hash}\0{}", recipe.display(), overrides.join("\0")));
         Self::read(Settings::load()?.cache.join(OVERRIDES_FOLDER).join(format!("{name}.lock")), Some(own_path))
     }
@@ -127,7 +127,7 @@ impl RecipeLocks {
         }
 
         // Another command may be locking other entries of the same file.
-        let path = std::path::absolute(&self.path).or_cannot("find", &self.path)?;
+        let path = std::path::absolute(&self.path).io_context("find", &self.path)?;
         let _guard = store.lock_key(CacheKey::of_text(format!("lock file {}", path.display()))).await?;
         let mut pending = self.pending.borrow_mut();
         // A recipe without a matrix has one lock, under the empty name, which replaces the file.

@@ -24,7 +24,7 @@ use crate::formats::deb::{Origin, Package, Relation};
 use crate::host::terminal::draw;
 use crate::import::{self, Aim, Found, dockerfile};
 use crate::model::facts::{Arch, CodeArch};
-use crate::model::version::{CudaVersion, CudnnVersion, DriverVersion, OfCuda, VersionReq};
+use crate::model::version::{CudaVersion, CudnnVersion, DriverVersion, CudaKind, VersionReq};
 use crate::model::{DebVersion, Error, Finding, ImageRef};
 use crate::plan;
 use crate::plan::lock::Lock;
@@ -135,7 +135,7 @@ fn versions() {
         let counts = [
             parse_words::<CudaVersion>(text).len(),
             parse_words::<CudnnVersion>(text).len(),
-            parse_words::<VersionReq<OfCuda>>(text).len(),
+            parse_words::<VersionReq<CudaKind>>(text).len(),
             parse_words::<CodeArch>(text).len(),
             parse_words::<AptPackage>(text).len(),
             parse_words::<ImageRef>(text).len(),

@@ -66,7 +66,7 @@ impl CopiedTree {
                 LocalFileKind::Link(target) => CopiedEntryKind::Link { target: portable_path(target)? },
                 LocalFileKind::File { mode } => {
                     let source = copied.source(path);
-                    let blob = Blob::of_file(&source).or_cannot("read", &source)?;
+                    let blob = Blob::of_file(&source).io_context("read", &source)?;
                     sources.insert(blob.sha256, source);
                     CopiedEntryKind::File { executable: mode & 0o100 != 0, rank: rank as u32, blob }
                 }

@@ -16,12 +16,12 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-pub use open::open;
+pub use open::{OpenedBundle, open};
 pub use write::write;
 
 use crate::formats::deb::Origin;
 use crate::model::{Blob, ImageRef};
-use crate::plan::lock::Lock;
+use crate::plan::lock::{Artifact, ArtifactKind, Lock};
 use crate::recipe::{FileLocation, Recipe};
 use copied_tree::CopiedTree;
 
@@ -95,26 +95,14 @@ impl BundleManifest {
             add(blob, path.into());
         }
 
-        for lock in locks.into_iter().flat_map(Lock::with_stages) {
-            for extension in &lock.extensions {
-                add(extension.blob, extension.file.to_string());
-                for tool in &extension.tools {
-                    add(tool.blob, tool.file.to_string());
-                }
-            }
-            for download in &lock.downloads {
-                add(download.blob, "a download".into());
-            }
-            // A deb that comes from an installer is inside the installer's own file.
-            for deb in lock.debs.iter().filter(|deb| deb.source != Origin::Installer) {
-                add(deb.blob, deb.name.to_string());
-            }
-            for wheel in &lock.wheels {
-                add(wheel.blob, wheel.file.to_string());
-            }
-            for file in &lock.files {
-                add(file.blob, file.name.to_string());
-            }
+        for artifact in locks.into_iter().flat_map(Lock::with_stages).flat_map(Lock::artifacts) {
+            let name = match artifact {
+                // These debs are inside their installer, which is bundled as a file.
+                Artifact { kind: ArtifactKind::Deb(Origin::Installer), .. } => continue,
+                Artifact { kind: ArtifactKind::Download, .. } => "a download",
+                Artifact { file_name, name, .. } => file_name.unwrap_or(name),
+            };
+            add(artifact.blob, name.to_owned());
         }
 
         for layer in self.base.iter().chain(&self.images).flat_map(|image| &image.layers) {

@@ -175,7 +175,7 @@ impl BundleReader {
             };
 
             let mut writer = self.store.writer()?;
-            io::copy(&mut (&mut entry).take(blob.size), &mut writer).or_cannot("unpack", &self.path)?;
+            io::copy(&mut (&mut entry).take(blob.size), &mut writer).io_context("unpack", &self.path)?;
             let actual = writer.blob();
             if actual.size < entry.size().min(blob.size) {
                 return Err(self.invalid(format!("it is truncated in {name}")));
@@ -198,8 +198,8 @@ impl BundleReader {
             let name = path.file_name().ok_or_else(|| self.invalid("a `file` of its recipe has no name"))?;
             let folder = root.join(format!("file-{position}"));
             *path = folder.join(name);
-            fs::create_dir_all(folder).or_cannot("write", path)?;
-            fs::copy(self.store.path(&blob.sha256), &path).or_cannot("write", path)?;
+            fs::create_dir_all(folder).io_context("write", path)?;
+            fs::copy(self.store.path(&blob.sha256), &path).io_context("write", path)?;
         }
         self.unpack_copies(&mut recipe.steps, &bundled.copies, root)
     }
@@ -220,7 +220,7 @@ impl BundleReader {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                     return Err(self.invalid("two of the files that it copies have the same path"));
                 }
-                result => result.or_cannot("write", &folder)?,
+                result => result.io_context("write", &folder)?,
             };
             *from = CopySource { folder, path, mode: tree.mode.map(|mode| mode & 0o777), recipes: Vec::new() };
         }

@@ -38,14 +38,12 @@ struct LocalSources {
 /// image that has none.
 pub async fn write(
     context: &Context,
-    recipe: &Recipe,
-    lock: &Lock,
+    locked: &LockedRecipe,
     for_verify: bool,
     out: &Path,
     secrets: &SecretSources,
 ) -> Result<()> {
-    let locked = LockedRecipe::new(recipe.clone(), lock.clone());
-    context.store.mending(async || write_once(context, &locked, for_verify, out, secrets).await).await
+    context.store.mending(async || write_once(context, locked, for_verify, out, secrets).await).await
 }
 
 /// Makes one attempt, which is repeated if a cached file turns out to be damaged.
@@ -100,7 +98,7 @@ async fn write_once(
     let store = context.store.clone();
     let sources = collector.sources;
     blocking(move || write_archive(&manifest, &locks, &sources, &store, &destination)).await?;
-    fs::rename(temporary, out).or_cannot("write", out)
+    fs::rename(temporary, out).io_context("write", out)
 }
 
 fn suggest_no_verify(mut error: Error) -> Error {
@@ -193,7 +191,7 @@ fn write_archive(
     }
     let header_json = json!(BundleHeader { format: FORMAT, manifest: Blob::of(&manifest_json) }).to_string();
 
-    let file = File::create(to).or_cannot("write", to)?;
+    let file = File::create(to).io_context("write", to)?;
     let mut tar = tar::Builder::new(BufWriter::with_capacity(BUFFER_BYTES, file));
     let mut append = |name: &str, size, bytes: &mut dyn Read| {
         let mut header = tar::Header::new_gnu();
@@ -201,7 +199,7 @@ fn write_archive(
         header.set_mode(0o644);
         header.set_uid(0);
         header.set_gid(0);
-        tar.append_data(&mut header, name, bytes).or_cannot("write", to)
+        tar.append_data(&mut header, name, bytes).io_context("write", to)
     };
     append(HEADER_NAME, header_json.len() as u64, &mut header_json.as_bytes())?;
     append(MANIFEST_NAME, manifest_json.len() as u64, &mut manifest_json.as_slice())?;
@@ -209,7 +207,7 @@ fn write_archive(
     for (entry_name, (blob, description)) in manifest.blobs(locks) {
         let local_path = sources.paths.get(&blob.sha256);
         let path = local_path.cloned().unwrap_or_else(|| store.path(&blob.sha256));
-        let mut file = Hashing::new(File::open(&path).or_cannot("read", &path)?.take(blob.size));
+        let mut file = Hashing::new(File::open(&path).io_context("read", &path)?.take(blob.size));
         append(&entry_name, blob.size, &mut BufReader::with_capacity(BUFFER_BYTES, &mut file))?;
         if file.hasher.blob() != blob {
             if local_path.is_none() {
@@ -220,7 +218,7 @@ fn write_archive(
         }
     }
 
-    let writer = tar.into_inner().or_cannot("write", to)?;
-    let file = writer.into_inner().map_err(io::Error::from).or_cannot("write", to)?;
-    file.sync_all().or_cannot("write", to)
+    let writer = tar.into_inner().io_context("write", to)?;
+    let file = writer.into_inner().map_err(io::Error::from).io_context("write", to)?;
+    file.sync_all().io_context("write", to)
 }

@@ -12,7 +12,7 @@ use super::toolkit::home;
 use super::{FileSource, Files, LayerSpec, Publisher};
 use crate::check::{Stack, Toolkit};
 use crate::model::facts::ToolkitRelease;
-use crate::model::version::{CudaVersion, OfCuda, VersionReq};
+use crate::model::version::{CudaVersion, CudaKind, VersionReq};
 use crate::recipe::{InstallMethod, Profile, Recipe, Tool};
 
 /// One toolkit of a recipe, with the components that the recipe asks of it.
@@ -20,7 +20,7 @@ pub struct ToolkitRequest<'a> {
     recipe: &'a Recipe,
     stack: &'a Stack,
     toolkit: &'a Toolkit,
-    wanted: &'a VersionReq<OfCuda>,
+    wanted: &'a VersionReq<CudaKind>,
     home: String,
     profile: Profile,
     tools: Vec<Tool>,
