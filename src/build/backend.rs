@@ -6,25 +6,25 @@ use super::extensions::{SOURCE, fetch_indexed, send_source};
 use super::script_run::ScriptRun;
 use super::secrets::Secrets;
 use crate::host::Context;
-use crate::host::docker::{Network, Setting};
+use crate::host::docker::{ExecOptions, NetworkAccess};
 use crate::model::shell::shell;
 use crate::model::{Cause, Error, LogError, Result};
-use crate::plan::dockerfile::extensions::TOOLS;
-use crate::plan::dockerfile::stored::MOUNT;
+use crate::plan::dockerfile::extensions::BUILD_TOOLS_DIR;
+use crate::plan::dockerfile::stored::MOUNT_DIR;
 use crate::resolve::{BackendAnswer, BackendQuery};
 
 const MAX_ANSWER_BYTES: u64 = 8 << 20;
 
 /// Returns an sdist's metadata, or the further build requirements that its backend asks for first.
-// RENAME: query_build_backend
-pub async fn ask_backend(context: &Context, query: BackendQuery<'_>) -> Result<BackendAnswer> {
+pub async fn query_build_backend(context: &Context, query: BackendQuery<'_>) -> Result<BackendAnswer> {
     let BackendQuery { image, source, backend, has_all_tools, platform } = query;
     fetch_indexed(context, &source.tools, platform).await?;
     let title = format!("Reading the requirements of {}", source.file);
     let spinner = context.terminal.spinner(&title);
-    let container = context.engine().await?.workshop(&image.id, Some(MOUNT), Network::None).await?;
+    let container =
+        context.engine().await?.start_build_container(&image.id, Some(MOUNT_DIR), NetworkAccess::None).await?;
     let mut commands = send_source(context, &container, source).await?;
-    commands.extend(shell!("extensions.sh", run_backend_hooks, source = SOURCE, tools = TOOLS).commands());
+    commands.extend(shell!("extensions.sh", run_backend_hooks, source = SOURCE, tools = BUILD_TOOLS_DIR).commands());
     let env = vec![
         format!("HOOKS={}", include_str!("backend.py")),
         format!("BACKEND={}", backend.name.as_deref().unwrap_or("setuptools.build_meta:__legacy__")),
@@ -32,7 +32,7 @@ pub async fn ask_backend(context: &Context, query: BackendQuery<'_>) -> Result<B
         format!("HAS_ALL_TOOLS={}", if has_all_tools { "1" } else { "" }),
         "PIP_ROOT_USER_ACTION=ignore".into(),
     ];
-    let setting = Setting { env, folder: Some("/tmp".into()), is_strict: true };
+    let setting = ExecOptions { env, folder: Some("/tmp".into()), is_strict: true };
     let script = &commands.join(" && ");
     ScriptRun {
         title: &title,

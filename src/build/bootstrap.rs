@@ -8,12 +8,12 @@ use std::io::{self, Write};
 
 use crate::formats::deb::read_member;
 use crate::formats::tar_entries::{self, TarEntry};
-use crate::host::docker::hung_up;
+use crate::host::docker::upload_error;
 use crate::host::store::Store;
 use crate::model::facts::Distro;
 use crate::model::shell::shell;
 use crate::model::{Blob, IoContext, Result};
-use crate::plan::dockerfile::{Content, Input, stored};
+use crate::plan::dockerfile::{ContextContent, ContextInput, stored};
 use crate::plan::lock::Deb;
 
 /// The top-level folders that are symlinks into `/usr`. Older packages still use these paths.
@@ -26,14 +26,14 @@ pub fn title(os: &Distro) -> String {
 /// Returns the commands that install the extracted packages with dpkg.
 pub fn commands() -> Vec<String> {
     let mut commands = shell!("bootstrap.sh", install_base).commands();
-    commands.extend(stored::tidying());
+    commands.extend(stored::cleanup_commands());
     commands
 }
 
 /// Returns the debs as the inputs that [`commands`] reads.
-pub fn inputs(debs: &[Deb]) -> Vec<Input> {
+pub fn inputs(debs: &[Deb]) -> Vec<ContextInput> {
     debs.iter()
-        .map(|deb| Input { path: format!("debs/{}.deb", deb.name), content: Content::Stored(deb.blob) })
+        .map(|deb| ContextInput { path: format!("debs/{}.deb", deb.name), content: ContextContent::Cached(deb.blob) })
         .collect()
 }
 
@@ -50,7 +50,7 @@ pub fn extract_debs(out: &mut dyn Write, prefix: &str, store: &Store, debs: impl
     let folders = folders.map(|path| TarEntry::folder(format!("{prefix}{path}"), 0o755));
     let links = MERGED_USR_FOLDERS.map(|name| TarEntry::symlink(format!("{prefix}{name}"), format!("usr/{name}")));
     for entry in folders.chain(links) {
-        entry.write(out, io::empty()).map_err(hung_up)?;
+        entry.write(out, io::empty()).map_err(upload_error)?;
         seen.insert(entry.path);
     }
     for deb in debs {
@@ -65,7 +65,7 @@ pub fn extract_debs(out: &mut dyn Write, prefix: &str, store: &Store, debs: impl
             })
         });
         match copied {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Err(hung_up(error)),
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Err(upload_error(error)),
             other => other.io_context("unpack", &path)?,
         }
     }

@@ -8,17 +8,16 @@ use super::loader::ImageLoader;
 use super::log_lookup;
 use crate::formats::decompress;
 use crate::host::Context;
-use crate::host::docker::{Image, ImageId};
+use crate::host::docker::{DockerImage, ImageId};
 use crate::host::store::Store;
-use crate::model::{Blob, CacheKey, Cause, Error, FREE_SPACE, ImageRef, LogError, Result, Sha256};
+use crate::model::{Blob, CacheKey, Cause, Error, FREE_SPACE_HINT, ImageRef, LogError, Result, Sha256};
 
 /// The most that is read of a JSON file in a saved image. Real configurations are far smaller.
 const MAX_CONFIG_BYTES: u64 = 8 << 20;
 
 /// An image's configuration and layers.
 #[derive(Clone)]
-// RENAME: ImageContents
-pub struct Contents {
+pub struct ImageContents {
     pub config: Vec<u8>,
     /// The layers, as uncompressed tars in the cache. Each one's hash is therefore its diff id.
     pub layers: Vec<Blob>,
@@ -26,16 +25,15 @@ pub struct Contents {
 
 /// Returns an image's contents. Docker is asked to save the image only if part of it is missing
 /// from the cache or damaged.
-// RENAME: image_contents
-pub async fn contents(context: &Context, image: &Image) -> Result<Contents> {
+pub async fn image_contents(context: &Context, image: &DockerImage) -> Result<ImageContents> {
     let store = &context.store;
-    store.all_sound(diff_ids(image).into_iter().filter_map(|id| store.find(id)).collect()).await;
+    store.all_intact(diff_ids(image).into_iter().filter_map(|id| store.find(id)).collect()).await;
     unverified_contents(context, image).await
 }
 
 /// Returns an image's contents without hashing the cached layers. That is enough for loading them
 /// into Docker, which hashes them itself.
-pub(super) async fn unverified_contents(context: &Context, image: &Image) -> Result<Contents> {
+pub(super) async fn unverified_contents(context: &Context, image: &DockerImage) -> Result<ImageContents> {
     let wanted = diff_ids(image);
     let cached_layers = || wanted.iter().map(|id| context.store.find(*id)).collect::<Option<Vec<_>>>();
     let key = config_key(&image.id);
@@ -43,7 +41,7 @@ pub(super) async fn unverified_contents(context: &Context, image: &Image) -> Res
     let cached = cached_config.clone().zip(cached_layers());
     log_lookup(format_args!("the contents of {}", image.id), key, cached.is_some());
     if let Some((config, layers)) = cached {
-        return Ok(Contents { config: config.into(), layers });
+        return Ok(ImageContents { config: config.into(), layers });
     }
 
     let _spinner = context.terminal.spinner("reading the image from Docker");
@@ -51,7 +49,7 @@ pub(super) async fn unverified_contents(context: &Context, image: &Image) -> Res
     let ids = wanted.clone();
     let saved_config = context.engine().await?.save(&image.id, move |tar| read_saved_image(tar, &store, &ids)).await?;
     match (saved_config.or(cached_config.map(Into::into)), cached_layers()) {
-        (Some(config), Some(layers)) => Ok(Contents { config, layers }),
+        (Some(config), Some(layers)) => Ok(ImageContents { config, layers }),
         _ => Err(Error::external(
             Cause::Docker,
             format!("Docker saved {} without its configuration or some of its layers", image.id),
@@ -61,13 +59,12 @@ pub(super) async fn unverified_contents(context: &Context, image: &Image) -> Res
 }
 
 /// Loads an image from the cache into Docker under `tag`.
-// RENAME: load_image
-pub async fn load(context: &Context, contents: &Contents, tag: &ImageRef) -> Result<Image> {
+pub async fn load_image(context: &Context, contents: &ImageContents, tag: &ImageRef) -> Result<DockerImage> {
     let layers: Vec<_> = contents.layers.iter().map(|layer| layer.sha256).collect();
     ImageLoader::new(context, None).await?.load(&contents.config, &layers, tag).await
 }
 
-pub(super) fn diff_ids(image: &Image) -> Vec<Sha256> {
+pub(super) fn diff_ids(image: &DockerImage) -> Vec<Sha256> {
     image.layers.iter().filter_map(|id| id.strip_prefix("sha256:")?.parse().ok()).collect()
 }
 
@@ -88,7 +85,7 @@ fn read_saved_image(tar: &mut dyn Read, store: &Store, wanted: &[Sha256]) -> Res
         diff_ids: Vec<String>,
     }
     let save_error = |error: io::Error| match error.kind() {
-        io::ErrorKind::StorageFull => Error::external(Cause::Disk, "the cache's disk is full", FREE_SPACE),
+        io::ErrorKind::StorageFull => Error::external(Cause::Disk, "the cache's disk is full", FREE_SPACE_HINT),
         _ => Error::external(
             Cause::Docker,
             format!("Docker cannot save the image: {error}"),

@@ -8,8 +8,8 @@ use globset::{Glob, GlobMatcher};
 use super::log_lookup;
 use crate::formats::tar_entries::{self, TarPath};
 use crate::host::Context;
-use crate::host::docker::Image;
-use crate::host::store::Writer;
+use crate::host::docker::DockerImage;
+use crate::host::store::BlobWriter;
 use crate::model::{CacheKey, Cause, Error, Result};
 use crate::plan::ImageFiles;
 use crate::recipe::CopyOrigin;
@@ -30,7 +30,7 @@ enum CopyLookup {
 }
 
 /// Returns the files at `path` in `image`, as a cached tar. The last component may be a glob.
-pub async fn read_files(context: &Context, origin: &CopyOrigin, image: &Image, path: &str) -> Result<ImageFiles> {
+pub async fn read_files(context: &Context, origin: &CopyOrigin, image: &DockerImage, path: &str) -> Result<ImageFiles> {
     let store = &context.store;
     let key = CacheKey::new("files of an image", (path, &image.layers));
     let cached = store.get_record::<ImageFiles>(key).filter(|files| store.has(&files.archive));
@@ -48,13 +48,15 @@ pub async fn read_files(context: &Context, origin: &CopyOrigin, image: &Image, p
         Error::external(Cause::Docker, message, "check the disk's free space, or copy the whole folder")
     };
 
-    let container = context.engine().await?.unstarted(&image.id).await?;
+    let container = context.engine().await?.create_unstarted(&image.id).await?;
     for _ in 0..MAX_SYMLINK_DEPTH {
         let mut out = store.writer()?;
         let is_root = start.trim_matches('/').is_empty();
         let selector = EntrySelector { is_root, pattern: pattern.as_ref().map(Glob::compile_matcher) };
         let read = move |tar: &mut dyn Read| (selector.copy_entries(tar, &mut out), out);
-        let Some((lookup, out)) = container.archive(if is_root { "/" } else { &start }, read).await? else { break };
+        let Some((lookup, out)) = container.read_archive(if is_root { "/" } else { &start }, read).await? else {
+            break;
+        };
         match lookup.map_err(copy_error)? {
             CopyLookup::Missing => break,
             CopyLookup::Symlink(target) if target.starts_with('/') => start = target,
@@ -95,7 +97,7 @@ impl EntrySelector {
     }
 
     /// Writes the selected entries of `tar` to `out`.
-    fn copy_entries(&self, tar: &mut dyn Read, out: &mut Writer) -> io::Result<CopyLookup> {
+    fn copy_entries(&self, tar: &mut dyn Read, out: &mut BlobWriter) -> io::Result<CopyLookup> {
         let mut symlink = None;
         let mut file = None;
         let mut programs = Vec::new();

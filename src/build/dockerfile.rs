@@ -7,23 +7,23 @@ use std::time::Instant;
 use super::inputs::{self, CopyTimes, FileHashes};
 use super::secrets::proxy_passwords;
 use super::{
-    BuildRequest, Built, Cost, KEY_LABEL, bootstrap, downloads, find_image_with_key, layers, packages_tag,
-    proxy_variables, title_in_sentence,
+    BuildCost, BuildRequest, BuiltImage, KEY_LABEL, bootstrap, find_image_with_key, layers, missing_downloads,
+    proxy_variables, title_in_sentence, unfinished_tag,
 };
-use crate::host::docker::{self, Image, Network};
-use crate::host::store::{Download, blocking};
+use crate::host::docker::{self, DockerImage, NetworkAccess};
+use crate::host::store::{Download, run_blocking};
 use crate::model::{CacheKey, ImageRef, MAX_LAYERS, Result};
-use crate::plan::dockerfile::{self, Rendered, stored, syntax};
+use crate::plan::dockerfile::{self, RenderedDockerfile, stored, syntax};
 use crate::plan::lock::Deb;
 use crate::recipe::EnvValue;
 
-pub(super) async fn build(request: &BuildRequest<'_>) -> Result<Built> {
+pub(super) async fn build(request: &BuildRequest<'_>) -> Result<BuiltImage> {
     let BuildRequest { context, plan, outputs, tag, .. } = *request;
     let packages_started = Instant::now();
 
     let base_key = base_key(request).await?;
-    let packages = BuildKitStage::new(dockerfile::packages(plan, outputs), base_key).await?;
-    let mut rendered_steps = dockerfile::steps(plan, outputs);
+    let packages = BuildKitStage::new(dockerfile::render_packages(plan, outputs), base_key).await?;
+    let mut rendered_steps = dockerfile::render_steps(plan, outputs);
     let labels: Vec<_> = plan.labels.iter().map(|(name, value)| (name.clone(), EnvValue::text(value))).collect();
     rendered_steps.dockerfile += &syntax::pairs("\nLABEL", &labels);
     let steps = BuildKitStage::new(rendered_steps, packages.key).await?;
@@ -39,15 +39,18 @@ pub(super) async fn build(request: &BuildRequest<'_>) -> Result<Built> {
 
     // The packages' image is kept, so that editing a step does not send every package again.
     let needs_layer_builder = steps_need_layer_builder(request);
-    let packages_image_tag =
-        if needs_layer_builder { packages_tag(&ImageRef::known(format!("{tag}-below"))) } else { packages_tag(tag) };
+    let packages_image_tag = if needs_layer_builder {
+        unfinished_tag(&ImageRef::new_unchecked(format!("{tag}-below")))
+    } else {
+        unfinished_tag(tag)
+    };
     let cached = find_image_with_key(context, &packages_image_tag, packages.key).await?;
     let was_cached = cached.is_some();
     let packages_image = match cached {
         Some(image) => image,
         None => {
             let base = prepare_base_and_packages(request, base_key).await?;
-            packages.build(request, &base, &packages_image_tag, Network::None).await?
+            packages.build(request, &base, &packages_image_tag, NetworkAccess::None).await?
         }
     };
     if needs_layer_builder {
@@ -59,22 +62,22 @@ pub(super) async fn build(request: &BuildRequest<'_>) -> Result<Built> {
 
     let missing = plan.downloads().filter(|(_, blob)| !context.store.has(blob));
     context.store.fetch_all(missing.map(|(url, blob)| Download::new(blob, url.clone())).collect()).await?;
-    let packages_cost = Cost {
+    let packages_cost = BuildCost {
         title: "The base and the packages".into(),
         bytes: packages_image.size,
         seconds: packages_started.elapsed().as_secs_f64(),
-        was_kept: was_cached,
+        was_cached,
     };
 
     let steps_started = Instant::now();
     let image = steps.build(request, &packages_image_tag, tag, request.network()).await?;
-    let steps_cost = Cost {
+    let steps_cost = BuildCost {
         title: "The recipe's steps".into(),
         bytes: image.size.saturating_sub(packages_image.size),
         seconds: steps_started.elapsed().as_secs_f64(),
-        was_kept: false,
+        was_cached: false,
     };
-    Ok(Built { image, was_fresh: false, costs: vec![packages_cost, steps_cost] })
+    Ok(BuiltImage { image, was_up_to_date: false, costs: vec![packages_cost, steps_cost] })
 }
 
 async fn base_key(request: &BuildRequest<'_>) -> Result<CacheKey> {
@@ -101,7 +104,7 @@ fn steps_need_layer_builder(request: &BuildRequest<'_>) -> bool {
 async fn prepare_base_and_packages(request: &BuildRequest<'_>, base_key: CacheKey) -> Result<ImageRef> {
     let BuildRequest { context, plan, .. } = *request;
     let base = request.base().await?;
-    let missing = downloads(context, plan, base.as_ref().map(|(_, image)| image)).await?;
+    let missing = missing_downloads(context, plan, base.as_ref().map(|(_, image)| image)).await?;
     context.store.fetch_all(missing).await?;
     match (base, &plan.bootstrap) {
         (Some((name, _)), _) => Ok(name),
@@ -111,7 +114,7 @@ async fn prepare_base_and_packages(request: &BuildRequest<'_>, base_key: CacheKe
 }
 
 fn bootstrap_dockerfile() -> String {
-    let mount = format!("--mount=type=bind,source=debs,target={}/debs", stored::MOUNT);
+    let mount = format!("--mount=type=bind,source=debs,target={}/debs", stored::MOUNT_DIR);
     let install = syntax::run(Some(&mount), &bootstrap::commands());
     format!(
         "FROM scratch AS installing\nCOPY files/ /\n{install}\n\
@@ -123,11 +126,15 @@ fn bootstrap_dockerfile() -> String {
 async fn build_bootstrapped_base(request: &BuildRequest<'_>, debs: &[Deb], key: CacheKey) -> Result<ImageRef> {
     let context = request.context;
     let os = request.plan.os;
-    let tag = ImageRef::known(format!("cudabox-base:{}-{}", os.codename, key.short()));
+    let tag = ImageRef::new_unchecked(format!("cudabox-base:{}-{}", os.codename, key.short()));
     if find_image_with_key(context, &tag, key).await?.is_none() {
         let title = |name: &str| name.contains("] RUN").then(|| bootstrap::title(os));
-        let build =
-            docker::BuildRequest { tag: &tag, network: Network::None, arguments: HashMap::new(), title: &title };
+        let build = docker::BuildKitRequest {
+            tag: &tag,
+            network: NetworkAccess::None,
+            arguments: HashMap::new(),
+            title: &title,
+        };
         let store = context.store.clone();
         let debs = debs.to_vec();
         let built = context.engine().await?.build(build, &context.terminal, move |tar| {
@@ -135,22 +142,22 @@ async fn build_bootstrapped_base(request: &BuildRequest<'_>, debs: &[Deb], key: 
             inputs::write(tar, &store, &bootstrap::inputs(&debs))?;
             bootstrap::extract_debs(tar.get_mut(), "files/", &store, debs.iter().map(|deb| deb.blob))
         });
-        context.claim(&built.await?.id, &tag).await?;
+        context.record_image(&built.await?.id, &tag).await?;
     }
     Ok(tag)
 }
 
 /// One BuildKit build, with a key that covers it and everything below it.
 struct BuildKitStage {
-    rendered: Rendered,
+    rendered: RenderedDockerfile,
     key: CacheKey,
     hashes: FileHashes,
 }
 
 impl BuildKitStage {
-    async fn new(rendered: Rendered, below: CacheKey) -> Result<Self> {
+    async fn new(rendered: RenderedDockerfile, below: CacheKey) -> Result<Self> {
         let instructions = (layers::LAYOUT, below, rendered.dockerfile.clone());
-        blocking(move || {
+        run_blocking(move || {
             let (key, hashes) = inputs::key_and_files(&instructions, &rendered.inputs)?;
             Ok(Self { rendered, key, hashes })
         })
@@ -162,19 +169,19 @@ impl BuildKitStage {
         request: &BuildRequest<'_>,
         base: &ImageRef,
         tag: &ImageRef,
-        network: Network,
-    ) -> Result<Image> {
+        network: NetworkAccess,
+    ) -> Result<DockerImage> {
         let context = request.context;
         // Copied files get the lock's time, which is later than the base's. Python then cannot
         // mistake the base's bytecode for that of a copied file.
         let times = CopyTimes::Fixed(request.plan.created.as_second().unsigned_abs());
-        let Rendered { dockerfile, titles, inputs, .. } = self.rendered;
+        let RenderedDockerfile { dockerfile, titles, inputs, .. } = self.rendered;
         let arguments = proxy_variables(network).into_iter().chain([("BASE".to_owned(), base.to_string())]).collect();
         let title = |name: &str| {
             let title = titles.get(step_number(name)?.checked_sub(2)?)?;
             (!title.is_empty()).then(|| title_in_sentence(title))
         };
-        let build = docker::BuildRequest { tag, network, arguments, title: &title };
+        let build = docker::BuildKitRequest { tag, network, arguments, title: &title };
         let store = context.store.clone();
         let dockerfile = with_key_label(&dockerfile, self.key);
         let built = context.engine().await?.build(build, &context.terminal, move |tar| {

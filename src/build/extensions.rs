@@ -9,14 +9,14 @@ use super::{inputs, log_lookup};
 use crate::formats::tar_entries::EPOCH;
 use crate::formats::wheel::Platform;
 use crate::host::Context;
-use crate::host::docker::{BuildContainer, Image, Network, Setting};
+use crate::host::docker::{BuildContainer, DockerImage, ExecOptions, NetworkAccess};
 use crate::host::store::Download;
 use crate::model::shell::shell;
 use crate::model::{CacheKey, Cause, Error, IoContext, Result, SafeName};
-use crate::plan::Extension;
-use crate::plan::dockerfile::extensions::{BUILT, TOOLS, pip_wheel};
-use crate::plan::dockerfile::stored::MOUNT;
-use crate::plan::dockerfile::{Content, Input};
+use crate::plan::PlannedExtension;
+use crate::plan::dockerfile::extensions::{BUILD_TOOLS_DIR, BUILT_WHEELS_DIR, pip_wheel};
+use crate::plan::dockerfile::stored::MOUNT_DIR;
+use crate::plan::dockerfile::{ContextContent, ContextInput};
 use crate::plan::layers::EXTENSIONS_LAYER;
 use crate::plan::lock::{LockedExtension, Wheel};
 use crate::recipe::ExtensionSource;
@@ -26,7 +26,7 @@ use crate::resolve::python::{Uv, git};
 pub(super) const SOURCE: &str = "/tmp/source";
 
 /// Returns the extension's wheel if it is cached, whether it was compiled or downloaded.
-pub fn cached_wheel(context: &Context, extension: &Extension, key: CacheKey) -> Option<Wheel> {
+pub fn cached_wheel(context: &Context, extension: &PlannedExtension, key: CacheKey) -> Option<Wheel> {
     let wheel = if extension.wanted.needs_compiling() {
         context.store.get_record(key)
     } else {
@@ -38,7 +38,7 @@ pub fn cached_wheel(context: &Context, extension: &Extension, key: CacheKey) -> 
 }
 
 /// Downloads an extension's source and build requirements into the cache.
-pub async fn fetch_extension(context: &Context, extension: &Extension, platform: &Platform) -> Result<()> {
+pub async fn fetch_extension(context: &Context, extension: &PlannedExtension, platform: &Platform) -> Result<()> {
     let store = &context.store;
     let locked = extension.expect_locked();
     let mut indexed = locked.tools.clone();
@@ -79,20 +79,20 @@ pub(super) async fn send_source(
     source: &LockedExtension,
 ) -> Result<Vec<String>> {
     let LockedExtension { file, blob, tools, .. } = source;
-    let stored = |path, blob| Input { path, content: Content::Stored(blob) };
+    let stored = |path, blob| ContextInput { path, content: ContextContent::Cached(blob) };
     let mut files = vec![stored(file.to_string(), *blob)];
     files.extend(tools.iter().map(|tool| stored(format!("tools/{}", tool.file), tool.blob)));
     let store = context.store.clone();
-    container.send(MOUNT, move |tar| inputs::write(tar, &store, &files)).await?;
+    container.upload_tar(MOUNT_DIR, move |tar| inputs::write(tar, &store, &files)).await?;
 
-    let archive = format!("{MOUNT}/{file}");
+    let archive = format!("{MOUNT_DIR}/{file}");
     let mut commands = if file.as_str().ends_with(".zip") {
         shell!("extensions.sh", extract_zip, archive = archive, source = SOURCE).commands()
     } else {
         shell!("extensions.sh", extract_tar, archive = archive, source = SOURCE).commands()
     };
     if !tools.is_empty() {
-        commands.push(shell!("extensions.sh", install_tools, tools = TOOLS, mount = MOUNT).text());
+        commands.push(shell!("extensions.sh", install_tools, tools = BUILD_TOOLS_DIR, mount = MOUNT_DIR).text());
     }
     Ok(commands)
 }
@@ -101,8 +101,8 @@ pub(super) async fn send_source(
 /// wheel under `key`.
 pub async fn compile(
     context: &Context,
-    extension: &Extension,
-    image: &Image,
+    extension: &PlannedExtension,
+    image: &DockerImage,
     key: CacheKey,
     shell_on_failure: bool,
 ) -> Result<Wheel> {
@@ -111,24 +111,25 @@ pub async fn compile(
     context.terminal.status("Compiling", name);
     let spinner = context.terminal.spinner(&title);
 
-    let container = context.engine().await?.workshop(&image.id, Some(MOUNT), Network::None).await?;
+    let container =
+        context.engine().await?.start_build_container(&image.id, Some(MOUNT_DIR), NetworkAccess::None).await?;
     let mut commands = send_source(context, &container, extension.expect_locked()).await?;
     let folder = extension.wanted.subdirectory().unwrap_or_default();
     commands.push(format!("{} --no-index {SOURCE}/{folder}", pip_wheel(extension, true)));
 
     let env = vec![format!("SOURCE_DATE_EPOCH={EPOCH}"), "PIP_ROOT_USER_ACTION=ignore".into()];
     let script = &commands.join(" && ").replace('\n', " ");
-    let setting = Setting { env, folder: Some("/tmp".into()), is_strict: true };
+    let setting = ExecOptions { env, folder: Some("/tmp".into()), is_strict: true };
     let pip =
         ScriptRun { title: &title, script, setting, secrets: &Secrets::default(), spinner: &spinner, shell_on_failure };
     pip.run(context, &container).await.map_err(|mut error| {
-        if error.is(Cause::StepFailed) {
+        if error.has_cause(Cause::StepFailed) {
             error.finding.fix += &format!(
                 "; compiling has no network, so list any missing Python package as in \
                  `{{name: {name}, build-requires: […]}}`"
             );
         }
-        error.at(extension.wanted.place.clone())
+        error.with_span(extension.wanted.span.clone())
     })?;
 
     let wheel = save_wheel(context, &container, extension).await?;
@@ -137,7 +138,7 @@ pub async fn compile(
 }
 
 /// Copies the compiled wheel into the cache. Fails if its name is not the extension's.
-async fn save_wheel(context: &Context, container: &BuildContainer<'_>, extension: &Extension) -> Result<Wheel> {
+async fn save_wheel(context: &Context, container: &BuildContainer<'_>, extension: &PlannedExtension) -> Result<Wheel> {
     let name = &extension.wanted.name;
     let store = context.store.clone();
     let read = move |output: &mut dyn Read| {
@@ -150,7 +151,7 @@ async fn save_wheel(context: &Context, container: &BuildContainer<'_>, extension
             .io_context("write to", store.root())?;
         Ok((file_name, writer))
     };
-    let command = shell!("extensions.sh", print_wheel, folder = format!("{BUILT}/{name}")).text();
+    let command = shell!("extensions.sh", print_wheel, folder = format!("{BUILT_WHEELS_DIR}/{name}")).text();
     let (file_name, writer) = container.pipe(Vec::new(), &command, read).await?;
 
     let mut parts = file_name.split('-');
@@ -159,7 +160,7 @@ async fn save_wheel(context: &Context, container: &BuildContainer<'_>, extension
     let (true, Some(version), Ok(file)) = (has_expected_name, version, file_name.trim().parse()) else {
         let message = format!("the source of {name} gave {}", file_name.trim());
         let error = Error::refused(Cause::StepFailed, message, "use that wheel's project name in the recipe");
-        return Err(error.at(extension.wanted.place.clone()));
+        return Err(error.with_span(extension.wanted.span.clone()));
     };
     Ok(Wheel {
         name: name.clone(),

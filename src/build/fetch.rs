@@ -5,20 +5,23 @@ use futures::future::try_join_all;
 use crate::formats::deb::Origin;
 use crate::formats::wheel::Platform;
 use crate::host::Context;
-use crate::host::docker::Image;
+use crate::host::docker::DockerImage;
 use crate::host::store::Download;
 use crate::model::{Blob, Cause, Error, Result};
 use crate::plan::ImagePlan;
-use crate::plan::layers::{FileSource, Files, Wheels};
+use crate::plan::layers::{FileSource, LayerFiles, WheelRequirements};
 use crate::plan::lock::{Deb, Lock, Wheel};
 use crate::recipe::FileLocation;
-use crate::resolve::apt::{DEBIAN_SOURCE_FILES, Mirrors, snapshots};
+use crate::resolve::apt::{DEBIAN_SOURCE_FILES, Mirrors, snapshot_urls};
 use crate::resolve::publisher_url;
-use crate::resolve::python::{Given, Uv};
+use crate::resolve::python::{Uv, UvInputs};
 
 /// Returns the downloads for all of a plan's files that are not cached.
-// RENAME: missing_downloads
-pub async fn downloads(context: &Context, plan: &ImagePlan, base: Option<&Image>) -> Result<Vec<Download>> {
+pub async fn missing_downloads(
+    context: &Context,
+    plan: &ImagePlan,
+    base: Option<&DockerImage>,
+) -> Result<Vec<Download>> {
     filtered_downloads(context, plan, base, &|_| true).await
 }
 
@@ -26,7 +29,7 @@ pub async fn downloads(context: &Context, plan: &ImagePlan, base: Option<&Image>
 pub(super) async fn filtered_downloads(
     context: &Context,
     plan: &ImagePlan,
-    base: Option<&Image>,
+    base: Option<&DockerImage>,
     is_wanted: &dyn Fn(&Blob) -> bool,
 ) -> Result<Vec<Download>> {
     let is_missing = |blob: &Blob| is_wanted(blob) && !context.store.has(blob);
@@ -40,11 +43,12 @@ pub(super) async fn filtered_downloads(
 
     for layer in &plan.layers {
         for file in layer.files.iter().filter(|file| is_missing(&file.blob)) {
-            let url = match (file.source.zip(file.path.as_ref()), layer.part.files.as_ref().and_then(Files::source)) {
-                (Some((publisher, path)), _) => publisher_url(publisher, &context.settings).join(path.as_str()),
-                (None, Some(FileSource::Own(FileLocation::Url(url)))) => url.clone(),
-                _ => continue,
-            };
+            let url =
+                match (file.source.zip(file.path.as_ref()), layer.spec.files.as_ref().and_then(LayerFiles::source)) {
+                    (Some((publisher, path)), _) => publisher_url(publisher, &context.settings).join(path.as_str()),
+                    (None, Some(FileSource::Recipe(FileLocation::Url(url)))) => url.clone(),
+                    _ => continue,
+                };
             downloads.push(Download::new(file.blob, url));
         }
     }
@@ -69,7 +73,7 @@ pub(super) async fn filtered_downloads(
 async fn locate_debs(
     context: &Context,
     plan: &ImagePlan,
-    base: Option<&Image>,
+    base: Option<&DockerImage>,
     debs: &[&Deb],
 ) -> Result<Vec<Download>> {
     let settings = &context.settings;
@@ -87,10 +91,10 @@ async fn locate_debs(
         let path = deb.path.as_str();
         if let Some(name) = &deb.repository {
             let source = plan.apt_sources.iter().map(|(source, _)| source).find(|source| source.name == *name);
-            let source = source.ok_or_else(|| Lock::lacks(&format!("the source of {}", deb.name)))?;
+            let source = source.ok_or_else(|| Lock::missing_entry_error(&format!("the source of {}", deb.name)))?;
             downloads.push(Download::new(deb.blob, source.url.join(path)));
         } else {
-            let snapshots = snapshots(settings, deb.source, plan.created);
+            let snapshots = snapshot_urls(settings, deb.source, plan.created);
             let archives = snapshots.into_iter().map(|snapshot| snapshot.join(path)).collect();
             downloads.push(Download { archives, ..Download::new(deb.blob, mirrors.root(deb.source).join(path)) });
         }
@@ -101,13 +105,13 @@ async fn locate_debs(
 /// Returns a download for each wheel. A lock holds no URLs, so uv is asked where the index has
 /// these exact versions.
 pub(super) async fn locate_wheels(uv: &Uv<'_>, platform: &Platform, wheels: &[&Wheel]) -> Result<Vec<Download>> {
-    let wanted = Wheels {
+    let wanted = WheelRequirements {
         requirements: wheels.iter().map(|wheel| wheel.requirement()).collect(),
         torch_index: wheels.iter().find_map(|wheel| Some(wheel.torch_index.as_ref()?.to_string())),
         from_source: wheels.iter().filter(|wheel| wheel.is_source()).map(|wheel| wheel.name.to_string()).collect(),
         indexes: wheels.iter().filter_map(|wheel| Some((wheel.name.clone(), wheel.index.clone()?))).collect(),
         without_dependencies: true,
-        ..Wheels::default()
+        ..WheelRequirements::default()
     };
     let not_on_index = |what: &str| {
         Error::external(
@@ -116,8 +120,8 @@ pub(super) async fn locate_wheels(uv: &Uv<'_>, platform: &Platform, wheels: &[&W
             "use an index that has it, or run `cudabox lock`",
         )
     };
-    let releases = uv.resolve(&wanted, platform, &Given::default()).await.map_err(|error| {
-        if error.is(Cause::PackageConflict) {
+    let releases = uv.resolve(&wanted, platform, &UvInputs::default()).await.map_err(|error| {
+        if error.has_cause(Cause::PackageConflict) {
             not_on_index("a locked version").with_output(&error.finding.output.join("\n"))
         } else {
             error

@@ -11,10 +11,10 @@ use serde::Serialize;
 use tar::{EntryType, Header};
 
 use crate::formats::tar_entries::{EPOCH, TarEntry, header};
-use crate::host::docker::{TarWriter, hung_up};
+use crate::host::docker::{TarWriter, upload_error};
 use crate::host::store::Store;
-use crate::model::{Blob, CacheKey, Cause, Error, Hashing, IoContext, Result};
-use crate::plan::dockerfile::{Content, Input};
+use crate::model::{Blob, CacheKey, Cause, Error, HashingReader, IoContext, Result};
+use crate::plan::dockerfile::{ContextContent, ContextInput};
 use crate::plan::{LocalFileKind, LocalFiles};
 
 /// The mtime of a copy's first entry under [`CopyTimes::ByPosition`]. It is well above zero,
@@ -47,21 +47,23 @@ pub fn position(time: Duration) -> Option<usize> {
 }
 
 /// Returns the cache key of some instructions and of all the files that they read.
-pub fn key(instructions: impl Serialize, inputs: &[Input]) -> Result<CacheKey> {
+pub fn key(instructions: impl Serialize, inputs: &[ContextInput]) -> Result<CacheKey> {
     Ok(key_and_files(instructions, inputs)?.0)
 }
 
 /// Returns the same key as [`key`], and the hash of each copied file that went into it.
-pub fn key_and_files(instructions: impl Serialize, inputs: &[Input]) -> Result<(CacheKey, FileHashes)> {
+pub fn key_and_files(instructions: impl Serialize, inputs: &[ContextInput]) -> Result<(CacheKey, FileHashes)> {
     let hash_file = |path: &Path| Blob::of_file(path).io_context("read", path);
     let mut keys = Vec::new();
     let mut hashes = HashMap::new();
-    for Input { path, content } in inputs {
+    for ContextInput { path, content } in inputs {
         match content {
-            Content::Text { text, executable } => keys.push(CacheKey::new("text", (path, executable, text))),
-            Content::Stored(blob) | Content::Local(_, Some(blob)) => keys.push(CacheKey::new("file", (path, blob))),
-            Content::Local(file, None) => keys.push(CacheKey::new("file", (path, hash_file(file)?))),
-            Content::LocalFiles(copied) => {
+            ContextContent::Text { text, executable } => keys.push(CacheKey::new("text", (path, executable, text))),
+            ContextContent::Cached(blob) | ContextContent::Local(_, Some(blob)) => {
+                keys.push(CacheKey::new("file", (path, blob)))
+            }
+            ContextContent::Local(file, None) => keys.push(CacheKey::new("file", (path, hash_file(file)?))),
+            ContextContent::LocalFiles(copied) => {
                 for (entry, kind) in &copied.entries {
                     let name = (path, entry.as_os_str());
                     keys.push(match kind {
@@ -82,7 +84,7 @@ pub fn key_and_files(instructions: impl Serialize, inputs: &[Input]) -> Result<(
 }
 
 /// Appends inputs to the tar, with [`EPOCH`] as the mtime of every file.
-pub fn write(tar: &mut TarWriter, store: &Store, inputs: &[Input]) -> Result<()> {
+pub fn write(tar: &mut TarWriter, store: &Store, inputs: &[ContextInput]) -> Result<()> {
     write_verified(tar, store, inputs, &FileHashes::default(), CopyTimes::Fixed(EPOCH))
 }
 
@@ -91,19 +93,19 @@ pub fn write(tar: &mut TarWriter, store: &Store, inputs: &[Input]) -> Result<()>
 pub fn write_verified(
     tar: &mut TarWriter,
     store: &Store,
-    inputs: &[Input],
+    inputs: &[ContextInput],
     hashes: &FileHashes,
     times: CopyTimes,
 ) -> Result<()> {
-    for Input { path, content } in inputs {
+    for ContextInput { path, content } in inputs {
         match content {
-            Content::Text { text, executable } => append_text(tar, path, text, *executable)?,
-            Content::Stored(blob) => append_verified(tar, store, path, blob)?,
-            Content::Local(from, locked) => {
+            ContextContent::Text { text, executable } => append_text(tar, path, text, *executable)?,
+            ContextContent::Cached(blob) => append_verified(tar, store, path, blob)?,
+            ContextContent::Local(from, locked) => {
                 let sent = append_file(tar, Path::new(path), from, header(EntryType::Regular, 0, false))?;
                 check_unchanged(from, locked.as_ref(), sent)?;
             }
-            Content::LocalFiles(copied) => append_copied_files(tar, Path::new(path), copied, hashes, times)?,
+            ContextContent::LocalFiles(copied) => append_copied_files(tar, Path::new(path), copied, hashes, times)?,
         }
     }
     Ok(())
@@ -121,7 +123,7 @@ fn check_unchanged(file: &Path, expected: Option<&Blob>, sent: Blob) -> Result<(
 fn append_verified(tar: &mut TarWriter, store: &Store, path: &str, blob: &Blob) -> Result<()> {
     let sent = append_file(tar, Path::new(path), &store.path(&blob.sha256), header(EntryType::Regular, 0, false))?;
     if sent != *blob {
-        return Err(store.damaged(blob, path.rsplit('/').next().unwrap_or_default()));
+        return Err(store.remove_damaged(blob, path.rsplit('/').next().unwrap_or_default()));
     }
     Ok(())
 }
@@ -130,22 +132,22 @@ fn append_verified(tar: &mut TarWriter, store: &Store, path: &str, blob: &Blob) 
 pub fn append_unverified(tar: &mut TarWriter, store: &Store, path: &str, blob: &Blob) -> Result<()> {
     let from = store.path(&blob.sha256);
     let file = io::BufReader::with_capacity(1 << 18, File::open(&from).io_context("read", &from)?);
-    TarEntry::file(path, blob.size, false).write(tar.get_mut(), file).map_err(hung_up)
+    TarEntry::file(path, blob.size, false).write(tar.get_mut(), file).map_err(upload_error)
 }
 
 pub fn append_text(tar: &mut TarWriter, path: &str, text: &str, executable: bool) -> Result<()> {
     tar.append_data(&mut header(EntryType::Regular, text.len() as u64, executable), path, text.as_bytes())
-        .map_err(hung_up)
+        .map_err(upload_error)
 }
 
 /// Appends a local file, and returns the hash and size of the bytes that were sent.
 fn append_file(tar: &mut TarWriter, path: &Path, from: &Path, mut header: Header) -> Result<Blob> {
     let file = File::open(from).io_context("read", from)?;
     let size = file.metadata().io_context("read", from)?.len();
-    let mut hashing = Hashing::new(file.take(size));
+    let mut hashing = HashingReader::new(file.take(size));
     let reader = io::BufReader::with_capacity(1 << 18, &mut hashing);
     header.set_size(size);
-    tar.append_data(&mut header, path, reader).map_err(hung_up)?;
+    tar.append_data(&mut header, path, reader).map_err(upload_error)?;
     Ok(hashing.hasher.blob())
 }
 
@@ -160,10 +162,10 @@ fn append_copied_files(
         let to = path.join(entry);
         match kind {
             LocalFileKind::Folder => {
-                tar.append_data(&mut header(EntryType::Directory, 0, true), to, io::empty()).map_err(hung_up)?
+                tar.append_data(&mut header(EntryType::Directory, 0, true), to, io::empty()).map_err(upload_error)?
             }
             LocalFileKind::Link(target) => {
-                tar.append_link(&mut header(EntryType::Symlink, 0, true), to, target).map_err(hung_up)?
+                tar.append_link(&mut header(EntryType::Symlink, 0, true), to, target).map_err(upload_error)?
             }
             LocalFileKind::File { mode } => {
                 let mut header = header(EntryType::Regular, 0, false);
@@ -194,8 +196,10 @@ mod tests {
         let store = Store::new(folder.path(), Http::new(true), Terminal::default());
         std::fs::write(folder.path().join("app.c"), "old").unwrap();
         let source = CopySource { folder: folder.path().into(), path: "app.c".into(), mode: None, recipes: Vec::new() };
-        let inputs =
-            [Input { path: "copy".into(), content: Content::LocalFiles(LocalFiles::gather(&source, None).unwrap()) }];
+        let inputs = [ContextInput {
+            path: "copy".into(),
+            content: ContextContent::LocalFiles(LocalFiles::gather(&source, None).unwrap()),
+        }];
         let (_, hashes) = key_and_files("", &inputs).unwrap();
         let send = || {
             write_verified(&mut TarWriter::new(Box::new(io::sink())), &store, &inputs, &hashes, CopyTimes::ByPosition)

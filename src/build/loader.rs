@@ -10,8 +10,8 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use super::contents::{config_key, diff_ids, unverified_contents};
 use super::{KEY_LABEL, inputs};
 use crate::host::Context;
-use crate::host::docker::{Image, TarWriter};
-use crate::host::store::{Store, blocking};
+use crate::host::docker::{DockerImage, TarWriter};
+use crate::host::store::{Store, run_blocking};
 use crate::model::{Blob, Cause, ImageRef, LogError, Result, Sha256};
 
 /// Sends images to Docker, leaving out the layers that Docker already has.
@@ -24,9 +24,9 @@ pub(super) struct ImageLoader<'a> {
 }
 
 impl<'a> ImageLoader<'a> {
-    pub async fn new(context: &'a Context, base: Option<&Image>) -> Result<Self> {
+    pub async fn new(context: &'a Context, base: Option<&DockerImage>) -> Result<Self> {
         let engine = context.engine().await?;
-        let (images, keeps_tars) = tokio::join!(engine.images_labelled(KEY_LABEL), engine.keeps_tars());
+        let (images, keeps_tars) = tokio::join!(engine.images_with_label(KEY_LABEL), engine.uses_containerd_store());
         let mut images = images?;
         if keeps_tars {
             // This image store keeps pulled and built layers in another form, which the new image's
@@ -42,20 +42,20 @@ impl<'a> ImageLoader<'a> {
     }
 
     /// Loads the image with this configuration and these layers under `tag`.
-    pub async fn load(&mut self, config: &[u8], layers: &[Sha256], tag: &ImageRef) -> Result<Image> {
+    pub async fn load(&mut self, config: &[u8], layers: &[Sha256], tag: &ImageRef) -> Result<DockerImage> {
         let common_prefix = |known: &Vec<Sha256>| known.iter().zip(layers).take_while(|(a, b)| a == b).count();
         let skipped = self.known_images.iter().map(common_prefix).max().unwrap_or_default();
         let store = &self.context.store;
 
         let mut result = self.send(config, layers, skipped, tag).await;
         if let Err(error) = &result
-            && error.is(Cause::Docker)
+            && error.has_cause(Cause::Docker)
         {
             // Either a cached layer is damaged, or the image that had the skipped layers is gone.
             tracing::debug!("cannot load {tag}: {error}");
             let blobs: Vec<_> = layers[skipped..].iter().filter_map(|id| store.find(*id)).collect();
             let store = store.clone();
-            blocking(move || blobs.iter().try_for_each(|blob| store.open(blob, "a layer").map(drop))).await?;
+            run_blocking(move || blobs.iter().try_for_each(|blob| store.open(blob, "a layer").map(drop))).await?;
             if skipped > 0 {
                 result = self.send(config, layers, 0, tag).await;
             }
@@ -63,12 +63,12 @@ impl<'a> ImageLoader<'a> {
 
         let image = result?;
         self.known_images.push(layers.to_vec());
-        self.context.claim(&image.id, tag).await?;
+        self.context.record_image(&image.id, tag).await?;
         store.put_record(config_key(&image.id), &String::from_utf8_lossy(config))?;
         Ok(image)
     }
 
-    async fn send(&mut self, config: &[u8], layers: &[Sha256], skipped: usize, tag: &ImageRef) -> Result<Image> {
+    async fn send(&mut self, config: &[u8], layers: &[Sha256], skipped: usize, tag: &ImageRef) -> Result<DockerImage> {
         tracing::debug!(layers = layers.len(), skipped, "loading {tag} into Docker");
         let archive = ImageArchive { config: config.to_vec(), layers: layers.to_vec(), skipped, tag: tag.clone() };
         // An early load may fail because a proxy closed its idle connection, so it is retried.
@@ -81,7 +81,7 @@ impl<'a> ImageLoader<'a> {
         if !is_loaded {
             PendingLoad::begin(self.context, futures::stream::empty()).finish(archive).await?;
         }
-        self.context.engine().await?.fresh_image(tag).await
+        self.context.engine().await?.require_image(tag).await
     }
 }
 

@@ -21,17 +21,17 @@ use std::fmt::Display;
 
 use serde::Serialize;
 
-pub use backend::ask_backend;
-pub use contents::{Contents, contents, load};
+pub use backend::query_build_backend;
+pub use contents::{ImageContents, image_contents, load_image};
 pub use extensions::fetch_extension;
-pub use fetch::downloads;
-pub use ownership::is_someone_elses;
-pub use secrets::{SecretSources, parse_secret, refuse_copying};
+pub use fetch::missing_downloads;
+pub use ownership::is_protected_tag;
+pub use secrets::{SecretSources, check_secrets_not_copied, parse_secret};
 
 use crate::host::Context;
-use crate::host::docker::{Image, Network, helper_tag};
+use crate::host::docker::{DockerImage, NetworkAccess, helper_tag};
 use crate::model::{CacheKey, Cause, Error, Finding, ImageRef, Result, Sha256};
-use crate::plan::dockerfile::{Content, Input};
+use crate::plan::dockerfile::{ContextContent, ContextInput};
 use crate::plan::{BuildPlan, ImagePlan, LocalFiles, StageOutputs};
 use crate::resolve;
 
@@ -49,25 +49,21 @@ pub enum Builder {
 }
 
 /// The result of a build.
-// RENAME: BuiltImage
-pub struct Built {
-    pub image: Image,
+pub struct BuiltImage {
+    pub image: DockerImage,
     /// Whether Docker already had the image, so that nothing was built.
-    // RENAME: was_up_to_date
-    pub was_fresh: bool,
-    pub costs: Vec<Cost>,
+    pub was_up_to_date: bool,
+    pub costs: Vec<BuildCost>,
 }
 
 /// The size that one phase of a build added to the image, and the time that the phase took.
 #[derive(Serialize)]
-// RENAME: BuildCost
-pub struct Cost {
+pub struct BuildCost {
     pub title: String,
     pub bytes: u64,
     pub seconds: f64,
     #[serde(rename = "cached")]
-    // RENAME: was_cached
-    pub was_kept: bool,
+    pub was_cached: bool,
 }
 
 /// The command-line choices that affect how a plan is built, but not what the image contains.
@@ -81,14 +77,14 @@ pub struct BuildOptions {
 }
 
 /// Builds a plan's stages and then its image, and tags that image.
-pub async fn build(context: &Context, plan: &BuildPlan, tag: &ImageRef, options: &BuildOptions) -> Result<Built> {
+pub async fn build(context: &Context, plan: &BuildPlan, tag: &ImageRef, options: &BuildOptions) -> Result<BuiltImage> {
     let plans = || plan.images().map(|image| &image.plan);
     for note in plans().flat_map(ImagePlan::notes) {
         context.terminal.emit(note);
     }
-    refuse_copying(&options.secrets, plans())?;
+    check_secrets_not_copied(&options.secrets, plans())?;
     let builder = stages::PlanBuilder { context, plan, tag, options };
-    context.store.mending(async || builder.build().await).await
+    context.store.retry_on_damage(async || builder.build().await).await
 }
 
 /// Hashes the names, modes and contents of copied files. Returns `None` if there are no copies.
@@ -96,14 +92,13 @@ pub fn hash_of_copies(copies: Vec<LocalFiles>) -> Result<Option<CacheKey>> {
     if copies.is_empty() {
         return Ok(None);
     }
-    let input = |copied| Input { path: String::new(), content: Content::LocalFiles(copied) };
+    let input = |copied| ContextInput { path: String::new(), content: ContextContent::LocalFiles(copied) };
     let copies: Vec<_> = copies.into_iter().map(input).collect();
     inputs::key("", &copies).map(Some)
 }
 
 /// Returns the tag under which an unfinished build of `image` is kept.
-// RENAME: unfinished_tag
-pub fn packages_tag(image: &ImageRef) -> ImageRef {
+pub fn unfinished_tag(image: &ImageRef) -> ImageRef {
     helper_tag("cudabox-packages", image.as_str().trim_end_matches(":latest"))
 }
 
@@ -119,13 +114,13 @@ struct BuildRequest<'a> {
 
 impl BuildRequest<'_> {
     /// Returns the requested image if Docker already has it with this key.
-    async fn find_up_to_date(&self, key: CacheKey) -> Result<Option<Built>> {
+    async fn find_up_to_date(&self, key: CacheKey) -> Result<Option<BuiltImage>> {
         let image = find_image_with_key(self.context, self.tag, key).await?;
-        Ok(image.map(|image| Built { image, was_fresh: true, costs: Vec::new() }))
+        Ok(image.map(|image| BuiltImage { image, was_up_to_date: true, costs: Vec::new() }))
     }
 
     /// Returns the locked base image and its name in Docker, or `None` if the base is bootstrapped.
-    async fn base(&self) -> Result<Option<(ImageRef, Image)>> {
+    async fn base(&self) -> Result<Option<(ImageRef, DockerImage)>> {
         let arch = self.plan.arch;
         if let Some(other) = self.context.engine().await?.arch().await?.filter(|other| *other != arch) {
             return Err(Error::refused(
@@ -153,38 +148,38 @@ impl BuildRequest<'_> {
     }
 
     /// Records the image as cudabox's own, and removes what killed builds have left behind.
-    async fn claim_and_clean_up(&self, image: &Image) -> Result<()> {
+    async fn claim_and_clean_up(&self, image: &DockerImage) -> Result<()> {
         let engine = self.context.engine().await?;
-        let unfinished = packages_tag(self.tag);
+        let unfinished = unfinished_tag(self.tag);
         let label = format!("{KEY_LABEL}={unfinished}");
         // Containers are removed before images, because a container keeps its image in use.
         let (leftover, (), ()) =
-            tokio::join!(engine.image(&unfinished), engine.remove_orphans_of(&label), engine.remove_orphans());
+            tokio::join!(engine.inspect_image(&unfinished), engine.remove_orphans_of(&label), engine.remove_orphans());
         if let Some(leftover) = leftover? {
             match self.options.builder {
                 Builder::Layers => engine.untag(&unfinished).await,
-                Builder::Dockerfile => self.context.claim(&leftover.id, &unfinished).await?,
+                Builder::Dockerfile => self.context.record_image(&leftover.id, &unfinished).await?,
             }
         }
-        engine.remove_nameless(&label).await;
-        self.context.claim(&image.id, self.tag).await
+        engine.remove_dangling_images(&label).await;
+        self.context.record_image(&image.id, self.tag).await
     }
 
     /// Returns the network for the recipe's `run` steps, and notes that their downloads are not
     /// locked.
-    fn network(&self) -> Network {
+    fn network(&self) -> NetworkAccess {
         if self.plan.runs_commands() {
             let note =
                 Finding::note(Cause::NotLocked, "`run` steps have a network, and what they download is not locked");
             self.context.terminal.emit(note);
         }
-        if self.context.http.is_offline() { Network::None } else { Network::Outside }
+        if self.context.http.is_offline() { NetworkAccess::None } else { NetworkAccess::Allowed }
     }
 }
 
 /// Returns the image with this tag if cudabox built it from the inputs that `key` stands for.
-async fn find_image_with_key(context: &Context, tag: &ImageRef, key: CacheKey) -> Result<Option<Image>> {
-    let image = context.engine().await?.image(tag).await?;
+async fn find_image_with_key(context: &Context, tag: &ImageRef, key: CacheKey) -> Result<Option<DockerImage>> {
+    let image = context.engine().await?.inspect_image(tag).await?;
     let image = match image.filter(|image| image.labels.get(KEY_LABEL) == Some(&key.to_string())) {
         Some(image) if ownership::is_built_by_cudabox(context, &image).await? => Some(image),
         _ => None,
@@ -201,8 +196,8 @@ fn log_lookup(subject: impl Display, key: CacheKey, is_hit: bool) {
 
 /// Returns this process's proxy variables if the step has a network. Neither builder stores them
 /// in the image.
-fn proxy_variables(network: Network) -> Vec<(String, String)> {
-    if network != Network::Outside {
+fn proxy_variables(network: NetworkAccess) -> Vec<(String, String)> {
+    if network != NetworkAccess::Allowed {
         return Vec::new();
     }
     ["http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY", "no_proxy", "NO_PROXY"]

@@ -3,7 +3,7 @@
 
 use super::KEY_LABEL;
 use crate::host::Context;
-use crate::host::docker::{Image, is_helper};
+use crate::host::docker::{DockerImage, is_helper};
 use crate::model::facts::Distro;
 use crate::model::{ImageRef, Result};
 
@@ -13,13 +13,12 @@ pub(super) const LAST_TITLE: &str = "What this image was made from";
 
 /// Returns whether building under this name would replace an image that cudabox did not build, or
 /// one that other builds rely on.
-// RENAME: is_protected_tag
-pub async fn is_someone_elses(context: &Context, name: &ImageRef) -> Result<bool> {
+pub async fn is_protected_tag(context: &Context, name: &ImageRef) -> Result<bool> {
     let short = name.as_str().trim_start_matches("docker.io/").trim_start_matches("library/");
     if is_helper(name) || Distro::all().iter().any(|os| os.official_image() == short) {
         return Ok(true);
     }
-    match context.engine().await?.image(name).await? {
+    match context.engine().await?.inspect_image(name).await? {
         Some(image) => Ok(!is_built_by_cudabox(context, &image).await?),
         None => Ok(false),
     }
@@ -27,7 +26,7 @@ pub async fn is_someone_elses(context: &Context, name: &ImageRef) -> Result<bool
 
 /// Returns whether cudabox built this image. The label alone does not show that, because an image
 /// built `FROM` one of cudabox's inherits it, so the last history entry is checked too.
-pub(super) async fn is_built_by_cudabox(context: &Context, image: &Image) -> Result<bool> {
+pub(super) async fn is_built_by_cudabox(context: &Context, image: &DockerImage) -> Result<bool> {
     if !image.labels.contains_key(KEY_LABEL) {
         return Ok(false);
     }

@@ -4,16 +4,16 @@ use indicatif::ProgressBar;
 use tokio::sync::Mutex;
 
 use super::secrets::Secrets;
-use crate::host::docker::{BuildContainer, Setting, step_failure};
+use crate::host::docker::{BuildContainer, ExecOptions, step_failure};
 use crate::host::{Context, interactive};
-use crate::model::{Result, Tail};
+use crate::model::{OutputTail, Result};
 
 /// A script, and the settings for running it.
 pub struct ScriptRun<'a> {
     /// The name of the step in error messages.
     pub title: &'a str,
     pub script: &'a str,
-    pub setting: Setting,
+    pub setting: ExecOptions,
     pub secrets: &'a Secrets,
     /// The step's spinner, which is cleared before a shell opens so that it does not draw over it.
     pub spinner: &'a ProgressBar,
@@ -25,7 +25,7 @@ impl ScriptRun<'_> {
         /// Allows one interactive shell at a time, because several matrix entries may fail at once.
         static SHELL_LOCK: Mutex<()> = Mutex::const_new(());
         let terminal = &context.terminal;
-        let mut tail = Tail::default();
+        let mut tail = OutputTail::default();
         self.secrets.mount(container).await?;
         let print = |output: &[u8]| {
             let text = self.secrets.redact(output);
@@ -46,7 +46,7 @@ impl ScriptRun<'_> {
                 "Opening",
                 "a shell where it failed; changes made there are discarded, and `exit` ends the build",
             );
-            interactive::visit(container, &self.setting, terminal).await?;
+            interactive::attach_debug_shell(container, &self.setting, terminal).await?;
         }
         Err(failure)
     }

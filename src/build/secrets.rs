@@ -11,8 +11,8 @@ use percent_encoding::percent_decode_str;
 use regex::bytes::{Regex, RegexBuilder};
 
 use super::proxy_variables;
-use crate::files::typed_path;
-use crate::host::docker::{BuildContainer, Network};
+use crate::files::expand_home;
+use crate::host::docker::{BuildContainer, NetworkAccess};
 use crate::host::settings::{secret_variable, secrets_in_environment};
 use crate::host::store::Store;
 use crate::model::shell::shell;
@@ -41,7 +41,7 @@ pub fn parse_secret(text: &str) -> Result<(Ident, SecretSource)> {
         match field.trim().split_once('=').ok_or_else(syntax_error)? {
             ("id", id) => name = id.parse::<Ident>().ok(),
             ("src" | "source", file) => {
-                secret = Some(SecretSource::File(typed_path(file).map_err(|_| syntax_error())?))
+                secret = Some(SecretSource::File(expand_home(file).map_err(|_| syntax_error())?))
             }
             ("env", variable) => secret = Some(SecretSource::Variable(variable.into())),
             ("type", "file" | "env") => {}
@@ -56,8 +56,10 @@ pub fn parse_secret(text: &str) -> Result<(Ident, SecretSource)> {
 /// own text.
 ///
 /// Every secret that cudabox has been given is checked, whether or not a step asks for it.
-// RENAME: check_secrets_not_copied
-pub fn refuse_copying<'a>(sources: &SecretSources, plans: impl IntoIterator<Item = &'a ImagePlan>) -> Result<()> {
+pub fn check_secrets_not_copied<'a>(
+    sources: &SecretSources,
+    plans: impl IntoIterator<Item = &'a ImagePlan>,
+) -> Result<()> {
     let names = sources.keys().cloned().chain(secrets_in_environment());
     // A secret that cannot be read is reported later, if a step needs it.
     let secrets =
@@ -90,7 +92,7 @@ pub fn refuse_copying<'a>(sources: &SecretSources, plans: impl IntoIterator<Item
 /// receives.
 pub fn proxy_passwords() -> Secrets {
     let mut values = Vec::new();
-    for (name, address) in proxy_variables(Network::Outside) {
+    for (name, address) in proxy_variables(NetworkAccess::Allowed) {
         let authority = address.rsplit("://").next().unwrap_or_default();
         let Some((login, _)) = authority.rsplit_once('@').filter(|(login, _)| login.contains(':')) else { continue };
         let decoded = percent_decode_str(login).decode_utf8_lossy();

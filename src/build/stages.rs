@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::{BuildOptions, BuildRequest, Builder, Built, copy_from, dockerfile, extensions, layers, packages_tag};
+use super::{
+    BuildOptions, BuildRequest, Builder, BuiltImage, copy_from, dockerfile, extensions, layers, unfinished_tag,
+};
 use crate::host::Context;
-use crate::host::docker::{Image, helper_tag};
+use crate::host::docker::{DockerImage, helper_tag};
 use crate::model::{CacheKey, Ident, ImageRef, Result};
-use crate::plan::lock::{Lock, Wheel, in_stage};
-use crate::plan::{BuildPlan, Compilation, ImageBuild, ImageCopy, ImagePlan, StageOutputs, Step};
+use crate::plan::lock::{Lock, Wheel, error_in_stage};
+use crate::plan::{BuildPlan, Compilation, ImageBuild, ImageCopy, ImagePlan, PlannedStep, StageOutputs};
 use crate::recipe::{CopyOrigin, EXTENSIONS_STAGE};
 use crate::resolve;
 
@@ -20,10 +22,10 @@ pub struct PlanBuilder<'a> {
 }
 
 /// The tag and image of each stage that has been built.
-type BuiltStages = BTreeMap<Ident, (ImageRef, Image)>;
+type BuiltStages = BTreeMap<Ident, (ImageRef, DockerImage)>;
 
 impl PlanBuilder<'_> {
-    pub async fn build(&self) -> Result<Built> {
+    pub async fn build(&self) -> Result<BuiltImage> {
         let mut stages = BuiltStages::new();
         for (name, stage) in &self.plan.stages {
             let subject = match &self.plan.entry {
@@ -31,15 +33,16 @@ impl PlanBuilder<'_> {
                 None => name.to_string(),
             };
             let tag = self.stage_tag(name.as_str());
-            let built = self.build_with_inputs(&self.context.about(Some(&subject)), stage, &tag, &stages).await;
-            let image = built.map_err(|error| in_stage(name, error))?.image;
+            let built =
+                self.build_with_inputs(&self.context.for_matrix_entry(Some(&subject)), stage, &tag, &stages).await;
+            let image = built.map_err(|error| error_in_stage(name, error))?.image;
             stages.insert(name.clone(), (tag, image));
         }
         let built = self.build_with_inputs(self.context, &self.plan.image, self.tag, &stages).await?;
         if self.plan.images().any(|image| !image.compilations.is_empty()) {
             // The wheels are now in the cache, so the compiler image is no longer needed.
             let compiler = self.stage_tag(EXTENSIONS_STAGE);
-            for tag in [packages_tag(&compiler), compiler] {
+            for tag in [unfinished_tag(&compiler), compiler] {
                 self.context.engine().await?.untag(&tag).await;
             }
         }
@@ -58,13 +61,13 @@ impl PlanBuilder<'_> {
         image: &ImageBuild,
         tag: &ImageRef,
         stages: &BuiltStages,
-    ) -> Result<Built> {
+    ) -> Result<BuiltImage> {
         let mut outputs = StageOutputs::default();
         for compilation in &image.compilations {
             outputs.wheels.push(self.wheel(context, compilation).await?);
         }
         for step in &image.plan.steps {
-            let Step::CopyFrom { from, locked, path, .. } = step else { continue };
+            let PlannedStep::CopyFrom { from, locked, path, .. } = step else { continue };
             let source = match (from, locked) {
                 (CopyOrigin::Stage(name), _) => stages.get(name).cloned(),
                 (CopyOrigin::Image(_), Some(locked)) => {
@@ -72,7 +75,8 @@ impl PlanBuilder<'_> {
                 }
                 (CopyOrigin::Image(_), None) => None,
             };
-            let (name, source) = source.ok_or_else(|| Lock::lacks(&format!("`{from}`, which a step copies from")))?;
+            let (name, source) =
+                source.ok_or_else(|| Lock::missing_entry_error(&format!("`{from}`, which a step copies from")))?;
             let files = copy_from::read_files(context, from, &source, path).await?;
             outputs.add_copy(from, path, ImageCopy { image: name, files });
         }
@@ -102,7 +106,7 @@ impl PlanBuilder<'_> {
         plan: &ImagePlan,
         outputs: &StageOutputs,
         tag: &ImageRef,
-    ) -> Result<Built> {
+    ) -> Result<BuiltImage> {
         let request = BuildRequest { context, plan, outputs, options: self.options, tag };
         // Two builds of one tag would remove each other's unfinished image.
         let key = CacheKey::of_text(format!("{} {tag}", context.engine().await?.host()));

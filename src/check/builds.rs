@@ -25,10 +25,10 @@ pub struct BuildCandidate {
 
 /// Returns where the recipe asks for `framework`, under `frameworks` or else under `pip`.
 pub fn framework_span(recipe: &Recipe, framework: Framework) -> Option<Span> {
-    recipe.place(&format!("frameworks.{framework}")).or_else(|| {
+    recipe.span_of(&format!("frameworks.{framework}")).or_else(|| {
         let name = framework.to_string();
         let line = recipe.pip_lines().iter().position(|line| line.to_lowercase().starts_with(&name))?;
-        recipe.place(&format!("pip.{line}"))
+        recipe.span_of(&format!("pip.{line}"))
     })
 }
 
@@ -164,7 +164,7 @@ impl BuildCandidate {
         }
 
         for finding in &mut findings {
-            finding.place = framework_span(recipe, build.framework);
+            finding.span = framework_span(recipe, build.framework);
         }
         findings
     }

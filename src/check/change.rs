@@ -8,8 +8,8 @@ use pep508_rs::{PackageName, Requirement};
 use serde_json::json;
 
 use crate::model::facts::{Distro, Framework, TORCH_FAMILY};
-use crate::model::version::{DriverVersion, CudaKind, CudnnKind, PythonVersion, VersionReq};
-use crate::model::{Target, brings_driver, listed};
+use crate::model::version::{CudaKind, CudnnKind, DriverVersion, PythonVersion, VersionReq};
+use crate::model::{Target, installs_driver, join_words};
 use crate::recipe::{
     Base, Cudnn, FileLocation, InstallMethod, Profile, Recipe, RequestedFramework, RequestedToolkit, Tool,
 };
@@ -62,7 +62,7 @@ pub fn apply_edits<'a>(recipe: &Recipe, changes: impl IntoIterator<Item = &'a Re
             }
             RecipeEdit::Devel => recipe.cuda.profile = Profile::Devel,
             RecipeEdit::NoTool(tool) => recipe.cuda.tools.retain(|other| *other != tool),
-            RecipeEdit::NoAptDrivers => recipe.apt.retain(|package| !brings_driver(&package.name)),
+            RecipeEdit::NoAptDrivers => recipe.apt.retain(|package| !installs_driver(&package.name)),
             RecipeEdit::NoVariable(name) => recipe.env.retain(|(other, _)| *other != name),
             RecipeEdit::NoArchs => recipe.archs.clear(),
             RecipeEdit::Os(os) => recipe.os = os,
@@ -88,12 +88,12 @@ fn requirement(framework: Framework, series: Option<[u64; 2]>) -> String {
 
 /// Returns whether the recipe names `framework` only under `pip`, and not under `frameworks`.
 fn is_only_under_pip(recipe: &Recipe, framework: Framework) -> bool {
-    recipe.place(&format!("frameworks.{framework}")).is_none()
+    recipe.span_of(&format!("frameworks.{framework}")).is_none()
 }
 
 /// Returns whether the recipe has one of these keys under `cuda`.
 fn has_cuda_key(recipe: &Recipe, keys: &[&str]) -> bool {
-    keys.iter().any(|key| recipe.place(&format!("cuda.{key}")).is_some())
+    keys.iter().any(|key| recipe.span_of(&format!("cuda.{key}")).is_some())
 }
 
 /// Returns whether `cuda` is a map with more than a version, or becomes one through `changes`.
@@ -145,8 +145,8 @@ impl RecipeEdit {
             Self::Devel => "set `profile: devel`".into(),
             Self::NoTool(tool) => format!("remove {tool} from `tools`"),
             Self::NoAptDrivers => {
-                let drivers = recipe.apt.iter().filter(|package| brings_driver(&package.name));
-                format!("remove {} from `apt`", listed(drivers.map(|package| format!("`{}`", package.name)), "and"))
+                let drivers = recipe.apt.iter().filter(|package| installs_driver(&package.name));
+                format!("remove {} from `apt`", join_words(drivers.map(|package| format!("`{}`", package.name)), "and"))
             }
             Self::NoVariable(name) => format!("remove {name} from `env`"),
             Self::NoArchs => "remove `archs`".into(),
@@ -168,7 +168,7 @@ impl RecipeEdit {
 /// Returns the `--set` values that apply `changes`.
 pub fn set_values(recipe: &Recipe, changes: &[RecipeEdit]) -> Vec<String> {
     let after = apply_edits(recipe, changes);
-    let is_written = |key: &str| recipe.place(key).is_some();
+    let is_written = |key: &str| recipe.span_of(key).is_some();
     let clear_if_written = |key: &str| is_written(key).then(|| format!("{key}="));
     let mut set = Vec::new();
     for change in changes {

@@ -5,7 +5,7 @@ use pep440_rs::{Version, VersionSpecifier, VersionSpecifiers};
 use pep508_rs::{PackageName, Requirement};
 
 use super::packages::{applies, format_specifiers};
-use crate::model::facts::{Companion, Framework, FrameworkBuild, overlap};
+use crate::model::facts::{Framework, FrameworkBuild, TorchCompanion, specifiers_overlap};
 use crate::model::versions_of;
 use crate::recipe::Recipe;
 
@@ -16,7 +16,7 @@ pub struct NamedCompanion {
     /// The torch versions that its allowed releases were built for, limited to those that the
     /// recipe allows.
     torch: Vec<VersionSpecifiers>,
-    rows: Vec<&'static Companion>,
+    rows: Vec<&'static TorchCompanion>,
 }
 
 impl NamedCompanion {
@@ -30,10 +30,10 @@ impl NamedCompanion {
             return Vec::new();
         }
         let to_companion = |line: &Requirement| {
-            let project_rows = Companion::all().iter().filter(|row| row.project == line.name);
+            let project_rows = TorchCompanion::all().iter().filter(|row| row.project == line.name);
             project_rows.clone().next()?;
             let versions = requested_versions(recipe, line)?;
-            let rows: Vec<_> = project_rows.filter(|row| overlap(&row.versions, &versions)).collect();
+            let rows: Vec<_> = project_rows.filter(|row| specifiers_overlap(&row.versions, &versions)).collect();
             let torch = rows.iter().map(|row| intersection(&row.torch_for(&versions), &wanted.version)).collect();
             (!rows.is_empty()).then(|| Self { name: line.name.clone(), versions, torch, rows })
         };
@@ -48,7 +48,7 @@ impl NamedCompanion {
     /// some patch releases, so another one of the series represents them.
     fn suits_series(&self, build: &FrameworkBuild) -> bool {
         let series = VersionSpecifier::equals_star_version(Version::new(build.series())).into();
-        self.torch.iter().any(|range| overlap(range, &series))
+        self.torch.iter().any(|range| specifiers_overlap(range, &series))
     }
 }
 
@@ -96,7 +96,8 @@ pub fn torch_conflict(recipe: &Recipe, build: &FrameworkBuild) -> Option<String>
 pub fn tensorflow_conflict(recipe: &Recipe, build: &FrameworkBuild) -> Option<String> {
     let safe = VersionSpecifier::less_than_version(build.crashing_triton.clone()?).into();
     let lines = recipe.pip.iter().filter(|line| line.name.as_ref() == "triton");
-    let versions =
-        lines.filter_map(|line| requested_versions(recipe, line)).find(|versions| !overlap(versions, &safe))?;
+    let versions = lines
+        .filter_map(|line| requested_versions(recipe, line))
+        .find(|versions| !specifiers_overlap(versions, &safe))?;
     Some(format!("importing triton{} crashes Python beside {build}", format_specifiers(&versions)))
 }

@@ -100,7 +100,7 @@ impl<'a> FrameworkSelector<'a> {
     /// Sorts each framework's builds from the most to the least preferred.
     fn sort_best_first(&mut self) {
         let cuda = &self.stack.toolkit().version;
-        let has_gpus = self.recipe.cards().next().is_some();
+        let has_gpus = self.recipe.gpus().next().is_some();
         for candidates in &mut self.listed {
             candidates.sort_by_cached_key(|BuildCandidate { build, on_default_index, .. }| {
                 let kernels_unknown = has_gpus && build.code.cubins.is_empty();
@@ -148,7 +148,7 @@ impl<'a> FrameworkSelector<'a> {
                     picks.iter().enumerate().flat_map(|(index, b)| picks[..index].iter().map(move |a| (a, b)));
                 findings.extend(pairs.find_map(|(a, b)| {
                     let finding = Finding::error(Cause::FrameworkConflict, describe_conflict(a, b)?);
-                    Some(finding.at(builds::framework_span(self.recipe, b.build.framework)))
+                    Some(finding.with_span(builds::framework_span(self.recipe, b.build.framework)))
                 }));
             }
             picks
@@ -178,8 +178,8 @@ impl<'a> FrameworkSelector<'a> {
                 "{build} runs on the CUDA {own} that it brings, and cannot use extensions built with CUDA {cuda}"
             );
             Finding::warning(Cause::FrameworkToolkitMismatch, message)
-                .fix(format!("to build extensions, set `cuda: {own}`"))
-                .at(builds::framework_span(self.recipe, build.framework))
+                .with_fix(format!("to build extensions, set `cuda: {own}`"))
+                .with_span(builds::framework_span(self.recipe, build.framework))
         })
     }
 
@@ -216,7 +216,7 @@ impl<'a> FrameworkSelector<'a> {
         });
 
         let message = format!("{} is held back to {}: {reason}", build.framework, build.version);
-        Some(Finding::note(Cause::HeldBack, message).fix(fix.unwrap_or_default()))
+        Some(Finding::note(Cause::HeldBack, message).with_fix(fix.unwrap_or_default()))
     }
 
     /// Turns the picked build into a resolved framework, with the range of versions that the lock

@@ -1,9 +1,9 @@
 //! Checks that a framework's wheel has kernels for the target GPUs and runs on their drivers.
 
-use super::targets::{self, Setting};
-use crate::model::facts::{Arch, Framework, FrameworkBuild, Gpu, Support};
+use super::targets::{self, MachineContext};
+use crate::model::facts::{Arch, Framework, FrameworkBuild, Gpu, KernelSupport};
 use crate::model::version::DriverVersion;
-use crate::model::{Cause, Finding, Target, listed};
+use crate::model::{Cause, Finding, Target, join_words};
 use crate::recipe::Recipe;
 
 /// The reason why a wheel has no native code (cubin) for a GPU, or may not run on it.
@@ -22,7 +22,11 @@ enum KernelGap<'a> {
 }
 
 /// Returns the target's GPU and what `build` lacks for it, if anything.
-fn kernel_gap<'a>(setting: Setting, target: &'a Target, build: &FrameworkBuild) -> Option<(&'a Gpu, KernelGap<'a>)> {
+fn kernel_gap<'a>(
+    setting: MachineContext,
+    target: &'a Target,
+    build: &FrameworkBuild,
+) -> Option<(&'a Gpu, KernelGap<'a>)> {
     let gpu = target.gpu.as_ref()?;
     if setting.arch == Arch::Arm64 {
         // The tables list kernels only for x86-64. Even so, no torch build has kernels for a GPU
@@ -31,10 +35,10 @@ fn kernel_gap<'a>(setting: Setting, target: &'a Target, build: &FrameworkBuild) 
         return is_too_new.then_some((gpu, KernelGap::GpuTooNew));
     }
     let gap = match build.code.support(gpu.sm) {
-        Support::Cubin => return None,
-        Support::CardTooOld => KernelGap::GpuTooOld,
-        Support::CardTooNew => KernelGap::GpuTooNew,
-        Support::Ptx => {
+        KernelSupport::Cubin => return None,
+        KernelSupport::GpuTooOld => KernelGap::GpuTooOld,
+        KernelSupport::GpuTooNew => KernelGap::GpuTooNew,
+        KernelSupport::Ptx => {
             let same_generation = build.code.ptx.is_some_and(|ptx| ptx.cubin_runs_on(gpu.sm));
             match (targets::lagging_driver(setting, target, &build.cuda), same_generation) {
                 (Some(driver), true) => KernelGap::SomePtxUnreadable(driver),
@@ -43,21 +47,21 @@ fn kernel_gap<'a>(setting: Setting, target: &'a Target, build: &FrameworkBuild) 
                 (None, false) => KernelGap::SlowStart,
             }
         }
-        Support::Unknown if targets::oldest_card(&build.cuda).is_some_and(|oldest| gpu.sm < oldest) => {
+        KernelSupport::Unknown if targets::oldest_supported_sm(&build.cuda).is_some_and(|oldest| gpu.sm < oldest) => {
             KernelGap::GpuTooOld
         }
         // Torch builds of that age contain no PTX.
-        Support::Unknown if build.framework == Framework::Torch && targets::predates(&build.cuda, gpu.sm) => {
+        KernelSupport::Unknown if build.framework == Framework::Torch && targets::predates(&build.cuda, gpu.sm) => {
             KernelGap::GpuTooNew
         }
-        Support::Unknown => KernelGap::Unknown,
+        KernelSupport::Unknown => KernelGap::Unknown,
     };
     Some((gpu, gap))
 }
 
 /// Returns whether [`check_build_on_targets`] would find no error.
 pub fn runs_on_targets(recipe: &Recipe, build: &FrameworkBuild) -> bool {
-    let setting = Setting::of(recipe);
+    let setting = MachineContext::of(recipe);
     recipe.targets.iter().all(|target| {
         let gap = kernel_gap(setting, target, build);
         !matches!(gap, Some((_, KernelGap::GpuTooOld | KernelGap::GpuTooNew | KernelGap::PtxUnreadable(_))))
@@ -67,19 +71,18 @@ pub fn runs_on_targets(recipe: &Recipe, build: &FrameworkBuild) -> bool {
 
 /// Checks `build` against each of the recipe's targets.
 pub fn check_build_on_targets(recipe: &Recipe, build: &FrameworkBuild) -> Vec<Finding> {
-    targets::check_each(recipe, |target| build_against_target(Setting::of(recipe), target, build))
+    targets::check_each(recipe, |target| check_build_on_target(MachineContext::of(recipe), target, build))
 }
 
 /// Checks a framework's build against one machine's GPU and driver.
-// RENAME: check_build_on_target
-pub fn build_against_target(setting: Setting, target: &Target, build: &FrameworkBuild) -> Vec<Finding> {
+pub fn check_build_on_target(setting: MachineContext, target: &Target, build: &FrameworkBuild) -> Vec<Finding> {
     let cuda = build.cuda.series();
     let kernels = || match build.code.cubins.as_slice() {
         cubins if cubins.is_empty() || setting.arch == Arch::Arm64 => format!("it is built with CUDA {cuda}"),
-        cubins => format!("its kernels are for {}", listed(cubins.iter().map(|sm| sm.dotted()), "and")),
+        cubins => format!("its kernels are for {}", join_words(cubins.iter().map(|sm| sm.dotted()), "and")),
     };
     let driver_finding =
-        targets::floor(setting, target, &format_args!("{build}, built with CUDA {cuda},"), &build.cuda);
+        targets::check_minimum_driver(setting, target, &format_args!("{build}, built with CUDA {cuda},"), &build.cuda);
     let gpu_finding = kernel_gap(setting, target, build).map(|(gpu, gap)| match gap {
         KernelGap::GpuTooOld => {
             Finding::error(Cause::GpuTooOldForFramework, format!("{build} has dropped {gpu}: {}", kernels()))
@@ -95,14 +98,14 @@ pub fn build_against_target(setting: Setting, target: &Target, build: &Framework
             Cause::PtxNewerThanDriver,
             format!("{build} may need its PTX on {gpu}, and driver {driver} cannot compile PTX of CUDA {cuda}"),
         )
-        .fix("run `cudabox verify` on that machine, or upgrade its driver"),
+        .with_fix("run `cudabox verify` on that machine, or upgrade its driver"),
         KernelGap::SlowStart => Finding::note(
             Cause::GpuTooNewForFramework,
             format!("{build} has only PTX for {gpu}, so its first run there is slow"),
         ),
         KernelGap::Unknown => {
             Finding::warning(Cause::NotInTables, format!("it is not known whether {build} has kernels for {gpu}"))
-                .fix("run `cudabox verify` on that GPU")
+                .with_fix("run `cudabox verify` on that GPU")
         }
     });
     driver_finding.into_iter().chain(gpu_finding).collect()

@@ -1,18 +1,19 @@
 //! Chooses a cuDNN version, and checks cuDNN and NCCL against the toolkit and the target GPUs.
 
+use std::collections::BTreeSet;
+
 use super::{ResolvedCudnn, Stack, Toolkit, builds};
 use crate::model::facts::{CudnnRelease, Gpu, Sm};
 use crate::model::version::{CudaVersion, CudnnVersion, NcclVersion, VersionReq};
-use crate::model::{Cause, Finding, listed};
+use crate::model::{Cause, Finding, join_words};
 use crate::recipe::{Cudnn, CudnnInstallMethod, InstallMethod, Recipe};
-use std::collections::BTreeSet;
 
 /// Chooses the newest cuDNN that fits the recipe, and adds any problems with it to `findings`.
 pub fn resolve_cudnn(recipe: &Recipe, toolkit: &Toolkit, findings: &mut Vec<Finding>) -> Option<ResolvedCudnn> {
     let major = toolkit.version.major();
     let wanted = apply_file_name(recipe, recipe.cudnn.clone()?, major, findings);
-    let oldest_gpu = recipe.cards().min_by_key(|gpu| gpu.sm);
-    let admitted: Vec<_> = CudnnRelease::all().iter().filter(|row| wanted.version.admits(&row.cudnn)).collect();
+    let oldest_gpu = recipe.gpus().min_by_key(|gpu| gpu.sm);
+    let admitted: Vec<_> = CudnnRelease::all().iter().filter(|row| wanted.version.matches(&row.cudnn)).collect();
     let for_cuda: Vec<_> = admitted.iter().filter(|row| row.cuda_majors.contains(&major)).collect();
     let cudnn_9 = CudnnVersion::new(&[9]);
     let needs_cudnn_8 = builds::framework_needing_cudnn_8(recipe).filter(|_| wanted.version.version().is_none());
@@ -46,7 +47,7 @@ pub fn resolve_cudnn(recipe: &Recipe, toolkit: &Toolkit, findings: &mut Vec<Find
         _ if !for_cuda.is_empty() => None,
         (.., Some(_)) if !admitted.is_empty() => {
             let majors = BTreeSet::from_iter(admitted.iter().flat_map(|row| &row.cuda_majors));
-            let message = format!("cuDNN {version} is built for CUDA {}, not {major}", listed(majors, "and"));
+            let message = format!("cuDNN {version} is built for CUDA {}, not {major}", join_words(majors, "and"));
             Some(Finding::error(Cause::CudnnVersionMismatch, message))
         }
         // The table has gaps before 8.5, but none from the first release for CUDA 12 on.
@@ -59,16 +60,16 @@ pub fn resolve_cudnn(recipe: &Recipe, toolkit: &Toolkit, findings: &mut Vec<Find
                 Cause::NotInTables,
                 format!("cuDNN {version} for CUDA {major} is not in this cudabox's tables, so it is tried unchecked"),
             )
-            .fix("check the version, or upgrade cudabox"),
+            .with_fix("check the version, or upgrade cudabox"),
         ),
     };
     let predates = newer_gpu(recipe, version).map(|gpu| {
         Finding::warning(Cause::CudnnVersionMismatch, format!("cuDNN {version} predates {gpu}"))
-            .fix("use cuDNN 9.7 or newer")
+            .with_fix("use cuDNN 9.7 or newer")
     });
     findings.extend(finding.into_iter().chain(predates).map(|finding| match finding.cause {
         Cause::HeldBack => finding,
-        _ => finding.at(recipe.place("cudnn")),
+        _ => finding.with_span(recipe.span_of("cudnn")),
     }));
 
     let from = wanted.from.unwrap_or(match toolkit.from {
@@ -104,8 +105,8 @@ fn check_cudnn_archive(
         return None;
     }
     let message = format!("`from: {from}` starts at cuDNN {first}, after {version}");
-    let finding = Finding::error(Cause::CudaUnavailable, message).fix("give its archive as `cudnn.file`");
-    Some(finding.at(recipe.place("cudnn")))
+    let finding = Finding::error(Cause::CudaUnavailable, message).with_fix("give its archive as `cudnn.file`");
+    Some(finding.with_span(recipe.span_of("cudnn")))
 }
 
 /// Returns a target GPU that was released after this cuDNN version.
@@ -113,7 +114,7 @@ fn newer_gpu<'a>(recipe: &'a Recipe, version: &CudnnVersion) -> Option<&'a Gpu> 
     if !version.is_below(&CudnnVersion::new(&[9, 7])) {
         return None;
     }
-    recipe.cards().find(|gpu| gpu.sm >= Sm(100))
+    recipe.gpus().find(|gpu| gpu.sm >= Sm(100))
 }
 
 /// Returns whether a cuDNN wheel of this version can replace the stack's own cuDNN.
@@ -136,19 +137,20 @@ fn apply_file_name(recipe: &Recipe, mut wanted: Cudnn, major: u32, findings: &mu
     let Some(name) = wanted.file.as_ref().map(|file| file.file_name().to_lowercase()) else { return wanted };
     let mut report_mismatch = |message: String| {
         let finding = Finding::error(Cause::CudnnVersionMismatch, message)
-            .fix("download the file that matches the recipe's CUDA and cuDNN");
-        findings.push(finding.at(recipe.place("cudnn.file")));
+            .with_fix("download the file that matches the recipe's CUDA and cuDNN");
+        findings.push(finding.with_span(recipe.span_of("cudnn.file")));
     };
-    let cuda = name.split_once("cuda").and_then(|(_, rest)| CudaVersion::leading(rest.trim_start_matches('-')));
+    let cuda = name.split_once("cuda").and_then(|(_, rest)| CudaVersion::parse_prefix(rest.trim_start_matches('-')));
     if let Some(cuda) = cuda.filter(|cuda| cuda.major() != major && (10..20).contains(&cuda.major())) {
         report_mismatch(format!("{name} is for CUDA {}, not {major}", cuda.major()));
     }
-    let mut versions = name.split(['-', '_']).filter_map(|word| CudnnVersion::leading(word.trim_start_matches('v')));
+    let mut versions =
+        name.split(['-', '_']).filter_map(|word| CudnnVersion::parse_prefix(word.trim_start_matches('v')));
     match (versions.find(|version| version.parts().len() > 2), wanted.version.version()) {
         (Some(in_name), Some(asked)) if in_name.is_below(asked) || asked.is_below(&in_name) => {
             report_mismatch(format!("{name} is cuDNN {in_name}, not {asked}"));
         }
-        (Some(own), _) => wanted.version = VersionReq::Like(own),
+        (Some(own), _) => wanted.version = VersionReq::Prefix(own),
         (None, _) => {}
     }
     wanted
@@ -166,6 +168,6 @@ pub fn check_nccl(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
     });
     wanted.is_below(&first).then(|| {
         let message = format!("NCCL {wanted} predates CUDA {major}, which needs {first} or newer");
-        Finding::error(Cause::NcclVersionMismatch, message).at(recipe.place("nccl"))
+        Finding::error(Cause::NcclVersionMismatch, message).with_span(recipe.span_of("nccl"))
     })
 }

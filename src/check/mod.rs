@@ -45,9 +45,11 @@ use toolkit::ToolkitCandidate;
 
 /// The rules that need no recipe. `doctor` uses them to check an existing setup.
 pub mod rules {
-    pub use super::kernels::build_against_target;
-    pub use super::targets::{Setting, driver_against_card, floor, oldest_card, toolkit_against_card};
-    pub use super::toolkit::{against_gcc, against_glibc};
+    pub use super::kernels::check_build_on_target;
+    pub use super::targets::{
+        MachineContext, check_driver_on_gpu, check_minimum_driver, check_toolkit_on_gpu, oldest_supported_sm,
+    };
+    pub use super::toolkit::{check_nvcc_gcc, check_nvcc_glibc};
 }
 
 /// The result of checking a recipe.
@@ -103,7 +105,7 @@ pub fn check_among(recipe: &Recipe, offered: &AvailableToolkits) -> Verdict {
 pub fn toolkit_runs(recipe: &Recipe, cuda: &CudaVersion) -> bool {
     error_count(&targets::check_targets(recipe)) == 0
         && targets::can_run(recipe, cuda)
-        && !recipe.cards().any(|gpu| targets::predates(cuda, gpu.sm))
+        && !recipe.gpus().any(|gpu| targets::predates(cuda, gpu.sm))
 }
 
 /// Returns whether a framework's build runs on the recipe's OS, architecture and targets.

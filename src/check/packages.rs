@@ -5,9 +5,9 @@ use pep440_rs::VersionSpecifiers;
 use pep508_rs::{PackageName, Requirement};
 
 use super::Toolkit;
-use crate::model::facts::{CudaUser, Framework, brings_its_cuda, cuda_in_name, cuda_in_word, overlap};
-use crate::model::{Cause, Finding, Severity, Span, listed, versions_of};
-use crate::recipe::{Environment, Recipe};
+use crate::model::facts::{CudaDependent, Framework, bundles_cuda, cuda_in_name, cuda_in_word, specifiers_overlap};
+use crate::model::{Cause, Finding, Severity, Span, join_words, versions_of};
+use crate::recipe::{MarkerContext, Recipe};
 
 /// A requirement that works with only some CUDA major versions.
 pub struct CudaNeed {
@@ -25,10 +25,10 @@ impl CudaNeed {
             Some(Self { name: requirement.name.clone(), label, majors, needs_toolkit })
         };
         if let Some(major) = cuda_in_name(name) {
-            return need(name.into(), vec![major], !brings_its_cuda(name));
+            return need(name.into(), vec![major], !bundles_cuda(name));
         }
         let versions = versions_of(requirement);
-        let rows = CudaUser::rows(name).filter(|row| overlap(&row.versions, &versions));
+        let rows = CudaDependent::rows(name).filter(|row| specifiers_overlap(&row.versions, &versions));
         let majors: Vec<_> = rows.map(|row| row.cuda).collect();
         if !majors.is_empty() {
             return need(format!("{name}{}", format_specifiers(&versions)), majors, true);
@@ -73,7 +73,7 @@ pub fn named_cuda_major(recipe: &Recipe, framework: Framework) -> Option<u32> {
 /// Returns whether the requirement's environment marker can be true in this image.
 pub fn applies(recipe: &Recipe, requirement: &Requirement) -> bool {
     requirement.marker.is_true()
-        || Environment::new(recipe.arch, recipe.python.as_ref()).may_hold(&requirement.marker, &[])
+        || MarkerContext::new(recipe.arch, recipe.python.as_ref()).may_be_true(&requirement.marker, &[])
 }
 
 /// Returns the recipe's requirements that depend on a CUDA major version.
@@ -105,14 +105,14 @@ pub fn check_packages(recipe: &Recipe, toolkit: &Toolkit) -> Vec<Finding> {
         if !fails && findings.iter().any(|finding| !finding.is_error()) {
             continue;
         }
-        let message = format!("{} is for CUDA {}, not {cuda}", need.label, listed(&need.majors, "or"));
+        let message = format!("{} is for CUDA {}, not {cuda}", need.label, join_words(&need.majors, "or"));
         let finding = if fails {
             Finding::error(Cause::CudaLibraryMissing, message)
         } else {
             let fix = format!("set `cuda: {}`, unless the package should use only CUDA's wheels", need.majors[0]);
-            Finding::new(Severity::Warning, Cause::FrameworkToolkitMismatch, message).fix(fix)
+            Finding::new(Severity::Warning, Cause::FrameworkToolkitMismatch, message).with_fix(fix)
         };
-        findings.push(finding.at(package_span(recipe, &need.name)));
+        findings.push(finding.with_span(package_span(recipe, &need.name)));
     }
     findings
 }
@@ -124,5 +124,5 @@ fn package_span(recipe: &Recipe, name: &PackageName) -> Option<Span> {
         written.is_some_and(|written| written.parse().as_ref() == Ok(name))
     };
     let position = recipe.pip_lines().iter().position(names_package)?;
-    recipe.place(&format!("pip.{position}"))
+    recipe.span_of(&format!("pip.{position}"))
 }

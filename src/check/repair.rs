@@ -14,7 +14,7 @@ use super::packages::cuda_needs;
 use super::{AvailableToolkits, Stack, Verdict, has_working_stack};
 use crate::model::facts::{CudnnRelease, Distro, Framework, FrameworkBuild, ToolkitRelease};
 use crate::model::version::{PythonVersion, VersionReq};
-use crate::model::{brings_driver, listed};
+use crate::model::{installs_driver, join_words};
 use crate::recipe::{InstallMethod, Profile, Recipe};
 
 /// One value in a recipe that the search may change.
@@ -40,7 +40,7 @@ impl Adjustment {
 pub fn suggest(recipe: &Recipe, offered: &AvailableToolkits, verdict: &mut Verdict) {
     let changes = search(recipe, offered, verdict);
     let set = set_values(recipe, &changes);
-    let hint = listed(changes.iter().map(|change| change.describe(recipe, &changes)), "and");
+    let hint = join_words(changes.iter().map(|change| change.describe(recipe, &changes)), "and");
     for (position, finding) in verdict.findings.iter_mut().filter(|finding| finding.is_error()).enumerate() {
         let existing = &finding.fix;
         finding.fix = if position > 0 && changes.len() > 1 {
@@ -150,7 +150,7 @@ fn version_adjustments(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<
         let nearest = nearest_first(ToolkitRelease::series().map(|row| row.cuda.series()), &current);
         adjustments.push(Adjustment::new(
             RecipeEdit::Cuda(index, VersionReq::Newest),
-            nearest.map(|series| RecipeEdit::Cuda(index, VersionReq::Like(series))),
+            nearest.map(|series| RecipeEdit::Cuda(index, VersionReq::Prefix(series))),
         ));
     }
 
@@ -175,7 +175,7 @@ fn version_adjustments(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<
         adjustments.push(Adjustment::single(RecipeEdit::Devel));
     }
     adjustments.extend(recipe.cuda.tools.iter().map(|tool| Adjustment::single(RecipeEdit::NoTool(*tool))));
-    if recipe.apt.iter().any(|package| brings_driver(&package.name)) {
+    if recipe.apt.iter().any(|package| installs_driver(&package.name)) {
         adjustments.push(Adjustment::single(RecipeEdit::NoAptDrivers));
     }
     adjustments.extend(refused_variables(recipe).map(|name| Adjustment::single(RecipeEdit::NoVariable(name.into()))));
@@ -188,7 +188,7 @@ fn version_adjustments(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<
 /// Returns the adjustment that changes a pinned cuDNN version, or adds cuDNN for a framework that
 /// needs the image's.
 fn cudnn_adjustment(stack: &Stack) -> Option<Adjustment> {
-    let change_to = |series| RecipeEdit::Cudnn(VersionReq::Like(series));
+    let change_to = |series| RecipeEdit::Cudnn(VersionReq::Prefix(series));
     let releases = CudnnRelease::all().iter().map(|row| &row.cudnn);
     let Some(chosen) = &stack.cudnn else {
         let is_needed = stack.frameworks.iter().any(|resolved| {
@@ -197,7 +197,7 @@ fn cudnn_adjustment(stack: &Stack) -> Option<Adjustment> {
         if !is_needed {
             return None;
         }
-        let majors = BTreeSet::from_iter(releases.map(|version| version.cut(1)));
+        let majors = BTreeSet::from_iter(releases.map(|version| version.truncated(1)));
         return Some(Adjustment::new(RecipeEdit::Cudnn(VersionReq::Newest), majors.into_iter().rev().map(change_to)));
     };
     if chosen.wanted == VersionReq::Newest {
@@ -206,8 +206,8 @@ fn cudnn_adjustment(stack: &Stack) -> Option<Adjustment> {
 
     // Suggest as many version components as the recipe has, up to `major.minor`.
     let parts = chosen.wanted.version().map_or(1, |asked| asked.parts().len().min(2));
-    let current = chosen.version.cut(parts);
-    let nearest = nearest_first(releases.map(|version| version.cut(parts)), &current);
+    let current = chosen.version.truncated(parts);
+    let nearest = nearest_first(releases.map(|version| version.truncated(parts)), &current);
     Some(Adjustment::new(RecipeEdit::Cudnn(VersionReq::Newest), nearest.map(change_to)))
 }
 

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use pep440_rs::VersionSpecifiers;
 
 use crate::model::facts::{Arch, CodeArch, Distro, Framework, FrameworkBuild, Sm};
-use crate::model::version::{CudaVersion, CudnnVersion, GccVersion, CudnnKind, PythonVersion, VersionReq};
+use crate::model::version::{CudaVersion, CudnnKind, CudnnVersion, GccVersion, PythonVersion, VersionReq};
 use crate::recipe::{CudnnInstallMethod, FileLocation, InstallMethod};
 
 /// The OS, toolkits, libraries and frameworks that were chosen for a recipe.
@@ -52,7 +52,7 @@ pub struct ResolvedCudnn {
 impl ResolvedCudnn {
     /// Returns whether `version` satisfies the recipe and is not too new for the rest of the stack.
     pub fn admits(&self, version: &CudnnVersion) -> bool {
-        self.wanted.admits(version) && self.below.as_ref().is_none_or(|limit| version.is_below(limit))
+        self.wanted.matches(version) && self.below.as_ref().is_none_or(|limit| version.is_below(limit))
     }
 }
 

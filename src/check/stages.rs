@@ -8,7 +8,7 @@ use crate::recipe::{CopyOrigin, Recipe, Step};
 /// repeated for the stages that inherit them.
 pub fn check_stages(recipe: &Recipe, stack: &Stack, known: &[Finding]) -> Vec<Finding> {
     let mut findings = Vec::new();
-    for (name, stage) in recipe.each_stage() {
+    for (name, stage) in recipe.stage_recipes() {
         let verdict = super::check(&stage);
         let is_new = |finding: &Finding| {
             finding.severity < Severity::Note && known.iter().all(|old| old.message != finding.message)
@@ -22,7 +22,7 @@ pub fn check_stages(recipe: &Recipe, stack: &Stack, known: &[Finding]) -> Vec<Fi
         }));
 
         let copy = recipe.steps.iter().find_map(|step| match step {
-            Step::CopyFrom { from: CopyOrigin::Stage(from), place, .. } if from == name => Some(place),
+            Step::CopyFrom { from: CopyOrigin::Stage(from), span: place, .. } if from == name => Some(place),
             _ => None,
         });
         let Some(place) = copy else { continue };
@@ -38,8 +38,8 @@ pub fn check_stages(recipe: &Recipe, stack: &Stack, known: &[Finding]) -> Vec<Fi
             let finding = Finding::warning(Cause::CudaLibraryMissing, message);
             findings.push(
                 finding
-                    .fix("give the stage and the image the same CUDA major version, or link statically")
-                    .at(place.clone()),
+                    .with_fix("give the stage and the image the same CUDA major version, or link statically")
+                    .with_span(place.clone()),
             );
         }
         if stage.os.glibc > recipe.os.glibc {
@@ -49,8 +49,8 @@ pub fn check_stages(recipe: &Recipe, stack: &Stack, known: &[Finding]) -> Vec<Fi
                 format!("the stage `{name}` compiles against glibc {stage_glibc}, and the image has {image_glibc}");
             findings.push(
                 Finding::warning(Cause::GlibcTooOld, message)
-                    .fix("give the stage and the image the same `os`")
-                    .at(place.clone()),
+                    .with_fix("give the stage and the image the same `os`")
+                    .with_span(place.clone()),
             );
         }
     }

@@ -10,8 +10,7 @@ use crate::recipe::Recipe;
 
 /// What the rules about a machine need to know besides its GPU and driver.
 #[derive(Clone, Copy)]
-// RENAME: MachineContext
-pub struct Setting {
+pub struct MachineContext {
     pub arch: Arch,
     /// Whether `cuda-compat` is installed to replace the driver's user-space libraries.
     pub compat: bool,
@@ -19,7 +18,7 @@ pub struct Setting {
     pub machine: &'static str,
 }
 
-impl Setting {
+impl MachineContext {
     pub fn of(recipe: &Recipe) -> Self {
         Self { arch: recipe.arch, compat: recipe.wants_compat(), machine: "the target" }
     }
@@ -35,8 +34,8 @@ pub fn check_each(recipe: &Recipe, check: impl Fn(&Target) -> Vec<Finding>) -> V
                 Cause::CompatLibraryMismatch | Cause::DriverTooNew | Cause::DriverTooOld | Cause::PtxNewerThanDriver
             );
             let key = format!("targets.{position}.{}", if is_driver { "driver" } else { "gpu" });
-            let place = recipe.place(&key).or_else(|| recipe.place(&format!("targets.{position}")));
-            findings.push(finding.at(place));
+            let place = recipe.span_of(&key).or_else(|| recipe.span_of(&format!("targets.{position}")));
+            findings.push(finding.with_span(place));
         }
     }
     findings
@@ -47,15 +46,14 @@ pub fn check_targets(recipe: &Recipe) -> Vec<Finding> {
     check_each(recipe, |target| {
         let arm = target.gpu.as_ref().filter(|gpu| gpu.needs_arm() && recipe.arch != Arch::Arm64).map(|gpu| {
             let message = format!("{gpu} comes in arm64 machines, but the image is for {}", recipe.arch);
-            Finding::warning(Cause::ArchMismatch, message).fix("set `arch: arm64`")
+            Finding::warning(Cause::ArchMismatch, message).with_fix("set `arch: arm64`")
         });
-        driver_against_card(Setting::of(recipe), target).into_iter().chain(arm).collect()
+        check_driver_on_gpu(MachineContext::of(recipe), target).into_iter().chain(arm).collect()
     })
 }
 
 /// Checks that the target's driver supports its GPU.
-// RENAME: check_driver_on_gpu
-pub fn driver_against_card(setting: Setting, target: &Target) -> Option<Finding> {
+pub fn check_driver_on_gpu(setting: MachineContext, target: &Target) -> Option<Finding> {
     let machine = setting.machine;
     let gpu = target.gpu.as_ref()?;
     let driver = target.driver.as_ref()?;
@@ -71,7 +69,7 @@ pub fn driver_against_card(setting: Setting, target: &Target) -> Option<Finding>
                 if first.cuda.series() < CudaVersion::new(&[11, 8]) { Severity::Warning } else { Severity::Error };
             let message = format!("{gpu} needs driver {} or newer, but {machine} has {driver}", first.driver_branch);
             let fix = format!("upgrade the driver to {}", first.driver_branch);
-            Some(Finding::new(severity, Cause::DriverTooOld, message).fix(fix))
+            Some(Finding::new(severity, Cause::DriverTooOld, message).with_fix(fix))
         }
         _ => None,
     }
@@ -81,12 +79,12 @@ pub fn driver_against_card(setting: Setting, target: &Target) -> Option<Finding>
 pub fn check_toolkit_on_targets(recipe: &Recipe, cuda: &CudaVersion) -> Vec<Finding> {
     let name = CudaLabel(cuda);
     check_each(recipe, |target| {
-        let driver =
-            floor(Setting::of(recipe), target, &name, cuda).or_else(|| check_nvcc_output(recipe, target, cuda));
+        let driver = check_minimum_driver(MachineContext::of(recipe), target, &name, cuda)
+            .or_else(|| check_nvcc_output(recipe, target, cuda));
         let gpu = target
             .gpu
             .as_ref()
-            .and_then(|gpu| check_jetson(recipe, gpu, cuda).or_else(|| toolkit_against_card(gpu, cuda)));
+            .and_then(|gpu| check_jetson(recipe, gpu, cuda).or_else(|| check_toolkit_on_gpu(gpu, cuda)));
         driver.into_iter().chain(gpu).collect()
     })
 }
@@ -103,7 +101,7 @@ fn check_jetson(recipe: &Recipe, gpu: &Gpu, cuda: &CudaVersion) -> Option<Findin
         ServerCuda::Always => None,
         ServerCuda::Never => {
             let message = format!("{gpu} runs only JetPack's builds of CUDA, and cudabox installs those for servers");
-            Some(Finding::error(cause, message).fix(ON_JETPACK))
+            Some(Finding::error(cause, message).with_fix(ON_JETPACK))
         }
         ServerCuda::Since { cuda: first, jetpack } if cuda.is_below(&first) || recipe.arch != Arch::Arm64 => {
             let message = format!(
@@ -114,20 +112,20 @@ fn check_jetson(recipe: &Recipe, gpu: &Gpu, cuda: &CudaVersion) -> Option<Findin
             );
             let fix =
                 format!("for JetPack {jetpack}, use CUDA {first} with `arch: arm64`; for an older one, {ON_JETPACK}");
-            Some(Finding::error(cause, message).fix(fix))
+            Some(Finding::error(cause, message).with_fix(fix))
         }
         ServerCuda::Since { jetpack, .. } => {
             let message = format!("{gpu} runs this image only under JetPack {jetpack} or newer");
-            Some(Finding::warning(cause, message).fix(format!("for an older one, {ON_JETPACK}")))
+            Some(Finding::warning(cause, message).with_fix(format!("for an older one, {ON_JETPACK}")))
         }
     }
 }
 
 /// Returns whether every target's driver and GPU is new enough for `cuda`.
 pub fn can_run(recipe: &Recipe, cuda: &CudaVersion) -> bool {
-    oldest_card(cuda).is_none_or(|oldest| recipe.cards().all(|gpu| gpu.sm >= oldest))
-        && !recipe.cards().filter_map(|gpu| check_jetson(recipe, gpu, cuda)).any(|finding| finding.is_error())
-        && recipe.targets.iter().all(|target| driver_runs(Setting::of(recipe), target, cuda))
+    oldest_supported_sm(cuda).is_none_or(|oldest| recipe.gpus().all(|gpu| gpu.sm >= oldest))
+        && !recipe.gpus().filter_map(|gpu| check_jetson(recipe, gpu, cuda)).any(|finding| finding.is_error())
+        && recipe.targets.iter().all(|target| driver_runs(MachineContext::of(recipe), target, cuda))
 }
 
 /// Displays a version as `CUDA 12.9`. It avoids formatting a string unless there is a finding.
@@ -141,7 +139,11 @@ impl Display for CudaLabel<'_> {
 
 /// Returns the target's driver if it runs `cuda` only through minor-version compatibility. Such a
 /// driver cannot compile that CUDA's PTX.
-pub fn lagging_driver<'a>(setting: Setting, target: &'a Target, cuda: &CudaVersion) -> Option<&'a DriverVersion> {
+pub fn lagging_driver<'a>(
+    setting: MachineContext,
+    target: &'a Target,
+    cuda: &CudaVersion,
+) -> Option<&'a DriverVersion> {
     if cuda.parts().len() <= 1 {
         return None;
     }
@@ -156,7 +158,7 @@ fn check_nvcc_output(recipe: &Recipe, target: &Target, cuda: &CudaVersion) -> Op
     if !recipe.cuda.profile.has_nvcc() {
         return None;
     }
-    let driver = lagging_driver(Setting::of(recipe), target, cuda)?;
+    let driver = lagging_driver(MachineContext::of(recipe), target, cuda)?;
     let name = CudaLabel(cuda);
     let cause = Cause::PtxNewerThanDriver;
     let lags = || format!("driver {driver} runs {name} by minor-version compatibility, but cannot compile its PTX");
@@ -167,18 +169,18 @@ fn check_nvcc_output(recipe: &Recipe, target: &Target, cuda: &CudaVersion) -> Op
             cause,
             format!("`archs` gives {gpu} only PTX, and driver {driver} cannot compile PTX of {name}"),
         ),
-        Some(gpu) => Finding::note(cause, lags()).fix(format!("when you call nvcc yourself, pass `-arch={}`", gpu.sm)),
-        None if recipe.archs.is_empty() => {
-            Finding::warning(cause, lags()).fix("name the target's `gpu`, so that code is compiled for the GPU itself")
+        Some(gpu) => {
+            Finding::note(cause, lags()).with_fix(format!("when you call nvcc yourself, pass `-arch={}`", gpu.sm))
         }
+        None if recipe.archs.is_empty() => Finding::warning(cause, lags())
+            .with_fix("name the target's `gpu`, so that code is compiled for the GPU itself"),
         None => Finding::note(cause, lags()),
     })
 }
 
 /// Returns the oldest compute capability that `cuda` supports. A version newer than the tables gets
 /// the limit of the newest known one, because dropped GPUs do not come back.
-// RENAME: oldest_supported_sm
-pub fn oldest_card(cuda: &CudaVersion) -> Option<Sm> {
+pub fn oldest_supported_sm(cuda: &CudaVersion) -> Option<Sm> {
     let newest = ToolkitRelease::newest();
     let release = ToolkitRelease::of(cuda).or((newest.cuda < *cuda).then_some(newest))?;
     Some(release.sm_min)
@@ -190,10 +192,9 @@ pub fn predates(cuda: &CudaVersion, gpu: Sm) -> bool {
 }
 
 /// Checks that a CUDA version is neither too new nor too old for a GPU.
-// RENAME: check_toolkit_on_gpu
-pub fn toolkit_against_card(gpu: &Gpu, cuda: &CudaVersion) -> Option<Finding> {
+pub fn check_toolkit_on_gpu(gpu: &Gpu, cuda: &CudaVersion) -> Option<Finding> {
     let name = CudaLabel(cuda);
-    let oldest = oldest_card(cuda)?;
+    let oldest = oldest_supported_sm(cuda)?;
     if gpu.sm < oldest {
         let message = format!("{name} has dropped {gpu}: it starts at {oldest}");
         return Some(Finding::error(Cause::GpuTooOldForToolkit, message));
@@ -201,7 +202,7 @@ pub fn toolkit_against_card(gpu: &Gpu, cuda: &CudaVersion) -> Option<Finding> {
     predates(cuda, gpu.sm).then(|| {
         let message = format!("{name} predates {gpu}, which can run only its PTX, after a slow first compile");
         let fix = gpu.first_cuda.as_ref().map(|first| format!("use CUDA {first} or newer"));
-        Finding::warning(Cause::GpuTooNewForToolkit, message).fix(fix.unwrap_or("use a newer CUDA".into()))
+        Finding::warning(Cause::GpuTooNewForToolkit, message).with_fix(fix.unwrap_or("use a newer CUDA".into()))
     })
 }
 
@@ -217,37 +218,42 @@ fn driver_below_minimum<'a>(
 ) -> Option<(&'a DriverVersion, &'static DriverVersion)> {
     let driver = target.driver.as_ref()?;
     let newest = ToolkitRelease::newest();
-    let floor = ToolkitRelease::floor_of(cuda).or((newest.cuda < *cuda).then_some(&newest.driver_floor))?;
+    let floor = ToolkitRelease::minimum_driver(cuda).or((newest.cuda < *cuda).then_some(&newest.driver_floor))?;
     driver.is_below(floor).then_some((driver, floor))
 }
 
 /// Returns whether the target's driver can run `cuda`. A driver below the minimum can do so only
 /// through `cuda-compat`.
-pub fn driver_runs(setting: Setting, target: &Target, cuda: &CudaVersion) -> bool {
+pub fn driver_runs(setting: MachineContext, target: &Target, cuda: &CudaVersion) -> bool {
     driver_below_minimum(target, cuda).is_none()
         || (setting.compat && forward_compatibility(target) != ForwardCompatibility::Refused)
 }
 
 /// Checks the target's driver against the minimum for `cuda`. `name` is what needs that CUDA, for
 /// the message.
-// RENAME: check_minimum_driver
-pub fn floor(setting: Setting, target: &Target, name: &dyn Display, cuda: &CudaVersion) -> Option<Finding> {
+pub fn check_minimum_driver(
+    setting: MachineContext,
+    target: &Target,
+    name: &dyn Display,
+    cuda: &CudaVersion,
+) -> Option<Finding> {
     let machine = setting.machine;
     let (driver, floor) = driver_below_minimum(target, cuda)?;
     let message = format!("{name} needs driver {floor} or newer, but {machine} has {driver}");
     let upgrade = format!("upgrade the driver to {}", floor.major());
     Some(match (driver_runs(setting, target, cuda), setting.compat, forward_compatibility(target)) {
-        (true, ..) => Finding::warning(Cause::DriverTooOld, format!("{message}, so it depends on cuda-compat")).fix(
-            "that needs a data-centre GPU, a driver branch that NVIDIA still supports, and \
+        (true, ..) => Finding::warning(Cause::DriverTooOld, format!("{message}, so it depends on cuda-compat"))
+            .with_fix(
+                "that needs a data-centre GPU, a driver branch that NVIDIA still supports, and \
              NVIDIA's container toolkit",
-        ),
+            ),
         (_, true, _) => {
             Finding::error(Cause::CompatLibraryMismatch, format!("{message}, and a GeForce refuses cuda-compat"))
-                .fix(upgrade)
+                .with_fix(upgrade)
         }
         (.., ForwardCompatibility::Allowed) => Finding::error(Cause::DriverTooOld, message)
-            .fix(format!("{upgrade}, or on this data-centre GPU set `cuda.compat: true`")),
-        _ => Finding::error(Cause::DriverTooOld, message).fix(upgrade),
+            .with_fix(format!("{upgrade}, or on this data-centre GPU set `cuda.compat: true`")),
+        _ => Finding::error(Cause::DriverTooOld, message).with_fix(upgrade),
     })
 }
 
@@ -262,7 +268,7 @@ pub fn resolve_archs(recipe: &Recipe, release: Option<&ToolkitRelease>, findings
             let sm = known.copied().unwrap_or(gpu.sm);
             CodeArch { sm, suffix: None, ptx: !sm.cubin_runs_on(gpu.sm) }
         };
-        return BTreeSet::from_iter(recipe.cards().map(nearest)).into_iter().collect();
+        return BTreeSet::from_iter(recipe.gpus().map(nearest)).into_iter().collect();
     }
 
     let mut errors = Vec::new();
@@ -282,9 +288,9 @@ pub fn resolve_archs(recipe: &Recipe, release: Option<&ToolkitRelease>, findings
             }
         }
     }
-    for gpu in recipe.cards().filter(|gpu| !recipe.archs.iter().any(|arch| arch.runs_on(gpu.sm))) {
+    for gpu in recipe.gpus().filter(|gpu| !recipe.archs.iter().any(|arch| arch.runs_on(gpu.sm))) {
         errors.push(Finding::error(Cause::NoKernelImage, format!("no code compiled for `archs` runs on {gpu}")));
     }
-    findings.extend(errors.into_iter().map(|finding| finding.at(recipe.place("archs"))));
+    findings.extend(errors.into_iter().map(|finding| finding.with_span(recipe.span_of("archs"))));
     recipe.archs.clone()
 }

@@ -110,7 +110,7 @@ prop_assert_eq!(has_working_stack(&recipe, &[]), verdict.is_possible(), "the fas
         if let Some(first) = verdict.findings.first().filter(|finding| finding.is_error()) {
             let mut errors = verdict.findings.iter().filter(|finding| finding.is_error());
             prop_assert!(errors.all(|error| !error.set.is_empty() && error.set == first.set && !error.fix.is_empty()));
-            let after = check(&recipe.with(&first.set).unwrap());
+            let after = check(&recipe.with_overrides(&first.set).unwrap());
             prop_assert!(after.is_possible(), "{:?} leaves: {}", first.set, after.findings[0].message);
             stack = after.stack;
         }
@@ -130,7 +130,7 @@ fn a_hint_names_cuda_version_when_cuda_is_or_becomes_a_map() {
     }
 
     // Here the first change turns a plain version into a map.
-    let version = RecipeEdit::Cuda(0, VersionReq::Like(CudaVersion::new(&[12, 9])));
+    let version = RecipeEdit::Cuda(0, VersionReq::Prefix(CudaVersion::new(&[12, 9])));
     let changes = [RecipeEdit::InstallMethod(0, InstallMethod::Redist), version.clone()];
     let hint = version.describe(&recipe("os: noble; cuda: 13.0"), &changes);
     assert_eq!(hint, "set `cuda.version: 12.9`");

@@ -6,7 +6,7 @@ use std::fmt;
 use super::{AvailableToolkits, Toolkit};
 use crate::model::facts::{Sm, ToolkitRelease};
 use crate::model::version::{CudaVersion, GccVersion, GlibcVersion};
-use crate::model::{Cause, Finding, Severity, Span, listed};
+use crate::model::{Cause, Finding, Severity, Span, join_words};
 use crate::recipe::{InstallMethod, Recipe, Tool};
 
 /// A toolkit version that the recipe allows.
@@ -46,7 +46,7 @@ pub fn candidates(
         }
     };
 
-    versions.retain(|version| wanted.version.admits(version));
+    versions.retain(|version| wanted.version.matches(version));
     versions.sort_by(|a, b| b.cmp(a));
     versions.dedup_by_key(|version| version.series());
     let is_free = |version: &CudaVersion| !taken.contains(&version.series());
@@ -66,7 +66,7 @@ pub fn candidates(
 
 /// Returns where the recipe asks for the toolkit at `position`.
 fn toolkit_span(recipe: &Recipe, position: usize) -> Option<Span> {
-    recipe.place(&format!("cuda.version.{position}")).or_else(|| recipe.place("cuda"))
+    recipe.span_of(&format!("cuda.version.{position}")).or_else(|| recipe.span_of("cuda"))
 }
 
 /// Checks `candidate` as the toolkit at `position`, and chooses its host compiler.
@@ -104,8 +104,8 @@ pub fn check_toolkit(recipe: &Recipe, position: usize, candidate: &ToolkitCandid
         findings.extend(check_compat(recipe, &toolkit));
     }
     for finding in &mut findings {
-        if finding.place.is_none() {
-            finding.place = toolkit_span(recipe, position);
+        if finding.span.is_none() {
+            finding.span = toolkit_span(recipe, position);
         }
     }
     (toolkit, findings)
@@ -122,14 +122,14 @@ pub fn check_duplicate_series(
     let series = toolkit.version.series();
     let other = others.iter().find(|other| other.version.series() == series)?;
     let message = format!("CUDA {} and {} would both be /usr/local/cuda-{series}", toolkit.version, other.version);
-    Some(Finding::error(Cause::PackageConflict, message).at(toolkit_span(recipe, position)))
+    Some(Finding::error(Cause::PackageConflict, message).with_span(toolkit_span(recipe, position)))
 }
 
 /// Reports a version that is not in the tables. It is an error only if it also cannot be installed.
 fn check_release_exists(toolkit: &Toolkit, offered: bool) -> Option<Finding> {
     let version = &toolkit.version;
     let rows = ToolkitRelease::all();
-    if ToolkitRelease::of(version).is_some_and(|row| version.covers(&row.cuda)) {
+    if ToolkitRelease::of(version).is_some_and(|row| version.is_prefix_of(&row.cuda)) {
         return None;
     }
     let is_gap = ToolkitRelease::of(version).is_none()
@@ -147,7 +147,7 @@ fn check_release_exists(toolkit: &Toolkit, offered: bool) -> Option<Finding> {
         return Some(Finding::error(Cause::CudaUnavailable, message));
     }
     let message = format!("CUDA {version} is not in this cudabox's tables, so it is tried with few checks");
-    Some(Finding::warning(Cause::NotInTables, message).fix("check the version, or upgrade cudabox"))
+    Some(Finding::warning(Cause::NotInTables, message).with_fix("check the version, or upgrade cudabox"))
 }
 
 /// Checks against the tables that the toolkit's install method offers this version on the recipe's
@@ -159,7 +159,7 @@ fn check_install_method(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
         if is_certain {
             Finding::error(Cause::CudaUnavailable, message)
         } else {
-            Finding::warning(Cause::CudaUnavailable, message).fix("`from: redist` works on any OS")
+            Finding::warning(Cause::CudaUnavailable, message).with_fix("`from: redist` works on any OS")
         }
     };
     match toolkit.from {
@@ -181,7 +181,7 @@ fn check_install_method(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
         },
         InstallMethod::Runfile if toolkit.file.is_none() && ToolkitRelease::of(&toolkit.version)?.runfile.is_none() => {
             let message = format!("the name of CUDA {}'s runfile is not known", toolkit.version);
-            Some(Finding::warning(Cause::CudaUnavailable, message).fix("give its path or URL as `cuda.file`"))
+            Some(Finding::warning(Cause::CudaUnavailable, message).with_fix("give its path or URL as `cuda.file`"))
         }
         InstallMethod::Wheels if series < CudaVersion::new(&[11, 8]) => {
             Some(finding(true, format!("NVIDIA's `cuda-toolkit` wheel starts at CUDA 11.8, after {series}")))
@@ -189,7 +189,7 @@ fn check_install_method(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
         InstallMethod::Redist if toolkit.version.is_below(&ToolkitRelease::first_with_archives()) => {
             let first = ToolkitRelease::first_with_archives();
             let message = format!("NVIDIA's archives start at CUDA {first}, after {}", toolkit.version);
-            Some(Finding::error(Cause::CudaUnavailable, message).fix("install it with `from: runfile`"))
+            Some(Finding::error(Cause::CudaUnavailable, message).with_fix("install it with `from: runfile`"))
         }
         _ => None,
     }
@@ -215,7 +215,7 @@ fn check_compat(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
         InstallMethod::Redist => format!("`from: redist` has no cuda-compat for CUDA {}", toolkit.version.series()),
         from => format!("`from: {from}` has no cuda-compat"),
     };
-    Some(Finding::error(Cause::CudaUnavailable, message).at(recipe.place("cuda.compat")))
+    Some(Finding::error(Cause::CudaUnavailable, message).with_span(recipe.span_of("cuda.compat")))
 }
 
 fn check_glibc(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
@@ -223,20 +223,18 @@ fn check_glibc(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
     if matches!(toolkit.from, InstallMethod::Distro | InstallMethod::Base) {
         return None;
     }
-    against_glibc(&toolkit.version, recipe.os, &recipe.os.glibc)
+    check_nvcc_glibc(&toolkit.version, recipe.os, &recipe.os.glibc)
 }
 
 /// Checks that this CUDA's nvcc can compile against the headers of `glibc`.
-// RENAME: check_nvcc_glibc
-pub fn against_glibc(cuda: &CudaVersion, os: &dyn fmt::Display, glibc: &GlibcVersion) -> Option<Finding> {
+pub fn check_nvcc_glibc(cuda: &CudaVersion, os: &dyn fmt::Display, glibc: &GlibcVersion) -> Option<Finding> {
     let limit = ToolkitRelease::of(cuda)?.glibc_max.as_ref().filter(|limit| glibc > limit)?;
     let message = format!("nvcc {} compiles against glibc up to {limit}, but {os} has {glibc}", cuda.series());
     Some(Finding::error(Cause::GlibcTooNew, message))
 }
 
 /// Checks that this CUDA's nvcc accepts `gcc` as its host compiler.
-// RENAME: check_nvcc_gcc
-pub fn against_gcc(cuda: &CudaVersion, gcc: &GccVersion) -> Option<Finding> {
+pub fn check_nvcc_gcc(cuda: &CudaVersion, gcc: &GccVersion) -> Option<Finding> {
     let limit = Some(&ToolkitRelease::of(cuda)?.gcc_max).filter(|limit| gcc > limit)?;
     let message = format!("nvcc {} accepts gcc up to {limit}, not {gcc}", cuda.series());
     Some(Finding::error(Cause::HostCompilerUnsupported, message))
@@ -247,13 +245,13 @@ pub fn against_gcc(cuda: &CudaVersion, gcc: &GccVersion) -> Option<Finding> {
 fn choose_gcc(recipe: &Recipe, cuda: &CudaVersion, findings: &mut Vec<Finding>) -> GccVersion {
     let os = recipe.os;
     let release = ToolkitRelease::of(cuda);
-    let accepted = |gcc: &&GccVersion| release.is_none_or(|release| release.accepts(gcc));
+    let accepted = |gcc: &&GccVersion| release.is_none_or(|release| release.supports_gcc(gcc));
     let automatic = Some(&os.gcc_default).filter(accepted).or_else(|| os.gcc_available.iter().filter(accepted).max());
     let gcc = recipe.gcc.as_ref().or(automatic).unwrap_or(&os.gcc_default);
     let if_known = if os.lists_complete { Severity::Error } else { Severity::Warning };
-    let available = || listed(&os.gcc_available, "and");
-    if let Some(refusal) = recipe.gcc.as_ref().and_then(|gcc| against_gcc(cuda, gcc)) {
-        findings.push(refusal.at(recipe.place("gcc")));
+    let available = || join_words(&os.gcc_available, "and");
+    if let Some(refusal) = recipe.gcc.as_ref().and_then(|gcc| check_nvcc_gcc(cuda, gcc)) {
+        findings.push(refusal.with_span(recipe.span_of("gcc")));
         return gcc.clone();
     }
     let objection = match release {
@@ -265,20 +263,20 @@ fn choose_gcc(recipe: &Recipe, cuda: &CudaVersion, findings: &mut Vec<Finding>) 
         _ => None,
     };
     if let Some((severity, message)) = objection {
-        findings.push(Finding::new(severity, Cause::HostCompilerUnsupported, message).at(recipe.place("gcc")));
+        findings.push(Finding::new(severity, Cause::HostCompilerUnsupported, message).with_span(recipe.span_of("gcc")));
     }
     gcc.clone()
 }
 
 /// Checks that the toolkit has `tool`, and that the tool supports the target GPUs.
 fn check_tool(recipe: &Recipe, toolkit: &Toolkit, tool: Tool) -> Option<Finding> {
-    let too_new = recipe.cards().find(|gpu| gpu.sm >= Sm(80));
+    let too_new = recipe.gpus().find(|gpu| gpu.sm >= Sm(80));
     let finding = match (tool, toolkit.from) {
         (Tool::Nvprof, _) if toolkit.version.major() > 12 => Finding::error(
             Cause::ToolUnavailable,
             format!("CUDA {} has no nvprof, which ends with 12.9", toolkit.version.series()),
         )
-        .fix("use nsys or ncu"),
+        .with_fix("use nsys or ncu"),
         (Tool::Nsys | Tool::Ncu | Tool::CudaGdb | Tool::CudaGdbSrc | Tool::Nvprof, InstallMethod::Wheels)
         | (Tool::CudaGdbSrc, InstallMethod::Distro | InstallMethod::Redist) => {
             Finding::error(Cause::ToolUnavailable, format!("`from: {}` has no {tool}", toolkit.from))
@@ -287,9 +285,9 @@ fn check_tool(recipe: &Recipe, toolkit: &Toolkit, tool: Tool) -> Option<Finding>
             Finding::error(Cause::ToolUnavailable, format!("`from: base` installs nothing, and so no {tool}"))
         }
         (Tool::Nvprof, _) => {
-            Finding::warning(Cause::ToolUnavailable, format!("nvprof refuses {}", too_new?)).fix("use nsys or ncu")
+            Finding::warning(Cause::ToolUnavailable, format!("nvprof refuses {}", too_new?)).with_fix("use nsys or ncu")
         }
         _ => return None,
     };
-    Some(finding.at(recipe.place("cuda.tools")))
+    Some(finding.with_span(recipe.span_of("cuda.tools")))
 }

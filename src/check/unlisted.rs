@@ -18,12 +18,13 @@ pub fn check_framework(recipe: &Recipe, toolkit: &Toolkit, framework: Framework)
     let finding = if spec.has_cuda_wheels() {
         let name = format!("{framework}{} {}", wanted.version, wanted.variant.as_deref().unwrap_or_default());
         let message = format!("{} is not in this cudabox's tables, so it is tried unchecked", name.trim_end());
-        Finding::warning(Cause::NotInTables, message).fix(format!("`cudabox list {framework}` shows those that are"))
+        Finding::warning(Cause::NotInTables, message)
+            .with_fix(format!("`cudabox list {framework}` shows those that are"))
     } else {
         let unmet = spec.needs.iter().find_map(|need| check_need(recipe, toolkit, framework, *need));
         unmet.or_else(|| check_releases(recipe, toolkit, framework))?
     };
-    Some(finding.at(builds::framework_span(recipe, framework)))
+    Some(finding.with_span(builds::framework_span(recipe, framework)))
 }
 
 fn check_need(recipe: &Recipe, toolkit: &Toolkit, framework: Framework, need: ToolkitNeed) -> Option<Finding> {
@@ -33,7 +34,7 @@ fn check_need(recipe: &Recipe, toolkit: &Toolkit, framework: Framework, need: To
     match (need, profile) {
         (ToolkitNeed::Libraries, Profile::Compiler) => Some(Finding::error(cause, lacks("CUDA's libraries"))),
         (ToolkitNeed::Headers, Profile::Runtime) => {
-            Some(Finding::warning(cause, lacks("CUDA's headers for many kernels")).fix("set `profile: devel`"))
+            Some(Finding::warning(cause, lacks("CUDA's headers for many kernels")).with_fix("set `profile: devel`"))
         }
         (ToolkitNeed::Nvcc, Profile::Runtime) => Some(Finding::error(cause, lacks("nvcc"))),
         (ToolkitNeed::DriverStub, _) if toolkit.from == InstallMethod::Wheels => {

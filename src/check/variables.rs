@@ -23,7 +23,7 @@ impl CudaFolder {
     /// driver's `/usr/local/nvidia/lib64` matches.
     pub fn of(path: &str) -> Option<Self> {
         let names: Vec<_> = path.split('/').filter(|name| !["", "."].contains(name)).collect();
-        let is_home = |name: &str| pattern!(r"\Acuda(-[\d.]+|-\$.+)?\z").is_in(name) || is_home_variable(name);
+        let is_home = |name: &str| pattern!(r"\Acuda(-[\d.]+|-\$.+)?\z").is_match(name) || is_home_variable(name);
         let is_multiarch = |name: &str| name.ends_with("-linux-gnu");
         let in_toolkit = match names[..] {
             ["usr", "local", home, ref below @ ..] if is_home(home) => below,
@@ -51,13 +51,12 @@ impl CudaFolder {
 }
 
 fn is_home_variable(name: &str) -> bool {
-    pattern!(r"\A\$\{?CUDA_(HOME|PATH|ROOT)\}?\z").is_in(name)
+    pattern!(r"\A\$\{?CUDA_(HOME|PATH|ROOT)\}?\z").is_match(name)
 }
 
 /// Reports the worst problem with a value of `LD_LIBRARY_PATH`. The image's libraries are a problem
 /// only if they can shadow a framework's.
-// RENAME: check_library_path
-pub fn judge_library_path(value: &str, has_framework: bool) -> Option<Finding> {
+pub fn check_library_path(value: &str, has_framework: bool) -> Option<Finding> {
     let (kind, folder) = value.split(':').filter_map(|folder| Some((CudaFolder::of(folder)?, folder))).min()?;
     let (cause, harm) = match kind {
         CudaFolder::Stubs => (Cause::StubLibraryLoaded, "can load the link-time stub in place of the driver"),
@@ -70,13 +69,12 @@ pub fn judge_library_path(value: &str, has_framework: bool) -> Option<Finding> {
         CudaFolder::Libraries => return None,
     };
     let fix = format!("remove {folder} from it: the image finds its libraries through ld.so.conf");
-    Some(Finding::warning(cause, format!("this LD_LIBRARY_PATH {harm}")).fix(fix))
+    Some(Finding::warning(cause, format!("this LD_LIBRARY_PATH {harm}")).with_fix(fix))
 }
 
 /// Checks any variable other than `LD_LIBRARY_PATH`. The caller adds the fix, because it knows
 /// where the variable is set.
-// RENAME: check_variable
-pub fn judge(name: &str, value: &str) -> Option<Finding> {
+pub fn check_variable(name: &str, value: &str) -> Option<Finding> {
     if value.contains('$') {
         return None;
     }
@@ -102,9 +100,9 @@ fn check_visible_devices(value: &str) -> Option<Finding> {
     let first = value.split(',').next()?.trim();
     let why = if first.is_empty() {
         "is empty, which hides every GPU".into()
-    } else if pattern!(r"\A-\d").is_in(first) {
+    } else if pattern!(r"\A-\d").is_match(first) {
         format!("is {value:.60}, which hides every GPU")
-    } else if pattern!(r"\A(\+?\d|GPU-|MIG-)").is_in(first) {
+    } else if pattern!(r"\A(\+?\d|GPU-|MIG-)").is_match(first) {
         return None;
     } else {
         format!("is {value:.60}, which names no GPU")

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 
 use crate::build::{BuildOptions, parse_secret};
-use crate::host::docker::{Host, Via};
+use crate::host::docker::{AttachMethod, DockerHost};
 use crate::host::{Context, Terminal};
 use crate::model::Result;
 use crate::workflow::recipe_file::RecipeFile;
@@ -124,10 +124,10 @@ pub struct GpuFlags {
     require_gpu: bool,
     /// Attach the GPU with this method only
     #[arg(long, value_name = "METHOD", ignore_case = true)]
-    gpu_via: Option<Via>,
+    gpu_via: Option<AttachMethod>,
     /// Send the image to this Docker host, and run the checks there
     #[arg(long, value_name = "HOST")]
-    gpu_host: Option<Host>,
+    gpu_host: Option<DockerHost>,
 }
 
 impl GpuFlags {
@@ -141,5 +141,5 @@ pub struct HostFlags {
     /// Use this Docker host, given as in DOCKER_HOST or as a Docker context. Repeat the flag to
     /// spread a matrix over several hosts
     #[arg(id = "host", long = "host", value_name = "HOST")]
-    pub list: Vec<Host>,
+    pub list: Vec<DockerHost>,
 }

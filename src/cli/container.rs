@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::args::SubjectFlags;
 use super::outcome::Outcome;
 use crate::host::Terminal;
-use crate::host::interactive::{self, Options, Program};
+use crate::host::interactive::{self, ContainerArgs, ContainerProgram};
 use crate::model::Result;
 use crate::workflow::subject;
 
@@ -21,7 +21,7 @@ pub struct ContainerFlags {
     #[arg(long)]
     no_build: bool,
     #[command(flatten)]
-    options: Options,
+    options: ContainerArgs,
 }
 
 #[derive(Serialize)]
@@ -30,25 +30,29 @@ pub struct ContainerJson {
     status: u8,
 }
 
-pub async fn run(flags: &ContainerFlags, program: Program, terminal: &Terminal) -> Outcome<ContainerJson> {
+pub async fn run(flags: &ContainerFlags, program: ContainerProgram, terminal: &Terminal) -> Outcome<ContainerJson> {
     try_run(flags, program, terminal).await.unwrap_or_else(|error| {
         let message = error.finding.message.clone();
         Outcome { exit: CUDABOX_FAILED, error: Some(message), ..Outcome::failure(terminal, error) }
     })
 }
 
-async fn try_run(flags: &ContainerFlags, program: Program, terminal: &Terminal) -> Result<Outcome<ContainerJson>> {
+async fn try_run(
+    flags: &ContainerFlags,
+    program: ContainerProgram,
+    terminal: &Terminal,
+) -> Result<Outcome<ContainerJson>> {
     let session = flags.subject.session(terminal)?;
     let prepare = async {
         let image = subject::image_to_run(&session, flags.no_build).await?;
-        interactive::prepare(&session.context, &image, program, &flags.options).await
+        interactive::create_container(&session.context, &image, program, &flags.options).await
     };
     // Ctrl-C stops the preparation. Once the user's command has started, that command receives it.
     let container = tokio::select! {
         container = prepare => container?,
         _ = tokio::signal::ctrl_c() => return Ok(Outcome::interrupted()),
     };
-    session.context.store.release();
-    let status = interactive::converse(&container, terminal).await?;
+    session.context.store.release_lease();
+    let status = interactive::run_attached(&container, terminal).await?;
     Ok(Outcome { exit: status, ..Outcome::success(ContainerJson { status }) })
 }

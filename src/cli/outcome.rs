@@ -46,9 +46,9 @@ impl<T> Outcome<T> {
 
     /// Prints an error, and returns its outcome. A refusal is an answer, so it has no `error` key.
     pub fn failure(terminal: &Terminal, error: Error) -> Self {
-        let message = (error.fault != ExitClass::Refused).then(|| error.finding.message.clone());
+        let message = (error.exit_class != ExitClass::Refused).then(|| error.finding.message.clone());
         terminal.emit(*error.finding);
-        Self { exit: error.fault as u8, summary: String::new(), error: message, body: None }
+        Self { exit: error.exit_class as u8, summary: String::new(), error: message, body: None }
     }
 
     pub fn interrupted() -> Self {

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use super::capture::Capture;
 use super::markers;
-use super::observe::{Observed, VersionMentions};
+use super::observe::{ObservedSetup, VersionMentions};
 use super::symptoms::{self, Symptom, Weight};
 use crate::model::facts::Framework;
 use crate::model::{Cause, Finding, Pattern, Severity, pattern};
@@ -13,7 +13,7 @@ use crate::model::{Cause, Finding, Pattern, Severity, pattern};
 pub struct Evidence<'a> {
     /// The report's text, after `observe::normalize`.
     pub text: &'a str,
-    pub observed: &'a Observed,
+    pub observed: &'a ObservedSetup,
     pub capture: Option<Capture<'a>>,
     /// The known error messages in the text, in the order of `symptoms.toml`.
     pub symptoms: Vec<&'static Symptom>,
@@ -25,9 +25,10 @@ pub struct Evidence<'a> {
 }
 
 impl<'a> Evidence<'a> {
-    pub fn new(text: &'a str, observed: &'a Observed, capture: Option<Capture<'a>>) -> Self {
-        let found_no_gpu = markers::no_gpu_found().is_in(text) && !markers::collect_env_success().is_in(text);
-        let cuda_works = markers::program_error().is_in(text) || (markers::cuda_started().is_in(text) && !found_no_gpu);
+    pub fn new(text: &'a str, observed: &'a ObservedSetup, capture: Option<Capture<'a>>) -> Self {
+        let found_no_gpu = markers::no_gpu_found().is_match(text) && !markers::collect_env_success().is_match(text);
+        let cuda_works =
+            markers::program_error().is_match(text) || (markers::cuda_started().is_match(text) && !found_no_gpu);
         let symptoms: Vec<_> =
             symptoms::find_in(text).filter(|symptom| !cuda_works || symptom.weight != Weight::Possible).collect();
         let cuda_fails = found_no_gpu || !symptoms.is_empty();
@@ -50,7 +51,7 @@ impl<'a> Evidence<'a> {
     }
 
     pub fn has_complete_capture(&self) -> bool {
-        self.capture.as_ref().is_some_and(Capture::is_whole)
+        self.capture.as_ref().is_some_and(Capture::is_complete)
     }
 
     pub fn env(&self, name: &str) -> Option<&'a str> {
@@ -59,7 +60,7 @@ impl<'a> Evidence<'a> {
 
     /// Returns `finding` with the lines of the report that match `lines` as its output.
     pub fn quote_lines(&self, finding: Finding, lines: &Pattern) -> Finding {
-        Finding { output: lines.lines(self.text), ..finding }
+        Finding { output: lines.matching_lines(self.text), ..finding }
     }
 
     /// Returns the lines that report any kind of CUDA failure.
@@ -71,17 +72,17 @@ impl<'a> Evidence<'a> {
             r"(Error|Exception): .*(CUDA|cuDNN|NVIDIA|libcu)"
         );
         let found_no_gpu = markers::no_gpu_found();
-        let mut lines =
-            if !self.cuda_works && found_no_gpu.is_in(self.text) { found_no_gpu } else { cuda_error }.lines(self.text);
+        let mut lines = if !self.cuda_works && found_no_gpu.is_match(self.text) { found_no_gpu } else { cuda_error }
+            .matching_lines(self.text);
         // A user's statement that the GPU is unused counts only if no tool's output contradicts it.
         if lines.is_empty()
             && !self.cuda_works
             && self.capture.is_none()
             && markers::listed_kernels(self.text).is_none()
         {
-            lines = markers::unused_gpu_claim().lines(self.text);
+            lines = markers::unused_gpu_claim().matching_lines(self.text);
         }
-        lines.retain(|line| !markers::harmless_warning().is_in(line));
+        lines.retain(|line| !markers::harmless_warning().is_match(line));
         lines
     }
 
@@ -91,8 +92,8 @@ impl<'a> Evidence<'a> {
             r"--gpus|runtime[=: ]+nvidia|nvidia-docker|nvidia\.com/gpu|driver: nvidia|--nv\b|nvidia-container-cli"
         );
         let is_inside = self.observed.driver.is_none() && self.is_in_container();
-        (is_inside || pattern!(r"\b(docker|podman)[ -](container )?(run|compose|build)\b").is_in(self.text))
-            && !gpu_request.is_in(self.text)
+        (is_inside || pattern!(r"\b(docker|podman)[ -](container )?(run|compose|build)\b").is_match(self.text))
+            && !gpu_request.is_match(self.text)
     }
 
     /// Returns whether pasted text appears to come from inside a container.
@@ -103,7 +104,7 @@ impl<'a> Evidence<'a> {
             r"@[0-9a-f]{12}:|host(name)?[:=] ?[0-9a-f]{12}\b|/usr/local/nvidia/lib",
             r"(?i)docker (container|image)|\b(in|inside|within|from|using|with) (of )?(a |the |my )?(docker|container)\b|nvcr\.io/"
         );
-        self.capture.is_none() && container_marker.is_in(self.text)
+        self.capture.is_none() && container_marker.is_match(self.text)
     }
 
     /// Returns the severity of a problem with the CUDA toolkit. It is only a warning if CUDA works

@@ -9,7 +9,7 @@ use super::observe::Os;
 use super::package_manager::PackageManager;
 use super::remedies;
 use crate::model::version::DriverVersion;
-use crate::model::{Cause, Finding, Severity, listed, pattern};
+use crate::model::{Cause, Finding, Severity, join_words, pattern};
 
 /// Returns the problems with the driver's installation on the host.
 pub fn check(evidence: &Evidence) -> Vec<Finding> {
@@ -48,17 +48,17 @@ fn check_module_loaded(evidence: &Evidence) -> Option<Finding> {
         pattern!(r"^headers: no|kernel headers for kernel \S+ cannot be found|Unable to find the kernel source");
     let dkms = pattern!(r"^nvidia[\w-]*[/,] ?\d.*: (added|built|installed)");
     let is_built = |kernel: &String| {
-        evidence.text.lines().any(|line| dkms.is_in(line) && line.contains(kernel) && line.contains(": installed"))
+        evidence.text.lines().any(|line| dkms.is_match(line) && line.contains(kernel) && line.contains(": installed"))
     };
-    let has_dkms = dkms.is_in(evidence.text);
+    let has_dkms = dkms.is_match(evidence.text);
     let is_unbuilt = has_dkms
         && evidence.observed.kernel.as_ref().map_or(!evidence.text.contains(": installed"), |it| !is_built(it));
     let has_driver = has_dkms
         || driverless_capture.is_none()
-        || pattern!(r"^.i +nvidia-(driver|dkms|kernel)|NVIDIA-SMI has failed").is_in(evidence.text);
+        || pattern!(r"^.i +nvidia-(driver|dkms|kernel)|NVIDIA-SMI has failed").is_match(evidence.text);
     let manager = PackageManager::of(evidence.observed);
 
-    if has_driver && no_headers.is_in(evidence.text) && (is_unbuilt || !has_dkms) {
+    if has_driver && no_headers.is_match(evidence.text) && (is_unbuilt || !has_dkms) {
         let message = "the NVIDIA module cannot be built, because the running kernel's headers are not \
             installed";
         let fix = format!(
@@ -67,15 +67,15 @@ fn check_module_loaded(evidence: &Evidence) -> Option<Finding> {
              sudo dkms autoinstall && sudo reboot",
             manager.install_headers()
         );
-        return Some(evidence.quote_lines(error(message).fix(fix), no_headers));
+        return Some(evidence.quote_lines(error(message).with_fix(fix), no_headers));
     }
     if is_unbuilt {
         let message = "dkms has not built the NVIDIA module for the running kernel";
         let fix = "build it, and upgrade the driver if that fails:\n  \
             sudo dkms autoinstall && sudo reboot";
-        return Some(evidence.quote_lines(error(message).fix(fix), dkms));
+        return Some(evidence.quote_lines(error(message).with_fix(fix), dkms));
     }
-    if has_driver && secure_boot.is_in(evidence.text) {
+    if has_driver && secure_boot.is_match(evidence.text) {
         let message = "the NVIDIA module is not loaded, and Secure Boot refuses a module whose key is \
             not enrolled";
         let fix = format!(
@@ -83,9 +83,9 @@ fn check_module_loaded(evidence: &Evidence) -> Option<Finding> {
              sudo mokutil --import {} && sudo reboot",
             remedies::module_key(evidence.observed)
         );
-        return Some(evidence.quote_lines(error(message).fix(fix), secure_boot));
+        return Some(evidence.quote_lines(error(message).with_fix(fix), secure_boot));
     }
-    if nouveau.is_in(evidence.text) {
+    if nouveau.is_match(evidence.text) {
         let message = "the nouveau driver is using the GPU, so the NVIDIA module cannot load";
         let fix = format!(
             "stop nouveau from loading, and install NVIDIA's driver if there is none:\n  \
@@ -94,7 +94,7 @@ fn check_module_loaded(evidence: &Evidence) -> Option<Finding> {
              {} && sudo reboot",
             manager.rebuild_initramfs()
         );
-        return Some(evidence.quote_lines(error(message).fix(fix), nouveau));
+        return Some(evidence.quote_lines(error(message).with_fix(fix), nouveau));
     }
 
     // Without a capture, there is nothing to add to the symptom's own finding.
@@ -103,7 +103,7 @@ fn check_module_loaded(evidence: &Evidence) -> Option<Finding> {
         error("no NVIDIA kernel module is running")
     } else {
         let fix = remedies::install_driver(evidence.observed, "if the machine has an NVIDIA GPU, install one");
-        error("no NVIDIA driver is installed").fix(fix)
+        error("no NVIDIA driver is installed").with_fix(fix)
     };
     Some(evidence.quote_lines(finding, pattern!(r"\(no nvidia-smi\)|NVIDIA-SMI has failed")))
 }
@@ -119,7 +119,7 @@ fn library_version(evidence: &Evidence) -> Option<DriverVersion> {
 fn check_library_version(evidence: &Evidence) -> Option<Finding> {
     let module: DriverVersion = pattern!(r"NVRM version:.*? (\d{3}\.[\d.]+) ").value(evidence.text)?.parse().ok()?;
     let libraries = library_version(evidence)?;
-    if libraries.covers(&module) || evidence.cuda_works || evidence.observed.wsl {
+    if libraries.is_prefix_of(&module) || evidence.cuda_works || evidence.observed.wsl {
         return None;
     }
     let message = format!("the loaded kernel module is {module}, but the driver's libraries are {libraries}");
@@ -131,8 +131,8 @@ fn check_library_version(evidence: &Evidence) -> Option<Finding> {
 fn check_mixed_install(evidence: &Evidence) -> Option<Finding> {
     let driver_package =
         pattern!(r"^(nvidia-(driver|dkms|utils|kernel-dkms|open)|libnvidia-compute|libcuda1)(-\d+)?(-open|-server)*$");
-    let packages = evidence.observed.debs.iter().filter(|(name, _)| driver_package.is_in(name));
-    let mut versions: BTreeSet<_> = packages.filter_map(|(_, version)| DriverVersion::leading(version)).collect();
+    let packages = evidence.observed.debs.iter().filter(|(name, _)| driver_package.is_match(name));
+    let mut versions: BTreeSet<_> = packages.filter_map(|(_, version)| DriverVersion::parse_prefix(version)).collect();
     let unpackaged = library_version(evidence).filter(|library| {
         !versions.is_empty()
             && !versions
@@ -144,7 +144,7 @@ fn check_mixed_install(evidence: &Evidence) -> Option<Finding> {
         return None;
     }
     let source = if unpackaged.is_some() { ", from packages and from a runfile" } else { "" };
-    let message = format!("parts of drivers {} are installed{source}", listed(versions, "and"));
+    let message = format!("parts of drivers {} are installed{source}", join_words(versions, "and"));
     let severity = if evidence.cuda_fails && !evidence.cuda_works { Severity::Error } else { Severity::Warning };
     let lines = pattern!(r"^.i +(nvidia-(driver|dkms|utils)|libnvidia-compute)|libcuda\.so\.\d{3}");
     Some(evidence.quote_lines(Finding::new(severity, Cause::MixedInstall, message), lines))

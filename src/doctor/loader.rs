@@ -1,6 +1,6 @@
 //! Checks environment variables and the dynamic loader's search path for settings that break CUDA.
 
-use super::capture::{Capture, Library};
+use super::capture::{Capture, CapturedLibrary};
 use super::evidence::Evidence;
 use super::markers;
 use crate::check::variables::{self, CudaFolder};
@@ -32,7 +32,7 @@ fn check_image_variables(evidence: &Evidence) -> Vec<Finding> {
     }
     let others = evidence.observed.env.iter().filter(|(name, _)| *name != "CUDA_VISIBLE_DEVICES");
     let check_variable = |(name, value): (&String, &String)| {
-        Some(variables::judge(name, value)?.fix(format!("build the image without {name}")))
+        Some(variables::check_variable(name, value)?.with_fix(format!("build the image without {name}")))
     };
     others.filter_map(check_variable).collect()
 }
@@ -42,8 +42,8 @@ fn is_in_stubs(file: &str) -> bool {
 }
 
 /// Returns `finding` with the capture's line for `library` as its output.
-fn with_library_line(finding: Finding, library: &Library) -> Finding {
-    Finding { output: vec![format!("{}/{} -> {}", library.folder, library.name, library.real)], ..finding }
+fn with_library_line(finding: Finding, library: &CapturedLibrary) -> Finding {
+    Finding { output: vec![format!("{}/{} -> {}", library.folder, library.name, library.real_path)], ..finding }
 }
 
 fn is_on_library_path(evidence: &Evidence, folder: &str) -> bool {
@@ -78,18 +78,18 @@ fn remove_from_search_path(evidence: &Evidence, folder: &str) -> String {
 }
 
 /// Checks whether the toolkit's link-time stub of libcuda is loaded in place of the driver's.
-fn check_stub(evidence: &Evidence, libcuda: Option<&Library>) -> Option<Finding> {
+fn check_stub(evidence: &Evidence, libcuda: Option<&CapturedLibrary>) -> Option<Finding> {
     let cause = Cause::StubLibraryLoaded;
     if evidence.env("LD_PRELOAD").is_some_and(|files| files.split([':', ' ']).any(is_in_stubs)) {
         let finding = Finding::error(cause, "LD_PRELOAD loads the toolkit's stub in place of the driver's libcuda");
-        return Some(evidence.quote_lines(finding.fix("unset LD_PRELOAD"), pattern!("LD_PRELOAD")));
+        return Some(evidence.quote_lines(finding.with_fix("unset LD_PRELOAD"), pattern!("LD_PRELOAD")));
     }
     if evidence.capture.is_some() {
-        let stub = libcuda.filter(|library| library.is_stub || is_in_stubs(library.real))?;
+        let stub = libcuda.filter(|library| library.is_stub || is_in_stubs(library.real_path))?;
         let message =
             format!("the first libcuda.so.1 that the loader finds, in {}, is the toolkit's stub", stub.folder);
         return Some(with_library_line(
-            Finding::error(cause, message).fix(remove_from_search_path(evidence, stub.folder)),
+            Finding::error(cause, message).with_fix(remove_from_search_path(evidence, stub.folder)),
             stub,
         ));
     }
@@ -103,8 +103,9 @@ fn check_stub(evidence: &Evidence, libcuda: Option<&Library>) -> Option<Finding>
 }
 
 /// Checks whether the libcuda of the cuda-compat package is loaded where it cannot work.
-fn check_compat(evidence: &Evidence, libcuda: &Library) -> Option<Finding> {
-    let compat_version: DriverVersion = libcuda.real.split_once("/compat/")?.1.rsplit_once(".so.")?.1.parse().ok()?;
+fn check_compat(evidence: &Evidence, libcuda: &CapturedLibrary) -> Option<Finding> {
+    let compat_version: DriverVersion =
+        libcuda.real_path.split_once("/compat/")?.1.rsplit_once(".so.")?.1.parse().ok()?;
     let driver = evidence.observed.driver.as_ref().filter(|driver| **driver != compat_version)?;
     let why = if compat_version.is_below(driver) {
         format!("is older than driver {driver}")
@@ -115,7 +116,7 @@ fn check_compat(evidence: &Evidence, libcuda: &Library) -> Option<Finding> {
     };
     let finding =
         Finding::error(Cause::CompatLibraryMismatch, format!("the libcuda of cuda-compat, {compat_version}, {why}"));
-    Some(with_library_line(finding.fix(remove_from_search_path(evidence, libcuda.folder)), libcuda))
+    Some(with_library_line(finding.with_fix(remove_from_search_path(evidence, libcuda.folder)), libcuda))
 }
 
 /// Checks whether `CUDA_VISIBLE_DEVICES` hides every GPU.
@@ -126,12 +127,13 @@ fn check_visible_devices(evidence: &Evidence) -> Option<Finding> {
     let value = evidence.env("CUDA_VISIBLE_DEVICES")?;
     // Pasted text may hold a placeholder such as `gpu_id` in place of the value.
     let is_placeholder = evidence.capture.is_none()
-        && pattern!(r"\A *[^-,\d ]").is_in(value)
-        && !pattern!(r"(?i)\A(none|nodevfiles|void|all)(,|\z)").is_in(value);
+        && pattern!(r"\A *[^-,\d ]").is_match(value)
+        && !pattern!(r"(?i)\A(none|nodevfiles|void|all)(,|\z)").is_match(value);
     if is_placeholder {
         return None;
     }
-    let finding = variables::judge("CUDA_VISIBLE_DEVICES", value).or_else(|| check_gpu_index(evidence, value))?;
+    let finding =
+        variables::check_variable("CUDA_VISIBLE_DEVICES", value).or_else(|| check_gpu_index(evidence, value))?;
     Some(evidence.quote_lines(finding, pattern!("CUDA_VISIBLE_DEVICES")))
 }
 
@@ -144,7 +146,8 @@ fn check_gpu_index(evidence: &Evidence, value: &str) -> Option<Finding> {
         r"(?i)\b(only|just|have|has|with|on) (have )?(a )?(one|1|single)[ -](nvidia )?(gpu|card)|只有一[张块个]|单卡"
     );
     let mut count = captured_count.filter(|count| *count > 0).or(evidence.observed.gpu_count);
-    if count.is_none() && mentions_single_gpu.is_in(evidence.text) && markers::no_gpu_found().is_in(evidence.text) {
+    if count.is_none() && mentions_single_gpu.is_match(evidence.text) && markers::no_gpu_found().is_match(evidence.text)
+    {
         count = Some(1);
     }
 
@@ -163,7 +166,7 @@ fn check_gpu_index(evidence: &Evidence, value: &str) -> Option<Finding> {
 }
 
 /// Checks whether `LD_LIBRARY_PATH` puts another version of a library ahead of a wheel's copy.
-fn check_shadowing(evidence: &Evidence, libraries: &[Library]) -> Vec<Finding> {
+fn check_shadowing(evidence: &Evidence, libraries: &[CapturedLibrary]) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (file, title) in [("libcudnn.so.", "cuDNN"), ("libcublas.so.", "cuBLAS"), ("libnvJitLink.so.", "nvJitLink")] {
         let project = format!("nvidia-{}", title.to_lowercase());
@@ -178,8 +181,8 @@ fn check_shadowing(evidence: &Evidence, libraries: &[Library]) -> Vec<Finding> {
             // them.
             let first =
                 libraries.iter().find(|library| library.name == name && is_on_library_path(evidence, library.folder));
-            let Some(library) = first.filter(|library| !library.real.contains("-packages/")) else { continue };
-            let version = library.real.rsplit_once(file).map_or("", |(_, version)| version);
+            let Some(library) = first.filter(|library| !library.real_path.contains("-packages/")) else { continue };
+            let version = library.real_path.rsplit_once(file).map_or("", |(_, version)| version);
             let loaded_numbers: Vec<_> = leading_numbers(version).into_iter().take(3).collect();
             if bundled_numbers.starts_with(&loaded_numbers) {
                 continue;
@@ -196,8 +199,8 @@ fn check_shadowing(evidence: &Evidence, libraries: &[Library]) -> Vec<Finding> {
                  {bundled} that the framework bundles"
             );
             let mut finding = with_library_line(Finding::new(severity, Cause::LibraryShadowed, message), library);
-            finding.output.extend(pattern!("^LD_LIBRARY_PATH=").lines(evidence.text));
-            findings.push(finding.fix(remove_from_search_path(evidence, folder)));
+            finding.output.extend(pattern!("^LD_LIBRARY_PATH=").matching_lines(evidence.text));
+            findings.push(finding.with_fix(remove_from_search_path(evidence, folder)));
         }
     }
     findings
@@ -206,7 +209,7 @@ fn check_shadowing(evidence: &Evidence, libraries: &[Library]) -> Vec<Finding> {
 /// Checks whether a capture shows an installed nvcc that is not on `PATH`.
 fn check_nvcc_on_path(evidence: &Evidence) -> Option<Finding> {
     let capture = evidence.capture.as_ref().filter(|capture| capture.lines("nvcc").any(|line| line == "(no nvcc)"))?;
-    let toolkit = capture.toolkits().into_iter().find(|toolkit| toolkit.holds.contains(&"nvcc"))?;
+    let toolkit = capture.toolkits().into_iter().find(|toolkit| toolkit.components.contains(&"nvcc"))?;
     let message = format!("CUDA {} is installed in {}, but its nvcc is not on PATH", toolkit.version, toolkit.home);
     let finding = Finding::new(evidence.toolkit_severity(), Cause::NvccNotOnPath, message);
     Some(evidence.quote_lines(finding, pattern!(r"holds=nvcc|^PATH=")))

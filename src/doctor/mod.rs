@@ -28,33 +28,29 @@ use crate::doctor::capture::Capture;
 use crate::model::facts::Sm;
 use crate::model::{Cause, Finding, Result, pattern};
 use evidence::Evidence;
-use observe::Observed;
+use observe::ObservedSetup;
 use symptoms::Weight;
 
 /// Everything that `cudabox doctor` concludes from a report.
 pub struct Diagnosis {
     /// The setup that the report describes.
-    // RENAME: observed
-    pub seen: Observed,
+    pub observed: ObservedSetup,
     /// The problems that were found, with the likeliest first.
     pub findings: Vec<Finding>,
-    pub verdict: Verdict,
+    pub verdict: DiagnosisVerdict,
 }
 
 /// The overall answer of `cudabox doctor`.
 #[derive(Debug, PartialEq)]
-// RENAME: DiagnosisVerdict
-pub enum Verdict {
+pub enum DiagnosisVerdict {
     /// At least one finding is an error.
     Faulty,
     /// The report shows a working setup.
     Healthy,
     /// The report does not say enough to name a cause.
-    // RENAME: Inconclusive
-    NotEnough {
+    Inconclusive {
         /// The command whose output would help most.
-        // RENAME: next_command
-        ask: &'static str,
+        next_command: &'static str,
         /// Error lines that match no known cause.
         unexplained: Vec<String>,
     },
@@ -65,53 +61,53 @@ pub enum Verdict {
 /// Diagnoses a report. Fails only if it holds a capture in an unsupported format.
 pub fn diagnose(text: &str) -> Result<Diagnosis> {
     let capture = Capture::find(text)?;
-    let observed = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.observed(text));
+    let observed = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.to_setup(text));
     let normalized = observe::normalize(text);
     let evidence = Evidence::new(&normalized, &observed, capture);
 
     let mut findings = ranking::ranked_findings(&evidence);
     let verdict = decide_verdict(&evidence, &mut findings);
-    Ok(Diagnosis { seen: observed, findings, verdict })
+    Ok(Diagnosis { observed, findings, verdict })
 }
 
 /// Decides the verdict. For a healthy setup, it adds a finding that explains any alarming lines.
-fn decide_verdict(evidence: &Evidence, findings: &mut Vec<Finding>) -> Verdict {
+fn decide_verdict(evidence: &Evidence, findings: &mut Vec<Finding>) -> DiagnosisVerdict {
     if findings.iter().any(Finding::is_error) {
-        return Verdict::Faulty;
+        return DiagnosisVerdict::Faulty;
     }
     if !is_about_cuda(evidence) {
-        return Verdict::NothingAboutCuda;
+        return DiagnosisVerdict::NothingAboutCuda;
     }
 
-    let program_errors = markers::program_error().lines(evidence.text);
+    let program_errors = markers::program_error().matching_lines(evidence.text);
     if !program_errors.is_empty() {
         let message = "the program reached the GPU, so this error comes from the program, not from the \
             setup";
         let fix = "if memory ran out, use a smaller batch or model; otherwise run the program with \
             CUDA_LAUNCH_BLOCKING=1 to find the line that fails";
-        let note = Finding::note(Cause::ProgramFault, message).fix(fix);
+        let note = Finding::note(Cause::ProgramFault, message).with_fix(fix);
         findings.push(Finding { output: program_errors, ..note });
-        return Verdict::Healthy;
+        return DiagnosisVerdict::Healthy;
     }
 
     let unexplained = evidence.error_lines();
-    let harmless = markers::harmless_warning().lines(evidence.text);
+    let harmless = markers::harmless_warning().matching_lines(evidence.text);
     if !harmless.is_empty() && unexplained.is_empty() && !evidence.cuda_fails {
         let note = Finding::note(Cause::Harmless, "this message is harmless: working setups print it too");
-        findings.push(Finding { output: harmless, ..note.fix("nothing needs to be done about it") });
-        return Verdict::Healthy;
+        findings.push(Finding { output: harmless, ..note.with_fix("nothing needs to be done about it") });
+        return DiagnosisVerdict::Healthy;
     }
 
     if unexplained.is_empty() && (evidence.cuda_works || shows_enough_of_setup(evidence)) {
-        return Verdict::Healthy;
+        return DiagnosisVerdict::Healthy;
     }
     if evidence.cuda_works {
         let warning =
             Finding::warning(Cause::Unexplained, "CUDA starts, and no known setup problem explains this error");
-        findings.push(Finding { output: unexplained, ..warning.fix("`cudabox capture` shows more of the setup") });
-        return Verdict::Healthy;
+        findings.push(Finding { output: unexplained, ..warning.with_fix("`cudabox capture` shows more of the setup") });
+        return DiagnosisVerdict::Healthy;
     }
-    Verdict::NotEnough { ask: next_command(evidence), unexplained }
+    DiagnosisVerdict::Inconclusive { next_command: next_command(evidence), unexplained }
 }
 
 fn is_about_cuda(evidence: &Evidence) -> bool {
@@ -119,7 +115,7 @@ fn is_about_cuda(evidence: &Evidence) -> bool {
     evidence.capture.is_some()
         || !evidence.observed.gpu_names.is_empty()
         || evidence.observed.driver.is_some()
-        || keywords.is_in(evidence.text)
+        || keywords.is_match(evidence.text)
 }
 
 /// Returns whether the report shows enough for a setup without errors to be called healthy.
@@ -129,7 +125,7 @@ fn shows_enough_of_setup(evidence: &Evidence) -> bool {
     // Both versions together come from nvidia-smi. One alone may have been typed by someone who
     // is describing a failure.
     let nvidia_smi_ran = observed.driver.is_some() && observed.driver_cuda.is_some();
-    let driver_responds = nvidia_smi_ran || (evidence.has_driver() && !markers::any_failure().is_in(evidence.text));
+    let driver_responds = nvidia_smi_ran || (evidence.has_driver() && !markers::any_failure().is_match(evidence.text));
     evidence.has_complete_capture() || lists_kernels || (driver_responds && evidence.capture.is_none())
 }
 
@@ -165,8 +161,7 @@ pub fn cause_in_image(output: &str, gpus: &[Sm]) -> Option<Cause> {
 
 /// Returns the name and value of each version that the report states, from the OS up to the
 /// frameworks. The names are JSON keys.
-// RENAME: stated_facts
-pub fn facts(observed: &Observed) -> Vec<(&'static str, String)> {
+pub fn stated_facts(observed: &ObservedSetup) -> Vec<(&'static str, String)> {
     let package = |name: &str| Some(observed.python_packages.get(name)?.version.split('+').next()?.to_owned());
     let gpu = match observed.gpu_names.as_slice() {
         [only] if !only.ends_with("...") => Some(only.clone()),
@@ -178,7 +173,7 @@ pub fn facts(observed: &Observed) -> Vec<(&'static str, String)> {
         ("driver", observed.driver.as_ref().map(ToString::to_string)),
         ("toolkit", observed.toolkits.first().map(|toolkit| toolkit.version.series().to_string())),
         ("gcc", observed.gcc.clone()),
-        ("cudnn", observed.cudnn.as_ref().map(|cudnn| cudnn.cut(3).to_string())),
+        ("cudnn", observed.cudnn.as_ref().map(|cudnn| cudnn.truncated(3).to_string())),
         ("python", observed.python.as_ref().map(|python| python.series().to_string())),
         ("torch", package("torch")),
         ("torch_cuda", observed.torch_cuda.as_ref().map(|cuda| cuda.series().to_string())),

@@ -14,7 +14,7 @@ pub fn check_extension_build(evidence: &Evidence) -> Option<Finding> {
         .observed
         .torch_cuda
         .as_ref()
-        .filter(|cuda| cuda.major() != nvcc.major() && failure.is_in(evidence.text))?;
+        .filter(|cuda| cuda.major() != nvcc.major() && failure.is_match(evidence.text))?;
     let message = format!("an extension is compiled with nvcc {nvcc}, but torch was built with CUDA {torch_cuda}");
     Some(evidence.quote_lines(Finding::error(Cause::FrameworkToolkitMismatch, message), failure))
 }
@@ -22,7 +22,7 @@ pub fn check_extension_build(evidence: &Evidence) -> Option<Finding> {
 /// Checks whether an older nvcc is in use although a newer toolkit is installed or requested.
 pub fn check_nvcc_in_use(evidence: &Evidence) -> Option<Finding> {
     let failure = pattern!(r"Compiler: /usr/(lib/nvidia-cuda-toolkit/)?bin/nvcc");
-    if failure.is_in(evidence.text)
+    if failure.is_match(evidence.text)
         && evidence.observed.toolkits.len() == 1
         && !evidence.text.contains("identification is NVIDIA")
     {
@@ -33,11 +33,11 @@ pub fn check_nvcc_in_use(evidence: &Evidence) -> Option<Finding> {
     let (used, others) = evidence.observed.toolkits.split_first().filter(|(first, _)| first.has_nvcc)?;
     let used = used.version.series();
     let versions_in_paths =
-        pattern!(r"/usr/local/cuda-(\d+\.\d)").values(evidence.text).filter_map(CudaVersion::leading);
+        pattern!(r"/usr/local/cuda-(\d+\.\d)").values(evidence.text).filter_map(CudaVersion::parse_prefix);
     let intended =
         others.iter().filter(|it| it.has_nvcc).map(|it| it.version.series()).chain(versions_in_paths).max()?;
     let is_distro_nvcc =
-        pattern!(r"/usr/bin/nvcc|/usr/lib/nvidia-cuda-toolkit|Found CUDAToolkit: /usr/include").is_in(evidence.text);
+        pattern!(r"/usr/bin/nvcc|/usr/lib/nvidia-cuda-toolkit|Found CUDAToolkit: /usr/include").is_match(evidence.text);
     // Several toolkits are often installed side by side, and an older default may be deliberate.
     if intended <= used || !(is_distro_nvcc || (evidence.cuda_fails && evidence.capture.is_none())) {
         return None;
@@ -69,7 +69,7 @@ pub fn check_nvcc_in_use(evidence: &Evidence) -> Option<Finding> {
             sudo apt-get purge --autoremove nvidia-cuda-toolkit";
     }
     let fix = if evidence.observed.os == Some(Os::Windows) { String::new() } else { fix };
-    let finding = Finding::new(severity, Cause::WrongNvccOnPath, message).fix(fix);
+    let finding = Finding::new(severity, Cause::WrongNvccOnPath, message).with_fix(fix);
     Some(evidence.quote_lines(
         finding,
         pattern!(r"identification is NVIDIA|compilation tools, release|/usr/bin/nvcc$|Found CUDA|holds=nvcc"),

@@ -1,6 +1,6 @@
 //! Builds the package manager commands that `doctor` suggests on each OS.
 
-use super::observe::{Observed, Os};
+use super::observe::{ObservedSetup, Os};
 
 /// An OS's package manager.
 #[derive(Clone, Copy, PartialEq)]
@@ -15,7 +15,7 @@ pub enum PackageManager {
 impl PackageManager {
     /// Returns the setup's package manager. An unknown OS is assumed to be Ubuntu, the most common
     /// one.
-    pub fn of(observed: &Observed) -> Self {
+    pub fn of(observed: &ObservedSetup) -> Self {
         let id = observed.os.as_ref().map(Os::id).unwrap_or_default();
         match id.split([' ', '-']).next().unwrap_or_default() {
             "windows" => Self::Windows,

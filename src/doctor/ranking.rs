@@ -5,9 +5,9 @@ use super::observe::Os;
 use super::symptoms::{Symptom, Weight};
 use super::{kernel_module, loader, markers, remedies, stack, version_mentions};
 use crate::check::rules;
-use crate::model::facts::{Sm, Support, ToolkitRelease};
+use crate::model::facts::{KernelSupport, Sm, ToolkitRelease};
 use crate::model::version::CudnnVersion;
-use crate::model::{Cause, Finding, listed, pattern};
+use crate::model::{Cause, Finding, join_words, pattern};
 
 /// The most lines of the report that are quoted under one finding.
 const MAX_QUOTED_LINES: usize = 4;
@@ -107,13 +107,13 @@ fn interpret_symptom(evidence: &Evidence, symptom: &Symptom) -> Option<Finding> 
         (Cause::GpuHidden, _) if evidence.env("CUDA_VISIBLE_DEVICES").is_some_and(|value| !value.starts_with('0')) => {
             (Cause::GpuHidden, "CUDA_VISIBLE_DEVICES names no GPU that this machine has".into())
         }
-        (Cause::GpuHidden, _) if no_module.is_in(evidence.text) => no_driver(),
+        (Cause::GpuHidden, _) if no_module.is_match(evidence.text) => no_driver(),
         (Cause::GpuHidden, _) if !has_driver && !evidence.text.contains("CUDA_VISIBLE_DEVICES") => return None,
         (Cause::UvmUnavailable, _) if observed.os == Some(Os::Windows) || observed.wsl => {
             (Cause::DriverNotLoaded, "the Windows driver has stopped, or is damaged".into())
         }
         (Cause::DriverTooOld, Weight::Likely)
-            if pattern!(r"(?i)driver version\D{0,24}0(\.0)?\b").is_in(evidence.text) && !has_driver =>
+            if pattern!(r"(?i)driver version\D{0,24}0(\.0)?\b").is_match(evidence.text) && !has_driver =>
         {
             no_driver()
         }
@@ -125,7 +125,7 @@ fn interpret_symptom(evidence: &Evidence, symptom: &Symptom) -> Option<Finding> 
         // If one framework works, a warning that TensorFlow prints on import is irrelevant.
         (Cause::CudaLibraryMissing, _) if evidence.cuda_works && is_tensorflow_import_warning(evidence) => return None,
         // Without a driver, TensorFlow first reports every library as missing.
-        (Cause::CudaLibraryMissing | Cause::CudnnMissing, _) if no_module.is_in(evidence.text) && !has_driver => {
+        (Cause::CudaLibraryMissing | Cause::CudnnMissing, _) if no_module.is_match(evidence.text) && !has_driver => {
             return None;
         }
         // Frameworks do not need nvcc, and people often run `nvcc -V` only for their report.
@@ -136,7 +136,7 @@ fn interpret_symptom(evidence: &Evidence, symptom: &Symptom) -> Option<Finding> 
         _ => default_explanation(),
     };
     let fix = if cause == symptom.cause { &symptom.fix } else { "" };
-    Some(evidence.quote_lines(Finding::error(cause, message).fix(fix), &symptom.forms))
+    Some(evidence.quote_lines(Finding::error(cause, message).with_fix(fix), &symptom.forms))
 }
 
 /// Returns whether `finding`, which comes from a rule, is the underlying reason for `symptom`.
@@ -166,8 +166,8 @@ fn is_tensorflow_import_warning(evidence: &Evidence) -> bool {
 /// Returns whether nvcc was run only to print its version, in a report about something else.
 fn is_nvcc_version_query(evidence: &Evidence) -> bool {
     let has_other_symptom = evidence.symptoms.iter().any(|symptom| symptom.cause != Cause::NvccNotOnPath);
-    pattern!(r"nvcc (-V|--version)").is_in(evidence.text)
-        && (evidence.cuda_works || has_other_symptom || markers::no_gpu_found().is_in(evidence.text))
+    pattern!(r"nvcc (-V|--version)").is_match(evidence.text)
+        && (evidence.cuda_works || has_other_symptom || markers::no_gpu_found().is_match(evidence.text))
 }
 
 /// Returns whether an installed wheel bundles a newer cuDNN than the one that was loaded.
@@ -178,7 +178,7 @@ fn bundles_newer_cudnn(evidence: &Evidence) -> bool {
         .python_packages
         .iter()
         .filter(|(name, _)| name.starts_with("nvidia-cudnn-cu"))
-        .filter_map(|(_, wheel)| CudnnVersion::leading(&wheel.version))
+        .filter_map(|(_, wheel)| CudnnVersion::parse_prefix(&wheel.version))
         .any(|bundled| loaded.is_below(&bundled))
 }
 
@@ -186,11 +186,11 @@ fn bundles_newer_cudnn(evidence: &Evidence) -> bool {
 /// not cover one of `gpus`.
 pub fn check_listed_kernels(text: &str, mut gpus: impl Iterator<Item = Sm>) -> Option<(Cause, String)> {
     let code = markers::listed_kernels(text)?;
-    let kernels = listed(code.cubins.iter().map(|sm| sm.dotted()), "and");
+    let kernels = join_words(code.cubins.iter().map(|sm| sm.dotted()), "and");
     gpus.find_map(|gpu| {
         let (cause, problem) = match code.support(gpu) {
-            Support::CardTooNew => (Cause::GpuTooNewForFramework, "is too old for"),
-            Support::CardTooOld => (Cause::GpuTooOldForFramework, "no longer supports"),
+            KernelSupport::GpuTooNew => (Cause::GpuTooNewForFramework, "is too old for"),
+            KernelSupport::GpuTooOld => (Cause::GpuTooOldForFramework, "no longer supports"),
             _ => return None,
         };
         Some((cause, format!("this build of the framework {problem} an {gpu} GPU: its kernels are for {kernels}")))
@@ -228,7 +228,9 @@ fn explain_missing_kernel(evidence: &Evidence) -> Option<(Cause, String)> {
         r"(?i)ggml|llama|ctranslate|whisper|xgboost|tensorrt|rapids|comfyui|xformers|bitsandbytes"
     );
     // Code that users compile themselves only needs another `-arch` flag.
-    if !framework_name.is_in(evidence.text) && pattern!(r"nvcc|-arch|gencode|(?i:\bc?make\b)").is_in(evidence.text) {
+    if !framework_name.is_match(evidence.text)
+        && pattern!(r"nvcc|-arch|gencode|(?i:\bc?make\b)").is_match(evidence.text)
+    {
         return None;
     }
     // Someone who has just bought a GPU often mentions the one that it replaces as well.
@@ -252,7 +254,7 @@ fn explain_unknown_architecture(evidence: &Evidence) -> Option<(Cause, String)> 
         evidence.observed.toolkits.first().map(|toolkit| &toolkit.version).or(evidence.mentions().toolkits.last());
     let oldest = match cuda {
         // Every toolkit that is older than the fact tables supports Kepler.
-        Some(cuda) => rules::oldest_card(cuda).unwrap_or(Sm(30)),
+        Some(cuda) => rules::oldest_supported_sm(cuda).unwrap_or(Sm(30)),
         // Only toolkits that still support Maxwell use this wording.
         None if evidence.text.contains("option 'gpu-architecture'") => Sm(50),
         None => ToolkitRelease::newest().sm_min,

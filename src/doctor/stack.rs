@@ -1,9 +1,9 @@
 //! Checks the versions in a report against each other, with the rules of `cudabox check`.
 
 use super::evidence::Evidence;
-use super::observe::{Observed, Os};
+use super::observe::{ObservedSetup, Os};
 use super::{markers, nvcc, ranking};
-use crate::check::rules::{self, Setting};
+use crate::check::rules::{self, MachineContext};
 use crate::model::facts::{Framework, FrameworkBuild};
 use crate::model::version::{CudaVersion, GccVersion, leading_numbers};
 use crate::model::{Cause, Finding, Pattern, Severity, Target, pattern};
@@ -24,7 +24,7 @@ pub fn check_platform(evidence: &Evidence) -> Option<Finding> {
             let version = &names.iter().find_map(|name| observed.python_packages.get(*name))?.version;
             // A report that is about something else may list TensorFlow among its packages.
             let is_elsewhere = observed.python_packages.contains_key("torch")
-                && !pattern!(r"\btf\.|tensorflow[/\\]").is_in(evidence.text);
+                && !pattern!(r"\btf\.|tensorflow[/\\]").is_match(evidence.text);
             if is_elsewhere || leading_numbers(version) < vec![2, 11] {
                 return None;
             }
@@ -39,21 +39,22 @@ pub fn check_platform(evidence: &Evidence) -> Option<Finding> {
 /// Returns whether CUDA is needed on the Mac itself. People also mention a Mac that is only their
 /// terminal, or on which their program works.
 fn needs_cuda_on_mac(text: &str) -> bool {
-    let is_elsewhere = pattern!(r"x86_64-linux|/home/\w|/usr/local/lib/python\S+/dist-packages|\b[A-Z]:\\").is_in(text)
-        && !pattern!(r"(?i)/Users/|homebrew|darwin|docker").is_in(text);
-    pattern!(r"(?i)cuda|nvcc|nvidia|libdevice").is_in(text) && !is_elsewhere
+    let is_elsewhere = pattern!(r"x86_64-linux|/home/\w|/usr/local/lib/python\S+/dist-packages|\b[A-Z]:\\")
+        .is_match(text)
+        && !pattern!(r"(?i)/Users/|homebrew|darwin|docker").is_match(text);
+    pattern!(r"(?i)cuda|nvcc|nvidia|libdevice").is_match(text) && !is_elsewhere
 }
 
 fn tensorflow_finds_no_gpu(text: &str) -> bool {
-    pattern!(r"list_physical_devices|Num GPUs").is_in(text)
-        && !pattern!(r"physical_device:GPU|device:GPU:\d|Num GPUs Available: +[1-9]").is_in(text)
+    pattern!(r"list_physical_devices|Num GPUs").is_match(text)
+        && !pattern!(r"physical_device:GPU|device:GPU:\d|Num GPUs Available: +[1-9]").is_match(text)
 }
 
 /// Returns the conflicts between the GPUs, the driver, the toolkit and the frameworks.
 pub fn check(evidence: &Evidence) -> Vec<Finding> {
     let observed = evidence.observed;
-    let compat = pattern!(r"Forward Compatibility mode ENABLED|/compat/").is_in(evidence.text);
-    let setting = Setting { arch: observed.arch.unwrap_or_default(), compat, machine: "this setup" };
+    let compat = pattern!(r"Forward Compatibility mode ENABLED|/compat/").is_match(evidence.text);
+    let setting = MachineContext { arch: observed.arch.unwrap_or_default(), compat, machine: "this setup" };
     let mut findings = Vec::from_iter(check_cpu_build(evidence));
     findings.extend(nvcc::check_nvcc_in_use(evidence));
     findings.extend(nvcc::check_extension_build(evidence));
@@ -62,7 +63,7 @@ pub fn check(evidence: &Evidence) -> Vec<Finding> {
     for target in &targets(observed) {
         // A driver that lists the GPU supports it, so this rule applies only after a failure.
         if evidence.cuda_fails {
-            from_rules.extend(rules::driver_against_card(setting, target));
+            from_rules.extend(rules::check_driver_on_gpu(setting, target));
         }
         from_rules.extend(check_frameworks(evidence, setting, target));
         for finding in check_toolkit(evidence, setting, target) {
@@ -80,13 +81,13 @@ pub fn check(evidence: &Evidence) -> Vec<Finding> {
             continue;
         }
         // The rule's own fix is a change to a recipe, so it is dropped.
-        findings.push(evidence.quote_lines(finding.fix(""), relevant_lines(cause)));
+        findings.push(evidence.quote_lines(finding.with_fix(""), relevant_lines(cause)));
     }
     findings
 }
 
 /// Returns a target for each GPU model, or a single target without a GPU if none is known.
-fn targets(observed: &Observed) -> Vec<Target> {
+fn targets(observed: &ObservedSetup) -> Vec<Target> {
     let target = |gpu| Target { gpu, driver: observed.driver.clone() };
     if observed.gpus.is_empty() {
         return vec![target(None)];
@@ -118,18 +119,18 @@ fn check_cpu_build(evidence: &Evidence) -> Option<Finding> {
 
 fn check_jax_cpu_build(evidence: &Evidence) -> Option<Finding> {
     let jax_no_gpu = pattern!(r"No GPU/TPU found|\[CpuDevice\(id");
-    if evidence.observed.os == Some(Os::Windows) && jax_no_gpu.is_in(evidence.text) {
+    if evidence.observed.os == Some(Os::Windows) && jax_no_gpu.is_match(evidence.text) {
         let finding = Finding::error(Cause::FrameworkCpuBuild, "jax has no CUDA build for Windows");
         return Some(
-            evidence.quote_lines(finding.fix("use WSL 2, and there:\n  pip install 'jax[cuda12]'"), jax_no_gpu),
+            evidence.quote_lines(finding.with_fix("use WSL 2, and there:\n  pip install 'jax[cuda12]'"), jax_no_gpu),
         );
     }
-    let has_gpu = evidence.observed.driver.is_some() || markers::cuda_started().is_in(evidence.text);
+    let has_gpu = evidence.observed.driver.is_some() || markers::cuda_started().is_match(evidence.text);
     let is_explained =
-        pattern!(r"jax.cuda|jaxlib.*cuda|jax\[cuda").is_in(evidence.text) || !evidence.symptoms.is_empty();
-    if has_gpu && !is_explained && jax_no_gpu.is_in(evidence.text) {
+        pattern!(r"jax.cuda|jaxlib.*cuda|jax\[cuda").is_match(evidence.text) || !evidence.symptoms.is_empty();
+    if has_gpu && !is_explained && jax_no_gpu.is_match(evidence.text) {
         let finding = Finding::error(Cause::FrameworkCpuBuild, "the GPU works, but jax likely lacks its CUDA plugin");
-        return Some(evidence.quote_lines(finding.fix("pip install --upgrade 'jax[cuda12]'"), jax_no_gpu));
+        return Some(evidence.quote_lines(finding.with_fix("pip install --upgrade 'jax[cuda12]'"), jax_no_gpu));
     }
     None
 }
@@ -139,7 +140,7 @@ fn check_torch_cpu_build(evidence: &Evidence) -> Option<Finding> {
         return None;
     }
     let cpu_version = pattern!(r"\b[12]\.\d+\.\d\S*\+cpu\b");
-    if !evidence.observed.python_packages.contains_key("torch") && cpu_version.is_in(evidence.text) {
+    if !evidence.observed.python_packages.contains_key("torch") && cpu_version.is_match(evidence.text) {
         return Some(
             evidence
                 .quote_lines(Finding::error(Cause::FrameworkCpuBuild, "the framework is a `+cpu` build"), cpu_version),
@@ -155,18 +156,18 @@ fn check_torch_cpu_build(evidence: &Evidence) -> Option<Finding> {
     // PyPI's torch for Windows has no CUDA, and pip lists every other build with its `+cu`.
     let pip_line = pattern!(r"^(\[pip3?\] )?torch( +|==)\d+\.\d+\.\d+$");
     let is_from_pypi =
-        evidence.observed.os == Some(Os::Windows) && torch.conda_build.is_none() && pip_line.is_in(evidence.text);
-    if is_from_pypi && !no_cuda_line.is_in(evidence.text) && markers::no_gpu_found().is_in(evidence.text) {
+        evidence.observed.os == Some(Os::Windows) && torch.conda_build.is_none() && pip_line.is_match(evidence.text);
+    if is_from_pypi && !no_cuda_line.is_match(evidence.text) && markers::no_gpu_found().is_match(evidence.text) {
         let message = format!("torch {} comes from PyPI, whose Windows build has no CUDA", torch.version);
         return Some(evidence.quote_lines(Finding::error(Cause::FrameworkCpuBuild, message), pip_line));
     }
     let is_cpu = torch.version.ends_with("+cpu") || torch.conda_build.as_ref().is_some_and(|it| it.contains("cpu"));
     let finding = Finding::error(Cause::FrameworkCpuBuild, format!("torch {} was built without CUDA", torch.version));
-    (is_cpu || no_cuda_line.is_in(evidence.text)).then(|| evidence.quote_lines(finding, no_cuda_line))
+    (is_cpu || no_cuda_line.is_match(evidence.text)).then(|| evidence.quote_lines(finding, no_cuda_line))
 }
 
 /// Checks each installed framework against one GPU and the driver.
-fn check_frameworks(evidence: &Evidence, setting: Setting, target: &Target) -> Vec<Finding> {
+fn check_frameworks(evidence: &Evidence, setting: MachineContext, target: &Target) -> Vec<Finding> {
     let observed = evidence.observed;
     let mut findings = Vec::new();
     for framework in Framework::all() {
@@ -177,7 +178,7 @@ fn check_frameworks(evidence: &Evidence, setting: Setting, target: &Target) -> V
             target.gpu = None;
         }
         let most_severe = if is_variant_known || evidence.cuda_fails { Severity::Error } else { Severity::Warning };
-        for finding in rules::build_against_target(setting, &target, build) {
+        for finding in rules::check_build_on_target(setting, &target, build) {
             findings.push(Finding { severity: finding.severity.max(most_severe), ..finding });
         }
     }
@@ -195,7 +196,7 @@ fn check_frameworks(evidence: &Evidence, setting: Setting, target: &Target) -> V
 
 /// Returns the installed framework's row in the fact tables, and whether the report states its CUDA
 /// variant. If it does not, the row is the one that pip installs by default.
-fn installed_build(observed: &Observed, framework: Framework) -> Option<(&'static FrameworkBuild, bool)> {
+fn installed_build(observed: &ObservedSetup, framework: Framework) -> Option<(&'static FrameworkBuild, bool)> {
     let package = observed.python_packages.get(&framework.to_string())?;
     // A nightly or source build may have any set of kernels, so only releases are looked up.
     let release = pattern!(r"^(\d+\.\d+)(?:\.\d+)?(?:\+cu\d+)?$").value(&package.version)?;
@@ -213,7 +214,7 @@ fn installed_build(observed: &Observed, framework: Framework) -> Option<(&'stati
     };
     let mut builds = framework.builds().iter().filter(|build| {
         build.version.to_string().starts_with(&format!("{release}."))
-            && cuda.as_ref().map_or_else(|| is_default(build), |cuda| cuda.series().covers(&build.cuda))
+            && cuda.as_ref().map_or_else(|| is_default(build), |cuda| cuda.series().is_prefix_of(&build.cuda))
     });
     let exact = builds.clone().find(|build| package.version.split('+').next() == Some(&build.version.to_string()));
     Some((exact.or_else(|| builds.next_back())?, cuda.is_some()))
@@ -222,13 +223,13 @@ fn installed_build(observed: &Observed, framework: Framework) -> Option<(&'stati
 /// Checks whether the driver is too old for `cuda`. If only the driver's CUDA version is known, or
 /// `cuda` is older than the fact tables, major versions are compared.
 fn check_driver_version(
-    observed: &Observed,
-    setting: Setting,
+    observed: &ObservedSetup,
+    setting: MachineContext,
     target: &Target,
     name: &str,
     cuda: &CudaVersion,
 ) -> Option<Finding> {
-    rules::floor(setting, target, &name, cuda).or_else(|| {
+    rules::check_minimum_driver(setting, target, &name, cuda).or_else(|| {
         let level = observed.driver_cuda.as_ref().filter(|level| level.major() < cuda.major() && !setting.compat)?;
         Some(Finding::error(
             Cause::DriverTooOld,
@@ -238,17 +239,17 @@ fn check_driver_version(
 }
 
 /// Checks the toolkit in use against the driver, the GPU, glibc and the host compiler.
-fn check_toolkit(evidence: &Evidence, setting: Setting, target: &Target) -> Vec<Finding> {
+fn check_toolkit(evidence: &Evidence, setting: MachineContext, target: &Target) -> Vec<Finding> {
     let observed = evidence.observed;
     let Some(toolkit) = observed.toolkits.first() else { return Vec::new() };
     let cuda = &toolkit.version;
     let mut findings =
         Vec::from_iter(check_driver_version(observed, setting, target, &format!("CUDA {}", cuda.series()), cuda));
-    findings.extend(target.gpu.as_ref().and_then(|gpu| rules::toolkit_against_card(gpu, cuda)));
+    findings.extend(target.gpu.as_ref().and_then(|gpu| rules::check_toolkit_on_gpu(gpu, cuda)));
     // The rules cover only the toolkits that a recipe can install, so older ones are checked here.
     if let Some(gpu) = &target.gpu
         && toolkit.has_nvcc
-        && rules::oldest_card(cuda).is_none()
+        && rules::oldest_supported_sm(cuda).is_none()
         && let Some(first) = gpu.first_cuda.as_ref().filter(|first| cuda.major() < first.major())
     {
         let message = format!("{gpu} needs CUDA {first} or newer, but this setup has {}", cuda.series());
@@ -263,11 +264,11 @@ fn check_toolkit(evidence: &Evidence, setting: Setting, target: &Target) -> Vec<
     let is_distro_toolkit = distro.and_then(|it| it.own_cuda.as_ref()).is_some_and(|own| own.series() == cuda.series());
     if toolkit.has_nvcc && !is_distro_toolkit {
         let glibc = observed.glibc.as_ref().or(distro.map(|it| &it.glibc));
-        findings.extend(glibc.and_then(|glibc| rules::against_glibc(cuda, &setting.machine, glibc)));
+        findings.extend(glibc.and_then(|glibc| rules::check_nvcc_glibc(cuda, &setting.machine, glibc)));
         let has_other_compiler =
-            pattern!(r"-ccbin|NVCC_CCBIN|CUDAHOSTCXX|^.i +g\+\+-\d+ (?s:.*)^.i +g\+\+-\d").is_in(evidence.text);
-        if !has_other_compiler && let Some(gcc) = observed.gcc.as_deref().and_then(GccVersion::leading) {
-            findings.extend(rules::against_gcc(cuda, &gcc));
+            pattern!(r"-ccbin|NVCC_CCBIN|CUDAHOSTCXX|^.i +g\+\+-\d+ (?s:.*)^.i +g\+\+-\d").is_match(evidence.text);
+        if !has_other_compiler && let Some(gcc) = observed.gcc.as_deref().and_then(GccVersion::parse_prefix) {
+            findings.extend(rules::check_nvcc_gcc(cuda, &gcc));
         }
     }
     findings

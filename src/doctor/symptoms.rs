@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 use serde::Deserialize;
 
-use crate::model::{Cause, Pattern, compile};
+use crate::model::{Cause, Pattern, compile_pattern};
 
 /// How strongly a symptom points to its cause.
 #[derive(Clone, Copy, PartialEq, Deserialize)]
@@ -61,7 +61,7 @@ fn load_symptoms() -> Vec<Symptom> {
     let compile_lines = |lines: String| {
         let alternatives = lines.trim().replace('\n', "|");
         let source = term.replace_all(&alternatives, expand_term).replace(' ', r"\s+");
-        compile(&format!("(?i){source}"))
+        compile_pattern(&format!("(?i){source}"))
     };
     let compile_symptom = |symptom: Symptom<String>| Symptom {
         cause: symptom.cause,
@@ -78,8 +78,8 @@ fn load_symptoms() -> Vec<Symptom> {
 /// Returns the symptoms that occur in `text`, in the table's order.
 pub fn find_in(text: &str) -> impl Iterator<Item = &'static Symptom> {
     SYMPTOMS.iter().filter(move |symptom| {
-        symptom.forms.is_in(text)
-            && symptom.with.as_ref().is_none_or(|with| with.is_in(text))
-            && symptom.unless.as_ref().is_none_or(|unless| !unless.is_in(text))
+        symptom.forms.is_match(text)
+            && symptom.with.as_ref().is_none_or(|with| with.is_match(text))
+            && symptom.unless.as_ref().is_none_or(|unless| !unless.is_match(text))
     })
 }

@@ -6,18 +6,18 @@ use std::path::{Path, PathBuf};
 
 use proptest::prelude::*;
 
-use super::observe::{self, Pasted};
-use super::{Verdict, diagnose, facts};
+use super::observe::{self, ReportText};
+use super::{DiagnosisVerdict, diagnose, stated_facts};
 use crate::tests::{seeded, skip};
 
 /// Returns the cause of the first error, or a word for the verdict if there is no error.
 fn answer(text: &str) -> String {
     let diagnosis = diagnose(text).unwrap();
     match diagnosis.verdict {
-        Verdict::Faulty => diagnosis.findings[0].cause.to_string(),
-        Verdict::Healthy => "healthy".into(),
-        Verdict::NotEnough { ask, .. } => format!("ask {ask}"),
-        Verdict::NothingAboutCuda => "nothing".into(),
+        DiagnosisVerdict::Faulty => diagnosis.findings[0].cause.to_string(),
+        DiagnosisVerdict::Healthy => "healthy".into(),
+        DiagnosisVerdict::Inconclusive { next_command: ask, .. } => format!("ask {ask}"),
+        DiagnosisVerdict::NothingAboutCuda => "nothing".into(),
     }
 }
 
@@ -62,7 +62,7 @@ fn the_model_labelled_cases_get_their_cause_and_their_facts() {
         for text in [text, quoted] {
             assert_eq!(answer(&text), expected["cause"].as_str().unwrap_or("healthy"), "{case:?}");
             let diagnosis = diagnose(&text).unwrap();
-            assert_eq!(serde_json::json!(BTreeMap::from_iter(facts(&diagnosis.seen))), labelled, "{case:?}");
+            assert_eq!(serde_json::json!(BTreeMap::from_iter(stated_facts(&diagnosis.observed))), labelled, "{case:?}");
             let first = diagnosis.findings.iter().find(|finding| finding.is_error());
             assert!(first.is_none_or(|finding| !finding.output.is_empty() && !finding.fix.is_empty()), "{case:?}");
         }
@@ -89,7 +89,8 @@ fn a_cause_is_still_found_after_a_long_log_is_shortened() {
     let noise = format!("{}\n", "-".repeat(999)).repeat(600);
     for case in ["04", "06", "14", "16", "17", "19", "20", "21", "22", "25", "29", "31"] {
         let text = report(case_folders().iter().find(|it| it.ends_with(case)).unwrap());
-        let shortened = Pasted::from_reader("log", [&*noise, &text, "\n", &noise].concat().as_bytes()).unwrap().text;
+        let shortened =
+            ReportText::from_reader("log", [&*noise, &text, "\n", &noise].concat().as_bytes()).unwrap().text;
         assert_eq!(answer(&shortened.replace(&"-".repeat(999), "")), answer(&text), "{case}");
     }
 }
@@ -115,7 +116,7 @@ fn every_real_layout_is_read() {
                         || observed.driver.as_ref().is_some_and(|driver| name.contains(&driver.to_string())))
                         && (name.starts_with("version") || !observed.gpu_names.is_empty())
                         && observed.toolkits.is_empty()
-                        && !matches!(diagnose(&text).unwrap().verdict, Verdict::Faulty)
+                        && !matches!(diagnose(&text).unwrap().verdict, DiagnosisVerdict::Faulty)
                 }
             };
             assert!(is_read, "{name}: {observed:#?}");
@@ -265,7 +266,7 @@ proptest! {
         let text: String = pieces.iter().map(piece).collect();
         for text in [capture(&[&text]), text] {
             let Ok(diagnosis) = diagnose(&text) else { continue };
-            prop_assert_eq!(diagnosis.verdict == Verdict::Faulty, diagnosis.findings.iter().any(|it| it.is_error()));
+            prop_assert_eq!(diagnosis.verdict == DiagnosisVerdict::Faulty, diagnosis.findings.iter().any(|it| it.is_error()));
             prop_assert!(diagnosis.findings.iter().flat_map(|it| &it.output).all(|line| !line.contains('\x1b')));
         }
     }

@@ -6,8 +6,8 @@ use std::slice;
 use super::evidence::Evidence;
 use super::markers;
 use super::observe::VersionMentions;
-use crate::check::rules::{self, Setting};
-use crate::model::facts::{Framework, Gpu, Sm, Support};
+use crate::check::rules::{self, MachineContext};
+use crate::model::facts::{Framework, Gpu, KernelSupport, Sm};
 use crate::model::version::{CudaVersion, DriverVersion};
 use crate::model::{Cause, Finding, Target, pattern};
 
@@ -55,10 +55,12 @@ pub fn check(evidence: &Evidence) -> Option<Finding> {
     }
     let mentions = evidence.mentions();
     // CUDA starts on a GPU that is too new, and fails only when the first kernel runs.
-    let kernel_failed = markers::kernel_failure().is_in(evidence.text);
+    let kernel_failed = markers::kernel_failure().is_match(evidence.text);
     let cuda_fails = !evidence.cuda_works
-        && (evidence.cuda_fails || markers::any_failure().is_in(evidence.text) || !evidence.error_lines().is_empty());
-    let (cause, why) = if cuda_fails && markers::build_failure().is_in(evidence.text) {
+        && (evidence.cuda_fails
+            || markers::any_failure().is_match(evidence.text)
+            || !evidence.error_lines().is_empty());
+    let (cause, why) = if cuda_fails && markers::build_failure().is_match(evidence.text) {
         check_compilation(evidence, mentions)?
     } else if cuda_fails {
         check_driver(evidence, mentions)
@@ -127,8 +129,8 @@ fn check_gpu(evidence: &Evidence, mentions: &VersionMentions) -> Explanation {
         let cuda = runtimes.first()?;
         let mut builds = Framework::Torch.builds().iter().rev().filter(|build| build.cuda.series() == *cuda);
         let torch_lacks_kernels =
-            !mentions.builds.is_empty() && builds.next()?.code.support(gpu) == Support::CardTooOld;
-        if torch_lacks_kernels || rules::oldest_card(cuda)? > gpu {
+            !mentions.builds.is_empty() && builds.next()?.code.support(gpu) == KernelSupport::GpuTooOld;
+        if torch_lacks_kernels || rules::oldest_supported_sm(cuda)? > gpu {
             let message = format!("builds for CUDA {cuda} no longer support an {gpu} GPU");
             return Some((Cause::GpuTooOldForFramework, message));
         }
@@ -145,16 +147,17 @@ fn torch_predates(release: [u32; 2], gpu: Sm) -> bool {
     if supports.is_empty() {
         return release < FIRST_WITH_AMPERE && gpu >= Sm(80);
     }
-    supports.iter().all(|support| *support == Support::CardTooNew)
+    supports.iter().all(|support| *support == KernelSupport::GpuTooNew)
 }
 
 /// Checks whether the driver is too old for the CUDA runtime.
 fn check_driver(evidence: &Evidence, mentions: &VersionMentions) -> Explanation {
     let cuda = runtime_versions(evidence, mentions).into_iter().next()?;
     let driver = evidence.observed.driver.as_ref().or(mentions.drivers.last())?;
-    let setting = Setting { arch: evidence.observed.arch.unwrap_or_default(), compat: false, machine: "this setup" };
+    let setting =
+        MachineContext { arch: evidence.observed.arch.unwrap_or_default(), compat: false, machine: "this setup" };
     let target = Target { gpu: None, driver: Some(driver.clone()) };
-    if let Some(finding) = rules::floor(setting, &target, &format!("CUDA {cuda}"), &cuda) {
+    if let Some(finding) = rules::check_minimum_driver(setting, &target, &format!("CUDA {cuda}"), &cuda) {
         return Some((Cause::DriverTooOld, finding.message));
     }
 
@@ -185,7 +188,7 @@ fn check_tensorflow(evidence: &Evidence, mentions: &VersionMentions) -> Explanat
     let name = format!("TensorFlow {major}.{minor}");
     let present = [toolkit_versions(evidence, mentions), mentions.builds.clone()].concat();
     if let Some(other) = present.last()
-        && present.iter().all(|version| !cuda.covers(version) && !version.covers(&cuda))
+        && present.iter().all(|version| !cuda.is_prefix_of(version) && !version.is_prefix_of(&cuda))
     {
         return Some((Cause::CudaLibraryMissing, format!("{name} loads the libraries of CUDA {cuda}, not {other}")));
     }
@@ -211,7 +214,7 @@ fn check_compilation(evidence: &Evidence, mentions: &VersionMentions) -> Explana
         );
         return Some((Cause::FrameworkToolkitMismatch, message));
     }
-    if let Some(conflict) = mentions.gccs.first().and_then(|gcc| rules::against_gcc(nvcc, gcc)) {
+    if let Some(conflict) = mentions.gccs.first().and_then(|gcc| rules::check_nvcc_gcc(nvcc, gcc)) {
         return Some((conflict.cause, conflict.message));
     }
     let gpu = gpus_of(evidence, mentions)

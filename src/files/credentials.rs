@@ -1,9 +1,10 @@
 //! Recognises the files and folders in which programs keep credentials.
 
-use crate::model::credentials::{has_token, in_text};
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
+
+use crate::model::credentials::{find_in_text, has_token};
 
 /// Folders that hold credentials. A repository's metadata holds its remotes' passwords and every
 /// file that was ever committed.
@@ -86,7 +87,7 @@ pub fn is_credential_file(path: &Path) -> io::Result<bool> {
     let name = lowercase_name(path);
     if SETTINGS.contains(&name.as_str()) {
         let is_npm_login = |line: &str| (line.contains("_auth") || line.contains("npmAuth")) && !line.contains("${");
-        return Ok(in_text(&text).is_some() || text.lines().any(is_npm_login));
+        return Ok(find_in_text(&text).is_some() || text.lines().any(is_npm_login));
     }
     // A private key in DER is a sequence whose first element is a version of 0 or 1.
     let is_der_key = matches!(bytes[..], [0x30, 0x82, _, _, 2, 1, 0 | 1, ..] | [0x30, _, 2, 1, 0 | 1, ..])

@@ -48,16 +48,14 @@ pub fn paths(output: &[u8]) -> impl Iterator<Item = PathBuf> {
 
 /// The files and folders that git ignores in a checkout.
 #[derive(Default)]
-// RENAME: GitIgnored
-pub struct Ignored(HashSet<PathBuf>);
+pub struct GitIgnored(HashSet<PathBuf>);
 
-impl Ignored {
+impl GitIgnored {
     /// Lists what git ignores in the checkout that holds `recipe`.
     ///
     /// The list is empty outside a checkout and without git. It is also empty if the recipe's own
     /// folder is ignored, because the checkout then belongs to another project.
-    // RENAME: for_recipe
-    pub fn around(recipe: &Path) -> Self {
+    pub fn for_recipe(recipe: &Path) -> Self {
         let Some(top) = checkout_of(recipe) else { return Self::default() };
         let list = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"];
         let listed =

@@ -12,22 +12,22 @@ use indicatif::BinaryBytes;
 
 pub use credentials::{is_credential_file, is_private_folder};
 
-use crate::model::{Error, IoContext, LogError, LogIoError, Result, Source};
+use crate::model::{Error, IoContext, LogError, LogIoError, Result, SourceText};
 
 /// Reads a text file that will be parsed, and rejects TOML that would take too much memory to
 /// parse.
-pub fn read_source(path: &Path, limit: u64) -> Result<Arc<Source>> {
+pub fn read_source(path: &Path, limit: u64) -> Result<Arc<SourceText>> {
     let source = read_text(path, limit)?;
     let has_extension = |name| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(name));
     if has_extension("lock") || has_extension("toml") {
-        refuse_dense_toml(&source.name, &source.text)?;
+        check_toml_size(&source.name, &source.text)?;
     }
     Ok(source)
 }
 
 /// Reads at most `limit` bytes of UTF-8, or of UTF-16 with a byte-order mark. All line endings
 /// become `\n`.
-pub fn read_text(path: &Path, limit: u64) -> Result<Arc<Source>> {
+pub fn read_text(path: &Path, limit: u64) -> Result<Arc<SourceText>> {
     let name = path.display().to_string();
     let mut bytes = Vec::new();
     let unreadable = |error| Error::input(format!("cannot read {name}: {error}"), "check the path");
@@ -45,13 +45,12 @@ pub fn read_text(path: &Path, limit: u64) -> Result<Arc<Source>> {
     if malformed || text.contains('\0') {
         return Err(Error::input(format!("{name} is not UTF-8 text"), "save it as UTF-8"));
     }
-    Ok(Arc::new(Source { name, text: text.replace("\r\n", "\n").replace('\r', "\n") }))
+    Ok(Arc::new(SourceText { name, text: text.replace("\r\n", "\n").replace('\r', "\n") }))
 }
 
 /// Fails if a TOML text has too many tokens. The parser allocates up to 90 bytes for each token
 /// before it checks any, so limiting the file's size is not enough.
-// RENAME: check_toml_size
-pub fn refuse_dense_toml(name: &str, text: &str) -> Result<()> {
+pub fn check_toml_size(name: &str, text: &str) -> Result<()> {
     const MAX_TOKENS: usize = 1_500_000;
     if text.len() > MAX_TOKENS && toml_parser::Source::new(text).lex().nth(MAX_TOKENS).is_some() {
         return Err(Error::input(
@@ -74,8 +73,7 @@ pub fn folder_of(path: &Path) -> &Path {
 }
 
 /// Parses a path and expands a leading `~`, which a shell does not do in `--out=~/a` or `src=~/a`.
-// RENAME: expand_home
-pub fn typed_path(text: &str) -> Result<PathBuf, String> {
+pub fn expand_home(text: &str) -> Result<PathBuf, String> {
     let path = shellexpand::tilde_with_context(text, || std::env::home_dir()?.into_os_string().into_string().ok());
     if path.is_empty() {
         return Err("is empty".into());
@@ -100,8 +98,7 @@ pub fn refuse_to_overwrite(path: &Path, force: bool) -> Result<()> {
 
 /// Creates a temporary file in the folder of `path`, so that it can be renamed to `path` when
 /// complete.
-// RENAME: temp_file_beside
-pub fn unfinished(path: &Path) -> std::io::Result<tempfile::NamedTempFile> {
+pub fn temp_file_beside(path: &Path) -> std::io::Result<tempfile::NamedTempFile> {
     fs::create_dir_all(folder_of(path))?;
     // `File::create_new` follows the umask, where a temporary file would be private.
     tempfile::Builder::new().make_in(folder_of(path), |path| File::create_new(path))
@@ -110,7 +107,7 @@ pub fn unfinished(path: &Path) -> std::io::Result<tempfile::NamedTempFile> {
 /// Writes a file so that readers see either the old content or all of the new.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
-        let mut file = unfinished(path)?;
+        let mut file = temp_file_beside(path)?;
         file.write_all(bytes)?;
         file.as_file().sync_all()?;
         file.persist(path)?;
@@ -153,8 +150,7 @@ pub fn write_program(path: &Path, bytes: &[u8]) -> Result<()> {
 }
 
 /// Creates a symbolic link at `path` that points to `target`.
-// RENAME: symlink
-pub fn link(target: &Path, path: &Path) -> io::Result<()> {
+pub fn symlink(target: &Path, path: &Path) -> io::Result<()> {
     #[cfg(unix)]
     return std::os::unix::fs::symlink(target, path);
     #[cfg(windows)]
@@ -163,8 +159,7 @@ pub fn link(target: &Path, path: &Path) -> io::Result<()> {
 
 /// Returns the error for a file that must not be replaced. `was_ours` says whether cudabox once
 /// wrote it.
-// RENAME: overwrite_error
-pub fn refusal(path: &Path, was_ours: bool) -> Error {
+pub fn overwrite_error(path: &Path, was_ours: bool) -> Error {
     let fix = "choose another --out, or replace it with --force";
     if was_ours {
         Error::input(format!("{} may have been edited since cudabox wrote it", path.display()), fix)

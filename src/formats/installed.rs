@@ -13,16 +13,14 @@ const PYTHON_HEADER_BYTES: u64 = 4 << 10;
 
 /// The debs and Python packages that are installed in an image.
 #[derive(Default)]
-// RENAME: InstalledPackages
-pub struct Installed {
-    pub debs: Vec<Package>,
-    pub wheels: Vec<Package>,
+pub struct InstalledPackages {
+    pub debs: Vec<InstalledPackage>,
+    pub wheels: Vec<InstalledPackage>,
 }
 
 /// One installed deb or Python package.
 #[derive(Default)]
-// RENAME: InstalledPackage
-pub struct Package {
+pub struct InstalledPackage {
     pub name: String,
     pub version: String,
     pub arch: Option<String>,
@@ -30,20 +28,18 @@ pub struct Package {
     pub source: Option<String>,
 }
 
-impl Package {
+impl InstalledPackage {
     /// Returns true if both packages have the same name and version.
-    // RENAME: is_same_release
-    pub fn is(&self, other: &Self) -> bool {
+    pub fn is_same_release(&self, other: &Self) -> bool {
         (&self.name, &self.version) == (&other.name, &other.version)
     }
 }
 
-impl Installed {
+impl InstalledPackages {
     /// Returns how many bytes to read of the file at `path`, or `None` if it describes no package.
     ///
     /// `path` is relative to the image's root.
-    // RENAME: bytes_to_read
-    pub fn wants(path: &str) -> Option<u64> {
+    pub fn bytes_to_read(path: &str) -> Option<u64> {
         if path == DPKG_STATUS {
             Some(MAX_STATUS_BYTES)
         } else if PYTHON_METADATA_SUFFIXES.iter().any(|suffix| path.ends_with(suffix)) {
@@ -59,8 +55,7 @@ impl Installed {
     }
 
     /// Adds the packages that the file at `path` describes.
-    // RENAME: add_file
-    pub fn read(&mut self, path: &str, text: &str) {
+    pub fn add_file(&mut self, path: &str, text: &str) {
         if path == DPKG_STATUS {
             self.add_dpkg_status(text);
         } else {
@@ -72,7 +67,11 @@ impl Installed {
         let field = |name| text.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
         let name = field("Name:").and_then(|name| name.parse::<PackageName>().ok());
         if let (Some(name), Some(version)) = (name, field("Version:")) {
-            self.wheels.push(Package { name: name.to_string(), version: version.into(), ..Package::default() });
+            self.wheels.push(InstalledPackage {
+                name: name.to_string(),
+                version: version.into(),
+                ..InstalledPackage::default()
+            });
         }
     }
 
@@ -83,7 +82,7 @@ impl Installed {
                 && status.ends_with(" installed")
             {
                 let source = field("Source").map(|source| source.replace(" (", "@").replace(')', ""));
-                self.debs.push(Package { name, version, arch: field("Architecture"), source });
+                self.debs.push(InstalledPackage { name, version, arch: field("Architecture"), source });
             }
         }
     }

@@ -7,7 +7,7 @@ use jiff::{Timestamp, Unit};
 use tokio::sync::OnceCell;
 
 use super::Terminal;
-use super::docker::{Engine, Host, ImageId};
+use super::docker::{DockerHost, Engine, ImageId};
 use super::settings::Settings;
 use super::store::{BuiltImageRecord, Http, Store};
 use crate::model::{ImageRef, LogError, Result};
@@ -26,7 +26,7 @@ pub struct Context {
     /// lock.
     pub bundled_images: Vec<ImageRef>,
     /// The Docker host to use. `None` selects the one that the `docker` client would use.
-    host: Option<Host>,
+    host: Option<DockerHost>,
     engine: Arc<OnceCell<Engine>>,
 }
 
@@ -49,37 +49,38 @@ impl Context {
     }
 
     /// Returns a context that connects to another Docker host.
-    // RENAME: with_docker_host
-    pub fn on(&self, host: &Host) -> Self {
+    pub fn with_docker_host(&self, host: &DockerHost) -> Self {
         Self { host: Some(host.clone()), engine: Arc::default(), ..self.clone() }
     }
 
     /// Returns a context whose messages start with the name of a matrix entry.
-    // RENAME: for_matrix_entry
-    pub fn about(&self, entry: Option<&str>) -> Self {
-        Self { terminal: self.terminal.about(entry), ..self.clone() }
+    pub fn for_matrix_entry(&self, entry: Option<&str>) -> Self {
+        Self { terminal: self.terminal.with_subject(entry), ..self.clone() }
     }
 
-    pub fn host(&self) -> Option<&Host> {
+    pub fn host(&self) -> Option<&DockerHost> {
         self.host.as_ref()
     }
 
     /// Records that cudabox built this image and has just used it.
-    // RENAME: record_image
-    pub async fn claim(&self, image: &ImageId, tag: &ImageRef) -> Result<()> {
+    pub async fn record_image(&self, image: &ImageId, tag: &ImageRef) -> Result<()> {
         self.put_image_record(image, tag, false).await
     }
 
     /// Records an image that the user named with `--tag`, which an ordinary prune keeps.
-    // RENAME: record_user_tagged_image
-    pub async fn claim_as_named(&self, image: &ImageId, tag: &ImageRef) -> Result<()> {
+    pub async fn record_user_tagged_image(&self, image: &ImageId, tag: &ImageRef) -> Result<()> {
         self.put_image_record(image, tag, true).await
     }
 
     async fn put_image_record(&self, image: &ImageId, tag: &ImageRef, is_named_by_user: bool) -> Result<()> {
         let engine = self.engine().await?.host().into();
         let is_named_by_user = Some(is_named_by_user);
-        self.store.claim(&BuiltImageRecord { engine, id: image.to_string(), tag: tag.to_string(), is_named_by_user })
+        self.store.put_image_record(&BuiltImageRecord {
+            engine,
+            id: image.to_string(),
+            tag: tag.to_string(),
+            is_named_by_user,
+        })
     }
 
     /// Returns the Docker connection. It is opened on first use, because a bootstrapped image can

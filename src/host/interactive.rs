@@ -8,8 +8,8 @@ use futures::stream::{LocalBoxStream, StreamExt};
 use tokio::io::AsyncWriteExt;
 
 use super::docker::{
-    Attachment, BuildContainer, CallingUser, Container, ContainerStdin, Entry, Gpus, ImageId, LaunchOptions, Ports,
-    Printed, Setting, Via, Volume,
+    AttachMethod, BuildContainer, CallingUser, Container, ContainerFile, ContainerStdin, ExecOptions, GpuAttachment,
+    GpuSelection, ImageId, LaunchOptions, OutputChunk, Ports, Volume,
 };
 use super::{Context, Terminal};
 use crate::model::shell::shell;
@@ -22,8 +22,7 @@ const USER: &str = "cudabox";
 const BROKEN_PIPE: u8 = 141;
 
 /// What to run in the container.
-// RENAME: ContainerProgram
-pub enum Program {
+pub enum ContainerProgram {
     /// Arguments for the image's entrypoint. An empty list runs the image's default command.
     Command(Vec<String>),
     /// A command that bypasses the entrypoint, as the checks of `verify` do.
@@ -34,14 +33,13 @@ pub enum Program {
 
 // The flags that `run` and `shell` share. clap would show a doc comment here in their help.
 #[derive(clap::Args)]
-// RENAME: ContainerArgs
-pub struct Options {
+pub struct ContainerArgs {
     /// The GPUs to attach: all, none, a number, or device=0,1 [default: all available]
     #[arg(long, value_name = "GPUS")]
-    gpus: Option<Gpus>,
+    gpus: Option<GpuSelection>,
     /// Attach the GPU with this method only
     #[arg(long, value_name = "WAY", ignore_case = true)]
-    gpu_via: Option<Via>,
+    gpu_via: Option<AttachMethod>,
     /// Set an environment variable, or pass one on from this shell
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<EnvArgument>,
@@ -79,16 +77,15 @@ impl FromStr for EnvArgument {
 }
 
 /// Creates the container that [`run_attached`] then starts.
-// RENAME: create_container
-pub async fn prepare<'a>(
+pub async fn create_container<'a>(
     context: &'a Context,
     image: &ImageId,
-    program: Program,
-    options: &Options,
+    program: ContainerProgram,
+    options: &ContainerArgs,
 ) -> Result<Container<'a>> {
     let engine = context.engine().await?;
-    context.store.renew_claims(&image.to_string());
-    let host = engine.describe().await?;
+    context.store.mark_image_used(&image.to_string());
+    let host = engine.host_info().await?;
     let gpu = find_gpu_attachment(context, image, options).await?;
     let user = calling_user().filter(|user| user.uid != 0 && !host.rootless && !options.root);
 
@@ -97,23 +94,23 @@ pub async fn prepare<'a>(
         env.push(format!("HOME={HOME}"));
         env.push(format!("USER={USER}"));
     }
-    if options.gpus == Some(Gpus::Count(0)) {
+    if options.gpus == Some(GpuSelection::Count(0)) {
         // If NVIDIA's runtime is Docker's default, it would act on the value that the image sets.
         env.push("NVIDIA_VISIBLE_DEVICES=void".into());
     }
     env.extend(options.env.iter().filter_map(|variable| variable.0.clone()));
 
-    let tty = wants_tty() && !matches!(program, Program::Direct(_));
-    let through_entrypoint = matches!(program, Program::Command(_));
+    let tty = wants_tty() && !matches!(program, ContainerProgram::Direct(_));
+    let through_entrypoint = matches!(program, ContainerProgram::Command(_));
     let command = match program {
-        Program::Command(words) => words,
-        Program::Direct(words) => {
+        ContainerProgram::Command(words) => words,
+        ContainerProgram::Direct(words) => {
             let script = shell!("interactive.sh", exec_arguments).text();
             let mut command = Vec::from(["/bin/sh", "-c", &script, "sh"].map(String::from));
             command.extend(words);
             command
         }
-        Program::Shell => vec!["/bin/sh".into(), "-c".into(), shell!("interactive.sh", exec_shell).text()],
+        ContainerProgram::Shell => vec!["/bin/sh".into(), "-c".into(), shell!("interactive.sh", exec_shell).text()],
     };
 
     let launch = LaunchOptions {
@@ -154,19 +151,23 @@ fn deduplicate_env(env: Vec<String>) -> Vec<String> {
 }
 
 /// Finds a way to attach the GPUs. Finding none is an error only if the user asked for a GPU.
-async fn find_gpu_attachment(context: &Context, image: &ImageId, options: &Options) -> Result<Option<Attachment>> {
-    let gpus = options.gpus.clone().unwrap_or(Gpus::All);
-    if gpus == Gpus::Count(0) {
+async fn find_gpu_attachment(
+    context: &Context,
+    image: &ImageId,
+    options: &ContainerArgs,
+) -> Result<Option<GpuAttachment>> {
+    let gpus = options.gpus.clone().unwrap_or(GpuSelection::All);
+    if gpus == GpuSelection::Count(0) {
         return Ok(None);
     }
-    match context.engine().await?.attach(image, options.gpu_via, &gpus).await? {
+    match context.engine().await?.attach_gpus(image, options.gpu_via, &gpus).await? {
         Ok((_, attachment)) => Ok(Some(attachment)),
         Err(no_gpu) if options.gpus.is_some() || options.gpu_via.is_some() => {
             let fix = "check `nvidia-smi` on the Docker host, or pass `--gpus none`";
             Err(Error::external(Cause::NoGpu, "the GPU cannot be attached", fix).with_output(&no_gpu.reasons()))
         }
         Err(no_gpu) => {
-            let note = Finding::note(Cause::NoGpu, "running without a GPU").fix("`--gpus none` skips the search");
+            let note = Finding::note(Cause::NoGpu, "running without a GPU").with_fix("`--gpus none` skips the search");
             context.terminal.emit(Finding { output: last_lines(&no_gpu.reasons()), ..note });
             Ok(None)
         }
@@ -194,16 +195,21 @@ async fn add_user(container: &Container<'_>, user: &CallingUser) -> Result<()> {
     let groups: String = groups.iter().map(|gid| format!("host{gid}:x:{gid}:\n")).collect();
     // The first line for an id wins. The new account goes first so that it overrides the image's,
     // and the new groups go last so that the image's names stay.
-    let passwd = [account.into_bytes(), container.get("/etc/passwd").await?.unwrap_or_default()].concat();
-    let image_groups = container.get("/etc/group").await?.unwrap_or_default();
+    let passwd = [account.into_bytes(), container.read_file("/etc/passwd").await?.unwrap_or_default()].concat();
+    let image_groups = container.read_file("/etc/group").await?.unwrap_or_default();
     let group = [image_groups.trim_ascii_end(), b"\n", groups.as_bytes()].concat();
-    container.put(&[Entry::Folder(HOME), Entry::File("/etc/passwd", &passwd), Entry::File("/etc/group", &group)]).await
+    container
+        .copy_in(&[
+            ContainerFile::Folder(HOME),
+            ContainerFile::File("/etc/passwd", &passwd),
+            ContainerFile::File("/etc/group", &group),
+        ])
+        .await
 }
 
 /// Starts the container, forwards this process's streams and signals to it, and returns its exit
 /// status.
-// RENAME: run_attached
-pub async fn converse(container: &Container<'_>, terminal: &Terminal) -> Result<u8> {
+pub async fn run_attached(container: &Container<'_>, terminal: &Terminal) -> Result<u8> {
     let status = container.status();
     let tty = wants_tty();
     let mut events = events();
@@ -220,8 +226,8 @@ pub async fn converse(container: &Container<'_>, terminal: &Terminal) -> Result<
     let finish = async {
         while let Some(piece) = output.next().await {
             let written = match piece {
-                Printed::Stdout(bytes) => terminal.relay_stdout(&bytes),
-                Printed::Stderr(bytes) => terminal.relay_stderr(&bytes),
+                OutputChunk::Stdout(bytes) => terminal.relay_stdout(&bytes),
+                OutputChunk::Stderr(bytes) => terminal.relay_stderr(&bytes),
             };
             match written {
                 Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => return Ok(BROKEN_PIPE),
@@ -253,8 +259,11 @@ pub async fn converse(container: &Container<'_>, terminal: &Terminal) -> Result<
 
 /// Runs an interactive shell in a build container. Its output goes to stderr, because stdout is
 /// reserved for results.
-// RENAME: attach_debug_shell
-pub async fn visit(container: &BuildContainer<'_>, exec_options: &Setting, terminal: &Terminal) -> Result<()> {
+pub async fn attach_debug_shell(
+    container: &BuildContainer<'_>,
+    exec_options: &ExecOptions,
+    terminal: &Terminal,
+) -> Result<()> {
     let tty = std::io::stdin().is_terminal() && std::io::stderr().is_terminal();
     let size = if tty { terminal_size() } else { None };
     let (input, mut output) = container.shell(exec_options, size).await?;
@@ -264,7 +273,7 @@ pub async fn visit(container: &BuildContainer<'_>, exec_options: &Setting, termi
         std::future::pending().await
     };
     let relay_output = async {
-        while let Some(Printed::Stdout(bytes) | Printed::Stderr(bytes)) = output.next().await {
+        while let Some(OutputChunk::Stdout(bytes) | OutputChunk::Stderr(bytes)) = output.next().await {
             terminal.relay_stderr(&bytes).io_context("write", "the shell's output".as_ref())?;
         }
         Ok(())

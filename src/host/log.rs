@@ -1,14 +1,14 @@
 //! Writes the debug log, which `CUDABOX_LOG` turns on.
 
 use std::io::{self, Write};
+use std::sync::LazyLock;
 
+use regex::Regex;
 use tracing_subscriber::filter::{Targets, filter_fn};
 use tracing_subscriber::fmt::time::uptime;
 use tracing_subscriber::prelude::*;
 
-use crate::model::{Error, Result, credentials, plain};
-use std::sync::LazyLock;
-use regex::Regex;
+use crate::model::{Error, Result, credentials, strip_control_codes};
 
 const VARIABLE: &str = "CUDABOX_LOG";
 const CRATE: &str = env!("CARGO_CRATE_NAME");
@@ -61,8 +61,8 @@ impl Write for RedactingStderr {
 fn redact(event: &str) -> String {
     static URL_FOLDERS: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"(https?://[^/\s]+)/\S+/([^/\s])").expect("a literal pattern"));
-    let text = plain(event);
-    if credentials::in_text(&text).is_some() {
+    let text = strip_control_codes(event);
+    if credentials::find_in_text(&text).is_some() {
         return "(a log line is hidden because it may hold a credential)\n".into();
     }
     URL_FOLDERS.replace_all(&text, "$1/.../$2").into_owned()

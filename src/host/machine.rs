@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::process::Command;
 use tracing::debug;
 
-use crate::model::facts::{Arch, Distro, card};
+use crate::model::facts::{Arch, Distro, identify_gpu};
 use crate::model::{Cause, Finding, LogIoError, Target};
 
 /// How long nvidia-smi may run. It takes seconds to wake idle GPUs, and hangs on a broken one.
@@ -23,22 +23,19 @@ pub struct Machine {
     /// One target for each GPU model.
     pub targets: Vec<Target>,
     /// The reason that no GPU was found.
-    // RENAME: detection_problem
-    pub trouble: Option<Finding>,
+    pub detection_problem: Option<Finding>,
 }
 
 impl Machine {
     /// Detects the OS and the architecture, without running nvidia-smi.
-    // RENAME: detect_without_gpus
-    pub fn without_cards() -> Self {
+    pub fn detect_without_gpus() -> Self {
         let os_release = fs::read_to_string("/etc/os-release").ok_if_exists("read /etc/os-release");
         let os = os_release.and_then(|text| Distro::of_os_release(&text));
         Self { os, arch: Arch::of_this_machine().unwrap_or_default(), ..Self::default() }
     }
 
     /// Detects the OS, the architecture and the GPUs.
-    // RENAME: detect
-    pub async fn this() -> Self {
+    pub async fn detect() -> Self {
         let ask = async {
             match query("name,driver_version,compute_cap").await {
                 Err(problem) => {
@@ -53,8 +50,8 @@ impl Machine {
         let answer =
             answer.unwrap_or_else(|_| Err(failure(&format!("no answer in {} s", NVIDIA_SMI_TIMEOUT.as_secs()))));
         match answer {
-            Ok(targets) => Self { targets, ..Self::without_cards() },
-            Err(trouble) => Self { trouble: Some(*trouble), ..Self::without_cards() },
+            Ok(targets) => Self { targets, ..Self::detect_without_gpus() },
+            Err(trouble) => Self { detection_problem: Some(*trouble), ..Self::detect_without_gpus() },
         }
     }
 }
@@ -87,7 +84,7 @@ fn parse_targets(rows: &str) -> Vec<Target> {
     for row in rows.lines() {
         let cells: Vec<_> = row.split(',').map(str::trim).collect();
         let Some(Ok(driver)) = cells.get(1).map(|cell| cell.parse()) else { continue };
-        let gpu = card(cells[0], cells.get(2).and_then(|cell| cell.parse().ok()));
+        let gpu = identify_gpu(cells[0], cells.get(2).and_then(|cell| cell.parse().ok()));
         if targets.iter().all(|known| known.gpu != gpu) {
             targets.push(Target { gpu, driver: Some(driver) });
         }

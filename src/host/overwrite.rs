@@ -10,7 +10,7 @@ use std::time::UNIX_EPOCH;
 use tracing::debug;
 
 use super::store::Store;
-use crate::files::{self, refusal};
+use crate::files::{self, overwrite_error};
 use crate::model::{Blob, CacheKey, Error, LogError, LogIoError, Result, Sha256};
 
 /// The phrase near the top of every exported text file. The checksum follows it.
@@ -21,17 +21,15 @@ const MAX_HASHED_BYTES: u64 = 64 << 20;
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 
 /// Writes output files without destroying the user's own files or edits.
-// RENAME: OverwriteGuard
-pub struct Overwrite<'a> {
+pub struct OverwriteGuard<'a> {
     pub store: &'a Store,
     /// Whether the user passed `--force`.
     pub force: bool,
 }
 
-impl Overwrite<'_> {
+impl OverwriteGuard<'_> {
     /// Fails if replacing the file at `path` would lose something.
-    // RENAME: check_replaceable
-    pub fn allow(&self, path: &Path) -> Result<()> {
+    pub fn check_replaceable(&self, path: &Path) -> Result<()> {
         let Some(metadata) = path.metadata().ok_if_exists("inspect the output file") else { return Ok(()) };
         // The finished file is renamed into place, which would remove a device or a pipe.
         if !metadata.is_file() {
@@ -48,7 +46,7 @@ impl Overwrite<'_> {
         if is_unedited {
             return Ok(());
         }
-        Err(refusal(path, recorded.is_some() || text.contains(SIGNATURE)))
+        Err(overwrite_error(path, recorded.is_some() || text.contains(SIGNATURE)))
     }
 
     /// Records that cudabox has just written the file at `path`.
@@ -57,24 +55,23 @@ impl Overwrite<'_> {
     }
 
     /// Fails if replacing the file at `path` would lose something, unless it already holds `text`.
-    // RENAME: check_replaceable_with
-    pub fn allow_text(&self, path: &Path, text: &str) -> Result<()> {
+    pub fn check_replaceable_with(&self, path: &Path, text: &str) -> Result<()> {
         let is_there = path.is_file()
             && files::read_text(path, MAX_TEXT_BYTES)
                 .ok_or_log("read the existing output file")
                 .is_some_and(|source| source.text == text);
-        if is_there { Ok(()) } else { self.allow(path) }
+        if is_there { Ok(()) } else { self.check_replaceable(path) }
     }
 
     /// Writes a text that contains [`SIGNATURE`], and inserts its checksum there.
     pub fn write_signed(&self, path: &Path, text: &str) -> Result<()> {
-        self.allow_text(path, text)?;
+        self.check_replaceable_with(path, text)?;
         files::write_atomically(path, with_checksum(text).as_bytes())
     }
 
     /// Writes a text that cannot carry a checksum, and records it in the cache.
     pub fn write(&self, path: &Path, text: &str) -> Result<()> {
-        self.allow_text(path, text)?;
+        self.check_replaceable_with(path, text)?;
         files::write_atomically(path, text.as_bytes())?;
         self.record(path)
     }

@@ -14,7 +14,7 @@ use crate::model::upstream::{
     DEBIAN_SNAPSHOTS, NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, PYTHON_DOWNLOADS, SAMPLES_DOWNLOADS, TORCH_INDEX,
     UBUNTU_SNAPSHOTS,
 };
-use crate::model::{Error, Ident, LogError, RedactedUrl, Result, Span, listed, torch_variant_of};
+use crate::model::{Error, Ident, LogError, RedactedUrl, Result, Span, join_words, torch_variant_of};
 
 /// The prefix of the settings that name additional Python indexes.
 const INDEX_PREFIX: &str = "index-";
@@ -75,7 +75,8 @@ impl Settings {
             };
             variable(key).or(file.get(key).cloned()).map(|text| text.parse().map_err(invalid)).transpose()
         };
-        let address_or = |key, default| Ok::<_, Error>(address(key)?.unwrap_or_else(|| RedactedUrl::known(default)));
+        let address_or =
+            |key, default| Ok::<_, Error>(address(key)?.unwrap_or_else(|| RedactedUrl::from_trusted(default)));
         let cache = path_of("cache")?.or(folders.map(|folders| folders.cache_dir().join("cudabox")));
         let mut indexes = BTreeMap::new();
         for key in file.keys().filter(|key| key.starts_with(INDEX_PREFIX)) {
@@ -135,7 +136,7 @@ fn expand_path(key: &str, text: &str) -> Result<PathBuf> {
     };
     let text =
         shellexpand::env(text).map_err(|error| invalid(format!("names ${}, which is not set", error.var_name)))?;
-    files::typed_path(&text).map_err(invalid)
+    files::expand_home(&text).map_err(invalid)
 }
 
 /// Returns the name of the variable that sets the URL of a Python index.
@@ -177,7 +178,7 @@ fn read_file(path: &Path) -> Result<BTreeMap<String, String>> {
     for (key, value) in written {
         let name = key.to_lowercase().replace('_', "-").trim_start_matches("cudabox-").to_owned();
         if !KEYS.contains(&name.as_str()) && !name.starts_with(INDEX_PREFIX) {
-            let fix = format!("the settings are {}", listed(KEYS.into_iter().chain(["index-ROLE"]), "and"));
+            let fix = format!("the settings are {}", join_words(KEYS.into_iter().chain(["index-ROLE"]), "and"));
             return Err(Error::input(format!("{} has an unknown setting `{key}`", source.name), fix));
         }
         if settings.insert(name.clone(), value).is_some() {

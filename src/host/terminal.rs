@@ -9,7 +9,7 @@ use annotate_snippets::{AnnotationKind, Group, Level, Origin, Renderer, Snippet}
 use anstyle::{AnsiColor, Style};
 use indicatif::{DecimalBytes, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::model::{Finding, LogError, Result, Severity, credentials, escaped_json, plain};
+use crate::model::{Finding, LogError, Result, Severity, credentials, escaped_json, strip_control_codes};
 
 /// The program's output. Clones share their progress bars and findings.
 #[derive(Clone, Default)]
@@ -30,15 +30,16 @@ impl Terminal {
 
     /// Returns a terminal for a subtask. It collects its own findings, and shows only progress bars
     /// unless `--verbose` is set.
-    // RENAME: for_subtask
-    pub fn aside(&self) -> Self {
+    pub fn for_subtask(&self) -> Self {
         Self { quiet: !self.verbose, findings: Arc::default(), ..self.clone() }
     }
 
     /// Returns a terminal that starts each message with `[subject]`.
-    // RENAME: with_subject
-    pub fn about(&self, subject: Option<&str>) -> Self {
-        Self { subject: subject.map(|subject| format!("[{}] ", plain(subject))).unwrap_or_default(), ..self.clone() }
+    pub fn with_subject(&self, subject: Option<&str>) -> Self {
+        Self {
+            subject: subject.map(|subject| format!("[{}] ", strip_control_codes(subject))).unwrap_or_default(),
+            ..self.clone()
+        }
     }
 
     /// Returns a terminal that discards results, for a step inside a command that prints its own.
@@ -67,14 +68,14 @@ impl Terminal {
     /// Prints a progress line, such as `Fetching 3 files`.
     pub fn status(&self, verb: &str, rest: impl AsRef<str>) {
         let style = AnsiColor::Green.on_default().bold();
-        self.stderr(&format!("{style}{verb:>11}{style:#} {}{}", self.subject, plain(rest.as_ref())));
+        self.stderr(&format!("{style}{verb:>11}{style:#} {}{}", self.subject, strip_control_codes(rest.as_ref())));
     }
 
     /// Prints another program's output if `--verbose` is set.
     pub fn detail(&self, output: &str) {
         if self.verbose {
             let style = Style::new().dimmed();
-            for line in plain(output).lines() {
+            for line in strip_control_codes(output).lines() {
                 self.stderr(&format!("{style}{:11} {line}{style:#}", ""));
             }
         }
@@ -88,7 +89,7 @@ impl Terminal {
     /// Prints a result that starts with a styled `lead`, unless `--json` is set.
     pub fn styled_result(&self, style: Style, lead: &str, text: impl AsRef<str>) {
         if !self.json {
-            let line = format!("{style}{lead}{style:#}{}", plain(text.as_ref()));
+            let line = format!("{style}{lead}{style:#}{}", strip_control_codes(text.as_ref()));
             self.bars.suspend(|| writeln!(anstream::stdout(), "{}", line.trim_end())).log_error("write to stdout");
         }
     }
@@ -119,7 +120,7 @@ impl Terminal {
         finding.message.insert_str(0, &self.subject);
         let mut findings = self.findings.lock().unwrap_or_else(PoisonError::into_inner);
         if !findings.iter().any(|emitted| emitted.message == finding.message) {
-            self.stderr(&draw(&finding));
+            self.stderr(&render_finding(&finding));
             findings.push(finding);
         }
     }
@@ -146,7 +147,7 @@ impl Terminal {
         let style = ProgressStyle::with_template(template).expect("templates are literals").progress_chars("=> ");
         self.bars.add(
             bar.with_style(style)
-                .with_message(self.subject.clone() + &plain(label))
+                .with_message(self.subject.clone() + &strip_control_codes(label))
                 .with_finish(ProgressFinish::AndClear),
         )
     }
@@ -179,13 +180,11 @@ pub struct DownloadProgress {
 }
 
 impl DownloadProgress {
-    // RENAME: set_position
-    pub fn reached(&self, bytes: u64) {
+    pub fn set_position(&self, bytes: u64) {
         self.bar.set_position(bytes);
     }
 
-    // RENAME: finish
-    pub fn done(self) {
+    pub fn finish(self) {
         if let Some(line) = &self.line {
             self.terminal.status("Downloaded", line);
         }
@@ -193,30 +192,31 @@ impl DownloadProgress {
 }
 
 /// Renders a finding with its source line, program output and hint.
-// RENAME: render_finding
-pub fn draw(finding: &Finding) -> String {
+pub fn render_finding(finding: &Finding) -> String {
     let level = match finding.severity {
         Severity::Error => Level::ERROR,
         Severity::Warning => Level::WARNING,
         Severity::Note => Level::NOTE,
     };
-    let mut group = Group::with_title(level.secondary_title(plain(&finding.message)));
-    let span = finding.place.as_ref().filter(|span| span.source.text.get(span.range.clone()).is_some());
+    let mut group = Group::with_title(level.secondary_title(strip_control_codes(&finding.message)));
+    let span = finding.span.as_ref().filter(|span| span.source.text.get(span.range.clone()).is_some());
     // Show only the position if the line holds a credential, which must not reach a CI log.
-    if let Some(span) = span.filter(|span| credentials::in_text(span.whole_lines()).is_some()) {
-        group = group.element(Origin::path(plain(&span.source.name)).line(span.line()));
+    if let Some(span) = span.filter(|span| credentials::find_in_text(span.whole_lines()).is_some()) {
+        group = group.element(Origin::path(strip_control_codes(&span.source.name)).line(span.line()));
     } else if let Some(span) = span {
         let underline = AnnotationKind::Primary.span(span.range.clone());
-        group = group.element(Snippet::source(&span.source.text).path(plain(&span.source.name)).annotation(underline));
+        group = group.element(
+            Snippet::source(&span.source.text).path(strip_control_codes(&span.source.name)).annotation(underline),
+        );
     }
     // The renderer replaces ASCII control characters with symbols, but lets other ones through.
     let mut text = Renderer::styled().render(&[group]).replace(|c: char| c.is_control() && !c.is_ascii(), "\u{fffd}");
     for line in &finding.output {
-        text += &format!("\n  | {}", plain(line));
+        text += &format!("\n  | {}", strip_control_codes(line));
     }
     if !finding.fix.is_empty() {
         let style = AnsiColor::Cyan.on_default().bold();
-        text += &format!("\n{style}hint{style:#}: {}", plain(&finding.fix));
+        text += &format!("\n{style}hint{style:#}: {}", strip_control_codes(&finding.fix));
     }
     text
 }

@@ -4,7 +4,7 @@
 use serde_json::{Map, Value};
 
 use super::ImportDraft;
-use crate::model::credentials::{in_text, in_variable};
+use crate::model::credentials::{find_in_text, is_secret_variable};
 
 impl ImportDraft {
     /// Removes every value that holds a credential, and adds a warning for each.
@@ -32,8 +32,8 @@ fn remove_from(keys: &mut Map<String, Value>, prefix: &str, removed: &mut Vec<St
                 remove_items(items, &key, removed);
                 false
             }
-            Value::String(text) if prefix.ends_with("env.") => in_variable(name, text),
-            Value::Number(number) if prefix.ends_with("env.") => in_variable(name, &number.to_string()),
+            Value::String(text) if prefix.ends_with("env.") => is_secret_variable(name, text),
+            Value::Number(number) if prefix.ends_with("env.") => is_secret_variable(name, &number.to_string()),
             _ => holds_credential(value),
         };
         if is_credential {
@@ -62,7 +62,7 @@ fn remove_items(items: &mut Vec<Value>, key: &str, removed: &mut Vec<String>) {
 
 fn holds_credential(value: &Value) -> bool {
     match value {
-        Value::String(text) => in_text(text).is_some(),
+        Value::String(text) => find_in_text(text).is_some(),
         Value::Array(items) => items.iter().any(holds_credential),
         Value::Object(entries) => entries.values().any(holds_credential),
         _ => false,

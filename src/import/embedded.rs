@@ -3,19 +3,18 @@
 
 use serde_json::Value;
 
-use super::{Found, ImportDraft, python, stack};
-use crate::model::{Result, counted};
+use super::{ExistingSetup, ImportDraft, python, stack};
+use crate::model::{Result, pluralize};
 use crate::plan::lock::Lock;
 use crate::recipe::{EXTENSIONS_STAGE, Recipe};
 
 /// The recipe and lock that cudabox stores in each image that it builds.
-// RENAME: EmbeddedRecipe
-pub struct Embedded {
+pub struct EmbeddedRecipe {
     pub recipe: Recipe,
     pub lock: Option<Lock>,
 }
 
-impl Embedded {
+impl EmbeddedRecipe {
     /// The paths of the recipe and of its lock inside the image.
     pub const PATHS: [&str; 2] = ["/usr/share/cudabox/recipe.yaml", "/usr/share/cudabox/recipe.yaml.lock"];
 
@@ -23,12 +22,12 @@ impl Embedded {
     /// from `env`.
     pub(super) fn sets_archs(&self) -> bool {
         let is_arch_variable = |(name, _): &(String, _)| name.contains("ARCH");
-        (!self.recipe.archs.is_empty() || self.recipe.cards().next().is_some())
+        (!self.recipe.archs.is_empty() || self.recipe.gpus().next().is_some())
             && !self.recipe.env.iter().any(is_arch_variable)
     }
 
     /// Fills the draft with the stored recipe, and with what has changed in the image since.
-    pub(super) fn describe(&self, setup: &Found, draft: &mut ImportDraft) -> Result<()> {
+    pub(super) fn describe(&self, setup: &ExistingSetup, draft: &mut ImportDraft) -> Result<()> {
         draft.replace_keys(&self.recipe)?;
         // Building the new recipe must not replace the image that it came from.
         draft.keys.remove("name");
@@ -47,7 +46,7 @@ impl Embedded {
     fn remove_commands(draft: &mut ImportDraft) {
         for (key, noun) in [("steps", "step"), ("checks", "check")] {
             if let Some(items) = draft.keys.remove(key) {
-                let count = counted(items.as_array().map_or(1, Vec::len), noun);
+                let count = pluralize(items.as_array().map_or(1, Vec::len), noun);
                 draft.note_omission(format!(
                     "{count} of the image's recipe, since import copies no commands: see {}",
                     Self::PATHS[0]
@@ -68,13 +67,11 @@ impl Embedded {
     }
 
     /// Updates cuDNN and the Python packages where the image no longer matches its lock.
-    fn describe_changes(&self, lock: &Lock, setup: &Found, draft: &mut ImportDraft) {
-        let seen = setup.seen;
-        if seen
-            .cudnn
-            .as_ref()
-            .is_some_and(|installed| lock.stack.cudnn.as_ref().is_none_or(|locked| !installed.cut(3).covers(locked)))
-        {
+    fn describe_changes(&self, lock: &Lock, setup: &ExistingSetup, draft: &mut ImportDraft) {
+        let seen = setup.observed;
+        if seen.cudnn.as_ref().is_some_and(|installed| {
+            lock.stack.cudnn.as_ref().is_none_or(|locked| !installed.truncated(3).is_prefix_of(locked))
+        }) {
             stack::describe_libraries(seen, draft);
         }
 

@@ -9,8 +9,7 @@ use crate::recipe::NO_CONDA;
 
 /// The kinds of file that `import` reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-// RENAME: ImportFormat
-pub enum Input {
+pub enum ImportFormat {
     Dockerfile,
     /// A pip requirements file.
     Requirements,
@@ -20,11 +19,12 @@ pub enum Input {
     Report,
 }
 
-impl Input {
+impl ImportFormat {
     /// Detects the format from the file's name and text.
     pub fn of(path: &Path, text: &str) -> Result<Self> {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        let lines: Vec<_> = text.split(['\n', '\r']).filter(|line| !pattern!(r"\A\s*(#|```|\z)").is_in(line)).collect();
+        let lines: Vec<_> =
+            text.split(['\n', '\r']).filter(|line| !pattern!(r"\A\s*(#|```|\z)").is_match(line)).collect();
         if dockerfile::is_dockerfile(path, text) {
             return Ok(Self::Dockerfile);
         }
@@ -45,10 +45,10 @@ fn unsupported_format(name: &str, lines: &[&str]) -> Option<(&'static str, &'sta
         "start from `cudabox init`, and write its packages under `apt` and `pip`, and its commands as `steps`";
     let starts_a_line = |start: &str| lines.iter().any(|line| line.starts_with(start));
     let environment_line = pattern!(r"\A(\s|-|(name|channels|dependencies|variables|prefix|platforms):)");
-    let is_environment = starts_a_line("dependencies:") && lines.iter().all(|line| environment_line.is_in(line));
+    let is_environment = starts_a_line("dependencies:") && lines.iter().all(|line| environment_line.is_match(line));
     let package_list_line = pattern!(r"\A\s*[\w.-]+=[\w.+!*]+=\S+\s*\z");
     let is_list =
-        starts_a_line("@EXPLICIT") || (!lines.is_empty() && lines.iter().all(|line| package_list_line.is_in(line)));
+        starts_a_line("@EXPLICIT") || (!lines.is_empty() && lines.iter().all(|line| package_list_line.is_match(line)));
     if is_environment || is_list || ["pixi.toml", "pixi.lock", "conda-lock.yml"].contains(&name) {
         return Some(("a conda environment", NO_CONDA));
     }
@@ -71,20 +71,20 @@ fn is_requirements(path: &Path, lines: &[&str]) -> bool {
         r"\A\s*(--?[a-zA-Z]|\.\.?(/|\[|\s*\z)|git\+|https?://)",
         r"\A\s*[A-Za-z0-9][\w.-]*\s*(\[[^\]]*\])?\s*(\z|\(?[<>~!=]=|\(?[<>]|[;@#\\])"
     );
-    let count = lines.iter().filter(|line| pip_line.is_in(line)).count();
+    let count = lines.iter().filter(|line| pip_line.is_match(line)).count();
     let usual_name = pattern!(r"(?i)(requirements|\breqs)[^/\\]*([/\\][^/\\]*)?\.(txt|in|pip)\z");
-    if usual_name.is_in(&path.to_string_lossy()) {
+    if usual_name.is_match(&path.to_string_lossy()) {
         return count * 2 > lines.len();
     }
     // The output of `pip freeze` describes an existing setup, so it counts as a report.
-    let is_frozen = lines.iter().all(|line| pattern!(r"\A\s*[\w.-]+==[\w.+!]+\s*\z").is_in(line));
+    let is_frozen = lines.iter().all(|line| pattern!(r"\A\s*[\w.-]+==[\w.+!]+\s*\z").is_match(line));
     let clearly_a_requirement = pattern!(r"\A\s*([\w.-]+(\[.*\])? *[<>~!=]=? *\d|(torch|tensorflow|jax)\b)");
-    count == lines.len() && !is_frozen && lines.iter().any(|line| clearly_a_requirement.is_in(line))
+    count == lines.len() && !is_frozen && lines.iter().any(|line| clearly_a_requirement.is_match(line))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Input::{self, Report, Requirements};
+    use super::ImportFormat::{self, Report, Requirements};
 
     #[test]
     fn requirements_are_distinguished_from_a_report() {
@@ -99,7 +99,7 @@ mod tests {
             ("report.txt", "hello\n", Report),
             ("report.txt", "", Report),
         ] {
-            assert_eq!(Input::of(name.as_ref(), text).unwrap(), expected, "{text}");
+            assert_eq!(ImportFormat::of(name.as_ref(), text).unwrap(), expected, "{text}");
         }
     }
 }

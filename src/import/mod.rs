@@ -21,32 +21,29 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-pub use embedded::Embedded;
-pub use input::Input;
+pub use embedded::EmbeddedRecipe;
+pub use input::ImportFormat;
 
 use crate::doctor::capture::Capture;
-use crate::doctor::observe::Observed;
+use crate::doctor::observe::ObservedSetup;
 use crate::model::{Cause, Error, Finding, IoContext, Result};
 use crate::recipe::Recipe;
 use crate::{check, files};
 
 /// Everything that is known about the setup to import.
-// RENAME: ExistingSetup
-pub struct Found<'a> {
+pub struct ExistingSetup<'a> {
     /// The versions, packages and variables that were read from the input.
-    // RENAME: observed
-    pub seen: &'a Observed,
+    pub observed: &'a ObservedSetup,
     /// The capture, if the input is one. Unlike pasted text it is complete, so what it omits is
     /// known to be absent.
     pub capture: Option<&'a Capture<'a>>,
     /// The recipe stored in the image, if the input is an image that cudabox built.
-    pub embedded: Option<&'a Embedded>,
+    pub embedded: Option<&'a EmbeddedRecipe>,
 }
 
 /// Whether the recipe keeps or fixes the problems of the original.
 #[derive(Clone, Copy, PartialEq, Eq)]
-// RENAME: ImportMode
-pub enum Aim {
+pub enum ImportMode {
     /// Reproduces the original, including its problems.
     Faithful,
     /// Makes the smallest change that `check` accepts.
@@ -54,8 +51,7 @@ pub enum Aim {
 }
 
 /// The result of an import.
-// RENAME: ImportedRecipe
-pub struct Imported {
+pub struct ImportedRecipe {
     /// The recipe, as YAML.
     pub text: String,
     /// What was guessed, left out or changed. The text repeats these as comments.
@@ -65,13 +61,13 @@ pub struct Imported {
 /// A recipe under construction, with the notes about it.
 #[derive(Clone)]
 struct ImportDraft {
-    mode: Aim,
+    mode: ImportMode,
     keys: Map<String, Value>,
     notes: Vec<Finding>,
 }
 
 /// Creates a recipe from an existing setup.
-pub fn import(setup: &Found, mode: Aim) -> Result<Imported> {
+pub fn import(setup: &ExistingSetup, mode: ImportMode) -> Result<ImportedRecipe> {
     let mut draft = ImportDraft::new(mode);
     match setup.embedded {
         Some(embedded) => embedded.describe(setup, &mut draft)?,
@@ -83,7 +79,7 @@ pub fn import(setup: &Found, mode: Aim) -> Result<Imported> {
     draft.remove_credentials();
     stack::raise_profile_for_frameworks(setup, &mut draft)?;
     paths::describe(setup, &mut draft)?;
-    if mode == Aim::Fixed {
+    if mode == ImportMode::Fixed {
         draft.repair(&draft.recipe()?)?;
         if draft.notes.iter().all(|note| note.cause != Cause::Repaired) {
             draft.note_change("nothing, since no rule finds a problem that a recipe can fix");
@@ -92,23 +88,23 @@ pub fn import(setup: &Found, mode: Aim) -> Result<Imported> {
     let text = text::render_setup(&draft);
     // Make sure that the text parses as a recipe.
     Recipe::from_text("the imported recipe", &text)?;
-    Ok(Imported { text, notes: draft.notes })
+    Ok(ImportedRecipe { text, notes: draft.notes })
 }
 
 /// Loads `text` as if it were the recipe at `out`, so that relative paths to requirements files and
 /// projects resolve.
 fn load_as_if_at(out: &Path, text: &str) -> Result<Recipe> {
-    let mut file = files::unfinished(out).io_context("write beside", out)?;
+    let mut file = files::temp_file_beside(out).io_context("write beside", out)?;
     file.write_all(text.as_bytes()).io_context("write beside", out)?;
     Recipe::load(file.path(), &[]).map_err(|error| {
         // The user never sees the temporary file, so no message may point into it.
-        let is_inside = error.finding.place.as_ref().is_some_and(|place| Path::new(&place.source.name) == file.path());
-        if is_inside { error.at(None) } else { error }
+        let is_inside = error.finding.span.as_ref().is_some_and(|place| Path::new(&place.source.name) == file.path());
+        if is_inside { error.with_span(None) } else { error }
     })
 }
 
 impl ImportDraft {
-    fn new(mode: Aim) -> Self {
+    fn new(mode: ImportMode) -> Self {
         Self { mode, keys: Map::new(), notes: Vec::new() }
     }
 
@@ -145,7 +141,7 @@ impl ImportDraft {
 
     /// Warns that the image will lack something. `what` is the whole message.
     fn warn_missing(&mut self, what: String, fix: &str) {
-        self.notes.push(Finding::warning(Cause::NotCarried, what).fix(fix));
+        self.notes.push(Finding::warning(Cause::NotCarried, what).with_fix(fix));
     }
 
     fn note_change(&mut self, what: impl AsRef<str>) {
@@ -169,13 +165,13 @@ impl ImportDraft {
         let mut errors = check::check(recipe).findings;
         errors.retain(Finding::is_error);
         let Some(first) = errors.first() else { return Ok(()) };
-        self.replace_keys(&recipe.with(&first.set)?)?;
+        self.replace_keys(&recipe.with_overrides(&first.set)?)?;
         let reasons: Vec<_> = errors.iter().map(|error| error.message.as_str()).collect();
         self.note_change(format!("{}, because {}", first.set.join(" "), reasons.join("; and ")));
         if first.set.iter().any(|set| set.starts_with("targets")) {
             self.notes.push(
                 Finding::warning(Cause::Repaired, "no image can repair this alone: the machine must change")
-                    .fix(&first.fix),
+                    .with_fix(&first.fix),
             );
         }
         if first.set.iter().any(|set| ["frameworks", "python", "os"].iter().any(|key| set.starts_with(key))) {

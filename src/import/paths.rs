@@ -3,10 +3,10 @@
 
 use serde_json::{Value, json};
 
-use super::{Aim, Found, ImportDraft, stack};
+use super::{ExistingSetup, ImportDraft, ImportMode, stack};
 use crate::check::variables::CudaFolder;
 use crate::check::{self, Stack};
-use crate::doctor::capture::Library;
+use crate::doctor::capture::CapturedLibrary;
 use crate::model::version::CudnnVersion;
 use crate::model::{Result, pattern};
 use crate::plan::layers;
@@ -20,13 +20,13 @@ const TUNING_VARIABLES: [&str; 5] =
     ["CUDA_DEVICE_ORDER", "CUDA_MODULE_LOADING", "CUDA_LAUNCH_BLOCKING", "PYTORCH_CUDA_ALLOC_CONF", "XLA_FLAGS"];
 
 /// Adds the setup's variables to the draft, and steps that recreate its links.
-pub fn describe(setup: &Found, draft: &mut ImportDraft) -> Result<()> {
+pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) -> Result<()> {
     let stack = check::check(&draft.recipe()?).stack;
     let mut paths = PathImporter { setup, stack: &stack, draft };
     paths.link_toolkit_homes();
     paths.select_nvcc();
     paths.recreate_library_links();
-    for (name, value) in &setup.seen.env {
+    for (name, value) in &setup.observed.env {
         paths.import_variable(name, value);
     }
     Ok(())
@@ -34,7 +34,7 @@ pub fn describe(setup: &Found, draft: &mut ImportDraft) -> Result<()> {
 
 /// Returns whether `text` is an absolute path with no characters that are special to a shell.
 fn is_safe_path(text: &str) -> bool {
-    pattern!(r"\A(/+[A-Za-z0-9_+-][A-Za-z0-9._+-]*|/+\.[A-Za-z0-9_][A-Za-z0-9._+-]*)+/?\z").is_in(text)
+    pattern!(r"\A(/+[A-Za-z0-9_+-][A-Za-z0-9._+-]*|/+\.[A-Za-z0-9_][A-Za-z0-9._+-]*)+/?\z").is_match(text)
         && text.len() < 500
 }
 
@@ -44,25 +44,25 @@ fn is_packaged(folder: &str) -> bool {
         r"\A(/usr)?/lib(64|/[a-z0-9_]+-linux-gnu)?\z",
         r"\A/usr/local/cuda[-0-9.]*/(lib|lib64|targets/[^/]+/lib)\z"
     )
-    .is_in(folder)
+    .is_match(folder)
 }
 
 /// Returns whether `name` is a variable that affects CUDA, and `value` is safe to copy into a
 /// recipe.
 fn is_safe_value(name: &str, value: &str) -> bool {
-    let is_plain_text = || pattern!(r"\A[A-Za-z0-9 ,.;:+_=-]{0,200}\z").is_in(value);
+    let is_plain_text = || pattern!(r"\A[A-Za-z0-9 ,.;:+_=-]{0,200}\z").is_match(value);
     match name {
         "CUDA_HOME" | "CUDA_PATH" | "CUDA_ROOT" => value.is_empty() || is_safe_path(value),
         "CUDACXX" => is_safe_path(value) && value.ends_with("/bin/nvcc"),
         "CC" | "CXX" | "CUDAHOSTCXX" | "NVCC_CCBIN" => {
-            pattern!(r"\A(/usr/bin/)?(gcc|g\+\+|cc|c\+\+)(-[0-9]{1,2})?\z").is_in(value)
+            pattern!(r"\A(/usr/bin/)?(gcc|g\+\+|cc|c\+\+)(-[0-9]{1,2})?\z").is_match(value)
         }
         // Only known options pass, because others can name a program for nvcc to run.
         "NVCC_PREPEND_FLAGS" | "NVCC_APPEND_FLAGS" => {
             let options = pattern!(
                 r"\A( *--?(allow-unsupported-compiler|(arch|std)[ =][a-z0-9_+]+|ccbin[ =](/usr/bin/)?g(cc|\+\+)(-[0-9]{1,2})?))* *\z"
             );
-            options.is_in(value)
+            options.is_match(value)
         }
         // A UUID identifies a GPU only on the original machine.
         "CUDA_VISIBLE_DEVICES" => is_plain_text() && !value.contains("GPU-") && !value.contains("MIG-"),
@@ -79,7 +79,7 @@ fn is_safe_value(name: &str, value: &str) -> bool {
 
 /// Adds the steps and variables of one setup to a draft.
 struct PathImporter<'a> {
-    setup: &'a Found<'a>,
+    setup: &'a ExistingSetup<'a>,
     stack: &'a Stack,
     draft: &'a mut ImportDraft,
 }
@@ -101,11 +101,11 @@ impl PathImporter<'_> {
 
     /// Makes each toolkit that was installed in an unusual place available at that path too.
     fn link_toolkit_homes(&mut self) {
-        if self.draft.mode != Aim::Faithful {
+        if self.draft.mode != ImportMode::Faithful {
             return;
         }
-        for toolkit in stack::toolkits(self.setup.seen) {
-            let is_usual = |home: &&str| pattern!(r"\A/usr(/local/cuda[-0-9.]*|/lib/.*)?/?\z").is_in(home);
+        for toolkit in stack::toolkits(self.setup.observed) {
+            let is_usual = |home: &&str| pattern!(r"\A/usr(/local/cuda[-0-9.]*|/lib/.*)?/?\z").is_match(home);
             if let Some(home) = toolkit.home.as_deref().filter(|home| is_safe_path(home) && !is_usual(home)) {
                 let home = home.trim_end_matches('/');
                 let series = toolkit.version.series();
@@ -121,41 +121,41 @@ impl PathImporter<'_> {
     /// because it names directories that the image does not have.
     fn select_nvcc(&mut self) {
         let Some(capture) = self.setup.capture else { return };
-        let toolkits = stack::toolkits(self.setup.seen);
+        let toolkits = stack::toolkits(self.setup.observed);
         let Some(first) = toolkits.first() else { return };
         let is_hidden =
             toolkits.iter().any(|toolkit| toolkit.has_nvcc) && capture.lines("nvcc").any(|line| line == "(no nvcc)");
         let linked = capture.field("alternatives", "/usr/local/cuda ->");
         let other = toolkits[1..].iter().find(|toolkit| linked.is_some() && toolkit.home.as_deref() == linked);
         match (self.draft.mode, other) {
-            (Aim::Fixed, _) if is_hidden => {
+            (ImportMode::Fixed, _) if is_hidden => {
                 self.unset("PATH");
                 self.draft.note_change("nvcc is on PATH");
             }
-            (Aim::Faithful, _) if is_hidden => self.export("PATH", PATH_WITHOUT_NVCC),
-            (Aim::Faithful, Some(other)) => {
+            (ImportMode::Faithful, _) if is_hidden => self.export("PATH", PATH_WITHOUT_NVCC),
+            (ImportMode::Faithful, Some(other)) => {
                 self.export("PATH", &format!("{CUDA_HOME}-{}/bin:$PATH", first.version.series()));
                 self.add_step(format!("update-alternatives --set cuda {CUDA_HOME}-{}", other.version.series()));
             }
             _ => {}
         }
-        if self.draft.mode == Aim::Faithful && !self.setup.seen.env.contains_key("CUDA_HOME") {
+        if self.draft.mode == ImportMode::Faithful && !self.setup.observed.env.contains_key("CUDA_HOME") {
             self.draft.note_omission("that CUDA_HOME is unset: an image always has it, so `unset` it in the shell");
         }
     }
 
     /// Recreates the libraries that were linked or copied by hand, or notes why they are left out.
     fn recreate_library_links(&mut self) {
-        let search = self.setup.seen.env.get("LD_LIBRARY_PATH").map_or("", String::as_str);
+        let search = self.setup.observed.env.get("LD_LIBRARY_PATH").map_or("", String::as_str);
         let has_stub = self.stack.toolkit().from != InstallMethod::Wheels && self.stack.toolkit().gcc.is_some();
         for library in self.setup.capture.map(|capture| capture.libraries()).unwrap_or_default() {
-            let Library { folder, name, .. } = library;
+            let CapturedLibrary { folder, name, .. } = library;
             let Some(command) = self.link_command(&library) else { continue };
             if !is_safe_path(folder)
-                || !pattern!(r"\Alib(cuda|cudart|cublas|cudnn|nccl|nvJitLink)\.so(\.[0-9]+)+\z").is_in(name)
+                || !pattern!(r"\Alib(cuda|cudart|cublas|cudnn|nccl|nvJitLink)\.so(\.[0-9]+)+\z").is_match(name)
             {
                 self.draft.note_omission("a library whose path has unusual characters");
-            } else if self.draft.mode == Aim::Fixed {
+            } else if self.draft.mode == ImportMode::Fixed {
                 let what = if library.is_stub { "is the link-time stub" } else { "was put there by hand" };
                 self.draft.note_change(format!("{folder}/{name} is left out: it {what}"));
             } else if library.is_stub && !has_stub {
@@ -176,15 +176,21 @@ impl PathImporter<'_> {
     /// files would dangle.
     fn keep_cudnn_apart(&mut self) {
         let Some(cudnn) = self.stack.cudnn.as_ref().filter(|cudnn| cudnn.file.is_none()) else { return };
-        let wheel = self.setup.seen.python_packages.get(&layers::cudnn_wheel(self.stack));
-        if wheel.and_then(|wheel| CudnnVersion::leading(&wheel.version)).is_some_and(|version| cudnn.admits(&version)) {
+        let wheel = self.setup.observed.python_packages.get(&layers::cudnn_wheel(self.stack));
+        if wheel
+            .and_then(|wheel| CudnnVersion::parse_prefix(&wheel.version))
+            .is_some_and(|version| cudnn.admits(&version))
+        {
             self.draft.set("cudnn", json!({"version": cudnn.wanted.to_string(), "from": cudnn.from.to_string()}));
         }
     }
 
     /// Returns the command that recreates a library which no package would install there. The
     /// caller must validate the library's directory and name.
-    fn link_command(&self, Library { folder, name, real, is_stub }: &Library) -> Option<String> {
+    fn link_command(
+        &self,
+        CapturedLibrary { folder, name, real_path: real, is_stub }: &CapturedLibrary,
+    ) -> Option<String> {
         let (real_folder, real_name) = real.rsplit_once('/')?;
         if *is_stub {
             return Some(format!("ln -sf {CUDA_HOME}/lib64/stubs/libcuda.so '{folder}/{name}'"));
@@ -198,11 +204,14 @@ impl PathImporter<'_> {
             return (is_by_hand && is_safe_path(real)).then(|| format!("ln -sf '{real}' '{folder}/{name}'"));
         }
         // If cuDNN was unpacked into its own directory, link to the image's copy of that version.
-        let cudnn =
-            self.stack.cudnn.as_ref().filter(|cudnn| real_name == format!("libcudnn.so.{}", cudnn.version.cut(3)));
+        let cudnn = self
+            .stack
+            .cudnn
+            .as_ref()
+            .filter(|cudnn| real_name == format!("libcudnn.so.{}", cudnn.version.truncated(3)));
         let installed = match self.stack.toolkit().from {
             InstallMethod::Nvidia | InstallMethod::LocalDeb => {
-                format!("/usr/lib/{}-linux-gnu", self.stack.arch.machine())
+                format!("/usr/lib/{}-linux-gnu", self.stack.arch.uname())
             }
             _ => "/usr/local/lib".into(),
         };
@@ -217,7 +226,7 @@ impl PathImporter<'_> {
         if self.is_set_automatically(name, value) {
             return;
         }
-        let is_fixing = self.draft.mode == Aim::Fixed;
+        let is_fixing = self.draft.mode == ImportMode::Fixed;
         let value = match name {
             "LD_LIBRARY_PATH" if is_fixing => return self.fix_library_path(value),
             "LD_LIBRARY_PATH" | "LIBRARY_PATH" | "CPATH" => self.translate_search_path(name, value),

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use pep440_rs::Version;
 use serde_json::{Map, Value, json};
 
-use super::{Aim, Found, ImportDraft};
+use super::{ExistingSetup, ImportDraft, ImportMode};
 use crate::doctor::observe::PythonPackage;
 use crate::model::facts::{Distro, Framework, TORCH_FAMILY};
 use crate::model::upstream::TORCH_INDEX;
 use crate::model::version::PythonVersion;
-use crate::model::{listed, pattern};
+use crate::model::{join_words, pattern};
 
 /// The installers that every Python environment has.
 pub const INSTALLERS: [&str; 4] = ["pip", "setuptools", "uv", "wheel"];
@@ -26,22 +26,22 @@ fn is_dependency_of(framework: Framework, name: &str) -> bool {
     let is_cuda =
         pattern!(r"^nvidia-(cu[a-z]+|nccl|nvjitlink|nvshmem|nvtx|nvvm)(-|$)", r"^cuda-(bindings|pathfinder|toolkit)$");
     let spec = framework.spec();
-    (spec.has_cuda_wheels() && is_cuda.is_in(name)) || spec.dependencies.contains(name)
+    (spec.has_cuda_wheels() && is_cuda.is_match(name)) || spec.dependencies.contains(name)
 }
 
 /// Returns whether a conda package is known to exist as a wheel too. conda also installs C
 /// libraries and tools, which do not.
 fn has_wheel(name: &str, build: &str) -> bool {
     let is_python = build.contains("py")
-        && !pattern!(r"^(conda|mamba|anaconda|mkl|pytorch-(cuda|mutex)|python$|_)").is_in(name)
+        && !pattern!(r"^(conda|mamba|anaconda|mkl|pytorch-(cuda|mutex)|python$|_)").is_match(name)
         // conda uses these names for a library and its bindings. On PyPI, anyone could own them.
-        && (name == "librosa" || !pattern!(r"^(lib|py-)|-python$").is_in(name));
+        && (name == "librosa" || !pattern!(r"^(lib|py-)|-python$").is_match(name));
     framework_of(name).is_some() || (is_python && !name.ends_with("-base"))
 }
 
 /// Sets `python`, `frameworks` and `pip`, and notes the packages that are left out.
-pub fn describe(setup: &Found, draft: &mut ImportDraft) {
-    let seen = setup.seen;
+pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
+    let seen = setup.observed;
     let origins: BTreeMap<_, _> = setup
         .capture
         .iter()
@@ -59,14 +59,14 @@ pub fn describe(setup: &Found, draft: &mut ImportDraft) {
             left_out.entry("the versions of packages that Python or a framework brings").or_default().push(name);
             continue;
         }
-        let is_name = pattern!(r"\A[a-z0-9]([a-z0-9-]{0,98}[a-z0-9])?\z").is_in(name);
+        let is_name = pattern!(r"\A[a-z0-9]([a-z0-9-]{0,98}[a-z0-9])?\z").is_match(name);
         let Some(version) = package.version.parse::<Version>().ok().filter(|_| is_name) else {
             left_out.entry("packages whose name or version is not one that an index has").or_default().push(name);
             continue;
         };
         let conda = package.conda_build.as_deref().filter(|build| !build.starts_with("pypi"));
         let reason = match (framework_of(name), origins.get(name).copied().flatten()) {
-            _ if name == "tensorflow-cpu" && draft.mode == Aim::Faithful => {
+            _ if name == "tensorflow-cpu" && draft.mode == ImportMode::Faithful => {
                 pip.push(format!("{name}=={}", version.without_local()));
                 continue;
             }
@@ -118,12 +118,12 @@ pub fn describe(setup: &Found, draft: &mut ImportDraft) {
 }
 
 /// Sets `python` if the setup has packages or an active environment.
-fn describe_interpreter(setup: &Found, has_packages: bool, draft: &mut ImportDraft) {
-    let is_active = ["VIRTUAL_ENV", "CONDA_PREFIX"].iter().any(|name| setup.seen.env.contains_key(*name));
+fn describe_interpreter(setup: &ExistingSetup, has_packages: bool, draft: &mut ImportDraft) {
+    let is_active = ["VIRTUAL_ENV", "CONDA_PREFIX"].iter().any(|name| setup.observed.env.contains_key(*name));
     // A toolkit that is installed from wheels creates an environment by itself.
     let is_for_cuda = draft.keys["cuda"]["from"] == "wheels";
     let os_python = draft.keys["os"].as_str().and_then(Distro::find).map(|os| &os.python_default);
-    match setup.seen.python.as_ref().map(PythonVersion::series) {
+    match setup.observed.python.as_ref().map(PythonVersion::series) {
         Some(python) if python.major() != 3 || python.minor() < 8 => {
             draft.note_omission(format!("Python {python}, which is older than any that cudabox installs"));
         }
@@ -138,7 +138,7 @@ fn describe_interpreter(setup: &Found, has_packages: bool, draft: &mut ImportDra
 
 /// Returns the framework's value under `frameworks`, or `None` if a step installs it instead.
 fn framework_entry(
-    setup: &Found,
+    setup: &ExistingSetup,
     framework: Framework,
     package: &PythonPackage,
     version: &Version,
@@ -149,12 +149,12 @@ fn framework_entry(
     if version.is_dev() || version.is_pre() {
         draft.note_guess(format!("{framework} {release} stands in for the unreleased {version}"));
     }
-    let packages = &setup.seen.python_packages;
+    let packages = &setup.observed.python_packages;
     let variant = match framework {
         Framework::Torch => {
             let build = format!("{} {}", package.version, package.conda_build.as_deref().unwrap_or_default());
             match (build.contains("cpu"), draft.mode) {
-                (true, Aim::Faithful) => {
+                (true, ImportMode::Faithful) => {
                     let index = format!("{TORCH_INDEX}/cpu");
                     draft.push(
                         "steps",
@@ -163,7 +163,7 @@ fn framework_entry(
                     draft.note_guess("a step installs torch's CPU build, which `frameworks` never does");
                     return None;
                 }
-                (true, Aim::Fixed) => {
+                (true, ImportMode::Fixed) => {
                     draft.note_change("torch's CUDA build replaces its CPU build");
                     None
                 }
@@ -186,8 +186,14 @@ fn framework_entry(
 
 /// Returns the variant of torch, such as `cu126`. If the default index has that build, it is still
 /// installed from there.
-fn torch_variant(setup: &Found, release: &str, package: &PythonPackage, draft: &mut ImportDraft) -> Option<String> {
-    let from_cuda_version = setup.seen.torch_cuda.as_ref().map(|cuda| format!("cu{}{}", cuda.major(), cuda.minor()));
+fn torch_variant(
+    setup: &ExistingSetup,
+    release: &str,
+    package: &PythonPackage,
+    draft: &mut ImportDraft,
+) -> Option<String> {
+    let from_cuda_version =
+        setup.observed.torch_cuda.as_ref().map(|cuda| format!("cu{}{}", cuda.major(), cuda.minor()));
     let variant = pattern!(r"\+(cu\d{3})\z").value(&package.version).map(String::from).or(from_cuda_version);
     let builds = || Framework::Torch.builds().iter().filter(|build| build.version.to_string() == release);
     match variant.filter(|variant| variant.len() == 5) {
@@ -221,5 +227,5 @@ pub fn unpin(draft: &mut ImportDraft) {
 fn format_names(names: &[&str]) -> String {
     const SHOWN: usize = 200;
     let rest = (names.len() > SHOWN).then(|| format!("{} more", names.len() - SHOWN));
-    listed(names.iter().take(SHOWN).map(|name| format!("{name:.60}")).chain(rest), "and")
+    join_words(names.iter().take(SHOWN).map(|name| format!("{name:.60}")).chain(rest), "and")
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::{Aim, ImportDraft, Imported, load_as_if_at, text};
-use crate::model::{Error, Finding, LogError, Result, Severity, Source, credentials, pattern};
+use super::{ImportDraft, ImportMode, ImportedRecipe, load_as_if_at, text};
+use crate::model::{Error, Finding, LogError, Result, Severity, SourceText, credentials, pattern};
 use crate::recipe::requirement_lines;
 use crate::{check, files};
 
@@ -19,7 +19,7 @@ const MAX_LINES: usize = 10_000;
 
 /// Creates a recipe from a requirements file. `file` is its path, unless it came from a pipe. `out`
 /// is where the recipe will be written.
-pub fn import(source: &Arc<Source>, file: Option<&Path>, out: &Path, mode: Aim) -> Result<Imported> {
+pub fn import(source: &Arc<SourceText>, file: Option<&Path>, out: &Path, mode: ImportMode) -> Result<ImportedRecipe> {
     let mut draft = new_draft(mode);
     if let Some(version) = file.and_then(pinned_python) {
         draft.note_guess(format!("Python {version}, as .python-version says"));
@@ -38,7 +38,7 @@ pub fn import(source: &Arc<Source>, file: Option<&Path>, out: &Path, mode: Aim) 
 }
 
 /// Creates a recipe that refers to the project of this `pyproject.toml`.
-pub fn import_project(pyproject: &Path, out: &Path, mode: Aim) -> Result<Imported> {
+pub fn import_project(pyproject: &Path, out: &Path, mode: ImportMode) -> Result<ImportedRecipe> {
     let unreachable_project = || {
         Error::input("there is no relative path from the recipe's folder to the project", "write the recipe beside it")
     };
@@ -49,7 +49,7 @@ pub fn import_project(pyproject: &Path, out: &Path, mode: Aim) -> Result<Importe
     finish(draft, "a Python project", out)
 }
 
-fn new_draft(mode: Aim) -> ImportDraft {
+fn new_draft(mode: ImportMode) -> ImportDraft {
     let mut draft = ImportDraft::new(mode);
     draft.set("os", CANDIDATE_SYSTEMS[0]);
     draft.set("cuda", json!({"version": "auto"}));
@@ -81,7 +81,7 @@ fn relative_path(out: &Path, file: &Path) -> Option<String> {
 
 /// Copies the usable lines into `pip`, for a file that `-r` cannot include as a whole. `path` is
 /// the file's path relative to the recipe.
-fn copy_lines(source: &Arc<Source>, path: Option<&str>, out: &Path, draft: &mut ImportDraft) -> Result<()> {
+fn copy_lines(source: &Arc<SourceText>, path: Option<&str>, out: &Path, draft: &mut ImportDraft) -> Result<()> {
     let lines = requirement_lines(source);
     if lines.len() > MAX_LINES {
         return Err(Error::input(format!("{} has more than {MAX_LINES} requirements", source.name), "split the file"));
@@ -91,7 +91,7 @@ fn copy_lines(source: &Arc<Source>, path: Option<&str>, out: &Path, draft: &mut 
 
     let mut items = Vec::new();
     for (line, place) in &lines {
-        if let Some(kind) = credentials::in_text(line) {
+        if let Some(kind) = credentials::find_in_text(line) {
             let what = format!("line {}, since it holds {kind}", place.line());
             draft.warn_omission(what, "take its packages from an index of their own, whose address is a setting");
             continue;
@@ -106,7 +106,7 @@ fn copy_lines(source: &Arc<Source>, path: Option<&str>, out: &Path, draft: &mut 
         }
     }
 
-    if items.iter().all(|item| pattern!(r"\A--?(i|f|c|extra)").is_in(item)) {
+    if items.iter().all(|item| pattern!(r"\A--?(i|f|c|extra)").is_match(item)) {
         let message = format!("{} has no requirement that a recipe can hold", source.name);
         return Err(Error::input(message, "start from `cudabox init`, and install them in a `run` step"));
     }
@@ -132,7 +132,7 @@ fn to_pip_item(line: &str, folder: &str) -> String {
 
 /// Chooses the OS and writes the recipe. The OS, CUDA and Python are guesses, so errors in them are
 /// fixed even without `--fixed`.
-fn finish(mut draft: ImportDraft, kind: &str, out: &Path) -> Result<Imported> {
+fn finish(mut draft: ImportDraft, kind: &str, out: &Path) -> Result<ImportedRecipe> {
     let mut trials = Vec::new();
     for os in CANDIDATE_SYSTEMS {
         draft.set("os", os);
@@ -150,7 +150,7 @@ fn finish(mut draft: ImportDraft, kind: &str, out: &Path) -> Result<Imported> {
 
     let guessed_key = pattern!(r"\A(os|(?:cuda|cudnn|python)\.\w+)=(.+)\z");
     if let Some(error) =
-        findings.iter().find(|finding| finding.is_error() && finding.set.iter().all(|set| guessed_key.is_in(set)))
+        findings.iter().find(|finding| finding.is_error() && finding.set.iter().all(|set| guessed_key.is_match(set)))
     {
         for groups in error.set.iter().flat_map(|set| guessed_key.groups(set)) {
             match groups[0].split_once('.') {
@@ -161,9 +161,9 @@ fn finish(mut draft: ImportDraft, kind: &str, out: &Path) -> Result<Imported> {
         draft.note_guess(format!("{}, because otherwise {}", error.set.join(" "), error.message));
     }
 
-    if draft.mode == Aim::Fixed {
+    if draft.mode == ImportMode::Fixed {
         draft.repair(&load_as_if_at(out, &text::keys(&draft.keys))?)?;
     }
     draft.remove_credentials();
-    Ok(Imported { text: text::render_file(kind, &draft), notes: draft.notes })
+    Ok(ImportedRecipe { text: text::render_file(kind, &draft), notes: draft.notes })
 }

@@ -3,11 +3,11 @@
 
 use serde_json::{Value, json};
 
-use super::{Aim, Found, ImportDraft, python};
+use super::{ExistingSetup, ImportDraft, ImportMode, python};
 use crate::check;
 use crate::check::variables::CudaFolder;
-use crate::doctor::observe::{Observed, ObservedToolkit, Os};
-use crate::model::facts::{Arch, Distro, Family, Framework, ToolkitRelease};
+use crate::doctor::observe::{ObservedSetup, ObservedToolkit, Os};
+use crate::model::facts::{Arch, Distro, DistroFamily, Framework, ToolkitRelease};
 use crate::model::version::{CudaVersion, GccVersion};
 use crate::model::{Error, Result};
 use crate::recipe::{InstallMethod, Profile};
@@ -17,8 +17,8 @@ const MAX_TOOLKITS: usize = 8;
 const TOOLS: [&str; 5] = ["nsys", "ncu", "cuda-gdb", "compute-sanitizer", "nvprof"];
 
 /// Sets `os`, `arch`, `cuda`, `cudnn`, `nccl`, `gcc` and `targets`.
-pub fn describe(setup: &Found, draft: &mut ImportDraft) -> Result<()> {
-    let seen = setup.seen;
+pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) -> Result<()> {
+    let seen = setup.observed;
     let has_framework = seen.python_packages.keys().any(|name| python::framework_of(name).is_some());
     if toolkits(seen).is_empty() && !has_framework && seen.driver.is_none() && seen.gpus.is_empty() {
         return Err(Error::input(
@@ -36,7 +36,7 @@ pub fn describe(setup: &Found, draft: &mut ImportDraft) -> Result<()> {
     describe_libraries(seen, draft);
     // Name the compiler, because `auto` would replace one that nvcc refuses.
     if profile.has_nvcc()
-        && let Some(gcc) = seen.gcc.as_deref().and_then(GccVersion::leading)
+        && let Some(gcc) = seen.gcc.as_deref().and_then(GccVersion::parse_prefix)
     {
         if os.gcc_available.contains(&gcc) {
             draft.set("gcc", gcc.to_string());
@@ -49,7 +49,7 @@ pub fn describe(setup: &Found, draft: &mut ImportDraft) -> Result<()> {
 }
 
 /// Returns one observed toolkit of each series, with the active one first.
-pub fn toolkits(seen: &Observed) -> Vec<&ObservedToolkit> {
+pub fn toolkits(seen: &ObservedSetup) -> Vec<&ObservedToolkit> {
     let mut kept: Vec<&ObservedToolkit> = Vec::new();
     for toolkit in seen.toolkits.iter().filter(|it| it.version.parts().len() > 1) {
         if kept.len() < MAX_TOOLKITS && kept.iter().all(|other| other.version.series() != toolkit.version.series()) {
@@ -60,18 +60,18 @@ pub fn toolkits(seen: &Observed) -> Vec<&ObservedToolkit> {
 }
 
 /// Returns the observed OS if cudabox supports it, or else the most similar supported one.
-fn choose_os(seen: &Observed, draft: &mut ImportDraft) -> &'static Distro {
+fn choose_os(seen: &ObservedSetup, draft: &mut ImportDraft) -> &'static Distro {
     if let Some(Os::Known(os)) = seen.os {
         return os;
     }
-    let gcc = seen.gcc.as_deref().and_then(GccVersion::leading);
+    let gcc = seen.gcc.as_deref().and_then(GccVersion::parse_prefix);
     let similarity = |os: &&Distro| {
         (
             seen.toolkits.first().is_none_or(|toolkit| os.has_packages_of(&toolkit.version)),
             seen.glibc.as_ref() == Some(&os.glibc),
             gcc.as_ref().is_none_or(|gcc| os.gcc_available.contains(gcc)),
-            seen.python.as_ref().is_some_and(|python| os.python_default.covers(python)),
-            os.family == Family::Ubuntu && os.lists_complete,
+            seen.python.as_ref().is_some_and(|python| os.python_default.is_prefix_of(python)),
+            os.family == DistroFamily::Ubuntu && os.lists_complete,
             os.glibc.clone(),
         )
     };
@@ -84,10 +84,10 @@ fn choose_os(seen: &Observed, draft: &mut ImportDraft) -> &'static Distro {
 }
 
 /// Sets `cuda`, and returns the profile that it chose.
-fn describe_cuda(setup: &Found, os: &Distro, draft: &mut ImportDraft) -> Profile {
-    let seen = setup.seen;
+fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) -> Profile {
+    let seen = setup.observed;
     let mut toolkits = toolkits(seen);
-    if draft.mode == Aim::Fixed && toolkits.len() > 1 {
+    if draft.mode == ImportMode::Fixed && toolkits.len() > 1 {
         // The default toolkit should be the one that can compile extensions for torch.
         let matches_torch = |toolkit: &&ObservedToolkit| {
             seen.torch_cuda.as_ref().is_some_and(|cuda| cuda.major() == toolkit.version.major())
@@ -102,7 +102,7 @@ fn describe_cuda(setup: &Found, os: &Distro, draft: &mut ImportDraft) -> Profile
     let contents = |toolkit: &ObservedToolkit| {
         let captured = setup.capture.map(|capture| capture.toolkits()).unwrap_or_default();
         let same_home = captured.into_iter().find(|other| Some(other.home) == toolkit.home.as_deref());
-        same_home.map(|captured| captured.holds).unwrap_or_default()
+        same_home.map(|captured| captured.components).unwrap_or_default()
     };
     let Some(first) = toolkits.first() else {
         describe_missing_toolkit(seen, os, draft);
@@ -144,9 +144,9 @@ fn describe_cuda(setup: &Found, os: &Distro, draft: &mut ImportDraft) -> Profile
     }
     let loads_compat = setup
         .capture
-        .is_some_and(|capture| capture.libraries().iter().any(|library| library.real.contains("/compat/")))
+        .is_some_and(|capture| capture.libraries().iter().any(|library| library.real_path.contains("/compat/")))
         || seen.env.get("LD_LIBRARY_PATH").is_some_and(|path| CudaFolder::Compat.is_named_in(path));
-    if loads_compat && draft.mode == Aim::Faithful {
+    if loads_compat && draft.mode == ImportMode::Faithful {
         cuda["compat"] = true.into();
     }
     draft.set("cuda", cuda);
@@ -154,7 +154,7 @@ fn describe_cuda(setup: &Found, os: &Distro, draft: &mut ImportDraft) -> Profile
 }
 
 /// Sets `cuda` for a setup that has no toolkit, using torch's CUDA version if that is known.
-fn describe_missing_toolkit(seen: &Observed, os: &Distro, draft: &mut ImportDraft) {
+fn describe_missing_toolkit(seen: &ObservedSetup, os: &Distro, draft: &mut ImportDraft) {
     let version = seen.torch_cuda.as_ref().map(CudaVersion::series);
     let mut cuda =
         json!({"version": version.as_ref().map_or("auto".into(), ToString::to_string), "profile": "runtime"});
@@ -167,10 +167,10 @@ fn describe_missing_toolkit(seen: &Observed, os: &Distro, draft: &mut ImportDraf
 
 /// Returns the toolkit's release, or its series if that is unknown. nvcc's own version, such as
 /// V13.0.88, is not a release: only the metapackages and `version.json` say 13.0.2.
-fn release_version(seen: &Observed, toolkit: &ObservedToolkit) -> CudaVersion {
+fn release_version(seen: &ObservedSetup, toolkit: &ObservedToolkit) -> CudaVersion {
     let from_deb = ["compiler", "libraries", "toolkit"]
         .iter()
-        .find_map(|name| CudaVersion::leading(seen.debs.get(&deb_name(name, toolkit))?));
+        .find_map(|name| CudaVersion::parse_prefix(seen.debs.get(&deb_name(name, toolkit))?));
     let is_release = |version: &CudaVersion| ToolkitRelease::all().iter().any(|row| row.cuda == *version);
     from_deb.or(Some(toolkit.version.clone()).filter(is_release)).unwrap_or(toolkit.version.series())
 }
@@ -180,7 +180,7 @@ fn deb_name(name: &str, toolkit: &ObservedToolkit) -> String {
 }
 
 /// Guesses how the toolkit was installed.
-fn install_method(seen: &Observed, os: &Distro, toolkit: &ObservedToolkit, is_unpacked: bool) -> InstallMethod {
+fn install_method(seen: &ObservedSetup, os: &Distro, toolkit: &ObservedToolkit, is_unpacked: bool) -> InstallMethod {
     let is_distro_series = os.own_cuda.as_ref().is_some_and(|own| own.series() == toolkit.version.series());
     let has_nvidia_packages = os.has_packages_of(&toolkit.version);
     if has_nvidia_packages && seen.debs.contains_key(&deb_name("cudart", toolkit)) {
@@ -203,9 +203,9 @@ pub fn fallback_install_method(cuda: &CudaVersion) -> InstallMethod {
 }
 
 /// Sets `cudnn` and `nccl`.
-pub fn describe_libraries(seen: &Observed, draft: &mut ImportDraft) {
+pub fn describe_libraries(seen: &ObservedSetup, draft: &mut ImportDraft) {
     if let Some(cudnn) = &seen.cudnn {
-        draft.set("cudnn", cudnn.cut(3).to_string());
+        draft.set("cudnn", cudnn.truncated(3).to_string());
     }
     if let Some(nccl) = &seen.nccl {
         draft.set("nccl", nccl.to_string());
@@ -213,7 +213,7 @@ pub fn describe_libraries(seen: &Observed, draft: &mut ImportDraft) {
 }
 
 /// Sets `targets` to the observed GPUs and driver.
-fn describe_targets(seen: &Observed, draft: &mut ImportDraft) {
+fn describe_targets(seen: &ObservedSetup, draft: &mut ImportDraft) {
     let mut targets: Vec<_> = seen.gpus.iter().map(|gpu| json!({"gpu": gpu.short_name()})).collect();
     if let Some(driver) = &seen.driver {
         targets.resize(targets.len().max(1), json!({}));
@@ -231,7 +231,7 @@ fn describe_targets(seen: &Observed, draft: &mut ImportDraft) {
 
 /// Raises the profile to `devel` if a framework loads the toolkit's libraries. A pasted report
 /// seldom lists the maths libraries, but such a framework shows that they are installed.
-pub fn raise_profile_for_frameworks(setup: &Found, draft: &mut ImportDraft) -> Result<()> {
+pub fn raise_profile_for_frameworks(setup: &ExistingSetup, draft: &mut ImportDraft) -> Result<()> {
     if setup.capture.is_some() {
         return Ok(());
     }

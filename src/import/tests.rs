@@ -10,9 +10,9 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::dockerfile::{self, Request};
-use super::{Aim, Imported, requirements};
-use crate::model::{Cause, Source, pattern};
+use super::dockerfile::{self, DockerfileImport};
+use super::{ImportMode, ImportedRecipe, requirements};
+use crate::model::{Cause, SourceText, pattern};
 
 const BASES: [&str; 7] = [
     "nvidia/cuda:12.6.3-devel-ubuntu24.04",
@@ -124,7 +124,7 @@ fn insert_markers(lines: &[String]) -> (String, Vec<(String, usize)>) {
 
 /// Returns the markers that are neither in the recipe's keys nor reported in a note as left out or
 /// replaced.
-fn lost_markers<'a>(imported: &Imported, markers: &'a [(String, usize)]) -> Vec<&'a (String, usize)> {
+fn lost_markers<'a>(imported: &ImportedRecipe, markers: &'a [(String, usize)]) -> Vec<&'a (String, usize)> {
     let keys: String =
         imported.text.lines().filter(|line| !line.starts_with('#') || line.contains("in place of")).collect();
     let mut named = Vec::new();
@@ -164,8 +164,8 @@ proptest! {
         let (text, markers) = insert_markers(&lines);
         let folder = tempfile::tempdir().unwrap();
         let out = &folder.path().join("cudabox.yaml");
-        let request = Request { text: &text, out, build_args: &[], target: None, ignored: &Default::default() };
-        match dockerfile::import(&request, Aim::Faithful) {
+        let request = DockerfileImport { text: &text, out, build_args: &[], target: None, ignored: &Default::default() };
+        match dockerfile::import(&request, ImportMode::Faithful) {
             Ok(imported) => {
 let lost = lost_markers(&imported, &markers);
                 prop_assert!(lost.is_empty(), "{:?} of\n{}\nis not in\n{}", lost, text, imported.text);
@@ -186,8 +186,8 @@ proptest! {
         let folder = tempfile::tempdir().unwrap();
         let file = folder.path().join("requirements.txt");
         fs::write(&file, &text).unwrap();
-        let source = Arc::new(Source { name: "requirements.txt".into(), text });
-        let imported = requirements::import(&source, Some(&file), &folder.path().join("cudabox.yaml"), Aim::Faithful);
+        let source = Arc::new(SourceText { name: "requirements.txt".into(), text });
+        let imported = requirements::import(&source, Some(&file), &folder.path().join("cudabox.yaml"), ImportMode::Faithful);
         let imported = imported.unwrap();
         let is_whole = imported.text.ends_with("pip:\n  - \"-r requirements.txt\"\n");
         prop_assert!(is_whole || lost_markers(&imported, &markers).is_empty(), "{}\n{}", source.text, imported.text);

@@ -2,8 +2,8 @@
 
 use serde_json::{Map, Value};
 
-use super::{Aim, ImportDraft};
-use crate::model::{escaped_json, pattern, plain};
+use super::{ImportDraft, ImportMode};
+use crate::model::{escaped_json, pattern, strip_control_codes};
 
 /// The recipe's keys in the order in which they are written, each with an optional comment.
 const KEYS: [(&str, &str); 20] = [
@@ -32,8 +32,10 @@ const KEYS: [(&str, &str); 20] = [
 /// Returns the recipe for an existing setup, with its notes and a comment on the less obvious keys.
 pub fn render_setup(draft: &ImportDraft) -> String {
     let head = match draft.mode {
-        Aim::Faithful => "the setup as it was found, including its problems.\n# Build it with `cudabox build --as-is`.",
-        Aim::Fixed => "the nearest setup that `cudabox check` accepts.",
+        ImportMode::Faithful => {
+            "the setup as it was found, including its problems.\n# Build it with `cudabox build --as-is`."
+        }
+        ImportMode::Fixed => "the nearest setup that `cudabox check` accepts.",
     };
     format!("{}\n{}", header(head, draft), mapping(&draft.keys, "", true))
 }
@@ -53,8 +55,9 @@ pub fn trial_recipe(key: &str, value: &Value) -> String {
 
 /// Returns the opening comment, which lists the draft's notes.
 fn header(head: &str, draft: &ImportDraft) -> String {
-    let comment =
-        |text: &str| format!("# {}\n", plain(text).replace(|c: char| c.is_whitespace() || !c.is_ascii(), " "));
+    let comment = |text: &str| {
+        format!("# {}\n", strip_control_codes(text).replace(|c: char| c.is_whitespace() || !c.is_ascii(), " "))
+    };
     let notes: String = draft.notes.iter().map(|note| comment(&note.message)).collect();
     let gap = if notes.is_empty() { "" } else { "#\n" };
     format!("# Written by `cudabox import`: {head}\n{gap}{notes}")
@@ -146,7 +149,7 @@ fn script(text: &str, new_line: &str) -> String {
     const LONG: usize = 100;
     let is_printable =
         text.chars().all(|c| c == '\n' || c == '\t' || c.is_ascii_graphic() || c == ' ' || c.is_alphanumeric());
-    let is_plain = pattern!(r"\A[a-z/]").is_in(text) && !pattern!(r":\s|:\z|\s#|\t|\A\w+\z").is_in(text);
+    let is_plain = pattern!(r"\A[a-z/]").is_match(text) && !pattern!(r":\s|:\z|\s#|\t|\A\w+\z").is_match(text);
     let commands: Vec<_> =
         text.split_inclusive(" && ").map(|command| command.strip_suffix(' ').unwrap_or(command)).collect();
     if !is_printable || text.trim() != text || text.is_empty() {
@@ -179,7 +182,7 @@ pub fn flow(value: &Value) -> String {
 /// Formats a string, with quotes if it needs them. A JSON string is valid YAML once the characters
 /// that YAML forbids or treats as line breaks are escaped.
 fn scalar(text: &str) -> String {
-    let is_plain = pattern!(r"\A[A-Za-z0-9/]([A-Za-z0-9 ./_=+-]*[A-Za-z0-9])?\z").is_in(text);
+    let is_plain = pattern!(r"\A[A-Za-z0-9/]([A-Za-z0-9 ./_=+-]*[A-Za-z0-9])?\z").is_match(text);
     if is_plain && !text.eq_ignore_ascii_case("null") {
         text.into()
     } else {

@@ -39,8 +39,7 @@ fn compile_regex(pattern: &str) -> Regex {
 }
 
 /// Returns a description of the credential in `text`, if it holds one.
-// RENAME: find_in_text
-pub fn in_text(text: &str) -> Option<&'static str> {
+pub fn find_in_text(text: &str) -> Option<&'static str> {
     static LOGIN: LazyLock<Regex> = LazyLock::new(|| compile_regex(r#"([a-z]*)://([^/ \t\n"']+)@"#));
     static CURL: LazyLock<Regex> =
         LazyLock::new(|| compile_regex(r#"curl [^\n;&|]*(?:-u|--user) ["']?[^ :$]+:([^ \n]+)"#));
@@ -90,15 +89,13 @@ fn is_secret_login(scheme: &str, login: &str) -> bool {
 
 /// Returns a replacement for a text that holds a credential. It includes a short hash, so that two
 /// such texts can still be compared.
-// RENAME: redacted
-pub fn hidden(text: &str) -> String {
+pub fn redacted(text: &str) -> String {
     format!("hidden ({})", &Sha256::of(text).short()[..6])
 }
 
 /// Returns whether a variable's name or value shows that it holds a credential.
-// RENAME: is_secret_variable
-pub fn in_variable(name: &str, value: &str) -> bool {
-    is_named_secret(name, value) || in_text(value).is_some()
+pub fn is_secret_variable(name: &str, value: &str) -> bool {
+    is_named_secret(name, value) || find_in_text(value).is_some()
 }
 
 /// Returns whether a variable's name suggests a secret and its value could be one.
@@ -156,7 +153,7 @@ mod tests {
             ("PIP_INDEX_URL", "https://0123456789abcdefgh@index.example/simple"),
             ("DB_PASS", "abc"),
         ] {
-            assert!(in_variable(name, value), "{name}");
+            assert!(is_secret_variable(name, value), "{name}");
         }
         for (name, value) in [
             ("HF_TOKEN", ""),
@@ -175,7 +172,7 @@ mod tests {
             ("REMOTE", "ssh://git@example.com:22/a.git"),
             ("PIP_INDEX_URL", "https://me:${PASSWORD}@index.example/simple"),
         ] {
-            assert!(!in_variable(name, value), "{name}={value}");
+            assert!(!is_secret_variable(name, value), "{name}={value}");
         }
     }
 
@@ -187,7 +184,7 @@ mod tests {
             "export DB_PASSWORD='abc'",
             "curl -H 'Authorization: Bearer 0123456789abc'",
         ] {
-            assert!(in_text(script).is_some(), "{script}");
+            assert!(find_in_text(script).is_some(), "{script}");
         }
         for script in [
             "HF_TOKEN=$(cat /run/secrets/token) get",
@@ -199,7 +196,7 @@ mod tests {
             r#"curl -H "Authorization: Bearer $TOKEN" https://example.com:8443/a@b"#,
             "pip install hf_transfer scikit-learn git+https://example.com/a.git@v1",
         ] {
-            assert_eq!(in_text(script), None, "{script}");
+            assert_eq!(find_in_text(script), None, "{script}");
         }
     }
 }

@@ -8,8 +8,8 @@ use super::{Cause, Finding, Span, last_lines};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// The hint for an error caused by a full disk.
-// RENAME: FREE_SPACE_HINT
-pub const FREE_SPACE: &str = "free some space, as with `cudabox cache prune`, or point CUDABOX_CACHE at a larger disk";
+pub const FREE_SPACE_HINT: &str =
+    "free some space, as with `cudabox cache prune`, or point CUDABOX_CACHE at a larger disk";
 
 /// The kind of failure. The discriminant is the exit code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,14 +25,13 @@ pub enum ExitClass {
 /// An error that ends a command: a finding to show, and the class of the exit code.
 #[derive(Clone, Debug)]
 pub struct Error {
-    // RENAME: exit_class
-    pub fault: ExitClass,
+    pub exit_class: ExitClass,
     pub finding: Box<Finding>,
 }
 
 impl Error {
     fn new(class: ExitClass, cause: Cause, message: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { fault: class, finding: Box::new(Finding::error(cause, message).fix(fix)) }
+        Self { exit_class: class, finding: Box::new(Finding::error(cause, message).with_fix(fix)) }
     }
 
     /// Creates an error with exit code 1.
@@ -51,9 +50,8 @@ impl Error {
     }
 
     /// Points the error at a part of a source file.
-    // RENAME: with_span
-    pub fn at(mut self, span: impl Into<Option<Span>>) -> Self {
-        self.finding.place = span.into();
+    pub fn with_span(mut self, span: impl Into<Option<Span>>) -> Self {
+        self.finding.span = span.into();
         self
     }
 
@@ -63,15 +61,14 @@ impl Error {
         self
     }
 
-    // RENAME: has_cause
-    pub fn is(&self, cause: Cause) -> bool {
+    pub fn has_cause(&self, cause: Cause) -> bool {
         self.finding.cause == cause
     }
 }
 
 impl From<Finding> for Error {
     fn from(finding: Finding) -> Self {
-        Self { fault: ExitClass::Refused, finding: Box::new(finding) }
+        Self { exit_class: ExitClass::Refused, finding: Box::new(finding) }
     }
 }
 
@@ -85,7 +82,7 @@ impl<T> IoContext<T> for io::Result<T> {
     fn io_context(self, verb: &str, path: &Path) -> Result<T> {
         self.map_err(|error| {
             let fix = match error.kind() {
-                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => FREE_SPACE,
+                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => FREE_SPACE_HINT,
                 _ => "check the path and its permissions",
             };
             Error::external(Cause::Disk, format!("cannot {verb} {}: {error}", path.display()), fix)

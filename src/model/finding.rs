@@ -107,8 +107,7 @@ pub enum Cause {
 
 /// The name and text of an input file that findings can point into.
 #[derive(Debug)]
-// RENAME: SourceText
-pub struct Source {
+pub struct SourceText {
     pub name: String,
     pub text: String,
 }
@@ -116,7 +115,7 @@ pub struct Source {
 /// A range of bytes in a source file, which a finding underlines.
 #[derive(Clone, Debug)]
 pub struct Span {
-    pub source: Arc<Source>,
+    pub source: Arc<SourceText>,
     pub range: Range<usize>,
 }
 
@@ -150,8 +149,7 @@ pub struct Finding {
     /// What the user can do about it. It is empty if there is no advice.
     pub fix: String,
     #[serde(rename = "place", skip_serializing_if = "Option::is_none")]
-    // RENAME: span
-    pub place: Option<Span>,
+    pub span: Option<Span>,
     /// The lines of another program's output that explain the finding.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub output: Vec<String>,
@@ -162,7 +160,7 @@ pub struct Finding {
 
 impl Finding {
     pub fn new(severity: Severity, cause: Cause, message: impl Into<String>) -> Self {
-        Self { cause, severity, message: message.into(), fix: String::new(), place: None, output: vec![], set: vec![] }
+        Self { cause, severity, message: message.into(), fix: String::new(), span: None, output: vec![], set: vec![] }
     }
 
     pub fn error(cause: Cause, message: impl Into<String>) -> Self {
@@ -177,15 +175,13 @@ impl Finding {
         Self::new(Severity::Note, cause, message)
     }
 
-    // RENAME: with_fix
-    pub fn fix(self, fix: impl Into<String>) -> Self {
+    pub fn with_fix(self, fix: impl Into<String>) -> Self {
         Self { fix: fix.into(), ..self }
     }
 
     /// Points the finding at a part of a source file.
-    // RENAME: with_span
-    pub fn at(self, location: impl Into<Option<Span>>) -> Self {
-        Self { place: location.into(), ..self }
+    pub fn with_span(self, location: impl Into<Option<Span>>) -> Self {
+        Self { span: location.into(), ..self }
     }
 
     pub fn is_error(&self) -> bool {

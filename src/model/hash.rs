@@ -71,7 +71,7 @@ pub struct Hasher {
 impl Hasher {
     /// Hashes everything that `reader` yields.
     pub fn of(reader: impl Read) -> io::Result<Self> {
-        let mut hashing = Hashing::new(reader);
+        let mut hashing = HashingReader::new(reader);
         io::copy(&mut BufReader::with_capacity(1 << 18, &mut hashing), &mut io::sink())?;
         Ok(hashing.hasher)
     }
@@ -91,19 +91,18 @@ impl Hasher {
 }
 
 /// A reader that hashes what passes through it.
-// RENAME: HashingReader
-pub struct Hashing<R> {
+pub struct HashingReader<R> {
     reader: R,
     pub hasher: Hasher,
 }
 
-impl<R> Hashing<R> {
+impl<R> HashingReader<R> {
     pub fn new(reader: R) -> Self {
         Self { reader, hasher: Hasher::default() }
     }
 }
 
-impl<R: Read> Read for Hashing<R> {
+impl<R: Read> Read for HashingReader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.reader.read(buffer)?;
         self.hasher.update(&buffer[..count]);

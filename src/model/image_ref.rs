@@ -20,8 +20,7 @@ serde_as_text!(ImageRef);
 impl ImageRef {
     /// Creates a reference without validating it, for text that Docker reported or that is made of
     /// validated parts.
-    // RENAME: new_unchecked
-    pub fn known(text: impl Into<String>) -> Self {
+    pub fn new_unchecked(text: impl Into<String>) -> Self {
         Self(text.into())
     }
 

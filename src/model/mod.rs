@@ -25,17 +25,19 @@ pub use as_text::TextVisitor;
 pub(crate) use as_text::{serde_as_text, serialize_as_text};
 pub use cache_key::CacheKey;
 pub use deb_version::DebVersion;
-pub use driver_packages::{PLACEHOLDER_CONTROL, brings_driver, is_driver};
-pub use error::{Error, ExitClass, FREE_SPACE, IoContext, Result};
-pub use finding::{Cause, Finding, Severity, Source, Span};
-pub use hash::{Blob, Hasher, Hashing, Sha256};
+pub use driver_packages::{PLACEHOLDER_CONTROL, installs_driver, is_driver};
+pub use error::{Error, ExitClass, FREE_SPACE_HINT, IoContext, Result};
+pub use finding::{Cause, Finding, Severity, SourceText, Span};
+pub use hash::{Blob, Hasher, HashingReader, Sha256};
 pub use ignored_errors::{LogError, LogIoError};
 pub use image_ref::{ImageRef, MAX_LAYERS};
 pub use names::{Account, Ident, RelativePath, SafeName};
 pub(crate) use pattern::pattern;
-pub use pattern::{Pattern, compile};
-pub use requirement::{exactly, versions_of, with_versions};
+pub use pattern::{Pattern, compile_pattern};
+pub use requirement::{pinned_requirement, requirement_with_versions, versions_of};
 pub use target::Target;
-pub use text::{Tail, counted, escaped_json, last_lines, listed, nearest, plain, root_cause};
+pub use text::{
+    OutputTail, closest_match, escaped_json, join_words, last_lines, pluralize, root_cause, strip_control_codes,
+};
 pub use upstream::torch_variant_of;
 pub use url::RedactedUrl;

@@ -15,12 +15,10 @@ serde_as_text!(Ident);
 
 impl Ident {
     /// The hint for a name that does not parse.
-    // RENAME: SYNTAX_HINT
-    pub const FIX: &str = "use up to 40 letters, digits, `.`, `-` and `_`";
+    pub const SYNTAX_HINT: &str = "use up to 40 letters, digits, `.`, `-` and `_`";
 
     /// Creates a name without validating it.
-    // RENAME: new_unchecked
-    pub fn known(text: &str) -> Self {
+    pub fn new_unchecked(text: &str) -> Self {
         Self(text.into())
     }
 
@@ -29,8 +27,7 @@ impl Ident {
     }
 
     /// Returns the name in upper case with underscores, for use in an environment variable's name.
-    // RENAME: to_env_name
-    pub fn shouted(&self) -> String {
+    pub fn to_env_name(&self) -> String {
         self.0.to_uppercase().replace(['-', '.'], "_")
     }
 }
@@ -63,8 +60,7 @@ pub struct Account {
 
 impl Account {
     /// The hint for an account that does not parse.
-    // RENAME: SYNTAX_HINT
-    pub const FIX: &str = "write `app`, `app:staff` or `1000:1000`";
+    pub const SYNTAX_HINT: &str = "write `app`, `app:staff` or `1000:1000`";
 
     /// Returns the user's name if the image must have an account for it, which root and numeric ids
     /// do not need.
@@ -104,8 +100,7 @@ impl SafeName {
     }
 
     /// Makes `text` safe by replacing each character that is not allowed with `_`.
-    // RENAME: sanitize
-    pub fn of(text: &str) -> Self {
+    pub fn sanitize(text: &str) -> Self {
         let word = text.replace(|c| !Self::allows(c), "_");
         word.parse().unwrap_or_else(|_| Self(format!("_{word}")))
     }

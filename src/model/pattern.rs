@@ -9,8 +9,7 @@ pub struct Pattern(Regex);
 ///
 /// `<version>` captures dotted numbers. `<is>` matches what separates a label from its value: a
 /// colon, a table's bar, a space, or the blank line under a heading of an issue form.
-// RENAME: compile_pattern
-pub fn compile(source: &str) -> Pattern {
+pub fn compile_pattern(source: &str) -> Pattern {
     let source = source
         .replace("<version>", r"v?(\d+\.\d+(?:\.\d+)*)")
         .replace("<is>", r"(?:[ \t]*(?:[:|]|==?)[ \t]*|[ \t]*:?[ \t]*\n\s*|[ \t]+(?:is )?)")
@@ -25,15 +24,14 @@ pub fn compile(source: &str) -> Pattern {
 macro_rules! pattern {
     ($($source:literal),+ $(,)?) => {{
         static COMPILED: std::sync::LazyLock<$crate::model::Pattern> =
-            std::sync::LazyLock::new(|| $crate::model::compile(&[$(concat!("(?:", $source, ")")),+].join("|")));
+            std::sync::LazyLock::new(|| $crate::model::compile_pattern(&[$(concat!("(?:", $source, ")")),+].join("|")));
         &*COMPILED
     }};
 }
 pub(crate) use pattern;
 
 impl Pattern {
-    // RENAME: is_match
-    pub fn is_in(&self, text: &str) -> bool {
+    pub fn is_match(&self, text: &str) -> bool {
         self.0.is_match(text)
     }
 
@@ -54,8 +52,7 @@ impl Pattern {
 
     /// Returns the first few distinct lines that match, each shortened to the text around its
     /// match.
-    // RENAME: matching_lines
-    pub fn lines(&self, text: &str) -> Vec<String> {
+    pub fn matching_lines(&self, text: &str) -> Vec<String> {
         const MAX_LINES: usize = 3;
         const CONTEXT_BYTES: usize = 100;
         let mut lines = Vec::new();

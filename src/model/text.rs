@@ -1,8 +1,7 @@
 //! Formats and cleans the text of messages.
 
 /// Removes the escape sequences and control characters that a terminal would obey.
-// RENAME: strip_control_codes
-pub fn plain(text: &str) -> String {
+pub fn strip_control_codes(text: &str) -> String {
     let stripped = anstream::adapter::strip_str(text).to_string();
     stripped.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "")
 }
@@ -23,8 +22,7 @@ pub fn escaped_json(json: &str) -> String {
 }
 
 /// Joins items as in `a, b and c`, with `last_word` before the last one.
-// RENAME: join_words
-pub fn listed(items: impl IntoIterator<Item = impl ToString>, last_word: &str) -> String {
+pub fn join_words(items: impl IntoIterator<Item = impl ToString>, last_word: &str) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
     match items.split_last() {
         Some((last, rest)) if !rest.is_empty() => format!("{} {last_word} {last}", rest.join(", ")),
@@ -33,14 +31,12 @@ pub fn listed(items: impl IntoIterator<Item = impl ToString>, last_word: &str) -
 }
 
 /// Returns a count with its noun, as in `1 file` and `2 files`.
-// RENAME: pluralize
-pub fn counted(count: usize, noun: &str) -> String {
+pub fn pluralize(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// Returns the choice that `typed` is most likely a misspelling of.
-// RENAME: closest_match
-pub fn nearest<'a>(typed: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+pub fn closest_match<'a>(typed: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = typed.to_lowercase();
     let allowed = (typed.len() / 3).clamp(1, 3);
     choices
@@ -56,15 +52,17 @@ pub fn nearest<'a>(typed: &str, choices: impl IntoIterator<Item = &'a str>) -> O
 pub fn last_lines(output: &str) -> Vec<String> {
     const KEPT: usize = 20;
     let lines: Vec<_> = output.split(['\n', '\r']).map(str::trim_end).filter(|line| !line.is_empty()).collect();
-    lines[lines.len().saturating_sub(KEPT)..].iter().map(|line| plain(line).chars().take(500).collect()).collect()
+    lines[lines.len().saturating_sub(KEPT)..]
+        .iter()
+        .map(|line| strip_control_codes(line).chars().take(500).collect())
+        .collect()
 }
 
 /// A buffer that keeps only the last 64 KiB of a program's output.
 #[derive(Default)]
-// RENAME: OutputTail
-pub struct Tail(Vec<u8>);
+pub struct OutputTail(Vec<u8>);
 
-impl Tail {
+impl OutputTail {
     pub fn push(&mut self, bytes: &[u8]) {
         const KEPT_BYTES: usize = 64 << 10;
         self.0.extend(bytes);
@@ -85,6 +83,6 @@ pub fn root_cause(error: &dyn std::error::Error) -> String {
 mod tests {
     #[test]
     fn escapes_never_reach_the_terminal() {
-        assert_eq!(super::plain("a\x1b[2Jb\x1b]0;title\x07c\rd\u{9b}e\tf\n"), "abcde\tf\n");
+        assert_eq!(super::strip_control_codes("a\x1b[2Jb\x1b]0;title\x07c\rd\u{9b}e\tf\n"), "abcde\tf\n");
     }
 }

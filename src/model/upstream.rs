@@ -11,13 +11,12 @@ pub const PYTHON_DOWNLOADS: &str = "https://github.com/astral-sh/python-build-st
 pub const SAMPLES_DOWNLOADS: &str = "https://github.com/NVIDIA/cuda-samples/archive/refs/tags";
 
 /// The prefix of the index names that refer to PyTorch's own indexes.
-// RENAME: TORCH_ROLE_PREFIX
-pub const ROLE_START: &str = "pytorch-";
+pub const TORCH_ROLE_PREFIX: &str = "pytorch-";
 
 /// Returns the folder of PyTorch's index for a role such as `pytorch-cu128`. Such a role needs no
 /// setting.
 pub fn torch_variant_of(role: &Ident) -> Option<&str> {
-    role.as_str().strip_prefix(ROLE_START).filter(|variant| is_cuda_variant(variant))
+    role.as_str().strip_prefix(TORCH_ROLE_PREFIX).filter(|variant| is_cuda_variant(variant))
 }
 
 /// Returns whether `variant` names a CUDA build of torch, as `cu128` does.

@@ -18,8 +18,7 @@ pub struct RedactedUrl(Url);
 
 impl RedactedUrl {
     /// Parses a URL that is known to be valid, and panics if it is not.
-    // RENAME: from_trusted
-    pub fn known(literal: &str) -> Self {
+    pub fn from_trusted(literal: &str) -> Self {
         literal.parse().expect("a literal address")
     }
 
@@ -30,8 +29,7 @@ impl RedactedUrl {
     }
 
     /// Returns this URL with `suffix` appended to its last path segment.
-    // RENAME: with_suffix
-    pub fn sibling(&self, suffix: &str) -> Self {
+    pub fn with_suffix(&self, suffix: &str) -> Self {
         self.with_path(&format!("{}{suffix}", self.0.path().trim_end_matches('/')))
     }
 
@@ -42,14 +40,13 @@ impl RedactedUrl {
     }
 
     /// Returns the last `count` segments of the path, percent-decoded.
-    // RENAME: last_segments
-    pub fn tail(&self, count: usize) -> String {
+    pub fn last_segments(&self, count: usize) -> String {
         let names: Vec<_> = self.0.path().trim_end_matches('/').split('/').collect();
         percent_decode_str(&names[names.len().saturating_sub(count)..].join("/")).decode_utf8_lossy().into_owned()
     }
 
     pub fn file_name(&self) -> String {
-        self.tail(1)
+        self.last_segments(1)
     }
 
     /// Returns whether the URL has a user, a password or a query.
@@ -58,8 +55,7 @@ impl RedactedUrl {
     }
 
     /// Copies the user and the password of `other`, if both URLs have the same origin.
-    // RENAME: with_credentials_of
-    pub fn signed_in_like(mut self, other: &Self) -> Self {
+    pub fn with_credentials_of(mut self, other: &Self) -> Self {
         if self.0.origin() == other.0.origin() && !other.0.username().is_empty() {
             let copied = self.0.set_username(other.0.username()).and_then(|()| self.0.set_password(other.0.password()));
             copied.map_err(|()| "the URL cannot have a user").log_error("copy credentials to a URL");
@@ -68,8 +64,7 @@ impl RedactedUrl {
     }
 
     /// Returns the URL with its credentials. Use it for requests, and never for output.
-    // RENAME: expose_secret
-    pub fn exposed(&self) -> &Url {
+    pub fn expose_secret(&self) -> &Url {
         &self.0
     }
 }
@@ -105,16 +100,18 @@ mod tests {
 
     #[test]
     fn secrets_are_not_shown_and_paths_stay_text() {
-        let file = RedactedUrl::known("https://me:hunter2@mirror.test/apt/?token=t").join("./g++_1%3a2#?.deb");
+        let file = RedactedUrl::from_trusted("https://me:hunter2@mirror.test/apt/?token=t").join("./g++_1%3a2#?.deb");
         assert_eq!(format!("{file:?}"), "https://mirror.test/apt/g%2B%2B_1%253a2%23%3F.deb");
         assert_eq!(file.file_name(), "g++_1%3a2#?.deb");
-        assert_eq!(file.exposed().password(), Some("hunter2"));
+        assert_eq!(file.expose_secret().password(), Some("hunter2"));
     }
 
     #[test]
     fn credentials_go_only_to_their_own_server() {
-        let index = RedactedUrl::known("https://me:pw@index.test/simple");
-        let password = |url| RedactedUrl::known(url).signed_in_like(&index).exposed().password().map(str::to_owned);
+        let index = RedactedUrl::from_trusted("https://me:pw@index.test/simple");
+        let password = |url| {
+            RedactedUrl::from_trusted(url).with_credentials_of(&index).expose_secret().password().map(str::to_owned)
+        };
         assert_eq!(password("https://index.test/a.whl"), Some("pw".into()));
         assert_eq!(password("https://files.test/a.whl"), None);
         assert_eq!(password("http://index.test/a.whl"), None);

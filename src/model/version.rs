@@ -7,8 +7,7 @@ use std::str::FromStr;
 use crate::model::serde_as_text;
 
 /// Marks the product that a [`Version`] belongs to.
-// RENAME: VersionKind
-pub trait Kind: Clone + Ord {
+pub trait VersionKind: Clone + Ord {
     const NAME: &str;
     const EXAMPLE: &str;
     const MAX_PARTS: usize;
@@ -20,7 +19,7 @@ macro_rules! kinds {
     ($($alias:ident = $kind:ident($name:literal, $example:literal, $parts:literal);)*) => {$(
         #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
         pub enum $kind {}
-        impl Kind for $kind {
+        impl VersionKind for $kind {
             const NAME: &str = $name;
             const EXAMPLE: &str = $example;
             const MAX_PARTS: usize = $parts;
@@ -46,7 +45,7 @@ const MAX_PART: u32 = 99_999;
 
 /// A full version or a prefix of one. For example, `12.9` is a prefix of `12.9.1`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Version<K: Kind> {
+pub struct Version<K: VersionKind> {
     /// The parts, stored inline because the rules copy and compare thousands of versions.
     numbers: [u32; 4],
     count: usize,
@@ -55,9 +54,9 @@ pub struct Version<K: Kind> {
     kind: PhantomData<K>,
 }
 
-serde_as_text!(Version<K: Kind>);
+serde_as_text!(Version<K: VersionKind>);
 
-impl<K: Kind> Version<K> {
+impl<K: VersionKind> Version<K> {
     /// Creates a version from the first four of `parts`.
     pub fn new(parts: &[u32]) -> Self {
         let count = parts.len().min(4);
@@ -67,10 +66,9 @@ impl<K: Kind> Version<K> {
     }
 
     /// Parses the version that `text` starts with, as in the package version `12.9.1-1`.
-    // RENAME: parse_prefix
-    pub fn leading(text: &str) -> Option<Self> {
+    pub fn parse_prefix(text: &str) -> Option<Self> {
         let parts = Vec::from_iter(leading_numbers(text).into_iter().take_while(|part| *part <= MAX_PART));
-        parts.first().is_some_and(|major| *major > 0).then(|| Self::new(&parts).cut(K::MAX_PARTS))
+        parts.first().is_some_and(|major| *major > 0).then(|| Self::new(&parts).truncated(K::MAX_PARTS))
     }
 
     pub fn parts(&self) -> &[u32] {
@@ -86,19 +84,17 @@ impl<K: Kind> Version<K> {
     }
 
     /// Returns the first `parts` parts of the version.
-    // RENAME: truncated
-    pub fn cut(&self, parts: usize) -> Self {
+    pub fn truncated(&self, parts: usize) -> Self {
         Self::new(&self.numbers[..parts.min(self.count)])
     }
 
     /// Returns the major and minor version.
     pub fn series(&self) -> Self {
-        self.cut(2)
+        self.truncated(2)
     }
 
     /// Returns whether `other` starts with this version, or equals it.
-    // RENAME: is_prefix_of
-    pub fn covers(&self, other: &Self) -> bool {
+    pub fn is_prefix_of(&self, other: &Self) -> bool {
         other.parts().starts_with(self.parts())
     }
 
@@ -122,7 +118,7 @@ pub fn leading_numbers(text: &str) -> Vec<u32> {
     text[..end].split('.').map_while(|part| part.parse().ok()).collect()
 }
 
-impl<K: Kind> FromStr for Version<K> {
+impl<K: VersionKind> FromStr for Version<K> {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -139,7 +135,7 @@ impl<K: Kind> FromStr for Version<K> {
     }
 }
 
-impl<K: Kind> fmt::Display for Version<K> {
+impl<K: VersionKind> fmt::Display for Version<K> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         for index in 0..self.count {
             let dot = if index == 0 { "" } else { "." };
@@ -152,30 +148,28 @@ impl<K: Kind> fmt::Display for Version<K> {
 
 /// The version that a recipe asks for.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum VersionReq<K: Kind> {
+pub enum VersionReq<K: VersionKind> {
     /// Any version, preferably the newest. It is written `latest` or `auto`.
     Newest,
     /// Any version that starts with this one.
-    // RENAME: Prefix
-    Like(Version<K>),
+    Prefix(Version<K>),
 }
 
-impl<K: Kind> VersionReq<K> {
+impl<K: VersionKind> VersionReq<K> {
     /// Returns whether `version` meets the request.
-    // RENAME: matches
-    pub fn admits(&self, version: &Version<K>) -> bool {
-        self.version().is_none_or(|start| start.covers(version))
+    pub fn matches(&self, version: &Version<K>) -> bool {
+        self.version().is_none_or(|start| start.is_prefix_of(version))
     }
 
     pub fn version(&self) -> Option<&Version<K>> {
         match self {
             Self::Newest => None,
-            Self::Like(version) => Some(version),
+            Self::Prefix(version) => Some(version),
         }
     }
 }
 
-impl<K: Kind> FromStr for VersionReq<K> {
+impl<K: VersionKind> FromStr for VersionReq<K> {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -185,15 +179,15 @@ impl<K: Kind> FromStr for VersionReq<K> {
         }
         let bare = lower.trim_start_matches('v').trim_end_matches(".x").trim_end_matches(".*");
         let version: Version<K> = bare.parse().or_else(|_| text.parse())?;
-        Ok(Self::Like(Version::new(version.parts())))
+        Ok(Self::Prefix(Version::new(version.parts())))
     }
 }
 
-impl<K: Kind> fmt::Display for VersionReq<K> {
+impl<K: VersionKind> fmt::Display for VersionReq<K> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Newest => f.write_str("latest"),
-            Self::Like(version) => version.fmt(f),
+            Self::Prefix(version) => version.fmt(f),
         }
     }
 }
@@ -206,8 +200,8 @@ mod tests {
     fn versions_are_numbers_not_decimals() {
         let python = |text: &str| text.parse::<PythonVersion>().unwrap();
         assert!(python("3.9") < python("3.10"));
-        assert!(!python("3.1").covers(&python("3.10")));
-        assert!(python("3.10").covers(&python("3.10.4")));
+        assert!(!python("3.1").is_prefix_of(&python("3.10")));
+        assert!(python("3.10").is_prefix_of(&python("3.10.4")));
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::layers::VENV_LAYER;
 use super::lock::{LockedExtension, Wheel};
-use super::{Extension, ImagePlan, LockedRecipe};
+use super::{ImagePlan, LockedRecipe, PlannedExtension};
 use crate::formats::wheel::Platform;
 use crate::model::facts::Framework;
 use crate::model::{CacheKey, Ident, Result};
@@ -33,7 +33,7 @@ pub struct ImageBuild {
 
 /// The inputs for compiling one extension into a wheel.
 pub struct Compilation {
-    pub extension: Extension,
+    pub extension: PlannedExtension,
     /// The cache key of the resulting wheel.
     pub key: CacheKey,
     /// The platform for which its source and build tools are downloaded.
@@ -45,11 +45,11 @@ pub struct Compilation {
 impl BuildPlan {
     pub fn new(locked: &LockedRecipe) -> Result<Self> {
         let LockedRecipe { recipe, lock, .. } = locked;
-        let compiler_name = Ident::known(EXTENSIONS_STAGE);
+        let compiler_name = Ident::new_unchecked(EXTENSIONS_STAGE);
         let compiler = lock.compiler_stage(recipe).map(|stage| locked.stage(&compiler_name, stage)).transpose()?;
         let image = ImageBuild::new(locked, compiler.as_ref())?;
         let mut stages = Vec::new();
-        for (name, stage) in recipe.each_stage().filter(|(name, _)| recipe.needs_stage(name)) {
+        for (name, stage) in recipe.stage_recipes().filter(|(name, _)| recipe.needs_stage(name)) {
             stages.push((name.clone(), ImageBuild::new(&locked.stage(name, stage)?, compiler.as_ref())?));
         }
         Ok(Self { entry: recipe.entry_name().map(String::from), stages, image })
@@ -90,13 +90,13 @@ fn packages_only(locked: &LockedRecipe) -> Result<ImagePlan> {
     let mut recipe = locked.recipe.clone();
     recipe.steps.clear();
     recipe.env.clear();
-    let plan = super::plan(&recipe, locked.stack(), Some(&locked.lock), None)?;
+    let plan = super::plan_image(&recipe, locked.stack(), Some(&locked.lock), None)?;
     Ok(ImagePlan { steps: Vec::new(), image: Default::default(), ..plan })
 }
 
 /// Returns the cache key of a compiled wheel. It leaves out most of the image's packages, so that
 /// adding a package does not recompile the extension.
-fn wheel_key(extension: &Extension, LockedRecipe { recipe, lock, .. }: &LockedRecipe) -> CacheKey {
+fn wheel_key(extension: &PlannedExtension, LockedRecipe { recipe, lock, .. }: &LockedRecipe) -> CacheKey {
     let wanted = &extension.wanted;
     let LockedExtension { blob, against, tools, .. } = extension.expect_locked();
     let env: Vec<_> = wanted.env.iter().filter(|(name, _)| !PARALLELISM_VARIABLES.contains(&name.as_str())).collect();

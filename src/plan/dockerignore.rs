@@ -24,8 +24,7 @@ struct IgnorePattern {
 
 /// The result of matching one path, which the paths below it inherit.
 #[derive(Clone, Default)]
-// RENAME: IgnoreDecision
-pub struct Decision {
+pub struct IgnoreDecision {
     pub is_excluded: bool,
     /// The positions of the patterns that have matched the path or a folder above it.
     matched: Vec<usize>,
@@ -54,16 +53,17 @@ impl Dockerignore {
             if line.starts_with('#') || line.trim().is_empty() {
                 continue;
             }
-            let invalid = || Error::input("this is not a valid pattern", "correct the line, or remove it").at(place);
+            let invalid =
+                || Error::input("this is not a valid pattern", "correct the line, or remove it").with_span(place);
             patterns.push(IgnorePattern::parse(line.trim()).ok_or_else(invalid)?);
         }
         Ok(Self(patterns))
     }
 
     /// Matches `path`, given the decision for its parent folder. The last matching pattern wins.
-    pub fn decide(&self, path: &Path, folder: &Decision) -> Decision {
+    pub fn decide(&self, path: &Path, folder: &IgnoreDecision) -> IgnoreDecision {
         let path = with_forward_slashes(path);
-        let mut decision = Decision::default();
+        let mut decision = IgnoreDecision::default();
         for (position, pattern) in self.0.iter().enumerate() {
             // Docker tries a pattern only if it would change the result, which also limits what is
             // inherited.

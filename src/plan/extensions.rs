@@ -6,12 +6,11 @@ use std::collections::HashMap;
 use super::lock::{Lock, LockedExtension};
 use crate::check::Stack;
 use crate::model::{Ident, Result};
-use crate::recipe::{self, EnvValue, Piece, Recipe};
+use crate::recipe::{self, EnvSegment, EnvValue, Recipe};
 
 /// A package to compile, with everything that its build needs to know.
 #[derive(Clone)]
-// RENAME: PlannedExtension
-pub struct Extension {
+pub struct PlannedExtension {
     /// The recipe's entry, whose `env` has been extended with the GPU architectures to compile for.
     pub wanted: recipe::Extension,
     /// The name of the package's index, unless that is the default index.
@@ -20,15 +19,15 @@ pub struct Extension {
 }
 
 /// Returns the lock's implicit sdists, followed by the recipe's extensions.
-pub fn plan_extensions(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>) -> Result<Vec<Extension>> {
+pub fn plan_extensions(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>) -> Result<Vec<PlannedExtension>> {
     let defaults = default_variables(recipe, stack);
-    let plan_extension = |wanted: &recipe::Extension| -> Result<Extension> {
+    let plan_extension = |wanted: &recipe::Extension| -> Result<PlannedExtension> {
         let find_locked = |lock: &Lock| {
             let locked = lock.extensions.iter().find(|locked| locked.name == wanted.name);
-            locked.cloned().ok_or_else(|| Lock::lacks(wanted.name.as_ref()))
+            locked.cloned().ok_or_else(|| Lock::missing_entry_error(wanted.name.as_ref()))
         };
         let unset = defaults.iter().filter(|(name, _)| wanted.env.iter().all(|(set, _)| set != name));
-        Ok(Extension {
+        Ok(PlannedExtension {
             wanted: recipe::Extension { env: unset.chain(&wanted.env).cloned().collect(), ..wanted.clone() },
             index: recipe.indexes.get(&wanted.name).cloned(),
             locked: lock.map(find_locked).transpose()?,
@@ -36,9 +35,12 @@ pub fn plan_extensions(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>) -> R
     };
 
     let mut extensions = Vec::new();
-    for sdist in lock.into_iter().flat_map(Lock::unasked) {
-        let version = sdist.version.as_ref().ok_or_else(|| Lock::lacks(&format!("the version of {}", sdist.name)))?;
-        let wanted = recipe::Extension::unasked(recipe, &sdist.name, version);
+    for sdist in lock.into_iter().flat_map(Lock::implicit_sdists) {
+        let version = sdist
+            .version
+            .as_ref()
+            .ok_or_else(|| Lock::missing_entry_error(&format!("the version of {}", sdist.name)))?;
+        let wanted = recipe::Extension::implicit(recipe, &sdist.name, version);
         extensions.push(plan_extension(&recipe::Extension { in_stage: sdist.in_stage, ..wanted })?);
     }
     for wanted in &recipe.extensions {
@@ -67,10 +69,10 @@ fn default_variables(recipe: &Recipe, stack: &Stack) -> [(String, EnvValue); 3] 
 fn expanded_value(env: &[(String, EnvValue)], name: &str) -> Option<EnvValue> {
     /// Limits the expansion, since each variable could double the length of the previous one.
     const MAX_PIECES: usize = 256;
-    let mut known = HashMap::<&str, Vec<Piece>>::new();
+    let mut known = HashMap::<&str, Vec<EnvSegment>>::new();
     for (name, value) in env {
         let pieces = value.0.iter().flat_map(|piece| match piece {
-            Piece::Variable(other) if known.contains_key(other.as_str()) => known[other.as_str()].clone(),
+            EnvSegment::Variable(other) if known.contains_key(other.as_str()) => known[other.as_str()].clone(),
             _ => vec![piece.clone()],
         });
         let pieces = pieces.take(MAX_PIECES).collect();
@@ -79,7 +81,7 @@ fn expanded_value(env: &[(String, EnvValue)], name: &str) -> Option<EnvValue> {
     known.remove(name).map(EnvValue)
 }
 
-impl Extension {
+impl PlannedExtension {
     /// Returns the extension's entry in the lock. Only a rendered Dockerfile can be planned without
     /// one.
     pub fn expect_locked(&self) -> &LockedExtension {

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 
 use super::layers::{Asset, DuplicateLibraries, EXTENSIONS_LAYER, LayerSpec};
-use super::lock::{Deb, File, LockedBase, Wheel};
+use super::lock::{Deb, LockedBase, LockedFile, Wheel};
 use super::venv_layers::VenvLayer;
-use super::{Extension, Step};
+use super::{PlannedExtension, PlannedStep};
 use crate::formats::wheel::Platform;
 use crate::model::ImageRef;
 use crate::model::facts::{Arch, Distro};
@@ -40,13 +40,12 @@ pub struct ImagePlan {
     pub keeps_static: bool,
     pub layers: Vec<Layer>,
     /// The packages that are compiled into wheels, and installed after all of `layers`.
-    pub extensions: Vec<Extension>,
+    pub extensions: Vec<PlannedExtension>,
     /// The variables that cudabox sets for NVIDIA's runtime and for build tools.
     pub runtime_env: Vec<(String, EnvValue)>,
     /// The recipe's `env`.
-    // RENAME: recipe_env
-    pub own_env: Vec<(String, EnvValue)>,
-    pub steps: Vec<Step>,
+    pub recipe_env: Vec<(String, EnvValue)>,
+    pub steps: Vec<PlannedStep>,
     pub image: ImageSettings,
     /// The copies of the recipe and its lock that are stored in the image.
     pub records: Vec<Asset>,
@@ -65,7 +64,7 @@ impl ImagePlan {
     }
 
     pub fn runs_commands(&self) -> bool {
-        self.steps.iter().any(|step| matches!(step, Step::Run { .. }))
+        self.steps.iter().any(|step| matches!(step, PlannedStep::Run { .. }))
     }
 }
 
@@ -79,24 +78,21 @@ pub struct Bootstrap {
 /// A layer's specification, with its locked packages and files if there is a lock.
 #[derive(Clone, Default)]
 pub struct Layer {
-    // RENAME: spec
-    pub part: LayerSpec,
+    pub spec: LayerSpec,
     pub debs: Vec<Deb>,
     pub wheels: Vec<Wheel>,
-    pub files: Vec<File>,
+    pub files: Vec<LockedFile>,
     /// The folders to deduplicate this layer's wheels against, if it has CUDA's wheels.
-    // RENAME: duplicate_libraries
-    pub twins: Option<DuplicateLibraries>,
+    pub duplicate_libraries: Option<DuplicateLibraries>,
 }
 
 impl Layer {
     /// Returns whether the layer only installs prebuilt wheels into the Python environment.
     pub fn is_only_wheels(&self) -> bool {
-        let name = &self.part.layer;
+        let name = &self.spec.name;
         name == EXTENSIONS_LAYER || VenvLayer::PREBUILT.iter().any(|layer| layer.name() == name)
     }
 }
 
 /// The file in an image that lists the programs copied from other images, for `verify` to check.
-// RENAME: COPIED_PROGRAMS_FILE
-pub const PROGRAMS: &str = "/usr/share/cudabox/programs";
+pub const COPIED_PROGRAMS_FILE: &str = "/usr/share/cudabox/programs";

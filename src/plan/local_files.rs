@@ -7,9 +7,9 @@ use std::sync::Arc;
 use tempfile::TempDir;
 use walkdir::WalkDir;
 
-use super::{Decision, Dockerignore, git_version};
+use super::{Dockerignore, IgnoreDecision, git_version};
 use crate::files::{self, is_credential_file, is_private_folder};
-use crate::model::{Cause, Error, Finding, IoContext, LogError, Result, listed};
+use crate::model::{Cause, Error, Finding, IoContext, LogError, Result, join_words};
 use crate::recipe::CopySource;
 
 const PRIVATE_MODE: u32 = 0o600;
@@ -104,7 +104,7 @@ impl LocalFiles {
         ancestors.reverse();
         // This holds the decision for each folder above the current entry, outermost first.
         let mut decisions =
-            vec![ancestors.iter().fold(Decision::default(), |parent, path| ignore.decide(path, &parent))];
+            vec![ancestors.iter().fold(IgnoreDecision::default(), |parent, path| ignore.decide(path, &parent))];
         let mut walk = WalkDir::new(start).sort_by_file_name().into_iter();
         while let Some(entry) = walk.next() {
             let entry = entry.map_err(std::io::Error::from).io_context("read", start)?;
@@ -112,7 +112,7 @@ impl LocalFiles {
             let kind = entry.file_type();
             let relative_path = path.strip_prefix(folder).unwrap_or(path);
             decisions.truncate(entry.depth() + 1);
-            let mut decision = Decision::default();
+            let mut decision = IgnoreDecision::default();
             if path != folder {
                 decision = ignore.decide(relative_path, &decisions[entry.depth()]);
             }
@@ -193,9 +193,9 @@ impl LocalFiles {
             return None;
         }
         let names =
-            listed(self.left_out.iter().map(|path| path.strip_prefix(&self.root).unwrap_or(path).display()), "and");
+            join_words(self.left_out.iter().map(|path| path.strip_prefix(&self.root).unwrap_or(path).display()), "and");
         let note = Finding::note(Cause::Credential, format!("`copy` leaves out {names}, which may hold credentials"));
-        Some(note.fix("to copy one, name it in a step of its own"))
+        Some(note.with_fix("to copy one, name it in a step of its own"))
     }
 }
 

@@ -34,7 +34,7 @@ impl LockedRecipe {
 
     /// Plans this recipe's own image. `copy` steps leave out `skip`, the output being written.
     pub fn plan(&self, skip: Option<&Path>) -> Result<ImagePlan> {
-        super::plan(&self.recipe, self.stack(), Some(&self.lock), skip)
+        super::plan_image(&self.recipe, self.stack(), Some(&self.lock), skip)
     }
 
     /// Pairs the recipe of one of this recipe's stages with that stage's lock.

@@ -19,11 +19,11 @@ mod steps;
 mod venv_layers;
 
 pub use build_plan::{BuildPlan, Compilation, ImageBuild};
-pub use dockerignore::{Decision, Dockerignore};
-pub use extensions::Extension;
-pub use image_plan::{Bootstrap, ImagePlan, Layer, PROGRAMS};
+pub use dockerignore::{Dockerignore, IgnoreDecision};
+pub use extensions::PlannedExtension;
+pub use image_plan::{Bootstrap, COPIED_PROGRAMS_FILE, ImagePlan, Layer};
 pub use local_files::{LocalFileKind, LocalFiles};
 pub use locked_recipe::LockedRecipe;
-pub use planner::{copies, plan, stages};
+pub use planner::{copied_files, plan_image, plan_stages};
 pub use stage_outputs::{ImageCopy, ImageFiles, StageOutputs};
-pub use steps::Step;
+pub use steps::PlannedStep;

@@ -10,8 +10,7 @@ use crate::model::{IoContext, Result};
 
 impl LocalFiles {
     /// Returns each entry's modification time. Folders, symlinks and generated files have none.
-    // RENAME: modification_times
-    pub fn times(&self) -> Result<Vec<Option<SystemTime>>> {
+    pub fn modification_times(&self) -> Result<Vec<Option<SystemTime>>> {
         let mut times = Vec::new();
         for (entry, kind) in &self.entries {
             let path = self.root.join(entry);
@@ -27,9 +26,8 @@ impl LocalFiles {
 
     /// Returns, for each entry, the number of distinct modification times that are older than its
     /// own. An entry without a time gets 0.
-    // RENAME: modification_ranks
-    pub fn ranks(&self) -> Result<Vec<usize>> {
-        let times = self.times()?;
+    pub fn modification_ranks(&self) -> Result<Vec<usize>> {
+        let times = self.modification_times()?;
         let distinct = Vec::from_iter(BTreeSet::from_iter(times.iter().flatten()));
         Ok(times.iter().map(|time| distinct.partition_point(|other| Some(**other) < *time)).collect())
     }

@@ -6,16 +6,15 @@ use std::path::Path;
 use super::layers::{self, Asset, BASE_LAYER, DuplicateLibraries, LayerSpec, VENV_LAYER};
 use super::lock::Lock;
 use super::public_sources::public_sources;
-use super::{Bootstrap, ImagePlan, Layer, LocalFiles, Step, extensions, steps, venv_layers};
+use super::{Bootstrap, ImagePlan, Layer, LocalFiles, PlannedStep, extensions, steps, venv_layers};
 use crate::check::{self, Stack};
-use crate::model::{Error, Ident, ImageRef, Result, listed};
+use crate::model::{Error, Ident, ImageRef, Result, join_words};
 use crate::recipe::{AptSource, Base, EXTENSIONS_STAGE, Recipe};
 
 /// Plans a recipe's image. `copy` steps leave out the folder `skip`, which is the output being
 /// written.
-// RENAME: plan_image
-pub fn plan(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Option<&Path>) -> Result<ImagePlan> {
-    let specs = layers::parts(recipe, stack);
+pub fn plan_image(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Option<&Path>) -> Result<ImagePlan> {
+    let specs = layers::layer_specs(recipe, stack);
     let layers = match lock {
         Some(lock) => {
             check_layers_match(lock, &specs, recipe)?;
@@ -28,13 +27,13 @@ pub fn plan(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Option<&P
         Some(lock) => lock.headline(),
         None => {
             let series = stack.toolkits.iter().map(|toolkit| toolkit.version.series());
-            format!("CUDA {}", listed(series, "and"))
+            format!("CUDA {}", join_words(series, "and"))
         }
     };
     let base = lock.and_then(|lock| lock.base.clone());
     let base_image = match &base {
         Some(base) => base.image.clone(),
-        None => recipe.base_image().unwrap_or_else(|| ImageRef::known(recipe.os.official_image())),
+        None => recipe.base_image().unwrap_or_else(|| ImageRef::new_unchecked(recipe.os.official_image())),
     };
     let default_python = &recipe.os.python_default;
     let locked_python = lock.and_then(|lock| lock.stack.python.as_ref());
@@ -57,7 +56,7 @@ pub fn plan(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Option<&P
         layers,
         extensions: extensions::plan_extensions(recipe, stack, lock)?,
         runtime_env: layers::runtime_variables(recipe, stack),
-        own_env: recipe.env.clone(),
+        recipe_env: recipe.env.clone(),
         steps: steps::plan_steps(recipe, lock, skip)?,
         image: recipe.image.clone(),
         records: records(recipe, lock),
@@ -66,19 +65,18 @@ pub fn plan(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Option<&P
 
 /// Plans the stages that the image needs, directly or indirectly. Each comes after the stages that
 /// it needs.
-// RENAME: plan_stages
-pub fn stages(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Result<Vec<(Ident, ImagePlan)>> {
+pub fn plan_stages(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Result<Vec<(Ident, ImagePlan)>> {
     let plan_stage = |(name, stage): (&Ident, Recipe)| {
         let lock = lock.map(|lock| lock.stage(name)).transpose()?;
         let verdict = lock.map_or_else(|| check::check(&stage), |lock| lock.verdict(&stage));
-        Ok((name.clone(), plan(&stage, &verdict.stack, lock, skip)?))
+        Ok((name.clone(), plan_image(&stage, &verdict.stack, lock, skip)?))
     };
 
-    let mut extensions = recipe.with_stages().flat_map(|recipe| &recipe.extensions);
-    let mut sdists = lock.into_iter().flat_map(Lock::with_stages).flat_map(Lock::unasked);
+    let mut extensions = recipe.self_and_stages().flat_map(|recipe| &recipe.extensions);
+    let mut sdists = lock.into_iter().flat_map(Lock::with_stages).flat_map(Lock::implicit_sdists);
     let needs_compiler_stage = extensions.any(|extension| extension.in_stage) || sdists.any(|sdist| sdist.in_stage);
 
-    let compiler_name = Ident::known(EXTENSIONS_STAGE);
+    let compiler_name = Ident::new_unchecked(EXTENSIONS_STAGE);
     let mut stages = Vec::new();
     if needs_compiler_stage {
         let compiler = match lock {
@@ -87,18 +85,17 @@ pub fn stages(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Resu
         };
         stages.extend(compiler.map(|stage| (&compiler_name, stage)));
     }
-    stages.extend(recipe.each_stage().filter(|(name, _)| recipe.needs_stage(name)));
+    stages.extend(recipe.stage_recipes().filter(|(name, _)| recipe.needs_stage(name)));
     stages.into_iter().map(plan_stage).collect()
 }
 
 /// Returns the local files of the `copy` steps in the recipe and in the stages that it needs.
-// RENAME: copied_files
-pub fn copies(recipe: &Recipe) -> Result<Vec<LocalFiles>> {
+pub fn copied_files(recipe: &Recipe) -> Result<Vec<LocalFiles>> {
     let stages = recipe.stages.iter().filter(|stage| recipe.needs_stage(&stage.name)).map(|stage| &stage.recipe);
     let mut copies = Vec::new();
     for recipe in stages.chain([recipe]) {
         for step in steps::plan_steps(recipe, None, None)? {
-            if let Step::Copy { from, .. } = step {
+            if let PlannedStep::Copy { from, .. } = step {
                 copies.push(from);
             }
         }
@@ -119,8 +116,9 @@ fn bootstrap(recipe: &Recipe, lock: &Lock) -> Option<Bootstrap> {
 fn apt_sources_with_keys(recipe: &Recipe, lock: Option<&Lock>) -> Result<Vec<(AptSource, Option<String>)>> {
     let mut sources = Vec::new();
     for source in &recipe.apt_sources {
-        let key =
-            lock.map(|lock| lock.apt_keys.get(&source.name).cloned().ok_or_else(|| Lock::lacks("an apt source's key")));
+        let key = lock.map(|lock| {
+            lock.apt_keys.get(&source.name).cloned().ok_or_else(|| Lock::missing_entry_error("an apt source's key"))
+        });
         sources.push((source.clone(), key.transpose()?));
     }
     Ok(sources)
@@ -128,7 +126,7 @@ fn apt_sources_with_keys(recipe: &Recipe, lock: Option<&Lock>) -> Result<Vec<(Ap
 
 /// Returns the copies of the recipe and its lock that the image stores.
 fn records(recipe: &Recipe, lock: Option<&Lock>) -> Vec<Asset> {
-    let mut records = vec![text_file("/usr/share/cudabox/recipe.yaml", recipe.record())];
+    let mut records = vec![text_file("/usr/share/cudabox/recipe.yaml", recipe.recorded_yaml())];
     if let Some(lock) = lock {
         // The compiler stage is the only stage that affects the image's own packages.
         let mut lock = lock.clone();
@@ -167,18 +165,18 @@ fn check_layers_match(lock: &Lock, specs: &[LayerSpec], recipe: &Recipe) -> Resu
     };
 
     for layer in lock.artifacts().filter_map(|artifact| artifact.layer) {
-        if layer != BASE_LAYER && !specs.iter().any(|spec| spec.layer == layer) {
+        if layer != BASE_LAYER && !specs.iter().any(|spec| spec.name == layer) {
             return mismatch(layer);
         }
     }
 
     let venv_may_be_empty = recipe.python_from_base || !lock.extensions.is_empty() || !recipe.extensions.is_empty();
     for spec in specs {
-        let needs_wheels = spec.wheels.is_some() && !(spec.layer == VENV_LAYER && venv_may_be_empty);
-        let lacks_wheels = needs_wheels && !lock.wheels.iter().any(|wheel| wheel.layer == spec.layer);
-        let lacks_files = spec.files.is_some() && !lock.files.iter().any(|file| file.layer == spec.layer);
+        let needs_wheels = spec.wheels.is_some() && !(spec.name == VENV_LAYER && venv_may_be_empty);
+        let lacks_wheels = needs_wheels && !lock.wheels.iter().any(|wheel| wheel.layer == spec.name);
+        let lacks_files = spec.files.is_some() && !lock.files.iter().any(|file| file.layer == spec.name);
         if lacks_wheels || lacks_files {
-            return mismatch(&spec.layer);
+            return mismatch(&spec.name);
         }
     }
 
@@ -190,18 +188,18 @@ fn check_layers_match(lock: &Lock, specs: &[LayerSpec], recipe: &Recipe) -> Resu
 }
 
 fn unlocked_layer(spec: LayerSpec, stack: &Stack) -> Layer {
-    let has_frameworks = spec.layer == VENV_LAYER && !stack.frameworks.is_empty();
-    Layer { part: spec, twins: has_frameworks.then(|| DuplicateLibraries::of(stack)), ..Layer::default() }
+    let has_frameworks = spec.name == VENV_LAYER && !stack.frameworks.is_empty();
+    Layer { spec, duplicate_libraries: has_frameworks.then(|| DuplicateLibraries::of(stack)), ..Layer::default() }
 }
 
 /// Pairs a specification with its locked packages. The Python environment becomes several layers.
 fn locked_layers(spec: LayerSpec, lock: &Lock, stack: &Stack) -> Vec<Layer> {
     let layer = Layer {
-        debs: lock.debs.iter().filter(|deb| deb.layer == spec.layer).cloned().collect(),
-        wheels: lock.wheels.iter().filter(|wheel| wheel.layer == spec.layer).cloned().collect(),
-        files: lock.files.iter().filter(|file| file.layer == spec.layer).cloned().collect(),
-        twins: None,
-        part: spec,
+        debs: lock.debs.iter().filter(|deb| deb.layer == spec.name).cloned().collect(),
+        wheels: lock.wheels.iter().filter(|wheel| wheel.layer == spec.name).cloned().collect(),
+        files: lock.files.iter().filter(|file| file.layer == spec.name).cloned().collect(),
+        duplicate_libraries: None,
+        spec,
     };
-    if layer.part.layer == VENV_LAYER { venv_layers::split(&layer, stack) } else { vec![layer] }
+    if layer.spec.name == VENV_LAYER { venv_layers::split(&layer, stack) } else { vec![layer] }
 }

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use crate::formats::deb::Origin;
 use crate::model::RedactedUrl;
-use crate::model::facts::{Arch, Distro, Family};
+use crate::model::facts::{Arch, Distro, DistroFamily};
 use crate::model::upstream::DEBIAN_SNAPSHOTS;
 
 pub fn ubuntu_archive(arch: Arch) -> &'static str {
@@ -15,27 +15,26 @@ pub fn ubuntu_archive(arch: Arch) -> &'static str {
 }
 
 fn debian_snapshot(archive: &str, date: Timestamp) -> RedactedUrl {
-    dated(&RedactedUrl::known(DEBIAN_SNAPSHOTS).join(archive), date)
+    snapshot_url(&RedactedUrl::from_trusted(DEBIAN_SNAPSHOTS).join(archive), date)
 }
 
 /// Returns the URL of a snapshot archive as it was at `date`.
-// RENAME: snapshot_url
-pub fn dated(archive: &RedactedUrl, date: Timestamp) -> RedactedUrl {
+pub fn snapshot_url(archive: &RedactedUrl, date: Timestamp) -> RedactedUrl {
     archive.join(&date.strftime("%Y%m%dT%H%M%SZ").to_string())
 }
 
-pub fn components(family: Family) -> &'static [&'static str] {
+pub fn components(family: DistroFamily) -> &'static [&'static str] {
     match family {
-        Family::Debian => &["main", "contrib", "non-free"],
-        Family::Ubuntu => &["main", "restricted", "universe", "multiverse"],
+        DistroFamily::Debian => &["main", "contrib", "non-free"],
+        DistroFamily::Ubuntu => &["main", "restricted", "universe", "multiverse"],
     }
 }
 
 /// Returns the release's main, updates and security suites, each with the archive that serves it.
 pub fn suites(os: &Distro) -> [(Origin, String); 3] {
     let (main, security) = match os.family {
-        Family::Debian => (Origin::Debian, Origin::DebianSecurity),
-        Family::Ubuntu => (Origin::Ubuntu, Origin::Ubuntu),
+        DistroFamily::Debian => (Origin::Debian, Origin::DebianSecurity),
+        DistroFamily::Ubuntu => (Origin::Ubuntu, Origin::Ubuntu),
     };
     [(main, ""), (main, "-updates"), (security, "-security")]
         .map(|(origin, suffix)| (origin, format!("{}{suffix}", os.codename)))

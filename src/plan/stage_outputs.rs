@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::layers::{Asset, EXTENSIONS_LAYER, LayerSpec};
 use super::lock::Wheel;
-use super::{ImagePlan, Layer, PROGRAMS, Step};
+use super::{COPIED_PROGRAMS_FILE, ImagePlan, Layer, PlannedStep};
 use crate::model::{Blob, ImageRef};
 use crate::recipe::{CopyOrigin, Destination};
 
@@ -56,8 +56,8 @@ impl StageOutputs {
         if self.wheels.is_empty() {
             return None;
         }
-        let spec = LayerSpec { layer: EXTENSIONS_LAYER.into(), title: "The extensions".into(), ..LayerSpec::default() };
-        Some(Layer { part: spec, wheels: self.wheels.clone(), ..Layer::default() })
+        let spec = LayerSpec { name: EXTENSIONS_LAYER.into(), title: "The extensions".into(), ..LayerSpec::default() };
+        Some(Layer { spec, wheels: self.wheels.clone(), ..Layer::default() })
     }
 
     /// Returns the plan's records, followed by the list of programs that were copied from other
@@ -65,7 +65,7 @@ impl StageOutputs {
     pub fn records(&self, plan: &ImagePlan) -> Vec<Asset> {
         let mut content = String::new();
         for step in &plan.steps {
-            if let Step::CopyFrom { from, path, to, .. } = step
+            if let PlannedStep::CopyFrom { from, path, to, .. } = step
                 && let Some(copy) = self.copy(from, path)
             {
                 content.extend(program_paths(&copy.files, to).iter().map(|path| format!("{path}\n")));
@@ -73,7 +73,7 @@ impl StageOutputs {
         }
         let mut records = plan.records.clone();
         if !content.is_empty() {
-            records.push(Asset { path: PROGRAMS.into(), content, executable: false });
+            records.push(Asset { path: COPIED_PROGRAMS_FILE.into(), content, executable: false });
         }
         records
     }

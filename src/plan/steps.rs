@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use super::dockerfile::syntax::word;
+use super::dockerfile::syntax::shell_quote;
 use super::lock::{Lock, LockedBase};
 use super::{ImagePlan, LocalFiles, git_version};
 use crate::model::shell::shell;
@@ -12,8 +12,7 @@ use crate::recipe::{self, CopyOrigin, Destination, Recipe};
 
 /// One step of an image, after its packages are installed.
 #[derive(Clone)]
-// RENAME: PlannedStep
-pub enum Step {
+pub enum PlannedStep {
     Workdir(String),
     /// Creates the image's user if it is missing, and gives it the working folder if that is empty.
     Account(Account, Option<String>),
@@ -47,7 +46,7 @@ pub enum Step {
 }
 
 /// Returns the recipe's steps, together with the steps that its `image` settings imply.
-pub fn plan_steps(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Result<Vec<Step>> {
+pub fn plan_steps(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Result<Vec<PlannedStep>> {
     let mut steps = recipe.steps.iter().map(|step| plan_step(step, lock, skip)).collect::<Result<Vec<_>>>()?;
     add_git_version_steps(&mut steps)?;
 
@@ -58,19 +57,19 @@ pub fn plan_steps(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> 
         // If a step creates the account, it must run first, because it would fail on an existing
         // one.
         let creates_account =
-            |step: &Step| matches!(step, Step::Run { script, .. } if creates_user(script, user.as_str()));
+            |step: &PlannedStep| matches!(step, PlannedStep::Run { script, .. } if creates_user(script, user.as_str()));
         let position = steps.iter().position(creates_account).map_or(0, |index| index + 1);
-        steps.insert(position, Step::Account(account.clone(), workdir.clone()));
+        steps.insert(position, PlannedStep::Account(account.clone(), workdir.clone()));
     }
-    steps.splice(..0, workdir.clone().map(Step::Workdir));
+    steps.splice(..0, workdir.clone().map(PlannedStep::Workdir));
     Ok(steps)
 }
 
-fn plan_step(step: &recipe::Step, lock: Option<&Lock>, skip: Option<&Path>) -> Result<Step> {
+fn plan_step(step: &recipe::Step, lock: Option<&Lock>, skip: Option<&Path>) -> Result<PlannedStep> {
     Ok(match step.clone() {
-        recipe::Step::Run { script, secrets } => Step::Run { script, secrets },
-        recipe::Step::Copy { from, mut to, place } => {
-            let files = LocalFiles::gather(&from, skip).map_err(|error| error.at(place))?;
+        recipe::Step::Run { script, secrets } => PlannedStep::Run { script, secrets },
+        recipe::Step::Copy { from, mut to, span: place } => {
+            let files = LocalFiles::gather(&from, skip).map_err(|error| error.with_span(place))?;
             // A file that is reached through a symlink keeps the symlink's name.
             if let Some(name) = from.path.file_name()
                 && !files.is_folder
@@ -79,7 +78,7 @@ fn plan_step(step: &recipe::Step, lock: Option<&Lock>, skip: Option<&Path>) -> R
             {
                 to.path += &name.to_string_lossy();
             }
-            Step::Copy { from: files, to }
+            PlannedStep::Copy { from: files, to }
         }
         recipe::Step::CopyFrom { mut from, path, to, .. } => {
             let mut locked = None;
@@ -88,32 +87,33 @@ fn plan_step(step: &recipe::Step, lock: Option<&Lock>, skip: Option<&Path>) -> R
                 *image = entry.image.clone();
                 locked = Some(entry);
             }
-            Step::CopyFrom { from, locked, path, to }
+            PlannedStep::CopyFrom { from, locked, path, to }
         }
         recipe::Step::Download { from, to, executable } => {
             let url = from.to_string();
             let locked_blob = |lock: &Lock| {
                 let download = lock.downloads.iter().find(|download| download.url == url);
-                download.map(|download| download.blob).ok_or_else(|| Lock::lacks(&url))
+                download.map(|download| download.blob).ok_or_else(|| Lock::missing_entry_error(&url))
             };
-            Step::Download { blob: lock.map(locked_blob).transpose()?, from, to, executable }
+            PlannedStep::Download { blob: lock.map(locked_blob).transpose()?, from, to, executable }
         }
     })
 }
 
 /// Adds steps that unpack a stand-in for `.git` after each `copy` whose later `run` steps need it,
 /// and that remove it at the end.
-fn add_git_version_steps(steps: &mut Vec<Step>) -> Result<()> {
+fn add_git_version_steps(steps: &mut Vec<PlannedStep>) -> Result<()> {
     let mut later_scripts = String::new();
-    let root = |step: &Step| if let Step::Copy { from, .. } = step { Some(from.root.clone()) } else { None };
+    let root =
+        |step: &PlannedStep| if let PlannedStep::Copy { from, .. } = step { Some(from.root.clone()) } else { None };
     let roots: Vec<_> = steps.iter().filter_map(root).collect();
     for position in (0..steps.len()).rev() {
         let folder = match &mut steps[position] {
-            Step::Run { script, .. } => {
+            PlannedStep::Run { script, .. } => {
                 later_scripts += script;
                 continue;
             }
-            Step::Copy { from, to } if !later_scripts.is_empty() => {
+            PlannedStep::Copy { from, to } if !later_scripts.is_empty() => {
                 // Another step copies the real `.git`.
                 if roots.iter().any(|root| root.starts_with(from.root.join(".git"))) {
                     continue;
@@ -127,21 +127,21 @@ fn add_git_version_steps(steps: &mut Vec<Step>) -> Result<()> {
             _ => continue,
         };
 
-        let archive = word(&format!("{folder}/{}", git_version::ARCHIVE));
-        let git = word(&format!("{folder}/.git"));
+        let archive = shell_quote(&format!("{folder}/{}", git_version::ARCHIVE));
+        let git = shell_quote(&format!("{folder}/.git"));
         let unpack = shell!(
             "git_version.sh",
             unpack_repository,
             git = git,
-            folder = word(&format!("{folder}/")),
+            folder = shell_quote(&format!("{folder}/")),
             archive = archive
         );
         let remove = shell!("git_version.sh", remove_repository, git = git);
         steps.insert(
             position + 1,
-            Step::Implied { title: "The project's version, from git", commands: unpack.commands() },
+            PlannedStep::Implied { title: "The project's version, from git", commands: unpack.commands() },
         );
-        steps.push(Step::Implied { title: "Removing the stand-in for .git", commands: remove.commands() });
+        steps.push(PlannedStep::Implied { title: "Removing the stand-in for .git", commands: remove.commands() });
     }
     Ok(())
 }
@@ -171,12 +171,12 @@ fn command_creates_user(command: &str, user: &str) -> bool {
 impl ImagePlan {
     /// Returns each step with its title and the number of the latest recipe step. Implied steps are
     /// not counted, so the numbers match the recipe.
-    pub fn titled_steps(&self) -> impl Iterator<Item = (String, usize, &Step)> {
+    pub fn titled_steps(&self) -> impl Iterator<Item = (String, usize, &PlannedStep)> {
         self.steps.iter().scan(0, |number, step| {
             let title = match step {
-                Step::Workdir(_) => "The working folder".into(),
-                Step::Account(..) => "The image's user".into(),
-                Step::Implied { title, .. } => (*title).into(),
+                PlannedStep::Workdir(_) => "The working folder".into(),
+                PlannedStep::Account(..) => "The image's user".into(),
+                PlannedStep::Implied { title, .. } => (*title).into(),
                 _ => {
                     *number += 1;
                     format!("Step {number} of the recipe")
@@ -187,7 +187,7 @@ impl ImagePlan {
     }
 
     pub fn copies(&self) -> impl Iterator<Item = &LocalFiles> {
-        self.steps.iter().filter_map(|step| if let Step::Copy { from, .. } = step { Some(from) } else { None })
+        self.steps.iter().filter_map(|step| if let PlannedStep::Copy { from, .. } = step { Some(from) } else { None })
     }
 
     /// Returns the notes about credentials that `copy` steps left out.
@@ -196,13 +196,13 @@ impl ImagePlan {
     }
 
     pub fn secrets(&self) -> impl Iterator<Item = &Ident> {
-        self.steps.iter().flat_map(|step| if let Step::Run { secrets, .. } = step { &secrets[..] } else { &[] })
+        self.steps.iter().flat_map(|step| if let PlannedStep::Run { secrets, .. } = step { &secrets[..] } else { &[] })
     }
 
     /// Returns the URL and locked hash of each download step.
     pub fn downloads(&self) -> impl Iterator<Item = (&RedactedUrl, Blob)> {
         self.steps.iter().filter_map(|step| match step {
-            Step::Download { from, blob, .. } => Some((from, (*blob)?)),
+            PlannedStep::Download { from, blob, .. } => Some((from, (*blob)?)),
             _ => None,
         })
     }

@@ -64,9 +64,9 @@ pub fn split(environment: &Layer, stack: &Stack) -> Vec<Layer> {
             continue;
         }
         layers.push(Layer {
-            part: LayerSpec { layer: kind.name().into(), title: kind.title().into(), ..environment.part.clone() },
+            spec: LayerSpec { name: kind.name().into(), title: kind.title().into(), ..environment.spec.clone() },
             wheels,
-            twins: (kind == VenvLayer::Cuda).then(|| DuplicateLibraries::of(stack)),
+            duplicate_libraries: (kind == VenvLayer::Cuda).then(|| DuplicateLibraries::of(stack)),
             ..Layer::default()
         });
     }

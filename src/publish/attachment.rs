@@ -6,10 +6,10 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use super::manifest::{Descriptor, Digest, INDEX_MEDIA_TYPE, MANIFEST_MEDIA_TYPE, OciIndex, OciManifest};
-use super::registry::Registry;
+use super::registry::RegistryClient;
 use super::sbom;
 use crate::model::{Blob, Cause, Error, LogError, Result};
-use crate::verify::Report;
+use crate::verify::VerificationReport;
 
 /// The annotation that holds the hash of the attached file, so that no file is attached twice.
 const CONTENT_ANNOTATION: &str = "cudabox.content";
@@ -28,7 +28,7 @@ impl ImageAttachment {
     }
 
     /// Creates the verification report, which is a stored format with its own version.
-    pub fn verification(image: Digest, report: &Report) -> Self {
+    pub fn verification(image: Digest, report: &VerificationReport) -> Self {
         let gpus: Vec<_> =
             report.gpus.iter().map(|gpu| json!({"name": gpu.name, "driver": gpu.driver, "sm": gpu.sm})).collect();
         let document = json!({
@@ -43,7 +43,7 @@ impl ImageAttachment {
     }
 
     /// Attaches the file to `image`, unless a file with the same contents is already attached.
-    pub async fn attach(&self, registry: &Registry, image: &OciManifest, date: Timestamp) -> Result<()> {
+    pub async fn attach(&self, registry: &RegistryClient, image: &OciManifest, date: Timestamp) -> Result<()> {
         let subject = image.digest();
         if self.is_attached(registry, subject).await {
             tracing::debug!(file = self.file_name, "the file is already attached");
@@ -81,7 +81,7 @@ impl ImageAttachment {
         }
     }
 
-    async fn is_attached(&self, registry: &Registry, image: Digest) -> bool {
+    async fn is_attached(&self, registry: &RegistryClient, image: Digest) -> bool {
         let digest = self.descriptor().digest.to_string();
         let referrers = registry.referrers(image).await;
         referrers
@@ -93,7 +93,7 @@ impl ImageAttachment {
 
 /// Adds an attachment to the index under the tag `sha256-DIGEST`. Clients keep the list there when
 /// a registry has no referrers API.
-async fn add_to_referrers_tag(registry: &Registry, image: Digest, attachment: &OciManifest) -> Result<()> {
+async fn add_to_referrers_tag(registry: &RegistryClient, image: Digest, attachment: &OciManifest) -> Result<()> {
     let tag = image.to_string().replace(':', "-");
     let index = match registry.pull_manifest(&tag).await? {
         None => OciIndex::default(),
@@ -120,7 +120,7 @@ mod tests {
             is_exclusive: false,
         };
         let checks = vec![Check::passed("nvcc", "release 13.0"), Check::not_tested("pair", "it needs 2 GPUs")];
-        let report = Report { checks, gpus: vec![gpu], no_gpu: None, no_probes: None };
+        let report = VerificationReport { checks, gpus: vec![gpu], no_gpu_reason: None, no_probes_reason: None };
         let attached = ImageAttachment::verification(Digest(Blob::of(EMPTY_CONFIG).sha256), &report);
         assert_eq!(attached.text, include_str!("../../tests/fixtures/formats/verification-1.json"));
     }

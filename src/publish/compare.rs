@@ -11,11 +11,11 @@ use tar::{Archive, Entry};
 
 use super::layer_files::{LayerListing, merge_layers};
 use super::manifest::{Descriptor, Digest, OciManifest};
-use super::registry::Registry;
-use crate::build::Contents;
+use super::registry::RegistryClient;
+use crate::build::ImageContents;
 use crate::formats::decompress;
-use crate::host::store::{Store, blocking};
-use crate::model::{Hashing, IoContext, LogError, Result, Sha256, listed};
+use crate::host::store::{Store, run_blocking};
+use crate::model::{HashingReader, IoContext, LogError, Result, Sha256, join_words};
 
 /// The most that is read of an image's configuration. Real configurations are far smaller.
 const MAX_CONFIG_BYTES: u64 = 8 << 20;
@@ -28,13 +28,12 @@ pub struct ImageDifference {
     /// A path, or a key of the configuration such as `config.Env`.
     pub name: String,
     #[serde(rename = "how")]
-    // RENAME: description
-    pub how: String,
+    pub description: String,
 }
 
 impl fmt::Display for ImageDifference {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}: {}", self.name, self.how)
+        write!(f, "{}: {}", self.name, self.description)
     }
 }
 
@@ -55,7 +54,7 @@ impl ComparedFile {
             Some(target) => target,
             None => {
                 let capacity = entry.size().min(1 << 18) as usize + 1;
-                let mut hashing = Hashing::new(entry);
+                let mut hashing = HashingReader::new(entry);
                 io::copy(&mut BufReader::with_capacity(capacity, &mut hashing), &mut io::sink())?;
                 hashing.hasher.blob().sha256
             }
@@ -80,7 +79,7 @@ impl ComparedFile {
             ("time", self.mtime != other.mtime),
         ];
         let differing: Vec<_> = attributes.iter().filter(|(_, differs)| *differs).map(|(name, _)| name).collect();
-        (!differing.is_empty()).then(|| format!("differs in {}", listed(differing, "and")))
+        (!differing.is_empty()).then(|| format!("differs in {}", join_words(differing, "and")))
     }
 }
 
@@ -89,8 +88,8 @@ impl ComparedFile {
 /// Only the layers that the local image lacks are downloaded, and none of them is kept.
 pub async fn differences(
     store: &Store,
-    registry: &Registry,
-    local: &Contents,
+    registry: &RegistryClient,
+    local: &ImageContents,
     published: &OciManifest,
 ) -> Result<Vec<ImageDifference>> {
     let parse_config =
@@ -116,7 +115,7 @@ pub async fn differences(
 /// Compares the file systems of two images. The ids are the hashes of the uncompressed layers.
 async fn file_differences(
     store: &Store,
-    registry: &Registry,
+    registry: &RegistryClient,
     local_ids: &[Digest],
     published_ids: &[Digest],
     published_layers: &[Descriptor],
@@ -124,8 +123,9 @@ async fn file_differences(
     let mut layers = HashMap::new();
     for id in local_ids {
         let path = store.path(&id.0);
-        let read = move || File::open(&path).and_then(|file| read_layer(BufReader::new(file))).io_context("read", &path);
-        layers.insert(*id, blocking(read).await?);
+        let read =
+            move || File::open(&path).and_then(|file| read_layer(BufReader::new(file))).io_context("read", &path);
+        layers.insert(*id, run_blocking(read).await?);
     }
     for (id, layer) in published_ids.iter().zip(published_layers) {
         if !local_ids.contains(id) {
@@ -174,7 +174,7 @@ fn compare_maps<K: Ord + ToString, V>(
             (None, _) => Some("only in the registry".into()),
         };
         if let Some(description) = description {
-            differences.push(ImageDifference { name: key.to_string(), how: description });
+            differences.push(ImageDifference { name: key.to_string(), description });
         }
     }
     differences

@@ -10,8 +10,8 @@ use std::thread::{self, JoinHandle};
 
 use flate2::{Compress, Compression, Crc, FlushCompress};
 
-use crate::host::store::{Store, blocking};
-use crate::model::{Blob, CacheKey, Hashing, IoContext, Result, Sha256};
+use crate::host::store::{Store, run_blocking};
+use crate::model::{Blob, CacheKey, HashingReader, IoContext, Result, Sha256};
 
 const LEVEL: u32 = 6;
 /// Each chunk is deflated on its own and ends on a byte boundary, so the chunks concatenate into
@@ -28,7 +28,7 @@ pub async fn compress_layer(store: &Store, layer: Blob) -> Result<Blob> {
     let key = CacheKey::of_text(format!("gzip 1 of {}", layer.sha256));
     let _lock = store.lock_key(key).await?;
     if let Some(blob) = store.get_record(key)
-        && store.is_sound(&blob).await
+        && store.is_intact(&blob).await
     {
         tracing::debug!(%key, layer = %layer.sha256, "compressed layer: cache hit");
         return Ok(blob);
@@ -36,14 +36,14 @@ pub async fn compress_layer(store: &Store, layer: Blob) -> Result<Blob> {
     tracing::debug!(%key, layer = %layer.sha256, "compressed layer: cache miss");
 
     let store = store.clone();
-    blocking(move || {
+    run_blocking(move || {
         let path = store.path(&layer.sha256);
-        let mut input = Hashing::new(File::open(&path).io_context("read", &path)?);
+        let mut input = HashingReader::new(File::open(&path).io_context("read", &path)?);
         let mut writer = store.writer()?;
         let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
         compress(&mut input, &mut writer, threads).io_context("compress", &path)?;
         if input.hasher.blob() != layer {
-            return Err(store.damaged(&layer, "a layer"));
+            return Err(store.remove_damaged(&layer, "a layer"));
         }
         let blob = writer.finish()?;
         store.put_record(key, &blob)?;

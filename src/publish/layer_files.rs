@@ -7,7 +7,7 @@ use std::ops::Bound;
 
 use tar::{Archive, Entries, Entry};
 
-use crate::formats::installed::Installed;
+use crate::formats::installed::InstalledPackages;
 use crate::host::store::Store;
 use crate::model::{Blob, IoContext, Result};
 
@@ -69,16 +69,16 @@ fn remove_recursively<T>(files: &mut BTreeMap<&str, T>, path: &str) {
 }
 
 /// Lists the debs and wheels that are installed in cached layers.
-pub fn installed_packages(store: &Store, layers: &[Blob]) -> Result<Installed> {
+pub fn installed_packages(store: &Store, layers: &[Blob]) -> Result<InstalledPackages> {
     let mut records = Vec::new();
     for layer in layers {
         let path = store.path(&layer.sha256);
         records.push(File::open(&path).and_then(read_package_records).io_context("read", &path)?);
     }
 
-    let mut installed = Installed::default();
+    let mut installed = InstalledPackages::default();
     for (path, bytes) in merge_layers(&records) {
-        installed.read(path, &String::from_utf8_lossy(bytes));
+        installed.add_file(path, &String::from_utf8_lossy(bytes));
     }
     Ok(installed)
 }
@@ -86,7 +86,7 @@ pub fn installed_packages(store: &Store, layers: &[Blob]) -> Result<Installed> {
 /// Reads a layer's package metadata, and seeks past the contents of all other files.
 fn read_package_records(layer: File) -> io::Result<LayerListing<Vec<u8>>> {
     LayerListing::read(Archive::new(layer).entries_with_seek()?, |path, entry| {
-        let Some(max_bytes) = Installed::wants(path) else { return Ok(None) };
+        let Some(max_bytes) = InstalledPackages::bytes_to_read(path) else { return Ok(None) };
         let mut bytes = Vec::new();
         entry.take(max_bytes).read_to_end(&mut bytes)?;
         Ok(Some(bytes))

@@ -8,11 +8,11 @@ use oci_client::Reference;
 
 use super::compress_layers;
 use super::manifest::{Digest, OciIndex, OciManifest};
-use crate::build::Contents;
+use crate::build::ImageContents;
 use crate::files::{self, write_atomically};
 use crate::host::Context;
-use crate::host::store::{Store, blocking};
-use crate::model::{Blob, Error, Hashing, ImageRef, IoContext, LogError, Result};
+use crate::host::store::{Store, run_blocking};
+use crate::model::{Blob, Error, HashingReader, ImageRef, IoContext, LogError, Result};
 
 /// The annotation that names an image within the layout.
 const REF_NAME: &str = "org.opencontainers.image.ref.name";
@@ -24,7 +24,7 @@ const FULL_NAME: &str = "io.containerd.image.name";
 /// Returns the image's digest and its name in the layout.
 pub async fn write_layout(
     context: &Context,
-    contents: &Contents,
+    contents: &ImageContents,
     name: &ImageRef,
     folder: &Path,
 ) -> Result<(Digest, String)> {
@@ -41,7 +41,7 @@ pub async fn write_layout(
         write_atomically(&blobs.join(Blob::of(bytes).sha256.to_string()), bytes)?;
     }
     let store = context.store.clone();
-    blocking(move || {
+    run_blocking(move || {
         layers.iter().try_for_each(|layer| copy_layer(&store, layer, &blobs.join(layer.sha256.to_string())))
     })
     .await?;
@@ -93,11 +93,11 @@ fn copy_layer(store: &Store, blob: &Blob, to: &Path) -> Result<()> {
     tracing::debug!(layer = %blob.sha256, "copying a layer into the layout");
 
     let from = store.path(&blob.sha256);
-    let mut reader = Hashing::new(File::open(&from).io_context("read", &from)?);
-    let mut file = files::unfinished(to).io_context("write", to)?;
+    let mut reader = HashingReader::new(File::open(&from).io_context("read", &from)?);
+    let mut file = files::temp_file_beside(to).io_context("write", to)?;
     io::copy(&mut BufReader::with_capacity(1 << 18, &mut reader), &mut file).io_context("write", to)?;
     if reader.hasher.blob() != *blob {
-        return Err(store.damaged(blob, "a layer"));
+        return Err(store.remove_damaged(blob, "a layer"));
     }
     file.persist(to).map_err(io::Error::from).io_context("write", to)?;
     Ok(())

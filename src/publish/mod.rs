@@ -22,31 +22,30 @@ use std::collections::BTreeMap;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
+pub use compare::ImageDifference;
 pub use layout::write_layout;
 pub use manifest::Digest;
-pub use registry::Registry;
-pub use tags::{Repository, Template, tags};
+pub use registry::RegistryClient;
+pub use tags::{ImageRepository, TagTemplate, expand_tags};
 
-use crate::build::Contents;
+use crate::build::ImageContents;
 use crate::host::Context;
-use crate::host::store::blocking;
+use crate::host::store::run_blocking;
 use crate::model::{Blob, LogError, Result, Sha256};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
-use crate::verify::Report;
+use crate::verify::VerificationReport;
 use attachment::ImageAttachment;
-pub use compare::ImageDifference;
 use manifest::{MANIFEST_MEDIA_TYPE, OciManifest};
 
 const MAX_PARALLEL_LAYERS: usize = 3;
 
 /// A summary of what a push changed in the registry, or would change.
 #[derive(Serialize)]
-// RENAME: PushSummary
-pub struct Push {
+pub struct PushSummary {
     pub digest: Digest,
     pub layers: Vec<PushedLayer>,
-    pub tags: Vec<MovedTag>,
+    pub tags: Vec<TagUpdate>,
 }
 
 /// A compressed layer of a pushed image.
@@ -60,34 +59,32 @@ pub struct PushedLayer {
 
 /// A tag that a push points at the image.
 #[derive(Serialize)]
-// RENAME: TagUpdate
-pub struct MovedTag {
+pub struct TagUpdate {
     pub tag: String,
     /// The digest that the tag named before the push, if it existed.
     #[serde(rename = "was")]
-    // RENAME: previous
-    pub was: Option<Digest>,
+    pub previous: Option<Digest>,
 }
 
 /// An image, with the registry and the tags under which it is published.
 pub struct Upload<'a> {
     pub context: &'a Context,
-    pub registry: &'a Registry,
-    pub contents: &'a Contents,
+    pub registry: &'a RegistryClient,
+    pub contents: &'a ImageContents,
     pub tags: &'a [String],
 }
 
 impl Upload<'_> {
     /// Returns what a push would change, without writing to the registry.
-    pub async fn plan(&self) -> Result<Push> {
+    pub async fn plan(&self) -> Result<PushSummary> {
         let (summary, _) = self.prepare(async |blob, _| Ok(!self.registry.has_blob(blob).await?)).await?;
         Ok(summary)
     }
 
     /// Pushes the image, attaches its SBOM and its verification report, and moves the tags.
-    pub async fn push(&self, recipe: &Recipe, lock: &Lock, report: &Report) -> Result<Push> {
+    pub async fn push(&self, recipe: &Recipe, lock: &Lock, report: &VerificationReport) -> Result<PushSummary> {
         let Self { context, registry, contents, .. } = *self;
-        let sbom = ImageAttachment::sbom(sbom_of(context, recipe, lock, contents).await?);
+        let sbom = ImageAttachment::sbom(image_sbom(context, recipe, lock, contents).await?);
         let (summary, manifest) = self.prepare(async |blob, title| registry.push_cached(blob, title).await).await?;
 
         registry.push_bytes(&contents.config).await?;
@@ -101,7 +98,7 @@ impl Upload<'_> {
         }
 
         // A registry with immutable tags refuses even the same image a second time.
-        for update in summary.tags.iter().filter(|update| update.was != Some(summary.digest)) {
+        for update in summary.tags.iter().filter(|update| update.previous != Some(summary.digest)) {
             registry.push_manifest(&update.tag, MANIFEST_MEDIA_TYPE, &manifest.bytes()).await?;
         }
         Ok(summary)
@@ -111,7 +108,7 @@ impl Upload<'_> {
     ///
     /// `on_layer` receives each compressed layer and its title as soon as the layer is ready. It
     /// returns whether the registry lacked that layer.
-    async fn prepare(&self, on_layer: impl AsyncFn(&Blob, &str) -> Result<bool>) -> Result<(Push, OciManifest)> {
+    async fn prepare(&self, on_layer: impl AsyncFn(&Blob, &str) -> Result<bool>) -> Result<(PushSummary, OciManifest)> {
         let count = self.contents.layers.len();
         let _spinner = self.context.terminal.spinner(&format!("preparing the layers for {}", self.registry.repository));
         let handle_layer = async |position: usize, blob: Blob| {
@@ -125,9 +122,9 @@ impl Upload<'_> {
         let mut tags = Vec::new();
         for tag in self.tags {
             let digest = self.registry.pull_manifest(tag).await?.map(|bytes| Digest(Sha256::of(bytes)));
-            tags.push(MovedTag { tag: tag.clone(), was: digest });
+            tags.push(TagUpdate { tag: tag.clone(), previous: digest });
         }
-        Ok((Push { digest: manifest.digest(), layers, tags }, manifest))
+        Ok((PushSummary { digest: manifest.digest(), layers, tags }, manifest))
     }
 
     /// Compares this image with the image `other` in the repository.
@@ -144,11 +141,10 @@ impl Upload<'_> {
 }
 
 /// Returns the SBOM of a built image, which lists the packages that are found in its layers.
-// RENAME: image_sbom
-pub async fn sbom_of(context: &Context, recipe: &Recipe, lock: &Lock, contents: &Contents) -> Result<String> {
+pub async fn image_sbom(context: &Context, recipe: &Recipe, lock: &Lock, contents: &ImageContents) -> Result<String> {
     let store = context.store.clone();
     let layers = contents.layers.clone();
-    let installed = blocking(move || layer_files::installed_packages(&store, &layers)).await?;
+    let installed = run_blocking(move || layer_files::installed_packages(&store, &layers)).await?;
     Ok(sbom::cyclonedx(recipe, lock, Some(&installed)))
 }
 
@@ -156,7 +152,7 @@ pub async fn sbom_of(context: &Context, recipe: &Recipe, lock: &Lock, contents: 
 /// Returns the results in the layers' order.
 async fn compress_layers<T>(
     context: &Context,
-    contents: &Contents,
+    contents: &ImageContents,
     on_layer: impl AsyncFn(usize, Blob) -> Result<T>,
 ) -> Result<Vec<T>> {
     // The largest layers start first, so that none of them is left to run alone at the end.

@@ -21,9 +21,9 @@ use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
 use super::manifest::{Descriptor, Digest, INDEX_MEDIA_TYPE, MANIFEST_MEDIA_TYPE};
 use super::registry_error::{explain, http_status, is_transient};
-use super::tags::Repository;
+use super::tags::ImageRepository;
 use crate::host::docker::registry_access;
-use crate::host::store::{Store, blocking};
+use crate::host::store::{Store, run_blocking};
 use crate::host::{Context, Terminal};
 use crate::model::{Blob, LogError, Result};
 
@@ -39,9 +39,8 @@ const ACCEPTED_MEDIA_TYPES: [&str; 4] = [
 ];
 
 /// An authenticated connection to one repository.
-// RENAME: RegistryClient
-pub struct Registry {
-    pub repository: Repository,
+pub struct RegistryClient {
+    pub repository: ImageRepository,
     name: Reference,
     client: Client,
     store: Store,
@@ -53,9 +52,14 @@ pub struct Registry {
 /// Counts the bytes that one request has sent or received.
 type BytesTransferred = Arc<AtomicU64>;
 
-impl Registry {
+impl RegistryClient {
     /// Connects and logs in at once, so that a wrong login is reported before a long build.
-    pub async fn open(context: &Context, repository: &Repository, plain_http: bool, will_push: bool) -> Result<Self> {
+    pub async fn open(
+        context: &Context,
+        repository: &ImageRepository,
+        plain_http: bool,
+        will_push: bool,
+    ) -> Result<Self> {
         let (access, login) = registry_access(repository.reference());
         let config = ClientConfig {
             protocol: if plain_http { ClientProtocol::Http } else { access.protocol.clone() },
@@ -142,7 +146,7 @@ impl Registry {
             tracing::debug!(repository = %self.repository, %digest, blob.size, "pushing a layer");
             let transfer = self.terminal.transfer(title, blob.size);
             let report_progress = move |bytes: &Bytes| {
-                transfer.reached(transferred.fetch_add(bytes.len() as u64, Ordering::Relaxed));
+                transfer.set_position(transferred.fetch_add(bytes.len() as u64, Ordering::Relaxed));
             };
             let bytes = ReaderStream::with_capacity(tokio::fs::File::open(&path).await?, 1 << 18);
             let bytes = bytes.inspect_ok(report_progress).map_err(OciDistributionError::from);
@@ -151,9 +155,9 @@ impl Registry {
         let Err(error) = self.with_retries("push to", MAX_RETRIES, push).await else { return Ok(true) };
 
         // The registry checks the digest of an upload, so the cached file may be damaged.
-        let cached = blocking(move || Blob::of_file(&path)).await.ok_or_log("hash the cached layer");
+        let cached = run_blocking(move || Blob::of_file(&path)).await.ok_or_log("hash the cached layer");
         if cached.is_some_and(|cached| cached != *blob) {
-            return Err(self.store.damaged(blob, title));
+            return Err(self.store.remove_damaged(blob, title));
         }
         Err(error)
     }
@@ -226,7 +230,7 @@ impl Registry {
                 transferred.fetch_add(bytes.len() as u64, Ordering::Relaxed);
             });
             let reader = SyncIoBridge::new(StreamReader::new(bytes));
-            Ok(blocking(move || read(Box::new(reader))).await?)
+            Ok(run_blocking(move || read(Box::new(reader))).await?)
         };
         self.with_retries("read", MAX_RETRIES, pull).await
     }

@@ -4,8 +4,8 @@
 
 use oci_client::errors::{OciDistributionError, OciEnvelope, OciErrorCode};
 
-use super::tags::Repository;
-use crate::host::docker::lack_of_login;
+use super::tags::ImageRepository;
+use crate::host::docker::missing_login_reason;
 use crate::model::{Cause, Error, root_cause};
 
 /// Returns an error's HTTP status. Where the client has dropped it, it is inferred from the error.
@@ -57,7 +57,7 @@ fn reason(error: &OciDistributionError) -> String {
 }
 
 /// Turns a registry's error into one with a fix. `action` completes "cannot ... REPOSITORY".
-pub fn explain(repository: &Repository, action: &str, error: &OciDistributionError) -> Error {
+pub fn explain(repository: &ImageRepository, action: &str, error: &OciDistributionError) -> Error {
     let reason = reason(error);
     let host = repository.oci_reference().registry();
     let message = format!("cannot {action} {repository}: {reason}");
@@ -75,9 +75,9 @@ pub fn explain(repository: &Repository, action: &str, error: &OciDistributionErr
     Error::external(Cause::Network, message, fix)
 }
 
-fn access_denied(repository: &Repository, message: &str) -> Error {
+fn access_denied(repository: &ImageRepository, message: &str) -> Error {
     let host = repository.oci_reference().registry();
-    let (problem, fix) = match lack_of_login(repository.reference()) {
+    let (problem, fix) = match missing_login_reason(repository.reference()) {
         Some(problem) => (problem, format!("run `docker login {host}`")),
         None => (
             "it refuses Docker's login".into(),

@@ -10,7 +10,7 @@ use regex::{Captures, Regex};
 use strum::VariantArray;
 
 use crate::model::facts::{Arch, Framework};
-use crate::model::{Error, ImageRef, Result, listed};
+use crate::model::{Error, ImageRef, Result, join_words};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
 
@@ -25,13 +25,12 @@ static FIELD: LazyLock<Regex> =
 
 /// A repository in a registry, written `[registry/]name`, with no tag.
 #[derive(Clone, Debug)]
-// RENAME: ImageRepository
-pub struct Repository {
+pub struct ImageRepository {
     reference: ImageRef,
     oci_reference: Reference,
 }
 
-impl Repository {
+impl ImageRepository {
     pub fn reference(&self) -> &ImageRef {
         &self.reference
     }
@@ -42,7 +41,7 @@ impl Repository {
     }
 }
 
-impl FromStr for Repository {
+impl FromStr for ImageRepository {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -56,7 +55,7 @@ impl FromStr for Repository {
     }
 }
 
-impl fmt::Display for Repository {
+impl fmt::Display for ImageRepository {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.reference.fmt(f)
     }
@@ -66,10 +65,9 @@ impl fmt::Display for Repository {
 ///
 /// A segment between dashes is left out if the image has no value for one of its fields.
 #[derive(Clone, Debug)]
-// RENAME: TagTemplate
-pub struct Template(String);
+pub struct TagTemplate(String);
 
-impl FromStr for Template {
+impl FromStr for TagTemplate {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -83,8 +81,8 @@ impl FromStr for Template {
                 return Err(format!(
                     "{} is not a field; the fields are {}, each also with .major or .minor, and {}",
                     &field[0],
-                    listed(&version_fields, "and"),
-                    listed(TEXT_FIELDS, "and"),
+                    join_words(&version_fields, "and"),
+                    join_words(TEXT_FIELDS, "and"),
                 ));
             }
         }
@@ -103,8 +101,7 @@ fn is_valid_tag(text: &str) -> bool {
 }
 
 /// Returns the distinct tags that the templates give, or the default tag if there is no template.
-// RENAME: expand_tags
-pub fn tags(templates: &[Template], recipe: &Recipe, lock: &Lock) -> Result<Vec<String>> {
+pub fn expand_tags(templates: &[TagTemplate], recipe: &Recipe, lock: &Lock) -> Result<Vec<String>> {
     if templates.is_empty() {
         return Ok(vec![validate(DEFAULT_TEMPLATE, default_tag(recipe, lock))?]);
     }
@@ -135,7 +132,7 @@ fn default_tag(recipe: &Recipe, lock: &Lock) -> String {
 
     // These are the segments that the tag already states or implies.
     let implied = format!("cuda{tag}-{}-auto-latest", recipe.arch);
-    let entry_words = recipe.entry.iter().flat_map(|entry| &entry.words).filter(|word| !word.starts_with("no-"));
+    let entry_words = recipe.entry.iter().flat_map(|entry| &entry.name_parts).filter(|word| !word.starts_with("no-"));
     for word in entry_words.flat_map(|word| word.split('-')) {
         if !implied.split('-').any(|segment| implies(segment, word)) {
             tag += &format!("-{word}");
@@ -214,7 +211,7 @@ mod tests {
         let path = Path::new("tests/fixtures/formats/lock-1/cudabox.yaml");
         let recipe = Recipe::load(path, &Vec::from_iter(set.iter().map(ToString::to_string))).unwrap();
         let templates: Vec<_> = templates.iter().map(|text| text.parse().unwrap()).collect();
-        tags(&templates, &recipe, &Lock::read(&Lock::path_for(path)).unwrap().unwrap())
+        expand_tags(&templates, &recipe, &Lock::read(&Lock::path_for(path)).unwrap().unwrap())
     }
 
     #[test]
@@ -239,12 +236,12 @@ mod tests {
     #[test]
     fn mistakes_are_refused() {
         for text in ["", "{cudaa}", "{os.major}", "{cuda", "a/b", "../a", "-a", "a:b", &"a".repeat(129)] {
-            assert!(text.parse::<Template>().is_err(), "{text}");
+            assert!(text.parse::<TagTemplate>().is_err(), "{text}");
         }
         for text in
             ["", "https://r.example/a", "r.example/A", "r.example/a:1", "localhost:5000", "me:hunter2@r.example/a"]
         {
-            assert!(text.parse::<Repository>().is_err(), "{text}");
+            assert!(text.parse::<ImageRepository>().is_err(), "{text}");
         }
     }
 
@@ -253,7 +250,7 @@ mod tests {
 
         #[test]
         fn a_template_gives_a_tag_or_an_error(text in r"(\{(cuda|jax|os)(\.major)?\}|[a.é/{}-]){0,6}") {
-            if text.parse::<Template>().is_ok() && let Ok(tags) = expand_for_fixture(&[&text], &[]) {
+            if text.parse::<TagTemplate>().is_ok() && let Ok(tags) = expand_for_fixture(&[&text], &[]) {
                 let reference = format!("a:{}", tags[0]);
                 prop_assert!(reference.parse::<ImageRef>().is_ok());
             }

@@ -56,9 +56,9 @@ pub fn parse_apt_source(entry: &MapEntry) -> Result<AptSource> {
         _ => {}
     }
 
-    let keyserver_url = || Ok(RedactedUrl::known(&format!("{KEYSERVER}{fingerprint}")));
+    let keyserver_url = || Ok(RedactedUrl::from_trusted(&format!("{KEYSERVER}{fingerprint}")));
     Ok(AptSource {
-        name: entry.key_node().parse_value(Ident::FIX)?,
+        name: entry.key_node().parse_value(Ident::SYNTAX_HINT)?,
         url: parse_public_url(node.required("url", "https://apt.llvm.org/noble")?)?,
         key_url: node.get("key-url").map_or_else(keyserver_url, parse_public_url)?,
         suite,

@@ -26,8 +26,7 @@ pub enum Base {
 /// store these fields by name.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-// RENAME: BaseDefaults
-pub struct BaseAnswers {
+pub struct BaseDefaults {
     /// The OS. Like `cuda` and `profile`, it comes from the lock in an image that cudabox built.
     pub os: Option<String>,
     pub cuda: Option<CudaVersion>,
@@ -39,7 +38,7 @@ pub struct BaseAnswers {
     pub has_venv: bool,
 }
 
-impl BaseAnswers {
+impl BaseDefaults {
     /// Fills in `os` and `cuda` where the recipe omits them.
     pub(super) fn fill_os_and_cuda(&self, tree: &mut Node) {
         if let (Some(cuda), Some(profile)) = (&self.cuda, &self.profile)
@@ -57,9 +56,9 @@ impl BaseAnswers {
     /// Makes the recipe use the base image's Python, unless it asks for another one.
     pub(super) fn fill_python(&self, tree: &mut Node) -> Result<()> {
         let Some(python) = &self.python else { return Ok(()) };
-        let requested = tree.get("python.version").and_then(|node| PythonVersion::leading(node.text().ok()?));
+        let requested = tree.get("python.version").and_then(|node| PythonVersion::parse_prefix(node.text().ok()?));
         let wants_new = tree.get("python.from").is_some_and(|from| !is_base_keyword(from));
-        let wants_other_version = requested.as_ref().is_some_and(|requested| !requested.covers(python));
+        let wants_other_version = requested.as_ref().is_some_and(|requested| !requested.is_prefix_of(python));
 
         if !uses_base_python(tree)? && (wants_new || wants_other_version) {
             if self.has_venv
@@ -192,8 +191,7 @@ impl Recipe {
 
     /// Returns the components whose versions depend on the base image, and so are unknown until the
     /// recipe is locked.
-    // RENAME: versions_left_to_base
-    pub fn unread_versions(&self) -> Vec<String> {
+    pub fn versions_left_to_base(&self) -> Vec<String> {
         let mut names = Vec::new();
         if self.has_cuda_from_base() && self.cuda.toolkits[0].version.version().is_none() {
             names.push("cuda".to_owned());

@@ -8,8 +8,7 @@ use crate::model::Result;
 
 /// An item of `checks`, which is a script that runs after the built-in checks.
 #[derive(Clone, Debug)]
-// RENAME: CustomCheck
-pub struct OwnCheck {
+pub struct CustomCheck {
     pub name: String,
     pub run: String,
     pub gpus: usize,
@@ -17,15 +16,15 @@ pub struct OwnCheck {
 }
 
 /// Parses the `checks` key of a recipe's tree.
-pub fn parse_checks(tree: &Node) -> Result<Vec<OwnCheck>> {
-    let mut checks: Vec<OwnCheck> = Vec::new();
+pub fn parse_checks(tree: &Node) -> Result<Vec<CustomCheck>> {
+    let mut checks: Vec<CustomCheck> = Vec::new();
     for node in tree.items_of("checks") {
         node.check_keys(&keys::CHECK)?;
         let name = node.required("name", "my-op")?;
         if name.text()?.is_empty() || checks.iter().any(|check| Some(check.name.as_str()) == name.text().ok()) {
             return Err(name.error("each check needs a name of its own", "rename this one"));
         }
-        checks.push(OwnCheck {
+        checks.push(CustomCheck {
             name: name.text()?.into(),
             run: parse_command(node.required("run", "python -m my_op.selftest")?)?,
             gpus: parse_number(node, "gpus", 0, "give the number of GPUs that it needs")?.unwrap_or(1) as usize,

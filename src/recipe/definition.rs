@@ -9,13 +9,13 @@ use pep508_rs::{PackageName, Requirement};
 use super::yaml::node::Node;
 use super::yaml::{load, overrides};
 use super::{
-    AptPackage, AptSource, Base, Cuda, Cudnn, Entry, EnvValue, Extension, ImageName, ImageSettings, OwnCheck, Reading,
-    RequestedFramework, Stage, Step, parse,
+    AptPackage, AptSource, Base, Cuda, Cudnn, CustomCheck, EnvValue, EvaluationInputs, Extension, ImageName,
+    ImageSettings, MatrixEntry, RequestedFramework, Stage, Step, parse,
 };
 use crate::formats::wheel::Platform;
 use crate::model::facts::{Arch, CodeArch, Distro, Framework, Gpu};
-use crate::model::version::{GccVersion, NcclKind, TensorrtKind, PythonVersion, VersionReq};
-use crate::model::{Account, Finding, Ident, ImageRef, Result, Source, Span, Target};
+use crate::model::version::{GccVersion, NcclKind, PythonVersion, TensorrtKind, VersionReq};
+use crate::model::{Account, Finding, Ident, ImageRef, Result, SourceText, Span, Target};
 
 /// A parsed recipe, or one entry of a recipe's matrix.
 #[derive(Clone, Debug)]
@@ -50,16 +50,15 @@ pub struct Recipe {
     pub steps: Vec<Step>,
     pub stages: Vec<Stage>,
     pub image: ImageSettings,
-    pub checks: Vec<OwnCheck>,
+    pub checks: Vec<CustomCheck>,
     /// Warnings about the files that the recipe refers to.
     pub notes: Vec<Finding>,
     /// The inputs, other than its files, that the recipe was evaluated with.
-    // RENAME: evaluation
-    pub reading: Reading,
+    pub evaluation: EvaluationInputs,
     /// Whether the recipe has an up-to-date lock, whose verdict then replaces the rules.
     pub is_locked: bool,
     /// The matrix entry that this recipe was made from, if its file has a matrix.
-    pub entry: Option<Entry>,
+    pub entry: Option<MatrixEntry>,
     /// Whether `--as-is` was passed, which turns the errors of the rules into warnings.
     pub as_is: bool,
     /// The YAML tree, which is kept to underline keys in errors and to try out fixes.
@@ -69,19 +68,18 @@ pub struct Recipe {
 impl Recipe {
     /// Reads a recipe with what it extends and includes, then applies `--set` overrides.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
-        Self::the_one(Self::load_all(path, overrides, &[])?, path, |_| "remove its `matrix`".into())
+        Self::require_single(Self::load_all(path, overrides, &[])?, path, |_| "remove its `matrix`".into())
     }
 
     /// Parses a self-contained recipe, such as the one recorded in an image, without opening any
     /// file.
     pub fn from_text(name: &str, text: &str) -> Result<Self> {
-        let source = Arc::new(Source { name: name.into(), text: text.into() });
-        parse::parse_recipe(load::parse_standalone(&source)?, ImageName::of_file(Path::new(name)))
+        let source = Arc::new(SourceText { name: name.into(), text: text.into() });
+        parse::parse_recipe(load::parse_standalone(&source)?, ImageName::from_recipe_path(Path::new(name)))
     }
 
     /// Returns this recipe with `KEY=VALUE` overrides applied.
-    // RENAME: with_overrides
-    pub fn with(&self, overrides: &[String]) -> Result<Self> {
+    pub fn with_overrides(&self, overrides: &[String]) -> Result<Self> {
         parse::parse_recipe(overrides::apply(self.tree.clone(), overrides)?, self.name.clone())
     }
 
@@ -92,8 +90,7 @@ impl Recipe {
     }
 
     /// Returns the span of a key such as `cuda.from` or `targets.0`, if the recipe has that key.
-    // RENAME: span_of
-    pub fn place(&self, key: &str) -> Option<Span> {
+    pub fn span_of(&self, key: &str) -> Option<Span> {
         self.tree.find(key).map(|node| node.span.clone())
     }
 
@@ -125,14 +122,12 @@ impl Recipe {
     }
 
     /// Returns whether any extension has to be compiled.
-    // RENAME: compiles_extensions
-    pub fn compiles(&self) -> bool {
+    pub fn compiles_extensions(&self) -> bool {
         self.extensions.iter().any(Extension::needs_compiling)
     }
 
     /// Returns the GPUs that the targets name.
-    // RENAME: gpus
-    pub fn cards(&self) -> impl Iterator<Item = &Gpu> {
+    pub fn gpus(&self) -> impl Iterator<Item = &Gpu> {
         self.targets.iter().filter_map(|target| target.gpu.as_ref())
     }
 
@@ -156,7 +151,7 @@ impl Recipe {
     /// Returns the image to start from, or `None` if the base is bootstrapped.
     pub fn base_image(&self) -> Option<ImageRef> {
         match &self.base {
-            Base::Official => Some(ImageRef::known(self.os.official_image())),
+            Base::Official => Some(ImageRef::new_unchecked(self.os.official_image())),
             Base::Bootstrap => None,
             Base::Image(image) => Some(image.clone()),
         }

@@ -7,33 +7,31 @@ use std::str::FromStr;
 
 /// One segment of an [`EnvValue`], which is literal text or a reference to a variable.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
-// RENAME: EnvSegment
-pub enum Piece {
+pub enum EnvSegment {
     Text(String),
     Variable(String),
 }
 
 /// The value of an environment variable, with its references not yet expanded.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
-pub struct EnvValue(pub Vec<Piece>);
+pub struct EnvValue(pub Vec<EnvSegment>);
 
 impl EnvValue {
     pub fn text(text: impl Into<String>) -> Self {
-        Self(vec![Piece::Text(text.into())])
+        Self(vec![EnvSegment::Text(text.into())])
     }
 
     /// Returns the value `folder:$PATH`.
-    // RENAME: prepend_to_path
-    pub fn ahead_of_path(folder: &str) -> Self {
-        Self(vec![Piece::Text(format!("{folder}:")), Piece::Variable("PATH".into())])
+    pub fn prepend_to_path(folder: &str) -> Self {
+        Self(vec![EnvSegment::Text(format!("{folder}:")), EnvSegment::Variable("PATH".into())])
     }
 
     /// Returns the length of the value once it is expanded, given the lengths of other variables.
     /// Each reference counts too, because otherwise empty variables could double without limit.
     pub fn expanded_length(&self, lengths: &HashMap<&str, usize>) -> usize {
-        let length = |segment: &Piece| match segment {
-            Piece::Text(text) => text.len(),
-            Piece::Variable(name) => "${}".len() + name.len() + lengths.get(name.as_str()).unwrap_or(&0),
+        let length = |segment: &EnvSegment| match segment {
+            EnvSegment::Text(text) => text.len(),
+            EnvSegment::Variable(name) => "${}".len() + name.len() + lengths.get(name.as_str()).unwrap_or(&0),
         };
         self.0.iter().map(length).sum()
     }
@@ -44,8 +42,8 @@ impl fmt::Display for EnvValue {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         for segment in &self.0 {
             match segment {
-                Piece::Text(text) => f.write_str(&text.replace('$', "$$"))?,
-                Piece::Variable(name) => write!(f, "${{{name}}}")?,
+                EnvSegment::Text(text) => f.write_str(&text.replace('$', "$$"))?,
+                EnvSegment::Variable(name) => write!(f, "${{{name}}}")?,
             }
         }
         Ok(())
@@ -65,7 +63,7 @@ impl FromStr for EnvValue {
     fn from_str(mut rest: &str) -> Result<Self, String> {
         let mut segments = Vec::new();
         while let Some((before, after)) = rest.split_once('$') {
-            segments.push(Piece::Text(before.into()));
+            segments.push(EnvSegment::Text(before.into()));
             let (name, length) = match after.strip_prefix('{') {
                 Some(inner) => match leading_name(inner) {
                     name if !name.is_empty() && inner[name.len()..].starts_with('}') => (name, name.len() + 2),
@@ -74,10 +72,14 @@ impl FromStr for EnvValue {
                 None if after.starts_with('$') => ("", 1),
                 None => (leading_name(after), leading_name(after).len()),
             };
-            segments.push(if name.is_empty() { Piece::Text("$".into()) } else { Piece::Variable(name.into()) });
+            segments.push(if name.is_empty() {
+                EnvSegment::Text("$".into())
+            } else {
+                EnvSegment::Variable(name.into())
+            });
             rest = &after[length..];
         }
-        segments.push(Piece::Text(rest.into()));
+        segments.push(EnvSegment::Text(rest.into()));
         Ok(Self(segments))
     }
 }

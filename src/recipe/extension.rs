@@ -27,8 +27,7 @@ pub struct Extension {
     pub build_requires: Vec<Requirement>,
     /// Whether it is compiled in the `extensions` stage instead of in the image itself.
     pub in_stage: bool,
-    // RENAME: span
-    pub place: Span,
+    pub span: Span,
 }
 
 /// Where an extension's files come from.
@@ -48,8 +47,7 @@ pub enum ExtensionSource {
 impl Extension {
     /// Creates the extension for a release that has only an sdist on the index, and so must be
     /// compiled although the recipe does not ask for that.
-    // RENAME: implicit
-    pub fn unasked(recipe: &Recipe, name: &PackageName, version: &Version) -> Self {
+    pub fn implicit(recipe: &Recipe, name: &PackageName, version: &Version) -> Self {
         let list = recipe.tree.get("pip").or(recipe.tree.get("frameworks"));
         Self {
             name: name.clone(),
@@ -59,7 +57,7 @@ impl Extension {
             env: Vec::new(),
             build_requires: Vec::new(),
             in_stage: false,
-            place: list.unwrap_or(&recipe.tree).span.clone(),
+            span: list.unwrap_or(&recipe.tree).span.clone(),
         }
     }
 
@@ -71,8 +69,7 @@ impl Extension {
     ///
     /// A build without isolation gets the usual tools. setuptools is the backend of a project that
     /// names none, and torch compiles one file at a time without ninja.
-    // RENAME: extra_build_requirements
-    pub fn own_tools(&self) -> Vec<Requirement> {
+    pub fn extra_build_requirements(&self) -> Vec<Requirement> {
         let usual: &[&str] = if self.is_isolated { &[] } else { &["setuptools", "wheel", "ninja", "packaging"] };
         usual.iter().filter_map(|name| name.parse().ok()).chain(self.build_requires.clone()).collect()
     }
@@ -108,8 +105,7 @@ impl fmt::Display for Extension {
 }
 
 /// Parses a requirement from a package's own metadata. An error points at `span`.
-// RENAME: parse_package_requirement
-pub fn foreign_requirement(text: &str, span: &Span) -> Result<Requirement> {
+pub fn parse_package_requirement(text: &str, span: &Span) -> Result<Requirement> {
     parse_requirement(&Node::text_at(text, span))
 }
 
@@ -169,7 +165,7 @@ pub fn parse_pip_item(node: &Node) -> Result<PipItem> {
         env: node.get("env").map(parse::parse_env).transpose()?.unwrap_or_default(),
         build_requires: node.items_of("build-requires").iter().map(parse_requirement).collect::<Result<_>>()?,
         in_stage: false,
-        place: line.span.clone(),
+        span: line.span.clone(),
     };
     Ok(PipItem { requirement, index, extension: Some(extension) })
 }

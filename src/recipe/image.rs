@@ -87,7 +87,7 @@ pub fn parse_settings(node: &Node) -> Result<ImageSettings> {
     let labels = parse_labels(node)?;
     Ok(ImageSettings {
         workdir: node.get("workdir").map(|folder| parse_absolute_path(folder, "workdir")).transpose()?,
-        user: node.get("user").map(|user| user.parse_value(Account::FIX)).transpose()?,
+        user: node.get("user").map(|user| user.parse_value(Account::SYNTAX_HINT)).transpose()?,
         entrypoint: node.get("entrypoint").map(parse_argv).transpose()?,
         cmd: node.get("cmd").map(parse_argv).transpose()?,
         expose: parse_exposed_ports(node)?,

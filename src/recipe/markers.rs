@@ -14,15 +14,14 @@ const MAX_DEPTH: i32 = 16;
 const LAST_PATCH: u32 = 25;
 
 /// The properties of an image that markers can test.
-// RENAME: MarkerContext
-pub struct Environment {
+pub struct MarkerContext {
     arch: Arch,
     python: Option<PythonVersion>,
     /// One marker environment for each Python release that the image could have.
     possible: OnceCell<Vec<MarkerEnvironment>>,
 }
 
-impl Environment {
+impl MarkerContext {
     /// Describes an image. `python` may be a full release, a series or unknown.
     pub fn new(arch: Arch, python: Option<&PythonVersion>) -> Self {
         let python = python.filter(|version| version.parts().len() > 1).cloned();
@@ -31,8 +30,7 @@ impl Environment {
 
     /// Evaluates a marker with the given extras. Returns `None` if the result depends on a part of
     /// the Python version that is not known yet.
-    // RENAME: evaluate
-    pub fn holds(&self, marker: &MarkerTree, extras: &[ExtraName]) -> Option<bool> {
+    pub fn evaluate(&self, marker: &MarkerTree, extras: &[ExtraName]) -> Option<bool> {
         if marker.is_true() {
             return Some(true);
         }
@@ -42,9 +40,8 @@ impl Environment {
     }
 
     /// Returns whether the marker is true for at least one Python that the image could have.
-    // RENAME: may_be_true
-    pub fn may_hold(&self, marker: &MarkerTree, extras: &[ExtraName]) -> bool {
-        self.holds(marker, extras) != Some(false)
+    pub fn may_be_true(&self, marker: &MarkerTree, extras: &[ExtraName]) -> bool {
+        self.evaluate(marker, extras) != Some(false)
     }
 
     /// Returns a marker that is true of the image, for simplifying other markers.
@@ -54,7 +51,7 @@ impl Environment {
              and platform_machine == '{}' \
              and implementation_name == 'cpython' and platform_python_implementation == 'CPython' \
              and python_version >= '3.8'",
-            self.arch.machine()
+            self.arch.uname()
         );
         if let Some(python) = &self.python {
             marker += &format!(" and python_version == '{}'", python.series());
@@ -75,7 +72,7 @@ impl Environment {
             implementation_name: "cpython",
             implementation_version: &version,
             os_name: "posix",
-            platform_machine: self.arch.machine(),
+            platform_machine: self.arch.uname(),
             platform_python_implementation: "CPython",
             platform_system: "Linux",
             // These describe the host's kernel. uv also leaves them empty when it resolves for an

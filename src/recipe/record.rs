@@ -11,8 +11,7 @@ use crate::model::{Cause, Error, Result, credentials};
 
 impl Recipe {
     /// Returns the YAML that is recorded in the image.
-    // RENAME: recorded_yaml
-    pub fn record(&self) -> String {
+    pub fn recorded_yaml(&self) -> String {
         serde_saphyr::to_string(&self.recorded_tree()).expect("text, lists and maps are always YAML")
     }
 
@@ -73,8 +72,8 @@ fn refuse_credentials(node: &Node, path: &str) -> Result<()> {
     };
     let key = path.trim_end_matches('.');
     let variable = key.rsplit_once("env.").or_else(|| key.split_once("labels.")).map(|(_, name)| name);
-    let kind_by_name = variable.filter(|name| credentials::in_variable(name, text)).map(|_| "a credential");
-    let Some(kind) = credentials::in_text(text).or(kind_by_name) else { return Ok(()) };
+    let kind_by_name = variable.filter(|name| credentials::is_secret_variable(name, text)).map(|_| "a credential");
+    let Some(kind) = credentials::find_in_text(text).or(kind_by_name) else { return Ok(()) };
     // The line itself is not shown, since it holds the credential.
     let location = format!("{}, line {}", node.span.source.name, node.span.line());
     let message = format!("{location}: `{key}` holds {kind}, which would leave this machine");

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::torch_index::INDEX_OPTIONS;
-use crate::model::{Source, Span};
+use crate::model::{SourceText, Span};
 
 /// Returns each logical line with its span. Comments are dropped, and so are hashes, because the
 /// lock records its own.
-pub fn requirement_lines(source: &Arc<Source>) -> Vec<(String, Span)> {
+pub fn requirement_lines(source: &Arc<SourceText>) -> Vec<(String, Span)> {
     let mut lines = Vec::new();
     let mut offset = 0;
     let mut start = 0;

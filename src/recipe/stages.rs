@@ -31,7 +31,7 @@ pub fn parse_stages(tree: &Node, name: &ImageName) -> Result<Vec<Stage>> {
         if !entry.key.starts_with(|c: char| c.is_ascii_alphabetic()) {
             return Err(entry.key_node().error("a stage's name must start with a letter", "rename it"));
         }
-        let stage_name = entry.key_node().parse_value(Ident::FIX)?;
+        let stage_name = entry.key_node().parse_value(Ident::SYNTAX_HINT)?;
         let stage = parse_stage(tree, stage_name, &entry.node, &stages, name)?;
         stages.push(stage);
     }
@@ -77,17 +77,16 @@ fn parse_stage(tree: &Node, name: Ident, definition: &Node, earlier: &[Stage], i
 /// extensions that stage compiles.
 pub fn assign_extensions_stage(recipe: &mut Recipe) -> Result<()> {
     if recipe.stage(EXTENSIONS_STAGE).is_none() {
-        let without_nvcc = recipe.with_stages().find(|candidate| lacks_needed_nvcc(candidate));
+        let without_nvcc = recipe.self_and_stages().find(|candidate| lacks_needed_nvcc(candidate));
         if let Some(parent) = without_nvcc {
-            let devel =
-                Node::text_at("devel", &parent.extensions[0].place).nested_under("profile").nested_under("cuda");
-            let stage = parse_stage(&parent.tree, Ident::known(EXTENSIONS_STAGE), &devel, &[], &recipe.name)?;
+            let devel = Node::text_at("devel", &parent.extensions[0].span).nested_under("profile").nested_under("cuda");
+            let stage = parse_stage(&parent.tree, Ident::new_unchecked(EXTENSIONS_STAGE), &devel, &[], &recipe.name)?;
             recipe.stages.insert(0, stage);
         }
     }
 
     let Some(compiler) = recipe.stage(EXTENSIONS_STAGE) else { return Ok(()) };
-    if !compiler.steps.is_empty() || recipe.needs_stage(&Ident::known(EXTENSIONS_STAGE)) {
+    if !compiler.steps.is_empty() || recipe.needs_stage(&Ident::new_unchecked(EXTENSIONS_STAGE)) {
         let message = format!(
             "the stage `{EXTENSIONS_STAGE}` only compiles the packages under `pip`, so it cannot \
              have steps or be copied from"
@@ -105,7 +104,7 @@ pub fn assign_extensions_stage(recipe: &mut Recipe) -> Result<()> {
 }
 
 fn lacks_needed_nvcc(recipe: &Recipe) -> bool {
-    !recipe.cuda.profile.has_nvcc() && recipe.compiles() && !recipe.has_cuda_from_base()
+    !recipe.cuda.profile.has_nvcc() && recipe.compiles_extensions() && !recipe.has_cuda_from_base()
 }
 
 /// Marks the extensions that `recipe` can take from `compiler`, the `extensions` stage.
@@ -132,8 +131,7 @@ impl Recipe {
     }
 
     /// Returns the name and the recipe of each stage.
-    // RENAME: stage_recipes
-    pub fn each_stage(&self) -> impl Iterator<Item = (&Ident, Self)> {
+    pub fn stage_recipes(&self) -> impl Iterator<Item = (&Ident, Self)> {
         self.stages.iter().filter_map(|stage| Some((&stage.name, self.stage(stage.name.as_str())?)))
     }
 
@@ -145,8 +143,7 @@ impl Recipe {
 
     /// Returns a recipe with only this one's base image and the given Python, without CUDA or any
     /// Python package.
-    // RENAME: python_only
-    pub fn python_alone(&self, python: &PythonVersion) -> Self {
+    pub fn python_only(&self, python: &PythonVersion) -> Self {
         // This install method installs nothing.
         let toolkits = vec![RequestedToolkit { version: VersionReq::Newest, from: InstallMethod::Base, file: None }];
         Self {
@@ -174,8 +171,7 @@ impl Recipe {
     }
 
     /// Returns this recipe, followed by the recipe of each stage.
-    // RENAME: self_and_stages
-    pub fn with_stages(&self) -> impl Iterator<Item = &Self> {
+    pub fn self_and_stages(&self) -> impl Iterator<Item = &Self> {
         [self].into_iter().chain(self.stages.iter().map(|stage| &stage.recipe))
     }
 
@@ -200,6 +196,6 @@ impl Recipe {
 
     /// Returns whether the recipe or any of its stages has a `run` step.
     pub fn runs_commands(&self) -> bool {
-        self.with_stages().flat_map(|recipe| &recipe.steps).any(|step| matches!(step, Step::Run { .. }))
+        self.self_and_stages().flat_map(|recipe| &recipe.steps).any(|step| matches!(step, Step::Run { .. }))
     }
 }

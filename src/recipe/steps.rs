@@ -16,16 +16,14 @@ pub enum Step {
     Copy {
         from: CopySource,
         to: Destination,
-        // RENAME: span
-        place: Span,
+        span: Span,
     },
     /// A `copy` from a stage or an image. `path` is absolute, and its last component may be a glob.
     CopyFrom {
         from: CopyOrigin,
         path: String,
         to: Destination,
-        // RENAME: span
-        place: Span,
+        span: Span,
     },
     Download {
         from: RedactedUrl,
@@ -95,7 +93,8 @@ fn check_options(step: &Node, kind: &str, options: &[&str]) -> Result<()> {
 fn parse_run(step: &Node, run: &Node) -> Result<Step> {
     check_options(step, "run", &["secrets"])?;
     let script = parse_command(run)?;
-    let secrets = step.items_of("secrets").iter().map(|name| name.parse_value(Ident::FIX)).collect::<Result<_>>()?;
+    let secrets =
+        step.items_of("secrets").iter().map(|name| name.parse_value(Ident::SYNTAX_HINT)).collect::<Result<_>>()?;
     Ok(Step::Run { script, secrets })
 }
 
@@ -128,7 +127,7 @@ fn parse_copy(step: &Node, copy: &Node, recipe: &Node, stages: &[Ident]) -> Resu
             mode: step.get("mode").map(parse_mode).transpose()?,
             recipes: [recipe, copy].map(|node| node.span.source.name.clone().into()).into(),
         };
-        return Ok(Step::Copy { from, to, place: copy.span.clone() });
+        return Ok(Step::Copy { from, to, span: copy.span.clone() });
     };
 
     if let Some(mode) = step.get("mode") {
@@ -139,7 +138,7 @@ fn parse_copy(step: &Node, copy: &Node, recipe: &Node, stages: &[Ident]) -> Resu
         return Err(copy.error("only the last name of a path may be a pattern", "write one step for each folder"));
     }
     let path = format!("/{}", components.join("/"));
-    Ok(Step::CopyFrom { from: parse_copy_origin(from, stages)?, path, to, place: copy.span.clone() })
+    Ok(Step::CopyFrom { from: parse_copy_origin(from, stages)?, path, to, span: copy.span.clone() })
 }
 
 fn parse_mode(node: &Node) -> Result<u32> {
@@ -150,7 +149,7 @@ fn parse_mode(node: &Node) -> Result<u32> {
 
 fn parse_destination(step: &Node) -> Result<Destination> {
     let path = parse_absolute_path(step.required("to", "/app")?, "to")?;
-    Ok(Destination { path, owner: step.get("owner").map(|owner| owner.parse_value(Account::FIX)).transpose()? })
+    Ok(Destination { path, owner: step.get("owner").map(|owner| owner.parse_value(Account::SYNTAX_HINT)).transpose()? })
 }
 
 pub fn parse_absolute_path(node: &Node, key: &str) -> Result<String> {
@@ -225,8 +224,7 @@ impl Recipe {
     }
 
     /// Returns the images that the steps copy from.
-    // RENAME: copy_source_images
-    pub fn donor_images(&self) -> impl Iterator<Item = &ImageRef> {
+    pub fn copy_source_images(&self) -> impl Iterator<Item = &ImageRef> {
         self.steps.iter().filter_map(|step| match step {
             Step::CopyFrom { from: CopyOrigin::Image(image), .. } => Some(image),
             _ => None,

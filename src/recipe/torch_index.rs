@@ -6,13 +6,13 @@ use pep508_rs::Requirement;
 
 use super::requirements;
 use super::yaml::node::Node;
-use crate::model::facts::{TORCH_FAMILY, overlap};
-use crate::model::upstream::{ROLE_START, TORCH_INDEX, is_cuda_variant};
+use crate::model::facts::{TORCH_FAMILY, specifiers_overlap};
+use crate::model::upstream::{TORCH_INDEX, TORCH_ROLE_PREFIX, is_cuda_variant};
 use crate::model::{RedactedUrl, Result, versions_of};
 
 /// Returns the index name for a CUDA build, such as `pytorch-cu128`.
 pub fn index_name_for(variant: &str) -> String {
-    format!("{ROLE_START}{variant}")
+    format!("{TORCH_ROLE_PREFIX}{variant}")
 }
 
 /// Returns the CUDA build in a requirement's version, such as `cu118` for `==0.0.27+cu118`.
@@ -27,8 +27,7 @@ pub fn variant_in_version(requirement: &Requirement) -> Option<String> {
 ///
 /// No other index has a version such as `0.0.27+cu118`, and the default index has xformers for only
 /// one build of torch.
-// RENAME: torch_index_for
-pub fn role_beside_torch(requirement: &Requirement, line: &IndexLine) -> Option<String> {
+pub fn torch_index_for(requirement: &Requirement, line: &TorchIndexOption) -> Option<String> {
     if TORCH_FAMILY.contains(&requirement.name.as_ref()) {
         return None;
     }
@@ -41,7 +40,7 @@ pub fn role_beside_torch(requirement: &Requirement, line: &IndexLine) -> Option<
     let variant = line.variant?;
     // PyTorch's index lacks most older releases, which pip then takes from the default index.
     let published = VersionSpecifier::greater_than_equal_version(Version::new([0, 0, 23])).into();
-    let is_too_old = line.is_extra && !overlap(&versions_of(requirement), &published);
+    let is_too_old = line.is_extra && !specifiers_overlap(&versions_of(requirement), &published);
     (!is_too_old).then(|| index_name_for(variant))
 }
 
@@ -64,8 +63,7 @@ pub fn version_of_wheel(wheel_url: &RedactedUrl) -> Option<Version> {
 
 /// A pip option, such as `--index-url`, that names PyTorch's index.
 #[derive(Clone, Copy, Default)]
-// RENAME: TorchIndexOption
-pub struct IndexLine<'a> {
+pub struct TorchIndexOption<'a> {
     /// The CUDA build. It is `None` for the page that lists every build, where each requirement
     /// names its own.
     pub variant: Option<&'a str>,
@@ -78,15 +76,15 @@ pub const INDEX_OPTIONS: [&str; 5] = ["--index-url", "-i", "--extra-index-url", 
 
 /// Parses an item of `pip` if it is an index option. Only PyTorch's index is accepted, because the
 /// URLs of other indexes are settings of the machine.
-pub fn parse_index_option(item: &Node) -> Result<Option<IndexLine<'_>>> {
+pub fn parse_index_option(item: &Node) -> Result<Option<TorchIndexOption<'_>>> {
     let Some((option, url)) = item.text().ok().and_then(|line| requirements::leading_option(line, &INDEX_OPTIONS))
     else {
         return Ok(None);
     };
     let is_extra = !["--index-url", "-i"].contains(&option);
     match folder_of(url) {
-        Some("") => Ok(Some(IndexLine { variant: None, is_extra })),
-        Some(variant) if is_cuda_variant(variant) => Ok(Some(IndexLine { variant: Some(variant), is_extra })),
+        Some("") => Ok(Some(TorchIndexOption { variant: None, is_extra })),
+        Some(variant) if is_cuda_variant(variant) => Ok(Some(TorchIndexOption { variant: Some(variant), is_extra })),
         Some(other) => Err(item.error(
             format!("PyTorch's index has no released CUDA build under `{other}`"),
             "name a folder such as `cu128`, or remove this line to have a build chosen",

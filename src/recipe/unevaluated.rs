@@ -2,36 +2,33 @@
 //! separate step because it also depends on the Python project and on the base image.
 
 use super::yaml::node::Node;
-use super::{Base, BaseAnswers, Entry, ImageName, ProjectReader, Recipe, Trust, base, parse, project};
+use super::{Base, BaseDefaults, ImageName, MatrixEntry, ProjectReader, Recipe, Trust, base, parse, project};
 use crate::model::facts::Arch;
 use crate::model::{ImageRef, Result};
 
 /// A recipe's file, or one entry of its matrix, merged with the files that it extends and includes.
-// RENAME: UnevaluatedRecipe
-pub struct Draft {
+pub struct UnevaluatedRecipe {
     pub(super) tree: Node,
     pub(super) default_name: ImageName,
     pub(super) trust: Trust,
-    pub entry: Option<Entry>,
+    pub entry: Option<MatrixEntry>,
 }
 
 /// The inputs that a recipe was evaluated with. The lock records them, so that the recipe is
 /// evaluated in the same way again.
 #[derive(Clone, Debug, Default)]
-// RENAME: EvaluationInputs
-pub struct Reading {
+pub struct EvaluationInputs {
     /// The version of the project reader, or `None` if the recipe has no `python.project`.
     pub project: Option<ProjectReader>,
-    pub base: BaseAnswers,
+    pub base: BaseDefaults,
 }
 
-impl Draft {
+impl UnevaluatedRecipe {
     /// Expands `python.project`, fills in the defaults from the base image, and parses the result.
-    // RENAME: evaluate
-    pub fn read(&self, reader: ProjectReader, defaults: &BaseAnswers) -> Result<Recipe> {
+    pub fn evaluate(&self, reader: ProjectReader, defaults: &BaseDefaults) -> Result<Recipe> {
         let mut tree = self.tree.clone();
         let has_project = tree.get("python.project").is_some();
-        let reading = Reading { project: has_project.then_some(reader), base: defaults.clone() };
+        let reading = EvaluationInputs { project: has_project.then_some(reader), base: defaults.clone() };
 
         defaults.fill_os_and_cuda(&mut tree);
         let notes = project::expand(&mut tree, reader, defaults.python.as_ref(), &self.trust)?;
@@ -39,10 +36,10 @@ impl Draft {
 
         let recipe = parse::parse_recipe(tree, self.default_name.clone())?;
         let name = match &self.entry {
-            Some(entry) => recipe.name.of_entry(&entry.name)?,
+            Some(entry) => recipe.name.for_matrix_entry(&entry.name)?,
             None => recipe.name.clone(),
         };
-        Ok(Recipe { name, entry: self.entry.clone(), notes, reading, ..recipe })
+        Ok(Recipe { name, entry: self.entry.clone(), notes, evaluation: reading, ..recipe })
     }
 
     /// Returns the base image and the architecture, if the recipe names an image and both keys are
@@ -58,8 +55,7 @@ impl Draft {
 
     /// Returns whether the base image must be inspected, because neither the recipe nor the image's
     /// tag gives both the OS and the CUDA version.
-    // RENAME: needs_base_inspection
-    pub fn needs_its_base(&self) -> bool {
+    pub fn needs_base_inspection(&self) -> bool {
         self.base().is_some_and(|(image, _)| {
             let tree = base::with_defaults_from_tag(&self.tree, &Base::Image(image));
             tree.get("os").is_none() || tree.get("cuda").is_none()

@@ -16,8 +16,7 @@ pub struct ImageName(ImageRef);
 impl ImageName {
     /// Derives a valid image name from the stem of a recipe's file, or from the name of its folder
     /// if the file is `cudabox.yaml`.
-    // RENAME: from_recipe_path
-    pub fn of_file(path: &Path) -> Self {
+    pub fn from_recipe_path(path: &Path) -> Self {
         let mut stem = path.file_stem().unwrap_or_default().to_owned();
         if stem.eq_ignore_ascii_case("cudabox") {
             let folder = files::folder_of(path).canonicalize().ok_or_log("resolve the recipe's folder");
@@ -33,7 +32,7 @@ impl ImageName {
         let words: Vec<_> = stem.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
         words.join("-").parse().unwrap_or_else(|_| {
             let hash = Sha256::of(stem.as_bytes()).short();
-            Self(ImageRef::known(format!("cudabox-{}:latest", &hash[..8])))
+            Self(ImageRef::new_unchecked(format!("cudabox-{}:latest", &hash[..8])))
         })
     }
 
@@ -46,7 +45,7 @@ impl FromStr for ImageName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let written = ImageRef::known(text);
+        let written = ImageRef::new_unchecked(text);
         let full = format!("{}:{}", written.repository().to_lowercase(), written.tag());
         match full.parse() {
             Ok(reference) if written.digest().is_none() => Ok(Self(reference)),

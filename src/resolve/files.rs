@@ -8,24 +8,24 @@ use tracing::debug;
 
 use super::Locker;
 use crate::host::settings::Settings;
-use crate::host::store::{Download, blocking};
+use crate::host::store::{Download, run_blocking};
 use crate::model::version::PythonVersion;
-use crate::model::{Blob, Cause, Error, RedactedUrl, RelativePath, Result, SafeName, listed};
-use crate::plan::layers::{FileSource, Files, LayerSpec, Publisher, Redist};
-use crate::plan::lock::File;
+use crate::model::{Blob, Cause, Error, RedactedUrl, RelativePath, Result, SafeName, join_words};
+use crate::plan::layers::{FileSource, LayerFiles, LayerSpec, Publisher, Redist};
+use crate::plan::lock::LockedFile;
 use crate::recipe::FileLocation;
 
 /// The files of one layer, and the exact version of the software in them if that is known.
 #[derive(Default)]
 pub struct LockedFiles {
-    pub files: Vec<File>,
+    pub files: Vec<LockedFile>,
     pub version: Option<String>,
 }
 
 /// Returns the size and SHA-256 of a local file that a recipe names.
 pub async fn hash_local(path: &Path) -> Result<Blob> {
     let owned_path = path.to_owned();
-    let blob = blocking(move || Blob::of_file(&owned_path)).await;
+    let blob = run_blocking(move || Blob::of_file(&owned_path)).await;
     blob.map_err(|error| Error::input(format!("cannot read {}: {error}", path.display()), "check the recipe's `file`"))
 }
 
@@ -34,11 +34,11 @@ impl Locker<'_> {
     pub async fn lock_files(&self, spec: &LayerSpec) -> Result<LockedFiles> {
         match &spec.files {
             None => Ok(LockedFiles::default()),
-            Some(Files::One(source) | Files::Installer(source)) => {
+            Some(LayerFiles::Single(source) | LayerFiles::Installer(source)) => {
                 Ok(LockedFiles { files: vec![self.lock_file(spec, source).await?], version: None })
             }
-            Some(Files::Redist(redist)) => self.lock_redist(spec, redist).await,
-            Some(Files::Python(requested)) => self.lock_python(spec, requested).await,
+            Some(LayerFiles::Redist(redist)) => self.lock_redist(spec, redist).await,
+            Some(LayerFiles::Python(requested)) => self.lock_python(spec, requested).await,
         }
     }
 
@@ -53,22 +53,22 @@ impl Locker<'_> {
 
     /// Returns the version and download path of the previously locked Python, if it still fits.
     fn previous_python(&self, spec: &LayerSpec, requested: &PythonVersion) -> Option<(PythonVersion, String)> {
-        let version = self.previous?.stack.python.as_ref().filter(|version| requested.covers(version))?;
+        let version = self.previous?.stack.python.as_ref().filter(|version| requested.is_prefix_of(version))?;
         let path = self.previous_files(spec).next()?.path.as_ref()?;
         Some((version.clone(), path.to_string()))
     }
 
-    fn previous_files(&self, spec: &LayerSpec) -> impl Iterator<Item = &File> {
-        self.previous.iter().flat_map(|lock| &lock.files).filter(move |file| file.layer == spec.layer)
+    fn previous_files(&self, spec: &LayerSpec) -> impl Iterator<Item = &LockedFile> {
+        self.previous.iter().flat_map(|lock| &lock.files).filter(move |file| file.layer == spec.name)
     }
 
     /// Locks a file that has no published hash, so that the first download decides it.
-    async fn lock_file(&self, spec: &LayerSpec, source: &FileSource) -> Result<File> {
+    async fn lock_file(&self, spec: &LayerSpec, source: &FileSource) -> Result<LockedFile> {
         let (publisher, path) = match source {
             FileSource::Published(publisher, path) => (Some(*publisher), Some(parse_relative_path(path)?)),
-            FileSource::Own(_) => (None, None),
+            FileSource::Recipe(_) => (None, None),
         };
-        let name = SafeName::of(&source.file_name());
+        let name = SafeName::sanitize(&source.file_name());
         let blob = match self.locate(source) {
             FileLocation::Path(local) => hash_local(&local).await?,
             FileLocation::Url(address) => {
@@ -80,7 +80,7 @@ impl Locker<'_> {
                 }
             }
         };
-        Ok(File { name, layer: spec.layer.clone(), source: publisher, path, blob })
+        Ok(LockedFile { name, layer: spec.name.clone(), source: publisher, path, blob })
     }
 
     /// Returns true if the recipe named this URL when the previous lock was made.
@@ -92,7 +92,7 @@ impl Locker<'_> {
     /// Downloads a file into the cache, and returns its size and SHA-256.
     pub async fn download_and_hash(&self, address: &RedactedUrl) -> Result<Blob> {
         self.context.terminal.status("Fetching", format!("{} to learn its hash", address.file_name()));
-        self.context.store.discover(address).await
+        self.context.store.fetch_unhashed(address).await
     }
 
     fn locate(&self, source: &FileSource) -> FileLocation {
@@ -100,7 +100,7 @@ impl Locker<'_> {
             FileSource::Published(publisher, path) => {
                 FileLocation::Url(publisher_url(*publisher, &self.context.settings).join(path))
             }
-            FileSource::Own(location) => location.clone(),
+            FileSource::Recipe(location) => location.clone(),
         }
     }
 
@@ -120,8 +120,8 @@ impl Locker<'_> {
     async fn lock_redist(&self, spec: &LayerSpec, redist: &Redist) -> Result<LockedFiles> {
         for release in &redist.releases {
             let address = self.context.settings.nvidia_downloads.join(&redist.manifest(release));
-            let bytes = match self.context.store.latest(&address).await {
-                Err(error) if error.is(Cause::NotOnMirror) => {
+            let bytes = match self.context.store.fetch_latest(&address).await {
+                Err(error) if error.has_cause(Cause::NotOnMirror) => {
                     debug!("the mirror has no manifest at {address}");
                     continue;
                 }
@@ -137,14 +137,17 @@ impl Locker<'_> {
             let manifest: Value = serde_json::from_slice(&bytes).map_err(|error| not_a_manifest(error.to_string()))?;
             let version = manifest[redist.product]["version"].as_str().unwrap_or(release).to_owned();
             return Ok(LockedFiles {
-                files: redist_archives(&manifest, redist, release, &spec.layer)?,
+                files: redist_archives(&manifest, redist, release, &spec.name)?,
                 version: Some(version),
             });
         }
-        let message =
-            format!("NVIDIA has no manifest of {} {}", redist.product, listed(redist.releases.iter().take(4), "or"));
+        let message = format!(
+            "NVIDIA has no manifest of {} {}",
+            redist.product,
+            join_words(redist.releases.iter().take(4), "or")
+        );
         Err(Error::refused(Cause::PackageNotFound, message, "choose another version or `from`")
-            .at(self.recipe.place(redist.product)))
+            .with_span(self.recipe.span_of(redist.product)))
     }
 }
 
@@ -153,7 +156,7 @@ fn parse_relative_path(path: &str) -> Result<RelativePath> {
 }
 
 /// Returns the archives in `manifest` of the components that `redist` asks for.
-pub fn redist_archives(manifest: &Value, redist: &Redist, release: &str, layer: &str) -> Result<Vec<File>> {
+pub fn redist_archives(manifest: &Value, redist: &Redist, release: &str, layer: &str) -> Result<Vec<LockedFile>> {
     let mut files = Vec::new();
     for component in redist.required.iter().chain(&redist.optional) {
         let platform = &manifest[component][&redist.platform];
@@ -167,8 +170,8 @@ pub fn redist_archives(manifest: &Value, redist: &Redist, release: &str, layer: 
             Some((entry["relative_path"].as_str()?, blob))
         };
         match path_and_blob() {
-            Some((path, blob)) => files.push(File {
-                name: SafeName::of(path.rsplit('/').next().unwrap_or_default()),
+            Some((path, blob)) => files.push(LockedFile {
+                name: SafeName::sanitize(path.rsplit('/').next().unwrap_or_default()),
                 layer: layer.into(),
                 source: Some(Publisher::Nvidia),
                 path: Some(parse_relative_path(&format!("{}/{path}", redist.folder()))?),

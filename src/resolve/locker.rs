@@ -17,7 +17,7 @@ use crate::formats::wheel::Platform;
 use crate::host::Context;
 use crate::model::version::{CudaVersion, CudnnVersion, NcclVersion, PythonVersion, TensorrtVersion};
 use crate::model::{Result, Severity};
-use crate::plan::layers::{self, Component, Files, LayerSpec, VENV_LAYER};
+use crate::plan::layers::{self, Component, LayerFiles, LayerSpec, VENV_LAYER};
 use crate::plan::lock::{BaseStack, FORMAT, Lock, LockInputs, LockedStack, Wheel};
 use crate::recipe::Recipe;
 
@@ -70,7 +70,7 @@ impl<'a> Locker<'a> {
         source_packages.extend(environment.sdists);
         self.choose_cudnn(&mut stack, &environment.wheels);
 
-        let specs = layers::parts(recipe, &stack);
+        let specs = layers::layer_specs(recipe, &stack);
         let debs = self.lock_debs(&stack, &specs, &sources)?;
         let contents = specs.iter().map(|spec| self.lock_layer(spec, &environment.wheels, &platform));
         let contents = try_join_all(contents).await?;
@@ -99,7 +99,7 @@ impl<'a> Locker<'a> {
 
     /// Reads the apt sources, and chooses the stack again among the toolkits that they really have.
     async fn check_against_sources(&self, tentative: &Stack) -> Result<(DebSources, Stack)> {
-        let specs = layers::parts(self.recipe, tentative);
+        let specs = layers::layer_specs(self.recipe, tentative);
         let sources = self.read_deb_sources(tentative, &specs).await?;
         let Verdict { stack, findings } = self.choose_stack(&self.available_toolkits(&sources, &specs)?);
         self.context.terminal.emit_or_fail(&findings, Severity::Note)?;
@@ -113,11 +113,11 @@ impl<'a> Locker<'a> {
         environment: &[Wheel],
         platform: &Platform,
     ) -> Result<(LockedFiles, Vec<Wheel>)> {
-        if matches!(spec.files, Some(Files::Installer(_))) {
+        if matches!(spec.files, Some(LayerFiles::Installer(_))) {
             // Installers were locked together with the apt sources.
             return Ok((LockedFiles::default(), Vec::new()));
         }
-        if spec.layer == VENV_LAYER {
+        if spec.name == VENV_LAYER {
             return Ok((LockedFiles::default(), environment.to_vec()));
         }
         tokio::try_join!(self.lock_files(spec), self.lock_layer_wheels(spec, platform))
@@ -160,7 +160,7 @@ fn main_package_version(lock: &Lock, spec: &LayerSpec) -> Option<String> {
         return Some(deb.version.to_string());
     }
     let name = &spec.wheels.as_ref()?.requirements.first()?.name;
-    let wheel = lock.wheels.iter().find(|wheel| wheel.layer == spec.layer && wheel.name == *name)?;
+    let wheel = lock.wheels.iter().find(|wheel| wheel.layer == spec.name && wheel.name == *name)?;
     Some(wheel.version.to_string())
 }
 
@@ -168,14 +168,14 @@ fn main_package_version(lock: &Lock, spec: &LayerSpec) -> Option<String> {
 fn record_exact_version(stack: &mut LockedStack, spec: &LayerSpec, version: &str) {
     match (spec.provides, &spec.files) {
         (Some(Component::Toolkit(position)), _) => {
-            if let Some(version) = CudaVersion::leading(version) {
+            if let Some(version) = CudaVersion::parse_prefix(version) {
                 stack.cuda[position] = version;
             }
         }
-        (Some(Component::Cudnn), _) => stack.cudnn = CudnnVersion::leading(version),
-        (Some(Component::Nccl), _) => stack.nccl = NcclVersion::leading(version),
-        (Some(Component::Tensorrt), _) => stack.tensorrt = TensorrtVersion::leading(version),
-        (None, Some(Files::Python(_))) => stack.python = PythonVersion::leading(version),
+        (Some(Component::Cudnn), _) => stack.cudnn = CudnnVersion::parse_prefix(version),
+        (Some(Component::Nccl), _) => stack.nccl = NcclVersion::parse_prefix(version),
+        (Some(Component::Tensorrt), _) => stack.tensorrt = TensorrtVersion::parse_prefix(version),
+        (None, Some(LayerFiles::Python(_))) => stack.python = PythonVersion::parse_prefix(version),
         (None, _) => {}
     }
 }

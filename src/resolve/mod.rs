@@ -18,7 +18,8 @@ mod tests;
 
 pub use base::{base_configuration, obtain_base};
 pub use files::{hash_local, publisher_url};
-use locker::Locker;
 pub use python::{BackendAnswer, BackendQuery, SdistSandbox};
-pub use recipes::{Intent, RecipeLocks, as_locked, check_up_to_date, read_recipes};
+pub use recipes::{LockIntent, RecipeLocks, check_up_to_date, read_recipes, read_recipes_as_locked};
 pub use resolver::{Resolver, lock};
+
+use locker::Locker;

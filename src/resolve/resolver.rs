@@ -6,7 +6,7 @@ use super::python::{ExistingPackages, SdistSandbox};
 use super::{Locker, stages};
 use crate::host::Context;
 use crate::model::Result;
-use crate::plan::lock::{FORMAT_WITH_SDISTS, Lock, asked, in_stage};
+use crate::plan::lock::{FORMAT_WITH_SDISTS, Lock, error_in_stage, lock_inputs};
 use crate::recipe::Recipe;
 
 /// The services that locking needs from its caller.
@@ -24,23 +24,23 @@ pub async fn lock(resolver: Resolver<'_>, recipe: &Recipe, previous: Option<&Loc
     let preferred = if update { None } else { previous };
     let mut lock = resolve_with_cuda_fallback(resolver, recipe, preferred, update).await?;
 
-    for (name, stage) in recipe.each_stage() {
+    for (name, stage) in recipe.stage_recipes() {
         let previous_stage = previous.and_then(|previous| previous.stages.get(name));
         let preferred = stages::preferred_versions(&lock, &stage, if update { None } else { previous_stage });
         let stage_lock = resolve_with_cuda_fallback(resolver, &stage, Some(&preferred), update)
             .await
-            .map_err(|error| in_stage(name, error))?;
-        lock.stages.insert(name.clone(), stage_lock.dated(previous_stage));
+            .map_err(|error| error_in_stage(name, error))?;
+        lock.stages.insert(name.clone(), stage_lock.keeping_date_if_unchanged(previous_stage));
     }
     stages::add_compiler_stage(resolver, recipe, &mut lock, previous, update).await?;
     stages::assign_sdists(resolver.context, recipe, &mut lock, previous);
 
     // A stage has no GPU, so only the final image's environment variables have to be checked.
     lock.stack.env_judged = true;
-    if lock.with_stages().any(|stage| stage.unasked().next().is_some()) {
+    if lock.with_stages().any(|stage| stage.implicit_sdists().next().is_some()) {
         lock.format = FORMAT_WITH_SDISTS;
     }
-    Ok(lock.dated(previous))
+    Ok(lock.keeping_date_if_unchanged(previous))
 }
 
 /// Locks one image: either a recipe without its stages, or one of those stages.
@@ -50,7 +50,7 @@ pub async fn resolve_stage(
     previous: Option<&Lock>,
     update: bool,
 ) -> Result<Lock, AttemptError> {
-    let inputs = asked(recipe);
+    let inputs = lock_inputs(recipe);
     let has_same_system = |lock: &&Lock| ["os", "arch"].iter().all(|key| lock.asked.get(*key) == inputs.get(*key));
     let previous = previous.filter(has_same_system);
     if !recipe.takes_from_base() {
@@ -61,7 +61,7 @@ pub async fn resolve_stage(
     let previous_base = previous.and_then(|lock| lock.base.as_ref());
     let (base_stack, existing) = inspect_base_stack(resolver.context, recipe, previous_base, update).await?;
     let previous = previous.map(|lock| drop_wheels_in_base(lock, &existing));
-    let recipe = base_stack.settle(recipe);
+    let recipe = base_stack.apply_to(recipe);
     let locker = Locker::new(resolver, &recipe, previous.as_deref(), update, existing);
     locker.lock_image(inputs, Some(base_stack)).await
 }

@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 use super::Locker;
 use super::base::lock_image;
 use crate::model::Result;
-use crate::plan::lock::{Downloaded, LockedBase};
+use crate::plan::lock::{LockedBase, LockedDownload};
 
 impl Locker<'_> {
-    pub async fn lock_downloads(&self) -> Result<Vec<Downloaded>> {
+    pub async fn lock_downloads(&self) -> Result<Vec<LockedDownload>> {
         let addresses: BTreeMap<_, _> = self.recipe.downloads().map(|url| (url.to_string(), url)).collect();
         let mut downloads = Vec::new();
         for (url, address) in addresses {
@@ -18,13 +18,14 @@ impl Locker<'_> {
                 Some(previous) => previous.blob,
                 None => self.download_and_hash(address).await?,
             };
-            downloads.push(Downloaded { url, blob });
+            downloads.push(LockedDownload { url, blob });
         }
         Ok(downloads)
     }
 
     pub async fn lock_copied_images(&self) -> Result<Vec<LockedBase>> {
-        let references: BTreeMap<_, _> = self.recipe.donor_images().map(|image| (image.as_str(), image)).collect();
+        let references: BTreeMap<_, _> =
+            self.recipe.copy_source_images().map(|image| (image.as_str(), image)).collect();
         let mut images = Vec::new();
         for reference in references.into_values() {
             let previous = self.previous.iter().flat_map(|lock| &lock.images).find(|image| image.is_for(reference));

@@ -7,8 +7,8 @@ use super::check_up_to_date;
 use super::files::redist_archives;
 use crate::check;
 use crate::model::{RelativePath, SafeName};
-use crate::plan::layers::{self, Files};
-use crate::plan::lock::{Lock, Lockfile, asked};
+use crate::plan::layers::{self, LayerFiles};
+use crate::plan::lock::{Lock, Lockfile, lock_inputs};
 use crate::recipe::Recipe;
 use crate::tests::skip;
 
@@ -28,7 +28,7 @@ async fn locks_of_formats_3_and_4_keep_their_sdists_and_their_stage() {
         let lock = locks.of(&recipe).unwrap();
         check_up_to_date(lock, &recipe).await.unwrap();
         assert_eq!(
-            Vec::from_iter(lock.unasked().map(|sdist| (sdist.file.as_str(), sdist.in_stage))),
+            Vec::from_iter(lock.implicit_sdists().map(|sdist| (sdist.file.as_str(), sdist.in_stage))),
             [("pesq-0.0.4.tar.gz", true)]
         );
         assert!(lock.compiler_stage(&recipe).unwrap().apt.iter().any(|package| package.name == "g++"));
@@ -43,7 +43,7 @@ async fn locks_of_formats_3_and_4_keep_their_sdists_and_their_stage() {
 fn names_in_a_lock_cannot_be_options_commands_or_escaping_paths() {
     for text in ["", "-rf", ".hidden", "a b", "a;b", "$(a)", "a\nb", "a'b", "a*", "é"] {
         assert!(text.parse::<SafeName>().is_err(), "{text}");
-        assert!(SafeName::of(text).as_str().parse::<SafeName>().is_ok(), "{text}");
+        assert!(SafeName::sanitize(text).as_str().parse::<SafeName>().is_ok(), "{text}");
     }
     for text in ["/a", "../a", "a/../b", "a//b"] {
         assert!(text.parse::<RelativePath>().is_err(), "{text}");
@@ -66,8 +66,8 @@ fn real_manifests_have_what_each_profile_needs() {
                 format!("cuda: {{version: {cuda}, from: redist, profile: {profile}, tools: {tools}}}\ncudnn: {cudnn}");
             let recipe = Recipe::from_text("a.yaml", &format!("os: jammy\narch: {arch}\n{keys}")).unwrap();
             let mut names = Vec::new();
-            for spec in layers::parts(&recipe, &check::check(&recipe).stack) {
-                let Some(Files::Redist(redist)) = &spec.files else { continue };
+            for spec in layers::layer_specs(&recipe, &check::check(&recipe).stack) {
+                let Some(LayerFiles::Redist(redist)) = &spec.files else { continue };
                 let manifest = folder.join(redist.manifest(&redist.releases[0]).replace("/redist/", "/"));
                 let manifest = serde_json::from_slice(&fs::read(manifest).unwrap()).unwrap();
                 names.extend(
@@ -88,10 +88,10 @@ fn real_manifests_have_what_each_profile_needs() {
 fn a_lock_is_stale_when_the_cuda_in_cupys_name_changes() {
     let recipe = |name: &str| Recipe::from_text("r.yaml", &format!("os: noble\ncuda: auto\npip: [{name}]")).unwrap();
     let mut lock = Lock::read(Path::new("tests/fixtures/formats/lock-1/cudabox.yaml.lock")).unwrap().unwrap();
-    lock.asked = asked(&recipe("cupy-cuda12x"));
-    assert!(lock.fits_keys(&recipe("cupy-cuda12x")).is_ok());
-    assert!(lock.fits_keys(&recipe("cupy-cuda13x")).is_err());
+    lock.asked = lock_inputs(&recipe("cupy-cuda12x"));
+    assert!(lock.check_inputs_match(&recipe("cupy-cuda12x")).is_ok());
+    assert!(lock.check_inputs_match(&recipe("cupy-cuda13x")).is_err());
     // Release 0.1.0 did not record this key.
     lock.asked.remove("cupy");
-    assert!(lock.fits_keys(&recipe("cupy-cuda12x")).is_ok());
+    assert!(lock.check_inputs_match(&recipe("cupy-cuda12x")).is_ok());
 }

@@ -13,22 +13,19 @@ use crate::host::{Context, Terminal};
 use crate::model::LogError;
 
 /// Reports that a test cannot run because it needs data that is not available.
-// RENAME: skip_unavailable
-pub fn skip(why: &str) {
+pub fn skip_unavailable(why: &str) {
     skip::unavailable(why);
 }
 
 /// Returns true if `program` can be started, and otherwise reports the test as skipped.
 #[track_caller]
-// RENAME: has_program
-pub fn installed(program: &str) -> bool {
+pub fn has_program(program: &str) -> bool {
     !skip::lacks_program(program)
 }
 
 /// Reads a third party's file that is not in this repository. If it is absent, the test is reported
 /// as skipped.
-// RENAME: read_third_party_file
-pub fn outside(name: &str) -> Option<Vec<u8>> {
+pub fn read_third_party_file(name: &str) -> Option<Vec<u8>> {
     let bytes = fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data").join(name)).ok();
     if bytes.is_none() {
         skip::unavailable(&format!("../shared/data/{name} is absent"));
@@ -78,10 +75,9 @@ pub fn deb(control: &str, files: &[(&str, &[u8])], ending: &str) -> Vec<u8> {
 }
 
 /// A temporary gpg home that holds one generated key.
-// RENAME: GpgSigner
-pub struct Signer(TempDir);
+pub struct GpgSigner(TempDir);
 
-impl Signer {
+impl GpgSigner {
     /// Generates a key. `usage` and `lifetime` are in gpg's syntax, such as `sign` and `2d`.
     pub fn new(usage: &str, lifetime: &str) -> Self {
         Self::with_options(&[], usage, lifetime)
@@ -124,7 +120,7 @@ impl Signer {
     }
 }
 
-impl Drop for Signer {
+impl Drop for GpgSigner {
     fn drop(&mut self) {
         Command::new("gpgconf")
             .env("GNUPGHOME", self.0.path())

@@ -8,8 +8,7 @@ use crate::model::{Cause, Finding, last_lines};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
-// RENAME: CheckStatus
-pub enum Status {
+pub enum CheckStatus {
     Passed,
     Failed,
     NotTested,
@@ -19,27 +18,26 @@ pub enum Status {
 #[derive(Clone, Debug)]
 pub struct Check {
     pub name: String,
-    pub status: Status,
+    pub status: CheckStatus,
     pub summary: String,
     /// The paths of the CUDA libraries that the probe loaded.
-    // RENAME: loaded_libraries
-    pub loaded: Vec<String>,
+    pub loaded_libraries: Vec<String>,
     /// Output that is shown to the user in full, such as the device query's listing.
     pub listing: Option<String>,
     pub finding: Option<Finding>,
 }
 
 impl Check {
-    fn new(name: &str, status: Status, summary: String) -> Self {
-        Self { name: name.into(), status, summary, loaded: Vec::new(), listing: None, finding: None }
+    fn new(name: &str, status: CheckStatus, summary: String) -> Self {
+        Self { name: name.into(), status, summary, loaded_libraries: Vec::new(), listing: None, finding: None }
     }
 
     pub fn passed(name: &str, summary: impl Into<String>) -> Self {
-        Self::new(name, Status::Passed, summary.into())
+        Self::new(name, CheckStatus::Passed, summary.into())
     }
 
     pub fn not_tested(name: &str, why: impl Into<String>) -> Self {
-        Self::new(name, Status::NotTested, why.into())
+        Self::new(name, CheckStatus::NotTested, why.into())
     }
 
     /// Creates a `not-tested` result. `done` says what could be checked without a GPU.
@@ -48,8 +46,8 @@ impl Check {
     }
 
     pub fn failed(name: &str, cause: Cause, what: &str, fix: &str) -> Self {
-        let finding = Finding::error(cause, format!("the check `{name}` failed: {what}")).fix(fix);
-        Self { finding: Some(finding), ..Self::new(name, Status::Failed, what.into()) }
+        let finding = Finding::error(cause, format!("the check `{name}` failed: {what}")).with_fix(fix);
+        Self { finding: Some(finding), ..Self::new(name, CheckStatus::Failed, what.into()) }
     }
 
     /// Creates a failure for a component that the recipe asks for and the image lacks.
@@ -62,21 +60,21 @@ impl Check {
     pub fn with_libraries(mut self, output: &str) -> Self {
         const CUDA_LIBRARIES: [&str; 6] = ["libcuda.", "libcudart", "libcublas.", "libcudnn.", "libnccl.", "libnvrtc."];
         let is_cuda_library = |path: &&str| CUDA_LIBRARIES.iter().any(|start| file_name(path).starts_with(start));
-        self.loaded = labelled_values(output, "loaded").filter(is_cuda_library).map(String::from).collect();
-        self.loaded.sort();
-        self.loaded.dedup();
+        self.loaded_libraries = labelled_values(output, "loaded").filter(is_cuda_library).map(String::from).collect();
+        self.loaded_libraries.sort();
+        self.loaded_libraries.dedup();
         self
     }
 }
 
 impl Serialize for Check {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let detail = if self.loaded.is_empty() {
+        let detail = if self.loaded_libraries.is_empty() {
             self.summary.clone()
         } else {
-            format!("{}; loaded {}", self.summary, self.loaded.join(", "))
+            format!("{}; loaded {}", self.summary, self.loaded_libraries.join(", "))
         };
-        serde_json::json!({"name": self.name, "status": self.status, "detail": detail, "loaded": self.loaded})
+        serde_json::json!({"name": self.name, "status": self.status, "detail": detail, "loaded": self.loaded_libraries})
             .serialize(serializer)
     }
 }

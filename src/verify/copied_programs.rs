@@ -6,18 +6,18 @@ use super::fatbin;
 use super::runner::ProbeRunner;
 use crate::host::docker::Exec;
 use crate::model::facts::Sm;
-use crate::model::{Cause, Result, counted, listed};
-use crate::plan::PROGRAMS;
+use crate::model::{Cause, Result, join_words, pluralize};
+use crate::plan::COPIED_PROGRAMS_FILE;
 
 const NAME: &str = "copied";
 const MAX_LISTED_LIBRARIES: usize = 4;
 
 /// Runs the `copied` check, or returns `None` if the image has no copied programs.
 pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
-    if runner.sandbox.container.get(PROGRAMS).await?.is_none() {
+    if runner.sandbox.container.read_file(COPIED_PROGRAMS_FILE).await?.is_none() {
         return Ok(None);
     }
-    let ran = runner.run(Exec::script(include_str!("probes/programs.sh"), &[PROGRAMS])).await?;
+    let ran = runner.run(Exec::script(include_str!("probes/programs.sh"), &[COPIED_PROGRAMS_FILE])).await?;
     if !ran.succeeded() {
         return Ok(Some(runner.failure(NAME, &ran)));
     }
@@ -29,7 +29,7 @@ pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
     let mut with_gpu_code = 0;
     if !targets.is_empty() {
         for path in labelled_values(&ran.output, "kernels") {
-            let file = runner.sandbox.container.get(path).await?.unwrap_or_default();
+            let file = runner.sandbox.container.read_file(path).await?.unwrap_or_default();
             let archs = fatbin::architectures(&file);
             if archs.is_empty() {
                 continue;
@@ -38,7 +38,8 @@ pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
 
             let unsupported = targets.iter().find(|(_, sm)| !archs.iter().any(|arch| arch.runs_on(*sm)));
             if let Some((gpu, _)) = unsupported {
-                let what = format!("{} has code for {}, and none for {gpu}", file_name(path), listed(&archs, "and"));
+                let what =
+                    format!("{} has code for {}, and none for {gpu}", file_name(path), join_words(&archs, "and"));
                 let fix = "compile it for $CUDAARCHS, which follows the recipe's `targets`";
                 return Ok(Some(Check::failed(NAME, Cause::NoKernelImage, &what, fix)));
             }
@@ -50,9 +51,9 @@ pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
         // Later steps have moved or deleted all the programs.
         return Ok(None);
     }
-    let mut summary = format!("found the libraries of {}", counted(count, "program"));
+    let mut summary = format!("found the libraries of {}", pluralize(count, "program"));
     if with_gpu_code > 0 {
-        let gpus = listed(targets.iter().map(|(name, _)| name), "and");
+        let gpus = join_words(targets.iter().map(|(name, _)| name), "and");
         summary += &format!("; code for {gpus} is in {with_gpu_code} of them");
     }
     Ok(Some(Check::passed(NAME, summary)))
@@ -65,7 +66,7 @@ fn missing_libraries(output: &str) -> Option<Check> {
         return None;
     }
     let cause = if output.contains("needs libcu") { Cause::CudaLibraryMissing } else { Cause::CheckFailed };
-    let what = format!("{}, which the image lacks", listed(missing, "and"));
+    let what = format!("{}, which the image lacks", join_words(missing, "and"));
     let fix = "add its package under `apt`, copy it too, or link it statically; \
                CUDA's libraries come with `profile: runtime`";
     Some(Check::failed(NAME, cause, &what, fix))
@@ -74,7 +75,7 @@ fn missing_libraries(output: &str) -> Option<Check> {
 /// Returns the name and capability of the recipe's targets, or else those of the attached GPUs.
 fn target_gpus(runner: &ProbeRunner) -> Vec<(String, Sm)> {
     let from_recipe: Vec<_> =
-        runner.recipe.iter().flat_map(|recipe| recipe.cards()).map(|gpu| (gpu.to_string(), gpu.sm)).collect();
+        runner.recipe.iter().flat_map(|recipe| recipe.gpus()).map(|gpu| (gpu.to_string(), gpu.sm)).collect();
     if !from_recipe.is_empty() {
         return from_recipe;
     }

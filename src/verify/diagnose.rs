@@ -3,8 +3,8 @@
 use super::check::{Check, labelled_values, last_line};
 use super::inventory::ContainerGpu;
 use crate::doctor;
-use crate::host::docker::{Ending, Ran};
-use crate::model::{Cause, Finding, last_lines, listed};
+use crate::host::docker::{ExecOutput, ExecStatus};
+use crate::model::{Cause, Finding, join_words, last_lines};
 
 /// Returns the checks' findings, with one finding for all checks that share a cause and a fix.
 pub fn merged_findings(checks: &[Check]) -> Vec<Finding> {
@@ -21,7 +21,7 @@ pub fn merged_findings(checks: &[Check]) -> Vec<Finding> {
     for (first, group) in groups {
         let mut finding = first.clone();
         if group.len() > 1 {
-            let names = listed(group.iter().map(|check| format!("`{}`", check.name)), "and");
+            let names = join_words(group.iter().map(|check| format!("`{}`", check.name)), "and");
             finding.message = format!("the checks {names} failed: {}", group[0].summary);
         }
         findings.push(finding);
@@ -36,10 +36,10 @@ fn is_same_failure(a: &Finding, b: &Finding) -> bool {
 }
 
 /// Builds the failed check `name` from the output of its command.
-pub fn failure(name: &str, ran: &Ran, gpus: &[ContainerGpu]) -> Check {
+pub fn failure(name: &str, ran: &ExecOutput, gpus: &[ContainerGpu]) -> Check {
     let is_metadata = |line: &str| line.starts_with("loaded: ") || line.starts_with("kernels: ");
     let output = ran.output.lines().filter(|line| !is_metadata(line)).collect::<Vec<_>>().join("\n");
-    let summary = summarize(ran.ending, &output);
+    let summary = summarize(ran.status, &output);
 
     let (cause, fix) = cause_and_fix(&ran.output, gpus);
     let mut check = Check::failed(name, cause, &summary, fix).with_libraries(&ran.output);
@@ -52,16 +52,16 @@ pub fn failure(name: &str, ran: &Ran, gpus: &[ContainerGpu]) -> Check {
 }
 
 /// Says in one line why a command failed.
-fn summarize(ending: Ending, output: &str) -> String {
+fn summarize(ending: ExecStatus, output: &str) -> String {
     let probe_error = labelled_values(output, "error").last();
     let any_error = probe_error.or_else(|| output.lines().find(|line| line.to_lowercase().contains("error:")));
     match (ending, last_line(any_error.unwrap_or(output))) {
-        (Ending::TimedOut(limit), _) => format!("it did not finish in {} s", limit.as_secs()),
-        (Ending::Exited(_), Some(line)) if probe_error.is_some() => line,
-        (Ending::Exited(0), Some(line)) if any_error.is_some() => line,
-        (Ending::Exited(0), _) => "it ended without the expected result".into(),
-        (Ending::Exited(status), Some(line)) => format!("exit status {status}: {line}"),
-        (Ending::Exited(status), None) => format!("exit status {status}"),
+        (ExecStatus::TimedOut(limit), _) => format!("it did not finish in {} s", limit.as_secs()),
+        (ExecStatus::Exited(_), Some(line)) if probe_error.is_some() => line,
+        (ExecStatus::Exited(0), Some(line)) if any_error.is_some() => line,
+        (ExecStatus::Exited(0), _) => "it ended without the expected result".into(),
+        (ExecStatus::Exited(status), Some(line)) => format!("exit status {status}: {line}"),
+        (ExecStatus::Exited(status), None) => format!("exit status {status}"),
     }
 }
 
@@ -114,7 +114,9 @@ mod tests {
 
     #[test]
     fn one_cause_is_reported_once() {
-        let check = |name, output: &str| failure(name, &Ran { ending: Ending::Exited(1), output: output.into() }, &[]);
+        let check = |name, output: &str| {
+            failure(name, &ExecOutput { status: ExecStatus::Exited(1), output: output.into() }, &[])
+        };
         let stub = "error: CUDA error 34 from x";
         let odd = "error: wrong answer";
         let findings = merged_findings(&[check("a", stub), check("b", odd), check("c", stub), check("d", odd)]);
@@ -131,7 +133,7 @@ mod tests {
             (0, "Generated:\n  trace.qdstrm", "it ended without the expected result"),
             (139, "", "exit status 139"),
         ] {
-            let ran = Ran { ending: Ending::Exited(status), output: output.into() };
+            let ran = ExecOutput { status: ExecStatus::Exited(status), output: output.into() };
             assert_eq!(failure("name", &ran, &[]).summary, expected);
         }
     }

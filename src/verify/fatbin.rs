@@ -77,13 +77,13 @@ fn read_field(bytes: &[u8], field: Range<usize>) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::listed;
+    use crate::model::join_words;
 
     #[test]
     fn ptx_for_one_architecture_runs_on_no_later_gpu() {
         let entry = [1 | 48 << 32, 0, 0, 90 << 32, 0, 1 << 20].map(u64::to_le_bytes).concat();
         let code = architectures(&[b"\x50\xed\x55\xba\x01\x00\x10\x00", &48_u64.to_le_bytes()[..], &entry].concat());
-        assert_eq!(listed(&code, "and"), "9.0a+PTX");
+        assert_eq!(join_words(&code, "and"), "9.0a+PTX");
         assert!(code[0].runs_on(Sm(90)) && !code[0].runs_on(Sm(100)));
     }
 
@@ -93,7 +93,7 @@ mod tests {
         fn a_damaged_fat_binary_gives_no_more_than_it_holds(at in 0..120_usize, byte: u8, length in 0..=120_usize) {
             let entry = |kind: u64, sm: u64| [kind | 48 << 32, 0, 0, sm << 32, 0, 0].map(u64::to_le_bytes).concat();
             let mut file = [b"padding.\x50\xed\x55\xba\x01\x00\x10\x00", &96_u64.to_le_bytes()[..], &entry(2, 86), &entry(1, 90)].concat();
-            assert_eq!(listed(architectures(&file), "and"), "8.6 and 9.0+PTX");
+            assert_eq!(join_words(architectures(&file), "and"), "8.6 and 9.0+PTX");
             file[at] = byte;
             assert!(architectures(&file).len() <= 2);
             assert!(length == 120 || architectures(&file[..length]).len() < 2);

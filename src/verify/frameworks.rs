@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::check::{Check, Status, labelled_values};
+use super::check::{Check, CheckStatus, labelled_values};
 use super::runner::{ProbeRunner, WORK_DIR};
 use crate::doctor::fix_in_image;
 use crate::host::docker::Exec;
@@ -21,7 +21,7 @@ pub async fn check(runner: &ProbeRunner<'_>, framework: Framework) -> Result<Che
     };
 
     let device = if runner.has_gpu { "gpu" } else { "cpu" };
-    let mut exec = Exec::new([python, &format!("{WORK_DIR}/frameworks.py"), &name, device]).limit(TIMEOUT);
+    let mut exec = Exec::new([python, &format!("{WORK_DIR}/frameworks.py"), &name, device]).timeout(TIMEOUT);
     // The image's user may have no writable home directory.
     exec = exec.env("CUPY_CACHE_DIR", WORK_DIR).env("PYTHONUNBUFFERED", "1");
     if framework.spec().needs.contains(&ToolkitNeed::DriverStub) && !runner.has_gpu {
@@ -34,15 +34,19 @@ pub async fn check(runner: &ProbeRunner<'_>, framework: Framework) -> Result<Che
     }
 
     let (mut check, ran) = runner.probe(&name, exec).await?;
-    if check.status == Status::Failed {
+    if check.status == CheckStatus::Failed {
         return Ok(check);
     }
     check.finding = labelled_values(&ran.output, "shadowed").next().map(|library| {
         Finding::warning(Cause::LibraryShadowed, format!("{name} loads {library}"))
-            .fix(fix_in_image(Cause::LibraryShadowed))
+            .with_fix(fix_in_image(Cause::LibraryShadowed))
     });
     if !runner.has_gpu {
-        check = Check { loaded: check.loaded, finding: check.finding, ..Check::without_gpu(&name, &check.summary) };
+        check = Check {
+            loaded_libraries: check.loaded_libraries,
+            finding: check.finding,
+            ..Check::without_gpu(&name, &check.summary)
+        };
     }
     Ok(check)
 }

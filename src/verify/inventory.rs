@@ -8,7 +8,7 @@ use super::check::file_name;
 use crate::host::docker::{Exec, Sandbox};
 use crate::model::facts::{Distro, Framework, Gpu, Sm};
 use crate::model::version::{CudaVersion, leading_numbers};
-use crate::model::{Cause, Error, Result, counted};
+use crate::model::{Cause, Error, Result, pluralize};
 use crate::recipe::Tool;
 
 /// The CUDA components and GPUs that were found in a container.
@@ -100,15 +100,15 @@ impl Inventory {
 
         for line in text.lines() {
             match line.split('\t').collect::<Vec<_>>()[..] {
-                ["env", "CUDA_VERSION", value] => env_version = CudaVersion::leading(value),
+                ["env", "CUDA_VERSION", value] => env_version = CudaVersion::parse_prefix(value),
                 ["env", "LD_LIBRARY_PATH", value] => inventory.library_path = value.into(),
                 ["env", "NVCC_FLAGS", value] => inventory.nvcc_flags = value.into(),
                 ["os", line] => os_release += &format!("{line}\n"),
                 ["nvcc-on-path"] => inventory.nvcc_on_path = true,
                 ["toolkit", root, nvcc] => {
                     let release = nvcc.strip_prefix("nvcc ");
-                    let version_in_path = || CudaVersion::leading(file_name(root).strip_prefix("cuda-")?);
-                    let version = release.and_then(CudaVersion::leading).or_else(version_in_path);
+                    let version_in_path = || CudaVersion::parse_prefix(file_name(root).strip_prefix("cuda-")?);
+                    let version = release.and_then(CudaVersion::parse_prefix).or_else(version_in_path);
                     found.push(InstalledToolkit {
                         version,
                         nvcc: release.map(|_| format!("{root}/bin/nvcc")),
@@ -146,7 +146,7 @@ impl Inventory {
         for mut toolkit in found {
             let runtime_version = || {
                 let names = toolkit.libraries.iter().chain(&self.loadable);
-                names.filter_map(|library| CudaVersion::leading(library.name.strip_prefix("libcudart.so.")?)).max()
+                names.filter_map(|library| CudaVersion::parse_prefix(library.name.strip_prefix("libcudart.so.")?)).max()
             };
             let version = toolkit.version.clone().or_else(|| env_version.clone()).or_else(runtime_version);
             toolkit.version = version.map(|version| version.series());
@@ -195,7 +195,7 @@ impl Inventory {
         match &self.gpus[..] {
             [] => "a GPU".into(),
             [gpu] => format!("{} (driver {})", gpu.name, gpu.driver),
-            [gpu, ..] => format!("{} (driver {})", counted(self.gpus.len(), "GPU"), gpu.driver),
+            [gpu, ..] => format!("{} (driver {})", pluralize(self.gpus.len(), "GPU"), gpu.driver),
         }
     }
 }

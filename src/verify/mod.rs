@@ -19,13 +19,13 @@ mod tools;
 
 use futures::future::try_join_all;
 
-pub use check::{Check, Status};
+pub use check::{Check, CheckStatus};
 pub use inventory::ContainerGpu;
 pub use recipe_checks::strict_script;
 pub use runner::PROBE_SOURCES;
 
 use crate::host::Context;
-use crate::host::docker::{Gpus, ImageId, NoGpu, Via};
+use crate::host::docker::{AttachMethod, GpuSelection, ImageId, NoGpu};
 use crate::model::facts::Distro;
 use crate::model::version::CudaVersion;
 use crate::model::{Cause, Finding, ImageRef, Result};
@@ -33,32 +33,29 @@ use nvcc::ProbesOrReason;
 use runner::ProbeRunner;
 
 /// The results of verifying one image.
-// RENAME: VerificationReport
-pub struct Report {
+pub struct VerificationReport {
     pub checks: Vec<Check>,
     /// The GPUs that nvidia-smi lists. The list is empty if nvidia-smi does not work.
     pub gpus: Vec<ContainerGpu>,
     /// The reason why no GPU could be attached.
-    // RENAME: no_gpu_reason
-    pub no_gpu: Option<NoGpu>,
+    pub no_gpu_reason: Option<NoGpu>,
     /// The reason why a toolkit's probes could not be compiled, although a GPU is attached.
-    // RENAME: no_probes_reason
-    pub no_probes: Option<String>,
+    pub no_probes_reason: Option<String>,
 }
 
-impl Report {
+impl VerificationReport {
     /// Returns the checks' errors, warnings and notes. Failures with one cause are merged.
     pub fn findings(&self) -> Vec<Finding> {
         diagnose::merged_findings(&self.checks)
     }
 
-    pub fn count(&self, status: Status) -> usize {
+    pub fn count(&self, status: CheckStatus) -> usize {
         self.checks.iter().filter(|check| check.status == status).count()
     }
 
     /// Returns whether every check ran and passed.
     pub fn is_verified(&self) -> bool {
-        self.count(Status::Passed) == self.checks.len()
+        self.count(CheckStatus::Passed) == self.checks.len()
     }
 }
 
@@ -69,15 +66,15 @@ impl Report {
 pub async fn verify(
     context: &Context,
     image: &ImageId,
-    via: Option<Via>,
+    via: Option<AttachMethod>,
     compiler_image: impl AsyncFn(&'static Distro, &CudaVersion) -> Result<ImageRef>,
-) -> Result<Report> {
+) -> Result<VerificationReport> {
     let engine = context.engine().await?;
-    context.store.renew_claims(&image.to_string());
+    context.store.mark_image_used(&image.to_string());
 
     tracing::debug!(%image, "starting the verification container");
-    let (sandbox, gpu) = match engine.attach(image, via, &Gpus::All).await? {
-        Ok((sandbox, attachment)) => (sandbox, Ok(attachment.via)),
+    let (sandbox, gpu) = match engine.attach_gpus(image, via, &GpuSelection::All).await? {
+        Ok((sandbox, attachment)) => (sandbox, Ok(attachment.method)),
         Err(no_gpu) => (engine.sandbox(image, None).await?, Err(no_gpu)),
     };
     let runner = ProbeRunner::new(sandbox, &context.terminal, gpu.is_ok()).await?;
@@ -94,7 +91,12 @@ pub async fn verify(
 
     let _spinner = context.terminal.spinner("running the checks");
     let checks = run_checks(&runner, precompiled).await?;
-    Ok(Report { checks, gpus: runner.inventory.gpus, no_gpu: gpu.err(), no_probes })
+    Ok(VerificationReport {
+        checks,
+        gpus: runner.inventory.gpus,
+        no_gpu_reason: gpu.err(),
+        no_probes_reason: no_probes,
+    })
 }
 
 /// Runs the checks. `precompiled` has one item for each toolkit of the inventory.

@@ -7,10 +7,10 @@ use futures::future::try_join_all;
 use super::check::{Check, file_name, last_line};
 use super::inventory::InstalledToolkit;
 use super::runner::{ProbeRunner, WORK_DIR};
-use crate::host::docker::{Engine, Entry, Exec, Ran};
+use crate::host::docker::{ContainerFile, Engine, Exec, ExecOutput};
 use crate::model::facts::{Distro, Sm};
 use crate::model::version::CudaVersion;
-use crate::model::{Cause, Error, ImageRef, Result, listed};
+use crate::model::{Cause, Error, ImageRef, Result, join_words};
 use crate::recipe::Tool;
 
 /// The compiled probes, or the reason why they could not be compiled.
@@ -47,7 +47,7 @@ async fn compile(
     nvcc: &str,
     binaries: &ProbeBinaries,
     target: &ProbeRunner<'_>,
-) -> Result<Option<Ran>> {
+) -> Result<Option<ExecOutput>> {
     let mut arch_flags = Vec::new();
     // If the image's own flags choose architectures, the probes use them, like any other program.
     if target.has_gpu && !names_architecture(&compiler.inventory.nvcc_flags) {
@@ -116,7 +116,7 @@ pub async fn check(
         }
         Ok(libraries) => {
             let release = toolkit.version.as_ref().map(|version| format!(" {version}")).unwrap_or_default();
-            let libraries = listed(["the runtime"].into_iter().chain(libraries), "and");
+            let libraries = join_words(["the runtime"].into_iter().chain(libraries), "and");
             Check::passed(&name, format!("nvcc{release} compiled a kernel and linked against {libraries}"))
         }
     };
@@ -179,8 +179,8 @@ pub async fn precompile(
     let binaries = ProbeBinaries::for_toolkit(runner, toolkit);
     match compile_in_other_image(runner, toolkit, &binaries, engine, compiler_image).await {
         Ok(files) => {
-            let entries: Vec<_> = files.iter().map(|(path, bytes)| Entry::Program(path, bytes)).collect();
-            runner.sandbox.container.put(&entries).await?;
+            let entries: Vec<_> = files.iter().map(|(path, bytes)| ContainerFile::Program(path, bytes)).collect();
+            runner.sandbox.container.copy_in(&entries).await?;
             Ok(Some(Ok(binaries)))
         }
         Err(error) => {
@@ -207,7 +207,7 @@ async fn compile_in_other_image(
 
     let reference = compiler_image(os, cuda).await?;
     tracing::debug!(image = %reference, "starting a container to compile the probes");
-    let image = engine.image(&reference).await?.ok_or_else(|| error("the compiler image no longer exists"))?;
+    let image = engine.inspect_image(&reference).await?.ok_or_else(|| error("the compiler image no longer exists"))?;
     let compiler = ProbeRunner::new(engine.sandbox(&image.id, None).await?, runner.terminal, false).await?;
 
     let nvcc = compiler.inventory.toolkits.iter().find_map(|toolkit| toolkit.nvcc.as_ref());
@@ -218,7 +218,7 @@ async fn compile_in_other_image(
 
     let mut files = Vec::new();
     for (path, _) in binaries.builds() {
-        let bytes = compiler.sandbox.container.get(path).await?;
+        let bytes = compiler.sandbox.container.read_file(path).await?;
         files.push((path.clone(), bytes.ok_or_else(|| error("nvcc wrote no output file"))?));
     }
     Ok(files)

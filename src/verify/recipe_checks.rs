@@ -8,25 +8,25 @@ use super::check::{self, Check};
 use super::runner::ProbeRunner;
 use crate::host::docker::Exec;
 use crate::model::shell::shell;
-use crate::model::{Result, counted};
-use crate::plan::dockerfile::syntax::word;
-use crate::recipe::OwnCheck;
+use crate::model::{Result, pluralize};
+use crate::plan::dockerfile::syntax::shell_quote;
+use crate::recipe::CustomCheck;
 
 /// Programs that read all their input and succeed whatever it says. At the end of a pipeline, they
 /// hide the exit status of the command before them.
 const LOG_FILTERS: [&str; 5] = ["tee", "tail", "cat", "sort", "wc"];
 
-pub(super) async fn check(runner: &ProbeRunner<'_>, recipe_check: &OwnCheck) -> Result<Check> {
+pub(super) async fn check(runner: &ProbeRunner<'_>, recipe_check: &CustomCheck) -> Result<Check> {
     let gpus = runner.gpu_count();
     if gpus < recipe_check.gpus {
         let available = if gpus == 0 { "none is attached".into() } else { format!("only {gpus} can be attached") };
         return Ok(Check::not_tested(
             &recipe_check.name,
-            format!("it needs {}, and {available}", counted(recipe_check.gpus, "GPU")),
+            format!("it needs {}, and {available}", pluralize(recipe_check.gpus, "GPU")),
         ));
     }
     let ran =
-        runner.run(Exec::new(["sh", "-ec", &strict_script(&recipe_check.run)]).limit(recipe_check.timeout)).await?;
+        runner.run(Exec::new(["sh", "-ec", &strict_script(&recipe_check.run)]).timeout(recipe_check.timeout)).await?;
     if !ran.succeeded() {
         return Ok(runner.failure(&recipe_check.name, &ran));
     }
@@ -41,7 +41,7 @@ pub fn strict_script(script: &str) -> String {
         return plain;
     }
     // On Debian and Ubuntu, `sh` is dash, which has no `pipefail`.
-    let bash_script = word(&join_with_guards(&commands, true)).to_string();
+    let bash_script = shell_quote(&join_with_guards(&commands, true)).to_string();
     shell!("commands.sh", prefer_bash, bash_script = bash_script, sh_script = plain).text()
 }
 

@@ -8,7 +8,7 @@ use super::check::{Check, labelled_values};
 use super::diagnose;
 use super::inventory::Inventory;
 use crate::host::Terminal;
-use crate::host::docker::{Entry, Exec, Ran, Sandbox};
+use crate::host::docker::{ContainerFile, Exec, ExecOutput, Sandbox};
 use crate::model::Result;
 use crate::model::facts::Framework;
 use crate::recipe::{Recipe, Tool};
@@ -44,15 +44,15 @@ impl<'a> ProbeRunner<'a> {
     /// Copies the probes' sources into the sandbox, and reads its inventory and its recipe.
     pub async fn new(sandbox: Sandbox<'a>, terminal: &'a Terminal, has_gpu: bool) -> Result<Self> {
         let files = PROBE_SOURCES.map(|(name, text)| (format!("{WORK_DIR}/{name}"), text));
-        let mut entries = vec![Entry::Folder(WORK_DIR)];
-        entries.extend(files.iter().map(|(path, text)| Entry::File(path, text.as_bytes())));
-        sandbox.container.put(&entries).await?;
+        let mut entries = vec![ContainerFile::Folder(WORK_DIR)];
+        entries.extend(files.iter().map(|(path, text)| ContainerFile::File(path, text.as_bytes())));
+        sandbox.container.copy_in(&entries).await?;
 
         let inventory = Inventory::collect(&sandbox).await?;
 
         let mut recipe = None;
         let mut recipe_error = None;
-        if let Some(bytes) = sandbox.container.get(RECIPE_PATH).await? {
+        if let Some(bytes) = sandbox.container.read_file(RECIPE_PATH).await? {
             match Recipe::from_text(RECIPE_PATH, &String::from_utf8_lossy(&bytes)) {
                 Ok(parsed) => recipe = Some(parsed),
                 Err(error) => recipe_error = Some(error.finding.message.clone()),
@@ -65,7 +65,7 @@ impl<'a> ProbeRunner<'a> {
     }
 
     /// Runs a command in the sandbox once a GPU slot is free.
-    pub async fn run(&self, exec: Exec) -> Result<Ran> {
+    pub async fn run(&self, exec: Exec) -> Result<ExecOutput> {
         let _slot = self.gpu_slots.acquire().await;
         let ran = self.sandbox.run(exec).await?;
         self.terminal.detail(&ran.output);
@@ -73,7 +73,7 @@ impl<'a> ProbeRunner<'a> {
     }
 
     /// Runs a probe, which passes only if it succeeds and also prints a `result:` line.
-    pub async fn probe(&self, name: &str, exec: Exec) -> Result<(Check, Ran)> {
+    pub async fn probe(&self, name: &str, exec: Exec) -> Result<(Check, ExecOutput)> {
         let ran = self.run(exec).await?;
         tracing::debug!(name, succeeded = ran.succeeded(), "ran a probe");
         let check = match labelled_values(&ran.output, "result").last() {
@@ -84,7 +84,7 @@ impl<'a> ProbeRunner<'a> {
     }
 
     /// Turns a command's output into the failed check `name`.
-    pub fn failure(&self, name: &str, ran: &Ran) -> Check {
+    pub fn failure(&self, name: &str, ran: &ExecOutput) -> Check {
         diagnose::failure(name, ran, &self.inventory.gpus)
     }
 

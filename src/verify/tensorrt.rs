@@ -2,7 +2,7 @@
 
 use super::check::Check;
 use super::runner::{ProbeRunner, WORK_DIR};
-use crate::host::docker::{Entry, Exec};
+use crate::host::docker::{ContainerFile, Exec};
 use crate::model::shell::shell;
 use crate::model::{Cause, Result};
 
@@ -22,7 +22,7 @@ pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
     }
 
     let path = format!("{WORK_DIR}/product.onnx");
-    runner.sandbox.container.put(&[Entry::File(&path, &matmul_model())]).await?;
+    runner.sandbox.container.copy_in(&[ContainerFile::File(&path, &matmul_model())]).await?;
     let ran = runner.run(Exec::new(["trtexec", &format!("--onnx={path}"), "--duration=0"])).await?;
     if !ran.succeeded() || !ran.output.contains("&&&& PASSED") {
         return Ok(Some(runner.failure(NAME, &ran)));

@@ -2,7 +2,7 @@
 
 use futures::future::try_join_all;
 
-use super::check::{Check, Status, file_name, labelled_values};
+use super::check::{Check, CheckStatus, file_name, labelled_values};
 use super::inventory::{InstalledToolkit, SharedLibrary};
 use super::nvcc::{self, ProbesOrReason};
 use super::runner::ProbeRunner;
@@ -65,7 +65,9 @@ pub fn check_presence(runner: &ProbeRunner) -> Vec<Check> {
     for (position, wanted) in recipe.cuda.toolkits.iter().enumerate() {
         let series = wanted.version.version().map(|version| version.series());
         let is_match = |toolkit: &InstalledToolkit| {
-            series.as_ref().is_none_or(|series| toolkit.version.as_ref().is_some_and(|found| series.covers(found)))
+            series
+                .as_ref()
+                .is_none_or(|series| toolkit.version.as_ref().is_some_and(|found| series.is_prefix_of(found)))
         };
         if !runner.inventory.toolkits.iter().any(is_match) {
             let name = if position == 0 { "cuda".into() } else { format!("cuda-{}", wanted.version) };
@@ -107,7 +109,7 @@ pub async fn check(
     checks.extend(results.into_iter().flatten());
 
     // If `hello` failed, every tool would fail on it too, with a less clear message.
-    let hello_failed = checks.iter().any(|check| check.name == "hello" && check.status == Status::Failed);
+    let hello_failed = checks.iter().any(|check| check.name == "hello" && check.status == CheckStatus::Failed);
     Ok((if hello_failed { Err("`hello` failed".into()) } else { probes }, checks))
 }
 
@@ -146,7 +148,7 @@ async fn run_probe(
     let exec = Exec::new([program, &probe.to_string()]).args(library.iter().map(|library| &library.name));
     let folder = library.as_ref().and_then(|library| library.folder.as_deref());
     let (mut check, ran) = runner.probe(&name, runner.with_library_dir(folder, exec)).await?;
-    if probe == ToolkitProbe::DeviceQuery && check.status == Status::Passed {
+    if probe == ToolkitProbe::DeviceQuery && check.status == CheckStatus::Passed {
         check.listing = ran.output.split_once("\nresult: ").map(|(listing, _)| listing.into());
     }
     Ok(Some(explain_unsupported_gpu(runner, toolkit, &check).unwrap_or(check)))
@@ -154,7 +156,7 @@ async fn run_probe(
 
 /// Returns a clearer failure if `check` failed and the toolkit has dropped one of the GPUs.
 fn explain_unsupported_gpu(runner: &ProbeRunner, toolkit: &InstalledToolkit, check: &Check) -> Option<Check> {
-    if check.status != Status::Failed {
+    if check.status != CheckStatus::Failed {
         return None;
     }
     let release = ToolkitRelease::of(toolkit.version.as_ref()?)?;

@@ -4,7 +4,7 @@
 use super::check::{Check, last_line};
 use super::nvcc::{ProbeBinaries, ProbesOrReason};
 use super::runner::{ProbeRunner, WORK_DIR};
-use crate::host::docker::{Ending, Exec, Ran};
+use crate::host::docker::{Exec, ExecOutput, ExecStatus};
 use crate::model::shell::shell;
 use crate::model::{Cause, Finding, Result};
 use crate::recipe::Tool;
@@ -48,7 +48,7 @@ pub async fn check(runner: &ProbeRunner<'_>, tool: Tool, probes: Option<&ProbesO
 
     let ToolTest { command, expected_output, summary } = make_test(binaries);
     let ran = runner.run(command.env("HOME", WORK_DIR).env("TMPDIR", WORK_DIR)).await?;
-    let has_exited = matches!(ran.ending, Ending::Exited(_));
+    let has_exited = matches!(ran.status, ExecStatus::Exited(_));
     if has_exited && expected_output.iter().all(|text| ran.output.contains(text)) {
         return Ok(Check::passed(&name, summary));
     }
@@ -121,7 +121,7 @@ fn nvprof_test(binaries: &ProbeBinaries) -> ToolTest {
 
 /// Returns a `not-tested` result if the host denied access to the performance counters. Such a
 /// failure says nothing about the image.
-fn denied_by_host(name: &str, ran: &Ran) -> Option<Check> {
+fn denied_by_host(name: &str, ran: &ExecOutput) -> Option<Check> {
     // Each row has the text in the output, its explanation and the fix.
     const DENIALS: [(&str, &str, &str); 2] = [
         (
@@ -139,7 +139,7 @@ fn denied_by_host(name: &str, ran: &Ran) -> Option<Check> {
     ];
     let (_, why, fix) = DENIALS.iter().find(|(text, ..)| ran.output.contains(text))?;
     Some(Check {
-        finding: Some(Finding::note(Cause::NotTested, format!("{name} was not tested: {why}")).fix(*fix)),
+        finding: Some(Finding::note(Cause::NotTested, format!("{name} was not tested: {why}")).with_fix(*fix)),
         ..Check::not_tested(name, format!("{why}; {fix}"))
     })
 }

@@ -1,6 +1,6 @@
 //! Turns the two setups of `cudabox bisect` into locked recipes, and searches their differences.
 
-use super::bisect::{self, Found, Pair, Side, Test};
+use super::bisect::{self, BisectResult, BisectSide, SetupPair, TestCommand};
 use super::import::inspect_image;
 use super::pipeline;
 use super::recipe_file::RecipeFile;
@@ -8,7 +8,7 @@ use super::setup::{Setup, SetupContents};
 use crate::doctor::capture::Capture;
 use crate::doctor::observe;
 use crate::host::{Context, Terminal};
-use crate::import::{self, Aim, Embedded};
+use crate::import::{self, EmbeddedRecipe, ImportMode};
 use crate::model::{Error, Finding, Result};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
@@ -18,10 +18,10 @@ use crate::resolve;
 pub async fn find_culprits(
     good: &Setup,
     bad: &Setup,
-    test: &Test<'_>,
+    test: &TestCommand<'_>,
     is_trusted: bool,
     terminal: &Terminal,
-) -> Result<(Pair, Found)> {
+) -> Result<(SetupPair, BisectResult)> {
     Setup::prepare_pair(good, bad, is_trusted)?;
     let context = Context::new(terminal, false)?;
     let good = LoadedSetup::load(&context, good).await?;
@@ -29,8 +29,8 @@ pub async fn find_culprits(
     context.engine().await?;
 
     // The findings of `check` for every tried combination would bury the search's own output.
-    let quiet = Context::new(&terminal.aside(), false)?;
-    let pair = Pair::new(
+    let quiet = Context::new(&terminal.for_subtask(), false)?;
+    let pair = SetupPair::new(
         good.to_side("GOOD", &bad, &quiet, terminal).await?,
         bad.to_side("BAD", &good, &quiet, terminal).await?,
     );
@@ -59,11 +59,11 @@ impl<'a> LoadedSetup<'a> {
     }
 
     /// Imports a recipe from a capture or from pasted text.
-    fn import(setup: &'a Setup, text: &str, embedded: Option<Embedded>, terminal: &Terminal) -> Result<Self> {
+    fn import(setup: &'a Setup, text: &str, embedded: Option<EmbeddedRecipe>, terminal: &Terminal) -> Result<Self> {
         let capture = Capture::find(text)?;
-        let seen = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.observed(text));
-        let input = import::Found { seen: &seen, capture: capture.as_ref(), embedded: embedded.as_ref() };
-        let imported = import::import(&input, Aim::Faithful).map_err(|mut error| {
+        let seen = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.to_setup(text));
+        let input = import::ExistingSetup { observed: &seen, capture: capture.as_ref(), embedded: embedded.as_ref() };
+        let imported = import::import(&input, ImportMode::Faithful).map_err(|mut error| {
             error.finding.message = format!("{setup}: {}", error.finding.message);
             error
         })?;
@@ -76,7 +76,7 @@ impl<'a> LoadedSetup<'a> {
 
     /// Returns the recipe with an up-to-date lock, which is made in memory if necessary. A lock
     /// that has no recipe uses the recipe of the `other` setup.
-    async fn to_side(&self, label: &str, other: &Self, context: &Context, terminal: &Terminal) -> Result<Side> {
+    async fn to_side(&self, label: &str, other: &Self, context: &Context, terminal: &Terminal) -> Result<BisectSide> {
         let setup = self.setup;
         let Some(mut recipe) = self.recipe.as_ref().or(other.recipe.as_ref()).cloned() else {
             let fix = "name the recipe as one side, and the other lock as the other";
@@ -86,7 +86,7 @@ impl<'a> LoadedSetup<'a> {
 
         match &self.lock {
             Some(lock) => match resolve::check_up_to_date(lock, &recipe).await {
-                Ok(()) => return Ok(Side { recipe, lock: lock.clone() }),
+                Ok(()) => return Ok(BisectSide { recipe, lock: lock.clone() }),
                 Err(error) if matches!(setup, Setup::Lock(_)) => {
                     let message = format!("{setup} was made for another recipe ({error})");
                     return Err(Error::input(message, "put its own recipe beside it, and name that"));
@@ -99,7 +99,7 @@ impl<'a> LoadedSetup<'a> {
             None => terminal.status("Resolving", setup.to_string()),
         }
         let lock = pipeline::lock(context, &recipe, self.lock.as_ref(), false).await;
-        Ok(Side { recipe, lock: lock.map_err(|error| bisect::cannot_build(label, error))? })
+        Ok(BisectSide { recipe, lock: lock.map_err(|error| bisect::cannot_build(label, error))? })
     }
 }
 

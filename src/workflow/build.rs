@@ -7,9 +7,9 @@ use super::docker_hosts::DockerHosts;
 use super::matrix::Matrix;
 use super::session::BuildSession;
 use super::verification::{GpuOptions, Verifier};
-use crate::build::Built;
+use crate::build::BuiltImage;
 use crate::host::Context;
-use crate::host::docker::Host;
+use crate::host::docker::DockerHost;
 use crate::model::{ImageRef, Result};
 use crate::plan::LockedRecipe;
 use crate::recipe::ImageName;
@@ -32,7 +32,7 @@ impl PreparedBuild {
     pub async fn new(
         mut session: BuildSession,
         bundle: Option<&Path>,
-        hosts: &[Host],
+        hosts: &[DockerHost],
         gpu: GpuOptions,
     ) -> Result<Self> {
         let bundle_path = bundle.map(Path::to_owned);
@@ -42,7 +42,7 @@ impl PreparedBuild {
         };
         let context = &session.context;
         let recipes = match &bundle {
-            Some(opened) => vec![opened.lock.vouch_for(opened.recipe.clone())],
+            Some(opened) => vec![opened.lock.mark_locked(opened.recipe.clone())],
             None => session.load(hosts).await?,
         };
         let matrix = Matrix::with_as_is(recipes, session.as_is, &context.terminal);
@@ -68,7 +68,7 @@ impl PreparedBuild {
         context: &Context,
         locked: &LockedRecipe,
         tag: Option<&ImageName>,
-    ) -> Result<(ImageRef, Built)> {
+    ) -> Result<(ImageRef, BuiltImage)> {
         let mut build = self.session.tagged_build(locked)?;
         if let Some(path) = &self.bundle_path {
             build.trust = Some(self.session.file.trust_of(path)?);
@@ -76,7 +76,7 @@ impl PreparedBuild {
         }
         if let Some(tag) = tag {
             build.tag = match locked.recipe.entry_name() {
-                Some(entry) => tag.of_entry(entry)?.reference().clone(),
+                Some(entry) => tag.for_matrix_entry(entry)?.reference().clone(),
                 None => tag.reference().clone(),
             };
             build.trust = None;
@@ -84,7 +84,7 @@ impl PreparedBuild {
 
         let built = build.run(context).await?;
         if tag.is_some() {
-            context.claim_as_named(&built.image.id, &build.tag).await?;
+            context.record_user_tagged_image(&built.image.id, &build.tag).await?;
         }
         Ok((build.tag, built))
     }

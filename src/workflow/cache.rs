@@ -1,11 +1,11 @@
 //! Removes unused files and images from the cache, as `cudabox cache prune` does.
 
 use crate::host::Context;
-use crate::host::cache::{self, Item, Limits};
+use crate::host::cache::{self, CacheItem, PruneLimits};
 use crate::model::{LogError, Result};
 
 pub struct PruneOptions {
-    pub limits: Limits,
+    pub limits: PruneLimits,
     /// Whether to remove even the images that the user named with `build --tag`.
     pub all: bool,
     pub keep_images: bool,
@@ -13,9 +13,13 @@ pub struct PruneOptions {
 }
 
 /// Removes what exceeds the limits. `summarize` gets the items that were, or would be, removed.
-pub async fn prune<T>(context: &Context, options: &PruneOptions, summarize: impl FnOnce(&[&Item]) -> T) -> Result<T> {
+pub async fn prune<T>(
+    context: &Context,
+    options: &PruneOptions,
+    summarize: impl FnOnce(&[&CacheItem]) -> T,
+) -> Result<T> {
     if !options.dry_run {
-        context.store.have_alone().await?;
+        context.store.lock_exclusively().await?;
     }
     let engine = context.engine().await.ok_or_log("reach Docker");
     if let Some(engine) = engine
@@ -25,10 +29,10 @@ pub async fn prune<T>(context: &Context, options: &PruneOptions, summarize: impl
         engine.remove_orphans().await;
     }
 
-    let items = cache::items(context, !options.keep_images).await?;
+    let items = cache::list_items(context, !options.keep_images).await?;
     let mut removed = Vec::new();
     for item in options.limits.excess(&items) {
-        let is_needed = item.is_wanted(context, options.all).await?;
+        let is_needed = item.must_keep(context, options.all).await?;
         let is_removed = !is_needed && (options.dry_run || item.remove(context).await?);
         if is_removed {
             removed.push(item);

@@ -40,7 +40,7 @@ pub(super) async fn of_image(context: &Context, image: &ImageId) -> Result<Strin
 }
 
 fn require_complete(text: String, subject: &str) -> Result<String> {
-    if Capture::find(&text)?.is_some_and(|capture| capture.is_whole()) {
+    if Capture::find(&text)?.is_some_and(|capture| capture.is_complete()) {
         return Ok(text);
     }
     let message = format!("the capture of {subject} stopped short");

@@ -4,11 +4,11 @@ use super::capture;
 use super::pull::pull_if_missing;
 use super::setup::{Setup, SetupContents};
 use crate::doctor::capture::Capture;
-use crate::doctor::diff::{self, Comparison, Description};
+use crate::doctor::diff::{self, Comparison, SetupDescription};
 use crate::doctor::observe;
-use crate::formats::installed::{DPKG_STATUS, Installed};
+use crate::formats::installed::{DPKG_STATUS, InstalledPackages};
 use crate::host::{Context, Terminal};
-use crate::import::Embedded;
+use crate::import::EmbeddedRecipe;
 use crate::model::{Cause, Error, Finding, ImageRef, LogError, Result};
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
@@ -25,16 +25,16 @@ pub async fn compare(a: &Setup, b: &Setup, is_trusted: bool, terminal: &Terminal
     Ok(comparison)
 }
 
-async fn describe(context: &Context, setup: &Setup) -> Result<Description> {
+async fn describe(context: &Context, setup: &Setup) -> Result<SetupDescription> {
     if let Setup::Image(reference) = setup {
         return describe_image(context, reference).await;
     }
     let description = match setup.read(context).await? {
         SetupContents::Recipe(recipe, lock) => describe_recipe(&context.terminal, setup, &recipe, lock.as_ref()).await,
-        SetupContents::Lock(lock) => Description::locked(&lock, None),
+        SetupContents::Lock(lock) => SetupDescription::from_lock(&lock, None),
         SetupContents::Text(text) => match Capture::find(&text)? {
-            Some(capture) => Description::observed(&capture.observed(&text), capture.is_whole()),
-            None => Description::observed(&observe::read(&text), false),
+            Some(capture) => SetupDescription::from_report(&capture.to_setup(&text), capture.is_complete()),
+            None => SetupDescription::from_report(&observe::read(&text), false),
         },
     };
     if description.is_empty() {
@@ -46,19 +46,19 @@ async fn describe(context: &Context, setup: &Setup) -> Result<Description> {
     Ok(description)
 }
 
-async fn describe_recipe(terminal: &Terminal, setup: &Setup, recipe: &Recipe, lock: Option<&Lock>) -> Description {
+async fn describe_recipe(terminal: &Terminal, setup: &Setup, recipe: &Recipe, lock: Option<&Lock>) -> SetupDescription {
     // A recipe that came without the files that it copies can still be compared in everything else.
-    let copies = plan::copies(recipe).and_then(build::hash_of_copies).ok_or_log("hash the copied files");
+    let copies = plan::copied_files(recipe).and_then(build::hash_of_copies).ok_or_log("hash the copied files");
     let mut description = match lock {
         Some(lock) if resolve::check_up_to_date(lock, recipe).await.ok_or_log("use the lock").is_some() => {
-            Description::locked(lock, Some(recipe))
+            SetupDescription::from_lock(lock, Some(recipe))
         }
         Some(_) => {
             let note = format!("the lock of {setup} is out of date, so only the recipe is compared");
-            terminal.emit(Finding::note(Cause::LockStale, note).fix("run `cudabox lock`"));
-            Description::unlocked(recipe)
+            terminal.emit(Finding::note(Cause::LockStale, note).with_fix("run `cudabox lock`"));
+            SetupDescription::from_recipe(recipe)
         }
-        None => Description::unlocked(recipe),
+        None => SetupDescription::from_recipe(recipe),
     };
     if let Some(hash) = copies.flatten() {
         description.set_copied_files(hash);
@@ -66,25 +66,25 @@ async fn describe_recipe(terminal: &Terminal, setup: &Setup, recipe: &Recipe, lo
     description
 }
 
-async fn describe_image(context: &Context, reference: &ImageRef) -> Result<Description> {
+async fn describe_image(context: &Context, reference: &ImageRef) -> Result<SetupDescription> {
     let id = pull_if_missing(context, reference).await?;
     let engine = context.engine().await?;
-    let [recipe_path, _] = Embedded::PATHS;
+    let [recipe_path, _] = EmbeddedRecipe::PATHS;
     let paths = [&format!("/{DPKG_STATUS}"), recipe_path];
     let (image, text, files) = tokio::try_join!(
-        engine.fresh_image(reference),
+        engine.require_image(reference),
         capture::of_image(context, &id),
         engine.read_files(&id, &paths),
     )?;
     let dpkg_status = files[0].as_deref();
     let recipe_text = files[1].as_deref();
 
-    let mut installed = Installed::default();
-    installed.read(DPKG_STATUS, dpkg_status.unwrap_or_default());
+    let mut installed = InstalledPackages::default();
+    installed.add_file(DPKG_STATUS, dpkg_status.unwrap_or_default());
     // If this version cannot read the image's recipe, everything else is still compared.
     let recipe = recipe_text.and_then(|text| Recipe::from_text(recipe_path, text).ok_or_log("read the image's recipe"));
-    let observed = Capture::find(&text)?.map(|capture| capture.observed(&text)).unwrap_or_default();
-    let settings = image.settings;
+    let observed = Capture::find(&text)?.map(|capture| capture.to_setup(&text)).unwrap_or_default();
+    let settings = image.config;
     let config = diff::ImageConfig {
         layers: image.layers,
         env: settings.env.unwrap_or_default(),
@@ -93,5 +93,5 @@ async fn describe_image(context: &Context, reference: &ImageRef) -> Result<Descr
         user: settings.user,
         workdir: settings.working_dir,
     };
-    Ok(Description::image(&observed, &config, &installed, recipe.as_ref()))
+    Ok(SetupDescription::from_image(&observed, &config, &installed, recipe.as_ref()))
 }

@@ -10,7 +10,7 @@ use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 
 use crate::host::Context;
-use crate::host::docker::Host;
+use crate::host::docker::DockerHost;
 use crate::model::facts::Arch;
 use crate::model::{Cause, Error, Finding, Result};
 use crate::plan::LockedRecipe;
@@ -34,8 +34,8 @@ pub struct DockerHosts {
 impl DockerHosts {
     /// Connects to `hosts`, or to the context's own host if there are none. A host that does not
     /// answer gets a warning, and it is an error only if none answers.
-    pub(super) async fn connect(context: &Context, hosts: &[Host]) -> Result<Self> {
-        let mut contexts: Vec<_> = hosts.iter().map(|host| context.on(host)).collect();
+    pub(super) async fn connect(context: &Context, hosts: &[DockerHost]) -> Result<Self> {
+        let mut contexts: Vec<_> = hosts.iter().map(|host| context.with_docker_host(host)).collect();
         if hosts.is_empty() {
             contexts.push(context.clone());
         }
@@ -52,7 +52,7 @@ impl DockerHosts {
 
         let fatal = if workers.is_empty() { errors.pop() } else { None };
         for Error { finding, .. } in errors {
-            context.terminal.emit(Finding::warning(finding.cause, finding.message).fix(finding.fix));
+            context.terminal.emit(Finding::warning(finding.cause, finding.message).with_fix(finding.fix));
         }
         match fatal {
             Some(error) => Err(error),
@@ -101,7 +101,8 @@ impl DockerHosts {
         job: impl AsyncFn(&Context, usize) -> Result<T>,
         is_success: impl Fn(&T) -> bool,
     ) -> Vec<Result<T>> {
-        let context_for = |worker: usize, index: usize| self.workers[worker].context.about(recipes[index].entry_name());
+        let context_for =
+            |worker: usize, index: usize| self.workers[worker].context.for_matrix_entry(recipes[index].entry_name());
         let attempt = async |worker: usize, index: usize| {
             let context = context_for(worker, index);
             let end = match context.host() {

@@ -4,13 +4,13 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use super::capture;
-use crate::doctor::observe::Pasted;
+use crate::doctor::observe::ReportText;
 use crate::host::Terminal;
-use crate::host::store::blocking;
+use crate::host::store::run_blocking;
 use crate::model::Result;
 
 /// Reads `file`. Without one, it reads what is piped in, or else captures this machine.
-pub async fn read_input(file: Option<&Path>, terminal: &Terminal) -> Result<Pasted> {
+pub async fn read_input(file: Option<&Path>, terminal: &Terminal) -> Result<ReportText> {
     if let Some(file) = file {
         return read_text(file.to_owned()).await;
     }
@@ -22,10 +22,10 @@ pub async fn read_input(file: Option<&Path>, terminal: &Terminal) -> Result<Past
         }
     }
     terminal.status("Examining", "this machine");
-    Ok(Pasted { name: "this machine".into(), text: capture::of_machine().await?, overflowed: false })
+    Ok(ReportText { name: "this machine".into(), text: capture::of_machine().await?, overflowed: false })
 }
 
 /// Reads a file or stdin on another thread, so that Ctrl-C can end a wait for input.
-pub(super) async fn read_text(path: PathBuf) -> Result<Pasted> {
-    blocking(move || Pasted::load(&path)).await
+pub(super) async fn read_text(path: PathBuf) -> Result<ReportText> {
+    run_blocking(move || ReportText::load(&path)).await
 }

@@ -7,15 +7,15 @@ use super::docker_hosts::DockerHosts;
 use super::matrix::{self, Matrix};
 use super::recipe_file::RecipeFile;
 use super::session::BuildSession;
-use crate::host::docker::Image;
-use crate::host::overwrite::Overwrite;
+use crate::host::docker::DockerImage;
+use crate::host::overwrite::OverwriteGuard;
 use crate::host::{Context, Terminal};
 use crate::model::{Cause, Error, Finding, ImageRef, IoContext, LogError, Result};
 use crate::plan::LockedRecipe;
 use crate::plan::lock::Lock;
 use crate::publish::export::apptainer::Apptainer;
-use crate::publish::export::containers::{self, Whence};
-use crate::publish::export::{self, file_at, github, lmod, short_name, slurm};
+use crate::publish::export::containers::{self, ImageAvailability};
+use crate::publish::export::{self, github, lmod, output_file, short_name, slurm};
 use crate::publish::{self, Digest, sbom};
 use crate::recipe::{self, Recipe};
 use crate::resolve::{self, RecipeLocks};
@@ -44,7 +44,7 @@ impl Exporter<'_> {
         let recipe = self.load_recipe().await?;
         export::refuse_credentials_in_bundle(&recipe)?;
         let out = self.output_file(&recipe, "bundle.tar")?;
-        self.overwrite().allow(&out)?;
+        self.overwrite().check_replaceable(&out)?;
         let BuildSession { context, options, .. } = &self.session;
         let locked = self.session.ensure_lock(&recipe).await?;
         bundle::write(context, &locked, with_compilers, &out, &options.secrets).await?;
@@ -57,7 +57,7 @@ impl Exporter<'_> {
         let context = &self.session.context;
         let recipe = self.load_recipe().await?;
         let (_, image) = self.lock_and_build(&recipe).await?;
-        let contents = build::contents(context, &image).await?;
+        let contents = build::image_contents(context, &image).await?;
         let (digest, name) = publish::write_layout(context, &contents, recipe.name.reference(), self.out).await?;
         context.terminal.status("Added", format!("the image as oci:{}:{name}", self.out.display()));
         Ok((digest, name))
@@ -72,7 +72,7 @@ impl Exporter<'_> {
             sbom::cyclonedx(&recipe, &self.session.ensure_lock(&recipe).await?.lock, None)
         } else {
             let (locked, image) = self.lock_and_build(&recipe).await?;
-            publish::sbom_of(context, &recipe, &locked.lock, &build::contents(context, &image).await?).await?
+            publish::image_sbom(context, &recipe, &locked.lock, &build::image_contents(context, &image).await?).await?
         };
         self.overwrite().write(&out, &text)?;
         Ok(out)
@@ -87,11 +87,11 @@ impl Exporter<'_> {
     }
 
     /// Adds the modules of every possible entry to an Lmod tree.
-    pub async fn lmod(&self, suffix: Option<&lmod::Suffix>) -> Result<ExportedModules> {
+    pub async fn lmod(&self, suffix: Option<&lmod::ModuleSuffix>) -> Result<ExportedModules> {
         let BuildSession { context, as_is, .. } = &self.session;
         let matrix = Matrix::with_as_is(self.session.load(&[]).await?, *as_is, &context.terminal);
         refuse_unexportable_matrix(&matrix, &context.terminal)?;
-        let tree = lmod::Tree::at(self.out)?;
+        let tree = lmod::ModuleTree::new(self.out)?;
         let apptainer = Apptainer::find().await?;
         let host = DockerHosts::single(context);
         let entries = self.session.locker()?.lock_all(&host, &matrix).await?;
@@ -101,7 +101,7 @@ impl Exporter<'_> {
             let LockedRecipe { recipe, lock, .. } = locked;
             let modules = lmod::modules(recipe, lock, suffix);
             for module in &modules {
-                tree.allow(&overwrite, recipe, module)?;
+                tree.check_overwrite(&overwrite, recipe, module)?;
             }
             let image = self.build(context, locked).await?;
             tree.add(context, &apptainer, &overwrite, (recipe, lock, &image), &modules).await?;
@@ -115,7 +115,7 @@ impl Exporter<'_> {
 
     /// Writes a Slurm batch script, and returns its path and the image that it runs. Unless `image`
     /// is given, a SIF is written beside the script.
-    pub async fn slurm(&self, image: Option<&str>, job: &slurm::Job) -> Result<(PathBuf, String)> {
+    pub async fn slurm(&self, image: Option<&str>, job: &slurm::SlurmJobArgs) -> Result<(PathBuf, String)> {
         let recipe = self.load_recipe().await?;
         let out = self.output_file(&recipe, "sbatch")?;
         let sif = files::folder_of(&out).join(format!("{}.sif", short_name(recipe.name.reference())));
@@ -124,7 +124,7 @@ impl Exporter<'_> {
             None => std::path::absolute(&sif).io_context("find", &sif)?.display().to_string(),
         };
         let script = slurm::script(&recipe, &image_name, job);
-        self.overwrite().allow_text(&out, &script)?;
+        self.overwrite().check_replaceable_with(&out, &script)?;
         if image.is_none() {
             self.write_sif(&recipe, &sif).await?;
         }
@@ -133,8 +133,8 @@ impl Exporter<'_> {
         Ok((out, image_name))
     }
 
-    fn overwrite(&self) -> Overwrite<'_> {
-        Overwrite { store: &self.session.context.store, force: self.force }
+    fn overwrite(&self) -> OverwriteGuard<'_> {
+        OverwriteGuard { store: &self.session.context.store, force: self.force }
     }
 
     async fn load_recipe(&self) -> Result<Recipe> {
@@ -146,7 +146,7 @@ impl Exporter<'_> {
 
     /// Returns the path to write, which must not be the recipe or its lock.
     fn output_file(&self, recipe: &Recipe, extension: &str) -> Result<PathBuf> {
-        let out = file_at(self.out, &format!("{}.{extension}", short_name(recipe.name.reference())));
+        let out = output_file(self.out, &format!("{}.{extension}", short_name(recipe.name.reference())));
         let recipe_path = &self.session.file.path;
         let inputs = [recipe_path.clone(), Lock::path_for(recipe_path)];
         if let Ok(existing) = out.canonicalize()
@@ -157,13 +157,13 @@ impl Exporter<'_> {
         Ok(out)
     }
 
-    async fn build(&self, context: &Context, locked: &LockedRecipe) -> Result<Image> {
+    async fn build(&self, context: &Context, locked: &LockedRecipe) -> Result<DockerImage> {
         let image = self.session.tagged_build(locked)?.run(context).await?.image;
-        export::refuse_credentials_in(&image)?;
+        export::refuse_credentials_in_image(&image)?;
         Ok(image)
     }
 
-    async fn lock_and_build(&self, recipe: &Recipe) -> Result<(LockedRecipe, Image)> {
+    async fn lock_and_build(&self, recipe: &Recipe) -> Result<(LockedRecipe, DockerImage)> {
         let context = &self.session.context;
         // Docker is reached first, because locking and fetching are wasted without it.
         context.engine().await?;
@@ -173,7 +173,7 @@ impl Exporter<'_> {
     }
 
     async fn write_sif(&self, recipe: &Recipe, out: &Path) -> Result<()> {
-        self.overwrite().allow(out)?;
+        self.overwrite().check_replaceable(out)?;
         let apptainer = Apptainer::find().await?;
         let (_, image) = self.lock_and_build(recipe).await?;
         apptainer.convert(&self.session.context, &image, out).await?;
@@ -193,15 +193,19 @@ pub fn compose(file: &RecipeFile, image: Option<&ImageRef>, terminal: &Terminal)
     if let Some(image) = image {
         let recipe = file.load_single()?;
         export::refuse_credentials(&recipe)?;
-        return Ok(containers::compose(&[(image, &recipe)], Whence::Published));
+        return Ok(containers::compose(&[(image, &recipe)], ImageAvailability::Published));
     }
     let matrix = load_exportable_matrix(file, terminal)?;
     let images: Vec<_> = matrix.possible().into_iter().map(|recipe| (recipe.name.reference(), recipe)).collect();
-    Ok(containers::compose(&images, Whence::Built))
+    Ok(containers::compose(&images, ImageAvailability::Local))
 }
 
 /// Returns a GitHub Actions workflow, and warns about what would make it fail.
-pub async fn github_workflow(file: &RecipeFile, workflow: &github::Workflow, terminal: &Terminal) -> Result<String> {
+pub async fn github_workflow(
+    file: &RecipeFile,
+    workflow: &github::GithubWorkflowArgs,
+    terminal: &Terminal,
+) -> Result<String> {
     let matrix = load_exportable_matrix(file, terminal)?;
     recipe::refuse_credentials_in_overrides(&file.set)?;
     workflow.refuse_credentials()?;
@@ -212,11 +216,11 @@ pub async fn github_workflow(file: &RecipeFile, workflow: &github::Workflow, ter
         let message = "the workflow builds from a lock, and there is none that fits";
         let flags = if file.set.is_empty() { "" } else { " with the same `--set`" };
         let fix = format!("run `cudabox lock`{flags}, and commit what it writes");
-        terminal.emit(Finding::warning(Cause::NotLocked, message).fix(fix));
+        terminal.emit(Finding::warning(Cause::NotLocked, message).with_fix(fix));
     }
     if workflow.to.is_some() && workflow.runs_on.is_empty() && !workflow.allow_untested {
         let warning = Finding::warning(Cause::NoGpu, "GitHub's runners have no GPU, so `publish` will refuse");
-        terminal.emit(warning.fix("name GPU runners with `--runs-on`, or pass `--allow-untested`"));
+        terminal.emit(warning.with_fix("name GPU runners with `--runs-on`, or pass `--allow-untested`"));
     }
     let path = github::path_in_checkout(&file.path)?;
     Ok(github::workflow(&matrix.possible(), &path, &file.set, workflow))
@@ -224,15 +228,15 @@ pub async fn github_workflow(file: &RecipeFile, workflow: &github::Workflow, ter
 
 /// Writes a text to the file `out`, or as `name` in the folder `out`, and returns the file's path.
 pub fn write_text(out: &Path, name: &str, text: &str, force: bool, terminal: &Terminal) -> Result<PathBuf> {
-    let path = file_at(out, name);
+    let path = output_file(out, name);
     let context = Context::new(terminal, true)?;
-    Overwrite { store: &context.store, force }.write_signed(&path, text)?;
+    OverwriteGuard { store: &context.store, force }.write_signed(&path, text)?;
     Ok(path)
 }
 
 async fn are_all_locked(locks: &RecipeLocks, matrix: &Matrix) -> bool {
     for recipe in matrix.possible() {
-        let Some(lock) = locks.earlier(recipe) else { return false };
+        let Some(lock) = locks.previous(recipe) else { return false };
         if resolve::check_up_to_date(lock, recipe).await.ok_or_log("use the lock").is_none() {
             return false;
         }

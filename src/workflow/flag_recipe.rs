@@ -23,5 +23,5 @@ pub fn recipe_from_flags(mut keys: Value, gpus: &[String], driver: Option<&str>)
         }
     }
     // The user never sees this text, so an error must not point into it.
-    Recipe::from_text("flags", &keys.to_string()).map_err(|error| error.at(None))
+    Recipe::from_text("flags", &keys.to_string()).map_err(|error| error.with_span(None))
 }

@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 use crate::build::{inputs, layers};
 use crate::files::git;
 use crate::host::Context;
-use crate::host::docker::Image;
-use crate::host::store::{Store, blocking};
+use crate::host::docker::DockerImage;
+use crate::host::store::{Store, run_blocking};
 use crate::model::{CacheKey, ImageRef, IoContext, Result, Sha256};
-use crate::plan::dockerfile::{Content, Input};
+use crate::plan::dockerfile::{ContextContent, ContextInput};
 use crate::plan::{self, LocalFileKind, LockedRecipe};
 use crate::recipe::Recipe;
 
@@ -90,17 +90,17 @@ impl History {
         // An image with no digest can be rebuilt under its name, which changes no lock.
         let images = lock.with_stages().flat_map(|lock| lock.base.iter().chain(&lock.images));
         for base in images.filter(|base| base.image.digest().is_none()) {
-            if let Some(image) = context.engine().await?.image(&base.image).await? {
+            if let Some(image) = context.engine().await?.inspect_image(&base.image).await? {
                 text += &image.id.to_string();
             }
         }
         let recipe = recipe.clone();
         let path = self.path.clone();
-        blocking(move || hash_sources(text, &recipe, &path)).await
+        run_blocking(move || hash_sources(text, &recipe, &path)).await
     }
 
     /// Returns the latest image that Docker still has, even if it is stale.
-    pub async fn latest(&self, context: &Context) -> Result<Option<(PastBuild, Image)>> {
+    pub async fn latest(&self, context: &Context) -> Result<Option<(PastBuild, DockerImage)>> {
         self.find(context, |_| true).await
     }
 
@@ -110,7 +110,7 @@ impl History {
         context: &Context,
         sources: &SourceHashes,
         staleness: Staleness,
-    ) -> Result<Option<(PastBuild, Image)>> {
+    ) -> Result<Option<(PastBuild, DockerImage)>> {
         let is_current = |build: &PastBuild| {
             build.sources.tracked == sources.tracked
                 && (staleness == Staleness::TrackedChange || build.sources.ignored == sources.ignored)
@@ -125,11 +125,11 @@ impl History {
         &self,
         context: &Context,
         is_wanted: impl Fn(&PastBuild) -> bool,
-    ) -> Result<Option<(PastBuild, Image)>> {
+    ) -> Result<Option<(PastBuild, DockerImage)>> {
         for (position, build) in
             self.builds(&context.store).into_iter().enumerate().filter(|(_, build)| is_wanted(build))
         {
-            if let Some(image) = context.engine().await?.image(&build.id).await? {
+            if let Some(image) = context.engine().await?.inspect_image(&build.id).await? {
                 if position > 0 {
                     self.put_first(&context.store, build.clone())?;
                 }
@@ -145,10 +145,13 @@ impl History {
         recipe: &Recipe,
         sources: SourceHashes,
         tag: &ImageRef,
-        image: &Image,
+        image: &DockerImage,
     ) -> Result<()> {
         let as_is = recipe.as_is.then(|| Sha256::of(recipe.to_yaml()));
-        self.put_first(store, PastBuild { id: ImageRef::known(image.id.to_string()), tag: tag.clone(), as_is, sources })
+        self.put_first(
+            store,
+            PastBuild { id: ImageRef::new_unchecked(image.id.to_string()), tag: tag.clone(), as_is, sources },
+        )
     }
 
     fn put_first(&self, store: &Store, build: PastBuild) -> Result<()> {
@@ -162,8 +165,8 @@ impl History {
 
 /// Hashes `text` and the files that the recipe at `path` copies.
 fn hash_sources(text: String, recipe: &Recipe, path: &Path) -> Result<SourceHashes> {
-    let copies = plan::copies(recipe)?;
-    let ignored = if copies.is_empty() { git::Ignored::default() } else { git::Ignored::around(path) };
+    let copies = plan::copied_files(recipe)?;
+    let ignored = if copies.is_empty() { git::GitIgnored::default() } else { git::GitIgnored::for_recipe(path) };
     let mut stamps = String::new();
     let mut inputs = Vec::new();
     let mut ranks = Vec::new();
@@ -181,9 +184,9 @@ fn hash_sources(text: String, recipe: &Recipe, path: &Path) -> Result<SourceHash
             }
         }
         if recipe.runs_commands() {
-            ranks.push(copied.ranks()?);
+            ranks.push(copied.modification_ranks()?);
         }
-        inputs.push(Input { path: inputs.len().to_string(), content: Content::LocalFiles(copied) });
+        inputs.push(ContextInput { path: inputs.len().to_string(), content: ContextContent::LocalFiles(copied) });
     }
     Ok(SourceHashes { tracked: inputs::key((text, ranks), &inputs)?, ignored: Sha256::of(stamps) })
 }

@@ -9,11 +9,13 @@ use super::pull::pull_if_missing;
 use super::recipe_file::RecipeFile;
 use crate::check::{self, Stack};
 use crate::doctor::capture::Capture;
-use crate::doctor::observe::{self, Pasted};
+use crate::doctor::observe::{self, ReportText};
 use crate::files;
 use crate::host::{Context, Terminal};
-use crate::import::{self, Aim, Embedded, Found, Imported, Input, dockerfile, requirements};
-use crate::model::{Cause, Error, Finding, ImageRef, LogError, Result, Severity, Source};
+use crate::import::{
+    self, EmbeddedRecipe, ExistingSetup, ImportFormat, ImportMode, ImportedRecipe, dockerfile, requirements,
+};
+use crate::model::{Cause, Error, Finding, ImageRef, LogError, Result, Severity, SourceText};
 use crate::plan::Dockerignore;
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
@@ -47,18 +49,18 @@ impl ImportJob<'_> {
     pub async fn run(&self, terminal: &Terminal) -> Result<ImportSummary> {
         files::refuse_to_overwrite(self.out, self.force)?;
         let (pasted, embedded) = self.read_source(terminal).await?;
-        let input = Input::of(self.source, &pasted.text)?;
-        if input != Input::Dockerfile && (self.target.is_some() || !self.build_args.is_empty()) {
+        let input = ImportFormat::of(self.source, &pasted.text)?;
+        if input != ImportFormat::Dockerfile && (self.target.is_some() || !self.build_args.is_empty()) {
             let message = format!("{} is not a Dockerfile", self.source.display());
             return Err(Error::input(message, "leave out --build-arg and --target"));
         }
 
-        let own_ignore = if input == Input::Dockerfile { self.own_dockerignore(terminal)? } else { None };
+        let own_ignore = if input == ImportFormat::Dockerfile { self.own_dockerignore(terminal)? } else { None };
         let imported = match input {
-            Input::Dockerfile => self.import_dockerfile(&pasted, own_ignore.is_some())?,
-            Input::Requirements => self.import_requirements(pasted)?,
-            Input::Project => requirements::import_project(self.source, self.out, self.aim())?,
-            Input::Report => self.import_report(&pasted, embedded.as_ref(), terminal)?,
+            ImportFormat::Dockerfile => self.import_dockerfile(&pasted, own_ignore.is_some())?,
+            ImportFormat::Requirements => self.import_requirements(pasted)?,
+            ImportFormat::Project => requirements::import_project(self.source, self.out, self.aim())?,
+            ImportFormat::Report => self.import_report(&pasted, embedded.as_ref(), terminal)?,
         };
 
         // This file is written first, so that the recipe can never copy what the Dockerfile
@@ -71,7 +73,7 @@ impl ImportJob<'_> {
         }
         files::write_atomically(self.out, imported.text.as_bytes())?;
         let verdict = check::check(&RecipeFile::without_overrides(self.out, false).load_without_lock()?);
-        let needs_as_is = !self.fixed && (input == Input::Report || !verdict.is_possible());
+        let needs_as_is = !self.fixed && (input == ImportFormat::Report || !verdict.is_possible());
 
         // The importer reports these problems at the Dockerfile's line, so `check` need not repeat
         // them.
@@ -91,23 +93,23 @@ impl ImportJob<'_> {
         Ok(ImportSummary { stack: verdict.stack, needs_as_is })
     }
 
-    fn aim(&self) -> Aim {
-        if self.fixed { Aim::Fixed } else { Aim::Faithful }
+    fn aim(&self) -> ImportMode {
+        if self.fixed { ImportMode::Fixed } else { ImportMode::Faithful }
     }
 
     /// Returns the source's text. For an image, that is its capture, with its embedded recipe.
-    async fn read_source(&self, terminal: &Terminal) -> Result<(Pasted, Option<Embedded>)> {
-        if dockerfile::has_its_name(self.source) {
-            dockerfile::refuse_too_large(self.source.metadata().map_or(0, |file| file.len()))?;
+    async fn read_source(&self, terminal: &Terminal) -> Result<(ReportText, Option<EmbeddedRecipe>)> {
+        if dockerfile::has_dockerfile_name(self.source) {
+            dockerfile::check_size(self.source.metadata().map_or(0, |file| file.len()))?;
         } else if let Some(reference) = image_named(self.source) {
             let (text, embedded) = inspect_image(&reference, terminal).await?;
-            return Ok((Pasted { name: reference.to_string(), text, overflowed: false }, embedded));
+            return Ok((ReportText { name: reference.to_string(), text, overflowed: false }, embedded));
         }
-        Ok((Pasted::load(self.source)?, None))
+        Ok((ReportText::load(self.source)?, None))
     }
 
     /// Reads the Dockerfile's own `NAME.dockerignore`, which Docker prefers to `.dockerignore`.
-    fn own_dockerignore(&self, terminal: &Terminal) -> Result<Option<Arc<Source>>> {
+    fn own_dockerignore(&self, terminal: &Terminal) -> Result<Option<Arc<SourceText>>> {
         let from = dockerignore_of(self.source);
         let to = dockerignore_of(self.out);
         if !from.exists() {
@@ -115,7 +117,7 @@ impl ImportJob<'_> {
                 let message =
                     format!("`copy` steps follow {}, where the Dockerfile follows .dockerignore", to.display());
                 let fix = "remove it, unless that is what you want";
-                terminal.emit(Finding::warning(Cause::NotCarried, message).fix(fix));
+                terminal.emit(Finding::warning(Cause::NotCarried, message).with_fix(fix));
             }
             return Ok(None);
         }
@@ -126,8 +128,8 @@ impl ImportJob<'_> {
         Ok(Some(patterns))
     }
 
-    fn import_dockerfile(&self, pasted: &Pasted, has_own_ignore: bool) -> Result<Imported> {
-        let request = dockerfile::Request {
+    fn import_dockerfile(&self, pasted: &ReportText, has_own_ignore: bool) -> Result<ImportedRecipe> {
+        let request = dockerfile::DockerfileImport {
             text: &pasted.text.replace('\r', "\n"),
             out: self.out,
             build_args: self.build_args,
@@ -137,32 +139,37 @@ impl ImportJob<'_> {
         dockerfile::import(&request, self.aim())
     }
 
-    fn import_requirements(&self, pasted: Pasted) -> Result<Imported> {
+    fn import_requirements(&self, pasted: ReportText) -> Result<ImportedRecipe> {
         if self.source.is_file() {
             let source = files::read_source(self.source, MAX_BYTES)?;
             return requirements::import(&source, Some(self.source), self.out, self.aim());
         }
-        if !pasted.is_whole() {
+        if !pasted.is_complete() {
             let fix = "save them in a file, and import that";
             return Err(Error::input("these requirements are too long for a pipe", fix));
         }
-        let source = Source { name: pasted.name, text: pasted.text.replace('\r', "\n") };
+        let source = SourceText { name: pasted.name, text: pasted.text.replace('\r', "\n") };
         requirements::import(&Arc::new(source), None, self.out, self.aim())
     }
 
-    fn import_report(&self, pasted: &Pasted, embedded: Option<&Embedded>, terminal: &Terminal) -> Result<Imported> {
+    fn import_report(
+        &self,
+        pasted: &ReportText,
+        embedded: Option<&EmbeddedRecipe>,
+        terminal: &Terminal,
+    ) -> Result<ImportedRecipe> {
         let text = &pasted.text;
-        if !pasted.is_whole() {
+        if !pasted.is_complete() {
             let message = format!("{} is so long that its middle was only searched for CUDA's messages", pasted.name);
-            terminal.emit(Finding::warning(Cause::NotCarried, message).fix("pass only the part about the setup"));
+            terminal.emit(Finding::warning(Cause::NotCarried, message).with_fix("pass only the part about the setup"));
         }
         let capture = Capture::find(text)?;
-        if capture.as_ref().is_some_and(|capture| !capture.is_whole()) {
+        if capture.as_ref().is_some_and(|capture| !capture.is_complete()) {
             let message = "the capture is cut short, so the recipe may lack part of it";
-            terminal.emit(Finding::warning(Cause::NotCarried, message).fix("ask for it as a file"));
+            terminal.emit(Finding::warning(Cause::NotCarried, message).with_fix("ask for it as a file"));
         }
-        let seen = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.observed(text));
-        import::import(&Found { seen: &seen, capture: capture.as_ref(), embedded }, self.aim())
+        let seen = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.to_setup(text));
+        import::import(&ExistingSetup { observed: &seen, capture: capture.as_ref(), embedded }, self.aim())
     }
 
     /// Writes an image's lock beside the recipe, so that every package which the recipe still
@@ -182,19 +189,22 @@ fn dockerignore_of(file: &Path) -> PathBuf {
 }
 
 /// Returns an image's capture, and the recipe and lock that it holds if cudabox built it.
-pub(super) async fn inspect_image(reference: &ImageRef, terminal: &Terminal) -> Result<(String, Option<Embedded>)> {
+pub(super) async fn inspect_image(
+    reference: &ImageRef,
+    terminal: &Terminal,
+) -> Result<(String, Option<EmbeddedRecipe>)> {
     let context = Context::new(terminal, false)?;
     let id = pull_if_missing(&context, reference).await?;
     let engine = context.engine().await?;
     let (capture, texts) =
-        tokio::try_join!(capture::of_image(&context, &id), engine.read_files(&id, &Embedded::PATHS))?;
+        tokio::try_join!(capture::of_image(&context, &id), engine.read_files(&id, &EmbeddedRecipe::PATHS))?;
 
-    let [recipe_path, lock_path] = Embedded::PATHS;
+    let [recipe_path, lock_path] = EmbeddedRecipe::PATHS;
     let Some(recipe_text) = &texts[0] else { return Ok((capture, None)) };
     let mut lock = None;
     if let Some(lock_text) = &texts[1] {
-        files::refuse_dense_toml(lock_path, lock_text)?;
+        files::check_toml_size(lock_path, lock_text)?;
         lock = Some(Lock::from_text(lock_path, lock_text)?);
     }
-    Ok((capture, Some(Embedded { recipe: Recipe::from_text(recipe_path, recipe_text)?, lock })))
+    Ok((capture, Some(EmbeddedRecipe { recipe: Recipe::from_text(recipe_path, recipe_text)?, lock })))
 }

@@ -11,7 +11,7 @@ use crate::host::Terminal;
 use crate::host::machine::Machine;
 use crate::model::facts::{Arch, Distro, Framework, Gpu, ToolkitRelease};
 use crate::model::version::VersionReq;
-use crate::model::{Result, Severity, Target, listed};
+use crate::model::{Result, Severity, Target, join_words};
 use crate::recipe::{InstallMethod, Recipe, RequestedFramework};
 
 /// What the user has chosen. `init` chooses the rest.
@@ -37,13 +37,13 @@ pub async fn create_recipe(
     let keys = json!({"os": os, "cuda": cuda, "cudnn": cudnn, "python": python, "frameworks": frameworks});
     let mut requested = recipe_from_flags(keys, gpus, driver)?;
 
-    let machine = if requested.targets.is_empty() { Machine::this().await } else { Machine::without_cards() };
-    if let Some(problem) = machine.trouble {
+    let machine = if requested.targets.is_empty() { Machine::detect().await } else { Machine::detect_without_gpus() };
+    if let Some(problem) = machine.detection_problem {
         let fix = "name the machines that will run the image with --gpu and --driver, or in `targets`";
-        terminal.emit(problem.fix(fix));
+        terminal.emit(problem.with_fix(fix));
     }
     requested.targets.extend(machine.targets);
-    requested.arch = if requested.cards().any(Gpu::needs_arm) { Arch::Arm64 } else { machine.arch };
+    requested.arch = if requested.gpus().any(Gpu::needs_arm) { Arch::Arm64 } else { machine.arch };
 
     // The check reads the same text that is written.
     let text = commented_yaml(&complete(choices, &requested, machine.os)?);
@@ -80,7 +80,7 @@ fn complete(choices: &InitChoices, requested: &Recipe, machine_os: Option<&'stat
         |set: &String| set.starts_with("cuda.from=") || (set.starts_with("python.") && choices.python.is_none());
     let fixable = verdict.findings.iter().find(|finding| finding.is_error() && finding.set.iter().all(is_left_open));
     if let Some(finding) = fixable {
-        recipe = Recipe::from_text("flags", &commented_yaml(&recipe))?.with(&finding.set)?;
+        recipe = Recipe::from_text("flags", &commented_yaml(&recipe))?.with_overrides(&finding.set)?;
         verdict = check::check(&recipe);
     }
 
@@ -91,9 +91,9 @@ fn complete(choices: &InitChoices, requested: &Recipe, machine_os: Option<&'stat
         let drivers = || requested.targets.iter().filter_map(|target| target.driver.as_ref());
         let native = ToolkitRelease::series().find(|row| !drivers().any(|driver| driver.is_below(&row.driver_branch)));
         let preferred = native.map_or(newest.clone(), |row| row.cuda.series()).min(newest.clone());
-        recipe.cuda.toolkits[0].version = VersionReq::Like(preferred);
+        recipe.cuda.toolkits[0].version = VersionReq::Prefix(preferred);
         if problem_counts(&check::check(&recipe)) > problem_counts(&verdict) {
-            recipe.cuda.toolkits[0].version = VersionReq::Like(newest);
+            recipe.cuda.toolkits[0].version = VersionReq::Prefix(newest);
         }
     }
     Ok(recipe)
@@ -125,7 +125,7 @@ fn commented_yaml(recipe: &Recipe) -> String {
         line("cuda", Some(cuda), "", "a version, or `auto` for the newest that fits"),
         line("cudnn", cudnn, "9", "for your own code: a framework brings its own"),
         line("python", python, &recipe.os.python_default.to_string(), "default: the OS's own"),
-        line("frameworks", frameworks, "[torch]", &listed(Framework::all(), "or")),
+        line("frameworks", frameworks, "[torch]", &join_words(Framework::all(), "or")),
         line("apt", None, "[git, cmake]", "the OS's packages"),
         line("pip", None, "[numpy]", "requirements, or `-r requirements.txt`"),
         "\n# The machines that the image must run on. Everything above is checked against them.\n".into(),

@@ -105,7 +105,7 @@ impl ListFilter {
     fn toolkits(&self, recipe: &Recipe) -> Vec<&'static ToolkitRelease> {
         let series = recipe.cuda.toolkits[0].version.version().map(|version| version.series());
         let fits = |release: &&ToolkitRelease| {
-            series.as_ref().is_none_or(|series| series.covers(&release.cuda))
+            series.as_ref().is_none_or(|series| series.is_prefix_of(&release.cuda))
                 && self.os.is_none_or(|os| os.has_packages_of(&release.cuda))
                 && check::toolkit_runs(recipe, &release.cuda)
         };
@@ -139,7 +139,7 @@ impl ListFilter {
         let fits = |release: &&CudnnRelease| {
             self.matches_version(&release.cudnn)
                 && toolkits.iter().any(|toolkit| release.cuda_majors.contains(&toolkit.cuda.major()))
-                && self.recipe.cards().all(|gpu| release.runs_on(gpu.sm))
+                && self.recipe.gpus().all(|gpu| release.runs_on(gpu.sm))
         };
         let row = |release: &'static CudnnRelease| CudnnListing {
             cudnn: &release.cudnn,
@@ -162,7 +162,7 @@ impl ListFilter {
             name.parse() == Ok(gpu.sm) || name.eq_ignore_ascii_case(&gpu.architecture) || gpu.has_in_name(name)
         };
         let is_requested = |gpu: &Gpu| {
-            let mut named = self.recipe.cards().peekable();
+            let mut named = self.recipe.gpus().peekable();
             (self.name.is_empty() || has_name(gpu, &self.name))
                 && (named.peek().is_none() || named.any(|named| has_name(gpu, &named.name)))
         };

@@ -7,11 +7,11 @@ use super::matrix::{self, Matrix};
 use super::pipeline;
 use super::recipe_file::RecipeFile;
 use crate::host::Context;
-use crate::model::{Cause, Error, Result, counted};
+use crate::model::{Cause, Error, Result, pluralize};
 use crate::plan::LockedRecipe;
-use crate::plan::lock::{self, Lock, Update};
+use crate::plan::lock::{self, Lock, LockUpdate};
 use crate::recipe::Recipe;
-use crate::resolve::{self, Intent, RecipeLocks};
+use crate::resolve::{self, LockIntent, RecipeLocks};
 
 /// More changes would bury the rest of the output, and the lock file's diff shows them all.
 const MAX_CHANGES_SHOWN: usize = 30;
@@ -31,7 +31,7 @@ pub enum LockMode {
 pub struct LockedFile {
     pub matrix: Matrix,
     /// The old and the new lock of each possible entry.
-    pub updates: Vec<Result<Update>>,
+    pub updates: Vec<Result<LockUpdate>>,
     /// The lock file's path, for display.
     pub path: String,
 }
@@ -39,8 +39,8 @@ pub struct LockedFile {
 /// Locks every possible entry of a recipe file, as `cudabox lock` does.
 pub async fn lock_file(context: &Context, file: &RecipeFile, mode: LockMode, as_is: bool) -> Result<LockedFile> {
     let recipes = match mode {
-        LockMode::KeepVersions => file.load_to_lock(context, Intent::Lock).await?,
-        LockMode::Update => file.load_to_lock(context, Intent::Update).await?,
+        LockMode::KeepVersions => file.load_to_lock(context, LockIntent::Lock).await?,
+        LockMode::Update => file.load_to_lock(context, LockIntent::Update).await?,
         LockMode::CheckOnly => file.load_all()?,
     };
     let matrix = Matrix::with_as_is(recipes, as_is, &context.terminal);
@@ -50,7 +50,7 @@ pub async fn lock_file(context: &Context, file: &RecipeFile, mode: LockMode, as_
     let locks = if file.set.is_empty() { file.locks()? } else { &RecipeLocks::beside(&file.path, &file.set)? };
     let locker = RecipeLocker::new(file, locks, mode == LockMode::CheckOnly);
     let lock_entry = async |recipe: &Recipe| {
-        let context = context.about(recipe.entry_name());
+        let context = context.for_matrix_entry(recipe.entry_name());
         let new = if mode == LockMode::CheckOnly {
             let lock = locker.up_to_date_lock(&context, recipe).await?;
             matrix::refuse_impossible(recipe, &context.terminal)?;
@@ -58,7 +58,7 @@ pub async fn lock_file(context: &Context, file: &RecipeFile, mode: LockMode, as_
         } else {
             locker.relock(&context, recipe, mode == LockMode::Update).await?
         };
-        Ok(Update { entry: recipe.entry_name().map(String::from), old: locks.earlier(recipe).cloned(), new })
+        Ok(LockUpdate { entry: recipe.entry_name().map(String::from), old: locks.previous(recipe).cloned(), new })
     };
 
     let mut updates = Vec::new();
@@ -72,7 +72,7 @@ pub async fn lock_file(context: &Context, file: &RecipeFile, mode: LockMode, as_
 /// Refuses a lock from `locks` that no longer matches its recipe. The error names the lock file.
 pub(super) async fn refuse_stale(locks: &RecipeLocks, lock: &Lock, recipe: &Recipe) -> Result<()> {
     resolve::check_up_to_date(lock, recipe).await.map_err(|mut error| {
-        if error.is(Cause::LockStale) {
+        if error.has_cause(Cause::LockStale) {
             error.finding.message = format!("{}: {}", locks.path().display(), error.finding.message);
         }
         error
@@ -120,7 +120,7 @@ impl<'a> RecipeLocker<'a> {
 
     async fn up_to_date_lock(&self, context: &Context, recipe: &Recipe) -> Result<Lock> {
         let path = self.locks.path();
-        let mut error = match self.locks.earlier(recipe) {
+        let mut error = match self.locks.previous(recipe) {
             Some(lock) => match refuse_stale(self.locks, lock, recipe).await {
                 Ok(()) => {
                     tracing::debug!(path = %path.display(), entry = recipe.entry_name(), "the lock is up to date");
@@ -159,7 +159,7 @@ impl<'a> RecipeLocker<'a> {
 
     async fn relock(&self, context: &Context, recipe: &Recipe, update: bool) -> Result<Lock> {
         let terminal = &context.terminal;
-        let earlier = self.locks.earlier(recipe);
+        let earlier = self.locks.previous(recipe);
         let lock = pipeline::lock(context, recipe, earlier, update).await?;
         if !self.put(context, recipe, &lock).await? {
             terminal.status("Unchanged", self.locks.path().display().to_string());
@@ -202,5 +202,5 @@ fn package_counts(lock: &Lock) -> String {
         (lock.files.len() + lock.downloads.len(), "file"),
     ];
     let nonzero = counts.iter().filter(|(count, _)| *count > 0);
-    nonzero.map(|(count, noun)| counted(*count, noun)).collect::<Vec<_>>().join(", ")
+    nonzero.map(|(count, noun)| pluralize(*count, noun)).collect::<Vec<_>>().join(", ")
 }

@@ -28,7 +28,7 @@ impl Matrix {
                 && let Some(error) = check::check(&recipe).findings.into_iter().find(Finding::is_error)
             {
                 let warning = Finding::warning(error.cause, format!("skipped, since {}", error.message));
-                terminal.about(recipe.entry_name()).emit(warning.fix("list it under `matrix.exclude`"));
+                terminal.with_subject(recipe.entry_name()).emit(warning.with_fix("list it under `matrix.exclude`"));
                 skip_reason = Some(error.message);
             }
             members.push(MatrixMember { recipe, skip_reason });

@@ -3,9 +3,9 @@
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 
-use crate::build::{self, BuildOptions, Built};
+use crate::build::{self, BuildOptions, BuiltImage};
 use crate::host::Context;
-use crate::host::docker::Image;
+use crate::host::docker::DockerImage;
 use crate::model::{ImageRef, Result, Severity};
 use crate::plan::lock::Lock;
 use crate::plan::{BuildPlan, LockedRecipe};
@@ -19,7 +19,12 @@ pub async fn lock(context: &Context, recipe: &Recipe, earlier: Option<&Lock>, up
 }
 
 /// Plans and builds the image of a locked recipe.
-pub async fn build(context: &Context, locked: &LockedRecipe, tag: &ImageRef, options: &BuildOptions) -> Result<Built> {
+pub async fn build(
+    context: &Context,
+    locked: &LockedRecipe,
+    tag: &ImageRef,
+    options: &BuildOptions,
+) -> Result<BuiltImage> {
     context.terminal.emit_or_fail(&locked.verdict().findings, Severity::Warning)?;
     build::build(context, &BuildPlan::new(locked)?, tag, options).await
 }
@@ -33,7 +38,7 @@ impl SdistSandbox for DockerSandbox {
         context: &'a Context,
         recipe: LockedRecipe,
         tag: &'a ImageRef,
-    ) -> LocalBoxFuture<'a, Result<Image>> {
+    ) -> LocalBoxFuture<'a, Result<DockerImage>> {
         async move { Ok(build(context, &recipe, tag, &BuildOptions::default()).await?.image) }.boxed_local()
     }
 
@@ -42,6 +47,6 @@ impl SdistSandbox for DockerSandbox {
         context: &'a Context,
         query: BackendQuery<'a>,
     ) -> LocalBoxFuture<'a, Result<BackendAnswer>> {
-        build::ask_backend(context, query).boxed_local()
+        build::query_build_backend(context, query).boxed_local()
     }
 }

@@ -22,18 +22,18 @@ pub async fn compiler_image(
     let has_cuda = |locked: &&LockedRecipe| locked.lock.stack.cuda.iter().any(|own| own.series() == cuda.series());
     if let Some(locked) = bundled.iter().find(has_cuda) {
         let hash = Sha256::of(locked.recipe.to_yaml() + &locked.lock.to_text());
-        let tag = ImageRef::known(format!("cudabox-compiler:bundle-{}", hash.short()));
+        let tag = ImageRef::new_unchecked(format!("cudabox-compiler:bundle-{}", hash.short()));
         tracing::debug!(%tag, "using the bundle's nvcc image");
         pipeline::build(context, locked, &tag, &BuildOptions::default()).await?;
         return Ok(tag);
     }
 
     let engine = context.engine().await?;
-    let tag = ImageRef::known(format!("cudabox-compiler:{}-{}", os.codename, cuda.series()));
-    let existing = engine.image(&tag).await?;
+    let tag = ImageRef::new_unchecked(format!("cudabox-compiler:{}-{}", os.codename, cuda.series()));
+    let existing = engine.inspect_image(&tag).await?;
     tracing::debug!(%tag, hit = existing.is_some(), "looked for an nvcc image");
     if let Some(image) = existing {
-        context.store.renew_claims(&image.id.to_string());
+        context.store.mark_image_used(&image.id.to_string());
     } else {
         let (recipe, lock) = compiler_recipe(context, os, engine.arch().await?.unwrap_or_default(), cuda).await?;
         pipeline::build(context, &LockedRecipe::new(recipe, lock), &tag, &BuildOptions::default()).await?;

@@ -2,31 +2,30 @@
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
-
 use super::docker_hosts::DockerHosts;
 use super::matrix::Matrix;
 use super::recipe_file::RecipeFile;
 use super::session::BuildSession;
 use super::verification::{GpuOptions, Verifier};
 use crate::build;
-use crate::host::docker::{Host, Image};
+use crate::host::docker::{DockerHost, DockerImage};
 use crate::host::{Context, Terminal};
-use crate::model::{Cause, Error, Finding, LogError, Result, listed};
+use crate::model::{Cause, Error, Finding, LogError, Result, join_words};
 use crate::plan::LockedRecipe;
-use crate::publish::{self, Digest, Push, Registry, Repository, Template, Upload, export};
+use crate::publish::{
+    self, Digest, ImageDifference, ImageRepository, PushSummary, RegistryClient, TagTemplate, Upload, export,
+};
 use crate::recipe::Recipe;
 use crate::resolve::{self, RecipeLocks};
-use crate::verify::{Report, Status};
-use crate::publish::ImageDifference;
+use crate::verify::{CheckStatus, VerificationReport};
 
 /// The number of differing files that are printed for a tag. `--json` lists them all.
 const MAX_DIFFERENCES_SHOWN: usize = 50;
 
 /// Where the images are published.
 pub struct PublishTarget<'a> {
-    pub repository: &'a Repository,
-    pub tags: &'a [Template],
+    pub repository: &'a ImageRepository,
+    pub tags: &'a [TagTemplate],
     pub plain_http: bool,
     /// Whether the registry is only read, as under `--check`.
     pub is_read_only: bool,
@@ -40,33 +39,32 @@ pub struct PreparedPublish<'a> {
     /// The locked recipe of each possible entry.
     pub entries: Vec<Result<LockedRecipe>>,
     session: &'a BuildSession,
-    templates: &'a [Template],
-    registry: Registry,
+    templates: &'a [TagTemplate],
+    registry: RegistryClient,
 }
 
 /// A built image, and the tags that it gets in the registry.
 pub struct TaggedImage {
-    pub image: Image,
+    pub image: DockerImage,
     pub tags: Vec<String>,
 }
 
 /// The result of `publish --check` for one image.
 pub struct RegistryComparison {
     /// What a push would do.
-    pub plan: Push,
+    pub plan: PushSummary,
     pub differences: Vec<ImageDifference>,
     /// Whether every tag names the image that the lock builds.
     pub is_same: bool,
     pub summary: String,
 }
 
-
 impl<'a> PreparedPublish<'a> {
     /// Reads the recipes, connects to Docker and to the registry, and locks every entry.
     pub async fn new(
         session: &'a BuildSession,
         target: PublishTarget<'a>,
-        hosts: &[Host],
+        hosts: &[DockerHost],
         gpu: GpuOptions,
     ) -> Result<Self> {
         let BuildSession { context, file, .. } = session;
@@ -76,7 +74,7 @@ impl<'a> PreparedPublish<'a> {
         let (hosts, verifier, registry) = tokio::try_join!(
             DockerHosts::connect(context, hosts),
             Verifier::new(context, gpu),
-            Registry::open(context, target.repository, target.plain_http, !target.is_read_only),
+            RegistryClient::open(context, target.repository, target.plain_http, !target.is_read_only),
         )?;
 
         // Tags come from the locks, and all tags must be known before any is moved.
@@ -88,9 +86,9 @@ impl<'a> PreparedPublish<'a> {
     }
 
     pub async fn build(&self, context: &Context, locked: &LockedRecipe) -> Result<TaggedImage> {
-        let tags = publish::tags(self.templates, &locked.recipe, &locked.lock)?;
+        let tags = publish::expand_tags(self.templates, &locked.recipe, &locked.lock)?;
         let image = self.session.tagged_build(locked)?.run(context).await?.image;
-        export::refuse_credentials_in(&image)?;
+        export::refuse_credentials_in_image(&image)?;
         Ok(TaggedImage { image, tags })
     }
 
@@ -100,10 +98,10 @@ impl<'a> PreparedPublish<'a> {
         context: &Context,
         locked: &LockedRecipe,
         tagged: &TaggedImage,
-        report: &Report,
+        report: &VerificationReport,
         dry_run: bool,
-    ) -> Result<Push> {
-        let contents = build::contents(context, &tagged.image).await?;
+    ) -> Result<PushSummary> {
+        let contents = build::image_contents(context, &tagged.image).await?;
         let upload = Upload { context, registry: &self.registry, contents: &contents, tags: &tagged.tags };
         if dry_run { upload.plan().await } else { upload.push(&locked.recipe, &locked.lock, report).await }
     }
@@ -111,7 +109,7 @@ impl<'a> PreparedPublish<'a> {
     /// Compares an image with what each of its tags names in the registry. Each tag is reported as
     /// soon as it is compared, because listing the differences downloads the published image.
     pub async fn compare(&self, context: &Context, tagged: &TaggedImage) -> Result<RegistryComparison> {
-        let contents = build::contents(context, &tagged.image).await?;
+        let contents = build::image_contents(context, &tagged.image).await?;
         let upload = Upload { context, registry: &self.registry, contents: &contents, tags: &tagged.tags };
         let plan = upload.plan().await?;
 
@@ -121,7 +119,7 @@ impl<'a> PreparedPublish<'a> {
         let mut compared_digests = Vec::new();
         for tag in &plan.tags {
             let name = format!("{}:{}", self.registry.repository, tag.tag);
-            let finding = match tag.was {
+            let finding = match tag.previous {
                 Some(published) if published == plan.digest => {
                     let line = format!("{name} is what the lock builds: {published}");
                     context.terminal.result(&line);
@@ -136,13 +134,13 @@ impl<'a> PreparedPublish<'a> {
                         differences.extend(list_differences(&upload, &name, published).await?);
                     }
                     let message = format!("{name} is {published}, but the lock builds {}", plan.digest);
-                    Finding::error(Cause::ImageDiffers, message).fix(
+                    Finding::error(Cause::ImageDiffers, message).with_fix(
                         "publish again if the recipe has changed; a `run` step must write the \
                          same bytes every time",
                     )
                 }
                 None => Finding::error(Cause::NotPublished, format!("{name} is not in the registry"))
-                    .fix("publish it, or check `--tag`"),
+                    .with_fix("publish it, or check `--tag`"),
             };
             is_same = false;
             summary.clone_from(&finding.message);
@@ -176,21 +174,21 @@ async fn list_differences(upload: &Upload<'_>, name: &str, published: Digest) ->
 fn refuse_shared_tags(
     file: &RecipeFile,
     locks: &RecipeLocks,
-    templates: &[Template],
+    templates: &[TagTemplate],
     matrix: &Matrix,
     terminal: &Terminal,
 ) -> Result<()> {
     let mut recipes = Vec::new();
     for draft in file.unfiltered_drafts()? {
-        let read = resolve::as_locked(&[draft], Some(locks)).ok_or_log("read an entry of the matrix");
+        let read = resolve::read_recipes_as_locked(&[draft], Some(locks)).ok_or_log("read an entry of the matrix");
         recipes.extend(read.unwrap_or_default());
     }
 
     let mut entries_by_tag = BTreeMap::<_, Vec<_>>::new();
     for recipe in &recipes {
         // An entry that is not picked may have no lock yet, and then it has no tags either.
-        let Some(lock) = locks.earlier(recipe) else { continue };
-        let tags = publish::tags(templates, recipe, lock).ok_or_log("compute the tags of an entry");
+        let Some(lock) = locks.previous(recipe) else { continue };
+        let tags = publish::expand_tags(templates, recipe, lock).ok_or_log("compute the tags of an entry");
         for tag in tags.unwrap_or_default() {
             entries_by_tag.entry(tag).or_default().extend(recipe.entry_name());
         }
@@ -198,11 +196,11 @@ fn refuse_shared_tags(
 
     let picked: Vec<_> = matrix.possible().into_iter().filter_map(Recipe::entry_name).collect();
     for (tag, names) in entries_by_tag.iter().filter(|(_, names)| names.len() > 1) {
-        let message = format!("{} would have the same tag, `{tag}`", listed(names, "and"));
+        let message = format!("{} would have the same tag, `{tag}`", join_words(names, "and"));
         let fix = "give a --tag that tells them apart, such as `{entry}`";
         match names.iter().filter(|name| picked.contains(name)).count() {
             0 => {}
-            1 => terminal.emit(Finding::warning(Cause::BadInput, message).fix(fix)),
+            1 => terminal.emit(Finding::warning(Cause::BadInput, message).with_fix(fix)),
             _ => return Err(Error::input(message, fix)),
         }
     }
@@ -210,18 +208,18 @@ fn refuse_shared_tags(
 }
 
 /// Returns the error that keeps an image with this report from being pushed, if there is one.
-pub fn push_blocker(report: &Report, allow_untested: bool, reference: &str) -> Option<Finding> {
-    let message = |status: Status, what: &str| {
+pub fn push_blocker(report: &VerificationReport, allow_untested: bool, reference: &str) -> Option<Finding> {
+    let message = |status: CheckStatus, what: &str| {
         let checks = report.checks.iter().filter(|check| check.status == status);
-        let names = listed(checks.map(|check| format!("`{}`", check.name)), "and");
+        let names = join_words(checks.map(|check| format!("`{}`", check.name)), "and");
         format!("{reference} is not pushed, since {names} {what}")
     };
-    if report.count(Status::Failed) > 0 {
-        let finding = Finding::error(Cause::CheckFailed, message(Status::Failed, "failed"));
-        Some(finding.fix("fix the recipe, and publish again"))
-    } else if report.count(Status::NotTested) > 0 && !allow_untested {
-        let finding = Finding::error(Cause::NotTested, message(Status::NotTested, "did not run"));
-        Some(finding.fix("verify on a GPU, here or with --gpu-host, or pass --allow-untested"))
+    if report.count(CheckStatus::Failed) > 0 {
+        let finding = Finding::error(Cause::CheckFailed, message(CheckStatus::Failed, "failed"));
+        Some(finding.with_fix("fix the recipe, and publish again"))
+    } else if report.count(CheckStatus::NotTested) > 0 && !allow_untested {
+        let finding = Finding::error(Cause::NotTested, message(CheckStatus::NotTested, "did not run"));
+        Some(finding.with_fix("verify on a GPU, here or with --gpu-host, or pass --allow-untested"))
     } else {
         None
     }

@@ -7,8 +7,8 @@ use super::history::History;
 use crate::host::settings::Settings;
 use crate::host::{Context, Terminal};
 use crate::model::{LogError, Result};
-use crate::recipe::{BaseAnswers, Draft, Grants, ProjectReader, Recipe, Trust};
-use crate::resolve::{self, Intent, RecipeLocks};
+use crate::recipe::{BaseDefaults, Grants, ProjectReader, Recipe, Trust, UnevaluatedRecipe};
+use crate::resolve::{self, LockIntent, RecipeLocks};
 
 /// A recipe file and the overrides that apply to it.
 pub struct RecipeFile {
@@ -57,31 +57,31 @@ impl RecipeFile {
             return;
         }
         // Mistakes in the recipe are reported when the command itself reads it.
-        let drafts = Draft::all(&self.path, &self.set, &self.only, Some(grants(true)));
+        let drafts = UnevaluatedRecipe::load_all(&self.path, &self.set, &self.only, Some(grants(true)));
         for draft in drafts.ok_or_log("read the recipe for --trust").unwrap_or_default() {
-            draft.read(ProjectReader::default(), &BaseAnswers::default()).log_error("read the recipe for --trust");
+            draft.evaluate(ProjectReader::default(), &BaseDefaults::default()).log_error("read the recipe for --trust");
         }
     }
 
-    fn drafts(&self) -> Result<Vec<Draft>> {
+    fn drafts(&self) -> Result<Vec<UnevaluatedRecipe>> {
         self.record_trust();
-        Draft::all(&self.path, &self.set, &self.only, Some(grants(false)))
+        UnevaluatedRecipe::load_all(&self.path, &self.set, &self.only, Some(grants(false)))
     }
 
     /// Returns every entry of the matrix, including those that `--only` leaves out.
-    pub(super) fn unfiltered_drafts(&self) -> Result<Vec<Draft>> {
-        Draft::all(&self.path, &self.set, &[], Some(grants(false)))
+    pub(super) fn unfiltered_drafts(&self) -> Result<Vec<UnevaluatedRecipe>> {
+        UnevaluatedRecipe::load_all(&self.path, &self.set, &[], Some(grants(false)))
     }
 
     /// Returns the only one of `recipes`, or an error that asks the user to pick an entry.
     pub(super) fn single(&self, recipes: Vec<Recipe>) -> Result<Recipe> {
         let fix = |first: &Recipe| format!("pick an entry, as in `--only {}`", first.entry_name().unwrap_or_default());
-        Recipe::the_one(recipes, &self.path, fix)
+        Recipe::require_single(recipes, &self.path, fix)
     }
 
     /// Reads the recipes for a command that never locks. No image is opened.
     pub fn load_all(&self) -> Result<Vec<Recipe>> {
-        resolve::as_locked(&self.drafts()?, self.readable_locks())
+        resolve::read_recipes_as_locked(&self.drafts()?, self.readable_locks())
     }
 
     /// Reads the file's only recipe, or the picked entry, for a command that never locks.
@@ -91,18 +91,18 @@ impl RecipeFile {
 
     /// Reads the recipe for a command that has no `--only`, and so cannot take a matrix.
     pub(super) fn load_refusing_matrix(&self) -> Result<Recipe> {
-        Recipe::the_one(self.load_all()?, &self.path, |first| {
+        Recipe::require_single(self.load_all()?, &self.path, |first| {
             format!("build it, and name an entry's image, such as {}", first.name.reference())
         })
     }
 
     /// Reads the first recipe as it is written, without looking at its lock or its base image.
     pub(super) fn load_without_lock(&self) -> Result<Recipe> {
-        self.drafts()?[0].read(ProjectReader::default(), &BaseAnswers::default())
+        self.drafts()?[0].evaluate(ProjectReader::default(), &BaseDefaults::default())
     }
 
     /// Reads the recipes for a command that may lock them, which can mean opening their bases.
-    pub(super) async fn load_to_lock(&self, context: &Context, intent: Intent) -> Result<Vec<Recipe>> {
+    pub(super) async fn load_to_lock(&self, context: &Context, intent: LockIntent) -> Result<Vec<Recipe>> {
         resolve::read_recipes(context, &self.drafts()?, self.readable_locks(), intent).await
     }
 
@@ -111,10 +111,10 @@ impl RecipeFile {
     pub async fn load_to_check(&self, terminal: &Terminal) -> Result<Vec<Recipe>> {
         let drafts = self.drafts()?;
         if drafts.iter().all(|draft| draft.base().is_none()) {
-            return resolve::as_locked(&drafts, None);
+            return resolve::read_recipes_as_locked(&drafts, None);
         }
         let context = Context::new(terminal, true)?;
-        resolve::read_recipes(&context, &drafts, self.readable_locks(), Intent::Check).await
+        resolve::read_recipes(&context, &drafts, self.readable_locks(), LockIntent::Check).await
     }
 }
 

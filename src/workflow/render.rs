@@ -48,17 +48,17 @@ impl<'a> DockerfileRenderer<'a> {
 
         // `copy` steps skip the output, and the entries of a matrix skip each other's output too.
         let skipped =
-            self.out.map(|out| if recipe.entry.is_some() { out.into() } else { out.join(dockerfile::INPUTS) });
-        let plan = plan::plan(recipe, &verdict.stack, lock, skipped.as_deref())?;
-        let stages = plan::stages(recipe, lock, skipped.as_deref())?;
-        let rendered = dockerfile::standalone(&plan, &stages).buildable()?;
+            self.out.map(|out| if recipe.entry.is_some() { out.into() } else { out.join(dockerfile::INPUTS_DIR) });
+        let plan = plan::plan_image(recipe, &verdict.stack, lock, skipped.as_deref())?;
+        let stages = plan::plan_stages(recipe, lock, skipped.as_deref())?;
+        let rendered = dockerfile::standalone(&plan, &stages).check_layer_limit()?;
         let Some(out) = self.out else { return Ok(DockerfileOutput { text: rendered.dockerfile, path: None }) };
 
         let plans = || stages.iter().map(|(_, plan)| plan).chain([&plan]);
         for note in plans().flat_map(ImagePlan::notes) {
             terminal.emit(note);
         }
-        build::refuse_copying(&SecretSources::default(), plans())?;
+        build::check_secrets_not_copied(&SecretSources::default(), plans())?;
         let folder = recipe.entry_name().map_or_else(|| out.to_owned(), |name| out.join(name));
         dockerfile::write_folder(&rendered, &folder, self.force)?;
         Ok(DockerfileOutput { text: rendered.dockerfile, path: Some(folder.join("Dockerfile")) })
@@ -67,7 +67,7 @@ impl<'a> DockerfileRenderer<'a> {
     /// Returns the recipe's lock, or `None` if there is no lock file or it is not to be used.
     async fn up_to_date_lock(&self, recipe: &Recipe) -> Result<Option<&'a Lock>> {
         let Some(locks) = self.locks else { return Ok(None) };
-        let message = match locks.earlier(recipe) {
+        let message = match locks.previous(recipe) {
             Some(lock) => match refuse_stale(locks, lock, recipe).await {
                 Ok(()) => return Ok(Some(lock)),
                 Err(error) => error.finding.message,
@@ -91,7 +91,7 @@ impl<'a> DockerfileRenderer<'a> {
         if self.locks.is_some() {
             return Err(Error::refused(Cause::NotLocked, message, LOCK_FIRST));
         }
-        terminal.emit(Finding::warning(Cause::NotLocked, message).fix("drop `--no-lock`"));
+        terminal.emit(Finding::warning(Cause::NotLocked, message).with_fix("drop `--no-lock`"));
         Ok(())
     }
 }

@@ -8,13 +8,13 @@ use super::history::{History, SourceHashes};
 use super::locking::RecipeLocker;
 use super::pipeline;
 use super::recipe_file::RecipeFile;
-use crate::build::{self, BuildOptions, Built, Cost};
-use crate::host::docker::Host;
+use crate::build::{self, BuildCost, BuildOptions, BuiltImage};
+use crate::host::docker::DockerHost;
 use crate::host::{Context, Terminal};
 use crate::model::{ImageRef, Result};
 use crate::plan::LockedRecipe;
 use crate::recipe::{Recipe, Trust};
-use crate::resolve::Intent;
+use crate::resolve::LockIntent;
 
 /// A recipe file, and the choices that decide how one command locks and builds it.
 pub struct BuildSession {
@@ -29,12 +29,12 @@ pub struct BuildSession {
 
 impl BuildSession {
     /// Reads the recipes. A base image is inspected on the first of `hosts`, if there is one.
-    pub(super) async fn load(&self, hosts: &[Host]) -> Result<Vec<Recipe>> {
+    pub(super) async fn load(&self, hosts: &[DockerHost]) -> Result<Vec<Recipe>> {
         if self.require_lock {
             return self.file.load_all();
         }
-        let context = hosts.first().map_or_else(|| self.context.clone(), |host| self.context.on(host));
-        self.file.load_to_lock(&context, Intent::Build).await
+        let context = hosts.first().map_or_else(|| self.context.clone(), |host| self.context.with_docker_host(host));
+        self.file.load_to_lock(&context, LockIntent::Build).await
     }
 
     pub(super) fn locker(&self) -> Result<RecipeLocker<'_>> {
@@ -74,14 +74,14 @@ pub(super) struct TaggedBuild<'a> {
 
 impl TaggedBuild<'_> {
     /// Builds the image, records it in the recipe's history, and reports its size and time.
-    pub async fn run(&self, context: &Context) -> Result<Built> {
+    pub async fn run(&self, context: &Context) -> Result<BuiltImage> {
         let started = Instant::now();
         let recipe = &self.locked.recipe;
         let tag = &self.tag;
         if let Some(trust) = &self.trust
-            && build::is_someone_elses(context, tag).await?
+            && build::is_protected_tag(context, tag).await?
         {
-            trust.allow_image_name(tag.as_str()).map_err(|error| error.at(recipe.place("name")))?;
+            trust.allow_image_name(tag.as_str()).map_err(|error| error.with_span(recipe.span_of("name")))?;
         }
 
         // The sources are hashed first, so a file that changes during the build makes the image
@@ -96,7 +96,7 @@ impl TaggedBuild<'_> {
         }
 
         report_costs(&context.terminal, &built.costs);
-        if built.was_fresh {
+        if built.was_up_to_date {
             context.terminal.status("Fresh", format!("{tag}: nothing has changed"));
         } else {
             let size = DecimalBytes(built.image.size);
@@ -107,7 +107,7 @@ impl TaggedBuild<'_> {
 }
 
 /// Reports the size and the time of each layer that is large or slow enough to matter.
-fn report_costs(terminal: &Terminal, costs: &[Cost]) {
+fn report_costs(terminal: &Terminal, costs: &[BuildCost]) {
     const MIN_BYTES: u64 = 100_000;
     const MIN_SECONDS: f64 = 0.5;
     let shown: Vec<_> = costs.iter().filter(|cost| cost.bytes >= MIN_BYTES || cost.seconds >= MIN_SECONDS).collect();
@@ -115,7 +115,7 @@ fn report_costs(terminal: &Terminal, costs: &[Cost]) {
     for (position, cost) in shown.into_iter().enumerate() {
         let label = if position == 0 { "Layers" } else { "" };
         let size = if cost.bytes > 0 { DecimalBytes(cost.bytes).to_string() } else { String::new() };
-        let time = if cost.was_kept { "cached".into() } else { format!("{:.1} s", cost.seconds) };
+        let time = if cost.was_cached { "cached".into() } else { format!("{:.1} s", cost.seconds) };
         terminal.status(label, format!("{:width$} {size:>10} {time:>8}", cost.title));
     }
 }

@@ -89,7 +89,7 @@ impl Setup {
             Self::Recipe(path) => {
                 let file = RecipeFile::without_overrides(path, false);
                 let recipe = file.load_refusing_matrix()?;
-                let lock = file.locks()?.earlier(&recipe).cloned();
+                let lock = file.locks()?.previous(&recipe).cloned();
                 SetupContents::Recipe(recipe, lock)
             }
             Self::Lock(path) => SetupContents::Lock(Lock::read(path)?.ok_or_else(|| {
@@ -100,7 +100,7 @@ impl Setup {
                 if pasted.overflowed {
                     let message = format!("{self} is so long that only part was read");
                     let fix = "pass only the part about the setup";
-                    context.terminal.emit(Finding::warning(Cause::BadInput, message).fix(fix));
+                    context.terminal.emit(Finding::warning(Cause::BadInput, message).with_fix(fix));
                 }
                 SetupContents::Text(pasted.text)
             }

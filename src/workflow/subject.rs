@@ -11,7 +11,7 @@ use super::recipe_file::RecipeFile;
 use super::session::BuildSession;
 use super::verification::{GpuOptions, Verification, Verifier};
 use crate::host::Context;
-use crate::host::docker::{Host, Image, ImageId, helper_tag};
+use crate::host::docker::{DockerHost, DockerImage, ImageId, helper_tag};
 use crate::model::{Error, ImageRef, Result};
 use crate::plan::LockedRecipe;
 use crate::recipe::Recipe;
@@ -56,7 +56,7 @@ pub enum VerifiedSubject<T> {
 /// soon as an image has been verified.
 pub async fn verify<T>(
     session: &BuildSession,
-    hosts: &[Host],
+    hosts: &[DockerHost],
     gpu: GpuOptions,
     report: impl Fn(&Context, Verification) -> T,
 ) -> Result<VerifiedSubject<T>> {
@@ -90,7 +90,7 @@ pub async fn verify<T>(
     let entries = session.locker()?.lock_all(&first_host, &matrix).await?;
     let job = async |_: &Context, locked: &LockedRecipe| {
         let (context, name, image) = up_to_date_image(session, &contexts, locked).await?;
-        let context = context.about(locked.recipe.entry_name());
+        let context = context.for_matrix_entry(locked.recipe.entry_name());
         Ok(report(&context, verifier.verify(&context, &name, &image).await?))
     };
     Ok(VerifiedSubject::Recipe(matrix, first_host.run_each(&entries, job, |_| true).await))
@@ -120,9 +120,9 @@ fn with_remembered_as_is(session: &BuildSession, mut recipe: Recipe) -> Result<R
 }
 
 /// Returns the first of `contexts` whose Docker host has the image.
-async fn find_image<'a>(contexts: &'a [Context], reference: &ImageRef) -> Result<Option<(&'a Context, Image)>> {
+async fn find_image<'a>(contexts: &'a [Context], reference: &ImageRef) -> Result<Option<(&'a Context, DockerImage)>> {
     for context in contexts {
-        if let Some(image) = context.engine().await?.image(reference).await? {
+        if let Some(image) = context.engine().await?.inspect_image(reference).await? {
             return Ok(Some((context, image)));
         }
     }
@@ -135,7 +135,7 @@ async fn up_to_date_image<'a>(
     session: &BuildSession,
     contexts: &'a [Context],
     locked: &LockedRecipe,
-) -> Result<(&'a Context, ImageRef, Image)> {
+) -> Result<(&'a Context, ImageRef, DockerImage)> {
     let history = session.file.history(&locked.recipe)?;
     let mut first_sources = None;
     for context in contexts {
@@ -143,7 +143,7 @@ async fn up_to_date_image<'a>(
         let sources = history.sources(context, locked).await?;
         if let Some((build, image)) = history.matching(context, &sources, Staleness::AnyChange).await? {
             // The result is reported under this name, which another project may have taken since.
-            let tagged = context.engine().await?.image(&build.tag).await?;
+            let tagged = context.engine().await?.inspect_image(&build.tag).await?;
             if tagged.is_some_and(|tagged| tagged.id == image.id) {
                 return Ok((context, build.tag, image));
             }
@@ -151,7 +151,8 @@ async fn up_to_date_image<'a>(
         first_sources.get_or_insert(sources);
     }
     let first = &contexts[0];
-    let (tag, image) = rebuild(session, &first.about(locked.recipe.entry_name()), locked, first_sources).await?;
+    let (tag, image) =
+        rebuild(session, &first.for_matrix_entry(locked.recipe.entry_name()), locked, first_sources).await?;
     Ok((first, tag, image))
 }
 
@@ -160,7 +161,7 @@ async fn rebuild(
     context: &Context,
     locked: &LockedRecipe,
     sources: Option<SourceHashes>,
-) -> Result<(ImageRef, Image)> {
+) -> Result<(ImageRef, DockerImage)> {
     let mut build = session.tagged_build(locked)?;
     build.sources = sources;
     // Trying an override must not move the name that Compose and `docker run` use.

@@ -6,21 +6,21 @@ use tokio::sync::Mutex;
 use super::probe_compiler::compiler_image;
 use crate::build;
 use crate::host::Context;
-use crate::host::docker::{Host, Image, ImageId, Via, helper_tag};
+use crate::host::docker::{AttachMethod, DockerHost, DockerImage, ImageId, helper_tag};
 use crate::model::{Cause, Error, Finding, ImageRef, Result, Severity, last_lines};
 use crate::plan::LockedRecipe;
 use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
-use crate::verify::{self, Report, Status};
+use crate::verify::{self, CheckStatus, VerificationReport};
 
 /// Where and how the checks get a GPU.
 pub struct GpuOptions {
     /// Whether it is a failure that the checks cannot run on a GPU.
     pub is_required: bool,
     /// The only method of attaching the GPU that may be tried.
-    pub via: Option<Via>,
+    pub via: Option<AttachMethod>,
     /// The Docker host to which images are sent for their checks.
-    pub host: Option<Host>,
+    pub host: Option<DockerHost>,
 }
 
 /// The results of one image's checks.
@@ -28,7 +28,7 @@ pub struct Verification {
     pub name: ImageRef,
     /// The image's id on the host that ran the checks.
     pub id: ImageId,
-    pub report: Report,
+    pub report: VerificationReport,
     /// Explains why nothing ran on a GPU, if nothing did.
     pub gpu_untested: Option<Finding>,
 }
@@ -36,7 +36,7 @@ pub struct Verification {
 impl Verification {
     /// Whether no check failed, and a GPU was used if one was required.
     pub fn is_success(&self) -> bool {
-        self.report.count(Status::Failed) == 0 && !self.gpu_untested.as_ref().is_some_and(Finding::is_error)
+        self.report.count(CheckStatus::Failed) == 0 && !self.gpu_untested.as_ref().is_some_and(Finding::is_error)
     }
 }
 
@@ -52,7 +52,7 @@ pub struct Verifier {
 impl Verifier {
     /// Connects to the GPU host at once, so that an unreachable host is reported before a build.
     pub(super) async fn new(context: &Context, options: GpuOptions) -> Result<Self> {
-        let gpu_host = options.host.as_ref().map(|host| context.on(host));
+        let gpu_host = options.host.as_ref().map(|host| context.with_docker_host(host));
         if let Some(gpu_host) = &gpu_host {
             gpu_host.engine().await?;
         }
@@ -69,7 +69,7 @@ impl Verifier {
     }
 
     /// Verifies an image that is on the context's Docker host.
-    pub async fn verify(&self, context: &Context, name: &ImageRef, image: &Image) -> Result<Verification> {
+    pub async fn verify(&self, context: &Context, name: &ImageRef, image: &DockerImage) -> Result<Verification> {
         let Some(gpu_host) = &self.gpu_host else { return self.run_checks(context, name, &image.id).await };
         let _guard = self.gpu_host_lock.lock().await;
         let mut gpu_host = gpu_host.clone();
@@ -88,7 +88,7 @@ impl Verifier {
         Ok(Verification { name: name.clone(), id: id.clone(), report, gpu_untested })
     }
 
-    fn explain_untested_gpu(&self, name: &ImageRef, report: &Report) -> Option<Finding> {
+    fn explain_untested_gpu(&self, name: &ImageRef, report: &VerificationReport) -> Option<Finding> {
         let severity = if self.options.is_required {
             Severity::Error
         } else if self.options.via.is_some() {
@@ -96,30 +96,30 @@ impl Verifier {
         } else {
             Severity::Note
         };
-        if let Some(no_gpu) = &report.no_gpu {
+        if let Some(no_gpu) = &report.no_gpu_reason {
             let finding = Finding::new(severity, Cause::NoGpu, "no GPU could be attached, so nothing has run on one");
             let fix = format!("run `cudabox verify {name}` on a machine where `nvidia-smi` works");
-            return Some(Finding { output: last_lines(&no_gpu.reasons()), ..finding.fix(fix) });
+            return Some(Finding { output: last_lines(&no_gpu.reasons()), ..finding.with_fix(fix) });
         }
-        let why = report.no_probes.as_ref()?;
+        let why = report.no_probes_reason.as_ref()?;
         let finding = Finding::new(severity, Cause::NotTested, format!("CUDA was not tried on the GPU: {why}"));
-        Some(finding.fix("fix that problem, or verify this image's `devel` variant"))
+        Some(finding.with_fix("fix that problem, or verify this image's `devel` variant"))
     }
 }
 
 /// Copies an image from one Docker host to another, unless it is there already.
-async fn send_image(from: &Context, to: &Context, name: &ImageRef, image: &Image) -> Result<Image> {
+async fn send_image(from: &Context, to: &Context, name: &ImageRef, image: &DockerImage) -> Result<DockerImage> {
     let destination = to.engine().await?;
-    let copy = match destination.image(&ImageRef::known(image.id.to_string())).await? {
+    let copy = match destination.inspect_image(&ImageRef::new_unchecked(image.id.to_string())).await? {
         Some(copy) => copy,
         None => {
             from.terminal.status("Sending", format!("{name} to {}", destination.host()));
             // The digest is dropped, because Docker cannot tag an image with one.
-            let mut tag = ImageRef::known(format!("{}:{}", name.repository(), name.tag()));
-            if build::is_someone_elses(to, &tag).await? {
+            let mut tag = ImageRef::new_unchecked(format!("{}:{}", name.repository(), name.tag()));
+            if build::is_protected_tag(to, &tag).await? {
                 tag = helper_tag("cudabox-sent", tag.as_str());
             }
-            build::load(to, &build::contents(from, image).await?, &tag).await?
+            build::load_image(to, &build::image_contents(from, image).await?, &tag).await?
         }
     };
     if copy.layers != image.layers {

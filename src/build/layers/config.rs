@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::stack::TitledLayer;
 use crate::model::facts::Arch;
-use crate::recipe::{EnvValue, ImageSettings, Piece};
+use crate::recipe::{EnvSegment, EnvValue, ImageSettings};
 
 /// The `PATH` that Docker gives a container whose image sets none.
 const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -22,9 +22,9 @@ pub fn environment(base: &ImageConfig, variables: &[(String, EnvValue)]) -> Vec<
         lines.push(DEFAULT_PATH.into());
     }
     for (name, value) in variables {
-        let expand = |piece: &Piece| match piece {
-            Piece::Text(text) => text.clone(),
-            Piece::Variable(name) => {
+        let expand = |piece: &EnvSegment| match piece {
+            EnvSegment::Text(text) => text.clone(),
+            EnvSegment::Variable(name) => {
                 let line = find_variable(&lines, name).and_then(|index| lines[index].split_once('='));
                 line.unwrap_or_default().1.to_owned()
             }

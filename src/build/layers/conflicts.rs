@@ -18,9 +18,9 @@ use super::wheel::WheelGroup;
 use crate::host::docker::BuildContainer;
 use crate::model::Result;
 use crate::model::shell::shell;
-use crate::plan::dockerfile::stored::MOUNT;
-use crate::plan::dockerfile::syntax::word;
-use crate::plan::dockerfile::{Content, Input};
+use crate::plan::dockerfile::stored::MOUNT_DIR;
+use crate::plan::dockerfile::syntax::shell_quote;
+use crate::plan::dockerfile::{ContextContent, ContextInput};
 
 /// The temporary dpkg configuration. Its name sorts last, because the last matching rule wins.
 const DPKG_CONFIG_FILE: &str = "/etc/dpkg/dpkg.cfg.d/zzz-cudabox";
@@ -74,8 +74,10 @@ impl DpkgOverrides {
 pub fn exclude_unpacked_files(script: &mut TaskScript, debs: &[Arc<UnpackOutput>]) {
     let skipped = payloads(debs).flat_map(|payload| &payload.files).map(|file| format!("path-exclude=/{file}\n"));
     let text = ["force-unsafe-io\n".to_owned()].into_iter().chain(skipped).collect();
-    script.inputs.push(Input { path: "orders".into(), content: Content::Text { text, executable: false } });
-    script.commands.insert(0, format!("install -D -m 644 {MOUNT}/orders {DPKG_CONFIG_FILE}"));
+    script
+        .inputs
+        .push(ContextInput { path: "orders".into(), content: ContextContent::Text { text, executable: false } });
+    script.commands.insert(0, format!("install -D -m 644 {MOUNT_DIR}/orders {DPKG_CONFIG_FILE}"));
     script.commands.push(format!("rm {DPKG_CONFIG_FILE}"));
 }
 
@@ -94,7 +96,7 @@ pub fn restore_folder_access(script: &mut TaskScript, unpacked: &[Arc<UnpackOutp
                 owner = original.owner,
                 group = original.group,
                 mode = format!("{:05o}", original.mode),
-                folder = word(&format!("/{folder}")),
+                folder = shell_quote(&format!("/{folder}")),
             );
             commands.push(command.text());
         }
@@ -127,8 +129,11 @@ pub fn compile_script(wheels: &[Arc<UnpackOutput>], site_packages: &str) -> Task
         .filter(|path| path.starts_with(site_packages) && path.ends_with(".py"));
     let text = modules.map(|module| format!("/{module}\0")).collect();
     TaskScript {
-        commands: shell!("packages.sh", compile_modules, mount = MOUNT).commands(),
-        inputs: vec![Input { path: "modules".into(), content: Content::Text { text, executable: false } }],
+        commands: shell!("packages.sh", compile_modules, mount = MOUNT_DIR).commands(),
+        inputs: vec![ContextInput {
+            path: "modules".into(),
+            content: ContextContent::Text { text, executable: false },
+        }],
         ..TaskScript::default()
     }
 }

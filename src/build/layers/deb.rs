@@ -5,6 +5,8 @@
 //! runs every script and trigger in its usual order, and finds the files already in place.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io::{self, BufRead, BufWriter, Read, Seek, Write};
+use std::path::Path;
 
 use md5::{Digest, Md5};
 use tar::EntryType;
@@ -12,12 +14,9 @@ use tar::EntryType;
 use super::unpack::{PackageLayer, UnpackOutput, map_unpack_error};
 use crate::formats::deb::read_member;
 use crate::formats::tar_entries::{self, TarEntry, TarPath};
-use crate::host::store::{Store, Writer};
+use crate::host::store::{BlobWriter, Store};
 use crate::model::{Blob, Result, SafeName};
 use crate::plan::layers::is_static_library;
-
-use std::io::{self, BufRead, BufWriter, Read, Seek, Write};
-use std::path::Path;
 
 /// The size from which a file goes into the layer. dpkg tests every file against every
 /// `path-exclude` rule, so small files are not worth a rule.
@@ -83,8 +82,8 @@ impl DebSplitter {
     fn run(
         &mut self,
         deb: &mut (impl BufRead + Seek),
-        layer: &mut Writer,
-        stripped: &mut Writer,
+        layer: &mut BlobWriter,
+        stripped: &mut BlobWriter,
         temporary_folder: &Path,
     ) -> io::Result<()> {
         let mut control = Vec::new();
@@ -130,7 +129,7 @@ impl DebSplitter {
         &mut self,
         mut entry: TarEntry,
         data: &mut dyn Read,
-        layer: &mut Writer,
+        layer: &mut BlobWriter,
         stripped: &mut dyn Write,
     ) -> io::Result<()> {
         let path = String::from_utf8_lossy(&entry.path).into_owned();

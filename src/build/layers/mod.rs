@@ -30,13 +30,13 @@ use std::time::Instant;
 use super::fetch::filtered_downloads;
 use super::loader::PendingLoad;
 use super::secrets::Secrets;
-use super::{BuildRequest, Built, Cost, log_lookup};
+use super::{BuildCost, BuildRequest, BuiltImage, log_lookup};
 use crate::formats::tar_entries::EPOCH;
 use crate::host::Context;
-use crate::host::docker::Image;
-use crate::host::store::blocking;
+use crate::host::docker::DockerImage;
+use crate::host::store::run_blocking;
 use crate::model::{CacheKey, Result};
-use crate::plan::{ImagePlan, Step};
+use crate::plan::{ImagePlan, PlannedStep};
 use runner::TaskRunner;
 use stack::LayerStack;
 use task::Task;
@@ -48,10 +48,10 @@ use unpack::Unpacker;
 pub const LAYOUT: u32 = 2;
 
 /// Builds the requested image. If `parent` is given, it is used in place of the plan's base.
-pub(super) async fn build(request: &BuildRequest<'_>, parent: Option<Image>) -> Result<Built> {
+pub(super) async fn build(request: &BuildRequest<'_>, parent: Option<DockerImage>) -> Result<BuiltImage> {
     let BuildRequest { context, plan, tag, .. } = *request;
     let specs = task::specs(plan, request.outputs);
-    let mut tasks = blocking(move || specs.into_iter().map(Task::new).collect::<Result<Vec<_>>>()).await?;
+    let mut tasks = run_blocking(move || specs.into_iter().map(Task::new).collect::<Result<Vec<_>>>()).await?;
     let key = image_key(request, &tasks, parent.as_ref()).await?;
 
     // The mtime order of copied files differs between clones of a project, so it is recorded in
@@ -113,20 +113,20 @@ pub(super) async fn build(request: &BuildRequest<'_>, parent: Option<Image>) -> 
         Ok(())
     };
     // A failed download stops the build at once, rather than when a task needs the file.
-    tokio::try_join!(run_tasks, fetching.all())?;
+    tokio::try_join!(run_tasks, fetching.wait_for_all())?;
 
     let image = stack.finish(key).await?;
     if let Some(order_key) = order_key {
         context.store.put_record(order_key, &image.layers)?;
     }
     costs.record("Loading into Docker", 0, false);
-    Ok(Built { image, was_fresh: false, costs: costs.phases })
+    Ok(BuiltImage { image, was_up_to_date: false, costs: costs.phases })
 }
 
 /// Times the consecutive phases of a build.
 struct CostRecorder {
     phase_started: Instant,
-    phases: Vec<Cost>,
+    phases: Vec<BuildCost>,
 }
 
 impl CostRecorder {
@@ -138,11 +138,11 @@ impl CostRecorder {
     fn record(&mut self, title: &str, bytes: u64, was_cached: bool) {
         let seconds = self.phase_started.elapsed().as_secs_f64();
         self.phase_started = Instant::now();
-        self.phases.push(Cost { title: title.into(), bytes, seconds, was_kept: was_cached });
+        self.phases.push(BuildCost { title: title.into(), bytes, seconds, was_cached });
     }
 }
 
-async fn image_key(request: &BuildRequest<'_>, tasks: &[Task], parent: Option<&Image>) -> Result<CacheKey> {
+async fn image_key(request: &BuildRequest<'_>, tasks: &[Task], parent: Option<&DockerImage>) -> Result<CacheKey> {
     let plan = request.plan;
     let task_keys: Vec<_> = tasks.iter().map(|task| task.key).collect();
     let bases = (&plan.base, request.base_configuration().await?, parent.map(|image| &image.layers));
@@ -152,20 +152,20 @@ async fn image_key(request: &BuildRequest<'_>, tasks: &[Task], parent: Option<&I
 /// Returns a hash of the mtime order of the files in copied folders, or `None` if no `run` step
 /// follows such a copy.
 fn copied_file_order(plan: &ImagePlan) -> Result<Option<CacheKey>> {
-    let last_run = plan.steps.iter().rposition(|step| matches!(step, Step::Run { .. })).unwrap_or_default();
+    let last_run = plan.steps.iter().rposition(|step| matches!(step, PlannedStep::Run { .. })).unwrap_or_default();
     let mut ranks = Vec::new();
     for step in &plan.steps[..last_run] {
-        if let Step::Copy { from, .. } = step
+        if let PlannedStep::Copy { from, .. } = step
             && from.is_folder
         {
-            ranks.push(from.ranks()?);
+            ranks.push(from.modification_ranks()?);
         }
     }
     Ok((!ranks.is_empty()).then(|| CacheKey::new("file order", &ranks)))
 }
 
 /// Returns whether `image` was built with its copied files in the order that `key` stands for.
-fn has_file_order(context: &Context, image: &Image, key: CacheKey) -> bool {
+fn has_file_order(context: &Context, image: &DockerImage, key: CacheKey) -> bool {
     let is_same = context.store.get_record(key).as_ref() == Some(&image.layers);
     log_lookup("the order of the copied files", key, is_same);
     is_same
@@ -173,7 +173,7 @@ fn has_file_order(context: &Context, image: &Image, key: CacheKey) -> bool {
 
 /// Gives each step a time window that is later than every file of the base, because the base may
 /// hold an earlier build's output from the same sources.
-async fn assign_time_windows(request: &BuildRequest<'_>, tasks: &mut [Task], base: Option<&Image>) -> Result<()> {
+async fn assign_time_windows(request: &BuildRequest<'_>, tasks: &mut [Task], base: Option<&DockerImage>) -> Result<()> {
     let BuildRequest { context, plan, .. } = *request;
     let lock_time = plan.created.as_second().unsigned_abs();
     let start = match base {
@@ -190,7 +190,7 @@ async fn assign_time_windows(request: &BuildRequest<'_>, tasks: &mut [Task], bas
 }
 
 /// Returns the mtime of the base's newest file, ignoring files dated well after the lock.
-async fn newest_base_mtime(context: &Context, base: &Image, lock_time: u64) -> Result<u64> {
+async fn newest_base_mtime(context: &Context, base: &DockerImage, lock_time: u64) -> Result<u64> {
     /// An image that cudabox has just built may have files that are slightly newer than a lock
     /// made on top of it.
     const LEEWAY_SECONDS: u64 = 60;
@@ -207,9 +207,9 @@ async fn newest_base_mtime(context: &Context, base: &Image, lock_time: u64) -> R
 }
 
 /// Starts downloading the files that `tasks` need, in the order in which they are needed.
-async fn start_downloads(request: &BuildRequest<'_>, tasks: &[Task], base: Option<&Image>) -> Result<Unpacker> {
+async fn start_downloads(request: &BuildRequest<'_>, tasks: &[Task], base: Option<&DockerImage>) -> Result<Unpacker> {
     let BuildRequest { context, plan, .. } = *request;
-    context.store.sweep();
+    context.store.remove_abandoned_files();
     let positions: HashMap<_, _> = tasks.iter().flat_map(Task::downloads).zip(0..).collect();
     let mut downloads = filtered_downloads(context, plan, base, &|blob| positions.contains_key(blob)).await?;
     downloads.sort_by_key(|download| positions[&download.blob]);

@@ -21,12 +21,12 @@ use super::unpack::{UnpackInput, UnpackOutput, map_unpack_error};
 use super::wheel::WheelGroup;
 use crate::build::bootstrap;
 use crate::formats::tar_entries;
-use crate::host::docker::Network;
-use crate::host::store::blocking;
+use crate::host::docker::NetworkAccess;
+use crate::host::store::run_blocking;
 use crate::model::shell::shell;
 use crate::model::{Blob, LogError, Result};
-use crate::plan::dockerfile::Content;
-use crate::plan::dockerfile::stored::MOUNT;
+use crate::plan::dockerfile::ContextContent;
+use crate::plan::dockerfile::stored::MOUNT_DIR;
 use crate::plan::layers::DuplicateLibraries;
 
 impl TaskRunner<'_, '_> {
@@ -37,7 +37,7 @@ impl TaskRunner<'_, '_> {
         let script = with_stripped_debs(&self.task.script, debs, &unpacked);
 
         let store = self.request.context.store.clone();
-        let extracted = blocking(move || {
+        let extracted = run_blocking(move || {
             let mut layer = store.writer()?;
             bootstrap::extract_debs(&mut layer, "", &store, unpacked.iter().filter_map(|deb| deb.stripped_deb))?;
             map_unpack_error(tar_entries::write_end(&mut layer), &store, "the base")?;
@@ -45,8 +45,8 @@ impl TaskRunner<'_, '_> {
         })
         .await?;
 
-        let mut snapshotter = self.start_container(&[extracted], &script, Some(MOUNT), Network::None).await?;
-        self.run_script(&snapshotter, &script, Network::None).await?;
+        let mut snapshotter = self.start_container(&[extracted], &script, Some(MOUNT_DIR), NetworkAccess::None).await?;
+        self.run_script(&snapshotter, &script, NetworkAccess::None).await?;
         // The temporary layer is discarded, so every file counts as new.
         snapshotter.before = FileTree::default();
         self.commit(snapshotter, LayerSplit::Single).await
@@ -66,10 +66,10 @@ impl TaskRunner<'_, '_> {
                 let mut script = with_stripped_debs(&self.task.script, &debs, &unpacked);
                 conflicts::exclude_unpacked_files(&mut script, &unpacked);
                 conflicts::restore_folder_access(&mut script, &unpacked, &below);
-                let snapshotter = self.start_container(&layers, &script, Some(MOUNT), Network::None).await?;
+                let snapshotter = self.start_container(&layers, &script, Some(MOUNT_DIR), NetworkAccess::None).await?;
 
                 // A conflict may be what made the script fail, so conflicts are checked first.
-                let result = self.run_script(&snapshotter, &script, Network::None).await;
+                let result = self.run_script(&snapshotter, &script, NetworkAccess::None).await;
                 if !layers.is_empty() {
                     conflicting = DpkgOverrides::read(&snapshotter.container).await?.affected_debs(&unpacked);
                 }
@@ -107,7 +107,7 @@ impl TaskRunner<'_, '_> {
             if conflicts::wheels_fit(&unpacked, &below) {
                 let mut script = conflicts::compile_script(&unpacked, &site_packages);
                 conflicts::restore_folder_access(&mut script, &unpacked, &below);
-                let output = self.run_and_commit(&layers, &script, Some(MOUNT), Network::None).await?;
+                let output = self.run_and_commit(&layers, &script, Some(MOUNT_DIR), NetworkAccess::None).await?;
                 return Ok(output.on_top_of(layers));
             }
         }
@@ -121,11 +121,11 @@ impl TaskRunner<'_, '_> {
         let store = self.request.context.store.clone();
         let owned_groups = groups.to_vec();
         let libraries =
-            blocking(move || owned_groups.iter().map(|group| group.libraries(&store)).collect::<Result<Vec<_>>>())
+            run_blocking(move || owned_groups.iter().map(|group| group.libraries(&store)).collect::<Result<Vec<_>>>())
                 .await?;
 
         let candidates = |path: &str| -> Vec<String> {
-            let name = DuplicateLibraries::library(path).unwrap_or_default();
+            let name = DuplicateLibraries::library_name(path).unwrap_or_default();
             duplicates.folders.iter().map(|folder| format!("{folder}/{name}")).collect()
         };
         let mut sizes_and_paths = Vec::new();
@@ -153,11 +153,11 @@ impl TaskRunner<'_, '_> {
     async fn hash_image_files(&mut self, sizes_and_paths: Vec<String>) -> Result<String> {
         let engine = self.request.context.engine().await?;
         let image = self.stack.load_unfinished(&[]).await?;
-        let container = engine.workshop(&image, None, Network::None).await?;
+        let container = engine.start_build_container(&image, None, NetworkAccess::None).await?;
         let command = shell!("packages.sh", hash_files_of_size).text();
         let read = |output: &mut dyn Read| io::read_to_string(output).map_err(container_read_error);
         let checksums = container.pipe(nul_terminated(sizes_and_paths), &command, read).await?;
-        self.stack.pending_removals.push(container.dismiss());
+        self.stack.pending_removals.push(container.begin_removal());
         Ok(checksums)
     }
 
@@ -189,7 +189,7 @@ fn with_stripped_debs(script: &TaskScript, debs: &[DebInput], unpacked: &[Arc<Un
         debs.iter().zip(unpacked).filter_map(|(deb, output)| Some((deb.blob, output.stripped_deb?))).collect();
     let mut script = script.clone();
     for input in &mut script.inputs {
-        if let Content::Stored(blob) = &mut input.content {
+        if let ContextContent::Cached(blob) = &mut input.content {
             *blob = *stripped.get(blob).unwrap_or(blob);
         }
     }

@@ -16,10 +16,10 @@ use crate::build::script_run::ScriptRun;
 use crate::build::secrets::{Secrets, proxy_passwords};
 use crate::build::{BuildRequest, log_lookup, proxy_variables, title_in_sentence};
 use crate::formats::tar_entries::{self, EPOCH, TarEntry};
-use crate::host::docker::{Network, Setting};
-use crate::host::store::blocking;
+use crate::host::docker::{ExecOptions, NetworkAccess};
+use crate::host::store::run_blocking;
 use crate::model::{Blob, CacheKey, Result};
-use crate::plan::dockerfile::Content;
+use crate::plan::dockerfile::ContextContent;
 use crate::plan::dockerfile::syntax::is_plain_script;
 use crate::plan::layers::{Asset, BUILD_VARIABLE};
 
@@ -48,7 +48,7 @@ impl<'a> TaskRunner<'a, '_> {
             TaskKind::Files(assets) => self.write_assets(assets).await?,
             TaskKind::Copy | TaskKind::CopyFrom => {
                 self.wait_for_downloads().await?;
-                self.run_and_commit(&[], script, Some(STEP_MOUNT), Network::None).await?
+                self.run_and_commit(&[], script, Some(STEP_MOUNT), NetworkAccess::None).await?
             }
             TaskKind::Run { .. } => {
                 self.wait_for_time_window().await;
@@ -85,7 +85,7 @@ impl<'a> TaskRunner<'a, '_> {
         let store = self.request.context.store.clone();
         let layers = layers.to_vec();
         let title = self.task.title.clone();
-        blocking(move || layers.iter().try_for_each(|layer| secrets.check_layer(&store, layer, &title))).await
+        run_blocking(move || layers.iter().try_for_each(|layer| secrets.check_layer(&store, layer, &title))).await
     }
 
     /// Writes a layer of cudabox's own files and their parent folders.
@@ -139,10 +139,10 @@ impl<'a> TaskRunner<'a, '_> {
     /// Waits for the downloads that the script reads unchanged. Debs are left to the unpacker.
     pub(super) async fn wait_for_downloads(&self) -> Result<()> {
         for input in &self.task.script.inputs {
-            if let Content::Stored(blob) = &input.content
+            if let ContextContent::Cached(blob) = &input.content
                 && !input.path.starts_with("debs/")
             {
-                self.unpacker.fetching.one(blob).await?;
+                self.unpacker.fetching.wait_for(blob).await?;
             }
         }
         Ok(())
@@ -154,8 +154,8 @@ impl<'a> TaskRunner<'a, '_> {
             return Ok(tree);
         }
         let Snapshotter { container, before, .. } =
-            self.start_container(&[], &TaskScript::default(), None, Network::None).await?;
-        self.stack.pending_removals.push(container.dismiss());
+            self.start_container(&[], &TaskScript::default(), None, NetworkAccess::None).await?;
+        self.stack.pending_removals.push(container.begin_removal());
         Ok(before)
     }
 
@@ -165,7 +165,7 @@ impl<'a> TaskRunner<'a, '_> {
         extra_layers: &[Blob],
         script: &TaskScript,
         volume: Option<&'static str>,
-        network: Network,
+        network: NetworkAccess,
     ) -> Result<TaskOutput> {
         let snapshotter = self.start_container(extra_layers, script, volume, network).await?;
         self.run_script(&snapshotter, script, network).await?;
@@ -178,7 +178,7 @@ impl<'a> TaskRunner<'a, '_> {
         extra_layers: &[Blob],
         script: &TaskScript,
         volume: Option<&'static str>,
-        network: Network,
+        network: NetworkAccess,
     ) -> Result<Snapshotter<'a>> {
         let image = self.stack.load_unfinished(extra_layers).await?;
         let mtimes = self.task.is_run().then_some(&self.stack.mtimes);
@@ -189,7 +189,7 @@ impl<'a> TaskRunner<'a, '_> {
         &self,
         snapshotter: &Snapshotter<'_>,
         script: &TaskScript,
-        network: Network,
+        network: NetworkAccess,
     ) -> Result<()> {
         let text = match self.task.kind {
             TaskKind::Run { .. } | TaskKind::Copy | TaskKind::CopyFrom => script.commands.join("\n"),
@@ -202,7 +202,7 @@ impl<'a> TaskRunner<'a, '_> {
         let script_run = ScriptRun {
             title: &self.task.title,
             script: &text,
-            setting: Setting { env: self.environment(script, network), folder, is_strict },
+            setting: ExecOptions { env: self.environment(script, network), folder, is_strict },
             secrets: &self.secrets()?,
             spinner: &self.spinner,
             shell_on_failure: self.request.options.shell_on_failure,
@@ -211,7 +211,7 @@ impl<'a> TaskRunner<'a, '_> {
     }
 
     /// Returns the script's environment as `NAME=value` lines.
-    fn environment(&self, script: &TaskScript, network: Network) -> Vec<String> {
+    fn environment(&self, script: &TaskScript, network: NetworkAccess) -> Vec<String> {
         let mut env = vec![
             // Python then validates bytecode by hash, not by an mtime that the layer will not keep.
             format!("SOURCE_DATE_EPOCH={EPOCH}"),
@@ -236,7 +236,7 @@ impl<'a> TaskRunner<'a, '_> {
             _ => None,
         };
         let (output, tree) = snapshotter.commit(split, timing).await?;
-        self.stack.pending_removals.push(snapshotter.container.dismiss());
+        self.stack.pending_removals.push(snapshotter.container.begin_removal());
         self.stack.tree = Some(tree);
         Ok(output)
     }

@@ -12,9 +12,9 @@ use super::tree::{FileTree, TreeChanges};
 use crate::build::inputs::{self, CopyTimes};
 use crate::formats::tar_entries::{self, EPOCH, TarEntry, TarPath};
 use crate::host::Context;
-use crate::host::docker::{BuildContainer, ImageId, Network};
+use crate::host::docker::{BuildContainer, ImageId, NetworkAccess};
 use crate::model::shell::shell;
-use crate::model::{Blob, Cause, Error, Hashing, IoContext, Result};
+use crate::model::{Blob, Cause, Error, HashingReader, IoContext, Result};
 
 /// The result of a task. It is stored in the cache as JSON.
 #[derive(Default, Serialize, Deserialize)]
@@ -69,10 +69,10 @@ impl<'a> Snapshotter<'a> {
         image: ImageId,
         volume: Option<&'static str>,
         script: &TaskScript,
-        network: Network,
+        network: NetworkAccess,
         mtimes: Option<&MtimeOverrides>,
     ) -> Result<Self> {
-        let container = context.engine().await?.workshop(&image, volume, network).await?;
+        let container = context.engine().await?.start_build_container(&image, volume, network).await?;
         if let Some(touches) = mtimes.map(MtimeOverrides::script).filter(|script| !script.is_empty()) {
             container.pipe(touches, "sh -e", |_| Ok(())).await?;
         }
@@ -82,7 +82,7 @@ impl<'a> Snapshotter<'a> {
             match volume {
                 Some(volume) if !inputs.is_empty() => {
                     container
-                        .send(volume, move |tar| {
+                        .upload_tar(volume, move |tar| {
                             inputs::write_verified(tar, &store, &inputs, &hashes, CopyTimes::ByPosition)
                         })
                         .await
@@ -134,7 +134,8 @@ impl<'a> Snapshotter<'a> {
         if changes.unconfirmed.is_empty() {
             return Ok(());
         }
-        let original = self.context.engine().await?.workshop(&self.image, None, Network::None).await?;
+        let original =
+            self.context.engine().await?.start_build_container(&self.image, None, NetworkAccess::None).await?;
         let unconfirmed = std::mem::take(&mut changes.unconfirmed);
         let (old, new) =
             tokio::try_join!(fingerprint(&original, &unconfirmed), fingerprint(&self.container, &unconfirmed))?;
@@ -217,7 +218,7 @@ async fn fingerprint(container: &BuildContainer<'_>, paths: &[TarPath]) -> Resul
     let read = |archive: &mut dyn Read| {
         let mut fingerprints: HashMap<TarPath, FileFingerprint> = HashMap::new();
         tar_entries::for_each_entry(archive, |entry, data| {
-            let mut hashing = Hashing::new(data);
+            let mut hashing = HashingReader::new(data);
             io::copy(&mut hashing, &mut io::sink())?;
             let link_target = if entry.is_hard_link() { fingerprints.get(&entry.link).cloned() } else { None };
             // Only a device has these numbers, and the fields of other entries do not parse.
@@ -235,7 +236,7 @@ async fn fingerprint(container: &BuildContainer<'_>, paths: &[TarPath]) -> Resul
 
 /// Returns the newest mtime among an image's files, ignoring any that is later than `latest`.
 pub async fn newest_mtime(context: &Context, image: &ImageId, latest: u64) -> Result<u64> {
-    let container = context.engine().await?.workshop(image, None, Network::None).await?;
+    let container = context.engine().await?.start_build_container(image, None, NetworkAccess::None).await?;
     let tree = list_files(&container, None).await?;
     Ok(tree.files().map(|file| file.modified.as_secs()).filter(|time| *time <= latest).max().unwrap_or_default())
 }

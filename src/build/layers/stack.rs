@@ -11,10 +11,10 @@ use super::tree::FileTree;
 use super::{config, merge};
 use crate::build::contents::diff_ids;
 use crate::build::loader::ImageLoader;
-use crate::build::{KEY_LABEL, log_lookup, packages_tag};
+use crate::build::{KEY_LABEL, log_lookup, unfinished_tag};
 use crate::host::Context;
-use crate::host::docker::{Container, Image, ImageId};
-use crate::host::store::blocking;
+use crate::host::docker::{Container, DockerImage, ImageId};
+use crate::host::store::run_blocking;
 use crate::model::{Blob, CacheKey, Cause, Error, ImageRef, MAX_LAYERS, Result, Sha256};
 use crate::plan::ImagePlan;
 
@@ -46,7 +46,7 @@ pub struct LayerStack<'a> {
     pub loader: ImageLoader<'a>,
     /// The image that tasks run in. It is kept if the build fails, so that the next build finds its
     /// layers in Docker.
-    unfinished: Option<Image>,
+    unfinished: Option<DockerImage>,
     /// The listing of the files in these layers, if the last task produced one.
     pub tree: Option<FileTree>,
     /// Finished containers of the unfinished image. Docker removes them while it loads the next
@@ -58,7 +58,7 @@ impl<'a> LayerStack<'a> {
     pub async fn new(
         context: &'a Context,
         plan: &'a ImagePlan,
-        base: Option<&Image>,
+        base: Option<&DockerImage>,
         tag: &'a ImageRef,
     ) -> Result<Self> {
         let bootstrapped = || ImageConfig { cmd: Some(vec!["bash".into()]), ..ImageConfig::default() };
@@ -79,12 +79,12 @@ impl<'a> LayerStack<'a> {
             context,
             plan,
             tag,
-            settings: base.map_or_else(bootstrapped, |base| base.settings.clone()),
+            settings: base.map_or_else(bootstrapped, |base| base.config.clone()),
             base: base_layers,
             task_layers: Vec::new(),
             mtimes: MtimeOverrides::default(),
             loader: ImageLoader::new(context, base).await?,
-            unfinished: context.engine().await?.image(&packages_tag(tag)).await?,
+            unfinished: context.engine().await?.inspect_image(&unfinished_tag(tag)).await?,
             tree: None,
             pending_removals: Vec::new(),
         })
@@ -151,7 +151,7 @@ impl<'a> LayerStack<'a> {
                 let blobs: Vec<_> = layers[start..][..count].iter().map(|(blob, _)| *blob).collect();
                 let store = self.context.store.clone();
                 layers.drain(start..start + count - 1);
-                layers[start].0 = blocking(move || merge::merge_layers(&store, &blobs)).await?;
+                layers[start].0 = run_blocking(move || merge::merge_layers(&store, &blobs)).await?;
             }
         }
 
@@ -164,10 +164,10 @@ impl<'a> LayerStack<'a> {
     pub async fn load_unfinished(&mut self, extra_layers: &[Blob]) -> Result<ImageId> {
         let titled_layers = self.titled_layers(extra_layers).await?;
         let layers: Vec<_> = titled_layers.iter().map(|layer| layer.diff_id).collect();
-        let tag = packages_tag(self.tag);
+        let tag = unfinished_tag(self.tag);
         // The label holds the tag, so that no other build has an image with the same id.
         let labels = HashMap::from([(KEY_LABEL.to_owned(), tag.to_string())]);
-        let has_these_layers = |image: &&Image| diff_ids(image) == layers && image.labels == labels;
+        let has_these_layers = |image: &&DockerImage| diff_ids(image) == layers && image.labels == labels;
         if let Some(image) = self.unfinished.as_ref().filter(has_these_layers) {
             return Ok(image.id.clone());
         }
@@ -178,13 +178,13 @@ impl<'a> LayerStack<'a> {
         };
         let image = self.load(&settings, &titled_layers, &tag).await?;
         if let Some(earlier) = self.unfinished.replace(image.clone()) {
-            self.context.engine().await?.discard(&earlier.id).await;
+            self.context.engine().await?.remove_untagged(&earlier.id).await;
         }
         Ok(image.id)
     }
 
     /// Loads the final image into Docker, labelled with `key`.
-    pub async fn finish(mut self, key: CacheKey) -> Result<Image> {
+    pub async fn finish(mut self, key: CacheKey) -> Result<DockerImage> {
         let mut settings = self.settings.clone();
         settings.env = Some(config::environment(&settings, &task::variables(self.plan)));
         config::apply(&self.plan.image, &mut settings);
@@ -194,12 +194,17 @@ impl<'a> LayerStack<'a> {
         let titled_layers = self.titled_layers(&[]).await?;
         let image = self.load(&settings, &titled_layers, self.tag).await?;
         if self.unfinished.is_some() {
-            self.context.engine().await?.untag(&packages_tag(self.tag)).await;
+            self.context.engine().await?.untag(&unfinished_tag(self.tag)).await;
         }
         Ok(image)
     }
 
-    async fn load(&mut self, settings: &ImageConfig, titled_layers: &[TitledLayer], tag: &ImageRef) -> Result<Image> {
+    async fn load(
+        &mut self,
+        settings: &ImageConfig,
+        titled_layers: &[TitledLayer],
+        tag: &ImageRef,
+    ) -> Result<DockerImage> {
         let config = config::json(settings, self.plan.arch, self.plan.created, titled_layers);
         let layers: Vec<_> = titled_layers.iter().map(|layer| layer.diff_id).collect();
         let loaded = self.loader.load(&config, &layers, tag).await;

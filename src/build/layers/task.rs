@@ -13,7 +13,7 @@ use crate::build::inputs::{self, FileHashes};
 use crate::build::ownership::LAST_TITLE;
 use crate::formats::deb::Origin;
 use crate::model::{Blob, CacheKey, Ident, Result};
-use crate::plan::dockerfile::{Content, Input, stored};
+use crate::plan::dockerfile::{ContextContent, ContextInput, stored};
 use crate::plan::layers::{Asset, DuplicateLibraries};
 use crate::plan::lock::Deb;
 use crate::plan::{ImagePlan, Layer, StageOutputs};
@@ -68,7 +68,7 @@ pub enum TaskKind {
 pub struct TaskScript {
     pub commands: Vec<String>,
     pub variables: EnvAssignments,
-    pub inputs: Vec<Input>,
+    pub inputs: Vec<ContextInput>,
     pub hashes: FileHashes,
 }
 
@@ -85,8 +85,8 @@ impl Task {
         let instructions = (LAYOUT, &kind, &script.commands, &script.variables);
         let (key, hashes) = inputs::key_and_files(instructions, &script.inputs)?;
         let origin = match (&kind, script.inputs.first().map(|input| &input.content)) {
-            (TaskKind::Copy, Some(Content::LocalFiles(copied))) => {
-                let files = copied.entries.iter().zip(copied.times()?).map(|((entry, _), modified)| {
+            (TaskKind::Copy, Some(ContextContent::LocalFiles(copied))) => {
+                let files = copied.entries.iter().zip(copied.modification_times()?).map(|((entry, _), modified)| {
                     Some(HostFile { modified: modified?, size: hashes.size(&copied.source(entry))? })
                 });
                 Some(FileOrigin::Copy(files.collect()))
@@ -111,7 +111,8 @@ impl Task {
     /// Returns the downloaded files that the task needs. The largest come first, because they take
     /// longest to unpack.
     pub fn downloads(&self) -> Vec<Blob> {
-        let stored = |input: &Input| if let Content::Stored(blob) = input.content { Some(blob) } else { None };
+        let stored =
+            |input: &ContextInput| if let ContextContent::Cached(blob) = input.content { Some(blob) } else { None };
         let mut blobs: Vec<_> = self.script.inputs.iter().filter_map(stored).collect();
         blobs.sort_by_key(|blob| Reverse(blob.size));
         blobs
@@ -137,9 +138,9 @@ impl Task {
 pub fn variables(plan: &ImagePlan) -> EnvAssignments {
     plan.layers
         .iter()
-        .flat_map(|layer| &layer.part.env)
+        .flat_map(|layer| &layer.spec.env)
         .chain(&plan.runtime_env)
-        .chain(&plan.own_env)
+        .chain(&plan.recipe_env)
         .cloned()
         .collect()
 }
@@ -164,22 +165,22 @@ pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
     let mut earlier_variables = EnvAssignments::new();
     for layer in stored::layers(plan, outputs) {
         let mut script = TaskScript { variables: earlier_variables.clone(), ..TaskScript::default() };
-        for asset in &layer.part.assets {
+        for asset in &layer.spec.assets {
             script.install(asset);
         }
-        let (commands, inputs) = stored::script(&layer);
+        let (commands, inputs) = stored::layer_script(&layer);
         script.commands.extend(commands);
         script.inputs.extend(inputs);
 
         let kind = if layer.is_only_wheels() {
-            TaskKind::Wheels(wheel_groups(plan, &layer, min_large_size), layer.twins.clone())
+            TaskKind::Wheels(wheel_groups(plan, &layer, min_large_size), layer.duplicate_libraries.clone())
         } else {
             TaskKind::Packages(deb_inputs(plan, &layer.debs, min_large_size))
         };
         if !script.commands.is_empty() {
-            specs.push(TaskSpec { title: layer.part.title.clone(), kind, script });
+            specs.push(TaskSpec { title: layer.spec.title.clone(), kind, script });
         }
-        earlier_variables.extend(layer.part.env);
+        earlier_variables.extend(layer.spec.env);
     }
 
     let files = |title: &str, assets| TaskSpec {
@@ -242,7 +243,10 @@ impl TaskScript {
     fn install(&mut self, asset: &Asset) {
         let path = format!("assets/{}", self.inputs.len());
         let mode = if asset.executable { 755 } else { 644 };
-        self.commands.push(format!("install -D -m {mode} {}/{path} {}", stored::MOUNT, asset.path));
-        self.inputs.push(Input { path, content: Content::Text { text: asset.content.clone(), executable: false } });
+        self.commands.push(format!("install -D -m {mode} {}/{path} {}", stored::MOUNT_DIR, asset.path));
+        self.inputs.push(ContextInput {
+            path,
+            content: ContextContent::Text { text: asset.content.clone(), executable: false },
+        });
     }
 }

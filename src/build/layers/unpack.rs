@@ -15,7 +15,7 @@ use super::LAYOUT;
 use super::deb::DebInput;
 use super::wheel::WheelGroup;
 use crate::build::log_lookup;
-use crate::host::store::{self, Fetching, Job, Store, blocking};
+use crate::host::store::{self, BackgroundTask, PendingDownloads, Store, run_blocking};
 use crate::model::{Blob, CacheKey, Cause, Error, IoContext, LogError, Result, Sha256};
 
 /// The limit on parallel unpacking. Each package may need 64 MB for xz's dictionary, though few
@@ -54,13 +54,13 @@ pub struct PackageLayer {
 /// The unpacking jobs of one build.
 pub struct Unpacker {
     store: Store,
-    pub fetching: Fetching,
+    pub fetching: PendingDownloads,
     permits: Arc<Semaphore>,
-    jobs: HashMap<CacheKey, Job<Arc<UnpackOutput>>>,
+    jobs: HashMap<CacheKey, BackgroundTask<Arc<UnpackOutput>>>,
 }
 
 impl Unpacker {
-    pub fn new(store: Store, fetching: Fetching) -> Self {
+    pub fn new(store: Store, fetching: PendingDownloads) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         Self {
             store,
@@ -81,7 +81,7 @@ impl Unpacker {
     }
 
     /// Returns the job that unpacks `input`, and starts it if it is new.
-    pub fn start(&mut self, input: UnpackInput) -> Job<Arc<UnpackOutput>> {
+    pub fn start(&mut self, input: UnpackInput) -> BackgroundTask<Arc<UnpackOutput>> {
         let key = CacheKey::new("unpacked packages", (LAYOUT, &input));
         let store = self.store.clone();
         let fetching = self.fetching.clone();
@@ -98,10 +98,10 @@ impl Unpacker {
             }
 
             for blob in input.blobs() {
-                fetching.one(&blob).await?;
+                fetching.wait_for(&blob).await?;
             }
             let _permit = permits.acquire().await;
-            blocking(move || {
+            run_blocking(move || {
                 let output = match &input {
                     UnpackInput::Deb(deb) => deb.unpack(&store)?,
                     UnpackInput::Wheels(group) => {
@@ -113,7 +113,7 @@ impl Unpacker {
             })
             .await
         };
-        self.jobs.entry(key).or_insert_with(|| store::start(work)).clone()
+        self.jobs.entry(key).or_insert_with(|| store::spawn_background(work)).clone()
     }
 }
 

@@ -5,7 +5,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use pep508_rs::PackageName;
+use zip::ZipArchive;
+use zip::read::ZipFile;
+use zip::result::ZipError;
 
 use super::entry_points::{INTERPRETER, launchers};
 use super::unpack::{PackageLayer, map_unpack_error};
@@ -15,12 +20,6 @@ use crate::model::version::PythonVersion;
 use crate::model::{Blob, LogError, Result, SafeName, Sha256};
 use crate::plan::layers::DuplicateLibraries;
 use crate::plan::lock::Wheel;
-
-use base64::Engine;
-use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use zip::ZipArchive;
-use zip::read::ZipFile;
-use zip::result::ZipError;
 
 const VENV: &str = "opt/venv";
 
@@ -76,7 +75,7 @@ impl WheelGroup {
             // only ever select a file that is already in the image.
             let record = Zip::new(file).map_err(io::Error::from).and_then(|mut zip| read_record(&mut zip));
             for (path, row) in record.ok_or_log("read a wheel's RECORD").unwrap_or_default() {
-                if DuplicateLibraries::library(&path).is_some()
+                if DuplicateLibraries::library_name(&path).is_some()
                     && let Some(blob) = row.blob()
                 {
                     libraries.push((path, blob));

@@ -8,8 +8,8 @@ use crate::cli::args::TrustFlag;
 use crate::cli::outcome::Outcome;
 use crate::cli::output::table::{one_line, print_side_by_side};
 use crate::host::{Terminal, interactive};
-use crate::model::{Cause, Finding, Result, counted, last_lines, listed};
-use crate::workflow::bisect::{Answer, Difference, Found, Mix, Pair, Test};
+use crate::model::{Cause, Finding, Result, join_words, last_lines, pluralize};
+use crate::workflow::bisect::{BisectResult, DifferenceSet, SetupDifference, SetupPair, TestCommand, TrialOutcome};
 use crate::workflow::bisect_setups::find_culprits;
 use crate::workflow::setup::Setup;
 
@@ -28,7 +28,7 @@ pub struct BisectArgs {
     #[arg(value_parser = clap::value_parser!(u64).range(1..=86_400))]
     timeout: u64,
     #[command(flatten)]
-    options: interactive::Options,
+    options: interactive::ContainerArgs,
     #[command(flatten)]
     trust: TrustFlag,
     /// The command to test. It runs in the current folder, and must exit 0 when it passes
@@ -38,8 +38,8 @@ pub struct BisectArgs {
 
 #[derive(Serialize)]
 struct BisectJson<'a> {
-    culprits: Vec<&'a Difference>,
-    differences: &'a [Difference],
+    culprits: Vec<&'a SetupDifference>,
+    differences: &'a [SetupDifference],
     builds: usize,
     tried: Vec<TrialJson>,
 }
@@ -48,14 +48,15 @@ struct BisectJson<'a> {
 struct TrialJson {
     /// The differences that were taken from the bad setup.
     with: Vec<String>,
-    status: Answer,
+    status: TrialOutcome,
 }
 
 pub async fn run(args: &BisectArgs, terminal: &Terminal) -> Result<Outcome<impl Serialize + use<>>> {
-    let test = Test { command: &args.command, limit: Duration::from_secs(args.timeout), options: &args.options };
+    let test =
+        TestCommand { command: &args.command, timeout: Duration::from_secs(args.timeout), options: &args.options };
     let (pair, found) = find_culprits(&args.good, &args.bad, &test, args.trust.is_set, terminal).await?;
 
-    let tried = found.trials.iter().map(|trial| TrialJson { with: names(&pair, &trial.mix), status: trial.answer });
+    let tried = found.trials.iter().map(|trial| TrialJson { with: names(&pair, &trial.mix), status: trial.outcome });
     let json = BisectJson {
         culprits: found.culprits.iter().map(|index| &pair.differences[*index]).collect(),
         differences: &pair.differences,
@@ -67,20 +68,20 @@ pub async fn run(args: &BisectArgs, terminal: &Terminal) -> Result<Outcome<impl 
     Ok(Outcome::answer(false, json).erase())
 }
 
-fn names(pair: &Pair, mix: &Mix) -> Vec<String> {
+fn names(pair: &SetupPair, mix: &DifferenceSet) -> Vec<String> {
     mix.iter().map(|index| pair.differences[*index].key.to_string()).collect()
 }
 
-fn print(terminal: &Terminal, args: &BisectArgs, found: &Found, json: &BisectJson) {
+fn print(terminal: &Terminal, args: &BisectArgs, found: &BisectResult, json: &BisectJson) {
     let culprits = &json.culprits;
     let (verb, pronoun) = if culprits.len() == 1 { ("makes", "it") } else { ("together make", "one of them") };
-    let names = listed(culprits.iter().map(|culprit| culprit.key.to_string()), "and");
+    let names = join_words(culprits.iter().map(|culprit| culprit.key.to_string()), "and");
     let finding = Finding::error(Cause::Culprit, format!("{names} {verb} the command fail"))
-        .fix(format!("set {pronoun} as in {}", args.good));
-    terminal.emit(Finding { output: last_lines(&found.ran.output), ..finding });
+        .with_fix(format!("set {pronoun} as in {}", args.good));
+    terminal.emit(Finding { output: last_lines(&found.failing_run.output), ..finding });
 
     let cell = |value: &Option<String>| value.as_deref().map_or("none".into(), one_line);
-    let row = |culprit: &&Difference| [culprit.key.to_string(), cell(&culprit.good), cell(&culprit.bad)];
+    let row = |culprit: &&SetupDifference| [culprit.key.to_string(), cell(&culprit.good), cell(&culprit.bad)];
     let rows: Vec<_> = culprits.iter().map(row).collect();
     print_side_by_side(terminal, &args.good, &args.bad, &rows);
     if found.changes.len() > 1 {
@@ -93,9 +94,9 @@ fn print(terminal: &Terminal, args: &BisectArgs, found: &Found, json: &BisectJso
         }
     }
 
-    let differences = counted(json.differences.len(), "difference");
-    let mut summary = format!("\n{} of {differences}, found in {}", culprits.len(), counted(json.builds, "build"));
-    let skipped = found.trials.iter().filter(|trial| trial.answer == Answer::Skipped).count();
+    let differences = pluralize(json.differences.len(), "difference");
+    let mut summary = format!("\n{} of {differences}, found in {}", culprits.len(), pluralize(json.builds, "build"));
+    let skipped = found.trials.iter().filter(|trial| trial.outcome == TrialOutcome::Skipped).count();
     if skipped > 0 {
         summary += &format!("; {skipped} of the combinations could not be installed");
     }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use serde::Serialize;
 
-use crate::build::{Builder, Cost};
+use crate::build::{BuildCost, Builder};
 use crate::cli::args::{AsIsFlag, BuildFlags, GpuFlags, HostFlags, RecipeFlags};
 use crate::cli::outcome::Outcome;
 use crate::cli::output::checks::{self, ImageJson, SharedImages};
@@ -56,7 +56,7 @@ pub struct BuildJson {
     /// This is false if the image was already up to date.
     built: bool,
     stack: BTreeMap<String, String>,
-    costs: Vec<Cost>,
+    costs: Vec<BuildCost>,
 }
 
 impl RecipeJson for BuildJson {
@@ -95,5 +95,5 @@ async fn build_entry(
         outcome.summary += &format!(" ({host})");
     }
     let stack = locked.lock.versions();
-    Ok(outcome.map(|images| BuildJson { images, host, built: !built.was_fresh, stack, costs: built.costs }))
+    Ok(outcome.map(|images| BuildJson { images, host, built: !built.was_up_to_date, stack, costs: built.costs }))
 }

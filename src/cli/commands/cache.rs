@@ -9,9 +9,9 @@ use serde::Serialize;
 use strum::IntoEnumIterator;
 
 use crate::cli::outcome::Outcome;
-use crate::host::cache::{self, Item, Kind, Limits};
+use crate::host::cache::{self, CacheCategory, CacheItem, PruneLimits};
 use crate::host::{Context, Terminal};
-use crate::model::{Cause, Finding, Result, Sha256, counted};
+use crate::model::{Cause, Finding, Result, Sha256, pluralize};
 use crate::workflow::cache::{PruneOptions, prune};
 
 /// How long an item may go unused before `prune` without flags removes it.
@@ -59,7 +59,7 @@ impl PruneArgs {
         let bytes = if self.all { Some(0) } else { self.max_size };
         let has_limit = self.older_than.is_some() || bytes.is_some();
         let used_since = if has_limit { self.older_than } else { parse_age(DEFAULT_MAX_AGE).ok() };
-        let limits = Limits { used_since, bytes };
+        let limits = PruneLimits { used_since, bytes };
         PruneOptions { limits, all: self.all, keep_images: self.keep_images, dry_run: self.dry_run }
     }
 }
@@ -111,7 +111,7 @@ pub struct UsageJson {
 
 #[derive(Serialize)]
 struct KindUsageJson {
-    kind: Kind,
+    kind: CacheCategory,
     count: usize,
     bytes: u64,
 }
@@ -126,13 +126,13 @@ pub async fn run(args: &CacheArgs, terminal: &Terminal) -> Result<Outcome<CacheJ
         }
         CacheCommand::Size => {
             terminal.status("Cache", &folder);
-            let items = cache::items(&context, true).await?;
+            let items = cache::list_items(&context, true).await?;
             let usage = print_usage(terminal, &Vec::from_iter(&items));
             Ok(Outcome::success(CacheJson::Size { folder, usage }))
         }
         CacheCommand::Check => check(&context).await,
         CacheCommand::Prune(args) => {
-            let report = |removed: &[&Item]| {
+            let report = |removed: &[&CacheItem]| {
                 terminal.result(if args.dry_run { "Would remove:" } else { "Removed:" });
                 let removed_images = removed.iter().filter_map(|item| item.image_name()).collect();
                 Outcome::success(CacheJson::Prune { removed_images, usage: print_usage(terminal, removed) })
@@ -144,23 +144,25 @@ pub async fn run(args: &CacheArgs, terminal: &Terminal) -> Result<Outcome<CacheJ
 
 async fn check(context: &Context) -> Result<Outcome<CacheJson>> {
     let spinner = context.terminal.spinner("hashing the cached files");
-    let (checked, damaged) = cache::damaged(&context.store).await?;
+    let (checked, damaged) = cache::remove_damaged_files(&context.store).await?;
     drop(spinner);
     for name in &damaged {
         let finding = Finding::error(Cause::HashMismatch, format!("{name} was damaged, and has been removed"));
-        context.terminal.emit(finding.fix("the next build that needs it gets it again; if this recurs, test the disk"));
+        context
+            .terminal
+            .emit(finding.with_fix("the next build that needs it gets it again; if this recurs, test the disk"));
     }
-    context.terminal.result(format!("{} checked, {} damaged", counted(checked, "file"), damaged.len()));
+    context.terminal.result(format!("{} checked, {} damaged", pluralize(checked, "file"), damaged.len()));
     Ok(Outcome::answer(damaged.is_empty(), CacheJson::Check { checked, damaged }))
 }
 
 /// Prints and returns the number and the size of the items of each kind.
-fn print_usage(terminal: &Terminal, items: &[&Item]) -> UsageJson {
+fn print_usage(terminal: &Terminal, items: &[&CacheItem]) -> UsageJson {
     let print_line = |name: &str, count: usize, bytes| {
         terminal.result(format!("{name:20} {count:>7} {:>11}", DecimalBytes(bytes).to_string()));
     };
     let mut kinds = Vec::new();
-    for kind in Kind::iter() {
+    for kind in CacheCategory::iter() {
         let sizes: Vec<_> = items.iter().filter(|item| item.kind == kind).map(|item| item.bytes).collect();
         let bytes = sizes.iter().sum();
         if !sizes.is_empty() {

@@ -7,10 +7,10 @@ use serde::Serialize;
 use crate::cli::args::ForceFlag;
 use crate::cli::outcome::Outcome;
 use crate::doctor::capture::{Shell, script};
-use crate::files::typed_path;
-use crate::host::overwrite::Overwrite;
+use crate::files::expand_home;
+use crate::host::overwrite::OverwriteGuard;
 use crate::host::{Context, Terminal};
-use crate::model::{ImageRef, Result, plain};
+use crate::model::{ImageRef, Result, strip_control_codes};
 use crate::workflow::capture;
 
 #[derive(clap::Args)]
@@ -23,7 +23,7 @@ pub struct CaptureArgs {
     #[arg(conflicts_with = "image")]
     script: Option<ScriptShell>,
     /// Write to this file instead of stdout
-    #[arg(long, value_name = "FILE", value_parser = typed_path)]
+    #[arg(long, value_name = "FILE", value_parser = expand_home)]
     out: Option<PathBuf>,
     #[command(flatten)]
     force: ForceFlag,
@@ -60,7 +60,7 @@ pub async fn run(args: &CaptureArgs, terminal: &Terminal) -> Result<Outcome<Capt
     };
     if let Some(out) = &args.out {
         let context = Context::new(terminal, true)?;
-        Overwrite { store: &context.store, force: args.force.is_set }.write(out, &plain(&text))?;
+        OverwriteGuard { store: &context.store, force: args.force.is_set }.write(out, &strip_control_codes(&text))?;
         terminal.status("Wrote", out.display().to_string());
     } else {
         terminal.result(&text);

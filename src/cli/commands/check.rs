@@ -10,7 +10,7 @@ use crate::cli::outcome::Outcome;
 use crate::cli::output::matrix::{MatrixJson, RecipeJson, summarize};
 use crate::cli::output::table::print_pairs;
 use crate::host::Terminal;
-use crate::model::{Cause, Finding, Result, listed};
+use crate::model::{Cause, Finding, Result, join_words};
 use crate::recipe::Recipe;
 use crate::workflow::matrix::Matrix;
 
@@ -31,7 +31,7 @@ pub async fn run(args: &CheckArgs, terminal: &Terminal) -> Result<Outcome<Matrix
     let matrix = Matrix::new(args.recipe.file().load_to_check(terminal).await?, terminal);
     let mut results = Vec::new();
     for recipe in matrix.possible() {
-        results.push(Ok(check_recipe(recipe, &terminal.about(recipe.entry_name()))));
+        results.push(Ok(check_recipe(recipe, &terminal.with_subject(recipe.entry_name()))));
     }
     summarize(&matrix, results, "possible", terminal)
 }
@@ -44,16 +44,16 @@ fn check_recipe(recipe: &Recipe, terminal: &Terminal) -> Outcome<CheckJson> {
     }
 
     let mut versions = verdict.stack.summary();
-    let left_to_base = recipe.unread_versions();
+    let left_to_base = recipe.versions_left_to_base();
     for (name, version) in &mut versions {
         if left_to_base.contains(name) {
             *version = "base".into();
         }
     }
     if !left_to_base.is_empty() {
-        let message = format!("the base decides {}, which is not checked yet", listed(&left_to_base, "and"));
+        let message = format!("the base decides {}, which is not checked yet", join_words(&left_to_base, "and"));
         let fix = "`cudabox lock` reads the base, and checks all of it";
-        terminal.emit(Finding::note(Cause::NotTested, message).fix(fix));
+        terminal.emit(Finding::note(Cause::NotTested, message).with_fix(fix));
     }
 
     if is_possible && recipe.entry.is_none() {

@@ -5,9 +5,9 @@ use serde::Serialize;
 use crate::cli::args::TrustFlag;
 use crate::cli::outcome::Outcome;
 use crate::cli::output::table::{one_line, print_side_by_side};
-use crate::doctor::diff::{Comparison, Row};
+use crate::doctor::diff::{Comparison, DiffRow};
 use crate::host::Terminal;
-use crate::model::{Result, counted};
+use crate::model::{Result, pluralize};
 use crate::workflow::diff;
 use crate::workflow::setup::Setup;
 
@@ -32,9 +32,9 @@ pub struct DiffArgs {
 
 #[derive(Serialize)]
 pub struct DiffJson {
-    differences: Vec<Row>,
+    differences: Vec<DiffRow>,
     /// The values that only one setup states.
-    unstated: Vec<Row>,
+    unstated: Vec<DiffRow>,
 }
 
 pub async fn run(args: &DiffArgs, terminal: &Terminal) -> Result<Outcome<DiffJson>> {
@@ -64,8 +64,8 @@ fn print(terminal: &Terminal, args: &DiffArgs, comparison: &Comparison) {
     }
 
     let mut summary = match differences.len() {
-        0 => format!("No difference in the {} that both state", counted(*agreed, "thing")),
-        count => counted(count, "difference"),
+        0 => format!("No difference in the {} that both state", pluralize(*agreed, "thing")),
+        count => pluralize(count, "difference"),
     };
     if hidden_differences > 0 {
         summary += &format!(", {hidden_differences} not shown");
@@ -80,7 +80,7 @@ fn print(terminal: &Terminal, args: &DiffArgs, comparison: &Comparison) {
 }
 
 /// Returns a row's name and its two values, with `missing` for a value that a setup lacks.
-fn cells(row: &Row, missing: &str) -> [String; 3] {
+fn cells(row: &DiffRow, missing: &str) -> [String; 3] {
     let [a, b] = [&row.a, &row.b].map(|value| match value {
         Some(value) => one_line(&value.to_string()),
         None => missing.to_owned(),

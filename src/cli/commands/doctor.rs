@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use crate::cli::outcome::Outcome;
 use crate::cli::output::table::print_pairs;
-use crate::doctor::observe::Pasted;
-use crate::doctor::{self, Verdict};
+use crate::doctor::observe::ReportText;
+use crate::doctor::{self, DiagnosisVerdict};
 use crate::host::Terminal;
 use crate::model::{Cause, Error, Finding, Result};
 use crate::workflow::doctor::read_input;
@@ -26,13 +26,13 @@ pub struct DoctorJson {
 }
 
 pub async fn run(args: &DoctorArgs, terminal: &Terminal) -> Result<Outcome<DoctorJson>> {
-    let Pasted { name, text, overflowed } = read_input(args.file.as_deref(), terminal).await?;
+    let ReportText { name, text, overflowed } = read_input(args.file.as_deref(), terminal).await?;
     if overflowed {
         let message = format!("{name} has too many different errors to read them all, so its later ones are left out");
-        terminal.emit(Finding::warning(Cause::BadInput, message).fix("pass only the part that shows the problem"));
+        terminal.emit(Finding::warning(Cause::BadInput, message).with_fix("pass only the part that shows the problem"));
     }
     let diagnosis = doctor::diagnose(&text)?;
-    let facts = doctor::facts(&diagnosis.seen);
+    let facts = doctor::stated_facts(&diagnosis.observed);
     print_pairs(terminal, &facts);
     for finding in diagnosis.findings {
         terminal.emit(finding);
@@ -40,16 +40,16 @@ pub async fn run(args: &DoctorArgs, terminal: &Terminal) -> Result<Outcome<Docto
 
     let json = DoctorJson { facts: facts.into_iter().collect() };
     let error = match diagnosis.verdict {
-        Verdict::Faulty => return Ok(Outcome::answer(false, json)),
-        Verdict::Healthy => {
+        DiagnosisVerdict::Faulty => return Ok(Outcome::answer(false, json)),
+        DiagnosisVerdict::Healthy => {
             terminal.result(format!("the CUDA setup is healthy, as far as {name} shows"));
             return Ok(Outcome::success(json));
         }
-        Verdict::NotEnough { ask, unexplained } => {
+        DiagnosisVerdict::Inconclusive { next_command: ask, unexplained } => {
             let message = format!("{name} does not say enough to name a cause");
             Error::input(message, format!("ask for the output of `{ask}`")).with_output(&unexplained.join("\n"))
         }
-        Verdict::NothingAboutCuda => {
+        DiagnosisVerdict::NothingAboutCuda => {
             let fix = "ask for the error itself, or for the output of `cudabox capture`";
             Error::input(format!("{name} says nothing about CUDA"), fix)
         }

@@ -9,11 +9,11 @@ use serde::Serialize;
 use crate::cli::args::{AsIsFlag, BuildFlags, ForceFlag, RecipeFlags};
 use crate::cli::outcome::Outcome;
 use crate::cli::output::matrix::{MatrixJson, RecipeJson, summarize};
-use crate::files::typed_path;
+use crate::files::expand_home;
 use crate::host::Terminal;
 use crate::model::{ImageRef, Result};
 use crate::publish::Digest;
-use crate::publish::export::{github, lmod, quoted, slurm};
+use crate::publish::export::{github, lmod, shell_join, slurm};
 use crate::workflow::export::{self, ExportedModules, Exporter};
 
 #[derive(clap::Subcommand)]
@@ -45,7 +45,7 @@ pub enum ExportCommand {
         flags: ImageExportFlags,
         /// Append this to the module's version, as in cuda/12.9-torch
         #[arg(long)]
-        suffix: Option<lmod::Suffix>,
+        suffix: Option<lmod::ModuleSuffix>,
     },
     /// Write a SIF file and a Slurm script that runs the checks or a command on a GPU node
     Slurm {
@@ -55,7 +55,7 @@ pub enum ExportCommand {
         #[arg(long, value_name = "SIF|URL", value_parser = NonEmptyStringValueParser::new())]
         image: Option<String>,
         #[command(flatten)]
-        job: slurm::Job,
+        job: slurm::SlurmJobArgs,
     },
     /// Write a devcontainer.json with GPU access
     Devcontainer(ContainerConfigFlags),
@@ -66,7 +66,7 @@ pub enum ExportCommand {
         #[command(flatten)]
         flags: TextExportFlags,
         #[command(flatten)]
-        workflow: github::Workflow,
+        workflow: github::GithubWorkflowArgs,
     },
 }
 
@@ -76,7 +76,7 @@ pub struct ImageExportFlags {
     #[command(flatten)]
     recipe: RecipeFlags,
     /// The file or folder to write to
-    #[arg(long, value_name = "PATH", value_parser = typed_path)]
+    #[arg(long, value_name = "PATH", value_parser = expand_home)]
     out: PathBuf,
     #[command(flatten)]
     as_is: AsIsFlag,
@@ -92,7 +92,7 @@ pub struct TextExportFlags {
     #[command(flatten)]
     recipe: RecipeFlags,
     /// The file or folder to write to [default: print the text]
-    #[arg(long, value_name = "PATH", value_parser = typed_path)]
+    #[arg(long, value_name = "PATH", value_parser = expand_home)]
     out: Option<PathBuf>,
     #[command(flatten)]
     force: ForceFlag,
@@ -205,7 +205,7 @@ fn report_modules(terminal: &Terminal, out: &Path, exported: ExportedModules) ->
     let outcome = summarize(&exported.matrix, results, "exported", terminal)?;
     let modulepath = exported.modulefiles.display().to_string();
     if exported.modulefiles.exists() {
-        terminal.result(format!("module use {}", quoted([modulepath.as_str()])));
+        terminal.result(format!("module use {}", shell_join([modulepath.as_str()])));
     }
     Ok(outcome.map(|recipes| ExportJson::Lmod { path: out.display().to_string(), modulepath, recipes }))
 }

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::cli::outcome::Outcome;
 use crate::cli::output::table::print_pairs;
-use crate::files::typed_path;
+use crate::files::expand_home;
 use crate::host::Terminal;
 use crate::model::Result;
 use crate::workflow::import::{ImportJob, ImportSummary};
@@ -19,7 +19,7 @@ pub struct ImportArgs {
     #[arg(value_name = "FILE|IMAGE")]
     source: PathBuf,
     /// The recipe file to write
-    #[arg(long, value_name = "RECIPE", default_value = "cudabox.yaml", value_parser = typed_path)]
+    #[arg(long, value_name = "RECIPE", default_value = "cudabox.yaml", value_parser = expand_home)]
     out: PathBuf,
     /// Write the nearest recipe that works, instead of one that reproduces the source's problems
     #[arg(long)]

@@ -66,7 +66,7 @@ pub async fn run(args: &InitArgs, terminal: &Terminal) -> Result<Outcome<InitJso
     if !verdict.is_possible() {
         // No file was written, so the findings cannot point at its lines.
         for finding in verdict.findings {
-            terminal.emit(finding.at(None));
+            terminal.emit(finding.with_span(None));
         }
         return Ok(Outcome::answer(false, InitJson { stack, recipe: None }));
     }

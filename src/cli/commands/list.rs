@@ -126,7 +126,7 @@ pub fn run(args: &ListArgs, terminal: &Terminal) -> Result<Outcome<ListJson>> {
 
     let cells = rows.cells();
     if cells.is_empty() {
-        terminal.emit(Finding::note(Cause::NothingFits, "nothing in the tables fits").fix("use fewer filters"));
+        terminal.emit(Finding::note(Cause::NothingFits, "nothing in the tables fits").with_fix("use fewer filters"));
     } else {
         let heading: Vec<_> = rows.columns().iter().map(|key| key.to_uppercase()).collect();
         print_table(terminal, &heading, &cells);

@@ -9,7 +9,7 @@ use crate::cli::outcome::Outcome;
 use crate::cli::output::matrix::{MatrixJson, RecipeJson, summarize};
 use crate::host::{Context, Terminal};
 use crate::model::Result;
-use crate::plan::lock::{self, LockChange, Update};
+use crate::plan::lock::{self, LockChange, LockUpdate};
 use crate::workflow::locking::{self, LockMode, LockedFile};
 use crate::workflow::matrix::Matrix;
 
@@ -83,8 +83,8 @@ pub async fn run(args: &LockArgs, terminal: &Terminal) -> Result<Outcome<impl Se
 }
 
 /// Describes the updates, and names the entries that could not be locked.
-fn update_markdown(path: &str, matrix: &Matrix, updates: &[Update]) -> String {
-    let mut markdown = lock::summary(path, updates);
+fn update_markdown(path: &str, matrix: &Matrix, updates: &[LockUpdate]) -> String {
+    let mut markdown = lock::update_summary(path, updates);
     for name in matrix.possible().into_iter().filter_map(|recipe| recipe.entry_name()) {
         if !updates.iter().any(|update| update.entry.as_deref() == Some(name)) {
             markdown += &format!("\n**`{name}` could not be locked, and stays as it was.**\n");

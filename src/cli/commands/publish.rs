@@ -11,9 +11,9 @@ use crate::cli::outcome::Outcome;
 use crate::cli::output::checks::{self, ImageJson, PublicationJson, SharedImages};
 use crate::cli::output::matrix::{MatrixJson, RecipeJson, summarize};
 use crate::host::{Context, Terminal};
-use crate::model::{Result, counted};
+use crate::model::{Result, pluralize};
 use crate::plan::LockedRecipe;
-use crate::publish::{Push, Repository, Template};
+use crate::publish::{ImageRepository, PushSummary, TagTemplate};
 use crate::workflow::publish::{PreparedPublish, PublishTarget, TaggedImage, push_blocker};
 
 #[derive(clap::Args)]
@@ -22,11 +22,11 @@ pub struct PublishArgs {
     recipe: RecipeFlags,
     /// The repository to push to, such as registry.example/team/cuda
     #[arg(long, value_name = "REPOSITORY")]
-    to: Repository,
+    to: ImageRepository,
     /// A tag, which may contain fields such as {cuda.minor}. Repeat the flag for more tags
     /// [default: a tag like 12.9.1-cudnn9-devel-ubuntu24.04]
     #[arg(long, short, value_name = "TEMPLATE")]
-    tag: Vec<Template>,
+    tag: Vec<TagTemplate>,
     /// Push even if some checks could not run. A failed check always blocks the push
     #[arg(long, conflicts_with = "require_gpu")]
     allow_untested: bool,
@@ -150,10 +150,10 @@ async fn verify_and_push(
     Ok(Outcome::answer(may_push, image).with_summary(summary))
 }
 
-fn print_push(terminal: &Terminal, args: &PublishArgs, push: &Push) {
+fn print_push(terminal: &Terminal, args: &PublishArgs, push: &PushSummary) {
     let new_layers: Vec<_> = push.layers.iter().filter(|layer| layer.new).collect();
     let size = DecimalBytes(new_layers.iter().map(|layer| layer.size).sum());
-    let layers = format!("{} of {} ({size})", new_layers.len(), counted(push.layers.len(), "layer"));
+    let layers = format!("{} of {} ({size})", new_layers.len(), pluralize(push.layers.len(), "layer"));
     if !args.dry_run {
         terminal.status("Pushed", format!("{layers}, with the SBOM and the report"));
         for tag in &push.tags {
@@ -168,7 +168,7 @@ fn print_push(terminal: &Terminal, args: &PublishArgs, push: &Push) {
     }
     for tag in &push.tags {
         let name = format!("{}:{}", args.to, tag.tag);
-        terminal.result(match tag.was {
+        terminal.result(match tag.previous {
             None => format!("would create {name}"),
             Some(previous) if previous == push.digest => format!("would leave {name} as it is"),
             Some(previous) => format!("would move {name} from {previous}"),

@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::cli::args::{AsIsFlag, ForceFlag, RecipeFlags};
 use crate::cli::outcome::Outcome;
 use crate::cli::output::matrix::{MatrixJson, RecipeJson, summarize};
-use crate::files::typed_path;
+use crate::files::expand_home;
 use crate::host::Terminal;
 use crate::model::Result;
 use crate::recipe::Recipe;
@@ -22,7 +22,7 @@ pub struct RenderArgs {
     as_is: AsIsFlag,
     /// Write the Dockerfile and the files that it copies to this folder, with a subfolder for each
     /// matrix entry [default: print only the Dockerfile]
-    #[arg(long, value_name = "DIR", value_parser = typed_path)]
+    #[arg(long, value_name = "DIR", value_parser = expand_home)]
     out: Option<PathBuf>,
     /// Do not pin package versions, even if there is a lock file
     #[arg(long)]
@@ -55,7 +55,7 @@ pub async fn run(args: &RenderArgs, terminal: &Terminal) -> Result<Outcome<Matri
     for recipe in matrix.possible() {
         // The paths of a matrix are printed in its summary.
         let terminal = match recipe.entry_name() {
-            Some(name) => terminal.about(Some(name)).without_results(),
+            Some(name) => terminal.with_subject(Some(name)).without_results(),
             None => terminal.clone(),
         };
         results.push(render(&renderer, recipe, &terminal).await);

@@ -3,7 +3,7 @@
 use crate::cli::container::{self, ContainerFlags, ContainerJson};
 use crate::cli::outcome::Outcome;
 use crate::host::Terminal;
-use crate::host::interactive::Program;
+use crate::host::interactive::ContainerProgram;
 
 #[derive(clap::Args)]
 pub struct RunArgs {
@@ -15,5 +15,5 @@ pub struct RunArgs {
 }
 
 pub async fn run(args: RunArgs, terminal: &Terminal) -> Outcome<ContainerJson> {
-    container::run(&args.container, Program::Command(args.command), terminal).await
+    container::run(&args.container, ContainerProgram::Command(args.command), terminal).await
 }

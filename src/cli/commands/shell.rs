@@ -3,7 +3,7 @@
 use crate::cli::container::{self, ContainerFlags, ContainerJson};
 use crate::cli::outcome::Outcome;
 use crate::host::Terminal;
-use crate::host::interactive::Program;
+use crate::host::interactive::ContainerProgram;
 
 #[derive(clap::Args)]
 pub struct ShellArgs {
@@ -12,5 +12,5 @@ pub struct ShellArgs {
 }
 
 pub async fn run(args: &ShellArgs, terminal: &Terminal) -> Outcome<ContainerJson> {
-    container::run(&args.container, Program::Shell, terminal).await
+    container::run(&args.container, ContainerProgram::Shell, terminal).await
 }

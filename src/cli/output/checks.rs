@@ -8,10 +8,9 @@ use serde::Serialize;
 use crate::cli::outcome::Outcome;
 use crate::host::Terminal;
 use crate::host::docker::ImageId;
-use crate::model::{counted, listed};
-use crate::publish::{Digest, MovedTag, PushedLayer};
-use crate::verify::{Check, Status};
-use crate::publish::ImageDifference;
+use crate::model::{join_words, pluralize};
+use crate::publish::{Digest, ImageDifference, PushedLayer, TagUpdate};
+use crate::verify::{Check, CheckStatus};
 use crate::workflow::verification::Verification;
 
 /// An element of the JSON key `images`.
@@ -34,7 +33,7 @@ pub struct PublicationJson {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub layers: Option<Vec<PushedLayer>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub tags: Option<Vec<MovedTag>>,
+    pub tags: Option<Vec<TagUpdate>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub differences: Option<Vec<ImageDifference>>,
 }
@@ -73,15 +72,15 @@ pub fn print(terminal: &Terminal, verification: &Verification) {
     let width = checks.iter().map(|check| check.name.chars().count()).max().unwrap_or_default();
     for check in checks {
         let colour = match check.status {
-            Status::Passed => AnsiColor::Green,
-            Status::Failed => AnsiColor::Red,
-            Status::NotTested => AnsiColor::Yellow,
+            CheckStatus::Passed => AnsiColor::Green,
+            CheckStatus::Failed => AnsiColor::Red,
+            CheckStatus::NotTested => AnsiColor::Yellow,
         };
         let line = format!(" {:width$}  {}", check.name, check.summary);
         terminal.styled_result(colour.on_default().bold(), &format!("{:>11}", check.status), line);
-        for library in &check.loaded {
+        for library in &check.loaded_libraries {
             // Every check loads the driver, which is worth a line only when the check has failed.
-            if check.status == Status::Failed || !library.contains("/libcuda.") {
+            if check.status == CheckStatus::Failed || !library.contains("/libcuda.") {
                 terminal.result(format!("{:11} {:width$}    {library}", "", ""));
             }
         }
@@ -95,14 +94,16 @@ pub fn print(terminal: &Terminal, verification: &Verification) {
 
 fn summary(Verification { name, report, .. }: &Verification) -> String {
     if report.is_verified() {
-        return format!("{name} is verified: {} passed", counted(report.checks.len(), "check"));
+        return format!("{name} is verified: {} passed", pluralize(report.checks.len(), "check"));
     }
     let mut counts = Vec::new();
-    for (status, label) in [(Status::Passed, "passed"), (Status::Failed, "failed"), (Status::NotTested, "not tested")] {
+    for (status, label) in
+        [(CheckStatus::Passed, "passed"), (CheckStatus::Failed, "failed"), (CheckStatus::NotTested, "not tested")]
+    {
         let count = report.count(status);
         if count > 0 {
             counts.push(format!("{count} {label}"));
         }
     }
-    format!("{name} is not verified: {}", listed(counts, "and"))
+    format!("{name} is not verified: {}", join_words(counts, "and"))
 }

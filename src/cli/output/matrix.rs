@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::checks::{ImageJson, SharedImages};
 use crate::cli::outcome::Outcome;
 use crate::host::Terminal;
-use crate::model::{ExitClass, Result, listed};
+use crate::model::{ExitClass, Result, join_words};
 use crate::workflow::matrix::{Matrix, no_possible_entry};
 
 /// The JSON keys that a command has for one recipe.
@@ -76,7 +76,7 @@ pub fn summarize<T: RecipeJson>(
         } else {
             let outcome = next_result().unwrap_or_else(|error| {
                 let message = error.finding.message.clone();
-                Outcome::failure(&terminal.about(Some(&entry.name)), error).with_summary(message)
+                Outcome::failure(&terminal.with_subject(Some(&entry.name)), error).with_summary(message)
             });
             (if outcome.is_success() { EntryStatus::Ok } else { EntryStatus::Failed }, outcome)
         };
@@ -125,5 +125,5 @@ fn print_entries<T>(terminal: &Terminal, entries: &[EntryJson<T>], success_label
             counts.push(format!("{count} {label}"));
         }
     }
-    terminal.result(listed(counts, "and"));
+    terminal.result(join_words(counts, "and"));
 }

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use anstyle::Style;
 
 use crate::host::Terminal;
-use crate::model::plain;
+use crate::model::strip_control_codes;
 
 /// Prints one name and its value on each line, as for the versions of a stack.
 pub fn print_pairs(terminal: &Terminal, pairs: &[(impl Display, String)]) {
@@ -46,7 +46,7 @@ pub fn print_side_by_side(terminal: &Terminal, a: impl Display, b: impl Display,
             format!("{name:name_width$}  {a:a_width$}  {b}")
         }
     };
-    terminal.styled_result(Style::new().bold(), &plain(&line(&heading)), "");
+    terminal.styled_result(Style::new().bold(), &strip_control_codes(&line(&heading)), "");
     for row in rows {
         terminal.result(line(row));
     }
@@ -54,5 +54,5 @@ pub fn print_side_by_side(terminal: &Terminal, a: impl Display, b: impl Display,
 
 /// Makes a value fit for a table's cell.
 pub fn one_line(text: &str) -> String {
-    if text.is_empty() { "(empty)".into() } else { plain(text).replace(['\n', '\t'], " ") }
+    if text.is_empty() { "(empty)".into() } else { strip_control_codes(text).replace(['\n', '\t'], " ") }
 }

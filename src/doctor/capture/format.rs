@@ -19,18 +19,15 @@ pub struct CapturedToolkit<'a> {
     pub home: &'a str,
     pub version: CudaVersion,
     /// The components that the toolkit has, such as `nvcc`.
-    // RENAME: components
-    pub holds: Vec<&'a str>,
+    pub components: Vec<&'a str>,
 }
 
 /// One line of the `libraries` section.
-// RENAME: CapturedLibrary
-pub struct Library<'a> {
+pub struct CapturedLibrary<'a> {
     pub folder: &'a str,
     pub name: &'a str,
     /// The library's path after symbolic links are resolved.
-    // RENAME: real_path
-    pub real: &'a str,
+    pub real_path: &'a str,
     pub is_stub: bool,
 }
 
@@ -70,8 +67,7 @@ impl<'a> Capture<'a> {
     }
 
     /// Returns whether the capture includes its last section. Chat programs truncate long messages.
-    // RENAME: is_complete
-    pub fn is_whole(&self) -> bool {
+    pub fn is_complete(&self) -> bool {
         self.has("os") && self.has("end")
     }
 
@@ -98,17 +94,26 @@ impl<'a> Capture<'a> {
         let toolkit = |line: &'a str| {
             let (home, rest) = line.rsplit_once(" version=")?;
             let (version, holds) = rest.split_once(" holds=")?;
-            Some(CapturedToolkit { home, version: CudaVersion::leading(version)?, holds: holds.split(',').collect() })
+            Some(CapturedToolkit {
+                home,
+                version: CudaVersion::parse_prefix(version)?,
+                components: holds.split(',').collect(),
+            })
         };
         self.lines("toolkits").filter_map(toolkit).collect()
     }
 
     /// Returns the CUDA libraries in the order in which the loader finds them.
-    pub fn libraries(&self) -> Vec<Library<'a>> {
+    pub fn libraries(&self) -> Vec<CapturedLibrary<'a>> {
         let library = |line: &'a str| {
             let (path, real) = line.split_once(" -> ")?;
             let (folder, name) = path.rsplit_once(['/', '\\'])?;
-            Some(Library { folder, name, real: real.trim_end_matches(" (stub)"), is_stub: real.ends_with(" (stub)") })
+            Some(CapturedLibrary {
+                folder,
+                name,
+                real_path: real.trim_end_matches(" (stub)"),
+                is_stub: real.ends_with(" (stub)"),
+            })
         };
         self.lines("libraries").filter_map(library).collect()
     }

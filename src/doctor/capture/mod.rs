@@ -6,7 +6,7 @@
 mod format;
 mod observed;
 
-pub use format::{Capture, Library};
+pub use format::{Capture, CapturedLibrary};
 
 /// The shell that a capture script is written for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,9 +2,9 @@
 //! general parsers find in the same text.
 
 use super::Capture;
-use crate::doctor::observe::{self, Observed, ObservedToolkit, Os, PythonPackage};
-use crate::model::facts::{Distro, Gpu, card};
-use crate::model::version::{CudaVersion, CudnnVersion, GlibcVersion, Kind, PythonVersion, Version};
+use crate::doctor::observe::{self, ObservedSetup, ObservedToolkit, Os, PythonPackage};
+use crate::model::facts::{Distro, Gpu, identify_gpu};
+use crate::model::version::{CudaVersion, CudnnVersion, GlibcVersion, PythonVersion, Version, VersionKind};
 
 // The columns of the `gpus` section that are read.
 const NAME_COLUMN: usize = 0;
@@ -14,19 +14,18 @@ const COMPUTE_CAPABILITY_COLUMN: usize = 8;
 impl Capture<'_> {
     /// Returns the setup that the capture describes. `text` is the whole message, which may also
     /// contain an error beside the capture.
-    // RENAME: to_setup
-    pub fn observed(&self, text: &str) -> Observed {
+    pub fn to_setup(&self, text: &str) -> ObservedSetup {
         let mut observed = observe::read(text);
         observed.os = self.os().or(observed.os);
         observed.arch = self.field("os", "arch:").and_then(|arch| arch.parse().ok()).or(observed.arch);
-        observed.glibc = self.field("os", "glibc").and_then(GlibcVersion::leading).or(observed.glibc);
+        observed.glibc = self.field("os", "glibc").and_then(GlibcVersion::parse_prefix).or(observed.glibc);
         observed.kernel = self.field("kernel", "Linux").map(String::from).or(observed.kernel);
         observed.wsl = self.field("kernel", "wsl:") == Some("yes");
         self.read_gpus(&mut observed);
 
         if self.has("toolkits") {
             let toolkits = self.toolkits().into_iter().map(|toolkit| ObservedToolkit {
-                has_nvcc: toolkit.holds.contains(&"nvcc"),
+                has_nvcc: toolkit.components.contains(&"nvcc"),
                 version: toolkit.version,
                 home: Some(toolkit.home.into()),
             });
@@ -68,14 +67,16 @@ impl Capture<'_> {
         })
     }
 
-    fn read_gpus(&self, observed: &mut Observed) {
+    fn read_gpus(&self, observed: &mut ObservedSetup) {
         let mut gpus: Vec<Gpu> = Vec::new();
         for row in self.lines("gpus") {
             let cells: Vec<_> = row.split(',').map(str::trim).collect();
             let Some(Ok(driver)) = cells.get(DRIVER_COLUMN).map(|cell| cell.parse()) else { continue };
             observed.driver = Some(driver);
-            let found =
-                card(cells[NAME_COLUMN], cells.get(COMPUTE_CAPABILITY_COLUMN).and_then(|cell| cell.parse().ok()));
+            let found = identify_gpu(
+                cells[NAME_COLUMN],
+                cells.get(COMPUTE_CAPABILITY_COLUMN).and_then(|cell| cell.parse().ok()),
+            );
             if let Some(gpu) = found
                 && !gpus.contains(&gpu)
             {
@@ -89,27 +90,28 @@ impl Capture<'_> {
 
     /// Returns the version of the first library outside a wheel whose file name starts with
     /// `prefix`.
-    fn system_library<K: Kind>(&self, prefix: &str) -> Option<Version<K>> {
+    fn system_library<K: VersionKind>(&self, prefix: &str) -> Option<Version<K>> {
         let first = self
             .libraries()
             .into_iter()
-            .find(|library| library.name.starts_with(prefix) && !library.real.contains("-packages/"));
-        Version::leading(first?.real.rsplit_once(prefix)?.1)
+            .find(|library| library.name.starts_with(prefix) && !library.real_path.contains("-packages/"));
+        Version::parse_prefix(first?.real_path.rsplit_once(prefix)?.1)
     }
 
     /// Returns the version of the cuDNN wheel, if symbolic links make it the system's cuDNN too.
     fn linked_cudnn(&self) -> Option<CudnnVersion> {
         self.libraries().iter().find(|library| {
             library.name.starts_with("libcudnn.so.")
-                && library.real.contains("-packages/")
+                && library.real_path.contains("-packages/")
                 && !library.folder.contains("-packages/")
         })?;
         let (_, version, _) = self.python_packages().find(|(name, ..)| name.starts_with("nvidia-cudnn-cu"))?;
-        CudnnVersion::leading(version)
+        CudnnVersion::parse_prefix(version)
     }
 
-    fn read_python(&self, observed: &mut Observed) {
-        observed.python = self.field("python", "Python ").and_then(PythonVersion::leading).or(observed.python.take());
+    fn read_python(&self, observed: &mut ObservedSetup) {
+        observed.python =
+            self.field("python", "Python ").and_then(PythonVersion::parse_prefix).or(observed.python.take());
         if self.has("python-packages") {
             observed.python_packages.clear();
         }
@@ -130,7 +132,8 @@ impl Capture<'_> {
             (observed.python_packages.get_mut("torch"), self.field("python", "PyTorch version:"))
         {
             torch.version = version.into();
-            observed.torch_cuda = self.field("python", "CUDA used to build PyTorch:").and_then(CudaVersion::leading);
+            observed.torch_cuda =
+                self.field("python", "CUDA used to build PyTorch:").and_then(CudaVersion::parse_prefix);
         }
     }
 }

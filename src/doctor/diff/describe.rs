@@ -7,13 +7,13 @@ use pep440_rs::VersionSpecifiers;
 use pep508_rs::VersionOrUrl;
 
 use super::{DiffProperty, DiffValue};
-use crate::doctor::observe::Observed;
-use crate::formats::installed::Installed;
-use crate::model::version::{Kind, VersionReq};
+use crate::doctor::observe::ObservedSetup;
+use crate::formats::installed::InstalledPackages;
+use crate::model::version::{VersionKind, VersionReq};
 use crate::model::{CacheKey, Sha256, credentials};
 use crate::plan::layers::VENV_LAYER;
 use crate::plan::lock::{self, Lock, LockInputs};
-use crate::recipe::{Piece, Recipe};
+use crate::recipe::{EnvSegment, Recipe};
 
 /// Where a description comes from. This decides whether a missing property is absent or merely not
 /// stated.
@@ -31,8 +31,7 @@ enum DescriptionSource {
 
 /// One side of a comparison.
 #[derive(Debug)]
-// RENAME: SetupDescription
-pub struct Description {
+pub struct SetupDescription {
     pub(super) values: BTreeMap<DiffProperty, DiffValue>,
     source: DescriptionSource,
     /// The properties that are known from the image itself and do not appear in its capture.
@@ -44,10 +43,14 @@ pub struct Description {
 /// Returns the value of a variable. A credential is replaced by its hash, so that it is never
 /// printed.
 fn variable_value(name: &str, value: &str) -> DiffValue {
-    DiffValue::Text(if credentials::in_variable(name, value) { credentials::hidden(value) } else { value.into() })
+    DiffValue::Text(if credentials::is_secret_variable(name, value) {
+        credentials::redacted(value)
+    } else {
+        value.into()
+    })
 }
 
-impl Description {
+impl SetupDescription {
     fn new(source: DescriptionSource) -> Self {
         Self { values: BTreeMap::new(), source, image_only: BTreeSet::new(), layers: None }
     }
@@ -129,9 +132,13 @@ impl Description {
     }
 
     /// Describes an image. `recipe` is the recipe that is recorded in it, if cudabox built it.
-    // RENAME: from_image
-    pub fn image(observed: &Observed, image: &ImageConfig, installed: &Installed, recipe: Option<&Recipe>) -> Self {
-        let mut description = Self { source: DescriptionSource::Image, ..Self::observed(observed, true) };
+    pub fn from_image(
+        observed: &ObservedSetup,
+        image: &ImageConfig,
+        installed: &InstalledPackages,
+        recipe: Option<&Recipe>,
+    ) -> Self {
+        let mut description = Self { source: DescriptionSource::Image, ..Self::from_report(observed, true) };
         description.layers = Some(Sha256::of(image.layers.concat()).short());
 
         let mut from_image = Self::new(DescriptionSource::Image);
@@ -164,8 +171,7 @@ impl Description {
 
     /// Describes a report. A complete capture lists everything that it finds, while pasted text has
     /// only what its author chose to include.
-    // RENAME: from_report
-    pub fn observed(observed: &Observed, is_capture: bool) -> Self {
+    pub fn from_report(observed: &ObservedSetup, is_capture: bool) -> Self {
         let mut description =
             Self::new(if is_capture { DescriptionSource::Capture } else { DescriptionSource::PastedText });
         description.set(DiffProperty::Driver, observed.driver.as_ref().map(DiffValue::partial));
@@ -203,8 +209,7 @@ impl Description {
     }
 
     /// Describes a lock. Variables and steps are not in a lock, so they come from `recipe`.
-    // RENAME: from_lock
-    pub fn locked(lock: &Lock, recipe: Option<&Recipe>) -> Self {
+    pub fn from_lock(lock: &Lock, recipe: Option<&Recipe>) -> Self {
         let mut description = Self::from_inputs(
             &lock.asked,
             if recipe.is_some() { DescriptionSource::LockedRecipe } else { DescriptionSource::Lock },
@@ -243,14 +248,13 @@ impl Description {
     }
 
     /// Describes a recipe as it is written. Without a lock, a version such as `latest` is unknown.
-    // RENAME: from_recipe
-    pub fn unlocked(recipe: &Recipe) -> Self {
-        fn wanted<K: Kind>(wanted: &VersionReq<K>) -> DiffValue {
+    pub fn from_recipe(recipe: &Recipe) -> Self {
+        fn wanted<K: VersionKind>(wanted: &VersionReq<K>) -> DiffValue {
             wanted.version().map_or(DiffValue::Any, DiffValue::partial)
         }
         let range =
             |range: &VersionSpecifiers| if range.is_empty() { DiffValue::Any } else { DiffValue::Range(range.clone()) };
-        let mut description = Self::from_inputs(&lock::asked(recipe), DescriptionSource::Recipe);
+        let mut description = Self::from_inputs(&lock::lock_inputs(recipe), DescriptionSource::Recipe);
         description.set_toolkits(recipe.cuda.toolkits.iter().map(|toolkit| wanted(&toolkit.version)));
         description.set(DiffProperty::Gcc, recipe.gcc.as_ref().map(DiffValue::partial));
         description.set(DiffProperty::Cudnn, recipe.cudnn.as_ref().map(|cudnn| wanted(&cudnn.version)));
@@ -314,11 +318,11 @@ impl Description {
         self.set(DiffProperty::Key("image"), DiffValue::list(recipe.image.lines().into_iter().map(DiffValue::Text)));
         self.set(
             DiffProperty::Key("stages"),
-            DiffValue::list(recipe.stages.iter().map(lock::stage_in_short).map(DiffValue::Text)),
+            DiffValue::list(recipe.stages.iter().map(lock::stage_fingerprint).map(DiffValue::Text)),
         );
         self.set(DiffProperty::Key("secrets"), DiffValue::list(recipe.secrets().map(DiffValue::text)));
         for (name, value) in &recipe.env {
-            let text = |piece: &Piece| if let Piece::Text(text) = piece { Some(text.clone()) } else { None };
+            let text = |piece: &EnvSegment| if let EnvSegment::Text(text) = piece { Some(text.clone()) } else { None };
             let literal: Option<String> = value.0.iter().map(text).collect();
             self.set(
                 DiffProperty::Variable(name.clone()),
@@ -327,7 +331,7 @@ impl Description {
         }
         for (at, step) in recipe.steps.iter().enumerate() {
             let text = step.to_string();
-            let shown = if credentials::in_text(&text).is_some() { credentials::hidden(&text) } else { text };
+            let shown = if credentials::find_in_text(&text).is_some() { credentials::redacted(&text) } else { text };
             self.set(DiffProperty::Step(at + 1), DiffValue::Text(shown));
         }
     }

@@ -10,15 +10,14 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-pub use describe::{Description, ImageConfig};
+pub use describe::{ImageConfig, SetupDescription};
 pub use property::DiffProperty;
 
 use value::DiffValue;
 
 /// One property, with its value on each side.
 #[derive(Debug, Serialize)]
-// RENAME: DiffRow
-pub struct Row {
+pub struct DiffRow {
     pub name: DiffProperty,
     pub a: Option<DiffValue>,
     pub b: Option<DiffValue>,
@@ -30,14 +29,14 @@ pub struct Row {
 #[derive(Debug, Default)]
 pub struct Comparison {
     /// The properties that differ. A side without a value is known not to have the property.
-    pub differences: Vec<Row>,
+    pub differences: Vec<DiffRow>,
     /// The properties that cannot be compared, because one side does not state enough.
-    pub not_stated: Vec<Row>,
+    pub not_stated: Vec<DiffRow>,
     /// The number of properties on which both sides agree.
     pub agreed: usize,
 }
 
-pub fn compare(a: &Description, b: &Description) -> Comparison {
+pub fn compare(a: &SetupDescription, b: &SetupDescription) -> Comparison {
     let mut names: Vec<_> = a.values.keys().chain(b.values.keys()).collect::<BTreeSet<_>>().into_iter().collect();
     names.sort_by_key(|name| name.rank());
     let are_recipes = a.has_recipe() && b.has_recipe();
@@ -45,7 +44,7 @@ pub fn compare(a: &Description, b: &Description) -> Comparison {
     for name in names {
         let left = a.values.get(name);
         let right = b.values.get(name);
-        let row = Row { name: name.clone(), a: left.cloned(), b: right.cloned(), important: name.is_important() };
+        let row = DiffRow { name: name.clone(), a: left.cloned(), b: right.cloned(), important: name.is_important() };
         match left.zip(right).map(|(left, right)| left.agrees_with(right, are_recipes)) {
             Some(Some(true)) => comparison.agreed += 1,
             Some(Some(false)) => comparison.differences.push(row),
@@ -60,7 +59,7 @@ pub fn compare(a: &Description, b: &Description) -> Comparison {
         && left != right
         && comparison.differences.is_empty()
     {
-        comparison.differences.push(Row {
+        comparison.differences.push(DiffRow {
             name: DiffProperty::Key("files"),
             a: Some(DiffValue::text(left)),
             b: Some(DiffValue::text(right)),

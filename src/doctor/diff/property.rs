@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-
 use crate::model::facts::Framework;
 use crate::model::serialize_as_text;
 

@@ -1,7 +1,7 @@
 //! Tests when two values agree, and which differences a comparison reports.
 
-use super::{Description, DiffValue, compare};
-use crate::doctor::observe::{Observed, PythonPackage};
+use super::{DiffValue, SetupDescription, compare};
+use crate::doctor::observe::{ObservedSetup, PythonPackage};
 use crate::recipe::Recipe;
 
 #[test]
@@ -25,24 +25,24 @@ fn values_are_compared_at_their_common_precision() {
     }
 }
 
-fn differences(a: &Description, b: &Description) -> Vec<String> {
+fn differences(a: &SetupDescription, b: &SetupDescription) -> Vec<String> {
     compare(a, b).differences.iter().map(|row| row.name.to_string()).collect()
 }
 
 #[test]
 fn absence_counts_in_a_capture_and_not_in_pasted_text() {
-    let plain = Observed { driver: "580.65.06".parse().ok(), ..Observed::default() };
+    let plain = ObservedSetup { driver: "580.65.06".parse().ok(), ..ObservedSetup::default() };
     let mut fuller = plain.clone();
     fuller.env.insert("CUDA_VISIBLE_DEVICES".into(), String::new());
     for name in ["attrs", "nvidia-cudnn-cu12", "torch"] {
         fuller.python_packages.insert(name.into(), PythonPackage { version: "1".into(), conda_build: None });
     }
-    let fuller = Description::observed(&fuller, true);
+    let fuller = SetupDescription::from_report(&fuller, true);
     assert_eq!(
-        differences(&Description::observed(&plain, true), &fuller),
+        differences(&SetupDescription::from_report(&plain, true), &fuller),
         ["pip.torch", "pip.nvidia-cudnn-cu12", "env.CUDA_VISIBLE_DEVICES", "pip.attrs"]
     );
-    assert_eq!(differences(&Description::observed(&plain, false), &fuller), [""; 0]);
+    assert_eq!(differences(&SetupDescription::from_report(&plain, false), &fuller), [""; 0]);
 }
 
 #[test]
@@ -78,8 +78,8 @@ fn every_key_that_changes_an_image_is_compared() {
         "stages.build.apt=[cmake]",
         "apt-sources.a={url: 'https://example.com', suite: a, key: 6084F3CF814B57C1CF12EFD515CF4D18AF4F7421}",
     ] {
-        let changed = Description::unlocked(&base.with(&[change.into()]).unwrap());
-        assert!(!differences(&Description::unlocked(&base), &changed).is_empty(), "{change}");
+        let changed = SetupDescription::from_recipe(&base.with_overrides(&[change.into()]).unwrap());
+        assert!(!differences(&SetupDescription::from_recipe(&base), &changed).is_empty(), "{change}");
         assert_eq!(differences(&changed, &changed), [""; 0]);
     }
 }

@@ -4,8 +4,8 @@ use std::fmt;
 
 use pep440_rs::{Version, VersionSpecifiers};
 
-use crate::model::version::leading_numbers;
 use crate::model::serialize_as_text;
+use crate::model::version::leading_numbers;
 
 /// What one side states about a property.
 #[derive(Clone, Debug, PartialEq)]

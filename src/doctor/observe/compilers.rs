@@ -1,11 +1,11 @@
 //! Reads the CUDA toolkits and the host compiler from `nvcc -V`, `gcc --version`, CMake, torch's
 //! `collect_env` and build logs.
 
-use super::{Observed, ObservedToolkit, unanimous};
+use super::{ObservedSetup, ObservedToolkit, unanimous};
 use crate::model::pattern;
 use crate::model::version::CudaVersion;
 
-pub fn read(text: &str, observed: &mut Observed) {
+pub fn read(text: &str, observed: &mut ObservedSetup) {
     read_toolkits(text, observed);
     let gcc = pattern!(
         r"^[ \t]*GCC version *: \(.*?\) (\d+\.\d+\.\d+)",
@@ -17,7 +17,7 @@ pub fn read(text: &str, observed: &mut Observed) {
     observed.gcc = unanimous(gcc.values(text)).map(String::from);
 }
 
-fn read_toolkits(text: &str, observed: &mut Observed) {
+fn read_toolkits(text: &str, observed: &mut ObservedSetup) {
     // The patterns are applied from the most to the least reliable. Only the major and minor
     // version are kept, because nvcc's third number is its own build number.
     let in_use =
@@ -42,7 +42,7 @@ fn read_toolkits(text: &str, observed: &mut Observed) {
     for (source, has_nvcc) in
         [(in_use, true), (nvcc, true), (in_path, true), (cmake_found, true), (packaged, true), (stated, false)]
     {
-        for version in source.values(text).filter_map(|value| CudaVersion::leading(&value.replace('-', "."))) {
+        for version in source.values(text).filter_map(|value| CudaVersion::parse_prefix(&value.replace('-', "."))) {
             add_toolkit(observed, version.series(), has_nvcc);
         }
     }
@@ -51,7 +51,7 @@ fn read_toolkits(text: &str, observed: &mut Observed) {
     if observed.toolkits.is_empty() {
         let runtime =
             pattern!(r"/ Runtime Version +[\d.]+ / (\d+\.\d)", r"CUDA Runtime Version = (\d+\.\d)").value(text);
-        if let Some(version) = runtime.and_then(CudaVersion::leading) {
+        if let Some(version) = runtime.and_then(CudaVersion::parse_prefix) {
             add_toolkit(observed, version, false);
         }
     }
@@ -62,7 +62,7 @@ fn read_toolkits(text: &str, observed: &mut Observed) {
 }
 
 /// Records a toolkit, unless its version is already known.
-fn add_toolkit(observed: &mut Observed, version: CudaVersion, has_nvcc: bool) {
+fn add_toolkit(observed: &mut ObservedSetup, version: CudaVersion, has_nvcc: bool) {
     /// Limits the work on malformed input. It exceeds the number of CUDA releases.
     const MAX_TOOLKITS: usize = 100;
     if observed.toolkits.len() < MAX_TOOLKITS && observed.toolkits.iter().all(|known| known.version != version) {

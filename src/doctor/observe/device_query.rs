@@ -2,10 +2,10 @@
 //! sample.
 
 use super::nvidia_smi::add_gpu;
-use super::{Observed, unanimous_version};
+use super::{ObservedSetup, unanimous_version};
 use crate::model::pattern;
 
-pub fn read(text: &str, observed: &mut Observed) {
+pub fn read(text: &str, observed: &mut ObservedSetup) {
     let gpu = pattern!(
         r#"Device \d+: "(.+)"\n(?:.*\n){0,3}?.*Major/Minor version number: +(\d+\.\d)"#,
         r#"Device \d+: "(.+)"\n(?:.*\n){0,3}?.*Major revision number: +(\d+)\n.*Minor revision number: +(\d)"#,

@@ -1,10 +1,10 @@
 //! Reads the versions of the system's cuDNN and NCCL from file names, headers, dpkg and frameworks'
 //! logs.
 
-use super::{Observed, unanimous_version};
+use super::{ObservedSetup, unanimous_version};
 use crate::model::pattern;
 
-pub fn read(text: &str, observed: &mut Observed) {
+pub fn read(text: &str, observed: &mut ObservedSetup) {
     let header = pattern!(r"CUDNN_MAJOR (\d+)\s+#define CUDNN_MINOR (\d+)\s+#define CUDNN_PATCHLEVEL (\d+)");
     let header = header.groups(text).next().map(|parts| parts.join("."));
     let cudnn = pattern!(

@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 
 use crate::model::facts::{Gpu, Sm};
-use crate::model::version::{CudaVersion, CudnnVersion, DriverVersion, GccVersion, Kind, Version};
+use crate::model::version::{CudaVersion, CudnnVersion, DriverVersion, GccVersion, Version, VersionKind};
 use crate::model::{Pattern, pattern};
 
 /// The GPUs and versions that a text mentions. Each list is sorted in ascending order.
@@ -70,8 +70,8 @@ fn sorted_unique<T: Ord>(values: impl Iterator<Item = T>) -> Vec<T> {
     Vec::from_iter(BTreeSet::from_iter(values))
 }
 
-fn versions<K: Kind + Ord>(pattern: &Pattern, text: &str) -> Vec<Version<K>> {
-    sorted_unique(pattern.values(text).filter_map(Version::leading))
+fn versions<K: VersionKind + Ord>(pattern: &Pattern, text: &str) -> Vec<Version<K>> {
+    sorted_unique(pattern.values(text).filter_map(Version::parse_prefix))
 }
 
 fn releases(pattern: &Pattern, text: &str) -> Vec<[u32; 2]> {
@@ -95,7 +95,7 @@ fn mentioned_gpus(text: &str) -> Vec<Sm> {
 
     let mut gpus: Vec<Sm> = distinct(geforce).filter_map(geforce_capability).collect();
     gpus.extend(distinct(data_center).filter_map(|name| Some(Gpu::matching(name).first()?.sm)));
-    if pattern!(r"(?i)\b(?:tesla|quadro) k[1-8]\d").is_in(text) {
+    if pattern!(r"(?i)\b(?:tesla|quadro) k[1-8]\d").is_match(text) {
         gpus.push(KEPLER);
     }
     gpus.extend(distinct(architecture).filter_map(architecture_capability));

@@ -14,17 +14,16 @@ mod variables;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use mentions::VersionMentions;
-pub use report_text::{Pasted, normalize};
+pub use report_text::{ReportText, normalize};
 
 use crate::model::facts::{Arch, Distro, Gpu};
 use crate::model::version::{
-    CudaVersion, CudnnVersion, DriverVersion, GlibcVersion, Kind, NcclVersion, PythonVersion, Version,
+    CudaVersion, CudnnVersion, DriverVersion, GlibcVersion, NcclVersion, PythonVersion, Version, VersionKind,
 };
 
 /// A setup as a report describes it. Anything that the report does not clearly state is left empty.
 #[derive(Clone, Debug, Default)]
-// RENAME: ObservedSetup
-pub struct Observed {
+pub struct ObservedSetup {
     pub os: Option<Os>,
     pub arch: Option<Arch>,
     pub kernel: Option<String>,
@@ -104,9 +103,9 @@ impl Os {
 }
 
 /// Parses any mix of tool output and prose.
-pub fn read(text: &str) -> Observed {
+pub fn read(text: &str) -> ObservedSetup {
     let text = normalize(text);
-    let mut observed = Observed::default();
+    let mut observed = ObservedSetup::default();
     for reader in [
         variables::read,
         packages::read,
@@ -130,9 +129,9 @@ fn unanimous<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Option<T> {
 
 /// Returns the most precise version if all of `texts` are consistent, as `580.65` and `580.65.06`
 /// are.
-fn unanimous_version<'a, K: Kind>(texts: impl IntoIterator<Item = &'a str>) -> Option<Version<K>> {
+fn unanimous_version<'a, K: VersionKind>(texts: impl IntoIterator<Item = &'a str>) -> Option<Version<K>> {
     let versions: Vec<Version<K>> =
-        texts.into_iter().filter_map(|text| text.parse().ok().or_else(|| Version::leading(text))).collect();
+        texts.into_iter().filter_map(|text| text.parse().ok().or_else(|| Version::parse_prefix(text))).collect();
     let most_precise = versions.iter().max_by_key(|version| version.parts().len())?;
-    versions.iter().all(|version| version.covers(most_precise)).then(|| most_precise.clone())
+    versions.iter().all(|version| version.is_prefix_of(most_precise)).then(|| most_precise.clone())
 }

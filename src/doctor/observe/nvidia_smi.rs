@@ -3,11 +3,11 @@
 
 use std::collections::BTreeSet;
 
-use super::{Observed, unanimous_version};
+use super::{ObservedSetup, unanimous_version};
 use crate::model::facts::{Gpu, Sm};
 use crate::model::pattern;
 
-pub fn read(text: &str, observed: &mut Observed) {
+pub fn read(text: &str, observed: &mut ObservedSetup) {
     let rows = csv_rows(text);
     let reported = pattern!(
         r"(?:Driver|KMD|DRIVER|Nvidia driver) [Vv]ersion *: *(\d{3}\.\d+(?:\.\d+)?)",
@@ -35,7 +35,7 @@ pub fn read(text: &str, observed: &mut Observed) {
 }
 
 /// Reads the GPU models and their number. Names in prose count only if no tool printed any.
-fn read_gpus(text: &str, observed: &mut Observed) {
+fn read_gpus(text: &str, observed: &mut ObservedSetup) {
     let numbered = pattern!(
         r"\| +(\d+) +(\S.*?) +(?:On|Off|WDDM|TCC|MCDM) *\| +[0-9A-Fa-f]+:",
         r"\bGPU (\d+): ((?:NVIDIA|GeForce|Tesla|Quadro|TITAN|GRID|[A-Z]\d+)[\w .()-]*?)(?: \(UUID.*)?$"
@@ -45,7 +45,8 @@ fn read_gpus(text: &str, observed: &mut Observed) {
         numbers.insert(groups[0]);
         add_gpu(observed, groups[1], None);
     }
-    let is_complete_list = pattern!(r"(?i)\| (compute )?processes:|^GPU 0: .*UUID|^Nvidia driver version").is_in(text);
+    let is_complete_list =
+        pattern!(r"(?i)\| (compute )?processes:|^GPU 0: .*UUID|^Nvidia driver version").is_match(text);
     let attached = pattern!(r"Attached GPUs +: (\d+)", r"<attached_gpus>(\d+)").value(text);
     observed.gpu_count =
         attached.and_then(|it| it.parse().ok()).or(Some(numbers.len()).filter(|count| is_complete_list && *count > 0));
@@ -79,7 +80,7 @@ fn read_gpus(text: &str, observed: &mut Observed) {
 }
 
 /// Records a GPU model. A compute capability that was printed overrides the fact tables.
-pub fn add_gpu(observed: &mut Observed, name: &str, sm: Option<Sm>) {
+pub fn add_gpu(observed: &mut ObservedSetup, name: &str, sm: Option<Sm>) {
     /// Limits the work on malformed input. No machine has this many different GPU models.
     const MAX_GPU_MODELS: usize = 16;
     let name = name.trim().trim_start_matches("NVIDIA ");
@@ -131,7 +132,8 @@ fn csv_rows(text: &str) -> Vec<GpuQueryRow<'_>> {
         }
         let cells: Vec<_> = line.split(',').map(str::trim).collect();
         let cell = |name| columns.iter().position(|column| *column == name).and_then(|at| cells.get(at).copied());
-        let is_gpu_name = |name: &&str| pattern!(r"^(NVIDIA|GeForce|Tesla|Quadro|TITAN|GRID|[A-Z]\d+)\b").is_in(name);
+        let is_gpu_name =
+            |name: &&str| pattern!(r"^(NVIDIA|GeForce|Tesla|Quadro|TITAN|GRID|[A-Z]\d+)\b").is_match(name);
         if let Some(name) = cell("name").filter(is_gpu_name)
             && cells.len() >= columns.len()
         {

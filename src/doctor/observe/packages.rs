@@ -3,12 +3,12 @@
 
 use std::ptr;
 
-use super::{Observed, PythonPackage, unanimous_version};
+use super::{ObservedSetup, PythonPackage, unanimous_version};
 use crate::model::facts::Framework;
 use crate::model::pattern;
 use crate::model::version::CudaVersion;
 
-pub fn read(text: &str, observed: &mut Observed) {
+pub fn read(text: &str, observed: &mut ObservedSetup) {
     read_package_lists(text, observed);
     read_pip_output(text, observed);
     read_frameworks(text, observed);
@@ -24,7 +24,7 @@ pub fn read(text: &str, observed: &mut Observed) {
 }
 
 /// Reads the package lists of pip, conda, dpkg and apt.
-fn read_package_lists(text: &str, observed: &mut Observed) {
+fn read_package_lists(text: &str, observed: &mut ObservedSetup) {
     let pinned = pattern!(r"^(?:\[pip3?\] |\+ |- )?([A-Za-z][\w.-]*)(?:\[[\w,-]+\])?==(\d[\w.+!]*)$");
     let columns =
         pattern!(r"^(?:\[conda\] |\[pip3?\] )?([A-Za-z_][\w.-]*) +(\d+\.[\w.+!]*|\d{4,})(?: +(\S+))?(?: +\S+)?$");
@@ -37,7 +37,7 @@ fn read_package_lists(text: &str, observed: &mut Observed) {
     let known_prefix = pattern!(r"^(\[conda\]|\[pip|nvidia-\S+-cu\d|cudatoolkit|cudnn  )");
     let prefixes: Vec<_> = Framework::all().flat_map(|framework| framework.spec().report_prefixes).collect();
     let is_known_package =
-        |line: &str| known_prefix.is_in(line) || prefixes.iter().any(|prefix| line.starts_with(*prefix));
+        |line: &str| known_prefix.is_match(line) || prefixes.iter().any(|prefix| line.starts_with(*prefix));
 
     let mut in_list = false;
     for line in text.lines().map(str::trim) {
@@ -57,14 +57,14 @@ fn read_package_lists(text: &str, observed: &mut Observed) {
             _ => {
                 let continues_list = line.is_empty() || line.starts_with(['-', '#']) && !line.starts_with("##");
                 let is_unparsed_row = line.contains("  ") && !line.contains([':', '|']);
-                in_list = heading.is_in(line) || (in_list && (continues_list || is_unparsed_row));
+                in_list = heading.is_match(line) || (in_list && (continues_list || is_unparsed_row));
             }
         }
     }
 }
 
 /// Reads requirement lines, and the output of `pip show` and `pip install`.
-fn read_pip_output(text: &str, observed: &mut Observed) {
+fn read_pip_output(text: &str, observed: &mut ObservedSetup) {
     let requirement = pattern!(
         r"^[ \t]*([A-Za-z][\w.-]*)(?:\[[\w, -]+\](?:[<>~!=]=?\d\S*)?|(?:[<>~!]=|[<>])\d\S*|==\d\S* ?;.*| @ \S+://\S+)$",
         r"^[ \t]*(?:-e )?git\+\S+#egg=([\w.-]+)"
@@ -81,7 +81,7 @@ fn read_pip_output(text: &str, observed: &mut Observed) {
 }
 
 /// Records a Python package. If it appears several times, the first version is kept.
-fn add_package(observed: &mut Observed, name: &str, version: &str, build: Option<&str>) {
+fn add_package(observed: &mut ObservedSetup, name: &str, version: &str, build: Option<&str>) {
     let name = name.to_lowercase().replace(['_', '.'], "-");
     // conda calls the package `pytorch`.
     let name = if name == "pytorch" { "torch".into() } else { name };
@@ -93,7 +93,7 @@ fn add_package(observed: &mut Observed, name: &str, version: &str, build: Option
 }
 
 /// Reads the versions of torch, TensorFlow and jax from anywhere in the text.
-fn read_frameworks(text: &str, observed: &mut Observed) {
+fn read_frameworks(text: &str, observed: &mut ObservedSetup) {
     let torch = pattern!(
         r#"(?i)\b(?:py)?torch(?:[ _]version|\.__version__\)?)(?: \(GPU\?\))?<is>['"]?(\d+\.\d+[\w.+]*\w|\d\.\d)"#
     );
@@ -116,7 +116,7 @@ fn read_frameworks(text: &str, observed: &mut Observed) {
 }
 
 /// Reads the CUDA version that torch was built with, from its own output or from its version tag.
-fn read_torch_cuda(text: &str, observed: &mut Observed) {
+fn read_torch_cuda(text: &str, observed: &mut ObservedSetup) {
     let built = pattern!(
         r"CUDA used to build PyTorch *: <version>",
         r"used to compile\s+PyTorch \(<version>\)",
@@ -124,7 +124,7 @@ fn read_torch_cuda(text: &str, observed: &mut Observed) {
         r"Pytorch binaries were compiled with Cuda <version>",
         r"PyTorch has CUDA [Vv]ersion[= ]<version>"
     );
-    observed.torch_cuda = built.value(text).and_then(CudaVersion::leading).map(|it| it.series()).or_else(|| {
+    observed.torch_cuda = built.value(text).and_then(CudaVersion::parse_prefix).map(|it| it.series()).or_else(|| {
         let torch = observed.python_packages.get("torch")?;
         let tags = format!("{} {}", torch.version, torch.conda_build.as_deref().unwrap_or_default());
         let tag = pattern!(r"(?:\+cu|cuda)(\d\d?)\.?(\d)(?:\b|_)").groups(&tags).next()?;

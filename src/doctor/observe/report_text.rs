@@ -13,7 +13,7 @@ use std::path::Path;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use indicatif::BinaryBytes;
 
-use crate::model::{Error, LogError, Result, pattern, plain};
+use crate::model::{Error, LogError, Result, pattern, strip_control_codes};
 
 /// The size of the largest report that is accepted.
 const MAX_REPORT_BYTES: u64 = 1 << 30;
@@ -29,8 +29,7 @@ const MAX_LINE_BYTES: u64 = 16 << 10;
 const MAX_SIMILAR_LINES: u8 = 16;
 
 /// The text of a report, shortened if it was very long.
-// RENAME: ReportText
-pub struct Pasted {
+pub struct ReportText {
     /// The name of the report's source, for use in messages.
     pub name: String,
     pub text: String,
@@ -38,7 +37,7 @@ pub struct Pasted {
     pub overflowed: bool,
 }
 
-impl Pasted {
+impl ReportText {
     /// Reads the report at `path`, or from stdin if `path` is `-`.
     pub fn load(path: &Path) -> Result<Self> {
         if path == Path::new("-") {
@@ -54,8 +53,7 @@ impl Pasted {
     }
 
     /// Returns whether the text is so short that no line can have been dropped.
-    // RENAME: is_complete
-    pub fn is_whole(&self) -> bool {
+    pub fn is_complete(&self) -> bool {
         // The limit applies to the bytes as they were read, and each CRLF has since become LF.
         self.text.len() + self.text.lines().count() < HEAD_BYTES
     }
@@ -137,7 +135,7 @@ fn is_relevant_line(line: &str) -> bool {
         "err|fail|fatal|warn|no[t _]|n't|unable|unsupported|mismatch|insufficient|incompatible|undefined|invalid|too old",
         "conflicting|missing|blocked|fallen|version|release|available|capabilit|stub|attempted|out of memory|visible_devices|library_path|=>|==|os:|geforce"
     );
-    component.is_in(&line) && status.is_in(&line)
+    component.is_match(&line) && status.is_match(&line)
 }
 
 fn hash_without_digits(line: &str) -> u64 {
@@ -157,6 +155,8 @@ pub fn normalize(text: &str) -> String {
         text = text.replace(formatted, original);
     }
     // Escapes are stripped line by line, so that an unterminated one removes at most its own line.
-    let lines = text.split(['\n', '\r']).map(|line| plain(line).trim_start_matches("> ").trim_end().to_owned() + "\n");
+    let lines = text
+        .split(['\n', '\r'])
+        .map(|line| strip_control_codes(line).trim_start_matches("> ").trim_end().to_owned() + "\n");
     lines.collect()
 }

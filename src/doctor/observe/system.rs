@@ -1,12 +1,12 @@
 //! Reads the OS, kernel, architecture and glibc from `os-release`, `lsb_release`, `uname`, `ldd`,
 //! torch's `collect_env` and prose.
 
-use super::{Observed, Os, unanimous, unanimous_version};
+use super::{ObservedSetup, Os, unanimous, unanimous_version};
 use crate::model::facts::Distro;
 use crate::model::pattern;
 
-pub fn read(text: &str, observed: &mut Observed) {
-    observed.wsl = pattern!(r"(?i)microsoft-standard|/usr/lib/wsl|\bWSL ?2?\b").is_in(text);
+pub fn read(text: &str, observed: &mut ObservedSetup) {
+    observed.wsl = pattern!(r"(?i)microsoft-standard|/usr/lib/wsl|\bWSL ?2?\b").is_match(text);
     let labelled = pattern!(
         r"(?i)^[ \t#*|-]*(?:OS|operating system|system|platform|OS platform[\w ]*|OS version|distro|description)(?: \(.*\))?<is>(.+)",
         r#"^PRETTY_NAME=(.+)"#
@@ -61,10 +61,10 @@ fn named_systems(text: &str, wsl: bool) -> Vec<Os> {
     );
 
     let mut systems: Vec<Os> = linux.collect();
-    if windows.is_in(text) && !wsl {
+    if windows.is_match(text) && !wsl {
         systems.push(Os::Windows);
     }
-    if mac.is_in(text) {
+    if mac.is_match(text) {
         systems.push(Os::Macos);
     }
     systems
@@ -72,11 +72,11 @@ fn named_systems(text: &str, wsl: bool) -> Vec<Os> {
 
 /// Recognises Windows or macOS by its typical paths and file names.
 fn infer_os_from_paths(text: &str) -> Option<Os> {
-    if pattern!(r"\b[A-Za-z]:\\+\w|\bWDDM +\||\[MSC v\.|win_amd64|cl\.exe|64_\d+\.dll").is_in(text) {
+    if pattern!(r"\b[A-Za-z]:\\+\w|\bWDDM +\||\[MSC v\.|win_amd64|cl\.exe|64_\d+\.dll").is_match(text) {
         return Some(Os::Windows);
     }
     let mac_paths = pattern!(
         r#"/opt/homebrew/|macosx_\d|/Library/Frameworks/|File "/Users/|-apple-darwin|on darwin$|libcu\w+[.\d]*\.dylib"#
     );
-    mac_paths.is_in(text).then_some(Os::Macos)
+    mac_paths.is_match(text).then_some(Os::Macos)
 }

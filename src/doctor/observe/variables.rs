@@ -1,10 +1,10 @@
 //! Reads environment variables from `env`, `export`, `set`, `echo`, command prefixes, Python code
 //! and frameworks' logs.
 
-use super::Observed;
+use super::ObservedSetup;
 use crate::model::{credentials, pattern};
 
-pub fn read(text: &str, observed: &mut Observed) {
+pub fn read(text: &str, observed: &mut ObservedSetup) {
     let patterns = [
         pattern!(r"\b(LD_LIBRARY_PATH): (/\S*)", r"^[ \t]*(CUDA_[A-Z_]+|LD_LIBRARY_PATH)[ \t]*: (\S+)$"),
         pattern!(r"\b(CUDA_[A-Z_]+) set to: (\S+)"),
@@ -23,7 +23,7 @@ pub fn read(text: &str, observed: &mut Observed) {
         let value = value.trim_matches(['"', '\'']);
         // A prompt after `echo` means that it printed nothing.
         if is_cuda_variable(name)
-            && !credentials::in_variable(name, value)
+            && !credentials::is_secret_variable(name, value)
             && value != "N/A"
             && !value.ends_with(['$', '#', '>'])
         {
@@ -31,7 +31,7 @@ pub fn read(text: &str, observed: &mut Observed) {
         }
     }
     // `echo` also prints an empty line for an unset variable, and an unset one hides no GPU.
-    if pattern!(r#"(echo|printenv) .*CUDA_VISIBLE_DEVICES\S*\n$"#).is_in(text)
+    if pattern!(r#"(echo|printenv) .*CUDA_VISIBLE_DEVICES\S*\n$"#).is_match(text)
         && !text.contains("CUDA_VISIBLE_DEVICES=")
     {
         observed.env.remove("CUDA_VISIBLE_DEVICES");
@@ -45,5 +45,5 @@ fn is_cuda_variable(name: &str) -> bool {
         r"^(PATH|LD_LIBRARY_PATH|LD_PRELOAD|LIBRARY_PATH|CPATH|CC|CXX|CUDACXX|CUDAHOSTCXX|CUDAARCHS)$",
         r"^(CONDA_PREFIX|VIRTUAL_ENV)$"
     );
-    relevant.is_in(name) && !pattern!("TOKEN|SECRET|PASSW|_KEY|CREDENTIAL").is_in(name)
+    relevant.is_match(name) && !pattern!("TOKEN|SECRET|PASSW|_KEY|CREDENTIAL").is_match(name)
 }

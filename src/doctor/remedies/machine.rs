@@ -3,17 +3,17 @@
 
 use super::fix_in_image;
 use crate::check::rules;
-use crate::doctor::observe::{Observed, Os};
+use crate::doctor::observe::{ObservedSetup, Os};
 use crate::doctor::package_manager::PackageManager;
 use crate::model::Cause::*;
-use crate::model::facts::{Family, Framework, Support, ToolkitRelease};
+use crate::model::facts::{DistroFamily, Framework, KernelSupport, ToolkitRelease};
 use crate::model::upstream::{NVIDIA_REPOSITORIES, TORCH_INDEX};
 use crate::model::version::{CudaVersion, leading_numbers};
 use crate::model::{Cause, Target};
 
 /// Returns the fix for a cause that was found on a machine. Only version numbers are copied from
 /// the report into the commands, so a report cannot inject a command.
-pub fn fix_on_machine(cause: Cause, observed: &Observed) -> String {
+pub fn fix_on_machine(cause: Cause, observed: &ObservedSetup) -> String {
     let manager = PackageManager::of(observed);
     let is_windows = manager == PackageManager::Windows;
     let cuda = toolkit_series(observed);
@@ -174,7 +174,7 @@ pub fn fix_on_machine(cause: Cause, observed: &Observed) -> String {
 }
 
 /// Returns advice that installs and starts the fabric manager that matches the driver.
-fn install_fabric_manager(observed: &Observed) -> String {
+fn install_fabric_manager(observed: &ObservedSetup) -> String {
     let manager = PackageManager::of(observed);
     let package = match &observed.driver {
         Some(driver) => format!("nvidia-fabricmanager-{}", driver.major()),
@@ -189,7 +189,7 @@ fn install_fabric_manager(observed: &Observed) -> String {
 }
 
 /// Returns advice that installs a toolkit which is new enough for every GPU.
-fn install_newer_toolkit(observed: &Observed) -> String {
+fn install_newer_toolkit(observed: &ObservedSetup) -> String {
     let manager = PackageManager::of(observed);
     let cuda = toolkit_series(observed);
     let first = observed.gpus.iter().filter_map(|gpu| gpu.first_cuda.clone()).max();
@@ -199,7 +199,7 @@ fn install_newer_toolkit(observed: &Observed) -> String {
 }
 
 /// Returns advice that installs the last toolkit which supports every GPU, if that is known.
-fn install_older_toolkit(observed: &Observed) -> String {
+fn install_older_toolkit(observed: &ObservedSetup) -> String {
     let manager = PackageManager::of(observed);
     let last = observed.gpus.iter().filter_map(|gpu| gpu.last_cuda.clone()).min();
     let fix = "take that architecture out of the build's `-gencode` flags, \
@@ -210,7 +210,7 @@ fn install_older_toolkit(observed: &Observed) -> String {
 }
 
 /// Returns advice that installs the first toolkit which has no upper limit on glibc.
-fn install_toolkit_for_new_glibc(observed: &Observed) -> String {
+fn install_toolkit_for_new_glibc(observed: &ObservedSetup) -> String {
     let manager = PackageManager::of(observed);
     let first = ToolkitRelease::all().iter().find(|release| release.glibc_max.is_none());
     let series = first.unwrap_or(ToolkitRelease::newest()).cuda.series();
@@ -218,7 +218,7 @@ fn install_toolkit_for_new_glibc(observed: &Observed) -> String {
 }
 
 /// Returns advice that installs the newest g++ which the toolkit accepts.
-fn install_supported_gcc(observed: &Observed) -> String {
+fn install_supported_gcc(observed: &ObservedSetup) -> String {
     let manager = PackageManager::of(observed);
     let cuda = toolkit_series(observed);
     match cuda.as_ref().and_then(ToolkitRelease::of).map(|release| &release.gcc_max) {
@@ -235,7 +235,7 @@ fn install_supported_gcc(observed: &Observed) -> String {
 }
 
 /// Returns advice that replaces an old apt source with NVIDIA's keyring package.
-fn install_apt_keyring(observed: &Observed) -> String {
+fn install_apt_keyring(observed: &ObservedSetup) -> String {
     let folder = match observed.os {
         Some(Os::Known(distro)) => distro.nvidia_folder(observed.arch.unwrap_or_default()),
         _ => "$(. /etc/os-release; echo $ID$VERSION_ID | tr -d .)/x86_64".into(),
@@ -250,27 +250,29 @@ fn install_apt_keyring(observed: &Observed) -> String {
 }
 
 /// Returns the major and minor version of the toolkit in use.
-fn toolkit_series(observed: &Observed) -> Option<CudaVersion> {
+fn toolkit_series(observed: &ObservedSetup) -> Option<CudaVersion> {
     observed.toolkits.first().map(|toolkit| toolkit.version.series())
 }
 
 /// Returns whether TensorFlow is installed in a release whose `and-cuda` extra can be used.
-fn tensorflow_has_cuda_extra(observed: &Observed) -> bool {
+fn tensorflow_has_cuda_extra(observed: &ObservedSetup) -> bool {
     observed.python_packages.get("tensorflow").is_some_and(|package| leading_numbers(&package.version) >= vec![2, 15])
 }
 
-fn is_fedora(observed: &Observed) -> bool {
+fn is_fedora(observed: &ObservedSetup) -> bool {
     observed.os.as_ref().is_some_and(|os| os.id().starts_with("fedora"))
 }
 
 /// Returns advice that starts with `intro` and installs the NVIDIA driver on this OS.
-pub fn install_driver(observed: &Observed, intro: &str) -> String {
+pub fn install_driver(observed: &ObservedSetup, intro: &str) -> String {
     if observed.wsl {
         return format!("{intro} on Windows, never inside WSL, then:\n  wsl --shutdown");
     }
     let command = match &observed.os {
         Some(Os::Windows) => return format!("{intro}, from https://www.nvidia.com/drivers"),
-        Some(Os::Known(distro)) if distro.family == Family::Debian => PackageManager::Apt.install("nvidia-driver"),
+        Some(Os::Known(distro)) if distro.family == DistroFamily::Debian => {
+            PackageManager::Apt.install("nvidia-driver")
+        }
         _ if is_fedora(observed) => PackageManager::Dnf.install("akmod-nvidia xorg-x11-drv-nvidia-cuda"),
         _ if PackageManager::of(observed) == PackageManager::Apt => "sudo ubuntu-drivers install".into(),
         _ if PackageManager::of(observed) == PackageManager::Pacman => {
@@ -282,7 +284,7 @@ pub fn install_driver(observed: &Observed, intro: &str) -> String {
 }
 
 /// Returns advice that removes every installed driver and then installs one.
-fn reinstall_driver(observed: &Observed) -> String {
+fn reinstall_driver(observed: &ObservedSetup) -> String {
     let remove = PackageManager::of(observed).remove("'nvidia-driver*' 'nvidia-dkms*' 'libnvidia-compute*'");
     let intro = format!(
         "remove every driver:\n  \
@@ -294,7 +296,7 @@ fn reinstall_driver(observed: &Observed) -> String {
 }
 
 /// Returns the path of the key with which this OS signs locally built kernel modules.
-pub fn module_key(observed: &Observed) -> &'static str {
+pub fn module_key(observed: &ObservedSetup) -> &'static str {
     match observed.os.as_ref().map(Os::id) {
         Some(id) if id.starts_with("fedora") => "/etc/pki/akmods/certs/public_key.der",
         Some(id) if !id.starts_with("ubuntu") => "/var/lib/dkms/mok.pub",
@@ -303,14 +305,14 @@ pub fn module_key(observed: &Observed) -> &'static str {
 }
 
 /// Returns advice that installs the newest torch build that suits the GPUs, the driver and Python.
-fn install_torch(observed: &Observed, intro: &str) -> String {
-    let setting = rules::Setting { arch: observed.arch.unwrap_or_default(), compat: false, machine: "" };
+fn install_torch(observed: &ObservedSetup, intro: &str) -> String {
+    let setting = rules::MachineContext { arch: observed.arch.unwrap_or_default(), compat: false, machine: "" };
     let target = Target { gpu: None, driver: observed.driver.clone() };
     let uses_only_tensorflow =
         !observed.python_packages.contains_key("torch") && observed.python_packages.contains_key("tensorflow");
     let build = Framework::Torch.builds().iter().rev().find(|build| {
-        observed.gpus.iter().all(|gpu| build.code.support(gpu.sm) == Support::Cubin)
-            && rules::floor(setting, &target, &"", &build.cuda).is_none()
+        observed.gpus.iter().all(|gpu| build.code.support(gpu.sm) == KernelSupport::Cubin)
+            && rules::check_minimum_driver(setting, &target, &"", &build.cuda).is_none()
             && observed
                 .python
                 .as_ref()

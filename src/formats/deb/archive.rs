@@ -5,7 +5,7 @@ use std::io::{self, BufReader, Read};
 use std::path::Path;
 use std::sync::Mutex;
 
-use super::{Origin, Package};
+use super::{DebPackage, Origin};
 use crate::formats::decompress;
 use crate::model::Blob;
 use crate::model::facts::Arch;
@@ -59,8 +59,8 @@ fn find_text(deb: &Path, member: &str, names: &[&str]) -> io::Result<Option<(Str
 /// NVIDIA's installers, or else the package itself.
 ///
 /// Each package's path is where the installer unpacks it, or `.` for the file itself.
-pub fn scan_local_deb(deb: &Path, blob: Blob, arch: Arch) -> io::Result<Vec<Package>> {
-    let parse = |text: &str| Package::parse_all(text, Origin::Installer, arch).map_err(io::Error::other);
+pub fn scan_local_deb(deb: &Path, blob: Blob, arch: Arch) -> io::Result<Vec<DebPackage>> {
+    let parse = |text: &str| DebPackage::parse_all(text, Origin::Installer, arch).map_err(io::Error::other);
     let (_, control) =
         find_text(deb, "control.tar", &["control"])?.ok_or_else(|| io::Error::other("it has no control file"))?;
     let stanza = format!("{}\nFilename: .\nSize: {}\nSHA256: {}\n", control.trim_end(), blob.size, blob.sha256);

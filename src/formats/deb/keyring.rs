@@ -2,8 +2,8 @@
 //!
 //! Trust comes from a list of fingerprints, so the keys themselves may be fetched from anywhere.
 
-use crate::formats::openpgp::{Certificate, Cleartext, Failure, Key, Signature};
-use crate::model::facts::Family;
+use crate::formats::openpgp::{Certificate, Cleartext, PgpPublicKey, Signature, SignatureFailure};
+use crate::model::facts::DistroFamily;
 
 /// The fingerprints of Debian 11 to 13's archive, security and release keys, from
 /// `debian-archive-keyring`.
@@ -24,10 +24,10 @@ const UBUNTU_FINGERPRINTS: [&str; 2] =
     ["790BC7277767219C42C86F933B4FE6ACC0B21F32", "F6ECB3762474EDA9D21B7022871920D1991BC93C"];
 
 /// Returns the fingerprints of the keys that sign a distribution's own repositories.
-pub fn distro_fingerprints(family: Family) -> &'static [&'static str] {
+pub fn distro_fingerprints(family: DistroFamily) -> &'static [&'static str] {
     match family {
-        Family::Debian => &DEBIAN_FINGERPRINTS,
-        Family::Ubuntu => &UBUNTU_FINGERPRINTS,
+        DistroFamily::Debian => &DEBIAN_FINGERPRINTS,
+        DistroFamily::Ubuntu => &UBUNTU_FINGERPRINTS,
     }
 }
 
@@ -43,8 +43,7 @@ impl Keyring {
     }
 
     /// Keeps only the keys whose fingerprint, in upper-case hex, is in `fingerprints`.
-    // RENAME: retain_fingerprints
-    pub fn only(mut self, fingerprints: &[&str]) -> Self {
+    pub fn retain_fingerprints(mut self, fingerprints: &[&str]) -> Self {
         self.0.retain(|key| fingerprints.contains(&hex::encode_upper(&key.primary.fingerprint).as_str()));
         self
     }
@@ -70,9 +69,9 @@ impl Keyring {
         for signature in message.signatures() {
             for key in &self.0 {
                 rejection = match verify_signer(&message, signature, key, now) {
-                    Err(Failure::Invalid) => continue,
+                    Err(SignatureFailure::Invalid) => continue,
                     _ if signature.has_weak_hash() => "its signature uses a broken hash".into(),
-                    Err(Failure::Unsupported(algorithm)) => format!(
+                    Err(SignatureFailure::Unsupported(algorithm)) => format!(
                         "its signature or key uses {algorithm}, which cudabox cannot check \
                          (RSA and Ed25519 with SHA256 or SHA512 work)"
                     ),
@@ -104,7 +103,7 @@ fn verify_signer(
     signature: &Signature,
     key: &Certificate,
     now: jiff::Timestamp,
-) -> Result<bool, Failure> {
+) -> Result<bool, SignatureFailure> {
     let mut result = message.verify(signature, &key.primary).map(|()| true);
     for subkey in &key.subkeys {
         if result.is_ok() {
@@ -112,7 +111,7 @@ fn verify_signer(
         }
         match message.verify(signature, &subkey.key).and_then(|()| subkey.bindings(&key.primary)) {
             Ok(bindings) => result = Ok(is_key_valid(&subkey.key, &bindings, now)),
-            Err(Failure::Invalid) => {}
+            Err(SignatureFailure::Invalid) => {}
             Err(unsupported) => result = Err(unsupported),
         }
     }
@@ -121,7 +120,8 @@ fn verify_signer(
         return Ok(is_signer_valid);
     }
     // A key whose self-signature cannot be checked must not be reported as expired.
-    let unsupported = key.self_signatures().filter_map(Result::err).find(|failure| *failure != Failure::Invalid);
+    let unsupported =
+        key.self_signatures().filter_map(Result::err).find(|failure| *failure != SignatureFailure::Invalid);
     unsupported.map_or(Ok(false), Err)
 }
 
@@ -136,7 +136,7 @@ pub(super) fn is_certificate_valid(key: &Certificate, now: jiff::Timestamp) -> b
 
 /// Returns whether a key is bound, and neither revoked nor expired. Its newest binding signature
 /// determines when it expires.
-fn is_key_valid(key: &Key, bindings: &[&Signature], now: jiff::Timestamp) -> bool {
+fn is_key_valid(key: &PgpPublicKey, bindings: &[&Signature], now: jiff::Timestamp) -> bool {
     let is_revoked = bindings.iter().any(|signature| signature.revokes_subkey());
     let newest = bindings.iter().max_by_key(|signature| (signature.created, signature.key_lifetime.is_some()));
     !is_revoked && newest.is_some_and(|newest| !has_expired(key.created, newest.key_lifetime, now))

@@ -7,9 +7,9 @@ use proptest::sample::Index;
 use proptest::test_runner::TestRunner;
 
 use super::keyring::is_certificate_valid;
-use super::{Keyring, Release, distro_fingerprints};
-use crate::model::facts::{Distro, Family};
-use crate::tests::deb_fixtures::{Signer, installed, outside, skip};
+use super::{Keyring, ReleaseFile, distro_fingerprints};
+use crate::model::facts::{Distro, DistroFamily};
+use crate::tests::deb_fixtures::{GpgSigner, has_program, read_third_party_file, skip_unavailable};
 use crate::tests::seeded;
 
 const TEXT: &str = "Origin: NVIDIA\n- a line that is escaped\nSHA256:";
@@ -22,10 +22,10 @@ fn rejection(key: &[u8], signed: &[u8], hours_from_now: i32) -> Option<String> {
 
 #[test]
 fn only_text_signed_by_a_trusted_key_is_returned() {
-    if !installed("gpg") {
+    if !has_program("gpg") {
         return;
     }
-    let (signer, untrusted) = (Signer::new("sign", "never"), Signer::new("sign", "never"));
+    let (signer, untrusted) = (GpgSigner::new("sign", "never"), GpgSigner::new("sign", "never"));
     let (keys, signed) = (Keyring::read(&signer.key()), String::from_utf8(signer.sign(TEXT)).unwrap());
     let verify = |signed: &str| keys.verify(signed.as_bytes(), Timestamp::now());
     assert_eq!(verify(&signed).unwrap(), TEXT);
@@ -38,9 +38,9 @@ fn only_text_signed_by_a_trusted_key_is_returned() {
     for key in [untrusted.key(), Vec::new()] {
         assert_eq!(rejection(&key, signed.as_bytes(), 0).unwrap(), "no trusted key has signed it");
     }
-    assert!(keys.clone().only(&[&untrusted.fingerprint()]).is_empty());
+    assert!(keys.clone().retain_fingerprints(&[&untrusted.fingerprint()]).is_empty());
 
-    let armoured = |signer: &Signer| String::from_utf8(signer.gpg(&["--armor", "--export"], b"")).unwrap();
+    let armoured = |signer: &GpgSigner| String::from_utf8(signer.gpg(&["--armor", "--export"], b"")).unwrap();
     for file in [
         [untrusted.key(), signer.key()].concat(),
         // This export includes trust packets, as Ubuntu's keyring does.
@@ -65,10 +65,10 @@ fn only_text_signed_by_a_trusted_key_is_returned() {
 
 #[test]
 fn weak_expired_and_revoked_signatures_are_rejected() {
-    if !installed("gpg") {
+    if !has_program("gpg") {
         return;
     }
-    let signer = Signer::new("sign", "10d");
+    let signer = GpgSigner::new("sign", "10d");
     let (key, signed) = (signer.key(), signer.sign(TEXT));
     let sign_with = |option, value| signer.gpg(&[option, value, "--clearsign"], TEXT.as_bytes());
     assert_eq!(rejection(&key, &sign_with("--digest-algo", "SHA1"), 0).unwrap(), "its signature uses a broken hash");
@@ -91,10 +91,10 @@ fn weak_expired_and_revoked_signatures_are_rejected() {
 
 #[test]
 fn a_subkey_is_accepted_until_it_expires() {
-    if !installed("gpg") {
+    if !has_program("gpg") {
         return;
     }
-    let signer = Signer::new("cert", "never");
+    let signer = GpgSigner::new("cert", "never");
     signer.gpg(&["--quick-add-key", &signer.fingerprint(), "ed25519", "sign", "1d"], b"");
     assert_eq!(rejection(&signer.key(), &signer.sign(TEXT), 0), None);
     assert!(rejection(&signer.key(), &signer.sign(TEXT), 25).unwrap().contains("expired"));
@@ -103,10 +103,10 @@ fn a_subkey_is_accepted_until_it_expires() {
 /// NVIDIA's key 3bf863cc has a SHA-1 self-signature.
 #[test]
 fn a_key_bound_with_sha_1_is_accepted() {
-    if !installed("gpg") {
+    if !has_program("gpg") {
         return;
     }
-    let signer = Signer::with_options(&["--cert-digest-algo", "SHA1"], "sign", "never");
+    let signer = GpgSigner::with_options(&["--cert-digest-algo", "SHA1"], "sign", "never");
     assert_eq!(rejection(&signer.key(), &signer.sign(TEXT), 0), None);
 }
 
@@ -114,24 +114,24 @@ fn a_key_bound_with_sha_1_is_accepted() {
 fn nvidias_real_keys_have_the_listed_fingerprints_and_are_valid() {
     for os in Distro::all() {
         let name = os.key_file.to_lowercase().replace(".pub", ".asc");
-        let Some(bytes) = outside(&format!("keys/nvidia-{name}")) else { return };
-        let armoured = Keyring::read(&bytes).only(&[&os.key_fingerprint]).armoured().unwrap();
+        let Some(bytes) = read_third_party_file(&format!("keys/nvidia-{name}")) else { return };
+        let armoured = Keyring::read(&bytes).retain_fingerprints(&[&os.key_fingerprint]).armoured().unwrap();
         let keys = Keyring::read(armoured.as_bytes());
         assert!(is_certificate_valid(&keys.0[0], Timestamp::now()), "{os}");
     }
-    let Some(retired) = outside("keys/nvidia-7fa2af80.asc") else { return };
+    let Some(retired) = read_third_party_file("keys/nvidia-7fa2af80.asc") else { return };
     let trusted: Vec<_> = Distro::all().iter().map(|os| os.key_fingerprint.as_str()).collect();
-    assert!(!Keyring::read(&retired).is_empty() && Keyring::read(&retired).only(&trusted).is_empty());
+    assert!(!Keyring::read(&retired).is_empty() && Keyring::read(&retired).retain_fingerprints(&trusted).is_empty());
 }
 
 #[test]
 fn ubuntus_real_indexes_verify() {
-    let Some(bytes) = outside("keys/ubuntu-archive-keyring.gpg") else { return };
-    let keys = Keyring::read(&bytes).only(distro_fingerprints(Family::Ubuntu));
+    let Some(bytes) = read_third_party_file("keys/ubuntu-archive-keyring.gpg") else { return };
+    let keys = Keyring::read(&bytes).retain_fingerprints(distro_fingerprints(DistroFamily::Ubuntu));
     assert_eq!(keys.0.iter().filter(|key| is_certificate_valid(key, Timestamp::now())).count(), 2);
     for (file, codename) in [("noble", "noble"), ("jammy-updates", "jammy")] {
-        let Some(signed) = outside(&format!("apt/ubuntu-{file}.InRelease")) else { return };
-        let release = Release::parse(&keys.verify(&signed, Timestamp::now()).unwrap()).unwrap();
+        let Some(signed) = read_third_party_file(&format!("apt/ubuntu-{file}.InRelease")) else { return };
+        let release = ReleaseFile::parse(&keys.verify(&signed, Timestamp::now()).unwrap()).unwrap();
         assert_eq!((release.codename.as_deref(), release.by_hash), (Some(codename), true));
         assert_eq!(release.packages("main/binary-amd64/").unwrap().0, "main/binary-amd64/Packages.xz");
     }
@@ -141,8 +141,10 @@ fn ubuntus_real_indexes_verify() {
 fn debians_real_keys_have_the_listed_fingerprints() {
     let bytes = std::fs::read("/usr/share/keyrings/debian-archive-trixie-stable.gpg")
         .and_then(|_| std::fs::read("/usr/share/keyrings/debian-archive-keyring.gpg"));
-    let Ok(bytes) = bytes else { return skip("no debian-archive-keyring with Debian 13's keys is installed") };
-    let keys = Keyring::read(&bytes).only(distro_fingerprints(Family::Debian));
+    let Ok(bytes) = bytes else {
+        return skip_unavailable("no debian-archive-keyring with Debian 13's keys is installed");
+    };
+    let keys = Keyring::read(&bytes).retain_fingerprints(distro_fingerprints(DistroFamily::Debian));
     let then = "2026-01-01T00:00:00Z".parse().unwrap();
     // Later keyrings no longer have Debian 11's three keys.
     assert!(keys.0.len() >= 6 && keys.0.iter().all(|key| is_certificate_valid(key, then)));

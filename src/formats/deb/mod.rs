@@ -12,6 +12,6 @@ mod syntax_tests;
 
 pub use archive::{read_member, scan_local_deb};
 pub use keyring::{Keyring, distro_fingerprints, unverified_text};
-pub use package::{Origin, Package, is_package_name};
+pub use package::{DebPackage, Origin, is_package_name};
 pub use relation::Relation;
-pub use release::Release;
+pub use release::ReleaseFile;

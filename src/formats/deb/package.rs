@@ -37,8 +37,7 @@ impl Origin {
 
 /// One version of a Debian package.
 #[derive(Clone, Debug, PartialEq)]
-// RENAME: DebPackage
-pub struct Package {
+pub struct DebPackage {
     pub name: String,
     pub version: DebVersion,
     pub origin: Origin,
@@ -58,7 +57,7 @@ pub fn is_package_name(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(allowed)
 }
 
-impl Package {
+impl DebPackage {
     /// Parses the packages for `arch` in an index, a status file or a control file.
     pub fn parse_all(text: &str, origin: Origin, arch: Arch) -> Result<Vec<Self>, String> {
         let arch_name = arch.to_string();
@@ -169,7 +168,7 @@ impl Package {
     }
 }
 
-impl fmt::Display for Package {
+impl fmt::Display for DebPackage {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{} {}", self.name, self.version)
     }

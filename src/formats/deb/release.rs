@@ -7,8 +7,7 @@ use jiff::Timestamp;
 use crate::model::Blob;
 
 /// The fields of a `Release` file that cudabox uses.
-// RENAME: ReleaseFile
-pub struct Release {
+pub struct ReleaseFile {
     pub codename: Option<String>,
     pub valid_until: Option<Timestamp>,
     /// Whether the repository also serves each index under its hash.
@@ -16,7 +15,7 @@ pub struct Release {
     files: HashMap<String, Blob>,
 }
 
-impl Release {
+impl ReleaseFile {
     pub fn parse(text: &str) -> Result<Self, String> {
         let stanza = deb822_fast::borrowed::iter_paragraphs_borrowed(text).next().ok_or("it is empty")?;
         let stanza = stanza.map_err(|error| error.to_string())?;

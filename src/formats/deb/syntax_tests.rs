@@ -10,7 +10,7 @@ use proptest::test_runner::TestRunner;
 
 use super::*;
 use crate::model::facts::Arch;
-use crate::model::{Blob, DebVersion, brings_driver, is_driver};
+use crate::model::{Blob, DebVersion, installs_driver, is_driver};
 use crate::tests::deb_fixtures::{deb, gzip};
 use crate::tests::{seeded, skip};
 
@@ -98,7 +98,7 @@ fn only_what_is_installed_for_this_architecture_is_in_the_base() {
         ("broken", "install reinstreq half-installed", "amd64"),
         ("$(odd)", "install ok installed", "amd64"),
     ];
-    let packages = Package::parse_all(&text.map(stanza).concat(), Origin::Base, Arch::Amd64).unwrap();
+    let packages = DebPackage::parse_all(&text.map(stanza).concat(), Origin::Base, Arch::Amd64).unwrap();
     assert_eq!(packages.iter().map(|package| &package.name).collect::<Vec<_>>(), ["kept", "held"]);
 }
 
@@ -114,7 +114,7 @@ fn driver_packages_are_distinguished_from_toolkit_packages() {
         libnvidia-container1 nvidia-container-toolkit cudabox-host-driver";
     for (names, expected) in [(drivers, (true, true)), (driver_metapackages, (false, true)), (others, (false, false))] {
         for name in names.split_whitespace() {
-            assert_eq!((is_driver(name), brings_driver(name)), expected, "{name}");
+            assert_eq!((is_driver(name), installs_driver(name)), expected, "{name}");
         }
     }
 }

@@ -5,7 +5,7 @@ use aws_lc_rs::digest;
 use aws_lc_rs::signature::{self, RsaPublicKeyComponents, UnparsedPublicKey};
 
 use super::packet::PacketReader;
-use super::{Failure, Key};
+use super::{PgpPublicKey, SignatureFailure};
 
 // Public-key algorithms (RFC 9580, section 9.1).
 const RSA: u8 = 1;
@@ -77,7 +77,7 @@ pub fn normalised(algorithm: u8, value: &[u8]) -> Option<Vec<u8>> {
 }
 
 /// Verifies the signature `value` over `message`, which has not been hashed yet.
-pub fn verify(key: &Key, hash: u8, message: &[u8], value: &[u8]) -> Result<(), Failure> {
+pub fn verify(key: &PgpPublicKey, hash: u8, message: &[u8], value: &[u8]) -> Result<(), SignatureFailure> {
     let (mut material, mut value) = (PacketReader(&key.material), PacketReader(value));
     match key.algorithm {
         RSA | RSA_SIGN_ONLY => {
@@ -85,7 +85,7 @@ pub fn verify(key: &Key, hash: u8, message: &[u8], value: &[u8]) -> Result<(), F
             verify_rsa(RsaPublicKeyComponents { n, e }, hash, message, integer(&mut value)?)
         }
         ECDSA | EDDSA_LEGACY => {
-            let curve = curve_name(material.length_prefixed(1).ok_or(Failure::Invalid)?);
+            let curve = curve_name(material.length_prefixed(1).ok_or(SignatureFailure::Invalid)?);
             let (point, r, s) = (integer(&mut material)?, integer(&mut value)?, integer(&mut value)?);
             match (key.algorithm, curve.as_str(), point) {
                 (ECDSA, ..) => verify_ecdsa(&curve, point, hash, message, [r, s]),
@@ -102,7 +102,12 @@ pub fn verify(key: &Key, hash: u8, message: &[u8], value: &[u8]) -> Result<(), F
     }
 }
 
-fn verify_rsa(key: RsaPublicKeyComponents<&[u8]>, hash: u8, message: &[u8], value: &[u8]) -> Result<(), Failure> {
+fn verify_rsa(
+    key: RsaPublicKeyComponents<&[u8]>,
+    hash: u8,
+    message: &[u8],
+    value: &[u8],
+) -> Result<(), SignatureFailure> {
     let bits = key.n.len() * 8;
     let scheme = match (hash, bits) {
         (SHA1, 1024..=8192) => &signature::RSA_PKCS1_1024_8192_SHA1_FOR_LEGACY_USE_ONLY,
@@ -111,10 +116,16 @@ fn verify_rsa(key: RsaPublicKeyComponents<&[u8]>, hash: u8, message: &[u8], valu
         (SHA512, 1024..=8192) => &signature::RSA_PKCS1_1024_8192_SHA512_FOR_LEGACY_USE_ONLY,
         _ => return Err(unsupported_error(&format!("RSA-{bits}"), hash)),
     };
-    key.verify(scheme, message, &pad_to_length(value, key.n.len())?).map_err(|_| Failure::Invalid)
+    key.verify(scheme, message, &pad_to_length(value, key.n.len())?).map_err(|_| SignatureFailure::Invalid)
 }
 
-fn verify_ecdsa(curve: &str, point: &[u8], hash: u8, message: &[u8], value: [&[u8]; 2]) -> Result<(), Failure> {
+fn verify_ecdsa(
+    curve: &str,
+    point: &[u8],
+    hash: u8,
+    message: &[u8],
+    value: [&[u8]; 2],
+) -> Result<(), SignatureFailure> {
     let scheme = match (curve, hash) {
         ("P-256", SHA256) => &signature::ECDSA_P256_SHA256_ASN1,
         ("P-256", SHA384) => &signature::ECDSA_P256_SHA384_ASN1,
@@ -128,7 +139,7 @@ fn verify_ecdsa(curve: &str, point: &[u8], hash: u8, message: &[u8], value: [&[u
     let mut integers = Vec::new();
     for digits in value {
         let sign: &[u8] = match digits {
-            _ if digits.len() > 66 => return Err(Failure::Invalid),
+            _ if digits.len() > 66 => return Err(SignatureFailure::Invalid),
             [0x80..=0xff, ..] => &[0],
             _ => &[],
         };
@@ -136,11 +147,11 @@ fn verify_ecdsa(curve: &str, point: &[u8], hash: u8, message: &[u8], value: [&[u
     }
     let long_length: &[u8] = if integers.len() > 0x7f { &[0x81] } else { &[] };
     let sequence = [&[0x30], long_length, &[integers.len() as u8], &integers].concat();
-    UnparsedPublicKey::new(scheme, point).verify(message, &sequence).map_err(|_| Failure::Invalid)
+    UnparsedPublicKey::new(scheme, point).verify(message, &sequence).map_err(|_| SignatureFailure::Invalid)
 }
 
 /// Verifies an Ed25519 signature. In OpenPGP, Ed25519 signs the message's digest.
-fn verify_ed25519(point: &[u8], hash: u8, message: &[u8], value: &[u8]) -> Result<(), Failure> {
+fn verify_ed25519(point: &[u8], hash: u8, message: &[u8], value: &[u8]) -> Result<(), SignatureFailure> {
     let function = match hash {
         SHA256 => &digest::SHA256,
         SHA384 => &digest::SHA384,
@@ -148,7 +159,9 @@ fn verify_ed25519(point: &[u8], hash: u8, message: &[u8], value: &[u8]) -> Resul
         _ => return Err(unsupported_error("Ed25519", hash)),
     };
     let digest = digest::digest(function, message);
-    UnparsedPublicKey::new(&signature::ED25519, point).verify(digest.as_ref(), value).map_err(|_| Failure::Invalid)
+    UnparsedPublicKey::new(&signature::ED25519, point)
+        .verify(digest.as_ref(), value)
+        .map_err(|_| SignatureFailure::Invalid)
 }
 
 /// Returns the name of the curve that has this object identifier (RFC 9580, section 9.2).
@@ -164,19 +177,19 @@ fn curve_name(identifier: &[u8]) -> String {
     }
 }
 
-fn integer<'a>(reader: &mut PacketReader<'a>) -> Result<&'a [u8], Failure> {
-    reader.integer().ok_or(Failure::Invalid)
+fn integer<'a>(reader: &mut PacketReader<'a>) -> Result<&'a [u8], SignatureFailure> {
+    reader.integer().ok_or(SignatureFailure::Invalid)
 }
 
 /// Pads an integer to `length` bytes, restoring the leading zeros that OpenPGP omits.
-fn pad_to_length(digits: &[u8], length: usize) -> Result<Vec<u8>, Failure> {
-    let mut bytes = vec![0; length.checked_sub(digits.len()).ok_or(Failure::Invalid)?];
+fn pad_to_length(digits: &[u8], length: usize) -> Result<Vec<u8>, SignatureFailure> {
+    let mut bytes = vec![0; length.checked_sub(digits.len()).ok_or(SignatureFailure::Invalid)?];
     bytes.extend(digits);
     Ok(bytes)
 }
 
-fn unsupported_error(algorithm: &str, hash: u8) -> Failure {
-    Failure::Unsupported(match HASH_NAMES.iter().find(|(id, _)| *id == hash) {
+fn unsupported_error(algorithm: &str, hash: u8) -> SignatureFailure {
+    SignatureFailure::Unsupported(match HASH_NAMES.iter().find(|(id, _)| *id == hash) {
         Some((_, name)) => format!("{algorithm} with {name}"),
         None => format!("{algorithm} with hash algorithm {hash}"),
     })

@@ -7,12 +7,12 @@ use super::packet::{self, Packet, PacketReader};
 use super::signature::{
     CERTIFICATIONS, DIRECT_KEY, KEY_REVOCATION, PRIMARY_KEY_BINDING, SUBKEY_BINDING, SUBKEY_REVOCATION,
 };
-use super::{Failure, Key, Signature, armour};
+use super::{PgpPublicKey, Signature, SignatureFailure, armour};
 
 /// A parsed certificate. Parsing does not verify any of its signatures.
 #[derive(Clone)]
 pub struct Certificate {
-    pub primary: Key,
+    pub primary: PgpPublicKey,
     pub subkeys: Vec<Subkey>,
     /// The primary key's packet and the signatures that apply directly to it.
     head: SignedPacket,
@@ -23,7 +23,7 @@ pub struct Certificate {
 /// A subkey, with the signatures that bind it to its primary key or revoke it.
 #[derive(Clone)]
 pub struct Subkey {
-    pub key: Key,
+    pub key: PgpPublicKey,
     signed_packet: SignedPacket,
 }
 
@@ -67,7 +67,7 @@ impl Certificate {
     ///
     /// The filtering and ordering here determine the text of [`Self::armoured`], which locks store.
     fn read(mut head: SignedPacket, packets: &mut Peekable<impl Iterator<Item = Packet>>) -> Option<Self> {
-        let primary = Key::parse(&head.packet.body)?;
+        let primary = PgpPublicKey::parse(&head.packet.body)?;
         head.signatures.sort_by_key(|(_, signature)| signature.kind != KEY_REVOCATION);
         let mut users = Vec::new();
         while let Some(mut user) = SignedPacket::read(packets, &[packet::USER_ID, packet::USER_ATTRIBUTE]) {
@@ -82,7 +82,7 @@ impl Certificate {
             signed_packet
                 .signatures
                 .retain(|(_, signature)| matches!(signature.kind, SUBKEY_BINDING | SUBKEY_REVOCATION));
-            let key = Key::parse(&signed_packet.packet.body).filter(|key| key.version >= primary.version);
+            let key = PgpPublicKey::parse(&signed_packet.packet.body).filter(|key| key.version >= primary.version);
             subkeys.extend(key.map(|key| Subkey { key, signed_packet }));
         }
         Some(Self { primary, subkeys, head, users })
@@ -109,7 +109,7 @@ impl Certificate {
 
     /// Verifies each signature on a user ID or on the primary key against the primary key, and
     /// returns the results.
-    pub fn self_signatures(&self) -> impl Iterator<Item = Result<&Signature, Failure>> {
+    pub fn self_signatures(&self) -> impl Iterator<Item = Result<&Signature, SignatureFailure>> {
         let key = &self.primary;
         let user_id_signatures =
             self.users.iter().filter(|user| user.packet.tag == packet::USER_ID).flat_map(move |user| {
@@ -132,18 +132,18 @@ impl Subkey {
     ///
     /// A binding that allows signing must also embed the subkey's back signature. Otherwise anyone
     /// could claim the subkey as their own.
-    pub fn bindings(&self, primary: &Key) -> Result<Vec<&Signature>, Failure> {
+    pub fn bindings(&self, primary: &PgpPublicKey) -> Result<Vec<&Signature>, SignatureFailure> {
         let data = [&primary.hashed_form[..], &self.key.hashed_form].concat();
         let signatures: Vec<_> = self.signed_packet.signatures().collect();
         for signature in &signatures {
             signature.verify(&[SUBKEY_BINDING, SUBKEY_REVOCATION], primary, &data)?;
             if signature.kind == SUBKEY_BINDING && signature.allows_signing {
                 let back_signature =
-                    signature.embedded.as_deref().and_then(Signature::parse).ok_or(Failure::Invalid)?;
+                    signature.embedded.as_deref().and_then(Signature::parse).ok_or(SignatureFailure::Invalid)?;
                 back_signature.verify(&[PRIMARY_KEY_BINDING], &self.key, &data)?;
             }
         }
-        if signatures.is_empty() { Err(Failure::Invalid) } else { Ok(signatures) }
+        if signatures.is_empty() { Err(SignatureFailure::Invalid) } else { Ok(signatures) }
     }
 }
 

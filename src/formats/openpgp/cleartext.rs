@@ -2,7 +2,7 @@
 
 use super::packet::{self, Packet, PacketReader};
 use super::signature::{BINARY, TEXT};
-use super::{Failure, Key, Signature, algorithm, armour};
+use super::{PgpPublicKey, Signature, SignatureFailure, algorithm, armour};
 
 /// A clear-signed message and its signatures, which have not been verified yet.
 pub struct Cleartext {
@@ -55,7 +55,7 @@ impl Cleartext {
     }
 
     /// Verifies that `signer` made `signature` over this message.
-    pub fn verify(&self, signature: &Signature, signer: &Key) -> Result<(), Failure> {
+    pub fn verify(&self, signature: &Signature, signer: &PgpPublicKey) -> Result<(), SignatureFailure> {
         signature.verify(&[BINARY, TEXT], signer, self.canonical.as_bytes())
     }
 }

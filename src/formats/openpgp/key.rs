@@ -6,8 +6,7 @@ use super::packet::PacketReader;
 
 /// A primary public key or a public subkey.
 #[derive(Clone)]
-// RENAME: PgpPublicKey
-pub struct Key {
+pub struct PgpPublicKey {
     pub fingerprint: Vec<u8>,
     /// The key's creation time, in seconds since the Unix epoch.
     pub created: u32,
@@ -19,7 +18,7 @@ pub struct Key {
     pub(super) hashed_form: Vec<u8>,
 }
 
-impl Key {
+impl PgpPublicKey {
     pub(super) fn parse(body: &[u8]) -> Option<Self> {
         let mut reader = PacketReader(body);
         let (version, created, algorithm) = (reader.byte()?, reader.number(4)?, reader.byte()?);

@@ -14,13 +14,12 @@ mod tests;
 
 pub use certificate::Certificate;
 pub use cleartext::Cleartext;
-pub use key::Key;
+pub use key::PgpPublicKey;
 pub use signature::Signature;
 
 /// The reason why a signature does not verify.
 #[derive(Debug, PartialEq, Eq)]
-// RENAME: SignatureFailure
-pub enum Failure {
+pub enum SignatureFailure {
     /// The signature is damaged, or was made by another key or over other data.
     Invalid,
     /// The signature may be valid, but it uses the named algorithm, which is not supported.

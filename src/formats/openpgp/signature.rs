@@ -1,7 +1,7 @@
 //! Parses and verifies signature packets (RFC 9580, section 5.2).
 
 use super::packet::PacketReader;
-use super::{Failure, Key, algorithm};
+use super::{PgpPublicKey, SignatureFailure, algorithm};
 
 // Signature types (section 5.2.1).
 pub const BINARY: u8 = 0x00;
@@ -133,16 +133,16 @@ impl Signature {
     }
 
     /// Verifies that `signer` made this signature over `data`, and that its type is one of `kinds`.
-    pub(super) fn verify(&self, kinds: &[u8], signer: &Key, data: &[u8]) -> Result<(), Failure> {
+    pub(super) fn verify(&self, kinds: &[u8], signer: &PgpPublicKey, data: &[u8]) -> Result<(), SignatureFailure> {
         let issuer_matches = self.issuers.is_empty() || self.issuers.iter().any(|issuer| signer.matches_issuer(issuer));
         if !issuer_matches || !kinds.contains(&self.kind) || self.has_unknown_critical_subpacket {
-            return Err(Failure::Invalid);
+            return Err(SignatureFailure::Invalid);
         }
         if self.version < 4 {
-            return Err(Failure::Unsupported(format!("version {} of the signature format", self.version)));
+            return Err(SignatureFailure::Unsupported(format!("version {} of the signature format", self.version)));
         }
         if self.version != signer.version || self.algorithm != signer.algorithm {
-            return Err(Failure::Invalid);
+            return Err(SignatureFailure::Invalid);
         }
         algorithm::verify(signer, self.hash, &[&self.salt, data, &self.trailer].concat(), &self.value)
     }

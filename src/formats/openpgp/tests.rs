@@ -13,9 +13,9 @@ use proptest::test_runner::TestRunner;
 
 use super::packet::{Packet, PacketReader};
 use super::signature::{BINARY, DIRECT_KEY, TEXT};
-use super::{Certificate, Cleartext, Failure, Key, algorithm, armour};
+use super::{Certificate, Cleartext, PgpPublicKey, SignatureFailure, algorithm, armour};
 use crate::formats::deb::Keyring;
-use crate::tests::deb_fixtures::{Signer, installed};
+use crate::tests::deb_fixtures::{GpgSigner, has_program};
 use crate::tests::seeded;
 
 /// This key and the message below are the samples in RFC 9580, appendices A.3 and A.6.
@@ -38,7 +38,7 @@ fn clear_signed(text: &str, packets: &[u8]) -> String {
 
 /// Generates a key in gpg's keyring. Returns the exported key, and `RELEASE` signed with it and
 /// `hash`.
-fn signed_by_new_key(gpg: &Signer, algorithm: &str, hash: &str) -> (Vec<u8>, Vec<u8>) {
+fn signed_by_new_key(gpg: &GpgSigner, algorithm: &str, hash: &str) -> (Vec<u8>, Vec<u8>) {
     let name = format!("={algorithm} {hash}");
     gpg.gpg(&["--quick-generate-key", &name[1..], algorithm, "sign", "never"], b"");
     let signed = gpg.gpg(&["--local-user", &name, "--digest-algo", hash, "--clearsign"], RELEASE.as_bytes());
@@ -55,10 +55,10 @@ fn gpgv_accepts(key: &[u8], signed: &[u8]) -> bool {
 
 #[test]
 fn each_supported_algorithm_agrees_with_gpg() {
-    if !installed("gpg") || !installed("gpgv") {
+    if !has_program("gpg") || !has_program("gpgv") {
         return;
     }
-    let gpg = Signer::new("sign", "never");
+    let gpg = GpgSigner::new("sign", "never");
     for (algorithm, hash) in [
         ("rsa1024", "SHA256"),
         ("rsa2048", "SHA384"),
@@ -86,10 +86,10 @@ fn each_supported_algorithm_agrees_with_gpg() {
 
 #[test]
 fn an_unsupported_algorithm_is_named() {
-    if !installed("gpg") {
+    if !has_program("gpg") {
         return;
     }
-    let gpg = Signer::new("sign", "never");
+    let gpg = GpgSigner::new("sign", "never");
     for (algorithm, hash, name) in
         [("dsa1024", "SHA256", "DSA with SHA256"), ("rsa1024", "SHA224", "RSA-1024 with SHA224")]
     {
@@ -97,16 +97,16 @@ fn an_unsupported_algorithm_is_named() {
         let error = verify(&key, &signed).unwrap_err();
         assert!(error.contains(name), "{error}");
     }
-    let gpg = Signer::with_options(&["--cert-digest-algo", "SHA224"], "sign", "never");
+    let gpg = GpgSigner::with_options(&["--cert-digest-algo", "SHA224"], "sign", "never");
     assert!(verify(&gpg.key(), &gpg.sign(RELEASE)).unwrap_err().contains("RSA-2048 with SHA224"));
 }
 
 #[test]
 fn a_signing_subkey_needs_its_binding_and_its_back_signature() {
-    if !installed("gpg") {
+    if !has_program("gpg") {
         return;
     }
-    let gpg = Signer::new("cert", "never");
+    let gpg = GpgSigner::new("cert", "never");
     gpg.gpg(&["--quick-add-key", &gpg.fingerprint(), "ed25519", "sign", "never"], b"");
     let (key, signed) = (gpg.key(), gpg.sign(RELEASE));
     assert_eq!(verify(&key, &signed).as_deref(), Ok(RELEASE));
@@ -130,7 +130,7 @@ fn the_rfcs_version_6_sample_verifies() {
     let text = verify(V6_KEY.as_bytes(), V6_MESSAGE.as_bytes()).unwrap();
     assert_eq!(text, "What we need from the grocery store:\n\n- tofu\n- vegetables\n- noodles\n");
     let fingerprint = "CB186C4F0609A697E4D52DFA6C722B0C1F1E27C18A56708F6525EC27BAD9ACC9";
-    assert!(!Keyring::read(V6_KEY.as_bytes()).only(&[fingerprint]).is_empty());
+    assert!(!Keyring::read(V6_KEY.as_bytes()).retain_fingerprints(&[fingerprint]).is_empty());
 }
 
 #[test]
@@ -152,9 +152,9 @@ fn only_the_signed_text_is_returned() {
 
 /// Builds and verifies a signature of any type and with any hashed subpackets, which gpg would
 /// refuse to create.
-fn verify_crafted_signature(kind: u8, subpackets: &[u8]) -> Result<(), Failure> {
+fn verify_crafted_signature(kind: u8, subpackets: &[u8]) -> Result<(), SignatureFailure> {
     let pair = Ed25519KeyPair::from_seed_unchecked(&[7; 32]).unwrap();
-    let key = Key::parse(&[&[4, 0, 0, 0, 1, 27], pair.public_key().as_ref()].concat()).unwrap();
+    let key = PgpPublicKey::parse(&[&[4, 0, 0, 0, 1, 27], pair.public_key().as_ref()].concat()).unwrap();
     let hashed = [&[4, kind, 27, 8, 0, subpackets.len() as u8], subpackets].concat();
     let digest = digest(&SHA256, &[b"text", &hashed[..], &[4, 0xff, 0, 0, 0, hashed.len() as u8]].concat());
     let body = [&hashed[..], &[0, 0], &digest.as_ref()[..2], pair.sign(digest.as_ref()).as_ref()].concat();
@@ -167,10 +167,10 @@ fn verify_crafted_signature(kind: u8, subpackets: &[u8]) -> Result<(), Failure> 
 fn other_types_of_signature_and_unknown_critical_subpackets_are_refused() {
     assert_eq!((verify_crafted_signature(TEXT, &[]), verify_crafted_signature(BINARY, &[])), (Ok(()), Ok(())));
     for kind in [0x02, 0x13, DIRECT_KEY, 0x40] {
-        assert_eq!(verify_crafted_signature(kind, &[]), Err(Failure::Invalid));
+        assert_eq!(verify_crafted_signature(kind, &[]), Err(SignatureFailure::Invalid));
     }
     assert_eq!(verify_crafted_signature(TEXT, &[2, 90, 0]), Ok(()));
-    assert_eq!(verify_crafted_signature(TEXT, &[2, 0x80 | 90, 0]), Err(Failure::Invalid));
+    assert_eq!(verify_crafted_signature(TEXT, &[2, 0x80 | 90, 0]), Err(SignatureFailure::Invalid));
     assert_eq!(verify_crafted_signature(TEXT, &[5, 0x80 | 2, 0, 0, 0, 1]), Ok(()));
 }
 
@@ -199,8 +199,8 @@ fn an_overstated_integer_is_written_with_its_exact_length() {
 #[test]
 fn damage_never_panics_and_never_verifies_another_text() {
     let mut samples = vec![(armour::decode(V6_KEY, armour::PUBLIC_KEY).unwrap(), V6_MESSAGE.as_bytes().to_vec())];
-    if installed("gpg") {
-        let gpg = Signer::new("sign", "never");
+    if has_program("gpg") {
+        let gpg = GpgSigner::new("sign", "never");
         samples.extend(["rsa2048", "ed25519", "nistp256"].map(|name| signed_by_new_key(&gpg, name, "SHA256")));
     }
     for (key, signed) in samples {

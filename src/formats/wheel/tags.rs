@@ -23,7 +23,7 @@ impl Platform {
     pub fn uv_platform_name(&self) -> String {
         /// The minor version of the newest glibc that uv has a platform name for.
         const NEWEST_GLIBC: u32 = 40;
-        format!("{}-manylinux_2_{}", self.arch.machine(), self.glibc.minor().min(NEWEST_GLIBC))
+        format!("{}-manylinux_2_{}", self.arch.uname(), self.glibc.minor().min(NEWEST_GLIBC))
     }
 
     /// Ranks a file by its Python tag and then by its platform tag, or returns `None` if it cannot
@@ -52,7 +52,7 @@ impl Platform {
         if tag == "any" {
             return Some(0);
         }
-        let glibc = match tag.strip_suffix(self.arch.machine())? {
+        let glibc = match tag.strip_suffix(self.arch.uname())? {
             "linux_" => 1,
             "manylinux1_" => 5,
             "manylinux2010_" => 12,

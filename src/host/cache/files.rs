@@ -9,37 +9,37 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tracing::debug;
 use walkdir::WalkDir;
 
-use super::{CacheLocation, Item, Kind};
+use super::{CacheCategory, CacheItem, CacheLocation};
 use crate::files::folder_entries;
-use crate::host::store::{OVERRIDES_FOLDER, Store, blocking};
+use crate::host::store::{OVERRIDES_FOLDER, Store, run_blocking};
 use crate::model::{Blob, IoContext, LogError, Result, Sha256};
 
 /// The store's subfolders, and the kind of item in each.
-const IN_STORE: [(&str, Kind); 6] = [
-    ("sha256", Kind::Files),
-    ("records", Kind::Indexes),
-    ("latest", Kind::Indexes),
-    ("locks", Kind::Indexes),
-    ("partial", Kind::Unfinished),
-    ("unfinished", Kind::Unfinished),
+const IN_STORE: [(&str, CacheCategory); 6] = [
+    ("sha256", CacheCategory::Files),
+    ("records", CacheCategory::Indexes),
+    ("latest", CacheCategory::Indexes),
+    ("locks", CacheCategory::Indexes),
+    ("partial", CacheCategory::Unfinished),
+    ("unfinished", CacheCategory::Unfinished),
 ];
 /// The folders of indexes that lie next to the store.
 const BESIDE_STORE: [&str; 2] = ["catalogs-v1", "keys-v1"];
 
 /// Lists everything that cudabox has put in the cache folder.
-pub(super) fn list(cache: &Path, store: &Store) -> Vec<Item> {
+pub(super) fn list(cache: &Path, store: &Store) -> Vec<CacheItem> {
     let mut found = Vec::new();
     for (name, kind) in IN_STORE {
         found.extend(folder_entries(&store.root().join(name)).map(|entry| (entry, kind)));
     }
     for name in BESIDE_STORE {
-        found.extend(folder_entries(&cache.join(name)).map(|entry| (entry, Kind::Indexes)));
+        found.extend(folder_entries(&cache.join(name)).map(|entry| (entry, CacheCategory::Indexes)));
     }
     for name in ["compilers", OVERRIDES_FOLDER] {
         let lockfiles = folder_entries(&cache.join(name)).filter(is_lockfile);
-        found.extend(lockfiles.map(|entry| (entry, Kind::Indexes)));
+        found.extend(lockfiles.map(|entry| (entry, CacheCategory::Indexes)));
     }
-    found.extend(folder_entries(cache).filter(is_uv_install).map(|entry| (entry, Kind::Tools)));
+    found.extend(folder_entries(cache).filter(is_uv_install).map(|entry| (entry, CacheCategory::Tools)));
 
     found.into_iter().filter_map(|(entry, kind)| to_item(&entry, kind)).collect()
 }
@@ -53,10 +53,10 @@ fn is_uv_install(entry: &DirEntry) -> bool {
     name.starts_with("uv-") && entry.path().join(name + ".dist-info").is_dir()
 }
 
-fn to_item(entry: &DirEntry, kind: Kind) -> Option<Item> {
+fn to_item(entry: &DirEntry, kind: CacheCategory) -> Option<CacheItem> {
     let bytes = disk_usage(&entry.path());
     let used = entry.metadata().and_then(|metadata| metadata.modified()).ok_or_log("read a cached file's time")?;
-    Some(Item { kind, bytes, used, location: CacheLocation::Disk(entry.path()) })
+    Some(CacheItem { kind, bytes, last_used: used, location: CacheLocation::Disk(entry.path()) })
 }
 
 /// Returns the total size of the regular files at or below `path`.
@@ -82,15 +82,14 @@ pub(super) fn remove(path: &Path) -> Result<()> {
 
 /// Hashes every cached file and removes those that do not match their names. Returns the number of
 /// files checked and the names of the damaged ones.
-// RENAME: remove_damaged_files
-pub async fn damaged(store: &Store) -> Result<(usize, Vec<Sha256>)> {
+pub async fn remove_damaged_files(store: &Store) -> Result<(usize, Vec<Sha256>)> {
     let names =
         folder_entries(&store.root().join("sha256")).filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let names: Vec<Sha256> = names.collect();
     let check = |name: &Sha256| {
         let name = *name;
         let path = store.path(&name);
-        blocking(move || -> Result<Option<Sha256>> {
+        run_blocking(move || -> Result<Option<Sha256>> {
             if Blob::of_file(&path).io_context("read", &path)?.sha256 == name {
                 return Ok(None);
             }

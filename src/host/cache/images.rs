@@ -9,8 +9,7 @@ use std::time::SystemTime;
 
 use tracing::debug;
 
-use super::files;
-use super::{CacheLocation, Item, Kind};
+use super::{CacheCategory, CacheItem, CacheLocation, files};
 use crate::files::folder_entries;
 use crate::host::Context;
 use crate::host::docker::{ImageId, is_helper};
@@ -38,7 +37,7 @@ struct RecordFile {
 /// Reads the image records, the most recently used first.
 fn read_records(context: &Context) -> Vec<RecordFile> {
     let mut records = Vec::new();
-    for entry in folder_entries(&context.store.claims()) {
+    for entry in folder_entries(&context.store.image_records_folder()) {
         let path = entry.path();
         let modified = entry.metadata().and_then(|metadata| metadata.modified());
         if let Some(used) = modified.ok_or_log("read an image record's time")
@@ -53,20 +52,20 @@ fn read_records(context: &Context) -> Vec<RecordFile> {
 
 /// Lists the recorded images of the current Docker host, and deletes the records of images that no
 /// longer exist.
-pub(super) async fn list(context: &Context) -> Result<Vec<Item>> {
-    let mut items = Vec::<Item>::new();
+pub(super) async fn list(context: &Context) -> Result<Vec<CacheItem>> {
+    let mut items = Vec::<CacheItem>::new();
     for RecordFile { path, used, claim } in read_records(context) {
         let engine = context.engine().await?;
         if claim.engine != engine.host() {
             continue;
         }
-        let id = ImageRef::known(claim.id);
-        let tag = ImageRef::known(claim.tag);
-        let Some(image) = engine.image(&id).await? else {
+        let id = ImageRef::new_unchecked(claim.id);
+        let tag = ImageRef::new_unchecked(claim.tag);
+        let Some(image) = engine.inspect_image(&id).await? else {
             files::remove(&path).log_error("remove the record of a deleted image");
             continue;
         };
-        let tag = engine.image(&tag).await?.is_some_and(|named| named.id == image.id).then_some(tag);
+        let tag = engine.inspect_image(&tag).await?.is_some_and(|named| named.id == image.id).then_some(tag);
         let is_named_by_user = tag.as_ref().is_some_and(|tag| claim.is_named_by_user.unwrap_or(!is_helper(tag)));
         let earlier = items.iter_mut().find_map(|item| match &mut item.location {
             CacheLocation::Engine(built) if built.id == image.id => Some(built),
@@ -85,10 +84,10 @@ pub(super) async fn list(context: &Context) -> Result<Vec<Item>> {
                     claims: vec![path],
                     is_named_by_user,
                 };
-                items.push(Item {
-                    kind: Kind::Images,
+                items.push(CacheItem {
+                    kind: CacheCategory::Images,
                     bytes: image.size,
-                    used,
+                    last_used: used,
                     location: CacheLocation::Engine(built),
                 });
             }
@@ -109,7 +108,7 @@ impl RecordedImage {
             debug!(image = self.name(), "keeping an image that the user tagged");
             return Ok(true);
         }
-        let is_in_use = context.engine().await?.is_wanted(&self.id, self.tags.len()).await?;
+        let is_in_use = context.engine().await?.is_image_in_use(&self.id, self.tags.len()).await?;
         debug!(image = self.name(), is_in_use, "checked whether an image can be pruned");
         Ok(is_in_use)
     }
@@ -120,8 +119,8 @@ impl RecordedImage {
         for tag in &self.tags {
             engine.untag(tag).await;
         }
-        engine.discard(&self.id).await;
-        let is_gone = engine.image(&ImageRef::known(self.id.to_string())).await?.is_none();
+        engine.remove_untagged(&self.id).await;
+        let is_gone = engine.inspect_image(&ImageRef::new_unchecked(self.id.to_string())).await?.is_none();
         debug!(image = self.name(), is_gone, "pruned an image");
         if is_gone {
             for path in &self.claims {

@@ -11,18 +11,17 @@ use std::time::SystemTime;
 use serde::Serialize;
 use tracing::debug;
 
-pub use files::damaged;
+pub use files::remove_damaged_files;
 
 use super::Context;
-use super::store::blocking;
+use super::store::run_blocking;
 use crate::model::{Finding, Result, Severity};
 
 /// The groups in which the `cache` command reports sizes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumIter)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "lowercase")]
-// RENAME: CacheCategory
-pub enum Kind {
+pub enum CacheCategory {
     #[strum(to_string = "packages and layers")]
     Files,
     #[strum(to_string = "indexes and records")]
@@ -35,12 +34,10 @@ pub enum Kind {
 
 /// A file, a folder or an image that can be pruned as a unit.
 #[derive(Debug)]
-// RENAME: CacheItem
-pub struct Item {
-    pub kind: Kind,
+pub struct CacheItem {
+    pub kind: CacheCategory,
     pub bytes: u64,
-    // RENAME: last_used
-    pub used: SystemTime,
+    pub last_used: SystemTime,
     location: CacheLocation,
 }
 
@@ -52,19 +49,17 @@ enum CacheLocation {
 
 /// The age and the total size that a prune reduces the cache to.
 #[derive(Default)]
-// RENAME: PruneLimits
-pub struct Limits {
+pub struct PruneLimits {
     pub used_since: Option<SystemTime>,
     pub bytes: Option<u64>,
 }
 
 /// Lists the cache, the most recently used item first. If Docker cannot be reached, it warns and
 /// lists only the files.
-// RENAME: list_items
-pub async fn items(context: &Context, with_images: bool) -> Result<Vec<Item>> {
+pub async fn list_items(context: &Context, with_images: bool) -> Result<Vec<CacheItem>> {
     let cache = context.settings.cache.clone();
     let store = context.store.clone();
-    let mut items = blocking(move || files::list(&cache, &store)).await;
+    let mut items = run_blocking(move || files::list(&cache, &store)).await;
     if with_images {
         match images::list(context).await {
             Ok(images) => items.extend(images),
@@ -75,17 +70,17 @@ pub async fn items(context: &Context, with_images: bool) -> Result<Vec<Item>> {
             }),
         }
     }
-    items.sort_by_key(|item| Reverse(item.used));
+    items.sort_by_key(|item| Reverse(item.last_used));
     Ok(items)
 }
 
-impl Limits {
+impl PruneLimits {
     /// Returns the items that must be removed. `items` must have the most recently used first.
-    pub fn excess<'a>(&self, items: &'a [Item]) -> &'a [Item] {
+    pub fn excess<'a>(&self, items: &'a [CacheItem]) -> &'a [CacheItem] {
         let mut total = 0u64;
-        let fits = |item: &&Item| {
+        let fits = |item: &&CacheItem| {
             total = total.saturating_add(item.bytes);
-            self.used_since.is_none_or(|time| item.used >= time)
+            self.used_since.is_none_or(|time| item.last_used >= time)
                 && self.bytes.is_none_or(|most| most > 0 && total <= most)
         };
         let kept = items.iter().take_while(fits).count();
@@ -94,15 +89,14 @@ impl Limits {
     }
 }
 
-impl Item {
+impl CacheItem {
     /// Returns the item's name if it is an image.
     pub fn image_name(&self) -> Option<String> {
         if let CacheLocation::Engine(built) = &self.location { Some(built.name()) } else { None }
     }
 
     /// Returns whether the item is an image that a prune must keep.
-    // RENAME: must_keep
-    pub async fn is_wanted(&self, context: &Context, everything: bool) -> Result<bool> {
+    pub async fn must_keep(&self, context: &Context, everything: bool) -> Result<bool> {
         if let CacheLocation::Engine(built) = &self.location {
             built.is_wanted(context, everything).await
         } else {
@@ -128,14 +122,14 @@ mod tests {
     #[test]
     fn the_least_recently_used_go_until_both_limits_hold() {
         let day = |number: u64| SystemTime::UNIX_EPOCH + Duration::from_secs(86_400 * number);
-        let item = |(used, bytes)| Item {
-            kind: Kind::Files,
+        let item = |(used, bytes)| CacheItem {
+            kind: CacheCategory::Files,
             bytes,
-            used: day(used),
+            last_used: day(used),
             location: CacheLocation::Disk("".into()),
         };
         let items = [(9, 0), (8, 10), (7, 50), (6, 1)].map(item);
-        let gone = |since: Option<u64>, bytes| Limits { used_since: since.map(day), bytes }.excess(&items).len();
+        let gone = |since: Option<u64>, bytes| PruneLimits { used_since: since.map(day), bytes }.excess(&items).len();
         assert_eq!([gone(None, None), gone(Some(7), None), gone(None, Some(61)), gone(None, Some(59))], [0, 1, 0, 2]);
         assert_eq!([gone(Some(9), Some(60)), gone(Some(7), Some(10)), gone(None, Some(0))], [3, 2, 4]);
     }

@@ -8,8 +8,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::upload::upload;
-use super::{Engine, Image, ImageId, TarWriter};
-use crate::host::store::blocking;
+use super::{DockerImage, Engine, ImageId, TarWriter};
+use crate::host::store::run_blocking;
 use crate::model::{ImageRef, LogError, Result};
 
 impl Engine {
@@ -24,7 +24,7 @@ impl Engine {
             let output: String = events.into_iter().filter_map(|event| event.stream).collect();
             let failure = output.lines().find_map(|line| line.strip_prefix("Error unpacking image ")?.split_once(": "));
             let Some((name, why)) = failure else { return Ok(()) };
-            self.untag(&ImageRef::known(name)).await;
+            self.untag(&ImageRef::new_unchecked(name)).await;
             Err(self.api_error("load the image", &ApiError::DockerStreamError { error: why.into() }))
         };
         upload(write, send).await
@@ -38,31 +38,29 @@ impl Engine {
     ) -> T {
         let bytes = self.docker.export_image(&image.0).map_err(io::Error::other).boxed();
         let mut reader = SyncIoBridge::new(StreamReader::new(bytes));
-        blocking(move || read(&mut reader)).await
+        run_blocking(move || read(&mut reader)).await
     }
 
     /// Returns the images that have this label.
-    // RENAME: images_with_label
-    pub async fn images_labelled(&self, label: &str) -> Result<Vec<Image>> {
+    pub async fn images_with_label(&self, label: &str) -> Result<Vec<DockerImage>> {
         let options = ListImagesOptionsBuilder::new().filters(&[("label", vec![label])].into()).build();
         let listed =
             self.docker.list_images(Some(options)).await.map_err(|error| self.api_error("list images", &error))?;
-        let found = stream::iter(listed).map(async |image| self.image(&ImageRef::known(image.id)).await);
+        let found =
+            stream::iter(listed).map(async |image| self.inspect_image(&ImageRef::new_unchecked(image.id)).await);
         found.buffered(8).try_filter_map(async |image| Ok(image)).try_collect().await
     }
 
     /// Returns whether Docker uses the containerd image store, which keeps each layer's tar as well
     /// as its files.
-    // RENAME: uses_containerd_store
-    pub async fn keeps_tars(&self) -> bool {
+    pub async fn uses_containerd_store(&self) -> bool {
         let info = self.docker.info().await.ok_or_log("ask Docker for its image store");
         let status = info.and_then(|info| info.driver_status);
         status.into_iter().flatten().flatten().any(|word| word.starts_with("io.containerd.snapshotter"))
     }
 
     /// Removes an image that has lost its tag, unless something else needs it.
-    // RENAME: remove_untagged
-    pub async fn discard(&self, image: &ImageId) {
-        self.untag(&ImageRef::known(&image.0)).await;
+    pub async fn remove_untagged(&self, image: &ImageId) {
+        self.untag(&ImageRef::new_unchecked(&image.0)).await;
     }
 }

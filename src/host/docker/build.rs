@@ -11,24 +11,21 @@ use futures::StreamExt;
 use indicatif::ProgressBar;
 
 use super::upload::upload;
-use super::{Engine, Image, TarWriter};
+use super::{DockerImage, Engine, TarWriter};
 use crate::host::Terminal;
-use crate::model::{Cause, Error, ImageRef, Result, Sha256, Tail, plain};
+use crate::model::{Cause, Error, ImageRef, OutputTail, Result, Sha256, strip_control_codes};
 
 /// Whether a build step or a container may use the network.
 #[derive(Clone, Copy, PartialEq, Eq)]
-// RENAME: NetworkAccess
-pub enum Network {
+pub enum NetworkAccess {
     None,
-    // RENAME: Allowed
-    Outside,
+    Allowed,
 }
 
 /// The options of one BuildKit build.
-// RENAME: BuildKitRequest
-pub struct BuildRequest<'a> {
+pub struct BuildKitRequest<'a> {
     pub tag: &'a ImageRef,
-    pub network: Network,
+    pub network: NetworkAccess,
     /// The values of the Dockerfile's `ARG`s.
     pub arguments: HashMap<String, String>,
     /// Maps BuildKit's name for a step to the title to show. A step without a title is not shown.
@@ -39,10 +36,10 @@ impl Engine {
     /// Builds the `Dockerfile` in the build context that `write` produces.
     pub async fn build(
         &self,
-        request: BuildRequest<'_>,
+        request: BuildKitRequest<'_>,
         terminal: &Terminal,
         write: impl FnOnce(&mut TarWriter) -> Result<()> + Send + 'static,
-    ) -> Result<Image> {
+    ) -> Result<DockerImage> {
         let network = self.network_mode(request.network).await;
         let session = Sha256::of(format!("{} {} {}", std::process::id(), jiff::Timestamp::now(), request.tag));
         let options = BuildImageOptionsBuilder::new()
@@ -73,7 +70,7 @@ impl Engine {
                 self.api_error("build", &ApiError::DockerStreamError { error: "it ended without an image".into() })
             );
         }
-        self.fresh_image(request.tag).await
+        self.require_image(request.tag).await
     }
 }
 
@@ -82,7 +79,7 @@ impl Engine {
 struct BuildKitStep {
     name: String,
     announced: bool,
-    output: Tail,
+    output: OutputTail,
 }
 
 /// Follows BuildKit's status updates.
@@ -106,7 +103,7 @@ impl BuildKitProgress<'_> {
                 match (self.title)(&step.name) {
                     Some(title) => {
                         self.terminal.status("Building", &title);
-                        self.spinner.set_message(plain(&title));
+                        self.spinner.set_message(strip_control_codes(&title));
                     }
                     None if step.name.starts_with("exporting") => self.spinner.set_message("saving the image"),
                     None => {}

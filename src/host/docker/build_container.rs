@@ -13,10 +13,10 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 use super::container::ContainerStdin;
 use super::sandbox::SHARED_MEMORY;
 use super::upload::upload;
-use super::{Container, Engine, ImageId, Network, Printed, Sandbox, TarWriter};
-use crate::host::store::blocking;
+use super::{Container, Engine, ImageId, NetworkAccess, OutputChunk, Sandbox, TarWriter};
+use crate::host::store::run_blocking;
 use crate::model::shell::shell;
-use crate::model::{Cause, Error, LogError, Result, Tail};
+use crate::model::{Cause, Error, LogError, OutputTail, Result};
 
 /// A running container in which a layer is built.
 pub struct BuildContainer<'a> {
@@ -24,8 +24,7 @@ pub struct BuildContainer<'a> {
 }
 
 /// The environment in which a command runs in a [`BuildContainer`].
-// RENAME: ExecOptions
-pub struct Setting {
+pub struct ExecOptions {
     pub env: Vec<String>,
     /// The working directory. `None` uses the image's.
     pub folder: Option<String>,
@@ -33,7 +32,7 @@ pub struct Setting {
     pub is_strict: bool,
 }
 
-impl Setting {
+impl ExecOptions {
     fn exec(&self, words: &[&str]) -> ExecConfig {
         let cmd = Some(words.iter().map(ToString::to_string).collect());
         ExecConfig { cmd, env: Some(self.env.clone()), working_dir: self.folder.clone(), ..Default::default() }
@@ -43,12 +42,11 @@ impl Setting {
 impl Engine {
     /// Starts a build container. `volume` is a path at which to mount an anonymous volume, which is
     /// faster to write to than the overlay file system.
-    // RENAME: start_build_container
-    pub async fn workshop(
+    pub async fn start_build_container(
         &self,
         image: &ImageId,
         volume: Option<&str>,
-        network: Network,
+        network: NetworkAccess,
     ) -> Result<BuildContainer<'_>> {
         let network_mode = self.network_mode(network).await;
         let host =
@@ -71,14 +69,12 @@ impl Engine {
 impl<'a> BuildContainer<'a> {
     /// Stops the container. Docker then takes seconds to remove it, and dropping the result waits
     /// for that.
-    // RENAME: begin_removal
-    pub fn dismiss(self) -> Container<'a> {
+    pub fn begin_removal(self) -> Container<'a> {
         self.sandbox.container
     }
 
     /// Unpacks the tar that `write` produces into `folder`.
-    // RENAME: upload_tar
-    pub async fn send(
+    pub async fn upload_tar(
         &self,
         folder: &str,
         write: impl FnOnce(&mut TarWriter) -> Result<()> + Send + 'static,
@@ -95,14 +91,14 @@ impl<'a> BuildContainer<'a> {
 
     /// Runs a shell script and returns its exit status. `print` receives the output in whole lines,
     /// unless a line is very long.
-    pub async fn run(&self, script: &str, exec_options: &Setting, mut print: impl FnMut(&[u8])) -> Result<i64> {
+    pub async fn run(&self, script: &str, exec_options: &ExecOptions, mut print: impl FnMut(&[u8])) -> Result<i64> {
         const MAX_LINE_BYTES: usize = 1 << 20;
         let options = if exec_options.is_strict { "-ec" } else { "-c" };
         let wrapper = shell!("commands.sh", run_build_script).text();
         let words = ["/bin/sh", "-c", &wrapper, script, options];
         let (id, _stdin, mut output) = self.sandbox.start_exec(exec_options.exec(&words)).await?;
         let mut pending = Vec::new();
-        while let Some(Printed::Stdout(bytes) | Printed::Stderr(bytes)) = output.next().await {
+        while let Some(OutputChunk::Stdout(bytes) | OutputChunk::Stderr(bytes)) = output.next().await {
             pending.extend(&bytes);
             // Print up to the last line ending, and keep the rest for the next chunk.
             let rest = bytes.iter().rev().position(|byte| b"\r\n".contains(byte));
@@ -117,9 +113,9 @@ impl<'a> BuildContainer<'a> {
     /// Starts an interactive shell. It gets a TTY if `size` gives the columns and rows of one.
     pub async fn shell(
         &self,
-        exec_options: &Setting,
+        exec_options: &ExecOptions,
         size: Option<(u16, u16)>,
-    ) -> Result<(ContainerStdin, BoxStream<'static, Printed>)> {
+    ) -> Result<(ContainerStdin, BoxStream<'static, OutputChunk>)> {
         let shell = exec_options.exec(&["/bin/sh", "-c", &shell!("commands.sh", exec_build_shell).text()]);
         let config = ExecConfig { attach_stdin: Some(true), tty: Some(size.is_some()), ..shell };
         let (id, input, output) = self.sandbox.start_exec(config).await?;
@@ -148,24 +144,24 @@ impl<'a> BuildContainer<'a> {
         let (mut sender, receiver) = futures::channel::mpsc::channel::<io::Result<bytes::Bytes>>(16);
         let mut reader = SyncIoBridge::new(StreamReader::new(receiver));
         let relay = async move {
-            let mut stderr = Tail::default();
+            let mut stderr = OutputTail::default();
             let mut is_reading = true;
             while let Some(piece) = output.next().await {
                 match piece {
                     // The reader may stop early. The rest of the output must still be drained.
-                    Printed::Stdout(bytes) => {
+                    OutputChunk::Stdout(bytes) => {
                         if is_reading {
                             is_reading =
                                 sender.send(Ok(bytes)).await.ok_or_log("pass on the pipeline's output").is_some();
                         }
                     }
-                    Printed::Stderr(bytes) => stderr.push(&bytes),
+                    OutputChunk::Stderr(bytes) => stderr.push(&bytes),
                 }
             }
             stderr.text()
         };
         let feed = async { stdin.write_all(&input).await.and(stdin.flush().await) };
-        let (fed, stderr, result) = tokio::join!(feed, relay, blocking(move || read(&mut reader)));
+        let (fed, stderr, result) = tokio::join!(feed, relay, run_blocking(move || read(&mut reader)));
         fed.log_error("write the pipeline's input");
         if self.sandbox.status(&id).await? != 0 {
             let fix = "the image needs the find, tar and coreutils of its distro; otherwise see the \

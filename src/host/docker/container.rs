@@ -21,7 +21,7 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::orphans::owner_labels;
 use super::{Engine, ImageId, is_not_found};
-use crate::host::store::{blocking, joined};
+use crate::host::store::{join_task, run_blocking};
 use crate::model::{Cause, Error, LogError, Result};
 
 /// How long to wait for Docker to remove a container.
@@ -34,8 +34,7 @@ const DETACH_KEYS: &str = "ctrl-@,ctrl-^,ctrl-_";
 pub type ContainerStdin = Pin<Box<dyn AsyncWrite + Send>>;
 
 /// A file or a folder to copy into a container, with its absolute path.
-// RENAME: ContainerFile
-pub enum Entry<'a> {
+pub enum ContainerFile<'a> {
     /// A folder that every user may write to.
     Folder(&'a str),
     File(&'a str, &'a [u8]),
@@ -44,8 +43,7 @@ pub enum Entry<'a> {
 }
 
 /// A piece of a container's output.
-// RENAME: OutputChunk
-pub enum Printed {
+pub enum OutputChunk {
     Stdout(bytes::Bytes),
     Stderr(bytes::Bytes),
 }
@@ -63,8 +61,7 @@ pub struct Container<'a> {
 impl Engine {
     /// Creates a container only to read its files. It is never started, so the image needs no
     /// shell.
-    // RENAME: create_unstarted
-    pub async fn unstarted(&self, image: &ImageId) -> Result<Container<'_>> {
+    pub async fn create_unstarted(&self, image: &ImageId) -> Result<Container<'_>> {
         let body = ContainerCreateBody {
             image: Some(image.to_string()),
             cmd: Some(vec!["true".into()]),
@@ -106,7 +103,7 @@ impl<'a> Container<'a> {
     }
 
     /// Attaches to the container's streams and starts it.
-    pub async fn start(&self) -> Result<(ContainerStdin, impl Stream<Item = Printed> + Unpin + use<>)> {
+    pub async fn start(&self) -> Result<(ContainerStdin, impl Stream<Item = OutputChunk> + Unpin + use<>)> {
         let docker = &self.engine.docker;
         let to_error = |error| self.engine.api_error("start a container", &error);
         let options = AttachContainerOptionsBuilder::new().stream(true).stdin(true).stdout(true).stderr(true);
@@ -128,7 +125,7 @@ impl<'a> Container<'a> {
         };
         let removal = self.is_auto_removed.then(|| wait("removed"));
         async move {
-            match joined(removal.unwrap_or_else(|| wait("not-running"))).await {
+            match join_task(removal.unwrap_or_else(|| wait("not-running"))).await {
                 Some(Ok(ended)) => Ok(ended.status_code as u8),
                 Some(Err(ApiError::DockerContainerWaitError { code, .. })) => Ok(code as u8),
                 Some(Err(error)) => Err(self.engine.api_error("wait for the container", &error)),
@@ -155,14 +152,13 @@ impl<'a> Container<'a> {
 
     /// Copies files into the container. Every user can read them, because the image may not run as
     /// root.
-    // RENAME: copy_in
-    pub async fn put(&self, entries: &[Entry<'_>]) -> Result<()> {
+    pub async fn copy_in(&self, entries: &[ContainerFile<'_>]) -> Result<()> {
         let mut tar = tar::Builder::new(Vec::new());
         for entry in entries {
             let (kind, mode, path, bytes) = match *entry {
-                Entry::Folder(path) => (tar::EntryType::Directory, 0o777, path, &[][..]),
-                Entry::File(path, bytes) => (tar::EntryType::Regular, 0o644, path, bytes),
-                Entry::Program(path, bytes) => (tar::EntryType::Regular, 0o755, path, bytes),
+                ContainerFile::Folder(path) => (tar::EntryType::Directory, 0o777, path, &[][..]),
+                ContainerFile::File(path, bytes) => (tar::EntryType::Regular, 0o644, path, bytes),
+                ContainerFile::Program(path, bytes) => (tar::EntryType::Regular, 0o755, path, bytes),
             };
             // Docker would write through the mount and change the user's own file.
             if self.mounted.iter().any(|mount| Path::new(path).starts_with(mount)) {
@@ -181,8 +177,7 @@ impl<'a> Container<'a> {
     }
 
     /// Streams a tar of `path` to `read`. Returns `None` if the path does not exist.
-    // RENAME: read_archive
-    pub async fn archive<T: Send + 'static>(
+    pub async fn read_archive<T: Send + 'static>(
         &self,
         path: &str,
         read: impl FnOnce(&mut dyn Read) -> T + Send + 'static,
@@ -197,12 +192,11 @@ impl<'a> Container<'a> {
         };
         let all = futures::stream::iter(first.map(Ok)).chain(chunks.map_err(io::Error::other));
         let mut reader = SyncIoBridge::new(StreamReader::new(all));
-        Ok(Some(blocking(move || read(&mut reader)).await))
+        Ok(Some(run_blocking(move || read(&mut reader)).await))
     }
 
     /// Returns the content of `path`, or `None` if it is not a regular file.
-    // RENAME: read_file
-    pub async fn get(&self, path: &str) -> Result<Option<Vec<u8>>> {
+    pub async fn read_file(&self, path: &str) -> Result<Option<Vec<u8>>> {
         let options = DownloadFromContainerOptionsBuilder::new().path(path).build();
         match self.engine.docker.download_from_container(&self.id, Some(options)).try_collect::<Vec<_>>().await {
             Ok(chunks) => Ok(first_file_content(&chunks.concat())),
@@ -214,11 +208,13 @@ impl<'a> Container<'a> {
 
 /// Converts Docker's output stream. The result ends if the connection breaks, and asking for the
 /// exit status then reports why.
-pub(super) fn output_chunks(output: impl Stream<Item = Result<LogOutput, ApiError>>) -> impl Stream<Item = Printed> {
+pub(super) fn output_chunks(
+    output: impl Stream<Item = Result<LogOutput, ApiError>>,
+) -> impl Stream<Item = OutputChunk> {
     output.scan((), |(), piece| {
         std::future::ready(piece.ok_or_log("read the container's output").map(|piece| match piece {
-            LogOutput::StdErr { message } => Printed::Stderr(message),
-            other => Printed::Stdout(other.into_bytes()),
+            LogOutput::StdErr { message } => OutputChunk::Stderr(message),
+            other => OutputChunk::Stdout(other.into_bytes()),
         }))
     })
 }

@@ -7,7 +7,7 @@ use std::{env, fs};
 
 use tracing::debug;
 
-use super::Gpus;
+use super::GpuSelection;
 use crate::files::folder_entries;
 use crate::model::LogIoError;
 
@@ -40,7 +40,7 @@ pub(super) struct HostDriver {
 
 impl HostDriver {
     /// Finds the driver for these GPUs. The error says what is missing.
-    pub fn find(gpus: &Gpus) -> Result<Self, String> {
+    pub fn find(gpus: &GpuSelection) -> Result<Self, String> {
         let nodes = nodes(Path::new("/dev"), gpus)?;
         let module = fs::read_to_string("/sys/module/nvidia/version")
             .ok_if_exists("read the NVIDIA module's version")
@@ -82,7 +82,7 @@ fn library_folders() -> Vec<PathBuf> {
 }
 
 /// Returns the control nodes in `dev` and the nodes of the chosen GPUs.
-fn nodes(dev: &Path, gpus: &Gpus) -> Result<Vec<String>, String> {
+fn nodes(dev: &Path, gpus: &GpuSelection) -> Result<Vec<String>, String> {
     let mut minors: Vec<u32> = names_in(dev).filter_map(|name| name.strip_prefix("nvidia")?.parse().ok()).collect();
     minors.sort_unstable();
     if minors.is_empty() {
@@ -93,9 +93,9 @@ fn nodes(dev: &Path, gpus: &Gpus) -> Result<Vec<String>, String> {
         minor.ok_or_else(|| format!("there is no GPU {id}: this machine's are numbered 0 to {}", minors.len() - 1))
     };
     let chosen: Vec<u32> = match gpus {
-        Gpus::All => minors.clone(),
-        Gpus::Count(count) => (0..*count).map(|index| nth(&index.to_string())).collect::<Result<_, _>>()?,
-        Gpus::Chosen(ids) => ids.iter().map(|id| nth(id)).collect::<Result<_, _>>()?,
+        GpuSelection::All => minors.clone(),
+        GpuSelection::Count(count) => (0..*count).map(|index| nth(&index.to_string())).collect::<Result<_, _>>()?,
+        GpuSelection::Chosen(ids) => ids.iter().map(|id| nth(id)).collect::<Result<_, _>>()?,
     };
     let control = CONTROL_NODES.iter().map(|name| dev.join(name)).filter(|node| node.exists());
     let all = control.chain(chosen.iter().map(|minor| dev.join(format!("nvidia{minor}"))));
@@ -158,7 +158,7 @@ mod tests {
     #[test]
     fn an_index_counts_the_nodes_that_exist() {
         let dev = tempfile::tempdir().unwrap();
-        assert!(nodes(dev.path(), &Gpus::All).is_err());
+        assert!(nodes(dev.path(), &GpuSelection::All).is_err());
         for name in ["nvidiactl", "nvidia-uvm", "nvidia10", "nvidia3"] {
             fs::write(dev.path().join(name), "").unwrap();
         }

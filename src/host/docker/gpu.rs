@@ -8,7 +8,7 @@ use strum::VariantArray;
 use tracing::debug;
 
 use super::driver::HostDriver;
-use super::{Engine, Entry, Exec, ImageId, Sandbox};
+use super::{ContainerFile, Engine, Exec, ImageId, Sandbox};
 use crate::model::shell::shell;
 use crate::model::{Cause, Error, ExitClass, Result};
 
@@ -18,8 +18,7 @@ const LOADER_CACHE: &str = "/etc/ld.so.cache";
 
 /// The ways to give a container a GPU, in the order in which they are tried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, strum::Display, VariantArray)]
-// RENAME: AttachMethod
-pub enum Via {
+pub enum AttachMethod {
     /// NVIDIA's container runtime, as `docker run --gpus` uses it
     #[strum(to_string = "NVIDIA's runtime")]
     Runtime,
@@ -33,8 +32,7 @@ pub enum Via {
 
 /// A choice of GPUs, in the syntax of Docker's `--gpus`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-// RENAME: GpuSelection
-pub enum Gpus {
+pub enum GpuSelection {
     All,
     /// A number of GPUs. `none` is parsed as zero.
     Count(u16),
@@ -42,7 +40,7 @@ pub enum Gpus {
     Chosen(Vec<String>),
 }
 
-impl FromStr for Gpus {
+impl FromStr for GpuSelection {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -63,10 +61,8 @@ impl FromStr for Gpus {
 }
 
 /// The configuration that gives a container its GPUs.
-// RENAME: GpuAttachment
-pub struct Attachment {
-    // RENAME: method
-    pub via: Via,
+pub struct GpuAttachment {
+    pub method: AttachMethod,
     config: AttachmentConfig,
     /// The image's `ld.so.cache`, regenerated with the driver mounted. Some programs, such as
     /// Triton, look for libcuda only there.
@@ -80,7 +76,7 @@ enum AttachmentConfig {
     Files(HostDriver),
 }
 
-impl Attachment {
+impl GpuAttachment {
     /// Adds the GPUs to a container's configuration.
     pub(super) fn apply(&self, host: &mut HostConfig) {
         match &self.config {
@@ -105,14 +101,14 @@ impl Attachment {
 
     /// Returns the loader cache to copy in before the container starts, since nothing will run
     /// `ldconfig` there.
-    pub(super) fn loader_cache(&self) -> Option<Entry<'_>> {
-        self.loader_cache.as_deref().map(|bytes| Entry::File(LOADER_CACHE, bytes))
+    pub(super) fn loader_cache(&self) -> Option<ContainerFile<'_>> {
+        self.loader_cache.as_deref().map(|bytes| ContainerFile::File(LOADER_CACHE, bytes))
     }
 }
 
 /// The reason that each attachment method failed.
 #[derive(Debug)]
-pub struct NoGpu(Vec<(Via, String)>);
+pub struct NoGpu(Vec<(AttachMethod, String)>);
 
 impl NoGpu {
     /// Returns one line for each method that was tried.
@@ -124,18 +120,17 @@ impl NoGpu {
 impl Engine {
     /// Starts a sandbox with the GPUs, using the first method that works, or only `via` if it is
     /// given.
-    // RENAME: attach_gpus
-    pub async fn attach(
+    pub async fn attach_gpus(
         &self,
         image: &ImageId,
-        via: Option<Via>,
-        gpus: &Gpus,
-    ) -> Result<Result<(Sandbox<'_>, Attachment), NoGpu>> {
+        via: Option<AttachMethod>,
+        gpus: &GpuSelection,
+    ) -> Result<Result<(Sandbox<'_>, GpuAttachment), NoGpu>> {
         let mut failures = Vec::new();
-        for &candidate in Via::VARIANTS.iter().filter(|method| via.is_none_or(|only| only == **method)) {
+        for &candidate in AttachMethod::VARIANTS.iter().filter(|method| via.is_none_or(|only| only == **method)) {
             let tried = match self.attachment_config(candidate, gpus) {
                 Ok(config) => {
-                    self.try_attachment(image, Attachment { via: candidate, config, loader_cache: None }).await?
+                    self.try_attachment(image, GpuAttachment { method: candidate, config, loader_cache: None }).await?
                 }
                 Err(why) => Err(why),
             };
@@ -153,16 +148,16 @@ impl Engine {
         Ok(Err(NoGpu(failures)))
     }
 
-    fn attachment_config(&self, via: Via, gpus: &Gpus) -> Result<AttachmentConfig, String> {
+    fn attachment_config(&self, via: AttachMethod, gpus: &GpuSelection) -> Result<AttachmentConfig, String> {
         let api = self.docker.client_version();
         match via {
-            Via::Runtime => Ok(AttachmentConfig::Request(runtime_request(gpus))),
-            Via::Cdi if (api.major_version, api.minor_version) < FIRST_API_WITH_CDI => {
+            AttachMethod::Runtime => Ok(AttachmentConfig::Request(runtime_request(gpus))),
+            AttachMethod::Cdi if (api.major_version, api.minor_version) < FIRST_API_WITH_CDI => {
                 Err(format!("it needs Docker 25 (API 1.44), and this daemon has API {api}"))
             }
-            Via::Cdi => Ok(AttachmentConfig::Request(cdi_request(gpus))),
-            Via::Devices if !self.host.starts_with("unix://") => Err("Docker is not on a local socket".into()),
-            Via::Devices => HostDriver::find(gpus).map(AttachmentConfig::Files),
+            AttachMethod::Cdi => Ok(AttachmentConfig::Request(cdi_request(gpus))),
+            AttachMethod::Devices if !self.host.starts_with("unix://") => Err("Docker is not on a local socket".into()),
+            AttachMethod::Devices => HostDriver::find(gpus).map(AttachmentConfig::Files),
         }
     }
 
@@ -170,11 +165,11 @@ impl Engine {
     async fn try_attachment(
         &self,
         image: &ImageId,
-        mut gpu: Attachment,
-    ) -> Result<Result<(Sandbox<'_>, Attachment), String>> {
+        mut gpu: GpuAttachment,
+    ) -> Result<Result<(Sandbox<'_>, GpuAttachment), String>> {
         let sandbox = match self.sandbox(image, Some(&gpu)).await {
             Ok(sandbox) => sandbox,
-            Err(error) if error.fault != ExitClass::External => return Err(error),
+            Err(error) if error.exit_class != ExitClass::External => return Err(error),
             Err(error) => return failure_reason(&error.finding.message).map(Err),
         };
         let find_device = Exec::script(&shell!("commands.sh", has_gpu_device).text(), &[]);
@@ -184,8 +179,8 @@ impl Engine {
         // If ldconfig fails the libraries still load, since they are in the loader's default
         // folders.
         let refresh = Exec::script(&shell!("commands.sh", refresh_loader_cache).text(), &[]).run_as_root();
-        if gpu.via == Via::Devices && sandbox.run(refresh).await?.succeeded() {
-            gpu.loader_cache = sandbox.container.get(LOADER_CACHE).await?;
+        if gpu.method == AttachMethod::Devices && sandbox.run(refresh).await?.succeeded() {
+            gpu.loader_cache = sandbox.container.read_file(LOADER_CACHE).await?;
         }
         Ok(Ok((sandbox, gpu)))
     }
@@ -209,11 +204,11 @@ fn failure_reason(message: &str) -> Result<String> {
 }
 
 /// Returns the request that the `docker` client sends for `--gpus`.
-fn runtime_request(gpus: &Gpus) -> DeviceRequest {
+fn runtime_request(gpus: &GpuSelection) -> DeviceRequest {
     let (count, device_ids) = match gpus {
-        Gpus::All => (-1, None),
-        Gpus::Count(count) => (i64::from(*count), None),
-        Gpus::Chosen(ids) => (0, Some(ids.clone())),
+        GpuSelection::All => (-1, None),
+        GpuSelection::Count(count) => (i64::from(*count), None),
+        GpuSelection::Chosen(ids) => (0, Some(ids.clone())),
     };
     DeviceRequest {
         driver: Some(String::new()),
@@ -225,11 +220,11 @@ fn runtime_request(gpus: &Gpus) -> DeviceRequest {
 }
 
 /// Returns the request that the `docker` client sends for `--device nvidia.com/gpu=…`.
-fn cdi_request(gpus: &Gpus) -> DeviceRequest {
+fn cdi_request(gpus: &GpuSelection) -> DeviceRequest {
     let ids = match gpus {
-        Gpus::All => vec!["all".into()],
-        Gpus::Count(count) => (0..*count).map(|index| index.to_string()).collect(),
-        Gpus::Chosen(ids) => ids.clone(),
+        GpuSelection::All => vec!["all".into()],
+        GpuSelection::Count(count) => (0..*count).map(|index| index.to_string()).collect(),
+        GpuSelection::Chosen(ids) => ids.clone(),
     };
     let device_ids = Some(ids.iter().map(|id| format!("nvidia.com/gpu={id}")).collect());
     DeviceRequest { driver: Some("cdi".into()), device_ids, ..Default::default() }
@@ -241,14 +236,14 @@ mod tests {
 
     #[test]
     fn gpus_are_read_as_people_type_them() {
-        let chosen = |ids: &[&str]| Gpus::Chosen(ids.iter().map(|id| id.to_string()).collect());
+        let chosen = |ids: &[&str]| GpuSelection::Chosen(ids.iter().map(|id| id.to_string()).collect());
         for (text, expected) in [
-            ("all", Gpus::All),
-            ("ALL", Gpus::All),
-            ("device=all", Gpus::All),
-            ("none", Gpus::Count(0)),
-            ("2", Gpus::Count(2)),
-            ("count=2", Gpus::Count(2)),
+            ("all", GpuSelection::All),
+            ("ALL", GpuSelection::All),
+            ("device=all", GpuSelection::All),
+            ("none", GpuSelection::Count(0)),
+            ("2", GpuSelection::Count(2)),
+            ("count=2", GpuSelection::Count(2)),
             ("device=0,1", chosen(&["0", "1"])),
             ("\"device=0, 1\"", chosen(&["0", "1"])),
             ("device=GPU-3a23c669", chosen(&["GPU-3a23c669"])),
@@ -256,7 +251,7 @@ mod tests {
             assert_eq!(text.parse(), Ok(expected), "{text}");
         }
         for text in ["", "0,1", "-1", "device=", "device=0,,1", "device=0,capabilities=video", "driver=amd"] {
-            assert!(text.parse::<Gpus>().is_err(), "{text}");
+            assert!(text.parse::<GpuSelection>().is_err(), "{text}");
         }
     }
 }

@@ -23,5 +23,5 @@ pub fn helper_tag(repository: &str, name: &str) -> ImageRef {
     const MAX_TAG_LENGTH: usize = 128;
     let name = name.replace(['/', ':'], "_");
     let name = name[name.len().saturating_sub(MAX_TAG_LENGTH)..].trim_start_matches(['.', '-']);
-    ImageRef::known(format!("{repository}:{name}"))
+    ImageRef::new_unchecked(format!("{repository}:{name}"))
 }

@@ -15,14 +15,13 @@ const SCHEMES: [&str; 6] = ["unix", "tcp", "ssh", "npipe", "http", "https"];
 
 /// The address of a Docker daemon.
 #[derive(Clone, Debug, PartialEq, Eq)]
-// RENAME: DockerHost
-pub struct Host {
+pub struct DockerHost {
     address: String,
     /// The folder with the TLS certificates of a Docker context.
     tls: Option<PathBuf>,
 }
 
-impl Host {
+impl DockerHost {
     /// Returns the host from `DOCKER_HOST`, or else from the current context, or else the local
     /// socket.
     pub fn current() -> Result<Self> {
@@ -56,7 +55,7 @@ impl Host {
 }
 
 /// Parses an address in the syntax of `DOCKER_HOST`, or the name of a Docker context.
-impl FromStr for Host {
+impl FromStr for DockerHost {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -75,7 +74,7 @@ impl FromStr for Host {
     }
 }
 
-impl fmt::Display for Host {
+impl fmt::Display for DockerHost {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.address)
     }

@@ -26,8 +26,7 @@ impl fmt::Display for ImageId {
 
 /// An image that the Docker host has.
 #[derive(Clone, Debug)]
-// RENAME: DockerImage
-pub struct Image {
+pub struct DockerImage {
     pub id: ImageId,
     /// The image's digest in its registry. Trust it only if [`Engine::is_published`] confirms it.
     pub digest: Option<String>,
@@ -37,14 +36,12 @@ pub struct Image {
     pub size: u64,
     pub labels: HashMap<String, String>,
     /// The image's configuration, which images built on it inherit.
-    // RENAME: config
-    pub settings: ImageConfig,
+    pub config: ImageConfig,
 }
 
 impl Engine {
     /// Returns the image with this name, or `None` if Docker does not have all of it.
-    // RENAME: inspect_image
-    pub async fn image(&self, reference: &ImageRef) -> Result<Option<Image>> {
+    pub async fn inspect_image(&self, reference: &ImageRef) -> Result<Option<DockerImage>> {
         let found = match self.docker.inspect_image(reference.as_str()).await {
             Err(error) if is_not_found(&error) || is_incomplete(&error) => {
                 debug!("Docker does not have the image {reference}: {error}");
@@ -60,14 +57,14 @@ impl Engine {
             let (repository, digest) = full.split_once('@')?;
             (short(repository) == short(reference.repository())).then(|| digest.to_owned())
         };
-        Ok(Some(Image {
+        Ok(Some(DockerImage {
             id: ImageId(found.id.unwrap_or_default()),
             digest: found.repo_digests.iter().flatten().find_map(own_digest),
             layers: found.root_fs.and_then(|root| root.layers).unwrap_or_default(),
             arch: found.architecture.and_then(|name| name.parse().ok()),
             size: found.size.unwrap_or_default().unsigned_abs(),
             labels: image_config.labels.clone().unwrap_or_default(),
-            settings: image_config,
+            config: image_config,
         }))
     }
 
@@ -91,7 +88,7 @@ impl Engine {
             debug!(is_published, "asked the registry for {name}");
             return Ok(is_published);
         }
-        if !self.keeps_tars().await {
+        if !self.uses_containerd_store().await {
             return Ok(true);
         }
         if is_offline {
@@ -104,14 +101,13 @@ impl Engine {
     }
 
     /// Returns an image that Docker has just built or pulled, and fails if it is missing.
-    // RENAME: require_image
-    pub async fn fresh_image(&self, reference: &ImageRef) -> Result<Image> {
+    pub async fn require_image(&self, reference: &ImageRef) -> Result<DockerImage> {
         let error = ApiError::DockerStreamError { error: "the image no longer exists".into() };
-        self.image(reference).await?.ok_or_else(|| self.api_error(&format!("find {reference}"), &error))
+        self.inspect_image(reference).await?.ok_or_else(|| self.api_error(&format!("find {reference}"), &error))
     }
 
     /// Pulls an image for `arch`, which defaults to the Docker host's architecture.
-    pub async fn pull(&self, reference: &ImageRef, arch: Option<Arch>) -> Result<Image> {
+    pub async fn pull(&self, reference: &ImageRef, arch: Option<Arch>) -> Result<DockerImage> {
         let options = CreateImageOptionsBuilder::new()
             .from_image(reference.repository())
             .tag(reference.digest().unwrap_or(reference.tag()))
@@ -123,7 +119,7 @@ impl Engine {
             error.finding.fix = "check the name, the network and `docker login`".into();
             error
         })?;
-        self.fresh_image(reference).await
+        self.require_image(reference).await
     }
 
     /// Returns the newest instruction in the image's history.
@@ -140,8 +136,7 @@ impl Engine {
     }
 
     /// Returns whether an image has a container, or more than `names` tags.
-    // RENAME: is_image_in_use
-    pub async fn is_wanted(&self, image: &ImageId, names: usize) -> Result<bool> {
+    pub async fn is_image_in_use(&self, image: &ImageId, names: usize) -> Result<bool> {
         let options = ListContainersOptionsBuilder::new().all(true).filters(&[("ancestor", vec![&image.0])].into());
         let asked =
             tokio::try_join!(self.docker.inspect_image(&image.0), self.docker.list_containers(Some(options.build())));
@@ -152,8 +147,9 @@ impl Engine {
     /// Reads text files from an image without starting it. A path that is not a regular UTF-8 file
     /// gives `None`.
     pub async fn read_files(&self, image: &ImageId, paths: &[&str]) -> Result<Vec<Option<String>>> {
-        let container = self.unstarted(image).await?;
-        let read = async |path: &&str| Ok(container.get(path).await?.and_then(|bytes| String::from_utf8(bytes).ok()));
+        let container = self.create_unstarted(image).await?;
+        let read =
+            async |path: &&str| Ok(container.read_file(path).await?.and_then(|bytes| String::from_utf8(bytes).ok()));
         futures::future::try_join_all(paths.iter().map(read)).await
     }
 }

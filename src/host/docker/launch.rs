@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use bollard::models::{ContainerCreateBody, HostConfig, Mount, MountType, PortBinding};
 
-use super::{Attachment, Container, Engine, ImageId};
+use super::{Container, Engine, GpuAttachment, ImageId};
 use crate::model::{ImageRef, Result};
 
 /// The description of a container for the user to work in.
@@ -16,7 +16,7 @@ pub struct LaunchOptions<'a> {
     /// The command. An empty list runs the image's default command.
     pub command: Vec<String>,
     pub through_entrypoint: bool,
-    pub gpu: Option<&'a Attachment>,
+    pub gpu: Option<&'a GpuAttachment>,
     pub user: Option<&'a CallingUser>,
     /// The folder of this machine that is mounted at `workdir`.
     pub workspace: PathBuf,
@@ -46,8 +46,7 @@ pub struct DockerHostInfo {
 
 impl Engine {
     /// Asks Docker for the properties of its host.
-    // RENAME: host_info
-    pub async fn describe(&self) -> Result<DockerHostInfo> {
+    pub async fn host_info(&self) -> Result<DockerHostInfo> {
         let (info, version) = futures::try_join!(self.docker.info(), self.docker.version())
             .map_err(|error| self.api_error("report its configuration", &error))?;
         Ok(DockerHostInfo {
@@ -92,8 +91,8 @@ impl Engine {
         // The image's default command expects the image's working directory.
         let mut image_workdir = None;
         if launch.command.is_empty() {
-            let image = self.image(&ImageRef::known(launch.image.to_string())).await?;
-            image_workdir = image.and_then(|image| image.settings.working_dir).filter(|folder| folder.len() > 1);
+            let image = self.inspect_image(&ImageRef::new_unchecked(launch.image.to_string())).await?;
+            image_workdir = image.and_then(|image| image.config.working_dir).filter(|folder| folder.len() > 1);
         }
 
         let body = ContainerCreateBody {
@@ -110,8 +109,8 @@ impl Engine {
         };
         let mut container = Container::create(self, body).await?;
         container.mounted = launch.volumes.iter().map(|volume| volume.target.clone()).collect();
-        if let Some(cache) = launch.gpu.and_then(Attachment::loader_cache) {
-            container.put(&[cache]).await?;
+        if let Some(cache) = launch.gpu.and_then(GpuAttachment::loader_cache) {
+            container.copy_in(&[cache]).await?;
         }
         Ok(container)
     }

@@ -42,8 +42,7 @@ pub fn credentials(image: &ImageRef) -> Option<DockerCredentials> {
 }
 
 /// Returns why there is no login for an image's registry, or `None` if there is one.
-// RENAME: missing_login_reason
-pub fn lack_of_login(image: &ImageRef) -> Option<String> {
+pub fn missing_login_reason(image: &ImageRef) -> Option<String> {
     docker_credential::get_credential(server(image)).err().map(describe_failure)
 }
 

@@ -25,17 +25,17 @@ use bollard::query_parameters::InspectNetworkOptions;
 use tokio::sync::OnceCell;
 use tracing::debug;
 
-pub use build::{BuildRequest, Network, step_failure};
-pub use build_container::{BuildContainer, Setting};
-pub use container::{Container, ContainerStdin, Entry, Printed};
-pub use gpu::{Attachment, Gpus, NoGpu, Via};
+pub use build::{BuildKitRequest, NetworkAccess, step_failure};
+pub use build_container::{BuildContainer, ExecOptions};
+pub use container::{Container, ContainerFile, ContainerStdin, OutputChunk};
+pub use gpu::{AttachMethod, GpuAttachment, GpuSelection, NoGpu};
 pub use helper_images::{helper_tag, is_helper};
-pub use host::Host;
-pub use image::{Image, ImageId};
+pub use host::DockerHost;
+pub use image::{DockerImage, ImageId};
 pub use launch::{CallingUser, LaunchOptions, Ports, Volume};
-pub use login::{lack_of_login, registry_access};
-pub use sandbox::{Ending, Exec, Ran, Sandbox};
-pub use upload::{TarWriter, hung_up};
+pub use login::{missing_login_reason, registry_access};
+pub use sandbox::{Exec, ExecOutput, ExecStatus, Sandbox};
+pub use upload::{TarWriter, upload_error};
 
 use crate::model::facts::Arch;
 use crate::model::{Cause, Error, LogError, Result, root_cause};
@@ -55,8 +55,8 @@ pub struct Engine {
 
 impl Engine {
     /// Connects to `host`, which defaults to the one that the `docker` client would use.
-    pub async fn connect(host: Option<&Host>) -> Result<Self> {
-        let host = host.cloned().map_or_else(Host::current, Ok)?;
+    pub async fn connect(host: Option<&DockerHost>) -> Result<Self> {
+        let host = host.cloned().map_or_else(DockerHost::current, Ok)?;
         debug!("connecting to Docker at {host}");
         let handshake =
             async { with_request_log(host.client()?).with_timeout(HANDSHAKE_TIMEOUT).negotiate_version().await };
@@ -96,10 +96,10 @@ impl Engine {
     }
 
     /// Returns the name of the Docker network mode that gives this access.
-    async fn network_mode(&self, network: Network) -> &'static str {
+    async fn network_mode(&self, network: NetworkAccess) -> &'static str {
         match network {
-            Network::None => "none",
-            Network::Outside => {
+            NetworkAccess::None => "none",
+            NetworkAccess::Allowed => {
                 // A daemon without a bridge can give a container only the host's network.
                 let bridge = self.docker.inspect_network("bridge", None::<InspectNetworkOptions>).await;
                 if bridge.ok_or_log("find Docker's bridge network").is_some() { "default" } else { "host" }

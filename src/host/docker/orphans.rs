@@ -32,13 +32,12 @@ pub(super) fn owner_labels() -> HashMap<String, String> {
 
 impl Engine {
     /// Removes the untagged images that have this label.
-    // RENAME: remove_dangling_images
-    pub async fn remove_nameless(&self, label: &str) {
+    pub async fn remove_dangling_images(&self, label: &str) {
         let filters = [("label", vec![label]), ("dangling", vec!["true"])];
         let options = ListImagesOptionsBuilder::new().filters(&filters.into()).build();
         let images = self.docker.list_images(Some(options)).await.ok_or_log("list dangling images");
         for image in images.unwrap_or_default() {
-            self.discard(&ImageId(image.id)).await;
+            self.remove_untagged(&ImageId(image.id)).await;
         }
     }
 

@@ -8,8 +8,8 @@ use futures::StreamExt;
 use futures::stream::BoxStream;
 use tracing::debug;
 
-use super::container::{Container, ContainerStdin, Printed, output_chunks};
-use super::{Attachment, Engine, HANDSHAKE_TIMEOUT, ImageId};
+use super::container::{Container, ContainerStdin, OutputChunk, output_chunks};
+use super::{Engine, GpuAttachment, HANDSHAKE_TIMEOUT, ImageId};
 use crate::model::shell::shell;
 use crate::model::{Error, Result};
 
@@ -58,8 +58,7 @@ impl Exec {
     }
 
     /// Sets how long the command may run.
-    // RENAME: timeout
-    pub fn limit(self, limit: Duration) -> Self {
+    pub fn timeout(self, limit: Duration) -> Self {
         Self { limit, ..self }
     }
 
@@ -70,31 +69,28 @@ impl Exec {
 
 /// How a command in a sandbox ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-// RENAME: ExecStatus
-pub enum Ending {
+pub enum ExecStatus {
     Exited(i64),
     TimedOut(Duration),
 }
 
 /// The result of a command in a sandbox.
 #[derive(Clone, Debug)]
-// RENAME: ExecOutput
-pub struct Ran {
-    // RENAME: status
-    pub ending: Ending,
+pub struct ExecOutput {
+    pub status: ExecStatus,
     /// The command's stdout and stderr, interleaved.
     pub output: String,
 }
 
-impl Ran {
+impl ExecOutput {
     pub fn succeeded(&self) -> bool {
-        self.ending == Ending::Exited(0)
+        self.status == ExecStatus::Exited(0)
     }
 }
 
 impl Engine {
     /// Starts the image without its entrypoint and without a network.
-    pub async fn sandbox(&self, image: &ImageId, gpu: Option<&Attachment>) -> Result<Sandbox<'_>> {
+    pub async fn sandbox(&self, image: &ImageId, gpu: Option<&GpuAttachment>) -> Result<Sandbox<'_>> {
         let mut host =
             HostConfig { network_mode: Some("none".into()), shm_size: Some(SHARED_MEMORY), ..Default::default() };
         if let Some(gpu) = gpu {
@@ -116,14 +112,14 @@ impl Engine {
         let mut stderr = Vec::new();
         loop {
             match tokio::time::timeout(HANDSHAKE_TIMEOUT, output.next()).await {
-                Ok(Some(Printed::Stdout(_))) => return Ok(Sandbox { container, _stdin: input }),
+                Ok(Some(OutputChunk::Stdout(_))) => return Ok(Sandbox { container, _stdin: input }),
                 Err(_) => {
                     // A busy daemon can lose the first line. If the shell had not started, the
                     // stream would have ended.
                     debug!("the container printed nothing, and is assumed to have started");
                     return Ok(Sandbox { container, _stdin: input });
                 }
-                Ok(Some(Printed::Stderr(bytes))) => stderr.extend(bytes),
+                Ok(Some(OutputChunk::Stderr(bytes))) => stderr.extend(bytes),
                 Ok(None) => break,
             }
         }
@@ -134,11 +130,11 @@ impl Engine {
 
 impl Sandbox<'_> {
     /// Runs a command. If it times out, it is killed with everything that it started.
-    pub async fn run(&self, exec: Exec) -> Result<Ran> {
+    pub async fn run(&self, exec: Exec) -> Result<ExecOutput> {
         let (result, pid) = self.run_until_timeout(exec).await?;
-        if matches!(result.ending, Ending::TimedOut(_)) {
+        if matches!(result.status, ExecStatus::TimedOut(_)) {
             let script = shell!("commands.sh", kill_process_group).text();
-            let kill = Exec::script(&script, &[pid.trim()]).limit(Duration::from_secs(10));
+            let kill = Exec::script(&script, &[pid.trim()]).timeout(Duration::from_secs(10));
             self.run_until_timeout(kill).await?;
         }
         Ok(result)
@@ -148,7 +144,7 @@ impl Sandbox<'_> {
     pub(super) async fn start_exec(
         &self,
         mut config: ExecConfig,
-    ) -> Result<(String, ContainerStdin, BoxStream<'static, Printed>)> {
+    ) -> Result<(String, ContainerStdin, BoxStream<'static, OutputChunk>)> {
         let docker = &self.container.engine.docker;
         config.attach_stdout = Some(true);
         config.attach_stderr = Some(true);
@@ -181,7 +177,7 @@ impl Sandbox<'_> {
     }
 
     /// Runs a command until it ends or times out, and returns its result and its process id.
-    async fn run_until_timeout(&self, exec: Exec) -> Result<(Ran, String)> {
+    async fn run_until_timeout(&self, exec: Exec) -> Result<(ExecOutput, String)> {
         let script = shell!("commands.sh", exec_and_report_pid).text();
         let wrapper = ["/bin/sh", "-c", &script, "sh"].map(String::from);
         let config = ExecConfig {
@@ -196,8 +192,8 @@ impl Sandbox<'_> {
         let finish = async {
             while let Some(piece) = output.next().await {
                 match piece {
-                    Printed::Stderr(bytes) => pid.extend(bytes),
-                    Printed::Stdout(bytes) => text.extend(bytes),
+                    OutputChunk::Stderr(bytes) => pid.extend(bytes),
+                    OutputChunk::Stdout(bytes) => text.extend(bytes),
                 }
                 if text.len() > 2 * MAX_OUTPUT {
                     text.drain(..text.len() - MAX_OUTPUT);
@@ -206,13 +202,13 @@ impl Sandbox<'_> {
             self.status(&id).await
         };
         let ending = match tokio::time::timeout(exec.limit, finish).await {
-            Ok(code) => Ending::Exited(code?),
+            Ok(code) => ExecStatus::Exited(code?),
             Err(_) => {
                 debug!(id, "a command in the container timed out after {:?}", exec.limit);
-                Ending::TimedOut(exec.limit)
+                ExecStatus::TimedOut(exec.limit)
             }
         };
         let lossy = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Ok((Ran { ending, output: lossy(&text) }, lossy(&pid)))
+        Ok((ExecOutput { status: ending, output: lossy(&text) }, lossy(&pid)))
     }
 }

@@ -7,8 +7,8 @@ use bollard::models::{ContainerCreateBody, HostConfig};
 use futures::{SinkExt, StreamExt};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use super::{Container, Engine, ImageId, Printed};
-use crate::host::store::blocking;
+use super::{Container, Engine, ImageId, OutputChunk};
+use crate::host::store::run_blocking;
 use crate::model::{Cause, Error, IoContext, LogError, Result};
 
 impl Engine {
@@ -30,7 +30,7 @@ impl Engine {
         let (mut sender, receiver) = futures::channel::mpsc::channel::<io::Result<bytes::Bytes>>(16);
         let reader = SyncIoBridge::new(StreamReader::new(receiver));
         let destination = folder.to_owned();
-        let unpack = blocking(move || {
+        let unpack = run_blocking(move || {
             let mut archive = tar::Archive::new(reader);
             archive.set_ignore_zeros(true);
             archive.unpack(destination)
@@ -39,8 +39,8 @@ impl Engine {
             let mut stderr = Vec::new();
             while let Some(piece) = output.next().await {
                 match piece {
-                    Printed::Stderr(bytes) => stderr.extend(bytes),
-                    Printed::Stdout(bytes) => {
+                    OutputChunk::Stderr(bytes) => stderr.extend(bytes),
+                    OutputChunk::Stdout(bytes) => {
                         if sender.send(Ok(bytes)).await.ok_or_log("pass on the script's output").is_none() {
                             break;
                         }

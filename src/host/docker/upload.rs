@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
-use crate::host::store::joined;
+use crate::host::store::join_task;
 use crate::model::{Cause, Error, Result};
 
 const CHUNK: usize = 1 << 18;
@@ -25,19 +25,18 @@ pub(super) async fn upload<T>(
     let writing = tokio::task::spawn_blocking(move || {
         let mut tar: TarWriter = tar::Builder::new(Box::new(BufWriter::with_capacity(CHUNK, writer)));
         write(&mut tar)?;
-        tar.into_inner().and_then(|mut inner| inner.flush()).map_err(hung_up)
+        tar.into_inner().and_then(|mut inner| inner.flush()).map_err(upload_error)
     });
     let sent = send(ReaderStream::with_capacity(reader, CHUNK)).await;
-    match (joined(writing).await, sent) {
-        (Err(error), Err(docker_error)) if error.is(Cause::Docker) => Err(docker_error),
+    match (join_task(writing).await, sent) {
+        (Err(error), Err(docker_error)) if error.has_cause(Cause::Docker) => Err(docker_error),
         (Err(error), _) => Err(error),
         (Ok(()), sent) => sent,
     }
 }
 
 /// Converts a failed write to the tar, which means that Docker has stopped reading.
-// RENAME: upload_error
-pub fn hung_up(error: io::Error) -> Error {
+pub fn upload_error(error: io::Error) -> Error {
     Error::external(
         Cause::Docker,
         format!("Docker stopped reading: {error}"),

@@ -10,17 +10,17 @@ use tokio::sync::Semaphore;
 use tracing::debug;
 
 use super::{Download, Store};
-use crate::model::{Blob, Cause, Error, FREE_SPACE, LogError, Result, counted};
+use crate::model::{Blob, Cause, Error, FREE_SPACE_HINT, LogError, Result, pluralize};
 
 pub(super) const PARALLEL_DOWNLOADS: usize = 8;
 
 /// A running task that several callers can await. Dropping the last clone cancels it.
-// RENAME: BackgroundTask
-pub type Job<T> = Shared<RemoteHandle<Result<T>>>;
+pub type BackgroundTask<T> = Shared<RemoteHandle<Result<T>>>;
 
 /// Starts `work` as a [`BackgroundTask`].
-// RENAME: spawn_background
-pub fn start<T: Clone + Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Job<T> {
+pub fn spawn_background<T: Clone + Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> BackgroundTask<T> {
     let (work, handle) = work.remote_handle();
     tokio::spawn(work);
     handle.shared()
@@ -28,18 +28,19 @@ pub fn start<T: Clone + Send + 'static>(work: impl Future<Output = Result<T>> + 
 
 /// A set of downloads that are running in the background.
 #[derive(Clone, Default)]
-// RENAME: PendingDownloads
-pub struct Fetching(Arc<HashMap<Blob, Job<()>>>);
+pub struct PendingDownloads(Arc<HashMap<Blob, BackgroundTask<()>>>);
 
 impl Store {
     /// Starts downloading the files that are not in the cache, in the order given.
-    pub fn start_fetching(&self, downloads: Vec<Download>) -> Fetching {
+    pub fn start_fetching(&self, downloads: Vec<Download>) -> PendingDownloads {
         let permits = Arc::new(Semaphore::new(PARALLEL_DOWNLOADS));
         let mut jobs = HashMap::new();
         let missing: Vec<_> = downloads.into_iter().filter(|download| !self.has(&download.blob)).collect();
         if let Err(error) = self.check_free_space(missing.iter().map(|download| download.blob).collect()) {
-            let refused = start(async { Err(error) });
-            return Fetching(Arc::new(missing.iter().map(|download| (download.blob, refused.clone())).collect()));
+            let refused = spawn_background(async { Err(error) });
+            return PendingDownloads(Arc::new(
+                missing.iter().map(|download| (download.blob, refused.clone())).collect(),
+            ));
         }
         for download in missing {
             jobs.entry(download.blob).or_insert_with(|| {
@@ -47,7 +48,7 @@ impl Store {
                 let mut acquire = Box::pin(tokio::task::unconstrained(permits.clone().acquire_owned()));
                 let ready_permit = (&mut acquire).now_or_never();
                 let store = self.clone();
-                start(async move {
+                spawn_background(async move {
                     let _permit = match ready_permit {
                         Some(permit) => permit,
                         None => acquire.await,
@@ -58,9 +59,9 @@ impl Store {
         }
         if !jobs.is_empty() {
             let size = jobs.keys().fold(0, |sum, blob| blob.size.saturating_add(sum));
-            self.terminal.status("Fetching", format!("{} ({})", counted(jobs.len(), "file"), DecimalBytes(size)));
+            self.terminal.status("Fetching", format!("{} ({})", pluralize(jobs.len(), "file"), DecimalBytes(size)));
         }
-        Fetching(Arc::new(jobs))
+        PendingDownloads(Arc::new(jobs))
     }
 
     /// Fails if the cache's disk is too small for what remains to be downloaded.
@@ -78,7 +79,7 @@ impl Store {
                 self.root().display(),
                 DecimalBytes(free)
             );
-            return Err(Error::external(Cause::Disk, message, FREE_SPACE));
+            return Err(Error::external(Cause::Disk, message, FREE_SPACE_HINT));
         }
         Ok(())
     }
@@ -87,14 +88,13 @@ impl Store {
     /// ones fill the gaps.
     pub async fn fetch_all(&self, mut downloads: Vec<Download>) -> Result<()> {
         downloads.sort_by_key(|download| std::cmp::Reverse(download.blob.size));
-        self.start_fetching(downloads).all().await
+        self.start_fetching(downloads).wait_for_all().await
     }
 }
 
-impl Fetching {
+impl PendingDownloads {
     /// Waits for one file. Returns at once if it is not being downloaded.
-    // RENAME: wait_for
-    pub async fn one(&self, blob: &Blob) -> Result<()> {
+    pub async fn wait_for(&self, blob: &Blob) -> Result<()> {
         match self.0.get(blob) {
             Some(job) => job.clone().await,
             None => Ok(()),
@@ -102,8 +102,7 @@ impl Fetching {
     }
 
     /// Waits for every file, or for the first failure.
-    // RENAME: wait_for_all
-    pub async fn all(&self) -> Result<()> {
+    pub async fn wait_for_all(&self) -> Result<()> {
         try_join_all(self.0.values().cloned()).await.map(drop)
     }
 }

@@ -10,7 +10,7 @@ use reqwest::{Method, StatusCode};
 use tracing::debug;
 
 use super::http::{HttpAttemptError, reject_html_page, transient_error, with_retries};
-use super::{Store, blocking};
+use super::{Store, run_blocking};
 use crate::files;
 use crate::model::{Blob, Cause, Error, Hasher, IoContext, LogIoError, RedactedUrl, Result, Sha256};
 
@@ -35,7 +35,7 @@ impl Store {
             match with_retries(|| self.try_download(from, expected, &partial)).await {
                 Ok(blob) => break blob,
                 // A large file may be interrupted many times, so continue as long as it grows.
-                Err(error) if error.is(Cause::Network) && expected.is_some() && partial_size() > before => {
+                Err(error) if error.has_cause(Cause::Network) && expected.is_some() && partial_size() > before => {
                     debug!(bytes = partial_size(), "resuming a download that is making progress: {error}");
                 }
                 Err(error) => {
@@ -69,7 +69,7 @@ impl Store {
             file.set_len(0).io_context("write", partial)?;
         }
         let existing = file.try_clone().io_context("read", partial)?;
-        let mut hasher = blocking(move || Hasher::of(existing)).await.io_context("read", partial)?;
+        let mut hasher = run_blocking(move || Hasher::of(existing)).await.io_context("read", partial)?;
 
         let limit = expected.map_or(u64::MAX, |blob| blob.size);
         let mut transfer = None;
@@ -94,7 +94,7 @@ impl Store {
             {
                 file.write_all(&chunk).io_context("write", partial)?;
                 hasher.update(&chunk);
-                transfer.reached(hasher.size());
+                transfer.set_position(hasher.size());
             }
         }
 
@@ -110,9 +110,9 @@ impl Store {
                 HttpAttemptError::Transient(error)
             });
         }
-        blocking(move || file.sync_all()).await.io_context("write", partial)?;
+        run_blocking(move || file.sync_all()).await.io_context("write", partial)?;
         if let Some(transfer) = transfer {
-            transfer.done();
+            transfer.finish();
         }
         Ok(blob)
     }
@@ -127,7 +127,7 @@ fn hash_mismatch(from: &RedactedUrl, actual: Blob, expected: Blob) -> Error {
 /// Returns the label of the progress bar: the file's name, or the suite and component of an apt
 /// index that is fetched by its hash.
 fn progress_label(from: &RedactedUrl) -> String {
-    from.tail(6).split_once("/by-hash/").map_or_else(|| from.file_name(), |(index, _)| index.to_owned())
+    from.last_segments(6).split_once("/by-hash/").map_or_else(|| from.file_name(), |(index, _)| index.to_owned())
 }
 
 /// Opens a file for reading and writing, and creates it and its folder if they are missing.

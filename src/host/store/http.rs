@@ -94,7 +94,7 @@ impl Http {
         let client = client.as_ref().map_err(|error| network_error(address, error))?;
 
         debug!(offset, "{method} {address}");
-        let mut request = client.request(method.clone(), address.exposed().clone());
+        let mut request = client.request(method.clone(), address.expose_secret().clone());
         if offset > 0 {
             request = request.header(RANGE, format!("bytes={offset}-"));
         }

@@ -29,22 +29,19 @@ impl BuiltImageRecord {
 }
 
 impl Store {
-    // RENAME: image_records_folder
-    pub fn claims(&self) -> PathBuf {
+    pub fn image_records_folder(&self) -> PathBuf {
         self.root().join("images")
     }
 
-    // RENAME: put_image_record
-    pub fn claim(&self, claim: &BuiltImageRecord) -> Result<()> {
+    pub fn put_image_record(&self, claim: &BuiltImageRecord) -> Result<()> {
         debug!(id = claim.id, tag = claim.tag, "recording an image");
         let name = Sha256::of(format!("{} {} {}", claim.engine, claim.id, claim.tag));
-        self.write_json(self.claims().join(name.to_string()), claim)
+        self.write_json(self.image_records_folder().join(name.to_string()), claim)
     }
 
     /// Marks an image as just used, if cudabox built it.
-    // RENAME: mark_image_used
-    pub fn renew_claims(&self, id: &str) {
-        for path in files::folder_entries(&self.claims()).map(|entry| entry.path()) {
+    pub fn mark_image_used(&self, id: &str) {
+        for path in files::folder_entries(&self.image_records_folder()).map(|entry| entry.path()) {
             if BuiltImageRecord::read(&path).is_some_and(|claim| claim.id == id) {
                 super::mark_used(&path);
             }

@@ -8,7 +8,7 @@ use std::{fs, io};
 use futures::{StreamExt, stream};
 use tracing::debug;
 
-use super::{Store, blocking};
+use super::{Store, run_blocking};
 use crate::model::{Blob, Cause, Error, IoContext, LogError, LogIoError, Result, Sha256};
 
 /// The cached files that this process has seen, shared between the clones of a [`Store`].
@@ -31,8 +31,7 @@ impl SeenFiles {
 
 impl Store {
     /// Runs `work`, and repeats it as long as it fails after finding a newly damaged file.
-    // RENAME: retry_on_damage
-    pub async fn mending<T>(&self, mut work: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    pub async fn retry_on_damage<T>(&self, mut work: impl AsyncFnMut() -> Result<T>) -> Result<T> {
         loop {
             let known = self.seen.hashes().damaged.len();
             let result = work().await;
@@ -43,16 +42,15 @@ impl Store {
             // check all the other files now.
             debug!("retrying because the cache held a damaged file");
             let found = std::mem::take(&mut self.seen.hashes().found);
-            self.all_sound(Vec::from_iter(found.into_iter().filter_map(|name| self.find(name)))).await;
+            self.all_intact(Vec::from_iter(found.into_iter().filter_map(|name| self.find(name)))).await;
         }
     }
 
     /// Returns whether the cache has this file with the right hash. A damaged copy is removed.
-    // RENAME: is_intact
-    pub async fn is_sound(&self, blob: &Blob) -> bool {
+    pub async fn is_intact(&self, blob: &Blob) -> bool {
         let store = self.clone();
         let blob = *blob;
-        blocking(move || {
+        run_blocking(move || {
             if store.find(blob.sha256).is_none() {
                 return false;
             }
@@ -62,10 +60,9 @@ impl Store {
     }
 
     /// Returns whether all of these files are intact. It checks every one, in parallel.
-    // RENAME: all_intact
-    pub async fn all_sound(&self, blobs: Vec<Blob>) -> bool {
+    pub async fn all_intact(&self, blobs: Vec<Blob>) -> bool {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let checks = stream::iter(blobs).map(async |blob| self.is_sound(&blob).await).buffer_unordered(cores);
+        let checks = stream::iter(blobs).map(async |blob| self.is_intact(&blob).await).buffer_unordered(cores);
         checks.fold(true, async |all, is_sound| all && is_sound).await
     }
 
@@ -81,17 +78,16 @@ impl Store {
             // removed.
             Err(error) => {
                 debug!(sha256 = %blob.sha256, "the cached file is unreadable: {error}");
-                return Err(self.damaged(blob, name));
+                return Err(self.remove_damaged(blob, name));
             }
-            Ok(_) => return Err(self.damaged(blob, name)),
+            Ok(_) => return Err(self.remove_damaged(blob, name)),
         }
         Ok(io::BufReader::with_capacity(1 << 18, fs::File::open(&path).io_context("read", &path)?))
     }
 
     /// Removes a cached file whose hash is wrong. The returned error reaches the user only if
     /// [`Self::retry_on_damage`] cannot recover.
-    // RENAME: remove_damaged
-    pub fn damaged(&self, blob: &Blob, name: &str) -> Error {
+    pub fn remove_damaged(&self, blob: &Blob, name: &str) -> Error {
         debug!(sha256 = %blob.sha256, "removing a damaged file from the cache");
         fs::remove_file(self.path(&blob.sha256)).ok_if_exists("remove a damaged file");
         if self.seen.hashes().damaged.insert(blob.sha256) {

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tracing::debug;
 
 use super::download::open;
-use super::{Store, blocking};
+use super::{Store, run_blocking};
 use crate::model::{IoContext, LogError, Result};
 
 const IN_USE: &str = "in-use";
@@ -57,21 +57,19 @@ fn lock_shared(path: &Path) -> Result<File> {
 
 impl Store {
     /// Releases the lock, for a long-running command that no longer needs the cache.
-    // RENAME: release_lease
-    pub fn release(&self) {
+    pub fn release_lease(&self) {
         debug!("releasing the lock on the cache");
         *self.lease.state() = LeaseState::NotTaken;
     }
 
     /// Waits until no other process uses the cache, and keeps them out until this one ends.
-    // RENAME: lock_exclusively
-    pub async fn have_alone(&self) -> Result<()> {
-        self.release();
+    pub async fn lock_exclusively(&self) -> Result<()> {
+        self.release_lease();
         let path = self.root.join(IN_USE);
         let mut file = open(&path)?;
         if file.try_lock().ok_or_log("lock the cache exclusively without waiting").is_none() {
             self.terminal.status("Waiting", "for other cudabox commands to finish with the cache");
-            file = blocking(move || file.lock().map(|()| file)).await.io_context("lock", &path)?;
+            file = run_blocking(move || file.lock().map(|()| file)).await.io_context("lock", &path)?;
         }
         debug!("locked the cache exclusively");
         *self.lease.state() = LeaseState::Held { _file: file };

@@ -19,10 +19,10 @@ use std::time::{Duration, SystemTime};
 
 use tracing::debug;
 
-pub use background::{Fetching, Job, start};
+pub use background::{BackgroundTask, PendingDownloads, spawn_background};
 pub use http::Http;
 pub use image_records::BuiltImageRecord;
-pub use writer::Writer;
+pub use writer::BlobWriter;
 
 use super::Terminal;
 use crate::files;
@@ -86,21 +86,21 @@ impl Store {
     /// Downloads a file, unless the cache has an intact copy.
     pub async fn fetch(&self, download: &Download) -> Result<()> {
         let Download { blob, from, archives } = download;
-        if self.is_sound(blob).await {
+        if self.is_intact(blob).await {
             return Ok(());
         }
         let mut not_on_mirror = match self.download(from, Some(*blob)).await {
-            Err(error) if error.is(Cause::NotOnMirror) && !archives.is_empty() => error,
+            Err(error) if error.has_cause(Cause::NotOnMirror) && !archives.is_empty() => error,
             done => return done.map(drop),
         };
         let note = "the mirror has dropped locked packages, so they come from the distro's \
                     snapshots, which are slow";
         let fix = "run `cudabox lock` to move to the versions that the mirror has now";
-        self.terminal.emit(Finding::note(Cause::NotOnMirror, note).fix(fix));
+        self.terminal.emit(Finding::note(Cause::NotOnMirror, note).with_fix(fix));
         for archive in archives {
             match self.download(archive, Some(*blob)).await {
                 Ok(_) => return Ok(()),
-                Err(error) if error.is(Cause::Disk) => return Err(error),
+                Err(error) if error.has_cause(Cause::Disk) => return Err(error),
                 Err(error) => not_on_mirror.finding.output.push(error.finding.message),
             }
         }
@@ -108,8 +108,7 @@ impl Store {
     }
 
     /// Downloads a file whose hash nobody publishes, so that it can be locked.
-    // RENAME: fetch_unhashed
-    pub async fn discover(&self, from: &RedactedUrl) -> Result<Blob> {
+    pub async fn fetch_unhashed(&self, from: &RedactedUrl) -> Result<Blob> {
         self.download(from, None).await
     }
 
@@ -144,7 +143,7 @@ impl Store {
     pub async fn lock_key(&self, name: CacheKey) -> Result<fs::File> {
         // Lock a separate file, because the one that it guards may be renamed while others wait.
         let path = self.root().join("locks").join(name.to_string());
-        blocking(move || {
+        run_blocking(move || {
             let file = download::open(&path)?;
             debug!(key = %name, "waiting for a cache lock");
             file.lock().io_context("lock", &path)?;
@@ -156,8 +155,7 @@ impl Store {
 
     /// Downloads a small file that changes over time. With `--offline` it returns the copy from the
     /// last download.
-    // RENAME: fetch_latest
-    pub async fn latest(&self, address: &RedactedUrl) -> Result<Vec<u8>> {
+    pub async fn fetch_latest(&self, address: &RedactedUrl) -> Result<Vec<u8>> {
         let path = self.root().join("latest").join(Sha256::of(address.to_string()).to_string());
         let kept = fs::read(&path).ok_if_exists("read the last copy of a download");
         if self.http.is_offline()
@@ -179,7 +177,7 @@ impl Store {
         let fetched = self.http.bytes(address).await;
         let record: &[u8] = match &fetched {
             Ok(bytes) => bytes,
-            Err(error) if error.is(Cause::NotOnMirror) => &[],
+            Err(error) if error.has_cause(Cause::NotOnMirror) => &[],
             Err(_) => return fetched,
         };
         if kept.as_deref() != Some(record) {
@@ -202,8 +200,7 @@ fn mark_used(path: &Path) -> Option<fs::Metadata> {
 
 /// Waits for a task and propagates its panic. A task is cancelled only when the program is ending,
 /// so in that case this never returns.
-// RENAME: join_task
-pub async fn joined<T>(task: tokio::task::JoinHandle<T>) -> T {
+pub async fn join_task<T>(task: tokio::task::JoinHandle<T>) -> T {
     match task.await.map_err(tokio::task::JoinError::try_into_panic) {
         Ok(result) => result,
         Err(Ok(panic)) => std::panic::resume_unwind(panic),
@@ -212,9 +209,8 @@ pub async fn joined<T>(task: tokio::task::JoinHandle<T>) -> T {
 }
 
 /// Runs work that keeps a core or the disk busy on a thread outside the async runtime.
-// RENAME: run_blocking
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    joined(tokio::task::spawn_blocking(work)).await
+pub async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    join_task(tokio::task::spawn_blocking(work)).await
 }
 
 /// The folder of the cache that holds the locks of recipes with `--set`.

@@ -49,7 +49,7 @@ impl TestServer {
         };
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address =
-            RedactedUrl::known(&format!("http://me:hunter2@{}?token=hunter2", listener.local_addr().unwrap()));
+            RedactedUrl::from_trusted(&format!("http://me:hunter2@{}?token=hunter2", listener.local_addr().unwrap()));
         tokio::spawn(axum::serve(listener, axum::Router::new().fallback(handler)).into_future());
         Self { address, requests, cache: TempDir::new().unwrap() }
     }
@@ -84,7 +84,7 @@ impl TestServer {
 
     async fn failure(&self, offline: bool) -> Error {
         let error = self.store(offline).fetch_all(vec![self.download()]).await.unwrap_err();
-        assert_eq!((error.fault, self.files_in("sha256"), self.files_in("partial")), (ExitClass::External, 0, 0));
+        assert_eq!((error.exit_class, self.files_in("sha256"), self.files_in("partial")), (ExitClass::External, 0, 0));
         assert!(error.finding.message.contains("a.deb") && !format!("{error:?}").contains("hunter2"), "{error:?}");
         error
     }
@@ -179,7 +179,7 @@ async fn a_download_that_keeps_breaking_off_goes_on_while_it_grows() {
 async fn a_wrong_file_is_neither_kept_nor_fetched_again() {
     for wrong in [&b"0123456789ABCDEFGHIJ"[..], b"short", &[0; 100_000]] {
         let server = TestServer::start(move |_| wrong.into_response()).await;
-        assert!(server.failure(false).await.is(Cause::HashMismatch));
+        assert!(server.failure(false).await.has_cause(Cause::HashMismatch));
         assert_eq!(server.offsets(), [0]);
     }
 }
@@ -188,7 +188,7 @@ async fn a_wrong_file_is_neither_kept_nor_fetched_again() {
 async fn an_endless_answer_is_cut_off() {
     let endless = || stream::repeat_with(|| Ok::<_, std::io::Error>(CONTENT));
     let server = TestServer::start(move |_| Body::from_stream(endless()).into_response()).await;
-    assert!(server.failure(false).await.is(Cause::HashMismatch));
+    assert!(server.failure(false).await.has_cause(Cause::HashMismatch));
 }
 
 #[tokio::test]
@@ -241,8 +241,8 @@ async fn a_login_page_is_named_and_costs_nothing_that_has_arrived() {
     let store = server.store(false);
     server.leave_partial(&CONTENT[..7]);
     let errors = [
-        store.latest(&server.address.join("InRelease")).await.unwrap_err(),
-        store.discover(&server.address.join("a.run")).await.unwrap_err(),
+        store.fetch_latest(&server.address.join("InRelease")).await.unwrap_err(),
+        store.fetch_unhashed(&server.address.join("a.run")).await.unwrap_err(),
         store.fetch(&server.download()).await.unwrap_err(),
     ];
     assert!(errors.iter().all(|error| error.finding.message.contains("answered with a web page")), "{errors:?}");
@@ -256,9 +256,9 @@ async fn nothing_is_pruned_while_another_process_uses_the_store() {
     let user = server.store(false);
     let pruner = server.store(false);
     user.fetch(&server.download()).await.unwrap();
-    let mut waiting = Box::pin(pruner.have_alone());
+    let mut waiting = Box::pin(pruner.lock_exclusively());
     assert!(tokio::time::timeout(Duration::from_millis(200), &mut waiting).await.is_err());
-    user.release();
+    user.release_lease();
     waiting.await.unwrap();
 }
 
@@ -267,7 +267,7 @@ async fn refusals_are_told_apart() {
     for (status, cause, tries) in [(404, Cause::NotOnMirror, 1), (401, Cause::Network, 1), (500, Cause::Network, 5)] {
         let server = TestServer::start(move |_| StatusCode::from_u16(status).unwrap().into_response()).await;
         let error = server.failure(false).await;
-        assert!(error.is(cause) && error.finding.message.contains(&format!("answered {status}")));
+        assert!(error.has_cause(cause) && error.finding.message.contains(&format!("answered {status}")));
         assert_eq!(server.offsets().len(), tries);
     }
 }
@@ -276,9 +276,10 @@ async fn refusals_are_told_apart() {
 async fn a_server_that_hangs_up_is_a_network_failure() {
     let mut server = TestServer::start(serve_content).await;
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    server.address = RedactedUrl::known(&format!("http://me:hunter2@{}?token=hunter2", listener.local_addr().unwrap()));
+    server.address =
+        RedactedUrl::from_trusted(&format!("http://me:hunter2@{}?token=hunter2", listener.local_addr().unwrap()));
     tokio::spawn(async move { while listener.accept().await.is_ok() {} });
-    assert!(server.failure(false).await.is(Cause::Network));
+    assert!(server.failure(false).await.has_cause(Cause::Network));
 }
 
 #[tokio::test]
@@ -306,7 +307,7 @@ async fn a_file_with_no_known_hash_is_never_joined_from_two_answers() {
     })
     .await;
     let store = server.store(false);
-    assert_eq!(store.discover(&server.download().from).await.unwrap(), Blob::of(CONTENT));
+    assert_eq!(store.fetch_unhashed(&server.download().from).await.unwrap(), Blob::of(CONTENT));
     assert!(store.has(&Blob::of(CONTENT)));
     assert_eq!(store.http.size(&server.download().from).await, Some(20));
 }
@@ -327,10 +328,17 @@ async fn a_changing_file_is_fetched_each_time_and_remembered_offline() {
     })
     .await;
     for (offline, expected) in [(false, b"0"), (false, b"1"), (true, b"1")] {
-        assert_eq!(server.store(offline).latest(&server.address.join("InRelease")).await.unwrap(), expected);
+        assert_eq!(server.store(offline).fetch_latest(&server.address.join("InRelease")).await.unwrap(), expected);
     }
     for offline in [false, true] {
-        assert!(server.store(offline).latest(&server.address.join("gone")).await.unwrap_err().is(Cause::NotOnMirror));
+        assert!(
+            server
+                .store(offline)
+                .fetch_latest(&server.address.join("gone"))
+                .await
+                .unwrap_err()
+                .has_cause(Cause::NotOnMirror)
+        );
     }
 }
 
@@ -339,7 +347,7 @@ async fn a_cache_that_cannot_be_written_is_named() {
     let server = TestServer::start(serve_content).await;
     fs::write(server.cache.path().join("store-v1"), "").unwrap();
     let error = server.store(false).fetch(&server.download()).await.unwrap_err();
-    assert!(error.is(Cause::Disk) && error.finding.message.contains("store-v1"));
+    assert!(error.has_cause(Cause::Disk) && error.finding.message.contains("store-v1"));
 }
 
 /// Caches that users already have must go on working.
@@ -352,11 +360,11 @@ async fn a_store_of_format_1_is_read() {
         files::write_atomically(&copy, &fs::read(file.path()).unwrap()).unwrap();
     }
     let store = Store::new(cache.path(), Http::new(true), Terminal::default());
-    let from = RedactedUrl::known("https://mirror.example.com/InRelease");
-    assert_eq!(store.latest(&from).await.unwrap(), b"an index\n");
+    let from = RedactedUrl::from_trusted("https://mirror.example.com/InRelease");
+    assert_eq!(store.fetch_latest(&from).await.unwrap(), b"an index\n");
     assert!(store.has(&Blob::of(b"a package\n")));
     assert_eq!(
-        BuiltImageRecord::read(&store.claims().join(Sha256::of("a claim").to_string())).unwrap().tag,
+        BuiltImageRecord::read(&store.image_records_folder().join(Sha256::of("a claim").to_string())).unwrap().tag,
         "app:latest"
     );
     assert_eq!(store.get_record(CacheKey::of_text("some inputs")), Some(vec![Blob::of(b"a package\n")]));

@@ -22,8 +22,7 @@ use crate::model::{Blob, CacheKey, Hasher, IoContext, LogError, LogIoError, Resu
 const MIN_ABANDONED_AGE: Duration = Duration::from_secs(10);
 
 /// A file that is being written into the cache. Dropping it unfinished removes the file.
-// RENAME: BlobWriter
-pub struct Writer {
+pub struct BlobWriter {
     store: Store,
     file: BufWriter<NamedTempFile>,
     hasher: Hasher,
@@ -72,8 +71,7 @@ impl Store {
 
     /// Creates a temporary folder in the cache. If this process is killed, `cache prune` removes
     /// it.
-    // RENAME: temp_dir
-    pub fn scratch(&self) -> Result<tempfile::TempDir> {
+    pub fn temp_dir(&self) -> Result<tempfile::TempDir> {
         let folder = self.root().join("unfinished");
         fs::create_dir_all(&folder).and_then(|()| tempfile::tempdir_in(&folder)).io_context("write to", &folder)
     }
@@ -83,7 +81,7 @@ impl Store {
     }
 
     /// Starts writing a new file into the cache.
-    pub fn writer(&self) -> Result<Writer> {
+    pub fn writer(&self) -> Result<BlobWriter> {
         let folder = self.root().join("unfinished");
         let create = || {
             fs::create_dir_all(&folder)?;
@@ -93,12 +91,11 @@ impl Store {
             io::Result::Ok(file)
         };
         let file = BufWriter::with_capacity(1 << 18, create().io_context("write", &folder)?);
-        Ok(Writer { store: self.clone(), file, hasher: Hasher::default() })
+        Ok(BlobWriter { store: self.clone(), file, hasher: Hasher::default() })
     }
 
     /// Removes the unfinished files of killed processes, which are the ones that nobody has locked.
-    // RENAME: remove_abandoned_files
-    pub fn sweep(&self) {
+    pub fn remove_abandoned_files(&self) {
         let is_old = |file: &fs::File| {
             let modified =
                 file.metadata().and_then(|metadata| metadata.modified()).ok_or_log("read an unfinished file's time");
@@ -115,7 +112,7 @@ impl Store {
     }
 }
 
-impl Writer {
+impl BlobWriter {
     /// Returns the size and hash of what has been written so far.
     pub fn blob(&self) -> Blob {
         self.hasher.clone().blob()
@@ -140,7 +137,7 @@ impl Writer {
     }
 }
 
-impl Write for Writer {
+impl Write for BlobWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let count = self.file.write(bytes)?;
         self.hasher.update(&bytes[..count]);

@@ -73,7 +73,7 @@ impl DockerfileStage {
         packages.retain(|name| *name != "nvidia-cuda-toolkit");
         let nvidia_package = pattern!(r"\A(?:cuda|libcu|libnpp|libnv)[a-z-]*-(\d\d-\d)(?:=|\z)");
         let series =
-            packages.iter().find_map(|name| CudaVersion::leading(&nvidia_package.value(name)?.replace('-', ".")));
+            packages.iter().find_map(|name| CudaVersion::parse_prefix(&nvidia_package.value(name)?.replace('-', ".")));
         if let Some(base) = self.base.as_mut().filter(|base| base.cuda.is_none()) {
             base.cuda = series;
         }
@@ -99,7 +99,7 @@ fn parse_apt_command(words: &[String]) -> Option<(&str, Vec<&str>)> {
     while let Some(word) = words.next() {
         match word {
             "-o" => drop(words.next()),
-            _ if harmless.is_in(word) => {}
+            _ if harmless.is_match(word) => {}
             _ => positional.push(word),
         }
     }

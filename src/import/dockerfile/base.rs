@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::import::ImportDraft;
 use crate::import::stack::fallback_install_method;
-use crate::model::facts::{CudnnRelease, Distro, Family, ToolkitRelease};
+use crate::model::facts::{CudnnRelease, Distro, DistroFamily, ToolkitRelease};
 use crate::model::pattern;
 use crate::model::version::{CudaVersion, leading_numbers};
 use crate::recipe::Profile;
@@ -57,10 +57,10 @@ impl DockerfileBase {
                 has_libraries: !tag.contains("base"),
                 has_opengl: is_repository("nvidia/cudagl"),
             };
-            return Some(Self { os: os.map(String::from), cuda: CudaVersion::leading(tag), profile, kind });
+            return Some(Self { os: os.map(String::from), cuda: CudaVersion::parse_prefix(tag), profile, kind });
         }
         if is_repository("pytorch/pytorch") {
-            let cuda = pattern!(r"cuda(\d+\.\d+)").value(tag).and_then(CudaVersion::leading);
+            let cuda = pattern!(r"cuda(\d+\.\d+)").value(tag).and_then(CudaVersion::parse_prefix);
             let torch = pattern!(r"^(\d\.\d\d?(?:\.\d\d?)?)-").value(tag).map(String::from);
             let profile = if tag.contains("devel") { Profile::Devel } else { Profile::Runtime };
             return Some(Self { os: None, cuda, profile, kind: BaseImageKind::Pytorch(torch) });
@@ -180,7 +180,7 @@ impl DockerfileBase {
             draft.note_guess("debian 12, since the base's tag names no release on which an image is built");
             return Distro::find("debian 12").expect("a row of the table");
         }
-        let ubuntus = Distro::all().iter().filter(|os| os.family == Family::Ubuntu && os.lists_complete);
+        let ubuntus = Distro::all().iter().filter(|os| os.family == DistroFamily::Ubuntu && os.lists_complete);
         let is_older = self.os.as_ref().is_some_and(|os| os.starts_with("ubuntu1") || os.starts_with("ubuntu 1"));
         let similarity = |os: &&Distro| {
             let age = i64::from(os.glibc.minor());

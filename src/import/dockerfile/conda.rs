@@ -10,7 +10,8 @@ use crate::model::pattern;
 pub const CONDA_HOME: &str = "/opt/conda";
 
 pub fn runs_conda(script: &str) -> bool {
-    pattern!(r#"(^|[\s/;&|('"])(conda|(micro)?mamba) +(install|create|env|update|activate|run|remove)\b"#).is_in(script)
+    pattern!(r#"(^|[\s/;&|('"])(conda|(micro)?mamba) +(install|create|env|update|activate|run|remove)\b"#)
+        .is_match(script)
 }
 
 impl DockerfileStage {
@@ -19,7 +20,7 @@ impl DockerfileStage {
     pub fn import_conda(&mut self, words: &[String], state: &RunState) -> Disposition {
         let line = state.line;
         let fix = "name its packages under `pip` or `apt`";
-        if words.iter().any(|word| pattern!(r"^(\S+::)?cuda(-toolkit|-nvcc)?(=|$)").is_in(word)) {
+        if words.iter().any(|word| pattern!(r"^(\S+::)?cuda(-toolkit|-nvcc)?(=|$)").is_match(word)) {
             self.packages.wants_nvcc = true;
             self.draft.warn_omission(format!("line {line}: any conda package but CUDA"), fix);
         } else if words.first().is_none_or(|verb| ["clean", "init", "config"].contains(&verb.as_str())) {
@@ -63,5 +64,5 @@ impl DockerfileStage {
 /// environment.
 fn conda_only_path(text: &str) -> Option<&str> {
     let in_venv = pattern!(r"\A/opt/conda/(bin/?|bin/(python|pip)[\d.]*|bin/activate|lib/python.*)\z");
-    pattern!(r"(/opt/conda/[\w.*+/-]+)").values(text).find(|path| !in_venv.is_in(path))
+    pattern!(r"(/opt/conda/[\w.*+/-]+)").values(text).find(|path| !in_venv.is_match(path))
 }

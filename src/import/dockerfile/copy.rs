@@ -14,11 +14,11 @@ use super::python::{VENV, link_to_venv};
 use super::shell::quote;
 use super::stage::{DockerfileStage, PATH_PLACEHOLDER, parse_account, resolve_path};
 use super::steps::{ImportedStep, StepDestination, StepSource};
-use super::words::{Reader, expand};
+use super::words::{ExpansionMode, expand};
 use super::{DockerfileContext, pitfalls};
 use crate::files::{is_credential_file, is_private_folder};
-use crate::model::{LogError, Result, listed, pattern};
-use crate::plan::Decision;
+use crate::model::{LogError, Result, join_words, pattern};
+use crate::plan::IgnoreDecision;
 
 impl DockerfileStage {
     /// Imports a `COPY` or `ADD` instruction.
@@ -88,9 +88,9 @@ impl DockerfileStage {
             }
             return Ok(Some(file));
         }
-        if is_add && pattern!(r"^git@|://").is_in(source) {
+        if is_add && pattern!(r"^git@|://").is_match(source) {
             let step = ImportedStep::Download { url: source.into(), to: to.clone() };
-            if pattern!(r"\.git(#|$)").is_in(source)
+            if pattern!(r"\.git(#|$)").is_match(source)
                 || !recipe_accepts("steps", &json!([{"download": source, "to": to.path}]))
             {
                 let what = format!("line {line}: ADD of a repository, or of a URL that cannot be locked");
@@ -100,7 +100,7 @@ impl DockerfileStage {
             self.steps.push(step);
             return Ok(Some(file));
         }
-        if is_add && pattern!(r"\.(tar(\.(gz|xz|bz2))?|tgz)$").is_in(source) {
+        if is_add && pattern!(r"\.(tar(\.(gz|xz|bz2))?|tgz)$").is_match(source) {
             self.copy_path(source, &StepDestination { path: "/tmp/added/".into(), owner: None }, None, line, context);
             let folder = quote(&to.path);
             let unpack =
@@ -165,7 +165,7 @@ impl DockerfileStage {
             }
         };
 
-        if pattern!(r"(?i)/((mini|ana)?conda\d?|\.?pyenv)\z").is_in(&path) {
+        if pattern!(r"(?i)/((mini|ana)?conda\d?|\.?pyenv)\z").is_match(&path) {
             self.history.has_own_python = true;
             self.history.lacks_conda = false;
         }
@@ -190,7 +190,7 @@ impl DockerfileStage {
             };
             let private: Vec<_> = paths.extract_if(.., |path| is_private(&context.folder.join(path))).collect();
             if !private.is_empty() {
-                let what = format!("line {line}: {}, which may hold credentials", listed(private, "and"));
+                let what = format!("line {line}: {}, which may hold credentials", join_words(private, "and"));
                 self.draft.warn_omission(what, "if the image needs one, give it a `copy` step");
             }
         }
@@ -221,9 +221,9 @@ impl DockerfileStage {
         line: usize,
     ) -> bool {
         let is_venv = stage.venvs.iter().any(|venv| venv == path);
-        let is_packages = pattern!(r"\A/usr/.*/(dist|site)-packages\z|\A(/root/\.local|/opt/conda)\z").is_in(path);
+        let is_packages = pattern!(r"\A/usr/.*/(dist|site)-packages\z|\A(/root/\.local|/opt/conda)\z").is_match(path);
         let holds_packages =
-            stage.venvs.is_empty() && pattern!(r"\A/usr(/local(/lib(/python[\d.]*)?)?)?\z").is_in(path);
+            stage.venvs.is_empty() && pattern!(r"\A/usr(/local(/lib(/python[\d.]*)?)?)?\z").is_match(path);
         let holds_venv = holds_packages || stage.venvs.iter().any(|venv| venv.starts_with(&format!("{path}/")));
         if !(is_venv || is_packages || holds_venv) || stage.history.has_own_python || !stage.packages.wants_python {
             return false;
@@ -248,7 +248,7 @@ impl DockerfileStage {
     /// Adds a step that writes a here-document to `file`.
     fn write_heredoc(&mut self, heredoc: &Heredoc, file: &str, line: usize) -> Result<()> {
         let body = if heredoc.expands {
-            expand(&heredoc.body, &self.variables(), Reader::Heredoc)
+            expand(&heredoc.body, &self.variables(), ExpansionMode::Heredoc)
                 .map_err(|why| line_error(line, why, "correct it"))?
         } else {
             heredoc.body.clone()
@@ -264,7 +264,7 @@ impl DockerfileStage {
 
 /// Returns whether `path` is a top-level directory that the OS provides, such as /usr or /opt.
 pub fn is_system_folder(path: &str) -> bool {
-    pattern!(r"\A/((usr|usr/local)/)?((s?bin|lib|etc|opt|usr|local|tmp|home|root|src|srv|var|mnt)/?)?\z").is_in(path)
+    pattern!(r"\A/((usr|usr/local)/)?((s?bin|lib|etc|opt|usr|local|tmp|home|root|src|srv|var|mnt)/?)?\z").is_match(path)
 }
 
 /// Returns whether `.dockerignore` excludes `path` and everything below it.
@@ -272,9 +272,9 @@ fn is_ignored(path: &str, context: &DockerfileContext) -> bool {
     let path = Path::new(path);
     let mut outermost_first: Vec<_> = path.ancestors().filter(|ancestor| !ancestor.as_os_str().is_empty()).collect();
     outermost_first.reverse();
-    let decide = |above: Decision, path: &&Path| context.ignored.decide(path, &above);
+    let decide = |above: IgnoreDecision, path: &&Path| context.ignored.decide(path, &above);
     let has_exceptions = context.folder.join(path).is_dir() && context.ignored.may_include_below(path);
-    outermost_first.iter().fold(Decision::default(), decide).is_excluded && !has_exceptions
+    outermost_first.iter().fold(IgnoreDecision::default(), decide).is_excluded && !has_exceptions
 }
 
 /// Returns the paths in `folder` that match a glob. A plain path is returned as it is, whether or

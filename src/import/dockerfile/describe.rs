@@ -10,9 +10,9 @@ use super::packages::{project_name, recipe_accepts};
 use super::python::link_to_venv;
 use super::stage::{DockerfileStage, PATH_PLACEHOLDER};
 use super::steps::{ImportedStep, StepSource, StepWriter, variables_in};
-use super::words::Variables;
+use super::words::DockerfileVariables;
 use crate::check::variables::CudaFolder;
-use crate::import::{Aim, ImportDraft};
+use crate::import::{ImportDraft, ImportMode};
 use crate::model::{Error, Result, pattern};
 use crate::recipe::Profile;
 
@@ -21,7 +21,7 @@ const CUDA_VERSION: &str = "CUDA_VERSION";
 
 /// Returns the draft of the recipe whose image is the stage at index `target`. `dockerfile` is the
 /// whole file's text.
-pub fn describe(stages: &[DockerfileStage], target: usize, dockerfile: &str, mode: Aim) -> Result<ImportDraft> {
+pub fn describe(stages: &[DockerfileStage], target: usize, dockerfile: &str, mode: ImportMode) -> Result<ImportDraft> {
     let last = &stages[target];
     let sources = source_stages(last, &stages[..target]);
     let mut writer = StepWriter::new(stages, dockerfile);
@@ -29,7 +29,7 @@ pub fn describe(stages: &[DockerfileStage], target: usize, dockerfile: &str, mod
     let mut last = last.clone();
     last.packages.project = last.packages.project.or(sources.iter().find_map(|source| source.packages.project.clone()));
     let last = &last;
-    let mut draft = describe_stage(last, &image_base(last, &sources)?, &Variables::new(), &mut writer, mode)?;
+    let mut draft = describe_stage(last, &image_base(last, &sources)?, &DockerfileVariables::new(), &mut writer, mode)?;
 
     let mut stage_keys = Map::new();
     for source in &sources {
@@ -102,9 +102,9 @@ fn image_base(last: &DockerfileStage, sources: &[&DockerfileStage]) -> Result<Do
 fn describe_stage(
     stage: &DockerfileStage,
     base: &DockerfileBase,
-    inherited: &Variables,
+    inherited: &DockerfileVariables,
     writer: &mut StepWriter,
-    mode: Aim,
+    mode: ImportMode,
 ) -> Result<ImportDraft> {
     let mut draft = ImportDraft::new(mode);
     let installs_nvcc = stage.packages.wants_nvcc || stage.packages.has_distro_toolkit;
@@ -120,7 +120,7 @@ fn describe_stage(
     draft.notes.extend(stage.draft.notes.iter().cloned());
     let mut scripts = stage.steps.iter().filter_map(ImportedStep::script);
     let uses_gpg =
-        scripts.any(|script| pattern!(r"\b(gpg2?|apt-key|add-apt-repository|apt-add-repository) ").is_in(script));
+        scripts.any(|script| pattern!(r"\b(gpg2?|apt-key|add-apt-repository|apt-add-repository) ").is_match(script));
     let base_packages: &[_] =
         if uses_gpg && matches!(base.kind, BaseImageKind::Nvidia { .. }) { &["gnupg"] } else { &[] };
     stage.packages.describe(installs_nvcc || base.profile.has_nvcc(), base_packages, &mut draft);
@@ -208,7 +208,7 @@ fn env_keys(stage: &DockerfileStage) -> Map<String, Value> {
             // The image already has these on `PATH`, after its Python.
             let default_folder = pattern!(r"^(/usr(/local(/(cuda[\d.-]*|nvidia))?)?|/opt/venv)?/s?bin/?$");
             let mut folders: Vec<_> =
-                value.split(':').filter(|folder| !folder.is_empty() && !default_folder.is_in(folder)).collect();
+                value.split(':').filter(|folder| !folder.is_empty() && !default_folder.is_match(folder)).collect();
             if !folders.contains(&PATH_PLACEHOLDER) {
                 folders.push(PATH_PLACEHOLDER);
             }

@@ -27,7 +27,7 @@ impl RunHistory {
     /// Records whether `text` installs another Python. It is a command, or a source of a copy.
     pub fn detect_python_install(&mut self, text: &str) {
         let installers = pattern!(r"(?i)(mini|ana)conda\d?-|miniforge|mambaforge|micromamba|pyenv install");
-        self.has_own_python |= installers.is_in(text) || (!self.lacks_conda && runs_conda(text));
+        self.has_own_python |= installers.is_match(text) || (!self.lacks_conda && runs_conda(text));
     }
 
     /// Records the effects of a command that stays in a step.
@@ -37,20 +37,20 @@ impl RunHistory {
             r"add-apt-repository|apt-add-repository|dpkg (-i|--install) \S*(repo|keyring|release)|dpkg --add-arch",
             r"sources\.list\.d|(>>|tee -a) ?/etc/apt/sources\.list|\bapt(-get)? (-\S+ )*(remove|purge) "
         );
-        self.has_changed_apt |= has_changed_apt.is_in(command);
+        self.has_changed_apt |= has_changed_apt.is_match(command);
         self.has_changed_pip |=
-            pattern!(r"\bpip[\d.]* (uninstall|config .*set .*(index-url|find-links))|pip\.conf").is_in(command);
+            pattern!(r"\bpip[\d.]* (uninstall|config .*set .*(index-url|find-links))|pip\.conf").is_match(command);
         self.installs_with_pip |= installs_with_pip(command);
         let makes_venv =
             pattern!(r"\s-m ?(venv|virtualenv)\s|\buv venv\b", r"(^|[;&|(/]|\b(then|else|do|sudo)\s)\s*virtualenv\s");
-        self.has_own_venv |= makes_venv.is_in(command);
+        self.has_own_venv |= makes_venv.is_match(command);
     }
 }
 
 /// Returns whether a script changes the packages of a Python environment.
 pub fn installs_with_pip(script: &str) -> bool {
     pattern!(r"\bpip[\d.]* (-\S+ )*(un)?install|\buv (sync|add|pip sync)|\bpip-sync|setup\.py (install|develop)|\bpoetry install")
-        .is_in(script)
+        .is_match(script)
 }
 
 /// Returns whether a script installs packages from an index. Installing a local project without
@@ -61,5 +61,5 @@ pub fn installs_packages(script: &str) -> bool {
         r"\b(conda|(micro)?mamba) +(install|create|update|env +(create|update))\b",
         r"\b(uv (sync|add|pip sync)|pip-sync|(poetry|pdm|pixi|pipenv) (install|sync|add))\b"
     );
-    others.is_in(script) || installs.any(|words| !pattern!(r"\A--no-deps (-e )?\.\z").is_in(words))
+    others.is_match(script) || installs.any(|words| !pattern!(r"\A--no-deps (-e )?\.\z").is_match(words))
 }

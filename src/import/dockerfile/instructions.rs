@@ -5,9 +5,9 @@ use std::rc::Rc;
 use serde_json::json;
 
 use super::packages::StagePackages;
-use super::parse::{Instruction, Keyword, first_word, line_error, split, split_arg};
+use super::parse::{Instruction, Keyword, first_word, line_error, split_arg, split_words};
 use super::stage::{DockerfileStage, check_variable_limits, parse_account};
-use super::words::Variables;
+use super::words::DockerfileVariables;
 use super::{DockerfileContext, check_recipe_size, pitfalls};
 use crate::model::{Result, pattern};
 
@@ -17,7 +17,7 @@ struct StageFootprint {
     steps: usize,
     notes: usize,
     venvs: usize,
-    env: Rc<Variables>,
+    env: Rc<DockerfileVariables>,
     packages: StagePackages,
 }
 
@@ -95,7 +95,7 @@ impl DockerfileStage {
             Keyword::Workdir => self.workdir = self.path(&self.expand(text, line)?),
             Keyword::User => {
                 let is_root = pattern!(r"^(root|0)(:(root|0))?$");
-                self.user = parse_account(self.expand(text, line)?, line)?.filter(|user| !is_root.is_in(user));
+                self.user = parse_account(self.expand(text, line)?, line)?.filter(|user| !is_root.is_match(user));
             }
             Keyword::Shell => {
                 let wrong =
@@ -131,7 +131,9 @@ impl DockerfileStage {
     fn pairs(&self, instruction: &Instruction) -> Result<Vec<(String, String)>> {
         let line = instruction.line;
         let (first, rest) = first_word(&instruction.text);
-        if !split(&instruction.text, self.escape).first().is_some_and(|word| word.contains('=')) && !rest.is_empty() {
+        if !split_words(&instruction.text, self.escape).first().is_some_and(|word| word.contains('='))
+            && !rest.is_empty()
+        {
             return Ok(vec![(self.expand(first, line)?, self.expand(rest, line)?)]);
         }
         let pair = |word: String| match word.split_once('=') {
@@ -150,7 +152,7 @@ impl DockerfileStage {
         line: usize,
         context: &DockerfileContext,
     ) -> Result<()> {
-        if !pattern!(r"\A[A-Za-z_]\w*\z").is_in(name) {
+        if !pattern!(r"\A[A-Za-z_]\w*\z").is_match(name) {
             self.draft.note_omission(format!("line {line}: a variable whose name is not letters, digits and `_`"));
         } else if name == "DEBIAN_FRONTEND" {
             self.draft

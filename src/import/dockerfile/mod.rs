@@ -29,13 +29,13 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::{Aim, Imported, load_as_if_at, text};
+use super::{ImportMode, ImportedRecipe, load_as_if_at, text};
 use crate::files;
-use crate::model::{Cause, Error, Finding, Result, listed, pattern};
+use crate::model::{Cause, Error, Finding, Result, join_words, pattern};
 use crate::plan::Dockerignore;
 use parse::{Instruction, Keyword, line_error};
 use stage::{DockerfileStage, PATH_PLACEHOLDER, expand_word};
-use words::Variables;
+use words::DockerfileVariables;
 
 const MAX_BYTES: u64 = 256 << 10;
 /// The size limit of any recipe.
@@ -43,8 +43,7 @@ const MAX_RECIPE_BYTES: usize = 1 << 20;
 const MAX_STAGES: usize = 32;
 
 /// A Dockerfile to import, with the options that `docker build` would be given.
-// RENAME: DockerfileImport
-pub struct Request<'a> {
+pub struct DockerfileImport<'a> {
     /// The Dockerfile's text, with `\n` line endings.
     pub text: &'a str,
     /// Where the recipe will be written. Its directory is the build context.
@@ -62,11 +61,11 @@ struct DockerfileContext<'a> {
     out: &'a Path,
     ignored: &'a Dockerignore,
     /// The values of `--build-arg`.
-    build_args: &'a Variables,
+    build_args: &'a DockerfileVariables,
     /// The names of the variables that the Dockerfile uses as passwords.
     passwords: &'a HashSet<&'a str>,
     /// The `ARG` values declared before the first `FROM`.
-    globals: &'a Variables,
+    globals: &'a DockerfileVariables,
     /// The stages before this one.
     earlier: &'a [DockerfileStage],
 }
@@ -76,19 +75,17 @@ struct DockerfileContext<'a> {
 pub fn is_dockerfile(path: &Path, text: &str) -> bool {
     let start =
         pattern!(r"(?i)\A(\s*#.*\n)*\s*(ARG\s+\w+(=|\s*$)|FROM\s+(--\S+\s+)*[^\s,]+(\s+AS\s+\S+)?\s*(\\\s*)?$)");
-    has_its_name(path) || (start.is_in(text) && parse::parse(text).is_ok())
+    has_dockerfile_name(path) || (start.is_match(text) && parse::parse(text).is_ok())
 }
 
 /// Returns whether `path` has a Dockerfile's name, such as `Dockerfile.gpu` or `Containerfile`.
-// RENAME: has_dockerfile_name
-pub fn has_its_name(path: &Path) -> bool {
+pub fn has_dockerfile_name(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    pattern!(r"(?i)^(docker|container)file([._-][^:]*)?$|\.(docker|container)file$").is_in(&name)
+    pattern!(r"(?i)^(docker|container)file([._-][^:]*)?$|\.(docker|container)file$").is_match(&name)
 }
 
 /// Fails if a Dockerfile of this size is too large to import.
-// RENAME: check_size
-pub fn refuse_too_large(bytes: u64) -> Result<()> {
+pub fn check_size(bytes: u64) -> Result<()> {
     if bytes > MAX_BYTES {
         return Err(Error::input("the Dockerfile is larger than 256 KiB", "check that it is the right file"));
     }
@@ -96,8 +93,8 @@ pub fn refuse_too_large(bytes: u64) -> Result<()> {
 }
 
 /// Creates a recipe from a Dockerfile.
-pub fn import(request: &Request, mode: Aim) -> Result<Imported> {
-    refuse_too_large(request.text.len() as u64)?;
+pub fn import(request: &DockerfileImport, mode: ImportMode) -> Result<ImportedRecipe> {
+    check_size(request.text.len() as u64)?;
     if request.text.contains(PATH_PLACEHOLDER) {
         return Err(Error::input("the Dockerfile is not UTF-8 text", "save it as UTF-8"));
     }
@@ -110,7 +107,7 @@ pub fn import(request: &Request, mode: Aim) -> Result<Imported> {
         if stages.is_empty() {
             return Err(Error::input("the Dockerfile has no FROM", "check that it is the right file"));
         }
-        let names = listed(stages.iter().map(|stage| &stage.name), "or");
+        let names = join_words(stages.iter().map(|stage| &stage.name), "or");
         return Err(Error::input("the Dockerfile has no stage of that name", format!("give --target {names}")));
     };
 
@@ -125,11 +122,11 @@ pub fn import(request: &Request, mode: Aim) -> Result<Imported> {
     };
     check_recipe_size(text::render_file("a Dockerfile", &draft).len())?;
     let recipe = load_as_if_at(request.out, &text::keys(&draft.keys))
-        .map_err(|error| if error.is(Cause::BadInput) { not_expressible(error) } else { error })?;
-    if mode == Aim::Fixed {
+        .map_err(|error| if error.has_cause(Cause::BadInput) { not_expressible(error) } else { error })?;
+    if mode == ImportMode::Fixed {
         draft.repair(&recipe)?;
     }
-    Ok(Imported { text: text::render_file("a Dockerfile", &draft), notes: draft.notes })
+    Ok(ImportedRecipe { text: text::render_file("a Dockerfile", &draft), notes: draft.notes })
 }
 
 fn check_recipe_size(recipe_bytes: usize) -> Result<()> {
@@ -143,18 +140,18 @@ fn check_recipe_size(recipe_bytes: usize) -> Result<()> {
 }
 
 /// Parses the Dockerfile and applies each instruction to its stage.
-fn read_stages(request: &Request, mode: Aim) -> Result<Vec<DockerfileStage>> {
+fn read_stages(request: &DockerfileImport, mode: ImportMode) -> Result<Vec<DockerfileStage>> {
     let dockerfile = parse::parse(request.text)?;
-    let build_args = Variables::from_iter(request.build_args.iter().cloned());
+    let build_args = DockerfileVariables::from_iter(request.build_args.iter().cloned());
     let platform = [("TARGETARCH", "amd64"), ("TARGETOS", "linux"), ("TARGETPLATFORM", "linux/amd64")];
-    let mut globals = Variables::from(platform.map(|(name, value)| (name.into(), value.into())));
+    let mut globals = DockerfileVariables::from(platform.map(|(name, value)| (name.into(), value.into())));
     let passwords = secrets::passwords_in(request.text);
     let mut stages: Vec<DockerfileStage> = Vec::new();
 
     for instruction in &dockerfile.instructions {
         let line = instruction.line;
-        let words = |globals: &Variables| -> Result<Vec<_>> {
-            let words = parse::split(&instruction.text, dockerfile.escape).into_iter().take(64);
+        let words = |globals: &DockerfileVariables| -> Result<Vec<_>> {
+            let words = parse::split_words(&instruction.text, dockerfile.escape).into_iter().take(64);
             words.map(|word| expand_word(word, globals, dockerfile.escape, line)).collect()
         };
         let mut to_apply = vec![instruction.clone()];
@@ -213,7 +210,7 @@ fn start_stage(
     words: &[String],
     earlier: &[DockerfileStage],
     escape: char,
-    mode: Aim,
+    mode: ImportMode,
 ) -> Result<DockerfileStage> {
     if earlier.len() == MAX_STAGES {
         return Err(line_error(from.line, format!("import reads at most {MAX_STAGES} stages"), "remove some"));
@@ -233,7 +230,7 @@ fn start_stage(
         return Err(line_error(from.line, "an earlier stage has this name", "rename one"));
     }
     let parent = earlier.iter().find(|stage| stage.name == stage_name(image) && !image.contains([':', '/']));
-    let is_incomplete = pattern!(r"\A(.*[:/-])?\z|:-|--|:.*-(ubuntu|cuda)(-|\z)").is_in(image);
+    let is_incomplete = pattern!(r"\A(.*[:/-])?\z|:-|--|:.*-(ubuntu|cuda)(-|\z)").is_match(image);
     if parent.is_none() && is_incomplete && from.text.contains('$') {
         return Err(line_error(
             from.line,

@@ -1,7 +1,7 @@
 //! Parses a Dockerfile into instructions, handling comments, line continuations, flags and
 //! here-documents.
 
-use crate::model::{Error, Result, nearest, pattern};
+use crate::model::{Error, Result, closest_match, pattern};
 
 const MAX_INSTRUCTIONS: usize = 1000;
 /// The limit on words outside comments. Each word may cost a run of the recipe's parser.
@@ -118,7 +118,7 @@ pub fn parse(text: &str) -> Result<Dockerfile> {
         let may_have_heredoc =
             matches!(instruction.keyword, Keyword::Run | Keyword::Copy | Keyword::Add | Keyword::Onbuild);
         if may_have_heredoc && instruction.list().is_none() {
-            for word in split(&instruction.text, escape) {
+            for word in split_words(&instruction.text, escape) {
                 instruction.heredocs.extend(read_heredoc(number, word, &mut lines)?);
             }
         }
@@ -154,7 +154,7 @@ fn parse_instruction(line: usize, whole: &str) -> Result<Instruction> {
     let (word, mut rest) = first_word(whole);
     let keyword = word.parse().map_err(|_| {
         let known = <Keyword as strum::VariantNames>::VARIANTS.iter().copied();
-        let fix = match nearest(&format!("{word:.20}").to_uppercase(), known) {
+        let fix = match closest_match(&format!("{word:.20}").to_uppercase(), known) {
             Some(meant) => format!("did you mean `{meant}`?"),
             None if word.contains('\u{a0}') => "replace the no-break space with a plain one".into(),
             None if word.contains('\x1b') => "remove the terminal's colour codes".into(),
@@ -215,8 +215,7 @@ fn read_heredoc<'a>(
 }
 
 /// Splits `text` at whitespace outside quotes. The words keep their quotes.
-// RENAME: split_words
-pub fn split(text: &str, escape: char) -> Vec<&str> {
+pub fn split_words(text: &str, escape: char) -> Vec<&str> {
     let mut quote = None;
     let mut is_escaped = false;
     let is_gap = |c: char| {

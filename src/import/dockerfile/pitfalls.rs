@@ -2,22 +2,22 @@
 //! `--fixed` leaves out those that become recipe keys.
 
 use crate::check::variables::{self, CudaFolder};
-use crate::import::{Aim, ImportDraft};
-use crate::model::{Cause, Finding, brings_driver, listed, pattern};
+use crate::import::{ImportDraft, ImportMode};
+use crate::model::{Cause, Finding, installs_driver, join_words, pattern};
 
 /// Warns of a problem, or notes that `--fixed` removed it. Returns whether the recipe keeps it.
 fn report(cause: Cause, line: usize, what: &str, fix: &str, draft: &mut ImportDraft) -> bool {
     match draft.mode {
-        Aim::Faithful => draft.notes.push(Finding::warning(cause, format!("line {line}: {what}")).fix(fix)),
-        Aim::Fixed => draft.note_change(format!("line {line} no longer has this fault: {what}")),
+        ImportMode::Faithful => draft.notes.push(Finding::warning(cause, format!("line {line}: {what}")).with_fix(fix)),
+        ImportMode::Fixed => draft.note_change(format!("line {line} no longer has this fault: {what}")),
     }
-    draft.mode == Aim::Faithful
+    draft.mode == ImportMode::Faithful
 }
 
 /// Checks an apt package, and returns whether the recipe keeps it.
 pub fn check_package(package: &str, line: usize, draft: &mut ImportDraft) -> bool {
     let (cause, harm) = match package.split('=').next().unwrap_or(package) {
-        name if brings_driver(name) => {
+        name if installs_driver(name) => {
             (Cause::DriverInImage, "puts a driver in the image, where it clashes with the host's")
         }
         "nvidia-cuda-toolkit" => (Cause::WrongNvccOnPath, "is the distro's own CUDA, a second one beside the base's"),
@@ -28,7 +28,7 @@ pub fn check_package(package: &str, line: usize, draft: &mut ImportDraft) -> boo
 
 /// Checks a variable, and returns the value that the recipe keeps, if any.
 pub fn check_variable(name: &str, value: &str, line: usize, draft: &mut ImportDraft) -> Option<String> {
-    if let Some(finding) = variables::judge(name, value)
+    if let Some(finding) = variables::check_variable(name, value)
         && !report(finding.cause, line, &finding.message, "remove it, as `--fixed` does", draft)
     {
         return None;
@@ -42,10 +42,10 @@ pub fn check_variable(name: &str, value: &str, line: usize, draft: &mut ImportDr
     let mut folders: Vec<_> = value.split(':').filter(|folder| !folder.is_empty()).collect();
     // Without `--fixed`, `check` reports the harmful directories, because it also knows the
     // frameworks.
-    if draft.mode == Aim::Fixed && name == "LD_LIBRARY_PATH" {
+    if draft.mode == ImportMode::Fixed && name == "LD_LIBRARY_PATH" {
         let harmful: Vec<_> = folders.extract_if(.., |folder| CudaFolder::of(folder).is_some()).collect();
         if !harmful.is_empty() {
-            let harmful = listed(harmful, "and");
+            let harmful = join_words(harmful, "and");
             draft.note_change(format!(
                 "line {line}: LD_LIBRARY_PATH is without {harmful}, since ld.so.conf has CUDA's libraries"
             ));
@@ -63,24 +63,24 @@ pub fn check_copy_source(source: &str, line: usize, draft: &mut ImportDraft) {
         }
         Some(_) => (Cause::DriverInImage, "a driver's library, which clashes with the host's", "remove that step"),
     };
-    draft.notes.push(Finding::warning(cause, format!("line {line}: this step copies {what}")).fix(fix));
+    draft.notes.push(Finding::warning(cause, format!("line {line}: this step copies {what}")).with_fix(fix));
 }
 
 /// Warns of harmful commands in a script. A step is never edited, even with `--fixed`.
 pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
     let installs = pattern!(r"\bapt(?:-get)? [^;&|\n]*?install ([^;&|\n]*)").values(script);
     let has_driver =
-        installs.flat_map(str::split_whitespace).any(|word| word.split('=').next().is_some_and(brings_driver));
+        installs.flat_map(str::split_whitespace).any(|word| word.split('=').next().is_some_and(installs_driver));
     let to_loader = pattern!(r"\bldconfig ([^;&\n]*)", r"\becho ([^;&\n]*)ld\.so\.conf");
     let gives_loader = |kind: CudaFolder| to_loader.values(script).any(|words| kind.is_named_in(words));
     let mut warn = |cause: Cause, what: &str, fix: &str| {
-        draft.notes.push(Finding::warning(cause, format!("line {line}: this step {what}")).fix(fix));
+        draft.notes.push(Finding::warning(cause, format!("line {line}: this step {what}")).with_fix(fix));
     };
 
-    if has_driver || pattern!(r"NVIDIA-Linux-\S+\.run|cuda_\S+\.run\b.* --driver\b").is_in(script) {
+    if has_driver || pattern!(r"NVIDIA-Linux-\S+\.run|cuda_\S+\.run\b.* --driver\b").is_match(script) {
         warn(Cause::DriverInImage, "installs a driver, which clashes with the host's", "remove that command");
     }
-    if pattern!(r"\b(ln|cp) [^;&\n]*stubs/libcuda\.so\s+/(usr/)?lib\S*").is_in(script)
+    if pattern!(r"\b(ln|cp) [^;&\n]*stubs/libcuda\.so\s+/(usr/)?lib\S*").is_match(script)
         || gives_loader(CudaFolder::Stubs)
     {
         warn(
@@ -89,7 +89,7 @@ pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
             "name the `stubs` folder only to the linker, with -L",
         );
     }
-    if pattern!(r"\b(cp|mv|ln) [^;&\n]*libcudnn|\btar [^;&\n]*cudnn").is_in(script) {
+    if pattern!(r"\b(cp|mv|ln) [^;&\n]*libcudnn|\btar [^;&\n]*cudnn").is_match(script) {
         warn(
             Cause::LibraryShadowed,
             "puts a cuDNN in place by hand, where it can shadow the image's or a framework's",
@@ -103,17 +103,17 @@ pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
             "remove that command",
         );
     }
-    if pattern!(r"/opt/nvidia/(entrypoint\.d|nvidia_entrypoint\.sh)").is_in(script) {
+    if pattern!(r"/opt/nvidia/(entrypoint\.d|nvidia_entrypoint\.sh)").is_match(script) {
         warn(
             Cause::NotCarried,
             "uses the entrypoint of NVIDIA's images, which the image lacks",
             "remove that command, and set `image.entrypoint`",
         );
     }
-    if pattern!(r"(^|&&|;)\s*nvidia-smi\b|assert torch\.cuda\.is_available").is_in(script) {
+    if pattern!(r"(^|&&|;)\s*nvidia-smi\b|assert torch\.cuda\.is_available").is_match(script) {
         warn(Cause::ContainerWithoutGpu, "looks for a GPU, which no build has", "move that command to `checks`");
     }
-    if pattern!(r"\b(yum|dnf|microdnf|zypper) ").is_in(script) {
+    if pattern!(r"\b(yum|dnf|microdnf|zypper) ").is_match(script) {
         warn(
             Cause::NotCarried,
             "uses a package manager that the image lacks",
@@ -122,7 +122,7 @@ pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
     }
     let old_python =
         pattern!(r"/usr/(local/)?lib/python3[\d.]*/(dist|site)-packages|/opt/conda/lib/python|(^|&& )/usr/bin/python");
-    if old_python.is_in(script) {
+    if old_python.is_match(script) {
         warn(
             Cause::NotCarried,
             "names a path of the old Python, whose packages are now in /opt/venv",

@@ -13,7 +13,7 @@ use super::steps::{ImportedStep, StepSource};
 use crate::files;
 use crate::model::upstream::TORCH_INDEX;
 use crate::model::{LogError, pattern};
-use crate::recipe::{IndexLine, role_beside_torch};
+use crate::recipe::{TorchIndexOption, torch_index_for};
 
 pub const VENV: &str = "/opt/venv";
 
@@ -58,12 +58,12 @@ impl<'a> PipInstall<'a> {
                     install.variant = variant.or(install.variant);
                 }
                 "--no-build-isolation" => install.no_build_isolation = true,
-                _ if tuning.is_in(flag) => drop(value()),
-                _ if replacing.is_in(word) => install.replaces = true,
-                _ if harmless.is_in(word) => {}
+                _ if tuning.is_match(flag) => drop(value()),
+                _ if replacing.is_match(word) => install.replaces = true,
+                _ if harmless.is_match(word) => {}
                 _ if word.contains("://") && !word.starts_with('-') => install.requirements.push(word),
                 // This is a local archive, a redirection or an unknown option.
-                _ if pattern!(r"\.(whl|zip|tar\.gz|tgz)$|^\d?>|^-").is_in(word) => return None,
+                _ if pattern!(r"\.(whl|zip|tar\.gz|tgz)$|^\d?>|^-").is_match(word) => return None,
                 "pip" if inline_value.is_none() => {}
                 _ => install.requirements.push(word),
             }
@@ -91,23 +91,23 @@ impl DockerfileStage {
         }
         // Recipe keys take effect before every step, and install from the default index.
         let mut variables = state.variables.keys().chain(self.secrets.keys());
-        let names_an_index = variables.any(|name| pattern!(r"^(PIP|UV)_.*(INDEX(_URL)?|LINKS)$").is_in(name));
+        let names_an_index = variables.any(|name| pattern!(r"^(PIP|UV)_.*(INDEX(_URL)?|LINKS)$").is_match(name));
         let is_out_of_order = self.history.has_changed_pip || (self.history.installs_with_pip && install.replaces);
         if names_an_index || is_out_of_order || self.history.has_own_venv || state.sets_variables || state.has_secrets {
             return Disposition::Kept;
         }
         let Some(items) = self.pip_items(&install, inline_env, state, context) else { return Disposition::Kept };
-        let backend = self.env.get("UV_TORCH_BACKEND").filter(|backend| pattern!(r"\Acu\d{3}\z").is_in(backend));
+        let backend = self.env.get("UV_TORCH_BACKEND").filter(|backend| pattern!(r"\Acu\d{3}\z").is_match(backend));
         let variant = install.variant.map(String::from).or(backend.cloned());
         if install.variant.is_some()
-            || install.requirements.iter().any(|requirement| pattern!(r"^torch[=<>~]").is_in(requirement))
+            || install.requirements.iter().any(|requirement| pattern!(r"^torch[=<>~]").is_match(requirement))
         {
             self.packages.variant = variant.clone();
         }
         if let Some(item) = items.iter().find(|item| item.is_object()) {
             self.draft.note_guess(format!("line {}: {} is compiled from its source", state.line, project_name(item)));
         }
-        let index = IndexLine { variant: variant.as_deref(), is_extra: !install.replaces_index };
+        let index = TorchIndexOption { variant: variant.as_deref(), is_extra: !install.replaces_index };
         for item in items {
             let item = with_torch_index(item, &index);
             let name = project_name(&item);
@@ -137,15 +137,15 @@ impl DockerfileStage {
         let build_option =
             pattern!(r"^(CMAKE_ARGS|FORCE_C\w+|(DS_BUILD|HOROVOD|MMCV_WITH|FLASH_ATTENTION|NVTE|SKBUILD|APEX)_\w+)$");
         let build_tuning = pattern!(r"^(MAX_JOBS|NVCC_THREADS|\w*FLAGS)$");
-        let env = state.variables.iter().filter(|(name, _)| build_option.is_in(name) || build_tuning.is_in(name));
+        let env = state.variables.iter().filter(|(name, _)| build_option.is_match(name) || build_tuning.is_match(name));
         let env = env.map(|(name, value)| (name.as_str(), value.as_str()));
         let env = env.chain(inline_env.iter().filter_map(|word| word.split_once('=')));
         let env = Map::from_iter(env.map(|(name, value)| (name.into(), value.replace('$', "$$").into())));
         let affects_build = |word: &String| {
-            word.split('=').next().is_some_and(|name| build_option.is_in(name) || build_tuning.is_in(name))
+            word.split('=').next().is_some_and(|name| build_option.is_match(name) || build_tuning.is_match(name))
         };
         let needs_build_keys =
-            install.no_build_isolation || !inline_env.is_empty() || env.keys().any(|name| build_option.is_in(name));
+            install.no_build_isolation || !inline_env.is_empty() || env.keys().any(|name| build_option.is_match(name));
         let mut items = match install.requirements[..] {
             _ if !needs_build_keys => Vec::from_iter(install.requirements.iter().map(|name| json!(name))),
             // These keys force a source build, so the command itself must show that it compiles.
@@ -178,7 +178,7 @@ impl DockerfileStage {
             let contents =
                 files::read_source(&context.folder.join(source), 1 << 20).ok_or_log("read a requirements file")?;
             if let Some(variant) = install.variant
-                && pattern!(r"xformers|\+cu\d{3}").is_in(&contents.text.to_lowercase())
+                && pattern!(r"xformers|\+cu\d{3}").is_match(&contents.text.to_lowercase())
             {
                 let option = if install.replaces_index { "--index-url" } else { "--extra-index-url" };
                 items.push(format!("{option} {TORCH_INDEX}/{variant}").into());
@@ -202,7 +202,7 @@ impl DockerfileStage {
                 "--no-install-project" | "--no-install-workspace" => options = None,
                 "--no-editable" => options = options.and(Some("--no-deps")),
                 _ if word.starts_with("--extra=") => extras.push(&word["--extra=".len()..]),
-                _ if harmless.is_in(word) => {}
+                _ if harmless.is_match(word) => {}
                 _ => return Disposition::Kept,
             }
         }
@@ -297,8 +297,8 @@ impl DockerfileStage {
 }
 
 /// Adds an `index` key to a `pip` item that must come from PyTorch's index.
-fn with_torch_index(item: Value, index: &IndexLine) -> Value {
-    match item.as_str().and_then(parse_requirement).and_then(|requirement| role_beside_torch(&requirement, index)) {
+fn with_torch_index(item: Value, index: &TorchIndexOption) -> Value {
+    match item.as_str().and_then(parse_requirement).and_then(|requirement| torch_index_for(&requirement, index)) {
         Some(role) => json!({"name": item, "index": role}),
         None => item,
     }

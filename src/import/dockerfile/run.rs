@@ -8,12 +8,12 @@ use serde_json::json;
 
 use super::history::{installs_packages, installs_with_pip};
 use super::mounts::MountedSecret;
-use super::parse::{Instruction, split};
+use super::parse::{Instruction, split_words};
 use super::python::VENV;
 use super::shell::{self, ScriptCommand, command_line};
 use super::stage::{DockerfileStage, resolve_path};
 use super::steps::ImportedStep;
-use super::words::Variables;
+use super::words::DockerfileVariables;
 use super::{DockerfileContext, pitfalls};
 use crate::model::{Result, credentials, pattern};
 
@@ -36,7 +36,7 @@ pub struct RunState {
     pub line: usize,
     /// The working directory. It is `None` after a `cd` whose target only the shell can resolve.
     pub folder: Option<String>,
-    pub variables: Variables,
+    pub variables: DockerfileVariables,
     /// Whether a command has set variables, which could affect a package's build or name a package.
     pub sets_variables: bool,
     pub has_secrets: bool,
@@ -105,11 +105,11 @@ impl DockerfileStage {
         }
 
         if !self.history.has_own_python
-            && (installs_with_pip(&script) || pattern!(r"\bpip[\d.]* |setup\.py").is_in(&script))
+            && (installs_with_pip(&script) || pattern!(r"\bpip[\d.]* |setup\.py").is_match(&script))
         {
             self.packages.wants_python = true;
             // The distribution's pip comes with these, but a new virtual environment does not.
-            if pattern!(r"setup\.py|--no-build-isolation").is_in(&script) {
+            if pattern!(r"setup\.py|--no-build-isolation").is_match(&script) {
                 for name in ["setuptools", "wheel"] {
                     self.packages.require(json!(name));
                 }
@@ -126,7 +126,7 @@ impl DockerfileStage {
             }
         }
 
-        if pattern!(r"\b(pip[\d.]*|conda|mamba) install\b.*[ '\x22]((py)?torch|tensorflow|jax)\b").is_in(&script) {
+        if pattern!(r"\b(pip[\d.]*|conda|mamba) install\b.*[ '\x22]((py)?torch|tensorflow|jax)\b").is_match(&script) {
             self.draft.note_guess(format!("line {line} stays a step, so `check` does not check the framework in it"));
         } else if installs_packages(&script) {
             self.draft.note_guess(format!("line {line} stays a step, so its packages are not locked or checked"));
@@ -146,7 +146,7 @@ impl DockerfileStage {
         context: &DockerfileContext,
     ) -> Disposition {
         let text = command.text.trim_start_matches("sudo ");
-        if let Some(kind) = credentials::in_text(text) {
+        if let Some(kind) = credentials::find_in_text(text) {
             self.warn_of_credential("a command", kind, state.line);
             return Disposition::Dropped;
         }
@@ -162,10 +162,10 @@ impl DockerfileStage {
             }
         }
         let Some(words) = command.words(&state.variables) else {
-            if pattern!(r"\b(cd|pushd)\b").is_in(text) {
+            if pattern!(r"\b(cd|pushd)\b").is_match(text) {
                 state.folder = None;
             }
-            state.sets_variables |= pattern!(r"^(export |source |\. |\w+=)").is_in(text);
+            state.sets_variables |= pattern!(r"^(export |source |\. |\w+=)").is_match(text);
             return Disposition::Kept;
         };
         self.import_words(&words, text, state, context)
@@ -180,8 +180,8 @@ impl DockerfileStage {
         context: &DockerfileContext,
     ) -> Disposition {
         let is_inert =
-            |word: &String| word == "sudo" || pattern!(r"\A(DEBIAN_FRONTEND|TZ|PIP_NO_CACHE_DIR)=").is_in(word);
-        let start = words.iter().take_while(|word| is_inert(word) || pattern!(r"\A\w+=").is_in(word)).count();
+            |word: &String| word == "sudo" || pattern!(r"\A(DEBIAN_FRONTEND|TZ|PIP_NO_CACHE_DIR)=").is_match(word);
+        let start = words.iter().take_while(|word| is_inert(word) || pattern!(r"\A\w+=").is_match(word)).count();
         let inline_env = Vec::from_iter(words[..start].iter().filter(|word| !is_inert(word)).cloned());
         let Some((program, mut rest)) = words[start..].split_first() else {
             state.sets_variables |= !inline_env.is_empty();
@@ -200,9 +200,9 @@ impl DockerfileStage {
         let has_own_python = self.history.has_own_python;
         let has_one_venv = !has_own_python && !self.history.has_own_venv && self.venvs.len() <= 1;
         match program {
-            _ if verb == "install" && pattern!(r"\Apip[\d.]*\z").is_in(program) && !has_own_python => {
+            _ if verb == "install" && pattern!(r"\Apip[\d.]*\z").is_match(program) && !has_own_python => {
                 let disposition = self.import_pip_install(&rest[1..], &inline_env, state, context);
-                if pattern!(r"\s[\w.-]+>=").is_in(text) && matches!(disposition, Disposition::Dropped) {
+                if pattern!(r"\s[\w.-]+>=").is_match(text) && matches!(disposition, Disposition::Dropped) {
                     let line = state.line;
                     self.draft.note_guess(format!("line {line}: `>=` is a version, though a shell takes it for `>`"));
                 }
@@ -226,7 +226,7 @@ impl DockerfileStage {
             _ if has_own_python => Disposition::Kept,
             "venv" | "virtualenv" => self.import_venv(rest, python, state),
             "uv" if verb == "venv" => self.import_venv(&rest[1..], None, state),
-            "uv" if pattern!(r"\Apython install 3\.\d\d?(\.\d\d?)?\z").is_in(&rest.join(" ")) => {
+            "uv" if pattern!(r"\Apython install 3\.\d\d?(\.\d\d?)?\z").is_match(&rest.join(" ")) => {
                 self.packages.python = rest.last().cloned();
                 Disposition::Dropped
             }
@@ -245,7 +245,7 @@ fn empties_a_cache(command: &str) -> bool {
         r"\Afind /var/(cache|lib/apt).* -delete\z",
         r"\A(python3? -m )?(pip3?|uv) cache (purge|clean|prune)\z"
     );
-    empties.is_in(command)
+    empties.is_match(command)
 }
 
 /// Recognises a command whose job cudabox does itself. Returns a description of it, with the reason
@@ -262,13 +262,13 @@ fn housekeeping(command: &str, has_own_python: bool) -> Option<&'static str> {
         r"\A(ln|update-alternatives) .*/(python|pip)[\d.]*( \d+| (python|pip)[\d.]*)?\z",
         r"\Aupdate-alternatives --(set|config) python"
     );
-    if repository.is_in(command) {
+    if repository.is_match(command) {
         Some("setting up NVIDIA's repository, since cudabox does that")
-    } else if mirror.is_in(command) {
+    } else if mirror.is_match(command) {
         Some("the change of Ubuntu's mirror, since that is a setting of the machine that builds")
-    } else if pattern!(r"\Aapt-mark (un)?hold ").is_in(command) {
+    } else if pattern!(r"\Aapt-mark (un)?hold ").is_match(command) {
         Some("apt-mark, since the lock holds each version")
-    } else if python.is_in(command) && !has_own_python && !command.contains("conda") {
+    } else if python.is_match(command) && !has_own_python && !command.contains("conda") {
         Some("installing or linking Python and pip, since /opt/venv/bin has both and is on PATH")
     } else {
         None
@@ -293,9 +293,10 @@ fn shell_script(instruction: &Instruction) -> String {
         // Remove the indentation of continued lines, if it is certain which spaces are inside
         // quotes.
         (_, [])
-            if instruction.is_continued && !pattern!(r#"[^\x00-\x7f]|\$'|"[^"]*(\$\(|`)"#).is_in(&instruction.text) =>
+            if instruction.is_continued
+                && !pattern!(r#"[^\x00-\x7f]|\$'|"[^"]*(\$\(|`)"#).is_match(&instruction.text) =>
         {
-            split(&instruction.text, '\\').join(" ")
+            split_words(&instruction.text, '\\').join(" ")
         }
         (_, heredocs) => heredocs
             .iter()

@@ -25,7 +25,7 @@ pub fn passwords_in(dockerfile: &str) -> HashSet<&str> {
     );
     // In `ssh://$USER@host`, the variable is a user name.
     let is_name = pattern!(r"(?i)(USER|USERNAME|LOGIN)\z");
-    uses.values(dockerfile).filter(|name| !is_name.is_in(name)).collect()
+    uses.values(dockerfile).filter(|name| !is_name.is_match(name)).collect()
 }
 
 /// Returns the id of the secret that replaces a variable.
@@ -43,7 +43,8 @@ impl DockerfileStage {
         is_password: bool,
         line: usize,
     ) -> bool {
-        let is_secret = value.contains(SECRET_PLACEHOLDER) || is_password || credentials::in_variable(name, value);
+        let is_secret =
+            value.contains(SECRET_PLACEHOLDER) || is_password || credentials::is_secret_variable(name, value);
         if !is_secret || value.is_empty() {
             Rc::make_mut(&mut self.secrets).remove(name);
             return false;
@@ -80,7 +81,7 @@ impl DockerfileStage {
         let names_secret = |text: &&str| variables_in(text).iter().any(|name| self.secrets.contains_key(*name));
         let mut kind = (is_expanded && texts.iter().any(names_secret)).then_some("a secret");
         texts.extend(instruction.heredocs.iter().map(|heredoc| heredoc.body.as_str()));
-        kind = kind.or_else(|| texts.into_iter().find_map(credentials::in_text));
+        kind = kind.or_else(|| texts.into_iter().find_map(credentials::find_in_text));
         if let Some(kind) = kind {
             self.warn_of_credential(&format!("this {}", instruction.keyword), kind, instruction.line);
         }

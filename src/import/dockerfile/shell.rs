@@ -1,7 +1,7 @@
 //! Splits a shell script into commands, as far as that is possible without running it.
 
-use super::parse::{first_word, split};
-use super::words::{Reader, Variables, expand};
+use super::parse::{first_word, split_words};
+use super::words::{DockerfileVariables, ExpansionMode, expand};
 use crate::model::pattern;
 
 /// One command of a script.
@@ -77,20 +77,20 @@ fn split_first_command(script: &str) -> Option<(ScriptCommand<'_>, &str)> {
 
 /// Returns whether a pipeline continues into a loop, a group or the next line.
 fn pipeline_continues(pipeline: &str) -> bool {
-    pattern!(r"\|\s*(\z|(if|for|while|until|case)\s|\{)").is_in(pipeline)
+    pattern!(r"\|\s*(\z|(if|for|while|until|case)\s|\{)").is_match(pipeline)
 }
 
 impl ScriptCommand<'_> {
     /// Returns the command's expanded words, if they depend only on the Dockerfile's own variables.
-    pub fn words(&self, variables: &Variables) -> Option<Vec<String>> {
+    pub fn words(&self, variables: &DockerfileVariables) -> Option<Vec<String>> {
         const MAX_WORDS: usize = 2000;
         if !self.is_simple {
             return None;
         }
         let mut words = Vec::new();
         let text = self.text.replace("\\\n", "");
-        for word in split(&text, '\\') {
-            let expanded = expand(word, variables, Reader::Shell).ok()?;
+        for word in split_words(&text, '\\') {
+            let expanded = expand(word, variables, ExpansionMode::Shell).ok()?;
             if words.len() > MAX_WORDS {
                 return None;
             }

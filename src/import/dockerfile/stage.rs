@@ -8,11 +8,11 @@ use serde_json::{Map, Value};
 use super::base::{BaseImageKind, DockerfileBase};
 use super::history::RunHistory;
 use super::packages::StagePackages;
-use super::parse::{Instruction, line_error, split};
+use super::parse::{Instruction, line_error, split_words};
 use super::secrets::{SECRET_PLACEHOLDER, SecretVariables};
 use super::steps::{ImportedStep, RunEnvironment};
-use super::words::{Reader, Variables, expand};
-use crate::import::{Aim, ImportDraft};
+use super::words::{DockerfileVariables, ExpansionMode, expand};
+use crate::import::{ImportDraft, ImportMode};
 use crate::model::{Account, Result, pattern};
 
 /// The placeholder for the image's own `PATH` in a value. No accepted Dockerfile contains this
@@ -39,8 +39,8 @@ pub struct DockerfileStage {
     /// The `ONBUILD` instructions, which take effect in a stage that starts from this one.
     pub triggers: Vec<Instruction>,
     pub secrets: Rc<SecretVariables>,
-    pub env: Rc<Variables>,
-    pub args: Rc<Variables>,
+    pub env: Rc<DockerfileVariables>,
+    pub args: Rc<DockerfileVariables>,
     pub workdir: String,
     pub user: Option<String>,
     pub shell: Option<Vec<String>>,
@@ -63,7 +63,7 @@ pub struct DockerfileStage {
 
 impl DockerfileStage {
     /// Starts a stage from an image.
-    pub fn new(name: String, image: String, line: usize, escape: char, mode: Aim) -> Self {
+    pub fn new(name: String, image: String, line: usize, escape: char, mode: ImportMode) -> Self {
         let base = DockerfileBase::of(&image);
         let is_pytorch = base.as_ref().is_some_and(|base| matches!(base.kind, BaseImageKind::Pytorch(_)));
         let mut stage = Self {
@@ -124,8 +124,8 @@ impl DockerfileStage {
 
     /// Returns the variables in scope. `ENV` overrides `ARG`, which overrides the base image's
     /// variables.
-    pub fn variables(&self) -> Variables {
-        let mut variables = Variables::from([("PATH".into(), PATH_PLACEHOLDER.into())]);
+    pub fn variables(&self) -> DockerfileVariables {
+        let mut variables = DockerfileVariables::from([("PATH".into(), PATH_PLACEHOLDER.into())]);
         if let Some(version) = self.cuda_version() {
             variables.insert("CUDA_VERSION".into(), version);
         }
@@ -146,8 +146,8 @@ impl DockerfileStage {
     /// Returns an instruction's expanded arguments, in either exec form or shell form.
     pub fn words(&self, instruction: &Instruction) -> Result<Vec<String>> {
         let written = instruction.list();
-        let written =
-            written.unwrap_or_else(|| split(&instruction.text, self.escape).into_iter().map(String::from).collect());
+        let written = written
+            .unwrap_or_else(|| split_words(&instruction.text, self.escape).into_iter().map(String::from).collect());
         self.expand_all(written.iter().map(String::as_str), instruction.line)
     }
 
@@ -173,7 +173,7 @@ impl DockerfileStage {
     pub fn run_environment(&self, script: &str) -> RunEnvironment {
         let mut args = self.args.clone();
         if let Some(version) = self.cuda_version()
-            && pattern!(r"\$\{?CUDA_VERSION\b").is_in(script)
+            && pattern!(r"\$\{?CUDA_VERSION\b").is_match(script)
         {
             Rc::make_mut(&mut args).entry("CUDA_VERSION".into()).or_insert(version);
         }
@@ -197,8 +197,8 @@ impl DockerfileStage {
 }
 
 /// Expands one word as Docker does, and reports a failure at `line`.
-pub fn expand_word(word: &str, variables: &Variables, escape: char, line: usize) -> Result<String> {
-    expand(word, variables, Reader::Docker(escape)).map_err(|why| line_error(line, why, "correct that line"))
+pub fn expand_word(word: &str, variables: &DockerfileVariables, escape: char, line: usize) -> Result<String> {
+    expand(word, variables, ExpansionMode::Docker(escape)).map_err(|why| line_error(line, why, "correct that line"))
 }
 
 /// Fails if there are too many variables, or if they are too long in total.
@@ -224,9 +224,11 @@ pub fn parse_account(text: String, line: usize) -> Result<Option<String>> {
     match text.parse::<Account>() {
         _ if text.is_empty() => Ok(None),
         Ok(_) => Ok(Some(text)),
-        Err(_) => {
-            Err(line_error(line, "this names no user", format!("{}; --build-arg gives an ARG a value", Account::FIX)))
-        }
+        Err(_) => Err(line_error(
+            line,
+            "this names no user",
+            format!("{}; --build-arg gives an ARG a value", Account::SYNTAX_HINT),
+        )),
     }
 }
 

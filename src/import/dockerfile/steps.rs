@@ -12,7 +12,7 @@ use super::parse::Keyword;
 use super::secrets::{SecretVariables, secret_id};
 use super::shell::{command_line, quote};
 use super::stage::{DockerfileStage, PATH_PLACEHOLDER};
-use super::words::Variables;
+use super::words::DockerfileVariables;
 use crate::model::{Result, pattern};
 
 /// One step of a stage.
@@ -72,8 +72,8 @@ pub enum StepSource {
 pub struct RunEnvironment {
     pub workdir: String,
     pub user: Option<String>,
-    pub env: Rc<Variables>,
-    pub args: Rc<Variables>,
+    pub env: Rc<DockerfileVariables>,
+    pub args: Rc<DockerfileVariables>,
     pub secrets: Rc<SecretVariables>,
 }
 
@@ -111,9 +111,9 @@ impl<'a> StepWriter<'a> {
 
     /// Returns the stage's `steps`. `inherited` holds the variables that the stage gets from the
     /// image.
-    pub fn steps(&mut self, stage: &DockerfileStage, inherited: &Variables) -> Result<Vec<Value>> {
+    pub fn steps(&mut self, stage: &DockerfileStage, inherited: &DockerfileVariables) -> Result<Vec<Value>> {
         let mut final_env = inherited.clone();
-        final_env.extend(Variables::clone(&stage.env));
+        final_env.extend(DockerfileVariables::clone(&stage.env));
         let mut created_folders = vec!["/", &stage.workdir];
         let mut steps = Vec::new();
         let mut unmentioned_folders = Vec::from_iter(Path::new(&stage.workdir).ancestors().filter_map(Path::to_str));
@@ -210,8 +210,8 @@ fn vacate_workdir(
     let folders = Vec::from_iter(unmentioned[..=outermost].iter().map(|folder| quote(folder))).join(" ");
     let is_a_home = unmentioned[outermost].starts_with("/home/") || script.contains(unmentioned[outermost]);
     unmentioned.retain(|folder| !is_named(folder));
-    let makes_a_home = is_a_home && pattern!(r"\b(useradd|adduser) ").is_in(script);
-    if !makes_a_home && !pattern!(r"\b(clone |mkdir [^-]|ln -s|mv )").is_in(script) {
+    let makes_a_home = is_a_home && pattern!(r"\b(useradd|adduser) ").is_match(script);
+    if !makes_a_home && !pattern!(r"\b(clone |mkdir [^-]|ln -s|mv )").is_match(script) {
         return None;
     }
     let restore = quote(&format!("mkdir -p {}", quote(workdir)));
@@ -245,7 +245,7 @@ fn wrap_in_shell_and_user(script: &str, shell: Option<&[String]>, user: Option<&
 fn restore_variables(
     script: &str,
     environment: &RunEnvironment,
-    final_env: &Variables,
+    final_env: &DockerfileVariables,
     named: &HashSet<&str>,
 ) -> Vec<String> {
     let named_here = variables_in(script);
@@ -254,7 +254,7 @@ fn restore_variables(
     let is_read = |name: &str| {
         named_here.contains(name)
             || !named.contains(name)
-            || pattern!(r"ARCH_LIST|ARCHITECTURES|JOBS|FLAGS|^CMAKE_").is_in(name)
+            || pattern!(r"ARCH_LIST|ARCHITECTURES|JOBS|FLAGS|^CMAKE_").is_match(name)
     };
     let has_grown = |path: &str| final_env.get("PATH").is_some_and(|final_path| final_path.contains(path));
     let args = environment.args.iter().filter(|(name, _)| is_read(name) && !environment.env.contains_key(*name));
@@ -264,13 +264,13 @@ fn restore_variables(
     let mut set: Vec<_> = differing
         .map(|(name, value)| format!("{name}={}", quote(value).replace(PATH_PLACEHOLDER, "'\"$PATH\"'")))
         .collect();
-    if pattern!(r"\b(apt|apt-get|dpkg\S*) ").is_in(script) && !script.contains("DEBIAN_FRONTEND") {
+    if pattern!(r"\b(apt|apt-get|dpkg\S*) ").is_match(script) && !script.contains("DEBIAN_FRONTEND") {
         set.push("DEBIAN_FRONTEND=noninteractive".into());
     }
     // If these were set earlier than in the Dockerfile, they would change what a step downloads,
     // loads or compiles.
     let is_set_too_early = |name: &&String| {
-        pattern!(r"(?i)OFFLINE|PROXY|INDEX|^(LD_PRELOAD|NODE_ENV|PYTHON(PATH|HOME)|FORCE_CUDA|CC|CXX)$").is_in(name)
+        pattern!(r"(?i)OFFLINE|PROXY|INDEX|^(LD_PRELOAD|NODE_ENV|PYTHON(PATH|HOME)|FORCE_CUDA|CC|CXX)$").is_match(name)
             && !environment.env.contains_key(*name)
             && !environment.args.contains_key(*name)
     };

@@ -6,25 +6,25 @@ use std::process::Command;
 use proptest::prelude::*;
 
 use super::parse::{Keyword, parse};
-use super::words::{Reader, Variables, expand};
-use super::{Request, import, is_dockerfile, shell};
-use crate::import::{Aim, Imported};
+use super::words::{DockerfileVariables, ExpansionMode, expand};
+use super::{DockerfileImport, import, is_dockerfile, shell};
+use crate::import::{ImportMode, ImportedRecipe};
 use crate::model::{Cause, Result};
 
 const DEVEL: &str = "FROM nvidia/cuda:12.6.3-devel-ubuntu24.04\n";
 
-fn imported(text: &str, mode: Aim, files: &[(&str, &str)]) -> Result<Imported> {
+fn imported(text: &str, mode: ImportMode, files: &[(&str, &str)]) -> Result<ImportedRecipe> {
     let folder = tempfile::tempdir().unwrap();
     for (name, text) in files {
         fs::write(folder.path().join(name), text).unwrap();
     }
     let out = &folder.path().join("cudabox.yaml");
-    import(&Request { text, out, build_args: &[], target: None, ignored: &Default::default() }, mode)
+    import(&DockerfileImport { text, out, build_args: &[], target: None, ignored: &Default::default() }, mode)
 }
 
 /// Imports a Dockerfile that has `rest` after a CUDA `FROM`, and returns the recipe.
 fn recipe(rest: &str) -> String {
-    imported(&format!("{DEVEL}{rest}"), Aim::Faithful, &[]).unwrap().text
+    imported(&format!("{DEVEL}{rest}"), ImportMode::Faithful, &[]).unwrap().text
 }
 
 /// Returns the scripts of a recipe's `run` steps.
@@ -42,7 +42,7 @@ fn assert_has(text: &str, parts: &[&str]) {
 
 #[test]
 fn variables_expand_as_in_docker() {
-    let variables = Variables::from([("V".into(), "12.6.3".into()), ("EMPTY".into(), String::new())]);
+    let variables = DockerfileVariables::from([("V".into(), "12.6.3".into()), ("EMPTY".into(), String::new())]);
     for (word, expected) in [
         ("$V-${V}x$NONE", "12.6.3-12.6.3x"),
         (r#"'$V' "$V 'a'" \$V"#, "$V 12.6.3 'a' $V"),
@@ -50,10 +50,10 @@ fn variables_expand_as_in_docker() {
         ("${V%.*} ${V%%.*} ${V#*.} ${V##*.} ${V/./-} ${V//./}", "12.6 12 6.3 3 12-6.3 1263"),
         (r#"$(id) 5$ "a\nb\"""#, r#"$(id) 5$ a\nb""#),
     ] {
-        assert_eq!(expand(word, &variables, Reader::Docker('\\')).as_deref(), Ok(expected));
+        assert_eq!(expand(word, &variables, ExpansionMode::Docker('\\')).as_deref(), Ok(expected));
     }
     for unknown in ["$(id)", "`id`", "$NONE", "${#V}"] {
-        assert!(expand(unknown, &variables, Reader::Shell).is_err(), "{unknown}");
+        assert!(expand(unknown, &variables, ExpansionMode::Shell).is_err(), "{unknown}");
     }
 }
 
@@ -86,7 +86,7 @@ fn a_base_becomes_the_stack() {
         ),
         ("pytorch/pytorch:2.6.0-cuda12.6-cudnn9-devel", &["torch: {version: 2.6.0, variant: cu126}", "python: 3.11"]),
     ] {
-        assert_has(&imported(&format!("FROM {image}"), Aim::Faithful, &[]).unwrap().text, parts);
+        assert_has(&imported(&format!("FROM {image}"), ImportMode::Faithful, &[]).unwrap().text, parts);
     }
 }
 
@@ -125,7 +125,7 @@ fn a_runtime_image_keeps_the_tools_that_it_was_given() {
         ("RUN apt install gnupg && add-apt-repository ppa:a/b", "gnupg"),
     ] {
         let text = format!("FROM nvidia/cuda:12.4.1-runtime-ubuntu22.04\n{rest}\nCMD echo $CUDA_VERSION");
-        let text = imported(&text, Aim::Faithful, &[]).unwrap().text;
+        let text = imported(&text, ImportMode::Faithful, &[]).unwrap().text;
         let keys: serde_json::Value = serde_saphyr::from_str(&text).unwrap();
         let apt = Vec::from_iter(keys["apt"].as_array().into_iter().flatten().filter_map(|it| it.as_str()));
         assert_eq!((&*apt.join(" "), keys["env"]["CUDA_VERSION"].as_str()), (expected, Some("12.4.1")), "{text}");
@@ -197,7 +197,7 @@ fn uv_sync_becomes_a_project() {
     let project = "[project]\nname = 'a'\n[project.optional-dependencies]\ngpu = ['torch']\n[build-system]\n";
     let text =
         format!("{DEVEL}WORKDIR /app\nCOPY . .\nRUN uv sync --extra gpu --no-install-project\nRUN uv sync --extra=gpu");
-    let text = imported(&text, Aim::Faithful, &[("pyproject.toml", project)]).unwrap().text;
+    let text = imported(&text, ImportMode::Faithful, &[("pyproject.toml", project)]).unwrap().text;
     assert_has(&text, &["python:\n  extras: [gpu]\n  project: \".\"\n"]);
     let steps = scripts(&text);
     assert!(steps[0].ends_with("ln -s /opt/venv /app/.venv") && steps[1].ends_with("pip install --no-deps -e ."));
@@ -207,7 +207,7 @@ fn uv_sync_becomes_a_project() {
 fn a_requirements_file_is_traced_to_the_recipes_folder() {
     let files = [("a.txt", "numpy\n"), ("b.txt", "-e .\n")];
     let recipe_for =
-        |rest: &str| imported(&format!("{DEVEL}WORKDIR /app\n{rest}"), Aim::Faithful, &files).unwrap().text;
+        |rest: &str| imported(&format!("{DEVEL}WORKDIR /app\n{rest}"), ImportMode::Faithful, &files).unwrap().text;
     for lifted in [
         "COPY *.txt ./\nRUN pip install -r a.txt",
         "COPY . src\nRUN cd src && pip install -r a.txt",
@@ -275,7 +275,7 @@ fn problems_are_reported_by_line_and_fixed_if_they_are_keys() {
          COPY --from=a/b /lib/libcudnn.so.8 /usr/lib/\nRUN ldconfig /usr/local/cuda/compat"
     );
     let warnings = |mode| {
-        let Imported { text, notes } = imported(&text, mode, &[]).unwrap();
+        let ImportedRecipe { text, notes } = imported(&text, mode, &[]).unwrap();
         let warnings = notes.into_iter().filter(|note| ![Cause::Repaired, Cause::Guessed].contains(&note.cause));
         (text, Vec::from_iter(warnings.map(|note| format!("{} {:.6}", note.cause, note.message))))
     };
@@ -286,10 +286,10 @@ fn problems_are_reported_by_line_and_fixed_if_they_are_keys() {
         "library-shadowed line 7",
         "compat-library-mismatch line 8",
     ];
-    let (faithful, reported) = warnings(Aim::Faithful);
+    let (faithful, reported) = warnings(ImportMode::Faithful);
     assert_eq!(reported, [&in_keys[..], &in_steps].concat());
     assert_has(&faithful, &["  - nvidia-driver-550", "CUDA_VISIBLE_DEVICES: \"\""]);
-    let (fixed, reported) = warnings(Aim::Fixed);
+    let (fixed, reported) = warnings(ImportMode::Fixed);
     assert_eq!(reported, in_steps);
     assert!(!fixed.contains("apt:") && fixed.contains("env:\n  LD_LIBRARY_PATH: /app\n"), "{fixed}");
 }
@@ -312,7 +312,7 @@ fn a_base_without_cuda_gets_the_one_that_is_installed() {
         ("FROM python:3.10-slim-bullseye\nRUN pip install torch", &["os: debian 11", "python: 3.10", "torch: latest"]),
         ("FROM python:3.12 AS a\nRUN pip install jax\nFROM ubuntu\nCOPY --from=a /usr/local /usr/local", &["\n  jax:"]),
     ] {
-        assert_has(&imported(text, Aim::Faithful, &[]).unwrap().text, parts);
+        assert_has(&imported(text, ImportMode::Faithful, &[]).unwrap().text, parts);
     }
 }
 
@@ -338,7 +338,7 @@ fn a_mistake_or_a_limit_is_named() {
         (DEVEL.repeat(33), "at most 32 stages"),
         (format!("{DEVEL}{}", "#".repeat(256 << 10)), "larger than 256 KiB"),
     ] {
-        let error = imported(&text, Aim::Faithful, &[]).err().unwrap().finding;
+        let error = imported(&text, ImportMode::Faithful, &[]).err().unwrap().finding;
         assert!(format!("{} {}", error.message, error.fix).contains(message), "{}", error.message);
     }
 }

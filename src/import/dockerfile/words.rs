@@ -9,13 +9,11 @@ const MAX_BYTES: usize = 64 << 10;
 const MAX_DEPTH: usize = 16;
 
 /// The values of variables, by name.
-// RENAME: DockerfileVariables
-pub type Variables = BTreeMap<String, String>;
+pub type DockerfileVariables = BTreeMap<String, String>;
 
 /// The rules by which a word is expanded.
 #[derive(Clone, Copy, PartialEq)]
-// RENAME: ExpansionMode
-pub enum Reader {
+pub enum ExpansionMode {
     /// Docker's rules, with this escape character. An unset variable is empty.
     Docker(char),
     /// A shell's rules. Anything that cannot be known without running the shell is an error.
@@ -28,14 +26,14 @@ pub enum Reader {
 type ExpansionResult<T> = Result<T, &'static str>;
 
 /// Returns `word` with its quotes removed and its variables replaced.
-pub fn expand(word: &str, variables: &Variables, reader: Reader) -> ExpansionResult<String> {
+pub fn expand(word: &str, variables: &DockerfileVariables, reader: ExpansionMode) -> ExpansionResult<String> {
     Expansion { rest: word, variables, reader, depth: 0 }.read_until(None)
 }
 
 struct Expansion<'a> {
     rest: &'a str,
-    variables: &'a Variables,
-    reader: Reader,
+    variables: &'a DockerfileVariables,
+    reader: ExpansionMode,
     depth: usize,
 }
 
@@ -55,8 +53,8 @@ impl Expansion<'_> {
 
     /// Expands the text up to the character `end`, or up to the end of the word.
     fn read_until(&mut self, end: Option<char>) -> ExpansionResult<String> {
-        let escape = if let Reader::Docker(escape) = self.reader { escape } else { '\\' };
-        let has_quotes = self.reader != Reader::Heredoc;
+        let escape = if let ExpansionMode::Docker(escape) = self.reader { escape } else { '\\' };
+        let has_quotes = self.reader != ExpansionMode::Heredoc;
         let mut text = String::new();
         loop {
             match self.next() {
@@ -77,7 +75,7 @@ impl Expansion<'_> {
                     text += quoted;
                     self.rest = rest;
                 }
-                Some('`') if self.reader == Reader::Shell => return Err("it runs a command"),
+                Some('`') if self.reader == ExpansionMode::Shell => return Err("it runs a command"),
                 Some('$') => text += &self.read_variable()?,
                 Some(c) => text.push(c),
             }
@@ -104,7 +102,7 @@ impl Expansion<'_> {
         let (name, rest) = self.rest.split_at(length);
         self.rest = rest;
         let value = self.variables.get(name).map(String::as_str);
-        if self.reader == Reader::Shell && value.is_none() {
+        if self.reader == ExpansionMode::Shell && value.is_none() {
             return Err("only a shell knows this variable");
         }
         if !is_braced && name.is_empty() {

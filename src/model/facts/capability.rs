@@ -100,31 +100,28 @@ pub struct CompiledCode {
 
 /// Whether a binary's kernels run on a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-// RENAME: KernelSupport
-pub enum Support {
+pub enum KernelSupport {
     /// The binary has machine code for the GPU.
     Cubin,
     /// The driver must compile the PTX, so it must be as new as the toolkit that produced it.
     Ptx,
-    // RENAME: GpuTooOld
-    CardTooOld,
-    // RENAME: GpuTooNew
-    CardTooNew,
+    GpuTooOld,
+    GpuTooNew,
     Unknown,
 }
 
 impl CompiledCode {
-    pub fn support(&self, gpu: Sm) -> Support {
+    pub fn support(&self, gpu: Sm) -> KernelSupport {
         if self.cubins.is_empty() {
-            Support::Unknown
+            KernelSupport::Unknown
         } else if self.cubins.iter().any(|cubin| cubin.cubin_runs_on(gpu)) {
-            Support::Cubin
+            KernelSupport::Cubin
         } else if self.ptx.is_some_and(|ptx| ptx <= gpu) {
-            Support::Ptx
+            KernelSupport::Ptx
         } else if self.cubins.iter().all(|cubin| *cubin > gpu) {
-            Support::CardTooOld
+            KernelSupport::GpuTooOld
         } else {
-            Support::CardTooNew
+            KernelSupport::GpuTooNew
         }
     }
 }

@@ -10,8 +10,7 @@ use crate::model::version::{CudaVersion, GccVersion, GlibcVersion, PythonVersion
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
-// RENAME: DistroFamily
-pub enum Family {
+pub enum DistroFamily {
     Ubuntu,
     Debian,
 }
@@ -36,8 +35,7 @@ impl Arch {
     }
 
     /// Returns the name that the kernel and wheel tags use.
-    // RENAME: uname
-    pub fn machine(self) -> &'static str {
+    pub fn uname(self) -> &'static str {
         match self {
             Self::Amd64 => "x86_64",
             Self::Arm64 => "aarch64",
@@ -46,8 +44,7 @@ impl Arch {
 
     /// Returns the name that NVIDIA's repositories use. Their `arm64` is for Jetson, and servers
     /// use `sbsa`.
-    // RENAME: nvidia_name
-    pub fn nvidia(self) -> &'static str {
+    pub fn nvidia_name(self) -> &'static str {
         match self {
             Self::Amd64 => "x86_64",
             Self::Arm64 => "sbsa",
@@ -59,7 +56,7 @@ impl Arch {
 #[derive(Debug, PartialEq, Deserialize)]
 pub struct Distro {
     #[serde(rename = "distro")]
-    pub family: Family,
+    pub family: DistroFamily,
     pub release: String,
     pub codename: String,
     pub gcc_default: GccVersion,
@@ -128,14 +125,14 @@ impl Distro {
     /// Returns the name of the release's official image on Docker Hub.
     pub fn official_image(&self) -> String {
         match self.family {
-            Family::Ubuntu => format!("ubuntu:{}", self.release),
-            Family::Debian => format!("debian:{}-slim", self.release),
+            DistroFamily::Ubuntu => format!("ubuntu:{}", self.release),
+            DistroFamily::Debian => format!("debian:{}-slim", self.release),
         }
     }
 
     /// Returns the release's folder in NVIDIA's repositories.
     pub fn nvidia_folder(&self, arch: Arch) -> String {
-        format!("{}/{}", self.nvidia_repo, arch.nvidia())
+        format!("{}/{}", self.nvidia_repo, arch.nvidia_name())
     }
 }
 

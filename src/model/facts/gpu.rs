@@ -155,8 +155,7 @@ impl fmt::Display for Gpu {
 
 /// Identifies a GPU from the name and the compute capability that its driver reports. If the table
 /// disagrees with the driver, the driver's capability wins.
-// RENAME: identify_gpu
-pub fn card(name: &str, sm: Option<Sm>) -> Option<Gpu> {
+pub fn identify_gpu(name: &str, sm: Option<Sm>) -> Option<Gpu> {
     match (Gpu::matching(name).as_slice(), sm) {
         ([only], _) if sm.is_none_or(|sm| sm == only.sm) => Some((*only).clone()),
         _ => sm.map(Gpu::of_sm),

@@ -19,14 +19,15 @@ use std::str::FromStr;
 
 use serde::de::{Deserialize, DeserializeOwned, Deserializer, Error};
 
-pub use capability::{CodeArch, CompiledCode, Sm, Support};
-pub use distro::{Arch, Distro, Family};
+pub use capability::{CodeArch, CompiledCode, KernelSupport, Sm};
+pub use distro::{Arch, Distro, DistroFamily};
 pub use framework::{Framework, TORCH_FAMILY};
 pub use framework_build::{FrameworkBuild, series_of};
 pub use framework_spec::{FrameworkReleases, ToolkitNeed};
-pub use gpu::{ForwardCompatibility, Gpu, ServerCuda, card};
+pub use gpu::{ForwardCompatibility, Gpu, ServerCuda, identify_gpu};
 pub use packages::{
-    Companion, CudaUser, brings_its_cuda, cuda_in_name, cuda_in_word, overlap, release_of, upper_bound,
+    CudaDependent, TorchCompanion, bundles_cuda, cuda_in_name, cuda_in_word, release_of, specifiers_overlap,
+    upper_bound,
 };
 pub use toolkit::{CudnnRelease, ToolkitRelease};
 

@@ -11,17 +11,16 @@ use super::{Framework, load};
 
 /// A range of a project's releases, and the versions of torch that they were compiled against.
 #[derive(Debug, Deserialize)]
-// RENAME: TorchCompanion
-pub struct Companion {
+pub struct TorchCompanion {
     pub project: PackageName,
     pub versions: VersionSpecifiers,
     pub torch: VersionSpecifiers,
 }
 
-impl Companion {
+impl TorchCompanion {
     /// Returns all rows, grouped by project and oldest first.
     pub fn all() -> &'static [Self] {
-        static TABLE: LazyLock<Vec<Companion>> = LazyLock::new(|| load(include_str!("tables/companions.csv")));
+        static TABLE: LazyLock<Vec<TorchCompanion>> = LazyLock::new(|| load(include_str!("tables/companions.csv")));
         &TABLE
     }
 
@@ -32,7 +31,7 @@ impl Companion {
 
     /// Returns the newest releases of `project` that were built for one of these versions of torch.
     pub fn newest_for(project: &PackageName, torch: &VersionSpecifiers) -> Option<&'static Self> {
-        Self::all().iter().rfind(|row| row.project == *project && overlap(&row.torch, torch))
+        Self::all().iter().rfind(|row| row.project == *project && specifiers_overlap(&row.torch, torch))
     }
 
     /// Returns the versions of torch that this row's releases within `versions` were built for.
@@ -61,21 +60,20 @@ impl Companion {
 /// A range of a project's releases that load one major version of CUDA's libraries without
 /// installing them.
 #[derive(Debug, Deserialize)]
-// RENAME: CudaDependent
-pub struct CudaUser {
+pub struct CudaDependent {
     pub project: PackageName,
     pub versions: VersionSpecifiers,
     pub cuda: u32,
 }
 
-impl CudaUser {
+impl CudaDependent {
     /// Returns the rows of `cuda_users.csv` and the frameworks' `releases`, grouped by project and
     /// oldest first.
     pub fn all() -> &'static [Self] {
-        static TABLE: LazyLock<Vec<CudaUser>> = LazyLock::new(|| {
+        static TABLE: LazyLock<Vec<CudaDependent>> = LazyLock::new(|| {
             let mut rows = load(include_str!("tables/cuda_users.csv"));
             for spec in Framework::all().map(Framework::spec) {
-                rows.extend(spec.releases.iter().map(|releases| CudaUser {
+                rows.extend(spec.releases.iter().map(|releases| CudaDependent {
                     project: spec.project.for_cuda(releases.cuda).parse().expect("a test reads every row"),
                     versions: releases.versions(),
                     cuda: releases.cuda,
@@ -115,8 +113,7 @@ pub fn cuda_in_name(project: &str) -> Option<u32> {
 
 /// Returns whether a package is one of CUDA's libraries or installs them, so that it works beside
 /// any toolkit.
-// RENAME: bundles_cuda
-pub fn brings_its_cuda(project: &str) -> bool {
+pub fn bundles_cuda(project: &str) -> bool {
     let is_library = project.starts_with("nvidia-") && !project.contains("-cuda1");
     is_library || project.starts_with("jax-cuda")
 }
@@ -127,8 +124,7 @@ pub fn release_of(version: &Version) -> Version {
 }
 
 /// Returns whether some release meets both sets of specifiers.
-// RENAME: specifiers_overlap
-pub fn overlap(a: &VersionSpecifiers, b: &VersionSpecifiers) -> bool {
+pub fn specifiers_overlap(a: &VersionSpecifiers, b: &VersionSpecifiers) -> bool {
     !release_specifiers_to_ranges(a.clone()).is_disjoint(&release_specifiers_to_ranges(b.clone()))
 }
 
@@ -161,11 +157,12 @@ mod tests {
 
     #[test]
     fn no_release_is_in_two_rows() {
-        let companions = Companion::all().iter().map(|row| (&row.project, &row.versions));
-        let rows: Vec<_> = companions.chain(CudaUser::all().iter().map(|row| (&row.project, &row.versions))).collect();
+        let companions = TorchCompanion::all().iter().map(|row| (&row.project, &row.versions));
+        let rows: Vec<_> =
+            companions.chain(CudaDependent::all().iter().map(|row| (&row.project, &row.versions))).collect();
         for (position, (project, versions)) in rows.iter().enumerate() {
             let mut earlier = rows[..position].iter().filter(|(other, _)| other == project);
-            assert!(earlier.all(|(_, other)| !overlap(other, versions)), "{project}{versions}");
+            assert!(earlier.all(|(_, other)| !specifiers_overlap(other, versions)), "{project}{versions}");
         }
     }
 }

@@ -57,7 +57,7 @@ fn toolkits_only_move_forward() {
         assert_eq!(ToolkitRelease::of(cuda).map(|found| &found.cuda), Some(cuda));
         assert!(cuda.parts().len() == 3 && row.sm_list.is_sorted() && row.sm_list[0] == row.sm_min, "{cuda}");
         assert!(!row.driver_branch.is_below(&row.driver_floor) && row.gcc_min <= row.gcc_max, "{cuda}");
-        assert!(row.linux_driver.as_ref().is_none_or(|driver| row.driver_branch.covers(driver)), "{cuda}");
+        assert!(row.linux_driver.as_ref().is_none_or(|driver| row.driver_branch.is_prefix_of(driver)), "{cuda}");
         let driver = row.linux_driver.as_ref().map(|driver| format!("_{driver}")).unwrap_or_default();
         assert!(row.runfile.as_ref().is_none_or(|name| *name == format!("cuda_{cuda}{driver}_linux.run")), "{cuda}");
     }
@@ -106,7 +106,7 @@ fn gpus_agree_with_the_toolkits() {
         };
         let since = gpu.first_cuda.as_ref().unwrap().max(&ToolkitRelease::all()[0].cuda).series();
         assert_eq!(since, first.cuda.series(), "{gpu}");
-        assert!(gpu.last_cuda.as_ref().unwrap_or(&ToolkitRelease::newest().cuda).covers(&last.cuda), "{gpu}");
+        assert!(gpu.last_cuda.as_ref().unwrap_or(&ToolkitRelease::newest().cuda).is_prefix_of(&last.cuda), "{gpu}");
     }
 }
 
@@ -170,7 +170,7 @@ fn the_gpu_project_of_onnxruntime_is_a_framework_everywhere_but_under_pip() {
     assert_eq!(project.parse(), Ok(Framework::Onnxruntime));
     assert_eq!(Framework::of_wheel(project), Some(Framework::Onnxruntime));
     assert_eq!(Framework::of_project(project), None);
-    assert_eq!(CudaUser::rows(project).map(|row| row.cuda).collect::<Vec<_>>(), [11, 12, 13]);
+    assert_eq!(CudaDependent::rows(project).map(|row| row.cuda).collect::<Vec<_>>(), [11, 12, 13]);
 }
 
 /// The three are its row, its probe and its error messages in `symptoms.toml`.

@@ -45,16 +45,15 @@ impl ToolkitRelease {
     pub fn of(version: &CudaVersion) -> Option<&'static Self> {
         let newest_like = |start: &CudaVersion| {
             let up_to = &Self::all()[..Self::all().partition_point(|row| !start.is_below(&row.cuda))];
-            up_to.last().filter(|row| start.covers(&row.cuda))
+            up_to.last().filter(|row| start.is_prefix_of(&row.cuda))
         };
         newest_like(version).or_else(|| newest_like(&version.series()))
     }
 
     /// Returns the oldest driver that runs `version`. For an unlisted version it follows from the
     /// major.
-    // RENAME: minimum_driver
-    pub fn floor_of(version: &CudaVersion) -> Option<&'static DriverVersion> {
-        Self::of(version).or_else(|| Self::of(&version.cut(1))).map(|row| &row.driver_floor)
+    pub fn minimum_driver(version: &CudaVersion) -> Option<&'static DriverVersion> {
+        Self::of(version).or_else(|| Self::of(&version.truncated(1))).map(|row| &row.driver_floor)
     }
 
     /// Returns the newest release of each series, newest first.
@@ -74,8 +73,7 @@ impl ToolkitRelease {
     }
 
     /// Returns whether this release's nvcc accepts this version of gcc.
-    // RENAME: supports_gcc
-    pub fn accepts(&self, gcc: &GccVersion) -> bool {
+    pub fn supports_gcc(&self, gcc: &GccVersion) -> bool {
         (&self.gcc_min..=&self.gcc_max).contains(&gcc)
     }
 }
@@ -111,6 +109,6 @@ impl CudnnRelease {
         let with = &Self::all()[last].cudnn;
         let without = &Self::all().get(last + 1)?.cudnn;
 
-        Some(without.cut(if with.series() == without.series() { 3 } else { 2 }))
+        Some(without.truncated(if with.series() == without.series() { 3 } else { 2 }))
     }
 }

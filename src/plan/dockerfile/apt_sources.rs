@@ -1,7 +1,7 @@
 //! Adds the recipe's own repositories to the image's apt.
 
 use super::network;
-use super::syntax::word;
+use super::syntax::shell_quote;
 use crate::model::shell::shell;
 use crate::plan::layers::Asset;
 use crate::plan::{ImagePlan, Layer};
@@ -12,8 +12,8 @@ pub fn layer(plan: &ImagePlan) -> Option<Layer> {
         return None;
     }
     let mut layer = Layer::default();
-    let spec = &mut layer.part;
-    spec.layer = "apt-sources".into();
+    let spec = &mut layer.spec;
+    spec.name = "apt-sources".into();
     spec.title = "The recipe's apt sources".into();
 
     for (source, locked_key) in &plan.apt_sources {
@@ -23,7 +23,7 @@ pub fn layer(plan: &ImagePlan) -> Option<Layer> {
         if let Some(key) = locked_key {
             spec.assets.push(Asset { path: key_path, content: key.clone(), executable: false });
         } else {
-            let url = word(source.key_url.exposed().as_str());
+            let url = shell_quote(source.key_url.expose_secret().as_str());
             spec.before_debs.push(network::download(&url, &key_path, None));
             spec.before_debs.push(shell!("apt.sh", rename_binary_key, keyring = keyring).text());
         }
@@ -32,7 +32,7 @@ pub fn layer(plan: &ImagePlan) -> Option<Layer> {
             add_recipe_source,
             fingerprint = source.fingerprint,
             keyring = keyring,
-            source = word(&source.line()),
+            source = shell_quote(&source.line()),
             name = name
         );
         spec.before_debs.push(add_source.text());

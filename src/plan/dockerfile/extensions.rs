@@ -1,29 +1,28 @@
 //! Writes the instructions that compile extensions into wheels and install them.
 
-use super::syntax::{self, word};
-use super::{APT_INSTALL, Content, DockerfileWriter, network};
+use super::syntax::{self, shell_quote};
+use super::{APT_INSTALL, ContextContent, DockerfileWriter, network};
 use crate::model::shell::shell;
-use crate::plan::Extension;
+use crate::plan::PlannedExtension;
 use crate::recipe::{EXTENSIONS_STAGE, ExtensionSource};
 
 /// The temporary folder for an extension's build tools, which take precedence over the image's
 /// packages.
-// RENAME: BUILD_TOOLS_DIR
-pub const TOOLS: &str = "/tmp/tools";
+pub const BUILD_TOOLS_DIR: &str = "/tmp/tools";
 /// The folder that receives the compiled wheels, with a subfolder for each extension.
-// RENAME: BUILT_WHEELS_DIR
-pub const BUILT: &str = "/tmp/built";
+pub const BUILT_WHEELS_DIR: &str = "/tmp/built";
 
 /// Returns a `pip wheel` command with the extension's variables. The caller appends what to build.
-pub fn pip_wheel(extension: &Extension, has_tools: bool) -> String {
+pub fn pip_wheel(extension: &PlannedExtension, has_tools: bool) -> String {
     let mut lines: Vec<_> =
         extension.wanted.env.iter().map(|(name, value)| format!("{name}={}", syntax::value(value))).collect();
     if has_tools {
-        lines.push(shell!("steps.sh", prefer_build_tools, tools = TOOLS).text());
+        lines.push(shell!("steps.sh", prefer_build_tools, tools = BUILD_TOOLS_DIR).text());
     }
     let name = &extension.wanted.name;
     let isolation = if has_tools { " --no-build-isolation" } else { "" };
-    lines.push(format!("pip wheel --verbose --no-cache-dir --no-deps{isolation} --wheel-dir {BUILT}/{name}"));
+    lines
+        .push(format!("pip wheel --verbose --no-cache-dir --no-deps{isolation} --wheel-dir {BUILT_WHEELS_DIR}/{name}"));
     lines.join("\n")
 }
 
@@ -37,7 +36,7 @@ impl DockerfileWriter<'_> {
             let mut commands = Vec::new();
             if wanted.in_stage {
                 self.start_block(&format!("{name}, from the stage that compiled it"));
-                let folder = format!("{BUILT}/{name}");
+                let folder = format!("{BUILT_WHEELS_DIR}/{name}");
                 self.add_line(syntax::copy_with(&format!("--from={EXTENSIONS_STAGE} "), &folder, &folder));
             } else if installs || wanted.needs_compiling() {
                 self.start_block(&format!("{name}{}", if wanted.needs_compiling() { ", from its source" } else { "" }));
@@ -51,10 +50,10 @@ impl DockerfileWriter<'_> {
 
             let mut temporary_paths = Vec::new();
             if installs {
-                temporary_paths.push(BUILT);
+                temporary_paths.push(BUILT_WHEELS_DIR);
             }
             if !wanted.in_stage {
-                temporary_paths.push(TOOLS);
+                temporary_paths.push(BUILD_TOOLS_DIR);
                 if self.plan.is_locked {
                     temporary_paths.push("/tmp/lists");
                 }
@@ -66,7 +65,7 @@ impl DockerfileWriter<'_> {
     }
 
     /// Returns the commands that install an extension's build tools and compile its wheel.
-    fn compile_commands(&mut self, extension: &Extension) -> Vec<String> {
+    fn compile_commands(&mut self, extension: &PlannedExtension) -> Vec<String> {
         let wanted = &extension.wanted;
         let name = &wanted.name;
         let mut commands = Vec::new();
@@ -77,7 +76,7 @@ impl DockerfileWriter<'_> {
         }
 
         let mut copy_requirements = |file: &str, text: String| {
-            let from = self.add_input(&format!("{name}.{file}"), Content::Text { text, executable: false });
+            let from = self.add_input(&format!("{name}.{file}"), ContextContent::Text { text, executable: false });
             self.add_step("", syntax::copy(&from, &format!("/tmp/lists/{file}")));
             format!("-r /tmp/lists/{file}")
         };
@@ -96,13 +95,15 @@ impl DockerfileWriter<'_> {
                 )
             }
             None => {
-                let tools = Vec::from_iter(wanted.own_tools().iter().map(|tool| word(&tool.to_string()))).join(" ");
-                (word(&wanted.to_string()), (!wanted.is_isolated).then_some(tools))
+                let tools =
+                    Vec::from_iter(wanted.extra_build_requirements().iter().map(|tool| shell_quote(&tool.to_string())))
+                        .join(" ");
+                (shell_quote(&wanted.to_string()), (!wanted.is_isolated).then_some(tools))
             }
         };
 
         let has_tools = wanted.needs_compiling() && (extension.locked.is_some() || !wanted.is_isolated);
-        commands.extend(tools.map(|tools| format!("pip install --no-cache-dir --target {TOOLS} {tools}")));
+        commands.extend(tools.map(|tools| format!("pip install --no-cache-dir --target {BUILD_TOOLS_DIR} {tools}")));
         let mut options = if wanted.needs_compiling() { format!("--no-binary {name} ") } else { String::new() };
         if let Some(role) = &extension.index {
             options += &format!("--index-url {} ", network::named_index(self, role));
@@ -113,8 +114,8 @@ impl DockerfileWriter<'_> {
 }
 
 /// Returns the command that installs a compiled wheel. A lock already lists its dependencies.
-fn install_wheel(extension: &Extension) -> String {
-    let wheel = format!("{BUILT}/{}/*.whl", extension.wanted.name);
+fn install_wheel(extension: &PlannedExtension) -> String {
+    let wheel = format!("{BUILT_WHEELS_DIR}/{}/*.whl", extension.wanted.name);
     let extras = Vec::from_iter(extension.wanted.extras.iter().map(ToString::to_string)).join(",");
     if extension.locked.is_some() {
         format!("pip install --no-cache-dir --no-deps {wheel}")

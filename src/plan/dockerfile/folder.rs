@@ -7,34 +7,35 @@ use std::{fs, io};
 
 use walkdir::WalkDir;
 
-use super::{Content, Rendered, SIGNATURE};
+use super::{ContextContent, RenderedDockerfile, SIGNATURE};
 use crate::files;
 use crate::model::{Blob, IoContext, LogError, Result, Sha256};
 use crate::plan::LocalFileKind;
 
 /// The name of the folder beside a Dockerfile that holds the files that it reads.
-// RENAME: INPUTS_DIR
-pub const INPUTS: &str = "Dockerfile.d";
+pub const INPUTS_DIR: &str = "Dockerfile.d";
 
 /// The name of the file that records each written file's hash, so that edits can be detected.
 const CHECKSUMS: &str = "checksums";
 
 /// Writes the Dockerfile and its inputs. Unless `force` is set, it refuses to overwrite edited
 /// files.
-pub fn write_folder(rendered: &Rendered, folder: &Path, force: bool) -> Result<()> {
+pub fn write_folder(rendered: &RenderedDockerfile, folder: &Path, force: bool) -> Result<()> {
     let dockerfile = folder.join("Dockerfile");
-    let inputs = folder.join(INPUTS);
+    let inputs = folder.join(INPUTS_DIR);
     let staging =
         fs::create_dir_all(folder).and_then(|()| tempfile::tempdir_in(folder)).io_context("write to", folder)?;
     for input in &rendered.inputs {
         let to = staging.path().join(&input.path);
         match &input.content {
-            Content::Text { text, executable } => {
+            ContextContent::Text { text, executable } => {
                 write(&to, files::usual_mode(*executable), |to| fs::write(to, text)).io_context("write", &to)?
             }
-            Content::Local(from, _) => write(&to, 0o644, |to| fs::copy(from, to).map(drop)).io_context("copy", from)?,
-            Content::Stored(_) => unreachable!("a Dockerfile that stands alone downloads its packages"),
-            Content::LocalFiles(copied) => {
+            ContextContent::Local(from, _) => {
+                write(&to, 0o644, |to| fs::copy(from, to).map(drop)).io_context("copy", from)?
+            }
+            ContextContent::Cached(_) => unreachable!("a Dockerfile that stands alone downloads its packages"),
+            ContextContent::LocalFiles(copied) => {
                 for (path, kind) in &copied.entries {
                     let from = copied.source(path);
                     let to = to.join(path);
@@ -42,7 +43,7 @@ pub fn write_folder(rendered: &Rendered, folder: &Path, force: bool) -> Result<(
                         LocalFileKind::Folder => fs::create_dir_all(&to),
                         LocalFileKind::File { mode } => write(&to, *mode, |to| copy_with_time(&from, to)),
                         LocalFileKind::Link(target) => {
-                            fs::create_dir_all(files::folder_of(&to)).and_then(|()| files::link(target, &to))
+                            fs::create_dir_all(files::folder_of(&to)).and_then(|()| files::symlink(target, &to))
                         }
                     };
                     written.io_context("copy", &from)?;
@@ -57,16 +58,16 @@ pub fn write_folder(rendered: &Rendered, folder: &Path, force: bool) -> Result<(
     if !force {
         check_not_edited(folder, &listing)?;
     }
-    files::write_atomically(&staging.path().join(INPUTS).join(CHECKSUMS), listing.as_bytes())?;
+    files::write_atomically(&staging.path().join(INPUTS_DIR).join(CHECKSUMS), listing.as_bytes())?;
     files::write_atomically(&dockerfile, rendered.dockerfile.as_bytes())?;
     // The old inputs go into the staging folder, and are removed with it.
     fs::rename(&inputs, staging.path().join("old")).log_error("move the old Dockerfile.d aside");
-    fs::rename(staging.path().join(INPUTS), &inputs).io_context("write", &inputs)
+    fs::rename(staging.path().join(INPUTS_DIR), &inputs).io_context("write", &inputs)
 }
 
 /// Fails if an existing file matches neither its recorded hash nor its hash in the new `listing`.
 fn check_not_edited(folder: &Path, listing: &str) -> Result<()> {
-    let earlier = fs::read_to_string(folder.join(INPUTS).join(CHECKSUMS))
+    let earlier = fs::read_to_string(folder.join(INPUTS_DIR).join(CHECKSUMS))
         .ok_or_log("read the earlier checksums")
         .unwrap_or_default();
     let known: HashSet<_> = earlier.lines().chain(listing.lines()).collect();
@@ -76,17 +77,17 @@ fn check_not_edited(folder: &Path, listing: &str) -> Result<()> {
     let was_generated = fs::read(folder.join("Dockerfile"))
         .ok_or_log("read the existing Dockerfile")
         .is_some_and(|bytes| bytes.starts_with(SIGNATURE.as_bytes()));
-    Err(files::refusal(&path, was_generated))
+    Err(files::overwrite_error(&path, was_generated))
 }
 
 /// Returns the [`CHECKSUMS`] line and the path of each file that rendering into `folder` would
 /// replace.
 fn checksums(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
     let mut lines = Vec::new();
-    let roots = [folder.join("Dockerfile"), folder.join(INPUTS)];
+    let roots = [folder.join("Dockerfile"), folder.join(INPUTS_DIR)];
     for entry in roots.iter().filter(|root| root.exists()).flat_map(|root| WalkDir::new(root).sort_by_file_name()) {
         let entry = entry.map_err(io::Error::from).io_context("read", folder)?;
-        if !entry.file_type().is_file() || entry.path() == folder.join(INPUTS).join(CHECKSUMS) {
+        if !entry.file_type().is_file() || entry.path() == folder.join(INPUTS_DIR).join(CHECKSUMS) {
             continue;
         }
         // Text is hashed with normalised line endings, because git may have converted them.

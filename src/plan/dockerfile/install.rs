@@ -4,7 +4,7 @@ use super::{INSTALLER_DIR, NVIDIA_KEYRING};
 use crate::formats::deb::Origin;
 use crate::model::shell::shell;
 use crate::plan::Layer;
-use crate::plan::layers::{DuplicateLibraries, FILES, FileSource, Files, UNPACKED_WHEELS_DIR};
+use crate::plan::layers::{DuplicateLibraries, FILES_DIR, FileSource, LayerFiles, UNPACKED_WHEELS_DIR};
 use crate::recipe::FileLocation;
 
 /// The commands that fetch and install one layer's packages.
@@ -25,16 +25,16 @@ pub struct LayerRun {
 
 /// Returns all of a layer's commands in order: its own, those of `install`, and the cleanup.
 pub fn layer_commands(layer: &Layer, install: InstallCommands) -> Vec<String> {
-    let spec = &layer.part;
+    let spec = &layer.spec;
     let mut commands =
         [&spec.before_debs[..], &install.debs, &spec.after_debs, &install.wheels, &spec.after_wheels].concat();
-    commands.extend(layer.twins.as_ref().map(DuplicateLibraries::command));
+    commands.extend(layer.duplicate_libraries.as_ref().map(DuplicateLibraries::command));
 
     let mut temporary_paths = install.temporary_paths;
     if unpacks_wheels(layer) {
         temporary_paths.push(UNPACKED_WHEELS_DIR.into());
     }
-    if matches!(spec.files, Some(Files::Installer(_))) {
+    if matches!(spec.files, Some(LayerFiles::Installer(_))) {
         temporary_paths.push(INSTALLER_DIR.into());
     }
     if !temporary_paths.is_empty() {
@@ -44,7 +44,7 @@ pub fn layer_commands(layer: &Layer, install: InstallCommands) -> Vec<String> {
 }
 
 fn unpacks_wheels(layer: &Layer) -> bool {
-    layer.part.wheels.as_ref().is_some_and(|wheels| wheels.unpack)
+    layer.spec.wheels.as_ref().is_some_and(|wheels| wheels.unpack)
 }
 
 /// Returns the `pip install` command for a layer's wheels, without the requirements.
@@ -61,15 +61,15 @@ pub fn pip_install(layer: &Layer) -> String {
 
 /// Returns the URL or path of a layer's file, if the recipe gives one.
 pub fn recipe_file_location(layer: &Layer) -> Option<&FileLocation> {
-    match layer.part.files.as_ref()?.source()? {
-        FileSource::Own(location) => Some(location),
+    match layer.spec.files.as_ref()?.source()? {
+        FileSource::Recipe(location) => Some(location),
         FileSource::Published(..) => None,
     }
 }
 
 /// Returns the command that unpacks a locked installer, if it contains debs, and the debs' paths.
 pub fn installer_debs(layer: &Layer) -> (Option<String>, Vec<String>) {
-    let installer = layer.files.first().map(|file| format!("{FILES}/{}", file.name)).unwrap_or_default();
+    let installer = layer.files.first().map(|file| format!("{FILES_DIR}/{}", file.name)).unwrap_or_default();
     let mut unpack = None;
     let mut paths = Vec::new();
     for deb in layer.debs.iter().filter(|deb| deb.source == Origin::Installer) {

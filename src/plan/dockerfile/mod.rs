@@ -16,7 +16,7 @@ mod writer;
 
 use std::path::PathBuf;
 
-pub use folder::{INPUTS, write_folder};
+pub use folder::{INPUTS_DIR, write_folder};
 
 use super::{ImagePlan, LocalFiles, StageOutputs};
 use crate::model::{Blob, Error, Ident, MAX_LAYERS, Result};
@@ -32,21 +32,19 @@ const NVIDIA_KEYRING: &str = "/usr/share/keyrings/cuda-archive-keyring.asc";
 const APT_INSTALL: &str = "apt-get install --yes --no-install-recommends";
 
 /// A Dockerfile and its build context.
-// RENAME: RenderedDockerfile
-pub struct Rendered {
+pub struct RenderedDockerfile {
     pub dockerfile: String,
     /// The title of each instruction after `FROM` that Docker counts as a step.
     pub titles: Vec<String>,
-    pub inputs: Vec<Input>,
+    pub inputs: Vec<ContextInput>,
     /// The number of layers in the deepest stage.
     depth: usize,
 }
 
-impl Rendered {
+impl RenderedDockerfile {
     /// Fails early if the Dockerfile exceeds Docker's layer limit, which Docker would only report
     /// near the end of the build.
-    // RENAME: check_layer_limit
-    pub fn buildable(self) -> Result<Self> {
+    pub fn check_layer_limit(self) -> Result<Self> {
         if self.depth > MAX_LAYERS {
             let message = format!("the Dockerfile would make {} layers, but Docker allows {MAX_LAYERS}", self.depth);
             return Err(Error::input(message, "join some steps, or use `cudabox build`, which merges layers"));
@@ -57,30 +55,27 @@ impl Rendered {
 
 /// A file or folder of the build context.
 #[derive(Clone, Debug)]
-// RENAME: ContextInput
-pub struct Input {
+pub struct ContextInput {
     pub path: String,
-    pub content: Content,
+    pub content: ContextContent,
 }
 
 /// The source of a [`ContextInput`].
 #[derive(Clone, Debug)]
-// RENAME: ContextContent
-pub enum Content {
+pub enum ContextContent {
     Text {
         text: String,
         executable: bool,
     },
     /// A file in the cache.
-    // RENAME: Cached
-    Stored(Blob),
+    Cached(Blob),
     /// A local file that the recipe names, with its hash if there is a lock.
     Local(PathBuf, Option<Blob>),
     LocalFiles(LocalFiles),
 }
 
 /// Renders a Dockerfile that builds without cudabox. `stages` are the stages that it copies from.
-pub fn standalone(plan: &ImagePlan, stages: &[(Ident, ImagePlan)]) -> Rendered {
+pub fn standalone(plan: &ImagePlan, stages: &[(Ident, ImagePlan)]) -> RenderedDockerfile {
     let mut writer = DockerfileWriter::new(plan);
     let mut deepest = 0;
     for (name, stage) in stages {
@@ -99,12 +94,11 @@ pub fn standalone(plan: &ImagePlan, stages: &[(Ident, ImagePlan)]) -> Rendered {
     writer.write_extensions(true);
     writer.write_steps(InputSource::Network);
     writer.write_metadata(&plan.records);
-    Rendered { depth: deepest.max(writer.depth()), ..writer.finish() }
+    RenderedDockerfile { depth: deepest.max(writer.depth()), ..writer.finish() }
 }
 
 /// Renders the package layers, which build from the cache without a network.
-// RENAME: render_packages
-pub fn packages(plan: &ImagePlan, outputs: &StageOutputs) -> Rendered {
+pub fn render_packages(plan: &ImagePlan, outputs: &StageOutputs) -> RenderedDockerfile {
     let mut writer = DockerfileWriter::new(plan);
     for layer in stored::layers(plan, outputs) {
         writer.write_layer(&layer, stored::layer_run);
@@ -117,8 +111,7 @@ pub fn packages(plan: &ImagePlan, outputs: &StageOutputs) -> Rendered {
 }
 
 /// Renders the rest of the image, to be built on top of the package layers.
-// RENAME: render_steps
-pub fn steps(plan: &ImagePlan, outputs: &StageOutputs) -> Rendered {
+pub fn render_steps(plan: &ImagePlan, outputs: &StageOutputs) -> RenderedDockerfile {
     let mut writer = DockerfileWriter::new(plan);
     writer.write_steps(InputSource::Cache(outputs));
     writer.write_metadata(&outputs.records(plan));

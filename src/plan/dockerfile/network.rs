@@ -6,14 +6,14 @@ use std::collections::BTreeSet;
 use super::install::{
     InstallCommands, LayerRun, add_nvidia_source, installer_debs, layer_commands, pip_install, recipe_file_location,
 };
-use super::syntax::{self, word};
+use super::syntax::{self, shell_quote};
 use super::unlocked::install_unlocked;
-use super::{APT_INSTALL, Content, DockerfileWriter, NVIDIA_KEYRING};
+use super::{APT_INSTALL, ContextContent, DockerfileWriter, NVIDIA_KEYRING};
 use crate::formats::deb::Origin;
 use crate::model::upstream::{NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, PYTHON_DOWNLOADS, SAMPLES_DOWNLOADS, TORCH_INDEX};
 use crate::model::{Blob, Ident, SafeName, torch_variant_of};
 use crate::plan::Layer;
-use crate::plan::layers::{FILES, FileSource, Publisher};
+use crate::plan::layers::{FILES_DIR, FileSource, Publisher};
 use crate::plan::lock::Wheel;
 use crate::recipe::FileLocation;
 
@@ -35,9 +35,9 @@ pub(super) fn write_nvidia_repository(writer: &mut DockerfileWriter) {
 /// Adds the instructions that a layer's `RUN` depends on, and returns that `RUN`.
 pub(super) fn layer_run(writer: &mut DockerfileWriter, layer: &Layer) -> LayerRun {
     let mut install = InstallCommands::default();
-    if layer.part.files.is_some() {
-        install.debs.push(format!("mkdir -p {FILES}"));
-        install.temporary_paths.push(FILES.into());
+    if layer.spec.files.is_some() {
+        install.debs.push(format!("mkdir -p {FILES_DIR}"));
+        install.temporary_paths.push(FILES_DIR.into());
     }
     if writer.plan.is_locked {
         install_locked(writer, layer, &mut install);
@@ -78,14 +78,15 @@ pub(super) fn fetch_file(
 ) -> Option<String> {
     let url = match source {
         FileSource::Published(publisher, path) => publisher_url(writer, *publisher, path),
-        FileSource::Own(FileLocation::Url(url)) => word(&url.to_string()),
-        FileSource::Own(FileLocation::Path(path)) => {
-            let from = writer.add_input(&format!("{}.d/{name}", layer.part.layer), Content::Local(path.clone(), blob));
-            writer.add_step("", syntax::copy(&from, &format!("{FILES}/")));
+        FileSource::Recipe(FileLocation::Url(url)) => shell_quote(&url.to_string()),
+        FileSource::Recipe(FileLocation::Path(path)) => {
+            let from =
+                writer.add_input(&format!("{}.d/{name}", layer.spec.name), ContextContent::Local(path.clone(), blob));
+            writer.add_step("", syntax::copy(&from, &format!("{FILES_DIR}/")));
             return None;
         }
     };
-    Some(download(&url, &format!("{FILES}/{name}"), blob))
+    Some(download(&url, &format!("{FILES_DIR}/{name}"), blob))
 }
 
 /// Returns a download command. `url` and `to` must already be quoted for the shell.
@@ -104,7 +105,7 @@ pub(super) fn named_index(writer: &mut DockerfileWriter, index_name: &Ident) -> 
     if let Some(variant) = torch_variant_of(index_name) {
         return torch_index(writer, variant);
     }
-    let name = format!("INDEX_{}", index_name.shouted());
+    let name = format!("INDEX_{}", index_name.to_env_name());
     writer.declare_argument(name.clone());
     format!("\"${{{name}:?}}\"")
 }
@@ -122,7 +123,7 @@ fn install_locked(writer: &mut DockerfileWriter, layer: &Layer, install: &mut In
     for file in &layer.files {
         let source = match (file.source, &file.path, recipe_file_location(layer)) {
             (Some(publisher), Some(path), _) => FileSource::Published(publisher, path.to_string()),
-            (_, _, Some(location)) => FileSource::Own(location.clone()),
+            (_, _, Some(location)) => FileSource::Recipe(location.clone()),
             _ => continue,
         };
         install.debs.extend(fetch_file(writer, layer, &source, &file.name, Some(file.blob)));
@@ -146,8 +147,9 @@ fn install_locked(writer: &mut DockerfileWriter, layer: &Layer, install: &mut In
 
 fn install_locked_wheels(writer: &mut DockerfileWriter, layer: &Layer, install: &mut InstallCommands) {
     writer.declare_argument("PIP_INDEX_URL".into());
-    let list = format!("{}.txt", layer.part.layer);
-    let from = writer.add_input(&list, Content::Text { text: hashed_requirements(&layer.wheels), executable: false });
+    let list = format!("{}.txt", layer.spec.name);
+    let from =
+        writer.add_input(&list, ContextContent::Text { text: hashed_requirements(&layer.wheels), executable: false });
     writer.add_step("", syntax::copy(&from, "/tmp/"));
 
     let mut command = format!("{} --no-deps --require-hashes -r /tmp/{list}", pip_install(layer));

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::syntax::{self, word};
-use super::{Content, DockerfileWriter, network};
+use super::syntax::{self, shell_quote};
+use super::{ContextContent, DockerfileWriter, network};
 use crate::model::shell::shell;
 use crate::model::{Account, SafeName};
 use crate::plan::layers::Asset;
-use crate::plan::{StageOutputs, Step};
+use crate::plan::{PlannedStep, StageOutputs};
 use crate::recipe::{Destination, EnvValue, Healthcheck};
 
 /// The folder that holds a download until it is moved to its destination.
@@ -21,8 +21,7 @@ pub(super) enum InputSource<'a> {
 }
 
 /// Returns the `chown` argument for an account, with the group that Docker would choose.
-// RENAME: chown_argument
-pub fn owner(account: &Account) -> String {
+pub fn chown_argument(account: &Account) -> String {
     match (&account.group, account.user.as_str().parse::<u32>()) {
         (Some(_), _) => account.to_string(),
         (None, Ok(id)) => format!("{id}:{id}"),
@@ -31,26 +30,24 @@ pub fn owner(account: &Account) -> String {
 }
 
 /// Returns the commands that set a downloaded file's owner and mode and move it to its destination.
-// RENAME: place_download
-pub fn placing(file: &str, to: &Destination, executable: bool) -> Vec<String> {
+pub fn place_download(file: &str, to: &Destination, executable: bool) -> Vec<String> {
     let mut commands = Vec::new();
     if let Some(account) = &to.owner {
-        commands.push(format!("chown {} {file}", owner(account)));
+        commands.push(format!("chown {} {file}", chown_argument(account)));
     }
     commands.push(format!("chmod {} {file}", if executable { 755 } else { 644 }));
     if let Some((folder, _)) = to.path.rsplit_once('/')
         && !folder.is_empty()
     {
-        commands.push(format!("mkdir -p {}", word(folder)));
+        commands.push(format!("mkdir -p {}", shell_quote(folder)));
     }
-    commands.push(format!("mv {file} {}", word(&to.path)));
+    commands.push(format!("mv {file} {}", shell_quote(&to.path)));
     commands
 }
 
 /// Returns the commands that create the account if it is missing, and that give it `workdir` if
 /// that is empty.
-// RENAME: create_account
-pub fn account(account: &Account, workdir: Option<&str>) -> Vec<String> {
+pub fn create_account(account: &Account, workdir: Option<&str>) -> Vec<String> {
     let user = &account.user;
     let mut commands = shell!("steps.sh", create_user_if_missing, user = user).commands();
     if let Some(group) = &account.group
@@ -60,7 +57,9 @@ pub fn account(account: &Account, workdir: Option<&str>) -> Vec<String> {
         commands.push(format!("groupadd --force {group}"));
     }
     if let Some(workdir) = workdir {
-        commands.push(shell!("steps.sh", chown_if_empty, folder = word(workdir), owner = owner(account)).text());
+        commands.push(
+            shell!("steps.sh", chown_if_empty, folder = shell_quote(workdir), owner = chown_argument(account)).text(),
+        );
     }
     commands
 }
@@ -70,10 +69,10 @@ impl DockerfileWriter<'_> {
         let plan = self.plan;
         self.start_block("Variables for NVIDIA's runtime, CMake and torch");
         self.add_line(syntax::env(&plan.runtime_env));
-        if !plan.own_env.is_empty() {
+        if !plan.recipe_env.is_empty() {
             self.start_block("The recipe's variables");
             // Each variable gets its own `ENV`, so that it can refer to earlier ones.
-            for variable in plan.own_env.chunks(1) {
+            for variable in plan.recipe_env.chunks(1) {
                 self.add_line(syntax::env(variable));
             }
         }
@@ -85,21 +84,21 @@ impl DockerfileWriter<'_> {
     }
 
     /// Returns the instruction for a step. `name` is the path of its input in the build context.
-    fn instruction(&mut self, step: &Step, name: &str, input_source: InputSource) -> String {
+    fn instruction(&mut self, step: &PlannedStep, name: &str, input_source: InputSource) -> String {
         let chown = |to: &Destination| to.owner.as_ref().map(|owner| format!("--chown={owner} ")).unwrap_or_default();
         match step {
-            Step::Workdir(folder) => syntax::workdir(folder),
-            Step::Account(user, workdir) => syntax::run(None, &account(user, workdir.as_deref())),
-            Step::Implied { commands, .. } => syntax::run(None, commands),
-            Step::Run { script, secrets } => {
+            PlannedStep::Workdir(folder) => syntax::workdir(folder),
+            PlannedStep::Account(user, workdir) => syntax::run(None, &create_account(user, workdir.as_deref())),
+            PlannedStep::Implied { commands, .. } => syntax::run(None, commands),
+            PlannedStep::Run { script, secrets } => {
                 let mount = |secret| format!("--mount=type=secret,id={secret},required=true ");
                 syntax::run_script(&secrets.iter().map(mount).collect::<String>(), script)
             }
-            Step::Copy { from, to } => {
-                let folder = self.add_input(name, Content::LocalFiles(from.clone()));
+            PlannedStep::Copy { from, to } => {
+                let folder = self.add_input(name, ContextContent::LocalFiles(from.clone()));
                 syntax::copy_with(&chown(to), &format!("{folder}/{}", if from.is_folder { "" } else { "*" }), &to.path)
             }
-            Step::CopyFrom { from, path, to, .. } => {
+            PlannedStep::CopyFrom { from, path, to, .. } => {
                 let copy = match input_source {
                     InputSource::Cache(outputs) => outputs.copy(from, path),
                     InputSource::Network => None,
@@ -116,17 +115,17 @@ impl DockerfileWriter<'_> {
                 let folder = format!("{}{}", to.path, if is_pattern { "/" } else { "" });
                 syntax::copy_with(&format!("--from={from} {}", chown(to)), path, &folder)
             }
-            Step::Download { from, blob, to, executable } => {
-                let file_name = SafeName::of(&from.file_name());
+            PlannedStep::Download { from, blob, to, executable } => {
+                let file_name = SafeName::sanitize(&from.file_name());
                 let file = format!("{DOWNLOAD_DIR}/{file_name}");
                 let (flags, fetch) = match (input_source, blob) {
                     (InputSource::Cache(_), Some(blob)) => {
-                        let source = self.add_input(name, Content::Stored(*blob));
+                        let source = self.add_input(name, ContextContent::Cached(*blob));
                         let mount = format!("--mount=type=bind,source={source},target=/.cudabox");
                         (Some(mount), format!("install -D /.cudabox {file}"))
                     }
                     _ => {
-                        let download = network::download(&word(&from.to_string()), &file, *blob);
+                        let download = network::download(&shell_quote(&from.to_string()), &file, *blob);
                         (
                             None,
                             shell!("steps.sh", download_into_new_folder, folder = DOWNLOAD_DIR, download = download)
@@ -134,7 +133,8 @@ impl DockerfileWriter<'_> {
                         )
                     }
                 };
-                let commands = [vec![fetch], placing(&file, to, *executable), vec![format!("rmdir {DOWNLOAD_DIR}")]];
+                let commands =
+                    [vec![fetch], place_download(&file, to, *executable), vec![format!("rmdir {DOWNLOAD_DIR}")]];
                 syntax::run(flags.as_deref(), &commands.concat())
             }
         }

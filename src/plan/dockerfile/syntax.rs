@@ -1,7 +1,7 @@
 //! Formats Dockerfile instructions. All quoting and line continuation is here, so that text from a
 //! recipe is never interpreted as syntax.
 
-use crate::recipe::{EnvValue, Piece};
+use crate::recipe::{EnvSegment, EnvValue};
 
 /// Returns a `RUN` that joins cudabox's own commands with `&&`. A newline in a command becomes a
 /// line continuation.
@@ -64,9 +64,9 @@ pub fn env(variables: &[(String, EnvValue)]) -> String {
 
 /// Returns an `ENV` or `LABEL` instruction.
 pub fn pairs(instruction: &str, variables: &[(String, EnvValue)]) -> String {
-    let piece = |piece: &Piece| match piece {
-        Piece::Text(text) => escaped(text, "\\\"$"),
-        Piece::Variable(name) => format!("${{{name}}}"),
+    let piece = |piece: &EnvSegment| match piece {
+        EnvSegment::Text(text) => escaped(text, "\\\"$"),
+        EnvSegment::Variable(name) => format!("${{{name}}}"),
     };
     let lines: Vec<_> = variables
         .iter()
@@ -76,8 +76,7 @@ pub fn pairs(instruction: &str, variables: &[(String, EnvValue)]) -> String {
 }
 
 /// Quotes text as one shell word, unless it needs no quotes.
-// RENAME: shell_quote
-pub fn word(text: &str) -> String {
+pub fn shell_quote(text: &str) -> String {
     if !text.is_empty()
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-+=:~%@,".contains(c))
         && !text.starts_with('~')
@@ -89,10 +88,10 @@ pub fn word(text: &str) -> String {
 
 /// Quotes a value as one shell word in which references to variables still expand.
 pub fn value(value: &EnvValue) -> String {
-    let piece = |piece: &Piece| match piece {
-        Piece::Text(text) if text.is_empty() => String::new(),
-        Piece::Text(text) => word(text),
-        Piece::Variable(name) => format!("\"${{{name}}}\""),
+    let piece = |piece: &EnvSegment| match piece {
+        EnvSegment::Text(text) if text.is_empty() => String::new(),
+        EnvSegment::Text(text) => shell_quote(text),
+        EnvSegment::Variable(name) => format!("\"${{{name}}}\""),
     };
     value.0.iter().map(piece).collect()
 }

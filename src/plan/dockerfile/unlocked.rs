@@ -5,13 +5,13 @@ use pep508_rs::Requirement;
 
 use super::install::{InstallCommands, pip_install};
 use super::network::{DOWNLOAD, fetch_file, install_debs, named_index, publisher_url, torch_index};
-use super::syntax::{self, word};
-use super::{Content, DockerfileWriter, INSTALLER_DIR};
-use crate::model::facts::{TORCH_FAMILY, overlap};
+use super::syntax::{self, shell_quote};
+use super::{ContextContent, DockerfileWriter, INSTALLER_DIR};
+use crate::model::facts::{TORCH_FAMILY, specifiers_overlap};
 use crate::model::shell::shell;
 use crate::model::{SafeName, versions_of};
 use crate::plan::Layer;
-use crate::plan::layers::{FILES, Files, Publisher, Redist, Wheels};
+use crate::plan::layers::{FILES_DIR, LayerFiles, Publisher, Redist, WheelRequirements};
 
 const CONSTRAINTS: &str = "/tmp/constraints.txt";
 const OVERRIDES: &str = "/tmp/overrides.txt";
@@ -20,11 +20,11 @@ const INSTALLER_SOURCE_LIST: &str = "/etc/apt/sources.list.d/installer.list";
 
 /// Adds the commands that install the newest matching packages of a layer to `install`.
 pub(super) fn install_unlocked(writer: &mut DockerfileWriter, layer: &Layer, install: &mut InstallCommands) {
-    let spec = &layer.part;
+    let spec = &layer.spec;
     let mut packages: Vec<_> = spec.apt.iter().map(ToString::to_string).collect();
     if let Some(library) = &spec.library {
         let (names, versions) = &library.pin;
-        install.debs.push(shell!("apt.sh", pin_library, names = names, versions = versions, layer = spec.layer).text());
+        install.debs.push(shell!("apt.sh", pin_library, names = names, versions = versions, layer = spec.name).text());
         packages.extend(library.names.iter().cloned());
     }
 
@@ -32,11 +32,11 @@ pub(super) fn install_unlocked(writer: &mut DockerfileWriter, layer: &Layer, ins
     let mut late_downloads = Vec::new();
     match &spec.files {
         None => {}
-        Some(files @ (Files::One(source) | Files::Installer(source))) => {
-            let name = SafeName::of(&source.file_name());
+        Some(files @ (LayerFiles::Single(source) | LayerFiles::Installer(source))) => {
+            let name = SafeName::sanitize(&source.file_name());
             install.debs.extend(fetch_file(writer, layer, source, &name, None));
-            if matches!(files, Files::Installer(_)) {
-                let installer = format!("{FILES}/{name}");
+            if matches!(files, LayerFiles::Installer(_)) {
+                let installer = format!("{FILES_DIR}/{name}");
                 if name.as_str().contains("-repo-") {
                     let add_source = shell!(
                         "apt.sh",
@@ -52,12 +52,12 @@ pub(super) fn install_unlocked(writer: &mut DockerfileWriter, layer: &Layer, ins
                 }
             }
         }
-        Some(Files::Redist(redist)) => {
+        Some(LayerFiles::Redist(redist)) => {
             packages.push("jq".into());
             late_downloads = download_redist(writer, redist);
             install.temporary_paths.push("/tmp/manifest.json".into());
         }
-        Some(Files::Python(version)) => {
+        Some(LayerFiles::Python(version)) => {
             packages.push("python3-pip".into());
             writer.declare_argument("PIP_INDEX_URL".into());
             let mirror = publisher_url(writer, Publisher::Python, "");
@@ -68,7 +68,7 @@ pub(super) fn install_unlocked(writer: &mut DockerfileWriter, layer: &Layer, ins
                 mirror = mirror,
                 version = version,
                 series = version.series(),
-                files = FILES
+                files = FILES_DIR
             )
             .commands();
             install.temporary_paths.push(UV_DIR.into());
@@ -92,7 +92,7 @@ pub(super) fn install_unlocked(writer: &mut DockerfileWriter, layer: &Layer, ins
     if !packages.is_empty() {
         rules.push("DL3008");
     }
-    if spec.wheels.is_some() || matches!(spec.files, Some(Files::Python(_))) {
+    if spec.wheels.is_some() || matches!(spec.files, Some(LayerFiles::Python(_))) {
         rules.push("DL3013");
     }
     if !rules.is_empty() {
@@ -114,7 +114,7 @@ fn download_redist(writer: &mut DockerfileWriter, redist: &Redist) -> Vec<String
         components = components.join(", "),
         platform = redist.platform,
         major = redist.cuda_major,
-        files = FILES
+        files = FILES_DIR
     )
     .commands()
 }
@@ -122,16 +122,18 @@ fn download_redist(writer: &mut DockerfileWriter, redist: &Redist) -> Vec<String
 /// Writes a requirements file and copies it to `path` in the image.
 fn copy_requirements(writer: &mut DockerfileWriter, path: &str, lines: &[Requirement]) {
     let text = lines.iter().map(|line| format!("{line}\n")).collect();
-    let from = writer.add_input(path.trim_start_matches("/tmp/"), Content::Text { text, executable: false });
+    let from = writer.add_input(path.trim_start_matches("/tmp/"), ContextContent::Text { text, executable: false });
     writer.add_step("", syntax::copy(&from, path));
 }
 
 /// Returns the projects that must come from PyTorch's index along with torch. From torch 2.11 on
 /// that includes torchcodec, because the default index has it only for CUDA 13.
-fn torch_index_projects(wheels: &Wheels) -> Vec<&'static str> {
+fn torch_index_projects(wheels: &WheelRequirements) -> Vec<&'static str> {
     let recent = VersionSpecifier::greater_than_equal_version(Version::new([2, 11])).into();
-    let is_recent =
-        wheels.requirements.iter().any(|line| line.name.as_ref() == "torch" && overlap(&versions_of(line), &recent));
+    let is_recent = wheels
+        .requirements
+        .iter()
+        .any(|line| line.name.as_ref() == "torch" && specifiers_overlap(&versions_of(line), &recent));
     let mut projects = TORCH_FAMILY.to_vec();
     if is_recent && wheels.indexes.keys().all(|name| name.as_ref() != "torchcodec") {
         projects.push("torchcodec");
@@ -140,7 +142,7 @@ fn torch_index_projects(wheels: &Wheels) -> Vec<&'static str> {
 }
 
 /// Returns the commands that install a layer's Python requirements.
-fn install_wheels(writer: &mut DockerfileWriter, layer: &Layer, wheels: &Wheels) -> Vec<String> {
+fn install_wheels(writer: &mut DockerfileWriter, layer: &Layer, wheels: &WheelRequirements) -> Vec<String> {
     writer.declare_argument("PIP_INDEX_URL".into());
     let mut constraints = String::new();
     if !wheels.constraints.is_empty() {
@@ -149,7 +151,7 @@ fn install_wheels(writer: &mut DockerfileWriter, layer: &Layer, wheels: &Wheels)
     }
     let pip = pip_install(layer);
     let install = |installer: &str, options: &str, wanted: Vec<&Requirement>| {
-        let words: Vec<_> = wanted.iter().map(|requirement| word(&requirement.to_string())).collect();
+        let words: Vec<_> = wanted.iter().map(|requirement| shell_quote(&requirement.to_string())).collect();
         format!("{installer}{constraints}{options}\n{}", words.join("\n"))
     };
     let mut commands = Vec::new();

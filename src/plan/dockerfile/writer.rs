@@ -6,7 +6,9 @@ use minijinja::{Environment, UndefinedBehavior, context};
 use serde::Serialize;
 
 use super::install::LayerRun;
-use super::{APT_INSTALL, Content, INPUTS, Input, Rendered, SIGNATURE, apt_sources, network, syntax};
+use super::{
+    APT_INSTALL, ContextContent, ContextInput, INPUTS_DIR, RenderedDockerfile, SIGNATURE, apt_sources, network, syntax,
+};
 use crate::model::shell::shell;
 use crate::model::{Ident, SafeName};
 use crate::plan::layers::{Asset, BUILD_VARIABLE};
@@ -36,14 +38,14 @@ pub(super) struct DockerfileWriter<'a> {
     other_bases: Vec<String>,
     blocks: Vec<InstructionBlock>,
     titles: Vec<String>,
-    inputs: Vec<Input>,
+    inputs: Vec<ContextInput>,
 }
 
 impl<'a> DockerfileWriter<'a> {
     pub fn new(plan: &'a ImagePlan) -> Self {
         let mut writer = Self {
             plan,
-            folder: INPUTS.into(),
+            folder: INPUTS_DIR.into(),
             stages: Vec::new(),
             other_bases: Vec::new(),
             blocks: Vec::new(),
@@ -61,14 +63,14 @@ impl<'a> DockerfileWriter<'a> {
 
     /// Starts a stage, whose inputs get their own folder in the build context.
     pub fn for_stage(name: &Ident, plan: &'a ImagePlan) -> Self {
-        Self { folder: format!("{INPUTS}/stage-{name}"), ..Self::new(plan) }
+        Self { folder: format!("{INPUTS_DIR}/stage-{name}"), ..Self::new(plan) }
     }
 
     /// Adds a finished stage, which comes before the image's own instructions.
     pub fn add_stage(&mut self, name: &Ident, stage: DockerfileWriter) {
         let mut base = "BASE".to_owned();
         if stage.plan.base_image != self.plan.base_image {
-            base += &format!("_{}", name.shouted());
+            base += &format!("_{}", name.to_env_name());
             self.other_bases.push(format!("{base}={}", stage.plan.base_image));
         }
         self.stages.push(DockerfileStage { from: format!("${{{base}}} AS {name}"), blocks: stage.blocks });
@@ -111,22 +113,23 @@ impl<'a> DockerfileWriter<'a> {
     }
 
     /// Adds a file to the build context and returns its path there.
-    pub fn add_input(&mut self, path: &str, content: Content) -> String {
+    pub fn add_input(&mut self, path: &str, content: ContextContent) -> String {
         let path = format!("{}/{path}", self.folder);
-        self.inputs.push(Input { path: path.clone(), content });
+        self.inputs.push(ContextInput { path: path.clone(), content });
         path
     }
 
     pub fn copy_asset(&mut self, asset: &Asset) {
         let name = asset.path.rsplit('/').next().unwrap_or_default();
-        let from = self.add_input(name, Content::Text { text: asset.content.clone(), executable: asset.executable });
+        let from =
+            self.add_input(name, ContextContent::Text { text: asset.content.clone(), executable: asset.executable });
         self.add_step("", syntax::copy(&from, &asset.path));
     }
 
     /// Writes one layer. `run` provides its `RUN` instruction, and may first add other
     /// instructions.
     pub fn write_layer(&mut self, layer: &Layer, run: fn(&mut Self, &Layer) -> LayerRun) {
-        let spec = &layer.part;
+        let spec = &layer.spec;
         self.start_block(&spec.title);
         for asset in &spec.assets {
             self.copy_asset(asset);
@@ -145,19 +148,19 @@ impl<'a> DockerfileWriter<'a> {
         let plan = self.plan;
         if let Some(bootstrap) = &plan.bootstrap {
             let mut layer = Layer { debs: bootstrap.debs.clone(), ..Layer::default() };
-            layer.part.title = "The packages of the base system".into();
+            layer.spec.title = "The packages of the base system".into();
             self.write_layer(&layer, network::layer_run);
         }
         if let Some(mut sources) = apt_sources::layer(plan) {
             // Any layer may need these sources, and most of them are served over TLS.
             let certificates = shell!("apt.sh", install_certificates, apt_install = APT_INSTALL).commands();
-            sources.part.before_debs.splice(..0, certificates);
+            sources.spec.before_debs.splice(..0, certificates);
             self.write_layer(&sources, |writer, layer| {
                 writer.add_line("# hadolint ignore=DL3008");
-                LayerRun { flags: None, commands: layer.part.before_debs.clone() }
+                LayerRun { flags: None, commands: layer.spec.before_debs.clone() }
             });
         }
-        let first_nvidia_layer = plan.layers.iter().position(|layer| layer.part.uses_nvidia_repository);
+        let first_nvidia_layer = plan.layers.iter().position(|layer| layer.spec.uses_nvidia_repository);
         for (position, layer) in plan.layers.iter().enumerate() {
             if Some(position) == first_nvidia_layer {
                 network::write_nvidia_repository(self);
@@ -166,7 +169,7 @@ impl<'a> DockerfileWriter<'a> {
         }
     }
 
-    pub fn finish(mut self) -> Rendered {
+    pub fn finish(mut self) -> RenderedDockerfile {
         let depth = self.depth();
         self.stages.push(DockerfileStage { from: "${BASE}".into(), blocks: self.blocks });
         let mut templates = Environment::new();
@@ -183,6 +186,6 @@ impl<'a> DockerfileWriter<'a> {
         };
         let dockerfile =
             templates.render_str(include_str!("Dockerfile.j2"), values).expect("a test renders the template");
-        Rendered { dockerfile, titles: self.titles, inputs: self.inputs, depth }
+        RenderedDockerfile { dockerfile, titles: self.titles, inputs: self.inputs, depth }
     }
 }

@@ -17,13 +17,12 @@ pub struct DuplicateLibraries {
 impl DuplicateLibraries {
     pub fn of(stack: &Stack) -> Self {
         let toolkits = stack.toolkits.iter().map(|toolkit| format!("{}/lib64", home(toolkit)));
-        let system = [format!("/usr/lib/{}-linux-gnu", stack.arch.machine()), "/usr/local/lib".into()];
+        let system = [format!("/usr/lib/{}-linux-gnu", stack.arch.uname()), "/usr/local/lib".into()];
         Self { folders: toolkits.chain(system).collect() }
     }
 
     /// Returns the file name for a path in a wheel, if [`Self::command`] would examine that path.
-    // RENAME: library_name
-    pub fn library(path: &str) -> Option<&str> {
+    pub fn library_name(path: &str) -> Option<&str> {
         match path.split('/').collect::<Vec<_>>()[..] {
             ["nvidia", _, "lib", name] if name.contains(".so") => Some(name),
             _ => None,

@@ -2,13 +2,13 @@
 //! compiler and the loader already look.
 
 use super::{
-    AptLibrary, Component, FILES, FileSource, Files, LayerSpec, LibraryVersion, Redist, UNPACKED_WHEELS_DIR, VENV_DIR,
-    Wheels, link_libraries, prefix_specifier, remove_static_libraries, requirement,
+    AptLibrary, Component, FILES_DIR, FileSource, LayerFiles, LayerSpec, LibraryVersion, Redist, UNPACKED_WHEELS_DIR,
+    VENV_DIR, WheelRequirements, link_libraries, prefix_specifier, remove_static_libraries, requirement,
 };
 use crate::check::{ResolvedCudnn, Stack};
 use crate::model::facts::CudnnRelease;
 use crate::model::shell::shell;
-use crate::model::version::{CudnnVersion, Kind, VersionReq};
+use crate::model::version::{CudnnVersion, VersionKind, VersionReq};
 use crate::recipe::{CudnnInstallMethod, InstallMethod, Recipe};
 
 const CUDNN_LAYER: &str = "cudnn";
@@ -29,7 +29,7 @@ pub fn cudnn_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
     match cudnn.from {
         CudnnInstallMethod::Nvidia | CudnnInstallMethod::LocalDeb => {
             spec.uses_nvidia_repository = cudnn.file.is_none();
-            spec.files = cudnn.file.clone().map(|file| Files::Installer(FileSource::Own(file)));
+            spec.files = cudnn.file.clone().map(|file| LayerFiles::Installer(FileSource::Recipe(file)));
             install_from_apt(recipe, &mut spec, cudnn_packages(stack, cudnn));
         }
         CudnnInstallMethod::Base => return None,
@@ -44,11 +44,12 @@ pub fn cudnn_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
             install_from_wheel(recipe, &mut spec, &format!("{}{}", cudnn_wheel(stack), versions.join(",")));
         }
         CudnnInstallMethod::Redist => {
-            let recipe_file = cudnn.file.clone().map(|file| Files::One(FileSource::Own(file)));
-            spec.files = Some(recipe_file.unwrap_or_else(|| Files::Redist(cudnn_manifests(stack, cudnn))));
+            let recipe_file = cudnn.file.clone().map(|file| LayerFiles::Single(FileSource::Recipe(file)));
+            spec.files = Some(recipe_file.unwrap_or_else(|| LayerFiles::Redist(cudnn_manifests(stack, cudnn))));
             spec.add_apt_packages(["xz-utils"]);
-            spec.after_wheels
-                .extend(shell!("libraries.sh", unpack_archive, files = FILES, folder = CUDNN_UNPACK_DIR).commands());
+            spec.after_wheels.extend(
+                shell!("libraries.sh", unpack_archive, files = FILES_DIR, folder = CUDNN_UNPACK_DIR).commands(),
+            );
             spec.after_wheels.extend(remove_static_libraries(recipe, CUDNN_UNPACK_DIR));
             spec.after_wheels.extend(move_into_place(recipe, CUDNN_UNPACK_DIR));
             spec.after_wheels.push(format!("rm -r {CUDNN_UNPACK_DIR}"));
@@ -118,7 +119,7 @@ pub fn tensorrt_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
 }
 
 /// Returns an apt regular expression that matches the versions that `wanted` accepts.
-fn apt_version_pattern<K: Kind>(wanted: &VersionReq<K>, cuda_major: Option<u32>) -> String {
+fn apt_version_pattern<K: VersionKind>(wanted: &VersionReq<K>, cuda_major: Option<u32>) -> String {
     let start = wanted.version().map(|version| format!("^{version}[.-]")).unwrap_or_default();
     format!("/{start}.*{}/", cuda_major.map(|major| format!("cuda{major}")).unwrap_or_default())
 }
@@ -127,7 +128,7 @@ fn cudnn_packages(stack: &Stack, cudnn: &ResolvedCudnn) -> AptLibrary {
     let cuda = stack.toolkit().version.clone();
     let cudnn_major = cudnn.version.major();
     let major = cuda.major();
-    let wanted = if cudnn.below.is_some() { VersionReq::Like(cudnn.version.series()) } else { cudnn.wanted.clone() };
+    let wanted = if cudnn.below.is_some() { VersionReq::Prefix(cudnn.version.series()) } else { cudnn.wanted.clone() };
     // cuDNN 9 has the CUDA version in the package name, and cuDNN 8 in the package version.
     let (suffix, in_version) =
         if cudnn_major > 8 { (format!("-cuda-{major}"), None) } else { (String::new(), Some(major)) };
@@ -149,7 +150,7 @@ fn cudnn_manifests(stack: &Stack, cudnn: &ResolvedCudnn) -> Redist {
     Redist {
         product: "cudnn",
         releases: [&cudnn.version].into_iter().chain(earlier).map(label).collect(),
-        platform: format!("linux-{}", stack.arch.nvidia()),
+        platform: format!("linux-{}", stack.arch.nvidia_name()),
         cuda_major,
         required: vec!["cudnn"],
         optional: Vec::new(),
@@ -169,7 +170,12 @@ fn install_from_apt(recipe: &Recipe, spec: &mut LayerSpec, mut library: AptLibra
 /// cuBLAS.
 fn install_from_wheel(recipe: &Recipe, spec: &mut LayerSpec, wanted: &str) {
     let requirements = vec![requirement(wanted)];
-    spec.wheels = Some(Wheels { requirements, without_dependencies: true, unpack: true, ..Wheels::default() });
+    spec.wheels = Some(WheelRequirements {
+        requirements,
+        without_dependencies: true,
+        unpack: true,
+        ..WheelRequirements::default()
+    });
     spec.after_wheels.push(link_libraries(&format!("{UNPACKED_WHEELS_DIR}/nvidia/*/lib/")));
     spec.after_wheels.extend(move_into_place(recipe, &format!("{UNPACKED_WHEELS_DIR}/nvidia/*")));
 }

@@ -21,7 +21,10 @@ pub use dedup::DuplicateLibraries;
 pub use host_secrets::BUILD_VARIABLE;
 pub use libraries::cudnn_wheel;
 pub use python::{EXTENSIONS_LAYER, VENV_DIR, VENV_LAYER};
-pub use spec::{AptLibrary, Asset, Component, FileSource, Files, LayerSpec, LibraryVersion, Publisher, Redist, Wheels};
+pub use spec::{
+    AptLibrary, Asset, Component, FileSource, LayerFiles, LayerSpec, LibraryVersion, Publisher, Redist,
+    WheelRequirements,
+};
 pub use system::{BASE_LAYER, SYSTEM_LAYER, is_static_library, runtime_variables};
 
 use crate::check::Stack;
@@ -29,14 +32,12 @@ use crate::model::shell::shell;
 use crate::recipe::Recipe;
 
 /// The folder that holds a layer's downloaded files while its commands run.
-// RENAME: FILES_DIR
-pub const FILES: &str = "/mnt/files";
+pub const FILES_DIR: &str = "/mnt/files";
 /// The folder where toolkit and library wheels are unpacked, outside the Python environment.
 pub const UNPACKED_WHEELS_DIR: &str = "/tmp/wheels";
 
 /// Returns the image's layers, ordered from the least to the most likely to change.
-// RENAME: layer_specs
-pub fn parts(recipe: &Recipe, stack: &Stack) -> Vec<LayerSpec> {
+pub fn layer_specs(recipe: &Recipe, stack: &Stack) -> Vec<LayerSpec> {
     let mut cuda: Vec<_> =
         (0..stack.toolkits.len()).map(|position| toolkit::toolkit_layer(recipe, stack, position)).collect();
     cuda.extend(toolkit::switch_layer(stack));

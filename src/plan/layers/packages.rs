@@ -3,16 +3,19 @@
 use pep440_rs::VersionSpecifiers;
 use pep508_rs::Requirement;
 
-use super::{LayerSpec, VENV_DIR, VENV_LAYER, Wheels, requirement};
+use super::{LayerSpec, VENV_DIR, VENV_LAYER, WheelRequirements, requirement};
 use crate::check::{ResolvedFramework, Stack, is_pin};
-use crate::model::facts::{Companion, CudaUser, CudnnRelease, Framework, overlap, upper_bound};
+use crate::model::facts::{CudaDependent, CudnnRelease, Framework, TorchCompanion, specifiers_overlap, upper_bound};
 use crate::model::shell::shell;
-use crate::model::{versions_of, with_versions};
+use crate::model::{requirement_with_versions, versions_of};
 use crate::recipe::Recipe;
 
 pub fn packages_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
-    let mut wheels =
-        Wheels { indexes: recipe.indexes.clone(), constraints: recipe.constraints.clone(), ..Wheels::default() };
+    let mut wheels = WheelRequirements {
+        indexes: recipe.indexes.clone(),
+        constraints: recipe.constraints.clone(),
+        ..WheelRequirements::default()
+    };
     for resolved in &stack.frameworks {
         wheels.torch_index = wheels.torch_index.or(resolved.torch_index.clone());
         if recipe.frameworks[&resolved.framework].from_base {
@@ -39,7 +42,7 @@ pub fn packages_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
     let is_extension = |line: &Requirement| recipe.extensions.iter().any(|extension| extension.name == line.name);
     wheels.requirements.extend(recipe.pip.iter().filter(|line| !is_extension(line)).cloned());
     // jax and TensorFlow set no upper bound on cuDNN, whose newest releases drop old GPUs.
-    let limit = recipe.cards().map(|gpu| gpu.sm).min().and_then(CudnnRelease::first_without);
+    let limit = recipe.gpus().map(|gpu| gpu.sm).min().and_then(CudnnRelease::first_without);
     if let Some(limit) = limit
         && recipe.frameworks.values().any(|wanted| !wanted.from_base)
     {
@@ -69,9 +72,9 @@ fn compatibility_constraints(recipe: &Recipe, stack: &Stack) -> Vec<Requirement>
         }
     }
     for line in &recipe.pip {
-        let fitting = CudaUser::for_cuda(line.name.as_ref(), stack.toolkit().version.major());
-        let fitting = fitting.filter(|row| overlap(&row.versions, &versions_of(line)));
-        constraints.extend(fitting.map(|row| with_versions(&row.project, row.versions.clone())));
+        let fitting = CudaDependent::for_cuda(line.name.as_ref(), stack.toolkit().version.major());
+        let fitting = fitting.filter(|row| specifiers_overlap(&row.versions, &versions_of(line)));
+        constraints.extend(fitting.map(|row| requirement_with_versions(&row.project, row.versions.clone())));
     }
     constraints
 }
@@ -80,12 +83,12 @@ fn compatibility_constraints(recipe: &Recipe, stack: &Stack) -> Vec<Requirement>
 /// releases are pure Python and work with any torch.
 fn companion_constraints(torch: &VersionSpecifiers) -> Vec<Requirement> {
     let mut constraints = Vec::new();
-    for rows in Companion::all().chunk_by(|a, b| a.project == b.project) {
-        let Some(row) = Companion::newest_for(&rows[0].project, torch) else { continue };
+    for rows in TorchCompanion::all().chunk_by(|a, b| a.project == b.project) {
+        let Some(row) = TorchCompanion::newest_for(&rows[0].project, torch) else { continue };
         let Some(bound) = upper_bound(&row.versions).filter(|_| !row.declares_its_torch()) else { continue };
         let is_pinned = torch.iter().any(is_pin);
         let versions = if is_pinned && row.is_numbered_as_torch() { torch.clone() } else { bound.clone().into() };
-        constraints.push(with_versions(&row.project, versions));
+        constraints.push(requirement_with_versions(&row.project, versions));
     }
     constraints
 }

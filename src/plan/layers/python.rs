@@ -1,6 +1,6 @@
 //! Describes the layer that installs Python and creates the virtual environment.
 
-use super::{Asset, FILES, Files, LayerSpec, Wheels, requirement};
+use super::{Asset, FILES_DIR, LayerFiles, LayerSpec, WheelRequirements, requirement};
 use crate::check::Stack;
 use crate::model::shell::shell;
 use crate::model::version::PythonVersion;
@@ -29,11 +29,16 @@ pub fn interpreter_layer(recipe: &Recipe, stack: &Stack) -> LayerSpec {
         spec.after_debs
             .extend(shell!("python.sh", adopt_base_python, venv = VENV_DIR, script = ADOPT_SCRIPT).commands());
     } else if let Some(version) = standalone {
-        spec.files = Some(Files::Python(version.clone()));
+        spec.files = Some(LayerFiles::Python(version.clone()));
         let content = include_str!("relocate.py").into();
         spec.assets.push(Asset { path: RELOCATE_SCRIPT.into(), content, executable: false });
-        let install =
-            shell!("python.sh", install_standalone_python, files = FILES, script = RELOCATE_SCRIPT, venv = VENV_DIR);
+        let install = shell!(
+            "python.sh",
+            install_standalone_python,
+            files = FILES_DIR,
+            script = RELOCATE_SCRIPT,
+            venv = VENV_DIR
+        );
         spec.after_debs.extend(install.commands());
     } else {
         spec.add_apt_packages(["python3-venv"]);
@@ -43,12 +48,13 @@ pub fn interpreter_layer(recipe: &Recipe, stack: &Stack) -> LayerSpec {
         spec.after_debs.push(shell!("python.sh", create_venv, venv = VENV_DIR).text());
         // The pip of Python 3.8 and older does not recognise the platform tags of current wheels.
         if stack.os.python_default < PythonVersion::new(&[3, 9]) {
-            spec.wheels = Some(Wheels { requirements: vec![requirement("pip>=24")], ..Wheels::default() });
+            spec.wheels =
+                Some(WheelRequirements { requirements: vec![requirement("pip>=24")], ..WheelRequirements::default() });
         }
     }
     spec.env.extend([
         ("VIRTUAL_ENV".into(), EnvValue::text(VENV_DIR)),
-        ("PATH".into(), EnvValue::ahead_of_path(&format!("{VENV_DIR}/bin"))),
+        ("PATH".into(), EnvValue::prepend_to_path(&format!("{VENV_DIR}/bin"))),
     ]);
     spec
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::check::ResolvedCudnn;
 use crate::model::version::{
-    CudaVersion, CudnnVersion, NcclVersion, NcclKind, TensorrtKind, PythonVersion, TensorrtVersion, VersionReq,
+    CudaVersion, CudnnVersion, NcclKind, NcclVersion, PythonVersion, TensorrtKind, TensorrtVersion, VersionReq,
 };
 use crate::model::{DebVersion, Ident};
 use crate::recipe::{AptPackage, EnvValue, FileLocation};
@@ -16,8 +16,7 @@ use crate::recipe::{AptPackage, EnvValue, FileLocation};
 #[derive(Clone, Debug, Default)]
 pub struct LayerSpec {
     /// The layer's name. Locks record it, so it must never change.
-    // RENAME: name
-    pub layer: String,
+    pub name: String,
     /// The text shown in progress output and in the Dockerfile's comments.
     pub title: String,
     pub provides: Option<Component>,
@@ -26,10 +25,10 @@ pub struct LayerSpec {
     pub apt: Vec<AptPackage>,
     pub library: Option<AptLibrary>,
     pub uses_nvidia_repository: bool,
-    pub files: Option<Files>,
+    pub files: Option<LayerFiles>,
     /// The commands that run after the debs are installed and before the wheels are.
     pub after_debs: Vec<String>,
-    pub wheels: Option<Wheels>,
+    pub wheels: Option<WheelRequirements>,
     /// The commands that run last, whether or not the layer has wheels.
     pub after_wheels: Vec<String>,
     pub assets: Vec<Asset>,
@@ -38,7 +37,7 @@ pub struct LayerSpec {
 
 impl LayerSpec {
     pub(super) fn new(layer: impl Into<String>, title: impl Into<String>) -> Self {
-        Self { layer: layer.into(), title: title.into(), ..Self::default() }
+        Self { name: layer.into(), title: title.into(), ..Self::default() }
     }
 
     pub(super) fn add_apt_packages(&mut self, names: impl IntoIterator<Item = impl Into<String>>) {
@@ -79,7 +78,7 @@ pub enum LibraryVersion {
 impl AptLibrary {
     /// Returns the CUDA version in a package version such as `2.27.3-1+cuda12.9`.
     pub fn built_for(version: &DebVersion) -> Option<CudaVersion> {
-        CudaVersion::leading(version.as_str().split_once("+cuda")?.1)
+        CudaVersion::parse_prefix(version.as_str().split_once("+cuda")?.1)
     }
 
     /// Returns whether a package belongs to this library, and so must have the same version if it
@@ -93,13 +92,13 @@ impl AptLibrary {
     pub fn admits(&self, version: &DebVersion) -> bool {
         let is_wanted = match &self.version {
             LibraryVersion::Cudnn(cudnn) => {
-                CudnnVersion::leading(version.as_str()).is_some_and(|found| cudnn.admits(&found))
+                CudnnVersion::parse_prefix(version.as_str()).is_some_and(|found| cudnn.admits(&found))
             }
             LibraryVersion::Nccl(nccl) => {
-                NcclVersion::leading(version.as_str()).is_some_and(|found| nccl.admits(&found))
+                NcclVersion::parse_prefix(version.as_str()).is_some_and(|found| nccl.matches(&found))
             }
             LibraryVersion::Tensorrt(wanted) => {
-                TensorrtVersion::leading(version.as_str()).is_some_and(|found| wanted.admits(&found))
+                TensorrtVersion::parse_prefix(version.as_str()).is_some_and(|found| wanted.matches(&found))
             }
         };
         is_wanted && Self::built_for(version).is_none_or(|cuda| cuda.major() == self.cuda.major())
@@ -108,11 +107,9 @@ impl AptLibrary {
 
 /// The files that a layer needs besides debs and wheels.
 #[derive(Clone, Debug)]
-// RENAME: LayerFiles
-pub enum Files {
+pub enum LayerFiles {
     /// One archive or runfile.
-    // RENAME: Single
-    One(FileSource),
+    Single(FileSource),
     /// A `.deb` that is either a package or a local repository of packages.
     Installer(FileSource),
     Redist(Redist),
@@ -125,15 +122,14 @@ pub enum FileSource {
     /// A path below a publisher's download URL.
     Published(Publisher, String),
     /// A URL or path that the recipe gives.
-    // RENAME: Recipe
-    Own(FileLocation),
+    Recipe(FileLocation),
 }
 
-impl Files {
+impl LayerFiles {
     /// Returns the source of a single file whose location is known without a network request.
     pub fn source(&self) -> Option<&FileSource> {
         match self {
-            Self::One(source) | Self::Installer(source) => Some(source),
+            Self::Single(source) | Self::Installer(source) => Some(source),
             Self::Redist(_) | Self::Python(_) => None,
         }
     }
@@ -143,7 +139,7 @@ impl FileSource {
     pub fn file_name(&self) -> String {
         match self {
             Self::Published(_, path) => path.rsplit('/').next().unwrap_or_default().to_owned(),
-            Self::Own(location) => location.file_name(),
+            Self::Recipe(location) => location.file_name(),
         }
     }
 }
@@ -182,8 +178,7 @@ impl Redist {
 
 /// Python requirements that are resolved together.
 #[derive(Clone, Debug, Default)]
-// RENAME: WheelRequirements
-pub struct Wheels {
+pub struct WheelRequirements {
     pub requirements: Vec<Requirement>,
     pub constraints: Vec<Requirement>,
     /// Requirements that replace all other requirements on the same package.

@@ -6,7 +6,7 @@ use globset::Glob;
 use super::{Asset, LayerSpec, host_secrets};
 use crate::check::Stack;
 use crate::model::PLACEHOLDER_CONTROL;
-use crate::model::facts::Family;
+use crate::model::facts::DistroFamily;
 use crate::model::shell::shell;
 use crate::recipe::{AptPackage, EnvValue, InstallMethod, Recipe, Tool};
 
@@ -50,7 +50,7 @@ pub fn system_layer(recipe: &Recipe, stack: &Stack) -> LayerSpec {
         compilers.iter().filter(|gcc| ***gcc != stack.os.gcc_default).map(|gcc| format!("g++-{gcc}")),
     );
 
-    if stack.os.family == Family::Debian {
+    if stack.os.family == DistroFamily::Debian {
         spec.before_debs.push(shell!("system.sh", enable_non_free).text());
     }
     host_secrets::install_dpkg_hook(&mut spec);

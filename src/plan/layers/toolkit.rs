@@ -2,7 +2,7 @@
 //! compiler and an entry in `update-alternatives`.
 
 use super::install_methods::ToolkitRequest;
-use super::{Asset, Component, FILES, FileSource, Files, LayerSpec, Publisher};
+use super::{Asset, Component, FILES_DIR, FileSource, LayerFiles, LayerSpec, Publisher};
 use crate::check::{Stack, Toolkit};
 use crate::model::shell::shell;
 use crate::model::version::{CudaVersion, GccVersion};
@@ -67,7 +67,7 @@ fn default_toolkit_variables(
     let mut variables = Vec::new();
     let mut set = |name: &str, value| variables.push((name.to_owned(), value));
     set("CUDA_HOME", EnvValue::text(DEFAULT_HOME));
-    set("PATH", EnvValue::ahead_of_path(&format!("{DEFAULT_HOME}/bin")));
+    set("PATH", EnvValue::prepend_to_path(&format!("{DEFAULT_HOME}/bin")));
     if toolkit.gcc.is_some() {
         set("LIBRARY_PATH", EnvValue::text(format!("{DEFAULT_HOME}/lib64/stubs")));
     }
@@ -114,8 +114,8 @@ pub fn samples_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
         spec.after_wheels.push(shell!("toolkit.sh", link_distro_samples, folder = folder).text());
     } else {
         let tag = TAGS.iter().map(|tag| CudaVersion::new(tag)).rfind(|tag| !toolkit.version.is_below(tag))?;
-        spec.files = Some(Files::One(FileSource::Published(Publisher::Samples, format!("v{tag}.tar.gz"))));
-        spec.after_wheels.extend(shell!("toolkit.sh", unpack_samples, folder = folder, files = FILES).commands());
+        spec.files = Some(LayerFiles::Single(FileSource::Published(Publisher::Samples, format!("v{tag}.tar.gz"))));
+        spec.after_wheels.extend(shell!("toolkit.sh", unpack_samples, folder = folder, files = FILES_DIR).commands());
     }
     Some(spec)
 }

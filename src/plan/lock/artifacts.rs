@@ -1,6 +1,6 @@
 //! Presents the different kinds of locked files as one list.
 
-use super::{Deb, Downloaded, File, Lock, LockedExtension, Wheel};
+use super::{Deb, Lock, LockedDownload, LockedExtension, LockedFile, Wheel};
 use crate::formats::deb::Origin;
 use crate::model::Blob;
 
@@ -69,7 +69,7 @@ impl<'a> Artifact<'a> {
         }
     }
 
-    fn file(file: &'a File) -> Self {
+    fn file(file: &'a LockedFile) -> Self {
         Self { layer: Some(&file.layer), ..Self::new(ArtifactKind::File, file.name.as_str(), file.blob) }
     }
 
@@ -86,7 +86,7 @@ impl<'a> Artifact<'a> {
         Self { kind: ArtifactKind::BuildTool, layer: None, ..Self::wheel(tool) }
     }
 
-    fn download(download: &'a Downloaded) -> Self {
+    fn download(download: &'a LockedDownload) -> Self {
         Self::new(ArtifactKind::Download, &download.url, download.blob)
     }
 }

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::Lock;
 use crate::model::facts::Framework;
 use crate::model::version::{CudaVersion, CudnnVersion, PythonVersion, VersionReq};
-use crate::model::{Cause, Finding, listed};
-use crate::recipe::{BaseAnswers, Recipe};
+use crate::model::{Cause, Finding, join_words};
+use crate::recipe::{BaseDefaults, Recipe};
 
 /// The versions that a recipe takes from its base.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -22,21 +22,20 @@ pub struct BaseStack {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub frameworks: BTreeMap<String, Version>,
     /// The base image's values for the keys that the recipe leaves out.
-    pub answers: Option<BaseAnswers>,
+    pub answers: Option<BaseDefaults>,
     #[serde(default, skip_serializing_if = "BasePins::is_empty")]
     pub pins: BasePins,
 }
 
 impl BaseStack {
     /// Returns the recipe with the base image's versions filled in.
-    // RENAME: apply_to
-    pub fn settle(&self, recipe: &Recipe) -> Recipe {
+    pub fn apply_to(&self, recipe: &Recipe) -> Recipe {
         let mut recipe = recipe.clone();
         if let Some(cuda) = &self.cuda {
-            recipe.cuda.toolkits[0].version = VersionReq::Like(cuda.clone());
+            recipe.cuda.toolkits[0].version = VersionReq::Prefix(cuda.clone());
         }
         if let Some((wanted, found)) = recipe.cudnn.as_mut().zip(self.cudnn.clone()) {
-            wanted.version = VersionReq::Like(found);
+            wanted.version = VersionReq::Prefix(found);
         }
         recipe.python = self.python.clone().or(recipe.python);
         for (framework, wanted) in &mut recipe.frameworks {
@@ -101,7 +100,7 @@ impl BasePins {
         if limits.len() > MAX_SHOWN {
             shown.push(format!("{} more", limits.len() - MAX_SHOWN));
         }
-        let note = Finding::note(Cause::HeldBack, format!("the base pins {}", listed(shown, "and")));
-        (!limits.is_empty()).then(|| note.fix("to override a pin, name the version that you want under `pip`"))
+        let note = Finding::note(Cause::HeldBack, format!("the base pins {}", join_words(shown, "and")));
+        (!limits.is_empty()).then(|| note.with_fix("to override a pin, name the version that you want under `pip`"))
     }
 }

@@ -34,5 +34,5 @@ pub fn for_target_gpus(recipe: &Recipe, cuda: &CudaVersion) -> Vec<CodeArch> {
         let sm = known.iter().copied().rfind(|sm| *sm <= target).unwrap_or(target);
         CodeArch { sm, suffix: None, ptx: !sm.cubin_runs_on(target) }
     };
-    BTreeSet::from_iter(recipe.cards().map(|gpu| nearest(gpu.sm))).into_iter().collect()
+    BTreeSet::from_iter(recipe.gpus().map(|gpu| nearest(gpu.sm))).into_iter().collect()
 }

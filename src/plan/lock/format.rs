@@ -19,7 +19,8 @@ use crate::formats::deb::Origin;
 use crate::formats::wheel::Toolchain;
 use crate::model::version::{CudaVersion, CudnnVersion, GccVersion, NcclVersion, PythonVersion, TensorrtVersion};
 use crate::model::{
-    Blob, DebVersion, Error, Ident, ImageRef, RelativePath, Result, SafeName, Sha256, Source, Span, exactly,
+    Blob, DebVersion, Error, Ident, ImageRef, RelativePath, Result, SafeName, Sha256, SourceText, Span,
+    pinned_requirement,
 };
 use crate::plan::layers::{EXTENSIONS_LAYER, Publisher};
 
@@ -55,11 +56,11 @@ pub struct Lock {
     #[serde(default, rename = "wheel", skip_serializing_if = "Vec::is_empty")]
     pub wheels: Vec<Wheel>,
     #[serde(default, rename = "file", skip_serializing_if = "Vec::is_empty")]
-    pub files: Vec<File>,
+    pub files: Vec<LockedFile>,
     #[serde(default, rename = "extension", skip_serializing_if = "Vec::is_empty")]
     pub extensions: Vec<LockedExtension>,
     #[serde(default, rename = "download", skip_serializing_if = "Vec::is_empty")]
-    pub downloads: Vec<Downloaded>,
+    pub downloads: Vec<LockedDownload>,
     /// The images that steps copy from.
     #[serde(default, rename = "image", skip_serializing_if = "Vec::is_empty")]
     pub images: Vec<LockedBase>,
@@ -69,8 +70,7 @@ pub struct Lock {
 
 /// A file that a step downloads.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-// RENAME: LockedDownload
-pub struct Downloaded {
+pub struct LockedDownload {
     /// The redacted URL, which only identifies the step. The download uses the recipe's URL.
     pub url: String,
     #[serde(flatten)]
@@ -217,7 +217,7 @@ impl LockedExtension {
 
 impl Wheel {
     pub fn requirement(&self) -> Requirement {
-        exactly(&self.name, &self.version)
+        pinned_requirement(&self.name, &self.version)
     }
 
     /// Returns whether the file is a source distribution rather than a wheel.
@@ -228,8 +228,7 @@ impl Wheel {
 
 /// An installer or archive that a layer needs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-// RENAME: LockedFile
-pub struct File {
+pub struct LockedFile {
     pub name: SafeName,
     pub layer: String,
     /// The download site. This and `path` are `None` for a file that the recipe names.
@@ -259,7 +258,7 @@ impl Lock {
         if let Ok(lock @ Self { format: FORMAT | FORMAT_WITH_SDISTS, .. }) = toml::from_str(text) {
             return Ok(lock);
         }
-        let source = Arc::new(Source { name: name.into(), text: text.into() });
+        let source = Arc::new(SourceText { name: name.into(), text: text.into() });
         match format_of(&source)? {
             FORMAT | FORMAT_WITH_SDISTS => parse(&source),
             matrix::FORMAT | matrix::FORMAT_WITH_SDISTS => Err(Error::input(
@@ -274,8 +273,7 @@ impl Lock {
     }
 
     /// Returns this lock with the date of `earlier` if no version has changed since.
-    // RENAME: keeping_date_if_unchanged
-    pub fn dated(self, earlier: Option<&Self>) -> Self {
+    pub fn keeping_date_if_unchanged(self, earlier: Option<&Self>) -> Self {
         let date = earlier.filter(|earlier| earlier.has_versions_of(&self)).map_or(self.date, |earlier| earlier.date);
         Self { date, ..self }
     }
@@ -286,7 +284,7 @@ impl Lock {
 }
 
 /// Reads only the format version of a lock file.
-pub fn format_of(source: &Arc<Source>) -> Result<u32> {
+pub fn format_of(source: &Arc<SourceText>) -> Result<u32> {
     #[derive(Deserialize)]
     struct FormatField {
         format: u32,
@@ -295,12 +293,12 @@ pub fn format_of(source: &Arc<Source>) -> Result<u32> {
 }
 
 /// Parses a lock file, and points any error at its position.
-pub fn parse<T: DeserializeOwned>(source: &Arc<Source>) -> Result<T> {
+pub fn parse<T: DeserializeOwned>(source: &Arc<SourceText>) -> Result<T> {
     toml::from_str(&source.text).map_err(|error| {
         let has_conflict = source.text.lines().any(|line| line.starts_with("<<<<<<<"));
         let why = if has_conflict { "it holds an unfinished merge" } else { error.message().trim() };
         let place = error.span().map(|range| Span { source: source.clone(), range });
         Error::input(format!("cannot read {}: {why}", source.name), "restore it, or remove it and run `cudabox lock`")
-            .at(place)
+            .with_span(place)
     })
 }

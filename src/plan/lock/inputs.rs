@@ -24,8 +24,7 @@ fn cupy_input(recipe: &Recipe) -> String {
 
 /// Returns the recipe's lock inputs in canonical spelling. That spelling is part of the lock
 /// format.
-// RENAME: lock_inputs
-pub fn asked(recipe: &Recipe) -> LockInputs {
+pub fn lock_inputs(recipe: &Recipe) -> LockInputs {
     fn sorted(items: impl IntoIterator<Item = impl Display>) -> Vec<String> {
         items.into_iter().map(|item| item.to_string()).collect::<BTreeSet<_>>().into_iter().collect()
     }
@@ -105,7 +104,7 @@ pub fn asked(recipe: &Recipe) -> LockInputs {
         ("extensions", sorted(recipe.extensions.iter().map(extension_input))),
         ("user", sorted(recipe.needs_useradd().then_some("named"))),
         ("downloads", sorted(recipe.downloads())),
-        ("images", sorted(recipe.donor_images())),
+        ("images", sorted(recipe.copy_source_images())),
         ("stages", sorted(recipe.stages.iter().map(|stage| &stage.name))),
     ];
     keys.into_iter().filter(|(_, values)| !values.is_empty()).map(|(key, values)| (key.to_owned(), values)).collect()
@@ -127,10 +126,9 @@ pub fn extension_lines<'a>(inputs: &'a LockInputs, name: &'a PackageName) -> imp
 }
 
 /// Returns a stage's name with a hash of its lock inputs, variables, steps and settings.
-// RENAME: stage_fingerprint
-pub fn stage_in_short(Stage { name, recipe }: &Stage) -> String {
+pub fn stage_fingerprint(Stage { name, recipe }: &Stage) -> String {
     let steps = Vec::from_iter(recipe.steps.iter().map(ToString::to_string));
-    let whole = (asked(recipe), recipe.cuda.keep_static, &recipe.env, steps, &recipe.image);
+    let whole = (lock_inputs(recipe), recipe.cuda.keep_static, &recipe.env, steps, &recipe.image);
     format!("{name} ({})", CacheKey::new("stage", whole).short())
 }
 

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::format::{self, HEADER};
-use super::{Lock, asked};
+use super::{Lock, lock_inputs};
 use crate::files;
-use crate::model::{Error, Result, Source};
+use crate::model::{Error, Result, SourceText};
 use crate::recipe::Recipe;
 
 /// The format version of a matrix's lock file.
@@ -38,8 +38,7 @@ struct MatrixSection {
 pub struct Lockfile(pub BTreeMap<String, Lock>);
 
 /// Returns the name under which a [`Lockfile`] holds a recipe's lock.
-// RENAME: lock_entry_name
-pub fn name_of(recipe: &Recipe) -> &str {
+pub fn lock_entry_name(recipe: &Recipe) -> &str {
     recipe.entry_name().unwrap_or_default()
 }
 
@@ -55,19 +54,19 @@ impl Lockfile {
 
         let mut locks = BTreeMap::new();
         for range in starts.windows(2).map(|pair| pair[0]..pair[1]) {
-            let section = Arc::new(Source { name: whole.name.clone(), text: whole.text[range.clone()].into() });
+            let section = Arc::new(SourceText { name: whole.name.clone(), text: whole.text[range.clone()].into() });
             let relocate_error = |mut error: Error| {
-                if let Some(place) = &mut error.finding.place {
+                if let Some(place) = &mut error.finding.span {
                     place.range = place.range.start + range.start..place.range.end + range.start;
                     place.source = whole.clone();
                 }
                 error
             };
-            files::refuse_dense_toml(&section.name, &section.text)?;
+            files::check_toml_size(&section.name, &section.text)?;
             if range.start == 0
                 && !matches!(format::format_of(&section).map_err(relocate_error)?, FORMAT | FORMAT_WITH_SDISTS)
             {
-                files::refuse_dense_toml(&whole.name, &whole.text)?;
+                files::check_toml_size(&whole.name, &whole.text)?;
                 return Ok(Self(BTreeMap::from([(String::new(), Lock::from_text(&whole.name, &whole.text)?)])));
             }
             for (name, lock) in format::parse::<MatrixSection>(&section).map_err(relocate_error)?.entry {
@@ -83,8 +82,8 @@ impl Lockfile {
     /// Returns the recipe's lock, or else a lock with the same inputs under another name. The
     /// result may be stale.
     pub fn of(&self, recipe: &Recipe) -> Option<&Lock> {
-        self.0.get(name_of(recipe)).or_else(|| {
-            let inputs = asked(recipe);
+        self.0.get(lock_entry_name(recipe)).or_else(|| {
+            let inputs = lock_inputs(recipe);
             self.0.values().find(|lock| lock.asked == inputs)
         })
     }
@@ -156,7 +155,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, format!("{text}oops\n")).unwrap();
         let error = Lockfile::read(file.path()).err().unwrap();
-        assert_eq!(error.finding.place.unwrap().line(), text.lines().count() + 1);
+        assert_eq!(error.finding.span.unwrap().line(), text.lines().count() + 1);
 
         let entries = &text[text.find("[entry.").unwrap()..];
         std::fs::write(&file, format!("{text}{entries}")).unwrap();

@@ -17,10 +17,10 @@ pub use artifacts::{Artifact, ArtifactKind};
 pub use base_stack::{BasePins, BaseStack};
 pub use changes::{LockChange, changes};
 pub use format::{
-    Deb, Downloaded, FORMAT, FORMAT_WITH_SDISTS, File, Lock, LockedBase, LockedExtension, LockedStack, Wheel,
+    Deb, FORMAT, FORMAT_WITH_SDISTS, Lock, LockedBase, LockedDownload, LockedExtension, LockedFile, LockedStack, Wheel,
 };
-pub use inputs::{LockInputs, asked, extension_lines, stage_in_short};
-pub use matrix::{Lockfile, name_of};
-pub use stages::{in_stage, stage_for};
-pub use summary::{Update, summary};
-pub use verdict::stale;
+pub use inputs::{LockInputs, extension_lines, lock_inputs, stage_fingerprint};
+pub use matrix::{Lockfile, lock_entry_name};
+pub use stages::{compiler_stage_recipe, error_in_stage};
+pub use summary::{LockUpdate, update_summary};
+pub use verdict::stale_lock_error;

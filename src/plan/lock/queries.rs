@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use super::{Lock, LockedBase, LockedStack, Wheel};
 use crate::model::facts::Framework;
-use crate::model::{Error, ImageRef, Result, SafeName, listed};
+use crate::model::{Error, ImageRef, Result, SafeName, join_words};
 
 impl Lock {
     /// Returns the display name and version of each main component, from CUDA up to the frameworks.
     pub(super) fn named_versions(&self) -> Vec<(String, String)> {
         let LockedStack { cuda, cudnn, nccl, tensorrt, python, .. } = &self.stack;
-        let mut rows = vec![("CUDA".into(), listed(cuda, "and"))];
+        let mut rows = vec![("CUDA".into(), join_words(cuda, "and"))];
         rows.extend(cudnn.iter().map(|version| ("cuDNN".into(), version.to_string())));
         rows.extend(nccl.iter().map(|version| ("NCCL".into(), version.to_string())));
         rows.extend(tensorrt.iter().map(|version| ("TensorRT".into(), version.to_string())));
@@ -19,7 +19,7 @@ impl Lock {
             |wheel: &Wheel| Some((Framework::of_wheel(wheel.name.as_ref())?.to_string(), wheel.version.to_string()));
         rows.extend(self.wheels.iter().filter_map(framework));
         let base_frameworks = self.stack.base.iter().flat_map(|base| &base.frameworks);
-        rows.extend(base_frameworks.map(|(name, version)| (SafeName::of(name).to_string(), version.to_string())));
+        rows.extend(base_frameworks.map(|(name, version)| (SafeName::sanitize(name).to_string(), version.to_string())));
         rows
     }
 
@@ -39,12 +39,11 @@ impl Lock {
         self.images
             .iter()
             .find(|locked| locked.is_for(reference))
-            .ok_or_else(|| Self::lacks(&format!("the image {reference}")))
+            .ok_or_else(|| Self::missing_entry_error(&format!("the image {reference}")))
     }
 
     /// Returns the error for a missing entry, which means that the lock was edited or badly merged.
-    // RENAME: missing_entry_error
-    pub fn lacks(what: &str) -> Error {
+    pub fn missing_entry_error(what: &str) -> Error {
         Error::input(format!("the lock lacks {what}"), "run `cudabox lock`")
     }
 }

@@ -8,7 +8,7 @@ use crate::recipe::{EXTENSIONS_STAGE, Profile, Recipe};
 
 impl Lock {
     pub fn stage(&self, name: &Ident) -> Result<&Self> {
-        self.stages.get(name).ok_or_else(|| Self::lacks(&format!("the stage `{name}`")))
+        self.stages.get(name).ok_or_else(|| Self::missing_entry_error(&format!("the stage `{name}`")))
     }
 
     /// Returns this lock, followed by the locks of its stages.
@@ -18,14 +18,13 @@ impl Lock {
 
     /// Returns the sdists that the recipe does not name, which are compiled because their index has
     /// no wheel.
-    // RENAME: implicit_sdists
-    pub fn unasked(&self) -> impl Iterator<Item = &LockedExtension> {
+    pub fn implicit_sdists(&self) -> impl Iterator<Item = &LockedExtension> {
         self.extensions.iter().filter(|extension| extension.needs.is_some())
     }
 
     /// Returns the largest toolchain that any implicit sdist needs.
     pub fn toolchain(&self) -> Toolchain {
-        self.unasked().filter_map(|sdist| sdist.needs).max().unwrap_or_default()
+        self.implicit_sdists().filter_map(|sdist| sdist.needs).max().unwrap_or_default()
     }
 
     /// Returns the recipe of the stage that compiles extensions, if the recipe or this lock has
@@ -34,16 +33,16 @@ impl Lock {
         if let Some(declared) = recipe.stage(EXTENSIONS_STAGE) {
             return Some(declared);
         }
-        let stage = self.stages.get(&Ident::known(EXTENSIONS_STAGE))?;
+        let stage = self.stages.get(&Ident::new_unchecked(EXTENSIONS_STAGE))?;
         let (needing_recipe, lock) = self.first_without_compiler(recipe)?;
-        Some(stage_for(&needing_recipe, lock, !stage.stack.gcc.is_empty()))
+        Some(compiler_stage_recipe(&needing_recipe, lock, !stage.stack.gcc.is_empty()))
     }
 
     /// Returns each stage with its recipe, including a compiler stage that only the lock has.
     pub fn stage_recipes(&self, recipe: &Recipe) -> Vec<(Ident, Recipe)> {
-        let name = Ident::known(EXTENSIONS_STAGE);
+        let name = Ident::new_unchecked(EXTENSIONS_STAGE);
         let others = recipe
-            .each_stage()
+            .stage_recipes()
             .filter(|(declared, _)| **declared != name)
             .map(|(declared, stage)| (declared.clone(), stage));
         let compiler = self.compiler_stage(recipe).map(|stage| (name.clone(), stage));
@@ -53,18 +52,17 @@ impl Lock {
     /// Returns the first of the image and its stages that has no nvcc but needs a compiler for its
     /// sdists.
     pub fn first_without_compiler(&self, recipe: &Recipe) -> Option<(Recipe, &Self)> {
-        let stages = recipe.each_stage().filter_map(|(name, stage)| Some((stage, self.stages.get(name)?)));
+        let stages = recipe.stage_recipes().filter_map(|(name, stage)| Some((stage, self.stages.get(name)?)));
         let mut all = [(recipe.clone(), self)].into_iter().chain(stages);
         all.find(|(recipe, lock)| !recipe.cuda.profile.has_nvcc() && lock.toolchain() > Toolchain::Python)
     }
 }
 
 /// Returns the recipe of a compiler stage for `recipe`, with the same toolkit versions as `lock`.
-// RENAME: compiler_stage_recipe
-pub fn stage_for(recipe: &Recipe, lock: &Lock, has_nvcc: bool) -> Recipe {
+pub fn compiler_stage_recipe(recipe: &Recipe, lock: &Lock, has_nvcc: bool) -> Recipe {
     let mut stage = recipe.without_steps();
     for (wanted, locked) in stage.cuda.toolkits.iter_mut().zip(&lock.stack.cuda) {
-        wanted.version = VersionReq::Like(locked.clone());
+        wanted.version = VersionReq::Prefix(locked.clone());
     }
     if has_nvcc {
         stage.cuda.profile = Profile::Devel;
@@ -75,8 +73,7 @@ pub fn stage_for(recipe: &Recipe, lock: &Lock, has_nvcc: bool) -> Recipe {
 }
 
 /// Prefixes an error's message with the stage in which it occurred.
-// RENAME: error_in_stage
-pub fn in_stage(name: &Ident, mut error: Error) -> Error {
+pub fn error_in_stage(name: &Ident, mut error: Error) -> Error {
     error.finding.message.insert_str(0, &format!("in the stage `{name}`, "));
     error
 }

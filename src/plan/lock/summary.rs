@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Lock;
 use super::changes::{LockChange, changes};
-use crate::model::counted;
+use crate::model::pluralize;
 
 /// The size at which the table is cut short. GitHub allows 65,536 characters in a description.
 const MAX_BYTES: usize = 60_000;
@@ -12,8 +12,7 @@ const MAX_BYTES: usize = 60_000;
 const MAX_OPEN_ROWS: usize = 20;
 
 /// One recipe's lock before and after an update.
-// RENAME: LockUpdate
-pub struct Update {
+pub struct LockUpdate {
     /// The name of the matrix entry, if the recipe has a matrix.
     pub entry: Option<String>,
     pub old: Option<Lock>,
@@ -21,11 +20,10 @@ pub struct Update {
 }
 
 /// Returns the summary: each entry's main versions, then a table with one row for each change.
-// RENAME: update_summary
-pub fn summary(file: &str, updates: &[Update]) -> String {
+pub fn update_summary(file: &str, updates: &[LockUpdate]) -> String {
     let mut entries_by_change: BTreeMap<LockChange, Vec<&str>> = BTreeMap::new();
     let mut stacks = String::new();
-    for Update { entry, old, new } in updates {
+    for LockUpdate { entry, old, new } in updates {
         let bullet = entry.as_ref().map_or("- ".into(), |entry| format!("- {}: ", inline_code(entry)));
         let before = old.as_ref().map(Lock::headline);
         let after = new.headline();
@@ -58,7 +56,7 @@ pub fn summary(file: &str, updates: &[Update]) -> String {
     };
     for (shown, (change, entries)) in entries_by_change.iter().enumerate() {
         if text.len() + table.len() > MAX_BYTES {
-            table += &format!("\nThe lock's diff has {} more.\n", counted(entries_by_change.len() - shown, "change"));
+            table += &format!("\nThe lock's diff has {} more.\n", pluralize(entries_by_change.len() - shown, "change"));
             break;
         }
         let [from, to] =

@@ -3,10 +3,10 @@
 //! The compatibility tables change between releases. A lock was checked when it was made, and must
 //! give the same image under later tables.
 
-use super::{Lock, first_archs, in_stage, inputs};
+use super::{Lock, error_in_stage, first_archs, inputs};
 use crate::check::{self, Stack, Verdict};
 use crate::model::facts::Framework;
-use crate::model::{Cause, Error, Finding, Result, SafeName, Severity, listed};
+use crate::model::{Cause, Error, Finding, Result, SafeName, Severity, join_words};
 use crate::recipe::Recipe;
 
 impl Lock {
@@ -29,7 +29,7 @@ impl Lock {
     /// Checks the recipe against the current tables, with every choice fixed to the locked one.
     fn check_locked_stack(&self, recipe: &Recipe) -> Verdict {
         let available: Vec<_> = self.stack.cuda.iter().map(|version| Some(vec![version.clone()])).collect();
-        let with_base = self.stack.base.as_ref().map(|base| base.settle(recipe));
+        let with_base = self.stack.base.as_ref().map(|base| base.apply_to(recipe));
         let mut verdict = check::check_among(with_base.as_ref().unwrap_or(recipe), &available);
 
         let stack = &mut verdict.stack;
@@ -55,11 +55,11 @@ impl Lock {
     /// Records the decisions that a later release might make differently.
     pub fn record_decisions(&mut self, recipe: &Recipe, stack: &Stack) {
         if recipe.archs.is_empty() {
-            self.stack.archs = stack.archs.iter().map(|arch| SafeName::of(&arch.to_string())).collect();
+            self.stack.archs = stack.archs.iter().map(|arch| SafeName::sanitize(&arch.to_string())).collect();
         }
-        self.stack.project_reader = recipe.reading.project.map(|reader| reader as u32);
-        if recipe.reading.base != Default::default() {
-            self.stack.base.get_or_insert_default().answers = Some(recipe.reading.base.clone());
+        self.stack.project_reader = recipe.evaluation.project.map(|reader| reader as u32);
+        if recipe.evaluation.base != Default::default() {
+            self.stack.base.get_or_insert_default().answers = Some(recipe.evaluation.base.clone());
         }
         if recipe.as_is {
             let mut strict = recipe.clone();
@@ -85,8 +85,7 @@ impl Lock {
 
     /// Marks a recipe that matches this lock as locked, so that no command refuses it only because
     /// the tables have changed.
-    // RENAME: mark_locked
-    pub fn vouch_for(&self, mut recipe: Recipe) -> Recipe {
+    pub fn mark_locked(&self, mut recipe: Recipe) -> Recipe {
         let has_refused_edit = self.stack.env_judged && check::refused_variables(&recipe).next().is_some();
         recipe.is_locked = !self.stack.as_is && !has_refused_edit;
         recipe
@@ -94,9 +93,8 @@ impl Lock {
 
     /// Fails if the lock inputs of the recipe or of a stage have changed. It does not read the
     /// local installers that the recipe names.
-    // RENAME: check_inputs_match
-    pub fn fits_keys(&self, recipe: &Recipe) -> Result<()> {
-        let current = inputs::asked(recipe);
+    pub fn check_inputs_match(&self, recipe: &Recipe) -> Result<()> {
+        let current = inputs::lock_inputs(recipe);
         let mut changed = inputs::changed_keys(&self.asked, &current);
         if changed.contains("frameworks") && self.differs_in_default_variant(recipe, &current) {
             changed.remove("frameworks");
@@ -106,11 +104,11 @@ impl Lock {
         }
         if !changed.is_empty() {
             tracing::debug!(keys = ?changed, "the lock is stale");
-            return Err(stale(listed(changed.iter().map(|key| format!("`{key}`")), "and")));
+            return Err(stale_lock_error(join_words(changed.iter().map(|key| format!("`{key}`")), "and")));
         }
-        for (name, stage) in recipe.each_stage() {
-            let stage_lock = self.stages.get(name).ok_or_else(|| stale("`stages`".into()))?;
-            stage_lock.fits_keys(&stage).map_err(|error| in_stage(name, error))?;
+        for (name, stage) in recipe.stage_recipes() {
+            let stage_lock = self.stages.get(name).ok_or_else(|| stale_lock_error("`stages`".into()))?;
+            stage_lock.check_inputs_match(&stage).map_err(|error| error_in_stage(name, error))?;
         }
         Ok(())
     }
@@ -134,7 +132,6 @@ impl Lock {
 }
 
 /// Returns the error for a lock that is out of date because `what` changed.
-// RENAME: stale_lock_error
-pub fn stale(what: String) -> Error {
+pub fn stale_lock_error(what: String) -> Error {
     Error::refused(Cause::LockStale, format!("the lock is out of date: {what} changed"), "run `cudabox lock`")
 }

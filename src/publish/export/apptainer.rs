@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use tokio::process::Command;
 
 use super::staging_dir_for;
-use crate::build::{self, Contents};
+use crate::build::{self, ImageContents};
 use crate::files;
 use crate::host::Context;
-use crate::host::docker::Image;
+use crate::host::docker::DockerImage;
 use crate::host::store::Store;
 use crate::model::{Blob, Cause, Error, IoContext, Result, Sha256};
 
@@ -33,9 +33,9 @@ impl Apptainer {
     }
 
     /// Writes `image` as a SIF file at `out`.
-    pub async fn convert(&self, context: &Context, image: &Image, out: &Path) -> Result<()> {
+    pub async fn convert(&self, context: &Context, image: &DockerImage, out: &Path) -> Result<()> {
         let staging = staging_dir_for(out)?;
-        let contents = build::contents(context, image).await?;
+        let contents = build::image_contents(context, image).await?;
         let layout = staging.path().join("layout");
         write_uncompressed_layout(&contents, &context.store, &layout).io_context("write", &layout)?;
 
@@ -59,7 +59,7 @@ impl Apptainer {
 
 /// Writes an OCI layout whose layers are links into the cache. Compressing them, only for Apptainer
 /// to unpack them again, would take minutes.
-fn write_uncompressed_layout(contents: &Contents, store: &Store, folder: &Path) -> io::Result<()> {
+fn write_uncompressed_layout(contents: &ImageContents, store: &Store, folder: &Path) -> io::Result<()> {
     let blobs = folder.join("blobs/sha256");
     fs::create_dir_all(&blobs)?;
     let write_blob = |kind, bytes: &[u8]| -> io::Result<Value> {
@@ -69,7 +69,7 @@ fn write_uncompressed_layout(contents: &Contents, store: &Store, folder: &Path) 
 
     let distinct_layers: BTreeSet<_> = contents.layers.iter().map(|layer| layer.sha256).collect();
     for id in distinct_layers {
-        files::link(&store.path(&id), &blobs.join(id.to_string()))?;
+        files::symlink(&store.path(&id), &blobs.join(id.to_string()))?;
     }
 
     let layers: Vec<_> = contents.layers.iter().map(|layer| descriptor("layer.v1.tar", *layer)).collect();

@@ -11,19 +11,17 @@ const SHARED_MEMORY: &str = "8g";
 
 /// Where an exported file's image comes from.
 #[derive(Clone, Copy, PartialEq)]
-// RENAME: ImageAvailability
-pub enum Whence {
+pub enum ImageAvailability {
     /// The image exists only on this machine. It must never be pulled, because its name may belong
     /// to someone else in a registry.
-    // RENAME: Local
-    Built,
+    Local,
     /// The image is in a registry.
     Published,
 }
 
 /// Returns a Compose file with one service for each image.
-pub fn compose(images: &[(&ImageRef, &Recipe)], origin: Whence) -> String {
-    let pull_policy = if origin == Whence::Built { "\n    pull_policy: never" } else { "" };
+pub fn compose(images: &[(&ImageRef, &Recipe)], origin: ImageAvailability) -> String {
+    let pull_policy = if origin == ImageAvailability::Local { "\n    pull_policy: never" } else { "" };
     let service = |(image, recipe): &(&ImageRef, &Recipe)| {
         format!(
             "  {name}:

@@ -4,23 +4,22 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::{SIGNATURE, json_string, quoted};
+use super::{SIGNATURE, json_string, shell_join};
 use crate::files::{self, git};
 use crate::host::settings::{index_variable, secret_variable};
 use crate::model::facts::Arch;
 use crate::model::{Cause, Error, IoContext, LogError, Result, credentials};
-use crate::publish::{Repository, Template};
+use crate::publish::{ImageRepository, TagTemplate};
 use crate::recipe::Recipe;
 
 const GITHUB_REGISTRY: &str = "ghcr.io";
 
 // The options of `export github`. A doc comment here would become part of `--help`.
 #[derive(clap::Args)]
-// RENAME: GithubWorkflowArgs
-pub struct Workflow {
+pub struct GithubWorkflowArgs {
     /// Publish to this repository from the default branch
     #[arg(long, value_name = "REPOSITORY")]
-    pub to: Option<Repository>,
+    pub to: Option<ImageRepository>,
     /// Tag the image with this template, as in `publish --tag`
     #[arg(long, value_name = "TEMPLATE", requires = "to", value_parser = validate_template)]
     tag: Vec<String>,
@@ -35,17 +34,17 @@ pub struct Workflow {
     install: String,
 }
 
-impl Workflow {
+impl GithubWorkflowArgs {
     /// Fails if `--install` holds a credential.
     pub fn refuse_credentials(&self) -> Result<()> {
-        let Some(kind) = credentials::in_text(&self.install) else { return Ok(()) };
+        let Some(kind) = credentials::find_in_text(&self.install) else { return Ok(()) };
         let message = format!("`--install` holds {kind}, which would be written into the workflow");
         Err(Error::refused(Cause::Credential, message, "leave it out, and configure uv's credentials on the runner"))
     }
 }
 
 fn validate_template(text: &str) -> Result<String, String> {
-    text.parse::<Template>()?;
+    text.parse::<TagTemplate>()?;
     Ok(text.into())
 }
 
@@ -73,7 +72,7 @@ fn escape_expressions(text: &str) -> String {
 /// value from the repository secret of the same name.
 fn secret_env_lines(recipes: &[&Recipe]) -> String {
     let mut names = BTreeSet::new();
-    for recipe in recipes.iter().flat_map(|recipe| recipe.with_stages()) {
+    for recipe in recipes.iter().flat_map(|recipe| recipe.self_and_stages()) {
         names.extend(recipe.indexes.values().map(index_variable));
         names.extend(recipe.secrets().map(secret_variable));
     }
@@ -94,7 +93,7 @@ fn matrix_line(recipe: &Recipe, runs_on: &[String]) -> String {
     format!("          - {{ entry: {entry}, runner: {runner} }}\n")
 }
 
-fn publish_flags<'a>(to: &'a Repository, options: &'a Workflow) -> Vec<&'a str> {
+fn publish_flags<'a>(to: &'a ImageRepository, options: &'a GithubWorkflowArgs) -> Vec<&'a str> {
     let mut flags = vec!["--to", to.reference().as_str()];
     for tag in &options.tag {
         flags.extend(["--tag", tag]);
@@ -133,14 +132,14 @@ fn publishing_steps(registry: &str, build: &str, publish: &str) -> String {
 
 /// Returns the workflow's YAML. `recipes` were loaded from `path` with the `--set` values in
 /// `overrides`.
-pub fn workflow(recipes: &[&Recipe], path: &str, overrides: &[String], options: &Workflow) -> String {
+pub fn workflow(recipes: &[&Recipe], path: &str, overrides: &[String], options: &GithubWorkflowArgs) -> String {
     let run_cudabox = |command: &str, flags: &[&str]| {
         let mut words = vec!["uvx", "--from", &options.install, "cudabox", command, path, "--locked"];
         for value in overrides {
             words.extend(["--set", value]);
         }
         words.extend(flags);
-        let mut line = quoted(words);
+        let mut line = shell_join(words);
         if recipes[0].entry.is_some() {
             line += " --only \"$ENTRY\"";
         }

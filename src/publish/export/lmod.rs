@@ -11,8 +11,8 @@ use super::apptainer::Apptainer;
 use super::{SIGNATURE, staging_dir_for};
 use crate::files;
 use crate::host::Context;
-use crate::host::docker::Image;
-use crate::host::overwrite::Overwrite;
+use crate::host::docker::DockerImage;
+use crate::host::overwrite::OverwriteGuard;
 use crate::model::version::CudaVersion;
 use crate::model::{Error, IoContext, LogError, Result};
 use crate::plan::lock::Lock;
@@ -22,10 +22,9 @@ const SIF_NAME: &str = "image.sif";
 
 /// The end of a module's version, such as `cudnn9` in `cuda/12.9-cudnn9`.
 #[derive(Clone)]
-// RENAME: ModuleSuffix
-pub struct Suffix(String);
+pub struct ModuleSuffix(String);
 
-impl FromStr for Suffix {
+impl FromStr for ModuleSuffix {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, &'static str> {
@@ -38,14 +37,12 @@ impl FromStr for Suffix {
 }
 
 /// A directory that holds `modulefiles/` and the `apps/` that they point to.
-// RENAME: ModuleTree
-pub struct Tree {
+pub struct ModuleTree {
     root: PathBuf,
 }
 
 /// The module of one toolkit.
-// RENAME: LmodModule
-pub struct Module {
+pub struct LmodModule {
     /// The name that `module load` takes, such as `cuda/12.9`.
     pub name: String,
     series: CudaVersion,
@@ -54,7 +51,7 @@ pub struct Module {
 /// Returns a module for each locked toolkit.
 ///
 /// A matrix entry's name is appended to the version, without any word that repeats the CUDA series.
-pub fn modules(recipe: &Recipe, lock: &Lock, suffix: Option<&Suffix>) -> Vec<Module> {
+pub fn modules(recipe: &Recipe, lock: &Lock, suffix: Option<&ModuleSuffix>) -> Vec<LmodModule> {
     let series_word = lock.stack.cuda.first().map(|cuda| format!("cuda{}", cuda.series())).unwrap_or_default();
     let mut ending = String::new();
     for word in recipe.entry_name().unwrap_or_default().split('-') {
@@ -66,14 +63,13 @@ pub fn modules(recipe: &Recipe, lock: &Lock, suffix: Option<&Suffix>) -> Vec<Mod
         ending += &format!("-{}", suffix.0);
     }
 
-    let module = |series| Module { name: format!("cuda/{series}{ending}"), series };
+    let module = |series| LmodModule { name: format!("cuda/{series}{ending}"), series };
     lock.stack.cuda.iter().map(CudaVersion::series).map(module).collect()
 }
 
-impl Tree {
+impl ModuleTree {
     /// Checks that `out` can hold a module tree. Nothing is written yet.
-    // RENAME: new
-    pub fn at(out: &Path) -> Result<Self> {
+    pub fn new(out: &Path) -> Result<Self> {
         let root = std::path::absolute(out).io_context("find", out)?;
         if root.to_string_lossy().contains([':', ',']) {
             let message = format!("{} holds `:` or `,`, which PATH and Apptainer treat as separators", root.display());
@@ -90,26 +86,25 @@ impl Tree {
         self.root.join("modulefiles")
     }
 
-    fn modulefile_path(&self, module: &Module) -> PathBuf {
+    fn modulefile_path(&self, module: &LmodModule) -> PathBuf {
         self.modulefiles().join(format!("{}.lua", module.name))
     }
 
-    fn app_dir(&self, module: &Module) -> PathBuf {
+    fn app_dir(&self, module: &LmodModule) -> PathBuf {
         self.root.join("apps").join(&module.name)
     }
 
     /// Fails if the export would replace a module that the site wrote or edited, or one that came
     /// from another recipe.
-    // RENAME: check_overwrite
-    pub fn allow(&self, overwrite: &Overwrite, recipe: &Recipe, module: &Module) -> Result<()> {
+    pub fn check_overwrite(&self, overwrite: &OverwriteGuard, recipe: &Recipe, module: &LmodModule) -> Result<()> {
         let folder = self.app_dir(module);
         let file = self.modulefile_path(module);
-        overwrite.allow(&file)?;
+        overwrite.check_replaceable(&file)?;
         if overwrite.force {
             return Ok(());
         }
         if folder.exists() && !folder.join("bin/cuda-exec").exists() {
-            return Err(files::refusal(&folder, false));
+            return Err(files::overwrite_error(&folder, false));
         }
         if file.exists()
             && let Some(text) = fs::read_to_string(&file).ok_or_log("read the existing modulefile")
@@ -128,9 +123,9 @@ impl Tree {
         &self,
         context: &Context,
         apptainer: &Apptainer,
-        overwrite: &Overwrite<'_>,
-        (recipe, lock, image): (&Recipe, &Lock, &Image),
-        modules: &[Module],
+        overwrite: &OverwriteGuard<'_>,
+        (recipe, lock, image): (&Recipe, &Lock, &DockerImage),
+        modules: &[LmodModule],
     ) -> Result<()> {
         let staging = staging_dir_for(&self.root.join("apps"))?;
         let sif = staging.path().join(SIF_NAME);
@@ -172,7 +167,7 @@ fn origin_note(recipe: &Recipe) -> String {
 
 /// Returns a modulefile's Lua code. It finds its files relative to its own path, so the tree can be
 /// moved. `description` needs no escaping, because it holds only names and versions.
-fn modulefile(Module { name, series }: &Module, origin_note: &str, description: &str) -> String {
+fn modulefile(LmodModule { name, series }: &LmodModule, origin_note: &str, description: &str) -> String {
     format!(
         r#"-- {SIGNATURE}{origin_note}whatis("Name: cuda")
 whatis("Version: {series}")

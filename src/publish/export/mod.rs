@@ -12,7 +12,7 @@ use std::path::{self, Path, PathBuf};
 
 use tempfile::TempDir;
 
-use crate::host::docker::Image;
+use crate::host::docker::DockerImage;
 use crate::host::overwrite::SIGNATURE;
 use crate::model::{Cause, Error, ImageRef, IoContext, LogError, Result, credentials};
 use crate::recipe::Recipe;
@@ -22,8 +22,7 @@ use crate::{files, plan};
 const MAX_SEARCHED_BYTES: u64 = 1 << 20;
 
 /// Returns the file that `--out` names: `out` itself, or `name` inside it if it is a directory.
-// RENAME: output_file
-pub fn file_at(out: &Path, name: &str) -> PathBuf {
+pub fn output_file(out: &Path, name: &str) -> PathBuf {
     let is_folder = out.is_dir() || out.to_string_lossy().ends_with(path::is_separator);
     if is_folder { out.join(name) } else { out.to_owned() }
 }
@@ -53,7 +52,7 @@ fn refuse_credentials_in_copies(recipe: &Recipe) -> Result<()> {
         .filter_map(|path| path.canonicalize().ok_or_log("resolve a recipe file's path"))
         .collect();
     // The build reports a missing file.
-    let copies = plan::copies(recipe).ok_or_log("list the copied files").unwrap_or_default();
+    let copies = plan::copied_files(recipe).ok_or_log("list the copied files").unwrap_or_default();
 
     for copied in copies.iter().filter(|copied| copied.is_folder) {
         for file in copied.files() {
@@ -68,7 +67,7 @@ fn refuse_credentials_in_copies(recipe: &Recipe) -> Result<()> {
             // known format counts.
             let is_config = recipe_files.contains(&file) || (name.contains("requirements") && name.ends_with(".txt"));
             let has_credential = |line: &str| {
-                if is_config { credentials::in_text(line).is_some() } else { credentials::has_token(line) }
+                if is_config { credentials::find_in_text(line).is_some() } else { credentials::has_token(line) }
             };
             if let Some(position) = source.text.lines().position(has_credential) {
                 let message = format!(
@@ -85,10 +84,11 @@ fn refuse_credentials_in_copies(recipe: &Recipe) -> Result<()> {
 }
 
 /// Fails if one of the image's variables holds a credential, which may come from its base image.
-// RENAME: refuse_credentials_in_image
-pub fn refuse_credentials_in(image: &Image) -> Result<()> {
-    let mut variables = image.settings.env.iter().flatten().filter_map(|line| line.split_once('='));
-    let Some((name, _)) = variables.find(|(name, value)| credentials::in_variable(name, value)) else { return Ok(()) };
+pub fn refuse_credentials_in_image(image: &DockerImage) -> Result<()> {
+    let mut variables = image.config.env.iter().flatten().filter_map(|line| line.split_once('='));
+    let Some((name, _)) = variables.find(|(name, value)| credentials::is_secret_variable(name, value)) else {
+        return Ok(());
+    };
     let message = format!("the image's variable {name} holds a credential, which would leave this machine");
     Err(Error::refused(Cause::Credential, message, "build the base image without it"))
 }
@@ -101,8 +101,7 @@ pub fn staging_dir_for(path: &Path) -> Result<TempDir> {
 }
 
 /// Quotes words and joins them into a shell command line.
-// RENAME: shell_join
-pub fn quoted<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
+pub fn shell_join<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
     shlex::try_join(words).expect("neither an argument nor a recipe can hold a NUL")
 }
 

@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use super::{SIGNATURE, quoted, short_name};
+use super::{SIGNATURE, shell_join, short_name};
 use crate::model::Sha256;
 use crate::model::shell::shell;
 use crate::recipe::Recipe;
@@ -11,8 +11,7 @@ use crate::verify::{PROBE_SOURCES, strict_script};
 
 // The options of `export slurm`. A doc comment here would become part of `--help`.
 #[derive(clap::Args)]
-// RENAME: SlurmJobArgs
-pub struct Job {
+pub struct SlurmJobArgs {
     /// How many GPUs the job asks for [default: 1, or as many as a check needs]
     #[arg(long, value_name = "COUNT")]
     gpus: Option<usize>,
@@ -26,7 +25,7 @@ pub struct Job {
 
 /// Returns the batch script. `image` is the absolute path of a SIF file, or any other reference
 /// that Apptainer accepts.
-pub fn script(recipe: &Recipe, image: &str, job: &Job) -> String {
+pub fn script(recipe: &Recipe, image: &str, job: &SlurmJobArgs) -> String {
     let gpu_request = match gpu_count(recipe, job) {
         0 => String::new(),
         gpus => format!("#SBATCH --gres=gpu:{gpus}\n"),
@@ -34,7 +33,7 @@ pub fn script(recipe: &Recipe, image: &str, job: &Job) -> String {
     let work = if job.command.is_empty() {
         run_checks(recipe, job.require_gpu)
     } else {
-        let command = quoted(job.command.iter().map(String::as_str));
+        let command = shell_join(job.command.iter().map(String::as_str));
         shell!("slurm.sh", run_command, command = command).text()
     };
     format!(
@@ -52,12 +51,12 @@ image={image}
 "#,
         name = short_name(recipe.name.reference()),
         fallback = image_fallback(image).unwrap_or_default(),
-        image = quoted([image]),
+        image = shell_join([image]),
         overrides = shell!("slurm.sh", apply_overrides).text(),
     )
 }
 
-fn gpu_count(recipe: &Recipe, job: &Job) -> usize {
+fn gpu_count(recipe: &Recipe, job: &SlurmJobArgs) -> usize {
     match job.gpus {
         Some(gpus) => gpus,
         None if job.command.is_empty() => recipe.checks.iter().map(|check| check.gpus).fold(1, usize::max),
@@ -70,7 +69,7 @@ fn image_fallback(image: &str) -> Option<String> {
     if image.contains("://") {
         return None;
     }
-    let name = quoted([&*Path::new(image).file_name()?.to_string_lossy()]);
+    let name = shell_join([&*Path::new(image).file_name()?.to_string_lossy()]);
     let command = shell!("slurm.sh", use_image_in_submit_dir, name = name).text();
     Some(format!("# On another machine, look for the image in the directory where the job was submitted.\n{command}\n"))
 }
@@ -112,8 +111,8 @@ fn check_calls(recipe: &Recipe, require_gpu: bool) -> String {
         lines.push(format!("report not-tested {tool} 'only cudabox verify tries it'"));
     }
     for check in &recipe.checks {
-        let name = quoted([&*check.name]);
-        let script = quoted([&*strict_script(&check.run)]);
+        let name = shell_join([&*check.name]);
+        let script = shell_join([&*strict_script(&check.run)]);
         lines.push(format!("own {name} {} {} {script}", check.gpus, check.timeout.as_secs()));
     }
     lines.push(format!("conclude {require_gpu}\n"));

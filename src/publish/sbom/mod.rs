@@ -11,10 +11,10 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
 use crate::formats::deb::Origin;
-use crate::formats::installed::{Installed, Package};
+use crate::formats::installed::{InstalledPackage, InstalledPackages};
 use crate::model::{Blob, Sha256};
 use crate::plan::layers::VENV_LAYER;
-use crate::plan::lock::{Deb, File, Lock, LockedBase, LockedExtension, Wheel};
+use crate::plan::lock::{Deb, Lock, LockedBase, LockedExtension, LockedFile, Wheel};
 use crate::recipe::Recipe;
 
 pub const MEDIA_TYPE: &str = "application/vnd.cyclonedx+json";
@@ -23,7 +23,7 @@ pub const MEDIA_TYPE: &str = "application/vnd.cyclonedx+json";
 ///
 /// `installed` holds the packages that were found in the built image. Without it, the SBOM lists
 /// the lock's packages, which leaves out those of the base image and those that steps install.
-pub fn cyclonedx(recipe: &Recipe, lock: &Lock, installed: Option<&Installed>) -> String {
+pub fn cyclonedx(recipe: &Recipe, lock: &Lock, installed: Option<&InstalledPackages>) -> String {
     let mut components = vec![os_component(recipe)];
     components.extend(image_and_file_components(lock));
     components.extend(match installed {
@@ -97,14 +97,14 @@ fn locked_packages(recipe: &Recipe, lock: &Lock) -> Vec<Value> {
 }
 
 /// Lists the installed packages. Those that match the lock also get their hash and layer.
-fn installed_packages(recipe: &Recipe, lock: &Lock, installed: &Installed) -> Vec<Value> {
+fn installed_packages(recipe: &Recipe, lock: &Lock, installed: &InstalledPackages) -> Vec<Value> {
     let mut components = Vec::new();
     for package in &installed.debs {
-        let locked = lock.debs.iter().find(|deb| package_of_deb(deb).is(package));
+        let locked = lock.debs.iter().find(|deb| package_of_deb(deb).is_same_release(package));
         components.push(deb_component(recipe, package, locked));
     }
     for package in &installed.wheels {
-        let locked = lock.wheels.iter().find(|wheel| package_of_wheel(wheel).is(package));
+        let locked = lock.wheels.iter().find(|wheel| package_of_wheel(wheel).is_same_release(package));
         components.push(wheel_component(package, locked));
     }
 
@@ -139,13 +139,13 @@ fn image_component(bom_ref: &str, base: &LockedBase) -> Value {
     json!({"type": "container", "bom-ref": bom_ref, "name": base.image.repository(), "version": version})
 }
 
-fn file_component(file: &File) -> Value {
+fn file_component(file: &LockedFile) -> Value {
     let mut component = json!({"type": "file", "bom-ref": format!("file:{}", file.name), "name": file.name});
     add_hash_and_layer(&mut component, &file.blob, &file.layer);
     component
 }
 
-fn deb_component(recipe: &Recipe, package: &Package, locked: Option<&Deb>) -> Value {
+fn deb_component(recipe: &Recipe, package: &InstalledPackage, locked: Option<&Deb>) -> Value {
     let distro = format!("{}-{}", distro_name(recipe), recipe.os.release);
     let qualifiers: Vec<_> =
         [("arch", package.arch.as_ref()), ("distro", Some(&distro)), ("upstream", package.source.as_ref())]
@@ -165,7 +165,7 @@ fn deb_component(recipe: &Recipe, package: &Package, locked: Option<&Deb>) -> Va
     component
 }
 
-fn wheel_component(package: &Package, locked: Option<&Wheel>) -> Value {
+fn wheel_component(package: &InstalledPackage, locked: Option<&Wheel>) -> Value {
     let mut component = library_component("pypi", package, "");
     if let Some(wheel) = locked {
         add_hash_and_layer(&mut component, &wheel.blob, &wheel.layer);
@@ -177,8 +177,8 @@ fn locked_wheel_component(wheel: &Wheel) -> Value {
     wheel_component(&package_of_wheel(wheel), Some(wheel))
 }
 
-fn library_component(purl_type: &str, package: &Package, qualifiers: &str) -> Value {
-    let Package { name, version, .. } = package;
+fn library_component(purl_type: &str, package: &InstalledPackage, qualifiers: &str) -> Value {
+    let InstalledPackage { name, version, .. } = package;
     let purl = format!("pkg:{purl_type}/{}@{}{qualifiers}", purl_escape(name), purl_escape(version));
     json!({"type": "library", "bom-ref": purl, "name": name, "version": version, "purl": purl})
 }
@@ -194,13 +194,13 @@ fn purl_escape(text: &str) -> String {
     utf8_percent_encode(text, RESERVED).to_string()
 }
 
-fn package_of_deb(deb: &Deb) -> Package {
+fn package_of_deb(deb: &Deb) -> InstalledPackage {
     // A deb's file is named NAME_VERSION_ARCH.deb.
     let stem = deb.path.as_str().strip_suffix(".deb");
     let arch = stem.and_then(|stem| stem.rsplit_once('_')).map(|(_, arch)| arch.to_owned());
-    Package { name: deb.name.to_string(), version: deb.version.to_string(), arch, source: None }
+    InstalledPackage { name: deb.name.to_string(), version: deb.version.to_string(), arch, source: None }
 }
 
-fn package_of_wheel(wheel: &Wheel) -> Package {
-    Package { name: wheel.name.to_string(), version: wheel.version.to_string(), ..Package::default() }
+fn package_of_wheel(wheel: &Wheel) -> InstalledPackage {
+    InstalledPackage { name: wheel.name.to_string(), version: wheel.version.to_string(), ..InstalledPackage::default() }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::*;
 
 /// Returns each package's URL, followed by the start of its hash or by `-`.
-fn purls(installed: Option<&Installed>) -> Vec<String> {
+fn purls(installed: Option<&InstalledPackages>) -> Vec<String> {
     let path = Path::new("tests/fixtures/formats/lock-1/cudabox.yaml");
     let recipe = Recipe::load(path, &[]).unwrap();
     let lock = Lock::read(&Lock::path_for(path)).unwrap().unwrap();
@@ -34,12 +34,12 @@ fn a_lock_gives_its_packages_with_their_hashes() {
 
 #[test]
 fn installed_packages_replace_the_locked_ones() {
-    let mut installed = Installed::default();
+    let mut installed = InstalledPackages::default();
     let status = "Package: libstdc++6\nStatus: install ok installed\nArchitecture: amd64\nSource: gcc-14 (14.2-4)\n\
                   Version: 1:14.2-4+b1\n\nPackage: gone\nStatus: deinstall ok config-files\nVersion: 1\n";
-    installed.read("var/lib/dpkg/status", status);
-    installed.read("a.dist-info/METADATA", "Metadata-Version: 2.1\r\nName: TQDM\r\nVersion: 4.67.1\r\n");
-    installed.read("b.dist-info/METADATA", "Name: torch\nVersion: 2.10.0\n");
+    installed.add_file("var/lib/dpkg/status", status);
+    installed.add_file("a.dist-info/METADATA", "Metadata-Version: 2.1\r\nName: TQDM\r\nVersion: 4.67.1\r\n");
+    installed.add_file("b.dist-info/METADATA", "Name: torch\nVersion: 2.10.0\n");
     let deb = "pkg:deb/ubuntu/libstdc%2B%2B6@1:14.2-4%2Bb1?arch=amd64&distro=ubuntu-24.04&upstream=gcc-14%4014.2-4 -";
     assert_eq!(purls(Some(&installed)), [deb, "pkg:pypi/torch@2.10.0 -", "pkg:pypi/tqdm@4.67.1 4607"]);
 }

@@ -2,8 +2,8 @@
 
 use super::keys;
 use crate::model::facts::{CodeArch, Gpu};
-use crate::model::version::{GccVersion, Kind, CudaKind, VersionReq};
-use crate::model::{RedactedUrl, Result, Target, listed, nearest};
+use crate::model::version::{CudaKind, GccVersion, VersionKind, VersionReq};
+use crate::model::{RedactedUrl, Result, Target, closest_match, join_words};
 use crate::recipe::yaml::node::{Node, NodeValue};
 use crate::recipe::{Cuda, Cudnn, CudnnInstallMethod, FileLocation, InstallMethod, RequestedToolkit, Tool};
 
@@ -97,7 +97,7 @@ pub fn parse_public_url(node: &Node) -> Result<RedactedUrl> {
 }
 
 /// Parses a library's version. `true` means the newest, and `false` or `none` omits the library.
-fn parse_library_version<K: Kind>(version: &Node) -> Result<Option<VersionReq<K>>> {
+fn parse_library_version<K: VersionKind>(version: &Node) -> Result<Option<VersionReq<K>>> {
     match version.as_flag() {
         Some(wanted) => Ok(wanted.then_some(VersionReq::Newest)),
         None => version.parse_value(VERSION_FIX).map(Some),
@@ -140,7 +140,7 @@ pub fn parse_cudnn(tree: &Node) -> Result<Option<Cudnn>> {
 }
 
 /// Parses the key of a library that has only a version, such as `nccl`.
-pub fn parse_optional_library<K: Kind>(tree: &Node, key: &str) -> Result<Option<VersionReq<K>>> {
+pub fn parse_optional_library<K: VersionKind>(tree: &Node, key: &str) -> Result<Option<VersionReq<K>>> {
     Ok(library_value(tree, key)?.map(parse_library_version).transpose()?.flatten())
 }
 
@@ -194,7 +194,7 @@ fn parse_gpu(node: &Node) -> Result<Gpu> {
     match Gpu::matching(text).as_slice() {
         [] => {
             let suggestion =
-                nearest(text, Gpu::all().iter().map(|gpu| gpu.short_name().trim_start_matches("GeForce ")));
+                closest_match(text, Gpu::all().iter().map(|gpu| gpu.short_name().trim_start_matches("GeForce ")));
             let fix = suggestion.map_or(by_capability.to_owned(), |suggestion| {
                 format!("did you mean `{suggestion}`? If not, {by_capability}")
             });
@@ -214,7 +214,7 @@ fn parse_gpu(node: &Node) -> Result<Gpu> {
         }
         all => {
             let fix =
-                format!("name one model, such as {}", listed(all.iter().take(6).map(|gpu| gpu.short_name()), "or"));
+                format!("name one model, such as {}", join_words(all.iter().take(6).map(|gpu| gpu.short_name()), "or"));
             Err(node.error(format!("`{text}` matches GPUs of different generations"), fix))
         }
     }

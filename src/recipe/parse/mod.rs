@@ -15,7 +15,7 @@ use super::{
 };
 use crate::model::facts::{Arch, Distro};
 use crate::model::version::PythonVersion;
-use crate::model::{Error, Result, nearest};
+use crate::model::{Error, Result, closest_match};
 use python::PythonPackages;
 
 const FORMAT: &str = "1";
@@ -96,7 +96,7 @@ pub fn parse_single_image(original_tree: Node, default_name: ImageName, stages: 
         image: tree.get("image").map(image::parse_settings).transpose()?.unwrap_or_default(),
         checks: custom_check::parse_checks(&tree)?,
         notes: Vec::new(),
-        reading: Default::default(),
+        evaluation: Default::default(),
         is_locked: false,
         entry: None,
         as_is: false,
@@ -116,7 +116,7 @@ fn parse_os(node: &Node) -> Result<&'static Distro> {
     Distro::find(text).ok_or_else(|| {
         let ids: Vec<_> = Distro::all().iter().map(Distro::id).collect();
         let error = node.unknown_value_error("OS", &ids);
-        match nearest(text, Distro::all().iter().map(|distro| distro.codename.as_str())) {
+        match closest_match(text, Distro::all().iter().map(|distro| distro.codename.as_str())) {
             Some(codename) => node.error(error.finding.message, format!("did you mean `{codename}`?")),
             None => error,
         }
@@ -133,7 +133,7 @@ pub fn parse_base(node: &Node) -> Result<Base> {
     match node.text()?.to_lowercase().as_str() {
         "official" => Ok(Base::Official),
         "bootstrap" => Ok(Base::Bootstrap),
-        input if nearest(input, ["official", "bootstrap"]).is_some() => {
+        input if closest_match(input, ["official", "bootstrap"]).is_some() => {
             Err(node.unknown_value_error("base", &["official", "bootstrap"]))
         }
         _ => node.parse_value("write `official`, `bootstrap`, or an image such as `ubuntu:24.04`").map(Base::Image),

@@ -12,8 +12,8 @@ use super::keys;
 use crate::model::facts::{Arch, Framework, TORCH_FAMILY};
 use crate::model::version::{PythonVersion, VersionReq};
 use crate::model::{Ident, Result};
-use crate::recipe::markers::Environment;
-use crate::recipe::torch_index::{self, IndexLine};
+use crate::recipe::markers::MarkerContext;
+use crate::recipe::torch_index::{self, TorchIndexOption};
 use crate::recipe::yaml::node::Node;
 use crate::recipe::{Extension, ExtensionSource, extension};
 
@@ -74,8 +74,8 @@ pub fn parse_packages(
         indexes: BTreeMap::new(),
         extensions: Vec::new(),
     };
-    let image = Environment::new(arch, python);
-    let platform = Environment::new(arch, None).as_marker();
+    let image = MarkerContext::new(arch, python);
+    let platform = MarkerContext::new(arch, None).as_marker();
     let mut index_lines = Vec::new();
     for item in tree.items_of("pip") {
         match torch_index::parse_index_option(item)? {
@@ -108,7 +108,7 @@ impl PythonPackages {
 
     /// Adds one item of `pip`. `platform` is a marker that is true of the image whatever its
     /// Python.
-    fn add(&mut self, item: &Node, image: &Environment, platform: &MarkerTree) -> Result<()> {
+    fn add(&mut self, item: &Node, image: &MarkerContext, platform: &MarkerTree) -> Result<()> {
         let extension::PipItem { mut requirement, index, extension } = extension::parse_pip_item(item)?;
         let name = requirement.name.clone();
         if let Some(index_name) = index {
@@ -125,7 +125,7 @@ impl PythonPackages {
 
         // uv evaluates the markers of other packages. Frameworks and extensions are chosen before
         // uv runs, so their markers are evaluated here.
-        let applies = image.holds(&requirement.marker, &[]).ok_or_else(|| {
+        let applies = image.evaluate(&requirement.marker, &[]).ok_or_else(|| {
             let message = format!(
                 "whether {name} is installed depends on a version of Python that \
                  is not known yet"
@@ -162,8 +162,8 @@ impl PythonPackages {
 
     /// Applies `python.overrides` to the frameworks, so that the rules check the version that will
     /// be installed. A pin that the override allows is kept.
-    fn override_frameworks(&mut self, overrides: &[Requirement], image: &Environment) {
-        for line in overrides.iter().filter(|line| image.holds(&line.marker, &[]) == Some(true)) {
+    fn override_frameworks(&mut self, overrides: &[Requirement], image: &MarkerContext) {
+        for line in overrides.iter().filter(|line| image.evaluate(&line.marker, &[]) == Some(true)) {
             let request =
                 Framework::of_project(line.name.as_ref()).and_then(|framework| self.frameworks.get_mut(&framework));
             let (Some(request), Some(VersionOrUrl::VersionSpecifier(range))) = (request, &line.version_or_url) else {
@@ -179,16 +179,16 @@ impl PythonPackages {
 
     /// Takes torch, and the packages that are tied to one build of it, from PyTorch's index if an
     /// option names that index.
-    fn follow_torch_index(&mut self, lines: &[(&Node, IndexLine)]) -> Result<()> {
+    fn follow_torch_index(&mut self, lines: &[(&Node, TorchIndexOption)]) -> Result<()> {
         if lines.is_empty() {
             return Ok(());
         }
         self.choose_torch_variant(lines)?;
         let variant = self.frameworks.get(&Framework::Torch).and_then(|torch| torch.variant.as_deref());
-        let line = IndexLine { variant, is_extra: lines.iter().all(|(_, line)| line.is_extra) };
+        let line = TorchIndexOption { variant, is_extra: lines.iter().all(|(_, line)| line.is_extra) };
         for requirement in &self.pip {
-            if let Some(index_name) = torch_index::role_beside_torch(requirement, &line) {
-                self.indexes.entry(requirement.name.clone()).or_insert(Ident::known(&index_name));
+            if let Some(index_name) = torch_index::torch_index_for(requirement, &line) {
+                self.indexes.entry(requirement.name.clone()).or_insert(Ident::new_unchecked(&index_name));
             }
         }
         Ok(())
@@ -196,7 +196,7 @@ impl PythonPackages {
 
     /// Chooses torch's CUDA build from the index options, unless the recipe or the version of a
     /// package such as torchvision already names one.
-    fn choose_torch_variant(&mut self, lines: &[(&Node, IndexLine)]) -> Result<()> {
+    fn choose_torch_variant(&mut self, lines: &[(&Node, TorchIndexOption)]) -> Result<()> {
         let torch_packages = self.pip.iter().filter(|requirement| TORCH_FAMILY.contains(&requirement.name.as_ref()));
         if let Some(variant) = torch_packages.filter_map(torch_index::variant_in_version).next() {
             self.frameworks.entry(Framework::Torch).or_default().variant.get_or_insert(variant);

@@ -10,7 +10,7 @@ use regex::Regex;
 
 use super::pin::{PinOrigin, ProjectPin};
 use super::versions::VersionRanges;
-use crate::recipe::markers::{self, Environment};
+use crate::recipe::markers::{self, MarkerContext};
 
 /// A requirement of a project or a locked package. Its marker may name extras of that package.
 #[derive(Clone)]
@@ -80,7 +80,7 @@ pub struct SelectionRequest<'a> {
     pub extras: &'a [ExtraName],
     /// The packages that the lock may omit, or have in a version other than the required one.
     pub overridden: &'a BTreeSet<PackageName>,
-    pub image: &'a Environment,
+    pub image: &'a MarkerContext,
 }
 
 /// The packages that [`select`] picked.
@@ -95,20 +95,20 @@ pub struct PinSelection {
 /// lock ...".
 pub fn select(packages: &[ProjectLockPackage], request: &SelectionRequest) -> Result<PinSelection, String> {
     let mut candidates = BTreeMap::<_, Vec<_>>::new();
-    for package in packages.iter().filter(|package| request.image.may_hold(&package.marker, request.extras)) {
+    for package in packages.iter().filter(|package| request.image.may_be_true(&package.marker, request.extras)) {
         candidates.entry(&package.name).or_default().push(package);
     }
     for versions in candidates.values_mut() {
         versions.sort_by(|a, b| b.version.cmp(&a.version));
     }
     let declared = Vec::from_iter(
-        request.declared.iter().filter(|requirement| request.image.may_hold(&requirement.marker, request.extras)),
+        request.declared.iter().filter(|requirement| request.image.may_be_true(&requirement.marker, request.extras)),
     );
     for requirement in &declared {
         let is_met = candidates
             .get(&requirement.name)
             .is_some_and(|versions| versions.iter().any(|package| requirement.is_met_by(package)));
-        let is_certain = request.image.holds(&requirement.marker, request.extras).is_some();
+        let is_certain = request.image.evaluate(&requirement.marker, request.extras).is_some();
         if !is_met && is_certain && !request.overridden.contains(&requirement.name) {
             return Err(format!("does not meet `{}{}`", requirement.name, requirement.versions));
         }
@@ -137,7 +137,7 @@ fn try_select(
     while let Some((requirement, is_direct)) = pending.pop_front() {
         let Some(versions) = candidates.get_mut(&requirement.name) else {
             if !request.overridden.contains(&requirement.name)
-                && request.image.holds(&requirement.marker, &[]).is_some()
+                && request.image.evaluate(&requirement.marker, &[]).is_some()
             {
                 missing.insert(requirement.name.clone());
             }
@@ -166,7 +166,7 @@ fn try_select(
             pin.extras.extend(requirement.extras.iter().cloned());
             let extras = Vec::from_iter(pin.extras.iter().cloned());
             let requires =
-                package.requires.iter().filter(|requirement| request.image.may_hold(&requirement.marker, &extras));
+                package.requires.iter().filter(|requirement| request.image.may_be_true(&requirement.marker, &extras));
             pending.extend(requires.map(|requirement| (requirement, package.origin == PinOrigin::Folder)));
         }
     }

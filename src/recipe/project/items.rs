@@ -9,7 +9,7 @@ use super::pin::{PinOrigin, ProjectPin};
 use super::{ProjectReader, PythonProject};
 use crate::model::facts::{Framework, TORCH_FAMILY};
 use crate::model::upstream::is_cuda_variant;
-use crate::model::{Cause, Finding, Result, listed};
+use crate::model::{Cause, Finding, Result, join_words};
 use crate::recipe::torch_index;
 use crate::recipe::yaml::merge::{ListMerge, merge};
 use crate::recipe::yaml::node::{Node, NodeValue};
@@ -30,7 +30,7 @@ impl PythonProject<'_> {
     }
 
     pub(super) fn warning(&self, message: String, fix: impl Into<String>) -> Finding {
-        Finding::warning(Cause::NotCarried, message).fix(fix).at(self.project_key.span.clone())
+        Finding::warning(Cause::NotCarried, message).with_fix(fix).with_span(self.project_key.span.clone())
     }
 
     /// Adds a constraint for every pin. A pin also gets an item of `pip` if nothing else would
@@ -45,7 +45,7 @@ impl PythonProject<'_> {
         if !folders.is_empty() {
             let message = format!(
                 "the project takes {} from a folder, so only its dependencies are installed",
-                listed(folders, "and")
+                join_words(folders, "and")
             );
             items.notes.push(self.warning(message, "`copy` that folder, and add `run: pip install --no-deps FOLDER`"));
         }

@@ -9,9 +9,9 @@ use super::graph::{self, ProjectLockPackage, ProjectRequirement, SelectionReques
 use super::indexes::ProjectIndex;
 use super::items::ProjectItems;
 use super::uv_lock::UvLock;
-use crate::model::{Error, Result, listed};
+use crate::model::{Error, Result, join_words};
 use crate::recipe::extension;
-use crate::recipe::markers::Environment;
+use crate::recipe::markers::MarkerContext;
 use crate::recipe::yaml::node::Node;
 
 impl PythonProject<'_> {
@@ -20,7 +20,7 @@ impl PythonProject<'_> {
         &self,
         lock: &UvLock,
         extras: Vec<ExtraName>,
-        image: &Environment,
+        image: &MarkerContext,
     ) -> Result<ProjectItems> {
         let name = self.pyproject.name().ok_or_else(|| self.no_dependencies_error())?;
         let declared = self.pyproject.requirements(&mut extras.clone());
@@ -48,7 +48,7 @@ impl PythonProject<'_> {
         packages: Result<Vec<ProjectLockPackage>, String>,
         indexes: &[ProjectIndex],
         mut extras: Vec<ExtraName>,
-        image: &Environment,
+        image: &MarkerContext,
     ) -> Result<ProjectItems> {
         let packages =
             packages.map_err(|reason| self.stale_lock_error(tool, format!("cannot be followed: {reason}")))?;
@@ -70,7 +70,7 @@ impl PythonProject<'_> {
         if !selection.missing.is_empty() {
             let message = format!(
                 "the project's {tool}.lock has no version of {} for this image",
-                listed(&selection.missing, "or")
+                join_words(&selection.missing, "or")
             );
             items.notes.push(self.warning(
                 message,

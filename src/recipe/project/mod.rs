@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 
 use pep508_rs::ExtraName;
 
-use super::markers::Environment;
+use super::markers::MarkerContext;
 use super::yaml::load::{self, refuse_conda, resolve_relative};
 use super::yaml::merge::{ListMerge, child_mut, merge, take_key};
 use super::yaml::node::{Node, NodeValue};
@@ -84,19 +84,19 @@ pub fn expand(
     let extras = project.parse_extras(tree.items_of("python.extras"))?;
     let python = project.choose_python(tree, lock.as_ref(), base_python)?;
     let arch = parse::parse_arch(tree)?;
-    let requested = tree.get("python.version").and_then(|node| PythonVersion::leading(node.text().ok()?));
+    let requested = tree.get("python.version").and_then(|node| PythonVersion::parse_prefix(node.text().ok()?));
     // Until the base image is inspected, its Python could be any version. The pins from a uv.lock
     // then keep their markers for all versions.
     let python_is_unknown = base::python_from_is_base(tree)
         && base_python.is_none()
         && requested.as_ref().is_none_or(|version| version.parts().len() < 2);
-    let image = Environment::new(arch, Some(&python));
+    let image = MarkerContext::new(arch, Some(&python));
 
     let has_lock = lock.is_some();
     let has_uv_lock = matches!(lock, Some(ProjectLock::Uv(_)));
     let mut items = match lock {
         Some(ProjectLock::Uv(lock)) if python_is_unknown => {
-            project.items_from_uv_lock(&lock, extras, &Environment::new(arch, None))?
+            project.items_from_uv_lock(&lock, extras, &MarkerContext::new(arch, None))?
         }
         Some(ProjectLock::Uv(lock)) => project.items_from_uv_lock(&lock, extras, &image)?,
         Some(ProjectLock::Poetry(lock)) => project.items_from_packages(

@@ -16,7 +16,7 @@ use super::pdm::PdmSettings;
 use super::poetry::PoetrySettings;
 use super::uv::UvSettings;
 use crate::files;
-use crate::model::{Result, Source, Span};
+use crate::model::{Result, SourceText, Span};
 use crate::recipe::yaml::load::point_at;
 use crate::recipe::yaml::node::{Node, error_at};
 
@@ -24,7 +24,7 @@ const MAX_BYTES: u64 = 16 << 20;
 
 /// A parsed `pyproject.toml`.
 pub struct PyProjectToml {
-    pub source: Arc<Source>,
+    pub source: Arc<SourceText>,
     pub project: Option<ProjectTable>,
     pub uv: UvSettings,
     pub poetry: PoetrySettings,
@@ -89,7 +89,7 @@ struct UvOnlyToolTables {
 }
 
 /// Reads a TOML file. If it cannot be opened, the error points at `project_key`.
-pub fn read_toml<T: DeserializeOwned>(path: &Path, project_key: &Node) -> Result<(Arc<Source>, T)> {
+pub fn read_toml<T: DeserializeOwned>(path: &Path, project_key: &Node) -> Result<(Arc<SourceText>, T)> {
     let source = files::read_source(path, MAX_BYTES).map_err(|error| point_at(error, project_key))?;
     let value = toml::from_str(&source.text).map_err(|error| {
         let span = Span { source: source.clone(), range: error.span().unwrap_or_default() };

@@ -7,7 +7,7 @@ use super::{ProjectLock, PythonProject};
 use crate::files;
 use crate::model::facts::Distro;
 use crate::model::version::PythonVersion;
-use crate::model::{LogError, Result, listed};
+use crate::model::{LogError, Result, join_words};
 use crate::recipe::base;
 use crate::recipe::yaml::node::Node;
 
@@ -24,11 +24,11 @@ impl PythonProject<'_> {
         let required = self.required_python(lock)?;
         let is_supported = |version: &PythonVersion| required.iter().all(|ranges| allows(ranges, version));
         let unsupported =
-            |node: &Node, fix| node.error(format!("the project needs Python {}", listed(&required, "and")), fix);
+            |node: &Node, fix| node.error(format!("the project needs Python {}", join_words(&required, "and")), fix);
         let set_version = "set `python.version` to a version that the project supports";
 
         if let Some(node) = tree.get("python.version")
-            && let Some(version) = PythonVersion::leading(node.text()?)
+            && let Some(version) = PythonVersion::parse_prefix(node.text()?)
             && version.parts().len() > 1
         {
             if !is_supported(&version) {
@@ -73,7 +73,7 @@ impl PythonProject<'_> {
             return None;
         }
         let file = files::read_source(&path, 1 << 10).ok_or_log("read .python-version")?;
-        file.text.lines().find_map(|line| PythonVersion::leading(line.trim()))
+        file.text.lines().find_map(|line| PythonVersion::parse_prefix(line.trim()))
     }
 }
 

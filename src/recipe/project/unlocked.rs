@@ -10,18 +10,18 @@ use super::pyproject::PyProjectToml;
 use super::{ProjectReader, PythonProject};
 use crate::files;
 use crate::model::{Cause, Finding, Result};
-use crate::recipe::markers::Environment;
+use crate::recipe::markers::MarkerContext;
 use crate::recipe::torch_index;
 use crate::recipe::yaml::load;
 use crate::recipe::yaml::node::Node;
 
 impl PythonProject<'_> {
     /// Returns the requirements of a project that has no lock.
-    pub(super) fn items_without_lock(&self, mut extras: Vec<ExtraName>, image: &Environment) -> Result<ProjectItems> {
+    pub(super) fn items_without_lock(&self, mut extras: Vec<ExtraName>, image: &MarkerContext) -> Result<ProjectItems> {
         let mut items = self.declared_requirements(&mut extras)?;
         items.pip.extend(self.index_options_without_lock()?);
         for requirement in self.poetry_requirements()? {
-            if image.may_hold(&requirement.marker, &extras) {
+            if image.may_be_true(&requirement.marker, &extras) {
                 items.pip.push(self.poetry_requirement_line(&requirement)?);
             }
         }

@@ -47,9 +47,11 @@ stages: {build: {CUDA: {profile: devel}, apt: [cmake], pip: [], steps: [{run: b}
         [to_strings(stage.apt), to_strings(stage.pip), to_strings(stage.steps)],
         [&["curl", "cmake"][..], &[], &["run b"]]
     );
-    let changed =
-        recipe.with(&["stages.build.cuda.profile=full".into(), "pip={name: a, from: source}".into()]).unwrap();
-    let profiles: Vec<_> = changed.each_stage().map(|(name, stage)| format!("{name} {}", stage.cuda.profile)).collect();
+    let changed = recipe
+        .with_overrides(&["stages.build.cuda.profile=full".into(), "pip={name: a, from: source}".into()])
+        .unwrap();
+    let profiles: Vec<_> =
+        changed.stage_recipes().map(|(name, stage)| format!("{name} {}", stage.cuda.profile)).collect();
     assert_eq!(profiles, ["extensions devel", "build full"]);
 }
 
@@ -147,8 +149,9 @@ fn stages_and_labels_may_have_any_name() {
     let parent = "os: noble\ncuda: {version: 12.9, profile: runtime}\nstages: {tools: {apt: [a], cuda: {static: true}}, extensions: {apt: [c]}}";
     let recipe = load(&[("r.yaml", "extends: p.yaml\nstages: {tools: {apt: [b]}}"), ("p.yaml", parent)]).unwrap();
     assert_eq!(recipe.stage("extensions").unwrap().cuda.profile, Profile::Devel);
-    let recipe =
-        recipe.with(&["image.labels.org.example.image.version=1".into(), "stages.tools.cuda.static=".into()]).unwrap();
+    let recipe = recipe
+        .with_overrides(&["image.labels.org.example.image.version=1".into(), "stages.tools.cuda.static=".into()])
+        .unwrap();
     let tools = recipe.stage("tools").unwrap();
     assert_eq!((to_strings(tools.apt), tools.cuda.keep_static), (to_strings(["a", "b"]), false));
     assert_eq!(recipe.image.lines(), ["label org.example.image.version=1"]);

@@ -3,7 +3,7 @@
 use super::*;
 
 fn with_set(lines: &str, overrides: &[&str]) -> Result<Recipe> {
-    parse_with(lines).unwrap().with(&to_strings(overrides))
+    parse_with(lines).unwrap().with_overrides(&to_strings(overrides))
 }
 
 #[track_caller]
@@ -65,8 +65,9 @@ fn paths_are_relative_to_their_own_file_and_stay_out_of_the_embedded_recipe() {
 
 #[test]
 fn the_embedded_recipe_means_the_same() {
-    let recipe =
-        recipe_with_every_key().with(&to_strings(["python=3.10", "env.EMPTY=''", "env.NOTHING='null'"])).unwrap();
+    let recipe = recipe_with_every_key()
+        .with_overrides(&to_strings(["python=3.10", "env.EMPTY=''", "env.NOTHING='null'"]))
+        .unwrap();
     let again = Recipe::from_text("other.yaml", &recipe.to_yaml()).unwrap();
     assert_eq!(describe(&again), describe(&recipe));
     assert_eq!(again.to_yaml(), recipe.to_yaml());
@@ -108,7 +109,7 @@ fn missing_circular_and_endless_includes_are_refused() {
 #[test]
 fn set_changes_one_key_and_keeps_its_neighbours() {
     let text = "os: noble\ncuda: {version: 12.9, profile: runtime}";
-    let cuda = Recipe::from_text("r.yaml", text).unwrap().with(&to_strings(["CUDA=13.0"])).unwrap().cuda;
+    let cuda = Recipe::from_text("r.yaml", text).unwrap().with_overrides(&to_strings(["CUDA=13.0"])).unwrap().cuda;
     assert_eq!((cuda.toolkits[0].version.to_string().as_str(), cuda.profile), ("13.0", Profile::Runtime));
     assert_equivalent(with_set("", &["python=3.9", "python.version=3.10"]), "python: 3.10");
     assert_equivalent(with_set("env: {A: b}", &["env.my_Flag=x=1"]), "env: {A: b, my_Flag: x=1}");

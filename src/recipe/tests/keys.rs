@@ -49,7 +49,7 @@ fn the_name_follows_the_file() {
     for (file, name) in
         [("a/My Recipe (2).yaml", "my-recipe-2"), ("cuda12.9.yml", "cuda12.9"), ("模型.yaml", "cudabox-c98e118e")]
     {
-        assert_eq!(ImageName::of_file(Path::new(file)).reference().as_str(), format!("{name}:latest"));
+        assert_eq!(ImageName::from_recipe_path(Path::new(file)).reference().as_str(), format!("{name}:latest"));
     }
     assert_eq!(
         parse_with("name: localhost:5000/Team/App").unwrap().name.reference().as_str(),
@@ -107,7 +107,7 @@ fn variables_keep_the_text_that_was_written() {
 fn a_key_is_found_where_it_is_written() {
     let recipe = parse_with("# größer\ntargets:\n- L4\n- {gpu: T4, driver: 535.10}").unwrap();
     for (key, text, line) in [("cuda.version", "12.9", 2), ("targets.0", "L4", 5), ("targets.1.driver", "535.10", 6)] {
-        let span = recipe.place(key).unwrap();
+        let span = recipe.span_of(key).unwrap();
         assert_eq!((&span.source.text[span.range.clone()], span.line()), (text, line));
     }
 }
@@ -215,10 +215,6 @@ fn every_os_and_gpu_of_format_1_keeps_its_meaning() {
     for line in include_str!("../../../tests/fixtures/formats/recipe-1-cards.txt").lines() {
         let (capability, names) = line.split_once(": ").unwrap();
         let recipe = parse_with(&format!("targets: [{names}]")).unwrap();
-        assert_eq!(
-            to_strings(recipe.cards().map(|gpu| gpu.sm)),
-            vec![capability; names.split(", ").count()],
-            "{names}"
-        );
+        assert_eq!(to_strings(recipe.gpus().map(|gpu| gpu.sm)), vec![capability; names.split(", ").count()], "{names}");
     }
 }

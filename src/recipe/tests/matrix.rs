@@ -113,7 +113,7 @@ proptest! {
     fn any_values_give_distinct_names_that_only_finds(values in prop::collection::btree_set("[a1<>./é-]{1,3}|x{70,90}", 1..5)) {
         let text = format!("{MINIMAL}matrix: {{env.A: {}}}", serde_json::json!(values));
         let recipes = load_entries(&[("r.yaml", &text)], &[], &[]).unwrap();
-        prop_assert_eq!(recipes[0].entry.as_ref().unwrap().family.len(), values.len());
+        prop_assert_eq!(recipes[0].entry.as_ref().unwrap().all_names.len(), values.len());
         for recipe in &recipes {
             let name = recipe.entry_name().unwrap();
             prop_assert!(name.parse::<SafeName>().is_ok() && recipe.name.reference().tag().len() <= 80);

@@ -55,7 +55,7 @@ fn assert_refused(result: Result<Recipe>, words: &str) {
     let error = result.map(|recipe| describe(&recipe)).unwrap_err();
     let output = format!("{}; {}", error.finding.message, error.finding.fix);
     assert!(output.contains(words), "no `{words}` in: {output}");
-    assert_eq!(error.fault, ExitClass::Input);
+    assert_eq!(error.exit_class, ExitClass::Input);
 }
 
 /// Describes every value of a recipe without its spans, so that recipes can be compared.
@@ -89,7 +89,7 @@ fn describe(recipe: &Recipe) -> String {
         stages,
         image,
         notes: _,
-        reading: _,
+        evaluation: _,
         is_locked: _,
         entry: _,
         as_is: _,
@@ -144,7 +144,7 @@ fn describe(recipe: &Recipe) -> String {
     for Stage { name, recipe } in stages {
         lines.push(format!("stage {name}: {}", describe(recipe).replace('\n', "\n  ")));
     }
-    for OwnCheck { name, run, gpus, timeout } in checks {
+    for CustomCheck { name, run, gpus, timeout } in checks {
         lines.push(format!("check {name}: run {run:?}, gpus {gpus}, timeout {timeout:?}"));
     }
     lines.join("\n")

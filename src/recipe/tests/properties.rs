@@ -11,7 +11,7 @@ fn assert_round_trips_or_has_fix(result: Result<Recipe>) {
         Ok(recipe) => assert_eq!(describe(&Recipe::from_text("r.yaml", &recipe.to_yaml()).unwrap()), describe(&recipe)),
         Err(error) => {
             assert!(!error.finding.fix.is_empty());
-            assert!(error.finding.place.is_none_or(|span| span.source.text.get(span.range).is_some()));
+            assert!(error.finding.span.is_none_or(|span| span.source.text.get(span.range).is_some()));
         }
     }
 }
@@ -36,8 +36,8 @@ proptest! {
         key in select(&["name", "os", "base", "cuda", "cudnn.file", "gcc", "frameworks", "frameworks.torch", "targets", "archs", "apt", "env.A", "steps.run"][..]),
         value in "[ -~é\t\n\u{85}\u{2028}\u{feff}]{0,8}|[0-9.x*+a]{1,6}|[a #:\n\t-]{1,90}",
     ) {
-        assert_round_trips_or_has_fix(parse_with("").unwrap().with(&[format!("{key}={}", serde_json::json!(value))]));
-        assert_round_trips_or_has_fix(parse_with("").unwrap().with(&[format!("{key}={value}")]));
+        assert_round_trips_or_has_fix(parse_with("").unwrap().with_overrides(&[format!("{key}={}", serde_json::json!(value))]));
+        assert_round_trips_or_has_fix(parse_with("").unwrap().with_overrides(&[format!("{key}={value}")]));
     }
 
     #[test]

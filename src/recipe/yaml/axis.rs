@@ -2,7 +2,7 @@
 
 use super::node::{MapEntry, Node, NodeValue};
 use crate::model::facts::Distro;
-use crate::model::{Result, listed, nearest};
+use crate::model::{Result, closest_match, join_words};
 
 /// The keys that identify a recipe, and so cannot vary within its matrix.
 const FIXED: [&str; 4] = ["name", "format", "extends", "matrix"];
@@ -136,11 +136,11 @@ pub fn suggest(input: &str, choices: impl Iterator<Item = String>) -> String {
     let choices: Vec<_> = choices.collect();
     // Any two versions look like typos of each other, so no version is suggested.
     if !input.contains(char::is_numeric)
-        && let Some(closest) = nearest(input, choices.iter().map(String::as_str))
+        && let Some(closest) = closest_match(input, choices.iter().map(String::as_str))
     {
         return format!("did you mean `{closest}`?");
     }
-    format!("use {}", listed(choices.iter().map(|choice| format!("`{choice}`")), "or"))
+    format!("use {}", join_words(choices.iter().map(|choice| format!("`{choice}`")), "or"))
 }
 
 /// Formats a value on one line.

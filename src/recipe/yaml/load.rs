@@ -10,7 +10,7 @@ use super::normalise::normalise;
 use super::overrides;
 use super::text::{MAX_VALUES, find_typo_near, too_large_error};
 use crate::files;
-use crate::model::{Error, LogError, Result, Source};
+use crate::model::{Error, LogError, Result, SourceText};
 use crate::recipe::parse::{cuda, keys};
 use crate::recipe::requirements::{leading_option, requirement_lines, split_index_option};
 use crate::recipe::{FileLocation, Trust};
@@ -49,7 +49,7 @@ pub fn is_from_requirements_file(item: &Node) -> bool {
 }
 
 /// Parses and normalises one YAML document, without opening any file that it names.
-pub fn parse_standalone(source: &Arc<Source>) -> Result<Node> {
+pub fn parse_standalone(source: &Arc<SourceText>) -> Result<Node> {
     let mut tree = Node::parse(source)?;
     if !tree.is_map() {
         let fix = "a recipe starts with lines such as `os: ubuntu 24.04` and `cuda: 12.9`";
@@ -78,7 +78,11 @@ impl<'a> RecipeLoader<'a> {
     }
 
     /// Reads a file and passes it to `read`. The file counts as open until `read` returns.
-    fn with_open_file<T>(&mut self, path: &Path, read: impl FnOnce(&mut Self, Arc<Source>) -> Result<T>) -> Result<T> {
+    fn with_open_file<T>(
+        &mut self,
+        path: &Path,
+        read: impl FnOnce(&mut Self, Arc<SourceText>) -> Result<T>,
+    ) -> Result<T> {
         let source = files::read_source(path, MAX_BYTES)?;
         let identity = path.canonicalize().ok_or_log("resolve an included file").unwrap_or_else(|| path.to_owned());
         if self.open.contains(&identity) {
@@ -100,7 +104,7 @@ impl<'a> RecipeLoader<'a> {
         result
     }
 
-    fn count_values(&mut self, values: usize, source: &Source) -> Result<()> {
+    fn count_values(&mut self, values: usize, source: &SourceText) -> Result<()> {
         self.value_count += values;
         if self.value_count > MAX_VALUES { Err(too_large_error(&source.name)) } else { Ok(()) }
     }
@@ -190,7 +194,7 @@ pub fn locate_trust_error(node: &Node, permission: Result<()>) -> Result<()> {
     if overrides::is_overridden(node) {
         return Ok(());
     }
-    permission.map_err(|error| error.at(node.span.clone()))
+    permission.map_err(|error| error.with_span(node.span.clone()))
 }
 
 /// Checks that the recipe may read the installers and archives that it and its stages name with
@@ -227,7 +231,7 @@ pub fn resolve_relative(node: &Node, name: &str) -> Result<PathBuf> {
 
 /// Points an error at `node`, which names a file, unless the error already has a span in that file.
 pub fn point_at(error: Error, node: &Node) -> Error {
-    match error.finding.place {
+    match error.finding.span {
         Some(_) => error,
         None => node.error(error.finding.message, error.finding.fix),
     }

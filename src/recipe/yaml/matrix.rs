@@ -9,8 +9,8 @@ use super::axis::{Axis, SelectorError, label, suggest};
 use super::merge::take_key;
 use super::node::{MapEntry, Node, NodeValue};
 use super::{load, overrides};
-use crate::model::{Error, Result, Sha256, counted};
-use crate::recipe::{Draft, Grants, ImageName, Recipe, Trust};
+use crate::model::{Error, Result, Sha256, pluralize};
+use crate::recipe::{Grants, ImageName, Recipe, Trust, UnevaluatedRecipe};
 
 /// The limit on combinations before exclusions. It is also the most jobs that GitHub Actions runs
 /// for one matrix.
@@ -21,20 +21,17 @@ const MAX_NAME_LENGTH: usize = 80;
 
 /// Identifies one entry of a matrix.
 #[derive(Clone, Debug, PartialEq, Eq)]
-// RENAME: MatrixEntry
-pub struct Entry {
+pub struct MatrixEntry {
     /// The entry's name, such as `cuda12.9-ubuntu24.04`. It is valid as a tag, as a folder name and
     /// in `--only`.
     pub name: String,
     /// The parts of the name. There is one for each axis, unless that name would be too long or
     /// ambiguous, in which case they are a prefix of it and a hash.
-    // RENAME: name_parts
-    pub words: Vec<String>,
+    pub name_parts: Vec<String>,
     /// Each key that the matrix varies, with its value in this entry.
     pub values: BTreeMap<String, String>,
     /// The names of all entries of the matrix, including those that `--only` did not select.
-    // RENAME: all_names
-    pub family: Arc<BTreeSet<String>>,
+    pub all_names: Arc<BTreeSet<String>>,
 }
 
 /// The index of one value for each axis.
@@ -47,19 +44,18 @@ fn matches_pattern(pattern: &MatrixPattern, combination: &Combination) -> bool {
     pattern.iter().all(|(axis, values)| values.contains(&combination[*axis]))
 }
 
-impl Draft {
+impl UnevaluatedRecipe {
     /// Loads the matrix entries that `only` selects, or the file's single recipe if it has no
     /// matrix. The list is never empty.
-    // RENAME: load_all
-    pub fn all(path: &Path, overrides: &[String], only: &[String], grants: Option<Grants>) -> Result<Vec<Self>> {
+    pub fn load_all(path: &Path, overrides: &[String], only: &[String], grants: Option<Grants>) -> Result<Vec<Self>> {
         if !path.exists() {
             let fix = "name a recipe, or write one with `cudabox init`";
             return Err(Error::input(format!("there is no recipe at {}", path.display()), fix));
         }
         let trust = Trust::new(path, grants)?;
-        let from_tree = |tree: Node, entry: Option<Entry>| -> Result<Self> {
+        let from_tree = |tree: Node, entry: Option<MatrixEntry>| -> Result<Self> {
             load::allow_installers(&tree, &trust)?;
-            Ok(Self { tree, default_name: ImageName::of_file(path), entry, trust: trust.clone() })
+            Ok(Self { tree, default_name: ImageName::from_recipe_path(path), entry, trust: trust.clone() })
         };
 
         let mut tree = load::load_recipe(path, overrides, &trust)?;
@@ -81,8 +77,12 @@ impl Draft {
         for index in select_entries(&axes, &combinations, &names, only)? {
             let mut tree = tree.clone();
             let values = apply_combination(&mut tree, &axes, &combinations[index])?;
-            let entry =
-                Entry { name: names[index].clone(), words: parts[index].clone(), values, family: all_names.clone() };
+            let entry = MatrixEntry {
+                name: names[index].clone(),
+                name_parts: parts[index].clone(),
+                values,
+                all_names: all_names.clone(),
+            };
             recipes.push(from_tree(load::with_requirements(tree, &trust)?, Some(entry))?);
         }
         Ok(recipes)
@@ -93,18 +93,17 @@ impl Recipe {
     /// Loads and evaluates the selected entries from their files alone, without a lock or the base
     /// image.
     pub fn load_all(path: &Path, overrides: &[String], only: &[String]) -> Result<Vec<Self>> {
-        let evaluate = |draft: &Draft| draft.read(Default::default(), &Default::default());
-        Draft::all(path, overrides, only, None)?.iter().map(evaluate).collect()
+        let evaluate = |draft: &UnevaluatedRecipe| draft.evaluate(Default::default(), &Default::default());
+        UnevaluatedRecipe::load_all(path, overrides, only, None)?.iter().map(evaluate).collect()
     }
 
     /// Returns the only recipe, for a command that cannot work on several. `fix` tells the user how
     /// to select one.
-    // RENAME: require_single
-    pub fn the_one(mut recipes: Vec<Self>, path: &Path, fix: impl FnOnce(&Self) -> String) -> Result<Self> {
+    pub fn require_single(mut recipes: Vec<Self>, path: &Path, fix: impl FnOnce(&Self) -> String) -> Result<Self> {
         if recipes.len() == 1 {
             return Ok(recipes.remove(0));
         }
-        let images = counted(recipes.len(), "image");
+        let images = pluralize(recipes.len(), "image");
         let message = format!("{} describes {images}, but this command works on one", path.display());
         Err(Error::input(message, fix(&recipes[0])))
     }
@@ -113,8 +112,7 @@ impl Recipe {
 impl ImageName {
     /// Returns the image name of a matrix entry. `base` becomes `base:ENTRY`, and `base:v2` becomes
     /// `base:v2-ENTRY`.
-    // RENAME: for_matrix_entry
-    pub fn of_entry(&self, entry: &str) -> Result<Self> {
+    pub fn for_matrix_entry(&self, entry: &str) -> Result<Self> {
         let name = match self.reference().tag() {
             "latest" => format!("{}:{entry}", self.reference().repository()),
             _ => format!("{}-{entry}", self.reference()),

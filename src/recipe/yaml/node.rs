@@ -10,7 +10,7 @@ use regex::Regex;
 use strum::VariantArray;
 
 use crate::files;
-use crate::model::{Error, Result, Span, listed, nearest};
+use crate::model::{Error, Result, Span, closest_match, join_words};
 use crate::recipe::parse::keys::SectionKeys;
 
 /// The hint for text that holds U+00A0.
@@ -159,10 +159,10 @@ impl Node {
     /// kind of value.
     pub fn unknown_value_error(&self, what: &str, known: &[impl AsRef<str>]) -> Error {
         let input = self.multiline_text().unwrap_or_default();
-        let fix = match nearest(input, known.iter().map(AsRef::as_ref)) {
+        let fix = match closest_match(input, known.iter().map(AsRef::as_ref)) {
             _ if input.contains('\u{a0}') => NO_BREAK_SPACE.to_owned(),
             Some(closest) => format!("did you mean `{closest}`?"),
-            None => format!("use {}", listed(known.iter().map(|name| format!("`{}`", name.as_ref())), "or")),
+            None => format!("use {}", join_words(known.iter().map(|name| format!("`{}`", name.as_ref())), "or")),
         };
         self.error(format!("unknown {what} `{input}`"), fix)
     }
@@ -229,7 +229,7 @@ pub fn error_at(span: &Span, message: impl Into<String>, fix: impl Into<String>)
     let text = &span.source.text;
     let line_count = text.get(span.range.clone()).unwrap_or_default().lines().count().max(1);
     if !text.lines().skip(span.line() - 1).take(line_count).any(|line| SECRET_URL.is_match(line)) {
-        return Error::input(SECRET_URL.replace_all(&message, "://…"), fix).at(span.clone());
+        return Error::input(SECRET_URL.replace_all(&message, "://…"), fix).with_span(span.clone());
     }
     let message = format!("{}, line {}: {message}", span.source.name, span.line());
     Error::input(SECRET_URL.replace_all(&message, "://…"), fix)

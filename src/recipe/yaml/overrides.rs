@@ -7,7 +7,7 @@ use super::merge::{ListMerge, child_mut, merge, take_key};
 use super::node::{MapEntry, Node, NodeValue};
 use super::normalise::normalise;
 use crate::model::facts::Framework;
-use crate::model::{Error, Result, Source};
+use crate::model::{Error, Result, SourceText};
 use crate::recipe::parse::keys;
 
 const MAX_KEY_SEGMENTS: usize = 5;
@@ -97,7 +97,7 @@ fn parse_override(text: &str) -> Result<MapEntry> {
         }
         _ => return Err(usage_error("`--set` takes a key, `=` and a value".to_owned())),
     };
-    let parsed = Node::parse(&Arc::new(Source { name: SOURCE.into(), text: format!("{key}: {value}") }))?;
+    let parsed = Node::parse(&Arc::new(SourceText { name: SOURCE.into(), text: format!("{key}: {value}") }))?;
     let [entry] = parsed.entries()? else { return Err(usage_error(format!("`--set {key}` has more than one value"))) };
     if key_segments(key).iter().any(|segment| segment.parse::<usize>().is_ok()) {
         let fix = "give the whole list, as in `--set 'targets=[L4, H100]'`";

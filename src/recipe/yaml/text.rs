@@ -9,7 +9,7 @@ use serde::{Serialize, Serializer};
 use serde_saphyr::{Location, NonFiniteFloatPolicy, Spanned};
 
 use super::node::{MapEntry, NO_BREAK_SPACE, Node, NodeValue, error_at};
-use crate::model::{Error, Result, Source, Span};
+use crate::model::{Error, Result, SourceText, Span};
 
 /// The limit on the values in a recipe and all that it includes. Merging and checking take time
 /// that is quadratic in their number.
@@ -19,7 +19,7 @@ const MAX_LEVELS: usize = 16;
 const MAX_TEXT_BYTES: usize = 4 << 20;
 
 impl Node {
-    pub fn parse(source: &Arc<Source>) -> Result<Self> {
+    pub fn parse(source: &Arc<SourceText>) -> Result<Self> {
         let options = serde_saphyr::options! {
             budget: serde_saphyr::budget! {
                 max_nodes: MAX_VALUES,
@@ -35,7 +35,7 @@ impl Node {
         }
     }
 
-    fn from_raw(raw: Spanned<RawYaml>, source: &Arc<Source>) -> Self {
+    fn from_raw(raw: Spanned<RawYaml>, source: &Arc<SourceText>) -> Self {
         let span = span_at(raw.defined, source);
         let entry = |(key, node): (Spanned<String>, _)| MapEntry {
             span: span_at(key.defined, source),
@@ -57,7 +57,7 @@ impl Node {
     }
 }
 
-fn span_at(location: Location, source: &Arc<Source>) -> Span {
+fn span_at(location: Location, source: &Arc<SourceText>) -> Span {
     let span = location.span();
     let range = match span.byte_offset() {
         Some(start) => start as usize..(start + span.byte_len().unwrap_or(0)) as usize,
@@ -79,7 +79,7 @@ pub fn too_large_error(name: &str) -> Error {
     Error::input(format!("{name} is nested too deeply, or holds too many values"), fix)
 }
 
-fn syntax_error(error: &serde_saphyr::Error, source: &Arc<Source>) -> Error {
+fn syntax_error(error: &serde_saphyr::Error, source: &Arc<SourceText>) -> Error {
     let text = error.without_snippet().render_with_formatter(&serde_saphyr::UserMessageFormatter);
     let reason = text.split(" at line ").next().unwrap_or_default();
     if error.budget_breach().is_some() || reason.contains("recursion limit") {

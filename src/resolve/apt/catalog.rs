@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use crate::files;
-use crate::formats::deb::{Origin, Package};
+use crate::formats::deb::{DebPackage, Origin};
 use crate::model::facts::Arch;
 use crate::model::{LogError, Sha256};
 
@@ -44,7 +44,7 @@ struct UnsortedLines {
 }
 
 impl UnsortedLines {
-    fn add(&mut self, packages: &[Package]) {
+    fn add(&mut self, packages: &[DebPackage]) {
         for package in packages {
             self.packages.extend([package.to_line().as_str(), "\n"]);
             self.provided
@@ -63,7 +63,7 @@ impl UnsortedLines {
 }
 
 impl Catalog {
-    pub fn of(packages: &[Package], origin: Origin, arch: Arch) -> Self {
+    pub fn of(packages: &[DebPackage], origin: Origin, arch: Arch) -> Self {
         let mut lines = UnsortedLines::default();
         lines.add(packages);
         Self::from_text(lines.text(), origin, arch)
@@ -79,7 +79,7 @@ impl Catalog {
             if index.get_ref().limit() == 0 {
                 return Err("it is larger than 512 MiB".into());
             }
-            lines.add(&Package::parse_all(&String::from_utf8_lossy(&batch), origin, arch)?);
+            lines.add(&DebPackage::parse_all(&String::from_utf8_lossy(&batch), origin, arch)?);
             if !has_more {
                 return Ok(Self::from_text(lines.text(), origin, arch));
             }
@@ -131,12 +131,15 @@ impl Catalog {
 
     /// Returns the names of the packages that have an essential version.
     pub fn essentials(&self) -> impl Iterator<Item = &str> {
-        self.packages.iter().filter(|line| Package::line_is_essential(self.line_text(line))).map(|line| self.name(line))
+        self.packages
+            .iter()
+            .filter(|line| DebPackage::line_is_essential(self.line_text(line)))
+            .map(|line| self.name(line))
     }
 
-    pub fn versions(&self, name: &str) -> impl Iterator<Item = Package> {
+    pub fn versions(&self, name: &str) -> impl Iterator<Item = DebPackage> {
         let lines = self.lines_named(&self.packages, name).iter();
-        lines.filter_map(|line| Package::from_line(self.line_text(line), self.origin, self.arch))
+        lines.filter_map(|line| DebPackage::from_line(self.line_text(line), self.origin, self.arch))
     }
 
     /// Returns the names of the packages that provide `name`.

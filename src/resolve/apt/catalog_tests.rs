@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use tempfile::TempDir;
 
 use super::*;
-use crate::formats::deb::{Origin, Package};
+use crate::formats::deb::{DebPackage, Origin};
 use crate::model::Sha256;
 use crate::model::facts::Arch::Amd64;
 use crate::tests::seeded;
@@ -18,7 +18,7 @@ fn parse_catalog(index: &str) -> Catalog {
 
 #[track_caller]
 fn assert_matches_index(catalog: &Catalog, index: &str) {
-    let mut expected = Package::parse_all(index, Origin::Debian, Amd64).unwrap();
+    let mut expected = DebPackage::parse_all(index, Origin::Debian, Amd64).unwrap();
     expected.sort_by(|a, b| a.name.cmp(&b.name));
     let mut names: Vec<_> = catalog.names().collect();
     names.dedup();

@@ -4,8 +4,8 @@ use super::layering::{LayerRequirements, assign_to_layers};
 use super::pins::{self, VersionPins};
 use super::{AptProblem, DebSources, PackageIndex, solve};
 use crate::check::Stack;
-use crate::formats::deb::{Package, Relation};
-use crate::model::{Cause, DebVersion, Error, Result, listed, nearest};
+use crate::formats::deb::{DebPackage, Relation};
+use crate::model::{Cause, DebVersion, Error, Result, closest_match, join_words};
 use crate::plan::layers::{AptLibrary, BASE_LAYER, LayerSpec};
 use crate::plan::lock::Deb;
 use crate::recipe::{AptPackage, Base, InstallMethod, Recipe};
@@ -29,7 +29,7 @@ impl Locker<'_> {
         }
         for spec in specs {
             let wanted = layer_requirements(recipe, sources, spec, &mut problem)?;
-            layers.push(LayerRequirements { layer: &spec.layer, wanted });
+            layers.push(LayerRequirements { layer: &spec.name, wanted });
         }
         problem.wanted = layers.iter().flat_map(|layer| layer.wanted.clone()).collect();
 
@@ -109,16 +109,16 @@ fn layer_requirements(
 fn package_not_found(recipe: &Recipe, index: &PackageIndex, spec: &LayerSpec, package: &AptPackage) -> Error {
     let position = recipe.apt.iter().position(|listed| listed == package);
     let is_in_recipe = position.is_some();
-    let fix = match (index.versions(&package.name), nearest(&package.name, index.names())) {
+    let fix = match (index.versions(&package.name), closest_match(&package.name, index.names())) {
         ([], Some(similar)) if is_in_recipe => format!("did you mean `{similar}`?"),
         ([], _) if is_in_recipe => "check the name".into(),
         ([], _) => "use a complete mirror, or another `profile` or `from`".into(),
-        (others, _) => format!("there is {}", listed(others.iter().take(5).map(|other| &other.version), "and")),
+        (others, _) => format!("there is {}", join_words(others.iter().take(5).map(|other| &other.version), "and")),
     };
     let purpose = if is_in_recipe { String::new() } else { format!(", which {} needs", spec.title) };
     let message = format!("no repository for {} has {package}{purpose}", recipe.os);
-    let place = position.and_then(|position| recipe.place(&format!("apt.{position}")).or(recipe.place("apt")));
-    Error::refused(Cause::PackageNotFound, message, fix).at(place)
+    let place = position.and_then(|position| recipe.span_of(&format!("apt.{position}")).or(recipe.span_of("apt")));
+    Error::refused(Cause::PackageNotFound, message, fix).with_span(place)
 }
 
 /// Chooses the version of cuDNN, NCCL or TensorRT, and returns it with the packages to install.
@@ -130,7 +130,7 @@ fn choose_library(
     previous: Option<&DebVersion>,
 ) -> Result<(Vec<Relation>, DebVersion)> {
     let name = &library.names[0];
-    let installer = sources.installers.get(&spec.layer).map(Vec::as_slice);
+    let installer = sources.installers.get(&spec.name).map(Vec::as_slice);
     if installer.is_none()
         && recipe.has_cuda_from_base()
         && let Some(installed) = sources.index.installed(name)
@@ -144,7 +144,7 @@ fn choose_library(
         None => sources.index.nvidia_versions(name).collect(),
     };
     let Some(chosen) = pins::best_library_version(available.iter().copied(), library, previous) else {
-        return Err(library_not_found(recipe, &spec.layer, library, installer, &available));
+        return Err(library_not_found(recipe, &spec.name, library, installer, &available));
     };
 
     let mut relations: Vec<_> = library.names.iter().map(|name| Relation::exactly(name, &chosen.version)).collect();
@@ -160,8 +160,8 @@ fn library_not_found(
     recipe: &Recipe,
     key: &str,
     library: &AptLibrary,
-    installer: Option<&[Package]>,
-    available: &[&Package],
+    installer: Option<&[DebPackage]>,
+    available: &[&DebPackage],
 ) -> Error {
     let major = library.cuda.major();
     let source =
@@ -180,7 +180,7 @@ fn library_not_found(
     let fix = if contents.is_empty() {
         alternative
     } else {
-        format!("it has {}; {alternative}", listed(contents.iter().take(6), "and"))
+        format!("it has {}; {alternative}", join_words(contents.iter().take(6), "and"))
     };
-    Error::refused(Cause::PackageNotFound, message, fix).at(recipe.place(key))
+    Error::refused(Cause::PackageNotFound, message, fix).with_span(recipe.span_of(key))
 }

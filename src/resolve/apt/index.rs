@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::OnceLock;
 
 use super::Catalog;
-use crate::formats::deb::{Origin, Package, Relation};
+use crate::formats::deb::{DebPackage, Origin, Relation};
 
 /// The union of several catalogs.
 #[derive(Default)]
@@ -13,7 +13,7 @@ pub struct PackageIndex {
     catalogs: Vec<Catalog>,
     /// The versions of each name, best first. A solution involves few of the names, so each is
     /// parsed on first use.
-    by_name: OnceLock<BTreeMap<Box<str>, OnceLock<Vec<Package>>>>,
+    by_name: OnceLock<BTreeMap<Box<str>, OnceLock<Vec<DebPackage>>>>,
 }
 
 impl PackageIndex {
@@ -22,18 +22,18 @@ impl PackageIndex {
         self.by_name.take();
     }
 
-    pub fn add_packages(&mut self, packages: impl AsRef<[Package]>) {
+    pub fn add_packages(&mut self, packages: impl AsRef<[DebPackage]>) {
         let runs = packages.as_ref().chunk_by(|a, b| a.origin == b.origin);
         self.add_catalogs(runs.map(|run| Catalog::of(run, run[0].origin, run[0].arch)));
     }
 
-    fn by_name(&self) -> &BTreeMap<Box<str>, OnceLock<Vec<Package>>> {
+    fn by_name(&self) -> &BTreeMap<Box<str>, OnceLock<Vec<DebPackage>>> {
         let names = self.catalogs.iter().flat_map(Catalog::names);
         self.by_name.get_or_init(|| names.map(|name| (name.into(), OnceLock::new())).collect())
     }
 
     /// Returns every version of `name`, best first in the order of [`rank`].
-    pub fn versions(&self, name: &str) -> &[Package] {
+    pub fn versions(&self, name: &str) -> &[DebPackage] {
         let parse = || {
             let mut versions: Vec<_> = self.catalogs.iter().flat_map(|catalog| catalog.versions(name)).collect();
             // Of two versions with the same rank, the one that was added later wins.
@@ -45,7 +45,7 @@ impl PackageIndex {
     }
 
     /// Returns the versions of `name` that come from NVIDIA, newest first.
-    pub fn nvidia_versions(&self, name: &str) -> impl Iterator<Item = &Package> + use<'_> {
+    pub fn nvidia_versions(&self, name: &str) -> impl Iterator<Item = &DebPackage> + use<'_> {
         self.versions(name).iter().filter(|package| package.origin.is_from_nvidia())
     }
 
@@ -60,14 +60,14 @@ impl PackageIndex {
     }
 
     /// Returns the packages that have this origin, sorted by name.
-    pub fn packages_from(&self, origin: Origin) -> impl Iterator<Item = &Package> {
+    pub fn packages_from(&self, origin: Origin) -> impl Iterator<Item = &DebPackage> {
         let names: BTreeSet<_> =
             self.catalogs.iter().filter(|catalog| catalog.origin == origin).flat_map(Catalog::names).collect();
         names.into_iter().flat_map(|name| self.versions(name)).filter(move |package| package.origin == origin)
     }
 
     /// Returns the version of `name` that the base image has.
-    pub fn installed(&self, name: &str) -> Option<&Package> {
+    pub fn installed(&self, name: &str) -> Option<&DebPackage> {
         self.versions(name).iter().find(|package| package.origin == Origin::Base)
     }
 
@@ -83,6 +83,6 @@ impl PackageIndex {
 
 /// Orders the versions of a package: the installed one, then NVIDIA's (as NVIDIA's apt pin file
 /// orders them), then the rest. Within each group the newest comes first.
-fn rank(package: &Package) -> impl Ord + use<'_> {
+fn rank(package: &DebPackage) -> impl Ord + use<'_> {
     (package.origin.min(Origin::Ubuntu), Reverse(&package.version), package.origin)
 }

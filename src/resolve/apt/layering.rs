@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::{AptSolution, DebSources, PackageIndex};
-use crate::formats::deb::{Origin, Package, Relation};
+use crate::formats::deb::{DebPackage, Origin, Relation};
 use crate::model::{Cause, Error, LogError, Result, SafeName};
 use crate::plan::layers::SYSTEM_LAYER;
 use crate::plan::lock::Deb;
@@ -37,7 +37,7 @@ pub fn assign_to_layers(
 /// Adds the packages that belong in a particular layer although that layer does not ask for them.
 fn add_indirect_requirements(sources: &DebSources, solution: &AptSolution, layers: &mut [LayerRequirements]) {
     let new_packages = || solution.values().copied().filter(|package| package.origin != Origin::Base);
-    let exactly = |package: &Package| Relation::exactly(&package.name, &package.version);
+    let exactly = |package: &DebPackage| Relation::exactly(&package.name, &package.version);
     let last_with_debs = layers.iter().rposition(|layer| !layer.wanted.is_empty());
 
     for (position, LayerRequirements { layer, wanted }) in layers.iter_mut().enumerate() {
@@ -49,7 +49,7 @@ fn add_indirect_requirements(sources: &DebSources, solution: &AptSolution, layer
         }
         // An installer is unpacked only in its own layer.
         if let Some(contents) = sources.installers.get(*layer) {
-            let is_in_installer = |package: &&Package| {
+            let is_in_installer = |package: &&DebPackage| {
                 package.origin == Origin::Installer && contents.iter().any(|other| other.file == package.file)
             };
             wanted.extend(new_packages().filter(is_in_installer).map(exactly));
@@ -67,7 +67,7 @@ fn install_with_dependencies<'a>(
     solution: &AptSolution<'a>,
     wanted: Vec<Relation>,
     installed: &mut HashSet<&'a str>,
-) -> Vec<&'a Package> {
+) -> Vec<&'a DebPackage> {
     let mut added = Vec::new();
     let mut pending: Vec<_> = wanted.into_iter().rev().map(|relation| (vec![relation], true)).collect();
     while let Some((alternatives, is_direct)) = pending.pop() {
@@ -94,7 +94,7 @@ fn install_with_dependencies<'a>(
 }
 
 /// Returns a package's entry in the lock, or `None` if it has no file to download.
-fn lock_entry(sources: &DebSources, package: &Package, layer: &str) -> Result<Option<Deb>> {
+fn lock_entry(sources: &DebSources, package: &DebPackage, layer: &str) -> Result<Option<Deb>> {
     let Some((path, blob)) = &package.file else { return Ok(None) };
     let path = path.parse().map_err(|why| {
         let message = format!("the index gives an invalid path for {package}: {why}");
@@ -102,7 +102,7 @@ fn lock_entry(sources: &DebSources, package: &Package, layer: &str) -> Result<Op
     })?;
     let repository = if package.origin == Origin::Recipe { sources.repositories.get(blob).cloned() } else { None };
     Ok(Some(Deb {
-        name: SafeName::of(&package.name),
+        name: SafeName::sanitize(&package.name),
         version: package.version.clone(),
         layer: layer.into(),
         source: package.origin,

@@ -8,10 +8,10 @@ use tracing::debug;
 
 use crate::formats::deb::Origin;
 use crate::host::settings::Settings;
-use crate::model::facts::{Arch, Distro, Family};
+use crate::model::facts::{Arch, Distro, DistroFamily};
 use crate::model::upstream::DEBIAN_SNAPSHOTS;
 use crate::model::{LogError, RedactedUrl};
-use crate::plan::public_sources::{dated, ubuntu_archive};
+use crate::plan::public_sources::{snapshot_url, ubuntu_archive};
 
 /// The files that list Debian's own apt sources. Other files in that folder belong to third
 /// parties.
@@ -31,12 +31,13 @@ impl Mirrors {
     /// files, and `date` is the moment that a snapshot should show if one is used.
     pub fn new(settings: &Settings, os: &Distro, arch: Arch, base_sources: &[String], date: Timestamp) -> Self {
         let (distro, security) = match (os.family, &settings.debian_mirror) {
-            (Family::Ubuntu, _) => {
-                (settings.ubuntu_mirror.clone().unwrap_or_else(|| RedactedUrl::known(ubuntu_archive(arch))), None)
-            }
-            (Family::Debian, Some(mirror)) => (mirror.clone(), None),
-            (Family::Debian, None) => configured_debian_mirror(base_sources).unwrap_or_else(|| {
-                let snapshot = |archive| dated(&settings.debian_snapshots.join(archive), date);
+            (DistroFamily::Ubuntu, _) => (
+                settings.ubuntu_mirror.clone().unwrap_or_else(|| RedactedUrl::from_trusted(ubuntu_archive(arch))),
+                None,
+            ),
+            (DistroFamily::Debian, Some(mirror)) => (mirror.clone(), None),
+            (DistroFamily::Debian, None) => configured_debian_mirror(base_sources).unwrap_or_else(|| {
+                let snapshot = |archive| snapshot_url(&settings.debian_snapshots.join(archive), date);
                 (snapshot("debian"), Some(snapshot("debian-security")))
             }),
         };
@@ -44,7 +45,7 @@ impl Mirrors {
         let url = distro.to_string();
         Self {
             is_snapshot: url.starts_with(DEBIAN_SNAPSHOTS) || url.starts_with(&settings.debian_snapshots.to_string()),
-            security: security.unwrap_or_else(|| distro.sibling("-security")),
+            security: security.unwrap_or_else(|| distro.with_suffix("-security")),
             nvidia: settings.nvidia_mirror.join(&os.nvidia_folder(arch)),
             distro,
         }
@@ -63,8 +64,7 @@ impl Mirrors {
 /// Returns the URLs of the archive's snapshots at `date` and one day later.
 ///
 /// The second is needed because the last snapshot before `date` may predate a locked package.
-// RENAME: snapshot_urls
-pub fn snapshots(settings: &Settings, origin: Origin, date: Timestamp) -> Vec<RedactedUrl> {
+pub fn snapshot_urls(settings: &Settings, origin: Origin, date: Timestamp) -> Vec<RedactedUrl> {
     let archive = match origin {
         Origin::Debian => settings.debian_snapshots.join("debian"),
         Origin::DebianSecurity => settings.debian_snapshots.join("debian-security"),
@@ -72,7 +72,7 @@ pub fn snapshots(settings: &Settings, origin: Origin, date: Timestamp) -> Vec<Re
         _ => return Vec::new(),
     };
     let dates = [date].into_iter().chain(date.checked_add(SignedDuration::from_hours(24)));
-    dates.map(|date| dated(&archive, date)).collect()
+    dates.map(|date| snapshot_url(&archive, date)).collect()
 }
 
 /// Returns the Debian mirror that the base image's apt uses, or else this machine's.
@@ -124,7 +124,7 @@ fn parse_sources(text: &str) -> Vec<(RedactedUrl, &str)> {
 
 fn is_debian_release(name: &str) -> bool {
     ["stable", "oldstable", "testing", "sid"].contains(&name)
-        || Distro::all().iter().any(|os| os.family == Family::Debian && os.codename == name)
+        || Distro::all().iter().any(|os| os.family == DistroFamily::Debian && os.codename == name)
 }
 
 #[cfg(test)]

@@ -20,7 +20,7 @@ mod sources;
 
 pub use catalog::Catalog;
 pub use index::PackageIndex;
-pub use mirrors::{DEBIAN_SOURCE_FILES, Mirrors, snapshots};
+pub use mirrors::{DEBIAN_SOURCE_FILES, Mirrors, snapshot_urls};
 pub use repository::{Repositories, nvidia_key};
 pub use solver::{AptProblem, AptSolution, solve};
 pub use sources::DebSources;

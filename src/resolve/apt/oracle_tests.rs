@@ -17,7 +17,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::files;
-use crate::formats::deb::{Origin, Package, Relation, Release, unverified_text};
+use crate::formats::deb::{DebPackage, Origin, Relation, ReleaseFile, unverified_text};
 use crate::formats::decompress;
 use crate::model::facts::{Arch, Distro};
 use crate::model::{Cause, PLACEHOLDER_CONTROL, is_driver};
@@ -148,7 +148,7 @@ fn apt_agrees_on_nvidias_index() {
     let [nvidia, ubuntu, status] = ["nvidia-Packages", "ubuntu-Packages", "base-status"].map(fixture);
     let mut index = PackageIndex::default();
     for (text, origin) in [(&nvidia, Origin::Nvidia), (&ubuntu, Origin::Ubuntu), (&status, Origin::Base)] {
-        let packages = Package::parse_all(text, origin, Arch::Amd64).unwrap();
+        let packages = DebPackage::parse_all(text, origin, Arch::Amd64).unwrap();
         assert_eq!(packages.len(), stanzas(text).len());
         index.add_packages(packages);
     }
@@ -173,7 +173,7 @@ async fn apt_agrees_on_debians_index() {
         return skip::unavailable("this machine names no Debian mirror: set CUDABOX_DEBIAN_MIRROR");
     }
     let available = match (Repositories { context, mirrors, os, arch }).distro().await {
-        Err(error) if error.is(Cause::Network) => return skip::unavailable(&error.finding.message),
+        Err(error) if error.has_cause(Cause::Network) => return skip::unavailable(&error.finding.message),
         packages => packages.unwrap(),
     };
 
@@ -181,9 +181,9 @@ async fn apt_agrees_on_debians_index() {
     let cached = context_with_cache(cache.path(), true);
     let mut text = String::new();
     for (origin, suite) in suites(os) {
-        let signed = cached.store.latest(&mirrors.root(origin).join(&format!("dists/{suite}/InRelease"))).await;
+        let signed = cached.store.fetch_latest(&mirrors.root(origin).join(&format!("dists/{suite}/InRelease"))).await;
         let Ok(signed) = signed else { continue };
-        let release = Release::parse(&unverified_text(&signed).unwrap()).unwrap();
+        let release = ReleaseFile::parse(&unverified_text(&signed).unwrap()).unwrap();
         let indexes = components(os.family)
             .iter()
             .filter_map(|component| release.packages(&format!("{component}/binary-{arch}/")));
@@ -208,7 +208,7 @@ async fn apt_agrees_on_debians_index() {
     let status = as_status(base.values().map(|it| by_version[&it.to_string()]).chain([placeholder.as_str()]));
     SimulatedApt::new("", &status).simulate("check", &[]).unwrap();
     index.add_catalogs(fixes);
-    index.add_packages(Package::parse_all(&status, Origin::Base, arch).unwrap());
+    index.add_packages(DebPackage::parse_all(&status, Origin::Base, arch).unwrap());
 
     let names: Vec<_> = index.names().collect();
     assert!(compare_with_apt("Debian 12", &index, &text, &status, &random_sets(&names, SET_COUNT)) > SET_COUNT / 2);

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::PackageIndex;
-use crate::formats::deb::Package;
+use crate::formats::deb::DebPackage;
 use crate::model::version::{CudaVersion, leading_numbers};
 use crate::model::{DebVersion, LogError};
 use crate::plan::layers::AptLibrary;
@@ -15,10 +15,10 @@ use crate::plan::layers::AptLibrary;
 pub type VersionPins = BTreeMap<String, DebVersion>;
 
 /// Lists the toolkit releases among `packages`, oldest first. They are the meta-packages' versions.
-pub fn toolkit_releases<'a>(packages: impl Iterator<Item = &'a Package>) -> Vec<CudaVersion> {
+pub fn toolkit_releases<'a>(packages: impl Iterator<Item = &'a DebPackage>) -> Vec<CudaVersion> {
     let mut releases: Vec<_> = packages
         .filter(|package| package.name.starts_with("cuda-compiler-") || package.name.starts_with("cuda-libraries-"))
-        .filter_map(|package| CudaVersion::leading(package.version.as_str()))
+        .filter_map(|package| CudaVersion::parse_prefix(package.version.as_str()))
         .collect();
     releases.sort();
     releases.dedup();
@@ -28,7 +28,7 @@ pub fn toolkit_releases<'a>(packages: impl Iterator<Item = &'a Package>) -> Vec<
 /// Extracts the CUDA release from the version of a distro's toolkit package, such as
 /// `11.5.1-1ubuntu1` or `11.8.89~11.8.0-5~deb12u1`.
 pub fn distro_release(version: &DebVersion) -> Option<CudaVersion> {
-    CudaVersion::leading(version.as_str().split('-').next()?.rsplit('~').next()?)
+    CudaVersion::parse_prefix(version.as_str().split('-').next()?.rsplit('~').next()?)
 }
 
 /// Returns the version that each of the toolkit's packages had in `release`.
@@ -41,7 +41,7 @@ pub fn pins_for_release(index: &PackageIndex, release: &CudaVersion) -> VersionP
 /// Pins the release's meta-packages and follows their dependencies, whose lower bounds are the
 /// versions that shipped with the release.
 fn pin_lower_bounds(index: &PackageIndex, release: &CudaVersion) -> VersionPins {
-    let is_of_release = |package: &&Package| version_numbers(&package.version) == release.parts();
+    let is_of_release = |package: &&DebPackage| version_numbers(&package.version) == release.parts();
     let mut pending: Vec<_> =
         names_in_series(index, release).filter_map(|name| index.nvidia_versions(name).find(is_of_release)).collect();
 
@@ -103,10 +103,10 @@ fn version_numbers(version: &DebVersion) -> Vec<u32> {
 /// Chooses a library's package: the `previous` version if it is still allowed, or else the newest.
 /// Builds for a newer CUDA than the toolkit are the last resort.
 pub fn best_library_version<'a>(
-    available: impl Iterator<Item = &'a Package>,
+    available: impl Iterator<Item = &'a DebPackage>,
     library: &AptLibrary,
     previous: Option<&DebVersion>,
-) -> Option<&'a Package> {
+) -> Option<&'a DebPackage> {
     available.filter(|package| library.admits(&package.version)).max_by_key(|package| {
         let is_for_newer_cuda =
             AptLibrary::built_for(&package.version).is_some_and(|cuda| library.cuda.series() < cuda);

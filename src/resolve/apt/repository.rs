@@ -12,11 +12,11 @@ use tracing::debug;
 
 use super::{Catalog, Mirrors};
 use crate::files;
-use crate::formats::deb::{Keyring, Origin, Release, distro_fingerprints, read_member, unverified_text};
+use crate::formats::deb::{Keyring, Origin, ReleaseFile, distro_fingerprints, read_member, unverified_text};
 use crate::formats::decompress;
 use crate::host::Context;
-use crate::host::store::{Download, blocking};
-use crate::model::facts::{Arch, Distro, Family};
+use crate::host::store::{Download, run_blocking};
+use crate::model::facts::{Arch, Distro, DistroFamily};
 use crate::model::{Cause, Error, Finding, LogError, RedactedUrl, Result};
 use crate::plan::public_sources::{components, suites};
 use crate::recipe::AptSource;
@@ -36,7 +36,7 @@ impl Repositories<'_> {
     pub async fn distro(&self) -> Result<Vec<Catalog>> {
         let [(origin, main_suite), updates, security] = suites(self.os);
         let folder = self.suite_folder(origin, &main_suite);
-        let signed = self.context.store.latest(&folder.join("InRelease")).await?;
+        let signed = self.context.store.fetch_latest(&folder.join("InRelease")).await?;
         let mut keys = self.user_keys()?;
         if keys.verify(&signed, Timestamp::now()).is_err() {
             debug!("no key in CUDABOX_KEYRING signed {folder}, so the distro's keys are needed");
@@ -56,10 +56,12 @@ impl Repositories<'_> {
     /// Reads a suite of updates, or warns if the mirror does not have it.
     async fn read_update_suite(&self, origin: Origin, suite: String, keys: &Keyring) -> Result<Vec<Catalog>> {
         let folder = self.suite_folder(origin, &suite);
-        match self.context.store.latest(&folder.join("InRelease")).await {
-            Err(error) if error.is(Cause::NotOnMirror) => {
+        match self.context.store.fetch_latest(&folder.join("InRelease")).await {
+            Err(error) if error.has_cause(Cause::NotOnMirror) => {
                 let message = format!("the mirror has no {suite}, so its fixes are left out");
-                self.context.terminal.emit(Finding::warning(Cause::NotOnMirror, message).fix("use a complete mirror"));
+                self.context
+                    .terminal
+                    .emit(Finding::warning(Cause::NotOnMirror, message).with_fix("use a complete mirror"));
                 Ok(Vec::new())
             }
             signed => self.read_suite(origin, &folder, &signed?, keys).await,
@@ -72,7 +74,7 @@ impl Repositories<'_> {
         let mut keys = self.user_keys()?;
         keys.extend(Keyring::read(key.unwrap_or_default().as_bytes()));
         let release =
-            self.verify_release(folder, &self.context.store.latest(&folder.join("InRelease")).await?, &keys)?;
+            self.verify_release(folder, &self.context.store.fetch_latest(&folder.join("InRelease")).await?, &keys)?;
         self.read_index(Origin::Nvidia, folder, &release, "").await
     }
 
@@ -86,10 +88,10 @@ impl Repositories<'_> {
         let refuse = |message: String| Error::refused(Cause::UntrustedIndex, message, &fix);
 
         let fingerprint = source.fingerprint.as_str();
-        let mut keys = self.user_keys()?.only(&[fingerprint]);
+        let mut keys = self.user_keys()?.retain_fingerprints(&[fingerprint]);
         if keys.is_empty() {
-            let downloaded = self.context.store.latest(&source.key_url).await.map_err(with_fix)?;
-            keys = Keyring::read(&downloaded).only(&[fingerprint]);
+            let downloaded = self.context.store.fetch_latest(&source.key_url).await.map_err(with_fix)?;
+            keys = Keyring::read(&downloaded).retain_fingerprints(&[fingerprint]);
         }
         let key = keys.armoured().ok_or_else(|| refuse(format!("{} has no key {fingerprint}", source.key_url)))?;
 
@@ -102,7 +104,7 @@ impl Repositories<'_> {
                 (source.url.join(&format!("dists/{}", source.suite)), indexes.collect())
             }
         };
-        let signed = self.context.store.latest(&folder.join("InRelease")).await.map_err(with_fix)?;
+        let signed = self.context.store.fetch_latest(&folder.join("InRelease")).await.map_err(with_fix)?;
         let release = self.verify_release(&folder, &signed, &keys).map_err(with_fix)?;
         if let Some(index) = indexes.iter().find(|index| release.packages(index).is_none()) {
             return Err(refuse(format!("{folder} has no {index}Packages")));
@@ -129,10 +131,12 @@ impl Repositories<'_> {
     }
 
     /// Checks the signature and the expiry date of an `InRelease` file, and parses it.
-    fn verify_release(&self, folder: &RedactedUrl, signed: &[u8], keys: &Keyring) -> Result<Release> {
+    fn verify_release(&self, folder: &RedactedUrl, signed: &[u8], keys: &Keyring) -> Result<ReleaseFile> {
         let now = Timestamp::now();
-        let release =
-            keys.verify(signed, now).and_then(|text| Release::parse(&text)).map_err(|why| untrusted(folder, why))?;
+        let release = keys
+            .verify(signed, now)
+            .and_then(|text| ReleaseFile::parse(&text))
+            .map_err(|why| untrusted(folder, why))?;
         let may_be_expired = self.mirrors.is_snapshot || self.context.http.is_offline();
         match release.valid_until {
             Some(end) if end < now && !may_be_expired => {
@@ -153,14 +157,14 @@ impl Repositories<'_> {
         &self,
         origin: Origin,
         folder: &RedactedUrl,
-        release: &Release,
+        release: &ReleaseFile,
         index: &str,
     ) -> Result<Catalog> {
         let arch = self.arch;
         let Some((name, blob)) = release.packages(index) else { return Ok(Catalog::of(&[], origin, arch)) };
         let cache_path = Catalog::path(&self.context.settings.cache, &blob.sha256, arch);
         let path = cache_path.clone();
-        let cached = blocking(move || Catalog::open(&path, origin, arch)).await;
+        let cached = run_blocking(move || Catalog::open(&path, origin, arch)).await;
         debug!(key = %blob.sha256, hit = cached.is_some(), "looked for the catalog of {name} in the cache");
         if let Some(catalog) = cached {
             return Ok(catalog);
@@ -169,7 +173,7 @@ impl Repositories<'_> {
         let read = async |path: &str| self.context.store.read(&Download::new(blob, folder.join(path))).await;
         let by_hash = format!("{index}by-hash/SHA256/{}", blob.sha256);
         let bytes = match read(if release.by_hash { &by_hash } else { &name }).await {
-            Err(error) if release.by_hash && error.is(Cause::NotOnMirror) => {
+            Err(error) if release.by_hash && error.has_cause(Cause::NotOnMirror) => {
                 debug!("the mirror does not serve {name} by hash");
                 read(&name).await?
             }
@@ -180,7 +184,7 @@ impl Repositories<'_> {
             let text = decompress(&name, bytes.as_slice()).map_err(|error| error.to_string())?;
             Catalog::parse(text, origin, arch).inspect(|catalog| catalog.save(&cache_path))
         };
-        blocking(parse).await.map_err(|why| {
+        run_blocking(parse).await.map_err(|why| {
             Error::external(Cause::UntrustedIndex, format!("cannot read {address}: {why}"), "use another mirror")
         })
     }
@@ -191,12 +195,12 @@ impl Repositories<'_> {
     /// are trusted.
     async fn distro_keys(&self, folder: &RedactedUrl, signed: &[u8]) -> Result<Keyring> {
         let (origin, name) = match self.os.family {
-            Family::Debian => (Origin::Debian, "debian-archive-keyring"),
-            Family::Ubuntu => (Origin::Ubuntu, "ubuntu-keyring"),
+            DistroFamily::Debian => (Origin::Debian, "debian-archive-keyring"),
+            DistroFamily::Ubuntu => (Origin::Ubuntu, "ubuntu-keyring"),
         };
         // The keys are cached because finding their package means reading the whole index again.
         let cache_path = self.context.settings.cache.join(format!("keys-v1/{name}-{}", self.os.codename));
-        let trusted_keys = |bytes: &[u8]| Keyring::read(bytes).only(distro_fingerprints(self.os.family));
+        let trusted_keys = |bytes: &[u8]| Keyring::read(bytes).retain_fingerprints(distro_fingerprints(self.os.family));
         let cached = if cache_path.exists() { fs::read(&cache_path).ok_or_log("read the cached keys") } else { None };
         let keys = trusted_keys(&cached.unwrap_or_default());
         let is_usable = keys.verify(signed, Timestamp::now()).is_ok();
@@ -206,7 +210,7 @@ impl Repositories<'_> {
         }
 
         let release =
-            unverified_text(signed).and_then(|text| Release::parse(&text)).map_err(|why| untrusted(folder, why))?;
+            unverified_text(signed).and_then(|text| ReleaseFile::parse(&text)).map_err(|why| untrusted(folder, why))?;
         let catalog = self.read_index(origin, folder, &release, &format!("main/binary-{}/", self.arch)).await?;
         let Some((path, blob)) = catalog.versions(name).next().and_then(|package| package.file) else {
             return Ok(Keyring::default());
@@ -236,9 +240,9 @@ impl Repositories<'_> {
 ///
 /// Returns `None` if the mirror lacks that key, as one that signs with its own key may.
 pub async fn nvidia_key(context: &Context, mirrors: &Mirrors, os: &Distro) -> Result<Option<String>> {
-    match context.store.latest(&mirrors.root(Origin::Nvidia).join(&os.key_file)).await {
-        Err(error) if error.is(Cause::NotOnMirror) => Ok(None),
-        bytes => Ok(Keyring::read(&bytes?).only(&[&os.key_fingerprint]).armoured()),
+    match context.store.fetch_latest(&mirrors.root(Origin::Nvidia).join(&os.key_file)).await {
+        Err(error) if error.has_cause(Cause::NotOnMirror) => Ok(None),
+        bytes => Ok(Keyring::read(&bytes?).retain_fingerprints(&[&os.key_fingerprint]).armoured()),
     }
 }
 

@@ -12,7 +12,7 @@ use crate::formats::deb::Origin;
 use crate::host::Context;
 use crate::model::facts::{Arch, Distro};
 use crate::model::{Blob, Cause, RedactedUrl, Result};
-use crate::tests::deb_fixtures::{Signer, context_with_cache, deb, gzip};
+use crate::tests::deb_fixtures::{GpgSigner, context_with_cache, deb, gzip};
 use crate::tests::skip;
 
 const NVIDIA: &str = "/nvidia/debian12/x86_64";
@@ -20,7 +20,7 @@ const NVIDIA: &str = "/nvidia/debian12/x86_64";
 struct TestMirror {
     files: Arc<Mutex<HashMap<String, Vec<u8>>>>,
     address: RedactedUrl,
-    signer: Signer,
+    signer: GpgSigner,
     cache: TempDir,
 }
 
@@ -32,9 +32,9 @@ impl TestMirror {
             std::future::ready(served.lock().unwrap().get(uri.path()).cloned().ok_or(StatusCode::NOT_FOUND))
         };
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let address = RedactedUrl::known(&format!("http://{}", listener.local_addr().unwrap()));
+        let address = RedactedUrl::from_trusted(&format!("http://{}", listener.local_addr().unwrap()));
         tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
-        Self { files, address, signer: Signer::new("sign", "never"), cache: TempDir::new().unwrap() }
+        Self { files, address, signer: GpgSigner::new("sign", "never"), cache: TempDir::new().unwrap() }
     }
 
     fn put(&self, path: &str, bytes: Vec<u8>) {
@@ -118,7 +118,7 @@ async fn an_index_that_is_old_or_of_another_release_is_refused() {
     ] {
         mirror.publish_suite("/debian/dists/bookworm", fields, "git");
         let error = read(&mirror.context(true, false), Origin::Debian).await.unwrap_err();
-        assert!(error.is(Cause::UntrustedIndex) && error.finding.message.contains(words), "{error:?}");
+        assert!(error.has_cause(Cause::UntrustedIndex) && error.finding.message.contains(words), "{error:?}");
     }
 }
 
@@ -158,7 +158,7 @@ async fn nvidias_flat_index_must_be_the_one_that_was_signed() {
     assert_eq!(read(&context, Origin::Nvidia).await.unwrap(), [("cuda-nvcc-13-0".into(), Origin::Nvidia)]);
     mirror.publish(NVIDIA, "", fields, "cuda-nvcc-13-1", b"");
     mirror.put(&format!("{NVIDIA}/Packages.gz"), gzip(b"an earlier posting"));
-    assert!(read(&context, Origin::Nvidia).await.unwrap_err().is(Cause::HashMismatch));
+    assert!(read(&context, Origin::Nvidia).await.unwrap_err().has_cause(Cause::HashMismatch));
 }
 
 #[tokio::test]

@@ -16,7 +16,7 @@ use resolvo::{
 };
 
 use super::PackageIndex;
-use crate::formats::deb::{Origin, Package, Relation};
+use crate::formats::deb::{DebPackage, Origin, Relation};
 use crate::model::{DebVersion, is_driver};
 
 /// The packages to install, and the limits on their versions.
@@ -30,7 +30,7 @@ pub struct AptProblem {
 }
 
 /// The image's packages by name, including those that the base has.
-pub type AptSolution<'a> = BTreeMap<&'a str, &'a Package>;
+pub type AptSolution<'a> = BTreeMap<&'a str, &'a DebPackage>;
 
 /// Solves `problem`. The error is the solver's explanation of the conflict.
 pub fn solve<'a>(index: &'a PackageIndex, problem: &AptProblem) -> Result<AptSolution<'a>, String> {
@@ -85,14 +85,14 @@ fn bound_text(relation: &Relation) -> String {
 }
 
 impl<'a> AptProvider<'a, '_> {
-    fn package(&self, id: SolvableId) -> &'a Package {
+    fn package(&self, id: SolvableId) -> &'a DebPackage {
         let solvable = self.pool.resolve_solvable(id);
         &self.index.versions(self.pool.resolve_package_name(solvable.name))[solvable.record]
     }
 
     /// Registers the versions of `name` that `keep` accepts. `label` describes them in
     /// explanations.
-    fn version_set(&self, name: &str, label: &str, keep: impl Fn(&Package) -> bool) -> VersionSetId {
+    fn version_set(&self, name: &str, label: &str, keep: impl Fn(&DebPackage) -> bool) -> VersionSetId {
         let positions = self
             .index
             .versions(name)
@@ -111,7 +111,7 @@ impl<'a> AptProvider<'a, '_> {
         for relation in alternatives {
             for name in self.index.names_for(relation) {
                 let label = if name == relation.name { bound_text(relation) } else { format!("(for {relation})") };
-                let is_preferred = |package: &Package| self.problem.preferred.get(name) == Some(&package.version);
+                let is_preferred = |package: &DebPackage| self.problem.preferred.get(name) == Some(&package.version);
                 // Each `false` sorts first.
                 let rank = (
                     !self.index.installed(name).is_some_and(|package| package.satisfies(relation)),
@@ -136,7 +136,7 @@ impl<'a> AptProvider<'a, '_> {
         }
     }
 
-    fn dependencies(&self, package: &Package) -> Result<KnownDependencies, String> {
+    fn dependencies(&self, package: &DebPackage) -> Result<KnownDependencies, String> {
         let requirements = package.depends()?.iter().map(|group| self.requirement(group)).collect();
         let mut constrains = Vec::new();
         for relation in package.conflicts()? {
@@ -151,7 +151,7 @@ impl<'a> AptProvider<'a, '_> {
     }
 
     /// Returns the reason why `package` must not be chosen, if there is one.
-    fn exclusion_reason(&self, package: &Package) -> Option<String> {
+    fn exclusion_reason(&self, package: &DebPackage) -> Option<String> {
         let pin = self.problem.pinned.get(&package.name);
         if let Some(pin) = pin
             && *pin != package.version

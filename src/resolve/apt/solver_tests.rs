@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 
 use super::*;
-use crate::formats::deb::{Origin, Package, Relation};
+use crate::formats::deb::{DebPackage, Origin, Relation};
 use crate::model::facts::Arch;
 use crate::model::{DebVersion, PLACEHOLDER_CONTROL, Sha256, is_driver};
-use crate::tests::deb_fixtures::outside;
+use crate::tests::deb_fixtures::read_third_party_file;
 use crate::tests::seeded;
 
 /// Builds an index. Each line is `NAME VERSION [base|nvidia]`, followed by fields after semicolons.
@@ -29,7 +29,7 @@ fn index(lines: &[impl AsRef<str>]) -> PackageIndex {
         let stanza = format!(
             "Package: {name}\nVersion: {version}\nArchitecture: all\nFilename: f\nSize: 1\nSHA256: {hash}\n{fields}\n"
         );
-        index.add_packages(Package::parse_all(&stanza, origin, Arch::Amd64).unwrap());
+        index.add_packages(DebPackage::parse_all(&stanza, origin, Arch::Amd64).unwrap());
     }
     assert_eq!(index.names().map(|name| index.versions(name).len()).sum::<usize>(), lines.len());
     index
@@ -158,7 +158,7 @@ fn the_placeholder_stands_in_for_the_drivers_libraries() {
     let mut index =
         index(&["dev 1; Depends: libcuda1 (>= 520) | libcuda.so.1 (>= 520), libnvidia-ml1", "libcuda1 535"]);
     assert!(solve(&index, &want("dev")).is_err());
-    index.add_packages(Package::parse_all(&PLACEHOLDER_CONTROL.join("\n"), Origin::Base, Arch::Amd64).unwrap());
+    index.add_packages(DebPackage::parse_all(&PLACEHOLDER_CONTROL.join("\n"), Origin::Base, Arch::Amd64).unwrap());
     assert_eq!(Vec::from_iter(solve(&index, &want("dev")).unwrap().into_keys()), ["cudabox-host-driver", "dev"]);
 }
 
@@ -178,10 +178,10 @@ fn a_failure_explains_the_chain_of_dependencies() {
 #[test]
 fn real_base_images_are_read_whole_and_need_nothing() {
     for name in ["ubuntu-22.04-image-amd64", "ubuntu-24.04-debootstrap-amd64"] {
-        let Some(bytes) = outside(&format!("dpkg/{name}.status")) else { return };
+        let Some(bytes) = read_third_party_file(&format!("dpkg/{name}.status")) else { return };
         let text = String::from_utf8(bytes).unwrap();
         let mut index = PackageIndex::default();
-        index.add_packages(Package::parse_all(&text, Origin::Base, Arch::Amd64).unwrap());
+        index.add_packages(DebPackage::parse_all(&text, Origin::Base, Arch::Amd64).unwrap());
         assert_eq!(solve(&index, &AptProblem::default()).unwrap().len(), text.matches("ok installed\n").count());
     }
 }
@@ -189,9 +189,9 @@ fn real_base_images_are_read_whole_and_need_nothing() {
 const NAMES: [&str; 5] = ["a", "b", "c", "d", "libcuda1"];
 
 /// Returns true if `chosen` solves `problem`, without using the solver.
-fn is_valid(index: &PackageIndex, problem: &AptProblem, chosen: &[&Package]) -> bool {
+fn is_valid(index: &PackageIndex, problem: &AptProblem, chosen: &[&DebPackage]) -> bool {
     let is_met = |relation: &Relation| chosen.iter().any(|package| package.satisfies(relation));
-    let is_installable = |package: &&Package| {
+    let is_installable = |package: &&DebPackage| {
         let conflicts_with =
             |relation| chosen.iter().any(|other| other.name != package.name && other.satisfies(relation));
         let allowed = match (problem.pinned.get(&package.name), index.installed(&package.name)) {
@@ -214,7 +214,7 @@ fn is_valid(index: &PackageIndex, problem: &AptProblem, chosen: &[&Package]) -> 
 }
 
 /// Returns true if `chosen` plus some choice of versions for `names` solves `problem`.
-fn any_is_valid<'a>(index: &'a PackageIndex, problem: &AptProblem, chosen: &[&'a Package], names: &[&str]) -> bool {
+fn any_is_valid<'a>(index: &'a PackageIndex, problem: &AptProblem, chosen: &[&'a DebPackage], names: &[&str]) -> bool {
     let [name, rest @ ..] = names else { return is_valid(index, problem, chosen) };
     any_is_valid(index, problem, chosen, rest)
         || index.versions(name).iter().any(|package| any_is_valid(index, problem, &[chosen, &[package]].concat(), rest))

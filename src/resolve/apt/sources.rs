@@ -6,18 +6,18 @@ use jiff::Timestamp;
 
 use super::{Catalog, Mirrors, PackageIndex, Repositories, nvidia_key, pins};
 use crate::check::Stack;
-use crate::formats::deb::{self, Origin, Package};
-use crate::host::store::blocking;
+use crate::formats::deb::{self, DebPackage, Origin};
+use crate::host::store::run_blocking;
 use crate::model::version::CudaVersion;
-use crate::model::{Blob, Cause, Error, Finding, Ident, LogError, PLACEHOLDER_CONTROL, Result, listed};
-use crate::plan::layers::{Component, Files, LayerSpec};
-use crate::plan::lock::{File, LockedBase};
+use crate::model::{Blob, Cause, Error, Finding, Ident, LogError, PLACEHOLDER_CONTROL, Result, join_words};
+use crate::plan::layers::{Component, LayerFiles, LayerSpec};
+use crate::plan::lock::{LockedBase, LockedFile};
 use crate::recipe::InstallMethod;
 use crate::resolve::Locker;
 use crate::resolve::base::read_base_packages;
 
 /// The packages inside each local `.deb` installer, by the name of its layer.
-type InstallerContents = BTreeMap<String, Vec<Package>>;
+type InstallerContents = BTreeMap<String, Vec<DebPackage>>;
 
 /// The debs that the base image has and that can be installed, and what the lock records about
 /// where they come from.
@@ -25,7 +25,7 @@ pub struct DebSources {
     pub base: Option<LockedBase>,
     pub index: PackageIndex,
     pub installers: InstallerContents,
-    pub installer_files: Vec<File>,
+    pub installer_files: Vec<LockedFile>,
     /// NVIDIA's signing key, in ASCII armour.
     pub nvidia_key: Option<String>,
     /// The signing key of each of the recipe's `apt-sources`, in ASCII armour.
@@ -43,7 +43,7 @@ impl Locker<'_> {
         let mirrors = Mirrors::new(&context.settings, recipe.os, recipe.arch, &base.apt_sources, Timestamp::now());
         if mirrors.is_snapshot {
             let message = "no Debian mirror is set, so packages come from the snapshot archive, which is slow";
-            context.terminal.emit(Finding::note(Cause::Network, message).fix("set CUDABOX_DEBIAN_MIRROR"));
+            context.terminal.emit(Finding::note(Cause::Network, message).with_fix("set CUDABOX_DEBIAN_MIRROR"));
         }
 
         let repositories = Repositories { context, mirrors: &mirrors, os: recipe.os, arch: recipe.arch };
@@ -70,7 +70,7 @@ impl Locker<'_> {
 
         // A distro's toolkit depends on the driver, which a placeholder package stands in for.
         if stack.toolkits.iter().any(|toolkit| toolkit.from == InstallMethod::Distro) {
-            let placeholder = Package::parse_all(&PLACEHOLDER_CONTROL.join("\n"), Origin::Base, recipe.arch);
+            let placeholder = DebPackage::parse_all(&PLACEHOLDER_CONTROL.join("\n"), Origin::Base, recipe.arch);
             sources.index.add_packages(placeholder.ok_or_log("read the driver placeholder").unwrap_or_default());
         }
         Ok(sources)
@@ -78,8 +78,8 @@ impl Locker<'_> {
 
     async fn add_recipe_repositories(&self, repositories: &Repositories<'_>, sources: &mut DebSources) -> Result<()> {
         for source in &self.recipe.apt_sources {
-            let place = self.recipe.place(&format!("apt-sources.{}", source.name));
-            let (key, catalogs) = repositories.recipe_source(source).await.map_err(|error| error.at(place))?;
+            let place = self.recipe.span_of(&format!("apt-sources.{}", source.name));
+            let (key, catalogs) = repositories.recipe_source(source).await.map_err(|error| error.with_span(place))?;
             let packages = catalogs.iter().flat_map(|catalog| catalog.names().flat_map(|name| catalog.versions(name)));
             for (_, blob) in packages.filter_map(|package| package.file) {
                 sources.repositories.insert(blob, source.name.clone());
@@ -91,20 +91,20 @@ impl Locker<'_> {
     }
 
     /// Locks each local `.deb` installer, and lists the packages inside it.
-    async fn read_installers(&self, specs: &[LayerSpec]) -> Result<(InstallerContents, Vec<File>)> {
+    async fn read_installers(&self, specs: &[LayerSpec]) -> Result<(InstallerContents, Vec<LockedFile>)> {
         let arch = self.recipe.arch;
         let mut contents = InstallerContents::new();
         let mut files = Vec::new();
         for spec in specs {
-            let Some(Files::Installer(source)) = &spec.files else { continue };
+            let Some(LayerFiles::Installer(source)) = &spec.files else { continue };
             for file in self.lock_files(spec).await?.files {
                 let blob = file.blob;
                 let path = self.fetch_file(source, blob).await?;
-                let packages = blocking(move || deb::scan_local_deb(&path, blob, arch)).await.map_err(|error| {
+                let packages = run_blocking(move || deb::scan_local_deb(&path, blob, arch)).await.map_err(|error| {
                     let message = format!("{} is not a usable .deb: {error}", file.name);
                     Error::input(message, "download it again, for this OS and architecture")
                 })?;
-                contents.insert(spec.layer.clone(), packages);
+                contents.insert(spec.name.clone(), packages);
                 files.push(file);
             }
         }
@@ -136,7 +136,7 @@ impl Locker<'_> {
             }
             InstallMethod::LocalDeb => {
                 let spec = specs.iter().find(|spec| spec.provides == Some(Component::Toolkit(position)));
-                let packages = spec.and_then(|spec| sources.installers.get(&spec.layer));
+                let packages = spec.and_then(|spec| sources.installers.get(&spec.name));
                 ("the installer".into(), pins::toolkit_releases(packages.into_iter().flatten()))
             }
             InstallMethod::Distro => {
@@ -147,7 +147,7 @@ impl Locker<'_> {
             InstallMethod::Base => return Ok(requested.version.version().map(|version| vec![version.clone()])),
             InstallMethod::Wheels | InstallMethod::Redist | InstallMethod::Runfile => return Ok(None),
         };
-        if releases.iter().any(|release| requested.version.admits(release)) {
+        if releases.iter().any(|release| requested.version.matches(release)) {
             return Ok(Some(releases));
         }
 
@@ -155,10 +155,10 @@ impl Locker<'_> {
         let fix = if releases.is_empty() {
             "use `from: redist`".into()
         } else {
-            format!("it has {}; `from: redist` has every release", listed(releases.iter().rev().take(8), "and"))
+            format!("it has {}; `from: redist` has every release", join_words(releases.iter().rev().take(8), "and"))
         };
-        let place = self.recipe.place(&format!("cuda.version.{position}"));
-        Err(Error::refused(Cause::CudaUnavailable, message, fix).at(place))
+        let place = self.recipe.span_of(&format!("cuda.version.{position}"));
+        Err(Error::refused(Cause::CudaUnavailable, message, fix).with_span(place))
     }
 }
 

@@ -8,7 +8,7 @@ use crate::host::docker::ImageId;
 use crate::model::facts::Arch;
 use crate::model::{ImageRef, Result};
 use crate::plan::lock::LockedBase;
-use crate::recipe::BaseAnswers;
+use crate::recipe::BaseDefaults;
 
 /// The base image on which a recipe will be locked, and what the recipe needs to know about it.
 #[derive(PartialEq)]
@@ -33,8 +33,8 @@ impl BaseQuery {
     }
 
     /// Answers the query from the `image` that [`Self::obtain_image`] returned.
-    pub async fn answer(&self, context: &Context, image: &ImageId) -> Result<BaseAnswers> {
-        let mut answers = BaseAnswers::default();
+    pub async fn answer(&self, context: &Context, image: &ImageId) -> Result<BaseDefaults> {
+        let mut answers = BaseDefaults::default();
         let base_lock = read_embedded_lock(context, &self.image, image).await?;
         if let Some(lock) = &base_lock {
             let input = |key: &str| lock.asked.get(key)?.first().cloned();

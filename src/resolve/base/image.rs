@@ -9,7 +9,7 @@ use tracing::debug;
 use super::packages::SystemFiles;
 use super::registry::lock_in_registry;
 use crate::host::Context;
-use crate::host::docker::Image;
+use crate::host::docker::DockerImage;
 use crate::model::facts::Arch;
 use crate::model::{Cause, Error, Finding, ImageRef, LogError, Result, SafeName, Sha256};
 use crate::plan::lock::LockedBase;
@@ -53,7 +53,7 @@ pub fn locked_image(
         }
         _ => None,
     };
-    let user = config.user.as_deref().filter(|user| !["", "root", "0"].contains(user)).map(SafeName::of);
+    let user = config.user.as_deref().filter(|user| !["", "root", "0"].contains(user)).map(SafeName::sanitize);
     LockedBase {
         image: with_digest.unwrap_or_else(|| reference.clone()),
         user,
@@ -107,13 +107,13 @@ async fn lock_in_docker(
         None => pull(context, reference, arch).await?,
     };
     let files = SystemFiles::read(context, &image.id).await?;
-    Ok((locked_image(reference, image.digest.as_deref(), &image.settings, image.layers), files))
+    Ok((locked_image(reference, image.digest.as_deref(), &image.config, image.layers), files))
 }
 
 /// Returns Docker's image of this name. Its digest is cleared unless a registry has that digest.
-async fn find_local(context: &Context, reference: &ImageRef, arch: Arch) -> Result<Option<Image>> {
+async fn find_local(context: &Context, reference: &ImageRef, arch: Arch) -> Result<Option<DockerImage>> {
     let engine = context.engine().await?;
-    let Some(mut image) = engine.image(reference).await?.filter(|image| image.arch == Some(arch)) else {
+    let Some(mut image) = engine.inspect_image(reference).await?.filter(|image| image.arch == Some(arch)) else {
         return Ok(None);
     };
     if let Some(digest) = image.digest.as_ref()
@@ -122,13 +122,13 @@ async fn find_local(context: &Context, reference: &ImageRef, arch: Arch) -> Resu
     {
         let message = format!("no registry was found to have {reference}, so it is locked as a local image");
         let fix = "if it is in a registry, run `cudabox lock --update` on a machine that can reach it";
-        context.terminal.emit(Finding::note(Cause::NotLocked, message).fix(fix));
+        context.terminal.emit(Finding::note(Cause::NotLocked, message).with_fix(fix));
         image.digest = None;
     }
     Ok(Some(image))
 }
 
-async fn pull(context: &Context, reference: &ImageRef, arch: Arch) -> Result<Image> {
+async fn pull(context: &Context, reference: &ImageRef, arch: Arch) -> Result<DockerImage> {
     if context.http.is_offline() {
         let message = format!("Docker lacks the base {reference}, and --offline forbids pulling it");
         return Err(Error::external(Cause::Network, message, "run once without --offline"));
@@ -143,30 +143,30 @@ async fn pull(context: &Context, reference: &ImageRef, arch: Arch) -> Result<Ima
 
 impl LockedBase {
     fn by_tag(&self) -> ImageRef {
-        ImageRef::known(format!("{}:{}", self.image.repository(), self.image.tag()))
+        ImageRef::new_unchecked(format!("{}:{}", self.image.repository(), self.image.tag()))
     }
 
     fn by_digest(&self) -> Option<ImageRef> {
-        Some(ImageRef::known(format!("{}@{}", self.image.repository(), self.image.digest()?)))
+        Some(ImageRef::new_unchecked(format!("{}@{}", self.image.repository(), self.image.digest()?)))
     }
 
     /// Returns true if `image`, which Docker has under `name`, is the locked image.
     ///
     /// A digest already covers the configuration. That matters for Podman, which reports only part
     /// of it.
-    fn matches(&self, name: &ImageRef, image: &Image) -> bool {
+    fn matches(&self, name: &ImageRef, image: &DockerImage) -> bool {
         let has_same_config =
-            name.digest().is_some() || self.config.is_none_or(|config| config == hash_config(&image.settings));
+            name.digest().is_some() || self.config.is_none_or(|config| config == hash_config(&image.config));
         image.layers == self.layers && has_same_config
     }
 }
 
 /// Returns the locked image and its local name, if Docker has it.
-async fn find_locked(context: &Context, base: &LockedBase) -> Result<Option<(ImageRef, Image)>> {
+async fn find_locked(context: &Context, base: &LockedBase) -> Result<Option<(ImageRef, DockerImage)>> {
     let engine = context.engine().await?;
     let bundled = context.bundled_images.iter().cloned();
     for name in bundled.chain(base.by_digest()).chain([base.by_tag()]) {
-        if let Some(image) = engine.image(&name).await?.filter(|image| base.matches(&name, image)) {
+        if let Some(image) = engine.inspect_image(&name).await?.filter(|image| base.matches(&name, image)) {
             debug!("Docker has the locked image {} as {name}", base.image);
             return Ok(Some((name, image)));
         }
@@ -176,13 +176,13 @@ async fn find_locked(context: &Context, base: &LockedBase) -> Result<Option<(Ima
 }
 
 /// Returns exactly the image that was locked and its local name, after pulling it if necessary.
-pub async fn obtain_base(context: &Context, base: &LockedBase, arch: Arch) -> Result<(ImageRef, Image)> {
+pub async fn obtain_base(context: &Context, base: &LockedBase, arch: Arch) -> Result<(ImageRef, DockerImage)> {
     if let Some(found) = find_locked(context, base).await? {
         return Ok(found);
     }
     let by_tag = base.by_tag();
     // Pulling by tag would replace the user's own image.
-    if base.by_digest().is_some() || context.engine().await?.image(&by_tag).await?.is_none() {
+    if base.by_digest().is_some() || context.engine().await?.inspect_image(&by_tag).await?.is_none() {
         let name = base.by_digest().unwrap_or(by_tag.clone());
         let image = pull(context, &name, arch).await?;
         if base.matches(&name, &image) {
@@ -199,9 +199,9 @@ pub async fn obtain_base(context: &Context, base: &LockedBase, arch: Arch) -> Re
 /// pulled.
 pub async fn base_configuration(context: &Context, base: &LockedBase, arch: Arch) -> Result<Sha256> {
     if let Some(config) = base.config
-        && (base.by_digest().is_some() || context.engine().await?.image(&base.by_tag()).await?.is_none())
+        && (base.by_digest().is_some() || context.engine().await?.inspect_image(&base.by_tag()).await?.is_none())
     {
         return Ok(config);
     }
-    Ok(hash_config(&obtain_base(context, base, arch).await?.1.settings))
+    Ok(hash_config(&obtain_base(context, base, arch).await?.1.config))
 }

@@ -39,11 +39,11 @@ impl BaseInventory {
 
     /// Returns the `major.minor` of the first CUDA version that has this label.
     pub fn cuda_series(&self, label: &'static str) -> Option<CudaVersion> {
-        self.values(label).find_map(CudaVersion::leading).map(|version| version.series())
+        self.values(label).find_map(CudaVersion::parse_prefix).map(|version| version.series())
     }
 
     pub fn python(&self) -> Option<PythonVersion> {
-        self.values("python").find_map(PythonVersion::leading)
+        self.values("python").find_map(PythonVersion::parse_prefix)
     }
 
     /// Returns the Python packages, in the order of Python's search path.

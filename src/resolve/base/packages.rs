@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use super::lock_image;
-use crate::formats::deb::{Origin, Package};
+use crate::formats::deb::{DebPackage, Origin};
 use crate::host::Context;
 use crate::host::docker::ImageId;
 use crate::model::facts::Distro;
@@ -62,7 +62,7 @@ impl SystemFiles {
 #[derive(Default)]
 pub struct BasePackages {
     pub locked: Option<LockedBase>,
-    pub installed: Vec<Package>,
+    pub installed: Vec<DebPackage>,
     /// The text of the image's apt source files.
     pub apt_sources: Vec<String>,
 }
@@ -77,7 +77,8 @@ pub async fn read_base_packages(
     let Some(reference) = recipe.base_image() else { return Ok(BasePackages::default()) };
     let (locked, files) = lock_image(context, recipe.arch, &reference, previous, update).await?;
     let mismatch = |what: String, fix: &str| {
-        Error::refused(Cause::BaseMismatch, format!("the base {reference} {what}"), fix).at(recipe.place("base"))
+        Error::refused(Cause::BaseMismatch, format!("the base {reference} {what}"), fix)
+            .with_span(recipe.span_of("base"))
     };
 
     let Some(status) = &files.dpkg_status else {
@@ -92,7 +93,7 @@ pub async fn read_base_packages(
         }
     }
 
-    let installed = Package::parse_all(status, Origin::Base, recipe.arch)
+    let installed = DebPackage::parse_all(status, Origin::Base, recipe.arch)
         .map_err(|why| mismatch(format!("has a damaged dpkg database: {why}"), "use another base image"))?;
     let apt_sources = files.apt_sources.into_iter().flatten().collect();
     Ok(BasePackages { locked: Some(locked), installed, apt_sources })

@@ -7,7 +7,7 @@ use pep508_rs::{PackageName, Requirement, VersionOrUrl};
 use crate::formats::wheel::ProvidedPackage;
 use crate::model::LogError;
 use crate::plan::lock::BasePins;
-use crate::recipe::{Recipe, foreign_requirement};
+use crate::recipe::{Recipe, parse_package_requirement};
 use crate::resolve::python::ExistingPackages;
 
 /// Adds the `pins` that still apply to `existing`, and removes the others from `pins`.
@@ -20,13 +20,13 @@ pub fn inherit_pins(
     existing: &mut ExistingPackages,
     is_replaced: impl Fn(&PackageName) -> bool,
 ) {
-    let Some(place) = recipe.place("base") else { return };
+    let Some(place) = recipe.span_of("base") else { return };
     let packages = &existing.inputs.provided;
     let retain_applicable = |lines: &mut Vec<String>, is_requirement: bool| {
         let mut kept = Vec::new();
         for line in lines.iter() {
             // The error quotes the line, which may hold a URL with a token.
-            let parsed = foreign_requirement(line, &place).map_err(|_| "it is not a supported requirement");
+            let parsed = parse_package_requirement(line, &place).map_err(|_| "it is not a supported requirement");
             let Some(mut pin) = parsed.ok_or_log("read a pin of the base image") else { continue };
             let installed = packages.iter().find(|package| package.name == pin.name);
             if is_replaced(&pin.name) || (is_requirement && installed.is_none()) {

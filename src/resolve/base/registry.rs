@@ -13,7 +13,7 @@ use super::packages::SystemFiles;
 use crate::formats::decompress;
 use crate::host::Context;
 use crate::host::docker::registry_access;
-use crate::host::store::blocking;
+use crate::host::store::run_blocking;
 use crate::model::facts::Arch;
 use crate::model::{Cause, Error, ImageRef, Result, root_cause};
 use crate::plan::lock::LockedBase;
@@ -53,7 +53,7 @@ pub async fn lock_in_registry(
         let stream = client.pull_blob_stream(&name, layer).await.map_err(|error| failed(root_cause(&error)))?;
         let reader = SyncIoBridge::new(StreamReader::new(stream));
         let extension = compression_extension(&layer.media_type);
-        files = blocking(move || files.fill_from_layer(decompress(extension, reader)?))
+        files = run_blocking(move || files.fill_from_layer(decompress(extension, reader)?))
             .await
             .map_err(|error| failed(error.to_string()))?;
         if files.dpkg_status.is_some() && files.os_release.is_some() {

@@ -11,7 +11,7 @@ use super::{lock_image, obtain_base, pins};
 use crate::formats::wheel::ProvidedPackage;
 use crate::host::Context;
 use crate::model::facts::{Arch, Framework, TORCH_FAMILY};
-use crate::model::version::{CudaVersion, CudnnVersion, Kind, Version as DottedVersion};
+use crate::model::version::{CudaVersion, CudnnVersion, Version as DottedVersion, VersionKind};
 use crate::model::{Cause, Error, Result};
 use crate::plan::layers::VENV_LAYER;
 use crate::plan::lock::{BasePins, BaseStack, Lock, LockedBase};
@@ -40,7 +40,7 @@ pub async fn inspect_base_stack(
     let base_lock = read_embedded_lock(context, &reference, &image.id).await?;
     let (stack, existing) = match_recipe(recipe, &inventory, base_lock.as_ref()).map_err(|unmet| {
         Error::refused(Cause::BaseMismatch, format!("the base {reference} has {}", unmet.found), unmet.fix)
-            .at(recipe.place(&unmet.key).or(recipe.place("base")))
+            .with_span(recipe.span_of(&unmet.key).or(recipe.span_of("base")))
     })?;
     if let Some(note) = stack.pins.note() {
         context.terminal.emit(note);
@@ -90,8 +90,8 @@ fn match_recipe(
     if let Some(requested) = &recipe.cudnn
         && recipe.has_cudnn_from_base()
     {
-        let versions = inventory.values("cudnn").filter_map(CudnnVersion::leading);
-        let found = versions.max_by_key(|version| requested.version.admits(version));
+        let versions = inventory.values("cudnn").filter_map(CudnnVersion::parse_prefix);
+        let found = versions.max_by_key(|version| requested.version.matches(version));
         let fix = "install it with `from: nvidia` under `cudnn`";
         stack.cudnn = Some(match_version("cudnn", requested.version.version(), found, fix)?);
     }
@@ -115,7 +115,7 @@ fn match_recipe(
 }
 
 /// Returns `found` if it agrees with `requested` in all the digits that both have.
-fn match_version<K: Kind>(
+fn match_version<K: VersionKind>(
     key: &str,
     requested: Option<&DottedVersion<K>>,
     found: Option<DottedVersion<K>>,
@@ -123,8 +123,8 @@ fn match_version<K: Kind>(
 ) -> Result<DottedVersion<K>, UnmetRequest> {
     let Some(found) = found else { return Err(UnmetRequest::new(key, format!("no {}", K::NAME), install_fix)) };
     if let Some(requested) = requested
-        && !requested.covers(&found)
-        && !found.covers(requested)
+        && !requested.is_prefix_of(&found)
+        && !found.is_prefix_of(requested)
     {
         let fix = format!("set that version, or {install_fix}");
         return Err(UnmetRequest::new(key, format!("{} {found}, not {requested}", K::NAME), fix));
@@ -142,11 +142,13 @@ fn match_cuda(
     let has_nvcc = nvcc.is_some();
     // A distro installs its CUDA runtime among the system libraries and leaves the toolkit's folder
     // empty. The folder's name counts only if the image's lock confirms it.
-    let folder = inventory.cuda_series("home").filter(|folder| locked.is_some_and(|locked| folder.covers(locked)));
+    let folder =
+        inventory.cuda_series("home").filter(|folder| locked.is_some_and(|locked| folder.is_prefix_of(locked)));
     let series = nvcc.or(inventory.cuda_series("runtime")).or(folder).or(inventory.cuda_series("torch-cuda"));
 
     // Only the lock and the variable CUDA_VERSION give the patch version.
-    let mut stated = locked.cloned().into_iter().chain(inventory.values("stated").filter_map(CudaVersion::leading));
+    let mut stated =
+        locked.cloned().into_iter().chain(inventory.values("stated").filter_map(CudaVersion::parse_prefix));
     let exact = stated.find(|version| Some(version.series()) == series);
     let requested = recipe.cuda.toolkits[0].version.version();
     let version = match_version("cuda", requested, exact.or(series), "install it with `from: nvidia`")?;
@@ -244,7 +246,7 @@ package: {"name": "nvidia-cudnn-cu12", "version": "9.1.0.70", "requires": []}
     fn pin_to_base(keys: &str, output: &str) -> Result<(Recipe, ExistingPackages), UnmetRequest> {
         let recipe = Recipe::from_text("r.yaml", &format!("os: jammy\nbase: team/image\n{keys}")).unwrap();
         match_recipe(&recipe, &BaseInventory(output.into()), None)
-            .map(|(stack, existing)| (stack.settle(&recipe), existing))
+            .map(|(stack, existing)| (stack.apply_to(&recipe), existing))
     }
 
     #[test]

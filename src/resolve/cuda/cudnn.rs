@@ -21,20 +21,20 @@ impl Locker<'_> {
 
         let name = layers::cudnn_wheel(stack);
         let wheel = wheels.iter().find(|wheel| wheel.name.as_ref() == name);
-        let wheel_version = wheel.and_then(|wheel| CudnnVersion::leading(&wheel.version.to_string()));
+        let wheel_version = wheel.and_then(|wheel| CudnnVersion::parse_prefix(&wheel.version.to_string()));
         let shareable = wheel_version.filter(|version| check::can_share_cudnn(self.recipe, stack, version));
         let (Some(version), Some(cudnn)) = (shareable, &mut stack.cudnn) else { return };
 
         let note = if keeps_separate_copy {
             let message = format!("cuDNN {} stays as it is locked, beside the wheel {name} {version}", cudnn.version);
             let fix = "`cudabox lock --update` keeps only the wheel, which makes the image smaller";
-            Finding::note(Cause::CudnnShared, message).fix(fix)
+            Finding::note(Cause::CudnnShared, message).with_fix(fix)
         } else {
             let message = format!("cuDNN {version} is the wheel {name} of the Python packages, and is installed once");
             let fix = format!("for a separate copy, set `cudnn: {{version: {}, from: {}}}`", cudnn.wanted, cudnn.from);
             cudnn.version = version;
             cudnn.shared = true;
-            Finding::note(Cause::CudnnShared, message).fix(fix)
+            Finding::note(Cause::CudnnShared, message).with_fix(fix)
         };
         self.context.terminal.emit(note);
     }

@@ -6,11 +6,11 @@
 use tracing::debug;
 
 use crate::check::{self, Stack};
-use crate::model::facts::{CudaUser, TORCH_FAMILY, brings_its_cuda, cuda_in_name};
+use crate::model::facts::{CudaDependent, TORCH_FAMILY, bundles_cuda, cuda_in_name};
 use crate::model::version::{CudaVersion, VersionReq};
 use crate::model::{Cause, Error, ExitClass, Finding, Result};
 use crate::plan::layers::VENV_LAYER;
-use crate::plan::lock::{Lock, Wheel, asked};
+use crate::plan::lock::{Lock, Wheel, lock_inputs};
 use crate::recipe::Recipe;
 use crate::resolve::resolver::{Resolver, resolve_stage};
 
@@ -56,7 +56,7 @@ pub async fn resolve_with_cuda_fallback(
         && let Some(pinned) = with_cuda_major(recipe, *major)
     {
         terminal.emit(Finding::note(Cause::HeldBack, message.clone()));
-        Lock { asked: asked(recipe), ..resolve_stage(resolver, &pinned, previous, update).await? }
+        Lock { asked: lock_inputs(recipe), ..resolve_stage(resolver, &pinned, previous, update).await? }
     } else {
         attempt?
     };
@@ -68,9 +68,9 @@ pub async fn resolve_with_cuda_fallback(
         let message = missing.message(&lock);
         let fix = format!("set `cuda: {}`", missing.major);
         if missing.is_known_to_fail && !recipe.as_is {
-            return Err(Error::refused(Cause::CudaLibraryMissing, message, fix).at(recipe.place("cuda")));
+            return Err(Error::refused(Cause::CudaLibraryMissing, message, fix).with_span(recipe.span_of("cuda")));
         }
-        terminal.emit(Finding::warning(Cause::CudaLibraryMissing, message).fix(fix));
+        terminal.emit(Finding::warning(Cause::CudaLibraryMissing, message).with_fix(fix));
     }
     Ok(lock)
 }
@@ -96,7 +96,7 @@ fn with_cuda_major(recipe: &Recipe, major: u32) -> Option<Recipe> {
         return None;
     }
     let mut pinned = recipe.clone();
-    pinned.cuda.toolkits[0].version = VersionReq::Like(CudaVersion::new(&[major]));
+    pinned.cuda.toolkits[0].version = VersionReq::Prefix(CudaVersion::new(&[major]));
     check::check(&pinned).is_possible().then_some(pinned)
 }
 
@@ -121,9 +121,9 @@ fn find_missing_cuda<'a>(recipe: &Recipe, lock: &'a Lock) -> Vec<MissingCuda<'a>
     let mut missing = Vec::new();
     for wheel in environment() {
         let name = wheel.name.as_ref();
-        let loaded_major = CudaUser::of(name, &wheel.version).map(|row| row.cuda);
+        let loaded_major = CudaDependent::of(name, &wheel.version).map(|row| row.cuda);
         // `check` has already looked at the names that the recipe lists.
-        let is_name_checked = brings_its_cuda(name) || recipe.pip.iter().any(|line| line.name == wheel.name);
+        let is_name_checked = bundles_cuda(name) || recipe.pip.iter().any(|line| line.name == wheel.name);
         let named_major = if is_name_checked { None } else { cuda_in_name(name) };
         let Some(major) = loaded_major.or(named_major) else { continue };
         if lock.stack.cuda.iter().any(|toolkit| toolkit.major() == major) {
@@ -150,7 +150,7 @@ async fn relock_with_older_cuda(
     let Some(pinned) = with_cuda_major(recipe, need.major) else { return Ok(None) };
 
     let relocked = match resolve_stage(resolver, &pinned, previous, update).await.map_err(Error::from) {
-        Err(error) if error.fault == ExitClass::Refused => {
+        Err(error) if error.exit_class == ExitClass::Refused => {
             debug!("cannot lock with CUDA {}: {error}", need.major);
             return Ok(None);
         }
@@ -161,7 +161,7 @@ async fn relock_with_older_cuda(
     }
     let message = format!("CUDA is held back to {}: {}", relocked.stack.cuda[0], need.message(lock));
     resolver.context.terminal.emit(Finding::note(Cause::HeldBack, message));
-    Ok(Some(Lock { asked: asked(recipe), ..relocked }))
+    Ok(Some(Lock { asked: lock_inputs(recipe), ..relocked }))
 }
 
 /// Returns true if a package under `pip`, other than torch's own, is older in `after`.

@@ -39,5 +39,5 @@ fn previous_release<'a>(
     // A toolkit that names its version is recognised even if it has moved in the list.
     let at_any_position = if requested.version.version().is_some() { previous } else { &[] };
     let mut candidates = previous.get(position).into_iter().chain(at_any_position);
-    candidates.find(|release| available.is_none_or(|all| all.contains(release)) && requested.version.admits(release))
+    candidates.find(|release| available.is_none_or(|all| all.contains(release)) && requested.version.matches(release))
 }

@@ -11,10 +11,10 @@ use super::ExistingPackages;
 use super::build_tools::declared_build_tools;
 use crate::formats::wheel::{BuildBackend, PackageMetadata, Platform, Toolchain};
 use crate::host::Context;
-use crate::host::docker::Image;
+use crate::host::docker::DockerImage;
 use crate::model::{CacheKey, Cause, ImageRef, Result};
 use crate::plan::LockedRecipe;
-use crate::plan::lock::{LockedExtension, asked};
+use crate::plan::lock::{LockedExtension, lock_inputs};
 use crate::recipe::Extension;
 use crate::resolve::{Locker, Resolver};
 
@@ -27,7 +27,7 @@ pub trait SdistSandbox {
         context: &'a Context,
         recipe: LockedRecipe,
         tag: &'a ImageRef,
-    ) -> LocalBoxFuture<'a, Result<Image>>;
+    ) -> LocalBoxFuture<'a, Result<DockerImage>>;
 
     /// Runs the metadata hooks of a build backend in a container with no network.
     fn ask_backend<'a>(
@@ -39,7 +39,7 @@ pub trait SdistSandbox {
 
 /// A request for the metadata of an sdist.
 pub struct BackendQuery<'a> {
-    pub image: &'a Image,
+    pub image: &'a DockerImage,
     /// The sdist, which is already in the cache, and the tools to install for its backend.
     pub source: &'a LockedExtension,
     pub backend: &'a BuildBackend,
@@ -84,13 +84,13 @@ impl Locker<'_> {
             None => {
                 let name = &extension.name;
                 self.context.terminal.status("Asking", format!("{name} what it requires, in a container"));
-                let tag = ImageRef::known(format!("cudabox-python:{}", key.short()));
+                let tag = ImageRef::new_unchecked(format!("cudabox-python:{}", key.short()));
                 let _guard = store.lock_key(key).await?;
                 let image = self.build_python_image(metadata.toolchain, platform, &tag).await?;
                 let answer = self.run_backend(&image, extension, locked, metadata.clone(), platform).await;
                 self.context.engine().await?.untag(&tag).await;
                 let answer = answer.map_err(|mut error| {
-                    if error.is(Cause::StepFailed) {
+                    if error.has_cause(Cause::StepFailed) {
                         error.finding.fix = format!("choose a version of {name} that has a wheel for {platform}");
                     }
                     error
@@ -107,7 +107,7 @@ impl Locker<'_> {
     /// Runs the backend in a container of `image` until it produces metadata.
     async fn run_backend(
         &self,
-        image: &Image,
+        image: &DockerImage,
         extension: &Extension,
         locked: &LockedExtension,
         mut metadata: PackageMetadata,
@@ -116,7 +116,8 @@ impl Locker<'_> {
         let mut build_requires = Vec::new();
         // A backend first names any further tools, and produces metadata once it has them.
         loop {
-            let requirements = [declared_build_tools(extension, &metadata)?, extension.own_tools()].concat();
+            let requirements =
+                [declared_build_tools(extension, &metadata)?, extension.extra_build_requirements()].concat();
             let tools = self.resolve_build_tools(&extension.name, requirements, Vec::new(), platform).await?;
             let source = LockedExtension { tools, ..locked.clone() };
             let has_all_tools = !build_requires.is_empty();
@@ -137,14 +138,19 @@ impl Locker<'_> {
     }
 
     /// Builds an image that has only the recipe's OS, its Python and, if necessary, gcc.
-    async fn build_python_image(&self, toolchain: Toolchain, platform: &Platform, tag: &ImageRef) -> Result<Image> {
-        let mut recipe = self.recipe.python_alone(&platform.python);
+    async fn build_python_image(
+        &self,
+        toolchain: Toolchain,
+        platform: &Platform,
+        tag: &ImageRef,
+    ) -> Result<DockerImage> {
+        let mut recipe = self.recipe.python_only(&platform.python);
         if toolchain > Toolchain::Python {
             recipe.add_gcc();
         }
         let resolver = Resolver { context: self.context, sandbox: self.sandbox };
         let locker = Locker::new(resolver, &recipe, self.previous, self.update, ExistingPackages::default());
-        let lock = Box::pin(locker.lock_image(asked(&recipe), None)).await?;
+        let lock = Box::pin(locker.lock_image(lock_inputs(&recipe), None)).await?;
         self.sandbox.build_image(self.context, LockedRecipe::new(recipe, lock), tag).await
     }
 }

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use pep508_rs::{PackageName, Requirement};
 
-use super::Given;
+use super::UvInputs;
 use super::extensions::FetchedSource;
 use crate::formats::wheel::{PackageMetadata, Platform, ProvidedPackage};
 use crate::model::facts::Framework;
 use crate::model::{Cause, Error, Result};
-use crate::plan::layers::Wheels;
+use crate::plan::layers::WheelRequirements;
 use crate::plan::lock::{LockedExtension, Wheel};
-use crate::recipe::{Extension, foreign_requirement};
+use crate::recipe::{Extension, parse_package_requirement};
 use crate::resolve::Locker;
 
 const TOOLS_LAYER: &str = "tools";
@@ -78,12 +78,14 @@ impl Locker<'_> {
         let provided = if extension.is_isolated { &[] } else { installed };
         let is_provided = |line: &Requirement| provided.iter().any(|package| package.name == line.name);
         let is_library = |line: &Requirement| is_framework(line) || line.name.as_ref() == "numpy";
-        let (libraries, tools): (Vec<_>, Vec<_>) =
-            declared.into_iter().chain(extension.own_tools()).partition(|line| is_library(line) && is_provided(line));
+        let (libraries, tools): (Vec<_>, Vec<_>) = declared
+            .into_iter()
+            .chain(extension.extra_build_requirements())
+            .partition(|line| is_library(line) && is_provided(line));
         if let Some(Requirement { name: framework, .. }) = tools.iter().find(|line| is_framework(line)) {
             let message = format!("{} is compiled against {framework}, which must be the image's own", locked.name);
             let fix = format!("name {framework} under `frameworks`, and give this `build-isolation: false`");
-            return Err(Error::refused(Cause::FrameworkConflict, message, fix).at(extension.place.clone()));
+            return Err(Error::refused(Cause::FrameworkConflict, message, fix).with_span(extension.span.clone()));
         }
 
         let in_image: BTreeSet<_> =
@@ -103,11 +105,11 @@ impl Locker<'_> {
         platform: &Platform,
     ) -> Result<Vec<Wheel>> {
         let preferred = provided.iter().map(|package| (package.name.clone(), package.version.clone())).collect();
-        let inputs = Given { preferred, provided, ..Given::default() };
-        let requested = Wheels { requirements, ..Wheels::default() };
+        let inputs = UvInputs { preferred, provided, ..UvInputs::default() };
+        let requested = WheelRequirements { requirements, ..WheelRequirements::default() };
         let previous: Vec<_> = self.previous_extension(name).into_iter().flat_map(|locked| &locked.tools).collect();
         self.resolve_wheels(&requested, inputs, TOOLS_LAYER, &previous, platform).await.map_err(|mut error| {
-            if error.is(Cause::PackageConflict) {
+            if error.has_cause(Cause::PackageConflict) {
                 error.finding.message = format!("no set of wheels meets the build requirements of {name}");
                 error.finding.fix = format!("choose a version of {name} that has a wheel for {platform}");
             }
@@ -119,7 +121,7 @@ impl Locker<'_> {
 /// Parses the build requirements in a source's metadata.
 pub fn declared_build_tools(extension: &Extension, metadata: &PackageMetadata) -> Result<Vec<Requirement>> {
     let parse = |line: &String| {
-        foreign_requirement(line, &extension.place).map_err(|mut error| {
+        parse_package_requirement(line, &extension.span).map_err(|mut error| {
             error.finding.message.insert_str(0, &format!("among the build tools of {}, ", extension.name));
             error
         })

@@ -13,8 +13,8 @@ use super::undeclared::{self, UndeclaredConflict};
 use crate::check::Stack;
 use crate::formats::wheel::Platform;
 use crate::model::facts::TORCH_FAMILY;
-use crate::model::{Cause, Error, Finding, Result, with_versions};
-use crate::plan::layers::{self, VENV_LAYER, Wheels};
+use crate::model::{Cause, Error, Finding, Result, requirement_with_versions};
+use crate::plan::layers::{self, VENV_LAYER, WheelRequirements};
 use crate::plan::lock::Wheel;
 use crate::recipe::Recipe;
 use crate::resolve::Locker;
@@ -30,7 +30,7 @@ pub struct LockedEnvironment {
 
 /// The requirements that were given to uv, and the releases that it chose.
 pub struct UvResolution {
-    requested: Wheels,
+    requested: WheelRequirements,
     releases: Vec<PackageRelease>,
 }
 
@@ -50,7 +50,7 @@ impl Locker<'_> {
             return Ok(LockedEnvironment::default());
         };
         let previous_wheels = self.previous_wheels(VENV_LAYER);
-        let previous_sdists = self.previous.iter().flat_map(|lock| lock.unasked());
+        let previous_sdists = self.previous.iter().flat_map(|lock| lock.implicit_sdists());
         let mut inputs = self.existing.inputs.clone();
         inputs.overrides.extend(requested.overrides.iter().cloned());
         inputs.prefer(previous_wheels.iter().map(|wheel| (wheel.name.clone(), wheel.version.clone())));
@@ -66,13 +66,14 @@ impl Locker<'_> {
         releases.retain(|release| !self.existing.inputs.provides(release));
         let sdists = resolver.take_sdists(&requested, &mut releases);
         let wheels = self.lock_releases(&requested, &releases, VENV_LAYER, &previous_wheels, platform).await?;
-        check_single_cuda_major(&wheels).map_err(|error| error.at(self.recipe.place("pip")))?;
+        check_single_cuda_major(&wheels).map_err(|error| error.with_span(self.recipe.span_of("pip")))?;
         Ok(LockedEnvironment { wheels, sdists })
     }
 
     /// Returns what to ask of uv for the virtual environment, or `None` if the recipe has none.
-    pub(super) fn environment_request(&self, recipe: &Recipe, stack: &Stack) -> Option<Wheels> {
-        let mut requested = layers::parts(recipe, stack).into_iter().find(|spec| spec.layer == VENV_LAYER)?.wheels?;
+    pub(super) fn environment_request(&self, recipe: &Recipe, stack: &Stack) -> Option<WheelRequirements> {
+        let mut requested =
+            layers::layer_specs(recipe, stack).into_iter().find(|spec| spec.name == VENV_LAYER)?.wheels?;
         // uv gives each requirement its newest release in turn, so those under `pip` go first. If
         // torch or numpy did, uv would choose a vllm that is years old.
         requested.requirements.sort_by_key(|line| !recipe.pip.iter().any(|pip| pip.name == line.name));
@@ -104,7 +105,7 @@ impl Locker<'_> {
             } else if let Some(cause) = conflict.error_cause {
                 if !self.recipe.as_is {
                     let fix = "loosen the version of one of them, or move it to another image";
-                    return Err(Error::refused(cause, conflict.message, fix).at(self.recipe.place("pip")));
+                    return Err(Error::refused(cause, conflict.message, fix).with_span(self.recipe.span_of("pip")));
                 }
                 self.context.terminal.emit(Finding::warning(cause, conflict.message));
             }
@@ -136,14 +137,14 @@ impl Locker<'_> {
 ///
 /// uv honours an index only for direct requirements. If such a package turns up as a dependency,
 /// it is added to the requirements.
-pub async fn resolve(resolver: &mut SdistResolver<'_, '_>, mut requested: Wheels) -> Result<UvResolution> {
+pub async fn resolve(resolver: &mut SdistResolver<'_, '_>, mut requested: WheelRequirements) -> Result<UvResolution> {
     loop {
         let releases = resolver.resolve(&requested).await?;
         let has_new_index = undeclared::use_torch_index_for_torchcodec(&releases, &mut requested);
         let new_requirements: Vec<Requirement> = releases
             .iter()
             .filter(|release| has_own_index(&requested, release) && !is_direct_requirement(&requested, release))
-            .map(|release| with_versions(&release.name, VersionSpecifiers::empty()))
+            .map(|release| requirement_with_versions(&release.name, VersionSpecifiers::empty()))
             .collect();
         if new_requirements.is_empty() && !has_new_index {
             return Ok(UvResolution { requested, releases });
@@ -153,9 +154,12 @@ pub async fn resolve(resolver: &mut SdistResolver<'_, '_>, mut requested: Wheels
 }
 
 /// Calls [`resolve`], and returns `None` if the requirements conflict.
-pub async fn try_resolve(resolver: &mut SdistResolver<'_, '_>, requested: Wheels) -> Result<Option<UvResolution>> {
+pub async fn try_resolve(
+    resolver: &mut SdistResolver<'_, '_>,
+    requested: WheelRequirements,
+) -> Result<Option<UvResolution>> {
     match resolve(resolver, requested).await {
-        Err(error) if error.is(Cause::PackageConflict) => {
+        Err(error) if error.has_cause(Cause::PackageConflict) => {
             debug!("a trial resolution failed: {error}");
             Ok(None)
         }
@@ -163,12 +167,12 @@ pub async fn try_resolve(resolver: &mut SdistResolver<'_, '_>, requested: Wheels
     }
 }
 
-fn has_own_index(requested: &Wheels, release: &PackageRelease) -> bool {
+fn has_own_index(requested: &WheelRequirements, release: &PackageRelease) -> bool {
     requested.indexes.contains_key(&release.name)
         || (requested.torch_index.is_some() && TORCH_FAMILY.contains(&release.name.as_ref()))
 }
 
-fn is_direct_requirement(requested: &Wheels, release: &PackageRelease) -> bool {
+fn is_direct_requirement(requested: &WheelRequirements, release: &PackageRelease) -> bool {
     requested.requirements.iter().any(|line| line.name == release.name && line.marker.is_true())
 }
 

@@ -8,9 +8,11 @@ use tracing::debug;
 
 use super::git;
 use crate::formats::wheel::{PackageMetadata, Platform, ProvidedPackage};
-use crate::host::store::{Download, blocking};
-use crate::model::{Cause, Error, Finding, RedactedUrl, Result, SafeName, exactly, with_versions};
-use crate::plan::layers::Wheels;
+use crate::host::store::{Download, run_blocking};
+use crate::model::{
+    Cause, Error, Finding, RedactedUrl, Result, SafeName, pinned_requirement, requirement_with_versions,
+};
+use crate::plan::layers::WheelRequirements;
 use crate::plan::lock::LockedExtension;
 use crate::recipe::{Extension, ExtensionSource};
 use crate::resolve::Locker;
@@ -29,8 +31,10 @@ impl Locker<'_> {
         let mut sources = Vec::new();
         for extension in &self.recipe.extensions {
             let name = &extension.name;
-            let mut locked =
-                self.fetch_source(extension, platform).await.map_err(|error| error.at(extension.place.clone()))?;
+            let mut locked = self
+                .fetch_source(extension, platform)
+                .await
+                .map_err(|error| error.with_span(extension.span.clone()))?;
             let mut metadata = self.read_metadata(extension, &locked).await?;
             locked.version = locked.version.or(metadata.version.clone());
             if metadata.requires.is_none() {
@@ -40,7 +44,7 @@ impl Locker<'_> {
             // A source that states no version gets a placeholder, and an override that makes other
             // packages accept it.
             let version = locked.version.clone().unwrap_or_else(|| Version::new([0]));
-            let requirement = Requirement { extras: extension.extras.clone(), ..exactly(name, &version) };
+            let requirement = Requirement { extras: extension.extras.clone(), ..pinned_requirement(name, &version) };
             if locked.version.is_none() {
                 self.existing.inputs.overrides.push(requirement.clone());
             }
@@ -61,9 +65,9 @@ impl Locker<'_> {
         let path = self.context.store.path(&locked.blob.sha256);
         let file = locked.file.to_string();
         let subdirectory = extension.subdirectory().map(String::from);
-        blocking(move || PackageMetadata::read(&path, &file, subdirectory.as_deref())).await.map_err(|error| {
+        run_blocking(move || PackageMetadata::read(&path, &file, subdirectory.as_deref())).await.map_err(|error| {
             let message = format!("{} is not a Python package: {error}", locked.file);
-            Error::input(message, "check its address, or choose another version").at(extension.place.clone())
+            Error::input(message, "check its address, or choose another version").with_span(extension.span.clone())
         })
     }
 
@@ -81,14 +85,14 @@ impl Locker<'_> {
         let mut output = Vec::new();
         if extension.is_isolated && locked.commit.is_none() {
             match self.ask_backend(extension, locked, metadata, platform).await {
-                Err(error) if error.is(Cause::StepFailed) => output = error.finding.output,
+                Err(error) if error.has_cause(Cause::StepFailed) => output = error.finding.output,
                 result => return result,
             }
         }
         let message =
             format!("only its `setup.py` knows what {} needs, and cudabox runs none on this machine", extension.name);
-        let warning = Finding::warning(Cause::NotLocked, message).fix("name those packages under `pip`");
-        self.context.terminal.emit(Finding { output, ..warning.at(extension.place.clone()) });
+        let warning = Finding::warning(Cause::NotLocked, message).with_fix("name those packages under `pip`");
+        self.context.terminal.emit(Finding { output, ..warning.with_span(extension.span.clone()) });
         Ok(())
     }
 
@@ -116,11 +120,11 @@ impl Locker<'_> {
             ExtensionSource::Index(versions) => {
                 let other_lines =
                     self.recipe.pip.iter().chain(&self.recipe.constraints).filter(|line| line.name == *name);
-                let requested = Wheels {
-                    requirements: vec![with_versions(name, versions.clone())],
+                let requested = WheelRequirements {
+                    requirements: vec![requirement_with_versions(name, versions.clone())],
                     constraints: other_lines.map(|line| Requirement { extras: Vec::new(), ..line.clone() }).collect(),
                     indexes: self.recipe.indexes.clone(),
-                    ..Wheels::default()
+                    ..WheelRequirements::default()
                 };
                 let sdist = self.find_sdist(extension, requested, platform).await?;
                 self.fetch_sdist(&sdist).await
@@ -137,7 +141,7 @@ impl Locker<'_> {
         let previous = self.previous_with_same_source(extension);
         let previous = previous.and_then(|locked| Some((locked.commit.as_ref()?.to_string(), locked.blob)));
         let (commit, blob) = match previous {
-            Some((commit, blob)) if self.context.store.is_sound(&blob).await => {
+            Some((commit, blob)) if self.context.store.is_intact(&blob).await => {
                 debug!("the cache has commit {commit} of {address}");
                 (commit, blob)
             }
@@ -145,8 +149,8 @@ impl Locker<'_> {
             None => git::archive(self.context, address, reference).await?,
         };
         let name = &extension.name;
-        let archive = LockedExtension::new(name, SafeName::of(&format!("{name}.tar")), blob);
-        Ok(LockedExtension { commit: Some(SafeName::of(&commit)), ..archive })
+        let archive = LockedExtension::new(name, SafeName::sanitize(&format!("{name}.tar")), blob);
+        Ok(LockedExtension { commit: Some(SafeName::sanitize(&commit)), ..archive })
     }
 
     async fn fetch_url_source(
@@ -167,6 +171,6 @@ impl Locker<'_> {
             }
             None => self.download_and_hash(address).await?,
         };
-        Ok(LockedExtension::new(&extension.name, SafeName::of(&file_name), blob))
+        Ok(LockedExtension::new(&extension.name, SafeName::sanitize(&file_name), blob))
     }
 }

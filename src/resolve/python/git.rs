@@ -11,7 +11,7 @@ use walkdir::WalkDir;
 
 use crate::files;
 use crate::host::Context;
-use crate::host::store::blocking;
+use crate::host::store::run_blocking;
 use crate::model::{Blob, Cause, Error, IoContext, LogError, RedactedUrl, Result};
 
 /// The modification time of every file. It is not zero, because a wheel cannot hold dates before
@@ -28,11 +28,11 @@ pub async fn archive(context: &Context, address: &RedactedUrl, reference: Option
     }
     let reference = reference.unwrap_or("HEAD");
     context.terminal.status("Fetching", format!("{address} at {reference}"));
-    let folder = context.store.scratch()?;
+    let folder = context.store.temp_dir()?;
     let commit = GitCheckout { folder: folder.path(), address, reference }.fetch().await?;
 
     let mut tar = tar::Builder::new(context.store.writer()?);
-    let packed = blocking(move || {
+    let packed = run_blocking(move || {
         pack(folder.path(), &mut tar)?;
         tar.into_inner()
     });

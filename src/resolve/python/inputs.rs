@@ -7,12 +7,11 @@ use pep508_rs::{PackageName, Requirement};
 
 use super::PackageRelease;
 use crate::formats::wheel::ProvidedPackage;
-use crate::model::exactly;
+use crate::model::pinned_requirement;
 
 /// What uv is told in addition to the requirements and constraints.
 #[derive(Clone, Default)]
-// RENAME: UvInputs
-pub struct Given {
+pub struct UvInputs {
     /// The versions to keep wherever they still fit.
     pub preferred: Vec<(PackageName, Version)>,
     /// The packages that will be in the image without being downloaded as wheels.
@@ -21,7 +20,7 @@ pub struct Given {
     pub overrides: Vec<Requirement>,
 }
 
-impl Given {
+impl UvInputs {
     /// Prefers these versions, replacing any earlier preference for the same packages.
     pub fn prefer(&mut self, versions: impl IntoIterator<Item = (PackageName, Version)>) {
         let mut by_name: BTreeMap<_, _> = self.preferred.drain(..).collect();
@@ -43,7 +42,7 @@ impl Given {
 /// base image, and the recipe's extensions.
 #[derive(Default)]
 pub struct ExistingPackages {
-    pub inputs: Given,
+    pub inputs: UvInputs,
     /// The requirements that these packages add to the recipe's.
     pub requirements: Vec<Requirement>,
     /// The constraints that stop the resolver from replacing some of these packages.
@@ -59,7 +58,7 @@ impl ExistingPackages {
         self.inputs.preferred.retain(|(name, _)| *name != package.name);
 
         if is_pinned {
-            self.pinned.push(exactly(&package.name, &package.version));
+            self.pinned.push(pinned_requirement(&package.name, &package.version));
         }
         self.inputs.preferred.push((package.name.clone(), package.version.clone()));
         self.inputs.provided.push(package);

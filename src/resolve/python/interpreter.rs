@@ -18,7 +18,7 @@ struct StandaloneBuild {
 impl StandaloneBuild {
     /// Returns the build's version and download path, or `None` for a pre-release.
     fn version_and_path(self) -> Option<(PythonVersion, String)> {
-        Some((self.version.parse().ok()?, self.url?.parse::<RedactedUrl>().ok()?.tail(2)))
+        Some((self.version.parse().ok()?, self.url?.parse::<RedactedUrl>().ok()?.last_segments(2)))
     }
 }
 
@@ -37,7 +37,7 @@ impl Uv<'_> {
         let mut builds: Vec<StandaloneBuild> =
             serde_json::from_slice(&self.run(command).await?).map_err(|error| unreadable_output(&error.to_string()))?;
 
-        builds.retain(|build| build.key == format!("cpython-{}-linux-{}-gnu", build.version, platform.arch.machine()));
+        builds.retain(|build| build.key == format!("cpython-{}-linux-{}-gnu", build.version, platform.arch.uname()));
         builds.into_iter().filter_map(StandaloneBuild::version_and_path).max().ok_or_else(|| {
             let message = format!("uv knows no released build of Python {version} for {}", platform.arch);
             Error::refused(Cause::PythonUnsupported, message, "check the version, or upgrade uv")

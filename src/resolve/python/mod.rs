@@ -17,6 +17,7 @@ mod uv;
 mod wheels;
 
 pub use backend::{BackendAnswer, BackendQuery, SdistSandbox};
-pub use inputs::{ExistingPackages, Given};
-use release::{Distribution, PackageRelease};
+pub use inputs::{ExistingPackages, UvInputs};
 pub use uv::Uv;
+
+use release::{Distribution, PackageRelease};

@@ -55,7 +55,7 @@ impl PyLockPackage {
             Some(Distribution {
                 name: name.clone(),
                 version: version.clone(),
-                address: index_urls.iter().fold(file.url?.parse().ok()?, RedactedUrl::signed_in_like),
+                address: index_urls.iter().fold(file.url?.parse().ok()?, RedactedUrl::with_credentials_of),
                 size: file.size,
                 sha256: file.hashes.get("sha256").and_then(|hash| hash.parse().ok()),
             })

@@ -12,11 +12,11 @@ use serde_json::json;
 use tokio::process::Command;
 
 use super::uv::{BUILD_BLOCKED, unreadable_output};
-use super::{Given, PackageRelease, Uv, pylock};
+use super::{PackageRelease, Uv, UvInputs, pylock};
 use crate::formats::wheel::{Platform, ProvidedPackage};
 use crate::model::facts::TORCH_FAMILY;
 use crate::model::{IoContext, RedactedUrl, Result};
-use crate::plan::layers::Wheels;
+use crate::plan::layers::WheelRequirements;
 
 /// What uv is told about sdists in a resolution that may choose them.
 #[derive(Default)]
@@ -41,9 +41,9 @@ struct ExplicitIndex {
 }
 
 struct CompileRequest<'a> {
-    wheels: &'a Wheels,
+    wheels: &'a WheelRequirements,
     platform: &'a Platform,
-    inputs: &'a Given,
+    inputs: &'a UvInputs,
     /// If this is `None`, uv chooses only wheels and the sdists of `wheels.from_source`, and
     /// ignores the requirements of those sdists.
     sdists: Option<&'a KnownSdists>,
@@ -51,7 +51,12 @@ struct CompileRequest<'a> {
 
 impl Uv<'_> {
     /// Resolves the requirements among wheels.
-    pub async fn resolve(&self, wheels: &Wheels, platform: &Platform, inputs: &Given) -> Result<Vec<PackageRelease>> {
+    pub async fn resolve(
+        &self,
+        wheels: &WheelRequirements,
+        platform: &Platform,
+        inputs: &UvInputs,
+    ) -> Result<Vec<PackageRelease>> {
         match self.compile(&CompileRequest { wheels, platform, inputs, sdists: None }).await? {
             CompileOutcome::Resolved(releases) => Ok(releases),
             CompileOutcome::NeedsSdistMetadata(name, _) => Err(unreadable_output(&format!("it tried to build {name}"))),
@@ -61,9 +66,9 @@ impl Uv<'_> {
     /// Resolves the requirements among wheels and sdists, as pip would.
     pub async fn resolve_with_sdists(
         &self,
-        wheels: &Wheels,
+        wheels: &WheelRequirements,
         platform: &Platform,
-        inputs: &Given,
+        inputs: &UvInputs,
         sdists: &KnownSdists,
     ) -> Result<CompileOutcome> {
         self.compile(&CompileRequest { wheels, platform, inputs, sdists: Some(sdists) }).await
@@ -166,8 +171,12 @@ impl Uv<'_> {
         for line in &inputs.overrides {
             let mut release = None;
             if indexes.iter().any(|index| index.projects.contains(&line.name.to_string())) {
-                let alone = Wheels { requirements: vec![line.clone()], without_dependencies: true, ..wheels.clone() };
-                let inputs = Given { preferred: inputs.preferred.clone(), ..Given::default() };
+                let alone = WheelRequirements {
+                    requirements: vec![line.clone()],
+                    without_dependencies: true,
+                    ..wheels.clone()
+                };
+                let inputs = UvInputs { preferred: inputs.preferred.clone(), ..UvInputs::default() };
                 release = Box::pin(self.resolve(&alone, platform, &inputs)).await?.pop();
             }
             let Some(release) = release else {
@@ -175,7 +184,7 @@ impl Uv<'_> {
                 continue;
             };
             let bare = Requirement { version_or_url: None, marker: Default::default(), ..line.clone() };
-            lines.push(format!("{bare} @ {}", release.best_file(platform)?.address.exposed()));
+            lines.push(format!("{bare} @ {}", release.best_file(platform)?.address.expose_secret()));
             overridden.push(release);
         }
         Ok((lines, overridden))
@@ -203,7 +212,7 @@ fn pyproject(request: &CompileRequest, indexes: &[ExplicitIndex], overrides: &[S
     for (position, index) in indexes.iter().enumerate() {
         let name = format!("index-{position}");
         sources.extend(index.projects.iter().map(|project| (project, json!({"index": name}))));
-        index_tables.push(json!({"name": name, "url": index.address.exposed().as_str(), "explicit": true}));
+        index_tables.push(json!({"name": name, "url": index.address.expose_secret().as_str(), "explicit": true}));
     }
     // uv builds an sdist to learn its requirements, unless it is given them.
     let metadata: Vec<_> = match sdists {
@@ -224,7 +233,7 @@ fn pyproject(request: &CompileRequest, indexes: &[ExplicitIndex], overrides: &[S
 }
 
 /// Returns a `pylock.toml` that lists the preferred versions.
-fn preferences(inputs: &Given) -> serde_json::Value {
+fn preferences(inputs: &UvInputs) -> serde_json::Value {
     let packages: Vec<_> =
         inputs.preferred.iter().map(|(name, version)| json!({"name": name, "version": version})).collect();
     json!({"lock-version": "1.0", "created-by": "cudabox", "packages": packages})

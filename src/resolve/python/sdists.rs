@@ -11,13 +11,13 @@ use pep508_rs::PackageName;
 use super::build_tools::declared_build_tools;
 use super::extensions::FetchedSource;
 use super::resolution::{CompileOutcome, KnownSdists};
-use super::{Distribution, Given, PackageRelease};
+use super::{Distribution, PackageRelease, UvInputs};
 use crate::formats::wheel::{Platform, ProvidedPackage, Toolchain};
 use crate::host::store::Download;
-use crate::model::{Cause, Error, Finding, Result, SafeName, exactly, listed};
-use crate::plan::layers::Wheels;
+use crate::model::{Cause, Error, Finding, Result, SafeName, join_words, pinned_requirement};
+use crate::plan::layers::WheelRequirements;
 use crate::plan::lock::LockedExtension;
-use crate::recipe::{Extension, foreign_requirement};
+use crate::recipe::{Extension, parse_package_requirement};
 use crate::resolve::Locker;
 
 /// The most sdists to read in one resolution. Each costs a download, and a resolver that backtracks
@@ -36,7 +36,7 @@ const ONLINE_TOOLS: [(&str, &str); 4] = [
 pub struct SdistResolver<'a, 'l> {
     locker: &'a Locker<'l>,
     platform: &'a Platform,
-    inputs: Given,
+    inputs: UvInputs,
     known: KnownSdists,
     fetched: BTreeMap<(PackageName, Version), FetchedSource>,
     /// For each package in `known.wheels_only`, the version whose sdist cannot be built, and why.
@@ -44,7 +44,7 @@ pub struct SdistResolver<'a, 'l> {
 }
 
 impl<'a, 'l> SdistResolver<'a, 'l> {
-    pub fn new(locker: &'a Locker<'l>, platform: &'a Platform, inputs: Given) -> Self {
+    pub fn new(locker: &'a Locker<'l>, platform: &'a Platform, inputs: UvInputs) -> Self {
         Self {
             locker,
             platform,
@@ -56,7 +56,7 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
     }
 
     /// Resolves `requested`. Every sdist in the result has been downloaded and read.
-    pub async fn resolve(&mut self, requested: &Wheels) -> Result<Vec<PackageRelease>> {
+    pub async fn resolve(&mut self, requested: &WheelRequirements) -> Result<Vec<PackageRelease>> {
         let uv = self.locker.uv().await?;
         loop {
             let outcome = uv.resolve_with_sdists(requested, self.platform, &self.inputs, &self.known).await;
@@ -83,7 +83,7 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
     }
 
     /// Downloads an sdist, and records either its requirements or that it cannot be built offline.
-    async fn read_sdist(&mut self, requested: &Wheels, name: PackageName, version: Version) -> Result<()> {
+    async fn read_sdist(&mut self, requested: &WheelRequirements, name: PackageName, version: Version) -> Result<()> {
         let key = (name.clone(), version.clone());
         if self.fetched.len() == MAX_SDISTS || self.fetched.contains_key(&key) {
             let count = self.fetched.len();
@@ -92,10 +92,13 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
         }
 
         let locker = self.locker;
-        let extension = Extension::unasked(locker.recipe, &name, &version);
-        let at_requirement = |error: Error| error.at(extension.place.clone());
-        let only_this_sdist =
-            Wheels { requirements: vec![exactly(&name, &version)], constraints: Vec::new(), ..requested.clone() };
+        let extension = Extension::implicit(locker.recipe, &name, &version);
+        let at_requirement = |error: Error| error.with_span(extension.span.clone());
+        let only_this_sdist = WheelRequirements {
+            requirements: vec![pinned_requirement(&name, &version)],
+            constraints: Vec::new(),
+            ..requested.clone()
+        };
         let file = locker.find_sdist(&extension, only_this_sdist, self.platform).await.map_err(at_requirement)?;
         let locked = locker.fetch_sdist(&file).await?;
         let mut metadata = locker.read_metadata(&extension, &locked).await?;
@@ -111,7 +114,7 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
             }
             let requires = metadata.requires.clone().unwrap_or_default();
             for line in requires.iter().filter(|line| !line.contains('@')) {
-                foreign_requirement(line, &extension.place).map_err(|error| in_sdist(&locked, error))?;
+                parse_package_requirement(line, &extension.span).map_err(|error| in_sdist(&locked, error))?;
             }
             self.known.metadata.push(ProvidedPackage { name, version, requires });
         }
@@ -122,7 +125,7 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
 
     /// Adds the likely reason to a conflict that names a package whose sdist was ruled out.
     fn mention_unbuildable_sdist(&self, mut error: Error) -> Error {
-        if error.is(Cause::PackageConflict) {
+        if error.has_cause(Cause::PackageConflict) {
             let output = error.finding.output.join("\n");
             if let Some((name, (version, why))) =
                 self.unbuildable.iter().find(|(name, _)| output.contains(name.as_ref()))
@@ -137,7 +140,11 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
     /// Moves the implicit sdists out of `releases`, and tells the user what will be built.
     ///
     /// Those in `requested.from_source` stay, because their layer installs them itself.
-    pub fn take_sdists(mut self, requested: &Wheels, releases: &mut Vec<PackageRelease>) -> Vec<FetchedSource> {
+    pub fn take_sdists(
+        mut self,
+        requested: &WheelRequirements,
+        releases: &mut Vec<PackageRelease>,
+    ) -> Vec<FetchedSource> {
         self.warn_of_unbuildable_releases(releases);
         let is_implicit = |release: &mut PackageRelease| {
             self.is_sdist(release) && !requested.from_source.contains(&release.name.to_string())
@@ -169,7 +176,7 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
         let (pure_python, compiled): (Vec<_>, Vec<_>) =
             sdists.iter().partition(|sdist| sdist.metadata.toolchain == Toolchain::Python);
         if !pure_python.is_empty() {
-            let files = listed(pure_python.iter().map(|sdist| &sdist.locked.file), "and");
+            let files = join_words(pure_python.iter().map(|sdist| &sdist.locked.file), "and");
             terminal.emit(Finding::note(Cause::Guessed, format!("the build makes wheels from {files}")));
         }
         for FetchedSource { extension, .. } in compiled {
@@ -179,7 +186,7 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
                  for the compiler",
                 extension.name
             );
-            terminal.emit(Finding::warning(Cause::Guessed, message).fix(fix));
+            terminal.emit(Finding::warning(Cause::Guessed, message).with_fix(fix));
         }
     }
 }
@@ -196,19 +203,20 @@ impl Locker<'_> {
     pub(super) async fn find_sdist(
         &self,
         extension: &Extension,
-        requested: Wheels,
+        requested: WheelRequirements,
         platform: &Platform,
     ) -> Result<Distribution> {
         let name = &extension.name;
-        let requested = Wheels { from_source: vec![name.to_string()], without_dependencies: true, ..requested };
+        let requested =
+            WheelRequirements { from_source: vec![name.to_string()], without_dependencies: true, ..requested };
         let preferred = self.previous_extension(name).and_then(|locked| Some((name.clone(), locked.version.clone()?)));
-        let inputs = Given { preferred: preferred.into_iter().collect(), ..Given::default() };
+        let inputs = UvInputs { preferred: preferred.into_iter().collect(), ..UvInputs::default() };
         let no_sdist = || {
             let fix = "to take its wheel, write its name alone; to compile a commit, `NAME @ git+https://…`";
             Error::refused(Cause::PackageNotFound, format!("the index has no `.tar.gz` of {extension}"), fix)
         };
         let releases = match self.uv().await?.resolve(&requested, platform, &inputs).await {
-            Err(error) if error.is(Cause::PackageConflict) => {
+            Err(error) if error.has_cause(Cause::PackageConflict) => {
                 return Err(no_sdist().with_output(&error.finding.output.join("\n")));
             }
             result => result?,
@@ -220,7 +228,7 @@ impl Locker<'_> {
 
     /// Downloads an sdist into the cache, and returns its entry in the lock.
     pub(super) async fn fetch_sdist(&self, sdist: &Distribution) -> Result<LockedExtension> {
-        let file = SafeName::of(&sdist.address.file_name());
+        let file = SafeName::sanitize(&sdist.address.file_name());
         let is_same = |locked: &&LockedExtension| {
             locked.file == file && sdist.sha256.is_none_or(|hash| hash == locked.blob.sha256)
         };

@@ -7,9 +7,9 @@ use super::PackageRelease;
 use super::environment::{UvResolution, resolve, try_resolve};
 use super::sdists::SdistResolver;
 use crate::check::{self, Stack, Verdict};
-use crate::model::facts::{Companion, Framework, FrameworkBuild, TORCH_FAMILY, release_of};
-use crate::model::{Cause, Error, Finding, LogError, Result, with_versions};
-use crate::plan::layers::Wheels;
+use crate::model::facts::{Framework, FrameworkBuild, TORCH_FAMILY, TorchCompanion, release_of};
+use crate::model::{Cause, Error, Finding, LogError, Result, requirement_with_versions};
+use crate::plan::layers::WheelRequirements;
 use crate::recipe::{Recipe, RequestedFramework};
 use crate::resolve::Locker;
 use crate::resolve::cuda::{AttemptError, can_hold_back, retry_if_allowed};
@@ -23,13 +23,13 @@ impl Locker<'_> {
     pub(super) async fn check_torch_range(
         &self,
         resolver: &mut SdistResolver<'_, '_>,
-        requested: Wheels,
+        requested: WheelRequirements,
         limited: &Result<UvResolution>,
         stack: &Stack,
     ) -> Result<(), AttemptError> {
         let Some(torch) = self.recipe.frameworks.get(&Framework::Torch) else { return Ok(()) };
         let is_fixed = torch.from_base || torch.variant.is_some() || torch.version.iter().any(check::is_pin);
-        let has_unrelated_error = limited.as_ref().is_err_and(|error| !error.is(Cause::PackageConflict));
+        let has_unrelated_error = limited.as_ref().is_err_and(|error| !error.has_cause(Cause::PackageConflict));
         if is_fixed || self.requested_packages().next().is_none() || has_unrelated_error {
             return Ok(());
         }
@@ -49,15 +49,15 @@ impl Locker<'_> {
         if !can_hold_back(self.recipe, stack, major) {
             let message = format!("{} is held back to {}: {reason}", older.name, older.version);
             let fix = format!("`cuda: {major}` with `torch: {}` allows it", build.version);
-            self.context.terminal.emit(Finding::warning(Cause::HeldBack, message).fix(fix));
+            self.context.terminal.emit(Finding::warning(Cause::HeldBack, message).with_fix(fix));
         }
         retry_if_allowed(self.recipe, stack, major, &reason)
     }
 
     /// Leaves in `requested` only those limits on torch and its companions that the recipe states.
-    fn without_torch_limit(&self, mut requested: Wheels, torch: &RequestedFramework) -> Wheels {
+    fn without_torch_limit(&self, mut requested: WheelRequirements, torch: &RequestedFramework) -> WheelRequirements {
         for line in requested.requirements.iter_mut().filter(|line| line.name.as_ref() == "torch") {
-            *line = with_versions(&line.name, torch.version.clone());
+            *line = requirement_with_versions(&line.name, torch.version.clone());
         }
         requested.constraints.retain(|line| !is_tied_to_torch(&line.name) || self.recipe.constraints.contains(line));
         requested.torch_index = None;
@@ -102,7 +102,7 @@ impl Locker<'_> {
                  not on the toolkit's {toolkit_major}"
             );
             let fix = format!("set `cuda: {torch_major}`, or name torch under `frameworks`");
-            self.context.terminal.emit(Finding::warning(Cause::FrameworkToolkitMismatch, message).fix(fix));
+            self.context.terminal.emit(Finding::warning(Cause::FrameworkToolkitMismatch, message).with_fix(fix));
             return Ok(resolution);
         }
 
@@ -122,7 +122,7 @@ impl Locker<'_> {
         if let Some(finding) = verdict.findings.iter().find(|finding| finding.is_error()) {
             let message = format!("the Python packages need a torch that cannot work here: {}", finding.message);
             let fix = "choose other versions of the packages that need torch, or other `targets`";
-            return Err(Error::refused(finding.cause, message, fix).at(self.recipe.place("pip")));
+            return Err(Error::refused(finding.cause, message, fix).with_span(self.recipe.span_of("pip")));
         }
         let Some(requested) = self.environment_request(&recipe, &verdict.stack) else { return Ok(None) };
         let resolution = resolve(resolver, requested).await?;
@@ -145,7 +145,7 @@ impl Locker<'_> {
         let Some(torch) = resolution.release("torch") else { return };
         let message = format!("the Python packages need torch, and get {} to suit CUDA and the targets", torch.version);
         let fix = "to choose the version yourself, name torch under `frameworks`";
-        self.context.terminal.emit(Finding::note(Cause::HeldBack, message).fix(fix));
+        self.context.terminal.emit(Finding::note(Cause::HeldBack, message).with_fix(fix));
     }
 
     /// Returns the packages under `pip`, except those whose version follows torch's.
@@ -167,7 +167,7 @@ impl Locker<'_> {
 }
 
 fn is_tied_to_torch(name: &PackageName) -> bool {
-    TORCH_FAMILY.contains(&name.as_ref()) || Companion::all().iter().any(|row| row.project == *name)
+    TORCH_FAMILY.contains(&name.as_ref()) || TorchCompanion::all().iter().any(|row| row.project == *name)
 }
 
 /// Returns the build of this torch version that the default index serves.

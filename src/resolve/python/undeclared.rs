@@ -7,9 +7,9 @@ use pep508_rs::Requirement;
 use super::PackageRelease;
 use super::release::find_release;
 use crate::check::Stack;
-use crate::model::facts::{Companion, CudaUser, Framework, release_of, series_of};
-use crate::model::{Cause, Ident, with_versions};
-use crate::plan::layers::Wheels;
+use crate::model::facts::{CudaDependent, Framework, TorchCompanion, release_of, series_of};
+use crate::model::{Cause, Ident, requirement_with_versions};
+use crate::plan::layers::WheelRequirements;
 
 /// An incompatibility that the packages' metadata does not express.
 pub struct UndeclaredConflict {
@@ -32,17 +32,21 @@ pub fn find_conflicts(releases: &[PackageRelease], stack: &Stack) -> Vec<Undecla
 /// Detects a package that was compiled for another torch than the resolved one.
 fn torch_version_conflict(companion: &PackageRelease, torch: &PackageRelease) -> Option<UndeclaredConflict> {
     let version = release_of(&torch.version);
-    let row = Companion::of(&companion.name, &companion.version)
+    let row = TorchCompanion::of(&companion.name, &companion.version)
         .filter(|row| !row.declares_its_torch() && !row.torch.contains(&version))?;
-    let compatible = Companion::newest_for(&companion.name, &VersionSpecifier::equals_version(version).into());
-    let companion_constraint = compatible.map(|compatible| with_versions(&companion.name, compatible.versions.clone()));
+    let compatible = TorchCompanion::newest_for(&companion.name, &VersionSpecifier::equals_version(version).into());
+    let companion_constraint =
+        compatible.map(|compatible| requirement_with_versions(&companion.name, compatible.versions.clone()));
     Some(UndeclaredConflict {
         message: format!(
             "{} {} was built for torch{}, not {}",
             companion.name, companion.version, row.torch, torch.version
         ),
         packages: vec![companion.clone(), torch.clone()],
-        constraints: companion_constraint.into_iter().chain([with_versions(&torch.name, row.torch.clone())]).collect(),
+        constraints: companion_constraint
+            .into_iter()
+            .chain([requirement_with_versions(&torch.name, row.torch.clone())])
+            .collect(),
         error_cause: Some(Cause::FrameworkConflict),
     })
 }
@@ -55,17 +59,17 @@ fn cuda_version_conflict(
     releases: &[PackageRelease],
     stack: &Stack,
 ) -> Option<UndeclaredConflict> {
-    let needed = CudaUser::of(release.name.as_ref(), &release.version)?.cuda;
+    let needed = CudaDependent::of(release.name.as_ref(), &release.version)?.cuda;
     let is_installed = stack.toolkits.iter().any(|toolkit| toolkit.version.major() == needed);
     if is_installed || find_release(releases, &format!("nvidia-cublas-cu{needed}")).is_some() {
         return None;
     }
     let cuda = stack.toolkit().version.major();
-    let compatible = CudaUser::for_cuda(release.name.as_ref(), cuda)?;
+    let compatible = CudaDependent::for_cuda(release.name.as_ref(), cuda)?;
     Some(UndeclaredConflict {
         message: format!("{} {} is for CUDA {needed}, not {cuda}", release.name, release.version),
         packages: vec![release.clone()],
-        constraints: vec![with_versions(&release.name, compatible.versions.clone())],
+        constraints: vec![requirement_with_versions(&release.name, compatible.versions.clone())],
         error_cause: None,
     })
 }
@@ -84,8 +88,8 @@ fn triton_conflict(releases: &[PackageRelease]) -> Option<UndeclaredConflict> {
         message: format!("importing triton {} crashes Python beside tensorflow {}", triton.version, tensorflow.version),
         packages: vec![tensorflow.clone(), triton.clone()],
         constraints: vec![
-            with_versions(&triton.name, VersionSpecifier::less_than_version(first_crashing.clone()).into()),
-            with_versions(&tensorflow.name, unaffected_versions.collect()),
+            requirement_with_versions(&triton.name, VersionSpecifier::less_than_version(first_crashing.clone()).into()),
+            requirement_with_versions(&tensorflow.name, unaffected_versions.collect()),
         ],
         error_cause: Some(Cause::FrameworkConflict),
     })
@@ -95,7 +99,7 @@ fn triton_conflict(releases: &[PackageRelease]) -> Option<UndeclaredConflict> {
 ///
 /// From 0.11 on, the default index has torchcodec only for CUDA 13. Its earlier releases there are
 /// for the CPU, and work with any build of torch.
-pub fn use_torch_index_for_torchcodec(releases: &[PackageRelease], requested: &mut Wheels) -> bool {
+pub fn use_torch_index_for_torchcodec(releases: &[PackageRelease], requested: &mut WheelRequirements) -> bool {
     let torchcodec = find_release(releases, "torchcodec").filter(|release| release.version >= Version::new([0, 11]));
     let role = requested.torch_index.as_ref().and_then(|variant| format!("pytorch-{variant}").parse::<Ident>().ok());
     match torchcodec.zip(role) {

@@ -51,7 +51,7 @@ impl<'a> Uv<'a> {
         // UV_NATIVE_TLS is the older name of UV_SYSTEM_CERTS.
         command.envs([("UV_SYSTEM_CERTS", "1"), ("UV_NATIVE_TLS", "1"), ("NO_COLOR", "1"), ("UV_NO_WRAP", "1")]);
         if let Some(index) = &self.context.settings.python_index {
-            command.env("UV_DEFAULT_INDEX", index.exposed().as_str());
+            command.env("UV_DEFAULT_INDEX", index.expose_secret().as_str());
         }
         if self.context.http.is_offline() {
             command.env("UV_OFFLINE", "1");
@@ -171,12 +171,12 @@ async fn install(context: &Context, folder: &Path) -> Result<()> {
         return Err(failed("--offline forbids fetching it"));
     }
     context.terminal.status("Installing", format!("uv {PINNED_VERSION} into the cache"));
-    let staging = context.store.scratch()?;
+    let staging = context.store.temp_dir()?;
     let mut pip = Command::new("python3");
     pip.args(["-m", "pip", "install", "--quiet", "--retries=2", "--only-binary=:all:"]);
     pip.arg(format!("uv=={PINNED_VERSION}")).arg("--target").arg(staging.path());
     if let Some(index) = &context.settings.python_index {
-        pip.env("PIP_INDEX_URL", index.exposed().as_str());
+        pip.env("PIP_INDEX_URL", index.expose_secret().as_str());
     }
 
     debug!("running pip to install uv {PINNED_VERSION}");

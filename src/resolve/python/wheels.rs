@@ -2,11 +2,11 @@
 
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Distribution, Given, PackageRelease};
+use super::{Distribution, PackageRelease, UvInputs};
 use crate::formats::wheel::Platform;
 use crate::model::facts::TORCH_FAMILY;
 use crate::model::{Blob, Cause, Error, Result, SafeName};
-use crate::plan::layers::{LayerSpec, Wheels};
+use crate::plan::layers::{LayerSpec, WheelRequirements};
 use crate::plan::lock::Wheel;
 use crate::resolve::Locker;
 
@@ -16,8 +16,8 @@ impl Locker<'_> {
     /// Locks the wheels of a layer other than the virtual environment.
     pub async fn lock_layer_wheels(&self, spec: &LayerSpec, platform: &Platform) -> Result<Vec<Wheel>> {
         let Some(requested) = &spec.wheels else { return Ok(Vec::new()) };
-        let previous = self.previous_wheels(&spec.layer);
-        self.resolve_wheels(requested, Given::default(), &spec.layer, &previous, platform).await
+        let previous = self.previous_wheels(&spec.name);
+        self.resolve_wheels(requested, UvInputs::default(), &spec.name, &previous, platform).await
     }
 
     pub(super) fn previous_wheels(&self, layer: &str) -> Vec<&Wheel> {
@@ -28,8 +28,8 @@ impl Locker<'_> {
     /// The versions in `previous` are kept wherever they still fit.
     pub(super) async fn resolve_wheels(
         &self,
-        requested: &Wheels,
-        mut inputs: Given,
+        requested: &WheelRequirements,
+        mut inputs: UvInputs,
         layer: &str,
         previous: &[&Wheel],
         platform: &Platform,
@@ -46,7 +46,7 @@ impl Locker<'_> {
     /// otherwise uv would not have taken it from the index that is recorded here.
     pub(super) async fn lock_releases(
         &self,
-        requested: &Wheels,
+        requested: &WheelRequirements,
         releases: &[PackageRelease],
         layer: &str,
         previous: &[&Wheel],
@@ -54,7 +54,7 @@ impl Locker<'_> {
     ) -> Result<Vec<Wheel>> {
         let lock_release = async |release: &PackageRelease| {
             let file = release.best_file(platform)?;
-            let file_name = SafeName::of(&file.address.file_name());
+            let file_name = SafeName::sanitize(&file.address.file_name());
             let unchanged = previous
                 .iter()
                 .find(|wheel| wheel.file == file_name && file.sha256.is_none_or(|sha256| sha256 == wheel.blob.sha256));
@@ -65,7 +65,8 @@ impl Locker<'_> {
 
             let index = requested.indexes.get(&file.name).cloned();
             let uses_torch_index = index.is_none() && TORCH_FAMILY.contains(&file.name.as_ref());
-            let torch_index = if uses_torch_index { requested.torch_index.as_deref().map(SafeName::of) } else { None };
+            let torch_index =
+                if uses_torch_index { requested.torch_index.as_deref().map(SafeName::sanitize) } else { None };
             Ok::<_, Error>(Wheel {
                 name: file.name.clone(),
                 version: file.version.clone(),

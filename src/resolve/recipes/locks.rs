@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 use crate::host::settings::Settings;
 use crate::host::store::{OVERRIDES_FOLDER, Store};
 use crate::model::{CacheKey, IoContext, LogError, Result, Sha256};
-use crate::plan::lock::{Lock, Lockfile, name_of};
-use crate::recipe::{Entry, Recipe};
+use crate::plan::lock::{Lock, Lockfile, lock_entry_name};
+use crate::recipe::{MatrixEntry, Recipe};
 
 /// The locks of one recipe file: one for each entry of its matrix.
 pub struct RecipeLocks {
@@ -74,8 +74,7 @@ impl RecipeLocks {
     }
 
     /// Returns the recipe's lock as it was read from disk. It may be out of date.
-    // RENAME: previous
-    pub fn earlier(&self, recipe: &Recipe) -> Option<&Lock> {
+    pub fn previous(&self, recipe: &Recipe) -> Option<&Lock> {
         self.locks.of(recipe).or_else(|| self.inherited_locks()?.of(recipe))
     }
 
@@ -94,12 +93,12 @@ impl RecipeLocks {
     /// [`Self::save`] must be called after the last lock has been recorded.
     pub async fn put(&self, store: &Store, recipe: &Recipe, lock: &Lock) -> Result<bool> {
         let inherited = || self.inherited_locks()?.of(recipe);
-        if self.locks.0.get(name_of(recipe)).or_else(inherited) == Some(lock) {
+        if self.locks.0.get(lock_entry_name(recipe)).or_else(inherited) == Some(lock) {
             return Ok(false);
         }
         let count = {
             let mut pending = self.pending.borrow_mut();
-            pending.locks.insert(name_of(recipe).into(), lock.clone());
+            pending.locks.insert(lock_entry_name(recipe).into(), lock.clone());
             pending.is_saved = false;
             pending.locks.len()
         };
@@ -116,8 +115,8 @@ impl RecipeLocks {
     ///
     /// Such entries stay until the last call, because a renamed entry starts from one of their
     /// locks.
-    pub async fn save(&self, store: &Store, keep: Option<&Entry>) -> Result<Vec<String>> {
-        let is_obsolete = |name: &String| keep.is_some_and(|entry| !entry.family.contains(name));
+    pub async fn save(&self, store: &Store, keep: Option<&MatrixEntry>) -> Result<Vec<String>> {
+        let is_obsolete = |name: &String| keep.is_some_and(|entry| !entry.all_names.contains(name));
         let has_unsaved_locks = {
             let pending = self.pending.borrow();
             !pending.is_saved && !pending.locks.is_empty()

@@ -5,5 +5,5 @@ mod read;
 mod staleness;
 
 pub use locks::RecipeLocks;
-pub use read::{Intent, as_locked, read_recipes};
+pub use read::{LockIntent, read_recipes, read_recipes_as_locked};
 pub use staleness::check_up_to_date;

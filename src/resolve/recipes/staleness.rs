@@ -3,16 +3,16 @@
 use tracing::debug;
 
 use crate::model::Result;
-use crate::plan::layers::{self, FileSource, Files};
-use crate::plan::lock::{Lock, in_stage, stale};
+use crate::plan::layers::{self, FileSource, LayerFiles};
+use crate::plan::lock::{Lock, error_in_stage, stale_lock_error};
 use crate::recipe::{FileLocation, Recipe};
 use crate::resolve::hash_local;
 
 /// Fails if the recipe or its local files have changed since `lock` was made. No network is used.
 pub async fn check_up_to_date(lock: &Lock, recipe: &Recipe) -> Result<()> {
-    lock.fits_keys(recipe)?;
-    for (name, stage) in recipe.each_stage() {
-        check_local_files(lock.stage(name)?, &stage).await.map_err(|error| in_stage(name, error))?;
+    lock.check_inputs_match(recipe)?;
+    for (name, stage) in recipe.stage_recipes() {
+        check_local_files(lock.stage(name)?, &stage).await.map_err(|error| error_in_stage(name, error))?;
     }
     check_local_files(lock, recipe).await
 }
@@ -24,12 +24,12 @@ async fn check_local_files(lock: &Lock, recipe: &Recipe) -> Result<()> {
     if named_files.flatten().next().is_none() {
         return Ok(());
     }
-    for spec in layers::parts(recipe, &lock.verdict(recipe).stack) {
-        if let Some(FileSource::Own(FileLocation::Path(path))) = spec.files.as_ref().and_then(Files::source) {
+    for spec in layers::layer_specs(recipe, &lock.verdict(recipe).stack) {
+        if let Some(FileSource::Recipe(FileLocation::Path(path))) = spec.files.as_ref().and_then(LayerFiles::source) {
             let blob = hash_local(path).await?;
-            if !lock.files.iter().any(|file| file.layer == spec.layer && file.blob == blob) {
+            if !lock.files.iter().any(|file| file.layer == spec.name && file.blob == blob) {
                 debug!("{} has changed since it was locked", path.display());
-                return Err(stale(path.display().to_string()));
+                return Err(stale_lock_error(path.display().to_string()));
             }
         }
     }

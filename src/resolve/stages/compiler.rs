@@ -9,7 +9,7 @@ use crate::formats::wheel::Toolchain;
 use crate::host::Context;
 use crate::model::facts::Framework;
 use crate::model::{CacheKey, Cause, Finding, Ident, Result};
-use crate::plan::lock::{Lock, in_stage, stage_for};
+use crate::plan::lock::{Lock, compiler_stage_recipe, error_in_stage};
 use crate::recipe::{EXTENSIONS_STAGE, Recipe};
 use crate::resolve::resolver::{Resolver, resolve_stage};
 
@@ -21,7 +21,7 @@ pub async fn add_compiler_stage(
     previous: Option<&Lock>,
     update: bool,
 ) -> Result<()> {
-    let name = Ident::known(EXTENSIONS_STAGE);
+    let name = Ident::new_unchecked(EXTENSIONS_STAGE);
     if lock.stages.contains_key(&name) {
         return Ok(());
     }
@@ -29,29 +29,30 @@ pub async fn add_compiler_stage(
 
     let has_nvcc = target_lock.toolchain() == Toolchain::Nvcc
         && !target.has_cuda_from_base()
-        && check::check(&stage_for(&target, target_lock, true)).is_possible();
-    let stage = stage_for(&target, target_lock, has_nvcc);
+        && check::check(&compiler_stage_recipe(&target, target_lock, true)).is_possible();
+    let stage = compiler_stage_recipe(&target, target_lock, has_nvcc);
     let previous_stage = previous.and_then(|previous| previous.stages.get(&name));
     let preferred = preferred_versions(target_lock, &stage, if update { None } else { previous_stage });
     let stage_lock = resolve_stage(resolver, &stage, Some(&preferred), false)
         .await
-        .map_err(|error| in_stage(&name, error.into()))?;
-    lock.stages.insert(name, stage_lock.dated(previous_stage));
+        .map_err(|error| error_in_stage(&name, error.into()))?;
+    lock.stages.insert(name, stage_lock.keeping_date_if_unchanged(previous_stage));
     Ok(())
 }
 
 /// Decides, for the image and each other stage, which implicit sdists the compiler stage builds.
 pub fn assign_sdists(context: &Context, recipe: &Recipe, lock: &mut Lock, previous: Option<&Lock>) {
-    let compiler_name = Ident::known(EXTENSIONS_STAGE);
+    let compiler_name = Ident::new_unchecked(EXTENSIONS_STAGE);
     let Some(compiler) = lock.stages.get(&compiler_name).cloned() else { return };
     delegate_sdists(lock, &compiler);
     warn_of_missing_compilers(context, recipe, lock, &compiler);
 
-    for (name, stage) in recipe.each_stage().filter(|(name, _)| **name != compiler_name) {
+    for (name, stage) in recipe.stage_recipes().filter(|(name, _)| **name != compiler_name) {
         if let Some(stage_lock) = lock.stages.get_mut(name) {
             delegate_sdists(stage_lock, &compiler);
             warn_of_missing_compilers(context, &stage, stage_lock, &compiler);
-            *stage_lock = stage_lock.clone().dated(previous.and_then(|previous| previous.stages.get(name)));
+            *stage_lock =
+                stage_lock.clone().keeping_date_if_unchanged(previous.and_then(|previous| previous.stages.get(name)));
         }
     }
 }
@@ -60,7 +61,7 @@ pub fn assign_sdists(context: &Context, recipe: &Recipe, lock: &mut Lock, previo
 fn delegate_sdists(lock: &mut Lock, compiler: &Lock) {
     let is_compatible = binary_interface(lock) == binary_interface(compiler);
     for sdist in lock.extensions.iter_mut().filter(|extension| extension.needs.is_some()) {
-        sdist.in_stage = is_compatible && compiler.unasked().any(|other| other.blob == sdist.blob);
+        sdist.in_stage = is_compatible && compiler.implicit_sdists().any(|other| other.blob == sdist.blob);
     }
 }
 
@@ -68,7 +69,7 @@ fn warn_of_missing_compilers(context: &Context, recipe: &Recipe, lock: &Lock, co
     if recipe.cuda.profile.has_nvcc() {
         return;
     }
-    for sdist in lock.unasked() {
+    for sdist in lock.implicit_sdists() {
         let missing_tool = match sdist.needs {
             Some(Toolchain::Nvcc) if !sdist.in_stage || compiler.stack.gcc.is_empty() => "nvcc",
             Some(Toolchain::Gcc) if !sdist.in_stage => "compiler",
@@ -76,7 +77,7 @@ fn warn_of_missing_compilers(context: &Context, recipe: &Recipe, lock: &Lock, co
         };
         let message = format!("{} is compiled in an image that has no {missing_tool}", sdist.name);
         let fix = "add a stage `extensions` with the same Python and frameworks, and with nvcc";
-        context.terminal.emit(Finding::warning(Cause::ToolUnavailable, message).fix(fix));
+        context.terminal.emit(Finding::warning(Cause::ToolUnavailable, message).with_fix(fix));
     }
 }
 

@@ -1,6 +1,6 @@
 //! Works out which versions a stage should prefer when it is locked.
 
-use crate::plan::lock::{Lock, LockInputs, asked, extension_lines};
+use crate::plan::lock::{Lock, LockInputs, extension_lines, lock_inputs};
 use crate::recipe::Recipe;
 
 /// Returns the lock to pass as the previous one when `stage` is resolved.
@@ -11,7 +11,7 @@ pub fn preferred_versions(image: &Lock, stage: &Recipe, previous: Option<&Lock>)
     let mut preferred = image.clone();
     let Some(previous) = previous else { return preferred };
 
-    let stage_inputs = asked(stage);
+    let stage_inputs = lock_inputs(stage);
     if ["os", "base", "cuda"].iter().any(|key| image.asked.get(*key) != stage_inputs.get(*key)) {
         preferred.asked = previous.asked.clone();
         preferred.base = previous.base.clone();

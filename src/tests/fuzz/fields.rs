@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use super::{dockerfile_of, sample_lock};
 use crate::check;
 use crate::files::write_atomically;
-use crate::import::dockerfile::parse::{Keyword, parse, split};
-use crate::import::dockerfile::words::{Reader, Variables, expand};
+use crate::import::dockerfile::parse::{Keyword, parse, split_words};
+use crate::import::dockerfile::words::{DockerfileVariables, ExpansionMode, expand};
 use crate::model::pattern;
 use crate::plan::lock::Lock;
 use crate::recipe::{Recipe, schema};
@@ -113,7 +113,7 @@ fn assert_is_inert(dockerfile: &str, payload: &str, field: &str) {
     for instruction in parse(dockerfile).unwrap().instructions.iter().filter(|it| it.text.contains(MARKER)) {
         let words = instruction
             .list()
-            .unwrap_or_else(|| split(&instruction.text, '\\').into_iter().map(String::from).collect());
+            .unwrap_or_else(|| split_words(&instruction.text, '\\').into_iter().map(String::from).collect());
         let mut marked = words.iter().filter(|word| word.contains(MARKER));
         let is_inert = match instruction.keyword {
             // Recipes deliberately expand `${NAME}` in the values of `env`.
@@ -123,13 +123,15 @@ fn assert_is_inert(dockerfile: &str, payload: &str, field: &str) {
             }
             Keyword::Run => {
                 let is_quoted = pattern!(r"\A([\w/.+=:~%@,-]|'[^']*'|\\')+[;)]?\z");
-                words[0] != MARKER && marked.all(|word| is_quoted.is_in(word))
+                words[0] != MARKER && marked.all(|word| is_quoted.is_match(word))
             }
             Keyword::Cmd | Keyword::Entrypoint | Keyword::Healthcheck => {
                 instruction.text.contains(&json!(format!("a{payload}")).to_string())
             }
-            _ => marked
-                .all(|word| expand(word, &Variables::new(), Reader::Docker('\\')).is_ok_and(|it| it.contains(payload))),
+            _ => marked.all(|word| {
+                expand(word, &DockerfileVariables::new(), ExpansionMode::Docker('\\'))
+                    .is_ok_and(|it| it.contains(payload))
+            }),
         };
         assert!(is_inert, "{payload:?} in {field} gives {} {}", instruction.keyword, instruction.text);
     }

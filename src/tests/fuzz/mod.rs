@@ -18,13 +18,13 @@ use regex::Regex;
 
 use crate::check::{self, Stack};
 use crate::doctor::capture::Capture;
-use crate::doctor::diff::{self, Description};
+use crate::doctor::diff::{self, SetupDescription};
 use crate::doctor::{self, observe};
-use crate::formats::deb::{Origin, Package, Relation};
-use crate::host::terminal::draw;
-use crate::import::{self, Aim, Found, dockerfile};
+use crate::formats::deb::{DebPackage, Origin, Relation};
+use crate::host::terminal::render_finding;
+use crate::import::{self, ExistingSetup, ImportMode, dockerfile};
 use crate::model::facts::{Arch, CodeArch};
-use crate::model::version::{CudaVersion, CudnnVersion, DriverVersion, CudaKind, VersionReq};
+use crate::model::version::{CudaKind, CudaVersion, CudnnVersion, DriverVersion, VersionReq};
 use crate::model::{DebVersion, Error, Finding, ImageRef};
 use crate::plan;
 use crate::plan::lock::Lock;
@@ -42,7 +42,7 @@ fn read_files(folder: &str, suffix: &str) -> Vec<String> {
 /// Returns the findings' causes as the outcome.
 fn check_findings<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> String {
     let show = |finding: &Finding| {
-        let text = COLOUR.replace_all(&draw(finding), "").into_owned();
+        let text = COLOUR.replace_all(&render_finding(finding), "").into_owned();
         assert!(!text.contains(|c: char| c.is_control() && c != '\n' && c != '\t'), "{text:?}");
         finding.cause.to_string()
     };
@@ -58,8 +58,11 @@ fn check_error(error: &Error) -> String {
 }
 
 fn dockerfile_of(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>) -> Result<String, Error> {
-    Ok(plan::dockerfile::standalone(&plan::plan(recipe, stack, lock, None)?, &plan::stages(recipe, lock, None)?)
-        .dockerfile)
+    Ok(plan::dockerfile::standalone(
+        &plan::plan_image(recipe, stack, lock, None)?,
+        &plan::plan_stages(recipe, lock, None)?,
+    )
+    .dockerfile)
 }
 
 /// Checks and renders a recipe, and asserts that none of its text became a Dockerfile instruction.
@@ -67,7 +70,7 @@ fn dockerfile_of(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>) -> Result<
 fn check_rendering(recipe: &Recipe, lock: Option<&Lock>) -> String {
     let verdict = lock.map_or_else(|| check::check(recipe), |lock| lock.verdict(recipe));
     // Recipes with a `copy` step are not rendered, because that would read this crate's folder.
-    if !recipe.with_stages().flat_map(|it| &it.steps).any(|step| matches!(step, Step::Copy { .. })) {
+    if !recipe.self_and_stages().flat_map(|it| &it.steps).any(|step| matches!(step, Step::Copy { .. })) {
         match dockerfile_of(recipe, &verdict.stack, lock) {
             Ok(text) => {
                 assert!(!text.lines().any(|line| line.trim_start().starts_with("RUN planted")), "{text}");
@@ -101,7 +104,7 @@ fn dependency_fields() {
     );
     fuzz(2000, vec![field.into(), stanza], |text| {
         let mut relations = Relation::parse_field(text, Arch::Amd64).unwrap_or_default().concat();
-        for package in Package::parse_all(text, Origin::Base, Arch::Amd64).unwrap_or_default() {
+        for package in DebPackage::parse_all(text, Origin::Base, Arch::Amd64).unwrap_or_default() {
             assert!(package.satisfies(&Relation::exactly(&package.name, &package.version)));
             relations.extend(package.depends().unwrap_or_default().concat());
             relations.extend(package.conflicts().unwrap_or_default());
@@ -142,7 +145,7 @@ fn versions() {
         ];
         let drivers = parse_words::<DriverVersion>(text);
         for (a, b) in drivers.iter().zip(drivers.iter().rev()) {
-            assert_eq!(a.is_below(b), a < b && !a.covers(b) && !b.covers(a), "{a} {b}");
+            assert_eq!(a.is_below(b), a < b && !a.is_prefix_of(b) && !b.is_prefix_of(a), "{a} {b}");
         }
         let mut debs = parse_words::<DebVersion>(text);
         debs.sort();
@@ -178,7 +181,7 @@ fn locks() {
     fuzz(200, vec![seed], |text| match Lock::from_text("a.lock", text) {
         Ok(lock) => {
             assert_eq!(Lock::from_text("a.lock", &lock.to_text()).unwrap(), lock);
-            let description = Description::locked(&lock, Some(&recipe));
+            let description = SetupDescription::from_lock(&lock, Some(&recipe));
             assert!(diff::compare(&description, &description).differences.is_empty());
             check_rendering(&recipe, Some(&lock))
         }
@@ -196,15 +199,16 @@ fn pasted_reports() {
             Err(error) => return check_error(&error),
         };
         let capture = Capture::find(text).ok().flatten();
-        let observed = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.observed(text));
-        let description = Description::observed(&observed, capture.is_some());
+        let observed = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.to_setup(text));
+        let description = SetupDescription::from_report(&observed, capture.is_some());
         assert!(diff::compare(&description, &description).differences.is_empty());
-        for aim in [Aim::Faithful, Aim::Fixed] {
-            match import::import(&Found { seen: &observed, capture: capture.as_ref(), embedded: None }, aim) {
+        for aim in [ImportMode::Faithful, ImportMode::Fixed] {
+            match import::import(&ExistingSetup { observed: &observed, capture: capture.as_ref(), embedded: None }, aim)
+            {
                 Ok(imported) => drop(check_findings(&imported.notes)),
                 // The error must have no source location, since the user never saw the generated
                 // recipe.
-                Err(error) => assert!(error.finding.place.is_none(), "{}", error.finding.message),
+                Err(error) => assert!(error.finding.span.is_none(), "{}", error.finding.message),
             }
         }
         check_findings(&diagnosis.findings)
@@ -220,9 +224,15 @@ fn dockerfiles() {
         150,
         [read_files("tests/fixtures/dockerfiles", "Dockerfile"), read_files("benches/peers", "Dockerfile")].concat(),
         |text| {
-            let aim = if text.len() % 4 == 0 { Aim::Fixed } else { Aim::Faithful };
+            let aim = if text.len() % 4 == 0 { ImportMode::Fixed } else { ImportMode::Faithful };
             match dockerfile::import(
-                &dockerfile::Request { text, out, build_args: &[], target: None, ignored: &Default::default() },
+                &dockerfile::DockerfileImport {
+                    text,
+                    out,
+                    build_args: &[],
+                    target: None,
+                    ignored: &Default::default(),
+                },
                 aim,
             ) {
                 Ok(imported) => {

@@ -4,14 +4,13 @@ use std::collections::BTreeSet;
 
 use serde::{Serialize, Serializer};
 
-use super::side::{BisectKey, KeyValues, Side};
+use super::side::{BisectKey, BisectSide, KeyValues};
 use crate::model::{LogError, credentials};
 use crate::recipe::{CopySource, Step};
 
 /// A key whose value differs between the two setups.
 #[derive(Debug, Serialize)]
-// RENAME: SetupDifference
-pub struct Difference {
+pub struct SetupDifference {
     #[serde(rename = "name", serialize_with = "serialize_key")]
     pub key: BisectKey,
     /// The good setup's value, or `None` if it does not have the key.
@@ -20,35 +19,33 @@ pub struct Difference {
     pub bad: Option<String>,
     /// Whether the recipes differ. If they do not, only the locked versions differ.
     #[serde(skip)]
-    // RENAME: is_in_recipe
-    pub is_asked: bool,
+    pub is_in_recipe: bool,
 }
 
 fn serialize_key<S: Serializer>(key: &BisectKey, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(key)
 }
 
-impl Difference {
+impl SetupDifference {
     /// Creates a difference, and hides any credential in its values.
     fn new(key: BisectKey, good: Option<String>, bad: Option<String>, is_in_recipe: bool) -> Self {
         let variable = if let BisectKey::Variable(name) = &key { name.as_str() } else { "" };
         let redact = |value: String| {
-            if credentials::in_variable(variable, &value) { credentials::hidden(&value) } else { value }
+            if credentials::is_secret_variable(variable, &value) { credentials::redacted(&value) } else { value }
         };
-        Self { good: good.map(redact), bad: bad.map(redact), key, is_asked: is_in_recipe }
+        Self { good: good.map(redact), bad: bad.map(redact), key, is_in_recipe }
     }
 }
 
 /// The good and the bad setup, with the differences between them.
-// RENAME: SetupPair
-pub struct Pair {
-    pub good: Side,
-    pub bad: Side,
-    pub differences: Vec<Difference>,
+pub struct SetupPair {
+    pub good: BisectSide,
+    pub bad: BisectSide,
+    pub differences: Vec<SetupDifference>,
 }
 
-impl Pair {
-    pub fn new(good: Side, bad: Side) -> Self {
+impl SetupPair {
+    pub fn new(good: BisectSide, bad: BisectSide) -> Self {
         let mut pair = Self { good, bad, differences: Vec::new() };
         let mut differences = pair.key_differences();
         differences.extend(pair.step_differences());
@@ -56,7 +53,7 @@ impl Pair {
         pair
     }
 
-    fn key_differences(&self) -> Vec<Difference> {
+    fn key_differences(&self) -> Vec<SetupDifference> {
         let good_values = self.good.values();
         let bad_values = self.bad.values();
         let keys: BTreeSet<_> = good_values.keys().chain(bad_values.keys()).collect();
@@ -69,7 +66,7 @@ impl Pair {
             let is_in_recipe = good.requested != bad.requested;
             if is_in_recipe || self.locked_versions_differ(key, good, bad) {
                 let describe = |values| describe_values(key, values, is_in_recipe);
-                differences.push(Difference::new(key.clone(), describe(good), describe(bad), is_in_recipe));
+                differences.push(SetupDifference::new(key.clone(), describe(good), describe(bad), is_in_recipe));
             }
         }
         differences
@@ -86,13 +83,13 @@ impl Pair {
         is_comparable && good.locked != bad.locked
     }
 
-    fn step_differences(&self) -> Vec<Difference> {
+    fn step_differences(&self) -> Vec<SetupDifference> {
         let mut differences = Vec::new();
         for (position, (good, bad)) in self.aligned_steps().into_iter().enumerate() {
             let is_same = good.zip(bad).is_some_and(|(good, bad)| is_same_step(good, bad));
             if !is_same {
                 let key = BisectKey::Step(position);
-                differences.push(Difference::new(key, good.map(describe_step), bad.map(describe_step), true));
+                differences.push(SetupDifference::new(key, good.map(describe_step), bad.map(describe_step), true));
             }
         }
         differences
@@ -130,9 +127,9 @@ fn describe_values(key: &BisectKey, values: &KeyValues, is_in_recipe: bool) -> O
 /// Describes a step. A `copy` shows its full path, because the recipes may be in different places.
 fn describe_step(step: &Step) -> String {
     match step {
-        Step::Copy { from, to, place } => {
+        Step::Copy { from, to, span: place } => {
             let from = CopySource { path: from.folder.join(&from.path), ..from.clone() };
-            Step::Copy { from, to: to.clone(), place: place.clone() }.to_string()
+            Step::Copy { from, to: to.clone(), span: place.clone() }.to_string()
         }
         other => other.to_string(),
     }

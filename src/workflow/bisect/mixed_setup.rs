@@ -2,20 +2,20 @@
 
 use std::collections::BTreeSet;
 
-use super::differences::{Pair, align};
-use super::search::Mix;
-use super::side::{BisectKey, Side, is_from_distro};
+use super::differences::{SetupPair, align};
+use super::search::DifferenceSet;
+use super::side::{BisectKey, BisectSide, is_from_distro};
 use crate::plan::lock::{Deb, Lock, extension_lines};
 use crate::recipe::{Cuda, Recipe};
 
 /// The good setup, with some keys taken from the bad one.
 pub struct MixedSetup<'a> {
-    pair: &'a Pair,
+    pair: &'a SetupPair,
     bad_keys: BTreeSet<&'a BisectKey>,
 }
 
 impl<'a> MixedSetup<'a> {
-    pub fn new(pair: &'a Pair, mix: &Mix) -> Self {
+    pub fn new(pair: &'a SetupPair, mix: &DifferenceSet) -> Self {
         let bad_keys = mix.iter().map(|index| &pair.differences[*index].key).collect();
         Self { pair, bad_keys }
     }
@@ -25,12 +25,12 @@ impl<'a> MixedSetup<'a> {
     }
 
     /// Returns the side that `key` is taken from.
-    fn side(&self, key: &BisectKey) -> &Side {
+    fn side(&self, key: &BisectKey) -> &BisectSide {
         self.choose(key, &self.pair.good, &self.pair.bad)
     }
 
     /// Mixes a list: each item comes from the side that its key is taken from.
-    fn items<T: Clone>(&self, list: impl Fn(&Side) -> &Vec<T>, key_of: impl Fn(&T) -> BisectKey) -> Vec<T> {
+    fn items<T: Clone>(&self, list: impl Fn(&BisectSide) -> &Vec<T>, key_of: impl Fn(&T) -> BisectKey) -> Vec<T> {
         let is_from_bad = |item: &T| self.bad_keys.contains(&key_of(item));
         let good = list(&self.pair.good).iter().filter(|item| !is_from_bad(item));
         let bad = list(&self.pair.bad).iter().filter(|item| is_from_bad(item));
@@ -41,7 +41,7 @@ impl<'a> MixedSetup<'a> {
     /// chosen side lacks, because something else in the mix may need that package.
     fn items_with_fallback<T: Clone>(
         &self,
-        list: impl Fn(&Side) -> &Vec<T>,
+        list: impl Fn(&BisectSide) -> &Vec<T>,
         key_of: impl Fn(&T) -> BisectKey,
     ) -> Vec<T> {
         let mut items = self.items(&list, &key_of);

@@ -11,25 +11,23 @@ mod side;
 mod tests;
 mod trial;
 
-pub use differences::{Difference, Pair};
-pub use search::{Answer, Mix};
-pub use side::Side;
-pub use trial::{BisectTrial, Test};
+pub use differences::{SetupDifference, SetupPair};
+pub use search::{DifferenceSet, TrialOutcome};
+pub use side::BisectSide;
+pub use trial::{BisectTrial, TestCommand};
 
-use crate::host::docker::Ran;
+use crate::host::docker::ExecOutput;
 use crate::host::{Context, Terminal};
-use crate::model::{Error, ExitClass, Result, counted};
+use crate::model::{Error, ExitClass, Result, pluralize};
 use crate::plan::lock;
 use trial::TrialRunner;
 
 /// The result of a bisection.
-// RENAME: BisectResult
-pub struct Found {
+pub struct BisectResult {
     /// The smallest set of differences that makes the command fail.
-    pub culprits: Mix,
+    pub culprits: DifferenceSet,
     /// The command's exit status and output with only the culprits applied.
-    // RENAME: failing_run
-    pub ran: Ran,
+    pub failing_run: ExecOutput,
     /// The changes that the culprits make to the good setup's packages.
     pub changes: Vec<String>,
     pub trials: Vec<BisectTrial>,
@@ -37,28 +35,33 @@ pub struct Found {
 
 /// Runs the bisection. The builds report to `context`'s terminal, and the outcome of each trial is
 /// shown on `terminal`.
-pub async fn bisect(context: &Context, terminal: &Terminal, pair: &Pair, test: &Test<'_>) -> Result<Found> {
+pub async fn bisect(
+    context: &Context,
+    terminal: &Terminal,
+    pair: &SetupPair,
+    test: &TestCommand<'_>,
+) -> Result<BisectResult> {
     let count = pair.differences.len();
     if count == 0 {
         let fix = "`cudabox diff` also compares things outside the image, such as the driver";
         return Err(Error::input("GOOD and BAD give the same image, so there is nothing to bisect", fix));
     }
-    terminal.status("Bisecting", counted(count, "difference"));
+    terminal.status("Bisecting", pluralize(count, "difference"));
     let mut runner = TrialRunner::new(context, terminal, pair, test).await?;
     check_both_sides(&mut runner, count).await?;
 
-    let try_mix = async |mix: &Mix| runner.run(mix).await.map(|result| trial::outcome_of(&result));
+    let try_mix = async |mix: &DifferenceSet| runner.run(mix).await.map(|result| trial::outcome_of(&result));
     let culprits = search::search(count, try_mix).await?;
 
     let failing_run = runner.run(&culprits).await??;
     let changes = lock::changes(&pair.good.lock, &runner.lock(&culprits).await?);
     let changes = changes.iter().map(ToString::to_string).collect();
-    Ok(Found { culprits, ran: failing_run, changes, trials: runner.into_trials() })
+    Ok(BisectResult { culprits, failing_run, changes, trials: runner.into_trials() })
 }
 
 /// Checks that the command passes in the good setup and fails in the bad one.
 async fn check_both_sides(runner: &mut TrialRunner<'_>, count: usize) -> Result<()> {
-    let good = runner.run(&Mix::new()).await?.map_err(|error| cannot_build("GOOD", error))?;
+    let good = runner.run(&DifferenceSet::new()).await?.map_err(|error| cannot_build("GOOD", error))?;
     if !good.succeeded() {
         let message = format!("the command must pass in GOOD, but {}", trial::describe_exit(&good));
         let fix = "give the setup that works first, and try the command with `cudabox run`";
@@ -77,8 +80,8 @@ async fn check_both_sides(runner: &mut TrialRunner<'_>, count: usize) -> Result<
 /// Turns a refusal to build the side `name` into an input error, because `bisect` reserves exit
 /// code 1 for having found a culprit.
 pub fn cannot_build(name: &str, mut error: Error) -> Error {
-    if error.fault == ExitClass::Refused {
-        error.fault = ExitClass::Input;
+    if error.exit_class == ExitClass::Refused {
+        error.exit_class = ExitClass::Input;
         error.finding.message = format!("{name} cannot be built: {}", error.finding.message);
     }
     error

@@ -5,14 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 /// The indexes of the differences that a mix takes from the bad setup.
-// RENAME: DifferenceSet
-pub type Mix = BTreeSet<usize>;
+pub type DifferenceSet = BTreeSet<usize>;
 
 /// The outcome of running the command in one mix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-// RENAME: TrialOutcome
-pub enum Answer {
+pub enum TrialOutcome {
     Passed,
     Failed,
     /// The mix cannot be installed, so the command did not run.
@@ -26,8 +24,12 @@ pub enum Answer {
 ///
 /// The result is known to fail. Without any one of its differences, it passes or cannot be
 /// installed. Each culprit costs `log2(count)` trials, rounded up, and one more to confirm it.
-pub async fn search<E>(count: usize, try_mix: impl AsyncFnMut(&Mix) -> Result<Answer, E>) -> Result<Mix, E> {
-    let outcomes = BTreeMap::from([(Mix::new(), Answer::Passed), ((0..count).collect(), Answer::Failed)]);
+pub async fn search<E>(
+    count: usize,
+    try_mix: impl AsyncFnMut(&DifferenceSet) -> Result<TrialOutcome, E>,
+) -> Result<DifferenceSet, E> {
+    let outcomes =
+        BTreeMap::from([(DifferenceSet::new(), TrialOutcome::Passed), ((0..count).collect(), TrialOutcome::Failed)]);
     let mut search = CulpritSearch { try_mix, outcomes };
     let mut culprits = search.find_failing_set(count).await?;
     while let Some(smaller) = search.shrink(&culprits).await? {
@@ -38,12 +40,12 @@ pub async fn search<E>(count: usize, try_mix: impl AsyncFnMut(&Mix) -> Result<An
 
 struct CulpritSearch<F> {
     try_mix: F,
-    outcomes: BTreeMap<Mix, Answer>,
+    outcomes: BTreeMap<DifferenceSet, TrialOutcome>,
 }
 
-impl<E, F: AsyncFnMut(&Mix) -> Result<Answer, E>> CulpritSearch<F> {
+impl<E, F: AsyncFnMut(&DifferenceSet) -> Result<TrialOutcome, E>> CulpritSearch<F> {
     /// Tries a mix, unless its outcome is already known.
-    async fn outcome(&mut self, mix: &Mix) -> Result<Answer, E> {
+    async fn outcome(&mut self, mix: &DifferenceSet) -> Result<TrialOutcome, E> {
         if let Some(outcome) = self.outcomes.get(mix) {
             return Ok(*outcome);
         }
@@ -56,18 +58,18 @@ impl<E, F: AsyncFnMut(&Mix) -> Result<Answer, E>> CulpritSearch<F> {
     ///
     /// The shortest failing prefix of the differences ends in a culprit, and any other culprits
     /// come before that one.
-    async fn find_failing_set(&mut self, count: usize) -> Result<Mix, E> {
+    async fn find_failing_set(&mut self, count: usize) -> Result<DifferenceSet, E> {
         // Invariant: `culprits` fails together with the first `failing_length` differences.
-        let mut culprits = Mix::new();
+        let mut culprits = DifferenceSet::new();
         let mut failing_length = count;
-        while failing_length > 0 && self.outcome(&culprits).await? != Answer::Failed {
+        while failing_length > 0 && self.outcome(&culprits).await? != TrialOutcome::Failed {
             let mut passing_length = 0;
             while failing_length - passing_length > 1 {
                 let middle = passing_length.midpoint(failing_length);
                 let mix = culprits.iter().copied().chain(0..middle).collect();
                 match self.outcome(&mix).await? {
-                    Answer::Failed => failing_length = middle,
-                    Answer::Passed | Answer::Skipped => passing_length = middle,
+                    TrialOutcome::Failed => failing_length = middle,
+                    TrialOutcome::Passed | TrialOutcome::Skipped => passing_length = middle,
                 }
             }
             failing_length -= 1;
@@ -80,17 +82,18 @@ impl<E, F: AsyncFnMut(&Mix) -> Result<Answer, E>> CulpritSearch<F> {
     ///
     /// After a skipped mix, the binary search may keep a difference that is needed only to make
     /// another one installable.
-    async fn shrink(&mut self, culprits: &Mix) -> Result<Option<Mix>, E> {
-        let without =
-            |removed: &[usize]| culprits.iter().copied().filter(|index| !removed.contains(index)).collect::<Mix>();
+    async fn shrink(&mut self, culprits: &DifferenceSet) -> Result<Option<DifferenceSet>, E> {
+        let without = |removed: &[usize]| {
+            culprits.iter().copied().filter(|index| !removed.contains(index)).collect::<DifferenceSet>()
+        };
 
         let mut needed_to_install = Vec::new();
         for &index in culprits {
             let smaller = without(&[index]);
             match self.outcome(&smaller).await? {
-                Answer::Failed => return Ok(Some(smaller)),
-                Answer::Skipped => needed_to_install.push(index),
-                Answer::Passed => {}
+                TrialOutcome::Failed => return Ok(Some(smaller)),
+                TrialOutcome::Skipped => needed_to_install.push(index),
+                TrialOutcome::Passed => {}
             }
         }
         if needed_to_install.is_empty() {
@@ -105,7 +108,7 @@ impl<E, F: AsyncFnMut(&Mix) -> Result<Answer, E>> CulpritSearch<F> {
             }
         }
         for smaller in candidates {
-            if self.outcome(&smaller).await? == Answer::Failed {
+            if self.outcome(&smaller).await? == TrialOutcome::Failed {
                 return Ok(Some(smaller));
             }
         }
@@ -121,33 +124,36 @@ mod tests {
     use super::*;
 
     /// Runs a search, and returns its result and the number of mixes that were tried.
-    fn run(count: usize, outcome_of: impl Fn(&Mix) -> Answer) -> (Mix, usize) {
-        let mut tried = BTreeSet::from([Mix::new(), (0..count).collect()]);
-        let found = futures::executor::block_on(search(count, async |mix: &Mix| {
+    fn run(count: usize, outcome_of: impl Fn(&DifferenceSet) -> TrialOutcome) -> (DifferenceSet, usize) {
+        let mut tried = BTreeSet::from([DifferenceSet::new(), (0..count).collect()]);
+        let found = futures::executor::block_on(search(count, async |mix: &DifferenceSet| {
             assert!(tried.insert(mix.clone()), "{mix:?} was tried twice");
             Ok::<_, ()>(outcome_of(mix))
         }));
         (found.unwrap(), tried.len())
     }
 
-    fn fails_if(fails: bool) -> Answer {
-        if fails { Answer::Failed } else { Answer::Passed }
+    fn fails_if(fails: bool) -> TrialOutcome {
+        if fails { TrialOutcome::Failed } else { TrialOutcome::Passed }
     }
 
     #[test]
     fn one_of_30_takes_8_tries_wherever_it_is() {
         for culprit in 0..30 {
             let (found, tries) = run(30, |mix| fails_if(mix.contains(&culprit)));
-            assert!(found == Mix::from([culprit]) && tries <= 8, "{culprit}: {found:?} in {tries}");
+            assert!(found == DifferenceSet::from([culprit]) && tries <= 8, "{culprit}: {found:?} in {tries}");
         }
     }
 
     #[test]
     fn an_error_ends_the_search() {
-        assert_eq!(futures::executor::block_on(search(4, async |_: &Mix| Err("no Docker"))), Err("no Docker"));
+        assert_eq!(
+            futures::executor::block_on(search(4, async |_: &DifferenceSet| Err("no Docker"))),
+            Err("no Docker")
+        );
     }
 
-    fn culprits() -> impl Strategy<Value = (usize, Mix)> {
+    fn culprits() -> impl Strategy<Value = (usize, DifferenceSet)> {
         (4..500_usize).prop_flat_map(|count| (Just(count), btree_set(0..count, 1..=4)))
     }
 
@@ -168,26 +174,26 @@ mod tests {
             pairs in 1..5_usize,
             culprit in 0..40_usize,
         ) {
-            let partners: Vec<Mix> = order.chunks(2).take(pairs).map(|pair| pair.iter().copied().collect()).collect();
+            let partners: Vec<DifferenceSet> = order.chunks(2).take(pairs).map(|pair| pair.iter().copied().collect()).collect();
             let (found, _) = run(40, |mix| {
                 let splits_a_pair = partners.iter().any(|pair| pair.intersection(mix).count() == 1);
-                if splits_a_pair { Answer::Skipped } else { fails_if(mix.contains(&culprit)) }
+                if splits_a_pair { TrialOutcome::Skipped } else { fails_if(mix.contains(&culprit)) }
             });
             let expected = partners.into_iter().find(|pair| pair.contains(&culprit));
-            prop_assert_eq!(found, expected.unwrap_or(Mix::from([culprit])));
+            prop_assert_eq!(found, expected.unwrap_or(DifferenceSet::from([culprit])));
         }
 
         #[test]
         fn the_result_always_fails_and_is_minimal(answers in vec(0..3_usize, 256)) {
-            let outcome_of = |mix: &Mix| match mix.iter().map(|index| 1_usize << index).sum() {
-                0 => Answer::Passed,
-                255 => Answer::Failed,
-                bits => [Answer::Passed, Answer::Failed, Answer::Skipped][answers[bits]],
+            let outcome_of = |mix: &DifferenceSet| match mix.iter().map(|index| 1_usize << index).sum() {
+                0 => TrialOutcome::Passed,
+                255 => TrialOutcome::Failed,
+                bits => [TrialOutcome::Passed, TrialOutcome::Failed, TrialOutcome::Skipped][answers[bits]],
             };
             let (found, _) = run(8, outcome_of);
-            prop_assert_eq!(outcome_of(&found), Answer::Failed);
+            prop_assert_eq!(outcome_of(&found), TrialOutcome::Failed);
             for index in &found {
-                prop_assert_ne!(outcome_of(&(&found - &Mix::from([*index]))), Answer::Failed);
+                prop_assert_ne!(outcome_of(&(&found - &DifferenceSet::from([*index]))), TrialOutcome::Failed);
             }
         }
     }

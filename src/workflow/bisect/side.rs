@@ -7,12 +7,11 @@ use crate::formats::deb::Origin;
 use crate::model::Sha256;
 use crate::model::facts::Framework;
 use crate::plan::layers::VENV_LAYER;
-use crate::plan::lock::{Deb, Lock, Wheel, stage_in_short};
+use crate::plan::lock::{Deb, Lock, Wheel, stage_fingerprint};
 use crate::recipe::{Extension, Recipe};
 
 /// The good or the bad setup: a recipe, and a lock that matches it.
-// RENAME: BisectSide
-pub struct Side {
+pub struct BisectSide {
     pub recipe: Recipe,
     pub lock: Lock,
 }
@@ -134,7 +133,7 @@ pub struct KeyValues {
     pub locked: BTreeSet<String>,
 }
 
-impl Side {
+impl BisectSide {
     /// Returns the values of every key except the steps.
     pub fn values(&self) -> BTreeMap<BisectKey, KeyValues> {
         let mut values = BTreeMap::<_, KeyValues>::new();
@@ -200,7 +199,7 @@ impl Side {
             items.push((BisectKey::for_project(extension.name.as_ref()), describe_extension(extension)));
         }
 
-        items.extend(recipe.stages.iter().map(|stage| (BisectKey::Stages, stage_in_short(stage))));
+        items.extend(recipe.stages.iter().map(|stage| (BisectKey::Stages, stage_fingerprint(stage))));
         items.extend(recipe.image.lines().into_iter().map(|line| (BisectKey::Image, line)));
         for (name, value) in &recipe.env {
             items.push((BisectKey::Variable(name.clone()), value.to_string()));

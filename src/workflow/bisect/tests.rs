@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::mixed_setup::MixedSetup;
-use super::{Mix, Pair, Side};
+use super::{BisectSide, DifferenceSet, SetupPair};
 use crate::formats::deb::Origin;
 use crate::plan::lock::Lock;
 use crate::recipe::{Recipe, Step};
@@ -13,11 +13,11 @@ fn fixture_lock() -> Lock {
     Lock::read(&path).unwrap().unwrap()
 }
 
-fn side(keys: &str, lock: Lock) -> Side {
-    Side { recipe: Recipe::from_text("a.yaml", &format!("os: debian 12\ncuda: 12.9\n{keys}")).unwrap(), lock }
+fn side(keys: &str, lock: Lock) -> BisectSide {
+    BisectSide { recipe: Recipe::from_text("a.yaml", &format!("os: debian 12\ncuda: 12.9\n{keys}")).unwrap(), lock }
 }
 
-fn difference_names(pair: &Pair) -> Vec<String> {
+fn difference_names(pair: &SetupPair) -> Vec<String> {
     pair.differences.iter().map(|difference| difference.key.to_string()).collect()
 }
 
@@ -32,9 +32,9 @@ fn steps_keep_their_order_and_an_edit_is_one_difference() {
         side(&format!("steps: [{}]", items.join(", ")), fixture_lock())
     };
     for (good, bad, count) in [("abc", "axc", 1), ("ac", "abc", 1), ("abc", "", 3), ("ab", "ba", 2), ("aa", "a", 1)] {
-        let pair = Pair::new(steps(good), steps(bad));
+        let pair = SetupPair::new(steps(good), steps(bad));
         assert_eq!(pair.differences.len(), count, "{good} {bad}");
-        assert_eq!(scripts(&MixedSetup::new(&pair, &Mix::new()).recipe()), good);
+        assert_eq!(scripts(&MixedSetup::new(&pair, &DifferenceSet::new()).recipe()), good);
         assert_eq!(scripts(&MixedSetup::new(&pair, &(0..count).collect()).recipe()), bad);
     }
 }
@@ -43,9 +43,9 @@ fn steps_keep_their_order_and_an_edit_is_one_difference() {
 fn a_mix_takes_each_key_from_one_side() {
     let good = side("apt: [git, vim]\npip: [numpy<2]\nenv: {A: 1, B: $A, C: ''}", fixture_lock());
     let bad = side("apt: [Git, curl]\npip: [NumPy>=2]\nenv: {A: 2, NEW: 3, B: '${A}'}", fixture_lock());
-    let pair = Pair::new(good, bad);
+    let pair = SetupPair::new(good, bad);
     assert_eq!(difference_names(&pair), ["apt.curl", "apt.vim", "pip.numpy", "env.A", "env.C", "env.NEW"]);
-    let recipe = MixedSetup::new(&pair, &Mix::from([1, 2, 5])).recipe();
+    let recipe = MixedSetup::new(&pair, &DifferenceSet::from([1, 2, 5])).recipe();
     assert_eq!((recipe.apt.len(), recipe.pip[0].to_string()), (1, "numpy>=2".into()));
     let env: Vec<_> = recipe.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
     assert_eq!(env, ["A=1", "NEW=3", "B=${A}", "C="]);
@@ -70,9 +70,9 @@ fn a_deb_that_the_mirror_has_dropped_is_still_tried() {
         if other_recipe {
             newer.asked.insert("pip".into(), vec!["other".into()]);
         }
-        let pair = Pair::new(side("", with_curl("7")), side("", newer));
+        let pair = SetupPair::new(side("", with_curl("7")), side("", newer));
         assert_eq!(difference_names(&pair), ["apt.curl"]);
-        for (mix, expected) in [(Mix::new(), "7"), (Mix::from([0]), "8")] {
+        for (mix, expected) in [(DifferenceSet::new(), "7"), (DifferenceSet::from([0]), "8")] {
             let mixed = MixedSetup::new(&pair, &mix);
             let mut solved = with_curl("9");
             mixed.restore_debs(&mixed.recipe(), &mut solved);
@@ -90,10 +90,10 @@ fn a_shared_cudnn_differs_from_a_copy_but_not_from_another_wheel() {
         lock.stack.cudnn_shared = shared;
         side("cudnn: 9", lock)
     };
-    assert_eq!(difference_names(&Pair::new(with_cudnn("9.10.2", true), with_cudnn("9.19.0", true))), [""; 0]);
-    let pair = Pair::new(with_cudnn("9.10.2", false), with_cudnn("9.10.2", true));
+    assert_eq!(difference_names(&SetupPair::new(with_cudnn("9.10.2", true), with_cudnn("9.19.0", true))), [""; 0]);
+    let pair = SetupPair::new(with_cudnn("9.10.2", false), with_cudnn("9.10.2", true));
     assert_eq!(difference_names(&pair), ["cudnn"]);
-    assert!(MixedSetup::new(&pair, &Mix::from([0])).preferences().stack.cudnn_shared);
+    assert!(MixedSetup::new(&pair, &DifferenceSet::from([0])).preferences().stack.cudnn_shared);
 }
 
 #[test]
@@ -101,9 +101,9 @@ fn an_applications_keys_are_differences_too() {
     let good = side("pip: [{name: ops==1, from: source}]", fixture_lock());
     let bad = "pip: [{name: ops==2, from: source}]\nimage: {workdir: /app}\nstages: {build: }
 steps: [{copy: /a, from: build, to: /a}]";
-    let pair = Pair::new(good, side(bad, fixture_lock()));
+    let pair = SetupPair::new(good, side(bad, fixture_lock()));
     assert_eq!(difference_names(&pair), ["pip.ops", "stages", "image", "step"]);
-    let recipe = MixedSetup::new(&pair, &Mix::from([0, 3])).recipe();
+    let recipe = MixedSetup::new(&pair, &DifferenceSet::from([0, 3])).recipe();
     assert_eq!((recipe.extensions[0].to_string(), &recipe.image.workdir), ("ops==2".into(), &None));
     assert!(recipe.stage("build").is_some(), "the step needs it");
 }

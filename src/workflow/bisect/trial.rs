@@ -13,12 +13,12 @@ use tokio::time::timeout;
 
 use super::mixed_setup::MixedSetup;
 use super::side::BisectKey;
-use super::{Answer, Mix, Pair};
+use super::{DifferenceSet, SetupPair, TrialOutcome};
 use crate::build;
-use crate::host::docker::{Ending, Engine, ImageId, Printed, Ran};
-use crate::host::interactive::{self, Program};
+use crate::host::docker::{Engine, ExecOutput, ExecStatus, ImageId, OutputChunk};
+use crate::host::interactive::{self, ContainerProgram};
 use crate::host::{Context, Terminal};
-use crate::model::{CacheKey, Cause, Error, ExitClass, ImageRef, LogError, Result, Sha256, Tail};
+use crate::model::{CacheKey, Cause, Error, ExitClass, ImageRef, LogError, OutputTail, Result, Sha256};
 use crate::plan::LockedRecipe;
 use crate::plan::lock::Lock;
 use crate::workflow::pipeline;
@@ -27,39 +27,36 @@ use crate::workflow::pipeline;
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The command that decides whether a mix passes, and how to run it.
-// RENAME: TestCommand
-pub struct Test<'a> {
+pub struct TestCommand<'a> {
     pub command: &'a [String],
-    // RENAME: timeout
-    pub limit: Duration,
-    pub options: &'a interactive::Options,
+    pub timeout: Duration,
+    pub options: &'a interactive::ContainerArgs,
 }
 
 /// The record of one mix that was tried.
 pub struct BisectTrial {
-    pub mix: Mix,
-    // RENAME: outcome
-    pub answer: Answer,
+    pub mix: DifferenceSet,
+    pub outcome: TrialOutcome,
     /// Whether a build ran. None runs if the mix cannot be locked, or if it gives the same image as
     /// an earlier mix.
     pub was_built: bool,
 }
 
 /// The command's exit status and output, or the reason why the mix cannot be installed.
-type TrialResult = Result<Ran>;
+type TrialResult = Result<ExecOutput>;
 
-pub fn outcome_of(result: &TrialResult) -> Answer {
+pub fn outcome_of(result: &TrialResult) -> TrialOutcome {
     match result {
-        Ok(ran) if ran.succeeded() => Answer::Passed,
-        Ok(_) => Answer::Failed,
-        Err(_) => Answer::Skipped,
+        Ok(ran) if ran.succeeded() => TrialOutcome::Passed,
+        Ok(_) => TrialOutcome::Failed,
+        Err(_) => TrialOutcome::Skipped,
     }
 }
 
-pub fn describe_exit(ran: &Ran) -> String {
-    match ran.ending {
-        Ending::Exited(status) => format!("it exited with status {status}"),
-        Ending::TimedOut(limit) => format!("it was still running after {} s", limit.as_secs()),
+pub fn describe_exit(ran: &ExecOutput) -> String {
+    match ran.status {
+        ExecStatus::Exited(status) => format!("it exited with status {status}"),
+        ExecStatus::TimedOut(limit) => format!("it was still running after {} s", limit.as_secs()),
     }
 }
 
@@ -67,10 +64,10 @@ pub fn describe_exit(ran: &Ran) -> String {
 pub struct TrialRunner<'a> {
     context: &'a Context,
     terminal: &'a Terminal,
-    pair: &'a Pair,
-    test: &'a Test<'a>,
+    pair: &'a SetupPair,
+    test: &'a TestCommand<'a>,
     /// The locks so far, keyed by the differences that affect a lock.
-    locks: BTreeMap<Mix, Result<Lock>>,
+    locks: BTreeMap<DifferenceSet, Result<Lock>>,
     /// The results so far, keyed by a hash of what was built.
     results: BTreeMap<CacheKey, TrialResult>,
     trials: Vec<BisectTrial>,
@@ -78,7 +75,12 @@ pub struct TrialRunner<'a> {
 }
 
 impl<'a> TrialRunner<'a> {
-    pub async fn new(context: &'a Context, terminal: &'a Terminal, pair: &'a Pair, test: &'a Test<'a>) -> Result<Self> {
+    pub async fn new(
+        context: &'a Context,
+        terminal: &'a Terminal,
+        pair: &'a SetupPair,
+        test: &'a TestCommand<'a>,
+    ) -> Result<Self> {
         let run_id = Sha256::of(format!("{} {}", process::id(), Timestamp::now()));
         let images = TrialImages { engine: context.engine().await?, run_id, tags: Vec::new() };
         let mut runner = Self {
@@ -94,12 +96,12 @@ impl<'a> TrialRunner<'a> {
 
         let all_differences = (0..pair.differences.len()).collect();
         runner.locks.insert(runner.affecting_lock(&all_differences), Ok(pair.bad.lock.clone()));
-        runner.locks.insert(Mix::new(), Ok(pair.good.lock.clone()));
+        runner.locks.insert(DifferenceSet::new(), Ok(pair.good.lock.clone()));
         Ok(runner)
     }
 
     /// Returns those differences of `mix` that can change its lock.
-    fn affecting_lock(&self, mix: &Mix) -> Mix {
+    fn affecting_lock(&self, mix: &DifferenceSet) -> DifferenceSet {
         let has_locked_steps = |lock: &Lock| !lock.downloads.is_empty() || !lock.images.is_empty();
         let steps_affect_lock = has_locked_steps(&self.pair.good.lock) || has_locked_steps(&self.pair.bad.lock);
         let affects_lock = |index: &usize| match self.pair.differences[*index].key {
@@ -111,7 +113,7 @@ impl<'a> TrialRunner<'a> {
     }
 
     /// Returns the lock of a mix, and resolves it if no earlier mix had the same packages.
-    pub async fn lock(&mut self, mix: &Mix) -> Result<Lock> {
+    pub async fn lock(&mut self, mix: &DifferenceSet) -> Result<Lock> {
         let key = self.affecting_lock(mix);
         if let Some(lock) = self.locks.get(&key) {
             tracing::debug!(?key, "reusing the lock of an earlier mix");
@@ -132,7 +134,7 @@ impl<'a> TrialRunner<'a> {
     /// Tries a mix, and reports its outcome the first time.
     ///
     /// The outer error is a failure of Docker, the network or the like, which ends the bisection.
-    pub async fn run(&mut self, mix: &Mix) -> Result<TrialResult> {
+    pub async fn run(&mut self, mix: &DifferenceSet) -> Result<TrialResult> {
         let name = self.describe(mix);
         let builds_before = self.results.len();
 
@@ -150,13 +152,13 @@ impl<'a> TrialRunner<'a> {
                 Err(error) => self.terminal.status("Skipped", format!("{name}: {}", error.finding.message)),
             }
             let was_built = self.results.len() > builds_before;
-            self.trials.push(BisectTrial { mix: mix.clone(), answer: outcome_of(&result), was_built });
+            self.trials.push(BisectTrial { mix: mix.clone(), outcome: outcome_of(&result), was_built });
         }
         Ok(result)
     }
 
     /// Names a mix in status lines.
-    fn describe(&self, mix: &Mix) -> String {
+    fn describe(&self, mix: &DifferenceSet) -> String {
         let count = self.pair.differences.len();
         match mix.first() {
             None => "GOOD".into(),
@@ -166,9 +168,9 @@ impl<'a> TrialRunner<'a> {
         }
     }
 
-    async fn build_and_test(&mut self, mix: &Mix, lock: &Lock) -> Result<TrialResult> {
+    async fn build_and_test(&mut self, mix: &DifferenceSet, lock: &Lock) -> Result<TrialResult> {
         // Two mixes give the same image if the resolver had to undo a difference in versions.
-        let recipe_changes: Vec<_> = mix.iter().filter(|index| self.pair.differences[**index].is_asked).collect();
+        let recipe_changes: Vec<_> = mix.iter().filter(|index| self.pair.differences[**index].is_in_recipe).collect();
         let undated_lock = Lock { date: Default::default(), ..lock.clone() };
         let key = CacheKey::new("bisect trial", (recipe_changes, undated_lock.to_text()));
         if let Some(result) = self.results.get(&key) {
@@ -192,10 +194,10 @@ impl<'a> TrialRunner<'a> {
         Ok(result)
     }
 
-    async fn run_command(&self, image: &ImageId) -> Result<Ran> {
+    async fn run_command(&self, image: &ImageId) -> Result<ExecOutput> {
         tracing::debug!(%image, "running the test command");
-        let program = Program::Direct(self.test.command.to_vec());
-        let container = interactive::prepare(self.context, image, program, self.test.options).await?;
+        let program = ContainerProgram::Direct(self.test.command.to_vec());
+        let container = interactive::create_container(self.context, image, program, self.test.options).await?;
 
         // The builds' findings are hidden, but the user must know if the command has no GPU.
         let findings = self.context.terminal.findings();
@@ -207,19 +209,19 @@ impl<'a> TrialRunner<'a> {
         let (mut stdin, mut chunks) = container.start().await?;
         stdin.shutdown().await.log_error("close the command's stdin");
 
-        let mut output = Tail::default();
+        let mut output = OutputTail::default();
         let wait_for_exit = async {
-            while let Some(Printed::Stdout(bytes) | Printed::Stderr(bytes)) = chunks.next().await {
+            while let Some(OutputChunk::Stdout(bytes) | OutputChunk::Stderr(bytes)) = chunks.next().await {
                 self.terminal.detail(&String::from_utf8_lossy(&bytes));
                 output.push(&bytes);
             }
             status.await
         };
-        let ending = match timeout(self.test.limit, wait_for_exit).await {
-            Ok(status) => Ending::Exited(status?.into()),
-            Err(_) => Ending::TimedOut(self.test.limit),
+        let ending = match timeout(self.test.timeout, wait_for_exit).await {
+            Ok(status) => ExecStatus::Exited(status?.into()),
+            Err(_) => ExecStatus::TimedOut(self.test.timeout),
         };
-        Ok(Ran { ending, output: output.text() })
+        Ok(ExecOutput { status: ending, output: output.text() })
     }
 
     pub fn into_trials(self) -> Vec<BisectTrial> {
@@ -229,7 +231,7 @@ impl<'a> TrialRunner<'a> {
 
 /// Turns an error that the mix caused into a skipped trial. An external error stays an error.
 fn skip_unless_external(error: Error) -> Result<TrialResult> {
-    if error.fault == ExitClass::External { Err(error) } else { Ok(Err(error)) }
+    if error.exit_class == ExitClass::External { Err(error) } else { Ok(Err(error)) }
 }
 
 /// The temporary tags of the trials' images, which are removed on drop.
@@ -244,8 +246,8 @@ struct TrialImages<'a> {
 
 impl TrialImages<'_> {
     fn new_tag(&mut self, key: CacheKey) -> ImageRef {
-        let tag = ImageRef::known(format!("cudabox-bisect:{}-{}", self.run_id.short(), key.short()));
-        self.tags.extend([tag.clone(), build::packages_tag(&tag)]);
+        let tag = ImageRef::new_unchecked(format!("cudabox-bisect:{}-{}", self.run_id.short(), key.short()));
+        self.tags.extend([tag.clone(), build::unfinished_tag(&tag)]);
         tag
     }
 }

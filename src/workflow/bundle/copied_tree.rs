@@ -56,7 +56,7 @@ impl CopiedTree {
     /// Describes local files, and records in `sources` the path of each file's contents.
     pub fn from_local(copied: &LocalFiles, sources: &mut HashMap<Sha256, PathBuf>) -> Result<Self> {
         let mut entries = Vec::new();
-        for ((path, kind), rank) in copied.entries.iter().zip(copied.ranks()?) {
+        for ((path, kind), rank) in copied.entries.iter().zip(copied.modification_ranks()?) {
             if path == Path::new("") {
                 // This entry is the copied directory itself.
                 continue;
@@ -120,7 +120,7 @@ impl CopiedTree {
             let path = root.join(path);
             match kind {
                 CopiedEntryKind::Folder => {}
-                CopiedEntryKind::Link { target } => files::link(target.as_ref(), &path)?,
+                CopiedEntryKind::Link { target } => files::symlink(target.as_ref(), &path)?,
                 CopiedEntryKind::File { executable, rank, blob } => {
                     let mut file = File::create_new(&path)?;
                     io::copy(&mut File::open(store.path(&blob.sha256))?, &mut file)?;

@@ -13,9 +13,9 @@ use super::{
     BundleHeader, BundleManifest, BundledImage, BundledRecipe, CopiedTree, FORMAT, HEADER_NAME, MANIFEST_NAME,
     MAX_MANIFEST_BYTES, local_file_paths,
 };
-use crate::build::{self, Contents};
+use crate::build::{self, ImageContents};
 use crate::host::Context;
-use crate::host::store::{Store, blocking};
+use crate::host::store::{Store, run_blocking};
 use crate::model::{Blob, Error, ImageRef, IoContext, LogError, Result, Sha256};
 use crate::plan::lock::Lock;
 use crate::recipe::{CopySource, Recipe, Step};
@@ -39,10 +39,10 @@ pub async fn open(context: &mut Context, path: &Path) -> Result<OpenedBundle> {
     context.terminal.status("Opening", path.display().to_string());
     let _spinner = context.terminal.spinner("checking the bundle's files");
 
-    let folder = context.store.scratch()?;
+    let folder = context.store.temp_dir()?;
     let destination = folder.path().to_owned();
     let reader = BundleReader { path: path.to_owned(), store: context.store.clone() };
-    let (mut recipes, manifest) = blocking(move || reader.read(&destination)).await?;
+    let (mut recipes, manifest) = run_blocking(move || reader.read(&destination)).await?;
     for (recipe, lock) in &recipes {
         resolve::check_up_to_date(lock, recipe).await.map_err(|error| invalid_bundle(path, &error.finding.message))?;
     }
@@ -60,12 +60,12 @@ pub async fn open(context: &mut Context, path: &Path) -> Result<OpenedBundle> {
 
 /// Loads an image into Docker under a new name, so that it replaces none of the user's images.
 async fn load_image(context: &Context, image: BundledImage) -> Result<ImageRef> {
-    let tag = ImageRef::known(format!("cudabox-base:bundle-{}", Sha256::of(&image.config).short()));
-    let is_loaded = context.engine().await?.image(&tag).await?.is_some();
+    let tag = ImageRef::new_unchecked(format!("cudabox-base:bundle-{}", Sha256::of(&image.config).short()));
+    let is_loaded = context.engine().await?.inspect_image(&tag).await?.is_some();
     tracing::debug!(%tag, is_loaded, "looked up a bundled image in Docker");
     if !is_loaded {
-        let contents = Contents { config: image.config.into(), layers: image.layers };
-        build::load(context, &contents, &tag).await?;
+        let contents = ImageContents { config: image.config.into(), layers: image.layers };
+        build::load_image(context, &contents, &tag).await?;
     }
     Ok(tag)
 }

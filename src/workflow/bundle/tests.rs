@@ -36,7 +36,11 @@ fn read(bytes: &[u8]) -> (Result<LockedRecipes>, TempDir) {
 #[track_caller]
 fn assert_refused(bytes: &[u8], expected: &str) {
     let error = read(bytes).0.map(drop).unwrap_err();
-    assert!(error.fault == ExitClass::Input && error.finding.message.contains(expected), "{}", error.finding.message);
+    assert!(
+        error.exit_class == ExitClass::Input && error.finding.message.contains(expected),
+        "{}",
+        error.finding.message
+    );
 }
 
 /// Returns the fixture with its tar entries changed.
@@ -162,6 +166,6 @@ proptest! {
 
     #[test]
     fn a_truncated_bundle_is_refused(length in 0..FIXTURE.len() - 1536) {
-        prop_assert!(read(&FIXTURE[..length]).0.is_err_and(|error| error.fault == ExitClass::Input));
+        prop_assert!(read(&FIXTURE[..length]).0.is_err_and(|error| error.exit_class == ExitClass::Input));
     }
 }

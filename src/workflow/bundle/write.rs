@@ -12,17 +12,16 @@ use super::{
     BundleHeader, BundleManifest, BundledImage, BundledRecipe, CopiedTree, FORMAT, HEADER_NAME, MANIFEST_NAME,
     MAX_MANIFEST_BYTES, local_file_paths,
 };
-use crate::build::SecretSources;
+use crate::build::{self, SecretSources};
 use crate::host::Context;
-use crate::host::docker::Image;
-use crate::host::store::{Store, blocking};
-use crate::model::{Blob, Cause, Error, Finding, Hashing, IoContext, Result, Severity, Sha256};
+use crate::host::docker::DockerImage;
+use crate::host::store::{Store, run_blocking};
+use crate::model::{Blob, Cause, Error, Finding, HashingReader, IoContext, Result, Severity, Sha256};
 use crate::plan::lock::Lock;
-use crate::plan::{LocalFiles, LockedRecipe, Step};
-use crate::publish::export::{refuse_credentials_in, staging_dir_for};
-use crate::recipe::Recipe;
+use crate::plan::{LocalFiles, LockedRecipe, PlannedStep};
+use crate::publish::export::{refuse_credentials_in_image, staging_dir_for};
+use crate::resolve;
 use crate::workflow::probe_compiler;
-use crate::{build, resolve};
 
 const BUFFER_BYTES: usize = 1 << 18;
 
@@ -43,7 +42,7 @@ pub async fn write(
     out: &Path,
     secrets: &SecretSources,
 ) -> Result<()> {
-    context.store.mending(async || write_once(context, locked, for_verify, out, secrets).await).await
+    context.store.retry_on_damage(async || write_once(context, locked, for_verify, out, secrets).await).await
 }
 
 /// Makes one attempt, which is repeated if a cached file turns out to be damaged.
@@ -97,7 +96,7 @@ async fn write_once(
     let destination = temporary.clone();
     let store = context.store.clone();
     let sources = collector.sources;
-    blocking(move || write_archive(&manifest, &locks, &sources, &store, &destination)).await?;
+    run_blocking(move || write_archive(&manifest, &locks, &sources, &store, &destination)).await?;
     fs::rename(temporary, out).io_context("write", out)
 }
 
@@ -121,10 +120,10 @@ async fn save_other_images(context: &Context, locked: &LockedRecipe) -> Result<V
 }
 
 /// Puts an image's layers in the cache, and returns its entry for the manifest.
-async fn save_image(context: &Context, image: &Image) -> Result<BundledImage> {
-    refuse_credentials_in(image)?;
+async fn save_image(context: &Context, image: &DockerImage) -> Result<BundledImage> {
+    refuse_credentials_in_image(image)?;
     tracing::debug!(image = %image.id, "saving an image for the bundle");
-    let contents = build::contents(context, image).await?;
+    let contents = build::image_contents(context, image).await?;
     Ok(BundledImage { config: String::from_utf8_lossy(&contents.config).into_owned(), layers: contents.layers })
 }
 
@@ -139,7 +138,7 @@ struct BundleCollector<'a> {
 
 impl BundleCollector<'_> {
     /// Hashes a recipe's local files, and downloads the locked files that are not in the cache.
-    async fn collect(&mut self, locked: &LockedRecipe, base: Option<&Image>) -> Result<BundledRecipe> {
+    async fn collect(&mut self, locked: &LockedRecipe, base: Option<&DockerImage>) -> Result<BundledRecipe> {
         let context = self.context;
         let recipe = &locked.recipe;
         context.terminal.emit_or_fail(&locked.verdict().findings, Severity::Warning)?;
@@ -147,11 +146,11 @@ impl BundleCollector<'_> {
         for note in plan.notes() {
             context.terminal.emit(note);
         }
-        build::refuse_copying(self.secrets, [&plan])?;
+        build::check_secrets_not_copied(self.secrets, [&plan])?;
 
         let mut copies = Vec::new();
         for step in &plan.steps {
-            if let Step::Copy { from, .. } = step {
+            if let PlannedStep::Copy { from, .. } = step {
                 copies.push(CopiedTree::from_local(from, &mut self.sources.paths)?);
                 self.sources.copies.push(from.clone());
             }
@@ -166,10 +165,10 @@ impl BundleCollector<'_> {
             let message = "the bundle does not hold what `run` steps download";
             context
                 .terminal
-                .emit(Finding::note(Cause::NotLocked, message).fix("try them with `cudabox build --offline`"));
+                .emit(Finding::note(Cause::NotLocked, message).with_fix("try them with `cudabox build --offline`"));
         }
 
-        context.store.fetch_all(build::downloads(context, &plan, base).await?).await?;
+        context.store.fetch_all(build::missing_downloads(context, &plan, base).await?).await?;
         for extension in &plan.extensions {
             build::fetch_extension(context, extension, &recipe.platform(&plan.python)).await?;
         }
@@ -207,11 +206,11 @@ fn write_archive(
     for (entry_name, (blob, description)) in manifest.blobs(locks) {
         let local_path = sources.paths.get(&blob.sha256);
         let path = local_path.cloned().unwrap_or_else(|| store.path(&blob.sha256));
-        let mut file = Hashing::new(File::open(&path).io_context("read", &path)?.take(blob.size));
+        let mut file = HashingReader::new(File::open(&path).io_context("read", &path)?.take(blob.size));
         append(&entry_name, blob.size, &mut BufReader::with_capacity(BUFFER_BYTES, &mut file))?;
         if file.hasher.blob() != blob {
             if local_path.is_none() {
-                return Err(store.damaged(&blob, &description));
+                return Err(store.remove_damaged(&blob, &description));
             }
             let message = format!("{} changed during the export", path.display());
             return Err(Error::refused(Cause::LockStale, message, "try again"));

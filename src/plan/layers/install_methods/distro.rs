@@ -40,7 +40,7 @@ impl ToolkitRequest<'_> {
 
         spec.after_wheels.push(shell!("distro.sh", create_home, home = home).text());
         if self.profile.has_nvcc() {
-            let machine = self.stack.arch.machine();
+            let machine = self.stack.arch.uname();
             spec.after_wheels.extend(shell!("distro.sh", link_compiler, home = home, machine = machine).commands());
         }
     }

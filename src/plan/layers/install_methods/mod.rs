@@ -9,10 +9,10 @@ mod runfile;
 mod wheels;
 
 use super::toolkit::home;
-use super::{FileSource, Files, LayerSpec, Publisher};
+use super::{FileSource, LayerFiles, LayerSpec, Publisher};
 use crate::check::{Stack, Toolkit};
 use crate::model::facts::ToolkitRelease;
-use crate::model::version::{CudaVersion, CudaKind, VersionReq};
+use crate::model::version::{CudaKind, CudaVersion, VersionReq};
 use crate::recipe::{InstallMethod, Profile, Recipe, Tool};
 
 /// One toolkit of a recipe, with the components that the recipe asks of it.
@@ -57,7 +57,7 @@ impl<'a> ToolkitRequest<'a> {
                 self.install_from_nvidia(spec);
             }
             InstallMethod::LocalDeb => {
-                spec.files = Some(Files::Installer(self.installer(self.local_deb_name())));
+                spec.files = Some(LayerFiles::Installer(self.installer(self.local_deb_name())));
                 self.install_from_nvidia(spec);
             }
             InstallMethod::Wheels => self.install_from_wheels(spec),
@@ -73,7 +73,7 @@ impl<'a> ToolkitRequest<'a> {
         let published = || {
             FileSource::Published(Publisher::Nvidia, format!("cuda/{}/local_installers/{name}", self.full_version()))
         };
-        self.toolkit.file.clone().map_or_else(published, FileSource::Own)
+        self.toolkit.file.clone().map_or_else(published, FileSource::Recipe)
     }
 
     /// Returns the version padded to three numbers, as NVIDIA's URLs spell it.

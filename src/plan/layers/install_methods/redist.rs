@@ -3,7 +3,7 @@
 use super::ToolkitRequest;
 use crate::model::facts::ToolkitRelease;
 use crate::model::shell::shell;
-use crate::plan::layers::{FILES, Files, LayerSpec, Redist, remove_static_libraries};
+use crate::plan::layers::{FILES_DIR, LayerFiles, LayerSpec, Redist, remove_static_libraries};
 use crate::recipe::{Profile, Tool};
 
 impl ToolkitRequest<'_> {
@@ -17,10 +17,10 @@ impl ToolkitRequest<'_> {
             .iter()
             .rev()
             .map(|release| &release.cuda)
-            .filter(|other| other.series() == version.series() && **other < version && self.wanted.admits(other));
+            .filter(|other| other.series() == version.series() && **other < version && self.wanted.matches(other));
         let releases = [&version].into_iter().chain(earlier).map(ToString::to_string).collect();
-        let platform = format!("linux-{}", self.stack.arch.nvidia());
-        spec.files = Some(Files::Redist(Redist {
+        let platform = format!("linux-{}", self.stack.arch.nvidia_name());
+        spec.files = Some(LayerFiles::Redist(Redist {
             product: "cuda",
             releases,
             platform,
@@ -31,9 +31,9 @@ impl ToolkitRequest<'_> {
         spec.add_apt_packages(["xz-utils"]);
 
         let commands = &mut spec.after_wheels;
-        commands.extend(shell!("redist.sh", unpack_components, home = home, files = FILES).commands());
+        commands.extend(shell!("redist.sh", unpack_components, home = home, files = FILES_DIR).commands());
         if has_nsight {
-            commands.extend(shell!("redist.sh", unpack_nsight, home = home, files = FILES).commands());
+            commands.extend(shell!("redist.sh", unpack_nsight, home = home, files = FILES_DIR).commands());
         }
         commands.push(shell!("redist.sh", link_lib64, home = home).text());
         if !self.profile.has_nvcc() {

@@ -3,17 +3,18 @@
 use super::ToolkitRequest;
 use crate::model::facts::Arch;
 use crate::model::shell::shell;
-use crate::plan::layers::{FILES, Files, LayerSpec, remove_static_libraries};
+use crate::plan::layers::{FILES_DIR, LayerFiles, LayerSpec, remove_static_libraries};
 use crate::recipe::{Profile, Tool};
 
 impl ToolkitRequest<'_> {
     pub(super) fn install_from_runfile(&self, spec: &mut LayerSpec) {
         let home = &self.home;
         let platform = if self.stack.arch == Arch::Arm64 { "linux_sbsa" } else { "linux" };
-        spec.files = Some(Files::One(self.installer(format!("cuda_{}_{platform}.run", self.installer_versions('_')))));
+        spec.files =
+            Some(LayerFiles::Single(self.installer(format!("cuda_{}_{platform}.run", self.installer_versions('_')))));
         // The installer is linked against libxml2.
         spec.add_apt_packages(["libxml2"]);
-        spec.after_wheels.extend(shell!("runfile.sh", run_installer, home = home, files = FILES).commands());
+        spec.after_wheels.extend(shell!("runfile.sh", run_installer, home = home, files = FILES_DIR).commands());
 
         let unwanted: Vec<_> = self.unwanted_runfile_paths().iter().map(|path| format!("{home}/{path}")).collect();
         if !unwanted.is_empty() {

@@ -3,7 +3,7 @@
 use super::ToolkitRequest;
 use crate::model::shell::shell;
 use crate::plan::layers::{
-    LayerSpec, UNPACKED_WHEELS_DIR, Wheels, link_libraries, remove_static_libraries, requirement,
+    LayerSpec, UNPACKED_WHEELS_DIR, WheelRequirements, link_libraries, remove_static_libraries, requirement,
 };
 use crate::recipe::{Profile, Tool};
 
@@ -36,7 +36,7 @@ impl ToolkitRequest<'_> {
         let pinned =
             self.wanted.version().filter(|wanted| wanted.parts().len() > 2).cloned().unwrap_or(version.series());
         let requirements = vec![requirement(&format!("cuda-toolkit[{extras}]=={pinned}.*"))];
-        spec.wheels = Some(Wheels { requirements, unpack: true, ..Wheels::default() });
+        spec.wheels = Some(WheelRequirements { requirements, unpack: true, ..WheelRequirements::default() });
 
         spec.after_wheels
             .extend(shell!("wheels.sh", merge_wheels, home = home, unpacked = UNPACKED_WHEELS_DIR).commands());
