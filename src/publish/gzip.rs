@@ -11,7 +11,7 @@ use std::thread::{self, JoinHandle};
 use flate2::{Compress, Compression, Crc, FlushCompress};
 
 use crate::host::store::{Store, run_blocking};
-use crate::model::{Blob, CacheKey, HashingReader, IoContext, Result, Sha256};
+use crate::model::{Blob, CacheKey, HashingReader, IoContext, Result};
 
 const LEVEL: u32 = 6;
 /// Each chunk is deflated on its own and ends on a byte boundary, so the chunks concatenate into
@@ -100,6 +100,7 @@ fn deflate(chunk: &[u8]) -> io::Result<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::Sha256;
 
     fn gzip(input: &[u8], threads: usize) -> Vec<u8> {
         let mut compressed = Vec::new();

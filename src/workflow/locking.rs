@@ -28,7 +28,7 @@ pub enum LockMode {
 }
 
 /// The result of `cudabox lock`.
-pub struct LockedFile {
+pub struct LockfileUpdate {
     pub matrix: Matrix,
     /// The old and the new lock of each possible entry.
     pub updates: Vec<Result<LockUpdate>>,
@@ -37,7 +37,7 @@ pub struct LockedFile {
 }
 
 /// Locks every possible entry of a recipe file, as `cudabox lock` does.
-pub async fn lock_file(context: &Context, file: &RecipeFile, mode: LockMode, as_is: bool) -> Result<LockedFile> {
+pub async fn lock_file(context: &Context, file: &RecipeFile, mode: LockMode, as_is: bool) -> Result<LockfileUpdate> {
     let recipes = match mode {
         LockMode::KeepVersions => file.load_to_lock(context, LockIntent::Lock).await?,
         LockMode::Update => file.load_to_lock(context, LockIntent::Update).await?,
@@ -66,7 +66,7 @@ pub async fn lock_file(context: &Context, file: &RecipeFile, mode: LockMode, as_
         updates.push(lock_entry(recipe).await);
     }
     locker.save(context, &matrix, updates.iter().all(Result::is_ok)).await?;
-    Ok(LockedFile { matrix, updates, path: locks.path().display().to_string() })
+    Ok(LockfileUpdate { matrix, updates, path: locks.path().display().to_string() })
 }
 
 /// Refuses a lock from `locks` that no longer matches its recipe. The error names the lock file.

@@ -10,7 +10,7 @@ use crate::cli::output::matrix::{MatrixJson, RecipeJson, summarize};
 use crate::host::{Context, Terminal};
 use crate::model::Result;
 use crate::plan::lock::{self, LockChange, LockUpdate};
-use crate::workflow::locking::{self, LockMode, LockedFile};
+use crate::workflow::locking::{self, LockMode, LockfileUpdate};
 use crate::workflow::matrix::Matrix;
 
 #[derive(clap::Args)]
@@ -54,7 +54,7 @@ pub async fn run(args: &LockArgs, terminal: &Terminal) -> Result<Outcome<impl Se
         LockMode::KeepVersions
     };
     let context = Context::new(terminal, args.lock.offline)?;
-    let LockedFile { matrix, updates, path } =
+    let LockfileUpdate { matrix, updates, path } =
         locking::lock_file(&context, &args.recipe.file(), mode, args.as_is.is_set).await?;
 
     let mut results = Vec::new();

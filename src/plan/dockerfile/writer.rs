@@ -22,7 +22,7 @@ struct InstructionBlock {
 }
 
 #[derive(Serialize)]
-struct DockerfileStage {
+struct RenderedStage {
     from: String,
     blocks: Vec<InstructionBlock>,
 }
@@ -33,7 +33,7 @@ pub(super) struct DockerfileWriter<'a> {
     /// The folder of the build context that receives this writer's inputs.
     folder: String,
     /// The stages that come before the image's own instructions.
-    stages: Vec<DockerfileStage>,
+    stages: Vec<RenderedStage>,
     /// The `ARG` declarations for stages whose base image differs from the image's.
     other_bases: Vec<String>,
     blocks: Vec<InstructionBlock>,
@@ -73,7 +73,7 @@ impl<'a> DockerfileWriter<'a> {
             base += &format!("_{}", name.to_env_name());
             self.other_bases.push(format!("{base}={}", stage.plan.base_image));
         }
-        self.stages.push(DockerfileStage { from: format!("${{{base}}} AS {name}"), blocks: stage.blocks });
+        self.stages.push(RenderedStage { from: format!("${{{base}}} AS {name}"), blocks: stage.blocks });
         self.inputs.extend(stage.inputs);
     }
 
@@ -171,7 +171,7 @@ impl<'a> DockerfileWriter<'a> {
 
     pub fn finish(mut self) -> RenderedDockerfile {
         let depth = self.depth();
-        self.stages.push(DockerfileStage { from: "${BASE}".into(), blocks: self.blocks });
+        self.stages.push(RenderedStage { from: "${BASE}".into(), blocks: self.blocks });
         let mut templates = Environment::new();
         templates.set_undefined_behavior(UndefinedBehavior::Strict);
         let syntax = SyntaxConfig::builder().trim_blocks(true).build();
