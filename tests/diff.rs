@@ -18,12 +18,31 @@ fn diff(files: &[(&str, &str)], arguments: &str) -> (i32, String) {
         fs::write(folder.path().join(name), text).unwrap();
     }
     let mut command = Command::new(env!("CARGO_BIN_EXE_cudabox"));
-    command.arg("diff").args(arguments.split(' ')).current_dir(&folder);
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-    let stdin = files.iter().find(|(name, _)| *name == "-").map_or("", |(_, text)| text);
-    child.stdin.take().unwrap().write_all(stdin.as_bytes()).unwrap();
+    command
+        .arg("diff")
+        .args(arguments.split(' '))
+        .current_dir(&folder);
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    let stdin = files
+        .iter()
+        .find(|(name, _)| *name == "-")
+        .map_or("", |(_, text)| text);
+    child
+        .stdin
+        .take()
+        .unwrap()
+        .write_all(stdin.as_bytes())
+        .unwrap();
     let output = child.wait_with_output().unwrap();
-    (output.status.code().unwrap(), String::from_utf8(output.stdout).unwrap())
+    (
+        output.status.code().unwrap(),
+        String::from_utf8(output.stdout).unwrap(),
+    )
 }
 
 fn diff_json(files: &[(&str, &str)], arguments: &str) -> (i32, Value) {
@@ -34,8 +53,14 @@ fn diff_json(files: &[(&str, &str)], arguments: &str) -> (i32, Value) {
 #[test]
 fn cuda_comes_first_and_the_rest_is_folded() {
     let files = [
-        ("a.yaml", "os: noble\ncuda: 12.9\ncudnn: 9\napt: [git]\npip: [numpy<2, torch==2.9.1]\nenv: {EDITOR: vi}"),
-        ("b.yaml", "os: noble\ncuda: 12.6\npip: [numpy>=2, torch==2.8.0]\nenv: {CUDA_VISIBLE_DEVICES: ''}"),
+        (
+            "a.yaml",
+            "os: noble\ncuda: 12.9\ncudnn: 9\napt: [git]\npip: [numpy<2, torch==2.9.1]\nenv: {EDITOR: vi}",
+        ),
+        (
+            "b.yaml",
+            "os: noble\ncuda: 12.6\npip: [numpy>=2, torch==2.8.0]\nenv: {CUDA_VISIBLE_DEVICES: ''}",
+        ),
     ];
     let (exit, text) = diff(&files, "a.yaml b.yaml");
     assert_eq!(exit, 1);
@@ -49,17 +74,27 @@ fn cuda_comes_first_and_the_rest_is_folded() {
     7 differences, 3 not shown (--all shows everything)
     ");
     let (_, all) = diff(&files, "a.yaml b.yaml --all");
-    assert!(["pip.numpy", "apt.git", "env.EDITOR"].iter().all(|name| all.contains(name) && !text.contains(name)));
+    assert!(
+        ["pip.numpy", "apt.git", "env.EDITOR"]
+            .iter()
+            .all(|name| all.contains(name) && !text.contains(name))
+    );
 }
 
 #[test]
 fn what_is_not_stated_is_no_difference() {
     let pasted = "| NVIDIA-SMI 575.57.08    Driver Version: 575.57.08    CUDA Version: 12.9 |\r\n\
                   Cuda compilation tools, release 12.9, V12.9.86\r\n";
-    let files = [("a.yaml", "os: noble\ncuda: 12.9.1\ncudnn: 9"), ("-", pasted)];
+    let files = [
+        ("a.yaml", "os: noble\ncuda: 12.9.1\ncudnn: 9"),
+        ("-", pasted),
+    ];
     let (exit, report) = diff_json(&files, "a.yaml -");
     assert_eq!((exit, &report["differences"]), (0, &json!([])));
-    assert_eq!(report["unstated"][0], json!({"name": "driver", "a": null, "b": "575.57.08", "important": true}));
+    assert_eq!(
+        report["unstated"][0],
+        json!({"name": "driver", "a": null, "b": "575.57.08", "important": true})
+    );
     assert!(diff(&files, "a.yaml -").1.contains("not stated"));
 }
 
@@ -68,20 +103,33 @@ fn a_recipe_is_read_with_its_lock() {
     let mut lock: toml::Table = LOCK.parse().unwrap();
     let cuda = std::mem::replace(&mut lock["stack"]["cuda"][0], "11.8.0".into());
     let older = lock.to_string();
-    let files = [("a.yaml", RECIPE), ("a.yaml.lock", LOCK), ("a.yaml.lock.old", &older)];
+    let files = [
+        ("a.yaml", RECIPE),
+        ("a.yaml.lock", LOCK),
+        ("a.yaml.lock.old", &older),
+    ];
     assert_eq!(diff_json(&files, "a.yaml a.yaml.lock").0, 0);
     let (exit, report) = diff_json(&files, "a.yaml.lock.old a.yaml");
     assert_eq!(
         (exit, &report["differences"]),
-        (1, &json!([{"name": "cuda", "a": "11.8.0", "b": cuda, "important": true}]))
+        (
+            1,
+            &json!([{"name": "cuda", "a": "11.8.0", "b": cuda, "important": true}])
+        )
     );
 }
 
 #[test]
 #[cfg(target_os = "linux")]
 fn this_machine_is_the_default_and_equals_its_capture() {
-    let capture = Command::new(env!("CARGO_BIN_EXE_cudabox")).arg("capture").output().unwrap();
-    let (exit, text) = diff(&[("mine.txt", &String::from_utf8(capture.stdout).unwrap())], "mine.txt");
+    let capture = Command::new(env!("CARGO_BIN_EXE_cudabox"))
+        .arg("capture")
+        .output()
+        .unwrap();
+    let (exit, text) = diff(
+        &[("mine.txt", &String::from_utf8(capture.stdout).unwrap())],
+        "mine.txt",
+    );
     assert!(exit == 0 && text.starts_with("No difference"), "{text}");
 }
 
@@ -90,7 +138,10 @@ fn a_side_with_nothing_to_compare_is_bad_input() {
     let files = [
         ("a.yaml", "os: noble\ncuda: 12.9"),
         ("chat", "it is broken again"),
-        ("smi.txt", "| NVIDIA-SMI 575.57.08    Driver Version: 575.57.08    CUDA Version: 12.9 |"),
+        (
+            "smi.txt",
+            "| NVIDIA-SMI 575.57.08    Driver Version: 575.57.08    CUDA Version: 12.9 |",
+        ),
     ];
     for (arguments, words) in [
         ("a.yaml chat", "chat states no version"),
@@ -101,6 +152,9 @@ fn a_side_with_nothing_to_compare_is_bad_input() {
         ("- -", "only one side"),
     ] {
         let (exit, report) = diff_json(&files, arguments);
-        assert!(exit == 2 && report["error"].as_str().unwrap().contains(words), "{arguments}: {report}");
+        assert!(
+            exit == 2 && report["error"].as_str().unwrap().contains(words),
+            "{arguments}: {report}"
+        );
     }
 }

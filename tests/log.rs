@@ -35,12 +35,24 @@ impl LockRun {
         let folder = TempDir::new()?;
         fs::write(folder.path().join("cudabox.yaml"), RECIPE)?;
         let mut command = Command::new(env!("CARGO_BIN_EXE_cudabox"));
-        command.arg("lock").args(flags).current_dir(&folder).env_clear();
-        command.env("HOME", folder.path()).env("CUDABOX_CACHE", folder.path().join("cache"));
+        command
+            .arg("lock")
+            .args(flags)
+            .current_dir(&folder)
+            .env_clear();
+        command
+            .env("HOME", folder.path())
+            .env("CUDABOX_CACHE", folder.path().join("cache"));
         command.env("DOCKER_HOST", format!("tcp://{address}"));
         // Windows cannot open a socket without this variable.
         command.envs(std::env::var_os("SystemRoot").map(|value| ("SystemRoot", value)));
-        for setting in ["DEBIAN_MIRROR", "DEBIAN_SNAPSHOTS", "NVIDIA_MIRROR", "NVIDIA_DOWNLOADS", "PYTHON_INDEX"] {
+        for setting in [
+            "DEBIAN_MIRROR",
+            "DEBIAN_SNAPSHOTS",
+            "NVIDIA_MIRROR",
+            "NVIDIA_DOWNLOADS",
+            "PYTHON_INDEX",
+        ] {
             let url = format!("http://me:{PASSWORD}@{address}/{PATH_TOKEN}/mirror?token={TOKEN}");
             command.env(format!("CUDABOX_{setting}"), url);
         }
@@ -58,12 +70,17 @@ impl LockRun {
     }
 
     fn log_lines(&self) -> Vec<&str> {
-        self.stderr.lines().filter(|line| line.contains(" DEBUG ")).collect()
+        self.stderr
+            .lines()
+            .filter(|line| line.contains(" DEBUG "))
+            .collect()
     }
 
     /// Returns whether one line of the log contains all of `fragments`.
     fn has_logged(&self, fragments: &[&str]) -> bool {
-        self.log_lines().iter().any(|line| fragments.iter().all(|fragment| line.contains(fragment)))
+        self.log_lines()
+            .iter()
+            .any(|line| fragments.iter().all(|fragment| line.contains(fragment)))
     }
 }
 
@@ -71,20 +88,42 @@ impl LockRun {
 fn requests_and_cache_decisions_are_logged_without_secrets() {
     let run = LockRun::new(Some("debug"), &[]).unwrap();
     let request = format!("GET {}/", run.mirror);
-    assert!(run.has_logged(&[&request, "answered 404"]), "{}", run.stderr);
-    assert!(run.has_logged(&[&run.mirror, "is_cached=false"]), "{}", run.stderr);
-    assert!(!run.log_lines().concat().contains(PATH_TOKEN), "{}", run.stderr);
+    assert!(
+        run.has_logged(&[&request, "answered 404"]),
+        "{}",
+        run.stderr
+    );
+    assert!(
+        run.has_logged(&[&run.mirror, "is_cached=false"]),
+        "{}",
+        run.stderr
+    );
+    assert!(
+        !run.log_lines().concat().contains(PATH_TOKEN),
+        "{}",
+        run.stderr
+    );
     for text in [PASSWORD, TOKEN, "a log line is hidden"] {
         assert!(!run.stderr.contains(text), "{}", run.stderr);
     }
-    assert!(run.log_lines().iter().all(|line| line.contains(" DEBUG cudabox::")), "{}", run.stderr);
+    assert!(
+        run.log_lines()
+            .iter()
+            .all(|line| line.contains(" DEBUG cudabox::")),
+        "{}",
+        run.stderr
+    );
     assert_eq!(run.stdout, "");
 }
 
 #[test]
 fn a_request_that_offline_refuses_is_logged() {
     let run = LockRun::new(Some("debug"), &["--offline"]).unwrap();
-    assert!(run.has_logged(&[&run.mirror, "refused because of --offline"]), "{}", run.stderr);
+    assert!(
+        run.has_logged(&[&run.mirror, "refused because of --offline"]),
+        "{}",
+        run.stderr
+    );
     assert!(!run.has_logged(&["answered"]), "{}", run.stderr);
 }
 
@@ -92,7 +131,11 @@ fn a_request_that_offline_refuses_is_logged() {
 fn nothing_is_logged_without_a_filter() {
     for filter in [None, Some("")] {
         let run = LockRun::new(filter, &[]).unwrap();
-        assert!(run.stderr.contains(&run.mirror), "the mirror was not asked: {}", run.stderr);
+        assert!(
+            run.stderr.contains(&run.mirror),
+            "the mirror was not asked: {}",
+            run.stderr
+        );
         assert!(run.log_lines().is_empty(), "{}", run.stderr);
     }
 }
@@ -102,12 +145,20 @@ fn a_target_narrows_the_log() {
     let target = "cudabox::host::store::http";
     let run = LockRun::new(Some(&format!("{target}=debug")), &[]).unwrap();
     assert!(run.has_logged(&["answered 404"]), "{}", run.stderr);
-    assert!(run.log_lines().iter().all(|line| line.contains(target)), "{}", run.stderr);
+    assert!(
+        run.log_lines().iter().all(|line| line.contains(target)),
+        "{}",
+        run.stderr
+    );
 }
 
 #[test]
 fn a_bad_filter_is_an_input_error() {
     let run = LockRun::new(Some("cudabox=loud"), &[]).unwrap();
     assert_eq!(run.exit_code, Some(2), "{}", run.stderr);
-    assert!(run.stderr.contains("CUDABOX_LOG is not a log filter"), "{}", run.stderr);
+    assert!(
+        run.stderr.contains("CUDABOX_LOG is not a log filter"),
+        "{}",
+        run.stderr
+    );
 }

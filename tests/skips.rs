@@ -18,12 +18,18 @@ fn is_child() -> bool {
 fn run_in_child(under_ci: bool) -> (bool, String) {
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args(["--exact", std::thread::current().name().unwrap()]);
-    command.env(CHILD, "1").env_remove("CI").env_remove("RUST_TEST_NOCAPTURE");
+    command
+        .env(CHILD, "1")
+        .env_remove("CI")
+        .env_remove("RUST_TEST_NOCAPTURE");
     if under_ci {
         command.env("CI", "true");
     }
     let output = command.output().unwrap();
-    (output.status.success(), String::from_utf8(output.stderr).unwrap())
+    (
+        output.status.success(),
+        String::from_utf8(output.stderr).unwrap(),
+    )
 }
 
 #[test]

@@ -16,23 +16,53 @@ use crate::resolve::{BackendAnswer, BackendQuery};
 const MAX_ANSWER_BYTES: u64 = 8 << 20;
 
 /// Returns an sdist's metadata, or the further build requirements that its backend asks for first.
-pub async fn query_build_backend(context: &Context, query: BackendQuery<'_>) -> Result<BackendAnswer> {
-    let BackendQuery { image, source, backend, has_all_tools, platform } = query;
+pub async fn query_build_backend(
+    context: &Context,
+    query: BackendQuery<'_>,
+) -> Result<BackendAnswer> {
+    let BackendQuery {
+        image,
+        source,
+        backend,
+        has_all_tools,
+        platform,
+    } = query;
     fetch_indexed(context, &source.tools, platform).await?;
     let title = format!("Reading the requirements of {}", source.file);
     let spinner = context.terminal.spinner(&title);
-    let container =
-        context.engine().await?.start_build_container(&image.id, Some(MOUNT_DIR), NetworkAccess::None).await?;
+    let container = context
+        .engine()
+        .await?
+        .start_build_container(&image.id, Some(MOUNT_DIR), NetworkAccess::None)
+        .await?;
     let mut commands = send_source(context, &container, source).await?;
-    commands.extend(shell!("extensions.sh", run_backend_hooks, source = SOURCE, tools = BUILD_TOOLS_DIR).commands());
+    commands.extend(
+        shell!(
+            "extensions.sh",
+            run_backend_hooks,
+            source = SOURCE,
+            tools = BUILD_TOOLS_DIR
+        )
+        .commands(),
+    );
     let env = vec![
         format!("HOOKS={}", include_str!("backend.py")),
-        format!("BACKEND={}", backend.name.as_deref().unwrap_or("setuptools.build_meta:__legacy__")),
+        format!(
+            "BACKEND={}",
+            backend
+                .name
+                .as_deref()
+                .unwrap_or("setuptools.build_meta:__legacy__")
+        ),
         format!("BACKEND_PATH={}", serde_json::json!(backend.path)),
         format!("HAS_ALL_TOOLS={}", if has_all_tools { "1" } else { "" }),
         "PIP_ROOT_USER_ACTION=ignore".into(),
     ];
-    let setting = ExecOptions { env, folder: Some("/tmp".into()), is_strict: true };
+    let setting = ExecOptions {
+        env,
+        folder: Some("/tmp".into()),
+        is_strict: true,
+    };
     let script = &commands.join(" && ");
     ScriptRun {
         title: &title,
@@ -46,9 +76,12 @@ pub async fn query_build_backend(context: &Context, query: BackendQuery<'_>) -> 
     .await?;
 
     let read = |output: &mut dyn Read| {
-        Ok(serde_json::from_reader(output.take(MAX_ANSWER_BYTES)).ok_or_log("parse the build backend's answer"))
+        Ok(serde_json::from_reader(output.take(MAX_ANSWER_BYTES))
+            .ok_or_log("parse the build backend's answer"))
     };
-    let answer: Option<BackendAnswer> = container.pipe(Vec::new(), "cat /tmp/answer.json", read).await?;
+    let answer: Option<BackendAnswer> = container
+        .pipe(Vec::new(), "cat /tmp/answer.json", read)
+        .await?;
     let is_valid = |answer: &BackendAnswer| match answer {
         BackendAnswer::Tools(tools) => !has_all_tools && !tools.is_empty(),
         BackendAnswer::Metadata(_) => true,

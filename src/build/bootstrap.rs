@@ -33,39 +33,66 @@ pub fn commands() -> Vec<String> {
 /// Returns the debs as the inputs that [`commands`] reads.
 pub fn inputs(debs: &[Deb]) -> Vec<ContextInput> {
     debs.iter()
-        .map(|deb| ContextInput { path: format!("debs/{}.deb", deb.name), content: ContextContent::Cached(deb.blob) })
+        .map(|deb| ContextInput {
+            path: format!("debs/{}.deb", deb.name),
+            content: ContextContent::Cached(deb.blob),
+        })
         .collect()
 }
 
 /// Writes the packages' files as tar entries under `prefix`. Where packages share a path, the first
 /// one wins.
-pub fn extract_debs(out: &mut dyn Write, prefix: &str, store: &Store, debs: impl Iterator<Item = Blob>) -> Result<()> {
+pub fn extract_debs(
+    out: &mut dyn Write,
+    prefix: &str,
+    store: &Store,
+    debs: impl Iterator<Item = Blob>,
+) -> Result<()> {
     let destination = |path: &[u8]| {
-        let is_merged =
-            MERGED_USR_FOLDERS.iter().any(|name| path.split(|byte| *byte == b'/').next() == Some(name.as_bytes()));
-        [prefix.as_bytes(), if is_merged { b"usr/" } else { b"" }, path].concat()
+        let is_merged = MERGED_USR_FOLDERS
+            .iter()
+            .any(|name| path.split(|byte| *byte == b'/').next() == Some(name.as_bytes()));
+        [
+            prefix.as_bytes(),
+            if is_merged { b"usr/" } else { b"" },
+            path,
+        ]
+        .concat()
     };
     let mut seen = HashSet::from([destination(b"")]);
-    let folders = ["usr".to_owned()].into_iter().chain(MERGED_USR_FOLDERS.map(|name| format!("usr/{name}")));
+    let folders = ["usr".to_owned()]
+        .into_iter()
+        .chain(MERGED_USR_FOLDERS.map(|name| format!("usr/{name}")));
     let folders = folders.map(|path| TarEntry::folder(format!("{prefix}{path}"), 0o755));
-    let links = MERGED_USR_FOLDERS.map(|name| TarEntry::symlink(format!("{prefix}{name}"), format!("usr/{name}")));
+    let links = MERGED_USR_FOLDERS
+        .map(|name| TarEntry::symlink(format!("{prefix}{name}"), format!("usr/{name}")));
     for entry in folders.chain(links) {
         entry.write(out, io::empty()).map_err(upload_error)?;
         seen.insert(entry.path);
     }
     for deb in debs {
         let path = store.path(&deb.sha256);
-        let copied = read_member(store.open(&deb, "a package of the base")?, "data.tar", |archive| {
-            tar_entries::for_each_entry(archive, |mut entry, data| {
-                entry.path = destination(&entry.path);
-                if entry.is_hard_link() {
-                    entry.link = destination(&entry.link);
-                }
-                if seen.insert(entry.path.clone()) { entry.write(out, data) } else { Ok(()) }
-            })
-        });
+        let copied = read_member(
+            store.open(&deb, "a package of the base")?,
+            "data.tar",
+            |archive| {
+                tar_entries::for_each_entry(archive, |mut entry, data| {
+                    entry.path = destination(&entry.path);
+                    if entry.is_hard_link() {
+                        entry.link = destination(&entry.link);
+                    }
+                    if seen.insert(entry.path.clone()) {
+                        entry.write(out, data)
+                    } else {
+                        Ok(())
+                    }
+                })
+            },
+        );
         match copied {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Err(upload_error(error)),
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+                return Err(upload_error(error));
+            }
             other => other.io_context("unpack", &path)?,
         }
     }

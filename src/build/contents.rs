@@ -10,7 +10,9 @@ use crate::formats::decompress;
 use crate::host::Context;
 use crate::host::docker::{DockerImage, ImageId};
 use crate::host::store::Store;
-use crate::model::{Blob, CacheKey, Cause, Error, FREE_SPACE_HINT, ImageRef, LogError, Result, Sha256};
+use crate::model::{
+    Blob, CacheKey, Cause, Error, FREE_SPACE_HINT, ImageRef, LogError, Result, Sha256,
+};
 
 /// The most that is read of a JSON file in a saved image. Real configurations are far smaller.
 const MAX_CONFIG_BYTES: u64 = 8 << 20;
@@ -27,45 +29,88 @@ pub struct ImageContents {
 /// from the cache or damaged.
 pub async fn image_contents(context: &Context, image: &DockerImage) -> Result<ImageContents> {
     let store = &context.store;
-    store.all_intact(diff_ids(image).into_iter().filter_map(|id| store.find(id)).collect()).await;
+    store
+        .all_intact(
+            diff_ids(image)
+                .into_iter()
+                .filter_map(|id| store.find(id))
+                .collect(),
+        )
+        .await;
     unverified_contents(context, image).await
 }
 
 /// Returns an image's contents without hashing the cached layers. That is enough for loading them
 /// into Docker, which hashes them itself.
-pub(super) async fn unverified_contents(context: &Context, image: &DockerImage) -> Result<ImageContents> {
+pub(super) async fn unverified_contents(
+    context: &Context,
+    image: &DockerImage,
+) -> Result<ImageContents> {
     let wanted = diff_ids(image);
-    let cached_layers = || wanted.iter().map(|id| context.store.find(*id)).collect::<Option<Vec<_>>>();
+    let cached_layers = || {
+        wanted
+            .iter()
+            .map(|id| context.store.find(*id))
+            .collect::<Option<Vec<_>>>()
+    };
     let key = config_key(&image.id);
     let cached_config = context.store.get_record::<String>(key);
     let cached = cached_config.clone().zip(cached_layers());
-    log_lookup(format_args!("the contents of {}", image.id), key, cached.is_some());
+    log_lookup(
+        format_args!("the contents of {}", image.id),
+        key,
+        cached.is_some(),
+    );
     if let Some((config, layers)) = cached {
-        return Ok(ImageContents { config: config.into(), layers });
+        return Ok(ImageContents {
+            config: config.into(),
+            layers,
+        });
     }
 
     let _spinner = context.terminal.spinner("reading the image from Docker");
     let store = context.store.clone();
     let ids = wanted.clone();
-    let saved_config = context.engine().await?.save(&image.id, move |tar| read_saved_image(tar, &store, &ids)).await?;
-    match (saved_config.or(cached_config.map(Into::into)), cached_layers()) {
+    let saved_config = context
+        .engine()
+        .await?
+        .save(&image.id, move |tar| read_saved_image(tar, &store, &ids))
+        .await?;
+    match (
+        saved_config.or(cached_config.map(Into::into)),
+        cached_layers(),
+    ) {
         (Some(config), Some(layers)) => Ok(ImageContents { config, layers }),
         _ => Err(Error::external(
             Cause::Docker,
-            format!("Docker saved {} without its configuration or some of its layers", image.id),
+            format!(
+                "Docker saved {} without its configuration or some of its layers",
+                image.id
+            ),
             "pull or build it again",
         )),
     }
 }
 
 /// Loads an image from the cache into Docker under `tag`.
-pub async fn load_image(context: &Context, contents: &ImageContents, tag: &ImageRef) -> Result<DockerImage> {
+pub async fn load_image(
+    context: &Context,
+    contents: &ImageContents,
+    tag: &ImageRef,
+) -> Result<DockerImage> {
     let layers: Vec<_> = contents.layers.iter().map(|layer| layer.sha256).collect();
-    ImageLoader::new(context, None).await?.load(&contents.config, &layers, tag).await
+    ImageLoader::new(context, None)
+        .await?
+        .load(&contents.config, &layers, tag)
+        .await
 }
 
 pub(super) fn diff_ids(image: &DockerImage) -> Vec<Sha256> {
-    image.layers.iter().filter_map(|id| id.strip_prefix("sha256:")?.parse().ok()).collect()
+    image
+        .layers
+        .iter()
+        .filter_map(|id| id.strip_prefix("sha256:")?.parse().ok())
+        .collect()
 }
 
 /// Returns the key under which the configuration of an image that cudabox loaded is cached.
@@ -75,7 +120,11 @@ pub(super) fn config_key(image: &ImageId) -> CacheKey {
 
 /// Reads the output of `docker save`. Caches the wanted layers, and returns the configuration that
 /// lists them.
-fn read_saved_image(tar: &mut dyn Read, store: &Store, wanted: &[Sha256]) -> Result<Option<Vec<u8>>> {
+fn read_saved_image(
+    tar: &mut dyn Read,
+    store: &Store,
+    wanted: &[Sha256],
+) -> Result<Option<Vec<u8>>> {
     #[derive(Deserialize)]
     struct SavedConfig {
         rootfs: SavedRootfs,
@@ -85,7 +134,9 @@ fn read_saved_image(tar: &mut dyn Read, store: &Store, wanted: &[Sha256]) -> Res
         diff_ids: Vec<String>,
     }
     let save_error = |error: io::Error| match error.kind() {
-        io::ErrorKind::StorageFull => Error::external(Cause::Disk, "the cache's disk is full", FREE_SPACE_HINT),
+        io::ErrorKind::StorageFull => {
+            Error::external(Cause::Disk, "the cache's disk is full", FREE_SPACE_HINT)
+        }
         _ => Error::external(
             Cause::Docker,
             format!("Docker cannot save the image: {error}"),
@@ -102,9 +153,13 @@ fn read_saved_image(tar: &mut dyn Read, store: &Store, wanted: &[Sha256]) -> Res
                 let text = io::read_to_string(entry.take(MAX_CONFIG_BYTES))
                     .ok_or_log("read a JSON file of a saved image")
                     .unwrap_or_default();
-                let listed =
-                    serde_json::from_str(&text).map(|SavedConfig { rootfs }| rootfs.diff_ids).unwrap_or_default();
-                if listed.into_iter().eq(wanted.iter().map(|id| format!("sha256:{id}"))) {
+                let listed = serde_json::from_str(&text)
+                    .map(|SavedConfig { rootfs }| rootfs.diff_ids)
+                    .unwrap_or_default();
+                if listed
+                    .into_iter()
+                    .eq(wanted.iter().map(|id| format!("sha256:{id}")))
+                {
                     config = Some(text.into());
                 }
                 continue;
@@ -114,7 +169,9 @@ fn read_saved_image(tar: &mut dyn Read, store: &Store, wanted: &[Sha256]) -> Res
             _ => "tar",
         };
         let mut writer = store.writer()?;
-        decompress(extension, entry).and_then(|mut plain| io::copy(&mut plain, &mut writer)).map_err(save_error)?;
+        decompress(extension, entry)
+            .and_then(|mut plain| io::copy(&mut plain, &mut writer))
+            .map_err(save_error)?;
         if wanted.contains(&writer.blob().sha256) {
             writer.finish()?;
         }

@@ -30,31 +30,52 @@ enum CopyLookup {
 }
 
 /// Returns the files at `path` in `image`, as a cached tar. The last component may be a glob.
-pub async fn read_files(context: &Context, origin: &CopyOrigin, image: &DockerImage, path: &str) -> Result<ImageFiles> {
+pub async fn read_files(
+    context: &Context,
+    origin: &CopyOrigin,
+    image: &DockerImage,
+    path: &str,
+) -> Result<ImageFiles> {
     let store = &context.store;
     let key = CacheKey::new("files of an image", (path, &image.layers));
-    let cached = store.get_record::<ImageFiles>(key).filter(|files| store.has(&files.archive));
+    let cached = store
+        .get_record::<ImageFiles>(key)
+        .filter(|files| store.has(&files.archive));
     log_lookup(format_args!("{path} of {origin}"), key, cached.is_some());
     if let Some(files) = cached {
         return Ok(files);
     }
 
     let (folder, file_name) = path.rsplit_once('/').unwrap_or_default();
-    let pattern = file_name.contains(['*', '?', '[']).then(|| Glob::new(file_name)).transpose();
-    let pattern = pattern.map_err(|error| Error::input(error.to_string(), "correct the path of that `copy`"))?;
+    let pattern = file_name
+        .contains(['*', '?', '['])
+        .then(|| Glob::new(file_name))
+        .transpose();
+    let pattern = pattern
+        .map_err(|error| Error::input(error.to_string(), "correct the path of that `copy`"))?;
     let mut start = if pattern.is_some() { folder } else { path }.to_owned();
     let copy_error = |error: io::Error| {
         let message = format!("cannot copy {path} from {origin}: {error}");
-        Error::external(Cause::Docker, message, "check the disk's free space, or copy the whole folder")
+        Error::external(
+            Cause::Docker,
+            message,
+            "check the disk's free space, or copy the whole folder",
+        )
     };
 
     let container = context.engine().await?.create_unstarted(&image.id).await?;
     for _ in 0..MAX_SYMLINK_DEPTH {
         let mut out = store.writer()?;
         let is_root = start.trim_matches('/').is_empty();
-        let selector = EntrySelector { is_root, pattern: pattern.as_ref().map(Glob::compile_matcher) };
+        let selector = EntrySelector {
+            is_root,
+            pattern: pattern.as_ref().map(Glob::compile_matcher),
+        };
         let read = move |tar: &mut dyn Read| (selector.copy_entries(tar, &mut out), out);
-        let Some((lookup, out)) = container.read_archive(if is_root { "/" } else { &start }, read).await? else {
+        let Some((lookup, out)) = container
+            .read_archive(if is_root { "/" } else { &start }, read)
+            .await?
+        else {
             break;
         };
         match lookup.map_err(copy_error)? {
@@ -66,14 +87,25 @@ pub async fn read_files(context: &Context, origin: &CopyOrigin, image: &DockerIm
             }
             CopyLookup::Files { file, programs } => {
                 let file = file.map(|archived_name| (archived_name, file_name.to_owned()));
-                let files = ImageFiles { archive: out.finish()?, file, programs };
+                let files = ImageFiles {
+                    archive: out.finish()?,
+                    file,
+                    programs,
+                };
                 store.put_record(key, &files)?;
                 return Ok(files);
             }
         }
     }
-    let fix = format!("write the path from the image's root; `cudabox shell {}` shows its files", image.id);
-    Err(Error::refused(Cause::StepFailed, format!("{origin} has no {path} to copy"), fix))
+    let fix = format!(
+        "write the path from the image's root; `cudabox shell {}` shows its files",
+        image.id
+    );
+    Err(Error::refused(
+        Cause::StepFailed,
+        format!("{origin} has no {path} to copy"),
+        fix,
+    ))
 }
 
 /// Selects the entries to copy from Docker's tar of a path.
@@ -87,13 +119,26 @@ impl EntrySelector {
     /// Returns an entry's path in the copy, or `None` if the pattern excludes it. The name of the
     /// archived folder is dropped, and so is the name of a folder that matches the pattern.
     fn destination(&self, path: &[u8], is_folder: bool) -> Option<TarPath> {
-        let relative = if self.is_root { path } else { split_first_component(path).1 };
-        let Some(pattern) = &self.pattern else { return Some(relative.to_vec()) };
+        let relative = if self.is_root {
+            path
+        } else {
+            split_first_component(path).1
+        };
+        let Some(pattern) = &self.pattern else {
+            return Some(relative.to_vec());
+        };
         let (name, rest) = split_first_component(relative);
         if name.is_empty() || !pattern.is_match(to_text(name)) {
             return None;
         }
-        Some(if rest.is_empty() && !is_folder { name } else { rest }.to_vec())
+        Some(
+            if rest.is_empty() && !is_folder {
+                name
+            } else {
+                rest
+            }
+            .to_vec(),
+        )
     }
 
     /// Writes the selected entries of `tar` to `out`.
@@ -117,12 +162,19 @@ impl EntrySelector {
                 self.destination(&entry.path, kind.is_dir())
             };
             has_match |= path.is_some();
-            let Some(path) = path.filter(|path| !path.is_empty()) else { return Ok(()) };
+            let Some(path) = path.filter(|path| !path.is_empty()) else {
+                return Ok(());
+            };
 
             if entry.is_hard_link() {
-                let target = self.destination(&entry.link, false).filter(|target| written.contains(target));
+                let target = self
+                    .destination(&entry.link, false)
+                    .filter(|target| written.contains(target));
                 entry.link = target.ok_or_else(|| {
-                    io::Error::other(format!("{} is a hard link to a file that is not copied", to_text(&path)))
+                    io::Error::other(format!(
+                        "{} is a hard link to a file that is not copied",
+                        to_text(&path)
+                    ))
                 })?;
             }
 
@@ -151,7 +203,10 @@ impl EntrySelector {
 
 fn split_first_component(path: &[u8]) -> (&[u8], &[u8]) {
     let mut parts = path.splitn(2, |byte| *byte == b'/');
-    (parts.next().unwrap_or_default(), parts.next().unwrap_or_default())
+    (
+        parts.next().unwrap_or_default(),
+        parts.next().unwrap_or_default(),
+    )
 }
 
 fn to_text(path: &[u8]) -> String {

@@ -7,8 +7,8 @@ use std::time::Instant;
 use super::inputs::{self, CopyTimes, FileHashes};
 use super::secrets::proxy_passwords;
 use super::{
-    BuildCost, BuildRequest, BuiltImage, KEY_LABEL, bootstrap, find_image_with_key, layers, missing_downloads,
-    proxy_variables, title_in_sentence, unfinished_tag,
+    BuildCost, BuildRequest, BuiltImage, KEY_LABEL, bootstrap, find_image_with_key, layers,
+    missing_downloads, proxy_variables, title_in_sentence, unfinished_tag,
 };
 use crate::host::docker::{self, DockerImage, NetworkAccess};
 use crate::host::store::{Download, run_blocking};
@@ -18,13 +18,23 @@ use crate::plan::lock::Deb;
 use crate::recipe::EnvValue;
 
 pub(super) async fn build(request: &BuildRequest<'_>) -> Result<BuiltImage> {
-    let BuildRequest { context, plan, outputs, tag, .. } = *request;
+    let BuildRequest {
+        context,
+        plan,
+        outputs,
+        tag,
+        ..
+    } = *request;
     let packages_started = Instant::now();
 
     let base_key = base_key(request).await?;
     let packages = BuildKitStage::new(dockerfile::render_packages(plan, outputs), base_key).await?;
     let mut rendered_steps = dockerfile::render_steps(plan, outputs);
-    let labels: Vec<_> = plan.labels.iter().map(|(name, value)| (name.clone(), EnvValue::text(value))).collect();
+    let labels: Vec<_> = plan
+        .labels
+        .iter()
+        .map(|(name, value)| (name.clone(), EnvValue::text(value)))
+        .collect();
     rendered_steps.dockerfile += &syntax::pairs("\nLABEL", &labels);
     let steps = BuildKitStage::new(rendered_steps, packages.key).await?;
 
@@ -50,18 +60,37 @@ pub(super) async fn build(request: &BuildRequest<'_>) -> Result<BuiltImage> {
         Some(image) => image,
         None => {
             let base = prepare_base_and_packages(request, base_key).await?;
-            packages.build(request, &base, &packages_image_tag, NetworkAccess::None).await?
+            packages
+                .build(request, &base, &packages_image_tag, NetworkAccess::None)
+                .await?
         }
     };
     if needs_layer_builder {
         tracing::debug!("using the layer builder for the recipe's steps");
         let plan = &plan.after_packages();
         let outputs = &outputs.after_packages();
-        return layers::build(&BuildRequest { plan, outputs, ..*request }, Some(packages_image)).await;
+        return layers::build(
+            &BuildRequest {
+                plan,
+                outputs,
+                ..*request
+            },
+            Some(packages_image),
+        )
+        .await;
     }
 
-    let missing = plan.downloads().filter(|(_, blob)| !context.store.has(blob));
-    context.store.fetch_all(missing.map(|(url, blob)| Download::new(blob, url.clone())).collect()).await?;
+    let missing = plan
+        .downloads()
+        .filter(|(_, blob)| !context.store.has(blob));
+    context
+        .store
+        .fetch_all(
+            missing
+                .map(|(url, blob)| Download::new(blob, url.clone()))
+                .collect(),
+        )
+        .await?;
     let packages_cost = BuildCost {
         title: "The base and the packages".into(),
         bytes: packages_image.size,
@@ -70,14 +99,20 @@ pub(super) async fn build(request: &BuildRequest<'_>) -> Result<BuiltImage> {
     };
 
     let steps_started = Instant::now();
-    let image = steps.build(request, &packages_image_tag, tag, request.network()).await?;
+    let image = steps
+        .build(request, &packages_image_tag, tag, request.network())
+        .await?;
     let steps_cost = BuildCost {
         title: "The recipe's steps".into(),
         bytes: image.size.saturating_sub(packages_image.size),
         seconds: steps_started.elapsed().as_secs_f64(),
         was_cached: false,
     };
-    Ok(BuiltImage { image, was_up_to_date: false, costs: vec![packages_cost, steps_cost] })
+    Ok(BuiltImage {
+        image,
+        was_up_to_date: false,
+        costs: vec![packages_cost, steps_cost],
+    })
 }
 
 async fn base_key(request: &BuildRequest<'_>) -> Result<CacheKey> {
@@ -85,7 +120,10 @@ async fn base_key(request: &BuildRequest<'_>) -> Result<CacheKey> {
         return inputs::key(bootstrap_dockerfile(), &bootstrap::inputs(&bootstrap.debs));
     }
     let layers = request.plan.base.as_ref().map(|base| &base.layers);
-    Ok(CacheKey::new("base image", (layers, request.base_configuration().await?)))
+    Ok(CacheKey::new(
+        "base image",
+        (layers, request.base_configuration().await?),
+    ))
 }
 
 /// Returns whether the recipe's steps need something that BuildKit cannot do.
@@ -96,25 +134,34 @@ fn steps_need_layer_builder(request: &BuildRequest<'_>) -> bool {
     let mixes_copy_and_run = plan.copies().next().is_some() && plan.runs_commands();
     // Docker's API cannot give BuildKit a secret or open a shell in a step's container, and
     // BuildKit's layers cannot be searched for a proxy password.
-    let has_secrets = plan.secrets().next().is_some() || (plan.runs_commands() && !proxy_passwords().is_empty());
+    let has_secrets =
+        plan.secrets().next().is_some() || (plan.runs_commands() && !proxy_passwords().is_empty());
     has_secrets || request.options.shell_on_failure || mixes_copy_and_run
 }
 
 /// Downloads the plan's files, pulls or bootstraps its base, and returns the base's name.
-async fn prepare_base_and_packages(request: &BuildRequest<'_>, base_key: CacheKey) -> Result<ImageRef> {
+async fn prepare_base_and_packages(
+    request: &BuildRequest<'_>,
+    base_key: CacheKey,
+) -> Result<ImageRef> {
     let BuildRequest { context, plan, .. } = *request;
     let base = request.base().await?;
     let missing = missing_downloads(context, plan, base.as_ref().map(|(_, image)| image)).await?;
     context.store.fetch_all(missing).await?;
     match (base, &plan.bootstrap) {
         (Some((name, _)), _) => Ok(name),
-        (None, Some(bootstrap)) => build_bootstrapped_base(request, &bootstrap.debs, base_key).await,
+        (None, Some(bootstrap)) => {
+            build_bootstrapped_base(request, &bootstrap.debs, base_key).await
+        }
         (None, None) => unreachable!("a plan with a lock has a base or is bootstrapped"),
     }
 }
 
 fn bootstrap_dockerfile() -> String {
-    let mount = format!("--mount=type=bind,source=debs,target={}/debs", stored::MOUNT_DIR);
+    let mount = format!(
+        "--mount=type=bind,source=debs,target={}/debs",
+        stored::MOUNT_DIR
+    );
     let install = syntax::run(Some(&mount), &bootstrap::commands());
     format!(
         "FROM scratch AS installing\nCOPY files/ /\n{install}\n\
@@ -123,7 +170,11 @@ fn bootstrap_dockerfile() -> String {
 }
 
 /// Builds the base from its packages unless Docker already has it, and returns its tag.
-async fn build_bootstrapped_base(request: &BuildRequest<'_>, debs: &[Deb], key: CacheKey) -> Result<ImageRef> {
+async fn build_bootstrapped_base(
+    request: &BuildRequest<'_>,
+    debs: &[Deb],
+    key: CacheKey,
+) -> Result<ImageRef> {
     let context = request.context;
     let os = request.plan.os;
     let tag = ImageRef::new_unchecked(format!("cudabox-base:{}-{}", os.codename, key.short()));
@@ -137,11 +188,24 @@ async fn build_bootstrapped_base(request: &BuildRequest<'_>, debs: &[Deb], key: 
         };
         let store = context.store.clone();
         let debs = debs.to_vec();
-        let built = context.engine().await?.build(build, &context.terminal, move |tar| {
-            inputs::append_text(tar, "Dockerfile", &with_key_label(&bootstrap_dockerfile(), key), false)?;
-            inputs::write(tar, &store, &bootstrap::inputs(&debs))?;
-            bootstrap::extract_debs(tar.get_mut(), "files/", &store, debs.iter().map(|deb| deb.blob))
-        });
+        let built = context
+            .engine()
+            .await?
+            .build(build, &context.terminal, move |tar| {
+                inputs::append_text(
+                    tar,
+                    "Dockerfile",
+                    &with_key_label(&bootstrap_dockerfile(), key),
+                    false,
+                )?;
+                inputs::write(tar, &store, &bootstrap::inputs(&debs))?;
+                bootstrap::extract_debs(
+                    tar.get_mut(),
+                    "files/",
+                    &store,
+                    debs.iter().map(|deb| deb.blob),
+                )
+            });
         context.record_image(&built.await?.id, &tag).await?;
     }
     Ok(tag)
@@ -159,7 +223,11 @@ impl BuildKitStage {
         let instructions = (layers::LAYOUT, below, rendered.dockerfile.clone());
         run_blocking(move || {
             let (key, hashes) = inputs::key_and_files(&instructions, &rendered.inputs)?;
-            Ok(Self { rendered, key, hashes })
+            Ok(Self {
+                rendered,
+                key,
+                hashes,
+            })
         })
         .await
     }
@@ -175,19 +243,35 @@ impl BuildKitStage {
         // Copied files get the lock's time, which is later than the base's. Python then cannot
         // mistake the base's bytecode for that of a copied file.
         let times = CopyTimes::Fixed(request.plan.created.as_second().unsigned_abs());
-        let RenderedDockerfile { dockerfile, titles, inputs, .. } = self.rendered;
-        let arguments = proxy_variables(network).into_iter().chain([("BASE".to_owned(), base.to_string())]).collect();
+        let RenderedDockerfile {
+            dockerfile,
+            titles,
+            inputs,
+            ..
+        } = self.rendered;
+        let arguments = proxy_variables(network)
+            .into_iter()
+            .chain([("BASE".to_owned(), base.to_string())])
+            .collect();
         let title = |name: &str| {
             let title = titles.get(step_number(name)?.checked_sub(2)?)?;
             (!title.is_empty()).then(|| title_in_sentence(title))
         };
-        let build = docker::BuildKitRequest { tag, network, arguments, title: &title };
+        let build = docker::BuildKitRequest {
+            tag,
+            network,
+            arguments,
+            title: &title,
+        };
         let store = context.store.clone();
         let dockerfile = with_key_label(&dockerfile, self.key);
-        let built = context.engine().await?.build(build, &context.terminal, move |tar| {
-            inputs::append_text(tar, "Dockerfile", &dockerfile, false)?;
-            inputs::write_verified(tar, &store, &inputs, &self.hashes, times)
-        });
+        let built = context
+            .engine()
+            .await?
+            .build(build, &context.terminal, move |tar| {
+                inputs::append_text(tar, "Dockerfile", &dockerfile, false)?;
+                inputs::write_verified(tar, &store, &inputs, &self.hashes, times)
+            });
         built.await
     }
 }
@@ -198,5 +282,12 @@ fn with_key_label(dockerfile: &str, key: CacheKey) -> String {
 
 /// Returns the 3 of a BuildKit step name such as `[stage-0 3/9] RUN …`. `FROM` is step 1.
 fn step_number(name: &str) -> Option<usize> {
-    name.split_once(']')?.0.split_once('/')?.0.rsplit(['[', ' ']).next()?.parse().ok()
+    name.split_once(']')?
+        .0
+        .split_once('/')?
+        .0
+        .rsplit(['[', ' '])
+        .next()?
+        .parse()
+        .ok()
 }

@@ -26,34 +26,53 @@ use crate::resolve::python::{Uv, git};
 pub(super) const SOURCE: &str = "/tmp/source";
 
 /// Returns the extension's wheel if it is cached, whether it was compiled or downloaded.
-pub fn cached_wheel(context: &Context, extension: &PlannedExtension, key: CacheKey) -> Option<Wheel> {
+pub fn cached_wheel(
+    context: &Context,
+    extension: &PlannedExtension,
+    key: CacheKey,
+) -> Option<Wheel> {
     let wheel = if extension.wanted.needs_compiling() {
         context.store.get_record(key)
     } else {
         extension.expect_locked().as_source()
     };
     let wheel = wheel.filter(|wheel| context.store.has(&wheel.blob));
-    log_lookup(format_args!("the wheel of {}", extension.wanted.name), key, wheel.is_some());
+    log_lookup(
+        format_args!("the wheel of {}", extension.wanted.name),
+        key,
+        wheel.is_some(),
+    );
     wheel
 }
 
 /// Downloads an extension's source and build requirements into the cache.
-pub async fn fetch_extension(context: &Context, extension: &PlannedExtension, platform: &Platform) -> Result<()> {
+pub async fn fetch_extension(
+    context: &Context,
+    extension: &PlannedExtension,
+    platform: &Platform,
+) -> Result<()> {
     let store = &context.store;
     let locked = extension.expect_locked();
     let mut indexed = locked.tools.clone();
     match &extension.wanted.source {
         _ if store.has(&locked.blob) => {}
-        ExtensionSource::Url(address) => store.fetch(&Download::new(locked.blob, address.clone())).await?,
-        ExtensionSource::Index(_) => {
-            indexed.extend(locked.as_source().map(|sdist| Wheel { index: extension.index.clone(), ..sdist }))
+        ExtensionSource::Url(address) => {
+            store
+                .fetch(&Download::new(locked.blob, address.clone()))
+                .await?
         }
+        ExtensionSource::Index(_) => indexed.extend(locked.as_source().map(|sdist| Wheel {
+            index: extension.index.clone(),
+            ..sdist
+        })),
         ExtensionSource::Git { address, .. } => {
             let commit = locked.commit.as_ref().map(SafeName::as_str);
             let archive = git::archive(context, address, commit).await?.1;
             if archive != locked.blob {
-                let message =
-                    format!("the files of {} at its locked commit are not those that were locked", locked.name);
+                let message = format!(
+                    "the files of {} at its locked commit are not those that were locked",
+                    locked.name
+                );
                 let fix = "look for a filter in this machine's git settings, or run `cudabox lock`";
                 return Err(Error::external(Cause::HashMismatch, message, fix));
             }
@@ -63,12 +82,22 @@ pub async fn fetch_extension(context: &Context, extension: &PlannedExtension, pl
 }
 
 /// Downloads the files that are not cached from the Python index.
-pub(super) async fn fetch_indexed(context: &Context, files: &[Wheel], platform: &Platform) -> Result<()> {
-    let missing: Vec<_> = files.iter().filter(|file| !context.store.has(&file.blob)).collect();
+pub(super) async fn fetch_indexed(
+    context: &Context,
+    files: &[Wheel],
+    platform: &Platform,
+) -> Result<()> {
+    let missing: Vec<_> = files
+        .iter()
+        .filter(|file| !context.store.has(&file.blob))
+        .collect();
     if missing.is_empty() {
         return Ok(());
     }
-    context.store.fetch_all(locate_wheels(&Uv::find(context).await?, platform, &missing).await?).await
+    context
+        .store
+        .fetch_all(locate_wheels(&Uv::find(context).await?, platform, &missing).await?)
+        .await
 }
 
 /// Sends a source archive and its build requirements to the container. Returns the commands that
@@ -78,21 +107,52 @@ pub(super) async fn send_source(
     container: &BuildContainer<'_>,
     source: &LockedExtension,
 ) -> Result<Vec<String>> {
-    let LockedExtension { file, blob, tools, .. } = source;
-    let stored = |path, blob| ContextInput { path, content: ContextContent::Cached(blob) };
+    let LockedExtension {
+        file, blob, tools, ..
+    } = source;
+    let stored = |path, blob| ContextInput {
+        path,
+        content: ContextContent::Cached(blob),
+    };
     let mut files = vec![stored(file.to_string(), *blob)];
-    files.extend(tools.iter().map(|tool| stored(format!("tools/{}", tool.file), tool.blob)));
+    files.extend(
+        tools
+            .iter()
+            .map(|tool| stored(format!("tools/{}", tool.file), tool.blob)),
+    );
     let store = context.store.clone();
-    container.upload_tar(MOUNT_DIR, move |tar| inputs::write(tar, &store, &files)).await?;
+    container
+        .upload_tar(MOUNT_DIR, move |tar| inputs::write(tar, &store, &files))
+        .await?;
 
     let archive = format!("{MOUNT_DIR}/{file}");
     let mut commands = if file.as_str().ends_with(".zip") {
-        shell!("extensions.sh", extract_zip, archive = archive, source = SOURCE).commands()
+        shell!(
+            "extensions.sh",
+            extract_zip,
+            archive = archive,
+            source = SOURCE
+        )
+        .commands()
     } else {
-        shell!("extensions.sh", extract_tar, archive = archive, source = SOURCE).commands()
+        shell!(
+            "extensions.sh",
+            extract_tar,
+            archive = archive,
+            source = SOURCE
+        )
+        .commands()
     };
     if !tools.is_empty() {
-        commands.push(shell!("extensions.sh", install_tools, tools = BUILD_TOOLS_DIR, mount = MOUNT_DIR).text());
+        commands.push(
+            shell!(
+                "extensions.sh",
+                install_tools,
+                tools = BUILD_TOOLS_DIR,
+                mount = MOUNT_DIR
+            )
+            .text(),
+        );
     }
     Ok(commands)
 }
@@ -111,17 +171,36 @@ pub async fn compile(
     context.terminal.status("Compiling", name);
     let spinner = context.terminal.spinner(&title);
 
-    let container =
-        context.engine().await?.start_build_container(&image.id, Some(MOUNT_DIR), NetworkAccess::None).await?;
+    let container = context
+        .engine()
+        .await?
+        .start_build_container(&image.id, Some(MOUNT_DIR), NetworkAccess::None)
+        .await?;
     let mut commands = send_source(context, &container, extension.expect_locked()).await?;
     let folder = extension.wanted.subdirectory().unwrap_or_default();
-    commands.push(format!("{} --no-index {SOURCE}/{folder}", pip_wheel(extension, true)));
+    commands.push(format!(
+        "{} --no-index {SOURCE}/{folder}",
+        pip_wheel(extension, true)
+    ));
 
-    let env = vec![format!("SOURCE_DATE_EPOCH={EPOCH}"), "PIP_ROOT_USER_ACTION=ignore".into()];
+    let env = vec![
+        format!("SOURCE_DATE_EPOCH={EPOCH}"),
+        "PIP_ROOT_USER_ACTION=ignore".into(),
+    ];
     let script = &commands.join(" && ").replace('\n', " ");
-    let setting = ExecOptions { env, folder: Some("/tmp".into()), is_strict: true };
-    let pip =
-        ScriptRun { title: &title, script, setting, secrets: &Secrets::default(), spinner: &spinner, shell_on_failure };
+    let setting = ExecOptions {
+        env,
+        folder: Some("/tmp".into()),
+        is_strict: true,
+    };
+    let pip = ScriptRun {
+        title: &title,
+        script,
+        setting,
+        secrets: &Secrets::default(),
+        spinner: &spinner,
+        shell_on_failure,
+    };
     pip.run(context, &container).await.map_err(|mut error| {
         if error.has_cause(Cause::StepFailed) {
             error.finding.fix += &format!(
@@ -138,7 +217,11 @@ pub async fn compile(
 }
 
 /// Copies the compiled wheel into the cache. Fails if its name is not the extension's.
-async fn save_wheel(context: &Context, container: &BuildContainer<'_>, extension: &PlannedExtension) -> Result<Wheel> {
+async fn save_wheel(
+    context: &Context,
+    container: &BuildContainer<'_>,
+    extension: &PlannedExtension,
+) -> Result<Wheel> {
     let name = &extension.wanted.name;
     let store = context.store.clone();
     let read = move |output: &mut dyn Read| {
@@ -151,15 +234,27 @@ async fn save_wheel(context: &Context, container: &BuildContainer<'_>, extension
             .io_context("write to", store.root())?;
         Ok((file_name, writer))
     };
-    let command = shell!("extensions.sh", print_wheel, folder = format!("{BUILT_WHEELS_DIR}/{name}")).text();
+    let command = shell!(
+        "extensions.sh",
+        print_wheel,
+        folder = format!("{BUILT_WHEELS_DIR}/{name}")
+    )
+    .text();
     let (file_name, writer) = container.pipe(Vec::new(), &command, read).await?;
 
     let mut parts = file_name.split('-');
-    let has_expected_name = parts.next().is_some_and(|project| project.parse().as_ref() == Ok(name));
+    let has_expected_name = parts
+        .next()
+        .is_some_and(|project| project.parse().as_ref() == Ok(name));
     let version = parts.next().and_then(|version| version.parse().ok());
-    let (true, Some(version), Ok(file)) = (has_expected_name, version, file_name.trim().parse()) else {
+    let (true, Some(version), Ok(file)) = (has_expected_name, version, file_name.trim().parse())
+    else {
         let message = format!("the source of {name} gave {}", file_name.trim());
-        let error = Error::refused(Cause::StepFailed, message, "use that wheel's project name in the recipe");
+        let error = Error::refused(
+            Cause::StepFailed,
+            message,
+            "use that wheel's project name in the recipe",
+        );
         return Err(error.with_span(extension.wanted.span.clone()));
     };
     Ok(Wheel {

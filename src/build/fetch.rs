@@ -34,7 +34,10 @@ pub(super) async fn filtered_downloads(
 ) -> Result<Vec<Download>> {
     let is_missing = |blob: &Blob| is_wanted(blob) && !context.store.has(blob);
 
-    let debs: Vec<_> = plan.debs().filter(|deb| deb.source != Origin::Installer && is_missing(&deb.blob)).collect();
+    let debs: Vec<_> = plan
+        .debs()
+        .filter(|deb| deb.source != Origin::Installer && is_missing(&deb.blob))
+        .collect();
     let mut downloads = locate_debs(context, plan, base, &debs).await?;
 
     for (url, blob) in plan.downloads().filter(|(_, blob)| is_missing(blob)) {
@@ -43,12 +46,16 @@ pub(super) async fn filtered_downloads(
 
     for layer in &plan.layers {
         for file in layer.files.iter().filter(|file| is_missing(&file.blob)) {
-            let url =
-                match (file.source.zip(file.path.as_ref()), layer.spec.files.as_ref().and_then(LayerFiles::source)) {
-                    (Some((publisher, path)), _) => publisher_url(publisher, &context.settings).join(path.as_str()),
-                    (None, Some(FileSource::Recipe(FileLocation::Url(url)))) => url.clone(),
-                    _ => continue,
-                };
+            let url = match (
+                file.source.zip(file.path.as_ref()),
+                layer.spec.files.as_ref().and_then(LayerFiles::source),
+            ) {
+                (Some((publisher, path)), _) => {
+                    publisher_url(publisher, &context.settings).join(path.as_str())
+                }
+                (None, Some(FileSource::Recipe(FileLocation::Url(url)))) => url.clone(),
+                _ => continue,
+            };
             downloads.push(Download::new(file.blob, url));
         }
     }
@@ -56,16 +63,27 @@ pub(super) async fn filtered_downloads(
     let wheels_by_layer: Vec<_> = plan
         .layers
         .iter()
-        .map(|layer| layer.wheels.iter().filter(|wheel| is_missing(&wheel.blob)).collect::<Vec<_>>())
+        .map(|layer| {
+            layer
+                .wheels
+                .iter()
+                .filter(|wheel| is_missing(&wheel.blob))
+                .collect::<Vec<_>>()
+        })
         .filter(|wheels| !wheels.is_empty())
         .collect();
     if !wheels_by_layer.is_empty() {
         let uv = Uv::find(context).await?;
-        let lookups = wheels_by_layer.iter().map(|wheels| locate_wheels(&uv, &plan.platform, wheels));
+        let lookups = wheels_by_layer
+            .iter()
+            .map(|wheels| locate_wheels(&uv, &plan.platform, wheels));
         downloads.extend(try_join_all(lookups).await?.concat());
     }
 
-    tracing::debug!(count = downloads.len(), "found the locked files that are not cached");
+    tracing::debug!(
+        count = downloads.len(),
+        "found the locked files that are not cached"
+    );
     Ok(downloads)
 }
 
@@ -79,7 +97,11 @@ async fn locate_debs(
     let settings = &context.settings;
     let base_sources = match base {
         Some(base) if !debs.is_empty() => {
-            let files = context.engine().await?.read_files(&base.id, &DEBIAN_SOURCE_FILES).await?;
+            let files = context
+                .engine()
+                .await?
+                .read_files(&base.id, &DEBIAN_SOURCE_FILES)
+                .await?;
             files.into_iter().flatten().collect()
         }
         _ => Vec::new(),
@@ -90,13 +112,24 @@ async fn locate_debs(
     for deb in debs {
         let path = deb.path.as_str();
         if let Some(name) = &deb.repository {
-            let source = plan.apt_sources.iter().map(|(source, _)| source).find(|source| source.name == *name);
-            let source = source.ok_or_else(|| Lock::missing_entry_error(&format!("the source of {}", deb.name)))?;
+            let source = plan
+                .apt_sources
+                .iter()
+                .map(|(source, _)| source)
+                .find(|source| source.name == *name);
+            let source = source
+                .ok_or_else(|| Lock::missing_entry_error(&format!("the source of {}", deb.name)))?;
             downloads.push(Download::new(deb.blob, source.url.join(path)));
         } else {
             let snapshots = snapshot_urls(settings, deb.source, plan.created);
-            let archives = snapshots.into_iter().map(|snapshot| snapshot.join(path)).collect();
-            downloads.push(Download { archives, ..Download::new(deb.blob, mirrors.root(deb.source).join(path)) });
+            let archives = snapshots
+                .into_iter()
+                .map(|snapshot| snapshot.join(path))
+                .collect();
+            downloads.push(Download {
+                archives,
+                ..Download::new(deb.blob, mirrors.root(deb.source).join(path))
+            });
         }
     }
     Ok(downloads)
@@ -104,12 +137,25 @@ async fn locate_debs(
 
 /// Returns a download for each wheel. A lock holds no URLs, so uv is asked where the index has
 /// these exact versions.
-pub(super) async fn locate_wheels(uv: &Uv<'_>, platform: &Platform, wheels: &[&Wheel]) -> Result<Vec<Download>> {
+pub(super) async fn locate_wheels(
+    uv: &Uv<'_>,
+    platform: &Platform,
+    wheels: &[&Wheel],
+) -> Result<Vec<Download>> {
     let wanted = WheelRequirements {
         requirements: wheels.iter().map(|wheel| wheel.requirement()).collect(),
-        torch_index: wheels.iter().find_map(|wheel| Some(wheel.torch_index.as_ref()?.to_string())),
-        from_source: wheels.iter().filter(|wheel| wheel.is_source()).map(|wheel| wheel.name.to_string()).collect(),
-        indexes: wheels.iter().filter_map(|wheel| Some((wheel.name.clone(), wheel.index.clone()?))).collect(),
+        torch_index: wheels
+            .iter()
+            .find_map(|wheel| Some(wheel.torch_index.as_ref()?.to_string())),
+        from_source: wheels
+            .iter()
+            .filter(|wheel| wheel.is_source())
+            .map(|wheel| wheel.name.to_string())
+            .collect(),
+        indexes: wheels
+            .iter()
+            .filter_map(|wheel| Some((wheel.name.clone(), wheel.index.clone()?)))
+            .collect(),
         without_dependencies: true,
         ..WheelRequirements::default()
     };
@@ -120,19 +166,27 @@ pub(super) async fn locate_wheels(uv: &Uv<'_>, platform: &Platform, wheels: &[&W
             "use an index that has it, or run `cudabox lock`",
         )
     };
-    let releases = uv.resolve(&wanted, platform, &UvInputs::default()).await.map_err(|error| {
-        if error.has_cause(Cause::PackageConflict) {
-            not_on_index("a locked version").with_output(&error.finding.output.join("\n"))
-        } else {
-            error
-        }
-    })?;
+    let releases = uv
+        .resolve(&wanted, platform, &UvInputs::default())
+        .await
+        .map_err(|error| {
+            if error.has_cause(Cause::PackageConflict) {
+                not_on_index("a locked version").with_output(&error.finding.output.join("\n"))
+            } else {
+                error
+            }
+        })?;
     let download = |wheel: &&Wheel| {
         let file = releases
             .iter()
             .flat_map(|release| &release.files)
             .find(|file| file.address.file_name() == wheel.file.as_str());
-        Ok(Download::new(wheel.blob, file.ok_or_else(|| not_on_index(wheel.file.as_str()))?.address.clone()))
+        Ok(Download::new(
+            wheel.blob,
+            file.ok_or_else(|| not_on_index(wheel.file.as_str()))?
+                .address
+                .clone(),
+        ))
     };
     wheels.iter().map(download).collect()
 }

@@ -52,23 +52,32 @@ pub fn key(instructions: impl Serialize, inputs: &[ContextInput]) -> Result<Cach
 }
 
 /// Returns the same key as [`key`], and the hash of each copied file that went into it.
-pub fn key_and_files(instructions: impl Serialize, inputs: &[ContextInput]) -> Result<(CacheKey, FileHashes)> {
+pub fn key_and_files(
+    instructions: impl Serialize,
+    inputs: &[ContextInput],
+) -> Result<(CacheKey, FileHashes)> {
     let hash_file = |path: &Path| Blob::of_file(path).io_context("read", path);
     let mut keys = Vec::new();
     let mut hashes = HashMap::new();
     for ContextInput { path, content } in inputs {
         match content {
-            ContextContent::Text { text, executable } => keys.push(CacheKey::new("text", (path, executable, text))),
+            ContextContent::Text { text, executable } => {
+                keys.push(CacheKey::new("text", (path, executable, text)))
+            }
             ContextContent::Cached(blob) | ContextContent::Local(_, Some(blob)) => {
                 keys.push(CacheKey::new("file", (path, blob)))
             }
-            ContextContent::Local(file, None) => keys.push(CacheKey::new("file", (path, hash_file(file)?))),
+            ContextContent::Local(file, None) => {
+                keys.push(CacheKey::new("file", (path, hash_file(file)?)))
+            }
             ContextContent::LocalFiles(copied) => {
                 for (entry, kind) in &copied.entries {
                     let name = (path, entry.as_os_str());
                     keys.push(match kind {
                         LocalFileKind::Folder => CacheKey::new("copied folder", name),
-                        LocalFileKind::Link(target) => CacheKey::new("copied link", (name, target.as_os_str())),
+                        LocalFileKind::Link(target) => {
+                            CacheKey::new("copied link", (name, target.as_os_str()))
+                        }
                         LocalFileKind::File { mode } => {
                             let file = copied.source(entry);
                             let blob = hash_file(&file)?;
@@ -80,12 +89,21 @@ pub fn key_and_files(instructions: impl Serialize, inputs: &[ContextInput]) -> R
             }
         }
     }
-    Ok((CacheKey::new("instructions and inputs", (instructions, keys)), FileHashes(hashes.into())))
+    Ok((
+        CacheKey::new("instructions and inputs", (instructions, keys)),
+        FileHashes(hashes.into()),
+    ))
 }
 
 /// Appends inputs to the tar, with [`EPOCH`] as the mtime of every file.
 pub fn write(tar: &mut TarWriter, store: &Store, inputs: &[ContextInput]) -> Result<()> {
-    write_verified(tar, store, inputs, &FileHashes::default(), CopyTimes::Fixed(EPOCH))
+    write_verified(
+        tar,
+        store,
+        inputs,
+        &FileHashes::default(),
+        CopyTimes::Fixed(EPOCH),
+    )
 }
 
 /// Appends inputs to the tar. Fails if a file has changed since it was hashed, because the result
@@ -102,10 +120,17 @@ pub fn write_verified(
             ContextContent::Text { text, executable } => append_text(tar, path, text, *executable)?,
             ContextContent::Cached(blob) => append_verified(tar, store, path, blob)?,
             ContextContent::Local(from, locked) => {
-                let sent = append_file(tar, Path::new(path), from, header(EntryType::Regular, 0, false))?;
+                let sent = append_file(
+                    tar,
+                    Path::new(path),
+                    from,
+                    header(EntryType::Regular, 0, false),
+                )?;
                 check_unchanged(from, locked.as_ref(), sent)?;
             }
-            ContextContent::LocalFiles(copied) => append_copied_files(tar, Path::new(path), copied, hashes, times)?,
+            ContextContent::LocalFiles(copied) => {
+                append_copied_files(tar, Path::new(path), copied, hashes, times)?
+            }
         }
     }
     Ok(())
@@ -114,14 +139,23 @@ pub fn write_verified(
 fn check_unchanged(file: &Path, expected: Option<&Blob>, sent: Blob) -> Result<()> {
     if expected.is_some_and(|expected| *expected != sent) {
         let message = format!("{} changed during the build", file.display());
-        return Err(Error::refused(Cause::LockStale, message, "build again when nothing is writing to it"));
+        return Err(Error::refused(
+            Cause::LockStale,
+            message,
+            "build again when nothing is writing to it",
+        ));
     }
     Ok(())
 }
 
 /// Appends a file from the cache, and checks that it has not been damaged since it was stored.
 fn append_verified(tar: &mut TarWriter, store: &Store, path: &str, blob: &Blob) -> Result<()> {
-    let sent = append_file(tar, Path::new(path), &store.path(&blob.sha256), header(EntryType::Regular, 0, false))?;
+    let sent = append_file(
+        tar,
+        Path::new(path),
+        &store.path(&blob.sha256),
+        header(EntryType::Regular, 0, false),
+    )?;
     if sent != *blob {
         return Err(store.remove_damaged(blob, path.rsplit('/').next().unwrap_or_default()));
     }
@@ -129,15 +163,26 @@ fn append_verified(tar: &mut TarWriter, store: &Store, path: &str, blob: &Blob) 
 }
 
 /// Appends a file from the cache without hashing it.
-pub fn append_unverified(tar: &mut TarWriter, store: &Store, path: &str, blob: &Blob) -> Result<()> {
+pub fn append_unverified(
+    tar: &mut TarWriter,
+    store: &Store,
+    path: &str,
+    blob: &Blob,
+) -> Result<()> {
     let from = store.path(&blob.sha256);
     let file = io::BufReader::with_capacity(1 << 18, File::open(&from).io_context("read", &from)?);
-    TarEntry::file(path, blob.size, false).write(tar.get_mut(), file).map_err(upload_error)
+    TarEntry::file(path, blob.size, false)
+        .write(tar.get_mut(), file)
+        .map_err(upload_error)
 }
 
 pub fn append_text(tar: &mut TarWriter, path: &str, text: &str, executable: bool) -> Result<()> {
-    tar.append_data(&mut header(EntryType::Regular, text.len() as u64, executable), path, text.as_bytes())
-        .map_err(upload_error)
+    tar.append_data(
+        &mut header(EntryType::Regular, text.len() as u64, executable),
+        path,
+        text.as_bytes(),
+    )
+    .map_err(upload_error)
 }
 
 /// Appends a local file, and returns the hash and size of the bytes that were sent.
@@ -147,7 +192,8 @@ fn append_file(tar: &mut TarWriter, path: &Path, from: &Path, mut header: Header
     let mut hashing = HashingReader::new(file.take(size));
     let reader = io::BufReader::with_capacity(1 << 18, &mut hashing);
     header.set_size(size);
-    tar.append_data(&mut header, path, reader).map_err(upload_error)?;
+    tar.append_data(&mut header, path, reader)
+        .map_err(upload_error)?;
     Ok(hashing.hasher.blob())
 }
 
@@ -161,12 +207,12 @@ fn append_copied_files(
     for ((entry, kind), position) in copied.entries.iter().zip(FIRST_POSITION..) {
         let to = path.join(entry);
         match kind {
-            LocalFileKind::Folder => {
-                tar.append_data(&mut header(EntryType::Directory, 0, true), to, io::empty()).map_err(upload_error)?
-            }
-            LocalFileKind::Link(target) => {
-                tar.append_link(&mut header(EntryType::Symlink, 0, true), to, target).map_err(upload_error)?
-            }
+            LocalFileKind::Folder => tar
+                .append_data(&mut header(EntryType::Directory, 0, true), to, io::empty())
+                .map_err(upload_error)?,
+            LocalFileKind::Link(target) => tar
+                .append_link(&mut header(EntryType::Symlink, 0, true), to, target)
+                .map_err(upload_error)?,
             LocalFileKind::File { mode } => {
                 let mut header = header(EntryType::Regular, 0, false);
                 header.set_mode(*mode);
@@ -195,17 +241,34 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::new(folder.path(), Http::new(true), Terminal::default());
         std::fs::write(folder.path().join("app.c"), "old").unwrap();
-        let source = CopySource { folder: folder.path().into(), path: "app.c".into(), mode: None, recipes: Vec::new() };
+        let source = CopySource {
+            folder: folder.path().into(),
+            path: "app.c".into(),
+            mode: None,
+            recipes: Vec::new(),
+        };
         let inputs = [ContextInput {
             path: "copy".into(),
             content: ContextContent::LocalFiles(LocalFiles::gather(&source, None).unwrap()),
         }];
         let (_, hashes) = key_and_files("", &inputs).unwrap();
         let send = || {
-            write_verified(&mut TarWriter::new(Box::new(io::sink())), &store, &inputs, &hashes, CopyTimes::ByPosition)
+            write_verified(
+                &mut TarWriter::new(Box::new(io::sink())),
+                &store,
+                &inputs,
+                &hashes,
+                CopyTimes::ByPosition,
+            )
         };
         send().unwrap();
         std::fs::write(folder.path().join("app.c"), "new").unwrap();
-        assert!(send().unwrap_err().finding.message.ends_with("app.c changed during the build"));
+        assert!(
+            send()
+                .unwrap_err()
+                .finding
+                .message
+                .ends_with("app.c changed during the build")
+        );
     }
 }

@@ -26,25 +26,48 @@ pub(super) struct ImageLoader<'a> {
 impl<'a> ImageLoader<'a> {
     pub async fn new(context: &'a Context, base: Option<&DockerImage>) -> Result<Self> {
         let engine = context.engine().await?;
-        let (images, keeps_tars) = tokio::join!(engine.images_with_label(KEY_LABEL), engine.uses_containerd_store());
+        let (images, keeps_tars) = tokio::join!(
+            engine.images_with_label(KEY_LABEL),
+            engine.uses_containerd_store()
+        );
         let mut images = images?;
         if keeps_tars {
             // This image store keeps pulled and built layers in another form, which the new image's
             // manifest cannot refer to. Only images that cudabox loaded count.
-            images.retain(|image| context.store.get_record::<String>(config_key(&image.id)).is_some());
+            images.retain(|image| {
+                context
+                    .store
+                    .get_record::<String>(config_key(&image.id))
+                    .is_some()
+            });
             if let Some(base) = base {
                 unverified_contents(context, base).await?;
             }
         }
         let usable_base = if keeps_tars { None } else { base };
         let known_images = images.iter().chain(usable_base).map(diff_ids).collect();
-        Ok(Self { context, known_images, pending_load: None })
+        Ok(Self {
+            context,
+            known_images,
+            pending_load: None,
+        })
     }
 
     /// Loads the image with this configuration and these layers under `tag`.
-    pub async fn load(&mut self, config: &[u8], layers: &[Sha256], tag: &ImageRef) -> Result<DockerImage> {
-        let common_prefix = |known: &Vec<Sha256>| known.iter().zip(layers).take_while(|(a, b)| a == b).count();
-        let skipped = self.known_images.iter().map(common_prefix).max().unwrap_or_default();
+    pub async fn load(
+        &mut self,
+        config: &[u8],
+        layers: &[Sha256],
+        tag: &ImageRef,
+    ) -> Result<DockerImage> {
+        let common_prefix =
+            |known: &Vec<Sha256>| known.iter().zip(layers).take_while(|(a, b)| a == b).count();
+        let skipped = self
+            .known_images
+            .iter()
+            .map(common_prefix)
+            .max()
+            .unwrap_or_default();
         let store = &self.context.store;
 
         let mut result = self.send(config, layers, skipped, tag).await;
@@ -53,9 +76,17 @@ impl<'a> ImageLoader<'a> {
         {
             // Either a cached layer is damaged, or the image that had the skipped layers is gone.
             tracing::debug!("cannot load {tag}: {error}");
-            let blobs: Vec<_> = layers[skipped..].iter().filter_map(|id| store.find(*id)).collect();
+            let blobs: Vec<_> = layers[skipped..]
+                .iter()
+                .filter_map(|id| store.find(*id))
+                .collect();
             let store = store.clone();
-            run_blocking(move || blobs.iter().try_for_each(|blob| store.open(blob, "a layer").map(drop))).await?;
+            run_blocking(move || {
+                blobs
+                    .iter()
+                    .try_for_each(|blob| store.open(blob, "a layer").map(drop))
+            })
+            .await?;
             if skipped > 0 {
                 result = self.send(config, layers, 0, tag).await;
             }
@@ -68,18 +99,33 @@ impl<'a> ImageLoader<'a> {
         Ok(image)
     }
 
-    async fn send(&mut self, config: &[u8], layers: &[Sha256], skipped: usize, tag: &ImageRef) -> Result<DockerImage> {
+    async fn send(
+        &mut self,
+        config: &[u8],
+        layers: &[Sha256],
+        skipped: usize,
+        tag: &ImageRef,
+    ) -> Result<DockerImage> {
         tracing::debug!(layers = layers.len(), skipped, "loading {tag} into Docker");
-        let archive = ImageArchive { config: config.to_vec(), layers: layers.to_vec(), skipped, tag: tag.clone() };
+        let archive = ImageArchive {
+            config: config.to_vec(),
+            layers: layers.to_vec(),
+            skipped,
+            tag: tag.clone(),
+        };
         // An early load may fail because a proxy closed its idle connection, so it is retried.
         let is_loaded = match self.pending_load.take() {
-            Some(pending_load) => {
-                pending_load.finish(archive.clone()).await.ok_or_log("finish the load that was started early").is_some()
-            }
+            Some(pending_load) => pending_load
+                .finish(archive.clone())
+                .await
+                .ok_or_log("finish the load that was started early")
+                .is_some(),
             None => false,
         };
         if !is_loaded {
-            PendingLoad::begin(self.context, futures::stream::empty()).finish(archive).await?;
+            PendingLoad::begin(self.context, futures::stream::empty())
+                .finish(archive)
+                .await?;
         }
         self.context.engine().await?.require_image(tag).await
     }
@@ -107,7 +153,9 @@ impl PendingLoad {
         let weak_sender = items.downgrade();
         let queue_layers = layers.for_each(move |layer| {
             if let Some(sender) = weak_sender.upgrade() {
-                sender.send(LoadItem::Layer(layer)).log_error("queue a layer for loading");
+                sender
+                    .send(LoadItem::Layer(layer))
+                    .log_error("queue a layer for loading");
             }
             async {}
         });
@@ -116,9 +164,15 @@ impl PendingLoad {
         let load = async move {
             // A connection is opened only when there is something to send.
             let first = queue.recv().await;
-            let items = first.into_iter().chain(std::iter::from_fn(move || queue.blocking_recv()));
+            let items = first
+                .into_iter()
+                .chain(std::iter::from_fn(move || queue.blocking_recv()));
             let store = context.store.clone();
-            context.engine().await?.load(move |tar| write_archive(tar, &store, items)).await
+            context
+                .engine()
+                .await?
+                .load(move |tar| write_archive(tar, &store, items))
+                .await
         };
 
         let (work, loading) = async {
@@ -134,16 +188,24 @@ impl PendingLoad {
 
     async fn finish(self, archive: ImageArchive) -> Result<()> {
         // The queue is closed if the load has failed, and `loading` then returns the reason.
-        self.items.send(LoadItem::Finish(archive)).log_error("queue the end of a load");
+        self.items
+            .send(LoadItem::Finish(archive))
+            .log_error("queue the end of a load");
         self.loading.await
     }
 }
 
-fn write_archive(tar: &mut TarWriter, store: &Store, items: impl Iterator<Item = LoadItem>) -> Result<()> {
+fn write_archive(
+    tar: &mut TarWriter,
+    store: &Store,
+    items: impl Iterator<Item = LoadItem>,
+) -> Result<()> {
     let mut sent = HashSet::new();
     let mut send_once = |tar: &mut TarWriter, layer: &Sha256| match store.find(*layer) {
         // Docker hashes each layer, so they are not hashed here as well.
-        Some(blob) if sent.insert(*layer) => inputs::append_unverified(tar, store, &blob_path(layer), &blob),
+        Some(blob) if sent.insert(*layer) => {
+            inputs::append_unverified(tar, store, &blob_path(layer), &blob)
+        }
         _ => Ok(()),
     };
     for item in items {
@@ -181,14 +243,21 @@ impl ImageArchive {
         let config = Blob::of(&self.config);
         let config_path = blob_path(&config.sha256);
         let layer_paths: Vec<_> = self.layers.iter().map(blob_path).collect();
-        let docker_manifest = json!([{"Config": config_path, "RepoTags": [self.tag], "Layers": layer_paths}]);
+        let docker_manifest =
+            json!([{"Config": config_path, "RepoTags": [self.tag], "Layers": layer_paths}]);
         let mut files = vec![
-            (config_path, String::from_utf8_lossy(&self.config).into_owned()),
+            (
+                config_path,
+                String::from_utf8_lossy(&self.config).into_owned(),
+            ),
             ("manifest.json".into(), docker_manifest.to_string()),
         ];
 
         // An OCI manifest lists each layer's size, which is known only for cached layers.
-        let layers = self.layers.iter().map(|id| Some(oci_descriptor("layer.v1.tar", store.find(*id)?)));
+        let layers = self
+            .layers
+            .iter()
+            .map(|id| Some(oci_descriptor("layer.v1.tar", store.find(*id)?)));
         if let Some(layers) = layers.collect::<Option<Vec<_>>>() {
             let manifest = json!({
                 "schemaVersion": 2,
@@ -198,13 +267,24 @@ impl ImageArchive {
             })
             .to_string();
             let mut entry = oci_descriptor("manifest.v1+json", Blob::of(manifest.as_bytes()));
-            let full_name =
-                self.tag.as_str().parse().map_or(self.tag.to_string(), |name: oci_client::Reference| name.whole());
+            let full_name = self
+                .tag
+                .as_str()
+                .parse()
+                .map_or(self.tag.to_string(), |name: oci_client::Reference| {
+                    name.whole()
+                });
             entry["annotations"] = json!({"io.containerd.image.name": full_name});
             files.extend([
                 (blob_path(&Sha256::of(&manifest)), manifest),
-                ("index.json".into(), json!({"schemaVersion": 2, "manifests": [entry]}).to_string()),
-                ("oci-layout".into(), json!({"imageLayoutVersion": "1.0.0"}).to_string()),
+                (
+                    "index.json".into(),
+                    json!({"schemaVersion": 2, "manifests": [entry]}).to_string(),
+                ),
+                (
+                    "oci-layout".into(),
+                    json!({"imageLayoutVersion": "1.0.0"}).to_string(),
+                ),
             ]);
         }
 

@@ -77,14 +77,27 @@ pub struct BuildOptions {
 }
 
 /// Builds a plan's stages and then its image, and tags that image.
-pub async fn build(context: &Context, plan: &BuildPlan, tag: &ImageRef, options: &BuildOptions) -> Result<BuiltImage> {
+pub async fn build(
+    context: &Context,
+    plan: &BuildPlan,
+    tag: &ImageRef,
+    options: &BuildOptions,
+) -> Result<BuiltImage> {
     let plans = || plan.images().map(|image| &image.plan);
     for note in plans().flat_map(ImagePlan::notes) {
         context.terminal.emit(note);
     }
     check_secrets_not_copied(&options.secrets, plans())?;
-    let builder = stages::PlanBuilder { context, plan, tag, options };
-    context.store.retry_on_damage(async || builder.build().await).await
+    let builder = stages::PlanBuilder {
+        context,
+        plan,
+        tag,
+        options,
+    };
+    context
+        .store
+        .retry_on_damage(async || builder.build().await)
+        .await
 }
 
 /// Hashes the names, modes and contents of copied files. Returns `None` if there are no copies.
@@ -92,14 +105,20 @@ pub fn hash_of_copies(copies: Vec<LocalFiles>) -> Result<Option<CacheKey>> {
     if copies.is_empty() {
         return Ok(None);
     }
-    let input = |copied| ContextInput { path: String::new(), content: ContextContent::LocalFiles(copied) };
+    let input = |copied| ContextInput {
+        path: String::new(),
+        content: ContextContent::LocalFiles(copied),
+    };
     let copies: Vec<_> = copies.into_iter().map(input).collect();
     inputs::key("", &copies).map(Some)
 }
 
 /// Returns the tag under which an unfinished build of `image` is kept.
 pub fn unfinished_tag(image: &ImageRef) -> ImageRef {
-    helper_tag("cudabox-packages", image.as_str().trim_end_matches(":latest"))
+    helper_tag(
+        "cudabox-packages",
+        image.as_str().trim_end_matches(":latest"),
+    )
 }
 
 /// Everything that a builder needs to build one image.
@@ -116,13 +135,24 @@ impl BuildRequest<'_> {
     /// Returns the requested image if Docker already has it with this key.
     async fn find_up_to_date(&self, key: CacheKey) -> Result<Option<BuiltImage>> {
         let image = find_image_with_key(self.context, self.tag, key).await?;
-        Ok(image.map(|image| BuiltImage { image, was_up_to_date: true, costs: Vec::new() }))
+        Ok(image.map(|image| BuiltImage {
+            image,
+            was_up_to_date: true,
+            costs: Vec::new(),
+        }))
     }
 
     /// Returns the locked base image and its name in Docker, or `None` if the base is bootstrapped.
     async fn base(&self) -> Result<Option<(ImageRef, DockerImage)>> {
         let arch = self.plan.arch;
-        if let Some(other) = self.context.engine().await?.arch().await?.filter(|other| *other != arch) {
+        if let Some(other) = self
+            .context
+            .engine()
+            .await?
+            .arch()
+            .await?
+            .filter(|other| *other != arch)
+        {
             return Err(Error::refused(
                 Cause::BaseMismatch,
                 format!("the recipe is for {arch}, but Docker runs on {other}"),
@@ -133,7 +163,9 @@ impl BuildRequest<'_> {
             ));
         }
         match &self.plan.base {
-            Some(base) => resolve::obtain_base(self.context, base, arch).await.map(Some),
+            Some(base) => resolve::obtain_base(self.context, base, arch)
+                .await
+                .map(Some),
             None => Ok(None),
         }
     }
@@ -142,7 +174,9 @@ impl BuildRequest<'_> {
     /// been rebuilt since it was locked.
     async fn base_configuration(&self) -> Result<Option<Sha256>> {
         match &self.plan.base {
-            Some(base) => resolve::base_configuration(self.context, base, self.plan.arch).await.map(Some),
+            Some(base) => resolve::base_configuration(self.context, base, self.plan.arch)
+                .await
+                .map(Some),
             None => Ok(None),
         }
     }
@@ -153,8 +187,11 @@ impl BuildRequest<'_> {
         let unfinished = unfinished_tag(self.tag);
         let label = format!("{KEY_LABEL}={unfinished}");
         // Containers are removed before images, because a container keeps its image in use.
-        let (leftover, (), ()) =
-            tokio::join!(engine.inspect_image(&unfinished), engine.remove_orphans_of(&label), engine.remove_orphans());
+        let (leftover, (), ()) = tokio::join!(
+            engine.inspect_image(&unfinished),
+            engine.remove_orphans_of(&label),
+            engine.remove_orphans()
+        );
         if let Some(leftover) = leftover? {
             match self.options.builder {
                 Builder::Layers => engine.untag(&unfinished).await,
@@ -169,16 +206,26 @@ impl BuildRequest<'_> {
     /// locked.
     fn network(&self) -> NetworkAccess {
         if self.plan.runs_commands() {
-            let note =
-                Finding::note(Cause::NotLocked, "`run` steps have a network, and what they download is not locked");
+            let note = Finding::note(
+                Cause::NotLocked,
+                "`run` steps have a network, and what they download is not locked",
+            );
             self.context.terminal.emit(note);
         }
-        if self.context.http.is_offline() { NetworkAccess::None } else { NetworkAccess::Allowed }
+        if self.context.http.is_offline() {
+            NetworkAccess::None
+        } else {
+            NetworkAccess::Allowed
+        }
     }
 }
 
 /// Returns the image with this tag if cudabox built it from the inputs that `key` stands for.
-async fn find_image_with_key(context: &Context, tag: &ImageRef, key: CacheKey) -> Result<Option<DockerImage>> {
+async fn find_image_with_key(
+    context: &Context,
+    tag: &ImageRef,
+    key: CacheKey,
+) -> Result<Option<DockerImage>> {
     let image = context.engine().await?.inspect_image(tag).await?;
     let image = match image.filter(|image| image.labels.get(KEY_LABEL) == Some(&key.to_string())) {
         Some(image) if ownership::is_built_by_cudabox(context, &image).await? => Some(image),
@@ -200,10 +247,17 @@ fn proxy_variables(network: NetworkAccess) -> Vec<(String, String)> {
     if network != NetworkAccess::Allowed {
         return Vec::new();
     }
-    ["http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY", "no_proxy", "NO_PROXY"]
-        .into_iter()
-        .filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?)))
-        .collect()
+    [
+        "http_proxy",
+        "HTTP_PROXY",
+        "https_proxy",
+        "HTTPS_PROXY",
+        "no_proxy",
+        "NO_PROXY",
+    ]
+    .into_iter()
+    .filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?)))
+    .collect()
 }
 
 /// Lowercases a title's leading "The", so that it can follow a verb in a status line.

@@ -14,7 +14,10 @@ pub(super) const LAST_TITLE: &str = "What this image was made from";
 /// Returns whether building under this name would replace an image that cudabox did not build, or
 /// one that other builds rely on.
 pub async fn is_protected_tag(context: &Context, name: &ImageRef) -> Result<bool> {
-    let short = name.as_str().trim_start_matches("docker.io/").trim_start_matches("library/");
+    let short = name
+        .as_str()
+        .trim_start_matches("docker.io/")
+        .trim_start_matches("library/");
     if is_helper(name) || Distro::all().iter().any(|os| os.official_image() == short) {
         return Ok(true);
     }

@@ -41,7 +41,9 @@ pub fn parse_secret(text: &str) -> Result<(Ident, SecretSource)> {
         match field.trim().split_once('=').ok_or_else(syntax_error)? {
             ("id", id) => name = id.parse::<Ident>().ok(),
             ("src" | "source", file) => {
-                secret = Some(SecretSource::File(expand_home(file).map_err(|_| syntax_error())?))
+                secret = Some(SecretSource::File(
+                    expand_home(file).map_err(|_| syntax_error())?,
+                ))
             }
             ("env", variable) => secret = Some(SecretSource::Variable(variable.into())),
             ("type", "file" | "env") => {}
@@ -49,7 +51,10 @@ pub fn parse_secret(text: &str) -> Result<(Ident, SecretSource)> {
         }
     }
     let name = name.ok_or_else(syntax_error)?;
-    Ok((name.clone(), secret.unwrap_or_else(|| SecretSource::Variable(name.to_string()))))
+    Ok((
+        name.clone(),
+        secret.unwrap_or_else(|| SecretSource::Variable(name.to_string())),
+    ))
 }
 
 /// Fails if a plan would put a secret's value into an image, in a copied file or in the recipe's
@@ -62,26 +67,46 @@ pub fn check_secrets_not_copied<'a>(
 ) -> Result<()> {
     let names = sources.keys().cloned().chain(secrets_in_environment());
     // A secret that cannot be read is reported later, if a step needs it.
-    let secrets =
-        Secrets(names.filter_map(|name| SecretValue::read(sources, &name).ok_or_log("read a secret")).collect());
+    let secrets = Secrets(
+        names
+            .filter_map(|name| SecretValue::read(sources, &name).ok_or_log("read a secret"))
+            .collect(),
+    );
     if secrets.is_empty() {
         return Ok(());
     }
     for plan in plans {
         for copied in plan.copies() {
             for file in copied.files() {
-                let Some(secret) = secrets.find_in(&file)? else { continue };
-                let current_folder =
-                    Path::new(".").canonicalize().ok_or_log("resolve the current folder").unwrap_or_default();
+                let Some(secret) = secrets.find_in(&file)? else {
+                    continue;
+                };
+                let current_folder = Path::new(".")
+                    .canonicalize()
+                    .ok_or_log("resolve the current folder")
+                    .unwrap_or_default();
                 let shown = file.strip_prefix(current_folder).unwrap_or(&file).display();
                 let message = format!("a step copies {shown}, which holds {}", secret.label);
-                return Err(Error::input(message, "name it in .dockerignore, or move it out of the recipe's folder"));
+                return Err(Error::input(
+                    message,
+                    "name it in .dockerignore, or move it out of the recipe's folder",
+                ));
             }
         }
         for record in &plan.records {
-            if let Some(secret) = secrets.0.iter().find(|secret| secret.is_in(record.content.as_bytes())) {
-                let message = format!("the recipe spells out {}, and the image holds its recipe", secret.label);
-                return Err(Error::input(message, "let the step read it from /run/secrets"));
+            if let Some(secret) = secrets
+                .0
+                .iter()
+                .find(|secret| secret.is_in(record.content.as_bytes()))
+            {
+                let message = format!(
+                    "the recipe spells out {}, and the image holds its recipe",
+                    secret.label
+                );
+                return Err(Error::input(
+                    message,
+                    "let the step read it from /run/secrets",
+                ));
             }
         }
     }
@@ -94,12 +119,20 @@ pub fn proxy_passwords() -> Secrets {
     let mut values = Vec::new();
     for (name, address) in proxy_variables(NetworkAccess::Allowed) {
         let authority = address.rsplit("://").next().unwrap_or_default();
-        let Some((login, _)) = authority.rsplit_once('@').filter(|(login, _)| login.contains(':')) else { continue };
+        let Some((login, _)) = authority
+            .rsplit_once('@')
+            .filter(|(login, _)| login.contains(':'))
+        else {
+            continue;
+        };
         let decoded = percent_decode_str(login).decode_utf8_lossy();
         // A short password would match by chance, but not together with its user name or in the
         // form of an HTTP header.
-        let mut spellings =
-            vec![format!("{login}@"), format!("{decoded}@"), format!("Basic {}", BASE64.encode(&*decoded))];
+        let mut spellings = vec![
+            format!("{login}@"),
+            format!("{decoded}@"),
+            format!("Basic {}", BASE64.encode(&*decoded)),
+        ];
         for login in [login, &decoded] {
             let password = login.split_once(':').unwrap_or_default().1;
             if password.len() >= MIN_PASSWORD_BYTES {
@@ -138,22 +171,45 @@ struct SecretValue {
 impl SecretValue {
     fn read(sources: &SecretSources, name: &Ident) -> Result<Self> {
         let fallback = secret_variable(name);
-        let fix = format!("pass `--secret id={name},src=FILE` or `--secret id={name},env=VARIABLE`, or set {fallback}");
-        let missing = |why: String| Error::input(format!("a step needs the secret `{name}`, and {why}"), &fix);
-        let bytes = match sources.get(name).unwrap_or(&SecretSource::Variable(fallback)) {
-            SecretSource::Variable(variable) => std::env::var_os(variable).unwrap_or_default().into_encoded_bytes(),
+        let fix = format!(
+            "pass `--secret id={name},src=FILE` or `--secret id={name},env=VARIABLE`, or set {fallback}"
+        );
+        let missing = |why: String| {
+            Error::input(format!("a step needs the secret `{name}`, and {why}"), &fix)
+        };
+        let bytes = match sources
+            .get(name)
+            .unwrap_or(&SecretSource::Variable(fallback))
+        {
+            SecretSource::Variable(variable) => std::env::var_os(variable)
+                .unwrap_or_default()
+                .into_encoded_bytes(),
             SecretSource::File(path) => {
                 let mut bytes = Vec::new();
-                let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
+                let read = File::open(path)
+                    .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
                 read.map_err(|error| missing(format!("its file cannot be read: {error}")))?;
                 bytes
             }
         };
         if bytes.is_empty() || bytes.len() as u64 > MAX_BYTES {
-            return Err(missing(if bytes.is_empty() { "it has no value" } else { "it is over 64 KiB" }.into()));
+            return Err(missing(
+                if bytes.is_empty() {
+                    "it has no value"
+                } else {
+                    "it is over 64 KiB"
+                }
+                .into(),
+            ));
         }
-        let pattern = (bytes.trim_ascii().len() >= MIN_SEARCH_BYTES).then(|| literal_pattern(bytes.trim_ascii()));
-        Ok(Self { name: Some(name.clone()), label: format!("the secret `{name}`"), bytes, pattern })
+        let pattern = (bytes.trim_ascii().len() >= MIN_SEARCH_BYTES)
+            .then(|| literal_pattern(bytes.trim_ascii()));
+        Ok(Self {
+            name: Some(name.clone()),
+            label: format!("the secret `{name}`"),
+            bytes,
+            pattern,
+        })
     }
 
     /// Returns whether `text` contains the value. A value that is too short to search for matches
@@ -168,13 +224,23 @@ impl SecretValue {
 
 fn literal_pattern(bytes: &[u8]) -> Regex {
     let pattern: String = bytes.iter().map(|byte| format!(r"\x{byte:02x}")).collect();
-    RegexBuilder::new(&pattern).unicode(false).build().expect("the bytes are escaped and within the size limit")
+    RegexBuilder::new(&pattern)
+        .unicode(false)
+        .build()
+        .expect("the bytes are escaped and within the size limit")
 }
 
 impl Secrets {
     /// Reads the named secrets from their files or environment variables.
-    pub fn read<'a>(sources: &SecretSources, names: impl IntoIterator<Item = &'a Ident>) -> Result<Self> {
-        names.into_iter().map(|name| SecretValue::read(sources, name)).collect::<Result<_>>().map(Self)
+    pub fn read<'a>(
+        sources: &SecretSources,
+        names: impl IntoIterator<Item = &'a Ident>,
+    ) -> Result<Self> {
+        names
+            .into_iter()
+            .map(|name| SecretValue::read(sources, name))
+            .collect::<Result<_>>()
+            .map(Self)
     }
 
     pub fn with(mut self, others: Self) -> Self {
@@ -218,10 +284,16 @@ impl Secrets {
     /// Fails, and deletes the layer from the cache, if the step wrote a secret into it.
     pub fn check_layer(&self, store: &Store, layer: &Blob, title: &str) -> Result<()> {
         let path = store.path(&layer.sha256);
-        let Some(secret) = self.find_in(&path)? else { return Ok(()) };
+        let Some(secret) = self.find_in(&path)? else {
+            return Ok(());
+        };
         std::fs::remove_file(&path).io_context("remove", &path)?;
         let message = format!("{title} left {} in a file of the image", secret.label);
-        Err(Error::refused(Cause::StepFailed, message, "remove that file before the step ends"))
+        Err(Error::refused(
+            Cause::StepFailed,
+            message,
+            "remove that file before the step ends",
+        ))
     }
 
     /// Returns a secret that the file contains. The file is read in overlapping windows, so that a
@@ -229,7 +301,12 @@ impl Secrets {
     fn find_in(&self, path: &Path) -> Result<Option<&SecretValue>> {
         let mut file = File::open(path).io_context("read", path)?;
         let mut window = Vec::new();
-        while (&mut file).take(4 << 20).read_to_end(&mut window).io_context("read", path)? > 0 {
+        while (&mut file)
+            .take(4 << 20)
+            .read_to_end(&mut window)
+            .io_context("read", path)?
+            > 0
+        {
             if let Some(found) = self.0.iter().find(|value| value.is_in(&window)) {
                 return Ok(Some(found));
             }
@@ -263,13 +340,30 @@ mod tests {
         let read = |text: &str| {
             let path = folder.path().join("secret");
             std::fs::write(&path, text).unwrap();
-            let sources =
-                SecretSources::from([parse_secret(&format!("type=file, id=key,src={}", path.display())).unwrap()]);
+            let sources = SecretSources::from([parse_secret(&format!(
+                "type=file, id=key,src={}",
+                path.display()
+            ))
+            .unwrap()]);
             Secrets::read(&sources, sources.keys())
         };
-        assert_eq!(read("first line\r\nsecond.*\r\n").unwrap().redact(b"a second.* b first line"), "a *** b ***");
+        assert_eq!(
+            read("first line\r\nsecond.*\r\n")
+                .unwrap()
+                .redact(b"a second.* b first line"),
+            "a *** b ***"
+        );
         let largest: String = (0..8192).map(|number| format!("{number:08}")).collect();
-        assert!(read(&largest).unwrap().0[0].pattern.as_ref().unwrap().is_match(format!("({largest})").as_bytes()));
-        assert!(read(&format!("{largest}0")).is_err_and(|error| error.finding.message.contains("over 64 KiB")));
+        assert!(
+            read(&largest).unwrap().0[0]
+                .pattern
+                .as_ref()
+                .unwrap()
+                .is_match(format!("({largest})").as_bytes())
+        );
+        assert!(
+            read(&format!("{largest}0"))
+                .is_err_and(|error| error.finding.message.contains("over 64 KiB"))
+        );
     }
 }

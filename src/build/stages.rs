@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 
 use super::{
-    BuildOptions, BuildRequest, Builder, BuiltImage, copy_from, dockerfile, extensions, layers, unfinished_tag,
+    BuildOptions, BuildRequest, Builder, BuiltImage, copy_from, dockerfile, extensions, layers,
+    unfinished_tag,
 };
 use crate::host::Context;
 use crate::host::docker::{DockerImage, helper_tag};
 use crate::model::{CacheKey, Ident, ImageRef, Result};
 use crate::plan::lock::{Lock, Wheel, error_in_stage};
-use crate::plan::{BuildPlan, Compilation, ImageBuild, ImageCopy, ImagePlan, PlannedStep, StageOutputs};
+use crate::plan::{
+    BuildPlan, Compilation, ImageBuild, ImageCopy, ImagePlan, PlannedStep, StageOutputs,
+};
 use crate::recipe::{CopyOrigin, EXTENSIONS_STAGE};
 use crate::resolve;
 
@@ -33,13 +36,25 @@ impl PlanBuilder<'_> {
                 None => name.to_string(),
             };
             let tag = self.stage_tag(name.as_str());
-            let built =
-                self.build_with_inputs(&self.context.for_matrix_entry(Some(&subject)), stage, &tag, &stages).await;
+            let built = self
+                .build_with_inputs(
+                    &self.context.for_matrix_entry(Some(&subject)),
+                    stage,
+                    &tag,
+                    &stages,
+                )
+                .await;
             let image = built.map_err(|error| error_in_stage(name, error))?.image;
             stages.insert(name.clone(), (tag, image));
         }
-        let built = self.build_with_inputs(self.context, &self.plan.image, self.tag, &stages).await?;
-        if self.plan.images().any(|image| !image.compilations.is_empty()) {
+        let built = self
+            .build_with_inputs(self.context, &self.plan.image, self.tag, &stages)
+            .await?;
+        if self
+            .plan
+            .images()
+            .any(|image| !image.compilations.is_empty())
+        {
             // The wheels are now in the cache, so the compiler image is no longer needed.
             let compiler = self.stage_tag(EXTENSIONS_STAGE);
             for tag in [unfinished_tag(&compiler), compiler] {
@@ -50,7 +65,10 @@ impl PlanBuilder<'_> {
     }
 
     fn stage_tag(&self, name: &str) -> ImageRef {
-        helper_tag("cudabox-stage", &format!("{}-{name}", self.tag.as_str().trim_end_matches(":latest")))
+        helper_tag(
+            "cudabox-stage",
+            &format!("{}-{name}", self.tag.as_str().trim_end_matches(":latest")),
+        )
     }
 
     /// Builds an image after compiling its wheels and reading the files that it copies from other
@@ -67,7 +85,12 @@ impl PlanBuilder<'_> {
             outputs.wheels.push(self.wheel(context, compilation).await?);
         }
         for step in &image.plan.steps {
-            let PlannedStep::CopyFrom { from, locked, path, .. } = step else { continue };
+            let PlannedStep::CopyFrom {
+                from, locked, path, ..
+            } = step
+            else {
+                continue;
+            };
             let source = match (from, locked) {
                 (CopyOrigin::Stage(name), _) => stages.get(name).cloned(),
                 (CopyOrigin::Image(_), Some(locked)) => {
@@ -75,8 +98,9 @@ impl PlanBuilder<'_> {
                 }
                 (CopyOrigin::Image(_), None) => None,
             };
-            let (name, source) =
-                source.ok_or_else(|| Lock::missing_entry_error(&format!("`{from}`, which a step copies from")))?;
+            let (name, source) = source.ok_or_else(|| {
+                Lock::missing_entry_error(&format!("`{from}`, which a step copies from"))
+            })?;
             let files = copy_from::read_files(context, from, &source, path).await?;
             outputs.add_copy(from, path, ImageCopy { image: name, files });
         }
@@ -85,7 +109,12 @@ impl PlanBuilder<'_> {
 
     /// Returns an extension's wheel from the cache, or else downloads or compiles it.
     async fn wheel(&self, context: &Context, compilation: &Compilation) -> Result<Wheel> {
-        let Compilation { extension, key, platform, compiler } = compilation;
+        let Compilation {
+            extension,
+            key,
+            platform,
+            compiler,
+        } = compilation;
         // A second process waits here for the first, and then finds the wheel in the cache.
         let _guard = context.store.lock_key(*key).await?;
         if extensions::cached_wheel(context, extension, *key).is_none() {
@@ -95,8 +124,18 @@ impl PlanBuilder<'_> {
             return Ok(wheel);
         }
         let tag = self.stage_tag(EXTENSIONS_STAGE);
-        let image = self.build_image(context, compiler, &StageOutputs::default(), &tag).await?.image;
-        extensions::compile(context, extension, &image, *key, self.options.shell_on_failure).await
+        let image = self
+            .build_image(context, compiler, &StageOutputs::default(), &tag)
+            .await?
+            .image;
+        extensions::compile(
+            context,
+            extension,
+            &image,
+            *key,
+            self.options.shell_on_failure,
+        )
+        .await
     }
 
     /// Builds one image with the chosen builder.
@@ -107,7 +146,13 @@ impl PlanBuilder<'_> {
         outputs: &StageOutputs,
         tag: &ImageRef,
     ) -> Result<BuiltImage> {
-        let request = BuildRequest { context, plan, outputs, options: self.options, tag };
+        let request = BuildRequest {
+            context,
+            plan,
+            outputs,
+            options: self.options,
+            tag,
+        };
         // Two builds of one tag would remove each other's unfinished image.
         let key = CacheKey::of_text(format!("{} {tag}", context.engine().await?.host()));
         let _guard = context.store.lock_key(key).await?;

@@ -25,30 +25,55 @@ pub struct BuildCandidate {
 
 /// Returns where the recipe asks for `framework`, under `frameworks` or else under `pip`.
 pub fn framework_span(recipe: &Recipe, framework: Framework) -> Option<Span> {
-    recipe.span_of(&format!("frameworks.{framework}")).or_else(|| {
-        let name = framework.to_string();
-        let line = recipe.pip_lines().iter().position(|line| line.to_lowercase().starts_with(&name))?;
-        recipe.span_of(&format!("pip.{line}"))
-    })
+    recipe
+        .span_of(&format!("frameworks.{framework}"))
+        .or_else(|| {
+            let name = framework.to_string();
+            let line = recipe
+                .pip_lines()
+                .iter()
+                .position(|line| line.to_lowercase().starts_with(&name))?;
+            recipe.span_of(&format!("pip.{line}"))
+        })
 }
 
 /// Returns whether `specifier` fixes at least the minor version. `==2.9.1` and `==2.9.*` do, and
 /// `==2.*` does not.
 pub fn is_pin(specifier: &VersionSpecifier) -> bool {
-    matches!(specifier.operator(), Operator::Equal | Operator::EqualStar) && specifier.version().release().len() > 1
+    matches!(specifier.operator(), Operator::Equal | Operator::EqualStar)
+        && specifier.version().release().len() > 1
 }
 
 /// Returns the builds that match the requested version and variant, oldest first.
-fn matching_builds(framework: Framework, wanted: &RequestedFramework) -> Vec<&'static FrameworkBuild> {
-    let variant = wanted.variant.as_deref().filter(|variant| *variant != "local");
-    let of_variant = || framework.builds().iter().filter(|build| variant.is_none_or(|name| name == build.variant));
-    let listed: Vec<_> = of_variant().filter(|build| wanted.version.contains(&build.version)).collect();
+fn matching_builds(
+    framework: Framework,
+    wanted: &RequestedFramework,
+) -> Vec<&'static FrameworkBuild> {
+    let variant = wanted
+        .variant
+        .as_deref()
+        .filter(|variant| *variant != "local");
+    let of_variant = || {
+        framework
+            .builds()
+            .iter()
+            .filter(|build| variant.is_none_or(|name| name == build.variant))
+    };
+    let listed: Vec<_> = of_variant()
+        .filter(|build| wanted.version.contains(&build.version))
+        .collect();
     if !listed.is_empty() {
         return listed;
     }
     // The tables omit some patch releases. Those are built like the rest of their series.
-    let pinned = wanted.version.iter().find(|it| is_pin(it)).map(|pin| series_of(pin.version()));
-    of_variant().filter(|build| Some(build.series()) == pinned).collect()
+    let pinned = wanted
+        .version
+        .iter()
+        .find(|it| is_pin(it))
+        .map(|pin| series_of(pin.version()));
+    of_variant()
+        .filter(|build| Some(build.series()) == pinned)
+        .collect()
 }
 
 fn uses_toolkit(wanted: &RequestedFramework, build: &FrameworkBuild) -> bool {
@@ -57,7 +82,10 @@ fn uses_toolkit(wanted: &RequestedFramework, build: &FrameworkBuild) -> bool {
 
 /// Returns the framework that will load the image's cuDNN and works only with cuDNN 8, if any.
 pub fn framework_needing_cudnn_8(recipe: &Recipe) -> Option<Framework> {
-    let wanted = recipe.frameworks.get(&Framework::Tensorflow).filter(|wanted| !wanted.version.is_empty())?;
+    let wanted = recipe
+        .frameworks
+        .get(&Framework::Tensorflow)
+        .filter(|wanted| !wanted.version.is_empty())?;
     let newest = *matching_builds(Framework::Tensorflow, wanted).last()?;
     uses_toolkit(wanted, newest).then_some(newest.framework)
 }
@@ -76,7 +104,11 @@ pub fn candidates(recipe: &Recipe, stack: &Stack, framework: Framework) -> Vec<B
     };
     // If no build suits the companion packages, keep them all, so that each conflict is reported.
     let suits_companions = !compatible_torch_builds.is_empty();
-    let builds = if suits_companions { compatible_torch_builds } else { allowed.clone() };
+    let builds = if suits_companions {
+        compatible_torch_builds
+    } else {
+        allowed.clone()
+    };
     let newest = |builds: &[&FrameworkBuild]| builds.last().map(|build| build.version.clone());
     let open_ended = wanted.version.is_empty() && newest(&builds) == newest(&allowed);
 
@@ -87,25 +119,41 @@ pub fn candidates(recipe: &Recipe, stack: &Stack, framework: Framework) -> Vec<B
             && super::build_runs(recipe, build)
             && !(uses_toolkit && unmet_need(recipe, stack, build).is_some());
         let on_default_index = build.is_on_default_index(recipe.arch);
-        BuildCandidate { build, on_default_index, uses_toolkit, fits, open_ended }
+        BuildCandidate {
+            build,
+            on_default_index,
+            uses_toolkit,
+            fits,
+            open_ended,
+        }
     };
     builds.into_iter().map(to_candidate).collect()
 }
 
 /// Returns the newest minor version of Python 3 in the tables.
 pub fn newest_python() -> u32 {
-    Framework::Torch.builds().last().map_or(0, |build| build.python_max.minor())
+    Framework::Torch
+        .builds()
+        .last()
+        .map_or(0, |build| build.python_max.minor())
 }
 
 /// Returns whether the recipe's OS has a glibc that is new enough for `build`.
 pub fn suits_os(recipe: &Recipe, build: &FrameworkBuild) -> bool {
-    build.glibc_min.as_ref().is_none_or(|least| *least <= recipe.os.glibc)
+    build
+        .glibc_min
+        .as_ref()
+        .is_none_or(|least| *least <= recipe.os.glibc)
 }
 
 /// Returns whether `build` exists for the recipe's architecture. A base image may contain a build
 /// that no index publishes, so a framework from the base always passes.
 pub fn suits_arch(recipe: &Recipe, build: &FrameworkBuild) -> bool {
-    build.exists_for(recipe.arch) || recipe.frameworks.get(&build.framework).is_some_and(|wanted| wanted.from_base)
+    build.exists_for(recipe.arch)
+        || recipe
+            .frameworks
+            .get(&build.framework)
+            .is_some_and(|wanted| wanted.from_base)
 }
 
 impl BuildCandidate {
@@ -127,9 +175,14 @@ impl BuildCandidate {
         }
 
         // The table follows jax's PyPI classifiers, which lag behind its wheels.
-        let jax_may_have_wheel = self.build.framework == Framework::Jax && minor == newest_supported + 1;
+        let jax_may_have_wheel =
+            self.build.framework == Framework::Jax && minor == newest_supported + 1;
         let newer_release_may_fit = self.open_ended && minor > newest_python();
-        if jax_may_have_wheel || newer_release_may_fit { Some(Severity::Warning) } else { Some(Severity::Error) }
+        if jax_may_have_wheel || newer_release_may_fit {
+            Some(Severity::Warning)
+        } else {
+            Some(Severity::Error)
+        }
     }
 
     /// Checks the build against Python, glibc, the toolkit, the architecture and its companion
@@ -139,8 +192,12 @@ impl BuildCandidate {
         let os = recipe.os;
         let mut findings = Vec::new();
         if let Some(severity) = self.python_mismatch(python) {
-            let message =
-                format!("{build} is for Python {} to {}, not {}", build.python_min, build.python_max, python.series());
+            let message = format!(
+                "{build} is for Python {} to {}, not {}",
+                build.python_min,
+                build.python_max,
+                python.series()
+            );
             findings.push(Finding::new(severity, Cause::PythonUnsupported, message));
         }
         if let Some(minimum) = &build.glibc_min
@@ -152,15 +209,20 @@ impl BuildCandidate {
         if self.uses_toolkit
             && let Some((cause, need)) = unmet_need(recipe, stack, build)
         {
-            findings.push(Finding::error(cause, format!("{build}, which brings no CUDA, needs {need}")));
+            findings.push(Finding::error(
+                cause,
+                format!("{build}, which brings no CUDA, needs {need}"),
+            ));
         }
         if !suits_arch(recipe, build) {
             let message = format!("{build} has no wheel with CUDA for {}", recipe.arch);
             findings.push(Finding::error(Cause::FrameworkCpuBuild, message));
         }
         if !self.fits {
-            let conflict = companions::torch_conflict(recipe, build).or(companions::tensorflow_conflict(recipe, build));
-            findings.extend(conflict.map(|message| Finding::error(Cause::FrameworkConflict, message)));
+            let conflict = companions::torch_conflict(recipe, build)
+                .or(companions::tensorflow_conflict(recipe, build));
+            findings
+                .extend(conflict.map(|message| Finding::error(Cause::FrameworkConflict, message)));
         }
 
         for finding in &mut findings {
@@ -173,7 +235,9 @@ impl BuildCandidate {
 /// Returns whether a build that loads the image's libraries works with this cuDNN version.
 pub fn loads_cudnn(build: &FrameworkBuild, cudnn: &CudnnVersion) -> bool {
     match build.framework {
-        Framework::Jax => build.cudnn.contains(&Version::new(cudnn.parts().iter().map(|part| u64::from(*part)))),
+        Framework::Jax => build.cudnn.contains(&Version::new(
+            cudnn.parts().iter().map(|part| u64::from(*part)),
+        )),
         _ => cudnn.major() == 8,
     }
 }
@@ -183,17 +247,36 @@ fn unmet_need(recipe: &Recipe, stack: &Stack, build: &FrameworkBuild) -> Option<
     let toolkit = stack.toolkit();
     let profile = recipe.cuda.profile;
     let is_jax = build.framework == Framework::Jax;
-    let needed = || if is_jax { build.cudnn.to_string() } else { "8".into() };
+    let needed = || {
+        if is_jax {
+            build.cudnn.to_string()
+        } else {
+            "8".into()
+        }
+    };
     if build.cuda.major() != toolkit.version.major() {
-        let need = format!("CUDA {}, not {}", build.cuda.major(), toolkit.version.major());
+        let need = format!(
+            "CUDA {}, not {}",
+            build.cuda.major(),
+            toolkit.version.major()
+        );
         return Some((Cause::CudaLibraryMissing, need));
     }
     if profile == Profile::Compiler || (is_jax && !profile.has_nvcc()) {
-        return Some((Cause::CudaLibraryMissing, format!("more than `profile: {profile}` holds")));
+        return Some((
+            Cause::CudaLibraryMissing,
+            format!("more than `profile: {profile}` holds"),
+        ));
     }
     match &stack.cudnn {
-        None => Some((Cause::CudnnMissing, format!("cuDNN {}, and the recipe has none", needed()))),
+        None => Some((
+            Cause::CudnnMissing,
+            format!("cuDNN {}, and the recipe has none", needed()),
+        )),
         Some(cudnn) if loads_cudnn(build, &cudnn.version) => None,
-        Some(cudnn) => Some((Cause::CudnnVersionMismatch, format!("cuDNN {}, not {}", needed(), cudnn.version))),
+        Some(cudnn) => Some((
+            Cause::CudnnVersionMismatch,
+            format!("cuDNN {}, not {}", needed(), cudnn.version),
+        )),
     }
 }

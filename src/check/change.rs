@@ -11,7 +11,8 @@ use crate::model::facts::{Distro, Framework, TORCH_FAMILY};
 use crate::model::version::{CudaKind, CudnnKind, DriverVersion, PythonVersion, VersionReq};
 use crate::model::{Target, installs_driver, join_words};
 use crate::recipe::{
-    Base, Cudnn, FileLocation, InstallMethod, Profile, Recipe, RequestedFramework, RequestedToolkit, Tool,
+    Base, Cudnn, FileLocation, InstallMethod, Profile, Recipe, RequestedFramework,
+    RequestedToolkit, Tool,
 };
 
 /// One edit to a recipe. Each `usize` is an index into the recipe's toolkits or targets.
@@ -41,7 +42,10 @@ pub enum RecipeEdit {
 /// Returns a copy of `recipe` with `changes` applied.
 ///
 /// Removals must come last, highest index first, so that the other indexes stay valid.
-pub fn apply_edits<'a>(recipe: &Recipe, changes: impl IntoIterator<Item = &'a RecipeEdit>) -> Recipe {
+pub fn apply_edits<'a>(
+    recipe: &Recipe,
+    changes: impl IntoIterator<Item = &'a RecipeEdit>,
+) -> Recipe {
     let mut recipe = recipe.clone();
     for change in changes {
         let toolkits = &mut recipe.cuda.toolkits;
@@ -49,20 +53,37 @@ pub fn apply_edits<'a>(recipe: &Recipe, changes: impl IntoIterator<Item = &'a Re
             RecipeEdit::AnyGcc => recipe.gcc = None,
             RecipeEdit::AnyNccl => recipe.nccl = Some(VersionReq::Newest),
             RecipeEdit::Cudnn(version) => {
-                let from = recipe.cudnn.filter(|old| old.file.is_none()).and_then(|old| old.from);
-                recipe.cudnn = Some(Cudnn { version, from, file: None });
+                let from = recipe
+                    .cudnn
+                    .filter(|old| old.file.is_none())
+                    .and_then(|old| old.from);
+                recipe.cudnn = Some(Cudnn {
+                    version,
+                    from,
+                    file: None,
+                });
             }
             RecipeEdit::Python(version) => recipe.python = Some(version),
-            RecipeEdit::InstallMethod(index, from) => (toolkits[index].from, toolkits[index].file) = (from, None),
-            RecipeEdit::Cuda(index, version) => (toolkits[index].version, toolkits[index].file) = (version, None),
+            RecipeEdit::InstallMethod(index, from) => {
+                (toolkits[index].from, toolkits[index].file) = (from, None)
+            }
+            RecipeEdit::Cuda(index, version) => {
+                (toolkits[index].version, toolkits[index].file) = (version, None)
+            }
             RecipeEdit::Framework(framework, series) => {
-                let version = series.map(|series| VersionSpecifier::equals_star_version(Version::new(series)));
-                let wanted = RequestedFramework { version: version.into_iter().collect(), ..Default::default() };
+                let version = series
+                    .map(|series| VersionSpecifier::equals_star_version(Version::new(series)));
+                let wanted = RequestedFramework {
+                    version: version.into_iter().collect(),
+                    ..Default::default()
+                };
                 recipe.frameworks.insert(framework, wanted);
             }
             RecipeEdit::Devel => recipe.cuda.profile = Profile::Devel,
             RecipeEdit::NoTool(tool) => recipe.cuda.tools.retain(|other| *other != tool),
-            RecipeEdit::NoAptDrivers => recipe.apt.retain(|package| !installs_driver(&package.name)),
+            RecipeEdit::NoAptDrivers => {
+                recipe.apt.retain(|package| !installs_driver(&package.name))
+            }
             RecipeEdit::NoVariable(name) => recipe.env.retain(|(other, _)| *other != name),
             RecipeEdit::NoArchs => recipe.archs.clear(),
             RecipeEdit::Os(os) => recipe.os = os,
@@ -83,7 +104,9 @@ fn format_series(series: Option<[u64; 2]>) -> String {
 
 /// Returns the `pip` requirement that selects this series of a framework.
 fn requirement(framework: Framework, series: Option<[u64; 2]>) -> String {
-    series.map_or(framework.to_string(), |_| format!("{framework}=={}.*", format_series(series)))
+    series.map_or(framework.to_string(), |_| {
+        format!("{framework}=={}.*", format_series(series))
+    })
 }
 
 /// Returns whether the recipe names `framework` only under `pip`, and not under `frameworks`.
@@ -93,14 +116,17 @@ fn is_only_under_pip(recipe: &Recipe, framework: Framework) -> bool {
 
 /// Returns whether the recipe has one of these keys under `cuda`.
 fn has_cuda_key(recipe: &Recipe, keys: &[&str]) -> bool {
-    keys.iter().any(|key| recipe.span_of(&format!("cuda.{key}")).is_some())
+    keys.iter()
+        .any(|key| recipe.span_of(&format!("cuda.{key}")).is_some())
 }
 
 /// Returns whether `cuda` is a map with more than a version, or becomes one through `changes`.
 /// Writing `cuda: VERSION` would then discard its other keys.
 fn cuda_is_map(recipe: &Recipe, changes: &[RecipeEdit]) -> bool {
     has_cuda_key(recipe, &["from", "file", "profile", "tools", "compat"])
-        || changes.iter().any(|change| matches!(change, RecipeEdit::InstallMethod(..)))
+        || changes
+            .iter()
+            .any(|change| matches!(change, RecipeEdit::InstallMethod(..)))
 }
 
 impl RecipeEdit {
@@ -108,14 +134,20 @@ impl RecipeEdit {
     pub fn describe(&self, recipe: &Recipe, changes: &[RecipeEdit]) -> String {
         let toolkits = &recipe.cuda.toolkits;
         let target = |index: &usize| {
-            recipe.targets[*index].gpu.as_ref().map_or(format!("target {}", index + 1), |gpu| gpu.to_string())
+            recipe.targets[*index]
+                .gpu
+                .as_ref()
+                .map_or(format!("target {}", index + 1), |gpu| gpu.to_string())
         };
         let without_file = |has_file: bool| if has_file { " without its `file`" } else { "" };
         match self {
             Self::AnyGcc => "set `gcc: auto`".into(),
             Self::AnyNccl => "set `nccl: latest`".into(),
             Self::Cudnn(version) => {
-                let has_file = recipe.cudnn.as_ref().is_some_and(|cudnn| cudnn.file.is_some());
+                let has_file = recipe
+                    .cudnn
+                    .as_ref()
+                    .is_some_and(|cudnn| cudnn.file.is_some());
                 format!("set `cudnn: {version}`{}", without_file(has_file))
             }
             Self::Python(version) => format!("set `python: {version}`"),
@@ -123,15 +155,25 @@ impl RecipeEdit {
                 let RequestedToolkit { version, file, .. } = &toolkits[*index];
                 let has_more = has_cuda_key(recipe, &["from", "profile", "tools"]);
                 match toolkits.len() {
-                    1 if has_more => format!("set `from: {from}` under `cuda`{}", without_file(file.is_some())),
+                    1 if has_more => format!(
+                        "set `from: {from}` under `cuda`{}",
+                        without_file(file.is_some())
+                    ),
                     1 => format!("set `cuda: {{version: {version}, from: {from}}}`"),
                     _ => format!("write CUDA {version} as `{{version: {version}, from: {from}}}`"),
                 }
             }
             Self::Cuda(index, version) => match toolkits.len() {
                 1 => {
-                    let key = if cuda_is_map(recipe, changes) { "cuda.version" } else { "cuda" };
-                    format!("set `{key}: {version}`{}", without_file(toolkits[*index].file.is_some()))
+                    let key = if cuda_is_map(recipe, changes) {
+                        "cuda.version"
+                    } else {
+                        "cuda"
+                    };
+                    format!(
+                        "set `{key}: {version}`{}",
+                        without_file(toolkits[*index].file.is_some())
+                    )
                 }
                 _ => format!("replace CUDA {} with {version}", toolkits[*index].version),
             },
@@ -139,21 +181,42 @@ impl RecipeEdit {
                 format!("ask for `{}`", requirement(*framework, *series))
             }
             Self::Framework(framework, series) => {
-                let variant = recipe.frameworks[framework].variant.as_ref().map(|name| format!(" without `{name}`"));
-                format!("set `{framework}: {}`{}", format_series(*series), variant.unwrap_or_default())
+                let variant = recipe.frameworks[framework]
+                    .variant
+                    .as_ref()
+                    .map(|name| format!(" without `{name}`"));
+                format!(
+                    "set `{framework}: {}`{}",
+                    format_series(*series),
+                    variant.unwrap_or_default()
+                )
             }
             Self::Devel => "set `profile: devel`".into(),
             Self::NoTool(tool) => format!("remove {tool} from `tools`"),
             Self::NoAptDrivers => {
-                let drivers = recipe.apt.iter().filter(|package| installs_driver(&package.name));
-                format!("remove {} from `apt`", join_words(drivers.map(|package| format!("`{}`", package.name)), "and"))
+                let drivers = recipe
+                    .apt
+                    .iter()
+                    .filter(|package| installs_driver(&package.name));
+                format!(
+                    "remove {} from `apt`",
+                    join_words(drivers.map(|package| format!("`{}`", package.name)), "and")
+                )
             }
             Self::NoVariable(name) => format!("remove {name} from `env`"),
             Self::NoArchs => "remove `archs`".into(),
             Self::Os(os) => format!("set `os: {}`", os.id()),
             Self::Driver(index, Some(driver)) => {
-                let verb = if recipe.targets[*index].driver.as_ref() < Some(driver) { "upgrade" } else { "downgrade" };
-                let whose = if recipe.targets.len() > 1 { format!(" for {}", target(index)) } else { String::new() };
+                let verb = if recipe.targets[*index].driver.as_ref() < Some(driver) {
+                    "upgrade"
+                } else {
+                    "downgrade"
+                };
+                let whose = if recipe.targets.len() > 1 {
+                    format!(" for {}", target(index))
+                } else {
+                    String::new()
+                };
                 format!("{verb} the driver to {driver}{whose}")
             }
             Self::Driver(index, None) => format!("remove the `driver` of {}", target(index)),
@@ -184,14 +247,18 @@ pub fn set_values(recipe: &Recipe, changes: &[RecipeEdit]) -> Vec<String> {
             }
             RecipeEdit::Python(version) => set.push(format!("python.version={version}")),
             RecipeEdit::InstallMethod(..) | RecipeEdit::Cuda(..) | RecipeEdit::NoToolkit(_) => {
-                let is_plain = recipe.cuda.toolkits.len() == 1 && !is_written("cuda.version.0.version");
+                let is_plain =
+                    recipe.cuda.toolkits.len() == 1 && !is_written("cuda.version.0.version");
                 set.push(match change {
                     RecipeEdit::InstallMethod(_, from) if is_plain => format!("cuda.from={from}"),
                     RecipeEdit::Cuda(_, version) if is_plain => format!("cuda.version={version}"),
                     _ => {
                         let has_shared_method = is_written("cuda.from");
-                        let toolkits =
-                            after.cuda.toolkits.iter().map(|toolkit| toolkit_yaml(toolkit, has_shared_method));
+                        let toolkits = after
+                            .cuda
+                            .toolkits
+                            .iter()
+                            .map(|toolkit| toolkit_yaml(toolkit, has_shared_method));
                         format!("cuda.version={}", yaml_list(toolkits))
                     }
                 });
@@ -211,10 +278,13 @@ pub fn set_values(recipe: &Recipe, changes: &[RecipeEdit]) -> Vec<String> {
             }
             RecipeEdit::NoPackage(_) => set.extend(pip_set_value(recipe, changes)),
             RecipeEdit::Devel => set.push("cuda.profile=devel".into()),
-            RecipeEdit::NoTool(_) => set.push(format!("cuda.tools={}", yaml_list(&after.cuda.tools))),
-            RecipeEdit::NoAptDrivers => {
-                set.push(format!("apt={}", yaml_list(after.apt.iter().map(|package| json!(package.to_string())))))
+            RecipeEdit::NoTool(_) => {
+                set.push(format!("cuda.tools={}", yaml_list(&after.cuda.tools)))
             }
+            RecipeEdit::NoAptDrivers => set.push(format!(
+                "apt={}",
+                yaml_list(after.apt.iter().map(|package| json!(package.to_string())))
+            )),
             RecipeEdit::NoVariable(name) => set.push(format!("env.{name}=")),
             RecipeEdit::NoArchs => set.push("archs=".into()),
             RecipeEdit::Os(os) => {
@@ -224,7 +294,10 @@ pub fn set_values(recipe: &Recipe, changes: &[RecipeEdit]) -> Vec<String> {
                 }
             }
             RecipeEdit::Driver(..) | RecipeEdit::NoTarget(_) => {
-                set.push(format!("targets={}", yaml_list(after.targets.iter().filter_map(target_yaml))));
+                set.push(format!(
+                    "targets={}",
+                    yaml_list(after.targets.iter().filter_map(target_yaml))
+                ));
             }
         }
     }
@@ -236,12 +309,26 @@ pub fn set_values(recipe: &Recipe, changes: &[RecipeEdit]) -> Vec<String> {
 
 /// Formats `items` as a one-line YAML list.
 fn yaml_list(items: impl IntoIterator<Item = impl ToString>) -> String {
-    format!("[{}]", items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", "))
+    format!(
+        "[{}]",
+        items
+            .into_iter()
+            .map(|item| item.to_string())
+            .collect::<Vec<_>>()
+            .join(", ")
+    )
 }
 
 /// Formats a toolkit as an item of `cuda.version`. `has_shared_method` says that the recipe sets
 /// `cuda.from`, which an item without its own `from` would inherit.
-fn toolkit_yaml(RequestedToolkit { version, from, file }: &RequestedToolkit, has_shared_method: bool) -> String {
+fn toolkit_yaml(
+    RequestedToolkit {
+        version,
+        from,
+        file,
+    }: &RequestedToolkit,
+    has_shared_method: bool,
+) -> String {
     let file = file.as_ref().map(|file| match file {
         FileLocation::Url(address) => json!(address.to_string()),
         FileLocation::Path(path) => json!(path.to_string_lossy()),
@@ -255,8 +342,18 @@ fn toolkit_yaml(RequestedToolkit { version, from, file }: &RequestedToolkit, has
 
 /// Formats a target as a one-line YAML map, or returns `None` if it has no GPU and no driver.
 fn target_yaml(target: &Target) -> Option<String> {
-    let gpu = target.gpu.iter().map(|gpu| format!("gpu: {}", json!(gpu.short_name())));
-    let fields: Vec<_> = gpu.chain(target.driver.iter().map(|driver| format!("driver: {driver}"))).collect();
+    let gpu = target
+        .gpu
+        .iter()
+        .map(|gpu| format!("gpu: {}", json!(gpu.short_name())));
+    let fields: Vec<_> = gpu
+        .chain(
+            target
+                .driver
+                .iter()
+                .map(|driver| format!("driver: {driver}")),
+        )
+        .collect();
     (!fields.is_empty()).then(|| format!("{{{}}}", fields.join(", ")))
 }
 
@@ -264,7 +361,10 @@ fn target_yaml(target: &Target) -> Option<String> {
 fn pip_set_value(recipe: &Recipe, changes: &[RecipeEdit]) -> Option<String> {
     let old = recipe.pip_lines();
     let is_kept = |line: &&&str| {
-        let name = line.parse::<Requirement>().map(|it| it.name.to_string()).unwrap_or_default();
+        let name = line
+            .parse::<Requirement>()
+            .map(|it| it.name.to_string())
+            .unwrap_or_default();
         !changes.iter().any(|change| match change {
             // torchvision and the like would install torch again.
             RecipeEdit::NoFramework(Framework::Torch) => TORCH_FAMILY.contains(&name.as_str()),
@@ -275,12 +375,23 @@ fn pip_set_value(recipe: &Recipe, changes: &[RecipeEdit]) -> Option<String> {
             _ => false,
         })
     };
-    let mut lines: Vec<_> = old.iter().filter(is_kept).map(ToString::to_string).collect();
+    let mut lines: Vec<_> = old
+        .iter()
+        .filter(is_kept)
+        .map(ToString::to_string)
+        .collect();
     lines.extend(changes.iter().filter_map(|change| match change {
         RecipeEdit::Framework(framework, series) if is_only_under_pip(recipe, *framework) => {
             Some(requirement(*framework, *series))
         }
         _ => None,
     }));
-    (lines != old).then(|| format!("pip={}", json!(Vec::from_iter(lines.iter().map(|line| recipe.pip_item(line))))))
+    (lines != old).then(|| {
+        format!(
+            "pip={}",
+            json!(Vec::from_iter(
+                lines.iter().map(|line| recipe.pip_item(line))
+            ))
+        )
+    })
 }

@@ -25,30 +25,53 @@ impl NamedCompanion {
     /// Returns none if torch is overridden or comes from the base image, because only `lock` can
     /// tell what fits then.
     pub fn all(recipe: &Recipe) -> Vec<Self> {
-        let Some(wanted) = recipe.frameworks.get(&Framework::Torch) else { return Vec::new() };
-        if wanted.from_base || recipe.overrides.iter().any(|line| line.name.as_ref() == "torch") {
+        let Some(wanted) = recipe.frameworks.get(&Framework::Torch) else {
+            return Vec::new();
+        };
+        if wanted.from_base
+            || recipe
+                .overrides
+                .iter()
+                .any(|line| line.name.as_ref() == "torch")
+        {
             return Vec::new();
         }
         let to_companion = |line: &Requirement| {
-            let project_rows = TorchCompanion::all().iter().filter(|row| row.project == line.name);
+            let project_rows = TorchCompanion::all()
+                .iter()
+                .filter(|row| row.project == line.name);
             project_rows.clone().next()?;
             let versions = requested_versions(recipe, line)?;
-            let rows: Vec<_> = project_rows.filter(|row| specifiers_overlap(&row.versions, &versions)).collect();
-            let torch = rows.iter().map(|row| intersection(&row.torch_for(&versions), &wanted.version)).collect();
-            (!rows.is_empty()).then(|| Self { name: line.name.clone(), versions, torch, rows })
+            let rows: Vec<_> = project_rows
+                .filter(|row| specifiers_overlap(&row.versions, &versions))
+                .collect();
+            let torch = rows
+                .iter()
+                .map(|row| intersection(&row.torch_for(&versions), &wanted.version))
+                .collect();
+            (!rows.is_empty()).then(|| Self {
+                name: line.name.clone(),
+                versions,
+                torch,
+                rows,
+            })
         };
         recipe.pip.iter().filter_map(to_companion).collect()
     }
 
     fn suits_release(&self, build: &FrameworkBuild) -> bool {
-        self.torch.iter().any(|range| range.contains(&build.version))
+        self.torch
+            .iter()
+            .any(|range| range.contains(&build.version))
     }
 
     /// Returns whether the companion suits any release in the series of `build`. The tables omit
     /// some patch releases, so another one of the series represents them.
     fn suits_series(&self, build: &FrameworkBuild) -> bool {
         let series = VersionSpecifier::equals_star_version(Version::new(build.series())).into();
-        self.torch.iter().any(|range| specifiers_overlap(range, &series))
+        self.torch
+            .iter()
+            .any(|range| specifiers_overlap(range, &series))
     }
 }
 
@@ -59,18 +82,34 @@ fn intersection(a: &VersionSpecifiers, b: &VersionSpecifiers) -> VersionSpecifie
 /// Returns the versions that a `pip` line allows after overrides, or `None` if its marker excludes
 /// this image.
 fn requested_versions(recipe: &Recipe, line: &Requirement) -> Option<VersionSpecifiers> {
-    let line = recipe.overrides.iter().find(|it| it.name == line.name).unwrap_or(line);
+    let line = recipe
+        .overrides
+        .iter()
+        .find(|it| it.name == line.name)
+        .unwrap_or(line);
     applies(recipe, line).then(|| versions_of(line))
 }
 
 /// Returns the torch builds that suit every companion package in the recipe, which may be none.
-pub fn compatible_torch_builds(recipe: &Recipe, builds: &[&'static FrameworkBuild]) -> Vec<&'static FrameworkBuild> {
+pub fn compatible_torch_builds(
+    recipe: &Recipe,
+    builds: &[&'static FrameworkBuild],
+) -> Vec<&'static FrameworkBuild> {
     let named = NamedCompanion::all(recipe);
     let passing = |suits: fn(&NamedCompanion, &FrameworkBuild) -> bool| {
-        Vec::from_iter(builds.iter().copied().filter(|build| named.iter().all(|companion| suits(companion, build))))
+        Vec::from_iter(
+            builds
+                .iter()
+                .copied()
+                .filter(|build| named.iter().all(|companion| suits(companion, build))),
+        )
     };
     let exact = passing(NamedCompanion::suits_release);
-    if exact.is_empty() { passing(NamedCompanion::suits_series) } else { exact }
+    if exact.is_empty() {
+        passing(NamedCompanion::suits_series)
+    } else {
+        exact
+    }
 }
 
 /// Explains why a companion package cannot run with this torch build, if one cannot.
@@ -78,8 +117,14 @@ pub fn torch_conflict(recipe: &Recipe, build: &FrameworkBuild) -> Option<String>
     if build.framework != Framework::Torch {
         return None;
     }
-    let companion = NamedCompanion::all(recipe).into_iter().find(|companion| !companion.suits_series(build))?;
-    let label = format!("{}{}", companion.name, format_specifiers(&companion.versions));
+    let companion = NamedCompanion::all(recipe)
+        .into_iter()
+        .find(|companion| !companion.suits_series(build))?;
+    let label = format!(
+        "{}{}",
+        companion.name,
+        format_specifiers(&companion.versions)
+    );
     Some(match companion.rows[..] {
         [row] => {
             format!(
@@ -88,16 +133,25 @@ pub fn torch_conflict(recipe: &Recipe, build: &FrameworkBuild) -> Option<String>
                 build.version
             )
         }
-        _ => format!("no release of {label} was built for torch {}", build.version),
+        _ => format!(
+            "no release of {label} was built for torch {}",
+            build.version
+        ),
     })
 }
 
 /// Explains why the recipe's triton cannot run with this TensorFlow build, if it cannot.
 pub fn tensorflow_conflict(recipe: &Recipe, build: &FrameworkBuild) -> Option<String> {
     let safe = VersionSpecifier::less_than_version(build.crashing_triton.clone()?).into();
-    let lines = recipe.pip.iter().filter(|line| line.name.as_ref() == "triton");
+    let lines = recipe
+        .pip
+        .iter()
+        .filter(|line| line.name.as_ref() == "triton");
     let versions = lines
         .filter_map(|line| requested_versions(recipe, line))
         .find(|versions| !specifiers_overlap(versions, &safe))?;
-    Some(format!("importing triton{} crashes Python beside {build}", format_specifiers(&versions)))
+    Some(format!(
+        "importing triton{} crashes Python beside {build}",
+        format_specifiers(&versions)
+    ))
 }

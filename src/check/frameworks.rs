@@ -20,7 +20,9 @@ const OLDEST_PYTHON: u32 = 8;
 
 /// Returns every Python series in the tables, newest first.
 pub fn known_pythons() -> impl Iterator<Item = PythonVersion> {
-    (OLDEST_PYTHON..=builds::newest_python()).rev().map(|minor| PythonVersion::new(&[3, minor]))
+    (OLDEST_PYTHON..=builds::newest_python())
+        .rev()
+        .map(|minor| PythonVersion::new(&[3, minor]))
 }
 
 /// Chooses Python and the framework builds for a stack whose toolkit and cuDNN are already chosen.
@@ -47,13 +49,22 @@ impl<'a> FrameworkSelector<'a> {
                 listed.push(candidates);
             }
         }
-        Self { recipe, stack, listed, unlisted, target_findings: RefCell::default() }
+        Self {
+            recipe,
+            stack,
+            listed,
+            unlisted,
+            target_findings: RefCell::default(),
+        }
     }
 
     /// Returns whether [`Self::choose`] would find no error.
     pub fn can_choose(&self) -> bool {
         !self.check_unlisted().any(|finding| finding.is_error())
-            && self.pythons().iter().any(|python| self.compatible_builds(python).is_some())
+            && self
+                .pythons()
+                .iter()
+                .any(|python| self.compatible_builds(python).is_some())
     }
 
     /// Returns the best Python and framework builds, with the findings about them.
@@ -63,23 +74,38 @@ impl<'a> FrameworkSelector<'a> {
         }
         self.sort_best_first();
         let score = |python: &PythonVersion| Score::of(&self.check_python(python).1);
-        let ((version, mut chosen), mut findings) = newest_that_fits("Python", &self.pythons(), score, |python| {
-            let (picks, mut findings) = self.check_python(python);
-            let with_picks = || self.listed.iter().zip(&picks);
-            findings.extend(
-                with_picks().filter_map(|(candidates, pick)| self.held_back_note(candidates, pick, &picks, python)),
-            );
-            let chosen: Vec<_> =
-                with_picks().map(|(candidates, pick)| self.resolve(candidates, pick, python)).collect();
-            ((python.clone(), chosen), findings)
-        });
+        let ((version, mut chosen), mut findings) =
+            newest_that_fits("Python", &self.pythons(), score, |python| {
+                let (picks, mut findings) = self.check_python(python);
+                let with_picks = || self.listed.iter().zip(&picks);
+                findings.extend(with_picks().filter_map(|(candidates, pick)| {
+                    self.held_back_note(candidates, pick, &picks, python)
+                }));
+                let chosen: Vec<_> = with_picks()
+                    .map(|(candidates, pick)| self.resolve(candidates, pick, python))
+                    .collect();
+                ((python.clone(), chosen), findings)
+            });
 
         let toolkit = self.stack.toolkit();
-        let major = chosen.first().map_or(toolkit.version.major(), |first| first.cuda_major);
-        chosen.extend(self.unlisted.iter().map(|framework| unlisted::resolve(self.recipe, toolkit, *framework, major)));
+        let major = chosen
+            .first()
+            .map_or(toolkit.version.major(), |first| first.cuda_major);
+        chosen.extend(
+            self.unlisted
+                .iter()
+                .map(|framework| unlisted::resolve(self.recipe, toolkit, *framework, major)),
+        );
         chosen.sort_by_key(|chosen| chosen.framework);
         findings.extend(self.check_unlisted());
-        (Some(ResolvedPython { standalone: version != self.recipe.os.python_default, version }), chosen, findings)
+        (
+            Some(ResolvedPython {
+                standalone: version != self.recipe.os.python_default,
+                version,
+            }),
+            chosen,
+            findings,
+        )
     }
 
     /// Returns the Python versions that the recipe allows, newest first.
@@ -92,9 +118,9 @@ impl<'a> FrameworkSelector<'a> {
     }
 
     fn check_unlisted(&self) -> impl Iterator<Item = Finding> {
-        self.unlisted
-            .iter()
-            .filter_map(|framework| unlisted::check_framework(self.recipe, self.stack.toolkit(), *framework))
+        self.unlisted.iter().filter_map(|framework| {
+            unlisted::check_framework(self.recipe, self.stack.toolkit(), *framework)
+        })
     }
 
     /// Sorts each framework's builds from the most to the least preferred.
@@ -102,19 +128,28 @@ impl<'a> FrameworkSelector<'a> {
         let cuda = &self.stack.toolkit().version;
         let has_gpus = self.recipe.gpus().next().is_some();
         for candidates in &mut self.listed {
-            candidates.sort_by_cached_key(|BuildCandidate { build, on_default_index, .. }| {
-                let kernels_unknown = has_gpus && build.code.cubins.is_empty();
-                // Among one release's builds, prefer the newest CUDA that is not ahead of the
-                // toolkit.
-                let nearness = (cuda.is_below(&build.cuda).then_some(&build.cuda), Reverse(&build.cuda));
-                (
-                    build.cuda.major() != cuda.major(),
-                    !on_default_index,
-                    kernels_unknown,
-                    Reverse(&build.version),
-                    nearness,
-                )
-            });
+            candidates.sort_by_cached_key(
+                |BuildCandidate {
+                     build,
+                     on_default_index,
+                     ..
+                 }| {
+                    let kernels_unknown = has_gpus && build.code.cubins.is_empty();
+                    // Among one release's builds, prefer the newest CUDA that is not ahead of the
+                    // toolkit.
+                    let nearness = (
+                        cuda.is_below(&build.cuda).then_some(&build.cuda),
+                        Reverse(&build.cuda),
+                    );
+                    (
+                        build.cuda.major() != cuda.major(),
+                        !on_default_index,
+                        kernels_unknown,
+                        Reverse(&build.version),
+                        nearness,
+                    )
+                },
+            );
         }
     }
 
@@ -128,7 +163,13 @@ impl<'a> FrameworkSelector<'a> {
                 .partition(|candidate| candidate.python_mismatch(python).is_none());
             Some([known, doubtful].concat()).filter(|all| !all.is_empty())
         };
-        first_compatible_set(&self.listed.iter().map(working).collect::<Option<Vec<_>>>()?)
+        first_compatible_set(
+            &self
+                .listed
+                .iter()
+                .map(working)
+                .collect::<Option<Vec<_>>>()?,
+        )
     }
 
     /// Picks a build of each framework for `python` and checks them. If no set of builds works, it
@@ -139,15 +180,26 @@ impl<'a> FrameworkSelector<'a> {
             // Pick each framework separately. Either one cannot work at all, or two of them
             // conflict.
             let rank = |candidate: &&BuildCandidate| {
-                (!candidate.works(python), !candidate.fits, candidate.python_mismatch(python).is_some())
+                (
+                    !candidate.works(python),
+                    !candidate.fits,
+                    candidate.python_mismatch(python).is_some(),
+                )
             };
-            let picks: Vec<_> =
-                self.listed.iter().filter_map(|builds| builds.iter().min_by_key(rank)).copied().collect();
+            let picks: Vec<_> = self
+                .listed
+                .iter()
+                .filter_map(|builds| builds.iter().min_by_key(rank))
+                .copied()
+                .collect();
             if picks.iter().all(|pick| pick.works(python)) {
-                let mut pairs =
-                    picks.iter().enumerate().flat_map(|(index, b)| picks[..index].iter().map(move |a| (a, b)));
+                let mut pairs = picks
+                    .iter()
+                    .enumerate()
+                    .flat_map(|(index, b)| picks[..index].iter().map(move |a| (a, b)));
                 findings.extend(pairs.find_map(|(a, b)| {
-                    let finding = Finding::error(Cause::FrameworkConflict, describe_conflict(a, b)?);
+                    let finding =
+                        Finding::error(Cause::FrameworkConflict, describe_conflict(a, b)?);
                     Some(finding.with_span(builds::framework_span(self.recipe, b.build.framework)))
                 }));
             }
@@ -163,8 +215,12 @@ impl<'a> FrameworkSelector<'a> {
     fn check_build(&self, candidate: &BuildCandidate, python: &PythonVersion) -> Vec<Finding> {
         let mut findings = candidate.check(self.recipe, self.stack, python);
         let check_targets = || kernels::check_build_on_targets(self.recipe, candidate.build);
-        findings
-            .extend_from_slice(self.target_findings.borrow_mut().entry(candidate.build).or_insert_with(check_targets));
+        findings.extend_from_slice(
+            self.target_findings
+                .borrow_mut()
+                .entry(candidate.build)
+                .or_insert_with(check_targets),
+        );
         findings
     }
 
@@ -193,11 +249,27 @@ impl<'a> FrameworkSelector<'a> {
     ) -> Option<Finding> {
         let build = pick.build;
         let major = pick.build.cuda.major();
-        let newer = || candidates.iter().filter(|other| other.build.version > build.version);
-        let next = newer()
-            .min_by_key(|other| (!other.on_default_index, &other.build.version, other.build.cuda.major() != major))?;
-        let others = || picks.iter().filter(|other| other.build.framework != build.framework);
-        let objection = self.check_build(next, python).into_iter().find(Finding::is_error);
+        let newer = || {
+            candidates
+                .iter()
+                .filter(|other| other.build.version > build.version)
+        };
+        let next = newer().min_by_key(|other| {
+            (
+                !other.on_default_index,
+                &other.build.version,
+                other.build.cuda.major() != major,
+            )
+        })?;
+        let others = || {
+            picks
+                .iter()
+                .filter(|other| other.build.framework != build.framework)
+        };
+        let objection = self
+            .check_build(next, python)
+            .into_iter()
+            .find(Finding::is_error);
         let reason = objection
             .map(|finding| finding.message)
             .or_else(|| others().find_map(|other| describe_conflict(next, other)));
@@ -212,10 +284,16 @@ impl<'a> FrameworkSelector<'a> {
                 && others().all(|pick| find_conflict(other, pick).is_none())
         });
         let fix = elsewhere.map(|BuildCandidate { build, .. }| {
-            format!("`torch: {}` takes a {} build from PyTorch's own index", build.version, build.variant)
+            format!(
+                "`torch: {}` takes a {} build from PyTorch's own index",
+                build.version, build.variant
+            )
         });
 
-        let message = format!("{} is held back to {}: {reason}", build.framework, build.version);
+        let message = format!(
+            "{} is held back to {}: {reason}",
+            build.framework, build.version
+        );
         Some(Finding::note(Cause::HeldBack, message).with_fix(fix.unwrap_or_default()))
     }
 
@@ -228,7 +306,11 @@ impl<'a> FrameworkSelector<'a> {
         python: &PythonVersion,
     ) -> ResolvedFramework {
         let build = pick.build;
-        let mut versions: Vec<_> = self.recipe.frameworks[&build.framework].version.iter().cloned().collect();
+        let mut versions: Vec<_> = self.recipe.frameworks[&build.framework]
+            .version
+            .iter()
+            .cloned()
+            .collect();
         if !versions.iter().any(builds::is_pin) {
             // Extend the range downwards for as long as the same index has builds that also work.
             let same_index = |other: &&BuildCandidate| {
@@ -238,22 +320,32 @@ impl<'a> FrameworkSelector<'a> {
                     other.build.variant == build.variant
                 }
             };
-            let mut older: Vec<_> =
-                candidates.iter().filter(same_index).filter(|other| other.build.version <= build.version).collect();
+            let mut older: Vec<_> = candidates
+                .iter()
+                .filter(same_index)
+                .filter(|other| other.build.version <= build.version)
+                .collect();
             older.sort_by_key(|other| Reverse(&other.build.version));
-            let working =
-                older.iter().take_while(|other| other.build.cuda.major() == build.cuda.major() && other.works(python));
+            let working = older.iter().take_while(|other| {
+                other.build.cuda.major() == build.cuda.major() && other.works(python)
+            });
             let [major, minor] = build.series();
             let lowest = working.last().unwrap_or(&pick).build.series();
-            versions.push(VersionSpecifier::greater_than_equal_version(Version::new(lowest)));
-            versions.push(VersionSpecifier::less_than_version(Version::new([major, minor + 1])));
+            versions.push(VersionSpecifier::greater_than_equal_version(Version::new(
+                lowest,
+            )));
+            versions.push(VersionSpecifier::less_than_version(Version::new([
+                major,
+                minor + 1,
+            ])));
         }
         ResolvedFramework {
             framework: build.framework,
             build: Some(build),
             versions: versions.into_iter().collect(),
             cuda_major: build.cuda.major(),
-            torch_index: (build.framework == Framework::Torch && !pick.on_default_index).then(|| build.variant.clone()),
+            torch_index: (build.framework == Framework::Torch && !pick.on_default_index)
+                .then(|| build.variant.clone()),
             uses_toolkit: pick.uses_toolkit,
         }
     }

@@ -31,7 +31,8 @@ fn kernel_gap<'a>(
     if setting.arch == Arch::Arm64 {
         // The tables list kernels only for x86-64. Even so, no torch build has kernels for a GPU
         // that is newer than its CUDA.
-        let is_too_new = build.framework == Framework::Torch && targets::predates(&build.cuda, gpu.sm);
+        let is_too_new =
+            build.framework == Framework::Torch && targets::predates(&build.cuda, gpu.sm);
         return is_too_new.then_some((gpu, KernelGap::GpuTooNew));
     }
     let gap = match build.code.support(gpu.sm) {
@@ -40,18 +41,25 @@ fn kernel_gap<'a>(
         KernelSupport::GpuTooNew => KernelGap::GpuTooNew,
         KernelSupport::Ptx => {
             let same_generation = build.code.ptx.is_some_and(|ptx| ptx.cubin_runs_on(gpu.sm));
-            match (targets::lagging_driver(setting, target, &build.cuda), same_generation) {
+            match (
+                targets::lagging_driver(setting, target, &build.cuda),
+                same_generation,
+            ) {
                 (Some(driver), true) => KernelGap::SomePtxUnreadable(driver),
                 (Some(driver), false) => KernelGap::PtxUnreadable(driver),
                 (None, true) => return None,
                 (None, false) => KernelGap::SlowStart,
             }
         }
-        KernelSupport::Unknown if targets::oldest_supported_sm(&build.cuda).is_some_and(|oldest| gpu.sm < oldest) => {
+        KernelSupport::Unknown
+            if targets::oldest_supported_sm(&build.cuda).is_some_and(|oldest| gpu.sm < oldest) =>
+        {
             KernelGap::GpuTooOld
         }
         // Torch builds of that age contain no PTX.
-        KernelSupport::Unknown if build.framework == Framework::Torch && targets::predates(&build.cuda, gpu.sm) => {
+        KernelSupport::Unknown
+            if build.framework == Framework::Torch && targets::predates(&build.cuda, gpu.sm) =>
+        {
             KernelGap::GpuTooNew
         }
         KernelSupport::Unknown => KernelGap::Unknown,
@@ -64,25 +72,45 @@ pub fn runs_on_targets(recipe: &Recipe, build: &FrameworkBuild) -> bool {
     let setting = MachineContext::of(recipe);
     recipe.targets.iter().all(|target| {
         let gap = kernel_gap(setting, target, build);
-        !matches!(gap, Some((_, KernelGap::GpuTooOld | KernelGap::GpuTooNew | KernelGap::PtxUnreadable(_))))
-            && targets::driver_runs(setting, target, &build.cuda)
+        !matches!(
+            gap,
+            Some((
+                _,
+                KernelGap::GpuTooOld | KernelGap::GpuTooNew | KernelGap::PtxUnreadable(_)
+            ))
+        ) && targets::driver_runs(setting, target, &build.cuda)
     })
 }
 
 /// Checks `build` against each of the recipe's targets.
 pub fn check_build_on_targets(recipe: &Recipe, build: &FrameworkBuild) -> Vec<Finding> {
-    targets::check_each(recipe, |target| check_build_on_target(MachineContext::of(recipe), target, build))
+    targets::check_each(recipe, |target| {
+        check_build_on_target(MachineContext::of(recipe), target, build)
+    })
 }
 
 /// Checks a framework's build against one machine's GPU and driver.
-pub fn check_build_on_target(setting: MachineContext, target: &Target, build: &FrameworkBuild) -> Vec<Finding> {
+pub fn check_build_on_target(
+    setting: MachineContext,
+    target: &Target,
+    build: &FrameworkBuild,
+) -> Vec<Finding> {
     let cuda = build.cuda.series();
     let kernels = || match build.code.cubins.as_slice() {
-        cubins if cubins.is_empty() || setting.arch == Arch::Arm64 => format!("it is built with CUDA {cuda}"),
-        cubins => format!("its kernels are for {}", join_words(cubins.iter().map(|sm| sm.dotted()), "and")),
+        cubins if cubins.is_empty() || setting.arch == Arch::Arm64 => {
+            format!("it is built with CUDA {cuda}")
+        }
+        cubins => format!(
+            "its kernels are for {}",
+            join_words(cubins.iter().map(|sm| sm.dotted()), "and")
+        ),
     };
-    let driver_finding =
-        targets::check_minimum_driver(setting, target, &format_args!("{build}, built with CUDA {cuda},"), &build.cuda);
+    let driver_finding = targets::check_minimum_driver(
+        setting,
+        target,
+        &format_args!("{build}, built with CUDA {cuda},"),
+        &build.cuda,
+    );
     let gpu_finding = kernel_gap(setting, target, build).map(|(gpu, gap)| match gap {
         KernelGap::GpuTooOld => {
             Finding::error(Cause::GpuTooOldForFramework, format!("{build} has dropped {gpu}: {}", kernels()))

@@ -9,24 +9,43 @@ use crate::model::{Cause, Finding, join_words};
 use crate::recipe::{Cudnn, CudnnInstallMethod, InstallMethod, Recipe};
 
 /// Chooses the newest cuDNN that fits the recipe, and adds any problems with it to `findings`.
-pub fn resolve_cudnn(recipe: &Recipe, toolkit: &Toolkit, findings: &mut Vec<Finding>) -> Option<ResolvedCudnn> {
+pub fn resolve_cudnn(
+    recipe: &Recipe,
+    toolkit: &Toolkit,
+    findings: &mut Vec<Finding>,
+) -> Option<ResolvedCudnn> {
     let major = toolkit.version.major();
     let wanted = apply_file_name(recipe, recipe.cudnn.clone()?, major, findings);
     let oldest_gpu = recipe.gpus().min_by_key(|gpu| gpu.sm);
-    let admitted: Vec<_> = CudnnRelease::all().iter().filter(|row| wanted.version.matches(&row.cudnn)).collect();
-    let for_cuda: Vec<_> = admitted.iter().filter(|row| row.cuda_majors.contains(&major)).collect();
+    let admitted: Vec<_> = CudnnRelease::all()
+        .iter()
+        .filter(|row| wanted.version.matches(&row.cudnn))
+        .collect();
+    let for_cuda: Vec<_> = admitted
+        .iter()
+        .filter(|row| row.cuda_majors.contains(&major))
+        .collect();
     let cudnn_9 = CudnnVersion::new(&[9]);
-    let needs_cudnn_8 = builds::framework_needing_cudnn_8(recipe).filter(|_| wanted.version.version().is_none());
+    let needs_cudnn_8 =
+        builds::framework_needing_cudnn_8(recipe).filter(|_| wanted.version.version().is_none());
     let fitting = for_cuda.iter().rfind(|row| {
-        oldest_gpu.is_none_or(|gpu| row.runs_on(gpu.sm)) && (needs_cudnn_8.is_none() || row.cudnn < cudnn_9)
+        oldest_gpu.is_none_or(|gpu| row.runs_on(gpu.sm))
+            && (needs_cudnn_8.is_none() || row.cudnn < cudnn_9)
     });
 
     let newest_listed = &CudnnRelease::all().last()?.cudnn;
-    let version =
-        fitting.or(for_cuda.last()).map(|row| &row.cudnn).or(wanted.version.version()).unwrap_or(newest_listed);
-    let first_for_cuda = CudnnRelease::all().iter().find(|row| row.cuda_majors.contains(&major)).map(|row| &row.cudnn);
+    let version = fitting
+        .or(for_cuda.last())
+        .map(|row| &row.cudnn)
+        .or(wanted.version.version())
+        .unwrap_or(newest_listed);
+    let first_for_cuda = CudnnRelease::all()
+        .iter()
+        .find(|row| row.cuda_majors.contains(&major))
+        .map(|row| &row.cudnn);
     let dropped_from = oldest_gpu.and_then(|gpu| CudnnRelease::first_without(gpu.sm));
-    let dropped = oldest_gpu.filter(|_| dropped_from.as_ref().is_some_and(|limit| version >= limit));
+    let dropped =
+        oldest_gpu.filter(|_| dropped_from.as_ref().is_some_and(|limit| version >= limit));
 
     let finding = match (fitting, dropped, first_for_cuda) {
         (Some(row), ..) => admitted.last().filter(|newest| newest.cudnn.series() != row.cudnn.series()).map(|_| {
@@ -64,13 +83,21 @@ pub fn resolve_cudnn(recipe: &Recipe, toolkit: &Toolkit, findings: &mut Vec<Find
         ),
     };
     let predates = newer_gpu(recipe, version).map(|gpu| {
-        Finding::warning(Cause::CudnnVersionMismatch, format!("cuDNN {version} predates {gpu}"))
-            .with_fix("use cuDNN 9.7 or newer")
+        Finding::warning(
+            Cause::CudnnVersionMismatch,
+            format!("cuDNN {version} predates {gpu}"),
+        )
+        .with_fix("use cuDNN 9.7 or newer")
     });
-    findings.extend(finding.into_iter().chain(predates).map(|finding| match finding.cause {
-        Cause::HeldBack => finding,
-        _ => finding.with_span(recipe.span_of("cudnn")),
-    }));
+    findings.extend(
+        finding
+            .into_iter()
+            .chain(predates)
+            .map(|finding| match finding.cause {
+                Cause::HeldBack => finding,
+                _ => finding.with_span(recipe.span_of("cudnn")),
+            }),
+    );
 
     let from = wanted.from.unwrap_or(match toolkit.from {
         InstallMethod::Nvidia | InstallMethod::LocalDeb => CudnnInstallMethod::Nvidia,
@@ -80,7 +107,10 @@ pub fn resolve_cudnn(recipe: &Recipe, toolkit: &Toolkit, findings: &mut Vec<Find
     });
     findings.extend(check_cudnn_archive(recipe, &wanted, from, version));
 
-    let below = dropped_from.into_iter().chain(needs_cudnn_8.map(|_| cudnn_9)).min();
+    let below = dropped_from
+        .into_iter()
+        .chain(needs_cudnn_8.map(|_| cudnn_9))
+        .min();
     Some(ResolvedCudnn {
         wanted: wanted.version.clone(),
         below,
@@ -99,13 +129,16 @@ fn check_cudnn_archive(
     version: &CudnnVersion,
 ) -> Option<Finding> {
     let first = CudnnRelease::first_with_archives();
-    let needs_archive =
-        matches!(from, CudnnInstallMethod::Redist | CudnnInstallMethod::Wheels) && wanted.file.is_none();
+    let needs_archive = matches!(
+        from,
+        CudnnInstallMethod::Redist | CudnnInstallMethod::Wheels
+    ) && wanted.file.is_none();
     if !needs_archive || !version.is_below(&first) {
         return None;
     }
     let message = format!("`from: {from}` starts at cuDNN {first}, after {version}");
-    let finding = Finding::error(Cause::CudaUnavailable, message).with_fix("give its archive as `cudnn.file`");
+    let finding = Finding::error(Cause::CudaUnavailable, message)
+        .with_fix("give its archive as `cudnn.file`");
     Some(finding.with_span(recipe.span_of("cudnn")))
 }
 
@@ -120,9 +153,13 @@ fn newer_gpu<'a>(recipe: &'a Recipe, version: &CudnnVersion) -> Option<&'a Gpu> 
 /// Returns whether a cuDNN wheel of this version can replace the stack's own cuDNN.
 pub fn can_share_cudnn(recipe: &Recipe, stack: &Stack, version: &CudnnVersion) -> bool {
     // `latest` allows any version, but nobody who writes it means an earlier major version.
-    let is_wanted = |cudnn: &ResolvedCudnn| cudnn.admits(version) && version.major() >= cudnn.version.major();
-    let mut loaders =
-        stack.frameworks.iter().filter(|resolved| resolved.uses_toolkit).filter_map(|resolved| resolved.build);
+    let is_wanted =
+        |cudnn: &ResolvedCudnn| cudnn.admits(version) && version.major() >= cudnn.version.major();
+    let mut loaders = stack
+        .frameworks
+        .iter()
+        .filter(|resolved| resolved.uses_toolkit)
+        .filter_map(|resolved| resolved.build);
     stack.cudnn.as_ref().is_some_and(is_wanted)
         && newer_gpu(recipe, version).is_none()
         && loaders.all(|build| builds::loads_cudnn(build, version))
@@ -133,20 +170,39 @@ pub fn can_share_cudnn(recipe: &Recipe, stack: &Stack, version: &CudnnVersion) -
 ///
 /// NVIDIA's file names hold the cuDNN version and often the CUDA version, so a wrong download is
 /// caught without opening it.
-fn apply_file_name(recipe: &Recipe, mut wanted: Cudnn, major: u32, findings: &mut Vec<Finding>) -> Cudnn {
-    let Some(name) = wanted.file.as_ref().map(|file| file.file_name().to_lowercase()) else { return wanted };
+fn apply_file_name(
+    recipe: &Recipe,
+    mut wanted: Cudnn,
+    major: u32,
+    findings: &mut Vec<Finding>,
+) -> Cudnn {
+    let Some(name) = wanted
+        .file
+        .as_ref()
+        .map(|file| file.file_name().to_lowercase())
+    else {
+        return wanted;
+    };
     let mut report_mismatch = |message: String| {
         let finding = Finding::error(Cause::CudnnVersionMismatch, message)
             .with_fix("download the file that matches the recipe's CUDA and cuDNN");
         findings.push(finding.with_span(recipe.span_of("cudnn.file")));
     };
-    let cuda = name.split_once("cuda").and_then(|(_, rest)| CudaVersion::parse_prefix(rest.trim_start_matches('-')));
-    if let Some(cuda) = cuda.filter(|cuda| cuda.major() != major && (10..20).contains(&cuda.major())) {
+    let cuda = name
+        .split_once("cuda")
+        .and_then(|(_, rest)| CudaVersion::parse_prefix(rest.trim_start_matches('-')));
+    if let Some(cuda) =
+        cuda.filter(|cuda| cuda.major() != major && (10..20).contains(&cuda.major()))
+    {
         report_mismatch(format!("{name} is for CUDA {}, not {major}", cuda.major()));
     }
-    let mut versions =
-        name.split(['-', '_']).filter_map(|word| CudnnVersion::parse_prefix(word.trim_start_matches('v')));
-    match (versions.find(|version| version.parts().len() > 2), wanted.version.version()) {
+    let mut versions = name
+        .split(['-', '_'])
+        .filter_map(|word| CudnnVersion::parse_prefix(word.trim_start_matches('v')));
+    match (
+        versions.find(|version| version.parts().len() > 2),
+        wanted.version.version(),
+    ) {
         (Some(in_name), Some(asked)) if in_name.is_below(asked) || asked.is_below(&in_name) => {
             report_mismatch(format!("{name} is cuDNN {in_name}, not {asked}"));
         }

@@ -47,7 +47,8 @@ use toolkit::ToolkitCandidate;
 pub mod rules {
     pub use super::kernels::check_build_on_target;
     pub use super::targets::{
-        MachineContext, check_driver_on_gpu, check_minimum_driver, check_toolkit_on_gpu, oldest_supported_sm,
+        MachineContext, check_driver_on_gpu, check_minimum_driver, check_toolkit_on_gpu,
+        oldest_supported_sm,
     };
     pub use super::toolkit::{check_nvcc_gcc, check_nvcc_glibc};
 }
@@ -86,8 +87,12 @@ pub fn check_among(recipe: &Recipe, offered: &AvailableToolkits) -> Verdict {
     }
     // These checks have their own fixes, and the choice of versions does not depend on them.
     if verdict.is_possible() {
-        verdict.findings.extend(tensorrt::check_tensorrt(recipe, verdict.stack.toolkit()));
-        verdict.findings.extend(extensions::check_extensions(recipe, &verdict.stack));
+        verdict
+            .findings
+            .extend(tensorrt::check_tensorrt(recipe, verdict.stack.toolkit()));
+        verdict
+            .findings
+            .extend(extensions::check_extensions(recipe, &verdict.stack));
     }
     let stage_findings = stages::check_stages(recipe, &verdict.stack, &verdict.findings);
     verdict.findings.extend(stage_findings);
@@ -110,7 +115,9 @@ pub fn toolkit_runs(recipe: &Recipe, cuda: &CudaVersion) -> bool {
 
 /// Returns whether a framework's build runs on the recipe's OS, architecture and targets.
 pub fn build_runs(recipe: &Recipe, build: &FrameworkBuild) -> bool {
-    builds::suits_os(recipe, build) && builds::suits_arch(recipe, build) && kernels::runs_on_targets(recipe, build)
+    builds::suits_os(recipe, build)
+        && builds::suits_arch(recipe, build)
+        && kernels::runs_on_targets(recipe, build)
 }
 
 /// Returns whether [`choose_stack`] would find no error. This is much faster, because it explains
@@ -121,37 +128,58 @@ fn has_working_stack(recipe: &Recipe, offered: &AvailableToolkits) -> bool {
     }
     let mut major_works = BTreeMap::new();
     let mut any_works = |candidates: &[ToolkitCandidate], others: &[Toolkit]| {
-        candidates.iter().filter(|candidate| targets::can_run(recipe, &candidate.version)).any(|candidate| {
-            let major = candidate.version.major();
-            if major_works.get(&major) == Some(&false)
-                || error_count(&toolkit::check_toolkit(recipe, 0, candidate).1) > 0
-            {
-                return false;
-            }
-            let (stack, findings) = stack_with_toolkit(recipe, candidate, others);
-            // A cuDNN error applies to every toolkit of this major version.
-            let is_about_cudnn =
-                |finding: &Finding| matches!(finding.cause, Cause::CudnnVersionMismatch | Cause::GpuTooOldForCudnn);
-            if findings.iter().any(|finding| finding.is_error() && is_about_cudnn(finding)) {
-                major_works.insert(major, false);
-            }
-            error_count(&findings) == 0
-                && *major_works.entry(major).or_insert_with(|| FrameworkSelector::new(recipe, &stack).can_choose())
-        })
+        candidates
+            .iter()
+            .filter(|candidate| targets::can_run(recipe, &candidate.version))
+            .any(|candidate| {
+                let major = candidate.version.major();
+                if major_works.get(&major) == Some(&false)
+                    || error_count(&toolkit::check_toolkit(recipe, 0, candidate).1) > 0
+                {
+                    return false;
+                }
+                let (stack, findings) = stack_with_toolkit(recipe, candidate, others);
+                // A cuDNN error applies to every toolkit of this major version.
+                let is_about_cudnn = |finding: &Finding| {
+                    matches!(
+                        finding.cause,
+                        Cause::CudnnVersionMismatch | Cause::GpuTooOldForCudnn
+                    )
+                };
+                if findings
+                    .iter()
+                    .any(|finding| finding.is_error() && is_about_cudnn(finding))
+                {
+                    major_works.insert(major, false);
+                }
+                error_count(&findings) == 0
+                    && *major_works
+                        .entry(major)
+                        .or_insert_with(|| FrameworkSelector::new(recipe, &stack).can_choose())
+            })
     };
     // Choosing the other toolkits is slow, and can only remove candidates for the default one. So
     // first try without them.
-    if recipe.cuda.toolkits.len() > 1 && !any_works(&toolkit::candidates(recipe, 0, offered, &[]), &[]) {
+    if recipe.cuda.toolkits.len() > 1
+        && !any_works(&toolkit::candidates(recipe, 0, offered, &[]), &[])
+    {
         return false;
     }
-    let OtherToolkits { toolkits, default_candidates, findings } = choose_other_toolkits(recipe, offered);
+    let OtherToolkits {
+        toolkits,
+        default_candidates,
+        findings,
+    } = choose_other_toolkits(recipe, offered);
     error_count(&findings) == 0 && any_works(&default_candidates, &toolkits)
 }
 
 /// Chooses the newest stack that fits the recipe, and returns it with its findings.
 fn choose_stack(recipe: &Recipe, offered: &AvailableToolkits) -> Verdict {
-    let OtherToolkits { toolkits: others, default_candidates: candidates, findings: other_findings } =
-        choose_other_toolkits(recipe, offered);
+    let OtherToolkits {
+        toolkits: others,
+        default_candidates: candidates,
+        findings: other_findings,
+    } = choose_other_toolkits(recipe, offered);
 
     // The frameworks' score depends only on the toolkit's major version, so it is cached.
     let mut by_major = BTreeMap::new();
@@ -161,18 +189,35 @@ fn choose_stack(recipe: &Recipe, offered: &AvailableToolkits) -> Verdict {
             let (_, _, findings) = FrameworkSelector::new(recipe, &stack).choose();
             Score::of(&findings)
         };
-        Score::of(&findings) + *by_major.entry(candidate.version.major()).or_insert_with(score_frameworks)
+        Score::of(&findings)
+            + *by_major
+                .entry(candidate.version.major())
+                .or_insert_with(score_frameworks)
     };
     let (stack, mut findings) = newest_that_fits("CUDA", &candidates, score, |candidate| {
         let (stack, findings) = stack_with_toolkit(recipe, candidate, &others);
-        let (python, frameworks, framework_findings) = FrameworkSelector::new(recipe, &stack).choose();
-        (Stack { python, frameworks, ..stack }, [findings, framework_findings].concat())
+        let (python, frameworks, framework_findings) =
+            FrameworkSelector::new(recipe, &stack).choose();
+        (
+            Stack {
+                python,
+                frameworks,
+                ..stack
+            },
+            [findings, framework_findings].concat(),
+        )
     });
 
-    findings.extend(targets::check_targets(recipe).into_iter().chain(other_findings));
+    findings.extend(
+        targets::check_targets(recipe)
+            .into_iter()
+            .chain(other_findings),
+    );
     if error_count(&findings) > 0 {
         // Notes on why a version was held back do not help when the stack cannot work.
-        findings.retain(|finding| finding.severity != Severity::Note || finding.cause == Cause::NothingFits);
+        findings.retain(|finding| {
+            finding.severity != Severity::Note || finding.cause == Cause::NothingFits
+        });
         findings.retain(|finding| finding.cause != Cause::FrameworkToolkitMismatch);
     }
     findings.sort_by_key(|finding| finding.severity);
@@ -190,22 +235,30 @@ struct OtherToolkits {
 }
 
 fn choose_other_toolkits(recipe: &Recipe, offered: &AvailableToolkits) -> OtherToolkits {
-    let named = recipe.cuda.toolkits.iter().filter_map(|toolkit| toolkit.version.version());
+    let named = recipe
+        .cuda
+        .toolkits
+        .iter()
+        .filter_map(|toolkit| toolkit.version.version());
     let mut taken: Vec<_> = named.map(CudaVersion::series).collect();
     let mut others = Vec::new();
     let mut findings = Vec::new();
     for position in 1..recipe.cuda.toolkits.len() {
         let check_candidate = |candidate: &ToolkitCandidate| {
             let (toolkit, mut findings) = toolkit::check_toolkit(recipe, position, candidate);
-            findings.extend(toolkit::check_duplicate_series(recipe, position, &toolkit, &others));
+            findings.extend(toolkit::check_duplicate_series(
+                recipe, position, &toolkit, &others,
+            ));
             if error_count(&findings) > 0 {
                 return (toolkit, findings);
             }
             // A machine that cannot run this toolkit can still use the default one, so only warn.
-            let target_findings = targets::check_toolkit_on_targets(recipe, &toolkit.version).into_iter();
-            findings.extend(
-                target_findings.map(|finding| Finding { severity: finding.severity.max(Severity::Warning), ..finding }),
-            );
+            let target_findings =
+                targets::check_toolkit_on_targets(recipe, &toolkit.version).into_iter();
+            findings.extend(target_findings.map(|finding| Finding {
+                severity: finding.severity.max(Severity::Warning),
+                ..finding
+            }));
             (toolkit, findings)
         };
         let candidates = toolkit::candidates(recipe, position, offered, &taken);
@@ -222,12 +275,20 @@ fn choose_other_toolkits(recipe: &Recipe, offered: &AvailableToolkits) -> OtherT
 
     findings.extend(driver_packages::check_driver_packages(recipe));
     findings.extend(env::check_env(recipe));
-    OtherToolkits { toolkits: others, default_candidates: toolkit::candidates(recipe, 0, offered, &taken), findings }
+    OtherToolkits {
+        toolkits: others,
+        default_candidates: toolkit::candidates(recipe, 0, offered, &taken),
+        findings,
+    }
 }
 
 /// Builds and checks the stack that has `candidate` as its default toolkit. Python and the
 /// frameworks are left out.
-fn stack_with_toolkit(recipe: &Recipe, candidate: &ToolkitCandidate, others: &[Toolkit]) -> (Stack, Vec<Finding>) {
+fn stack_with_toolkit(
+    recipe: &Recipe,
+    candidate: &ToolkitCandidate,
+    others: &[Toolkit],
+) -> (Stack, Vec<Finding>) {
     let (toolkit, mut findings) = toolkit::check_toolkit(recipe, 0, candidate);
     findings.extend(toolkit::check_duplicate_series(recipe, 0, &toolkit, others));
     findings.extend(targets::check_toolkit_on_targets(recipe, &toolkit.version));
@@ -236,7 +297,18 @@ fn stack_with_toolkit(recipe: &Recipe, candidate: &ToolkitCandidate, others: &[T
     findings.extend(libraries::check_nccl(recipe, &toolkit));
     findings.extend(packages::check_packages(recipe, &toolkit));
     let toolkits = [&[toolkit], others].concat();
-    (Stack { os: recipe.os, arch: recipe.arch, toolkits, cudnn, python: None, frameworks: Vec::new(), archs }, findings)
+    (
+        Stack {
+            os: recipe.os,
+            arch: recipe.arch,
+            toolkits,
+            cudnn,
+            python: None,
+            frameworks: Vec::new(),
+            archs,
+        },
+        findings,
+    )
 }
 
 fn error_count(findings: &[Finding]) -> usize {

@@ -16,7 +16,10 @@ pub struct Score {
 
 impl Score {
     pub fn of(findings: &[Finding]) -> Self {
-        Self { error_count: error_count(findings), objections: objections(findings).count() }
+        Self {
+            error_count: error_count(findings),
+            objections: objections(findings).count(),
+        }
     }
 }
 
@@ -24,14 +27,19 @@ impl Add for Score {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self { error_count: self.error_count + other.error_count, objections: self.objections + other.objections }
+        Self {
+            error_count: self.error_count + other.error_count,
+            objections: self.objections + other.objections,
+        }
     }
 }
 
 /// Returns the errors and warnings that count against a choice. Being newer than the tables does
 /// not count.
 fn objections(findings: &[Finding]) -> impl Iterator<Item = &Finding> {
-    findings.iter().filter(|finding| finding.severity != Severity::Note && finding.cause != Cause::NotInTables)
+    findings
+        .iter()
+        .filter(|finding| finding.severity != Severity::Note && finding.cause != Cause::NotInTables)
 }
 
 /// Checks the first of `candidates` that has the best score, and returns the result.
@@ -55,11 +63,14 @@ pub fn newest_that_fits<C: Display, T>(
         }
     }
 
-    let best = (0..scores.len()).min_by_key(|index| scores[*index]).expect("there is always a candidate");
+    let best = (0..scores.len())
+        .min_by_key(|index| scores[*index])
+        .expect("there is always a candidate");
     let (chosen, mut findings) = check(&candidates[best]);
     let reason = |index: usize| {
         let (_, theirs) = check(&candidates[index]);
-        let is_shared = |objection: &Finding| objections(&findings).any(|kept| kept.cause == objection.cause);
+        let is_shared =
+            |objection: &Finding| objections(&findings).any(|kept| kept.cause == objection.cause);
         objections(&theirs)
             .min_by_key(|finding| (is_shared(finding), finding.severity))
             .map(|finding| (is_shared(finding), finding.clone()))
@@ -68,17 +79,28 @@ pub fn newest_that_fits<C: Display, T>(
     let note = if scores[best].error_count > 0 {
         // If the recipe has opposing constraints, the candidates from some point on fail for a
         // different reason. Report that one.
-        let rivals: Vec<_> =
-            (0..scores.len()).filter(|index| scores[*index].error_count == scores[best].error_count).collect();
-        let first_different = rivals
-            .partition_point(|index| reason(*index).is_none_or(|(shared, finding)| shared || !finding.is_error()));
+        let rivals: Vec<_> = (0..scores.len())
+            .filter(|index| scores[*index].error_count == scores[best].error_count)
+            .collect();
+        let first_different = rivals.partition_point(|index| {
+            reason(*index).is_none_or(|(shared, finding)| shared || !finding.is_error())
+        });
         let reason = rivals.get(first_different).and_then(|index| reason(*index));
         reason.map(|(_, finding)| {
-            Finding::note(Cause::NothingFits, format!("no other {what} fits either: {}", finding.message))
+            Finding::note(
+                Cause::NothingFits,
+                format!("no other {what} fits either: {}", finding.message),
+            )
         })
     } else {
         best.checked_sub(1).and_then(reason).map(|(_, finding)| {
-            Finding::note(Cause::HeldBack, format!("{what} is held back to {}: {}", candidates[best], finding.message))
+            Finding::note(
+                Cause::HeldBack,
+                format!(
+                    "{what} is held back to {}: {}",
+                    candidates[best], finding.message
+                ),
+            )
         })
     };
     findings.splice(..0, note);

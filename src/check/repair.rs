@@ -27,7 +27,10 @@ struct Adjustment {
 
 impl Adjustment {
     fn new(relaxed: RecipeEdit, exact: impl IntoIterator<Item = RecipeEdit>) -> Self {
-        Self { relaxed, exact: exact.into_iter().collect() }
+        Self {
+            relaxed,
+            exact: exact.into_iter().collect(),
+        }
     }
 
     /// Creates an adjustment that has only one possible change.
@@ -40,8 +43,18 @@ impl Adjustment {
 pub fn suggest(recipe: &Recipe, offered: &AvailableToolkits, verdict: &mut Verdict) {
     let changes = search(recipe, offered, verdict);
     let set = set_values(recipe, &changes);
-    let hint = join_words(changes.iter().map(|change| change.describe(recipe, &changes)), "and");
-    for (position, finding) in verdict.findings.iter_mut().filter(|finding| finding.is_error()).enumerate() {
+    let hint = join_words(
+        changes
+            .iter()
+            .map(|change| change.describe(recipe, &changes)),
+        "and",
+    );
+    for (position, finding) in verdict
+        .findings
+        .iter_mut()
+        .filter(|finding| finding.is_error())
+        .enumerate()
+    {
         let existing = &finding.fix;
         finding.fix = if position > 0 && changes.len() > 1 {
             "the changes for the first error fix this one too".into()
@@ -63,19 +76,35 @@ fn search(recipe: &Recipe, offered: &AvailableToolkits, verdict: &Verdict) -> Ve
     let passes = |changes: &[Option<RecipeEdit>]| {
         let changed = apply_edits(recipe, changes.iter().flatten());
         // The offered releases no longer apply once the install method or the OS changes.
-        let methods = |recipe: &Recipe| recipe.cuda.toolkits.iter().map(|toolkit| toolkit.from).collect::<Vec<_>>();
+        let methods = |recipe: &Recipe| {
+            recipe
+                .cuda
+                .toolkits
+                .iter()
+                .map(|toolkit| toolkit.from)
+                .collect::<Vec<_>>()
+        };
         let same_sources = changed.os == recipe.os && methods(&changed) == methods(recipe);
         has_working_stack(&changed, if same_sources { offered } else { &[] })
     };
 
     let relax_all = |adjustments: &[Adjustment]| {
-        adjustments.iter().map(|adjustment| Some(adjustment.relaxed.clone())).collect::<Vec<_>>()
+        adjustments
+            .iter()
+            .map(|adjustment| Some(adjustment.relaxed.clone()))
+            .collect::<Vec<_>>()
     };
     let mut adjustments = version_adjustments(recipe, verdict);
     for adjustment in &adjustments {
         // No install method offers everything that the others do, so each one must be tried.
-        if matches!(adjustment.relaxed, RecipeEdit::InstallMethod(..)) || passes(&[Some(adjustment.relaxed.clone())]) {
-            let mut values = adjustment.exact.iter().chain([&adjustment.relaxed]).cloned();
+        if matches!(adjustment.relaxed, RecipeEdit::InstallMethod(..))
+            || passes(&[Some(adjustment.relaxed.clone())])
+        {
+            let mut values = adjustment
+                .exact
+                .iter()
+                .chain([&adjustment.relaxed])
+                .cloned();
             if let Some(change) = values.find(|change| passes(&[Some(change.clone())])) {
                 return vec![change];
             }
@@ -89,7 +118,9 @@ fn search(recipe: &Recipe, offered: &AvailableToolkits, verdict: &Verdict) -> Ve
     // Drops one change if the recipe passes without it, or else replaces it with the first of
     // `values` that passes.
     let narrow = |changes: &mut [Option<RecipeEdit>], index: usize, values: &[RecipeEdit]| {
-        let Some(kept) = changes[index].take() else { return };
+        let Some(kept) = changes[index].take() else {
+            return;
+        };
         for value in [None].into_iter().chain(values.iter().cloned().map(Some)) {
             changes[index] = value;
             if passes(changes) {
@@ -109,12 +140,21 @@ fn search(recipe: &Recipe, offered: &AvailableToolkits, verdict: &Verdict) -> Ve
 
 /// Sorts `values` by their distance from `current`. Of two at the same distance, the newer comes
 /// first.
-fn nearest_first<T: Ord>(values: impl IntoIterator<Item = T>, current: &T) -> impl Iterator<Item = T> {
+fn nearest_first<T: Ord>(
+    values: impl IntoIterator<Item = T>,
+    current: &T,
+) -> impl Iterator<Item = T> {
     let sorted = BTreeSet::from_iter(values);
     let below = sorted.range(..current).count();
     let up_to = sorted.range(..=current).count();
     let mut ranked: Vec<_> = sorted.into_iter().enumerate().collect();
-    ranked.sort_by_key(|(index, _)| if *index < below { (below - index, true) } else { (index + 1 - up_to, false) });
+    ranked.sort_by_key(|(index, _)| {
+        if *index < below {
+            (below - index, true)
+        } else {
+            (index + 1 - up_to, false)
+        }
+    });
     ranked.into_iter().map(|(_, value)| value)
 }
 
@@ -132,8 +172,13 @@ fn version_adjustments(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<
     if let Some(python) = &stack.python
         && !recipe.frameworks.is_empty()
     {
-        let nearest = nearest_first(known_pythons(), &python.version).map(RecipeEdit::Python).collect::<Vec<_>>();
-        adjustments.push(Adjustment::new(RecipeEdit::Python(PythonVersion::new(&[3])), nearest));
+        let nearest = nearest_first(known_pythons(), &python.version)
+            .map(RecipeEdit::Python)
+            .collect::<Vec<_>>();
+        adjustments.push(Adjustment::new(
+            RecipeEdit::Python(PythonVersion::new(&[3])),
+            nearest,
+        ));
     }
 
     for index in (0..stack.toolkits.len()).rev() {
@@ -147,7 +192,10 @@ fn version_adjustments(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<
     }
     for (index, toolkit) in stack.toolkits.iter().enumerate().rev() {
         let current = toolkit.version.series();
-        let nearest = nearest_first(ToolkitRelease::series().map(|row| row.cuda.series()), &current);
+        let nearest = nearest_first(
+            ToolkitRelease::series().map(|row| row.cuda.series()),
+            &current,
+        );
         adjustments.push(Adjustment::new(
             RecipeEdit::Cuda(index, VersionReq::Newest),
             nearest.map(|series| RecipeEdit::Cuda(index, VersionReq::Prefix(series))),
@@ -161,11 +209,17 @@ fn version_adjustments(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<
             && (!wanted.version.is_empty() || wanted.variant.is_some())
         {
             let current = build.series();
-            let nearest = nearest_first(framework.builds().iter().map(FrameworkBuild::series), &current);
+            let nearest = nearest_first(
+                framework.builds().iter().map(FrameworkBuild::series),
+                &current,
+            );
             let exact = nearest
                 .filter(|_| !wanted.version.is_empty())
                 .map(|series| RecipeEdit::Framework(framework, Some(series)));
-            adjustments.push(Adjustment::new(RecipeEdit::Framework(framework, None), exact));
+            adjustments.push(Adjustment::new(
+                RecipeEdit::Framework(framework, None),
+                exact,
+            ));
         }
     }
 
@@ -174,11 +228,24 @@ fn version_adjustments(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<
     {
         adjustments.push(Adjustment::single(RecipeEdit::Devel));
     }
-    adjustments.extend(recipe.cuda.tools.iter().map(|tool| Adjustment::single(RecipeEdit::NoTool(*tool))));
-    if recipe.apt.iter().any(|package| installs_driver(&package.name)) {
+    adjustments.extend(
+        recipe
+            .cuda
+            .tools
+            .iter()
+            .map(|tool| Adjustment::single(RecipeEdit::NoTool(*tool))),
+    );
+    if recipe
+        .apt
+        .iter()
+        .any(|package| installs_driver(&package.name))
+    {
         adjustments.push(Adjustment::single(RecipeEdit::NoAptDrivers));
     }
-    adjustments.extend(refused_variables(recipe).map(|name| Adjustment::single(RecipeEdit::NoVariable(name.into()))));
+    adjustments.extend(
+        refused_variables(recipe)
+            .map(|name| Adjustment::single(RecipeEdit::NoVariable(name.into()))),
+    );
     if !recipe.archs.is_empty() {
         adjustments.push(Adjustment::single(RecipeEdit::NoArchs));
     }
@@ -192,23 +259,33 @@ fn cudnn_adjustment(stack: &Stack) -> Option<Adjustment> {
     let releases = CudnnRelease::all().iter().map(|row| &row.cudnn);
     let Some(chosen) = &stack.cudnn else {
         let is_needed = stack.frameworks.iter().any(|resolved| {
-            resolved.uses_toolkit && (resolved.build.is_some() || resolved.framework.spec().needs_cudnn())
+            resolved.uses_toolkit
+                && (resolved.build.is_some() || resolved.framework.spec().needs_cudnn())
         });
         if !is_needed {
             return None;
         }
         let majors = BTreeSet::from_iter(releases.map(|version| version.truncated(1)));
-        return Some(Adjustment::new(RecipeEdit::Cudnn(VersionReq::Newest), majors.into_iter().rev().map(change_to)));
+        return Some(Adjustment::new(
+            RecipeEdit::Cudnn(VersionReq::Newest),
+            majors.into_iter().rev().map(change_to),
+        ));
     };
     if chosen.wanted == VersionReq::Newest {
         return None;
     }
 
     // Suggest as many version components as the recipe has, up to `major.minor`.
-    let parts = chosen.wanted.version().map_or(1, |asked| asked.parts().len().min(2));
+    let parts = chosen
+        .wanted
+        .version()
+        .map_or(1, |asked| asked.parts().len().min(2));
     let current = chosen.version.truncated(parts);
     let nearest = nearest_first(releases.map(|version| version.truncated(parts)), &current);
-    Some(Adjustment::new(RecipeEdit::Cudnn(VersionReq::Newest), nearest.map(change_to)))
+    Some(Adjustment::new(
+        RecipeEdit::Cudnn(VersionReq::Newest),
+        nearest.map(change_to),
+    ))
 }
 
 /// Returns the adjustments that change the OS or a target, or remove something from the recipe.
@@ -216,11 +293,20 @@ fn last_resort_adjustments(recipe: &Recipe) -> Vec<Adjustment> {
     let mut systems: Vec<_> = Distro::all().iter().rev().collect();
     systems.sort_by_key(|os| os.family != recipe.os.family);
     // The oldest compiler and C library work with the most toolkits.
-    let widest = Distro::all().iter().min_by_key(|os| (&os.glibc, &os.gcc_default)).expect("the table has rows");
-    let mut adjustments = vec![Adjustment::new(RecipeEdit::Os(widest), systems.into_iter().map(RecipeEdit::Os))];
+    let widest = Distro::all()
+        .iter()
+        .min_by_key(|os| (&os.glibc, &os.gcc_default))
+        .expect("the table has rows");
+    let mut adjustments = vec![Adjustment::new(
+        RecipeEdit::Os(widest),
+        systems.into_iter().map(RecipeEdit::Os),
+    )];
     for (index, target) in recipe.targets.iter().enumerate().rev() {
         if let Some(driver) = &target.driver {
-            let branches = nearest_first(ToolkitRelease::series().map(|row| row.driver_branch.clone()), driver);
+            let branches = nearest_first(
+                ToolkitRelease::series().map(|row| row.driver_branch.clone()),
+                driver,
+            );
             adjustments.push(Adjustment::new(
                 RecipeEdit::Driver(index, None),
                 branches.map(|branch| RecipeEdit::Driver(index, Some(branch))),
@@ -228,8 +314,13 @@ fn last_resort_adjustments(recipe: &Recipe) -> Vec<Adjustment> {
         }
     }
     // A framework's project is removed with the framework, below.
-    let tied = cuda_needs(recipe).into_iter().filter(|need| Framework::of_project(need.name.as_ref()).is_none());
-    adjustments.extend(tied.rev().map(|need| Adjustment::single(RecipeEdit::NoPackage(need.name))));
+    let tied = cuda_needs(recipe)
+        .into_iter()
+        .filter(|need| Framework::of_project(need.name.as_ref()).is_none());
+    adjustments.extend(
+        tied.rev()
+            .map(|need| Adjustment::single(RecipeEdit::NoPackage(need.name))),
+    );
     adjustments.extend(
         NamedCompanion::all(recipe)
             .into_iter()
@@ -237,10 +328,21 @@ fn last_resort_adjustments(recipe: &Recipe) -> Vec<Adjustment> {
             .map(|companion| Adjustment::single(RecipeEdit::NoPackage(companion.name))),
     );
     adjustments.extend(
-        recipe.frameworks.keys().rev().map(|framework| Adjustment::single(RecipeEdit::NoFramework(*framework))),
+        recipe
+            .frameworks
+            .keys()
+            .rev()
+            .map(|framework| Adjustment::single(RecipeEdit::NoFramework(*framework))),
     );
-    adjustments
-        .extend((1..recipe.cuda.toolkits.len()).rev().map(|index| Adjustment::single(RecipeEdit::NoToolkit(index))));
-    adjustments.extend((0..recipe.targets.len()).rev().map(|index| Adjustment::single(RecipeEdit::NoTarget(index))));
+    adjustments.extend(
+        (1..recipe.cuda.toolkits.len())
+            .rev()
+            .map(|index| Adjustment::single(RecipeEdit::NoToolkit(index))),
+    );
+    adjustments.extend(
+        (0..recipe.targets.len())
+            .rev()
+            .map(|index| Adjustment::single(RecipeEdit::NoTarget(index))),
+    );
     adjustments
 }

@@ -34,14 +34,24 @@ pub fn find_conflict(a: &BuildCandidate, b: &BuildCandidate) -> Option<Dependenc
 }
 
 fn triton_crashes(torch: &FrameworkBuild, tensorflow: &FrameworkBuild) -> bool {
-    torch.triton.as_ref().zip(tensorflow.crashing_triton.as_ref()).is_some_and(|(own, first)| own >= first)
+    torch
+        .triton
+        .as_ref()
+        .zip(tensorflow.crashing_triton.as_ref())
+        .is_some_and(|(own, first)| own >= first)
 }
 
 /// Returns whether two ranges overlap. If they do, both contain the higher of their lower bounds,
 /// and a lower bound is always the first specifier.
 fn overlap(x: &VersionSpecifiers, y: &VersionSpecifiers) -> bool {
-    let (Some(a), Some(b)) = (x.first(), y.first()) else { return true };
-    if a.version() < b.version() { x.contains(b.version()) } else { y.contains(a.version()) }
+    let (Some(a), Some(b)) = (x.first(), y.first()) else {
+        return true;
+    };
+    if a.version() < b.version() {
+        x.contains(b.version())
+    } else {
+        y.contains(a.version())
+    }
 }
 
 /// Explains why two builds cannot share an environment, if they cannot.
@@ -55,7 +65,9 @@ pub fn describe_conflict(a: &BuildCandidate, b: &BuildCandidate) -> Option<Strin
             let y = b.cuda.major();
             format!("{a} brings CUDA {x} and {b} CUDA {y}, whose wheels overwrite each other")
         }
-        DependencyConflict::Cudnn => format!("{a} needs cuDNN {} and {b} needs {}", a.cudnn, b.cudnn),
+        DependencyConflict::Cudnn => {
+            format!("{a} needs cuDNN {} and {b} needs {}", a.cudnn, b.cudnn)
+        }
         DependencyConflict::Nccl => format!("{a} needs NCCL {} and {b} needs {}", a.nccl, b.nccl),
         DependencyConflict::Triton => {
             let (torch, tensorflow) = if a.triton.is_some() { (a, b) } else { (b, a) };
@@ -67,13 +79,22 @@ pub fn describe_conflict(a: &BuildCandidate, b: &BuildCandidate) -> Option<Strin
 /// Picks the first build of each list such that none conflict. It backtracks when a pick leaves
 /// another list empty.
 pub fn first_compatible_set(lists: &[Vec<BuildCandidate>]) -> Option<Vec<BuildCandidate>> {
-    let Some((first, rest)) = lists.split_first() else { return Some(Vec::new()) };
+    let Some((first, rest)) = lists.split_first() else {
+        return Some(Vec::new());
+    };
     first.iter().find_map(|pick| {
         let compatible_with_pick = |list: &Vec<BuildCandidate>| {
-            let remaining: Vec<_> = list.iter().filter(|other| find_conflict(pick, other).is_none()).copied().collect();
+            let remaining: Vec<_> = list
+                .iter()
+                .filter(|other| find_conflict(pick, other).is_none())
+                .copied()
+                .collect();
             (!remaining.is_empty()).then_some(remaining)
         };
-        let rest = rest.iter().map(compatible_with_pick).collect::<Option<Vec<_>>>()?;
+        let rest = rest
+            .iter()
+            .map(compatible_with_pick)
+            .collect::<Option<Vec<_>>>()?;
         Some([vec![*pick], first_compatible_set(&rest)?].concat())
     })
 }

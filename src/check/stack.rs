@@ -6,7 +6,9 @@ use std::collections::BTreeMap;
 use pep440_rs::VersionSpecifiers;
 
 use crate::model::facts::{Arch, CodeArch, Distro, Framework, FrameworkBuild, Sm};
-use crate::model::version::{CudaVersion, CudnnKind, CudnnVersion, GccVersion, PythonVersion, VersionReq};
+use crate::model::version::{
+    CudaVersion, CudnnKind, CudnnVersion, GccVersion, PythonVersion, VersionReq,
+};
 use crate::recipe::{CudnnInstallMethod, FileLocation, InstallMethod};
 
 /// The OS, toolkits, libraries and frameworks that were chosen for a recipe.
@@ -52,7 +54,11 @@ pub struct ResolvedCudnn {
 impl ResolvedCudnn {
     /// Returns whether `version` satisfies the recipe and is not too new for the rest of the stack.
     pub fn admits(&self, version: &CudnnVersion) -> bool {
-        self.wanted.matches(version) && self.below.as_ref().is_none_or(|limit| version.is_below(limit))
+        self.wanted.matches(version)
+            && self
+                .below
+                .as_ref()
+                .is_none_or(|limit| version.is_below(limit))
     }
 }
 
@@ -94,35 +100,83 @@ impl Stack {
         if !self.archs.is_empty() {
             return self.archs.clone();
         }
-        let last = if self.toolkit().version.is_below(&CudaVersion::new(&[11, 8])) { 80 } else { 90 };
+        let last = if self.toolkit().version.is_below(&CudaVersion::new(&[11, 8])) {
+            80
+        } else {
+            90
+        };
         let known = [75, 80, 90].into_iter().filter(|sm| *sm <= last);
-        known.map(|sm| CodeArch { sm: Sm(sm), suffix: None, ptx: sm == last }).collect()
+        known
+            .map(|sm| CodeArch {
+                sm: Sm(sm),
+                suffix: None,
+                ptx: sm == last,
+            })
+            .collect()
     }
 
     /// Returns the name and version of each component, from the OS up to the frameworks.
     pub fn summary(&self) -> Vec<(String, String)> {
-        let mut rows = vec![("os".into(), self.os.id()), ("arch".into(), self.arch.to_string())];
-        let mut add = |name: &str, value: Option<String>| rows.extend(value.map(|value| (name.to_owned(), value)));
+        let mut rows = vec![
+            ("os".into(), self.os.id()),
+            ("arch".into(), self.arch.to_string()),
+        ];
+        let mut add = |name: &str, value: Option<String>| {
+            rows.extend(value.map(|value| (name.to_owned(), value)))
+        };
         let spaced = |words: Vec<String>| Some(words.join(" ")).filter(|text| !text.is_empty());
         add("cuda", Some(self.toolkit().version.to_string()));
-        add("other-cuda", spaced(self.toolkits[1..].iter().map(|toolkit| toolkit.version.to_string()).collect()));
+        add(
+            "other-cuda",
+            spaced(
+                self.toolkits[1..]
+                    .iter()
+                    .map(|toolkit| toolkit.version.to_string())
+                    .collect(),
+            ),
+        );
         add("gcc", self.toolkit().gcc.as_ref().map(ToString::to_string));
-        add("cudnn", self.cudnn.as_ref().map(|cudnn| cudnn.version.to_string()));
-        add("python", self.python.as_ref().map(|python| python.version.to_string()));
+        add(
+            "cudnn",
+            self.cudnn.as_ref().map(|cudnn| cudnn.version.to_string()),
+        );
+        add(
+            "python",
+            self.python
+                .as_ref()
+                .map(|python| python.version.to_string()),
+        );
         for chosen in &self.frameworks {
             let asked = || match chosen.versions.to_string() {
                 text if text.is_empty() => "latest".into(),
-                text => text.trim_start_matches("==").trim_end_matches(".*").to_owned(),
+                text => text
+                    .trim_start_matches("==")
+                    .trim_end_matches(".*")
+                    .to_owned(),
             };
             // The build may only represent a patch release that the tables omit. Show the requested
             // version then.
-            let listed = chosen.build.filter(|build| chosen.versions.contains(&build.version));
-            add(&chosen.framework.to_string(), Some(listed.map_or_else(asked, |build| build.version.to_string())));
+            let listed = chosen
+                .build
+                .filter(|build| chosen.versions.contains(&build.version));
+            add(
+                &chosen.framework.to_string(),
+                Some(listed.map_or_else(asked, |build| build.version.to_string())),
+            );
             if chosen.framework == Framework::Torch {
-                add("torch-variant", chosen.torch_index.clone().or(chosen.build.map(|build| build.variant.clone())));
+                add(
+                    "torch-variant",
+                    chosen
+                        .torch_index
+                        .clone()
+                        .or(chosen.build.map(|build| build.variant.clone())),
+                );
             }
         }
-        add("archs", spaced(self.archs.iter().map(ToString::to_string).collect()));
+        add(
+            "archs",
+            spaced(self.archs.iter().map(ToString::to_string).collect()),
+        );
         rows
     }
 

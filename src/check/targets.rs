@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 
-use crate::model::facts::{Arch, CodeArch, ForwardCompatibility, Gpu, ServerCuda, Sm, ToolkitRelease};
+use crate::model::facts::{
+    Arch, CodeArch, ForwardCompatibility, Gpu, ServerCuda, Sm, ToolkitRelease,
+};
 use crate::model::version::{CudaVersion, DriverVersion};
 use crate::model::{Cause, Finding, Severity, Target};
 use crate::recipe::Recipe;
@@ -20,7 +22,11 @@ pub struct MachineContext {
 
 impl MachineContext {
     pub fn of(recipe: &Recipe) -> Self {
-        Self { arch: recipe.arch, compat: recipe.wants_compat(), machine: "the target" }
+        Self {
+            arch: recipe.arch,
+            compat: recipe.wants_compat(),
+            machine: "the target",
+        }
     }
 }
 
@@ -31,10 +37,18 @@ pub fn check_each(recipe: &Recipe, check: impl Fn(&Target) -> Vec<Finding>) -> V
         for finding in check(target) {
             let is_driver = matches!(
                 finding.cause,
-                Cause::CompatLibraryMismatch | Cause::DriverTooNew | Cause::DriverTooOld | Cause::PtxNewerThanDriver
+                Cause::CompatLibraryMismatch
+                    | Cause::DriverTooNew
+                    | Cause::DriverTooOld
+                    | Cause::PtxNewerThanDriver
             );
-            let key = format!("targets.{position}.{}", if is_driver { "driver" } else { "gpu" });
-            let place = recipe.span_of(&key).or_else(|| recipe.span_of(&format!("targets.{position}")));
+            let key = format!(
+                "targets.{position}.{}",
+                if is_driver { "driver" } else { "gpu" }
+            );
+            let place = recipe
+                .span_of(&key)
+                .or_else(|| recipe.span_of(&format!("targets.{position}")));
             findings.push(finding.with_span(place));
         }
     }
@@ -44,11 +58,21 @@ pub fn check_each(recipe: &Recipe, check: impl Fn(&Target) -> Vec<Finding>) -> V
 /// Reports the problems with the targets that no choice of versions can fix.
 pub fn check_targets(recipe: &Recipe) -> Vec<Finding> {
     check_each(recipe, |target| {
-        let arm = target.gpu.as_ref().filter(|gpu| gpu.needs_arm() && recipe.arch != Arch::Arm64).map(|gpu| {
-            let message = format!("{gpu} comes in arm64 machines, but the image is for {}", recipe.arch);
-            Finding::warning(Cause::ArchMismatch, message).with_fix("set `arch: arm64`")
-        });
-        check_driver_on_gpu(MachineContext::of(recipe), target).into_iter().chain(arm).collect()
+        let arm = target
+            .gpu
+            .as_ref()
+            .filter(|gpu| gpu.needs_arm() && recipe.arch != Arch::Arm64)
+            .map(|gpu| {
+                let message = format!(
+                    "{gpu} comes in arm64 machines, but the image is for {}",
+                    recipe.arch
+                );
+                Finding::warning(Cause::ArchMismatch, message).with_fix("set `arch: arm64`")
+            });
+        check_driver_on_gpu(MachineContext::of(recipe), target)
+            .into_iter()
+            .chain(arm)
+            .collect()
     })
 }
 
@@ -65,9 +89,15 @@ pub fn check_driver_on_gpu(setting: MachineContext, target: &Target) -> Option<F
         )),
         (_, Some(first)) if driver.is_below(&first.driver_branch) => {
             // Some Ampere GPUs were already supported by the driver branch before their toolkit's.
-            let severity =
-                if first.cuda.series() < CudaVersion::new(&[11, 8]) { Severity::Warning } else { Severity::Error };
-            let message = format!("{gpu} needs driver {} or newer, but {machine} has {driver}", first.driver_branch);
+            let severity = if first.cuda.series() < CudaVersion::new(&[11, 8]) {
+                Severity::Warning
+            } else {
+                Severity::Error
+            };
+            let message = format!(
+                "{gpu} needs driver {} or newer, but {machine} has {driver}",
+                first.driver_branch
+            );
             let fix = format!("upgrade the driver to {}", first.driver_branch);
             Some(Finding::new(severity, Cause::DriverTooOld, message).with_fix(fix))
         }
@@ -81,10 +111,9 @@ pub fn check_toolkit_on_targets(recipe: &Recipe, cuda: &CudaVersion) -> Vec<Find
     check_each(recipe, |target| {
         let driver = check_minimum_driver(MachineContext::of(recipe), target, &name, cuda)
             .or_else(|| check_nvcc_output(recipe, target, cuda));
-        let gpu = target
-            .gpu
-            .as_ref()
-            .and_then(|gpu| check_jetson(recipe, gpu, cuda).or_else(|| check_toolkit_on_gpu(gpu, cuda)));
+        let gpu = target.gpu.as_ref().and_then(|gpu| {
+            check_jetson(recipe, gpu, cuda).or_else(|| check_toolkit_on_gpu(gpu, cuda))
+        });
         driver.into_iter().chain(gpu).collect()
     })
 }
@@ -92,7 +121,8 @@ pub fn check_toolkit_on_targets(recipe: &Recipe, cuda: &CudaVersion) -> Vec<Find
 /// Checks that a Jetson board can run the server builds of CUDA that cudabox installs. A base image
 /// such as NVIDIA's l4t-jetpack brings the board's own CUDA, and always passes.
 fn check_jetson(recipe: &Recipe, gpu: &Gpu, cuda: &CudaVersion) -> Option<Finding> {
-    const ON_JETPACK: &str = "name an image of JetPack as `base`, with `arch: arm64` and `cuda: {from: base}`";
+    const ON_JETPACK: &str =
+        "name an image of JetPack as `base`, with `arch: arm64` and `cuda: {from: base}`";
     if recipe.has_cuda_from_base() {
         return None;
     }
@@ -100,23 +130,32 @@ fn check_jetson(recipe: &Recipe, gpu: &Gpu, cuda: &CudaVersion) -> Option<Findin
     match gpu.server_cuda() {
         ServerCuda::Always => None,
         ServerCuda::Never => {
-            let message = format!("{gpu} runs only JetPack's builds of CUDA, and cudabox installs those for servers");
+            let message = format!(
+                "{gpu} runs only JetPack's builds of CUDA, and cudabox installs those for servers"
+            );
             Some(Finding::error(cause, message).with_fix(ON_JETPACK))
         }
-        ServerCuda::Since { cuda: first, jetpack } if cuda.is_below(&first) || recipe.arch != Arch::Arm64 => {
+        ServerCuda::Since {
+            cuda: first,
+            jetpack,
+        } if cuda.is_below(&first) || recipe.arch != Arch::Arm64 => {
             let message = format!(
                 "{gpu} runs JetPack's builds of CUDA, and of those for servers only {first} or \
                  newer on arm64, not {} on {}",
                 cuda.series(),
                 recipe.arch
             );
-            let fix =
-                format!("for JetPack {jetpack}, use CUDA {first} with `arch: arm64`; for an older one, {ON_JETPACK}");
+            let fix = format!(
+                "for JetPack {jetpack}, use CUDA {first} with `arch: arm64`; for an older one, {ON_JETPACK}"
+            );
             Some(Finding::error(cause, message).with_fix(fix))
         }
         ServerCuda::Since { jetpack, .. } => {
             let message = format!("{gpu} runs this image only under JetPack {jetpack} or newer");
-            Some(Finding::warning(cause, message).with_fix(format!("for an older one, {ON_JETPACK}")))
+            Some(
+                Finding::warning(cause, message)
+                    .with_fix(format!("for an older one, {ON_JETPACK}")),
+            )
         }
     }
 }
@@ -124,8 +163,14 @@ fn check_jetson(recipe: &Recipe, gpu: &Gpu, cuda: &CudaVersion) -> Option<Findin
 /// Returns whether every target's driver and GPU is new enough for `cuda`.
 pub fn can_run(recipe: &Recipe, cuda: &CudaVersion) -> bool {
     oldest_supported_sm(cuda).is_none_or(|oldest| recipe.gpus().all(|gpu| gpu.sm >= oldest))
-        && !recipe.gpus().filter_map(|gpu| check_jetson(recipe, gpu, cuda)).any(|finding| finding.is_error())
-        && recipe.targets.iter().all(|target| driver_runs(MachineContext::of(recipe), target, cuda))
+        && !recipe
+            .gpus()
+            .filter_map(|gpu| check_jetson(recipe, gpu, cuda))
+            .any(|finding| finding.is_error())
+        && recipe
+            .targets
+            .iter()
+            .all(|target| driver_runs(MachineContext::of(recipe), target, cuda))
 }
 
 /// Displays a version as `CUDA 12.9`. It avoids formatting a string unless there is a finding.
@@ -149,7 +194,8 @@ pub fn lagging_driver<'a>(
     }
     let driver = target.driver.as_ref()?;
     let lags = driver.is_below(&ToolkitRelease::of(cuda)?.driver_branch);
-    (lags && !(setting.compat && forward_compatibility(target) != ForwardCompatibility::Refused)).then_some(driver)
+    (lags && !(setting.compat && forward_compatibility(target) != ForwardCompatibility::Refused))
+        .then_some(driver)
 }
 
 /// Checks the code that the image's nvcc will compile. On a lagging driver, only native code runs,
@@ -161,17 +207,31 @@ fn check_nvcc_output(recipe: &Recipe, target: &Target, cuda: &CudaVersion) -> Op
     let driver = lagging_driver(MachineContext::of(recipe), target, cuda)?;
     let name = CudaLabel(cuda);
     let cause = Cause::PtxNewerThanDriver;
-    let lags = || format!("driver {driver} runs {name} by minor-version compatibility, but cannot compile its PTX");
-    let reaches =
-        |gpu: &Gpu, ptx| recipe.archs.iter().any(|arch| CodeArch { ptx: ptx && arch.ptx, ..*arch }.runs_on(gpu.sm));
+    let lags = || {
+        format!(
+            "driver {driver} runs {name} by minor-version compatibility, but cannot compile its PTX"
+        )
+    };
+    let reaches = |gpu: &Gpu, ptx| {
+        recipe.archs.iter().any(|arch| {
+            CodeArch {
+                ptx: ptx && arch.ptx,
+                ..*arch
+            }
+            .runs_on(gpu.sm)
+        })
+    };
     Some(match &target.gpu {
         Some(gpu) if reaches(gpu, true) && !reaches(gpu, false) => Finding::error(
             cause,
-            format!("`archs` gives {gpu} only PTX, and driver {driver} cannot compile PTX of {name}"),
+            format!(
+                "`archs` gives {gpu} only PTX, and driver {driver} cannot compile PTX of {name}"
+            ),
         ),
-        Some(gpu) => {
-            Finding::note(cause, lags()).with_fix(format!("when you call nvcc yourself, pass `-arch={}`", gpu.sm))
-        }
+        Some(gpu) => Finding::note(cause, lags()).with_fix(format!(
+            "when you call nvcc yourself, pass `-arch={}`",
+            gpu.sm
+        )),
         None if recipe.archs.is_empty() => Finding::warning(cause, lags())
             .with_fix("name the target's `gpu`, so that code is compiled for the GPU itself"),
         None => Finding::note(cause, lags()),
@@ -188,7 +248,8 @@ pub fn oldest_supported_sm(cuda: &CudaVersion) -> Option<Sm> {
 
 /// Returns whether `cuda` is known to be too old to compile native code for this GPU.
 pub fn predates(cuda: &CudaVersion, gpu: Sm) -> bool {
-    ToolkitRelease::of(cuda).is_some_and(|release| !release.sm_list.iter().any(|sm| sm.cubin_runs_on(gpu)))
+    ToolkitRelease::of(cuda)
+        .is_some_and(|release| !release.sm_list.iter().any(|sm| sm.cubin_runs_on(gpu)))
 }
 
 /// Checks that a CUDA version is neither too new nor too old for a GPU.
@@ -200,14 +261,23 @@ pub fn check_toolkit_on_gpu(gpu: &Gpu, cuda: &CudaVersion) -> Option<Finding> {
         return Some(Finding::error(Cause::GpuTooOldForToolkit, message));
     }
     predates(cuda, gpu.sm).then(|| {
-        let message = format!("{name} predates {gpu}, which can run only its PTX, after a slow first compile");
-        let fix = gpu.first_cuda.as_ref().map(|first| format!("use CUDA {first} or newer"));
-        Finding::warning(Cause::GpuTooNewForToolkit, message).with_fix(fix.unwrap_or("use a newer CUDA".into()))
+        let message = format!(
+            "{name} predates {gpu}, which can run only its PTX, after a slow first compile"
+        );
+        let fix = gpu
+            .first_cuda
+            .as_ref()
+            .map(|first| format!("use CUDA {first} or newer"));
+        Finding::warning(Cause::GpuTooNewForToolkit, message)
+            .with_fix(fix.unwrap_or("use a newer CUDA".into()))
     })
 }
 
 fn forward_compatibility(target: &Target) -> ForwardCompatibility {
-    target.gpu.as_ref().map_or(ForwardCompatibility::Unknown, Gpu::forward_compatibility)
+    target
+        .gpu
+        .as_ref()
+        .map_or(ForwardCompatibility::Unknown, Gpu::forward_compatibility)
 }
 
 /// Returns the target's driver and the minimum driver for `cuda`, if the target's is older than
@@ -218,7 +288,8 @@ fn driver_below_minimum<'a>(
 ) -> Option<(&'a DriverVersion, &'static DriverVersion)> {
     let driver = target.driver.as_ref()?;
     let newest = ToolkitRelease::newest();
-    let floor = ToolkitRelease::minimum_driver(cuda).or((newest.cuda < *cuda).then_some(&newest.driver_floor))?;
+    let floor = ToolkitRelease::minimum_driver(cuda)
+        .or((newest.cuda < *cuda).then_some(&newest.driver_floor))?;
     driver.is_below(floor).then_some((driver, floor))
 }
 
@@ -241,34 +312,57 @@ pub fn check_minimum_driver(
     let (driver, floor) = driver_below_minimum(target, cuda)?;
     let message = format!("{name} needs driver {floor} or newer, but {machine} has {driver}");
     let upgrade = format!("upgrade the driver to {}", floor.major());
-    Some(match (driver_runs(setting, target, cuda), setting.compat, forward_compatibility(target)) {
-        (true, ..) => Finding::warning(Cause::DriverTooOld, format!("{message}, so it depends on cuda-compat"))
+    Some(
+        match (
+            driver_runs(setting, target, cuda),
+            setting.compat,
+            forward_compatibility(target),
+        ) {
+            (true, ..) => Finding::warning(
+                Cause::DriverTooOld,
+                format!("{message}, so it depends on cuda-compat"),
+            )
             .with_fix(
                 "that needs a data-centre GPU, a driver branch that NVIDIA still supports, and \
              NVIDIA's container toolkit",
             ),
-        (_, true, _) => {
-            Finding::error(Cause::CompatLibraryMismatch, format!("{message}, and a GeForce refuses cuda-compat"))
-                .with_fix(upgrade)
-        }
-        (.., ForwardCompatibility::Allowed) => Finding::error(Cause::DriverTooOld, message)
-            .with_fix(format!("{upgrade}, or on this data-centre GPU set `cuda.compat: true`")),
-        _ => Finding::error(Cause::DriverTooOld, message).with_fix(upgrade),
-    })
+            (_, true, _) => Finding::error(
+                Cause::CompatLibraryMismatch,
+                format!("{message}, and a GeForce refuses cuda-compat"),
+            )
+            .with_fix(upgrade),
+            (.., ForwardCompatibility::Allowed) => Finding::error(Cause::DriverTooOld, message)
+                .with_fix(format!(
+                    "{upgrade}, or on this data-centre GPU set `cuda.compat: true`"
+                )),
+            _ => Finding::error(Cause::DriverTooOld, message).with_fix(upgrade),
+        },
+    )
 }
 
 /// Returns the architectures that extensions are compiled for, and adds any problems with them to
 /// `findings`.
 ///
 /// They are the recipe's `archs`, or else the nearest one to each target GPU that nvcc supports.
-pub fn resolve_archs(recipe: &Recipe, release: Option<&ToolkitRelease>, findings: &mut Vec<Finding>) -> Vec<CodeArch> {
+pub fn resolve_archs(
+    recipe: &Recipe,
+    release: Option<&ToolkitRelease>,
+    findings: &mut Vec<Finding>,
+) -> Vec<CodeArch> {
     if recipe.archs.is_empty() {
         let nearest = |gpu: &Gpu| {
-            let known = release.and_then(|release| release.sm_list.iter().filter(|sm| **sm <= gpu.sm).max());
+            let known = release
+                .and_then(|release| release.sm_list.iter().filter(|sm| **sm <= gpu.sm).max());
             let sm = known.copied().unwrap_or(gpu.sm);
-            CodeArch { sm, suffix: None, ptx: !sm.cubin_runs_on(gpu.sm) }
+            CodeArch {
+                sm,
+                suffix: None,
+                ptx: !sm.cubin_runs_on(gpu.sm),
+            }
         };
-        return BTreeSet::from_iter(recipe.gpus().map(nearest)).into_iter().collect();
+        return BTreeSet::from_iter(recipe.gpus().map(nearest))
+            .into_iter()
+            .collect();
     }
 
     let mut errors = Vec::new();
@@ -282,15 +376,31 @@ pub fn resolve_archs(recipe: &Recipe, release: Option<&ToolkitRelease>, findings
                 None => &[0],
             });
             if !release.sm_list.contains(&arch.sm) || release.cuda < first {
-                let cause =
-                    if arch.sm < release.sm_min { Cause::GpuTooOldForToolkit } else { Cause::GpuTooNewForToolkit };
-                errors.push(Finding::error(cause, format!("nvcc {} cannot compile for {arch}", release.cuda.series())));
+                let cause = if arch.sm < release.sm_min {
+                    Cause::GpuTooOldForToolkit
+                } else {
+                    Cause::GpuTooNewForToolkit
+                };
+                errors.push(Finding::error(
+                    cause,
+                    format!("nvcc {} cannot compile for {arch}", release.cuda.series()),
+                ));
             }
         }
     }
-    for gpu in recipe.gpus().filter(|gpu| !recipe.archs.iter().any(|arch| arch.runs_on(gpu.sm))) {
-        errors.push(Finding::error(Cause::NoKernelImage, format!("no code compiled for `archs` runs on {gpu}")));
+    for gpu in recipe
+        .gpus()
+        .filter(|gpu| !recipe.archs.iter().any(|arch| arch.runs_on(gpu.sm)))
+    {
+        errors.push(Finding::error(
+            Cause::NoKernelImage,
+            format!("no code compiled for `archs` runs on {gpu}"),
+        ));
     }
-    findings.extend(errors.into_iter().map(|finding| finding.with_span(recipe.span_of("archs"))));
+    findings.extend(
+        errors
+            .into_iter()
+            .map(|finding| finding.with_span(recipe.span_of("archs"))),
+    );
     recipe.archs.clone()
 }

@@ -14,15 +14,28 @@ pub fn check_tensorrt(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
     let release = TensorrtVersion::new;
     let is_before = |first: &[u32]| wanted.is_some_and(|version| version.is_below(&release(first)));
     let first: &[u32] = if cuda > 12 { &[10, 13] } else { &[8, 6] };
-    let name = wanted.map_or("the newest TensorRT".into(), |version| format!("TensorRT {version}"));
+    let name = wanted.map_or("the newest TensorRT".into(), |version| {
+        format!("TensorRT {version}")
+    });
     let too_old = recipe.gpus().find_map(|gpu| {
-        let (dropped_by, last): (&[u32], _) = if gpu.sm < Sm(70) { (&[10], [8, 6]) } else { (&[10, 5], [10, 4]) };
+        let (dropped_by, last): (&[u32], _) = if gpu.sm < Sm(70) {
+            (&[10], [8, 6])
+        } else {
+            (&[10, 5], [10, 4])
+        };
         (gpu.sm < Sm(75) && !is_before(dropped_by)).then_some((gpu, last))
     });
-    let too_new = recipe.gpus().find(|gpu| gpu.sm >= Sm(100) && is_before(&[10, 8]));
-    let cudnn = recipe.cudnn.as_ref().and_then(|cudnn| cudnn.version.version()).map(|version| version.major());
-    let lacks_cudnn =
-        |version: Option<&TensorrtVersion>| version.is_some_and(|version| version.major() < 9) && cudnn != Some(8);
+    let too_new = recipe
+        .gpus()
+        .find(|gpu| gpu.sm >= Sm(100) && is_before(&[10, 8]));
+    let cudnn = recipe
+        .cudnn
+        .as_ref()
+        .and_then(|cudnn| cudnn.version.version())
+        .map(|version| version.major());
+    let lacks_cudnn = |version: Option<&TensorrtVersion>| {
+        version.is_some_and(|version| version.major() < 9) && cudnn != Some(8)
+    };
 
     let (message, version) = if cuda > 11 && is_before(first) {
         (format!("{name} predates CUDA {cuda}"), release(&[10]))
@@ -46,7 +59,10 @@ pub fn check_tensorrt(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
         fix.push("`cudnn: 8`".into());
         set.push("cudnn.version=8".into());
     }
-    let finding =
-        Finding::error(Cause::TensorrtVersionMismatch, message).with_fix(format!("set {}", join_words(fix, "and")));
-    Some(Finding { set, ..finding.with_span(recipe.span_of("tensorrt")) })
+    let finding = Finding::error(Cause::TensorrtVersionMismatch, message)
+        .with_fix(format!("set {}", join_words(fix, "and")));
+    Some(Finding {
+        set,
+        ..finding.with_span(recipe.span_of("tensorrt"))
+    })
 }

@@ -21,20 +21,30 @@ fn word(words: &'static str) -> impl Strategy<Value = &'static str> {
 
 /// Generates a YAML list of up to `most` of the space-separated `words`.
 fn list(words: &'static str, most: usize) -> impl Strategy<Value = String> {
-    subsequence(words.split(' ').collect::<Vec<_>>(), 1..=most).prop_map(|items| format!("{items:?}"))
+    subsequence(words.split(' ').collect::<Vec<_>>(), 1..=most)
+        .prop_map(|items| format!("{items:?}"))
 }
 
 /// Generates a `key: value` line with probability `share`, and otherwise an empty string.
-fn line(key: &'static str, share: f64, value: impl Strategy<Value: ToString> + 'static) -> BoxedStrategy<String> {
+fn line(
+    key: &'static str,
+    share: f64,
+    value: impl Strategy<Value: ToString> + 'static,
+) -> BoxedStrategy<String> {
     let write = move |value: Option<_>| {
-        value.map_or(String::new(), |value| format!("{key}: {}\n", ToString::to_string(&value)))
+        value.map_or(String::new(), |value| {
+            format!("{key}: {}\n", ToString::to_string(&value))
+        })
     };
     prop::option::weighted(share, value).prop_map(write).boxed()
 }
 
 fn cuda() -> impl Strategy<Value = String> {
-    let version =
-        || word("auto auto 9 10.2 11 11.2 11.5 11.8 12 12.1 12.4 12.7 12.8 12.9 12.9.2 13 13.0 13.2 13.4.0 14");
+    let version = || {
+        word(
+            "auto auto 9 10.2 11 11.2 11.5 11.8 12 12.1 12.4 12.7 12.8 12.9 12.9.2 13 13.0 13.2 13.4.0 14",
+        )
+    };
     let method = || word("nvidia nvidia nvidia wheels distro redist runfile local-deb");
     let single = prop_oneof![
         4 => (version(), method()).prop_map(|(version, from)| format!("version: {version}, from: {from}")),
@@ -42,7 +52,10 @@ fn cuda() -> impl Strategy<Value = String> {
             .prop_map(|(version, file)| format!("version: {version}, from: runfile, file: '{file}'")),
     ]
     .boxed();
-    let item = prop_oneof![version().prop_map(String::from), single.clone().prop_map(|keys| format!("{{{keys}}}"))];
+    let item = prop_oneof![
+        version().prop_map(String::from),
+        single.clone().prop_map(|keys| format!("{{{keys}}}"))
+    ];
     let several = (prop::collection::vec(item, 1..4), method())
         .prop_map(|(items, from)| format!("version: [{}], from: {from}", items.join(", ")));
     let rest = vec![
@@ -55,8 +68,16 @@ fn cuda() -> impl Strategy<Value = String> {
 }
 
 fn targets() -> impl Strategy<Value = String> {
-    let any = select(Gpu::all().iter().map(|gpu| gpu.name.as_str()).collect::<Vec<_>>());
-    let gpu = prop_oneof![any, word("K80 V100 1080Ti T4 A100 H100 B200 RTX5090 sm_70 sm_130")];
+    let any = select(
+        Gpu::all()
+            .iter()
+            .map(|gpu| gpu.name.as_str())
+            .collect::<Vec<_>>(),
+    );
+    let gpu = prop_oneof![
+        any,
+        word("K80 V100 1080Ti T4 A100 H100 B200 RTX5090 sm_70 sm_130")
+    ];
     let driver = word("390.157 450.80.02 470 520.61.05 535.183.01 550 570.86.10 580 595.58.03 700");
     let target = (line("gpu", 0.9, gpu), line("driver", 0.5, driver))
         .prop_map(|(gpu, driver)| format!("{{{}}}", (gpu + &driver).trim().replace('\n', ", ")));
@@ -65,13 +86,42 @@ fn targets() -> impl Strategy<Value = String> {
 
 fn recipes() -> impl Strategy<Value = String> {
     let frameworks = vec![
-        line("\n  torch", 0.6, word("latest latest 1.13 2 2.1 2.6.0+cu126 2.7 2.10 2.11.0+cu130 2.15 '>=2.9' 3.0")),
-        line("\n  tensorflow", 0.4, word("latest latest 2.8 2.10 2.13 2.15 2.19.0 2.21")),
-        line("\n  jax", 0.3, select(vec!["latest", "0.4.26", "0.8", "{variant: local}", "{variant: cuda13}"])),
+        line(
+            "\n  torch",
+            0.6,
+            word("latest latest 1.13 2 2.1 2.6.0+cu126 2.7 2.10 2.11.0+cu130 2.15 '>=2.9' 3.0"),
+        ),
+        line(
+            "\n  tensorflow",
+            0.4,
+            word("latest latest 2.8 2.10 2.13 2.15 2.19.0 2.21"),
+        ),
+        line(
+            "\n  jax",
+            0.3,
+            select(vec![
+                "latest",
+                "0.4.26",
+                "0.8",
+                "{variant: local}",
+                "{variant: cuda13}",
+            ]),
+        ),
         line("\n  cupy", 0.1, Just("latest")),
         line("\n  pycuda", 0.1, Just("latest")),
     ];
-    let cudnn = ["latest", "7", "8", "8.1", "8.9", "9", "9.3", "9.14", "10", "{version: 9.11, file: a.tar.xz}"];
+    let cudnn = [
+        "latest",
+        "7",
+        "8",
+        "8.1",
+        "8.9",
+        "9",
+        "9.3",
+        "9.14",
+        "10",
+        "{version: 9.11, file: a.tar.xz}",
+    ];
     let lines = vec![
         line("arch", 0.1, Just("arm64")),
         line("base", 0.1, word("bootstrap ubuntu:22.04")),
@@ -79,7 +129,11 @@ fn recipes() -> impl Strategy<Value = String> {
         line("nccl", 0.2, word("latest 2 2.4 2.18 2.28")),
         line("gcc", 0.2, word("auto 5 9 11 14 16")),
         line("python", 0.3, word("latest 3.8 3.10 3.12.3 3.14 3.16")),
-        line("frameworks", 0.6, frameworks.prop_map(|lines| lines.concat())),
+        line(
+            "frameworks",
+            0.6,
+            frameworks.prop_map(|lines| lines.concat()),
+        ),
         line(
             "pip",
             0.3,
@@ -89,12 +143,24 @@ fn recipes() -> impl Strategy<Value = String> {
             ),
         ),
         line("targets", 0.7, targets()),
-        line("archs", 0.2, list("3.5 7.0 8.0+PTX 8.9 9.0a 10.0f 12.0 13.0", 2)),
-        line("apt", 0.2, list("git cuda cuda-compat-13-0 nvidia-driver-550 cmake=3.28.3-1", 3)),
+        line(
+            "archs",
+            0.2,
+            list("3.5 7.0 8.0+PTX 8.9 9.0a 10.0f 12.0 13.0", 2),
+        ),
+        line(
+            "apt",
+            0.2,
+            list(
+                "git cuda cuda-compat-13-0 nvidia-driver-550 cmake=3.28.3-1",
+                3,
+            ),
+        ),
         line("env", 0.1, Just("{LD_LIBRARY_PATH: /usr/local/cuda/lib64}")),
     ];
     let os = select(Distro::all().iter().map(Distro::id).collect::<Vec<_>>());
-    (os, cuda(), lines).prop_map(|(os, cuda, lines)| format!("os: {os}\ncuda: {cuda}\n{}", lines.concat()))
+    (os, cuda(), lines)
+        .prop_map(|(os, cuda, lines)| format!("os: {os}\ncuda: {cuda}\n{}", lines.concat()))
 }
 
 proptest! {
@@ -122,43 +188,88 @@ prop_assert_eq!(has_working_stack(&recipe, &[]), verdict.is_possible(), "the fas
 fn a_hint_names_cuda_version_when_cuda_is_or_becomes_a_map() {
     for (cuda, hint) in [
         ("13.0", "set `cuda: 12.9`"),
-        ("{version: 13.0, profile: runtime}", "set `cuda.version: 12.9`"),
-        ("{version: 13.0, from: wheels}", "set `from: nvidia` under `cuda` and set `cuda.version: 12.9`"),
+        (
+            "{version: 13.0, profile: runtime}",
+            "set `cuda.version: 12.9`",
+        ),
+        (
+            "{version: 13.0, from: wheels}",
+            "set `from: nvidia` under `cuda` and set `cuda.version: 12.9`",
+        ),
     ] {
-        let verdict = check(&recipe(&format!("os: noble; cuda: {cuda}; targets: [V100]")));
+        let verdict = check(&recipe(&format!(
+            "os: noble; cuda: {cuda}; targets: [V100]"
+        )));
         assert_eq!(verdict.findings[0].fix, hint, "cuda: {cuda}");
     }
 
     // Here the first change turns a plain version into a map.
     let version = RecipeEdit::Cuda(0, VersionReq::Prefix(CudaVersion::new(&[12, 9])));
-    let changes = [RecipeEdit::InstallMethod(0, InstallMethod::Redist), version.clone()];
+    let changes = [
+        RecipeEdit::InstallMethod(0, InstallMethod::Redist),
+        version.clone(),
+    ];
     let hint = version.describe(&recipe("os: noble; cuda: 13.0"), &changes);
     assert_eq!(hint, "set `cuda.version: 12.9`");
 }
 
 #[test]
 fn a_frameworks_version_range_includes_older_builds_that_fit() {
-    let range = |text: &str| check(&recipe(text)).stack.frameworks[0].versions.to_string();
-    assert_eq!(range("os: noble; cuda: 13.0; frameworks: [torch]"), ">=2.11, <2.17");
-    assert_eq!(range("os: noble; cuda: 12.9; frameworks: [torch]"), ">=2.2, <2.11");
-    assert_eq!(range("os: noble; cuda: 12.9; frameworks: [torch]; targets: [B200]"), ">=2.8, <2.11");
-    assert_eq!(range("os: noble; cuda: 12.9; frameworks: {torch: 2.9}"), "==2.9.*");
+    let range = |text: &str| {
+        check(&recipe(text)).stack.frameworks[0]
+            .versions
+            .to_string()
+    };
+    assert_eq!(
+        range("os: noble; cuda: 13.0; frameworks: [torch]"),
+        ">=2.11, <2.17"
+    );
+    assert_eq!(
+        range("os: noble; cuda: 12.9; frameworks: [torch]"),
+        ">=2.2, <2.11"
+    );
+    assert_eq!(
+        range("os: noble; cuda: 12.9; frameworks: [torch]; targets: [B200]"),
+        ">=2.8, <2.11"
+    );
+    assert_eq!(
+        range("os: noble; cuda: 12.9; frameworks: {torch: 2.9}"),
+        "==2.9.*"
+    );
 }
 
 #[test]
 fn torch_comes_from_its_own_index_only_when_it_must() {
     let index = |text: &str| {
         let stack = check(&recipe(text)).stack;
-        stack.frameworks.into_iter().find(|resolved| resolved.framework == Framework::Torch).unwrap().torch_index
+        stack
+            .frameworks
+            .into_iter()
+            .find(|resolved| resolved.framework == Framework::Torch)
+            .unwrap()
+            .torch_index
     };
-    assert_eq!(index("os: noble; cuda: 12.9; frameworks: {torch: 2.9}"), None);
-    assert_eq!(index("os: noble; cuda: 13.0; frameworks: {torch: 2.9}").unwrap(), "cu130");
-    assert_eq!(index("os: jammy; cuda: 11.8; pip: [torch==2.5.1]").unwrap(), "cu118");
+    assert_eq!(
+        index("os: noble; cuda: 12.9; frameworks: {torch: 2.9}"),
+        None
+    );
+    assert_eq!(
+        index("os: noble; cuda: 13.0; frameworks: {torch: 2.9}").unwrap(),
+        "cu130"
+    );
+    assert_eq!(
+        index("os: jammy; cuda: 11.8; pip: [torch==2.5.1]").unwrap(),
+        "cu118"
+    );
 }
 
 #[test]
 fn what_a_source_offers_overrides_the_tables() {
-    let offered = [Some(["12.4.1", "13.0.2"].map(|text| text.parse().unwrap()).to_vec())];
+    let offered = [Some(
+        ["12.4.1", "13.0.2"]
+            .map(|text| text.parse().unwrap())
+            .to_vec(),
+    )];
     let among = |cuda: &str| check_among(&recipe(&format!("os: noble; cuda: {cuda}")), &offered);
     assert_eq!(among("auto").stack.toolkit().version.to_string(), "13.0.2");
     assert!(among("12.4").findings.is_empty());
@@ -176,7 +287,10 @@ fn an_open_version_avoids_the_series_of_another_toolkit() {
 #[test]
 fn a_framework_without_bundled_cuda_conflicts_with_no_other() {
     assert!(
-        check(&recipe("os: jammy; cuda: 11.8; cudnn: 8; frameworks: {tensorflow: 2.13, torch: 2.9}")).is_possible()
+        check(&recipe(
+            "os: jammy; cuda: 11.8; cudnn: 8; frameworks: {tensorflow: 2.13, torch: 2.9}"
+        ))
+        .is_possible()
     );
 }
 
@@ -187,10 +301,16 @@ fn a_cudnn_wheel_is_shared_only_if_nothing_needs_another_version() {
         ("cudnn: latest", "9.1.0.70", "8.9.2.26"),
         ("cudnn: 9; targets: [V100]", "9.10.2.21", "9.19.0.56"),
         ("cudnn: 9; targets: [B200]", "9.7.1.26", "9.5.1.17"),
-        ("cudnn: 9; frameworks: {jax: {version: 0.8, variant: local}}", "9.19.0.56", "9.5.1.17"),
+        (
+            "cudnn: 9; frameworks: {jax: {version: 0.8, variant: local}}",
+            "9.19.0.56",
+            "9.5.1.17",
+        ),
     ] {
         let recipe = recipe(&format!("os: noble; cuda: 12.9; {keys}"));
-        let shares = |version: &str| can_share_cudnn(&recipe, &check(&recipe).stack, &version.parse().unwrap());
+        let shares = |version: &str| {
+            can_share_cudnn(&recipe, &check(&recipe).stack, &version.parse().unwrap())
+        };
         assert_eq!((shares(suits), shares(does_not)), (true, false), "{keys}");
     }
 }

@@ -9,36 +9,59 @@ use crate::model::{Cause, Finding};
 use crate::recipe::{InstallMethod, Profile, Recipe};
 
 /// Checks that the image has what `framework` needs, or warns that its version is unknown.
-pub fn check_framework(recipe: &Recipe, toolkit: &Toolkit, framework: Framework) -> Option<Finding> {
+pub fn check_framework(
+    recipe: &Recipe,
+    toolkit: &Toolkit,
+    framework: Framework,
+) -> Option<Finding> {
     let spec = framework.spec();
     let wanted = &recipe.frameworks[&framework];
     if wanted.from_base && !spec.checked_in_base {
         return None;
     }
     let finding = if spec.has_cuda_wheels() {
-        let name = format!("{framework}{} {}", wanted.version, wanted.variant.as_deref().unwrap_or_default());
-        let message = format!("{} is not in this cudabox's tables, so it is tried unchecked", name.trim_end());
+        let name = format!(
+            "{framework}{} {}",
+            wanted.version,
+            wanted.variant.as_deref().unwrap_or_default()
+        );
+        let message = format!(
+            "{} is not in this cudabox's tables, so it is tried unchecked",
+            name.trim_end()
+        );
         Finding::warning(Cause::NotInTables, message)
             .with_fix(format!("`cudabox list {framework}` shows those that are"))
     } else {
-        let unmet = spec.needs.iter().find_map(|need| check_need(recipe, toolkit, framework, *need));
+        let unmet = spec
+            .needs
+            .iter()
+            .find_map(|need| check_need(recipe, toolkit, framework, *need));
         unmet.or_else(|| check_releases(recipe, toolkit, framework))?
     };
     Some(finding.with_span(builds::framework_span(recipe, framework)))
 }
 
-fn check_need(recipe: &Recipe, toolkit: &Toolkit, framework: Framework, need: ToolkitNeed) -> Option<Finding> {
+fn check_need(
+    recipe: &Recipe,
+    toolkit: &Toolkit,
+    framework: Framework,
+    need: ToolkitNeed,
+) -> Option<Finding> {
     let profile = recipe.cuda.profile;
     let cause = Cause::CudaLibraryMissing;
     let lacks = |what: &str| format!("{framework} needs {what}, which `profile: {profile}` lacks");
     match (need, profile) {
-        (ToolkitNeed::Libraries, Profile::Compiler) => Some(Finding::error(cause, lacks("CUDA's libraries"))),
-        (ToolkitNeed::Headers, Profile::Runtime) => {
-            Some(Finding::warning(cause, lacks("CUDA's headers for many kernels")).with_fix("set `profile: devel`"))
+        (ToolkitNeed::Libraries, Profile::Compiler) => {
+            Some(Finding::error(cause, lacks("CUDA's libraries")))
         }
+        (ToolkitNeed::Headers, Profile::Runtime) => Some(
+            Finding::warning(cause, lacks("CUDA's headers for many kernels"))
+                .with_fix("set `profile: devel`"),
+        ),
         (ToolkitNeed::Nvcc, Profile::Runtime) => Some(Finding::error(cause, lacks("nvcc"))),
         (ToolkitNeed::DriverStub, _) if toolkit.from == InstallMethod::Wheels => {
-            let message = format!("{framework} links against the driver's stub, which `from: wheels` lacks");
+            let message =
+                format!("{framework} links against the driver's stub, which `from: wheels` lacks");
             Some(Finding::error(cause, message))
         }
         _ => None,
@@ -53,7 +76,8 @@ fn check_releases(recipe: &Recipe, toolkit: &Toolkit, framework: Framework) -> O
     let built = releases.versions();
     // An open range says nothing of the framework's next major version, so only this one counts.
     let major = built.first()?.version().release()[0];
-    let mut candidates = (0..100).flat_map(|minor| (0..5).map(move |patch| Version::new([major, minor, patch])));
+    let mut candidates =
+        (0..100).flat_map(|minor| (0..5).map(move |patch| Version::new([major, minor, patch])));
     if !candidates.any(|version| wanted.contains(&version) && built.contains(&version)) {
         let message = format!("{framework}{wanted} is not for CUDA {cuda}, which takes {built}");
         return Some(Finding::error(Cause::CudaLibraryMissing, message));
@@ -73,13 +97,26 @@ fn check_releases(recipe: &Recipe, toolkit: &Toolkit, framework: Framework) -> O
 
 /// Resolves a framework that has no listed build. `shared_major` is the CUDA major version that the
 /// other frameworks bring.
-pub fn resolve(recipe: &Recipe, toolkit: &Toolkit, framework: Framework, shared_major: u32) -> ResolvedFramework {
+pub fn resolve(
+    recipe: &Recipe,
+    toolkit: &Toolkit,
+    framework: Framework,
+    shared_major: u32,
+) -> ResolvedFramework {
     let wanted = &recipe.frameworks[&framework];
     let variant = wanted.variant.as_deref();
     let uses_toolkit = !framework.spec().has_cuda_wheels() || variant == Some("local");
-    let variant_major =
-        variant.and_then(|variant| variant.trim_start_matches(char::is_alphabetic).get(..2)?.parse().ok());
-    let for_cuda = framework.spec().releases_for(toolkit.version.major()).map(FrameworkReleases::versions);
+    let variant_major = variant.and_then(|variant| {
+        variant
+            .trim_start_matches(char::is_alphabetic)
+            .get(..2)?
+            .parse()
+            .ok()
+    });
+    let for_cuda = framework
+        .spec()
+        .releases_for(toolkit.version.major())
+        .map(FrameworkReleases::versions);
     let cuda_major = if uses_toolkit {
         packages::named_cuda_major(recipe, framework).unwrap_or(toolkit.version.major())
     } else {
@@ -88,9 +125,18 @@ pub fn resolve(recipe: &Recipe, toolkit: &Toolkit, framework: Framework, shared_
     ResolvedFramework {
         framework,
         build: None,
-        versions: wanted.version.iter().cloned().chain(for_cuda.into_iter().flatten()).collect(),
+        versions: wanted
+            .version
+            .iter()
+            .cloned()
+            .chain(for_cuda.into_iter().flatten())
+            .collect(),
         cuda_major,
-        torch_index: if framework == Framework::Torch { wanted.variant.clone() } else { None },
+        torch_index: if framework == Framework::Torch {
+            wanted.variant.clone()
+        } else {
+            None
+        },
         uses_toolkit,
     }
 }

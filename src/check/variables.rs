@@ -22,8 +22,13 @@ impl CudaFolder {
     /// Classifies a directory by whole path components. So neither `/opt/compatibility/lib` nor the
     /// driver's `/usr/local/nvidia/lib64` matches.
     pub fn of(path: &str) -> Option<Self> {
-        let names: Vec<_> = path.split('/').filter(|name| !["", "."].contains(name)).collect();
-        let is_home = |name: &str| pattern!(r"\Acuda(-[\d.]+|-\$.+)?\z").is_match(name) || is_home_variable(name);
+        let names: Vec<_> = path
+            .split('/')
+            .filter(|name| !["", "."].contains(name))
+            .collect();
+        let is_home = |name: &str| {
+            pattern!(r"\Acuda(-[\d.]+|-\$.+)?\z").is_match(name) || is_home_variable(name)
+        };
         let is_multiarch = |name: &str| name.ends_with("-linux-gnu");
         let in_toolkit = match names[..] {
             ["usr", "local", home, ref below @ ..] if is_home(home) => below,
@@ -34,7 +39,9 @@ impl CudaFolder {
             [.., "lib" | "lib64", "stubs"] => Some(Self::Stubs),
             [.., parent, "stubs"] if is_multiarch(parent) || is_home(parent) => Some(Self::Stubs),
             [.., home, "compat"] | [.., home, "compat", _] if is_home(home) => Some(Self::Compat),
-            ["usr", "lib", system] | ["lib", system] if is_multiarch(system) => Some(Self::Libraries),
+            ["usr", "lib", system] | ["lib", system] if is_multiarch(system) => {
+                Some(Self::Libraries)
+            }
             _ if matches!(in_toolkit, [.., "lib" | "lib64"]) => Some(Self::Libraries),
             _ => None,
         }
@@ -45,7 +52,9 @@ impl CudaFolder {
         let mut paths = text.split(|c: char| c.is_whitespace() || ":;=,'\"()<>&|".contains(c));
         paths.any(|path| {
             Self::of(path) == Some(self)
-                || path.rsplit_once('/').is_some_and(|(folder, _)| Self::of(folder) == Some(self))
+                || path
+                    .rsplit_once('/')
+                    .is_some_and(|(folder, _)| Self::of(folder) == Some(self))
         })
     }
 }
@@ -57,15 +66,23 @@ fn is_home_variable(name: &str) -> bool {
 /// Reports the worst problem with a value of `LD_LIBRARY_PATH`. The image's libraries are a problem
 /// only if they can shadow a framework's.
 pub fn check_library_path(value: &str, has_framework: bool) -> Option<Finding> {
-    let (kind, folder) = value.split(':').filter_map(|folder| Some((CudaFolder::of(folder)?, folder))).min()?;
+    let (kind, folder) = value
+        .split(':')
+        .filter_map(|folder| Some((CudaFolder::of(folder)?, folder)))
+        .min()?;
     let (cause, harm) = match kind {
-        CudaFolder::Stubs => (Cause::StubLibraryLoaded, "can load the link-time stub in place of the driver"),
-        CudaFolder::Compat => {
-            (Cause::CompatLibraryMismatch, "loads cuda-compat even where the GPU or driver refuses it")
-        }
-        CudaFolder::Libraries if has_framework => {
-            (Cause::LibraryShadowed, "puts the image's CUDA and cuDNN ahead of those that the frameworks bring")
-        }
+        CudaFolder::Stubs => (
+            Cause::StubLibraryLoaded,
+            "can load the link-time stub in place of the driver",
+        ),
+        CudaFolder::Compat => (
+            Cause::CompatLibraryMismatch,
+            "loads cuda-compat even where the GPU or driver refuses it",
+        ),
+        CudaFolder::Libraries if has_framework => (
+            Cause::LibraryShadowed,
+            "puts the image's CUDA and cuDNN ahead of those that the frameworks bring",
+        ),
         CudaFolder::Libraries => return None,
     };
     let fix = format!("remove {folder} from it: the image finds its libraries through ld.so.conf");
@@ -81,16 +98,26 @@ pub fn check_variable(name: &str, value: &str) -> Option<Finding> {
     match name {
         "CUDA_VISIBLE_DEVICES" => check_visible_devices(value),
         "NVIDIA_VISIBLE_DEVICES" if ["", "none", "void"].contains(&value) => {
-            let message = format!("{name} hides every GPU from a container that does not ask for them itself");
+            let message = format!(
+                "{name} hides every GPU from a container that does not ask for them itself"
+            );
             Some(Finding::warning(Cause::GpuHidden, message))
         }
         "NVIDIA_DRIVER_CAPABILITIES"
-            if !value.is_empty() && !value.split(',').any(|word| ["compute", "all"].contains(&word.trim())) =>
+            if !value.is_empty()
+                && !value
+                    .split(',')
+                    .any(|word| ["compute", "all"].contains(&word.trim())) =>
         {
-            let message = format!("{name} lacks `compute`, so NVIDIA's runtime may leave out the driver's libcuda");
+            let message = format!(
+                "{name} lacks `compute`, so NVIDIA's runtime may leave out the driver's libcuda"
+            );
             Some(Finding::warning(Cause::GpuHidden, message))
         }
-        "CUDA_HOME" if value.is_empty() => Some(Finding::warning(Cause::CudaHomeUnset, "CUDA_HOME is set to nothing")),
+        "CUDA_HOME" if value.is_empty() => Some(Finding::warning(
+            Cause::CudaHomeUnset,
+            "CUDA_HOME is set to nothing",
+        )),
         _ => None,
     }
 }
@@ -107,7 +134,10 @@ fn check_visible_devices(value: &str) -> Option<Finding> {
     } else {
         format!("is {value:.60}, which names no GPU")
     };
-    Some(Finding::error(Cause::GpuHidden, format!("CUDA_VISIBLE_DEVICES {why}")))
+    Some(Finding::error(
+        Cause::GpuHidden,
+        format!("CUDA_VISIBLE_DEVICES {why}"),
+    ))
 }
 
 #[cfg(test)]
@@ -117,13 +147,34 @@ mod tests {
     #[test]
     fn a_folder_is_known_by_whole_components() {
         for (kind, paths) in [
-            (Some(Stubs), "/usr/local/cuda/lib64/stubs/ ${CUDA_HOME}/lib64/stubs /usr/lib/x86_64-linux-gnu/stubs"),
-            (Some(Compat), "/usr/local/cuda-12.4/compat /usr/local/cuda/compat/lib.real $CUDA_HOME/compat"),
-            (Some(Libraries), "/usr/local/cuda//lib64/ /usr/local/cuda-13/targets/sbsa-linux/lib ${CUDA_HOME}/lib"),
-            (Some(Libraries), "/usr/lib/x86_64-linux-gnu /lib/aarch64-linux-gnu/"),
-            (None, "/opt/compatibility/lib /opt/app/compat /opt/myapp/lib64 /usr/local/nvidia/lib64 /app/stubs"),
-            (None, "/opt/cudabox/lib /usr/local/cuda-tools/lib /opt/ros/lib/x86_64-linux-gnu /usr/local/cuda"),
-            (None, "/usr/lib/x86_64-linux-gnu/openmpi/lib /opt/venv/lib/python3.12/site-packages/nvidia/cudnn/lib"),
+            (
+                Some(Stubs),
+                "/usr/local/cuda/lib64/stubs/ ${CUDA_HOME}/lib64/stubs /usr/lib/x86_64-linux-gnu/stubs",
+            ),
+            (
+                Some(Compat),
+                "/usr/local/cuda-12.4/compat /usr/local/cuda/compat/lib.real $CUDA_HOME/compat",
+            ),
+            (
+                Some(Libraries),
+                "/usr/local/cuda//lib64/ /usr/local/cuda-13/targets/sbsa-linux/lib ${CUDA_HOME}/lib",
+            ),
+            (
+                Some(Libraries),
+                "/usr/lib/x86_64-linux-gnu /lib/aarch64-linux-gnu/",
+            ),
+            (
+                None,
+                "/opt/compatibility/lib /opt/app/compat /opt/myapp/lib64 /usr/local/nvidia/lib64 /app/stubs",
+            ),
+            (
+                None,
+                "/opt/cudabox/lib /usr/local/cuda-tools/lib /opt/ros/lib/x86_64-linux-gnu /usr/local/cuda",
+            ),
+            (
+                None,
+                "/usr/lib/x86_64-linux-gnu/openmpi/lib /opt/venv/lib/python3.12/site-packages/nvidia/cudnn/lib",
+            ),
         ] {
             for path in paths.split(' ') {
                 assert_eq!(CudaFolder::of(path), kind, "{path}");

@@ -89,11 +89,29 @@ pub struct BuildFlags {
 
 impl BuildFlags {
     /// Loads the settings and parses `--secret`, so that mistakes in them are reported first.
-    pub fn session(&self, file: RecipeFile, as_is: bool, terminal: &Terminal) -> Result<BuildSession> {
+    pub fn session(
+        &self,
+        file: RecipeFile,
+        as_is: bool,
+        terminal: &Terminal,
+    ) -> Result<BuildSession> {
         let context = Context::new(terminal, self.lock.offline)?;
-        let secrets = self.secret.iter().map(|text| parse_secret(text)).collect::<Result<_>>()?;
-        let options = BuildOptions { secrets, ..BuildOptions::default() };
-        Ok(BuildSession { context, file, options, require_lock: self.lock.locked, as_is })
+        let secrets = self
+            .secret
+            .iter()
+            .map(|text| parse_secret(text))
+            .collect::<Result<_>>()?;
+        let options = BuildOptions {
+            secrets,
+            ..BuildOptions::default()
+        };
+        Ok(BuildSession {
+            context,
+            file,
+            options,
+            require_lock: self.lock.locked,
+            as_is,
+        })
     }
 }
 
@@ -113,7 +131,11 @@ pub struct SubjectFlags {
 
 impl SubjectFlags {
     pub fn session(&self, terminal: &Terminal) -> Result<BuildSession> {
-        self.build.session(self.overrides.apply_to(&self.recipe_or_image), self.as_is.is_set, terminal)
+        self.build.session(
+            self.overrides.apply_to(&self.recipe_or_image),
+            self.as_is.is_set,
+            terminal,
+        )
     }
 }
 
@@ -132,7 +154,11 @@ pub struct GpuFlags {
 
 impl GpuFlags {
     pub fn options(&self) -> GpuOptions {
-        GpuOptions { is_required: self.require_gpu, via: self.gpu_via, host: self.gpu_host.clone() }
+        GpuOptions {
+            is_required: self.require_gpu,
+            via: self.gpu_via,
+            host: self.gpu_host.clone(),
+        }
     }
 }
 

@@ -30,11 +30,21 @@ pub struct ContainerJson {
     status: u8,
 }
 
-pub async fn run(flags: &ContainerFlags, program: ContainerProgram, terminal: &Terminal) -> Outcome<ContainerJson> {
-    try_run(flags, program, terminal).await.unwrap_or_else(|error| {
-        let message = error.finding.message.clone();
-        Outcome { exit: CUDABOX_FAILED, error: Some(message), ..Outcome::failure(terminal, error) }
-    })
+pub async fn run(
+    flags: &ContainerFlags,
+    program: ContainerProgram,
+    terminal: &Terminal,
+) -> Outcome<ContainerJson> {
+    try_run(flags, program, terminal)
+        .await
+        .unwrap_or_else(|error| {
+            let message = error.finding.message.clone();
+            Outcome {
+                exit: CUDABOX_FAILED,
+                error: Some(message),
+                ..Outcome::failure(terminal, error)
+            }
+        })
 }
 
 async fn try_run(
@@ -54,5 +64,8 @@ async fn try_run(
     };
     session.context.store.release_lease();
     let status = interactive::run_attached(&container, terminal).await?;
-    Ok(Outcome { exit: status, ..Outcome::success(ContainerJson { status }) })
+    Ok(Outcome {
+        exit: status,
+        ..Outcome::success(ContainerJson { status })
+    })
 }

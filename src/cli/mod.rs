@@ -15,8 +15,8 @@ use serde_json::Value;
 use crate::host::{Terminal, log};
 use crate::model::{Error, LogError, Result};
 use commands::{
-    bisect, build, cache, capture, check, completions, diff, doctor, export, import, init, list, lock, man, publish,
-    render, run, schema, shell, verify,
+    bisect, build, cache, capture, check, completions, diff, doctor, export, import, init, list,
+    lock, man, publish, render, run, schema, shell, verify,
 };
 use outcome::Outcome;
 
@@ -54,7 +54,11 @@ enum CliCommand {
     /// Open a shell in an image, with the GPU attached and the current folder mounted
     Shell(shell::ShellArgs),
     /// Export a recipe or its image as an offline bundle, or for Apptainer, Lmod, Slurm and others
-    #[command(subcommand, subcommand_value_name = "KIND", subcommand_help_heading = "Kinds")]
+    #[command(
+        subcommand,
+        subcommand_value_name = "KIND",
+        subcommand_help_heading = "Kinds"
+    )]
     Export(export::ExportCommand),
     /// Describe the CUDA setup of this machine or an image, in a text that is safe to share
     Capture(capture::CaptureArgs),
@@ -111,12 +115,18 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => {
             let exit = report_usage(&error);
-            return if error.use_stderr() && is_run_or_shell() { container::CUDABOX_FAILED.into() } else { exit };
+            return if error.use_stderr() && is_run_or_shell() {
+                container::CUDABOX_FAILED.into()
+            } else {
+                exit
+            };
         }
     };
     // Several dependencies use rustls, and it refuses to choose between their providers.
     let installed = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    installed.map_err(|_| "one is already installed").log_error("install the TLS provider");
+    installed
+        .map_err(|_| "one is already installed")
+        .log_error("install the TLS provider");
 
     let terminal = Terminal::new(cli.json, cli.verbose);
     let runtime = tokio::runtime::Runtime::new().expect("the system can start threads");
@@ -134,20 +144,29 @@ pub fn main() -> ExitCode {
 
 /// Prints the help, the version or a usage error. Under `--json`, an error is also printed as JSON.
 fn report_usage(error: &clap::Error) -> ExitCode {
-    let wants_json = std::env::args_os().take_while(|argument| argument != "--").any(|argument| argument == "--json");
+    let wants_json = std::env::args_os()
+        .take_while(|argument| argument != "--")
+        .any(|argument| argument == "--json");
     if !error.use_stderr() || !wants_json {
         error.print().log_error("print the usage");
         return ExitCode::from(error.exit_code() as u8);
     }
     let text = error.to_string();
-    let message = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+    let message = text
+        .split("\n\n")
+        .next()
+        .unwrap_or_default()
+        .trim_start_matches("error: ");
     let terminal = Terminal::new(true, false);
-    Outcome::<()>::failure(&terminal, Error::input(message, "see `cudabox --help`")).finish(&terminal)
+    Outcome::<()>::failure(&terminal, Error::input(message, "see `cudabox --help`"))
+        .finish(&terminal)
 }
 
 /// Whether the arguments, which clap has refused, name the command `run` or `shell`.
 fn is_run_or_shell() -> bool {
     // The options that may come before a command take no value.
-    let command = std::env::args_os().skip(1).find(|argument| !argument.as_encoded_bytes().starts_with(b"-"));
+    let command = std::env::args_os()
+        .skip(1)
+        .find(|argument| !argument.as_encoded_bytes().starts_with(b"-"));
     command.is_some_and(|command| command == "run" || command == "shell")
 }

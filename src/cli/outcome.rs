@@ -41,18 +41,34 @@ impl<T> Outcome<T> {
     /// Returns the outcome of a command that exits 0 for yes and 1 for no.
     pub fn answer(is_yes: bool, body: T) -> Self {
         let exit = if is_yes { 0 } else { ExitClass::Refused as u8 };
-        Self { exit, summary: String::new(), error: None, body: Some(body) }
+        Self {
+            exit,
+            summary: String::new(),
+            error: None,
+            body: Some(body),
+        }
     }
 
     /// Prints an error, and returns its outcome. A refusal is an answer, so it has no `error` key.
     pub fn failure(terminal: &Terminal, error: Error) -> Self {
-        let message = (error.exit_class != ExitClass::Refused).then(|| error.finding.message.clone());
+        let message =
+            (error.exit_class != ExitClass::Refused).then(|| error.finding.message.clone());
         terminal.emit(*error.finding);
-        Self { exit: error.exit_class as u8, summary: String::new(), error: message, body: None }
+        Self {
+            exit: error.exit_class as u8,
+            summary: String::new(),
+            error: message,
+            body: None,
+        }
     }
 
     pub fn interrupted() -> Self {
-        Self { exit: INTERRUPTED, summary: String::new(), error: Some("interrupted".into()), body: None }
+        Self {
+            exit: INTERRUPTED,
+            summary: String::new(),
+            error: Some("interrupted".into()),
+            body: None,
+        }
     }
 
     pub fn is_success(&self) -> bool {
@@ -60,11 +76,19 @@ impl<T> Outcome<T> {
     }
 
     pub fn with_summary(self, summary: impl Into<String>) -> Self {
-        Self { summary: summary.into(), ..self }
+        Self {
+            summary: summary.into(),
+            ..self
+        }
     }
 
     pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Outcome<U> {
-        Outcome { exit: self.exit, summary: self.summary, error: self.error, body: self.body.map(convert) }
+        Outcome {
+            exit: self.exit,
+            summary: self.summary,
+            error: self.error,
+            body: self.body.map(convert),
+        }
     }
 }
 
@@ -77,12 +101,18 @@ impl<T: Serialize> Outcome<T> {
     /// Prints the JSON object if `--json` was given, and returns the exit code.
     pub fn finish(self, terminal: &Terminal) -> ExitCode {
         let ok = self.is_success();
-        terminal.json(&to_json(CommandJson { ok, findings: terminal.findings(), error: self.error, body: self.body }));
+        terminal.json(&to_json(CommandJson {
+            ok,
+            findings: terminal.findings(),
+            error: self.error,
+            body: self.body,
+        }));
         self.exit.into()
     }
 }
 
 /// Converts a result to a JSON value, in which the keys of every object are sorted.
 pub fn to_json(value: impl Serialize) -> Value {
-    serde_json::to_value(value).expect("results hold only text, numbers, lists and maps with text keys")
+    serde_json::to_value(value)
+        .expect("results hold only text, numbers, lists and maps with text keys")
 }

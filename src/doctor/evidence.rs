@@ -26,23 +26,36 @@ pub struct Evidence<'a> {
 
 impl<'a> Evidence<'a> {
     pub fn new(text: &'a str, observed: &'a ObservedSetup, capture: Option<Capture<'a>>) -> Self {
-        let found_no_gpu = markers::no_gpu_found().is_match(text) && !markers::collect_env_success().is_match(text);
-        let cuda_works =
-            markers::program_error().is_match(text) || (markers::cuda_started().is_match(text) && !found_no_gpu);
-        let symptoms: Vec<_> =
-            symptoms::find_in(text).filter(|symptom| !cuda_works || symptom.weight != Weight::Possible).collect();
+        let found_no_gpu = markers::no_gpu_found().is_match(text)
+            && !markers::collect_env_success().is_match(text);
+        let cuda_works = markers::program_error().is_match(text)
+            || (markers::cuda_started().is_match(text) && !found_no_gpu);
+        let symptoms: Vec<_> = symptoms::find_in(text)
+            .filter(|symptom| !cuda_works || symptom.weight != Weight::Possible)
+            .collect();
         let cuda_fails = found_no_gpu || !symptoms.is_empty();
-        Self { text, observed, capture, cuda_works, cuda_fails, symptoms, mentions: OnceCell::new() }
+        Self {
+            text,
+            observed,
+            capture,
+            cuda_works,
+            cuda_fails,
+            symptoms,
+            mentions: OnceCell::new(),
+        }
     }
 
     /// Returns the versions that the text mentions in passing. They are parsed on first use.
     pub fn mentions(&self) -> &VersionMentions {
-        self.mentions.get_or_init(|| VersionMentions::read(self.text))
+        self.mentions
+            .get_or_init(|| VersionMentions::read(self.text))
     }
 
     /// Returns whether the report has a symptom of any of `causes`.
     pub fn has_symptom_of(&self, causes: &[Cause]) -> bool {
-        self.symptoms.iter().any(|symptom| causes.contains(&symptom.cause))
+        self.symptoms
+            .iter()
+            .any(|symptom| causes.contains(&symptom.cause))
     }
 
     /// Returns whether the report states the driver's version or its CUDA version.
@@ -60,7 +73,10 @@ impl<'a> Evidence<'a> {
 
     /// Returns `finding` with the lines of the report that match `lines` as its output.
     pub fn quote_lines(&self, finding: Finding, lines: &Pattern) -> Finding {
-        Finding { output: lines.matching_lines(self.text), ..finding }
+        Finding {
+            output: lines.matching_lines(self.text),
+            ..finding
+        }
     }
 
     /// Returns the lines that report any kind of CUDA failure.
@@ -72,8 +88,12 @@ impl<'a> Evidence<'a> {
             r"(Error|Exception): .*(CUDA|cuDNN|NVIDIA|libcu)"
         );
         let found_no_gpu = markers::no_gpu_found();
-        let mut lines = if !self.cuda_works && found_no_gpu.is_match(self.text) { found_no_gpu } else { cuda_error }
-            .matching_lines(self.text);
+        let mut lines = if !self.cuda_works && found_no_gpu.is_match(self.text) {
+            found_no_gpu
+        } else {
+            cuda_error
+        }
+        .matching_lines(self.text);
         // A user's statement that the GPU is unused counts only if no tool's output contradicts it.
         if lines.is_empty()
             && !self.cuda_works
@@ -92,7 +112,9 @@ impl<'a> Evidence<'a> {
             r"--gpus|runtime[=: ]+nvidia|nvidia-docker|nvidia\.com/gpu|driver: nvidia|--nv\b|nvidia-container-cli"
         );
         let is_inside = self.observed.driver.is_none() && self.is_in_container();
-        (is_inside || pattern!(r"\b(docker|podman)[ -](container )?(run|compose|build)\b").is_match(self.text))
+        (is_inside
+            || pattern!(r"\b(docker|podman)[ -](container )?(run|compose|build)\b")
+                .is_match(self.text))
             && !gpu_request.is_match(self.text)
     }
 
@@ -110,9 +132,13 @@ impl<'a> Evidence<'a> {
     /// Returns the severity of a problem with the CUDA toolkit. It is only a warning if CUDA works
     /// or a framework is installed, because frameworks bundle their own CUDA libraries.
     pub fn toolkit_severity(&self) -> Severity {
-        let has_framework = Framework::all()
-            .map(Framework::spec)
-            .any(|spec| spec.has_cuda_wheels() && self.observed.python_packages.contains_key(spec.name));
-        if self.cuda_works || has_framework { Severity::Warning } else { Severity::Error }
+        let has_framework = Framework::all().map(Framework::spec).any(|spec| {
+            spec.has_cuda_wheels() && self.observed.python_packages.contains_key(spec.name)
+        });
+        if self.cuda_works || has_framework {
+            Severity::Warning
+        } else {
+            Severity::Error
+        }
     }
 }

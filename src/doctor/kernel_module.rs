@@ -17,10 +17,14 @@ pub fn check(evidence: &Evidence) -> Vec<Finding> {
     if evidence.capture.as_ref().is_some_and(Capture::is_of_image) {
         return Vec::new();
     }
-    [check_module_loaded(evidence), check_library_version(evidence), check_mixed_install(evidence)]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        check_module_loaded(evidence),
+        check_library_version(evidence),
+        check_mixed_install(evidence),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 /// Looks for the reason why the kernel module is not loaded, if the report shows that it is not.
@@ -31,31 +35,47 @@ fn check_module_loaded(evidence: &Evidence) -> Option<Finding> {
             && evidence.observed.driver.is_none()
             && !capture.lines("driver").any(|line| line.starts_with("NVRM"))
     };
-    let driverless_capture = evidence.capture.as_ref().filter(|capture| shows_no_driver(capture));
+    let driverless_capture = evidence
+        .capture
+        .as_ref()
+        .filter(|capture| shows_no_driver(capture));
     let has_symptom = evidence.has_symptom_of(&[Cause::DriverNotLoaded]);
     if driverless_capture.is_none() && !has_symptom {
         return None;
     }
     if driverless_capture.is_some_and(|capture| capture.field("os", "container:").is_some()) {
-        let finding =
-            Finding::error(Cause::ContainerWithoutGpu, "this is a container, and no driver was passed into it");
+        let finding = Finding::error(
+            Cause::ContainerWithoutGpu,
+            "this is a container, and no driver was passed into it",
+        );
         return Some(evidence.quote_lines(finding, pattern!(r"^container: yes|\(no nvidia-smi\)")));
     }
 
-    let nouveau = pattern!(r"^(nouveau|nova\w*) +\d|driver in use: nouveau|Nouveau kernel driver is currently in use");
-    let secure_boot = pattern!(r"SecureBoot enabled|Key was rejected by service|Required key not available");
-    let no_headers =
-        pattern!(r"^headers: no|kernel headers for kernel \S+ cannot be found|Unable to find the kernel source");
+    let nouveau = pattern!(
+        r"^(nouveau|nova\w*) +\d|driver in use: nouveau|Nouveau kernel driver is currently in use"
+    );
+    let secure_boot =
+        pattern!(r"SecureBoot enabled|Key was rejected by service|Required key not available");
+    let no_headers = pattern!(
+        r"^headers: no|kernel headers for kernel \S+ cannot be found|Unable to find the kernel source"
+    );
     let dkms = pattern!(r"^nvidia[\w-]*[/,] ?\d.*: (added|built|installed)");
     let is_built = |kernel: &String| {
-        evidence.text.lines().any(|line| dkms.is_match(line) && line.contains(kernel) && line.contains(": installed"))
+        evidence.text.lines().any(|line| {
+            dkms.is_match(line) && line.contains(kernel) && line.contains(": installed")
+        })
     };
     let has_dkms = dkms.is_match(evidence.text);
     let is_unbuilt = has_dkms
-        && evidence.observed.kernel.as_ref().map_or(!evidence.text.contains(": installed"), |it| !is_built(it));
+        && evidence
+            .observed
+            .kernel
+            .as_ref()
+            .map_or(!evidence.text.contains(": installed"), |it| !is_built(it));
     let has_driver = has_dkms
         || driverless_capture.is_none()
-        || pattern!(r"^.i +nvidia-(driver|dkms|kernel)|NVIDIA-SMI has failed").is_match(evidence.text);
+        || pattern!(r"^.i +nvidia-(driver|dkms|kernel)|NVIDIA-SMI has failed")
+            .is_match(evidence.text);
     let manager = PackageManager::of(evidence.observed);
 
     if has_driver && no_headers.is_match(evidence.text) && (is_unbuilt || !has_dkms) {
@@ -102,50 +122,85 @@ fn check_module_loaded(evidence: &Evidence) -> Option<Finding> {
     let finding = if has_driver {
         error("no NVIDIA kernel module is running")
     } else {
-        let fix = remedies::install_driver(evidence.observed, "if the machine has an NVIDIA GPU, install one");
+        let fix = remedies::install_driver(
+            evidence.observed,
+            "if the machine has an NVIDIA GPU, install one",
+        );
         error("no NVIDIA driver is installed").with_fix(fix)
     };
-    Some(evidence.quote_lines(finding, pattern!(r"\(no nvidia-smi\)|NVIDIA-SMI has failed")))
+    Some(evidence.quote_lines(
+        finding,
+        pattern!(r"\(no nvidia-smi\)|NVIDIA-SMI has failed"),
+    ))
 }
 
 /// Returns the version of the driver's libraries, from their file names or from NVML's error.
 fn library_version(evidence: &Evidence) -> Option<DriverVersion> {
     let names_driver_library = |line: &&str| line.contains("lib") && !line.contains("/compat/");
-    let version = pattern!(r"lib(?:cuda|nvidia-ml)\.so\.(\d{3}\.[\d.]*\d)", r"NVML library version: <version>");
-    evidence.text.lines().filter(names_driver_library).find_map(|line| version.value(line)?.parse().ok())
+    let version = pattern!(
+        r"lib(?:cuda|nvidia-ml)\.so\.(\d{3}\.[\d.]*\d)",
+        r"NVML library version: <version>"
+    );
+    evidence
+        .text
+        .lines()
+        .filter(names_driver_library)
+        .find_map(|line| version.value(line)?.parse().ok())
 }
 
 /// Checks whether the loaded module and the driver's libraries have different versions.
 fn check_library_version(evidence: &Evidence) -> Option<Finding> {
-    let module: DriverVersion = pattern!(r"NVRM version:.*? (\d{3}\.[\d.]+) ").value(evidence.text)?.parse().ok()?;
+    let module: DriverVersion = pattern!(r"NVRM version:.*? (\d{3}\.[\d.]+) ")
+        .value(evidence.text)?
+        .parse()
+        .ok()?;
     let libraries = library_version(evidence)?;
     if libraries.is_prefix_of(&module) || evidence.cuda_works || evidence.observed.wsl {
         return None;
     }
-    let message = format!("the loaded kernel module is {module}, but the driver's libraries are {libraries}");
+    let message =
+        format!("the loaded kernel module is {module}, but the driver's libraries are {libraries}");
     let lines = pattern!(r"NVRM version|NVML library version|libcuda\.so\.\d{3}");
     Some(evidence.quote_lines(Finding::error(Cause::DriverLibraryMismatch, message), lines))
 }
 
 /// Checks whether parts of several driver versions are installed.
 fn check_mixed_install(evidence: &Evidence) -> Option<Finding> {
-    let driver_package =
-        pattern!(r"^(nvidia-(driver|dkms|utils|kernel-dkms|open)|libnvidia-compute|libcuda1)(-\d+)?(-open|-server)*$");
-    let packages = evidence.observed.debs.iter().filter(|(name, _)| driver_package.is_match(name));
-    let mut versions: BTreeSet<_> = packages.filter_map(|(_, version)| DriverVersion::parse_prefix(version)).collect();
+    let driver_package = pattern!(
+        r"^(nvidia-(driver|dkms|utils|kernel-dkms|open)|libnvidia-compute|libcuda1)(-\d+)?(-open|-server)*$"
+    );
+    let packages = evidence
+        .observed
+        .debs
+        .iter()
+        .filter(|(name, _)| driver_package.is_match(name));
+    let mut versions: BTreeSet<_> = packages
+        .filter_map(|(_, version)| DriverVersion::parse_prefix(version))
+        .collect();
     let unpackaged = library_version(evidence).filter(|library| {
         !versions.is_empty()
-            && !versions
-                .iter()
-                .any(|packaged| packaged.major() == library.major() && packaged.minor() == library.minor())
+            && !versions.iter().any(|packaged| {
+                packaged.major() == library.major() && packaged.minor() == library.minor()
+            })
     });
     versions.extend(unpackaged.clone());
     if versions.len() < 2 || matches!(evidence.observed.os, Some(Os::Windows)) {
         return None;
     }
-    let source = if unpackaged.is_some() { ", from packages and from a runfile" } else { "" };
-    let message = format!("parts of drivers {} are installed{source}", join_words(versions, "and"));
-    let severity = if evidence.cuda_fails && !evidence.cuda_works { Severity::Error } else { Severity::Warning };
+    let source = if unpackaged.is_some() {
+        ", from packages and from a runfile"
+    } else {
+        ""
+    };
+    let message = format!(
+        "parts of drivers {} are installed{source}",
+        join_words(versions, "and")
+    );
+    let severity = if evidence.cuda_fails && !evidence.cuda_works {
+        Severity::Error
+    } else {
+        Severity::Warning
+    };
     let lines = pattern!(r"^.i +(nvidia-(driver|dkms|utils)|libnvidia-compute)|libcuda\.so\.\d{3}");
     Some(evidence.quote_lines(Finding::new(severity, Cause::MixedInstall, message), lines))
 }

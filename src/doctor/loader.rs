@@ -10,8 +10,14 @@ use crate::model::{Cause, Finding, Severity, pattern};
 
 /// Returns the problems with the environment and the loader's search path.
 pub fn check(evidence: &Evidence) -> Vec<Finding> {
-    let libraries = evidence.capture.as_ref().map(Capture::libraries).unwrap_or_default();
-    let libcuda = libraries.iter().find(|library| library.name == "libcuda.so.1");
+    let libraries = evidence
+        .capture
+        .as_ref()
+        .map(Capture::libraries)
+        .unwrap_or_default();
+    let libcuda = libraries
+        .iter()
+        .find(|library| library.name == "libcuda.so.1");
 
     let mut findings = Vec::new();
     findings.extend(check_stub(evidence, libcuda));
@@ -30,26 +36,41 @@ fn check_image_variables(evidence: &Evidence) -> Vec<Finding> {
     if !evidence.capture.as_ref().is_some_and(Capture::is_of_image) {
         return Vec::new();
     }
-    let others = evidence.observed.env.iter().filter(|(name, _)| *name != "CUDA_VISIBLE_DEVICES");
+    let others = evidence
+        .observed
+        .env
+        .iter()
+        .filter(|(name, _)| *name != "CUDA_VISIBLE_DEVICES");
     let check_variable = |(name, value): (&String, &String)| {
-        Some(variables::check_variable(name, value)?.with_fix(format!("build the image without {name}")))
+        Some(
+            variables::check_variable(name, value)?
+                .with_fix(format!("build the image without {name}")),
+        )
     };
     others.filter_map(check_variable).collect()
 }
 
 fn is_in_stubs(file: &str) -> bool {
-    file.rsplit_once('/').is_some_and(|(folder, _)| CudaFolder::of(folder) == Some(CudaFolder::Stubs))
+    file.rsplit_once('/')
+        .is_some_and(|(folder, _)| CudaFolder::of(folder) == Some(CudaFolder::Stubs))
 }
 
 /// Returns `finding` with the capture's line for `library` as its output.
 fn with_library_line(finding: Finding, library: &CapturedLibrary) -> Finding {
-    Finding { output: vec![format!("{}/{} -> {}", library.folder, library.name, library.real_path)], ..finding }
+    Finding {
+        output: vec![format!(
+            "{}/{} -> {}",
+            library.folder, library.name, library.real_path
+        )],
+        ..finding
+    }
 }
 
 fn is_on_library_path(evidence: &Evidence, folder: &str) -> bool {
-    evidence
-        .env("LD_LIBRARY_PATH")
-        .is_some_and(|path| path.split(':').any(|entry| entry.trim_end_matches('/') == folder))
+    evidence.env("LD_LIBRARY_PATH").is_some_and(|path| {
+        path.split(':')
+            .any(|entry| entry.trim_end_matches('/') == folder)
+    })
 }
 
 /// Returns advice on how to stop the loader from searching `folder`.
@@ -63,8 +84,13 @@ fn remove_from_search_path(evidence: &Evidence, folder: &str) -> String {
             quoted(folder)
         );
     }
-    let folders = evidence.env("LD_LIBRARY_PATH").unwrap_or_default().split(':');
-    let rest: Vec<_> = folders.filter(|entry| !entry.is_empty() && entry.trim_end_matches('/') != folder).collect();
+    let folders = evidence
+        .env("LD_LIBRARY_PATH")
+        .unwrap_or_default()
+        .split(':');
+    let rest: Vec<_> = folders
+        .filter(|entry| !entry.is_empty() && entry.trim_end_matches('/') != folder)
+        .collect();
     let command = if rest.is_empty() {
         "unset LD_LIBRARY_PATH".into()
     } else {
@@ -80,14 +106,24 @@ fn remove_from_search_path(evidence: &Evidence, folder: &str) -> String {
 /// Checks whether the toolkit's link-time stub of libcuda is loaded in place of the driver's.
 fn check_stub(evidence: &Evidence, libcuda: Option<&CapturedLibrary>) -> Option<Finding> {
     let cause = Cause::StubLibraryLoaded;
-    if evidence.env("LD_PRELOAD").is_some_and(|files| files.split([':', ' ']).any(is_in_stubs)) {
-        let finding = Finding::error(cause, "LD_PRELOAD loads the toolkit's stub in place of the driver's libcuda");
-        return Some(evidence.quote_lines(finding.with_fix("unset LD_PRELOAD"), pattern!("LD_PRELOAD")));
+    if evidence
+        .env("LD_PRELOAD")
+        .is_some_and(|files| files.split([':', ' ']).any(is_in_stubs))
+    {
+        let finding = Finding::error(
+            cause,
+            "LD_PRELOAD loads the toolkit's stub in place of the driver's libcuda",
+        );
+        return Some(
+            evidence.quote_lines(finding.with_fix("unset LD_PRELOAD"), pattern!("LD_PRELOAD")),
+        );
     }
     if evidence.capture.is_some() {
         let stub = libcuda.filter(|library| library.is_stub || is_in_stubs(library.real_path))?;
-        let message =
-            format!("the first libcuda.so.1 that the loader finds, in {}, is the toolkit's stub", stub.folder);
+        let message = format!(
+            "the first libcuda.so.1 that the loader finds, in {}, is the toolkit's stub",
+            stub.folder
+        );
         return Some(with_library_line(
             Finding::error(cause, message).with_fix(remove_from_search_path(evidence, stub.folder)),
             stub,
@@ -95,28 +131,57 @@ fn check_stub(evidence: &Evidence, libcuda: Option<&CapturedLibrary>) -> Option<
     }
     // The stubs folder is harmless unless someone has added a libcuda.so.1 to it, and pasted text
     // does not show whether they have.
-    let mut folders = evidence.env("LD_LIBRARY_PATH")?.split(':').map(|it| it.trim_end_matches('/'));
+    let mut folders = evidence
+        .env("LD_LIBRARY_PATH")?
+        .split(':')
+        .map(|it| it.trim_end_matches('/'));
     let folder = folders.find(|folder| CudaFolder::of(folder) == Some(CudaFolder::Stubs))?;
-    let severity = if evidence.cuda_fails && !evidence.cuda_works { Severity::Error } else { Severity::Warning };
-    let finding = Finding::new(severity, cause, format!("{folder}, which is only for linking, is on LD_LIBRARY_PATH"));
+    let severity = if evidence.cuda_fails && !evidence.cuda_works {
+        Severity::Error
+    } else {
+        Severity::Warning
+    };
+    let finding = Finding::new(
+        severity,
+        cause,
+        format!("{folder}, which is only for linking, is on LD_LIBRARY_PATH"),
+    );
     Some(evidence.quote_lines(finding, pattern!("/stubs")))
 }
 
 /// Checks whether the libcuda of the cuda-compat package is loaded where it cannot work.
 fn check_compat(evidence: &Evidence, libcuda: &CapturedLibrary) -> Option<Finding> {
-    let compat_version: DriverVersion =
-        libcuda.real_path.split_once("/compat/")?.1.rsplit_once(".so.")?.1.parse().ok()?;
-    let driver = evidence.observed.driver.as_ref().filter(|driver| **driver != compat_version)?;
+    let compat_version: DriverVersion = libcuda
+        .real_path
+        .split_once("/compat/")?
+        .1
+        .rsplit_once(".so.")?
+        .1
+        .parse()
+        .ok()?;
+    let driver = evidence
+        .observed
+        .driver
+        .as_ref()
+        .filter(|driver| **driver != compat_version)?;
     let why = if compat_version.is_below(driver) {
         format!("is older than driver {driver}")
     } else {
-        let gpu =
-            evidence.observed.gpus.iter().find(|gpu| gpu.forward_compatibility() == ForwardCompatibility::Refused)?;
+        let gpu = evidence
+            .observed
+            .gpus
+            .iter()
+            .find(|gpu| gpu.forward_compatibility() == ForwardCompatibility::Refused)?;
         format!("is refused by {gpu}")
     };
-    let finding =
-        Finding::error(Cause::CompatLibraryMismatch, format!("the libcuda of cuda-compat, {compat_version}, {why}"));
-    Some(with_library_line(finding.with_fix(remove_from_search_path(evidence, libcuda.folder)), libcuda))
+    let finding = Finding::error(
+        Cause::CompatLibraryMismatch,
+        format!("the libcuda of cuda-compat, {compat_version}, {why}"),
+    );
+    Some(with_library_line(
+        finding.with_fix(remove_from_search_path(evidence, libcuda.folder)),
+        libcuda,
+    ))
 }
 
 /// Checks whether `CUDA_VISIBLE_DEVICES` hides every GPU.
@@ -132,21 +197,29 @@ fn check_visible_devices(evidence: &Evidence) -> Option<Finding> {
     if is_placeholder {
         return None;
     }
-    let finding =
-        variables::check_variable("CUDA_VISIBLE_DEVICES", value).or_else(|| check_gpu_index(evidence, value))?;
+    let finding = variables::check_variable("CUDA_VISIBLE_DEVICES", value)
+        .or_else(|| check_gpu_index(evidence, value))?;
     Some(evidence.quote_lines(finding, pattern!("CUDA_VISIBLE_DEVICES")))
 }
 
 /// Checks whether the first index in `value` is beyond the machine's last GPU.
 fn check_gpu_index(evidence: &Evidence, value: &str) -> Option<Finding> {
     let index: usize = value.split(',').next()?.trim().parse().ok()?;
-    let captured_count =
-        evidence.capture.as_ref().map(|capture| capture.lines("gpus").filter(|row| row.contains("MiB")).count());
+    let captured_count = evidence.capture.as_ref().map(|capture| {
+        capture
+            .lines("gpus")
+            .filter(|row| row.contains("MiB"))
+            .count()
+    });
     let mentions_single_gpu = pattern!(
         r"(?i)\b(only|just|have|has|with|on) (have )?(a )?(one|1|single)[ -](nvidia )?(gpu|card)|只有一[张块个]|单卡"
     );
-    let mut count = captured_count.filter(|count| *count > 0).or(evidence.observed.gpu_count);
-    if count.is_none() && mentions_single_gpu.is_match(evidence.text) && markers::no_gpu_found().is_match(evidence.text)
+    let mut count = captured_count
+        .filter(|count| *count > 0)
+        .or(evidence.observed.gpu_count);
+    if count.is_none()
+        && mentions_single_gpu.is_match(evidence.text)
+        && markers::no_gpu_found().is_match(evidence.text)
     {
         count = Some(1);
     }
@@ -154,11 +227,15 @@ fn check_gpu_index(evidence: &Evidence, value: &str) -> Option<Finding> {
     let stated = format!("CUDA_VISIBLE_DEVICES is {value}");
     match count {
         Some(count) if index >= count => {
-            let message = format!("{stated}, but the last GPU is number {}", count.saturating_sub(1));
+            let message = format!(
+                "{stated}, but the last GPU is number {}",
+                count.saturating_sub(1)
+            );
             Some(Finding::error(Cause::GpuHidden, message))
         }
         None if index > 0 && evidence.capture.is_some() => {
-            let message = format!("{stated}, which hides every GPU of a machine with {index} or fewer");
+            let message =
+                format!("{stated}, which hides every GPU of a machine with {index} or fewer");
             Some(Finding::warning(Cause::GpuHidden, message))
         }
         _ => None,
@@ -168,21 +245,41 @@ fn check_gpu_index(evidence: &Evidence, value: &str) -> Option<Finding> {
 /// Checks whether `LD_LIBRARY_PATH` puts another version of a library ahead of a wheel's copy.
 fn check_shadowing(evidence: &Evidence, libraries: &[CapturedLibrary]) -> Vec<Finding> {
     let mut findings = Vec::new();
-    for (file, title) in [("libcudnn.so.", "cuDNN"), ("libcublas.so.", "cuBLAS"), ("libnvJitLink.so.", "nvJitLink")] {
+    for (file, title) in [
+        ("libcudnn.so.", "cuDNN"),
+        ("libcublas.so.", "cuBLAS"),
+        ("libnvJitLink.so.", "nvJitLink"),
+    ] {
         let project = format!("nvidia-{}", title.to_lowercase());
         let is_wheel = |name: &str| {
-            name.strip_prefix(&project).is_some_and(|rest| ["", "-cu11", "-cu12", "-cu13"].contains(&rest))
+            name.strip_prefix(&project)
+                .is_some_and(|rest| ["", "-cu11", "-cu12", "-cu13"].contains(&rest))
         };
-        for (_, wheel) in evidence.observed.python_packages.iter().filter(|(name, _)| is_wheel(name)) {
-            let bundled_numbers: Vec<_> = leading_numbers(&wheel.version).into_iter().take(3).collect();
+        for (_, wheel) in evidence
+            .observed
+            .python_packages
+            .iter()
+            .filter(|(name, _)| is_wheel(name))
+        {
+            let bundled_numbers: Vec<_> = leading_numbers(&wheel.version)
+                .into_iter()
+                .take(3)
+                .collect();
             let name = format!("{file}{}", bundled_numbers.first().unwrap_or(&0));
 
             // The loader searches LD_LIBRARY_PATH before a wheel's own folders, and its cache after
             // them.
-            let first =
-                libraries.iter().find(|library| library.name == name && is_on_library_path(evidence, library.folder));
-            let Some(library) = first.filter(|library| !library.real_path.contains("-packages/")) else { continue };
-            let version = library.real_path.rsplit_once(file).map_or("", |(_, version)| version);
+            let first = libraries.iter().find(|library| {
+                library.name == name && is_on_library_path(evidence, library.folder)
+            });
+            let Some(library) = first.filter(|library| !library.real_path.contains("-packages/"))
+            else {
+                continue;
+            };
+            let version = library
+                .real_path
+                .rsplit_once(file)
+                .map_or("", |(_, version)| version);
             let loaded_numbers: Vec<_> = leading_numbers(version).into_iter().take(3).collect();
             if bundled_numbers.starts_with(&loaded_numbers) {
                 continue;
@@ -190,16 +287,24 @@ fn check_shadowing(evidence: &Evidence, libraries: &[CapturedLibrary]) -> Vec<Fi
 
             // A newer library has every symbol that is needed, so it is only a warning. cuDNN is
             // the exception, because its sub-libraries check each other's versions.
-            let severity =
-                if loaded_numbers < bundled_numbers || title == "cuDNN" { Severity::Error } else { Severity::Warning };
+            let severity = if loaded_numbers < bundled_numbers || title == "cuDNN" {
+                Severity::Error
+            } else {
+                Severity::Warning
+            };
             let folder = library.folder;
             let bundled = &wheel.version;
             let message = format!(
                 "LD_LIBRARY_PATH puts {title} {version}, in {folder}, ahead of the \
                  {bundled} that the framework bundles"
             );
-            let mut finding = with_library_line(Finding::new(severity, Cause::LibraryShadowed, message), library);
-            finding.output.extend(pattern!("^LD_LIBRARY_PATH=").matching_lines(evidence.text));
+            let mut finding = with_library_line(
+                Finding::new(severity, Cause::LibraryShadowed, message),
+                library,
+            );
+            finding
+                .output
+                .extend(pattern!("^LD_LIBRARY_PATH=").matching_lines(evidence.text));
             findings.push(finding.with_fix(remove_from_search_path(evidence, folder)));
         }
     }
@@ -208,9 +313,18 @@ fn check_shadowing(evidence: &Evidence, libraries: &[CapturedLibrary]) -> Vec<Fi
 
 /// Checks whether a capture shows an installed nvcc that is not on `PATH`.
 fn check_nvcc_on_path(evidence: &Evidence) -> Option<Finding> {
-    let capture = evidence.capture.as_ref().filter(|capture| capture.lines("nvcc").any(|line| line == "(no nvcc)"))?;
-    let toolkit = capture.toolkits().into_iter().find(|toolkit| toolkit.components.contains(&"nvcc"))?;
-    let message = format!("CUDA {} is installed in {}, but its nvcc is not on PATH", toolkit.version, toolkit.home);
+    let capture = evidence
+        .capture
+        .as_ref()
+        .filter(|capture| capture.lines("nvcc").any(|line| line == "(no nvcc)"))?;
+    let toolkit = capture
+        .toolkits()
+        .into_iter()
+        .find(|toolkit| toolkit.components.contains(&"nvcc"))?;
+    let message = format!(
+        "CUDA {} is installed in {}, but its nvcc is not on PATH",
+        toolkit.version, toolkit.home
+    );
     let finding = Finding::new(evidence.toolkit_severity(), Cause::NvccNotOnPath, message);
     Some(evidence.quote_lines(finding, pattern!(r"holds=nvcc|^PATH=")))
 }

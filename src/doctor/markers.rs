@@ -100,9 +100,18 @@ pub fn harmless_warning() -> &'static Pattern {
 
 /// Returns the architectures for which a framework says that it has kernels.
 pub fn listed_kernels(text: &str) -> Option<CompiledCode> {
-    let list = pattern!(r"(?:capabilities|[Aa]rchitectures:|^kernels:|\[)\s*((?:'?(?:sm|compute)_\d+[af]?'?,?\s*)+)")
-        .value(text)?;
-    let architectures = |form: &Pattern| form.values(list).filter_map(|number| number.parse().ok()).collect::<Vec<_>>();
+    let list = pattern!(
+        r"(?:capabilities|[Aa]rchitectures:|^kernels:|\[)\s*((?:'?(?:sm|compute)_\d+[af]?'?,?\s*)+)"
+    )
+    .value(text)?;
+    let architectures = |form: &Pattern| {
+        form.values(list)
+            .filter_map(|number| number.parse().ok())
+            .collect::<Vec<_>>()
+    };
     let ptx = architectures(pattern!(r"compute_(\d+)")).into_iter().min();
-    Some(CompiledCode { cubins: architectures(pattern!(r"sm_(\d+)")), ptx })
+    Some(CompiledCode {
+        cubins: architectures(pattern!(r"sm_(\d+)")),
+        ptx,
+    })
 }

@@ -61,13 +61,19 @@ pub enum DiagnosisVerdict {
 /// Diagnoses a report. Fails only if it holds a capture in an unsupported format.
 pub fn diagnose(text: &str) -> Result<Diagnosis> {
     let capture = Capture::find(text)?;
-    let observed = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.to_setup(text));
+    let observed = capture
+        .as_ref()
+        .map_or_else(|| observe::read(text), |capture| capture.to_setup(text));
     let normalized = observe::normalize(text);
     let evidence = Evidence::new(&normalized, &observed, capture);
 
     let mut findings = ranking::ranked_findings(&evidence);
     let verdict = decide_verdict(&evidence, &mut findings);
-    Ok(Diagnosis { observed, findings, verdict })
+    Ok(Diagnosis {
+        observed,
+        findings,
+        verdict,
+    })
 }
 
 /// Decides the verdict. For a healthy setup, it adds a finding that explains any alarming lines.
@@ -86,15 +92,24 @@ fn decide_verdict(evidence: &Evidence, findings: &mut Vec<Finding>) -> Diagnosis
         let fix = "if memory ran out, use a smaller batch or model; otherwise run the program with \
             CUDA_LAUNCH_BLOCKING=1 to find the line that fails";
         let note = Finding::note(Cause::ProgramFault, message).with_fix(fix);
-        findings.push(Finding { output: program_errors, ..note });
+        findings.push(Finding {
+            output: program_errors,
+            ..note
+        });
         return DiagnosisVerdict::Healthy;
     }
 
     let unexplained = evidence.error_lines();
     let harmless = markers::harmless_warning().matching_lines(evidence.text);
     if !harmless.is_empty() && unexplained.is_empty() && !evidence.cuda_fails {
-        let note = Finding::note(Cause::Harmless, "this message is harmless: working setups print it too");
-        findings.push(Finding { output: harmless, ..note.with_fix("nothing needs to be done about it") });
+        let note = Finding::note(
+            Cause::Harmless,
+            "this message is harmless: working setups print it too",
+        );
+        findings.push(Finding {
+            output: harmless,
+            ..note.with_fix("nothing needs to be done about it")
+        });
         return DiagnosisVerdict::Healthy;
     }
 
@@ -102,12 +117,20 @@ fn decide_verdict(evidence: &Evidence, findings: &mut Vec<Finding>) -> Diagnosis
         return DiagnosisVerdict::Healthy;
     }
     if evidence.cuda_works {
-        let warning =
-            Finding::warning(Cause::Unexplained, "CUDA starts, and no known setup problem explains this error");
-        findings.push(Finding { output: unexplained, ..warning.with_fix("`cudabox capture` shows more of the setup") });
+        let warning = Finding::warning(
+            Cause::Unexplained,
+            "CUDA starts, and no known setup problem explains this error",
+        );
+        findings.push(Finding {
+            output: unexplained,
+            ..warning.with_fix("`cudabox capture` shows more of the setup")
+        });
         return DiagnosisVerdict::Healthy;
     }
-    DiagnosisVerdict::Inconclusive { next_command: next_command(evidence), unexplained }
+    DiagnosisVerdict::Inconclusive {
+        next_command: next_command(evidence),
+        unexplained,
+    }
 }
 
 fn is_about_cuda(evidence: &Evidence) -> bool {
@@ -121,12 +144,16 @@ fn is_about_cuda(evidence: &Evidence) -> bool {
 /// Returns whether the report shows enough for a setup without errors to be called healthy.
 fn shows_enough_of_setup(evidence: &Evidence) -> bool {
     let observed = evidence.observed;
-    let lists_kernels = !observed.gpus.is_empty() && markers::listed_kernels(evidence.text).is_some();
+    let lists_kernels =
+        !observed.gpus.is_empty() && markers::listed_kernels(evidence.text).is_some();
     // Both versions together come from nvidia-smi. One alone may have been typed by someone who
     // is describing a failure.
     let nvidia_smi_ran = observed.driver.is_some() && observed.driver_cuda.is_some();
-    let driver_responds = nvidia_smi_ran || (evidence.has_driver() && !markers::any_failure().is_match(evidence.text));
-    evidence.has_complete_capture() || lists_kernels || (driver_responds && evidence.capture.is_none())
+    let driver_responds = nvidia_smi_ran
+        || (evidence.has_driver() && !markers::any_failure().is_match(evidence.text));
+    evidence.has_complete_capture()
+        || lists_kernels
+        || (driver_responds && evidence.capture.is_none())
 }
 
 /// Returns the command whose output would add the most to an inconclusive report.
@@ -148,11 +175,13 @@ fn next_command(evidence: &Evidence) -> &'static str {
 /// attached.
 pub fn cause_in_image(output: &str, gpus: &[Sm]) -> Option<Cause> {
     // When no GPU is attached, a missing driver is expected and is not the cause.
-    let mut causes =
-        symptoms::find_in(output).filter(|symptom| symptom.weight != Weight::Possible).map(|symptom| symptom.cause);
+    let mut causes = symptoms::find_in(output)
+        .filter(|symptom| symptom.weight != Weight::Possible)
+        .map(|symptom| symptom.cause);
     let cause = causes.find(|cause| *cause != Cause::DriverNotLoaded || !gpus.is_empty())?;
     if cause == Cause::NoKernelImage
-        && let Some((specific_cause, _)) = ranking::check_listed_kernels(output, gpus.iter().copied())
+        && let Some((specific_cause, _)) =
+            ranking::check_listed_kernels(output, gpus.iter().copied())
     {
         return Some(specific_cause);
     }
@@ -162,7 +191,17 @@ pub fn cause_in_image(output: &str, gpus: &[Sm]) -> Option<Cause> {
 /// Returns the name and value of each version that the report states, from the OS up to the
 /// frameworks. The names are JSON keys.
 pub fn stated_facts(observed: &ObservedSetup) -> Vec<(&'static str, String)> {
-    let package = |name: &str| Some(observed.python_packages.get(name)?.version.split('+').next()?.to_owned());
+    let package = |name: &str| {
+        Some(
+            observed
+                .python_packages
+                .get(name)?
+                .version
+                .split('+')
+                .next()?
+                .to_owned(),
+        )
+    };
     let gpu = match observed.gpu_names.as_slice() {
         [only] if !only.ends_with("...") => Some(only.clone()),
         _ => None,
@@ -171,14 +210,44 @@ pub fn stated_facts(observed: &ObservedSetup) -> Vec<(&'static str, String)> {
         ("os", observed.os.as_ref().map(|os| os.id())),
         ("gpu", gpu),
         ("driver", observed.driver.as_ref().map(ToString::to_string)),
-        ("toolkit", observed.toolkits.first().map(|toolkit| toolkit.version.series().to_string())),
+        (
+            "toolkit",
+            observed
+                .toolkits
+                .first()
+                .map(|toolkit| toolkit.version.series().to_string()),
+        ),
         ("gcc", observed.gcc.clone()),
-        ("cudnn", observed.cudnn.as_ref().map(|cudnn| cudnn.truncated(3).to_string())),
-        ("python", observed.python.as_ref().map(|python| python.series().to_string())),
+        (
+            "cudnn",
+            observed
+                .cudnn
+                .as_ref()
+                .map(|cudnn| cudnn.truncated(3).to_string()),
+        ),
+        (
+            "python",
+            observed
+                .python
+                .as_ref()
+                .map(|python| python.series().to_string()),
+        ),
         ("torch", package("torch")),
-        ("torch_cuda", observed.torch_cuda.as_ref().map(|cuda| cuda.series().to_string())),
-        ("tensorflow", package("tensorflow").or_else(|| package("tensorflow-gpu"))),
+        (
+            "torch_cuda",
+            observed
+                .torch_cuda
+                .as_ref()
+                .map(|cuda| cuda.series().to_string()),
+        ),
+        (
+            "tensorflow",
+            package("tensorflow").or_else(|| package("tensorflow-gpu")),
+        ),
         ("jax", package("jax")),
     ];
-    facts.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+    facts
+        .into_iter()
+        .filter_map(|(name, value)| Some((name, value?)))
+        .collect()
 }

@@ -8,15 +8,28 @@ use crate::model::{Cause, Finding, Severity, pattern};
 /// Checks whether a torch extension failed to build with an nvcc of another major CUDA version.
 /// Older torch releases do not check this themselves before they compile.
 pub fn check_extension_build(evidence: &Evidence) -> Option<Finding> {
-    let failure = pattern!(r"Error (compiling objects for|building) extension|nvcc(\.exe)?' failed with exit");
-    let nvcc = evidence.observed.toolkits.first().filter(|toolkit| toolkit.has_nvcc)?.version.series();
+    let failure = pattern!(
+        r"Error (compiling objects for|building) extension|nvcc(\.exe)?' failed with exit"
+    );
+    let nvcc = evidence
+        .observed
+        .toolkits
+        .first()
+        .filter(|toolkit| toolkit.has_nvcc)?
+        .version
+        .series();
     let torch_cuda = evidence
         .observed
         .torch_cuda
         .as_ref()
         .filter(|cuda| cuda.major() != nvcc.major() && failure.is_match(evidence.text))?;
-    let message = format!("an extension is compiled with nvcc {nvcc}, but torch was built with CUDA {torch_cuda}");
-    Some(evidence.quote_lines(Finding::error(Cause::FrameworkToolkitMismatch, message), failure))
+    let message = format!(
+        "an extension is compiled with nvcc {nvcc}, but torch was built with CUDA {torch_cuda}"
+    );
+    Some(evidence.quote_lines(
+        Finding::error(Cause::FrameworkToolkitMismatch, message),
+        failure,
+    ))
 }
 
 /// Checks whether an older nvcc is in use although a newer toolkit is installed or requested.
@@ -26,20 +39,34 @@ pub fn check_nvcc_in_use(evidence: &Evidence) -> Option<Finding> {
         && evidence.observed.toolkits.len() == 1
         && !evidence.text.contains("identification is NVIDIA")
     {
-        let message = "CMake failed with the distribution's nvcc, which is likely not the intended toolkit";
-        return Some(evidence.quote_lines(Finding::error(Cause::WrongNvccOnPath, message), failure));
+        let message =
+            "CMake failed with the distribution's nvcc, which is likely not the intended toolkit";
+        return Some(
+            evidence.quote_lines(Finding::error(Cause::WrongNvccOnPath, message), failure),
+        );
     }
 
-    let (used, others) = evidence.observed.toolkits.split_first().filter(|(first, _)| first.has_nvcc)?;
+    let (used, others) = evidence
+        .observed
+        .toolkits
+        .split_first()
+        .filter(|(first, _)| first.has_nvcc)?;
     let used = used.version.series();
-    let versions_in_paths =
-        pattern!(r"/usr/local/cuda-(\d+\.\d)").values(evidence.text).filter_map(CudaVersion::parse_prefix);
-    let intended =
-        others.iter().filter(|it| it.has_nvcc).map(|it| it.version.series()).chain(versions_in_paths).max()?;
+    let versions_in_paths = pattern!(r"/usr/local/cuda-(\d+\.\d)")
+        .values(evidence.text)
+        .filter_map(CudaVersion::parse_prefix);
+    let intended = others
+        .iter()
+        .filter(|it| it.has_nvcc)
+        .map(|it| it.version.series())
+        .chain(versions_in_paths)
+        .max()?;
     let is_distro_nvcc =
-        pattern!(r"/usr/bin/nvcc|/usr/lib/nvidia-cuda-toolkit|Found CUDAToolkit: /usr/include").is_match(evidence.text);
+        pattern!(r"/usr/bin/nvcc|/usr/lib/nvidia-cuda-toolkit|Found CUDAToolkit: /usr/include")
+            .is_match(evidence.text);
     // Several toolkits are often installed side by side, and an older default may be deliberate.
-    if intended <= used || !(is_distro_nvcc || (evidence.cuda_fails && evidence.capture.is_none())) {
+    if intended <= used || !(is_distro_nvcc || (evidence.cuda_fails && evidence.capture.is_none()))
+    {
         return None;
     }
 
@@ -68,7 +95,11 @@ pub fn check_nvcc_in_use(evidence: &Evidence) -> Option<Finding> {
             or remove the distribution's toolkit:\n  \
             sudo apt-get purge --autoremove nvidia-cuda-toolkit";
     }
-    let fix = if evidence.observed.os == Some(Os::Windows) { String::new() } else { fix };
+    let fix = if evidence.observed.os == Some(Os::Windows) {
+        String::new()
+    } else {
+        fix
+    };
     let finding = Finding::new(severity, Cause::WrongNvccOnPath, message).with_fix(fix);
     Some(evidence.quote_lines(
         finding,

@@ -53,8 +53,13 @@ impl PackageManager {
     /// Returns advice that starts with `intro` and installs the CUDA toolkit of `series`.
     pub fn install_toolkit(self, series: &str, intro: &str) -> String {
         match self {
-            Self::Windows => format!("{intro}:\n  {}", self.install(&format!("Nvidia.CUDA --version {series}"))),
-            Self::Pacman => format!("{intro}, CUDA {series}, from https://developer.nvidia.com/cuda-toolkit-archive"),
+            Self::Windows => format!(
+                "{intro}:\n  {}",
+                self.install(&format!("Nvidia.CUDA --version {series}"))
+            ),
+            Self::Pacman => format!(
+                "{intro}, CUDA {series}, from https://developer.nvidia.com/cuda-toolkit-archive"
+            ),
             _ => format!(
                 "{intro}, from NVIDIA's repository:\n  \
                  {}\n  \

@@ -38,13 +38,25 @@ fn collect_findings(evidence: &Evidence) -> Vec<Finding> {
             .filter(move |symptom| symptom.weight == weight)
             .filter_map(|symptom| interpret_symptom(evidence, symptom))
     };
-    let from_rules = [kernel_module::check(evidence), loader::check(evidence), stack::check(evidence)].concat();
+    let from_rules = [
+        kernel_module::check(evidence),
+        loader::check(evidence),
+        stack::check(evidence),
+    ]
+    .concat();
     let from_symptoms: Vec<_> = symptoms_of_weight(Weight::Sure).collect();
 
-    let root_causes =
-        from_rules.iter().filter(|finding| from_symptoms.iter().any(|symptom| is_root_cause(finding, symptom.cause)));
+    let root_causes = from_rules.iter().filter(|finding| {
+        from_symptoms
+            .iter()
+            .any(|symptom| is_root_cause(finding, symptom.cause))
+    });
     let mut findings: Vec<_> = root_causes.cloned().collect();
-    findings.extend(from_symptoms.iter().map(|symptom| with_rule_details(symptom, &from_rules)));
+    findings.extend(
+        from_symptoms
+            .iter()
+            .map(|symptom| with_rule_details(symptom, &from_rules)),
+    );
     findings.extend(from_rules);
 
     if !findings.iter().any(Finding::is_error) {
@@ -61,9 +73,11 @@ fn collect_findings(evidence: &Evidence) -> Vec<Finding> {
 /// names the exact versions, and the symptom proves that the problem has an effect.
 fn with_rule_details(symptom: &Finding, from_rules: &[Finding]) -> Finding {
     match from_rules.iter().find(|rule| rule.cause == symptom.cause) {
-        Some(rule) if rule.is_error() || rule.cause == Cause::HostCompilerUnsupported => {
-            Finding { message: rule.message.clone(), fix: rule.fix.clone(), ..symptom.clone() }
-        }
+        Some(rule) if rule.is_error() || rule.cause == Cause::HostCompilerUnsupported => Finding {
+            message: rule.message.clone(),
+            fix: rule.fix.clone(),
+            ..symptom.clone()
+        },
         _ => symptom.clone(),
     }
 }
@@ -91,51 +105,92 @@ fn interpret_symptom(evidence: &Evidence, symptom: &Symptom) -> Option<Finding> 
     let observed = evidence.observed;
     let has_driver = evidence.has_driver();
     let default_explanation = || (symptom.cause, symptom.meaning.clone());
-    let no_driver = || (Cause::DriverNotLoaded, "no NVIDIA driver was found".to_owned());
-    let no_module = pattern!("kernel driver does not appear|nvidia/version does not exist|Found no NVIDIA driver");
+    let no_driver = || {
+        (
+            Cause::DriverNotLoaded,
+            "no NVIDIA driver was found".to_owned(),
+        )
+    };
+    let no_module = pattern!(
+        "kernel driver does not appear|nvidia/version does not exist|Found no NVIDIA driver"
+    );
     let (cause, message) = match (symptom.cause, symptom.weight) {
         (Cause::GpuHidden | Cause::DriverTooOld | Cause::DriverNotLoaded, Weight::Likely)
             if symptom.fix.is_empty() && evidence.lacks_gpu_request() =>
         {
-            (Cause::ContainerWithoutGpu, "the container was started without asking for a GPU".into())
+            (
+                Cause::ContainerWithoutGpu,
+                "the container was started without asking for a GPU".into(),
+            )
         }
         (Cause::DriverNotLoaded, Weight::Likely)
             if symptom.fix.is_empty() && evidence.is_in_container() && !is_host_error(evidence) =>
         {
-            (Cause::ContainerWithoutGpu, "the driver was not passed into the container".into())
+            (
+                Cause::ContainerWithoutGpu,
+                "the driver was not passed into the container".into(),
+            )
         }
-        (Cause::GpuHidden, _) if evidence.env("CUDA_VISIBLE_DEVICES").is_some_and(|value| !value.starts_with('0')) => {
-            (Cause::GpuHidden, "CUDA_VISIBLE_DEVICES names no GPU that this machine has".into())
+        (Cause::GpuHidden, _)
+            if evidence
+                .env("CUDA_VISIBLE_DEVICES")
+                .is_some_and(|value| !value.starts_with('0')) =>
+        {
+            (
+                Cause::GpuHidden,
+                "CUDA_VISIBLE_DEVICES names no GPU that this machine has".into(),
+            )
         }
         (Cause::GpuHidden, _) if no_module.is_match(evidence.text) => no_driver(),
-        (Cause::GpuHidden, _) if !has_driver && !evidence.text.contains("CUDA_VISIBLE_DEVICES") => return None,
-        (Cause::UvmUnavailable, _) if observed.os == Some(Os::Windows) || observed.wsl => {
-            (Cause::DriverNotLoaded, "the Windows driver has stopped, or is damaged".into())
+        (Cause::GpuHidden, _) if !has_driver && !evidence.text.contains("CUDA_VISIBLE_DEVICES") => {
+            return None;
         }
+        (Cause::UvmUnavailable, _) if observed.os == Some(Os::Windows) || observed.wsl => (
+            Cause::DriverNotLoaded,
+            "the Windows driver has stopped, or is damaged".into(),
+        ),
         (Cause::DriverTooOld, Weight::Likely)
-            if pattern!(r"(?i)driver version\D{0,24}0(\.0)?\b").is_match(evidence.text) && !has_driver =>
+            if pattern!(r"(?i)driver version\D{0,24}0(\.0)?\b").is_match(evidence.text)
+                && !has_driver =>
         {
             no_driver()
         }
-        (Cause::NoKernelImage, _) => explain_missing_kernel(evidence).unwrap_or_else(default_explanation),
-        (Cause::GpuTooNewForToolkit, _) => explain_unknown_architecture(evidence).unwrap_or_else(default_explanation),
-        (Cause::CudnnVersionMismatch, _) if bundles_newer_cudnn(evidence) => {
-            (Cause::LibraryShadowed, "another cuDNN is loaded in place of the one that the framework bundles".into())
+        (Cause::NoKernelImage, _) => {
+            explain_missing_kernel(evidence).unwrap_or_else(default_explanation)
         }
+        (Cause::GpuTooNewForToolkit, _) => {
+            explain_unknown_architecture(evidence).unwrap_or_else(default_explanation)
+        }
+        (Cause::CudnnVersionMismatch, _) if bundles_newer_cudnn(evidence) => (
+            Cause::LibraryShadowed,
+            "another cuDNN is loaded in place of the one that the framework bundles".into(),
+        ),
         // If one framework works, a warning that TensorFlow prints on import is irrelevant.
-        (Cause::CudaLibraryMissing, _) if evidence.cuda_works && is_tensorflow_import_warning(evidence) => return None,
+        (Cause::CudaLibraryMissing, _)
+            if evidence.cuda_works && is_tensorflow_import_warning(evidence) =>
+        {
+            return None;
+        }
         // Without a driver, TensorFlow first reports every library as missing.
-        (Cause::CudaLibraryMissing | Cause::CudnnMissing, _) if no_module.is_match(evidence.text) && !has_driver => {
+        (Cause::CudaLibraryMissing | Cause::CudnnMissing, _)
+            if no_module.is_match(evidence.text) && !has_driver =>
+        {
             return None;
         }
         // Frameworks do not need nvcc, and people often run `nvcc -V` only for their report.
         (Cause::NvccNotOnPath, _) if is_nvcc_version_query(evidence) => {
             let message = "nvcc is not on PATH, which matters only for compiling";
-            return Some(evidence.quote_lines(Finding::warning(symptom.cause, message), &symptom.forms));
+            return Some(
+                evidence.quote_lines(Finding::warning(symptom.cause, message), &symptom.forms),
+            );
         }
         _ => default_explanation(),
     };
-    let fix = if cause == symptom.cause { &symptom.fix } else { "" };
+    let fix = if cause == symptom.cause {
+        &symptom.fix
+    } else {
+        ""
+    };
     Some(evidence.quote_lines(Finding::error(cause, message).with_fix(fix), &symptom.forms))
 }
 
@@ -146,7 +201,9 @@ fn is_root_cause(finding: &Finding, symptom: Cause) -> bool {
             (finding.cause, symptom),
             (
                 Cause::WrongNvccOnPath,
-                Cause::GpuTooNewForToolkit | Cause::FrameworkToolkitMismatch | Cause::HostCompilerUnsupported
+                Cause::GpuTooNewForToolkit
+                    | Cause::FrameworkToolkitMismatch
+                    | Cause::HostCompilerUnsupported
             ) | (Cause::LibraryShadowed, Cause::CudnnVersionMismatch)
                 | (Cause::FrameworkCpuBuild, Cause::CudaHomeUnset)
                 | (Cause::CompatLibraryMismatch, Cause::DriverLibraryMismatch)
@@ -160,19 +217,27 @@ fn is_host_error(evidence: &Evidence) -> bool {
 
 /// Returns whether the only missing library is the cudart that TensorFlow warns about on import.
 fn is_tensorflow_import_warning(evidence: &Evidence) -> bool {
-    evidence.text.contains("Ignore above cudart dlerror") && !evidence.text.contains("Cannot dlopen some GPU libraries")
+    evidence.text.contains("Ignore above cudart dlerror")
+        && !evidence.text.contains("Cannot dlopen some GPU libraries")
 }
 
 /// Returns whether nvcc was run only to print its version, in a report about something else.
 fn is_nvcc_version_query(evidence: &Evidence) -> bool {
-    let has_other_symptom = evidence.symptoms.iter().any(|symptom| symptom.cause != Cause::NvccNotOnPath);
+    let has_other_symptom = evidence
+        .symptoms
+        .iter()
+        .any(|symptom| symptom.cause != Cause::NvccNotOnPath);
     pattern!(r"nvcc (-V|--version)").is_match(evidence.text)
-        && (evidence.cuda_works || has_other_symptom || markers::no_gpu_found().is_match(evidence.text))
+        && (evidence.cuda_works
+            || has_other_symptom
+            || markers::no_gpu_found().is_match(evidence.text))
 }
 
 /// Returns whether an installed wheel bundles a newer cuDNN than the one that was loaded.
 fn bundles_newer_cudnn(evidence: &Evidence) -> bool {
-    let Some(loaded) = &evidence.observed.cudnn else { return false };
+    let Some(loaded) = &evidence.observed.cudnn else {
+        return false;
+    };
     evidence
         .observed
         .python_packages
@@ -184,7 +249,10 @@ fn bundles_newer_cudnn(evidence: &Evidence) -> bool {
 
 /// Returns the cause and a message if the kernel architectures that a framework lists in `text` do
 /// not cover one of `gpus`.
-pub fn check_listed_kernels(text: &str, mut gpus: impl Iterator<Item = Sm>) -> Option<(Cause, String)> {
+pub fn check_listed_kernels(
+    text: &str,
+    mut gpus: impl Iterator<Item = Sm>,
+) -> Option<(Cause, String)> {
     let code = markers::listed_kernels(text)?;
     let kernels = join_words(code.cubins.iter().map(|sm| sm.dotted()), "and");
     gpus.find_map(|gpu| {
@@ -193,7 +261,12 @@ pub fn check_listed_kernels(text: &str, mut gpus: impl Iterator<Item = Sm>) -> O
             KernelSupport::GpuTooOld => (Cause::GpuTooOldForFramework, "no longer supports"),
             _ => return None,
         };
-        Some((cause, format!("this build of the framework {problem} an {gpu} GPU: its kernels are for {kernels}")))
+        Some((
+            cause,
+            format!(
+                "this build of the framework {problem} an {gpu} GPU: its kernels are for {kernels}"
+            ),
+        ))
     })
 }
 
@@ -235,12 +308,17 @@ fn explain_missing_kernel(evidence: &Evidence) -> Option<(Cause, String)> {
     }
     // Someone who has just bought a GPU often mentions the one that it replaces as well.
     let newest = gpus.iter().max();
-    let gpu = *newest.filter(|gpu| **gpu >= BLACKWELL).or(gpus.iter().find(|gpu| **gpu < TURING)).or(newest)?;
+    let gpu = *newest
+        .filter(|gpu| **gpu >= BLACKWELL)
+        .or(gpus.iter().find(|gpu| **gpu < TURING))
+        .or(newest)?;
     if gpu < TURING {
-        let message = format!("this build has no kernels for an {gpu} GPU, which it has likely dropped");
+        let message =
+            format!("this build has no kernels for an {gpu} GPU, which it has likely dropped");
         Some((Cause::GpuTooOldForFramework, message))
     } else {
-        let message = format!("this build has no kernels for an {gpu} GPU, which it likely predates");
+        let message =
+            format!("this build has no kernels for an {gpu} GPU, which it likely predates");
         Some((Cause::GpuTooNewForFramework, message))
     }
 }
@@ -248,10 +326,16 @@ fn explain_missing_kernel(evidence: &Evidence) -> Option<(Cause, String)> {
 /// Decides whether an architecture that nvcc rejects is too old or too new for it. nvcc prints the
 /// same error in both cases.
 fn explain_unknown_architecture(evidence: &Evidence) -> Option<(Cause, String)> {
-    let requested: Sm =
-        pattern!(r"(?:architecture|Value)\s+\W?(?:sm|compute)_(\d+)").value(evidence.text)?.parse().ok()?;
-    let cuda =
-        evidence.observed.toolkits.first().map(|toolkit| &toolkit.version).or(evidence.mentions().toolkits.last());
+    let requested: Sm = pattern!(r"(?:architecture|Value)\s+\W?(?:sm|compute)_(\d+)")
+        .value(evidence.text)?
+        .parse()
+        .ok()?;
+    let cuda = evidence
+        .observed
+        .toolkits
+        .first()
+        .map(|toolkit| &toolkit.version)
+        .or(evidence.mentions().toolkits.last());
     let oldest = match cuda {
         // Every toolkit that is older than the fact tables supports Kepler.
         Some(cuda) => rules::oldest_supported_sm(cuda).unwrap_or(Sm(30)),
@@ -261,8 +345,14 @@ fn explain_unknown_architecture(evidence: &Evidence) -> Option<(Cause, String)> 
     };
     let nvcc = cuda.map_or("this nvcc".into(), |cuda| format!("nvcc {}", cuda.series()));
     if requested < oldest {
-        Some((Cause::GpuTooOldForToolkit, format!("{nvcc} has dropped {requested}, which the build asks for")))
+        Some((
+            Cause::GpuTooOldForToolkit,
+            format!("{nvcc} has dropped {requested}, which the build asks for"),
+        ))
     } else {
-        Some((Cause::GpuTooNewForToolkit, format!("{nvcc} predates {requested}, which the build asks for")))
+        Some((
+            Cause::GpuTooNewForToolkit,
+            format!("{nvcc} predates {requested}, which the build asks for"),
+        ))
     }
 }

@@ -13,24 +13,44 @@ use crate::model::{Cause, Finding, Pattern, Severity, Target, pattern};
 pub fn check_platform(evidence: &Evidence) -> Option<Finding> {
     let observed = evidence.observed;
     match observed.os.as_ref()? {
-        Os::Macos if !evidence.cuda_works && observed.driver.is_none() && needs_cuda_on_mac(evidence.text) => {
-            let finding =
-                Finding::error(Cause::MacosUnsupported, "the program needs CUDA, which is not available on macOS");
-            Some(evidence.quote_lines(finding, pattern!(r"(?i)not compiled with CUDA|^.{0,16}(OS|ProductName): .*mac")))
+        Os::Macos
+            if !evidence.cuda_works
+                && observed.driver.is_none()
+                && needs_cuda_on_mac(evidence.text) =>
+        {
+            let finding = Finding::error(
+                Cause::MacosUnsupported,
+                "the program needs CUDA, which is not available on macOS",
+            );
+            Some(evidence.quote_lines(
+                finding,
+                pattern!(r"(?i)not compiled with CUDA|^.{0,16}(OS|ProductName): .*mac"),
+            ))
         }
         // torch working on Windows does not mean that TensorFlow does.
-        Os::Windows if !observed.wsl && (!evidence.cuda_works || tensorflow_finds_no_gpu(evidence.text)) => {
+        Os::Windows
+            if !observed.wsl
+                && (!evidence.cuda_works || tensorflow_finds_no_gpu(evidence.text)) =>
+        {
             let names = ["tensorflow", "tensorflow-intel"];
-            let version = &names.iter().find_map(|name| observed.python_packages.get(*name))?.version;
+            let version = &names
+                .iter()
+                .find_map(|name| observed.python_packages.get(*name))?
+                .version;
             // A report that is about something else may list TensorFlow among its packages.
             let is_elsewhere = observed.python_packages.contains_key("torch")
                 && !pattern!(r"\btf\.|tensorflow[/\\]").is_match(evidence.text);
             if is_elsewhere || leading_numbers(version) < vec![2, 11] {
                 return None;
             }
-            let message = format!("TensorFlow {version} cannot use a GPU on Windows: 2.10 was the last that could");
+            let message = format!(
+                "TensorFlow {version} cannot use a GPU on Windows: 2.10 was the last that could"
+            );
             let finding = Finding::error(Cause::WindowsTensorflowUnsupported, message);
-            Some(evidence.quote_lines(finding, pattern!(r"(?i)tensorflow\D{0,20}2\.\d+|windows 1\d")))
+            Some(evidence.quote_lines(
+                finding,
+                pattern!(r"(?i)tensorflow\D{0,20}2\.\d+|windows 1\d"),
+            ))
         }
         _ => None,
     }
@@ -39,9 +59,10 @@ pub fn check_platform(evidence: &Evidence) -> Option<Finding> {
 /// Returns whether CUDA is needed on the Mac itself. People also mention a Mac that is only their
 /// terminal, or on which their program works.
 fn needs_cuda_on_mac(text: &str) -> bool {
-    let is_elsewhere = pattern!(r"x86_64-linux|/home/\w|/usr/local/lib/python\S+/dist-packages|\b[A-Z]:\\")
-        .is_match(text)
-        && !pattern!(r"(?i)/Users/|homebrew|darwin|docker").is_match(text);
+    let is_elsewhere =
+        pattern!(r"x86_64-linux|/home/\w|/usr/local/lib/python\S+/dist-packages|\b[A-Z]:\\")
+            .is_match(text)
+            && !pattern!(r"(?i)/Users/|homebrew|darwin|docker").is_match(text);
     pattern!(r"(?i)cuda|nvcc|nvidia|libdevice").is_match(text) && !is_elsewhere
 }
 
@@ -54,7 +75,11 @@ fn tensorflow_finds_no_gpu(text: &str) -> bool {
 pub fn check(evidence: &Evidence) -> Vec<Finding> {
     let observed = evidence.observed;
     let compat = pattern!(r"Forward Compatibility mode ENABLED|/compat/").is_match(evidence.text);
-    let setting = MachineContext { arch: observed.arch.unwrap_or_default(), compat, machine: "this setup" };
+    let setting = MachineContext {
+        arch: observed.arch.unwrap_or_default(),
+        compat,
+        machine: "this setup",
+    };
     let mut findings = Vec::from_iter(check_cpu_build(evidence));
     findings.extend(nvcc::check_nvcc_in_use(evidence));
     findings.extend(nvcc::check_extension_build(evidence));
@@ -67,10 +92,14 @@ pub fn check(evidence: &Evidence) -> Vec<Finding> {
         }
         from_rules.extend(check_frameworks(evidence, setting, target));
         for finding in check_toolkit(evidence, setting, target) {
-            from_rules.push(Finding { severity: finding.severity.max(evidence.toolkit_severity()), ..finding });
+            from_rules.push(Finding {
+                severity: finding.severity.max(evidence.toolkit_severity()),
+                ..finding
+            });
         }
     }
-    if let Some((cause, message)) = ranking::check_listed_kernels(evidence.text, observed.gpus.iter().map(|gpu| gpu.sm))
+    if let Some((cause, message)) =
+        ranking::check_listed_kernels(evidence.text, observed.gpus.iter().map(|gpu| gpu.sm))
     {
         from_rules.push(Finding::error(cause, message));
     }
@@ -88,18 +117,27 @@ pub fn check(evidence: &Evidence) -> Vec<Finding> {
 
 /// Returns a target for each GPU model, or a single target without a GPU if none is known.
 fn targets(observed: &ObservedSetup) -> Vec<Target> {
-    let target = |gpu| Target { gpu, driver: observed.driver.clone() };
+    let target = |gpu| Target {
+        gpu,
+        driver: observed.driver.clone(),
+    };
     if observed.gpus.is_empty() {
         return vec![target(None)];
     }
-    observed.gpus.iter().map(|gpu| target(Some(gpu.clone()))).collect()
+    observed
+        .gpus
+        .iter()
+        .map(|gpu| target(Some(gpu.clone())))
+        .collect()
 }
 
 /// Returns the pattern for the lines of a report that are quoted under a finding of `cause`.
 fn relevant_lines(cause: Cause) -> &'static Pattern {
     match cause {
         Cause::HostCompilerUnsupported | Cause::GlibcTooNew => {
-            pattern!(r"compilation tools, release|CUDA runtime version|^(gcc|g\+\+) \(|^GCC version|glibc.2")
+            pattern!(
+                r"compilation tools, release|CUDA runtime version|^(gcc|g\+\+) \(|^GCC version|glibc.2"
+            )
         }
         Cause::DriverTooOld | Cause::DriverTooNew | Cause::PtxNewerThanDriver => {
             pattern!(
@@ -120,17 +158,28 @@ fn check_cpu_build(evidence: &Evidence) -> Option<Finding> {
 fn check_jax_cpu_build(evidence: &Evidence) -> Option<Finding> {
     let jax_no_gpu = pattern!(r"No GPU/TPU found|\[CpuDevice\(id");
     if evidence.observed.os == Some(Os::Windows) && jax_no_gpu.is_match(evidence.text) {
-        let finding = Finding::error(Cause::FrameworkCpuBuild, "jax has no CUDA build for Windows");
-        return Some(
-            evidence.quote_lines(finding.with_fix("use WSL 2, and there:\n  pip install 'jax[cuda12]'"), jax_no_gpu),
+        let finding = Finding::error(
+            Cause::FrameworkCpuBuild,
+            "jax has no CUDA build for Windows",
         );
+        return Some(evidence.quote_lines(
+            finding.with_fix("use WSL 2, and there:\n  pip install 'jax[cuda12]'"),
+            jax_no_gpu,
+        ));
     }
-    let has_gpu = evidence.observed.driver.is_some() || markers::cuda_started().is_match(evidence.text);
-    let is_explained =
-        pattern!(r"jax.cuda|jaxlib.*cuda|jax\[cuda").is_match(evidence.text) || !evidence.symptoms.is_empty();
+    let has_gpu =
+        evidence.observed.driver.is_some() || markers::cuda_started().is_match(evidence.text);
+    let is_explained = pattern!(r"jax.cuda|jaxlib.*cuda|jax\[cuda").is_match(evidence.text)
+        || !evidence.symptoms.is_empty();
     if has_gpu && !is_explained && jax_no_gpu.is_match(evidence.text) {
-        let finding = Finding::error(Cause::FrameworkCpuBuild, "the GPU works, but jax likely lacks its CUDA plugin");
-        return Some(evidence.quote_lines(finding.with_fix("pip install --upgrade 'jax[cuda12]'"), jax_no_gpu));
+        let finding = Finding::error(
+            Cause::FrameworkCpuBuild,
+            "the GPU works, but jax likely lacks its CUDA plugin",
+        );
+        return Some(evidence.quote_lines(
+            finding.with_fix("pip install --upgrade 'jax[cuda12]'"),
+            jax_no_gpu,
+        ));
     }
     None
 }
@@ -140,30 +189,50 @@ fn check_torch_cpu_build(evidence: &Evidence) -> Option<Finding> {
         return None;
     }
     let cpu_version = pattern!(r"\b[12]\.\d+\.\d\S*\+cpu\b");
-    if !evidence.observed.python_packages.contains_key("torch") && cpu_version.is_match(evidence.text) {
-        return Some(
-            evidence
-                .quote_lines(Finding::error(Cause::FrameworkCpuBuild, "the framework is a `+cpu` build"), cpu_version),
-        );
+    if !evidence.observed.python_packages.contains_key("torch")
+        && cpu_version.is_match(evidence.text)
+    {
+        return Some(evidence.quote_lines(
+            Finding::error(Cause::FrameworkCpuBuild, "the framework is a `+cpu` build"),
+            cpu_version,
+        ));
     }
 
     if evidence.observed.torch_cuda.is_some() {
         return None;
     }
     let torch = evidence.observed.python_packages.get("torch")?;
-    let no_cuda_line =
-        pattern!(r"CUDA used to build PyTorch *: (None|Could not collect)|torch\.version\.cuda\)?\W+None|torch.*\+cpu");
+    let no_cuda_line = pattern!(
+        r"CUDA used to build PyTorch *: (None|Could not collect)|torch\.version\.cuda\)?\W+None|torch.*\+cpu"
+    );
     // PyPI's torch for Windows has no CUDA, and pip lists every other build with its `+cu`.
     let pip_line = pattern!(r"^(\[pip3?\] )?torch( +|==)\d+\.\d+\.\d+$");
-    let is_from_pypi =
-        evidence.observed.os == Some(Os::Windows) && torch.conda_build.is_none() && pip_line.is_match(evidence.text);
-    if is_from_pypi && !no_cuda_line.is_match(evidence.text) && markers::no_gpu_found().is_match(evidence.text) {
-        let message = format!("torch {} comes from PyPI, whose Windows build has no CUDA", torch.version);
-        return Some(evidence.quote_lines(Finding::error(Cause::FrameworkCpuBuild, message), pip_line));
+    let is_from_pypi = evidence.observed.os == Some(Os::Windows)
+        && torch.conda_build.is_none()
+        && pip_line.is_match(evidence.text);
+    if is_from_pypi
+        && !no_cuda_line.is_match(evidence.text)
+        && markers::no_gpu_found().is_match(evidence.text)
+    {
+        let message = format!(
+            "torch {} comes from PyPI, whose Windows build has no CUDA",
+            torch.version
+        );
+        return Some(
+            evidence.quote_lines(Finding::error(Cause::FrameworkCpuBuild, message), pip_line),
+        );
     }
-    let is_cpu = torch.version.ends_with("+cpu") || torch.conda_build.as_ref().is_some_and(|it| it.contains("cpu"));
-    let finding = Finding::error(Cause::FrameworkCpuBuild, format!("torch {} was built without CUDA", torch.version));
-    (is_cpu || no_cuda_line.is_match(evidence.text)).then(|| evidence.quote_lines(finding, no_cuda_line))
+    let is_cpu = torch.version.ends_with("+cpu")
+        || torch
+            .conda_build
+            .as_ref()
+            .is_some_and(|it| it.contains("cpu"));
+    let finding = Finding::error(
+        Cause::FrameworkCpuBuild,
+        format!("torch {} was built without CUDA", torch.version),
+    );
+    (is_cpu || no_cuda_line.is_match(evidence.text))
+        .then(|| evidence.quote_lines(finding, no_cuda_line))
 }
 
 /// Checks each installed framework against one GPU and the driver.
@@ -171,15 +240,24 @@ fn check_frameworks(evidence: &Evidence, setting: MachineContext, target: &Targe
     let observed = evidence.observed;
     let mut findings = Vec::new();
     for framework in Framework::all() {
-        let Some((build, is_variant_known)) = installed_build(observed, framework) else { continue };
+        let Some((build, is_variant_known)) = installed_build(observed, framework) else {
+            continue;
+        };
         // If the framework lists its own kernels, that list is checked in place of the tables.
         let mut target = target.clone();
         if markers::listed_kernels(evidence.text).is_some() {
             target.gpu = None;
         }
-        let most_severe = if is_variant_known || evidence.cuda_fails { Severity::Error } else { Severity::Warning };
+        let most_severe = if is_variant_known || evidence.cuda_fails {
+            Severity::Error
+        } else {
+            Severity::Warning
+        };
         for finding in rules::check_build_on_target(setting, &target, build) {
-            findings.push(Finding { severity: finding.severity.max(most_severe), ..finding });
+            findings.push(Finding {
+                severity: finding.severity.max(most_severe),
+                ..finding
+            });
         }
     }
     if let Some(cuda) = &observed.torch_cuda {
@@ -196,15 +274,25 @@ fn check_frameworks(evidence: &Evidence, setting: MachineContext, target: &Targe
 
 /// Returns the installed framework's row in the fact tables, and whether the report states its CUDA
 /// variant. If it does not, the row is the one that pip installs by default.
-fn installed_build(observed: &ObservedSetup, framework: Framework) -> Option<(&'static FrameworkBuild, bool)> {
+fn installed_build(
+    observed: &ObservedSetup,
+    framework: Framework,
+) -> Option<(&'static FrameworkBuild, bool)> {
     let package = observed.python_packages.get(&framework.to_string())?;
     // A nightly or source build may have any set of kernels, so only releases are looked up.
     let release = pattern!(r"^(\d+\.\d+)(?:\.\d+)?(?:\+cu\d+)?$").value(&package.version)?;
-    let has_package = |start: &str| observed.python_packages.keys().any(|name| name.starts_with(start));
+    let has_package = |start: &str| {
+        observed
+            .python_packages
+            .keys()
+            .any(|name| name.starts_with(start))
+    };
     let cuda = match framework {
         Framework::Torch => observed.torch_cuda.clone(),
         Framework::Jax => {
-            let major = [12, 13].into_iter().find(|major| has_package(&format!("jax-cuda{major}")))?;
+            let major = [12, 13]
+                .into_iter()
+                .find(|major| has_package(&format!("jax-cuda{major}")))?;
             Some(CudaVersion::new(&[major]))
         }
         _ => None,
@@ -213,10 +301,18 @@ fn installed_build(observed: &ObservedSetup, framework: Framework) -> Option<(&'
         build.on_default_index && observed.os != Some(Os::Windows) && package.conda_build.is_none()
     };
     let mut builds = framework.builds().iter().filter(|build| {
-        build.version.to_string().starts_with(&format!("{release}."))
-            && cuda.as_ref().map_or_else(|| is_default(build), |cuda| cuda.series().is_prefix_of(&build.cuda))
+        build
+            .version
+            .to_string()
+            .starts_with(&format!("{release}."))
+            && cuda.as_ref().map_or_else(
+                || is_default(build),
+                |cuda| cuda.series().is_prefix_of(&build.cuda),
+            )
     });
-    let exact = builds.clone().find(|build| package.version.split('+').next() == Some(&build.version.to_string()));
+    let exact = builds
+        .clone()
+        .find(|build| package.version.split('+').next() == Some(&build.version.to_string()));
     Some((exact.or_else(|| builds.next_back())?, cuda.is_some()))
 }
 
@@ -230,7 +326,10 @@ fn check_driver_version(
     cuda: &CudaVersion,
 ) -> Option<Finding> {
     rules::check_minimum_driver(setting, target, &name, cuda).or_else(|| {
-        let level = observed.driver_cuda.as_ref().filter(|level| level.major() < cuda.major() && !setting.compat)?;
+        let level = observed
+            .driver_cuda
+            .as_ref()
+            .filter(|level| level.major() < cuda.major() && !setting.compat)?;
         Some(Finding::error(
             Cause::DriverTooOld,
             format!("{name} is too new for a driver that supports only up to CUDA {level}"),
@@ -241,18 +340,36 @@ fn check_driver_version(
 /// Checks the toolkit in use against the driver, the GPU, glibc and the host compiler.
 fn check_toolkit(evidence: &Evidence, setting: MachineContext, target: &Target) -> Vec<Finding> {
     let observed = evidence.observed;
-    let Some(toolkit) = observed.toolkits.first() else { return Vec::new() };
+    let Some(toolkit) = observed.toolkits.first() else {
+        return Vec::new();
+    };
     let cuda = &toolkit.version;
-    let mut findings =
-        Vec::from_iter(check_driver_version(observed, setting, target, &format!("CUDA {}", cuda.series()), cuda));
-    findings.extend(target.gpu.as_ref().and_then(|gpu| rules::check_toolkit_on_gpu(gpu, cuda)));
+    let mut findings = Vec::from_iter(check_driver_version(
+        observed,
+        setting,
+        target,
+        &format!("CUDA {}", cuda.series()),
+        cuda,
+    ));
+    findings.extend(
+        target
+            .gpu
+            .as_ref()
+            .and_then(|gpu| rules::check_toolkit_on_gpu(gpu, cuda)),
+    );
     // The rules cover only the toolkits that a recipe can install, so older ones are checked here.
     if let Some(gpu) = &target.gpu
         && toolkit.has_nvcc
         && rules::oldest_supported_sm(cuda).is_none()
-        && let Some(first) = gpu.first_cuda.as_ref().filter(|first| cuda.major() < first.major())
+        && let Some(first) = gpu
+            .first_cuda
+            .as_ref()
+            .filter(|first| cuda.major() < first.major())
     {
-        let message = format!("{gpu} needs CUDA {first} or newer, but this setup has {}", cuda.series());
+        let message = format!(
+            "{gpu} needs CUDA {first} or newer, but this setup has {}",
+            cuda.series()
+        );
         findings.push(Finding::error(Cause::GpuTooNewForToolkit, message));
     }
 
@@ -261,13 +378,19 @@ fn check_toolkit(evidence: &Evidence, setting: MachineContext, target: &Target) 
         _ => None,
     };
     // A distribution's own toolkit comes with a compatible compiler and headers.
-    let is_distro_toolkit = distro.and_then(|it| it.own_cuda.as_ref()).is_some_and(|own| own.series() == cuda.series());
+    let is_distro_toolkit = distro
+        .and_then(|it| it.own_cuda.as_ref())
+        .is_some_and(|own| own.series() == cuda.series());
     if toolkit.has_nvcc && !is_distro_toolkit {
         let glibc = observed.glibc.as_ref().or(distro.map(|it| &it.glibc));
-        findings.extend(glibc.and_then(|glibc| rules::check_nvcc_glibc(cuda, &setting.machine, glibc)));
+        findings
+            .extend(glibc.and_then(|glibc| rules::check_nvcc_glibc(cuda, &setting.machine, glibc)));
         let has_other_compiler =
-            pattern!(r"-ccbin|NVCC_CCBIN|CUDAHOSTCXX|^.i +g\+\+-\d+ (?s:.*)^.i +g\+\+-\d").is_match(evidence.text);
-        if !has_other_compiler && let Some(gcc) = observed.gcc.as_deref().and_then(GccVersion::parse_prefix) {
+            pattern!(r"-ccbin|NVCC_CCBIN|CUDAHOSTCXX|^.i +g\+\+-\d+ (?s:.*)^.i +g\+\+-\d")
+                .is_match(evidence.text);
+        if !has_other_compiler
+            && let Some(gcc) = observed.gcc.as_deref().and_then(GccVersion::parse_prefix)
+        {
             findings.extend(rules::check_nvcc_gcc(cuda, &gcc));
         }
     }

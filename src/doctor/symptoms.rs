@@ -52,7 +52,8 @@ static SYMPTOMS: LazyLock<Vec<Symptom>> = LazyLock::new(load_symptoms);
 
 /// Parses the table, expands each `<term>` and compiles the patterns.
 fn load_symptoms() -> Vec<Symptom> {
-    let table: SymptomTable = toml::from_str(include_str!("symptoms.toml")).expect("a test parses symptoms.toml");
+    let table: SymptomTable =
+        toml::from_str(include_str!("symptoms.toml")).expect("a test parses symptoms.toml");
     let term = Regex::new(r"<([a-z][a-z ]*?)(?: (\d+))?>").expect("the pattern is a literal");
     let expand_term = |captures: &Captures| {
         let number = captures.get(2).map_or("", |number| number.as_str());
@@ -60,7 +61,9 @@ fn load_symptoms() -> Vec<Symptom> {
     };
     let compile_lines = |lines: String| {
         let alternatives = lines.trim().replace('\n', "|");
-        let source = term.replace_all(&alternatives, expand_term).replace(' ', r"\s+");
+        let source = term
+            .replace_all(&alternatives, expand_term)
+            .replace(' ', r"\s+");
         compile_pattern(&format!("(?i){source}"))
     };
     let compile_symptom = |symptom: Symptom<String>| Symptom {
@@ -80,6 +83,9 @@ pub fn find_in(text: &str) -> impl Iterator<Item = &'static Symptom> {
     SYMPTOMS.iter().filter(move |symptom| {
         symptom.forms.is_match(text)
             && symptom.with.as_ref().is_none_or(|with| with.is_match(text))
-            && symptom.unless.as_ref().is_none_or(|unless| !unless.is_match(text))
+            && symptom
+                .unless
+                .as_ref()
+                .is_none_or(|unless| !unless.is_match(text))
     })
 }

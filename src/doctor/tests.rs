@@ -16,7 +16,9 @@ fn answer(text: &str) -> String {
     match diagnosis.verdict {
         DiagnosisVerdict::Faulty => diagnosis.findings[0].cause.to_string(),
         DiagnosisVerdict::Healthy => "healthy".into(),
-        DiagnosisVerdict::Inconclusive { next_command: ask, .. } => format!("ask {ask}"),
+        DiagnosisVerdict::Inconclusive {
+            next_command: ask, ..
+        } => format!("ask {ask}"),
         DiagnosisVerdict::NothingAboutCuda => "nothing".into(),
     }
 }
@@ -32,7 +34,10 @@ fn assert_answers(table: &[(&str, &str)]) {
 }
 
 fn sorted_entries(folder: &Path) -> Vec<PathBuf> {
-    let mut sorted_entries: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    let mut sorted_entries: Vec<_> = fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect();
     sorted_entries.sort();
     sorted_entries
 }
@@ -51,7 +56,8 @@ fn report(case: &Path) -> String {
 fn the_model_labelled_cases_get_their_cause_and_their_facts() {
     assert!(case_folders().len() >= 33);
     for case in case_folders() {
-        let expected: serde_json::Value = serde_json::from_slice(&fs::read(case.join("expect.json")).unwrap()).unwrap();
+        let expected: serde_json::Value =
+            serde_json::from_slice(&fs::read(case.join("expect.json")).unwrap()).unwrap();
         let text = report(&case);
         let quoted: String = text.lines().map(|line| format!("> {line}\r\n")).collect();
         // This case's label omits the nvcc that its report clearly shows in use.
@@ -60,11 +66,22 @@ fn the_model_labelled_cases_get_their_cause_and_their_facts() {
             labelled["toolkit"] = "9.1".into();
         }
         for text in [text, quoted] {
-            assert_eq!(answer(&text), expected["cause"].as_str().unwrap_or("healthy"), "{case:?}");
+            assert_eq!(
+                answer(&text),
+                expected["cause"].as_str().unwrap_or("healthy"),
+                "{case:?}"
+            );
             let diagnosis = diagnose(&text).unwrap();
-            assert_eq!(serde_json::json!(BTreeMap::from_iter(stated_facts(&diagnosis.observed))), labelled, "{case:?}");
+            assert_eq!(
+                serde_json::json!(BTreeMap::from_iter(stated_facts(&diagnosis.observed))),
+                labelled,
+                "{case:?}"
+            );
             let first = diagnosis.findings.iter().find(|finding| finding.is_error());
-            assert!(first.is_none_or(|finding| !finding.output.is_empty() && !finding.fix.is_empty()), "{case:?}");
+            assert!(
+                first.is_none_or(|finding| !finding.output.is_empty() && !finding.fix.is_empty()),
+                "{case:?}"
+            );
         }
     }
 }
@@ -73,11 +90,14 @@ fn the_model_labelled_cases_get_their_cause_and_their_facts() {
 /// means that the text must give no error.
 #[test]
 fn each_wording_gets_its_cause() {
-    let file = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/doctor/wordings.txt")).unwrap();
+    let file =
+        fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/doctor/wordings.txt"))
+            .unwrap();
     let wrong = file.lines().filter_map(|line| {
         let (expected, text) = line.split_once(' ').unwrap();
         let answer = answer(&text.replace(r"\n", "\n"));
-        let is_no_error = answer.starts_with("ask ") || ["healthy", "nothing"].contains(&answer.as_str());
+        let is_no_error =
+            answer.starts_with("ask ") || ["healthy", "nothing"].contains(&answer.as_str());
         (answer != expected && !(expected == "none" && is_no_error)).then_some((line, answer))
     });
     let wrong: Vec<_> = wrong.collect();
@@ -87,11 +107,19 @@ fn each_wording_gets_its_cause() {
 #[test]
 fn a_cause_is_still_found_after_a_long_log_is_shortened() {
     let noise = format!("{}\n", "-".repeat(999)).repeat(600);
-    for case in ["04", "06", "14", "16", "17", "19", "20", "21", "22", "25", "29", "31"] {
+    for case in [
+        "04", "06", "14", "16", "17", "19", "20", "21", "22", "25", "29", "31",
+    ] {
         let text = report(case_folders().iter().find(|it| it.ends_with(case)).unwrap());
         let shortened =
-            ReportText::from_reader("log", [&*noise, &text, "\n", &noise].concat().as_bytes()).unwrap().text;
-        assert_eq!(answer(&shortened.replace(&"-".repeat(999), "")), answer(&text), "{case}");
+            ReportText::from_reader("log", [&*noise, &text, "\n", &noise].concat().as_bytes())
+                .unwrap()
+                .text;
+        assert_eq!(
+            answer(&shortened.replace(&"-".repeat(999), "")),
+            answer(&text),
+            "{case}"
+        );
     }
 }
 
@@ -109,11 +137,21 @@ fn every_real_layout_is_read() {
             let observed = observe::read(&text);
             let is_read = match tool {
                 "nvcc" => name == format!("{}.txt", observed.toolkits[0].version),
-                "devicequery" => !observed.gpus.is_empty() && name.contains(&observed.toolkits[0].version.to_string()),
-                "collect-env" => observed.torch_cuda.is_some() && observed.os.is_some() && observed.python.is_some(),
+                "devicequery" => {
+                    !observed.gpus.is_empty()
+                        && name.contains(&observed.toolkits[0].version.to_string())
+                }
+                "collect-env" => {
+                    observed.torch_cuda.is_some()
+                        && observed.os.is_some()
+                        && observed.python.is_some()
+                }
                 _ => {
                     (name.starts_with("list")
-                        || observed.driver.as_ref().is_some_and(|driver| name.contains(&driver.to_string())))
+                        || observed
+                            .driver
+                            .as_ref()
+                            .is_some_and(|driver| name.contains(&driver.to_string())))
                         && (name.starts_with("version") || !observed.gpu_names.is_empty())
                         && observed.toolkits.is_empty()
                         && !matches!(diagnose(&text).unwrap().verdict, DiagnosisVerdict::Faulty)
@@ -133,57 +171,144 @@ fn package_lists_and_variables_are_read_in_each_format() {
          export CUDA_HOME=\"/opt/my cuda\"\n$ echo $LD_LIBRARY_PATH\n/a:/b\nHF_TOKEN=x TF_API_KEY=y\n\
          $ echo $CUDA_VISIBLE_DEVICES\n\n$ ls",
     );
-    assert_eq!(Vec::from_iter(observed.python_packages.keys()), ["flash-attn", "numpy", "torch"]);
+    assert_eq!(
+        Vec::from_iter(observed.python_packages.keys()),
+        ["flash-attn", "numpy", "torch"]
+    );
     assert_eq!(observed.torch_cuda.unwrap().to_string(), "12.1");
     assert_eq!(observed.nccl.unwrap().to_string(), "2.27.3");
-    assert_eq!(format!("{:?}", observed.env), r#"{"CUDA_HOME": "/opt/my cuda", "LD_LIBRARY_PATH": "/a:/b"}"#);
+    assert_eq!(
+        format!("{:?}", observed.env),
+        r#"{"CUDA_HOME": "/opt/my cuda", "LD_LIBRARY_PATH": "/a:/b"}"#
+    );
 }
 
 #[test]
 fn facts_alone_name_a_cause() {
     assert_answers(&[
-        ("driver-too-old", "Driver Version: 550.54.15\ntorch==2.11.0+cu130"),
-        ("driver-too-old", "CUDA Driver Version / Runtime Version   11.4 / 12.2"),
-        ("gpu-too-new-for-framework", "GPU: RTX 5090\nPyTorch version: 2.5.1+cu124"),
-        ("gpu-too-old-for-framework", "GPU 0: Tesla V100-SXM2-16GB\ntorch 2.9.0+cu130"),
-        ("gpu-too-old-for-toolkit", "GPU: GTX 1080\nCuda compilation tools, release 13.0, V13.0.88"),
-        ("host-compiler-unsupported", "gcc (GCC) 14.2.1\nCuda compilation tools, release 12.2, V12.2.91"),
-        ("glibc-too-new", "Debian 13\nCuda compilation tools, release 12.9, V12.9.41"),
+        (
+            "driver-too-old",
+            "Driver Version: 550.54.15\ntorch==2.11.0+cu130",
+        ),
+        (
+            "driver-too-old",
+            "CUDA Driver Version / Runtime Version   11.4 / 12.2",
+        ),
+        (
+            "gpu-too-new-for-framework",
+            "GPU: RTX 5090\nPyTorch version: 2.5.1+cu124",
+        ),
+        (
+            "gpu-too-old-for-framework",
+            "GPU 0: Tesla V100-SXM2-16GB\ntorch 2.9.0+cu130",
+        ),
+        (
+            "gpu-too-old-for-toolkit",
+            "GPU: GTX 1080\nCuda compilation tools, release 13.0, V13.0.88",
+        ),
+        (
+            "host-compiler-unsupported",
+            "gcc (GCC) 14.2.1\nCuda compilation tools, release 12.2, V12.2.91",
+        ),
+        (
+            "glibc-too-new",
+            "Debian 13\nCuda compilation tools, release 12.9, V12.9.41",
+        ),
         ("framework-cpu-build", "CUDA is off\ntorch  2.4.0+cpu"),
-        ("healthy", "Driver Version: 535.183.01\nGPU: RTX 4090\ntorch==2.6.0+cu124"),
-        ("healthy", "My Mac is only the terminal.\nDriver Version: 535.183.01  CUDA Version: 12.2"),
-        ("healthy", "export CUDA_VISIBLE_DEVICES=1\nDriver Version: 535.183.01"),
-        ("ask nvidia-smi", "Cuda compilation tools, release 12.9, V12.9.41"),
-        ("ask python -m torch.utils.collect_env", "Driver Version: 535.54\n>>> torch.cuda.is_available()\nFalse"),
-        ("ask cudabox capture", "Driver Version: 535.54\nThe program does not see my GPU."),
-        ("ask cudabox capture", "CUDA Version: 11.8\nVisual Studio is not working."),
-        ("ask cudabox capture", "Driver Version: 535.54\nCUBLAS_STATUS_EXECUTION_FAILED"),
-        ("nothing", "libcurl.so.4: cannot open shared object file\nNO_PUBKEY 0123456789ABCDEF"),
+        (
+            "healthy",
+            "Driver Version: 535.183.01\nGPU: RTX 4090\ntorch==2.6.0+cu124",
+        ),
+        (
+            "healthy",
+            "My Mac is only the terminal.\nDriver Version: 535.183.01  CUDA Version: 12.2",
+        ),
+        (
+            "healthy",
+            "export CUDA_VISIBLE_DEVICES=1\nDriver Version: 535.183.01",
+        ),
+        (
+            "ask nvidia-smi",
+            "Cuda compilation tools, release 12.9, V12.9.41",
+        ),
+        (
+            "ask python -m torch.utils.collect_env",
+            "Driver Version: 535.54\n>>> torch.cuda.is_available()\nFalse",
+        ),
+        (
+            "ask cudabox capture",
+            "Driver Version: 535.54\nThe program does not see my GPU.",
+        ),
+        (
+            "ask cudabox capture",
+            "CUDA Version: 11.8\nVisual Studio is not working.",
+        ),
+        (
+            "ask cudabox capture",
+            "Driver Version: 535.54\nCUBLAS_STATUS_EXECUTION_FAILED",
+        ),
+        (
+            "nothing",
+            "libcurl.so.4: cannot open shared object file\nNO_PUBKEY 0123456789ABCDEF",
+        ),
     ]);
 }
 
 #[test]
 fn a_message_is_interpreted_in_its_context() {
     assert_answers(&[
-        ("gpu-too-old-for-toolkit", "nvcc fatal : Unsupported gpu architecture 'compute_35'"),
-        ("gpu-too-new-for-toolkit", "release 12.4\nnvcc fatal : Unsupported gpu architecture 'compute_120'"),
+        (
+            "gpu-too-old-for-toolkit",
+            "nvcc fatal : Unsupported gpu architecture 'compute_35'",
+        ),
+        (
+            "gpu-too-new-for-toolkit",
+            "release 12.4\nnvcc fatal : Unsupported gpu architecture 'compute_120'",
+        ),
         ("gpu-too-new-for-toolkit", "ptxas does not support CC 8.9"),
-        ("gpu-too-old-for-framework", "Unsupported CUDA architecture: sm52"),
-        ("container-without-gpu", "docker run -it app\nCUDA driver version is insufficient for CUDA runtime version"),
-        ("driver-too-old", "docker run --gpus all app\nCUDA driver version is insufficient for CUDA runtime version"),
+        (
+            "gpu-too-old-for-framework",
+            "Unsupported CUDA architecture: sm52",
+        ),
+        (
+            "container-without-gpu",
+            "docker run -it app\nCUDA driver version is insufficient for CUDA runtime version",
+        ),
+        (
+            "driver-too-old",
+            "docker run --gpus all app\nCUDA driver version is insufficient for CUDA runtime version",
+        ),
         ("ask nvidia-smi", "no CUDA-capable device is detected"),
         ("uvm-unavailable", "cuda driver library init failure: 999"),
-        ("framework-conflict", "ImportError: ops/_C.so: undefined symbol: _ZN3c104cuda9SetDeviceEi"),
+        (
+            "framework-conflict",
+            "ImportError: ops/_C.so: undefined symbol: _ZN3c104cuda9SetDeviceEi",
+        ),
         ("compat-library-mismatch", "cuInit failed with error 804"),
-        ("driver-not-loaded", "Is CUDA available: False\nNvidia driver version: Could not collect"),
-        ("driver-not-loaded", "nvidia-container-cli: initialization error: driver error: timed out"),
-        ("framework-cpu-build", "Windows 11\nNo GPU/TPU found, falling back to CPU"),
+        (
+            "driver-not-loaded",
+            "Is CUDA available: False\nNvidia driver version: Could not collect",
+        ),
+        (
+            "driver-not-loaded",
+            "nvidia-container-cli: initialization error: driver error: timed out",
+        ),
+        (
+            "framework-cpu-build",
+            "Windows 11\nNo GPU/TPU found, falling back to CPU",
+        ),
         (
             "wrong-nvcc-on-path",
             "nvcc 12.4\nCMakeCUDACompilerId.cu failed.\nCompiler: /usr/lib/nvidia-cuda-toolkit/bin/nvcc",
         ),
-        ("healthy", "$ nvcc -V\nnvcc: command not found\nIs CUDA available: True"),
-        ("healthy", "is_available() is False for me\nIs CUDA available: True"),
+        (
+            "healthy",
+            "$ nvcc -V\nnvcc: command not found\nIs CUDA available: True",
+        ),
+        (
+            "healthy",
+            "is_available() is False for me\nIs CUDA available: True",
+        ),
         (
             "healthy",
             "Could not load dynamic library 'libnvinfer.so.7': cannot open shared object\nNum GPUs Available: 1",
@@ -191,7 +316,8 @@ fn a_message_is_interpreted_in_its_context() {
     ]);
 }
 
-const HOST: &str = "subject: machine\n## os\nID=ubuntu\nVERSION_ID=\"24.04\"\n## kernel\nLinux 6.8.0-50-generic\n";
+const HOST: &str =
+    "subject: machine\n## os\nID=ubuntu\nVERSION_ID=\"24.04\"\n## kernel\nLinux 6.8.0-50-generic\n";
 const DRIVER: &str = "## driver\nNVRM version: NVIDIA UNIX x86_64 Kernel Module  580.65.06  Sun\n\
                       ## gpus\nNVIDIA L4, 580.65.06, Enabled, Default, 1 MHz, 2 MHz, 3 MHz, 23034 MiB, 8.9\n";
 const IMAGE: &str = "subject: image\n## os\nID=ubuntu\nVERSION_ID=\"24.04\"\n";
@@ -204,27 +330,53 @@ fn capture(parts: &[&str]) -> String {
 #[test]
 fn a_capture_alone_shows_what_the_loader_will_do() {
     let torch = "## python-packages\ntorch==2.11.0\nnvidia-cudnn-cu13==9.19.0.56\nnvidia-cublas==13.1.0.3\n";
-    let cudnn = |version| format!("## libraries\n/opt/a/libcudnn.so.9 -> /opt/a/libcudnn.so.{version}\n");
+    let cudnn =
+        |version| format!("## libraries\n/opt/a/libcudnn.so.9 -> /opt/a/libcudnn.so.{version}\n");
     let cublas = "## libraries\n/opt/a/libcublas.so.13 -> /opt/a/libcublas.so.13.0.0.19\n";
-    let stub = "## libraries\n/opt/a/libcuda.so.1 -> /usr/local/cuda-13.0/lib64/stubs/libcuda.so (stub)\n";
+    let stub =
+        "## libraries\n/opt/a/libcuda.so.1 -> /usr/local/cuda-13.0/lib64/stubs/libcuda.so (stub)\n";
     let real = "## libraries\n/usr/lib/libcuda.so.1 -> /usr/lib/libcuda.so.580.65.06\n";
     let path = "## environment\nLD_LIBRARY_PATH=/opt/a/:/opt/b\n";
     for subject in [IMAGE, &[HOST, DRIVER].concat()] {
         assert_answers(&[
             ("healthy", &capture(&[subject, torch])),
-            ("library-shadowed", &capture(&[subject, torch, &cudnn("9.14.0"), path])),
-            ("library-shadowed", &capture(&[subject, torch, cublas, path])),
-            ("healthy", &capture(&[subject, torch, &cudnn("9.19.0"), path])),
+            (
+                "library-shadowed",
+                &capture(&[subject, torch, &cudnn("9.14.0"), path]),
+            ),
+            (
+                "library-shadowed",
+                &capture(&[subject, torch, cublas, path]),
+            ),
+            (
+                "healthy",
+                &capture(&[subject, torch, &cudnn("9.19.0"), path]),
+            ),
             ("healthy", &capture(&[subject, torch, &cudnn("9.14.0")])),
             ("healthy", &capture(&[subject, &cudnn("9.14.0"), path])),
-            ("stub-library-loaded", &capture(&[subject, stub, real, path])),
+            (
+                "stub-library-loaded",
+                &capture(&[subject, stub, real, path]),
+            ),
             ("healthy", &capture(&[subject, real, stub])),
-            ("gpu-hidden", &capture(&[subject, "## environment\nCUDA_VISIBLE_DEVICES=\n"])),
-            ("gpu-hidden", &capture(&[subject, "## environment\nCUDA_VISIBLE_DEVICES=-1\n"])),
-            ("healthy", &capture(&[subject, "## environment\nCUDA_VISIBLE_DEVICES=0,5\n"])),
+            (
+                "gpu-hidden",
+                &capture(&[subject, "## environment\nCUDA_VISIBLE_DEVICES=\n"]),
+            ),
+            (
+                "gpu-hidden",
+                &capture(&[subject, "## environment\nCUDA_VISIBLE_DEVICES=-1\n"]),
+            ),
+            (
+                "healthy",
+                &capture(&[subject, "## environment\nCUDA_VISIBLE_DEVICES=0,5\n"]),
+            ),
         ]);
     }
-    assert_answers(&[("gpu-hidden", &capture(&[HOST, DRIVER, "## environment\nCUDA_VISIBLE_DEVICES=1\n"]))]);
+    assert_answers(&[(
+        "gpu-hidden",
+        &capture(&[HOST, DRIVER, "## environment\nCUDA_VISIBLE_DEVICES=1\n"]),
+    )]);
     let fix = &diagnose(&capture(&[IMAGE, stub, path])).unwrap().findings[0].fix;
     assert!(fix.ends_with("export LD_LIBRARY_PATH=/opt/b"), "{fix}");
 }
@@ -237,17 +389,40 @@ fn a_capture_shows_why_the_driver_is_not_running() {
     let newer = "## libraries\n/usr/lib/libcuda.so.1 -> /usr/lib/libcuda.so.580.95.05\n";
     let packaged = "## debs\nii  nvidia-driver-570 570.86.10-0ubuntu1 amd64\n";
     for (parts, command) in [
-        (&["headers: no\n", &stale][..], "apt-get install linux-headers-$(uname -r)"),
-        (&["headers: yes\n", &stale], "if that fails:\n  sudo dkms autoinstall"),
-        (&[&built, "## secure-boot\nSecureBoot enabled\n"], "mokutil --import"),
-        (&[&built, "## modules\nnouveau 3096576 1\n"], "blacklist nouveau"),
-        (&[], "NVIDIA GPU, install one:\n  sudo ubuntu-drivers install"),
+        (
+            &["headers: no\n", &stale][..],
+            "apt-get install linux-headers-$(uname -r)",
+        ),
+        (
+            &["headers: yes\n", &stale],
+            "if that fails:\n  sudo dkms autoinstall",
+        ),
+        (
+            &[&built, "## secure-boot\nSecureBoot enabled\n"],
+            "mokutil --import",
+        ),
+        (
+            &[&built, "## modules\nnouveau 3096576 1\n"],
+            "blacklist nouveau",
+        ),
+        (
+            &[],
+            "NVIDIA GPU, install one:\n  sudo ubuntu-drivers install",
+        ),
         (&["## os\ncontainer: yes\n"], "--gpus all"),
         (&[DRIVER, newer], "after an upgrade:\n  sudo reboot"),
-        (&[DRIVER, &newer.replace("95.05", "65.06"), packaged], "sudo nvidia-uninstall"),
+        (
+            &[DRIVER, &newer.replace("95.05", "65.06"), packaged],
+            "sudo nvidia-uninstall",
+        ),
     ] {
-        let findings = diagnose(&capture(&[HOST, &parts.concat(), "## gpus\n"])).unwrap().findings;
-        assert!(findings[0].fix.contains(command), "{parts:?}: {findings:#?}");
+        let findings = diagnose(&capture(&[HOST, &parts.concat(), "## gpus\n"]))
+            .unwrap()
+            .findings;
+        assert!(
+            findings[0].fix.contains(command),
+            "{parts:?}: {findings:#?}"
+        );
     }
 }
 

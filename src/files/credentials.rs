@@ -8,7 +8,15 @@ use crate::model::credentials::{find_in_text, has_token};
 
 /// Folders that hold credentials. A repository's metadata holds its remotes' passwords and every
 /// file that was ever committed.
-const PRIVATE_FOLDERS: [&str; 7] = [".git", ".hg", ".svn", ".ssh", ".gnupg", ".aws", "legacy_credentials"];
+const PRIVATE_FOLDERS: [&str; 7] = [
+    ".git",
+    ".hg",
+    ".svn",
+    ".ssh",
+    ".gnupg",
+    ".aws",
+    "legacy_credentials",
+];
 
 /// The endings of the paths of credential files.
 const FILES: [&str; 34] = [
@@ -50,17 +58,30 @@ const FILES: [&str; 34] = [
 /// The extensions of key stores and of other files that hold secrets.
 const EXTENSIONS: [&str; 6] = ["jks", "keystore", "p12", "pfx", "ppk", "tfstate"];
 /// Configuration files that count as credentials only if they hold a login.
-const SETTINGS: [&str; 8] =
-    [".condarc", ".gitconfig", ".gitmodules", ".npmrc", ".yarnrc.yml", "pip.conf", "pip.ini", "uv.toml"];
+const SETTINGS: [&str; 8] = [
+    ".condarc",
+    ".gitconfig",
+    ".gitmodules",
+    ".npmrc",
+    ".yarnrc.yml",
+    "pip.conf",
+    "pip.ini",
+    "uv.toml",
+];
 /// Words that mark a `.env` file as a template.
-const EXAMPLES: [&str; 8] = ["example", "examples", "sample", "template", "tmpl", "tpl", "dist", "defaults"];
+const EXAMPLES: [&str; 8] = [
+    "example", "examples", "sample", "template", "tmpl", "tpl", "dist", "defaults",
+];
 /// The suffixes of backup copies.
 const BACKUPS: [&str; 5] = ["~", ".bak", ".backup", ".old", ".orig"];
 /// The size above which a file is not searched. A key with its certificate chain is far smaller.
 const MAX_KEY_BYTES: u64 = 64 << 10;
 
 fn lowercase_name(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
+    path.file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .to_lowercase()
 }
 
 /// Returns whether the path names a folder that holds credentials. It need not be a folder, because
@@ -86,26 +107,45 @@ pub fn is_credential_file(path: &Path) -> io::Result<bool> {
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     let name = lowercase_name(path);
     if SETTINGS.contains(&name.as_str()) {
-        let is_npm_login = |line: &str| (line.contains("_auth") || line.contains("npmAuth")) && !line.contains("${");
+        let is_npm_login = |line: &str| {
+            (line.contains("_auth") || line.contains("npmAuth")) && !line.contains("${")
+        };
         return Ok(find_in_text(&text).is_some() || text.lines().any(is_npm_login));
     }
     // A private key in DER is a sequence whose first element is a version of 0 or 1.
-    let is_der_key = matches!(bytes[..], [0x30, 0x82, _, _, 2, 1, 0 | 1, ..] | [0x30, _, 2, 1, 0 | 1, ..])
-        && [".key", ".der", ".pk8"].iter().any(|ending| name.ends_with(ending));
-    let is_lone_token = !text.trim().contains(char::is_whitespace) && text.len() < 256 && has_token(&text);
+    let is_der_key = matches!(
+        bytes[..],
+        [0x30, 0x82, _, _, 2, 1, 0 | 1, ..] | [0x30, _, 2, 1, 0 | 1, ..]
+    ) && [".key", ".der", ".pk8"]
+        .iter()
+        .any(|ending| name.ends_with(ending));
+    let is_lone_token =
+        !text.trim().contains(char::is_whitespace) && text.len() < 256 && has_token(&text);
     Ok(is_der_key || is_lone_token || is_private_key(&name, &text))
 }
 
 fn has_credential_name(path: &Path) -> bool {
     let lowercase = path.to_string_lossy().to_lowercase();
-    let path = Path::new(BACKUPS.iter().find_map(|ending| lowercase.strip_suffix(ending)).unwrap_or(&lowercase));
+    let path = Path::new(
+        BACKUPS
+            .iter()
+            .find_map(|ending| lowercase.strip_suffix(ending))
+            .unwrap_or(&lowercase),
+    );
     let name = lowercase_name(path);
-    let is_dotenv = name.ends_with(".env") || [".env.", ".env-", ".env_"].iter().any(|start| name.starts_with(start));
+    let is_dotenv = name.ends_with(".env")
+        || [".env.", ".env-", ".env_"]
+            .iter()
+            .any(|start| name.starts_with(start));
     if is_dotenv {
-        return !name.split(['.', '-', '_']).any(|word| EXAMPLES.contains(&word));
+        return !name
+            .split(['.', '-', '_'])
+            .any(|word| EXAMPLES.contains(&word));
     }
     FILES.iter().any(|ending| path.ends_with(ending))
-        || path.extension().is_some_and(|extension| EXTENSIONS.iter().any(|known| extension == *known))
+        || path
+            .extension()
+            .is_some_and(|extension| EXTENSIONS.iter().any(|known| extension == *known))
 }
 
 /// Returns whether the file is a private key. Source code and documents that only quote one do not
@@ -120,9 +160,12 @@ fn is_private_key(name: &str, text: &str) -> bool {
         return account["private_key"].is_string();
     }
     let is_key_file = [".pem", ".key"].iter().any(|ending| name.ends_with(ending))
-        || ["-----BEGIN", "Bag Attributes", "# created:", "AGE-"].iter().any(|first| start.starts_with(first));
+        || ["-----BEGIN", "Bag Attributes", "# created:", "AGE-"]
+            .iter()
+            .any(|first| start.starts_with(first));
     let begins_key = |line: &str| {
-        (line.starts_with("-----BEGIN") && line.contains("PRIVATE KEY")) || line.starts_with("AGE-SECRET-KEY-1")
+        (line.starts_with("-----BEGIN") && line.contains("PRIVATE KEY"))
+            || line.starts_with("AGE-SECRET-KEY-1")
     };
     is_key_file && text.lines().any(begins_key)
 }
@@ -131,7 +174,8 @@ fn is_private_key(name: &str, text: &str) -> bool {
 mod tests {
     use super::*;
 
-    const KEY: &str = "-----BEGIN OPENSSH PRIVATE KEY-----\nAAAA\n-----END OPENSSH PRIVATE KEY-----\n";
+    const KEY: &str =
+        "-----BEGIN OPENSSH PRIVATE KEY-----\nAAAA\n-----END OPENSSH PRIVATE KEY-----\n";
     const CERTIFICATE: &str = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n";
 
     fn is_credential(path: &str, text: &str) -> bool {
@@ -156,7 +200,14 @@ mod tests {
         ] {
             assert!(is_credential(path, ""), "{path}");
         }
-        for path in [".env.example", "sample.env", ".env.local.template", "environment.yml", "credentials", "token"] {
+        for path in [
+            ".env.example",
+            "sample.env",
+            ".env.local.template",
+            "environment.yml",
+            "credentials",
+            "token",
+        ] {
             assert!(!is_credential(path, ""), "{path}");
         }
     }
@@ -164,20 +215,44 @@ mod tests {
     #[test]
     fn a_key_is_known_by_its_content_under_any_name() {
         assert!(is_credential("deploy", KEY));
-        assert!(is_credential("deploy", &format!("\u{feff}\r\n{}", KEY.replace('\n', "\r\n"))));
+        assert!(is_credential(
+            "deploy",
+            &format!("\u{feff}\r\n{}", KEY.replace('\n', "\r\n"))
+        ));
         assert!(is_credential("chain.crt", &format!("{CERTIFICATE}{KEY}")));
-        assert!(is_credential("account.json", &serde_json::json!({"private_key": KEY}).to_string()));
+        assert!(is_credential(
+            "account.json",
+            &serde_json::json!({"private_key": KEY}).to_string()
+        ));
         assert!(is_credential("server.key", "0.\x02\x01\x00"));
-        assert!(is_credential("login.txt", &format!("hf_{}\n", "aB3".repeat(12))));
+        assert!(is_credential(
+            "login.txt",
+            &format!("hf_{}\n", "aB3".repeat(12))
+        ));
         assert!(!is_credential("authority.pem", CERTIFICATE));
-        assert!(!is_credential("test_keys.py", &format!("KEY = '''\n{KEY}'''")));
+        assert!(!is_credential(
+            "test_keys.py",
+            &format!("KEY = '''\n{KEY}'''")
+        ));
     }
 
     #[test]
     fn settings_count_only_with_a_login() {
-        assert!(is_credential("pip.conf", "index-url = https://me:pw@index.example"));
-        assert!(is_credential(".npmrc", "//registry.example/:_authToken=abc"));
-        assert!(!is_credential("pip.conf", "index-url = https://index.example"));
-        assert!(!is_credential(".npmrc", "//registry.example/:_authToken=${NPM_TOKEN}"));
+        assert!(is_credential(
+            "pip.conf",
+            "index-url = https://me:pw@index.example"
+        ));
+        assert!(is_credential(
+            ".npmrc",
+            "//registry.example/:_authToken=abc"
+        ));
+        assert!(!is_credential(
+            "pip.conf",
+            "index-url = https://index.example"
+        ));
+        assert!(!is_credential(
+            ".npmrc",
+            "//registry.example/:_authToken=${NPM_TOKEN}"
+        ));
     }
 }

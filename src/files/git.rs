@@ -11,15 +11,23 @@ use crate::model::LogError;
 
 /// Returns the root of the checkout that holds `folder`, which must be canonical.
 pub fn checkout_of(folder: &Path) -> Option<&Path> {
-    folder.ancestors().find(|ancestor| ancestor.join(".git").exists())
+    folder
+        .ancestors()
+        .find(|ancestor| ancestor.join(".git").exists())
 }
 
 /// Creates a git command for the repository of `folder`.
 pub fn command(folder: &Path) -> Command {
     let mut command = Command::new("git");
-    command.current_dir(folder).args(["-c", "core.fsmonitor=false"]).env("GIT_OPTIONAL_LOCKS", "0");
+    command
+        .current_dir(folder)
+        .args(["-c", "core.fsmonitor=false"])
+        .env("GIT_OPTIONAL_LOCKS", "0");
     // Inside a hook, these would point git at another repository.
-    command.env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").env_remove("GIT_INDEX_FILE");
+    command
+        .env_remove("GIT_DIR")
+        .env_remove("GIT_WORK_TREE")
+        .env_remove("GIT_INDEX_FILE");
     command
 }
 
@@ -27,7 +35,11 @@ pub fn command(folder: &Path) -> Command {
 pub fn output(command: &mut Command, input: &[u8]) -> io::Result<Vec<u8>> {
     // The arguments are not logged, because they may hold a URL with a password.
     debug!(folder = ?command.get_current_dir(), "running git");
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()?;
     let mut stdin = child.stdin.take().expect("it was piped");
     let output = std::thread::scope(|scope| {
         scope.spawn(move || stdin.write_all(input).log_error("write git's input"));
@@ -35,14 +47,18 @@ pub fn output(command: &mut Command, input: &[u8]) -> io::Result<Vec<u8>> {
     })?;
     debug!("git ended with {}", output.status);
     if !output.status.success() {
-        return Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
+        return Err(io::Error::other(
+            String::from_utf8_lossy(&output.stderr).trim().to_owned(),
+        ));
     }
     Ok(output.stdout)
 }
 
 /// Splits the output of git's `-z` option into paths.
 pub fn paths(output: &[u8]) -> impl Iterator<Item = PathBuf> {
-    let names = output.split(|byte| *byte == 0).filter(|name| !name.is_empty());
+    let names = output
+        .split(|byte| *byte == 0)
+        .filter(|name| !name.is_empty());
     names.map(|name| PathBuf::from(&*String::from_utf8_lossy(name)))
 }
 
@@ -56,12 +72,29 @@ impl GitIgnored {
     /// The list is empty outside a checkout and without git. It is also empty if the recipe's own
     /// folder is ignored, because the checkout then belongs to another project.
     pub fn for_recipe(recipe: &Path) -> Self {
-        let Some(top) = checkout_of(recipe) else { return Self::default() };
-        let list = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"];
-        let listed =
-            output(command(top).args(list), &[]).ok_or_log("list the files that git ignores").unwrap_or_default();
+        let Some(top) = checkout_of(recipe) else {
+            return Self::default();
+        };
+        let list = [
+            "ls-files",
+            "-z",
+            "--others",
+            "--ignored",
+            "--exclude-standard",
+            "--directory",
+        ];
+        let listed = output(command(top).args(list), &[])
+            .ok_or_log("list the files that git ignores")
+            .unwrap_or_default();
         let ignored = Self(paths(&listed).map(|path| top.join(path)).collect());
-        if recipe.parent().is_some_and(|folder| ignored.contains(folder)) { Self::default() } else { ignored }
+        if recipe
+            .parent()
+            .is_some_and(|folder| ignored.contains(folder))
+        {
+            Self::default()
+        } else {
+            ignored
+        }
     }
 
     pub fn contains(&self, path: &Path) -> bool {

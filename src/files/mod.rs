@@ -18,7 +18,10 @@ use crate::model::{Error, IoContext, LogError, LogIoError, Result, SourceText};
 /// parse.
 pub fn read_source(path: &Path, limit: u64) -> Result<Arc<SourceText>> {
     let source = read_text(path, limit)?;
-    let has_extension = |name| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(name));
+    let has_extension = |name| {
+        path.extension()
+            .is_some_and(|extension| extension.eq_ignore_ascii_case(name))
+    };
     if has_extension("lock") || has_extension("toml") {
         check_toml_size(&source.name, &source.text)?;
     }
@@ -33,7 +36,11 @@ pub fn read_text(path: &Path, limit: u64) -> Result<Arc<SourceText>> {
     let unreadable = |error| Error::input(format!("cannot read {name}: {error}"), "check the path");
     let file = File::open(path).map_err(unreadable)?;
     let is_too_large = file.metadata().map_err(unreadable)?.len() > limit
-        || file.take(limit + 1).read_to_end(&mut bytes).map_err(unreadable)? as u64 > limit;
+        || file
+            .take(limit + 1)
+            .read_to_end(&mut bytes)
+            .map_err(unreadable)? as u64
+            > limit;
     if is_too_large {
         return Err(Error::input(
             format!("{name} is larger than {}", BinaryBytes(limit)),
@@ -43,16 +50,27 @@ pub fn read_text(path: &Path, limit: u64) -> Result<Arc<SourceText>> {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     // A NUL indicates a binary file, or UTF-16 without a byte-order mark.
     if malformed || text.contains('\0') {
-        return Err(Error::input(format!("{name} is not UTF-8 text"), "save it as UTF-8"));
+        return Err(Error::input(
+            format!("{name} is not UTF-8 text"),
+            "save it as UTF-8",
+        ));
     }
-    Ok(Arc::new(SourceText { name, text: text.replace("\r\n", "\n").replace('\r', "\n") }))
+    Ok(Arc::new(SourceText {
+        name,
+        text: text.replace("\r\n", "\n").replace('\r', "\n"),
+    }))
 }
 
 /// Fails if a TOML text has too many tokens. The parser allocates up to 90 bytes for each token
 /// before it checks any, so limiting the file's size is not enough.
 pub fn check_toml_size(name: &str, text: &str) -> Result<()> {
     const MAX_TOKENS: usize = 1_500_000;
-    if text.len() > MAX_TOKENS && toml_parser::Source::new(text).lex().nth(MAX_TOKENS).is_some() {
+    if text.len() > MAX_TOKENS
+        && toml_parser::Source::new(text)
+            .lex()
+            .nth(MAX_TOKENS)
+            .is_some()
+    {
         return Err(Error::input(
             format!("{name} holds more than 1.5 million TOML tokens"),
             "check that it is the right file",
@@ -64,17 +82,24 @@ pub fn check_toml_size(name: &str, text: &str) -> Result<()> {
 /// Lists a folder. A missing folder is empty, and any other error is logged and skipped.
 pub fn folder_entries(folder: &Path) -> impl Iterator<Item = DirEntry> + use<> {
     let entries = fs::read_dir(folder).ok_if_exists(&format!("list {}", folder.display()));
-    entries.into_iter().flatten().filter_map(|entry| entry.ok_or_log("read a folder's entry"))
+    entries
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.ok_or_log("read a folder's entry"))
 }
 
 /// Returns the folder that holds `path`, which is `.` for a bare file name.
 pub fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    path.parent()
+        .filter(|parent| !parent.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
 }
 
 /// Parses a path and expands a leading `~`, which a shell does not do in `--out=~/a` or `src=~/a`.
 pub fn expand_home(text: &str) -> Result<PathBuf, String> {
-    let path = shellexpand::tilde_with_context(text, || std::env::home_dir()?.into_os_string().into_string().ok());
+    let path = shellexpand::tilde_with_context(text, || {
+        std::env::home_dir()?.into_os_string().into_string().ok()
+    });
     if path.is_empty() {
         return Err("is empty".into());
     }
@@ -88,10 +113,16 @@ pub fn expand_home(text: &str) -> Result<PathBuf, String> {
 pub fn refuse_to_overwrite(path: &Path, force: bool) -> Result<()> {
     let name = path.display();
     if path.is_dir() {
-        return Err(Error::input(format!("{name} is a folder"), "name a file, such as `cudabox.yaml`"));
+        return Err(Error::input(
+            format!("{name} is a folder"),
+            "name a file, such as `cudabox.yaml`",
+        ));
     }
     if !force && path.symlink_metadata().is_ok() {
-        return Err(Error::input(format!("{name} already exists"), "name another file, or replace it with --force"));
+        return Err(Error::input(
+            format!("{name} already exists"),
+            "name another file, or replace it with --force",
+        ));
     }
     Ok(())
 }
@@ -119,7 +150,8 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
 /// Returns whether the file's owner may execute it.
 #[cfg(unix)]
 pub fn is_executable(path: &Path) -> bool {
-    fs::metadata(path).is_ok_and(|file| std::os::unix::fs::PermissionsExt::mode(&file.permissions()) & 0o100 != 0)
+    fs::metadata(path)
+        .is_ok_and(|file| std::os::unix::fs::PermissionsExt::mode(&file.permissions()) & 0o100 != 0)
 }
 
 /// Returns `true`, because Docker also treats every file from Windows as executable.
@@ -162,7 +194,13 @@ pub fn symlink(target: &Path, path: &Path) -> io::Result<()> {
 pub fn overwrite_error(path: &Path, was_ours: bool) -> Error {
     let fix = "choose another --out, or replace it with --force";
     if was_ours {
-        Error::input(format!("{} may have been edited since cudabox wrote it", path.display()), fix)
+        Error::input(
+            format!(
+                "{} may have been edited since cudabox wrote it",
+                path.display()
+            ),
+            fix,
+        )
     } else {
         Error::input(format!("cudabox did not write {}", path.display()), fix)
     }
@@ -172,9 +210,18 @@ pub fn overwrite_error(path: &Path, was_ours: bool) -> Error {
 mod tests {
     #[test]
     fn a_lock_that_would_take_gigabytes_to_parse_is_refused() {
-        let file = tempfile::Builder::new().suffix(".yaml.lock").tempfile().unwrap();
+        let file = tempfile::Builder::new()
+            .suffix(".yaml.lock")
+            .tempfile()
+            .unwrap();
         std::fs::write(&file, format!("a = {}", "[".repeat(1_500_000))).unwrap();
-        assert!(super::read_source(file.path(), 16 << 20).unwrap_err().finding.message.contains("1.5 million"));
+        assert!(
+            super::read_source(file.path(), 16 << 20)
+                .unwrap_err()
+                .finding
+                .message
+                .contains("1.5 million")
+        );
         std::fs::write(&file, format!("a = '{}'", "[".repeat(1_500_000))).unwrap();
         assert!(super::read_source(file.path(), 16 << 20).is_ok());
     }

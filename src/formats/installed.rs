@@ -7,7 +7,8 @@ use crate::model::LogError;
 
 pub const DPKG_STATUS: &str = "var/lib/dpkg/status";
 const MAX_STATUS_BYTES: u64 = 64 << 20;
-const PYTHON_METADATA_SUFFIXES: [&str; 3] = [".dist-info/METADATA", ".egg-info/PKG-INFO", ".egg-info"];
+const PYTHON_METADATA_SUFFIXES: [&str; 3] =
+    [".dist-info/METADATA", ".egg-info/PKG-INFO", ".egg-info"];
 /// The part of a Python metadata file that is read. The name and version are near its top.
 const PYTHON_HEADER_BYTES: u64 = 4 << 10;
 
@@ -42,7 +43,10 @@ impl InstalledPackages {
     pub fn bytes_to_read(path: &str) -> Option<u64> {
         if path == DPKG_STATUS {
             Some(MAX_STATUS_BYTES)
-        } else if PYTHON_METADATA_SUFFIXES.iter().any(|suffix| path.ends_with(suffix)) {
+        } else if PYTHON_METADATA_SUFFIXES
+            .iter()
+            .any(|suffix| path.ends_with(suffix))
+        {
             Some(PYTHON_HEADER_BYTES)
         } else {
             None
@@ -51,7 +55,9 @@ impl InstalledPackages {
 
     /// Returns the name and version of each deb.
     pub fn debs(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.debs.iter().map(|deb| (deb.name.as_str(), deb.version.as_str()))
+        self.debs
+            .iter()
+            .map(|deb| (deb.name.as_str(), deb.version.as_str()))
     }
 
     /// Adds the packages that the file at `path` describes.
@@ -64,7 +70,11 @@ impl InstalledPackages {
     }
 
     fn add_python_metadata(&mut self, text: &str) {
-        let field = |name| text.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+        let field = |name| {
+            text.lines()
+                .find_map(|line| line.strip_prefix(name))
+                .map(str::trim)
+        };
         let name = field("Name:").and_then(|name| name.parse::<PackageName>().ok());
         if let (Some(name), Some(version)) = (name, field("Version:")) {
             self.wheels.push(InstalledPackage {
@@ -76,13 +86,22 @@ impl InstalledPackages {
     }
 
     fn add_dpkg_status(&mut self, text: &str) {
-        for stanza in iter_paragraphs_borrowed(text).map_while(|stanza| stanza.ok_or_log("read dpkg's status file")) {
+        for stanza in iter_paragraphs_borrowed(text)
+            .map_while(|stanza| stanza.ok_or_log("read dpkg's status file"))
+        {
             let field = |name| stanza.get_single(name).map(String::from);
-            if let (Some(name), Some(version), Some(status)) = (field("Package"), field("Version"), field("Status"))
+            if let (Some(name), Some(version), Some(status)) =
+                (field("Package"), field("Version"), field("Status"))
                 && status.ends_with(" installed")
             {
-                let source = field("Source").map(|source| source.replace(" (", "@").replace(')', ""));
-                self.debs.push(InstalledPackage { name, version, arch: field("Architecture"), source });
+                let source =
+                    field("Source").map(|source| source.replace(" (", "@").replace(')', ""));
+                self.debs.push(InstalledPackage {
+                    name,
+                    version,
+                    arch: field("Architecture"),
+                    source,
+                });
             }
         }
     }

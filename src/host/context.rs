@@ -35,7 +35,10 @@ impl Context {
         let settings = Settings::load()?;
         let http = Http::new(offline);
         let store = Store::new(&settings.cache, http.clone(), terminal.clone());
-        let started = Timestamp::now().round(Unit::Second).ok_or_log("round the time").unwrap_or_default();
+        let started = Timestamp::now()
+            .round(Unit::Second)
+            .ok_or_log("round the time")
+            .unwrap_or_default();
         Ok(Self {
             settings,
             terminal: terminal.clone(),
@@ -50,12 +53,19 @@ impl Context {
 
     /// Returns a context that connects to another Docker host.
     pub fn with_docker_host(&self, host: &DockerHost) -> Self {
-        Self { host: Some(host.clone()), engine: Arc::default(), ..self.clone() }
+        Self {
+            host: Some(host.clone()),
+            engine: Arc::default(),
+            ..self.clone()
+        }
     }
 
     /// Returns a context whose messages start with the name of a matrix entry.
     pub fn for_matrix_entry(&self, entry: Option<&str>) -> Self {
-        Self { terminal: self.terminal.with_subject(entry), ..self.clone() }
+        Self {
+            terminal: self.terminal.with_subject(entry),
+            ..self.clone()
+        }
     }
 
     pub fn host(&self) -> Option<&DockerHost> {
@@ -72,7 +82,12 @@ impl Context {
         self.put_image_record(image, tag, true).await
     }
 
-    async fn put_image_record(&self, image: &ImageId, tag: &ImageRef, is_named_by_user: bool) -> Result<()> {
+    async fn put_image_record(
+        &self,
+        image: &ImageId,
+        tag: &ImageRef,
+        is_named_by_user: bool,
+    ) -> Result<()> {
         let engine = self.engine().await?.host().into();
         let is_named_by_user = Some(is_named_by_user);
         self.store.put_image_record(&BuiltImageRecord {
@@ -86,6 +101,8 @@ impl Context {
     /// Returns the Docker connection. It is opened on first use, because a bootstrapped image can
     /// be locked without Docker.
     pub async fn engine(&self) -> Result<&Engine> {
-        self.engine.get_or_try_init(|| Engine::connect(self.host.as_ref())).await
+        self.engine
+            .get_or_try_init(|| Engine::connect(self.host.as_ref()))
+            .await
     }
 }

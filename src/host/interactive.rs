@@ -8,8 +8,8 @@ use futures::stream::{LocalBoxStream, StreamExt};
 use tokio::io::AsyncWriteExt;
 
 use super::docker::{
-    AttachMethod, BuildContainer, CallingUser, Container, ContainerFile, ContainerStdin, ExecOptions, GpuAttachment,
-    GpuSelection, ImageId, LaunchOptions, OutputChunk, Ports, Volume,
+    AttachMethod, BuildContainer, CallingUser, Container, ContainerFile, ContainerStdin,
+    ExecOptions, GpuAttachment, GpuSelection, ImageId, LaunchOptions, OutputChunk, Ports, Volume,
 };
 use super::{Context, Terminal};
 use crate::model::shell::shell;
@@ -72,7 +72,11 @@ impl FromStr for EnvArgument {
         if name != text {
             return Ok(Self(Some(text.into())));
         }
-        Ok(Self(std::env::var(name).ok().map(|value| format!("{name}={value}"))))
+        Ok(Self(
+            std::env::var(name)
+                .ok()
+                .map(|value| format!("{name}={value}")),
+        ))
     }
 }
 
@@ -110,7 +114,11 @@ pub async fn create_container<'a>(
             command.extend(words);
             command
         }
-        ContainerProgram::Shell => vec!["/bin/sh".into(), "-c".into(), shell!("interactive.sh", exec_shell).text()],
+        ContainerProgram::Shell => vec![
+            "/bin/sh".into(),
+            "-c".into(),
+            shell!("interactive.sh", exec_shell).text(),
+        ],
     };
 
     let launch = LaunchOptions {
@@ -160,15 +168,27 @@ async fn find_gpu_attachment(
     if gpus == GpuSelection::Count(0) {
         return Ok(None);
     }
-    match context.engine().await?.attach_gpus(image, options.gpu_via, &gpus).await? {
+    match context
+        .engine()
+        .await?
+        .attach_gpus(image, options.gpu_via, &gpus)
+        .await?
+    {
         Ok((_, attachment)) => Ok(Some(attachment)),
         Err(no_gpu) if options.gpus.is_some() || options.gpu_via.is_some() => {
             let fix = "check `nvidia-smi` on the Docker host, or pass `--gpus none`";
-            Err(Error::external(Cause::NoGpu, "the GPU cannot be attached", fix).with_output(&no_gpu.reasons()))
+            Err(
+                Error::external(Cause::NoGpu, "the GPU cannot be attached", fix)
+                    .with_output(&no_gpu.reasons()),
+            )
         }
         Err(no_gpu) => {
-            let note = Finding::note(Cause::NoGpu, "running without a GPU").with_fix("`--gpus none` skips the search");
-            context.terminal.emit(Finding { output: last_lines(&no_gpu.reasons()), ..note });
+            let note = Finding::note(Cause::NoGpu, "running without a GPU")
+                .with_fix("`--gpus none` skips the search");
+            context.terminal.emit(Finding {
+                output: last_lines(&no_gpu.reasons()),
+                ..note
+            });
             Ok(None)
         }
     }
@@ -177,9 +197,15 @@ async fn find_gpu_attachment(
 #[cfg(unix)]
 fn calling_user() -> Option<CallingUser> {
     use rustix::process::{getgid, getgroups, getuid};
-    let groups = getgroups().ok_or_log("list the user's groups").unwrap_or_default();
+    let groups = getgroups()
+        .ok_or_log("list the user's groups")
+        .unwrap_or_default();
     let groups = groups.iter().map(|group| group.as_raw()).collect();
-    Some(CallingUser { uid: getuid().as_raw(), gid: getgid().as_raw(), groups })
+    Some(CallingUser {
+        uid: getuid().as_raw(),
+        gid: getgid().as_raw(),
+        groups,
+    })
 }
 
 #[cfg(not(unix))]
@@ -192,10 +218,20 @@ fn calling_user() -> Option<CallingUser> {
 async fn add_user(container: &Container<'_>, user: &CallingUser) -> Result<()> {
     let account = format!("{USER}:x:{}:{}::{HOME}:/bin/sh\n", user.uid, user.gid);
     let groups: BTreeSet<_> = user.groups.iter().chain([&user.gid]).collect();
-    let groups: String = groups.iter().map(|gid| format!("host{gid}:x:{gid}:\n")).collect();
+    let groups: String = groups
+        .iter()
+        .map(|gid| format!("host{gid}:x:{gid}:\n"))
+        .collect();
     // The first line for an id wins. The new account goes first so that it overrides the image's,
     // and the new groups go last so that the image's names stay.
-    let passwd = [account.into_bytes(), container.read_file("/etc/passwd").await?.unwrap_or_default()].concat();
+    let passwd = [
+        account.into_bytes(),
+        container
+            .read_file("/etc/passwd")
+            .await?
+            .unwrap_or_default(),
+    ]
+    .concat();
     let image_groups = container.read_file("/etc/group").await?.unwrap_or_default();
     let group = [image_groups.trim_ascii_end(), b"\n", groups.as_bytes()].concat();
     container
@@ -230,7 +266,9 @@ pub async fn run_attached(container: &Container<'_>, terminal: &Terminal) -> Res
                 OutputChunk::Stderr(bytes) => terminal.relay_stderr(&bytes),
             };
             match written {
-                Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => return Ok(BROKEN_PIPE),
+                Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => {
+                    return Ok(BROKEN_PIPE);
+                }
                 written => written.io_context("write", "the command's output".as_ref())?,
             }
         }
@@ -273,8 +311,12 @@ pub async fn attach_debug_shell(
         std::future::pending().await
     };
     let relay_output = async {
-        while let Some(OutputChunk::Stdout(bytes) | OutputChunk::Stderr(bytes)) = output.next().await {
-            terminal.relay_stderr(&bytes).io_context("write", "the shell's output".as_ref())?;
+        while let Some(OutputChunk::Stdout(bytes) | OutputChunk::Stderr(bytes)) =
+            output.next().await
+        {
+            terminal
+                .relay_stderr(&bytes)
+                .io_context("write", "the shell's output".as_ref())?;
         }
         Ok(())
     };
@@ -286,8 +328,13 @@ pub async fn attach_debug_shell(
 
 /// Copies this process's stdin to the container, and then closes the container's.
 async fn forward_stdin(mut input: ContainerStdin) {
-    tokio::io::copy(&mut tokio::io::stdin(), &mut input).await.log_error("forward stdin to the container");
-    input.shutdown().await.log_error("close the container's stdin");
+    tokio::io::copy(&mut tokio::io::stdin(), &mut input)
+        .await
+        .log_error("forward stdin to the container");
+    input
+        .shutdown()
+        .await
+        .log_error("close the container's stdin");
 }
 
 /// Returns the terminal's columns and rows.

@@ -21,21 +21,37 @@ pub fn init() -> Result<()> {
     }
     let targets = parse_filter(&filter).map_err(|reason| {
         let message = format!("{VARIABLE} is not a log filter: {reason}");
-        Error::input(message, "use a level such as `debug`, or a target such as `cudabox::host=debug`")
+        Error::input(
+            message,
+            "use a level such as `debug`, or a target such as `cudabox::host=debug`",
+        )
     })?;
     // Libraries log request headers and registry tokens, so their events are never shown.
     let own_events = filter_fn(|event| event.target().starts_with(CRATE));
-    let format = tracing_subscriber::fmt::layer().with_timer(uptime()).with_writer(|| RedactingStderr);
-    tracing_subscriber::registry().with(targets).with(own_events).with(format).init();
+    let format = tracing_subscriber::fmt::layer()
+        .with_timer(uptime())
+        .with_writer(|| RedactingStderr);
+    tracing_subscriber::registry()
+        .with(targets)
+        .with(own_events)
+        .with(format)
+        .init();
     Ok(())
 }
 
 /// Parses a filter. A misspelt level would be read as a module name and silently log nothing, so
 /// every module must be one of cudabox's.
 fn parse_filter(filter: &str) -> Result<Targets, String> {
-    let targets = filter.parse::<Targets>().map_err(|error| error.to_string())?;
-    if let Some((unknown, _)) = targets.iter().find(|(target, _)| !target.starts_with(CRATE)) {
-        return Err(format!("`{unknown}` is neither a level nor a module of {CRATE}"));
+    let targets = filter
+        .parse::<Targets>()
+        .map_err(|error| error.to_string())?;
+    if let Some((unknown, _)) = targets
+        .iter()
+        .find(|(target, _)| !target.starts_with(CRATE))
+    {
+        return Err(format!(
+            "`{unknown}` is neither a level nor a module of {CRATE}"
+        ));
     }
     Ok(targets)
 }
@@ -59,8 +75,9 @@ impl Write for RedactingStderr {
 ///
 /// Some package hosts put a token in the URL's path, so only a URL's host and last name are kept.
 fn redact(event: &str) -> String {
-    static URL_FOLDERS: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r"(https?://[^/\s]+)/\S+/([^/\s])").expect("a literal pattern"));
+    static URL_FOLDERS: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(https?://[^/\s]+)/\S+/([^/\s])").expect("a literal pattern")
+    });
     let text = strip_control_codes(event);
     if credentials::find_in_text(&text).is_some() {
         return "(a log line is hidden because it may hold a credential)\n".into();
@@ -88,8 +105,14 @@ mod tests {
 
     #[test]
     fn the_folders_of_a_url_are_hidden() {
-        assert_eq!(redact("GET https://m.test/t/hunter2/a.deb ok"), "GET https://m.test/.../a.deb ok");
-        assert_eq!(redact("GET https://m.test/hunter2/numpy/"), "GET https://m.test/.../numpy/");
+        assert_eq!(
+            redact("GET https://m.test/t/hunter2/a.deb ok"),
+            "GET https://m.test/.../a.deb ok"
+        );
+        assert_eq!(
+            redact("GET https://m.test/hunter2/numpy/"),
+            "GET https://m.test/.../numpy/"
+        );
     }
 
     #[test]
@@ -100,7 +123,10 @@ mod tests {
 
     #[test]
     fn an_event_with_a_credential_is_hidden() {
-        for event in ["GET https://me:hunter2@m.test/a\n", "running HF_TOKEN=hunter2 get\n"] {
+        for event in [
+            "GET https://me:hunter2@m.test/a\n",
+            "running HF_TOKEN=hunter2 get\n",
+        ] {
             assert!(!redact(event).contains("hunter2"), "{event}");
         }
     }

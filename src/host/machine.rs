@@ -31,7 +31,11 @@ impl Machine {
     pub fn detect_without_gpus() -> Self {
         let os_release = fs::read_to_string("/etc/os-release").ok_if_exists("read /etc/os-release");
         let os = os_release.and_then(|text| Distro::of_os_release(&text));
-        Self { os, arch: Arch::of_this_machine().unwrap_or_default(), ..Self::default() }
+        Self {
+            os,
+            arch: Arch::of_this_machine().unwrap_or_default(),
+            ..Self::default()
+        }
     }
 
     /// Detects the OS, the architecture and the GPUs.
@@ -40,24 +44,41 @@ impl Machine {
             match query("name,driver_version,compute_cap").await {
                 Err(problem) => {
                     // Drivers before 510 have no `compute_cap`.
-                    debug!("asking nvidia-smi again without compute_cap: {}", problem.message);
+                    debug!(
+                        "asking nvidia-smi again without compute_cap: {}",
+                        problem.message
+                    );
                     query("name,driver_version").await
                 }
                 rows => rows,
             }
         };
         let answer = tokio::time::timeout(NVIDIA_SMI_TIMEOUT, ask).await;
-        let answer =
-            answer.unwrap_or_else(|_| Err(failure(&format!("no answer in {} s", NVIDIA_SMI_TIMEOUT.as_secs()))));
+        let answer = answer.unwrap_or_else(|_| {
+            Err(failure(&format!(
+                "no answer in {} s",
+                NVIDIA_SMI_TIMEOUT.as_secs()
+            )))
+        });
         match answer {
-            Ok(targets) => Self { targets, ..Self::detect_without_gpus() },
-            Err(trouble) => Self { detection_problem: Some(*trouble), ..Self::detect_without_gpus() },
+            Ok(targets) => Self {
+                targets,
+                ..Self::detect_without_gpus()
+            },
+            Err(trouble) => Self {
+                detection_problem: Some(*trouble),
+                ..Self::detect_without_gpus()
+            },
         }
     }
 }
 
 fn failure(why: &str) -> Box<Finding> {
-    let cause = if why.contains("version mismatch") { Cause::DriverLibraryMismatch } else { Cause::DriverNotLoaded };
+    let cause = if why.contains("version mismatch") {
+        Cause::DriverLibraryMismatch
+    } else {
+        Cause::DriverNotLoaded
+    };
     Finding::warning(cause, format!("nvidia-smi lists no GPU: {why}")).into()
 }
 
@@ -65,16 +86,28 @@ fn failure(why: &str) -> Box<Finding> {
 async fn query(fields: &str) -> Result<Vec<Target>, Box<Finding>> {
     debug!("running nvidia-smi --query-gpu={fields}");
     let mut command = Command::new("nvidia-smi");
-    command.args([&format!("--query-gpu={fields}"), "--format=csv,noheader"]).stdin(Stdio::null()).kill_on_drop(true);
+    command
+        .args([&format!("--query-gpu={fields}"), "--format=csv,noheader"])
+        .stdin(Stdio::null())
+        .kill_on_drop(true);
     let output = command.output().await.map_err(|error| match error.kind() {
-        ErrorKind::NotFound => Finding::note(Cause::DriverNotLoaded, "this machine has no nvidia-smi").into(),
+        ErrorKind::NotFound => {
+            Finding::note(Cause::DriverNotLoaded, "this machine has no nvidia-smi").into()
+        }
         _ => failure(&error.to_string()),
     })?;
     // One broken GPU makes nvidia-smi fail, but it still lists the others.
     let targets = parse_targets(&String::from_utf8_lossy(&output.stdout));
     if targets.is_empty() {
-        let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        return Err(failure(printed.trim().lines().next().unwrap_or("it printed nothing")));
+        let printed =
+            String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        return Err(failure(
+            printed
+                .trim()
+                .lines()
+                .next()
+                .unwrap_or("it printed nothing"),
+        ));
     }
     Ok(targets)
 }
@@ -83,10 +116,15 @@ fn parse_targets(rows: &str) -> Vec<Target> {
     let mut targets: Vec<Target> = Vec::new();
     for row in rows.lines() {
         let cells: Vec<_> = row.split(',').map(str::trim).collect();
-        let Some(Ok(driver)) = cells.get(1).map(|cell| cell.parse()) else { continue };
+        let Some(Ok(driver)) = cells.get(1).map(|cell| cell.parse()) else {
+            continue;
+        };
         let gpu = identify_gpu(cells[0], cells.get(2).and_then(|cell| cell.parse().ok()));
         if targets.iter().all(|known| known.gpu != gpu) {
-            targets.push(Target { gpu, driver: Some(driver) });
+            targets.push(Target {
+                gpu,
+                driver: Some(driver),
+            });
         }
     }
     targets

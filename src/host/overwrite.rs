@@ -30,23 +30,36 @@ pub struct OverwriteGuard<'a> {
 impl OverwriteGuard<'_> {
     /// Fails if replacing the file at `path` would lose something.
     pub fn check_replaceable(&self, path: &Path) -> Result<()> {
-        let Some(metadata) = path.metadata().ok_if_exists("inspect the output file") else { return Ok(()) };
+        let Some(metadata) = path.metadata().ok_if_exists("inspect the output file") else {
+            return Ok(());
+        };
         // The finished file is renamed into place, which would remove a device or a pipe.
         if !metadata.is_file() {
-            return Err(Error::input(format!("{} is not a plain file", path.display()), "choose another --out"));
+            return Err(Error::input(
+                format!("{} is not a plain file", path.display()),
+                "choose another --out",
+            ));
         }
         let recorded = self.store.get_record::<String>(record_key(path));
-        if self.force || metadata.len() == 0 || (recorded.is_some() && recorded == fingerprint(path)) {
+        if self.force
+            || metadata.len() == 0
+            || (recorded.is_some() && recorded == fingerprint(path))
+        {
             return Ok(());
         }
-        let source = files::read_text(path, MAX_TEXT_BYTES).ok_or_log("read the existing output file");
+        let source =
+            files::read_text(path, MAX_TEXT_BYTES).ok_or_log("read the existing output file");
         let text = source.map(|source| source.text.clone()).unwrap_or_default();
-        let is_unedited = without_checksum(&text).is_some_and(|original| with_checksum(&original) == text);
+        let is_unedited =
+            without_checksum(&text).is_some_and(|original| with_checksum(&original) == text);
         debug!(path = %path.display(), is_unedited, "compared an output file with its checksum");
         if is_unedited {
             return Ok(());
         }
-        Err(overwrite_error(path, recorded.is_some() || text.contains(SIGNATURE)))
+        Err(overwrite_error(
+            path,
+            recorded.is_some() || text.contains(SIGNATURE),
+        ))
     }
 
     /// Records that cudabox has just written the file at `path`.
@@ -60,7 +73,11 @@ impl OverwriteGuard<'_> {
             && files::read_text(path, MAX_TEXT_BYTES)
                 .ok_or_log("read the existing output file")
                 .is_some_and(|source| source.text == text);
-        if is_there { Ok(()) } else { self.check_replaceable(path) }
+        if is_there {
+            Ok(())
+        } else {
+            self.check_replaceable(path)
+        }
     }
 
     /// Writes a text that contains [`SIGNATURE`], and inserts its checksum there.
@@ -78,7 +95,11 @@ impl OverwriteGuard<'_> {
 }
 
 fn with_checksum(text: &str) -> String {
-    text.replacen(SIGNATURE, &format!("{SIGNATURE} (checksum {})", Sha256::of(text).short()), 1)
+    text.replacen(
+        SIGNATURE,
+        &format!("{SIGNATURE} (checksum {})", Sha256::of(text).short()),
+        1,
+    )
 }
 
 fn without_checksum(text: &str) -> Option<String> {
@@ -87,7 +108,10 @@ fn without_checksum(text: &str) -> Option<String> {
 }
 
 fn record_key(path: &Path) -> CacheKey {
-    let path = path.canonicalize().ok_or_log("resolve the output file's path").unwrap_or_default();
+    let path = path
+        .canonicalize()
+        .ok_or_log("resolve the output file's path")
+        .unwrap_or_default();
     CacheKey::of_text(format!("written to {}", path.display()))
 }
 
@@ -95,9 +119,18 @@ fn record_key(path: &Path) -> CacheKey {
 fn fingerprint(path: &Path) -> Option<String> {
     let metadata = fs::metadata(path).ok_or_log("inspect the output file")?;
     if metadata.len() <= MAX_HASHED_BYTES {
-        return Some(Blob::of_file(path).ok_or_log("hash the output file")?.sha256.to_string());
+        return Some(
+            Blob::of_file(path)
+                .ok_or_log("hash the output file")?
+                .sha256
+                .to_string(),
+        );
     }
-    let modified = metadata.modified().ok_or_log("read the output file's time")?;
-    let since_epoch = modified.duration_since(UNIX_EPOCH).ok_or_log("use the output file's time")?;
+    let modified = metadata
+        .modified()
+        .ok_or_log("read the output file's time")?;
+    let since_epoch = modified
+        .duration_since(UNIX_EPOCH)
+        .ok_or_log("use the output file's time")?;
     Some(format!("{} {}", metadata.len(), since_epoch.as_nanos()))
 }

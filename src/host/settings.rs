@@ -11,10 +11,12 @@ use tracing::debug;
 
 use crate::files;
 use crate::model::upstream::{
-    DEBIAN_SNAPSHOTS, NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, PYTHON_DOWNLOADS, SAMPLES_DOWNLOADS, TORCH_INDEX,
-    UBUNTU_SNAPSHOTS,
+    DEBIAN_SNAPSHOTS, NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, PYTHON_DOWNLOADS, SAMPLES_DOWNLOADS,
+    TORCH_INDEX, UBUNTU_SNAPSHOTS,
 };
-use crate::model::{Error, Ident, LogError, RedactedUrl, Result, Span, join_words, torch_variant_of};
+use crate::model::{
+    Error, Ident, LogError, RedactedUrl, Result, Span, join_words, torch_variant_of,
+};
 
 /// The prefix of the settings that name additional Python indexes.
 const INDEX_PREFIX: &str = "index-";
@@ -57,15 +59,25 @@ impl Settings {
     /// Loads the settings. A variable overrides the same key in the file.
     pub fn load() -> Result<Self> {
         let folders = etcetera::choose_base_strategy().ok_or_log("find the home folder");
-        let default_file = folders.as_ref().map(|folders| folders.config_dir().join("cudabox/config.toml"));
-        let path = variable("config").map(|text| expand_path("config", &text)).transpose()?;
+        let default_file = folders
+            .as_ref()
+            .map(|folders| folders.config_dir().join("cudabox/config.toml"));
+        let path = variable("config")
+            .map(|text| expand_path("config", &text))
+            .transpose()?;
         let path = path.or(default_file.filter(|path| path.exists()));
         debug!(file = ?path, "loading the settings");
-        let file = path.as_deref().map(read_file).transpose()?.unwrap_or_default();
+        let file = path
+            .as_deref()
+            .map(read_file)
+            .transpose()?
+            .unwrap_or_default();
 
         let path_of = |key: &str| match (variable(key), file.get(key).zip(path.as_deref())) {
             (Some(text), _) => expand_path(key, &text).map(Some),
-            (None, Some((text, path))) => Ok(Some(files::folder_of(path).join(expand_path(key, text)?))),
+            (None, Some((text, path))) => {
+                Ok(Some(files::folder_of(path).join(expand_path(key, text)?)))
+            }
             (None, None) => Ok(None),
         };
         let address = |key: &str| -> Result<Option<RedactedUrl>> {
@@ -73,11 +85,16 @@ impl Settings {
                 let message = format!("the setting `{key}` ({}) {why}", variable_name(key));
                 Error::input(message, "give a full http:// or https:// address")
             };
-            variable(key).or(file.get(key).cloned()).map(|text| text.parse().map_err(invalid)).transpose()
+            variable(key)
+                .or(file.get(key).cloned())
+                .map(|text| text.parse().map_err(invalid))
+                .transpose()
         };
-        let address_or =
-            |key, default| Ok::<_, Error>(address(key)?.unwrap_or_else(|| RedactedUrl::from_trusted(default)));
-        let cache = path_of("cache")?.or(folders.map(|folders| folders.cache_dir().join("cudabox")));
+        let address_or = |key, default| {
+            Ok::<_, Error>(address(key)?.unwrap_or_else(|| RedactedUrl::from_trusted(default)))
+        };
+        let cache =
+            path_of("cache")?.or(folders.map(|folders| folders.cache_dir().join("cudabox")));
         let mut indexes = BTreeMap::new();
         for key in file.keys().filter(|key| key.starts_with(INDEX_PREFIX)) {
             if let Some(url) = address(key)? {
@@ -116,14 +133,21 @@ impl Settings {
     pub fn index(&self, role: &Ident) -> Result<RedactedUrl> {
         let key = format!("{INDEX_PREFIX}{role}");
         let invalid = |why: String| {
-            let fix = format!("set {} to its address, or `{key}` in the settings file", variable_name(&key));
+            let fix = format!(
+                "set {} to its address, or `{key}` in the settings file",
+                variable_name(&key)
+            );
             Error::input(format!("the index `{role}` {why}"), fix)
         };
         if let Some(text) = variable(&key) {
             return text.parse().map_err(invalid);
         }
         let of_torch = || torch_variant_of(role).map(|variant| self.torch_index.join(variant));
-        let address = self.indexes.get(&variable_name(&key)).cloned().or_else(of_torch);
+        let address = self
+            .indexes
+            .get(&variable_name(&key))
+            .cloned()
+            .or_else(of_torch);
         address.ok_or_else(|| invalid("has no address in the settings".into()))
     }
 }
@@ -132,10 +156,13 @@ impl Settings {
 /// quoted or comes from the file.
 fn expand_path(key: &str, text: &str) -> Result<PathBuf> {
     let invalid = |why: String| {
-        Error::input(format!("the setting `{key}` ({}) {why}", variable_name(key)), "write the path in full")
+        Error::input(
+            format!("the setting `{key}` ({}) {why}", variable_name(key)),
+            "write the path in full",
+        )
     };
-    let text =
-        shellexpand::env(text).map_err(|error| invalid(format!("names ${}, which is not set", error.var_name)))?;
+    let text = shellexpand::env(text)
+        .map_err(|error| invalid(format!("names ${}, which is not set", error.var_name)))?;
     files::expand_home(&text).map_err(invalid)
 }
 
@@ -152,7 +179,13 @@ pub fn secret_variable(name: &Ident) -> String {
 /// Returns the names of the secrets that `CUDABOX_SECRET_*` variables supply.
 pub fn secrets_in_environment() -> impl Iterator<Item = Ident> {
     let start = variable_name("secret-");
-    std::env::vars_os().filter_map(move |(name, _)| name.to_str()?.strip_prefix(&start)?.to_lowercase().parse().ok())
+    std::env::vars_os().filter_map(move |(name, _)| {
+        name.to_str()?
+            .strip_prefix(&start)?
+            .to_lowercase()
+            .parse()
+            .ok()
+    })
 }
 
 fn variable_name(key: &str) -> String {
@@ -160,7 +193,9 @@ fn variable_name(key: &str) -> String {
 }
 
 fn variable(key: &str) -> Option<String> {
-    std::env::var(variable_name(key)).ok().filter(|value| !value.is_empty())
+    std::env::var(variable_name(key))
+        .ok()
+        .filter(|value| !value.is_empty())
 }
 
 /// Parses the settings file. An error gives the line's number but not its text, which may hold a
@@ -168,7 +203,11 @@ fn variable(key: &str) -> Option<String> {
 fn read_file(path: &Path) -> Result<BTreeMap<String, String>> {
     let source = files::read_source(path, 1 << 20)?;
     let written: BTreeMap<String, String> = toml::from_str(&source.text).map_err(|error| {
-        let line = Span { source: source.clone(), range: error.span().unwrap_or_default() }.line();
+        let line = Span {
+            source: source.clone(),
+            range: error.span().unwrap_or_default(),
+        }
+        .line();
         Error::input(
             format!("{}, line {line}: {}", source.name, error.message()),
             "write each setting as key = \"value\"",
@@ -176,13 +215,26 @@ fn read_file(path: &Path) -> Result<BTreeMap<String, String>> {
     })?;
     let mut settings = BTreeMap::new();
     for (key, value) in written {
-        let name = key.to_lowercase().replace('_', "-").trim_start_matches("cudabox-").to_owned();
+        let name = key
+            .to_lowercase()
+            .replace('_', "-")
+            .trim_start_matches("cudabox-")
+            .to_owned();
         if !KEYS.contains(&name.as_str()) && !name.starts_with(INDEX_PREFIX) {
-            let fix = format!("the settings are {}", join_words(KEYS.into_iter().chain(["index-ROLE"]), "and"));
-            return Err(Error::input(format!("{} has an unknown setting `{key}`", source.name), fix));
+            let fix = format!(
+                "the settings are {}",
+                join_words(KEYS.into_iter().chain(["index-ROLE"]), "and")
+            );
+            return Err(Error::input(
+                format!("{} has an unknown setting `{key}`", source.name),
+                fix,
+            ));
         }
         if settings.insert(name.clone(), value).is_some() {
-            return Err(Error::input(format!("{} gives `{name}` twice", source.name), "keep one of the two"));
+            return Err(Error::input(
+                format!("{} gives `{name}` twice", source.name),
+                "keep one of the two",
+            ));
         }
     }
     Ok(settings)
@@ -203,20 +255,41 @@ mod tests {
         let expected = BTreeMap::from([("debian-mirror".to_owned(), "http://m.test".to_owned())]);
         let windows = "\u{feff}# ours\r\n\r\nDebian_Mirror='http://m.test'\r\n";
         assert_eq!(read(windows).unwrap(), expected);
-        assert_eq!(read(windows.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()).unwrap(), expected);
-        assert_eq!(read("CUDABOX_DEBIAN_MIRROR = \"http://m.test\"").unwrap(), expected);
+        assert_eq!(
+            read(
+                windows
+                    .encode_utf16()
+                    .flat_map(u16::to_le_bytes)
+                    .collect::<Vec<_>>()
+            )
+            .unwrap(),
+            expected
+        );
+        assert_eq!(
+            read("CUDABOX_DEBIAN_MIRROR = \"http://m.test\"").unwrap(),
+            expected
+        );
     }
 
     #[test]
     fn mistakes_are_named_without_showing_a_password() {
         for (text, words) in [
             ("\npython-index = https://me:hunter2@m.test", "line 2"),
-            ("python-indx = 'https://me:hunter2@m.test'", "unknown setting `python-indx`"),
+            (
+                "python-indx = 'https://me:hunter2@m.test'",
+                "unknown setting `python-indx`",
+            ),
             ("[mirrors]\ndebian = 'https://me:hunter2@m.test'", "line 1"),
-            ("torch-index = 'https://me:hunter2@m.test'\ntorch_index = 'b'", "`torch-index` twice"),
+            (
+                "torch-index = 'https://me:hunter2@m.test'\ntorch_index = 'b'",
+                "`torch-index` twice",
+            ),
         ] {
             let printed = format!("{:?}", read(text).unwrap_err());
-            assert!(printed.contains(words) && !printed.contains("hunter2"), "{printed}");
+            assert!(
+                printed.contains(words) && !printed.contains("hunter2"),
+                "{printed}"
+            );
         }
     }
 }

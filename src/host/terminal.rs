@@ -9,7 +9,9 @@ use annotate_snippets::{AnnotationKind, Group, Level, Origin, Renderer, Snippet}
 use anstyle::{AnsiColor, Style};
 use indicatif::{DecimalBytes, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::model::{Finding, LogError, Result, Severity, credentials, escaped_json, strip_control_codes};
+use crate::model::{
+    Finding, LogError, Result, Severity, credentials, escaped_json, strip_control_codes,
+};
 
 /// The program's output. Clones share their progress bars and findings.
 #[derive(Clone, Default)]
@@ -25,26 +27,39 @@ pub struct Terminal {
 
 impl Terminal {
     pub fn new(json: bool, verbose: bool) -> Self {
-        Self { json, verbose, ..Self::default() }
+        Self {
+            json,
+            verbose,
+            ..Self::default()
+        }
     }
 
     /// Returns a terminal for a subtask. It collects its own findings, and shows only progress bars
     /// unless `--verbose` is set.
     pub fn for_subtask(&self) -> Self {
-        Self { quiet: !self.verbose, findings: Arc::default(), ..self.clone() }
+        Self {
+            quiet: !self.verbose,
+            findings: Arc::default(),
+            ..self.clone()
+        }
     }
 
     /// Returns a terminal that starts each message with `[subject]`.
     pub fn with_subject(&self, subject: Option<&str>) -> Self {
         Self {
-            subject: subject.map(|subject| format!("[{}] ", strip_control_codes(subject))).unwrap_or_default(),
+            subject: subject
+                .map(|subject| format!("[{}] ", strip_control_codes(subject)))
+                .unwrap_or_default(),
             ..self.clone()
         }
     }
 
     /// Returns a terminal that discards results, for a step inside a command that prints its own.
     pub fn without_results(&self) -> Self {
-        Self { json: true, ..self.clone() }
+        Self {
+            json: true,
+            ..self.clone()
+        }
     }
 
     fn stderr(&self, line: &str) {
@@ -68,7 +83,11 @@ impl Terminal {
     /// Prints a progress line, such as `Fetching 3 files`.
     pub fn status(&self, verb: &str, rest: impl AsRef<str>) {
         let style = AnsiColor::Green.on_default().bold();
-        self.stderr(&format!("{style}{verb:>11}{style:#} {}{}", self.subject, strip_control_codes(rest.as_ref())));
+        self.stderr(&format!(
+            "{style}{verb:>11}{style:#} {}{}",
+            self.subject,
+            strip_control_codes(rest.as_ref())
+        ));
     }
 
     /// Prints another program's output if `--verbose` is set.
@@ -89,8 +108,13 @@ impl Terminal {
     /// Prints a result that starts with a styled `lead`, unless `--json` is set.
     pub fn styled_result(&self, style: Style, lead: &str, text: impl AsRef<str>) {
         if !self.json {
-            let line = format!("{style}{lead}{style:#}{}", strip_control_codes(text.as_ref()));
-            self.bars.suspend(|| writeln!(anstream::stdout(), "{}", line.trim_end())).log_error("write to stdout");
+            let line = format!(
+                "{style}{lead}{style:#}{}",
+                strip_control_codes(text.as_ref())
+            );
+            self.bars
+                .suspend(|| writeln!(anstream::stdout(), "{}", line.trim_end()))
+                .log_error("write to stdout");
         }
     }
 
@@ -111,7 +135,12 @@ impl Terminal {
     /// Prints the command's JSON object if `--json` is set.
     pub fn json(&self, object: &serde_json::Value) {
         if self.json {
-            writeln!(std::io::stdout(), "{}", escaped_json(&format!("{object:#}"))).log_error("write to stdout");
+            writeln!(
+                std::io::stdout(),
+                "{}",
+                escaped_json(&format!("{object:#}"))
+            )
+            .log_error("write to stdout");
         }
     }
 
@@ -119,7 +148,10 @@ impl Terminal {
     pub fn emit(&self, mut finding: Finding) {
         finding.message.insert_str(0, &self.subject);
         let mut findings = self.findings.lock().unwrap_or_else(PoisonError::into_inner);
-        if !findings.iter().any(|emitted| emitted.message == finding.message) {
+        if !findings
+            .iter()
+            .any(|emitted| emitted.message == finding.message)
+        {
             self.stderr(&render_finding(&finding));
             findings.push(finding);
         }
@@ -128,9 +160,14 @@ impl Terminal {
     /// Emits the findings that are at least as severe as `threshold`. If there are errors, the last
     /// one is returned and not emitted.
     pub fn emit_or_fail(&self, findings: &[Finding], threshold: Severity) -> Result<()> {
-        let (mut errors, others): (Vec<_>, Vec<_>) = findings.iter().partition(|finding| finding.is_error());
+        let (mut errors, others): (Vec<_>, Vec<_>) =
+            findings.iter().partition(|finding| finding.is_error());
         let last = errors.pop();
-        for finding in others.into_iter().filter(|finding| finding.severity <= threshold).chain(errors) {
+        for finding in others
+            .into_iter()
+            .filter(|finding| finding.severity <= threshold)
+            .chain(errors)
+        {
             self.emit(finding.clone());
         }
         last.map_or(Ok(()), |error| Err(error.clone().into()))
@@ -138,13 +175,19 @@ impl Terminal {
 
     /// Returns the findings emitted so far, errors first.
     pub fn findings(&self) -> Vec<Finding> {
-        let mut findings = self.findings.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let mut findings = self
+            .findings
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone();
         findings.sort_by_key(|finding| finding.severity);
         findings
     }
 
     fn bar(&self, bar: ProgressBar, template: &str, label: &str) -> ProgressBar {
-        let style = ProgressStyle::with_template(template).expect("templates are literals").progress_chars("=> ");
+        let style = ProgressStyle::with_template(template)
+            .expect("templates are literals")
+            .progress_chars("=> ");
         self.bars.add(
             bar.with_style(style)
                 .with_message(self.subject.clone() + &strip_control_codes(label))
@@ -154,7 +197,11 @@ impl Terminal {
 
     /// Shows a spinner until the result is dropped.
     pub fn spinner(&self, label: &str) -> ProgressBar {
-        let bar = self.bar(ProgressBar::new_spinner(), "{spinner:>11.cyan} {wide_msg} {elapsed}", label);
+        let bar = self.bar(
+            ProgressBar::new_spinner(),
+            "{spinner:>11.cyan} {wide_msg} {elapsed}",
+            label,
+        );
         bar.enable_steady_tick(Duration::from_millis(120));
         bar
     }
@@ -165,10 +212,18 @@ impl Terminal {
         const MIN_REPORTED_BYTES: u64 = 5_000_000;
         let template = "{msg:>36!} [{bar:20.cyan}] {decimal_bytes}/{decimal_total_bytes}";
         let is_reported = size >= MIN_REPORTED_BYTES;
-        let bar = if is_reported { self.bar(ProgressBar::new(size), template, name) } else { ProgressBar::hidden() };
-        let line =
-            (is_reported && !std::io::stderr().is_terminal()).then(|| format!("{name} ({})", DecimalBytes(size)));
-        DownloadProgress { terminal: self.clone(), bar, line }
+        let bar = if is_reported {
+            self.bar(ProgressBar::new(size), template, name)
+        } else {
+            ProgressBar::hidden()
+        };
+        let line = (is_reported && !std::io::stderr().is_terminal())
+            .then(|| format!("{name} ({})", DecimalBytes(size)));
+        DownloadProgress {
+            terminal: self.clone(),
+            bar,
+            line,
+        }
     }
 }
 
@@ -199,24 +254,36 @@ pub fn render_finding(finding: &Finding) -> String {
         Severity::Note => Level::NOTE,
     };
     let mut group = Group::with_title(level.secondary_title(strip_control_codes(&finding.message)));
-    let span = finding.span.as_ref().filter(|span| span.source.text.get(span.range.clone()).is_some());
+    let span = finding
+        .span
+        .as_ref()
+        .filter(|span| span.source.text.get(span.range.clone()).is_some());
     // Show only the position if the line holds a credential, which must not reach a CI log.
-    if let Some(span) = span.filter(|span| credentials::find_in_text(span.whole_lines()).is_some()) {
-        group = group.element(Origin::path(strip_control_codes(&span.source.name)).line(span.line()));
+    if let Some(span) = span.filter(|span| credentials::find_in_text(span.whole_lines()).is_some())
+    {
+        group =
+            group.element(Origin::path(strip_control_codes(&span.source.name)).line(span.line()));
     } else if let Some(span) = span {
         let underline = AnnotationKind::Primary.span(span.range.clone());
         group = group.element(
-            Snippet::source(&span.source.text).path(strip_control_codes(&span.source.name)).annotation(underline),
+            Snippet::source(&span.source.text)
+                .path(strip_control_codes(&span.source.name))
+                .annotation(underline),
         );
     }
     // The renderer replaces ASCII control characters with symbols, but lets other ones through.
-    let mut text = Renderer::styled().render(&[group]).replace(|c: char| c.is_control() && !c.is_ascii(), "\u{fffd}");
+    let mut text = Renderer::styled()
+        .render(&[group])
+        .replace(|c: char| c.is_control() && !c.is_ascii(), "\u{fffd}");
     for line in &finding.output {
         text += &format!("\n  | {}", strip_control_codes(line));
     }
     if !finding.fix.is_empty() {
         let style = AnsiColor::Cyan.on_default().bold();
-        text += &format!("\n{style}hint{style:#}: {}", strip_control_codes(&finding.fix));
+        text += &format!(
+            "\n{style}hint{style:#}: {}",
+            strip_control_codes(&finding.fix)
+        );
     }
     text
 }

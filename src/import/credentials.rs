@@ -12,8 +12,12 @@ impl ImportDraft {
         let mut removed = Vec::new();
         remove_from(&mut self.keys, "", &mut removed);
         for key in removed {
-            let what = format!("`{key:.100}`, which holds a credential that would stay in the image");
-            self.warn_omission(what, "give it to a step through `secrets`, or to a container with `-e`");
+            let what =
+                format!("`{key:.100}`, which holds a credential that would stay in the image");
+            self.warn_omission(
+                what,
+                "give it to a step through `secrets`, or to a container with `-e`",
+            );
         }
     }
 }
@@ -33,7 +37,9 @@ fn remove_from(keys: &mut Map<String, Value>, prefix: &str, removed: &mut Vec<St
                 false
             }
             Value::String(text) if prefix.ends_with("env.") => is_secret_variable(name, text),
-            Value::Number(number) if prefix.ends_with("env.") => is_secret_variable(name, &number.to_string()),
+            Value::Number(number) if prefix.ends_with("env.") => {
+                is_secret_variable(name, &number.to_string())
+            }
             _ => holds_credential(value),
         };
         if is_credential {

@@ -16,7 +16,10 @@ pub struct EmbeddedRecipe {
 
 impl EmbeddedRecipe {
     /// The paths of the recipe and of its lock inside the image.
-    pub const PATHS: [&str; 2] = ["/usr/share/cudabox/recipe.yaml", "/usr/share/cudabox/recipe.yaml.lock"];
+    pub const PATHS: [&str; 2] = [
+        "/usr/share/cudabox/recipe.yaml",
+        "/usr/share/cudabox/recipe.yaml.lock",
+    ];
 
     /// Returns whether the image's architecture variables come from `archs` or `targets`, and not
     /// from `env`.
@@ -32,7 +35,9 @@ impl EmbeddedRecipe {
         // Building the new recipe must not replace the image that it came from.
         draft.keys.remove("name");
         Self::remove_commands(draft);
-        draft.keys.retain(|_, value| value.as_object().is_none_or(|map| !map.is_empty()));
+        draft
+            .keys
+            .retain(|_, value| value.as_object().is_none_or(|map| !map.is_empty()));
         draft.keys.retain(|_, value| *value != Value::Null);
 
         match &self.lock {
@@ -57,7 +62,9 @@ impl EmbeddedRecipe {
             let mut removed = vec!["entrypoint", "cmd", "healthcheck"];
             removed.retain(|key| image.remove(*key).is_some());
             for key in removed {
-                draft.note_omission(format!("the image's {key}, since import copies no commands"));
+                draft.note_omission(format!(
+                    "the image's {key}, since import copies no commands"
+                ));
             }
         }
         // The other stages exist only for the removed steps to copy from.
@@ -70,22 +77,39 @@ impl EmbeddedRecipe {
     fn describe_changes(&self, lock: &Lock, setup: &ExistingSetup, draft: &mut ImportDraft) {
         let seen = setup.observed;
         if seen.cudnn.as_ref().is_some_and(|installed| {
-            lock.stack.cudnn.as_ref().is_none_or(|locked| !installed.truncated(3).is_prefix_of(locked))
+            lock.stack
+                .cudnn
+                .as_ref()
+                .is_none_or(|locked| !installed.truncated(3).is_prefix_of(locked))
         }) {
             stack::describe_libraries(seen, draft);
         }
 
         let without_local = |version: &str| version.split('+').next().map(String::from);
         let is_locked = |name: &str, version: &str| {
-            lock.extensions.iter().any(|locked| locked.name.as_ref() == name)
+            lock.extensions
+                .iter()
+                .any(|locked| locked.name.as_ref() == name)
                 || lock.wheels.iter().any(|locked| {
-                    locked.name.as_ref() == name && without_local(&locked.version.to_string()) == without_local(version)
+                    locked.name.as_ref() == name
+                        && without_local(&locked.version.to_string()) == without_local(version)
                 })
         };
-        let mut packages = seen.python_packages.iter().filter(|(name, _)| !python::INSTALLERS.contains(&name.as_str()));
+        let mut packages = seen
+            .python_packages
+            .iter()
+            .filter(|(name, _)| !python::INSTALLERS.contains(&name.as_str()));
 
-        if self.recipe.python_from_base || self.recipe.frameworks.values().any(|framework| framework.from_base) {
-            draft.note_omission("any change to the Python packages, since no lock lists those of the base");
+        if self.recipe.python_from_base
+            || self
+                .recipe
+                .frameworks
+                .values()
+                .any(|framework| framework.from_base)
+        {
+            draft.note_omission(
+                "any change to the Python packages, since no lock lists those of the base",
+            );
         } else if self.recipe.wants_python() || !lock.wheels.is_empty() {
             if packages.any(|(name, package)| !is_locked(name, &package.version)) {
                 python::describe(setup, draft);

@@ -22,9 +22,15 @@ pub enum ImportFormat {
 impl ImportFormat {
     /// Detects the format from the file's name and text.
     pub fn of(path: &Path, text: &str) -> Result<Self> {
-        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        let lines: Vec<_> =
-            text.split(['\n', '\r']).filter(|line| !pattern!(r"\A\s*(#|```|\z)").is_match(line)).collect();
+        let name = path
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .to_lowercase();
+        let lines: Vec<_> = text
+            .split(['\n', '\r'])
+            .filter(|line| !pattern!(r"\A\s*(#|```|\z)").is_match(line))
+            .collect();
         if dockerfile::is_dockerfile(path, text) {
             return Ok(Self::Dockerfile);
         }
@@ -32,32 +38,47 @@ impl ImportFormat {
             return Ok(Self::Project);
         }
         if let Some((kind, fix)) = unsupported_format(&name, &lines) {
-            let shown = if name == "-" { "this".into() } else { path.display().to_string() };
-            return Err(Error::input(format!("{shown} is {kind}, which import does not read"), fix));
+            let shown = if name == "-" {
+                "this".into()
+            } else {
+                path.display().to_string()
+            };
+            return Err(Error::input(
+                format!("{shown} is {kind}, which import does not read"),
+                fix,
+            ));
         }
-        Ok(if is_requirements(path, &lines) { Self::Requirements } else { Self::Report })
+        Ok(if is_requirements(path, &lines) {
+            Self::Requirements
+        } else {
+            Self::Report
+        })
     }
 }
 
 /// Recognises a format that `import` does not read. Returns its name and what to do instead.
 fn unsupported_format(name: &str, lines: &[&str]) -> Option<(&'static str, &'static str)> {
-    const CONVERT_BY_HAND: &str =
-        "start from `cudabox init`, and write its packages under `apt` and `pip`, and its commands as `steps`";
+    const CONVERT_BY_HAND: &str = "start from `cudabox init`, and write its packages under `apt` and `pip`, and its commands as `steps`";
     let starts_a_line = |start: &str| lines.iter().any(|line| line.starts_with(start));
-    let environment_line = pattern!(r"\A(\s|-|(name|channels|dependencies|variables|prefix|platforms):)");
-    let is_environment = starts_a_line("dependencies:") && lines.iter().all(|line| environment_line.is_match(line));
+    let environment_line =
+        pattern!(r"\A(\s|-|(name|channels|dependencies|variables|prefix|platforms):)");
+    let is_environment =
+        starts_a_line("dependencies:") && lines.iter().all(|line| environment_line.is_match(line));
     let package_list_line = pattern!(r"\A\s*[\w.-]+=[\w.+!*]+=\S+\s*\z");
-    let is_list =
-        starts_a_line("@EXPLICIT") || (!lines.is_empty() && lines.iter().all(|line| package_list_line.is_match(line)));
+    let is_list = starts_a_line("@EXPLICIT")
+        || (!lines.is_empty() && lines.iter().all(|line| package_list_line.is_match(line)));
     if is_environment || is_list || ["pixi.toml", "pixi.lock", "conda-lock.yml"].contains(&name) {
         return Some(("a conda environment", NO_CONDA));
     }
 
     match name {
-        "setup.py" | "setup.cfg" | "pipfile" | "pipfile.lock" => {
-            Some(("a Python project's build file", "write its requirements into a requirements.txt, and import that"))
+        "setup.py" | "setup.cfg" | "pipfile" | "pipfile.lock" => Some((
+            "a Python project's build file",
+            "write its requirements into a requirements.txt, and import that",
+        )),
+        "uv.lock" | "poetry.lock" | "pdm.lock" => {
+            Some(("a project's lock", "import the pyproject.toml beside it"))
         }
-        "uv.lock" | "poetry.lock" | "pdm.lock" => Some(("a project's lock", "import the pyproject.toml beside it")),
         "cog.yaml" => Some(("a Cog configuration", CONVERT_BY_HAND)),
         _ if lines.first()?.to_lowercase().starts_with("bootstrap:") => {
             Some(("an Apptainer definition", CONVERT_BY_HAND))
@@ -77,9 +98,16 @@ fn is_requirements(path: &Path, lines: &[&str]) -> bool {
         return count * 2 > lines.len();
     }
     // The output of `pip freeze` describes an existing setup, so it counts as a report.
-    let is_frozen = lines.iter().all(|line| pattern!(r"\A\s*[\w.-]+==[\w.+!]+\s*\z").is_match(line));
-    let clearly_a_requirement = pattern!(r"\A\s*([\w.-]+(\[.*\])? *[<>~!=]=? *\d|(torch|tensorflow|jax)\b)");
-    count == lines.len() && !is_frozen && lines.iter().any(|line| clearly_a_requirement.is_match(line))
+    let is_frozen = lines
+        .iter()
+        .all(|line| pattern!(r"\A\s*[\w.-]+==[\w.+!]+\s*\z").is_match(line));
+    let clearly_a_requirement =
+        pattern!(r"\A\s*([\w.-]+(\[.*\])? *[<>~!=]=? *\d|(torch|tensorflow|jax)\b)");
+    count == lines.len()
+        && !is_frozen
+        && lines
+            .iter()
+            .any(|line| clearly_a_requirement.is_match(line))
 }
 
 #[cfg(test)]
@@ -90,16 +118,36 @@ mod tests {
     fn requirements_are_distinguished_from_a_report() {
         for (name, text, expected) in [
             ("requirements.txt", "numpy==2.0\n", Requirements),
-            ("requirements/Dev.TXT", "# tools\r\nruff\r\nmypy\r\nnot a requirement\r\n", Requirements),
-            ("-", "torch\nfsspec[s3]==2024.10.0 \\\n  --hash=sha256:00\n-e .\n", Requirements),
+            (
+                "requirements/Dev.TXT",
+                "# tools\r\nruff\r\nmypy\r\nnot a requirement\r\n",
+                Requirements,
+            ),
+            (
+                "-",
+                "torch\nfsspec[s3]==2024.10.0 \\\n  --hash=sha256:00\n-e .\n",
+                Requirements,
+            ),
             ("freeze.txt", "torch==2.5.1\nnumpy==2.0\n", Report),
-            ("requirements.txt", "Package  Version\ntorch    2.5.1\n", Report),
+            (
+                "requirements.txt",
+                "Package  Version\ntorch    2.5.1\n",
+                Report,
+            ),
             ("report.txt", "It fails with:\ntorch>=2.5\n", Report),
-            ("report.txt", "My file is\ndependencies:\n  - pytorch=2.4\n", Report),
+            (
+                "report.txt",
+                "My file is\ndependencies:\n  - pytorch=2.4\n",
+                Report,
+            ),
             ("report.txt", "hello\n", Report),
             ("report.txt", "", Report),
         ] {
-            assert_eq!(ImportFormat::of(name.as_ref(), text).unwrap(), expected, "{text}");
+            assert_eq!(
+                ImportFormat::of(name.as_ref(), text).unwrap(),
+                expected,
+                "{text}"
+            );
         }
     }
 }

@@ -88,24 +88,40 @@ pub fn import(setup: &ExistingSetup, mode: ImportMode) -> Result<ImportedRecipe>
     let text = text::render_setup(&draft);
     // Make sure that the text parses as a recipe.
     Recipe::from_text("the imported recipe", &text)?;
-    Ok(ImportedRecipe { text, notes: draft.notes })
+    Ok(ImportedRecipe {
+        text,
+        notes: draft.notes,
+    })
 }
 
 /// Loads `text` as if it were the recipe at `out`, so that relative paths to requirements files and
 /// projects resolve.
 fn load_as_if_at(out: &Path, text: &str) -> Result<Recipe> {
     let mut file = files::temp_file_beside(out).io_context("write beside", out)?;
-    file.write_all(text.as_bytes()).io_context("write beside", out)?;
+    file.write_all(text.as_bytes())
+        .io_context("write beside", out)?;
     Recipe::load(file.path(), &[]).map_err(|error| {
         // The user never sees the temporary file, so no message may point into it.
-        let is_inside = error.finding.span.as_ref().is_some_and(|place| Path::new(&place.source.name) == file.path());
-        if is_inside { error.with_span(None) } else { error }
+        let is_inside = error
+            .finding
+            .span
+            .as_ref()
+            .is_some_and(|place| Path::new(&place.source.name) == file.path());
+        if is_inside {
+            error.with_span(None)
+        } else {
+            error
+        }
     })
 }
 
 impl ImportDraft {
     fn new(mode: ImportMode) -> Self {
-        Self { mode, keys: Map::new(), notes: Vec::new() }
+        Self {
+            mode,
+            keys: Map::new(),
+            notes: Vec::new(),
+        }
     }
 
     fn set(&mut self, key: &str, value: impl Into<Value>) {
@@ -126,12 +142,18 @@ impl ImportDraft {
 
     /// Notes a value that the input does not state.
     fn note_guess(&mut self, what: impl AsRef<str>) {
-        self.notes.push(Finding::note(Cause::Guessed, format!("guessed: {}", what.as_ref())));
+        self.notes.push(Finding::note(
+            Cause::Guessed,
+            format!("guessed: {}", what.as_ref()),
+        ));
     }
 
     /// Notes something in the input that the recipe leaves out.
     fn note_omission(&mut self, what: impl AsRef<str>) {
-        self.notes.push(Finding::note(Cause::NotCarried, format!("not carried: {}", what.as_ref())));
+        self.notes.push(Finding::note(
+            Cause::NotCarried,
+            format!("not carried: {}", what.as_ref()),
+        ));
     }
 
     /// Warns of something that the recipe leaves out and that the user will probably miss.
@@ -141,11 +163,15 @@ impl ImportDraft {
 
     /// Warns that the image will lack something. `what` is the whole message.
     fn warn_missing(&mut self, what: String, fix: &str) {
-        self.notes.push(Finding::warning(Cause::NotCarried, what).with_fix(fix));
+        self.notes
+            .push(Finding::warning(Cause::NotCarried, what).with_fix(fix));
     }
 
     fn note_change(&mut self, what: impl AsRef<str>) {
-        self.notes.push(Finding::note(Cause::Repaired, format!("changed: {}", what.as_ref())));
+        self.notes.push(Finding::note(
+            Cause::Repaired,
+            format!("changed: {}", what.as_ref()),
+        ));
     }
 
     /// Parses the current keys as a recipe.
@@ -155,8 +181,12 @@ impl ImportDraft {
 
     /// Replaces all the keys with those of `recipe`.
     fn replace_keys(&mut self, recipe: &Recipe) -> Result<()> {
-        self.keys = serde_saphyr::from_str(&recipe.to_yaml())
-            .map_err(|error| Error::input(format!("cannot copy the recipe: {error}"), "import a capture instead"))?;
+        self.keys = serde_saphyr::from_str(&recipe.to_yaml()).map_err(|error| {
+            Error::input(
+                format!("cannot copy the recipe: {error}"),
+                "import a capture instead",
+            )
+        })?;
         Ok(())
     }
 
@@ -164,17 +194,30 @@ impl ImportDraft {
     fn repair(&mut self, recipe: &Recipe) -> Result<()> {
         let mut errors = check::check(recipe).findings;
         errors.retain(Finding::is_error);
-        let Some(first) = errors.first() else { return Ok(()) };
+        let Some(first) = errors.first() else {
+            return Ok(());
+        };
         self.replace_keys(&recipe.with_overrides(&first.set)?)?;
         let reasons: Vec<_> = errors.iter().map(|error| error.message.as_str()).collect();
-        self.note_change(format!("{}, because {}", first.set.join(" "), reasons.join("; and ")));
+        self.note_change(format!(
+            "{}, because {}",
+            first.set.join(" "),
+            reasons.join("; and ")
+        ));
         if first.set.iter().any(|set| set.starts_with("targets")) {
             self.notes.push(
-                Finding::warning(Cause::Repaired, "no image can repair this alone: the machine must change")
-                    .with_fix(&first.fix),
+                Finding::warning(
+                    Cause::Repaired,
+                    "no image can repair this alone: the machine must change",
+                )
+                .with_fix(&first.fix),
             );
         }
-        if first.set.iter().any(|set| ["frameworks", "python", "os"].iter().any(|key| set.starts_with(key))) {
+        if first.set.iter().any(|set| {
+            ["frameworks", "python", "os"]
+                .iter()
+                .any(|key| set.starts_with(key))
+        }) {
             python::unpin(self);
         }
         Ok(())

@@ -18,13 +18,16 @@ pub const INSTALLERS: [&str; 4] = ["pip", "setuptools", "uv", "wheel"];
 /// Returns the framework that a package name stands for, including alternative builds such as
 /// `tensorflow-cpu`.
 pub fn framework_of(name: &str) -> Option<Framework> {
-    Framework::of_project(name).or_else(|| Framework::all().find(|framework| framework.spec().replaces.contains(name)))
+    Framework::of_project(name)
+        .or_else(|| Framework::all().find(|framework| framework.spec().replaces.contains(name)))
 }
 
 /// Returns whether the framework's own requirements decide the version of this package.
 fn is_dependency_of(framework: Framework, name: &str) -> bool {
-    let is_cuda =
-        pattern!(r"^nvidia-(cu[a-z]+|nccl|nvjitlink|nvshmem|nvtx|nvvm)(-|$)", r"^cuda-(bindings|pathfinder|toolkit)$");
+    let is_cuda = pattern!(
+        r"^nvidia-(cu[a-z]+|nccl|nvjitlink|nvshmem|nvtx|nvvm)(-|$)",
+        r"^cuda-(bindings|pathfinder|toolkit)$"
+    );
     let spec = framework.spec();
     (spec.has_cuda_wheels() && is_cuda.is_match(name)) || spec.dependencies.contains(name)
 }
@@ -48,23 +51,40 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
         .flat_map(|capture| capture.python_packages())
         .map(|(name, _, origin)| (name, origin))
         .collect();
-    let present: Vec<_> = seen.python_packages.keys().filter_map(|name| framework_of(name)).collect();
+    let present: Vec<_> = seen
+        .python_packages
+        .keys()
+        .filter_map(|name| framework_of(name))
+        .collect();
     let mut frameworks = Map::new();
     let mut pip = Vec::new();
     let mut left_out = BTreeMap::<&str, Vec<&str>>::new();
     let mut from_conda = 0;
 
     for (name, package) in &seen.python_packages {
-        if INSTALLERS.contains(&name.as_str()) || present.iter().any(|framework| is_dependency_of(*framework, name)) {
-            left_out.entry("the versions of packages that Python or a framework brings").or_default().push(name);
+        if INSTALLERS.contains(&name.as_str())
+            || present
+                .iter()
+                .any(|framework| is_dependency_of(*framework, name))
+        {
+            left_out
+                .entry("the versions of packages that Python or a framework brings")
+                .or_default()
+                .push(name);
             continue;
         }
         let is_name = pattern!(r"\A[a-z0-9]([a-z0-9-]{0,98}[a-z0-9])?\z").is_match(name);
         let Some(version) = package.version.parse::<Version>().ok().filter(|_| is_name) else {
-            left_out.entry("packages whose name or version is not one that an index has").or_default().push(name);
+            left_out
+                .entry("packages whose name or version is not one that an index has")
+                .or_default()
+                .push(name);
             continue;
         };
-        let conda = package.conda_build.as_deref().filter(|build| !build.starts_with("pypi"));
+        let conda = package
+            .conda_build
+            .as_deref()
+            .filter(|build| !build.starts_with("pypi"));
         let reason = match (framework_of(name), origins.get(name).copied().flatten()) {
             _ if name == "tensorflow-cpu" && draft.mode == ImportMode::Faithful => {
                 pip.push(format!("{name}=={}", version.without_local()));
@@ -75,7 +95,9 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
                     draft.note_change("TensorFlow's build for the GPU replaces tensorflow-cpu");
                 }
                 if matches!(origin, Some("editable" | "local")) {
-                    draft.note_guess(format!("the published {framework} stands in for a local build"));
+                    draft.note_guess(format!(
+                        "the published {framework} stands in for a local build"
+                    ));
                 }
                 from_conda += usize::from(conda.is_some());
                 if let Some(entry) = framework_entry(setup, framework, package, &version, draft) {
@@ -85,20 +107,30 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
             }
             (_, Some("editable" | "local")) => "editable and local packages",
             (_, Some("system")) => "the OS's own Python packages",
-            _ if conda.is_some_and(|build| !has_wheel(name, build)) => "conda packages that have no wheel",
+            _ if conda.is_some_and(|build| !has_wheel(name, build)) => {
+                "conda packages that have no wheel"
+            }
             _ => {
                 from_conda += usize::from(conda.is_some());
                 // A nightly build disappears from its index, and torch selects the matching
                 // versions of its companions.
-                let is_open = version.is_dev() || (TORCH_FAMILY.contains(&name.as_str()) && version.is_pre());
-                pip.push(if is_open { name.clone() } else { format!("{name}=={}", version.without_local()) });
+                let is_open =
+                    version.is_dev() || (TORCH_FAMILY.contains(&name.as_str()) && version.is_pre());
+                pip.push(if is_open {
+                    name.clone()
+                } else {
+                    format!("{name}=={}", version.without_local())
+                });
                 continue;
             }
         };
         left_out.entry(reason).or_default().push(name);
     }
     for requirement in &seen.requirements {
-        left_out.entry("the version ranges, extras, markers or URLs of").or_default().push(requirement);
+        left_out
+            .entry("the version ranges, extras, markers or URLs of")
+            .or_default()
+            .push(requirement);
     }
     for (reason, names) in left_out {
         draft.note_omission(format!("{reason}: {}", format_names(&names)));
@@ -109,7 +141,8 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
         ));
     }
 
-    let has_packages = !frameworks.is_empty() || !pip.is_empty() || draft.keys.contains_key("steps");
+    let has_packages =
+        !frameworks.is_empty() || !pip.is_empty() || draft.keys.contains_key("steps");
     if setup.embedded.is_none() {
         describe_interpreter(setup, has_packages, draft);
     }
@@ -119,16 +152,25 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
 
 /// Sets `python` if the setup has packages or an active environment.
 fn describe_interpreter(setup: &ExistingSetup, has_packages: bool, draft: &mut ImportDraft) {
-    let is_active = ["VIRTUAL_ENV", "CONDA_PREFIX"].iter().any(|name| setup.observed.env.contains_key(*name));
+    let is_active = ["VIRTUAL_ENV", "CONDA_PREFIX"]
+        .iter()
+        .any(|name| setup.observed.env.contains_key(*name));
     // A toolkit that is installed from wheels creates an environment by itself.
     let is_for_cuda = draft.keys["cuda"]["from"] == "wheels";
-    let os_python = draft.keys["os"].as_str().and_then(Distro::find).map(|os| &os.python_default);
+    let os_python = draft.keys["os"]
+        .as_str()
+        .and_then(Distro::find)
+        .map(|os| &os.python_default);
     match setup.observed.python.as_ref().map(PythonVersion::series) {
         Some(python) if python.major() != 3 || python.minor() < 8 => {
-            draft.note_omission(format!("Python {python}, which is older than any that cudabox installs"));
+            draft.note_omission(format!(
+                "Python {python}, which is older than any that cudabox installs"
+            ));
         }
         // Omit the patch version, which would replace the OS's Python with a standalone build.
-        Some(python) if has_packages || (is_active && !(is_for_cuda && os_python == Some(&python))) => {
+        Some(python)
+            if has_packages || (is_active && !(is_for_cuda && os_python == Some(&python))) =>
+        {
             draft.set("python", python.to_string());
         }
         None if has_packages => draft.note_guess("the OS's own Python, since none is named"),
@@ -144,15 +186,26 @@ fn framework_entry(
     version: &Version,
     draft: &mut ImportDraft,
 ) -> Option<Value> {
-    let numbers: Vec<_> = version.release().iter().take(3).map(u64::to_string).collect();
+    let numbers: Vec<_> = version
+        .release()
+        .iter()
+        .take(3)
+        .map(u64::to_string)
+        .collect();
     let release = numbers.join(".");
     if version.is_dev() || version.is_pre() {
-        draft.note_guess(format!("{framework} {release} stands in for the unreleased {version}"));
+        draft.note_guess(format!(
+            "{framework} {release} stands in for the unreleased {version}"
+        ));
     }
     let packages = &setup.observed.python_packages;
     let variant = match framework {
         Framework::Torch => {
-            let build = format!("{} {}", package.version, package.conda_build.as_deref().unwrap_or_default());
+            let build = format!(
+                "{} {}",
+                package.version,
+                package.conda_build.as_deref().unwrap_or_default()
+            );
             match (build.contains("cpu"), draft.mode) {
                 (true, ImportMode::Faithful) => {
                     let index = format!("{TORCH_INDEX}/cpu");
@@ -160,7 +213,9 @@ fn framework_entry(
                         "steps",
                         json!({"run": format!("pip install torch=={release}+cpu --extra-index-url {index}")}),
                     );
-                    draft.note_guess("a step installs torch's CPU build, which `frameworks` never does");
+                    draft.note_guess(
+                        "a step installs torch's CPU build, which `frameworks` never does",
+                    );
                     return None;
                 }
                 (true, ImportMode::Fixed) => {
@@ -171,17 +226,32 @@ fn framework_entry(
             }
         }
         Framework::Jax => {
-            let plugin =
-                ["cuda12", "cuda13"].into_iter().find(|cuda| packages.contains_key(&format!("jax-{cuda}-plugin")));
-            if plugin.is_none() && !packages.get("jaxlib").is_some_and(|jaxlib| jaxlib.version.contains("cuda")) {
+            let plugin = ["cuda12", "cuda13"]
+                .into_iter()
+                .find(|cuda| packages.contains_key(&format!("jax-{cuda}-plugin")));
+            if plugin.is_none()
+                && !packages
+                    .get("jaxlib")
+                    .is_some_and(|jaxlib| jaxlib.version.contains("cuda"))
+            {
                 draft.note_guess("jax gets its CUDA plugin, although none was seen");
             }
             let has_wheels = packages.keys().any(|name| name.starts_with("nvidia-cudnn"));
-            plugin.map(|plugin| if has_wheels || setup.capture.is_none() { plugin } else { "local" }.to_owned())
+            plugin.map(|plugin| {
+                if has_wheels || setup.capture.is_none() {
+                    plugin
+                } else {
+                    "local"
+                }
+                .to_owned()
+            })
         }
         _ => None,
     };
-    Some(variant.map_or(json!(release), |variant| json!({"version": release, "variant": variant})))
+    Some(variant.map_or(
+        json!(release),
+        |variant| json!({"version": release, "variant": variant}),
+    ))
 }
 
 /// Returns the variant of torch, such as `cu126`. If the default index has that build, it is still
@@ -192,13 +262,28 @@ fn torch_variant(
     package: &PythonPackage,
     draft: &mut ImportDraft,
 ) -> Option<String> {
-    let from_cuda_version =
-        setup.observed.torch_cuda.as_ref().map(|cuda| format!("cu{}{}", cuda.major(), cuda.minor()));
-    let variant = pattern!(r"\+(cu\d{3})\z").value(&package.version).map(String::from).or(from_cuda_version);
-    let builds = || Framework::Torch.builds().iter().filter(|build| build.version.to_string() == release);
+    let from_cuda_version = setup
+        .observed
+        .torch_cuda
+        .as_ref()
+        .map(|cuda| format!("cu{}{}", cuda.major(), cuda.minor()));
+    let variant = pattern!(r"\+(cu\d{3})\z")
+        .value(&package.version)
+        .map(String::from)
+        .or(from_cuda_version);
+    let builds = || {
+        Framework::Torch
+            .builds()
+            .iter()
+            .filter(|build| build.version.to_string() == release)
+    };
     match variant.filter(|variant| variant.len() == 5) {
-        Some(variant) if builds().next().is_some() && builds().all(|build| build.variant != variant) => {
-            draft.note_guess(format!("no wheel of torch {release} is known for {variant}, so the nearest is taken"));
+        Some(variant)
+            if builds().next().is_some() && builds().all(|build| build.variant != variant) =>
+        {
+            draft.note_guess(format!(
+                "no wheel of torch {release} is known for {variant}, so the nearest is taken"
+            ));
             None
         }
         Some(variant) => Some(variant),
@@ -212,7 +297,13 @@ fn torch_variant(
 /// Removes the pinned versions under `pip`. They may no longer fit once a framework or Python has
 /// changed.
 pub fn unpin(draft: &mut ImportDraft) {
-    let Some(Value::Array(lines)) = draft.keys.get_mut("pip").filter(|lines| **lines != json!([])) else { return };
+    let Some(Value::Array(lines)) = draft
+        .keys
+        .get_mut("pip")
+        .filter(|lines| **lines != json!([]))
+    else {
+        return;
+    };
     for line in lines {
         if let Some((name, _)) = line.as_str().and_then(|line| line.split_once("=="))
             && !name.contains(';')
@@ -227,5 +318,12 @@ pub fn unpin(draft: &mut ImportDraft) {
 fn format_names(names: &[&str]) -> String {
     const SHOWN: usize = 200;
     let rest = (names.len() > SHOWN).then(|| format!("{} more", names.len() - SHOWN));
-    join_words(names.iter().take(SHOWN).map(|name| format!("{name:.60}")).chain(rest), "and")
+    join_words(
+        names
+            .iter()
+            .take(SHOWN)
+            .map(|name| format!("{name:.60}"))
+            .chain(rest),
+        "and",
+    )
 }

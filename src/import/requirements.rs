@@ -19,7 +19,12 @@ const MAX_LINES: usize = 10_000;
 
 /// Creates a recipe from a requirements file. `file` is its path, unless it came from a pipe. `out`
 /// is where the recipe will be written.
-pub fn import(source: &Arc<SourceText>, file: Option<&Path>, out: &Path, mode: ImportMode) -> Result<ImportedRecipe> {
+pub fn import(
+    source: &Arc<SourceText>,
+    file: Option<&Path>,
+    out: &Path,
+    mode: ImportMode,
+) -> Result<ImportedRecipe> {
     let mut draft = new_draft(mode);
     if let Some(version) = file.and_then(pinned_python) {
         draft.note_guess(format!("Python {version}, as .python-version says"));
@@ -40,11 +45,17 @@ pub fn import(source: &Arc<SourceText>, file: Option<&Path>, out: &Path, mode: I
 /// Creates a recipe that refers to the project of this `pyproject.toml`.
 pub fn import_project(pyproject: &Path, out: &Path, mode: ImportMode) -> Result<ImportedRecipe> {
     let unreachable_project = || {
-        Error::input("there is no relative path from the recipe's folder to the project", "write the recipe beside it")
+        Error::input(
+            "there is no relative path from the recipe's folder to the project",
+            "write the recipe beside it",
+        )
     };
     let path = relative_path(out, pyproject).ok_or_else(unreachable_project)?;
     let mut draft = new_draft(mode);
-    draft.set("python", json!({"project": path.rsplit_once('/').map_or(".", |(folder, _)| folder)}));
+    draft.set(
+        "python",
+        json!({"project": path.rsplit_once('/').map_or(".", |(folder, _)| folder)}),
+    );
     draft.note_omission("the project's own code, its extras and its dependency groups");
     finish(draft, "a Python project", out)
 }
@@ -63,37 +74,62 @@ fn pinned_python(file: &Path) -> Option<String> {
         return None;
     }
     let source = files::read_source(&path, 1 << 10).ok_or_log("read .python-version")?;
-    pattern!(r"^\s*(3\.(?:[89]|\d\d))\b").value(&source.text).map(String::from)
+    pattern!(r"^\s*(3\.(?:[89]|\d\d))\b")
+        .value(&source.text)
+        .map(String::from)
 }
 
 /// Returns the path of `file` relative to the directory of the recipe at `out`. That directory is
 /// created if needed.
 fn relative_path(out: &Path, file: &Path) -> Option<String> {
     std::fs::create_dir_all(files::folder_of(out)).ok_or_log("create the recipe's directory")?;
-    let folder = files::folder_of(out).canonicalize().ok_or_log("resolve the recipe's directory")?;
-    let file_folder = files::folder_of(file).canonicalize().ok_or_log("resolve the imported file's directory")?;
+    let folder = files::folder_of(out)
+        .canonicalize()
+        .ok_or_log("resolve the recipe's directory")?;
+    let file_folder = files::folder_of(file)
+        .canonicalize()
+        .ok_or_log("resolve the imported file's directory")?;
     let file = file_folder.join(file.file_name()?);
     let common = folder.ancestors().find(|above| file.starts_with(above))?;
-    let up = folder.strip_prefix(common).ok()?.components().map(|_| Component::ParentDir);
-    let names = up.chain(file.strip_prefix(common).ok()?.components()).map(|name| name.as_os_str().to_str());
+    let up = folder
+        .strip_prefix(common)
+        .ok()?
+        .components()
+        .map(|_| Component::ParentDir);
+    let names = up
+        .chain(file.strip_prefix(common).ok()?.components())
+        .map(|name| name.as_os_str().to_str());
     Some(names.collect::<Option<Vec<_>>>()?.join("/"))
 }
 
 /// Copies the usable lines into `pip`, for a file that `-r` cannot include as a whole. `path` is
 /// the file's path relative to the recipe.
-fn copy_lines(source: &Arc<SourceText>, path: Option<&str>, out: &Path, draft: &mut ImportDraft) -> Result<()> {
+fn copy_lines(
+    source: &Arc<SourceText>,
+    path: Option<&str>,
+    out: &Path,
+    draft: &mut ImportDraft,
+) -> Result<()> {
     let lines = requirement_lines(source);
     if lines.len() > MAX_LINES {
-        return Err(Error::input(format!("{} has more than {MAX_LINES} requirements", source.name), "split the file"));
+        return Err(Error::input(
+            format!("{} has more than {MAX_LINES} requirements", source.name),
+            "split the file",
+        ));
     }
-    let folder =
-        path.and_then(|path| path.rsplit_once('/')).map(|(folder, _)| format!("{folder}/")).unwrap_or_default();
+    let folder = path
+        .and_then(|path| path.rsplit_once('/'))
+        .map(|(folder, _)| format!("{folder}/"))
+        .unwrap_or_default();
 
     let mut items = Vec::new();
     for (line, place) in &lines {
         if let Some(kind) = credentials::find_in_text(line) {
             let what = format!("line {}, since it holds {kind}", place.line());
-            draft.warn_omission(what, "take its packages from an index of their own, whose address is a setting");
+            draft.warn_omission(
+                what,
+                "take its packages from an index of their own, whose address is a setting",
+            );
             continue;
         }
         let item = to_pip_item(line, &folder);
@@ -101,14 +137,23 @@ fn copy_lines(source: &Arc<SourceText>, path: Option<&str>, out: &Path, draft: &
             Ok(_) => items.push(item),
             Err(error) => {
                 let Finding { message, fix, .. } = *error.finding;
-                draft.warn_omission(format!("line {}, `{line:.100}`: {message:.300}", place.line()), &fix);
+                draft.warn_omission(
+                    format!("line {}, `{line:.100}`: {message:.300}", place.line()),
+                    &fix,
+                );
             }
         }
     }
 
-    if items.iter().all(|item| pattern!(r"\A--?(i|f|c|extra)").is_match(item)) {
+    if items
+        .iter()
+        .all(|item| pattern!(r"\A--?(i|f|c|extra)").is_match(item))
+    {
         let message = format!("{} has no requirement that a recipe can hold", source.name);
-        return Err(Error::input(message, "start from `cudabox init`, and install them in a `run` step"));
+        return Err(Error::input(
+            message,
+            "start from `cudabox init`, and install them in a `run` step",
+        ));
     }
     if path.is_some() {
         draft.note_guess(
@@ -121,10 +166,16 @@ fn copy_lines(source: &Arc<SourceText>, path: Option<&str>, out: &Path, draft: &
 
 /// Converts a line to an item of `pip`. A file that the line refers to is relative to `folder`.
 fn to_pip_item(line: &str, folder: &str) -> String {
-    if let Some([option, file]) =
-        pattern!(r"\A-?-([rc])(?:equirement|onstraint)?[ =]*(.+)").groups(line).next().as_deref()
+    if let Some([option, file]) = pattern!(r"\A-?-([rc])(?:equirement|onstraint)?[ =]*(.+)")
+        .groups(line)
+        .next()
+        .as_deref()
     {
-        let folder = if Path::new(file).is_absolute() || file.contains("://") { "" } else { folder };
+        let folder = if Path::new(file).is_absolute() || file.contains("://") {
+            ""
+        } else {
+            folder
+        };
         return format!("-{option} {folder}{}", file.trim_matches(['"', '\'']));
     }
     line.into()
@@ -136,34 +187,54 @@ fn finish(mut draft: ImportDraft, kind: &str, out: &Path) -> Result<ImportedReci
     let mut trials = Vec::new();
     for os in CANDIDATE_SYSTEMS {
         draft.set("os", os);
-        trials.push((os, check::check(&load_as_if_at(out, &text::keys(&draft.keys))?).findings));
+        trials.push((
+            os,
+            check::check(&load_as_if_at(out, &text::keys(&draft.keys))?).findings,
+        ));
     }
 
     let count_problems = |findings: &[Finding]| {
-        [Severity::Error, Severity::Warning]
-            .map(|severity| findings.iter().filter(|finding| finding.severity == severity).count())
+        [Severity::Error, Severity::Warning].map(|severity| {
+            findings
+                .iter()
+                .filter(|finding| finding.severity == severity)
+                .count()
+        })
     };
-    let (os, findings) =
-        trials.into_iter().min_by_key(|(_, findings)| count_problems(findings)).expect("there are systems");
+    let (os, findings) = trials
+        .into_iter()
+        .min_by_key(|(_, findings)| count_problems(findings))
+        .expect("there are systems");
     draft.set("os", os);
-    draft.note_guess(format!("{os} and the newest CUDA that fits, since the file names neither"));
+    draft.note_guess(format!(
+        "{os} and the newest CUDA that fits, since the file names neither"
+    ));
 
     let guessed_key = pattern!(r"\A(os|(?:cuda|cudnn|python)\.\w+)=(.+)\z");
-    if let Some(error) =
-        findings.iter().find(|finding| finding.is_error() && finding.set.iter().all(|set| guessed_key.is_match(set)))
-    {
+    if let Some(error) = findings.iter().find(|finding| {
+        finding.is_error() && finding.set.iter().all(|set| guessed_key.is_match(set))
+    }) {
         for groups in error.set.iter().flat_map(|set| guessed_key.groups(set)) {
             match groups[0].split_once('.') {
-                Some((key, inner)) => draft.keys.entry(key).or_insert(Value::Null)[inner] = groups[1].into(),
+                Some((key, inner)) => {
+                    draft.keys.entry(key).or_insert(Value::Null)[inner] = groups[1].into()
+                }
                 None => draft.set(groups[0], groups[1]),
             }
         }
-        draft.note_guess(format!("{}, because otherwise {}", error.set.join(" "), error.message));
+        draft.note_guess(format!(
+            "{}, because otherwise {}",
+            error.set.join(" "),
+            error.message
+        ));
     }
 
     if draft.mode == ImportMode::Fixed {
         draft.repair(&load_as_if_at(out, &text::keys(&draft.keys))?)?;
     }
     draft.remove_credentials();
-    Ok(ImportedRecipe { text: text::render_file(kind, &draft), notes: draft.notes })
+    Ok(ImportedRecipe {
+        text: text::render_file(kind, &draft),
+        notes: draft.notes,
+    })
 }

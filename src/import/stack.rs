@@ -19,8 +19,12 @@ const TOOLS: [&str; 5] = ["nsys", "ncu", "cuda-gdb", "compute-sanitizer", "nvpro
 /// Sets `os`, `arch`, `cuda`, `cudnn`, `nccl`, `gcc` and `targets`.
 pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) -> Result<()> {
     let seen = setup.observed;
-    let has_framework = seen.python_packages.keys().any(|name| python::framework_of(name).is_some());
-    if toolkits(seen).is_empty() && !has_framework && seen.driver.is_none() && seen.gpus.is_empty() {
+    let has_framework = seen
+        .python_packages
+        .keys()
+        .any(|name| python::framework_of(name).is_some());
+    if toolkits(seen).is_empty() && !has_framework && seen.driver.is_none() && seen.gpus.is_empty()
+    {
         return Err(Error::input(
             "this names no CUDA toolkit, framework, driver or GPU, so there is nothing to make a \
              recipe of",
@@ -51,8 +55,16 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) -> Result<()> {
 /// Returns one observed toolkit of each series, with the active one first.
 pub fn toolkits(seen: &ObservedSetup) -> Vec<&ObservedToolkit> {
     let mut kept: Vec<&ObservedToolkit> = Vec::new();
-    for toolkit in seen.toolkits.iter().filter(|it| it.version.parts().len() > 1) {
-        if kept.len() < MAX_TOOLKITS && kept.iter().all(|other| other.version.series() != toolkit.version.series()) {
+    for toolkit in seen
+        .toolkits
+        .iter()
+        .filter(|it| it.version.parts().len() > 1)
+    {
+        if kept.len() < MAX_TOOLKITS
+            && kept
+                .iter()
+                .all(|other| other.version.series() != toolkit.version.series())
+        {
             kept.push(toolkit);
         }
     }
@@ -67,17 +79,28 @@ fn choose_os(seen: &ObservedSetup, draft: &mut ImportDraft) -> &'static Distro {
     let gcc = seen.gcc.as_deref().and_then(GccVersion::parse_prefix);
     let similarity = |os: &&Distro| {
         (
-            seen.toolkits.first().is_none_or(|toolkit| os.has_packages_of(&toolkit.version)),
+            seen.toolkits
+                .first()
+                .is_none_or(|toolkit| os.has_packages_of(&toolkit.version)),
             seen.glibc.as_ref() == Some(&os.glibc),
-            gcc.as_ref().is_none_or(|gcc| os.gcc_available.contains(gcc)),
-            seen.python.as_ref().is_some_and(|python| os.python_default.is_prefix_of(python)),
+            gcc.as_ref()
+                .is_none_or(|gcc| os.gcc_available.contains(gcc)),
+            seen.python
+                .as_ref()
+                .is_some_and(|python| os.python_default.is_prefix_of(python)),
             os.family == DistroFamily::Ubuntu && os.lists_complete,
             os.glibc.clone(),
         )
     };
-    let os = Distro::all().iter().max_by_key(similarity).expect("the table has rows");
+    let os = Distro::all()
+        .iter()
+        .max_by_key(similarity)
+        .expect("the table has rows");
     draft.note_guess(match &seen.os {
-        Some(other) => format!("{os} stands in for {}, on which no image is built", other.id()),
+        Some(other) => format!(
+            "{os} stands in for {}, on which no image is built",
+            other.id()
+        ),
         None => format!("{os}, since no OS is named"),
     });
     os
@@ -90,19 +113,31 @@ fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) ->
     if draft.mode == ImportMode::Fixed && toolkits.len() > 1 {
         // The default toolkit should be the one that can compile extensions for torch.
         let matches_torch = |toolkit: &&ObservedToolkit| {
-            seen.torch_cuda.as_ref().is_some_and(|cuda| cuda.major() == toolkit.version.major())
+            seen.torch_cuda
+                .as_ref()
+                .is_some_and(|cuda| cuda.major() == toolkit.version.major())
         };
         let best = toolkits.iter().position(matches_torch).unwrap_or(0);
         if best > 0 {
             toolkits[..=best].rotate_right(1);
-            draft.note_change(format!("CUDA {} is the default toolkit, to match torch", toolkits[0].version.series()));
+            draft.note_change(format!(
+                "CUDA {} is the default toolkit, to match torch",
+                toolkits[0].version.series()
+            ));
         }
     }
 
     let contents = |toolkit: &ObservedToolkit| {
-        let captured = setup.capture.map(|capture| capture.toolkits()).unwrap_or_default();
-        let same_home = captured.into_iter().find(|other| Some(other.home) == toolkit.home.as_deref());
-        same_home.map(|captured| captured.components).unwrap_or_default()
+        let captured = setup
+            .capture
+            .map(|capture| capture.toolkits())
+            .unwrap_or_default();
+        let same_home = captured
+            .into_iter()
+            .find(|other| Some(other.home) == toolkit.home.as_deref());
+        same_home
+            .map(|captured| captured.components)
+            .unwrap_or_default()
     };
     let Some(first) = toolkits.first() else {
         describe_missing_toolkit(seen, os, draft);
@@ -110,7 +145,11 @@ fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) ->
     };
 
     let has = |library: &str| {
-        contents(first).contains(&library) || seen.debs.keys().any(|deb| deb.starts_with(&format!("lib{library}")))
+        contents(first).contains(&library)
+            || seen
+                .debs
+                .keys()
+                .any(|deb| deb.starts_with(&format!("lib{library}")))
     };
     // The `compiler` profile includes cuBLAS only together with cuDNN.
     let has_libraries = has("cufft") || (has("cublas") && seen.cudnn.is_none());
@@ -120,14 +159,19 @@ fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) ->
         (true, true) => Profile::Devel,
     };
     if setup.capture.is_none() {
-        draft.note_guess(format!("`profile: {profile}`, the smallest that holds what the text shows"));
+        draft.note_guess(format!(
+            "`profile: {profile}`, the smallest that holds what the text shows"
+        ));
     }
 
     let mut entries = Vec::new();
     for toolkit in &toolkits {
         let version = release_version(seen, toolkit);
         let from = install_method(seen, os, toolkit, contents(toolkit).contains(&"unpacked"));
-        if matches!(from, InstallMethod::Redist | InstallMethod::Runfile | InstallMethod::Wheels) {
+        if matches!(
+            from,
+            InstallMethod::Redist | InstallMethod::Runfile | InstallMethod::Wheels
+        ) {
             draft.note_guess(format!("CUDA {} comes `from: {from}`", version.series()));
         }
         entries.push(match from {
@@ -136,16 +180,28 @@ fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) ->
             _ => json!({"version": version, "from": from.to_string()}),
         });
     }
-    let mut cuda = if entries.len() == 1 { entries.remove(0) } else { json!({"version": entries}) };
+    let mut cuda = if entries.len() == 1 {
+        entries.remove(0)
+    } else {
+        json!({"version": entries})
+    };
     cuda["profile"] = profile.to_string().into();
-    let tools: Vec<_> = TOOLS.into_iter().filter(|tool| contents(first).contains(tool)).collect();
+    let tools: Vec<_> = TOOLS
+        .into_iter()
+        .filter(|tool| contents(first).contains(tool))
+        .collect();
     if !tools.is_empty() {
         cuda["tools"] = tools.into();
     }
-    let loads_compat = setup
-        .capture
-        .is_some_and(|capture| capture.libraries().iter().any(|library| library.real_path.contains("/compat/")))
-        || seen.env.get("LD_LIBRARY_PATH").is_some_and(|path| CudaFolder::Compat.is_named_in(path));
+    let loads_compat = setup.capture.is_some_and(|capture| {
+        capture
+            .libraries()
+            .iter()
+            .any(|library| library.real_path.contains("/compat/"))
+    }) || seen
+        .env
+        .get("LD_LIBRARY_PATH")
+        .is_some_and(|path| CudaFolder::Compat.is_named_in(path));
     if loads_compat && draft.mode == ImportMode::Faithful {
         cuda["compat"] = true.into();
     }
@@ -156,12 +212,13 @@ fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) ->
 /// Sets `cuda` for a setup that has no toolkit, using torch's CUDA version if that is known.
 fn describe_missing_toolkit(seen: &ObservedSetup, os: &Distro, draft: &mut ImportDraft) {
     let version = seen.torch_cuda.as_ref().map(CudaVersion::series);
-    let mut cuda =
-        json!({"version": version.as_ref().map_or("auto".into(), ToString::to_string), "profile": "runtime"});
+    let mut cuda = json!({"version": version.as_ref().map_or("auto".into(), ToString::to_string), "profile": "runtime"});
     if let Some(version) = version.filter(|version| !os.has_packages_of(version)) {
         cuda["from"] = fallback_install_method(&version).to_string().into();
     }
-    draft.note_guess("no toolkit was seen, but a recipe needs one: it has CUDA's libraries and no nvcc");
+    draft.note_guess(
+        "no toolkit was seen, but a recipe needs one: it has CUDA's libraries and no nvcc",
+    );
     draft.set("cuda", cuda);
 }
 
@@ -171,21 +228,37 @@ fn release_version(seen: &ObservedSetup, toolkit: &ObservedToolkit) -> CudaVersi
     let from_deb = ["compiler", "libraries", "toolkit"]
         .iter()
         .find_map(|name| CudaVersion::parse_prefix(seen.debs.get(&deb_name(name, toolkit))?));
-    let is_release = |version: &CudaVersion| ToolkitRelease::all().iter().any(|row| row.cuda == *version);
-    from_deb.or(Some(toolkit.version.clone()).filter(is_release)).unwrap_or(toolkit.version.series())
+    let is_release =
+        |version: &CudaVersion| ToolkitRelease::all().iter().any(|row| row.cuda == *version);
+    from_deb
+        .or(Some(toolkit.version.clone()).filter(is_release))
+        .unwrap_or(toolkit.version.series())
 }
 
 fn deb_name(name: &str, toolkit: &ObservedToolkit) -> String {
-    format!("cuda-{name}-{}-{}", toolkit.version.major(), toolkit.version.minor())
+    format!(
+        "cuda-{name}-{}-{}",
+        toolkit.version.major(),
+        toolkit.version.minor()
+    )
 }
 
 /// Guesses how the toolkit was installed.
-fn install_method(seen: &ObservedSetup, os: &Distro, toolkit: &ObservedToolkit, is_unpacked: bool) -> InstallMethod {
-    let is_distro_series = os.own_cuda.as_ref().is_some_and(|own| own.series() == toolkit.version.series());
+fn install_method(
+    seen: &ObservedSetup,
+    os: &Distro,
+    toolkit: &ObservedToolkit,
+    is_unpacked: bool,
+) -> InstallMethod {
+    let is_distro_series = os
+        .own_cuda
+        .as_ref()
+        .is_some_and(|own| own.series() == toolkit.version.series());
     let has_nvidia_packages = os.has_packages_of(&toolkit.version);
     if has_nvidia_packages && seen.debs.contains_key(&deb_name("cudart", toolkit)) {
         InstallMethod::Nvidia
-    } else if is_distro_series && (toolkit.home.as_deref() == Some("/usr") || !has_nvidia_packages) {
+    } else if is_distro_series && (toolkit.home.as_deref() == Some("/usr") || !has_nvidia_packages)
+    {
         InstallMethod::Distro
     } else if is_unpacked && (toolkit.version.major() >= 13 || !toolkit.has_nvcc) {
         // Before CUDA 13, wheels have no nvcc.
@@ -199,7 +272,11 @@ fn install_method(seen: &ObservedSetup, os: &Distro, toolkit: &ObservedToolkit, 
 
 /// Returns the install method for a CUDA version that NVIDIA's apt repository does not have.
 pub fn fallback_install_method(cuda: &CudaVersion) -> InstallMethod {
-    if cuda.is_below(&ToolkitRelease::first_with_archives()) { InstallMethod::Runfile } else { InstallMethod::Redist }
+    if cuda.is_below(&ToolkitRelease::first_with_archives()) {
+        InstallMethod::Runfile
+    } else {
+        InstallMethod::Redist
+    }
 }
 
 /// Sets `cudnn` and `nccl`.
@@ -214,7 +291,11 @@ pub fn describe_libraries(seen: &ObservedSetup, draft: &mut ImportDraft) {
 
 /// Sets `targets` to the observed GPUs and driver.
 fn describe_targets(seen: &ObservedSetup, draft: &mut ImportDraft) {
-    let mut targets: Vec<_> = seen.gpus.iter().map(|gpu| json!({"gpu": gpu.short_name()})).collect();
+    let mut targets: Vec<_> = seen
+        .gpus
+        .iter()
+        .map(|gpu| json!({"gpu": gpu.short_name()}))
+        .collect();
     if let Some(driver) = &seen.driver {
         targets.resize(targets.len().max(1), json!({}));
         for target in &mut targets {
@@ -237,14 +318,23 @@ pub fn raise_profile_for_frameworks(setup: &ExistingSetup, draft: &mut ImportDra
     }
     let recipe = draft.recipe()?;
     let stack = check::check(&recipe).stack;
-    let mut users = stack.frameworks.iter().filter(|resolved| resolved.uses_toolkit).map(|resolved| resolved.framework);
-    let too_small = |user: &Framework| recipe.cuda.profile == Profile::Compiler || *user == Framework::Jax;
+    let mut users = stack
+        .frameworks
+        .iter()
+        .filter(|resolved| resolved.uses_toolkit)
+        .map(|resolved| resolved.framework);
+    let too_small =
+        |user: &Framework| recipe.cuda.profile == Profile::Compiler || *user == Framework::Jax;
     if let Some(user) = users.find(too_small)
         && recipe.cuda.profile != Profile::Devel
     {
         draft.keys["cuda"]["profile"] = Value::from("devel");
-        draft.notes.retain(|note| !note.message.contains("`profile: "));
-        draft.note_guess(format!("`profile: devel`, since this {user} loads the toolkit's libraries"));
+        draft
+            .notes
+            .retain(|note| !note.message.contains("`profile: "));
+        draft.note_guess(format!(
+            "`profile: devel`, since this {user} loads the toolkit's libraries"
+        ));
     }
     Ok(())
 }

@@ -124,36 +124,60 @@ fn insert_markers(lines: &[String]) -> (String, Vec<(String, usize)>) {
 
 /// Returns the markers that are neither in the recipe's keys nor reported in a note as left out or
 /// replaced.
-fn lost_markers<'a>(imported: &ImportedRecipe, markers: &'a [(String, usize)]) -> Vec<&'a (String, usize)> {
-    let keys: String =
-        imported.text.lines().filter(|line| !line.starts_with('#') || line.contains("in place of")).collect();
+fn lost_markers<'a>(
+    imported: &ImportedRecipe,
+    markers: &'a [(String, usize)],
+) -> Vec<&'a (String, usize)> {
+    let keys: String = imported
+        .text
+        .lines()
+        .filter(|line| !line.starts_with('#') || line.contains("in place of"))
+        .collect();
     let mut named = Vec::new();
-    for note in imported.notes.iter().filter(|note| note.cause == Cause::NotCarried) {
+    for note in imported
+        .notes
+        .iter()
+        .filter(|note| note.cause == Cause::NotCarried)
+    {
         for numbers in pattern!(r"\bline (\d+)(?: to line (\d+))?").groups(&note.message) {
-            named.extend(numbers[0].parse::<usize>().unwrap()..=numbers.last().unwrap().parse().unwrap());
+            named.extend(
+                numbers[0].parse::<usize>().unwrap()..=numbers.last().unwrap().parse().unwrap(),
+            );
         }
     }
-    markers.iter().filter(|(marker, line)| !keys.contains(marker) && !named.contains(line)).collect()
+    markers
+        .iter()
+        .filter(|(marker, line)| !keys.contains(marker) && !named.contains(line))
+        .collect()
 }
 
 fn instructions() -> impl Strategy<Value = Vec<String>> {
-    let run = vec(select(&COMMANDS), 1..4).prop_map(|commands| format!("RUN {}", commands.join(" && ")));
-    vec(prop_oneof![run, select(&INSTRUCTIONS).prop_map(String::from)], 0..6)
+    let run =
+        vec(select(&COMMANDS), 1..4).prop_map(|commands| format!("RUN {}", commands.join(" && ")));
+    vec(
+        prop_oneof![run, select(&INSTRUCTIONS).prop_map(String::from)],
+        0..6,
+    )
 }
 
 fn dockerfiles() -> impl Strategy<Value = Vec<String>> {
     let last_base = select([&BASES[..5], &["first"]].concat());
     let settings = prop::sample::subsequence(&SETTINGS, 0..4);
-    (select(&BASES), instructions(), last_base, instructions(), settings).prop_map(
-        |(first_base, first, last_base, last, settings)| {
+    (
+        select(&BASES),
+        instructions(),
+        last_base,
+        instructions(),
+        settings,
+    )
+        .prop_map(|(first_base, first, last_base, last, settings)| {
             let mut lines = vec![format!("FROM {first_base} AS first")];
             lines.extend(first.into_iter().filter(|line| !line.contains("--from=0")));
             lines.push(format!("FROM {last_base}"));
             lines.extend(last);
             lines.extend(settings.into_iter().map(String::from));
             lines
-        },
-    )
+        })
 }
 
 proptest! {

@@ -21,11 +21,17 @@ const KEYS: [(&str, &str); 20] = [
     ("archs", ""),
     ("apt-sources", ""),
     ("apt", ""),
-    ("pip", "The packages that the frameworks install are left out."),
+    (
+        "pip",
+        "The packages that the frameworks install are left out.",
+    ),
     ("targets", "The machine that the original ran on."),
     ("env", "The variables that affect CUDA."),
     ("stages", ""),
-    ("steps", "These recreate the files that were installed by hand."),
+    (
+        "steps",
+        "These recreate the files that were installed by hand.",
+    ),
     ("image", ""),
 ];
 
@@ -37,7 +43,11 @@ pub fn render_setup(draft: &ImportDraft) -> String {
         }
         ImportMode::Fixed => "the nearest setup that `cudabox check` accepts.",
     };
-    format!("{}\n{}", header(head, draft), mapping(&draft.keys, "", true))
+    format!(
+        "{}\n{}",
+        header(head, draft),
+        mapping(&draft.keys, "", true)
+    )
 }
 
 /// Returns the recipe for an imported file, with its notes. `kind` names the file, as in "a
@@ -56,9 +66,16 @@ pub fn trial_recipe(key: &str, value: &Value) -> String {
 /// Returns the opening comment, which lists the draft's notes.
 fn header(head: &str, draft: &ImportDraft) -> String {
     let comment = |text: &str| {
-        format!("# {}\n", strip_control_codes(text).replace(|c: char| c.is_whitespace() || !c.is_ascii(), " "))
+        format!(
+            "# {}\n",
+            strip_control_codes(text).replace(|c: char| c.is_whitespace() || !c.is_ascii(), " ")
+        )
     };
-    let notes: String = draft.notes.iter().map(|note| comment(&note.message)).collect();
+    let notes: String = draft
+        .notes
+        .iter()
+        .map(|note| comment(&note.message))
+        .collect();
     let gap = if notes.is_empty() { "" } else { "#\n" };
     format!("# Written by `cudabox import`: {head}\n{gap}{notes}")
 }
@@ -74,9 +91,10 @@ fn mapping(keys: &Map<String, Value>, indent: &str, has_comments: bool) -> Strin
     for (key, comment) in KEYS {
         let block = match keys.get(key) {
             None | Some(Value::Null) => continue,
-            Some(Value::Array(items)) => {
-                items.iter().map(|item| format!("\n{indent}  - {}", list_item(item, indent))).collect()
-            }
+            Some(Value::Array(items)) => items
+                .iter()
+                .map(|item| format!("\n{indent}  - {}", list_item(item, indent)))
+                .collect(),
             Some(Value::Object(entries)) => {
                 let entry = |(name, value): (&String, &Value)| {
                     let value = match value {
@@ -85,15 +103,27 @@ fn mapping(keys: &Map<String, Value>, indent: &str, has_comments: bool) -> Strin
                     };
                     format!("\n{indent}  {}:{value}", scalar(name))
                 };
-                let entries = if key == "stages" { sources_first(entries) } else { in_order(entries).collect() };
+                let entries = if key == "stages" {
+                    sources_first(entries)
+                } else {
+                    in_order(entries).collect()
+                };
                 entries.into_iter().map(entry).collect()
             }
             Some(value) => format!(" {}", flow(value)),
         };
         // In a stage, an empty list overrides the inherited one.
-        let block = if block.is_empty() && !indent.is_empty() { " []".into() } else { block };
+        let block = if block.is_empty() && !indent.is_empty() {
+            " []".into()
+        } else {
+            block
+        };
         if !block.is_empty() {
-            let comment = if comment.is_empty() || !has_comments { String::new() } else { format!("\n# {comment}\n") };
+            let comment = if comment.is_empty() || !has_comments {
+                String::new()
+            } else {
+                format!("\n# {comment}\n")
+            };
             text += &format!("{comment}{indent}{key}:{block}\n");
         }
     }
@@ -110,10 +140,27 @@ fn stage_block(stage: &Map<String, Value>) -> String {
 
 /// Returns the entries of a map, with the keys that identify an item first.
 fn in_order(entries: &Map<String, Value>) -> impl Iterator<Item = (&String, &Value)> {
-    let first =
-        ["version", "name", "gpu", "run", "copy", "from", "download", "to", "workdir", "user", "entrypoint", "cmd"];
+    let first = [
+        "version",
+        "name",
+        "gpu",
+        "run",
+        "copy",
+        "from",
+        "download",
+        "to",
+        "workdir",
+        "user",
+        "entrypoint",
+        "cmd",
+    ];
     let mut entries: Vec<_> = entries.iter().collect();
-    entries.sort_by_key(|(name, _)| first.iter().position(|it| it == name).unwrap_or(first.len()));
+    entries.sort_by_key(|(name, _)| {
+        first
+            .iter()
+            .position(|it| it == name)
+            .unwrap_or(first.len())
+    });
     entries.into_iter()
 }
 
@@ -129,7 +176,10 @@ fn sources_first(stages: &Map<String, Value>) -> Vec<(&String, &Value)> {
                 .flatten()
                 .any(|step| remaining.iter().any(|(name, _)| step["from"] == **name))
         };
-        let next = remaining.iter().position(|(_, stage)| !copies_from_remaining(stage)).unwrap_or(0);
+        let next = remaining
+            .iter()
+            .position(|(_, stage)| !copies_from_remaining(stage))
+            .unwrap_or(0);
         ordered.push(remaining.remove(next));
     }
     ordered
@@ -137,21 +187,36 @@ fn sources_first(stages: &Map<String, Value>) -> Vec<(&String, &Value)> {
 
 /// Formats a list item. A `run` step is written as a block, and anything else on one line.
 fn list_item(item: &Value, indent: &str) -> String {
-    let Some(script) = item["run"].as_str() else { return flow(item) };
-    let others = item.as_object().into_iter().flatten().filter(|(key, _)| *key != "run");
-    let others: String = others.map(|(key, value)| format!("\n{indent}    {key}: {}", flow(value))).collect();
-    format!("run: {}{others}", self::script(script, &format!("\n{indent}      ")))
+    let Some(script) = item["run"].as_str() else {
+        return flow(item);
+    };
+    let others = item
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(key, _)| *key != "run");
+    let others: String = others
+        .map(|(key, value)| format!("\n{indent}    {key}: {}", flow(value)))
+        .collect();
+    format!(
+        "run: {}{others}",
+        self::script(script, &format!("\n{indent}      "))
+    )
 }
 
 /// Formats a script, without quotes wherever YAML allows, since scripts have many of their own. A
 /// long `&&` chain gets one line for each command.
 fn script(text: &str, new_line: &str) -> String {
     const LONG: usize = 100;
-    let is_printable =
-        text.chars().all(|c| c == '\n' || c == '\t' || c.is_ascii_graphic() || c == ' ' || c.is_alphanumeric());
-    let is_plain = pattern!(r"\A[a-z/]").is_match(text) && !pattern!(r":\s|:\z|\s#|\t|\A\w+\z").is_match(text);
-    let commands: Vec<_> =
-        text.split_inclusive(" && ").map(|command| command.strip_suffix(' ').unwrap_or(command)).collect();
+    let is_printable = text
+        .chars()
+        .all(|c| c == '\n' || c == '\t' || c.is_ascii_graphic() || c == ' ' || c.is_alphanumeric());
+    let is_plain =
+        pattern!(r"\A[a-z/]").is_match(text) && !pattern!(r":\s|:\z|\s#|\t|\A\w+\z").is_match(text);
+    let commands: Vec<_> = text
+        .split_inclusive(" && ")
+        .map(|command| command.strip_suffix(' ').unwrap_or(command))
+        .collect();
     if !is_printable || text.trim() != text || text.is_empty() {
         scalar(text)
     } else if text.contains('\n') {
@@ -169,10 +234,14 @@ fn script(text: &str, new_line: &str) -> String {
 pub fn flow(value: &Value) -> String {
     match value {
         Value::String(text) => scalar(text),
-        Value::Array(items) => format!("[{}]", items.iter().map(flow).collect::<Vec<_>>().join(", ")),
+        Value::Array(items) => format!(
+            "[{}]",
+            items.iter().map(flow).collect::<Vec<_>>().join(", ")
+        ),
         Value::Object(entries) => {
-            let entries: Vec<_> =
-                in_order(entries).map(|(name, value)| format!("{}: {}", scalar(name), flow(value))).collect();
+            let entries: Vec<_> = in_order(entries)
+                .map(|(name, value)| format!("{}: {}", scalar(name), flow(value)))
+                .collect();
             format!("{{{}}}", entries.join(", "))
         }
         other => other.to_string(),

@@ -23,7 +23,8 @@ impl CacheKey {
     ///
     /// Pass a path as `path.as_os_str()`: a `Path` that is not UTF-8 cannot be serialized.
     pub fn new(kind: &str, inputs: impl Serialize) -> Self {
-        let json = serde_json::to_vec(&(VERSION, kind, inputs)).expect("the inputs of a key serialize as JSON");
+        let json = serde_json::to_vec(&(VERSION, kind, inputs))
+            .expect("the inputs of a key serialize as JSON");
         Self(Sha256::of(json))
     }
 
@@ -67,11 +68,17 @@ mod tests {
     #[test]
     fn a_key_is_the_hash_of_its_version_kind_and_inputs() {
         let expected = Sha256::of(r#"[1,"layer",["a",[1,2],null]]"#);
-        assert_eq!(CacheKey::new("layer", ("a", [1, 2], None::<u8>)), expected.into());
+        assert_eq!(
+            CacheKey::new("layer", ("a", [1, 2], None::<u8>)),
+            expected.into()
+        );
     }
 
     #[test]
     fn moving_text_between_inputs_changes_the_key() {
-        assert_ne!(CacheKey::new("layer", ("a b", "c")), CacheKey::new("layer", ("a", "b c")));
+        assert_ne!(
+            CacheKey::new("layer", ("a b", "c")),
+            CacheKey::new("layer", ("a", "b c"))
+        );
     }
 }

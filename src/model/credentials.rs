@@ -26,10 +26,14 @@ const TOKEN_SHAPES: [&str; 12] = [
 ];
 
 /// Words that mark a variable such as `EOS_TOKEN` as a model's token and not a credential.
-const VOCABULARY: [&str; 13] =
-    ["BOS", "EOS", "EOT", "PAD", "UNK", "SEP", "CLS", "MASK", "STOP", "START", "END", "IMAGE", "INSTANCE"];
+const VOCABULARY: [&str; 13] = [
+    "BOS", "EOS", "EOT", "PAD", "UNK", "SEP", "CLS", "MASK", "STOP", "START", "END", "IMAGE",
+    "INSTANCE",
+];
 /// Words that mark a variable such as `GPG_KEY` as the name of a key and not a secret.
-const PUBLIC_KEYS: [&str; 8] = ["GPG", "PGP", "PUB", "PUBLIC", "SIGNING", "CACHE", "APT", "REPO"];
+const PUBLIC_KEYS: [&str; 8] = [
+    "GPG", "PGP", "PUB", "PUBLIC", "SIGNING", "CACHE", "APT", "REPO",
+];
 
 /// The minimum length of a secret key. A shorter value is more likely a name.
 const MIN_KEY_BYTES: usize = 16;
@@ -40,25 +44,35 @@ fn compile_regex(pattern: &str) -> Regex {
 
 /// Returns a description of the credential in `text`, if it holds one.
 pub fn find_in_text(text: &str) -> Option<&'static str> {
-    static LOGIN: LazyLock<Regex> = LazyLock::new(|| compile_regex(r#"([a-z]*)://([^/ \t\n"']+)@"#));
+    static LOGIN: LazyLock<Regex> =
+        LazyLock::new(|| compile_regex(r#"([a-z]*)://([^/ \t\n"']+)@"#));
     static CURL: LazyLock<Regex> =
         LazyLock::new(|| compile_regex(r#"curl [^\n;&|]*(?:-u|--user) ["']?[^ :$]+:([^ \n]+)"#));
     static ASSIGNMENT: LazyLock<Regex> =
         LazyLock::new(|| compile_regex(r#"([A-Z][A-Z0-9_]*)(?:=|: +)["']?([^ \t\n"';&|,]+)"#));
-    static HEADER: LazyLock<Regex> =
-        LazyLock::new(|| compile_regex("[Aa]uthorization: *(?:[Bb]earer|[Bb]asic|[Tt]oken) +[A-Za-z0-9._~+/=-]{12}"));
+    static HEADER: LazyLock<Regex> = LazyLock::new(|| {
+        compile_regex("[Aa]uthorization: *(?:[Bb]earer|[Bb]asic|[Tt]oken) +[A-Za-z0-9._~+/=-]{12}")
+    });
 
     if text.contains("PRIVATE KEY-----\n") {
         return Some("a private key");
     }
-    if text.contains('@') && LOGIN.captures_iter(text).any(|found| is_secret_login(&found[1], &found[2])) {
+    if text.contains('@')
+        && LOGIN
+            .captures_iter(text)
+            .any(|found| is_secret_login(&found[1], &found[2]))
+    {
         return Some("a URL with a password");
     }
     if has_token(text) || HEADER.is_match(text) {
         return Some("a token");
     }
-    if ASSIGNMENT.captures_iter(text).any(|found| is_named_secret(&found[1], &found[2]))
-        || CURL.captures_iter(text).any(|found| !is_reference(found[1].trim_start_matches(['"', '\''])))
+    if ASSIGNMENT
+        .captures_iter(text)
+        .any(|found| is_named_secret(&found[1], &found[2]))
+        || CURL
+            .captures_iter(text)
+            .any(|found| !is_reference(found[1].trim_start_matches(['"', '\''])))
     {
         return Some("a token or password");
     }
@@ -72,7 +86,8 @@ pub fn has_token(text: &str) -> bool {
         LazyLock::new(|| compile_regex(&format!(r"(?-u:\b)(?:{})", TOKEN_SHAPES.join("|"))));
     TOKEN.find_iter(text).any(|found| {
         let ending = found.as_str().bytes().rev().take(8);
-        let is_placeholder = found.as_str().ends_with("EXAMPLE") || ending.collect::<BTreeSet<_>>().len() < 3;
+        let is_placeholder =
+            found.as_str().ends_with("EXAMPLE") || ending.collect::<BTreeSet<_>>().len() < 3;
         !is_placeholder
     })
 }
@@ -100,10 +115,16 @@ pub fn is_secret_variable(name: &str, value: &str) -> bool {
 
 /// Returns whether a variable's name suggests a secret and its value could be one.
 fn is_named_secret(name: &str, value: &str) -> bool {
-    let is_switch =
-        ["", "0", "1", "true", "false", "yes", "no", "on", "off", "none"].contains(&value.to_lowercase().as_str());
-    let is_path = ["/", "./", "~/"].iter().any(|start| value.starts_with(start));
-    let is_file = [".pem", ".key", ".json", ".txt", ".asc", ".gpg"].iter().any(|ending| value.ends_with(ending));
+    let is_switch = [
+        "", "0", "1", "true", "false", "yes", "no", "on", "off", "none",
+    ]
+    .contains(&value.to_lowercase().as_str());
+    let is_path = ["/", "./", "~/"]
+        .iter()
+        .any(|start| value.starts_with(start));
+    let is_file = [".pem", ".key", ".json", ".txt", ".asc", ".gpg"]
+        .iter()
+        .any(|ending| value.ends_with(ending));
     if is_file || value.contains("://") {
         return false;
     }
@@ -117,11 +138,22 @@ fn is_named_secret(name: &str, value: &str) -> bool {
         [.., before, "TOKEN"] => !VOCABULARY.contains(before) && value.parse::<u16>().is_err(),
         [.., "API" | "ACCESS" | "SECRET" | "PRIVATE", "KEY"] => true,
         [others @ .., "KEY"] => {
-            let is_fingerprint = value.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'A'..=b'F'));
-            value.len() >= MIN_KEY_BYTES && !is_fingerprint && !others.iter().any(|word| PUBLIC_KEYS.contains(word))
+            let is_fingerprint = value
+                .bytes()
+                .all(|byte| matches!(byte, b'0'..=b'9' | b'A'..=b'F'));
+            value.len() >= MIN_KEY_BYTES
+                && !is_fingerprint
+                && !others.iter().any(|word| PUBLIC_KEYS.contains(word))
         }
-        [.., "DB" | "MYSQL" | "ADMIN" | "ROOT" | "USER" | "REDIS" | "SMTP", "PASS" | "PWD"] => true,
-        [.., "TOKEN" | "PAT" | "SECRET" | "PASSWD" | "PASSPHRASE" | "APIKEY" | "AUTHTOKEN"] => true,
+        [
+            ..,
+            "DB" | "MYSQL" | "ADMIN" | "ROOT" | "USER" | "REDIS" | "SMTP",
+            "PASS" | "PWD",
+        ] => true,
+        [
+            ..,
+            "TOKEN" | "PAT" | "SECRET" | "PASSWD" | "PASSPHRASE" | "APIKEY" | "AUTHTOKEN",
+        ] => true,
         [.., last] => last.ends_with("PASSWORD"),
         [] => false,
     }
@@ -148,9 +180,18 @@ mod tests {
             ("AWS_SECRET_ACCESS_KEY", "/abc+def"),
             ("PIP_INDEX_URL", "https://me:pw@index.example/simple"),
             ("REDIS", "redis://:pw@cache"),
-            ("PIP_INDEX_URL", "https://me@example.com:pw@index.example/simple"),
-            ("PIP_INDEX_URL", "https://0123456789abcdefgh:@index.example/simple"),
-            ("PIP_INDEX_URL", "https://0123456789abcdefgh@index.example/simple"),
+            (
+                "PIP_INDEX_URL",
+                "https://me@example.com:pw@index.example/simple",
+            ),
+            (
+                "PIP_INDEX_URL",
+                "https://0123456789abcdefgh:@index.example/simple",
+            ),
+            (
+                "PIP_INDEX_URL",
+                "https://0123456789abcdefgh@index.example/simple",
+            ),
             ("DB_PASS", "abc"),
         ] {
             assert!(is_secret_variable(name, value), "{name}");
@@ -170,7 +211,10 @@ mod tests {
             ("NUM_TOKEN", "512"),
             ("HINT", "hf_xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx"),
             ("REMOTE", "ssh://git@example.com:22/a.git"),
-            ("PIP_INDEX_URL", "https://me:${PASSWORD}@index.example/simple"),
+            (
+                "PIP_INDEX_URL",
+                "https://me:${PASSWORD}@index.example/simple",
+            ),
         ] {
             assert!(!is_secret_variable(name, value), "{name}={value}");
         }

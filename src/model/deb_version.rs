@@ -28,7 +28,10 @@ impl DebVersion {
 /// Compares one part of two versions, alternating between runs of non-digits and runs of digits.
 fn compare(mut a: &str, mut b: &str) -> Ordering {
     fn run<'a>(text: &mut &'a str, digits: bool) -> &'a str {
-        let (run, rest) = text.split_at(text.find(|c: char| c.is_ascii_digit() != digits).unwrap_or(text.len()));
+        let (run, rest) = text.split_at(
+            text.find(|c: char| c.is_ascii_digit() != digits)
+                .unwrap_or(text.len()),
+        );
         *text = rest;
         run
     }
@@ -55,7 +58,11 @@ fn compare(mut a: &str, mut b: &str) -> Ordering {
 
 impl Ord for DebVersion {
     fn cmp(&self, other: &Self) -> Ordering {
-        let orders = self.parts().into_iter().zip(other.parts()).map(|(a, b)| compare(a, b));
+        let orders = self
+            .parts()
+            .into_iter()
+            .zip(other.parts())
+            .map(|(a, b)| compare(a, b));
         orders.fold(Ordering::Equal, Ordering::then)
     }
 }

@@ -62,6 +62,10 @@ pub fn is_driver(name: &str) -> bool {
 /// Returns whether the apt package is part of the driver or depends on it, as NVIDIA's `cuda`,
 /// `cuda-X-Y` and `cuda-runtime-X-Y` do.
 pub fn installs_driver(name: &str) -> bool {
-    let numbered = |rest: &str| rest.trim_start_matches("-runtime").chars().all(|c| c == '-' || c.is_ascii_digit());
+    let numbered = |rest: &str| {
+        rest.trim_start_matches("-runtime")
+            .chars()
+            .all(|c| c == '-' || c.is_ascii_digit())
+    };
     is_driver(name) || name.strip_prefix("cuda").is_some_and(numbered)
 }

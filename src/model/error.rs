@@ -30,8 +30,16 @@ pub struct Error {
 }
 
 impl Error {
-    fn new(class: ExitClass, cause: Cause, message: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { exit_class: class, finding: Box::new(Finding::error(cause, message).with_fix(fix)) }
+    fn new(
+        class: ExitClass,
+        cause: Cause,
+        message: impl Into<String>,
+        fix: impl Into<String>,
+    ) -> Self {
+        Self {
+            exit_class: class,
+            finding: Box::new(Finding::error(cause, message).with_fix(fix)),
+        }
     }
 
     /// Creates an error with exit code 1.
@@ -68,7 +76,10 @@ impl Error {
 
 impl From<Finding> for Error {
     fn from(finding: Finding) -> Self {
-        Self { exit_class: ExitClass::Refused, finding: Box::new(finding) }
+        Self {
+            exit_class: ExitClass::Refused,
+            finding: Box::new(finding),
+        }
     }
 }
 
@@ -85,7 +96,11 @@ impl<T> IoContext<T> for io::Result<T> {
                 io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => FREE_SPACE_HINT,
                 _ => "check the path and its permissions",
             };
-            Error::external(Cause::Disk, format!("cannot {verb} {}: {error}", path.display()), fix)
+            Error::external(
+                Cause::Disk,
+                format!("cannot {verb} {}: {error}", path.display()),
+                fix,
+            )
         })
     }
 }

@@ -122,14 +122,22 @@ pub struct Span {
 impl Span {
     /// Returns the number of the line on which the span starts, counting from 1.
     pub fn line(&self) -> usize {
-        self.source.text.get(..self.range.start).unwrap_or_default().matches('\n').count() + 1
+        self.source
+            .text
+            .get(..self.range.start)
+            .unwrap_or_default()
+            .matches('\n')
+            .count()
+            + 1
     }
 
     /// Returns the whole lines that the span touches.
     pub fn whole_lines(&self) -> &str {
         let text = &self.source.text;
         let start = text[..self.range.start].rfind('\n').unwrap_or(0);
-        let end = text[self.range.end..].find('\n').map_or(text.len(), |length| self.range.end + length);
+        let end = text[self.range.end..]
+            .find('\n')
+            .map_or(text.len(), |length| self.range.end + length);
         &text[start..end]
     }
 }
@@ -160,7 +168,15 @@ pub struct Finding {
 
 impl Finding {
     pub fn new(severity: Severity, cause: Cause, message: impl Into<String>) -> Self {
-        Self { cause, severity, message: message.into(), fix: String::new(), span: None, output: vec![], set: vec![] }
+        Self {
+            cause,
+            severity,
+            message: message.into(),
+            fix: String::new(),
+            span: None,
+            output: vec![],
+            set: vec![],
+        }
     }
 
     pub fn error(cause: Cause, message: impl Into<String>) -> Self {
@@ -176,12 +192,18 @@ impl Finding {
     }
 
     pub fn with_fix(self, fix: impl Into<String>) -> Self {
-        Self { fix: fix.into(), ..self }
+        Self {
+            fix: fix.into(),
+            ..self
+        }
     }
 
     /// Points the finding at a part of a source file.
     pub fn with_span(self, location: impl Into<Option<Span>>) -> Self {
-        Self { span: location.into(), ..self }
+        Self {
+            span: location.into(),
+            ..self
+        }
     }
 
     pub fn is_error(&self) -> bool {

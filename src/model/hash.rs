@@ -53,7 +53,10 @@ pub struct Blob {
 
 impl Blob {
     pub fn of(bytes: &[u8]) -> Self {
-        Self { size: bytes.len() as u64, sha256: Sha256::of(bytes) }
+        Self {
+            size: bytes.len() as u64,
+            sha256: Sha256::of(bytes),
+        }
     }
 
     pub fn of_file(path: &Path) -> io::Result<Self> {
@@ -72,7 +75,10 @@ impl Hasher {
     /// Hashes everything that `reader` yields.
     pub fn of(reader: impl Read) -> io::Result<Self> {
         let mut hashing = HashingReader::new(reader);
-        io::copy(&mut BufReader::with_capacity(1 << 18, &mut hashing), &mut io::sink())?;
+        io::copy(
+            &mut BufReader::with_capacity(1 << 18, &mut hashing),
+            &mut io::sink(),
+        )?;
         Ok(hashing.hasher)
     }
 
@@ -86,7 +92,10 @@ impl Hasher {
     }
 
     pub fn blob(self) -> Blob {
-        Blob { size: self.size, sha256: Sha256(self.state.finalize().into()) }
+        Blob {
+            size: self.size,
+            sha256: Sha256(self.state.finalize().into()),
+        }
     }
 }
 
@@ -98,7 +107,10 @@ pub struct HashingReader<R> {
 
 impl<R> HashingReader<R> {
     pub fn new(reader: R) -> Self {
-        Self { reader, hasher: Hasher::default() }
+        Self {
+            reader,
+            hasher: Hasher::default(),
+        }
     }
 }
 

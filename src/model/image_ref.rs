@@ -54,7 +54,8 @@ impl ImageRef {
     /// Returns the registry's host, or `None` for Docker Hub.
     pub fn registry(&self) -> Option<&str> {
         let (first, _) = self.0.split_once('/')?;
-        ((first.contains(['.', ':']) || first == "localhost") && first != "docker.io").then_some(first)
+        ((first.contains(['.', ':']) || first == "localhost") && first != "docker.io")
+            .then_some(first)
     }
 }
 
@@ -65,8 +66,9 @@ impl FromStr for ImageRef {
         static GRAMMAR: LazyLock<Regex> = LazyLock::new(|| {
             let part = "[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*";
             let tag = "[A-Za-z0-9_][A-Za-z0-9_.-]*";
-            let pattern =
-                format!("^([A-Za-z0-9][A-Za-z0-9.-]*(:[0-9]+)?/)?{part}(/{part})*(:{tag})?(@sha256:[0-9a-f]{{64}})?$");
+            let pattern = format!(
+                "^([A-Za-z0-9][A-Za-z0-9.-]*(:[0-9]+)?/)?{part}(/{part})*(:{tag})?(@sha256:[0-9a-f]{{64}})?$"
+            );
             Regex::new(&pattern).expect("a literal pattern")
         });
         if text.len() <= 255 && GRAMMAR.is_match(text) {

@@ -36,8 +36,13 @@ impl FromStr for Ident {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-        if is_plain && text.len() <= 40 && text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_') {
+        let is_plain = text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+        if is_plain
+            && text.len() <= 40
+            && text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+        {
             Ok(Self(text.into()))
         } else {
             Err(format!("`{text}` is not a plain name"))
@@ -65,7 +70,8 @@ impl Account {
     /// Returns the user's name if the image must have an account for it, which root and numeric ids
     /// do not need.
     pub fn named_user(&self) -> Option<&Ident> {
-        Some(&self.user).filter(|user| user.as_str() != "root" && user.as_str().parse::<u32>().is_err())
+        Some(&self.user)
+            .filter(|user| user.as_str() != "root" && user.as_str().parse::<u32>().is_err())
     }
 }
 
@@ -73,8 +79,13 @@ impl FromStr for Account {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (user, group) = text.split_once(':').map_or((text, None), |(user, group)| (user, Some(group)));
-        Ok(Self { user: user.parse()?, group: group.map(str::parse).transpose()? })
+        let (user, group) = text
+            .split_once(':')
+            .map_or((text, None), |(user, group)| (user, Some(group)));
+        Ok(Self {
+            user: user.parse()?,
+            group: group.map(str::parse).transpose()?,
+        })
     }
 }
 
@@ -114,9 +125,13 @@ impl FromStr for SafeName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let is_word =
-            text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_') && text.chars().all(Self::allows);
-        if is_word { Ok(Self(text.into())) } else { Err(format!("`{text}` is not a plain name")) }
+        let is_word = text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && text.chars().all(Self::allows);
+        if is_word {
+            Ok(Self(text.into()))
+        } else {
+            Err(format!("`{text}` is not a plain name"))
+        }
     }
 }
 
@@ -142,8 +157,14 @@ impl FromStr for RelativePath {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let is_plain = text.split('/').all(|name| name == "." || name.parse::<SafeName>().is_ok());
-        if is_plain { Ok(Self(text.into())) } else { Err(format!("`{text}` is not a plain relative path")) }
+        let is_plain = text
+            .split('/')
+            .all(|name| name == "." || name.parse::<SafeName>().is_ok());
+        if is_plain {
+            Ok(Self(text.into()))
+        } else {
+            Err(format!("`{text}` is not a plain relative path"))
+        }
     }
 }
 

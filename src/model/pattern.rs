@@ -12,7 +12,10 @@ pub struct Pattern(Regex);
 pub fn compile_pattern(source: &str) -> Pattern {
     let source = source
         .replace("<version>", r"v?(\d+\.\d+(?:\.\d+)*)")
-        .replace("<is>", r"(?:[ \t]*(?:[:|]|==?)[ \t]*|[ \t]*:?[ \t]*\n\s*|[ \t]+(?:is )?)")
+        .replace(
+            "<is>",
+            r"(?:[ \t]*(?:[:|]|==?)[ \t]*|[ \t]*:?[ \t]*\n\s*|[ \t]+(?:is )?)",
+        )
         // Unicode character classes are many times slower to compile and to run than ASCII ones.
         .replace(r"\b", r"(?-u:\b)")
         .replace(r"\d", "[0-9]")
@@ -37,12 +40,20 @@ impl Pattern {
 
     /// Returns the trimmed capture groups of each match, without those that did not participate.
     pub fn groups<'a>(&self, text: &'a str) -> impl Iterator<Item = Vec<&'a str>> {
-        self.0.captures_iter(text).map(|found| found.iter().skip(1).flatten().map(|it| it.as_str().trim()).collect())
+        self.0.captures_iter(text).map(|found| {
+            found
+                .iter()
+                .skip(1)
+                .flatten()
+                .map(|it| it.as_str().trim())
+                .collect()
+        })
     }
 
     /// Returns the first capture group of each match.
     pub fn values<'a>(&self, text: &'a str) -> impl Iterator<Item = &'a str> {
-        self.groups(text).filter_map(|groups| groups.first().copied())
+        self.groups(text)
+            .filter_map(|groups| groups.first().copied())
     }
 
     /// Returns the first capture group of the first match that has one.
@@ -58,18 +69,34 @@ impl Pattern {
         let mut lines = Vec::new();
         for found in self.0.find_iter(text).take(MAX_LINES * 4) {
             let start = text[..found.start()].rfind('\n').map_or(0, |at| at + 1);
-            let end = text[found.end()..].find('\n').map_or(text.len(), |at| found.end() + at);
-            let from = text.floor_char_boundary(found.start().saturating_sub(CONTEXT_BYTES)).max(start);
-            let to =
-                text.floor_char_boundary(found.end().min(found.start() + 3 * CONTEXT_BYTES) + CONTEXT_BYTES).min(end);
+            let end = text[found.end()..]
+                .find('\n')
+                .map_or(text.len(), |at| found.end() + at);
+            let from = text
+                .floor_char_boundary(found.start().saturating_sub(CONTEXT_BYTES))
+                .max(start);
+            let to = text
+                .floor_char_boundary(
+                    found.end().min(found.start() + 3 * CONTEXT_BYTES) + CONTEXT_BYTES,
+                )
+                .min(end);
             let dots = |cut| if cut { "..." } else { "" };
             let words: Vec<_> = text[from..to].split_whitespace().collect();
-            let line = format!("{}{}{}", dots(from > start), words.join(" "), dots(to < end));
+            let line = format!(
+                "{}{}{}",
+                dots(from > start),
+                words.join(" "),
+                dots(to < end)
+            );
             let same_line = lines.last().is_some_and(|(at, _)| *at == start);
             if !same_line && lines.iter().all(|(_, known)| *known != line) {
                 lines.push((start, line));
             }
         }
-        lines.into_iter().take(MAX_LINES).map(|(_, line)| line).collect()
+        lines
+            .into_iter()
+            .take(MAX_LINES)
+            .map(|(_, line)| line)
+            .collect()
     }
 }

@@ -14,10 +14,19 @@ pub fn versions_of(requirement: &Requirement) -> VersionSpecifiers {
 /// Returns a requirement for these versions of a project.
 pub fn requirement_with_versions(name: &PackageName, versions: VersionSpecifiers) -> Requirement {
     let version_or_url = Some(VersionOrUrl::VersionSpecifier(versions));
-    Requirement { name: name.clone(), extras: Vec::new(), version_or_url, marker: Default::default(), origin: None }
+    Requirement {
+        name: name.clone(),
+        extras: Vec::new(),
+        version_or_url,
+        marker: Default::default(),
+        origin: None,
+    }
 }
 
 /// Returns the requirement `name==version`.
 pub fn pinned_requirement(name: &PackageName, version: &Version) -> Requirement {
-    requirement_with_versions(name, VersionSpecifier::equals_version(version.clone()).into())
+    requirement_with_versions(
+        name,
+        VersionSpecifier::equals_version(version.clone()).into(),
+    )
 }

@@ -40,7 +40,10 @@ impl ShellCode {
     pub fn new(body: &str, values: &[(&str, &dyn Display)]) -> Self {
         let mut commands: Vec<String> = Vec::new();
         let mut is_continued = false;
-        for line in body.lines().filter(|line| !line.trim_start().starts_with('#')) {
+        for line in body
+            .lines()
+            .filter(|line| !line.trim_start().starts_with('#'))
+        {
             let line = line.strip_prefix(INDENT).unwrap_or(line);
             let (line, continues) = match line.strip_suffix(" \\") {
                 Some(start) => (start, true),
@@ -49,7 +52,10 @@ impl ShellCode {
             match commands.last_mut() {
                 Some(command) if is_continued => {
                     command.push('\n');
-                    command.push_str(&substitute(line.strip_prefix(INDENT).unwrap_or(line), values));
+                    command.push_str(&substitute(
+                        line.strip_prefix(INDENT).unwrap_or(line),
+                        values,
+                    ));
                 }
                 _ => commands.push(substitute(line, values)),
             }
@@ -75,8 +81,9 @@ fn substitute(mut line: &str, values: &[(&str, &dyn Display)]) -> String {
     let mut result = String::new();
     while let Some((before, after)) = line.split_once('@') {
         result.push_str(before);
-        let placeholder =
-            values.iter().find_map(|(name, value)| Some((value, after.strip_prefix(name)?.strip_prefix('@')?)));
+        let placeholder = values
+            .iter()
+            .find_map(|(name, value)| Some((value, after.strip_prefix(name)?.strip_prefix('@')?)));
         match placeholder {
             Some((value, rest)) => {
                 result.push_str(&value.to_string());
@@ -95,7 +102,9 @@ fn substitute(mut line: &str, values: &[(&str, &dyn Display)]) -> String {
 pub const fn function_body<'a>(script: &'a str, header: &str, placeholders: &[&str]) -> &'a str {
     let start = find(script, header).expect("the script has no such function");
     let rest = script.split_at(start + header.len()).1;
-    let body = rest.split_at(find(rest, "\n}\n").expect("the function does not end")).0;
+    let body = rest
+        .split_at(find(rest, "\n}\n").expect("the function does not end"))
+        .0;
 
     let mut filled = 0;
     let mut index = 0;
@@ -105,7 +114,10 @@ pub const fn function_body<'a>(script: &'a str, header: &str, placeholders: &[&s
         filled += uses;
         index += 1;
     }
-    assert!(filled == count_placeholders(body), "the function has a placeholder with no argument");
+    assert!(
+        filled == count_placeholders(body),
+        "the function has a placeholder with no argument"
+    );
     body
 }
 
@@ -168,7 +180,10 @@ mod tests {
 
     #[test]
     fn a_function_becomes_commands_and_values_stay_text() {
-        let code = ShellCode::new(second(&["@from@", "@suffix@"]), &[("from", &"@suffix@"), ("suffix", &1)]);
+        let code = ShellCode::new(
+            second(&["@from@", "@suffix@"]),
+            &[("from", &"@suffix@"), ("suffix", &1)],
+        );
         assert_eq!(code.commands(), ["cp @suffix@1 \"$@\"\n@suffix@", "sync"]);
     }
 

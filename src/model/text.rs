@@ -12,7 +12,12 @@ pub fn escaped_json(json: &str) -> String {
     let mut escaped = String::with_capacity(json.len());
     for c in json.chars() {
         match c {
-            '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}' => {
+            '\u{7f}'..='\u{9f}'
+            | '\u{2028}'
+            | '\u{2029}'
+            | '\u{feff}'
+            | '\u{fffe}'
+            | '\u{ffff}' => {
                 escaped += &format!("\\u{:04x}", u32::from(c));
             }
             _ => escaped.push(c),
@@ -36,7 +41,10 @@ pub fn pluralize(count: usize, noun: &str) -> String {
 }
 
 /// Returns the choice that `typed` is most likely a misspelling of.
-pub fn closest_match<'a>(typed: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+pub fn closest_match<'a>(
+    typed: &str,
+    choices: impl IntoIterator<Item = &'a str>,
+) -> Option<&'a str> {
     let typed = typed.to_lowercase();
     let allowed = (typed.len() / 3).clamp(1, 3);
     choices
@@ -51,7 +59,11 @@ pub fn closest_match<'a>(typed: &str, choices: impl IntoIterator<Item = &'a str>
 /// Returns the last lines of a program's output, which is where it says why it failed.
 pub fn last_lines(output: &str) -> Vec<String> {
     const KEPT: usize = 20;
-    let lines: Vec<_> = output.split(['\n', '\r']).map(str::trim_end).filter(|line| !line.is_empty()).collect();
+    let lines: Vec<_> = output
+        .split(['\n', '\r'])
+        .map(str::trim_end)
+        .filter(|line| !line.is_empty())
+        .collect();
     lines[lines.len().saturating_sub(KEPT)..]
         .iter()
         .map(|line| strip_control_codes(line).chars().take(500).collect())
@@ -83,6 +95,9 @@ pub fn root_cause(error: &dyn std::error::Error) -> String {
 mod tests {
     #[test]
     fn escapes_never_reach_the_terminal() {
-        assert_eq!(super::strip_control_codes("a\x1b[2Jb\x1b]0;title\x07c\rd\u{9b}e\tf\n"), "abcde\tf\n");
+        assert_eq!(
+            super::strip_control_codes("a\x1b[2Jb\x1b]0;title\x07c\rd\u{9b}e\tf\n"),
+            "abcde\tf\n"
+        );
     }
 }

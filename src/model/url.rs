@@ -42,7 +42,9 @@ impl RedactedUrl {
     /// Returns the last `count` segments of the path, percent-decoded.
     pub fn last_segments(&self, count: usize) -> String {
         let names: Vec<_> = self.0.path().trim_end_matches('/').split('/').collect();
-        percent_decode_str(&names[names.len().saturating_sub(count)..].join("/")).decode_utf8_lossy().into_owned()
+        percent_decode_str(&names[names.len().saturating_sub(count)..].join("/"))
+            .decode_utf8_lossy()
+            .into_owned()
     }
 
     pub fn file_name(&self) -> String {
@@ -57,8 +59,13 @@ impl RedactedUrl {
     /// Copies the user and the password of `other`, if both URLs have the same origin.
     pub fn with_credentials_of(mut self, other: &Self) -> Self {
         if self.0.origin() == other.0.origin() && !other.0.username().is_empty() {
-            let copied = self.0.set_username(other.0.username()).and_then(|()| self.0.set_password(other.0.password()));
-            copied.map_err(|()| "the URL cannot have a user").log_error("copy credentials to a URL");
+            let copied = self
+                .0
+                .set_username(other.0.username())
+                .and_then(|()| self.0.set_password(other.0.password()));
+            copied
+                .map_err(|()| "the URL cannot have a user")
+                .log_error("copy credentials to a URL");
         }
         self
     }
@@ -84,7 +91,12 @@ impl FromStr for RedactedUrl {
 
 impl fmt::Display for RedactedUrl {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}{}", self.0.origin().ascii_serialization(), self.0.path())
+        write!(
+            f,
+            "{}{}",
+            self.0.origin().ascii_serialization(),
+            self.0.path()
+        )
     }
 }
 
@@ -100,8 +112,12 @@ mod tests {
 
     #[test]
     fn secrets_are_not_shown_and_paths_stay_text() {
-        let file = RedactedUrl::from_trusted("https://me:hunter2@mirror.test/apt/?token=t").join("./g++_1%3a2#?.deb");
-        assert_eq!(format!("{file:?}"), "https://mirror.test/apt/g%2B%2B_1%253a2%23%3F.deb");
+        let file = RedactedUrl::from_trusted("https://me:hunter2@mirror.test/apt/?token=t")
+            .join("./g++_1%3a2#?.deb");
+        assert_eq!(
+            format!("{file:?}"),
+            "https://mirror.test/apt/g%2B%2B_1%253a2%23%3F.deb"
+        );
         assert_eq!(file.file_name(), "g++_1%3a2#?.deb");
         assert_eq!(file.expose_secret().password(), Some("hunter2"));
     }
@@ -110,7 +126,11 @@ mod tests {
     fn credentials_go_only_to_their_own_server() {
         let index = RedactedUrl::from_trusted("https://me:pw@index.test/simple");
         let password = |url| {
-            RedactedUrl::from_trusted(url).with_credentials_of(&index).expose_secret().password().map(str::to_owned)
+            RedactedUrl::from_trusted(url)
+                .with_credentials_of(&index)
+                .expose_secret()
+                .password()
+                .map(str::to_owned)
         };
         assert_eq!(password("https://index.test/a.whl"), Some("pw".into()));
         assert_eq!(password("https://files.test/a.whl"), None);

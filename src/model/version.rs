@@ -62,13 +62,25 @@ impl<K: VersionKind> Version<K> {
         let count = parts.len().min(4);
         let mut numbers = [0; 4];
         numbers[..count].copy_from_slice(&parts[..count]);
-        Self { numbers, count, zeros: [0; 4], kind: PhantomData }
+        Self {
+            numbers,
+            count,
+            zeros: [0; 4],
+            kind: PhantomData,
+        }
     }
 
     /// Parses the version that `text` starts with, as in the package version `12.9.1-1`.
     pub fn parse_prefix(text: &str) -> Option<Self> {
-        let parts = Vec::from_iter(leading_numbers(text).into_iter().take_while(|part| *part <= MAX_PART));
-        parts.first().is_some_and(|major| *major > 0).then(|| Self::new(&parts).truncated(K::MAX_PARTS))
+        let parts = Vec::from_iter(
+            leading_numbers(text)
+                .into_iter()
+                .take_while(|part| *part <= MAX_PART),
+        );
+        parts
+            .first()
+            .is_some_and(|major| *major > 0)
+            .then(|| Self::new(&parts).truncated(K::MAX_PARTS))
     }
 
     pub fn parts(&self) -> &[u32] {
@@ -114,8 +126,13 @@ impl<K: VersionKind> Version<K> {
 
 /// Returns the dotted numbers at the start of `text`.
 pub fn leading_numbers(text: &str) -> Vec<u32> {
-    let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
-    text[..end].split('.').map_while(|part| part.parse().ok()).collect()
+    let end = text
+        .find(|c: char| !c.is_ascii_digit() && c != '.')
+        .unwrap_or(text.len());
+    text[..end]
+        .split('.')
+        .map_while(|part| part.parse().ok())
+        .collect()
 }
 
 impl<K: VersionKind> FromStr for Version<K> {
@@ -123,9 +140,18 @@ impl<K: VersionKind> FromStr for Version<K> {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let parts = leading_numbers(text);
-        let whole = text.bytes().all(|b| b.is_ascii_digit() || b == b'.') && parts.len() == text.split('.').count();
-        if !whole || parts.len() > K::MAX_PARTS || parts[0] == 0 || parts.iter().any(|part| *part > MAX_PART) {
-            return Err(format!("`{text}` is not a {} version such as {}", K::NAME, K::EXAMPLE));
+        let whole = text.bytes().all(|b| b.is_ascii_digit() || b == b'.')
+            && parts.len() == text.split('.').count();
+        if !whole
+            || parts.len() > K::MAX_PARTS
+            || parts[0] == 0
+            || parts.iter().any(|part| *part > MAX_PART)
+        {
+            return Err(format!(
+                "`{text}` is not a {} version such as {}",
+                K::NAME,
+                K::EXAMPLE
+            ));
         }
         let mut version = Self::new(&parts);
         for (zeros, part) in version.zeros.iter_mut().zip(text.split('.')) {
@@ -158,7 +184,8 @@ pub enum VersionReq<K: VersionKind> {
 impl<K: VersionKind> VersionReq<K> {
     /// Returns whether `version` meets the request.
     pub fn matches(&self, version: &Version<K>) -> bool {
-        self.version().is_none_or(|start| start.is_prefix_of(version))
+        self.version()
+            .is_none_or(|start| start.is_prefix_of(version))
     }
 
     pub fn version(&self) -> Option<&Version<K>> {
@@ -177,7 +204,10 @@ impl<K: VersionKind> FromStr for VersionReq<K> {
         if ["latest", "auto"].contains(&lower.as_str()) {
             return Ok(Self::Newest);
         }
-        let bare = lower.trim_start_matches('v').trim_end_matches(".x").trim_end_matches(".*");
+        let bare = lower
+            .trim_start_matches('v')
+            .trim_end_matches(".x")
+            .trim_end_matches(".*");
         let version: Version<K> = bare.parse().or_else(|_| text.parse())?;
         Ok(Self::Prefix(Version::new(version.parts())))
     }
@@ -215,7 +245,19 @@ mod tests {
 
     #[test]
     fn malformed_versions_are_refused() {
-        for text in ["", ".", "12.", "12..1", "12.9.1.1", "+12", "12,9", "99999999999", "494967295", "0.9", "12.9-1"] {
+        for text in [
+            "",
+            ".",
+            "12.",
+            "12..1",
+            "12.9.1.1",
+            "+12",
+            "12,9",
+            "99999999999",
+            "494967295",
+            "0.9",
+            "12.9-1",
+        ] {
             assert!(text.parse::<CudaVersion>().is_err(), "{text}");
         }
     }

@@ -13,7 +13,12 @@ use crate::model::{CacheKey, Ident, Result};
 use crate::recipe::EXTENSIONS_STAGE;
 
 /// The variables that affect only the speed of a compilation, and so are left out of its cache key.
-const PARALLELISM_VARIABLES: [&str; 4] = ["MAX_JOBS", "NVCC_THREADS", "CMAKE_BUILD_PARALLEL_LEVEL", "MAKEFLAGS"];
+const PARALLELISM_VARIABLES: [&str; 4] = [
+    "MAX_JOBS",
+    "NVCC_THREADS",
+    "CMAKE_BUILD_PARALLEL_LEVEL",
+    "MAKEFLAGS",
+];
 
 /// The plan of one `cudabox build`. It is made before anything is built, so that a missing file is
 /// reported at once and not after an hour of compiling.
@@ -46,18 +51,34 @@ impl BuildPlan {
     pub fn new(locked: &LockedRecipe) -> Result<Self> {
         let LockedRecipe { recipe, lock, .. } = locked;
         let compiler_name = Ident::new_unchecked(EXTENSIONS_STAGE);
-        let compiler = lock.compiler_stage(recipe).map(|stage| locked.stage(&compiler_name, stage)).transpose()?;
+        let compiler = lock
+            .compiler_stage(recipe)
+            .map(|stage| locked.stage(&compiler_name, stage))
+            .transpose()?;
         let image = ImageBuild::new(locked, compiler.as_ref())?;
         let mut stages = Vec::new();
-        for (name, stage) in recipe.stage_recipes().filter(|(name, _)| recipe.needs_stage(name)) {
-            stages.push((name.clone(), ImageBuild::new(&locked.stage(name, stage)?, compiler.as_ref())?));
+        for (name, stage) in recipe
+            .stage_recipes()
+            .filter(|(name, _)| recipe.needs_stage(name))
+        {
+            stages.push((
+                name.clone(),
+                ImageBuild::new(&locked.stage(name, stage)?, compiler.as_ref())?,
+            ));
         }
-        Ok(Self { entry: recipe.entry_name().map(String::from), stages, image })
+        Ok(Self {
+            entry: recipe.entry_name().map(String::from),
+            stages,
+            image,
+        })
     }
 
     /// Returns the stages, followed by the image itself.
     pub fn images(&self) -> impl Iterator<Item = &ImageBuild> {
-        self.stages.iter().map(|(_, stage)| stage).chain([&self.image])
+        self.stages
+            .iter()
+            .map(|(_, stage)| stage)
+            .chain([&self.image])
     }
 }
 
@@ -91,31 +112,75 @@ fn packages_only(locked: &LockedRecipe) -> Result<ImagePlan> {
     recipe.steps.clear();
     recipe.env.clear();
     let plan = super::plan_image(&recipe, locked.stack(), Some(&locked.lock), None)?;
-    Ok(ImagePlan { steps: Vec::new(), image: Default::default(), ..plan })
+    Ok(ImagePlan {
+        steps: Vec::new(),
+        image: Default::default(),
+        ..plan
+    })
 }
 
 /// Returns the cache key of a compiled wheel. It leaves out most of the image's packages, so that
 /// adding a package does not recompile the extension.
-fn wheel_key(extension: &PlannedExtension, LockedRecipe { recipe, lock, .. }: &LockedRecipe) -> CacheKey {
+fn wheel_key(
+    extension: &PlannedExtension,
+    LockedRecipe { recipe, lock, .. }: &LockedRecipe,
+) -> CacheKey {
     let wanted = &extension.wanted;
-    let LockedExtension { blob, against, tools, .. } = extension.expect_locked();
-    let env: Vec<_> = wanted.env.iter().filter(|(name, _)| !PARALLELISM_VARIABLES.contains(&name.as_str())).collect();
+    let LockedExtension {
+        blob,
+        against,
+        tools,
+        ..
+    } = extension.expect_locked();
+    let env: Vec<_> = wanted
+        .env
+        .iter()
+        .filter(|(name, _)| !PARALLELISM_VARIABLES.contains(&name.as_str()))
+        .collect();
 
     let is_used = |wheel: &&Wheel| {
-        let is_linked = Framework::of_wheel(wheel.name.as_ref()).is_some() || wheel.name.as_ref() == "numpy";
+        let is_linked =
+            Framework::of_wheel(wheel.name.as_ref()).is_some() || wheel.name.as_ref() == "numpy";
         wheel.layer == VENV_LAYER && (is_linked || against.contains(&wheel.name))
     };
     // Build tools and image packages form one set, so the key stays the same if a tool becomes a
     // package of the image.
-    let wheels: BTreeSet<_> =
-        lock.wheels.iter().filter(is_used).chain(tools).map(|wheel| wheel.blob.sha256.to_string()).collect();
+    let wheels: BTreeSet<_> = lock
+        .wheels
+        .iter()
+        .filter(is_used)
+        .chain(tools)
+        .map(|wheel| wheel.blob.sha256.to_string())
+        .collect();
 
-    let headers = recipe.apt.iter().filter(|package| package.name.ends_with("-dev"));
+    let headers = recipe
+        .apt
+        .iter()
+        .filter(|package| package.name.ends_with("-dev"));
     let headers = headers.map(|package| {
-        (&package.name, lock.debs.iter().find(|deb| deb.name.as_str() == package.name).map(|deb| deb.blob))
+        (
+            &package.name,
+            lock.debs
+                .iter()
+                .find(|deb| deb.name.as_str() == package.name)
+                .map(|deb| deb.blob),
+        )
     });
     // The distro's official image is left out, because it changes monthly but keeps its ABI.
-    let base = lock.base.as_ref().filter(|_| recipe.takes_from_base()).map(|base| &base.layers);
-    let system = (recipe.os.id(), recipe.arch.to_string(), base, &lock.stack, BTreeMap::from_iter(headers));
-    CacheKey::new("compiled wheel", (blob, wanted.subdirectory(), env, wheels, system))
+    let base = lock
+        .base
+        .as_ref()
+        .filter(|_| recipe.takes_from_base())
+        .map(|base| &base.layers);
+    let system = (
+        recipe.os.id(),
+        recipe.arch.to_string(),
+        base,
+        &lock.stack,
+        BTreeMap::from_iter(headers),
+    );
+    CacheKey::new(
+        "compiled wheel",
+        (blob, wanted.subdirectory(), env, wheels, system),
+    )
 }

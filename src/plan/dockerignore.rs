@@ -39,22 +39,36 @@ impl Dockerignore {
     /// folder's `.dockerignore`.
     pub fn of(folder: &Path, recipes: &[PathBuf]) -> Result<Self> {
         let canonical = |path: &Path| path.canonicalize().ok_or_log("resolve the recipe's folder");
-        let is_in_folder = |recipe: &&PathBuf| canonical(files::folder_of(recipe)) == canonical(folder);
-        let per_recipe = recipes.iter().filter(is_in_folder).map(|recipe| recipe.with_added_extension("dockerignore"));
+        let is_in_folder =
+            |recipe: &&PathBuf| canonical(files::folder_of(recipe)) == canonical(folder);
+        let per_recipe = recipes
+            .iter()
+            .filter(is_in_folder)
+            .map(|recipe| recipe.with_added_extension("dockerignore"));
         let mut candidates = per_recipe.chain([folder.join(".dockerignore")]);
-        let Some(path) = &candidates.find(|path| path.exists()) else { return Ok(Self::default()) };
+        let Some(path) = &candidates.find(|path| path.exists()) else {
+            return Ok(Self::default());
+        };
 
         let source = files::read_source(path, MAX_BYTES)?;
         let mut patterns = Vec::new();
         let mut start = 0;
         for line in source.text.split('\n') {
-            let place = Span { source: source.clone(), range: start..start + line.len() };
+            let place = Span {
+                source: source.clone(),
+                range: start..start + line.len(),
+            };
             start += line.len() + 1;
             if line.starts_with('#') || line.trim().is_empty() {
                 continue;
             }
-            let invalid =
-                || Error::input("this is not a valid pattern", "correct the line, or remove it").with_span(place);
+            let invalid = || {
+                Error::input(
+                    "this is not a valid pattern",
+                    "correct the line, or remove it",
+                )
+                .with_span(place)
+            };
             patterns.push(IgnorePattern::parse(line.trim()).ok_or_else(invalid)?);
         }
         Ok(Self(patterns))
@@ -68,7 +82,9 @@ impl Dockerignore {
             // Docker tries a pattern only if it would change the result, which also limits what is
             // inherited.
             let would_change = pattern.is_exception == decision.is_excluded;
-            if folder.matched.binary_search(&position).is_ok() || (would_change && pattern.matches(&path)) {
+            if folder.matched.binary_search(&position).is_ok()
+                || (would_change && pattern.matches(&path))
+            {
                 decision.is_excluded = !pattern.is_exception;
                 decision.matched.push(position);
             }
@@ -82,13 +98,15 @@ impl Dockerignore {
         let folder = with_forward_slashes(folder) + "/";
         let mut exceptions = self.0.iter().filter(|pattern| pattern.is_exception);
         exceptions.any(|pattern| {
-            pattern.prefix.starts_with(&folder) || (pattern.regex.is_some() && folder.starts_with(&pattern.prefix))
+            pattern.prefix.starts_with(&folder)
+                || (pattern.regex.is_some() && folder.starts_with(&pattern.prefix))
         })
     }
 }
 
 fn with_forward_slashes(path: &Path) -> String {
-    path.to_string_lossy().replace(std::path::MAIN_SEPARATOR, "/")
+    path.to_string_lossy()
+        .replace(std::path::MAIN_SEPARATOR, "/")
 }
 
 impl IgnorePattern {
@@ -104,7 +122,11 @@ impl IgnorePattern {
             Some(position) => (&text[..position], Some(Regex::new(&to_regex(&text)?).ok()?)),
             None => (text.as_str(), None),
         };
-        Some(Self { prefix: prefix.into(), regex, is_exception: line.starts_with('!') })
+        Some(Self {
+            prefix: prefix.into(),
+            regex,
+            is_exception: line.starts_with('!'),
+        })
     }
 
     fn matches(&self, path: &str) -> bool {
@@ -131,7 +153,9 @@ fn normalize(pattern: &str) -> String {
 
 fn to_regex(pattern: &str) -> Option<String> {
     // A leading `**` matches part of a name only if plain text follows, as in `**.pem`.
-    if let Some(ending) = pattern.strip_prefix("**").filter(|rest| !rest.starts_with('/') && !rest.contains(WILDCARDS))
+    if let Some(ending) = pattern
+        .strip_prefix("**")
+        .filter(|rest| !rest.starts_with('/') && !rest.contains(WILDCARDS))
     {
         return Some(format!("{}$", regex::escape(ending)));
     }
@@ -142,7 +166,11 @@ fn to_regex(pattern: &str) -> Option<String> {
         match character {
             '*' if characters.next_if_eq(&'*').is_some() => {
                 characters.next_if_eq(&'/');
-                regex += if characters.peek().is_some() { "(.*/)?" } else { ".*" };
+                regex += if characters.peek().is_some() {
+                    "(.*/)?"
+                } else {
+                    ".*"
+                };
             }
             '*' => regex += "[^/]*",
             '?' => regex += "[^/]",

@@ -19,16 +19,30 @@ pub struct PlannedExtension {
 }
 
 /// Returns the lock's implicit sdists, followed by the recipe's extensions.
-pub fn plan_extensions(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>) -> Result<Vec<PlannedExtension>> {
+pub fn plan_extensions(
+    recipe: &Recipe,
+    stack: &Stack,
+    lock: Option<&Lock>,
+) -> Result<Vec<PlannedExtension>> {
     let defaults = default_variables(recipe, stack);
     let plan_extension = |wanted: &recipe::Extension| -> Result<PlannedExtension> {
         let find_locked = |lock: &Lock| {
-            let locked = lock.extensions.iter().find(|locked| locked.name == wanted.name);
-            locked.cloned().ok_or_else(|| Lock::missing_entry_error(wanted.name.as_ref()))
+            let locked = lock
+                .extensions
+                .iter()
+                .find(|locked| locked.name == wanted.name);
+            locked
+                .cloned()
+                .ok_or_else(|| Lock::missing_entry_error(wanted.name.as_ref()))
         };
-        let unset = defaults.iter().filter(|(name, _)| wanted.env.iter().all(|(set, _)| set != name));
+        let unset = defaults
+            .iter()
+            .filter(|(name, _)| wanted.env.iter().all(|(set, _)| set != name));
         Ok(PlannedExtension {
-            wanted: recipe::Extension { env: unset.chain(&wanted.env).cloned().collect(), ..wanted.clone() },
+            wanted: recipe::Extension {
+                env: unset.chain(&wanted.env).cloned().collect(),
+                ..wanted.clone()
+            },
             index: recipe.indexes.get(&wanted.name).cloned(),
             locked: lock.map(find_locked).transpose()?,
         })
@@ -41,7 +55,10 @@ pub fn plan_extensions(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>) -> R
             .as_ref()
             .ok_or_else(|| Lock::missing_entry_error(&format!("the version of {}", sdist.name)))?;
         let wanted = recipe::Extension::implicit(recipe, &sdist.name, version);
-        extensions.push(plan_extension(&recipe::Extension { in_stage: sdist.in_stage, ..wanted })?);
+        extensions.push(plan_extension(&recipe::Extension {
+            in_stage: sdist.in_stage,
+            ..wanted
+        })?);
     }
     for wanted in &recipe.extensions {
         extensions.push(plan_extension(wanted)?);
@@ -56,11 +73,20 @@ fn default_variables(recipe: &Recipe, stack: &Stack) -> [(String, EnvValue); 3] 
     let variables = [
         // Many projects skip their CUDA kernels when they find no GPU at build time.
         ("FORCE_CUDA", vec!["1".to_owned()]),
-        ("TORCH_CUDA_ARCH_LIST", archs.iter().map(ToString::to_string).collect()),
-        ("CUDAARCHS", archs.iter().map(|arch| arch.for_cmake()).collect()),
+        (
+            "TORCH_CUDA_ARCH_LIST",
+            archs.iter().map(ToString::to_string).collect(),
+        ),
+        (
+            "CUDAARCHS",
+            archs.iter().map(|arch| arch.for_cmake()).collect(),
+        ),
     ];
     variables.map(|(name, words)| {
-        (name.to_owned(), expanded_value(&recipe.env, name).unwrap_or_else(|| EnvValue::text(words.join(";"))))
+        (
+            name.to_owned(),
+            expanded_value(&recipe.env, name).unwrap_or_else(|| EnvValue::text(words.join(";"))),
+        )
     })
 }
 
@@ -72,7 +98,9 @@ fn expanded_value(env: &[(String, EnvValue)], name: &str) -> Option<EnvValue> {
     let mut known = HashMap::<&str, Vec<EnvSegment>>::new();
     for (name, value) in env {
         let pieces = value.0.iter().flat_map(|piece| match piece {
-            EnvSegment::Variable(other) if known.contains_key(other.as_str()) => known[other.as_str()].clone(),
+            EnvSegment::Variable(other) if known.contains_key(other.as_str()) => {
+                known[other.as_str()].clone()
+            }
             _ => vec![piece.clone()],
         });
         let pieces = pieces.take(MAX_PIECES).collect();

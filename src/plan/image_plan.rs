@@ -54,7 +54,12 @@ pub struct ImagePlan {
 impl ImagePlan {
     /// Returns this plan without its packages, for a base that already has them.
     pub fn after_packages(&self) -> Self {
-        Self { layers: Vec::new(), apt_sources: Vec::new(), bootstrap: None, ..self.clone() }
+        Self {
+            layers: Vec::new(),
+            apt_sources: Vec::new(),
+            bootstrap: None,
+            ..self.clone()
+        }
     }
 
     /// Returns every deb that the image installs.
@@ -64,7 +69,9 @@ impl ImagePlan {
     }
 
     pub fn runs_commands(&self) -> bool {
-        self.steps.iter().any(|step| matches!(step, PlannedStep::Run { .. }))
+        self.steps
+            .iter()
+            .any(|step| matches!(step, PlannedStep::Run { .. }))
     }
 }
 

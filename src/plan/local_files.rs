@@ -56,17 +56,29 @@ impl LocalFiles {
             ));
         };
         let is_folder = start.is_dir();
-        let names_credential =
-            relative.ancestors().any(is_private_folder) || (start.is_file() && is_credential(&start)?);
+        let names_credential = relative.ancestors().any(is_private_folder)
+            || (start.is_file() && is_credential(&start)?);
         // Symlinks are followed, so one with a harmless name must not bring in a credential.
-        if names_credential && !path.iter().any(|name| relative.iter().any(|real| real.eq_ignore_ascii_case(name))) {
-            let message = format!("{} is a link to {}, which holds credentials", path.display(), relative.display());
+        if names_credential
+            && !path
+                .iter()
+                .any(|name| relative.iter().any(|real| real.eq_ignore_ascii_case(name)))
+        {
+            let message = format!(
+                "{} is a link to {}, which holds credentials",
+                path.display(),
+                relative.display()
+            );
             return Err(Error::input(message, "to copy that, give its own path"));
         }
 
         let mut copied = Self {
             is_folder,
-            root: if is_folder { start.clone() } else { files::folder_of(&start).to_owned() },
+            root: if is_folder {
+                start.clone()
+            } else {
+                files::folder_of(&start).to_owned()
+            },
             entries: Vec::new(),
             mode: source.mode.or(names_credential.then_some(PRIVATE_MODE)),
             left_out: Vec::new(),
@@ -94,20 +106,34 @@ impl LocalFiles {
     ) -> Result<()> {
         // A bundle's files were already filtered when it was exported.
         let is_bundled = source.recipes.is_empty();
-        let ignore = if is_bundled { Dockerignore::default() } else { Dockerignore::of(folder, &source.recipes)? };
+        let ignore = if is_bundled {
+            Dockerignore::default()
+        } else {
+            Dockerignore::of(folder, &source.recipes)?
+        };
         let leaves_out_credentials = !is_bundled && !names_credential;
         let skip = skip.and_then(|skip| skip.canonicalize().ok_or_log("resolve the output folder"));
 
         let relative_start = start.strip_prefix(folder).unwrap_or(start);
-        let mut ancestors: Vec<_> =
-            relative_start.ancestors().skip(1).filter(|path| !path.as_os_str().is_empty()).collect();
+        let mut ancestors: Vec<_> = relative_start
+            .ancestors()
+            .skip(1)
+            .filter(|path| !path.as_os_str().is_empty())
+            .collect();
         ancestors.reverse();
         // This holds the decision for each folder above the current entry, outermost first.
-        let mut decisions =
-            vec![ancestors.iter().fold(IgnoreDecision::default(), |parent, path| ignore.decide(path, &parent))];
+        let mut decisions = vec![
+            ancestors
+                .iter()
+                .fold(IgnoreDecision::default(), |parent, path| {
+                    ignore.decide(path, &parent)
+                }),
+        ];
         let mut walk = WalkDir::new(start).sort_by_file_name().into_iter();
         while let Some(entry) = walk.next() {
-            let entry = entry.map_err(std::io::Error::from).io_context("read", start)?;
+            let entry = entry
+                .map_err(std::io::Error::from)
+                .io_context("read", start)?;
             let path = entry.path();
             let kind = entry.file_type();
             let relative_path = path.strip_prefix(folder).unwrap_or(path);
@@ -121,9 +147,12 @@ impl LocalFiles {
 
             let is_private = leaves_out_credentials
                 && entry.depth() > 0
-                && (is_private_folder(path) || (kind.is_file() && !is_excluded && is_credential(path)?));
+                && (is_private_folder(path)
+                    || (kind.is_file() && !is_excluded && is_credential(path)?));
             let is_skipped = is_private || Some(path) == skip.as_deref();
-            if kind.is_dir() && (is_skipped || (is_excluded && !ignore.may_include_below(relative_path))) {
+            if kind.is_dir()
+                && (is_skipped || (is_excluded && !ignore.may_include_below(relative_path)))
+            {
                 walk.skip_current_dir();
             }
             if is_private && !is_excluded {
@@ -142,12 +171,19 @@ impl LocalFiles {
         } else if kind.is_symlink() {
             LocalFileKind::Link(fs::read_link(path).io_context("read", path)?)
         } else if kind.is_file() {
-            LocalFileKind::File { mode: self.mode.unwrap_or_else(|| files::usual_mode(files::is_executable(path))) }
+            LocalFileKind::File {
+                mode: self
+                    .mode
+                    .unwrap_or_else(|| files::usual_mode(files::is_executable(path))),
+            }
         } else {
             // Sockets and pipes are not copied.
             return Ok(());
         };
-        self.entries.push((path.strip_prefix(&self.root).unwrap_or(path).to_owned(), kind));
+        self.entries.push((
+            path.strip_prefix(&self.root).unwrap_or(path).to_owned(),
+            kind,
+        ));
         Ok(())
     }
 
@@ -161,7 +197,10 @@ impl LocalFiles {
 
     /// Returns the local paths of the regular files.
     pub fn files(&self) -> impl Iterator<Item = PathBuf> {
-        let files = self.entries.iter().filter(|(_, kind)| matches!(kind, LocalFileKind::File { .. }));
+        let files = self
+            .entries
+            .iter()
+            .filter(|(_, kind)| matches!(kind, LocalFileKind::File { .. }));
         files.map(|(entry, _)| self.source(entry))
     }
 
@@ -172,19 +211,32 @@ impl LocalFiles {
             return Ok(());
         }
         let scratch = tempfile::tempdir().io_context("write to", &std::env::temp_dir())?;
-        let paths = self.entries.iter().map(|(path, _)| path.as_path()).collect();
+        let paths = self
+            .entries
+            .iter()
+            .map(|(path, _)| path.as_path())
+            .collect();
         let written = git_version::write_stand_in(&self.root, &paths, scripts, scratch.path());
         if written.io_context("take the version from git in", &self.root)? {
-            let position = self.entries.partition_point(|(path, _)| path.as_path() < Path::new(git_version::ARCHIVE));
+            let position = self
+                .entries
+                .partition_point(|(path, _)| path.as_path() < Path::new(git_version::ARCHIVE));
             let mode = self.mode.unwrap_or(files::usual_mode(false));
-            self.entries.insert(position, (git_version::ARCHIVE.into(), LocalFileKind::File { mode }));
+            self.entries.insert(
+                position,
+                (git_version::ARCHIVE.into(), LocalFileKind::File { mode }),
+            );
             self.generated = Some(Arc::new(scratch));
         }
         Ok(())
     }
 
     pub(super) fn has_git_version(&self) -> bool {
-        self.is_folder && self.entries.iter().any(|(path, _)| path == Path::new(git_version::ARCHIVE))
+        self.is_folder
+            && self
+                .entries
+                .iter()
+                .any(|(path, _)| path == Path::new(git_version::ARCHIVE))
     }
 
     /// Returns a note that lists the credentials that were left out, if there are any.
@@ -192,9 +244,16 @@ impl LocalFiles {
         if self.left_out.is_empty() {
             return None;
         }
-        let names =
-            join_words(self.left_out.iter().map(|path| path.strip_prefix(&self.root).unwrap_or(path).display()), "and");
-        let note = Finding::note(Cause::Credential, format!("`copy` leaves out {names}, which may hold credentials"));
+        let names = join_words(
+            self.left_out
+                .iter()
+                .map(|path| path.strip_prefix(&self.root).unwrap_or(path).display()),
+            "and",
+        );
+        let note = Finding::note(
+            Cause::Credential,
+            format!("`copy` leaves out {names}, which may hold credentials"),
+        );
         Some(note.with_fix("to copy one, name it in a step of its own"))
     }
 }

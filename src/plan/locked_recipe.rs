@@ -20,7 +20,11 @@ pub struct LockedRecipe {
 
 impl LockedRecipe {
     pub fn new(recipe: Recipe, lock: Lock) -> Self {
-        Self { recipe, lock, verdict: OnceLock::new() }
+        Self {
+            recipe,
+            lock,
+            verdict: OnceLock::new(),
+        }
     }
 
     /// Returns the locked stack, and what the compatibility rules say about it.

@@ -15,9 +15,11 @@ impl LocalFiles {
         for (entry, kind) in &self.entries {
             let path = self.root.join(entry);
             times.push(match kind {
-                LocalFileKind::File { .. } if self.source(entry) == path => {
-                    Some(fs::metadata(&path).and_then(|file| file.modified()).io_context("read", &path)?)
-                }
+                LocalFileKind::File { .. } if self.source(entry) == path => Some(
+                    fs::metadata(&path)
+                        .and_then(|file| file.modified())
+                        .io_context("read", &path)?,
+                ),
                 _ => None,
             });
         }
@@ -29,6 +31,9 @@ impl LocalFiles {
     pub fn modification_ranks(&self) -> Result<Vec<usize>> {
         let times = self.modification_times()?;
         let distinct = Vec::from_iter(BTreeSet::from_iter(times.iter().flatten()));
-        Ok(times.iter().map(|time| distinct.partition_point(|other| Some(**other) < *time)).collect())
+        Ok(times
+            .iter()
+            .map(|time| distinct.partition_point(|other| Some(**other) < *time))
+            .collect())
     }
 }

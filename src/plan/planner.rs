@@ -13,27 +13,43 @@ use crate::recipe::{AptSource, Base, EXTENSIONS_STAGE, Recipe};
 
 /// Plans a recipe's image. `copy` steps leave out the folder `skip`, which is the output being
 /// written.
-pub fn plan_image(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Option<&Path>) -> Result<ImagePlan> {
+pub fn plan_image(
+    recipe: &Recipe,
+    stack: &Stack,
+    lock: Option<&Lock>,
+    skip: Option<&Path>,
+) -> Result<ImagePlan> {
     let specs = layers::layer_specs(recipe, stack);
     let layers = match lock {
         Some(lock) => {
             check_layers_match(lock, &specs, recipe)?;
-            specs.into_iter().flat_map(|spec| locked_layers(spec, lock, stack)).collect()
+            specs
+                .into_iter()
+                .flat_map(|spec| locked_layers(spec, lock, stack))
+                .collect()
         }
-        None => specs.into_iter().map(|spec| unlocked_layer(spec, stack)).collect(),
+        None => specs
+            .into_iter()
+            .map(|spec| unlocked_layer(spec, stack))
+            .collect(),
     };
 
     let headline = match lock {
         Some(lock) => lock.headline(),
         None => {
-            let series = stack.toolkits.iter().map(|toolkit| toolkit.version.series());
+            let series = stack
+                .toolkits
+                .iter()
+                .map(|toolkit| toolkit.version.series());
             format!("CUDA {}", join_words(series, "and"))
         }
     };
     let base = lock.and_then(|lock| lock.base.clone());
     let base_image = match &base {
         Some(base) => base.image.clone(),
-        None => recipe.base_image().unwrap_or_else(|| ImageRef::new_unchecked(recipe.os.official_image())),
+        None => recipe
+            .base_image()
+            .unwrap_or_else(|| ImageRef::new_unchecked(recipe.os.official_image())),
     };
     let default_python = &recipe.os.python_default;
     let locked_python = lock.and_then(|lock| lock.stack.python.as_ref());
@@ -41,8 +57,14 @@ pub fn plan_image(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Opt
     Ok(ImagePlan {
         headline,
         created: lock.map(|lock| lock.date).unwrap_or_default(),
-        labels: lock.map(|lock| labels(recipe, stack, lock)).unwrap_or_default(),
-        python: stack.python.as_ref().map_or(default_python, |python| &python.version).series(),
+        labels: lock
+            .map(|lock| labels(recipe, stack, lock))
+            .unwrap_or_default(),
+        python: stack
+            .python
+            .as_ref()
+            .map_or(default_python, |python| &python.version)
+            .series(),
         platform: recipe.platform(locked_python.unwrap_or(default_python)),
         keeps_static: recipe.cuda.keep_static,
         os: recipe.os,
@@ -65,16 +87,29 @@ pub fn plan_image(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>, skip: Opt
 
 /// Plans the stages that the image needs, directly or indirectly. Each comes after the stages that
 /// it needs.
-pub fn plan_stages(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Result<Vec<(Ident, ImagePlan)>> {
+pub fn plan_stages(
+    recipe: &Recipe,
+    lock: Option<&Lock>,
+    skip: Option<&Path>,
+) -> Result<Vec<(Ident, ImagePlan)>> {
     let plan_stage = |(name, stage): (&Ident, Recipe)| {
         let lock = lock.map(|lock| lock.stage(name)).transpose()?;
         let verdict = lock.map_or_else(|| check::check(&stage), |lock| lock.verdict(&stage));
-        Ok((name.clone(), plan_image(&stage, &verdict.stack, lock, skip)?))
+        Ok((
+            name.clone(),
+            plan_image(&stage, &verdict.stack, lock, skip)?,
+        ))
     };
 
-    let mut extensions = recipe.self_and_stages().flat_map(|recipe| &recipe.extensions);
-    let mut sdists = lock.into_iter().flat_map(Lock::with_stages).flat_map(Lock::implicit_sdists);
-    let needs_compiler_stage = extensions.any(|extension| extension.in_stage) || sdists.any(|sdist| sdist.in_stage);
+    let mut extensions = recipe
+        .self_and_stages()
+        .flat_map(|recipe| &recipe.extensions);
+    let mut sdists = lock
+        .into_iter()
+        .flat_map(Lock::with_stages)
+        .flat_map(Lock::implicit_sdists);
+    let needs_compiler_stage =
+        extensions.any(|extension| extension.in_stage) || sdists.any(|sdist| sdist.in_stage);
 
     let compiler_name = Ident::new_unchecked(EXTENSIONS_STAGE);
     let mut stages = Vec::new();
@@ -85,13 +120,21 @@ pub fn plan_stages(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) ->
         };
         stages.extend(compiler.map(|stage| (&compiler_name, stage)));
     }
-    stages.extend(recipe.stage_recipes().filter(|(name, _)| recipe.needs_stage(name)));
+    stages.extend(
+        recipe
+            .stage_recipes()
+            .filter(|(name, _)| recipe.needs_stage(name)),
+    );
     stages.into_iter().map(plan_stage).collect()
 }
 
 /// Returns the local files of the `copy` steps in the recipe and in the stages that it needs.
 pub fn copied_files(recipe: &Recipe) -> Result<Vec<LocalFiles>> {
-    let stages = recipe.stages.iter().filter(|stage| recipe.needs_stage(&stage.name)).map(|stage| &stage.recipe);
+    let stages = recipe
+        .stages
+        .iter()
+        .filter(|stage| recipe.needs_stage(&stage.name))
+        .map(|stage| &stage.recipe);
     let mut copies = Vec::new();
     for recipe in stages.chain([recipe]) {
         for step in steps::plan_steps(recipe, None, None)? {
@@ -108,16 +151,30 @@ fn bootstrap(recipe: &Recipe, lock: &Lock) -> Option<Bootstrap> {
         return None;
     }
     Some(Bootstrap {
-        debs: lock.debs.iter().filter(|deb| deb.layer == BASE_LAYER).cloned().collect(),
-        sources_list: text_file("/etc/apt/sources.list", public_sources(recipe.os, recipe.arch, lock.date)),
+        debs: lock
+            .debs
+            .iter()
+            .filter(|deb| deb.layer == BASE_LAYER)
+            .cloned()
+            .collect(),
+        sources_list: text_file(
+            "/etc/apt/sources.list",
+            public_sources(recipe.os, recipe.arch, lock.date),
+        ),
     })
 }
 
-fn apt_sources_with_keys(recipe: &Recipe, lock: Option<&Lock>) -> Result<Vec<(AptSource, Option<String>)>> {
+fn apt_sources_with_keys(
+    recipe: &Recipe,
+    lock: Option<&Lock>,
+) -> Result<Vec<(AptSource, Option<String>)>> {
     let mut sources = Vec::new();
     for source in &recipe.apt_sources {
         let key = lock.map(|lock| {
-            lock.apt_keys.get(&source.name).cloned().ok_or_else(|| Lock::missing_entry_error("an apt source's key"))
+            lock.apt_keys
+                .get(&source.name)
+                .cloned()
+                .ok_or_else(|| Lock::missing_entry_error("an apt source's key"))
         });
         sources.push((source.clone(), key.transpose()?));
     }
@@ -126,18 +183,29 @@ fn apt_sources_with_keys(recipe: &Recipe, lock: Option<&Lock>) -> Result<Vec<(Ap
 
 /// Returns the copies of the recipe and its lock that the image stores.
 fn records(recipe: &Recipe, lock: Option<&Lock>) -> Vec<Asset> {
-    let mut records = vec![text_file("/usr/share/cudabox/recipe.yaml", recipe.recorded_yaml())];
+    let mut records = vec![text_file(
+        "/usr/share/cudabox/recipe.yaml",
+        recipe.recorded_yaml(),
+    )];
     if let Some(lock) = lock {
         // The compiler stage is the only stage that affects the image's own packages.
         let mut lock = lock.clone();
-        lock.stages.retain(|name, _| name.as_str() == EXTENSIONS_STAGE);
-        records.push(text_file("/usr/share/cudabox/recipe.yaml.lock", lock.to_text()));
+        lock.stages
+            .retain(|name, _| name.as_str() == EXTENSIONS_STAGE);
+        records.push(text_file(
+            "/usr/share/cudabox/recipe.yaml.lock",
+            lock.to_text(),
+        ));
     }
     records
 }
 
 fn text_file(path: &str, content: String) -> Asset {
-    Asset { path: path.into(), content, executable: false }
+    Asset {
+        path: path.into(),
+        content,
+        executable: false,
+    }
 }
 
 /// Returns the image's OCI labels. They leave out the recipe's name, which may be just a file name.
@@ -145,15 +213,28 @@ fn labels(recipe: &Recipe, stack: &Stack, lock: &Lock) -> BTreeMap<String, Strin
     let cuda = &stack.toolkit().version;
     let base = lock.base.as_ref().map(|base| &base.image);
     let labels = [
-        ("title", Some(format!("CUDA {cuda} ({}) on {}", recipe.cuda.profile, recipe.os))),
+        (
+            "title",
+            Some(format!(
+                "CUDA {cuda} ({}) on {}",
+                recipe.cuda.profile, recipe.os
+            )),
+        ),
         ("description", Some(lock.headline())),
         ("version", Some(cuda.to_string())),
         ("created", Some(lock.date.to_string())),
-        ("base.name", base.map(|image| format!("{}:{}", image.repository(), image.tag()))),
-        ("base.digest", base.and_then(ImageRef::digest).map(String::from)),
+        (
+            "base.name",
+            base.map(|image| format!("{}:{}", image.repository(), image.tag())),
+        ),
+        (
+            "base.digest",
+            base.and_then(ImageRef::digest).map(String::from),
+        ),
     ];
-    let labels =
-        labels.into_iter().filter_map(|(key, value)| Some((format!("org.opencontainers.image.{key}"), value?)));
+    let labels = labels
+        .into_iter()
+        .filter_map(|(key, value)| Some((format!("org.opencontainers.image.{key}"), value?)));
     labels.chain(recipe.image.labels.clone()).collect()
 }
 
@@ -161,7 +242,10 @@ fn labels(recipe: &Recipe, stack: &Stack, lock: &Lock) -> BTreeMap<String, Strin
 /// badly merged would otherwise build an incomplete image.
 fn check_layers_match(lock: &Lock, specs: &[LayerSpec], recipe: &Recipe) -> Result<()> {
     let mismatch = |layer: &str| {
-        Err(Error::input(format!("the lock's layer `{layer}` does not match its recipe"), "run `cudabox lock`"))
+        Err(Error::input(
+            format!("the lock's layer `{layer}` does not match its recipe"),
+            "run `cudabox lock`",
+        ))
     };
 
     for layer in lock.artifacts().filter_map(|artifact| artifact.layer) {
@@ -170,11 +254,14 @@ fn check_layers_match(lock: &Lock, specs: &[LayerSpec], recipe: &Recipe) -> Resu
         }
     }
 
-    let venv_may_be_empty = recipe.python_from_base || !lock.extensions.is_empty() || !recipe.extensions.is_empty();
+    let venv_may_be_empty =
+        recipe.python_from_base || !lock.extensions.is_empty() || !recipe.extensions.is_empty();
     for spec in specs {
         let needs_wheels = spec.wheels.is_some() && !(spec.name == VENV_LAYER && venv_may_be_empty);
-        let lacks_wheels = needs_wheels && !lock.wheels.iter().any(|wheel| wheel.layer == spec.name);
-        let lacks_files = spec.files.is_some() && !lock.files.iter().any(|file| file.layer == spec.name);
+        let lacks_wheels =
+            needs_wheels && !lock.wheels.iter().any(|wheel| wheel.layer == spec.name);
+        let lacks_files =
+            spec.files.is_some() && !lock.files.iter().any(|file| file.layer == spec.name);
         if lacks_wheels || lacks_files {
             return mismatch(&spec.name);
         }
@@ -189,17 +276,40 @@ fn check_layers_match(lock: &Lock, specs: &[LayerSpec], recipe: &Recipe) -> Resu
 
 fn unlocked_layer(spec: LayerSpec, stack: &Stack) -> Layer {
     let has_frameworks = spec.name == VENV_LAYER && !stack.frameworks.is_empty();
-    Layer { spec, duplicate_libraries: has_frameworks.then(|| DuplicateLibraries::of(stack)), ..Layer::default() }
+    Layer {
+        spec,
+        duplicate_libraries: has_frameworks.then(|| DuplicateLibraries::of(stack)),
+        ..Layer::default()
+    }
 }
 
 /// Pairs a specification with its locked packages. The Python environment becomes several layers.
 fn locked_layers(spec: LayerSpec, lock: &Lock, stack: &Stack) -> Vec<Layer> {
     let layer = Layer {
-        debs: lock.debs.iter().filter(|deb| deb.layer == spec.name).cloned().collect(),
-        wheels: lock.wheels.iter().filter(|wheel| wheel.layer == spec.name).cloned().collect(),
-        files: lock.files.iter().filter(|file| file.layer == spec.name).cloned().collect(),
+        debs: lock
+            .debs
+            .iter()
+            .filter(|deb| deb.layer == spec.name)
+            .cloned()
+            .collect(),
+        wheels: lock
+            .wheels
+            .iter()
+            .filter(|wheel| wheel.layer == spec.name)
+            .cloned()
+            .collect(),
+        files: lock
+            .files
+            .iter()
+            .filter(|file| file.layer == spec.name)
+            .cloned()
+            .collect(),
         duplicate_libraries: None,
         spec,
     };
-    if layer.spec.name == VENV_LAYER { venv_layers::split(&layer, stack) } else { vec![layer] }
+    if layer.spec.name == VENV_LAYER {
+        venv_layers::split(&layer, stack)
+    } else {
+        vec![layer]
+    }
 }

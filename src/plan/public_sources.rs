@@ -15,7 +15,10 @@ pub fn ubuntu_archive(arch: Arch) -> &'static str {
 }
 
 fn debian_snapshot(archive: &str, date: Timestamp) -> RedactedUrl {
-    snapshot_url(&RedactedUrl::from_trusted(DEBIAN_SNAPSHOTS).join(archive), date)
+    snapshot_url(
+        &RedactedUrl::from_trusted(DEBIAN_SNAPSHOTS).join(archive),
+        date,
+    )
 }
 
 /// Returns the URL of a snapshot archive as it was at `date`.
@@ -46,7 +49,10 @@ pub fn public_sources(os: &Distro, arch: Arch, date: Timestamp) -> String {
     let line = |(origin, suite)| {
         let source = match origin {
             Origin::Debian => format!("[check-valid-until=no] {}", debian_snapshot("debian", date)),
-            Origin::DebianSecurity => format!("[check-valid-until=no] {}", debian_snapshot("debian-security", date)),
+            Origin::DebianSecurity => format!(
+                "[check-valid-until=no] {}",
+                debian_snapshot("debian-security", date)
+            ),
             _ => ubuntu_archive(arch).to_owned(),
         };
         format!("deb {source} {suite} {}\n", components(os.family).join(" "))

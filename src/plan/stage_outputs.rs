@@ -38,7 +38,8 @@ pub struct ImageFiles {
 
 impl StageOutputs {
     pub fn add_copy(&mut self, from: &CopyOrigin, path: &str, copy: ImageCopy) {
-        self.copies.insert((from.to_string(), path.to_owned()), copy);
+        self.copies
+            .insert((from.to_string(), path.to_owned()), copy);
     }
 
     pub fn copy(&self, from: &CopyOrigin, path: &str) -> Option<&ImageCopy> {
@@ -47,7 +48,10 @@ impl StageOutputs {
 
     /// Returns these outputs without the wheels, for a base that already has the image's packages.
     pub fn after_packages(&self) -> Self {
-        Self { wheels: Vec::new(), copies: self.copies.clone() }
+        Self {
+            wheels: Vec::new(),
+            copies: self.copies.clone(),
+        }
     }
 
     /// Returns the layer that installs the extensions' wheels, which follows all of the plan's
@@ -56,8 +60,16 @@ impl StageOutputs {
         if self.wheels.is_empty() {
             return None;
         }
-        let spec = LayerSpec { name: EXTENSIONS_LAYER.into(), title: "The extensions".into(), ..LayerSpec::default() };
-        Some(Layer { spec, wheels: self.wheels.clone(), ..Layer::default() })
+        let spec = LayerSpec {
+            name: EXTENSIONS_LAYER.into(),
+            title: "The extensions".into(),
+            ..LayerSpec::default()
+        };
+        Some(Layer {
+            spec,
+            wheels: self.wheels.clone(),
+            ..Layer::default()
+        })
     }
 
     /// Returns the plan's records, followed by the list of programs that were copied from other
@@ -68,12 +80,20 @@ impl StageOutputs {
             if let PlannedStep::CopyFrom { from, path, to, .. } = step
                 && let Some(copy) = self.copy(from, path)
             {
-                content.extend(program_paths(&copy.files, to).iter().map(|path| format!("{path}\n")));
+                content.extend(
+                    program_paths(&copy.files, to)
+                        .iter()
+                        .map(|path| format!("{path}\n")),
+                );
             }
         }
         let mut records = plan.records.clone();
         if !content.is_empty() {
-            records.push(Asset { path: COPIED_PROGRAMS_FILE.into(), content, executable: false });
+            records.push(Asset {
+                path: COPIED_PROGRAMS_FILE.into(),
+                content,
+                executable: false,
+            });
         }
         records
     }
@@ -84,7 +104,14 @@ impl StageOutputs {
 fn program_paths(files: &ImageFiles, to: &Destination) -> Vec<String> {
     let folder = to.path.trim_end_matches('/');
     match &files.file {
-        Some((_, name)) if !files.programs.is_empty() => vec![folder.into(), format!("{folder}/{name}")],
-        _ => files.programs.iter().filter(|path| !path.contains('\n')).map(|path| format!("{folder}/{path}")).collect(),
+        Some((_, name)) if !files.programs.is_empty() => {
+            vec![folder.into(), format!("{folder}/{name}")]
+        }
+        _ => files
+            .programs
+            .iter()
+            .filter(|path| !path.contains('\n'))
+            .map(|path| format!("{folder}/{path}"))
+            .collect(),
     }
 }

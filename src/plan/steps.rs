@@ -46,8 +46,16 @@ pub enum PlannedStep {
 }
 
 /// Returns the recipe's steps, together with the steps that its `image` settings imply.
-pub fn plan_steps(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> Result<Vec<PlannedStep>> {
-    let mut steps = recipe.steps.iter().map(|step| plan_step(step, lock, skip)).collect::<Result<Vec<_>>>()?;
+pub fn plan_steps(
+    recipe: &Recipe,
+    lock: Option<&Lock>,
+    skip: Option<&Path>,
+) -> Result<Vec<PlannedStep>> {
+    let mut steps = recipe
+        .steps
+        .iter()
+        .map(|step| plan_step(step, lock, skip))
+        .collect::<Result<Vec<_>>>()?;
     add_git_version_steps(&mut steps)?;
 
     let workdir = &recipe.image.workdir;
@@ -56,10 +64,15 @@ pub fn plan_steps(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> 
     {
         // If a step creates the account, it must run first, because it would fail on an existing
         // one.
-        let creates_account =
-            |step: &PlannedStep| matches!(step, PlannedStep::Run { script, .. } if creates_user(script, user.as_str()));
-        let position = steps.iter().position(creates_account).map_or(0, |index| index + 1);
-        steps.insert(position, PlannedStep::Account(account.clone(), workdir.clone()));
+        let creates_account = |step: &PlannedStep| matches!(step, PlannedStep::Run { script, .. } if creates_user(script, user.as_str()));
+        let position = steps
+            .iter()
+            .position(creates_account)
+            .map_or(0, |index| index + 1);
+        steps.insert(
+            position,
+            PlannedStep::Account(account.clone(), workdir.clone()),
+        );
     }
     steps.splice(..0, workdir.clone().map(PlannedStep::Workdir));
     Ok(steps)
@@ -68,7 +81,11 @@ pub fn plan_steps(recipe: &Recipe, lock: Option<&Lock>, skip: Option<&Path>) -> 
 fn plan_step(step: &recipe::Step, lock: Option<&Lock>, skip: Option<&Path>) -> Result<PlannedStep> {
     Ok(match step.clone() {
         recipe::Step::Run { script, secrets } => PlannedStep::Run { script, secrets },
-        recipe::Step::Copy { from, mut to, span: place } => {
+        recipe::Step::Copy {
+            from,
+            mut to,
+            span: place,
+        } => {
             let files = LocalFiles::gather(&from, skip).map_err(|error| error.with_span(place))?;
             // A file that is reached through a symlink keeps the symlink's name.
             if let Some(name) = from.path.file_name()
@@ -80,22 +97,40 @@ fn plan_step(step: &recipe::Step, lock: Option<&Lock>, skip: Option<&Path>) -> R
             }
             PlannedStep::Copy { from: files, to }
         }
-        recipe::Step::CopyFrom { mut from, path, to, .. } => {
+        recipe::Step::CopyFrom {
+            mut from, path, to, ..
+        } => {
             let mut locked = None;
             if let (CopyOrigin::Image(image), Some(lock)) = (&mut from, lock) {
                 let entry = lock.image(image)?.clone();
                 *image = entry.image.clone();
                 locked = Some(entry);
             }
-            PlannedStep::CopyFrom { from, locked, path, to }
+            PlannedStep::CopyFrom {
+                from,
+                locked,
+                path,
+                to,
+            }
         }
-        recipe::Step::Download { from, to, executable } => {
+        recipe::Step::Download {
+            from,
+            to,
+            executable,
+        } => {
             let url = from.to_string();
             let locked_blob = |lock: &Lock| {
                 let download = lock.downloads.iter().find(|download| download.url == url);
-                download.map(|download| download.blob).ok_or_else(|| Lock::missing_entry_error(&url))
+                download
+                    .map(|download| download.blob)
+                    .ok_or_else(|| Lock::missing_entry_error(&url))
             };
-            PlannedStep::Download { blob: lock.map(locked_blob).transpose()?, from, to, executable }
+            PlannedStep::Download {
+                blob: lock.map(locked_blob).transpose()?,
+                from,
+                to,
+                executable,
+            }
         }
     })
 }
@@ -104,8 +139,13 @@ fn plan_step(step: &recipe::Step, lock: Option<&Lock>, skip: Option<&Path>) -> R
 /// and that remove it at the end.
 fn add_git_version_steps(steps: &mut Vec<PlannedStep>) -> Result<()> {
     let mut later_scripts = String::new();
-    let root =
-        |step: &PlannedStep| if let PlannedStep::Copy { from, .. } = step { Some(from.root.clone()) } else { None };
+    let root = |step: &PlannedStep| {
+        if let PlannedStep::Copy { from, .. } = step {
+            Some(from.root.clone())
+        } else {
+            None
+        }
+    };
     let roots: Vec<_> = steps.iter().filter_map(root).collect();
     for position in (0..steps.len()).rev() {
         let folder = match &mut steps[position] {
@@ -115,7 +155,10 @@ fn add_git_version_steps(steps: &mut Vec<PlannedStep>) -> Result<()> {
             }
             PlannedStep::Copy { from, to } if !later_scripts.is_empty() => {
                 // Another step copies the real `.git`.
-                if roots.iter().any(|root| root.starts_with(from.root.join(".git"))) {
+                if roots
+                    .iter()
+                    .any(|root| root.starts_with(from.root.join(".git")))
+                {
                     continue;
                 }
                 from.add_git_version(&later_scripts)?;
@@ -139,31 +182,50 @@ fn add_git_version_steps(steps: &mut Vec<PlannedStep>) -> Result<()> {
         let remove = shell!("git_version.sh", remove_repository, git = git);
         steps.insert(
             position + 1,
-            PlannedStep::Implied { title: "The project's version, from git", commands: unpack.commands() },
+            PlannedStep::Implied {
+                title: "The project's version, from git",
+                commands: unpack.commands(),
+            },
         );
-        steps.push(PlannedStep::Implied { title: "Removing the stand-in for .git", commands: remove.commands() });
+        steps.push(PlannedStep::Implied {
+            title: "Removing the stand-in for .git",
+            commands: remove.commands(),
+        });
     }
     Ok(())
 }
 
 /// Returns whether a shell script seems to create the account `user`.
 fn creates_user(script: &str, user: &str) -> bool {
-    script.replace("\\\n", " ").split([';', '&', '|', '\n']).any(|command| command_creates_user(command, user))
+    script
+        .replace("\\\n", " ")
+        .split([';', '&', '|', '\n'])
+        .any(|command| command_creates_user(command, user))
 }
 
 fn command_creates_user(command: &str, user: &str) -> bool {
-    let words: Vec<_> = command.split_whitespace().map(|word| word.trim_matches(['"', '\''])).collect();
+    let words: Vec<_> = command
+        .split_whitespace()
+        .map(|word| word.trim_matches(['"', '\'']))
+        .collect();
     let arguments_of = |program| {
-        let position = words.iter().position(|word| word.rsplit('/').next() == Some(program))?;
+        let position = words
+            .iter()
+            .position(|word| word.rsplit('/').next() == Some(program))?;
         Some(&words[position + 1..])
     };
 
     // `adduser USER GROUP` only adds an existing user to a group.
-    let adduser = arguments_of("adduser")
-        .filter(|arguments| !matches!(arguments, [name, group] if *name == user && !group.starts_with('-')));
-    let adds_user = arguments_of("useradd").or(adduser).is_some_and(|arguments| arguments.contains(&user));
+    let adduser = arguments_of("adduser").filter(
+        |arguments| !matches!(arguments, [name, group] if *name == user && !group.starts_with('-')),
+    );
+    let adds_user = arguments_of("useradd")
+        .or(adduser)
+        .is_some_and(|arguments| arguments.contains(&user));
     let renames_to_user = arguments_of("usermod").is_some_and(|arguments| {
-        arguments.windows(2).any(|pair| matches!(pair, ["-l" | "--login", name] if *name == user))
+        arguments
+            .windows(2)
+            .any(|pair| matches!(pair, ["-l" | "--login", name] if *name == user))
     });
     adds_user || renames_to_user
 }
@@ -187,7 +249,13 @@ impl ImagePlan {
     }
 
     pub fn copies(&self) -> impl Iterator<Item = &LocalFiles> {
-        self.steps.iter().filter_map(|step| if let PlannedStep::Copy { from, .. } = step { Some(from) } else { None })
+        self.steps.iter().filter_map(|step| {
+            if let PlannedStep::Copy { from, .. } = step {
+                Some(from)
+            } else {
+                None
+            }
+        })
     }
 
     /// Returns the notes about credentials that `copy` steps left out.
@@ -196,7 +264,13 @@ impl ImagePlan {
     }
 
     pub fn secrets(&self) -> impl Iterator<Item = &Ident> {
-        self.steps.iter().flat_map(|step| if let PlannedStep::Run { secrets, .. } = step { &secrets[..] } else { &[] })
+        self.steps.iter().flat_map(|step| {
+            if let PlannedStep::Run { secrets, .. } = step {
+                &secrets[..]
+            } else {
+                &[]
+            }
+        })
     }
 
     /// Returns the URL and locked hash of each download step.
@@ -213,10 +287,19 @@ mod tests {
     #[test]
     fn only_commands_that_create_the_user_are_recognised() {
         let creates = |script| super::creates_user(script, "app");
-        let creating =
-            ["useradd -m \\\n app", "a && /sbin/adduser --system 'app'", "usermod -l app ubuntu", "adduser app -q"];
+        let creating = [
+            "useradd -m \\\n app",
+            "a && /sbin/adduser --system 'app'",
+            "usermod -l app ubuntu",
+            "adduser app -q",
+        ];
         assert_eq!(creating.map(creates), [true; 4]);
-        let others = ["usermod -aG video app", "adduser app sudo", "useradd other -d /app", "useradd b; chown app c"];
+        let others = [
+            "usermod -aG video app",
+            "adduser app sudo",
+            "useradd other -d /app",
+            "useradd b; chown app c",
+        ];
         assert_eq!(others.map(creates), [false; 4]);
     }
 }

@@ -59,12 +59,21 @@ impl VenvLayer {
 pub fn split(environment: &Layer, stack: &Stack) -> Vec<Layer> {
     let mut layers = Vec::new();
     for kind in VenvLayer::ALL {
-        let wheels: Vec<_> = environment.wheels.iter().filter(|wheel| VenvLayer::of(wheel) == kind).cloned().collect();
+        let wheels: Vec<_> = environment
+            .wheels
+            .iter()
+            .filter(|wheel| VenvLayer::of(wheel) == kind)
+            .cloned()
+            .collect();
         if wheels.is_empty() {
             continue;
         }
         layers.push(Layer {
-            spec: LayerSpec { name: kind.name().into(), title: kind.title().into(), ..environment.spec.clone() },
+            spec: LayerSpec {
+                name: kind.name().into(),
+                title: kind.title().into(),
+                ..environment.spec.clone()
+            },
             wheels,
             duplicate_libraries: (kind == VenvLayer::Cuda).then(|| DuplicateLibraries::of(stack)),
             ..Layer::default()

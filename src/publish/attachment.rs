@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::manifest::{Descriptor, Digest, INDEX_MEDIA_TYPE, MANIFEST_MEDIA_TYPE, OciIndex, OciManifest};
+use super::manifest::{
+    Descriptor, Digest, INDEX_MEDIA_TYPE, MANIFEST_MEDIA_TYPE, OciIndex, OciManifest,
+};
 use super::registry::RegistryClient;
 use super::sbom;
 use crate::model::{Blob, Cause, Error, LogError, Result};
@@ -24,13 +26,20 @@ pub struct ImageAttachment {
 
 impl ImageAttachment {
     pub fn sbom(text: String) -> Self {
-        Self { file_name: "sbom.cdx.json", media_type: sbom::MEDIA_TYPE, text }
+        Self {
+            file_name: "sbom.cdx.json",
+            media_type: sbom::MEDIA_TYPE,
+            text,
+        }
     }
 
     /// Creates the verification report, which is a stored format with its own version.
     pub fn verification(image: Digest, report: &VerificationReport) -> Self {
-        let gpus: Vec<_> =
-            report.gpus.iter().map(|gpu| json!({"name": gpu.name, "driver": gpu.driver, "sm": gpu.sm})).collect();
+        let gpus: Vec<_> = report
+            .gpus
+            .iter()
+            .map(|gpu| json!({"name": gpu.name, "driver": gpu.driver, "sm": gpu.sm}))
+            .collect();
         let document = json!({
             "format": 1,
             "digest": image,
@@ -39,11 +48,20 @@ impl ImageAttachment {
             "checks": report.checks,
         });
         let media_type = "application/vnd.cudabox.verification.v1+json";
-        Self { file_name: "verification.json", media_type, text: format!("{document:#}\n") }
+        Self {
+            file_name: "verification.json",
+            media_type,
+            text: format!("{document:#}\n"),
+        }
     }
 
     /// Attaches the file to `image`, unless a file with the same contents is already attached.
-    pub async fn attach(&self, registry: &RegistryClient, image: &OciManifest, date: Timestamp) -> Result<()> {
+    pub async fn attach(
+        &self,
+        registry: &RegistryClient,
+        image: &OciManifest,
+        date: Timestamp,
+    ) -> Result<()> {
         let subject = image.digest();
         if self.is_attached(registry, subject).await {
             tracing::debug!(file = self.file_name, "the file is already attached");
@@ -51,8 +69,17 @@ impl ImageAttachment {
         }
 
         let manifest = self.manifest(image, date);
-        tokio::try_join!(registry.push_bytes(EMPTY_CONFIG), registry.push_bytes(self.text.as_bytes()))?;
-        registry.push_manifest(&manifest.digest().to_string(), MANIFEST_MEDIA_TYPE, &manifest.bytes()).await?;
+        tokio::try_join!(
+            registry.push_bytes(EMPTY_CONFIG),
+            registry.push_bytes(self.text.as_bytes())
+        )?;
+        registry
+            .push_manifest(
+                &manifest.digest().to_string(),
+                MANIFEST_MEDIA_TYPE,
+                &manifest.bytes(),
+            )
+            .await?;
 
         if !self.is_attached(registry, subject).await {
             add_to_referrers_tag(registry, subject, &manifest).await?;
@@ -62,7 +89,10 @@ impl ImageAttachment {
 
     fn descriptor(&self) -> Descriptor {
         let mut descriptor = Descriptor::new(self.media_type, Blob::of(self.text.as_bytes()));
-        descriptor.annotations.insert("org.opencontainers.image.title".into(), self.file_name.into());
+        descriptor.annotations.insert(
+            "org.opencontainers.image.title".into(),
+            self.file_name.into(),
+        );
         descriptor
     }
 
@@ -93,17 +123,25 @@ impl ImageAttachment {
 
 /// Adds an attachment to the index under the tag `sha256-DIGEST`. Clients keep the list there when
 /// a registry has no referrers API.
-async fn add_to_referrers_tag(registry: &RegistryClient, image: Digest, attachment: &OciManifest) -> Result<()> {
+async fn add_to_referrers_tag(
+    registry: &RegistryClient,
+    image: Digest,
+    attachment: &OciManifest,
+) -> Result<()> {
     let tag = image.to_string().replace(':', "-");
     let index = match registry.pull_manifest(&tag).await? {
         None => OciIndex::default(),
-        Some(bytes) => serde_json::from_slice(&bytes).ok_or_log("parse the list of attachments").ok_or_else(|| {
-            let message = format!("{}:{tag} is not a list of attachments", registry.repository);
-            Error::external(Cause::Network, message, "delete that tag")
-        })?,
+        Some(bytes) => serde_json::from_slice(&bytes)
+            .ok_or_log("parse the list of attachments")
+            .ok_or_else(|| {
+                let message = format!("{}:{tag} is not a list of attachments", registry.repository);
+                Error::external(Cause::Network, message, "delete that tag")
+            })?,
     };
     let index = index.with_entry(&attachment.descriptor(), CONTENT_ANNOTATION);
-    registry.push_manifest(&tag, INDEX_MEDIA_TYPE, &index.bytes()).await
+    registry
+        .push_manifest(&tag, INDEX_MEDIA_TYPE, &index.bytes())
+        .await
 }
 
 #[cfg(test)]
@@ -119,9 +157,21 @@ mod tests {
             sm: "8.9".parse().ok(),
             is_exclusive: false,
         };
-        let checks = vec![Check::passed("nvcc", "release 13.0"), Check::not_tested("pair", "it needs 2 GPUs")];
-        let report = VerificationReport { checks, gpus: vec![gpu], no_gpu_reason: None, no_probes_reason: None };
-        let attached = ImageAttachment::verification(Digest(Blob::of(EMPTY_CONFIG).sha256), &report);
-        assert_eq!(attached.text, include_str!("../../tests/fixtures/formats/verification-1.json"));
+        let checks = vec![
+            Check::passed("nvcc", "release 13.0"),
+            Check::not_tested("pair", "it needs 2 GPUs"),
+        ];
+        let report = VerificationReport {
+            checks,
+            gpus: vec![gpu],
+            no_gpu_reason: None,
+            no_probes_reason: None,
+        };
+        let attached =
+            ImageAttachment::verification(Digest(Blob::of(EMPTY_CONFIG).sha256), &report);
+        assert_eq!(
+            attached.text,
+            include_str!("../../tests/fixtures/formats/verification-1.json")
+        );
     }
 }

@@ -55,7 +55,10 @@ impl ComparedFile {
             None => {
                 let capacity = entry.size().min(1 << 18) as usize + 1;
                 let mut hashing = HashingReader::new(entry);
-                io::copy(&mut BufReader::with_capacity(capacity, &mut hashing), &mut io::sink())?;
+                io::copy(
+                    &mut BufReader::with_capacity(capacity, &mut hashing),
+                    &mut io::sink(),
+                )?;
                 hashing.hasher.blob().sha256
             }
         };
@@ -78,7 +81,11 @@ impl ComparedFile {
             ("owner", self.owner != other.owner),
             ("time", self.mtime != other.mtime),
         ];
-        let differing: Vec<_> = attributes.iter().filter(|(_, differs)| *differs).map(|(name, _)| name).collect();
+        let differing: Vec<_> = attributes
+            .iter()
+            .filter(|(_, differs)| *differs)
+            .map(|(name, _)| name)
+            .collect();
         (!differing.is_empty()).then(|| format!("differs in {}", join_words(differing, "and")))
     }
 }
@@ -92,23 +99,44 @@ pub async fn differences(
     local: &ImageContents,
     published: &OciManifest,
 ) -> Result<Vec<ImageDifference>> {
-    let parse_config =
-        |blob: Box<dyn Read>| Ok(serde_json::from_reader::<_, Value>(BufReader::new(blob.take(MAX_CONFIG_BYTES)))?);
+    let parse_config = |blob: Box<dyn Read>| {
+        Ok(serde_json::from_reader::<_, Value>(BufReader::new(
+            blob.take(MAX_CONFIG_BYTES),
+        ))?)
+    };
     let published_config = registry.read_blob(&published.config, parse_config).await?;
-    let published_ids: Vec<Digest> = serde_json::from_value(published_config["rootfs"]["diff_ids"].clone())
-        .ok_or_log("read the published image's layer ids")
-        .unwrap_or_default();
-    let local_ids: Vec<_> = local.layers.iter().map(|layer| Digest(layer.sha256)).collect();
+    let published_ids: Vec<Digest> =
+        serde_json::from_value(published_config["rootfs"]["diff_ids"].clone())
+            .ok_or_log("read the published image's layer ids")
+            .unwrap_or_default();
+    let local_ids: Vec<_> = local
+        .layers
+        .iter()
+        .map(|layer| Digest(layer.sha256))
+        .collect();
 
     let mut differences = Vec::new();
     if local_ids != published_ids {
-        differences = file_differences(store, registry, &local_ids, &published_ids, &published.layers).await?;
+        differences = file_differences(
+            store,
+            registry,
+            &local_ids,
+            &published_ids,
+            &published.layers,
+        )
+        .await?;
     }
 
-    let local_config =
-        serde_json::from_slice(&local.config).ok_or_log("parse the image's configuration").unwrap_or_default();
-    let describe = |a: &Value, b: &Value| (a != b).then(|| format!("{a} here, {b} in the registry"));
-    differences.extend(compare_maps(&settings(local_config), &settings(published_config), describe));
+    let local_config = serde_json::from_slice(&local.config)
+        .ok_or_log("parse the image's configuration")
+        .unwrap_or_default();
+    let describe =
+        |a: &Value, b: &Value| (a != b).then(|| format!("{a} here, {b} in the registry"));
+    differences.extend(compare_maps(
+        &settings(local_config),
+        &settings(published_config),
+        describe,
+    ));
     Ok(differences)
 }
 
@@ -123,14 +151,19 @@ async fn file_differences(
     let mut layers = HashMap::new();
     for id in local_ids {
         let path = store.path(&id.0);
-        let read =
-            move || File::open(&path).and_then(|file| read_layer(BufReader::new(file))).io_context("read", &path);
+        let read = move || {
+            File::open(&path)
+                .and_then(|file| read_layer(BufReader::new(file)))
+                .io_context("read", &path)
+        };
         layers.insert(*id, run_blocking(read).await?);
     }
     for (id, layer) in published_ids.iter().zip(published_layers) {
         if !local_ids.contains(id) {
             let extension = extension_of(&layer.media_type);
-            let files = registry.read_blob(layer, move |blob| read_layer(decompress(extension, blob)?)).await?;
+            let files = registry
+                .read_blob(layer, move |blob| read_layer(decompress(extension, blob)?))
+                .await?;
             layers.insert(*id, files);
         }
     }
@@ -145,7 +178,9 @@ async fn file_differences(
 }
 
 fn read_layer(tar: impl Read) -> io::Result<LayerListing<ComparedFile>> {
-    LayerListing::read(Archive::new(tar).entries()?, |_, entry| ComparedFile::read(entry).map(Some))
+    LayerListing::read(Archive::new(tar).entries()?, |_, entry| {
+        ComparedFile::read(entry).map(Some)
+    })
 }
 
 /// Returns the file extension that stands for a layer's compression.
@@ -174,7 +209,10 @@ fn compare_maps<K: Ord + ToString, V>(
             (None, _) => Some("only in the registry".into()),
         };
         if let Some(description) = description {
-            differences.push(ImageDifference { name: key.to_string(), description });
+            differences.push(ImageDifference {
+                name: key.to_string(),
+                description,
+            });
         }
     }
     differences
@@ -184,7 +222,11 @@ fn compare_maps<K: Ord + ToString, V>(
 fn settings(config: Value) -> BTreeMap<String, Value> {
     let mut settings = BTreeMap::new();
     flatten("", config, &mut settings);
-    settings.retain(|key, _| !DERIVED_SETTINGS.iter().any(|prefix| key.starts_with(prefix)));
+    settings.retain(|key, _| {
+        !DERIVED_SETTINGS
+            .iter()
+            .any(|prefix| key.starts_with(prefix))
+    });
     settings
 }
 
@@ -197,7 +239,9 @@ fn flatten(key: &str, value: Value, settings: &mut BTreeMap<String, Value>) {
             }
         }
         Value::Array(variables) if key == "config.Env" => {
-            let pairs = variables.iter().filter_map(|variable| variable.as_str()?.split_once('='));
+            let pairs = variables
+                .iter()
+                .filter_map(|variable| variable.as_str()?.split_once('='));
             settings.extend(pairs.map(|(name, value)| (child_key(name), value.into())));
         }
         _ => {

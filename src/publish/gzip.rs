@@ -40,7 +40,9 @@ pub async fn compress_layer(store: &Store, layer: Blob) -> Result<Blob> {
         let path = store.path(&layer.sha256);
         let mut input = HashingReader::new(File::open(&path).io_context("read", &path)?);
         let mut writer = store.writer()?;
-        let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+        let threads = thread::available_parallelism()
+            .map_or(1, usize::from)
+            .min(MAX_THREADS);
         compress(&mut input, &mut writer, threads).io_context("compress", &path)?;
         if input.hasher.blob() != layer {
             return Err(store.remove_damaged(&layer, "a layer"));
@@ -106,18 +108,25 @@ mod tests {
         let mut compressed = Vec::new();
         let mut decompressed = Vec::new();
         compress(input, &mut compressed, threads).unwrap();
-        flate2::read::GzDecoder::new(&compressed[..]).read_to_end(&mut decompressed).unwrap();
+        flate2::read::GzDecoder::new(&compressed[..])
+            .read_to_end(&mut decompressed)
+            .unwrap();
         assert!(decompressed == input);
         compressed
     }
 
     #[test]
     fn the_bytes_never_change_and_do_not_depend_on_the_cores() {
-        let text = (0..150_000u64).flat_map(|n| format!("{} {}\n", n * n % 9973, n / 7).into_bytes());
-        let noise = (0..40_000u32).flat_map(|n| hex::decode(Sha256::of(n.to_le_bytes()).to_string()).unwrap());
+        let text =
+            (0..150_000u64).flat_map(|n| format!("{} {}\n", n * n % 9973, n / 7).into_bytes());
+        let noise = (0..40_000u32)
+            .flat_map(|n| hex::decode(Sha256::of(n.to_le_bytes()).to_string()).unwrap());
         let input: Vec<_> = text.chain(noise).chain(vec![0; 1 << 20]).collect();
         for threads in [1, 3, 12] {
-            assert_eq!(Sha256::of(gzip(&input, threads)).short(), "89093a2e59cdbcf5");
+            assert_eq!(
+                Sha256::of(gzip(&input, threads)).short(),
+                "89093a2e59cdbcf5"
+            );
         }
         assert_eq!(gzip(&[], 1).len(), 20);
         gzip(&input[..CHUNK_BYTES as usize], 1);

@@ -25,11 +25,16 @@ impl<T> LayerListing<T> {
         entries: Entries<R>,
         mut select: impl FnMut(&str, &mut Entry<R>) -> io::Result<Option<T>>,
     ) -> io::Result<Self> {
-        let mut layer = Self { files: Vec::new(), whiteouts: Vec::new() };
+        let mut layer = Self {
+            files: Vec::new(),
+            whiteouts: Vec::new(),
+        };
         for entry in entries {
             let mut entry = entry?;
-            let path =
-                String::from_utf8_lossy(&entry.path_bytes()).trim_start_matches("./").trim_matches('/').to_owned();
+            let path = String::from_utf8_lossy(&entry.path_bytes())
+                .trim_start_matches("./")
+                .trim_matches('/')
+                .to_owned();
             let (folder, name) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
             if name == ".wh..wh..opq" {
                 layer.whiteouts.push(folder.into());
@@ -44,19 +49,30 @@ impl<T> LayerListing<T> {
 }
 
 /// Applies `layers`, lowest first, and returns the files that remain.
-pub fn merge_layers<'a, T>(layers: impl IntoIterator<Item = &'a LayerListing<T>>) -> BTreeMap<&'a str, &'a T> {
+pub fn merge_layers<'a, T>(
+    layers: impl IntoIterator<Item = &'a LayerListing<T>>,
+) -> BTreeMap<&'a str, &'a T> {
     let mut files = BTreeMap::new();
     for layer in layers {
         for whiteout in &layer.whiteouts {
             remove_recursively(&mut files, whiteout);
         }
-        files.extend(layer.files.iter().map(|(path, value)| (path.as_str(), value)));
+        files.extend(
+            layer
+                .files
+                .iter()
+                .map(|(path, value)| (path.as_str(), value)),
+        );
     }
     files
 }
 
 fn remove_recursively<T>(files: &mut BTreeMap<&str, T>, path: &str) {
-    let prefix = if path.is_empty() || path.ends_with('/') { path.to_owned() } else { format!("{path}/") };
+    let prefix = if path.is_empty() || path.ends_with('/') {
+        path.to_owned()
+    } else {
+        format!("{path}/")
+    };
     let children: Vec<_> = files
         .range::<str, _>((Bound::Included(prefix.as_str()), Bound::Unbounded))
         .map(|(child, _)| *child)
@@ -73,7 +89,11 @@ pub fn installed_packages(store: &Store, layers: &[Blob]) -> Result<InstalledPac
     let mut records = Vec::new();
     for layer in layers {
         let path = store.path(&layer.sha256);
-        records.push(File::open(&path).and_then(read_package_records).io_context("read", &path)?);
+        records.push(
+            File::open(&path)
+                .and_then(read_package_records)
+                .io_context("read", &path)?,
+        );
     }
 
     let mut installed = InstalledPackages::default();
@@ -86,7 +106,9 @@ pub fn installed_packages(store: &Store, layers: &[Blob]) -> Result<InstalledPac
 /// Reads a layer's package metadata, and seeks past the contents of all other files.
 fn read_package_records(layer: File) -> io::Result<LayerListing<Vec<u8>>> {
     LayerListing::read(Archive::new(layer).entries_with_seek()?, |path, entry| {
-        let Some(max_bytes) = InstalledPackages::bytes_to_read(path) else { return Ok(None) };
+        let Some(max_bytes) = InstalledPackages::bytes_to_read(path) else {
+            return Ok(None);
+        };
         let mut bytes = Vec::new();
         entry.take(max_bytes).read_to_end(&mut bytes)?;
         Ok(Some(bytes))
@@ -107,10 +129,18 @@ mod tests {
                 tar.append_data(&mut header, path, io::empty()).unwrap();
             }
             let bytes = tar.into_inner().unwrap();
-            LayerListing::read(Archive::new(&bytes[..]).entries().unwrap(), |_, _| Ok(Some(()))).unwrap()
+            LayerListing::read(Archive::new(&bytes[..]).entries().unwrap(), |_, _| {
+                Ok(Some(()))
+            })
+            .unwrap()
         };
-        let layers =
-            [layer(&["a", "a/x", "a.b", "b", "b/x", "c", "./d"]), layer(&["b/y", ".wh.a", "b/.wh..wh..opq", ".wh.c"])];
-        assert_eq!(Vec::from_iter(merge_layers(&layers).into_keys()), ["a.b", "b", "b/y", "d"]);
+        let layers = [
+            layer(&["a", "a/x", "a.b", "b", "b/x", "c", "./d"]),
+            layer(&["b/y", ".wh.a", "b/.wh..wh..opq", ".wh.c"]),
+        ];
+        assert_eq!(
+            Vec::from_iter(merge_layers(&layers).into_keys()),
+            ["a.b", "b", "b/y", "d"]
+        );
     }
 }

@@ -42,7 +42,9 @@ pub async fn write_layout(
     }
     let store = context.store.clone();
     run_blocking(move || {
-        layers.iter().try_for_each(|layer| copy_layer(&store, layer, &blobs.join(layer.sha256.to_string())))
+        layers
+            .iter()
+            .try_for_each(|layer| copy_layer(&store, layer, &blobs.join(layer.sha256.to_string())))
     })
     .await?;
 
@@ -53,7 +55,10 @@ pub async fn write_layout(
             .ok_or_log("parse the layout's index")
             .ok_or_else(|| not_a_layout(folder))?,
     };
-    let full_name = name.as_str().parse().map_or(name.to_string(), |name: Reference| name.whole());
+    let full_name = name
+        .as_str()
+        .parse()
+        .map_or(name.to_string(), |name: Reference| name.whole());
     let ref_name = choose_ref_name(&index, name, &full_name);
 
     let mut entry = manifest.descriptor();
@@ -72,7 +77,11 @@ fn choose_ref_name(index: &OciIndex, name: &ImageRef, full_name: &str) -> String
         return ref_name.to_owned();
     }
     let is_tag_taken = annotations().any(|entry| entry[REF_NAME] == name.tag());
-    if is_tag_taken { name.as_str().to_owned() } else { name.tag().to_owned() }
+    if is_tag_taken {
+        name.as_str().to_owned()
+    } else {
+        name.tag().to_owned()
+    }
 }
 
 fn is_empty_dir(path: &Path) -> bool {
@@ -81,7 +90,10 @@ fn is_empty_dir(path: &Path) -> bool {
 }
 
 fn not_a_layout(folder: &Path) -> Error {
-    Error::input(format!("{} exists, and is not an OCI layout", folder.display()), "name a new folder")
+    Error::input(
+        format!("{} exists, and is not an OCI layout", folder.display()),
+        "name a new folder",
+    )
 }
 
 /// Copies a layer out of the cache and checks its hash, unless it is already at `to`.
@@ -95,10 +107,16 @@ fn copy_layer(store: &Store, blob: &Blob, to: &Path) -> Result<()> {
     let from = store.path(&blob.sha256);
     let mut reader = HashingReader::new(File::open(&from).io_context("read", &from)?);
     let mut file = files::temp_file_beside(to).io_context("write", to)?;
-    io::copy(&mut BufReader::with_capacity(1 << 18, &mut reader), &mut file).io_context("write", to)?;
+    io::copy(
+        &mut BufReader::with_capacity(1 << 18, &mut reader),
+        &mut file,
+    )
+    .io_context("write", to)?;
     if reader.hasher.blob() != *blob {
         return Err(store.remove_damaged(blob, "a layer"));
     }
-    file.persist(to).map_err(io::Error::from).io_context("write", to)?;
+    file.persist(to)
+        .map_err(io::Error::from)
+        .io_context("write", to)?;
     Ok(())
 }

@@ -32,7 +32,10 @@ impl FromStr for Digest {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        text.strip_prefix("sha256:").ok_or_else(|| format!("`{text}` is not a SHA-256 digest"))?.parse().map(Self)
+        text.strip_prefix("sha256:")
+            .ok_or_else(|| format!("`{text}` is not a SHA-256 digest"))?
+            .parse()
+            .map(Self)
     }
 }
 
@@ -94,8 +97,13 @@ impl OciManifest {
 
     /// Creates an image's manifest from its configuration and its gzipped layers.
     pub fn for_image(config: &[u8], layers: &[Blob]) -> Self {
-        let layers = layers.iter().map(|layer| Descriptor::new(LAYER_MEDIA_TYPE, *layer));
-        Self::new(Descriptor::new(CONFIG_MEDIA_TYPE, Blob::of(config)), layers.collect())
+        let layers = layers
+            .iter()
+            .map(|layer| Descriptor::new(LAYER_MEDIA_TYPE, *layer));
+        Self::new(
+            Descriptor::new(CONFIG_MEDIA_TYPE, Blob::of(config)),
+            layers.collect(),
+        )
     }
 
     pub fn bytes(&self) -> Vec<u8> {
@@ -108,8 +116,16 @@ impl OciManifest {
 
     /// Returns the entry by which an index lists this manifest.
     pub fn descriptor(&self) -> Descriptor {
-        let Self { artifact_type, annotations, .. } = self.clone();
-        Descriptor { artifact_type, annotations, ..Descriptor::new(MANIFEST_MEDIA_TYPE, Blob::of(&self.bytes())) }
+        let Self {
+            artifact_type,
+            annotations,
+            ..
+        } = self.clone();
+        Descriptor {
+            artifact_type,
+            annotations,
+            ..Descriptor::new(MANIFEST_MEDIA_TYPE, Blob::of(&self.bytes()))
+        }
     }
 }
 
@@ -124,15 +140,22 @@ pub struct OciIndex {
 
 impl Default for OciIndex {
     fn default() -> Self {
-        let other_fields = [("schemaVersion".into(), 2.into()), ("mediaType".into(), INDEX_MEDIA_TYPE.into())];
-        Self { manifests: Vec::new(), other_fields: other_fields.into_iter().collect() }
+        let other_fields = [
+            ("schemaVersion".into(), 2.into()),
+            ("mediaType".into(), INDEX_MEDIA_TYPE.into()),
+        ];
+        Self {
+            manifests: Vec::new(),
+            other_fields: other_fields.into_iter().collect(),
+        }
     }
 }
 
 impl OciIndex {
     /// Adds `entry`, replacing any entry that has the same value for the annotation `key`.
     pub fn with_entry(mut self, entry: &Descriptor, key: &str) -> Self {
-        self.manifests.retain(|other| other["annotations"][key] != entry.annotations[key]);
+        self.manifests
+            .retain(|other| other["annotations"][key] != entry.annotations[key]);
         self.manifests.push(json!(entry));
         self
     }

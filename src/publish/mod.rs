@@ -77,29 +77,53 @@ pub struct Upload<'a> {
 impl Upload<'_> {
     /// Returns what a push would change, without writing to the registry.
     pub async fn plan(&self) -> Result<PushSummary> {
-        let (summary, _) = self.prepare(async |blob, _| Ok(!self.registry.has_blob(blob).await?)).await?;
+        let (summary, _) = self
+            .prepare(async |blob, _| Ok(!self.registry.has_blob(blob).await?))
+            .await?;
         Ok(summary)
     }
 
     /// Pushes the image, attaches its SBOM and its verification report, and moves the tags.
-    pub async fn push(&self, recipe: &Recipe, lock: &Lock, report: &VerificationReport) -> Result<PushSummary> {
-        let Self { context, registry, contents, .. } = *self;
+    pub async fn push(
+        &self,
+        recipe: &Recipe,
+        lock: &Lock,
+        report: &VerificationReport,
+    ) -> Result<PushSummary> {
+        let Self {
+            context,
+            registry,
+            contents,
+            ..
+        } = *self;
         let sbom = ImageAttachment::sbom(image_sbom(context, recipe, lock, contents).await?);
-        let (summary, manifest) = self.prepare(async |blob, title| registry.push_cached(blob, title).await).await?;
+        let (summary, manifest) = self
+            .prepare(async |blob, title| registry.push_cached(blob, title).await)
+            .await?;
 
         registry.push_bytes(&contents.config).await?;
         let digest = summary.digest.to_string();
         if registry.pull_manifest(&digest).await?.is_none() {
-            registry.push_manifest(&digest, MANIFEST_MEDIA_TYPE, &manifest.bytes()).await?;
+            registry
+                .push_manifest(&digest, MANIFEST_MEDIA_TYPE, &manifest.bytes())
+                .await?;
         }
 
         for attachment in [sbom, ImageAttachment::verification(summary.digest, report)] {
-            attachment.attach(registry, &manifest, context.started).await?;
+            attachment
+                .attach(registry, &manifest, context.started)
+                .await?;
         }
 
         // A registry with immutable tags refuses even the same image a second time.
-        for update in summary.tags.iter().filter(|update| update.previous != Some(summary.digest)) {
-            registry.push_manifest(&update.tag, MANIFEST_MEDIA_TYPE, &manifest.bytes()).await?;
+        for update in summary
+            .tags
+            .iter()
+            .filter(|update| update.previous != Some(summary.digest))
+        {
+            registry
+                .push_manifest(&update.tag, MANIFEST_MEDIA_TYPE, &manifest.bytes())
+                .await?;
         }
         Ok(summary)
     }
@@ -108,12 +132,25 @@ impl Upload<'_> {
     ///
     /// `on_layer` receives each compressed layer and its title as soon as the layer is ready. It
     /// returns whether the registry lacked that layer.
-    async fn prepare(&self, on_layer: impl AsyncFn(&Blob, &str) -> Result<bool>) -> Result<(PushSummary, OciManifest)> {
+    async fn prepare(
+        &self,
+        on_layer: impl AsyncFn(&Blob, &str) -> Result<bool>,
+    ) -> Result<(PushSummary, OciManifest)> {
         let count = self.contents.layers.len();
-        let _spinner = self.context.terminal.spinner(&format!("preparing the layers for {}", self.registry.repository));
+        let _spinner = self.context.terminal.spinner(&format!(
+            "preparing the layers for {}",
+            self.registry.repository
+        ));
         let handle_layer = async |position: usize, blob: Blob| {
             let new = on_layer(&blob, &format!("layer {} of {count}", position + 1)).await?;
-            Ok((blob, PushedLayer { digest: Digest(blob.sha256), size: blob.size, new }))
+            Ok((
+                blob,
+                PushedLayer {
+                    digest: Digest(blob.sha256),
+                    size: blob.size,
+                    new,
+                },
+            ))
         };
         let results = compress_layers(self.context, self.contents, handle_layer).await?;
         let (blobs, layers): (Vec<_>, Vec<_>) = results.into_iter().unzip();
@@ -121,27 +158,59 @@ impl Upload<'_> {
 
         let mut tags = Vec::new();
         for tag in self.tags {
-            let digest = self.registry.pull_manifest(tag).await?.map(|bytes| Digest(Sha256::of(bytes)));
-            tags.push(TagUpdate { tag: tag.clone(), previous: digest });
+            let digest = self
+                .registry
+                .pull_manifest(tag)
+                .await?
+                .map(|bytes| Digest(Sha256::of(bytes)));
+            tags.push(TagUpdate {
+                tag: tag.clone(),
+                previous: digest,
+            });
         }
-        Ok((PushSummary { digest: manifest.digest(), layers, tags }, manifest))
+        Ok((
+            PushSummary {
+                digest: manifest.digest(),
+                layers,
+                tags,
+            },
+            manifest,
+        ))
     }
 
     /// Compares this image with the image `other` in the repository.
     ///
     /// Returns `None` if `other` is not a single image, for example if it is an index.
     pub async fn differences(&self, other: Digest) -> Result<Option<Vec<ImageDifference>>> {
-        let bytes = self.registry.pull_manifest(&other.to_string()).await?.unwrap_or_default();
-        let Some(published) = serde_json::from_slice(&bytes).ok_or_log("parse the published image's manifest") else {
+        let bytes = self
+            .registry
+            .pull_manifest(&other.to_string())
+            .await?
+            .unwrap_or_default();
+        let Some(published) =
+            serde_json::from_slice(&bytes).ok_or_log("parse the published image's manifest")
+        else {
             return Ok(None);
         };
         let _spinner = self.context.terminal.spinner("comparing files");
-        compare::differences(&self.context.store, self.registry, self.contents, &published).await.map(Some)
+        compare::differences(
+            &self.context.store,
+            self.registry,
+            self.contents,
+            &published,
+        )
+        .await
+        .map(Some)
     }
 }
 
 /// Returns the SBOM of a built image, which lists the packages that are found in its layers.
-pub async fn image_sbom(context: &Context, recipe: &Recipe, lock: &Lock, contents: &ImageContents) -> Result<String> {
+pub async fn image_sbom(
+    context: &Context,
+    recipe: &Recipe,
+    lock: &Lock,
+    contents: &ImageContents,
+) -> Result<String> {
     let store = context.store.clone();
     let layers = contents.layers.clone();
     let installed = run_blocking(move || layer_files::installed_packages(&store, &layers)).await?;
@@ -163,7 +232,10 @@ async fn compress_layers<T>(
         let compressed = gzip::compress_layer(&context.store, layer).await?;
         Ok((position, on_layer(position, compressed).await?))
     };
-    let results: BTreeMap<_, _> =
-        stream::iter(layers).map(process).buffer_unordered(MAX_PARALLEL_LAYERS).try_collect().await?;
+    let results: BTreeMap<_, _> = stream::iter(layers)
+        .map(process)
+        .buffer_unordered(MAX_PARALLEL_LAYERS)
+        .try_collect()
+        .await?;
     Ok(results.into_values().collect())
 }

@@ -62,7 +62,11 @@ impl RegistryClient {
     ) -> Result<Self> {
         let (access, login) = registry_access(repository.reference());
         let config = ClientConfig {
-            protocol: if plain_http { ClientProtocol::Http } else { access.protocol.clone() },
+            protocol: if plain_http {
+                ClientProtocol::Http
+            } else {
+                access.protocol.clone()
+            },
             use_monolithic_push: true,
             connect_timeout: Some(Duration::from_secs(15)),
             ..access
@@ -70,16 +74,24 @@ impl RegistryClient {
         let registry = Self {
             repository: repository.clone(),
             name: repository.oci_reference().clone(),
-            client: Client::try_from(config).map_err(|error| explain(repository, "log in to", &error))?,
+            client: Client::try_from(config)
+                .map_err(|error| explain(repository, "log in to", &error))?,
             store: context.store.clone(),
             terminal: context.terminal.clone(),
             upload_locks: Mutex::default(),
         };
 
-        let operation = if will_push { RegistryOperation::Push } else { RegistryOperation::Pull };
+        let operation = if will_push {
+            RegistryOperation::Push
+        } else {
+            RegistryOperation::Pull
+        };
         let log_in = async |_| {
             tracing::debug!(%repository, will_push, "logging in to the registry");
-            registry.client.auth(&registry.name, &login, operation).await?;
+            registry
+                .client
+                .auth(&registry.name, &login, operation)
+                .await?;
             // A registry checks a password only when a request needs it.
             registry.blob_exists(&Blob::of(b"{}")).await
         };
@@ -109,17 +121,30 @@ impl RegistryClient {
             }
         };
         let report_retry = |error: &OciDistributionError, _| {
-            self.terminal.status("Retrying", explain(&self.repository, action, error).finding.message);
+            self.terminal.status(
+                "Retrying",
+                explain(&self.repository, action, error).finding.message,
+            );
         };
 
-        let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_secs(1)).with_max_times(max_retries);
-        let result = attempt.retry(backoff).when(is_transient).notify(report_retry).await;
+        let backoff = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_secs(1))
+            .with_max_times(max_retries);
+        let result = attempt
+            .retry(backoff)
+            .when(is_transient)
+            .notify(report_retry)
+            .await;
         result.map_err(|error| explain(&self.repository, action, &error))
     }
 
     async fn blob_exists(&self, blob: &Blob) -> Result<bool, OciDistributionError> {
         tracing::debug!(repository = %self.repository, blob = %blob.sha256, "looking up a blob");
-        match self.client.blob_exists(&self.name, &Digest(blob.sha256).to_string()).await {
+        match self
+            .client
+            .blob_exists(&self.name, &Digest(blob.sha256).to_string())
+            .await
+        {
             // Some registries answer 403 for a repository that the first push will create.
             Err(error) if http_status(&error) == Some(403) => Ok(false),
             result => result,
@@ -127,15 +152,21 @@ impl RegistryClient {
     }
 
     pub async fn has_blob(&self, blob: &Blob) -> Result<bool> {
-        self.with_retries("read", MAX_RETRIES, async |_| self.blob_exists(blob).await).await
+        self.with_retries("read", MAX_RETRIES, async |_| self.blob_exists(blob).await)
+            .await
     }
 
     /// Uploads a file from the cache, unless the registry already has it. Returns whether it was
     /// uploaded.
     pub async fn push_cached(&self, blob: &Blob, title: &str) -> Result<bool> {
         let digest = Digest(blob.sha256);
-        let upload_lock =
-            self.upload_locks.lock().unwrap_or_else(PoisonError::into_inner).entry(digest).or_default().clone();
+        let upload_lock = self
+            .upload_locks
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .entry(digest)
+            .or_default()
+            .clone();
         let _guard = upload_lock.lock().await;
         if self.has_blob(blob).await? {
             return Ok(false);
@@ -149,13 +180,21 @@ impl RegistryClient {
                 transfer.set_position(transferred.fetch_add(bytes.len() as u64, Ordering::Relaxed));
             };
             let bytes = ReaderStream::with_capacity(tokio::fs::File::open(&path).await?, 1 << 18);
-            let bytes = bytes.inspect_ok(report_progress).map_err(OciDistributionError::from);
-            self.client.push_blob_stream(&self.name, bytes, &digest.to_string(), Some(blob.size)).await
+            let bytes = bytes
+                .inspect_ok(report_progress)
+                .map_err(OciDistributionError::from);
+            self.client
+                .push_blob_stream(&self.name, bytes, &digest.to_string(), Some(blob.size))
+                .await
         };
-        let Err(error) = self.with_retries("push to", MAX_RETRIES, push).await else { return Ok(true) };
+        let Err(error) = self.with_retries("push to", MAX_RETRIES, push).await else {
+            return Ok(true);
+        };
 
         // The registry checks the digest of an upload, so the cached file may be damaged.
-        let cached = run_blocking(move || Blob::of_file(&path)).await.ok_or_log("hash the cached layer");
+        let cached = run_blocking(move || Blob::of_file(&path))
+            .await
+            .ok_or_log("hash the cached layer");
         if cached.is_some_and(|cached| cached != *blob) {
             return Err(self.store.remove_damaged(blob, title));
         }
@@ -170,7 +209,11 @@ impl RegistryClient {
         }
         let digest = Digest(blob.sha256).to_string();
         tracing::debug!(repository = %self.repository, digest, blob.size, "pushing a blob");
-        let push = async |_| self.client.push_blob(&self.name, bytes.to_vec(), &digest).await;
+        let push = async |_| {
+            self.client
+                .push_blob(&self.name, bytes.to_vec(), &digest)
+                .await
+        };
         self.with_retries("push to", MAX_RETRIES, push).await?;
         Ok(())
     }
@@ -185,11 +228,20 @@ impl RegistryClient {
         }
     }
 
-    pub async fn push_manifest(&self, tag_or_digest: &str, media_type: &'static str, bytes: &[u8]) -> Result<()> {
+    pub async fn push_manifest(
+        &self,
+        tag_or_digest: &str,
+        media_type: &'static str,
+        bytes: &[u8],
+    ) -> Result<()> {
         tracing::debug!(repository = %self.repository, tag_or_digest, "pushing a manifest");
         let reference = self.reference(tag_or_digest);
         let content_type = HeaderValue::from_static(media_type);
-        let push = async |_| self.client.push_manifest_raw(&reference, bytes.to_vec(), content_type.clone()).await;
+        let push = async |_| {
+            self.client
+                .push_manifest_raw(&reference, bytes.to_vec(), content_type.clone())
+                .await
+        };
         self.with_retries("push to", MAX_RETRIES, push).await?;
         Ok(())
     }
@@ -200,7 +252,11 @@ impl RegistryClient {
         let reference = self.reference(tag_or_digest);
         // The client ignores this argument, and keeps the login that it was opened with.
         let auth = RegistryAuth::Anonymous;
-        let pull = async |_| match self.client.pull_manifest_raw(&reference, &auth, &ACCEPTED_MEDIA_TYPES).await {
+        let pull = async |_| match self
+            .client
+            .pull_manifest_raw(&reference, &auth, &ACCEPTED_MEDIA_TYPES)
+            .await
+        {
             Err(error) if http_status(&error) == Some(404) => Ok(None),
             result => result.map(|(bytes, _)| Some(bytes.into())),
         };
@@ -213,7 +269,10 @@ impl RegistryClient {
         tracing::debug!(repository = %self.repository, %image, "listing referrers");
         let reference = self.reference(&image.to_string());
         let pull = async |_| self.client.pull_referrers(&reference, None).await;
-        let index = self.with_retries("read", MAX_RETRIES, pull).await.ok_or_log("list the image's referrers");
+        let index = self
+            .with_retries("read", MAX_RETRIES, pull)
+            .await
+            .ok_or_log("list the image's referrers");
         index.map(|index| index.manifests).unwrap_or_default()
     }
 
@@ -225,7 +284,10 @@ impl RegistryClient {
     ) -> Result<T> {
         let pull = async |transferred: BytesTransferred| {
             tracing::debug!(repository = %self.repository, digest = %blob.digest, "pulling a blob");
-            let bytes = self.client.pull_blob_stream(&self.name, blob.digest.to_string().as_str()).await?;
+            let bytes = self
+                .client
+                .pull_blob_stream(&self.name, blob.digest.to_string().as_str())
+                .await?;
             let bytes = bytes.inspect_ok(move |bytes| {
                 transferred.fetch_add(bytes.len() as u64, Ordering::Relaxed);
             });

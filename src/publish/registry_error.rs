@@ -11,7 +11,8 @@ use crate::model::{Cause, Error, root_cause};
 /// Returns an error's HTTP status. Where the client has dropped it, it is inferred from the error.
 pub fn http_status(error: &OciDistributionError) -> Option<u16> {
     match error {
-        OciDistributionError::AuthenticationFailure(_) | OciDistributionError::UnauthorizedError { .. } => Some(401),
+        OciDistributionError::AuthenticationFailure(_)
+        | OciDistributionError::UnauthorizedError { .. } => Some(401),
         OciDistributionError::ServerError { code, .. } => Some(*code),
         OciDistributionError::RequestError(error) => error.status().map(|status| status.as_u16()),
         OciDistributionError::ImageManifestNotFoundError(_) => Some(404),
@@ -22,7 +23,9 @@ pub fn http_status(error: &OciDistributionError) -> Option<u16> {
 
 fn envelope_status(envelope: &OciEnvelope) -> u16 {
     match envelope.errors.first().map(|error| &error.code) {
-        Some(OciErrorCode::ManifestUnknown | OciErrorCode::NameUnknown | OciErrorCode::NotFound) => 404,
+        Some(
+            OciErrorCode::ManifestUnknown | OciErrorCode::NameUnknown | OciErrorCode::NotFound,
+        ) => 404,
         Some(OciErrorCode::Unauthorized) => 401,
         Some(OciErrorCode::Denied) => 403,
         Some(OciErrorCode::Toomanyrequests) => 429,
@@ -34,25 +37,37 @@ fn envelope_status(envelope: &OciEnvelope) -> u16 {
 pub fn is_transient(error: &OciDistributionError) -> bool {
     match http_status(error) {
         // A registry that has restarted forgets the uploads that were in progress.
-        Some(status) => matches!(status, 408 | 429 | 500..) || reason(error).contains("blob upload"),
-        None => matches!(error, OciDistributionError::RequestError(_) | OciDistributionError::IoError(_)),
+        Some(status) => {
+            matches!(status, 408 | 429 | 500..) || reason(error).contains("blob upload")
+        }
+        None => matches!(
+            error,
+            OciDistributionError::RequestError(_) | OciDistributionError::IoError(_)
+        ),
     }
 }
 
 /// Returns the registry's own status and message, or else the network error.
 fn reason(error: &OciDistributionError) -> String {
-    let first_message = |envelope: &OciEnvelope| envelope.errors.first().map(|error| error.message.clone());
+    let first_message =
+        |envelope: &OciEnvelope| envelope.errors.first().map(|error| error.message.clone());
     let message = match error {
         OciDistributionError::RegistryError { envelope, .. } => first_message(envelope),
-        OciDistributionError::ServerError { message, .. } | OciDistributionError::AuthenticationFailure(message) => {
-            serde_json::from_str(message).ok().as_ref().and_then(first_message)
-        }
+        OciDistributionError::ServerError { message, .. }
+        | OciDistributionError::AuthenticationFailure(message) => serde_json::from_str(message)
+            .ok()
+            .as_ref()
+            .and_then(first_message),
         _ => None,
     };
     match (http_status(error), message) {
         (Some(status), Some(message)) => format!("it answered {status}, {message:.300}"),
         (Some(status), None) => format!("it answered {status}"),
-        (None, _) => root_cause(error).split(" for url").next().unwrap_or_default().into(),
+        (None, _) => root_cause(error)
+            .split(" for url")
+            .next()
+            .unwrap_or_default()
+            .into(),
     }
 }
 

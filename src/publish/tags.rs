@@ -20,8 +20,9 @@ const VERSION_FIELDS: [&str; 5] = ["cuda", "cudnn", "nccl", "python", "gcc"];
 const TEXT_FIELDS: [&str; 6] = ["os", "arch", "profile", "frameworks", "entry", "date"];
 const MAX_TAG_LENGTH: usize = 128;
 
-static FIELD: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"\{(?<name>[a-zA-Z]+)(?<precision>\.major|\.minor)?\}").expect("a literal pattern"));
+static FIELD: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"\{(?<name>[a-zA-Z]+)(?<precision>\.major|\.minor)?\}").expect("a literal pattern")
+});
 
 /// A repository in a registry, written `[registry/]name`, with no tag.
 #[derive(Clone, Debug)]
@@ -45,13 +46,24 @@ impl FromStr for ImageRepository {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        const INVALID: &str = "write a repository in lower case and with no scheme, as in registry.example/team/cuda";
-        let reference: ImageRef = text.trim().trim_end_matches('/').parse().map_err(|_| INVALID)?;
+        const INVALID: &str =
+            "write a repository in lower case and with no scheme, as in registry.example/team/cuda";
+        let reference: ImageRef = text
+            .trim()
+            .trim_end_matches('/')
+            .parse()
+            .map_err(|_| INVALID)?;
         if reference.repository() != reference.as_str() {
-            return Err("name a repository, as in registry.example/team/cuda, and give tags with --tag".into());
+            return Err(
+                "name a repository, as in registry.example/team/cuda, and give tags with --tag"
+                    .into(),
+            );
         }
         let oci_reference = reference.as_str().parse().map_err(|_| INVALID)?;
-        Ok(Self { reference, oci_reference })
+        Ok(Self {
+            reference,
+            oci_reference,
+        })
     }
 }
 
@@ -76,7 +88,8 @@ impl FromStr for TagTemplate {
 
         for field in FIELD.captures_iter(text) {
             let name = field["name"].to_lowercase();
-            let is_text_field = TEXT_FIELDS.contains(&name.as_str()) && field.name("precision").is_none();
+            let is_text_field =
+                TEXT_FIELDS.contains(&name.as_str()) && field.name("precision").is_none();
             if !version_fields.contains(&name) && !is_text_field {
                 return Err(format!(
                     "{} is not a field; the fields are {}, each also with .major or .minor, and {}",
@@ -87,9 +100,11 @@ impl FromStr for TagTemplate {
             }
         }
         if !is_valid_tag(&FIELD.replace_all(text, "x")) {
-            return Err("a tag has at most 128 characters: letters, digits, `.`, `-`, `_` and fields \
+            return Err(
+                "a tag has at most 128 characters: letters, digits, `.`, `-`, `_` and fields \
                         such as {cuda}"
-                .into());
+                    .into(),
+            );
         }
         Ok(Self(text.into()))
     }
@@ -97,7 +112,9 @@ impl FromStr for TagTemplate {
 
 fn is_valid_tag(text: &str) -> bool {
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-    (1..=MAX_TAG_LENGTH).contains(&text.len()) && text.chars().all(is_allowed) && !text.starts_with(['.', '-'])
+    (1..=MAX_TAG_LENGTH).contains(&text.len())
+        && text.chars().all(is_allowed)
+        && !text.starts_with(['.', '-'])
 }
 
 /// Returns the distinct tags that the templates give, or the default tag if there is no template.
@@ -117,7 +134,8 @@ pub fn expand_tags(templates: &[TagTemplate], recipe: &Recipe, lock: &Lock) -> R
 
 fn validate(template: &str, tag: String) -> Result<String> {
     if !is_valid_tag(&tag) {
-        let message = format!("`{template}` gives `{tag}` for this image, which is not a valid tag");
+        let message =
+            format!("`{template}` gives `{tag}` for this image, which is not a valid tag");
         return Err(Error::input(message, "give another template with --tag"));
     }
     Ok(tag)
@@ -132,7 +150,11 @@ fn default_tag(recipe: &Recipe, lock: &Lock) -> String {
 
     // These are the segments that the tag already states or implies.
     let implied = format!("cuda{tag}-{}-auto-latest", recipe.arch);
-    let entry_words = recipe.entry.iter().flat_map(|entry| &entry.name_parts).filter(|word| !word.starts_with("no-"));
+    let entry_words = recipe
+        .entry
+        .iter()
+        .flat_map(|entry| &entry.name_parts)
+        .filter(|word| !word.starts_with("no-"));
     for word in entry_words.flat_map(|word| word.split('-')) {
         if !implied.split('-').any(|segment| implies(segment, word)) {
             tag += &format!("-{word}");
@@ -155,18 +177,27 @@ fn implies(segment: &str, word: &str) -> bool {
 fn expand(template: &str, recipe: &Recipe, lock: &Lock) -> String {
     let values = field_values(recipe, lock);
     let value_of = |field: &Captures| {
-        let value = values.get(&field["name"].to_lowercase()).map_or("", String::as_str);
+        let value = values
+            .get(&field["name"].to_lowercase())
+            .map_or("", String::as_str);
         let components = match field.name("precision").map(|precision| precision.as_str()) {
             None => usize::MAX,
             Some(".major") => 1,
             Some(_) => 2,
         };
-        value.split('.').take(components).collect::<Vec<_>>().join(".")
+        value
+            .split('.')
+            .take(components)
+            .collect::<Vec<_>>()
+            .join(".")
     };
 
     let mut segments = Vec::new();
     for segment in template.split('-') {
-        if FIELD.captures_iter(segment).all(|field| !value_of(&field).is_empty()) {
+        if FIELD
+            .captures_iter(segment)
+            .all(|field| !value_of(&field).is_empty())
+        {
             segments.push(FIELD.replace_all(segment, &value_of));
         }
     }
@@ -185,7 +216,12 @@ fn field_values(recipe: &Recipe, lock: &Lock) -> BTreeMap<String, String> {
         }
     }
 
-    let with_version = |framework: &Framework| Some(format!("{framework}{}", values.get(&framework.to_string())?));
+    let with_version = |framework: &Framework| {
+        Some(format!(
+            "{framework}{}",
+            values.get(&framework.to_string())?
+        ))
+    };
     let frameworks: Vec<_> = recipe.frameworks.keys().filter_map(with_version).collect();
     let texts = [
         ("frameworks", frameworks.join("-")),
@@ -209,9 +245,14 @@ mod tests {
 
     fn expand_for_fixture(templates: &[&str], set: &[&str]) -> Result<Vec<String>> {
         let path = Path::new("tests/fixtures/formats/lock-1/cudabox.yaml");
-        let recipe = Recipe::load(path, &Vec::from_iter(set.iter().map(ToString::to_string))).unwrap();
+        let recipe =
+            Recipe::load(path, &Vec::from_iter(set.iter().map(ToString::to_string))).unwrap();
         let templates: Vec<_> = templates.iter().map(|text| text.parse().unwrap()).collect();
-        expand_tags(&templates, &recipe, &Lock::read(&Lock::path_for(path)).unwrap().unwrap())
+        expand_tags(
+            &templates,
+            &recipe,
+            &Lock::read(&Lock::path_for(path)).unwrap().unwrap(),
+        )
     }
 
     #[test]
@@ -224,23 +265,54 @@ mod tests {
             expand_for_fixture(&[], &["arch=arm64"]).unwrap(),
             ["12.9.1-cudnn9-torch2.9.1-compiler-ubuntu24.04-arm64"]
         );
-        let matrix = "matrix={os: [noble], cuda: [12], nccl: [null], python: [3.11], cudnn: [9.10]}";
+        let matrix =
+            "matrix={os: [noble], cuda: [12], nccl: [null], python: [3.11], cudnn: [9.10]}";
         let entry = expand_for_fixture(&[], &["frameworks=", matrix]).unwrap();
-        assert_eq!(entry, ["12.9.1-cudnn9-compiler-ubuntu24.04-python3.11-cudnn9.10"]);
-        let custom =
-            expand_for_fixture(&["cu{CUDA.minor}-jax{jax}-py{python.minor}-{date}", "latest", "latest-{entry}"], &[]);
+        assert_eq!(
+            entry,
+            ["12.9.1-cudnn9-compiler-ubuntu24.04-python3.11-cudnn9.10"]
+        );
+        let custom = expand_for_fixture(
+            &[
+                "cu{CUDA.minor}-jax{jax}-py{python.minor}-{date}",
+                "latest",
+                "latest-{entry}",
+            ],
+            &[],
+        );
         assert_eq!(custom.unwrap(), ["cu12.9-py3.11-20261225", "latest"]);
-        assert!(expand_for_fixture(&["{jax}"], &[]).unwrap_err().finding.message.contains("which is not a valid tag"));
+        assert!(
+            expand_for_fixture(&["{jax}"], &[])
+                .unwrap_err()
+                .finding
+                .message
+                .contains("which is not a valid tag")
+        );
     }
 
     #[test]
     fn mistakes_are_refused() {
-        for text in ["", "{cudaa}", "{os.major}", "{cuda", "a/b", "../a", "-a", "a:b", &"a".repeat(129)] {
+        for text in [
+            "",
+            "{cudaa}",
+            "{os.major}",
+            "{cuda",
+            "a/b",
+            "../a",
+            "-a",
+            "a:b",
+            &"a".repeat(129),
+        ] {
             assert!(text.parse::<TagTemplate>().is_err(), "{text}");
         }
-        for text in
-            ["", "https://r.example/a", "r.example/A", "r.example/a:1", "localhost:5000", "me:hunter2@r.example/a"]
-        {
+        for text in [
+            "",
+            "https://r.example/a",
+            "r.example/A",
+            "r.example/a:1",
+            "localhost:5000",
+            "me:hunter2@r.example/a",
+        ] {
             assert!(text.parse::<ImageRepository>().is_err(), "{text}");
         }
     }

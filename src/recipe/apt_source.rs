@@ -24,7 +24,9 @@ pub struct AptSource {
 impl AptSource {
     /// Returns the part of the repository's `sources.list` line that follows the options.
     pub fn line(&self) -> String {
-        format!("{} {} {}", self.url, self.suite, self.components.join(" ")).trim_end().to_owned()
+        format!("{} {} {}", self.url, self.suite, self.components.join(" "))
+            .trim_end()
+            .to_owned()
     }
 }
 
@@ -32,7 +34,11 @@ pub fn parse_apt_source(entry: &MapEntry) -> Result<AptSource> {
     let node = &entry.node;
     node.check_keys(&keys::APT_SOURCE)?;
     let key = node.required("key", "6084F3CF814B57C1CF12EFD515CF4D18AF4F7421")?;
-    let fingerprint = key.text()?.trim_start_matches("0x").replace(' ', "").to_uppercase();
+    let fingerprint = key
+        .text()?
+        .trim_start_matches("0x")
+        .replace(' ', "")
+        .to_uppercase();
     if fingerprint.len() != 40 || !fingerprint.bytes().all(|byte| byte.is_ascii_hexdigit()) {
         let fix = "give the 40 digits that `gpg --show-keys FILE` prints, \
                    and the file's address as `key-url`";
@@ -51,16 +57,24 @@ pub fn parse_apt_source(entry: &MapEntry) -> Result<AptSource> {
         components.extend(parse_names(item)?);
     }
     match (suite.ends_with('/'), components.is_empty()) {
-        (true, false) => return Err(suite_node.error("a flat repository has no components", "remove them")),
+        (true, false) => {
+            return Err(suite_node.error("a flat repository has no components", "remove them"));
+        }
         (false, true) => components.push("main".into()),
         _ => {}
     }
 
-    let keyserver_url = || Ok(RedactedUrl::from_trusted(&format!("{KEYSERVER}{fingerprint}")));
+    let keyserver_url = || {
+        Ok(RedactedUrl::from_trusted(&format!(
+            "{KEYSERVER}{fingerprint}"
+        )))
+    };
     Ok(AptSource {
         name: entry.key_node().parse_value(Ident::SYNTAX_HINT)?,
         url: parse_public_url(node.required("url", "https://apt.llvm.org/noble")?)?,
-        key_url: node.get("key-url").map_or_else(keyserver_url, parse_public_url)?,
+        key_url: node
+            .get("key-url")
+            .map_or_else(keyserver_url, parse_public_url)?,
         suite,
         components,
         fingerprint,
@@ -71,8 +85,14 @@ pub fn parse_apt_source(entry: &MapEntry) -> Result<AptSource> {
 fn parse_names(node: &Node) -> Result<Vec<String>> {
     let mut parsed = Vec::new();
     for word in node.text()?.split_whitespace() {
-        if !word.chars().all(|c| c.is_ascii_alphanumeric() || "._-+/".contains(c)) {
-            return Err(node.error(format!("`{word}` is not a suite or a component"), "write it out, as in `noble`"));
+        if !word
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "._-+/".contains(c))
+        {
+            return Err(node.error(
+                format!("`{word}` is not a suite or a component"),
+                "write it out, as in `noble`",
+            ));
         }
         parsed.push(word.to_owned());
     }

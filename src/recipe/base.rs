@@ -55,17 +55,29 @@ impl BaseDefaults {
 
     /// Makes the recipe use the base image's Python, unless it asks for another one.
     pub(super) fn fill_python(&self, tree: &mut Node) -> Result<()> {
-        let Some(python) = &self.python else { return Ok(()) };
-        let requested = tree.get("python.version").and_then(|node| PythonVersion::parse_prefix(node.text().ok()?));
-        let wants_new = tree.get("python.from").is_some_and(|from| !is_base_keyword(from));
-        let wants_other_version = requested.as_ref().is_some_and(|requested| !requested.is_prefix_of(python));
+        let Some(python) = &self.python else {
+            return Ok(());
+        };
+        let requested = tree
+            .get("python.version")
+            .and_then(|node| PythonVersion::parse_prefix(node.text().ok()?));
+        let wants_new = tree
+            .get("python.from")
+            .is_some_and(|from| !is_base_keyword(from));
+        let wants_other_version = requested
+            .as_ref()
+            .is_some_and(|requested| !requested.is_prefix_of(python));
 
         if !uses_base_python(tree)? && (wants_new || wants_other_version) {
             if self.has_venv
                 && let Some(node) = tree.get("python")
             {
-                let message = format!("the base has Python {python} in /opt/venv, which cannot be replaced");
-                let fix = format!("use `python: {}`, or start from another base", python.series());
+                let message =
+                    format!("the base has Python {python} in /opt/venv, which cannot be replaced");
+                let fix = format!(
+                    "use `python: {}`, or start from another base",
+                    python.series()
+                );
                 return Err(node.error(message, fix));
             }
             return Ok(());
@@ -81,7 +93,9 @@ impl BaseDefaults {
             let stages_with_own_base: Vec<_> = tree
                 .entries_of("stages")?
                 .iter()
-                .filter(|stage| stage.node.get("base").is_some() && stage.node.get("python.from").is_none())
+                .filter(|stage| {
+                    stage.node.get("base").is_some() && stage.node.get("python.from").is_none()
+                })
                 .map(|stage| stage.key.clone())
                 .collect();
             for name in stages_with_own_base {
@@ -95,7 +109,11 @@ impl BaseDefaults {
 /// Sets a key. The value gets the span of `base`, so that errors about it point there.
 fn set(tree: &mut Node, keys: &[&str], text: &str) {
     let value = Node::text_at(text, &tree.get("base").unwrap_or(tree).span);
-    merge(tree, keys.iter().rfold(value, |node, key| node.nested_under(key)), ListMerge::Replace);
+    merge(
+        tree,
+        keys.iter().rfold(value, |node, key| node.nested_under(key)),
+        ListMerge::Replace,
+    );
 }
 
 /// Sets a dotted key unless it already has a value.
@@ -108,25 +126,38 @@ fn set_default(tree: &mut Node, key: &str, text: &str) {
 /// Returns whether the recipe leaves the choice of CUDA to its base image.
 fn leaves_cuda_to_base(tree: &Node) -> bool {
     // If `os` is set, a `cuda` without `version` or `from` means the newest release from NVIDIA.
-    tree.get("cuda").is_none() || ["os", "cuda.version", "cuda.from"].iter().all(|key| tree.get(key).is_none())
+    tree.get("cuda").is_none()
+        || ["os", "cuda.version", "cuda.from"]
+            .iter()
+            .all(|key| tree.get(key).is_none())
 }
 
 /// Returns the tree with any missing `os`, `cuda` and `cuda.profile` filled in from the base
 /// image's tag, such as `nvidia/cuda:12.4.1-runtime-ubuntu22.04`.
 pub fn with_defaults_from_tag(tree: &Node, base: &Base) -> Node {
     static TAG_PATTERNS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
-        [r":.*(ubuntu\d\d\.\d\d|debian\d\d)", r"(?:/cuda:|:.*cuda)(\d\d\.\d+(?:\.\d+)?)", r":.*-(runtime|base)\b"]
-            .map(|pattern| Regex::new(pattern).expect("a literal pattern"))
+        [
+            r":.*(ubuntu\d\d\.\d\d|debian\d\d)",
+            r"(?:/cuda:|:.*cuda)(\d\d\.\d+(?:\.\d+)?)",
+            r":.*-(runtime|base)\b",
+        ]
+        .map(|pattern| Regex::new(pattern).expect("a literal pattern"))
     });
     let mut filled = tree.clone();
-    let Base::Image(image) = base else { return filled };
+    let Base::Image(image) = base else {
+        return filled;
+    };
     let name = format!("{}:{}", image.repository().replace(':', "_"), image.tag());
-    let [os, cuda, runtime] = TAG_PATTERNS.each_ref().map(|pattern| Some(pattern.captures(&name)?.get(1)?.as_str()));
+    let [os, cuda, runtime] = TAG_PATTERNS
+        .each_ref()
+        .map(|pattern| Some(pattern.captures(&name)?.get(1)?.as_str()));
 
     if let Some(os) = os {
         set_default(&mut filled, "os", os);
     }
-    if (leaves_cuda_to_base(tree) && cuda.is_some()) || tree.get("cuda.from").is_some_and(is_base_keyword) {
+    if (leaves_cuda_to_base(tree) && cuda.is_some())
+        || tree.get("cuda.from").is_some_and(is_base_keyword)
+    {
         set_default(&mut filled, "cuda.from", "base");
         if let Some(cuda) = cuda {
             set_default(&mut filled, "cuda.version", cuda);
@@ -139,7 +170,8 @@ pub fn with_defaults_from_tag(tree: &Node, base: &Base) -> Node {
 }
 
 fn is_base_keyword(from: &Node) -> bool {
-    from.text().is_ok_and(|text| text.eq_ignore_ascii_case("base"))
+    from.text()
+        .is_ok_and(|text| text.eq_ignore_ascii_case("base"))
 }
 
 /// Returns whether the recipe says `python.from: base`.
@@ -150,14 +182,22 @@ pub fn python_from_is_base(tree: &Node) -> bool {
 /// Returns whether the image uses the base image's Python, either because `python.from` says so or
 /// because a framework comes from the base image.
 pub fn uses_base_python(tree: &Node) -> Result<bool> {
-    let is_new = |from: &Node| from.text().is_ok_and(|text| text.eq_ignore_ascii_case("new"));
-    if let Some(from) = tree.get("python.from").filter(|from| !is_base_keyword(from) && !is_new(from)) {
+    let is_new = |from: &Node| {
+        from.text()
+            .is_ok_and(|text| text.eq_ignore_ascii_case("new"))
+    };
+    if let Some(from) = tree
+        .get("python.from")
+        .filter(|from| !is_base_keyword(from) && !is_new(from))
+    {
         return Err(from.unknown_value_error("source", &["base", "new"]));
     }
     let frameworks = tree.entries_of("frameworks")?;
-    let mut enabled =
-        frameworks.iter().filter(|entry| entry.node.get("version").and_then(Node::as_flag) != Some(false));
-    Ok(python_from_is_base(tree) || enabled.any(|entry| entry.node.get("from").is_some_and(is_base_keyword)))
+    let mut enabled = frameworks
+        .iter()
+        .filter(|entry| entry.node.get("version").and_then(Node::as_flag) != Some(false));
+    Ok(python_from_is_base(tree)
+        || enabled.any(|entry| entry.node.get("from").is_some_and(is_base_keyword)))
 }
 
 /// Parses the `from` key of a framework, whose only valid value is `base`.
@@ -171,9 +211,17 @@ pub fn is_from_base(node: &Node) -> Result<bool> {
 /// Fails if the recipe says `from: base` anywhere, but `base` does not name an image.
 pub fn refuse_without_image(recipe: &Recipe, tree: &Node) -> Result<()> {
     if recipe.takes_from_base() && !matches!(recipe.base, Base::Image(_)) {
-        let mut from_keys = ["cuda.from", "cudnn.from", "python.from"].into_iter().filter_map(|key| tree.get(key));
-        let node = from_keys.find(|from| is_base_keyword(from)).or(tree.get("frameworks")).unwrap_or(tree);
-        return Err(node.error("`from: base` needs `base` to be an image", "name that image as `base`"));
+        let mut from_keys = ["cuda.from", "cudnn.from", "python.from"]
+            .into_iter()
+            .filter_map(|key| tree.get(key));
+        let node = from_keys
+            .find(|from| is_base_keyword(from))
+            .or(tree.get("frameworks"))
+            .unwrap_or(tree);
+        return Err(node.error(
+            "`from: base` needs `base` to be an image",
+            "name that image as `base`",
+        ));
     }
     Ok(())
 }
@@ -184,9 +232,11 @@ impl Recipe {
     }
 
     pub fn has_cudnn_from_base(&self) -> bool {
-        self.cudnn
-            .as_ref()
-            .is_some_and(|cudnn| cudnn.from.map_or(self.has_cuda_from_base(), |from| from == CudnnInstallMethod::Base))
+        self.cudnn.as_ref().is_some_and(|cudnn| {
+            cudnn.from.map_or(self.has_cuda_from_base(), |from| {
+                from == CudnnInstallMethod::Base
+            })
+        })
     }
 
     /// Returns the components whose versions depend on the base image, and so are unknown until the
@@ -199,7 +249,12 @@ impl Recipe {
         if self.has_cudnn_from_base() {
             names.push("cudnn".to_owned());
         }
-        if self.python_from_base && self.python.as_ref().is_none_or(|python| python.parts().len() < 2) {
+        if self.python_from_base
+            && self
+                .python
+                .as_ref()
+                .is_none_or(|python| python.parts().len() < 2)
+        {
             names.push("python".to_owned());
         }
         for (framework, request) in &self.frameworks {

@@ -21,14 +21,23 @@ pub fn parse_checks(tree: &Node) -> Result<Vec<CustomCheck>> {
     for node in tree.items_of("checks") {
         node.check_keys(&keys::CHECK)?;
         let name = node.required("name", "my-op")?;
-        if name.text()?.is_empty() || checks.iter().any(|check| Some(check.name.as_str()) == name.text().ok()) {
+        if name.text()?.is_empty()
+            || checks
+                .iter()
+                .any(|check| Some(check.name.as_str()) == name.text().ok())
+        {
             return Err(name.error("each check needs a name of its own", "rename this one"));
         }
         checks.push(CustomCheck {
             name: name.text()?.into(),
             run: parse_command(node.required("run", "python -m my_op.selftest")?)?,
-            gpus: parse_number(node, "gpus", 0, "give the number of GPUs that it needs")?.unwrap_or(1) as usize,
-            timeout: Duration::from_secs(parse_number(node, "timeout", 1, "give it in seconds")?.unwrap_or(120).into()),
+            gpus: parse_number(node, "gpus", 0, "give the number of GPUs that it needs")?
+                .unwrap_or(1) as usize,
+            timeout: Duration::from_secs(
+                parse_number(node, "timeout", 1, "give it in seconds")?
+                    .unwrap_or(120)
+                    .into(),
+            ),
         });
     }
     Ok(checks)

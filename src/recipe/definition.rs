@@ -9,8 +9,8 @@ use pep508_rs::{PackageName, Requirement};
 use super::yaml::node::Node;
 use super::yaml::{load, overrides};
 use super::{
-    AptPackage, AptSource, Base, Cuda, Cudnn, CustomCheck, EnvValue, EvaluationInputs, Extension, ImageName,
-    ImageSettings, MatrixEntry, RequestedFramework, Stage, Step, parse,
+    AptPackage, AptSource, Base, Cuda, Cudnn, CustomCheck, EnvValue, EvaluationInputs, Extension,
+    ImageName, ImageSettings, MatrixEntry, RequestedFramework, Stage, Step, parse,
 };
 use crate::formats::wheel::Platform;
 use crate::model::facts::{Arch, CodeArch, Distro, Framework, Gpu};
@@ -68,19 +68,30 @@ pub struct Recipe {
 impl Recipe {
     /// Reads a recipe with what it extends and includes, then applies `--set` overrides.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
-        Self::require_single(Self::load_all(path, overrides, &[])?, path, |_| "remove its `matrix`".into())
+        Self::require_single(Self::load_all(path, overrides, &[])?, path, |_| {
+            "remove its `matrix`".into()
+        })
     }
 
     /// Parses a self-contained recipe, such as the one recorded in an image, without opening any
     /// file.
     pub fn from_text(name: &str, text: &str) -> Result<Self> {
-        let source = Arc::new(SourceText { name: name.into(), text: text.into() });
-        parse::parse_recipe(load::parse_standalone(&source)?, ImageName::from_recipe_path(Path::new(name)))
+        let source = Arc::new(SourceText {
+            name: name.into(),
+            text: text.into(),
+        });
+        parse::parse_recipe(
+            load::parse_standalone(&source)?,
+            ImageName::from_recipe_path(Path::new(name)),
+        )
     }
 
     /// Returns this recipe with `KEY=VALUE` overrides applied.
     pub fn with_overrides(&self, overrides: &[String]) -> Result<Self> {
-        parse::parse_recipe(overrides::apply(self.tree.clone(), overrides)?, self.name.clone())
+        parse::parse_recipe(
+            overrides::apply(self.tree.clone(), overrides)?,
+            self.name.clone(),
+        )
     }
 
     /// Returns the whole recipe as one YAML file. Paths stay as they were written, so the text
@@ -100,17 +111,30 @@ impl Recipe {
 
     /// Returns the wheel platform of this recipe's image with the given Python.
     pub fn platform(&self, python: &PythonVersion) -> Platform {
-        Platform { python: python.clone(), arch: self.arch, glibc: self.os.glibc.clone() }
+        Platform {
+            python: python.clone(),
+            arch: self.arch,
+            glibc: self.os.glibc.clone(),
+        }
     }
 
     pub fn wants_python(&self) -> bool {
-        self.python.is_some() || !self.frameworks.is_empty() || !self.pip.is_empty() || !self.extensions.is_empty()
+        self.python.is_some()
+            || !self.frameworks.is_empty()
+            || !self.pip.is_empty()
+            || !self.extensions.is_empty()
     }
 
     /// Returns whether `useradd` must be installed to create the image's user. Only a bootstrapped
     /// base can lack it.
     pub fn needs_useradd(&self) -> bool {
-        self.base == Base::Bootstrap && self.image.user.as_ref().and_then(Account::named_user).is_some()
+        self.base == Base::Bootstrap
+            && self
+                .image
+                .user
+                .as_ref()
+                .and_then(Account::named_user)
+                .is_some()
     }
 
     /// Returns the names of the secrets that the `run` steps use.
@@ -133,19 +157,34 @@ impl Recipe {
 
     /// Returns whether the recipe asks for NVIDIA's forward-compatibility libraries.
     pub fn wants_compat(&self) -> bool {
-        self.cuda.compat || self.apt.iter().any(|package| package.name.starts_with("cuda-compat"))
+        self.cuda.compat
+            || self
+                .apt
+                .iter()
+                .any(|package| package.name.starts_with("cuda-compat"))
     }
 
     /// Returns the requirements under `pip` as they are written, frameworks included.
     pub fn pip_lines(&self) -> Vec<&str> {
-        self.tree.items_of("pip").iter().filter_map(|item| item.get("name").unwrap_or(item).text().ok()).collect()
+        self.tree
+            .items_of("pip")
+            .iter()
+            .filter_map(|item| item.get("name").unwrap_or(item).text().ok())
+            .collect()
     }
 
     /// Returns the item of `pip` for one of [`Self::pip_lines`], which is a map if the item has
     /// options and the line itself otherwise.
     pub fn pip_item(&self, line: &str) -> serde_json::Value {
-        let has_name = |item: &&Node| item.get("name").is_some_and(|name| name.text().ok() == Some(line));
-        self.tree.items_of("pip").iter().find(has_name).map_or(line.into(), |item| serde_json::json!(item))
+        let has_name = |item: &&Node| {
+            item.get("name")
+                .is_some_and(|name| name.text().ok() == Some(line))
+        };
+        self.tree
+            .items_of("pip")
+            .iter()
+            .find(has_name)
+            .map_or(line.into(), |item| serde_json::json!(item))
     }
 
     /// Returns the image to start from, or `None` if the base is bootstrapped.

@@ -23,7 +23,10 @@ impl EnvValue {
 
     /// Returns the value `folder:$PATH`.
     pub fn prepend_to_path(folder: &str) -> Self {
-        Self(vec![EnvSegment::Text(format!("{folder}:")), EnvSegment::Variable("PATH".into())])
+        Self(vec![
+            EnvSegment::Text(format!("{folder}:")),
+            EnvSegment::Variable("PATH".into()),
+        ])
     }
 
     /// Returns the length of the value once it is expanded, given the lengths of other variables.
@@ -31,7 +34,9 @@ impl EnvValue {
     pub fn expanded_length(&self, lengths: &HashMap<&str, usize>) -> usize {
         let length = |segment: &EnvSegment| match segment {
             EnvSegment::Text(text) => text.len(),
-            EnvSegment::Variable(name) => "${}".len() + name.len() + lengths.get(name.as_str()).unwrap_or(&0),
+            EnvSegment::Variable(name) => {
+                "${}".len() + name.len() + lengths.get(name.as_str()).unwrap_or(&0)
+            }
         };
         self.0.iter().map(length).sum()
     }
@@ -52,8 +57,9 @@ impl fmt::Display for EnvValue {
 
 /// Returns the variable name at the start of `text`, which is empty if there is none.
 pub fn leading_name(text: &str) -> &str {
-    let is_name_char =
-        |(index, c): &(usize, char)| c.is_ascii_alphabetic() || *c == '_' || (*index > 0 && c.is_ascii_digit());
+    let is_name_char = |(index, c): &(usize, char)| {
+        c.is_ascii_alphabetic() || *c == '_' || (*index > 0 && c.is_ascii_digit())
+    };
     &text[..text.char_indices().take_while(is_name_char).count()]
 }
 
@@ -66,7 +72,9 @@ impl FromStr for EnvValue {
             segments.push(EnvSegment::Text(before.into()));
             let (name, length) = match after.strip_prefix('{') {
                 Some(inner) => match leading_name(inner) {
-                    name if !name.is_empty() && inner[name.len()..].starts_with('}') => (name, name.len() + 2),
+                    name if !name.is_empty() && inner[name.len()..].starts_with('}') => {
+                        (name, name.len() + 2)
+                    }
                     _ => return Err("`${` must be followed by a variable's name and `}`".into()),
                 },
                 None if after.starts_with('$') => ("", 1),

@@ -52,7 +52,9 @@ impl Extension {
         Self {
             name: name.clone(),
             extras: Vec::new(),
-            source: ExtensionSource::Index(VersionSpecifier::equals_version(version.clone()).into()),
+            source: ExtensionSource::Index(
+                VersionSpecifier::equals_version(version.clone()).into(),
+            ),
             is_isolated: true,
             env: Vec::new(),
             build_requires: Vec::new(),
@@ -70,8 +72,16 @@ impl Extension {
     /// A build without isolation gets the usual tools. setuptools is the backend of a project that
     /// names none, and torch compiles one file at a time without ninja.
     pub fn extra_build_requirements(&self) -> Vec<Requirement> {
-        let usual: &[&str] = if self.is_isolated { &[] } else { &["setuptools", "wheel", "ninja", "packaging"] };
-        usual.iter().filter_map(|name| name.parse().ok()).chain(self.build_requires.clone()).collect()
+        let usual: &[&str] = if self.is_isolated {
+            &[]
+        } else {
+            &["setuptools", "wheel", "ninja", "packaging"]
+        };
+        usual
+            .iter()
+            .filter_map(|name| name.parse().ok())
+            .chain(self.build_requires.clone())
+            .collect()
     }
 
     pub fn subdirectory(&self) -> Option<&str> {
@@ -87,11 +97,19 @@ impl Extension {
         match &self.source {
             ExtensionSource::Index(versions) => format!("{name}{versions}"),
             ExtensionSource::Url(address) => format!("{name} @ {address}"),
-            ExtensionSource::Git { address, reference, subdirectory } => {
-                let reference =
-                    commit.or(reference.as_deref()).map(|reference| format!("@{reference}")).unwrap_or_default();
-                let fragment =
-                    subdirectory.as_ref().map(|folder| format!("#subdirectory={folder}")).unwrap_or_default();
+            ExtensionSource::Git {
+                address,
+                reference,
+                subdirectory,
+            } => {
+                let reference = commit
+                    .or(reference.as_deref())
+                    .map(|reference| format!("@{reference}"))
+                    .unwrap_or_default();
+                let fragment = subdirectory
+                    .as_ref()
+                    .map(|folder| format!("#subdirectory={folder}"))
+                    .unwrap_or_default();
                 format!("{name} @ git+{address}{reference}{fragment}")
             }
         }
@@ -134,19 +152,25 @@ pub fn parse_pip_item(node: &Node) -> Result<PipItem> {
     };
 
     let index = node.get("index").map(parse_index_name).transpose()?;
-    if let Some(from) =
-        node.get("from").filter(|from| !from.text().is_ok_and(|text| text.eq_ignore_ascii_case("source")))
-    {
+    if let Some(from) = node.get("from").filter(|from| {
+        !from
+            .text()
+            .is_ok_and(|text| text.eq_ignore_ascii_case("source"))
+    }) {
         return Err(from.unknown_value_error("source of a package", &["source"]));
     }
 
     if url_source.is_some()
         && let Some(index) = node.get("index")
     {
-        return Err(index.error("a package with a URL cannot also have an `index`", "remove `index`"));
+        return Err(index.error(
+            "a package with a URL cannot also have an `index`",
+            "remove `index`",
+        ));
     }
-    let has_build_options =
-        ["from", "build-isolation", "env", "build-requires"].iter().any(|key| node.get(key).is_some());
+    let has_build_options = ["from", "build-isolation", "env", "build-requires"]
+        .iter()
+        .any(|key| node.get(key).is_some());
     let versions = match &requirement.version_or_url {
         Some(VersionOrUrl::VersionSpecifier(versions)) => versions.clone(),
         _ => VersionSpecifiers::empty(),
@@ -155,19 +179,37 @@ pub fn parse_pip_item(node: &Node) -> Result<PipItem> {
     let source = match url_source {
         Some(source) => source,
         None if has_build_options => ExtensionSource::Index(versions),
-        None => return Ok(PipItem { requirement, index, extension: None }),
+        None => {
+            return Ok(PipItem {
+                requirement,
+                index,
+                extension: None,
+            });
+        }
     };
     let extension = Extension {
         name: requirement.name.clone(),
         extras: requirement.extras.clone(),
         source,
         is_isolated: node.get("build-isolation").is_none() || node.flag("build-isolation")?,
-        env: node.get("env").map(parse::parse_env).transpose()?.unwrap_or_default(),
-        build_requires: node.items_of("build-requires").iter().map(parse_requirement).collect::<Result<_>>()?,
+        env: node
+            .get("env")
+            .map(parse::parse_env)
+            .transpose()?
+            .unwrap_or_default(),
+        build_requires: node
+            .items_of("build-requires")
+            .iter()
+            .map(parse_requirement)
+            .collect::<Result<_>>()?,
         in_stage: false,
         span: line.span.clone(),
     };
-    Ok(PipItem { requirement, index, extension: Some(extension) })
+    Ok(PipItem {
+        requirement,
+        index,
+        extension: Some(extension),
+    })
 }
 
 fn parse_index_name(node: &Node) -> Result<Ident> {
@@ -183,19 +225,34 @@ fn parse_url_requirement(line: &Node) -> Result<(Requirement, ExtensionSource)> 
         Some((text, marker)) => (text.trim(), format!(";{marker}")),
         None => (text, String::new()),
     };
-    let (name, url) = match text.split_once('@').filter(|(name, _)| !name.contains("://")) {
+    let (name, url) = match text
+        .split_once('@')
+        .filter(|(name, _)| !name.contains("://"))
+    {
         Some((name, url)) => (Some(name.trim()), url.trim()),
         None => (None, text),
     };
     if text.starts_with('-') {
-        let fix = "set CUDABOX_PYTHON_INDEX for another index, or give a package its own with `index`";
-        return Err(line.error("`pip` takes requirements and `-r FILE`, and no other option", fix));
+        let fix =
+            "set CUDABOX_PYTHON_INDEX for another index, or give a package its own with `index`";
+        return Err(line.error(
+            "`pip` takes requirements and `-r FILE`, and no other option",
+            fix,
+        ));
     }
 
     let (url, fragment) = url.split_once('#').unwrap_or((url, ""));
-    let fragment_value = |key: &str| fragment.split('&').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='));
-    for key in fragment.split('&').filter_map(|pair| pair.split('=').next()) {
-        let is_supported = matches!(key, "" | "egg") || (key == "subdirectory" && url.starts_with("git+"));
+    let fragment_value = |key: &str| {
+        fragment
+            .split('&')
+            .find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='))
+    };
+    for key in fragment
+        .split('&')
+        .filter_map(|pair| pair.split('=').next())
+    {
+        let is_supported =
+            matches!(key, "" | "egg") || (key == "subdirectory" && url.starts_with("git+"));
         if !is_supported {
             let fix = "remove it: the lock holds the file's hash, and only a repository may have \
                        a `subdirectory`";
@@ -211,9 +268,14 @@ fn parse_url_requirement(line: &Node) -> Result<(Requirement, ExtensionSource)> 
         ExtensionSource::Url(url) => url.file_name(),
         _ => String::new(),
     };
-    let name_in_wheel = file_name.strip_suffix(".whl").and_then(|stem| stem.split('-').next());
+    let name_in_wheel = file_name
+        .strip_suffix(".whl")
+        .and_then(|stem| stem.split('-').next());
     let Some(name) = name.or(fragment_value("egg")).or(name_in_wheel) else {
-        return Err(line.error("this URL needs its package's name", "write it as `NAME @ URL`"));
+        return Err(line.error(
+            "this URL needs its package's name",
+            "write it as `NAME @ URL`",
+        ));
     };
     let requirement = parse_requirement(&Node::text_at(&format!("{name}{marker}"), &line.span))?;
     Ok((requirement, source))
@@ -222,14 +284,20 @@ fn parse_url_requirement(line: &Node) -> Result<(Requirement, ExtensionSource)> 
 /// Parses the URL of a git repository, which may end with `@REFERENCE`.
 fn parse_git_source(line: &Node, url: &str, subdirectory: Option<&str>) -> Result<ExtensionSource> {
     // An `@` before the path belongs to a user name.
-    let path_start = url.match_indices('/').nth(2).map_or(url.len(), |(index, _)| index);
+    let path_start = url
+        .match_indices('/')
+        .nth(2)
+        .map_or(url.len(), |(index, _)| index);
     let (url, reference) = match url[path_start..].split_once('@') {
         Some((path, reference)) => (&url[..path_start + path.len()], Some(reference)),
         None => (url, None),
     };
     for name in [reference, subdirectory].into_iter().flatten() {
         if !is_safe_git_name(name) {
-            return Err(line.error(format!("`{name}` is not a branch, a tag, a commit or a folder"), "check the URL"));
+            return Err(line.error(
+                format!("`{name}` is not a branch, a tag, a commit or a folder"),
+                "check the URL",
+            ));
         }
     }
     Ok(ExtensionSource::Git {
@@ -243,14 +311,19 @@ fn parse_git_source(line: &Node, url: &str, subdirectory: Option<&str>) -> Resul
 /// of the repository.
 fn is_safe_git_name(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-+/".contains(c))
+        && name
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "._-+/".contains(c))
         && !name.contains("..")
 }
 
 fn parse_file_source(line: &Node, url: &str) -> Result<ExtensionSource> {
     let url = parse_public_url(&Node::text_at(url, &line.span))?;
     let file_name = url.file_name();
-    if ![".whl", ".tar.gz"].iter().any(|suffix| file_name.ends_with(suffix)) {
+    if ![".whl", ".tar.gz"]
+        .iter()
+        .any(|suffix| file_name.ends_with(suffix))
+    {
         let fix = "name a `.whl` or a `.tar.gz`; a repository is `git+https://…`";
         return Err(line.error("this URL is neither a wheel nor an sdist", fix));
     }

@@ -51,7 +51,11 @@ impl ImageSettings {
             lines.push(format!("cmd {}", format_argv(cmd)));
         }
         lines.extend(self.expose.iter().map(|port| format!("expose {port}")));
-        lines.extend(self.labels.iter().map(|(name, value)| format!("label {name}={value}")));
+        lines.extend(
+            self.labels
+                .iter()
+                .map(|(name, value)| format!("label {name}={value}")),
+        );
         if let Some(healthcheck) = &self.healthcheck {
             lines.push(format!("healthcheck {healthcheck}"));
         }
@@ -62,7 +66,11 @@ impl ImageSettings {
 impl fmt::Display for Healthcheck {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&format_argv(&self.command))?;
-        let durations = [("interval", self.interval), ("timeout", self.timeout), ("start-period", self.start_period)];
+        let durations = [
+            ("interval", self.interval),
+            ("timeout", self.timeout),
+            ("start-period", self.start_period),
+        ];
         for (key, duration) in durations {
             if let Some(duration) = duration {
                 write!(f, " {key}={}s", duration.as_secs_f64())?;
@@ -77,7 +85,10 @@ impl fmt::Display for Healthcheck {
 
 /// Formats a command as `["python", "app.py"]`.
 fn format_argv(words: &[String]) -> String {
-    let quoted: Vec<_> = words.iter().map(|word| serde_json::json!(word).to_string()).collect();
+    let quoted: Vec<_> = words
+        .iter()
+        .map(|word| serde_json::json!(word).to_string())
+        .collect();
     format!("[{}]", quoted.join(", "))
 }
 
@@ -86,8 +97,14 @@ pub fn parse_settings(node: &Node) -> Result<ImageSettings> {
     node.check_keys(&keys::IMAGE)?;
     let labels = parse_labels(node)?;
     Ok(ImageSettings {
-        workdir: node.get("workdir").map(|folder| parse_absolute_path(folder, "workdir")).transpose()?,
-        user: node.get("user").map(|user| user.parse_value(Account::SYNTAX_HINT)).transpose()?,
+        workdir: node
+            .get("workdir")
+            .map(|folder| parse_absolute_path(folder, "workdir"))
+            .transpose()?,
+        user: node
+            .get("user")
+            .map(|user| user.parse_value(Account::SYNTAX_HINT))
+            .transpose()?,
         entrypoint: node.get("entrypoint").map(parse_argv).transpose()?,
         cmd: node.get("cmd").map(parse_argv).transpose()?,
         expose: parse_exposed_ports(node)?,
@@ -100,14 +117,25 @@ fn parse_labels(image: &Node) -> Result<BTreeMap<String, String>> {
     let mut labels = BTreeMap::new();
     for entry in image.entries_of("labels")? {
         let is_allowed = |c: char| c.is_ascii_alphanumeric() || "._-/".contains(c);
-        if !entry.key.starts_with(|c: char| c.is_ascii_alphanumeric()) || !entry.key.chars().all(is_allowed) {
+        if !entry.key.starts_with(|c: char| c.is_ascii_alphanumeric())
+            || !entry.key.chars().all(is_allowed)
+        {
             let message = format!("`{}` is not a valid label name", entry.key);
-            return Err(entry.key_node().error(message, "use letters, digits, `.`, `-`, `_` and `/`"));
+            return Err(entry
+                .key_node()
+                .error(message, "use letters, digits, `.`, `-`, `_` and `/`"));
         }
         if entry.key.starts_with("cudabox.") {
-            return Err(entry.key_node().error("labels that start with `cudabox.` are reserved", "rename the label"));
+            return Err(entry.key_node().error(
+                "labels that start with `cudabox.` are reserved",
+                "rename the label",
+            ));
         }
-        let value = if matches!(entry.node.value, NodeValue::Empty) { "" } else { entry.node.text()? };
+        let value = if matches!(entry.node.value, NodeValue::Empty) {
+            ""
+        } else {
+            entry.node.text()?
+        };
         labels.insert(entry.key.clone(), value.to_owned());
     }
     Ok(labels)
@@ -117,13 +145,18 @@ fn parse_labels(image: &Node) -> Result<BTreeMap<String, String>> {
 /// if it needs one, because a shell does not forward signals.
 fn parse_argv(node: &Node) -> Result<Vec<String>> {
     if let NodeValue::List(items) = &node.value {
-        return items.iter().map(|item| item.multiline_text().map(String::from)).collect();
+        return items
+            .iter()
+            .map(|item| item.multiline_text().map(String::from))
+            .collect();
     }
     let text = parse_command(node)?;
     let has_shell_syntax = text.contains(|c| "$&|;<>()*?[~`#\n".contains(c));
     if !has_shell_syntax
         && let Some(argv) = shlex::split(&text)
-        && argv.first().is_some_and(|program| !program.contains('=') && program != "exec")
+        && argv
+            .first()
+            .is_some_and(|program| !program.contains('=') && program != "exec")
     {
         return Ok(argv);
     }

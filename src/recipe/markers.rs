@@ -25,7 +25,11 @@ impl MarkerContext {
     /// Describes an image. `python` may be a full release, a series or unknown.
     pub fn new(arch: Arch, python: Option<&PythonVersion>) -> Self {
         let python = python.filter(|version| version.parts().len() > 1).cloned();
-        Self { arch, python, possible: OnceCell::new() }
+        Self {
+            arch,
+            python,
+            possible: OnceCell::new(),
+        }
     }
 
     /// Evaluates a marker with the given extras. Returns `None` if the result depends on a part of
@@ -36,7 +40,10 @@ impl MarkerContext {
         }
         let possible = self.possible.get_or_init(|| self.possible_environments());
         let first = marker.evaluate(&possible[0], extras);
-        possible.iter().all(|other| marker.evaluate(other, extras) == first).then_some(first)
+        possible
+            .iter()
+            .all(|other| marker.evaluate(other, extras) == first)
+            .then_some(first)
     }
 
     /// Returns whether the marker is true for at least one Python that the image could have.
@@ -60,10 +67,22 @@ impl MarkerContext {
     }
 
     fn possible_environments(&self) -> Vec<MarkerEnvironment> {
-        let minors = self.python.as_ref().map_or(8..=20, |python| python.minor()..=python.minor());
-        let patch = self.python.as_ref().and_then(|python| python.parts().get(2));
+        let minors = self
+            .python
+            .as_ref()
+            .map_or(8..=20, |python| python.minor()..=python.minor());
+        let patch = self
+            .python
+            .as_ref()
+            .and_then(|python| python.parts().get(2));
         let patches = patch.map_or(0..=LAST_PATCH, |patch| *patch..=*patch);
-        minors.flat_map(|minor| patches.clone().map(move |patch| self.environment_for(minor, patch))).collect()
+        minors
+            .flat_map(|minor| {
+                patches
+                    .clone()
+                    .map(move |patch| self.environment_for(minor, patch))
+            })
+            .collect()
     }
 
     fn environment_for(&self, minor: u32, patch: u32) -> MarkerEnvironment {
@@ -93,5 +112,9 @@ pub fn parse(text: &str) -> Option<MarkerTree> {
         *depth += i32::from(byte == b'(') - i32::from(byte == b')');
         Some(*depth)
     });
-    if depths.any(|depth| depth > MAX_DEPTH) { None } else { text.parse().ok() }
+    if depths.any(|depth| depth > MAX_DEPTH) {
+        None
+    } else {
+        text.parse().ok()
+    }
 }

@@ -12,7 +12,8 @@ use crate::model::{Cause, Error, Result, credentials};
 impl Recipe {
     /// Returns the YAML that is recorded in the image.
     pub fn recorded_yaml(&self) -> String {
-        serde_saphyr::to_string(&self.recorded_tree()).expect("text, lists and maps are always YAML")
+        serde_saphyr::to_string(&self.recorded_tree())
+            .expect("text, lists and maps are always YAML")
     }
 
     /// Returns the tree to record. A stage keeps only its name, which the steps that copy from it
@@ -20,7 +21,11 @@ impl Recipe {
     /// compile the extensions again.
     fn recorded_tree(&self) -> Node {
         let mut tree = self.tree.clone();
-        if let Some(Node { value: NodeValue::Map(stages), .. }) = child_mut(&mut tree, "stages") {
+        if let Some(Node {
+            value: NodeValue::Map(stages),
+            ..
+        }) = child_mut(&mut tree, "stages")
+        {
             for stage in stages {
                 take_key(&mut stage.node, "env");
                 if stage.key != EXTENSIONS_STAGE {
@@ -38,8 +43,15 @@ impl Recipe {
 
     /// Returns the files that define the recipe's stages, and the recipe's own file.
     pub fn files(&self) -> Vec<&Path> {
-        let stages = self.tree.get("stages").and_then(|stages| stages.entries().ok()).unwrap_or_default();
-        let spans = stages.iter().map(|stage| &stage.span).chain([&self.tree.span]);
+        let stages = self
+            .tree
+            .get("stages")
+            .and_then(|stages| stages.entries().ok())
+            .unwrap_or_default();
+        let spans = stages
+            .iter()
+            .map(|stage| &stage.span)
+            .chain([&self.tree.span]);
         spans.map(|span| Path::new(&span.source.name)).collect()
     }
 
@@ -53,7 +65,9 @@ impl Recipe {
 /// Fails if any `--set` holds a credential. Some exports include the text of every `--set`, even
 /// one that a later one replaces.
 pub fn refuse_credentials_in_overrides(overrides: &[String]) -> Result<()> {
-    overrides.iter().try_for_each(|text| refuse_credentials(&overrides::as_tree(text)?, ""))
+    overrides
+        .iter()
+        .try_for_each(|text| refuse_credentials(&overrides::as_tree(text)?, ""))
 }
 
 /// Fails on the first credential in `node`. `path` holds the keys above `node`, each followed by a
@@ -61,7 +75,11 @@ pub fn refuse_credentials_in_overrides(overrides: &[String]) -> Result<()> {
 fn refuse_credentials(node: &Node, path: &str) -> Result<()> {
     let text = match &node.value {
         NodeValue::Empty => return Ok(()),
-        NodeValue::List(items) => return items.iter().try_for_each(|item| refuse_credentials(item, path)),
+        NodeValue::List(items) => {
+            return items
+                .iter()
+                .try_for_each(|item| refuse_credentials(item, path));
+        }
         NodeValue::Map(entries) => {
             for entry in entries {
                 refuse_credentials(&entry.node, &format!("{path}{}.", entry.key))?;
@@ -71,9 +89,16 @@ fn refuse_credentials(node: &Node, path: &str) -> Result<()> {
         NodeValue::Text(text) => text,
     };
     let key = path.trim_end_matches('.');
-    let variable = key.rsplit_once("env.").or_else(|| key.split_once("labels.")).map(|(_, name)| name);
-    let kind_by_name = variable.filter(|name| credentials::is_secret_variable(name, text)).map(|_| "a credential");
-    let Some(kind) = credentials::find_in_text(text).or(kind_by_name) else { return Ok(()) };
+    let variable = key
+        .rsplit_once("env.")
+        .or_else(|| key.split_once("labels."))
+        .map(|(_, name)| name);
+    let kind_by_name = variable
+        .filter(|name| credentials::is_secret_variable(name, text))
+        .map(|_| "a credential");
+    let Some(kind) = credentials::find_in_text(text).or(kind_by_name) else {
+        return Ok(());
+    };
     // The line itself is not shown, since it holds the credential.
     let location = format!("{}, line {}", node.span.source.name, node.span.line());
     let message = format!("{location}: `{key}` holds {kind}, which would leave this machine");

@@ -25,7 +25,13 @@ pub fn requirement_lines(source: &Arc<SourceText>) -> Vec<(String, Span)> {
         let text = joined.split("--hash").next().unwrap_or_default().trim();
         if !text.is_empty() && text != "--require-hashes" {
             let range = start..start + source.text[start..offset].trim_end().len();
-            lines.push((text.to_owned(), Span { source: source.clone(), range }));
+            lines.push((
+                text.to_owned(),
+                Span {
+                    source: source.clone(),
+                    range,
+                },
+            ));
         }
         start = offset;
         joined.clear();
@@ -36,17 +42,27 @@ pub fn requirement_lines(source: &Arc<SourceText>) -> Vec<(String, Span)> {
 /// Splits a line such as `torch --index-url URL`, which people copy from a pip command, into the
 /// requirement and the option.
 pub fn split_index_option(line: &str) -> Option<[&str; 2]> {
-    let starts =
-        INDEX_OPTIONS.iter().flat_map(|option| [' ', '='].map(|after| line.find(&format!(" {option}{after}"))));
+    let starts = INDEX_OPTIONS
+        .iter()
+        .flat_map(|option| [' ', '='].map(|after| line.find(&format!(" {option}{after}"))));
     let (requirement, option) = line.split_at(starts.flatten().min()?);
     Some([requirement.trim(), option.trim()])
 }
 
 /// Returns the option that a line starts with, if it is one of `names`, and its value. The forms
 /// `-rFILE`, `-r FILE` and `--requirement=FILE` are all accepted.
-pub fn leading_option<'a>(line: &'a str, names: &[&'static str]) -> Option<(&'static str, &'a str)> {
+pub fn leading_option<'a>(
+    line: &'a str,
+    names: &[&'static str],
+) -> Option<(&'static str, &'a str)> {
     names.iter().find_map(|name| {
-        let rest = line.strip_prefix(name).filter(|rest| name.len() == 2 || rest.starts_with([' ', '=']))?;
-        Some((*name, rest.trim_start_matches([' ', '=']).trim_matches(['"', '\''])))
+        let rest = line
+            .strip_prefix(name)
+            .filter(|rest| name.len() == 2 || rest.starts_with([' ', '=']))?;
+        Some((
+            *name,
+            rest.trim_start_matches([' ', '='])
+                .trim_matches(['"', '\'']),
+        ))
     })
 }

@@ -14,7 +14,10 @@ pub fn schema() -> String {
     for spec in Framework::all().map(Framework::spec) {
         properties.push(property(spec.name, spec.description));
         for alias in spec.aliases {
-            properties.push(property(alias, &format!("Another name for `{}`.", spec.name)));
+            properties.push(property(
+                alias,
+                &format!("Another name for `{}`.", spec.name),
+            ));
         }
     }
     include_str!("schema.json").replace(PLACEHOLDER, &properties.join(",\n        "))

@@ -4,7 +4,9 @@
 use super::parse::{self, keys};
 use super::yaml::merge::{ListMerge, merge, take_key};
 use super::yaml::node::{Node, NodeValue};
-use super::{AptPackage, CopyOrigin, Cuda, ImageName, InstallMethod, Profile, Recipe, RequestedToolkit, Step};
+use super::{
+    AptPackage, CopyOrigin, Cuda, ImageName, InstallMethod, Profile, Recipe, RequestedToolkit, Step,
+};
 use crate::model::version::{PythonVersion, VersionReq};
 use crate::model::{Ident, Result};
 
@@ -24,12 +26,15 @@ pub fn parse_stages(tree: &Node, name: &ImageName) -> Result<Vec<Stage>> {
     let mut stages = Vec::new();
     for entry in tree.entries_of("stages")? {
         if stages.len() == MAX_STAGES {
-            return Err(entry
-                .key_node()
-                .error(format!("a recipe has at most {MAX_STAGES} stages"), "merge some of the stages"));
+            return Err(entry.key_node().error(
+                format!("a recipe has at most {MAX_STAGES} stages"),
+                "merge some of the stages",
+            ));
         }
         if !entry.key.starts_with(|c: char| c.is_ascii_alphabetic()) {
-            return Err(entry.key_node().error("a stage's name must start with a letter", "rename it"));
+            return Err(entry
+                .key_node()
+                .error("a stage's name must start with a letter", "rename it"));
         }
         let stage_name = entry.key_node().parse_value(Ident::SYNTAX_HINT)?;
         let stage = parse_stage(tree, stage_name, &entry.node, &stages, name)?;
@@ -39,7 +44,13 @@ pub fn parse_stages(tree: &Node, name: &ImageName) -> Result<Vec<Stage>> {
 }
 
 /// Merges a stage's definition into the recipe's `tree`, and parses the result.
-fn parse_stage(tree: &Node, name: Ident, definition: &Node, earlier: &[Stage], image: &ImageName) -> Result<Stage> {
+fn parse_stage(
+    tree: &Node,
+    name: Ident,
+    definition: &Node,
+    earlier: &[Stage],
+    image: &ImageName,
+) -> Result<Stage> {
     definition.check_keys(&keys::TOP_LEVEL)?;
     let mut tree = tree.clone();
     for key in ["steps", "stages", "checks"] {
@@ -47,51 +58,89 @@ fn parse_stage(tree: &Node, name: Ident, definition: &Node, earlier: &[Stage], i
     }
     for entry in definition.entries()? {
         if ["stages", "name", "arch", "checks"].contains(&entry.key.as_str()) {
-            return Err(entry.key_node().error(format!("a stage has no `{}` of its own", entry.key), "remove it"));
+            return Err(entry.key_node().error(
+                format!("a stage has no `{}` of its own", entry.key),
+                "remove it",
+            ));
         }
         // An empty list or map clears the inherited value, since appending it would have no effect.
         // `cuda` is exempt, because every stage needs it.
-        let is_empty = entry.node.items().is_empty() || entry.node.entries().is_ok_and(<[_]>::is_empty);
+        let is_empty =
+            entry.node.items().is_empty() || entry.node.entries().is_ok_and(<[_]>::is_empty);
         if is_empty && entry.key != "cuda" {
             take_key(&mut tree, &entry.key);
         }
     }
 
-    let cuda_setting = |key, text| Node::text_at(text, &definition.span).nested_under(key).nested_under("cuda");
+    let cuda_setting = |key, text| {
+        Node::text_at(text, &definition.span)
+            .nested_under(key)
+            .nested_under("cuda")
+    };
     // The recipe takes CUDA from its base image. A stage that sets only a profile must do so too.
-    if tree.get("cuda").is_none() && definition.get("cuda").is_some() && definition.get("cuda.version").is_none() {
+    if tree.get("cuda").is_none()
+        && definition.get("cuda").is_some()
+        && definition.get("cuda.version").is_none()
+    {
         merge(&mut tree, cuda_setting("from", "base"), ListMerge::Replace);
     }
 
-    let is_runtime = |profile: &Node| profile.text().is_ok_and(|text| text.eq_ignore_ascii_case("runtime"));
+    let is_runtime = |profile: &Node| {
+        profile
+            .text()
+            .is_ok_and(|text| text.eq_ignore_ascii_case("runtime"))
+    };
     if name.as_str() == EXTENSIONS_STAGE && tree.get("cuda.profile").is_some_and(is_runtime) {
-        merge(&mut tree, cuda_setting("profile", "devel"), ListMerge::Replace);
+        merge(
+            &mut tree,
+            cuda_setting("profile", "devel"),
+            ListMerge::Replace,
+        );
     }
     if !matches!(definition.value, NodeValue::Empty) {
         merge(&mut tree, definition.clone(), ListMerge::Append);
     }
-    Ok(Stage { name, recipe: parse::parse_single_image(tree, image.clone(), earlier)? })
+    Ok(Stage {
+        name,
+        recipe: parse::parse_single_image(tree, image.clone(), earlier)?,
+    })
 }
 
 /// Adds an `extensions` stage if the recipe compiles extensions and has no nvcc. Then decides which
 /// extensions that stage compiles.
 pub fn assign_extensions_stage(recipe: &mut Recipe) -> Result<()> {
     if recipe.stage(EXTENSIONS_STAGE).is_none() {
-        let without_nvcc = recipe.self_and_stages().find(|candidate| lacks_needed_nvcc(candidate));
+        let without_nvcc = recipe
+            .self_and_stages()
+            .find(|candidate| lacks_needed_nvcc(candidate));
         if let Some(parent) = without_nvcc {
-            let devel = Node::text_at("devel", &parent.extensions[0].span).nested_under("profile").nested_under("cuda");
-            let stage = parse_stage(&parent.tree, Ident::new_unchecked(EXTENSIONS_STAGE), &devel, &[], &recipe.name)?;
+            let devel = Node::text_at("devel", &parent.extensions[0].span)
+                .nested_under("profile")
+                .nested_under("cuda");
+            let stage = parse_stage(
+                &parent.tree,
+                Ident::new_unchecked(EXTENSIONS_STAGE),
+                &devel,
+                &[],
+                &recipe.name,
+            )?;
             recipe.stages.insert(0, stage);
         }
     }
 
-    let Some(compiler) = recipe.stage(EXTENSIONS_STAGE) else { return Ok(()) };
+    let Some(compiler) = recipe.stage(EXTENSIONS_STAGE) else {
+        return Ok(());
+    };
     if !compiler.steps.is_empty() || recipe.needs_stage(&Ident::new_unchecked(EXTENSIONS_STAGE)) {
         let message = format!(
             "the stage `{EXTENSIONS_STAGE}` only compiles the packages under `pip`, so it cannot \
              have steps or be copied from"
         );
-        return Err(recipe.tree.get("stages").unwrap_or(&recipe.tree).error(message, "give this stage another name"));
+        return Err(recipe
+            .tree
+            .get("stages")
+            .unwrap_or(&recipe.tree)
+            .error(message, "give this stage another name"));
     }
 
     for stage in &mut recipe.stages {
@@ -117,37 +166,69 @@ fn mark_compiled_in_stage(recipe: &mut Recipe, compiler: &Recipe) {
         && recipe.archs == compiler.archs
         && recipe.targets == compiler.targets;
 
-    for extension in recipe.extensions.iter_mut().filter(|extension| extension.needs_compiling()) {
+    for extension in recipe
+        .extensions
+        .iter_mut()
+        .filter(|extension| extension.needs_compiling())
+    {
         let requirement = extension.to_string();
-        extension.in_stage = is_compatible && compiler.extensions.iter().any(|other| other.to_string() == requirement);
+        extension.in_stage = is_compatible
+            && compiler
+                .extensions
+                .iter()
+                .any(|other| other.to_string() == requirement);
     }
 }
 
 impl Recipe {
     /// Returns the recipe of the named stage, which inherits `--as-is` from this recipe.
     pub fn stage(&self, name: &str) -> Option<Self> {
-        let stage = self.stages.iter().find(|stage| stage.name.as_str() == name)?;
-        Some(Self { as_is: self.as_is, ..stage.recipe.clone() })
+        let stage = self
+            .stages
+            .iter()
+            .find(|stage| stage.name.as_str() == name)?;
+        Some(Self {
+            as_is: self.as_is,
+            ..stage.recipe.clone()
+        })
     }
 
     /// Returns the name and the recipe of each stage.
     pub fn stage_recipes(&self) -> impl Iterator<Item = (&Ident, Self)> {
-        self.stages.iter().filter_map(|stage| Some((&stage.name, self.stage(stage.name.as_str())?)))
+        self.stages
+            .iter()
+            .filter_map(|stage| Some((&stage.name, self.stage(stage.name.as_str())?)))
     }
 
     /// Returns a recipe with only this one's packages, which is all that compiling extensions
     /// needs.
     pub fn without_steps(&self) -> Self {
-        Self { steps: Vec::new(), stages: Vec::new(), checks: Vec::new(), image: Default::default(), ..self.clone() }
+        Self {
+            steps: Vec::new(),
+            stages: Vec::new(),
+            checks: Vec::new(),
+            image: Default::default(),
+            ..self.clone()
+        }
     }
 
     /// Returns a recipe with only this one's base image and the given Python, without CUDA or any
     /// Python package.
     pub fn python_only(&self, python: &PythonVersion) -> Self {
         // This install method installs nothing.
-        let toolkits = vec![RequestedToolkit { version: VersionReq::Newest, from: InstallMethod::Base, file: None }];
+        let toolkits = vec![RequestedToolkit {
+            version: VersionReq::Newest,
+            from: InstallMethod::Base,
+            file: None,
+        }];
         Self {
-            cuda: Cuda { toolkits, profile: Profile::Runtime, keep_static: false, compat: false, tools: Vec::new() },
+            cuda: Cuda {
+                toolkits,
+                profile: Profile::Runtime,
+                keep_static: false,
+                compat: false,
+                tools: Vec::new(),
+            },
             cudnn: None,
             nccl: None,
             tensorrt: None,
@@ -167,12 +248,18 @@ impl Recipe {
 
     /// Adds the apt packages that are needed to compile a Python module written in C or C++.
     pub fn add_gcc(&mut self) {
-        self.apt.extend(["g++", "make", "python3-dev"].map(|name| AptPackage { name: name.into(), version: None }));
+        self.apt
+            .extend(["g++", "make", "python3-dev"].map(|name| AptPackage {
+                name: name.into(),
+                version: None,
+            }));
     }
 
     /// Returns this recipe, followed by the recipe of each stage.
     pub fn self_and_stages(&self) -> impl Iterator<Item = &Self> {
-        [self].into_iter().chain(self.stages.iter().map(|stage| &stage.recipe))
+        [self]
+            .into_iter()
+            .chain(self.stages.iter().map(|stage| &stage.recipe))
     }
 
     /// Returns whether the image copies from the named stage, directly or through other stages.
@@ -189,13 +276,18 @@ impl Recipe {
     /// Returns the stages that this recipe's steps copy from.
     fn copy_source_stages(&self) -> impl Iterator<Item = &Ident> {
         self.steps.iter().filter_map(|step| match step {
-            Step::CopyFrom { from: CopyOrigin::Stage(name), .. } => Some(name),
+            Step::CopyFrom {
+                from: CopyOrigin::Stage(name),
+                ..
+            } => Some(name),
             _ => None,
         })
     }
 
     /// Returns whether the recipe or any of its stages has a `run` step.
     pub fn runs_commands(&self) -> bool {
-        self.self_and_stages().flat_map(|recipe| &recipe.steps).any(|step| matches!(step, Step::Run { .. }))
+        self.self_and_stages()
+            .flat_map(|recipe| &recipe.steps)
+            .any(|step| matches!(step, Step::Run { .. }))
     }
 }

@@ -76,7 +76,10 @@ pub fn parse_step(node: &Node, recipe: &Node, stages: &[Ident]) -> Result<Step> 
     if let Some(copy) = node.get("copy") {
         return parse_copy(node, copy, recipe, stages);
     }
-    Err(node.error("a step needs one of `run`, `copy` or `download`", "start each step with its own `-`"))
+    Err(node.error(
+        "a step needs one of `run`, `copy` or `download`",
+        "start each step with its own `-`",
+    ))
 }
 
 /// Fails if a step has a key other than `kind` and its `options`.
@@ -84,7 +87,9 @@ fn check_options(step: &Node, kind: &str, options: &[&str]) -> Result<()> {
     for entry in step.entries()? {
         if entry.key != kind && !options.contains(&entry.key.as_str()) {
             let message = format!("a `{kind}` step takes no `{}`", entry.key);
-            return Err(entry.key_node().error(message, "start each step with its own `-`"));
+            return Err(entry
+                .key_node()
+                .error(message, "start each step with its own `-`"));
         }
     }
     Ok(())
@@ -93,8 +98,11 @@ fn check_options(step: &Node, kind: &str, options: &[&str]) -> Result<()> {
 fn parse_run(step: &Node, run: &Node) -> Result<Step> {
     check_options(step, "run", &["secrets"])?;
     let script = parse_command(run)?;
-    let secrets =
-        step.items_of("secrets").iter().map(|name| name.parse_value(Ident::SYNTAX_HINT)).collect::<Result<_>>()?;
+    let secrets = step
+        .items_of("secrets")
+        .iter()
+        .map(|name| name.parse_value(Ident::SYNTAX_HINT))
+        .collect::<Result<_>>()?;
     Ok(Step::Run { script, secrets })
 }
 
@@ -104,12 +112,20 @@ fn parse_download(step: &Node, download: &Node) -> Result<Step> {
     let mut to = parse_destination(step)?;
     if to.path.ends_with('/') {
         let name = from.file_name();
-        if ["", ".", ".."].contains(&name.as_str()) || name.contains(|c: char| c == '/' || c.is_control()) {
-            return Err(download.error("this URL names no file", "give the file's own path as `to`"));
+        if ["", ".", ".."].contains(&name.as_str())
+            || name.contains(|c: char| c == '/' || c.is_control())
+        {
+            return Err(
+                download.error("this URL names no file", "give the file's own path as `to`")
+            );
         }
         to.path += &name;
     }
-    Ok(Step::Download { from, to, executable: step.flag("executable")? })
+    Ok(Step::Download {
+        from,
+        to,
+        executable: step.flag("executable")?,
+    })
 }
 
 fn parse_copy(step: &Node, copy: &Node, recipe: &Node, stages: &[Ident]) -> Result<Step> {
@@ -117,7 +133,10 @@ fn parse_copy(step: &Node, copy: &Node, recipe: &Node, stages: &[Ident]) -> Resu
     let to = parse_destination(step)?;
     let path = copy.text()?;
     if path.is_empty() {
-        return Err(copy.error("`copy` names no file", "write `.` for the recipe's whole folder"));
+        return Err(copy.error(
+            "`copy` names no file",
+            "write `.` for the recipe's whole folder",
+        ));
     }
 
     let Some(from) = step.get("from") else {
@@ -125,44 +144,87 @@ fn parse_copy(step: &Node, copy: &Node, recipe: &Node, stages: &[Ident]) -> Resu
             folder: copy.folder().to_owned(),
             path: path.into(),
             mode: step.get("mode").map(parse_mode).transpose()?,
-            recipes: [recipe, copy].map(|node| node.span.source.name.clone().into()).into(),
+            recipes: [recipe, copy]
+                .map(|node| node.span.source.name.clone().into())
+                .into(),
         };
-        return Ok(Step::Copy { from, to, span: copy.span.clone() });
+        return Ok(Step::Copy {
+            from,
+            to,
+            span: copy.span.clone(),
+        });
     };
 
     if let Some(mode) = step.get("mode") {
-        return Err(mode.error("a `copy` with `from` keeps the files' own modes", "change them in a `run` step"));
+        return Err(mode.error(
+            "a `copy` with `from` keeps the files' own modes",
+            "change them in a `run` step",
+        ));
     }
-    let components: Vec<_> = path.split('/').filter(|name| !["", "."].contains(name)).collect();
-    if components.iter().rev().skip(1).any(|name| name.contains(['*', '?', '['])) {
-        return Err(copy.error("only the last name of a path may be a pattern", "write one step for each folder"));
+    let components: Vec<_> = path
+        .split('/')
+        .filter(|name| !["", "."].contains(name))
+        .collect();
+    if components
+        .iter()
+        .rev()
+        .skip(1)
+        .any(|name| name.contains(['*', '?', '[']))
+    {
+        return Err(copy.error(
+            "only the last name of a path may be a pattern",
+            "write one step for each folder",
+        ));
     }
     let path = format!("/{}", components.join("/"));
-    Ok(Step::CopyFrom { from: parse_copy_origin(from, stages)?, path, to, span: copy.span.clone() })
+    Ok(Step::CopyFrom {
+        from: parse_copy_origin(from, stages)?,
+        path,
+        to,
+        span: copy.span.clone(),
+    })
 }
 
 fn parse_mode(node: &Node) -> Result<u32> {
     let digits = node.text()?.trim_start_matches("0o");
-    let mode = u32::from_str_radix(digits, 8).ok().filter(|mode| digits.len() >= 3 && *mode <= 0o777);
-    mode.ok_or_else(|| node.error("`mode` is not three octal digits", "write it as in `mode: \"600\"`"))
+    let mode = u32::from_str_radix(digits, 8)
+        .ok()
+        .filter(|mode| digits.len() >= 3 && *mode <= 0o777);
+    mode.ok_or_else(|| {
+        node.error(
+            "`mode` is not three octal digits",
+            "write it as in `mode: \"600\"`",
+        )
+    })
 }
 
 fn parse_destination(step: &Node) -> Result<Destination> {
     let path = parse_absolute_path(step.required("to", "/app")?, "to")?;
-    Ok(Destination { path, owner: step.get("owner").map(|owner| owner.parse_value(Account::SYNTAX_HINT)).transpose()? })
+    Ok(Destination {
+        path,
+        owner: step
+            .get("owner")
+            .map(|owner| owner.parse_value(Account::SYNTAX_HINT))
+            .transpose()?,
+    })
 }
 
 pub fn parse_absolute_path(node: &Node, key: &str) -> Result<String> {
     match node.text()? {
         path if path.starts_with('/') => Ok(path.into()),
-        _ => Err(node.error(format!("`{key}` is not an absolute path"), "start it with `/`")),
+        _ => Err(node.error(
+            format!("`{key}` is not an absolute path"),
+            "start it with `/`",
+        )),
     }
 }
 
 fn parse_copy_origin(node: &Node, stages: &[Ident]) -> Result<CopyOrigin> {
     let text = node.text()?;
     if text.contains(['/', ':']) {
-        return node.parse_value("name a stage, or an image such as `alpine:3`").map(CopyOrigin::Image);
+        return node
+            .parse_value("name a stage, or an image such as `alpine:3`")
+            .map(CopyOrigin::Image);
     }
     let name = text.to_lowercase().replace('_', "-");
     match stages.iter().find(|stage| stage.as_str() == name) {
@@ -174,7 +236,10 @@ fn parse_copy_origin(node: &Node, stages: &[Ident]) -> Result<CopyOrigin> {
             );
             Err(node.error(format!("there is no stage `{text}` to copy from"), fix))
         }
-        None => Err(node.unknown_value_error("stage", &Vec::from_iter(stages.iter().map(Ident::as_str)))),
+        None => {
+            Err(node
+                .unknown_value_error("stage", &Vec::from_iter(stages.iter().map(Ident::as_str))))
+        }
     }
 }
 
@@ -209,8 +274,16 @@ impl fmt::Display for Step {
                 Ok(())
             }
             Self::CopyFrom { from, path, to, .. } => write!(f, "copy {path} from {from} to {to}"),
-            Self::Download { from, to, executable } => {
-                write!(f, "download {from} to {to}{}", if *executable { ", executable" } else { "" })
+            Self::Download {
+                from,
+                to,
+                executable,
+            } => {
+                write!(
+                    f,
+                    "download {from} to {to}{}",
+                    if *executable { ", executable" } else { "" }
+                )
             }
             Self::Run { script, .. } => write!(f, "run {script}"),
         }
@@ -220,13 +293,22 @@ impl fmt::Display for Step {
 impl Recipe {
     /// Returns the URLs of the `download` steps.
     pub fn downloads(&self) -> impl Iterator<Item = &RedactedUrl> {
-        self.steps.iter().filter_map(|step| if let Step::Download { from, .. } = step { Some(from) } else { None })
+        self.steps.iter().filter_map(|step| {
+            if let Step::Download { from, .. } = step {
+                Some(from)
+            } else {
+                None
+            }
+        })
     }
 
     /// Returns the images that the steps copy from.
     pub fn copy_source_images(&self) -> impl Iterator<Item = &ImageRef> {
         self.steps.iter().filter_map(|step| match step {
-            Step::CopyFrom { from: CopyOrigin::Image(image), .. } => Some(image),
+            Step::CopyFrom {
+                from: CopyOrigin::Image(image),
+                ..
+            } => Some(image),
             _ => None,
         })
     }

@@ -18,7 +18,9 @@ pub fn index_name_for(variant: &str) -> String {
 /// Returns the CUDA build in a requirement's version, such as `cu118` for `==0.0.27+cu118`.
 pub fn variant_in_version(requirement: &Requirement) -> Option<String> {
     let versions = versions_of(requirement);
-    let mut labels = versions.iter().filter_map(|specifier| Some(specifier.version().local().first()?.to_string()));
+    let mut labels = versions
+        .iter()
+        .filter_map(|specifier| Some(specifier.version().local().first()?.to_string()));
     labels.find(|label| is_cuda_variant(label))
 }
 
@@ -47,17 +49,26 @@ pub fn torch_index_for(requirement: &Requirement, line: &TorchIndexOption) -> Op
 /// Returns the folder of PyTorch's index that a URL names, such as `cu128`, `cpu` or
 /// `nightly/cu128`. The folder is empty for the page that lists every build.
 pub fn folder_of(url: &str) -> Option<&str> {
-    let rest = url.strip_prefix(TORCH_INDEX).filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
+    let rest = url
+        .strip_prefix(TORCH_INDEX)
+        .filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
     Some(rest.trim_end_matches("torch_stable.html").trim_matches('/'))
 }
 
 /// Returns the version, such as `2.3.1+cu118`, of a wheel in one of the index's CUDA folders.
 pub fn version_of_wheel(wheel_url: &RedactedUrl) -> Option<Version> {
     let url = wheel_url.to_string();
-    let variant =
-        folder_of(&url)?.split_once('/').map(|(folder, _)| folder).filter(|folder| is_cuda_variant(folder))?;
+    let variant = folder_of(&url)?
+        .split_once('/')
+        .map(|(folder, _)| folder)
+        .filter(|folder| is_cuda_variant(folder))?;
     let file = wheel_url.file_name();
-    let release = file.strip_suffix(".whl")?.split('-').nth(1)?.split(['+', '%']).next()?;
+    let release = file
+        .strip_suffix(".whl")?
+        .split('-')
+        .nth(1)?
+        .split(['+', '%'])
+        .next()?;
     format!("{release}+{variant}").parse().ok()
 }
 
@@ -72,19 +83,34 @@ pub struct TorchIndexOption<'a> {
 }
 
 /// The pip options that name an index.
-pub const INDEX_OPTIONS: [&str; 5] = ["--index-url", "-i", "--extra-index-url", "--find-links", "-f"];
+pub const INDEX_OPTIONS: [&str; 5] = [
+    "--index-url",
+    "-i",
+    "--extra-index-url",
+    "--find-links",
+    "-f",
+];
 
 /// Parses an item of `pip` if it is an index option. Only PyTorch's index is accepted, because the
 /// URLs of other indexes are settings of the machine.
 pub fn parse_index_option(item: &Node) -> Result<Option<TorchIndexOption<'_>>> {
-    let Some((option, url)) = item.text().ok().and_then(|line| requirements::leading_option(line, &INDEX_OPTIONS))
+    let Some((option, url)) = item
+        .text()
+        .ok()
+        .and_then(|line| requirements::leading_option(line, &INDEX_OPTIONS))
     else {
         return Ok(None);
     };
     let is_extra = !["--index-url", "-i"].contains(&option);
     match folder_of(url) {
-        Some("") => Ok(Some(TorchIndexOption { variant: None, is_extra })),
-        Some(variant) if is_cuda_variant(variant) => Ok(Some(TorchIndexOption { variant: Some(variant), is_extra })),
+        Some("") => Ok(Some(TorchIndexOption {
+            variant: None,
+            is_extra,
+        })),
+        Some(variant) if is_cuda_variant(variant) => Ok(Some(TorchIndexOption {
+            variant: Some(variant),
+            is_extra,
+        })),
         Some(other) => Err(item.error(
             format!("PyTorch's index has no released CUDA build under `{other}`"),
             "name a folder such as `cu128`, or remove this line to have a build chosen",

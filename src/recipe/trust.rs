@@ -26,13 +26,20 @@ pub struct Grants {
 
 impl Trust {
     pub fn new(recipe: &Path, grants: Option<Grants>) -> Result<Self> {
-        let folder = files::folder_of(recipe).canonicalize().io_context("find", recipe)?;
+        let folder = files::folder_of(recipe)
+            .canonicalize()
+            .io_context("find", recipe)?;
         // Some people keep their home folder in git, which does not make it one project.
-        let home = std::env::home_dir().and_then(|home| home.canonicalize().ok_or_log("resolve the home folder"));
-        let checkout =
-            git::checkout_of(&folder).filter(|root| !home.as_ref().is_some_and(|home| home.starts_with(root)));
+        let home = std::env::home_dir()
+            .and_then(|home| home.canonicalize().ok_or_log("resolve the home folder"));
+        let checkout = git::checkout_of(&folder)
+            .filter(|root| !home.as_ref().is_some_and(|home| home.starts_with(root)));
         let project = checkout.unwrap_or(&folder).to_owned();
-        Ok(Self { recipe: folder.join(recipe.file_name().unwrap_or_default()), project, grants })
+        Ok(Self {
+            recipe: folder.join(recipe.file_name().unwrap_or_default()),
+            project,
+            grants,
+        })
     }
 
     /// Fails if a path leads outside the project and has not been granted. Symlinks are followed.
@@ -48,10 +55,14 @@ impl Trust {
     /// Credentials belong to the user even when they are inside the project.
     pub fn allow_file(&self, path: &Path) -> Result<()> {
         let real = resolve_path(path);
-        let Ok(relative) = real.strip_prefix(&self.project) else { return self.allow_location(&real) };
+        let Ok(relative) = real.strip_prefix(&self.project) else {
+            return self.allow_location(&real);
+        };
         // If the file is unreadable, the code that goes on to read it reports that.
         let is_credential = real.is_file()
-            && files::is_credential_file(&real).ok_or_log("check a file for credentials").unwrap_or(false);
+            && files::is_credential_file(&real)
+                .ok_or_log("check a file for credentials")
+                .unwrap_or(false);
         if is_credential || relative.ancestors().any(files::is_private_folder) {
             return self.require_path_grant(&real, "may hold credentials");
         }
@@ -60,12 +71,18 @@ impl Trust {
 
     fn require_path_grant(&self, real: &Path, reason: &str) -> Result<()> {
         let fix = "if the recipe may use it, pass `--trust` once";
-        self.require_grant(&format!("path {}", real.display()), format!("{} {reason}", real.display()), fix)
+        self.require_grant(
+            &format!("path {}", real.display()),
+            format!("{} {reason}", real.display()),
+            fix,
+        )
     }
 
     /// Fails unless the recipe has been granted `name`, which another image in Docker already has.
     pub fn allow_image_name(&self, name: &str) -> Result<()> {
-        let message = format!("the recipe's image would take the name {name}, which belongs to another image");
+        let message = format!(
+            "the recipe's image would take the name {name}, which belongs to another image"
+        );
         let fix = "give the recipe another `name`, or build it with `--tag`; \
              to replace that image, pass `--trust` once";
         self.require_grant(&format!("image {name}"), message, fix)
@@ -95,7 +112,10 @@ impl Trust {
 /// Returns the absolute path with symlinks resolved. Unlike `canonicalize`, this also works for a
 /// file that does not exist yet.
 fn resolve_path(path: &Path) -> PathBuf {
-    let mut real = Path::new(".").canonicalize().ok_or_log("resolve the current folder").unwrap_or_default();
+    let mut real = Path::new(".")
+        .canonicalize()
+        .ok_or_log("resolve the current folder")
+        .unwrap_or_default();
     for component in path.components() {
         match component {
             Component::ParentDir => {

@@ -2,7 +2,9 @@
 //! separate step because it also depends on the Python project and on the base image.
 
 use super::yaml::node::Node;
-use super::{Base, BaseDefaults, ImageName, MatrixEntry, ProjectReader, Recipe, Trust, base, parse, project};
+use super::{
+    Base, BaseDefaults, ImageName, MatrixEntry, ProjectReader, Recipe, Trust, base, parse, project,
+};
 use crate::model::facts::Arch;
 use crate::model::{ImageRef, Result};
 
@@ -28,7 +30,10 @@ impl UnevaluatedRecipe {
     pub fn evaluate(&self, reader: ProjectReader, defaults: &BaseDefaults) -> Result<Recipe> {
         let mut tree = self.tree.clone();
         let has_project = tree.get("python.project").is_some();
-        let reading = EvaluationInputs { project: has_project.then_some(reader), base: defaults.clone() };
+        let reading = EvaluationInputs {
+            project: has_project.then_some(reader),
+            base: defaults.clone(),
+        };
 
         defaults.fill_os_and_cuda(&mut tree);
         let notes = project::expand(&mut tree, reader, defaults.python.as_ref(), &self.trust)?;
@@ -39,18 +44,28 @@ impl UnevaluatedRecipe {
             Some(entry) => recipe.name.for_matrix_entry(&entry.name)?,
             None => recipe.name.clone(),
         };
-        Ok(Recipe { name, entry: self.entry.clone(), notes, evaluation: reading, ..recipe })
+        Ok(Recipe {
+            name,
+            entry: self.entry.clone(),
+            notes,
+            evaluation: reading,
+            ..recipe
+        })
     }
 
     /// Returns the base image and the architecture, if the recipe names an image and both keys are
     /// valid. Evaluation reports invalid ones.
     pub fn base(&self) -> Option<(ImageRef, Arch)> {
-        let Base::Image(image) = parse::parse_base(self.tree.get("base")?).ok()? else { return None };
+        let Base::Image(image) = parse::parse_base(self.tree.get("base")?).ok()? else {
+            return None;
+        };
         Some((image, parse::parse_arch(&self.tree).ok()?))
     }
 
     pub fn mentions_python(&self) -> bool {
-        ["python", "pip", "frameworks"].iter().any(|key| self.tree.get(key).is_some())
+        ["python", "pip", "frameworks"]
+            .iter()
+            .any(|key| self.tree.get(key).is_some())
     }
 
     /// Returns whether the base image must be inspected, because neither the recipe nor the image's

@@ -19,8 +19,14 @@ impl ImageName {
     pub fn from_recipe_path(path: &Path) -> Self {
         let mut stem = path.file_stem().unwrap_or_default().to_owned();
         if stem.eq_ignore_ascii_case("cudabox") {
-            let folder = files::folder_of(path).canonicalize().ok_or_log("resolve the recipe's folder");
-            stem = folder.unwrap_or_default().file_name().unwrap_or_default().to_owned();
+            let folder = files::folder_of(path)
+                .canonicalize()
+                .ok_or_log("resolve the recipe's folder");
+            stem = folder
+                .unwrap_or_default()
+                .file_name()
+                .unwrap_or_default()
+                .to_owned();
         }
         let stem = stem.to_string_lossy();
         if !stem.contains(':')
@@ -29,10 +35,16 @@ impl ImageName {
             return name;
         }
 
-        let words: Vec<_> = stem.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+        let words: Vec<_> = stem
+            .split(|c: char| !c.is_ascii_alphanumeric())
+            .filter(|word| !word.is_empty())
+            .collect();
         words.join("-").parse().unwrap_or_else(|_| {
             let hash = Sha256::of(stem.as_bytes()).short();
-            Self(ImageRef::new_unchecked(format!("cudabox-{}:latest", &hash[..8])))
+            Self(ImageRef::new_unchecked(format!(
+                "cudabox-{}:latest",
+                &hash[..8]
+            )))
         })
     }
 
@@ -65,12 +77,16 @@ impl FromStr for AptPackage {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (name, version) = text.split_once('=').map_or((text, None), |(name, version)| (name, Some(version)));
+        let (name, version) = text
+            .split_once('=')
+            .map_or((text, None), |(name, version)| (name, Some(version)));
         let name = name.trim().to_lowercase();
         if !deb::is_package_name(&name) {
             return Err(format!("`{text}` is not a package name"));
         }
-        let version = version.map(|text| text.trim_start_matches('=').trim().parse()).transpose()?;
+        let version = version
+            .map(|text| text.trim_start_matches('=').trim().parse())
+            .transpose()?;
         Ok(Self { name, version })
     }
 }
@@ -96,7 +112,11 @@ impl FileLocation {
     pub fn file_name(&self) -> String {
         match self {
             Self::Url(url) => url.file_name(),
-            Self::Path(path) => path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+            Self::Path(path) => path
+                .file_name()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into_owned(),
         }
     }
 

@@ -26,7 +26,12 @@ pub struct LockedFiles {
 pub async fn hash_local(path: &Path) -> Result<Blob> {
     let owned_path = path.to_owned();
     let blob = run_blocking(move || Blob::of_file(&owned_path)).await;
-    blob.map_err(|error| Error::input(format!("cannot read {}: {error}", path.display()), "check the recipe's `file`"))
+    blob.map_err(|error| {
+        Error::input(
+            format!("cannot read {}: {error}", path.display()),
+            "check the recipe's `file`",
+        )
+    })
 }
 
 impl Locker<'_> {
@@ -34,64 +39,111 @@ impl Locker<'_> {
     pub async fn lock_files(&self, spec: &LayerSpec) -> Result<LockedFiles> {
         match &spec.files {
             None => Ok(LockedFiles::default()),
-            Some(LayerFiles::Single(source) | LayerFiles::Installer(source)) => {
-                Ok(LockedFiles { files: vec![self.lock_file(spec, source).await?], version: None })
-            }
+            Some(LayerFiles::Single(source) | LayerFiles::Installer(source)) => Ok(LockedFiles {
+                files: vec![self.lock_file(spec, source).await?],
+                version: None,
+            }),
             Some(LayerFiles::Redist(redist)) => self.lock_redist(spec, redist).await,
             Some(LayerFiles::Python(requested)) => self.lock_python(spec, requested).await,
         }
     }
 
-    async fn lock_python(&self, spec: &LayerSpec, requested: &PythonVersion) -> Result<LockedFiles> {
+    async fn lock_python(
+        &self,
+        spec: &LayerSpec,
+        requested: &PythonVersion,
+    ) -> Result<LockedFiles> {
         let (version, path) = match self.previous_python(spec, requested) {
             Some(previous) => previous,
-            None => self.uv().await?.standalone_python(requested, &self.recipe.platform(requested)).await?,
+            None => {
+                self.uv()
+                    .await?
+                    .standalone_python(requested, &self.recipe.platform(requested))
+                    .await?
+            }
         };
-        let file = self.lock_file(spec, &FileSource::Published(Publisher::Python, path)).await?;
-        Ok(LockedFiles { files: vec![file], version: Some(version.to_string()) })
+        let file = self
+            .lock_file(spec, &FileSource::Published(Publisher::Python, path))
+            .await?;
+        Ok(LockedFiles {
+            files: vec![file],
+            version: Some(version.to_string()),
+        })
     }
 
     /// Returns the version and download path of the previously locked Python, if it still fits.
-    fn previous_python(&self, spec: &LayerSpec, requested: &PythonVersion) -> Option<(PythonVersion, String)> {
-        let version = self.previous?.stack.python.as_ref().filter(|version| requested.is_prefix_of(version))?;
+    fn previous_python(
+        &self,
+        spec: &LayerSpec,
+        requested: &PythonVersion,
+    ) -> Option<(PythonVersion, String)> {
+        let version = self
+            .previous?
+            .stack
+            .python
+            .as_ref()
+            .filter(|version| requested.is_prefix_of(version))?;
         let path = self.previous_files(spec).next()?.path.as_ref()?;
         Some((version.clone(), path.to_string()))
     }
 
     fn previous_files(&self, spec: &LayerSpec) -> impl Iterator<Item = &LockedFile> {
-        self.previous.iter().flat_map(|lock| &lock.files).filter(move |file| file.layer == spec.name)
+        self.previous
+            .iter()
+            .flat_map(|lock| &lock.files)
+            .filter(move |file| file.layer == spec.name)
     }
 
     /// Locks a file that has no published hash, so that the first download decides it.
     async fn lock_file(&self, spec: &LayerSpec, source: &FileSource) -> Result<LockedFile> {
         let (publisher, path) = match source {
-            FileSource::Published(publisher, path) => (Some(*publisher), Some(parse_relative_path(path)?)),
+            FileSource::Published(publisher, path) => {
+                (Some(*publisher), Some(parse_relative_path(path)?))
+            }
             FileSource::Recipe(_) => (None, None),
         };
         let name = SafeName::sanitize(&source.file_name());
         let blob = match self.locate(source) {
             FileLocation::Path(local) => hash_local(&local).await?,
             FileLocation::Url(address) => {
-                let previous = self.previous_files(spec).find(|file| file.name == name && file.path == path);
+                let previous = self
+                    .previous_files(spec)
+                    .find(|file| file.name == name && file.path == path);
                 match previous {
                     // The name of a user's file does not identify its URL, so that must match too.
-                    Some(file) if publisher.is_some() || self.was_requested_before(&address) => file.blob,
+                    Some(file) if publisher.is_some() || self.was_requested_before(&address) => {
+                        file.blob
+                    }
                     _ => self.download_and_hash(&address).await?,
                 }
             }
         };
-        Ok(LockedFile { name, layer: spec.name.clone(), source: publisher, path, blob })
+        Ok(LockedFile {
+            name,
+            layer: spec.name.clone(),
+            source: publisher,
+            path,
+            blob,
+        })
     }
 
     /// Returns true if the recipe named this URL when the previous lock was made.
     fn was_requested_before(&self, address: &RedactedUrl) -> bool {
         let url = address.to_string();
-        self.previous.is_some_and(|lock| lock.asked.values().flatten().any(|input| input.ends_with(&url)))
+        self.previous.is_some_and(|lock| {
+            lock.asked
+                .values()
+                .flatten()
+                .any(|input| input.ends_with(&url))
+        })
     }
 
     /// Downloads a file into the cache, and returns its size and SHA-256.
     pub async fn download_and_hash(&self, address: &RedactedUrl) -> Result<Blob> {
-        self.context.terminal.status("Fetching", format!("{} to learn its hash", address.file_name()));
+        self.context.terminal.status(
+            "Fetching",
+            format!("{} to learn its hash", address.file_name()),
+        );
         self.context.store.fetch_unhashed(address).await
     }
 
@@ -109,7 +161,10 @@ impl Locker<'_> {
         match self.locate(source) {
             FileLocation::Path(local) => Ok(local),
             FileLocation::Url(address) => {
-                self.context.store.fetch(&Download::new(blob, address)).await?;
+                self.context
+                    .store
+                    .fetch(&Download::new(blob, address))
+                    .await?;
                 Ok(self.context.store.path(&blob.sha256))
             }
         }
@@ -119,7 +174,11 @@ impl Locker<'_> {
     /// manifest.
     async fn lock_redist(&self, spec: &LayerSpec, redist: &Redist) -> Result<LockedFiles> {
         for release in &redist.releases {
-            let address = self.context.settings.nvidia_downloads.join(&redist.manifest(release));
+            let address = self
+                .context
+                .settings
+                .nvidia_downloads
+                .join(&redist.manifest(release));
             let bytes = match self.context.store.fetch_latest(&address).await {
                 Err(error) if error.has_cause(Cause::NotOnMirror) => {
                     debug!("the mirror has no manifest at {address}");
@@ -134,8 +193,12 @@ impl Locker<'_> {
                     "check CUDABOX_NVIDIA_DOWNLOADS",
                 )
             };
-            let manifest: Value = serde_json::from_slice(&bytes).map_err(|error| not_a_manifest(error.to_string()))?;
-            let version = manifest[redist.product]["version"].as_str().unwrap_or(release).to_owned();
+            let manifest: Value = serde_json::from_slice(&bytes)
+                .map_err(|error| not_a_manifest(error.to_string()))?;
+            let version = manifest[redist.product]["version"]
+                .as_str()
+                .unwrap_or(release)
+                .to_owned();
             return Ok(LockedFiles {
                 files: redist_archives(&manifest, redist, release, &spec.name)?,
                 version: Some(version),
@@ -146,27 +209,48 @@ impl Locker<'_> {
             redist.product,
             join_words(redist.releases.iter().take(4), "or")
         );
-        Err(Error::refused(Cause::PackageNotFound, message, "choose another version or `from`")
-            .with_span(self.recipe.span_of(redist.product)))
+        Err(Error::refused(
+            Cause::PackageNotFound,
+            message,
+            "choose another version or `from`",
+        )
+        .with_span(self.recipe.span_of(redist.product)))
     }
 }
 
 fn parse_relative_path(path: &str) -> Result<RelativePath> {
-    path.parse().map_err(|why: String| Error::external(Cause::UntrustedIndex, why, "check the mirror that named it"))
+    path.parse().map_err(|why: String| {
+        Error::external(Cause::UntrustedIndex, why, "check the mirror that named it")
+    })
 }
 
 /// Returns the archives in `manifest` of the components that `redist` asks for.
-pub fn redist_archives(manifest: &Value, redist: &Redist, release: &str, layer: &str) -> Result<Vec<LockedFile>> {
+pub fn redist_archives(
+    manifest: &Value,
+    redist: &Redist,
+    release: &str,
+    layer: &str,
+) -> Result<Vec<LockedFile>> {
     let mut files = Vec::new();
     for component in redist.required.iter().chain(&redist.optional) {
         let platform = &manifest[component][&redist.platform];
         // cuDNN has a build for each CUDA major, and cuda-compat one for its release's series.
-        let series = release.rsplit_once('.').map_or(release, |(series, _)| series);
-        let variants = [format!("cuda{}", redist.cuda_major), format!("cuda{series}")];
-        let entry = variants.iter().find_map(|variant| platform.get(variant)).unwrap_or(platform);
+        let series = release
+            .rsplit_once('.')
+            .map_or(release, |(series, _)| series);
+        let variants = [
+            format!("cuda{}", redist.cuda_major),
+            format!("cuda{series}"),
+        ];
+        let entry = variants
+            .iter()
+            .find_map(|variant| platform.get(variant))
+            .unwrap_or(platform);
         let path_and_blob = || {
-            let blob =
-                Blob { size: entry["size"].as_str()?.parse().ok()?, sha256: entry["sha256"].as_str()?.parse().ok()? };
+            let blob = Blob {
+                size: entry["size"].as_str()?.parse().ok()?,
+                sha256: entry["sha256"].as_str()?.parse().ok()?,
+            };
             Some((entry["relative_path"].as_str()?, blob))
         };
         match path_and_blob() {
@@ -182,7 +266,11 @@ pub fn redist_archives(manifest: &Value, redist: &Redist, release: &str, layer: 
                     "the manifest of {} {release} has no {component} for CUDA {} on {}",
                     redist.product, redist.cuda_major, redist.platform
                 );
-                return Err(Error::refused(Cause::PackageNotFound, message, "choose another version or `from`"));
+                return Err(Error::refused(
+                    Cause::PackageNotFound,
+                    message,
+                    "choose another version or `from`",
+                ));
             }
             None => {}
         }
@@ -217,7 +305,12 @@ mod tests {
             required: vec!["cuda_compat"],
             optional: Vec::new(),
         };
-        assert_eq!(redist_archives(&manifest, &redist, "13.1.1", "cuda").unwrap()[0].name.to_string(), "compat.tar.xz");
+        assert_eq!(
+            redist_archives(&manifest, &redist, "13.1.1", "cuda").unwrap()[0]
+                .name
+                .to_string(),
+            "compat.tar.xz"
+        );
         assert!(redist_archives(&manifest, &redist, "13.2.0", "cuda").is_err());
     }
 }

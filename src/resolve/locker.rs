@@ -15,7 +15,9 @@ use super::python::{ExistingPackages, SdistSandbox, Uv};
 use crate::check::{Stack, Verdict};
 use crate::formats::wheel::Platform;
 use crate::host::Context;
-use crate::model::version::{CudaVersion, CudnnVersion, NcclVersion, PythonVersion, TensorrtVersion};
+use crate::model::version::{
+    CudaVersion, CudnnVersion, NcclVersion, PythonVersion, TensorrtVersion,
+};
 use crate::model::{Result, Severity};
 use crate::plan::layers::{self, Component, LayerFiles, LayerSpec, VENV_LAYER};
 use crate::plan::lock::{BaseStack, FORMAT, Lock, LockInputs, LockedStack, Wheel};
@@ -43,7 +45,15 @@ impl<'a> Locker<'a> {
         existing: ExistingPackages,
     ) -> Self {
         let Resolver { context, sandbox } = resolver;
-        Self { sandbox, context, recipe, previous, update, existing, uv: OnceCell::new() }
+        Self {
+            sandbox,
+            context,
+            recipe,
+            previous,
+            update,
+            existing,
+            uv: OnceCell::new(),
+        }
     }
 
     /// Returns uv, which is found or installed on first use.
@@ -52,7 +62,11 @@ impl<'a> Locker<'a> {
     }
 
     /// Locks the image. `inputs` and `base_stack` are recorded in the lock as they are.
-    pub async fn lock_image(mut self, inputs: LockInputs, base_stack: Option<BaseStack>) -> Result<Lock, AttemptError> {
+    pub async fn lock_image(
+        mut self,
+        inputs: LockInputs,
+        base_stack: Option<BaseStack>,
+    ) -> Result<Lock, AttemptError> {
         let recipe = self.recipe;
         let terminal = &self.context.terminal;
 
@@ -63,7 +77,10 @@ impl<'a> Locker<'a> {
         let _spinner = terminal.spinner("resolving");
         let (sources, mut stack) = self.check_against_sources(&stack).await?;
 
-        let python = stack.python.as_ref().map_or(&recipe.os.python_default, |python| &python.version);
+        let python = stack
+            .python
+            .as_ref()
+            .map_or(&recipe.os.python_default, |python| &python.version);
         let platform = recipe.platform(python);
         let mut source_packages = self.fetch_extensions(&platform).await?;
         let environment = self.lock_environment(&stack, &platform).await?;
@@ -72,7 +89,9 @@ impl<'a> Locker<'a> {
 
         let specs = layers::layer_specs(recipe, &stack);
         let debs = self.lock_debs(&stack, &specs, &sources)?;
-        let contents = specs.iter().map(|spec| self.lock_layer(spec, &environment.wheels, &platform));
+        let contents = specs
+            .iter()
+            .map(|spec| self.lock_layer(spec, &environment.wheels, &platform));
         let contents = try_join_all(contents).await?;
 
         let mut lock = Lock {
@@ -92,7 +111,9 @@ impl<'a> Locker<'a> {
             stages: BTreeMap::new(),
         };
         add_layer_contents(&mut lock, &specs, contents);
-        lock.extensions = self.lock_extensions(source_packages, &environment.wheels, &platform).await?;
+        lock.extensions = self
+            .lock_extensions(source_packages, &environment.wheels, &platform)
+            .await?;
         lock.record_decisions(recipe, &stack);
         Ok(lock)
     }
@@ -101,8 +122,11 @@ impl<'a> Locker<'a> {
     async fn check_against_sources(&self, tentative: &Stack) -> Result<(DebSources, Stack)> {
         let specs = layers::layer_specs(self.recipe, tentative);
         let sources = self.read_deb_sources(tentative, &specs).await?;
-        let Verdict { stack, findings } = self.choose_stack(&self.available_toolkits(&sources, &specs)?);
-        self.context.terminal.emit_or_fail(&findings, Severity::Note)?;
+        let Verdict { stack, findings } =
+            self.choose_stack(&self.available_toolkits(&sources, &specs)?);
+        self.context
+            .terminal
+            .emit_or_fail(&findings, Severity::Note)?;
         Ok((sources, stack))
     }
 
@@ -120,16 +144,34 @@ impl<'a> Locker<'a> {
         if spec.name == VENV_LAYER {
             return Ok((LockedFiles::default(), environment.to_vec()));
         }
-        tokio::try_join!(self.lock_files(spec), self.lock_layer_wheels(spec, platform))
+        tokio::try_join!(
+            self.lock_files(spec),
+            self.lock_layer_wheels(spec, platform)
+        )
     }
 }
 
 fn locked_stack(stack: &Stack, base: Option<BaseStack>) -> LockedStack {
-    let shared_cudnn = stack.cudnn.as_ref().filter(|cudnn| cudnn.shared).map(|cudnn| &cudnn.version);
-    let requested_cudnn = stack.cudnn.as_ref().and_then(|cudnn| cudnn.wanted.version());
+    let shared_cudnn = stack
+        .cudnn
+        .as_ref()
+        .filter(|cudnn| cudnn.shared)
+        .map(|cudnn| &cudnn.version);
+    let requested_cudnn = stack
+        .cudnn
+        .as_ref()
+        .and_then(|cudnn| cudnn.wanted.version());
     LockedStack {
-        cuda: stack.toolkits.iter().map(|toolkit| toolkit.version.clone()).collect(),
-        gcc: stack.toolkits.iter().filter_map(|toolkit| toolkit.gcc.clone()).collect(),
+        cuda: stack
+            .toolkits
+            .iter()
+            .map(|toolkit| toolkit.version.clone())
+            .collect(),
+        gcc: stack
+            .toolkits
+            .iter()
+            .filter_map(|toolkit| toolkit.gcc.clone())
+            .collect(),
         cudnn: shared_cudnn.or(requested_cudnn).cloned(),
         cudnn_shared: shared_cudnn.is_some(),
         python: stack.python.as_ref().map(|python| python.version.clone()),
@@ -139,7 +181,11 @@ fn locked_stack(stack: &Stack, base: Option<BaseStack>) -> LockedStack {
 }
 
 /// Adds each layer's files and wheels to `lock`. `contents` is in the same order as `specs`.
-fn add_layer_contents(lock: &mut Lock, specs: &[LayerSpec], contents: Vec<(LockedFiles, Vec<Wheel>)>) {
+fn add_layer_contents(
+    lock: &mut Lock,
+    specs: &[LayerSpec],
+    contents: Vec<(LockedFiles, Vec<Wheel>)>,
+) {
     for (spec, (locked, wheels)) in specs.iter().zip(contents) {
         lock.files.extend(locked.files);
         lock.wheels.extend(wheels);
@@ -147,20 +193,28 @@ fn add_layer_contents(lock: &mut Lock, specs: &[LayerSpec], contents: Vec<(Locke
             record_exact_version(&mut lock.stack, spec, &version);
         }
     }
-    lock.wheels.sort_by(|a, b| (&a.name, &a.layer).cmp(&(&b.name, &b.layer)));
-    lock.files.sort_by(|a, b| (&a.name, &a.layer).cmp(&(&b.name, &b.layer)));
+    lock.wheels
+        .sort_by(|a, b| (&a.name, &a.layer).cmp(&(&b.name, &b.layer)));
+    lock.files
+        .sort_by(|a, b| (&a.name, &a.layer).cmp(&(&b.name, &b.layer)));
 }
 
 /// Returns the locked version of a layer's library deb, or else of the first wheel that it
 /// requires.
 fn main_package_version(lock: &Lock, spec: &LayerSpec) -> Option<String> {
     if let Some(library) = &spec.library
-        && let Some(deb) = lock.debs.iter().find(|deb| deb.name.as_str() == library.names[0])
+        && let Some(deb) = lock
+            .debs
+            .iter()
+            .find(|deb| deb.name.as_str() == library.names[0])
     {
         return Some(deb.version.to_string());
     }
     let name = &spec.wheels.as_ref()?.requirements.first()?.name;
-    let wheel = lock.wheels.iter().find(|wheel| wheel.layer == spec.name && wheel.name == *name)?;
+    let wheel = lock
+        .wheels
+        .iter()
+        .find(|wheel| wheel.layer == spec.name && wheel.name == *name)?;
     Some(wheel.version.to_string())
 }
 

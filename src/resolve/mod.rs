@@ -19,7 +19,9 @@ mod tests;
 pub use base::{base_configuration, obtain_base};
 pub use files::{hash_local, publisher_url};
 pub use python::{BackendAnswer, BackendQuery, SdistSandbox};
-pub use recipes::{LockIntent, RecipeLocks, check_up_to_date, read_recipes, read_recipes_as_locked};
+pub use recipes::{
+    LockIntent, RecipeLocks, check_up_to_date, read_recipes, read_recipes_as_locked,
+};
 pub use resolver::{Resolver, lock};
 
 use locker::Locker;

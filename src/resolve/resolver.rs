@@ -20,24 +20,36 @@ pub struct Resolver<'a> {
 ///
 /// With `update`, those versions are ignored, and `previous` only supplies the date of a lock that
 /// has not changed.
-pub async fn lock(resolver: Resolver<'_>, recipe: &Recipe, previous: Option<&Lock>, update: bool) -> Result<Lock> {
+pub async fn lock(
+    resolver: Resolver<'_>,
+    recipe: &Recipe,
+    previous: Option<&Lock>,
+    update: bool,
+) -> Result<Lock> {
     let preferred = if update { None } else { previous };
     let mut lock = resolve_with_cuda_fallback(resolver, recipe, preferred, update).await?;
 
     for (name, stage) in recipe.stage_recipes() {
         let previous_stage = previous.and_then(|previous| previous.stages.get(name));
-        let preferred = stages::preferred_versions(&lock, &stage, if update { None } else { previous_stage });
+        let preferred =
+            stages::preferred_versions(&lock, &stage, if update { None } else { previous_stage });
         let stage_lock = resolve_with_cuda_fallback(resolver, &stage, Some(&preferred), update)
             .await
             .map_err(|error| error_in_stage(name, error))?;
-        lock.stages.insert(name.clone(), stage_lock.keeping_date_if_unchanged(previous_stage));
+        lock.stages.insert(
+            name.clone(),
+            stage_lock.keeping_date_if_unchanged(previous_stage),
+        );
     }
     stages::add_compiler_stage(resolver, recipe, &mut lock, previous, update).await?;
     stages::assign_sdists(resolver.context, recipe, &mut lock, previous);
 
     // A stage has no GPU, so only the final image's environment variables have to be checked.
     lock.stack.env_judged = true;
-    if lock.with_stages().any(|stage| stage.implicit_sdists().next().is_some()) {
+    if lock
+        .with_stages()
+        .any(|stage| stage.implicit_sdists().next().is_some())
+    {
         lock.format = FORMAT_WITH_SDISTS;
     }
     Ok(lock.keeping_date_if_unchanged(previous))
@@ -51,15 +63,26 @@ pub async fn resolve_stage(
     update: bool,
 ) -> Result<Lock, AttemptError> {
     let inputs = lock_inputs(recipe);
-    let has_same_system = |lock: &&Lock| ["os", "arch"].iter().all(|key| lock.asked.get(*key) == inputs.get(*key));
+    let has_same_system = |lock: &&Lock| {
+        ["os", "arch"]
+            .iter()
+            .all(|key| lock.asked.get(*key) == inputs.get(*key))
+    };
     let previous = previous.filter(has_same_system);
     if !recipe.takes_from_base() {
-        let locker = Locker::new(resolver, recipe, previous, update, ExistingPackages::default());
+        let locker = Locker::new(
+            resolver,
+            recipe,
+            previous,
+            update,
+            ExistingPackages::default(),
+        );
         return locker.lock_image(inputs, None).await;
     }
 
     let previous_base = previous.and_then(|lock| lock.base.as_ref());
-    let (base_stack, existing) = inspect_base_stack(resolver.context, recipe, previous_base, update).await?;
+    let (base_stack, existing) =
+        inspect_base_stack(resolver.context, recipe, previous_base, update).await?;
     let previous = previous.map(|lock| drop_wheels_in_base(lock, &existing));
     let recipe = base_stack.apply_to(recipe);
     let locker = Locker::new(resolver, &recipe, previous.as_deref(), update, existing);

@@ -10,10 +10,18 @@ use crate::plan::lock::{LockedBase, LockedDownload};
 
 impl Locker<'_> {
     pub async fn lock_downloads(&self) -> Result<Vec<LockedDownload>> {
-        let addresses: BTreeMap<_, _> = self.recipe.downloads().map(|url| (url.to_string(), url)).collect();
+        let addresses: BTreeMap<_, _> = self
+            .recipe
+            .downloads()
+            .map(|url| (url.to_string(), url))
+            .collect();
         let mut downloads = Vec::new();
         for (url, address) in addresses {
-            let previous = self.previous.iter().flat_map(|lock| &lock.downloads).find(|download| download.url == url);
+            let previous = self
+                .previous
+                .iter()
+                .flat_map(|lock| &lock.downloads)
+                .find(|download| download.url == url);
             let blob = match previous {
                 Some(previous) => previous.blob,
                 None => self.download_and_hash(address).await?,
@@ -24,14 +32,31 @@ impl Locker<'_> {
     }
 
     pub async fn lock_copied_images(&self) -> Result<Vec<LockedBase>> {
-        let references: BTreeMap<_, _> =
-            self.recipe.copy_source_images().map(|image| (image.as_str(), image)).collect();
+        let references: BTreeMap<_, _> = self
+            .recipe
+            .copy_source_images()
+            .map(|image| (image.as_str(), image))
+            .collect();
         let mut images = Vec::new();
         for reference in references.into_values() {
-            let previous = self.previous.iter().flat_map(|lock| &lock.images).find(|image| image.is_for(reference));
-            let (locked, _) = lock_image(self.context, self.recipe.arch, reference, previous, self.update).await?;
+            let previous = self
+                .previous
+                .iter()
+                .flat_map(|lock| &lock.images)
+                .find(|image| image.is_for(reference));
+            let (locked, _) = lock_image(
+                self.context,
+                self.recipe.arch,
+                reference,
+                previous,
+                self.update,
+            )
+            .await?;
             // A step copies only files, so the image's configuration does not matter.
-            images.push(LockedBase { config: None, ..locked });
+            images.push(LockedBase {
+                config: None,
+                ..locked
+            });
         }
         Ok(images)
     }

@@ -8,13 +8,20 @@ use walkdir::WalkDir;
 
 /// A module may use only those that come after it.
 const MODULES: [&str; 15] = [
-    "cli", "workflow", "publish", "verify", "build", "resolve", "host", "import", "doctor", "plan", "check", "recipe",
-    "formats", "files", "model",
+    "cli", "workflow", "publish", "verify", "build", "resolve", "host", "import", "doctor", "plan",
+    "check", "recipe", "formats", "files", "model",
 ];
 const USABLE_BY_HOST: [&str; 3] = ["formats", "files", "model"];
 /// The crates through which code reaches the network, Docker, the terminal or the command line.
-const EXTERNAL_IO: [&str; 7] =
-    ["anstream::std", "bollard::", "clap::", "crossterm::", "oci_client::", "reqwest::", "tokio::"];
+const EXTERNAL_IO: [&str; 7] = [
+    "anstream::std",
+    "bollard::",
+    "clap::",
+    "crossterm::",
+    "oci_client::",
+    "reqwest::",
+    "tokio::",
+];
 
 /// A source file without its comments and tests.
 struct SourceFile {
@@ -25,28 +32,54 @@ struct SourceFile {
 
 impl SourceFile {
     fn new(path: &str, text: &str) -> Self {
-        let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap_or_default();
-        let lines: Vec<_> = code.lines().filter(|line| !line.trim_start().starts_with("//")).collect();
-        Self { path: path.trim_end_matches(".rs").split('/').map(String::from).collect(), code: lines.join("\n") }
+        let code = text
+            .split("#[cfg(test)]\nmod tests {")
+            .next()
+            .unwrap_or_default();
+        let lines: Vec<_> = code
+            .lines()
+            .filter(|line| !line.trim_start().starts_with("//"))
+            .collect();
+        Self {
+            path: path
+                .trim_end_matches(".rs")
+                .split('/')
+                .map(String::from)
+                .collect(),
+            code: lines.join("\n"),
+        }
     }
 
     /// The names that directly follow `prefix`, as in `prefix::a` and `prefix::{a, b::c}`.
     fn names_after(&self, prefix: &str) -> Vec<&str> {
         let pattern = Regex::new(&format!(r"\b{prefix}::(?:(\w+)|\{{([^;]*)\}};)")).unwrap();
-        let lists = pattern.captures_iter(&self.code).filter_map(|found| found.get(1).or(found.get(2)));
+        let lists = pattern
+            .captures_iter(&self.code)
+            .filter_map(|found| found.get(1).or(found.get(2)));
         let paths = lists.flat_map(|list| list.as_str().split(','));
-        paths.filter_map(|path| path.trim().split("::").next()).collect()
+        paths
+            .filter_map(|path| path.trim().split("::").next())
+            .collect()
     }
 
     /// The top-level modules that this file uses, but must not.
     fn forbidden_modules(&self) -> Vec<&str> {
         let own = self.path[0].as_str();
-        let position = MODULES.iter().position(|module| *module == own).expect("the module is in MODULES");
-        let allowed = if own == "host" { &USABLE_BY_HOST[..] } else { &MODULES[position..] };
+        let position = MODULES
+            .iter()
+            .position(|module| *module == own)
+            .expect("the module is in MODULES");
+        let allowed = if own == "host" {
+            &USABLE_BY_HOST[..]
+        } else {
+            &MODULES[position..]
+        };
         let depth = self.path.iter().filter(|name| *name != "mod").count();
         let mut used = self.names_after("crate");
         used.extend(self.names_after(&vec!["super"; depth].join("::")));
-        used.retain(|module| MODULES.contains(module) && *module != own && !allowed.contains(module));
+        used.retain(|module| {
+            MODULES.contains(module) && *module != own && !allowed.contains(module)
+        });
         used
     }
 }
@@ -56,9 +89,18 @@ fn source_files() -> Vec<SourceFile> {
     let mut files = Vec::new();
     for entry in WalkDir::new(&root).min_depth(2).sort_by_file_name() {
         let entry = entry.unwrap();
-        let path = entry.path().strip_prefix(&root).unwrap().to_str().unwrap().replace('\\', "/");
+        let path = entry
+            .path()
+            .strip_prefix(&root)
+            .unwrap()
+            .to_str()
+            .unwrap()
+            .replace('\\', "/");
         if path.ends_with(".rs") && !path.contains("tests") {
-            files.push(SourceFile::new(&path, &std::fs::read_to_string(entry.path()).unwrap()));
+            files.push(SourceFile::new(
+                &path,
+                &std::fs::read_to_string(entry.path()).unwrap(),
+            ));
         }
     }
     files
@@ -67,17 +109,39 @@ fn source_files() -> Vec<SourceFile> {
 #[test]
 fn a_forbidden_import_is_found_however_it_is_written() {
     let forbidden = |path, text| SourceFile::new(path, text).forbidden_modules().join(" ");
-    assert_eq!(forbidden("plan/a.rs", "use crate::build::Built;\nuse crate::check::Stack;"), "build");
-    assert_eq!(forbidden("plan/a.rs", "use crate::{\n    files,\n    host::Context,\n};"), "host");
-    assert_eq!(forbidden("plan/a.rs", "fn f() { super::super::cli::main() }"), "cli");
-    assert_eq!(forbidden("host/mod.rs", "use super::recipe::Recipe;"), "recipe");
+    assert_eq!(
+        forbidden(
+            "plan/a.rs",
+            "use crate::build::Built;\nuse crate::check::Stack;"
+        ),
+        "build"
+    );
+    assert_eq!(
+        forbidden(
+            "plan/a.rs",
+            "use crate::{\n    files,\n    host::Context,\n};"
+        ),
+        "host"
+    );
+    assert_eq!(
+        forbidden("plan/a.rs", "fn f() { super::super::cli::main() }"),
+        "cli"
+    );
+    assert_eq!(
+        forbidden("host/mod.rs", "use super::recipe::Recipe;"),
+        "recipe"
+    );
 }
 
 #[test]
 fn imports_go_one_way() {
     let mut violations = Vec::new();
     for file in source_files() {
-        violations.extend(file.forbidden_modules().iter().map(|used| format!("{} uses {used}", file.path.join("/"))));
+        violations.extend(
+            file.forbidden_modules()
+                .iter()
+                .map(|used| format!("{} uses {used}", file.path.join("/"))),
+        );
     }
     assert_eq!(violations, [""; 0]);
 }
@@ -86,7 +150,10 @@ fn imports_go_one_way() {
 fn the_modules_below_host_do_no_external_io() {
     let below_host = &MODULES[MODULES.iter().position(|module| *module == "host").unwrap() + 1..];
     let mut violations = Vec::new();
-    for file in source_files().iter().filter(|file| below_host.contains(&file.path[0].as_str())) {
+    for file in source_files()
+        .iter()
+        .filter(|file| below_host.contains(&file.path[0].as_str()))
+    {
         let used = EXTERNAL_IO.iter().filter(|name| file.code.contains(*name));
         violations.extend(used.map(|name| format!("{} uses {name}", file.path.join("/"))));
     }
@@ -102,7 +169,9 @@ fn no_command_uses_another() {
     let mut violations = Vec::new();
     for file in &files {
         let used = [file.names_after("commands"), file.names_after("super")].concat();
-        let others = used.into_iter().filter(|name| commands.contains(name) && *name != file.path[2]);
+        let others = used
+            .into_iter()
+            .filter(|name| commands.contains(name) && *name != file.path[2]);
         violations.extend(others.map(|other| format!("{} uses {other}", file.path.join("/"))));
     }
     assert_eq!(violations, [""; 0]);
@@ -110,12 +179,17 @@ fn no_command_uses_another() {
 
 #[test]
 fn no_two_types_share_a_name() {
-    let definition = Regex::new(r"(?m)^\s*(?:pub\S* )?(?:struct|enum|trait) (\w+)|^(?:pub\S* )?type (\w+)").unwrap();
+    let definition =
+        Regex::new(r"(?m)^\s*(?:pub\S* )?(?:struct|enum|trait) (\w+)|^(?:pub\S* )?type (\w+)")
+            .unwrap();
     let mut places = BTreeMap::<_, Vec<_>>::new();
     for file in source_files() {
         for found in definition.captures_iter(&file.code) {
             let (_, [name]) = found.extract();
-            places.entry(name.to_owned()).or_default().push(file.path.join("/"));
+            places
+                .entry(name.to_owned())
+                .or_default()
+                .push(file.path.join("/"));
         }
     }
     places.retain(|_, files| files.len() > 1);
@@ -128,9 +202,14 @@ fn no_result_is_discarded_without_a_log_line() {
     let discarded = Regex::new(r"(?m)^\s*(?:let )?_ = |^[^=\n]*\.ok\(\);$").unwrap();
     let mut violations = Vec::new();
     for file in source_files() {
-        let statements = file.code.split_inclusive(";\n").filter(|statement| !statement.contains("let "));
+        let statements = file
+            .code
+            .split_inclusive(";\n")
+            .filter(|statement| !statement.contains("let "));
         let found = statements.filter_map(|statement| discarded.find(statement));
-        violations.extend(found.map(|found| format!("{}: {}", file.path.join("/"), found.as_str().trim())));
+        violations.extend(
+            found.map(|found| format!("{}: {}", file.path.join("/"), found.as_str().trim())),
+        );
     }
     assert_eq!(violations, [""; 0]);
 }

@@ -26,7 +26,12 @@ pub fn has_program(program: &str) -> bool {
 /// Reads a third party's file that is not in this repository. If it is absent, the test is reported
 /// as skipped.
 pub fn read_third_party_file(name: &str) -> Option<Vec<u8>> {
-    let bytes = fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/data").join(name)).ok();
+    let bytes = fs::read(
+        Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("../shared/data")
+            .join(name),
+    )
+    .ok();
     if bytes.is_none() {
         skip::unavailable(&format!("../shared/data/{name} is absent"));
     }
@@ -66,10 +71,17 @@ pub fn deb(control: &str, files: &[(&str, &[u8])], ending: &str) -> Vec<u8> {
     let mut deb = ar::Builder::new(Vec::new());
     for (name, bytes) in [
         ("debian-binary".to_owned(), b"2.0\n".to_vec()),
-        (format!("control.tar{ending}"), pack(&[("./control", control.as_bytes())])),
+        (
+            format!("control.tar{ending}"),
+            pack(&[("./control", control.as_bytes())]),
+        ),
         (format!("data.tar{ending}"), pack(files)),
     ] {
-        deb.append(&ar::Header::new(name.into_bytes(), bytes.len() as u64), bytes.as_slice()).unwrap();
+        deb.append(
+            &ar::Header::new(name.into_bytes(), bytes.len() as u64),
+            bytes.as_slice(),
+        )
+        .unwrap();
     }
     deb.into_inner().unwrap()
 }
@@ -85,18 +97,37 @@ impl GpgSigner {
 
     pub fn with_options(options: &[&str], usage: &str, lifetime: &str) -> Self {
         let signer = Self(TempDir::new().unwrap());
-        signer.gpg(&[options, &["--quick-generate-key", "Mirror", "rsa2048", usage, lifetime]].concat(), b"");
+        signer.gpg(
+            &[
+                options,
+                &["--quick-generate-key", "Mirror", "rsa2048", usage, lifetime],
+            ]
+            .concat(),
+            b"",
+        );
         signer
     }
 
     /// Runs gpg with `input` on its standard input, and returns its standard output.
     pub fn gpg(&self, arguments: &[&str], input: &[u8]) -> Vec<u8> {
         let mut command = Command::new("gpg");
-        command.env("GNUPGHOME", self.0.path()).args(["--batch", "--passphrase", ""]).args(arguments);
-        let mut gpg = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        command
+            .env("GNUPGHOME", self.0.path())
+            .args(["--batch", "--passphrase", ""])
+            .args(arguments);
+        let mut gpg = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
         gpg.stdin.take().unwrap().write_all(input).unwrap();
         let output = gpg.wait_with_output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        assert!(
+            output.status.success(),
+            "{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         output.stdout
     }
 
@@ -110,13 +141,27 @@ impl GpgSigner {
 
     pub fn fingerprint(&self) -> String {
         let listing = String::from_utf8(self.gpg(&["--with-colons", "--list-keys"], b"")).unwrap();
-        listing.lines().find_map(|line| line.strip_prefix("fpr")).unwrap().trim_matches(':').to_owned()
+        listing
+            .lines()
+            .find_map(|line| line.strip_prefix("fpr"))
+            .unwrap()
+            .trim_matches(':')
+            .to_owned()
     }
 
     /// Revokes the key, by importing the certificate that gpg generated with it.
     pub fn revoke(&self) {
-        let path = self.0.path().join(format!("openpgp-revocs.d/{}.rev", self.fingerprint()));
-        self.gpg(&["--import"], fs::read_to_string(path).unwrap().replace(":-----BEGIN", "-----BEGIN").as_bytes());
+        let path = self
+            .0
+            .path()
+            .join(format!("openpgp-revocs.d/{}.rev", self.fingerprint()));
+        self.gpg(
+            &["--import"],
+            fs::read_to_string(path)
+                .unwrap()
+                .replace(":-----BEGIN", "-----BEGIN")
+                .as_bytes(),
+        );
     }
 }
 

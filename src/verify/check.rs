@@ -29,7 +29,14 @@ pub struct Check {
 
 impl Check {
     fn new(name: &str, status: CheckStatus, summary: String) -> Self {
-        Self { name: name.into(), status, summary, loaded_libraries: Vec::new(), listing: None, finding: None }
+        Self {
+            name: name.into(),
+            status,
+            summary,
+            loaded_libraries: Vec::new(),
+            listing: None,
+            finding: None,
+        }
     }
 
     pub fn passed(name: &str, summary: impl Into<String>) -> Self {
@@ -46,21 +53,44 @@ impl Check {
     }
 
     pub fn failed(name: &str, cause: Cause, what: &str, fix: &str) -> Self {
-        let finding = Finding::error(cause, format!("the check `{name}` failed: {what}")).with_fix(fix);
-        Self { finding: Some(finding), ..Self::new(name, CheckStatus::Failed, what.into()) }
+        let finding =
+            Finding::error(cause, format!("the check `{name}` failed: {what}")).with_fix(fix);
+        Self {
+            finding: Some(finding),
+            ..Self::new(name, CheckStatus::Failed, what.into())
+        }
     }
 
     /// Creates a failure for a component that the recipe asks for and the image lacks.
     pub fn missing_from_image(name: &str, cause: Cause, what: &str) -> Self {
         let fix = "look for a step or an `env` entry that removes or hides it, and build again";
-        Self::failed(name, cause, &format!("the recipe promises {what}, but it is not found in the image"), fix)
+        Self::failed(
+            name,
+            cause,
+            &format!("the recipe promises {what}, but it is not found in the image"),
+            fix,
+        )
     }
 
     /// Records the CUDA libraries that are named in a probe's `loaded:` lines.
     pub fn with_libraries(mut self, output: &str) -> Self {
-        const CUDA_LIBRARIES: [&str; 6] = ["libcuda.", "libcudart", "libcublas.", "libcudnn.", "libnccl.", "libnvrtc."];
-        let is_cuda_library = |path: &&str| CUDA_LIBRARIES.iter().any(|start| file_name(path).starts_with(start));
-        self.loaded_libraries = labelled_values(output, "loaded").filter(is_cuda_library).map(String::from).collect();
+        const CUDA_LIBRARIES: [&str; 6] = [
+            "libcuda.",
+            "libcudart",
+            "libcublas.",
+            "libcudnn.",
+            "libnccl.",
+            "libnvrtc.",
+        ];
+        let is_cuda_library = |path: &&str| {
+            CUDA_LIBRARIES
+                .iter()
+                .any(|start| file_name(path).starts_with(start))
+        };
+        self.loaded_libraries = labelled_values(output, "loaded")
+            .filter(is_cuda_library)
+            .map(String::from)
+            .collect();
         self.loaded_libraries.sort();
         self.loaded_libraries.dedup();
         self
@@ -72,7 +102,11 @@ impl Serialize for Check {
         let detail = if self.loaded_libraries.is_empty() {
             self.summary.clone()
         } else {
-            format!("{}; loaded {}", self.summary, self.loaded_libraries.join(", "))
+            format!(
+                "{}; loaded {}",
+                self.summary,
+                self.loaded_libraries.join(", ")
+            )
         };
         serde_json::json!({"name": self.name, "status": self.status, "detail": detail, "loaded": self.loaded_libraries})
             .serialize(serializer)
@@ -81,7 +115,9 @@ impl Serialize for Check {
 
 /// Returns the values of a probe's `label: value` lines.
 pub fn labelled_values<'a>(output: &'a str, label: &'a str) -> impl Iterator<Item = &'a str> {
-    output.lines().filter_map(move |line| Some(line.strip_prefix(label)?.strip_prefix(": ")?.trim()))
+    output
+        .lines()
+        .filter_map(move |line| Some(line.strip_prefix(label)?.strip_prefix(": ")?.trim()))
 }
 
 pub fn last_line(output: &str) -> Option<String> {

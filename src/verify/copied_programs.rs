@@ -14,10 +14,21 @@ const MAX_LISTED_LIBRARIES: usize = 4;
 
 /// Runs the `copied` check, or returns `None` if the image has no copied programs.
 pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
-    if runner.sandbox.container.read_file(COPIED_PROGRAMS_FILE).await?.is_none() {
+    if runner
+        .sandbox
+        .container
+        .read_file(COPIED_PROGRAMS_FILE)
+        .await?
+        .is_none()
+    {
         return Ok(None);
     }
-    let ran = runner.run(Exec::script(include_str!("probes/programs.sh"), &[COPIED_PROGRAMS_FILE])).await?;
+    let ran = runner
+        .run(Exec::script(
+            include_str!("probes/programs.sh"),
+            &[COPIED_PROGRAMS_FILE],
+        ))
+        .await?;
     if !ran.succeeded() {
         return Ok(Some(runner.failure(NAME, &ran)));
     }
@@ -29,17 +40,27 @@ pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
     let mut with_gpu_code = 0;
     if !targets.is_empty() {
         for path in labelled_values(&ran.output, "kernels") {
-            let file = runner.sandbox.container.read_file(path).await?.unwrap_or_default();
+            let file = runner
+                .sandbox
+                .container
+                .read_file(path)
+                .await?
+                .unwrap_or_default();
             let archs = fatbin::architectures(&file);
             if archs.is_empty() {
                 continue;
             }
             with_gpu_code += 1;
 
-            let unsupported = targets.iter().find(|(_, sm)| !archs.iter().any(|arch| arch.runs_on(*sm)));
+            let unsupported = targets
+                .iter()
+                .find(|(_, sm)| !archs.iter().any(|arch| arch.runs_on(*sm)));
             if let Some((gpu, _)) = unsupported {
-                let what =
-                    format!("{} has code for {}, and none for {gpu}", file_name(path), join_words(&archs, "and"));
+                let what = format!(
+                    "{} has code for {}, and none for {gpu}",
+                    file_name(path),
+                    join_words(&archs, "and")
+                );
                 let fix = "compile it for $CUDAARCHS, which follows the recipe's `targets`";
                 return Ok(Some(Check::failed(NAME, Cause::NoKernelImage, &what, fix)));
             }
@@ -61,11 +82,17 @@ pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
 
 /// Returns a failure if the output of `probes/programs.sh` reports a missing library.
 fn missing_libraries(output: &str) -> Option<Check> {
-    let missing: Vec<_> = labelled_values(output, "lacks").take(MAX_LISTED_LIBRARIES).collect();
+    let missing: Vec<_> = labelled_values(output, "lacks")
+        .take(MAX_LISTED_LIBRARIES)
+        .collect();
     if missing.is_empty() {
         return None;
     }
-    let cause = if output.contains("needs libcu") { Cause::CudaLibraryMissing } else { Cause::CheckFailed };
+    let cause = if output.contains("needs libcu") {
+        Cause::CudaLibraryMissing
+    } else {
+        Cause::CheckFailed
+    };
     let what = format!("{}, which the image lacks", join_words(missing, "and"));
     let fix = "add its package under `apt`, copy it too, or link it statically; \
                CUDA's libraries come with `profile: runtime`";
@@ -74,10 +101,19 @@ fn missing_libraries(output: &str) -> Option<Check> {
 
 /// Returns the name and capability of the recipe's targets, or else those of the attached GPUs.
 fn target_gpus(runner: &ProbeRunner) -> Vec<(String, Sm)> {
-    let from_recipe: Vec<_> =
-        runner.recipe.iter().flat_map(|recipe| recipe.gpus()).map(|gpu| (gpu.to_string(), gpu.sm)).collect();
+    let from_recipe: Vec<_> = runner
+        .recipe
+        .iter()
+        .flat_map(|recipe| recipe.gpus())
+        .map(|gpu| (gpu.to_string(), gpu.sm))
+        .collect();
     if !from_recipe.is_empty() {
         return from_recipe;
     }
-    runner.inventory.gpus.iter().filter_map(|gpu| Some((format!("the {}", gpu.name), gpu.sm?))).collect()
+    runner
+        .inventory
+        .gpus
+        .iter()
+        .filter_map(|gpu| Some((format!("the {}", gpu.name), gpu.sm?)))
+        .collect()
 }

@@ -10,8 +10,13 @@ use crate::model::{Cause, Finding, join_words, last_lines};
 pub fn merged_findings(checks: &[Check]) -> Vec<Finding> {
     let mut groups: Vec<(&Finding, Vec<&Check>)> = Vec::new();
     for check in checks {
-        let Some(finding) = &check.finding else { continue };
-        match groups.iter_mut().find(|(first, _)| is_same_failure(first, finding)) {
+        let Some(finding) = &check.finding else {
+            continue;
+        };
+        match groups
+            .iter_mut()
+            .find(|(first, _)| is_same_failure(first, finding))
+        {
             Some((_, group)) => group.push(check),
             None => groups.push((finding, vec![check])),
         }
@@ -38,7 +43,12 @@ fn is_same_failure(a: &Finding, b: &Finding) -> bool {
 /// Builds the failed check `name` from the output of its command.
 pub fn failure(name: &str, ran: &ExecOutput, gpus: &[ContainerGpu]) -> Check {
     let is_metadata = |line: &str| line.starts_with("loaded: ") || line.starts_with("kernels: ");
-    let output = ran.output.lines().filter(|line| !is_metadata(line)).collect::<Vec<_>>().join("\n");
+    let output = ran
+        .output
+        .lines()
+        .filter(|line| !is_metadata(line))
+        .collect::<Vec<_>>()
+        .join("\n");
     let summary = summarize(ran.status, &output);
 
     let (cause, fix) = cause_and_fix(&ran.output, gpus);
@@ -46,7 +56,9 @@ pub fn failure(name: &str, ran: &ExecOutput, gpus: &[ContainerGpu]) -> Check {
     if let Some(finding) = &mut check.finding {
         finding.output = last_lines(&output);
         // The summary's line is not shown a second time.
-        finding.output.retain(|line| !summary.ends_with(line.trim_start_matches("error: ").trim()));
+        finding
+            .output
+            .retain(|line| !summary.ends_with(line.trim_start_matches("error: ").trim()));
     }
     check
 }
@@ -54,7 +66,11 @@ pub fn failure(name: &str, ran: &ExecOutput, gpus: &[ContainerGpu]) -> Check {
 /// Says in one line why a command failed.
 fn summarize(ending: ExecStatus, output: &str) -> String {
     let probe_error = labelled_values(output, "error").last();
-    let any_error = probe_error.or_else(|| output.lines().find(|line| line.to_lowercase().contains("error:")));
+    let any_error = probe_error.or_else(|| {
+        output
+            .lines()
+            .find(|line| line.to_lowercase().contains("error:"))
+    });
     match (ending, last_line(any_error.unwrap_or(output))) {
         (ExecStatus::TimedOut(limit), _) => format!("it did not finish in {} s", limit.as_secs()),
         (ExecStatus::Exited(_), Some(line)) if probe_error.is_some() => line,
@@ -77,34 +93,90 @@ mod tests {
     use crate::model::facts::Sm;
 
     fn cause(output: &str, sm: u16) -> String {
-        let gpu = ContainerGpu { name: String::new(), driver: String::new(), sm: Some(Sm(sm)), is_exclusive: false };
+        let gpu = ContainerGpu {
+            name: String::new(),
+            driver: String::new(),
+            sm: Some(Sm(sm)),
+            is_exclusive: false,
+        };
         cause_and_fix(output, &[gpu]).0.to_string()
     }
 
     #[test]
     fn the_cause_follows_from_the_error() {
         for (output, expected) in [
-            ("error: CUDA error 34 from cudaGetDeviceCount", "stub-library-loaded"),
-            ("error: CUDA error 35 from x\nloaded: /usr/local/cuda/lib64/stubs/libcuda.so", "stub-library-loaded"),
-            ("error: CUDA error 35 from cudaGetDeviceCount", "driver-too-old"),
-            ("error: TensorFlow sees no GPU\ndriver: CUDA error 100 from cuInit\nshadowed: a", "gpu-hidden"),
-            ("error: CUDA error 209 from the kernel's launch", "no-kernel-image"),
-            ("error: CUDA error 222 from the kernel's launch", "ptx-newer-than-driver"),
-            ("error: CUDA error 802 from cudaGetDeviceCount", "fabric-manager-missing"),
-            ("error: CUDA error 803 from x\nloaded: /usr/lib64/libcuda.so.1", "driver-library-mismatch"),
-            ("error: CUDA error 803 from x\nloaded: /usr/local/cuda/compat/libcuda.so.1", "compat-library-mismatch"),
-            ("error: CUDA error 804 from cudaGetDeviceCount", "compat-library-mismatch"),
-            ("error: RuntimeError: cuDNN version incompatibility\nshadowed: a in place of b", "library-shadowed"),
-            ("error: RuntimeError: cuDNN version incompatibility", "cudnn-version-mismatch"),
-            ("error: torch 2.9.0+cpu was built without CUDA", "framework-cpu-build"),
-            ("error: #error -- unsupported GNU version! gcc versions later than 11", "host-compiler-unsupported"),
+            (
+                "error: CUDA error 34 from cudaGetDeviceCount",
+                "stub-library-loaded",
+            ),
+            (
+                "error: CUDA error 35 from x\nloaded: /usr/local/cuda/lib64/stubs/libcuda.so",
+                "stub-library-loaded",
+            ),
+            (
+                "error: CUDA error 35 from cudaGetDeviceCount",
+                "driver-too-old",
+            ),
+            (
+                "error: TensorFlow sees no GPU\ndriver: CUDA error 100 from cuInit\nshadowed: a",
+                "gpu-hidden",
+            ),
+            (
+                "error: CUDA error 209 from the kernel's launch",
+                "no-kernel-image",
+            ),
+            (
+                "error: CUDA error 222 from the kernel's launch",
+                "ptx-newer-than-driver",
+            ),
+            (
+                "error: CUDA error 802 from cudaGetDeviceCount",
+                "fabric-manager-missing",
+            ),
+            (
+                "error: CUDA error 803 from x\nloaded: /usr/lib64/libcuda.so.1",
+                "driver-library-mismatch",
+            ),
+            (
+                "error: CUDA error 803 from x\nloaded: /usr/local/cuda/compat/libcuda.so.1",
+                "compat-library-mismatch",
+            ),
+            (
+                "error: CUDA error 804 from cudaGetDeviceCount",
+                "compat-library-mismatch",
+            ),
+            (
+                "error: RuntimeError: cuDNN version incompatibility\nshadowed: a in place of b",
+                "library-shadowed",
+            ),
+            (
+                "error: RuntimeError: cuDNN version incompatibility",
+                "cudnn-version-mismatch",
+            ),
+            (
+                "error: torch 2.9.0+cpu was built without CUDA",
+                "framework-cpu-build",
+            ),
+            (
+                "error: #error -- unsupported GNU version! gcc versions later than 11",
+                "host-compiler-unsupported",
+            ),
             (
                 r#"error: exception specification is incompatible with that of previous function "cospi""#,
                 "glibc-too-new",
             ),
-            ("error: libcudnn_graph.so.9: cannot open shared object file", "cudnn-missing"),
-            ("error: libcublasLt.so.13: cannot open shared object file", "cuda-library-missing"),
-            ("error: libcurl.so.4: cannot open shared object file", "check-failed"),
+            (
+                "error: libcudnn_graph.so.9: cannot open shared object file",
+                "cudnn-missing",
+            ),
+            (
+                "error: libcublasLt.so.13: cannot open shared object file",
+                "cuda-library-missing",
+            ),
+            (
+                "error: libcurl.so.4: cannot open shared object file",
+                "check-failed",
+            ),
             ("error: CUDA error 340 from x", "check-failed"),
             ("error: wrong answer: element 3 is 0, not 2", "check-failed"),
         ] {
@@ -115,25 +187,62 @@ mod tests {
     #[test]
     fn one_cause_is_reported_once() {
         let check = |name, output: &str| {
-            failure(name, &ExecOutput { status: ExecStatus::Exited(1), output: output.into() }, &[])
+            failure(
+                name,
+                &ExecOutput {
+                    status: ExecStatus::Exited(1),
+                    output: output.into(),
+                },
+                &[],
+            )
         };
         let stub = "error: CUDA error 34 from x";
         let odd = "error: wrong answer";
-        let findings = merged_findings(&[check("a", stub), check("b", odd), check("c", stub), check("d", odd)]);
-        let messages: Vec<_> = findings.iter().map(|finding| finding.message.as_str()).collect();
+        let findings = merged_findings(&[
+            check("a", stub),
+            check("b", odd),
+            check("c", stub),
+            check("d", odd),
+        ]);
+        let messages: Vec<_> = findings
+            .iter()
+            .map(|finding| finding.message.as_str())
+            .collect();
         let first = "the checks `a` and `c` failed: CUDA error 34 from x";
-        assert_eq!(messages, [first, "the check `b` failed: wrong answer", "the check `d` failed: wrong answer"]);
+        assert_eq!(
+            messages,
+            [
+                first,
+                "the check `b` failed: wrong answer",
+                "the check `d` failed: wrong answer"
+            ]
+        );
     }
 
     #[test]
     fn the_summary_is_the_line_that_says_why() {
         for (status, output, expected) in [
-            (1, "Traceback\nerror: it broke\nloaded: /lib/libc.so.6", "it broke"),
-            (2, "a.cu(3): error: no such name\n1 error detected", "exit status 2: a.cu(3): error: no such name"),
-            (0, "Generated:\n  trace.qdstrm", "it ended without the expected result"),
+            (
+                1,
+                "Traceback\nerror: it broke\nloaded: /lib/libc.so.6",
+                "it broke",
+            ),
+            (
+                2,
+                "a.cu(3): error: no such name\n1 error detected",
+                "exit status 2: a.cu(3): error: no such name",
+            ),
+            (
+                0,
+                "Generated:\n  trace.qdstrm",
+                "it ended without the expected result",
+            ),
             (139, "", "exit status 139"),
         ] {
-            let ran = ExecOutput { status: ExecStatus::Exited(status), output: output.into() };
+            let ran = ExecOutput {
+                status: ExecStatus::Exited(status),
+                output: output.into(),
+            };
             assert_eq!(failure("name", &ran, &[]).summary, expected);
         }
     }

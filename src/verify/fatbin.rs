@@ -42,7 +42,11 @@ pub fn architectures(file: &[u8]) -> Vec<CodeArch> {
         {
             if kind == KIND_PTX || kind == KIND_CUBIN {
                 let suffix = suffix_of(entries, header_size);
-                found.insert(CodeArch { sm: Sm(sm as u16), suffix, ptx: kind == KIND_PTX });
+                found.insert(CodeArch {
+                    sm: Sm(sm as u16),
+                    suffix,
+                    ptx: kind == KIND_PTX,
+                });
             }
             let next = header_size.saturating_add(payload_size) as usize;
             entries = entries.get(next..).unwrap_or_default();
@@ -71,7 +75,12 @@ fn suffix_of(entry: &[u8], header_size: u64) -> Option<char> {
 }
 
 fn read_field(bytes: &[u8], field: Range<usize>) -> Option<u64> {
-    Some(bytes.get(field)?.iter().rfold(0, |number, byte| number << 8 | u64::from(*byte)))
+    Some(
+        bytes
+            .get(field)?
+            .iter()
+            .rfold(0, |number, byte| number << 8 | u64::from(*byte)),
+    )
 }
 
 #[cfg(test)]
@@ -81,8 +90,17 @@ mod tests {
 
     #[test]
     fn ptx_for_one_architecture_runs_on_no_later_gpu() {
-        let entry = [1 | 48 << 32, 0, 0, 90 << 32, 0, 1 << 20].map(u64::to_le_bytes).concat();
-        let code = architectures(&[b"\x50\xed\x55\xba\x01\x00\x10\x00", &48_u64.to_le_bytes()[..], &entry].concat());
+        let entry = [1 | 48 << 32, 0, 0, 90 << 32, 0, 1 << 20]
+            .map(u64::to_le_bytes)
+            .concat();
+        let code = architectures(
+            &[
+                b"\x50\xed\x55\xba\x01\x00\x10\x00",
+                &48_u64.to_le_bytes()[..],
+                &entry,
+            ]
+            .concat(),
+        );
         assert_eq!(join_words(&code, "and"), "9.0a+PTX");
         assert!(code[0].runs_on(Sm(90)) && !code[0].runs_on(Sm(100)));
     }

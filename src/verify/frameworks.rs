@@ -17,18 +17,30 @@ pub async fn check(runner: &ProbeRunner<'_>, framework: Framework) -> Result<Che
     let name = framework.to_string();
     let python = match &runner.inventory.python {
         Some(python) if runner.inventory.frameworks.contains(&framework) => python,
-        _ => return Ok(Check::missing_from_image(&name, Cause::FrameworkUnavailable, &name)),
+        _ => {
+            return Ok(Check::missing_from_image(
+                &name,
+                Cause::FrameworkUnavailable,
+                &name,
+            ));
+        }
     };
 
     let device = if runner.has_gpu { "gpu" } else { "cpu" };
-    let mut exec = Exec::new([python, &format!("{WORK_DIR}/frameworks.py"), &name, device]).timeout(TIMEOUT);
+    let mut exec =
+        Exec::new([python, &format!("{WORK_DIR}/frameworks.py"), &name, device]).timeout(TIMEOUT);
     // The image's user may have no writable home directory.
-    exec = exec.env("CUPY_CACHE_DIR", WORK_DIR).env("PYTHONUNBUFFERED", "1");
+    exec = exec
+        .env("CUPY_CACHE_DIR", WORK_DIR)
+        .env("PYTHONUNBUFFERED", "1");
     if framework.spec().needs.contains(&ToolkitNeed::DriverStub) && !runner.has_gpu {
         // The framework links against the driver's library. The toolkit's stub is enough to
         // import it.
         let Some(stub) = &runner.inventory.driver_stub else {
-            return Ok(Check::without_gpu(&name, "it cannot be imported without a driver or the toolkit's stub"));
+            return Ok(Check::without_gpu(
+                &name,
+                "it cannot be imported without a driver or the toolkit's stub",
+            ));
         };
         exec = exec.env("LD_PRELOAD", stub).env("CUDABOX_STUB", stub);
     }
@@ -37,10 +49,12 @@ pub async fn check(runner: &ProbeRunner<'_>, framework: Framework) -> Result<Che
     if check.status == CheckStatus::Failed {
         return Ok(check);
     }
-    check.finding = labelled_values(&ran.output, "shadowed").next().map(|library| {
-        Finding::warning(Cause::LibraryShadowed, format!("{name} loads {library}"))
-            .with_fix(fix_in_image(Cause::LibraryShadowed))
-    });
+    check.finding = labelled_values(&ran.output, "shadowed")
+        .next()
+        .map(|library| {
+            Finding::warning(Cause::LibraryShadowed, format!("{name} loads {library}"))
+                .with_fix(fix_in_image(Cause::LibraryShadowed))
+        });
     if !runner.has_gpu {
         check = Check {
             loaded_libraries: check.loaded_libraries,

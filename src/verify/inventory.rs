@@ -80,12 +80,16 @@ impl Inventory {
     pub async fn collect(sandbox: &Sandbox<'_>) -> Result<Self> {
         let script = format!("exec 2>/dev/null\n{}", include_str!("probes/inventory.sh"));
         let specs = Framework::all().map(Framework::spec);
-        let frameworks = specs.map(|spec| format!("{}:{}", spec.name, spec.gpu_build_glob.unwrap_or_default()));
+        let frameworks =
+            specs.map(|spec| format!("{}:{}", spec.name, spec.gpu_build_glob.unwrap_or_default()));
 
         tracing::debug!("listing the CUDA components of the image");
-        let ran = sandbox.run(Exec::script(&script, &[]).args(frameworks)).await?;
+        let ran = sandbox
+            .run(Exec::script(&script, &[]).args(frameworks))
+            .await?;
         if ran.output.lines().last() != Some("end") {
-            let fix = "see whether `nvcc --version`, `python3` or `nvidia-smi` hangs in `cudabox shell`";
+            let fix =
+                "see whether `nvcc --version`, `python3` or `nvidia-smi` hangs in `cudabox shell`";
             let message = "cannot list the CUDA components of the image";
             return Err(Error::refused(Cause::CheckFailed, message, fix).with_output(&ran.output));
         }
@@ -107,8 +111,11 @@ impl Inventory {
                 ["nvcc-on-path"] => inventory.nvcc_on_path = true,
                 ["toolkit", root, nvcc] => {
                     let release = nvcc.strip_prefix("nvcc ");
-                    let version_in_path = || CudaVersion::parse_prefix(file_name(root).strip_prefix("cuda-")?);
-                    let version = release.and_then(CudaVersion::parse_prefix).or_else(version_in_path);
+                    let version_in_path =
+                        || CudaVersion::parse_prefix(file_name(root).strip_prefix("cuda-")?);
+                    let version = release
+                        .and_then(CudaVersion::parse_prefix)
+                        .or_else(version_in_path);
                     found.push(InstalledToolkit {
                         version,
                         nvcc: release.map(|_| format!("{root}/bin/nvcc")),
@@ -117,11 +124,19 @@ impl Inventory {
                 }
                 ["library", folder, name] => {
                     if let Some(toolkit) = found.last_mut() {
-                        toolkit.libraries.push(SharedLibrary { name: name.into(), folder: Some(folder.into()) });
+                        toolkit.libraries.push(SharedLibrary {
+                            name: name.into(),
+                            folder: Some(folder.into()),
+                        });
                     }
                 }
-                ["loadable", _, name] => inventory.loadable.push(SharedLibrary { name: name.into(), folder: None }),
-                ["stub", path] => inventory.driver_stub = inventory.driver_stub.or(Some(path.into())),
+                ["loadable", _, name] => inventory.loadable.push(SharedLibrary {
+                    name: name.into(),
+                    folder: None,
+                }),
+                ["stub", path] => {
+                    inventory.driver_stub = inventory.driver_stub.or(Some(path.into()))
+                }
                 ["tool", name] => inventory.tools.extend(name.parse::<Tool>()),
                 ["python", path] => inventory.python = Some(path.into()),
                 ["framework", name] => inventory.frameworks.extend(name.parse::<Framework>()),
@@ -146,12 +161,24 @@ impl Inventory {
         for mut toolkit in found {
             let runtime_version = || {
                 let names = toolkit.libraries.iter().chain(&self.loadable);
-                names.filter_map(|library| CudaVersion::parse_prefix(library.name.strip_prefix("libcudart.so.")?)).max()
+                names
+                    .filter_map(|library| {
+                        CudaVersion::parse_prefix(library.name.strip_prefix("libcudart.so.")?)
+                    })
+                    .max()
             };
-            let version = toolkit.version.clone().or_else(|| env_version.clone()).or_else(runtime_version);
+            let version = toolkit
+                .version
+                .clone()
+                .or_else(|| env_version.clone())
+                .or_else(runtime_version);
             toolkit.version = version.map(|version| version.series());
             toolkit.is_default = self.toolkits.is_empty();
-            if self.toolkits.iter().all(|kept| kept.version != toolkit.version) {
+            if self
+                .toolkits
+                .iter()
+                .all(|kept| kept.version != toolkit.version)
+            {
                 self.toolkits.push(toolkit);
             }
         }
@@ -178,12 +205,18 @@ impl Inventory {
                 // The newest major wins, and then the shortest name, which programs link against.
                 Some(((Reverse(major), version.len()), library))
             });
-            ranked.min_by_key(|(rank, _)| *rank).map(|(_, library)| library.clone())
+            ranked
+                .min_by_key(|(rank, _)| *rank)
+                .map(|(_, library)| library.clone())
         };
 
         let from_loader = best_of(&self.loadable);
         let from_toolkit = best_of(&toolkit.libraries);
-        if toolkit.is_default { from_loader.or(from_toolkit) } else { from_toolkit.or(from_loader) }
+        if toolkit.is_default {
+            from_loader.or(from_toolkit)
+        } else {
+            from_toolkit.or(from_loader)
+        }
     }
 
     /// Returns whether a GPU has compute capability 8.0 or later, which nvprof refuses.
@@ -195,7 +228,11 @@ impl Inventory {
         match &self.gpus[..] {
             [] => "a GPU".into(),
             [gpu] => format!("{} (driver {})", gpu.name, gpu.driver),
-            [gpu, ..] => format!("{} (driver {})", pluralize(self.gpus.len(), "GPU"), gpu.driver),
+            [gpu, ..] => format!(
+                "{} (driver {})",
+                pluralize(self.gpus.len(), "GPU"),
+                gpu.driver
+            ),
         }
     }
 }
@@ -208,8 +245,16 @@ impl ContainerGpu {
         let mode = fields.next()?;
         let driver = fields.next()?;
         // Old drivers do not report the compute capability, so it is looked up by name.
-        let sm = fields.next().and_then(|text| text.parse().ok()).or_else(|| Some(Gpu::matching(name).first()?.sm));
-        Some(Self { name: name.into(), driver: driver.into(), sm, is_exclusive: mode.starts_with("Exclusive") })
+        let sm = fields
+            .next()
+            .and_then(|text| text.parse().ok())
+            .or_else(|| Some(Gpu::matching(name).first()?.sm));
+        Some(Self {
+            name: name.into(),
+            driver: driver.into(),
+            sm,
+            is_exclusive: mode.starts_with("Exclusive"),
+        })
     }
 }
 
@@ -222,7 +267,10 @@ mod tests {
     }
 
     fn library(name: &str, folder: Option<&str>) -> Option<SharedLibrary> {
-        Some(SharedLibrary { name: name.into(), folder: folder.map(String::from) })
+        Some(SharedLibrary {
+            name: name.into(),
+            folder: folder.map(String::from),
+        })
     }
 
     #[test]
@@ -234,26 +282,49 @@ mod tests {
              loadable|/new|libcublas.so.12\nloadable|/old|libcublas.so.11\n\
              loadable|/lib|libcudnn.so.8\nloadable|/lib|libcudnn.so.9",
         );
-        let [new, old] = &inventory.toolkits[..] else { panic!("{:?}", inventory.toolkits) };
-        assert_eq!([new.check_name("nvcc"), old.check_name("nvcc")], ["nvcc", "nvcc-11.8"]);
-        assert_eq!(inventory.library("cublas", new), library("libcublas.so.12", None));
-        assert_eq!(inventory.library("cublas", old), library("libcublas.so.11", Some("/old")));
-        assert_eq!(inventory.library("cudnn", new), library("libcudnn.so.9", None));
+        let [new, old] = &inventory.toolkits[..] else {
+            panic!("{:?}", inventory.toolkits)
+        };
+        assert_eq!(
+            [new.check_name("nvcc"), old.check_name("nvcc")],
+            ["nvcc", "nvcc-11.8"]
+        );
+        assert_eq!(
+            inventory.library("cublas", new),
+            library("libcublas.so.12", None)
+        );
+        assert_eq!(
+            inventory.library("cublas", old),
+            library("libcublas.so.11", Some("/old"))
+        );
+        assert_eq!(
+            inventory.library("cudnn", new),
+            library("libcudnn.so.9", None)
+        );
         assert_eq!(inventory.library("nccl", new), None);
     }
 
     #[test]
     fn a_runtime_without_a_toolkit_folder_is_known_by_its_library() {
-        let inventory = inventory("loadable|/lib|libcudart.so.11.0\nloadable|/lib|libcudart.so.11.8.89");
+        let inventory =
+            inventory("loadable|/lib|libcudart.so.11.0\nloadable|/lib|libcudart.so.11.8.89");
         assert_eq!(inventory.toolkits[0].version, "11.8".parse().ok());
-        assert_eq!(inventory.library("cudart", &inventory.toolkits[0]), library("libcudart.so.11.0", None));
+        assert_eq!(
+            inventory.library("cudart", &inventory.toolkits[0]),
+            library("libcudart.so.11.0", None)
+        );
     }
 
     #[test]
     fn a_gpu_that_an_old_driver_cannot_describe_is_looked_up() {
-        let inventory =
-            inventory("card|Tesla T4, Exclusive_Process, 470.256.02\ncard|NVIDIA H200, Default, 580.1, 9.0");
-        let gpus: Vec<_> = inventory.gpus.iter().map(|gpu| (gpu.sm, gpu.is_exclusive)).collect();
+        let inventory = inventory(
+            "card|Tesla T4, Exclusive_Process, 470.256.02\ncard|NVIDIA H200, Default, 580.1, 9.0",
+        );
+        let gpus: Vec<_> = inventory
+            .gpus
+            .iter()
+            .map(|gpu| (gpu.sm, gpu.is_exclusive))
+            .collect();
         assert_eq!(gpus, [(Some(Sm(75)), true), (Some(Sm(90)), false)]);
     }
 

@@ -50,7 +50,10 @@ impl VerificationReport {
     }
 
     pub fn count(&self, status: CheckStatus) -> usize {
-        self.checks.iter().filter(|check| check.status == status).count()
+        self.checks
+            .iter()
+            .filter(|check| check.status == status)
+            .count()
     }
 
     /// Returns whether every check ran and passed.
@@ -79,7 +82,10 @@ pub async fn verify(
     };
     let runner = ProbeRunner::new(sandbox, &context.terminal, gpu.is_ok()).await?;
     if let Ok(via) = gpu {
-        context.terminal.status("Attached", format!("{} through {via}", runner.inventory.describe_gpus()));
+        context.terminal.status(
+            "Attached",
+            format!("{} through {via}", runner.inventory.describe_gpus()),
+        );
     }
 
     // Building the compiler image draws its own progress bars, so it comes before the spinner.
@@ -87,7 +93,10 @@ pub async fn verify(
     for toolkit in &runner.inventory.toolkits {
         precompiled.push(nvcc::precompile(&runner, toolkit, engine, &compiler_image).await?);
     }
-    let no_probes = precompiled.iter().flatten().find_map(|probes| probes.as_ref().err().cloned());
+    let no_probes = precompiled
+        .iter()
+        .flatten()
+        .find_map(|probes| probes.as_ref().err().cloned());
 
     let _spinner = context.terminal.spinner("running the checks");
     let checks = run_checks(&runner, precompiled).await?;
@@ -100,11 +109,19 @@ pub async fn verify(
 }
 
 /// Runs the checks. `precompiled` has one item for each toolkit of the inventory.
-async fn run_checks(runner: &ProbeRunner<'_>, precompiled: Vec<Option<ProbesOrReason>>) -> Result<Vec<Check>> {
+async fn run_checks(
+    runner: &ProbeRunner<'_>,
+    precompiled: Vec<Option<ProbesOrReason>>,
+) -> Result<Vec<Check>> {
     let toolkits = runner.inventory.toolkits.iter().zip(precompiled);
     let (toolkit_results, framework_checks) = futures::try_join!(
         try_join_all(toolkits.map(|(toolkit, probes)| toolkits::check(runner, toolkit, probes))),
-        try_join_all(runner.frameworks().into_iter().map(|framework| frameworks::check(runner, framework))),
+        try_join_all(
+            runner
+                .frameworks()
+                .into_iter()
+                .map(|framework| frameworks::check(runner, framework))
+        ),
     )?;
     let (probes, toolkit_checks): (Vec<_>, Vec<_>) = toolkit_results.into_iter().unzip();
 
@@ -113,7 +130,12 @@ async fn run_checks(runner: &ProbeRunner<'_>, precompiled: Vec<Option<ProbesOrRe
     checks.extend(framework_checks);
     if checks.is_empty() {
         let detail = "the image has no toolkit, CUDA library or framework";
-        checks.push(Check::failed("cuda", Cause::CudaLibraryMissing, detail, "check that it is the right image"));
+        checks.push(Check::failed(
+            "cuda",
+            Cause::CudaLibraryMissing,
+            detail,
+            "check that it is the right image",
+        ));
     }
 
     checks.extend(tensorrt::check(runner).await?);
@@ -128,7 +150,8 @@ async fn run_checks(runner: &ProbeRunner<'_>, precompiled: Vec<Option<ProbesOrRe
         checks.push(recipe_checks::check(runner, recipe_check).await?);
     }
     if let Some(error) = &runner.recipe_error {
-        let reason = format!("the image's recipe cannot be read, so its checks did not run: {error}");
+        let reason =
+            format!("the image's recipe cannot be read, so its checks did not run: {error}");
         checks.push(Check::not_tested("recipe", reason));
     }
     Ok(checks)

@@ -26,8 +26,12 @@ pub struct ProbeBinaries {
 impl ProbeBinaries {
     fn for_toolkit(runner: &ProbeRunner, toolkit: &InstalledToolkit) -> Self {
         let plain = format!("{WORK_DIR}/{}", toolkit.check_name("probe"));
-        let needs_debug = toolkit.is_default && runner.has_gpu && runner.tools().contains(&Tool::CudaGdb);
-        Self { debug: needs_debug.then(|| format!("{plain}-debug")), plain }
+        let needs_debug =
+            toolkit.is_default && runner.has_gpu && runner.tools().contains(&Tool::CudaGdb);
+        Self {
+            debug: needs_debug.then(|| format!("{plain}-debug")),
+            plain,
+        }
     }
 
     /// Returns the path of each binary, with the extra nvcc flags that build it.
@@ -51,18 +55,37 @@ async fn compile(
     let mut arch_flags = Vec::new();
     // If the image's own flags choose architectures, the probes use them, like any other program.
     if target.has_gpu && !names_architecture(&compiler.inventory.nvcc_flags) {
-        let listing = compiler.sandbox.run(Exec::new([nvcc, "--list-gpu-arch"])).await?.output;
-        let supported = listing.lines().filter_map(|line| line.trim().parse().ok()).collect();
-        let gpus = target.inventory.gpus.iter().filter_map(|gpu| gpu.sm).collect();
+        let listing = compiler
+            .sandbox
+            .run(Exec::new([nvcc, "--list-gpu-arch"]))
+            .await?
+            .output;
+        let supported = listing
+            .lines()
+            .filter_map(|line| line.trim().parse().ok())
+            .collect();
+        let gpus = target
+            .inventory
+            .gpus
+            .iter()
+            .filter_map(|gpu| gpu.sm)
+            .collect();
         arch_flags = gencode_flags(&gpus, &supported);
     }
 
     tracing::debug!(nvcc, ?arch_flags, "compiling the probes");
     let runs = binaries.builds().into_iter().map(|(path, flags)| {
         let exec = Exec::new([nvcc, &format!("{WORK_DIR}/probe.cu"), "-o", path, "-ldl"]);
-        compiler.run(exec.args(flags.iter().copied()).args(&arch_flags).env("TMPDIR", WORK_DIR))
+        compiler.run(
+            exec.args(flags.iter().copied())
+                .args(&arch_flags)
+                .env("TMPDIR", WORK_DIR),
+        )
     });
-    Ok(try_join_all(runs).await?.into_iter().find(|ran| !ran.succeeded()))
+    Ok(try_join_all(runs)
+        .await?
+        .into_iter()
+        .find(|ran| !ran.succeeded()))
 }
 
 /// Returns whether nvcc flags choose a GPU architecture.
@@ -87,7 +110,11 @@ fn gencode_flags(gpus: &BTreeSet<Sm>, supported: &BTreeSet<Sm>) -> Vec<String> {
     let mut flags = BTreeSet::new();
     for gpu in gpus {
         if let Some(nearest) = supported.range(..=gpu).next_back() {
-            flags.insert(if nearest.cubin_runs_on(*gpu) { cubin(nearest) } else { ptx(nearest) });
+            flags.insert(if nearest.cubin_runs_on(*gpu) {
+                cubin(nearest)
+            } else {
+                ptx(nearest)
+            });
         }
     }
     flags.into_iter().collect()
@@ -101,10 +128,15 @@ pub async fn check(
 ) -> Result<(Check, ProbesOrReason)> {
     let name = toolkit.check_name("nvcc");
     let binaries = ProbeBinaries::for_toolkit(runner, toolkit);
-    let (failed_run, linked) =
-        futures::try_join!(compile(runner, nvcc, &binaries, runner), link(runner, toolkit, nvcc))?;
+    let (failed_run, linked) = futures::try_join!(
+        compile(runner, nvcc, &binaries, runner),
+        link(runner, toolkit, nvcc)
+    )?;
     if let Some(ran) = failed_run {
-        return Ok((runner.failure(&name, &ran), Err(format!("`{name}` could not compile the probe"))));
+        return Ok((
+            runner.failure(&name, &ran),
+            Err(format!("`{name}` could not compile the probe")),
+        ));
     }
 
     let must_be_on_path = runner.recipe.is_some() && toolkit.is_default;
@@ -112,12 +144,24 @@ pub async fn check(
         Err(failure) => failure,
         Ok(_) if must_be_on_path && !runner.inventory.nvcc_on_path => {
             let fix = "keep `$PATH` in the recipe's `env.PATH`";
-            Check::failed(&name, Cause::NvccNotOnPath, &format!("{nvcc} is not on PATH"), fix)
+            Check::failed(
+                &name,
+                Cause::NvccNotOnPath,
+                &format!("{nvcc} is not on PATH"),
+                fix,
+            )
         }
         Ok(libraries) => {
-            let release = toolkit.version.as_ref().map(|version| format!(" {version}")).unwrap_or_default();
+            let release = toolkit
+                .version
+                .as_ref()
+                .map(|version| format!(" {version}"))
+                .unwrap_or_default();
             let libraries = join_words(["the runtime"].into_iter().chain(libraries), "and");
-            Check::passed(&name, format!("nvcc{release} compiled a kernel and linked against {libraries}"))
+            Check::passed(
+                &name,
+                format!("nvcc{release} compiled a kernel and linked against {libraries}"),
+            )
         }
     };
     Ok((check, Ok(binaries)))
@@ -134,15 +178,30 @@ async fn link(
     let recipe = runner.recipe.as_ref();
 
     // Each row has a library, its header, and whether the recipe requires it.
-    let mut libraries =
-        vec![("cuBLAS", "cublas_v2.h", recipe.is_some_and(|recipe| recipe.cuda.profile.has_libraries()))];
+    let mut libraries = vec![(
+        "cuBLAS",
+        "cublas_v2.h",
+        recipe.is_some_and(|recipe| recipe.cuda.profile.has_libraries()),
+    )];
     if toolkit.is_default {
         // The image's cuDNN and NCCL are built for its default toolkit.
-        libraries.push(("cuDNN", "cudnn.h", recipe.is_some_and(|recipe| recipe.cudnn.is_some())));
-        libraries.push(("NCCL", "nccl.h", recipe.is_some_and(|recipe| recipe.nccl.is_some())));
+        libraries.push((
+            "cuDNN",
+            "cudnn.h",
+            recipe.is_some_and(|recipe| recipe.cudnn.is_some()),
+        ));
+        libraries.push((
+            "NCCL",
+            "nccl.h",
+            recipe.is_some_and(|recipe| recipe.nccl.is_some()),
+        ));
     }
-    let defines = libraries.iter().map(|(library, ..)| format!("-DWITH_{}", library.to_uppercase()));
-    let command = Exec::new([nvcc, &format!("{WORK_DIR}/link.cpp")]).args(defines).env("TMPDIR", WORK_DIR);
+    let defines = libraries
+        .iter()
+        .map(|(library, ..)| format!("-DWITH_{}", library.to_uppercase()));
+    let command = Exec::new([nvcc, &format!("{WORK_DIR}/link.cpp")])
+        .args(defines)
+        .env("TMPDIR", WORK_DIR);
 
     let includes = runner.sandbox.run(command.clone().args(["-M"])).await?;
     if !includes.succeeded() {
@@ -150,18 +209,34 @@ async fn link(
     }
     let mut found = Vec::new();
     for (library, header, is_required) in libraries {
-        if includes.output.split_whitespace().any(|path| file_name(path) == header) {
+        if includes
+            .output
+            .split_whitespace()
+            .any(|path| file_name(path) == header)
+        {
             found.push(library);
         } else if is_required {
-            let cause = if library == "cuDNN" { Cause::CudnnMissing } else { Cause::CudaLibraryMissing };
+            let cause = if library == "cuDNN" {
+                Cause::CudnnMissing
+            } else {
+                Cause::CudaLibraryMissing
+            };
             return Ok(Err(Check::missing_from_image(&name, cause, header)));
         }
     }
 
     let output = format!("{WORK_DIR}/{}", toolkit.check_name("linked"));
-    let flags = found.iter().map(|library| format!("-l{}", library.to_lowercase()));
-    let ran = runner.run(command.args(["-o", &output]).args(flags)).await?;
-    Ok(if ran.succeeded() { Ok(found) } else { Err(runner.failure(&name, &ran)) })
+    let flags = found
+        .iter()
+        .map(|library| format!("-l{}", library.to_lowercase()));
+    let ran = runner
+        .run(command.args(["-o", &output]).args(flags))
+        .await?;
+    Ok(if ran.succeeded() {
+        Ok(found)
+    } else {
+        Err(runner.failure(&name, &ran))
+    })
 }
 
 /// Compiles a toolkit's probes in a separate image, and copies them into the sandbox.
@@ -179,7 +254,10 @@ pub async fn precompile(
     let binaries = ProbeBinaries::for_toolkit(runner, toolkit);
     match compile_in_other_image(runner, toolkit, &binaries, engine, compiler_image).await {
         Ok(files) => {
-            let entries: Vec<_> = files.iter().map(|(path, bytes)| ContainerFile::Program(path, bytes)).collect();
+            let entries: Vec<_> = files
+                .iter()
+                .map(|(path, bytes)| ContainerFile::Program(path, bytes))
+                .collect();
             runner.sandbox.container.copy_in(&entries).await?;
             Ok(Some(Ok(binaries)))
         }
@@ -188,7 +266,9 @@ pub async fn precompile(
             if let Some(line) = error.finding.output.last() {
                 reason += &format!(": {line}");
             }
-            Ok(Some(Err(format!("there is no nvcc to compile the probe ({reason})"))))
+            Ok(Some(Err(format!(
+                "there is no nvcc to compile the probe ({reason})"
+            ))))
         }
     }
 }
@@ -202,24 +282,47 @@ async fn compile_in_other_image(
     compiler_image: &impl AsyncFn(&'static Distro, &CudaVersion) -> Result<ImageRef>,
 ) -> Result<Vec<(String, Vec<u8>)>> {
     let error = |reason: &str| Error::refused(Cause::NotTested, reason, "");
-    let os = runner.inventory.os.ok_or_else(|| error("the image's system is not one that cudabox builds on"))?;
-    let cuda = toolkit.version.as_ref().ok_or_else(|| error("the image's CUDA release is unknown"))?;
+    let os = runner
+        .inventory
+        .os
+        .ok_or_else(|| error("the image's system is not one that cudabox builds on"))?;
+    let cuda = toolkit
+        .version
+        .as_ref()
+        .ok_or_else(|| error("the image's CUDA release is unknown"))?;
 
     let reference = compiler_image(os, cuda).await?;
     tracing::debug!(image = %reference, "starting a container to compile the probes");
-    let image = engine.inspect_image(&reference).await?.ok_or_else(|| error("the compiler image no longer exists"))?;
-    let compiler = ProbeRunner::new(engine.sandbox(&image.id, None).await?, runner.terminal, false).await?;
+    let image = engine
+        .inspect_image(&reference)
+        .await?
+        .ok_or_else(|| error("the compiler image no longer exists"))?;
+    let compiler = ProbeRunner::new(
+        engine.sandbox(&image.id, None).await?,
+        runner.terminal,
+        false,
+    )
+    .await?;
 
-    let nvcc = compiler.inventory.toolkits.iter().find_map(|toolkit| toolkit.nvcc.as_ref());
+    let nvcc = compiler
+        .inventory
+        .toolkits
+        .iter()
+        .find_map(|toolkit| toolkit.nvcc.as_ref());
     let nvcc = nvcc.ok_or_else(|| error("the compiler image has no nvcc either"))?;
     if let Some(ran) = compile(&compiler, nvcc, binaries, runner).await? {
-        return Err(error(&last_line(&ran.output).unwrap_or_else(|| "nvcc failed".into())));
+        return Err(error(
+            &last_line(&ran.output).unwrap_or_else(|| "nvcc failed".into()),
+        ));
     }
 
     let mut files = Vec::new();
     for (path, _) in binaries.builds() {
         let bytes = compiler.sandbox.container.read_file(path).await?;
-        files.push((path.clone(), bytes.ok_or_else(|| error("nvcc wrote no output file"))?));
+        files.push((
+            path.clone(),
+            bytes.ok_or_else(|| error("nvcc wrote no output file"))?,
+        ));
     }
     Ok(files)
 }
@@ -230,7 +333,9 @@ mod tests {
 
     fn code(gpus: &[u16], known: &[u16]) -> String {
         let set = |numbers: &[u16]| numbers.iter().copied().map(Sm).collect();
-        gencode_flags(&set(gpus), &set(known)).join(" ").replace("-gencode=arch=", "")
+        gencode_flags(&set(gpus), &set(known))
+            .join(" ")
+            .replace("-gencode=arch=", "")
     }
 
     #[test]
@@ -248,9 +353,15 @@ mod tests {
 
     #[test]
     fn the_images_own_choice_of_architecture_is_noticed() {
-        for flags in ["-arch=sm_100", " -O2 -arch sm_100", "--generate-code=arch=compute_90,code=sm_90"] {
+        for flags in [
+            "-arch=sm_100",
+            " -O2 -arch sm_100",
+            "--generate-code=arch=compute_90,code=sm_90",
+        ] {
             assert!(names_architecture(flags), "{flags}");
         }
-        assert!(!names_architecture("-ccbin /usr/bin/g++-12 -Xcompiler -march=native"));
+        assert!(!names_architecture(
+            "-ccbin /usr/bin/g++-12 -Xcompiler -march=native"
+        ));
     }
 }

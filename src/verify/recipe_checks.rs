@@ -19,18 +19,32 @@ const LOG_FILTERS: [&str; 5] = ["tee", "tail", "cat", "sort", "wc"];
 pub(super) async fn check(runner: &ProbeRunner<'_>, recipe_check: &CustomCheck) -> Result<Check> {
     let gpus = runner.gpu_count();
     if gpus < recipe_check.gpus {
-        let available = if gpus == 0 { "none is attached".into() } else { format!("only {gpus} can be attached") };
+        let available = if gpus == 0 {
+            "none is attached".into()
+        } else {
+            format!("only {gpus} can be attached")
+        };
         return Ok(Check::not_tested(
             &recipe_check.name,
-            format!("it needs {}, and {available}", pluralize(recipe_check.gpus, "GPU")),
+            format!(
+                "it needs {}, and {available}",
+                pluralize(recipe_check.gpus, "GPU")
+            ),
         ));
     }
-    let ran =
-        runner.run(Exec::new(["sh", "-ec", &strict_script(&recipe_check.run)]).timeout(recipe_check.timeout)).await?;
+    let ran = runner
+        .run(
+            Exec::new(["sh", "-ec", &strict_script(&recipe_check.run)])
+                .timeout(recipe_check.timeout),
+        )
+        .await?;
     if !ran.succeeded() {
         return Ok(runner.failure(&recipe_check.name, &ran));
     }
-    Ok(Check::passed(&recipe_check.name, check::last_line(&ran.output).unwrap_or_else(|| "exit status 0".into())))
+    Ok(Check::passed(
+        &recipe_check.name,
+        check::last_line(&ran.output).unwrap_or_else(|| "exit status 0".into()),
+    ))
 }
 
 /// Rewrites a check's script for `sh -e`, so that no later command hides an earlier failure.
@@ -42,7 +56,13 @@ pub fn strict_script(script: &str) -> String {
     }
     // On Debian and Ubuntu, `sh` is dash, which has no `pipefail`.
     let bash_script = shell_quote(&join_with_guards(&commands, true)).to_string();
-    shell!("commands.sh", prefer_bash, bash_script = bash_script, sh_script = plain).text()
+    shell!(
+        "commands.sh",
+        prefer_bash,
+        bash_script = bash_script,
+        sh_script = plain
+    )
+    .text()
 }
 
 /// Joins the commands, and adds lines that make the shell stop at each failure.
@@ -55,7 +75,9 @@ fn join_with_guards(commands: &[CheckCommand], has_pipefail: bool) -> String {
         }
         lines.push(&command.text);
         // `sh -e` ignores a failure of `a && b` or `! a`, so a subshell repeats their status.
-        if command.is_standalone && (command.text.contains("&&") || command.text.trim_start().starts_with("! ")) {
+        if command.is_standalone
+            && (command.text.contains("&&") || command.text.trim_start().starts_with("! "))
+        {
             lines.push("(exit $?)");
         }
         if needs_pipefail {
@@ -79,8 +101,13 @@ impl CheckCommand {
     /// killed by SIGPIPE.
     fn pipes_into_log_filters(&self) -> bool {
         let text = self.text.replace("||", "");
-        let readers: Vec<_> = text.split('|').skip(1).map(|rest| rest.split_whitespace().next()).collect();
-        let is_filter = |reader: &Option<&str>| reader.is_some_and(|name| LOG_FILTERS.contains(&name));
+        let readers: Vec<_> = text
+            .split('|')
+            .skip(1)
+            .map(|rest| rest.split_whitespace().next())
+            .collect();
+        let is_filter =
+            |reader: &Option<&str>| reader.is_some_and(|name| LOG_FILTERS.contains(&name));
         self.is_standalone && !readers.is_empty() && readers.iter().all(is_filter)
     }
 }
@@ -99,7 +126,10 @@ fn split_commands(script: &str) -> Vec<CheckCommand> {
         }
         let is_standalone = !is_compound_fragment(&text);
 
-        let delimiters: Vec<_> = HERE_DOCUMENT.captures_iter(&text).map(|found| found[1].to_owned()).collect();
+        let delimiters: Vec<_> = HERE_DOCUMENT
+            .captures_iter(&text)
+            .map(|found| found[1].to_owned())
+            .collect();
         for delimiter in delimiters {
             for line in lines.by_ref() {
                 text = format!("{text}\n{line}");
@@ -108,15 +138,22 @@ fn split_commands(script: &str) -> Vec<CheckCommand> {
                 }
             }
         }
-        commands.push(CheckCommand { text, is_standalone });
+        commands.push(CheckCommand {
+            text,
+            is_standalone,
+        });
     }
     commands
 }
 
 /// Returns whether a command continues on the next line, after an open quote or an operator.
 fn is_incomplete(text: &str) -> bool {
-    let Some(words) = shlex::split(text) else { return true };
-    words.last().is_some_and(|last| matches!(last.as_str(), "&&" | "||" | "|"))
+    let Some(words) = shlex::split(text) else {
+        return true;
+    };
+    words
+        .last()
+        .is_some_and(|last| matches!(last.as_str(), "&&" | "||" | "|"))
 }
 
 /// Returns whether a line is blank or is only a piece of a compound command.
@@ -125,7 +162,9 @@ fn is_incomplete(text: &str) -> bool {
 /// the start of a block.
 fn is_compound_fragment(text: &str) -> bool {
     let words = shlex::split(text).unwrap_or_default();
-    let (Some(first), Some(last)) = (words.first(), words.last()) else { return true };
+    let (Some(first), Some(last)) = (words.first(), words.last()) else {
+        return true;
+    };
     matches!(first.as_str(), "case" | "for" | "until")
         || first.ends_with(')')
         || last.ends_with(";;")
@@ -135,7 +174,12 @@ fn is_compound_fragment(text: &str) -> bool {
 #[cfg(all(test, unix))]
 mod tests {
     fn passes(script: &str) -> bool {
-        std::process::Command::new("sh").args(["-ec", &super::strict_script(script)]).output().unwrap().status.success()
+        std::process::Command::new("sh")
+            .args(["-ec", &super::strict_script(script)])
+            .output()
+            .unwrap()
+            .status
+            .success()
     }
 
     #[test]

@@ -45,7 +45,11 @@ impl<'a> ProbeRunner<'a> {
     pub async fn new(sandbox: Sandbox<'a>, terminal: &'a Terminal, has_gpu: bool) -> Result<Self> {
         let files = PROBE_SOURCES.map(|(name, text)| (format!("{WORK_DIR}/{name}"), text));
         let mut entries = vec![ContainerFile::Folder(WORK_DIR)];
-        entries.extend(files.iter().map(|(path, text)| ContainerFile::File(path, text.as_bytes())));
+        entries.extend(
+            files
+                .iter()
+                .map(|(path, text)| ContainerFile::File(path, text.as_bytes())),
+        );
         sandbox.container.copy_in(&entries).await?;
 
         let inventory = Inventory::collect(&sandbox).await?;
@@ -61,7 +65,15 @@ impl<'a> ProbeRunner<'a> {
 
         let is_exclusive = inventory.gpus.iter().any(|gpu| gpu.is_exclusive);
         let gpu_slots = Semaphore::new(if is_exclusive { 1 } else { MAX_PARALLEL_PROBES });
-        Ok(Self { sandbox, inventory, recipe, recipe_error, has_gpu, terminal, gpu_slots })
+        Ok(Self {
+            sandbox,
+            inventory,
+            recipe,
+            recipe_error,
+            has_gpu,
+            terminal,
+            gpu_slots,
+        })
     }
 
     /// Runs a command in the sandbox once a GPU slot is free.
@@ -77,7 +89,9 @@ impl<'a> ProbeRunner<'a> {
         let ran = self.run(exec).await?;
         tracing::debug!(name, succeeded = ran.succeeded(), "ran a probe");
         let check = match labelled_values(&ran.output, "result").last() {
-            Some(result) if ran.succeeded() => Check::passed(name, result).with_libraries(&ran.output),
+            Some(result) if ran.succeeded() => {
+                Check::passed(name, result).with_libraries(&ran.output)
+            }
             _ => self.failure(name, &ran),
         };
         Ok((check, ran))
@@ -92,7 +106,10 @@ impl<'a> ProbeRunner<'a> {
     pub fn with_library_dir(&self, folder: Option<&str>, exec: Exec) -> Exec {
         let Some(folder) = folder else { return exec };
         // The loader would read a trailing `:` as the working directory.
-        exec.env("LD_LIBRARY_PATH", format!("{folder}:{}", self.inventory.library_path).trim_end_matches(':'))
+        exec.env(
+            "LD_LIBRARY_PATH",
+            format!("{folder}:{}", self.inventory.library_path).trim_end_matches(':'),
+        )
     }
 
     /// Counts the attached GPUs. Device nodes are counted if nvidia-smi does not work.
@@ -108,15 +125,30 @@ impl<'a> ProbeRunner<'a> {
 
     /// Returns the frameworks that the recipe asks for or that are found in the image.
     pub fn frameworks(&self) -> BTreeSet<Framework> {
-        let requested = self.recipe.iter().flat_map(|recipe| recipe.frameworks.keys());
-        requested.chain(&self.inventory.frameworks).copied().collect()
+        let requested = self
+            .recipe
+            .iter()
+            .flat_map(|recipe| recipe.frameworks.keys());
+        requested
+            .chain(&self.inventory.frameworks)
+            .copied()
+            .collect()
     }
 
     /// Returns the tools that the recipe asks for, and those found in the image that support its
     /// GPUs.
     pub fn tools(&self) -> BTreeSet<Tool> {
         let skip_nvprof = self.inventory.has_gpu_too_new_for_nvprof();
-        let found = self.inventory.tools.iter().filter(|tool| !(skip_nvprof && **tool == Tool::Nvprof));
-        self.recipe.iter().flat_map(|recipe| &recipe.cuda.tools).chain(found).copied().collect()
+        let found = self
+            .inventory
+            .tools
+            .iter()
+            .filter(|tool| !(skip_nvprof && **tool == Tool::Nvprof));
+        self.recipe
+            .iter()
+            .flat_map(|recipe| &recipe.cuda.tools)
+            .chain(found)
+            .copied()
+            .collect()
     }
 }

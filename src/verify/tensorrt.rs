@@ -10,24 +10,49 @@ const NAME: &str = "tensorrt";
 
 /// Runs the `tensorrt` check, or returns `None` if the recipe does not ask for TensorRT.
 pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
-    if runner.recipe.as_ref().is_none_or(|recipe| recipe.tensorrt.is_none()) {
+    if runner
+        .recipe
+        .as_ref()
+        .is_none_or(|recipe| recipe.tensorrt.is_none())
+    {
         return Ok(None);
     }
     let has_trtexec = shell!("commands.sh", has_trtexec).text();
-    if !runner.run(Exec::script(&has_trtexec, &[])).await?.succeeded() {
-        return Ok(Some(Check::missing_from_image(NAME, Cause::ToolUnavailable, "trtexec")));
+    if !runner
+        .run(Exec::script(&has_trtexec, &[]))
+        .await?
+        .succeeded()
+    {
+        return Ok(Some(Check::missing_from_image(
+            NAME,
+            Cause::ToolUnavailable,
+            "trtexec",
+        )));
     }
     if !runner.has_gpu {
         return Ok(Some(Check::without_gpu(NAME, "trtexec is installed")));
     }
 
     let path = format!("{WORK_DIR}/product.onnx");
-    runner.sandbox.container.copy_in(&[ContainerFile::File(&path, &matmul_model())]).await?;
-    let ran = runner.run(Exec::new(["trtexec", &format!("--onnx={path}"), "--duration=0"])).await?;
+    runner
+        .sandbox
+        .container
+        .copy_in(&[ContainerFile::File(&path, &matmul_model())])
+        .await?;
+    let ran = runner
+        .run(Exec::new([
+            "trtexec",
+            &format!("--onnx={path}"),
+            "--duration=0",
+        ]))
+        .await?;
     if !ran.succeeded() || !ran.output.contains("&&&& PASSED") {
         return Ok(Some(runner.failure(NAME, &ran)));
     }
-    Ok(Some(Check::passed(NAME, "trtexec built an engine that multiplies, and ran it")))
+    Ok(Some(Check::passed(
+        NAME,
+        "trtexec built an engine that multiplies, and ran it",
+    )))
 }
 
 /// Encodes an ONNX model that computes `c = a @ b` on 32 by 32 floats.
@@ -48,7 +73,10 @@ fn matmul_model() -> Vec<u8> {
     let node = bytes_field(1, &[&node_inputs, &node_output, &operator]);
 
     let graph_name = bytes_field(2, &[b"probe"]);
-    let graph = bytes_field(7, &[&node, &graph_name, &input(b"a"), &input(b"b"), &output]);
+    let graph = bytes_field(
+        7,
+        &[&node, &graph_name, &input(b"a"), &input(b"b"), &output],
+    );
     let ir_version = integer_field(1, 7);
     let opset = bytes_field(8, &[&integer_field(2, 13)]);
     [ir_version, graph, opset].concat()

@@ -56,7 +56,9 @@ fn may_have_cuda_only_in_wheels(recipe: &Recipe) -> bool {
 
 /// Returns a failed check for each toolkit that the recipe asks for and the image lacks.
 pub fn check_presence(runner: &ProbeRunner) -> Vec<Check> {
-    let Some(recipe) = &runner.recipe else { return Vec::new() };
+    let Some(recipe) = &runner.recipe else {
+        return Vec::new();
+    };
     if may_have_cuda_only_in_wheels(recipe) {
         return Vec::new();
     }
@@ -65,14 +67,25 @@ pub fn check_presence(runner: &ProbeRunner) -> Vec<Check> {
     for (position, wanted) in recipe.cuda.toolkits.iter().enumerate() {
         let series = wanted.version.version().map(|version| version.series());
         let is_match = |toolkit: &InstalledToolkit| {
-            series
-                .as_ref()
-                .is_none_or(|series| toolkit.version.as_ref().is_some_and(|found| series.is_prefix_of(found)))
+            series.as_ref().is_none_or(|series| {
+                toolkit
+                    .version
+                    .as_ref()
+                    .is_some_and(|found| series.is_prefix_of(found))
+            })
         };
         if !runner.inventory.toolkits.iter().any(is_match) {
-            let name = if position == 0 { "cuda".into() } else { format!("cuda-{}", wanted.version) };
+            let name = if position == 0 {
+                "cuda".into()
+            } else {
+                format!("cuda-{}", wanted.version)
+            };
             let what = format!("CUDA {}", wanted.version);
-            failures.push(Check::missing_from_image(&name, Cause::CudaLibraryMissing, &what));
+            failures.push(Check::missing_from_image(
+                &name,
+                Cause::CudaLibraryMissing,
+                &what,
+            ));
         }
     }
     failures
@@ -92,25 +105,52 @@ pub async fn check(
             probes
         }
         None => {
-            if runner.recipe.as_ref().is_some_and(|recipe| recipe.cuda.profile.has_nvcc()) {
-                checks.push(Check::missing_from_image(&toolkit.check_name("nvcc"), Cause::ToolUnavailable, "nvcc"));
+            if runner
+                .recipe
+                .as_ref()
+                .is_some_and(|recipe| recipe.cuda.profile.has_nvcc())
+            {
+                checks.push(Check::missing_from_image(
+                    &toolkit.check_name("nvcc"),
+                    Cause::ToolUnavailable,
+                    "nvcc",
+                ));
             }
             precompiled.unwrap_or_else(|| Err("the image has no nvcc".into()))
         }
     };
 
     let wanted = if toolkit.is_default {
-        &[ToolkitProbe::Hello, ToolkitProbe::DeviceQuery, ToolkitProbe::Cublas, ToolkitProbe::Cudnn, ToolkitProbe::Nccl]
-            [..]
+        &[
+            ToolkitProbe::Hello,
+            ToolkitProbe::DeviceQuery,
+            ToolkitProbe::Cublas,
+            ToolkitProbe::Cudnn,
+            ToolkitProbe::Nccl,
+        ][..]
     } else {
         &[ToolkitProbe::Hello, ToolkitProbe::Cublas]
     };
-    let results = try_join_all(wanted.iter().map(|probe| run_probe(runner, toolkit, *probe, &probes))).await?;
+    let results = try_join_all(
+        wanted
+            .iter()
+            .map(|probe| run_probe(runner, toolkit, *probe, &probes)),
+    )
+    .await?;
     checks.extend(results.into_iter().flatten());
 
     // If `hello` failed, every tool would fail on it too, with a less clear message.
-    let hello_failed = checks.iter().any(|check| check.name == "hello" && check.status == CheckStatus::Failed);
-    Ok((if hello_failed { Err("`hello` failed".into()) } else { probes }, checks))
+    let hello_failed = checks
+        .iter()
+        .any(|check| check.name == "hello" && check.status == CheckStatus::Failed);
+    Ok((
+        if hello_failed {
+            Err("`hello` failed".into())
+        } else {
+            probes
+        },
+        checks,
+    ))
 }
 
 /// Runs one probe, or returns `None` if its library is neither installed nor required.
@@ -121,10 +161,20 @@ async fn run_probe(
     probes: &ProbesOrReason,
 ) -> Result<Option<Check>> {
     let name = toolkit.check_name(&probe.to_string());
-    let mut library = probe.library().and_then(|stem| runner.inventory.library(stem, toolkit));
-    if runner.recipe.as_ref().is_some_and(|recipe| probe.is_library_required(recipe)) {
+    let mut library = probe
+        .library()
+        .and_then(|stem| runner.inventory.library(stem, toolkit));
+    if runner
+        .recipe
+        .as_ref()
+        .is_some_and(|recipe| probe.is_library_required(recipe))
+    {
         let Some(library) = &mut library else {
-            let cause = if probe == ToolkitProbe::Cudnn { Cause::CudnnMissing } else { Cause::CudaLibraryMissing };
+            let cause = if probe == ToolkitProbe::Cudnn {
+                Cause::CudnnMissing
+            } else {
+                Cause::CudaLibraryMissing
+            };
             let what = format!("lib{}", probe.library().unwrap_or_default());
             return Ok(Some(Check::missing_from_image(&name, cause, &what)));
         };
@@ -138,32 +188,69 @@ async fn run_probe(
     }
 
     if !runner.has_gpu {
-        return check_loading(runner, &name, library.as_ref(), "no GPU").await.map(Some);
+        return check_loading(runner, &name, library.as_ref(), "no GPU")
+            .await
+            .map(Some);
     }
     let program = match probes {
         Ok(binaries) => &binaries.plain,
-        Err(reason) => return check_loading(runner, &name, library.as_ref(), reason).await.map(Some),
+        Err(reason) => {
+            return check_loading(runner, &name, library.as_ref(), reason)
+                .await
+                .map(Some);
+        }
     };
 
-    let exec = Exec::new([program, &probe.to_string()]).args(library.iter().map(|library| &library.name));
-    let folder = library.as_ref().and_then(|library| library.folder.as_deref());
-    let (mut check, ran) = runner.probe(&name, runner.with_library_dir(folder, exec)).await?;
+    let exec =
+        Exec::new([program, &probe.to_string()]).args(library.iter().map(|library| &library.name));
+    let folder = library
+        .as_ref()
+        .and_then(|library| library.folder.as_deref());
+    let (mut check, ran) = runner
+        .probe(&name, runner.with_library_dir(folder, exec))
+        .await?;
     if probe == ToolkitProbe::DeviceQuery && check.status == CheckStatus::Passed {
-        check.listing = ran.output.split_once("\nresult: ").map(|(listing, _)| listing.into());
+        check.listing = ran
+            .output
+            .split_once("\nresult: ")
+            .map(|(listing, _)| listing.into());
     }
-    Ok(Some(explain_unsupported_gpu(runner, toolkit, &check).unwrap_or(check)))
+    Ok(Some(
+        explain_unsupported_gpu(runner, toolkit, &check).unwrap_or(check),
+    ))
 }
 
 /// Returns a clearer failure if `check` failed and the toolkit has dropped one of the GPUs.
-fn explain_unsupported_gpu(runner: &ProbeRunner, toolkit: &InstalledToolkit, check: &Check) -> Option<Check> {
+fn explain_unsupported_gpu(
+    runner: &ProbeRunner,
+    toolkit: &InstalledToolkit,
+    check: &Check,
+) -> Option<Check> {
     if check.status != CheckStatus::Failed {
         return None;
     }
     let release = ToolkitRelease::of(toolkit.version.as_ref()?)?;
-    let gpu = runner.inventory.gpus.iter().find(|gpu| gpu.sm.is_some_and(|sm| sm < release.sm_min))?;
-    let what = format!("{}; CUDA {} needs {} or later", check.summary, release.cuda.series(), release.sm_min);
-    let fix = format!("name the {} under the recipe's `targets`, with `cuda: auto`", gpu.name);
-    Some(Check::failed(&check.name, Cause::GpuTooOldForToolkit, &what, &fix))
+    let gpu = runner
+        .inventory
+        .gpus
+        .iter()
+        .find(|gpu| gpu.sm.is_some_and(|sm| sm < release.sm_min))?;
+    let what = format!(
+        "{}; CUDA {} needs {} or later",
+        check.summary,
+        release.cuda.series(),
+        release.sm_min
+    );
+    let fix = format!(
+        "name the {} under the recipe's `targets`, with `cuda: auto`",
+        gpu.name
+    );
+    Some(Check::failed(
+        &check.name,
+        Cause::GpuTooOldForToolkit,
+        &what,
+        &fix,
+    ))
 }
 
 /// Checks only that a library loads, which needs no compiler and no GPU. `reason` says why the
@@ -174,17 +261,29 @@ async fn check_loading(
     library: Option<&SharedLibrary>,
     reason: &str,
 ) -> Result<Check> {
-    let Some(library) = library else { return Ok(Check::not_tested(name, reason)) };
+    let Some(library) = library else {
+        return Ok(Check::not_tested(name, reason));
+    };
     let preload = shell!("commands.sh", preload_library).text();
     let print_libraries = shell!("commands.sh", print_loaded_libraries).text();
     let exec = Exec::script(&preload, &[&library.name, &print_libraries]);
-    let ran = runner.run(runner.with_library_dir(library.folder.as_deref(), exec)).await?;
+    let ran = runner
+        .run(runner.with_library_dir(library.folder.as_deref(), exec))
+        .await?;
 
     // The loader only warns if it cannot preload a library, so the exit status is not enough.
-    let stem = library.name.split_inclusive(".so").next().unwrap_or_default();
-    let is_loaded = labelled_values(&ran.output, "loaded").any(|path| file_name(path).starts_with(stem));
+    let stem = library
+        .name
+        .split_inclusive(".so")
+        .next()
+        .unwrap_or_default();
+    let is_loaded =
+        labelled_values(&ran.output, "loaded").any(|path| file_name(path).starts_with(stem));
     if !ran.succeeded() || !is_loaded {
         return Ok(runner.failure(name, &ran));
     }
-    Ok(Check::not_tested(name, format!("{reason}; {} loads", library.name)).with_libraries(&ran.output))
+    Ok(
+        Check::not_tested(name, format!("{reason}; {} loads", library.name))
+            .with_libraries(&ran.output),
+    )
 }

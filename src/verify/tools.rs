@@ -21,10 +21,18 @@ struct ToolTest {
 }
 
 /// Checks one tool. `probes` belong to the default toolkit, if the image has one.
-pub async fn check(runner: &ProbeRunner<'_>, tool: Tool, probes: Option<&ProbesOrReason>) -> Result<Check> {
+pub async fn check(
+    runner: &ProbeRunner<'_>,
+    tool: Tool,
+    probes: Option<&ProbesOrReason>,
+) -> Result<Check> {
     let name = tool.to_string();
     if !runner.inventory.tools.contains(&tool) {
-        return Ok(Check::missing_from_image(&name, Cause::ToolUnavailable, &name));
+        return Ok(Check::missing_from_image(
+            &name,
+            Cause::ToolUnavailable,
+            &name,
+        ));
     }
     let make_test: fn(&ProbeBinaries) -> ToolTest = match tool {
         Tool::CudaGdbSrc => return check_debugger_source(runner, &name).await,
@@ -38,7 +46,9 @@ pub async fn check(runner: &ProbeRunner<'_>, tool: Tool, probes: Option<&ProbesO
     let binaries = match usable_probes(runner, tool, probes) {
         Ok(binaries) => binaries,
         Err(why) => {
-            let ran = runner.run(Exec::new([&name, "--version"]).env("HOME", WORK_DIR)).await?;
+            let ran = runner
+                .run(Exec::new([&name, "--version"]).env("HOME", WORK_DIR))
+                .await?;
             if !ran.succeeded() {
                 return Ok(runner.failure(&name, &ran));
             }
@@ -46,8 +56,14 @@ pub async fn check(runner: &ProbeRunner<'_>, tool: Tool, probes: Option<&ProbesO
         }
     };
 
-    let ToolTest { command, expected_output, summary } = make_test(binaries);
-    let ran = runner.run(command.env("HOME", WORK_DIR).env("TMPDIR", WORK_DIR)).await?;
+    let ToolTest {
+        command,
+        expected_output,
+        summary,
+    } = make_test(binaries);
+    let ran = runner
+        .run(command.env("HOME", WORK_DIR).env("TMPDIR", WORK_DIR))
+        .await?;
     let has_exited = matches!(ran.status, ExecStatus::Exited(_));
     if has_exited && expected_output.iter().all(|text| ran.output.contains(text)) {
         return Ok(Check::passed(&name, summary));
@@ -73,10 +89,22 @@ fn usable_probes<'a>(
 
 fn cuda_gdb_test(binaries: &ProbeBinaries) -> ToolTest {
     // Only GPU code has a `blockDim`, so printing it proves that the debugger stopped there.
-    let gdb_commands = [&format!("break {KERNEL}"), "run", r#"printf "threads in the block: %d\n", blockDim.x"#];
+    let gdb_commands = [
+        &format!("break {KERNEL}"),
+        "run",
+        r#"printf "threads in the block: %d\n", blockDim.x"#,
+    ];
     let command = Exec::new(["cuda-gdb", "-nx", "-batch"])
-        .args(gdb_commands.into_iter().flat_map(|command| ["-ex", command]))
-        .args(["--args", binaries.debug.as_ref().unwrap_or(&binaries.plain), "hello"]);
+        .args(
+            gdb_commands
+                .into_iter()
+                .flat_map(|command| ["-ex", command]),
+        )
+        .args([
+            "--args",
+            binaries.debug.as_ref().unwrap_or(&binaries.plain),
+            "hello",
+        ]);
     ToolTest {
         command,
         expected_output: &["threads in the block: 256"],
@@ -86,7 +114,10 @@ fn cuda_gdb_test(binaries: &ProbeBinaries) -> ToolTest {
 
 fn sanitizer_test(binaries: &ProbeBinaries) -> ToolTest {
     ToolTest {
-        command: Exec::script(&shell!("commands.sh", run_sanitizer).text(), &[&binaries.plain]),
+        command: Exec::script(
+            &shell!("commands.sh", run_sanitizer).text(),
+            &[&binaries.plain],
+        ),
         expected_output: &["ERROR SUMMARY: 0 errors", "Invalid __global__ write"],
         summary: "passed a correct kernel, and found a write past the end of an array",
     }
@@ -95,8 +126,14 @@ fn sanitizer_test(binaries: &ProbeBinaries) -> ToolTest {
 fn ncu_test(binaries: &ProbeBinaries) -> ToolTest {
     ToolTest {
         // By default, ncu locks the GPU's clocks.
-        command: Exec::new(["ncu", "--clock-control", "none", "--metrics", "sm__cycles_elapsed.max"])
-            .args([&binaries.plain, "hello"]),
+        command: Exec::new([
+            "ncu",
+            "--clock-control",
+            "none",
+            "--metrics",
+            "sm__cycles_elapsed.max",
+        ])
+        .args([&binaries.plain, "hello"]),
         expected_output: &[KERNEL, "sm__cycles_elapsed.max", "result: "],
         summary: "read a kernel's performance counters",
     }
@@ -104,7 +141,14 @@ fn ncu_test(binaries: &ProbeBinaries) -> ToolTest {
 
 fn nsys_test(binaries: &ProbeBinaries) -> ToolTest {
     ToolTest {
-        command: Exec::new(["nsys", "profile", "--trace=cuda", "--sample=none", "--stats=true"]).args([
+        command: Exec::new([
+            "nsys",
+            "profile",
+            "--trace=cuda",
+            "--sample=none",
+            "--stats=true",
+        ])
+        .args([
             &format!("--output={WORK_DIR}/trace"),
             &binaries.plain,
             "hello",
@@ -116,7 +160,11 @@ fn nsys_test(binaries: &ProbeBinaries) -> ToolTest {
 
 fn nvprof_test(binaries: &ProbeBinaries) -> ToolTest {
     let command = Exec::new(["nvprof", &binaries.plain, "hello"]);
-    ToolTest { command, expected_output: &["GPU activities", KERNEL], summary: "timed a kernel" }
+    ToolTest {
+        command,
+        expected_output: &["GPU activities", KERNEL],
+        summary: "timed a kernel",
+    }
 }
 
 /// Returns a `not-tested` result if the host denied access to the performance counters. Such a
@@ -137,27 +185,43 @@ fn denied_by_host(name: &str, ran: &ExecOutput) -> Option<Check> {
             "pause the other profiler, such as DCGM, and verify again",
         ),
     ];
-    let (_, why, fix) = DENIALS.iter().find(|(text, ..)| ran.output.contains(text))?;
+    let (_, why, fix) = DENIALS
+        .iter()
+        .find(|(text, ..)| ran.output.contains(text))?;
     Some(Check {
-        finding: Some(Finding::note(Cause::NotTested, format!("{name} was not tested: {why}")).with_fix(*fix)),
+        finding: Some(
+            Finding::note(Cause::NotTested, format!("{name} was not tested: {why}")).with_fix(*fix),
+        ),
         ..Check::not_tested(name, format!("{why}; {fix}"))
     })
 }
 
 async fn check_debugger_source(runner: &ProbeRunner<'_>, name: &str) -> Result<Check> {
     let script = shell!("commands.sh", count_debugger_sources).text();
-    let (check, _) = runner.probe(name, Exec::script(&script, &[WORK_DIR])).await?;
+    let (check, _) = runner
+        .probe(name, Exec::script(&script, &[WORK_DIR]))
+        .await?;
     Ok(check)
 }
 
 /// Compiles and runs NVIDIA's deviceQuery sample.
 async fn check_samples(runner: &ProbeRunner<'_>, name: &str) -> Result<Check> {
-    let Some(nvcc) = runner.inventory.toolkits.first().and_then(|toolkit| toolkit.nvcc.as_ref()) else {
-        return Ok(Check::not_tested(name, "the image has no nvcc to compile them"));
+    let Some(nvcc) = runner
+        .inventory
+        .toolkits
+        .first()
+        .and_then(|toolkit| toolkit.nvcc.as_ref())
+    else {
+        return Ok(Check::not_tested(
+            name,
+            "the image has no nvcc to compile them",
+        ));
     };
     let script = shell!("commands.sh", compile_device_query).text();
     let program = format!("{WORK_DIR}/deviceQuery");
-    let compiled = runner.run(Exec::script(&script, &[nvcc, &program]).env("TMPDIR", WORK_DIR)).await?;
+    let compiled = runner
+        .run(Exec::script(&script, &[nvcc, &program]).env("TMPDIR", WORK_DIR))
+        .await?;
     if !compiled.succeeded() {
         return Ok(runner.failure(name, &compiled));
     }
@@ -168,5 +232,8 @@ async fn check_samples(runner: &ProbeRunner<'_>, name: &str) -> Result<Check> {
     if last_line(&ran.output).as_deref() != Some("Result = PASS") {
         return Ok(runner.failure(name, &ran));
     }
-    Ok(Check::passed(name, "NVIDIA's deviceQuery compiled and ran: Result = PASS"))
+    Ok(Check::passed(
+        name,
+        "NVIDIA's deviceQuery compiled and ran: Result = PASS",
+    ))
 }

@@ -52,44 +52,87 @@ impl<'a> LoadedSetup<'a> {
             return Self::import(setup, &text, embedded, &context.terminal);
         }
         match setup.read(context).await? {
-            SetupContents::Recipe(recipe, lock) => Ok(Self { setup, recipe: Some(recipe), lock }),
-            SetupContents::Lock(lock) => Ok(Self { setup, recipe: recipe_beside_lock(setup)?, lock: Some(lock) }),
+            SetupContents::Recipe(recipe, lock) => Ok(Self {
+                setup,
+                recipe: Some(recipe),
+                lock,
+            }),
+            SetupContents::Lock(lock) => Ok(Self {
+                setup,
+                recipe: recipe_beside_lock(setup)?,
+                lock: Some(lock),
+            }),
             SetupContents::Text(text) => Self::import(setup, &text, None, &context.terminal),
         }
     }
 
     /// Imports a recipe from a capture or from pasted text.
-    fn import(setup: &'a Setup, text: &str, embedded: Option<EmbeddedRecipe>, terminal: &Terminal) -> Result<Self> {
+    fn import(
+        setup: &'a Setup,
+        text: &str,
+        embedded: Option<EmbeddedRecipe>,
+        terminal: &Terminal,
+    ) -> Result<Self> {
         let capture = Capture::find(text)?;
-        let seen = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.to_setup(text));
-        let input = import::ExistingSetup { observed: &seen, capture: capture.as_ref(), embedded: embedded.as_ref() };
+        let seen = capture
+            .as_ref()
+            .map_or_else(|| observe::read(text), |capture| capture.to_setup(text));
+        let input = import::ExistingSetup {
+            observed: &seen,
+            capture: capture.as_ref(),
+            embedded: embedded.as_ref(),
+        };
         let imported = import::import(&input, ImportMode::Faithful).map_err(|mut error| {
             error.finding.message = format!("{setup}: {}", error.finding.message);
             error
         })?;
         for note in imported.notes {
-            terminal.emit(Finding { message: format!("{setup}: {}", note.message), ..note });
+            terminal.emit(Finding {
+                message: format!("{setup}: {}", note.message),
+                ..note
+            });
         }
         let recipe = Recipe::from_text(&setup.to_string(), &imported.text)?;
-        Ok(Self { setup, recipe: Some(recipe), lock: embedded.and_then(|embedded| embedded.lock) })
+        Ok(Self {
+            setup,
+            recipe: Some(recipe),
+            lock: embedded.and_then(|embedded| embedded.lock),
+        })
     }
 
     /// Returns the recipe with an up-to-date lock, which is made in memory if necessary. A lock
     /// that has no recipe uses the recipe of the `other` setup.
-    async fn to_side(&self, label: &str, other: &Self, context: &Context, terminal: &Terminal) -> Result<BisectSide> {
+    async fn to_side(
+        &self,
+        label: &str,
+        other: &Self,
+        context: &Context,
+        terminal: &Terminal,
+    ) -> Result<BisectSide> {
         let setup = self.setup;
         let Some(mut recipe) = self.recipe.as_ref().or(other.recipe.as_ref()).cloned() else {
             let fix = "name the recipe as one side, and the other lock as the other";
-            return Err(Error::input(format!("{setup} has no recipe beside it"), fix));
+            return Err(Error::input(
+                format!("{setup} has no recipe beside it"),
+                fix,
+            ));
         };
         recipe.as_is = true;
 
         match &self.lock {
             Some(lock) => match resolve::check_up_to_date(lock, &recipe).await {
-                Ok(()) => return Ok(BisectSide { recipe, lock: lock.clone() }),
+                Ok(()) => {
+                    return Ok(BisectSide {
+                        recipe,
+                        lock: lock.clone(),
+                    });
+                }
                 Err(error) if matches!(setup, Setup::Lock(_)) => {
                     let message = format!("{setup} was made for another recipe ({error})");
-                    return Err(Error::input(message, "put its own recipe beside it, and name that"));
+                    return Err(Error::input(
+                        message,
+                        "put its own recipe beside it, and name that",
+                    ));
                 }
                 Err(error) => {
                     tracing::debug!("cannot use the lock of {setup}: {error}");
@@ -99,16 +142,23 @@ impl<'a> LoadedSetup<'a> {
             None => terminal.status("Resolving", setup.to_string()),
         }
         let lock = pipeline::lock(context, &recipe, self.lock.as_ref(), false).await;
-        Ok(BisectSide { recipe, lock: lock.map_err(|error| bisect::cannot_build(label, error))? })
+        Ok(BisectSide {
+            recipe,
+            lock: lock.map_err(|error| bisect::cannot_build(label, error))?,
+        })
     }
 }
 
 /// Reads `NAME.yaml` for the setup `NAME.yaml.lock`, if that recipe exists.
 fn recipe_beside_lock(setup: &Setup) -> Result<Option<Recipe>> {
-    let Setup::Lock(lock_path) = setup else { return Ok(None) };
+    let Setup::Lock(lock_path) = setup else {
+        return Ok(None);
+    };
     let path = lock_path.with_extension("");
     if !path.is_file() || !matches!(path.to_string_lossy().parse(), Ok(Setup::Recipe(_))) {
         return Ok(None);
     }
-    RecipeFile::without_overrides(&path, false).load_refusing_matrix().map(Some)
+    RecipeFile::without_overrides(&path, false)
+        .load_refusing_matrix()
+        .map(Some)
 }

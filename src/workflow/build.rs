@@ -49,17 +49,29 @@ impl PreparedBuild {
         matrix.refuse_impossible_single(&context.terminal)?;
 
         // Docker is reached first, because locking and fetching are wasted without it.
-        let (hosts, mut verifier) =
-            tokio::try_join!(DockerHosts::connect(context, hosts), Verifier::new(context, gpu))?;
+        let (hosts, mut verifier) = tokio::try_join!(
+            DockerHosts::connect(context, hosts),
+            Verifier::new(context, gpu)
+        )?;
         let entries = match &mut bundle {
             Some(opened) => {
                 verifier.use_bundled_compilers(std::mem::take(&mut opened.compilers));
                 let recipes = matrix.possible().into_iter();
-                recipes.map(|recipe| Ok(LockedRecipe::new(recipe.clone(), opened.lock.clone()))).collect()
+                recipes
+                    .map(|recipe| Ok(LockedRecipe::new(recipe.clone(), opened.lock.clone())))
+                    .collect()
             }
             None => session.locker()?.lock_all(&hosts, &matrix).await?,
         };
-        Ok(Self { matrix, hosts, verifier, entries, session, bundle_path, _unpacked_bundle: bundle })
+        Ok(Self {
+            matrix,
+            hosts,
+            verifier,
+            entries,
+            session,
+            bundle_path,
+            _unpacked_bundle: bundle,
+        })
     }
 
     /// Builds one entry, and returns its name and its image. `tag` replaces the recipe's name.
@@ -84,7 +96,9 @@ impl PreparedBuild {
 
         let built = build.run(context).await?;
         if tag.is_some() {
-            context.record_user_tagged_image(&built.image.id, &build.tag).await?;
+            context
+                .record_user_tagged_image(&built.image.id, &build.tag)
+                .await?;
         }
         Ok((build.tag, built))
     }

@@ -37,11 +37,17 @@ pub async fn prune<T>(
         if is_removed {
             removed.push(item);
         }
-        let Some(name) = item.image_name() else { continue };
+        let Some(name) = item.image_name() else {
+            continue;
+        };
         if is_removed {
-            context.terminal.status(if options.dry_run { "Unused" } else { "Removed" }, name);
+            context
+                .terminal
+                .status(if options.dry_run { "Unused" } else { "Removed" }, name);
         } else {
-            context.terminal.status("Keeping", name + ": a container, image or name needs it");
+            context
+                .terminal
+                .status("Keeping", name + ": a container, image or name needs it");
         }
     }
     Ok(summarize(&removed))

@@ -13,17 +13,32 @@ use crate::model::{Cause, Error, ImageRef, Result};
 /// Returns the capture of this machine.
 pub async fn of_machine() -> Result<String> {
     let (program, flags, shell) = if cfg!(windows) {
-        ("powershell", &["-NoProfile", "-Command"][..], Shell::Powershell)
+        (
+            "powershell",
+            &["-NoProfile", "-Command"][..],
+            Shell::Powershell,
+        )
     } else {
         ("/bin/sh", &["-c"][..], Shell::Sh)
     };
     tracing::debug!(program, "running the capture script");
     let mut command = Command::new(program);
-    command.args(flags).arg(script(shell)).stdin(Stdio::null()).kill_on_drop(true);
+    command
+        .args(flags)
+        .arg(script(shell))
+        .stdin(Stdio::null())
+        .kill_on_drop(true);
     let output = command.output().await.map_err(|error| {
-        Error::external(Cause::ToolUnavailable, format!("cannot run {program}: {error}"), "install it")
+        Error::external(
+            Cause::ToolUnavailable,
+            format!("cannot run {program}: {error}"),
+            "install it",
+        )
     })?;
-    require_complete(String::from_utf8_lossy(&output.stdout).into_owned(), "this machine")
+    require_complete(
+        String::from_utf8_lossy(&output.stdout).into_owned(),
+        "this machine",
+    )
 }
 
 /// Returns the capture of a named image, which is pulled if Docker does not have it.
@@ -35,7 +50,10 @@ pub async fn of_named_image(context: &Context, reference: &ImageRef) -> Result<S
 pub(super) async fn of_image(context: &Context, image: &ImageId) -> Result<String> {
     tracing::debug!(%image, "running the capture script");
     let sandbox = context.engine().await?.sandbox(image, None).await?;
-    let output = sandbox.run(Exec::script(&script(Shell::Sh), &["image"])).await?.output;
+    let output = sandbox
+        .run(Exec::script(&script(Shell::Sh), &["image"]))
+        .await?
+        .output;
     require_complete(output, "the image")
 }
 
@@ -44,6 +62,10 @@ fn require_complete(text: String, subject: &str) -> Result<String> {
         return Ok(text);
     }
     let message = format!("the capture of {subject} stopped short");
-    let error = Error::external(Cause::ToolUnavailable, message, "check that `sed` and `cat` are on its PATH");
+    let error = Error::external(
+        Cause::ToolUnavailable,
+        message,
+        "check that `sed` and `cat` are on its PATH",
+    );
     Err(error.with_output(&text))
 }

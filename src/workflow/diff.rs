@@ -14,13 +14,21 @@ use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
 use crate::{build, plan, resolve};
 
-pub async fn compare(a: &Setup, b: &Setup, is_trusted: bool, terminal: &Terminal) -> Result<Comparison> {
+pub async fn compare(
+    a: &Setup,
+    b: &Setup,
+    is_trusted: bool,
+    terminal: &Terminal,
+) -> Result<Comparison> {
     Setup::prepare_pair(a, b, is_trusted)?;
     let context = Context::new(terminal, false)?;
     let comparison = diff::compare(&describe(&context, a).await?, &describe(&context, b).await?);
     if comparison.agreed == 0 && comparison.differences.is_empty() {
         let message = format!("{a} and {b} describe different things, so nothing can be compared");
-        return Err(Error::input(message, "ask for the output of `cudabox capture`"));
+        return Err(Error::input(
+            message,
+            "ask for the output of `cudabox capture`",
+        ));
     }
     Ok(comparison)
 }
@@ -30,10 +38,14 @@ async fn describe(context: &Context, setup: &Setup) -> Result<SetupDescription> 
         return describe_image(context, reference).await;
     }
     let description = match setup.read(context).await? {
-        SetupContents::Recipe(recipe, lock) => describe_recipe(&context.terminal, setup, &recipe, lock.as_ref()).await,
+        SetupContents::Recipe(recipe, lock) => {
+            describe_recipe(&context.terminal, setup, &recipe, lock.as_ref()).await
+        }
         SetupContents::Lock(lock) => SetupDescription::from_lock(&lock, None),
         SetupContents::Text(text) => match Capture::find(&text)? {
-            Some(capture) => SetupDescription::from_report(&capture.to_setup(&text), capture.is_complete()),
+            Some(capture) => {
+                SetupDescription::from_report(&capture.to_setup(&text), capture.is_complete())
+            }
             None => SetupDescription::from_report(&observe::read(&text), false),
         },
     };
@@ -46,15 +58,28 @@ async fn describe(context: &Context, setup: &Setup) -> Result<SetupDescription> 
     Ok(description)
 }
 
-async fn describe_recipe(terminal: &Terminal, setup: &Setup, recipe: &Recipe, lock: Option<&Lock>) -> SetupDescription {
+async fn describe_recipe(
+    terminal: &Terminal,
+    setup: &Setup,
+    recipe: &Recipe,
+    lock: Option<&Lock>,
+) -> SetupDescription {
     // A recipe that came without the files that it copies can still be compared in everything else.
-    let copies = plan::copied_files(recipe).and_then(build::hash_of_copies).ok_or_log("hash the copied files");
+    let copies = plan::copied_files(recipe)
+        .and_then(build::hash_of_copies)
+        .ok_or_log("hash the copied files");
     let mut description = match lock {
-        Some(lock) if resolve::check_up_to_date(lock, recipe).await.ok_or_log("use the lock").is_some() => {
+        Some(lock)
+            if resolve::check_up_to_date(lock, recipe)
+                .await
+                .ok_or_log("use the lock")
+                .is_some() =>
+        {
             SetupDescription::from_lock(lock, Some(recipe))
         }
         Some(_) => {
-            let note = format!("the lock of {setup} is out of date, so only the recipe is compared");
+            let note =
+                format!("the lock of {setup} is out of date, so only the recipe is compared");
             terminal.emit(Finding::note(Cause::LockStale, note).with_fix("run `cudabox lock`"));
             SetupDescription::from_recipe(recipe)
         }
@@ -82,8 +107,11 @@ async fn describe_image(context: &Context, reference: &ImageRef) -> Result<Setup
     let mut installed = InstalledPackages::default();
     installed.add_file(DPKG_STATUS, dpkg_status.unwrap_or_default());
     // If this version cannot read the image's recipe, everything else is still compared.
-    let recipe = recipe_text.and_then(|text| Recipe::from_text(recipe_path, text).ok_or_log("read the image's recipe"));
-    let observed = Capture::find(&text)?.map(|capture| capture.to_setup(&text)).unwrap_or_default();
+    let recipe = recipe_text
+        .and_then(|text| Recipe::from_text(recipe_path, text).ok_or_log("read the image's recipe"));
+    let observed = Capture::find(&text)?
+        .map(|capture| capture.to_setup(&text))
+        .unwrap_or_default();
     let settings = image.config;
     let config = diff::ImageConfig {
         layers: image.layers,
@@ -93,5 +121,10 @@ async fn describe_image(context: &Context, reference: &ImageRef) -> Result<Setup
         user: settings.user,
         workdir: settings.working_dir,
     };
-    Ok(SetupDescription::from_image(&observed, &config, &installed, recipe.as_ref()))
+    Ok(SetupDescription::from_image(
+        &observed,
+        &config,
+        &installed,
+        recipe.as_ref(),
+    ))
 }

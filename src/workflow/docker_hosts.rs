@@ -35,11 +35,19 @@ impl DockerHosts {
     /// Connects to `hosts`, or to the context's own host if there are none. A host that does not
     /// answer gets a warning, and it is an error only if none answers.
     pub(super) async fn connect(context: &Context, hosts: &[DockerHost]) -> Result<Self> {
-        let mut contexts: Vec<_> = hosts.iter().map(|host| context.with_docker_host(host)).collect();
+        let mut contexts: Vec<_> = hosts
+            .iter()
+            .map(|host| context.with_docker_host(host))
+            .collect();
         if hosts.is_empty() {
             contexts.push(context.clone());
         }
-        let connect = async |context: Context| Ok(HostWorker { arch: context.engine().await?.arch().await?, context });
+        let connect = async |context: Context| {
+            Ok(HostWorker {
+                arch: context.engine().await?.arch().await?,
+                context,
+            })
+        };
 
         let mut workers = Vec::new();
         let mut errors: Vec<Error> = Vec::new();
@@ -50,9 +58,15 @@ impl DockerHosts {
             }
         }
 
-        let fatal = if workers.is_empty() { errors.pop() } else { None };
+        let fatal = if workers.is_empty() {
+            errors.pop()
+        } else {
+            None
+        };
         for Error { finding, .. } in errors {
-            context.terminal.emit(Finding::warning(finding.cause, finding.message).with_fix(finding.fix));
+            context
+                .terminal
+                .emit(Finding::warning(finding.cause, finding.message).with_fix(finding.fix));
         }
         match fatal {
             Some(error) => Err(error),
@@ -62,7 +76,12 @@ impl DockerHosts {
 
     /// Uses only the context's own host, without connecting to it yet.
     pub(super) fn single(context: &Context) -> Self {
-        Self { workers: vec![HostWorker { context: context.clone(), arch: None }] }
+        Self {
+            workers: vec![HostWorker {
+                context: context.clone(),
+                arch: None,
+            }],
+        }
     }
 
     pub(super) fn first(&self) -> &Context {
@@ -81,10 +100,17 @@ impl DockerHosts {
         job: impl AsyncFn(&Context, &LockedRecipe) -> Result<T>,
         is_success: impl Fn(&T) -> bool,
     ) -> Vec<Result<T>> {
-        let locked: Vec<_> = entries.iter().filter_map(|entry| entry.as_ref().ok()).collect();
+        let locked: Vec<_> = entries
+            .iter()
+            .filter_map(|entry| entry.as_ref().ok())
+            .collect();
         let recipes: Vec<_> = locked.iter().map(|locked| &locked.recipe).collect();
-        let job_by_index = async |context: &Context, index: usize| job(context, locked[index]).await;
-        let mut results = self.schedule(&recipes, job_by_index, is_success).await.into_iter();
+        let job_by_index =
+            async |context: &Context, index: usize| job(context, locked[index]).await;
+        let mut results = self
+            .schedule(&recipes, job_by_index, is_success)
+            .await
+            .into_iter();
         let result_of = |entry: &Result<LockedRecipe>| match entry {
             Ok(_) => results.next().expect("each locked entry has a result"),
             Err(error) => Err(error.clone()),
@@ -101,8 +127,11 @@ impl DockerHosts {
         job: impl AsyncFn(&Context, usize) -> Result<T>,
         is_success: impl Fn(&T) -> bool,
     ) -> Vec<Result<T>> {
-        let context_for =
-            |worker: usize, index: usize| self.workers[worker].context.for_matrix_entry(recipes[index].entry_name());
+        let context_for = |worker: usize, index: usize| {
+            self.workers[worker]
+                .context
+                .for_matrix_entry(recipes[index].entry_name())
+        };
         let attempt = async |worker: usize, index: usize| {
             let context = context_for(worker, index);
             let end = match context.host() {
@@ -122,21 +151,26 @@ impl DockerHosts {
         let mut running = FuturesUnordered::new();
         loop {
             for worker in std::mem::take(&mut idle) {
-                let position = waiting.iter().position(|index| self.may_run(worker, recipes[*index], &alive));
+                let position = waiting
+                    .iter()
+                    .position(|index| self.may_run(worker, recipes[*index], &alive));
                 match position.and_then(|position| waiting.remove(position)) {
                     Some(index) => running.push(attempt(worker, index)),
                     None => idle.push(worker),
                 }
             }
 
-            let Some((worker, index, end)) = running.next().await else { break };
+            let Some((worker, index, end)) = running.next().await else {
+                break;
+            };
             match end {
                 AttemptEnd::Finished(result) => {
                     results[index] = Some(result);
                     idle.push(worker);
                 }
                 AttemptEnd::HostLost(error) => {
-                    let warning = Finding::warning(Cause::Docker, format!("{error}; moving on without it"));
+                    let warning =
+                        Finding::warning(Cause::Docker, format!("{error}; moving on without it"));
                     context_for(worker, index).terminal.emit(warning);
                     alive.retain(|other| *other != worker);
                     waiting.push_front(index);
@@ -144,8 +178,17 @@ impl DockerHosts {
             }
         }
 
-        let no_host = || Err(Error::external(Cause::Docker, "no Docker host is left", "start one, and try again"));
-        results.into_iter().map(|result| result.unwrap_or_else(no_host)).collect()
+        let no_host = || {
+            Err(Error::external(
+                Cause::Docker,
+                "no Docker host is left",
+                "start one, and try again",
+            ))
+        };
+        results
+            .into_iter()
+            .map(|result| result.unwrap_or_else(no_host))
+            .collect()
     }
 
     /// A worker takes a recipe for another architecture only if no live worker has that

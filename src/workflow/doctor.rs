@@ -22,7 +22,11 @@ pub async fn read_input(file: Option<&Path>, terminal: &Terminal) -> Result<Repo
         }
     }
     terminal.status("Examining", "this machine");
-    Ok(ReportText { name: "this machine".into(), text: capture::of_machine().await?, overflowed: false })
+    Ok(ReportText {
+        name: "this machine".into(),
+        text: capture::of_machine().await?,
+        overflowed: false,
+    })
 }
 
 /// Reads a file or stdin on another thread, so that Ctrl-C can end a wait for input.

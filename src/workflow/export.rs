@@ -45,7 +45,9 @@ impl Exporter<'_> {
         export::refuse_credentials_in_bundle(&recipe)?;
         let out = self.output_file(&recipe, "bundle.tar")?;
         self.overwrite().check_replaceable(&out)?;
-        let BuildSession { context, options, .. } = &self.session;
+        let BuildSession {
+            context, options, ..
+        } = &self.session;
         let locked = self.session.ensure_lock(&recipe).await?;
         bundle::write(context, &locked, with_compilers, &out, &options.secrets).await?;
         self.overwrite().record(&out)?;
@@ -58,8 +60,12 @@ impl Exporter<'_> {
         let recipe = self.load_recipe().await?;
         let (_, image) = self.lock_and_build(&recipe).await?;
         let contents = build::image_contents(context, &image).await?;
-        let (digest, name) = publish::write_layout(context, &contents, recipe.name.reference(), self.out).await?;
-        context.terminal.status("Added", format!("the image as oci:{}:{name}", self.out.display()));
+        let (digest, name) =
+            publish::write_layout(context, &contents, recipe.name.reference(), self.out).await?;
+        context.terminal.status(
+            "Added",
+            format!("the image as oci:{}:{name}", self.out.display()),
+        );
         Ok((digest, name))
     }
 
@@ -69,10 +75,20 @@ impl Exporter<'_> {
         let recipe = self.load_recipe().await?;
         let out = self.output_file(&recipe, "cdx.json")?;
         let text = if from_lock {
-            sbom::cyclonedx(&recipe, &self.session.ensure_lock(&recipe).await?.lock, None)
+            sbom::cyclonedx(
+                &recipe,
+                &self.session.ensure_lock(&recipe).await?.lock,
+                None,
+            )
         } else {
             let (locked, image) = self.lock_and_build(&recipe).await?;
-            publish::image_sbom(context, &recipe, &locked.lock, &build::image_contents(context, &image).await?).await?
+            publish::image_sbom(
+                context,
+                &recipe,
+                &locked.lock,
+                &build::image_contents(context, &image).await?,
+            )
+            .await?
         };
         self.overwrite().write(&out, &text)?;
         Ok(out)
@@ -104,24 +120,43 @@ impl Exporter<'_> {
                 tree.check_overwrite(&overwrite, recipe, module)?;
             }
             let image = self.build(context, locked).await?;
-            tree.add(context, &apptainer, &overwrite, (recipe, lock, &image), &modules).await?;
+            tree.add(
+                context,
+                &apptainer,
+                &overwrite,
+                (recipe, lock, &image),
+                &modules,
+            )
+            .await?;
             let names: Vec<_> = modules.into_iter().map(|module| module.name).collect();
             context.terminal.status("Added", names.join(", "));
             Ok(names)
         };
         let modules = host.run_each(&entries, job, |_| true).await;
-        Ok(ExportedModules { matrix, modules, modulefiles: tree.modulefiles() })
+        Ok(ExportedModules {
+            matrix,
+            modules,
+            modulefiles: tree.modulefiles(),
+        })
     }
 
     /// Writes a Slurm batch script, and returns its path and the image that it runs. Unless `image`
     /// is given, a SIF is written beside the script.
-    pub async fn slurm(&self, image: Option<&str>, job: &slurm::SlurmJobArgs) -> Result<(PathBuf, String)> {
+    pub async fn slurm(
+        &self,
+        image: Option<&str>,
+        job: &slurm::SlurmJobArgs,
+    ) -> Result<(PathBuf, String)> {
         let recipe = self.load_recipe().await?;
         let out = self.output_file(&recipe, "sbatch")?;
-        let sif = files::folder_of(&out).join(format!("{}.sif", short_name(recipe.name.reference())));
+        let sif =
+            files::folder_of(&out).join(format!("{}.sif", short_name(recipe.name.reference())));
         let image_name = match image {
             Some(image) => image.to_owned(),
-            None => std::path::absolute(&sif).io_context("find", &sif)?.display().to_string(),
+            None => std::path::absolute(&sif)
+                .io_context("find", &sif)?
+                .display()
+                .to_string(),
         };
         let script = slurm::script(&recipe, &image_name, job);
         self.overwrite().check_replaceable_with(&out, &script)?;
@@ -134,7 +169,10 @@ impl Exporter<'_> {
     }
 
     fn overwrite(&self) -> OverwriteGuard<'_> {
-        OverwriteGuard { store: &self.session.context.store, force: self.force }
+        OverwriteGuard {
+            store: &self.session.context.store,
+            force: self.force,
+        }
     }
 
     async fn load_recipe(&self) -> Result<Recipe> {
@@ -146,13 +184,21 @@ impl Exporter<'_> {
 
     /// Returns the path to write, which must not be the recipe or its lock.
     fn output_file(&self, recipe: &Recipe, extension: &str) -> Result<PathBuf> {
-        let out = output_file(self.out, &format!("{}.{extension}", short_name(recipe.name.reference())));
+        let out = output_file(
+            self.out,
+            &format!("{}.{extension}", short_name(recipe.name.reference())),
+        );
         let recipe_path = &self.session.file.path;
         let inputs = [recipe_path.clone(), Lock::path_for(recipe_path)];
         if let Ok(existing) = out.canonicalize()
-            && inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == existing))
+            && inputs
+                .iter()
+                .any(|input| input.canonicalize().is_ok_and(|input| input == existing))
         {
-            return Err(Error::input(format!("{} is the recipe or its lock", out.display()), "choose another --out"));
+            return Err(Error::input(
+                format!("{} is the recipe or its lock", out.display()),
+                "choose another --out",
+            ));
         }
         Ok(out)
     }
@@ -176,16 +222,24 @@ impl Exporter<'_> {
         self.overwrite().check_replaceable(out)?;
         let apptainer = Apptainer::find().await?;
         let (_, image) = self.lock_and_build(recipe).await?;
-        apptainer.convert(&self.session.context, &image, out).await?;
+        apptainer
+            .convert(&self.session.context, &image, out)
+            .await?;
         self.overwrite().record(out)
     }
 }
 
 /// Returns a `devcontainer.json` for the published `image`, or else for the recipe's own.
-pub fn devcontainer(file: &RecipeFile, image: Option<&ImageRef>, terminal: &Terminal) -> Result<String> {
+pub fn devcontainer(
+    file: &RecipeFile,
+    image: Option<&ImageRef>,
+    terminal: &Terminal,
+) -> Result<String> {
     let recipe = file.load_single()?;
     refuse_unexportable(&recipe, terminal)?;
-    Ok(containers::devcontainer(image.unwrap_or(recipe.name.reference())))
+    Ok(containers::devcontainer(
+        image.unwrap_or(recipe.name.reference()),
+    ))
 }
 
 /// Returns a `compose.yaml` for the published `image`, or else for every entry's own image.
@@ -193,10 +247,17 @@ pub fn compose(file: &RecipeFile, image: Option<&ImageRef>, terminal: &Terminal)
     if let Some(image) = image {
         let recipe = file.load_single()?;
         export::refuse_credentials(&recipe)?;
-        return Ok(containers::compose(&[(image, &recipe)], ImageAvailability::Published));
+        return Ok(containers::compose(
+            &[(image, &recipe)],
+            ImageAvailability::Published,
+        ));
     }
     let matrix = load_exportable_matrix(file, terminal)?;
-    let images: Vec<_> = matrix.possible().into_iter().map(|recipe| (recipe.name.reference(), recipe)).collect();
+    let images: Vec<_> = matrix
+        .possible()
+        .into_iter()
+        .map(|recipe| (recipe.name.reference(), recipe))
+        .collect();
     Ok(containers::compose(&images, ImageAvailability::Local))
 }
 
@@ -211,33 +272,67 @@ pub async fn github_workflow(
     workflow.refuse_credentials()?;
 
     // A lock that is only in this machine's cache is of no use to the workflow.
-    let locks = if file.set.is_empty() { file.locks()? } else { &RecipeLocks::beside(&file.path, &file.set)? };
+    let locks = if file.set.is_empty() {
+        file.locks()?
+    } else {
+        &RecipeLocks::beside(&file.path, &file.set)?
+    };
     if !are_all_locked(locks, &matrix).await {
         let message = "the workflow builds from a lock, and there is none that fits";
-        let flags = if file.set.is_empty() { "" } else { " with the same `--set`" };
+        let flags = if file.set.is_empty() {
+            ""
+        } else {
+            " with the same `--set`"
+        };
         let fix = format!("run `cudabox lock`{flags}, and commit what it writes");
         terminal.emit(Finding::warning(Cause::NotLocked, message).with_fix(fix));
     }
     if workflow.to.is_some() && workflow.runs_on.is_empty() && !workflow.allow_untested {
-        let warning = Finding::warning(Cause::NoGpu, "GitHub's runners have no GPU, so `publish` will refuse");
-        terminal.emit(warning.with_fix("name GPU runners with `--runs-on`, or pass `--allow-untested`"));
+        let warning = Finding::warning(
+            Cause::NoGpu,
+            "GitHub's runners have no GPU, so `publish` will refuse",
+        );
+        terminal.emit(
+            warning.with_fix("name GPU runners with `--runs-on`, or pass `--allow-untested`"),
+        );
     }
     let path = github::path_in_checkout(&file.path)?;
-    Ok(github::workflow(&matrix.possible(), &path, &file.set, workflow))
+    Ok(github::workflow(
+        &matrix.possible(),
+        &path,
+        &file.set,
+        workflow,
+    ))
 }
 
 /// Writes a text to the file `out`, or as `name` in the folder `out`, and returns the file's path.
-pub fn write_text(out: &Path, name: &str, text: &str, force: bool, terminal: &Terminal) -> Result<PathBuf> {
+pub fn write_text(
+    out: &Path,
+    name: &str,
+    text: &str,
+    force: bool,
+    terminal: &Terminal,
+) -> Result<PathBuf> {
     let path = output_file(out, name);
     let context = Context::new(terminal, true)?;
-    OverwriteGuard { store: &context.store, force }.write_signed(&path, text)?;
+    OverwriteGuard {
+        store: &context.store,
+        force,
+    }
+    .write_signed(&path, text)?;
     Ok(path)
 }
 
 async fn are_all_locked(locks: &RecipeLocks, matrix: &Matrix) -> bool {
     for recipe in matrix.possible() {
-        let Some(lock) = locks.previous(recipe) else { return false };
-        if resolve::check_up_to_date(lock, recipe).await.ok_or_log("use the lock").is_none() {
+        let Some(lock) = locks.previous(recipe) else {
+            return false;
+        };
+        if resolve::check_up_to_date(lock, recipe)
+            .await
+            .ok_or_log("use the lock")
+            .is_none()
+        {
             return false;
         }
     }
@@ -255,7 +350,10 @@ fn load_exportable_matrix(file: &RecipeFile, terminal: &Terminal) -> Result<Matr
 
 fn refuse_unexportable_matrix(matrix: &Matrix, terminal: &Terminal) -> Result<()> {
     matrix.refuse_impossible_single(terminal)?;
-    matrix.possible().into_iter().try_for_each(export::refuse_credentials)
+    matrix
+        .possible()
+        .into_iter()
+        .try_for_each(export::refuse_credentials)
 }
 
 /// Refuses a recipe that is impossible or that holds a credential.

@@ -11,7 +11,9 @@ const TEXT_EXTENSIONS: &[&str] = &["txt", "text", "log", "out", "err", "md", "js
 /// Whether the argument names a file. A name with a known extension and no tag counts as a missing
 /// file, so that it is not looked up in a registry.
 pub fn names_a_file(argument: &Path) -> bool {
-    let has_tag = argument.file_name().is_some_and(|name| name.to_string_lossy().contains(':'));
+    let has_tag = argument
+        .file_name()
+        .is_some_and(|name| name.to_string_lossy().contains(':'));
     argument == Path::new("-")
         // An image is often named after a folder.
         || argument.metadata().is_ok_and(|metadata| !metadata.is_dir())
@@ -29,8 +31,14 @@ pub fn image_named(argument: &Path) -> Option<ImageRef> {
 /// Whether any of the name's extensions is one of `extensions`, so that a copy such as
 /// `a.yaml.lock.old` is still a lock.
 pub fn has_extension(argument: &Path, extensions: &[&str]) -> bool {
-    let name = argument.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    name.split('.').skip(1).any(|extension| extensions.contains(&extension))
+    let name = argument
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .to_lowercase();
+    name.split('.')
+        .skip(1)
+        .any(|extension| extensions.contains(&extension))
 }
 
 #[cfg(test)]
@@ -40,10 +48,28 @@ mod tests {
     /// Tests run in the package's folder.
     #[test]
     fn an_argument_is_a_file_or_an_image() {
-        for file in ["-", "LICENSE", "Cargo.toml", "absent.txt", "absent.YML", "absent.yaml.lock.old"] {
-            assert!(names_a_file(Path::new(file)) && image_named(Path::new(file)).is_none(), "{file}");
+        for file in [
+            "-",
+            "LICENSE",
+            "Cargo.toml",
+            "absent.txt",
+            "absent.YML",
+            "absent.yaml.lock.old",
+        ] {
+            assert!(
+                names_a_file(Path::new(file)) && image_named(Path::new(file)).is_none(),
+                "{file}"
+            );
         }
-        for image in ["debian", "src", "my.app", "ghcr.io/a/b", "cuda:12.9", "absent.txt:latest", "logs.md/app"] {
+        for image in [
+            "debian",
+            "src",
+            "my.app",
+            "ghcr.io/a/b",
+            "cuda:12.9",
+            "absent.txt:latest",
+            "logs.md/app",
+        ] {
             assert!(image_named(Path::new(image)).is_some(), "{image}");
         }
     }

@@ -12,7 +12,10 @@ const DEFAULT_OS: &str = "ubuntu 24.04";
 
 /// Parses a map of recipe `keys`, with `targets` made from `gpus` and `driver`.
 pub fn recipe_from_flags(mut keys: Value, gpus: &[String], driver: Option<&str>) -> Result<Recipe> {
-    let mut targets: Vec<_> = gpus.iter().map(|gpu| json!({"gpu": gpu, "driver": driver})).collect();
+    let mut targets: Vec<_> = gpus
+        .iter()
+        .map(|gpu| json!({"gpu": gpu, "driver": driver}))
+        .collect();
     if gpus.is_empty() && driver.is_some() {
         targets.push(json!({"driver": driver}));
     }

@@ -58,11 +58,17 @@ pub enum Staleness {
 impl History {
     pub fn of(file: &Path, overrides: &[String], recipe: &Recipe) -> Result<Self> {
         // Only the folder is resolved, because the paths in a symlinked recipe start at the link.
-        let folder = crate::files::folder_of(file).canonicalize().io_context("find", file)?;
+        let folder = crate::files::folder_of(file)
+            .canonicalize()
+            .io_context("find", file)?;
         let path = folder.join(file.file_name().unwrap_or_default());
         let entry = recipe.entry_name().unwrap_or_default();
         Ok(Self {
-            key: CacheKey::of_text(format!("builds of {}\0{entry}\0{}", path.display(), overrides.join("\0"))),
+            key: CacheKey::of_text(format!(
+                "builds of {}\0{entry}\0{}",
+                path.display(),
+                overrides.join("\0")
+            )),
             path,
         })
     }
@@ -79,16 +85,25 @@ impl History {
 
     /// Whether the user has built exactly this recipe with `--as-is`.
     pub fn was_built_as_is(&self, store: &Store, recipe: &Recipe) -> bool {
-        self.builds(store).iter().any(|build| build.as_is == Some(Sha256::of(recipe.to_yaml())))
+        self.builds(store)
+            .iter()
+            .any(|build| build.as_is == Some(Sha256::of(recipe.to_yaml())))
     }
 
     /// Hashes everything that the image of `locked` would be made from now.
     pub async fn sources(&self, context: &Context, locked: &LockedRecipe) -> Result<SourceHashes> {
         let LockedRecipe { recipe, lock, .. } = locked;
-        let mut text =
-            format!("{} {}\n{}\n{}", env!("CARGO_PKG_VERSION"), layers::LAYOUT, recipe.to_yaml(), lock.to_text());
+        let mut text = format!(
+            "{} {}\n{}\n{}",
+            env!("CARGO_PKG_VERSION"),
+            layers::LAYOUT,
+            recipe.to_yaml(),
+            lock.to_text()
+        );
         // An image with no digest can be rebuilt under its name, which changes no lock.
-        let images = lock.with_stages().flat_map(|lock| lock.base.iter().chain(&lock.images));
+        let images = lock
+            .with_stages()
+            .flat_map(|lock| lock.base.iter().chain(&lock.images));
         for base in images.filter(|base| base.image.digest().is_none()) {
             if let Some(image) = context.engine().await?.inspect_image(&base.image).await? {
                 text += &image.id.to_string();
@@ -113,7 +128,8 @@ impl History {
     ) -> Result<Option<(PastBuild, DockerImage)>> {
         let is_current = |build: &PastBuild| {
             build.sources.tracked == sources.tracked
-                && (staleness == Staleness::TrackedChange || build.sources.ignored == sources.ignored)
+                && (staleness == Staleness::TrackedChange
+                    || build.sources.ignored == sources.ignored)
         };
         let found = self.find(context, is_current).await?;
         tracing::debug!(recipe = %self.path.display(), key = %sources.tracked, hit = found.is_some(), "looked for an up-to-date image");
@@ -126,8 +142,11 @@ impl History {
         context: &Context,
         is_wanted: impl Fn(&PastBuild) -> bool,
     ) -> Result<Option<(PastBuild, DockerImage)>> {
-        for (position, build) in
-            self.builds(&context.store).into_iter().enumerate().filter(|(_, build)| is_wanted(build))
+        for (position, build) in self
+            .builds(&context.store)
+            .into_iter()
+            .enumerate()
+            .filter(|(_, build)| is_wanted(build))
         {
             if let Some(image) = context.engine().await?.inspect_image(&build.id).await? {
                 if position > 0 {
@@ -150,7 +169,12 @@ impl History {
         let as_is = recipe.as_is.then(|| Sha256::of(recipe.to_yaml()));
         self.put_first(
             store,
-            PastBuild { id: ImageRef::new_unchecked(image.id.to_string()), tag: tag.clone(), as_is, sources },
+            PastBuild {
+                id: ImageRef::new_unchecked(image.id.to_string()),
+                tag: tag.clone(),
+                as_is,
+                sources,
+            },
         )
     }
 
@@ -166,7 +190,11 @@ impl History {
 /// Hashes `text` and the files that the recipe at `path` copies.
 fn hash_sources(text: String, recipe: &Recipe, path: &Path) -> Result<SourceHashes> {
     let copies = plan::copied_files(recipe)?;
-    let ignored = if copies.is_empty() { git::GitIgnored::default() } else { git::GitIgnored::for_recipe(path) };
+    let ignored = if copies.is_empty() {
+        git::GitIgnored::default()
+    } else {
+        git::GitIgnored::for_recipe(path)
+    };
     let mut stamps = String::new();
     let mut inputs = Vec::new();
     let mut ranks = Vec::new();
@@ -186,9 +214,15 @@ fn hash_sources(text: String, recipe: &Recipe, path: &Path) -> Result<SourceHash
         if recipe.runs_commands() {
             ranks.push(copied.modification_ranks()?);
         }
-        inputs.push(ContextInput { path: inputs.len().to_string(), content: ContextContent::LocalFiles(copied) });
+        inputs.push(ContextInput {
+            path: inputs.len().to_string(),
+            content: ContextContent::LocalFiles(copied),
+        });
     }
-    Ok(SourceHashes { tracked: inputs::key((text, ranks), &inputs)?, ignored: Sha256::of(stamps) })
+    Ok(SourceHashes {
+        tracked: inputs::key((text, ranks), &inputs)?,
+        ignored: Sha256::of(stamps),
+    })
 }
 
 /// Returns a text that changes whenever the file does. It uses ctime, because mtime can be set
@@ -196,7 +230,13 @@ fn hash_sources(text: String, recipe: &Recipe, path: &Path) -> Result<SourceHash
 #[cfg(unix)]
 fn file_stamp(metadata: &Metadata) -> String {
     use std::os::unix::fs::MetadataExt;
-    format!("{} {} {}.{}", metadata.len(), metadata.ino(), metadata.ctime(), metadata.ctime_nsec())
+    format!(
+        "{} {} {}.{}",
+        metadata.len(),
+        metadata.ino(),
+        metadata.ctime(),
+        metadata.ctime_nsec()
+    )
 }
 
 #[cfg(not(unix))]

@@ -13,7 +13,8 @@ use crate::doctor::observe::{self, ReportText};
 use crate::files;
 use crate::host::{Context, Terminal};
 use crate::import::{
-    self, EmbeddedRecipe, ExistingSetup, ImportFormat, ImportMode, ImportedRecipe, dockerfile, requirements,
+    self, EmbeddedRecipe, ExistingSetup, ImportFormat, ImportMode, ImportedRecipe, dockerfile,
+    requirements,
 };
 use crate::model::{Cause, Error, Finding, ImageRef, LogError, Result, Severity, SourceText};
 use crate::plan::Dockerignore;
@@ -50,16 +51,24 @@ impl ImportJob<'_> {
         files::refuse_to_overwrite(self.out, self.force)?;
         let (pasted, embedded) = self.read_source(terminal).await?;
         let input = ImportFormat::of(self.source, &pasted.text)?;
-        if input != ImportFormat::Dockerfile && (self.target.is_some() || !self.build_args.is_empty()) {
+        if input != ImportFormat::Dockerfile
+            && (self.target.is_some() || !self.build_args.is_empty())
+        {
             let message = format!("{} is not a Dockerfile", self.source.display());
             return Err(Error::input(message, "leave out --build-arg and --target"));
         }
 
-        let own_ignore = if input == ImportFormat::Dockerfile { self.own_dockerignore(terminal)? } else { None };
+        let own_ignore = if input == ImportFormat::Dockerfile {
+            self.own_dockerignore(terminal)?
+        } else {
+            None
+        };
         let imported = match input {
             ImportFormat::Dockerfile => self.import_dockerfile(&pasted, own_ignore.is_some())?,
             ImportFormat::Requirements => self.import_requirements(pasted)?,
-            ImportFormat::Project => requirements::import_project(self.source, self.out, self.aim())?,
+            ImportFormat::Project => {
+                requirements::import_project(self.source, self.out, self.aim())?
+            }
             ImportFormat::Report => self.import_report(&pasted, embedded.as_ref(), terminal)?,
         };
 
@@ -68,11 +77,16 @@ impl ImportJob<'_> {
         if let Some(patterns) = own_ignore {
             let path = dockerignore_of(self.out);
             files::write_atomically(&path, patterns.text.as_bytes())?;
-            let what = format!("{}, a copy of {} that `copy` steps follow", path.display(), patterns.name);
+            let what = format!(
+                "{}, a copy of {} that `copy` steps follow",
+                path.display(),
+                patterns.name
+            );
             terminal.status("Wrote", what);
         }
         files::write_atomically(self.out, imported.text.as_bytes())?;
-        let verdict = check::check(&RecipeFile::without_overrides(self.out, false).load_without_lock()?);
+        let verdict =
+            check::check(&RecipeFile::without_overrides(self.out, false).load_without_lock()?);
         let needs_as_is = !self.fixed && (input == ImportFormat::Report || !verdict.is_possible());
 
         // The importer reports these problems at the Dockerfile's line, so `check` need not repeat
@@ -87,23 +101,43 @@ impl ImportJob<'_> {
         }
         for finding in verdict.findings {
             if finding.severity <= Severity::Warning && !reported.contains(&finding.cause) {
-                terminal.emit(Finding { severity: Severity::Warning, ..finding });
+                terminal.emit(Finding {
+                    severity: Severity::Warning,
+                    ..finding
+                });
             }
         }
-        Ok(ImportSummary { stack: verdict.stack, needs_as_is })
+        Ok(ImportSummary {
+            stack: verdict.stack,
+            needs_as_is,
+        })
     }
 
     fn aim(&self) -> ImportMode {
-        if self.fixed { ImportMode::Fixed } else { ImportMode::Faithful }
+        if self.fixed {
+            ImportMode::Fixed
+        } else {
+            ImportMode::Faithful
+        }
     }
 
     /// Returns the source's text. For an image, that is its capture, with its embedded recipe.
-    async fn read_source(&self, terminal: &Terminal) -> Result<(ReportText, Option<EmbeddedRecipe>)> {
+    async fn read_source(
+        &self,
+        terminal: &Terminal,
+    ) -> Result<(ReportText, Option<EmbeddedRecipe>)> {
         if dockerfile::has_dockerfile_name(self.source) {
             dockerfile::check_size(self.source.metadata().map_or(0, |file| file.len()))?;
         } else if let Some(reference) = image_named(self.source) {
             let (text, embedded) = inspect_image(&reference, terminal).await?;
-            return Ok((ReportText { name: reference.to_string(), text, overflowed: false }, embedded));
+            return Ok((
+                ReportText {
+                    name: reference.to_string(),
+                    text,
+                    overflowed: false,
+                },
+                embedded,
+            ));
         }
         Ok((ReportText::load(self.source)?, None))
     }
@@ -114,27 +148,38 @@ impl ImportJob<'_> {
         let to = dockerignore_of(self.out);
         if !from.exists() {
             if to.exists() {
-                let message =
-                    format!("`copy` steps follow {}, where the Dockerfile follows .dockerignore", to.display());
+                let message = format!(
+                    "`copy` steps follow {}, where the Dockerfile follows .dockerignore",
+                    to.display()
+                );
                 let fix = "remove it, unless that is what you want";
                 terminal.emit(Finding::warning(Cause::NotCarried, message).with_fix(fix));
             }
             return Ok(None);
         }
         let patterns = files::read_source(&from, MAX_BYTES)?;
-        if !files::read_source(&to, MAX_BYTES).is_ok_and(|existing| existing.text == patterns.text) {
+        if !files::read_source(&to, MAX_BYTES).is_ok_and(|existing| existing.text == patterns.text)
+        {
             files::refuse_to_overwrite(&to, self.force)?;
         }
         Ok(Some(patterns))
     }
 
-    fn import_dockerfile(&self, pasted: &ReportText, has_own_ignore: bool) -> Result<ImportedRecipe> {
+    fn import_dockerfile(
+        &self,
+        pasted: &ReportText,
+        has_own_ignore: bool,
+    ) -> Result<ImportedRecipe> {
         let request = dockerfile::DockerfileImport {
             text: &pasted.text.replace('\r', "\n"),
             out: self.out,
             build_args: self.build_args,
             target: self.target,
-            ignored: &Dockerignore::of_recipe(if has_own_ignore { self.source } else { self.out })?,
+            ignored: &Dockerignore::of_recipe(if has_own_ignore {
+                self.source
+            } else {
+                self.out
+            })?,
         };
         dockerfile::import(&request, self.aim())
     }
@@ -146,9 +191,15 @@ impl ImportJob<'_> {
         }
         if !pasted.is_complete() {
             let fix = "save them in a file, and import that";
-            return Err(Error::input("these requirements are too long for a pipe", fix));
+            return Err(Error::input(
+                "these requirements are too long for a pipe",
+                fix,
+            ));
         }
-        let source = SourceText { name: pasted.name, text: pasted.text.replace('\r', "\n") };
+        let source = SourceText {
+            name: pasted.name,
+            text: pasted.text.replace('\r', "\n"),
+        };
         requirements::import(&Arc::new(source), None, self.out, self.aim())
     }
 
@@ -160,23 +211,46 @@ impl ImportJob<'_> {
     ) -> Result<ImportedRecipe> {
         let text = &pasted.text;
         if !pasted.is_complete() {
-            let message = format!("{} is so long that its middle was only searched for CUDA's messages", pasted.name);
-            terminal.emit(Finding::warning(Cause::NotCarried, message).with_fix("pass only the part about the setup"));
+            let message = format!(
+                "{} is so long that its middle was only searched for CUDA's messages",
+                pasted.name
+            );
+            terminal.emit(
+                Finding::warning(Cause::NotCarried, message)
+                    .with_fix("pass only the part about the setup"),
+            );
         }
         let capture = Capture::find(text)?;
-        if capture.as_ref().is_some_and(|capture| !capture.is_complete()) {
+        if capture
+            .as_ref()
+            .is_some_and(|capture| !capture.is_complete())
+        {
             let message = "the capture is cut short, so the recipe may lack part of it";
-            terminal.emit(Finding::warning(Cause::NotCarried, message).with_fix("ask for it as a file"));
+            terminal.emit(
+                Finding::warning(Cause::NotCarried, message).with_fix("ask for it as a file"),
+            );
         }
-        let seen = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.to_setup(text));
-        import::import(&ExistingSetup { observed: &seen, capture: capture.as_ref(), embedded }, self.aim())
+        let seen = capture
+            .as_ref()
+            .map_or_else(|| observe::read(text), |capture| capture.to_setup(text));
+        import::import(
+            &ExistingSetup {
+                observed: &seen,
+                capture: capture.as_ref(),
+                embedded,
+            },
+            self.aim(),
+        )
     }
 
     /// Writes an image's lock beside the recipe, so that every package which the recipe still
     /// allows keeps its version. An existing lock is replaced only under `--force`.
     fn write_lock(&self, lock: &Lock, terminal: &Terminal) -> Result<()> {
         let path = Lock::path_for(self.out);
-        if files::refuse_to_overwrite(&path, self.force).ok_or_log("write the image's lock").is_some() {
+        if files::refuse_to_overwrite(&path, self.force)
+            .ok_or_log("write the image's lock")
+            .is_some()
+        {
             files::write_atomically(&path, lock.to_text().as_bytes())?;
             terminal.status("Wrote", path.display().to_string());
         }
@@ -196,15 +270,25 @@ pub(super) async fn inspect_image(
     let context = Context::new(terminal, false)?;
     let id = pull_if_missing(&context, reference).await?;
     let engine = context.engine().await?;
-    let (capture, texts) =
-        tokio::try_join!(capture::of_image(&context, &id), engine.read_files(&id, &EmbeddedRecipe::PATHS))?;
+    let (capture, texts) = tokio::try_join!(
+        capture::of_image(&context, &id),
+        engine.read_files(&id, &EmbeddedRecipe::PATHS)
+    )?;
 
     let [recipe_path, lock_path] = EmbeddedRecipe::PATHS;
-    let Some(recipe_text) = &texts[0] else { return Ok((capture, None)) };
+    let Some(recipe_text) = &texts[0] else {
+        return Ok((capture, None));
+    };
     let mut lock = None;
     if let Some(lock_text) = &texts[1] {
         files::check_toml_size(lock_path, lock_text)?;
         lock = Some(Lock::from_text(lock_path, lock_text)?);
     }
-    Ok((capture, Some(EmbeddedRecipe { recipe: Recipe::from_text(recipe_path, recipe_text)?, lock })))
+    Ok((
+        capture,
+        Some(EmbeddedRecipe {
+            recipe: Recipe::from_text(recipe_path, recipe_text)?,
+            lock,
+        }),
+    ))
 }

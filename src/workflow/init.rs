@@ -33,17 +33,35 @@ pub async fn create_recipe(
     terminal: &Terminal,
 ) -> Result<Verdict> {
     files::refuse_to_overwrite(path, force)?;
-    let InitChoices { gpus, driver, os, cuda, cudnn, python, frameworks } = *choices;
-    let keys = json!({"os": os, "cuda": cuda, "cudnn": cudnn, "python": python, "frameworks": frameworks});
+    let InitChoices {
+        gpus,
+        driver,
+        os,
+        cuda,
+        cudnn,
+        python,
+        frameworks,
+    } = *choices;
+    let keys =
+        json!({"os": os, "cuda": cuda, "cudnn": cudnn, "python": python, "frameworks": frameworks});
     let mut requested = recipe_from_flags(keys, gpus, driver)?;
 
-    let machine = if requested.targets.is_empty() { Machine::detect().await } else { Machine::detect_without_gpus() };
+    let machine = if requested.targets.is_empty() {
+        Machine::detect().await
+    } else {
+        Machine::detect_without_gpus()
+    };
     if let Some(problem) = machine.detection_problem {
-        let fix = "name the machines that will run the image with --gpu and --driver, or in `targets`";
+        let fix =
+            "name the machines that will run the image with --gpu and --driver, or in `targets`";
         terminal.emit(problem.with_fix(fix));
     }
     requested.targets.extend(machine.targets);
-    requested.arch = if requested.gpus().any(Gpu::needs_arm) { Arch::Arm64 } else { machine.arch };
+    requested.arch = if requested.gpus().any(Gpu::needs_arm) {
+        Arch::Arm64
+    } else {
+        machine.arch
+    };
 
     // The check reads the same text that is written.
     let text = commented_yaml(&complete(choices, &requested, machine.os)?);
@@ -56,31 +74,53 @@ pub async fn create_recipe(
 
 /// Returns the numbers of errors and of warnings, so that a better verdict compares as smaller.
 fn problem_counts(verdict: &Verdict) -> [usize; 2] {
-    let count = |severity| verdict.findings.iter().filter(|finding| finding.severity == severity).count();
+    let count = |severity| {
+        verdict
+            .findings
+            .iter()
+            .filter(|finding| finding.severity == severity)
+            .count()
+    };
     [count(Severity::Error), count(Severity::Warning)]
 }
 
 /// Fills in what the flags leave open: the OS, the install method, Python and the CUDA version.
-fn complete(choices: &InitChoices, requested: &Recipe, machine_os: Option<&'static Distro>) -> Result<Recipe> {
+fn complete(
+    choices: &InitChoices,
+    requested: &Recipe,
+    machine_os: Option<&'static Distro>,
+) -> Result<Recipe> {
     let mut candidates = vec![requested.os];
     if choices.os.is_none() {
         let newest_first = Distro::all().iter().rev();
-        let same_family = newest_first.filter(|os| os.family == requested.os.family && os.lists_complete);
-        candidates = machine_os.into_iter().chain(candidates).chain(same_family).collect();
+        let same_family =
+            newest_first.filter(|os| os.family == requested.os.family && os.lists_complete);
+        candidates = machine_os
+            .into_iter()
+            .chain(candidates)
+            .chain(same_family)
+            .collect();
     }
     let checked = candidates.into_iter().map(|os| {
         let mut recipe = requested.clone();
         recipe.os = os;
         (check::check(&recipe), recipe)
     });
-    let (mut verdict, mut recipe) = checked.min_by_key(|(verdict, _)| problem_counts(verdict)).expect("there is an OS");
+    let (mut verdict, mut recipe) = checked
+        .min_by_key(|(verdict, _)| problem_counts(verdict))
+        .expect("there is an OS");
 
     // A fix that `check` suggests is applied if it changes only what the user has left open.
-    let is_left_open =
-        |set: &String| set.starts_with("cuda.from=") || (set.starts_with("python.") && choices.python.is_none());
-    let fixable = verdict.findings.iter().find(|finding| finding.is_error() && finding.set.iter().all(is_left_open));
+    let is_left_open = |set: &String| {
+        set.starts_with("cuda.from=") || (set.starts_with("python.") && choices.python.is_none())
+    };
+    let fixable = verdict
+        .findings
+        .iter()
+        .find(|finding| finding.is_error() && finding.set.iter().all(is_left_open));
     if let Some(finding) = fixable {
-        recipe = Recipe::from_text("flags", &commented_yaml(&recipe))?.with_overrides(&finding.set)?;
+        recipe =
+            Recipe::from_text("flags", &commented_yaml(&recipe))?.with_overrides(&finding.set)?;
         verdict = check::check(&recipe);
     }
 
@@ -88,9 +128,17 @@ fn complete(choices: &InitChoices, requested: &Recipe, machine_os: Option<&'stat
         // The driver's own CUDA is preferred, because even code compiled without `-arch` runs on
         // it.
         let newest = verdict.stack.toolkit().version.series();
-        let drivers = || requested.targets.iter().filter_map(|target| target.driver.as_ref());
-        let native = ToolkitRelease::series().find(|row| !drivers().any(|driver| driver.is_below(&row.driver_branch)));
-        let preferred = native.map_or(newest.clone(), |row| row.cuda.series()).min(newest.clone());
+        let drivers = || {
+            requested
+                .targets
+                .iter()
+                .filter_map(|target| target.driver.as_ref())
+        };
+        let native = ToolkitRelease::series()
+            .find(|row| !drivers().any(|driver| driver.is_below(&row.driver_branch)));
+        let preferred = native
+            .map_or(newest.clone(), |row| row.cuda.series())
+            .min(newest.clone());
         recipe.cuda.toolkits[0].version = VersionReq::Prefix(preferred);
         if problem_counts(&check::check(&recipe)) > problem_counts(&verdict) {
             recipe.cuda.toolkits[0].version = VersionReq::Prefix(newest);
@@ -102,7 +150,9 @@ fn complete(choices: &InitChoices, requested: &Recipe, machine_os: Option<&'stat
 /// Writes the keys that `init` sets, with other common keys as examples to uncomment.
 fn commented_yaml(recipe: &Recipe) -> String {
     let line = |key: &str, value: Option<String>, example: &str, comment: &str| {
-        let code = value.map_or(format!("# {key}: {example}"), |value| format!("{key}: {value}"));
+        let code = value.map_or(format!("# {key}: {example}"), |value| {
+            format!("{key}: {value}")
+        });
         format!("{code:31} # {comment}\n")
     };
     let toolkit = &recipe.cuda.toolkits[0];
@@ -110,25 +160,67 @@ fn commented_yaml(recipe: &Recipe) -> String {
         InstallMethod::Nvidia => toolkit.version.to_string(),
         from => format!("{{version: {}, from: {from}}}", toolkit.version),
     };
-    let frameworks: Vec<_> = recipe.frameworks.iter().map(|(name, request)| framework_yaml(*name, request)).collect();
+    let frameworks: Vec<_> = recipe
+        .frameworks
+        .iter()
+        .map(|(name, request)| framework_yaml(*name, request))
+        .collect();
     let frameworks = (!frameworks.is_empty()).then(|| format!("[{}]", frameworks.join(", ")));
     let cudnn = recipe.cudnn.as_ref().map(|cudnn| cudnn.version.to_string());
     let python = recipe.python.as_ref().map(ToString::to_string);
     let targets = match recipe.targets.as_slice() {
         [] => "# targets:\n#   - {gpu: L4, driver: 580.65.06}\n".into(),
-        targets => format!("targets:\n{}", targets.iter().map(target_yaml).collect::<String>()),
+        targets => format!(
+            "targets:\n{}",
+            targets.iter().map(target_yaml).collect::<String>()
+        ),
     };
     [
         "# `cudabox check` checks this recipe, and `cudabox build` builds its image.\n".into(),
-        line("os", Some(recipe.os.id()), "", "`cudabox list os` shows the others"),
-        if recipe.arch == Arch::default() { String::new() } else { format!("arch: {}\n", recipe.arch) },
-        line("cuda", Some(cuda), "", "a version, or `auto` for the newest that fits"),
-        line("cudnn", cudnn, "9", "for your own code: a framework brings its own"),
-        line("python", python, &recipe.os.python_default.to_string(), "default: the OS's own"),
-        line("frameworks", frameworks, "[torch]", &join_words(Framework::all(), "or")),
+        line(
+            "os",
+            Some(recipe.os.id()),
+            "",
+            "`cudabox list os` shows the others",
+        ),
+        if recipe.arch == Arch::default() {
+            String::new()
+        } else {
+            format!("arch: {}\n", recipe.arch)
+        },
+        line(
+            "cuda",
+            Some(cuda),
+            "",
+            "a version, or `auto` for the newest that fits",
+        ),
+        line(
+            "cudnn",
+            cudnn,
+            "9",
+            "for your own code: a framework brings its own",
+        ),
+        line(
+            "python",
+            python,
+            &recipe.os.python_default.to_string(),
+            "default: the OS's own",
+        ),
+        line(
+            "frameworks",
+            frameworks,
+            "[torch]",
+            &join_words(Framework::all(), "or"),
+        ),
         line("apt", None, "[git, cmake]", "the OS's packages"),
-        line("pip", None, "[numpy]", "requirements, or `-r requirements.txt`"),
-        "\n# The machines that the image must run on. Everything above is checked against them.\n".into(),
+        line(
+            "pip",
+            None,
+            "[numpy]",
+            "requirements, or `-r requirements.txt`",
+        ),
+        "\n# The machines that the image must run on. Everything above is checked against them.\n"
+            .into(),
         targets,
     ]
     .concat()
@@ -146,8 +238,14 @@ fn framework_yaml(name: Framework, request: &RequestedFramework) -> String {
 }
 
 fn target_yaml(target: &Target) -> String {
-    let gpu = target.gpu.as_ref().map(|gpu| format!("gpu: {}", gpu.short_name()));
-    let driver = target.driver.as_ref().map(|driver| format!("driver: {driver}"));
+    let gpu = target
+        .gpu
+        .as_ref()
+        .map(|gpu| format!("gpu: {}", gpu.short_name()));
+    let driver = target
+        .driver
+        .as_ref()
+        .map(|driver| format!("driver: {driver}"));
     let fields: Vec<_> = gpu.into_iter().chain(driver).collect();
     format!("  - {{{}}}\n", fields.join(", "))
 }

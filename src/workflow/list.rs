@@ -7,8 +7,12 @@ use serde_json::json;
 
 use super::flag_recipe::recipe_from_flags;
 use crate::check;
-use crate::model::facts::{CudnnRelease, Distro, Framework, FrameworkBuild, Gpu, Sm, ToolkitRelease};
-use crate::model::version::{CudaVersion, CudnnVersion, DriverVersion, GccVersion, GlibcVersion, PythonVersion};
+use crate::model::facts::{
+    CudnnRelease, Distro, Framework, FrameworkBuild, Gpu, Sm, ToolkitRelease,
+};
+use crate::model::version::{
+    CudaVersion, CudnnVersion, DriverVersion, GccVersion, GlibcVersion, PythonVersion,
+};
 use crate::model::{Result, Target};
 use crate::recipe::Recipe;
 
@@ -91,9 +95,23 @@ pub struct ListFilter {
 
 impl ListFilter {
     pub fn new(name: String, constraints: &ListConstraints) -> Result<Self> {
-        let ListConstraints { gpus, driver, cuda, os, python } = *constraints;
-        let recipe = recipe_from_flags(json!({"os": os, "cuda": cuda, "python": python}), gpus, driver)?;
-        Ok(Self { os: os.is_some().then_some(recipe.os), recipe, name })
+        let ListConstraints {
+            gpus,
+            driver,
+            cuda,
+            os,
+            python,
+        } = *constraints;
+        let recipe = recipe_from_flags(
+            json!({"os": os, "cuda": cuda, "python": python}),
+            gpus,
+            driver,
+        )?;
+        Ok(Self {
+            os: os.is_some().then_some(recipe.os),
+            recipe,
+            name,
+        })
     }
 
     /// Whether `version` starts with the name. `12.1` matches 12.1.1, but not 12.10.
@@ -103,9 +121,14 @@ impl ListFilter {
 
     /// Returns the newest release of each CUDA series that fits `recipe`, oldest series first.
     fn toolkits(&self, recipe: &Recipe) -> Vec<&'static ToolkitRelease> {
-        let series = recipe.cuda.toolkits[0].version.version().map(|version| version.series());
+        let series = recipe.cuda.toolkits[0]
+            .version
+            .version()
+            .map(|version| version.series());
         let fits = |release: &&ToolkitRelease| {
-            series.as_ref().is_none_or(|series| series.is_prefix_of(&release.cuda))
+            series
+                .as_ref()
+                .is_none_or(|series| series.is_prefix_of(&release.cuda))
                 && self.os.is_none_or(|os| os.has_packages_of(&release.cuda))
                 && check::toolkit_runs(recipe, &release.cuda)
         };
@@ -116,11 +139,15 @@ impl ListFilter {
 
     pub fn cuda(&self) -> Vec<CudaListing> {
         let series_matches = |newest: &&ToolkitRelease| {
-            let mut series = ToolkitRelease::all().iter().filter(|other| other.cuda.series() == newest.cuda.series());
+            let mut series = ToolkitRelease::all()
+                .iter()
+                .filter(|other| other.cuda.series() == newest.cuda.series());
             series.any(|release| self.matches_version(&release.cuda))
         };
         let row = |release: &'static ToolkitRelease| {
-            let systems = Distro::all().iter().filter(|os| os.has_packages_of(&release.cuda));
+            let systems = Distro::all()
+                .iter()
+                .filter(|os| os.has_packages_of(&release.cuda));
             CudaListing {
                 cuda: &release.cuda,
                 oldest_driver: &release.driver_floor,
@@ -131,35 +158,55 @@ impl ListFilter {
                 os: systems.map(|os| os.codename.clone()).collect(),
             }
         };
-        self.toolkits(&self.recipe).into_iter().filter(series_matches).map(row).collect()
+        self.toolkits(&self.recipe)
+            .into_iter()
+            .filter(series_matches)
+            .map(row)
+            .collect()
     }
 
     pub fn cudnn(&self) -> Vec<CudnnListing> {
         let toolkits = self.toolkits(&self.recipe);
         let fits = |release: &&CudnnRelease| {
             self.matches_version(&release.cudnn)
-                && toolkits.iter().any(|toolkit| release.cuda_majors.contains(&toolkit.cuda.major()))
+                && toolkits
+                    .iter()
+                    .any(|toolkit| release.cuda_majors.contains(&toolkit.cuda.major()))
                 && self.recipe.gpus().all(|gpu| release.runs_on(gpu.sm))
         };
         let row = |release: &'static CudnnRelease| CudnnListing {
             cudnn: &release.cudnn,
-            cuda: release.cuda_majors.iter().map(ToString::to_string).collect(),
+            cuda: release
+                .cuda_majors
+                .iter()
+                .map(ToString::to_string)
+                .collect(),
             oldest_gpu: release.sm_min.map(Sm::dotted),
         };
         CudnnRelease::all().iter().filter(fits).map(row).collect()
     }
 
     pub fn gpus(&self) -> Vec<GpuListing> {
-        let driver = self.recipe.targets.first().and_then(|target| target.driver.as_ref());
-        let has_constraints =
-            driver.is_some() || self.os.is_some() || self.recipe.cuda.toolkits[0].version.version().is_some();
+        let driver = self
+            .recipe
+            .targets
+            .first()
+            .and_then(|target| target.driver.as_ref());
+        let has_constraints = driver.is_some()
+            || self.os.is_some()
+            || self.recipe.cuda.toolkits[0].version.version().is_some();
         let mut one_gpu_recipe = self.recipe.clone();
         let mut runs_a_toolkit = |gpu: &Gpu| {
-            one_gpu_recipe.targets = vec![Target { gpu: Some(gpu.clone()), driver: driver.cloned() }];
+            one_gpu_recipe.targets = vec![Target {
+                gpu: Some(gpu.clone()),
+                driver: driver.cloned(),
+            }];
             !has_constraints || !self.toolkits(&one_gpu_recipe).is_empty()
         };
         let has_name = |gpu: &Gpu, name: &str| {
-            name.parse() == Ok(gpu.sm) || name.eq_ignore_ascii_case(&gpu.architecture) || gpu.has_in_name(name)
+            name.parse() == Ok(gpu.sm)
+                || name.eq_ignore_ascii_case(&gpu.architecture)
+                || gpu.has_in_name(name)
         };
         let is_requested = |gpu: &Gpu| {
             let mut named = self.recipe.gpus().peekable();
@@ -174,11 +221,19 @@ impl ListFilter {
             last_cuda: last_or_current(gpu.last_cuda.as_ref()),
             last_driver: last_or_current(gpu.last_driver_branch.as_ref()),
         };
-        Gpu::all().iter().filter(|gpu| is_requested(gpu) && runs_a_toolkit(gpu)).map(row).collect()
+        Gpu::all()
+            .iter()
+            .filter(|gpu| is_requested(gpu) && runs_a_toolkit(gpu))
+            .map(row)
+            .collect()
     }
 
     pub fn framework_builds(&self, framework: Framework) -> Vec<FrameworkListing> {
-        let python = self.recipe.python.as_ref().filter(|python| python.parts().len() > 1);
+        let python = self
+            .recipe
+            .python
+            .as_ref()
+            .filter(|python| python.parts().len() > 1);
         let python = python.map(|python| python.series());
         let cuda = self.recipe.cuda.toolkits[0].version.version();
         let fits = |build: &&FrameworkBuild| {
@@ -194,13 +249,25 @@ impl ListFilter {
             let is_code_known = !cubins.is_empty();
             FrameworkListing {
                 version: build.version.to_string(),
-                variant: if build.variant.is_empty() { "local" } else { &build.variant },
-                index: if build.is_on_default_index(self.recipe.arch) { "pypi" } else { "pytorch" },
+                variant: if build.variant.is_empty() {
+                    "local"
+                } else {
+                    &build.variant
+                },
+                index: if build.is_on_default_index(self.recipe.arch) {
+                    "pypi"
+                } else {
+                    "pytorch"
+                },
                 cuda: build.cuda.series(),
                 oldest_python: &build.python_min,
                 newest_python: &build.python_max,
                 kernels: is_code_known.then(|| cubins.iter().map(|sm| sm.dotted()).collect()),
-                ptx: build.code.ptx.map(Sm::dotted).or_else(|| is_code_known.then(|| "none".into())),
+                ptx: build
+                    .code
+                    .ptx
+                    .map(Sm::dotted)
+                    .or_else(|| is_code_known.then(|| "none".into())),
             }
         };
         framework.builds().iter().filter(fits).map(row).collect()
@@ -210,9 +277,13 @@ impl ListFilter {
         let toolkits = self.toolkits(&self.recipe);
         let named = Distro::find(&self.name);
         let fits = |os: &&Distro| {
-            (self.name.is_empty() || named == Some(os) || self.name.eq_ignore_ascii_case(&os.family.to_string()))
+            (self.name.is_empty()
+                || named == Some(os)
+                || self.name.eq_ignore_ascii_case(&os.family.to_string()))
                 && self.os.is_none_or(|requested| requested == *os)
-                && toolkits.iter().any(|toolkit| os.has_packages_of(&toolkit.cuda))
+                && toolkits
+                    .iter()
+                    .any(|toolkit| os.has_packages_of(&toolkit.cuda))
         };
         let row = |os: &'static Distro| OsListing {
             os: os.id(),

@@ -37,7 +37,12 @@ pub struct LockfileUpdate {
 }
 
 /// Locks every possible entry of a recipe file, as `cudabox lock` does.
-pub async fn lock_file(context: &Context, file: &RecipeFile, mode: LockMode, as_is: bool) -> Result<LockfileUpdate> {
+pub async fn lock_file(
+    context: &Context,
+    file: &RecipeFile,
+    mode: LockMode,
+    as_is: bool,
+) -> Result<LockfileUpdate> {
     let recipes = match mode {
         LockMode::KeepVersions => file.load_to_lock(context, LockIntent::Lock).await?,
         LockMode::Update => file.load_to_lock(context, LockIntent::Update).await?,
@@ -47,7 +52,11 @@ pub async fn lock_file(context: &Context, file: &RecipeFile, mode: LockMode, as_
 
     // Only this command writes the lock of a `--set` beside the recipe. Others keep it in the
     // cache.
-    let locks = if file.set.is_empty() { file.locks()? } else { &RecipeLocks::beside(&file.path, &file.set)? };
+    let locks = if file.set.is_empty() {
+        file.locks()?
+    } else {
+        &RecipeLocks::beside(&file.path, &file.set)?
+    };
     let locker = RecipeLocker::new(file, locks, mode == LockMode::CheckOnly);
     let lock_entry = async |recipe: &Recipe| {
         let context = context.for_matrix_entry(recipe.entry_name());
@@ -56,27 +65,42 @@ pub async fn lock_file(context: &Context, file: &RecipeFile, mode: LockMode, as_
             matrix::refuse_impossible(recipe, &context.terminal)?;
             lock
         } else {
-            locker.relock(&context, recipe, mode == LockMode::Update).await?
+            locker
+                .relock(&context, recipe, mode == LockMode::Update)
+                .await?
         };
-        Ok(LockUpdate { entry: recipe.entry_name().map(String::from), old: locks.previous(recipe).cloned(), new })
+        Ok(LockUpdate {
+            entry: recipe.entry_name().map(String::from),
+            old: locks.previous(recipe).cloned(),
+            new,
+        })
     };
 
     let mut updates = Vec::new();
     for recipe in matrix.possible() {
         updates.push(lock_entry(recipe).await);
     }
-    locker.save(context, &matrix, updates.iter().all(Result::is_ok)).await?;
-    Ok(LockfileUpdate { matrix, updates, path: locks.path().display().to_string() })
+    locker
+        .save(context, &matrix, updates.iter().all(Result::is_ok))
+        .await?;
+    Ok(LockfileUpdate {
+        matrix,
+        updates,
+        path: locks.path().display().to_string(),
+    })
 }
 
 /// Refuses a lock from `locks` that no longer matches its recipe. The error names the lock file.
 pub(super) async fn refuse_stale(locks: &RecipeLocks, lock: &Lock, recipe: &Recipe) -> Result<()> {
-    resolve::check_up_to_date(lock, recipe).await.map_err(|mut error| {
-        if error.has_cause(Cause::LockStale) {
-            error.finding.message = format!("{}: {}", locks.path().display(), error.finding.message);
-        }
-        error
-    })
+    resolve::check_up_to_date(lock, recipe)
+        .await
+        .map_err(|mut error| {
+            if error.has_cause(Cause::LockStale) {
+                error.finding.message =
+                    format!("{}: {}", locks.path().display(), error.finding.message);
+            }
+            error
+        })
 }
 
 /// Keeps the locks of one recipe file up to date while a command runs.
@@ -90,7 +114,12 @@ pub(super) struct RecipeLocker<'a> {
 
 impl<'a> RecipeLocker<'a> {
     fn new(file: &'a RecipeFile, locks: &'a RecipeLocks, is_read_only: bool) -> Self {
-        Self { file, locks, is_read_only, has_changed_file: Cell::new(false) }
+        Self {
+            file,
+            locks,
+            is_read_only,
+            has_changed_file: Cell::new(false),
+        }
     }
 
     pub fn open(file: &'a RecipeFile, is_read_only: bool) -> Result<Self> {
@@ -104,11 +133,17 @@ impl<'a> RecipeLocker<'a> {
 
     /// Locks each possible entry. All locks are saved before anything is built, because a `copy`
     /// step may copy the lock file.
-    pub async fn lock_all(&self, hosts: &DockerHosts, matrix: &Matrix) -> Result<Vec<Result<LockedRecipe>>> {
+    pub async fn lock_all(
+        &self,
+        hosts: &DockerHosts,
+        matrix: &Matrix,
+    ) -> Result<Vec<Result<LockedRecipe>>> {
         let recipes = matrix.possible();
-        let job = async |context: &Context, index: usize| self.ensure_lock(context, recipes[index]).await;
+        let job =
+            async |context: &Context, index: usize| self.ensure_lock(context, recipes[index]).await;
         let locked = hosts.schedule(&recipes, job, |_| true).await;
-        self.save(hosts.first(), matrix, locked.iter().all(Result::is_ok)).await?;
+        self.save(hosts.first(), matrix, locked.iter().all(Result::is_ok))
+            .await?;
         Ok(locked)
     }
 
@@ -133,11 +168,22 @@ impl<'a> RecipeLocker<'a> {
                 Err(error) => error,
             },
             None => {
-                let what = if path.exists() { "no lock for this recipe in" } else { "no lock at" };
-                Error::refused(Cause::LockStale, format!("there is {what} {}", path.display()), "run `cudabox lock`")
+                let what = if path.exists() {
+                    "no lock for this recipe in"
+                } else {
+                    "no lock at"
+                };
+                Error::refused(
+                    Cause::LockStale,
+                    format!("there is {what} {}", path.display()),
+                    "run `cudabox lock`",
+                )
             }
         };
-        tracing::debug!(entry = recipe.entry_name(), "the lock cannot be used: {error}");
+        tracing::debug!(
+            entry = recipe.entry_name(),
+            "the lock cannot be used: {error}"
+        );
 
         if !self.is_read_only {
             return self.relock(context, recipe, false).await;
@@ -166,7 +212,10 @@ impl<'a> RecipeLocker<'a> {
             return Ok(lock);
         }
 
-        terminal.status("Locked", format!("{} ({})", lock.headline(), package_counts(&lock)));
+        terminal.status(
+            "Locked",
+            format!("{} ({})", lock.headline(), package_counts(&lock)),
+        );
         // `--update` prints its own summary of the changes.
         if !update && let Some(earlier) = earlier {
             let changes = lock::changes(earlier, &lock);
@@ -174,7 +223,10 @@ impl<'a> RecipeLocker<'a> {
                 terminal.status("", change.to_string());
             }
             if changes.len() > MAX_CHANGES_SHOWN {
-                terminal.status("", format!("and {} more", changes.len() - MAX_CHANGES_SHOWN));
+                terminal.status(
+                    "",
+                    format!("and {} more", changes.len() - MAX_CHANGES_SHOWN),
+                );
             }
         }
         Ok(lock)
@@ -184,10 +236,20 @@ impl<'a> RecipeLocker<'a> {
     /// the matrix are dropped.
     async fn save(&self, context: &Context, matrix: &Matrix, all_succeeded: bool) -> Result<()> {
         let is_complete = all_succeeded && !self.is_read_only && self.file.only.is_empty();
-        let entry = if is_complete { matrix.possible().pop().and_then(|recipe| recipe.entry.as_ref()) } else { None };
+        let entry = if is_complete {
+            matrix
+                .possible()
+                .pop()
+                .and_then(|recipe| recipe.entry.as_ref())
+        } else {
+            None
+        };
         for name in self.locks.save(&context.store, entry).await? {
             self.has_changed_file.set(true);
-            context.terminal.status("Dropped", format!("{name} from {}", self.locks.path().display()));
+            context.terminal.status(
+                "Dropped",
+                format!("{name} from {}", self.locks.path().display()),
+            );
         }
         Ok(())
     }
@@ -202,5 +264,8 @@ fn package_counts(lock: &Lock) -> String {
         (lock.files.len() + lock.downloads.len(), "file"),
     ];
     let nonzero = counts.iter().filter(|(count, _)| *count > 0);
-    nonzero.map(|(count, noun)| pluralize(*count, noun)).collect::<Vec<_>>().join(", ")
+    nonzero
+        .map(|(count, noun)| pluralize(*count, noun))
+        .collect::<Vec<_>>()
+        .join(", ")
 }

@@ -25,13 +25,22 @@ impl Matrix {
             let mut skip_reason = None;
             if recipe.entry.is_some()
                 && !recipe.is_locked
-                && let Some(error) = check::check(&recipe).findings.into_iter().find(Finding::is_error)
+                && let Some(error) = check::check(&recipe)
+                    .findings
+                    .into_iter()
+                    .find(Finding::is_error)
             {
-                let warning = Finding::warning(error.cause, format!("skipped, since {}", error.message));
-                terminal.with_subject(recipe.entry_name()).emit(warning.with_fix("list it under `matrix.exclude`"));
+                let warning =
+                    Finding::warning(error.cause, format!("skipped, since {}", error.message));
+                terminal
+                    .with_subject(recipe.entry_name())
+                    .emit(warning.with_fix("list it under `matrix.exclude`"));
                 skip_reason = Some(error.message);
             }
-            members.push(MatrixMember { recipe, skip_reason });
+            members.push(MatrixMember {
+                recipe,
+                skip_reason,
+            });
         }
         Self { members }
     }
@@ -46,7 +55,11 @@ impl Matrix {
 
     /// Returns the recipes that are not skipped.
     pub fn possible(&self) -> Vec<&Recipe> {
-        self.members.iter().filter(|member| member.skip_reason.is_none()).map(|member| &member.recipe).collect()
+        self.members
+            .iter()
+            .filter(|member| member.skip_reason.is_none())
+            .map(|member| &member.recipe)
+            .collect()
     }
 
     pub fn has_matrix_key(&self) -> bool {
@@ -55,15 +68,27 @@ impl Matrix {
 
     /// Refuses an impossible recipe that has no matrix. Commands call this before they use Docker.
     pub(super) fn refuse_impossible_single(&self, terminal: &Terminal) -> Result<()> {
-        if self.has_matrix_key() { Ok(()) } else { refuse_impossible(&self.members[0].recipe, terminal) }
+        if self.has_matrix_key() {
+            Ok(())
+        } else {
+            refuse_impossible(&self.members[0].recipe, terminal)
+        }
     }
 }
 
 /// Refuses a recipe that breaks a compatibility rule, unless it has an up-to-date lock.
 pub(super) fn refuse_impossible(recipe: &Recipe, terminal: &Terminal) -> Result<()> {
-    if recipe.is_locked { Ok(()) } else { terminal.emit_or_fail(&check::check(recipe).findings, Severity::Error) }
+    if recipe.is_locked {
+        Ok(())
+    } else {
+        terminal.emit_or_fail(&check::check(recipe).findings, Severity::Error)
+    }
 }
 
 pub fn no_possible_entry() -> Error {
-    Error::refused(Cause::NothingFits, "every entry is impossible", "change the values of `matrix`")
+    Error::refused(
+        Cause::NothingFits,
+        "every entry is impossible",
+        "change the values of `matrix`",
+    )
 }

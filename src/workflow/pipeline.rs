@@ -14,8 +14,22 @@ use crate::resolve::{self, BackendAnswer, BackendQuery, Resolver, SdistSandbox};
 
 /// Locks a recipe. The versions of an `earlier` lock are kept where possible, unless `update` is
 /// set.
-pub async fn lock(context: &Context, recipe: &Recipe, earlier: Option<&Lock>, update: bool) -> Result<Lock> {
-    resolve::lock(Resolver { context, sandbox: &DockerSandbox }, recipe, earlier, update).await
+pub async fn lock(
+    context: &Context,
+    recipe: &Recipe,
+    earlier: Option<&Lock>,
+    update: bool,
+) -> Result<Lock> {
+    resolve::lock(
+        Resolver {
+            context,
+            sandbox: &DockerSandbox,
+        },
+        recipe,
+        earlier,
+        update,
+    )
+    .await
 }
 
 /// Plans and builds the image of a locked recipe.
@@ -25,7 +39,9 @@ pub async fn build(
     tag: &ImageRef,
     options: &BuildOptions,
 ) -> Result<BuiltImage> {
-    context.terminal.emit_or_fail(&locked.verdict().findings, Severity::Warning)?;
+    context
+        .terminal
+        .emit_or_fail(&locked.verdict().findings, Severity::Warning)?;
     build::build(context, &BuildPlan::new(locked)?, tag, options).await
 }
 
@@ -39,7 +55,12 @@ impl SdistSandbox for DockerSandbox {
         recipe: LockedRecipe,
         tag: &'a ImageRef,
     ) -> LocalBoxFuture<'a, Result<DockerImage>> {
-        async move { Ok(build(context, &recipe, tag, &BuildOptions::default()).await?.image) }.boxed_local()
+        async move {
+            Ok(build(context, &recipe, tag, &BuildOptions::default())
+                .await?
+                .image)
+        }
+        .boxed_local()
     }
 
     fn ask_backend<'a>(

@@ -19,7 +19,14 @@ pub async fn compiler_image(
     os: &'static Distro,
     cuda: &CudaVersion,
 ) -> Result<ImageRef> {
-    let has_cuda = |locked: &&LockedRecipe| locked.lock.stack.cuda.iter().any(|own| own.series() == cuda.series());
+    let has_cuda = |locked: &&LockedRecipe| {
+        locked
+            .lock
+            .stack
+            .cuda
+            .iter()
+            .any(|own| own.series() == cuda.series())
+    };
     if let Some(locked) = bundled.iter().find(has_cuda) {
         let hash = Sha256::of(locked.recipe.to_yaml() + &locked.lock.to_text());
         let tag = ImageRef::new_unchecked(format!("cudabox-compiler:bundle-{}", hash.short()));
@@ -29,14 +36,25 @@ pub async fn compiler_image(
     }
 
     let engine = context.engine().await?;
-    let tag = ImageRef::new_unchecked(format!("cudabox-compiler:{}-{}", os.codename, cuda.series()));
+    let tag = ImageRef::new_unchecked(format!(
+        "cudabox-compiler:{}-{}",
+        os.codename,
+        cuda.series()
+    ));
     let existing = engine.inspect_image(&tag).await?;
     tracing::debug!(%tag, hit = existing.is_some(), "looked for an nvcc image");
     if let Some(image) = existing {
         context.store.mark_image_used(&image.id.to_string());
     } else {
-        let (recipe, lock) = compiler_recipe(context, os, engine.arch().await?.unwrap_or_default(), cuda).await?;
-        pipeline::build(context, &LockedRecipe::new(recipe, lock), &tag, &BuildOptions::default()).await?;
+        let (recipe, lock) =
+            compiler_recipe(context, os, engine.arch().await?.unwrap_or_default(), cuda).await?;
+        pipeline::build(
+            context,
+            &LockedRecipe::new(recipe, lock),
+            &tag,
+            &BuildOptions::default(),
+        )
+        .await?;
     }
     Ok(tag)
 }
@@ -50,12 +68,24 @@ pub async fn compiler_recipe(
     cuda: &CudaVersion,
 ) -> Result<(Recipe, Lock)> {
     let series = cuda.series();
-    context.terminal.status("Preparing", format!("nvcc {series}, to compile the probes"));
-    let path = context.settings.cache.join(format!("compilers/{}-{series}.lock", os.codename));
-    let earlier = Lock::read(&path).ok_or_log("read the cached lock of the nvcc image").flatten();
+    context
+        .terminal
+        .status("Preparing", format!("nvcc {series}, to compile the probes"));
+    let path = context
+        .settings
+        .cache
+        .join(format!("compilers/{}-{series}.lock", os.codename));
+    let earlier = Lock::read(&path)
+        .ok_or_log("read the cached lock of the nvcc image")
+        .flatten();
 
     let mut first_error = None;
-    for from in [InstallMethod::Nvidia, InstallMethod::Wheels, InstallMethod::Redist, InstallMethod::Distro] {
+    for from in [
+        InstallMethod::Nvidia,
+        InstallMethod::Wheels,
+        InstallMethod::Redist,
+        InstallMethod::Distro,
+    ] {
         let text = format!(
             "os: {}\narch: {arch}\nbase: bootstrap\n\
              cuda: {{version: {series}, from: {from}, profile: compiler}}\n",
@@ -77,6 +107,10 @@ pub async fn compiler_recipe(
         }
     }
     Err(first_error.unwrap_or_else(|| {
-        Error::refused(Cause::CudaUnavailable, format!("no nvcc {series} works on {os}"), "verify a `devel` image")
+        Error::refused(
+            Cause::CudaUnavailable,
+            format!("no nvcc {series} works on {os}"),
+            "verify a `devel` image",
+        )
     }))
 }

@@ -13,7 +13,8 @@ use crate::host::{Context, Terminal};
 use crate::model::{Cause, Error, Finding, LogError, Result, join_words};
 use crate::plan::LockedRecipe;
 use crate::publish::{
-    self, Digest, ImageDifference, ImageRepository, PushSummary, RegistryClient, TagTemplate, Upload, export,
+    self, Digest, ImageDifference, ImageRepository, PushSummary, RegistryClient, TagTemplate,
+    Upload, export,
 };
 use crate::recipe::Recipe;
 use crate::resolve::{self, RecipeLocks};
@@ -70,19 +71,39 @@ impl<'a> PreparedPublish<'a> {
         let BuildSession { context, file, .. } = session;
         let matrix = Matrix::new(session.load(hosts).await?, &context.terminal);
         matrix.refuse_impossible_single(&context.terminal)?;
-        matrix.possible().into_iter().try_for_each(export::refuse_credentials)?;
+        matrix
+            .possible()
+            .into_iter()
+            .try_for_each(export::refuse_credentials)?;
         let (hosts, verifier, registry) = tokio::try_join!(
             DockerHosts::connect(context, hosts),
             Verifier::new(context, gpu),
-            RegistryClient::open(context, target.repository, target.plain_http, !target.is_read_only),
+            RegistryClient::open(
+                context,
+                target.repository,
+                target.plain_http,
+                !target.is_read_only
+            ),
         )?;
 
         // Tags come from the locks, and all tags must be known before any is moved.
         let locker = session.locker()?;
         let entries = locker.lock_all(&hosts, &matrix).await?;
-        let locks = if locker.has_changed_file() { &RecipeLocks::open(&file.path, &file.set)? } else { file.locks()? };
+        let locks = if locker.has_changed_file() {
+            &RecipeLocks::open(&file.path, &file.set)?
+        } else {
+            file.locks()?
+        };
         refuse_shared_tags(file, locks, target.tags, &matrix, &context.terminal)?;
-        Ok(Self { matrix, hosts, verifier, entries, session, templates: target.tags, registry })
+        Ok(Self {
+            matrix,
+            hosts,
+            verifier,
+            entries,
+            session,
+            templates: target.tags,
+            registry,
+        })
     }
 
     pub async fn build(&self, context: &Context, locked: &LockedRecipe) -> Result<TaggedImage> {
@@ -102,15 +123,33 @@ impl<'a> PreparedPublish<'a> {
         dry_run: bool,
     ) -> Result<PushSummary> {
         let contents = build::image_contents(context, &tagged.image).await?;
-        let upload = Upload { context, registry: &self.registry, contents: &contents, tags: &tagged.tags };
-        if dry_run { upload.plan().await } else { upload.push(&locked.recipe, &locked.lock, report).await }
+        let upload = Upload {
+            context,
+            registry: &self.registry,
+            contents: &contents,
+            tags: &tagged.tags,
+        };
+        if dry_run {
+            upload.plan().await
+        } else {
+            upload.push(&locked.recipe, &locked.lock, report).await
+        }
     }
 
     /// Compares an image with what each of its tags names in the registry. Each tag is reported as
     /// soon as it is compared, because listing the differences downloads the published image.
-    pub async fn compare(&self, context: &Context, tagged: &TaggedImage) -> Result<RegistryComparison> {
+    pub async fn compare(
+        &self,
+        context: &Context,
+        tagged: &TaggedImage,
+    ) -> Result<RegistryComparison> {
         let contents = build::image_contents(context, &tagged.image).await?;
-        let upload = Upload { context, registry: &self.registry, contents: &contents, tags: &tagged.tags };
+        let upload = Upload {
+            context,
+            registry: &self.registry,
+            contents: &contents,
+            tags: &tagged.tags,
+        };
         let plan = upload.plan().await?;
 
         let mut is_same = true;
@@ -133,38 +172,56 @@ impl<'a> PreparedPublish<'a> {
                         compared_digests.push(published);
                         differences.extend(list_differences(&upload, &name, published).await?);
                     }
-                    let message = format!("{name} is {published}, but the lock builds {}", plan.digest);
+                    let message =
+                        format!("{name} is {published}, but the lock builds {}", plan.digest);
                     Finding::error(Cause::ImageDiffers, message).with_fix(
                         "publish again if the recipe has changed; a `run` step must write the \
                          same bytes every time",
                     )
                 }
-                None => Finding::error(Cause::NotPublished, format!("{name} is not in the registry"))
-                    .with_fix("publish it, or check `--tag`"),
+                None => Finding::error(
+                    Cause::NotPublished,
+                    format!("{name} is not in the registry"),
+                )
+                .with_fix("publish it, or check `--tag`"),
             };
             is_same = false;
             summary.clone_from(&finding.message);
             context.terminal.emit(finding);
         }
-        Ok(RegistryComparison { plan, differences, is_same, summary })
+        Ok(RegistryComparison {
+            plan,
+            differences,
+            is_same,
+            summary,
+        })
     }
 }
 
 /// Reports and returns the differences between the upload and the image published as `name`.
-async fn list_differences(upload: &Upload<'_>, name: &str, published: Digest) -> Result<Vec<ImageDifference>> {
+async fn list_differences(
+    upload: &Upload<'_>,
+    name: &str,
+    published: Digest,
+) -> Result<Vec<ImageDifference>> {
     let terminal = &upload.context.terminal;
     let Some(differences) = upload.differences(published).await? else {
         terminal.result(format!("{name} is not a single image"));
         return Ok(Vec::new());
     };
     if differences.is_empty() {
-        terminal.result(format!("{name} has the same files and settings, packed in another way"));
+        terminal.result(format!(
+            "{name} has the same files and settings, packed in another way"
+        ));
     }
     for difference in differences.iter().take(MAX_DIFFERENCES_SHOWN) {
         terminal.result(difference.to_string());
     }
     if differences.len() > MAX_DIFFERENCES_SHOWN {
-        terminal.result(format!("and {} more", differences.len() - MAX_DIFFERENCES_SHOWN));
+        terminal.result(format!(
+            "and {} more",
+            differences.len() - MAX_DIFFERENCES_SHOWN
+        ));
     }
     Ok(differences)
 }
@@ -180,23 +237,37 @@ fn refuse_shared_tags(
 ) -> Result<()> {
     let mut recipes = Vec::new();
     for draft in file.unfiltered_drafts()? {
-        let read = resolve::read_recipes_as_locked(&[draft], Some(locks)).ok_or_log("read an entry of the matrix");
+        let read = resolve::read_recipes_as_locked(&[draft], Some(locks))
+            .ok_or_log("read an entry of the matrix");
         recipes.extend(read.unwrap_or_default());
     }
 
     let mut entries_by_tag = BTreeMap::<_, Vec<_>>::new();
     for recipe in &recipes {
         // An entry that is not picked may have no lock yet, and then it has no tags either.
-        let Some(lock) = locks.previous(recipe) else { continue };
-        let tags = publish::expand_tags(templates, recipe, lock).ok_or_log("compute the tags of an entry");
+        let Some(lock) = locks.previous(recipe) else {
+            continue;
+        };
+        let tags =
+            publish::expand_tags(templates, recipe, lock).ok_or_log("compute the tags of an entry");
         for tag in tags.unwrap_or_default() {
-            entries_by_tag.entry(tag).or_default().extend(recipe.entry_name());
+            entries_by_tag
+                .entry(tag)
+                .or_default()
+                .extend(recipe.entry_name());
         }
     }
 
-    let picked: Vec<_> = matrix.possible().into_iter().filter_map(Recipe::entry_name).collect();
+    let picked: Vec<_> = matrix
+        .possible()
+        .into_iter()
+        .filter_map(Recipe::entry_name)
+        .collect();
     for (tag, names) in entries_by_tag.iter().filter(|(_, names)| names.len() > 1) {
-        let message = format!("{} would have the same tag, `{tag}`", join_words(names, "and"));
+        let message = format!(
+            "{} would have the same tag, `{tag}`",
+            join_words(names, "and")
+        );
         let fix = "give a --tag that tells them apart, such as `{entry}`";
         match names.iter().filter(|name| picked.contains(name)).count() {
             0 => {}
@@ -208,7 +279,11 @@ fn refuse_shared_tags(
 }
 
 /// Returns the error that keeps an image with this report from being pushed, if there is one.
-pub fn push_blocker(report: &VerificationReport, allow_untested: bool, reference: &str) -> Option<Finding> {
+pub fn push_blocker(
+    report: &VerificationReport,
+    allow_untested: bool,
+    reference: &str,
+) -> Option<Finding> {
     let message = |status: CheckStatus, what: &str| {
         let checks = report.checks.iter().filter(|check| check.status == status);
         let names = join_words(checks.map(|check| format!("`{}`", check.name)), "and");
@@ -218,7 +293,10 @@ pub fn push_blocker(report: &VerificationReport, allow_untested: bool, reference
         let finding = Finding::error(Cause::CheckFailed, message(CheckStatus::Failed, "failed"));
         Some(finding.with_fix("fix the recipe, and publish again"))
     } else if report.count(CheckStatus::NotTested) > 0 && !allow_untested {
-        let finding = Finding::error(Cause::NotTested, message(CheckStatus::NotTested, "did not run"));
+        let finding = Finding::error(
+            Cause::NotTested,
+            message(CheckStatus::NotTested, "did not run"),
+        );
         Some(finding.with_fix("verify on a GPU, here or with --gpu-host, or pass --allow-untested"))
     } else {
         None

@@ -25,7 +25,13 @@ pub struct RecipeFile {
 
 impl RecipeFile {
     pub fn new(path: &Path, set: &[String], only: &[String], is_trusted: bool) -> Self {
-        Self { path: path.to_owned(), set: set.to_vec(), only: only.to_vec(), is_trusted, locks: OnceCell::new() }
+        Self {
+            path: path.to_owned(),
+            set: set.to_vec(),
+            only: only.to_vec(),
+            is_trusted,
+            locks: OnceCell::new(),
+        }
     }
 
     pub fn without_overrides(path: &Path, is_trusted: bool) -> Self {
@@ -34,7 +40,10 @@ impl RecipeFile {
 
     /// Returns the locks as they were when this command first read them.
     pub fn locks(&self) -> Result<&RecipeLocks> {
-        self.locks.get_or_init(|| RecipeLocks::open(&self.path, &self.set)).as_ref().map_err(Clone::clone)
+        self.locks
+            .get_or_init(|| RecipeLocks::open(&self.path, &self.set))
+            .as_ref()
+            .map_err(Clone::clone)
     }
 
     /// Returns the locks if they can be read. A command that needs them reports the error later.
@@ -57,9 +66,15 @@ impl RecipeFile {
             return;
         }
         // Mistakes in the recipe are reported when the command itself reads it.
-        let drafts = UnevaluatedRecipe::load_all(&self.path, &self.set, &self.only, Some(grants(true)));
-        for draft in drafts.ok_or_log("read the recipe for --trust").unwrap_or_default() {
-            draft.evaluate(ProjectReader::default(), &BaseDefaults::default()).log_error("read the recipe for --trust");
+        let drafts =
+            UnevaluatedRecipe::load_all(&self.path, &self.set, &self.only, Some(grants(true)));
+        for draft in drafts
+            .ok_or_log("read the recipe for --trust")
+            .unwrap_or_default()
+        {
+            draft
+                .evaluate(ProjectReader::default(), &BaseDefaults::default())
+                .log_error("read the recipe for --trust");
         }
     }
 
@@ -75,7 +90,12 @@ impl RecipeFile {
 
     /// Returns the only one of `recipes`, or an error that asks the user to pick an entry.
     pub(super) fn single(&self, recipes: Vec<Recipe>) -> Result<Recipe> {
-        let fix = |first: &Recipe| format!("pick an entry, as in `--only {}`", first.entry_name().unwrap_or_default());
+        let fix = |first: &Recipe| {
+            format!(
+                "pick an entry, as in `--only {}`",
+                first.entry_name().unwrap_or_default()
+            )
+        };
         Recipe::require_single(recipes, &self.path, fix)
     }
 
@@ -92,7 +112,10 @@ impl RecipeFile {
     /// Reads the recipe for a command that has no `--only`, and so cannot take a matrix.
     pub(super) fn load_refusing_matrix(&self) -> Result<Recipe> {
         Recipe::require_single(self.load_all()?, &self.path, |first| {
-            format!("build it, and name an entry's image, such as {}", first.name.reference())
+            format!(
+                "build it, and name an entry's image, such as {}",
+                first.name.reference()
+            )
         })
     }
 
@@ -102,7 +125,11 @@ impl RecipeFile {
     }
 
     /// Reads the recipes for a command that may lock them, which can mean opening their bases.
-    pub(super) async fn load_to_lock(&self, context: &Context, intent: LockIntent) -> Result<Vec<Recipe>> {
+    pub(super) async fn load_to_lock(
+        &self,
+        context: &Context,
+        intent: LockIntent,
+    ) -> Result<Vec<Recipe>> {
         resolve::read_recipes(context, &self.drafts()?, self.readable_locks(), intent).await
     }
 
@@ -121,5 +148,8 @@ impl RecipeFile {
 /// Returns the record of what the user has allowed recipes to use outside their projects.
 /// `allows_new` is `--trust`.
 fn grants(allows_new: bool) -> Grants {
-    Grants { folder: Settings::load().map(|settings| settings.grants_folder()), allows_new }
+    Grants {
+        folder: Settings::load().map(|settings| settings.grants_folder()),
+        allows_new,
+    }
 }

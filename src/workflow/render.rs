@@ -32,7 +32,12 @@ pub struct DockerfileOutput {
 }
 
 impl<'a> DockerfileRenderer<'a> {
-    pub fn new(file: &'a RecipeFile, use_lock: bool, out: Option<&'a Path>, force: bool) -> Result<Self> {
+    pub fn new(
+        file: &'a RecipeFile,
+        use_lock: bool,
+        out: Option<&'a Path>,
+        force: bool,
+    ) -> Result<Self> {
         let locks = if use_lock { Some(file.locks()?) } else { None };
         Ok(Self { locks, out, force })
     }
@@ -47,32 +52,52 @@ impl<'a> DockerfileRenderer<'a> {
         }
 
         // `copy` steps skip the output, and the entries of a matrix skip each other's output too.
-        let skipped =
-            self.out.map(|out| if recipe.entry.is_some() { out.into() } else { out.join(dockerfile::INPUTS_DIR) });
+        let skipped = self.out.map(|out| {
+            if recipe.entry.is_some() {
+                out.into()
+            } else {
+                out.join(dockerfile::INPUTS_DIR)
+            }
+        });
         let plan = plan::plan_image(recipe, &verdict.stack, lock, skipped.as_deref())?;
         let stages = plan::plan_stages(recipe, lock, skipped.as_deref())?;
         let rendered = dockerfile::standalone(&plan, &stages).check_layer_limit()?;
-        let Some(out) = self.out else { return Ok(DockerfileOutput { text: rendered.dockerfile, path: None }) };
+        let Some(out) = self.out else {
+            return Ok(DockerfileOutput {
+                text: rendered.dockerfile,
+                path: None,
+            });
+        };
 
         let plans = || stages.iter().map(|(_, plan)| plan).chain([&plan]);
         for note in plans().flat_map(ImagePlan::notes) {
             terminal.emit(note);
         }
         build::check_secrets_not_copied(&SecretSources::default(), plans())?;
-        let folder = recipe.entry_name().map_or_else(|| out.to_owned(), |name| out.join(name));
+        let folder = recipe
+            .entry_name()
+            .map_or_else(|| out.to_owned(), |name| out.join(name));
         dockerfile::write_folder(&rendered, &folder, self.force)?;
-        Ok(DockerfileOutput { text: rendered.dockerfile, path: Some(folder.join("Dockerfile")) })
+        Ok(DockerfileOutput {
+            text: rendered.dockerfile,
+            path: Some(folder.join("Dockerfile")),
+        })
     }
 
     /// Returns the recipe's lock, or `None` if there is no lock file or it is not to be used.
     async fn up_to_date_lock(&self, recipe: &Recipe) -> Result<Option<&'a Lock>> {
-        let Some(locks) = self.locks else { return Ok(None) };
+        let Some(locks) = self.locks else {
+            return Ok(None);
+        };
         let message = match locks.previous(recipe) {
             Some(lock) => match refuse_stale(locks, lock, recipe).await {
                 Ok(()) => return Ok(Some(lock)),
                 Err(error) => error.finding.message,
             },
-            None if locks.path().exists() => format!("there is no lock for this recipe in {}", locks.path().display()),
+            None if locks.path().exists() => format!(
+                "there is no lock for this recipe in {}",
+                locks.path().display()
+            ),
             None => return Ok(None),
         };
         Err(Error::refused(Cause::LockStale, message, LOCK_FIRST))
@@ -81,9 +106,15 @@ impl<'a> DockerfileRenderer<'a> {
     /// Refuses a CUDA version such as 12.9.1, which only a lock can pin. Under `--no-lock` it
     /// warns.
     fn check_exact_version(&self, recipe: &Recipe, terminal: &Terminal) -> Result<()> {
-        let from_apt = recipe.cuda.toolkits.iter().filter(|toolkit| toolkit.from == InstallMethod::Nvidia);
+        let from_apt = recipe
+            .cuda
+            .toolkits
+            .iter()
+            .filter(|toolkit| toolkit.from == InstallMethod::Nvidia);
         let mut versions = from_apt.filter_map(|toolkit| toolkit.version.version());
-        let Some(exact) = versions.find(|version| version.parts().len() > 2) else { return Ok(()) };
+        let Some(exact) = versions.find(|version| version.parts().len() > 2) else {
+            return Ok(());
+        };
         let message = format!(
             "without a lock, apt installs the newest update of CUDA {}, which may not be {exact}",
             exact.series()

@@ -33,7 +33,10 @@ impl BuildSession {
         if self.require_lock {
             return self.file.load_all();
         }
-        let context = hosts.first().map_or_else(|| self.context.clone(), |host| self.context.with_docker_host(host));
+        let context = hosts.first().map_or_else(
+            || self.context.clone(),
+            |host| self.context.with_docker_host(host),
+        );
         self.file.load_to_lock(&context, LockIntent::Build).await
     }
 
@@ -81,7 +84,9 @@ impl TaggedBuild<'_> {
         if let Some(trust) = &self.trust
             && build::is_protected_tag(context, tag).await?
         {
-            trust.allow_image_name(tag.as_str()).map_err(|error| error.with_span(recipe.span_of("name")))?;
+            trust
+                .allow_image_name(tag.as_str())
+                .map_err(|error| error.with_span(recipe.span_of("name")))?;
         }
 
         // The sources are hashed first, so a file that changes during the build makes the image
@@ -97,10 +102,15 @@ impl TaggedBuild<'_> {
 
         report_costs(&context.terminal, &built.costs);
         if built.was_up_to_date {
-            context.terminal.status("Fresh", format!("{tag}: nothing has changed"));
+            context
+                .terminal
+                .status("Fresh", format!("{tag}: nothing has changed"));
         } else {
             let size = DecimalBytes(built.image.size);
-            context.terminal.status("Built", format!("{tag} ({size}) in {} s", started.elapsed().as_secs()));
+            context.terminal.status(
+                "Built",
+                format!("{tag} ({size}) in {} s", started.elapsed().as_secs()),
+            );
         }
         Ok(built)
     }
@@ -110,12 +120,27 @@ impl TaggedBuild<'_> {
 fn report_costs(terminal: &Terminal, costs: &[BuildCost]) {
     const MIN_BYTES: u64 = 100_000;
     const MIN_SECONDS: f64 = 0.5;
-    let shown: Vec<_> = costs.iter().filter(|cost| cost.bytes >= MIN_BYTES || cost.seconds >= MIN_SECONDS).collect();
-    let width = shown.iter().map(|cost| cost.title.chars().count()).max().unwrap_or_default();
+    let shown: Vec<_> = costs
+        .iter()
+        .filter(|cost| cost.bytes >= MIN_BYTES || cost.seconds >= MIN_SECONDS)
+        .collect();
+    let width = shown
+        .iter()
+        .map(|cost| cost.title.chars().count())
+        .max()
+        .unwrap_or_default();
     for (position, cost) in shown.into_iter().enumerate() {
         let label = if position == 0 { "Layers" } else { "" };
-        let size = if cost.bytes > 0 { DecimalBytes(cost.bytes).to_string() } else { String::new() };
-        let time = if cost.was_cached { "cached".into() } else { format!("{:.1} s", cost.seconds) };
+        let size = if cost.bytes > 0 {
+            DecimalBytes(cost.bytes).to_string()
+        } else {
+            String::new()
+        };
+        let time = if cost.was_cached {
+            "cached".into()
+        } else {
+            format!("{:.1} s", cost.seconds)
+        };
         terminal.status(label, format!("{:width$} {size:>10} {time:>8}", cost.title));
     }
 }

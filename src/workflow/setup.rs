@@ -70,7 +70,10 @@ impl Setup {
     /// Refuses two setups that both come from stdin, and applies `--trust` to their recipes.
     pub(super) fn prepare_pair(a: &Self, b: &Self, is_trusted: bool) -> Result<()> {
         if a.is_stdin() && b.is_stdin() {
-            return Err(Error::input("only one side can come from stdin", "save the other in a file"));
+            return Err(Error::input(
+                "only one side can come from stdin",
+                "save the other in a file",
+            ));
         }
         for setup in [a, b] {
             let recipe = match setup {
@@ -93,18 +96,25 @@ impl Setup {
                 SetupContents::Recipe(recipe, lock)
             }
             Self::Lock(path) => SetupContents::Lock(Lock::read(path)?.ok_or_else(|| {
-                Error::input(format!("there is no lock at {self}"), "check the path, or run `cudabox lock`")
+                Error::input(
+                    format!("there is no lock at {self}"),
+                    "check the path, or run `cudabox lock`",
+                )
             })?),
             Self::Text(path) => {
                 let pasted = doctor::read_text(path.clone()).await?;
                 if pasted.overflowed {
                     let message = format!("{self} is so long that only part was read");
                     let fix = "pass only the part about the setup";
-                    context.terminal.emit(Finding::warning(Cause::BadInput, message).with_fix(fix));
+                    context
+                        .terminal
+                        .emit(Finding::warning(Cause::BadInput, message).with_fix(fix));
                 }
                 SetupContents::Text(pasted.text)
             }
-            Self::Image(image) => SetupContents::Text(capture::of_named_image(context, image).await?),
+            Self::Image(image) => {
+                SetupContents::Text(capture::of_named_image(context, image).await?)
+            }
             Self::ThisMachine => SetupContents::Text(capture::of_machine().await?),
         })
     }

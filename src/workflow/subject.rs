@@ -23,13 +23,23 @@ pub async fn image_to_run(session: &BuildSession, no_build: bool) -> Result<Imag
     if let Some(reference) = named_image(file)? {
         return pull_if_missing(context, &reference).await;
     }
-    let recipes = if no_build { file.load_all()? } else { session.load(&[]).await? };
+    let recipes = if no_build {
+        file.load_all()?
+    } else {
+        session.load(&[]).await?
+    };
     let recipe = with_remembered_as_is(session, file.single(recipes)?)?;
     let history = file.history(&recipe)?;
     if no_build {
         let Some((_, image)) = history.latest(context).await? else {
-            let message = format!("Docker has no image that was built from {}", file.path.display());
-            return Err(Error::input(message, "drop `--no-build`, or run `cudabox build` with the same recipe"));
+            let message = format!(
+                "Docker has no image that was built from {}",
+                file.path.display()
+            );
+            return Err(Error::input(
+                message,
+                "drop `--no-build`, or run `cudabox build` with the same recipe",
+            ));
         };
         return Ok(image.id);
     }
@@ -38,7 +48,10 @@ pub async fn image_to_run(session: &BuildSession, no_build: bool) -> Result<Imag
     context.engine().await?;
     let locked = session.ensure_lock(&recipe).await?;
     let sources = history.sources(context, &locked).await?;
-    let image = match history.matching(context, &sources, Staleness::TrackedChange).await? {
+    let image = match history
+        .matching(context, &sources, Staleness::TrackedChange)
+        .await?
+    {
         Some((_, image)) => image,
         None => rebuild(session, context, &locked, Some(sources)).await?.1,
     };
@@ -62,9 +75,16 @@ pub async fn verify<T>(
 ) -> Result<VerifiedSubject<T>> {
     let context = &session.context;
     let named = named_image(&session.file)?;
-    let recipes = if named.is_some() { Vec::new() } else { session.load(hosts).await? };
+    let recipes = if named.is_some() {
+        Vec::new()
+    } else {
+        session.load(hosts).await?
+    };
     let verifier = Verifier::new(context, gpu).await?;
-    let contexts: Vec<_> = match (DockerHosts::connect(context, hosts).await, verifier.gpu_host()) {
+    let contexts: Vec<_> = match (
+        DockerHosts::connect(context, hosts).await,
+        verifier.gpu_host(),
+    ) {
         (Ok(connected), gpu_host) => connected.contexts().chain(gpu_host).cloned().collect(),
         // A laptop needs no Docker of its own to verify an image elsewhere.
         (Err(error), Some(gpu_host)) if hosts.is_empty() => {
@@ -84,16 +104,24 @@ pub async fn verify<T>(
         return Ok(VerifiedSubject::Image(report(context, verification)));
     }
 
-    let recipes = recipes.into_iter().map(|recipe| with_remembered_as_is(session, recipe));
+    let recipes = recipes
+        .into_iter()
+        .map(|recipe| with_remembered_as_is(session, recipe));
     let matrix = Matrix::new(recipes.collect::<Result<_>>()?, &context.terminal);
     let first_host = DockerHosts::single(&contexts[0]);
     let entries = session.locker()?.lock_all(&first_host, &matrix).await?;
     let job = async |_: &Context, locked: &LockedRecipe| {
         let (context, name, image) = up_to_date_image(session, &contexts, locked).await?;
         let context = context.for_matrix_entry(locked.recipe.entry_name());
-        Ok(report(&context, verifier.verify(&context, &name, &image).await?))
+        Ok(report(
+            &context,
+            verifier.verify(&context, &name, &image).await?,
+        ))
     };
-    Ok(VerifiedSubject::Recipe(matrix, first_host.run_each(&entries, job, |_| true).await))
+    Ok(VerifiedSubject::Recipe(
+        matrix,
+        first_host.run_each(&entries, job, |_| true).await,
+    ))
 }
 
 /// Returns the image that the argument names, or `None` if it names a recipe file.
@@ -102,9 +130,15 @@ fn named_image(file: &RecipeFile) -> Result<Option<ImageRef>> {
         return Ok(None);
     }
     let reference: ImageRef = file.path.to_string_lossy().parse().map_err(|why| {
-        Error::input(format!("{why}, nor a recipe's file"), "name a recipe, or an image such as `cuda-base:13.0`")
+        Error::input(
+            format!("{why}, nor a recipe's file"),
+            "name a recipe, or an image such as `cuda-base:13.0`",
+        )
     })?;
-    for (flag, verb, values) in [("--set", "changes", &file.set), ("--only", "picks from", &file.only)] {
+    for (flag, verb, values) in [
+        ("--set", "changes", &file.set),
+        ("--only", "picks from", &file.only),
+    ] {
         if !values.is_empty() {
             let message = format!("`{flag}` {verb} a recipe, and {reference} is an image");
             return Err(Error::input(message, format!("drop `{flag}`")));
@@ -115,12 +149,19 @@ fn named_image(file: &RecipeFile) -> Result<Option<ImageRef>> {
 
 /// Applies `--as-is`. A recipe that was built with that flag keeps it until the recipe is edited.
 fn with_remembered_as_is(session: &BuildSession, mut recipe: Recipe) -> Result<Recipe> {
-    recipe.as_is = session.as_is || session.file.history(&recipe)?.was_built_as_is(&session.context.store, &recipe);
+    recipe.as_is = session.as_is
+        || session
+            .file
+            .history(&recipe)?
+            .was_built_as_is(&session.context.store, &recipe);
     Ok(recipe)
 }
 
 /// Returns the first of `contexts` whose Docker host has the image.
-async fn find_image<'a>(contexts: &'a [Context], reference: &ImageRef) -> Result<Option<(&'a Context, DockerImage)>> {
+async fn find_image<'a>(
+    contexts: &'a [Context],
+    reference: &ImageRef,
+) -> Result<Option<(&'a Context, DockerImage)>> {
     for context in contexts {
         if let Some(image) = context.engine().await?.inspect_image(reference).await? {
             return Ok(Some((context, image)));
@@ -141,7 +182,10 @@ async fn up_to_date_image<'a>(
     for context in contexts {
         // The hashes include the ids of local base images, which differ from host to host.
         let sources = history.sources(context, locked).await?;
-        if let Some((build, image)) = history.matching(context, &sources, Staleness::AnyChange).await? {
+        if let Some((build, image)) = history
+            .matching(context, &sources, Staleness::AnyChange)
+            .await?
+        {
             // The result is reported under this name, which another project may have taken since.
             let tagged = context.engine().await?.inspect_image(&build.tag).await?;
             if tagged.is_some_and(|tagged| tagged.id == image.id) {
@@ -151,8 +195,13 @@ async fn up_to_date_image<'a>(
         first_sources.get_or_insert(sources);
     }
     let first = &contexts[0];
-    let (tag, image) =
-        rebuild(session, &first.for_matrix_entry(locked.recipe.entry_name()), locked, first_sources).await?;
+    let (tag, image) = rebuild(
+        session,
+        &first.for_matrix_entry(locked.recipe.entry_name()),
+        locked,
+        first_sources,
+    )
+    .await?;
     Ok((first, tag, image))
 }
 
@@ -166,7 +215,11 @@ async fn rebuild(
     build.sources = sources;
     // Trying an override must not move the name that Compose and `docker run` use.
     if !session.file.set.is_empty() {
-        let name = format!("{}-{}", build.tag, session.file.history(&locked.recipe)?.short_id());
+        let name = format!(
+            "{}-{}",
+            build.tag,
+            session.file.history(&locked.recipe)?.short_id()
+        );
         build.tag = helper_tag("cudabox-override", &name);
         build.trust = None;
     }

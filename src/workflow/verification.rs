@@ -36,7 +36,8 @@ pub struct Verification {
 impl Verification {
     /// Whether no check failed, and a GPU was used if one was required.
     pub fn is_success(&self) -> bool {
-        self.report.count(CheckStatus::Failed) == 0 && !self.gpu_untested.as_ref().is_some_and(Finding::is_error)
+        self.report.count(CheckStatus::Failed) == 0
+            && !self.gpu_untested.as_ref().is_some_and(Finding::is_error)
     }
 }
 
@@ -52,16 +53,27 @@ pub struct Verifier {
 impl Verifier {
     /// Connects to the GPU host at once, so that an unreachable host is reported before a build.
     pub(super) async fn new(context: &Context, options: GpuOptions) -> Result<Self> {
-        let gpu_host = options.host.as_ref().map(|host| context.with_docker_host(host));
+        let gpu_host = options
+            .host
+            .as_ref()
+            .map(|host| context.with_docker_host(host));
         if let Some(gpu_host) = &gpu_host {
             gpu_host.engine().await?;
         }
-        Ok(Self { options, gpu_host, gpu_host_lock: Mutex::default(), bundled_compilers: Vec::new() })
+        Ok(Self {
+            options,
+            gpu_host,
+            gpu_host_lock: Mutex::default(),
+            bundled_compilers: Vec::new(),
+        })
     }
 
     /// Compiles the probes with a bundle's own nvcc images, which need no network.
     pub(super) fn use_bundled_compilers(&mut self, compilers: Vec<(Recipe, Lock)>) {
-        self.bundled_compilers = compilers.into_iter().map(|(recipe, lock)| LockedRecipe::new(recipe, lock)).collect();
+        self.bundled_compilers = compilers
+            .into_iter()
+            .map(|(recipe, lock)| LockedRecipe::new(recipe, lock))
+            .collect();
     }
 
     pub(super) fn gpu_host(&self) -> Option<&Context> {
@@ -69,8 +81,15 @@ impl Verifier {
     }
 
     /// Verifies an image that is on the context's Docker host.
-    pub async fn verify(&self, context: &Context, name: &ImageRef, image: &DockerImage) -> Result<Verification> {
-        let Some(gpu_host) = &self.gpu_host else { return self.run_checks(context, name, &image.id).await };
+    pub async fn verify(
+        &self,
+        context: &Context,
+        name: &ImageRef,
+        image: &DockerImage,
+    ) -> Result<Verification> {
+        let Some(gpu_host) = &self.gpu_host else {
+            return self.run_checks(context, name, &image.id).await;
+        };
         let _guard = self.gpu_host_lock.lock().await;
         let mut gpu_host = gpu_host.clone();
         gpu_host.terminal = context.terminal.clone();
@@ -78,17 +97,31 @@ impl Verifier {
         self.run_checks(&gpu_host, name, &copy.id).await
     }
 
-    async fn run_checks(&self, context: &Context, name: &ImageRef, id: &ImageId) -> Result<Verification> {
+    async fn run_checks(
+        &self,
+        context: &Context,
+        name: &ImageRef,
+        id: &ImageId,
+    ) -> Result<Verification> {
         context.terminal.status("Verifying", name.as_str());
         let report = verify::verify(context, id, self.options.via, async |os, cuda| {
             compiler_image(context, &self.bundled_compilers, os, cuda).await
         })
         .await?;
         let gpu_untested = self.explain_untested_gpu(name, &report);
-        Ok(Verification { name: name.clone(), id: id.clone(), report, gpu_untested })
+        Ok(Verification {
+            name: name.clone(),
+            id: id.clone(),
+            report,
+            gpu_untested,
+        })
     }
 
-    fn explain_untested_gpu(&self, name: &ImageRef, report: &VerificationReport) -> Option<Finding> {
+    fn explain_untested_gpu(
+        &self,
+        name: &ImageRef,
+        report: &VerificationReport,
+    ) -> Option<Finding> {
         let severity = if self.options.is_required {
             Severity::Error
         } else if self.options.via.is_some() {
@@ -97,23 +130,43 @@ impl Verifier {
             Severity::Note
         };
         if let Some(no_gpu) = &report.no_gpu_reason {
-            let finding = Finding::new(severity, Cause::NoGpu, "no GPU could be attached, so nothing has run on one");
+            let finding = Finding::new(
+                severity,
+                Cause::NoGpu,
+                "no GPU could be attached, so nothing has run on one",
+            );
             let fix = format!("run `cudabox verify {name}` on a machine where `nvidia-smi` works");
-            return Some(Finding { output: last_lines(&no_gpu.reasons()), ..finding.with_fix(fix) });
+            return Some(Finding {
+                output: last_lines(&no_gpu.reasons()),
+                ..finding.with_fix(fix)
+            });
         }
         let why = report.no_probes_reason.as_ref()?;
-        let finding = Finding::new(severity, Cause::NotTested, format!("CUDA was not tried on the GPU: {why}"));
+        let finding = Finding::new(
+            severity,
+            Cause::NotTested,
+            format!("CUDA was not tried on the GPU: {why}"),
+        );
         Some(finding.with_fix("fix that problem, or verify this image's `devel` variant"))
     }
 }
 
 /// Copies an image from one Docker host to another, unless it is there already.
-async fn send_image(from: &Context, to: &Context, name: &ImageRef, image: &DockerImage) -> Result<DockerImage> {
+async fn send_image(
+    from: &Context,
+    to: &Context,
+    name: &ImageRef,
+    image: &DockerImage,
+) -> Result<DockerImage> {
     let destination = to.engine().await?;
-    let copy = match destination.inspect_image(&ImageRef::new_unchecked(image.id.to_string())).await? {
+    let copy = match destination
+        .inspect_image(&ImageRef::new_unchecked(image.id.to_string()))
+        .await?
+    {
         Some(copy) => copy,
         None => {
-            from.terminal.status("Sending", format!("{name} to {}", destination.host()));
+            from.terminal
+                .status("Sending", format!("{name} to {}", destination.host()));
             // The digest is dropped, because Docker cannot tag an image with one.
             let mut tag = ImageRef::new_unchecked(format!("{}:{}", name.repository(), name.tag()));
             if build::is_protected_tag(to, &tag).await? {
@@ -123,7 +176,10 @@ async fn send_image(from: &Context, to: &Context, name: &ImageRef, image: &Docke
         }
     };
     if copy.layers != image.layers {
-        let message = format!("{name} at {} was replaced while it was being sent", destination.host());
+        let message = format!(
+            "{name} at {} was replaced while it was being sent",
+            destination.host()
+        );
         return Err(Error::external(Cause::Docker, message, "try again"));
     }
     Ok(copy)

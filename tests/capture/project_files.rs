@@ -5,14 +5,19 @@ use serde_json::Value;
 
 use crate::support::{Folder, assert_contains, assert_lacks};
 
-const REQUIREMENTS: &str =
-    "jax[cuda12]==0.4.35\ntensorflow-cpu==2.18.0\nfsspec[s3]==2024.10.0\nflax>=0.9\norbax-checkpoint\nnumpy<2.1\n";
+const REQUIREMENTS: &str = "jax[cuda12]==0.4.35\ntensorflow-cpu==2.18.0\nfsspec[s3]==2024.10.0\nflax>=0.9\norbax-checkpoint\nnumpy<2.1\n";
 const RUNTIME: &str = "FROM nvidia/cuda:12.6.3-runtime-ubuntu24.04\n";
 
 /// Returns the cause and message of each finding of this severity, one to a line.
 fn messages(answer: &Value, severity: &str) -> String {
-    let findings = answer["findings"].as_array().unwrap().iter().filter(|it| it["severity"] == severity);
-    findings.map(|it| format!("{} {}\n", it["cause"], it["message"])).collect()
+    let findings = answer["findings"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|it| it["severity"] == severity);
+    findings
+        .map(|it| format!("{} {}\n", it["cause"], it["message"]))
+        .collect()
 }
 
 /// Imports a file, and returns the command's JSON and the recipe without its comments.
@@ -20,22 +25,41 @@ fn import(folder: &Folder, file: &str, text: &str) -> (Value, String) {
     folder.write(file, text);
     let answer = folder.run(&format!("import {file} --force"), 0);
     let recipe = folder.read("cudabox.yaml");
-    (answer, recipe.lines().filter(|line| !line.starts_with('#')).map(|line| format!("{line}\n")).collect())
+    (
+        answer,
+        recipe
+            .lines()
+            .filter(|line| !line.starts_with('#'))
+            .map(|line| format!("{line}\n"))
+            .collect(),
+    )
 }
 
 #[test]
 fn a_requirements_file_is_named_and_not_copied() {
     let folder = Folder::new();
     let (answer, recipe) = import(&folder, "requirements.txt", REQUIREMENTS);
-    assert!(recipe.ends_with("pip:\n  - \"-r requirements.txt\"\n"), "{recipe}");
+    assert!(
+        recipe.ends_with("pip:\n  - \"-r requirements.txt\"\n"),
+        "{recipe}"
+    );
     assert!(answer["stack"]["tensorflow"].is_null(), "{answer}");
     let rendered = folder.run("render", 0);
-    let kept = ["tensorflow-cpu==2.18.0", "fsspec[s3]==2024.10.0", "flax>=0.9", "orbax-checkpoint", "numpy<2.1"];
+    let kept = [
+        "tensorflow-cpu==2.18.0",
+        "fsspec[s3]==2024.10.0",
+        "flax>=0.9",
+        "orbax-checkpoint",
+        "numpy<2.1",
+    ];
     assert_contains(rendered["dockerfile"].as_str().unwrap(), &kept);
 
     let saved = format!("\u{feff}{}", REQUIREMENTS.replace('\n', " \r\n\r\n"));
     assert_eq!(import(&folder, "requirements.txt", &saved).1, recipe);
-    assert_contains(&import(&folder, "deps/gpu.txt", REQUIREMENTS).1, &["\"-r deps/gpu.txt\""]);
+    assert_contains(
+        &import(&folder, "deps/gpu.txt", REQUIREMENTS).1,
+        &["\"-r deps/gpu.txt\""],
+    );
 }
 
 #[test]
@@ -43,21 +67,35 @@ fn requirements_get_a_python_that_their_torch_has() {
     let folder = Folder::new();
     let (answer, recipe) = import(&folder, "requirements.txt", "torch==2.0.1\n-e .\nscipy\n");
     assert_contains(&messages(&answer, "warning"), &["line 2, `-e .`"]);
-    assert_contains(&recipe, &["os: ubuntu 22.04", "pip:\n  - torch==2.0.1\n  - scipy\n"]);
+    assert_contains(
+        &recipe,
+        &["os: ubuntu 22.04", "pip:\n  - torch==2.0.1\n  - scipy\n"],
+    );
     folder.run("check", 0);
     folder.write(".python-version", "3.12.4\n");
-    assert_contains(&import(&folder, "requirements.txt", "torch==2.0.1\n").1, &["python:\n  version: 3.11\n"]);
-    assert_contains(&import(&folder, "requirements.txt", "torch\n").1, &["python:\n  version: 3.12\n"]);
+    assert_contains(
+        &import(&folder, "requirements.txt", "torch==2.0.1\n").1,
+        &["python:\n  version: 3.11\n"],
+    );
+    assert_contains(
+        &import(&folder, "requirements.txt", "torch\n").1,
+        &["python:\n  version: 3.12\n"],
+    );
 }
 
 #[test]
 fn a_report_names_what_it_leaves_out_and_keeps_a_cpu_build() {
     let folder = Folder::new();
-    let report = format!("It fails. I have\n{REQUIREMENTS}libopencv=4.8.1=py310h1_5\npy-opencv=4.8.1=py310h5_5\n");
+    let report = format!(
+        "It fails. I have\n{REQUIREMENTS}libopencv=4.8.1=py310h1_5\npy-opencv=4.8.1=py310h5_5\n"
+    );
     let (answer, recipe) = import(&folder, "report.txt", &report);
     assert_contains(&recipe, &["- tensorflow-cpu==2.18.0"]);
     assert_lacks(&recipe, &["tensorflow:", "opencv"]);
-    assert_contains(&messages(&answer, "note"), &["flax, fsspec, jax and numpy", "libopencv and py-opencv"]);
+    assert_contains(
+        &messages(&answer, "note"),
+        &["flax, fsspec, jax and numpy", "libopencv and py-opencv"],
+    );
 }
 
 #[test]
@@ -75,14 +113,39 @@ fn conda_exports_and_other_formats_are_refused_by_name() {
         - python=3.10.13=hd12c33a_0_cpython\n  - pytorch=2.1.2=py3.10_cuda12.1_cudnn8.9.2_0\n";
     for (file, text, kind) in [
         ("environment.yml", export, "a conda environment"),
-        ("saved.txt", &format!("\u{feff}{}", export.replace('\n', "\r\n")), "a conda environment"),
-        ("requirements.txt", "# platform: linux-64\npytorch=2.1.2=py3.10_0\n", "a conda environment"),
-        ("pixi.toml", "[dependencies]\npytorch-gpu = '2.5.*'\n", "a conda environment"),
-        ("cog.yaml", "build:\n  python_packages:\n    - torch==2.3.1\n", "Cog"),
-        ("solver.def", "Bootstrap: docker\nFrom: nvidia/cuda:12.4.1-devel-ubuntu22.04\n", "Apptainer"),
+        (
+            "saved.txt",
+            &format!("\u{feff}{}", export.replace('\n', "\r\n")),
+            "a conda environment",
+        ),
+        (
+            "requirements.txt",
+            "# platform: linux-64\npytorch=2.1.2=py3.10_0\n",
+            "a conda environment",
+        ),
+        (
+            "pixi.toml",
+            "[dependencies]\npytorch-gpu = '2.5.*'\n",
+            "a conda environment",
+        ),
+        (
+            "cog.yaml",
+            "build:\n  python_packages:\n    - torch==2.3.1\n",
+            "Cog",
+        ),
+        (
+            "solver.def",
+            "Bootstrap: docker\nFrom: nvidia/cuda:12.4.1-devel-ubuntu22.04\n",
+            "Apptainer",
+        ),
     ] {
         folder.write(file, text);
-        assert_contains(folder.run(&format!("import {file}"), 2)["error"].as_str().unwrap(), &[kind]);
+        assert_contains(
+            folder.run(&format!("import {file}"), 2)["error"]
+                .as_str()
+                .unwrap(),
+            &[kind],
+        );
     }
     assert!(!folder.path("cudabox.yaml").exists());
 }
@@ -92,10 +155,17 @@ fn onbuild_takes_effect_in_the_stage_that_follows() {
     let folder = Folder::new();
     folder.write("app/main.py", "print('ready')\n");
     let stages = "FROM scratch AS local\nONBUILD COPY app /code\n\nFROM local AS code\n\n";
-    let (_, recipe) = import(&folder, "Dockerfile", &format!("{stages}{RUNTIME}COPY --from=code /code /srv/app\n"));
+    let (_, recipe) = import(
+        &folder,
+        "Dockerfile",
+        &format!("{stages}{RUNTIME}COPY --from=code /code /srv/app\n"),
+    );
     assert_contains(
         &recipe,
-        &["  code:\n    steps:\n      - {copy: app, to: /code}", "{copy: /code, from: code, to: /srv/app}"],
+        &[
+            "  code:\n    steps:\n      - {copy: app, to: /code}",
+            "{copy: /code, from: code, to: /srv/app}",
+        ],
     );
     assert_lacks(&recipe, &["scratch"]);
     folder.run("render --no-lock --out out", 0);
@@ -105,7 +175,15 @@ fn onbuild_takes_effect_in_the_stage_that_follows() {
 fn cudagl_keeps_its_opengl() {
     let text = "FROM nvidia/cudagl:11.4.2-runtime-ubuntu20.04\nENV PYOPENGL_PLATFORM=egl\n";
     let (_, recipe) = import(&Folder::new(), "Dockerfile", text);
-    assert_contains(&recipe, &["- libglvnd0\n", "- libegl1\n", "\"compute,graphics,utility\"", "libEGL_nvidia.so.0"]);
+    assert_contains(
+        &recipe,
+        &[
+            "- libglvnd0\n",
+            "- libegl1\n",
+            "\"compute,graphics,utility\"",
+            "libEGL_nvidia.so.0",
+        ],
+    );
 }
 
 #[test]
@@ -115,7 +193,14 @@ fn lines_that_rely_on_the_conda_of_pytorchs_image_get_a_warning() {
     let (answer, recipe) = import(&Folder::new(), "Dockerfile", text);
     assert_lacks(&recipe, &["ffprobe"]);
     let warnings = messages(&answer, "warning");
-    assert_contains(&warnings, &["line 2: the removal of", "line 4 uses /opt/conda/bin/ffmpeg", "line 5 runs conda"]);
+    assert_contains(
+        &warnings,
+        &[
+            "line 2: the removal of",
+            "line 4 uses /opt/conda/bin/ffmpeg",
+            "line 5 runs conda",
+        ],
+    );
     assert_lacks(&warnings, &["line 3"]);
 }
 
@@ -131,8 +216,15 @@ fn a_conda_that_the_dockerfile_installs_keeps_its_commands() {
         (copied, "mamba install -y openmm=8.1"),
         (copied, "pip install openmm"),
     ] {
-        let (answer, recipe) = import(&folder, "Dockerfile", &format!("{RUNTIME}{before}RUN {command}\n"));
-        assert!(recipe.ends_with(&format!("  - run: {command}\n")), "{recipe}");
+        let (answer, recipe) = import(
+            &folder,
+            "Dockerfile",
+            &format!("{RUNTIME}{before}RUN {command}\n"),
+        );
+        assert!(
+            recipe.ends_with(&format!("  - run: {command}\n")),
+            "{recipe}"
+        );
         assert_contains(
             &messages(&answer, "note"),
             &["line 5 stays a step, so its packages are not locked or checked"],
@@ -146,9 +238,19 @@ fn a_plain_base_gets_the_cuda_of_its_wheels() {
         RUN pip install --break-system-packages \"jax[cuda12]==0.6.2\"\n";
     let folder = Folder::new();
     let (_, recipe) = import(&folder, "Dockerfile", text);
-    assert_contains(&recipe, &["os: ubuntu 24.04", "apt:\n  - ffmpeg\n", "jax[cuda12]==0.6.2"]);
+    assert_contains(
+        &recipe,
+        &[
+            "os: ubuntu 24.04",
+            "apt:\n  - ffmpeg\n",
+            "jax[cuda12]==0.6.2",
+        ],
+    );
     let stack = &folder.run("check", 0)["stack"];
-    assert!(stack["cuda"].as_str().unwrap().starts_with("12.") && stack["jax"] == "0.6.2", "{stack}");
+    assert!(
+        stack["cuda"].as_str().unwrap().starts_with("12.") && stack["jax"] == "0.6.2",
+        "{stack}"
+    );
 }
 
 #[test]
@@ -156,13 +258,26 @@ fn check_import_and_doctor_agree_on_variables() {
     let folder = Folder::new();
     let harmless = "/opt/compatibility/lib:/opt/myapp/lib64:/usr/local/nvidia/lib64:/app/stubs";
     let with = |line: &str| format!("{RUNTIME}RUN pip install torch\nENV {line}\n");
-    let (answer, recipe) = import(&folder, "Dockerfile", &with(&format!("LD_LIBRARY_PATH={harmless}")));
+    let (answer, recipe) = import(
+        &folder,
+        "Dockerfile",
+        &with(&format!("LD_LIBRARY_PATH={harmless}")),
+    );
     assert_eq!(messages(&answer, "warning"), "");
     assert_lacks(&recipe, &["compat: true"]);
-    let fixed = folder.import(with(&format!("LD_LIBRARY_PATH=/usr/local/cuda/compat:{harmless}")), "--fixed");
+    let fixed = folder.import(
+        with(&format!(
+            "LD_LIBRARY_PATH=/usr/local/cuda/compat:{harmless}"
+        )),
+        "--fixed",
+    );
     assert_contains(&fixed, &[&format!("LD_LIBRARY_PATH: \"{harmless}\"")]);
-    let report = format!("Driver Version: 580.65.06  CUDA Version: 13.0\nLD_LIBRARY_PATH={harmless}\n");
-    assert_contains(&folder.import(&report, "--fixed"), &[&format!("LD_LIBRARY_PATH: \"{harmless}\"")]);
+    let report =
+        format!("Driver Version: 580.65.06  CUDA Version: 13.0\nLD_LIBRARY_PATH={harmless}\n");
+    assert_contains(
+        &folder.import(&report, "--fixed"),
+        &[&format!("LD_LIBRARY_PATH: \"{harmless}\"")],
+    );
     assert_eq!(messages(&folder.run("doctor report.txt", 0), "warning"), "");
 
     for (value, exit) in [("-1", 1), ("none", 1), ("0", 0)] {
@@ -170,8 +285,14 @@ fn check_import_and_doctor_agree_on_variables() {
         let (imported, _) = import(&folder, "Dockerfile", &with(&variable));
         folder.write("report.txt", format!("{report}{variable}\n"));
         let check_errors = messages(&folder.run("check", exit), "error");
-        assert_eq!(check_errors, messages(&folder.run("doctor report.txt", exit), "error"));
-        assert_eq!(check_errors, messages(&imported, "warning").replace("line 3: ", ""));
+        assert_eq!(
+            check_errors,
+            messages(&folder.run("doctor report.txt", exit), "error")
+        );
+        assert_eq!(
+            check_errors,
+            messages(&imported, "warning").replace("line 3: ", "")
+        );
     }
 }
 
@@ -179,22 +300,39 @@ fn check_import_and_doctor_agree_on_variables() {
 fn xformers_comes_from_the_index_that_its_command_names() {
     let folder = Folder::new();
     let url = "https://download.pytorch.org/whl/cu118";
-    let dockerfile = |words: &str| format!("{RUNTIME}COPY r.txt .\nRUN pip install torch==2.4.0 {words}\n");
-    let rendered = || folder.run("render --no-lock", 0)["dockerfile"].as_str().unwrap().to_owned();
+    let dockerfile =
+        |words: &str| format!("{RUNTIME}COPY r.txt .\nRUN pip install torch==2.4.0 {words}\n");
+    let rendered = || {
+        folder.run("render --no-lock", 0)["dockerfile"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+    };
     let torch_index_flags = r#"--no-deps --index-url "${TORCH_INDEX}/cu118""#;
     folder.write("r.txt", "xformers==0.0.27.post2\n");
     for (words, expected) in [
         (format!("xformers==0.0.27.post2 --index-url {url}"), true),
-        (format!("xformers==0.0.27.post2+cu118 --extra-index-url {url}"), true),
+        (
+            format!("xformers==0.0.27.post2+cu118 --extra-index-url {url}"),
+            true,
+        ),
         (format!("-r r.txt --index-url {url}"), true),
         (format!("xformers==0.0.20 --extra-index-url {url}"), false),
         (format!("--index-url {url} && pip install xformers"), false),
     ] {
         let (answer, recipe) = import(&folder, "Dockerfile", &dockerfile(&words));
-        assert_eq!(rendered().contains(torch_index_flags), expected, "{words}\n{recipe}");
+        assert_eq!(
+            rendered().contains(torch_index_flags),
+            expected,
+            "{words}\n{recipe}"
+        );
         assert_lacks(&messages(&answer, "note"), &["compiled"]);
     }
-    import(&folder, "requirements.txt", &format!("--index-url {url}\ntorch==2.4.0\nxformers==0.0.27.post2\n"));
+    import(
+        &folder,
+        "requirements.txt",
+        &format!("--index-url {url}\ntorch==2.4.0\nxformers==0.0.27.post2\n"),
+    );
     assert_contains(&rendered(), &[torch_index_flags]);
 }
 
@@ -207,7 +345,11 @@ fn a_second_venv_keeps_its_packages() {
         "virtualenv /b && . /b/bin/activate && pip install rich",
         "uv venv /b && /b/bin/python -m pip install rich",
     ] {
-        let (answer, recipe) = import(&folder, "Dockerfile", &format!("{RUNTIME}{first}\nRUN {second}\n"));
+        let (answer, recipe) = import(
+            &folder,
+            "Dockerfile",
+            &format!("{RUNTIME}{first}\nRUN {second}\n"),
+        );
         assert_contains(&recipe, &["torch: latest", second]);
         assert_lacks(&recipe, &["- rich"]);
         assert_contains(&messages(&answer, "note"), &["line 3 stays a step"]);

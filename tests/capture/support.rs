@@ -32,7 +32,10 @@ impl Folder {
 
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_cudabox"));
-        command.args(line.split(' ')).current_dir(self.0.path()).env("CUDABOX_CACHE", self.path("cache"));
+        command
+            .args(line.split(' '))
+            .current_dir(self.0.path())
+            .env("CUDABOX_CACHE", self.path("cache"));
         command
     }
 
@@ -40,7 +43,12 @@ impl Folder {
     #[track_caller]
     pub fn run(&self, line: &str, exit: i32) -> Value {
         let output = self.command(line).arg("--json").output().unwrap();
-        assert_eq!(output.status.code(), Some(exit), "{line}\n{}", String::from_utf8_lossy(&output.stderr));
+        assert_eq!(
+            output.status.code(),
+            Some(exit),
+            "{line}\n{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         serde_json::from_slice(&output.stdout).unwrap()
     }
 
@@ -56,7 +64,11 @@ impl Folder {
 /// Runs a command that must succeed, and returns its stdout.
 #[track_caller]
 pub fn stdout_of(command: &mut Command) -> String {
-    let Output { status, stdout, stderr } = command.output().unwrap();
+    let Output {
+        status,
+        stdout,
+        stderr,
+    } = command.output().unwrap();
     assert!(status.success(), "{}", String::from_utf8_lossy(&stderr));
     String::from_utf8(stdout).unwrap()
 }
@@ -76,11 +88,13 @@ pub fn assert_lacks(text: &str, parts: &[&str]) {
 }
 
 pub fn find_on_path(program: &str) -> Option<PathBuf> {
-    std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(program)).find(|path| path.exists())
+    std::env::split_paths(&std::env::var_os("PATH")?)
+        .map(|folder| folder.join(program))
+        .find(|path| path.exists())
 }
 
 /// The programs that the capture script needs from the operating system.
 pub const BASIC_PROGRAMS: [&str; 14] = [
-    "sh", "basename", "cat", "cmp", "cut", "grep", "head", "id", "printenv", "readlink", "sed", "sleep", "timeout",
-    "tr",
+    "sh", "basename", "cat", "cmp", "cut", "grep", "head", "id", "printenv", "readlink", "sed",
+    "sleep", "timeout", "tr",
 ];

@@ -7,13 +7,25 @@ use crate::skip::lacks_docker;
 
 #[test]
 fn every_package_of_tensorrt_has_one_version() {
-    let project =
-        Project::with_stand_ins("cuda: {version: 12.9, profile: runtime}\ntensorrt: 10\napt: [python3-libnvinfer]");
+    let project = Project::with_stand_ins(
+        "cuda: {version: 12.9, profile: runtime}\ntensorrt: 10\napt: [python3-libnvinfer]",
+    );
     let folder = nvidia::repository(&project.server);
-    for version in ["10.9.0.34-1+cuda12.8", "10.13.2.6-1+cuda12.9", "10.13.2.6-1+cuda13.0", "11.0.0.1-1+cuda12.9"] {
+    for version in [
+        "10.9.0.34-1+cuda12.8",
+        "10.13.2.6-1+cuda12.9",
+        "10.13.2.6-1+cuda13.0",
+        "11.0.0.1-1+cuda12.9",
+    ] {
         let library = format!("libnvinfer{}", &version[..2]);
         nvidia::publish_deb(&folder, &library, version, "", &[]);
-        nvidia::publish_deb(&folder, "libnvinfer-bin", version, &format!("{library} (>= {version})"), &[]);
+        nvidia::publish_deb(
+            &folder,
+            "libnvinfer-bin",
+            version,
+            &format!("{library} (>= {version})"),
+            &[],
+        );
         nvidia::publish_deb(&folder, "python3-libnvinfer", version, "", &[]);
     }
     nvidia::publish_all(&project.server);
@@ -26,12 +38,22 @@ fn every_package_of_tensorrt_has_one_version() {
         .map(String::clone)
     };
     project.run("lock").exits(0).says("TensorRT 10.13.2.6");
-    assert_eq!(project.locked_packages("deb", "nvinfer"), packages(10, "10.13.2.6-1+cuda12.9"));
-    project
-        .write_bootstrap_recipe("cuda: {version: 12.9, profile: runtime}\ntensorrt: latest\napt: [python3-libnvinfer]");
+    assert_eq!(
+        project.locked_packages("deb", "nvinfer"),
+        packages(10, "10.13.2.6-1+cuda12.9")
+    );
+    project.write_bootstrap_recipe(
+        "cuda: {version: 12.9, profile: runtime}\ntensorrt: latest\napt: [python3-libnvinfer]",
+    );
     project.run("lock --update").exits(0);
-    assert_eq!(project.locked_packages("deb", "nvinfer"), packages(11, "11.0.0.1-1+cuda12.9"));
-    project.run("lock --set tensorrt=10.10").exits(1).says("it has 11.0.0.1-1+cuda12.9");
+    assert_eq!(
+        project.locked_packages("deb", "nvinfer"),
+        packages(11, "11.0.0.1-1+cuda12.9")
+    );
+    project
+        .run("lock --set tensorrt=10.10")
+        .exits(1)
+        .says("it has 11.0.0.1-1+cuda12.9");
 }
 
 #[test]
@@ -43,7 +65,10 @@ fn a_repository_of_the_recipes_own_is_trusted_by_its_fingerprint() {
     project.run("build --no-verify").exits(0);
     assert_eq!(project.run_in_image("", "team-tool"), "ours\n");
     let update = "apt-get update -o Dir::Etc::SourceList=/dev/null -o APT::Update::Error-Mode=any";
-    sh("/".as_ref(), &format!("docker run --rm --network=host {} {update}", project.name));
+    sh(
+        "/".as_ref(),
+        &format!("docker run --rm --network=host {} {update}", project.name),
+    );
 }
 
 #[test]
@@ -75,18 +100,24 @@ fn project_with_team_repository() -> (Project, Server) {
     );
     nvidia::sign(&team);
     let recipe = |key: &str, file: &str| {
-        let source =
-            format!("{{url: {0}/cuda/repos/debian12/x86_64, suite: /, key: {key}, key-url: {0}/{file}}}", team.url);
-        let keys =
-            format!("cuda: {{version: 12.9, profile: runtime}}\napt-sources: {{team: {source}}}\napt: [team-tool]");
+        let source = format!(
+            "{{url: {0}/cuda/repos/debian12/x86_64, suite: /, key: {key}, key-url: {0}/{file}}}",
+            team.url
+        );
+        let keys = format!(
+            "cuda: {{version: 12.9, profile: runtime}}\napt-sources: {{team: {source}}}\napt: [team-tool]"
+        );
         project.write_recipe(&format!("os: debian 12\nbase: {}\n{keys}", *DEBIAN));
     };
-    let [team_key, other_key] =
-        [&team, &project.server].map(|server| sh(server.root(), "cat fingerprint").trim().to_owned());
+    let [team_key, other_key] = [&team, &project.server]
+        .map(|server| sh(server.root(), "cat fingerprint").trim().to_owned());
     recipe(&"0".repeat(40), "key.asc");
     project.run("lock").exits(1).says("has no key 0000");
     recipe(&other_key, "key.asc");
-    project.run("lock").exits(3).says("no trusted key has signed it");
+    project
+        .run("lock")
+        .exits(3)
+        .says("no trusted key has signed it");
 
     sh(team.root(), "gpg --dearmor < key.asc > key.gpg");
     recipe(&team_key, "key.gpg");

@@ -27,32 +27,55 @@ fn a_base_from_cudabox_supplies_its_own_versions_and_keeps_its_pins() {
     if lacks_docker() {
         return;
     }
-    let project = project("cuda: {version: 12.9, from: redist, profile: runtime}\npip: [numpy<2.3, scipy]");
+    let project =
+        project("cuda: {version: 12.9, from: redist, profile: runtime}\npip: [numpy<2.3, scipy]");
     // The base's name looks like that of an image of CUDA 24.10.
     let base = format!("{}/cuda:24.10", project.name);
-    project.run(&format!("build --no-verify --tag {base}")).exits(0);
+    project
+        .run(&format!("build --no-verify --tag {base}"))
+        .exits(0);
     publish(&project.server, "simple", "scipy", "2.0", &["numpy>=2.3"]);
     let write_recipe_on = |base: &str, keys: &str| {
         std::fs::remove_file(project.path("cudabox.yaml.lock")).ok();
         project.write_recipe(&format!("base: {base}\n{keys}"));
     };
 
-    write_recipe_on(&base, "os: debian 12\ncuda: {version: 12.9, from: base, profile: runtime}\npip: [pandas]");
-    project.run("lock").exits(0).says("the base pins `numpy<2.3`");
+    write_recipe_on(
+        &base,
+        "os: debian 12\ncuda: {version: 12.9, from: base, profile: runtime}\npip: [pandas]",
+    );
+    project
+        .run("lock")
+        .exits(0)
+        .says("the base pins `numpy<2.3`");
     assert_eq!(project.locked_packages("wheel", ""), ["pandas 2.0"]);
     write_recipe_on(&base, "pip: [pandas, numpy>=2.4]");
     project.run("lock").exits(0);
-    assert_eq!(project.locked_packages("wheel", ""), ["numpy 2.4", "pandas 3.0", "scipy 2.0"]);
+    assert_eq!(
+        project.locked_packages("wheel", ""),
+        ["numpy 2.4", "pandas 3.0", "scipy 2.0"]
+    );
     write_recipe_on(&base, "python: 3.12");
-    project.run("lock").exits(2).says("the base has Python 3.11");
+    project
+        .run("lock")
+        .exits(2)
+        .says("the base has Python 3.11");
 
     let middle = format!("{}-middle", project.name);
     write_recipe_on(&base, "");
-    project.run(&format!("build --no-verify --tag {middle}")).exits(0);
+    project
+        .run(&format!("build --no-verify --tag {middle}"))
+        .exits(0);
     write_recipe_on(&middle, "pip: [pandas]");
     project.run("check").exits(0).says("debian 12");
-    project.run("build --no-verify").exits(0).says("CUDA 12.9.1, Python 3.11");
-    assert_eq!(project.run_in_image("", "pip freeze"), "numpy==2.2\npandas==2.0\nscipy==1.0\n");
+    project
+        .run("build --no-verify")
+        .exits(0)
+        .says("CUDA 12.9.1, Python 3.11");
+    assert_eq!(
+        project.run_in_image("", "pip freeze"),
+        "numpy==2.2\npandas==2.0\nscipy==1.0\n"
+    );
     project.run("lock").exits(0).says("Unchanged");
     // The lock records what the base contains, so a colleague needs no image to read the recipe.
     project.remove_images();
@@ -74,13 +97,22 @@ fn any_base_keeps_its_python_packages_and_its_constraints() {
         project.server.url
     );
     write(&project.path("base/Dockerfile"), &dockerfile);
-    sh(&project.path("base"), &format!("{} -t {}-team .", *DOCKER_BUILD, project.name));
+    sh(
+        &project.path("base"),
+        &format!("{} -t {}-team .", *DOCKER_BUILD, project.name),
+    );
     let cuda = "cuda: {version: 12.9, from: redist, profile: runtime}";
-    let keys = format!("os: debian 12\nbase: {}-team\n{cuda}\npip: [pandas]", project.name);
+    let keys = format!(
+        "os: debian 12\nbase: {}-team\n{cuda}\npip: [pandas]",
+        project.name
+    );
 
     project.write_recipe(&format!("{keys}\npython: {{from: new}}"));
     project.run("lock").exits(0);
-    assert_eq!(project.locked_packages("wheel", ""), ["numpy 2.4", "pandas 3.0"]);
+    assert_eq!(
+        project.locked_packages("wheel", ""),
+        ["numpy 2.4", "pandas 3.0"]
+    );
     project.write_recipe(&keys);
     project.run("lock").exits(0);
     assert_eq!(project.locked_packages("wheel", ""), ["pandas 2.0"]);

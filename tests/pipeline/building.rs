@@ -13,22 +13,53 @@ fn the_quickstart_builds_once_and_again_offline() {
     let first = project.run("build --json").exits(0).json();
     let image = &first["images"][0];
     let status = |name: &str| {
-        image["checks"].as_array().unwrap().iter().find(|check| check["name"] == name).unwrap()["status"].clone()
+        image["checks"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|check| check["name"] == name)
+            .unwrap()["status"]
+            .clone()
     };
     assert_eq!(status("nvcc"), "passed");
-    assert_eq!(status("hello"), if image["verified"] == true { "passed" } else { "not-tested" });
-    project.run("verify --require-gpu").exits(if image["verified"] == true { 0 } else { 1 });
     assert_eq!(
-        project.run_in_image("", "dpkg --audit; apt-get -qq check; echo $CUDA_HOME $NVIDIA_REQUIRE_CUDA"),
+        status("hello"),
+        if image["verified"] == true {
+            "passed"
+        } else {
+            "not-tested"
+        }
+    );
+    project
+        .run("verify --require-gpu")
+        .exits(if image["verified"] == true { 0 } else { 1 });
+    assert_eq!(
+        project.run_in_image(
+            "",
+            "dpkg --audit; apt-get -qq check; echo $CUDA_HOME $NVIDIA_REQUIRE_CUDA"
+        ),
         "/usr/local/cuda cuda>=13.0\n"
     );
 
     let second = project.run("build --no-verify --json").exits(0).json();
-    assert_eq!((&second["built"], &second["images"][0]["id"]), (&false.into(), &image["id"]));
+    assert_eq!(
+        (&second["built"], &second["images"][0]["id"]),
+        (&false.into(), &image["id"])
+    );
 
     project.remove_images();
-    assert_eq!(project.run("build --locked --offline --no-verify --json").exits(0).json()["built"], true);
-    assert!(project.run_in_image("", "nvcc --version").contains("release 13.0"));
+    assert_eq!(
+        project
+            .run("build --locked --offline --no-verify --json")
+            .exits(0)
+            .json()["built"],
+        true
+    );
+    assert!(
+        project
+            .run_in_image("", "nvcc --version")
+            .contains("release 13.0")
+    );
 }
 
 #[test]
@@ -46,24 +77,32 @@ fn plain_docker_installs_the_same_versions() {
     python::publish(&project.server, "simple", "helper", "2.0", &[]);
 
     project.docker_build("-plain", "");
-    let versions =
-        "dpkg-query -W; pip freeze; apt-mark showhold; env | grep -v ^HOSTNAME | sort; cat /usr/share/cudabox/*";
+    let versions = "dpkg-query -W; pip freeze; apt-mark showhold; env | grep -v ^HOSTNAME | sort; cat /usr/share/cudabox/*";
     let built = project.run_in_image("", versions);
     assert_eq!(project.run_in_image("-plain", versions), built);
     assert!(
-        ["cuda-cudart-12-8\t12.8.57-1", "helper==1.0", "libnccl2\t2.25.1-1+cuda12.8"]
-            .iter()
-            .all(|line| built.contains(line))
+        [
+            "cuda-cudart-12-8\t12.8.57-1",
+            "helper==1.0",
+            "libnccl2\t2.25.1-1+cuda12.8"
+        ]
+        .iter()
+        .all(|line| built.contains(line))
     );
     assert!(
         !built.contains("127.0.0.1")
-            && !project.run_in_image("", "cat /etc/apt/sources.list.d/* || true").contains("127.0.0.1")
+            && !project
+                .run_in_image("", "cat /etc/apt/sources.list.d/* || true")
+                .contains("127.0.0.1")
     );
 
     // Without the lock, apt must still keep to the recipe's cuDNN and to this CUDA's NCCL.
     project.docker_build("-open", " --no-lock");
     let open = project.run_in_image("-open", "dpkg-query -W 'libcudnn*' 'libnccl*'; pip freeze");
-    assert_eq!(open, "libcudnn9-cuda-12\t9.10.2.21-1\nlibnccl2\t2.27.3-1+cuda12.9\napp==1.0\nhelper==2.0\n");
+    assert_eq!(
+        open,
+        "libcudnn9-cuda-12\t9.10.2.21-1\nlibnccl2\t2.27.3-1+cuda12.9\napp==1.0\nhelper==2.0\n"
+    );
 }
 
 #[test]
@@ -107,10 +146,15 @@ steps:
     ] {
         write(&project.path(name), text);
     }
-    sh(&project.path("src"), "chmod 700 tool && ln -s /etc/passwd link");
-    project.run("build --no-verify").exits(0).says("what they download is not locked");
-    let inspect =
-        r#"cat /later /heredoc; echo ${PATH%%:/usr*}; ls /a\ *; ls -d /a\ * /renamed; ls /app; readlink /app/link"#;
+    sh(
+        &project.path("src"),
+        "chmod 700 tool && ln -s /etc/passwd link",
+    );
+    project
+        .run("build --no-verify")
+        .exits(0)
+        .says("what they download is not locked");
+    let inspect = r#"cat /later /heredoc; echo ${PATH%%:/usr*}; ls /a\ *; ls -d /a\ * /renamed; ls /app; readlink /app/link"#;
     let output = project.run_in_image("", inspect);
     insta::assert_snapshot!("odd_text", output);
     if with_classic_builder {
@@ -132,12 +176,26 @@ steps:
     }
 
     write(&project.path("src/a.log"), "ignored");
-    project.run("build --no-verify").exits(0).says("nothing has changed");
+    project
+        .run("build --no-verify")
+        .exits(0)
+        .says("nothing has changed");
     write(&project.path("src/keep.log"), "new");
-    assert!(!project.run("build --no-verify").exits(0).says("Building Step 1").text.contains("Building CUDA"));
+    assert!(
+        !project
+            .run("build --no-verify")
+            .exits(0)
+            .says("Building Step 1")
+            .text
+            .contains("Building CUDA")
+    );
     assert_eq!(project.run_in_image("", "cat /app/keep.log"), "new");
     project
-        .run("build --set steps=[{copy: ../,to: /x}]".replace(": ", ":\t").as_str())
+        .run(
+            "build --set steps=[{copy: ../,to: /x}]"
+                .replace(": ", ":\t")
+                .as_str(),
+        )
         .exits(2)
         .says("outside the recipe's folder");
 }
@@ -148,14 +206,24 @@ fn a_failed_step_shows_its_command_and_last_lines() {
         return;
     }
     let project = Project::small("steps:\n  - run: 'true'\n  - run: seq 100 && exit 7");
-    let outcome = project.run("build --json").exits(1).says("Step 2 of the recipe failed with exit status 7");
+    let outcome = project
+        .run("build --json")
+        .exits(1)
+        .says("Step 2 of the recipe failed with exit status 7");
     let finding = &outcome.json()["findings"][0];
     let output = finding["output"].as_array().unwrap();
     assert_eq!(
         (&finding["cause"], &output[0], output.last().unwrap()),
-        (&"step-failed".into(), &"$ seq 100 && exit 7".into(), &"100".into())
+        (
+            &"step-failed".into(),
+            &"$ seq 100 && exit 7".into(),
+            &"100".into()
+        )
     );
-    project.run("run --no-build -- true").exits(125).says("no image that was built");
+    project
+        .run("run --no-build -- true")
+        .exits(125)
+        .says("no image that was built");
 }
 
 #[test]
@@ -164,7 +232,10 @@ fn a_step_of_several_lines_stops_at_the_first_that_fails() {
         return;
     }
     let project = Project::small("steps:\n  - run: |\n      (exit 5)\n      true");
-    project.run("build").exits(1).says("failed with exit status 5");
+    project
+        .run("build")
+        .exits(1)
+        .says("failed with exit status 5");
 }
 
 #[test]
@@ -184,36 +255,57 @@ fn a_base_keeps_its_user_and_must_stay_what_was_locked() {
         )
     };
     build_base("RUN touch /one");
-    project.write_recipe(&format!("os: debian 12\nbase: {base}\ncuda: {{version: 12.9, profile: runtime}}"));
+    project.write_recipe(&format!(
+        "os: debian 12\nbase: {base}\ncuda: {{version: 12.9, profile: runtime}}"
+    ));
     let build = "build --no-verify";
     project
-        .run(&format!("{build} --set os=debian13 --set cuda.version=13.1"))
+        .run(&format!(
+            "{build} --set os=debian13 --set cuda.version=13.1"
+        ))
         .exits(1)
         .says("is Debian 12, not Debian 13");
     project.run(build).exits(0);
-    assert_eq!(project.run_in_image("", "whoami; cat /usr/local/cuda/lib64/cudart"), "nobody\n12.9.37");
+    assert_eq!(
+        project.run_in_image("", "whoami; cat /usr/local/cuda/lib64/cudart"),
+        "nobody\n12.9.37"
+    );
 
     let set_base_variable = |value: &str| {
         sh(
             &project.path(""),
-            &format!("printf 'FROM {base}\\nENV A={value}' | DOCKER_BUILDKIT=0 docker build -t {base} -"),
+            &format!(
+                "printf 'FROM {base}\\nENV A={value}' | DOCKER_BUILDKIT=0 docker build -t {base} -"
+            ),
         )
     };
     set_base_variable("1");
     for builder in ["layers", "dockerfile"] {
-        project.run(&format!("{build} --builder {builder}")).exits(1).says("no longer the image that was locked");
+        project
+            .run(&format!("{build} --builder {builder}"))
+            .exits(1)
+            .says("no longer the image that was locked");
     }
-    assert_eq!(project.run("lock --update --json").exits(0).json()["changes"][0]["name"], "base");
+    assert_eq!(
+        project.run("lock --update --json").exits(0).json()["changes"][0]["name"],
+        "base"
+    );
     project.run(build).exits(0);
     assert_eq!(project.run_in_image("", "echo $A"), "1\n");
 
     // A lock that has no hash of the base's settings accepts them as they are.
-    sh(&project.path(""), "sed -i '/^config = /d' cudabox.yaml.lock");
+    sh(
+        &project.path(""),
+        "sed -i '/^config = /d' cudabox.yaml.lock",
+    );
     project.run(&format!("{build} --locked")).exits(0);
     set_base_variable("2");
     project.run(&format!("{build} --locked")).exits(0);
     assert_eq!(project.run_in_image("", "echo $A"), "2\n");
 
     build_base("RUN touch /two");
-    project.run(build).exits(1).says("no longer the image that was locked");
+    project
+        .run(build)
+        .exits(1)
+        .says("no longer the image that was locked");
 }

@@ -27,7 +27,13 @@ impl Daemon {
         if lacks_docker() || lacks_program("dockerd") || lacks_program("unshare") {
             return None;
         }
-        if !Command::new("unshare").args(["--mount", "--net", "true"]).output().unwrap().status.success() {
+        if !Command::new("unshare")
+            .args(["--mount", "--net", "true"])
+            .output()
+            .unwrap()
+            .status
+            .success()
+        {
             skip::unavailable("only root can start another Docker daemon");
             return None;
         }
@@ -42,15 +48,31 @@ impl Daemon {
         );
         let log = folder.path().join("log");
         let mut unshare = Command::new("unshare");
-        unshare.args(command.split(' ')).stdout(Stdio::null()).stderr(File::create(&log).unwrap());
-        let mut daemon = Self { host: format!("unix://{root}/socket"), process: unshare.spawn().unwrap(), folder };
+        unshare
+            .args(command.split(' '))
+            .stdout(Stdio::null())
+            .stderr(File::create(&log).unwrap());
+        let mut daemon = Self {
+            host: format!("unix://{root}/socket"),
+            process: unshare.spawn().unwrap(),
+            folder,
+        };
         while daemon.process.try_wait().unwrap().is_none() {
-            if Command::new("docker").args(["-H", &daemon.host, "version"]).output().unwrap().status.success() {
+            if Command::new("docker")
+                .args(["-H", &daemon.host, "version"])
+                .output()
+                .unwrap()
+                .status
+                .success()
+            {
                 return Some(daemon);
             }
             std::thread::sleep(Duration::from_millis(200));
         }
-        panic!("dockerd ended before it answered:\n{}", fs::read_to_string(log).unwrap());
+        panic!(
+            "dockerd ended before it answered:\n{}",
+            fs::read_to_string(log).unwrap()
+        );
     }
 }
 
@@ -62,38 +84,75 @@ impl Drop for Daemon {
 
 #[test]
 fn a_matrix_over_two_docker_hosts_finishes_when_one_is_killed() {
-    let Some((project, registry)) = project() else { return };
-    let Some(mut first) = Daemon::start() else { return };
-    let Some(second) = Daemon::start() else { return };
+    let Some((project, registry)) = project() else {
+        return;
+    };
+    let Some(mut first) = Daemon::start() else {
+        return;
+    };
+    let Some(second) = Daemon::start() else {
+        return;
+    };
     project.write_bootstrap_recipe(&format!(
         "{KEYS}\n- run: sleep 3; echo {} > /name\nmatrix: {{cuda: [12.8, 12.9], env.N: [a, b]}}",
         project.name
     ));
     project.run("lock").exits(0);
-    let flags = format!("--allow-untested --json --host {} --host {}", first.host, second.host);
-    let mut child =
-        project.command(&publish(&registry, &flags)).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let flags = format!(
+        "--allow-untested --json --host {} --host {}",
+        first.host, second.host
+    );
+    let mut child = project
+        .command(&publish(&registry, &flags))
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut lines = BufReader::new(child.stderr.take().unwrap())
+        .lines()
+        .map(Result::unwrap);
     // When this line appears, the first daemon is in the middle of its first entry.
     assert!(lines.any(|line| line.contains("[cuda12.8-a] `run` steps have a network")));
     first.process.kill().unwrap();
     let rest = Vec::from_iter(lines).join("\n");
     assert!(rest.contains("moving on without it"), "{rest}");
-    let json = Outcome::of(&child.wait_with_output().unwrap()).exits(0).json();
-    assert_eq!(statuses(&json), ["cuda12.8-a ok", "cuda12.8-b ok", "cuda12.9-a ok", "cuda12.9-b ok"]);
+    let json = Outcome::of(&child.wait_with_output().unwrap())
+        .exits(0)
+        .json();
+    assert_eq!(
+        statuses(&json),
+        [
+            "cuda12.8-a ok",
+            "cuda12.8-b ok",
+            "cuda12.9-a ok",
+            "cuda12.9-b ok"
+        ]
+    );
     for image in json["images"].as_array().unwrap() {
         let tag = image["tags"][0]["tag"].as_str().unwrap();
         assert_eq!(Value::from(registry.tag(tag)), image["digest"]);
     }
-    project.run(&format!("build --host {}", first.host)).exits(3).says("Docker does not answer");
+    project
+        .run(&format!("build --host {}", first.host))
+        .exits(3)
+        .says("Docker does not answer");
 }
 
 #[test]
 fn the_checks_run_on_the_gpu_host() {
-    let Some((project, registry)) = project() else { return };
-    let Some(gpu_daemon) = Daemon::start() else { return };
+    let Some((project, registry)) = project() else {
+        return;
+    };
+    let Some(gpu_daemon) = Daemon::start() else {
+        return;
+    };
     let run = || {
-        project.run(&publish(&registry, &format!("--allow-untested --json --gpu-host {}", gpu_daemon.host))).exits(0)
+        project
+            .run(&publish(
+                &registry,
+                &format!("--allow-untested --json --gpu-host {}", gpu_daemon.host),
+            ))
+            .exits(0)
     };
     let id = run().says("Sending").json()["images"][0]["id"].clone();
     let events = format!(

@@ -58,8 +58,10 @@ const TRICKY_PATTERNS: [&str; 24] = [
     "\u{feff}a.txt\r\n\r\n  b.txt  \r\n! a.txt\r\n",
     ".",
 ];
-const PATTERN_PIECES: [&str; 14] =
-    ["sub", "deep", "secrets", "a.txt", "*", "**", "**", "*.txt", "a.*", "?", "**.pem", "s*", ".", ""];
+const PATTERN_PIECES: [&str; 14] = [
+    "sub", "deep", "secrets", "a.txt", "*", "**", "**", "*.txt", "a.*", "?", "**.pem", "s*", ".",
+    "",
+];
 
 /// A mock Docker daemon that records the names of the files in a build's context.
 struct MockDaemon {
@@ -78,13 +80,23 @@ impl MockDaemon {
         let handler = async move |uri: Uri, body: Bytes| {
             if uri.path().ends_with("/build") {
                 let mut archive = tar::Archive::new(&body[..]);
-                let files = archive.entries().unwrap().flatten().filter(|it| it.header().entry_type().is_file());
-                *received.lock().unwrap() = files.map(|it| it.path().unwrap().display().to_string()).collect();
+                let files = archive
+                    .entries()
+                    .unwrap()
+                    .flatten()
+                    .filter(|it| it.header().entry_type().is_file());
+                *received.lock().unwrap() = files
+                    .map(|it| it.path().unwrap().display().to_string())
+                    .collect();
             }
             ([("api-version", "1.44")], "{}")
         };
         runtime.spawn(axum::serve(listener, Router::new().fallback(handler)).into_future());
-        Self { host, context, _runtime: runtime }
+        Self {
+            host,
+            context,
+            _runtime: runtime,
+        }
     }
 }
 
@@ -95,12 +107,21 @@ fn copied_files(project: &Project) -> BTreeSet<String> {
         return BTreeSet::new();
     }
     outcome.exits(0);
-    sh(&project.path("out/Dockerfile.d/step-1"), "find . -type f -printf '%P\\n'").lines().map(String::from).collect()
+    sh(
+        &project.path("out/Dockerfile.d/step-1"),
+        "find . -type f -printf '%P\\n'",
+    )
+    .lines()
+    .map(String::from)
+    .collect()
 }
 
 fn project() -> Project {
     let project = Project::with_real_mirrors("");
-    write(&project.path("app/cudabox.yaml"), &format!("{QUICKSTART}steps: [{{copy: ., to: /app}}]"));
+    write(
+        &project.path("app/cudabox.yaml"),
+        &format!("{QUICKSTART}steps: [{{copy: ., to: /app}}]"),
+    );
     write(&project.path("app/Dockerfile"), "FROM scratch\n");
     for name in FILES {
         write(&project.path("app").join(name), "text");
@@ -110,8 +131,14 @@ fn project() -> Project {
 
 #[test]
 fn copy_takes_the_files_that_docker_would() {
-    let version = Command::new("docker").arg("--version").output().map(|it| Outcome::of(&it).text).unwrap_or_default();
-    let major = version.split([' ', '.']).find_map(|word| word.parse::<u32>().ok());
+    let version = Command::new("docker")
+        .arg("--version")
+        .output()
+        .map(|it| Outcome::of(&it).text)
+        .unwrap_or_default();
+    let major = version
+        .split([' ', '.'])
+        .find_map(|word| word.parse::<u32>().ok());
     if major.is_none_or(|major| major < 23) {
         return skip::missing("a Docker client of version 23 or later");
     }
@@ -119,15 +146,24 @@ fn copy_takes_the_files_that_docker_would() {
     let daemon = MockDaemon::start();
     let mut random = fastrand::Rng::with_seed(1);
     let mut line = || {
-        let names: Vec<_> =
-            (0..random.usize(1..4)).map(|_| PATTERN_PIECES[random.usize(..PATTERN_PIECES.len())]).collect();
+        let names: Vec<_> = (0..random.usize(1..4))
+            .map(|_| PATTERN_PIECES[random.usize(..PATTERN_PIECES.len())])
+            .collect();
         format!("{}{}/\n", ["", "", "!"][random.usize(..3)], names.join("/"))
     };
-    let generated: Vec<String> = (0..80).map(|case| (0..=case % 4).map(|_| line()).collect()).collect();
-    for patterns in TRICKY_PATTERNS.into_iter().chain(generated.iter().map(String::as_str)) {
+    let generated: Vec<String> = (0..80)
+        .map(|case| (0..=case % 4).map(|_| line()).collect())
+        .collect();
+    for patterns in TRICKY_PATTERNS
+        .into_iter()
+        .chain(generated.iter().map(String::as_str))
+    {
         // BuildKit looks for exceptions in every excluded folder. The two added patterns make the
         // classic client do the same.
-        write(&project.path("app/.dockerignore"), &format!("{patterns}\n!secrets/none\n!sub/deep/none\n"));
+        write(
+            &project.path("app/.dockerignore"),
+            &format!("{patterns}\n!secrets/none\n!sub/deep/none\n"),
+        );
         let mut docker = Command::new("docker");
         docker
             .args(["--host", &daemon.host, "build", "."])
@@ -138,11 +174,20 @@ fn copy_takes_the_files_that_docker_would() {
         write(&project.path("app/.dockerignore"), patterns);
         if oracle.exit != 0 {
             oracle.says("pattern");
-            project.run("render app/cudabox.yaml").exits(2).says("not a valid pattern");
+            project
+                .run("render app/cudabox.yaml")
+                .exits(2)
+                .says("not a valid pattern");
             continue;
         }
-        let known = |names: &BTreeSet<String>| Vec::from_iter(FILES.iter().filter(|name| names.contains(**name)));
-        assert_eq!(known(&copied_files(&project)), known(&daemon.context.lock().unwrap()), "{patterns:?}");
+        let known = |names: &BTreeSet<String>| {
+            Vec::from_iter(FILES.iter().filter(|name| names.contains(**name)))
+        };
+        assert_eq!(
+            known(&copied_files(&project)),
+            known(&daemon.context.lock().unwrap()),
+            "{patterns:?}"
+        );
     }
 }
 
@@ -153,8 +198,14 @@ fn a_recipes_own_dockerignore_wins_and_a_bad_pattern_is_shown() {
     assert_eq!(copied_files(&project), ["a.txt".to_owned()].into());
     write(&project.path("app/cudabox.yaml.dockerignore"), "*\n!b.txt");
     assert_eq!(copied_files(&project), ["b.txt".to_owned()].into());
-    sh(&project.path("app"), "mv cudabox.yaml base.yaml; echo 'extends: base.yaml' > cudabox.yaml");
+    sh(
+        &project.path("app"),
+        "mv cudabox.yaml base.yaml; echo 'extends: base.yaml' > cudabox.yaml",
+    );
     assert_eq!(copied_files(&project), ["b.txt".to_owned()].into());
     write(&project.path("app/cudabox.yaml.dockerignore"), "a.txt\n[a");
-    project.run("render app/cudabox.yaml").exits(2).says("not a valid pattern");
+    project
+        .run("render app/cudabox.yaml")
+        .exits(2)
+        .says("not a valid pattern");
 }

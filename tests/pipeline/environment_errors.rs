@@ -12,14 +12,26 @@ use crate::project::{Outcome, Project, QUICKSTART};
 #[track_caller]
 fn assert_one_error(outcome: Outcome, words: &str) {
     let outcome = outcome.exits(3).says(words);
-    assert_eq!(outcome.text.lines().filter(|line| line.starts_with("error: ")).count(), 1, "{}", outcome.text);
+    assert_eq!(
+        outcome
+            .text
+            .lines()
+            .filter(|line| line.starts_with("error: "))
+            .count(),
+        1,
+        "{}",
+        outcome.text
+    );
     assert!(outcome.json()["error"].as_str().unwrap().contains(words));
 }
 
 #[test]
 fn a_missing_docker_daemon_is_one_error() {
     let mut project = Project::with_real_mirrors(QUICKSTART);
-    project.env.push(("DOCKER_HOST", format!("unix://{}", project.path("absent.sock").display())));
+    project.env.push((
+        "DOCKER_HOST",
+        format!("unix://{}", project.path("absent.sock").display()),
+    ));
     assert_one_error(project.run("build --json"), "Docker is not running");
     // An impossible stack is refused before Docker is looked for.
     project.run("build --set cuda.version=12.9").exits(1);
@@ -31,10 +43,14 @@ fn a_forbidden_docker_socket_is_one_error() {
     let socket = project.path("docker.sock");
     let program = project.path("cudabox");
     let _listener = UnixListener::bind(&socket).unwrap();
-    let allow = |path: &Path, mode| fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap();
+    let allow =
+        |path: &Path, mode| fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap();
     allow(&socket, 0);
     allow(&project.path(""), 0o755);
-    crate::project::sh(Path::new("/"), &format!("cp {} {}", env!("CARGO_BIN_EXE_cudabox"), program.display()));
+    crate::project::sh(
+        Path::new("/"),
+        &format!("cp {} {}", env!("CARGO_BIN_EXE_cudabox"), program.display()),
+    );
     let mut command = Command::new(program);
     command
         .args(["build", "--json"])
@@ -44,14 +60,22 @@ fn a_forbidden_docker_socket_is_one_error() {
     if fs::metadata(&socket).unwrap().uid() == 0 {
         command.uid(65534);
     }
-    assert_one_error(Outcome::of(&command.output().unwrap()), "may not use Docker's socket");
+    assert_one_error(
+        Outcome::of(&command.output().unwrap()),
+        "may not use Docker's socket",
+    );
 }
 
 #[test]
 fn an_unreachable_mirror_is_one_error() {
     let mut project = Project::with_real_mirrors(QUICKSTART);
-    let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    project.env.push(("CUDABOX_DEBIAN_MIRROR", format!("http://{closed}/debian")));
+    let closed = TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap();
+    project
+        .env
+        .push(("CUDABOX_DEBIAN_MIRROR", format!("http://{closed}/debian")));
     assert_one_error(project.run("lock --json"), "cannot fetch http://127.0.0.1");
     assert_one_error(project.run("lock --json --offline"), "--offline forbids");
 }

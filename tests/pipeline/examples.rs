@@ -19,16 +19,33 @@ fn the_images_folder_matches_the_recipes() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let project = Project::with_real_mirrors("");
     // Building an example, as the README says to, leaves a lock beside it.
-    sh(&project.path(""), &format!("cp -r '{}'/recipes/* . && rm -f *.yaml.lock", root.display()));
-    for name in sh(&root.join("recipes"), "ls *.yaml").lines().map(|file| file.trim_end_matches(".yaml")) {
+    sh(
+        &project.path(""),
+        &format!(
+            "cp -r '{}'/recipes/* . && rm -f *.yaml.lock",
+            root.display()
+        ),
+    );
+    for name in sh(&root.join("recipes"), "ls *.yaml")
+        .lines()
+        .map(|file| file.trim_end_matches(".yaml"))
+    {
         project.run(&format!("check {name}.yaml")).exits(0);
-        project.run(&format!("render {name}.yaml --out images/{name}")).exits(0);
+        project
+            .run(&format!("render {name}.yaml --out images/{name}"))
+            .exits(0);
         lint(&project.path(&format!("images/{name}/Dockerfile")));
         insta::assert_snapshot!(name, project.read(&format!("images/{name}/Dockerfile")));
     }
     // Changes are reviewed in the snapshots, so `images/` is rewritten whenever they are.
     if std::env::var("INSTA_UPDATE").is_ok_and(|mode| mode == "always") {
-        sh(root, &format!("rm -rf images && cp -r {} .", project.path("images").display()));
+        sh(
+            root,
+            &format!(
+                "rm -rf images && cp -r {} .",
+                project.path("images").display()
+            ),
+        );
     }
     sh(
         root,
@@ -41,9 +58,13 @@ fn the_images_folder_matches_the_recipes() {
 
 #[test]
 fn render_replaces_only_what_it_wrote() {
-    let project = Project::with_real_mirrors(&format!("{QUICKSTART}steps: [{{copy: ., to: /app}}]"));
+    let project =
+        Project::with_real_mirrors(&format!("{QUICKSTART}steps: [{{copy: ., to: /app}}]"));
     write(&project.path("Dockerfile"), "FROM scratch\n");
-    project.run("render --out .").exits(2).says("cudabox did not write");
+    project
+        .run("render --out .")
+        .exits(2)
+        .says("cudabox did not write");
     assert_eq!(project.read("Dockerfile"), "FROM scratch\n");
 
     project.run("render --out out").exits(0);

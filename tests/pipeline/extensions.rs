@@ -37,7 +37,13 @@ fn write_source_package(folder: &Path, name: &str, project: &str) {
 pub fn publish_devel(server: &Server) {
     nvidia::publish_toolkit(&nvidia::repository(server), "12.9.0", 37);
     for rest_of_devel in ["cupti-dev", "libraries-dev", "nvml-dev", "nvtx"] {
-        nvidia::publish_deb(&nvidia::repository(server), &format!("cuda-{rest_of_devel}-12-9"), "12.9.0-1", "", &[]);
+        nvidia::publish_deb(
+            &nvidia::repository(server),
+            &format!("cuda-{rest_of_devel}-12-9"),
+            "12.9.0-1",
+            "",
+            &[],
+        );
     }
     nvidia::sign(server);
 }
@@ -49,13 +55,25 @@ fn project() -> (Project, String) {
     let server = &project.server;
     let base = project.build_base_with("python3-venv ca-certificates");
     publish_devel(server);
-    for name in ["numpy", "tool", "needed", "other", "setuptools", "wheel", "ninja", "packaging"] {
+    for name in [
+        "numpy",
+        "tool",
+        "needed",
+        "other",
+        "setuptools",
+        "wheel",
+        "ninja",
+        "packaging",
+    ] {
         publish(server, "simple", name, "1.0", &[]);
     }
     publish(server, "simple", "torch", "2.9.1", &[]);
     let sdist = server.root().join("company/kernels/kernels-1.5");
     write_source_package(&sdist, "kernels", "");
-    write(&sdist.join("PKG-INFO"), "Metadata-Version: 2.1\nName: kernels\nVersion: 1.5\nRequires-Dist: needed\n");
+    write(
+        &sdist.join("PKG-INFO"),
+        "Metadata-Version: 2.1\nName: kernels\nVersion: 1.5\nRequires-Dist: needed\n",
+    );
     sh(
         &sdist,
         "cd .. && tar -czf kernels-1.5.tar.gz * && echo '<a href=kernels-1.5.tar.gz>kernels-1.5.tar.gz</a>' > index.html",
@@ -65,11 +83,15 @@ fn project() -> (Project, String) {
         "fused",
         "[project]\nname = 'fused'\ndynamic = ['version']",
     );
-    sh(&server.root().join("fused"), &format!("git init -qb main && {COMMIT}"));
+    sh(
+        &server.root().join("fused"),
+        &format!("git init -qb main && {COMMIT}"),
+    );
     (project, base)
 }
 
-const COMMIT: &str = "git add . && git -c user.name=a -c user.email=a@b commit -qm a && git update-server-info";
+const COMMIT: &str =
+    "git add . && git -c user.name=a -c user.email=a@b commit -qm a && git update-server-info";
 
 #[test]
 fn an_extension_is_compiled_again_only_when_its_inputs_change() {
@@ -81,48 +103,79 @@ fn an_extension_is_compiled_again_only_when_its_inputs_change() {
     let url = &project.server.url;
     // The cache outlives the test, so the project's unique name is made an input of the
     // compilation.
-    let kernels =
-        format!("{{name: kernels, index: company, build-isolation: false, env: {{FLAVOUR: {name}, MAX_JOBS: 1}}}}");
+    let kernels = format!(
+        "{{name: kernels, index: company, build-isolation: false, env: {{FLAVOUR: {name}, MAX_JOBS: 1}}}}"
+    );
     let recipe = |pip: &str, more: &str| {
-        let stack =
-            "cuda: {version: 12.9, profile: runtime}\nframeworks: {torch: 2.9}\nstages: {extensions: {apt: [jq]}}";
-        project.write_recipe(&format!("os: debian 12\nbase: {base}\n{stack}\npip: [{pip}]\n{more}"));
+        let stack = "cuda: {version: 12.9, profile: runtime}\nframeworks: {torch: 2.9}\nstages: {extensions: {apt: [jq]}}";
+        project.write_recipe(&format!(
+            "os: debian 12\nbase: {base}\n{stack}\npip: [{pip}]\n{more}"
+        ));
     };
     recipe("{name: kernels, index: company, from: source}", "");
-    project.run("lock").exits(1).says("give this `build-isolation: false`");
+    project
+        .run("lock")
+        .exits(1)
+        .says("give this `build-isolation: false`");
     recipe("{name: other, from: source}", "");
     project.run("lock").exits(1).says("no `.tar.gz` of other");
     recipe("{name: other, index: elsewhere}", "");
     project.run("lock").exits(2).says("CUDABOX_INDEX_ELSEWHERE");
 
-    let fused = format!("{{name: 'fused @ git+{url}/fused/.git@main#subdirectory=python', build-isolation: false}}");
+    let fused = format!(
+        "{{name: 'fused @ git+{url}/fused/.git@main#subdirectory=python', build-isolation: false}}"
+    );
     recipe(&format!("{kernels}, {fused}"), "targets: [L4]");
-    project.run("build --no-verify").exits(0).says("Compiling kernels");
-    let inspect =
-        "python -c 'import kernels, fused'; pip freeze | cut -d= -f1 | cut -d' ' -f1 | xargs; command -v jq || true";
-    let expected = format!("2.9.1 1.0 8.9 {name} True\n2.9.1 1.0 8.9 None True\nfused kernels needed numpy torch\n");
+    project
+        .run("build --no-verify")
+        .exits(0)
+        .says("Compiling kernels");
+    let inspect = "python -c 'import kernels, fused'; pip freeze | cut -d= -f1 | cut -d' ' -f1 | xargs; command -v jq || true";
+    let expected = format!(
+        "2.9.1 1.0 8.9 {name} True\n2.9.1 1.0 8.9 None True\nfused kernels needed numpy torch\n"
+    );
     assert_eq!(project.run_in_image("", inspect), expected);
     project.run("render --out out").exits(0);
     crate::examples::lint(&project.path("out/Dockerfile"));
 
     let lock = project.read("cudabox.yaml.lock");
-    sh(&project.server.root().join("fused"), &format!("touch python/new && {COMMIT}"));
+    sh(
+        &project.server.root().join("fused"),
+        &format!("touch python/new && {COMMIT}"),
+    );
     recipe(
         &format!("other, {}, {fused}", kernels.replace("JOBS: 1", "JOBS: 2")),
         "targets: [L4]\napt: [hello]\nenv: {A: b}",
     );
-    let again = project.run("build --no-verify --builder dockerfile").exits(0);
+    let again = project
+        .run("build --no-verify --builder dockerfile")
+        .exits(0);
     assert!(!again.text.contains("Compiling"), "{}", again.text);
-    assert_eq!(project.run_in_image("", inspect), expected.replace("numpy", "numpy other"));
-    project.run("lock --update").exits(0).says("| `fused` | wheel |");
+    assert_eq!(
+        project.run_in_image("", inspect),
+        expected.replace("numpy", "numpy other")
+    );
+    project
+        .run("lock --update")
+        .exits(0)
+        .says("| `fused` | wheel |");
 
     write(&project.path("cudabox.yaml.lock"), &lock);
-    recipe(&format!("{kernels}, {fused}"), "targets: [L4]\nenv: {TORCH_CUDA_ARCH_LIST: '9.0'}");
-    project.run("export bundle --no-verify --out bundle").exits(0);
+    recipe(
+        &format!("{kernels}, {fused}"),
+        "targets: [L4]\nenv: {TORCH_CUDA_ARCH_LIST: '9.0'}",
+    );
+    project
+        .run("export bundle --no-verify --out bundle")
+        .exits(0);
     let mut build = project.command("build --no-verify --offline --bundle bundle");
     let empty = TempDir::new().unwrap();
-    crate::project::Outcome::of(&build.env("CUDABOX_CACHE", empty.path()).output().unwrap()).exits(0);
-    assert_eq!(project.run_in_image("", inspect), expected.replace("8.9", "9.0"));
+    crate::project::Outcome::of(&build.env("CUDABOX_CACHE", empty.path()).output().unwrap())
+        .exits(0);
+    assert_eq!(
+        project.run_in_image("", inspect),
+        expected.replace("8.9", "9.0")
+    );
 }
 
 #[test]
@@ -139,7 +192,10 @@ fn a_rendered_dockerfile_compiles_the_same_extension() {
     project.run("lock").exits(0);
     for (suffix, flags) in [("-locked", ""), ("-open", " --no-lock")] {
         project.docker_build(suffix, flags);
-        assert_eq!(project.run_in_image(suffix, "python -c 'import kernels, needed'"), "2.9.1 1.0 8.9 None True\n");
+        assert_eq!(
+            project.run_in_image(suffix, "python -c 'import kernels, needed'"),
+            "2.9.1 1.0 8.9 None True\n"
+        );
     }
 }
 
@@ -154,17 +210,27 @@ fn what_the_base_has_is_not_installed_again() {
     let name = &project.name;
     let below = project.build_base_with("python3-venv ca-certificates");
     let tree = TempDir::new().unwrap();
-    write(&tree.path().join("torch/version.py"), "cuda: str = '12.4'\n");
-    write(&tree.path().join("runner.py"), "def main():\n    import added\n    print(added.version)\n");
     write(
-        &tree.path().join("torch-2.5.1+own.dist-info/entry_points.txt"),
+        &tree.path().join("torch/version.py"),
+        "cuda: str = '12.4'\n",
+    );
+    write(
+        &tree.path().join("runner.py"),
+        "def main():\n    import added\n    print(added.version)\n",
+    );
+    write(
+        &tree
+            .path()
+            .join("torch-2.5.1+own.dist-info/entry_points.txt"),
         "[console_scripts]\ntorchrun = runner:main\n",
     );
     publish_with_files(server, "own", "torch", "2.5.1+own", &[], &tree);
     publish(server, "own", "kept", "1.0", &[]);
-    for (project, version, requires) in
-        [("torch", "2.9.1", &[][..]), ("kept", "2.0", &[]), ("added", "3.0", &["torch", "kept"])]
-    {
+    for (project, version, requires) in [
+        ("torch", "2.9.1", &[][..]),
+        ("kept", "2.0", &[]),
+        ("added", "3.0", &["torch", "kept"]),
+    ] {
         publish(server, "simple", project, version, requires);
     }
     publish(server, "simple", "picky", "1.0", &["torch>=2.9"]);
@@ -175,16 +241,39 @@ fn what_the_base_has_is_not_installed_again() {
         server.url
     );
     write(&project.path("base/Dockerfile"), &dockerfile);
-    sh(&project.path("base"), &format!("{} -t {name}-team .", *crate::project::DOCKER_BUILD));
+    sh(
+        &project.path("base"),
+        &format!("{} -t {name}-team .", *crate::project::DOCKER_BUILD),
+    );
 
-    let keys = "cuda: {from: base, profile: runtime}\nframeworks: {torch: {from: base}}\npip: [added]";
+    let keys =
+        "cuda: {from: base, profile: runtime}\nframeworks: {torch: {from: base}}\npip: [added]";
     project.write_recipe(&format!("os: debian 12\nbase: {name}-team\n{keys}"));
-    project.run("check").exits(0).says("the base decides cuda, python and torch");
-    project.run("lock --set cuda.version=12.6").exits(1).says("has CUDA 12.4.1, not 12.6");
-    project.run("lock --set targets=B200").exits(1).says("torch 2.5.1+cu124");
-    project.run("lock --set pip=picky").exits(1).says("no set of wheels");
-    project.run("build --no-verify").exits(0).says("CUDA 12.4.1, Python 3.11.2, torch 2.5.1+own (1 wheel)");
-    project.run(&format!("build --no-verify --builder dockerfile --tag {name}-oracle")).exits(0);
+    project
+        .run("check")
+        .exits(0)
+        .says("the base decides cuda, python and torch");
+    project
+        .run("lock --set cuda.version=12.6")
+        .exits(1)
+        .says("has CUDA 12.4.1, not 12.6");
+    project
+        .run("lock --set targets=B200")
+        .exits(1)
+        .says("torch 2.5.1+cu124");
+    project
+        .run("lock --set pip=picky")
+        .exits(1)
+        .says("no set of wheels");
+    project
+        .run("build --no-verify")
+        .exits(0)
+        .says("CUDA 12.4.1, Python 3.11.2, torch 2.5.1+own (1 wheel)");
+    project
+        .run(&format!(
+            "build --no-verify --builder dockerfile --tag {name}-oracle"
+        ))
+        .exits(0);
     for suffix in ["", "-oracle"] {
         let inspect = "torchrun; pip freeze; ls -d /opt/venv/lib/*/*/*-info | xargs -n1 basename";
         assert_eq!(

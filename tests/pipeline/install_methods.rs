@@ -40,7 +40,10 @@ pub fn publish_redist(server: &Server, release: &str) {
         let path = format!("{name}/linux-x86_64/{name}-linux-x86_64-{release}-archive.tar.xz");
         manifest[name] = json!({"version": release, "linux-x86_64": publish_archive(&folder, &path, &files)});
     }
-    write(&folder.join(format!("redistrib_{release}.json")), &manifest.to_string());
+    write(
+        &folder.join(format!("redistrib_{release}.json")),
+        &manifest.to_string(),
+    );
 }
 
 /// Publishes a runfile that fails unless it is run silently and without the driver.
@@ -53,7 +56,12 @@ fn publish_runfile(server: &Server) {
         touch $home/lib64/libcufft.so $home/lib64/libcudart_static.a $home/lib64/libcublas_static.a && ln -sfn $home /usr/local/cuda"#,
         fake_nvcc("11.8")
     );
-    write(&server.root().join("cuda/11.8.0/local_installers/cuda_11.8.0_520.61.05_linux.run"), &script);
+    write(
+        &server
+            .root()
+            .join("cuda/11.8.0/local_installers/cuda_11.8.0_520.61.05_linux.run"),
+        &script,
+    );
 }
 
 /// Builds a deb that holds a flat apt repository. `fill` adds the repository's packages.
@@ -61,11 +69,21 @@ fn publish_local_repository(folder: &Path, name: &str, version: &str, fill: impl
     let tree = tempfile::tempdir().unwrap();
     let repository = tree.path().join("var").join(name);
     fill(&repository);
-    sh(&repository, "dpkg-scanpackages --multiversion . > Packages && gzip -k Packages");
-    let control =
-        format!("Package: {name}\nVersion: {version}\nArchitecture: amd64\nMaintainer: test\nDescription: test\n");
+    sh(
+        &repository,
+        "dpkg-scanpackages --multiversion . > Packages && gzip -k Packages",
+    );
+    let control = format!(
+        "Package: {name}\nVersion: {version}\nArchitecture: amd64\nMaintainer: test\nDescription: test\n"
+    );
     write(&tree.path().join("DEBIAN/control"), &control);
-    sh(tree.path(), &format!("chmod -R 755 . && mkdir -p {0} && dpkg-deb -Zgzip --build . {0}", folder.display()));
+    sh(
+        tree.path(),
+        &format!(
+            "chmod -R 755 . && mkdir -p {0} && dpkg-deb -Zgzip --build . {0}",
+            folder.display()
+        ),
+    );
 }
 
 #[test]
@@ -85,8 +103,7 @@ fn check_four_install_methods(renderings: &[(&str, &str)]) {
         return;
     }
     let project = Project::with_stand_ins("");
-    let toolkits =
-        "[{version: 12.4.1, from: redist}, 12.9, {version: 11.8, from: runfile}, {version: 12.6.3, from: local-deb}]";
+    let toolkits = "[{version: 12.4.1, from: redist}, 12.9, {version: 11.8, from: runfile}, {version: 12.6.3, from: local-deb}]";
     let cuda = format!("cuda: {{version: {toolkits}, profile: compiler, tools: [ncu, samples]}}");
     // With the compilers in the base, three builds do not each install them.
     let base = project.build_base_with("g++ g++-11 libxml2 make");
@@ -97,16 +114,26 @@ fn check_four_install_methods(renderings: &[(&str, &str)]) {
     publish_redist(server, "12.4.1");
     publish_runfile(server);
     let installers = root.join("cuda/12.6.3/local_installers");
-    publish_local_repository(&installers, "cuda-repo-debian12-12-6-local", "12.6.3-560.35.05-1", |folder| {
-        nvidia::publish_toolkit(folder, "12.6.3", 77)
-    });
+    publish_local_repository(
+        &installers,
+        "cuda-repo-debian12-12-6-local",
+        "12.6.3-560.35.05-1",
+        |folder| nvidia::publish_toolkit(folder, "12.6.3", 77),
+    );
     publish_archive(&root.join("samples"), "v12.4.tar.gz", &[("README.md", "")]);
     let cudnn = |cuda| {
         let path = format!("cudnn/linux-x86_64/cudnn-linux-x86_64-9.1.1.17_{cuda}-archive.tar.xz");
-        publish_archive(&root.join("cudnn/redist"), &path, &[("include/cudnn.h", cuda), ("lib/libcudnn.txt", "")])
+        publish_archive(
+            &root.join("cudnn/redist"),
+            &path,
+            &[("include/cudnn.h", cuda), ("lib/libcudnn.txt", "")],
+        )
     };
     let manifest = json!({"cudnn": {"version": "9.1.1.17", "cuda_variant": ["11", "12"], "linux-x86_64": {"cuda11": cudnn("cuda11"), "cuda12": cudnn("cuda12")}}});
-    write(&root.join("cudnn/redist/redistrib_9.1.1.json"), &manifest.to_string());
+    write(
+        &root.join("cudnn/redist/redistrib_9.1.1.json"),
+        &manifest.to_string(),
+    );
 
     project.run("build --no-verify").exits(0);
     let inspect = r#"
@@ -131,24 +158,44 @@ fn cudnn_comes_from_the_users_own_file() {
         return;
     }
     let project = Project::with_stand_ins("");
-    project.write_recipe(&format!("os: debian 12\nbase: {}\ncuda: {{version: 12.9, profile: runtime}}", *DEBIAN));
+    project.write_recipe(&format!(
+        "os: debian 12\nbase: {}\ncuda: {{version: 12.9, profile: runtime}}",
+        *DEBIAN
+    ));
     nvidia::publish_all(&project.server);
     let here = project.path("");
     let build = |file: &str| project.run(&format!("build --no-verify --set cudnn.file={file}"));
 
-    publish_local_repository(&here, "cudnn-local-repo-debian12-9.3.0", "1.0-1", |folder| {
-        nvidia::publish_cudnn(folder, "9.3.0.75", 12)
-    });
-    build("cudnn-local-repo-debian12-9.3.0_1.0-1_amd64.deb").exits(0).says("cuDNN 9.3.0.75");
-    assert_eq!(project.run_in_image("", "dpkg-query -W '*cudnn*'; ls /tmp"), "libcudnn9-cuda-12\t9.3.0.75-1\n");
+    publish_local_repository(
+        &here,
+        "cudnn-local-repo-debian12-9.3.0",
+        "1.0-1",
+        |folder| nvidia::publish_cudnn(folder, "9.3.0.75", 12),
+    );
+    build("cudnn-local-repo-debian12-9.3.0_1.0-1_amd64.deb")
+        .exits(0)
+        .says("cuDNN 9.3.0.75");
+    assert_eq!(
+        project.run_in_image("", "dpkg-query -W '*cudnn*'; ls /tmp"),
+        "libcudnn9-cuda-12\t9.3.0.75-1\n"
+    );
 
     publish_deb(&here, "libcudnn8", "8.9.7.29-1+cuda12.2", "", &[]);
-    build("libcudnn8_8.9.7.29-1+cuda12.2_all.deb").exits(0).says("cuDNN 8.9.7.29");
+    build("libcudnn8_8.9.7.29-1+cuda12.2_all.deb")
+        .exits(0)
+        .says("cuDNN 8.9.7.29");
 
     for text in ["old", "new"] {
-        publish_archive(&here, "cudnn.tgz", &[("lib64/libcudnn.txt", text), ("include/cudnn.h", "")]);
+        publish_archive(
+            &here,
+            "cudnn.tgz",
+            &[("lib64/libcudnn.txt", text), ("include/cudnn.h", "")],
+        );
         build("cudnn.tgz").exits(0);
-        assert_eq!(project.run_in_image("", "cat /usr/local/lib/libcudnn.txt"), text);
+        assert_eq!(
+            project.run_in_image("", "cat /usr/local/lib/libcudnn.txt"),
+            text
+        );
     }
 
     let name = "cudnn-linux-x86_64-9.14.0.64_cuda13-archive.tar.xz";
@@ -160,9 +207,16 @@ fn cudnn_comes_from_the_users_own_file() {
 
 #[test]
 fn the_runfile_of_cuda_13_gets_libxml2() {
-    let project = Project::with_stand_ins("cuda: {version: 13.0.2, from: runfile, profile: runtime}");
+    let project =
+        Project::with_stand_ins("cuda: {version: 13.0.2, from: runfile, profile: runtime}");
     nvidia::publish_all(&project.server);
-    write(&project.server.root().join("cuda/13.0.2/local_installers/cuda_13.0.2_580.95.05_linux.run"), "");
+    write(
+        &project
+            .server
+            .root()
+            .join("cuda/13.0.2/local_installers/cuda_13.0.2_580.95.05_linux.run"),
+        "",
+    );
     project.run("lock").exits(0);
     assert_eq!(project.locked_packages("deb", "libxml2").len(), 1);
 }
@@ -201,17 +255,25 @@ fn a_standalone_python_compiles_extensions() {
     write(&project.server.root().join("pack.sh"), PACK_STANDALONE);
     sh(
         project.server.root(),
-        &format!("mkdir python && docker run --rm -i --network=none {base} sh -e < pack.sh > python/any"),
+        &format!(
+            "mkdir python && docker run --rm -i --network=none {base} sh -e < pack.sh > python/any"
+        ),
     );
     // The static library needs `ar`, and the module both compilers.
     let setup = "from setuptools import Extension, setup\n\
         setup(name='a', libraries=[('answer', {'sources': ['answer.c']})], ext_modules=[Extension('compiled', ['module.cpp'])])";
     write(&project.path("src/setup.py"), setup);
-    write(&project.path("src/answer.c"), "long answer(void) { return 42; }\n");
+    write(
+        &project.path("src/answer.c"),
+        "long answer(void) { return 42; }\n",
+    );
     write(&project.path("src/module.cpp"), EXTENSION);
-    let steps = "[{copy: src, to: /src}, {run: cd /src && python setup.py build_clib build_ext --inplace}]";
+    let steps =
+        "[{copy: src, to: /src}, {run: cd /src && python setup.py build_clib build_ext --inplace}]";
     let cuda = "{version: 12.9, profile: runtime}";
-    project.write_recipe(&format!("os: debian 12\nbase: {base}\ncuda: {cuda}\npython: 3.11.9\nsteps: {steps}"));
+    project.write_recipe(&format!(
+        "os: debian 12\nbase: {base}\ncuda: {cuda}\npython: 3.11.9\nsteps: {steps}"
+    ));
     project.run("build --no-verify").exits(0);
     let inspect = r#"cd /src && cat /opt/python/lib/pkgconfig/python3.pc
         python -c 'import compiled, sysconfig; print(compiled.answer, *sysconfig.get_config_vars("CXX", "INCLUDEPY"))'"#;

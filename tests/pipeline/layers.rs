@@ -75,12 +75,29 @@ fn project() -> Project {
     let base = project.build_base_with("python3-venv ca-certificates");
     project.write_recipe(&format!("os: debian 12\nbase: {base}{KEYS}"));
     nvidia::publish_toolkit(&nvidia::repository(server), "12.9.0", 37);
-    let libraries =
-        [("usr/local/cuda-12.9/lib64/libtwin.so.1", "twin"), ("usr/local/cuda-12.9/lib64/libother.so.1", "other")];
-    nvidia::publish_deb(&nvidia::repository(server), "libcublas-12-9", "12.9.37.1-1", "", &libraries);
-    sh(TempDir::new().unwrap().path(), &format!("umask 022; out={}{LARGE_DEBS}", nvidia::repository(server).display()));
+    let libraries = [
+        ("usr/local/cuda-12.9/lib64/libtwin.so.1", "twin"),
+        ("usr/local/cuda-12.9/lib64/libother.so.1", "other"),
+    ];
+    nvidia::publish_deb(
+        &nvidia::repository(server),
+        "libcublas-12-9",
+        "12.9.37.1-1",
+        "",
+        &libraries,
+    );
+    sh(
+        TempDir::new().unwrap().path(),
+        &format!(
+            "umask 022; out={}{LARGE_DEBS}",
+            nvidia::repository(server).display()
+        ),
+    );
     nvidia::sign(server);
-    for (name, requires, files) in [("app", &["nvidia-twin"][..], APP), ("nvidia-twin", &[], LIBRARIES)] {
+    for (name, requires, files) in [
+        ("app", &["nvidia-twin"][..], APP),
+        ("nvidia-twin", &[], LIBRARIES),
+    ] {
         let tree = TempDir::new().unwrap();
         sh(tree.path(), files);
         python::publish_with_files(server, "simple", name, "1.0", requires, &tree);
@@ -89,7 +106,10 @@ fn project() -> Project {
 }
 
 pub fn layer_ids(image: &str) -> Vec<String> {
-    let listed = sh("/".as_ref(), &format!("docker inspect --format '{{{{json .RootFS.Layers}}}}' {image}"));
+    let listed = sh(
+        "/".as_ref(),
+        &format!("docker inspect --format '{{{{json .RootFS.Layers}}}}' {image}"),
+    );
     serde_json::from_str(&listed).unwrap()
 }
 
@@ -110,11 +130,25 @@ fn both_builders_give_the_same_files_and_one_lock_the_same_layers() {
     let mut project = project();
     let name = project.name.clone();
     project.run("build --no-verify").exits(0);
-    project.run(&format!("build --no-verify --builder dockerfile --tag {name}-oracle")).exits(0);
+    project
+        .run(&format!(
+            "build --no-verify --builder dockerfile --tag {name}-oracle"
+        ))
+        .exits(0);
     let [ours, oracle] = ["", "-oracle"].map(|suffix| project.run_in_image(suffix, INSPECT));
     let [ours, oracle] = [&ours, &oracle].map(|text| BTreeSet::from_iter(text.lines()));
-    assert!(ours.iter().any(|line| line.ends_with("  /var/lib/dpkg/status")) && ours.contains("/usr/lib/whole/hard 2"));
-    assert_eq!((Vec::from_iter(ours.difference(&oracle)), Vec::from_iter(oracle.difference(&ours))), (vec![], vec![]));
+    assert!(
+        ours.iter()
+            .any(|line| line.ends_with("  /var/lib/dpkg/status"))
+            && ours.contains("/usr/lib/whole/hard 2")
+    );
+    assert_eq!(
+        (
+            Vec::from_iter(ours.difference(&oracle)),
+            Vec::from_iter(oracle.difference(&ours))
+        ),
+        (vec![], vec![])
+    );
 
     let works = "dpkg --audit; apt-get -qq check; launched; script; pip check; ls /usr/lib/diverted
         find /opt/venv -type l -name '*.so*' -printf '%l\n'; find /usr/local -name '*.a'
@@ -124,39 +158,75 @@ fn both_builders_give_the_same_files_and_one_lock_the_same_layers() {
         project.run_in_image("", works),
         "{'a'}\nscript\nNo broken requirements found.\nmoved\n/usr/local/cuda-12.9/lib64/libtwin.so.1\nsum\n"
     );
-    let install = "apt-get update -o Dir::Etc::SourceParts=/dev/null && apt-get install --yes hello && hello";
+    let install =
+        "apt-get update -o Dir::Etc::SourceParts=/dev/null && apt-get install --yes hello && hello";
     assert!(
-        sh("/".as_ref(), &format!("docker run --rm --network=host {name} sh -c '{install}'")).ends_with("world!\n")
+        sh(
+            "/".as_ref(),
+            &format!("docker run --rm --network=host {name} sh -c '{install}'")
+        )
+        .ends_with("world!\n")
     );
 
     let before = layer_ids(&name);
     python::publish(&project.server, "simple", "small", "1.0", &[]);
     let lock = project.read("cudabox.yaml.lock");
-    let more =
-        project.run(&format!("build --no-verify --json --set pip=[app,small] --tag {name}-more")).exits(0).json();
+    let more = project
+        .run(&format!(
+            "build --no-verify --json --set pip=[app,small] --tag {name}-more"
+        ))
+        .exits(0)
+        .json();
     let is_cached = |json: &Value, title: &str| {
-        json["costs"].as_array().unwrap().iter().find(|cost| cost["title"] == title).unwrap()["cached"] == true
+        json["costs"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|cost| cost["title"] == title)
+            .unwrap()["cached"]
+            == true
     };
-    assert!(is_cached(&more, "CUDA's wheels, for the frameworks") && !is_cached(&more, "Other Python packages"));
-    let new_layers = layer_ids(&format!("{name}-more")).into_iter().filter(|layer| !before.contains(layer));
-    assert_eq!(new_layers.count(), 3, "the small wheels, their caches and the lock");
+    assert!(
+        is_cached(&more, "CUDA's wheels, for the frameworks")
+            && !is_cached(&more, "Other Python packages")
+    );
+    let new_layers = layer_ids(&format!("{name}-more"))
+        .into_iter()
+        .filter(|layer| !before.contains(layer));
+    assert_eq!(
+        new_layers.count(),
+        3,
+        "the small wheels, their caches and the lock"
+    );
     write(&project.path("cudabox.yaml.lock"), &lock);
 
     let cache = TempDir::new().unwrap();
     let shared_cache = concat!(env!("CARGO_TARGET_TMPDIR"), "/cache");
     sh(
         cache.path(),
-        &format!("for part in {shared_cache}/*; do [ $part = {shared_cache}/store-v1 ] || ln -s $part; done"),
+        &format!(
+            "for part in {shared_cache}/*; do [ $part = {shared_cache}/store-v1 ] || ln -s $part; done"
+        ),
     );
     sh("/".as_ref(), &format!("docker rmi {name}"));
-    project.env.extend([("CUDABOX_CACHE", cache.path().display().to_string()), ("TZ", "Pacific/Chatham".into())]);
+    project.env.extend([
+        ("CUDABOX_CACHE", cache.path().display().to_string()),
+        ("TZ", "Pacific/Chatham".into()),
+    ]);
     for (_, value) in &mut project.env {
         *value = value.replace("127.0.0.1", "localhost");
     }
     let build = project.command("build --no-verify --locked");
     let mut with_umask = Command::new("sh");
-    with_umask.args(["-c", r#"umask 077; exec "$@""#, "sh"]).arg(build.get_program()).args(build.get_args());
-    with_umask.current_dir(project.path("")).envs(project.env.clone());
-    Outcome::of(&with_umask.output().unwrap()).exits(0).says("Building the recipe's apt packages");
+    with_umask
+        .args(["-c", r#"umask 077; exec "$@""#, "sh"])
+        .arg(build.get_program())
+        .args(build.get_args());
+    with_umask
+        .current_dir(project.path(""))
+        .envs(project.env.clone());
+    Outcome::of(&with_umask.output().unwrap())
+        .exits(0)
+        .says("Building the recipe's apt packages");
     assert_eq!(layer_ids(&name), before);
 }

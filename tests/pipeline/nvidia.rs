@@ -14,9 +14,19 @@ pub fn fake_nvcc(series: &str) -> String {
 }
 
 /// Builds a package in `folder`. `files` holds the path and text of each file in it.
-pub fn publish_deb(folder: &Path, name: &str, version: &str, depends: &str, files: &[(&str, &str)]) {
+pub fn publish_deb(
+    folder: &Path,
+    name: &str,
+    version: &str,
+    depends: &str,
+    files: &[(&str, &str)],
+) {
     let tree = TempDir::new().unwrap();
-    let depends = if depends.is_empty() { String::new() } else { format!("Depends: {depends}\n") };
+    let depends = if depends.is_empty() {
+        String::new()
+    } else {
+        format!("Depends: {depends}\n")
+    };
     let control = format!(
         "Package: {name}\nVersion: {version}\nArchitecture: all\nMaintainer: test\n{depends}Description: test\n"
     );
@@ -24,7 +34,13 @@ pub fn publish_deb(folder: &Path, name: &str, version: &str, depends: &str, file
     for (path, text) in files {
         write(&tree.path().join(path), text);
     }
-    sh(tree.path(), &format!("chmod -R 755 . && mkdir -p {0} && dpkg-deb -Zgzip --build . {0}", folder.display()));
+    sh(
+        tree.path(),
+        &format!(
+            "chmod -R 755 . && mkdir -p {0} && dpkg-deb -Zgzip --build . {0}",
+            folder.display()
+        ),
+    );
 }
 
 /// Builds the packages of one CUDA release in `folder`, with the build number `build`.
@@ -34,8 +50,16 @@ pub fn publish_toolkit(folder: &Path, release: &str, build: u32) {
     let part = format!("{series}.{build}");
     let home = format!("usr/local/cuda-{series}");
     let add = |name: &str, version: &str, depends: &str, files: &[(&str, &str)]| {
-        let depends = depends.replace("-X", &format!("-{dashed}")).replace("PART", &part);
-        publish_deb(folder, &name.replace("-X", &format!("-{dashed}")), &format!("{version}-1"), &depends, files);
+        let depends = depends
+            .replace("-X", &format!("-{dashed}"))
+            .replace("PART", &part);
+        publish_deb(
+            folder,
+            &name.replace("-X", &format!("-{dashed}")),
+            &format!("{version}-1"),
+            &depends,
+            files,
+        );
     };
     let library = |name: &str| format!("{home}/lib64/{name}");
     add("cuda-toolkit-config-common", &part, "", &[]);
@@ -43,20 +67,36 @@ pub fn publish_toolkit(folder: &Path, release: &str, build: u32) {
         "cuda-cudart-X",
         &part,
         "cuda-toolkit-config-common",
-        &[(&library("cudart"), &part), (&format!("{home}/bin/.keep"), "")],
+        &[
+            (&library("cudart"), &part),
+            (&format!("{home}/bin/.keep"), ""),
+        ],
     );
     add(
         "cuda-cudart-dev-X",
         &part,
         "cuda-cudart-X (>= PART)",
-        &[(&library("libcudart_static.a"), ""), (&library("libcublas_static.a"), "")],
+        &[
+            (&library("libcudart_static.a"), ""),
+            (&library("libcublas_static.a"), ""),
+        ],
     );
     add("cuda-crt-X", &part, "", &[]);
-    add("cuda-nvcc-X", &part, "cuda-cudart-dev-X, cuda-crt-X", &[(&format!("{home}/bin/nvcc"), &fake_nvcc(series))]);
+    add(
+        "cuda-nvcc-X",
+        &part,
+        "cuda-cudart-dev-X, cuda-crt-X",
+        &[(&format!("{home}/bin/nvcc"), &fake_nvcc(series))],
+    );
     add("cuda-nvrtc-X", &part, "", &[]);
     add("libcublas-X", &format!("{part}.1"), "", &[]);
     add("cuda-compiler-X", release, "cuda-nvcc-X (>= PART)", &[]);
-    add("cuda-libraries-X", release, "cuda-cudart-X (>= PART), libcublas-X (>= PART.1)", &[]);
+    add(
+        "cuda-libraries-X",
+        release,
+        "cuda-cudart-X (>= PART), libcublas-X (>= PART.1)",
+        &[],
+    );
     add("cuda-demo-suite-X", &part, "cuda-drivers", &[]);
 }
 
@@ -70,7 +110,11 @@ pub fn publish_cudnn(folder: &Path, version: &str, major: u32) {
         folder,
         &name("-dev"),
         &version,
-        &format!("{} (= {version}), {} (= {version})", name(""), name("-headers")),
+        &format!(
+            "{} (= {version}), {} (= {version})",
+            name(""),
+            name("-headers")
+        ),
         &[],
     );
 }
@@ -83,15 +127,30 @@ pub fn repository(server: &Server) -> std::path::PathBuf {
 /// Publishes CUDA 12.8.0, 12.8.1, 12.9.0 and 13.0.2, with cuDNN and NCCL for both major versions.
 pub fn publish_all(server: &Server) {
     let folder = repository(server);
-    for (release, build) in [("12.8.0", 57), ("12.8.1", 90), ("12.9.0", 37), ("13.0.2", 96)] {
+    for (release, build) in [
+        ("12.8.0", 57),
+        ("12.8.1", 90),
+        ("12.9.0", 37),
+        ("13.0.2", 96),
+    ] {
         publish_toolkit(&folder, release, build);
     }
     for (version, major) in [("9.10.2.21", 12), ("9.14.0.64", 12), ("9.14.0.64", 13)] {
         publish_cudnn(&folder, version, major);
     }
-    for version in ["2.25.1-1+cuda12.8", "2.27.3-1+cuda12.9", "2.28.3-1+cuda13.0"] {
+    for version in [
+        "2.25.1-1+cuda12.8",
+        "2.27.3-1+cuda12.9",
+        "2.28.3-1+cuda13.0",
+    ] {
         publish_deb(&folder, "libnccl2", version, "", &[]);
-        publish_deb(&folder, "libnccl-dev", version, &format!("libnccl2 (= {version})"), &[]);
+        publish_deb(
+            &folder,
+            "libnccl-dev",
+            version,
+            &format!("libnccl2 (= {version})"),
+            &[],
+        );
     }
     publish_deb(&folder, "cuda-drivers", "580.95.05-1", "", &[]);
     sign(server);
@@ -114,5 +173,8 @@ pub fn sign(server: &Server) {
           echo 'Acquire-By-Hash: no'; } > Release
         gpg --batch --yes --digest-algo SHA256 --clearsign --output InRelease Release
         gpgconf --kill gpg-agent"#;
-    sh(&repository(server), &format!("root={}\n{script}", server.root().display()));
+    sh(
+        &repository(server),
+        &format!("root={}\n{script}", server.root().display()),
+    );
 }

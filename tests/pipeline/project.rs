@@ -17,8 +17,16 @@ pub const QUICKSTART: &str = include_str!("../../recipes/quickstart.yaml");
 /// Runs a shell script that must succeed, and returns its stdout.
 #[track_caller]
 pub fn sh(folder: &Path, script: &str) -> String {
-    let output = Command::new("sh").args(["-ec", script]).current_dir(folder).output().unwrap();
-    assert!(output.status.success(), "{script}\n{}", Outcome::of(&output).text);
+    let output = Command::new("sh")
+        .args(["-ec", script])
+        .current_dir(folder)
+        .output()
+        .unwrap();
+    assert!(
+        output.status.success(),
+        "{script}\n{}",
+        Outcome::of(&output).text
+    );
     String::from_utf8(output.stdout).unwrap()
 }
 
@@ -51,8 +59,13 @@ pub struct Outcome {
 
 impl Outcome {
     pub fn of(output: &Output) -> Self {
-        let text = String::from_utf8_lossy(&[&output.stderr[..], &output.stdout].concat()).into_owned();
-        Self { exit: output.status.code().unwrap(), text, stdout: output.stdout.clone() }
+        let text =
+            String::from_utf8_lossy(&[&output.stderr[..], &output.stdout].concat()).into_owned();
+        Self {
+            exit: output.status.code().unwrap(),
+            text,
+            stdout: output.stdout.clone(),
+        }
     }
 
     /// Asserts that the command exited with `code`.
@@ -89,8 +102,16 @@ impl Project {
     /// Creates a project that downloads from the mirrors that this machine is set to use.
     pub fn with_real_mirrors(recipe: &str) -> Self {
         let folder = TempDir::new().unwrap();
-        let name = format!("cudabox-test-{}", folder.path().file_name().unwrap().to_string_lossy()[4..].to_lowercase());
-        let project = Self { folder, server: Server::start(), name, env: Vec::new() };
+        let name = format!(
+            "cudabox-test-{}",
+            folder.path().file_name().unwrap().to_string_lossy()[4..].to_lowercase()
+        );
+        let project = Self {
+            folder,
+            server: Server::start(),
+            name,
+            env: Vec::new(),
+        };
         project.write_recipe(recipe);
         project
     }
@@ -113,7 +134,10 @@ impl Project {
             ("CUDABOX_INDEX_COMPANY", format!("{url}/company")),
             ("CUDABOX_PYTHON_DOWNLOADS", format!("{url}/python")),
             ("CUDABOX_SAMPLES_DOWNLOADS", format!("{url}/samples")),
-            ("CUDABOX_KEYRING", root.join("key.asc").display().to_string()),
+            (
+                "CUDABOX_KEYRING",
+                root.join("key.asc").display().to_string(),
+            ),
             ("UV_CACHE_DIR", root.join("uv").display().to_string()),
         ];
         project
@@ -131,7 +155,10 @@ impl Project {
 
     /// Writes `cudabox.yaml` with the project's name, followed by `text`.
     pub fn write_recipe(&self, text: &str) {
-        write(&self.path("cudabox.yaml"), &format!("name: {}\n{text}\n", self.name));
+        write(
+            &self.path("cudabox.yaml"),
+            &format!("name: {}\n{text}\n", self.name),
+        );
     }
 
     /// Writes the recipe of [`Project::small`], with `keys` added.
@@ -158,7 +185,12 @@ impl Project {
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_cudabox"));
         command.args(arguments.split(' ')).current_dir(&self.folder);
-        command.env("CUDABOX_CACHE", concat!(env!("CARGO_TARGET_TMPDIR"), "/cache")).envs(self.env.clone());
+        command
+            .env(
+                "CUDABOX_CACHE",
+                concat!(env!("CARGO_TARGET_TMPDIR"), "/cache"),
+            )
+            .envs(self.env.clone());
         command
     }
 
@@ -169,12 +201,16 @@ impl Project {
     /// Returns `name version` for each locked package of this kind whose name contains `part`.
     pub fn locked_packages(&self, kind: &str, part: &str) -> Vec<String> {
         let lock: toml::Table = self.read("cudabox.yaml.lock").parse().unwrap();
-        let lines = lock[kind]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|it| format!("{} {}", it["name"].as_str().unwrap(), it["version"].as_str().unwrap()));
-        lines.filter(|line| line.split(' ').next().unwrap().contains(part)).collect()
+        let lines = lock[kind].as_array().unwrap().iter().map(|it| {
+            format!(
+                "{} {}",
+                it["name"].as_str().unwrap(),
+                it["version"].as_str().unwrap()
+            )
+        });
+        lines
+            .filter(|line| line.split(' ').next().unwrap().contains(part))
+            .collect()
     }
 
     /// Runs a bash script in the image `NAME{suffix}`, and returns its output.
@@ -182,7 +218,15 @@ impl Project {
     pub fn run_in_image(&self, suffix: &str, script: &str) -> String {
         let image = format!("{}{suffix}", self.name);
         let output = Command::new("docker")
-            .args(["run", "--rm", "--network=none", &image, "bash", "-ec", script])
+            .args([
+                "run",
+                "--rm",
+                "--network=none",
+                &image,
+                "bash",
+                "-ec",
+                script,
+            ])
             .output()
             .unwrap();
         Outcome::of(&output).exits(0).text
@@ -191,7 +235,8 @@ impl Project {
     /// Renders the Dockerfile, and builds it with the `docker` client as the image `NAME{suffix}`.
     #[track_caller]
     pub fn docker_build(&self, suffix: &str, render_flags: &str) {
-        self.run(&format!("render --out out{render_flags}")).exits(0);
+        self.run(&format!("render --out out{render_flags}"))
+            .exits(0);
         let url = &self.server.url;
         let key = fs::read_to_string(self.server.root().join("fingerprint")).unwrap_or_default();
         let arguments = [
@@ -204,17 +249,27 @@ impl Project {
             format!("PYTHON_DOWNLOADS={url}/python"),
             format!("SAMPLES_DOWNLOADS={url}/samples"),
         ];
-        let arguments = arguments.map(|argument| format!("--build-arg {argument}")).join(" ");
-        sh(self.folder.path(), &format!("{} {arguments} -t {}{suffix} out", *DOCKER_BUILD, self.name));
+        let arguments = arguments
+            .map(|argument| format!("--build-arg {argument}"))
+            .join(" ");
+        sh(
+            self.folder.path(),
+            &format!("{} {arguments} -t {}{suffix} out", *DOCKER_BUILD, self.name),
+        );
         crate::examples::lint(&self.path("out/Dockerfile"));
     }
 
     /// Builds the image `NAME-base`, which is [`DEBIAN`] with more packages, and returns its name.
     pub fn build_base_with(&self, packages: &str) -> String {
         let base = format!("{}-base", self.name);
-        let install = format!("RUN apt-get update && apt-get install --yes --no-install-recommends {packages}");
+        let install = format!(
+            "RUN apt-get update && apt-get install --yes --no-install-recommends {packages}"
+        );
         let build = format!("{} -t {base} -", *DOCKER_BUILD);
-        sh(self.folder.path(), &format!("printf 'FROM {}\\n{install}\\n' | {build}", *DEBIAN));
+        sh(
+            self.folder.path(),
+            &format!("printf 'FROM {}\\n{install}\\n' | {build}", *DEBIAN),
+        );
         base
     }
 
@@ -236,7 +291,8 @@ impl Drop for Project {
 /// The name of an image that stands in for `debian:12-slim`. It is a bootstrapped Debian whose apt
 /// reads the same mirror as cudabox.
 pub static DEBIAN: LazyLock<&str> = LazyLock::new(|| {
-    let mut project = Project::with_stand_ins("cuda: {version: 12.9, from: redist, profile: runtime}");
+    let mut project =
+        Project::with_stand_ins("cuda: {version: 12.9, from: redist, profile: runtime}");
     project.env.retain(|(name, _)| *name != "CUDABOX_KEYRING");
     crate::install_methods::publish_redist(&project.server, "12.9.1");
     project.run("build --no-verify").exits(0);
@@ -256,6 +312,9 @@ pub static DEBIAN: LazyLock<&str> = LazyLock::new(|| {
     let mut checkout = DefaultHasher::new();
     env!("CARGO_MANIFEST_DIR").hash(&mut checkout);
     let name = format!("cudabox-test-debian-{:x}", checkout.finish() as u16);
-    sh(&project.path("base"), &format!("{} -t {name} .", *DOCKER_BUILD));
+    sh(
+        &project.path("base"),
+        &format!("{} -t {name} .", *DOCKER_BUILD),
+    );
     name.leak()
 });

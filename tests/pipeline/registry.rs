@@ -54,17 +54,30 @@ impl Registry {
         write(&folder.path().join("config.yml"), &config);
         let log = File::create(folder.path().join("log")).unwrap();
         let mut serve = Command::new("docker-registry");
-        serve.args(["serve", "config.yml"]).current_dir(&folder).stdout(log.try_clone().unwrap()).stderr(log);
+        serve
+            .args(["serve", "config.yml"])
+            .current_dir(&folder)
+            .stdout(log.try_clone().unwrap())
+            .stderr(log);
         let process = serve.spawn().unwrap();
         let has_started = (0..600).any(|_| {
             thread::sleep(Duration::from_millis(50));
             socket.exists()
         });
-        assert!(has_started, "{}", fs::read_to_string(folder.path().join("log")).unwrap());
+        assert!(
+            has_started,
+            "{}",
+            fs::read_to_string(folder.path().join("log")).unwrap()
+        );
 
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let host = listener.local_addr().unwrap().to_string();
-        let registry = Self { host, fault: Arc::default(), process: Arc::new(process.into()), folder };
+        let registry = Self {
+            host,
+            fault: Arc::default(),
+            process: Arc::new(process.into()),
+            folder,
+        };
         let fault = registry.fault.clone();
         let process = registry.process.clone();
         thread::spawn(move || {
@@ -73,7 +86,8 @@ impl Registry {
                 let fault = fault.clone();
                 let process = process.clone();
                 thread::spawn(move || {
-                    relay(&client, &socket, &fault, &process).or_else(|_| client.shutdown(Shutdown::Both))
+                    relay(&client, &socket, &fault, &process)
+                        .or_else(|_| client.shutdown(Shutdown::Both))
                 });
             }
         });
@@ -100,7 +114,9 @@ impl Registry {
     }
 
     pub fn tag_in(&self, repository: &str, tag: &str) -> Option<String> {
-        let link = format!("docker/registry/v2/repositories/{repository}/_manifests/tags/{tag}/current/link");
+        let link = format!(
+            "docker/registry/v2/repositories/{repository}/_manifests/tags/{tag}/current/link"
+        );
         fs::read_to_string(self.folder.path().join(link)).ok()
     }
 
@@ -114,14 +130,22 @@ impl Registry {
     pub fn attachments(&self, digest: &str) -> Vec<Value> {
         let index = self.json(&self.tag(&digest.replace(':', "-")).unwrap());
         let follow = |descriptor: &Value| self.json(descriptor["digest"].as_str().unwrap());
-        index["manifests"].as_array().unwrap().iter().map(|entry| follow(&follow(entry)["layers"][0])).collect()
+        index["manifests"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|entry| follow(&follow(entry)["layers"][0]))
+            .collect()
     }
 
     /// Counts the requests to store a blob whose digest starts with `digest`.
     pub fn upload_count(&self, digest: &str) -> usize {
         let log = fs::read_to_string(self.folder.path().join("log")).unwrap();
         log.lines()
-            .filter(|it| it.contains("\"PUT ") && it.contains(&format!("digest={}", digest.replace(':', "%3A"))))
+            .filter(|it| {
+                it.contains("\"PUT ")
+                    && it.contains(&format!("digest={}", digest.replace(':', "%3A")))
+            })
             .count()
     }
 }
@@ -135,7 +159,12 @@ fn relay(
     let mut server = std::os::unix::net::UnixStream::connect(socket)?;
     let mut answers = server.try_clone()?;
     let mut back = client.try_clone()?;
-    thread::spawn(move || (io::copy(&mut answers, &mut back), back.shutdown(Shutdown::Both)));
+    thread::spawn(move || {
+        (
+            io::copy(&mut answers, &mut back),
+            back.shutdown(Shutdown::Both),
+        )
+    });
     let mut buffer = vec![0; 1 << 16];
     let mut sent = 0;
     while let count @ 1.. = client.read(&mut buffer)? {

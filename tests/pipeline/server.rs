@@ -44,9 +44,16 @@ impl Server {
         let state = Arc::<Mutex<ServerState>>::default();
         let folder = root.path().to_owned();
         let shared_state = state.clone();
-        let handler = async move |uri: Uri, headers: HeaderMap| respond(&folder, &shared_state, &uri, &headers);
+        let handler = async move |uri: Uri, headers: HeaderMap| {
+            respond(&folder, &shared_state, &uri, &headers)
+        };
         runtime.spawn(axum::serve(listener, Router::new().fallback(handler)).into_future());
-        Self { url, state, root, _runtime: runtime }
+        Self {
+            url,
+            state,
+            root,
+            _runtime: runtime,
+        }
     }
 
     pub fn root(&self) -> &Path {
@@ -55,27 +62,62 @@ impl Server {
 
     /// Returns the starting offset of each request whose address contains `part`.
     pub fn offsets(&self, part: &str) -> Vec<usize> {
-        self.state.lock().unwrap().log.iter().filter(|(uri, _)| uri.contains(part)).map(|(_, at)| *at).collect()
+        self.state
+            .lock()
+            .unwrap()
+            .log
+            .iter()
+            .filter(|(uri, _)| uri.contains(part))
+            .map(|(_, at)| *at)
+            .collect()
     }
 }
 
-fn respond(folder: &Path, state: &Mutex<ServerState>, uri: &Uri, headers: &HeaderMap) -> Result<Response, StatusCode> {
-    let header = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-    let offset = header(RANGE).trim_start_matches("bytes=").trim_end_matches('-').parse().unwrap_or(0);
+fn respond(
+    folder: &Path,
+    state: &Mutex<ServerState>,
+    uri: &Uri,
+    headers: &HeaderMap,
+) -> Result<Response, StatusCode> {
+    let header = |name| {
+        headers
+            .get(name)
+            .and_then(|value| value.to_str().ok())
+            .unwrap_or_default()
+    };
+    let offset = header(RANGE)
+        .trim_start_matches("bytes=")
+        .trim_end_matches('-')
+        .parse()
+        .unwrap_or(0);
     let mut state = state.lock().unwrap();
     state.log.push((uri.to_string(), offset));
     if state.needs_login && header(AUTHORIZATION) != "Basic bWU6aHVudGVyMg==" {
         return Err(StatusCode::UNAUTHORIZED);
     }
     let path = folder.join(&percent_decode_str(uri.path()).decode_utf8_lossy()[1..]);
-    let fallbacks = path.ancestors().take_while(|it| *it != folder).map(|it| it.join("any"));
-    let file = [path.clone(), path.join("index.html")].into_iter().chain(fallbacks).find(|it| it.is_file());
+    let fallbacks = path
+        .ancestors()
+        .take_while(|it| *it != folder)
+        .map(|it| it.join("any"));
+    let file = [path.clone(), path.join("index.html")]
+        .into_iter()
+        .chain(fallbacks)
+        .find(|it| it.is_file());
     let bytes = std::fs::read(file.ok_or(StatusCode::NOT_FOUND)?).unwrap();
-    let kind = if path.is_dir() { "text/html" } else { "application/octet-stream" };
-    let mut response = Response::builder().header(CONTENT_TYPE, kind).header(CONTENT_LENGTH, bytes.len() - offset);
+    let kind = if path.is_dir() {
+        "text/html"
+    } else {
+        "application/octet-stream"
+    };
+    let mut response = Response::builder()
+        .header(CONTENT_TYPE, kind)
+        .header(CONTENT_LENGTH, bytes.len() - offset);
     if offset > 0 {
         let range = format!("bytes {offset}-{}/{}", bytes.len() - 1, bytes.len());
-        response = response.status(StatusCode::PARTIAL_CONTENT).header(CONTENT_RANGE, range);
+        response = response
+            .status(StatusCode::PARTIAL_CONTENT)
+            .header(CONTENT_RANGE, range);
     }
     let chunks = Vec::from_iter(bytes[offset..].chunks(40_000).map(Bytes::copy_from_slice));
     let is_slow = state.is_slow;
@@ -85,5 +127,7 @@ fn respond(folder: &Path, state: &Mutex<ServerState>, uri: &Uri, headers: &Heade
         }
         Ok::<_, std::io::Error>(chunk)
     };
-    Ok(response.body(Body::from_stream(stream::iter(chunks).then(send))).unwrap())
+    Ok(response
+        .body(Body::from_stream(stream::iter(chunks).then(send)))
+        .unwrap())
 }

@@ -19,7 +19,10 @@ steps:
 /// Sets the modification time of files in `folder` to the given days of one month.
 fn set_dates(project: &Project, folder: &str, days: [(&str, u32); 2]) {
     for (name, day) in days {
-        sh(&project.path(folder), &format!("touch -d 2024-03-{day:02} {name}"));
+        sh(
+            &project.path(folder),
+            &format!("touch -d 2024-03-{day:02} {name}"),
+        );
     }
 }
 
@@ -30,11 +33,21 @@ fn steps_see_which_file_is_newer_but_layers_do_not_depend_on_checkout_times() {
     }
     let project = Project::small("");
     let name = &project.name;
-    let base = project.build_base_with("make python3-minimal && mkdir /app && echo old > /app/based");
-    project
-        .write_recipe(&format!("os: debian 12\nbase: {base}\ncuda: {{version: 12.9, profile: runtime}}{TIMED_STEPS}"));
-    let files = [("app", "old\n"), ("app.c", "new\n"), ("based.c", "new\n"), ("config.py", "X = 1\n")];
-    for (name, text) in files.into_iter().chain([("Makefile", "%: %.c\n\tcp $< $@\n")]) {
+    let base =
+        project.build_base_with("make python3-minimal && mkdir /app && echo old > /app/based");
+    project.write_recipe(&format!(
+        "os: debian 12\nbase: {base}\ncuda: {{version: 12.9, profile: runtime}}{TIMED_STEPS}"
+    ));
+    let files = [
+        ("app", "old\n"),
+        ("app.c", "new\n"),
+        ("based.c", "new\n"),
+        ("config.py", "X = 1\n"),
+    ];
+    for (name, text) in files
+        .into_iter()
+        .chain([("Makefile", "%: %.c\n\tcp $< $@\n")])
+    {
         write(&project.path(&format!("src/{name}")), text);
     }
     let inspect = "cd /app; cat app based made seen";
@@ -44,13 +57,26 @@ fn steps_see_which_file_is_newer_but_layers_do_not_depend_on_checkout_times() {
     let id = build()["images"][0]["id"].clone();
     assert_eq!(project.run_in_image("", inspect), "new\nnew\nnew\n2\n");
     let imports = "cd /app; python3 -B -v -c 'import config' 2>&1 | grep -c 'config.*pyc matches'";
-    assert_eq!(project.run_in_image("", imports), "1\n", "the bytecode is still valid");
+    assert_eq!(
+        project.run_in_image("", imports),
+        "1\n",
+        "the bytecode is still valid"
+    );
     assert_eq!(build()["built"], false);
 
-    project.run(&format!("build --no-verify --builder dockerfile --tag {name}-oracle")).exits(0);
-    project.run("export bundle --no-verify --out bundle").exits(0);
+    project
+        .run(&format!(
+            "build --no-verify --builder dockerfile --tag {name}-oracle"
+        ))
+        .exits(0);
+    project
+        .run("export bundle --no-verify --out bundle")
+        .exits(0);
     project.run("render --out out").exits(0);
-    sh(&project.path("out/Dockerfile.d/step-1"), "[ app.c -nt app ] && [ Makefile -nt app.c ]");
+    sh(
+        &project.path("out/Dockerfile.d/step-1"),
+        "[ app.c -nt app ] && [ Makefile -nt app.c ]",
+    );
 
     // These times are those of another checkout, in which the steps write the same bytes.
     set_dates(&project, "src", [("Makefile", 3), ("config.py", 1)]);
@@ -61,9 +87,17 @@ fn steps_see_which_file_is_newer_but_layers_do_not_depend_on_checkout_times() {
     assert_eq!(build()["built"], true);
     assert_eq!(project.run_in_image("", inspect), "old\nnew\nnew\n2\n");
 
-    project.run(&format!("build --no-verify --offline --bundle bundle --tag {name}-bundled")).exits(0);
+    project
+        .run(&format!(
+            "build --no-verify --offline --bundle bundle --tag {name}-bundled"
+        ))
+        .exits(0);
     for suffix in ["-oracle", "-bundled"] {
-        assert_eq!(project.run_in_image(suffix, inspect), "new\nnew\nnew\n2\n", "{suffix}");
+        assert_eq!(
+            project.run_in_image(suffix, inspect),
+            "new\nnew\nnew\n2\n",
+            "{suffix}"
+        );
     }
 }
 
@@ -112,12 +146,22 @@ steps:
   - run: apt-get update -o Dir::Etc::SourceParts=/dev/null && apt-get install --yes --no-install-recommends munge=* && rm -rf /var/lib/apt/lists/*
   - run: /usr/sbin/sshd -t && ssh-keygen -q -t ed25519 -N '' -f /etc/mine",
     );
-    let script =
-        "#!/bin/sh\numask 077; echo d_key=1 > /etc/rsakeys.ini; printf 'user = a\\npassword = b\\n' > /etc/debian.cnf";
-    nvidia::publish_deb(&nvidia::repository(&project.server), "database", "1", "", &[("DEBIAN/postinst", script)]);
+    let script = "#!/bin/sh\numask 077; echo d_key=1 > /etc/rsakeys.ini; printf 'user = a\\npassword = b\\n' > /etc/debian.cnf";
+    nvidia::publish_deb(
+        &nvidia::repository(&project.server),
+        "database",
+        "1",
+        "",
+        &[("DEBIAN/postinst", script)],
+    );
     nvidia::sign(&project.server);
     project.run("build --no-verify").exits(0);
-    project.run(&format!("build --no-verify --builder dockerfile --tag {}-oracle", project.name)).exits(0);
+    project
+        .run(&format!(
+            "build --no-verify --builder dockerfile --tag {}-oracle",
+            project.name
+        ))
+        .exits(0);
     project.docker_build("-rendered", "");
     let secrets =
         "grep -rls 'PRIVATE KEY' /etc /var; find /etc /var -name '*.key' -o -name 'ssh_host*' -o -name '*snakeoil*'
@@ -128,16 +172,26 @@ steps:
         ssh -i /etc/mine -o StrictHostKeyChecking=no -o ConnectionAttempts=30 -q 127.0.0.1 cat /etc/ssh/ssh_host_ed25519_key.pub";
     let mut host_keys = std::collections::BTreeSet::new();
     for suffix in ["", "-oracle", "-rendered"] {
-        assert_eq!(project.run_in_image(suffix, secrets), "/etc/mine\nuser = a\npassword =\n", "{suffix}");
+        assert_eq!(
+            project.run_in_image(suffix, secrets),
+            "/etc/mine\nuser = a\npassword =\n",
+            "{suffix}"
+        );
         for start in ["/usr/sbin/sshd", "service ssh start"] {
             let key = project.run_in_image(suffix, &serve.replace("START", start));
-            assert!(key.starts_with("ssh-ed25519") && host_keys.insert(key.split(' ').nth(1).unwrap().to_owned()));
+            assert!(
+                key.starts_with("ssh-ed25519")
+                    && host_keys.insert(key.split(' ').nth(1).unwrap().to_owned())
+            );
         }
     }
     let services = "service munge start > /dev/null; munge -n | unmunge > /dev/null; ls /etc/ssl/private
         service ssh start > /dev/null; until [ -s /run/sshd.pid ]; do sleep 0.1; done; service ssh stop > /dev/null
         timeout 60 sh -c 'while [ -e /run/sshd.pid ]; do sleep 0.1; done'; dpkg --audit";
-    assert_eq!(project.run_in_image("", services), "ssl-cert-snakeoil.key\n");
+    assert_eq!(
+        project.run_in_image("", services),
+        "ssl-cert-snakeoil.key\n"
+    );
 }
 
 /// Builds the image `NAME-base:DEPTH`, which is [`DEBIAN`] with small layers added until it has
@@ -159,8 +213,14 @@ json.dump([{"Config": "config.json", "RepoTags": [sys.argv[1]], "Layers": manife
     let folder = tempfile::tempdir().unwrap();
     let base = format!("{}-base:{depth}", project.name);
     write(&folder.path().join("deepen.py"), script);
-    let save = format!("docker save {} | tar -x && rm -f index.json oci-layout", *DEBIAN);
-    sh(folder.path(), &format!("{save} && python3 deepen.py {base} {depth} && tar -c * | docker load"));
+    let save = format!(
+        "docker save {} | tar -x && rm -f index.json oci-layout",
+        *DEBIAN
+    );
+    sh(
+        folder.path(),
+        &format!("{save} && python3 deepen.py {base} {depth} && tar -c * | docker load"),
+    );
     base
 }
 
@@ -178,14 +238,35 @@ steps:
   - run: mkdir /d /etc/apt && touch /d/new /etc/apt/only
   - run: rm /one && echo 2 > /one
   - run: echo 3 > /three";
-    project.write_recipe(&format!("os: debian 12\nbase: {}{keys}", build_deep_base(&project, 119)));
+    project.write_recipe(&format!(
+        "os: debian 12\nbase: {}{keys}",
+        build_deep_base(&project, 119)
+    ));
     project.run("build --no-verify").exits(0);
     assert_eq!(layer_ids(&project.name).len(), 120);
     let inspect = "ls /d /etc/apt; cat /link /one /three /usr/local/cuda/lib64/cudart; [ ! -e /gone -a ! -e /layer-7 ]";
-    assert_eq!(project.run_in_image("", inspect), "/d:\nnew\n\n/etc/apt:\nonly\n1\n2\n3\n12.9.37");
-    project.run(&format!("build --no-verify --builder dockerfile --tag {}-oracle", project.name)).exits(0);
+    assert_eq!(
+        project.run_in_image("", inspect),
+        "/d:\nnew\n\n/etc/apt:\nonly\n1\n2\n3\n12.9.37"
+    );
+    project
+        .run(&format!(
+            "build --no-verify --builder dockerfile --tag {}-oracle",
+            project.name
+        ))
+        .exits(0);
     project.run("render").exits(2).says("but Docker allows 125");
 
-    project.write_recipe(&format!("os: debian 12\nbase: {}{keys}", build_deep_base(&project, 125)));
-    assert!(!project.run("build --no-verify").exits(1).says("the base has 125 layers").text.contains("Building"));
+    project.write_recipe(&format!(
+        "os: debian 12\nbase: {}{keys}",
+        build_deep_base(&project, 125)
+    ));
+    assert!(
+        !project
+            .run("build --no-verify")
+            .exits(1)
+            .says("the base has 125 layers")
+            .text
+            .contains("Building")
+    );
 }

@@ -13,7 +13,12 @@ fn cudabox(files: &[(&str, &str)], arguments: &[&str]) -> Output {
         fs::write(folder.path().join(name), text).unwrap();
     }
     let mut command = Command::new(env!("CARGO_BIN_EXE_cudabox"));
-    command.args(arguments).current_dir(folder.path()).env("NO_COLOR", "1").output().unwrap()
+    command
+        .args(arguments)
+        .current_dir(folder.path())
+        .env("NO_COLOR", "1")
+        .output()
+        .unwrap()
 }
 
 /// Runs a command that must refuse its input, and returns its message.
@@ -27,7 +32,10 @@ fn refusal(files: &[(&str, &str)], arguments: &[&str]) -> String {
 /// Returns the message of `check` for the minimal recipe with these lines added.
 #[track_caller]
 fn error_for(lines: &str) -> String {
-    refusal(&[("cudabox.yaml", &format!("{MINIMAL_RECIPE}{lines}\n"))], &["check"])
+    refusal(
+        &[("cudabox.yaml", &format!("{MINIMAL_RECIPE}{lines}\n"))],
+        &["check"],
+    )
 }
 
 #[test]
@@ -114,8 +122,11 @@ fn a_conda_environment_is_refused_with_a_hint() {
 #[test]
 fn a_mistake_in_an_included_file_points_at_that_file() {
     let base = format!("{MINIMAL_RECIPE}pip: [-r requirements.txt]");
-    let files =
-        [("cudabox.yaml", "extends: base.yaml"), ("base.yaml", &base), ("requirements.txt", "tqdm\nnumpy=1.26\n")];
+    let files = [
+        ("cudabox.yaml", "extends: base.yaml"),
+        ("base.yaml", &base),
+        ("requirements.txt", "tqdm\nnumpy=1.26\n"),
+    ];
     assert_snapshot!(refusal(&files, &["check"]), @r#"
     error: `numpy=1.26` is not a requirement: no such comparison operator "=", must be one of ~= == != <= >= < > ===
      --> requirements.txt:2:1
@@ -148,15 +159,25 @@ fn a_missing_recipe_suggests_init() {
 
 #[test]
 fn a_mistake_is_reported_as_json_too() {
-    let output = cudabox(&[("cudabox.yaml", &format!("{MINIMAL_RECIPE}cudnnn: 9"))], &["check", "--json"]);
+    let output = cudabox(
+        &[("cudabox.yaml", &format!("{MINIMAL_RECIPE}cudnnn: 9"))],
+        &["check", "--json"],
+    );
     let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
-    assert_eq!((output.status.code(), &report["ok"]), (Some(2), &false.into()));
+    assert_eq!(
+        (output.status.code(), &report["ok"]),
+        (Some(2), &false.into())
+    );
     assert_eq!(report["error"], "unknown key `cudnnn`");
-    assert_eq!(report["findings"][0]["place"], serde_json::json!({"file": "cudabox.yaml", "line": 3}));
+    assert_eq!(
+        report["findings"][0]["place"],
+        serde_json::json!({"file": "cudabox.yaml", "line": 3})
+    );
 }
 
 #[test]
 fn the_schema_is_printed_as_json() {
-    let schema: serde_json::Value = serde_json::from_slice(&cudabox(&[], &["schema"]).stdout).unwrap();
+    let schema: serde_json::Value =
+        serde_json::from_slice(&cudabox(&[], &["schema"]).stdout).unwrap();
     assert_eq!(schema["title"], "cudabox recipe");
 }

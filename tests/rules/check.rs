@@ -7,7 +7,12 @@ use crate::Folder;
 fn check_each(recipes: &[&str]) -> String {
     recipes
         .iter()
-        .map(|recipe| format!("=== {recipe}\n{}\n", Folder::with_recipe(recipe).transcript(&["check"])))
+        .map(|recipe| {
+            format!(
+                "=== {recipe}\n{}\n",
+                Folder::with_recipe(recipe).transcript(&["check"])
+            )
+        })
         .collect()
 }
 
@@ -44,15 +49,23 @@ fn choices_say_what_held_them_back() {
 
 #[test]
 fn a_refusal_is_json_too() {
-    assert_snapshot!(format!("{:#}", Folder::with_recipe("os: noble; cuda: 13.0; targets: [V100]").json(&["check"])));
+    assert_snapshot!(format!(
+        "{:#}",
+        Folder::with_recipe("os: noble; cuda: 13.0; targets: [V100]").json(&["check"])
+    ));
 }
 
 #[test]
 fn cupy_keeps_the_cuda_in_its_name() {
     for cuda in ["auto", "[13.0, 12.9]"] {
-        let folder = Folder::with_recipe(&format!("os: noble; cuda: {cuda}; pip: [cupy-cuda12x, cudf-cu12]"));
+        let folder = Folder::with_recipe(&format!(
+            "os: noble; cuda: {cuda}; pip: [cupy-cuda12x, cudf-cu12]"
+        ));
         let dockerfile = folder.transcript(&["render"]);
-        assert!(dockerfile.contains("cupy-cuda12x") && !dockerfile.contains("cupy-cuda13x"), "{dockerfile}");
+        assert!(
+            dockerfile.contains("cupy-cuda12x") && !dockerfile.contains("cupy-cuda13x"),
+            "{dockerfile}"
+        );
     }
 }
 
@@ -63,19 +76,36 @@ fn a_pinned_torchaudio_chooses_the_torch_that_is_rendered() {
     let dockerfile = folder.transcript(&["render"]);
     assert!(dockerfile.contains("torch>=2.7,<2.8"), "{dockerfile}");
     let refusal =
-        Folder::with_recipe("os: noble; cuda: 12.9; pip: [torch==2.10.0, torchcodec==0.7.0]").transcript(&["check"]);
-    assert!(refusal.contains("torchcodec==0.7.0 was built for torch==2.8.*, not 2.10.0"), "{refusal}");
+        Folder::with_recipe("os: noble; cuda: 12.9; pip: [torch==2.10.0, torchcodec==0.7.0]")
+            .transcript(&["check"]);
+    assert!(
+        refusal.contains("torchcodec==0.7.0 was built for torch==2.8.*, not 2.10.0"),
+        "{refusal}"
+    );
 }
 
 #[test]
 fn torchcodec_follows_a_recent_torch_to_its_index() {
-    let render = |keys: &str| Folder::with_recipe(&format!("os: noble; cuda: 12.9; {keys}")).transcript(&["render"]);
+    let render = |keys: &str| {
+        Folder::with_recipe(&format!("os: noble; cuda: 12.9; {keys}")).transcript(&["render"])
+    };
     let named = render("frameworks: {torch: 2.12}; pip: [torchcodec]");
-    let (_, after_torch_index) = named.split_once(r#"--index-url "${TORCH_INDEX}/cu126""#).unwrap();
-    assert!(after_torch_index.split("pip install").next().unwrap().contains("torchcodec"), "{named}");
+    let (_, after_torch_index) = named
+        .split_once(r#"--index-url "${TORCH_INDEX}/cu126""#)
+        .unwrap();
+    assert!(
+        after_torch_index
+            .split("pip install")
+            .next()
+            .unwrap()
+            .contains("torchcodec"),
+        "{named}"
+    );
     let link = r#"--find-links "${TORCH_INDEX}/cu126/torchcodec/""#;
     assert!(render("frameworks: {torch: 2.12}; pip: [timm]").contains(link));
-    assert!(!render("frameworks: {torch: {version: 2.9, variant: cu126}}; pip: [timm]").contains(link));
+    assert!(
+        !render("frameworks: {torch: {version: 2.9, variant: cu126}}; pip: [timm]").contains(link)
+    );
 }
 
 #[test]
@@ -87,16 +117,31 @@ fn a_variable_that_hides_the_gpus_is_refused_only_if_the_lock_checked_variables(
     let cache = folder.0.path().join("cache");
     let run = |line: &str| {
         let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_cudabox"));
-        let output =
-            command.args(line.split(' ')).current_dir(&folder.0).env("CUDABOX_CACHE", &cache).output().unwrap();
-        (output.status.code().unwrap(), String::from_utf8(output.stderr).unwrap().contains("hides every GPU"))
+        let output = command
+            .args(line.split(' '))
+            .current_dir(&folder.0)
+            .env("CUDABOX_CACHE", &cache)
+            .output()
+            .unwrap();
+        (
+            output.status.code().unwrap(),
+            String::from_utf8(output.stderr)
+                .unwrap()
+                .contains("hides every GPU"),
+        )
     };
-    write("cudabox.yaml", &format!("{recipe}env: {{CUDA_VISIBLE_DEVICES: '-1'}}\n"));
+    write(
+        "cudabox.yaml",
+        &format!("{recipe}env: {{CUDA_VISIBLE_DEVICES: '-1'}}\n"),
+    );
     write("cudabox.yaml.lock", released_lock);
     assert_eq!(run("lock --locked --offline").0, 0);
     assert_eq!(run("render --out out"), (0, true));
 
-    write("cudabox.yaml.lock", &released_lock.replace("[stack]\n", "[stack]\nenv-judged = true\n"));
+    write(
+        "cudabox.yaml.lock",
+        &released_lock.replace("[stack]\n", "[stack]\nenv-judged = true\n"),
+    );
     assert_eq!(run("lock --locked --offline"), (1, true));
     assert_eq!(run("render --out other"), (1, true));
     write("cudabox.yaml", recipe);

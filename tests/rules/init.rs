@@ -12,7 +12,14 @@ fn folder_with_nvidia_smi(script: &str) -> Folder {
     // A shell writes the script. If this process wrote it, another test's fork could still hold it
     // open, and it could not be run.
     let write = r#"printf '#!/bin/sh\n%s\n' "$1" > nvidia-smi && chmod +x nvidia-smi"#;
-    assert!(Command::new("sh").args(["-c", write, "sh", script]).current_dir(&folder.0).status().unwrap().success());
+    assert!(
+        Command::new("sh")
+            .args(["-c", write, "sh", script])
+            .current_dir(&folder.0)
+            .status()
+            .unwrap()
+            .success()
+    );
     folder
 }
 
@@ -23,10 +30,17 @@ fn read_recipe(folder: &Folder) -> Option<String> {
 /// Runs `init`, asserts that the recipe passes `check`, and returns the output followed by the
 /// recipe.
 fn init(folder: &Folder, flags: &str) -> String {
-    let transcript = folder.transcript(&["init"].into_iter().chain(flags.split_whitespace()).collect::<Vec<_>>());
+    let transcript = folder.transcript(
+        &["init"]
+            .into_iter()
+            .chain(flags.split_whitespace())
+            .collect::<Vec<_>>(),
+    );
     assert!(transcript.starts_with("exit 0"), "{transcript}");
     assert_eq!(folder.json(&["check"])["ok"], true);
-    format!("{transcript}---\n{}", read_recipe(folder).unwrap()).replace("arch: arm64\n", "").replace("arm64", "amd64")
+    format!("{transcript}---\n{}", read_recipe(folder).unwrap())
+        .replace("arch: arm64\n", "")
+        .replace("arm64", "amd64")
 }
 
 #[test]
@@ -48,27 +62,46 @@ fn an_old_driver_has_no_compute_cap_and_needs_an_old_os() {
         printf 'Tesla K80, 470.82.01\r\n'"#;
     let folder = folder_with_nvidia_smi(script);
     assert!(init(&folder, "").contains("- {gpu: Tesla K80, driver: 470.82.01}"));
-    assert!(folder.json(&["check"])["stack"]["cuda"].as_str().unwrap().starts_with("11."));
+    assert!(
+        folder.json(&["check"])["stack"]["cuda"]
+            .as_str()
+            .unwrap()
+            .starts_with("11.")
+    );
 }
 
 #[test]
 fn a_broken_driver_is_a_warning() {
-    let folder = folder_with_nvidia_smi("echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18");
+    let folder = folder_with_nvidia_smi(
+        "echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18",
+    );
     let answer = folder.json(&["init"]);
-    assert!(answer["ok"] == true && answer["findings"][0]["cause"] == "driver-library-mismatch", "{answer}");
+    assert!(
+        answer["ok"] == true && answer["findings"][0]["cause"] == "driver-library-mismatch",
+        "{answer}"
+    );
 }
 
 #[test]
 fn flags_override_what_the_machine_reports() {
     let folder = folder_with_nvidia_smi("echo 'Tesla K80, 470.82.01, 3.7'");
-    let text = init(&folder, "--gpu L4,b200 --python 3.12 --frameworks torch==2.9.0+cu128,jax");
-    assert!(text.contains("- {gpu: L4}\n  - {gpu: B200}\n") && !text.contains("K80"), "{text}");
+    let text = init(
+        &folder,
+        "--gpu L4,b200 --python 3.12 --frameworks torch==2.9.0+cu128,jax",
+    );
+    assert!(
+        text.contains("- {gpu: L4}\n  - {gpu: B200}\n") && !text.contains("K80"),
+        "{text}"
+    );
     assert_eq!(folder.json(&["check"])["stack"]["torch"], "2.9.0");
 }
 
 #[test]
 fn what_the_flags_leave_open_is_made_to_fit() {
-    assert!(init(&Folder::new(), "--os noble --cuda 11.8").contains("cuda: {version: 11.8, from: redist}"));
+    assert!(
+        init(&Folder::new(), "--os noble --cuda 11.8")
+            .contains("cuda: {version: 11.8, from: redist}")
+    );
     assert!(init(&Folder::new(), "--os focal --frameworks torch==2.9").contains("\npython: 3.10"));
 }
 
@@ -77,20 +110,45 @@ fn every_example_in_the_comments_is_a_valid_line() {
     let folder = Folder::new();
     init(&folder, "--os noble");
     let text = read_recipe(&folder).unwrap();
-    let is_example =
-        |line: &&str| line.split_whitespace().next().is_some_and(|word| word.ends_with(':') || word == "-");
-    let lines: Vec<_> = text.lines().map(|line| line.strip_prefix("# ").filter(is_example).unwrap_or(line)).collect();
+    let is_example = |line: &&str| {
+        line.split_whitespace()
+            .next()
+            .is_some_and(|word| word.ends_with(':') || word == "-")
+    };
+    let lines: Vec<_> = text
+        .lines()
+        .map(|line| line.strip_prefix("# ").filter(is_example).unwrap_or(line))
+        .collect();
     let answer = Folder::with_recipe(&lines.join("\n")).json(&["check"]);
-    assert!(answer["ok"] == true && answer["stack"]["archs"] == "8.9", "{answer}");
+    assert!(
+        answer["ok"] == true && answer["stack"]["archs"] == "8.9",
+        "{answer}"
+    );
 }
 
 #[test]
 fn a_refusal_or_a_bad_flag_writes_nothing() {
     let folder = Folder::new();
     let refusal = folder.transcript(&["init", "--os", "noble", "--gpu", "V100", "--cuda", "13.0"]);
-    assert!(refusal.starts_with("exit 1") && refusal.contains("hint: set `cuda: 12.9`"), "{refusal}");
-    for flag in ["--gpu", "--driver", "--os", "--cuda", "--cudnn", "--python", "--frameworks"] {
-        assert!(folder.transcript(&["init", flag, "x\"\nsteps: [{run: y}]"]).starts_with("exit 2"), "{flag}");
+    assert!(
+        refusal.starts_with("exit 1") && refusal.contains("hint: set `cuda: 12.9`"),
+        "{refusal}"
+    );
+    for flag in [
+        "--gpu",
+        "--driver",
+        "--os",
+        "--cuda",
+        "--cudnn",
+        "--python",
+        "--frameworks",
+    ] {
+        assert!(
+            folder
+                .transcript(&["init", flag, "x\"\nsteps: [{run: y}]"])
+                .starts_with("exit 2"),
+            "{flag}"
+        );
     }
     assert_eq!(read_recipe(&folder), None);
 }
@@ -98,7 +156,11 @@ fn a_refusal_or_a_bad_flag_writes_nothing() {
 #[test]
 fn init_overwrites_only_with_force() {
     let folder = Folder::with_recipe("mine");
-    assert!(folder.transcript(&["init"]).starts_with("exit 2\nerror: cudabox.yaml already exists"));
+    assert!(
+        folder
+            .transcript(&["init"])
+            .starts_with("exit 2\nerror: cudabox.yaml already exists")
+    );
     assert_eq!(read_recipe(&folder).unwrap(), "mine\n");
     init(&folder, "--force");
 }

@@ -7,7 +7,12 @@ use crate::Folder;
 
 #[test]
 fn tables_are_narrowed_by_their_flags() {
-    let run = |line: &str| format!("=== {line}\n{}\n", Folder::new().transcript(&line.split(' ').collect::<Vec<_>>()));
+    let run = |line: &str| {
+        format!(
+            "=== {line}\n{}\n",
+            Folder::new().transcript(&line.split(' ').collect::<Vec<_>>())
+        )
+    };
     let lines = [
         "list cuda --gpu V100 --os noble",
         "list cuda --gpu RTX5090 --driver 570.86.10",
@@ -31,5 +36,8 @@ fn rows_are_json_with_null_for_unknown() {
         "version": "2.6.0", "variant": "cu118", "index": "pytorch", "cuda": "11.8",
         "oldest-python": "3.9", "newest-python": "3.13", "kernels": null, "ptx": null,
     }]);
-    assert_eq!(Folder::new().json(&["list", "torch", "2.6", "--cuda", "11"])["rows"], expected);
+    assert_eq!(
+        Folder::new().json(&["list", "torch", "2.6", "--cuda", "11"])["rows"],
+        expected
+    );
 }

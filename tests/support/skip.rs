@@ -1,6 +1,9 @@
 //! Reports that a test, or a part of one, did not run. Each test crate includes this file with
 //! `#[path]`.
-#![allow(dead_code, reason = "each test crate uses only some of these functions")]
+#![allow(
+    dead_code,
+    reason = "each test crate uses only some of these functions"
+)]
 
 use std::io::Write;
 use std::process::Command;
@@ -14,7 +17,10 @@ use std::sync::LazyLock;
 #[track_caller]
 pub fn missing(what: &str) {
     report(&format!("needs {what}"));
-    assert!(std::env::var_os("CI").is_none(), "CI is set, so this test may not be skipped: it needs {what}");
+    assert!(
+        std::env::var_os("CI").is_none(),
+        "CI is set, so this test may not be skipped: it needs {what}"
+    );
 }
 
 /// Reports that the test needs something that CI cannot install: other people's data, a privilege
@@ -36,8 +42,12 @@ pub fn lacks_program(program: &str) -> bool {
 /// Returns true, after a call to [`missing`], if the `docker` client cannot reach a daemon.
 #[track_caller]
 pub fn lacks_docker() -> bool {
-    static DOCKER_ANSWERS: LazyLock<bool> =
-        LazyLock::new(|| Command::new("docker").arg("version").output().is_ok_and(|output| output.status.success()));
+    static DOCKER_ANSWERS: LazyLock<bool> = LazyLock::new(|| {
+        Command::new("docker")
+            .arg("version")
+            .output()
+            .is_ok_and(|output| output.status.success())
+    });
     if !*DOCKER_ANSWERS {
         missing("the Docker client and a running Docker daemon");
     }
@@ -46,7 +56,10 @@ pub fn lacks_docker() -> bool {
 
 fn report(reason: &str) {
     // The test harness names each thread after its test.
-    let line = format!("skipped {}: {reason}\n", std::thread::current().name().unwrap_or("a test"));
+    let line = format!(
+        "skipped {}: {reason}\n",
+        std::thread::current().name().unwrap_or("a test")
+    );
     // The harness hides what a passing test prints with `eprintln!`, but not a direct write.
     std::io::stderr().write_all(line.as_bytes()).unwrap();
 }

@@ -52,17 +52,26 @@ fn the_readme_quotes_the_tutorial() {
 
 #[test]
 fn guide_to_building_a_project() {
-    follow_guide("build-a-project", include_str!("../../docs/guides/build-a-project.md"));
+    follow_guide(
+        "build-a-project",
+        include_str!("../../docs/guides/build-a-project.md"),
+    );
 }
 
 #[test]
 fn guide_to_publishing_a_base_image() {
-    follow_guide("publish-a-base-image", include_str!("../../docs/guides/publish-a-base-image.md"));
+    follow_guide(
+        "publish-a-base-image",
+        include_str!("../../docs/guides/publish-a-base-image.md"),
+    );
 }
 
 #[test]
 fn guide_to_reproducing_a_setup() {
-    follow_guide("reproduce-a-setup", include_str!("../../docs/guides/reproduce-a-setup.md"));
+    follow_guide(
+        "reproduce-a-setup",
+        include_str!("../../docs/guides/reproduce-a-setup.md"),
+    );
 }
 
 /// The guides show output only for commands that need neither Docker nor a network.
@@ -76,7 +85,10 @@ fn follow_guide(name: &str, markdown: &str) {
 fn steps_of(markdown: &str) -> Vec<Step> {
     let steps = page::parse(markdown);
     let shows_output = |step: &Step| matches!(step, Step::Run(shown) if !shown.output.is_empty());
-    assert!(steps.iter().any(shows_output), "the page shows no output to compare");
+    assert!(
+        steps.iter().any(shows_output),
+        "the page shows no output to compare"
+    );
     steps
 }
 
@@ -91,7 +103,10 @@ impl Shell {
         // Inside `target`, cudabox would take this repository for the project's git checkout.
         let root = env::temp_dir().join(format!("cudabox-test-{page}-{}", process::id()));
         fs::create_dir(&root).unwrap();
-        Self { current_dir: root.clone(), root }
+        Self {
+            current_dir: root.clone(),
+            root,
+        }
     }
 
     fn follow(&mut self, step: &Step) {
@@ -108,7 +123,11 @@ impl Shell {
 
     fn run_and_compare(&self, shown: &ShownCommand) {
         let binary = Path::new(env!("CARGO_BIN_EXE_cudabox"));
-        let path = format!("{}:{}", binary.parent().unwrap().display(), env::var("PATH").unwrap());
+        let path = format!(
+            "{}:{}",
+            binary.parent().unwrap().display(),
+            env::var("PATH").unwrap()
+        );
         // The pipeline tests use the same cache, so the packages are downloaded only once.
         let cache = concat!(env!("CARGO_TARGET_TMPDIR"), "/cache");
         let result = Command::new("sh")
@@ -121,7 +140,11 @@ impl Shell {
 
         let printed = String::from_utf8_lossy(&result.stdout);
         let transcript = format!("$ {}\n{printed}", shown.line);
-        assert_eq!(result.status.code(), Some(shown.exit_code), "the exit code is not the page's:\n{transcript}");
+        assert_eq!(
+            result.status.code(),
+            Some(shown.exit_code),
+            "the exit code is not the page's:\n{transcript}"
+        );
 
         let mut expected: Vec<&str> = shown.output.iter().map(String::as_str).collect();
         if Path::new("/dev/nvidiactl").exists() {
@@ -143,7 +166,9 @@ impl Drop for Shell {
 
 /// The tutorial shows the output of a machine without a GPU. One with a GPU omits these lines.
 fn reports_missing_gpu(line: &str) -> bool {
-    ["not-tested", "not tested", "no GPU"].iter().any(|words| line.contains(words))
+    ["not-tested", "not tested", "no GPU"]
+        .iter()
+        .any(|words| line.contains(words))
 }
 
 /// The images that a test has built, which are removed when it ends. They are kept by id, because
@@ -155,7 +180,10 @@ struct BuiltImages {
 
 impl BuiltImages {
     fn record(&mut self, name: &str) {
-        let listing = Command::new("docker").args(["images", "--quiet", name]).output().unwrap();
+        let listing = Command::new("docker")
+            .args(["images", "--quiet", name])
+            .output()
+            .unwrap();
         let ids = String::from_utf8(listing.stdout).unwrap();
         self.ids.extend(ids.lines().map(str::to_owned));
     }

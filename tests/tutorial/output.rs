@@ -7,7 +7,10 @@ const UNITS: [&str; 8] = ["B", "kB", "MB", "GB", "ms", "s", "debs", "wheels"];
 /// but `printed` may have others between them, such as progress messages.
 pub fn first_missing_line<'a>(shown: &[&'a str], printed: &str) -> Option<&'a str> {
     let mut printed = printed.lines();
-    shown.iter().copied().find(|shown| !printed.any(|printed| lines_agree(shown, printed)))
+    shown
+        .iter()
+        .copied()
+        .find(|shown| !printed.any(|printed| lines_agree(shown, printed)))
 }
 
 fn lines_agree(shown: &str, printed: &str) -> bool {
@@ -20,9 +23,13 @@ fn lines_agree(shown: &str, printed: &str) -> bool {
 /// Returns the words of a line, without versions, sizes, times and counts of packages.
 fn stable_words(line: &str) -> Vec<&str> {
     let mut words = Vec::new();
-    let mut rest = line.split([' ', '(', ')', ',']).filter(|word| !word.is_empty()).peekable();
+    let mut rest = line
+        .split([' ', '(', ')', ','])
+        .filter(|word| !word.is_empty())
+        .peekable();
     while let Some(word) = rest.next() {
-        let is_measurement = word.parse::<f64>().is_ok() && rest.next_if(|next| UNITS.contains(next)).is_some();
+        let is_measurement =
+            word.parse::<f64>().is_ok() && rest.next_if(|next| UNITS.contains(next)).is_some();
         if !is_measurement && !has_version(word) {
             words.push(word);
         }
@@ -31,7 +38,9 @@ fn stable_words(line: &str) -> Vec<&str> {
 }
 
 fn has_version(word: &str) -> bool {
-    word.as_bytes().windows(3).any(|it| it[0].is_ascii_digit() && it[1] == b'.' && it[2].is_ascii_digit())
+    word.as_bytes()
+        .windows(3)
+        .any(|it| it[0].is_ascii_digit() && it[1] == b'.' && it[2].is_ascii_digit())
 }
 
 #[test]

@@ -22,7 +22,10 @@ pub fn parse(markdown: &str) -> Vec<Step> {
     for block in markdown.split("\n```").skip(1).step_by(2) {
         let (info, body) = block.split_once('\n').expect("a code block is empty");
         if let Some((_, title)) = info.split_once(" title=") {
-            steps.push(Step::SaveFile { name: title.trim_matches('"').to_owned(), content: format!("{body}\n") });
+            steps.push(Step::SaveFile {
+                name: title.trim_matches('"').to_owned(),
+                content: format!("{body}\n"),
+            });
         } else if info == "console" {
             steps.extend(parse_session(body).into_iter().map(Step::Run));
         }
@@ -32,17 +35,25 @@ pub fn parse(markdown: &str) -> Vec<Step> {
 
 fn parse_session(session: &str) -> Vec<ShownCommand> {
     let mut commands: Vec<ShownCommand> = Vec::new();
-    let session = session.strip_prefix("$ ").expect("a console block must start with a command");
+    let session = session
+        .strip_prefix("$ ")
+        .expect("a console block must start with a command");
     for entry in session.split("\n$ ") {
         let (line, output) = entry.split_once('\n').unwrap_or((entry, ""));
         if line == "echo $?" {
-            let previous = commands.last_mut().expect("`echo $?` must follow a command");
+            let previous = commands
+                .last_mut()
+                .expect("`echo $?` must follow a command");
             previous.exit_code = output.parse().expect("`echo $?` must show a number");
             continue;
         }
         commands.push(ShownCommand {
             line: line.to_owned(),
-            output: output.lines().filter(|line| *line != "...").map(str::to_owned).collect(),
+            output: output
+                .lines()
+                .filter(|line| *line != "...")
+                .map(str::to_owned)
+                .collect(),
             exit_code: 0,
         });
     }

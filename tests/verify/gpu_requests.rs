@@ -28,29 +28,54 @@ impl MockDaemon {
         let record = created.clone();
         let answer = async move |uri: Uri, body: String| match uri.path() {
             path if path.ends_with("/containers/create") => {
-                record.lock().unwrap().push(serde_json::from_str(&body).unwrap());
-                (StatusCode::INTERNAL_SERVER_ERROR, Json(json!({"message": refusal})))
+                record
+                    .lock()
+                    .unwrap()
+                    .push(serde_json::from_str(&body).unwrap());
+                (
+                    StatusCode::INTERNAL_SERVER_ERROR,
+                    Json(json!({"message": refusal})),
+                )
             }
-            path if path.ends_with("/version") => (StatusCode::OK, Json(json!({"ApiVersion": api}))),
-            path if path.contains("/images/") => (StatusCode::OK, Json(json!({"Id": "sha256:1234"}))),
+            path if path.ends_with("/version") => {
+                (StatusCode::OK, Json(json!({"ApiVersion": api})))
+            }
+            path if path.contains("/images/") => {
+                (StatusCode::OK, Json(json!({"Id": "sha256:1234"})))
+            }
             _ => (StatusCode::OK, Json(json!({}))),
         };
         let server = tokio::runtime::Runtime::new().unwrap();
-        let listener = server.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+        let listener = server
+            .block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))
+            .unwrap();
         let host = format!("tcp://{}", listener.local_addr().unwrap());
         server.spawn(axum::serve(listener, Router::new().fallback(answer)).into_future());
-        Self { host, created, _server: server }
+        Self {
+            host,
+            created,
+            _server: server,
+        }
     }
 
     fn cudabox(&self, arguments: &[&str]) -> Output {
         let folder = tempfile::tempdir().unwrap();
-        cudabox(folder.path()).env("DOCKER_HOST", &self.host).args(arguments).output().unwrap()
+        cudabox(folder.path())
+            .env("DOCKER_HOST", &self.host)
+            .args(arguments)
+            .output()
+            .unwrap()
     }
 
     /// Removes the recorded requests to create a container, and returns the value at `pointer` of
     /// each.
     fn take(&self, pointer: &str) -> Vec<Value> {
-        self.created.lock().unwrap().drain(..).map(|body| body.pointer(pointer).cloned().unwrap_or_default()).collect()
+        self.created
+            .lock()
+            .unwrap()
+            .drain(..)
+            .map(|body| body.pointer(pointer).cloned().unwrap_or_default())
+            .collect()
     }
 
     /// Removes the recorded requests, and returns the GPU request of each. Null fields are dropped,
@@ -71,19 +96,35 @@ fn nvidias_runtime_is_asked_as_the_docker_client_asks() {
     for (gpus, mut expected) in [
         ("all", json!({"Count": -1})),
         ("2", json!({"Count": 2})),
-        (r#""device=0,GPU-fef8089b""#, json!({"Count": 0, "DeviceIDs": ["0", "GPU-fef8089b"]})),
+        (
+            r#""device=0,GPU-fef8089b""#,
+            json!({"Count": 0, "DeviceIDs": ["0", "GPU-fef8089b"]}),
+        ),
     ] {
         expected["Driver"] = json!("");
         expected["Capabilities"] = json!([["gpu"]]);
         expected["Options"] = json!({});
-        assert_eq!(daemon.cudabox(&["run", "image", "--gpus", gpus]).status.code(), Some(125));
+        assert_eq!(
+            daemon
+                .cudabox(&["run", "image", "--gpus", gpus])
+                .status
+                .code(),
+            Some(125)
+        );
         assert_eq!(daemon.requests(), [expected.clone()]);
 
         if !has_client {
             continue;
         }
         let mut client = Command::new("docker");
-        client.env("DOCKER_API_VERSION", "1.44").args(["--host", &daemon.host, "create", "--gpus", gpus, "image"]);
+        client.env("DOCKER_API_VERSION", "1.44").args([
+            "--host",
+            &daemon.host,
+            "create",
+            "--gpus",
+            gpus,
+            "image",
+        ]);
         client.output().unwrap();
         assert_eq!(daemon.requests(), [expected]);
     }
@@ -96,43 +137,81 @@ fn the_runtime_comes_first_then_cdi_then_no_gpu() {
     let runtime = json!({"Driver": "", "Count": -1, "Capabilities": [["gpu"]], "Options": {}});
     assert_eq!(
         daemon.requests(),
-        [runtime, json!({"Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=all"]}), Value::Null]
+        [
+            runtime,
+            json!({"Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=all"]}),
+            Value::Null
+        ]
     );
 
     daemon.cudabox(&["run", "image", "--gpu-via", "CDI", "--gpus", "2"]);
-    assert_eq!(daemon.requests(), [json!({"Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=0", "nvidia.com/gpu=1"]})]);
+    assert_eq!(
+        daemon.requests(),
+        [json!({"Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=0", "nvidia.com/gpu=1"]})]
+    );
 }
 
 #[test]
 fn a_gpu_via_that_fails_says_why() {
     let daemon = MockDaemon::new("1.41", NO_RUNTIME);
-    for (via, why, request_count) in
-        [("runtime", NO_RUNTIME, 1), ("cdi", "needs Docker 25", 0), ("devices", "not on a local socket", 0)]
-    {
+    for (via, why, request_count) in [
+        ("runtime", NO_RUNTIME, 1),
+        ("cdi", "needs Docker 25", 0),
+        ("devices", "not on a local socket", 0),
+    ] {
         let output = daemon.cudabox(&["run", "image", "--gpu-via", via]);
-        assert!(text(&output.stderr).contains(why), "{}", text(&output.stderr));
-        assert_eq!((output.status.code(), daemon.requests().len()), (Some(125), request_count));
+        assert!(
+            text(&output.stderr).contains(why),
+            "{}",
+            text(&output.stderr)
+        );
+        assert_eq!(
+            (output.status.code(), daemon.requests().len()),
+            (Some(125), request_count)
+        );
     }
 }
 
 #[test]
 fn an_image_that_the_runtime_refuses_is_not_retried_another_way() {
-    let refusal =
-        "nvidia-container-cli: requirement error: unsatisfied condition: cuda>=13.0, please update your driver";
+    let refusal = "nvidia-container-cli: requirement error: unsatisfied condition: cuda>=13.0, please update your driver";
     let daemon = MockDaemon::new("1.45", refusal);
     let output = daemon.cudabox(&["verify", "image", "--json"]);
     let finding = &serde_json::from_slice::<Value>(&output.stdout).unwrap()["findings"][0];
-    assert_eq!((output.status.code(), &finding["cause"]), (Some(1), &json!("driver-too-old")));
-    assert!(finding["message"].as_str().unwrap().contains("it requires cuda>=13.0, which"));
+    assert_eq!(
+        (output.status.code(), &finding["cause"]),
+        (Some(1), &json!("driver-too-old"))
+    );
+    assert!(
+        finding["message"]
+            .as_str()
+            .unwrap()
+            .contains("it requires cuda>=13.0, which")
+    );
     assert_eq!(daemon.requests().len(), 1);
 }
 
 #[test]
 fn ports_are_published_on_loopback_unless_an_address_is_given() {
     let daemon = MockDaemon::new("1.41", "refused");
-    daemon.cudabox(&["run", "image", "--gpus", "none", "-p", "0.0.0.0:80:8888", "-p", "81:8888"]);
-    let bindings = json!([{"HostIp": "0.0.0.0", "HostPort": "80"}, {"HostIp": "127.0.0.1", "HostPort": "81"}]);
-    let [body] = &daemon.take("")[..] else { panic!("one container") };
-    assert_eq!(body["HostConfig"]["PortBindings"], json!({"8888/tcp": bindings}));
+    daemon.cudabox(&[
+        "run",
+        "image",
+        "--gpus",
+        "none",
+        "-p",
+        "0.0.0.0:80:8888",
+        "-p",
+        "81:8888",
+    ]);
+    let bindings =
+        json!([{"HostIp": "0.0.0.0", "HostPort": "80"}, {"HostIp": "127.0.0.1", "HostPort": "81"}]);
+    let [body] = &daemon.take("")[..] else {
+        panic!("one container")
+    };
+    assert_eq!(
+        body["HostConfig"]["PortBindings"],
+        json!({"8888/tcp": bindings})
+    );
     assert_eq!(body["ExposedPorts"], json!({"8888/tcp": {}}));
 }

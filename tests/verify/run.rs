@@ -23,9 +23,15 @@ fn the_command_has_this_folder_its_streams_and_its_status() {
     fs::write(image.folder.path().join("given"), "from here\n").unwrap();
     let line = "cat given; echo complaint >&2; echo made > made; exit 42";
     let output = script(&image, &[], line).output().unwrap();
-    assert_eq!((text(&output.stdout), text(&output.stderr)), ("from here\n".into(), "complaint\n".into()));
+    assert_eq!(
+        (text(&output.stdout), text(&output.stderr)),
+        ("from here\n".into(), "complaint\n".into())
+    );
     assert_eq!(output.status.code(), Some(42));
-    assert_eq!(fs::read_to_string(image.folder.path().join("made")).unwrap(), "made\n");
+    assert_eq!(
+        fs::read_to_string(image.folder.path().join("made")).unwrap(),
+        "made\n"
+    );
     assert_eq!(image.container_count(), 0);
 }
 
@@ -41,11 +47,41 @@ fn dockers_options_work_and_shared_memory_is_ample() {
     let image = image!(&[]);
     fs::create_dir(image.folder.path().join("data")).unwrap();
     fs::write(image.folder.path().join("data/file"), "mounted\n").unwrap();
-    let options = ["-e", "A=old", "-e", "A=$b 'c'=", "-e", "PASSED", "-e", "NOT_SET", "-v", "./data:/data:ro"];
+    let options = [
+        "-e",
+        "A=old",
+        "-e",
+        "A=$b 'c'=",
+        "-e",
+        "PASSED",
+        "-e",
+        "NOT_SET",
+        "-v",
+        "./data:/data:ro",
+    ];
     let line = r#"echo "$A|$PASSED|${NOT_SET-unset}"; cat /data/file; (: >/data/new) || df --output=size /dev/shm"#;
-    let printed = text(&script(&image, &options, line).env("PASSED", "on").output().unwrap().stdout);
-    assert!(printed.starts_with("$b 'c'=|on|unset\nmounted\n"), "{printed}");
-    assert!(printed.lines().last().unwrap().trim().parse::<u64>().unwrap() > 256 << 10, "{printed}");
+    let printed = text(
+        &script(&image, &options, line)
+            .env("PASSED", "on")
+            .output()
+            .unwrap()
+            .stdout,
+    );
+    assert!(
+        printed.starts_with("$b 'c'=|on|unset\nmounted\n"),
+        "{printed}"
+    );
+    assert!(
+        printed
+            .lines()
+            .last()
+            .unwrap()
+            .trim()
+            .parse::<u64>()
+            .unwrap()
+            > 256 << 10,
+        "{printed}"
+    );
 }
 
 /// Returns `command` for a user other than root, and that user's id. Under root, it picks a user in
@@ -55,27 +91,52 @@ fn as_ordinary_user(command: Command, folder: &Path) -> Option<(Command, u32)> {
     if uid != 0 {
         return Some((command, uid));
     }
-    let socket = Path::new("/var/run/docker.sock").metadata().ok().filter(|socket| socket.mode() & 0o060 == 0o060);
+    let socket = Path::new("/var/run/docker.sock")
+        .metadata()
+        .ok()
+        .filter(|socket| socket.mode() & 0o060 == 0o060);
     let Some(socket) = socket.filter(|_| std::env::var_os("DOCKER_HOST").is_none()) else {
         skip::unavailable("only root may use this Docker daemon");
         return None;
     };
     fs::set_permissions(folder, fs::Permissions::from_mode(0o777)).unwrap();
     let copy = folder.join("cudabox");
-    assert!(Command::new("cp").arg(BINARY).arg(&copy).status().unwrap().success());
+    assert!(
+        Command::new("cp")
+            .arg(BINARY)
+            .arg(&copy)
+            .status()
+            .unwrap()
+            .success()
+    );
     let mut other = Command::new(copy);
-    other.args(command.get_args()).current_dir(folder).env("HOME", folder).uid(1234).gid(socket.gid());
+    other
+        .args(command.get_args())
+        .current_dir(folder)
+        .env("HOME", folder)
+        .uid(1234)
+        .gid(socket.gid());
     Some((other, 1234))
 }
 
 #[test]
 fn the_calling_user_has_a_name_and_a_home() {
-    let image = image!(&[("/etc/passwd", b"root:x:0:0::/root:/bin/sh\n")], &["USER 4321"]);
+    let image = image!(
+        &[("/etc/passwd", b"root:x:0:0::/root:/bin/sh\n")],
+        &["USER 4321"]
+    );
     let folder = image.folder.path();
     let command = script(&image, &[], "echo > made; echo > ~/file && id -un");
-    let Some((mut command, uid)) = as_ordinary_user(command, folder) else { return };
+    let Some((mut command, uid)) = as_ordinary_user(command, folder) else {
+        return;
+    };
     let output = command.output().unwrap();
-    assert_eq!(text(&output.stdout), "cudabox\n", "{}", text(&output.stderr));
+    assert_eq!(
+        text(&output.stdout),
+        "cudabox\n",
+        "{}",
+        text(&output.stderr)
+    );
     assert_eq!(folder.join("made").metadata().unwrap().uid(), uid);
 }
 
@@ -88,27 +149,65 @@ fn making_the_account_leaves_mounted_files_alone() {
         fs::set_permissions(folder.join(name), fs::Permissions::from_mode(0o755)).unwrap();
     }
     fs::write(folder.join("etc/passwd"), "mine\n").unwrap();
-    let command = script(&image, &["-v", "./home:/home/cudabox/", "-v", "./etc:/etc"], "cat /etc/passwd");
-    let Some((mut command, _)) = as_ordinary_user(command, folder) else { return };
+    let command = script(
+        &image,
+        &["-v", "./home:/home/cudabox/", "-v", "./etc:/etc"],
+        "cat /etc/passwd",
+    );
+    let Some((mut command, _)) = as_ordinary_user(command, folder) else {
+        return;
+    };
     let output = command.output().unwrap();
     assert_eq!(text(&output.stdout), "mine\n", "{}", text(&output.stderr));
-    assert_eq!(folder.join("home").metadata().unwrap().mode() & 0o777, 0o755);
+    assert_eq!(
+        folder.join("home").metadata().unwrap().mode() & 0o777,
+        0o755
+    );
 }
 
 #[test]
 fn run_goes_through_the_entrypoint_and_shell_does_not() {
-    let image = image!(&[], &[r#"ENTRYPOINT ["sh", "-c", "echo entered with $0"]"#, r#"CMD ["default"]"#]);
-    let run = |words: &[&str]| text(&image.cudabox("run", &["--gpus", "none"]).args(words).output().unwrap().stdout);
-    assert_eq!([run(&[]), run(&["--", "--json"])], ["entered with default\n", "entered with --json\n"]);
-    let shell = with_input(&mut image.cudabox("shell", &["--gpus", "none"]), b"echo $PWD; exit 3\n");
-    assert_eq!((text(&shell.stdout).as_str(), shell.status.code()), ("/workspace\n", Some(3)));
+    let image = image!(
+        &[],
+        &[
+            r#"ENTRYPOINT ["sh", "-c", "echo entered with $0"]"#,
+            r#"CMD ["default"]"#
+        ]
+    );
+    let run = |words: &[&str]| {
+        text(
+            &image
+                .cudabox("run", &["--gpus", "none"])
+                .args(words)
+                .output()
+                .unwrap()
+                .stdout,
+        )
+    };
+    assert_eq!(
+        [run(&[]), run(&["--", "--json"])],
+        ["entered with default\n", "entered with --json\n"]
+    );
+    let shell = with_input(
+        &mut image.cudabox("shell", &["--gpus", "none"]),
+        b"echo $PWD; exit 3\n",
+    );
+    assert_eq!(
+        (text(&shell.stdout).as_str(), shell.status.code()),
+        ("/workspace\n", Some(3))
+    );
 }
 
 #[test]
 fn with_json_the_commands_output_goes_to_stderr() {
-    let output = script(&image!(&[]), &["--json"], "echo printed; exit 9").output().unwrap();
+    let output = script(&image!(&[]), &["--json"], "echo printed; exit 9")
+        .output()
+        .unwrap();
     let json: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
-    assert_eq!(json, serde_json::json!({"ok": false, "status": 9, "findings": []}));
+    assert_eq!(
+        json,
+        serde_json::json!({"ok": false, "status": 9, "findings": []})
+    );
     assert_eq!(text(&output.stderr), "printed\n");
 }
 
@@ -120,13 +219,26 @@ fn a_terminal_is_passed_on_with_its_size() {
     let image = image!(&[]);
     // The terminal's size arrives just after the command starts.
     let inside = r#"until stty size | grep "33 111"; do sleep 0.1; done; exit 5"#;
-    let line = format!("stty rows 33 cols 111; '{BINARY}' run {} --gpus none -- sh -c '{inside}'", image.name);
+    let line = format!(
+        "stty rows 33 cols 111; '{BINARY}' run {} --gpus none -- sh -c '{inside}'",
+        image.name
+    );
     let mut script = Command::new("script");
-    script.args(["-qec", &line, "/dev/null"]).current_dir(image.folder.path());
-    let mut child = script.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    script
+        .args(["-qec", &line, "/dev/null"])
+        .current_dir(image.folder.path());
+    let mut child = script
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
     let _open = child.stdin.take();
     let output = child.wait_with_output().unwrap();
-    assert!(text(&output.stdout).contains("33 111\r\n"), "{}", text(&output.stdout));
+    assert!(
+        text(&output.stdout).contains("33 111\r\n"),
+        "{}",
+        text(&output.stdout)
+    );
     assert_eq!(output.status.code(), Some(5));
 }
 
@@ -134,11 +246,17 @@ fn a_terminal_is_passed_on_with_its_size() {
 fn ctrl_c_reaches_the_command_and_a_second_ends_it() {
     let image = image!(&[]);
     let line = "trap 'echo tidying' INT; echo ready; while :; do sleep 0.1; done";
-    let mut child = script(&image, &[], line).stdout(Stdio::piped()).spawn().unwrap();
+    let mut child = script(&image, &[], line)
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
     let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
     for expected in ["ready", "tidying"] {
         assert_eq!(lines.next().unwrap().unwrap(), expected);
-        Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap();
+        Command::new("sh")
+            .args(["-c", &format!("kill -INT {}", child.id())])
+            .status()
+            .unwrap();
     }
     assert_eq!(child.wait().unwrap().code(), Some(137));
     assert_eq!(image.container_count(), 0);
@@ -147,8 +265,18 @@ fn ctrl_c_reaches_the_command_and_a_second_ends_it() {
 #[test]
 fn a_closed_stdout_ends_the_command() {
     let image = image!(&[]);
-    let mut child = script(&image, &[], "while :; do echo more; done").stdout(Stdio::piped()).spawn().unwrap();
-    assert_eq!(BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap(), "more");
+    let mut child = script(&image, &[], "while :; do echo more; done")
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    assert_eq!(
+        BufReader::new(child.stdout.take().unwrap())
+            .lines()
+            .next()
+            .unwrap()
+            .unwrap(),
+        "more"
+    );
     assert_eq!(child.wait().unwrap().code(), Some(141));
     assert_eq!(image.container_count(), 0);
 }
@@ -161,13 +289,34 @@ fn failures_of_cudabox_itself_exit_with_125() {
         (&["run", "absent.yaml"][..], "there is no recipe"),
         (&["run", "Not An Image"], "is not an image reference"),
         (&["run", "image", "--", "true"], "Docker is not running"),
-        (&["run", "image", "--set", "cuda=12.9"], "`--set` changes a recipe"),
-        (&["--json", "run", "image", "--gpus", "many"], "a number of GPUs"),
+        (
+            &["run", "image", "--set", "cuda=12.9"],
+            "`--set` changes a recipe",
+        ),
+        (
+            &["--json", "run", "image", "--gpus", "many"],
+            "a number of GPUs",
+        ),
         (&["shell", "image", "-p", "http"], "8888:8888"),
     ] {
-        let output = cudabox(folder.path()).env("DOCKER_HOST", &absent_socket).args(arguments).output().unwrap();
+        let output = cudabox(folder.path())
+            .env("DOCKER_HOST", &absent_socket)
+            .args(arguments)
+            .output()
+            .unwrap();
         assert_eq!(output.status.code(), Some(125), "{arguments:?}");
-        assert!(text(&output.stderr).contains(message), "{}", text(&output.stderr));
+        assert!(
+            text(&output.stderr).contains(message),
+            "{}",
+            text(&output.stderr)
+        );
     }
-    assert!(cudabox(folder.path()).args(["run", "--help"]).output().unwrap().status.success());
+    assert!(
+        cudabox(folder.path())
+            .args(["run", "--help"])
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
 }

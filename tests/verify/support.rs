@@ -39,14 +39,19 @@ impl Image {
     /// Dockerfile lines.
     pub fn new(files: &[(&str, &[u8])], changes: &[&str]) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
-        let name = format!("cudabox-test-{}-{}:latest", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
+        let name = format!(
+            "cudabox-test-{}-{}:latest",
+            std::process::id(),
+            COUNT.fetch_add(1, Ordering::Relaxed)
+        );
 
         let mut tar = tar::Builder::new(Vec::new());
         let mut add = |path: &str, bytes: &[u8]| {
             let mut header = tar::Header::new_gnu();
             header.set_mode(0o755);
             header.set_size(bytes.len() as u64);
-            tar.append_data(&mut header, path.trim_start_matches('/'), bytes).unwrap();
+            tar.append_data(&mut header, path.trim_start_matches('/'), bytes)
+                .unwrap();
         };
         let programs = PROGRAMS.map(|program| format!("/bin/{program}"));
         for path in programs.iter().cloned().chain(libraries_of(&programs)) {
@@ -61,10 +66,16 @@ impl Image {
         }
 
         let mut import = Command::new("docker");
-        import.arg("import").args(changes.iter().flat_map(|change| ["--change", change])).args(["-", &name]);
+        import
+            .arg("import")
+            .args(changes.iter().flat_map(|change| ["--change", change]))
+            .args(["-", &name]);
         let imported = with_input(&mut import, &tar.into_inner().unwrap());
         assert!(imported.status.success(), "{}", text(&imported.stderr));
-        Self { name, folder: tempfile::tempdir().unwrap() }
+        Self {
+            name,
+            folder: tempfile::tempdir().unwrap(),
+        }
     }
 
     /// Prepares `cudabox COMMAND IMAGE ARGUMENTS`.
@@ -76,14 +87,29 @@ impl Image {
 
     /// Runs `verify --json`, and asserts that no container is left.
     pub fn verify(&self, arguments: &[&str]) -> VerifyReport {
-        let output = self.cudabox("verify", &["--json"]).args(arguments).output().unwrap();
+        let output = self
+            .cudabox("verify", &["--json"])
+            .args(arguments)
+            .output()
+            .unwrap();
         assert_eq!(self.container_count(), 0);
-        VerifyReport { exit: output.status.code().unwrap(), json: serde_json::from_slice(&output.stdout).unwrap() }
+        VerifyReport {
+            exit: output.status.code().unwrap(),
+            json: serde_json::from_slice(&output.stdout).unwrap(),
+        }
     }
 
     pub fn container_count(&self) -> usize {
         let filter = format!("ancestor={}", self.name);
-        text(&Command::new("docker").args(["ps", "-aq", "--filter", &filter]).output().unwrap().stdout).lines().count()
+        text(
+            &Command::new("docker")
+                .args(["ps", "-aq", "--filter", &filter])
+                .output()
+                .unwrap()
+                .stdout,
+        )
+        .lines()
+        .count()
     }
 
     /// Waits until `holds` is true. The time limit only turns a hang into a failure.
@@ -98,7 +124,10 @@ impl Image {
 
 impl Drop for Image {
     fn drop(&mut self) {
-        Command::new("docker").args(["rmi", "--force", &self.name]).output().ok();
+        Command::new("docker")
+            .args(["rmi", "--force", &self.name])
+            .output()
+            .ok();
     }
 }
 
@@ -109,32 +138,56 @@ pub struct VerifyReport {
 
 impl VerifyReport {
     fn checks(&self) -> &[Value] {
-        self.json["images"][0]["checks"].as_array().unwrap_or_else(|| panic!("{:#}", self.json))
+        self.json["images"][0]["checks"]
+            .as_array()
+            .unwrap_or_else(|| panic!("{:#}", self.json))
     }
 
     /// Returns `name status` for each check.
     pub fn statuses(&self) -> Vec<String> {
-        self.checks().iter().map(|check| format!("{} {}", check["name"], check["status"]).replace('"', "")).collect()
+        self.checks()
+            .iter()
+            .map(|check| format!("{} {}", check["name"], check["status"]).replace('"', ""))
+            .collect()
     }
 
     pub fn detail(&self, name: &str) -> &str {
-        self.checks().iter().find(|check| check["name"] == name).unwrap()["detail"].as_str().unwrap()
+        self.checks()
+            .iter()
+            .find(|check| check["name"] == name)
+            .unwrap()["detail"]
+            .as_str()
+            .unwrap()
     }
 
     pub fn errors(&self) -> Vec<&str> {
-        let errors = self.json["findings"].as_array().unwrap().iter().filter(|it| it["severity"] == "error");
-        errors.map(|finding| finding["cause"].as_str().unwrap()).collect()
+        let errors = self.json["findings"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|it| it["severity"] == "error");
+        errors
+            .map(|finding| finding["cause"].as_str().unwrap())
+            .collect()
     }
 }
 
 pub fn cudabox(folder: &Path) -> Command {
     let mut command = Command::new(BINARY);
-    command.current_dir(folder).env("CUDABOX_CACHE", folder.join("cache")).stdin(Stdio::null());
+    command
+        .current_dir(folder)
+        .env("CUDABOX_CACHE", folder.join("cache"))
+        .stdin(Stdio::null());
     command
 }
 
 pub fn with_input(command: &mut Command, input: &[u8]) -> Output {
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     let mut stdin = child.stdin.take().unwrap();
     std::thread::scope(|scope| {
         scope.spawn(move || stdin.write_all(input));
@@ -148,5 +201,9 @@ pub fn text(bytes: &[u8]) -> String {
 
 pub fn libraries_of(programs: &[String]) -> BTreeSet<String> {
     let listing = text(&Command::new("ldd").args(programs).output().unwrap().stdout);
-    listing.split_whitespace().filter(|word| word.starts_with('/') && !word.ends_with(':')).map(String::from).collect()
+    listing
+        .split_whitespace()
+        .filter(|word| word.starts_with('/') && !word.ends_with(':'))
+        .map(String::from)
+        .collect()
 }

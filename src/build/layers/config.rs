@@ -16,8 +16,11 @@ const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/b
 /// Returns the base's `NAME=value` lines after setting `variables` one after the other.
 pub fn environment(base: &ImageConfig, variables: &[(String, EnvValue)]) -> Vec<String> {
     let mut lines = base.env.clone().unwrap_or_default();
-    let find_variable =
-        |lines: &[String], name: &str| lines.iter().position(|line| line.split('=').next() == Some(name));
+    let find_variable = |lines: &[String], name: &str| {
+        lines
+            .iter()
+            .position(|line| line.split('=').next() == Some(name))
+    };
     if find_variable(&lines, "PATH").is_none() {
         lines.push(DEFAULT_PATH.into());
     }
@@ -25,7 +28,8 @@ pub fn environment(base: &ImageConfig, variables: &[(String, EnvValue)]) -> Vec<
         let expand = |piece: &EnvSegment| match piece {
             EnvSegment::Text(text) => text.clone(),
             EnvSegment::Variable(name) => {
-                let line = find_variable(&lines, name).and_then(|index| lines[index].split_once('='));
+                let line =
+                    find_variable(&lines, name).and_then(|index| lines[index].split_once('='));
                 line.unwrap_or_default().1.to_owned()
             }
         };
@@ -41,19 +45,35 @@ pub fn environment(base: &ImageConfig, variables: &[(String, EnvValue)]) -> Vec<
 /// Applies the recipe's `image` settings, as `WORKDIR`, `USER`, `CMD` and the like would.
 pub fn apply(image: &ImageSettings, settings: &mut ImageConfig) {
     settings.working_dir = image.workdir.clone().or(settings.working_dir.take());
-    settings.user = image.user.as_ref().map(ToString::to_string).or(settings.user.take());
+    settings.user = image
+        .user
+        .as_ref()
+        .map(ToString::to_string)
+        .or(settings.user.take());
     // The base's command was meant for the base's entrypoint, so a new entrypoint clears it.
     if image.entrypoint.is_some() {
         settings.cmd = None;
     }
     settings.cmd = image.cmd.clone().or(settings.cmd.take());
     settings.entrypoint = image.entrypoint.clone().or(settings.entrypoint.take());
-    settings.exposed_ports.get_or_insert_default().extend(image.expose.iter().cloned());
+    settings
+        .exposed_ports
+        .get_or_insert_default()
+        .extend(image.expose.iter().cloned());
     if let Some(check) = &image.healthcheck {
-        let kind = if check.command.is_empty() { "NONE" } else { "CMD" };
+        let kind = if check.command.is_empty() {
+            "NONE"
+        } else {
+            "CMD"
+        };
         let nanoseconds = |time: Option<Duration>| time.map(|time| time.as_nanos() as i64);
         settings.healthcheck = Some(HealthConfig {
-            test: Some([kind.to_owned()].into_iter().chain(check.command.clone()).collect()),
+            test: Some(
+                [kind.to_owned()]
+                    .into_iter()
+                    .chain(check.command.clone())
+                    .collect(),
+            ),
             interval: nanoseconds(check.interval),
             timeout: nanoseconds(check.timeout),
             start_period: nanoseconds(check.start_period),
@@ -64,15 +84,30 @@ pub fn apply(image: &ImageSettings, settings: &mut ImageConfig) {
 }
 
 /// Returns the image's configuration as JSON with sorted keys.
-pub fn json(settings: &ImageConfig, arch: Arch, created: Timestamp, layers: &[TitledLayer]) -> Vec<u8> {
-    let mut settings = json!(ImageConfig { on_build: None, args_escaped: None, ..settings.clone() });
+pub fn json(
+    settings: &ImageConfig,
+    arch: Arch,
+    created: Timestamp,
+    layers: &[TitledLayer],
+) -> Vec<u8> {
+    let mut settings = json!(ImageConfig {
+        on_build: None,
+        args_escaped: None,
+        ..settings.clone()
+    });
     // Docker hosts differ in whether they report an unset key as absent or as empty.
     let unset = [Value::Null, json!(""), json!([]), json!({})];
     if let Some(keys) = settings.as_object_mut() {
         keys.retain(|_, value| !unset.contains(value));
     }
-    let history: Vec<_> = layers.iter().map(|layer| json!({"created": created, "created_by": layer.title})).collect();
-    let diff_ids: Vec<_> = layers.iter().map(|layer| format!("sha256:{}", layer.diff_id)).collect();
+    let history: Vec<_> = layers
+        .iter()
+        .map(|layer| json!({"created": created, "created_by": layer.title}))
+        .collect();
+    let diff_ids: Vec<_> = layers
+        .iter()
+        .map(|layer| format!("sha256:{}", layer.diff_id))
+        .collect();
     let mut config = json!({
         "architecture": arch.to_string(),
         "os": "linux",

@@ -30,26 +30,44 @@ fn payloads(unpacked: &[Arc<UnpackOutput>]) -> impl Iterator<Item = &PackageLaye
 }
 
 /// Returns the positions of the packages whose layer satisfies `predicate`.
-fn positions(unpacked: &[Arc<UnpackOutput>], predicate: impl Fn(&PackageLayer) -> bool) -> Vec<usize> {
-    (0..unpacked.len()).filter(|index| unpacked[*index].payload.as_ref().is_some_and(&predicate)).collect()
+fn positions(
+    unpacked: &[Arc<UnpackOutput>],
+    predicate: impl Fn(&PackageLayer) -> bool,
+) -> Vec<usize> {
+    (0..unpacked.len())
+        .filter(|index| unpacked[*index].payload.as_ref().is_some_and(&predicate))
+        .collect()
 }
 
 /// Returns whether a folder of the layer would hide something else, such as a symlink that dpkg or
 /// pip would have followed.
 fn hides_non_folder(payload: &PackageLayer, below: &FileTree) -> bool {
-    payload.folders.keys().any(|folder| below.has(folder) && below.folder(folder.as_bytes()).is_none())
+    payload
+        .folders
+        .keys()
+        .any(|folder| below.has(folder) && below.folder(folder.as_bytes()).is_none())
 }
 
 /// Returns the positions of the debs whose layer has a path that the image or another deb also has.
 pub fn conflicting_debs(debs: &[Arc<UnpackOutput>], below: &FileTree) -> Vec<usize> {
     let mut path_counts: HashMap<&str, usize> = HashMap::new();
-    for path in debs.iter().flat_map(|deb| &deb.other_paths).chain(payloads(debs).flat_map(|payload| &payload.files)) {
+    for path in debs
+        .iter()
+        .flat_map(|deb| &deb.other_paths)
+        .chain(payloads(debs).flat_map(|payload| &payload.files))
+    {
         *path_counts.entry(path).or_default() += 1;
     }
     positions(debs, |payload| {
         hides_non_folder(payload, below)
-            || payload.folders.keys().any(|folder| path_counts.contains_key(folder.as_str()))
-            || payload.files.iter().any(|file| below.has(file) || path_counts[file.as_str()] > 1)
+            || payload
+                .folders
+                .keys()
+                .any(|folder| path_counts.contains_key(folder.as_str()))
+            || payload
+                .files
+                .iter()
+                .any(|file| below.has(file) || path_counts[file.as_str()] > 1)
     })
 }
 
@@ -61,34 +79,63 @@ impl DpkgOverrides {
         let read = |output: &mut dyn Read| io::read_to_string(output).map_err(container_read_error);
         let command = shell!("packages.sh", print_dpkg_overrides).text();
         let text = container.pipe(Vec::new(), &command, read).await?;
-        Ok(Self(text.lines().filter_map(|line| Some(line.split_once('/')?.1.to_owned())).collect()))
+        Ok(Self(
+            text.lines()
+                .filter_map(|line| Some(line.split_once('/')?.1.to_owned()))
+                .collect(),
+        ))
     }
 
     /// Returns the positions of the debs whose layer has one of these paths.
     pub fn affected_debs(&self, debs: &[Arc<UnpackOutput>]) -> Vec<usize> {
-        positions(debs, |payload| payload.files.iter().any(|file| self.0.contains(file)))
+        positions(debs, |payload| {
+            payload.files.iter().any(|file| self.0.contains(file))
+        })
     }
 }
 
 /// Configures dpkg, for this script only, to skip the files that are already in the debs' layers.
 pub fn exclude_unpacked_files(script: &mut TaskScript, debs: &[Arc<UnpackOutput>]) {
-    let skipped = payloads(debs).flat_map(|payload| &payload.files).map(|file| format!("path-exclude=/{file}\n"));
-    let text = ["force-unsafe-io\n".to_owned()].into_iter().chain(skipped).collect();
-    script
-        .inputs
-        .push(ContextInput { path: "orders".into(), content: ContextContent::Text { text, executable: false } });
-    script.commands.insert(0, format!("install -D -m 644 {MOUNT_DIR}/orders {DPKG_CONFIG_FILE}"));
+    let skipped = payloads(debs)
+        .flat_map(|payload| &payload.files)
+        .map(|file| format!("path-exclude=/{file}\n"));
+    let text = ["force-unsafe-io\n".to_owned()]
+        .into_iter()
+        .chain(skipped)
+        .collect();
+    script.inputs.push(ContextInput {
+        path: "orders".into(),
+        content: ContextContent::Text {
+            text,
+            executable: false,
+        },
+    });
+    script.commands.insert(
+        0,
+        format!("install -D -m 644 {MOUNT_DIR}/orders {DPKG_CONFIG_FILE}"),
+    );
     script.commands.push(format!("rm {DPKG_CONFIG_FILE}"));
 }
 
 /// Prepends commands that restore the owner and mode of existing folders. A layer replaces them,
 /// whereas dpkg and pip would have left them alone.
-pub fn restore_folder_access(script: &mut TaskScript, unpacked: &[Arc<UnpackOutput>], below: &FileTree) {
-    let modes: BTreeMap<_, _> = payloads(unpacked).flat_map(|payload| &payload.folders).collect();
+pub fn restore_folder_access(
+    script: &mut TaskScript,
+    unpacked: &[Arc<UnpackOutput>],
+    below: &FileTree,
+) {
+    let modes: BTreeMap<_, _> = payloads(unpacked)
+        .flat_map(|payload| &payload.folders)
+        .collect();
     let mut commands = Vec::new();
     for (folder, &mode) in modes {
         if let Some(original) = below.folder(folder.as_bytes())
-            && original != (FileAccess { mode, owner: 0, group: 0 })
+            && original
+                != (FileAccess {
+                    mode,
+                    owner: 0,
+                    group: 0,
+                })
         {
             let command = shell!(
                 "packages.sh",
@@ -108,7 +155,9 @@ pub fn restore_folder_access(script: &mut TaskScript, unpacked: &[Arc<UnpackOutp
 /// remove the old files.
 pub fn is_any_installed(below: &FileTree, group: &WheelGroup) -> bool {
     let project = |path: &[u8]| {
-        let name = str::from_utf8(path).ok().filter(|name| !name.contains('/') && name.ends_with("-info"))?;
+        let name = str::from_utf8(path)
+            .ok()
+            .filter(|name| !name.contains('/') && name.ends_with("-info"))?;
         name.split('-').next()?.parse::<PackageName>().ok()
     };
     below
@@ -132,7 +181,10 @@ pub fn compile_script(wheels: &[Arc<UnpackOutput>], site_packages: &str) -> Task
         commands: shell!("packages.sh", compile_modules, mount = MOUNT_DIR).commands(),
         inputs: vec![ContextInput {
             path: "modules".into(),
-            content: ContextContent::Text { text, executable: false },
+            content: ContextContent::Text {
+                text,
+                executable: false,
+            },
         }],
         ..TaskScript::default()
     }

@@ -53,10 +53,26 @@ impl DebInput {
         let result = splitter.run(&mut deb, &mut layer, &mut stripped, store.root());
         map_unpack_error(result, store, self.name.as_str())?;
 
-        let DebSplitter { folders, files, other_paths, .. } = splitter;
-        let payload =
-            if files.is_empty() { None } else { Some(PackageLayer { layer: layer.finish()?, folders, files }) };
-        Ok(UnpackOutput { payload, stripped_deb: Some(stripped.finish()?), other_paths })
+        let DebSplitter {
+            folders,
+            files,
+            other_paths,
+            ..
+        } = splitter;
+        let payload = if files.is_empty() {
+            None
+        } else {
+            Some(PackageLayer {
+                layer: layer.finish()?,
+                folders,
+                files,
+            })
+        };
+        Ok(UnpackOutput {
+            payload,
+            stripped_deb: Some(stripped.finish()?),
+            other_paths,
+        })
     }
 }
 
@@ -88,17 +104,25 @@ impl DebSplitter {
     ) -> io::Result<()> {
         let mut control = Vec::new();
         read_member(&mut *deb, "control.tar", |tar| {
-            tar_entries::for_each_entry(tar, |entry, bytes| self.add_control_entry(entry, bytes, &mut control))
+            tar_entries::for_each_entry(tar, |entry, bytes| {
+                self.add_control_entry(entry, bytes, &mut control)
+            })
         })?;
 
         deb.rewind()?;
         let mut data = BufWriter::new(tempfile::tempfile_in(temporary_folder)?);
         read_member(&mut *deb, "data.tar", |tar| {
-            tar_entries::for_each_entry(tar, |entry, bytes| self.add_data_entry(entry, bytes, layer, &mut data))
+            tar_entries::for_each_entry(tar, |entry, bytes| {
+                self.add_data_entry(entry, bytes, layer, &mut data)
+            })
         })?;
 
         if let Some(Md5Sums { text, .. }) = &self.md5sums {
-            write_for_dpkg(TarEntry::file("md5sums", text.len() as u64, false), &mut &text[..], &mut control)?;
+            write_for_dpkg(
+                TarEntry::file("md5sums", text.len() as u64, false),
+                &mut &text[..],
+                &mut control,
+            )?;
         }
         tar_entries::write_end(&mut control)?;
         tar_entries::write_end(&mut data)?;
@@ -109,11 +133,19 @@ impl DebSplitter {
         data.rewind()?;
         let mut ar = ar::Builder::new(stripped);
         ar.append(&ar::Header::new("debian-binary".into(), 4), &b"2.0\n"[..])?;
-        ar.append(&ar::Header::new("control.tar".into(), control.len() as u64), &control[..])?;
+        ar.append(
+            &ar::Header::new("control.tar".into(), control.len() as u64),
+            &control[..],
+        )?;
         ar.append(&ar::Header::new("data.tar".into(), size), data)
     }
 
-    fn add_control_entry(&mut self, entry: TarEntry, data: &mut dyn Read, out: &mut dyn Write) -> io::Result<()> {
+    fn add_control_entry(
+        &mut self,
+        entry: TarEntry,
+        data: &mut dyn Read,
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
         if entry.path == b"md5sums" {
             self.md5sums = None;
         }
@@ -121,7 +153,10 @@ impl DebSplitter {
             return write_for_dpkg(entry, data, out);
         }
         let text = io::read_to_string(data)?;
-        self.conffiles = text.lines().map(|line| line.trim().trim_start_matches('/').to_owned()).collect();
+        self.conffiles = text
+            .lines()
+            .map(|line| line.trim().trim_start_matches('/').to_owned())
+            .collect();
         write_for_dpkg(entry, &mut text.as_bytes(), out)
     }
 
@@ -138,22 +173,34 @@ impl DebSplitter {
             entry.header.set_size(0);
             return write_for_dpkg(entry, data, stripped);
         }
-        let mut data = Md5Reader { data, md5: self.md5sums.is_some().then(Md5::default) };
+        let mut data = Md5Reader {
+            data,
+            md5: self.md5sums.is_some().then(Md5::default),
+        };
         if self.belongs_in_layer(&entry, &path) {
             for folder in tar_entries::ancestors(&entry.path) {
                 let mode = self.root_folders[folder];
-                if self.folders.insert(String::from_utf8_lossy(folder).into(), mode).is_none() {
+                if self
+                    .folders
+                    .insert(String::from_utf8_lossy(folder).into(), mode)
+                    .is_none()
+                {
                     TarEntry::folder(folder, mode).write(layer, io::empty())?;
                 }
             }
             entry.write(layer, &mut data)?;
-            write_for_dpkg(TarEntry::file(entry.path.clone(), 0, false), &mut io::empty(), stripped)?;
+            write_for_dpkg(
+                TarEntry::file(entry.path.clone(), 0, false),
+                &mut io::empty(),
+                stripped,
+            )?;
             self.files.push(path);
         } else {
             if !entry.kind().is_dir() {
                 self.other_paths.push(path);
             } else if is_owned_by_root(&entry) {
-                self.root_folders.insert(entry.path.clone(), entry.header.mode()?);
+                self.root_folders
+                    .insert(entry.path.clone(), entry.header.mode()?);
             }
             write_for_dpkg(entry.clone(), &mut data, stripped)?;
         }
@@ -205,7 +252,8 @@ impl Md5Sums {
             _ => None,
         };
         if let Some(sum) = sum {
-            self.text.extend([sum.as_bytes(), b"  ", &entry.path, b"\n"].concat());
+            self.text
+                .extend([sum.as_bytes(), b"  ", &entry.path, b"\n"].concat());
             self.by_path.insert(entry.path.clone(), sum);
         }
     }
@@ -236,7 +284,13 @@ fn is_owned_by_root(TarEntry { header, .. }: &TarEntry) -> bool {
 
 /// Writes an entry with the `./` prefix that dpkg expects of paths.
 fn write_for_dpkg(mut entry: TarEntry, data: &mut dyn Read, out: &mut dyn Write) -> io::Result<()> {
-    let with_dot = |path: &[u8]| if path.is_empty() { b".".to_vec() } else { [b"./", path].concat() };
+    let with_dot = |path: &[u8]| {
+        if path.is_empty() {
+            b".".to_vec()
+        } else {
+            [b"./", path].concat()
+        }
+    };
     entry.path = with_dot(&entry.path);
     if entry.is_hard_link() {
         entry.link = with_dot(&entry.link);

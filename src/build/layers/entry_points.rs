@@ -33,7 +33,8 @@ fn launcher(line: &str) -> io::Result<(String, String)> {
     let (module, function) = without_extras.split_once(':').ok_or_else(invalid)?;
     let [name, module, function] = [name, module, function].map(str::trim);
 
-    let is_safe_name = tar_entries::normalize_path(name.as_bytes())? == name.as_bytes() && !name.is_empty();
+    let is_safe_name =
+        tar_entries::normalize_path(name.as_bytes())? == name.as_bytes() && !name.is_empty();
     if !is_safe_name || !is_dotted_name(module) || !is_dotted_name(function) {
         return Err(invalid());
     }
@@ -47,5 +48,8 @@ fn launcher(line: &str) -> io::Result<(String, String)> {
 }
 
 fn is_dotted_name(text: &str) -> bool {
-    !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "._".contains(c))
+    !text.is_empty()
+        && text
+            .chars()
+            .all(|c| c.is_alphanumeric() || "._".contains(c))
 }

@@ -24,9 +24,16 @@ pub fn merge_layers(store: &Store, layers: &[Blob]) -> Result<Blob> {
         return Ok(blob);
     }
 
-    let mut files = layers.iter().map(|layer| store.open(layer, "a layer")).collect::<Result<Vec<_>>>()?;
+    let mut files = layers
+        .iter()
+        .map(|layer| store.open(layer, "a layer"))
+        .collect::<Result<Vec<_>>>()?;
     let mut out = store.writer()?;
-    map_unpack_error(write_merged(&mut files, &mut out), store, "the layers to merge")?;
+    map_unpack_error(
+        write_merged(&mut files, &mut out),
+        store,
+        "the layers to merge",
+    )?;
     let blob = out.finish()?;
     store.put_record(key, &blob)?;
     Ok(blob)
@@ -52,12 +59,16 @@ struct MergedTree {
 impl MergedTree {
     fn remove_descendants(&mut self, path: &[u8]) {
         let start = [path, b"/"].concat();
-        let descendants =
-            self.entries.range(start.clone()..).map(|(path, _)| path).take_while(|path| path.starts_with(&start));
+        let descendants = self
+            .entries
+            .range(start.clone()..)
+            .map(|(path, _)| path)
+            .take_while(|path| path.starts_with(&start));
         for path in Vec::from_iter(descendants.cloned()) {
             self.entries.remove(&path);
         }
-        self.opaque.retain(|folder| folder != path && !folder.starts_with(&start));
+        self.opaque
+            .retain(|folder| folder != path && !folder.starts_with(&start));
     }
 
     /// Applies one entry of the layer at position `layer`.
@@ -74,7 +85,9 @@ impl MergedTree {
             self.remove_descendants(&removed);
             self.entries.insert(removed, MergedEntry::Removed);
         } else if entry.kind().is_dir() {
-            let earlier = self.entries.insert(path.clone(), MergedEntry::Present(layer, entry.into()));
+            let earlier = self
+                .entries
+                .insert(path.clone(), MergedEntry::Present(layer, entry.into()));
             let replaces_non_folder = match earlier {
                 Some(MergedEntry::Present(_, earlier)) => !earlier.kind().is_dir(),
                 Some(MergedEntry::Removed) => true,
@@ -114,7 +127,9 @@ fn write_merged(layers: &mut [impl Read + Seek], out: &mut dyn Write) -> io::Res
         };
         entry.header.set_mtime(entry.modified);
         entry.path = path.clone();
-        let first = first_paths.entry((layer, entry.offset)).or_insert_with(|| path.clone());
+        let first = first_paths
+            .entry((layer, entry.offset))
+            .or_insert_with(|| path.clone());
         if *first != path {
             entry.link = first.clone();
             entry.header.set_entry_type(EntryType::Link);
@@ -141,7 +156,9 @@ mod tests {
 
     /// Applies a layer as Docker would.
     fn unpack(files: &mut Files, layer: &[u8]) {
-        let clear = |files: &mut Files, folder: &[u8]| files.retain(|it, _| !it.starts_with(&[folder, b"/"].concat()));
+        let clear = |files: &mut Files, folder: &[u8]| {
+            files.retain(|it, _| !it.starts_with(&[folder, b"/"].concat()))
+        };
         tar_entries::for_each_layer_entry(&mut &layer[..], |entry, data| {
             let name = tar_entries::file_name(&entry.path);
             let folder = &entry.path[..entry.path.len() - name.len()];
@@ -154,7 +171,11 @@ mod tests {
                 files.insert(entry.path, None);
             } else {
                 let own = Some(io::read_to_string(data)?.into_bytes());
-                let bytes = if entry.is_hard_link() { files[&entry.link].clone() } else { own };
+                let bytes = if entry.is_hard_link() {
+                    files[&entry.link].clone()
+                } else {
+                    own
+                };
                 clear(files, &entry.path);
                 files.insert(entry.path, bytes);
             }
@@ -167,7 +188,9 @@ mod tests {
     /// a file, and 3 also adds a hard link to that file.
     fn layer(number: usize, (path, action): &(String, u8)) -> Vec<u8> {
         let mut tar = Vec::new();
-        let mut entries = Vec::from_iter(tar_entries::ancestors(path.as_bytes()).map(|it| TarEntry::folder(it, 0o755)));
+        let mut entries = Vec::from_iter(
+            tar_entries::ancestors(path.as_bytes()).map(|it| TarEntry::folder(it, 0o755)),
+        );
         entries.push(match action {
             0 => TarEntry::whiteout(path.as_bytes()),
             1 => TarEntry::folder(path.as_str(), 0o755),
@@ -179,14 +202,20 @@ mod tests {
             entries.push(link);
         }
         for entry in entries {
-            entry.write(&mut tar, format!("{number:02}").as_bytes()).unwrap();
+            entry
+                .write(&mut tar, format!("{number:02}").as_bytes())
+                .unwrap();
         }
         tar
     }
 
     fn join(layers: &[Vec<u8>]) -> Vec<u8> {
         let mut out = Vec::new();
-        write_merged(&mut Vec::from_iter(layers.iter().map(io::Cursor::new)), &mut out).unwrap();
+        write_merged(
+            &mut Vec::from_iter(layers.iter().map(io::Cursor::new)),
+            &mut out,
+        )
+        .unwrap();
         out
     }
 

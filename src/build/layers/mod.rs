@@ -48,15 +48,22 @@ use unpack::Unpacker;
 pub const LAYOUT: u32 = 2;
 
 /// Builds the requested image. If `parent` is given, it is used in place of the plan's base.
-pub(super) async fn build(request: &BuildRequest<'_>, parent: Option<DockerImage>) -> Result<BuiltImage> {
-    let BuildRequest { context, plan, tag, .. } = *request;
+pub(super) async fn build(
+    request: &BuildRequest<'_>,
+    parent: Option<DockerImage>,
+) -> Result<BuiltImage> {
+    let BuildRequest {
+        context, plan, tag, ..
+    } = *request;
     let specs = task::specs(plan, request.outputs);
-    let mut tasks = run_blocking(move || specs.into_iter().map(Task::new).collect::<Result<Vec<_>>>()).await?;
+    let mut tasks =
+        run_blocking(move || specs.into_iter().map(Task::new).collect::<Result<Vec<_>>>()).await?;
     let key = image_key(request, &tasks, parent.as_ref()).await?;
 
     // The mtime order of copied files differs between clones of a project, so it is recorded in
     // the cache rather than in the image.
-    let order_key = copied_file_order(plan)?.map(|order| CacheKey::new("image with a file order", (key, order)));
+    let order_key = copied_file_order(plan)?
+        .map(|order| CacheKey::new("image with a file order", (key, order)));
     if let Some(built) = request.find_up_to_date(key).await?
         && order_key.is_none_or(|order_key| has_file_order(context, &built.image, order_key))
     {
@@ -69,7 +76,11 @@ pub(super) async fn build(request: &BuildRequest<'_>, parent: Option<DockerImage
     let mut stack = LayerStack::new(context, plan, base.as_ref(), tag).await?;
     assign_time_windows(request, &mut tasks, locked_base.as_ref()).await?;
     if let Some(base) = &base {
-        let title = format!("The base, {}:{}", plan.base_image.repository(), plan.base_image.tag());
+        let title = format!(
+            "The base, {}:{}",
+            plan.base_image.repository(),
+            plan.base_image.tag()
+        );
         costs.record(&title, base.size, true);
     }
 
@@ -83,11 +94,16 @@ pub(super) async fn build(request: &BuildRequest<'_>, parent: Option<DockerImage
     }
 
     // A missing secret is reported before anything is built.
-    Secrets::read(&request.options.secrets, remaining.iter().flat_map(Task::secrets))?;
+    Secrets::read(
+        &request.options.secrets,
+        remaining.iter().flat_map(Task::secrets),
+    )?;
     let mut unpacker = start_downloads(request, remaining, base.as_ref()).await?;
     let fetching = unpacker.fetching.clone();
-    let loads: Vec<_> =
-        remaining.iter().map(|task| PendingLoad::begin(context, unpacker.layers(task.early_unpacks()))).collect();
+    let loads: Vec<_> = remaining
+        .iter()
+        .map(|task| PendingLoad::begin(context, unpacker.layers(task.early_unpacks())))
+        .collect();
     let run_tasks = async {
         for (task, load) in remaining.iter().zip(loads) {
             let cached = stack.cached_output(task);
@@ -120,7 +136,11 @@ pub(super) async fn build(request: &BuildRequest<'_>, parent: Option<DockerImage
         context.store.put_record(order_key, &image.layers)?;
     }
     costs.record("Loading into Docker", 0, false);
-    Ok(BuiltImage { image, was_up_to_date: false, costs: costs.phases })
+    Ok(BuiltImage {
+        image,
+        was_up_to_date: false,
+        costs: costs.phases,
+    })
 }
 
 /// Times the consecutive phases of a build.
@@ -131,28 +151,57 @@ struct CostRecorder {
 
 impl CostRecorder {
     fn start() -> Self {
-        Self { phase_started: Instant::now(), phases: Vec::new() }
+        Self {
+            phase_started: Instant::now(),
+            phases: Vec::new(),
+        }
     }
 
     /// Records the phase that has just ended, and starts timing the next.
     fn record(&mut self, title: &str, bytes: u64, was_cached: bool) {
         let seconds = self.phase_started.elapsed().as_secs_f64();
         self.phase_started = Instant::now();
-        self.phases.push(BuildCost { title: title.into(), bytes, seconds, was_cached });
+        self.phases.push(BuildCost {
+            title: title.into(),
+            bytes,
+            seconds,
+            was_cached,
+        });
     }
 }
 
-async fn image_key(request: &BuildRequest<'_>, tasks: &[Task], parent: Option<&DockerImage>) -> Result<CacheKey> {
+async fn image_key(
+    request: &BuildRequest<'_>,
+    tasks: &[Task],
+    parent: Option<&DockerImage>,
+) -> Result<CacheKey> {
     let plan = request.plan;
     let task_keys: Vec<_> = tasks.iter().map(|task| task.key).collect();
-    let bases = (&plan.base, request.base_configuration().await?, parent.map(|image| &image.layers));
-    Ok(CacheKey::new("image", (task_keys, bases, task::variables(plan), &plan.labels, &plan.image)))
+    let bases = (
+        &plan.base,
+        request.base_configuration().await?,
+        parent.map(|image| &image.layers),
+    );
+    Ok(CacheKey::new(
+        "image",
+        (
+            task_keys,
+            bases,
+            task::variables(plan),
+            &plan.labels,
+            &plan.image,
+        ),
+    ))
 }
 
 /// Returns a hash of the mtime order of the files in copied folders, or `None` if no `run` step
 /// follows such a copy.
 fn copied_file_order(plan: &ImagePlan) -> Result<Option<CacheKey>> {
-    let last_run = plan.steps.iter().rposition(|step| matches!(step, PlannedStep::Run { .. })).unwrap_or_default();
+    let last_run = plan
+        .steps
+        .iter()
+        .rposition(|step| matches!(step, PlannedStep::Run { .. }))
+        .unwrap_or_default();
     let mut ranks = Vec::new();
     for step in &plan.steps[..last_run] {
         if let PlannedStep::Copy { from, .. } = step
@@ -173,15 +222,25 @@ fn has_file_order(context: &Context, image: &DockerImage, key: CacheKey) -> bool
 
 /// Gives each step a time window that is later than every file of the base, because the base may
 /// hold an earlier build's output from the same sources.
-async fn assign_time_windows(request: &BuildRequest<'_>, tasks: &mut [Task], base: Option<&DockerImage>) -> Result<()> {
+async fn assign_time_windows(
+    request: &BuildRequest<'_>,
+    tasks: &mut [Task],
+    base: Option<&DockerImage>,
+) -> Result<()> {
     let BuildRequest { context, plan, .. } = *request;
     let lock_time = plan.created.as_second().unsigned_abs();
     let start = match base {
-        Some(base) if !plan.steps.is_empty() => EPOCH.max(newest_base_mtime(context, base, lock_time).await?),
+        Some(base) if !plan.steps.is_empty() => {
+            EPOCH.max(newest_base_mtime(context, base, lock_time).await?)
+        }
         _ => EPOCH,
     };
 
-    let counts: Vec<_> = tasks.iter().flat_map(|task| &task.origin).map(FileOrigin::distinct_times).collect();
+    let counts: Vec<_> = tasks
+        .iter()
+        .flat_map(|task| &task.origin)
+        .map(FileOrigin::distinct_times)
+        .collect();
     let steps = tasks.iter_mut().filter(|task| task.origin.is_some());
     for (task, window) in steps.zip(time_windows(start, lock_time, &counts)) {
         task.window = Some(window);
@@ -207,11 +266,19 @@ async fn newest_base_mtime(context: &Context, base: &DockerImage, lock_time: u64
 }
 
 /// Starts downloading the files that `tasks` need, in the order in which they are needed.
-async fn start_downloads(request: &BuildRequest<'_>, tasks: &[Task], base: Option<&DockerImage>) -> Result<Unpacker> {
+async fn start_downloads(
+    request: &BuildRequest<'_>,
+    tasks: &[Task],
+    base: Option<&DockerImage>,
+) -> Result<Unpacker> {
     let BuildRequest { context, plan, .. } = *request;
     context.store.remove_abandoned_files();
     let positions: HashMap<_, _> = tasks.iter().flat_map(Task::downloads).zip(0..).collect();
-    let mut downloads = filtered_downloads(context, plan, base, &|blob| positions.contains_key(blob)).await?;
+    let mut downloads =
+        filtered_downloads(context, plan, base, &|blob| positions.contains_key(blob)).await?;
     downloads.sort_by_key(|download| positions[&download.blob]);
-    Ok(Unpacker::new(context.store.clone(), context.store.start_fetching(downloads)))
+    Ok(Unpacker::new(
+        context.store.clone(),
+        context.store.start_fetching(downloads),
+    ))
 }

@@ -109,9 +109,17 @@ impl MtimeOverrides {
         let mut script = Vec::new();
         for (time, paths) in by_time {
             for paths in paths.chunks(FILES_PER_COMMAND) {
-                script.extend(format!("touch -cm -d @{}.{:09} --", time.as_secs(), time.subsec_nanos()).bytes());
+                script.extend(
+                    format!(
+                        "touch -cm -d @{}.{:09} --",
+                        time.as_secs(),
+                        time.subsec_nanos()
+                    )
+                    .bytes(),
+                );
                 for path in paths {
-                    let escaped = Vec::from_iter(path.split(|byte| *byte == b'\'')).join(&br"'\''"[..]);
+                    let escaped =
+                        Vec::from_iter(path.split(|byte| *byte == b'\'')).join(&br"'\''"[..]);
                     script.extend([b" '/", &escaped[..], b"'"].concat());
                 }
                 script.push(b'\n');
@@ -124,7 +132,8 @@ impl MtimeOverrides {
     pub fn apply(&mut self, changes: &MtimeChanges, origin: &FileOrigin, window: TimeWindow) {
         let removed: BTreeSet<_> = changes.removed.iter().map(BytePathString::decode).collect();
         self.0.retain(|path, _| {
-            !removed.contains(path) && !tar_entries::ancestors(path).any(|folder| removed.contains(folder))
+            !removed.contains(path)
+                && !tar_entries::ancestors(path).any(|folder| removed.contains(folder))
         });
 
         let copy_mtimes = match origin {
@@ -140,7 +149,13 @@ impl MtimeOverrides {
             if let Some(visible) = visible
                 && visible != Duration::from_secs(window.time)
             {
-                self.0.insert(path.decode(), MtimeOverride { stored: window.time, visible });
+                self.0.insert(
+                    path.decode(),
+                    MtimeOverride {
+                        stored: window.time,
+                        visible,
+                    },
+                );
             } else {
                 self.0.remove(&path.decode());
             }
@@ -157,7 +172,9 @@ impl MtimeOverrides {
         window: TimeWindow,
     ) -> (LayerMtimes, MtimeChanges) {
         let rewritten = || changes.written.difference(&changes.only_metadata);
-        let files: Vec<_> = rewritten().filter_map(|path| Some((path, after.file(path)?))).collect();
+        let files: Vec<_> = rewritten()
+            .filter_map(|path| Some((path, after.file(path)?)))
+            .collect();
 
         let mut stored = HashMap::new();
         let mut visible = HashMap::new();
@@ -165,11 +182,15 @@ impl MtimeOverrides {
             FileOrigin::Copy(_) => {
                 for (path, file) in &files {
                     let position = inputs::position(file.modified);
-                    visible.insert(*path, position.map_or(VisibleMtime::AsStored, VisibleMtime::Entry));
+                    visible.insert(
+                        *path,
+                        position.map_or(VisibleMtime::AsStored, VisibleMtime::Entry),
+                    );
                 }
             }
             FileOrigin::Image => {
-                let offsets = ordered_offsets(files.iter().map(|(_, file)| file.modified), window.radius);
+                let offsets =
+                    ordered_offsets(files.iter().map(|(_, file)| file.modified), window.radius);
                 for (path, file) in &files {
                     stored.insert(*path, window.time + offsets[&file.modified].as_secs());
                 }
@@ -179,8 +200,12 @@ impl MtimeOverrides {
 
         // A file whose content the step did not write keeps the stored mtime that it had.
         let stored_mtime = |path: &TarPath| match after.file(path) {
-            Some(file) if !changes.written.contains(path) || changes.only_metadata.contains(path) => {
-                self.0.get(path).map_or(file.modified.as_secs(), |mtime| mtime.stored)
+            Some(file)
+                if !changes.written.contains(path) || changes.only_metadata.contains(path) =>
+            {
+                self.0
+                    .get(path)
+                    .map_or(file.modified.as_secs(), |mtime| mtime.stored)
             }
             _ => stored.get(path).copied().unwrap_or(window.time),
         };
@@ -190,13 +215,22 @@ impl MtimeOverrides {
             if let Some(source) = bytecode_source(path)
                 && let Some(file) = after.file(&source)
             {
-                let mtime = PythonSourceMtime { visible: file.modified.as_secs(), stored: stored_mtime(&source) };
+                let mtime = PythonSourceMtime {
+                    visible: file.modified.as_secs(),
+                    stored: stored_mtime(&source),
+                };
                 layer_mtimes.bytecode_sources.insert(path.clone(), mtime);
             }
         }
 
-        let replaced_folders = rewritten().filter(|path| before.folder(path).is_some() && after.folder(path).is_none());
-        let removed = changes.removed.iter().chain(replaced_folders).map(|path| BytePathString::encode(path)).collect();
+        let replaced_folders = rewritten()
+            .filter(|path| before.folder(path).is_some() && after.folder(path).is_none());
+        let removed = changes
+            .removed
+            .iter()
+            .chain(replaced_folders)
+            .map(|path| BytePathString::encode(path))
+            .collect();
         let written = rewritten()
             .map(|path| {
                 let mtime = visible.get(path).copied().unwrap_or(VisibleMtime::AsStored);
@@ -228,7 +262,10 @@ fn visible_script_mtimes<'a>(
     let offsets = newest_file_offsets(new_files.iter().map(|(_, file)| *file).collect());
     for (path, file) in new_files {
         if let Some(offset) = offsets.get(&file.modified) {
-            visible.insert(path, VisibleMtime::At(Duration::from_secs(window.time) + *offset));
+            visible.insert(
+                path,
+                VisibleMtime::At(Duration::from_secs(window.time) + *offset),
+            );
         }
     }
     visible
@@ -253,7 +290,9 @@ fn newest_file_offsets(mut files: Vec<RegularFile>) -> HashMap<Duration, Duratio
 /// Returns the source of a `.pyc` file, such as `a/b.py` for `a/__pycache__/b.cpython-312.pyc`.
 fn bytecode_source(path: &[u8]) -> Option<TarPath> {
     let name = tar_entries::file_name(path.strip_suffix(b".pyc")?);
-    let folder = tar_entries::ancestors(path).next_back()?.strip_suffix(b"__pycache__")?;
+    let folder = tar_entries::ancestors(path)
+        .next_back()?
+        .strip_suffix(b"__pycache__")?;
     let module = name.split(|byte| *byte == b'.').next()?;
     Some([folder, module, b".py"].concat())
 }

@@ -32,21 +32,31 @@ use crate::plan::layers::DuplicateLibraries;
 impl TaskRunner<'_, '_> {
     /// Creates the base: extracts its debs into a temporary layer, and runs dpkg on top of that.
     pub(super) async fn bootstrap(&mut self, debs: &[DebInput]) -> Result<TaskOutput> {
-        let jobs = debs.iter().map(|deb| self.unpacker.start(UnpackInput::Deb(deb.clone())));
+        let jobs = debs
+            .iter()
+            .map(|deb| self.unpacker.start(UnpackInput::Deb(deb.clone())));
         let unpacked = try_join_all(jobs).await?;
         let script = with_stripped_debs(&self.task.script, debs, &unpacked);
 
         let store = self.request.context.store.clone();
         let extracted = run_blocking(move || {
             let mut layer = store.writer()?;
-            bootstrap::extract_debs(&mut layer, "", &store, unpacked.iter().filter_map(|deb| deb.stripped_deb))?;
+            bootstrap::extract_debs(
+                &mut layer,
+                "",
+                &store,
+                unpacked.iter().filter_map(|deb| deb.stripped_deb),
+            )?;
             map_unpack_error(tar_entries::write_end(&mut layer), &store, "the base")?;
             layer.finish()
         })
         .await?;
 
-        let mut snapshotter = self.start_container(&[extracted], &script, Some(MOUNT_DIR), NetworkAccess::None).await?;
-        self.run_script(&snapshotter, &script, NetworkAccess::None).await?;
+        let mut snapshotter = self
+            .start_container(&[extracted], &script, Some(MOUNT_DIR), NetworkAccess::None)
+            .await?;
+        self.run_script(&snapshotter, &script, NetworkAccess::None)
+            .await?;
         // The temporary layer is discarded, so every file counts as new.
         snapshotter.before = FileTree::default();
         self.commit(snapshotter, LayerSplit::Single).await
@@ -55,7 +65,11 @@ impl TaskRunner<'_, '_> {
     /// Runs the task's install script on top of the layers of the debs' large files.
     pub(super) async fn install_packages(&mut self, mut debs: Vec<DebInput>) -> Result<TaskOutput> {
         let has_large_debs = debs.iter().any(|deb| deb.split.is_some());
-        let below = if has_large_debs { self.take_tree().await? } else { FileTree::default() };
+        let below = if has_large_debs {
+            self.take_tree().await?
+        } else {
+            FileTree::default()
+        };
         self.wait_for_downloads().await?;
 
         loop {
@@ -66,12 +80,18 @@ impl TaskRunner<'_, '_> {
                 let mut script = with_stripped_debs(&self.task.script, &debs, &unpacked);
                 conflicts::exclude_unpacked_files(&mut script, &unpacked);
                 conflicts::restore_folder_access(&mut script, &unpacked, &below);
-                let snapshotter = self.start_container(&layers, &script, Some(MOUNT_DIR), NetworkAccess::None).await?;
+                let snapshotter = self
+                    .start_container(&layers, &script, Some(MOUNT_DIR), NetworkAccess::None)
+                    .await?;
 
                 // A conflict may be what made the script fail, so conflicts are checked first.
-                let result = self.run_script(&snapshotter, &script, NetworkAccess::None).await;
+                let result = self
+                    .run_script(&snapshotter, &script, NetworkAccess::None)
+                    .await;
                 if !layers.is_empty() {
-                    conflicting = DpkgOverrides::read(&snapshotter.container).await?.affected_debs(&unpacked);
+                    conflicting = DpkgOverrides::read(&snapshotter.container)
+                        .await?
+                        .affected_debs(&unpacked);
                 }
                 if conflicting.is_empty() {
                     result?;
@@ -84,7 +104,10 @@ impl TaskRunner<'_, '_> {
             // dpkg would have treated these debs' files differently, so it gets the debs whole.
             for position in conflicting {
                 let deb = &mut debs[position];
-                tracing::debug!("leaving all of {} to dpkg, because its layer conflicts", deb.name);
+                tracing::debug!(
+                    "leaving all of {} to dpkg, because its layer conflicts",
+                    deb.name
+                );
                 deb.split = None;
             }
         }
@@ -97,17 +120,25 @@ impl TaskRunner<'_, '_> {
         duplicates: Option<&DuplicateLibraries>,
     ) -> Result<TaskOutput> {
         let below = self.take_tree().await?;
-        if !groups.iter().any(|group| conflicts::is_any_installed(&below, group)) {
+        if !groups
+            .iter()
+            .any(|group| conflicts::is_any_installed(&below, group))
+        {
             if let Some(duplicates) = duplicates {
                 self.link_duplicates(&mut groups, duplicates).await?;
             }
-            let site_packages = groups.first().map(WheelGroup::site_packages).unwrap_or_default();
+            let site_packages = groups
+                .first()
+                .map(WheelGroup::site_packages)
+                .unwrap_or_default();
             let inputs = groups.into_iter().map(UnpackInput::Wheels).collect();
             let (unpacked, layers) = self.unpack_and_load(inputs).await?;
             if conflicts::wheels_fit(&unpacked, &below) {
                 let mut script = conflicts::compile_script(&unpacked, &site_packages);
                 conflicts::restore_folder_access(&mut script, &unpacked, &below);
-                let output = self.run_and_commit(&layers, &script, Some(MOUNT_DIR), NetworkAccess::None).await?;
+                let output = self
+                    .run_and_commit(&layers, &script, Some(MOUNT_DIR), NetworkAccess::None)
+                    .await?;
                 return Ok(output.on_top_of(layers));
             }
         }
@@ -116,17 +147,29 @@ impl TaskRunner<'_, '_> {
     }
 
     /// Marks each library in the wheels to become a symlink if the image has an identical file.
-    async fn link_duplicates(&mut self, groups: &mut [WheelGroup], duplicates: &DuplicateLibraries) -> Result<()> {
+    async fn link_duplicates(
+        &mut self,
+        groups: &mut [WheelGroup],
+        duplicates: &DuplicateLibraries,
+    ) -> Result<()> {
         self.wait_for_downloads().await?;
         let store = self.request.context.store.clone();
         let owned_groups = groups.to_vec();
-        let libraries =
-            run_blocking(move || owned_groups.iter().map(|group| group.libraries(&store)).collect::<Result<Vec<_>>>())
-                .await?;
+        let libraries = run_blocking(move || {
+            owned_groups
+                .iter()
+                .map(|group| group.libraries(&store))
+                .collect::<Result<Vec<_>>>()
+        })
+        .await?;
 
         let candidates = |path: &str| -> Vec<String> {
             let name = DuplicateLibraries::library_name(path).unwrap_or_default();
-            duplicates.folders.iter().map(|folder| format!("{folder}/{name}")).collect()
+            duplicates
+                .folders
+                .iter()
+                .map(|folder| format!("{folder}/{name}"))
+                .collect()
         };
         let mut sizes_and_paths = Vec::new();
         for (path, blob) in libraries.iter().flatten() {
@@ -138,7 +181,8 @@ impl TaskRunner<'_, '_> {
         let checksums: HashSet<_> = checksums.lines().collect();
 
         let find_duplicate = |(path, blob): (String, Blob)| {
-            let is_identical = |candidate: &String| checksums.contains(&*format!("{}  {candidate}", blob.sha256));
+            let is_identical =
+                |candidate: &String| checksums.contains(&*format!("{}  {candidate}", blob.sha256));
             let target = candidates(&path).into_iter().find(is_identical)?;
             Some((path, target))
         };
@@ -153,18 +197,28 @@ impl TaskRunner<'_, '_> {
     async fn hash_image_files(&mut self, sizes_and_paths: Vec<String>) -> Result<String> {
         let engine = self.request.context.engine().await?;
         let image = self.stack.load_unfinished(&[]).await?;
-        let container = engine.start_build_container(&image, None, NetworkAccess::None).await?;
+        let container = engine
+            .start_build_container(&image, None, NetworkAccess::None)
+            .await?;
         let command = shell!("packages.sh", hash_files_of_size).text();
         let read = |output: &mut dyn Read| io::read_to_string(output).map_err(container_read_error);
-        let checksums = container.pipe(nul_terminated(sizes_and_paths), &command, read).await?;
+        let checksums = container
+            .pipe(nul_terminated(sizes_and_paths), &command, read)
+            .await?;
         self.stack.pending_removals.push(container.begin_removal());
         Ok(checksums)
     }
 
     /// Waits for packages to be unpacked, and returns the results and their layers. Whenever the
     /// next package is not ready, Docker loads the layers so far in the meantime.
-    async fn unpack_and_load(&mut self, inputs: Vec<UnpackInput>) -> Result<(Vec<Arc<UnpackOutput>>, Vec<Blob>)> {
-        let jobs: Vec<_> = inputs.into_iter().map(|input| self.unpacker.start(input)).collect();
+    async fn unpack_and_load(
+        &mut self,
+        inputs: Vec<UnpackInput>,
+    ) -> Result<(Vec<Arc<UnpackOutput>>, Vec<Blob>)> {
+        let jobs: Vec<_> = inputs
+            .into_iter()
+            .map(|input| self.unpacker.start(input))
+            .collect();
         self.stack.loader.pending_load = self.pending_load.take();
 
         let mut unpacked = Vec::new();
@@ -184,9 +238,16 @@ impl TaskRunner<'_, '_> {
 }
 
 /// Returns a copy of `script` that reads the stripped debs in place of the original ones.
-fn with_stripped_debs(script: &TaskScript, debs: &[DebInput], unpacked: &[Arc<UnpackOutput>]) -> TaskScript {
-    let stripped: HashMap<_, _> =
-        debs.iter().zip(unpacked).filter_map(|(deb, output)| Some((deb.blob, output.stripped_deb?))).collect();
+fn with_stripped_debs(
+    script: &TaskScript,
+    debs: &[DebInput],
+    unpacked: &[Arc<UnpackOutput>],
+) -> TaskScript {
+    let stripped: HashMap<_, _> = debs
+        .iter()
+        .zip(unpacked)
+        .filter_map(|(deb, output)| Some((deb.blob, output.stripped_deb?)))
+        .collect();
     let mut script = script.clone();
     for input in &mut script.inputs {
         if let ContextContent::Cached(blob) = &mut input.content {

@@ -37,22 +37,36 @@ pub struct TaskRunner<'a, 'b> {
 impl<'a> TaskRunner<'a, '_> {
     /// Runs the task and caches its output.
     pub async fn run(mut self) -> Result<TaskOutput> {
-        let Task { title, kind, script, .. } = self.task;
+        let Task {
+            title,
+            kind,
+            script,
+            ..
+        } = self.task;
         if !matches!(kind, TaskKind::Files(_)) {
-            self.request.context.terminal.status("Building", title_in_sentence(title));
+            self.request
+                .context
+                .terminal
+                .status("Building", title_in_sentence(title));
         }
         let output = match kind {
             TaskKind::Bootstrap(debs) => self.bootstrap(debs).await?,
             TaskKind::Packages(debs) => self.install_packages(debs.clone()).await?,
-            TaskKind::Wheels(groups, duplicates) => self.install_wheels(groups.clone(), duplicates.as_ref()).await?,
+            TaskKind::Wheels(groups, duplicates) => {
+                self.install_wheels(groups.clone(), duplicates.as_ref())
+                    .await?
+            }
             TaskKind::Files(assets) => self.write_assets(assets).await?,
             TaskKind::Copy | TaskKind::CopyFrom => {
                 self.wait_for_downloads().await?;
-                self.run_and_commit(&[], script, Some(STEP_MOUNT), NetworkAccess::None).await?
+                self.run_and_commit(&[], script, Some(STEP_MOUNT), NetworkAccess::None)
+                    .await?
             }
             TaskKind::Run { .. } => {
                 self.wait_for_time_window().await;
-                let output = self.run_and_commit(&[], script, None, self.request.network()).await?;
+                let output = self
+                    .run_and_commit(&[], script, None, self.request.network())
+                    .await?;
                 self.check_for_secrets(&output.layers).await?;
                 output
             }
@@ -67,7 +81,9 @@ impl<'a> TaskRunner<'a, '_> {
         /// A longer wait would mean that the clock is wrong.
         const MAX_WAIT: Duration = Duration::from_secs(120);
 
-        let Some(window) = self.task.window else { return };
+        let Some(window) = self.task.window else {
+            return;
+        };
         let start = SystemTime::UNIX_EPOCH + Duration::from_secs(window.time);
         if let Ok(wait) = start.duration_since(SystemTime::now())
             && wait <= MAX_WAIT
@@ -85,23 +101,40 @@ impl<'a> TaskRunner<'a, '_> {
         let store = self.request.context.store.clone();
         let layers = layers.to_vec();
         let title = self.task.title.clone();
-        run_blocking(move || layers.iter().try_for_each(|layer| secrets.check_layer(&store, layer, &title))).await
+        run_blocking(move || {
+            layers
+                .iter()
+                .try_for_each(|layer| secrets.check_layer(&store, layer, &title))
+        })
+        .await
     }
 
     /// Writes a layer of cudabox's own files and their parent folders.
     async fn write_assets(&mut self, assets: &[Asset]) -> Result<TaskOutput> {
         let store = &self.request.context.store;
         let mut entries = BTreeMap::new();
-        for Asset { path, content, executable } in assets {
+        for Asset {
+            path,
+            content,
+            executable,
+        } in assets
+        {
             let path = path.trim_start_matches('/').as_bytes();
             let file = TarEntry::file(path, content.len() as u64, *executable);
             entries.insert(path, (file, content.as_str()));
         }
 
-        let folders: BTreeSet<_> = entries.keys().flat_map(|path| tar_entries::ancestors(path)).collect();
+        let folders: BTreeSet<_> = entries
+            .keys()
+            .flat_map(|path| tar_entries::ancestors(path))
+            .collect();
         let folders = Vec::from_iter(folders);
         for (path, access) in folders.iter().zip(self.folder_access(&folders).await?) {
-            let FileAccess { mode, owner, group } = access.unwrap_or(FileAccess { mode: 0o755, owner: 0, group: 0 });
+            let FileAccess { mode, owner, group } = access.unwrap_or(FileAccess {
+                mode: 0o755,
+                owner: 0,
+                group: 0,
+            });
             let mut folder = TarEntry::folder(*path, mode);
             folder.header.set_uid(owner.into());
             folder.header.set_gid(group.into());
@@ -115,7 +148,10 @@ impl<'a> TaskRunner<'a, '_> {
             .and_then(|()| tar_entries::write_end(&mut layer));
         map_unpack_error(result, store, "cudabox's own files")?;
         self.stack.tree = None;
-        Ok(TaskOutput { layers: vec![layer.finish()?], ..TaskOutput::default() })
+        Ok(TaskOutput {
+            layers: vec![layer.finish()?],
+            ..TaskOutput::default()
+        })
     }
 
     /// Returns the mode and owner of each folder that already exists. A layer that writes into a
@@ -153,8 +189,11 @@ impl<'a> TaskRunner<'a, '_> {
         if let Some(tree) = self.stack.tree.take() {
             return Ok(tree);
         }
-        let Snapshotter { container, before, .. } =
-            self.start_container(&[], &TaskScript::default(), None, NetworkAccess::None).await?;
+        let Snapshotter {
+            container, before, ..
+        } = self
+            .start_container(&[], &TaskScript::default(), None, NetworkAccess::None)
+            .await?;
         self.stack.pending_removals.push(container.begin_removal());
         Ok(before)
     }
@@ -167,7 +206,9 @@ impl<'a> TaskRunner<'a, '_> {
         volume: Option<&'static str>,
         network: NetworkAccess,
     ) -> Result<TaskOutput> {
-        let snapshotter = self.start_container(extra_layers, script, volume, network).await?;
+        let snapshotter = self
+            .start_container(extra_layers, script, volume, network)
+            .await?;
         self.run_script(&snapshotter, script, network).await?;
         self.commit(snapshotter, LayerSplit::Single).await
     }
@@ -192,7 +233,9 @@ impl<'a> TaskRunner<'a, '_> {
         network: NetworkAccess,
     ) -> Result<()> {
         let text = match self.task.kind {
-            TaskKind::Run { .. } | TaskKind::Copy | TaskKind::CopyFrom => script.commands.join("\n"),
+            TaskKind::Run { .. } | TaskKind::Copy | TaskKind::CopyFrom => {
+                script.commands.join("\n")
+            }
             _ => script.commands.join(" && ").replace('\n', " "),
         };
         let (folder, is_strict) = match &self.task.kind {
@@ -202,12 +245,18 @@ impl<'a> TaskRunner<'a, '_> {
         let script_run = ScriptRun {
             title: &self.task.title,
             script: &text,
-            setting: ExecOptions { env: self.environment(script, network), folder, is_strict },
+            setting: ExecOptions {
+                env: self.environment(script, network),
+                folder,
+                is_strict,
+            },
             secrets: &self.secrets()?,
             spinner: &self.spinner,
             shell_on_failure: self.request.options.shell_on_failure,
         };
-        script_run.run(self.request.context, &snapshotter.container).await
+        script_run
+            .run(self.request.context, &snapshotter.container)
+            .await
     }
 
     /// Returns the script's environment as `NAME=value` lines.
@@ -220,23 +269,40 @@ impl<'a> TaskRunner<'a, '_> {
             "DEBIAN_FRONTEND=noninteractive".into(),
             format!("{BUILD_VARIABLE}=1"),
         ];
-        env.extend(proxy_variables(network).into_iter().map(|(name, value)| format!("{name}={value}")));
+        env.extend(
+            proxy_variables(network)
+                .into_iter()
+                .map(|(name, value)| format!("{name}={value}")),
+        );
         env.extend(config::environment(&self.stack.settings, &script.variables));
         env
     }
 
     fn secrets(&self) -> Result<Secrets> {
-        Ok(Secrets::read(&self.request.options.secrets, self.task.secrets())?.with(proxy_passwords()))
+        Ok(
+            Secrets::read(&self.request.options.secrets, self.task.secrets())?
+                .with(proxy_passwords()),
+        )
     }
 
     /// Turns the container's changes into layers, and starts removing the container.
-    pub(super) async fn commit(&mut self, snapshotter: Snapshotter<'a>, split: LayerSplit) -> Result<TaskOutput> {
+    pub(super) async fn commit(
+        &mut self,
+        snapshotter: Snapshotter<'a>,
+        split: LayerSplit,
+    ) -> Result<TaskOutput> {
         let timing = match (&self.task.origin, self.task.window) {
-            (Some(origin), Some(window)) => Some(StepTiming { mtimes: &self.stack.mtimes, origin, window }),
+            (Some(origin), Some(window)) => Some(StepTiming {
+                mtimes: &self.stack.mtimes,
+                origin,
+                window,
+            }),
             _ => None,
         };
         let (output, tree) = snapshotter.commit(split, timing).await?;
-        self.stack.pending_removals.push(snapshotter.container.begin_removal());
+        self.stack
+            .pending_removals
+            .push(snapshotter.container.begin_removal());
         self.stack.tree = Some(tree);
         Ok(output)
     }

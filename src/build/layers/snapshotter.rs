@@ -27,7 +27,10 @@ pub struct TaskOutput {
 impl TaskOutput {
     /// Inserts other layers of the same task below this output's layers.
     pub fn on_top_of(self, layers: Vec<Blob>) -> Self {
-        Self { layers: [layers, self.layers].concat(), ..self }
+        Self {
+            layers: [layers, self.layers].concat(),
+            ..self
+        }
     }
 
     /// Returns the total size of the layers in bytes.
@@ -72,8 +75,15 @@ impl<'a> Snapshotter<'a> {
         network: NetworkAccess,
         mtimes: Option<&MtimeOverrides>,
     ) -> Result<Self> {
-        let container = context.engine().await?.start_build_container(&image, volume, network).await?;
-        if let Some(touches) = mtimes.map(MtimeOverrides::script).filter(|script| !script.is_empty()) {
+        let container = context
+            .engine()
+            .await?
+            .start_build_container(&image, volume, network)
+            .await?;
+        if let Some(touches) = mtimes
+            .map(MtimeOverrides::script)
+            .filter(|script| !script.is_empty())
+        {
             container.pipe(touches, "sh -e", |_| Ok(())).await?;
         }
         let store = context.store.clone();
@@ -83,7 +93,13 @@ impl<'a> Snapshotter<'a> {
                 Some(volume) if !inputs.is_empty() => {
                     container
                         .upload_tar(volume, move |tar| {
-                            inputs::write_verified(tar, &store, &inputs, &hashes, CopyTimes::ByPosition)
+                            inputs::write_verified(
+                                tar,
+                                &store,
+                                &inputs,
+                                &hashes,
+                                CopyTimes::ByPosition,
+                            )
                         })
                         .await
                 }
@@ -99,22 +115,37 @@ impl<'a> Snapshotter<'a> {
                 list_files(&container, volume).await?
             }
         };
-        Ok(Self { context, image, volume, container, before })
+        Ok(Self {
+            context,
+            image,
+            volume,
+            container,
+            before,
+        })
     }
 
     /// Returns the layers of the container's changes, and the new listing of its files.
-    pub async fn commit(&self, split: LayerSplit, timing: Option<StepTiming<'_>>) -> Result<(TaskOutput, FileTree)> {
+    pub async fn commit(
+        &self,
+        split: LayerSplit,
+        timing: Option<StepTiming<'_>>,
+    ) -> Result<(TaskOutput, FileTree)> {
         let after = list_files(&self.container, self.volume).await?;
         let mut changes = after.changes_since(&self.before);
         self.confirm_changes(&mut changes).await?;
         let is_state = |path: &[u8]| {
             matches!(split, LayerSplit::SeparateState)
-                && matches!(path.split(|byte| *byte == b'/').next(), Some(b"etc" | b"var"))
+                && matches!(
+                    path.split(|byte| *byte == b'/').next(),
+                    Some(b"etc" | b"var")
+                )
         };
         let (layer_mtimes, mtime_changes) = match &timing {
-            Some(StepTiming { mtimes, origin, window }) => {
-                mtimes.assign(&changes, &self.before, &after, origin, *window)
-            }
+            Some(StepTiming {
+                mtimes,
+                origin,
+                window,
+            }) => mtimes.assign(&changes, &self.before, &after, origin, *window),
             None => Default::default(),
         };
         let time = timing.map_or(EPOCH, |timing| timing.window.time);
@@ -122,7 +153,13 @@ impl<'a> Snapshotter<'a> {
             self.write_layer(&changes, |path| !is_state(path), &layer_mtimes, time),
             self.write_layer(&changes, is_state, &layer_mtimes, time)
         )?;
-        Ok((TaskOutput { layers: files.into_iter().chain(state).collect(), mtime_changes }, after))
+        Ok((
+            TaskOutput {
+                layers: files.into_iter().chain(state).collect(),
+                mtime_changes,
+            },
+            after,
+        ))
     }
 
     /// Decides whether the unconfirmed files changed, by comparing them with a fresh container's.
@@ -134,11 +171,17 @@ impl<'a> Snapshotter<'a> {
         if changes.unconfirmed.is_empty() {
             return Ok(());
         }
-        let original =
-            self.context.engine().await?.start_build_container(&self.image, None, NetworkAccess::None).await?;
+        let original = self
+            .context
+            .engine()
+            .await?
+            .start_build_container(&self.image, None, NetworkAccess::None)
+            .await?;
         let unconfirmed = std::mem::take(&mut changes.unconfirmed);
-        let (old, new) =
-            tokio::try_join!(fingerprint(&original, &unconfirmed), fingerprint(&self.container, &unconfirmed))?;
+        let (old, new) = tokio::try_join!(
+            fingerprint(&original, &unconfirmed),
+            fingerprint(&self.container, &unconfirmed)
+        )?;
         for path in unconfirmed {
             match (old.get(&path), new.get(&path)) {
                 (old, new) if old == new => {}
@@ -172,7 +215,10 @@ impl<'a> Snapshotter<'a> {
                 .io_context("write a layer in", store.root())?;
             Ok(layer)
         };
-        let layer = self.container.pipe(nul_terminated(paths), &archive_command(), write).await?;
+        let layer = self
+            .container
+            .pipe(nul_terminated(paths), &archive_command(), write)
+            .await?;
         layer.finish().map(Some)
     }
 }
@@ -191,7 +237,13 @@ fn archive_to_layer(
     default_mtime: u64,
 ) -> io::Result<()> {
     tar_entries::for_each_entry(archive, |mut entry, data| {
-        entry.header.set_mtime(mtimes.files.get(&entry.path).copied().unwrap_or(default_mtime));
+        entry.header.set_mtime(
+            mtimes
+                .files
+                .get(&entry.path)
+                .copied()
+                .unwrap_or(default_mtime),
+        );
         let mut head = Vec::new();
         if let Some(source_mtime) = mtimes.bytecode_sources.get(&entry.path) {
             data.take(BYTECODE_HEADER_BYTES).read_to_end(&mut head)?;
@@ -214,31 +266,53 @@ struct FileFingerprint {
 }
 
 /// Returns the fingerprint of each path in the container. A hard link gets its target's.
-async fn fingerprint(container: &BuildContainer<'_>, paths: &[TarPath]) -> Result<HashMap<TarPath, FileFingerprint>> {
+async fn fingerprint(
+    container: &BuildContainer<'_>,
+    paths: &[TarPath],
+) -> Result<HashMap<TarPath, FileFingerprint>> {
     let read = |archive: &mut dyn Read| {
         let mut fingerprints: HashMap<TarPath, FileFingerprint> = HashMap::new();
         tar_entries::for_each_entry(archive, |entry, data| {
             let mut hashing = HashingReader::new(data);
             io::copy(&mut hashing, &mut io::sink())?;
-            let link_target = if entry.is_hard_link() { fingerprints.get(&entry.link).cloned() } else { None };
+            let link_target = if entry.is_hard_link() {
+                fingerprints.get(&entry.link).cloned()
+            } else {
+                None
+            };
             // Only a device has these numbers, and the fields of other entries do not parse.
-            let device = [entry.header.device_major(), entry.header.device_minor()].map(|number| number.ok().flatten());
-            let own =
-                FileFingerprint { bytes: hashing.hasher.blob(), attributes: Vec::from_iter(entry.attributes), device };
+            let device = [entry.header.device_major(), entry.header.device_minor()]
+                .map(|number| number.ok().flatten());
+            let own = FileFingerprint {
+                bytes: hashing.hasher.blob(),
+                attributes: Vec::from_iter(entry.attributes),
+                device,
+            };
             fingerprints.insert(entry.path, link_target.unwrap_or(own));
             Ok(())
         })
         .map_err(container_read_error)?;
         Ok(fingerprints)
     };
-    container.pipe(nul_terminated(paths), &archive_command(), read).await
+    container
+        .pipe(nul_terminated(paths), &archive_command(), read)
+        .await
 }
 
 /// Returns the newest mtime among an image's files, ignoring any that is later than `latest`.
 pub async fn newest_mtime(context: &Context, image: &ImageId, latest: u64) -> Result<u64> {
-    let container = context.engine().await?.start_build_container(image, None, NetworkAccess::None).await?;
+    let container = context
+        .engine()
+        .await?
+        .start_build_container(image, None, NetworkAccess::None)
+        .await?;
     let tree = list_files(&container, None).await?;
-    Ok(tree.files().map(|file| file.modified.as_secs()).filter(|time| *time <= latest).max().unwrap_or_default())
+    Ok(tree
+        .files()
+        .map(|file| file.modified.as_secs())
+        .filter(|time| *time <= latest)
+        .max()
+        .unwrap_or_default())
 }
 
 async fn list_files(container: &BuildContainer<'_>, volume: Option<&str>) -> Result<FileTree> {
@@ -250,9 +324,16 @@ async fn list_files(container: &BuildContainer<'_>, volume: Option<&str>) -> Res
 }
 
 pub fn nul_terminated(paths: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
-    paths.into_iter().flat_map(|path| [path.as_ref(), b"\0"].concat()).collect()
+    paths
+        .into_iter()
+        .flat_map(|path| [path.as_ref(), b"\0"].concat())
+        .collect()
 }
 
 pub fn container_read_error(error: io::Error) -> Error {
-    Error::external(Cause::Docker, format!("cannot read the container's files: {error}"), "see the Docker daemon's log")
+    Error::external(
+        Cause::Docker,
+        format!("cannot read the container's files: {error}"),
+        "see the Docker daemon's log",
+    )
 }

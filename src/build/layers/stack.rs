@@ -61,14 +61,23 @@ impl<'a> LayerStack<'a> {
         base: Option<&DockerImage>,
         tag: &'a ImageRef,
     ) -> Result<Self> {
-        let bootstrapped = || ImageConfig { cmd: Some(vec!["bash".into()]), ..ImageConfig::default() };
+        let bootstrapped = || ImageConfig {
+            cmd: Some(vec!["bash".into()]),
+            ..ImageConfig::default()
+        };
         let base_layers: Vec<_> = base
             .into_iter()
             .flat_map(diff_ids)
-            .map(|diff_id| TitledLayer { diff_id, title: "The base".into() })
+            .map(|diff_id| TitledLayer {
+                diff_id,
+                title: "The base".into(),
+            })
             .collect();
         if base_layers.len() >= MAX_LAYERS {
-            let message = format!("the base has {} layers, and Docker allows at most {MAX_LAYERS}", base_layers.len());
+            let message = format!(
+                "the base has {} layers, and Docker allows at most {MAX_LAYERS}",
+                base_layers.len()
+            );
             return Err(Error::refused(
                 Cause::BaseMismatch,
                 message,
@@ -84,7 +93,11 @@ impl<'a> LayerStack<'a> {
             task_layers: Vec::new(),
             mtimes: MtimeOverrides::default(),
             loader: ImageLoader::new(context, base).await?,
-            unfinished: context.engine().await?.inspect_image(&unfinished_tag(tag)).await?,
+            unfinished: context
+                .engine()
+                .await?
+                .inspect_image(&unfinished_tag(tag))
+                .await?,
             tree: None,
             pending_removals: Vec::new(),
         })
@@ -106,7 +119,10 @@ impl<'a> LayerStack<'a> {
         let folder = self.settings.working_dir.as_deref().unwrap_or_default();
         let environment = config::environment(&self.settings, &[]);
         let mtimes = (task.window, task.is_run().then(|| self.mtimes.key()));
-        CacheKey::new("layers of a task", (task.key, self.diff_ids(), environment, folder, mtimes))
+        CacheKey::new(
+            "layers of a task",
+            (task.key, self.diff_ids(), environment, folder, mtimes),
+        )
     }
 
     /// Returns the task's output if it is cached. The caller must then push it, so the file listing
@@ -114,9 +130,14 @@ impl<'a> LayerStack<'a> {
     pub fn cached_output(&mut self, task: &Task) -> Option<TaskOutput> {
         let store = &self.context.store;
         let key = self.key(task);
-        let cached =
-            store.get_record::<TaskOutput>(key).filter(|output| output.layers.iter().all(|layer| store.has(layer)));
-        log_lookup(format_args!("the layers of `{}`", task.display_title()), key, cached.is_some());
+        let cached = store
+            .get_record::<TaskOutput>(key)
+            .filter(|output| output.layers.iter().all(|layer| store.has(layer)));
+        log_lookup(
+            format_args!("the layers of `{}`", task.display_title()),
+            key,
+            cached.is_some(),
+        );
         if cached.is_some() {
             self.tree = None;
         }
@@ -129,7 +150,12 @@ impl<'a> LayerStack<'a> {
 
     /// Adds a task's layers to the top of the stack.
     pub fn push(&mut self, task: &Task, output: &TaskOutput) {
-        self.task_layers.extend(output.layers.iter().map(|layer| (*layer, task.title.clone())));
+        self.task_layers.extend(
+            output
+                .layers
+                .iter()
+                .map(|layer| (*layer, task.title.clone())),
+        );
         if let Some((origin, window)) = task.origin.as_ref().zip(task.window) {
             self.mtimes.apply(&output.mtime_changes, origin, window);
         }
@@ -146,16 +172,29 @@ impl<'a> LayerStack<'a> {
             layers.push(layer);
             if layers.len() > capacity {
                 let count = MERGED_AT_ONCE.min(layers.len());
-                let run_size = |start: &usize| layers[*start..][..count].iter().map(|(blob, _)| blob.size).sum::<u64>();
-                let start = (0..=layers.len() - count).min_by_key(run_size).unwrap_or_default();
-                let blobs: Vec<_> = layers[start..][..count].iter().map(|(blob, _)| *blob).collect();
+                let run_size = |start: &usize| {
+                    layers[*start..][..count]
+                        .iter()
+                        .map(|(blob, _)| blob.size)
+                        .sum::<u64>()
+                };
+                let start = (0..=layers.len() - count)
+                    .min_by_key(run_size)
+                    .unwrap_or_default();
+                let blobs: Vec<_> = layers[start..][..count]
+                    .iter()
+                    .map(|(blob, _)| *blob)
+                    .collect();
                 let store = self.context.store.clone();
                 layers.drain(start..start + count - 1);
                 layers[start].0 = run_blocking(move || merge::merge_layers(&store, &blobs)).await?;
             }
         }
 
-        let layers = layers.into_iter().map(|(blob, title)| TitledLayer { diff_id: blob.sha256, title });
+        let layers = layers.into_iter().map(|(blob, title)| TitledLayer {
+            diff_id: blob.sha256,
+            title,
+        });
         Ok(self.base.iter().cloned().chain(layers).collect())
     }
 
@@ -167,7 +206,8 @@ impl<'a> LayerStack<'a> {
         let tag = unfinished_tag(self.tag);
         // The label holds the tag, so that no other build has an image with the same id.
         let labels = HashMap::from([(KEY_LABEL.to_owned(), tag.to_string())]);
-        let has_these_layers = |image: &&DockerImage| diff_ids(image) == layers && image.labels == labels;
+        let has_these_layers =
+            |image: &&DockerImage| diff_ids(image) == layers && image.labels == labels;
         if let Some(image) = self.unfinished.as_ref().filter(has_these_layers) {
             return Ok(image.id.clone());
         }
@@ -178,7 +218,11 @@ impl<'a> LayerStack<'a> {
         };
         let image = self.load(&settings, &titled_layers, &tag).await?;
         if let Some(earlier) = self.unfinished.replace(image.clone()) {
-            self.context.engine().await?.remove_untagged(&earlier.id).await;
+            self.context
+                .engine()
+                .await?
+                .remove_untagged(&earlier.id)
+                .await;
         }
         Ok(image.id)
     }
@@ -188,13 +232,22 @@ impl<'a> LayerStack<'a> {
         let mut settings = self.settings.clone();
         settings.env = Some(config::environment(&settings, &task::variables(self.plan)));
         config::apply(&self.plan.image, &mut settings);
-        let labels = self.plan.labels.clone().into_iter().chain([(KEY_LABEL.to_owned(), key.to_string())]);
+        let labels = self
+            .plan
+            .labels
+            .clone()
+            .into_iter()
+            .chain([(KEY_LABEL.to_owned(), key.to_string())]);
         settings.labels.get_or_insert_default().extend(labels);
         let _spinner = self.context.terminal.spinner("loading into Docker");
         let titled_layers = self.titled_layers(&[]).await?;
         let image = self.load(&settings, &titled_layers, self.tag).await?;
         if self.unfinished.is_some() {
-            self.context.engine().await?.untag(&unfinished_tag(self.tag)).await;
+            self.context
+                .engine()
+                .await?
+                .untag(&unfinished_tag(self.tag))
+                .await;
         }
         Ok(image)
     }

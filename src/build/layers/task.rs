@@ -60,7 +60,10 @@ pub enum TaskKind {
     /// Copies files from another image.
     CopyFrom,
     /// Runs one of the recipe's `run` steps.
-    Run { folder: Option<String>, secrets: Vec<Ident> },
+    Run {
+        folder: Option<String>,
+        secrets: Vec<Ident>,
+    },
 }
 
 /// The commands that a task runs in its container, and the files that they read.
@@ -81,14 +84,25 @@ pub struct TaskSpec {
 
 impl Task {
     /// Computes the task's key, which reads every file that it copies.
-    pub fn new(TaskSpec { title, kind, mut script }: TaskSpec) -> Result<Self> {
+    pub fn new(
+        TaskSpec {
+            title,
+            kind,
+            mut script,
+        }: TaskSpec,
+    ) -> Result<Self> {
         let instructions = (LAYOUT, &kind, &script.commands, &script.variables);
         let (key, hashes) = inputs::key_and_files(instructions, &script.inputs)?;
         let origin = match (&kind, script.inputs.first().map(|input| &input.content)) {
             (TaskKind::Copy, Some(ContextContent::LocalFiles(copied))) => {
-                let files = copied.entries.iter().zip(copied.modification_times()?).map(|((entry, _), modified)| {
-                    Some(HostFile { modified: modified?, size: hashes.size(&copied.source(entry))? })
-                });
+                let files = copied.entries.iter().zip(copied.modification_times()?).map(
+                    |((entry, _), modified)| {
+                        Some(HostFile {
+                            modified: modified?,
+                            size: hashes.size(&copied.source(entry))?,
+                        })
+                    },
+                );
                 Some(FileOrigin::Copy(files.collect()))
             }
             (TaskKind::CopyFrom, _) => Some(FileOrigin::Image),
@@ -96,12 +110,23 @@ impl Task {
             _ => None,
         };
         script.hashes = hashes;
-        Ok(Self { key, title, kind, script, origin, window: None })
+        Ok(Self {
+            key,
+            title,
+            kind,
+            script,
+            origin,
+            window: None,
+        })
     }
 
     /// Returns the title to show to the user.
     pub fn display_title(&self) -> &str {
-        if self.title == LAST_TITLE { "The recipe and its lock" } else { &self.title }
+        if self.title == LAST_TITLE {
+            "The recipe and its lock"
+        } else {
+            &self.title
+        }
     }
 
     pub fn is_run(&self) -> bool {
@@ -111,15 +136,24 @@ impl Task {
     /// Returns the downloaded files that the task needs. The largest come first, because they take
     /// longest to unpack.
     pub fn downloads(&self) -> Vec<Blob> {
-        let stored =
-            |input: &ContextInput| if let ContextContent::Cached(blob) = input.content { Some(blob) } else { None };
+        let stored = |input: &ContextInput| {
+            if let ContextContent::Cached(blob) = input.content {
+                Some(blob)
+            } else {
+                None
+            }
+        };
         let mut blobs: Vec<_> = self.script.inputs.iter().filter_map(stored).collect();
         blobs.sort_by_key(|blob| Reverse(blob.size));
         blobs
     }
 
     pub fn secrets(&self) -> &[Ident] {
-        if let TaskKind::Run { secrets, .. } = &self.kind { secrets } else { &[] }
+        if let TaskKind::Run { secrets, .. } = &self.kind {
+            secrets
+        } else {
+            &[]
+        }
     }
 
     /// Returns the packages that can be unpacked before the layers below exist.
@@ -128,7 +162,9 @@ impl Task {
             TaskKind::Bootstrap(debs) | TaskKind::Packages(debs) => {
                 debs.iter().cloned().map(UnpackInput::Deb).collect()
             }
-            TaskKind::Wheels(groups, None) => groups.iter().cloned().map(UnpackInput::Wheels).collect(),
+            TaskKind::Wheels(groups, None) => {
+                groups.iter().cloned().map(UnpackInput::Wheels).collect()
+            }
             _ => Vec::new(),
         }
     }
@@ -164,7 +200,10 @@ pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
 
     let mut earlier_variables = EnvAssignments::new();
     for layer in stored::layers(plan, outputs) {
-        let mut script = TaskScript { variables: earlier_variables.clone(), ..TaskScript::default() };
+        let mut script = TaskScript {
+            variables: earlier_variables.clone(),
+            ..TaskScript::default()
+        };
         for asset in &layer.spec.assets {
             script.install(asset);
         }
@@ -173,12 +212,19 @@ pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
         script.inputs.extend(inputs);
 
         let kind = if layer.is_only_wheels() {
-            TaskKind::Wheels(wheel_groups(plan, &layer, min_large_size), layer.duplicate_libraries.clone())
+            TaskKind::Wheels(
+                wheel_groups(plan, &layer, min_large_size),
+                layer.duplicate_libraries.clone(),
+            )
         } else {
             TaskKind::Packages(deb_inputs(plan, &layer.debs, min_large_size))
         };
         if !script.commands.is_empty() {
-            specs.push(TaskSpec { title: layer.spec.title.clone(), kind, script });
+            specs.push(TaskSpec {
+                title: layer.spec.title.clone(),
+                kind,
+                script,
+            });
         }
         earlier_variables.extend(layer.spec.env);
     }
@@ -193,7 +239,11 @@ pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
     }
     for (title, _, step) in plan.titled_steps() {
         let (kind, script) = steps::translate(plan, outputs, step);
-        specs.push(TaskSpec { title, kind, script });
+        specs.push(TaskSpec {
+            title,
+            kind,
+            script,
+        });
     }
     specs.push(files(LAST_TITLE, outputs.records(plan)));
     specs
@@ -204,13 +254,22 @@ pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
 fn large_package_threshold(plan: &ImagePlan, outputs: &StageOutputs) -> u64 {
     let extensions = outputs.extensions_layer();
     let layers: Vec<_> = plan.layers.iter().chain(&extensions).collect();
-    let debs = layers.iter().flat_map(|layer| &layer.debs).map(|deb| deb.blob.size);
-    let wheels = layers.iter().filter(|layer| layer.is_only_wheels()).flat_map(|layer| &layer.wheels);
+    let debs = layers
+        .iter()
+        .flat_map(|layer| &layer.debs)
+        .map(|deb| deb.blob.size);
+    let wheels = layers
+        .iter()
+        .filter(|layer| layer.is_only_wheels())
+        .flat_map(|layer| &layer.wheels);
     let mut sizes: Vec<_> = debs.chain(wheels.map(|wheel| wheel.blob.size)).collect();
     sizes.sort_by_key(|size| Reverse(*size));
     let base = plan.base.as_ref().map_or(2, |base| base.layers.len());
     let spare = LAYER_BUDGET.saturating_sub(base + 2 * layers.len() + plan.steps.len() + 1);
-    sizes.get(spare).map_or(0, |size| size.saturating_add(1)).max(LARGE_PACKAGE_BYTES)
+    sizes
+        .get(spare)
+        .map_or(0, |size| size.saturating_add(1))
+        .max(LARGE_PACKAGE_BYTES)
 }
 
 /// Returns the debs to unpack. The smallest come first, so that Docker can load their layers while
@@ -219,9 +278,15 @@ fn deb_inputs(plan: &ImagePlan, debs: &[Deb], min_large_size: u64) -> Vec<DebInp
     let input = |deb: &Deb| DebInput {
         name: deb.name.clone(),
         blob: deb.blob,
-        split: (deb.blob.size >= min_large_size).then_some(SplitOptions { keeps_static: plan.keeps_static }),
+        split: (deb.blob.size >= min_large_size).then_some(SplitOptions {
+            keeps_static: plan.keeps_static,
+        }),
     };
-    let mut inputs: Vec<_> = debs.iter().filter(|deb| deb.source != Origin::Installer).map(input).collect();
+    let mut inputs: Vec<_> = debs
+        .iter()
+        .filter(|deb| deb.source != Origin::Installer)
+        .map(input)
+        .collect();
     inputs.sort_by_key(|input| input.blob.size);
     inputs
 }
@@ -229,9 +294,15 @@ fn deb_inputs(plan: &ImagePlan, debs: &[Deb], min_large_size: u64) -> Vec<DebInp
 /// Groups wheels into layers. Each large wheel gets its own. The small ones share a layer, which
 /// comes last because it changes most often.
 fn wheel_groups(plan: &ImagePlan, layer: &Layer, min_large_size: u64) -> Vec<WheelGroup> {
-    let (mut large, small): (Vec<_>, Vec<_>) = layer.wheels.iter().partition(|wheel| wheel.blob.size >= min_large_size);
+    let (mut large, small): (Vec<_>, Vec<_>) = layer
+        .wheels
+        .iter()
+        .partition(|wheel| wheel.blob.size >= min_large_size);
     large.sort_by_key(|wheel| wheel.blob.size);
-    let mut groups: Vec<_> = large.into_iter().map(|wheel| WheelGroup::new(&[wheel], &plan.python)).collect();
+    let mut groups: Vec<_> = large
+        .into_iter()
+        .map(|wheel| WheelGroup::new(&[wheel], &plan.python))
+        .collect();
     if !small.is_empty() {
         groups.push(WheelGroup::new(&small, &plan.python));
     }
@@ -243,10 +314,17 @@ impl TaskScript {
     fn install(&mut self, asset: &Asset) {
         let path = format!("assets/{}", self.inputs.len());
         let mode = if asset.executable { 755 } else { 644 };
-        self.commands.push(format!("install -D -m {mode} {}/{path} {}", stored::MOUNT_DIR, asset.path));
+        self.commands.push(format!(
+            "install -D -m {mode} {}/{path} {}",
+            stored::MOUNT_DIR,
+            asset.path
+        ));
         self.inputs.push(ContextInput {
             path,
-            content: ContextContent::Text { text: asset.content.clone(), executable: false },
+            content: ContextContent::Text {
+                text: asset.content.clone(),
+                executable: false,
+            },
         });
     }
 }

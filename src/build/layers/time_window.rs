@@ -40,10 +40,18 @@ pub fn time_windows(base_time: u64, lock_time: u64, counts: &[usize]) -> Vec<Tim
     let mut windows = Vec::new();
     let mut end = base_time;
     for &count in counts {
-        let radius = if count > 1 { (count.next_power_of_two() as u64).min(max_radius) } else { 0 };
+        let radius = if count > 1 {
+            (count.next_power_of_two() as u64).min(max_radius)
+        } else {
+            0
+        };
         let time = end + 1 + radius;
         end = time + radius;
-        windows.push(TimeWindow { time, radius, base_time });
+        windows.push(TimeWindow {
+            time,
+            radius,
+            base_time,
+        });
     }
     windows
 }
@@ -52,11 +60,17 @@ pub fn time_windows(base_time: u64, lock_time: u64, counts: &[usize]) -> Vec<Tim
 ///
 /// Some tools compare whole seconds, so each time gets its own second if there are enough. If not,
 /// the times that are closest together share one.
-pub fn ordered_offsets(times: impl IntoIterator<Item = Duration>, seconds: u64) -> HashMap<Duration, Duration> {
+pub fn ordered_offsets(
+    times: impl IntoIterator<Item = Duration>,
+    seconds: u64,
+) -> HashMap<Duration, Duration> {
     let times = Vec::from_iter(BTreeSet::from_iter(times));
     let mut by_gap: Vec<_> = (1..times.len()).collect();
     by_gap.sort_by_key(|&index| Reverse(times[index] - times[index - 1]));
-    let starts_a_second: BTreeSet<_> = by_gap.into_iter().take(seconds.saturating_sub(1) as usize).collect();
+    let starts_a_second: BTreeSet<_> = by_gap
+        .into_iter()
+        .take(seconds.saturating_sub(1) as usize)
+        .collect();
 
     let mut offsets = HashMap::new();
     let mut offset = Duration::ZERO;
@@ -103,21 +117,33 @@ impl FileOrigin {
 }
 
 /// Returns the mtime that later steps see for each entry of a copy.
-pub fn visible_copy_mtimes(entries: &[Option<HostFile>], window: TimeWindow) -> Vec<Option<Duration>> {
+pub fn visible_copy_mtimes(
+    entries: &[Option<HostFile>],
+    window: TimeWindow,
+) -> Vec<Option<Duration>> {
     let files = || entries.iter().flatten();
-    let oldest = files().map(|file| file.modified).min().unwrap_or(SystemTime::UNIX_EPOCH);
+    let oldest = files()
+        .map(|file| file.modified)
+        .min()
+        .unwrap_or(SystemTime::UNIX_EPOCH);
     let since_oldest = |file: &HostFile| file.modified.duration_since(oldest).unwrap_or_default();
     let offsets = ordered_offsets(files().map(since_oldest), window.radius);
 
     // If the largest file is large, it keeps its stored mtime. Otherwise no file does, so that
     // steps treat the files of every clone alike.
-    let largest = files().max_by_key(|file| file.size).filter(|file| file.size >= LARGE_FILE_BYTES);
+    let largest = files()
+        .max_by_key(|file| file.size)
+        .filter(|file| file.size >= LARGE_FILE_BYTES);
     let shift = match largest {
         Some(file) => offsets[&since_oldest(file)],
         None => Duration::from_secs(window.radius),
     };
-    let visible = |file: &HostFile| Duration::from_secs(window.time) + offsets[&since_oldest(file)] - shift;
-    entries.iter().map(|entry| entry.as_ref().map(visible)).collect()
+    let visible =
+        |file: &HostFile| Duration::from_secs(window.time) + offsets[&since_oldest(file)] - shift;
+    entries
+        .iter()
+        .map(|entry| entry.as_ref().map(visible))
+        .collect()
 }
 
 #[cfg(test)]

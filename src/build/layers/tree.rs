@@ -88,14 +88,22 @@ impl FileTree {
             tests.join(" -o ")
         };
         let mounts = [&MOUNTS, volume.as_slice()].concat();
-        shell!("snapshot.sh", list_files, ignored = any_of(&IGNORED_PATHS), mounts = any_of(&mounts)).text()
+        shell!(
+            "snapshot.sh",
+            list_files,
+            ignored = any_of(&IGNORED_PATHS),
+            mounts = any_of(&mounts)
+        )
+        .text()
     }
 
     /// Reads what [`Self::command`] prints.
     pub fn read(listing: impl BufRead) -> io::Result<Self> {
         let mut fields = listing.split(0);
         let mut tree = BTreeMap::new();
-        while let (Some(metadata), Some(link), Some(path)) = (fields.next(), fields.next(), fields.next()) {
+        while let (Some(metadata), Some(link), Some(path)) =
+            (fields.next(), fields.next(), fields.next())
+        {
             let node = TreeNode::read(&metadata?, &link?)
                 .ok_or_else(|| io::Error::other("the output of `find` has an unexpected format"))?;
             // A tar cannot hold a socket.
@@ -112,12 +120,17 @@ impl FileTree {
 
     /// Returns a folder's mode and owner, or `None` if the path is absent or not a folder.
     pub fn folder(&self, path: &[u8]) -> Option<FileAccess> {
-        self.0.get(path).filter(|node| node.kind == TreeNodeKind::Folder).map(|node| node.access)
+        self.0
+            .get(path)
+            .filter(|node| node.kind == TreeNodeKind::Folder)
+            .map(|node| node.access)
     }
 
     /// Returns a file's size and mtime, or `None` if the path is absent or not a regular file.
     pub fn file(&self, path: &[u8]) -> Option<RegularFile> {
-        let TreeNodeKind::File(file) = self.0.get(path)?.kind else { return None };
+        let TreeNodeKind::File(file) = self.0.get(path)?.kind else {
+            return None;
+        };
         Some(file)
     }
 
@@ -128,7 +141,9 @@ impl FileTree {
     /// Returns the paths inside a folder, relative to it.
     pub fn descendants(&self, folder: &str) -> impl Iterator<Item = &[u8]> {
         let start = format!("{folder}/").into_bytes();
-        self.0.range(start.clone()..).map_while(move |(path, _)| path.strip_prefix(&start[..]))
+        self.0
+            .range(start.clone()..)
+            .map_while(move |(path, _)| path.strip_prefix(&start[..]))
     }
 
     /// Compares this listing with an earlier one.
@@ -141,29 +156,49 @@ impl FileTree {
             };
             if old.access != node.access {
                 changes.add_metadata(path.clone());
-            } else if old.changed != node.changed && (node.kind != TreeNodeKind::Folder || node.has_metadata_change) {
+            } else if old.changed != node.changed
+                && (node.kind != TreeNodeKind::Folder || node.has_metadata_change)
+            {
                 changes.unconfirmed.push(path.clone());
             }
         }
 
         // A new hard link works only if the same layer also holds the file's old path.
-        let linked = HashSet::<_>::from_iter(changes.written.iter().filter_map(|path| self.0[path].inode));
-        let is_linked = |path: &mut TarPath| self.0[path].inode.is_some_and(|inode| linked.contains(&inode));
+        let linked =
+            HashSet::<_>::from_iter(changes.written.iter().filter_map(|path| self.0[path].inode));
+        let is_linked = |path: &mut TarPath| {
+            self.0[path]
+                .inode
+                .is_some_and(|inode| linked.contains(&inode))
+        };
         for path in Vec::from_iter(changes.unconfirmed.extract_if(.., is_linked)) {
             changes.add_metadata(path);
         }
 
         // Removing a folder removes its contents, so only the outermost path is listed.
         let is_outermost = |path: &&TarPath| {
-            tar_entries::ancestors(path).next_back().is_none_or(|folder| self.folder(folder).is_some())
+            tar_entries::ancestors(path)
+                .next_back()
+                .is_none_or(|folder| self.folder(folder).is_some())
         };
-        changes.removed =
-            before.0.keys().filter(|path| !self.0.contains_key(*path)).filter(is_outermost).cloned().collect();
+        changes.removed = before
+            .0
+            .keys()
+            .filter(|path| !self.0.contains_key(*path))
+            .filter(is_outermost)
+            .cloned()
+            .collect();
 
         // A folder that contains a change is archived anyway, so it need not be confirmed.
-        let parents = changes.written.iter().chain(&changes.removed).flat_map(|path| tar_entries::ancestors(path));
+        let parents = changes
+            .written
+            .iter()
+            .chain(&changes.removed)
+            .flat_map(|path| tar_entries::ancestors(path));
         let parents = HashSet::<_>::from_iter(parents);
-        changes.unconfirmed.retain(|path| !parents.contains(&path[..]));
+        changes
+            .unconfirmed
+            .retain(|path| !parents.contains(&path[..]));
         changes
     }
 }
@@ -171,11 +206,25 @@ impl FileTree {
 impl TreeNode {
     fn read(metadata: &[u8], link: &[u8]) -> Option<Self> {
         let metadata = Vec::from_iter(str::from_utf8(metadata).ok()?.split(' '));
-        let [type_letter, mode, owner, group, size, modified, changed, link_count, inode] = metadata[..] else {
+        let [
+            type_letter,
+            mode,
+            owner,
+            group,
+            size,
+            modified,
+            changed,
+            link_count,
+            inode,
+        ] = metadata[..]
+        else {
             return None;
         };
         let kind = match type_letter.as_bytes() {
-            b"f" => TreeNodeKind::File(RegularFile { size: size.parse().ok()?, modified: parse_time(modified) }),
+            b"f" => TreeNodeKind::File(RegularFile {
+                size: size.parse().ok()?,
+                modified: parse_time(modified),
+            }),
             b"d" => TreeNodeKind::Folder,
             other => {
                 let mut hasher = DefaultHasher::new();
@@ -187,10 +236,18 @@ impl TreeNode {
         let mode = u32::from_str_radix(mode, 8).ok()?;
         Some(Self {
             kind,
-            access: FileAccess { mode, owner: owner.parse().ok()?, group: group.parse().ok()? },
+            access: FileAccess {
+                mode,
+                owner: owner.parse().ok()?,
+                group: group.parse().ok()?,
+            },
             changed: parse_time(changed),
             has_metadata_change: changed != modified,
-            inode: if is_hard_linked { inode.parse().ok() } else { None },
+            inode: if is_hard_linked {
+                inode.parse().ok()
+            } else {
+                None
+            },
         })
     }
 }
@@ -200,7 +257,10 @@ impl TreeNode {
 fn parse_time(text: &str) -> Duration {
     let (seconds, decimals) = text.split_once('.').unwrap_or((text, ""));
     let nanoseconds = decimals.get(..9).and_then(|digits| digits.parse().ok());
-    Duration::new(seconds.parse().unwrap_or_default(), nanoseconds.unwrap_or_default())
+    Duration::new(
+        seconds.parse().unwrap_or_default(),
+        nanoseconds.unwrap_or_default(),
+    )
 }
 
 impl TreeChanges {
@@ -215,7 +275,10 @@ impl TreeChanges {
     pub fn select(&self, include: impl Fn(&[u8]) -> bool) -> (BTreeSet<&[u8]>, Vec<TarPath>) {
         let written = self.written.iter().filter(|path| include(path));
         let removed = self.removed.iter().filter(|path| include(path));
-        let folders = written.clone().chain(removed.clone()).flat_map(|path| tar_entries::ancestors(path));
+        let folders = written
+            .clone()
+            .chain(removed.clone())
+            .flat_map(|path| tar_entries::ancestors(path));
         let to_archive = folders.chain(written.map(Vec::as_slice)).collect();
         (to_archive, removed.cloned().collect())
     }

@@ -89,10 +89,16 @@ impl Unpacker {
         let work = async move {
             let is_complete = |output: &UnpackOutput| {
                 let layer = output.payload.iter().map(|payload| &payload.layer);
-                layer.chain(&output.stripped_deb).all(|blob| store.has(blob))
+                layer
+                    .chain(&output.stripped_deb)
+                    .all(|blob| store.has(blob))
             };
             let cached = store.get_record(key).filter(is_complete);
-            log_lookup(format_args!("the unpacked files of {}", input.names()), key, cached.is_some());
+            log_lookup(
+                format_args!("the unpacked files of {}", input.names()),
+                key,
+                cached.is_some(),
+            );
             if let Some(output) = cached {
                 return Ok(Arc::new(output));
             }
@@ -104,16 +110,20 @@ impl Unpacker {
             run_blocking(move || {
                 let output = match &input {
                     UnpackInput::Deb(deb) => deb.unpack(&store)?,
-                    UnpackInput::Wheels(group) => {
-                        UnpackOutput { payload: Some(group.install(&store)?), ..UnpackOutput::default() }
-                    }
+                    UnpackInput::Wheels(group) => UnpackOutput {
+                        payload: Some(group.install(&store)?),
+                        ..UnpackOutput::default()
+                    },
                 };
                 store.put_record(key, &output)?;
                 Ok(Arc::new(output))
             })
             .await
         };
-        self.jobs.entry(key).or_insert_with(|| store::spawn_background(work)).clone()
+        self.jobs
+            .entry(key)
+            .or_insert_with(|| store::spawn_background(work))
+            .clone()
     }
 }
 
@@ -130,7 +140,11 @@ impl UnpackInput {
         match self {
             Self::Deb(deb) => deb.name.to_string(),
             Self::Wheels(group) => {
-                let names: Vec<_> = group.wheels.iter().map(|wheel| wheel.project.to_string()).collect();
+                let names: Vec<_> = group
+                    .wheels
+                    .iter()
+                    .map(|wheel| wheel.project.to_string())
+                    .collect();
                 names.join(", ")
             }
         }
@@ -143,7 +157,10 @@ pub fn map_unpack_error<T>(result: io::Result<T>, store: &Store, package: &str) 
     // Some libraries wrap the system's error, and keep only its kind.
     let is_disk_error = |error: &io::Error| {
         error.raw_os_error().is_some()
-            || matches!(error.kind(), StorageFull | QuotaExceeded | PermissionDenied | ReadOnlyFilesystem)
+            || matches!(
+                error.kind(),
+                StorageFull | QuotaExceeded | PermissionDenied | ReadOnlyFilesystem
+            )
     };
     match result {
         Err(error) if !is_disk_error(&error) => Err(Error::refused(

@@ -47,7 +47,11 @@ pub struct WheelFile {
 /// Where the content of an installed file comes from.
 enum WheelEntry {
     /// The file at `index` in the group's wheel at position `wheel`.
-    Zipped { wheel: usize, index: usize, is_script: bool },
+    Zipped {
+        wheel: usize,
+        index: usize,
+        is_script: bool,
+    },
     /// A generated file.
     Text { text: Vec<u8>, executable: bool },
     /// A symlink with this target.
@@ -56,9 +60,16 @@ enum WheelEntry {
 
 impl WheelGroup {
     pub fn new(wheels: &[&Wheel], python: &PythonVersion) -> Self {
-        let file =
-            |wheel: &&Wheel| WheelFile { project: wheel.name.clone(), file: wheel.file.clone(), blob: wheel.blob };
-        Self { wheels: wheels.iter().map(file).collect(), python: python.clone(), links: BTreeMap::new() }
+        let file = |wheel: &&Wheel| WheelFile {
+            project: wheel.name.clone(),
+            file: wheel.file.clone(),
+            blob: wheel.blob,
+        };
+        Self {
+            wheels: wheels.iter().map(file).collect(),
+            python: python.clone(),
+            links: BTreeMap::new(),
+        }
     }
 
     pub fn site_packages(&self) -> String {
@@ -73,8 +84,13 @@ impl WheelGroup {
             let file = store.open(&wheel.blob, wheel.file.as_str())?;
             // `install` reports a malformed wheel. The hashes need no verification, because they
             // only ever select a file that is already in the image.
-            let record = Zip::new(file).map_err(io::Error::from).and_then(|mut zip| read_record(&mut zip));
-            for (path, row) in record.ok_or_log("read a wheel's RECORD").unwrap_or_default() {
+            let record = Zip::new(file)
+                .map_err(io::Error::from)
+                .and_then(|mut zip| read_record(&mut zip));
+            for (path, row) in record
+                .ok_or_log("read a wheel's RECORD")
+                .unwrap_or_default()
+            {
                 if DuplicateLibraries::library_name(&path).is_some()
                     && let Some(blob) = row.blob()
                 {
@@ -90,7 +106,9 @@ impl WheelGroup {
         let mut entries = BTreeMap::new();
         for (position, wheel) in self.wheels.iter().enumerate() {
             let file = store.open(&wheel.blob, wheel.file.as_str())?;
-            let result = Zip::new(file).map_err(io::Error::from).and_then(|mut zip| self.entries(position, &mut zip));
+            let result = Zip::new(file)
+                .map_err(io::Error::from)
+                .and_then(|mut zip| self.entries(position, &mut zip));
             entries.extend(map_unpack_error(result, store, wheel.file.as_str())?);
         }
 
@@ -103,7 +121,11 @@ impl WheelGroup {
             map_unpack_error(result, store, &format!("the wheel of /{path}"))?;
         }
         map_unpack_error(tar_entries::write_end(&mut layer), store, "wheels")?;
-        Ok(PackageLayer { layer: layer.finish()?, folders, files: entries.into_keys().collect() })
+        Ok(PackageLayer {
+            layer: layer.finish()?,
+            folders,
+            files: entries.into_keys().collect(),
+        })
     }
 
     /// Writes one file to the layer. `open_wheel` holds the wheel that was read last, and its
@@ -117,11 +139,17 @@ impl WheelGroup {
         layer: &mut dyn Write,
     ) -> io::Result<()> {
         match entry {
-            WheelEntry::Link(target) => TarEntry::symlink(path, target.as_str()).write(layer, io::empty()),
+            WheelEntry::Link(target) => {
+                TarEntry::symlink(path, target.as_str()).write(layer, io::empty())
+            }
             WheelEntry::Text { text, executable } => {
                 TarEntry::file(path, text.len() as u64, *executable).write(layer, &text[..])
             }
-            WheelEntry::Zipped { wheel, index, is_script } => {
+            WheelEntry::Zipped {
+                wheel,
+                index,
+                is_script,
+            } => {
                 let zip = match open_wheel.take().filter(|(position, _)| position == wheel) {
                     Some((_, zip)) => zip,
                     None => {
@@ -149,24 +177,44 @@ impl WheelGroup {
             if name.ends_with('/') {
                 continue;
             }
-            let name = String::from_utf8_lossy(&tar_entries::normalize_path(name.as_bytes())?).into_owned();
+            let name = String::from_utf8_lossy(&tar_entries::normalize_path(name.as_bytes())?)
+                .into_owned();
             let (path, is_script) = self.destination(wheel, &name)?;
             if !is_script && let Some(row) = declared_rows.get(&name) {
                 rows.insert(path.clone(), row);
             }
             let link = self.links.get(&name).cloned().map(WheelEntry::Link);
-            entries.insert(path, link.unwrap_or(WheelEntry::Zipped { wheel, index, is_script }));
+            entries.insert(
+                path,
+                link.unwrap_or(WheelEntry::Zipped {
+                    wheel,
+                    index,
+                    is_script,
+                }),
+            );
         }
 
         let entry_points = read_text(zip, &format!("{dist_info}/entry_points.txt"))?;
         for (name, text) in launchers(&entry_points)? {
             let path = format!("{VENV}/bin/{name}");
             rows.remove(&path);
-            entries.insert(path, WheelEntry::Text { text: text.into(), executable: true });
+            entries.insert(
+                path,
+                WheelEntry::Text {
+                    text: text.into(),
+                    executable: true,
+                },
+            );
         }
 
         let metadata_file = |name: &str, text: Vec<u8>| {
-            (format!("{site_packages}/{dist_info}/{name}"), WheelEntry::Text { text, executable: false })
+            (
+                format!("{site_packages}/{dist_info}/{name}"),
+                WheelEntry::Text {
+                    text,
+                    executable: false,
+                },
+            )
         };
         // RECORD lists itself, so it is added empty before its text is known.
         entries.extend([
@@ -188,18 +236,32 @@ impl WheelGroup {
         let folder = match scheme {
             "purelib" | "platlib" => self.site_packages(),
             "scripts" => format!("{VENV}/bin"),
-            "headers" => format!("{VENV}/include/site/python{}/{}", self.python, self.wheels[wheel].project),
+            "headers" => format!(
+                "{VENV}/include/site/python{}/{}",
+                self.python, self.wheels[wheel].project
+            ),
             "data" => VENV.into(),
-            _ => return Err(io::Error::other(format!("{name} is in an unknown .data subfolder"))),
+            _ => {
+                return Err(io::Error::other(format!(
+                    "{name} is in an unknown .data subfolder"
+                )));
+            }
         };
         Ok((format!("{folder}/{rest}"), scheme == "scripts"))
     }
 }
 
 /// Writes the parent folders of `path` that are not in `folders` yet, and adds them to it.
-fn write_new_ancestors(path: &str, folders: &mut BTreeMap<String, u32>, layer: &mut dyn Write) -> io::Result<()> {
+fn write_new_ancestors(
+    path: &str,
+    folders: &mut BTreeMap<String, u32>,
+    layer: &mut dyn Write,
+) -> io::Result<()> {
     for folder in tar_entries::ancestors(path.as_bytes()) {
-        if folders.insert(String::from_utf8_lossy(folder).into_owned(), 0o755).is_none() {
+        if folders
+            .insert(String::from_utf8_lossy(folder).into_owned(), 0o755)
+            .is_none()
+        {
             TarEntry::folder(folder, 0o755).write(layer, io::empty())?;
         }
     }
@@ -207,9 +269,16 @@ fn write_new_ancestors(path: &str, folders: &mut BTreeMap<String, u32>, layer: &
 }
 
 /// Copies a wheel's file into the layer. A script's `#!python` line is pointed at the interpreter.
-fn copy_zip_entry(file: ZipFile<impl Read>, path: &str, is_script: bool, layer: &mut dyn Write) -> io::Result<()> {
+fn copy_zip_entry(
+    file: ZipFile<impl Read>,
+    path: &str,
+    is_script: bool,
+    layer: &mut dyn Write,
+) -> io::Result<()> {
     let is_regular = |mode: u32| mode & 0o170_000 == 0o100_000;
-    let executable = file.unix_mode().is_some_and(|mode| is_regular(mode) && mode & 0o111 != 0);
+    let executable = file
+        .unix_mode()
+        .is_some_and(|mode| is_regular(mode) && mode & 0o111 != 0);
     let mut size = file.size();
     let mut file = BufReader::new(file);
     let mut shebang = Vec::new();
@@ -222,7 +291,10 @@ fn copy_zip_entry(file: ZipFile<impl Read>, path: &str, is_script: bool, layer: 
 
 fn dist_info_folder(zip: &Zip) -> io::Result<String> {
     let mut folders = BTreeSet::new();
-    for name in zip.file_names().filter_map(|name| name.ok_or_log("read a file name in a wheel")) {
+    for name in zip
+        .file_names()
+        .filter_map(|name| name.ok_or_log("read a file name in a wheel"))
+    {
         if let Some((folder, _)) = name.split_once('/')
             && folder.ends_with(".dist-info")
         {
@@ -231,7 +303,9 @@ fn dist_info_folder(zip: &Zip) -> io::Result<String> {
     }
     match folders.pop_first() {
         Some(folder) if folders.is_empty() => Ok(folder),
-        _ => Err(io::Error::other("it must have exactly one .dist-info folder")),
+        _ => Err(io::Error::other(
+            "it must have exactly one .dist-info folder",
+        )),
     }
 }
 
@@ -252,17 +326,29 @@ struct RecordRow {
 impl RecordRow {
     /// Returns `None` unless the row has a SHA-256 hash and a size.
     fn blob(&self) -> Option<Blob> {
-        let hash = BASE64_URL_SAFE_NO_PAD.decode(self.hash.strip_prefix("sha256=")?).ok()?;
-        Some(Blob { size: self.size.parse().ok()?, sha256: hex::encode(hash).parse::<Sha256>().ok()? })
+        let hash = BASE64_URL_SAFE_NO_PAD
+            .decode(self.hash.strip_prefix("sha256=")?)
+            .ok()?;
+        Some(Blob {
+            size: self.size.parse().ok()?,
+            sha256: hex::encode(hash).parse::<Sha256>().ok()?,
+        })
     }
 }
 
 /// Returns the rows of a wheel's RECORD by path. Malformed rows are skipped.
 fn read_record(zip: &mut Zip) -> io::Result<BTreeMap<String, RecordRow>> {
     let text = read_text(zip, &format!("{}/RECORD", dist_info_folder(zip)?))?;
-    let reader = csv::ReaderBuilder::new().has_headers(false).flexible(true).from_reader(text.as_bytes());
-    let rows = reader.into_deserialize().filter_map(|row| row.ok_or_log("parse a row of a wheel's RECORD"));
-    Ok(rows.map(|(path, hash, size)| (path, RecordRow { hash, size })).collect())
+    let reader = csv::ReaderBuilder::new()
+        .has_headers(false)
+        .flexible(true)
+        .from_reader(text.as_bytes());
+    let rows = reader
+        .into_deserialize()
+        .filter_map(|row| row.ok_or_log("parse a row of a wheel's RECORD"));
+    Ok(rows
+        .map(|(path, hash, size)| (path, RecordRow { hash, size }))
+        .collect())
 }
 
 /// Returns the RECORD of an installed wheel, whose paths are relative to `site_packages`.
@@ -273,7 +359,9 @@ fn record_text<'a>(
 ) -> io::Result<Vec<u8>> {
     let mut record = csv::Writer::from_writer(Vec::new());
     for path in paths {
-        let (hash, size) = rows.get(path).map_or(("", ""), |row| (&row.hash, &row.size));
+        let (hash, size) = rows
+            .get(path)
+            .map_or(("", ""), |row| (&row.hash, &row.size));
         let relative_path = match path.strip_prefix(&format!("{site_packages}/")) {
             Some(inside) => inside.to_owned(),
             None => format!("../../..{}", &path[VENV.len()..]),

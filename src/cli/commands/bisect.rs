@@ -9,7 +9,9 @@ use crate::cli::outcome::Outcome;
 use crate::cli::output::table::{one_line, print_side_by_side};
 use crate::host::{Terminal, interactive};
 use crate::model::{Cause, Finding, Result, join_words, last_lines, pluralize};
-use crate::workflow::bisect::{BisectResult, DifferenceSet, SetupDifference, SetupPair, TestCommand, TrialOutcome};
+use crate::workflow::bisect::{
+    BisectResult, DifferenceSet, SetupDifference, SetupPair, TestCommand, TrialOutcome,
+};
 use crate::workflow::bisect_setups::find_culprits;
 use crate::workflow::setup::Setup;
 
@@ -51,14 +53,28 @@ struct TrialJson {
     status: TrialOutcome,
 }
 
-pub async fn run(args: &BisectArgs, terminal: &Terminal) -> Result<Outcome<impl Serialize + use<>>> {
-    let test =
-        TestCommand { command: &args.command, timeout: Duration::from_secs(args.timeout), options: &args.options };
-    let (pair, found) = find_culprits(&args.good, &args.bad, &test, args.trust.is_set, terminal).await?;
+pub async fn run(
+    args: &BisectArgs,
+    terminal: &Terminal,
+) -> Result<Outcome<impl Serialize + use<>>> {
+    let test = TestCommand {
+        command: &args.command,
+        timeout: Duration::from_secs(args.timeout),
+        options: &args.options,
+    };
+    let (pair, found) =
+        find_culprits(&args.good, &args.bad, &test, args.trust.is_set, terminal).await?;
 
-    let tried = found.trials.iter().map(|trial| TrialJson { with: names(&pair, &trial.mix), status: trial.outcome });
+    let tried = found.trials.iter().map(|trial| TrialJson {
+        with: names(&pair, &trial.mix),
+        status: trial.outcome,
+    });
     let json = BisectJson {
-        culprits: found.culprits.iter().map(|index| &pair.differences[*index]).collect(),
+        culprits: found
+            .culprits
+            .iter()
+            .map(|index| &pair.differences[*index])
+            .collect(),
         differences: &pair.differences,
         builds: found.trials.iter().filter(|trial| trial.was_built).count(),
         tried: tried.collect(),
@@ -69,19 +85,37 @@ pub async fn run(args: &BisectArgs, terminal: &Terminal) -> Result<Outcome<impl 
 }
 
 fn names(pair: &SetupPair, mix: &DifferenceSet) -> Vec<String> {
-    mix.iter().map(|index| pair.differences[*index].key.to_string()).collect()
+    mix.iter()
+        .map(|index| pair.differences[*index].key.to_string())
+        .collect()
 }
 
 fn print(terminal: &Terminal, args: &BisectArgs, found: &BisectResult, json: &BisectJson) {
     let culprits = &json.culprits;
-    let (verb, pronoun) = if culprits.len() == 1 { ("makes", "it") } else { ("together make", "one of them") };
-    let names = join_words(culprits.iter().map(|culprit| culprit.key.to_string()), "and");
+    let (verb, pronoun) = if culprits.len() == 1 {
+        ("makes", "it")
+    } else {
+        ("together make", "one of them")
+    };
+    let names = join_words(
+        culprits.iter().map(|culprit| culprit.key.to_string()),
+        "and",
+    );
     let finding = Finding::error(Cause::Culprit, format!("{names} {verb} the command fail"))
         .with_fix(format!("set {pronoun} as in {}", args.good));
-    terminal.emit(Finding { output: last_lines(&found.failing_run.output), ..finding });
+    terminal.emit(Finding {
+        output: last_lines(&found.failing_run.output),
+        ..finding
+    });
 
     let cell = |value: &Option<String>| value.as_deref().map_or("none".into(), one_line);
-    let row = |culprit: &&SetupDifference| [culprit.key.to_string(), cell(&culprit.good), cell(&culprit.bad)];
+    let row = |culprit: &&SetupDifference| {
+        [
+            culprit.key.to_string(),
+            cell(&culprit.good),
+            cell(&culprit.bad),
+        ]
+    };
     let rows: Vec<_> = culprits.iter().map(row).collect();
     print_side_by_side(terminal, &args.good, &args.bad, &rows);
     if found.changes.len() > 1 {
@@ -90,13 +124,24 @@ fn print(terminal: &Terminal, args: &BisectArgs, found: &BisectResult, json: &Bi
             terminal.result(format!("  {change}"));
         }
         if found.changes.len() > MAX_CHANGES_SHOWN {
-            terminal.result(format!("  and {} more", found.changes.len() - MAX_CHANGES_SHOWN));
+            terminal.result(format!(
+                "  and {} more",
+                found.changes.len() - MAX_CHANGES_SHOWN
+            ));
         }
     }
 
     let differences = pluralize(json.differences.len(), "difference");
-    let mut summary = format!("\n{} of {differences}, found in {}", culprits.len(), pluralize(json.builds, "build"));
-    let skipped = found.trials.iter().filter(|trial| trial.outcome == TrialOutcome::Skipped).count();
+    let mut summary = format!(
+        "\n{} of {differences}, found in {}",
+        culprits.len(),
+        pluralize(json.builds, "build")
+    );
+    let skipped = found
+        .trials
+        .iter()
+        .filter(|trial| trial.outcome == TrialOutcome::Skipped)
+        .count();
     if skipped > 0 {
         summary += &format!("; {skipped} of the combinations could not be installed");
     }

@@ -33,7 +33,12 @@ pub struct BuildArgs {
     #[command(flatten)]
     build: BuildFlags,
     /// How to build the image
-    #[arg(long, value_name = "BUILDER", ignore_case = true, default_value = "layers")]
+    #[arg(
+        long,
+        value_name = "BUILDER",
+        ignore_case = true,
+        default_value = "layers"
+    )]
     builder: Builder,
     /// When a step fails, open a shell in its container
     #[arg(long)]
@@ -66,13 +71,26 @@ impl RecipeJson for BuildJson {
 }
 
 pub async fn run(args: &BuildArgs, terminal: &Terminal) -> Result<Outcome<MatrixJson<BuildJson>>> {
-    let mut session = args.build.session(args.recipe.file(), args.as_is.is_set, terminal)?;
+    let mut session = args
+        .build
+        .session(args.recipe.file(), args.as_is.is_set, terminal)?;
     session.options.builder = args.builder;
     session.options.shell_on_failure = args.shell_on_failure;
-    let prepared = PreparedBuild::new(session, args.bundle.as_deref(), &args.hosts.list, args.gpu.options()).await?;
+    let prepared = PreparedBuild::new(
+        session,
+        args.bundle.as_deref(),
+        &args.hosts.list,
+        args.gpu.options(),
+    )
+    .await?;
 
-    let job = async |context: &Context, locked: &LockedRecipe| build_entry(args, &prepared, context, locked).await;
-    let results = prepared.hosts.run_each(&prepared.entries, job, Outcome::is_success).await;
+    let job = async |context: &Context, locked: &LockedRecipe| {
+        build_entry(args, &prepared, context, locked).await
+    };
+    let results = prepared
+        .hosts
+        .run_each(&prepared.entries, job, Outcome::is_success)
+        .await;
     summarize(&prepared.matrix, results, "built", terminal)
 }
 
@@ -87,7 +105,13 @@ async fn build_entry(
         let image = ImageJson::unverified(tag.to_string(), built.image.id.clone());
         Outcome::success(image.into_list()).with_summary(tag.as_str())
     } else {
-        checks::report(&context.terminal, prepared.verifier.verify(context, &tag, &built.image).await?)
+        checks::report(
+            &context.terminal,
+            prepared
+                .verifier
+                .verify(context, &tag, &built.image)
+                .await?,
+        )
     };
 
     let host = context.host().map(ToString::to_string);
@@ -95,5 +119,11 @@ async fn build_entry(
         outcome.summary += &format!(" ({host})");
     }
     let stack = locked.lock.versions();
-    Ok(outcome.map(|images| BuildJson { images, host, built: !built.was_up_to_date, stack, costs: built.costs }))
+    Ok(outcome.map(|images| BuildJson {
+        images,
+        host,
+        built: !built.was_up_to_date,
+        stack,
+        costs: built.costs,
+    }))
 }

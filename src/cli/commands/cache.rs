@@ -58,9 +58,18 @@ impl PruneArgs {
     fn options(&self) -> PruneOptions {
         let bytes = if self.all { Some(0) } else { self.max_size };
         let has_limit = self.older_than.is_some() || bytes.is_some();
-        let used_since = if has_limit { self.older_than } else { parse_age(DEFAULT_MAX_AGE).ok() };
+        let used_since = if has_limit {
+            self.older_than
+        } else {
+            parse_age(DEFAULT_MAX_AGE).ok()
+        };
         let limits = PruneLimits { used_since, bytes };
-        PruneOptions { limits, all: self.all, keep_images: self.keep_images, dry_run: self.dry_run }
+        PruneOptions {
+            limits,
+            all: self.all,
+            keep_images: self.keep_images,
+            dry_run: self.dry_run,
+        }
     }
 }
 
@@ -68,9 +77,13 @@ impl PruneArgs {
 fn parse_age(age: &str) -> Result<SystemTime, &'static str> {
     let age = age.trim().to_lowercase();
     // `6m` is refused, because it could mean minutes or months.
-    let span = age.parse::<Span>().ok().filter(|span| !span.is_negative() && !age.ends_with('m'));
+    let span = age
+        .parse::<Span>()
+        .ok()
+        .filter(|span| !span.is_negative() && !age.ends_with('m'));
     let time = span.and_then(|span| ZonedDateTime::now().checked_sub(span).ok());
-    time.and_then(|time| time.timestamp().try_into().ok()).ok_or("give a number and min, h, d, w, mo or y")
+    time.and_then(|time| time.timestamp().try_into().ok())
+        .ok_or("give a number and min, h, d, w, mo or y")
 }
 
 /// Parses a size in bytes. Every size except 0 needs a unit.
@@ -133,9 +146,19 @@ pub async fn run(args: &CacheArgs, terminal: &Terminal) -> Result<Outcome<CacheJ
         CacheCommand::Check => check(&context).await,
         CacheCommand::Prune(args) => {
             let report = |removed: &[&CacheItem]| {
-                terminal.result(if args.dry_run { "Would remove:" } else { "Removed:" });
-                let removed_images = removed.iter().filter_map(|item| item.image_name()).collect();
-                Outcome::success(CacheJson::Prune { removed_images, usage: print_usage(terminal, removed) })
+                terminal.result(if args.dry_run {
+                    "Would remove:"
+                } else {
+                    "Removed:"
+                });
+                let removed_images = removed
+                    .iter()
+                    .filter_map(|item| item.image_name())
+                    .collect();
+                Outcome::success(CacheJson::Prune {
+                    removed_images,
+                    usage: print_usage(terminal, removed),
+                })
             };
             prune(&context, &args.options(), report).await
         }
@@ -147,28 +170,51 @@ async fn check(context: &Context) -> Result<Outcome<CacheJson>> {
     let (checked, damaged) = cache::remove_damaged_files(&context.store).await?;
     drop(spinner);
     for name in &damaged {
-        let finding = Finding::error(Cause::HashMismatch, format!("{name} was damaged, and has been removed"));
-        context
-            .terminal
-            .emit(finding.with_fix("the next build that needs it gets it again; if this recurs, test the disk"));
+        let finding = Finding::error(
+            Cause::HashMismatch,
+            format!("{name} was damaged, and has been removed"),
+        );
+        context.terminal.emit(
+            finding.with_fix(
+                "the next build that needs it gets it again; if this recurs, test the disk",
+            ),
+        );
     }
-    context.terminal.result(format!("{} checked, {} damaged", pluralize(checked, "file"), damaged.len()));
-    Ok(Outcome::answer(damaged.is_empty(), CacheJson::Check { checked, damaged }))
+    context.terminal.result(format!(
+        "{} checked, {} damaged",
+        pluralize(checked, "file"),
+        damaged.len()
+    ));
+    Ok(Outcome::answer(
+        damaged.is_empty(),
+        CacheJson::Check { checked, damaged },
+    ))
 }
 
 /// Prints and returns the number and the size of the items of each kind.
 fn print_usage(terminal: &Terminal, items: &[&CacheItem]) -> UsageJson {
     let print_line = |name: &str, count: usize, bytes| {
-        terminal.result(format!("{name:20} {count:>7} {:>11}", DecimalBytes(bytes).to_string()));
+        terminal.result(format!(
+            "{name:20} {count:>7} {:>11}",
+            DecimalBytes(bytes).to_string()
+        ));
     };
     let mut kinds = Vec::new();
     for kind in CacheCategory::iter() {
-        let sizes: Vec<_> = items.iter().filter(|item| item.kind == kind).map(|item| item.bytes).collect();
+        let sizes: Vec<_> = items
+            .iter()
+            .filter(|item| item.kind == kind)
+            .map(|item| item.bytes)
+            .collect();
         let bytes = sizes.iter().sum();
         if !sizes.is_empty() {
             print_line(&kind.to_string(), sizes.len(), bytes);
         }
-        kinds.push(KindUsageJson { kind, count: sizes.len(), bytes });
+        kinds.push(KindUsageJson {
+            kind,
+            count: sizes.len(),
+            bytes,
+        });
     }
     let bytes = items.iter().map(|item| item.bytes).sum();
     print_line("total", items.len(), bytes);
@@ -181,13 +227,27 @@ mod tests {
 
     #[test]
     fn ages_and_sizes_need_a_unit_that_cannot_be_misread() {
-        let hours = |age| parse_age(age).map(|time| (time.elapsed().unwrap().as_secs() + 60) / 3600).ok();
-        assert_eq!(["12h", " 12 Hours", "120min"].map(hours), [Some(12), Some(12), Some(2)]);
-        assert_eq!(["30", "6m", "6M", "-1d", "1d ago", "99999y"].map(hours), [None; 6]);
+        let hours = |age| {
+            parse_age(age)
+                .map(|time| (time.elapsed().unwrap().as_secs() + 60) / 3600)
+                .ok()
+        };
+        assert_eq!(
+            ["12h", " 12 Hours", "120min"].map(hours),
+            [Some(12), Some(12), Some(2)]
+        );
+        assert_eq!(
+            ["30", "6m", "6M", "-1d", "1d ago", "99999y"].map(hours),
+            [None; 6]
+        );
         assert_eq!(
             ["50GB", "1.5 kb", "1KiB", "0"].map(|text| parse_size(text).unwrap()),
             [50_000_000_000, 1500, 1024, 0]
         );
-        assert!(["50", "GB", "-1GB", "5 apples"].iter().all(|text| parse_size(text).is_err()));
+        assert!(
+            ["50", "GB", "-1GB", "5 apples"]
+                .iter()
+                .all(|text| parse_size(text).is_err())
+        );
     }
 }

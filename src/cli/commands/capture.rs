@@ -52,7 +52,9 @@ pub async fn run(args: &CaptureArgs, terminal: &Terminal) -> Result<Outcome<Capt
     let text = match (args.script, &args.image) {
         (Some(ScriptShell::Sh), _) => script(Shell::Sh),
         (Some(ScriptShell::Powershell), _) => script(Shell::Powershell),
-        (None, Some(reference)) => capture::of_named_image(&Context::new(terminal, false)?, reference).await?,
+        (None, Some(reference)) => {
+            capture::of_named_image(&Context::new(terminal, false)?, reference).await?
+        }
         (None, None) => {
             let _spinner = terminal.spinner("examining this machine");
             capture::of_machine().await?
@@ -60,7 +62,11 @@ pub async fn run(args: &CaptureArgs, terminal: &Terminal) -> Result<Outcome<Capt
     };
     if let Some(out) = &args.out {
         let context = Context::new(terminal, true)?;
-        OverwriteGuard { store: &context.store, force: args.force.is_set }.write(out, &strip_control_codes(&text))?;
+        OverwriteGuard {
+            store: &context.store,
+            force: args.force.is_set,
+        }
+        .write(out, &strip_control_codes(&text))?;
         terminal.status("Wrote", out.display().to_string());
     } else {
         terminal.result(&text);
@@ -68,8 +74,16 @@ pub async fn run(args: &CaptureArgs, terminal: &Terminal) -> Result<Outcome<Capt
 
     let path = args.out.as_ref().map(|out| out.display().to_string());
     Ok(Outcome::success(if args.script.is_some() {
-        CaptureJson { script: Some(text), capture: None, path }
+        CaptureJson {
+            script: Some(text),
+            capture: None,
+            path,
+        }
     } else {
-        CaptureJson { script: None, capture: Some(text), path }
+        CaptureJson {
+            script: None,
+            capture: Some(text),
+            path,
+        }
     }))
 }

@@ -31,7 +31,10 @@ pub async fn run(args: &CheckArgs, terminal: &Terminal) -> Result<Outcome<Matrix
     let matrix = Matrix::new(args.recipe.file().load_to_check(terminal).await?, terminal);
     let mut results = Vec::new();
     for recipe in matrix.possible() {
-        results.push(Ok(check_recipe(recipe, &terminal.with_subject(recipe.entry_name()))));
+        results.push(Ok(check_recipe(
+            recipe,
+            &terminal.with_subject(recipe.entry_name()),
+        )));
     }
     summarize(&matrix, results, "possible", terminal)
 }
@@ -51,7 +54,10 @@ fn check_recipe(recipe: &Recipe, terminal: &Terminal) -> Outcome<CheckJson> {
         }
     }
     if !left_to_base.is_empty() {
-        let message = format!("the base decides {}, which is not checked yet", join_words(&left_to_base, "and"));
+        let message = format!(
+            "the base decides {}, which is not checked yet",
+            join_words(&left_to_base, "and")
+        );
         let fix = "`cudabox lock` reads the base, and checks all of it";
         terminal.emit(Finding::note(Cause::NotTested, message).with_fix(fix));
     }
@@ -59,6 +65,15 @@ fn check_recipe(recipe: &Recipe, terminal: &Terminal) -> Outcome<CheckJson> {
     if is_possible && recipe.entry.is_none() {
         print_pairs(terminal, &versions);
     }
-    let summary: Vec<_> = versions.iter().map(|(name, version)| format!("{name} {version}")).collect();
-    Outcome::answer(is_possible, CheckJson { stack: versions.into_iter().collect() }).with_summary(summary.join(", "))
+    let summary: Vec<_> = versions
+        .iter()
+        .map(|(name, version)| format!("{name} {version}"))
+        .collect();
+    Outcome::answer(
+        is_possible,
+        CheckJson {
+            stack: versions.into_iter().collect(),
+        },
+    )
+    .with_summary(summary.join(", "))
 }

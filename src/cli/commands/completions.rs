@@ -21,7 +21,12 @@ pub struct CompletionsJson {
 
 pub fn run(args: &CompletionsArgs, terminal: &Terminal) -> Outcome<CompletionsJson> {
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Cli::command(), env!("CARGO_PKG_NAME"), &mut script);
+    clap_complete::generate(
+        args.shell,
+        &mut Cli::command(),
+        env!("CARGO_PKG_NAME"),
+        &mut script,
+    );
     let completions = String::from_utf8_lossy(&script).into_owned();
     terminal.result(&completions);
     Outcome::success(CompletionsJson { completions })

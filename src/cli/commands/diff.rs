@@ -41,12 +41,26 @@ pub async fn run(args: &DiffArgs, terminal: &Terminal) -> Result<Outcome<DiffJso
     let comparison = diff::compare(&args.a, &args.b, args.trust.is_set, terminal).await?;
     print(terminal, args, &comparison);
     let is_same = comparison.differences.is_empty();
-    Ok(Outcome::answer(is_same, DiffJson { differences: comparison.differences, unstated: comparison.not_stated }))
+    Ok(Outcome::answer(
+        is_same,
+        DiffJson {
+            differences: comparison.differences,
+            unstated: comparison.not_stated,
+        },
+    ))
 }
 
 fn print(terminal: &Terminal, args: &DiffArgs, comparison: &Comparison) {
-    let Comparison { differences, not_stated, agreed } = comparison;
-    let minor_shown = if differences.iter().any(|row| row.important) { 0 } else { MAX_MINOR_SHOWN };
+    let Comparison {
+        differences,
+        not_stated,
+        agreed,
+    } = comparison;
+    let minor_shown = if differences.iter().any(|row| row.important) {
+        0
+    } else {
+        MAX_MINOR_SHOWN
+    };
     let mut rows = Vec::new();
     for (position, row) in differences.iter().enumerate() {
         if args.all || row.important || position < minor_shown {
@@ -55,7 +69,10 @@ fn print(terminal: &Terminal, args: &DiffArgs, comparison: &Comparison) {
     }
     let hidden_differences = differences.len() - rows.len();
 
-    let one_sided: Vec<_> = not_stated.iter().filter(|row| args.all || row.name.is_headline()).collect();
+    let one_sided: Vec<_> = not_stated
+        .iter()
+        .filter(|row| args.all || row.name.is_headline())
+        .collect();
     let hidden_one_sided = not_stated.len() - one_sided.len();
     rows.extend(one_sided.iter().map(|row| cells(row, "not stated")));
     if !rows.is_empty() {
@@ -64,7 +81,10 @@ fn print(terminal: &Terminal, args: &DiffArgs, comparison: &Comparison) {
     }
 
     let mut summary = match differences.len() {
-        0 => format!("No difference in the {} that both state", pluralize(*agreed, "thing")),
+        0 => format!(
+            "No difference in the {} that both state",
+            pluralize(*agreed, "thing")
+        ),
         count => pluralize(count, "difference"),
     };
     if hidden_differences > 0 {

@@ -26,10 +26,19 @@ pub struct DoctorJson {
 }
 
 pub async fn run(args: &DoctorArgs, terminal: &Terminal) -> Result<Outcome<DoctorJson>> {
-    let ReportText { name, text, overflowed } = read_input(args.file.as_deref(), terminal).await?;
+    let ReportText {
+        name,
+        text,
+        overflowed,
+    } = read_input(args.file.as_deref(), terminal).await?;
     if overflowed {
-        let message = format!("{name} has too many different errors to read them all, so its later ones are left out");
-        terminal.emit(Finding::warning(Cause::BadInput, message).with_fix("pass only the part that shows the problem"));
+        let message = format!(
+            "{name} has too many different errors to read them all, so its later ones are left out"
+        );
+        terminal.emit(
+            Finding::warning(Cause::BadInput, message)
+                .with_fix("pass only the part that shows the problem"),
+        );
     }
     let diagnosis = doctor::diagnose(&text)?;
     let facts = doctor::stated_facts(&diagnosis.observed);
@@ -38,21 +47,30 @@ pub async fn run(args: &DoctorArgs, terminal: &Terminal) -> Result<Outcome<Docto
         terminal.emit(finding);
     }
 
-    let json = DoctorJson { facts: facts.into_iter().collect() };
+    let json = DoctorJson {
+        facts: facts.into_iter().collect(),
+    };
     let error = match diagnosis.verdict {
         DiagnosisVerdict::Faulty => return Ok(Outcome::answer(false, json)),
         DiagnosisVerdict::Healthy => {
             terminal.result(format!("the CUDA setup is healthy, as far as {name} shows"));
             return Ok(Outcome::success(json));
         }
-        DiagnosisVerdict::Inconclusive { next_command: ask, unexplained } => {
+        DiagnosisVerdict::Inconclusive {
+            next_command: ask,
+            unexplained,
+        } => {
             let message = format!("{name} does not say enough to name a cause");
-            Error::input(message, format!("ask for the output of `{ask}`")).with_output(&unexplained.join("\n"))
+            Error::input(message, format!("ask for the output of `{ask}`"))
+                .with_output(&unexplained.join("\n"))
         }
         DiagnosisVerdict::NothingAboutCuda => {
             let fix = "ask for the error itself, or for the output of `cudabox capture`";
             Error::input(format!("{name} says nothing about CUDA"), fix)
         }
     };
-    Ok(Outcome { body: Some(json), ..Outcome::failure(terminal, error) })
+    Ok(Outcome {
+        body: Some(json),
+        ..Outcome::failure(terminal, error)
+    })
 }

@@ -141,28 +141,53 @@ pub struct ModulesJson {
 impl RecipeJson for ModulesJson {}
 
 pub async fn run(command: &ExportCommand, terminal: &Terminal) -> Result<Outcome<ExportJson>> {
-    let file_json = |path: PathBuf| ExportJson::File { path: print_path(terminal, &path) };
+    let file_json = |path: PathBuf| ExportJson::File {
+        path: print_path(terminal, &path),
+    };
     let json = match command {
-        ExportCommand::Bundle { flags, no_verify } => file_json(flags.exporter(terminal)?.bundle(!no_verify).await?),
+        ExportCommand::Bundle { flags, no_verify } => {
+            file_json(flags.exporter(terminal)?.bundle(!no_verify).await?)
+        }
         ExportCommand::Oci(flags) => {
             let (digest, name) = flags.exporter(terminal)?.oci_layout().await?;
-            ExportJson::Oci { path: print_path(terminal, &flags.out), digest, name }
+            ExportJson::Oci {
+                path: print_path(terminal, &flags.out),
+                digest,
+                name,
+            }
         }
-        ExportCommand::Sbom { flags, from_lock } => file_json(flags.exporter(terminal)?.sbom(*from_lock).await?),
+        ExportCommand::Sbom { flags, from_lock } => {
+            file_json(flags.exporter(terminal)?.sbom(*from_lock).await?)
+        }
         ExportCommand::Apptainer(flags) => file_json(flags.exporter(terminal)?.apptainer().await?),
         ExportCommand::Lmod { flags, suffix } => {
             let exported = flags.exporter(terminal)?.lmod(suffix.as_ref()).await?;
             return report_modules(terminal, &flags.out, exported);
         }
         ExportCommand::Slurm { flags, image, job } => {
-            let (path, image) = flags.exporter(terminal)?.slurm(image.as_deref(), job).await?;
-            ExportJson::Slurm { path: print_path(terminal, &path), image }
+            let (path, image) = flags
+                .exporter(terminal)?
+                .slurm(image.as_deref(), job)
+                .await?;
+            ExportJson::Slurm {
+                path: print_path(terminal, &path),
+                image,
+            }
         }
         ExportCommand::Devcontainer(ContainerConfigFlags { flags, image }) => {
             let text = export::devcontainer(&flags.recipe.file(), image.as_ref(), terminal)?;
             // Editors find the file only by its name, so any other path is taken as a folder.
-            let is_json = |out: &Path| out.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
-            let out = flags.out.as_ref().map(|out| if is_json(out) { out.clone() } else { out.join("") });
+            let is_json = |out: &Path| {
+                out.extension()
+                    .is_some_and(|extension| extension.eq_ignore_ascii_case("json"))
+            };
+            let out = flags.out.as_ref().map(|out| {
+                if is_json(out) {
+                    out.clone()
+                } else {
+                    out.join("")
+                }
+            });
             flags.print_or_write(terminal, out.as_deref(), "devcontainer.json", text)?
         }
         ExportCommand::Compose(ContainerConfigFlags { flags, image }) => {
@@ -179,35 +204,61 @@ pub async fn run(command: &ExportCommand, terminal: &Terminal) -> Result<Outcome
 
 impl ImageExportFlags {
     fn exporter(&self, terminal: &Terminal) -> Result<Exporter<'_>> {
-        let session = self.build.session(self.recipe.file(), self.as_is.is_set, terminal)?;
-        Ok(Exporter { session, out: &self.out, force: self.force.is_set })
+        let session = self
+            .build
+            .session(self.recipe.file(), self.as_is.is_set, terminal)?;
+        Ok(Exporter {
+            session,
+            out: &self.out,
+            force: self.force.is_set,
+        })
     }
 }
 
 impl TextExportFlags {
     /// Prints a text, or writes it to `out`. If `out` is a folder, the file is called `name`.
-    fn print_or_write(&self, terminal: &Terminal, out: Option<&Path>, name: &str, text: String) -> Result<ExportJson> {
+    fn print_or_write(
+        &self,
+        terminal: &Terminal,
+        out: Option<&Path>,
+        name: &str,
+        text: String,
+    ) -> Result<ExportJson> {
         let Some(out) = out else {
             terminal.result(&text);
             return Ok(ExportJson::Printed { text });
         };
         let path = export::write_text(out, name, &text, self.force.is_set, terminal)?;
-        Ok(ExportJson::File { path: print_path(terminal, &path) })
+        Ok(ExportJson::File {
+            path: print_path(terminal, &path),
+        })
     }
 }
 
-fn report_modules(terminal: &Terminal, out: &Path, exported: ExportedModules) -> Result<Outcome<ExportJson>> {
+fn report_modules(
+    terminal: &Terminal,
+    out: &Path,
+    exported: ExportedModules,
+) -> Result<Outcome<ExportJson>> {
     let entry_outcome = |modules: Vec<String>| {
         let summary = modules.join(", ");
         Outcome::success(ModulesJson { modules }).with_summary(summary)
     };
-    let results = exported.modules.into_iter().map(|result| result.map(entry_outcome)).collect();
+    let results = exported
+        .modules
+        .into_iter()
+        .map(|result| result.map(entry_outcome))
+        .collect();
     let outcome = summarize(&exported.matrix, results, "exported", terminal)?;
     let modulepath = exported.modulefiles.display().to_string();
     if exported.modulefiles.exists() {
         terminal.result(format!("module use {}", shell_join([modulepath.as_str()])));
     }
-    Ok(outcome.map(|recipes| ExportJson::Lmod { path: out.display().to_string(), modulepath, recipes }))
+    Ok(outcome.map(|recipes| ExportJson::Lmod {
+        path: out.display().to_string(),
+        modulepath,
+        recipes,
+    }))
 }
 
 /// Reports that `path` was written, and returns it as text.

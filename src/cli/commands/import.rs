@@ -62,5 +62,8 @@ pub async fn run(args: &ImportArgs, terminal: &Terminal) -> Result<Outcome<Impor
     print_pairs(terminal, &stack.summary());
     let flag = if needs_as_is { " --as-is" } else { "" };
     terminal.status("Next", format!("cudabox build {recipe}{flag}"));
-    Ok(Outcome::success(ImportJson { recipe, stack: stack.as_map() }))
+    Ok(Outcome::success(ImportJson {
+        recipe,
+        stack: stack.as_map(),
+    }))
 }

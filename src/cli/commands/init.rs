@@ -68,7 +68,13 @@ pub async fn run(args: &InitArgs, terminal: &Terminal) -> Result<Outcome<InitJso
         for finding in verdict.findings {
             terminal.emit(finding.with_span(None));
         }
-        return Ok(Outcome::answer(false, InitJson { stack, recipe: None }));
+        return Ok(Outcome::answer(
+            false,
+            InitJson {
+                stack,
+                recipe: None,
+            },
+        ));
     }
 
     for finding in verdict.findings {
@@ -77,5 +83,8 @@ pub async fn run(args: &InitArgs, terminal: &Terminal) -> Result<Outcome<InitJso
     let path = args.recipe.display().to_string();
     terminal.status("Wrote", &path);
     print_pairs(terminal, &verdict.stack.summary());
-    Ok(Outcome::success(InitJson { stack, recipe: Some(path) }))
+    Ok(Outcome::success(InitJson {
+        stack,
+        recipe: Some(path),
+    }))
 }

@@ -76,21 +76,61 @@ impl ListedRows {
     /// Returns the JSON keys of a row, in the order of the table's columns.
     fn columns(&self) -> &'static [&'static str] {
         match self {
-            Self::Cuda(_) => &["cuda", "oldest-driver", "ptx-driver", "newest-gcc", "oldest-card", "newest-card", "os"],
+            Self::Cuda(_) => &[
+                "cuda",
+                "oldest-driver",
+                "ptx-driver",
+                "newest-gcc",
+                "oldest-card",
+                "newest-card",
+                "os",
+            ],
             Self::Cudnn(_) => &["cudnn", "cuda", "oldest-card"],
-            Self::Gpus(_) => &["gpu", "capability", "architecture", "first-cuda", "last-cuda", "last-driver"],
-            Self::Framework(_) => {
-                &["version", "variant", "index", "cuda", "oldest-python", "newest-python", "kernels", "ptx"]
-            }
-            Self::Os(_) => &["os", "codename", "first-cuda", "last-cuda", "own-cuda", "python", "glibc", "gcc"],
+            Self::Gpus(_) => &[
+                "gpu",
+                "capability",
+                "architecture",
+                "first-cuda",
+                "last-cuda",
+                "last-driver",
+            ],
+            Self::Framework(_) => &[
+                "version",
+                "variant",
+                "index",
+                "cuda",
+                "oldest-python",
+                "newest-python",
+                "kernels",
+                "ptx",
+            ],
+            Self::Os(_) => &[
+                "os",
+                "codename",
+                "first-cuda",
+                "last-cuda",
+                "own-cuda",
+                "python",
+                "glibc",
+                "gcc",
+            ],
         }
     }
 
     /// Returns the table's cells, which show the same values as the JSON.
     fn cells(&self) -> Vec<Vec<String>> {
         let json = to_json(self);
-        let cells_of = |row: &Value| self.columns().iter().map(|key| cell_text(&row[key])).collect();
-        json.as_array().expect("the rows are a list").iter().map(cells_of).collect()
+        let cells_of = |row: &Value| {
+            self.columns()
+                .iter()
+                .map(|key| cell_text(&row[key]))
+                .collect()
+        };
+        json.as_array()
+            .expect("the rows are a list")
+            .iter()
+            .map(cells_of)
+            .collect()
     }
 }
 
@@ -103,8 +143,16 @@ fn cell_text(cell: &Value) -> String {
 }
 
 pub fn run(args: &ListArgs, terminal: &Terminal) -> Result<Outcome<ListJson>> {
-    if args.python.is_some() && !matches!(args.topic, ListTopic::Torch | ListTopic::Tensorflow | ListTopic::Jax) {
-        return Err(Error::input("--python applies only to torch, tensorflow and jax", "leave it out"));
+    if args.python.is_some()
+        && !matches!(
+            args.topic,
+            ListTopic::Torch | ListTopic::Tensorflow | ListTopic::Jax
+        )
+    {
+        return Err(Error::input(
+            "--python applies only to torch, tensorflow and jax",
+            "leave it out",
+        ));
     }
     let constraints = ListConstraints {
         gpus: &args.gpu,
@@ -119,16 +167,25 @@ pub fn run(args: &ListArgs, terminal: &Terminal) -> Result<Outcome<ListJson>> {
         ListTopic::Cudnn => ListedRows::Cudnn(filter.cudnn()),
         ListTopic::Gpus => ListedRows::Gpus(filter.gpus()),
         ListTopic::Torch => ListedRows::Framework(filter.framework_builds(Framework::Torch)),
-        ListTopic::Tensorflow => ListedRows::Framework(filter.framework_builds(Framework::Tensorflow)),
+        ListTopic::Tensorflow => {
+            ListedRows::Framework(filter.framework_builds(Framework::Tensorflow))
+        }
         ListTopic::Jax => ListedRows::Framework(filter.framework_builds(Framework::Jax)),
         ListTopic::Os => ListedRows::Os(filter.systems()),
     };
 
     let cells = rows.cells();
     if cells.is_empty() {
-        terminal.emit(Finding::note(Cause::NothingFits, "nothing in the tables fits").with_fix("use fewer filters"));
+        terminal.emit(
+            Finding::note(Cause::NothingFits, "nothing in the tables fits")
+                .with_fix("use fewer filters"),
+        );
     } else {
-        let heading: Vec<_> = rows.columns().iter().map(|key| key.to_uppercase()).collect();
+        let heading: Vec<_> = rows
+            .columns()
+            .iter()
+            .map(|key| key.to_uppercase())
+            .collect();
         print_table(terminal, &heading, &cells);
     }
     Ok(Outcome::answer(!cells.is_empty(), ListJson { rows }))

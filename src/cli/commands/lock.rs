@@ -54,15 +54,25 @@ pub async fn run(args: &LockArgs, terminal: &Terminal) -> Result<Outcome<impl Se
         LockMode::KeepVersions
     };
     let context = Context::new(terminal, args.lock.offline)?;
-    let LockfileUpdate { matrix, updates, path } =
-        locking::lock_file(&context, &args.recipe.file(), mode, args.as_is.is_set).await?;
+    let LockfileUpdate {
+        matrix,
+        updates,
+        path,
+    } = locking::lock_file(&context, &args.recipe.file(), mode, args.as_is.is_set).await?;
 
     let mut results = Vec::new();
     let mut succeeded = Vec::new();
     for update in updates {
         results.push(update.map(|update| {
-            let changes = update.old.as_ref().map(|old| lock::changes(old, &update.new)).unwrap_or_default();
-            let json = LockedRecipeJson { stack: update.new.versions(), changes };
+            let changes = update
+                .old
+                .as_ref()
+                .map(|old| lock::changes(old, &update.new))
+                .unwrap_or_default();
+            let json = LockedRecipeJson {
+                stack: update.new.versions(),
+                changes,
+            };
             let outcome = Outcome::success(json).with_summary(update.new.headline());
             succeeded.push(update);
             outcome
@@ -70,23 +80,40 @@ pub async fn run(args: &LockArgs, terminal: &Terminal) -> Result<Outcome<impl Se
     }
 
     // With `--update`, stdout holds only the Markdown, so that it can be piped into a pull request.
-    let table_terminal = if args.update { terminal.without_results() } else { terminal.clone() };
+    let table_terminal = if args.update {
+        terminal.without_results()
+    } else {
+        terminal.clone()
+    };
     let outcome = summarize(&matrix, results, "locked", &table_terminal)?;
     if !matrix.has_matrix_key() {
         table_terminal.result(format!("{path}: {}", outcome.summary));
     }
-    let summary = args.update.then(|| update_markdown(&path, &matrix, &succeeded));
+    let summary = args
+        .update
+        .then(|| update_markdown(&path, &matrix, &succeeded));
     if let Some(summary) = &summary {
         terminal.result(summary);
     }
-    Ok(outcome.map(|recipes| LockJson { recipes, lock: path, summary }))
+    Ok(outcome.map(|recipes| LockJson {
+        recipes,
+        lock: path,
+        summary,
+    }))
 }
 
 /// Describes the updates, and names the entries that could not be locked.
 fn update_markdown(path: &str, matrix: &Matrix, updates: &[LockUpdate]) -> String {
     let mut markdown = lock::update_summary(path, updates);
-    for name in matrix.possible().into_iter().filter_map(|recipe| recipe.entry_name()) {
-        if !updates.iter().any(|update| update.entry.as_deref() == Some(name)) {
+    for name in matrix
+        .possible()
+        .into_iter()
+        .filter_map(|recipe| recipe.entry_name())
+    {
+        if !updates
+            .iter()
+            .any(|update| update.entry.as_deref() == Some(name))
+        {
             markdown += &format!("\n**`{name}` could not be locked, and stays as it was.**\n");
         }
     }

@@ -47,16 +47,32 @@ fn section(command: &Command) -> String {
         return String::new();
     }
     let is_shared = |argument: &clap::Arg| argument.is_global_set() || argument.get_id() == "help";
-    let man = Man::new(command.clone().mut_args(|arg| if is_shared(&arg) { arg.hide(true) } else { arg }));
+    let man = Man::new(
+        command
+            .clone()
+            .mut_args(|arg| if is_shared(&arg) { arg.hide(true) } else { arg }),
+    );
     let body = roff(|out| {
         man.render_synopsis_section(out)?;
         man.render_description_section(out)?;
         man.render_options_section(out)
     });
     // The section's own headings become paragraphs under the command's name.
-    let body = body.lines().map(|line| if line.starts_with(".SH") { ".PP\n".into() } else { format!("{line}\n") });
-    let title = command.get_bin_name().unwrap_or(command.get_name()).to_uppercase();
-    format!(".SH \"{title}\"\n") + &body.chain(command.get_subcommands().map(section)).collect::<String>()
+    let body = body.lines().map(|line| {
+        if line.starts_with(".SH") {
+            ".PP\n".into()
+        } else {
+            format!("{line}\n")
+        }
+    });
+    let title = command
+        .get_bin_name()
+        .unwrap_or(command.get_name())
+        .to_uppercase();
+    format!(".SH \"{title}\"\n")
+        + &body
+            .chain(command.get_subcommands().map(section))
+            .collect::<String>()
 }
 
 fn roff(render: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> String {

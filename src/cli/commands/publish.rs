@@ -60,12 +60,20 @@ impl RecipeJson for PublishJson {
     }
 }
 
-pub async fn run(args: &PublishArgs, terminal: &Terminal) -> Result<Outcome<MatrixJson<PublishJson>>> {
+pub async fn run(
+    args: &PublishArgs,
+    terminal: &Terminal,
+) -> Result<Outcome<MatrixJson<PublishJson>>> {
     let mut session = args.build.session(args.recipe.file(), false, terminal)?;
     session.require_lock |= args.check;
-    let target =
-        PublishTarget { repository: &args.to, tags: &args.tag, plain_http: args.plain_http, is_read_only: args.check };
-    let prepared = PreparedPublish::new(&session, target, &args.hosts.list, args.gpu.options()).await?;
+    let target = PublishTarget {
+        repository: &args.to,
+        tags: &args.tag,
+        plain_http: args.plain_http,
+        is_read_only: args.check,
+    };
+    let prepared =
+        PreparedPublish::new(&session, target, &args.hosts.list, args.gpu.options()).await?;
 
     let job = async |context: &Context, locked: &LockedRecipe| {
         let tagged = prepared.build(context, locked).await?;
@@ -74,9 +82,15 @@ pub async fn run(args: &PublishArgs, terminal: &Terminal) -> Result<Outcome<Matr
         } else {
             verify_and_push(args, &prepared, context, locked, &tagged).await?
         };
-        Ok(outcome.map(|image| PublishJson { images: image.into_list(), stack: locked.lock.versions() }))
+        Ok(outcome.map(|image| PublishJson {
+            images: image.into_list(),
+            stack: locked.lock.versions(),
+        }))
     };
-    let results = prepared.hosts.run_each(&prepared.entries, job, Outcome::is_success).await;
+    let results = prepared
+        .hosts
+        .run_each(&prepared.entries, job, Outcome::is_success)
+        .await;
     let success_label = if args.check {
         "same"
     } else if args.dry_run {
@@ -89,7 +103,10 @@ pub async fn run(args: &PublishArgs, terminal: &Terminal) -> Result<Outcome<Matr
 
 /// Returns the JSON of an image under its first tag in the registry.
 fn image_json(args: &PublishArgs, tagged: &TaggedImage) -> ImageJson {
-    ImageJson::unverified(format!("{}:{}", args.to, tagged.tags[0]), tagged.image.id.clone())
+    ImageJson::unverified(
+        format!("{}:{}", args.to, tagged.tags[0]),
+        tagged.image.id.clone(),
+    )
 }
 
 async fn compare(
@@ -106,7 +123,10 @@ async fn compare(
         tags: Some(comparison.plan.tags),
         differences: Some(comparison.differences),
     };
-    let image = ImageJson { publication: Some(publication), ..image_json(args, tagged) };
+    let image = ImageJson {
+        publication: Some(publication),
+        ..image_json(args, tagged)
+    };
     Ok(Outcome::answer(comparison.is_same, image).with_summary(comparison.summary))
 }
 
@@ -118,7 +138,10 @@ async fn verify_and_push(
     tagged: &TaggedImage,
 ) -> Result<Outcome<ImageJson>> {
     let terminal = &context.terminal;
-    let verification = prepared.verifier.verify(context, locked.recipe.name.reference(), &tagged.image).await?;
+    let verification = prepared
+        .verifier
+        .verify(context, locked.recipe.name.reference(), &tagged.image)
+        .await?;
     checks::print(terminal, &verification);
     let report = verification.report;
     let mut image = image_json(args, tagged);
@@ -128,7 +151,9 @@ async fn verify_and_push(
     let mut publication = PublicationJson::default();
     let mut summary = String::new();
     if may_push || args.dry_run {
-        let push = prepared.push(context, locked, tagged, &report, args.dry_run).await?;
+        let push = prepared
+            .push(context, locked, tagged, &report, args.dry_run)
+            .await?;
         print_push(terminal, args, &push);
         summary = format!("{}@{}", image.reference, push.digest);
         publication = PublicationJson {
@@ -153,7 +178,11 @@ async fn verify_and_push(
 fn print_push(terminal: &Terminal, args: &PublishArgs, push: &PushSummary) {
     let new_layers: Vec<_> = push.layers.iter().filter(|layer| layer.new).collect();
     let size = DecimalBytes(new_layers.iter().map(|layer| layer.size).sum());
-    let layers = format!("{} of {} ({size})", new_layers.len(), pluralize(push.layers.len(), "layer"));
+    let layers = format!(
+        "{} of {} ({size})",
+        new_layers.len(),
+        pluralize(push.layers.len(), "layer")
+    );
     if !args.dry_run {
         terminal.status("Pushed", format!("{layers}, with the SBOM and the report"));
         for tag in &push.tags {
@@ -162,7 +191,10 @@ fn print_push(terminal: &Terminal, args: &PublishArgs, push: &PushSummary) {
         return;
     }
 
-    terminal.result(format!("would push {layers} as {}, and attach the SBOM and the report", push.digest));
+    terminal.result(format!(
+        "would push {layers} as {}, and attach the SBOM and the report",
+        push.digest
+    ));
     for layer in new_layers {
         terminal.result(format!("  {} {}", layer.digest, DecimalBytes(layer.size)));
     }

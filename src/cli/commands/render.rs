@@ -40,13 +40,19 @@ pub struct RenderJson {
 
 impl RecipeJson for RenderJson {}
 
-pub async fn run(args: &RenderArgs, terminal: &Terminal) -> Result<Outcome<MatrixJson<RenderJson>>> {
+pub async fn run(
+    args: &RenderArgs,
+    terminal: &Terminal,
+) -> Result<Outcome<MatrixJson<RenderJson>>> {
     let file = args.recipe.file();
-    let new_renderer = || DockerfileRenderer::new(&file, !args.no_lock, args.out.as_deref(), args.force.is_set);
+    let new_renderer =
+        || DockerfileRenderer::new(&file, !args.no_lock, args.out.as_deref(), args.force.is_set);
     if args.out.is_none() {
         let mut recipe = file.load_single()?;
         recipe.as_is = args.as_is.is_set;
-        return Ok(render(&new_renderer()?, &recipe, terminal).await?.map(MatrixJson::Single));
+        return Ok(render(&new_renderer()?, &recipe, terminal)
+            .await?
+            .map(MatrixJson::Single));
     }
 
     let matrix = Matrix::with_as_is(file.load_all()?, args.as_is.is_set, terminal);
@@ -73,5 +79,9 @@ async fn render(
     let path = output.path.map(|path| path.display().to_string());
     terminal.result(path.as_ref().unwrap_or(&output.text));
     let summary = path.clone().unwrap_or_default();
-    Ok(Outcome::success(RenderJson { dockerfile: output.text, path }).with_summary(summary))
+    Ok(Outcome::success(RenderJson {
+        dockerfile: output.text,
+        path,
+    })
+    .with_summary(summary))
 }

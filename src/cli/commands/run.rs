@@ -15,5 +15,10 @@ pub struct RunArgs {
 }
 
 pub async fn run(args: RunArgs, terminal: &Terminal) -> Outcome<ContainerJson> {
-    container::run(&args.container, ContainerProgram::Command(args.command), terminal).await
+    container::run(
+        &args.container,
+        ContainerProgram::Command(args.command),
+        terminal,
+    )
+    .await
 }

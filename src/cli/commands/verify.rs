@@ -33,13 +33,18 @@ impl RecipeJson for VerifyJson {
     }
 }
 
-pub async fn run(args: &VerifyArgs, terminal: &Terminal) -> Result<Outcome<MatrixJson<VerifyJson>>> {
+pub async fn run(
+    args: &VerifyArgs,
+    terminal: &Terminal,
+) -> Result<Outcome<MatrixJson<VerifyJson>>> {
     let session = args.subject.session(terminal)?;
     let report = |context: &Context, verification| {
         checks::report(&context.terminal, verification).map(|images| VerifyJson { images })
     };
     match subject::verify(&session, &args.hosts.list, args.gpu.options(), report).await? {
         VerifiedSubject::Image(outcome) => Ok(outcome.map(MatrixJson::Single)),
-        VerifiedSubject::Recipe(matrix, results) => summarize(&matrix, results, "checked", terminal),
+        VerifiedSubject::Recipe(matrix, results) => {
+            summarize(&matrix, results, "checked", terminal)
+        }
     }
 }

@@ -43,7 +43,13 @@ pub type SharedImages = Vec<Rc<ImageJson>>;
 
 impl ImageJson {
     pub fn unverified(reference: String, id: ImageId) -> Self {
-        Self { reference, id, verified: false, checks: Vec::new(), publication: None }
+        Self {
+            reference,
+            id,
+            verified: false,
+            checks: Vec::new(),
+            publication: None,
+        }
     }
 
     pub fn into_list(self) -> SharedImages {
@@ -56,9 +62,15 @@ pub fn report(terminal: &Terminal, verification: Verification) -> Outcome<Shared
     print(terminal, &verification);
     let is_success = verification.is_success();
     let summary = summary(&verification);
-    let Verification { name, id, report, .. } = verification;
+    let Verification {
+        name, id, report, ..
+    } = verification;
     let verified = report.is_verified();
-    let image = ImageJson { verified, checks: report.checks, ..ImageJson::unverified(name.to_string(), id) };
+    let image = ImageJson {
+        verified,
+        checks: report.checks,
+        ..ImageJson::unverified(name.to_string(), id)
+    };
     Outcome::answer(is_success, image.into_list()).with_summary(summary)
 }
 
@@ -69,7 +81,11 @@ pub fn print(terminal: &Terminal, verification: &Verification) {
         terminal.result("");
     }
 
-    let width = checks.iter().map(|check| check.name.chars().count()).max().unwrap_or_default();
+    let width = checks
+        .iter()
+        .map(|check| check.name.chars().count())
+        .max()
+        .unwrap_or_default();
     for check in checks {
         let colour = match check.status {
             CheckStatus::Passed => AnsiColor::Green,
@@ -77,7 +93,11 @@ pub fn print(terminal: &Terminal, verification: &Verification) {
             CheckStatus::NotTested => AnsiColor::Yellow,
         };
         let line = format!(" {:width$}  {}", check.name, check.summary);
-        terminal.styled_result(colour.on_default().bold(), &format!("{:>11}", check.status), line);
+        terminal.styled_result(
+            colour.on_default().bold(),
+            &format!("{:>11}", check.status),
+            line,
+        );
         for library in &check.loaded_libraries {
             // Every check loads the driver, which is worth a line only when the check has failed.
             if check.status == CheckStatus::Failed || !library.contains("/libcuda.") {
@@ -87,19 +107,29 @@ pub fn print(terminal: &Terminal, verification: &Verification) {
     }
 
     terminal.result(summary(verification));
-    for finding in verification.report.findings().into_iter().chain(verification.gpu_untested.clone()) {
+    for finding in verification
+        .report
+        .findings()
+        .into_iter()
+        .chain(verification.gpu_untested.clone())
+    {
         terminal.emit(finding);
     }
 }
 
 fn summary(Verification { name, report, .. }: &Verification) -> String {
     if report.is_verified() {
-        return format!("{name} is verified: {} passed", pluralize(report.checks.len(), "check"));
+        return format!(
+            "{name} is verified: {} passed",
+            pluralize(report.checks.len(), "check")
+        );
     }
     let mut counts = Vec::new();
-    for (status, label) in
-        [(CheckStatus::Passed, "passed"), (CheckStatus::Failed, "failed"), (CheckStatus::NotTested, "not tested")]
-    {
+    for (status, label) in [
+        (CheckStatus::Passed, "passed"),
+        (CheckStatus::Failed, "failed"),
+        (CheckStatus::NotTested, "not tested"),
+    ] {
         let count = report.count(status);
         if count > 0 {
             counts.push(format!("{count} {label}"));

@@ -70,15 +70,35 @@ pub fn summarize<T: RecipeJson>(
     let mut error = None;
     let mut entries = Vec::new();
     for member in &matrix.members {
-        let entry = member.recipe.entry.as_ref().expect("every recipe of a matrix is an entry");
+        let entry = member
+            .recipe
+            .entry
+            .as_ref()
+            .expect("every recipe of a matrix is an entry");
         let (status, outcome) = if let Some(reason) = &member.skip_reason {
-            (EntryStatus::Skipped, Outcome { exit: 0, summary: reason.clone(), error: None, body: None })
+            (
+                EntryStatus::Skipped,
+                Outcome {
+                    exit: 0,
+                    summary: reason.clone(),
+                    error: None,
+                    body: None,
+                },
+            )
         } else {
             let outcome = next_result().unwrap_or_else(|error| {
                 let message = error.finding.message.clone();
-                Outcome::failure(&terminal.with_subject(Some(&entry.name)), error).with_summary(message)
+                Outcome::failure(&terminal.with_subject(Some(&entry.name)), error)
+                    .with_summary(message)
             });
-            (if outcome.is_success() { EntryStatus::Ok } else { EntryStatus::Failed }, outcome)
+            (
+                if outcome.is_success() {
+                    EntryStatus::Ok
+                } else {
+                    EntryStatus::Failed
+                },
+                outcome,
+            )
         };
         if outcome.exit > exit {
             exit = outcome.exit;
@@ -101,7 +121,12 @@ pub fn summarize<T: RecipeJson>(
     }
     let bodies = entries.iter().filter_map(|entry| entry.body.as_ref());
     let images = bodies.flat_map(RecipeJson::images).cloned().collect();
-    Ok(Outcome { exit, summary: String::new(), error, body: Some(MatrixJson::Matrix { entries, images }) })
+    Ok(Outcome {
+        exit,
+        summary: String::new(),
+        error,
+        body: Some(MatrixJson::Matrix { entries, images }),
+    })
 }
 
 fn print_entries<T>(terminal: &Terminal, entries: &[EntryJson<T>], success_label: &str) {
@@ -110,7 +135,11 @@ fn print_entries<T>(terminal: &Terminal, entries: &[EntryJson<T>], success_label
         EntryStatus::Failed => ("failed", AnsiColor::Red),
         EntryStatus::Skipped => ("skipped", AnsiColor::Yellow),
     };
-    let width = entries.iter().map(|entry| entry.name.len()).max().unwrap_or_default();
+    let width = entries
+        .iter()
+        .map(|entry| entry.name.len())
+        .max()
+        .unwrap_or_default();
     for entry in entries {
         let (label, colour) = label_and_colour(entry.status);
         let line = format!(" {:width$}  {}", entry.name, entry.detail);
@@ -119,7 +148,10 @@ fn print_entries<T>(terminal: &Terminal, entries: &[EntryJson<T>], success_label
 
     let mut counts = Vec::new();
     for status in [EntryStatus::Ok, EntryStatus::Failed, EntryStatus::Skipped] {
-        let count = entries.iter().filter(|entry| entry.status == status).count();
+        let count = entries
+            .iter()
+            .filter(|entry| entry.status == status)
+            .count();
         if count > 0 {
             let (label, _) = label_and_colour(status);
             counts.push(format!("{count} {label}"));

@@ -41,16 +41,22 @@ impl<'a> Capture<'a> {
             let (format, rest) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit())?);
             (!format.is_empty() && rest.starts_with(char::is_whitespace)).then_some((format, rest))
         });
-        let Some((format, rest)) = start else { return Ok(None) };
+        let Some((format, rest)) = start else {
+            return Ok(None);
+        };
         if format != FORMAT {
-            let message = format!("this capture is of format {format:.9}, and this cudabox reads format {FORMAT}");
+            let message = format!(
+                "this capture is of format {format:.9}, and this cudabox reads format {FORMAT}"
+            );
             return Err(Error::input(message, "upgrade cudabox"));
         }
 
         let mut sections = BTreeMap::<_, Vec<_>>::new();
         let mut name = "";
         for line in rest.split(['\n', '\r']) {
-            let line = line.trim_start_matches(|c: char| c == '>' || c.is_whitespace()).trim_end();
+            let line = line
+                .trim_start_matches(|c: char| c == '>' || c.is_whitespace())
+                .trim_end();
             match line.trim_end_matches('`').strip_prefix("## ") {
                 Some(next) => {
                     name = next;
@@ -86,7 +92,9 @@ impl<'a> Capture<'a> {
 
     /// Returns the rest of the first line in `section` that starts with `key`.
     pub fn field(&self, section: &str, key: &str) -> Option<&'a str> {
-        self.lines(section).find_map(|line| line.strip_prefix(key)).map(|value| value.trim().trim_matches('"'))
+        self.lines(section)
+            .find_map(|line| line.strip_prefix(key))
+            .map(|value| value.trim().trim_matches('"'))
     }
 
     /// Returns the CUDA toolkits, starting with the one whose nvcc is on `PATH`.
@@ -122,9 +130,15 @@ impl<'a> Capture<'a> {
     /// `editable`) if it did not come from an index.
     pub fn python_packages(&self) -> impl Iterator<Item = (String, &'a str, Option<&'a str>)> {
         self.lines("python-packages").filter_map(|line| {
-            let (pin, origin) = line.split_once('#').map_or((line, None), |(pin, origin)| (pin, Some(origin.trim())));
+            let (pin, origin) = line
+                .split_once('#')
+                .map_or((line, None), |(pin, origin)| (pin, Some(origin.trim())));
             let (name, version) = pin.trim().split_once("==")?;
-            Some((name.to_lowercase().replace(['_', '.'], "-"), version, origin))
+            Some((
+                name.to_lowercase().replace(['_', '.'], "-"),
+                version,
+                origin,
+            ))
         })
     }
 }

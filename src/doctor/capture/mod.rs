@@ -22,5 +22,7 @@ pub fn script(shell: Shell) -> String {
         Shell::Powershell => include_str!("capture.ps1"),
     };
     // A checkout on Windows may have converted the line endings.
-    template.replace("@PACKAGES@", include_str!("packages.py").trim_end()).replace('\r', "")
+    template
+        .replace("@PACKAGES@", include_str!("packages.py").trim_end())
+        .replace('\r', "")
 }

@@ -4,7 +4,9 @@
 use super::Capture;
 use crate::doctor::observe::{self, ObservedSetup, ObservedToolkit, Os, PythonPackage};
 use crate::model::facts::{Distro, Gpu, identify_gpu};
-use crate::model::version::{CudaVersion, CudnnVersion, GlibcVersion, PythonVersion, Version, VersionKind};
+use crate::model::version::{
+    CudaVersion, CudnnVersion, GlibcVersion, PythonVersion, Version, VersionKind,
+};
 
 // The columns of the `gpus` section that are read.
 const NAME_COLUMN: usize = 0;
@@ -17,9 +19,18 @@ impl Capture<'_> {
     pub fn to_setup(&self, text: &str) -> ObservedSetup {
         let mut observed = observe::read(text);
         observed.os = self.os().or(observed.os);
-        observed.arch = self.field("os", "arch:").and_then(|arch| arch.parse().ok()).or(observed.arch);
-        observed.glibc = self.field("os", "glibc").and_then(GlibcVersion::parse_prefix).or(observed.glibc);
-        observed.kernel = self.field("kernel", "Linux").map(String::from).or(observed.kernel);
+        observed.arch = self
+            .field("os", "arch:")
+            .and_then(|arch| arch.parse().ok())
+            .or(observed.arch);
+        observed.glibc = self
+            .field("os", "glibc")
+            .and_then(GlibcVersion::parse_prefix)
+            .or(observed.glibc);
+        observed.kernel = self
+            .field("kernel", "Linux")
+            .map(String::from)
+            .or(observed.kernel);
         observed.wsl = self.field("kernel", "wsl:") == Some("yes");
         self.read_gpus(&mut observed);
 
@@ -32,9 +43,18 @@ impl Capture<'_> {
             observed.toolkits = toolkits.collect();
         }
         // Red Hat's gcc prints a date and a release after the version.
-        let gcc = self.lines("gcc").next().and_then(|line| line.split_once(") ")?.1.split(' ').next());
-        observed.gcc = gcc.filter(|version| version.starts_with(char::is_numeric)).map(String::from).or(observed.gcc);
-        observed.cudnn = self.system_library("libcudnn.so.").or(self.linked_cudnn()).or(observed.cudnn);
+        let gcc = self
+            .lines("gcc")
+            .next()
+            .and_then(|line| line.split_once(") ")?.1.split(' ').next());
+        observed.gcc = gcc
+            .filter(|version| version.starts_with(char::is_numeric))
+            .map(String::from)
+            .or(observed.gcc);
+        observed.cudnn = self
+            .system_library("libcudnn.so.")
+            .or(self.linked_cudnn())
+            .or(observed.cudnn);
         observed.nccl = self.system_library("libnccl.so.").or(observed.nccl);
 
         for line in self.lines("debs") {
@@ -43,8 +63,12 @@ impl Capture<'_> {
             }
         }
         if self.has("environment") {
-            let variables = self.lines("environment").filter_map(|line| line.split_once('='));
-            observed.env = variables.map(|(name, value)| (name.into(), value.into())).collect();
+            let variables = self
+                .lines("environment")
+                .filter_map(|line| line.split_once('='));
+            observed.env = variables
+                .map(|(name, value)| (name.into(), value.into()))
+                .collect();
         }
         observed.loader_folders = self.lines("ld.so.conf").map(String::from).collect();
         self.read_python(&mut observed);
@@ -55,11 +79,18 @@ impl Capture<'_> {
         if self.field("os", "ProductName:").is_some() {
             return Some(Os::Macos);
         }
-        let (id, release) = (self.field("os", "ID=")?, self.field("os", "VERSION_ID=").unwrap_or_default());
+        let (id, release) = (
+            self.field("os", "ID=")?,
+            self.field("os", "VERSION_ID=").unwrap_or_default(),
+        );
         // Linux Mint and Pop!_OS are treated as the Ubuntu release that they are based on.
-        let known =
-            Distro::find(&format!("{id} {release}")).or(self.field("os", "UBUNTU_CODENAME=").and_then(Distro::find));
-        let release = if id == "ubuntu" { release } else { release.split('.').next().unwrap_or_default() };
+        let known = Distro::find(&format!("{id} {release}"))
+            .or(self.field("os", "UBUNTU_CODENAME=").and_then(Distro::find));
+        let release = if id == "ubuntu" {
+            release
+        } else {
+            release.split('.').next().unwrap_or_default()
+        };
         Some(match known {
             Some(distro) => Os::Known(distro),
             None if id == "windows" => Os::Windows,
@@ -71,11 +102,15 @@ impl Capture<'_> {
         let mut gpus: Vec<Gpu> = Vec::new();
         for row in self.lines("gpus") {
             let cells: Vec<_> = row.split(',').map(str::trim).collect();
-            let Some(Ok(driver)) = cells.get(DRIVER_COLUMN).map(|cell| cell.parse()) else { continue };
+            let Some(Ok(driver)) = cells.get(DRIVER_COLUMN).map(|cell| cell.parse()) else {
+                continue;
+            };
             observed.driver = Some(driver);
             let found = identify_gpu(
                 cells[NAME_COLUMN],
-                cells.get(COMPUTE_CAPABILITY_COLUMN).and_then(|cell| cell.parse().ok()),
+                cells
+                    .get(COMPUTE_CAPABILITY_COLUMN)
+                    .and_then(|cell| cell.parse().ok()),
             );
             if let Some(gpu) = found
                 && !gpus.contains(&gpu)
@@ -91,10 +126,9 @@ impl Capture<'_> {
     /// Returns the version of the first library outside a wheel whose file name starts with
     /// `prefix`.
     fn system_library<K: VersionKind>(&self, prefix: &str) -> Option<Version<K>> {
-        let first = self
-            .libraries()
-            .into_iter()
-            .find(|library| library.name.starts_with(prefix) && !library.real_path.contains("-packages/"));
+        let first = self.libraries().into_iter().find(|library| {
+            library.name.starts_with(prefix) && !library.real_path.contains("-packages/")
+        });
         Version::parse_prefix(first?.real_path.rsplit_once(prefix)?.1)
     }
 
@@ -105,35 +139,60 @@ impl Capture<'_> {
                 && library.real_path.contains("-packages/")
                 && !library.folder.contains("-packages/")
         })?;
-        let (_, version, _) = self.python_packages().find(|(name, ..)| name.starts_with("nvidia-cudnn-cu"))?;
+        let (_, version, _) = self
+            .python_packages()
+            .find(|(name, ..)| name.starts_with("nvidia-cudnn-cu"))?;
         CudnnVersion::parse_prefix(version)
     }
 
     fn read_python(&self, observed: &mut ObservedSetup) {
-        observed.python =
-            self.field("python", "Python ").and_then(PythonVersion::parse_prefix).or(observed.python.take());
+        observed.python = self
+            .field("python", "Python ")
+            .and_then(PythonVersion::parse_prefix)
+            .or(observed.python.take());
         if self.has("python-packages") {
             observed.python_packages.clear();
         }
         for (name, version, _) in self.python_packages() {
-            observed.python_packages.insert(name, PythonPackage { version: version.into(), conda_build: None });
+            observed.python_packages.insert(
+                name,
+                PythonPackage {
+                    version: version.into(),
+                    conda_build: None,
+                },
+            );
         }
         for line in self.lines("conda-packages") {
-            let [name, version, build] = line.split_whitespace().collect::<Vec<_>>()[..] else { continue };
-            let name = if name == "pytorch" { "torch".into() } else { name.replace(['_', '.'], "-") };
-            let package = PythonPackage { version: version.into(), conda_build: Some(build.into()) };
+            let [name, version, build] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+                continue;
+            };
+            let name = if name == "pytorch" {
+                "torch".into()
+            } else {
+                name.replace(['_', '.'], "-")
+            };
+            let package = PythonPackage {
+                version: version.into(),
+                conda_build: Some(build.into()),
+            };
             // Where pip has installed another version over conda's, pip's is the one in use.
-            if observed.python_packages.get(&name).is_none_or(|known| known.version.starts_with(version)) {
+            if observed
+                .python_packages
+                .get(&name)
+                .is_none_or(|known| known.version.starts_with(version))
+            {
                 observed.python_packages.insert(name, package);
             }
         }
 
-        if let (Some(torch), Some(version)) =
-            (observed.python_packages.get_mut("torch"), self.field("python", "PyTorch version:"))
-        {
+        if let (Some(torch), Some(version)) = (
+            observed.python_packages.get_mut("torch"),
+            self.field("python", "PyTorch version:"),
+        ) {
             torch.version = version.into();
-            observed.torch_cuda =
-                self.field("python", "CUDA used to build PyTorch:").and_then(CudaVersion::parse_prefix);
+            observed.torch_cuda = self
+                .field("python", "CUDA used to build PyTorch:")
+                .and_then(CudaVersion::parse_prefix);
         }
     }
 }

@@ -52,7 +52,12 @@ fn variable_value(name: &str, value: &str) -> DiffValue {
 
 impl SetupDescription {
     fn new(source: DescriptionSource) -> Self {
-        Self { values: BTreeMap::new(), source, image_only: BTreeSet::new(), layers: None }
+        Self {
+            values: BTreeMap::new(),
+            source,
+            image_only: BTreeSet::new(),
+            layers: None,
+        }
     }
 
     fn set(&mut self, name: DiffProperty, value: impl Into<Option<DiffValue>>) {
@@ -63,7 +68,10 @@ impl SetupDescription {
 
     /// Records the hash of the files that the recipe copies into the image.
     pub fn set_copied_files(&mut self, hash: CacheKey) {
-        self.set(DiffProperty::Key("copied-files"), DiffValue::Text(hash.short()));
+        self.set(
+            DiffProperty::Key("copied-files"),
+            DiffValue::Text(hash.short()),
+        );
     }
 
     pub fn is_empty(&self) -> bool {
@@ -71,7 +79,10 @@ impl SetupDescription {
     }
 
     pub(super) fn has_recipe(&self) -> bool {
-        matches!(self.source, DescriptionSource::Recipe | DescriptionSource::LockedRecipe)
+        matches!(
+            self.source,
+            DescriptionSource::Recipe | DescriptionSource::LockedRecipe
+        )
     }
 
     /// Returns whether this side would list the property if it had it. If so, its absence here is a
@@ -81,9 +92,10 @@ impl SetupDescription {
         if let Some(answer) = self.would_list_for_image(name, other) {
             return answer;
         }
-        let [own_source, other_source] =
-            [self.source, other.source].map(|source| if source == Image { Capture } else { source });
-        let both = |any: &[DescriptionSource]| any.contains(&own_source) && any.contains(&other_source);
+        let [own_source, other_source] = [self.source, other.source]
+            .map(|source| if source == Image { Capture } else { source });
+        let both =
+            |any: &[DescriptionSource]| any.contains(&own_source) && any.contains(&other_source);
         match name {
             DiffProperty::Driver
             | DiffProperty::Gpu
@@ -106,7 +118,8 @@ impl SetupDescription {
                 both(&[Capture]) || both(&[Recipe, LockedRecipe])
             }
             DiffProperty::Key(
-                "base-layers" | "copied-files" | "tensorrt.locked" | "extensions.locked" | "downloads.locked",
+                "base-layers" | "copied-files" | "tensorrt.locked" | "extensions.locked"
+                | "downloads.locked",
             ) => false,
             _ => both(&[Capture]) || both(&[Recipe, Lock, LockedRecipe]),
         }
@@ -119,7 +132,10 @@ impl SetupDescription {
             (
                 DescriptionSource::Image,
                 DescriptionSource::Image,
-                DiffProperty::Deb(_) | DiffProperty::Variable(_) | DiffProperty::Step(_) | DiffProperty::Key(_),
+                DiffProperty::Deb(_)
+                | DiffProperty::Variable(_)
+                | DiffProperty::Step(_)
+                | DiffProperty::Key(_),
             ) => Some(true),
             (
                 DescriptionSource::Image,
@@ -138,7 +154,10 @@ impl SetupDescription {
         installed: &InstalledPackages,
         recipe: Option<&Recipe>,
     ) -> Self {
-        let mut description = Self { source: DescriptionSource::Image, ..Self::from_report(observed, true) };
+        let mut description = Self {
+            source: DescriptionSource::Image,
+            ..Self::from_report(observed, true)
+        };
         description.layers = Some(Sha256::of(image.layers.concat()).short());
 
         let mut from_image = Self::new(DescriptionSource::Image);
@@ -146,13 +165,30 @@ impl SetupDescription {
             from_image.set_recipe_settings(recipe);
         }
         for (name, value) in image.env.iter().filter_map(|line| line.split_once('=')) {
-            from_image.set(DiffProperty::Variable(name.into()), variable_value(name, value));
+            from_image.set(
+                DiffProperty::Variable(name.into()),
+                variable_value(name, value),
+            );
         }
-        for (name, words) in [("image.entrypoint", &image.entrypoint), ("image.cmd", &image.cmd)] {
-            from_image.set(DiffProperty::Key(name), DiffValue::list(words.iter().map(DiffValue::text)));
+        for (name, words) in [
+            ("image.entrypoint", &image.entrypoint),
+            ("image.cmd", &image.cmd),
+        ] {
+            from_image.set(
+                DiffProperty::Key(name),
+                DiffValue::list(words.iter().map(DiffValue::text)),
+            );
         }
-        for (name, text) in [("image.user", &image.user), ("image.workdir", &image.workdir)] {
-            from_image.set(DiffProperty::Key(name), text.as_ref().filter(|text| !text.is_empty()).map(DiffValue::text));
+        for (name, text) in [
+            ("image.user", &image.user),
+            ("image.workdir", &image.workdir),
+        ] {
+            from_image.set(
+                DiffProperty::Key(name),
+                text.as_ref()
+                    .filter(|text| !text.is_empty())
+                    .map(DiffValue::text),
+            );
         }
         for (name, version) in installed.debs() {
             from_image.set(DiffProperty::Deb(name.into()), DiffValue::text(version));
@@ -172,31 +208,73 @@ impl SetupDescription {
     /// Describes a report. A complete capture lists everything that it finds, while pasted text has
     /// only what its author chose to include.
     pub fn from_report(observed: &ObservedSetup, is_capture: bool) -> Self {
-        let mut description =
-            Self::new(if is_capture { DescriptionSource::Capture } else { DescriptionSource::PastedText });
-        description.set(DiffProperty::Driver, observed.driver.as_ref().map(DiffValue::partial));
+        let mut description = Self::new(if is_capture {
+            DescriptionSource::Capture
+        } else {
+            DescriptionSource::PastedText
+        });
+        description.set(
+            DiffProperty::Driver,
+            observed.driver.as_ref().map(DiffValue::partial),
+        );
         let mut gpus: Vec<_> = observed.gpus.iter().map(|gpu| &gpu.name).collect();
         if gpus.is_empty() {
             gpus.extend(&observed.gpu_names);
         }
         gpus.sort();
-        description.set(DiffProperty::Gpu, DiffValue::list(gpus.into_iter().map(DiffValue::text)));
-        description.set_toolkits(observed.toolkits.iter().map(|toolkit| DiffValue::partial(&toolkit.version)));
-        description.set(DiffProperty::Gcc, observed.gcc.as_ref().map(DiffValue::partial));
-        description.set(DiffProperty::Cudnn, observed.cudnn.as_ref().map(DiffValue::partial));
-        description.set(DiffProperty::Nccl, observed.nccl.as_ref().map(DiffValue::partial));
-        description.set(DiffProperty::Python, observed.python.as_ref().map(DiffValue::partial));
-        description.set(DiffProperty::Os, observed.os.as_ref().map(|os| DiffValue::Text(os.id())));
+        description.set(
+            DiffProperty::Gpu,
+            DiffValue::list(gpus.into_iter().map(DiffValue::text)),
+        );
+        description.set_toolkits(
+            observed
+                .toolkits
+                .iter()
+                .map(|toolkit| DiffValue::partial(&toolkit.version)),
+        );
+        description.set(
+            DiffProperty::Gcc,
+            observed.gcc.as_ref().map(DiffValue::partial),
+        );
+        description.set(
+            DiffProperty::Cudnn,
+            observed.cudnn.as_ref().map(DiffValue::partial),
+        );
+        description.set(
+            DiffProperty::Nccl,
+            observed.nccl.as_ref().map(DiffValue::partial),
+        );
+        description.set(
+            DiffProperty::Python,
+            observed.python.as_ref().map(DiffValue::partial),
+        );
+        description.set(
+            DiffProperty::Os,
+            observed.os.as_ref().map(|os| DiffValue::Text(os.id())),
+        );
         description.set(DiffProperty::Arch, observed.arch.map(DiffValue::text));
-        description.set(DiffProperty::TorchCuda, observed.torch_cuda.as_ref().map(DiffValue::partial));
-        description.set(DiffProperty::Kernel, observed.kernel.as_ref().map(DiffValue::text));
-        description.set(DiffProperty::Glibc, observed.glibc.as_ref().map(DiffValue::partial));
-        description
-            .set(DiffProperty::LoaderFolders, DiffValue::list(observed.loader_folders.iter().map(DiffValue::text)));
+        description.set(
+            DiffProperty::TorchCuda,
+            observed.torch_cuda.as_ref().map(DiffValue::partial),
+        );
+        description.set(
+            DiffProperty::Kernel,
+            observed.kernel.as_ref().map(DiffValue::text),
+        );
+        description.set(
+            DiffProperty::Glibc,
+            observed.glibc.as_ref().map(DiffValue::partial),
+        );
+        description.set(
+            DiffProperty::LoaderFolders,
+            DiffValue::list(observed.loader_folders.iter().map(DiffValue::text)),
+        );
 
         for (name, package) in &observed.python_packages {
-            let version =
-                package.version.parse().map_or_else(|_| DiffValue::text(&package.version), DiffValue::Release);
+            let version = package
+                .version
+                .parse()
+                .map_or_else(|_| DiffValue::text(&package.version), DiffValue::Release);
             description.set(DiffProperty::Pip(name.clone()), version);
         }
         for (name, version) in &observed.debs {
@@ -212,34 +290,74 @@ impl SetupDescription {
     pub fn from_lock(lock: &Lock, recipe: Option<&Recipe>) -> Self {
         let mut description = Self::from_inputs(
             &lock.asked,
-            if recipe.is_some() { DescriptionSource::LockedRecipe } else { DescriptionSource::Lock },
+            if recipe.is_some() {
+                DescriptionSource::LockedRecipe
+            } else {
+                DescriptionSource::Lock
+            },
         );
         let stack = &lock.stack;
         description.set_toolkits(stack.cuda.iter().map(DiffValue::partial));
         description.set(DiffProperty::Gcc, stack.gcc.first().map(DiffValue::partial));
-        description.set(DiffProperty::Cudnn, stack.cudnn.as_ref().map(DiffValue::partial));
-        description.set(DiffProperty::Nccl, stack.nccl.as_ref().map(DiffValue::partial));
-        description.set(DiffProperty::Python, stack.python.as_ref().map(DiffValue::partial));
+        description.set(
+            DiffProperty::Cudnn,
+            stack.cudnn.as_ref().map(DiffValue::partial),
+        );
+        description.set(
+            DiffProperty::Nccl,
+            stack.nccl.as_ref().map(DiffValue::partial),
+        );
+        description.set(
+            DiffProperty::Python,
+            stack.python.as_ref().map(DiffValue::partial),
+        );
 
-        let layers = lock.base.as_ref().map(|base| Sha256::of(base.layers.concat()).short());
-        description.set(DiffProperty::Key("base-layers"), layers.map(DiffValue::Text));
-        description.set(DiffProperty::Key("tensorrt.locked"), stack.tensorrt.as_ref().map(DiffValue::partial));
-        let sources = lock
-            .extensions
-            .iter()
-            .map(|extension| DiffValue::Text(format!("{} ({})", extension.file, extension.blob.sha256.short())));
-        description.set(DiffProperty::Key("extensions.locked"), DiffValue::list(sources));
-        let downloads = lock
-            .downloads
-            .iter()
-            .map(|download| DiffValue::Text(format!("{} ({})", download.url, download.blob.sha256.short())));
-        description.set(DiffProperty::Key("downloads.locked"), DiffValue::list(downloads));
+        let layers = lock
+            .base
+            .as_ref()
+            .map(|base| Sha256::of(base.layers.concat()).short());
+        description.set(
+            DiffProperty::Key("base-layers"),
+            layers.map(DiffValue::Text),
+        );
+        description.set(
+            DiffProperty::Key("tensorrt.locked"),
+            stack.tensorrt.as_ref().map(DiffValue::partial),
+        );
+        let sources = lock.extensions.iter().map(|extension| {
+            DiffValue::Text(format!(
+                "{} ({})",
+                extension.file,
+                extension.blob.sha256.short()
+            ))
+        });
+        description.set(
+            DiffProperty::Key("extensions.locked"),
+            DiffValue::list(sources),
+        );
+        let downloads = lock.downloads.iter().map(|download| {
+            DiffValue::Text(format!(
+                "{} ({})",
+                download.url,
+                download.blob.sha256.short()
+            ))
+        });
+        description.set(
+            DiffProperty::Key("downloads.locked"),
+            DiffValue::list(downloads),
+        );
 
         for wheel in lock.wheels.iter().filter(|wheel| wheel.layer == VENV_LAYER) {
-            description.set(DiffProperty::Pip(wheel.name.to_string()), DiffValue::Release(wheel.version.clone()));
+            description.set(
+                DiffProperty::Pip(wheel.name.to_string()),
+                DiffValue::Release(wheel.version.clone()),
+            );
         }
         for deb in &lock.debs {
-            description.set(DiffProperty::Deb(deb.name.to_string()), DiffValue::text(&deb.version));
+            description.set(
+                DiffProperty::Deb(deb.name.to_string()),
+                DiffValue::text(&deb.version),
+            );
         }
         if let Some(recipe) = recipe {
             description.set_recipe_settings(recipe);
@@ -252,17 +370,41 @@ impl SetupDescription {
         fn wanted<K: VersionKind>(wanted: &VersionReq<K>) -> DiffValue {
             wanted.version().map_or(DiffValue::Any, DiffValue::partial)
         }
-        let range =
-            |range: &VersionSpecifiers| if range.is_empty() { DiffValue::Any } else { DiffValue::Range(range.clone()) };
-        let mut description = Self::from_inputs(&lock::lock_inputs(recipe), DescriptionSource::Recipe);
-        description.set_toolkits(recipe.cuda.toolkits.iter().map(|toolkit| wanted(&toolkit.version)));
-        description.set(DiffProperty::Gcc, recipe.gcc.as_ref().map(DiffValue::partial));
-        description.set(DiffProperty::Cudnn, recipe.cudnn.as_ref().map(|cudnn| wanted(&cudnn.version)));
+        let range = |range: &VersionSpecifiers| {
+            if range.is_empty() {
+                DiffValue::Any
+            } else {
+                DiffValue::Range(range.clone())
+            }
+        };
+        let mut description =
+            Self::from_inputs(&lock::lock_inputs(recipe), DescriptionSource::Recipe);
+        description.set_toolkits(
+            recipe
+                .cuda
+                .toolkits
+                .iter()
+                .map(|toolkit| wanted(&toolkit.version)),
+        );
+        description.set(
+            DiffProperty::Gcc,
+            recipe.gcc.as_ref().map(DiffValue::partial),
+        );
+        description.set(
+            DiffProperty::Cudnn,
+            recipe.cudnn.as_ref().map(|cudnn| wanted(&cudnn.version)),
+        );
         description.set(DiffProperty::Nccl, recipe.nccl.as_ref().map(wanted));
-        description.set(DiffProperty::Python, recipe.python.as_ref().map(DiffValue::partial));
+        description.set(
+            DiffProperty::Python,
+            recipe.python.as_ref().map(DiffValue::partial),
+        );
 
         for (framework, wanted) in &recipe.frameworks {
-            description.set(DiffProperty::Pip(framework.to_string()), range(&wanted.version));
+            description.set(
+                DiffProperty::Pip(framework.to_string()),
+                range(&wanted.version),
+            );
         }
         for line in &recipe.pip {
             let value = match &line.version_or_url {
@@ -274,7 +416,10 @@ impl SetupDescription {
         for package in &recipe.apt {
             description.set(
                 DiffProperty::Deb(package.name.clone()),
-                package.version.as_ref().map_or(DiffValue::Any, DiffValue::text),
+                package
+                    .version
+                    .as_ref()
+                    .map_or(DiffValue::Any, DiffValue::text),
             );
         }
         description.set_recipe_settings(recipe);
@@ -286,20 +431,42 @@ impl SetupDescription {
         let mut description = Self::new(source);
         let lines = |key: &str| inputs.get(key).into_iter().flatten();
         description.set(DiffProperty::Os, lines("os").next().map(DiffValue::text));
-        description.set(DiffProperty::Arch, lines("arch").next().map(DiffValue::text));
-        let stack_keys = ["base", "cuda.profile", "cuda.compat", "cuda.tools", "targets", "archs", "tensorrt"];
-        for name in stack_keys.into_iter().chain(["apt-sources", "constraints", "overrides", "indexes", "extensions"]) {
+        description.set(
+            DiffProperty::Arch,
+            lines("arch").next().map(DiffValue::text),
+        );
+        let stack_keys = [
+            "base",
+            "cuda.profile",
+            "cuda.compat",
+            "cuda.tools",
+            "targets",
+            "archs",
+            "tensorrt",
+        ];
+        for name in stack_keys.into_iter().chain([
+            "apt-sources",
+            "constraints",
+            "overrides",
+            "indexes",
+            "extensions",
+        ]) {
             description.set(
                 DiffProperty::Key(name),
                 DiffValue::list(lines(name.trim_start_matches("cuda.")).map(DiffValue::text)),
             );
         }
         for (name, key) in [("cuda.from", "cuda"), ("cudnn.from", "cudnn")] {
-            let install_methods = lines(key).filter_map(|line| Some(DiffValue::text(line.split_once(" from ")?.1)));
+            let install_methods =
+                lines(key).filter_map(|line| Some(DiffValue::text(line.split_once(" from ")?.1)));
             description.set(DiffProperty::Key(name), DiffValue::list(install_methods));
         }
-        let variants = lines("frameworks").filter_map(|line| Some(DiffValue::text(line.split_once(' ')?.1)));
-        description.set(DiffProperty::Key("cuda-variants"), DiffValue::list(variants));
+        let variants =
+            lines("frameworks").filter_map(|line| Some(DiffValue::text(line.split_once(' ')?.1)));
+        description.set(
+            DiffProperty::Key("cuda-variants"),
+            DiffValue::list(variants),
+        );
         description
     }
 
@@ -314,24 +481,51 @@ impl SetupDescription {
 
     /// Records the parts of a recipe that a lock does not cover, such as variables and steps.
     fn set_recipe_settings(&mut self, recipe: &Recipe) {
-        self.set(DiffProperty::Key("cuda.static"), recipe.cuda.keep_static.then(|| DiffValue::text(true)));
-        self.set(DiffProperty::Key("image"), DiffValue::list(recipe.image.lines().into_iter().map(DiffValue::Text)));
+        self.set(
+            DiffProperty::Key("cuda.static"),
+            recipe.cuda.keep_static.then(|| DiffValue::text(true)),
+        );
+        self.set(
+            DiffProperty::Key("image"),
+            DiffValue::list(recipe.image.lines().into_iter().map(DiffValue::Text)),
+        );
         self.set(
             DiffProperty::Key("stages"),
-            DiffValue::list(recipe.stages.iter().map(lock::stage_fingerprint).map(DiffValue::Text)),
+            DiffValue::list(
+                recipe
+                    .stages
+                    .iter()
+                    .map(lock::stage_fingerprint)
+                    .map(DiffValue::Text),
+            ),
         );
-        self.set(DiffProperty::Key("secrets"), DiffValue::list(recipe.secrets().map(DiffValue::text)));
+        self.set(
+            DiffProperty::Key("secrets"),
+            DiffValue::list(recipe.secrets().map(DiffValue::text)),
+        );
         for (name, value) in &recipe.env {
-            let text = |piece: &EnvSegment| if let EnvSegment::Text(text) = piece { Some(text.clone()) } else { None };
+            let text = |piece: &EnvSegment| {
+                if let EnvSegment::Text(text) = piece {
+                    Some(text.clone())
+                } else {
+                    None
+                }
+            };
             let literal: Option<String> = value.0.iter().map(text).collect();
             self.set(
                 DiffProperty::Variable(name.clone()),
-                literal.map_or(DiffValue::Template(value.to_string()), |text| variable_value(name, &text)),
+                literal.map_or(DiffValue::Template(value.to_string()), |text| {
+                    variable_value(name, &text)
+                }),
             );
         }
         for (at, step) in recipe.steps.iter().enumerate() {
             let text = step.to_string();
-            let shown = if credentials::find_in_text(&text).is_some() { credentials::redacted(&text) } else { text };
+            let shown = if credentials::find_in_text(&text).is_some() {
+                credentials::redacted(&text)
+            } else {
+                text
+            };
             self.set(DiffProperty::Step(at + 1), DiffValue::Text(shown));
         }
     }

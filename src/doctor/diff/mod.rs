@@ -37,15 +37,29 @@ pub struct Comparison {
 }
 
 pub fn compare(a: &SetupDescription, b: &SetupDescription) -> Comparison {
-    let mut names: Vec<_> = a.values.keys().chain(b.values.keys()).collect::<BTreeSet<_>>().into_iter().collect();
+    let mut names: Vec<_> = a
+        .values
+        .keys()
+        .chain(b.values.keys())
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .collect();
     names.sort_by_key(|name| name.rank());
     let are_recipes = a.has_recipe() && b.has_recipe();
     let mut comparison = Comparison::default();
     for name in names {
         let left = a.values.get(name);
         let right = b.values.get(name);
-        let row = DiffRow { name: name.clone(), a: left.cloned(), b: right.cloned(), important: name.is_important() };
-        match left.zip(right).map(|(left, right)| left.agrees_with(right, are_recipes)) {
+        let row = DiffRow {
+            name: name.clone(),
+            a: left.cloned(),
+            b: right.cloned(),
+            important: name.is_important(),
+        };
+        match left
+            .zip(right)
+            .map(|(left, right)| left.agrees_with(right, are_recipes))
+        {
             Some(Some(true)) => comparison.agreed += 1,
             Some(Some(false)) => comparison.differences.push(row),
             None if left.is_none() && a.would_list(name, b) => comparison.differences.push(row),

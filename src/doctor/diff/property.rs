@@ -94,21 +94,30 @@ impl DiffProperty {
             "libcusparse",
             "libcupti",
         ];
-        const VARIABLES: &[&str] = &["CUDA", "CUDNN", "NVIDIA", "NVCC", "NCCL", "XLA_", "TF_", "TORCH", "JAX_", "LD_"];
-        let starts = |name: &str, starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
+        const VARIABLES: &[&str] = &[
+            "CUDA", "CUDNN", "NVIDIA", "NVCC", "NCCL", "XLA_", "TF_", "TORCH", "JAX_", "LD_",
+        ];
+        let starts =
+            |name: &str, starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
         match self {
             Self::Pip(name) if Framework::layer_holds(name) => Importance::Framework,
-            Self::Pip(name) if Framework::all().any(|framework| framework.spec().related.contains(name)) => {
+            Self::Pip(name)
+                if Framework::all().any(|framework| framework.spec().related.contains(name)) =>
+            {
                 Importance::Framework
             }
             Self::TorchCuda => Importance::Framework,
             Self::Pip(name) | Self::Deb(name) if starts(name, PACKAGES) => Importance::CudaRelated,
-            Self::Variable(name) if starts(name.trim_start_matches("PY"), VARIABLES) || name == "PATH" => {
+            Self::Variable(name)
+                if starts(name.trim_start_matches("PY"), VARIABLES) || name == "PATH" =>
+            {
                 Importance::CudaRelated
             }
             Self::Key(key) if key.starts_with("cuda") || *key == "archs" => Importance::CudaRelated,
             Self::LoaderFolders => Importance::CudaRelated,
-            Self::Pip(_) | Self::Deb(_) | Self::Variable(_) | Self::Key(_) | Self::Step(_) => Importance::Other,
+            Self::Pip(_) | Self::Deb(_) | Self::Variable(_) | Self::Key(_) | Self::Step(_) => {
+                Importance::Other
+            }
             Self::Kernel | Self::Glibc => Importance::Other,
             _ => Importance::CoreStack,
         }
@@ -116,7 +125,8 @@ impl DiffProperty {
 
     /// Returns whether the property is shown even when only one side states it.
     pub fn is_headline(&self) -> bool {
-        self.rank() <= Importance::Framework || (matches!(self, Self::Variable(_)) && self.is_important())
+        self.rank() <= Importance::Framework
+            || (matches!(self, Self::Variable(_)) && self.is_important())
     }
 
     /// Returns whether the property affects CUDA.

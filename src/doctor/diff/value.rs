@@ -38,7 +38,11 @@ impl DiffValue {
     /// Returns a list of `items`, or `None` if there are none.
     pub fn list(items: impl IntoIterator<Item = Self>) -> Option<Self> {
         let items: Vec<_> = items.into_iter().collect();
-        if items.is_empty() { None } else { Some(Self::List(items)) }
+        if items.is_empty() {
+            None
+        } else {
+            Some(Self::List(items))
+        }
     }
 
     /// Returns whether two values agree, or `None` if one of them is too vague to tell. If both
@@ -48,23 +52,39 @@ impl DiffValue {
             _ if self == other => Some(true),
             (Self::Any, Self::Range(_)) | (Self::Range(_), Self::Any) => Some(false),
             (Self::Any, _) | (_, Self::Any) => None,
-            (Self::Template(_), Self::Text(_)) | (Self::Text(_), Self::Template(_)) if !are_recipes => None,
-            (Self::Partial(a), Self::Partial(b)) => {
-                Some(leading_numbers(a).iter().zip(leading_numbers(b)).all(|(a, b)| *a == b))
+            (Self::Template(_), Self::Text(_)) | (Self::Text(_), Self::Template(_))
+                if !are_recipes =>
+            {
+                None
             }
+            (Self::Partial(a), Self::Partial(b)) => Some(
+                leading_numbers(a)
+                    .iter()
+                    .zip(leading_numbers(b))
+                    .all(|(a, b)| *a == b),
+            ),
             (Self::Release(a), Self::Release(b)) => {
                 // pip omits the `+cu124` that torch prints for a wheel from PyPI, but it never
                 // omits `+cpu`.
-                let without_cuda_tag =
-                    |version: &Version| version.to_string().contains("+cu").then(|| version.clone().without_local());
-                Some(without_cuda_tag(a).as_ref() == Some(b) || without_cuda_tag(b).as_ref() == Some(a))
+                let without_cuda_tag = |version: &Version| {
+                    version
+                        .to_string()
+                        .contains("+cu")
+                        .then(|| version.clone().without_local())
+                };
+                Some(
+                    without_cuda_tag(a).as_ref() == Some(b)
+                        || without_cuda_tag(b).as_ref() == Some(a),
+                )
             }
-            (Self::Range(range), Self::Release(version)) | (Self::Release(version), Self::Range(range)) => {
-                Some(range.contains(version))
-            }
-            (Self::List(a), Self::List(b)) => {
-                Some(a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.agrees_with(b, are_recipes) != Some(false)))
-            }
+            (Self::Range(range), Self::Release(version))
+            | (Self::Release(version), Self::Range(range)) => Some(range.contains(version)),
+            (Self::List(a), Self::List(b)) => Some(
+                a.len() == b.len()
+                    && a.iter()
+                        .zip(b)
+                        .all(|(a, b)| a.agrees_with(b, are_recipes) != Some(false)),
+            ),
             _ => Some(false),
         }
     }
@@ -77,7 +97,13 @@ impl fmt::Display for DiffValue {
             Self::Release(version) => version.fmt(f),
             Self::Range(range) => range.fmt(f),
             Self::Any => f.write_str("any version"),
-            Self::List(items) => f.write_str(&items.iter().map(Self::to_string).collect::<Vec<_>>().join(", ")),
+            Self::List(items) => f.write_str(
+                &items
+                    .iter()
+                    .map(Self::to_string)
+                    .collect::<Vec<_>>()
+                    .join(", "),
+            ),
         }
     }
 }

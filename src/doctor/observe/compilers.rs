@@ -20,8 +20,10 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
 fn read_toolkits(text: &str, observed: &mut ObservedSetup) {
     // The patterns are applied from the most to the least reliable. Only the major and minor
     // version are kept, because nvcc's third number is its own build number.
-    let in_use =
-        pattern!(r"The CUDA compiler identification is NVIDIA <version>", r"The detected CUDA version \(<version>\)");
+    let in_use = pattern!(
+        r"The CUDA compiler identification is NVIDIA <version>",
+        r"The detected CUDA version \(<version>\)"
+    );
     let nvcc = pattern!(
         r"Cuda compilation tools, release <version>",
         r"Build cuda_<version>\.r",
@@ -37,27 +39,42 @@ fn read_toolkits(text: &str, observed: &mut ObservedSetup) {
         r"^[ \t#*|-]*(?:CUDA|Cuda|cuda)(?: version)?(?: *[:|] *| *\n\s*)v?(\d\d?\.\d)\b",
         r"^[ \t#*|-]*(?:Cuda|cuda) Version: *(\d\d?\.\d)\b"
     );
-    let packaged = pattern!(r"^[ih]i +cuda-(?:nvcc|toolkit)-(\d+-\d) ", r"^[ih]i +nvidia-cuda-toolkit +(\d+\.\d)");
+    let packaged = pattern!(
+        r"^[ih]i +cuda-(?:nvcc|toolkit)-(\d+-\d) ",
+        r"^[ih]i +nvidia-cuda-toolkit +(\d+\.\d)"
+    );
 
-    for (source, has_nvcc) in
-        [(in_use, true), (nvcc, true), (in_path, true), (cmake_found, true), (packaged, true), (stated, false)]
-    {
-        for version in source.values(text).filter_map(|value| CudaVersion::parse_prefix(&value.replace('-', "."))) {
+    for (source, has_nvcc) in [
+        (in_use, true),
+        (nvcc, true),
+        (in_path, true),
+        (cmake_found, true),
+        (packaged, true),
+        (stated, false),
+    ] {
+        for version in source
+            .values(text)
+            .filter_map(|value| CudaVersion::parse_prefix(&value.replace('-', ".")))
+        {
             add_toolkit(observed, version.series(), has_nvcc);
         }
     }
 
     // deviceQuery is linked with the runtime of the toolkit that built it.
     if observed.toolkits.is_empty() {
-        let runtime =
-            pattern!(r"/ Runtime Version +[\d.]+ / (\d+\.\d)", r"CUDA Runtime Version = (\d+\.\d)").value(text);
+        let runtime = pattern!(
+            r"/ Runtime Version +[\d.]+ / (\d+\.\d)",
+            r"CUDA Runtime Version = (\d+\.\d)"
+        )
+        .value(text);
         if let Some(version) = runtime.and_then(CudaVersion::parse_prefix) {
             add_toolkit(observed, version, false);
         }
     }
 
     for toolkit in &mut observed.toolkits {
-        toolkit.home = Some(format!("/usr/local/cuda-{}", toolkit.version)).filter(|home| text.contains(home));
+        toolkit.home =
+            Some(format!("/usr/local/cuda-{}", toolkit.version)).filter(|home| text.contains(home));
     }
 }
 
@@ -65,7 +82,16 @@ fn read_toolkits(text: &str, observed: &mut ObservedSetup) {
 fn add_toolkit(observed: &mut ObservedSetup, version: CudaVersion, has_nvcc: bool) {
     /// Limits the work on malformed input. It exceeds the number of CUDA releases.
     const MAX_TOOLKITS: usize = 100;
-    if observed.toolkits.len() < MAX_TOOLKITS && observed.toolkits.iter().all(|known| known.version != version) {
-        observed.toolkits.push(ObservedToolkit { version, home: None, has_nvcc });
+    if observed.toolkits.len() < MAX_TOOLKITS
+        && observed
+            .toolkits
+            .iter()
+            .all(|known| known.version != version)
+    {
+        observed.toolkits.push(ObservedToolkit {
+            version,
+            home: None,
+            has_nvcc,
+        });
     }
 }

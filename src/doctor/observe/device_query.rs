@@ -16,6 +16,10 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
     }
     let count = pattern!(r"(?:Detected|Found) (\d+) CUDA Capable device").value(text);
     observed.gpu_count = observed.gpu_count.or(count.and_then(|it| it.parse().ok()));
-    let driver_cuda = pattern!(r"CUDA Driver Version(?: / Runtime Version +| = |: +)([1-9]\d?\.\d)\b");
-    observed.driver_cuda = observed.driver_cuda.take().or_else(|| unanimous_version(driver_cuda.values(text)));
+    let driver_cuda =
+        pattern!(r"CUDA Driver Version(?: / Runtime Version +| = |: +)([1-9]\d?\.\d)\b");
+    observed.driver_cuda = observed
+        .driver_cuda
+        .take()
+        .or_else(|| unanimous_version(driver_cuda.values(text)));
 }

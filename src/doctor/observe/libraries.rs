@@ -5,7 +5,8 @@ use super::{ObservedSetup, unanimous_version};
 use crate::model::pattern;
 
 pub fn read(text: &str, observed: &mut ObservedSetup) {
-    let header = pattern!(r"CUDNN_MAJOR (\d+)\s+#define CUDNN_MINOR (\d+)\s+#define CUDNN_PATCHLEVEL (\d+)");
+    let header =
+        pattern!(r"CUDNN_MAJOR (\d+)\s+#define CUDNN_MINOR (\d+)\s+#define CUDNN_PATCHLEVEL (\d+)");
     let header = header.groups(text).next().map(|parts| parts.join("."));
     let cudnn = pattern!(
         r"libcudnn\w*\.so\.(\d+\.\d+\.\d+)",
@@ -14,9 +15,19 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
         r"(?i)^[ \t#*|-]*cudnn(?: version)? *[:|] *v?(\d\.\d+(?:\.\d+)?)"
     );
     let is_outside_wheel = |line: &&str| !line.contains("-packages/");
-    let lines =
-        |word| text.lines().filter(move |line| line.to_ascii_lowercase().contains(word)).filter(is_outside_wheel);
-    observed.cudnn = unanimous_version(lines("cudnn").flat_map(|line| cudnn.values(line)).chain(header.as_deref()));
-    let nccl = pattern!(r"libnccl\.so\.(\d+\.\d+\.\d+)", r"^[ih]i +libnccl2\S* +<version>");
+    let lines = |word| {
+        text.lines()
+            .filter(move |line| line.to_ascii_lowercase().contains(word))
+            .filter(is_outside_wheel)
+    };
+    observed.cudnn = unanimous_version(
+        lines("cudnn")
+            .flat_map(|line| cudnn.values(line))
+            .chain(header.as_deref()),
+    );
+    let nccl = pattern!(
+        r"libnccl\.so\.(\d+\.\d+\.\d+)",
+        r"^[ih]i +libnccl2\S* +<version>"
+    );
     observed.nccl = unanimous_version(lines("libnccl").flat_map(|line| nccl.values(line)));
 }

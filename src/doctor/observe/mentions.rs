@@ -7,7 +7,9 @@
 use std::collections::BTreeSet;
 
 use crate::model::facts::{Gpu, Sm};
-use crate::model::version::{CudaVersion, CudnnVersion, DriverVersion, GccVersion, Version, VersionKind};
+use crate::model::version::{
+    CudaVersion, CudnnVersion, DriverVersion, GccVersion, Version, VersionKind,
+};
 use crate::model::{Pattern, pattern};
 
 /// The GPUs and versions that a text mentions. Each list is sorted in ascending order.
@@ -31,12 +33,22 @@ impl VersionMentions {
         /// words.
         const LINES_AT_EACH_END: usize = 1000;
         // Traceback lines are skipped, because they are full of numbers.
-        let lines: Vec<_> = text.lines().filter(|line| !line.contains(", line ")).collect();
+        let lines: Vec<_> = text
+            .lines()
+            .filter(|line| !line.contains(", line "))
+            .collect();
         let (start, rest) = lines.split_at(lines.len().min(LINES_AT_EACH_END));
-        let text = &[start, &rest[rest.len().saturating_sub(LINES_AT_EACH_END)..]].concat().join("\n");
+        let text = &[start, &rest[rest.len().saturating_sub(LINES_AT_EACH_END)..]]
+            .concat()
+            .join("\n");
 
-        let tags = pattern!(r"(?:\b|_)cu(1[0-3]|[89])(\d)\b", r"(?i)(?:cudatoolkit|pytorch-cuda)[ =]+(\d\d?)\.(\d)");
-        let builds = tags.groups(text).filter_map(|parts| parts.join(".").parse().ok());
+        let tags = pattern!(
+            r"(?:\b|_)cu(1[0-3]|[89])(\d)\b",
+            r"(?i)(?:cudatoolkit|pytorch-cuda)[ =]+(\d\d?)\.(\d)"
+        );
+        let builds = tags
+            .groups(text)
+            .filter_map(|parts| parts.join(".").parse().ok());
         let toolkit = pattern!(
             r"Driver Version: [\d.]+ +CUDA Version: [\d.]+",
             r"(?i)\bcuda(?:[ -]?tool ?kit)?(?: ?/ ?cudnn)?(?:[ _]version)?(?:<is>|[ _-]?)(?:cuda ?)?v?((?:[7-9]|1[0-3])\.\d)",
@@ -47,11 +59,15 @@ impl VersionMentions {
             r"(?i)cuda ?/ ?cudnn",
             r"(?i)\bcudnn(?: version)?(?:<is>|[ _-]?)v?([5-9])\b"
         );
-        let driver = pattern!(r"(?i)\bdrivers?(?: version)?(?:<is>|[ -]?)v?([3-6]\d\d(?:\.\d+)*)\b");
-        let gcc = pattern!(r"(?i)(?:^|[ (,])(?:gcc|g\+\+)(?: version)?(?:<is>|[ -]?)v?([4-9]|1\d)\b");
-        let torch = pattern!(r"(?i)\b(?:py)?torch(?: version)?(?: \(.*?\))?(?:<is>|[ -]?)v?([012])\.(\d+)");
-        let tensorflow =
-            pattern!(r"(?i)\b(?:tensorflow|tf)(?:[ _-]gpu)?(?: version)?(?: \(.*?\))?(?:<is>|[ -]?)v?([12])\.(\d+)");
+        let driver =
+            pattern!(r"(?i)\bdrivers?(?: version)?(?:<is>|[ -]?)v?([3-6]\d\d(?:\.\d+)*)\b");
+        let gcc =
+            pattern!(r"(?i)(?:^|[ (,])(?:gcc|g\+\+)(?: version)?(?:<is>|[ -]?)v?([4-9]|1\d)\b");
+        let torch =
+            pattern!(r"(?i)\b(?:py)?torch(?: version)?(?: \(.*?\))?(?:<is>|[ -]?)v?([012])\.(\d+)");
+        let tensorflow = pattern!(
+            r"(?i)\b(?:tensorflow|tf)(?:[ _-]gpu)?(?: version)?(?: \(.*?\))?(?:<is>|[ -]?)v?([12])\.(\d+)"
+        );
         Self {
             gpus: sorted_unique(mentioned_gpus(text).into_iter()),
             builds: sorted_unique(builds),
@@ -75,7 +91,11 @@ fn versions<K: VersionKind + Ord>(pattern: &Pattern, text: &str) -> Vec<Version<
 }
 
 fn releases(pattern: &Pattern, text: &str) -> Vec<[u32; 2]> {
-    sorted_unique(pattern.groups(text).filter_map(|parts| Some([parts[0].parse().ok()?, parts[1].parse().ok()?])))
+    sorted_unique(
+        pattern
+            .groups(text)
+            .filter_map(|parts| Some([parts[0].parse().ok()?, parts[1].parse().ok()?])),
+    )
 }
 
 /// Returns the compute capability of each GPU or architecture that the text names.
@@ -86,11 +106,20 @@ fn mentioned_gpus(text: &str) -> Vec<Sm> {
         r"(?i)(?:^|[^\w./:=-])([1-5]0[5-9]0|16[56]0|9[5-8]0|7[5-8]0) ?(?:ti|s|m)?(?:$|[^\w./:-]|[.:](?: |$))",
         r"(?i)\b([1-5]0)(?:xx|00|x0)?[ -]?(?:series|系)"
     );
-    let data_center = pattern!(r"(?i)\b([vpahb]100|[hb]200|[pkm]40|k80|gb10|[ah]800|a[456]000|rtx pro 6000)\b");
-    let architecture =
-        pattern!(r"(?i)\b(fermi|kepler|maxwell|pascal|blackwell) (?:gpu|card|arch)", r"(?i)\b(blackwell)\b");
-    let architecture_capability =
-        |name: &str| Some(Gpu::all().iter().find(|gpu| gpu.architecture.eq_ignore_ascii_case(name))?.sm);
+    let data_center =
+        pattern!(r"(?i)\b([vpahb]100|[hb]200|[pkm]40|k80|gb10|[ah]800|a[456]000|rtx pro 6000)\b");
+    let architecture = pattern!(
+        r"(?i)\b(fermi|kepler|maxwell|pascal|blackwell) (?:gpu|card|arch)",
+        r"(?i)\b(blackwell)\b"
+    );
+    let architecture_capability = |name: &str| {
+        Some(
+            Gpu::all()
+                .iter()
+                .find(|gpu| gpu.architecture.eq_ignore_ascii_case(name))?
+                .sm,
+        )
+    };
     let distinct = |pattern: &Pattern| sorted_unique(pattern.values(text)).into_iter();
 
     let mut gpus: Vec<Sm> = distinct(geforce).filter_map(geforce_capability).collect();
@@ -106,7 +135,11 @@ fn mentioned_gpus(text: &str) -> Vec<Sm> {
 /// gets that of its series, which is the start of the number.
 fn geforce_capability(number: &str) -> Option<Sm> {
     let is_geforce = |gpu: &&&Gpu| gpu.name.contains("GeForce");
-    let series = if number.len() == 3 { &number[..1] } else { &number[..2] };
+    let series = if number.len() == 3 {
+        &number[..1]
+    } else {
+        &number[..2]
+    };
     let series_capability = match series {
         "4" | "5" => 20,
         "6" | "7" => 30,
@@ -118,5 +151,10 @@ fn geforce_capability(number: &str) -> Option<Sm> {
         "50" => 120,
         _ => return None,
     };
-    Some(Gpu::matching(number).iter().find(is_geforce).map_or(Sm(series_capability), |gpu| gpu.sm))
+    Some(
+        Gpu::matching(number)
+            .iter()
+            .find(is_geforce)
+            .map_or(Sm(series_capability), |gpu| gpu.sm),
+    )
 }

@@ -18,7 +18,8 @@ pub use report_text::{ReportText, normalize};
 
 use crate::model::facts::{Arch, Distro, Gpu};
 use crate::model::version::{
-    CudaVersion, CudnnVersion, DriverVersion, GlibcVersion, NcclVersion, PythonVersion, Version, VersionKind,
+    CudaVersion, CudnnVersion, DriverVersion, GlibcVersion, NcclVersion, PythonVersion, Version,
+    VersionKind,
 };
 
 /// A setup as a report describes it. Anything that the report does not clearly state is left empty.
@@ -129,9 +130,18 @@ fn unanimous<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Option<T> {
 
 /// Returns the most precise version if all of `texts` are consistent, as `580.65` and `580.65.06`
 /// are.
-fn unanimous_version<'a, K: VersionKind>(texts: impl IntoIterator<Item = &'a str>) -> Option<Version<K>> {
-    let versions: Vec<Version<K>> =
-        texts.into_iter().filter_map(|text| text.parse().ok().or_else(|| Version::parse_prefix(text))).collect();
-    let most_precise = versions.iter().max_by_key(|version| version.parts().len())?;
-    versions.iter().all(|version| version.is_prefix_of(most_precise)).then(|| most_precise.clone())
+fn unanimous_version<'a, K: VersionKind>(
+    texts: impl IntoIterator<Item = &'a str>,
+) -> Option<Version<K>> {
+    let versions: Vec<Version<K>> = texts
+        .into_iter()
+        .filter_map(|text| text.parse().ok().or_else(|| Version::parse_prefix(text)))
+        .collect();
+    let most_precise = versions
+        .iter()
+        .max_by_key(|version| version.parts().len())?;
+    versions
+        .iter()
+        .all(|version| version.is_prefix_of(most_precise))
+        .then(|| most_precise.clone())
 }

@@ -23,9 +23,15 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
     );
     let listed = rows.iter().filter_map(|row| row.driver);
     let reported: Vec<_> = reported.values(text).chain(listed).collect();
-    observed.driver =
-        if reported.is_empty() { unanimous_version(stated.values(text)) } else { unanimous_version(reported) };
-    let driver_cuda = pattern!(r"CUDA (?:UMD [Vv]|V)ersion *: *(\d\d?\.\d)\b", r"<cuda_version>(\d\d?\.\d)<");
+    observed.driver = if reported.is_empty() {
+        unanimous_version(stated.values(text))
+    } else {
+        unanimous_version(reported)
+    };
+    let driver_cuda = pattern!(
+        r"CUDA (?:UMD [Vv]|V)ersion *: *(\d\d?\.\d)\b",
+        r"<cuda_version>(\d\d?\.\d)<"
+    );
     observed.driver_cuda = unanimous_version(driver_cuda.values(text));
 
     for row in &rows {
@@ -46,10 +52,12 @@ fn read_gpus(text: &str, observed: &mut ObservedSetup) {
         add_gpu(observed, groups[1], None);
     }
     let is_complete_list =
-        pattern!(r"(?i)\| (compute )?processes:|^GPU 0: .*UUID|^Nvidia driver version").is_match(text);
+        pattern!(r"(?i)\| (compute )?processes:|^GPU 0: .*UUID|^Nvidia driver version")
+            .is_match(text);
     let attached = pattern!(r"Attached GPUs +: (\d+)", r"<attached_gpus>(\d+)").value(text);
-    observed.gpu_count =
-        attached.and_then(|it| it.parse().ok()).or(Some(numbers.len()).filter(|count| is_complete_list && *count > 0));
+    observed.gpu_count = attached
+        .and_then(|it| it.parse().ok())
+        .or(Some(numbers.len()).filter(|count| is_complete_list && *count > 0));
 
     let with_capability = pattern!(
         r"^[ \t]*((?:NVIDIA|GeForce|Tesla|Quadro|[A-Z]\d+)[\w -]*) with CUDA capability (sm_\d+)",
@@ -61,7 +69,11 @@ fn read_gpus(text: &str, observed: &mut ObservedSetup) {
     for groups in with_capability.groups(text) {
         add_gpu(observed, groups[0], groups[1].parse().ok());
     }
-    let printed = pattern!(r"Product Name +: (.+)", r"<product_name>(.+)<", r"^Device \d+: (NVIDIA [\w -]+)");
+    let printed = pattern!(
+        r"Product Name +: (.+)",
+        r"<product_name>(.+)<",
+        r"^Device \d+: (NVIDIA [\w -]+)"
+    );
     for name in printed.values(text) {
         add_gpu(observed, name, None);
     }
@@ -89,16 +101,26 @@ pub fn add_gpu(observed: &mut ObservedSetup, name: &str, sm: Option<Sm>) {
     }
 
     let stem = |name: &str| name.trim_end_matches(['.', ' ']).to_lowercase();
-    let is_truncation_of =
-        |truncated: &str, full: &str| truncated.ends_with("...") && stem(full).starts_with(&stem(truncated));
-    if !observed.gpu_names.iter().any(|known| known.eq_ignore_ascii_case(name) || is_truncation_of(name, known)) {
-        observed.gpu_names.retain(|known| !is_truncation_of(known, name));
+    let is_truncation_of = |truncated: &str, full: &str| {
+        truncated.ends_with("...") && stem(full).starts_with(&stem(truncated))
+    };
+    if !observed
+        .gpu_names
+        .iter()
+        .any(|known| known.eq_ignore_ascii_case(name) || is_truncation_of(name, known))
+    {
+        observed
+            .gpu_names
+            .retain(|known| !is_truncation_of(known, name));
         observed.gpu_names.push(name.into());
     }
 
     let mut candidates = Gpu::matching(name);
     if name.ends_with("...") {
-        candidates = Gpu::all().iter().filter(|gpu| is_truncation_of(name, gpu.short_name())).collect();
+        candidates = Gpu::all()
+            .iter()
+            .filter(|gpu| is_truncation_of(name, gpu.short_name()))
+            .collect();
     }
     let listed = candidates.first().filter(|first| match sm {
         Some(sm) => sm == first.sm,
@@ -122,23 +144,39 @@ struct GpuQueryRow<'a> {
 /// Parses the output of `nvidia-smi --query-gpu`. The column names come from a header line or from
 /// the command itself.
 fn csv_rows(text: &str) -> Vec<GpuQueryRow<'_>> {
-    let heading = pattern!(r"--query-gpu=([\w.,]+)", r"^((?:[\w. \[\]%]+, )*(?:name|driver_version)(?:, .*)?)$");
+    let heading = pattern!(
+        r"--query-gpu=([\w.,]+)",
+        r"^((?:[\w. \[\]%]+, )*(?:name|driver_version)(?:, .*)?)$"
+    );
     let mut columns = Vec::new();
     let mut rows = Vec::new();
     for line in text.lines().filter(|line| line.contains(',')) {
         if let Some(names) = heading.value(line) {
-            columns = names.split(',').map(|name| name.trim().trim_start_matches("gpu_")).collect();
+            columns = names
+                .split(',')
+                .map(|name| name.trim().trim_start_matches("gpu_"))
+                .collect();
             continue;
         }
         let cells: Vec<_> = line.split(',').map(str::trim).collect();
-        let cell = |name| columns.iter().position(|column| *column == name).and_then(|at| cells.get(at).copied());
-        let is_gpu_name =
-            |name: &&str| pattern!(r"^(NVIDIA|GeForce|Tesla|Quadro|TITAN|GRID|[A-Z]\d+)\b").is_match(name);
+        let cell = |name| {
+            columns
+                .iter()
+                .position(|column| *column == name)
+                .and_then(|at| cells.get(at).copied())
+        };
+        let is_gpu_name = |name: &&str| {
+            pattern!(r"^(NVIDIA|GeForce|Tesla|Quadro|TITAN|GRID|[A-Z]\d+)\b").is_match(name)
+        };
         if let Some(name) = cell("name").filter(is_gpu_name)
             && cells.len() >= columns.len()
         {
             let driver = cell("kmd_version").or(cell("driver_version"));
-            rows.push(GpuQueryRow { name, driver, sm: cell("compute_cap").and_then(|it| it.parse().ok()) });
+            rows.push(GpuQueryRow {
+                name,
+                driver,
+                sm: cell("compute_cap").and_then(|it| it.parse().ok()),
+            });
         }
     }
     rows

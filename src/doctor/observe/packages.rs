@@ -19,25 +19,33 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
         r"^python +([23]\.\d+\.\d+) +\w"
     );
     let collect_env_python = pattern!(r"^[ \t]*Python version: ([23]\.\d+(?:\.\d+)?)");
-    observed.python =
-        unanimous_version(collect_env_python.values(text)).or_else(|| unanimous_version(stated.values(text)));
+    observed.python = unanimous_version(collect_env_python.values(text))
+        .or_else(|| unanimous_version(stated.values(text)));
 }
 
 /// Reads the package lists of pip, conda, dpkg and apt.
 fn read_package_lists(text: &str, observed: &mut ObservedSetup) {
-    let pinned = pattern!(r"^(?:\[pip3?\] |\+ |- )?([A-Za-z][\w.-]*)(?:\[[\w,-]+\])?==(\d[\w.+!]*)$");
-    let columns =
-        pattern!(r"^(?:\[conda\] |\[pip3?\] )?([A-Za-z_][\w.-]*) +(\d+\.[\w.+!]*|\d{4,})(?: +(\S+))?(?: +\S+)?$");
+    let pinned =
+        pattern!(r"^(?:\[pip3?\] |\+ |- )?([A-Za-z][\w.-]*)(?:\[[\w,-]+\])?==(\d[\w.+!]*)$");
+    let columns = pattern!(
+        r"^(?:\[conda\] |\[pip3?\] )?([A-Za-z_][\w.-]*) +(\d+\.[\w.+!]*|\d{4,})(?: +(\S+))?(?: +\S+)?$"
+    );
     let exported = pattern!(r"^(?:- )?([a-z_][\w.-]*)=(\d[\w.+!]*)=(\w\S*)$");
-    let deb =
-        pattern!(r"^[ih]i +([a-z0-9][a-z0-9.+-]+)(?::\w+)? +(\d\S*)", r"^([a-z0-9.+-]+)/\S+ (\d\S*) \w+ \[installed");
-    let heading = pattern!(r"^Package +Version|^# Name +Version|^# packages in|(pip3?|conda) (list|freeze)");
+    let deb = pattern!(
+        r"^[ih]i +([a-z0-9][a-z0-9.+-]+)(?::\w+)? +(\d\S*)",
+        r"^([a-z0-9.+-]+)/\S+ (\d\S*) \w+ \[installed"
+    );
+    let heading =
+        pattern!(r"^Package +Version|^# Name +Version|^# packages in|(pip3?|conda) (list|freeze)");
     // A name followed by a version counts as a package only under a list's heading, or if the name
     // is a well-known package.
     let known_prefix = pattern!(r"^(\[conda\]|\[pip|nvidia-\S+-cu\d|cudatoolkit|cudnn  )");
-    let prefixes: Vec<_> = Framework::all().flat_map(|framework| framework.spec().report_prefixes).collect();
-    let is_known_package =
-        |line: &str| known_prefix.is_match(line) || prefixes.iter().any(|prefix| line.starts_with(*prefix));
+    let prefixes: Vec<_> = Framework::all()
+        .flat_map(|framework| framework.spec().report_prefixes)
+        .collect();
+    let is_known_package = |line: &str| {
+        known_prefix.is_match(line) || prefixes.iter().any(|prefix| line.starts_with(*prefix))
+    };
 
     let mut in_list = false;
     for line in text.lines().map(str::trim) {
@@ -45,19 +53,30 @@ fn read_package_lists(text: &str, observed: &mut ObservedSetup) {
             observed.debs.insert((*name).into(), (*version).into());
             continue;
         }
-        let mut row = pinned.groups(line).next().or_else(|| exported.groups(line).next());
+        let mut row = pinned
+            .groups(line)
+            .next()
+            .or_else(|| exported.groups(line).next());
         if row.is_none() && (in_list || is_known_package(line)) {
             row = columns.groups(line).next();
         }
         match row.as_deref() {
             Some([name, version, rest @ ..]) => {
-                let is_build = |cell: &&&str| !cell.contains(['/', '\\', '<']) && **cell != "pypi_0";
-                add_package(observed, name, version, rest.first().filter(is_build).copied());
+                let is_build =
+                    |cell: &&&str| !cell.contains(['/', '\\', '<']) && **cell != "pypi_0";
+                add_package(
+                    observed,
+                    name,
+                    version,
+                    rest.first().filter(is_build).copied(),
+                );
             }
             _ => {
-                let continues_list = line.is_empty() || line.starts_with(['-', '#']) && !line.starts_with("##");
+                let continues_list =
+                    line.is_empty() || line.starts_with(['-', '#']) && !line.starts_with("##");
                 let is_unparsed_row = line.contains("  ") && !line.contains([':', '|']);
-                in_list = heading.is_match(line) || (in_list && (continues_list || is_unparsed_row));
+                in_list =
+                    heading.is_match(line) || (in_list && (continues_list || is_unparsed_row));
             }
         }
     }
@@ -69,11 +88,16 @@ fn read_pip_output(text: &str, observed: &mut ObservedSetup) {
         r"^[ \t]*([A-Za-z][\w.-]*)(?:\[[\w, -]+\](?:[<>~!=]=?\d\S*)?|(?:[<>~!]=|[<>])\d\S*|==\d\S* ?;.*| @ \S+://\S+)$",
         r"^[ \t]*(?:-e )?git\+\S+#egg=([\w.-]+)"
     );
-    observed.requirements.extend(requirement.values(text).map(String::from));
+    observed
+        .requirements
+        .extend(requirement.values(text).map(String::from));
     for fields in pattern!(r"^Name: (\S+)\n+Version: (\d\S*)").groups(text) {
         add_package(observed, fields[0], fields[1], None);
     }
-    for installed in pattern!(r"^Successfully installed (.*)").values(text).flat_map(str::split_whitespace) {
+    for installed in pattern!(r"^Successfully installed (.*)")
+        .values(text)
+        .flat_map(str::split_whitespace)
+    {
         if let Some((name, version)) = installed.rsplit_once('-') {
             add_package(observed, name, version, None);
         }
@@ -84,8 +108,15 @@ fn read_pip_output(text: &str, observed: &mut ObservedSetup) {
 fn add_package(observed: &mut ObservedSetup, name: &str, version: &str, build: Option<&str>) {
     let name = name.to_lowercase().replace(['_', '.'], "-");
     // conda calls the package `pytorch`.
-    let name = if name == "pytorch" { "torch".into() } else { name };
-    let new = || PythonPackage { version: version.into(), conda_build: None };
+    let name = if name == "pytorch" {
+        "torch".into()
+    } else {
+        name
+    };
+    let new = || PythonPackage {
+        version: version.into(),
+        conda_build: None,
+    };
     let package = observed.python_packages.entry(name).or_insert_with(new);
     if package.version == version && package.conda_build.is_none() {
         package.conda_build = build.map(String::from);
@@ -97,14 +128,23 @@ fn read_frameworks(text: &str, observed: &mut ObservedSetup) {
     let torch = pattern!(
         r#"(?i)\b(?:py)?torch(?:[ _]version|\.__version__\)?)(?: \(GPU\?\))?<is>['"]?(\d+\.\d+[\w.+]*\w|\d\.\d)"#
     );
-    let loose_torch = pattern!(r"(?i)(?:^|[ ,(])(?:py)?torch(?: *[:|] *| +|-)([012]\.\d+\.\d[\w.+]*\w|[012]\.\d+\.\d)");
+    let loose_torch = pattern!(
+        r"(?i)(?:^|[ ,(])(?:py)?torch(?: *[:|] *| +|-)([012]\.\d+\.\d[\w.+]*\w|[012]\.\d+\.\d)"
+    );
     let tensorflow = pattern!(
         r#"(?i)\b(?:tensorflow|tf)(?:[ _]version|\.__version__\)?)(?: \(.*\))?<is>['"]?(?:tf ?|tensorflow )?v?([12]\.\d+(?:\.\d+)?)"#,
         r"(?i)\btensorflow(?:-gpu)?:? +v?([12]\.\d+(?:\.\d+)?)"
     );
     let jax = pattern!(r"(?i)\bjax(?: version)?: +(0\.\d+\.\d+)");
-    for (name, stated) in [("torch", torch), ("tensorflow", tensorflow), ("jax", jax), ("torch", loose_torch)] {
-        let Some(version) = stated.value(text) else { continue };
+    for (name, stated) in [
+        ("torch", torch),
+        ("tensorflow", tensorflow),
+        ("jax", jax),
+        ("torch", loose_torch),
+    ] {
+        let Some(version) = stated.value(text) else {
+            continue;
+        };
         add_package(observed, name, version, None);
         // The version that torch itself prints includes the `+cu121` that pip's list omits.
         if ptr::eq(stated, torch)
@@ -124,10 +164,20 @@ fn read_torch_cuda(text: &str, observed: &mut ObservedSetup) {
         r"Pytorch binaries were compiled with Cuda <version>",
         r"PyTorch has CUDA [Vv]ersion[= ]<version>"
     );
-    observed.torch_cuda = built.value(text).and_then(CudaVersion::parse_prefix).map(|it| it.series()).or_else(|| {
-        let torch = observed.python_packages.get("torch")?;
-        let tags = format!("{} {}", torch.version, torch.conda_build.as_deref().unwrap_or_default());
-        let tag = pattern!(r"(?:\+cu|cuda)(\d\d?)\.?(\d)(?:\b|_)").groups(&tags).next()?;
-        tag.join(".").parse().ok()
-    });
+    observed.torch_cuda = built
+        .value(text)
+        .and_then(CudaVersion::parse_prefix)
+        .map(|it| it.series())
+        .or_else(|| {
+            let torch = observed.python_packages.get("torch")?;
+            let tags = format!(
+                "{} {}",
+                torch.version,
+                torch.conda_build.as_deref().unwrap_or_default()
+            );
+            let tag = pattern!(r"(?:\+cu|cuda)(\d\d?)\.?(\d)(?:\b|_)")
+                .groups(&tags)
+                .next()?;
+            tag.join(".").parse().ok()
+        });
 }

@@ -45,7 +45,10 @@ impl ReportText {
         }
         let name = path.display().to_string();
         let file = File::open(path).map_err(|error| read_error(&name, &error))?;
-        if file.metadata().ok_or_log("read the report's size").is_some_and(|metadata| metadata.len() > MAX_REPORT_BYTES)
+        if file
+            .metadata()
+            .ok_or_log("read the report's size")
+            .is_some_and(|metadata| metadata.len() > MAX_REPORT_BYTES)
         {
             return Err(too_large_error(&name));
         }
@@ -62,12 +65,20 @@ impl ReportText {
     pub fn from_reader(name: &str, source: impl Read) -> Result<Self> {
         let mut source = source.take(MAX_REPORT_BYTES + 1);
         let mut decoder = DecodeReaderBytesBuilder::new();
-        let decoded = decoder.encoding(Some(encoding_rs::UTF_8)).bom_override(true).build(&mut source);
-        let (text, overflowed) = read_shortened(BufReader::new(decoded)).map_err(|error| read_error(name, &error))?;
+        let decoded = decoder
+            .encoding(Some(encoding_rs::UTF_8))
+            .bom_override(true)
+            .build(&mut source);
+        let (text, overflowed) =
+            read_shortened(BufReader::new(decoded)).map_err(|error| read_error(name, &error))?;
         if source.limit() == 0 {
             return Err(too_large_error(name));
         }
-        Ok(Self { name: name.into(), text, overflowed })
+        Ok(Self {
+            name: name.into(),
+            text,
+            overflowed,
+        })
     }
 }
 
@@ -92,7 +103,12 @@ fn read_shortened(mut source: impl BufRead) -> io::Result<(String, bool)> {
     let mut similar_counts = HashMap::new();
     let mut line = Vec::new();
 
-    while source.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? > 0 {
+    while source
+        .by_ref()
+        .take(MAX_LINE_BYTES)
+        .read_until(b'\n', &mut line)?
+        > 0
+    {
         if kept.len() < HEAD_BYTES {
             kept.append(&mut line);
             continue;
@@ -103,7 +119,10 @@ fn read_shortened(mut source: impl BufRead) -> io::Result<(String, bool)> {
         while let Some(oldest) = tail.pop_front_if(|_| tail_size > TAIL_BYTES) {
             tail_size -= oldest.len();
             // Progress bars end their lines with a carriage return.
-            for part in String::from_utf8_lossy(&oldest).split('\r').filter(|part| is_relevant_line(part)) {
+            for part in String::from_utf8_lossy(&oldest)
+                .split('\r')
+                .filter(|part| is_relevant_line(part))
+            {
                 let hash = hash_without_digits(part);
                 if similar_counts.get(&hash) == Some(&MAX_SIMILAR_LINES) {
                     continue;
@@ -119,7 +138,10 @@ fn read_shortened(mut source: impl BufRead) -> io::Result<(String, bool)> {
         }
     }
     kept.extend(tail.into_iter().flatten());
-    Ok((String::from_utf8_lossy(&kept).replace("\r\n", "\n"), overflowed))
+    Ok((
+        String::from_utf8_lossy(&kept).replace("\r\n", "\n"),
+        overflowed,
+    ))
 }
 
 /// Returns whether a line names both a part of the CUDA stack and an error or a version. These two
@@ -140,23 +162,41 @@ fn is_relevant_line(line: &str) -> bool {
 
 fn hash_without_digits(line: &str) -> u64 {
     let mut hasher = DefaultHasher::new();
-    hasher.write(&line.bytes().filter(|byte| !byte.is_ascii_digit()).collect::<Vec<_>>());
+    hasher.write(
+        &line
+            .bytes()
+            .filter(|byte| !byte.is_ascii_digit())
+            .collect::<Vec<_>>(),
+    );
     hasher.finish()
 }
 
 /// Removes the escape codes, quoting and formatting that terminals, chat programs and Markdown add
 /// to a tool's output.
 pub fn normalize(text: &str) -> String {
-    let text = text.replace("\r\n", "\n").replace(['`', '\u{feff}', '\u{200b}'], "").replace("**", "");
+    let text = text
+        .replace("\r\n", "\n")
+        .replace(['`', '\u{feff}', '\u{200b}'], "")
+        .replace("**", "");
     let mut text = text.replace(['\u{a0}', '\u{3000}'], " ");
-    for (formatted, original) in
-        [("：", ": "), ("“", "\""), ("”", "\""), ("‘", "'"), ("’", "'"), ("&gt;", ">"), ("&quot;", "\"")]
-    {
+    for (formatted, original) in [
+        ("：", ": "),
+        ("“", "\""),
+        ("”", "\""),
+        ("‘", "'"),
+        ("’", "'"),
+        ("&gt;", ">"),
+        ("&quot;", "\""),
+    ] {
         text = text.replace(formatted, original);
     }
     // Escapes are stripped line by line, so that an unterminated one removes at most its own line.
-    let lines = text
-        .split(['\n', '\r'])
-        .map(|line| strip_control_codes(line).trim_start_matches("> ").trim_end().to_owned() + "\n");
+    let lines = text.split(['\n', '\r']).map(|line| {
+        strip_control_codes(line)
+            .trim_start_matches("> ")
+            .trim_end()
+            .to_owned()
+            + "\n"
+    });
     lines.collect()
 }

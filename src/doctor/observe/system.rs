@@ -14,7 +14,11 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
     let is_wsl = observed.wsl;
     observed.os = Distro::of_os_release(text)
         .map(Os::Known)
-        .or_else(|| labelled.values(text).find_map(|value| named_systems(value, is_wsl).into_iter().next()))
+        .or_else(|| {
+            labelled
+                .values(text)
+                .find_map(|value| named_systems(value, is_wsl).into_iter().next())
+        })
         .or_else(|| unanimous(named_systems(text, is_wsl)));
     if observed.os.is_none() && !is_wsl {
         observed.os = infer_os_from_paths(text);
@@ -35,8 +39,8 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
 
     let glibc = pattern!(r"glibc[- ]?(2\.\d+)", r"^ldd \(.*\) (2\.\d+)");
     let collect_env_glibc = pattern!(r"Libc version *: glibc-(2\.\d+)");
-    observed.glibc =
-        unanimous_version(collect_env_glibc.values(text)).or_else(|| unanimous_version(glibc.values(text)));
+    observed.glibc = unanimous_version(collect_env_glibc.values(text))
+        .or_else(|| unanimous_version(glibc.values(text)));
 }
 
 /// Returns every operating system that `text` names. Under WSL, Windows does not count.
@@ -50,7 +54,10 @@ fn named_systems(text: &str, wsl: bool) -> Vec<Os> {
         r"(?i)\b(manjaro|nixos|gentoo|opensuse)\b"
     );
     let linux = linux.groups(text).map(|groups| {
-        let name = groups.join(" ").to_lowercase().replace("red hat enterprise", "rhel");
+        let name = groups
+            .join(" ")
+            .to_lowercase()
+            .replace("red hat enterprise", "rhel");
         Distro::find(&name).map_or(Os::OtherLinux(name), Os::Known)
     });
     let windows = pattern!(
@@ -72,7 +79,9 @@ fn named_systems(text: &str, wsl: bool) -> Vec<Os> {
 
 /// Recognises Windows or macOS by its typical paths and file names.
 fn infer_os_from_paths(text: &str) -> Option<Os> {
-    if pattern!(r"\b[A-Za-z]:\\+\w|\bWDDM +\||\[MSC v\.|win_amd64|cl\.exe|64_\d+\.dll").is_match(text) {
+    if pattern!(r"\b[A-Za-z]:\\+\w|\bWDDM +\||\[MSC v\.|win_amd64|cl\.exe|64_\d+\.dll")
+        .is_match(text)
+    {
         return Some(Os::Windows);
     }
     let mac_paths = pattern!(

@@ -6,7 +6,10 @@ use crate::model::{credentials, pattern};
 
 pub fn read(text: &str, observed: &mut ObservedSetup) {
     let patterns = [
-        pattern!(r"\b(LD_LIBRARY_PATH): (/\S*)", r"^[ \t]*(CUDA_[A-Z_]+|LD_LIBRARY_PATH)[ \t]*: (\S+)$"),
+        pattern!(
+            r"\b(LD_LIBRARY_PATH): (/\S*)",
+            r"^[ \t]*(CUDA_[A-Z_]+|LD_LIBRARY_PATH)[ \t]*: (\S+)$"
+        ),
         pattern!(r"\b(CUDA_[A-Z_]+) set to: (\S+)"),
         // The value of CUDA_VISIBLE_DEVICES is distinctive enough to be recognised in a sentence, a
         // table, JSON, YAML, a Dockerfile, csh or a function call.
@@ -16,7 +19,9 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
         pattern!(r#"environ\[["']([A-Z_]+)["']\] *= *("[^"\n]*"|'[^'\n]*')"#),
         pattern!(r#"(?:^|[ \t:("'])([A-Z][A-Z0-9_]+)=("[^"\n]*"|'[^'\n]*'|[^\s"']*)"#),
         pattern!(r#"\$env:([A-Z][A-Z0-9_]+) *= *("[^"\n]*"|'[^'\n]*'|\S*)"#),
-        pattern!(r#"(?:echo "?(?:\$env:|\$\{?|%)|printenv )([A-Z][A-Z0-9_]+)[}%]?"?\n(\S*|[A-Z]:\\.*)$"#),
+        pattern!(
+            r#"(?:echo "?(?:\$env:|\$\{?|%)|printenv )([A-Z][A-Z0-9_]+)[}%]?"?\n(\S*|[A-Z]:\\.*)$"#
+        ),
     ];
     for groups in patterns.iter().flat_map(|pattern| pattern.groups(text)) {
         let [name, value] = groups[..] else { continue };

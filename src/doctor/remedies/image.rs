@@ -14,14 +14,20 @@ pub fn fix_in_image(cause: Cause) -> &'static str {
             "take the `compat` folder off LD_LIBRARY_PATH and ld.so.conf: it does not suit \
              this GPU or driver"
         }
-        DriverLibraryMismatch => "reboot if the driver was upgraded, and remove any driver package from the image",
-        DriverNotLoaded => "the driver did not reach the container: `cudabox doctor` examines this machine",
+        DriverLibraryMismatch => {
+            "reboot if the driver was upgraded, and remove any driver package from the image"
+        }
+        DriverNotLoaded => {
+            "the driver did not reach the container: `cudabox doctor` examines this machine"
+        }
         FabricManagerMissing => "start nvidia-fabricmanager on this machine",
         GpuHidden => {
             "the driver sees no GPU although one is attached: look for CUDA_VISIBLE_DEVICES \
              in the image's variables"
         }
-        DriverTooOld => "upgrade the driver, or list it under the recipe's `targets` and set `cuda: auto`",
+        DriverTooOld => {
+            "upgrade the driver, or list it under the recipe's `targets` and set `cuda: auto`"
+        }
         PtxNewerThanDriver => "compile for this GPU's own architecture, or upgrade the driver",
         NoKernelImage => {
             "the code was compiled for another GPU: look at NVCC_APPEND_FLAGS, and at \
@@ -31,14 +37,18 @@ pub fn fix_in_image(cause: Cause) -> &'static str {
             "list this GPU under the recipe's `targets`, so that cudabox chooses a build \
              that has kernels for it"
         }
-        UvmUnavailable => "load or reload the nvidia_uvm module, and check that /dev/nvidia-uvm exists",
+        UvmUnavailable => {
+            "load or reload the nvidia_uvm module, and check that /dev/nvidia-uvm exists"
+        }
         FrameworkCpuBuild => "install its CUDA build, as the recipe's `frameworks` does",
         FrameworkToolkitMismatch => "set `cuda` to the version that the framework was built with",
         LibraryShadowed => {
             "take that folder off LD_LIBRARY_PATH: libraries in /etc/ld.so.conf.d do not \
              override the ones that a wheel bundles"
         }
-        CudnnVersionMismatch => "set `cudnn` to a release no older than the one that the framework was built with",
+        CudnnVersionMismatch => {
+            "set `cudnn` to a release no older than the one that the framework was built with"
+        }
         HostCompilerUnsupported => "choose a compiler that this nvcc accepts, as `gcc: auto` does",
         GlibcTooNew => "use a newer CUDA or an older `os`: `cudabox check` names a pair that fits",
         ToolUnavailable => {
@@ -49,7 +59,9 @@ pub fn fix_in_image(cause: Cause) -> &'static str {
             "this nvcc does not know that architecture: choose another `cuda`, or look at \
              NVCC_APPEND_FLAGS"
         }
-        CudaHomeUnset | NvccNotOnPath => "choose a `profile` that has nvcc, and look for an `env` entry that hides it",
+        CudaHomeUnset | NvccNotOnPath => {
+            "choose a `profile` that has nvcc, and look for an `env` entry that hides it"
+        }
         CudnnMissing => "install that cuDNN, and put its folder in /etc/ld.so.conf.d",
         CudaLibraryMissing => {
             "install that library for this CUDA major version, and put its folder in \

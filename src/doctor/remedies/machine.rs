@@ -17,17 +17,31 @@ pub fn fix_on_machine(cause: Cause, observed: &ObservedSetup) -> String {
     let manager = PackageManager::of(observed);
     let is_windows = manager == PackageManager::Windows;
     let cuda = toolkit_series(observed);
-    let home = cuda.as_ref().map_or("/usr/local/cuda".into(), |cuda| format!("/usr/local/cuda-{cuda}"));
-    let major = observed.torch_cuda.as_ref().or(cuda.as_ref()).map_or(12, |cuda| cuda.major());
+    let home = cuda.as_ref().map_or("/usr/local/cuda".into(), |cuda| {
+        format!("/usr/local/cuda-{cuda}")
+    });
+    let major = observed
+        .torch_cuda
+        .as_ref()
+        .or(cuda.as_ref())
+        .map_or(12, |cuda| cuda.major());
     match cause {
-        DriverTooOld => install_driver(observed, "use a build for an older CUDA, or upgrade the driver"),
-        PtxNewerThanDriver => {
-            install_driver(observed, "compile for the GPU itself with `nvcc -arch=native`, or upgrade the driver")
-        }
-        DriverTooNew => "install the last driver branch that supports this GPU, which `cudabox list \
+        DriverTooOld => install_driver(
+            observed,
+            "use a build for an older CUDA, or upgrade the driver",
+        ),
+        PtxNewerThanDriver => install_driver(
+            observed,
+            "compile for the GPU itself with `nvcc -arch=native`, or upgrade the driver",
+        ),
+        DriverTooNew => {
+            "install the last driver branch that supports this GPU, which `cudabox list \
             gpus` names"
-            .into(),
-        DriverNotLoaded if is_windows || observed.wsl => install_driver(observed, "install the driver"),
+                .into()
+        }
+        DriverNotLoaded if is_windows || observed.wsl => {
+            install_driver(observed, "install the driver")
+        }
         DriverNotLoaded => format!(
             "build the module for the running kernel and load it; modprobe says why if it \
              cannot:\n  \
@@ -35,7 +49,11 @@ pub fn fix_on_machine(cause: Cause, observed: &ObservedSetup) -> String {
              sudo {} && sudo modprobe nvidia\n\
              {}",
             manager.install_headers(),
-            if is_fedora(observed) { "akmods --force" } else { "dkms autoinstall" },
+            if is_fedora(observed) {
+                "akmods --force"
+            } else {
+                "dkms autoinstall"
+            },
             install_driver(observed, "if there is no driver, install one")
         ),
         DriverLibraryMismatch => {
@@ -55,21 +73,28 @@ pub fn fix_on_machine(cause: Cause, observed: &ObservedSetup) -> String {
             install_torch(observed, "install a build that has kernels for this GPU")
         }
         FrameworkCpuBuild
-            if observed.python_packages.contains_key("jax") && !observed.python_packages.contains_key("torch") =>
+            if observed.python_packages.contains_key("jax")
+                && !observed.python_packages.contains_key("torch") =>
         {
             "install its CUDA build:\n  pip install --upgrade 'jax[cuda12]'".into()
         }
-        FrameworkCpuBuild | FrameworkConflict => {
-            install_torch(observed, "install a CUDA build, with its companion packages from the same index")
-        }
-        NoKernelImage => "compile it again for this GPU, with `nvcc -arch=native` or TORCH_CUDA_ARCH_LIST \
+        FrameworkCpuBuild | FrameworkConflict => install_torch(
+            observed,
+            "install a CUDA build, with its companion packages from the same index",
+        ),
+        NoKernelImage => {
+            "compile it again for this GPU, with `nvcc -arch=native` or TORCH_CUDA_ARCH_LIST \
             set to what this prints:\n  \
             nvidia-smi --query-gpu=compute_cap --format=csv,noheader"
-            .into(),
+                .into()
+        }
         GpuTooNewForToolkit => install_newer_toolkit(observed),
         GpuTooOldForToolkit => install_older_toolkit(observed),
         FrameworkToolkitMismatch => match &observed.torch_cuda {
-            Some(cuda) => manager.install_toolkit(&cuda.series().to_string(), "compile with the framework's own CUDA"),
+            Some(cuda) => manager.install_toolkit(
+                &cuda.series().to_string(),
+                "compile with the framework's own CUDA",
+            ),
             None => "install the toolkit that this prints, and point CUDA_HOME at it:\n  \
                 python -c 'import torch; print(torch.version.cuda)'"
                 .into(),
@@ -92,7 +117,10 @@ pub fn fix_on_machine(cause: Cause, observed: &ObservedSetup) -> String {
                 .into()
         }
         CudaHomeUnset if cuda.is_none() => {
-            let wanted = observed.torch_cuda.as_ref().unwrap_or(&ToolkitRelease::newest().cuda);
+            let wanted = observed
+                .torch_cuda
+                .as_ref()
+                .unwrap_or(&ToolkitRelease::newest().cuda);
             manager.install_toolkit(
                 &wanted.series().to_string(),
                 "a framework's wheel has no nvcc, so install a toolkit if there is none",
@@ -109,28 +137,36 @@ pub fn fix_on_machine(cause: Cause, observed: &ObservedSetup) -> String {
              Path"
                 .into()
         }
-        CudaLibraryMissing if tensorflow_has_cuda_extra(observed) => "let pip install the libraries that it needs:\n  \
+        CudaLibraryMissing if tensorflow_has_cuda_extra(observed) => {
+            "let pip install the libraries that it needs:\n  \
             pip install 'tensorflow[and-cuda]'"
-            .into(),
-        CudaLibraryMissing => "install the CUDA whose major version is in the file's name, or a build of the \
+                .into()
+        }
+        CudaLibraryMissing => {
+            "install the CUDA whose major version is in the file's name, or a build of the \
             program for the CUDA that you have. If the file is there, tell the loader:\n  \
             echo /usr/local/cuda/lib64 | sudo tee /etc/ld.so.conf.d/cuda.conf && sudo \
             ldconfig"
-            .into(),
+                .into()
+        }
         CudnnMissing | CudnnVersionMismatch => format!(
             "install the cuDNN that the message names, from NVIDIA's repository:\n  \
              {}  # or libcudnn8",
             manager.install(&format!("libcudnn9-cuda-{major}"))
         ),
         LibraryShadowed if is_windows => "take other copies of CUDA and cuDNN off Path".into(),
-        LibraryShadowed => "let the framework load its own libraries, in this shell and in the file that \
+        LibraryShadowed => {
+            "let the framework load its own libraries, in this shell and in the file that \
             sets the variable:\n  \
             unset LD_LIBRARY_PATH"
-            .into(),
-        StubLibraryLoaded => "take the `stubs` folder off LD_LIBRARY_PATH, the program's rpath and \
+                .into()
+        }
+        StubLibraryLoaded => {
+            "take the `stubs` folder off LD_LIBRARY_PATH, the program's rpath and \
             ld.so.conf, and remove links to it. This shows which libcuda is found:\n  \
             echo \"$LD_LIBRARY_PATH\"; ldconfig -p | grep libcuda"
-            .into(),
+                .into()
+        }
         CompatLibraryMismatch => format!(
             "reboot if the driver was just upgraded. Otherwise remove cuda-compat, in the \
              image if it is a container:\n  \
@@ -139,14 +175,18 @@ pub fn fix_on_machine(cause: Cause, observed: &ObservedSetup) -> String {
             manager.remove("'cuda-compat-*'"),
             install_driver(observed, "or upgrade the host's driver")
         ),
-        GpuHidden if is_windows => "clear CUDA_VISIBLE_DEVICES, in this shell and wherever it is set:\n  \
+        GpuHidden if is_windows => {
+            "clear CUDA_VISIBLE_DEVICES, in this shell and wherever it is set:\n  \
             Remove-Item Env:CUDA_VISIBLE_DEVICES"
-            .into(),
+                .into()
+        }
         GpuHidden => "clear CUDA_VISIBLE_DEVICES, in this shell and wherever it is set; GPUs are \
             numbered from 0:\n  \
             unset CUDA_VISIBLE_DEVICES"
             .into(),
-        ContainerRuntimeMissing if is_windows => "turn on Docker Desktop's WSL 2 engine, then:\n  wsl --update".into(),
+        ContainerRuntimeMissing if is_windows => {
+            "turn on Docker Desktop's WSL 2 engine, then:\n  wsl --update".into()
+        }
         ContainerRuntimeMissing => format!(
             "install the NVIDIA Container Toolkit from NVIDIA's repository:\n  \
              {}\n  \
@@ -154,21 +194,29 @@ pub fn fix_on_machine(cause: Cause, observed: &ObservedSetup) -> String {
              docker",
             manager.install("nvidia-container-toolkit")
         ),
-        ContainerWithoutGpu => "request the GPU when you start the container; `docker build` never has one:\n  \
+        ContainerWithoutGpu => {
+            "request the GPU when you start the container; `docker build` never has one:\n  \
             docker run --gpus all IMAGE"
-            .into(),
+                .into()
+        }
         AptKeyRotated => install_apt_keyring(observed),
-        AptSourceConflict => "delete the entry that has no `signed-by`, usually cuda.list, then run `sudo \
+        AptSourceConflict => {
+            "delete the entry that has no `signed-by`, usually cuda.list, then run `sudo \
             apt-get update`. This lists them:\n  \
             grep -r nvidia /etc/apt/sources.list /etc/apt/sources.list.d"
-            .into(),
-        WindowsTensorflowUnsupported => "use WSL 2, or TensorFlow 2.10 with CUDA 11.2 and cuDNN 8.1:\n  \
+                .into()
+        }
+        WindowsTensorflowUnsupported => {
+            "use WSL 2, or TensorFlow 2.10 with CUDA 11.2 and cuDNN 8.1:\n  \
             wsl --install\n  \
             pip install 'tensorflow[and-cuda]'  # inside WSL"
-            .into(),
-        MacosUnsupported => "choose the device `mps` or `cpu` in place of `cuda`, or run it on a machine \
+                .into()
+        }
+        MacosUnsupported => {
+            "choose the device `mps` or `cpu` in place of `cuda`, or run it on a machine \
             with an NVIDIA GPU"
-            .into(),
+                .into()
+        }
         _ => fix_in_image(cause).into(),
     }
 }
@@ -192,41 +240,68 @@ fn install_fabric_manager(observed: &ObservedSetup) -> String {
 fn install_newer_toolkit(observed: &ObservedSetup) -> String {
     let manager = PackageManager::of(observed);
     let cuda = toolkit_series(observed);
-    let first = observed.gpus.iter().filter_map(|gpu| gpu.first_cuda.clone()).max();
+    let first = observed
+        .gpus
+        .iter()
+        .filter_map(|gpu| gpu.first_cuda.clone())
+        .max();
     let wanted = first.filter(|first| cuda.as_ref().is_none_or(|cuda| cuda < first));
     let wanted = wanted.unwrap_or_else(|| ToolkitRelease::newest().cuda.series());
-    manager.install_toolkit(&wanted.to_string(), "install a toolkit that supports this architecture")
+    manager.install_toolkit(
+        &wanted.to_string(),
+        "install a toolkit that supports this architecture",
+    )
 }
 
 /// Returns advice that installs the last toolkit which supports every GPU, if that is known.
 fn install_older_toolkit(observed: &ObservedSetup) -> String {
     let manager = PackageManager::of(observed);
-    let last = observed.gpus.iter().filter_map(|gpu| gpu.last_cuda.clone()).min();
+    let last = observed
+        .gpus
+        .iter()
+        .filter_map(|gpu| gpu.last_cuda.clone())
+        .min();
     let fix = "take that architecture out of the build's `-gencode` flags, \
         CMAKE_CUDA_ARCHITECTURES or TORCH_CUDA_ARCH_LIST";
     last.map_or(fix.into(), |last| {
-        manager.install_toolkit(&last.to_string(), "install the last toolkit that supports this GPU")
+        manager.install_toolkit(
+            &last.to_string(),
+            "install the last toolkit that supports this GPU",
+        )
     })
 }
 
 /// Returns advice that installs the first toolkit which has no upper limit on glibc.
 fn install_toolkit_for_new_glibc(observed: &ObservedSetup) -> String {
     let manager = PackageManager::of(observed);
-    let first = ToolkitRelease::all().iter().find(|release| release.glibc_max.is_none());
+    let first = ToolkitRelease::all()
+        .iter()
+        .find(|release| release.glibc_max.is_none());
     let series = first.unwrap_or(ToolkitRelease::newest()).cuda.series();
-    manager.install_toolkit(&series.to_string(), "compile in a container of an older OS, or use a newer toolkit")
+    manager.install_toolkit(
+        &series.to_string(),
+        "compile in a container of an older OS, or use a newer toolkit",
+    )
 }
 
 /// Returns advice that installs the newest g++ which the toolkit accepts.
 fn install_supported_gcc(observed: &ObservedSetup) -> String {
     let manager = PackageManager::of(observed);
     let cuda = toolkit_series(observed);
-    match cuda.as_ref().and_then(ToolkitRelease::of).map(|release| &release.gcc_max) {
+    match cuda
+        .as_ref()
+        .and_then(ToolkitRelease::of)
+        .map(|release| &release.gcc_max)
+    {
         Some(gcc) => format!(
             "give nvcc a compiler that it accepts:\n  \
              {}\n  \
              export NVCC_PREPEND_FLAGS='-ccbin g++-{gcc}' CUDAHOSTCXX=g++-{gcc}",
-            manager.install(&if manager == PackageManager::Apt { format!("g++-{gcc}") } else { format!("gcc{gcc}") })
+            manager.install(&if manager == PackageManager::Apt {
+                format!("g++-{gcc}")
+            } else {
+                format!("gcc{gcc}")
+            })
         ),
         None => "install the newest g++ that the message allows, and name it with `nvcc -ccbin`; \
             or use a newer toolkit"
@@ -251,16 +326,25 @@ fn install_apt_keyring(observed: &ObservedSetup) -> String {
 
 /// Returns the major and minor version of the toolkit in use.
 fn toolkit_series(observed: &ObservedSetup) -> Option<CudaVersion> {
-    observed.toolkits.first().map(|toolkit| toolkit.version.series())
+    observed
+        .toolkits
+        .first()
+        .map(|toolkit| toolkit.version.series())
 }
 
 /// Returns whether TensorFlow is installed in a release whose `and-cuda` extra can be used.
 fn tensorflow_has_cuda_extra(observed: &ObservedSetup) -> bool {
-    observed.python_packages.get("tensorflow").is_some_and(|package| leading_numbers(&package.version) >= vec![2, 15])
+    observed
+        .python_packages
+        .get("tensorflow")
+        .is_some_and(|package| leading_numbers(&package.version) >= vec![2, 15])
 }
 
 fn is_fedora(observed: &ObservedSetup) -> bool {
-    observed.os.as_ref().is_some_and(|os| os.id().starts_with("fedora"))
+    observed
+        .os
+        .as_ref()
+        .is_some_and(|os| os.id().starts_with("fedora"))
 }
 
 /// Returns advice that starts with `intro` and installs the NVIDIA driver on this OS.
@@ -273,8 +357,12 @@ pub fn install_driver(observed: &ObservedSetup, intro: &str) -> String {
         Some(Os::Known(distro)) if distro.family == DistroFamily::Debian => {
             PackageManager::Apt.install("nvidia-driver")
         }
-        _ if is_fedora(observed) => PackageManager::Dnf.install("akmod-nvidia xorg-x11-drv-nvidia-cuda"),
-        _ if PackageManager::of(observed) == PackageManager::Apt => "sudo ubuntu-drivers install".into(),
+        _ if is_fedora(observed) => {
+            PackageManager::Dnf.install("akmod-nvidia xorg-x11-drv-nvidia-cuda")
+        }
+        _ if PackageManager::of(observed) == PackageManager::Apt => {
+            "sudo ubuntu-drivers install".into()
+        }
         _ if PackageManager::of(observed) == PackageManager::Pacman => {
             PackageManager::Pacman.install("nvidia-open-dkms")
         }
@@ -285,7 +373,8 @@ pub fn install_driver(observed: &ObservedSetup, intro: &str) -> String {
 
 /// Returns advice that removes every installed driver and then installs one.
 fn reinstall_driver(observed: &ObservedSetup) -> String {
-    let remove = PackageManager::of(observed).remove("'nvidia-driver*' 'nvidia-dkms*' 'libnvidia-compute*'");
+    let remove =
+        PackageManager::of(observed).remove("'nvidia-driver*' 'nvidia-dkms*' 'libnvidia-compute*'");
     let intro = format!(
         "remove every driver:\n  \
          sudo nvidia-uninstall  # if one came from a runfile\n  \
@@ -306,17 +395,26 @@ pub fn module_key(observed: &ObservedSetup) -> &'static str {
 
 /// Returns advice that installs the newest torch build that suits the GPUs, the driver and Python.
 fn install_torch(observed: &ObservedSetup, intro: &str) -> String {
-    let setting = rules::MachineContext { arch: observed.arch.unwrap_or_default(), compat: false, machine: "" };
-    let target = Target { gpu: None, driver: observed.driver.clone() };
-    let uses_only_tensorflow =
-        !observed.python_packages.contains_key("torch") && observed.python_packages.contains_key("tensorflow");
+    let setting = rules::MachineContext {
+        arch: observed.arch.unwrap_or_default(),
+        compat: false,
+        machine: "",
+    };
+    let target = Target {
+        gpu: None,
+        driver: observed.driver.clone(),
+    };
+    let uses_only_tensorflow = !observed.python_packages.contains_key("torch")
+        && observed.python_packages.contains_key("tensorflow");
     let build = Framework::Torch.builds().iter().rev().find(|build| {
-        observed.gpus.iter().all(|gpu| build.code.support(gpu.sm) == KernelSupport::Cubin)
+        observed
+            .gpus
+            .iter()
+            .all(|gpu| build.code.support(gpu.sm) == KernelSupport::Cubin)
             && rules::check_minimum_driver(setting, &target, &"", &build.cuda).is_none()
-            && observed
-                .python
-                .as_ref()
-                .is_none_or(|python| (&build.python_min..=&build.python_max).contains(&&python.series()))
+            && observed.python.as_ref().is_none_or(|python| {
+                (&build.python_min..=&build.python_max).contains(&&python.series())
+            })
     });
     match build {
         Some(build) if !uses_only_tensorflow => format!(
@@ -324,6 +422,8 @@ fn install_torch(observed: &ObservedSetup, intro: &str) -> String {
              pip install --force-reinstall torch=={} torchvision --index-url {TORCH_INDEX}/{}",
             build.version, build.variant
         ),
-        _ => format!("{intro}: `cudabox list torch` and `cudabox list tensorflow` show what each needs"),
+        _ => format!(
+            "{intro}: `cudabox list torch` and `cudabox list tensorflow` show what each needs"
+        ),
     }
 }

@@ -45,7 +45,11 @@ fn find_text(deb: &Path, member: &str, names: &[&str]) -> io::Result<Option<(Str
     read_member(BufReader::new(File::open(deb)?), member, |archive| {
         for entry in tar::Archive::new(archive).entries()? {
             let entry = entry?;
-            let path = entry.path()?.to_string_lossy().trim_start_matches("./").to_owned();
+            let path = entry
+                .path()?
+                .to_string_lossy()
+                .trim_start_matches("./")
+                .to_owned();
             if names.contains(&path.rsplit('/').next().unwrap_or_default()) {
                 let text = io::read_to_string(decompress(&path, entry)?.take(MAX_TEXT_BYTES))?;
                 return Ok(Some((path, text)));
@@ -60,12 +64,20 @@ fn find_text(deb: &Path, member: &str, names: &[&str]) -> io::Result<Option<(Str
 ///
 /// Each package's path is where the installer unpacks it, or `.` for the file itself.
 pub fn scan_local_deb(deb: &Path, blob: Blob, arch: Arch) -> io::Result<Vec<DebPackage>> {
-    let parse = |text: &str| DebPackage::parse_all(text, Origin::Installer, arch).map_err(io::Error::other);
-    let (_, control) =
-        find_text(deb, "control.tar", &["control"])?.ok_or_else(|| io::Error::other("it has no control file"))?;
-    let stanza = format!("{}\nFilename: .\nSize: {}\nSHA256: {}\n", control.trim_end(), blob.size, blob.sha256);
+    let parse =
+        |text: &str| DebPackage::parse_all(text, Origin::Installer, arch).map_err(io::Error::other);
+    let (_, control) = find_text(deb, "control.tar", &["control"])?
+        .ok_or_else(|| io::Error::other("it has no control file"))?;
+    let stanza = format!(
+        "{}\nFilename: .\nSize: {}\nSHA256: {}\n",
+        control.trim_end(),
+        blob.size,
+        blob.sha256
+    );
     let outer = parse(&stanza)?;
-    let package = outer.first().ok_or_else(|| io::Error::other(format!("it is not for {arch}")))?;
+    let package = outer
+        .first()
+        .ok_or_else(|| io::Error::other(format!("it is not for {arch}")))?;
     let is_installer = package.name.contains("-repo-");
     if !is_installer {
         return Ok(outer);
@@ -75,7 +87,10 @@ pub fn scan_local_deb(deb: &Path, blob: Blob, arch: Arch) -> io::Result<Vec<DebP
         .ok_or_else(|| io::Error::other("it holds no index"))?;
     let folder = index.rsplit_once('/').map_or("", |(folder, _)| folder);
     let mut packages = parse(&text)?;
-    for (path, _) in packages.iter_mut().filter_map(|package| package.file.as_mut()) {
+    for (path, _) in packages
+        .iter_mut()
+        .filter_map(|package| package.file.as_mut())
+    {
         *path = format!("{folder}/{path}");
     }
     Ok(packages)
@@ -83,6 +98,10 @@ pub fn scan_local_deb(deb: &Path, blob: Blob, arch: Arch) -> io::Result<Vec<DebP
 
 fn parallel_xz_decoder(compressed: impl Read) -> io::Result<impl Read> {
     let mut settings = liblzma::stream::MtStreamBuilder::new();
-    let stream = settings.threads(4).memlimit_threading(128 << 20).memlimit_stop(u64::MAX).decoder()?;
+    let stream = settings
+        .threads(4)
+        .memlimit_threading(128 << 20)
+        .memlimit_stop(u64::MAX)
+        .decoder()?;
     Ok(liblzma::read::XzDecoder::new_stream(compressed, stream))
 }

@@ -20,8 +20,10 @@ const DEBIAN_FINGERPRINTS: [&str; 9] = [
 ];
 
 /// The fingerprints of Ubuntu's 2012 and 2018 archive keys, from `ubuntu-keyring`.
-const UBUNTU_FINGERPRINTS: [&str; 2] =
-    ["790BC7277767219C42C86F933B4FE6ACC0B21F32", "F6ECB3762474EDA9D21B7022871920D1991BC93C"];
+const UBUNTU_FINGERPRINTS: [&str; 2] = [
+    "790BC7277767219C42C86F933B4FE6ACC0B21F32",
+    "F6ECB3762474EDA9D21B7022871920D1991BC93C",
+];
 
 /// Returns the fingerprints of the keys that sign a distribution's own repositories.
 pub fn distro_fingerprints(family: DistroFamily) -> &'static [&'static str] {
@@ -44,7 +46,9 @@ impl Keyring {
 
     /// Keeps only the keys whose fingerprint, in upper-case hex, is in `fingerprints`.
     pub fn retain_fingerprints(mut self, fingerprints: &[&str]) -> Self {
-        self.0.retain(|key| fingerprints.contains(&hex::encode_upper(&key.primary.fingerprint).as_str()));
+        self.0.retain(|key| {
+            fingerprints.contains(&hex::encode_upper(&key.primary.fingerprint).as_str())
+        });
         self
     }
 
@@ -76,7 +80,9 @@ impl Keyring {
                          (RSA and Ed25519 with SHA256 or SHA512 work)"
                     ),
                     Ok(false) => "the key that signed it has expired or been revoked".into(),
-                    Ok(true) if has_expired(signature.created.unwrap_or(0), signature.lifetime, now) => {
+                    Ok(true)
+                        if has_expired(signature.created.unwrap_or(0), signature.lifetime, now) =>
+                    {
                         "its signature has expired".into()
                     }
                     Ok(true) => return Ok(message.text()),
@@ -109,7 +115,10 @@ fn verify_signer(
         if result.is_ok() {
             break;
         }
-        match message.verify(signature, &subkey.key).and_then(|()| subkey.bindings(&key.primary)) {
+        match message
+            .verify(signature, &subkey.key)
+            .and_then(|()| subkey.bindings(&key.primary))
+        {
             Ok(bindings) => result = Ok(is_key_valid(&subkey.key, &bindings, now)),
             Err(SignatureFailure::Invalid) => {}
             Err(unsupported) => result = Err(unsupported),
@@ -120,8 +129,10 @@ fn verify_signer(
         return Ok(is_signer_valid);
     }
     // A key whose self-signature cannot be checked must not be reported as expired.
-    let unsupported =
-        key.self_signatures().filter_map(Result::err).find(|failure| *failure != SignatureFailure::Invalid);
+    let unsupported = key
+        .self_signatures()
+        .filter_map(Result::err)
+        .find(|failure| *failure != SignatureFailure::Invalid);
     unsupported.map_or(Ok(false), Err)
 }
 
@@ -138,10 +149,14 @@ pub(super) fn is_certificate_valid(key: &Certificate, now: jiff::Timestamp) -> b
 /// determines when it expires.
 fn is_key_valid(key: &PgpPublicKey, bindings: &[&Signature], now: jiff::Timestamp) -> bool {
     let is_revoked = bindings.iter().any(|signature| signature.revokes_subkey());
-    let newest = bindings.iter().max_by_key(|signature| (signature.created, signature.key_lifetime.is_some()));
+    let newest = bindings
+        .iter()
+        .max_by_key(|signature| (signature.created, signature.key_lifetime.is_some()));
     !is_revoked && newest.is_some_and(|newest| !has_expired(key.created, newest.key_lifetime, now))
 }
 
 fn has_expired(created: u32, lifetime: Option<u32>, now: jiff::Timestamp) -> bool {
-    lifetime.is_some_and(|seconds| seconds != 0 && now.as_second() >= i64::from(created) + i64::from(seconds))
+    lifetime.is_some_and(|seconds| {
+        seconds != 0 && now.as_second() >= i64::from(created) + i64::from(seconds)
+    })
 }

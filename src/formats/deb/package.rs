@@ -64,7 +64,9 @@ impl DebPackage {
         let mut packages = Vec::new();
         for stanza in iter_paragraphs_borrowed(text) {
             let stanza = stanza.map_err(|error| error.to_string())?;
-            let is_installed = stanza.get_single("Status").is_none_or(|status| status.ends_with(" installed"));
+            let is_installed = stanza
+                .get_single("Status")
+                .is_none_or(|status| status.ends_with(" installed"));
             if is_installed
                 && stanza
                     .get_single("Architecture")
@@ -74,7 +76,10 @@ impl DebPackage {
                 // unusable.
                 match Self::from_stanza(&stanza, origin, arch) {
                     Some(package) => packages.push(package),
-                    None => debug!(package = stanza.get_single("Package"), "skipping a malformed stanza"),
+                    None => debug!(
+                        package = stanza.get_single("Package"),
+                        "skipping a malformed stanza"
+                    ),
                 }
             }
         }
@@ -96,15 +101,30 @@ impl DebPackage {
                 size: stanza.get_single("Size")?.parse().ok()?,
                 sha256: stanza.get_single("SHA256")?.parse().ok()?,
             };
-            Some((stanza.get_single("Filename")?.trim_start_matches("./").to_owned(), blob))
+            Some((
+                stanza
+                    .get_single("Filename")?
+                    .trim_start_matches("./")
+                    .to_owned(),
+                blob,
+            ))
         };
         Some(Self {
-            name: stanza.get_single("Package").filter(|name| is_package_name(name))?.to_owned(),
+            name: stanza
+                .get_single("Package")
+                .filter(|name| is_package_name(name))?
+                .to_owned(),
             version: stanza.get_single("Version")?.parse().ok()?,
             origin,
             essential: stanza.get_single("Essential") == Some("yes"),
-            provides: Relation::parse_field(&join_fields(&["Provides"]), arch).ok()?.concat(),
-            file: if origin == Origin::Base { None } else { Some(file()?) },
+            provides: Relation::parse_field(&join_fields(&["Provides"]), arch)
+                .ok()?
+                .concat(),
+            file: if origin == Origin::Base {
+                None
+            } else {
+                Some(file()?)
+            },
             arch,
             depends: join_fields(&["Pre-Depends", "Depends"]),
             conflicts: join_fields(&["Conflicts", "Breaks"]),
@@ -114,11 +134,28 @@ impl DebPackage {
     /// Formats the package as a tab-separated line of a catalog. The path comes last, because it is
     /// the only field that may contain a tab.
     pub fn to_line(&self) -> String {
-        let Self { name, version, depends, conflicts, .. } = self;
+        let Self {
+            name,
+            version,
+            depends,
+            conflicts,
+            ..
+        } = self;
         let essential = if self.essential { ESSENTIAL } else { "" };
-        let provides = self.provides.iter().map(Relation::to_string).collect::<Vec<_>>().join(",");
-        let file = self.file.as_ref().map(|(path, blob)| format!("\t{}\t{}\t{path}", blob.size, blob.sha256));
-        format!("{name}\t{essential}\t{version}\t{provides}\t{depends}\t{conflicts}{}", file.unwrap_or_default())
+        let provides = self
+            .provides
+            .iter()
+            .map(Relation::to_string)
+            .collect::<Vec<_>>()
+            .join(",");
+        let file = self
+            .file
+            .as_ref()
+            .map(|(path, blob)| format!("\t{}\t{}\t{path}", blob.size, blob.sha256));
+        format!(
+            "{name}\t{essential}\t{version}\t{provides}\t{depends}\t{conflicts}{}",
+            file.unwrap_or_default()
+        )
     }
 
     pub fn line_is_essential(line: &str) -> bool {
@@ -137,9 +174,13 @@ impl DebPackage {
             depends: next_field()?.into(),
             conflicts: next_field()?.into(),
             file: match [next_field(), next_field(), next_field()] {
-                [Some(size), Some(sha256), Some(path)] => {
-                    Some((path.into(), Blob { size: size.parse().ok()?, sha256: sha256.parse().ok()? }))
-                }
+                [Some(size), Some(sha256), Some(path)] => Some((
+                    path.into(),
+                    Blob {
+                        size: size.parse().ok()?,
+                        sha256: sha256.parse().ok()?,
+                    },
+                )),
                 _ => None,
             },
             origin,
@@ -161,10 +202,9 @@ impl DebPackage {
     /// Returns true if this package, or a name that it provides, meets `relation`.
     pub fn satisfies(&self, relation: &Relation) -> bool {
         (self.name == relation.name && relation.admits(Some(&self.version)))
-            || self
-                .provides
-                .iter()
-                .any(|provided| provided.name == relation.name && relation.admits(provided.version()))
+            || self.provides.iter().any(|provided| {
+                provided.name == relation.name && relation.admits(provided.version())
+            })
     }
 }
 

@@ -27,31 +27,51 @@ pub struct Relation {
 
 impl Relation {
     pub fn any(name: &str) -> Self {
-        Self { name: name.to_owned(), bound: None }
+        Self {
+            name: name.to_owned(),
+            bound: None,
+        }
     }
 
     pub fn exactly(name: &str, version: &DebVersion) -> Self {
-        Self { name: name.to_owned(), bound: Some((&[Equal], version.clone())) }
+        Self {
+            name: name.to_owned(),
+            bound: Some((&[Equal], version.clone())),
+        }
     }
 
     /// Parses a field into groups of alternatives. Every group must be met, by any one of its
     /// members.
     pub fn parse_field(field: &str, arch: Arch) -> Result<Vec<Vec<Self>>, String> {
         let groups = field.split(',').filter(|group| !group.trim().is_empty());
-        groups.map(|group| group.split('|').map(|text| Self::parse(text, arch)).collect()).collect()
+        groups
+            .map(|group| {
+                group
+                    .split('|')
+                    .map(|text| Self::parse(text, arch))
+                    .collect()
+            })
+            .collect()
     }
 
     fn parse(text: &str, arch: Arch) -> Result<Self, String> {
         let malformed = || format!("`{}` is not a dependency", text.trim());
-        let (name, bound) = text.split_once('(').map_or((text, None), |(name, bound)| (name, Some(bound)));
+        let (name, bound) = text
+            .split_once('(')
+            .map_or((text, None), |(name, bound)| (name, Some(bound)));
         let (bare_name, qualifier) = name.trim().split_once(':').unwrap_or((name.trim(), "any"));
         if !is_package_name(bare_name) || !is_package_name(qualifier) {
             return Err(malformed());
         }
         // Another architecture's package keeps its suffix, and so matches nothing.
         let is_for_arch = matches!(qualifier, "any" | "native") || qualifier == arch.to_string();
-        let bound = bound.map(|bound| parse_bound(bound).ok_or_else(malformed)).transpose()?;
-        Ok(Self { name: if is_for_arch { bare_name } else { name.trim() }.to_owned(), bound })
+        let bound = bound
+            .map(|bound| parse_bound(bound).ok_or_else(malformed))
+            .transpose()?;
+        Ok(Self {
+            name: if is_for_arch { bare_name } else { name.trim() }.to_owned(),
+            bound,
+        })
     }
 
     pub fn version(&self) -> Option<&DebVersion> {
@@ -69,25 +89,31 @@ impl Relation {
     /// Returns true if `version` meets the bound. `None` stands for a name that is provided without
     /// a version, which meets only a relation that has no bound.
     pub fn admits(&self, version: Option<&DebVersion>) -> bool {
-        self.bound
-            .as_ref()
-            .is_none_or(|(admitted, bound)| version.is_some_and(|version| admitted.contains(&version.cmp(bound))))
+        self.bound.as_ref().is_none_or(|(admitted, bound)| {
+            version.is_some_and(|version| admitted.contains(&version.cmp(bound)))
+        })
     }
 }
 
 /// Parses the text after a relation's opening parenthesis, such as `>= 1.0)`.
 fn parse_bound(text: &str) -> Option<(&'static [Ordering], DebVersion)> {
     let text = text.trim().strip_suffix(')')?.trim();
-    let (operator, orderings) = OPERATORS.iter().find(|(operator, _)| text.starts_with(operator))?;
+    let (operator, orderings) = OPERATORS
+        .iter()
+        .find(|(operator, _)| text.starts_with(operator))?;
     Some((*orderings, text[operator.len()..].trim().parse().ok()?))
 }
 
 impl fmt::Display for Relation {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.name)?;
-        let Some((admitted, version)) = &self.bound else { return Ok(()) };
-        let operator =
-            OPERATORS.iter().find(|(_, orderings)| orderings == admitted).map_or("", |(operator, _)| operator);
+        let Some((admitted, version)) = &self.bound else {
+            return Ok(());
+        };
+        let operator = OPERATORS
+            .iter()
+            .find(|(_, orderings)| orderings == admitted)
+            .map_or("", |(operator, _)| operator);
         write!(f, " ({operator} {version})")
     }
 }

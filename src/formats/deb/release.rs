@@ -17,18 +17,29 @@ pub struct ReleaseFile {
 
 impl ReleaseFile {
     pub fn parse(text: &str) -> Result<Self, String> {
-        let stanza = deb822_fast::borrowed::iter_paragraphs_borrowed(text).next().ok_or("it is empty")?;
+        let stanza = deb822_fast::borrowed::iter_paragraphs_borrowed(text)
+            .next()
+            .ok_or("it is empty")?;
         let stanza = stanza.map_err(|error| error.to_string())?;
         let parse_file_line = |line: &&str| match line.split_whitespace().collect::<Vec<_>>()[..] {
-            [sha256, size, name] => {
-                Some((name.to_owned(), Blob { size: size.parse().ok()?, sha256: sha256.parse().ok()? }))
-            }
+            [sha256, size, name] => Some((
+                name.to_owned(),
+                Blob {
+                    size: size.parse().ok()?,
+                    sha256: sha256.parse().ok()?,
+                },
+            )),
             _ => None,
         };
-        let parse_date = |text| jiff::fmt::rfc2822::parse(text).map_err(|_| format!("`{text}` is not a date"));
+        let parse_date =
+            |text| jiff::fmt::rfc2822::parse(text).map_err(|_| format!("`{text}` is not a date"));
         Ok(Self {
             codename: stanza.get_single("Codename").map(str::to_owned),
-            valid_until: stanza.get_single("Valid-Until").map(parse_date).transpose()?.map(|date| date.timestamp()),
+            valid_until: stanza
+                .get_single("Valid-Until")
+                .map(parse_date)
+                .transpose()?
+                .map(|date| date.timestamp()),
             by_hash: stanza.get_single("Acquire-By-Hash") == Some("yes"),
             files: stanza
                 .get("SHA256")

@@ -41,7 +41,9 @@ const HASH_NAMES: [(u8, &str); 9] = [
 
 /// Returns whether `name` is a known value of a clear-signed file's `Hash:` header.
 pub fn is_hash_name(name: &str) -> bool {
-    HASH_NAMES.iter().any(|(_, known)| known.eq_ignore_ascii_case(name))
+    HASH_NAMES
+        .iter()
+        .any(|(_, known)| known.eq_ignore_ascii_case(name))
 }
 
 pub fn is_weak_hash(hash: u8) -> bool {
@@ -69,7 +71,9 @@ pub fn normalised(algorithm: u8, value: &[u8]) -> Option<Vec<u8>> {
     let (mut reader, mut bytes) = (PacketReader(value), Vec::new());
     for _ in 0..count {
         let digits = reader.integer()?;
-        let bits = digits.first().map_or(0, |first| digits.len() * 8 - first.leading_zeros() as usize);
+        let bits = digits
+            .first()
+            .map_or(0, |first| digits.len() * 8 - first.leading_zeros() as usize);
         bytes.extend(u16::try_from(bits).ok()?.to_be_bytes());
         bytes.extend(digits);
     }
@@ -77,28 +81,52 @@ pub fn normalised(algorithm: u8, value: &[u8]) -> Option<Vec<u8>> {
 }
 
 /// Verifies the signature `value` over `message`, which has not been hashed yet.
-pub fn verify(key: &PgpPublicKey, hash: u8, message: &[u8], value: &[u8]) -> Result<(), SignatureFailure> {
+pub fn verify(
+    key: &PgpPublicKey,
+    hash: u8,
+    message: &[u8],
+    value: &[u8],
+) -> Result<(), SignatureFailure> {
     let (mut material, mut value) = (PacketReader(&key.material), PacketReader(value));
     match key.algorithm {
         RSA | RSA_SIGN_ONLY => {
             let (n, e) = (integer(&mut material)?, integer(&mut material)?);
-            verify_rsa(RsaPublicKeyComponents { n, e }, hash, message, integer(&mut value)?)
+            verify_rsa(
+                RsaPublicKeyComponents { n, e },
+                hash,
+                message,
+                integer(&mut value)?,
+            )
         }
         ECDSA | EDDSA_LEGACY => {
-            let curve = curve_name(material.length_prefixed(1).ok_or(SignatureFailure::Invalid)?);
-            let (point, r, s) = (integer(&mut material)?, integer(&mut value)?, integer(&mut value)?);
+            let curve = curve_name(
+                material
+                    .length_prefixed(1)
+                    .ok_or(SignatureFailure::Invalid)?,
+            );
+            let (point, r, s) = (
+                integer(&mut material)?,
+                integer(&mut value)?,
+                integer(&mut value)?,
+            );
             match (key.algorithm, curve.as_str(), point) {
                 (ECDSA, ..) => verify_ecdsa(&curve, point, hash, message, [r, s]),
-                (_, "Ed25519", [0x40, point @ ..]) => {
-                    verify_ed25519(point, hash, message, &[pad_to_length(r, 32)?, pad_to_length(s, 32)?].concat())
-                }
+                (_, "Ed25519", [0x40, point @ ..]) => verify_ed25519(
+                    point,
+                    hash,
+                    message,
+                    &[pad_to_length(r, 32)?, pad_to_length(s, 32)?].concat(),
+                ),
                 _ => Err(unsupported_error(&format!("EdDSA on {curve}"), hash)),
             }
         }
         ED25519 => verify_ed25519(material.0, hash, message, value.0),
         DSA => Err(unsupported_error("DSA", hash)),
         ED448 => Err(unsupported_error("Ed448", hash)),
-        other => Err(unsupported_error(&format!("public-key algorithm {other}"), hash)),
+        other => Err(unsupported_error(
+            &format!("public-key algorithm {other}"),
+            hash,
+        )),
     }
 }
 
@@ -116,7 +144,8 @@ fn verify_rsa(
         (SHA512, 1024..=8192) => &signature::RSA_PKCS1_1024_8192_SHA512_FOR_LEGACY_USE_ONLY,
         _ => return Err(unsupported_error(&format!("RSA-{bits}"), hash)),
     };
-    key.verify(scheme, message, &pad_to_length(value, key.n.len())?).map_err(|_| SignatureFailure::Invalid)
+    key.verify(scheme, message, &pad_to_length(value, key.n.len())?)
+        .map_err(|_| SignatureFailure::Invalid)
 }
 
 fn verify_ecdsa(
@@ -147,11 +176,18 @@ fn verify_ecdsa(
     }
     let long_length: &[u8] = if integers.len() > 0x7f { &[0x81] } else { &[] };
     let sequence = [&[0x30], long_length, &[integers.len() as u8], &integers].concat();
-    UnparsedPublicKey::new(scheme, point).verify(message, &sequence).map_err(|_| SignatureFailure::Invalid)
+    UnparsedPublicKey::new(scheme, point)
+        .verify(message, &sequence)
+        .map_err(|_| SignatureFailure::Invalid)
 }
 
 /// Verifies an Ed25519 signature. In OpenPGP, Ed25519 signs the message's digest.
-fn verify_ed25519(point: &[u8], hash: u8, message: &[u8], value: &[u8]) -> Result<(), SignatureFailure> {
+fn verify_ed25519(
+    point: &[u8],
+    hash: u8,
+    message: &[u8],
+    value: &[u8],
+) -> Result<(), SignatureFailure> {
     let function = match hash {
         SHA256 => &digest::SHA256,
         SHA384 => &digest::SHA384,
@@ -172,7 +208,9 @@ fn curve_name(identifier: &[u8]) -> String {
         "2b81040023" => "P-521".into(),
         "2b8104000a" => "secp256k1".into(),
         "2b06010401da470f01" => "Ed25519".into(),
-        "2b2403030208010107" | "2b240303020801010b" | "2b240303020801010d" => "a Brainpool curve".into(),
+        "2b2403030208010107" | "2b240303020801010b" | "2b240303020801010d" => {
+            "a Brainpool curve".into()
+        }
         other => format!("the curve {other}"),
     }
 }
@@ -183,7 +221,12 @@ fn integer<'a>(reader: &mut PacketReader<'a>) -> Result<&'a [u8], SignatureFailu
 
 /// Pads an integer to `length` bytes, restoring the leading zeros that OpenPGP omits.
 fn pad_to_length(digits: &[u8], length: usize) -> Result<Vec<u8>, SignatureFailure> {
-    let mut bytes = vec![0; length.checked_sub(digits.len()).ok_or(SignatureFailure::Invalid)?];
+    let mut bytes = vec![
+        0;
+        length
+            .checked_sub(digits.len())
+            .ok_or(SignatureFailure::Invalid)?
+    ];
     bytes.extend(digits);
     Ok(bytes)
 }

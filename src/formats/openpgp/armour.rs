@@ -19,8 +19,14 @@ pub fn end_line(label: &str) -> String {
 ///
 /// The checksum is ignored, as the RFC requires.
 pub fn decode(block: &str, label: &str) -> Option<Vec<u8>> {
-    let inside = block.trim_ascii().strip_prefix(&begin_line(label))?.strip_suffix(&end_line(label))?;
-    let lines = inside.lines().map(str::trim_ascii).filter(|line| !line.is_empty());
+    let inside = block
+        .trim_ascii()
+        .strip_prefix(&begin_line(label))?
+        .strip_suffix(&end_line(label))?;
+    let lines = inside
+        .lines()
+        .map(str::trim_ascii)
+        .filter(|line| !line.is_empty());
     let mut lines: Vec<_> = lines.skip_while(|header| header.contains(':')).collect();
     lines.pop_if(|checksum| checksum.len() == 5 && checksum.starts_with('='));
     BASE64_STANDARD.decode(lines.concat()).ok()
@@ -29,9 +35,17 @@ pub fn decode(block: &str, label: &str) -> Option<Vec<u8>> {
 /// Encodes `bytes` as an armoured block. Locks and images store the result, so its layout must not
 /// change.
 pub fn encode(bytes: &[u8], label: &str) -> String {
-    let lines: String = bytes.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
+    let lines: String = bytes
+        .chunks(48)
+        .map(|line| BASE64_STANDARD.encode(line) + "\n")
+        .collect();
     let [_, checksum @ ..] = crc24(bytes).to_be_bytes();
-    format!("{}\n\n{lines}={}\n{}\n", begin_line(label), BASE64_STANDARD.encode(checksum), end_line(label))
+    format!(
+        "{}\n\n{lines}={}\n{}\n",
+        begin_line(label),
+        BASE64_STANDARD.encode(checksum),
+        end_line(label)
+    )
 }
 
 /// Returns the armour's CRC-24 checksum (RFC 9580, section 6.1).

@@ -5,7 +5,8 @@ use std::iter::{self, Peekable};
 
 use super::packet::{self, Packet, PacketReader};
 use super::signature::{
-    CERTIFICATIONS, DIRECT_KEY, KEY_REVOCATION, PRIMARY_KEY_BINDING, SUBKEY_BINDING, SUBKEY_REVOCATION,
+    CERTIFICATIONS, DIRECT_KEY, KEY_REVOCATION, PRIMARY_KEY_BINDING, SUBKEY_BINDING,
+    SUBKEY_REVOCATION,
 };
 use super::{PgpPublicKey, Signature, SignatureFailure, armour};
 
@@ -38,11 +39,20 @@ impl Certificate {
     /// Returns every certificate that can be parsed from a binary or armoured file. An armoured
     /// file may have several blocks.
     pub fn read_all(file: &[u8]) -> Vec<Self> {
-        let Ok(text) = str::from_utf8(file) else { return Self::read_packets(file) };
-        let (begin, end) = (armour::begin_line(armour::PUBLIC_KEY), armour::end_line(armour::PUBLIC_KEY));
-        let blocks = text.split_inclusive(&end).filter_map(|block| block.get(block.rfind(&begin)?..));
+        let Ok(text) = str::from_utf8(file) else {
+            return Self::read_packets(file);
+        };
+        let (begin, end) = (
+            armour::begin_line(armour::PUBLIC_KEY),
+            armour::end_line(armour::PUBLIC_KEY),
+        );
+        let blocks = text
+            .split_inclusive(&end)
+            .filter_map(|block| block.get(block.rfind(&begin)?..));
         let decoded = blocks.filter_map(|block| armour::decode(block, armour::PUBLIC_KEY));
-        decoded.flat_map(|bytes| Self::read_packets(&bytes)).collect()
+        decoded
+            .flat_map(|bytes| Self::read_packets(&bytes))
+            .collect()
     }
 
     fn read_packets(bytes: &[u8]) -> Vec<Self> {
@@ -50,7 +60,10 @@ impl Certificate {
         // Ubuntu's keyring has gpg's own trust packets between each key and its self-signature.
         let mut packets = iter::from_fn(|| Packet::read(&mut reader))
             .filter(|packet| {
-                !matches!(packet.tag, packet::TRUST | packet::MARKER | packet::PADDING | packet::FIRST_OPTIONAL..)
+                !matches!(
+                    packet.tag,
+                    packet::TRUST | packet::MARKER | packet::PADDING | packet::FIRST_OPTIONAL..
+                )
             })
             .peekable();
         let mut certificates = Vec::new();
@@ -66,12 +79,19 @@ impl Certificate {
     /// Reads the user IDs and subkeys that follow the primary key `head`.
     ///
     /// The filtering and ordering here determine the text of [`Self::armoured`], which locks store.
-    fn read(mut head: SignedPacket, packets: &mut Peekable<impl Iterator<Item = Packet>>) -> Option<Self> {
+    fn read(
+        mut head: SignedPacket,
+        packets: &mut Peekable<impl Iterator<Item = Packet>>,
+    ) -> Option<Self> {
         let primary = PgpPublicKey::parse(&head.packet.body)?;
-        head.signatures.sort_by_key(|(_, signature)| signature.kind != KEY_REVOCATION);
+        head.signatures
+            .sort_by_key(|(_, signature)| signature.kind != KEY_REVOCATION);
         let mut users = Vec::new();
-        while let Some(mut user) = SignedPacket::read(packets, &[packet::USER_ID, packet::USER_ATTRIBUTE]) {
-            user.signatures.retain(|(_, signature)| CERTIFICATIONS.contains(&signature.kind));
+        while let Some(mut user) =
+            SignedPacket::read(packets, &[packet::USER_ID, packet::USER_ATTRIBUTE])
+        {
+            user.signatures
+                .retain(|(_, signature)| CERTIFICATIONS.contains(&signature.kind));
             if !user.signatures.is_empty() {
                 users.push(user);
             }
@@ -79,13 +99,19 @@ impl Certificate {
         users.sort_by_key(|user| user.packet.tag);
         let mut subkeys = Vec::new();
         while let Some(mut signed_packet) = SignedPacket::read(packets, &[packet::PUBLIC_SUBKEY]) {
-            signed_packet
-                .signatures
-                .retain(|(_, signature)| matches!(signature.kind, SUBKEY_BINDING | SUBKEY_REVOCATION));
-            let key = PgpPublicKey::parse(&signed_packet.packet.body).filter(|key| key.version >= primary.version);
+            signed_packet.signatures.retain(|(_, signature)| {
+                matches!(signature.kind, SUBKEY_BINDING | SUBKEY_REVOCATION)
+            });
+            let key = PgpPublicKey::parse(&signed_packet.packet.body)
+                .filter(|key| key.version >= primary.version);
             subkeys.extend(key.map(|key| Subkey { key, signed_packet }));
         }
-        Some(Self { primary, subkeys, head, users })
+        Some(Self {
+            primary,
+            subkeys,
+            head,
+            users,
+        })
     }
 
     /// Returns the certificate as an armoured public key block.
@@ -95,7 +121,11 @@ impl Certificate {
         for signed_packet in iter::once(&self.head).chain(&self.users).chain(subkeys) {
             signed_packet.packet.write(&mut bytes);
             for (packet, signature) in &signed_packet.signatures {
-                Packet { body: signature.normalised(&packet.body), ..*packet }.write(&mut bytes);
+                Packet {
+                    body: signature.normalised(&packet.body),
+                    ..*packet
+                }
+                .write(&mut bytes);
             }
         }
         armour::encode(&bytes, armour::PUBLIC_KEY)
@@ -104,25 +134,39 @@ impl Certificate {
     /// Returns whether the certificate has a key revocation. The revocation is not verified,
     /// because a designated revoker's key may have made it.
     pub fn is_revoked(&self) -> bool {
-        self.head.signatures().any(|signature| signature.kind == KEY_REVOCATION)
+        self.head
+            .signatures()
+            .any(|signature| signature.kind == KEY_REVOCATION)
     }
 
     /// Verifies each signature on a user ID or on the primary key against the primary key, and
     /// returns the results.
     pub fn self_signatures(&self) -> impl Iterator<Item = Result<&Signature, SignatureFailure>> {
         let key = &self.primary;
-        let user_id_signatures =
-            self.users.iter().filter(|user| user.packet.tag == packet::USER_ID).flat_map(move |user| {
+        let user_id_signatures = self
+            .users
+            .iter()
+            .filter(|user| user.packet.tag == packet::USER_ID)
+            .flat_map(move |user| {
                 let name = &user.packet.body;
-                let data = [&key.hashed_form[..], &[0xb4], &(name.len() as u32).to_be_bytes(), name].concat();
-                user.signatures()
-                    .map(move |signature| signature.verify(&CERTIFICATIONS, key, &data).map(|()| signature))
+                let data = [
+                    &key.hashed_form[..],
+                    &[0xb4],
+                    &(name.len() as u32).to_be_bytes(),
+                    name,
+                ]
+                .concat();
+                user.signatures().map(move |signature| {
+                    signature
+                        .verify(&CERTIFICATIONS, key, &data)
+                        .map(|()| signature)
+                })
             });
-        user_id_signatures.chain(
-            self.head
-                .signatures()
-                .map(|signature| signature.verify(&[DIRECT_KEY], key, &key.hashed_form).map(|()| signature)),
-        )
+        user_id_signatures.chain(self.head.signatures().map(|signature| {
+            signature
+                .verify(&[DIRECT_KEY], key, &key.hashed_form)
+                .map(|()| signature)
+        }))
     }
 }
 
@@ -138,12 +182,19 @@ impl Subkey {
         for signature in &signatures {
             signature.verify(&[SUBKEY_BINDING, SUBKEY_REVOCATION], primary, &data)?;
             if signature.kind == SUBKEY_BINDING && signature.allows_signing {
-                let back_signature =
-                    signature.embedded.as_deref().and_then(Signature::parse).ok_or(SignatureFailure::Invalid)?;
+                let back_signature = signature
+                    .embedded
+                    .as_deref()
+                    .and_then(Signature::parse)
+                    .ok_or(SignatureFailure::Invalid)?;
                 back_signature.verify(&[PRIMARY_KEY_BINDING], &self.key, &data)?;
             }
         }
-        if signatures.is_empty() { Err(SignatureFailure::Invalid) } else { Ok(signatures) }
+        if signatures.is_empty() {
+            Err(SignatureFailure::Invalid)
+        } else {
+            Ok(signatures)
+        }
     }
 }
 
@@ -152,9 +203,12 @@ impl SignedPacket {
     /// `tags`.
     fn read(packets: &mut Peekable<impl Iterator<Item = Packet>>, tags: &[u8]) -> Option<Self> {
         let packet = packets.next_if(|packet| tags.contains(&packet.tag))?;
-        let signatures = iter::from_fn(|| packets.next_if(|packet| packet.tag == packet::SIGNATURE))
-            .filter_map(|packet| Signature::parse(&packet.body).map(|signature| (packet, signature)))
-            .collect();
+        let signatures =
+            iter::from_fn(|| packets.next_if(|packet| packet.tag == packet::SIGNATURE))
+                .filter_map(|packet| {
+                    Signature::parse(&packet.body).map(|signature| (packet, signature))
+                })
+                .collect();
         Some(Self { packet, signatures })
     }
 

@@ -27,22 +27,32 @@ impl Cleartext {
             if header.is_empty() {
                 break;
             }
-            if !header.strip_prefix("Hash: ")?.split(',').all(|name| algorithm::is_hash_name(name.trim())) {
+            if !header
+                .strip_prefix("Hash: ")?
+                .split(',')
+                .all(|name| algorithm::is_hash_name(name.trim()))
+            {
                 return None;
             }
         }
         let unescaped = lines.map(|line| line.strip_prefix("- ").unwrap_or(line));
-        let text: Vec<_> = unescaped.map(|line| line.trim_end_matches([' ', '\t'])).collect();
+        let text: Vec<_> = unescaped
+            .map(|line| line.trim_end_matches([' ', '\t']))
+            .collect();
 
         let packets = armour::decode(block, armour::SIGNATURE)?;
         let mut reader = PacketReader(&packets);
         let mut signatures = Vec::new();
         while !reader.0.is_empty() {
-            let packet = Packet::read(&mut reader).filter(|packet| packet.tag == packet::SIGNATURE)?;
+            let packet =
+                Packet::read(&mut reader).filter(|packet| packet.tag == packet::SIGNATURE)?;
             // A signature that cannot be parsed is skipped, so that the others still count.
             signatures.extend(Signature::parse(&packet.body));
         }
-        Some(Self { canonical: text.join("\r\n"), signatures })
+        Some(Self {
+            canonical: text.join("\r\n"),
+            signatures,
+        })
     }
 
     /// Returns exactly the text that the signatures cover, with LF between lines.
@@ -55,7 +65,11 @@ impl Cleartext {
     }
 
     /// Verifies that `signer` made `signature` over this message.
-    pub fn verify(&self, signature: &Signature, signer: &PgpPublicKey) -> Result<(), SignatureFailure> {
+    pub fn verify(
+        &self,
+        signature: &Signature,
+        signer: &PgpPublicKey,
+    ) -> Result<(), SignatureFailure> {
         signature.verify(&[BINARY, TEXT], signer, self.canonical.as_bytes())
     }
 }

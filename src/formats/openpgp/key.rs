@@ -25,21 +25,40 @@ impl PgpPublicKey {
         let (material, hashed_form, hash) = match version {
             4 => {
                 let length = u16::try_from(body.len()).ok()?.to_be_bytes();
-                (reader.0, [&[0x99][..], &length, body].concat(), &SHA1_FOR_LEGACY_USE_ONLY)
+                (
+                    reader.0,
+                    [&[0x99][..], &length, body].concat(),
+                    &SHA1_FOR_LEGACY_USE_ONLY,
+                )
             }
             6 => {
                 let length = u32::try_from(body.len()).ok()?.to_be_bytes();
-                (reader.length_prefixed(4)?, [&[0x9b][..], &length, body].concat(), &SHA256)
+                (
+                    reader.length_prefixed(4)?,
+                    [&[0x9b][..], &length, body].concat(),
+                    &SHA256,
+                )
             }
             _ => return None,
         };
         let fingerprint = digest(hash, &hashed_form).as_ref().to_vec();
-        Some(Self { fingerprint, created, version, algorithm, material: material.to_vec(), hashed_form })
+        Some(Self {
+            fingerprint,
+            created,
+            version,
+            algorithm,
+            material: material.to_vec(),
+            hashed_form,
+        })
     }
 
     /// Returns whether `issuer` is this key's fingerprint or its key ID.
     pub(super) fn matches_issuer(&self, issuer: &[u8]) -> bool {
-        let id = if self.version == 4 { self.fingerprint.last_chunk::<8>() } else { self.fingerprint.first_chunk() };
+        let id = if self.version == 4 {
+            self.fingerprint.last_chunk::<8>()
+        } else {
+            self.fingerprint.first_chunk()
+        };
         issuer == self.fingerprint || id.is_some_and(|id| issuer == id)
     }
 }

@@ -26,7 +26,11 @@ impl<'a> PacketReader<'a> {
 
     /// Reads a big-endian number of `width` bytes, which must be at most four.
     pub fn number(&mut self, width: usize) -> Option<u32> {
-        Some(self.take(width)?.iter().fold(0, |number, byte| (number << 8) | u32::from(*byte)))
+        Some(
+            self.take(width)?
+                .iter()
+                .fold(0, |number, byte| (number << 8) | u32::from(*byte)),
+        )
     }
 
     /// Reads a length of `width` bytes, and then that many bytes.
@@ -73,11 +77,20 @@ impl Packet {
     pub fn read(reader: &mut PacketReader) -> Option<Self> {
         let first = reader.byte()?;
         let (tag, body) = match first >> 6 {
-            0b10 => ((first >> 2) & 0x0f, reader.length_prefixed(*[1, 2, 4].get(usize::from(first & 3))?)?),
-            0b11 if !matches!(reader.0, [224..=254, ..]) => (first & 0x3f, reader.variable_length_prefixed()?),
+            0b10 => (
+                (first >> 2) & 0x0f,
+                reader.length_prefixed(*[1, 2, 4].get(usize::from(first & 3))?)?,
+            ),
+            0b11 if !matches!(reader.0, [224..=254, ..]) => {
+                (first & 0x3f, reader.variable_length_prefixed()?)
+            }
             _ => return None,
         };
-        Some(Self { tag, body: body.to_vec(), has_legacy_header: first >> 6 == 0b10 })
+        Some(Self {
+            tag,
+            body: body.to_vec(),
+            has_legacy_header: first >> 6 == 0b10,
+        })
     }
 
     /// Appends the packet to `output`, with its length in the shortest encoding.

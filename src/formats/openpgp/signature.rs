@@ -56,14 +56,18 @@ pub struct Signature {
 impl Signature {
     pub(super) fn parse(body: &[u8]) -> Option<Self> {
         let mut reader = PacketReader(body);
-        let mut signature = Self { version: reader.byte()?, ..Self::default() };
+        let mut signature = Self {
+            version: reader.byte()?,
+            ..Self::default()
+        };
         let width = match signature.version {
             2 | 3 => return signature.with_legacy_fields(reader),
             4 => 2,
             6 => 4,
             _ => return None,
         };
-        (signature.kind, signature.algorithm, signature.hash) = (reader.byte()?, reader.byte()?, reader.byte()?);
+        (signature.kind, signature.algorithm, signature.hash) =
+            (reader.byte()?, reader.byte()?, reader.byte()?);
         signature.read_subpackets(reader.length_prefixed(width)?, true)?;
         let hashed = body.get(..body.len() - reader.0.len())?;
         let length = u32::try_from(hashed.len()).ok()?.to_be_bytes();
@@ -85,7 +89,11 @@ impl Signature {
     /// never verifies.
     fn with_legacy_fields(self, mut reader: PacketReader) -> Option<Self> {
         let kind = *reader.length_prefixed(1)?.first()?;
-        Some(Self { kind, issuers: vec![reader.take(8)?.to_vec()], ..self })
+        Some(Self {
+            kind,
+            issuers: vec![reader.take(8)?.to_vec()],
+            ..self
+        })
     }
 
     /// Reads one area of subpackets. Anyone can modify the unhashed area, so only the issuer and
@@ -104,7 +112,9 @@ impl Signature {
                 CREATION_TIME => self.created = Some(seconds()?),
                 EXPIRATION_TIME => self.lifetime = Some(seconds()?),
                 KEY_EXPIRATION_TIME => self.key_lifetime = Some(seconds()?),
-                KEY_FLAGS => self.allows_signing |= data.first().is_some_and(|flags| flags & 0x02 != 0),
+                KEY_FLAGS => {
+                    self.allows_signing |= data.first().is_some_and(|flags| flags & 0x02 != 0)
+                }
                 // The RFC defines these (preferences, notations and so on), but no check needs
                 // them.
                 4..=7 | 11 | 12 | 20..=26 | 28..=31 | 34 | 35 | 39 => {}
@@ -117,7 +127,10 @@ impl Signature {
     /// Returns `body`, from which this signature was parsed, with exact integer lengths. Some
     /// signers overstate them.
     pub(super) fn normalised(&self, body: &[u8]) -> Vec<u8> {
-        match (body.strip_suffix(&self.value[..]), algorithm::normalised(self.algorithm, &self.value)) {
+        match (
+            body.strip_suffix(&self.value[..]),
+            algorithm::normalised(self.algorithm, &self.value),
+        ) {
             (Some(fields), Some(value)) => [fields, &value].concat(),
             _ => body.to_vec(),
         }
@@ -133,17 +146,34 @@ impl Signature {
     }
 
     /// Verifies that `signer` made this signature over `data`, and that its type is one of `kinds`.
-    pub(super) fn verify(&self, kinds: &[u8], signer: &PgpPublicKey, data: &[u8]) -> Result<(), SignatureFailure> {
-        let issuer_matches = self.issuers.is_empty() || self.issuers.iter().any(|issuer| signer.matches_issuer(issuer));
+    pub(super) fn verify(
+        &self,
+        kinds: &[u8],
+        signer: &PgpPublicKey,
+        data: &[u8],
+    ) -> Result<(), SignatureFailure> {
+        let issuer_matches = self.issuers.is_empty()
+            || self
+                .issuers
+                .iter()
+                .any(|issuer| signer.matches_issuer(issuer));
         if !issuer_matches || !kinds.contains(&self.kind) || self.has_unknown_critical_subpacket {
             return Err(SignatureFailure::Invalid);
         }
         if self.version < 4 {
-            return Err(SignatureFailure::Unsupported(format!("version {} of the signature format", self.version)));
+            return Err(SignatureFailure::Unsupported(format!(
+                "version {} of the signature format",
+                self.version
+            )));
         }
         if self.version != signer.version || self.algorithm != signer.algorithm {
             return Err(SignatureFailure::Invalid);
         }
-        algorithm::verify(signer, self.hash, &[&self.salt, data, &self.trailer].concat(), &self.value)
+        algorithm::verify(
+            signer,
+            self.hash,
+            &[&self.salt, data, &self.trailer].concat(),
+            &self.value,
+        )
     }
 }

@@ -40,8 +40,20 @@ fn clear_signed(text: &str, packets: &[u8]) -> String {
 /// `hash`.
 fn signed_by_new_key(gpg: &GpgSigner, algorithm: &str, hash: &str) -> (Vec<u8>, Vec<u8>) {
     let name = format!("={algorithm} {hash}");
-    gpg.gpg(&["--quick-generate-key", &name[1..], algorithm, "sign", "never"], b"");
-    let signed = gpg.gpg(&["--local-user", &name, "--digest-algo", hash, "--clearsign"], RELEASE.as_bytes());
+    gpg.gpg(
+        &[
+            "--quick-generate-key",
+            &name[1..],
+            algorithm,
+            "sign",
+            "never",
+        ],
+        b"",
+    );
+    let signed = gpg.gpg(
+        &["--local-user", &name, "--digest-algo", hash, "--clearsign"],
+        RELEASE.as_bytes(),
+    );
     (gpg.gpg(&["--export", &name], b""), signed)
 }
 
@@ -50,7 +62,13 @@ fn gpgv_accepts(key: &[u8], signed: &[u8]) -> bool {
     fs::write(folder.path().join("key.gpg"), key).unwrap();
     fs::write(folder.path().join("signed"), signed).unwrap();
     let arguments = ["--homedir", ".", "--keyring", "./key.gpg", "signed"];
-    Command::new("gpgv").current_dir(&folder).args(arguments).output().unwrap().status.success()
+    Command::new("gpgv")
+        .current_dir(&folder)
+        .args(arguments)
+        .output()
+        .unwrap()
+        .status
+        .success()
 }
 
 #[test]
@@ -75,11 +93,23 @@ fn each_supported_algorithm_agrees_with_gpg() {
     ] {
         let (key, signed) = signed_by_new_key(&gpg, algorithm, hash);
         assert!(gpgv_accepts(&key, &signed));
-        assert_eq!(verify(&key, &signed).as_deref(), Ok(RELEASE), "{algorithm} {hash}");
-        let forged = String::from_utf8(signed).unwrap().replace("NVIDIA", "Other");
+        assert_eq!(
+            verify(&key, &signed).as_deref(),
+            Ok(RELEASE),
+            "{algorithm} {hash}"
+        );
+        let forged = String::from_utf8(signed)
+            .unwrap()
+            .replace("NVIDIA", "Other");
         assert!(!gpgv_accepts(&key, forged.as_bytes()));
-        assert_eq!(verify(&key, forged.as_bytes()).unwrap_err(), "no trusted key has signed it");
-        let exported = gpg.gpg(&["--armor", "--export", &format!("={algorithm} {hash}")], b"");
+        assert_eq!(
+            verify(&key, forged.as_bytes()).unwrap_err(),
+            "no trusted key has signed it"
+        );
+        let exported = gpg.gpg(
+            &["--armor", "--export", &format!("={algorithm} {hash}")],
+            b"",
+        );
         assert_eq!(Keyring::read(&key).armoured().unwrap().as_bytes(), exported);
     }
 }
@@ -90,15 +120,20 @@ fn an_unsupported_algorithm_is_named() {
         return;
     }
     let gpg = GpgSigner::new("sign", "never");
-    for (algorithm, hash, name) in
-        [("dsa1024", "SHA256", "DSA with SHA256"), ("rsa1024", "SHA224", "RSA-1024 with SHA224")]
-    {
+    for (algorithm, hash, name) in [
+        ("dsa1024", "SHA256", "DSA with SHA256"),
+        ("rsa1024", "SHA224", "RSA-1024 with SHA224"),
+    ] {
         let (key, signed) = signed_by_new_key(&gpg, algorithm, hash);
         let error = verify(&key, &signed).unwrap_err();
         assert!(error.contains(name), "{error}");
     }
     let gpg = GpgSigner::with_options(&["--cert-digest-algo", "SHA224"], "sign", "never");
-    assert!(verify(&gpg.key(), &gpg.sign(RELEASE)).unwrap_err().contains("RSA-2048 with SHA224"));
+    assert!(
+        verify(&gpg.key(), &gpg.sign(RELEASE))
+            .unwrap_err()
+            .contains("RSA-2048 with SHA224")
+    );
 }
 
 #[test]
@@ -107,30 +142,60 @@ fn a_signing_subkey_needs_its_binding_and_its_back_signature() {
         return;
     }
     let gpg = GpgSigner::new("cert", "never");
-    gpg.gpg(&["--quick-add-key", &gpg.fingerprint(), "ed25519", "sign", "never"], b"");
+    gpg.gpg(
+        &[
+            "--quick-add-key",
+            &gpg.fingerprint(),
+            "ed25519",
+            "sign",
+            "never",
+        ],
+        b"",
+    );
     let (key, signed) = (gpg.key(), gpg.sign(RELEASE));
     assert_eq!(verify(&key, &signed).as_deref(), Ok(RELEASE));
 
     let certificate = Certificate::read_all(&key).remove(0);
-    let back_signature = certificate.subkeys[0].bindings(&certificate.primary).unwrap()[0].embedded.clone().unwrap();
-    let start = key.windows(back_signature.len()).position(|window| window == back_signature).unwrap();
+    let back_signature = certificate.subkeys[0]
+        .bindings(&certificate.primary)
+        .unwrap()[0]
+        .embedded
+        .clone()
+        .unwrap();
+    let start = key
+        .windows(back_signature.len())
+        .position(|window| window == back_signature)
+        .unwrap();
     // Damage the back signature's subpacket type, its last byte, and the binding's last byte.
     for at in [start - 1, start + back_signature.len() - 1, key.len() - 1] {
         let mut damaged = key.clone();
         damaged[at] ^= 0x44;
-        assert_eq!(verify(&damaged, &signed).unwrap_err(), "no trusted key has signed it");
+        assert_eq!(
+            verify(&damaged, &signed).unwrap_err(),
+            "no trusted key has signed it"
+        );
     }
 
-    gpg.gpg(&["--command-fd", "0", "--edit-key", &gpg.fingerprint()], b"key 1\nrevkey\ny\n0\n\ny\nsave\n");
+    gpg.gpg(
+        &["--command-fd", "0", "--edit-key", &gpg.fingerprint()],
+        b"key 1\nrevkey\ny\n0\n\ny\nsave\n",
+    );
     assert!(verify(&gpg.key(), &signed).unwrap_err().contains("revoked"));
 }
 
 #[test]
 fn the_rfcs_version_6_sample_verifies() {
     let text = verify(V6_KEY.as_bytes(), V6_MESSAGE.as_bytes()).unwrap();
-    assert_eq!(text, "What we need from the grocery store:\n\n- tofu\n- vegetables\n- noodles\n");
+    assert_eq!(
+        text,
+        "What we need from the grocery store:\n\n- tofu\n- vegetables\n- noodles\n"
+    );
     let fingerprint = "CB186C4F0609A697E4D52DFA6C722B0C1F1E27C18A56708F6525EC27BAD9ACC9";
-    assert!(!Keyring::read(V6_KEY.as_bytes()).retain_fingerprints(&[fingerprint]).is_empty());
+    assert!(
+        !Keyring::read(V6_KEY.as_bytes())
+            .retain_fingerprints(&[fingerprint])
+            .is_empty()
+    );
 }
 
 #[test]
@@ -154,10 +219,25 @@ fn only_the_signed_text_is_returned() {
 /// refuse to create.
 fn verify_crafted_signature(kind: u8, subpackets: &[u8]) -> Result<(), SignatureFailure> {
     let pair = Ed25519KeyPair::from_seed_unchecked(&[7; 32]).unwrap();
-    let key = PgpPublicKey::parse(&[&[4, 0, 0, 0, 1, 27], pair.public_key().as_ref()].concat()).unwrap();
+    let key =
+        PgpPublicKey::parse(&[&[4, 0, 0, 0, 1, 27], pair.public_key().as_ref()].concat()).unwrap();
     let hashed = [&[4, kind, 27, 8, 0, subpackets.len() as u8], subpackets].concat();
-    let digest = digest(&SHA256, &[b"text", &hashed[..], &[4, 0xff, 0, 0, 0, hashed.len() as u8]].concat());
-    let body = [&hashed[..], &[0, 0], &digest.as_ref()[..2], pair.sign(digest.as_ref()).as_ref()].concat();
+    let digest = digest(
+        &SHA256,
+        &[
+            b"text",
+            &hashed[..],
+            &[4, 0xff, 0, 0, 0, hashed.len() as u8],
+        ]
+        .concat(),
+    );
+    let body = [
+        &hashed[..],
+        &[0, 0],
+        &digest.as_ref()[..2],
+        pair.sign(digest.as_ref()).as_ref(),
+    ]
+    .concat();
     let file = clear_signed("text", &[&[0xc2, body.len() as u8], &body[..]].concat());
     let message = Cleartext::parse(file.as_bytes()).unwrap();
     message.verify(&message.signatures()[0], &key)
@@ -165,13 +245,28 @@ fn verify_crafted_signature(kind: u8, subpackets: &[u8]) -> Result<(), Signature
 
 #[test]
 fn other_types_of_signature_and_unknown_critical_subpackets_are_refused() {
-    assert_eq!((verify_crafted_signature(TEXT, &[]), verify_crafted_signature(BINARY, &[])), (Ok(()), Ok(())));
+    assert_eq!(
+        (
+            verify_crafted_signature(TEXT, &[]),
+            verify_crafted_signature(BINARY, &[])
+        ),
+        (Ok(()), Ok(()))
+    );
     for kind in [0x02, 0x13, DIRECT_KEY, 0x40] {
-        assert_eq!(verify_crafted_signature(kind, &[]), Err(SignatureFailure::Invalid));
+        assert_eq!(
+            verify_crafted_signature(kind, &[]),
+            Err(SignatureFailure::Invalid)
+        );
     }
     assert_eq!(verify_crafted_signature(TEXT, &[2, 90, 0]), Ok(()));
-    assert_eq!(verify_crafted_signature(TEXT, &[2, 0x80 | 90, 0]), Err(SignatureFailure::Invalid));
-    assert_eq!(verify_crafted_signature(TEXT, &[5, 0x80 | 2, 0, 0, 0, 1]), Ok(()));
+    assert_eq!(
+        verify_crafted_signature(TEXT, &[2, 0x80 | 90, 0]),
+        Err(SignatureFailure::Invalid)
+    );
+    assert_eq!(
+        verify_crafted_signature(TEXT, &[5, 0x80 | 2, 0, 0, 0, 1]),
+        Ok(())
+    );
 }
 
 #[test]
@@ -186,26 +281,39 @@ fn a_packet_is_written_as_it_was_read() {
         (&[0xcd, 255, 0, 0, 0x20, 0xc0], 8384),
     ] {
         let (bytes, mut written) = ([header, &vec![1; length]].concat(), Vec::new());
-        Packet::read(&mut PacketReader(&bytes)).unwrap().write(&mut written);
+        Packet::read(&mut PacketReader(&bytes))
+            .unwrap()
+            .write(&mut written);
         assert_eq!(written, bytes);
     }
 }
 
 #[test]
 fn an_overstated_integer_is_written_with_its_exact_length() {
-    assert_eq!(algorithm::normalised(1, &[0, 24, 0, 0x01, 0xff]).unwrap(), [0, 9, 0x01, 0xff]);
+    assert_eq!(
+        algorithm::normalised(1, &[0, 24, 0, 0x01, 0xff]).unwrap(),
+        [0, 9, 0x01, 0xff]
+    );
 }
 
 #[test]
 fn damage_never_panics_and_never_verifies_another_text() {
-    let mut samples = vec![(armour::decode(V6_KEY, armour::PUBLIC_KEY).unwrap(), V6_MESSAGE.as_bytes().to_vec())];
+    let mut samples = vec![(
+        armour::decode(V6_KEY, armour::PUBLIC_KEY).unwrap(),
+        V6_MESSAGE.as_bytes().to_vec(),
+    )];
     if has_program("gpg") {
         let gpg = GpgSigner::new("sign", "never");
-        samples.extend(["rsa2048", "ed25519", "nistp256"].map(|name| signed_by_new_key(&gpg, name, "SHA256")));
+        samples.extend(
+            ["rsa2048", "ed25519", "nistp256"].map(|name| signed_by_new_key(&gpg, name, "SHA256")),
+        );
     }
     for (key, signed) in samples {
         let text = verify(&key, &signed).unwrap();
-        let (message, block) = str::from_utf8(&signed).unwrap().split_once("\n-----").unwrap();
+        let (message, block) = str::from_utf8(&signed)
+            .unwrap()
+            .split_once("\n-----")
+            .unwrap();
         let packets = armour::decode(&format!("-----{block}"), armour::SIGNATURE).unwrap();
         // Replaces a few bytes of the key, of the whole file, or of the packets under its armour.
         let damage = |(target, at, removed, inserted): (usize, Index, usize, Vec<u8>)| {
@@ -215,10 +323,21 @@ fn damage_never_panics_and_never_verifies_another_text() {
             bytes.splice(start..bytes.len().min(start + removed), inserted);
             let [key, file, packets] = inputs;
             let rearmoured = format!("{message}\n{}", armour::encode(&packets, armour::SIGNATURE));
-            let file = if target == 2 { rearmoured.as_bytes() } else { &file };
-            prop_assert!(verify(&key, file).ok().is_none_or(|verified| verified == text));
+            let file = if target == 2 {
+                rearmoured.as_bytes()
+            } else {
+                &file
+            };
+            prop_assert!(
+                verify(&key, file)
+                    .ok()
+                    .is_none_or(|verified| verified == text)
+            );
             if let Some(armoured) = Keyring::read(&key).armoured() {
-                prop_assert_eq!(Keyring::read(armoured.as_bytes()).armoured(), Some(armoured));
+                prop_assert_eq!(
+                    Keyring::read(armoured.as_bytes()).armoured(),
+                    Some(armoured)
+                );
             }
             Ok(())
         };

@@ -35,7 +35,14 @@ pub struct TarEntry {
 
 impl TarEntry {
     fn new(path: impl Into<TarPath>, header: Header) -> Self {
-        Self { path: path.into(), link: Vec::new(), header, attributes: BTreeMap::new(), modified: EPOCH, offset: 0 }
+        Self {
+            path: path.into(),
+            link: Vec::new(),
+            header,
+            attributes: BTreeMap::new(),
+            modified: EPOCH,
+            offset: 0,
+        }
     }
 
     pub fn file(path: impl Into<TarPath>, size: u64, executable: bool) -> Self {
@@ -49,7 +56,10 @@ impl TarEntry {
     }
 
     pub fn symlink(path: impl Into<TarPath>, target: impl Into<Vec<u8>>) -> Self {
-        let mut link = Self { link: target.into(), ..Self::new(path, header(EntryType::Symlink, 0, true)) };
+        let mut link = Self {
+            link: target.into(),
+            ..Self::new(path, header(EntryType::Symlink, 0, true))
+        };
         link.header.set_mode(0o777);
         link
     }
@@ -79,7 +89,10 @@ impl TarEntry {
         let size = self.size();
         let mut data = io::BufReader::with_capacity(size.min(1 << 18) as usize, data.take(size));
         if io::copy(&mut data, &mut out)? != size {
-            return Err(io::Error::other(format!("{} is truncated", String::from_utf8_lossy(&self.path))));
+            return Err(io::Error::other(format!(
+                "{} is truncated",
+                String::from_utf8_lossy(&self.path)
+            )));
         }
         let padding = size.next_multiple_of(BLOCK) - size;
         out.write_all(&[0; BLOCK as usize][..padding as usize])
@@ -89,7 +102,11 @@ impl TarEntry {
     fn write_headers(&self, out: &mut dyn Write) -> io::Result<()> {
         if !self.attributes.is_empty() {
             let mut records = tar::Builder::new(Vec::new());
-            records.append_pax_extensions(self.attributes.iter().map(|(key, value)| (key.as_str(), &value[..])))?;
+            records.append_pax_extensions(
+                self.attributes
+                    .iter()
+                    .map(|(key, value)| (key.as_str(), &value[..])),
+            )?;
             out.write_all(records.get_ref())?;
         }
 
@@ -108,8 +125,11 @@ impl TarEntry {
             field[..length].copy_from_slice(&name[..length]);
             if name.len() > field.len() {
                 let long_name = [name, &b"\0"[..]].concat();
-                Self::new("././@LongLink", header(long_kind, long_name.len() as u64, false))
-                    .write(out, &long_name[..])?;
+                Self::new(
+                    "././@LongLink",
+                    header(long_kind, long_name.len() as u64, false),
+                )
+                .write(out, &long_name[..])?;
             }
         }
         main_header.set_cksum();
@@ -125,7 +145,10 @@ pub fn write_end(out: &mut dyn Write) -> io::Result<()> {
 /// Removes `.` and empty components from a path. Rejects a path that contains `..`, or that Docker
 /// would read as a whiteout.
 pub fn normalize_path(path: &[u8]) -> io::Result<TarPath> {
-    if path.split(|byte| *byte == b'/').any(|name| name.starts_with(WHITEOUT)) {
+    if path
+        .split(|byte| *byte == b'/')
+        .any(|name| name.starts_with(WHITEOUT))
+    {
         return Err(forbidden_path(path));
     }
     normalize_layer_path(path)
@@ -133,7 +156,10 @@ pub fn normalize_path(path: &[u8]) -> io::Result<TarPath> {
 
 /// Removes `.` and empty components from a path in a layer. Rejects `..`, but allows whiteouts.
 fn normalize_layer_path(path: &[u8]) -> io::Result<TarPath> {
-    let names: Vec<_> = path.split(|byte| *byte == b'/').filter(|name| !matches!(*name, b"" | b".")).collect();
+    let names: Vec<_> = path
+        .split(|byte| *byte == b'/')
+        .filter(|name| !matches!(*name, b"" | b"."))
+        .collect();
     if names.contains(&&b".."[..]) {
         return Err(forbidden_path(path));
     }
@@ -141,7 +167,10 @@ fn normalize_layer_path(path: &[u8]) -> io::Result<TarPath> {
 }
 
 fn forbidden_path(path: &[u8]) -> io::Error {
-    io::Error::other(format!("it holds the forbidden path {}", String::from_utf8_lossy(path)))
+    io::Error::other(format!(
+        "it holds the forbidden path {}",
+        String::from_utf8_lossy(path)
+    ))
 }
 
 pub fn file_name(path: &[u8]) -> &[u8] {
@@ -150,7 +179,10 @@ pub fn file_name(path: &[u8]) -> &[u8] {
 
 /// Returns the folders that contain a path, outermost first.
 pub fn ancestors(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
-    path.iter().enumerate().filter(|(_, byte)| **byte == b'/').map(|(index, _)| &path[..index])
+    path.iter()
+        .enumerate()
+        .filter(|(_, byte)| **byte == b'/')
+        .map(|(index, _)| &path[..index])
 }
 
 /// The mtime of every file that comes from a package. It is not zero because a zip file cannot hold

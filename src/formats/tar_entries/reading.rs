@@ -99,12 +99,29 @@ fn parse_entry(
     mut records: PaxRecords,
     normalize: fn(&[u8]) -> io::Result<TarPath>,
 ) -> io::Result<TarEntry> {
-    let kind = if raw.entry_type().is_contiguous() { EntryType::Regular } else { raw.entry_type() };
-    let path = records.remove("path").unwrap_or_else(|| raw.path_bytes().into_owned());
-    let link = records.remove("linkpath").unwrap_or_else(|| raw.link_name_bytes().unwrap_or_default().into_owned());
-    let mut entry = TarEntry::new(normalize(&path)?, header(kind, if kind.is_file() { size } else { 0 }, false));
-    entry.link = if entry.is_hard_link() { normalize(&link)? } else { link };
-    entry.modified = numeric_record(&records, "mtime").or(raw.mtime().ok()).unwrap_or_default();
+    let kind = if raw.entry_type().is_contiguous() {
+        EntryType::Regular
+    } else {
+        raw.entry_type()
+    };
+    let path = records
+        .remove("path")
+        .unwrap_or_else(|| raw.path_bytes().into_owned());
+    let link = records
+        .remove("linkpath")
+        .unwrap_or_else(|| raw.link_name_bytes().unwrap_or_default().into_owned());
+    let mut entry = TarEntry::new(
+        normalize(&path)?,
+        header(kind, if kind.is_file() { size } else { 0 }, false),
+    );
+    entry.link = if entry.is_hard_link() {
+        normalize(&link)?
+    } else {
+        link
+    };
+    entry.modified = numeric_record(&records, "mtime")
+        .or(raw.mtime().ok())
+        .unwrap_or_default();
     let new_header = &mut entry.header;
     new_header.set_mode(raw.mode()? & 0o7777);
     new_header.set_uid(numeric_record(&records, "uid").map_or_else(|| raw.uid(), Ok)?);
@@ -116,7 +133,10 @@ fn parse_entry(
         new_header.set_device_major(raw.device_major()?.unwrap_or_default())?;
         new_header.set_device_minor(raw.device_minor()?.unwrap_or_default())?;
     }
-    records.retain(|key, _| key.strip_prefix("SCHILY.xattr.").is_some_and(belongs_to_image));
+    records.retain(|key, _| {
+        key.strip_prefix("SCHILY.xattr.")
+            .is_some_and(belongs_to_image)
+    });
     entry.attributes = records;
     Ok(entry)
 }
@@ -131,7 +151,12 @@ fn belongs_to_image(attribute: &str) -> bool {
 
 /// Returns the integer part of a record's value.
 fn numeric_record(records: &PaxRecords, key: &str) -> Option<u64> {
-    str::from_utf8(records.get(key)?).ok()?.split('.').next()?.parse().ok()
+    str::from_utf8(records.get(key)?)
+        .ok()?
+        .split('.')
+        .next()?
+        .parse()
+        .ok()
 }
 
 /// Reads the data of a pax header or long name into memory.
@@ -154,14 +179,16 @@ fn read_long_name(data: &mut io::Take<impl Read>) -> io::Result<Vec<u8>> {
 fn parse_pax_records(mut bytes: &[u8]) -> io::Result<PaxRecords> {
     fn split_record(bytes: &[u8]) -> Option<(&[u8], &[u8], &[u8])> {
         let space = bytes.iter().position(|byte| *byte == b' ')?;
-        let (record, rest) = bytes.split_at_checked(str::from_utf8(&bytes[..space]).ok()?.parse().ok()?)?;
+        let (record, rest) =
+            bytes.split_at_checked(str::from_utf8(&bytes[..space]).ok()?.parse().ok()?)?;
         let pair = record.get(space + 1..)?.strip_suffix(b"\n")?;
         let equals = pair.iter().position(|byte| *byte == b'=')?;
         Some((&pair[..equals], &pair[equals + 1..], rest))
     }
     let mut records = PaxRecords::new();
     while !bytes.is_empty() {
-        let (key, value, rest) = split_record(bytes).ok_or_else(|| io::Error::other("a pax record is malformed"))?;
+        let (key, value, rest) =
+            split_record(bytes).ok_or_else(|| io::Error::other("a pax record is malformed"))?;
         records.insert(String::from_utf8_lossy(key).into_owned(), value.to_vec());
         bytes = rest;
     }

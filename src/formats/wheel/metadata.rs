@@ -34,8 +34,11 @@ impl PackageMetadata {
             return Self::of_sdist(&Sdist::read(path, name, subdirectory)?);
         }
         let mut zip = zip::ZipArchive::new(BufReader::new(File::open(path)?))?;
-        let is_metadata = |name: &str| name.ends_with(".dist-info/METADATA") && name.matches('/').count() == 1;
-        let position = zip.file_names().position(|name| name.is_ok_and(|name| is_metadata(&name)));
+        let is_metadata =
+            |name: &str| name.ends_with(".dist-info/METADATA") && name.matches('/').count() == 1;
+        let position = zip
+            .file_names()
+            .position(|name| name.is_ok_and(|name| is_metadata(&name)));
         let position = position.ok_or_else(|| io::Error::other("it has no METADATA"))?;
         Ok(Self::of_wheel(&read_text(&mut zip.by_index(position)?)?))
     }
@@ -45,26 +48,41 @@ impl PackageMetadata {
         let version = header_values(info, "Version").find_map(|text| text.parse().ok());
         Self {
             version,
-            requires: Some(header_values(info, "Requires-Dist").map(String::from).collect()),
+            requires: Some(
+                header_values(info, "Requires-Dist")
+                    .map(String::from)
+                    .collect(),
+            ),
             ..Self::default()
         }
     }
 
     fn of_sdist(sdist: &Sdist) -> io::Result<Self> {
-        let SdistPyProject { project, build_system } = match &sdist.pyproject {
-            Some(text) => toml::from_str(text.trim_start_matches('\u{feff}'))
-                .map_err(|error| io::Error::other(format!("its pyproject.toml: {}", error.message())))?,
+        let SdistPyProject {
+            project,
+            build_system,
+        } = match &sdist.pyproject {
+            Some(text) => toml::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
+                io::Error::other(format!("its pyproject.toml: {}", error.message()))
+            })?,
             None if sdist.setup_py.is_some() => SdistPyProject::default(),
             None => return Err(io::Error::other("it has no pyproject.toml and no setup.py")),
         };
         let info = sdist.pkg_info.as_deref().unwrap_or_default();
-        let project_version = project.as_ref().and_then(|project| project.version.as_deref());
+        let project_version = project
+            .as_ref()
+            .and_then(|project| project.version.as_deref());
         let build_system = build_system.unwrap_or_else(BuildSystem::legacy_default);
         Ok(Self {
-            version: header_values(info, "Version").chain(project_version).find_map(|text| text.parse().ok()),
+            version: header_values(info, "Version")
+                .chain(project_version)
+                .find_map(|text| text.parse().ok()),
             requires: requirements(sdist, project.as_ref()),
             build_requires: sdist.with_undeclared_tools(build_system.requires),
-            backend: BuildBackend { name: build_system.build_backend, path: build_system.backend_path },
+            backend: BuildBackend {
+                name: build_system.build_backend,
+                path: build_system.backend_path,
+            },
             toolchain: sdist.toolchain(),
             imports_torch: sdist.imports_torch(),
         })
@@ -80,7 +98,9 @@ fn header_values<'a>(info: &'a str, name: &'a str) -> impl Iterator<Item = &'a s
 /// Returns an sdist's run-time requirements, or `None` if none of its files states them.
 fn requirements(sdist: &Sdist, project: Option<&SdistProject>) -> Option<Vec<String>> {
     let info = sdist.pkg_info.as_deref().unwrap_or_default();
-    let stated: Vec<_> = header_values(info, "Requires-Dist").map(String::from).collect();
+    let stated: Vec<_> = header_values(info, "Requires-Dist")
+        .map(String::from)
+        .collect();
     if !stated.is_empty() {
         return Some(stated);
     }
@@ -88,13 +108,27 @@ fn requirements(sdist: &Sdist, project: Option<&SdistProject>) -> Option<Vec<Str
     if let Some(listed) = &sdist.requires_txt {
         return Some(parse_requires_txt(listed));
     }
-    if let Some(project) = project.filter(|project| !project.dynamic.iter().any(|key| key == "dependencies")) {
+    if let Some(project) =
+        project.filter(|project| !project.dynamic.iter().any(|key| key == "dependencies"))
+    {
         let extras = project.optional_dependencies.iter();
-        let optional = extras.flat_map(|(extra, lines)| lines.iter().map(move |line| with_conditions(line, extra, "")));
-        return Some(project.dependencies.iter().cloned().chain(optional).collect());
+        let optional = extras.flat_map(|(extra, lines)| {
+            lines
+                .iter()
+                .map(move |line| with_conditions(line, extra, ""))
+        });
+        return Some(
+            project
+                .dependencies
+                .iter()
+                .cloned()
+                .chain(optional)
+                .collect(),
+        );
     }
     // From version 2.2 on, PKG-INFO is complete except for the fields that it marks as dynamic.
-    let is_complete = header_values(info, "Metadata-Version").any(|version| leading_numbers(version) >= vec![2, 2])
+    let is_complete = header_values(info, "Metadata-Version")
+        .any(|version| leading_numbers(version) >= vec![2, 2])
         && !header_values(info, "Dynamic").any(|name| name.eq_ignore_ascii_case("requires-dist"));
     // setuptools writes no requires.txt for a package that needs nothing.
     (is_complete || sdist.has_egg_info).then(Vec::new)
@@ -127,15 +161,22 @@ struct BuildSystem {
 impl BuildSystem {
     /// Returns the build system that pip assumes for a project that declares none.
     fn legacy_default() -> Self {
-        Self { requires: vec!["setuptools".into()], ..Self::default() }
+        Self {
+            requires: vec!["setuptools".into()],
+            ..Self::default()
+        }
     }
 }
 
 /// Makes a requirement conditional on an extra and on a marker, either of which may be empty.
 fn with_conditions(line: &str, extra: &str, marker: &str) -> String {
     let (requirement, own_marker) = line.split_once(';').unwrap_or((line, ""));
-    let markers = [own_marker, marker].into_iter().filter(|marker| !marker.is_empty());
-    let mut conditions: Vec<_> = markers.map(|marker| format!("({})", marker.trim())).collect();
+    let markers = [own_marker, marker]
+        .into_iter()
+        .filter(|marker| !marker.is_empty());
+    let mut conditions: Vec<_> = markers
+        .map(|marker| format!("({})", marker.trim()))
+        .collect();
     if !extra.is_empty() {
         conditions.push(format!("extra == '{extra}'"));
     }
@@ -151,7 +192,10 @@ fn parse_requires_txt(text: &str) -> Vec<String> {
     let mut requirements = Vec::new();
     let mut section = "";
     for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
-        if let Some(header) = line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+        if let Some(header) = line
+            .strip_prefix('[')
+            .and_then(|rest| rest.strip_suffix(']'))
+        {
             section = header;
         } else {
             let (extra, marker) = section.split_once(':').unwrap_or((section, ""));
@@ -177,22 +221,49 @@ mod tests {
 
     #[test]
     fn requirements_are_found_wherever_a_backend_has_put_them() {
-        let info = "Version: 1.0\r\nRequires-Dist: a>1\r\n\r\nRequires-Dist: in the description\r\n";
+        let info =
+            "Version: 1.0\r\nRequires-Dist: a>1\r\n\r\nRequires-Dist: in the description\r\n";
         assert_eq!(requires(Some(info), Some("b"), "").unwrap(), ["a>1"]);
         let listed = "a\n\n[:python_version < '3.11']\nb\n[gpu]\nc\n";
         let expected = ["a", "b ; (python_version < '3.11')", "c ; extra == 'gpu'"];
-        assert_eq!(requires(Some("Version: 1.0"), Some(listed), "").unwrap(), expected);
+        assert_eq!(
+            requires(Some("Version: 1.0"), Some(listed), "").unwrap(),
+            expected
+        );
         let project = "[project]\ndependencies = ['a']\noptional-dependencies.gpu = ['c; os_name == \"posix\"']";
-        assert_eq!(requires(None, None, project).unwrap(), ["a", "c ; (os_name == \"posix\") and extra == 'gpu'"]);
-        assert_eq!(requires(None, None, "[project]\ndynamic = ['dependencies']"), None);
+        assert_eq!(
+            requires(None, None, project).unwrap(),
+            ["a", "c ; (os_name == \"posix\") and extra == 'gpu'"]
+        );
+        assert_eq!(
+            requires(None, None, "[project]\ndynamic = ['dependencies']"),
+            None
+        );
     }
 
     #[test]
     fn missing_requirements_mean_none_only_where_the_format_says_so() {
         assert_eq!(requires(Some("Metadata-Version: 2.1"), None, ""), None);
-        assert_eq!(requires(Some("Metadata-Version: 2.4"), None, ""), Some(Vec::new()));
-        assert_eq!(requires(Some("Metadata-Version: 2.4\nDynamic: requires-dist"), None, ""), None);
-        let of_setuptools = Sdist { setup_py: Some(String::new()), has_egg_info: true, ..Sdist::default() };
-        assert_eq!(PackageMetadata::of_sdist(&of_setuptools).unwrap().requires, Some(Vec::new()));
+        assert_eq!(
+            requires(Some("Metadata-Version: 2.4"), None, ""),
+            Some(Vec::new())
+        );
+        assert_eq!(
+            requires(
+                Some("Metadata-Version: 2.4\nDynamic: requires-dist"),
+                None,
+                ""
+            ),
+            None
+        );
+        let of_setuptools = Sdist {
+            setup_py: Some(String::new()),
+            has_egg_info: true,
+            ..Sdist::default()
+        };
+        assert_eq!(
+            PackageMetadata::of_sdist(&of_setuptools).unwrap().requires,
+            Some(Vec::new())
+        );
     }
 }

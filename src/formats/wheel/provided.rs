@@ -25,9 +25,15 @@ pub struct ProvidedPackage {
 impl ProvidedPackage {
     /// Writes a wheel into `folder` that has this package's metadata and nothing else.
     pub fn write_stub_wheel(&self, folder: &Path) -> io::Result<()> {
-        let Self { name, version, requires } = self;
+        let Self {
+            name,
+            version,
+            requires,
+        } = self;
         let stem = format!("{}-{version}", name.as_ref().replace('-', "_"));
-        let mut zip = ZipWriter::new(File::create(folder.join(format!("{stem}-py3-none-any.whl")))?);
+        let mut zip = ZipWriter::new(File::create(
+            folder.join(format!("{stem}-py3-none-any.whl")),
+        )?);
         let options = SimpleFileOptions::default();
 
         zip.start_file(format!("{stem}.dist-info/RECORD"), options)?;
@@ -35,7 +41,10 @@ impl ProvidedPackage {
         writeln!(zip, "Wheel-Version: 1.0\nTag: py3-none-any")?;
 
         zip.start_file(format!("{stem}.dist-info/METADATA"), options)?;
-        writeln!(zip, "Metadata-Version: 2.1\nName: {name}\nVersion: {version}")?;
+        writeln!(
+            zip,
+            "Metadata-Version: 2.1\nName: {name}\nVersion: {version}"
+        )?;
         for extra in self.extras() {
             writeln!(zip, "Provides-Extra: {extra}")?;
         }
@@ -50,7 +59,10 @@ impl ProvidedPackage {
     fn extras(&self) -> BTreeSet<String> {
         static EXTRA: LazyLock<Regex> =
             LazyLock::new(|| Regex::new(r#"extra *== *['"]([\w.-]+)"#).expect("a literal pattern"));
-        let matches = self.requires.iter().flat_map(|line| EXTRA.captures_iter(line));
+        let matches = self
+            .requires
+            .iter()
+            .flat_map(|line| EXTRA.captures_iter(line));
         matches.map(|captures| captures[1].to_owned()).collect()
     }
 }

@@ -60,7 +60,11 @@ impl Sdist {
         let mut sdist = Self::default();
         let mut visit = |path: &Path, content: &mut dyn Read| {
             let relative_path: PathBuf = path.components().skip(1).collect();
-            match relative_path.strip_prefix(subdirectory.unwrap_or_default()).ok().and_then(Path::to_str) {
+            match relative_path
+                .strip_prefix(subdirectory.unwrap_or_default())
+                .ok()
+                .and_then(Path::to_str)
+            {
                 Some(path) => sdist.add(&path.replace('\\', "/"), content),
                 None => Ok(()),
             }
@@ -96,7 +100,9 @@ impl Sdist {
             ["PKG-INFO"] => self.pkg_info = Some(read_text(content)?),
             ["pyproject.toml"] => self.pyproject = Some(read_text(content)?),
             ["setup.cfg"] => self.setup_cfg = Some(read_text(content)?),
-            ["setup.py"] => self.calls_nvcc |= NVCC.is_match(self.setup_py.insert(read_text(content)?)),
+            ["setup.py"] => {
+                self.calls_nvcc |= NVCC.is_match(self.setup_py.insert(read_text(content)?))
+            }
             ["CMakeLists.txt"] => self.calls_nvcc |= NVCC.is_match(&read_text(content)?),
             [folder, file] | [_, folder, file] if folder.ends_with(".egg-info") => {
                 self.has_egg_info = true;
@@ -120,9 +126,12 @@ impl Sdist {
     }
 
     pub fn imports_torch(&self) -> bool {
-        static IMPORT: LazyLock<Regex> =
-            LazyLock::new(|| Regex::new(r"(?m)^[ \t]*(import|from) torch\b").expect("a literal pattern"));
-        self.setup_py.as_ref().is_some_and(|script| IMPORT.is_match(script))
+        static IMPORT: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(r"(?m)^[ \t]*(import|from) torch\b").expect("a literal pattern")
+        });
+        self.setup_py
+            .as_ref()
+            .is_some_and(|script| IMPORT.is_match(script))
     }
 
     /// Adds to `declared` the tools that the backend would download during the build, which has no
@@ -140,7 +149,11 @@ impl Sdist {
         }
         declared.extend(self.setup_requires());
         // setuptools 82 dropped this module.
-        if self.setup_py.as_ref().is_some_and(|script| script.contains("pkg_resources")) {
+        if self
+            .setup_py
+            .as_ref()
+            .is_some_and(|script| script.contains("pkg_resources"))
+        {
             declared.push("setuptools<82".into());
         }
         declared
@@ -160,12 +173,19 @@ impl Sdist {
         let [setup_py_list, string_literal, setup_cfg_section] = &*PATTERNS;
         let mut lines = Vec::new();
         for captures in setup_py_list.captures_iter(self.setup_py.as_deref().unwrap_or_default()) {
-            let strings =
-                string_literal.captures_iter(&captures[1]).filter_map(|literal| literal.get(1).or(literal.get(2)));
+            let strings = string_literal
+                .captures_iter(&captures[1])
+                .filter_map(|literal| literal.get(1).or(literal.get(2)));
             lines.extend(strings.map(|string| string.as_str().to_owned()));
         }
-        if let Some(captures) = setup_cfg_section.captures(self.setup_cfg.as_deref().unwrap_or_default()) {
-            lines.extend(captures[1].lines().map(|line| line.split('#').next().unwrap_or_default().trim().to_owned()));
+        if let Some(captures) =
+            setup_cfg_section.captures(self.setup_cfg.as_deref().unwrap_or_default())
+        {
+            lines.extend(
+                captures[1]
+                    .lines()
+                    .map(|line| line.split('#').next().unwrap_or_default().trim().to_owned()),
+            );
         }
         lines.retain(|line| !line.is_empty());
         lines
@@ -174,8 +194,13 @@ impl Sdist {
 
 /// Returns the normalised name of the package that a requirement names.
 fn normalized_name(requirement: &str) -> String {
-    let name = requirement.trim().split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c)).next();
-    name.unwrap_or_default().to_lowercase().replace(['_', '.'], "-")
+    let name = requirement
+        .trim()
+        .split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c))
+        .next();
+    name.unwrap_or_default()
+        .to_lowercase()
+        .replace(['_', '.'], "-")
 }
 
 #[cfg(test)]
@@ -195,19 +220,37 @@ mod tests {
         let kernels = [("src/a.cu", ""), ("src/a.cpp", "")];
         let with = |script| sdist(&[&kernels[..], &[script]].concat()).toolchain();
         assert_eq!(with(("setup.py", "CUDAExtension('a')")), Toolchain::Nvcc);
-        assert_eq!(with(("CMakeLists.txt", "project(a LANGUAGES CXX CUDA)")), Toolchain::Nvcc);
+        assert_eq!(
+            with(("CMakeLists.txt", "project(a LANGUAGES CXX CUDA)")),
+            Toolchain::Nvcc
+        );
         assert_eq!(with(("setup.py", "Extension('a')")), Toolchain::Gcc);
-        assert_eq!(sdist(&[("setup.py", "setup()"), ("jit/a.cu", "")]).toolchain(), Toolchain::Python);
+        assert_eq!(
+            sdist(&[("setup.py", "setup()"), ("jit/a.cu", "")]).toolchain(),
+            Toolchain::Python
+        );
     }
 
     #[test]
     fn tools_that_a_backend_would_fetch_are_listed() {
         let script = "setup(setup_requires=[\r\n  'numpy>=1',  # it's \"old\"\r\n  \"scm[toml]\",\r\n], name='a')";
-        let config = "[options]\r\nsetup_requires =\r\n  cython # fast\r\n  pbr\r\nzip_safe = no\r\n";
+        let config =
+            "[options]\r\nsetup_requires =\r\n  cython # fast\r\n  pbr\r\nzip_safe = no\r\n";
+        let tools = sdist(&[("setup.py", script), ("setup.cfg", config)])
+            .with_undeclared_tools(vec!["setuptools".into()]);
+        assert_eq!(
+            tools,
+            [
+                "setuptools",
+                "wheel",
+                "numpy>=1",
+                "scm[toml]",
+                "cython",
+                "pbr"
+            ]
+        );
         let tools =
-            sdist(&[("setup.py", script), ("setup.cfg", config)]).with_undeclared_tools(vec!["setuptools".into()]);
-        assert_eq!(tools, ["setuptools", "wheel", "numpy>=1", "scm[toml]", "cython", "pbr"]);
-        let tools = sdist(&[]).with_undeclared_tools(vec!["Scikit_Build_Core[pyproject]>=0.9".into()]);
+            sdist(&[]).with_undeclared_tools(vec!["Scikit_Build_Core[pyproject]>=0.9".into()]);
         assert_eq!(tools[1..], ["cmake", "ninja"]);
     }
 }

@@ -23,22 +23,41 @@ impl Platform {
     pub fn uv_platform_name(&self) -> String {
         /// The minor version of the newest glibc that uv has a platform name for.
         const NEWEST_GLIBC: u32 = 40;
-        format!("{}-manylinux_2_{}", self.arch.uname(), self.glibc.minor().min(NEWEST_GLIBC))
+        format!(
+            "{}-manylinux_2_{}",
+            self.arch.uname(),
+            self.glibc.minor().min(NEWEST_GLIBC)
+        )
     }
 
     /// Ranks a file by its Python tag and then by its platform tag, or returns `None` if it cannot
     /// be installed. A more specific wheel ranks higher, and an sdist ranks below every wheel.
     pub fn rank(&self, file: &str) -> Option<(u32, u32)> {
-        let Some(stem) = file.strip_suffix(".whl") else { return Some((0, 0)) };
-        let [platforms, abi, pythons] = stem.rsplitn(4, '-').take(3).collect::<Vec<_>>()[..] else { return None };
-        let python = pythons.split('.').filter_map(|python| self.rank_python(python, abi)).max()?;
-        let platform = platforms.split('.').filter_map(|platform| self.rank_platform(platform)).max()?;
+        let Some(stem) = file.strip_suffix(".whl") else {
+            return Some((0, 0));
+        };
+        let [platforms, abi, pythons] = stem.rsplitn(4, '-').take(3).collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let python = pythons
+            .split('.')
+            .filter_map(|python| self.rank_python(python, abi))
+            .max()?;
+        let platform = platforms
+            .split('.')
+            .filter_map(|platform| self.rank_platform(platform))
+            .max()?;
         Some((python, platform))
     }
 
     fn rank_python(&self, tag: &str, abi: &str) -> Option<u32> {
         let python_minor = self.python.minor();
-        let minor = |prefix| tag.strip_prefix(prefix)?.parse::<u32>().ok().filter(|minor| *minor <= python_minor);
+        let minor = |prefix| {
+            tag.strip_prefix(prefix)?
+                .parse::<u32>()
+                .ok()
+                .filter(|minor| *minor <= python_minor)
+        };
         match abi {
             _ if abi.split('.').any(|abi| abi == "abi3") => Some(STABLE_ABI_RANK + minor("cp3")?),
             "none" if tag == "py3" => Some(1),
@@ -57,7 +76,11 @@ impl Platform {
             "manylinux1_" => 5,
             "manylinux2010_" => 12,
             "manylinux2014_" => 17,
-            other => other.strip_prefix("manylinux_2_")?.strip_suffix('_')?.parse().ok()?,
+            other => other
+                .strip_prefix("manylinux_2_")?
+                .strip_suffix('_')?
+                .parse()
+                .ok()?,
         };
         (glibc <= self.glibc.minor()).then_some(glibc)
     }
@@ -65,7 +88,11 @@ impl Platform {
 
 impl fmt::Display for Platform {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "Python {} on {} with glibc {}", self.python, self.arch, self.glibc)
+        write!(
+            f,
+            "Python {} on {} with glibc {}",
+            self.python, self.arch, self.glibc
+        )
     }
 }
 
@@ -74,8 +101,11 @@ mod tests {
     use super::*;
 
     fn rank(tags: &str) -> Option<(u32, u32)> {
-        let platform =
-            Platform { python: PythonVersion::new(&[3, 12]), arch: Arch::Amd64, glibc: GlibcVersion::new(&[2, 31]) };
+        let platform = Platform {
+            python: PythonVersion::new(&[3, 12]),
+            arch: Arch::Amd64,
+            glibc: GlibcVersion::new(&[2, 31]),
+        };
         platform.rank(&format!("a_b-1.0-1-{tags}.whl"))
     }
 
@@ -90,7 +120,10 @@ mod tests {
             "py3-none-manylinux1_x86_64",
             "py2.py3-none-any",
         ];
-        let ranks: Vec<_> = best_first.iter().map(|tags| rank(tags).expect(tags)).collect();
+        let ranks: Vec<_> = best_first
+            .iter()
+            .map(|tags| rank(tags).expect(tags))
+            .collect();
         assert!(ranks.is_sorted_by(|a, b| a > b), "{ranks:?}");
     }
 

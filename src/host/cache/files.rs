@@ -33,19 +33,30 @@ pub(super) fn list(cache: &Path, store: &Store) -> Vec<CacheItem> {
         found.extend(folder_entries(&store.root().join(name)).map(|entry| (entry, kind)));
     }
     for name in BESIDE_STORE {
-        found.extend(folder_entries(&cache.join(name)).map(|entry| (entry, CacheCategory::Indexes)));
+        found
+            .extend(folder_entries(&cache.join(name)).map(|entry| (entry, CacheCategory::Indexes)));
     }
     for name in ["compilers", OVERRIDES_FOLDER] {
         let lockfiles = folder_entries(&cache.join(name)).filter(is_lockfile);
         found.extend(lockfiles.map(|entry| (entry, CacheCategory::Indexes)));
     }
-    found.extend(folder_entries(cache).filter(is_uv_install).map(|entry| (entry, CacheCategory::Tools)));
+    found.extend(
+        folder_entries(cache)
+            .filter(is_uv_install)
+            .map(|entry| (entry, CacheCategory::Tools)),
+    );
 
-    found.into_iter().filter_map(|(entry, kind)| to_item(&entry, kind)).collect()
+    found
+        .into_iter()
+        .filter_map(|(entry, kind)| to_item(&entry, kind))
+        .collect()
 }
 
 fn is_lockfile(entry: &DirEntry) -> bool {
-    entry.path().extension().is_some_and(|extension| extension == "lock")
+    entry
+        .path()
+        .extension()
+        .is_some_and(|extension| extension == "lock")
 }
 
 fn is_uv_install(entry: &DirEntry) -> bool {
@@ -55,8 +66,16 @@ fn is_uv_install(entry: &DirEntry) -> bool {
 
 fn to_item(entry: &DirEntry, kind: CacheCategory) -> Option<CacheItem> {
     let bytes = disk_usage(&entry.path());
-    let used = entry.metadata().and_then(|metadata| metadata.modified()).ok_or_log("read a cached file's time")?;
-    Some(CacheItem { kind, bytes, last_used: used, location: CacheLocation::Disk(entry.path()) })
+    let used = entry
+        .metadata()
+        .and_then(|metadata| metadata.modified())
+        .ok_or_log("read a cached file's time")?;
+    Some(CacheItem {
+        kind,
+        bytes,
+        last_used: used,
+        location: CacheLocation::Disk(entry.path()),
+    })
 }
 
 /// Returns the total size of the regular files at or below `path`.
@@ -64,7 +83,11 @@ fn disk_usage(path: &Path) -> u64 {
     WalkDir::new(path)
         .follow_root_links(false)
         .into_iter()
-        .filter_map(|entry| entry.and_then(|entry| entry.metadata()).ok_or_log("measure a cached file"))
+        .filter_map(|entry| {
+            entry
+                .and_then(|entry| entry.metadata())
+                .ok_or_log("measure a cached file")
+        })
         .filter(|metadata| metadata.is_file())
         .map(|metadata| metadata.len())
         .sum()
@@ -73,7 +96,11 @@ fn disk_usage(path: &Path) -> u64 {
 /// Removes a file or a folder. It is not an error if it is already gone.
 pub(super) fn remove(path: &Path) -> Result<()> {
     debug!(path = %path.display(), "removing from the cache");
-    let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    let removed = if path.is_dir() {
+        fs::remove_dir_all(path)
+    } else {
+        fs::remove_file(path)
+    };
     match removed {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         removed => removed.io_context("remove", path),
@@ -83,8 +110,8 @@ pub(super) fn remove(path: &Path) -> Result<()> {
 /// Hashes every cached file and removes those that do not match their names. Returns the number of
 /// files checked and the names of the damaged ones.
 pub async fn remove_damaged_files(store: &Store) -> Result<(usize, Vec<Sha256>)> {
-    let names =
-        folder_entries(&store.root().join("sha256")).filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let names = folder_entries(&store.root().join("sha256"))
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let names: Vec<Sha256> = names.collect();
     let check = |name: &Sha256| {
         let name = *name;
@@ -99,6 +126,10 @@ pub async fn remove_damaged_files(store: &Store) -> Result<(usize, Vec<Sha256>)>
         })
     };
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let found: Vec<_> = stream::iter(&names).map(check).buffer_unordered(cores).try_collect().await?;
+    let found: Vec<_> = stream::iter(&names)
+        .map(check)
+        .buffer_unordered(cores)
+        .try_collect()
+        .await?;
     Ok((names.len(), found.into_iter().flatten().collect()))
 }

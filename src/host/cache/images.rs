@@ -65,8 +65,14 @@ pub(super) async fn list(context: &Context) -> Result<Vec<CacheItem>> {
             files::remove(&path).log_error("remove the record of a deleted image");
             continue;
         };
-        let tag = engine.inspect_image(&tag).await?.is_some_and(|named| named.id == image.id).then_some(tag);
-        let is_named_by_user = tag.as_ref().is_some_and(|tag| claim.is_named_by_user.unwrap_or(!is_helper(tag)));
+        let tag = engine
+            .inspect_image(&tag)
+            .await?
+            .is_some_and(|named| named.id == image.id)
+            .then_some(tag);
+        let is_named_by_user = tag
+            .as_ref()
+            .is_some_and(|tag| claim.is_named_by_user.unwrap_or(!is_helper(tag)));
         let earlier = items.iter_mut().find_map(|item| match &mut item.location {
             CacheLocation::Engine(built) if built.id == image.id => Some(built),
             _ => None,
@@ -98,7 +104,9 @@ pub(super) async fn list(context: &Context) -> Result<Vec<CacheItem>> {
 
 impl RecordedImage {
     pub fn name(&self) -> String {
-        self.tags.first().map_or_else(|| self.id.to_string(), ImageRef::to_string)
+        self.tags
+            .first()
+            .map_or_else(|| self.id.to_string(), ImageRef::to_string)
     }
 
     /// Returns whether a prune must keep this image. An image that the user named with `--tag` goes
@@ -108,8 +116,15 @@ impl RecordedImage {
             debug!(image = self.name(), "keeping an image that the user tagged");
             return Ok(true);
         }
-        let is_in_use = context.engine().await?.is_image_in_use(&self.id, self.tags.len()).await?;
-        debug!(image = self.name(), is_in_use, "checked whether an image can be pruned");
+        let is_in_use = context
+            .engine()
+            .await?
+            .is_image_in_use(&self.id, self.tags.len())
+            .await?;
+        debug!(
+            image = self.name(),
+            is_in_use, "checked whether an image can be pruned"
+        );
         Ok(is_in_use)
     }
 
@@ -120,7 +135,10 @@ impl RecordedImage {
             engine.untag(tag).await;
         }
         engine.remove_untagged(&self.id).await;
-        let is_gone = engine.inspect_image(&ImageRef::new_unchecked(self.id.to_string())).await?.is_none();
+        let is_gone = engine
+            .inspect_image(&ImageRef::new_unchecked(self.id.to_string()))
+            .await?
+            .is_none();
         debug!(image = self.name(), is_gone, "pruned an image");
         if is_gone {
             for path in &self.claims {

@@ -84,7 +84,11 @@ impl PruneLimits {
                 && self.bytes.is_none_or(|most| most > 0 && total <= most)
         };
         let kept = items.iter().take_while(fits).count();
-        debug!(kept, over_limit = items.len() - kept, "applied the limits of the prune");
+        debug!(
+            kept,
+            over_limit = items.len() - kept,
+            "applied the limits of the prune"
+        );
         &items[kept..]
     }
 }
@@ -92,7 +96,11 @@ impl PruneLimits {
 impl CacheItem {
     /// Returns the item's name if it is an image.
     pub fn image_name(&self) -> Option<String> {
-        if let CacheLocation::Engine(built) = &self.location { Some(built.name()) } else { None }
+        if let CacheLocation::Engine(built) = &self.location {
+            Some(built.name())
+        } else {
+            None
+        }
     }
 
     /// Returns whether the item is an image that a prune must keep.
@@ -129,8 +137,30 @@ mod tests {
             location: CacheLocation::Disk("".into()),
         };
         let items = [(9, 0), (8, 10), (7, 50), (6, 1)].map(item);
-        let gone = |since: Option<u64>, bytes| PruneLimits { used_since: since.map(day), bytes }.excess(&items).len();
-        assert_eq!([gone(None, None), gone(Some(7), None), gone(None, Some(61)), gone(None, Some(59))], [0, 1, 0, 2]);
-        assert_eq!([gone(Some(9), Some(60)), gone(Some(7), Some(10)), gone(None, Some(0))], [3, 2, 4]);
+        let gone = |since: Option<u64>, bytes| {
+            PruneLimits {
+                used_since: since.map(day),
+                bytes,
+            }
+            .excess(&items)
+            .len()
+        };
+        assert_eq!(
+            [
+                gone(None, None),
+                gone(Some(7), None),
+                gone(None, Some(61)),
+                gone(None, Some(59))
+            ],
+            [0, 1, 0, 2]
+        );
+        assert_eq!(
+            [
+                gone(Some(9), Some(60)),
+                gone(Some(7), Some(10)),
+                gone(None, Some(0))
+            ],
+            [3, 2, 4]
+        );
     }
 }

@@ -14,18 +14,36 @@ use crate::model::{ImageRef, LogError, Result};
 
 impl Engine {
     /// Loads the image archive that `write` produces.
-    pub async fn load(&self, write: impl FnOnce(&mut TarWriter) -> Result<()> + Send + 'static) -> Result<()> {
+    pub async fn load(
+        &self,
+        write: impl FnOnce(&mut TarWriter) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
         let options = ImportImageOptionsBuilder::new().quiet(true).build();
         let send = async |body| {
-            let events = self.docker.import_image_stream(options, body, None).try_collect::<Vec<_>>().await;
+            let events = self
+                .docker
+                .import_image_stream(options, body, None)
+                .try_collect::<Vec<_>>()
+                .await;
             let events = events.map_err(|error| self.api_error("load the image", &error))?;
             // The containerd image store tags an image before unpacking it, and reports a failure
             // to unpack as ordinary output.
-            let output: String = events.into_iter().filter_map(|event| event.stream).collect();
-            let failure = output.lines().find_map(|line| line.strip_prefix("Error unpacking image ")?.split_once(": "));
-            let Some((name, why)) = failure else { return Ok(()) };
+            let output: String = events
+                .into_iter()
+                .filter_map(|event| event.stream)
+                .collect();
+            let failure = output.lines().find_map(|line| {
+                line.strip_prefix("Error unpacking image ")?
+                    .split_once(": ")
+            });
+            let Some((name, why)) = failure else {
+                return Ok(());
+            };
             self.untag(&ImageRef::new_unchecked(name)).await;
-            Err(self.api_error("load the image", &ApiError::DockerStreamError { error: why.into() }))
+            Err(self.api_error(
+                "load the image",
+                &ApiError::DockerStreamError { error: why.into() },
+            ))
         };
         upload(write, send).await
     }
@@ -36,27 +54,48 @@ impl Engine {
         image: &ImageId,
         read: impl FnOnce(&mut dyn Read) -> T + Send + 'static,
     ) -> T {
-        let bytes = self.docker.export_image(&image.0).map_err(io::Error::other).boxed();
+        let bytes = self
+            .docker
+            .export_image(&image.0)
+            .map_err(io::Error::other)
+            .boxed();
         let mut reader = SyncIoBridge::new(StreamReader::new(bytes));
         run_blocking(move || read(&mut reader)).await
     }
 
     /// Returns the images that have this label.
     pub async fn images_with_label(&self, label: &str) -> Result<Vec<DockerImage>> {
-        let options = ListImagesOptionsBuilder::new().filters(&[("label", vec![label])].into()).build();
-        let listed =
-            self.docker.list_images(Some(options)).await.map_err(|error| self.api_error("list images", &error))?;
-        let found =
-            stream::iter(listed).map(async |image| self.inspect_image(&ImageRef::new_unchecked(image.id)).await);
-        found.buffered(8).try_filter_map(async |image| Ok(image)).try_collect().await
+        let options = ListImagesOptionsBuilder::new()
+            .filters(&[("label", vec![label])].into())
+            .build();
+        let listed = self
+            .docker
+            .list_images(Some(options))
+            .await
+            .map_err(|error| self.api_error("list images", &error))?;
+        let found = stream::iter(listed)
+            .map(async |image| self.inspect_image(&ImageRef::new_unchecked(image.id)).await);
+        found
+            .buffered(8)
+            .try_filter_map(async |image| Ok(image))
+            .try_collect()
+            .await
     }
 
     /// Returns whether Docker uses the containerd image store, which keeps each layer's tar as well
     /// as its files.
     pub async fn uses_containerd_store(&self) -> bool {
-        let info = self.docker.info().await.ok_or_log("ask Docker for its image store");
+        let info = self
+            .docker
+            .info()
+            .await
+            .ok_or_log("ask Docker for its image store");
         let status = info.and_then(|info| info.driver_status);
-        status.into_iter().flatten().flatten().any(|word| word.starts_with("io.containerd.snapshotter"))
+        status
+            .into_iter()
+            .flatten()
+            .flatten()
+            .any(|word| word.starts_with("io.containerd.snapshotter"))
     }
 
     /// Removes an image that has lost its tag, unless something else needs it.

@@ -41,7 +41,12 @@ impl Engine {
         write: impl FnOnce(&mut TarWriter) -> Result<()> + Send + 'static,
     ) -> Result<DockerImage> {
         let network = self.network_mode(request.network).await;
-        let session = Sha256::of(format!("{} {} {}", std::process::id(), jiff::Timestamp::now(), request.tag));
+        let session = Sha256::of(format!(
+            "{} {} {}",
+            std::process::id(),
+            jiff::Timestamp::now(),
+            request.tag
+        ));
         let options = BuildImageOptionsBuilder::new()
             .dockerfile("Dockerfile")
             .t(request.tag.as_str())
@@ -50,25 +55,41 @@ impl Engine {
             .version(BuilderVersion::BuilderBuildKit)
             .session(&session.short());
         let spinner = terminal.spinner("sending files to Docker");
-        let mut steps =
-            BuildKitProgress { terminal, title: request.title, spinner, seen: HashMap::new(), failed: None };
+        let mut steps = BuildKitProgress {
+            terminal,
+            title: request.title,
+            spinner,
+            seen: HashMap::new(),
+            failed: None,
+        };
         let built = upload(write, async |body| {
-            let mut events = self.docker.build_image(options.build(), None, Some(bollard::body_try_stream(body)));
+            let mut events = self.docker.build_image(
+                options.build(),
+                None,
+                Some(bollard::body_try_stream(body)),
+            );
             let mut built = false;
             while let Some(event) = events.next().await {
                 match event.map(|event| event.aux) {
                     Ok(Some(BuildInfoAux::BuildKit(status))) => steps.update(status),
                     Ok(Some(BuildInfoAux::Default(_))) => built = true,
                     Ok(None) => {}
-                    Err(error) => return Err(steps.failure().unwrap_or_else(|| self.api_error("build", &error))),
+                    Err(error) => {
+                        return Err(steps
+                            .failure()
+                            .unwrap_or_else(|| self.api_error("build", &error)));
+                    }
                 }
             }
             Ok(built)
         });
         if !built.await? {
-            return Err(
-                self.api_error("build", &ApiError::DockerStreamError { error: "it ended without an image".into() })
-            );
+            return Err(self.api_error(
+                "build",
+                &ApiError::DockerStreamError {
+                    error: "it ended without an image".into(),
+                },
+            ));
         }
         self.require_image(request.tag).await
     }
@@ -105,17 +126,24 @@ impl BuildKitProgress<'_> {
                         self.terminal.status("Building", &title);
                         self.spinner.set_message(strip_control_codes(&title));
                     }
-                    None if step.name.starts_with("exporting") => self.spinner.set_message("saving the image"),
+                    None if step.name.starts_with("exporting") => {
+                        self.spinner.set_message("saving the image")
+                    }
                     None => {}
                 }
             }
             if let Some((_, status)) = vertex.error.rsplit_once("exit code: ") {
-                self.failed.get_or_insert((vertex.digest, status.to_owned()));
+                self.failed
+                    .get_or_insert((vertex.digest, status.to_owned()));
             }
         }
         for log in status.logs {
             self.terminal.detail(&String::from_utf8_lossy(&log.msg));
-            self.seen.entry(log.vertex).or_default().output.push(&log.msg);
+            self.seen
+                .entry(log.vertex)
+                .or_default()
+                .output
+                .push(&log.msg);
         }
     }
 
@@ -123,10 +151,21 @@ impl BuildKitProgress<'_> {
     fn failure(&self) -> Option<Error> {
         let (digest, status) = self.failed.as_ref()?;
         let step = self.seen.get(digest)?;
-        let command = step.name.split_once("RUN ").map_or(step.name.as_str(), |(_, command)| command);
-        let words: Vec<_> = command.split_whitespace().skip_while(|word| word.starts_with("--mount=")).collect();
+        let command = step
+            .name
+            .split_once("RUN ")
+            .map_or(step.name.as_str(), |(_, command)| command);
+        let words: Vec<_> = command
+            .split_whitespace()
+            .skip_while(|word| word.starts_with("--mount="))
+            .collect();
         let title = (self.title)(&step.name).unwrap_or_else(|| "a step".into());
-        Some(step_failure(&title, &words.join(" "), status, &step.output.text()))
+        Some(step_failure(
+            &title,
+            &words.join(" "),
+            status,
+            &step.output.text(),
+        ))
     }
 }
 
@@ -134,9 +173,17 @@ impl BuildKitProgress<'_> {
 pub fn step_failure(title: &str, command: &str, status: &str, output: &str) -> Error {
     let message = format!("{title} failed with exit status {status}");
     let mut error = if output.contains("No space left on device") {
-        Error::external(Cause::Disk, message, "free some space: `docker system df` shows what Docker holds")
+        Error::external(
+            Cause::Disk,
+            message,
+            "free some space: `docker system df` shows what Docker holds",
+        )
     } else {
-        Error::refused(Cause::StepFailed, message, "--verbose shows all of its output")
+        Error::refused(
+            Cause::StepFailed,
+            message,
+            "--verbose shows all of its output",
+        )
     };
     error = error.with_output(output);
     error.finding.output.insert(0, format!("$ {command}"));

@@ -35,7 +35,12 @@ pub struct ExecOptions {
 impl ExecOptions {
     fn exec(&self, words: &[&str]) -> ExecConfig {
         let cmd = Some(words.iter().map(ToString::to_string).collect());
-        ExecConfig { cmd, env: Some(self.env.clone()), working_dir: self.folder.clone(), ..Default::default() }
+        ExecConfig {
+            cmd,
+            env: Some(self.env.clone()),
+            working_dir: self.folder.clone(),
+            ..Default::default()
+        }
     }
 }
 
@@ -49,8 +54,11 @@ impl Engine {
         network: NetworkAccess,
     ) -> Result<BuildContainer<'_>> {
         let network_mode = self.network_mode(network).await;
-        let host =
-            HostConfig { network_mode: Some(network_mode.into()), shm_size: Some(SHARED_MEMORY), ..Default::default() };
+        let host = HostConfig {
+            network_mode: Some(network_mode.into()),
+            shm_size: Some(SHARED_MEMORY),
+            ..Default::default()
+        };
         let body = ContainerCreateBody {
             // Some packages write the host's name into their files.
             hostname: (network_mode != "host").then(|| "localhost".into()),
@@ -62,7 +70,9 @@ impl Engine {
             host_config: Some(host),
             ..Default::default()
         };
-        Ok(BuildContainer { sandbox: self.start_idle(image, body).await? })
+        Ok(BuildContainer {
+            sandbox: self.start_idle(image, body).await?,
+        })
     }
 }
 
@@ -83,22 +93,37 @@ impl<'a> BuildContainer<'a> {
         let options = UploadToContainerOptionsBuilder::new().path(folder).build();
         let send = async |body| {
             let body = bollard::body_try_stream(body);
-            let sent = container.engine.docker.upload_to_container(&container.id, Some(options), body).await;
-            sent.map_err(|error| container.engine.api_error("copy files into the container", &error))
+            let sent = container
+                .engine
+                .docker
+                .upload_to_container(&container.id, Some(options), body)
+                .await;
+            sent.map_err(|error| {
+                container
+                    .engine
+                    .api_error("copy files into the container", &error)
+            })
         };
         upload(write, send).await
     }
 
     /// Runs a shell script and returns its exit status. `print` receives the output in whole lines,
     /// unless a line is very long.
-    pub async fn run(&self, script: &str, exec_options: &ExecOptions, mut print: impl FnMut(&[u8])) -> Result<i64> {
+    pub async fn run(
+        &self,
+        script: &str,
+        exec_options: &ExecOptions,
+        mut print: impl FnMut(&[u8]),
+    ) -> Result<i64> {
         const MAX_LINE_BYTES: usize = 1 << 20;
         let options = if exec_options.is_strict { "-ec" } else { "-c" };
         let wrapper = shell!("commands.sh", run_build_script).text();
         let words = ["/bin/sh", "-c", &wrapper, script, options];
         let (id, _stdin, mut output) = self.sandbox.start_exec(exec_options.exec(&words)).await?;
         let mut pending = Vec::new();
-        while let Some(OutputChunk::Stdout(bytes) | OutputChunk::Stderr(bytes)) = output.next().await {
+        while let Some(OutputChunk::Stdout(bytes) | OutputChunk::Stderr(bytes)) =
+            output.next().await
+        {
             pending.extend(&bytes);
             // Print up to the last line ending, and keep the rest for the next chunk.
             let rest = bytes.iter().rev().position(|byte| b"\r\n".contains(byte));
@@ -116,12 +141,29 @@ impl<'a> BuildContainer<'a> {
         exec_options: &ExecOptions,
         size: Option<(u16, u16)>,
     ) -> Result<(ContainerStdin, BoxStream<'static, OutputChunk>)> {
-        let shell = exec_options.exec(&["/bin/sh", "-c", &shell!("commands.sh", exec_build_shell).text()]);
-        let config = ExecConfig { attach_stdin: Some(true), tty: Some(size.is_some()), ..shell };
+        let shell = exec_options.exec(&[
+            "/bin/sh",
+            "-c",
+            &shell!("commands.sh", exec_build_shell).text(),
+        ]);
+        let config = ExecConfig {
+            attach_stdin: Some(true),
+            tty: Some(size.is_some()),
+            ..shell
+        };
         let (id, input, output) = self.sandbox.start_exec(config).await?;
         if let Some((columns, rows)) = size {
-            let options = ResizeExecOptionsBuilder::new().w(columns.into()).h(rows.into()).build();
-            self.sandbox.container.engine.docker.resize_exec(&id, options).await.log_error("resize the shell's TTY");
+            let options = ResizeExecOptionsBuilder::new()
+                .w(columns.into())
+                .h(rows.into())
+                .build();
+            self.sandbox
+                .container
+                .engine
+                .docker
+                .resize_exec(&id, options)
+                .await
+                .log_error("resize the shell's TTY");
         }
         Ok((input, output))
     }
@@ -133,7 +175,13 @@ impl<'a> BuildContainer<'a> {
         pipeline: &str,
         read: impl FnOnce(&mut dyn Read) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let script = shell!("commands.sh", feed_pipeline, length = input.len(), pipeline = pipeline).text();
+        let script = shell!(
+            "commands.sh",
+            feed_pipeline,
+            length = input.len(),
+            pipeline = pipeline
+        )
+        .text();
         let config = ExecConfig {
             cmd: Some(vec!["/bin/sh".into(), "-c".into(), script]),
             env: Some(vec!["LC_ALL=C".into(), "PATH=/usr/bin:/bin".into()]),
@@ -141,7 +189,8 @@ impl<'a> BuildContainer<'a> {
             ..Default::default()
         };
         let (id, mut stdin, mut output) = self.sandbox.start_exec(config).await?;
-        let (mut sender, receiver) = futures::channel::mpsc::channel::<io::Result<bytes::Bytes>>(16);
+        let (mut sender, receiver) =
+            futures::channel::mpsc::channel::<io::Result<bytes::Bytes>>(16);
         let mut reader = SyncIoBridge::new(StreamReader::new(receiver));
         let relay = async move {
             let mut stderr = OutputTail::default();
@@ -151,8 +200,11 @@ impl<'a> BuildContainer<'a> {
                     // The reader may stop early. The rest of the output must still be drained.
                     OutputChunk::Stdout(bytes) => {
                         if is_reading {
-                            is_reading =
-                                sender.send(Ok(bytes)).await.ok_or_log("pass on the pipeline's output").is_some();
+                            is_reading = sender
+                                .send(Ok(bytes))
+                                .await
+                                .ok_or_log("pass on the pipeline's output")
+                                .is_some();
                         }
                     }
                     OutputChunk::Stderr(bytes) => stderr.push(&bytes),
@@ -161,13 +213,17 @@ impl<'a> BuildContainer<'a> {
             stderr.text()
         };
         let feed = async { stdin.write_all(&input).await.and(stdin.flush().await) };
-        let (fed, stderr, result) = tokio::join!(feed, relay, run_blocking(move || read(&mut reader)));
+        let (fed, stderr, result) =
+            tokio::join!(feed, relay, run_blocking(move || read(&mut reader)));
         fed.log_error("write the pipeline's input");
         if self.sandbox.status(&id).await? != 0 {
             let fix = "the image needs the find, tar and coreutils of its distro; otherwise see the \
                  Docker daemon's log";
 
-            return Err(Error::external(Cause::Docker, "cannot read the container's files", fix).with_output(&stderr));
+            return Err(
+                Error::external(Cause::Docker, "cannot read the container's files", fix)
+                    .with_output(&stderr),
+            );
         }
         result
     }

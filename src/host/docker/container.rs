@@ -78,39 +78,73 @@ impl<'a> Container<'a> {
         body.open_stdin = Some(true);
         body.stdin_once = Some(true);
         body.attach_stdin = Some(true);
-        body.healthcheck = Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() });
+        body.healthcheck = Some(HealthConfig {
+            test: Some(vec!["NONE".into()]),
+            ..Default::default()
+        });
         body.labels.get_or_insert_default().extend(owner_labels());
         let host = body.host_config.get_or_insert_default();
         // Podman forgets the exit status when it removes a container, and then reports 0.
         let is_auto_removed = !engine.is_podman().await?;
         host.auto_remove = Some(is_auto_removed);
-        host.log_config = Some(HostConfigLogConfig { typ: Some("none".into()), config: None });
+        host.log_config = Some(HostConfigLogConfig {
+            typ: Some("none".into()),
+            config: None,
+        });
 
         // Create it in a separate task, so that it is still removed if Ctrl-C interrupts this one.
         let docker = engine.docker.clone();
         let (sender, receiver) = tokio::sync::oneshot::channel();
         let creation = tokio::spawn(async move {
-            let created =
-                docker.create_container(None::<CreateContainerOptions>, body).await.map(|response| response.id);
+            let created = docker
+                .create_container(None::<CreateContainerOptions>, body)
+                .await
+                .map(|response| response.id);
             let id = created.as_ref().ok().cloned();
-            sender.send(created).map_err(|_| "the caller was cancelled").log_error("hand over a new container");
+            sender
+                .send(created)
+                .map_err(|_| "the caller was cancelled")
+                .log_error("hand over a new container");
             id
         });
-        let removal = RemovalGuard { docker: engine.docker.clone(), creation };
+        let removal = RemovalGuard {
+            docker: engine.docker.clone(),
+            creation,
+        };
         let created = receiver.await.expect("the task answers before it ends");
         let id = created.map_err(|error| engine.api_error("create a container", &error))?;
-        Ok(Self { engine, id, mounted: Vec::new(), is_auto_removed, _removal: removal })
+        Ok(Self {
+            engine,
+            id,
+            mounted: Vec::new(),
+            is_auto_removed,
+            _removal: removal,
+        })
     }
 
     /// Attaches to the container's streams and starts it.
-    pub async fn start(&self) -> Result<(ContainerStdin, impl Stream<Item = OutputChunk> + Unpin + use<>)> {
+    pub async fn start(
+        &self,
+    ) -> Result<(
+        ContainerStdin,
+        impl Stream<Item = OutputChunk> + Unpin + use<>,
+    )> {
         let docker = &self.engine.docker;
         let to_error = |error| self.engine.api_error("start a container", &error);
-        let options = AttachContainerOptionsBuilder::new().stream(true).stdin(true).stdout(true).stderr(true);
+        let options = AttachContainerOptionsBuilder::new()
+            .stream(true)
+            .stdin(true)
+            .stdout(true)
+            .stderr(true);
         let options = options.detach_keys(DETACH_KEYS).build();
-        let AttachContainerResults { input, output } =
-            docker.attach_container(&self.id, Some(options)).await.map_err(to_error)?;
-        docker.start_container(&self.id, None::<StartContainerOptions>).await.map_err(to_error)?;
+        let AttachContainerResults { input, output } = docker
+            .attach_container(&self.id, Some(options))
+            .await
+            .map_err(to_error)?;
+        docker
+            .start_container(&self.id, None::<StartContainerOptions>)
+            .await
+            .map_err(to_error)?;
         Ok((input, output_chunks(output)))
     }
 
@@ -118,7 +152,9 @@ impl<'a> Container<'a> {
     /// because Docker may forget a container as soon as it has ended.
     pub fn status(&self) -> impl Future<Output = Result<u8>> {
         let wait = |condition| {
-            let options = WaitContainerOptionsBuilder::new().condition(condition).build();
+            let options = WaitContainerOptionsBuilder::new()
+                .condition(condition)
+                .build();
             let docker = self.engine.docker.clone();
             let id = self.id.clone();
             tokio::spawn(async move { docker.wait_container(&id, Some(options)).next().await })
@@ -141,13 +177,24 @@ impl<'a> Container<'a> {
     /// Sends a signal. A failure is only logged, because the container may have just ended.
     pub async fn signal(&self, name: &str) {
         let options = KillContainerOptionsBuilder::new().signal(name).build();
-        self.engine.docker.kill_container(&self.id, Some(options)).await.log_error("signal the container");
+        self.engine
+            .docker
+            .kill_container(&self.id, Some(options))
+            .await
+            .log_error("signal the container");
     }
 
     /// Resizes the container's TTY.
     pub async fn resize(&self, (columns, rows): (u16, u16)) {
-        let options = ResizeContainerTTYOptionsBuilder::new().w(columns.into()).h(rows.into()).build();
-        self.engine.docker.resize_container_tty(&self.id, options).await.log_error("resize the container's TTY");
+        let options = ResizeContainerTTYOptionsBuilder::new()
+            .w(columns.into())
+            .h(rows.into())
+            .build();
+        self.engine
+            .docker
+            .resize_container_tty(&self.id, options)
+            .await
+            .log_error("resize the container's TTY");
     }
 
     /// Copies files into the container. Every user can read them, because the image may not run as
@@ -158,22 +205,36 @@ impl<'a> Container<'a> {
             let (kind, mode, path, bytes) = match *entry {
                 ContainerFile::Folder(path) => (tar::EntryType::Directory, 0o777, path, &[][..]),
                 ContainerFile::File(path, bytes) => (tar::EntryType::Regular, 0o644, path, bytes),
-                ContainerFile::Program(path, bytes) => (tar::EntryType::Regular, 0o755, path, bytes),
+                ContainerFile::Program(path, bytes) => {
+                    (tar::EntryType::Regular, 0o755, path, bytes)
+                }
             };
             // Docker would write through the mount and change the user's own file.
-            if self.mounted.iter().any(|mount| Path::new(path).starts_with(mount)) {
+            if self
+                .mounted
+                .iter()
+                .any(|mount| Path::new(path).starts_with(mount))
+            {
                 continue;
             }
             let mut header = tar::Header::new_gnu();
             header.set_entry_type(kind);
             header.set_mode(mode);
             header.set_size(bytes.len() as u64);
-            tar.append_data(&mut header, path.trim_start_matches('/'), bytes).expect("a path of cudabox's own");
+            tar.append_data(&mut header, path.trim_start_matches('/'), bytes)
+                .expect("a path of cudabox's own");
         }
         let body = bollard::body_full(tar.into_inner().expect("a tar in memory").into());
         let options = UploadToContainerOptionsBuilder::new().path("/").build();
-        let sent = self.engine.docker.upload_to_container(&self.id, Some(options), body).await;
-        sent.map_err(|error| self.engine.api_error("copy files into the container", &error))
+        let sent = self
+            .engine
+            .docker
+            .upload_to_container(&self.id, Some(options), body)
+            .await;
+        sent.map_err(|error| {
+            self.engine
+                .api_error("copy files into the container", &error)
+        })
     }
 
     /// Streams a tar of `path` to `read`. Returns `None` if the path does not exist.
@@ -182,13 +243,20 @@ impl<'a> Container<'a> {
         path: &str,
         read: impl FnOnce(&mut dyn Read) -> T + Send + 'static,
     ) -> Result<Option<T>> {
-        let options = DownloadFromContainerOptionsBuilder::new().path(path).build();
-        let mut chunks = self.engine.docker.download_from_container(&self.id, Some(options)).boxed();
+        let options = DownloadFromContainerOptionsBuilder::new()
+            .path(path)
+            .build();
+        let mut chunks = self
+            .engine
+            .docker
+            .download_from_container(&self.id, Some(options))
+            .boxed();
         let first = match chunks.try_next().await {
             Err(error) if is_not_found(&error) => return Ok(None),
-            first => {
-                first.map_err(|error| self.engine.api_error(&format!("copy {path} out of the container"), &error))?
-            }
+            first => first.map_err(|error| {
+                self.engine
+                    .api_error(&format!("copy {path} out of the container"), &error)
+            })?,
         };
         let all = futures::stream::iter(first.map(Ok)).chain(chunks.map_err(io::Error::other));
         let mut reader = SyncIoBridge::new(StreamReader::new(all));
@@ -197,11 +265,21 @@ impl<'a> Container<'a> {
 
     /// Returns the content of `path`, or `None` if it is not a regular file.
     pub async fn read_file(&self, path: &str) -> Result<Option<Vec<u8>>> {
-        let options = DownloadFromContainerOptionsBuilder::new().path(path).build();
-        match self.engine.docker.download_from_container(&self.id, Some(options)).try_collect::<Vec<_>>().await {
+        let options = DownloadFromContainerOptionsBuilder::new()
+            .path(path)
+            .build();
+        match self
+            .engine
+            .docker
+            .download_from_container(&self.id, Some(options))
+            .try_collect::<Vec<_>>()
+            .await
+        {
             Ok(chunks) => Ok(first_file_content(&chunks.concat())),
             Err(error) if is_not_found(&error) => Ok(None),
-            Err(error) => Err(self.engine.api_error(&format!("copy {path} out of the container"), &error)),
+            Err(error) => Err(self
+                .engine
+                .api_error(&format!("copy {path} out of the container"), &error)),
         }
     }
 }
@@ -212,36 +290,49 @@ pub(super) fn output_chunks(
     output: impl Stream<Item = Result<LogOutput, ApiError>>,
 ) -> impl Stream<Item = OutputChunk> {
     output.scan((), |(), piece| {
-        std::future::ready(piece.ok_or_log("read the container's output").map(|piece| match piece {
-            LogOutput::StdErr { message } => OutputChunk::Stderr(message),
-            other => OutputChunk::Stdout(other.into_bytes()),
-        }))
+        std::future::ready(piece.ok_or_log("read the container's output").map(
+            |piece| match piece {
+                LogOutput::StdErr { message } => OutputChunk::Stderr(message),
+                other => OutputChunk::Stdout(other.into_bytes()),
+            },
+        ))
     })
 }
 
 /// Returns the content of a tar's first entry, if that is a regular file.
 fn first_file_content(tar: &[u8]) -> Option<Vec<u8>> {
     let mut archive = tar::Archive::new(tar);
-    let mut entries = archive.entries().ok_or_log("read a tar from the container")?;
+    let mut entries = archive
+        .entries()
+        .ok_or_log("read a tar from the container")?;
     let mut entry = entries.next()?.ok_or_log("read a tar from the container")?;
     if !entry.header().entry_type().is_file() {
         return None;
     }
     let mut bytes = Vec::new();
-    entry.read_to_end(&mut bytes).ok_or_log("read a file from the container")?;
+    entry
+        .read_to_end(&mut bytes)
+        .ok_or_log("read a file from the container")?;
     Some(bytes)
 }
 
 /// Removes a container and waits until it is gone.
 pub(super) async fn remove(docker: &Docker, id: &str) {
-    let options = RemoveContainerOptionsBuilder::new().force(true).v(true).build();
+    let options = RemoveContainerOptionsBuilder::new()
+        .force(true)
+        .v(true)
+        .build();
     let removed = docker.remove_container(id, Some(options)).await;
     if removed.as_ref().is_err_and(|error| !is_not_found(error)) {
         // The usual cause is that Docker is already removing it.
         removed.log_error("remove the container");
-        let options = WaitContainerOptionsBuilder::new().condition("removed").build();
+        let options = WaitContainerOptionsBuilder::new()
+            .condition("removed")
+            .build();
         let waited = docker.wait_container(id, Some(options)).next().await;
-        waited.transpose().log_error("wait for the container's removal");
+        waited
+            .transpose()
+            .log_error("wait for the container's removal");
     }
 }
 
@@ -256,12 +347,16 @@ impl Drop for RemovalGuard {
     /// returns.
     fn drop(&mut self) {
         let removal = async {
-            let created = (&mut self.creation).await.ok_or_log("wait for the container's creation");
+            let created = (&mut self.creation)
+                .await
+                .ok_or_log("wait for the container's creation");
             let Some(id) = created.flatten() else { return };
             remove(&self.docker, &id).await;
         };
         let runtime = tokio::runtime::Handle::current();
-        tokio::task::block_in_place(|| runtime.block_on(tokio::time::timeout(REMOVAL_TIMEOUT, removal)))
-            .log_error("remove the container in time");
+        tokio::task::block_in_place(|| {
+            runtime.block_on(tokio::time::timeout(REMOVAL_TIMEOUT, removal))
+        })
+        .log_error("remove the container in time");
     }
 }

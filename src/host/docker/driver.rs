@@ -46,7 +46,9 @@ impl HostDriver {
             .ok_if_exists("read the NVIDIA module's version")
             .unwrap_or_default();
         let mut files = libraries(&library_folders(), module.trim())?;
-        let mut programs = folders_in("PATH").into_iter().chain(["/usr/local/nvidia/bin".into()]);
+        let mut programs = folders_in("PATH")
+            .into_iter()
+            .chain(["/usr/local/nvidia/bin".into()]);
         let smi = programs.find_map(|folder| folder.join("nvidia-smi").canonicalize().ok());
         if let Some(smi) = smi {
             files.insert("/usr/bin/nvidia-smi".into(), smi);
@@ -66,46 +68,83 @@ fn names_in(folder: &Path) -> impl Iterator<Item = String> + use<> {
 
 /// Returns the dynamic loader's default folders: that of Debian and Ubuntu, and that of Red Hat.
 fn system_folders() -> [String; 2] {
-    [format!("/usr/lib/{}-linux-gnu", env::consts::ARCH), "/usr/lib64".into()]
+    [
+        format!("/usr/lib/{}-linux-gnu", env::consts::ARCH),
+        "/usr/lib64".into(),
+    ]
 }
 
 /// Returns the folders that may hold `libcuda.so.1`, in order of preference.
 fn library_folders() -> Vec<PathBuf> {
     // The loader's cache ends in a table of NUL-terminated paths.
-    let cache = fs::read("/etc/ld.so.cache").ok_if_exists("read the loader's cache").unwrap_or_default();
-    let cached =
-        cache.split(|byte| *byte == 0).filter_map(|path| str::from_utf8(path).ok()?.strip_suffix("/libcuda.so.1"));
-    let usual = ["/usr/local/nvidia/lib64", "/home/kubernetes/bin/nvidia/lib64", "/run/opengl-driver/lib"];
+    let cache = fs::read("/etc/ld.so.cache")
+        .ok_if_exists("read the loader's cache")
+        .unwrap_or_default();
+    let cached = cache
+        .split(|byte| *byte == 0)
+        .filter_map(|path| str::from_utf8(path).ok()?.strip_suffix("/libcuda.so.1"));
+    let usual = [
+        "/usr/local/nvidia/lib64",
+        "/home/kubernetes/bin/nvidia/lib64",
+        "/run/opengl-driver/lib",
+    ];
     // The default folders come first, because the cache also lists 32-bit libraries.
     let system = system_folders().map(PathBuf::from);
-    system.into_iter().chain(cached.chain(usual).map(PathBuf::from)).chain(folders_in("LD_LIBRARY_PATH")).collect()
+    system
+        .into_iter()
+        .chain(cached.chain(usual).map(PathBuf::from))
+        .chain(folders_in("LD_LIBRARY_PATH"))
+        .collect()
 }
 
 /// Returns the control nodes in `dev` and the nodes of the chosen GPUs.
 fn nodes(dev: &Path, gpus: &GpuSelection) -> Result<Vec<String>, String> {
-    let mut minors: Vec<u32> = names_in(dev).filter_map(|name| name.strip_prefix("nvidia")?.parse().ok()).collect();
+    let mut minors: Vec<u32> = names_in(dev)
+        .filter_map(|name| name.strip_prefix("nvidia")?.parse().ok())
+        .collect();
     minors.sort_unstable();
     if minors.is_empty() {
         return Err("this machine has no NVIDIA device in /dev".into());
     }
     let nth = |id: &str| {
-        let minor = id.parse().ok().and_then(|index: usize| minors.get(index).copied());
-        minor.ok_or_else(|| format!("there is no GPU {id}: this machine's are numbered 0 to {}", minors.len() - 1))
+        let minor = id
+            .parse()
+            .ok()
+            .and_then(|index: usize| minors.get(index).copied());
+        minor.ok_or_else(|| {
+            format!(
+                "there is no GPU {id}: this machine's are numbered 0 to {}",
+                minors.len() - 1
+            )
+        })
     };
     let chosen: Vec<u32> = match gpus {
         GpuSelection::All => minors.clone(),
-        GpuSelection::Count(count) => (0..*count).map(|index| nth(&index.to_string())).collect::<Result<_, _>>()?,
+        GpuSelection::Count(count) => (0..*count)
+            .map(|index| nth(&index.to_string()))
+            .collect::<Result<_, _>>()?,
         GpuSelection::Chosen(ids) => ids.iter().map(|id| nth(id)).collect::<Result<_, _>>()?,
     };
-    let control = CONTROL_NODES.iter().map(|name| dev.join(name)).filter(|node| node.exists());
-    let all = control.chain(chosen.iter().map(|minor| dev.join(format!("nvidia{minor}"))));
+    let control = CONTROL_NODES
+        .iter()
+        .map(|name| dev.join(name))
+        .filter(|node| node.exists());
+    let all = control.chain(
+        chosen
+            .iter()
+            .map(|minor| dev.join(format!("nvidia{minor}"))),
+    );
     Ok(all.map(|node| node.display().to_string()).collect())
 }
 
 /// Returns the libraries next to the libcuda that matches the kernel `module`'s version. If none
 /// matches, it uses the first libcuda that is not a stub or a compatibility library.
 fn libraries(folders: &[PathBuf], module: &str) -> Result<BTreeMap<String, PathBuf>, String> {
-    let is_driver = |file: &Path| !file.iter().any(|part| ["stubs", "compat"].iter().any(|other| part == *other));
+    let is_driver = |file: &Path| {
+        !file
+            .iter()
+            .any(|part| ["stubs", "compat"].iter().any(|other| part == *other))
+    };
     let (folder, libcuda) = folders
         .iter()
         .filter_map(|folder| Some((folder, folder.join("libcuda.so.1").canonicalize().ok()?)))
@@ -118,9 +157,18 @@ fn libraries(folders: &[PathBuf], module: &str) -> Result<BTreeMap<String, PathB
     let mut files = BTreeMap::new();
     // Debian keeps the libraries in a subfolder and links only some of them, so search both.
     for folder in libcuda.parent().into_iter().chain([folder.as_path()]) {
-        for name in names_in(folder).filter(|name| LIBRARIES.iter().any(|start| name.starts_with(start))) {
-            if let Some(file) = folder.join(&name).canonicalize().ok().filter(|file| is_driver(file)) {
-                files.extend(system_folders().map(|inside| (format!("{inside}/{name}"), file.clone())));
+        for name in
+            names_in(folder).filter(|name| LIBRARIES.iter().any(|start| name.starts_with(start)))
+        {
+            if let Some(file) = folder
+                .join(&name)
+                .canonicalize()
+                .ok()
+                .filter(|file| is_driver(file))
+            {
+                files.extend(
+                    system_folders().map(|inside| (format!("{inside}/{name}"), file.clone())),
+                );
             }
         }
     }
@@ -135,7 +183,11 @@ mod tests {
         fs::create_dir_all(folder).unwrap();
         for name in ["libcuda", "libnvidia-ml", "libcudart"] {
             fs::write(folder.join(format!("{name}.so.{version}")), "").unwrap();
-            std::os::unix::fs::symlink(format!("{name}.so.{version}"), folder.join(format!("{name}.so.1"))).unwrap();
+            std::os::unix::fs::symlink(
+                format!("{name}.so.{version}"),
+                folder.join(format!("{name}.so.1")),
+            )
+            .unwrap();
         }
         folder.canonicalize().unwrap()
     }
@@ -143,15 +195,26 @@ mod tests {
     #[test]
     fn the_libraries_are_those_of_the_loaded_module() {
         let root = tempfile::tempdir().unwrap();
-        let folders = [("stubs", "0"), ("compat", "590.1"), ("old", "535.1"), ("new", "580.1")]
-            .map(|(name, version)| install(&root.path().join(name), version));
+        let folders = [
+            ("stubs", "0"),
+            ("compat", "590.1"),
+            ("old", "535.1"),
+            ("new", "580.1"),
+        ]
+        .map(|(name, version)| install(&root.path().join(name), version));
         let inside = |name: &str| format!("/usr/lib64/{name}");
 
         let files = libraries(&folders, "580.1").unwrap();
-        assert_eq!(files[&inside("libcuda.so.1")], folders[3].join("libcuda.so.580.1"));
+        assert_eq!(
+            files[&inside("libcuda.so.1")],
+            folders[3].join("libcuda.so.580.1")
+        );
         assert!(files.contains_key(&inside("libnvidia-ml.so.580.1")));
         assert!(!files.contains_key(&inside("libcudart.so.1")));
-        assert_eq!(libraries(&folders, "").unwrap()[&inside("libcuda.so.1")], folders[2].join("libcuda.so.535.1"));
+        assert_eq!(
+            libraries(&folders, "").unwrap()[&inside("libcuda.so.1")],
+            folders[2].join("libcuda.so.535.1")
+        );
         assert!(libraries(&folders[..2], "").is_err());
     }
 
@@ -164,11 +227,21 @@ mod tests {
         }
         let names = |gpus: &str| {
             let found = nodes(dev.path(), &gpus.parse().unwrap());
-            found.map(|nodes| nodes.join(" ").replace(&format!("{}/", dev.path().display()), ""))
+            found.map(|nodes| {
+                nodes
+                    .join(" ")
+                    .replace(&format!("{}/", dev.path().display()), "")
+            })
         };
-        assert_eq!(names("all").unwrap(), "nvidiactl nvidia-uvm nvidia3 nvidia10");
+        assert_eq!(
+            names("all").unwrap(),
+            "nvidiactl nvidia-uvm nvidia3 nvidia10"
+        );
         assert_eq!(names("1").unwrap(), "nvidiactl nvidia-uvm nvidia3");
         assert_eq!(names("device=1").unwrap(), "nvidiactl nvidia-uvm nvidia10");
-        assert_eq!(names("3").unwrap_err(), "there is no GPU 2: this machine's are numbered 0 to 1");
+        assert_eq!(
+            names("3").unwrap_err(),
+            "there is no GPU 2: this machine's are numbered 0 to 1"
+        );
     }
 }

@@ -48,7 +48,12 @@ impl FromStr for GpuSelection {
         let bare = text.trim().trim_matches(['"', '\'']);
         let (key, value) = bare.split_once('=').unwrap_or(("count", bare));
         let ids: Vec<_> = value.split(',').map(|id| id.trim().to_owned()).collect();
-        let is_id = |id: &String| !id.is_empty() && id.chars().all(|c| c.is_ascii_alphanumeric() || "-:/".contains(c));
+        let is_id = |id: &String| {
+            !id.is_empty()
+                && id
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "-:/".contains(c))
+        };
         match (key.to_lowercase().as_str(), value.to_lowercase().as_str()) {
             ("count" | "device", "all") => Some(Self::All),
             ("count", "none") => Some(Self::Count(0)),
@@ -80,7 +85,9 @@ impl GpuAttachment {
     /// Adds the GPUs to a container's configuration.
     pub(super) fn apply(&self, host: &mut HostConfig) {
         match &self.config {
-            AttachmentConfig::Request(request) => host.device_requests = Some(vec![request.clone()]),
+            AttachmentConfig::Request(request) => {
+                host.device_requests = Some(vec![request.clone()])
+            }
             AttachmentConfig::Files(driver) => {
                 let device = |node: &String| DeviceMapping {
                     path_on_host: Some(node.clone()),
@@ -88,13 +95,15 @@ impl GpuAttachment {
                     cgroup_permissions: Some("rw".into()),
                 };
                 host.devices = Some(driver.nodes.iter().map(device).collect());
-                host.mounts.get_or_insert_default().extend(driver.files.iter().map(|(inside, outside)| Mount {
-                    typ: Some(MountType::BIND),
-                    source: Some(outside.display().to_string()),
-                    target: Some(inside.clone()),
-                    read_only: Some(true),
-                    ..Default::default()
-                }));
+                host.mounts
+                    .get_or_insert_default()
+                    .extend(driver.files.iter().map(|(inside, outside)| Mount {
+                        typ: Some(MountType::BIND),
+                        source: Some(outside.display().to_string()),
+                        target: Some(inside.clone()),
+                        read_only: Some(true),
+                        ..Default::default()
+                    }));
             }
         }
     }
@@ -102,7 +111,9 @@ impl GpuAttachment {
     /// Returns the loader cache to copy in before the container starts, since nothing will run
     /// `ldconfig` there.
     pub(super) fn loader_cache(&self) -> Option<ContainerFile<'_>> {
-        self.loader_cache.as_deref().map(|bytes| ContainerFile::File(LOADER_CACHE, bytes))
+        self.loader_cache
+            .as_deref()
+            .map(|bytes| ContainerFile::File(LOADER_CACHE, bytes))
     }
 }
 
@@ -113,7 +124,10 @@ pub struct NoGpu(Vec<(AttachMethod, String)>);
 impl NoGpu {
     /// Returns one line for each method that was tried.
     pub fn reasons(&self) -> String {
-        self.0.iter().map(|(via, why)| format!("{via}: {why}\n")).collect()
+        self.0
+            .iter()
+            .map(|(via, why)| format!("{via}: {why}\n"))
+            .collect()
     }
 }
 
@@ -127,10 +141,21 @@ impl Engine {
         gpus: &GpuSelection,
     ) -> Result<Result<(Sandbox<'_>, GpuAttachment), NoGpu>> {
         let mut failures = Vec::new();
-        for &candidate in AttachMethod::VARIANTS.iter().filter(|method| via.is_none_or(|only| only == **method)) {
+        for &candidate in AttachMethod::VARIANTS
+            .iter()
+            .filter(|method| via.is_none_or(|only| only == **method))
+        {
             let tried = match self.attachment_config(candidate, gpus) {
                 Ok(config) => {
-                    self.try_attachment(image, GpuAttachment { method: candidate, config, loader_cache: None }).await?
+                    self.try_attachment(
+                        image,
+                        GpuAttachment {
+                            method: candidate,
+                            config,
+                            loader_cache: None,
+                        },
+                    )
+                    .await?
                 }
                 Err(why) => Err(why),
             };
@@ -148,15 +173,23 @@ impl Engine {
         Ok(Err(NoGpu(failures)))
     }
 
-    fn attachment_config(&self, via: AttachMethod, gpus: &GpuSelection) -> Result<AttachmentConfig, String> {
+    fn attachment_config(
+        &self,
+        via: AttachMethod,
+        gpus: &GpuSelection,
+    ) -> Result<AttachmentConfig, String> {
         let api = self.docker.client_version();
         match via {
             AttachMethod::Runtime => Ok(AttachmentConfig::Request(runtime_request(gpus))),
             AttachMethod::Cdi if (api.major_version, api.minor_version) < FIRST_API_WITH_CDI => {
-                Err(format!("it needs Docker 25 (API 1.44), and this daemon has API {api}"))
+                Err(format!(
+                    "it needs Docker 25 (API 1.44), and this daemon has API {api}"
+                ))
             }
             AttachMethod::Cdi => Ok(AttachmentConfig::Request(cdi_request(gpus))),
-            AttachMethod::Devices if !self.host.starts_with("unix://") => Err("Docker is not on a local socket".into()),
+            AttachMethod::Devices if !self.host.starts_with("unix://") => {
+                Err("Docker is not on a local socket".into())
+            }
             AttachMethod::Devices => HostDriver::find(gpus).map(AttachmentConfig::Files),
         }
     }
@@ -174,11 +207,14 @@ impl Engine {
         };
         let find_device = Exec::script(&shell!("commands.sh", has_gpu_device).text(), &[]);
         if !sandbox.run(find_device).await?.succeeded() {
-            return Ok(Err("Docker accepted the request, but the container has no NVIDIA device".into()));
+            return Ok(Err(
+                "Docker accepted the request, but the container has no NVIDIA device".into(),
+            ));
         }
         // If ldconfig fails the libraries still load, since they are in the loader's default
         // folders.
-        let refresh = Exec::script(&shell!("commands.sh", refresh_loader_cache).text(), &[]).run_as_root();
+        let refresh =
+            Exec::script(&shell!("commands.sh", refresh_loader_cache).text(), &[]).run_as_root();
         if gpu.method == AttachMethod::Devices && sandbox.run(refresh).await?.succeeded() {
             gpu.loader_cache = sandbox.container.read_file(LOADER_CACHE).await?;
         }
@@ -190,7 +226,11 @@ impl Engine {
 /// requirements, because trying another method would hide that problem.
 fn failure_reason(message: &str) -> Result<String> {
     if let Some((_, rest)) = message.split_once("unsatisfied condition: ") {
-        let condition = rest.split([',', '\n']).next().unwrap_or_default().trim_end_matches(": unknown");
+        let condition = rest
+            .split([',', '\n'])
+            .next()
+            .unwrap_or_default()
+            .trim_end_matches(": unknown");
         return Err(Error::refused(
             Cause::DriverTooOld,
             format!(
@@ -200,7 +240,10 @@ fn failure_reason(message: &str) -> Result<String> {
             "upgrade the driver, or use an image with an older CUDA",
         ));
     }
-    Ok(message.strip_prefix("Docker cannot start a container: ").unwrap_or(message).to_owned())
+    Ok(message
+        .strip_prefix("Docker cannot start a container: ")
+        .unwrap_or(message)
+        .to_owned())
 }
 
 /// Returns the request that the `docker` client sends for `--gpus`.
@@ -226,8 +269,16 @@ fn cdi_request(gpus: &GpuSelection) -> DeviceRequest {
         GpuSelection::Count(count) => (0..*count).map(|index| index.to_string()).collect(),
         GpuSelection::Chosen(ids) => ids.clone(),
     };
-    let device_ids = Some(ids.iter().map(|id| format!("nvidia.com/gpu={id}")).collect());
-    DeviceRequest { driver: Some("cdi".into()), device_ids, ..Default::default() }
+    let device_ids = Some(
+        ids.iter()
+            .map(|id| format!("nvidia.com/gpu={id}"))
+            .collect(),
+    );
+    DeviceRequest {
+        driver: Some("cdi".into()),
+        device_ids,
+        ..Default::default()
+    }
 }
 
 #[cfg(test)]
@@ -236,7 +287,8 @@ mod tests {
 
     #[test]
     fn gpus_are_read_as_people_type_them() {
-        let chosen = |ids: &[&str]| GpuSelection::Chosen(ids.iter().map(|id| id.to_string()).collect());
+        let chosen =
+            |ids: &[&str]| GpuSelection::Chosen(ids.iter().map(|id| id.to_string()).collect());
         for (text, expected) in [
             ("all", GpuSelection::All),
             ("ALL", GpuSelection::All),
@@ -250,7 +302,15 @@ mod tests {
         ] {
             assert_eq!(text.parse(), Ok(expected), "{text}");
         }
-        for text in ["", "0,1", "-1", "device=", "device=0,,1", "device=0,capabilities=video", "driver=amd"] {
+        for text in [
+            "",
+            "0,1",
+            "-1",
+            "device=",
+            "device=0,,1",
+            "device=0,capabilities=video",
+            "driver=amd",
+        ] {
             assert!(text.parse::<GpuSelection>().is_err(), "{text}");
         }
     }

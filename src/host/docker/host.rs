@@ -9,7 +9,11 @@ use serde_json::Value;
 
 use crate::model::{Cause, Error, LogError, LogIoError, Result, Sha256};
 
-const DEFAULT_HOST: &str = if cfg!(windows) { "npipe:////./pipe/docker_engine" } else { "unix:///var/run/docker.sock" };
+const DEFAULT_HOST: &str = if cfg!(windows) {
+    "npipe:////./pipe/docker_engine"
+} else {
+    "unix:///var/run/docker.sock"
+};
 
 const SCHEMES: [&str; 6] = ["unix", "tcp", "ssh", "npipe", "http", "https"];
 
@@ -28,29 +32,52 @@ impl DockerHost {
         if let Some(address) = variable("DOCKER_HOST") {
             return Ok(Self { address, tls: None });
         }
-        let name =
-            variable("DOCKER_CONTEXT").or_else(|| json_field(&config_folder().join("config.json"), "/currentContext"));
+        let name = variable("DOCKER_CONTEXT")
+            .or_else(|| json_field(&config_folder().join("config.json"), "/currentContext"));
         let name = name.unwrap_or_default();
         Self::of_context(&name).ok_or_else(|| {
-            Error::external(Cause::Docker, format!("there is no Docker context `{name}`"), "see `docker context ls`")
+            Error::external(
+                Cause::Docker,
+                format!("there is no Docker context `{name}`"),
+                "see `docker context ls`",
+            )
         })
     }
 
     fn of_context(name: &str) -> Option<Self> {
         if ["", "default"].contains(&name) {
-            return Some(Self { address: variable("DOCKER_HOST").unwrap_or(DEFAULT_HOST.into()), tls: None });
+            return Some(Self {
+                address: variable("DOCKER_HOST").unwrap_or(DEFAULT_HOST.into()),
+                tls: None,
+            });
         }
         let folder = config_folder().join("contexts");
         let id = Sha256::of(name);
-        let address = json_field(&folder.join(format!("meta/{id}/meta.json")), "/Endpoints/docker/Host")?;
-        Some(Self { address, tls: Some(folder.join(format!("tls/{id}/docker"))).filter(|tls| tls.is_dir()) })
+        let address = json_field(
+            &folder.join(format!("meta/{id}/meta.json")),
+            "/Endpoints/docker/Host",
+        )?;
+        Some(Self {
+            address,
+            tls: Some(folder.join(format!("tls/{id}/docker"))).filter(|tls| tls.is_dir()),
+        })
     }
 
     /// Creates an API client, without connecting yet.
     pub(super) fn client(&self) -> Result<Docker, bollard::errors::Error> {
-        let Some(tls) = &self.tls else { return Docker::connect_with_host(&self.address) };
-        let [key, certificate, authority] = ["key.pem", "cert.pem", "ca.pem"].map(|name| tls.join(name));
-        Docker::connect_with_ssl(&self.address, &key, &certificate, &authority, 0, API_DEFAULT_VERSION)
+        let Some(tls) = &self.tls else {
+            return Docker::connect_with_host(&self.address);
+        };
+        let [key, certificate, authority] =
+            ["key.pem", "cert.pem", "ca.pem"].map(|name| tls.join(name));
+        Docker::connect_with_ssl(
+            &self.address,
+            &key,
+            &certificate,
+            &authority,
+            0,
+            API_DEFAULT_VERSION,
+        )
     }
 }
 
@@ -60,8 +87,13 @@ impl FromStr for DockerHost {
 
     fn from_str(text: &str) -> Result<Self, String> {
         match text.split_once("://") {
-            Some((scheme, rest)) if SCHEMES.contains(&scheme) && !rest.is_empty() && !rest.starts_with('-') => {
-                Some(Self { address: text.into(), tls: None })
+            Some((scheme, rest))
+                if SCHEMES.contains(&scheme) && !rest.is_empty() && !rest.starts_with('-') =>
+            {
+                Some(Self {
+                    address: text.into(),
+                    tls: None,
+                })
             }
             None if !text.is_empty() => Self::of_context(text),
             _ => None,
@@ -85,7 +117,10 @@ fn variable(name: &str) -> Option<String> {
 }
 
 fn config_folder() -> PathBuf {
-    variable("DOCKER_CONFIG").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".docker"))).unwrap_or_default()
+    variable("DOCKER_CONFIG")
+        .map(PathBuf::from)
+        .or_else(|| Some(env::home_dir()?.join(".docker")))
+        .unwrap_or_default()
 }
 
 /// Returns the string at a JSON pointer in one of Docker's configuration files.

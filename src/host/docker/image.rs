@@ -5,7 +5,9 @@ use std::fmt;
 
 use bollard::errors::Error as ApiError;
 use bollard::models::ImageConfig;
-use bollard::query_parameters::{CreateImageOptionsBuilder, ListContainersOptionsBuilder, RemoveImageOptions};
+use bollard::query_parameters::{
+    CreateImageOptionsBuilder, ListContainersOptionsBuilder, RemoveImageOptions,
+};
 use futures::TryStreamExt;
 use serde::Serialize;
 use tracing::debug;
@@ -47,11 +49,15 @@ impl Engine {
                 debug!("Docker does not have the image {reference}: {error}");
                 return Ok(None);
             }
-            found => found.map_err(|error| self.api_error(&format!("inspect {reference}"), &error))?,
+            found => {
+                found.map_err(|error| self.api_error(&format!("inspect {reference}"), &error))?
+            }
         };
         let image_config = found.config.unwrap_or_default();
         fn short(repository: &str) -> &str {
-            repository.trim_start_matches("docker.io/").trim_start_matches("library/")
+            repository
+                .trim_start_matches("docker.io/")
+                .trim_start_matches("library/")
         }
         let own_digest = |full: &String| {
             let (repository, digest) = full.split_once('@')?;
@@ -60,7 +66,10 @@ impl Engine {
         Ok(Some(DockerImage {
             id: ImageId(found.id.unwrap_or_default()),
             digest: found.repo_digests.iter().flatten().find_map(own_digest),
-            layers: found.root_fs.and_then(|root| root.layers).unwrap_or_default(),
+            layers: found
+                .root_fs
+                .and_then(|root| root.layers)
+                .unwrap_or_default(),
             arch: found.architecture.and_then(|name| name.parse().ok()),
             size: found.size.unwrap_or_default().unsigned_abs(),
             labels: image_config.labels.clone().unwrap_or_default(),
@@ -73,7 +82,12 @@ impl Engine {
     /// Docker's classic image store knows only digests that it has pulled or pushed. Other stores
     /// give every image a digest, so the registry must be asked. If `is_offline` forbids that, the
     /// answer is `false`.
-    pub async fn is_published(&self, reference: &ImageRef, digest: &str, is_offline: bool) -> Result<bool> {
+    pub async fn is_published(
+        &self,
+        reference: &ImageRef,
+        digest: &str,
+        is_offline: bool,
+    ) -> Result<bool> {
         let name = format!("{}@{digest}", reference.repository());
         if self.is_podman().await? {
             // Podman's API cannot query a registry.
@@ -81,10 +95,15 @@ impl Engine {
             if is_offline {
                 return Ok(false);
             }
-            let Some(parsed) = name.parse().ok_or_log("parse the image's reference") else { return Ok(false) };
+            let Some(parsed) = name.parse().ok_or_log("parse the image's reference") else {
+                return Ok(false);
+            };
             debug!("asking the registry for the manifest of {name}");
             // The error is left out of the log, because it may hold a URL with a token.
-            let is_published = oci_client::Client::new(access).fetch_manifest_digest(&parsed, &auth).await.is_ok();
+            let is_published = oci_client::Client::new(access)
+                .fetch_manifest_digest(&parsed, &auth)
+                .await
+                .is_ok();
             debug!(is_published, "asked the registry for {name}");
             return Ok(is_published);
         }
@@ -95,15 +114,23 @@ impl Engine {
             return Ok(false);
         }
         // This error, too, may quote a registry's URL.
-        let is_published = self.docker.inspect_registry_image(&name, login::credentials(reference)).await.is_ok();
+        let is_published = self
+            .docker
+            .inspect_registry_image(&name, login::credentials(reference))
+            .await
+            .is_ok();
         debug!(is_published, "asked the registry for {name} through Docker");
         Ok(is_published)
     }
 
     /// Returns an image that Docker has just built or pulled, and fails if it is missing.
     pub async fn require_image(&self, reference: &ImageRef) -> Result<DockerImage> {
-        let error = ApiError::DockerStreamError { error: "the image no longer exists".into() };
-        self.inspect_image(reference).await?.ok_or_else(|| self.api_error(&format!("find {reference}"), &error))
+        let error = ApiError::DockerStreamError {
+            error: "the image no longer exists".into(),
+        };
+        self.inspect_image(reference)
+            .await?
+            .ok_or_else(|| self.api_error(&format!("find {reference}"), &error))
     }
 
     /// Pulls an image for `arch`, which defaults to the Docker host's architecture.
@@ -112,35 +139,53 @@ impl Engine {
             .from_image(reference.repository())
             .tag(reference.digest().unwrap_or(reference.tag()))
             .platform(&arch.map(|arch| format!("linux/{arch}")).unwrap_or_default());
-        let progress = self.docker.create_image(Some(options.build()), None, login::credentials(reference));
-        progress.try_for_each(async |_| Ok(())).await.map_err(|error| {
-            let mut error = self.api_error(&format!("pull {reference}"), &error);
-            error.finding.cause = Cause::Network;
-            error.finding.fix = "check the name, the network and `docker login`".into();
-            error
-        })?;
+        let progress =
+            self.docker
+                .create_image(Some(options.build()), None, login::credentials(reference));
+        progress
+            .try_for_each(async |_| Ok(()))
+            .await
+            .map_err(|error| {
+                let mut error = self.api_error(&format!("pull {reference}"), &error);
+                error.finding.cause = Cause::Network;
+                error.finding.fix = "check the name, the network and `docker login`".into();
+                error
+            })?;
         self.require_image(reference).await
     }
 
     /// Returns the newest instruction in the image's history.
     pub async fn last_instruction(&self, image: &ImageId) -> Result<String> {
         let history = self.docker.image_history(&image.0).await;
-        let history = history.map_err(|error| self.api_error(&format!("inspect {image}"), &error))?;
-        Ok(history.into_iter().next().map(|latest| latest.created_by).unwrap_or_default())
+        let history =
+            history.map_err(|error| self.api_error(&format!("inspect {image}"), &error))?;
+        Ok(history
+            .into_iter()
+            .next()
+            .map(|latest| latest.created_by)
+            .unwrap_or_default())
     }
 
     /// Removes a tag, and its image if nothing else refers to it. The tag need not exist.
     pub async fn untag(&self, tag: &ImageRef) {
-        let removed = self.docker.remove_image(tag.as_str(), None::<RemoveImageOptions>, None).await;
+        let removed = self
+            .docker
+            .remove_image(tag.as_str(), None::<RemoveImageOptions>, None)
+            .await;
         removed.log_error("remove an image's tag");
     }
 
     /// Returns whether an image has a container, or more than `names` tags.
     pub async fn is_image_in_use(&self, image: &ImageId, names: usize) -> Result<bool> {
-        let options = ListContainersOptionsBuilder::new().all(true).filters(&[("ancestor", vec![&image.0])].into());
-        let asked =
-            tokio::try_join!(self.docker.inspect_image(&image.0), self.docker.list_containers(Some(options.build())));
-        let (found, containers) = asked.map_err(|error| self.api_error(&format!("inspect {image}"), &error))?;
+        let options = ListContainersOptionsBuilder::new()
+            .all(true)
+            .filters(&[("ancestor", vec![&image.0])].into());
+        let asked = tokio::try_join!(
+            self.docker.inspect_image(&image.0),
+            self.docker.list_containers(Some(options.build()))
+        );
+        let (found, containers) =
+            asked.map_err(|error| self.api_error(&format!("inspect {image}"), &error))?;
         Ok(found.repo_tags.unwrap_or_default().len() > names || !containers.is_empty())
     }
 
@@ -148,8 +193,12 @@ impl Engine {
     /// gives `None`.
     pub async fn read_files(&self, image: &ImageId, paths: &[&str]) -> Result<Vec<Option<String>>> {
         let container = self.create_unstarted(image).await?;
-        let read =
-            async |path: &&str| Ok(container.read_file(path).await?.and_then(|bytes| String::from_utf8(bytes).ok()));
+        let read = async |path: &&str| {
+            Ok(container
+                .read_file(path)
+                .await?
+                .and_then(|bytes| String::from_utf8(bytes).ok()))
+        };
         futures::future::try_join_all(paths.iter().map(read)).await
     }
 }

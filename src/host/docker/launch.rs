@@ -50,8 +50,16 @@ impl Engine {
         let (info, version) = futures::try_join!(self.docker.info(), self.docker.version())
             .map_err(|error| self.api_error("report its configuration", &error))?;
         Ok(DockerHostInfo {
-            rootless: info.security_options.iter().flatten().any(|option| option.contains("rootless")),
-            has_init: version.components.iter().flatten().any(|component| component.name == "docker-init"),
+            rootless: info
+                .security_options
+                .iter()
+                .flatten()
+                .any(|option| option.contains("rootless")),
+            has_init: version
+                .components
+                .iter()
+                .flatten()
+                .any(|component| component.name == "docker-init"),
             memory: info.mem_total.unwrap_or_default(),
         })
     }
@@ -59,8 +67,16 @@ impl Engine {
     /// Creates the container without starting it.
     pub async fn launch(&self, launch: LaunchOptions<'_>) -> Result<Container<'_>> {
         let mut bindings: HashMap<String, Option<Vec<PortBinding>>> = HashMap::new();
-        for (inside, outside) in launch.ports.iter().flat_map(|ports| ports.0.iter().cloned()) {
-            bindings.entry(inside).or_default().get_or_insert_default().push(outside);
+        for (inside, outside) in launch
+            .ports
+            .iter()
+            .flat_map(|ports| ports.0.iter().cloned())
+        {
+            bindings
+                .entry(inside)
+                .or_default()
+                .get_or_insert_default()
+                .push(outside);
         }
         let workdir = launch.workdir;
         let workspace = Mount {
@@ -69,13 +85,24 @@ impl Engine {
             target: Some(workdir.into()),
             ..Default::default()
         };
-        let replaced = launch.volumes.iter().any(|volume| volume.target.trim_end_matches('/') == workdir);
+        let replaced = launch
+            .volumes
+            .iter()
+            .any(|volume| volume.target.trim_end_matches('/') == workdir);
         let exposed_ports = Some(bindings.keys().cloned().collect());
         let mut host = HostConfig {
             mounts: (!replaced).then(|| vec![workspace]),
-            binds: Some(launch.volumes.iter().map(|volume| volume.bind.clone()).collect()),
+            binds: Some(
+                launch
+                    .volumes
+                    .iter()
+                    .map(|volume| volume.bind.clone())
+                    .collect(),
+            ),
             port_bindings: Some(bindings),
-            group_add: launch.user.map(|user| user.groups.iter().map(u32::to_string).collect()),
+            group_add: launch
+                .user
+                .map(|user| user.groups.iter().map(u32::to_string).collect()),
             cap_add: Some(launch.capabilities.to_vec()),
             // Outside a container, Linux lets /dev/shm use half of the memory.
             shm_size: Some(launch.host.memory / 2),
@@ -91,15 +118,23 @@ impl Engine {
         // The image's default command expects the image's working directory.
         let mut image_workdir = None;
         if launch.command.is_empty() {
-            let image = self.inspect_image(&ImageRef::new_unchecked(launch.image.to_string())).await?;
-            image_workdir = image.and_then(|image| image.config.working_dir).filter(|folder| folder.len() > 1);
+            let image = self
+                .inspect_image(&ImageRef::new_unchecked(launch.image.to_string()))
+                .await?;
+            image_workdir = image
+                .and_then(|image| image.config.working_dir)
+                .filter(|folder| folder.len() > 1);
         }
 
         let body = ContainerCreateBody {
             image: Some(launch.image.to_string()),
             entrypoint: (!launch.through_entrypoint).then(|| vec![String::new()]),
             cmd: Some(launch.command).filter(|command| !command.is_empty()),
-            user: Some(launch.user.map_or("0:0".into(), |user| format!("{}:{}", user.uid, user.gid))),
+            user: Some(
+                launch
+                    .user
+                    .map_or("0:0".into(), |user| format!("{}:{}", user.uid, user.gid)),
+            ),
             working_dir: Some(image_workdir.unwrap_or(workdir.into())),
             env: Some(launch.env),
             tty: Some(launch.tty),
@@ -108,7 +143,11 @@ impl Engine {
             ..Default::default()
         };
         let mut container = Container::create(self, body).await?;
-        container.mounted = launch.volumes.iter().map(|volume| volume.target.clone()).collect();
+        container.mounted = launch
+            .volumes
+            .iter()
+            .map(|volume| volume.target.clone())
+            .collect();
         if let Some(cache) = launch.gpu.and_then(GpuAttachment::loader_cache) {
             container.copy_in(&[cache]).await?;
         }
@@ -127,17 +166,28 @@ impl FromStr for Volume {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let parts = text.split_once(":/").filter(|(source, _)| !source.is_empty());
-        let (source, rest) = parts.ok_or("write a folder or volume and an absolute path, as in `./data:/data:ro`")?;
+        let parts = text
+            .split_once(":/")
+            .filter(|(source, _)| !source.is_empty());
+        let (source, rest) = parts
+            .ok_or("write a folder or volume and an absolute path, as in `./data:/data:ro`")?;
         let source = if source.starts_with('.') || source.contains('/') {
             // The path must exist, or Docker would create it with root as its owner.
-            path::Path::new(source).canonicalize().map_err(|error| format!("{source}: {error}"))?
+            path::Path::new(source)
+                .canonicalize()
+                .map_err(|error| format!("{source}: {error}"))?
         } else {
             source.into()
         };
         let target = format!("/{}", rest.split(':').next().unwrap_or_default());
         // On Windows a canonical path starts with a prefix that Docker does not understand.
-        Ok(Self { bind: format!("{}:/{rest}", source.to_string_lossy().trim_start_matches(r"\\?\")), target })
+        Ok(Self {
+            bind: format!(
+                "{}:/{rest}",
+                source.to_string_lossy().trim_start_matches(r"\\?\")
+            ),
+            target,
+        })
     }
 }
 
@@ -152,7 +202,8 @@ impl FromStr for Ports {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, &'static str> {
-        Self::parse(&text.trim().to_lowercase()).ok_or("write it as in `8888:8888` or `127.0.0.1:6006:6006/tcp`")
+        Self::parse(&text.trim().to_lowercase())
+            .ok_or("write it as in `8888:8888` or `127.0.0.1:6006:6006/tcp`")
     }
 }
 
@@ -170,8 +221,11 @@ impl Ports {
             "" => vec![String::new(); inside.len()],
             ports => range(ports)?.map(|port| port.to_string()).collect(),
         };
-        let address =
-            parts.next().filter(|address| !address.is_empty()).unwrap_or("127.0.0.1").trim_matches(['[', ']']);
+        let address = parts
+            .next()
+            .filter(|address| !address.is_empty())
+            .unwrap_or("127.0.0.1")
+            .trim_matches(['[', ']']);
         let valid = ["tcp", "udp", "sctp"].contains(&protocol)
             && outside.len() == inside.len()
             && address.parse::<std::net::IpAddr>().is_ok();
@@ -179,8 +233,13 @@ impl Ports {
             return None;
         }
 
-        let binding = |port| PortBinding { host_ip: Some(address.into()), host_port: Some(port) };
-        let bindings = inside.zip(outside).map(|(inner, outer)| (format!("{inner}/{protocol}"), binding(outer)));
+        let binding = |port| PortBinding {
+            host_ip: Some(address.into()),
+            host_port: Some(port),
+        };
+        let bindings = inside
+            .zip(outside)
+            .map(|(inner, outer)| (format!("{inner}/{protocol}"), binding(outer)));
         Some(Self(bindings.collect()))
     }
 }
@@ -193,25 +252,44 @@ mod tests {
     fn ports_are_read_as_docker_reads_them() {
         let read = |text: &str| {
             let shown = |(inside, outside): (String, PortBinding)| {
-                format!("{}|{}|{inside}", outside.host_ip.unwrap(), outside.host_port.unwrap())
+                format!(
+                    "{}|{}|{inside}",
+                    outside.host_ip.unwrap(),
+                    outside.host_port.unwrap()
+                )
             };
-            text.parse::<Ports>().map(|ports| ports.0.into_iter().map(shown).collect::<Vec<_>>().join(" "))
+            text.parse::<Ports>()
+                .map(|ports| ports.0.into_iter().map(shown).collect::<Vec<_>>().join(" "))
         };
         assert_eq!(read("8888").unwrap(), "127.0.0.1||8888/tcp");
         assert_eq!(read("80:8888/UDP").unwrap(), "127.0.0.1|80|8888/udp");
         assert_eq!(read("0.0.0.0:80:8888").unwrap(), "0.0.0.0|80|8888/tcp");
         assert_eq!(read("127.0.0.1::80").unwrap(), "127.0.0.1||80/tcp");
         assert_eq!(read("[::1]:1-2:3-4").unwrap(), "::1|1|3/tcp ::1|2|4/tcp");
-        for text in ["", "http", "70000", "1-2:3", "2-1", "localhost:80:80", "80/quic"] {
+        for text in [
+            "",
+            "http",
+            "70000",
+            "1-2:3",
+            "2-1",
+            "localhost:80:80",
+            "80/quic",
+        ] {
             assert!(read(text).is_err(), "{text}");
         }
     }
 
     #[test]
     fn a_volume_is_a_name_or_a_path_that_exists() {
-        assert_eq!("models:/models:ro".parse::<Volume>().unwrap().bind, "models:/models:ro");
+        assert_eq!(
+            "models:/models:ro".parse::<Volume>().unwrap().bind,
+            "models:/models:ro"
+        );
         let here = std::env::current_dir().unwrap().canonicalize().unwrap();
-        assert_eq!(".:/src".parse::<Volume>().unwrap().bind, format!("{}:/src", here.display()));
+        assert_eq!(
+            ".:/src".parse::<Volume>().unwrap().bind,
+            format!("{}:/src", here.display())
+        );
         for text in ["/data", ":/data", "data:data", "./no-such-folder:/data"] {
             assert!(text.parse::<Volume>().is_err(), "{text}");
         }

@@ -26,24 +26,38 @@ pub fn credentials(image: &ImageRef) -> Option<DockerCredentials> {
     let credential = match docker_credential::get_credential(server) {
         Ok(credential) => credential,
         Err(error) => {
-            debug!(server, "using no registry login: {}", describe_failure(error));
+            debug!(
+                server,
+                "using no registry login: {}",
+                describe_failure(error)
+            );
             return None;
         }
     };
     debug!(server, "using Docker's registry login");
 
-    let base = DockerCredentials { serveraddress: Some(server.into()), ..Default::default() };
+    let base = DockerCredentials {
+        serveraddress: Some(server.into()),
+        ..Default::default()
+    };
     Some(match credential {
-        DockerCredential::IdentityToken(token) => DockerCredentials { identitytoken: Some(token), ..base },
-        DockerCredential::UsernamePassword(user, password) => {
-            DockerCredentials { username: Some(user), password: Some(password), ..base }
-        }
+        DockerCredential::IdentityToken(token) => DockerCredentials {
+            identitytoken: Some(token),
+            ..base
+        },
+        DockerCredential::UsernamePassword(user, password) => DockerCredentials {
+            username: Some(user),
+            password: Some(password),
+            ..base
+        },
     })
 }
 
 /// Returns why there is no login for an image's registry, or `None` if there is one.
 pub fn missing_login_reason(image: &ImageRef) -> Option<String> {
-    docker_credential::get_credential(server(image)).err().map(describe_failure)
+    docker_credential::get_credential(server(image))
+        .err()
+        .map(describe_failure)
 }
 
 /// Describes a failure without the credential helper's output, which may be a secret.
@@ -52,22 +66,31 @@ fn describe_failure(error: CredentialRetrievalError) -> String {
         CredentialRetrievalError::HelperCommunicationError => {
             "the credential helper that Docker's config names cannot be run".into()
         }
-        CredentialRetrievalError::MalformedHelperResponse => "Docker's credential helper gave no valid answer".into(),
-        CredentialRetrievalError::HelperFailure { helper, .. } => format!("{helper} gave no login for it"),
-        CredentialRetrievalError::CredentialDecodingError | CredentialRetrievalError::CredentialMismatchError => {
+        CredentialRetrievalError::MalformedHelperResponse => {
+            "Docker's credential helper gave no valid answer".into()
+        }
+        CredentialRetrievalError::HelperFailure { helper, .. } => {
+            format!("{helper} gave no login for it")
+        }
+        CredentialRetrievalError::CredentialDecodingError
+        | CredentialRetrievalError::CredentialMismatchError => {
             "its login in Docker's config is damaged".into()
         }
-        CredentialRetrievalError::ConfigReadError => "Docker's config.json is missing, or is not plain JSON".into(),
-        CredentialRetrievalError::NoCredentialConfigured | CredentialRetrievalError::ConfigNotFound => {
-            "Docker has no login for it".into()
+        CredentialRetrievalError::ConfigReadError => {
+            "Docker's config.json is missing, or is not plain JSON".into()
         }
+        CredentialRetrievalError::NoCredentialConfigured
+        | CredentialRetrievalError::ConfigNotFound => "Docker has no login for it".into(),
     }
 }
 
 /// Returns the configuration and the login for talking to an image's registry without Docker.
 pub fn registry_access(image: &ImageRef) -> (ClientConfig, RegistryAuth) {
     let login = credentials(image).and_then(|login| {
-        login.username.zip(login.password).or(login.identitytoken.map(|token| (TOKEN_USER.into(), token)))
+        login
+            .username
+            .zip(login.password)
+            .or(login.identitytoken.map(|token| (TOKEN_USER.into(), token)))
     });
     let host = image.registry().unwrap_or("docker.io");
     let name = host.split(':').next().unwrap_or_default();
@@ -77,14 +100,29 @@ pub fn registry_access(image: &ImageRef) -> (ClientConfig, RegistryAuth) {
         .filter_map(|path| fs::read(path).ok_or_log("read a registry's certificate"))
         .collect();
     // Like Docker, use plain HTTP for a registry on this machine.
-    let is_local = name == "localhost" || name.parse::<Ipv4Addr>().is_ok_and(|address| address.is_loopback());
+    let is_local = name == "localhost"
+        || name
+            .parse::<Ipv4Addr>()
+            .is_ok_and(|address| address.is_loopback());
     let config = ClientConfig {
-        protocol: if is_local && authorities.is_empty() { ClientProtocol::Http } else { ClientProtocol::Https },
+        protocol: if is_local && authorities.is_empty() {
+            ClientProtocol::Http
+        } else {
+            ClientProtocol::Https
+        },
         extra_root_certificates: authorities
             .into_iter()
-            .map(|data| Certificate { encoding: CertificateEncoding::Pem, data })
+            .map(|data| Certificate {
+                encoding: CertificateEncoding::Pem,
+                data,
+            })
             .collect(),
         ..ClientConfig::default()
     };
-    (config, login.map_or(RegistryAuth::Anonymous, |(user, password)| RegistryAuth::Basic(user, password)))
+    (
+        config,
+        login.map_or(RegistryAuth::Anonymous, |(user, password)| {
+            RegistryAuth::Basic(user, password)
+        }),
+    )
 }

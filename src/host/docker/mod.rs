@@ -58,8 +58,12 @@ impl Engine {
     pub async fn connect(host: Option<&DockerHost>) -> Result<Self> {
         let host = host.cloned().map_or_else(DockerHost::current, Ok)?;
         debug!("connecting to Docker at {host}");
-        let handshake =
-            async { with_request_log(host.client()?).with_timeout(HANDSHAKE_TIMEOUT).negotiate_version().await };
+        let handshake = async {
+            with_request_log(host.client()?)
+                .with_timeout(HANDSHAKE_TIMEOUT)
+                .negotiate_version()
+                .await
+        };
         match handshake.await {
             Ok(docker) => Ok(Self {
                 docker: docker.with_timeout(REQUEST_TIMEOUT),
@@ -77,20 +81,39 @@ impl Engine {
 
     /// Checks that the daemon still answers.
     pub async fn ping(&self) -> Result<()> {
-        let answer = self.docker.clone().with_timeout(HANDSHAKE_TIMEOUT).ping().await;
-        answer.map(drop).map_err(|error| connection_error(&self.host, &error))
+        let answer = self
+            .docker
+            .clone()
+            .with_timeout(HANDSHAKE_TIMEOUT)
+            .ping()
+            .await;
+        answer
+            .map(drop)
+            .map_err(|error| connection_error(&self.host, &error))
     }
 
     /// Returns the Docker host's architecture, if cudabox supports it.
     pub async fn arch(&self) -> Result<Option<Arch>> {
-        let version = self.docker.version().await.map_err(|error| self.api_error("report its version", &error))?;
+        let version = self
+            .docker
+            .version()
+            .await
+            .map_err(|error| self.api_error("report its version", &error))?;
         Ok(version.arch.and_then(|name| name.parse().ok()))
     }
 
     async fn is_podman(&self) -> Result<bool> {
         let ask = async || {
-            let version = self.docker.version().await.map_err(|error| self.api_error("report its version", &error))?;
-            Ok(version.components.iter().flatten().any(|component| component.name.starts_with("Podman")))
+            let version = self
+                .docker
+                .version()
+                .await
+                .map_err(|error| self.api_error("report its version", &error))?;
+            Ok(version
+                .components
+                .iter()
+                .flatten()
+                .any(|component| component.name.starts_with("Podman")))
         };
         self.is_podman.get_or_try_init(ask).await.copied()
     }
@@ -101,8 +124,15 @@ impl Engine {
             NetworkAccess::None => "none",
             NetworkAccess::Allowed => {
                 // A daemon without a bridge can give a container only the host's network.
-                let bridge = self.docker.inspect_network("bridge", None::<InspectNetworkOptions>).await;
-                if bridge.ok_or_log("find Docker's bridge network").is_some() { "default" } else { "host" }
+                let bridge = self
+                    .docker
+                    .inspect_network("bridge", None::<InspectNetworkOptions>)
+                    .await;
+                if bridge.ok_or_log("find Docker's bridge network").is_some() {
+                    "default"
+                } else {
+                    "host"
+                }
             }
         }
     }
@@ -110,17 +140,30 @@ impl Engine {
     /// Converts an API error. `action` completes "Docker cannot ...".
     fn api_error(&self, action: &str, error: &ApiError) -> Error {
         match error {
-            ApiError::DockerResponseServerError { message: why, .. } | ApiError::DockerStreamError { error: why } => {
+            ApiError::DockerResponseServerError { message: why, .. }
+            | ApiError::DockerStreamError { error: why } => {
                 let fix = if why.contains("no space left") {
                     "free some space: `docker system df` shows what Docker holds"
                 } else {
                     "see the Docker daemon's log, and try again"
                 };
-                Error::external(Cause::Docker, format!("Docker cannot {action}: {}", why.trim()), fix)
+                Error::external(
+                    Cause::Docker,
+                    format!("Docker cannot {action}: {}", why.trim()),
+                    fix,
+                )
             }
             _ => {
-                let message = format!("lost Docker at {} while trying to {action}: {}", self.host, root_cause(error));
-                Error::external(Cause::Docker, message, "check that Docker is running, and try again")
+                let message = format!(
+                    "lost Docker at {} while trying to {action}: {}",
+                    self.host,
+                    root_cause(error)
+                );
+                Error::external(
+                    Cause::Docker,
+                    message,
+                    "check that Docker is running, and try again",
+                )
             }
         }
     }
@@ -137,9 +180,14 @@ fn with_request_log(docker: Docker) -> Docker {
 
 /// Explains why the daemon at `host` cannot be reached.
 fn connection_error(host: &str, error: &ApiError) -> Error {
-    let mut causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
-    let denied = causes
-        .any(|cause| cause.downcast_ref::<io::Error>().is_some_and(|io| io.kind() == io::ErrorKind::PermissionDenied));
+    let mut causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| {
+        error.source()
+    });
+    let denied = causes.any(|cause| {
+        cause
+            .downcast_ref::<io::Error>()
+            .is_some_and(|io| io.kind() == io::ErrorKind::PermissionDenied)
+    });
     let (message, fix) = match error {
         _ if denied => (
             format!("this user may not use Docker's socket at {host}"),
@@ -149,11 +197,20 @@ fn connection_error(host: &str, error: &ApiError) -> Error {
             format!("Docker is not running: there is no socket at {host}"),
             "install or start Docker, or point DOCKER_HOST at a Docker daemon",
         ),
-        _ => (format!("Docker does not answer at {host}: {}", root_cause(error)), "start Docker, or check DOCKER_HOST"),
+        _ => (
+            format!("Docker does not answer at {host}: {}", root_cause(error)),
+            "start Docker, or check DOCKER_HOST",
+        ),
     };
     Error::external(Cause::Docker, message, fix)
 }
 
 fn is_not_found(error: &ApiError) -> bool {
-    matches!(error, ApiError::DockerResponseServerError { status_code: 404, .. })
+    matches!(
+        error,
+        ApiError::DockerResponseServerError {
+            status_code: 404,
+            ..
+        }
+    )
 }

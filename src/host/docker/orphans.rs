@@ -19,23 +19,35 @@ const PID_LABEL: &str = "cudabox.pid";
 /// Identifies the boot and the PID namespace in which this process's id is valid. Only Linux
 /// provides them.
 fn pid_space() -> Option<String> {
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok_if_exists("read the boot id")?;
+    let boot =
+        fs::read_to_string("/proc/sys/kernel/random/boot_id").ok_if_exists("read the boot id")?;
     let namespace = fs::read_link("/proc/self/ns/pid").ok_if_exists("read the PID namespace")?;
     Some(format!("{} {}", boot.trim(), namespace.display()))
 }
 
 /// Returns the labels that mark a container as owned by this process.
 pub(super) fn owner_labels() -> HashMap<String, String> {
-    let Some(space) = pid_space() else { return HashMap::new() };
-    HashMap::from([(PID_SPACE_LABEL.into(), space), (PID_LABEL.into(), std::process::id().to_string())])
+    let Some(space) = pid_space() else {
+        return HashMap::new();
+    };
+    HashMap::from([
+        (PID_SPACE_LABEL.into(), space),
+        (PID_LABEL.into(), std::process::id().to_string()),
+    ])
 }
 
 impl Engine {
     /// Removes the untagged images that have this label.
     pub async fn remove_dangling_images(&self, label: &str) {
         let filters = [("label", vec![label]), ("dangling", vec!["true"])];
-        let options = ListImagesOptionsBuilder::new().filters(&filters.into()).build();
-        let images = self.docker.list_images(Some(options)).await.ok_or_log("list dangling images");
+        let options = ListImagesOptionsBuilder::new()
+            .filters(&filters.into())
+            .build();
+        let images = self
+            .docker
+            .list_images(Some(options))
+            .await
+            .ok_or_log("list dangling images");
         for image in images.unwrap_or_default() {
             self.remove_untagged(&ImageId(image.id)).await;
         }
@@ -44,7 +56,10 @@ impl Engine {
     /// Removes the containers of dead processes that were never started, or that Podman kept after
     /// they exited. A running one ends by itself when its stdin closes.
     pub async fn remove_orphans(&self) {
-        tokio::join!(self.remove_ownerless("status", "created"), self.remove_ownerless("status", "exited"));
+        tokio::join!(
+            self.remove_ownerless("status", "created"),
+            self.remove_ownerless("status", "exited")
+        );
     }
 
     /// Removes the containers of dead processes whose image has this label. That includes running
@@ -57,10 +72,20 @@ impl Engine {
         let Some(space) = pid_space() else { return };
         let mut filters = HashMap::from([("label", vec![format!("{PID_SPACE_LABEL}={space}")])]);
         filters.entry(filter).or_default().push(value.into());
-        let options = ListContainersOptionsBuilder::new().all(true).filters(&filters).build();
-        let containers = self.docker.list_containers(Some(options)).await.ok_or_log("list orphaned containers");
+        let options = ListContainersOptionsBuilder::new()
+            .all(true)
+            .filters(&filters)
+            .build();
+        let containers = self
+            .docker
+            .list_containers(Some(options))
+            .await
+            .ok_or_log("list orphaned containers");
         for container in containers.unwrap_or_default() {
-            let pid = container.labels.as_ref().and_then(|labels| labels.get(PID_LABEL));
+            let pid = container
+                .labels
+                .as_ref()
+                .and_then(|labels| labels.get(PID_LABEL));
             let is_owner_dead = pid.is_some_and(|pid| !Path::new("/proc").join(pid).exists());
             if is_owner_dead && let Some(id) = container.id {
                 debug!(id, "removing an orphaned container");

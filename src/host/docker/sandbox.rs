@@ -38,7 +38,12 @@ pub struct Exec {
 impl Exec {
     pub fn new(words: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let words = words.into_iter().map(Into::into).collect();
-        Self { words, env: Vec::new(), limit: Duration::from_secs(300), as_root: false }
+        Self {
+            words,
+            env: Vec::new(),
+            limit: Duration::from_secs(300),
+            as_root: false,
+        }
     }
 
     /// Creates a command that runs a shell script. `arguments` become `$1`, `$2` and so on, so they
@@ -63,7 +68,10 @@ impl Exec {
     }
 
     pub(super) fn run_as_root(self) -> Self {
-        Self { as_root: true, ..self }
+        Self {
+            as_root: true,
+            ..self
+        }
     }
 }
 
@@ -90,21 +98,42 @@ impl ExecOutput {
 
 impl Engine {
     /// Starts the image without its entrypoint and without a network.
-    pub async fn sandbox(&self, image: &ImageId, gpu: Option<&GpuAttachment>) -> Result<Sandbox<'_>> {
-        let mut host =
-            HostConfig { network_mode: Some("none".into()), shm_size: Some(SHARED_MEMORY), ..Default::default() };
+    pub async fn sandbox(
+        &self,
+        image: &ImageId,
+        gpu: Option<&GpuAttachment>,
+    ) -> Result<Sandbox<'_>> {
+        let mut host = HostConfig {
+            network_mode: Some("none".into()),
+            shm_size: Some(SHARED_MEMORY),
+            ..Default::default()
+        };
         if let Some(gpu) = gpu {
             gpu.apply(&mut host);
         }
-        self.start_idle(image, ContainerCreateBody { host_config: Some(host), ..Default::default() }).await
+        self.start_idle(
+            image,
+            ContainerCreateBody {
+                host_config: Some(host),
+                ..Default::default()
+            },
+        )
+        .await
     }
 
     /// Starts a container whose only process is a shell that waits for its stdin to close.
-    pub(super) async fn start_idle(&self, image: &ImageId, rest: ContainerCreateBody) -> Result<Sandbox<'_>> {
+    pub(super) async fn start_idle(
+        &self,
+        image: &ImageId,
+        rest: ContainerCreateBody,
+    ) -> Result<Sandbox<'_>> {
         let body = ContainerCreateBody {
             image: Some(image.to_string()),
             entrypoint: Some(vec!["/bin/sh".into()]),
-            cmd: Some(vec!["-c".into(), shell!("commands.sh", wait_for_stdin).text()]),
+            cmd: Some(vec![
+                "-c".into(),
+                shell!("commands.sh", wait_for_stdin).text(),
+            ]),
             ..rest
         };
         let container = Container::create(self, body).await?;
@@ -112,19 +141,28 @@ impl Engine {
         let mut stderr = Vec::new();
         loop {
             match tokio::time::timeout(HANDSHAKE_TIMEOUT, output.next()).await {
-                Ok(Some(OutputChunk::Stdout(_))) => return Ok(Sandbox { container, _stdin: input }),
+                Ok(Some(OutputChunk::Stdout(_))) => {
+                    return Ok(Sandbox {
+                        container,
+                        _stdin: input,
+                    });
+                }
                 Err(_) => {
                     // A busy daemon can lose the first line. If the shell had not started, the
                     // stream would have ended.
                     debug!("the container printed nothing, and is assumed to have started");
-                    return Ok(Sandbox { container, _stdin: input });
+                    return Ok(Sandbox {
+                        container,
+                        _stdin: input,
+                    });
                 }
                 Ok(Some(OutputChunk::Stderr(bytes))) => stderr.extend(bytes),
                 Ok(None) => break,
             }
         }
         let fix = "the image needs a working /bin/sh, built for this machine's processor";
-        Err(Error::input("the image's shell does not start", fix).with_output(&String::from_utf8_lossy(&stderr)))
+        Err(Error::input("the image's shell does not start", fix)
+            .with_output(&String::from_utf8_lossy(&stderr)))
     }
 }
 
@@ -149,10 +187,24 @@ impl Sandbox<'_> {
         config.attach_stdout = Some(true);
         config.attach_stderr = Some(true);
         let tty = config.tty == Some(true);
-        let id = docker.create_exec(&self.container.id, config).await.map_err(|error| self.api_error(&error))?.id;
-        let options = StartExecOptions { output_capacity: Some(1 << 18), tty, ..Default::default() };
-        match docker.start_exec(&id, Some(options)).await.map_err(|error| self.api_error(&error))? {
-            StartExecResults::Attached { output, input } => Ok((id, input, output_chunks(output).boxed())),
+        let id = docker
+            .create_exec(&self.container.id, config)
+            .await
+            .map_err(|error| self.api_error(&error))?
+            .id;
+        let options = StartExecOptions {
+            output_capacity: Some(1 << 18),
+            tty,
+            ..Default::default()
+        };
+        match docker
+            .start_exec(&id, Some(options))
+            .await
+            .map_err(|error| self.api_error(&error))?
+        {
+            StartExecResults::Attached { output, input } => {
+                Ok((id, input, output_chunks(output).boxed()))
+            }
             StartExecResults::Detached => unreachable!("it was not asked to detach"),
         }
     }
@@ -161,7 +213,13 @@ impl Sandbox<'_> {
     /// running.
     pub(super) async fn status(&self, id: &str) -> Result<i64> {
         loop {
-            let state = self.container.engine.docker.inspect_exec(id).await.map_err(|error| self.api_error(&error))?;
+            let state = self
+                .container
+                .engine
+                .docker
+                .inspect_exec(id)
+                .await
+                .map_err(|error| self.api_error(&error))?;
             match state.exit_code {
                 Some(code) if state.running != Some(true) => {
                     debug!(id, code, "a command in the container exited");
@@ -173,7 +231,9 @@ impl Sandbox<'_> {
     }
 
     fn api_error(&self, error: &bollard::errors::Error) -> Error {
-        self.container.engine.api_error("run a command in the container", error)
+        self.container
+            .engine
+            .api_error("run a command in the container", error)
     }
 
     /// Runs a command until it ends or times out, and returns its result and its process id.
@@ -204,11 +264,20 @@ impl Sandbox<'_> {
         let ending = match tokio::time::timeout(exec.limit, finish).await {
             Ok(code) => ExecStatus::Exited(code?),
             Err(_) => {
-                debug!(id, "a command in the container timed out after {:?}", exec.limit);
+                debug!(
+                    id,
+                    "a command in the container timed out after {:?}", exec.limit
+                );
                 ExecStatus::TimedOut(exec.limit)
             }
         };
         let lossy = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Ok((ExecOutput { status: ending, output: lossy(&text) }, lossy(&pid)))
+        Ok((
+            ExecOutput {
+                status: ending,
+                output: lossy(&text),
+            },
+            lossy(&pid),
+        ))
     }
 }

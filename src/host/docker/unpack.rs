@@ -14,20 +14,30 @@ use crate::model::{Cause, Error, IoContext, LogError, Result};
 impl Engine {
     /// Runs a script as root and without a network, and unpacks into `folder` the tars that it
     /// prints.
-    pub async fn unpack_output(&self, image: &ImageId, script: &str, words: &[String], folder: &Path) -> Result<()> {
+    pub async fn unpack_output(
+        &self,
+        image: &ImageId,
+        script: &str,
+        words: &[String],
+        folder: &Path,
+    ) -> Result<()> {
         let body = ContainerCreateBody {
             image: Some(image.to_string()),
             entrypoint: Some(["/bin/sh", "-c", script, "sh"].map(String::from).into()),
             cmd: Some(words.to_vec()),
             user: Some("0".into()),
-            host_config: Some(HostConfig { network_mode: Some("none".into()), ..Default::default() }),
+            host_config: Some(HostConfig {
+                network_mode: Some("none".into()),
+                ..Default::default()
+            }),
             ..Default::default()
         };
         let container = Container::create(self, body).await?;
         let status = container.status();
         let (_input, mut output) = container.start().await?;
 
-        let (mut sender, receiver) = futures::channel::mpsc::channel::<io::Result<bytes::Bytes>>(16);
+        let (mut sender, receiver) =
+            futures::channel::mpsc::channel::<io::Result<bytes::Bytes>>(16);
         let reader = SyncIoBridge::new(StreamReader::new(receiver));
         let destination = folder.to_owned();
         let unpack = run_blocking(move || {
@@ -41,7 +51,12 @@ impl Engine {
                 match piece {
                     OutputChunk::Stderr(bytes) => stderr.extend(bytes),
                     OutputChunk::Stdout(bytes) => {
-                        if sender.send(Ok(bytes)).await.ok_or_log("pass on the script's output").is_none() {
+                        if sender
+                            .send(Ok(bytes))
+                            .await
+                            .ok_or_log("pass on the script's output")
+                            .is_none()
+                        {
                             break;
                         }
                     }
@@ -53,7 +68,11 @@ impl Engine {
         unpacked.io_context("write", folder)?;
         if status.await? != 0 {
             let fix = "look for a step that removes the toolkit, tar or the shell's basic programs";
-            let error = Error::refused(Cause::StepFailed, "the files cannot be copied out of the image", fix);
+            let error = Error::refused(
+                Cause::StepFailed,
+                "the files cannot be copied out of the image",
+                fix,
+            );
             return Err(error.with_output(&String::from_utf8_lossy(&stderr)));
         }
         Ok(())

@@ -23,9 +23,12 @@ pub(super) async fn upload<T>(
     let (reader, writer) = tokio::io::duplex(4 * CHUNK);
     let writer = SyncIoBridge::new(writer);
     let writing = tokio::task::spawn_blocking(move || {
-        let mut tar: TarWriter = tar::Builder::new(Box::new(BufWriter::with_capacity(CHUNK, writer)));
+        let mut tar: TarWriter =
+            tar::Builder::new(Box::new(BufWriter::with_capacity(CHUNK, writer)));
         write(&mut tar)?;
-        tar.into_inner().and_then(|mut inner| inner.flush()).map_err(upload_error)
+        tar.into_inner()
+            .and_then(|mut inner| inner.flush())
+            .map_err(upload_error)
     });
     let sent = send(ReaderStream::with_capacity(reader, CHUNK)).await;
     match (join_task(writing).await, sent) {

@@ -35,17 +35,26 @@ impl Store {
     pub fn start_fetching(&self, downloads: Vec<Download>) -> PendingDownloads {
         let permits = Arc::new(Semaphore::new(PARALLEL_DOWNLOADS));
         let mut jobs = HashMap::new();
-        let missing: Vec<_> = downloads.into_iter().filter(|download| !self.has(&download.blob)).collect();
-        if let Err(error) = self.check_free_space(missing.iter().map(|download| download.blob).collect()) {
+        let missing: Vec<_> = downloads
+            .into_iter()
+            .filter(|download| !self.has(&download.blob))
+            .collect();
+        if let Err(error) =
+            self.check_free_space(missing.iter().map(|download| download.blob).collect())
+        {
             let refused = spawn_background(async { Err(error) });
             return PendingDownloads(Arc::new(
-                missing.iter().map(|download| (download.blob, refused.clone())).collect(),
+                missing
+                    .iter()
+                    .map(|download| (download.blob, refused.clone()))
+                    .collect(),
             ));
         }
         for download in missing {
             jobs.entry(download.blob).or_insert_with(|| {
                 // Join the semaphore's queue now, because tasks start in no particular order.
-                let mut acquire = Box::pin(tokio::task::unconstrained(permits.clone().acquire_owned()));
+                let mut acquire =
+                    Box::pin(tokio::task::unconstrained(permits.clone().acquire_owned()));
                 let ready_permit = (&mut acquire).now_or_never();
                 let store = self.clone();
                 spawn_background(async move {
@@ -58,17 +67,26 @@ impl Store {
             });
         }
         if !jobs.is_empty() {
-            let size = jobs.keys().fold(0, |sum, blob| blob.size.saturating_add(sum));
-            self.terminal.status("Fetching", format!("{} ({})", pluralize(jobs.len(), "file"), DecimalBytes(size)));
+            let size = jobs
+                .keys()
+                .fold(0, |sum, blob| blob.size.saturating_add(sum));
+            self.terminal.status(
+                "Fetching",
+                format!("{} ({})", pluralize(jobs.len(), "file"), DecimalBytes(size)),
+            );
         }
         PendingDownloads(Arc::new(jobs))
     }
 
     /// Fails if the cache's disk is too small for what remains to be downloaded.
     fn check_free_space(&self, blobs: HashSet<Blob>) -> Result<()> {
-        let arrived = |blob: &Blob| std::fs::metadata(self.partial(blob.sha256)).map_or(0, |file| file.len());
-        let needed = blobs.iter().fold(0, |sum, blob| blob.size.saturating_sub(arrived(blob)).saturating_add(sum));
-        let Some(free) = fs4::available_space(self.root()).ok_or_log("measure the free disk space") else {
+        let arrived =
+            |blob: &Blob| std::fs::metadata(self.partial(blob.sha256)).map_or(0, |file| file.len());
+        let needed = blobs.iter().fold(0, |sum, blob| {
+            blob.size.saturating_sub(arrived(blob)).saturating_add(sum)
+        });
+        let Some(free) = fs4::available_space(self.root()).ok_or_log("measure the free disk space")
+        else {
             return Ok(());
         };
         debug!(needed, free, "checked the disk space for downloads");

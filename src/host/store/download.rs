@@ -12,7 +12,9 @@ use tracing::debug;
 use super::http::{HttpAttemptError, reject_html_page, transient_error, with_retries};
 use super::{Store, run_blocking};
 use crate::files;
-use crate::model::{Blob, Cause, Error, Hasher, IoContext, LogIoError, RedactedUrl, Result, Sha256};
+use crate::model::{
+    Blob, Cause, Error, Hasher, IoContext, LogIoError, RedactedUrl, Result, Sha256,
+};
 
 impl Store {
     pub(super) fn partial(&self, name: Sha256) -> PathBuf {
@@ -20,7 +22,11 @@ impl Store {
     }
 
     /// Downloads a file with retries, and checks it against `expected` if that is known.
-    pub(super) async fn download(&self, from: &RedactedUrl, expected: Option<Blob>) -> Result<Blob> {
+    pub(super) async fn download(
+        &self,
+        from: &RedactedUrl,
+        expected: Option<Blob>,
+    ) -> Result<Blob> {
         let name = expected.map_or_else(|| Sha256::of(from.to_string()), |blob| blob.sha256);
         let partial = self.partial(name);
         let _lock = self.lock_key(name.into()).await?;
@@ -35,8 +41,15 @@ impl Store {
             match with_retries(|| self.try_download(from, expected, &partial)).await {
                 Ok(blob) => break blob,
                 // A large file may be interrupted many times, so continue as long as it grows.
-                Err(error) if error.has_cause(Cause::Network) && expected.is_some() && partial_size() > before => {
-                    debug!(bytes = partial_size(), "resuming a download that is making progress: {error}");
+                Err(error)
+                    if error.has_cause(Cause::Network)
+                        && expected.is_some()
+                        && partial_size() > before =>
+                {
+                    debug!(
+                        bytes = partial_size(),
+                        "resuming a download that is making progress: {error}"
+                    );
                 }
                 Err(error) => {
                     if expected.is_none() || partial_size() == 0 {
@@ -69,7 +82,9 @@ impl Store {
             file.set_len(0).io_context("write", partial)?;
         }
         let existing = file.try_clone().io_context("read", partial)?;
-        let mut hasher = run_blocking(move || Hasher::of(existing)).await.io_context("read", partial)?;
+        let mut hasher = run_blocking(move || Hasher::of(existing))
+            .await
+            .io_context("read", partial)?;
 
         let limit = expected.map_or(u64::MAX, |blob| blob.size);
         let mut transfer = None;
@@ -77,20 +92,31 @@ impl Store {
         if hasher.size() < limit {
             let mut response = self.http.send(Method::GET, from, hasher.size()).await?;
             reject_html_page(from, &response, expected.map(|blob| blob.size))?;
-            let range = response.headers().get(CONTENT_RANGE).and_then(|range| range.to_str().ok());
+            let range = response
+                .headers()
+                .get(CONTENT_RANGE)
+                .and_then(|range| range.to_str().ok());
             if !range.is_some_and(|range| range.starts_with(&format!("bytes {}-", hasher.size()))) {
                 // The server did not resume at the requested offset, so start from the beginning.
-                file.set_len(0).and_then(|()| file.rewind()).io_context("write", partial)?;
+                file.set_len(0)
+                    .and_then(|()| file.rewind())
+                    .io_context("write", partial)?;
                 hasher = Hasher::default();
                 if response.status() != StatusCode::OK {
                     response = self.http.send(Method::GET, from, 0).await?;
                 }
             }
             sent_whole = hasher.size() == 0 && response.content_length().is_some();
-            let size = expected.map(|blob| blob.size).or(response.content_length()).unwrap_or(0);
+            let size = expected
+                .map(|blob| blob.size)
+                .or(response.content_length())
+                .unwrap_or(0);
             let transfer = transfer.insert(self.terminal.transfer(&progress_label(from), size));
             while hasher.size() <= limit
-                && let Some(chunk) = response.chunk().await.map_err(|error| transient_error(from, error))?
+                && let Some(chunk) = response
+                    .chunk()
+                    .await
+                    .map_err(|error| transient_error(from, error))?
             {
                 file.write_all(&chunk).io_context("write", partial)?;
                 hasher.update(&chunk);
@@ -110,7 +136,9 @@ impl Store {
                 HttpAttemptError::Transient(error)
             });
         }
-        run_blocking(move || file.sync_all()).await.io_context("write", partial)?;
+        run_blocking(move || file.sync_all())
+            .await
+            .io_context("write", partial)?;
         if let Some(transfer) = transfer {
             transfer.finish();
         }
@@ -119,20 +147,33 @@ impl Store {
 }
 
 fn hash_mismatch(from: &RedactedUrl, actual: Blob, expected: Blob) -> Error {
-    let message = format!("{from} is not the expected file: its SHA-256 is {}, not {}", actual.sha256, expected.sha256);
-    let fix = "the mirror may be in the middle of an update: try again in a few minutes, or use another";
+    let message = format!(
+        "{from} is not the expected file: its SHA-256 is {}, not {}",
+        actual.sha256, expected.sha256
+    );
+    let fix =
+        "the mirror may be in the middle of an update: try again in a few minutes, or use another";
     Error::external(Cause::HashMismatch, message, fix)
 }
 
 /// Returns the label of the progress bar: the file's name, or the suite and component of an apt
 /// index that is fetched by its hash.
 fn progress_label(from: &RedactedUrl) -> String {
-    from.last_segments(6).split_once("/by-hash/").map_or_else(|| from.file_name(), |(index, _)| index.to_owned())
+    from.last_segments(6)
+        .split_once("/by-hash/")
+        .map_or_else(|| from.file_name(), |(index, _)| index.to_owned())
 }
 
 /// Opens a file for reading and writing, and creates it and its folder if they are missing.
 pub(super) fn open(path: &Path) -> Result<File> {
     fs::create_dir_all(files::folder_of(path))
-        .and_then(|()| File::options().read(true).write(true).create(true).truncate(false).open(path))
+        .and_then(|()| {
+            File::options()
+                .read(true)
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(path)
+        })
         .io_context("write", path)
 }

@@ -42,14 +42,22 @@ impl HttpAttemptError {
 }
 
 /// Runs `attempt` up to five times, with growing delays, until it succeeds or fails permanently.
-pub async fn with_retries<T, F: Future<Output = Result<T, HttpAttemptError>>>(attempt: impl FnMut() -> F) -> Result<T> {
-    let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_millis(200)).with_max_times(4);
-    let retry = attempt.retry(pauses).when(|failure| !matches!(failure, HttpAttemptError::Permanent(_)));
+pub async fn with_retries<T, F: Future<Output = Result<T, HttpAttemptError>>>(
+    attempt: impl FnMut() -> F,
+) -> Result<T> {
+    let pauses = ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(200))
+        .with_max_times(4);
+    let retry = attempt
+        .retry(pauses)
+        .when(|failure| !matches!(failure, HttpAttemptError::Permanent(_)));
     let retry = retry.adjust(|failure, pause| match failure {
         HttpAttemptError::Busy(_, asked) => pause.map(|pause| pause.max(*asked)),
         _ => pause,
     });
-    let retry = retry.notify(|failure: &HttpAttemptError, pause| debug!("retrying in {pause:?}: {}", failure.error()));
+    let retry = retry.notify(|failure: &HttpAttemptError, pause| {
+        debug!("retrying in {pause:?}: {}", failure.error())
+    });
     retry.await.map_err(HttpAttemptError::into_error)
 }
 
@@ -65,7 +73,11 @@ pub struct Http {
 
 impl Http {
     pub fn new(offline: bool) -> Self {
-        Self { offline, stall_timeout: MAX_WAIT, client: Arc::default() }
+        Self {
+            offline,
+            stall_timeout: MAX_WAIT,
+            client: Arc::default(),
+        }
     }
 
     pub fn is_offline(&self) -> bool {
@@ -81,31 +93,56 @@ impl Http {
     ) -> Result<Response, HttpAttemptError> {
         if self.offline {
             debug!("{method} {address} is refused because of --offline");
-            let message = format!("{address} is not in the cache, and --offline forbids fetching it");
-            return Err(Error::external(Cause::Network, message, "run once without --offline").into());
+            let message =
+                format!("{address} is not in the cache, and --offline forbids fetching it");
+            return Err(
+                Error::external(Cause::Network, message, "run once without --offline").into(),
+            );
         }
         let client = self.client.get_or_init(|| {
-            let builder = Client::builder().user_agent(concat!("cudabox/", env!("CARGO_PKG_VERSION")));
+            let builder =
+                Client::builder().user_agent(concat!("cudabox/", env!("CARGO_PKG_VERSION")));
             // Decompression would change the bytes, and HTTP/2 would put all downloads on one
             // connection.
-            let builder = builder.no_gzip().no_brotli().no_zstd().no_deflate().http1_only();
-            builder.connect_timeout(Duration::from_secs(15)).read_timeout(self.stall_timeout).build()
+            let builder = builder
+                .no_gzip()
+                .no_brotli()
+                .no_zstd()
+                .no_deflate()
+                .http1_only();
+            builder
+                .connect_timeout(Duration::from_secs(15))
+                .read_timeout(self.stall_timeout)
+                .build()
         });
-        let client = client.as_ref().map_err(|error| network_error(address, error))?;
+        let client = client
+            .as_ref()
+            .map_err(|error| network_error(address, error))?;
 
         debug!(offset, "{method} {address}");
         let mut request = client.request(method.clone(), address.expose_secret().clone());
         if offset > 0 {
             request = request.header(RANGE, format!("bytes={offset}-"));
         }
-        let response = request.send().await.map_err(|error| transient_error(address, error))?;
+        let response = request
+            .send()
+            .await
+            .map_err(|error| transient_error(address, error))?;
         let status = response.status();
         // The host differs from the requested one after a redirect.
-        debug!(host = response.url().host_str(), "{method} {address} answered {status}");
+        debug!(
+            host = response.url().host_str(),
+            "{method} {address} answered {status}"
+        );
 
-        let refusal = |cause, fix| Error::external(cause, format!("{address} answered {status}"), fix);
+        let refusal =
+            |cause, fix| Error::external(cause, format!("{address} answered {status}"), fix);
         match status {
-            _ if status.is_success() || (offset > 0 && status == StatusCode::RANGE_NOT_SATISFIABLE) => Ok(response),
+            _ if status.is_success()
+                || (offset > 0 && status == StatusCode::RANGE_NOT_SATISFIABLE) =>
+            {
+                Ok(response)
+            }
             StatusCode::NOT_FOUND | StatusCode::GONE => Err(refusal(
                 Cause::NotOnMirror,
                 "check the mirror's address; if it has dropped a locked file, run \
@@ -113,11 +150,20 @@ impl Http {
             )
             .into()),
             _ if status.is_server_error()
-                || matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT) =>
+                || matches!(
+                    status,
+                    StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT
+                ) =>
             {
-                let asked = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+                let asked = response
+                    .headers()
+                    .get(RETRY_AFTER)
+                    .and_then(|value| value.to_str().ok()?.parse().ok());
                 let pause = Duration::from_secs(asked.unwrap_or_default()).min(MAX_WAIT);
-                Err(HttpAttemptError::Busy(refusal(Cause::Network, "try again later, or use another mirror"), pause))
+                Err(HttpAttemptError::Busy(
+                    refusal(Cause::Network, "try again later, or use another mirror"),
+                    pause,
+                ))
             }
             _ => Err(refusal(Cause::Network, "check the mirror's address and credentials").into()),
         }
@@ -129,11 +175,20 @@ impl Http {
             let mut response = self.send(Method::GET, address, 0).await?;
             reject_html_page(address, &response, None)?;
             let mut bytes = Vec::new();
-            while let Some(chunk) = response.chunk().await.map_err(|error| transient_error(address, error))? {
+            while let Some(chunk) = response
+                .chunk()
+                .await
+                .map_err(|error| transient_error(address, error))?
+            {
                 bytes.extend(chunk);
                 if bytes.len() > MAX_SMALL_BYTES {
                     let message = format!("{address} is larger than 16 MiB");
-                    return Err(Error::external(Cause::Network, message, "check the mirror's address").into());
+                    return Err(Error::external(
+                        Cause::Network,
+                        message,
+                        "check the mirror's address",
+                    )
+                    .into());
                 }
             }
             Ok(bytes)
@@ -144,19 +199,40 @@ impl Http {
     /// Returns a file's size, if the server reports it for a `HEAD` request.
     pub async fn size(&self, address: &RedactedUrl) -> Option<u64> {
         let response = self.send(Method::HEAD, address, 0).await;
-        let response = response.map_err(HttpAttemptError::into_error).ok_or_log("ask for a file's size")?;
-        response.headers().get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok().filter(|size| *size > 0)
+        let response = response
+            .map_err(HttpAttemptError::into_error)
+            .ok_or_log("ask for a file's size")?;
+        response
+            .headers()
+            .get(CONTENT_LENGTH)?
+            .to_str()
+            .ok()?
+            .parse()
+            .ok()
+            .filter(|size| *size > 0)
     }
 }
 
 /// Fails if the response is an HTML page in place of the file, such as the login page of a proxy or
 /// a captive portal. Checking first keeps a partial download intact.
-pub(super) fn reject_html_page(address: &RedactedUrl, response: &Response, size: Option<u64>) -> Result<()> {
-    let is_page = response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"));
-    let is_wanted = address.file_name().contains(".htm") || size.is_some() && response.content_length() == size;
+pub(super) fn reject_html_page(
+    address: &RedactedUrl,
+    response: &Response,
+    size: Option<u64>,
+) -> Result<()> {
+    let is_page = response
+        .headers()
+        .get(CONTENT_TYPE)
+        .is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"));
+    let is_wanted =
+        address.file_name().contains(".htm") || size.is_some() && response.content_length() == size;
     if is_page && response.status() == StatusCode::OK && !is_wanted {
         let message = format!("{address} answered with a web page, not with the file");
-        return Err(Error::external(Cause::Network, message, "log in to the network, the proxy or the mirror"));
+        return Err(Error::external(
+            Cause::Network,
+            message,
+            "log in to the network, the proxy or the mirror",
+        ));
     }
     Ok(())
 }
@@ -175,5 +251,9 @@ fn network_error(address: &RedactedUrl, error: &reqwest::Error) -> Error {
     } else {
         "check the network and proxy, or set a mirror that this machine can reach"
     };
-    Error::external(Cause::Network, format!("cannot fetch {address}: {why}"), fix)
+    Error::external(
+        Cause::Network,
+        format!("cannot fetch {address}: {why}"),
+        fix,
+    )
 }

@@ -42,7 +42,10 @@ impl Store {
             // check all the other files now.
             debug!("retrying because the cache held a damaged file");
             let found = std::mem::take(&mut self.seen.hashes().found);
-            self.all_intact(Vec::from_iter(found.into_iter().filter_map(|name| self.find(name)))).await;
+            self.all_intact(Vec::from_iter(
+                found.into_iter().filter_map(|name| self.find(name)),
+            ))
+            .await;
         }
     }
 
@@ -54,7 +57,10 @@ impl Store {
             if store.find(blob.sha256).is_none() {
                 return false;
             }
-            store.open(&blob, &blob.sha256.short()).ok_or_log("verify a cached file").is_some()
+            store
+                .open(&blob, &blob.sha256.short())
+                .ok_or_log("verify a cached file")
+                .is_some()
         })
         .await
     }
@@ -62,15 +68,21 @@ impl Store {
     /// Returns whether all of these files are intact. It checks every one, in parallel.
     pub async fn all_intact(&self, blobs: Vec<Blob>) -> bool {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let checks = stream::iter(blobs).map(async |blob| self.is_intact(&blob).await).buffer_unordered(cores);
-        checks.fold(true, async |all, is_sound| all && is_sound).await
+        let checks = stream::iter(blobs)
+            .map(async |blob| self.is_intact(&blob).await)
+            .buffer_unordered(cores);
+        checks
+            .fold(true, async |all, is_sound| all && is_sound)
+            .await
     }
 
     /// Opens a cached file after checking its hash. `name` describes it in messages.
     pub fn open(&self, blob: &Blob, name: &str) -> Result<io::BufReader<fs::File>> {
         let path = self.path(&blob.sha256);
         match Blob::of_file(&path) {
-            Ok(found) if found == *blob => debug!(sha256 = %blob.sha256, "the cached file is intact"),
+            Ok(found) if found == *blob => {
+                debug!(sha256 = %blob.sha256, "the cached file is intact")
+            }
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                 return Err(error).io_context("read", &path);
             }
@@ -82,7 +94,10 @@ impl Store {
             }
             Ok(_) => return Err(self.remove_damaged(blob, name)),
         }
-        Ok(io::BufReader::with_capacity(1 << 18, fs::File::open(&path).io_context("read", &path)?))
+        Ok(io::BufReader::with_capacity(
+            1 << 18,
+            fs::File::open(&path).io_context("read", &path)?,
+        ))
     }
 
     /// Removes a cached file whose hash is wrong. The returned error reaches the user only if
@@ -91,10 +106,16 @@ impl Store {
         debug!(sha256 = %blob.sha256, "removing a damaged file from the cache");
         fs::remove_file(self.path(&blob.sha256)).ok_if_exists("remove a damaged file");
         if self.seen.hashes().damaged.insert(blob.sha256) {
-            self.terminal.status("Replacing", format!("the cached copy of {name}, which was damaged"));
+            self.terminal.status(
+                "Replacing",
+                format!("the cached copy of {name}, which was damaged"),
+            );
         }
         let message = format!("the cached copy of {name} is damaged");
-        let fix = format!("check the disk that holds {}, and that you may write there", self.root.display());
+        let fix = format!(
+            "check the disk that holds {}, and that you may write there",
+            self.root.display()
+        );
         Error::external(Cause::HashMismatch, message, fix)
     }
 }

@@ -67,9 +67,18 @@ impl Store {
         self.release_lease();
         let path = self.root.join(IN_USE);
         let mut file = open(&path)?;
-        if file.try_lock().ok_or_log("lock the cache exclusively without waiting").is_none() {
-            self.terminal.status("Waiting", "for other cudabox commands to finish with the cache");
-            file = run_blocking(move || file.lock().map(|()| file)).await.io_context("lock", &path)?;
+        if file
+            .try_lock()
+            .ok_or_log("lock the cache exclusively without waiting")
+            .is_none()
+        {
+            self.terminal.status(
+                "Waiting",
+                "for other cudabox commands to finish with the cache",
+            );
+            file = run_blocking(move || file.lock().map(|()| file))
+                .await
+                .io_context("lock", &path)?;
         }
         debug!("locked the cache exclusively");
         *self.lease.state() = LeaseState::Held { _file: file };

@@ -27,7 +27,8 @@ pub use writer::BlobWriter;
 use super::Terminal;
 use crate::files;
 use crate::model::{
-    Blob, CacheKey, Cause, Error, Finding, IoContext, LogError, LogIoError, RedactedUrl, Result, Sha256,
+    Blob, CacheKey, Cause, Error, Finding, IoContext, LogError, LogIoError, RedactedUrl, Result,
+    Sha256,
 };
 
 /// A file with a known hash, and where to get it.
@@ -41,7 +42,11 @@ pub struct Download {
 
 impl Download {
     pub fn new(blob: Blob, from: RedactedUrl) -> Self {
-        Self { blob, from, archives: Vec::new() }
+        Self {
+            blob,
+            from,
+            archives: Vec::new(),
+        }
     }
 }
 
@@ -85,7 +90,11 @@ impl Store {
 
     /// Downloads a file, unless the cache has an intact copy.
     pub async fn fetch(&self, download: &Download) -> Result<()> {
-        let Download { blob, from, archives } = download;
+        let Download {
+            blob,
+            from,
+            archives,
+        } = download;
         if self.is_intact(blob).await {
             return Ok(());
         }
@@ -96,7 +105,8 @@ impl Store {
         let note = "the mirror has dropped locked packages, so they come from the distro's \
                     snapshots, which are slow";
         let fix = "run `cudabox lock` to move to the versions that the mirror has now";
-        self.terminal.emit(Finding::note(Cause::NotOnMirror, note).with_fix(fix));
+        self.terminal
+            .emit(Finding::note(Cause::NotOnMirror, note).with_fix(fix));
         for archive in archives {
             match self.download(archive, Some(*blob)).await {
                 Ok(_) => return Ok(()),
@@ -156,7 +166,10 @@ impl Store {
     /// Downloads a small file that changes over time. With `--offline` it returns the copy from the
     /// last download.
     pub async fn fetch_latest(&self, address: &RedactedUrl) -> Result<Vec<u8>> {
-        let path = self.root().join("latest").join(Sha256::of(address.to_string()).to_string());
+        let path = self
+            .root()
+            .join("latest")
+            .join(Sha256::of(address.to_string()).to_string());
         let kept = fs::read(&path).ok_if_exists("read the last copy of a download");
         if self.http.is_offline()
             && let Some(bytes) = kept
@@ -173,7 +186,10 @@ impl Store {
             return Ok(bytes);
         }
 
-        debug!(is_cached = kept.is_some(), "the cache needs the current {address}");
+        debug!(
+            is_cached = kept.is_some(),
+            "the cache needs the current {address}"
+        );
         let fetched = self.http.bytes(address).await;
         let record: &[u8] = match &fetched {
             Ok(bytes) => bytes,
@@ -191,9 +207,13 @@ impl Store {
 /// `cache prune` reads it as the time of last use, because many disks keep no access time.
 fn mark_used(path: &Path) -> Option<fs::Metadata> {
     let metadata = fs::metadata(path).ok_if_exists("inspect a cached file")?;
-    if metadata.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age > Duration::from_secs(3600))) {
+    if metadata.modified().is_ok_and(|time| {
+        time.elapsed()
+            .is_ok_and(|age| age > Duration::from_secs(3600))
+    }) {
         let file = fs::File::options().write(true).open(path);
-        file.and_then(|file| file.set_modified(SystemTime::now())).log_error("mark a cached file as used");
+        file.and_then(|file| file.set_modified(SystemTime::now()))
+            .log_error("mark a cached file as used");
     }
     Some(metadata)
 }

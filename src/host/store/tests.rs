@@ -5,7 +5,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_RANGE, LOCATION, RANGE, RETRY_AFTER};
+use axum::http::header::{
+    AUTHORIZATION, CONTENT_LENGTH, CONTENT_RANGE, LOCATION, RANGE, RETRY_AFTER,
+};
 use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, stream};
@@ -34,24 +36,38 @@ struct TestServer {
 }
 
 impl TestServer {
-    async fn start(answer: impl Fn(ReceivedRequest) -> Response + Clone + Send + Sync + 'static) -> Self {
+    async fn start(
+        answer: impl Fn(ReceivedRequest) -> Response + Clone + Send + Sync + 'static,
+    ) -> Self {
         let requests = Arc::<Mutex<Vec<ReceivedRequest>>>::default();
         let log = requests.clone();
         let handler = move |uri: Uri, headers: HeaderMap| {
-            let range = headers.get(RANGE).map(|range| range.to_str().unwrap().trim_start_matches("bytes="));
+            let range = headers
+                .get(RANGE)
+                .map(|range| range.to_str().unwrap().trim_start_matches("bytes="));
             let offset = range.map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
             let mut log = log.lock().unwrap();
             let has_authorization = headers.contains_key(AUTHORIZATION);
-            let request =
-                ReceivedRequest { number: log.len(), path: uri.path()[1..].into(), offset, has_authorization };
+            let request = ReceivedRequest {
+                number: log.len(),
+                path: uri.path()[1..].into(),
+                offset,
+                has_authorization,
+            };
             log.push(request.clone());
             std::future::ready(answer(request))
         };
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let address =
-            RedactedUrl::from_trusted(&format!("http://me:hunter2@{}?token=hunter2", listener.local_addr().unwrap()));
+        let address = RedactedUrl::from_trusted(&format!(
+            "http://me:hunter2@{}?token=hunter2",
+            listener.local_addr().unwrap()
+        ));
         tokio::spawn(axum::serve(listener, axum::Router::new().fallback(handler)).into_future());
-        Self { address, requests, cache: TempDir::new().unwrap() }
+        Self {
+            address,
+            requests,
+            cache: TempDir::new().unwrap(),
+        }
     }
 
     fn store(&self, offline: bool) -> Store {
@@ -63,12 +79,20 @@ impl TestServer {
     }
 
     fn leave_partial(&self, bytes: &[u8]) {
-        let path = self.cache.path().join(format!("store-v1/partial/{}", Sha256::of(CONTENT)));
+        let path = self
+            .cache
+            .path()
+            .join(format!("store-v1/partial/{}", Sha256::of(CONTENT)));
         files::write_atomically(&path, bytes).unwrap();
     }
 
     fn offsets(&self) -> Vec<usize> {
-        self.requests.lock().unwrap().iter().map(|request| request.offset).collect()
+        self.requests
+            .lock()
+            .unwrap()
+            .iter()
+            .map(|request| request.offset)
+            .collect()
     }
 
     fn files_in(&self, folder: &str) -> usize {
@@ -83,9 +107,23 @@ impl TestServer {
     }
 
     async fn failure(&self, offline: bool) -> Error {
-        let error = self.store(offline).fetch_all(vec![self.download()]).await.unwrap_err();
-        assert_eq!((error.exit_class, self.files_in("sha256"), self.files_in("partial")), (ExitClass::External, 0, 0));
-        assert!(error.finding.message.contains("a.deb") && !format!("{error:?}").contains("hunter2"), "{error:?}");
+        let error = self
+            .store(offline)
+            .fetch_all(vec![self.download()])
+            .await
+            .unwrap_err();
+        assert_eq!(
+            (
+                error.exit_class,
+                self.files_in("sha256"),
+                self.files_in("partial")
+            ),
+            (ExitClass::External, 0, 0)
+        );
+        assert!(
+            error.finding.message.contains("a.deb") && !format!("{error:?}").contains("hunter2"),
+            "{error:?}"
+        );
         error
     }
 }
@@ -99,13 +137,17 @@ fn respond(content: &'static [u8], offset: usize, max_bytes: usize) -> Response 
         Err(std::io::Error::other("connection lost"))
     };
     let body = match rest.get(..max_bytes) {
-        Some(sent) if max_bytes < rest.len() => Body::from_stream(stream::iter([Ok(sent)]).chain(stream::once(lost))),
+        Some(sent) if max_bytes < rest.len() => {
+            Body::from_stream(stream::iter([Ok(sent)]).chain(stream::once(lost)))
+        }
         _ => Body::from(rest),
     };
     let mut response = Response::builder().header(CONTENT_LENGTH, rest.len());
     if offset > 0 {
         let range = format!("bytes {offset}-{}/{}", content.len() - 1, content.len());
-        response = response.status(StatusCode::PARTIAL_CONTENT).header(CONTENT_RANGE, range);
+        response = response
+            .status(StatusCode::PARTIAL_CONTENT)
+            .header(CONTENT_RANGE, range);
     }
     response.body(body).unwrap()
 }
@@ -127,12 +169,22 @@ async fn files_are_fetched_side_by_side_and_once() {
         Body::from_stream(stream::once(body)).into_response()
     })
     .await;
-    let download = |name: String| Download::new(Blob::of(name.as_bytes()), server.address.join(&name));
-    let downloads: Vec<_> = (0..32).map(|number| download(format!("{}.deb", number % 16))).collect();
+    let download =
+        |name: String| Download::new(Blob::of(name.as_bytes()), server.address.join(&name));
+    let downloads: Vec<_> = (0..32)
+        .map(|number| download(format!("{}.deb", number % 16)))
+        .collect();
     for offline in [false, true] {
-        server.store(offline).fetch_all(downloads.clone()).await.unwrap();
+        server
+            .store(offline)
+            .fetch_all(downloads.clone())
+            .await
+            .unwrap();
     }
-    assert_eq!((server.offsets().len(), server.files_in("sha256")), (16, 16));
+    assert_eq!(
+        (server.offsets().len(), server.files_in("sha256")),
+        (16, 16)
+    );
 }
 
 #[tokio::test]
@@ -145,8 +197,12 @@ async fn two_stores_that_want_one_file_fetch_it_once() {
 #[tokio::test]
 async fn what_an_earlier_run_left_is_resumed_or_replaced() {
     let too_long = [CONTENT, b"more"].concat();
-    let cases: [(&[u8], &[usize]); 4] =
-        [(&CONTENT[..7], &[7]), (CONTENT, &[]), (b"damaged", &[7, 0]), (&too_long, &[0])];
+    let cases: [(&[u8], &[usize]); 4] = [
+        (&CONTENT[..7], &[7]),
+        (CONTENT, &[]),
+        (b"damaged", &[7, 0]),
+        (&too_long, &[0]),
+    ];
     for (partial, offsets) in cases {
         let server = TestServer::start(serve_content).await;
         server.leave_partial(partial);
@@ -157,11 +213,20 @@ async fn what_an_earlier_run_left_is_resumed_or_replaced() {
 
 #[tokio::test]
 async fn a_server_may_ignore_refuse_or_misread_a_range() {
-    let answers: [fn() -> Response; 3] =
-        [|| CONTENT.into_response(), || StatusCode::RANGE_NOT_SATISFIABLE.into_response(), || respond(CONTENT, 3, 99)];
+    let answers: [fn() -> Response; 3] = [
+        || CONTENT.into_response(),
+        || StatusCode::RANGE_NOT_SATISFIABLE.into_response(),
+        || respond(CONTENT, 3, 99),
+    ];
     for (answer, offsets) in answers.into_iter().zip([&[7][..], &[7, 0], &[7, 0]]) {
-        let server =
-            TestServer::start(move |request| if request.offset > 0 { answer() } else { serve_content(request) }).await;
+        let server = TestServer::start(move |request| {
+            if request.offset > 0 {
+                answer()
+            } else {
+                serve_content(request)
+            }
+        })
+        .await;
         server.leave_partial(&CONTENT[..7]);
         server.assert_fetches().await;
         assert_eq!(server.offsets(), offsets);
@@ -241,11 +306,22 @@ async fn a_login_page_is_named_and_costs_nothing_that_has_arrived() {
     let store = server.store(false);
     server.leave_partial(&CONTENT[..7]);
     let errors = [
-        store.fetch_latest(&server.address.join("InRelease")).await.unwrap_err(),
-        store.fetch_unhashed(&server.address.join("a.run")).await.unwrap_err(),
+        store
+            .fetch_latest(&server.address.join("InRelease"))
+            .await
+            .unwrap_err(),
+        store
+            .fetch_unhashed(&server.address.join("a.run"))
+            .await
+            .unwrap_err(),
         store.fetch(&server.download()).await.unwrap_err(),
     ];
-    assert!(errors.iter().all(|error| error.finding.message.contains("answered with a web page")), "{errors:?}");
+    assert!(
+        errors
+            .iter()
+            .all(|error| error.finding.message.contains("answered with a web page")),
+        "{errors:?}"
+    );
     server.assert_fetches().await;
     assert_eq!(server.offsets(), [0, 0, 7, 7]);
 }
@@ -257,17 +333,32 @@ async fn nothing_is_pruned_while_another_process_uses_the_store() {
     let pruner = server.store(false);
     user.fetch(&server.download()).await.unwrap();
     let mut waiting = Box::pin(pruner.lock_exclusively());
-    assert!(tokio::time::timeout(Duration::from_millis(200), &mut waiting).await.is_err());
+    assert!(
+        tokio::time::timeout(Duration::from_millis(200), &mut waiting)
+            .await
+            .is_err()
+    );
     user.release_lease();
     waiting.await.unwrap();
 }
 
 #[tokio::test]
 async fn refusals_are_told_apart() {
-    for (status, cause, tries) in [(404, Cause::NotOnMirror, 1), (401, Cause::Network, 1), (500, Cause::Network, 5)] {
-        let server = TestServer::start(move |_| StatusCode::from_u16(status).unwrap().into_response()).await;
+    for (status, cause, tries) in [
+        (404, Cause::NotOnMirror, 1),
+        (401, Cause::Network, 1),
+        (500, Cause::Network, 5),
+    ] {
+        let server =
+            TestServer::start(move |_| StatusCode::from_u16(status).unwrap().into_response()).await;
         let error = server.failure(false).await;
-        assert!(error.has_cause(cause) && error.finding.message.contains(&format!("answered {status}")));
+        assert!(
+            error.has_cause(cause)
+                && error
+                    .finding
+                    .message
+                    .contains(&format!("answered {status}"))
+        );
         assert_eq!(server.offsets().len(), tries);
     }
 }
@@ -276,8 +367,10 @@ async fn refusals_are_told_apart() {
 async fn a_server_that_hangs_up_is_a_network_failure() {
     let mut server = TestServer::start(serve_content).await;
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    server.address =
-        RedactedUrl::from_trusted(&format!("http://me:hunter2@{}?token=hunter2", listener.local_addr().unwrap()));
+    server.address = RedactedUrl::from_trusted(&format!(
+        "http://me:hunter2@{}?token=hunter2",
+        listener.local_addr().unwrap()
+    ));
     tokio::spawn(async move { while listener.accept().await.is_ok() {} });
     assert!(server.failure(false).await.has_cause(Cause::Network));
 }
@@ -285,7 +378,14 @@ async fn a_server_that_hangs_up_is_a_network_failure() {
 #[tokio::test]
 async fn offline_nothing_is_asked_for() {
     let server = TestServer::start(serve_content).await;
-    assert!(server.failure(true).await.finding.message.contains("--offline"));
+    assert!(
+        server
+            .failure(true)
+            .await
+            .finding
+            .message
+            .contains("--offline")
+    );
     assert!(server.offsets().is_empty());
 }
 
@@ -293,10 +393,15 @@ async fn offline_nothing_is_asked_for() {
 async fn a_password_does_not_follow_a_redirect_to_another_server() {
     let other = TestServer::start(serve_content).await;
     let target = other.download().from.to_string();
-    let server =
-        TestServer::start(move |_| (StatusCode::MOVED_PERMANENTLY, [(LOCATION, target.clone())]).into_response()).await;
+    let server = TestServer::start(move |_| {
+        (StatusCode::MOVED_PERMANENTLY, [(LOCATION, target.clone())]).into_response()
+    })
+    .await;
     server.assert_fetches().await;
-    assert_eq!([&server, &other].map(|it| it.requests.lock().unwrap()[0].has_authorization), [true, false]);
+    assert_eq!(
+        [&server, &other].map(|it| it.requests.lock().unwrap()[0].has_authorization),
+        [true, false]
+    );
 }
 
 #[tokio::test]
@@ -307,7 +412,10 @@ async fn a_file_with_no_known_hash_is_never_joined_from_two_answers() {
     })
     .await;
     let store = server.store(false);
-    assert_eq!(store.fetch_unhashed(&server.download().from).await.unwrap(), Blob::of(CONTENT));
+    assert_eq!(
+        store.fetch_unhashed(&server.download().from).await.unwrap(),
+        Blob::of(CONTENT)
+    );
     assert!(store.has(&Blob::of(CONTENT)));
     assert_eq!(store.http.size(&server.download().from).await, Some(20));
 }
@@ -328,7 +436,14 @@ async fn a_changing_file_is_fetched_each_time_and_remembered_offline() {
     })
     .await;
     for (offline, expected) in [(false, b"0"), (false, b"1"), (true, b"1")] {
-        assert_eq!(server.store(offline).fetch_latest(&server.address.join("InRelease")).await.unwrap(), expected);
+        assert_eq!(
+            server
+                .store(offline)
+                .fetch_latest(&server.address.join("InRelease"))
+                .await
+                .unwrap(),
+            expected
+        );
     }
     for offline in [false, true] {
         assert!(
@@ -346,7 +461,11 @@ async fn a_changing_file_is_fetched_each_time_and_remembered_offline() {
 async fn a_cache_that_cannot_be_written_is_named() {
     let server = TestServer::start(serve_content).await;
     fs::write(server.cache.path().join("store-v1"), "").unwrap();
-    let error = server.store(false).fetch(&server.download()).await.unwrap_err();
+    let error = server
+        .store(false)
+        .fetch(&server.download())
+        .await
+        .unwrap_err();
     assert!(error.has_cause(Cause::Disk) && error.finding.message.contains("store-v1"));
 }
 
@@ -355,8 +474,14 @@ async fn a_cache_that_cannot_be_written_is_named() {
 async fn a_store_of_format_1_is_read() {
     let fixture = Path::new("tests/fixtures/formats");
     let cache = TempDir::new().unwrap();
-    for file in walkdir::WalkDir::new(fixture.join("store-v1")).into_iter().flatten().filter(|it| it.path().is_file()) {
-        let copy = cache.path().join(file.path().strip_prefix(fixture).unwrap());
+    for file in walkdir::WalkDir::new(fixture.join("store-v1"))
+        .into_iter()
+        .flatten()
+        .filter(|it| it.path().is_file())
+    {
+        let copy = cache
+            .path()
+            .join(file.path().strip_prefix(fixture).unwrap());
         files::write_atomically(&copy, &fs::read(file.path()).unwrap()).unwrap();
     }
     let store = Store::new(cache.path(), Http::new(true), Terminal::default());
@@ -364,11 +489,26 @@ async fn a_store_of_format_1_is_read() {
     assert_eq!(store.fetch_latest(&from).await.unwrap(), b"an index\n");
     assert!(store.has(&Blob::of(b"a package\n")));
     assert_eq!(
-        BuiltImageRecord::read(&store.image_records_folder().join(Sha256::of("a claim").to_string())).unwrap().tag,
+        BuiltImageRecord::read(
+            &store
+                .image_records_folder()
+                .join(Sha256::of("a claim").to_string())
+        )
+        .unwrap()
+        .tag,
         "app:latest"
     );
-    assert_eq!(store.get_record(CacheKey::of_text("some inputs")), Some(vec![Blob::of(b"a package\n")]));
-    assert_eq!(store.read(&Download::new(Blob::of(b"a package\n"), from)).await.unwrap(), b"a package\n");
+    assert_eq!(
+        store.get_record(CacheKey::of_text("some inputs")),
+        Some(vec![Blob::of(b"a package\n")])
+    );
+    assert_eq!(
+        store
+            .read(&Download::new(Blob::of(b"a package\n"), from))
+            .await
+            .unwrap(),
+        b"a package\n"
+    );
 }
 
 #[test]
@@ -379,7 +519,11 @@ fn a_record_that_still_parses_but_has_changed_is_a_miss() {
     let path = store.root().join(format!("records/{key}"));
     store.put_record(key, &"line\nvalue").unwrap();
     assert_eq!(store.get_record::<String>(key).unwrap(), "line\nvalue");
-    fs::write(&path, fs::read_to_string(&path).unwrap().replace("value", "valve")).unwrap();
+    fs::write(
+        &path,
+        fs::read_to_string(&path).unwrap().replace("value", "valve"),
+    )
+    .unwrap();
     assert_eq!(store.get_record::<String>(key), None);
     fs::write(&path, r#""without a hash""#).unwrap();
     assert_eq!(store.get_record::<String>(key).unwrap(), "without a hash");

@@ -48,7 +48,8 @@ impl Store {
             }
             None => &text,
         };
-        let value = serde_json::from_str(json).ok_or_log(&format!("parse the cache record {key}"))?;
+        let value =
+            serde_json::from_str(json).ok_or_log(&format!("parse the cache record {key}"))?;
         debug!(%key, record, "cache record hit");
         Some(value)
     }
@@ -57,7 +58,9 @@ impl Store {
     pub fn put_record(&self, key: CacheKey, value: &impl Serialize) -> Result<()> {
         debug!(%key, "writing a cache record");
         let path = self.record_path(key);
-        let json = serde_json::to_string(value).map_err(io::Error::from).io_context("write", &path)?;
+        let json = serde_json::to_string(value)
+            .map_err(io::Error::from)
+            .io_context("write", &path)?;
         let mut writer = self.writer()?;
         write!(writer, "{json}\n{}", Sha256::of(&json)).io_context("write", &path)?;
         writer.persist(path)
@@ -65,7 +68,9 @@ impl Store {
 
     pub(super) fn write_json(&self, path: PathBuf, value: &impl Serialize) -> Result<()> {
         let mut writer = self.writer()?;
-        serde_json::to_writer(&mut writer, value).map_err(io::Error::from).io_context("write", &path)?;
+        serde_json::to_writer(&mut writer, value)
+            .map_err(io::Error::from)
+            .io_context("write", &path)?;
         writer.persist(path)
     }
 
@@ -73,7 +78,9 @@ impl Store {
     /// it.
     pub fn temp_dir(&self) -> Result<tempfile::TempDir> {
         let folder = self.root().join("unfinished");
-        fs::create_dir_all(&folder).and_then(|()| tempfile::tempdir_in(&folder)).io_context("write to", &folder)
+        fs::create_dir_all(&folder)
+            .and_then(|()| tempfile::tempdir_in(&folder))
+            .io_context("write to", &folder)
     }
 
     fn record_path(&self, key: CacheKey) -> PathBuf {
@@ -86,19 +93,26 @@ impl Store {
         let create = || {
             fs::create_dir_all(&folder)?;
             // `File::create_new` follows the umask, where a temporary file would be private.
-            let file = tempfile::Builder::new().make_in(&folder, |path| fs::File::create_new(path))?;
+            let file =
+                tempfile::Builder::new().make_in(&folder, |path| fs::File::create_new(path))?;
             file.as_file().lock()?;
             io::Result::Ok(file)
         };
         let file = BufWriter::with_capacity(1 << 18, create().io_context("write", &folder)?);
-        Ok(BlobWriter { store: self.clone(), file, hasher: Hasher::default() })
+        Ok(BlobWriter {
+            store: self.clone(),
+            file,
+            hasher: Hasher::default(),
+        })
     }
 
     /// Removes the unfinished files of killed processes, which are the ones that nobody has locked.
     pub fn remove_abandoned_files(&self) {
         let is_old = |file: &fs::File| {
-            let modified =
-                file.metadata().and_then(|metadata| metadata.modified()).ok_or_log("read an unfinished file's time");
+            let modified = file
+                .metadata()
+                .and_then(|metadata| metadata.modified())
+                .ok_or_log("read an unfinished file's time");
             modified.is_some_and(|time| time.elapsed().is_ok_and(|age| age > MIN_ABANDONED_AGE))
         };
         for entry in files::folder_entries(&self.root().join("unfinished")) {

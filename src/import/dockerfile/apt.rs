@@ -23,7 +23,10 @@ impl DockerfileStage {
                 }
             }
             Some(("upgrade" | "dist-upgrade" | "full-upgrade", _)) => {
-                self.draft.note_omission(format!("line {}: apt's upgrade, which would undo the lock", state.line));
+                self.draft.note_omission(format!(
+                    "line {}: apt's upgrade, which would undo the lock",
+                    state.line
+                ));
                 Disposition::Dropped
             }
             Some(("install", names)) if !self.history.has_changed_apt => {
@@ -48,7 +51,11 @@ impl DockerfileStage {
             self.infer_cuda_from(&mut names);
         }
         names.retain(|name| pitfalls::check_package(name, line, &mut self.draft));
-        if names.contains(&"python3-pip") && !words.iter().any(|word| word.to_lowercase().contains("recommends")) {
+        if names.contains(&"python3-pip")
+            && !words
+                .iter()
+                .any(|word| word.to_lowercase().contains("recommends"))
+        {
             self.packages.pip_recommends = Some(line);
         }
 
@@ -62,7 +69,9 @@ impl DockerfileStage {
             if let Some(earlier) = python_before
                 && Some(&earlier) != self.packages.python.as_ref()
             {
-                self.draft.note_guess(format!("line {line}: {name} replaces Python {earlier}, since an image has one"));
+                self.draft.note_guess(format!(
+                    "line {line}: {name} replaces Python {earlier}, since an image has one"
+                ));
             }
         }
     }
@@ -72,8 +81,9 @@ impl DockerfileStage {
         self.packages.has_distro_toolkit |= packages.contains(&"nvidia-cuda-toolkit");
         packages.retain(|name| *name != "nvidia-cuda-toolkit");
         let nvidia_package = pattern!(r"\A(?:cuda|libcu|libnpp|libnv)[a-z-]*-(\d\d-\d)(?:=|\z)");
-        let series =
-            packages.iter().find_map(|name| CudaVersion::parse_prefix(&nvidia_package.value(name)?.replace('-', ".")));
+        let series = packages.iter().find_map(|name| {
+            CudaVersion::parse_prefix(&nvidia_package.value(name)?.replace('-', "."))
+        });
         if let Some(base) = self.base.as_mut().filter(|base| base.cuda.is_none()) {
             base.cuda = series;
         }
@@ -81,9 +91,12 @@ impl DockerfileStage {
 
     /// Returns whether `package` installs nvcc for the base image's own CUDA series.
     fn is_base_toolkit(&self, package: &str) -> bool {
-        let series = pattern!(r"^cuda-(?:toolkit|nvcc|compiler|minimal-build)-(\d+-\d)").value(package);
+        let series =
+            pattern!(r"^cuda-(?:toolkit|nvcc|compiler|minimal-build)-(\d+-\d)").value(package);
         let own = self.base.as_ref().and_then(|base| base.cuda.as_ref());
-        series.zip(own).is_some_and(|(series, own)| series.replace('-', ".") == own.series().to_string())
+        series
+            .zip(own)
+            .is_some_and(|(series, own)| series.replace('-', ".") == own.series().to_string())
     }
 }
 
@@ -106,5 +119,6 @@ fn parse_apt_command(words: &[String]) -> Option<(&str, Vec<&str>)> {
     let (verb, names) = positional.split_first()?;
     // A trailing `-` asks apt to remove the package.
     let is_name = |name: &&str| !name.ends_with('-') && !name.ends_with(".deb");
-    (names.iter().all(is_name) && recipe_accepts("apt", &json!(names))).then(|| (*verb, names.to_vec()))
+    (names.iter().all(is_name) && recipe_accepts("apt", &json!(names)))
+        .then(|| (*verb, names.to_vec()))
 }

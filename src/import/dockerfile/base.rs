@@ -45,27 +45,65 @@ impl DockerfileBase {
     /// Recognises an image by its name. The registry is ignored, because mirrors keep the names.
     pub fn of(image: &str) -> Option<Self> {
         let image = image.split('@').next()?.to_lowercase();
-        let (name, tag) = image.rsplit_once(':').filter(|parts| !parts.1.contains('/')).unwrap_or((&image, "latest"));
-        let is_repository = |repository: &str| name == repository || name.ends_with(&format!("/{repository}"));
-        let profile = if tag.contains("runtime") || tag.contains("base") { Profile::Runtime } else { Profile::Devel };
+        let (name, tag) = image
+            .rsplit_once(':')
+            .filter(|parts| !parts.1.contains('/'))
+            .unwrap_or((&image, "latest"));
+        let is_repository =
+            |repository: &str| name == repository || name.ends_with(&format!("/{repository}"));
+        let profile = if tag.contains("runtime") || tag.contains("base") {
+            Profile::Runtime
+        } else {
+            Profile::Devel
+        };
         if is_repository("nvidia/cuda") || is_repository("nvidia/cudagl") {
             // Since cuDNN 9, the tags omit its version.
-            let cudnn = pattern!(r"cudnn(\d?)").value(tag).map(|major| major.parse().unwrap_or(9));
-            let os = pattern!(r"-((?:ubuntu|ubi|rockylinux|centos|oraclelinux|amzn|azl|opensuse|cm)[\d.]+)").value(tag);
+            let cudnn = pattern!(r"cudnn(\d?)")
+                .value(tag)
+                .map(|major| major.parse().unwrap_or(9));
+            let os = pattern!(
+                r"-((?:ubuntu|ubi|rockylinux|centos|oraclelinux|amzn|azl|opensuse|cm)[\d.]+)"
+            )
+            .value(tag);
             let kind = BaseImageKind::Nvidia {
                 cudnn,
                 has_libraries: !tag.contains("base"),
                 has_opengl: is_repository("nvidia/cudagl"),
             };
-            return Some(Self { os: os.map(String::from), cuda: CudaVersion::parse_prefix(tag), profile, kind });
+            return Some(Self {
+                os: os.map(String::from),
+                cuda: CudaVersion::parse_prefix(tag),
+                profile,
+                kind,
+            });
         }
         if is_repository("pytorch/pytorch") {
-            let cuda = pattern!(r"cuda(\d+\.\d+)").value(tag).and_then(CudaVersion::parse_prefix);
-            let torch = pattern!(r"^(\d\.\d\d?(?:\.\d\d?)?)-").value(tag).map(String::from);
-            let profile = if tag.contains("devel") { Profile::Devel } else { Profile::Runtime };
-            return Some(Self { os: None, cuda, profile, kind: BaseImageKind::Pytorch(torch) });
+            let cuda = pattern!(r"cuda(\d+\.\d+)")
+                .value(tag)
+                .and_then(CudaVersion::parse_prefix);
+            let torch = pattern!(r"^(\d\.\d\d?(?:\.\d\d?)?)-")
+                .value(tag)
+                .map(String::from);
+            let profile = if tag.contains("devel") {
+                Profile::Devel
+            } else {
+                Profile::Runtime
+            };
+            return Some(Self {
+                os: None,
+                cuda,
+                profile,
+                kind: BaseImageKind::Pytorch(torch),
+            });
         }
-        let without_cuda = |os, kind| Some(Self { os, cuda: None, profile: Profile::Runtime, kind });
+        let without_cuda = |os, kind| {
+            Some(Self {
+                os,
+                cuda: None,
+                profile: Profile::Runtime,
+                kind,
+            })
+        };
         if name == "scratch" {
             return without_cuda(None, BaseImageKind::Scratch);
         }
@@ -77,25 +115,45 @@ impl DockerfileBase {
             let os = pattern!(r"(stretch|buster|bullseye|bookworm|trixie)")
                 .value(tag)
                 .map(|codename| format!("debian {codename}"));
-            return without_cuda(os, BaseImageKind::Python { version, is_slim: tag.contains("slim") });
+            return without_cuda(
+                os,
+                BaseImageKind::Python {
+                    version,
+                    is_slim: tag.contains("slim"),
+                },
+            );
         }
-        let family = ["ubuntu", "debian"].into_iter().find(|family| is_repository(family))?;
-        without_cuda(Some(format!("{family} {}", tag.split('-').next()?)), BaseImageKind::Plain)
+        let family = ["ubuntu", "debian"]
+            .into_iter()
+            .find(|family| is_repository(family))?;
+        without_cuda(
+            Some(format!("{family} {}", tag.split('-').next()?)),
+            BaseImageKind::Plain,
+        )
     }
 
     /// Returns whether this is one of NVIDIA's or PyTorch's images.
     pub fn is_for_cuda(&self) -> bool {
-        matches!(self.kind, BaseImageKind::Nvidia { .. } | BaseImageKind::Pytorch(_))
+        matches!(
+            self.kind,
+            BaseImageKind::Nvidia { .. } | BaseImageKind::Pytorch(_)
+        )
     }
 
     pub fn with_toolkit(self, cuda: Option<CudaVersion>, profile: Profile) -> Self {
-        Self { cuda, profile, ..self }
+        Self {
+            cuda,
+            profile,
+            ..self
+        }
     }
 
     /// Returns the OS and Python versions of a PyTorch image. Its tag names neither, so they are
     /// inferred from the version of torch.
     fn pytorch_os_and_python(&self) -> Option<(&'static str, &'static str)> {
-        let BaseImageKind::Pytorch(version) = &self.kind else { return None };
+        let BaseImageKind::Pytorch(version) = &self.kind else {
+            return None;
+        };
         Some(match version.as_deref().map(leading_numbers).as_deref() {
             Some([0 | 1, ..=12, ..]) => ("ubuntu 20.04", "3.8"),
             Some([1, ..] | [2, ..=1, ..]) => ("ubuntu 20.04", "3.10"),
@@ -122,7 +180,9 @@ impl DockerfileBase {
         let mut keys = json!({"version": version, "profile": self.profile.to_string()});
         if let Some(cuda) = cuda.filter(|cuda| !os.has_packages_of(cuda)) {
             let from = fallback_install_method(&cuda);
-            draft.note_guess(format!("CUDA {version} comes `from: {from}`, since {os} has no packages of it"));
+            draft.note_guess(format!(
+                "CUDA {version} comes `from: {from}`, since {os} has no packages of it"
+            ));
             keys["from"] = from.to_string().into();
         }
         draft.set("cuda", keys);
@@ -154,7 +214,9 @@ impl DockerfileBase {
         };
         let oldest = ToolkitRelease::all()[0].cuda.major();
         if cuda.major() < oldest {
-            draft.note_guess(format!("CUDA {oldest} stands in for {cuda}, which no recipe can install"));
+            draft.note_guess(format!(
+                "CUDA {oldest} stands in for {cuda}, which no recipe can install"
+            ));
             if matches!(self.kind, BaseImageKind::Pytorch(_)) && self.profile.has_nvcc() {
                 draft.warn_omission(
                     format!("an nvcc for torch's CUDA {cuda}"),
@@ -163,28 +225,46 @@ impl DockerfileBase {
             }
             return Some(CudaVersion::new(&[oldest]));
         }
-        let is_release = ToolkitRelease::all().iter().any(|release| release.cuda == *cuda);
-        Some(if is_release { cuda.clone() } else { cuda.series() })
+        let is_release = ToolkitRelease::all()
+            .iter()
+            .any(|release| release.cuda == *cuda);
+        Some(if is_release {
+            cuda.clone()
+        } else {
+            cuda.series()
+        })
     }
 
     /// Returns the image's OS if cudabox supports it, or else the most similar supported one.
     fn distro(&self, cuda: Option<&CudaVersion>, draft: &mut ImportDraft) -> &'static Distro {
         if let Some((os, python)) = self.pytorch_os_and_python() {
-            draft.note_guess(format!("{os} and Python {python}, which the tags of pytorch/pytorch do not name"));
+            draft.note_guess(format!(
+                "{os} and Python {python}, which the tags of pytorch/pytorch do not name"
+            ));
             return Distro::find(os).expect("a row of the table");
         }
         if let Some(os) = self.os.as_deref().and_then(Distro::find) {
             return os;
         }
         if matches!(self.kind, BaseImageKind::Python { .. }) {
-            draft.note_guess("debian 12, since the base's tag names no release on which an image is built");
+            draft.note_guess(
+                "debian 12, since the base's tag names no release on which an image is built",
+            );
             return Distro::find("debian 12").expect("a row of the table");
         }
-        let ubuntus = Distro::all().iter().filter(|os| os.family == DistroFamily::Ubuntu && os.lists_complete);
-        let is_older = self.os.as_ref().is_some_and(|os| os.starts_with("ubuntu1") || os.starts_with("ubuntu 1"));
+        let ubuntus = Distro::all()
+            .iter()
+            .filter(|os| os.family == DistroFamily::Ubuntu && os.lists_complete);
+        let is_older = self
+            .os
+            .as_ref()
+            .is_some_and(|os| os.starts_with("ubuntu1") || os.starts_with("ubuntu 1"));
         let similarity = |os: &&Distro| {
             let age = i64::from(os.glibc.minor());
-            (cuda.is_none_or(|cuda| os.has_packages_of(cuda)), if is_older { -age } else { age })
+            (
+                cuda.is_none_or(|cuda| os.has_packages_of(cuda)),
+                if is_older { -age } else { age },
+            )
         };
         let os = ubuntus.max_by_key(similarity).expect("the table has rows");
         draft.note_guess(match &self.os {

@@ -10,8 +10,10 @@ use crate::model::pattern;
 pub const CONDA_HOME: &str = "/opt/conda";
 
 pub fn runs_conda(script: &str) -> bool {
-    pattern!(r#"(^|[\s/;&|('"])(conda|(micro)?mamba) +(install|create|env|update|activate|run|remove)\b"#)
-        .is_match(script)
+    pattern!(
+        r#"(^|[\s/;&|('"])(conda|(micro)?mamba) +(install|create|env|update|activate|run|remove)\b"#
+    )
+    .is_match(script)
 }
 
 impl DockerfileStage {
@@ -20,13 +22,25 @@ impl DockerfileStage {
     pub fn import_conda(&mut self, words: &[String], state: &RunState) -> Disposition {
         let line = state.line;
         let fix = "name its packages under `pip` or `apt`";
-        if words.iter().any(|word| pattern!(r"^(\S+::)?cuda(-toolkit|-nvcc)?(=|$)").is_match(word)) {
+        if words
+            .iter()
+            .any(|word| pattern!(r"^(\S+::)?cuda(-toolkit|-nvcc)?(=|$)").is_match(word))
+        {
             self.packages.wants_nvcc = true;
-            self.draft.warn_omission(format!("line {line}: any conda package but CUDA"), fix);
-        } else if words.first().is_none_or(|verb| ["clean", "init", "config"].contains(&verb.as_str())) {
-            self.draft.note_omission(format!("line {line}: a conda maintenance command, since the image has no conda"));
+            self.draft
+                .warn_omission(format!("line {line}: any conda package but CUDA"), fix);
+        } else if words
+            .first()
+            .is_none_or(|verb| ["clean", "init", "config"].contains(&verb.as_str()))
+        {
+            self.draft.note_omission(format!(
+                "line {line}: a conda maintenance command, since the image has no conda"
+            ));
         } else {
-            self.draft.warn_omission(format!("line {line}: a conda command, since the image has no conda"), fix);
+            self.draft.warn_omission(
+                format!("line {line}: a conda command, since the image has no conda"),
+                fix,
+            );
         }
         Disposition::Dropped
     }
@@ -38,9 +52,14 @@ impl DockerfileStage {
         if paths.is_empty() || !paths.iter().all(|path| conda_only_path(path).is_some()) {
             return Disposition::Kept;
         }
-        let what = format!("line {}: the removal of {:.100}, which only the base's conda had", state.line, paths[0]);
-        self.draft
-            .warn_omission(what, "if a package under `pip` brings it too, remove it from /opt/venv in a `run` step");
+        let what = format!(
+            "line {}: the removal of {:.100}, which only the base's conda had",
+            state.line, paths[0]
+        );
+        self.draft.warn_omission(
+            what,
+            "if a package under `pip` brings it too, remove it from /opt/venv in a `run` step",
+        );
         Disposition::Dropped
     }
 
@@ -51,11 +70,17 @@ impl DockerfileStage {
         }
         if runs_conda(text) && !self.history.has_own_python {
             let what = format!("line {line} runs conda, which the image lacks");
-            self.draft.warn_missing(what, "name its packages under `pip` or `apt`, and remove that command");
+            self.draft.warn_missing(
+                what,
+                "name its packages under `pip` or `apt`, and remove that command",
+            );
         }
         if let Some(path) = conda_only_path(text) {
-            let what = format!("line {line} uses {path:.100} of the base's conda, which /opt/venv may lack");
-            self.draft.warn_missing(what, "name the package that brings it under `pip` or `apt`");
+            let what = format!(
+                "line {line} uses {path:.100} of the base's conda, which /opt/venv may lack"
+            );
+            self.draft
+                .warn_missing(what, "name the package that brings it under `pip` or `apt`");
         }
     }
 }
@@ -63,6 +88,9 @@ impl DockerfileStage {
 /// Returns the first path under /opt/conda in `text` that has no equivalent in a virtual
 /// environment.
 fn conda_only_path(text: &str) -> Option<&str> {
-    let in_venv = pattern!(r"\A/opt/conda/(bin/?|bin/(python|pip)[\d.]*|bin/activate|lib/python.*)\z");
-    pattern!(r"(/opt/conda/[\w.*+/-]+)").values(text).find(|path| !in_venv.is_match(path))
+    let in_venv =
+        pattern!(r"\A/opt/conda/(bin/?|bin/(python|pip)[\d.]*|bin/activate|lib/python.*)\z");
+    pattern!(r"(/opt/conda/[\w.*+/-]+)")
+        .values(text)
+        .find(|path| !in_venv.is_match(path))
 }

@@ -22,10 +22,17 @@ use crate::plan::IgnoreDecision;
 
 impl DockerfileStage {
     /// Imports a `COPY` or `ADD` instruction.
-    pub fn import_copy(&mut self, instruction: &Instruction, context: &DockerfileContext) -> Result<()> {
+    pub fn import_copy(
+        &mut self,
+        instruction: &Instruction,
+        context: &DockerfileContext,
+    ) -> Result<()> {
         let line = instruction.line;
         let words = self.words(instruction)?;
-        let Some((written, sources)) = words.split_last().filter(|(_, sources)| !sources.is_empty()) else {
+        let Some((written, sources)) = words
+            .split_last()
+            .filter(|(_, sources)| !sources.is_empty())
+        else {
             return Err(line_error(
                 line,
                 format!("{} needs a source and a destination", instruction.keyword),
@@ -40,11 +47,19 @@ impl DockerfileStage {
             to.push('/');
         }
 
-        let flag = |name| instruction.flag(name).map(|value| self.expand(value, line)).transpose();
+        let flag = |name| {
+            instruction
+                .flag(name)
+                .map(|value| self.expand(value, line))
+                .transpose()
+        };
         let from = flag("from")?;
         let owner = flag("chown")?;
         let mode = flag("chmod")?;
-        let to = StepDestination { path: to, owner: parse_account(owner.unwrap_or_default(), line)? };
+        let to = StepDestination {
+            path: to,
+            owner: parse_account(owner.unwrap_or_default(), line)?,
+        };
 
         for source in sources {
             pitfalls::check_copy_source(source, line, &mut self.draft);
@@ -53,10 +68,17 @@ impl DockerfileStage {
             match (&mode, target) {
                 // A recursive chmod would also change the files that were already there.
                 (Some(_), Some(path)) if is_system_folder(&path) => {
-                    self.draft.warn_omission(format!("line {line}: --chmod on a system folder"), "add a `run` step");
+                    self.draft.warn_omission(
+                        format!("line {line}: --chmod on a system folder"),
+                        "add a `run` step",
+                    );
                 }
                 (Some(mode), Some(path)) => {
-                    self.steps.push(ImportedStep::Generated(format!("chmod -R {} {}", quote(mode), quote(&path))));
+                    self.steps.push(ImportedStep::Generated(format!(
+                        "chmod -R {} {}",
+                        quote(mode),
+                        quote(&path)
+                    )));
                 }
                 _ => {}
             }
@@ -77,23 +99,42 @@ impl DockerfileStage {
     ) -> Result<Option<String>> {
         let line = instruction.line;
         let is_add = instruction.keyword == Keyword::Add;
-        let name = source.trim_end_matches('/').rsplit('/').next().unwrap_or_default().trim_start_matches(['<', '-']);
-        let file = if to.path.ends_with('/') { format!("{}{name}", to.path) } else { to.path.clone() };
-        if let Some(heredoc) =
-            instruction.heredocs.iter().find(|heredoc| source.starts_with("<<") && heredoc.name == name)
+        let name = source
+            .trim_end_matches('/')
+            .rsplit('/')
+            .next()
+            .unwrap_or_default()
+            .trim_start_matches(['<', '-']);
+        let file = if to.path.ends_with('/') {
+            format!("{}{name}", to.path)
+        } else {
+            to.path.clone()
+        };
+        if let Some(heredoc) = instruction
+            .heredocs
+            .iter()
+            .find(|heredoc| source.starts_with("<<") && heredoc.name == name)
         {
             self.write_heredoc(heredoc, &file, line)?;
             if let Some(owner) = &to.owner {
-                self.steps.push(ImportedStep::Generated(format!("chown {} {}", quote(owner), quote(&file))));
+                self.steps.push(ImportedStep::Generated(format!(
+                    "chown {} {}",
+                    quote(owner),
+                    quote(&file)
+                )));
             }
             return Ok(Some(file));
         }
         if is_add && pattern!(r"^git@|://").is_match(source) {
-            let step = ImportedStep::Download { url: source.into(), to: to.clone() };
+            let step = ImportedStep::Download {
+                url: source.into(),
+                to: to.clone(),
+            };
             if pattern!(r"\.git(#|$)").is_match(source)
                 || !recipe_accepts("steps", &json!([{"download": source, "to": to.path}]))
             {
-                let what = format!("line {line}: ADD of a repository, or of a URL that cannot be locked");
+                let what =
+                    format!("line {line}: ADD of a repository, or of a URL that cannot be locked");
                 self.draft.warn_omission(what, "fetch it in a `run` step");
                 return Ok(None);
             }
@@ -101,15 +142,31 @@ impl DockerfileStage {
             return Ok(Some(file));
         }
         if is_add && pattern!(r"\.(tar(\.(gz|xz|bz2))?|tgz)$").is_match(source) {
-            self.copy_path(source, &StepDestination { path: "/tmp/added/".into(), owner: None }, None, line, context);
+            self.copy_path(
+                source,
+                &StepDestination {
+                    path: "/tmp/added/".into(),
+                    owner: None,
+                },
+                None,
+                line,
+                context,
+            );
             let folder = quote(&to.path);
-            let unpack =
-                format!("mkdir -p {folder} && for file in /tmp/added/*; do tar -xf \"$file\" -C {folder}; done");
-            self.steps.push(ImportedStep::Generated(format!("{unpack} && rm -r /tmp/added")));
+            let unpack = format!(
+                "mkdir -p {folder} && for file in /tmp/added/*; do tar -xf \"$file\" -C {folder}; done"
+            );
+            self.steps.push(ImportedStep::Generated(format!(
+                "{unpack} && rm -r /tmp/added"
+            )));
             return Ok(None);
         }
         self.copy_path(source, to, from, line, context);
-        let is_file = from.is_none() && context.folder.join(&resolve_path("/", source)[1..]).is_file();
+        let is_file = from.is_none()
+            && context
+                .folder
+                .join(&resolve_path("/", source)[1..])
+                .is_file();
         Ok(Some(if is_file { file } else { to.path.clone() }))
     }
 
@@ -127,15 +184,27 @@ impl DockerfileStage {
             return self.copy_from_context(source, to, line, context);
         };
         let tagged = |image: &str| {
-            StepSource::Image(format!("{image}{}", if image.contains([':', '/']) { "" } else { ":latest" }))
+            StepSource::Image(format!(
+                "{image}{}",
+                if image.contains([':', '/']) {
+                    ""
+                } else {
+                    ":latest"
+                }
+            ))
         };
-        let is_scratch =
-            |stage: &DockerfileStage| stage.base.as_ref().is_some_and(|base| base.kind == BaseImageKind::Scratch);
+        let is_scratch = |stage: &DockerfileStage| {
+            stage
+                .base
+                .as_ref()
+                .is_some_and(|base| base.kind == BaseImageKind::Scratch)
+        };
         let from = match context.stage_named(from) {
             None => {
                 if !from.contains([':', '/']) {
-                    self.draft
-                        .note_guess(format!("line {line}: `{from:.100}` is an image, since no stage has that name"));
+                    self.draft.note_guess(format!(
+                        "line {line}: `{from:.100}` is an image, since no stage has that name"
+                    ));
                 }
                 tagged(from)
             }
@@ -148,18 +217,34 @@ impl DockerfileStage {
             }
             // A recipe's stage always has an OS, so copying a system directory from it would copy
             // that OS too.
-            Some((_, stage)) if stage.base.is_none() || (is_scratch(stage) && is_system_folder(&path)) => {
-                let what = format!("line {line}: the copy from `{}`, a stage on {:.200}", stage.name, stage.image);
-                self.draft.warn_omission(what, "build that stage as an image, and name the image in a step's `from`");
+            Some((_, stage))
+                if stage.base.is_none() || (is_scratch(stage) && is_system_folder(&path)) =>
+            {
+                let what = format!(
+                    "line {line}: the copy from `{}`, a stage on {:.200}",
+                    stage.name, stage.image
+                );
+                self.draft.warn_omission(
+                    what,
+                    "build that stage as an image, and name the image in a step's `from`",
+                );
                 return;
             }
             Some((index, stage)) => {
                 if self.adopt_python_packages(stage, index, &path, &to.path, line) {
                     return;
                 }
-                if stage.packages.wants_python && !stage.history.has_own_python && path.starts_with("/usr/local/bin/") {
-                    let what = format!("line {line} copies {path:.200}, but pip now puts its programs in {VENV}/bin");
-                    self.draft.warn_missing(what, "if pip installed it, remove that step: the image has it on PATH");
+                if stage.packages.wants_python
+                    && !stage.history.has_own_python
+                    && path.starts_with("/usr/local/bin/")
+                {
+                    let what = format!(
+                        "line {line} copies {path:.200}, but pip now puts its programs in {VENV}/bin"
+                    );
+                    self.draft.warn_missing(
+                        what,
+                        "if pip installed it, remove that step: the image has it on PATH",
+                    );
                 }
                 StepSource::Stage(index)
             }
@@ -169,15 +254,31 @@ impl DockerfileStage {
             self.history.has_own_python = true;
             self.history.lacks_conda = false;
         }
-        if recipe_accepts("steps", &json!([{"copy": path, "from": "an:image", "to": "/"}])) {
-            self.steps.push(ImportedStep::Copy { path, to: to.clone(), from });
+        if recipe_accepts(
+            "steps",
+            &json!([{"copy": path, "from": "an:image", "to": "/"}]),
+        ) {
+            self.steps.push(ImportedStep::Copy {
+                path,
+                to: to.clone(),
+                from,
+            });
         } else {
-            self.draft.warn_omission(format!("line {line}: the copy of {path:.200}"), "give each folder a step");
+            self.draft.warn_omission(
+                format!("line {line}: the copy of {path:.200}"),
+                "give each folder a step",
+            );
         }
     }
 
     /// Adds a step for each path in the build context that `source` matches.
-    fn copy_from_context(&mut self, source: &str, to: &StepDestination, line: usize, context: &DockerfileContext) {
+    fn copy_from_context(
+        &mut self,
+        source: &str,
+        to: &StepDestination,
+        line: usize,
+        context: &DockerfileContext,
+    ) {
         let path = resolve_path("/", source);
         let mut paths = expand_glob(context.folder, if path == "/" { "." } else { &path[1..] });
         let is_pattern = source.contains(['*', '?', '[']);
@@ -186,26 +287,41 @@ impl DockerfileStage {
             // A step copies a credential file that it names, so a pattern must not expand to one.
             let is_private = |path: &Path| {
                 is_private_folder(path)
-                    || is_credential_file(path).ok_or_log("check a file for credentials").unwrap_or(false)
+                    || is_credential_file(path)
+                        .ok_or_log("check a file for credentials")
+                        .unwrap_or(false)
             };
-            let private: Vec<_> = paths.extract_if(.., |path| is_private(&context.folder.join(path))).collect();
+            let private: Vec<_> = paths
+                .extract_if(.., |path| is_private(&context.folder.join(path)))
+                .collect();
             if !private.is_empty() {
-                let what = format!("line {line}: {}, which may hold credentials", join_words(private, "and"));
-                self.draft.warn_omission(what, "if the image needs one, give it a `copy` step");
+                let what = format!(
+                    "line {line}: {}, which may hold credentials",
+                    join_words(private, "and")
+                );
+                self.draft
+                    .warn_omission(what, "if the image needs one, give it a `copy` step");
             }
         }
 
         if paths.iter().all(|path| !context.folder.join(path).exists()) {
-            let what = format!("line {line} copies {source:.200}, which is not in the recipe's folder");
-            self.draft.warn_missing(what, "write the recipe into the folder that `docker build` is given");
+            let what =
+                format!("line {line} copies {source:.200}, which is not in the recipe's folder");
+            self.draft.warn_missing(
+                what,
+                "write the recipe into the folder that `docker build` is given",
+            );
         } else if is_pattern {
-            self.draft.note_guess(format!("line {line}: {source} stands for the files that match it now"));
+            self.draft.note_guess(format!(
+                "line {line}: {source} stands for the files that match it now"
+            ));
         }
-        self.steps.extend(paths.into_iter().map(|path| ImportedStep::Copy {
-            path,
-            to: to.clone(),
-            from: StepSource::Folder,
-        }));
+        self.steps
+            .extend(paths.into_iter().map(|path| ImportedStep::Copy {
+                path,
+                to: to.clone(),
+                from: StepSource::Folder,
+            }));
     }
 
     /// Installs another stage's Python packages in this one, if `path` contains them. In a recipe
@@ -221,21 +337,40 @@ impl DockerfileStage {
         line: usize,
     ) -> bool {
         let is_venv = stage.venvs.iter().any(|venv| venv == path);
-        let is_packages = pattern!(r"\A/usr/.*/(dist|site)-packages\z|\A(/root/\.local|/opt/conda)\z").is_match(path);
-        let holds_packages =
-            stage.venvs.is_empty() && pattern!(r"\A/usr(/local(/lib(/python[\d.]*)?)?)?\z").is_match(path);
-        let holds_venv = holds_packages || stage.venvs.iter().any(|venv| venv.starts_with(&format!("{path}/")));
-        if !(is_venv || is_packages || holds_venv) || stage.history.has_own_python || !stage.packages.wants_python {
+        let is_packages =
+            pattern!(r"\A/usr/.*/(dist|site)-packages\z|\A(/root/\.local|/opt/conda)\z")
+                .is_match(path);
+        let holds_packages = stage.venvs.is_empty()
+            && pattern!(r"\A/usr(/local(/lib(/python[\d.]*)?)?)?\z").is_match(path);
+        let holds_venv = holds_packages
+            || stage
+                .venvs
+                .iter()
+                .any(|venv| venv.starts_with(&format!("{path}/")));
+        if !(is_venv || is_packages || holds_venv)
+            || stage.history.has_own_python
+            || !stage.packages.wants_python
+        {
             return false;
         }
         self.packages.merge_python(&stage.packages);
         self.history.lacks_conda |= path == CONDA_HOME && stage.history.lacks_conda;
         // The other stage's notes about its packages apply to this stage too.
         self.draft.notes.extend(stage.draft.notes.iter().cloned());
-        self.draft.note_guess(format!("line {line}: the Python packages of `{}` are installed in {VENV}", stage.name));
+        self.draft.note_guess(format!(
+            "line {line}: the Python packages of `{}` are installed in {VENV}",
+            stage.name
+        ));
         if stage.history.installs_with_pip {
-            let to = StepDestination { path: VENV.into(), owner: None };
-            self.steps.push(ImportedStep::Copy { path: VENV.into(), to, from: StepSource::Stage(index) });
+            let to = StepDestination {
+                path: VENV.into(),
+                owner: None,
+            };
+            self.steps.push(ImportedStep::Copy {
+                path: VENV.into(),
+                to,
+                from: StepSource::Stage(index),
+            });
             self.history.installs_with_pip = true;
         }
         let to = to.trim_end_matches('/');
@@ -257,24 +392,37 @@ impl DockerfileStage {
         let file = quote(file);
         let end = &heredoc.name;
         let body = body.replace(PATH_PLACEHOLDER, "$PATH");
-        self.steps.push(ImportedStep::Generated(format!("mkdir -p {folder}\ncat > {file} <<'{end}'\n{body}{end}")));
+        self.steps.push(ImportedStep::Generated(format!(
+            "mkdir -p {folder}\ncat > {file} <<'{end}'\n{body}{end}"
+        )));
         Ok(())
     }
 }
 
 /// Returns whether `path` is a top-level directory that the OS provides, such as /usr or /opt.
 pub fn is_system_folder(path: &str) -> bool {
-    pattern!(r"\A/((usr|usr/local)/)?((s?bin|lib|etc|opt|usr|local|tmp|home|root|src|srv|var|mnt)/?)?\z").is_match(path)
+    pattern!(
+        r"\A/((usr|usr/local)/)?((s?bin|lib|etc|opt|usr|local|tmp|home|root|src|srv|var|mnt)/?)?\z"
+    )
+    .is_match(path)
 }
 
 /// Returns whether `.dockerignore` excludes `path` and everything below it.
 fn is_ignored(path: &str, context: &DockerfileContext) -> bool {
     let path = Path::new(path);
-    let mut outermost_first: Vec<_> = path.ancestors().filter(|ancestor| !ancestor.as_os_str().is_empty()).collect();
+    let mut outermost_first: Vec<_> = path
+        .ancestors()
+        .filter(|ancestor| !ancestor.as_os_str().is_empty())
+        .collect();
     outermost_first.reverse();
     let decide = |above: IgnoreDecision, path: &&Path| context.ignored.decide(path, &above);
-    let has_exceptions = context.folder.join(path).is_dir() && context.ignored.may_include_below(path);
-    outermost_first.iter().fold(IgnoreDecision::default(), decide).is_excluded && !has_exceptions
+    let has_exceptions =
+        context.folder.join(path).is_dir() && context.ignored.may_include_below(path);
+    outermost_first
+        .iter()
+        .fold(IgnoreDecision::default(), decide)
+        .is_excluded
+        && !has_exceptions
 }
 
 /// Returns the paths in `folder` that match a glob. A plain path is returned as it is, whether or
@@ -283,12 +431,26 @@ fn expand_glob(folder: &Path, path: &str) -> Vec<String> {
     const MAX_ENTRIES: usize = 100_000;
     let glob = Some(path).filter(|path| path.len() < 256 && path.contains(['*', '?', '[']));
     let glob = glob.and_then(|glob| GlobBuilder::new(glob).literal_separator(true).build().ok());
-    let Some(matcher) = glob.map(|glob| glob.compile_matcher()) else { return vec![path.into()] };
+    let Some(matcher) = glob.map(|glob| glob.compile_matcher()) else {
+        return vec![path.into()];
+    };
     let depth = path.split('/').count();
-    let entries =
-        WalkDir::new(folder).min_depth(depth).max_depth(depth).sort_by_file_name().into_iter().take(MAX_ENTRIES);
-    let relative =
-        |entry: walkdir::DirEntry| Some(entry.path().strip_prefix(folder).ok()?.to_str()?.replace('\\', "/"));
+    let entries = WalkDir::new(folder)
+        .min_depth(depth)
+        .max_depth(depth)
+        .sort_by_file_name()
+        .into_iter()
+        .take(MAX_ENTRIES);
+    let relative = |entry: walkdir::DirEntry| {
+        Some(
+            entry
+                .path()
+                .strip_prefix(folder)
+                .ok()?
+                .to_str()?
+                .replace('\\', "/"),
+        )
+    };
     entries
         .filter_map(|entry| entry.ok_or_log("list the build context"))
         .filter_map(relative)

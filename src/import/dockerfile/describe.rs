@@ -21,19 +21,35 @@ const CUDA_VERSION: &str = "CUDA_VERSION";
 
 /// Returns the draft of the recipe whose image is the stage at index `target`. `dockerfile` is the
 /// whole file's text.
-pub fn describe(stages: &[DockerfileStage], target: usize, dockerfile: &str, mode: ImportMode) -> Result<ImportDraft> {
+pub fn describe(
+    stages: &[DockerfileStage],
+    target: usize,
+    dockerfile: &str,
+    mode: ImportMode,
+) -> Result<ImportDraft> {
     let last = &stages[target];
     let sources = source_stages(last, &stages[..target]);
     let mut writer = StepWriter::new(stages, dockerfile);
     // Only the image can have a Python project. Its stages inherit it.
     let mut last = last.clone();
-    last.packages.project = last.packages.project.or(sources.iter().find_map(|source| source.packages.project.clone()));
+    last.packages.project = last.packages.project.or(sources
+        .iter()
+        .find_map(|source| source.packages.project.clone()));
     let last = &last;
-    let mut draft = describe_stage(last, &image_base(last, &sources)?, &DockerfileVariables::new(), &mut writer, mode)?;
+    let mut draft = describe_stage(
+        last,
+        &image_base(last, &sources)?,
+        &DockerfileVariables::new(),
+        &mut writer,
+        mode,
+    )?;
 
     let mut stage_keys = Map::new();
     for source in &sources {
-        let base = source.base.as_ref().expect("nothing is copied from a stage on an unknown base");
+        let base = source
+            .base
+            .as_ref()
+            .expect("nothing is copied from a stage on an unknown base");
         let mut own = describe_stage(source, base, &last.env, &mut writer, mode)?;
         if !base.is_for_cuda() && base.cuda.is_none() && !source.packages.has_distro_toolkit {
             // This stage inherits the image's toolkit, and sets only its OS.
@@ -43,19 +59,48 @@ pub fn describe(stages: &[DockerfileStage], target: usize, dockerfile: &str, mod
         if base.kind == BaseImageKind::Scratch {
             own.keys.remove("os");
         }
-        own.set("image", (source.workdir != last.workdir).then(|| json!({"workdir": source.workdir})));
+        own.set(
+            "image",
+            (source.workdir != last.workdir).then(|| json!({"workdir": source.workdir})),
+        );
         draft.notes.append(&mut own.notes);
-        stage_keys.insert(source.name.clone(), keys_that_differ(&source.name, own.keys, &mut draft).into());
+        stage_keys.insert(
+            source.name.clone(),
+            keys_that_differ(&source.name, own.keys, &mut draft).into(),
+        );
     }
 
-    for trigger in sources.iter().chain([&last]).flat_map(|stage| &stage.triggers) {
-        draft.note_omission(format!("line {}: ONBUILD, for which a recipe has no key", trigger.line));
+    for trigger in sources
+        .iter()
+        .chain([&last])
+        .flat_map(|stage| &stage.triggers)
+    {
+        draft.note_omission(format!(
+            "line {}: ONBUILD, for which a recipe has no key",
+            trigger.line
+        ));
     }
-    let is_covered =
-        |stage: &&DockerfileStage| sources.iter().chain([&last]).any(|used| used.covered_stages.contains(&stage.line));
-    for DockerfileStage { name, line, last_line, .. } in stages.iter().filter(|stage| !is_covered(stage)) {
-        let lines = if line == last_line { format!("line {line}") } else { format!("line {line} to line {last_line}") };
-        draft.note_omission(format!("{lines}: the stage `{name}`, since no step of the recipe copies from it"));
+    let is_covered = |stage: &&DockerfileStage| {
+        sources
+            .iter()
+            .chain([&last])
+            .any(|used| used.covered_stages.contains(&stage.line))
+    };
+    for DockerfileStage {
+        name,
+        line,
+        last_line,
+        ..
+    } in stages.iter().filter(|stage| !is_covered(stage))
+    {
+        let lines = if line == last_line {
+            format!("line {line}")
+        } else {
+            format!("line {line} to line {last_line}")
+        };
+        draft.note_omission(format!(
+            "{lines}: the stage `{name}`, since no step of the recipe copies from it"
+        ));
     }
     draft.set("stages", stage_keys);
     draft.set("image", image_keys(last));
@@ -63,7 +108,10 @@ pub fn describe(stages: &[DockerfileStage], target: usize, dockerfile: &str, mod
 }
 
 /// Returns the stages that `last` copies from, directly or indirectly, in their original order.
-fn source_stages<'a>(last: &DockerfileStage, earlier: &'a [DockerfileStage]) -> Vec<&'a DockerfileStage> {
+fn source_stages<'a>(
+    last: &DockerfileStage,
+    earlier: &'a [DockerfileStage],
+) -> Vec<&'a DockerfileStage> {
     let mut used: Vec<&DockerfileStage> = Vec::new();
     for (index, stage) in earlier.iter().enumerate().rev() {
         let mut steps = used.iter().flat_map(|user| &user.steps).chain(&last.steps);
@@ -80,17 +128,32 @@ fn source_stages<'a>(last: &DockerfileStage, earlier: &'a [DockerfileStage]) -> 
 /// from, or else the version that its Python packages need.
 fn image_base(last: &DockerfileStage, sources: &[&DockerfileStage]) -> Result<DockerfileBase> {
     let fix = "choose another stage with --target or another base with --build-arg; or write a recipe with that `base`";
-    let refusal = |why: &str| Error::input(format!("the Dockerfile is based on {:.200}, and {why}", last.image), fix);
-    let Some(base) = last.base.clone().filter(|base| base.kind != BaseImageKind::Scratch) else {
-        return Err(refusal("import reads those on nvidia/cuda, pytorch/pytorch, ubuntu, debian or python"));
+    let refusal = |why: &str| {
+        Error::input(
+            format!("the Dockerfile is based on {:.200}, and {why}", last.image),
+            fix,
+        )
+    };
+    let Some(base) = last
+        .base
+        .clone()
+        .filter(|base| base.kind != BaseImageKind::Scratch)
+    else {
+        return Err(refusal(
+            "import reads those on nvidia/cuda, pytorch/pytorch, ubuntu, debian or python",
+        ));
     };
     if base.is_for_cuda() || base.cuda.is_some() {
         return Ok(base);
     }
-    let cuda = sources.iter().rev().find_map(|source| source.base.as_ref()?.cuda.clone());
+    let cuda = sources
+        .iter()
+        .rev()
+        .find_map(|source| source.base.as_ref()?.cuda.clone());
     let may_use_cuda = |stage: &&DockerfileStage| {
         let mut scripts = stage.steps.iter().filter_map(ImportedStep::script);
-        stage.packages.may_use_cuda() || scripts.any(|script| installs_packages(script) || script.contains("cuda"))
+        stage.packages.may_use_cuda()
+            || scripts.any(|script| installs_packages(script) || script.contains("cuda"))
     };
     if cuda.is_none() && !sources.iter().chain([&last]).any(may_use_cuda) {
         return Err(refusal("installs neither CUDA nor Python packages"));
@@ -109,7 +172,9 @@ fn describe_stage(
     let mut draft = ImportDraft::new(mode);
     let installs_nvcc = stage.packages.wants_nvcc || stage.packages.has_distro_toolkit;
     if installs_nvcc && !base.profile.has_nvcc() {
-        base.clone().with_toolkit(base.cuda.clone(), Profile::Devel).describe(&mut draft);
+        base.clone()
+            .with_toolkit(base.cuda.clone(), Profile::Devel)
+            .describe(&mut draft);
         draft.note_guess("`profile: devel` stands in for the toolkit that the Dockerfile installs");
     } else {
         base.describe(&mut draft);
@@ -119,11 +184,19 @@ fn describe_stage(
     }
     draft.notes.extend(stage.draft.notes.iter().cloned());
     let mut scripts = stage.steps.iter().filter_map(ImportedStep::script);
-    let uses_gpg =
-        scripts.any(|script| pattern!(r"\b(gpg2?|apt-key|add-apt-repository|apt-add-repository) ").is_match(script));
-    let base_packages: &[_] =
-        if uses_gpg && matches!(base.kind, BaseImageKind::Nvidia { .. }) { &["gnupg"] } else { &[] };
-    stage.packages.describe(installs_nvcc || base.profile.has_nvcc(), base_packages, &mut draft);
+    let uses_gpg = scripts.any(|script| {
+        pattern!(r"\b(gpg2?|apt-key|add-apt-repository|apt-add-repository) ").is_match(script)
+    });
+    let base_packages: &[_] = if uses_gpg && matches!(base.kind, BaseImageKind::Nvidia { .. }) {
+        &["gnupg"]
+    } else {
+        &[]
+    };
+    stage.packages.describe(
+        installs_nvcc || base.profile.has_nvcc(),
+        base_packages,
+        &mut draft,
+    );
 
     let mut env = env_keys(stage);
     if let Some(version) = stage.cuda_version()
@@ -131,18 +204,31 @@ fn describe_stage(
     {
         env.entry(CUDA_VERSION).or_insert(version.into());
     }
-    let listed = env.get(ARCHS).and_then(Value::as_str).unwrap_or_default().split([';', ' ']);
+    let listed = env
+        .get(ARCHS)
+        .and_then(Value::as_str)
+        .unwrap_or_default()
+        .split([';', ' ']);
     let archs = json!(Vec::from_iter(listed.filter(|arch| !arch.is_empty())));
     if archs != json!([]) && recipe_accepts("archs", &archs) {
         env.remove(ARCHS);
         draft.set("archs", archs);
     }
-    let compiler = ["CUDAHOSTCXX", "NVCC_CCBIN"].iter().find_map(|name| stage.env.get(*name));
-    draft.set("gcc", compiler.and_then(|path| pattern!(r"\bg(?:\+\+|cc)-([1-9]\d?)\z").value(path)));
+    let compiler = ["CUDAHOSTCXX", "NVCC_CCBIN"]
+        .iter()
+        .find_map(|name| stage.env.get(*name));
+    draft.set(
+        "gcc",
+        compiler.and_then(|path| pattern!(r"\bg(?:\+\+|cc)-([1-9]\d?)\z").value(path)),
+    );
     draft.set("env", env);
 
     // Keep what the original base image had, if the Dockerfile refers to it.
-    let mut texts = stage.steps.iter().filter_map(ImportedStep::script).chain(stage.env.values().map(String::as_str));
+    let mut texts = stage
+        .steps
+        .iter()
+        .filter_map(ImportedStep::script)
+        .chain(stage.env.values().map(String::as_str));
     if texts.any(|text| CudaFolder::Compat.is_named_in(text)) {
         draft.keys["cuda"]["compat"] = true.into();
     }
@@ -155,14 +241,19 @@ fn describe_stage(
 }
 
 /// Returns the keys that a stage must set. It inherits all of the image's keys except `steps`.
-fn keys_that_differ(name: &str, own: Map<String, Value>, image: &mut ImportDraft) -> Map<String, Value> {
+fn keys_that_differ(
+    name: &str,
+    own: Map<String, Value>,
+    image: &mut ImportDraft,
+) -> Map<String, Value> {
     let mut keys = Map::new();
     for (key, value) in own {
         let inherited = image.keys.get(&key).cloned().unwrap_or_default();
         let is_empty = |value: &Value| [json!([]), json!({}), Value::Null].contains(value);
         if is_empty(&value) {
             // An empty list is the only way to remove an inherited value.
-            let is_unwanted = ["pip", "frameworks"].contains(&key.as_str()) && !is_empty(&inherited);
+            let is_unwanted =
+                ["pip", "frameworks"].contains(&key.as_str()) && !is_empty(&inherited);
             if is_unwanted && image.keys["python"]["project"].is_null() {
                 keys.insert(key, value);
             }
@@ -173,7 +264,8 @@ fn keys_that_differ(name: &str, own: Map<String, Value>, image: &mut ImportDraft
             Value::Array(mut items) => {
                 let inherited = inherited.as_array().map_or(&[][..], Vec::as_slice);
                 items.retain(|item| !inherited.contains(item));
-                let projects = Vec::from_iter(inherited.iter().filter(|_| key == "pip").map(project_name));
+                let projects =
+                    Vec::from_iter(inherited.iter().filter(|_| key == "pip").map(project_name));
                 for item in items.extract_if(.., |item| projects.contains(&project_name(item))) {
                     image.note_guess(format!(
                         "stage `{name}` has the image's {}, in place of {item}",
@@ -206,15 +298,21 @@ fn env_keys(stage: &DockerfileStage) -> Map<String, Value> {
         let mut value = value.replace('$', "$$");
         if name == "PATH" {
             // The image already has these on `PATH`, after its Python.
-            let default_folder = pattern!(r"^(/usr(/local(/(cuda[\d.-]*|nvidia))?)?|/opt/venv)?/s?bin/?$");
-            let mut folders: Vec<_> =
-                value.split(':').filter(|folder| !folder.is_empty() && !default_folder.is_match(folder)).collect();
+            let default_folder =
+                pattern!(r"^(/usr(/local(/(cuda[\d.-]*|nvidia))?)?|/opt/venv)?/s?bin/?$");
+            let mut folders: Vec<_> = value
+                .split(':')
+                .filter(|folder| !folder.is_empty() && !default_folder.is_match(folder))
+                .collect();
             if !folders.contains(&PATH_PLACEHOLDER) {
                 folders.push(PATH_PLACEHOLDER);
             }
             value = Some(folders.join(":")).filter(|path| path != PATH_PLACEHOLDER)?;
         }
-        Some((name.clone(), value.replace(PATH_PLACEHOLDER, "${PATH}").into()))
+        Some((
+            name.clone(),
+            value.replace(PATH_PLACEHOLDER, "${PATH}").into(),
+        ))
     };
     stage.env.iter().filter_map(to_entry).collect()
 }

@@ -26,7 +26,8 @@ pub struct RunHistory {
 impl RunHistory {
     /// Records whether `text` installs another Python. It is a command, or a source of a copy.
     pub fn detect_python_install(&mut self, text: &str) {
-        let installers = pattern!(r"(?i)(mini|ana)conda\d?-|miniforge|mambaforge|micromamba|pyenv install");
+        let installers =
+            pattern!(r"(?i)(mini|ana)conda\d?-|miniforge|mambaforge|micromamba|pyenv install");
         self.has_own_python |= installers.is_match(text) || (!self.lacks_conda && runs_conda(text));
     }
 
@@ -39,10 +40,13 @@ impl RunHistory {
         );
         self.has_changed_apt |= has_changed_apt.is_match(command);
         self.has_changed_pip |=
-            pattern!(r"\bpip[\d.]* (uninstall|config .*set .*(index-url|find-links))|pip\.conf").is_match(command);
+            pattern!(r"\bpip[\d.]* (uninstall|config .*set .*(index-url|find-links))|pip\.conf")
+                .is_match(command);
         self.installs_with_pip |= installs_with_pip(command);
-        let makes_venv =
-            pattern!(r"\s-m ?(venv|virtualenv)\s|\buv venv\b", r"(^|[;&|(/]|\b(then|else|do|sudo)\s)\s*virtualenv\s");
+        let makes_venv = pattern!(
+            r"\s-m ?(venv|virtualenv)\s|\buv venv\b",
+            r"(^|[;&|(/]|\b(then|else|do|sudo)\s)\s*virtualenv\s"
+        );
         self.has_own_venv |= makes_venv.is_match(command);
     }
 }
@@ -61,5 +65,6 @@ pub fn installs_packages(script: &str) -> bool {
         r"\b(conda|(micro)?mamba) +(install|create|update|env +(create|update))\b",
         r"\b(uv (sync|add|pip sync)|pip-sync|(poetry|pdm|pixi|pipenv) (install|sync|add))\b"
     );
-    others.is_match(script) || installs.any(|words| !pattern!(r"\A--no-deps (-e )?\.\z").is_match(words))
+    others.is_match(script)
+        || installs.any(|words| !pattern!(r"\A--no-deps (-e )?\.\z").is_match(words))
 }

@@ -20,7 +20,8 @@ impl DockerfileStage {
         if !self.has_own_cmd {
             self.config.remove("cmd");
         }
-        self.config.insert("entrypoint".into(), self.exec_form(text));
+        self.config
+            .insert("entrypoint".into(), self.exec_form(text));
     }
 
     pub fn import_expose(&mut self, instruction: &Instruction) -> Result<()> {
@@ -28,7 +29,10 @@ impl DockerfileStage {
         for port in words.split_whitespace() {
             if self.check_image_key("expose", json!(port), instruction.line) {
                 let ports = self.config.entry("expose").or_insert(json!([]));
-                ports.as_array_mut().expect("set as a list").push(port.into());
+                ports
+                    .as_array_mut()
+                    .expect("set as a list")
+                    .push(port.into());
             }
         }
         Ok(())
@@ -63,20 +67,28 @@ impl DockerfileStage {
     fn check_image_key(&mut self, key: &str, value: Value, line: usize) -> bool {
         let is_accepted = recipe_accepts("image", &json!({key: value}));
         if !is_accepted {
-            self.draft.note_omission(format!("line {line}: a value that `image.{key}` does not take"));
+            self.draft.note_omission(format!(
+                "line {line}: a value that `image.{key}` does not take"
+            ));
         }
         is_accepted
     }
 
     /// Returns a command as a list of arguments. Shell form is wrapped in the shell, as in Docker.
     fn exec_form(&self, text: &str) -> Value {
-        let shell = || self.shell.clone().unwrap_or(vec!["/bin/sh".into(), "-c".into()]);
+        let shell = || {
+            self.shell
+                .clone()
+                .unwrap_or(vec!["/bin/sh".into(), "-c".into()])
+        };
         let mut words: Vec<String> =
             serde_json::from_str(text).unwrap_or_else(|_| [shell(), vec![text.into()]].concat());
         // The distribution's Python would not see the packages in /opt/venv.
         if self.packages.wants_python && !self.history.has_own_python {
             for word in &mut words {
-                if let Some(rest) = pattern!(r"(?s)\A/usr/(?:local/)?bin/(python[\d.]*(?: .*)?)\z").value(word) {
+                if let Some(rest) =
+                    pattern!(r"(?s)\A/usr/(?:local/)?bin/(python[\d.]*(?: .*)?)\z").value(word)
+                {
                     *word = format!("{VENV}/bin/{rest}");
                 }
             }
@@ -87,5 +99,8 @@ impl DockerfileStage {
 
 /// Parses a duration such as `1m30s` into seconds.
 fn parse_seconds(duration: &str) -> Option<i64> {
-    duration.parse::<SignedDuration>().ok().map(|duration| duration.as_secs())
+    duration
+        .parse::<SignedDuration>()
+        .ok()
+        .map(|duration| duration.as_secs())
 }

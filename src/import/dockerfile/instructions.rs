@@ -23,7 +23,11 @@ struct StageFootprint {
 
 impl DockerfileStage {
     /// Applies one instruction. One that has no effect gets a note, so that none is lost silently.
-    pub fn apply_instruction(&mut self, instruction: &Instruction, context: &DockerfileContext) -> Result<()> {
+    pub fn apply_instruction(
+        &mut self,
+        instruction: &Instruction,
+        context: &DockerfileContext,
+    ) -> Result<()> {
         let Instruction { line, keyword, .. } = *instruction;
         let changes_files = matches!(keyword, Keyword::Run | Keyword::Copy | Keyword::Add);
         self.has_base_files_only &= !changes_files;
@@ -35,7 +39,9 @@ impl DockerfileStage {
             self.note_unsupported_flags(instruction);
         }
         if before.is_some_and(|before| before == self.footprint()) {
-            self.draft.note_omission(format!("line {line}: this {keyword}, which adds nothing to what the recipe has"));
+            self.draft.note_omission(format!(
+                "line {line}: this {keyword}, which adds nothing to what the recipe has"
+            ));
         }
         check_recipe_size(json!(self.config).to_string().len())?;
         self.check_stage_size()
@@ -60,12 +66,17 @@ impl DockerfileStage {
                 (Keyword::Copy | Keyword::Add, "from" | "chown" | "chmod" | "link") => {}
                 (_, "parents" | "exclude") => {
                     let fix = "give each path a `copy` step, or use .dockerignore";
-                    self.draft.warn_omission(format!("line {line}: --{name}"), fix);
+                    self.draft
+                        .warn_omission(format!("line {line}: --{name}"), fix);
                 }
                 (_, "checksum") => {
-                    self.draft.note_omission(format!("line {line}: --checksum, since the lock holds the file's hash"));
+                    self.draft.note_omission(format!(
+                        "line {line}: --checksum, since the lock holds the file's hash"
+                    ));
                 }
-                _ => self.draft.note_omission(format!("line {line}: --{name:.40}, for which a step has no key")),
+                _ => self.draft.note_omission(format!(
+                    "line {line}: --{name:.40}, for which a step has no key"
+                )),
             }
         }
     }
@@ -95,12 +106,23 @@ impl DockerfileStage {
             Keyword::Workdir => self.workdir = self.path(&self.expand(text, line)?),
             Keyword::User => {
                 let is_root = pattern!(r"^(root|0)(:(root|0))?$");
-                self.user = parse_account(self.expand(text, line)?, line)?.filter(|user| !is_root.is_match(user));
+                self.user = parse_account(self.expand(text, line)?, line)?
+                    .filter(|user| !is_root.is_match(user));
             }
             Keyword::Shell => {
-                let wrong =
-                    || line_error(line, "SHELL takes a list in JSON", r#"write it as in `SHELL ["bash", "-c"]`"#);
-                self.shell = Some(instruction.list().filter(|words| !words.is_empty()).ok_or_else(wrong)?);
+                let wrong = || {
+                    line_error(
+                        line,
+                        "SHELL takes a list in JSON",
+                        r#"write it as in `SHELL ["bash", "-c"]`"#,
+                    )
+                };
+                self.shell = Some(
+                    instruction
+                        .list()
+                        .filter(|words| !words.is_empty())
+                        .ok_or_else(wrong)?,
+                );
             }
             Keyword::Expose => self.import_expose(instruction)?,
             Keyword::Cmd => self.import_cmd(text),
@@ -108,8 +130,10 @@ impl DockerfileStage {
             Keyword::Healthcheck => self.import_healthcheck(instruction),
             Keyword::Onbuild => self.triggers.push(instruction.trigger()?),
             Keyword::Stopsignal | Keyword::Volume => {
-                self.draft
-                    .note_omission(format!("line {line}: {}, for which a recipe has no key", instruction.keyword));
+                self.draft.note_omission(format!(
+                    "line {line}: {}, for which a recipe has no key",
+                    instruction.keyword
+                ));
             }
         }
         Ok(())
@@ -131,14 +155,20 @@ impl DockerfileStage {
     fn pairs(&self, instruction: &Instruction) -> Result<Vec<(String, String)>> {
         let line = instruction.line;
         let (first, rest) = first_word(&instruction.text);
-        if !split_words(&instruction.text, self.escape).first().is_some_and(|word| word.contains('='))
+        if !split_words(&instruction.text, self.escape)
+            .first()
+            .is_some_and(|word| word.contains('='))
             && !rest.is_empty()
         {
             return Ok(vec![(self.expand(first, line)?, self.expand(rest, line)?)]);
         }
         let pair = |word: String| match word.split_once('=') {
             Some((name, value)) if !name.is_empty() => Ok((name.into(), value.into())),
-            _ => Err(line_error(line, "a word is not NAME=VALUE", "put a value that has spaces in quotes")),
+            _ => Err(line_error(
+                line,
+                "a word is not NAME=VALUE",
+                "put a value that has spaces in quotes",
+            )),
         };
         self.words(instruction)?.into_iter().map(pair).collect()
     }
@@ -153,11 +183,20 @@ impl DockerfileStage {
         context: &DockerfileContext,
     ) -> Result<()> {
         if !pattern!(r"\A[A-Za-z_]\w*\z").is_match(name) {
-            self.draft.note_omission(format!("line {line}: a variable whose name is not letters, digits and `_`"));
+            self.draft.note_omission(format!(
+                "line {line}: a variable whose name is not letters, digits and `_`"
+            ));
         } else if name == "DEBIAN_FRONTEND" {
-            self.draft
-                .note_omission(format!("line {line}: DEBIAN_FRONTEND, since it is set wherever apt runs in a build"));
-        } else if self.convert_to_secret(keyword, name, value, context.passwords.contains(name), line) {
+            self.draft.note_omission(format!(
+                "line {line}: DEBIAN_FRONTEND, since it is set wherever apt runs in a build"
+            ));
+        } else if self.convert_to_secret(
+            keyword,
+            name,
+            value,
+            context.passwords.contains(name),
+            line,
+        ) {
             return Ok(());
         } else if keyword == Keyword::Arg {
             Rc::make_mut(&mut self.args).insert(name.into(), value.into());

@@ -73,8 +73,9 @@ struct DockerfileContext<'a> {
 /// Returns whether a file is a Dockerfile, going by its name or else its text. A bug report that
 /// quotes a Dockerfile does not count, because it has more than instructions.
 pub fn is_dockerfile(path: &Path, text: &str) -> bool {
-    let start =
-        pattern!(r"(?i)\A(\s*#.*\n)*\s*(ARG\s+\w+(=|\s*$)|FROM\s+(--\S+\s+)*[^\s,]+(\s+AS\s+\S+)?\s*(\\\s*)?$)");
+    let start = pattern!(
+        r"(?i)\A(\s*#.*\n)*\s*(ARG\s+\w+(=|\s*$)|FROM\s+(--\S+\s+)*[^\s,]+(\s+AS\s+\S+)?\s*(\\\s*)?$)"
+    );
     has_dockerfile_name(path) || (start.is_match(text) && parse::parse(text).is_ok())
 }
 
@@ -87,7 +88,10 @@ pub fn has_dockerfile_name(path: &Path) -> bool {
 /// Fails if a Dockerfile of this size is too large to import.
 pub fn check_size(bytes: u64) -> Result<()> {
     if bytes > MAX_BYTES {
-        return Err(Error::input("the Dockerfile is larger than 256 KiB", "check that it is the right file"));
+        return Err(Error::input(
+            "the Dockerfile is larger than 256 KiB",
+            "check that it is the right file",
+        ));
     }
     Ok(())
 }
@@ -96,37 +100,61 @@ pub fn check_size(bytes: u64) -> Result<()> {
 pub fn import(request: &DockerfileImport, mode: ImportMode) -> Result<ImportedRecipe> {
     check_size(request.text.len() as u64)?;
     if request.text.contains(PATH_PLACEHOLDER) {
-        return Err(Error::input("the Dockerfile is not UTF-8 text", "save it as UTF-8"));
+        return Err(Error::input(
+            "the Dockerfile is not UTF-8 text",
+            "save it as UTF-8",
+        ));
     }
     let stages = read_stages(request, mode)?;
     let last = match request.target {
         None => stages.len().checked_sub(1),
-        Some(name) => stages.iter().position(|stage| stage.name == stage_name(name)),
+        Some(name) => stages
+            .iter()
+            .position(|stage| stage.name == stage_name(name)),
     };
     let Some(last) = last else {
         if stages.is_empty() {
-            return Err(Error::input("the Dockerfile has no FROM", "check that it is the right file"));
+            return Err(Error::input(
+                "the Dockerfile has no FROM",
+                "check that it is the right file",
+            ));
         }
         let names = join_words(stages.iter().map(|stage| &stage.name), "or");
-        return Err(Error::input("the Dockerfile has no stage of that name", format!("give --target {names}")));
+        return Err(Error::input(
+            "the Dockerfile has no stage of that name",
+            format!("give --target {names}"),
+        ));
     };
 
     let mut draft = describe::describe(&stages, last, request.text, mode)?;
     draft.remove_credentials();
     let mut seen_messages = BTreeSet::new();
-    draft.notes.retain(|note| seen_messages.insert(note.message.clone()));
+    draft
+        .notes
+        .retain(|note| seen_messages.insert(note.message.clone()));
 
     let not_expressible = |error: Error| {
         let Finding { message, fix, .. } = *error.finding;
-        Error::input(format!("a recipe cannot express what the Dockerfile does: {message}"), fix)
+        Error::input(
+            format!("a recipe cannot express what the Dockerfile does: {message}"),
+            fix,
+        )
     };
     check_recipe_size(text::render_file("a Dockerfile", &draft).len())?;
-    let recipe = load_as_if_at(request.out, &text::keys(&draft.keys))
-        .map_err(|error| if error.has_cause(Cause::BadInput) { not_expressible(error) } else { error })?;
+    let recipe = load_as_if_at(request.out, &text::keys(&draft.keys)).map_err(|error| {
+        if error.has_cause(Cause::BadInput) {
+            not_expressible(error)
+        } else {
+            error
+        }
+    })?;
     if mode == ImportMode::Fixed {
         draft.repair(&recipe)?;
     }
-    Ok(ImportedRecipe { text: text::render_file("a Dockerfile", &draft), notes: draft.notes })
+    Ok(ImportedRecipe {
+        text: text::render_file("a Dockerfile", &draft),
+        notes: draft.notes,
+    })
 }
 
 fn check_recipe_size(recipe_bytes: usize) -> Result<()> {
@@ -143,20 +171,35 @@ fn check_recipe_size(recipe_bytes: usize) -> Result<()> {
 fn read_stages(request: &DockerfileImport, mode: ImportMode) -> Result<Vec<DockerfileStage>> {
     let dockerfile = parse::parse(request.text)?;
     let build_args = DockerfileVariables::from_iter(request.build_args.iter().cloned());
-    let platform = [("TARGETARCH", "amd64"), ("TARGETOS", "linux"), ("TARGETPLATFORM", "linux/amd64")];
-    let mut globals = DockerfileVariables::from(platform.map(|(name, value)| (name.into(), value.into())));
+    let platform = [
+        ("TARGETARCH", "amd64"),
+        ("TARGETOS", "linux"),
+        ("TARGETPLATFORM", "linux/amd64"),
+    ];
+    let mut globals =
+        DockerfileVariables::from(platform.map(|(name, value)| (name.into(), value.into())));
     let passwords = secrets::passwords_in(request.text);
     let mut stages: Vec<DockerfileStage> = Vec::new();
 
     for instruction in &dockerfile.instructions {
         let line = instruction.line;
         let words = |globals: &DockerfileVariables| -> Result<Vec<_>> {
-            let words = parse::split_words(&instruction.text, dockerfile.escape).into_iter().take(64);
-            words.map(|word| expand_word(word, globals, dockerfile.escape, line)).collect()
+            let words = parse::split_words(&instruction.text, dockerfile.escape)
+                .into_iter()
+                .take(64);
+            words
+                .map(|word| expand_word(word, globals, dockerfile.escape, line))
+                .collect()
         };
         let mut to_apply = vec![instruction.clone()];
         if instruction.keyword == Keyword::From {
-            let mut stage = start_stage(instruction, &words(&globals)?, &stages, dockerfile.escape, mode)?;
+            let mut stage = start_stage(
+                instruction,
+                &words(&globals)?,
+                &stages,
+                dockerfile.escape,
+                mode,
+            )?;
             to_apply = std::mem::take(&mut stage.triggers);
             stages.push(stage);
         }
@@ -186,7 +229,11 @@ fn read_stages(request: &DockerfileImport, mode: ImportMode) -> Result<Vec<Docke
                 stage::check_variable_limits(globals.iter(), line)?;
             }
             (other, None) => {
-                return Err(line_error(line, format!("{other} comes before any FROM"), "move it below one"));
+                return Err(line_error(
+                    line,
+                    format!("{other} comes before any FROM"),
+                    "move it below one",
+                ));
             }
         }
     }
@@ -195,11 +242,17 @@ fn read_stages(request: &DockerfileImport, mode: ImportMode) -> Result<Vec<Docke
         .instructions
         .iter()
         .filter(|instruction| matches!(instruction.keyword, Keyword::Arg | Keyword::Onbuild));
-    let declared: Vec<_> = declared.flat_map(|instruction| instruction.text.split([' ', '\t', '='])).collect();
-    match build_args.keys().find(|name| !declared.contains(&name.as_str())) {
-        Some(name) => {
-            Err(Error::input(format!("the Dockerfile has no ARG {name}"), "check the name after --build-arg"))
-        }
+    let declared: Vec<_> = declared
+        .flat_map(|instruction| instruction.text.split([' ', '\t', '=']))
+        .collect();
+    match build_args
+        .keys()
+        .find(|name| !declared.contains(&name.as_str()))
+    {
+        Some(name) => Err(Error::input(
+            format!("the Dockerfile has no ARG {name}"),
+            "check the name after --build-arg",
+        )),
         None => Ok(stages),
     }
 }
@@ -213,7 +266,11 @@ fn start_stage(
     mode: ImportMode,
 ) -> Result<DockerfileStage> {
     if earlier.len() == MAX_STAGES {
-        return Err(line_error(from.line, format!("import reads at most {MAX_STAGES} stages"), "remove some"));
+        return Err(line_error(
+            from.line,
+            format!("import reads at most {MAX_STAGES} stages"),
+            "remove some",
+        ));
     }
     let (image, name) = match words {
         [image] => (image, format!("stage{}", earlier.len())),
@@ -227,9 +284,15 @@ fn start_stage(
         }
     };
     if earlier.iter().any(|stage| stage.name == name) {
-        return Err(line_error(from.line, "an earlier stage has this name", "rename one"));
+        return Err(line_error(
+            from.line,
+            "an earlier stage has this name",
+            "rename one",
+        ));
     }
-    let parent = earlier.iter().find(|stage| stage.name == stage_name(image) && !image.contains([':', '/']));
+    let parent = earlier
+        .iter()
+        .find(|stage| stage.name == stage_name(image) && !image.contains([':', '/']));
     let is_incomplete = pattern!(r"\A(.*[:/-])?\z|:-|--|:.*-(ubuntu|cuda)(-|\z)").is_match(image);
     if parent.is_none() && is_incomplete && from.text.contains('$') {
         return Err(line_error(
@@ -243,7 +306,11 @@ fn start_stage(
         None => DockerfileStage::new(name, image.clone(), from.line, escape, mode),
     };
     let platform = from.flag("platform").unwrap_or_default();
-    if ["arm64", "aarch64"].iter().any(|name| platform.contains(name)) || image.contains("arm64v8/") {
+    if ["arm64", "aarch64"]
+        .iter()
+        .any(|name| platform.contains(name))
+        || image.contains("arm64v8/")
+    {
         stage.draft.warn_omission(
             format!("line {}: that the base is for arm64", from.line),
             "add `arch: arm64` to the recipe",

@@ -28,31 +28,47 @@ impl DockerfileStage {
             let mount = self.expand(mount, line)?;
             let option = |names: &[&str]| {
                 let mut options = mount.split(',').filter_map(|option| option.split_once('='));
-                options.find(|(name, _)| names.contains(&name.to_lowercase().as_str())).map(|(_, value)| value)
+                options
+                    .find(|(name, _)| names.contains(&name.to_lowercase().as_str()))
+                    .map(|(_, value)| value)
             };
             let target = option(&["target", "dst", "destination"]).map(|target| self.path(target));
-            let id = option(&["id"]).or(target.as_ref().and_then(|target| target.rsplit('/').next()));
+            let id =
+                option(&["id"]).or(target.as_ref().and_then(|target| target.rsplit('/').next()));
             let id = id.and_then(|id| id.trim_start_matches('.').parse::<Ident>().ok());
             match (option(&["type"]).unwrap_or("bind"), target.clone(), id) {
                 ("cache" | "tmpfs", ..) => {}
                 ("bind", Some(path), _) => {
-                    self.draft
-                        .note_guess(format!("line {line}: the bind mount becomes a copy, and stays in the image"));
+                    self.draft.note_guess(format!(
+                        "line {line}: the bind mount becomes a copy, and stays in the image"
+                    ));
                     let source = option(&["source", "src"]).unwrap_or(".");
-                    self.copy_path(source, &StepDestination { path, owner: None }, option(&["from"]), line, context);
+                    self.copy_path(
+                        source,
+                        &StepDestination { path, owner: None },
+                        option(&["from"]),
+                        line,
+                        context,
+                    );
                 }
                 ("secret", target, Some(id)) => {
                     let file = format!("/run/secrets/{id}");
-                    let setup_command = match (option(&["env"]), target.filter(|target| *target != file)) {
-                        (Some(name), _) => Some(format!("export {}=\"$(cat {file})\"", quote(name))),
-                        (_, Some(path)) => Some(format!(
-                            "mkdir -p {} && ln -sf {file} {}",
-                            quote(&resolve_path(&path, "..")),
-                            quote(&path)
-                        )),
-                        _ => None,
-                    };
-                    secrets.push(MountedSecret { name: id.to_string(), setup_command });
+                    let setup_command =
+                        match (option(&["env"]), target.filter(|target| *target != file)) {
+                            (Some(name), _) => {
+                                Some(format!("export {}=\"$(cat {file})\"", quote(name)))
+                            }
+                            (_, Some(path)) => Some(format!(
+                                "mkdir -p {} && ln -sf {file} {}",
+                                quote(&resolve_path(&path, "..")),
+                                quote(&path)
+                            )),
+                            _ => None,
+                        };
+                    secrets.push(MountedSecret {
+                        name: id.to_string(),
+                        setup_command,
+                    });
                 }
                 _ => self.draft.warn_omission(
                     format!("line {line}: a mount that a recipe's step cannot have"),

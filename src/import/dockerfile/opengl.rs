@@ -6,10 +6,25 @@ use std::rc::Rc;
 use super::stage::DockerfileStage;
 use super::steps::ImportedStep;
 
-const LIBRARIES: [&str; 7] = ["libglvnd0", "libgl1", "libglx0", "libegl1", "libgles2", "libx11-6", "libxext6"];
-const HEADERS: [&str; 5] = ["pkg-config", "libglvnd-dev", "libgl1-mesa-dev", "libegl1-mesa-dev", "libgles2-mesa-dev"];
+const LIBRARIES: [&str; 7] = [
+    "libglvnd0",
+    "libgl1",
+    "libglx0",
+    "libegl1",
+    "libgles2",
+    "libx11-6",
+    "libxext6",
+];
+const HEADERS: [&str; 5] = [
+    "pkg-config",
+    "libglvnd-dev",
+    "libgl1-mesa-dev",
+    "libegl1-mesa-dev",
+    "libgles2-mesa-dev",
+];
 const EGL_VENDOR_DIR: &str = "/usr/share/glvnd/egl_vendor.d";
-const NVIDIA_EGL_CONFIG: &str = r#"{"file_format_version": "1.0.0", "ICD": {"library_path": "libEGL_nvidia.so.0"}}"#;
+const NVIDIA_EGL_CONFIG: &str =
+    r#"{"file_format_version": "1.0.0", "ICD": {"library_path": "libEGL_nvidia.so.0"}}"#;
 
 impl DockerfileStage {
     /// Installs libglvnd, and registers NVIDIA's EGL library with it.
@@ -18,7 +33,10 @@ impl DockerfileStage {
         for package in LIBRARIES.iter().chain(headers) {
             self.packages.install(package, line);
         }
-        Rc::make_mut(&mut self.env).insert("NVIDIA_DRIVER_CAPABILITIES".into(), "compute,graphics,utility".into());
+        Rc::make_mut(&mut self.env).insert(
+            "NVIDIA_DRIVER_CAPABILITIES".into(),
+            "compute,graphics,utility".into(),
+        );
         self.steps.push(ImportedStep::Generated(format!(
             "mkdir -p {EGL_VENDOR_DIR} && echo '{NVIDIA_EGL_CONFIG}' > {EGL_VENDOR_DIR}/10_nvidia.json"
         )));

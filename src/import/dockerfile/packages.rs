@@ -48,21 +48,33 @@ pub fn recipe_accepts(key: &str, value: &Value) -> bool {
 pub fn project_name(item: &Value) -> String {
     let requirement = item.as_str().or(item["name"].as_str()).unwrap_or_default();
     let name = pattern!(r"\A([A-Za-z0-9][\w.-]*)(?:[^+:\w.-]|\z)").value(requirement);
-    name.map_or(requirement.into(), |name| name.to_lowercase().replace(['_', '.'], "-"))
+    name.map_or(requirement.into(), |name| {
+        name.to_lowercase().replace(['_', '.'], "-")
+    })
 }
 
 impl StagePackages {
     /// Returns the packages that a base image already has.
     pub fn of(base: &DockerfileBase) -> Self {
-        let mut packages = Self { python: base.python().map(String::from), ..Self::default() };
+        let mut packages = Self {
+            python: base.python().map(String::from),
+            ..Self::default()
+        };
         packages.wants_python = matches!(base.kind, BaseImageKind::Python { .. });
         if let BaseImageKind::Pytorch(version) = &base.kind {
-            let torch = version.as_ref().map_or("torch".into(), |version| format!("torch=={version}"));
+            let torch = version
+                .as_ref()
+                .map_or("torch".into(), |version| format!("torch=={version}"));
             for name in [&torch, "torchvision", "torchaudio"] {
                 packages.require(name.into());
             }
-            packages.variant = base.cuda.as_ref().map(|cuda| format!("cu{}{}", cuda.major(), cuda.minor()));
-            packages.variant.take_if(|variant| variant.len() != "cu126".len());
+            packages.variant = base
+                .cuda
+                .as_ref()
+                .map(|cuda| format!("cu{}{}", cuda.major(), cuda.minor()));
+            packages
+                .variant
+                .take_if(|variant| variant.len() != "cu126".len());
         }
         packages
     }
@@ -74,13 +86,17 @@ impl StagePackages {
             r"^(?:lib)?python(3\.\d\d?|3|)(?:-(?:dev|venv|pip|distutils|wheel|setuptools|full|minimal|is-python3))?(?:=|$)",
             "^pip()$"
         );
-        let Some(version) = python.value(package) else { return false };
+        let Some(version) = python.value(package) else {
+            return false;
+        };
         self.wants_python = true;
         if let Some(tool) = pattern!(r"-(setuptools|wheel)\b").value(package) {
             self.require(tool.into());
         }
         self.wants_python_headers |= package.contains("-dev");
-        self.python = Some(version.to_owned()).filter(|version| version.contains('.')).or(self.python.take());
+        self.python = Some(version.to_owned())
+            .filter(|version| version.contains('.'))
+            .or(self.python.take());
         true
     }
 
@@ -89,13 +105,22 @@ impl StagePackages {
         let (name, version) = package.split_once('=').unwrap_or((package, ""));
         let pinned = pattern!(r"^(\d+\.\d+\.\d+)").value(version);
         let cudnn = pattern!(r"^(?:lib)?cudnn([89])(?:-dev)?(?:-cuda-\d+)?$").value(name);
-        let tensorrt = pattern!(r"^tensorrt(?:-dev|-libs)?()$|^libnv(?:infer(?:-plugin)?|onnxparsers)(?:-dev|(\d+))$");
+        let tensorrt = pattern!(
+            r"^tensorrt(?:-dev|-libs)?()$|^libnv(?:infer(?:-plugin)?|onnxparsers)(?:-dev|(\d+))$"
+        );
         let library = match (cudnn, tensorrt.groups(name).next()) {
             (Some(major), _) => Some(("cudnn", major)),
-            (_, Some(major)) => {
-                Some(("tensorrt", major.first().copied().filter(|digits| !digits.is_empty()).unwrap_or("latest")))
-            }
-            _ => ["libnccl2", "libnccl-dev"].contains(&name).then_some(("nccl", "latest")),
+            (_, Some(major)) => Some((
+                "tensorrt",
+                major
+                    .first()
+                    .copied()
+                    .filter(|digits| !digits.is_empty())
+                    .unwrap_or("latest"),
+            )),
+            _ => ["libnccl2", "libnccl-dev"]
+                .contains(&name)
+                .then_some(("nccl", "latest")),
         };
         match library
             .map(|(key, unpinned)| (key, pinned.unwrap_or(unpinned)))
@@ -109,7 +134,8 @@ impl StagePackages {
                     *known = version.into();
                 }
             }
-            None if self.record_python_package(name) || self.apt.iter().any(|(known, _)| known == package) => {}
+            None if self.record_python_package(name)
+                || self.apt.iter().any(|(known, _)| known == package) => {}
             None => self.apt.push((package.into(), line)),
         }
     }
@@ -127,10 +153,17 @@ impl StagePackages {
         match (item.as_str(), earlier_extras) {
             (Some(text), _) if text.len() == name.len() => {}
             (Some(text), Some(earlier_extras)) => {
-                let parts = with_extras.groups(text).next().unwrap_or(vec!["", text.get(name.len()..).unwrap_or("")]);
-                let extras = earlier_extras.split(',').chain(parts[0].split(',')).map(str::trim);
+                let parts = with_extras
+                    .groups(text)
+                    .next()
+                    .unwrap_or(vec!["", text.get(name.len()..).unwrap_or("")]);
+                let extras = earlier_extras
+                    .split(',')
+                    .chain(parts[0].split(','))
+                    .map(str::trim);
                 let extras: BTreeSet<_> = extras.filter(|extra| !extra.is_empty()).collect();
-                *earlier = format!("{name}[{}]{}", Vec::from_iter(extras).join(","), parts[1]).into();
+                *earlier =
+                    format!("{name}[{}]{}", Vec::from_iter(extras).join(","), parts[1]).into();
             }
             _ => *earlier = item,
         }
@@ -138,7 +171,10 @@ impl StagePackages {
 
     /// Returns the `pip` item for a project.
     pub fn requirement(&self, name: &str) -> Option<&Value> {
-        self.pip.iter().find(|(known, _)| known == name).map(|(_, item)| item)
+        self.pip
+            .iter()
+            .find(|(known, _)| known == name)
+            .map(|(_, item)| item)
     }
 
     /// Returns whether these include any Python package or any part of CUDA.
@@ -177,13 +213,17 @@ impl StagePackages {
         let mut frameworks = serde_json::Map::new();
         for (name, item) in &self.pip {
             let requirement = item.as_str().unwrap_or_default();
-            let version = pattern!(r"^[\w-]+(?:==([\d.]*\d)(?:\.\*)?)?$").groups(requirement).next();
+            let version = pattern!(r"^[\w-]+(?:==([\d.]*\d)(?:\.\*)?)?$")
+                .groups(requirement)
+                .next();
             match (Framework::of_project(name), version) {
                 (Some(framework), Some(version)) if framework.to_string() == *name => {
                     // Under `frameworks`, 2.5 means any 2.5.x, so an exact pin needs its `.0`.
                     let is_exact = !requirement.ends_with('*');
                     let version = match version.first() {
-                        Some(version) if is_exact && version.split('.').count() == 2 => format!("{version}.0"),
+                        Some(version) if is_exact && version.split('.').count() == 2 => {
+                            format!("{version}.0")
+                        }
                         version => version.copied().unwrap_or("latest").into(),
                     };
                     frameworks.insert(name.clone(), version.into());
@@ -191,30 +231,47 @@ impl StagePackages {
                 _ => pip.push(item.clone()),
             }
         }
-        let names_its_variant = self.pip.iter().any(|(name, item)| name == "torch" && item.to_string().contains('+'));
+        let names_its_variant = self
+            .pip
+            .iter()
+            .any(|(name, item)| name == "torch" && item.to_string().contains('+'));
         if let Some(variant) = &self.variant
             && !names_its_variant
         {
             let version = frameworks.remove("torch").unwrap_or("latest".into());
-            frameworks.insert("torch".into(), json!({"version": version, "variant": variant}));
+            frameworks.insert(
+                "torch".into(),
+                json!({"version": version, "variant": variant}),
+            );
         }
         draft.set("frameworks", frameworks);
         draft.set("pip", pip);
     }
 
     /// Sets `apt`, including the packages that the Dockerfile gets without naming them.
-    fn describe_apt(&self, has_nvcc: bool, base_packages: &[&str], os_python: Option<&str>, draft: &mut ImportDraft) {
+    fn describe_apt(
+        &self,
+        has_nvcc: bool,
+        base_packages: &[&str],
+        os_python: Option<&str>,
+        draft: &mut ImportDraft,
+    ) {
         // An image with nvcc already has a compiler and Python's headers. A standalone Python also
         // has its own headers.
         let mut implied = base_packages.to_vec();
         if let Some(line) = self.pip_recommends
             && !has_nvcc
         {
-            draft.note_guess(format!("line {line}: python3-pip brings a compiler and Python's headers"));
+            draft.note_guess(format!(
+                "line {line}: python3-pip brings a compiler and Python's headers"
+            ));
             implied.push("build-essential");
         }
         let wants_headers = self.wants_python_headers || self.pip_recommends.is_some();
-        if wants_headers && !has_nvcc && (self.python.is_none() || self.python.as_deref() == os_python) {
+        if wants_headers
+            && !has_nvcc
+            && (self.python.is_none() || self.python.as_deref() == os_python)
+        {
             implied.push("python3-dev");
         }
         let named = Vec::from_iter(self.apt.iter().map(|(package, _)| package.as_str()));
@@ -226,7 +283,9 @@ impl StagePackages {
     fn describe_python(&self, os_python: Option<String>, draft: &mut ImportDraft) {
         let python = match self.python.clone() {
             Some(old) if leading_numbers(&old) < vec![3, 8] => {
-                draft.note_guess(format!("the OS's Python stands in for {old}, which no recipe can install"));
+                draft.note_guess(format!(
+                    "the OS's Python stands in for {old}, which no recipe can install"
+                ));
                 os_python
             }
             None if self.wants_python && self.project.is_none() => os_python,
@@ -239,7 +298,10 @@ impl StagePackages {
             keys["version"] = json!(version);
         }
         draft.set("python", keys.unwrap_or(python.into()));
-        if let Some((name, line)) = self.apt.iter().find(|(name, _)| name.starts_with("python3-") && self.wants_python)
+        if let Some((name, line)) = self
+            .apt
+            .iter()
+            .find(|(name, _)| name.starts_with("python3-") && self.wants_python)
         {
             draft.note_omission(format!(
                 "line {line}: the Python in /opt/venv does not see apt's packages, such as {name}; \

@@ -62,16 +62,30 @@ pub struct Dockerfile {
 
 impl Instruction {
     pub fn flag(&self, name: &str) -> Option<&str> {
-        self.flags.iter().find(|(own, _)| own == name).map(|(_, value)| value.as_str())
+        self.flags
+            .iter()
+            .find(|(own, _)| own == name)
+            .map(|(_, value)| value.as_str())
     }
 
     /// Parses the instruction inside an `ONBUILD`.
     pub fn trigger(&self) -> Result<Self> {
         let inner = parse_instruction(self.line, &self.text)?;
-        if matches!(inner.keyword, Keyword::From | Keyword::Maintainer | Keyword::Onbuild) {
-            return Err(line_error(self.line, format!("ONBUILD cannot hold {}", inner.keyword), "remove that line"));
+        if matches!(
+            inner.keyword,
+            Keyword::From | Keyword::Maintainer | Keyword::Onbuild
+        ) {
+            return Err(line_error(
+                self.line,
+                format!("ONBUILD cannot hold {}", inner.keyword),
+                "remove that line",
+            ));
         }
-        Ok(Self { heredocs: self.heredocs.clone(), is_continued: self.is_continued, ..inner })
+        Ok(Self {
+            heredocs: self.heredocs.clone(),
+            is_continued: self.is_continued,
+            ..inner
+        })
     }
 
     /// Returns the arguments if they are in exec form, as in `["a", "b"]`. Docker treats anything
@@ -84,18 +98,26 @@ impl Instruction {
 /// Returns an error about a line of the Dockerfile. It does not quote the line, which may hold a
 /// password.
 pub fn line_error(line: usize, what: impl AsRef<str>, fix: impl Into<String>) -> Error {
-    Error::input(format!("line {line} of the Dockerfile: {}", what.as_ref()), fix)
+    Error::input(
+        format!("line {line} of the Dockerfile: {}", what.as_ref()),
+        fix,
+    )
 }
 
 /// Parses a Dockerfile whose line endings are `\n`.
 pub fn parse(text: &str) -> Result<Dockerfile> {
-    let mut directives = text.lines().map_while(|line| pattern!(r"^\s*#\s*(\w+)\s*=\s*(\S+)").groups(line).next());
-    let escape = if directives.any(|directive| directive[0].eq_ignore_ascii_case("escape") && directive[1] == "`") {
+    let mut directives = text
+        .lines()
+        .map_while(|line| pattern!(r"^\s*#\s*(\w+)\s*=\s*(\S+)").groups(line).next());
+    let escape = if directives
+        .any(|directive| directive[0].eq_ignore_ascii_case("escape") && directive[1] == "`")
+    {
         '`'
     } else {
         '\\'
     };
-    let is_content = |(_, line): &(usize, &str)| !line.trim().is_empty() && !line.trim_start().starts_with('#');
+    let is_content =
+        |(_, line): &(usize, &str)| !line.trim().is_empty() && !line.trim_start().starts_with('#');
     let mut lines = (1..).zip(text.lines());
     let mut instructions = Vec::new();
     let mut words = 0;
@@ -114,18 +136,34 @@ pub fn parse(text: &str) -> Result<Dockerfile> {
             last = lines.find(is_content).map_or("", |(_, line)| line);
         }
         let is_continued = !whole.is_empty();
-        let mut instruction = Instruction { is_continued, ..parse_instruction(number, (whole + last).trim())? };
-        let may_have_heredoc =
-            matches!(instruction.keyword, Keyword::Run | Keyword::Copy | Keyword::Add | Keyword::Onbuild);
+        let mut instruction = Instruction {
+            is_continued,
+            ..parse_instruction(number, (whole + last).trim())?
+        };
+        let may_have_heredoc = matches!(
+            instruction.keyword,
+            Keyword::Run | Keyword::Copy | Keyword::Add | Keyword::Onbuild
+        );
         if may_have_heredoc && instruction.list().is_none() {
             for word in split_words(&instruction.text, escape) {
-                instruction.heredocs.extend(read_heredoc(number, word, &mut lines)?);
+                instruction
+                    .heredocs
+                    .extend(read_heredoc(number, word, &mut lines)?);
             }
         }
         // Comments have been removed by now, so they may hold any characters.
         let flags = instruction.flags.iter().map(|(_, value)| value);
-        for text in instruction.heredocs.iter().map(|heredoc| &heredoc.body).chain(flags).chain([&instruction.text]) {
-            words += text.split([' ', '\t', '\n', ';', '&']).filter(|word| !word.is_empty()).count();
+        for text in instruction
+            .heredocs
+            .iter()
+            .map(|heredoc| &heredoc.body)
+            .chain(flags)
+            .chain([&instruction.text])
+        {
+            words += text
+                .split([' ', '\t', '\n', ';', '&'])
+                .filter(|word| !word.is_empty())
+                .count();
             if words > MAX_WORDS {
                 return Err(line_error(
                     number,
@@ -134,7 +172,11 @@ pub fn parse(text: &str) -> Result<Dockerfile> {
                 ));
             }
             if text.contains('\u{fffd}') {
-                return Err(line_error(number, "this is not UTF-8 text", "save the file as UTF-8"));
+                return Err(line_error(
+                    number,
+                    "this is not UTF-8 text",
+                    "save the file as UTF-8",
+                ));
             }
             if text.contains(|c: char| c.is_control() && c != '\t' && c != '\n') {
                 return Err(line_error(
@@ -146,7 +188,10 @@ pub fn parse(text: &str) -> Result<Dockerfile> {
         }
         instructions.push(instruction);
     }
-    Ok(Dockerfile { escape, instructions })
+    Ok(Dockerfile {
+        escape,
+        instructions,
+    })
 }
 
 /// Parses the keyword and flags of an instruction whose lines have been joined.
@@ -171,9 +216,20 @@ fn parse_instruction(line: usize, whole: &str) -> Result<Instruction> {
         rest = after;
     }
     if rest.is_empty() {
-        return Err(line_error(line, format!("{keyword} has nothing after it"), "complete it, or remove it"));
+        return Err(line_error(
+            line,
+            format!("{keyword} has nothing after it"),
+            "complete it, or remove it",
+        ));
     }
-    Ok(Instruction { line, keyword, flags, text: rest.into(), heredocs: Vec::new(), is_continued: false })
+    Ok(Instruction {
+        line,
+        keyword,
+        flags,
+        text: rest.into(),
+        heredocs: Vec::new(),
+        is_continued: false,
+    })
 }
 
 /// Splits an argument of `ARG` into its name and its default value.
@@ -186,7 +242,8 @@ pub fn split_arg(word: &str) -> (&str, Option<&str>) {
 
 /// Splits `text` into its first word and the rest.
 pub fn first_word(text: &str) -> (&str, &str) {
-    text.split_once([' ', '\t']).map_or((text, ""), |(word, rest)| (word, rest.trim_start()))
+    text.split_once([' ', '\t'])
+        .map_or((text, ""), |(word, rest)| (word, rest.trim_start()))
 }
 
 /// Reads a here-document's body from `lines`, if `word` starts one.
@@ -195,15 +252,28 @@ fn read_heredoc<'a>(
     word: &str,
     lines: &mut impl Iterator<Item = (usize, &'a str)>,
 ) -> Result<Option<Heredoc>> {
-    let Some(opening) = pattern!(r#"^\d*<<(-?)(["']?)([\w.-]+)["']?$"#).groups(word).next() else { return Ok(None) };
+    let Some(opening) = pattern!(r#"^\d*<<(-?)(["']?)([\w.-]+)["']?$"#)
+        .groups(word)
+        .next()
+    else {
+        return Ok(None);
+    };
     let strips_tabs = opening[0] == "-";
     let expands = opening[1].is_empty();
     let name = opening[2];
     let mut body = String::new();
     for (_, text) in lines {
-        let text = if strips_tabs { text.trim_start_matches('\t') } else { text };
+        let text = if strips_tabs {
+            text.trim_start_matches('\t')
+        } else {
+            text
+        };
         if text == name {
-            return Ok(Some(Heredoc { name: name.into(), expands, body }));
+            return Ok(Some(Heredoc {
+                name: name.into(),
+                expands,
+                body,
+            }));
         }
         body.extend([text, "\n"]);
     }

@@ -8,8 +8,12 @@ use crate::model::{Cause, Finding, installs_driver, join_words, pattern};
 /// Warns of a problem, or notes that `--fixed` removed it. Returns whether the recipe keeps it.
 fn report(cause: Cause, line: usize, what: &str, fix: &str, draft: &mut ImportDraft) -> bool {
     match draft.mode {
-        ImportMode::Faithful => draft.notes.push(Finding::warning(cause, format!("line {line}: {what}")).with_fix(fix)),
-        ImportMode::Fixed => draft.note_change(format!("line {line} no longer has this fault: {what}")),
+        ImportMode::Faithful => draft
+            .notes
+            .push(Finding::warning(cause, format!("line {line}: {what}")).with_fix(fix)),
+        ImportMode::Fixed => {
+            draft.note_change(format!("line {line} no longer has this fault: {what}"))
+        }
     }
     draft.mode == ImportMode::Faithful
 }
@@ -17,19 +21,40 @@ fn report(cause: Cause, line: usize, what: &str, fix: &str, draft: &mut ImportDr
 /// Checks an apt package, and returns whether the recipe keeps it.
 pub fn check_package(package: &str, line: usize, draft: &mut ImportDraft) -> bool {
     let (cause, harm) = match package.split('=').next().unwrap_or(package) {
-        name if installs_driver(name) => {
-            (Cause::DriverInImage, "puts a driver in the image, where it clashes with the host's")
-        }
-        "nvidia-cuda-toolkit" => (Cause::WrongNvccOnPath, "is the distro's own CUDA, a second one beside the base's"),
+        name if installs_driver(name) => (
+            Cause::DriverInImage,
+            "puts a driver in the image, where it clashes with the host's",
+        ),
+        "nvidia-cuda-toolkit" => (
+            Cause::WrongNvccOnPath,
+            "is the distro's own CUDA, a second one beside the base's",
+        ),
         _ => return true,
     };
-    report(cause, line, &format!("{package} {harm}"), "remove it, as `--fixed` does", draft)
+    report(
+        cause,
+        line,
+        &format!("{package} {harm}"),
+        "remove it, as `--fixed` does",
+        draft,
+    )
 }
 
 /// Checks a variable, and returns the value that the recipe keeps, if any.
-pub fn check_variable(name: &str, value: &str, line: usize, draft: &mut ImportDraft) -> Option<String> {
+pub fn check_variable(
+    name: &str,
+    value: &str,
+    line: usize,
+    draft: &mut ImportDraft,
+) -> Option<String> {
     if let Some(finding) = variables::check_variable(name, value)
-        && !report(finding.cause, line, &finding.message, "remove it, as `--fixed` does", draft)
+        && !report(
+            finding.cause,
+            line,
+            &finding.message,
+            "remove it, as `--fixed` does",
+            draft,
+        )
     {
         return None;
     }
@@ -39,11 +64,16 @@ pub fn check_variable(name: &str, value: &str, line: usize, draft: &mut ImportDr
     }
     // A variable that only the original base had leaves an empty entry, which would mean the
     // current directory.
-    let mut folders: Vec<_> = value.split(':').filter(|folder| !folder.is_empty()).collect();
+    let mut folders: Vec<_> = value
+        .split(':')
+        .filter(|folder| !folder.is_empty())
+        .collect();
     // Without `--fixed`, `check` reports the harmful directories, because it also knows the
     // frameworks.
     if draft.mode == ImportMode::Fixed && name == "LD_LIBRARY_PATH" {
-        let harmful: Vec<_> = folders.extract_if(.., |folder| CudaFolder::of(folder).is_some()).collect();
+        let harmful: Vec<_> = folders
+            .extract_if(.., |folder| CudaFolder::of(folder).is_some())
+            .collect();
         if !harmful.is_empty() {
             let harmful = join_words(harmful, "and");
             draft.note_change(format!(
@@ -56,29 +86,51 @@ pub fn check_variable(name: &str, value: &str, line: usize, draft: &mut ImportDr
 
 /// Warns if a `COPY` source is a cuDNN or driver library.
 pub fn check_copy_source(source: &str, line: usize, draft: &mut ImportDraft) {
-    let (cause, what, fix) = match pattern!(r"\b(libcudnn|libcuda\.so|libnvidia-)[^/]*\z").value(source) {
-        None => return,
-        Some("libcudnn") => {
-            (Cause::LibraryShadowed, "a cuDNN, which can shadow the image's or a framework's", "set `cudnn` instead")
-        }
-        Some(_) => (Cause::DriverInImage, "a driver's library, which clashes with the host's", "remove that step"),
-    };
-    draft.notes.push(Finding::warning(cause, format!("line {line}: this step copies {what}")).with_fix(fix));
+    let (cause, what, fix) =
+        match pattern!(r"\b(libcudnn|libcuda\.so|libnvidia-)[^/]*\z").value(source) {
+            None => return,
+            Some("libcudnn") => (
+                Cause::LibraryShadowed,
+                "a cuDNN, which can shadow the image's or a framework's",
+                "set `cudnn` instead",
+            ),
+            Some(_) => (
+                Cause::DriverInImage,
+                "a driver's library, which clashes with the host's",
+                "remove that step",
+            ),
+        };
+    draft.notes.push(
+        Finding::warning(cause, format!("line {line}: this step copies {what}")).with_fix(fix),
+    );
 }
 
 /// Warns of harmful commands in a script. A step is never edited, even with `--fixed`.
 pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
     let installs = pattern!(r"\bapt(?:-get)? [^;&|\n]*?install ([^;&|\n]*)").values(script);
-    let has_driver =
-        installs.flat_map(str::split_whitespace).any(|word| word.split('=').next().is_some_and(installs_driver));
+    let has_driver = installs
+        .flat_map(str::split_whitespace)
+        .any(|word| word.split('=').next().is_some_and(installs_driver));
     let to_loader = pattern!(r"\bldconfig ([^;&\n]*)", r"\becho ([^;&\n]*)ld\.so\.conf");
-    let gives_loader = |kind: CudaFolder| to_loader.values(script).any(|words| kind.is_named_in(words));
+    let gives_loader = |kind: CudaFolder| {
+        to_loader
+            .values(script)
+            .any(|words| kind.is_named_in(words))
+    };
     let mut warn = |cause: Cause, what: &str, fix: &str| {
-        draft.notes.push(Finding::warning(cause, format!("line {line}: this step {what}")).with_fix(fix));
+        draft
+            .notes
+            .push(Finding::warning(cause, format!("line {line}: this step {what}")).with_fix(fix));
     };
 
-    if has_driver || pattern!(r"NVIDIA-Linux-\S+\.run|cuda_\S+\.run\b.* --driver\b").is_match(script) {
-        warn(Cause::DriverInImage, "installs a driver, which clashes with the host's", "remove that command");
+    if has_driver
+        || pattern!(r"NVIDIA-Linux-\S+\.run|cuda_\S+\.run\b.* --driver\b").is_match(script)
+    {
+        warn(
+            Cause::DriverInImage,
+            "installs a driver, which clashes with the host's",
+            "remove that command",
+        );
     }
     if pattern!(r"\b(ln|cp) [^;&\n]*stubs/libcuda\.so\s+/(usr/)?lib\S*").is_match(script)
         || gives_loader(CudaFolder::Stubs)
@@ -111,7 +163,11 @@ pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
         );
     }
     if pattern!(r"(^|&&|;)\s*nvidia-smi\b|assert torch\.cuda\.is_available").is_match(script) {
-        warn(Cause::ContainerWithoutGpu, "looks for a GPU, which no build has", "move that command to `checks`");
+        warn(
+            Cause::ContainerWithoutGpu,
+            "looks for a GPU, which no build has",
+            "move that command to `checks`",
+        );
     }
     if pattern!(r"\b(yum|dnf|microdnf|zypper) ").is_match(script) {
         warn(
@@ -120,8 +176,9 @@ pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
             "name those packages under `apt`, as Ubuntu calls them",
         );
     }
-    let old_python =
-        pattern!(r"/usr/(local/)?lib/python3[\d.]*/(dist|site)-packages|/opt/conda/lib/python|(^|&& )/usr/bin/python");
+    let old_python = pattern!(
+        r"/usr/(local/)?lib/python3[\d.]*/(dist|site)-packages|/opt/conda/lib/python|(^|&& )/usr/bin/python"
+    );
     if old_python.is_match(script) {
         warn(
             Cause::NotCarried,

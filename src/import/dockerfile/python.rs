@@ -35,12 +35,15 @@ impl<'a> PipInstall<'a> {
     /// Parses the arguments of `pip install`. Returns `None` if a recipe's `pip` cannot express
     /// them.
     fn of(words: &'a [String]) -> Option<Self> {
-        let replacing = pattern!(r"^-[qv]*[UI][UIqv]*$|^--(upgrade|ignore-installed|force-reinstall)$");
+        let replacing =
+            pattern!(r"^-[qv]*[UI][UIqv]*$|^--(upgrade|ignore-installed|force-reinstall)$");
         let harmless = pattern!(
             r"^-[qv]+$|^--(quiet|verbose|user|system|no-cache(-dir)?|break-system-packages|prefer-binary)$",
             r"^--((no-)?compile|disable-pip-version-check|no-warn-script-location|no-input)$"
         );
-        let tuning = pattern!(r"^--((default-)?timeout|retries|root-user-action|progress-bar|index-strategy)$");
+        let tuning = pattern!(
+            r"^--((default-)?timeout|retries|root-user-action|progress-bar|index-strategy)$"
+        );
         let known_index = pattern!(
             r"\Ahttps://download\.pytorch\.org/whl/(?:(cu\d{3})/?)?(?:torch_stable\.html)?\z",
             r"\Ahttps://pypi\.org/simple/?\z"
@@ -48,20 +51,25 @@ impl<'a> PipInstall<'a> {
         let mut install = Self::default();
         let mut words = words.iter().map(String::as_str);
         while let Some(word) = words.next() {
-            let (flag, inline_value) = word.split_once('=').map_or((word, None), |(flag, value)| (flag, Some(value)));
+            let (flag, inline_value) = word
+                .split_once('=')
+                .map_or((word, None), |(flag, value)| (flag, Some(value)));
             let mut value = || inline_value.or_else(|| words.next());
             match flag {
                 "-r" | "--requirement" => install.files.push(value()?),
                 "-i" | "-f" | "--index-url" | "--extra-index-url" | "--find-links" => {
                     let variant = known_index.groups(value()?).next()?.first().copied();
-                    install.replaces_index |= variant.is_some() && ["-i", "--index-url"].contains(&flag);
+                    install.replaces_index |=
+                        variant.is_some() && ["-i", "--index-url"].contains(&flag);
                     install.variant = variant.or(install.variant);
                 }
                 "--no-build-isolation" => install.no_build_isolation = true,
                 _ if tuning.is_match(flag) => drop(value()),
                 _ if replacing.is_match(word) => install.replaces = true,
                 _ if harmless.is_match(word) => {}
-                _ if word.contains("://") && !word.starts_with('-') => install.requirements.push(word),
+                _ if word.contains("://") && !word.starts_with('-') => {
+                    install.requirements.push(word)
+                }
                 // This is a local archive, a redirection or an unknown option.
                 _ if pattern!(r"\.(whl|zip|tar\.gz|tgz)$|^\d?>|^-").is_match(word) => return None,
                 "pip" if inline_value.is_none() => {}
@@ -69,7 +77,10 @@ impl<'a> PipInstall<'a> {
             }
         }
         install.replaces |= !install.files.is_empty()
-            || install.requirements.iter().any(|requirement| requirement.contains(['=', '<', '>', ':']));
+            || install
+                .requirements
+                .iter()
+                .any(|requirement| requirement.contains(['=', '<', '>', ':']));
         Some(install)
     }
 }
@@ -84,42 +95,72 @@ impl DockerfileStage {
         state: &RunState,
         context: &DockerfileContext,
     ) -> Disposition {
-        let Some(install) = PipInstall::of(words) else { return Disposition::Kept };
+        let Some(install) = PipInstall::of(words) else {
+            return Disposition::Kept;
+        };
         if install.requirements.is_empty() && install.files.is_empty() {
             self.packages.wants_python = true;
             return Disposition::Dropped;
         }
         // Recipe keys take effect before every step, and install from the default index.
         let mut variables = state.variables.keys().chain(self.secrets.keys());
-        let names_an_index = variables.any(|name| pattern!(r"^(PIP|UV)_.*(INDEX(_URL)?|LINKS)$").is_match(name));
-        let is_out_of_order = self.history.has_changed_pip || (self.history.installs_with_pip && install.replaces);
-        if names_an_index || is_out_of_order || self.history.has_own_venv || state.sets_variables || state.has_secrets {
+        let names_an_index =
+            variables.any(|name| pattern!(r"^(PIP|UV)_.*(INDEX(_URL)?|LINKS)$").is_match(name));
+        let is_out_of_order =
+            self.history.has_changed_pip || (self.history.installs_with_pip && install.replaces);
+        if names_an_index
+            || is_out_of_order
+            || self.history.has_own_venv
+            || state.sets_variables
+            || state.has_secrets
+        {
             return Disposition::Kept;
         }
-        let Some(items) = self.pip_items(&install, inline_env, state, context) else { return Disposition::Kept };
-        let backend = self.env.get("UV_TORCH_BACKEND").filter(|backend| pattern!(r"\Acu\d{3}\z").is_match(backend));
+        let Some(items) = self.pip_items(&install, inline_env, state, context) else {
+            return Disposition::Kept;
+        };
+        let backend = self
+            .env
+            .get("UV_TORCH_BACKEND")
+            .filter(|backend| pattern!(r"\Acu\d{3}\z").is_match(backend));
         let variant = install.variant.map(String::from).or(backend.cloned());
         if install.variant.is_some()
-            || install.requirements.iter().any(|requirement| pattern!(r"^torch[=<>~]").is_match(requirement))
+            || install
+                .requirements
+                .iter()
+                .any(|requirement| pattern!(r"^torch[=<>~]").is_match(requirement))
         {
             self.packages.variant = variant.clone();
         }
         if let Some(item) = items.iter().find(|item| item.is_object()) {
-            self.draft.note_guess(format!("line {}: {} is compiled from its source", state.line, project_name(item)));
+            self.draft.note_guess(format!(
+                "line {}: {} is compiled from its source",
+                state.line,
+                project_name(item)
+            ));
         }
-        let index = TorchIndexOption { variant: variant.as_deref(), is_extra: !install.replaces_index };
+        let index = TorchIndexOption {
+            variant: variant.as_deref(),
+            is_extra: !install.replaces_index,
+        };
         for item in items {
             let item = with_torch_index(item, &index);
             let name = project_name(&item);
-            let earlier =
-                self.packages.requirement(&name).filter(|earlier| **earlier != item && **earlier != name).cloned();
+            let earlier = self
+                .packages
+                .requirement(&name)
+                .filter(|earlier| **earlier != item && **earlier != name)
+                .cloned();
             let asked = item.to_string();
             let is_new_constraint = item != name || install.replaces;
             self.packages.require(item);
-            if let (Some(earlier), Some(kept), true) = (earlier, self.packages.requirement(&name), is_new_constraint) {
+            if let (Some(earlier), Some(kept), true) =
+                (earlier, self.packages.requirement(&name), is_new_constraint)
+            {
                 let line = state.line;
-                self.draft
-                    .note_guess(format!("line {line}: the recipe has {kept} in place of {earlier} and then {asked}"));
+                self.draft.note_guess(format!(
+                    "line {line}: the recipe has {kept} in place of {earlier} and then {asked}"
+                ));
             }
         }
         Disposition::Dropped
@@ -134,23 +175,34 @@ impl DockerfileStage {
         context: &DockerfileContext,
     ) -> Option<Vec<Value>> {
         // Without these variables a package compiles differently, often without CUDA.
-        let build_option =
-            pattern!(r"^(CMAKE_ARGS|FORCE_C\w+|(DS_BUILD|HOROVOD|MMCV_WITH|FLASH_ATTENTION|NVTE|SKBUILD|APEX)_\w+)$");
+        let build_option = pattern!(
+            r"^(CMAKE_ARGS|FORCE_C\w+|(DS_BUILD|HOROVOD|MMCV_WITH|FLASH_ATTENTION|NVTE|SKBUILD|APEX)_\w+)$"
+        );
         let build_tuning = pattern!(r"^(MAX_JOBS|NVCC_THREADS|\w*FLAGS)$");
-        let env = state.variables.iter().filter(|(name, _)| build_option.is_match(name) || build_tuning.is_match(name));
+        let env = state
+            .variables
+            .iter()
+            .filter(|(name, _)| build_option.is_match(name) || build_tuning.is_match(name));
         let env = env.map(|(name, value)| (name.as_str(), value.as_str()));
         let env = env.chain(inline_env.iter().filter_map(|word| word.split_once('=')));
-        let env = Map::from_iter(env.map(|(name, value)| (name.into(), value.replace('$', "$$").into())));
+        let env =
+            Map::from_iter(env.map(|(name, value)| (name.into(), value.replace('$', "$$").into())));
         let affects_build = |word: &String| {
-            word.split('=').next().is_some_and(|name| build_option.is_match(name) || build_tuning.is_match(name))
+            word.split('=')
+                .next()
+                .is_some_and(|name| build_option.is_match(name) || build_tuning.is_match(name))
         };
-        let needs_build_keys =
-            install.no_build_isolation || !inline_env.is_empty() || env.keys().any(|name| build_option.is_match(name));
+        let needs_build_keys = install.no_build_isolation
+            || !inline_env.is_empty()
+            || env.keys().any(|name| build_option.is_match(name));
         let mut items = match install.requirements[..] {
-            _ if !needs_build_keys => Vec::from_iter(install.requirements.iter().map(|name| json!(name))),
+            _ if !needs_build_keys => {
+                Vec::from_iter(install.requirements.iter().map(|name| json!(name)))
+            }
             // These keys force a source build, so the command itself must show that it compiles.
             [name]
-                if install.files.is_empty() && (install.no_build_isolation || inline_env.iter().any(affects_build)) =>
+                if install.files.is_empty()
+                    && (install.no_build_isolation || inline_env.iter().any(affects_build)) =>
             {
                 let mut item = Map::from_iter([("name".into(), name.into())]);
                 if install.no_build_isolation {
@@ -175,12 +227,16 @@ impl DockerfileStage {
             items.push(item.into());
             // The file's lines cannot have an `index` key, so the command's index option is added
             // as an item.
-            let contents =
-                files::read_source(&context.folder.join(source), 1 << 20).ok_or_log("read a requirements file")?;
+            let contents = files::read_source(&context.folder.join(source), 1 << 20)
+                .ok_or_log("read a requirements file")?;
             if let Some(variant) = install.variant
                 && pattern!(r"xformers|\+cu\d{3}").is_match(&contents.text.to_lowercase())
             {
-                let option = if install.replaces_index { "--index-url" } else { "--extra-index-url" };
+                let option = if install.replaces_index {
+                    "--index-url"
+                } else {
+                    "--extra-index-url"
+                };
                 items.push(format!("{option} {TORCH_INDEX}/{variant}").into());
             }
         }
@@ -189,7 +245,12 @@ impl DockerfileStage {
 
     /// Imports a `uv sync` with the arguments `words`. The project's dependencies become a key, and
     /// installing the project itself becomes a step.
-    pub fn import_uv_sync(&mut self, words: &[String], state: &RunState, context: &DockerfileContext) -> Disposition {
+    pub fn import_uv_sync(
+        &mut self,
+        words: &[String],
+        state: &RunState,
+        context: &DockerfileContext,
+    ) -> Disposition {
         let harmless = pattern!(
             r"\A(-[qv]+|--(frozen|locked|no-dev|no-cache|no-progress|compile-bytecode|inexact|active|link-mode=\w+))\z"
         );
@@ -207,8 +268,11 @@ impl DockerfileStage {
             }
         }
 
-        let Some(file) = self.context_path_of("pyproject.toml", state, context) else { return Disposition::Kept };
-        let mut project = json!({"project": file.rsplit_once('/').map_or(".", |(folder, _)| folder)});
+        let Some(file) = self.context_path_of("pyproject.toml", state, context) else {
+            return Disposition::Kept;
+        };
+        let mut project =
+            json!({"project": file.rsplit_once('/').map_or(".", |(folder, _)| folder)});
         if !extras.is_empty() {
             project["extras"] = json!(extras);
         }
@@ -216,14 +280,26 @@ impl DockerfileStage {
         if let Some(version) = &self.packages.python {
             trial["version"] = json!(version);
         }
-        let is_second = self.packages.project.as_ref().is_some_and(|known| known["project"] != project["project"]);
+        let is_second = self
+            .packages
+            .project
+            .as_ref()
+            .is_some_and(|known| known["project"] != project["project"]);
         let is_elsewhere = is_second || self.history.has_own_venv;
-        if is_elsewhere || state.sets_variables || state.has_secrets || !context.recipe_accepts("python", &trial) {
+        if is_elsewhere
+            || state.sets_variables
+            || state.has_secrets
+            || !context.recipe_accepts("python", &trial)
+        {
             return Disposition::Kept;
         }
 
         self.packages.project = Some(project);
-        let venv_path = self.env.get("UV_PROJECT_ENVIRONMENT").map_or(".venv", String::as_str).to_owned();
+        let venv_path = self
+            .env
+            .get("UV_PROJECT_ENVIRONMENT")
+            .map_or(".venv", String::as_str)
+            .to_owned();
         let mut commands = Vec::new();
         if self.venvs.is_empty()
             && !venv_path.starts_with("/usr")
@@ -233,30 +309,55 @@ impl DockerfileStage {
         }
         self.packages.wants_python = true;
         // Like uv, do not install a project that has no build system.
-        let pyproject = files::read_source(&context.folder.join(file), 1 << 20).ok_or_log("read pyproject.toml");
+        let pyproject = files::read_source(&context.folder.join(file), 1 << 20)
+            .ok_or_log("read pyproject.toml");
         let is_package = pyproject.is_some_and(|source| source.text.contains("[build-system]"));
         if is_package && let Some(options) = options {
             commands.push(format!("pip install {options} ."));
         }
-        if commands.is_empty() { Disposition::Dropped } else { Disposition::Replaced(commands.join(" && ")) }
+        if commands.is_empty() {
+            Disposition::Dropped
+        } else {
+            Disposition::Replaced(commands.join(" && "))
+        }
     }
 
     /// Returns the path in the build context that a file in the image was copied from. Returns
     /// `None` if a script mentions the file, because that may have changed it.
-    fn context_path_of(&self, file: &str, state: &RunState, context: &DockerfileContext) -> Option<String> {
+    fn context_path_of(
+        &self,
+        file: &str,
+        state: &RunState,
+        context: &DockerfileContext,
+    ) -> Option<String> {
         let inside = resolve_path(state.folder.as_ref()?, file);
         let name = inside.rsplit('/').next()?;
-        if self.steps.iter().filter_map(ImportedStep::script).chain([&*state.kept]).any(|script| script.contains(name))
+        if self
+            .steps
+            .iter()
+            .filter_map(ImportedStep::script)
+            .chain([&*state.kept])
+            .any(|script| script.contains(name))
         {
             return None;
         }
         self.steps.iter().rev().find_map(|step| {
-            let ImportedStep::Copy { path, to, from: StepSource::Folder } = step else { return None };
+            let ImportedStep::Copy {
+                path,
+                to,
+                from: StepSource::Folder,
+            } = step
+            else {
+                return None;
+            };
             let source = match inside.strip_prefix(to.path.trim_end_matches('/'))? {
                 "" => path.clone(),
-                below if context.folder.join(path).is_dir() => resolve_path(path, below.strip_prefix('/')?)[1..].into(),
-                below => Some(path.clone())
-                    .filter(|path| resolve_path("/", path).rsplit('/').next() == below.strip_prefix('/'))?,
+                below if context.folder.join(path).is_dir() => {
+                    resolve_path(path, below.strip_prefix('/')?)[1..].into()
+                }
+                below => Some(path.clone()).filter(|path| {
+                    resolve_path("/", path).rsplit('/').next() == below.strip_prefix('/')
+                })?,
             };
             context.folder.join(&source).is_file().then_some(source)
         })
@@ -264,7 +365,12 @@ impl DockerfileStage {
 
     /// Imports a command that creates a virtual environment. It becomes a link to /opt/venv, which
     /// keeps the Dockerfile's paths working.
-    pub fn import_venv(&mut self, words: &[String], python: Option<&str>, state: &RunState) -> Disposition {
+    pub fn import_venv(
+        &mut self,
+        words: &[String],
+        python: Option<&str>,
+        state: &RunState,
+    ) -> Disposition {
         let mut python = python;
         let mut name = None;
         let mut words = words.iter();
@@ -278,7 +384,9 @@ impl DockerfileStage {
             }
         }
         let name = name.unwrap_or(".venv");
-        let Some(folder) = &state.folder else { return Disposition::Kept };
+        let Some(folder) = &state.folder else {
+            return Disposition::Kept;
+        };
         if !self.venvs.is_empty() || name.starts_with('~') {
             return Disposition::Kept;
         }
@@ -290,15 +398,21 @@ impl DockerfileStage {
         if path == VENV {
             return Disposition::Dropped;
         }
-        self.draft
-            .note_guess(format!("line {}: {path} is a link to {VENV}, the image's one Python environment", state.line));
+        self.draft.note_guess(format!(
+            "line {}: {path} is a link to {VENV}, the image's one Python environment",
+            state.line
+        ));
         Disposition::Replaced(link_to_venv(&path))
     }
 }
 
 /// Adds an `index` key to a `pip` item that must come from PyTorch's index.
 fn with_torch_index(item: Value, index: &TorchIndexOption) -> Value {
-    match item.as_str().and_then(parse_requirement).and_then(|requirement| torch_index_for(&requirement, index)) {
+    match item
+        .as_str()
+        .and_then(parse_requirement)
+        .and_then(|requirement| torch_index_for(&requirement, index))
+    {
         Some(role) => json!({"name": item, "index": role}),
         None => item,
     }
@@ -306,7 +420,11 @@ fn with_torch_index(item: Value, index: &TorchIndexOption) -> Value {
 
 /// Parses a `pip` item as a requirement, unless it is an option or a URL.
 fn parse_requirement(item: &str) -> Option<Requirement> {
-    if item.starts_with('-') || item.contains("://") { None } else { item.parse().ok() }
+    if item.starts_with('-') || item.contains("://") {
+        None
+    } else {
+        item.parse().ok()
+    }
 }
 
 /// Returns the command that makes `path` a link to /opt/venv.

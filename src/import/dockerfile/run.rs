@@ -46,7 +46,11 @@ pub struct RunState {
 
 impl DockerfileStage {
     /// Imports a `RUN` instruction.
-    pub fn import_run(&mut self, instruction: &Instruction, context: &DockerfileContext) -> Result<()> {
+    pub fn import_run(
+        &mut self,
+        instruction: &Instruction,
+        context: &DockerfileContext,
+    ) -> Result<()> {
         let secrets = self.import_mounts(instruction, context)?;
         let script = shell_script(instruction);
         let line = instruction.line;
@@ -99,9 +103,17 @@ impl DockerfileStage {
         let mut script = script.to_owned();
         // The image has no apt package lists, so they must be fetched first.
         let first_apt_verb =
-            pattern!(r"\bapt(?:-get)? (?:[^\s;&]+ )*?(update|install|build-dep|remove|purge)\b").value(&script);
+            pattern!(r"\bapt(?:-get)? (?:[^\s;&]+ )*?(update|install|build-dep|remove|purge)\b")
+                .value(&script);
         if first_apt_verb.is_some_and(|verb| verb != "update") {
-            script = format!("{}apt-get update && {script}", if environment.user.is_some() { "sudo " } else { "" });
+            script = format!(
+                "{}apt-get update && {script}",
+                if environment.user.is_some() {
+                    "sudo "
+                } else {
+                    ""
+                }
+            );
         }
 
         if !self.history.has_own_python
@@ -116,26 +128,47 @@ impl DockerfileStage {
             }
             // `--user` and `--system` would install outside /opt/venv.
             static LOCATION_OPTION: LazyLock<Regex> = LazyLock::new(|| {
-                Regex::new(r"(pip[0-9.]* (?:un)?install[^;&|\n]*?) --(?:user|system)( |$)").expect("a literal pattern")
+                Regex::new(r"(pip[0-9.]* (?:un)?install[^;&|\n]*?) --(?:user|system)( |$)")
+                    .expect("a literal pattern")
             });
             script = LOCATION_OPTION.replace_all(&script, "$1$2").into_owned();
             let makes_own_venv = script.contains("uv sync") && self.venvs.is_empty();
-            if let Some(user) = environment.user.take_if(|_| installs_with_pip(&script) && !makes_own_venv) {
-                self.draft
-                    .note_guess(format!("line {line} runs as root, not as {user}, since it installs into {VENV}"));
+            if let Some(user) = environment
+                .user
+                .take_if(|_| installs_with_pip(&script) && !makes_own_venv)
+            {
+                self.draft.note_guess(format!(
+                    "line {line} runs as root, not as {user}, since it installs into {VENV}"
+                ));
             }
         }
 
-        if pattern!(r"\b(pip[\d.]*|conda|mamba) install\b.*[ '\x22]((py)?torch|tensorflow|jax)\b").is_match(&script) {
-            self.draft.note_guess(format!("line {line} stays a step, so `check` does not check the framework in it"));
+        if pattern!(r"\b(pip[\d.]*|conda|mamba) install\b.*[ '\x22]((py)?torch|tensorflow|jax)\b")
+            .is_match(&script)
+        {
+            self.draft.note_guess(format!(
+                "line {line} stays a step, so `check` does not check the framework in it"
+            ));
         } else if installs_packages(&script) {
-            self.draft.note_guess(format!("line {line} stays a step, so its packages are not locked or checked"));
+            self.draft.note_guess(format!(
+                "line {line} stays a step, so its packages are not locked or checked"
+            ));
         }
         let separator = if script.contains('\n') { "\n" } else { " && " };
-        let script = Vec::from_iter(secrets.iter().filter_map(|secret| secret.setup_command.clone()).chain([script]))
-            .join(separator);
+        let script = Vec::from_iter(
+            secrets
+                .iter()
+                .filter_map(|secret| secret.setup_command.clone())
+                .chain([script]),
+        )
+        .join(separator);
         let secrets = secrets.into_iter().map(|secret| secret.name).collect();
-        self.steps.push(ImportedStep::Run { script, shell: self.shell.clone(), environment, secrets });
+        self.steps.push(ImportedStep::Run {
+            script,
+            shell: self.shell.clone(),
+            environment,
+            secrets,
+        });
     }
 
     /// Imports one command of a `RUN` instruction, and returns what happens to it.
@@ -153,7 +186,8 @@ impl DockerfileStage {
         if command.is_simple || !text.contains([';', '&', '\n']) {
             let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
             if let Some(what) = housekeeping(&text, self.history.has_own_python) {
-                self.draft.note_omission(format!("line {}: {what}", state.line));
+                self.draft
+                    .note_omission(format!("line {}: {what}", state.line));
                 return Disposition::Dropped;
             }
             // Emptying /tmp is not mere cleanup if an earlier step may have left files there.
@@ -179,13 +213,26 @@ impl DockerfileStage {
         state: &mut RunState,
         context: &DockerfileContext,
     ) -> Disposition {
-        let is_inert =
-            |word: &String| word == "sudo" || pattern!(r"\A(DEBIAN_FRONTEND|TZ|PIP_NO_CACHE_DIR)=").is_match(word);
-        let start = words.iter().take_while(|word| is_inert(word) || pattern!(r"\A\w+=").is_match(word)).count();
-        let inline_env = Vec::from_iter(words[..start].iter().filter(|word| !is_inert(word)).cloned());
+        let is_inert = |word: &String| {
+            word == "sudo" || pattern!(r"\A(DEBIAN_FRONTEND|TZ|PIP_NO_CACHE_DIR)=").is_match(word)
+        };
+        let start = words
+            .iter()
+            .take_while(|word| is_inert(word) || pattern!(r"\A\w+=").is_match(word))
+            .count();
+        let inline_env = Vec::from_iter(
+            words[..start]
+                .iter()
+                .filter(|word| !is_inert(word))
+                .cloned(),
+        );
         let Some((program, mut rest)) = words[start..].split_first() else {
             state.sets_variables |= !inline_env.is_empty();
-            return if inline_env.is_empty() { Disposition::ShellSetup } else { Disposition::Kept };
+            return if inline_env.is_empty() {
+                Disposition::ShellSetup
+            } else {
+                Disposition::Kept
+            };
         };
 
         let mut program = program.rsplit('/').next().unwrap_or(program);
@@ -193,18 +240,29 @@ impl DockerfileStage {
         if let [flag, module, after @ ..] = rest
             && ((python.is_some() && flag == "-m") || (program == "uv" && flag == "pip"))
         {
-            (program, rest) = if program == "uv" { ("pip", &rest[1..]) } else { (module.as_str(), after) };
+            (program, rest) = if program == "uv" {
+                ("pip", &rest[1..])
+            } else {
+                (module.as_str(), after)
+            };
         }
 
         let verb = rest.first().map_or("", String::as_str);
         let has_own_python = self.history.has_own_python;
         let has_one_venv = !has_own_python && !self.history.has_own_venv && self.venvs.len() <= 1;
         match program {
-            _ if verb == "install" && pattern!(r"\Apip[\d.]*\z").is_match(program) && !has_own_python => {
+            _ if verb == "install"
+                && pattern!(r"\Apip[\d.]*\z").is_match(program)
+                && !has_own_python =>
+            {
                 let disposition = self.import_pip_install(&rest[1..], &inline_env, state, context);
-                if pattern!(r"\s[\w.-]+>=").is_match(text) && matches!(disposition, Disposition::Dropped) {
+                if pattern!(r"\s[\w.-]+>=").is_match(text)
+                    && matches!(disposition, Disposition::Dropped)
+                {
                     let line = state.line;
-                    self.draft.note_guess(format!("line {line}: `>=` is a version, though a shell takes it for `>`"));
+                    self.draft.note_guess(format!(
+                        "line {line}: `>=` is a version, though a shell takes it for `>`"
+                    ));
                 }
                 disposition
             }
@@ -212,13 +270,21 @@ impl DockerfileStage {
             "apt" | "apt-get" => self.import_apt(rest, state),
             "cd" | "pushd" | "popd" => {
                 let is_plain = !verb.is_empty() && !verb.starts_with(['~', '-']);
-                state.folder =
-                    if is_plain { state.folder.as_ref().map(|folder| resolve_path(folder, verb)) } else { None };
+                state.folder = if is_plain {
+                    state
+                        .folder
+                        .as_ref()
+                        .map(|folder| resolve_path(folder, verb))
+                } else {
+                    None
+                };
                 Disposition::ShellSetup
             }
             "set" => Disposition::ShellSetup,
             "export" if rest.iter().all(is_inert) => Disposition::ShellSetup,
-            "." | "source" if verb.ends_with("bin/activate") && has_one_venv => Disposition::Dropped,
+            "." | "source" if verb.ends_with("bin/activate") && has_one_venv => {
+                Disposition::Dropped
+            }
             "export" | "." | "source" => {
                 state.sets_variables = true;
                 Disposition::Kept
@@ -226,7 +292,9 @@ impl DockerfileStage {
             _ if has_own_python => Disposition::Kept,
             "venv" | "virtualenv" => self.import_venv(rest, python, state),
             "uv" if verb == "venv" => self.import_venv(&rest[1..], None, state),
-            "uv" if pattern!(r"\Apython install 3\.\d\d?(\.\d\d?)?\z").is_match(&rest.join(" ")) => {
+            "uv" if pattern!(r"\Apython install 3\.\d\d?(\.\d\d?)?\z")
+                .is_match(&rest.join(" ")) =>
+            {
                 self.packages.python = rest.last().cloned();
                 Disposition::Dropped
             }
@@ -255,7 +323,8 @@ fn housekeeping(command: &str, has_own_python: bool) -> Option<&'static str> {
         r"\Arm (-\w+ )*(/etc/apt/sources\.list\.d/(cuda|nvidia-ml)\S* ?)+\z",
         r"\A(apt-key|wget|curl|dpkg|rm) .*(3bf863cc|7fa2af80|cuda-keyring)"
     );
-    let mirror = pattern!(r"\Ased -i.*(archive|security)\\?\.ubuntu\\?\.com.* /etc/apt/sources\.list\S*\z");
+    let mirror =
+        pattern!(r"\Ased -i.*(archive|security)\\?\.ubuntu\\?\.com.* /etc/apt/sources\.list\S*\z");
     let python = pattern!(
         r"\Aadd-apt-repository .*ppa:deadsnakes",
         r"\A(wget|curl|rm|python[\d.]*) .*get-pip\.py",
@@ -300,6 +369,8 @@ fn shell_script(instruction: &Instruction) -> String {
         }
         (_, heredocs) => heredocs
             .iter()
-            .fold(instruction.text.clone(), |text, heredoc| format!("{text}\n{}{}", heredoc.body, heredoc.name)),
+            .fold(instruction.text.clone(), |text, heredoc| {
+                format!("{text}\n{}{}", heredoc.body, heredoc.name)
+            }),
     }
 }

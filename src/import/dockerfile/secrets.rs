@@ -25,7 +25,9 @@ pub fn passwords_in(dockerfile: &str) -> HashSet<&str> {
     );
     // In `ssh://$USER@host`, the variable is a user name.
     let is_name = pattern!(r"(?i)(USER|USERNAME|LOGIN)\z");
-    uses.values(dockerfile).filter(|name| !is_name.is_match(name)).collect()
+    uses.values(dockerfile)
+        .filter(|name| !is_name.is_match(name))
+        .collect()
 }
 
 /// Returns the id of the secret that replaces a variable.
@@ -43,8 +45,9 @@ impl DockerfileStage {
         is_password: bool,
         line: usize,
     ) -> bool {
-        let is_secret =
-            value.contains(SECRET_PLACEHOLDER) || is_password || credentials::is_secret_variable(name, value);
+        let is_secret = value.contains(SECRET_PLACEHOLDER)
+            || is_password
+            || credentials::is_secret_variable(name, value);
         if !is_secret || value.is_empty() {
             Rc::make_mut(&mut self.secrets).remove(name);
             return false;
@@ -53,13 +56,17 @@ impl DockerfileStage {
         Rc::make_mut(&mut self.env).remove(name);
         Rc::make_mut(&mut self.secrets).insert(name.into(), keyword);
         let mut fix = match secret_id(name) {
-            Some(id) => format!("if a step lists it under `secrets`, build with `--secret id={id},env={name}`"),
+            Some(id) => format!(
+                "if a step lists it under `secrets`, build with `--secret id={id},env={name}`"
+            ),
             None => "give it through a step's `secrets`".into(),
         };
         if keyword == Keyword::Env {
             fix += &format!("; give it to a container with `-e {name}`");
         }
-        let what = format!("line {line}: the value of {name}, which looks like a secret, and would stay in the image");
+        let what = format!(
+            "line {line}: the value of {name}, which looks like a secret, and would stay in the image"
+        );
         self.draft.warn_omission(what, &fix);
         true
     }
@@ -73,24 +80,46 @@ impl DockerfileStage {
         }
         let mut texts = vec![instruction.text.as_str()];
         texts.extend(instruction.flags.iter().map(|(_, value)| value.as_str()));
-        texts
-            .extend(instruction.heredocs.iter().filter(|heredoc| heredoc.expands).map(|heredoc| heredoc.body.as_str()));
+        texts.extend(
+            instruction
+                .heredocs
+                .iter()
+                .filter(|heredoc| heredoc.expands)
+                .map(|heredoc| heredoc.body.as_str()),
+        );
         // The container's shell expands the variables in a command, so their values do not reach
         // the recipe.
         let is_expanded = !matches!(instruction.keyword, Cmd | Entrypoint | Healthcheck);
-        let names_secret = |text: &&str| variables_in(text).iter().any(|name| self.secrets.contains_key(*name));
+        let names_secret = |text: &&str| {
+            variables_in(text)
+                .iter()
+                .any(|name| self.secrets.contains_key(*name))
+        };
         let mut kind = (is_expanded && texts.iter().any(names_secret)).then_some("a secret");
-        texts.extend(instruction.heredocs.iter().map(|heredoc| heredoc.body.as_str()));
+        texts.extend(
+            instruction
+                .heredocs
+                .iter()
+                .map(|heredoc| heredoc.body.as_str()),
+        );
         kind = kind.or_else(|| texts.into_iter().find_map(credentials::find_in_text));
         if let Some(kind) = kind {
-            self.warn_of_credential(&format!("this {}", instruction.keyword), kind, instruction.line);
+            self.warn_of_credential(
+                &format!("this {}", instruction.keyword),
+                kind,
+                instruction.line,
+            );
         }
         kind.is_some()
     }
 
     /// Warns that `what` is left out because it holds a credential of the given `kind`.
     pub fn warn_of_credential(&mut self, what: &str, kind: &str, line: usize) {
-        let what = format!("line {line}: {what}, since it holds {kind}, which would stay in the image");
-        self.draft.warn_omission(what, "do it in a `run` step that reads the value from its `secrets`");
+        let what =
+            format!("line {line}: {what}, since it holds {kind}, which would stay in the image");
+        self.draft.warn_omission(
+            what,
+            "do it in a `run` step that reads the value from its `secrets`",
+        );
     }
 }

@@ -20,8 +20,14 @@ pub fn commands(script: &str) -> Vec<ScriptCommand<'_>> {
     let mut commands = Vec::new();
     let mut rest = script.trim();
     while !rest.is_empty() {
-        let (command, after) =
-            split_first_command(rest).unwrap_or((ScriptCommand { text: rest, separator: "\n", is_simple: false }, ""));
+        let (command, after) = split_first_command(rest).unwrap_or((
+            ScriptCommand {
+                text: rest,
+                separator: "\n",
+                is_simple: false,
+            },
+            "",
+        ));
         if !command.text.is_empty() {
             commands.push(command);
         }
@@ -33,7 +39,9 @@ pub fn commands(script: &str) -> Vec<ScriptCommand<'_>> {
 /// Returns the first command and the rest of the script, or `None` if the script continues with
 /// more complex syntax than a list of commands.
 fn split_first_command(script: &str) -> Option<(ScriptCommand<'_>, &str)> {
-    let compound_keywords = ["if", "for", "while", "until", "case", "function", "{", "!", "[["];
+    let compound_keywords = [
+        "if", "for", "while", "until", "case", "function", "{", "!", "[[",
+    ];
     if compound_keywords.contains(&first_word(script.lines().next()?).0) {
         return None;
     }
@@ -44,13 +52,23 @@ fn split_first_command(script: &str) -> Option<(ScriptCommand<'_>, &str)> {
     let mut chars = script.char_indices();
     while let Some((index, c)) = chars.next() {
         let rest = &script[index..];
-        let ends =
-            |separator, after| Some((ScriptCommand { text: script[..index].trim_end(), separator, is_simple }, after));
+        let ends = |separator, after| {
+            Some((
+                ScriptCommand {
+                    text: script[..index].trim_end(),
+                    separator,
+                    is_simple,
+                },
+                after,
+            ))
+        };
         match (c, quote) {
             (_, Some(open)) if c == open => quote = None,
             ('\\', _) if quote != Some('\'') => drop(chars.next()),
             // Quoting restarts inside a command substitution, which this scan does not track.
-            ('(', Some('"')) if previous == '$' && rest.split(')').next()?.contains('"') => return None,
+            ('(', Some('"')) if previous == '$' && rest.split(')').next()?.contains('"') => {
+                return None;
+            }
             (_, Some(_)) => {}
             ('\'', _) if previous == '$' => return None,
             ('"' | '\'' | '`', _) => quote = Some(c),
@@ -72,7 +90,14 @@ fn split_first_command(script: &str) -> Option<(ScriptCommand<'_>, &str)> {
         }
         previous = c;
     }
-    Some((ScriptCommand { text: script, separator: "\n", is_simple }, ""))
+    Some((
+        ScriptCommand {
+            text: script,
+            separator: "\n",
+            is_simple,
+        },
+        "",
+    ))
 }
 
 /// Returns whether a pipeline continues into a loop, a group or the next line.
@@ -106,11 +131,22 @@ impl ScriptCommand<'_> {
 
 /// Quotes `text` as one shell word, if it needs quotes.
 pub fn quote(text: &str) -> String {
-    let is_plain = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-+=:%@,".contains(c));
-    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+    let is_plain = !text.is_empty()
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "/._-+=:%@,".contains(c));
+    if is_plain {
+        text.into()
+    } else {
+        format!("'{}'", text.replace('\'', r"'\''"))
+    }
 }
 
 /// Joins words into a shell command line.
 pub fn command_line(words: &[String]) -> String {
-    words.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" ")
+    words
+        .iter()
+        .map(|word| quote(word))
+        .collect::<Vec<_>>()
+        .join(" ")
 }

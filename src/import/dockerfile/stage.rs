@@ -65,7 +65,9 @@ impl DockerfileStage {
     /// Starts a stage from an image.
     pub fn new(name: String, image: String, line: usize, escape: char, mode: ImportMode) -> Self {
         let base = DockerfileBase::of(&image);
-        let is_pytorch = base.as_ref().is_some_and(|base| matches!(base.kind, BaseImageKind::Pytorch(_)));
+        let is_pytorch = base
+            .as_ref()
+            .is_some_and(|base| matches!(base.kind, BaseImageKind::Pytorch(_)));
         let mut stage = Self {
             line,
             last_line: line,
@@ -92,15 +94,26 @@ impl DockerfileStage {
         };
         stage.history.lacks_conda = is_pytorch;
         match stage.base.clone() {
-            Some(DockerfileBase { kind: BaseImageKind::Nvidia { has_opengl: true, .. }, profile, .. }) => {
+            Some(DockerfileBase {
+                kind:
+                    BaseImageKind::Nvidia {
+                        has_opengl: true, ..
+                    },
+                profile,
+                ..
+            }) => {
                 stage.add_opengl(profile.has_nvcc(), line);
             }
-            Some(DockerfileBase { kind: BaseImageKind::Python { is_slim: false, .. }, .. }) => {
+            Some(DockerfileBase {
+                kind: BaseImageKind::Python { is_slim: false, .. },
+                ..
+            }) => {
                 for name in ["build-essential", "curl", "git", "wget"] {
                     stage.packages.install(name, line);
                 }
-                let what =
-                    format!("line {line}: the recipe keeps only a compiler, curl, git and wget of the base's packages");
+                let what = format!(
+                    "line {line}: the recipe keeps only a compiler, curl, git and wget of the base's packages"
+                );
                 stage.draft.note_guess(what);
             }
             _ => {}
@@ -110,7 +123,12 @@ impl DockerfileStage {
 
     /// Starts a new stage from this one.
     pub fn start_child(&self, name: String, line: usize) -> Self {
-        let mut stage = Self { name, line, has_own_cmd: false, ..self.clone() };
+        let mut stage = Self {
+            name,
+            line,
+            has_own_cmd: false,
+            ..self.clone()
+        };
         stage.covered_stages.insert(line);
         stage
     }
@@ -118,7 +136,10 @@ impl DockerfileStage {
     /// Returns the value of `CUDA_VERSION`. NVIDIA's images set that variable, but a recipe's image
     /// does not.
     pub fn cuda_version(&self) -> Option<String> {
-        let base = self.base.as_ref().filter(|base| matches!(base.kind, BaseImageKind::Nvidia { .. }));
+        let base = self
+            .base
+            .as_ref()
+            .filter(|base| matches!(base.kind, BaseImageKind::Nvidia { .. }));
         Some(base?.cuda.as_ref()?.to_string())
     }
 
@@ -130,11 +151,23 @@ impl DockerfileStage {
             variables.insert("CUDA_VERSION".into(), version);
         }
         if self.base.as_ref().is_some_and(DockerfileBase::is_for_cuda) {
-            variables.insert("NVIDIA_DRIVER_CAPABILITIES".into(), "compute,utility".into());
+            variables.insert(
+                "NVIDIA_DRIVER_CAPABILITIES".into(),
+                "compute,utility".into(),
+            );
             variables.insert("NVIDIA_VISIBLE_DEVICES".into(), "all".into());
         }
-        variables.extend(self.args.iter().chain(self.env.iter()).map(|(name, value)| (name.clone(), value.clone())));
-        variables.extend(self.secrets.keys().map(|name| (name.clone(), SECRET_PLACEHOLDER.into())));
+        variables.extend(
+            self.args
+                .iter()
+                .chain(self.env.iter())
+                .map(|(name, value)| (name.clone(), value.clone())),
+        );
+        variables.extend(
+            self.secrets
+                .keys()
+                .map(|name| (name.clone(), SECRET_PLACEHOLDER.into())),
+        );
         variables
     }
 
@@ -146,20 +179,37 @@ impl DockerfileStage {
     /// Returns an instruction's expanded arguments, in either exec form or shell form.
     pub fn words(&self, instruction: &Instruction) -> Result<Vec<String>> {
         let written = instruction.list();
-        let written = written
-            .unwrap_or_else(|| split_words(&instruction.text, self.escape).into_iter().map(String::from).collect());
+        let written = written.unwrap_or_else(|| {
+            split_words(&instruction.text, self.escape)
+                .into_iter()
+                .map(String::from)
+                .collect()
+        });
         self.expand_all(written.iter().map(String::as_str), instruction.line)
     }
 
-    fn expand_all<'a>(&self, written: impl Iterator<Item = &'a str>, line: usize) -> Result<Vec<String>> {
+    fn expand_all<'a>(
+        &self,
+        written: impl Iterator<Item = &'a str>,
+        line: usize,
+    ) -> Result<Vec<String>> {
         let variables = self.variables();
         let mut bytes = 0;
         let word = |word| {
             let word = expand_word(word, &variables, self.escape, line)?;
             bytes += word.len();
-            let too_long =
-                || line_error(line, "this instruction with its variables is longer than 256 KiB", "shorten them");
-            if bytes > MAX_INSTRUCTION_BYTES { Err(too_long()) } else { Ok(word) }
+            let too_long = || {
+                line_error(
+                    line,
+                    "this instruction with its variables is longer than 256 KiB",
+                    "shorten them",
+                )
+            };
+            if bytes > MAX_INSTRUCTION_BYTES {
+                Err(too_long())
+            } else {
+                Ok(word)
+            }
         };
         written.map(word).collect()
     }
@@ -175,7 +225,9 @@ impl DockerfileStage {
         if let Some(version) = self.cuda_version()
             && pattern!(r"\$\{?CUDA_VERSION\b").is_match(script)
         {
-            Rc::make_mut(&mut args).entry("CUDA_VERSION".into()).or_insert(version);
+            Rc::make_mut(&mut args)
+                .entry("CUDA_VERSION".into())
+                .or_insert(version);
         }
         RunEnvironment {
             workdir: self.workdir.clone(),
@@ -191,18 +243,31 @@ impl DockerfileStage {
     pub fn check_stage_size(&self) -> Result<()> {
         const OVERHEAD_BYTES: usize = 256;
         let steps = self.steps.iter().map(|step| OVERHEAD_BYTES + step.bytes());
-        let notes = self.draft.notes.iter().map(|note| OVERHEAD_BYTES + note.message.len());
+        let notes = self
+            .draft
+            .notes
+            .iter()
+            .map(|note| OVERHEAD_BYTES + note.message.len());
         super::check_recipe_size(steps.chain(notes).sum::<usize>() + self.workdir.len())
     }
 }
 
 /// Expands one word as Docker does, and reports a failure at `line`.
-pub fn expand_word(word: &str, variables: &DockerfileVariables, escape: char, line: usize) -> Result<String> {
-    expand(word, variables, ExpansionMode::Docker(escape)).map_err(|why| line_error(line, why, "correct that line"))
+pub fn expand_word(
+    word: &str,
+    variables: &DockerfileVariables,
+    escape: char,
+    line: usize,
+) -> Result<String> {
+    expand(word, variables, ExpansionMode::Docker(escape))
+        .map_err(|why| line_error(line, why, "correct that line"))
 }
 
 /// Fails if there are too many variables, or if they are too long in total.
-pub fn check_variable_limits<'a>(variables: impl Iterator<Item = (&'a String, &'a String)>, line: usize) -> Result<()> {
+pub fn check_variable_limits<'a>(
+    variables: impl Iterator<Item = (&'a String, &'a String)>,
+    line: usize,
+) -> Result<()> {
     let mut count = 0;
     let mut bytes = 0;
     for (name, value) in variables {
@@ -210,10 +275,18 @@ pub fn check_variable_limits<'a>(variables: impl Iterator<Item = (&'a String, &'
         bytes += name.len() + value.len();
     }
     if bytes > MAX_VARIABLE_BYTES {
-        return Err(line_error(line, "the variables together are longer than 32 KiB", "shorten them"));
+        return Err(line_error(
+            line,
+            "the variables together are longer than 32 KiB",
+            "shorten them",
+        ));
     }
     if count > MAX_VARIABLES {
-        return Err(line_error(line, format!("import reads at most {MAX_VARIABLES} variables"), "remove some"));
+        return Err(line_error(
+            line,
+            format!("import reads at most {MAX_VARIABLES} variables"),
+            "remove some",
+        ));
     }
     Ok(())
 }
@@ -236,7 +309,10 @@ pub fn parse_account(text: String, line: usize) -> Result<Option<String>> {
 /// at the root.
 pub fn resolve_path(folder: &str, path: &str) -> String {
     let mut parts = Vec::new();
-    for part in (if path.starts_with('/') { "" } else { folder }).split('/').chain(path.split('/')) {
+    for part in (if path.starts_with('/') { "" } else { folder })
+        .split('/')
+        .chain(path.split('/'))
+    {
         match part {
             "" | "." => {}
             ".." => drop(parts.pop()),

@@ -81,14 +81,25 @@ impl ImportedStep {
     /// Returns roughly how many bytes the step adds to the recipe.
     pub fn bytes(&self) -> usize {
         match self {
-            Self::Run { script, environment, .. } => script.len() + environment.workdir.len(),
+            Self::Run {
+                script,
+                environment,
+                ..
+            } => script.len() + environment.workdir.len(),
             Self::Generated(command) => command.len(),
-            Self::Copy { path: source, to, .. } | Self::Download { url: source, to } => source.len() + to.path.len(),
+            Self::Copy {
+                path: source, to, ..
+            }
+            | Self::Download { url: source, to } => source.len() + to.path.len(),
         }
     }
 
     pub fn script(&self) -> Option<&str> {
-        if let Self::Run { script, .. } = self { Some(script) } else { None }
+        if let Self::Run { script, .. } = self {
+            Some(script)
+        } else {
+            None
+        }
     }
 }
 
@@ -106,19 +117,37 @@ pub struct StepWriter<'a> {
 
 impl<'a> StepWriter<'a> {
     pub fn new(stages: &'a [DockerfileStage], dockerfile: &'a str) -> Self {
-        Self { stages, dockerfile, named: variables_in(dockerfile), bytes: 0 }
+        Self {
+            stages,
+            dockerfile,
+            named: variables_in(dockerfile),
+            bytes: 0,
+        }
     }
 
     /// Returns the stage's `steps`. `inherited` holds the variables that the stage gets from the
     /// image.
-    pub fn steps(&mut self, stage: &DockerfileStage, inherited: &DockerfileVariables) -> Result<Vec<Value>> {
+    pub fn steps(
+        &mut self,
+        stage: &DockerfileStage,
+        inherited: &DockerfileVariables,
+    ) -> Result<Vec<Value>> {
         let mut final_env = inherited.clone();
         final_env.extend(DockerfileVariables::clone(&stage.env));
         let mut created_folders = vec!["/", &stage.workdir];
         let mut steps = Vec::new();
-        let mut unmentioned_folders = Vec::from_iter(Path::new(&stage.workdir).ancestors().filter_map(Path::to_str));
+        let mut unmentioned_folders = Vec::from_iter(
+            Path::new(&stage.workdir)
+                .ancestors()
+                .filter_map(Path::to_str),
+        );
         unmentioned_folders.retain(|folder| !is_system_folder(folder));
-        let named_by_steps = stage.steps.iter().filter_map(ImportedStep::script).flat_map(variables_in).collect();
+        let named_by_steps = stage
+            .steps
+            .iter()
+            .filter_map(ImportedStep::script)
+            .flat_map(variables_in)
+            .collect();
 
         for step in &stage.steps {
             let step = match step {
@@ -126,14 +155,24 @@ impl<'a> StepWriter<'a> {
                 ImportedStep::Download { url, to } => to.add_to(json!({"download": url})),
                 ImportedStep::Copy { path, to, from } => to.add_to(match from {
                     StepSource::Folder => json!({"copy": path}),
-                    StepSource::Stage(index) => json!({"copy": path, "from": self.stages[*index].name}),
+                    StepSource::Stage(index) => {
+                        json!({"copy": path, "from": self.stages[*index].name})
+                    }
                     StepSource::Image(image) => json!({"copy": path, "from": image}),
                 }),
-                ImportedStep::Run { script, shell, environment, secrets } => {
-                    let mut commands = restore_variables(script, environment, &final_env, &self.named);
+                ImportedStep::Run {
+                    script,
+                    shell,
+                    environment,
+                    secrets,
+                } => {
+                    let mut commands =
+                        restore_variables(script, environment, &final_env, &self.named);
                     let mut secrets = secrets.clone();
                     for variable in self.secrets_read(script, environment, &named_by_steps) {
-                        let Some(id) = secret_id(variable) else { continue };
+                        let Some(id) = secret_id(variable) else {
+                            continue;
+                        };
                         commands.push(format!("export {variable}=\"$(cat /run/secrets/{id})\""));
                         if !secrets.contains(&id.to_string()) {
                             secrets.push(id.to_string());
@@ -143,16 +182,34 @@ impl<'a> StepWriter<'a> {
                     let folder = quote(&environment.workdir);
                     if !created_folders.contains(&environment.workdir.as_str()) {
                         created_folders.push(&environment.workdir);
-                        commands.push(match environment.user.as_deref().and_then(|user| user.split(':').next()) {
-                            Some(user) => format!("{{ [ -d {folder} ] || install -d -o {} {folder}; }}", quote(user)),
-                            None => format!("mkdir -p {folder}"),
-                        });
+                        commands.push(
+                            match environment
+                                .user
+                                .as_deref()
+                                .and_then(|user| user.split(':').next())
+                            {
+                                Some(user) => format!(
+                                    "{{ [ -d {folder} ] || install -d -o {} {folder}; }}",
+                                    quote(user)
+                                ),
+                                None => format!("mkdir -p {folder}"),
+                            },
+                        );
                     }
                     if environment.workdir != stage.workdir {
                         commands.push(format!("cd {folder}"));
                     }
-                    commands.extend(vacate_workdir(script, environment, &stage.workdir, &mut unmentioned_folders));
-                    commands.push(wrap_in_shell_and_user(script, shell.as_deref(), environment.user.as_deref()));
+                    commands.extend(vacate_workdir(
+                        script,
+                        environment,
+                        &stage.workdir,
+                        &mut unmentioned_folders,
+                    ));
+                    commands.push(wrap_in_shell_and_user(
+                        script,
+                        shell.as_deref(),
+                        environment.user.as_deref(),
+                    ));
                     let mut step = json!({"run": commands.join(if script.contains('\n') { "\n" } else { " && " })});
                     if !secrets.is_empty() {
                         step["secrets"] = json!(secrets);
@@ -204,18 +261,29 @@ fn vacate_workdir(
     unmentioned: &mut Vec<&str>,
 ) -> Option<String> {
     unmentioned.retain(|folder| !Path::new(&environment.workdir).starts_with(folder));
-    let words: HashSet<_> = script.split(|c: char| c.is_whitespace() || "/'\";".contains(c)).collect();
-    let is_named = |folder: &&str| folder.rsplit('/').next().is_some_and(|name| words.contains(name));
+    let words: HashSet<_> = script
+        .split(|c: char| c.is_whitespace() || "/'\";".contains(c))
+        .collect();
+    let is_named = |folder: &&str| {
+        folder
+            .rsplit('/')
+            .next()
+            .is_some_and(|name| words.contains(name))
+    };
     let outermost = unmentioned.iter().rposition(is_named)?;
-    let folders = Vec::from_iter(unmentioned[..=outermost].iter().map(|folder| quote(folder))).join(" ");
-    let is_a_home = unmentioned[outermost].starts_with("/home/") || script.contains(unmentioned[outermost]);
+    let folders =
+        Vec::from_iter(unmentioned[..=outermost].iter().map(|folder| quote(folder))).join(" ");
+    let is_a_home =
+        unmentioned[outermost].starts_with("/home/") || script.contains(unmentioned[outermost]);
     unmentioned.retain(|folder| !is_named(folder));
     let makes_a_home = is_a_home && pattern!(r"\b(useradd|adduser) ").is_match(script);
     if !makes_a_home && !pattern!(r"\b(clone |mkdir [^-]|ln -s|mv )").is_match(script) {
         return None;
     }
     let restore = quote(&format!("mkdir -p {}", quote(workdir)));
-    Some(format!("rmdir --ignore-fail-on-non-empty {folders} && trap {restore} EXIT"))
+    Some(format!(
+        "rmdir --ignore-fail-on-non-empty {folders} && trap {restore} EXIT"
+    ))
 }
 
 /// Returns the names of the variables that `text` refers to.
@@ -225,20 +293,32 @@ pub fn variables_in(text: &str) -> HashSet<&str> {
 
 /// Wraps a script so that it runs with the Dockerfile's `SHELL` and `USER`.
 fn wrap_in_shell_and_user(script: &str, shell: Option<&[String]>, user: Option<&str>) -> String {
-    let shell = shell.filter(|shell| shell != &["/bin/sh", "-c"]).map(command_line);
-    let Some(user) = user else { return shell.map_or(script.into(), |shell| format!("{shell} {}", quote(script))) };
+    let shell = shell
+        .filter(|shell| shell != &["/bin/sh", "-c"])
+        .map(command_line);
+    let Some(user) = user else {
+        return shell.map_or(script.into(), |shell| format!("{shell} {}", quote(script)));
+    };
     let become_user = match user.split_once(':').unwrap_or((user, "")) {
         // A numeric id may have no account, which `runuser` needs.
         (id, group) if id.bytes().all(|byte| byte.is_ascii_digit()) => {
             format!(
                 "setpriv --reuid={id} --regid={} --clear-groups",
-                if group.is_empty() { "0".into() } else { quote(group) }
+                if group.is_empty() {
+                    "0".into()
+                } else {
+                    quote(group)
+                }
             )
         }
         (name, "") => format!("runuser -u {} --", quote(name)),
         (name, group) => format!("runuser -u {} -g {} --", quote(name), quote(group)),
     };
-    format!("{become_user} {} {}", shell.as_deref().unwrap_or("sh -c"), quote(script))
+    format!(
+        "{become_user} {} {}",
+        shell.as_deref().unwrap_or("sh -c"),
+        quote(script)
+    )
 }
 
 /// Returns the commands that change the image's final variables back to their values at this step.
@@ -256,25 +336,45 @@ fn restore_variables(
             || !named.contains(name)
             || pattern!(r"ARCH_LIST|ARCHITECTURES|JOBS|FLAGS|^CMAKE_").is_match(name)
     };
-    let has_grown = |path: &str| final_env.get("PATH").is_some_and(|final_path| final_path.contains(path));
-    let args = environment.args.iter().filter(|(name, _)| is_read(name) && !environment.env.contains_key(*name));
-    let differing = args
-        .chain(environment.env.iter())
-        .filter(|(name, value)| final_env.get(*name) != Some(value) && !(*name == "PATH" && has_grown(value)));
+    let has_grown = |path: &str| {
+        final_env
+            .get("PATH")
+            .is_some_and(|final_path| final_path.contains(path))
+    };
+    let args = environment
+        .args
+        .iter()
+        .filter(|(name, _)| is_read(name) && !environment.env.contains_key(*name));
+    let differing = args.chain(environment.env.iter()).filter(|(name, value)| {
+        final_env.get(*name) != Some(value) && !(*name == "PATH" && has_grown(value))
+    });
     let mut set: Vec<_> = differing
-        .map(|(name, value)| format!("{name}={}", quote(value).replace(PATH_PLACEHOLDER, "'\"$PATH\"'")))
+        .map(|(name, value)| {
+            format!(
+                "{name}={}",
+                quote(value).replace(PATH_PLACEHOLDER, "'\"$PATH\"'")
+            )
+        })
         .collect();
-    if pattern!(r"\b(apt|apt-get|dpkg\S*) ").is_match(script) && !script.contains("DEBIAN_FRONTEND") {
+    if pattern!(r"\b(apt|apt-get|dpkg\S*) ").is_match(script) && !script.contains("DEBIAN_FRONTEND")
+    {
         set.push("DEBIAN_FRONTEND=noninteractive".into());
     }
     // If these were set earlier than in the Dockerfile, they would change what a step downloads,
     // loads or compiles.
     let is_set_too_early = |name: &&String| {
-        pattern!(r"(?i)OFFLINE|PROXY|INDEX|^(LD_PRELOAD|NODE_ENV|PYTHON(PATH|HOME)|FORCE_CUDA|CC|CXX)$").is_match(name)
+        pattern!(
+            r"(?i)OFFLINE|PROXY|INDEX|^(LD_PRELOAD|NODE_ENV|PYTHON(PATH|HOME)|FORCE_CUDA|CC|CXX)$"
+        )
+        .is_match(name)
             && !environment.env.contains_key(*name)
             && !environment.args.contains_key(*name)
     };
     let unset: Vec<_> = final_env.keys().filter(is_set_too_early).cloned().collect();
-    let commands = [("unset", unset), ("export", set)].into_iter().filter(|(_, words)| !words.is_empty());
-    commands.map(|(command, words)| format!("{command} {}", words.join(" "))).collect()
+    let commands = [("unset", unset), ("export", set)]
+        .into_iter()
+        .filter(|(_, words)| !words.is_empty());
+    commands
+        .map(|(command, words)| format!("{command} {}", words.join(" ")))
+        .collect()
 }

@@ -19,18 +19,34 @@ fn imported(text: &str, mode: ImportMode, files: &[(&str, &str)]) -> Result<Impo
         fs::write(folder.path().join(name), text).unwrap();
     }
     let out = &folder.path().join("cudabox.yaml");
-    import(&DockerfileImport { text, out, build_args: &[], target: None, ignored: &Default::default() }, mode)
+    import(
+        &DockerfileImport {
+            text,
+            out,
+            build_args: &[],
+            target: None,
+            ignored: &Default::default(),
+        },
+        mode,
+    )
 }
 
 /// Imports a Dockerfile that has `rest` after a CUDA `FROM`, and returns the recipe.
 fn recipe(rest: &str) -> String {
-    imported(&format!("{DEVEL}{rest}"), ImportMode::Faithful, &[]).unwrap().text
+    imported(&format!("{DEVEL}{rest}"), ImportMode::Faithful, &[])
+        .unwrap()
+        .text
 }
 
 /// Returns the scripts of a recipe's `run` steps.
 fn scripts(recipe: &str) -> Vec<String> {
     let keys: serde_json::Value = serde_saphyr::from_str(recipe).unwrap();
-    keys["steps"].as_array().into_iter().flatten().filter_map(|step| Some(step["run"].as_str()?.into())).collect()
+    keys["steps"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|step| Some(step["run"].as_str()?.into()))
+        .collect()
 }
 
 #[track_caller]
@@ -42,18 +58,33 @@ fn assert_has(text: &str, parts: &[&str]) {
 
 #[test]
 fn variables_expand_as_in_docker() {
-    let variables = DockerfileVariables::from([("V".into(), "12.6.3".into()), ("EMPTY".into(), String::new())]);
+    let variables = DockerfileVariables::from([
+        ("V".into(), "12.6.3".into()),
+        ("EMPTY".into(), String::new()),
+    ]);
     for (word, expected) in [
         ("$V-${V}x$NONE", "12.6.3-12.6.3x"),
         (r#"'$V' "$V 'a'" \$V"#, "$V 12.6.3 'a' $V"),
-        ("${EMPTY:-a}${EMPTY-b}${NONE-c}${V:+d}${EMPTY:+e}${NONE:-${V}}", "acd12.6.3"),
-        ("${V%.*} ${V%%.*} ${V#*.} ${V##*.} ${V/./-} ${V//./}", "12.6 12 6.3 3 12-6.3 1263"),
+        (
+            "${EMPTY:-a}${EMPTY-b}${NONE-c}${V:+d}${EMPTY:+e}${NONE:-${V}}",
+            "acd12.6.3",
+        ),
+        (
+            "${V%.*} ${V%%.*} ${V#*.} ${V##*.} ${V/./-} ${V//./}",
+            "12.6 12 6.3 3 12-6.3 1263",
+        ),
         (r#"$(id) 5$ "a\nb\"""#, r#"$(id) 5$ a\nb""#),
     ] {
-        assert_eq!(expand(word, &variables, ExpansionMode::Docker('\\')).as_deref(), Ok(expected));
+        assert_eq!(
+            expand(word, &variables, ExpansionMode::Docker('\\')).as_deref(),
+            Ok(expected)
+        );
     }
     for unknown in ["$(id)", "`id`", "$NONE", "${#V}"] {
-        assert!(expand(unknown, &variables, ExpansionMode::Shell).is_err(), "{unknown}");
+        assert!(
+            expand(unknown, &variables, ExpansionMode::Shell).is_err(),
+            "{unknown}"
+        );
     }
 }
 
@@ -61,14 +92,26 @@ fn variables_expand_as_in_docker() {
 fn a_script_is_split_only_where_that_is_safe() {
     for (script, expected) in [
         ("a && b 'x && y'; c # d && e", &["a", "b 'x && y'", "c"][..]),
-        ("a $(b && c) 2>&1 && d | e && f", &["a $(b && c) 2>&1", "d | e", "f"]),
+        (
+            "a $(b && c) 2>&1 && d | e && f",
+            &["a $(b && c) 2>&1", "d | e", "f"],
+        ),
         ("a && b || c && d", &["a", "b || c && d"]),
         ("a; if b; then c; fi && d", &["a", "if b; then c; fi && d"]),
         ("a && (b && c) && d", &["a", "(b && c) && d"]),
-        ("a | while read b; do c; done", &["a | while read b; do c; done"]),
-        (r"find -exec a {} \; && b & c", &[r"find -exec a {} \;", "b & c"]),
+        (
+            "a | while read b; do c; done",
+            &["a | while read b; do c; done"],
+        ),
+        (
+            r"find -exec a {} \; && b & c",
+            &[r"find -exec a {} \;", "b & c"],
+        ),
     ] {
-        assert_eq!(Vec::from_iter(shell::commands(script).iter().map(|command| command.text)), expected);
+        assert_eq!(
+            Vec::from_iter(shell::commands(script).iter().map(|command| command.text)),
+            expected
+        );
     }
 }
 
@@ -79,14 +122,30 @@ fn a_base_becomes_the_stack() {
             "nvidia/cuda:12.4.1-cudnn-runtime-ubuntu22.04",
             &["os: ubuntu 22.04", "12.4.1", "runtime", "cudnn: 9", "nccl"][..],
         ),
-        ("nvcr.io/nvidia/cuda:11.8.0-cudnn8-devel-ubi8@sha256:00", &["22.04 stands in for ubi8", "devel", "cudnn: 8"]),
+        (
+            "nvcr.io/nvidia/cuda:11.8.0-cudnn8-devel-ubi8@sha256:00",
+            &["22.04 stands in for ubi8", "devel", "cudnn: 8"],
+        ),
         (
             "nvidia/cuda:10.2-cudnn7-base-ubuntu18.04",
-            &["os: ubuntu 20.04", "version: 11\n", "8 stands in for 7", "`base`"],
+            &[
+                "os: ubuntu 20.04",
+                "version: 11\n",
+                "8 stands in for 7",
+                "`base`",
+            ],
         ),
-        ("pytorch/pytorch:2.6.0-cuda12.6-cudnn9-devel", &["torch: {version: 2.6.0, variant: cu126}", "python: 3.11"]),
+        (
+            "pytorch/pytorch:2.6.0-cuda12.6-cudnn9-devel",
+            &["torch: {version: 2.6.0, variant: cu126}", "python: 3.11"],
+        ),
     ] {
-        assert_has(&imported(&format!("FROM {image}"), ImportMode::Faithful, &[]).unwrap().text, parts);
+        assert_has(
+            &imported(&format!("FROM {image}"), ImportMode::Faithful, &[])
+                .unwrap()
+                .text,
+            parts,
+        );
     }
 }
 
@@ -110,7 +169,10 @@ fn packages_become_keys_and_the_rest_stays_a_step() {
     );
     assert_eq!(
         scripts(&text),
-        ["git lfs install && rm -rf /var/lib/apt/lists/*", "pip install --no-deps xformers && A=2 pip install apex"]
+        [
+            "git lfs install && rm -rf /var/lib/apt/lists/*",
+            "pip install --no-deps xformers && A=2 pip install apex"
+        ]
     );
 }
 
@@ -122,28 +184,57 @@ fn a_runtime_image_keeps_the_tools_that_it_was_given() {
         ("RUN apt install python3.12-dev", ""),
         ("RUN apt install python3-pip", "build-essential python3-dev"),
         ("RUN gpg --dearmor < key", "gnupg"),
-        ("RUN apt install gnupg && add-apt-repository ppa:a/b", "gnupg"),
+        (
+            "RUN apt install gnupg && add-apt-repository ppa:a/b",
+            "gnupg",
+        ),
     ] {
-        let text = format!("FROM nvidia/cuda:12.4.1-runtime-ubuntu22.04\n{rest}\nCMD echo $CUDA_VERSION");
+        let text =
+            format!("FROM nvidia/cuda:12.4.1-runtime-ubuntu22.04\n{rest}\nCMD echo $CUDA_VERSION");
         let text = imported(&text, ImportMode::Faithful, &[]).unwrap().text;
         let keys: serde_json::Value = serde_saphyr::from_str(&text).unwrap();
-        let apt = Vec::from_iter(keys["apt"].as_array().into_iter().flatten().filter_map(|it| it.as_str()));
-        assert_eq!((&*apt.join(" "), keys["env"]["CUDA_VERSION"].as_str()), (expected, Some("12.4.1")), "{text}");
+        let apt = Vec::from_iter(
+            keys["apt"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(|it| it.as_str()),
+        );
+        assert_eq!(
+            (&*apt.join(" "), keys["env"]["CUDA_VERSION"].as_str()),
+            (expected, Some("12.4.1")),
+            "{text}"
+        );
     }
-    assert_eq!(scripts(&recipe("RUN npm ci\nENV NODE_ENV=production MODE=a")), ["unset NODE_ENV && npm ci"]);
-    assert_has(&recipe("RUN pip install -r absent.txt"), &["not locked or checked"]);
+    assert_eq!(
+        scripts(&recipe("RUN npm ci\nENV NODE_ENV=production MODE=a")),
+        ["unset NODE_ENV && npm ci"]
+    );
+    assert_has(
+        &recipe("RUN pip install -r absent.txt"),
+        &["not locked or checked"],
+    );
 }
 
 #[test]
 fn a_command_that_depends_on_an_earlier_step_stays_a_step() {
     for (before, command) in [
-        ("RUN add-apt-repository ppa:a/b\nRUN ", "apt-get update && apt-get install -y thing"),
+        (
+            "RUN add-apt-repository ppa:a/b\nRUN ",
+            "apt-get update && apt-get install -y thing",
+        ),
         ("RUN sh Miniforge3.sh -b\nRUN ", "pip install thing"),
         ("RUN pip uninstall -y thing\nRUN ", "pip install thing"),
         ("RUN export CMAKE_ARGS=-DX=1 && ", "pip install thing"),
         ("ENV CMAKE_ARGS=-DX=1\nRUN ", "pip install thing"),
-        ("ENV PIP_INDEX_URL=https://example.com\nRUN ", "pip install thing"),
-        ("RUN pip config set global.index-url https://example.com\nRUN ", "pip install thing"),
+        (
+            "ENV PIP_INDEX_URL=https://example.com\nRUN ",
+            "pip install thing",
+        ),
+        (
+            "RUN pip config set global.index-url https://example.com\nRUN ",
+            "pip install thing",
+        ),
         ("RUN pip install .\nRUN ", "pip install 'thing<2'"),
         ("RUN --mount=type=secret,id=netrc ", "pip install thing"),
         ("RUN apt-get purge -y thing\nRUN ", "apt-get install thing"),
@@ -152,7 +243,10 @@ fn a_command_that_depends_on_an_earlier_step_stays_a_step() {
         ("RUN ", "pip install $(cat names)"),
     ] {
         let text = recipe(&format!("{before}{command}"));
-        assert!(scripts(&text).last().unwrap().ends_with(command) && !text.contains("- thing"), "{text}");
+        assert!(
+            scripts(&text).last().unwrap().ends_with(command) && !text.contains("- thing"),
+            "{text}"
+        );
     }
 }
 
@@ -164,7 +258,10 @@ fn apt_housekeeping_is_dropped_and_a_kept_install_updates_first() {
          RUN apt-get update && apt-get install ./a.deb \\\n    && echo \"a  \\\n  b\" && apt-get clean",
     );
     let kept = "apt-get update && apt-get install ./a.deb && echo \"a    b\" && apt-get clean";
-    assert_eq!(scripts(&text), [format!("export DEBIAN_FRONTEND=noninteractive && {kept}")]);
+    assert_eq!(
+        scripts(&text),
+        [format!("export DEBIAN_FRONTEND=noninteractive && {kept}")]
+    );
 }
 
 #[test]
@@ -176,38 +273,70 @@ fn stages_are_ordered_by_dependency_and_set_only_differing_keys() {
     let devel = "    cuda:\n      profile: devel\n    nccl: latest\n    pip: []\n    steps:\n";
     assert_has(
         &text,
-        &["version: 12.6.3\n  profile: runtime\n", &format!("stages:\n  stage0:\n{devel}      - run: |-")],
+        &[
+            "version: 12.6.3\n  profile: runtime\n",
+            &format!("stages:\n  stage0:\n{devel}      - run: |-"),
+        ],
     );
-    assert_has(&text, &[&format!("  a-b:\n{devel}      - {{copy: /a, from: stage0, to: /a}}")]);
+    assert_has(
+        &text,
+        &[&format!(
+            "  a-b:\n{devel}      - {{copy: /a, from: stage0, to: /a}}"
+        )],
+    );
 }
 
 #[test]
 fn python_packages_that_are_copied_from_a_stage_become_the_images_own() {
-    let recipe_for = |build: &str, path: &str| recipe(&format!("RUN {build}\n{DEVEL}COPY --from=0 {path} {path}"));
+    let recipe_for = |build: &str, path: &str| {
+        recipe(&format!("RUN {build}\n{DEVEL}COPY --from=0 {path} {path}"))
+    };
     for path in ["/usr/local/lib/python3.12/dist-packages", "/env"] {
         let text = recipe_for("python3 -m venv /env && pip install numpy", path);
-        assert!(text.contains("\npip:\n  - numpy\n") && !text.contains("stages"), "{text}");
+        assert!(
+            text.contains("\npip:\n  - numpy\n") && !text.contains("stages"),
+            "{text}"
+        );
     }
     let text = recipe_for("python3 -m venv /app/env && pip install .", "/app");
-    assert_has(&text, &["{copy: /opt/venv, from: stage0, to: /opt/venv}\n  - {copy: /app, from: stage0, to: /app}"]);
+    assert_has(
+        &text,
+        &[
+            "{copy: /opt/venv, from: stage0, to: /opt/venv}\n  - {copy: /app, from: stage0, to: /app}",
+        ],
+    );
 }
 
 #[test]
 fn uv_sync_becomes_a_project() {
-    let project = "[project]\nname = 'a'\n[project.optional-dependencies]\ngpu = ['torch']\n[build-system]\n";
-    let text =
-        format!("{DEVEL}WORKDIR /app\nCOPY . .\nRUN uv sync --extra gpu --no-install-project\nRUN uv sync --extra=gpu");
-    let text = imported(&text, ImportMode::Faithful, &[("pyproject.toml", project)]).unwrap().text;
+    let project =
+        "[project]\nname = 'a'\n[project.optional-dependencies]\ngpu = ['torch']\n[build-system]\n";
+    let text = format!(
+        "{DEVEL}WORKDIR /app\nCOPY . .\nRUN uv sync --extra gpu --no-install-project\nRUN uv sync --extra=gpu"
+    );
+    let text = imported(&text, ImportMode::Faithful, &[("pyproject.toml", project)])
+        .unwrap()
+        .text;
     assert_has(&text, &["python:\n  extras: [gpu]\n  project: \".\"\n"]);
     let steps = scripts(&text);
-    assert!(steps[0].ends_with("ln -s /opt/venv /app/.venv") && steps[1].ends_with("pip install --no-deps -e ."));
+    assert!(
+        steps[0].ends_with("ln -s /opt/venv /app/.venv")
+            && steps[1].ends_with("pip install --no-deps -e .")
+    );
 }
 
 #[test]
 fn a_requirements_file_is_traced_to_the_recipes_folder() {
     let files = [("a.txt", "numpy\n"), ("b.txt", "-e .\n")];
-    let recipe_for =
-        |rest: &str| imported(&format!("{DEVEL}WORKDIR /app\n{rest}"), ImportMode::Faithful, &files).unwrap().text;
+    let recipe_for = |rest: &str| {
+        imported(
+            &format!("{DEVEL}WORKDIR /app\n{rest}"),
+            ImportMode::Faithful,
+            &files,
+        )
+        .unwrap()
+        .text
+    };
     for lifted in [
         "COPY *.txt ./\nRUN pip install -r a.txt",
         "COPY . src\nRUN cd src && pip install -r a.txt",
@@ -215,8 +344,14 @@ fn a_requirements_file_is_traced_to_the_recipes_folder() {
     ] {
         assert_has(&recipe_for(lifted), &["pip:\n  - \"-r a.txt\"\n"]);
     }
-    for kept in ["COPY . .\nRUN pip install -r b.txt", "COPY . .\nRUN sed -i d a.txt && pip install -r a.txt"] {
-        assert!(scripts(&recipe_for(kept))[0].contains("pip install -r"), "{kept}");
+    for kept in [
+        "COPY . .\nRUN pip install -r b.txt",
+        "COPY . .\nRUN sed -i d a.txt && pip install -r a.txt",
+    ] {
+        assert!(
+            scripts(&recipe_for(kept))[0].contains("pip install -r"),
+            "{kept}"
+        );
     }
 }
 
@@ -236,12 +371,36 @@ fn steps_see_the_folder_and_the_variables_that_docker_would_give_them() {
     ));
     fs::create_dir_all(&workdir).unwrap();
     for script in scripts(&text) {
-        let status = Command::new("sh").args(["-ec", &script]).env("MODE", "late").current_dir(&workdir).status();
+        let status = Command::new("sh")
+            .args(["-ec", &script])
+            .env("MODE", "late")
+            .current_dir(&workdir)
+            .status();
         assert!(status.unwrap().success(), "{script}");
     }
     let read = |name: &str| fs::read_to_string(folder.path().join("a b").join(name)).unwrap();
-    let written = ["one", "EOF", "RAW", "two", "three", "$MODE", "../made/inner/five"].map(read);
-    assert_eq!(written, ["it's early 12.6.3\n", "it's $HOME\n", "$WHO\n", "1\n2\n", "late\n", "", "x\n"]);
+    let written = [
+        "one",
+        "EOF",
+        "RAW",
+        "two",
+        "three",
+        "$MODE",
+        "../made/inner/five",
+    ]
+    .map(read);
+    assert_eq!(
+        written,
+        [
+            "it's early 12.6.3\n",
+            "it's $HOME\n",
+            "$WHO\n",
+            "1\n2\n",
+            "late\n",
+            "",
+            "x\n"
+        ]
+    );
 }
 
 #[test]
@@ -252,9 +411,18 @@ fn variables_keep_the_images_own_path_and_no_secret() {
     );
     assert_has(
         &text,
-        &["A: 2\n", "B: 112.6.3\n", "PATH: \"/app/bin:${PATH}\"", "PRICE: \"$$5\"", "PYTHONPATH: /app\n"],
+        &[
+            "A: 2\n",
+            "B: 112.6.3\n",
+            "PATH: \"/app/bin:${PATH}\"",
+            "PRICE: \"$$5\"",
+            "PYTHONPATH: /app\n",
+        ],
     );
-    assert!(!text.contains("hunter2") && text.contains("HF_TOKEN, which looks like a secret"), "{text}");
+    assert!(
+        !text.contains("hunter2") && text.contains("HF_TOKEN, which looks like a secret"),
+        "{text}"
+    );
 }
 
 #[test]
@@ -262,8 +430,18 @@ fn a_virtual_environment_becomes_a_link_to_the_images_own() {
     let text = recipe(
         "RUN python3.11 -m venv /srv/env && . /srv/env/bin/activate && pip install numpy\nCMD /usr/bin/python a.py",
     );
-    assert_has(&text, &["python: 3.11", "pip:\n  - numpy", "/opt/venv/bin/python a.py"]);
-    assert_eq!(scripts(&text), ["mkdir -p /srv && ln -s /opt/venv /srv/env"]);
+    assert_has(
+        &text,
+        &[
+            "python: 3.11",
+            "pip:\n  - numpy",
+            "/opt/venv/bin/python a.py",
+        ],
+    );
+    assert_eq!(
+        scripts(&text),
+        ["mkdir -p /srv && ln -s /opt/venv /srv/env"]
+    );
 }
 
 #[test]
@@ -276,10 +454,19 @@ fn problems_are_reported_by_line_and_fixed_if_they_are_keys() {
     );
     let warnings = |mode| {
         let ImportedRecipe { text, notes } = imported(&text, mode, &[]).unwrap();
-        let warnings = notes.into_iter().filter(|note| ![Cause::Repaired, Cause::Guessed].contains(&note.cause));
-        (text, Vec::from_iter(warnings.map(|note| format!("{} {:.6}", note.cause, note.message))))
+        let warnings = notes
+            .into_iter()
+            .filter(|note| ![Cause::Repaired, Cause::Guessed].contains(&note.cause));
+        (
+            text,
+            Vec::from_iter(warnings.map(|note| format!("{} {:.6}", note.cause, note.message))),
+        )
     };
-    let in_keys = ["driver-in-image line 2", "wrong-nvcc-on-path line 2", "gpu-hidden line 3"];
+    let in_keys = [
+        "driver-in-image line 2",
+        "wrong-nvcc-on-path line 2",
+        "gpu-hidden line 3",
+    ];
     let in_steps = [
         "library-shadowed line 4",
         "stub-library-loaded line 5",
@@ -288,10 +475,16 @@ fn problems_are_reported_by_line_and_fixed_if_they_are_keys() {
     ];
     let (faithful, reported) = warnings(ImportMode::Faithful);
     assert_eq!(reported, [&in_keys[..], &in_steps].concat());
-    assert_has(&faithful, &["  - nvidia-driver-550", "CUDA_VISIBLE_DEVICES: \"\""]);
+    assert_has(
+        &faithful,
+        &["  - nvidia-driver-550", "CUDA_VISIBLE_DEVICES: \"\""],
+    );
     let (fixed, reported) = warnings(ImportMode::Fixed);
     assert_eq!(reported, in_steps);
-    assert!(!fixed.contains("apt:") && fixed.contains("env:\n  LD_LIBRARY_PATH: /app\n"), "{fixed}");
+    assert!(
+        !fixed.contains("apt:") && fixed.contains("env:\n  LD_LIBRARY_PATH: /app\n"),
+        "{fixed}"
+    );
 }
 
 #[test]
@@ -300,19 +493,44 @@ fn extending_a_variable_or_requirement_keeps_its_earlier_value() {
         "ENV NVIDIA_DRIVER_CAPABILITIES=$NVIDIA_DRIVER_CAPABILITIES,video LD_LIBRARY_PATH=/a\nENV LD_LIBRARY_PATH=\n\
          RUN pip install 'fsspec[s3]'\nRUN pip install 'fsspec[gcs]'\nRUN pip install fsspec==2024.10.0",
     );
-    assert_has(&text, &["\"compute,utility,video\"", "LD_LIBRARY_PATH: \"\"", "- \"fsspec[gcs,s3]==2024.10.0\""]);
+    assert_has(
+        &text,
+        &[
+            "\"compute,utility,video\"",
+            "LD_LIBRARY_PATH: \"\"",
+            "- \"fsspec[gcs,s3]==2024.10.0\"",
+        ],
+    );
 }
 
 #[test]
 fn a_base_without_cuda_gets_the_one_that_is_installed() {
     for (text, parts) in [
-        ("FROM ubuntu:22.04\nRUN apt install cuda-toolkit-12-4", &["version: 12.4\n  profile: devel"][..]),
-        ("ARG B=cuda\nFROM debian:13 AS a-cuda\nFROM a-$B\nRUN uv pip sync a.txt", &["os: debian 13", "not locked"]),
-        ("FROM debian:12\nRUN apt install nvidia-cuda-toolkit", &["from: distro\n  profile: devel"]),
-        ("FROM python:3.10-slim-bullseye\nRUN pip install torch", &["os: debian 11", "python: 3.10", "torch: latest"]),
-        ("FROM python:3.12 AS a\nRUN pip install jax\nFROM ubuntu\nCOPY --from=a /usr/local /usr/local", &["\n  jax:"]),
+        (
+            "FROM ubuntu:22.04\nRUN apt install cuda-toolkit-12-4",
+            &["version: 12.4\n  profile: devel"][..],
+        ),
+        (
+            "ARG B=cuda\nFROM debian:13 AS a-cuda\nFROM a-$B\nRUN uv pip sync a.txt",
+            &["os: debian 13", "not locked"],
+        ),
+        (
+            "FROM debian:12\nRUN apt install nvidia-cuda-toolkit",
+            &["from: distro\n  profile: devel"],
+        ),
+        (
+            "FROM python:3.10-slim-bullseye\nRUN pip install torch",
+            &["os: debian 11", "python: 3.10", "torch: latest"],
+        ),
+        (
+            "FROM python:3.12 AS a\nRUN pip install jax\nFROM ubuntu\nCOPY --from=a /usr/local /usr/local",
+            &["\n  jax:"],
+        ),
     ] {
-        assert_has(&imported(text, ImportMode::Faithful, &[]).unwrap().text, parts);
+        assert_has(
+            &imported(text, ImportMode::Faithful, &[]).unwrap().text,
+            parts,
+        );
     }
 }
 
@@ -321,33 +539,75 @@ fn a_mistake_or_a_limit_is_named() {
     let doubling = format!("ENV A=x\n{}", "ENV A=$A$A\n".repeat(40));
     for (text, message) in [
         ("FROM python:3.12".into(), "based on python:3.12"),
-        ("ARG V\nFROM nvidia/cuda:${V}-devel-ubuntu24.04".into(), "line 2 of the Dockerfile: FROM needs an ARG"),
+        (
+            "ARG V\nFROM nvidia/cuda:${V}-devel-ubuntu24.04".into(),
+            "line 2 of the Dockerfile: FROM needs an ARG",
+        ),
         ("RUN true".into(), "RUN comes before any FROM"),
         ("# only this".into(), "has no FROM"),
-        (format!("{DEVEL}RUN a\n  && b"), "line 3 of the Dockerfile: this does not start with an instruction"),
-        (format!("{DEVEL}ENV A=\x1b"), "line 2 of the Dockerfile: this holds a control character"),
+        (
+            format!("{DEVEL}RUN a\n  && b"),
+            "line 3 of the Dockerfile: this does not start with an instruction",
+        ),
+        (
+            format!("{DEVEL}ENV A=\x1b"),
+            "line 2 of the Dockerfile: this holds a control character",
+        ),
         (format!("{DEVEL}RUN\u{a0}apt-get install"), "no-break space"),
         (format!("{DEVEL}RUN <<EOF\na"), "never ends"),
         (format!("{DEVEL}ENV A=\"b"), "never closed"),
         (format!("{DEVEL}ENV A={}", "${A:-".repeat(5000)), "16 deep"),
         (format!("{DEVEL}{doubling}"), "longer than 32 KiB"),
-        (format!("{DEVEL}{}", "USER a\n".repeat(1000)), "at most 1000 instructions"),
-        (format!("{DEVEL}ARG A={}\n{}", "x".repeat(30_000), "RUN a\n".repeat(40)), "larger than 1 MiB"),
-        (format!("{DEVEL}RUN {}", "a;".repeat(10_000)), "at most 10000 words"),
-        (format!("{DEVEL}COPY --chown=$UID:$GID a /a"), "line 2 of the Dockerfile: this names no user"),
+        (
+            format!("{DEVEL}{}", "USER a\n".repeat(1000)),
+            "at most 1000 instructions",
+        ),
+        (
+            format!(
+                "{DEVEL}ARG A={}\n{}",
+                "x".repeat(30_000),
+                "RUN a\n".repeat(40)
+            ),
+            "larger than 1 MiB",
+        ),
+        (
+            format!("{DEVEL}RUN {}", "a;".repeat(10_000)),
+            "at most 10000 words",
+        ),
+        (
+            format!("{DEVEL}COPY --chown=$UID:$GID a /a"),
+            "line 2 of the Dockerfile: this names no user",
+        ),
         (DEVEL.repeat(33), "at most 32 stages"),
-        (format!("{DEVEL}{}", "#".repeat(256 << 10)), "larger than 256 KiB"),
+        (
+            format!("{DEVEL}{}", "#".repeat(256 << 10)),
+            "larger than 256 KiB",
+        ),
     ] {
-        let error = imported(&text, ImportMode::Faithful, &[]).err().unwrap().finding;
-        assert!(format!("{} {}", error.message, error.fix).contains(message), "{}", error.message);
+        let error = imported(&text, ImportMode::Faithful, &[])
+            .err()
+            .unwrap()
+            .finding;
+        assert!(
+            format!("{} {}", error.message, error.fix).contains(message),
+            "{}",
+            error.message
+        );
     }
 }
 
 #[test]
 fn a_report_that_quotes_a_dockerfile_is_not_a_dockerfile() {
     let is = |name: &str, text: &str| is_dockerfile(name.as_ref(), text);
-    assert!(is("docker/Dockerfile.gpu", "") && is("cuda.dockerfile", "") && is("-", &format!("# a\n\nARG V\n{DEVEL}")));
-    assert!(!is("-", &format!("{DEVEL}fails with: no CUDA")) && !is("a.txt", "From what I see it is CUDA 12.4"));
+    assert!(
+        is("docker/Dockerfile.gpu", "")
+            && is("cuda.dockerfile", "")
+            && is("-", &format!("# a\n\nARG V\n{DEVEL}"))
+    );
+    assert!(
+        !is("-", &format!("{DEVEL}fails with: no CUDA"))
+            && !is("a.txt", "From what I see it is CUDA 12.4")
+    );
 }
 
 proptest! {

@@ -26,8 +26,18 @@ pub enum ExpansionMode {
 type ExpansionResult<T> = Result<T, &'static str>;
 
 /// Returns `word` with its quotes removed and its variables replaced.
-pub fn expand(word: &str, variables: &DockerfileVariables, reader: ExpansionMode) -> ExpansionResult<String> {
-    Expansion { rest: word, variables, reader, depth: 0 }.read_until(None)
+pub fn expand(
+    word: &str,
+    variables: &DockerfileVariables,
+    reader: ExpansionMode,
+) -> ExpansionResult<String> {
+    Expansion {
+        rest: word,
+        variables,
+        reader,
+        depth: 0,
+    }
+    .read_until(None)
 }
 
 struct Expansion<'a> {
@@ -46,14 +56,20 @@ impl Expansion<'_> {
 
     /// Consumes `start` if the remaining text begins with it, and returns whether it did.
     fn skip_prefix(&mut self, start: &str) -> bool {
-        let Some(rest) = self.rest.strip_prefix(start) else { return false };
+        let Some(rest) = self.rest.strip_prefix(start) else {
+            return false;
+        };
         self.rest = rest;
         true
     }
 
     /// Expands the text up to the character `end`, or up to the end of the word.
     fn read_until(&mut self, end: Option<char>) -> ExpansionResult<String> {
-        let escape = if let ExpansionMode::Docker(escape) = self.reader { escape } else { '\\' };
+        let escape = if let ExpansionMode::Docker(escape) = self.reader {
+            escape
+        } else {
+            '\\'
+        };
         let has_quotes = self.reader != ExpansionMode::Heredoc;
         let mut text = String::new();
         loop {
@@ -61,7 +77,8 @@ impl Expansion<'_> {
                 next if next == end => return Ok(text),
                 None => return Err("a quote or a `${` is never closed"),
                 Some(c) if c == escape => {
-                    let is_special = |next: char| next == '$' || next == escape || (next == '"' && has_quotes);
+                    let is_special =
+                        |next: char| next == '$' || next == escape || (next == '"' && has_quotes);
                     let takes_any = has_quotes && end != Some('"');
                     if self.rest.starts_with(|next| takes_any || is_special(next)) {
                         text.extend(self.next());
@@ -71,11 +88,16 @@ impl Expansion<'_> {
                 }
                 Some('"') if has_quotes => text += &self.read_nested('"')?,
                 Some('\'') if has_quotes && end != Some('"') => {
-                    let (quoted, rest) = self.rest.split_once('\'').ok_or("a quote is never closed")?;
+                    let (quoted, rest) = self
+                        .rest
+                        .split_once('\'')
+                        .ok_or("a quote is never closed")?;
                     text += quoted;
                     self.rest = rest;
                 }
-                Some('`') if self.reader == ExpansionMode::Shell => return Err("it runs a command"),
+                Some('`') if self.reader == ExpansionMode::Shell => {
+                    return Err("it runs a command");
+                }
                 Some('$') => text += &self.read_variable()?,
                 Some(c) => text.push(c),
             }
@@ -98,7 +120,10 @@ impl Expansion<'_> {
     /// Expands the variable reference that follows a `$`.
     fn read_variable(&mut self) -> ExpansionResult<String> {
         let is_braced = self.skip_prefix("{");
-        let length = self.rest.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(self.rest.len());
+        let length = self
+            .rest
+            .find(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+            .unwrap_or(self.rest.len());
         let (name, rest) = self.rest.split_at(length);
         self.rest = rest;
         let value = self.variables.get(name).map(String::as_str);
@@ -112,7 +137,9 @@ impl Expansion<'_> {
             return Ok(value.unwrap_or_default().into());
         }
 
-        let operators = [":-", ":+", ":?", "-", "+", "?", "##", "#", "%%", "%", "//", "/"];
+        let operators = [
+            ":-", ":+", ":?", "-", "+", "?", "##", "#", "%%", "%", "//", "/",
+        ];
         let operator = operators
             .into_iter()
             .find(|operator| self.skip_prefix(operator))
@@ -122,7 +149,9 @@ impl Expansion<'_> {
         match operator.trim_start_matches(':') {
             "-" => Ok(set.map_or(word, String::from)),
             "+" => Ok(set.map(|_| word).unwrap_or_default()),
-            "?" => set.map(String::from).ok_or("a variable that is required has no value"),
+            "?" => set
+                .map(String::from)
+                .ok_or("a variable that is required has no value"),
             _ => apply_pattern(value.unwrap_or_default(), operator, &word),
         }
     }
@@ -135,10 +164,15 @@ fn apply_pattern(value: &str, operator: &str, word: &str) -> ExpansionResult<Str
     if word.len() > MAX_PATTERN_BYTES {
         return Err("a pattern is longer than 256 bytes");
     }
-    let (glob, new) = word.split_once('/').filter(|_| operator.starts_with('/')).unwrap_or((word, ""));
+    let (glob, new) = word
+        .split_once('/')
+        .filter(|_| operator.starts_with('/'))
+        .unwrap_or((word, ""));
     let any = if operator == "#" { ".*?" } else { ".*" };
     let old = regex::escape(glob).replace(r"\*", any).replace(r"\?", ".");
-    let compile = |source: String| Regex::new(&format!("(?s){source}")).map_err(|_| "a pattern is too complex");
+    let compile = |source: String| {
+        Regex::new(&format!("(?s){source}")).map_err(|_| "a pattern is too complex")
+    };
     Ok(match operator {
         "#" | "##" => compile(format!("^{old}"))?.replace(value, ""),
         "%" => compile(format!("^(.*){old}$"))?.replace(value, "$1"),

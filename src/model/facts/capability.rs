@@ -29,14 +29,19 @@ impl FromStr for Sm {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let lower = text.to_lowercase();
-        let bare = ["sm_", "sm", "compute_"].iter().find_map(|prefix| lower.strip_prefix(prefix)).unwrap_or(&lower);
+        let bare = ["sm_", "sm", "compute_"]
+            .iter()
+            .find_map(|prefix| lower.strip_prefix(prefix))
+            .unwrap_or(&lower);
         let digits = match bare.split_once('.') {
             Some((major, minor)) if minor.len() == 1 => format!("{major}{minor}"),
             _ => bare.to_owned(),
         };
         match digits.parse() {
             Ok(number @ 10..1000) if !digits.starts_with('+') => Ok(Self(number)),
-            _ => Err(format!("`{text}` is not a compute capability such as 8.9 or sm_89")),
+            _ => Err(format!(
+                "`{text}` is not a compute capability such as 8.9 or sm_89"
+            )),
         }
     }
 }
@@ -79,15 +84,27 @@ impl FromStr for CodeArch {
         let lower = text.to_lowercase();
         let bare = lower.strip_suffix("+ptx").unwrap_or(&lower);
         let number = bare.strip_suffix(['a', 'f']).unwrap_or(bare);
-        let sm = number.parse().map_err(|_| format!("`{text}` is not an architecture such as 8.9 or 10.0+PTX"))?;
-        Ok(Self { sm, suffix: bare[number.len()..].chars().next(), ptx: bare.len() < lower.len() })
+        let sm = number
+            .parse()
+            .map_err(|_| format!("`{text}` is not an architecture such as 8.9 or 10.0+PTX"))?;
+        Ok(Self {
+            sm,
+            suffix: bare[number.len()..].chars().next(),
+            ptx: bare.len() < lower.len(),
+        })
     }
 }
 
 /// Formats the architecture as `TORCH_CUDA_ARCH_LIST` spells it.
 impl fmt::Display for CodeArch {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}{}{}", self.sm.dotted(), String::from_iter(self.suffix), if self.ptx { "+PTX" } else { "" })
+        write!(
+            f,
+            "{}{}{}",
+            self.sm.dotted(),
+            String::from_iter(self.suffix),
+            if self.ptx { "+PTX" } else { "" }
+        )
     }
 }
 

@@ -17,7 +17,16 @@ pub enum DistroFamily {
 
 /// A CPU architecture that images can be built for.
 #[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, strum::Display, strum::EnumString, strum::VariantArray,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Serialize,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantArray,
 )]
 #[serde(rename_all = "lowercase")]
 #[strum(ascii_case_insensitive)]
@@ -82,17 +91,33 @@ pub struct Distro {
 
 impl Distro {
     pub fn all() -> &'static [Self] {
-        static ROWS: LazyLock<Vec<Distro>> = LazyLock::new(|| load(include_str!("tables/distros.csv")));
+        static ROWS: LazyLock<Vec<Distro>> =
+            LazyLock::new(|| load(include_str!("tables/distros.csv")));
         &ROWS
     }
 
     /// Finds a release by a name such as `ubuntu 24.04`, `ubuntu:24.04`, `Ubuntu 24.04.1 LTS` or
     /// `noble`.
     pub fn find(text: &str) -> Option<&'static Self> {
-        let lower = text.to_lowercase().replace("ubuntu", "ubuntu ").replace("debian", "debian ");
-        let filler = ["", "lts", "gnu", "linux", "slim", "fossa", "jellyfish", "numbat", "raccoon"];
-        let words: Vec<_> =
-            lower.split([' ', ':', '-', '_', '/', '(', ')']).filter(|word| !filler.contains(word)).collect();
+        let lower = text
+            .to_lowercase()
+            .replace("ubuntu", "ubuntu ")
+            .replace("debian", "debian ");
+        let filler = [
+            "",
+            "lts",
+            "gnu",
+            "linux",
+            "slim",
+            "fossa",
+            "jellyfish",
+            "numbat",
+            "raccoon",
+        ];
+        let words: Vec<_> = lower
+            .split([' ', ':', '-', '_', '/', '(', ')'])
+            .filter(|word| !filler.contains(word))
+            .collect();
         Self::all().iter().find(|distro| {
             let names_release = |word: &str| {
                 word == distro.codename
@@ -100,21 +125,29 @@ impl Distro {
                     || format!("{word}.").starts_with(&format!("{}.", distro.release))
             };
             words.iter().any(|word| names_release(word))
-                && words.iter().all(|word| names_release(word) || word.eq_ignore_ascii_case(&distro.family.to_string()))
+                && words.iter().all(|word| {
+                    names_release(word) || word.eq_ignore_ascii_case(&distro.family.to_string())
+                })
         })
     }
 
     /// Returns the release that an `os-release` file describes.
     pub fn of_os_release(text: &str) -> Option<&'static Self> {
         let field = |key| {
-            text.lines().find_map(|line| line.strip_prefix(key)).map(|value| value.trim().trim_matches(['"', '\'']))
+            text.lines()
+                .find_map(|line| line.strip_prefix(key))
+                .map(|value| value.trim().trim_matches(['"', '\'']))
         };
         Self::find(&format!("{} {}", field("ID=")?, field("VERSION_ID=")?))
     }
 
     /// Returns whether NVIDIA's repository for this release is known to have this CUDA version.
     pub fn has_packages_of(&self, cuda: &CudaVersion) -> bool {
-        !cuda.is_below(&self.cuda_min) && self.cuda_max.as_ref().is_none_or(|last| !last.is_below(cuda))
+        !cuda.is_below(&self.cuda_min)
+            && self
+                .cuda_max
+                .as_ref()
+                .is_none_or(|last| !last.is_below(cuda))
     }
 
     /// Returns the name that a recipe uses, such as `ubuntu 24.04`.

@@ -8,7 +8,9 @@ use std::str::FromStr;
 
 use strum::VariantArray;
 
-use super::framework_spec::{CudaTemplate, FrameworkReleases, FrameworkSpec, ProjectNames, ToolkitNeed};
+use super::framework_spec::{
+    CudaTemplate, FrameworkReleases, FrameworkSpec, ProjectNames, ToolkitNeed,
+};
 use crate::model::serialize_as_text;
 
 /// Projects that are compiled against one build of torch, and so come from the same index.
@@ -84,7 +86,11 @@ const CUPY: FrameworkSpec = FrameworkSpec {
 const PYCUDA: FrameworkSpec = FrameworkSpec {
     from_source: true,
     extra_requirements: &["numpy", "setuptools", "wheel"],
-    needs: &[ToolkitNeed::Libraries, ToolkitNeed::Nvcc, ToolkitNeed::DriverStub],
+    needs: &[
+        ToolkitNeed::Libraries,
+        ToolkitNeed::Nvcc,
+        ToolkitNeed::DriverStub,
+    ],
     checked_in_base: true,
     ..FrameworkSpec::new("pycuda", "PyCUDA.")
 };
@@ -95,15 +101,30 @@ const ONNXRUNTIME: FrameworkSpec = FrameworkSpec {
     needs: &[ToolkitNeed::Libraries],
     // Source: PyPI metadata of onnxruntime-gpu.
     releases: &[
-        FrameworkReleases { versions: "<1.19", cuda: 11, cudnn: Some(8) },
-        FrameworkReleases { versions: ">=1.19,<1.27", cuda: 12, cudnn: Some(9) },
-        FrameworkReleases { versions: ">=1.27", cuda: 13, cudnn: Some(9) },
+        FrameworkReleases {
+            versions: "<1.19",
+            cuda: 11,
+            cudnn: Some(8),
+        },
+        FrameworkReleases {
+            versions: ">=1.19,<1.27",
+            cuda: 12,
+            cudnn: Some(9),
+        },
+        FrameworkReleases {
+            versions: ">=1.27",
+            cuda: 13,
+            cudnn: Some(9),
+        },
     ],
     related: ProjectNames(&["onnxruntime*"]),
     report_prefixes: &["onnxruntime"],
     // Many projects depend on the CPU build, which has the same module.
     gpu_build_glob: Some("capi/*providers_cuda*"),
-    ..FrameworkSpec::new("onnxruntime", "ONNX Runtime's GPU build, which loads the image's CUDA and cuDNN.")
+    ..FrameworkSpec::new(
+        "onnxruntime",
+        "ONNX Runtime's GPU build, which loads the image's CUDA and cuDNN.",
+    )
 };
 
 impl Framework {
@@ -153,9 +174,16 @@ impl FromStr for Framework {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let is_named = |framework: &Self| {
             let spec = framework.spec();
-            let mut names = spec.aliases.iter().copied().chain([spec.name]).chain(spec.project.fixed());
+            let mut names = spec
+                .aliases
+                .iter()
+                .copied()
+                .chain([spec.name])
+                .chain(spec.project.fixed());
             names.any(|name| name.eq_ignore_ascii_case(text))
         };
-        Self::all().find(is_named).ok_or(strum::ParseError::VariantNotFound)
+        Self::all()
+            .find(is_named)
+            .ok_or(strum::ParseError::VariantNotFound)
     }
 }

@@ -133,11 +133,12 @@ struct FrameworkBuildRow {
 fn builds(framework: Framework, table: &str) -> Vec<FrameworkBuild> {
     let is_torch = framework == Framework::Torch;
     // torch's table gives the one version that it pins. The other tables give a requirement.
-    let accepted = |pin: Option<Version>, requirement: Option<VersionSpecifiers>| match (requirement, pin) {
-        (Some(requirement), _) => requirement,
-        (None, Some(pin)) if is_torch => VersionSpecifier::equals_version(pin).into(),
-        (None, _) => VersionSpecifiers::empty(),
-    };
+    let accepted =
+        |pin: Option<Version>, requirement: Option<VersionSpecifiers>| match (requirement, pin) {
+            (Some(requirement), _) => requirement,
+            (None, Some(pin)) if is_torch => VersionSpecifier::equals_version(pin).into(),
+            (None, _) => VersionSpecifiers::empty(),
+        };
     let build = |row: FrameworkBuildRow| FrameworkBuild {
         framework,
         version: row.version,
@@ -146,13 +147,20 @@ fn builds(framework: Framework, table: &str) -> Vec<FrameworkBuild> {
         on_default_index: row.pypi_default || !is_torch,
         // jax publishes each CUDA plugin for both architectures, and TensorFlow's arm64 wheels are
         // for the CPU.
-        arm64: row.arm64.unwrap_or(if framework == Framework::Jax { Arm64::Pypi } else { Arm64::None }),
+        arm64: row.arm64.unwrap_or(if framework == Framework::Jax {
+            Arm64::Pypi
+        } else {
+            Arm64::None
+        }),
         triton: row.triton,
         crashing_triton: row.crashing_triton,
         python_min: row.python_min,
         python_max: row.python_max,
         glibc_min: row.glibc_min,
-        code: CompiledCode { cubins: row.sm_list, ptx: row.ptx },
+        code: CompiledCode {
+            cubins: row.sm_list,
+            ptx: row.ptx,
+        },
         cudnn: accepted(row.cudnn, row.req_cudnn),
         nccl: accepted(row.nccl, row.req_nccl),
     };
@@ -169,7 +177,9 @@ fn fill_in_nccl(builds: &mut [FrameworkBuild]) {
     for index in 0..builds.len() {
         let build = &builds[index];
         if build.nccl.is_empty() && build.cuda.major() == 12 {
-            let sibling = builds.iter().find(|other| !other.nccl.is_empty() && other.series() == build.series());
+            let sibling = builds
+                .iter()
+                .find(|other| !other.nccl.is_empty() && other.series() == build.series());
             builds[index].nccl = sibling.map(|other| other.nccl.clone()).unwrap_or_default();
         }
     }

@@ -83,12 +83,16 @@ impl FrameworkSpec {
 
     /// Returns whether any of the framework's `releases` load the image's cuDNN.
     pub fn needs_cudnn(&self) -> bool {
-        self.releases.iter().any(|releases| releases.cudnn.is_some())
+        self.releases
+            .iter()
+            .any(|releases| releases.cudnn.is_some())
     }
 
     /// Returns the framework's releases for a CUDA major, or for the nearest major that is known.
     pub fn releases_for(&self, cuda: u32) -> Option<&'static FrameworkReleases> {
-        self.releases.iter().min_by_key(|releases| releases.cuda.abs_diff(cuda))
+        self.releases
+            .iter()
+            .min_by_key(|releases| releases.cuda.abs_diff(cuda))
     }
 }
 
@@ -128,7 +132,11 @@ impl CudaTemplate {
 
     /// Returns the name, if it is the same for every CUDA version.
     pub fn fixed(self) -> Option<&'static str> {
-        if self.0.contains('{') { None } else { Some(self.0) }
+        if self.0.contains('{') {
+            None
+        } else {
+            Some(self.0)
+        }
     }
 
     /// Returns whether `name` is this name for some CUDA version. What follows the major is not
@@ -146,9 +154,11 @@ pub struct ProjectNames(pub(super) &'static [&'static str]);
 
 impl ProjectNames {
     pub fn contains(&self, name: &str) -> bool {
-        self.0.iter().any(|pattern| match pattern.strip_suffix('*') {
-            Some(prefix) => name.starts_with(prefix),
-            None => name == *pattern,
-        })
+        self.0
+            .iter()
+            .any(|pattern| match pattern.strip_suffix('*') {
+                Some(prefix) => name.starts_with(prefix),
+                None => name == *pattern,
+            })
     }
 }

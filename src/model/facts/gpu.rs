@@ -59,9 +59,20 @@ impl Gpu {
             name: sm.to_string(),
             sm,
             architecture: String::new(),
-            first_cuda: same_sm.clone().map(|gpu| gpu.first_cuda.clone()).min().flatten(),
-            last_cuda: same_sm.clone().map(|gpu| gpu.last_cuda.clone()).max().flatten(),
-            last_driver_branch: same_sm.map(|gpu| gpu.last_driver_branch.clone()).max().flatten(),
+            first_cuda: same_sm
+                .clone()
+                .map(|gpu| gpu.first_cuda.clone())
+                .min()
+                .flatten(),
+            last_cuda: same_sm
+                .clone()
+                .map(|gpu| gpu.last_cuda.clone())
+                .max()
+                .flatten(),
+            last_driver_branch: same_sm
+                .map(|gpu| gpu.last_driver_branch.clone())
+                .max()
+                .flatten(),
             other_names: String::new(),
         }
     }
@@ -75,11 +86,16 @@ impl Gpu {
         if let Some((gpu, _)) = gpus().find(|(_, name_words)| **name_words == wanted) {
             return vec![gpu];
         }
-        if let Some(gpu) = Self::all().iter().find(|gpu| gpu.products().any(|product| words(product) == wanted)) {
+        if let Some(gpu) = Self::all()
+            .iter()
+            .find(|gpu| gpu.products().any(|product| words(product) == wanted))
+        {
             return vec![gpu];
         }
         let mut found: Vec<_> = gpus()
-            .filter(|(_, name_words)| !wanted.is_empty() && wanted.iter().all(|word| name_words.contains(word)))
+            .filter(|(_, name_words)| {
+                !wanted.is_empty() && wanted.iter().all(|word| name_words.contains(word))
+            })
             .collect();
         found.sort_by_key(|(_, name_words)| name_words.len());
         found.into_iter().map(|(gpu, _)| gpu).collect()
@@ -105,7 +121,9 @@ impl Gpu {
 
     /// Returns whether the GPU is sold only on boards with an Arm processor.
     pub fn needs_arm(&self) -> bool {
-        ["GH200", "GB10", "GB200", "GB300", "Jetson"].iter().any(|family| self.short_name().starts_with(family))
+        ["GH200", "GB10", "GB200", "GB300", "Jetson"]
+            .iter()
+            .any(|family| self.short_name().starts_with(family))
     }
 
     /// Returns whether the GPU runs the server builds of CUDA.
@@ -113,17 +131,24 @@ impl Gpu {
         match self.sm {
             // Only Jetson boards have these capabilities: Nano and TX1, TX2, Xavier, and Orin.
             Sm(53 | 62 | 72) => ServerCuda::Never,
-            Sm(87) => ServerCuda::Since { cuda: CudaVersion::new(&[13, 2]), jetpack: "7.2" },
+            Sm(87) => ServerCuda::Since {
+                cuda: CudaVersion::new(&[13, 2]),
+                jetpack: "7.2",
+            },
             _ => ServerCuda::Always,
         }
     }
 
     pub fn forward_compatibility(&self) -> ForwardCompatibility {
         let name = self.short_name();
-        let numbered = |family: &&str| name.strip_prefix(family).is_some_and(|rest| rest.starts_with(char::is_numeric));
+        let numbered = |family: &&str| {
+            name.strip_prefix(family)
+                .is_some_and(|rest| rest.starts_with(char::is_numeric))
+        };
         if name.starts_with("GeForce") || name.starts_with("TITAN") {
             ForwardCompatibility::Refused
-        } else if name.starts_with("Tesla") || ["A", "L", "H", "B", "GH", "GB"].iter().any(numbered) {
+        } else if name.starts_with("Tesla") || ["A", "L", "H", "B", "GH", "GB"].iter().any(numbered)
+        {
             ForwardCompatibility::Allowed
         } else {
             ForwardCompatibility::Unknown
@@ -140,7 +165,10 @@ fn words(name: &str) -> Vec<String> {
         spaced = spaced.replace(word, &format!(" {word} "));
     }
     let words = spaced.split(|c: char| !c.is_alphanumeric());
-    words.filter(|word| !["", "nvidia", "geforce", "tesla", "gpu"].contains(word)).map(str::to_owned).collect()
+    words
+        .filter(|word| !["", "nvidia", "geforce", "tesla", "gpu"].contains(word))
+        .map(str::to_owned)
+        .collect()
 }
 
 impl fmt::Display for Gpu {

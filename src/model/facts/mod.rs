@@ -26,24 +26,32 @@ pub use framework_build::{FrameworkBuild, series_of};
 pub use framework_spec::{FrameworkReleases, ToolkitNeed};
 pub use gpu::{ForwardCompatibility, Gpu, ServerCuda, identify_gpu};
 pub use packages::{
-    CudaDependent, TorchCompanion, bundles_cuda, cuda_in_name, cuda_in_word, release_of, specifiers_overlap,
-    upper_bound,
+    CudaDependent, TorchCompanion, bundles_cuda, cuda_in_name, cuda_in_word, release_of,
+    specifiers_overlap, upper_bound,
 };
 pub use toolkit::{CudnnRelease, ToolkitRelease};
 
 fn load<T: DeserializeOwned>(table: &str) -> Vec<T> {
     let rows = csv::Reader::from_reader(table.as_bytes()).into_deserialize();
-    rows.collect::<Result<_, _>>().expect("a test reads every table")
+    rows.collect::<Result<_, _>>()
+        .expect("a test reads every table")
 }
 
 /// Deserializes a space-separated list.
-fn word_list<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(cell: D) -> Result<Vec<T>, D::Error> {
-    String::deserialize(cell)?.split_whitespace().map(|word| word.parse().map_err(Error::custom)).collect()
+fn word_list<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
+    cell: D,
+) -> Result<Vec<T>, D::Error> {
+    String::deserialize(cell)?
+        .split_whitespace()
+        .map(|word| word.parse().map_err(Error::custom))
+        .collect()
 }
 
 /// Deserializes a cell that has no value if it is empty, `none`, or `current` for a range with no
 /// known end.
-fn optional<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(cell: D) -> Result<Option<T>, D::Error> {
+fn optional<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
+    cell: D,
+) -> Result<Option<T>, D::Error> {
     match String::deserialize(cell)?.as_str() {
         "" | "none" | "current" => Ok(None),
         text => text.parse().map(Some).map_err(Error::custom),

@@ -3,7 +3,9 @@
 
 use std::sync::LazyLock;
 
-use pep440_rs::{Operator, Version, VersionSpecifier, VersionSpecifiers, release_specifiers_to_ranges};
+use pep440_rs::{
+    Operator, Version, VersionSpecifier, VersionSpecifiers, release_specifiers_to_ranges,
+};
 use pep508_rs::PackageName;
 use serde::Deserialize;
 
@@ -20,18 +22,23 @@ pub struct TorchCompanion {
 impl TorchCompanion {
     /// Returns all rows, grouped by project and oldest first.
     pub fn all() -> &'static [Self] {
-        static TABLE: LazyLock<Vec<TorchCompanion>> = LazyLock::new(|| load(include_str!("tables/companions.csv")));
+        static TABLE: LazyLock<Vec<TorchCompanion>> =
+            LazyLock::new(|| load(include_str!("tables/companions.csv")));
         &TABLE
     }
 
     /// Returns the row that covers this release of `project`.
     pub fn of(project: &PackageName, version: &Version) -> Option<&'static Self> {
-        Self::all().iter().find(|row| row.project == *project && row.versions.contains(&release_of(version)))
+        Self::all()
+            .iter()
+            .find(|row| row.project == *project && row.versions.contains(&release_of(version)))
     }
 
     /// Returns the newest releases of `project` that were built for one of these versions of torch.
     pub fn newest_for(project: &PackageName, torch: &VersionSpecifiers) -> Option<&'static Self> {
-        Self::all().iter().rfind(|row| row.project == *project && specifiers_overlap(&row.torch, torch))
+        Self::all()
+            .iter()
+            .rfind(|row| row.project == *project && specifiers_overlap(&row.torch, torch))
     }
 
     /// Returns the versions of torch that this row's releases within `versions` were built for.
@@ -73,10 +80,16 @@ impl CudaDependent {
         static TABLE: LazyLock<Vec<CudaDependent>> = LazyLock::new(|| {
             let mut rows = load(include_str!("tables/cuda_users.csv"));
             for spec in Framework::all().map(Framework::spec) {
-                rows.extend(spec.releases.iter().map(|releases| CudaDependent {
-                    project: spec.project.for_cuda(releases.cuda).parse().expect("a test reads every row"),
-                    versions: releases.versions(),
-                    cuda: releases.cuda,
+                rows.extend(spec.releases.iter().map(|releases| {
+                    CudaDependent {
+                        project: spec
+                            .project
+                            .for_cuda(releases.cuda)
+                            .parse()
+                            .expect("a test reads every row"),
+                        versions: releases.versions(),
+                        cuda: releases.cuda,
+                    }
                 }));
             }
             rows
@@ -85,7 +98,9 @@ impl CudaDependent {
     }
 
     pub fn rows(project: &str) -> impl Iterator<Item = &'static Self> {
-        Self::all().iter().filter(move |row| row.project.as_ref() == project)
+        Self::all()
+            .iter()
+            .filter(move |row| row.project.as_ref() == project)
     }
 
     pub fn of(project: &str, version: &Version) -> Option<&'static Self> {
@@ -99,11 +114,17 @@ impl CudaDependent {
 
 /// Returns the CUDA major in a word such as `cu12`, `cu118`, `cuda12x` or `cuda120`.
 pub fn cuda_in_word(word: &str) -> Option<u32> {
-    let digits = word.strip_prefix("cuda").or(word.strip_prefix("cu"))?.trim_end_matches('x');
+    let digits = word
+        .strip_prefix("cuda")
+        .or(word.strip_prefix("cu"))?
+        .trim_end_matches('x');
     if !matches!(digits.len(), 2 | 3) || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
         return None;
     }
-    digits[..2].parse().ok().filter(|major| (10..20).contains(major))
+    digits[..2]
+        .parse()
+        .ok()
+        .filter(|major| (10..20).contains(major))
 }
 
 /// Returns the CUDA major in a project name such as `cudf-cu12` or `jax-cuda12-plugin`.
@@ -130,7 +151,9 @@ pub fn specifiers_overlap(a: &VersionSpecifiers, b: &VersionSpecifiers) -> bool 
 
 /// Returns the first `<` specifier.
 pub fn upper_bound(versions: &VersionSpecifiers) -> Option<&VersionSpecifier> {
-    versions.iter().find(|specifier| *specifier.operator() == Operator::LessThan)
+    versions
+        .iter()
+        .find(|specifier| *specifier.operator() == Operator::LessThan)
 }
 
 #[cfg(test)]
@@ -157,12 +180,24 @@ mod tests {
 
     #[test]
     fn no_release_is_in_two_rows() {
-        let companions = TorchCompanion::all().iter().map(|row| (&row.project, &row.versions));
-        let rows: Vec<_> =
-            companions.chain(CudaDependent::all().iter().map(|row| (&row.project, &row.versions))).collect();
+        let companions = TorchCompanion::all()
+            .iter()
+            .map(|row| (&row.project, &row.versions));
+        let rows: Vec<_> = companions
+            .chain(
+                CudaDependent::all()
+                    .iter()
+                    .map(|row| (&row.project, &row.versions)),
+            )
+            .collect();
         for (position, (project, versions)) in rows.iter().enumerate() {
-            let mut earlier = rows[..position].iter().filter(|(other, _)| other == project);
-            assert!(earlier.all(|(_, other)| !specifiers_overlap(other, versions)), "{project}{versions}");
+            let mut earlier = rows[..position]
+                .iter()
+                .filter(|(other, _)| other == project);
+            assert!(
+                earlier.all(|(_, other)| !specifiers_overlap(other, versions)),
+                "{project}{versions}"
+            );
         }
     }
 }

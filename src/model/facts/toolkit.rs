@@ -33,7 +33,8 @@ pub struct ToolkitRelease {
 
 impl ToolkitRelease {
     pub fn all() -> &'static [Self] {
-        static ROWS: LazyLock<Vec<ToolkitRelease>> = LazyLock::new(|| load(include_str!("tables/toolkits.csv")));
+        static ROWS: LazyLock<Vec<ToolkitRelease>> =
+            LazyLock::new(|| load(include_str!("tables/toolkits.csv")));
         &ROWS
     }
 
@@ -44,7 +45,8 @@ impl ToolkitRelease {
     /// Returns the row of this release, or else the newest row of its series.
     pub fn of(version: &CudaVersion) -> Option<&'static Self> {
         let newest_like = |start: &CudaVersion| {
-            let up_to = &Self::all()[..Self::all().partition_point(|row| !start.is_below(&row.cuda))];
+            let up_to =
+                &Self::all()[..Self::all().partition_point(|row| !start.is_below(&row.cuda))];
             up_to.last().filter(|row| start.is_prefix_of(&row.cuda))
         };
         newest_like(version).or_else(|| newest_like(&version.series()))
@@ -53,12 +55,17 @@ impl ToolkitRelease {
     /// Returns the oldest driver that runs `version`. For an unlisted version it follows from the
     /// major.
     pub fn minimum_driver(version: &CudaVersion) -> Option<&'static DriverVersion> {
-        Self::of(version).or_else(|| Self::of(&version.truncated(1))).map(|row| &row.driver_floor)
+        Self::of(version)
+            .or_else(|| Self::of(&version.truncated(1)))
+            .map(|row| &row.driver_floor)
     }
 
     /// Returns the newest release of each series, newest first.
     pub fn series() -> impl Iterator<Item = &'static Self> {
-        Self::all().chunk_by(|a, b| a.cuda.parts()[..2] == b.cuda.parts()[..2]).rev().filter_map(<[_]>::last)
+        Self::all()
+            .chunk_by(|a, b| a.cuda.parts()[..2] == b.cuda.parts()[..2])
+            .rev()
+            .filter_map(<[_]>::last)
     }
 
     /// Returns the first release that NVIDIA publishes as redistributable archives.
@@ -90,7 +97,8 @@ pub struct CudnnRelease {
 
 impl CudnnRelease {
     pub fn all() -> &'static [Self] {
-        static ROWS: LazyLock<Vec<CudnnRelease>> = LazyLock::new(|| load(include_str!("tables/cudnn.csv")));
+        static ROWS: LazyLock<Vec<CudnnRelease>> =
+            LazyLock::new(|| load(include_str!("tables/cudnn.csv")));
         &ROWS
     }
 
@@ -109,6 +117,10 @@ impl CudnnRelease {
         let with = &Self::all()[last].cudnn;
         let without = &Self::all().get(last + 1)?.cudnn;
 
-        Some(without.truncated(if with.series() == without.series() { 3 } else { 2 }))
+        Some(without.truncated(if with.series() == without.series() {
+            3
+        } else {
+            2
+        }))
     }
 }

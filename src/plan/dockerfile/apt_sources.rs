@@ -21,11 +21,17 @@ pub fn layer(plan: &ImagePlan) -> Option<Layer> {
         let keyring = format!("/usr/share/keyrings/{name}");
         let key_path = format!("{keyring}.asc");
         if let Some(key) = locked_key {
-            spec.assets.push(Asset { path: key_path, content: key.clone(), executable: false });
+            spec.assets.push(Asset {
+                path: key_path,
+                content: key.clone(),
+                executable: false,
+            });
         } else {
             let url = shell_quote(source.key_url.expose_secret().as_str());
-            spec.before_debs.push(network::download(&url, &key_path, None));
-            spec.before_debs.push(shell!("apt.sh", rename_binary_key, keyring = keyring).text());
+            spec.before_debs
+                .push(network::download(&url, &key_path, None));
+            spec.before_debs
+                .push(shell!("apt.sh", rename_binary_key, keyring = keyring).text());
         }
         let add_source = shell!(
             "apt.sh",

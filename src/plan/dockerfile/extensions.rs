@@ -14,13 +14,21 @@ pub const BUILT_WHEELS_DIR: &str = "/tmp/built";
 
 /// Returns a `pip wheel` command with the extension's variables. The caller appends what to build.
 pub fn pip_wheel(extension: &PlannedExtension, has_tools: bool) -> String {
-    let mut lines: Vec<_> =
-        extension.wanted.env.iter().map(|(name, value)| format!("{name}={}", syntax::value(value))).collect();
+    let mut lines: Vec<_> = extension
+        .wanted
+        .env
+        .iter()
+        .map(|(name, value)| format!("{name}={}", syntax::value(value)))
+        .collect();
     if has_tools {
         lines.push(shell!("steps.sh", prefer_build_tools, tools = BUILD_TOOLS_DIR).text());
     }
     let name = &extension.wanted.name;
-    let isolation = if has_tools { " --no-build-isolation" } else { "" };
+    let isolation = if has_tools {
+        " --no-build-isolation"
+    } else {
+        ""
+    };
     lines
         .push(format!("pip wheel --verbose --no-cache-dir --no-deps{isolation} --wheel-dir {BUILT_WHEELS_DIR}/{name}"));
     lines.join("\n")
@@ -37,9 +45,20 @@ impl DockerfileWriter<'_> {
             if wanted.in_stage {
                 self.start_block(&format!("{name}, from the stage that compiled it"));
                 let folder = format!("{BUILT_WHEELS_DIR}/{name}");
-                self.add_line(syntax::copy_with(&format!("--from={EXTENSIONS_STAGE} "), &folder, &folder));
+                self.add_line(syntax::copy_with(
+                    &format!("--from={EXTENSIONS_STAGE} "),
+                    &folder,
+                    &folder,
+                ));
             } else if installs || wanted.needs_compiling() {
-                self.start_block(&format!("{name}{}", if wanted.needs_compiling() { ", from its source" } else { "" }));
+                self.start_block(&format!(
+                    "{name}{}",
+                    if wanted.needs_compiling() {
+                        ", from its source"
+                    } else {
+                        ""
+                    }
+                ));
                 commands = self.compile_commands(extension);
             } else {
                 continue;
@@ -72,11 +91,19 @@ impl DockerfileWriter<'_> {
         self.declare_argument("PIP_INDEX_URL".into());
         let is_git = matches!(wanted.source, ExtensionSource::Git { .. });
         if is_git {
-            commands.extend(shell!("apt.sh", install_git_if_missing, apt_install = APT_INSTALL).commands());
+            commands.extend(
+                shell!("apt.sh", install_git_if_missing, apt_install = APT_INSTALL).commands(),
+            );
         }
 
         let mut copy_requirements = |file: &str, text: String| {
-            let from = self.add_input(&format!("{name}.{file}"), ContextContent::Text { text, executable: false });
+            let from = self.add_input(
+                &format!("{name}.{file}"),
+                ContextContent::Text {
+                    text,
+                    executable: false,
+                },
+            );
             self.add_step("", syntax::copy(&from, &format!("/tmp/lists/{file}")));
             format!("-r /tmp/lists/{file}")
         };
@@ -86,29 +113,53 @@ impl DockerfileWriter<'_> {
                     (ExtensionSource::Index(_), Some(sdist)) => sdist.requirement().to_string(),
                     _ => wanted.requirement(locked.commit.as_ref().map(|commit| commit.as_str())),
                 };
-                let hash = if is_git { String::new() } else { format!(" --hash=sha256:{}", locked.blob.sha256) };
-                let tools = (!locked.tools.is_empty())
-                    .then(|| copy_requirements("tools.txt", network::hashed_requirements(&locked.tools)));
+                let hash = if is_git {
+                    String::new()
+                } else {
+                    format!(" --hash=sha256:{}", locked.blob.sha256)
+                };
+                let tools = (!locked.tools.is_empty()).then(|| {
+                    copy_requirements("tools.txt", network::hashed_requirements(&locked.tools))
+                });
                 (
                     copy_requirements("source.txt", format!("{source}{hash}\n")),
                     tools.map(|list| format!("--no-deps {list}")),
                 )
             }
             None => {
-                let tools =
-                    Vec::from_iter(wanted.extra_build_requirements().iter().map(|tool| shell_quote(&tool.to_string())))
-                        .join(" ");
-                (shell_quote(&wanted.to_string()), (!wanted.is_isolated).then_some(tools))
+                let tools = Vec::from_iter(
+                    wanted
+                        .extra_build_requirements()
+                        .iter()
+                        .map(|tool| shell_quote(&tool.to_string())),
+                )
+                .join(" ");
+                (
+                    shell_quote(&wanted.to_string()),
+                    (!wanted.is_isolated).then_some(tools),
+                )
             }
         };
 
-        let has_tools = wanted.needs_compiling() && (extension.locked.is_some() || !wanted.is_isolated);
-        commands.extend(tools.map(|tools| format!("pip install --no-cache-dir --target {BUILD_TOOLS_DIR} {tools}")));
-        let mut options = if wanted.needs_compiling() { format!("--no-binary {name} ") } else { String::new() };
+        let has_tools =
+            wanted.needs_compiling() && (extension.locked.is_some() || !wanted.is_isolated);
+        commands.extend(
+            tools.map(|tools| {
+                format!("pip install --no-cache-dir --target {BUILD_TOOLS_DIR} {tools}")
+            }),
+        );
+        let mut options = if wanted.needs_compiling() {
+            format!("--no-binary {name} ")
+        } else {
+            String::new()
+        };
         if let Some(role) = &extension.index {
             options += &format!("--index-url {} ", network::named_index(self, role));
         }
-        commands.push(format!("{}\n{options}{source}", pip_wheel(extension, has_tools)));
+        commands.push(format!(
+            "{}\n{options}{source}",
+            pip_wheel(extension, has_tools)
+        ));
         commands
     }
 }
@@ -122,6 +173,12 @@ fn install_wheel(extension: &PlannedExtension) -> String {
     } else if extras.is_empty() {
         format!("pip install --no-cache-dir {wheel}")
     } else {
-        shell!("steps.sh", install_wheel_with_extras, wheel = wheel, extras = extras).text()
+        shell!(
+            "steps.sh",
+            install_wheel_with_extras,
+            wheel = wheel,
+            extras = extras
+        )
+        .text()
     }
 }

@@ -23,28 +23,35 @@ const CHECKSUMS: &str = "checksums";
 pub fn write_folder(rendered: &RenderedDockerfile, folder: &Path, force: bool) -> Result<()> {
     let dockerfile = folder.join("Dockerfile");
     let inputs = folder.join(INPUTS_DIR);
-    let staging =
-        fs::create_dir_all(folder).and_then(|()| tempfile::tempdir_in(folder)).io_context("write to", folder)?;
+    let staging = fs::create_dir_all(folder)
+        .and_then(|()| tempfile::tempdir_in(folder))
+        .io_context("write to", folder)?;
     for input in &rendered.inputs {
         let to = staging.path().join(&input.path);
         match &input.content {
             ContextContent::Text { text, executable } => {
-                write(&to, files::usual_mode(*executable), |to| fs::write(to, text)).io_context("write", &to)?
+                write(&to, files::usual_mode(*executable), |to| {
+                    fs::write(to, text)
+                })
+                .io_context("write", &to)?
             }
             ContextContent::Local(from, _) => {
                 write(&to, 0o644, |to| fs::copy(from, to).map(drop)).io_context("copy", from)?
             }
-            ContextContent::Cached(_) => unreachable!("a Dockerfile that stands alone downloads its packages"),
+            ContextContent::Cached(_) => {
+                unreachable!("a Dockerfile that stands alone downloads its packages")
+            }
             ContextContent::LocalFiles(copied) => {
                 for (path, kind) in &copied.entries {
                     let from = copied.source(path);
                     let to = to.join(path);
                     let written = match kind {
                         LocalFileKind::Folder => fs::create_dir_all(&to),
-                        LocalFileKind::File { mode } => write(&to, *mode, |to| copy_with_time(&from, to)),
-                        LocalFileKind::Link(target) => {
-                            fs::create_dir_all(files::folder_of(&to)).and_then(|()| files::symlink(target, &to))
+                        LocalFileKind::File { mode } => {
+                            write(&to, *mode, |to| copy_with_time(&from, to))
                         }
+                        LocalFileKind::Link(target) => fs::create_dir_all(files::folder_of(&to))
+                            .and_then(|()| files::symlink(target, &to)),
                     };
                     written.io_context("copy", &from)?;
                 }
@@ -54,11 +61,17 @@ pub fn write_folder(rendered: &RenderedDockerfile, folder: &Path, force: bool) -
 
     let new_dockerfile = staging.path().join("Dockerfile");
     fs::write(&new_dockerfile, &rendered.dockerfile).io_context("write", &dockerfile)?;
-    let listing: String = checksums(staging.path())?.into_iter().map(|(line, _)| line + "\n").collect();
+    let listing: String = checksums(staging.path())?
+        .into_iter()
+        .map(|(line, _)| line + "\n")
+        .collect();
     if !force {
         check_not_edited(folder, &listing)?;
     }
-    files::write_atomically(&staging.path().join(INPUTS_DIR).join(CHECKSUMS), listing.as_bytes())?;
+    files::write_atomically(
+        &staging.path().join(INPUTS_DIR).join(CHECKSUMS),
+        listing.as_bytes(),
+    )?;
     files::write_atomically(&dockerfile, rendered.dockerfile.as_bytes())?;
     // The old inputs go into the staging folder, and are removed with it.
     fs::rename(&inputs, staging.path().join("old")).log_error("move the old Dockerfile.d aside");
@@ -71,7 +84,10 @@ fn check_not_edited(folder: &Path, listing: &str) -> Result<()> {
         .ok_or_log("read the earlier checksums")
         .unwrap_or_default();
     let known: HashSet<_> = earlier.lines().chain(listing.lines()).collect();
-    let Some((_, path)) = checksums(folder)?.into_iter().find(|(line, _)| !known.contains(line.as_str())) else {
+    let Some((_, path)) = checksums(folder)?
+        .into_iter()
+        .find(|(line, _)| !known.contains(line.as_str()))
+    else {
         return Ok(());
     };
     let was_generated = fs::read(folder.join("Dockerfile"))
@@ -85,7 +101,11 @@ fn check_not_edited(folder: &Path, listing: &str) -> Result<()> {
 fn checksums(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
     let mut lines = Vec::new();
     let roots = [folder.join("Dockerfile"), folder.join(INPUTS_DIR)];
-    for entry in roots.iter().filter(|root| root.exists()).flat_map(|root| WalkDir::new(root).sort_by_file_name()) {
+    for entry in roots
+        .iter()
+        .filter(|root| root.exists())
+        .flat_map(|root| WalkDir::new(root).sort_by_file_name())
+    {
         let entry = entry.map_err(io::Error::from).io_context("read", folder)?;
         if !entry.file_type().is_file() || entry.path() == folder.join(INPUTS_DIR).join(CHECKSUMS) {
             continue;
@@ -94,11 +114,23 @@ fn checksums(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
         let hash = match files::read_text(entry.path(), 1 << 20) {
             Ok(source) => Sha256::of(&source.text),
             // The file is too large or is not text, so its bytes are hashed.
-            Err(_) => Blob::of_file(entry.path()).io_context("read", entry.path())?.sha256,
+            Err(_) => {
+                Blob::of_file(entry.path())
+                    .io_context("read", entry.path())?
+                    .sha256
+            }
         };
-        let names: Vec<_> =
-            entry.path().strip_prefix(folder).unwrap_or(entry.path()).iter().map(OsStr::to_string_lossy).collect();
-        lines.push((format!("{hash}  {}", names.join("/").escape_debug()), entry.into_path()));
+        let names: Vec<_> = entry
+            .path()
+            .strip_prefix(folder)
+            .unwrap_or(entry.path())
+            .iter()
+            .map(OsStr::to_string_lossy)
+            .collect();
+        lines.push((
+            format!("{hash}  {}", names.join("/").escape_debug()),
+            entry.into_path(),
+        ));
     }
     Ok(lines)
 }

@@ -4,7 +4,9 @@ use super::{INSTALLER_DIR, NVIDIA_KEYRING};
 use crate::formats::deb::Origin;
 use crate::model::shell::shell;
 use crate::plan::Layer;
-use crate::plan::layers::{DuplicateLibraries, FILES_DIR, FileSource, LayerFiles, UNPACKED_WHEELS_DIR};
+use crate::plan::layers::{
+    DuplicateLibraries, FILES_DIR, FileSource, LayerFiles, UNPACKED_WHEELS_DIR,
+};
 use crate::recipe::FileLocation;
 
 /// The commands that fetch and install one layer's packages.
@@ -26,9 +28,20 @@ pub struct LayerRun {
 /// Returns all of a layer's commands in order: its own, those of `install`, and the cleanup.
 pub fn layer_commands(layer: &Layer, install: InstallCommands) -> Vec<String> {
     let spec = &layer.spec;
-    let mut commands =
-        [&spec.before_debs[..], &install.debs, &spec.after_debs, &install.wheels, &spec.after_wheels].concat();
-    commands.extend(layer.duplicate_libraries.as_ref().map(DuplicateLibraries::command));
+    let mut commands = [
+        &spec.before_debs[..],
+        &install.debs,
+        &spec.after_debs,
+        &install.wheels,
+        &spec.after_wheels,
+    ]
+    .concat();
+    commands.extend(
+        layer
+            .duplicate_libraries
+            .as_ref()
+            .map(DuplicateLibraries::command),
+    );
 
     let mut temporary_paths = install.temporary_paths;
     if unpacks_wheels(layer) {
@@ -44,7 +57,11 @@ pub fn layer_commands(layer: &Layer, install: InstallCommands) -> Vec<String> {
 }
 
 fn unpacks_wheels(layer: &Layer) -> bool {
-    layer.spec.wheels.as_ref().is_some_and(|wheels| wheels.unpack)
+    layer
+        .spec
+        .wheels
+        .as_ref()
+        .is_some_and(|wheels| wheels.unpack)
 }
 
 /// Returns the `pip install` command for a layer's wheels, without the requirements.
@@ -69,10 +86,18 @@ pub fn recipe_file_location(layer: &Layer) -> Option<&FileLocation> {
 
 /// Returns the command that unpacks a locked installer, if it contains debs, and the debs' paths.
 pub fn installer_debs(layer: &Layer) -> (Option<String>, Vec<String>) {
-    let installer = layer.files.first().map(|file| format!("{FILES_DIR}/{}", file.name)).unwrap_or_default();
+    let installer = layer
+        .files
+        .first()
+        .map(|file| format!("{FILES_DIR}/{}", file.name))
+        .unwrap_or_default();
     let mut unpack = None;
     let mut paths = Vec::new();
-    for deb in layer.debs.iter().filter(|deb| deb.source == Origin::Installer) {
+    for deb in layer
+        .debs
+        .iter()
+        .filter(|deb| deb.source == Origin::Installer)
+    {
         if deb.path.as_str() == "." {
             paths.push(installer.clone());
         } else {
@@ -85,5 +110,12 @@ pub fn installer_debs(layer: &Layer) -> (Option<String>, Vec<String>) {
 
 /// Returns the commands that add NVIDIA's repository to apt, trusting only the key `fingerprint`.
 pub fn add_nvidia_source(url: &str, fingerprint: &str) -> Vec<String> {
-    shell!("apt.sh", add_nvidia_source, keyring = NVIDIA_KEYRING, fingerprint = fingerprint, url = url).commands()
+    shell!(
+        "apt.sh",
+        add_nvidia_source,
+        keyring = NVIDIA_KEYRING,
+        fingerprint = fingerprint,
+        url = url
+    )
+    .commands()
 }

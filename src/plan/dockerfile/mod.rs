@@ -46,8 +46,14 @@ impl RenderedDockerfile {
     /// near the end of the build.
     pub fn check_layer_limit(self) -> Result<Self> {
         if self.depth > MAX_LAYERS {
-            let message = format!("the Dockerfile would make {} layers, but Docker allows {MAX_LAYERS}", self.depth);
-            return Err(Error::input(message, "join some steps, or use `cudabox build`, which merges layers"));
+            let message = format!(
+                "the Dockerfile would make {} layers, but Docker allows {MAX_LAYERS}",
+                self.depth
+            );
+            return Err(Error::input(
+                message,
+                "join some steps, or use `cudabox build`, which merges layers",
+            ));
         }
         Ok(self)
     }
@@ -94,7 +100,10 @@ pub fn standalone(plan: &ImagePlan, stages: &[(Ident, ImagePlan)]) -> RenderedDo
     writer.write_extensions(true);
     writer.write_steps(InputSource::Network);
     writer.write_metadata(&plan.records);
-    RenderedDockerfile { depth: deepest.max(writer.depth()), ..writer.finish() }
+    RenderedDockerfile {
+        depth: deepest.max(writer.depth()),
+        ..writer.finish()
+    }
 }
 
 /// Renders the package layers, which build from the cache without a network.

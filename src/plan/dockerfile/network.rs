@@ -4,13 +4,16 @@
 use std::collections::BTreeSet;
 
 use super::install::{
-    InstallCommands, LayerRun, add_nvidia_source, installer_debs, layer_commands, pip_install, recipe_file_location,
+    InstallCommands, LayerRun, add_nvidia_source, installer_debs, layer_commands, pip_install,
+    recipe_file_location,
 };
 use super::syntax::{self, shell_quote};
 use super::unlocked::install_unlocked;
 use super::{APT_INSTALL, ContextContent, DockerfileWriter, NVIDIA_KEYRING};
 use crate::formats::deb::Origin;
-use crate::model::upstream::{NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, PYTHON_DOWNLOADS, SAMPLES_DOWNLOADS, TORCH_INDEX};
+use crate::model::upstream::{
+    NVIDIA_DOWNLOADS, NVIDIA_REPOSITORIES, PYTHON_DOWNLOADS, SAMPLES_DOWNLOADS, TORCH_INDEX,
+};
 use crate::model::{Blob, Ident, SafeName, torch_variant_of};
 use crate::plan::Layer;
 use crate::plan::layers::{FILES_DIR, FileSource, Publisher};
@@ -27,7 +30,10 @@ pub(super) fn write_nvidia_repository(writer: &mut DockerfileWriter) {
     writer.declare_argument(format!("NVIDIA_MIRROR={NVIDIA_REPOSITORIES}"));
     writer.declare_argument(format!("NVIDIA_KEY={}", os.key_fingerprint));
     let url = format!("${{NVIDIA_MIRROR}}/{}", os.nvidia_folder(writer.plan.arch));
-    let mut commands = vec![format!("{DOWNLOAD}\n\"{url}/{}\" {NVIDIA_KEYRING}", os.key_file)];
+    let mut commands = vec![format!(
+        "{DOWNLOAD}\n\"{url}/{}\" {NVIDIA_KEYRING}",
+        os.key_file
+    )];
     commands.extend(add_nvidia_source(&url, "${NVIDIA_KEY}"));
     writer.add_step("", syntax::run(None, &commands));
 }
@@ -44,21 +50,31 @@ pub(super) fn layer_run(writer: &mut DockerfileWriter, layer: &Layer) -> LayerRu
     } else {
         install_unlocked(writer, layer, &mut install);
     }
-    LayerRun { flags: None, commands: layer_commands(layer, install) }
+    LayerRun {
+        flags: None,
+        commands: layer_commands(layer, install),
+    }
 }
 
 /// Adds the commands that install `packages` with apt. `options` must be empty or start with a
 /// space.
 pub(super) fn install_debs(install: &mut InstallCommands, options: &str, packages: &[String]) {
     if !packages.is_empty() {
-        install.debs.extend(["apt-get update".into(), format!("{APT_INSTALL}{options}\n{}", packages.join("\n"))]);
+        install.debs.extend([
+            "apt-get update".into(),
+            format!("{APT_INSTALL}{options}\n{}", packages.join("\n")),
+        ]);
         install.temporary_paths.push("/var/lib/apt/lists/*".into());
     }
 }
 
 /// Returns the quoted URL of a publisher's file, and declares the build argument that selects a
 /// mirror.
-pub(super) fn publisher_url(writer: &mut DockerfileWriter, publisher: Publisher, path: &str) -> String {
+pub(super) fn publisher_url(
+    writer: &mut DockerfileWriter,
+    publisher: Publisher,
+    path: &str,
+) -> String {
     let (name, default) = match publisher {
         Publisher::Nvidia => ("NVIDIA_DOWNLOADS", NVIDIA_DOWNLOADS),
         Publisher::Python => ("PYTHON_DOWNLOADS", PYTHON_DOWNLOADS),
@@ -80,8 +96,10 @@ pub(super) fn fetch_file(
         FileSource::Published(publisher, path) => publisher_url(writer, *publisher, path),
         FileSource::Recipe(FileLocation::Url(url)) => shell_quote(&url.to_string()),
         FileSource::Recipe(FileLocation::Path(path)) => {
-            let from =
-                writer.add_input(&format!("{}.d/{name}", layer.spec.name), ContextContent::Local(path.clone(), blob));
+            let from = writer.add_input(
+                &format!("{}.d/{name}", layer.spec.name),
+                ContextContent::Local(path.clone(), blob),
+            );
             writer.add_step("", syntax::copy(&from, &format!("{FILES_DIR}/")));
             return None;
         }
@@ -91,7 +109,11 @@ pub(super) fn fetch_file(
 
 /// Returns a download command. `url` and `to` must already be quoted for the shell.
 pub(super) fn download(url: &str, to: &str, blob: Option<Blob>) -> String {
-    format!("{DOWNLOAD}\n{url}\n{to}{}", blob.map(|blob| format!("\nSHA256:{}", blob.sha256)).unwrap_or_default())
+    format!(
+        "{DOWNLOAD}\n{url}\n{to}{}",
+        blob.map(|blob| format!("\nSHA256:{}", blob.sha256))
+            .unwrap_or_default()
+    )
 }
 
 /// Returns the quoted URL of a folder of PyTorch's index, and declares the index's build argument.
@@ -114,7 +136,12 @@ pub(super) fn named_index(writer: &mut DockerfileWriter, index_name: &Ident) -> 
 pub(super) fn hashed_requirements(wheels: &[Wheel]) -> String {
     wheels
         .iter()
-        .map(|wheel| format!("{}=={} --hash=sha256:{}\n", wheel.name, wheel.version, wheel.blob.sha256))
+        .map(|wheel| {
+            format!(
+                "{}=={} --hash=sha256:{}\n",
+                wheel.name, wheel.version, wheel.blob.sha256
+            )
+        })
         .collect()
 }
 
@@ -126,12 +153,22 @@ fn install_locked(writer: &mut DockerfileWriter, layer: &Layer, install: &mut In
             (_, _, Some(location)) => FileSource::Recipe(location.clone()),
             _ => continue,
         };
-        install.debs.extend(fetch_file(writer, layer, &source, &file.name, Some(file.blob)));
+        install.debs.extend(fetch_file(
+            writer,
+            layer,
+            &source,
+            &file.name,
+            Some(file.blob),
+        ));
     }
 
     let (unpack, mut packages) = installer_debs(layer);
     install.debs.extend(unpack);
-    for deb in layer.debs.iter().filter(|deb| deb.source != Origin::Installer) {
+    for deb in layer
+        .debs
+        .iter()
+        .filter(|deb| deb.source != Origin::Installer)
+    {
         packages.push(format!("{}={}", deb.name, deb.version));
     }
     // hadolint takes the path of a deb for an unpinned package.
@@ -145,16 +182,35 @@ fn install_locked(writer: &mut DockerfileWriter, layer: &Layer, install: &mut In
     }
 }
 
-fn install_locked_wheels(writer: &mut DockerfileWriter, layer: &Layer, install: &mut InstallCommands) {
+fn install_locked_wheels(
+    writer: &mut DockerfileWriter,
+    layer: &Layer,
+    install: &mut InstallCommands,
+) {
     writer.declare_argument("PIP_INDEX_URL".into());
     let list = format!("{}.txt", layer.spec.name);
-    let from =
-        writer.add_input(&list, ContextContent::Text { text: hashed_requirements(&layer.wheels), executable: false });
+    let from = writer.add_input(
+        &list,
+        ContextContent::Text {
+            text: hashed_requirements(&layer.wheels),
+            executable: false,
+        },
+    );
     writer.add_step("", syntax::copy(&from, "/tmp/"));
 
-    let mut command = format!("{} --no-deps --require-hashes -r /tmp/{list}", pip_install(layer));
-    if let Some(variant) = layer.wheels.iter().find_map(|wheel| wheel.torch_index.as_ref()) {
-        command += &format!("\n--extra-index-url {}", torch_index(writer, variant.as_str()));
+    let mut command = format!(
+        "{} --no-deps --require-hashes -r /tmp/{list}",
+        pip_install(layer)
+    );
+    if let Some(variant) = layer
+        .wheels
+        .iter()
+        .find_map(|wheel| wheel.torch_index.as_ref())
+    {
+        command += &format!(
+            "\n--extra-index-url {}",
+            torch_index(writer, variant.as_str())
+        );
     }
     for index_name in BTreeSet::from_iter(layer.wheels.iter().flat_map(|wheel| &wheel.index)) {
         command += &format!("\n--extra-index-url {}", named_index(writer, index_name));

@@ -35,7 +35,10 @@ pub fn place_download(file: &str, to: &Destination, executable: bool) -> Vec<Str
     if let Some(account) = &to.owner {
         commands.push(format!("chown {} {file}", chown_argument(account)));
     }
-    commands.push(format!("chmod {} {file}", if executable { 755 } else { 644 }));
+    commands.push(format!(
+        "chmod {} {file}",
+        if executable { 755 } else { 644 }
+    ));
     if let Some((folder, _)) = to.path.rsplit_once('/')
         && !folder.is_empty()
     {
@@ -58,7 +61,13 @@ pub fn create_account(account: &Account, workdir: Option<&str>) -> Vec<String> {
     }
     if let Some(workdir) = workdir {
         commands.push(
-            shell!("steps.sh", chown_if_empty, folder = shell_quote(workdir), owner = chown_argument(account)).text(),
+            shell!(
+                "steps.sh",
+                chown_if_empty,
+                folder = shell_quote(workdir),
+                owner = chown_argument(account)
+            )
+            .text(),
         );
     }
     commands
@@ -85,10 +94,17 @@ impl DockerfileWriter<'_> {
 
     /// Returns the instruction for a step. `name` is the path of its input in the build context.
     fn instruction(&mut self, step: &PlannedStep, name: &str, input_source: InputSource) -> String {
-        let chown = |to: &Destination| to.owner.as_ref().map(|owner| format!("--chown={owner} ")).unwrap_or_default();
+        let chown = |to: &Destination| {
+            to.owner
+                .as_ref()
+                .map(|owner| format!("--chown={owner} "))
+                .unwrap_or_default()
+        };
         match step {
             PlannedStep::Workdir(folder) => syntax::workdir(folder),
-            PlannedStep::Account(user, workdir) => syntax::run(None, &create_account(user, workdir.as_deref())),
+            PlannedStep::Account(user, workdir) => {
+                syntax::run(None, &create_account(user, workdir.as_deref()))
+            }
             PlannedStep::Implied { commands, .. } => syntax::run(None, commands),
             PlannedStep::Run { script, secrets } => {
                 let mount = |secret| format!("--mount=type=secret,id={secret},required=true ");
@@ -96,7 +112,11 @@ impl DockerfileWriter<'_> {
             }
             PlannedStep::Copy { from, to } => {
                 let folder = self.add_input(name, ContextContent::LocalFiles(from.clone()));
-                syntax::copy_with(&chown(to), &format!("{folder}/{}", if from.is_folder { "" } else { "*" }), &to.path)
+                syntax::copy_with(
+                    &chown(to),
+                    &format!("{folder}/{}", if from.is_folder { "" } else { "*" }),
+                    &to.path,
+                )
             }
             PlannedStep::CopyFrom { from, path, to, .. } => {
                 let copy = match input_source {
@@ -115,7 +135,12 @@ impl DockerfileWriter<'_> {
                 let folder = format!("{}{}", to.path, if is_pattern { "/" } else { "" });
                 syntax::copy_with(&format!("--from={from} {}", chown(to)), path, &folder)
             }
-            PlannedStep::Download { from, blob, to, executable } => {
+            PlannedStep::Download {
+                from,
+                blob,
+                to,
+                executable,
+            } => {
                 let file_name = SafeName::sanitize(&from.file_name());
                 let file = format!("{DOWNLOAD_DIR}/{file_name}");
                 let (flags, fetch) = match (input_source, blob) {
@@ -125,16 +150,25 @@ impl DockerfileWriter<'_> {
                         (Some(mount), format!("install -D /.cudabox {file}"))
                     }
                     _ => {
-                        let download = network::download(&shell_quote(&from.to_string()), &file, *blob);
+                        let download =
+                            network::download(&shell_quote(&from.to_string()), &file, *blob);
                         (
                             None,
-                            shell!("steps.sh", download_into_new_folder, folder = DOWNLOAD_DIR, download = download)
-                                .text(),
+                            shell!(
+                                "steps.sh",
+                                download_into_new_folder,
+                                folder = DOWNLOAD_DIR,
+                                download = download
+                            )
+                            .text(),
                         )
                     }
                 };
-                let commands =
-                    [vec![fetch], place_download(&file, to, *executable), vec![format!("rmdir {DOWNLOAD_DIR}")]];
+                let commands = [
+                    vec![fetch],
+                    place_download(&file, to, *executable),
+                    vec![format!("rmdir {DOWNLOAD_DIR}")],
+                ];
                 syntax::run(flags.as_deref(), &commands.concat())
             }
         }
@@ -148,23 +182,44 @@ impl DockerfileWriter<'_> {
             self.copy_asset(record);
         }
 
-        let labels: Vec<_> = image.labels.iter().map(|(name, value)| (name.clone(), EnvValue::text(value))).collect();
-        let user = image.user.as_ref().map(ToString::to_string).or(self.base_user().map(SafeName::to_string));
+        let labels: Vec<_> = image
+            .labels
+            .iter()
+            .map(|(name, value)| (name.clone(), EnvValue::text(value)))
+            .collect();
+        let user = image
+            .user
+            .as_ref()
+            .map(ToString::to_string)
+            .or(self.base_user().map(SafeName::to_string));
 
         let mut lines = Vec::new();
         if !labels.is_empty() {
             lines.push(syntax::pairs("LABEL", &labels));
         }
         if !image.expose.is_empty() {
-            lines.push(format!("EXPOSE {}", Vec::from_iter(image.expose.clone()).join(" ")));
+            lines.push(format!(
+                "EXPOSE {}",
+                Vec::from_iter(image.expose.clone()).join(" ")
+            ));
         }
         lines.extend(image.healthcheck.as_ref().map(healthcheck));
         if image.user.as_ref().and_then(Account::named_user).is_some() {
             lines.push("# hadolint ignore=DL3066".into());
         }
         lines.extend(user.map(|user| format!("USER {user}")));
-        lines.extend(image.entrypoint.as_ref().map(|words| format!("ENTRYPOINT {}", syntax::list(words))));
-        lines.extend(image.cmd.as_ref().map(|words| format!("CMD {}", syntax::list(words))));
+        lines.extend(
+            image
+                .entrypoint
+                .as_ref()
+                .map(|words| format!("ENTRYPOINT {}", syntax::list(words))),
+        );
+        lines.extend(
+            image
+                .cmd
+                .as_ref()
+                .map(|words| format!("CMD {}", syntax::list(words))),
+        );
 
         if !lines.is_empty() {
             self.start_block("Container settings");
@@ -186,7 +241,9 @@ fn healthcheck(check: &Healthcheck) -> String {
         ("start-period", seconds(check.start_period)),
         ("retries", check.retries.map(|count| count.to_string())),
     ];
-    let options: String =
-        options.into_iter().filter_map(|(name, value)| Some(format!("--{name}={} ", value?))).collect();
+    let options: String = options
+        .into_iter()
+        .filter_map(|(name, value)| Some(format!("--{name}={} ", value?)))
+        .collect();
     format!("HEALTHCHECK {options}CMD {}", syntax::list(&check.command))
 }

@@ -2,9 +2,13 @@
 //! Dockerfile builder and cudabox's own builder run these commands.
 
 use super::install::{
-    InstallCommands, LayerRun, add_nvidia_source, installer_debs, layer_commands, pip_install, recipe_file_location,
+    InstallCommands, LayerRun, add_nvidia_source, installer_debs, layer_commands, pip_install,
+    recipe_file_location,
 };
-use super::{APT_INSTALL, ContextContent, ContextInput, DockerfileWriter, INPUTS_DIR, NVIDIA_KEYRING, apt_sources};
+use super::{
+    APT_INSTALL, ContextContent, ContextInput, DockerfileWriter, INPUTS_DIR, NVIDIA_KEYRING,
+    apt_sources,
+};
 use crate::formats::deb::Origin;
 use crate::model::shell::shell;
 use crate::model::upstream::NVIDIA_REPOSITORIES;
@@ -28,11 +32,20 @@ pub fn layers(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<Layer> {
     // The lock has no key if it came from a mirror with its own signature, because that key would
     // not verify the public repository.
     if let Some(key) = &plan.nvidia_key
-        && let Some(layer) = layers.iter_mut().find(|layer| layer.spec.uses_nvidia_repository)
+        && let Some(layer) = layers
+            .iter_mut()
+            .find(|layer| layer.spec.uses_nvidia_repository)
     {
         let address = format!("{NVIDIA_REPOSITORIES}/{}", plan.os.nvidia_folder(plan.arch));
-        layer.spec.assets.push(Asset { path: NVIDIA_KEYRING.into(), content: key.clone(), executable: false });
-        layer.spec.before_debs.extend(add_nvidia_source(&address, &plan.os.key_fingerprint));
+        layer.spec.assets.push(Asset {
+            path: NVIDIA_KEYRING.into(),
+            content: key.clone(),
+            executable: false,
+        });
+        layer
+            .spec
+            .before_debs
+            .extend(add_nvidia_source(&address, &plan.os.key_fingerprint));
     }
     layers.extend(apt_sources::layer(plan));
     layers
@@ -42,16 +55,29 @@ pub fn layers(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<Layer> {
 pub fn layer_script(layer: &Layer) -> (Vec<String>, Vec<ContextInput>) {
     let mut inputs = Vec::new();
     let (unpack, mut debs) = installer_debs(layer);
-    let mut install = InstallCommands { debs: unpack.into_iter().collect(), ..InstallCommands::default() };
+    let mut install = InstallCommands {
+        debs: unpack.into_iter().collect(),
+        ..InstallCommands::default()
+    };
     for file in &layer.files {
         let content = match recipe_file_location(layer) {
             Some(FileLocation::Path(path)) => ContextContent::Local(path.clone(), Some(file.blob)),
             _ => ContextContent::Cached(file.blob),
         };
-        inputs.push(ContextInput { path: format!("files/{}", file.name), content });
+        inputs.push(ContextInput {
+            path: format!("files/{}", file.name),
+            content,
+        });
     }
-    for deb in layer.debs.iter().filter(|deb| deb.source != Origin::Installer) {
-        inputs.push(ContextInput { path: format!("debs/{}.deb", deb.name), content: ContextContent::Cached(deb.blob) });
+    for deb in layer
+        .debs
+        .iter()
+        .filter(|deb| deb.source != Origin::Installer)
+    {
+        inputs.push(ContextInput {
+            path: format!("debs/{}.deb", deb.name),
+            content: ContextContent::Cached(deb.blob),
+        });
     }
     if debs.len() < layer.debs.len() {
         debs.push(format!("{MOUNT_DIR}/debs/*.deb"));
@@ -60,18 +86,27 @@ pub fn layer_script(layer: &Layer) -> (Vec<String>, Vec<ContextInput>) {
         // With no sources, apt cannot prefer a download to the file that it is given.
         let options = "--allow-downgrades --allow-change-held-packages \
                        -o Dir::Etc::SourceList=/dev/null -o Dir::Etc::SourceParts=/dev/null";
-        install.debs.push(format!("{APT_INSTALL} {options}\n{}", debs.join("\n")));
+        install
+            .debs
+            .push(format!("{APT_INSTALL} {options}\n{}", debs.join("\n")));
     }
     for wheel in &layer.wheels {
-        inputs
-            .push(ContextInput { path: format!("wheels/{}", wheel.file), content: ContextContent::Cached(wheel.blob) });
+        inputs.push(ContextInput {
+            path: format!("wheels/{}", wheel.file),
+            content: ContextContent::Cached(wheel.blob),
+        });
     }
     if !layer.wheels.is_empty() {
         // The wheels are installed by name, because `pip freeze` would otherwise print their paths.
-        let names: String = layer.wheels.iter().map(|wheel| format!("\n{}=={}", wheel.name, wheel.version)).collect();
-        install
+        let names: String = layer
             .wheels
-            .push(format!("{} --no-deps --no-index --find-links {MOUNT_DIR}/wheels{names}", pip_install(layer)));
+            .iter()
+            .map(|wheel| format!("\n{}=={}", wheel.name, wheel.version))
+            .collect();
+        install.wheels.push(format!(
+            "{} --no-deps --no-index --find-links {MOUNT_DIR}/wheels{names}",
+            pip_install(layer)
+        ));
     }
     let mut commands = layer_commands(layer, install);
     if !commands.is_empty() {

@@ -6,8 +6,17 @@ use crate::recipe::{EnvSegment, EnvValue};
 /// Returns a `RUN` that joins cudabox's own commands with `&&`. A newline in a command becomes a
 /// line continuation.
 pub fn run(flags: Option<&str>, commands: &[String]) -> String {
-    let commands: Vec<_> = commands.iter().map(|command| command.replace('\n', " \\\n      ")).collect();
-    format!("RUN {}{}", flags.map(|flags| format!("{flags} \\\n    ")).unwrap_or_default(), commands.join(" \\\n && "))
+    let commands: Vec<_> = commands
+        .iter()
+        .map(|command| command.replace('\n', " \\\n      "))
+        .collect();
+    format!(
+        "RUN {}{}",
+        flags
+            .map(|flags| format!("{flags} \\\n    "))
+            .unwrap_or_default(),
+        commands.join(" \\\n && ")
+    )
 }
 
 /// Returns whether the Dockerfile parser would pass a script to the shell unchanged. Other scripts
@@ -38,7 +47,10 @@ pub fn copy_with(options: &str, from: &str, to: &str) -> String {
         return format!("COPY {options}{from} {to}");
     }
     // Docker expands variables and quotes in a path even after it has read the JSON.
-    format!("COPY {options}{}", list(&[from, to].map(|path| escaped(path, "\\\"'$"))))
+    format!(
+        "COPY {options}{}",
+        list(&[from, to].map(|path| escaped(path, "\\\"'$")))
+    )
 }
 
 pub fn workdir(folder: &str) -> String {
@@ -50,12 +62,20 @@ pub fn workdir(folder: &str) -> String {
 }
 
 fn is_plain_path(path: &str) -> bool {
-    path.chars().all(|c| c.is_ascii_alphanumeric() || "/._-+*".contains(c))
+    path.chars()
+        .all(|c| c.is_ascii_alphanumeric() || "/._-+*".contains(c))
 }
 
 /// Returns the JSON form of an instruction's arguments, which no shell interprets.
 pub fn list(words: &[String]) -> String {
-    format!("[{}]", words.iter().map(|word| json(word)).collect::<Vec<_>>().join(", "))
+    format!(
+        "[{}]",
+        words
+            .iter()
+            .map(|word| json(word))
+            .collect::<Vec<_>>()
+            .join(", ")
+    )
 }
 
 pub fn env(variables: &[(String, EnvValue)]) -> String {
@@ -70,7 +90,12 @@ pub fn pairs(instruction: &str, variables: &[(String, EnvValue)]) -> String {
     };
     let lines: Vec<_> = variables
         .iter()
-        .map(|(name, value)| format!("{name}=\"{}\"", value.0.iter().map(piece).collect::<String>()))
+        .map(|(name, value)| {
+            format!(
+                "{name}=\"{}\"",
+                value.0.iter().map(piece).collect::<String>()
+            )
+        })
         .collect();
     format!("{instruction} {}", lines.join(" \\\n    "))
 }
@@ -78,7 +103,9 @@ pub fn pairs(instruction: &str, variables: &[(String, EnvValue)]) -> String {
 /// Quotes text as one shell word, unless it needs no quotes.
 pub fn shell_quote(text: &str) -> String {
     if !text.is_empty()
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-+=:~%@,".contains(c))
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "/._-+=:~%@,".contains(c))
         && !text.starts_with('~')
     {
         return text.to_owned();

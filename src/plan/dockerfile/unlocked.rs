@@ -19,12 +19,25 @@ const UV_DIR: &str = "/tmp/uv";
 const INSTALLER_SOURCE_LIST: &str = "/etc/apt/sources.list.d/installer.list";
 
 /// Adds the commands that install the newest matching packages of a layer to `install`.
-pub(super) fn install_unlocked(writer: &mut DockerfileWriter, layer: &Layer, install: &mut InstallCommands) {
+pub(super) fn install_unlocked(
+    writer: &mut DockerfileWriter,
+    layer: &Layer,
+    install: &mut InstallCommands,
+) {
     let spec = &layer.spec;
     let mut packages: Vec<_> = spec.apt.iter().map(ToString::to_string).collect();
     if let Some(library) = &spec.library {
         let (names, versions) = &library.pin;
-        install.debs.push(shell!("apt.sh", pin_library, names = names, versions = versions, layer = spec.name).text());
+        install.debs.push(
+            shell!(
+                "apt.sh",
+                pin_library,
+                names = names,
+                versions = versions,
+                layer = spec.name
+            )
+            .text(),
+        );
         packages.extend(library.names.iter().cloned());
     }
 
@@ -34,7 +47,9 @@ pub(super) fn install_unlocked(writer: &mut DockerfileWriter, layer: &Layer, ins
         None => {}
         Some(files @ (LayerFiles::Single(source) | LayerFiles::Installer(source))) => {
             let name = SafeName::sanitize(&source.file_name());
-            install.debs.extend(fetch_file(writer, layer, source, &name, None));
+            install
+                .debs
+                .extend(fetch_file(writer, layer, source, &name, None));
             if matches!(files, LayerFiles::Installer(_)) {
                 let installer = format!("{FILES_DIR}/{name}");
                 if name.as_str().contains("-repo-") {
@@ -77,13 +92,19 @@ pub(super) fn install_unlocked(writer: &mut DockerfileWriter, layer: &Layer, ins
     install_debs(install, "", &packages);
     install.debs.extend(late_downloads);
 
-    if let Some(wheels) = spec.wheels.as_ref().filter(|wheels| !wheels.requirements.is_empty()) {
+    if let Some(wheels) = spec
+        .wheels
+        .as_ref()
+        .filter(|wheels| !wheels.requirements.is_empty())
+    {
         install.wheels = install_wheels(writer, layer, wheels);
         if !wheels.constraints.is_empty() {
             install.temporary_paths.push(CONSTRAINTS.into());
         }
         if !wheels.overrides.is_empty() {
-            install.temporary_paths.extend([OVERRIDES.into(), UV_DIR.into()]);
+            install
+                .temporary_paths
+                .extend([OVERRIDES.into(), UV_DIR.into()]);
         }
     }
 
@@ -102,9 +123,22 @@ pub(super) fn install_unlocked(writer: &mut DockerfileWriter, layer: &Layer, ins
 
 /// Returns the commands that download the archives listed in the best release's manifest.
 fn download_redist(writer: &mut DockerfileWriter, redist: &Redist) -> Vec<String> {
-    let manifest_url = publisher_url(writer, Publisher::Nvidia, &redist.manifest(&redist.releases[0]));
-    let archive_url = publisher_url(writer, Publisher::Nvidia, &format!("{}/$path", redist.folder()));
-    let components: Vec<_> = redist.required.iter().chain(&redist.optional).map(|name| format!(".{name}")).collect();
+    let manifest_url = publisher_url(
+        writer,
+        Publisher::Nvidia,
+        &redist.manifest(&redist.releases[0]),
+    );
+    let archive_url = publisher_url(
+        writer,
+        Publisher::Nvidia,
+        &format!("{}/$path", redist.folder()),
+    );
+    let components: Vec<_> = redist
+        .required
+        .iter()
+        .chain(&redist.optional)
+        .map(|name| format!(".{name}"))
+        .collect();
     shell!(
         "unlocked.sh",
         download_redist_archives,
@@ -122,7 +156,13 @@ fn download_redist(writer: &mut DockerfileWriter, redist: &Redist) -> Vec<String
 /// Writes a requirements file and copies it to `path` in the image.
 fn copy_requirements(writer: &mut DockerfileWriter, path: &str, lines: &[Requirement]) {
     let text = lines.iter().map(|line| format!("{line}\n")).collect();
-    let from = writer.add_input(path.trim_start_matches("/tmp/"), ContextContent::Text { text, executable: false });
+    let from = writer.add_input(
+        path.trim_start_matches("/tmp/"),
+        ContextContent::Text {
+            text,
+            executable: false,
+        },
+    );
     writer.add_step("", syntax::copy(&from, path));
 }
 
@@ -130,19 +170,27 @@ fn copy_requirements(writer: &mut DockerfileWriter, path: &str, lines: &[Require
 /// that includes torchcodec, because the default index has it only for CUDA 13.
 fn torch_index_projects(wheels: &WheelRequirements) -> Vec<&'static str> {
     let recent = VersionSpecifier::greater_than_equal_version(Version::new([2, 11])).into();
-    let is_recent = wheels
-        .requirements
-        .iter()
-        .any(|line| line.name.as_ref() == "torch" && specifiers_overlap(&versions_of(line), &recent));
+    let is_recent = wheels.requirements.iter().any(|line| {
+        line.name.as_ref() == "torch" && specifiers_overlap(&versions_of(line), &recent)
+    });
     let mut projects = TORCH_FAMILY.to_vec();
-    if is_recent && wheels.indexes.keys().all(|name| name.as_ref() != "torchcodec") {
+    if is_recent
+        && wheels
+            .indexes
+            .keys()
+            .all(|name| name.as_ref() != "torchcodec")
+    {
         projects.push("torchcodec");
     }
     projects
 }
 
 /// Returns the commands that install a layer's Python requirements.
-fn install_wheels(writer: &mut DockerfileWriter, layer: &Layer, wheels: &WheelRequirements) -> Vec<String> {
+fn install_wheels(
+    writer: &mut DockerfileWriter,
+    layer: &Layer,
+    wheels: &WheelRequirements,
+) -> Vec<String> {
     writer.declare_argument("PIP_INDEX_URL".into());
     let mut constraints = String::new();
     if !wheels.constraints.is_empty() {
@@ -151,39 +199,79 @@ fn install_wheels(writer: &mut DockerfileWriter, layer: &Layer, wheels: &WheelRe
     }
     let pip = pip_install(layer);
     let install = |installer: &str, options: &str, wanted: Vec<&Requirement>| {
-        let words: Vec<_> = wanted.iter().map(|requirement| shell_quote(&requirement.to_string())).collect();
+        let words: Vec<_> = wanted
+            .iter()
+            .map(|requirement| shell_quote(&requirement.to_string()))
+            .collect();
         format!("{installer}{constraints}{options}\n{}", words.join("\n"))
     };
     let mut commands = Vec::new();
-    let mut options = if wheels.without_dependencies { " --no-deps".to_owned() } else { String::new() };
+    let mut options = if wheels.without_dependencies {
+        " --no-deps".to_owned()
+    } else {
+        String::new()
+    };
     if let Some(variant) = &wheels.torch_index {
         let projects = torch_index_projects(wheels);
-        let torch_packages: Vec<_> =
-            wheels.requirements.iter().filter(|line| projects.contains(&line.name.as_ref())).collect();
+        let torch_packages: Vec<_> = wheels
+            .requirements
+            .iter()
+            .filter(|line| projects.contains(&line.name.as_ref()))
+            .collect();
         // A dependency may pull in a torch package that the recipe does not name. Among builds of
         // one release, pip prefers the `+cu…` build.
-        for name in projects.into_iter().filter(|name| torch_packages.iter().all(|line| line.name.as_ref() != *name)) {
-            options += &format!("\n--find-links {}", torch_index(writer, &format!("{variant}/{name}/")));
+        for name in projects.into_iter().filter(|name| {
+            torch_packages
+                .iter()
+                .all(|line| line.name.as_ref() != *name)
+        }) {
+            options += &format!(
+                "\n--find-links {}",
+                torch_index(writer, &format!("{variant}/{name}/"))
+            );
         }
         if !torch_packages.is_empty() {
-            commands.push(install(&pip, &format!(" --index-url {}", torch_index(writer, variant)), torch_packages));
+            commands.push(install(
+                &pip,
+                &format!(" --index-url {}", torch_index(writer, variant)),
+                torch_packages,
+            ));
         }
     }
     // Packages with their own index are installed one by one, so the default index cannot supply
     // them.
     for requirement in &wheels.requirements {
-        let Some(index_name) = wheels.indexes.get(&requirement.name) else { continue };
+        let Some(index_name) = wheels.indexes.get(&requirement.name) else {
+            continue;
+        };
         let options = format!(" --no-deps --index-url {}", named_index(writer, index_name));
-        let overriding = wheels.overrides.iter().find(|line| line.name == requirement.name);
-        commands.push(install(&pip, &options, vec![overriding.unwrap_or(requirement)]));
+        let overriding = wheels
+            .overrides
+            .iter()
+            .find(|line| line.name == requirement.name);
+        commands.push(install(
+            &pip,
+            &options,
+            vec![overriding.unwrap_or(requirement)],
+        ));
     }
     let mut installer = pip.clone();
     if !wheels.overrides.is_empty() {
         // pip does not support overrides, so uv installs instead.
         copy_requirements(writer, OVERRIDES, &wheels.overrides);
         commands.push(format!("{pip} --target {UV_DIR} uv"));
-        installer = shell!("unlocked.sh", uv_pip_install, uv = UV_DIR, overrides = OVERRIDES).text();
+        installer = shell!(
+            "unlocked.sh",
+            uv_pip_install,
+            uv = UV_DIR,
+            overrides = OVERRIDES
+        )
+        .text();
     }
-    commands.push(install(&installer, &options, wheels.requirements.iter().collect()));
+    commands.push(install(
+        &installer,
+        &options,
+        wheels.requirements.iter().collect(),
+    ));
     commands
 }

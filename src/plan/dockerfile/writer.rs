@@ -7,7 +7,8 @@ use serde::Serialize;
 
 use super::install::LayerRun;
 use super::{
-    APT_INSTALL, ContextContent, ContextInput, INPUTS_DIR, RenderedDockerfile, SIGNATURE, apt_sources, network, syntax,
+    APT_INSTALL, ContextContent, ContextInput, INPUTS_DIR, RenderedDockerfile, SIGNATURE,
+    apt_sources, network, syntax,
 };
 use crate::model::shell::shell;
 use crate::model::{Ident, SafeName};
@@ -63,7 +64,10 @@ impl<'a> DockerfileWriter<'a> {
 
     /// Starts a stage, whose inputs get their own folder in the build context.
     pub fn for_stage(name: &Ident, plan: &'a ImagePlan) -> Self {
-        Self { folder: format!("{INPUTS_DIR}/stage-{name}"), ..Self::new(plan) }
+        Self {
+            folder: format!("{INPUTS_DIR}/stage-{name}"),
+            ..Self::new(plan)
+        }
     }
 
     /// Adds a finished stage, which comes before the image's own instructions.
@@ -71,9 +75,13 @@ impl<'a> DockerfileWriter<'a> {
         let mut base = "BASE".to_owned();
         if stage.plan.base_image != self.plan.base_image {
             base += &format!("_{}", name.to_env_name());
-            self.other_bases.push(format!("{base}={}", stage.plan.base_image));
+            self.other_bases
+                .push(format!("{base}={}", stage.plan.base_image));
         }
-        self.stages.push(RenderedStage { from: format!("${{{base}}} AS {name}"), blocks: stage.blocks });
+        self.stages.push(RenderedStage {
+            from: format!("${{{base}}} AS {name}"),
+            blocks: stage.blocks,
+        });
         self.inputs.extend(stage.inputs);
     }
 
@@ -87,7 +95,10 @@ impl<'a> DockerfileWriter<'a> {
     }
 
     pub fn start_block(&mut self, comment: &str) {
-        self.blocks.push(InstructionBlock { comment: comment.into(), instructions: Vec::new() });
+        self.blocks.push(InstructionBlock {
+            comment: comment.into(),
+            instructions: Vec::new(),
+        });
     }
 
     pub fn add_line(&mut self, instruction: impl Into<String>) {
@@ -100,7 +111,11 @@ impl<'a> DockerfileWriter<'a> {
     /// earlier layers.
     pub fn declare_argument(&mut self, declaration: String) {
         let line = format!("ARG {declaration}");
-        if !self.blocks.iter().any(|block| block.instructions.contains(&line)) {
+        if !self
+            .blocks
+            .iter()
+            .any(|block| block.instructions.contains(&line))
+        {
             self.add_line(line);
         }
     }
@@ -115,14 +130,22 @@ impl<'a> DockerfileWriter<'a> {
     /// Adds a file to the build context and returns its path there.
     pub fn add_input(&mut self, path: &str, content: ContextContent) -> String {
         let path = format!("{}/{path}", self.folder);
-        self.inputs.push(ContextInput { path: path.clone(), content });
+        self.inputs.push(ContextInput {
+            path: path.clone(),
+            content,
+        });
         path
     }
 
     pub fn copy_asset(&mut self, asset: &Asset) {
         let name = asset.path.rsplit('/').next().unwrap_or_default();
-        let from =
-            self.add_input(name, ContextContent::Text { text: asset.content.clone(), executable: asset.executable });
+        let from = self.add_input(
+            name,
+            ContextContent::Text {
+                text: asset.content.clone(),
+                executable: asset.executable,
+            },
+        );
         self.add_step("", syntax::copy(&from, &asset.path));
     }
 
@@ -147,20 +170,30 @@ impl<'a> DockerfileWriter<'a> {
     pub fn write_downloaded_layers(&mut self) {
         let plan = self.plan;
         if let Some(bootstrap) = &plan.bootstrap {
-            let mut layer = Layer { debs: bootstrap.debs.clone(), ..Layer::default() };
+            let mut layer = Layer {
+                debs: bootstrap.debs.clone(),
+                ..Layer::default()
+            };
             layer.spec.title = "The packages of the base system".into();
             self.write_layer(&layer, network::layer_run);
         }
         if let Some(mut sources) = apt_sources::layer(plan) {
             // Any layer may need these sources, and most of them are served over TLS.
-            let certificates = shell!("apt.sh", install_certificates, apt_install = APT_INSTALL).commands();
+            let certificates =
+                shell!("apt.sh", install_certificates, apt_install = APT_INSTALL).commands();
             sources.spec.before_debs.splice(..0, certificates);
             self.write_layer(&sources, |writer, layer| {
                 writer.add_line("# hadolint ignore=DL3008");
-                LayerRun { flags: None, commands: layer.spec.before_debs.clone() }
+                LayerRun {
+                    flags: None,
+                    commands: layer.spec.before_debs.clone(),
+                }
             });
         }
-        let first_nvidia_layer = plan.layers.iter().position(|layer| layer.spec.uses_nvidia_repository);
+        let first_nvidia_layer = plan
+            .layers
+            .iter()
+            .position(|layer| layer.spec.uses_nvidia_repository);
         for (position, layer) in plan.layers.iter().enumerate() {
             if Some(position) == first_nvidia_layer {
                 network::write_nvidia_repository(self);
@@ -171,7 +204,10 @@ impl<'a> DockerfileWriter<'a> {
 
     pub fn finish(mut self) -> RenderedDockerfile {
         let depth = self.depth();
-        self.stages.push(RenderedStage { from: "${BASE}".into(), blocks: self.blocks });
+        self.stages.push(RenderedStage {
+            from: "${BASE}".into(),
+            blocks: self.blocks,
+        });
         let mut templates = Environment::new();
         templates.set_undefined_behavior(UndefinedBehavior::Strict);
         let syntax = SyntaxConfig::builder().trim_blocks(true).build();
@@ -184,8 +220,14 @@ impl<'a> DockerfileWriter<'a> {
             other_bases => Serde(&self.other_bases),
             stages => Serde(&self.stages),
         };
-        let dockerfile =
-            templates.render_str(include_str!("Dockerfile.j2"), values).expect("a test renders the template");
-        RenderedDockerfile { dockerfile, titles: self.titles, inputs: self.inputs, depth }
+        let dockerfile = templates
+            .render_str(include_str!("Dockerfile.j2"), values)
+            .expect("a test renders the template");
+        RenderedDockerfile {
+            dockerfile,
+            titles: self.titles,
+            inputs: self.inputs,
+            depth,
+        }
     }
 }

@@ -16,9 +16,17 @@ pub struct DuplicateLibraries {
 
 impl DuplicateLibraries {
     pub fn of(stack: &Stack) -> Self {
-        let toolkits = stack.toolkits.iter().map(|toolkit| format!("{}/lib64", home(toolkit)));
-        let system = [format!("/usr/lib/{}-linux-gnu", stack.arch.uname()), "/usr/local/lib".into()];
-        Self { folders: toolkits.chain(system).collect() }
+        let toolkits = stack
+            .toolkits
+            .iter()
+            .map(|toolkit| format!("{}/lib64", home(toolkit)));
+        let system = [
+            format!("/usr/lib/{}-linux-gnu", stack.arch.uname()),
+            "/usr/local/lib".into(),
+        ];
+        Self {
+            folders: toolkits.chain(system).collect(),
+        }
     }
 
     /// Returns the file name for a path in a wheel, if [`Self::command`] would examine that path.
@@ -31,6 +39,12 @@ impl DuplicateLibraries {
 
     /// Returns the shell command that replaces the duplicates with symlinks.
     pub fn command(&self) -> String {
-        shell!("dedup.sh", link_duplicates, venv = VENV_DIR, folders = self.folders.join(" ")).text()
+        shell!(
+            "dedup.sh",
+            link_duplicates,
+            venv = VENV_DIR,
+            folders = self.folders.join(" ")
+        )
+        .text()
     }
 }

@@ -14,6 +14,11 @@ const SCRIPT: &str = "/usr/lib/cudabox/generated-secrets";
 /// Adds the hook to `spec`, which must be the first layer that installs packages.
 pub fn install_dpkg_hook(spec: &mut LayerSpec) {
     let content = include_str!("assets/generated-secrets").into();
-    spec.assets.push(Asset { path: SCRIPT.into(), content, executable: true });
-    spec.before_debs.push(shell!("system.sh", register_dpkg_hook, script = SCRIPT).text());
+    spec.assets.push(Asset {
+        path: SCRIPT.into(),
+        content,
+        executable: true,
+    });
+    spec.before_debs
+        .push(shell!("system.sh", register_dpkg_hook, script = SCRIPT).text());
 }

@@ -2,8 +2,9 @@
 //! compiler and the loader already look.
 
 use super::{
-    AptLibrary, Component, FILES_DIR, FileSource, LayerFiles, LayerSpec, LibraryVersion, Redist, UNPACKED_WHEELS_DIR,
-    VENV_DIR, WheelRequirements, link_libraries, prefix_specifier, remove_static_libraries, requirement,
+    AptLibrary, Component, FILES_DIR, FileSource, LayerFiles, LayerSpec, LibraryVersion, Redist,
+    UNPACKED_WHEELS_DIR, VENV_DIR, WheelRequirements, link_libraries, prefix_specifier,
+    remove_static_libraries, requirement,
 };
 use crate::check::{ResolvedCudnn, Stack};
 use crate::model::facts::CudnnRelease;
@@ -29,7 +30,10 @@ pub fn cudnn_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
     match cudnn.from {
         CudnnInstallMethod::Nvidia | CudnnInstallMethod::LocalDeb => {
             spec.uses_nvidia_repository = cudnn.file.is_none();
-            spec.files = cudnn.file.clone().map(|file| LayerFiles::Installer(FileSource::Recipe(file)));
+            spec.files = cudnn
+                .file
+                .clone()
+                .map(|file| LayerFiles::Installer(FileSource::Recipe(file)));
             install_from_apt(recipe, &mut spec, cudnn_packages(stack, cudnn));
         }
         CudnnInstallMethod::Base => return None,
@@ -41,17 +45,34 @@ pub fn cudnn_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
             if let Some(limit) = &cudnn.below {
                 versions.push(format!("<{limit}"));
             }
-            install_from_wheel(recipe, &mut spec, &format!("{}{}", cudnn_wheel(stack), versions.join(",")));
+            install_from_wheel(
+                recipe,
+                &mut spec,
+                &format!("{}{}", cudnn_wheel(stack), versions.join(",")),
+            );
         }
         CudnnInstallMethod::Redist => {
-            let recipe_file = cudnn.file.clone().map(|file| LayerFiles::Single(FileSource::Recipe(file)));
-            spec.files = Some(recipe_file.unwrap_or_else(|| LayerFiles::Redist(cudnn_manifests(stack, cudnn))));
+            let recipe_file = cudnn
+                .file
+                .clone()
+                .map(|file| LayerFiles::Single(FileSource::Recipe(file)));
+            spec.files = Some(
+                recipe_file.unwrap_or_else(|| LayerFiles::Redist(cudnn_manifests(stack, cudnn))),
+            );
             spec.add_apt_packages(["xz-utils"]);
             spec.after_wheels.extend(
-                shell!("libraries.sh", unpack_archive, files = FILES_DIR, folder = CUDNN_UNPACK_DIR).commands(),
+                shell!(
+                    "libraries.sh",
+                    unpack_archive,
+                    files = FILES_DIR,
+                    folder = CUDNN_UNPACK_DIR
+                )
+                .commands(),
             );
-            spec.after_wheels.extend(remove_static_libraries(recipe, CUDNN_UNPACK_DIR));
-            spec.after_wheels.extend(move_into_place(recipe, CUDNN_UNPACK_DIR));
+            spec.after_wheels
+                .extend(remove_static_libraries(recipe, CUDNN_UNPACK_DIR));
+            spec.after_wheels
+                .extend(move_into_place(recipe, CUDNN_UNPACK_DIR));
             spec.after_wheels.push(format!("rm -r {CUDNN_UNPACK_DIR}"));
         }
     }
@@ -63,12 +84,18 @@ pub fn cudnn_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
 /// cuBLAS in the loader's cache.
 pub fn shared_cudnn_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
     stack.cudnn.as_ref().filter(|cudnn| cudnn.shared)?;
-    let mut spec = LayerSpec::new(CUDNN_LAYER, "cuDNN (links to its wheel among the Python packages)");
+    let mut spec = LayerSpec::new(
+        CUDNN_LAYER,
+        "cuDNN (links to its wheel among the Python packages)",
+    );
     let wheel = format!("{VENV_DIR}/lib/python*/site-packages/nvidia/cudnn");
-    spec.after_wheels.extend(shell!("libraries.sh", link_cudnn_libraries, wheel = wheel).commands());
-    spec.after_wheels.push(link_libraries("/usr/local/lib/libcudnn"));
+    spec.after_wheels
+        .extend(shell!("libraries.sh", link_cudnn_libraries, wheel = wheel).commands());
+    spec.after_wheels
+        .push(link_libraries("/usr/local/lib/libcudnn"));
     if recipe.cuda.profile.has_nvcc() {
-        spec.after_wheels.push(shell!("libraries.sh", link_cudnn_headers, wheel = wheel).text());
+        spec.after_wheels
+            .push(shell!("libraries.sh", link_cudnn_headers, wheel = wheel).text());
     }
     spec.after_wheels.push("ldconfig".into());
     Some(spec)
@@ -78,8 +105,14 @@ pub fn nccl_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
     let wanted = recipe.nccl.as_ref()?;
     let toolkit = stack.toolkit();
     let major = toolkit.version.major();
-    let mut spec = LayerSpec { provides: Some(Component::Nccl), ..LayerSpec::new("nccl", "NCCL") };
-    if matches!(toolkit.from, InstallMethod::Nvidia | InstallMethod::LocalDeb | InstallMethod::Base) {
+    let mut spec = LayerSpec {
+        provides: Some(Component::Nccl),
+        ..LayerSpec::new("nccl", "NCCL")
+    };
+    if matches!(
+        toolkit.from,
+        InstallMethod::Nvidia | InstallMethod::LocalDeb | InstallMethod::Base
+    ) {
         spec.uses_nvidia_repository = true;
         let library = AptLibrary {
             names: vec!["libnccl2".into(), "libnccl-dev".into()],
@@ -89,7 +122,14 @@ pub fn nccl_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
         };
         install_from_apt(recipe, &mut spec, library);
     } else {
-        install_from_wheel(recipe, &mut spec, &format!("nvidia-nccl-cu{major}{}", prefix_specifier(wanted.version())));
+        install_from_wheel(
+            recipe,
+            &mut spec,
+            &format!(
+                "nvidia-nccl-cu{major}{}",
+                prefix_specifier(wanted.version())
+            ),
+        );
     }
     Some(spec)
 }
@@ -106,50 +146,90 @@ pub fn tensorrt_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
     };
     let name_patterns = "libnvinfer* libnvonnxparsers* libnvparsers* python3-libnvinfer* tensorrt*";
     let library = AptLibrary {
-        names: ["libnvinfer-bin", "libnvinfer-dev", "libnvinfer-plugin-dev", "libnvonnxparsers-dev"]
-            .map(String::from)
-            .into(),
+        names: [
+            "libnvinfer-bin",
+            "libnvinfer-dev",
+            "libnvinfer-plugin-dev",
+            "libnvonnxparsers-dev",
+        ]
+        .map(String::from)
+        .into(),
         version: LibraryVersion::Tensorrt(wanted.clone()),
-        pin: (name_patterns.into(), apt_version_pattern(wanted, Some(cuda.major()))),
+        pin: (
+            name_patterns.into(),
+            apt_version_pattern(wanted, Some(cuda.major())),
+        ),
         cuda,
     };
     install_from_apt(recipe, &mut spec, library);
-    spec.after_wheels.push(shell!("libraries.sh", link_trtexec).text());
+    spec.after_wheels
+        .push(shell!("libraries.sh", link_trtexec).text());
     Some(spec)
 }
 
 /// Returns an apt regular expression that matches the versions that `wanted` accepts.
 fn apt_version_pattern<K: VersionKind>(wanted: &VersionReq<K>, cuda_major: Option<u32>) -> String {
-    let start = wanted.version().map(|version| format!("^{version}[.-]")).unwrap_or_default();
-    format!("/{start}.*{}/", cuda_major.map(|major| format!("cuda{major}")).unwrap_or_default())
+    let start = wanted
+        .version()
+        .map(|version| format!("^{version}[.-]"))
+        .unwrap_or_default();
+    format!(
+        "/{start}.*{}/",
+        cuda_major
+            .map(|major| format!("cuda{major}"))
+            .unwrap_or_default()
+    )
 }
 
 fn cudnn_packages(stack: &Stack, cudnn: &ResolvedCudnn) -> AptLibrary {
     let cuda = stack.toolkit().version.clone();
     let cudnn_major = cudnn.version.major();
     let major = cuda.major();
-    let wanted = if cudnn.below.is_some() { VersionReq::Prefix(cudnn.version.series()) } else { cudnn.wanted.clone() };
+    let wanted = if cudnn.below.is_some() {
+        VersionReq::Prefix(cudnn.version.series())
+    } else {
+        cudnn.wanted.clone()
+    };
     // cuDNN 9 has the CUDA version in the package name, and cuDNN 8 in the package version.
-    let (suffix, in_version) =
-        if cudnn_major > 8 { (format!("-cuda-{major}"), None) } else { (String::new(), Some(major)) };
+    let (suffix, in_version) = if cudnn_major > 8 {
+        (format!("-cuda-{major}"), None)
+    } else {
+        (String::new(), Some(major))
+    };
     AptLibrary {
-        names: vec![format!("libcudnn{cudnn_major}{suffix}"), format!("libcudnn{cudnn_major}-dev{suffix}")],
+        names: vec![
+            format!("libcudnn{cudnn_major}{suffix}"),
+            format!("libcudnn{cudnn_major}-dev{suffix}"),
+        ],
         version: LibraryVersion::Cudnn(cudnn.clone()),
         cuda,
-        pin: (format!("libcudnn{cudnn_major}*"), apt_version_pattern(&wanted, in_version)),
+        pin: (
+            format!("libcudnn{cudnn_major}*"),
+            apt_version_pattern(&wanted, in_version),
+        ),
     }
 }
 
 fn cudnn_manifests(stack: &Stack, cudnn: &ResolvedCudnn) -> Redist {
     let cuda_major = stack.toolkit().version.major();
-    let earlier =
-        CudnnRelease::all().iter().rev().filter(|row| row.cuda_majors.contains(&cuda_major)).map(|row| &row.cudnn);
+    let earlier = CudnnRelease::all()
+        .iter()
+        .rev()
+        .filter(|row| row.cuda_majors.contains(&cuda_major))
+        .map(|row| &row.cudnn);
     let earlier = earlier.filter(|version| **version < cudnn.version && cudnn.admits(version));
-    let label =
-        |version: &CudnnVersion| [0, 1, 2].map(|index| version.parts().get(index).unwrap_or(&0).to_string()).join(".");
+    let label = |version: &CudnnVersion| {
+        [0, 1, 2]
+            .map(|index| version.parts().get(index).unwrap_or(&0).to_string())
+            .join(".")
+    };
     Redist {
         product: "cudnn",
-        releases: [&cudnn.version].into_iter().chain(earlier).map(label).collect(),
+        releases: [&cudnn.version]
+            .into_iter()
+            .chain(earlier)
+            .map(label)
+            .collect(),
         platform: format!("linux-{}", stack.arch.nvidia_name()),
         cuda_major,
         required: vec!["cudnn"],
@@ -162,7 +242,8 @@ fn install_from_apt(recipe: &Recipe, spec: &mut LayerSpec, mut library: AptLibra
         library.names.truncate(1);
     }
     // Without the hold, `apt upgrade` would switch to the build for the newest CUDA.
-    spec.after_wheels.push(format!("apt-mark hold {}", library.names[0]));
+    spec.after_wheels
+        .push(format!("apt-mark hold {}", library.names[0]));
     spec.library = Some(library);
 }
 
@@ -176,8 +257,13 @@ fn install_from_wheel(recipe: &Recipe, spec: &mut LayerSpec, wanted: &str) {
         unpack: true,
         ..WheelRequirements::default()
     });
-    spec.after_wheels.push(link_libraries(&format!("{UNPACKED_WHEELS_DIR}/nvidia/*/lib/")));
-    spec.after_wheels.extend(move_into_place(recipe, &format!("{UNPACKED_WHEELS_DIR}/nvidia/*")));
+    spec.after_wheels.push(link_libraries(&format!(
+        "{UNPACKED_WHEELS_DIR}/nvidia/*/lib/"
+    )));
+    spec.after_wheels.extend(move_into_place(
+        recipe,
+        &format!("{UNPACKED_WHEELS_DIR}/nvidia/*"),
+    ));
 }
 
 /// Returns the commands that move an unpacked library from `folder` to `/usr/local`.

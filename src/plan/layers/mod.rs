@@ -22,8 +22,8 @@ pub use host_secrets::BUILD_VARIABLE;
 pub use libraries::cudnn_wheel;
 pub use python::{EXTENSIONS_LAYER, VENV_DIR, VENV_LAYER};
 pub use spec::{
-    AptLibrary, Asset, Component, FileSource, LayerFiles, LayerSpec, LibraryVersion, Publisher, Redist,
-    WheelRequirements,
+    AptLibrary, Asset, Component, FileSource, LayerFiles, LayerSpec, LibraryVersion, Publisher,
+    Redist, WheelRequirements,
 };
 pub use system::{BASE_LAYER, SYSTEM_LAYER, is_static_library, runtime_variables};
 
@@ -38,8 +38,9 @@ pub const UNPACKED_WHEELS_DIR: &str = "/tmp/wheels";
 
 /// Returns the image's layers, ordered from the least to the most likely to change.
 pub fn layer_specs(recipe: &Recipe, stack: &Stack) -> Vec<LayerSpec> {
-    let mut cuda: Vec<_> =
-        (0..stack.toolkits.len()).map(|position| toolkit::toolkit_layer(recipe, stack, position)).collect();
+    let mut cuda: Vec<_> = (0..stack.toolkits.len())
+        .map(|position| toolkit::toolkit_layer(recipe, stack, position))
+        .collect();
     cuda.extend(toolkit::switch_layer(stack));
     cuda.extend(toolkit::samples_layer(recipe, stack));
     cuda.extend(libraries::cudnn_layer(recipe, stack));
@@ -63,19 +64,24 @@ pub fn layer_specs(recipe: &Recipe, stack: &Stack) -> Vec<LayerSpec> {
     specs.extend(system::apt_layer(recipe));
 
     if recipe.has_cuda_from_base() && specs.iter().any(|spec| spec.uses_nvidia_repository) {
-        specs[0].before_debs.push(shell!("system.sh", remove_base_cuda_sources).text());
+        specs[0]
+            .before_debs
+            .push(shell!("system.sh", remove_base_cuda_sources).text());
     }
     specs
 }
 
 /// Parses a requirement that cudabox has assembled from validated pieces.
 fn requirement(text: &str) -> Requirement {
-    text.parse().expect("a name and versions make a requirement")
+    text.parse()
+        .expect("a name and versions make a requirement")
 }
 
 /// Returns a specifier such as `==9.14.*`, or an empty string if any version will do.
 fn prefix_specifier(version: Option<impl Display>) -> String {
-    version.map(|version| format!("=={version}.*")).unwrap_or_default()
+    version
+        .map(|version| format!("=={version}.*"))
+        .unwrap_or_default()
 }
 
 /// Returns the command that adds `libx.so` links for the libraries whose paths start with `prefix`.
@@ -88,6 +94,16 @@ fn remove_static_libraries(recipe: &Recipe, folder: &str) -> Option<String> {
     if recipe.cuda.keep_static {
         return None;
     }
-    let exceptions = system::KEPT_STATIC_LIBRARIES.map(|name| format!("! -name {name}")).join(" ");
-    Some(shell!("libraries.sh", remove_static_libraries, folder = folder, exceptions = exceptions).text())
+    let exceptions = system::KEPT_STATIC_LIBRARIES
+        .map(|name| format!("! -name {name}"))
+        .join(" ");
+    Some(
+        shell!(
+            "libraries.sh",
+            remove_static_libraries,
+            folder = folder,
+            exceptions = exceptions
+        )
+        .text(),
+    )
 }

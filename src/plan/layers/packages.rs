@@ -5,7 +5,9 @@ use pep508_rs::Requirement;
 
 use super::{LayerSpec, VENV_DIR, VENV_LAYER, WheelRequirements, requirement};
 use crate::check::{ResolvedFramework, Stack, is_pin};
-use crate::model::facts::{CudaDependent, CudnnRelease, Framework, TorchCompanion, specifiers_overlap, upper_bound};
+use crate::model::facts::{
+    CudaDependent, CudnnRelease, Framework, TorchCompanion, specifiers_overlap, upper_bound,
+};
 use crate::model::shell::shell;
 use crate::model::{requirement_with_versions, versions_of};
 use crate::recipe::Recipe;
@@ -21,50 +23,93 @@ pub fn packages_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
         if recipe.frameworks[&resolved.framework].from_base {
             continue;
         }
-        wheels.requirements.push(framework_requirement(resolved, &recipe.frameworks[&resolved.framework].extras));
+        wheels.requirements.push(framework_requirement(
+            resolved,
+            &recipe.frameworks[&resolved.framework].extras,
+        ));
         if resolved.framework == Framework::Torch {
             // torch warns at every import if NumPy is missing.
-            wheels.requirements.push(requirement(numpy_for_torch(resolved)));
+            wheels
+                .requirements
+                .push(requirement(numpy_for_torch(resolved)));
         }
         let spec = resolved.framework.spec();
         if spec.from_source {
-            wheels.from_source.push(spec.project.for_cuda(resolved.cuda_major));
+            wheels
+                .from_source
+                .push(spec.project.for_cuda(resolved.cuda_major));
         }
-        wheels.requirements.extend(spec.extra_requirements.iter().copied().map(requirement));
+        wheels
+            .requirements
+            .extend(spec.extra_requirements.iter().copied().map(requirement));
     }
     // An override also replaces the direct requirement. A framework's requirement must survive,
     // because its version range and extra select the CUDA build.
     for line in &recipe.overrides {
-        let direct = wheels.requirements.iter().find(|direct| direct.name == line.name);
+        let direct = wheels
+            .requirements
+            .iter()
+            .find(|direct| direct.name == line.name);
         let direct = direct.filter(|direct| Framework::of_wheel(direct.name.as_ref()).is_some());
-        wheels.overrides.push(Requirement { marker: line.marker.clone(), ..direct.unwrap_or(line).clone() });
+        wheels.overrides.push(Requirement {
+            marker: line.marker.clone(),
+            ..direct.unwrap_or(line).clone()
+        });
     }
-    let is_extension = |line: &Requirement| recipe.extensions.iter().any(|extension| extension.name == line.name);
-    wheels.requirements.extend(recipe.pip.iter().filter(|line| !is_extension(line)).cloned());
+    let is_extension = |line: &Requirement| {
+        recipe
+            .extensions
+            .iter()
+            .any(|extension| extension.name == line.name)
+    };
+    wheels.requirements.extend(
+        recipe
+            .pip
+            .iter()
+            .filter(|line| !is_extension(line))
+            .cloned(),
+    );
     // jax and TensorFlow set no upper bound on cuDNN, whose newest releases drop old GPUs.
-    let limit = recipe.gpus().map(|gpu| gpu.sm).min().and_then(CudnnRelease::first_without);
+    let limit = recipe
+        .gpus()
+        .map(|gpu| gpu.sm)
+        .min()
+        .and_then(CudnnRelease::first_without);
     if let Some(limit) = limit
         && recipe.frameworks.values().any(|wanted| !wanted.from_base)
     {
-        wheels.constraints.push(requirement(&format!("nvidia-cudnn-cu12<{limit}")));
+        wheels
+            .constraints
+            .push(requirement(&format!("nvidia-cudnn-cu12<{limit}")));
     }
-    wheels.constraints.extend(compatibility_constraints(recipe, stack));
+    wheels
+        .constraints
+        .extend(compatibility_constraints(recipe, stack));
 
     if wheels.requirements.is_empty() && recipe.extensions.is_empty() {
         return None;
     }
-    Some(LayerSpec { wheels: Some(wheels), ..LayerSpec::new(VENV_LAYER, "Python packages") })
+    Some(LayerSpec {
+        wheels: Some(wheels),
+        ..LayerSpec::new(VENV_LAYER, "Python packages")
+    })
 }
 
 /// Returns constraints that packages need but do not declare. They keep pip from choosing a release
 /// that was built for another torch or CUDA version.
 fn compatibility_constraints(recipe: &Recipe, stack: &Stack) -> Vec<Requirement> {
     let mut constraints = Vec::new();
-    for resolved in stack.frameworks.iter().filter(|resolved| !recipe.frameworks[&resolved.framework].from_base) {
+    for resolved in stack
+        .frameworks
+        .iter()
+        .filter(|resolved| !recipe.frameworks[&resolved.framework].from_base)
+    {
         if resolved.framework == Framework::Torch {
             constraints.extend(companion_constraints(&resolved.versions));
         }
-        let crashing = resolved.build.and_then(|build| build.crashing_triton.as_ref());
+        let crashing = resolved
+            .build
+            .and_then(|build| build.crashing_triton.as_ref());
         if let Some(series) = crashing
             && recipe.pip.iter().any(|line| line.name.as_ref() == "triton")
         {
@@ -74,7 +119,9 @@ fn compatibility_constraints(recipe: &Recipe, stack: &Stack) -> Vec<Requirement>
     for line in &recipe.pip {
         let fitting = CudaDependent::for_cuda(line.name.as_ref(), stack.toolkit().version.major());
         let fitting = fitting.filter(|row| specifiers_overlap(&row.versions, &versions_of(line)));
-        constraints.extend(fitting.map(|row| requirement_with_versions(&row.project, row.versions.clone())));
+        constraints.extend(
+            fitting.map(|row| requirement_with_versions(&row.project, row.versions.clone())),
+        );
     }
     constraints
 }
@@ -84,10 +131,18 @@ fn compatibility_constraints(recipe: &Recipe, stack: &Stack) -> Vec<Requirement>
 fn companion_constraints(torch: &VersionSpecifiers) -> Vec<Requirement> {
     let mut constraints = Vec::new();
     for rows in TorchCompanion::all().chunk_by(|a, b| a.project == b.project) {
-        let Some(row) = TorchCompanion::newest_for(&rows[0].project, torch) else { continue };
-        let Some(bound) = upper_bound(&row.versions).filter(|_| !row.declares_its_torch()) else { continue };
+        let Some(row) = TorchCompanion::newest_for(&rows[0].project, torch) else {
+            continue;
+        };
+        let Some(bound) = upper_bound(&row.versions).filter(|_| !row.declares_its_torch()) else {
+            continue;
+        };
         let is_pinned = torch.iter().any(is_pin);
-        let versions = if is_pinned && row.is_numbered_as_torch() { torch.clone() } else { bound.clone().into() };
+        let versions = if is_pinned && row.is_numbered_as_torch() {
+            torch.clone()
+        } else {
+            bound.clone().into()
+        };
         constraints.push(requirement_with_versions(&row.project, versions));
     }
     constraints
@@ -95,9 +150,19 @@ fn companion_constraints(torch: &VersionSpecifiers) -> Vec<Requirement> {
 
 /// Returns the layer that lets TensorFlow 2.21 find cuSOLVER, if the recipe installs TensorFlow.
 pub fn cusolver_link_layer(recipe: &Recipe) -> Option<LayerSpec> {
-    recipe.frameworks.get(&Framework::Tensorflow).filter(|wanted| !wanted.from_base)?;
+    recipe
+        .frameworks
+        .get(&Framework::Tensorflow)
+        .filter(|wanted| !wanted.from_base)?;
     Some(LayerSpec {
-        after_wheels: vec![shell!("libraries.sh", link_cusolver_for_tensorflow, venv = VENV_DIR).text()],
+        after_wheels: vec![
+            shell!(
+                "libraries.sh",
+                link_cusolver_for_tensorflow,
+                venv = VENV_DIR
+            )
+            .text(),
+        ],
         ..LayerSpec::new("tensorflow-cusolver", "A link to cuSOLVER for TensorFlow")
     })
 }
@@ -105,16 +170,34 @@ pub fn cusolver_link_layer(recipe: &Recipe) -> Option<LayerSpec> {
 /// Returns the NumPy requirement. Up to 2.2, torch was compiled against NumPy 1 but does not
 /// declare it.
 fn numpy_for_torch(torch: &ResolvedFramework) -> &'static str {
-    if torch.build.is_some_and(|build| build.version.release() < [2, 3].as_slice()) { "numpy<2" } else { "numpy" }
+    if torch
+        .build
+        .is_some_and(|build| build.version.release() < [2, 3].as_slice())
+    {
+        "numpy<2"
+    } else {
+        "numpy"
+    }
 }
 
 fn framework_requirement(resolved: &ResolvedFramework, recipe_extras: &[String]) -> Requirement {
     let spec = resolved.framework.spec();
     let major = resolved.cuda_major;
     let name = spec.project.for_cuda(major);
-    let extra = if resolved.uses_toolkit { spec.image_cuda_extra } else { spec.cuda_wheels_extra };
+    let extra = if resolved.uses_toolkit {
+        spec.image_cuda_extra
+    } else {
+        spec.cuda_wheels_extra
+    };
     let extra = extra.map(|extra| extra.for_cuda(major));
-    let extras: Vec<_> = extra.into_iter().chain(recipe_extras.iter().cloned()).collect();
-    let extras = if extras.is_empty() { String::new() } else { format!("[{}]", extras.join(",")) };
+    let extras: Vec<_> = extra
+        .into_iter()
+        .chain(recipe_extras.iter().cloned())
+        .collect();
+    let extras = if extras.is_empty() {
+        String::new()
+    } else {
+        format!("[{}]", extras.join(","))
+    };
     requirement(&format!("{name}{extras}{}", resolved.versions))
 }

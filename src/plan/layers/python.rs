@@ -17,8 +17,15 @@ const RELOCATE_SCRIPT: &str = "/tmp/relocate.py";
 
 /// Returns the layer that provides the base image's Python, a standalone build or the distro's.
 pub fn interpreter_layer(recipe: &Recipe, stack: &Stack) -> LayerSpec {
-    let standalone = stack.python.as_ref().filter(|python| python.standalone).map(|python| &python.version);
-    let mut spec = LayerSpec::new("python", format!("Python {}", standalone.unwrap_or(&stack.os.python_default)));
+    let standalone = stack
+        .python
+        .as_ref()
+        .filter(|python| python.standalone)
+        .map(|python| &python.version);
+    let mut spec = LayerSpec::new(
+        "python",
+        format!("Python {}", standalone.unwrap_or(&stack.os.python_default)),
+    );
     if recipe.python_from_base {
         spec.title = "The base's Python".into();
         spec.assets.push(Asset {
@@ -26,12 +33,23 @@ pub fn interpreter_layer(recipe: &Recipe, stack: &Stack) -> LayerSpec {
             content: include_str!("adopt.py").into(),
             executable: false,
         });
-        spec.after_debs
-            .extend(shell!("python.sh", adopt_base_python, venv = VENV_DIR, script = ADOPT_SCRIPT).commands());
+        spec.after_debs.extend(
+            shell!(
+                "python.sh",
+                adopt_base_python,
+                venv = VENV_DIR,
+                script = ADOPT_SCRIPT
+            )
+            .commands(),
+        );
     } else if let Some(version) = standalone {
         spec.files = Some(LayerFiles::Python(version.clone()));
         let content = include_str!("relocate.py").into();
-        spec.assets.push(Asset { path: RELOCATE_SCRIPT.into(), content, executable: false });
+        spec.assets.push(Asset {
+            path: RELOCATE_SCRIPT.into(),
+            content,
+            executable: false,
+        });
         let install = shell!(
             "python.sh",
             install_standalone_python,
@@ -45,16 +63,22 @@ pub fn interpreter_layer(recipe: &Recipe, stack: &Stack) -> LayerSpec {
         if stack.python.is_some() && recipe.cuda.profile.has_nvcc() {
             spec.add_apt_packages(["python3-dev"]);
         }
-        spec.after_debs.push(shell!("python.sh", create_venv, venv = VENV_DIR).text());
+        spec.after_debs
+            .push(shell!("python.sh", create_venv, venv = VENV_DIR).text());
         // The pip of Python 3.8 and older does not recognise the platform tags of current wheels.
         if stack.os.python_default < PythonVersion::new(&[3, 9]) {
-            spec.wheels =
-                Some(WheelRequirements { requirements: vec![requirement("pip>=24")], ..WheelRequirements::default() });
+            spec.wheels = Some(WheelRequirements {
+                requirements: vec![requirement("pip>=24")],
+                ..WheelRequirements::default()
+            });
         }
     }
     spec.env.extend([
         ("VIRTUAL_ENV".into(), EnvValue::text(VENV_DIR)),
-        ("PATH".into(), EnvValue::prepend_to_path(&format!("{VENV_DIR}/bin"))),
+        (
+            "PATH".into(),
+            EnvValue::prepend_to_path(&format!("{VENV_DIR}/bin")),
+        ),
     ]);
     spec
 }

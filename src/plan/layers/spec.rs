@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::check::ResolvedCudnn;
 use crate::model::version::{
-    CudaVersion, CudnnVersion, NcclKind, NcclVersion, PythonVersion, TensorrtKind, TensorrtVersion, VersionReq,
+    CudaVersion, CudnnVersion, NcclKind, NcclVersion, PythonVersion, TensorrtKind, TensorrtVersion,
+    VersionReq,
 };
 use crate::model::{DebVersion, Ident};
 use crate::recipe::{AptPackage, EnvValue, FileLocation};
@@ -37,11 +38,18 @@ pub struct LayerSpec {
 
 impl LayerSpec {
     pub(super) fn new(layer: impl Into<String>, title: impl Into<String>) -> Self {
-        Self { name: layer.into(), title: title.into(), ..Self::default() }
+        Self {
+            name: layer.into(),
+            title: title.into(),
+            ..Self::default()
+        }
     }
 
     pub(super) fn add_apt_packages(&mut self, names: impl IntoIterator<Item = impl Into<String>>) {
-        self.apt.extend(names.into_iter().map(|name| AptPackage { name: name.into(), version: None }));
+        self.apt.extend(names.into_iter().map(|name| AptPackage {
+            name: name.into(),
+            version: None,
+        }));
     }
 }
 
@@ -85,21 +93,22 @@ impl AptLibrary {
     /// is installed.
     pub fn is_sibling(&self, name: &str) -> bool {
         matches!(self.version, LibraryVersion::Tensorrt(_))
-            && self.pin.0.split(' ').any(|pattern| name.starts_with(pattern.trim_end_matches('*')))
+            && self
+                .pin
+                .0
+                .split(' ')
+                .any(|pattern| name.starts_with(pattern.trim_end_matches('*')))
     }
 
     /// Returns whether a package version satisfies the recipe and suits the toolkit.
     pub fn admits(&self, version: &DebVersion) -> bool {
         let is_wanted = match &self.version {
-            LibraryVersion::Cudnn(cudnn) => {
-                CudnnVersion::parse_prefix(version.as_str()).is_some_and(|found| cudnn.admits(&found))
-            }
-            LibraryVersion::Nccl(nccl) => {
-                NcclVersion::parse_prefix(version.as_str()).is_some_and(|found| nccl.matches(&found))
-            }
-            LibraryVersion::Tensorrt(wanted) => {
-                TensorrtVersion::parse_prefix(version.as_str()).is_some_and(|found| wanted.matches(&found))
-            }
+            LibraryVersion::Cudnn(cudnn) => CudnnVersion::parse_prefix(version.as_str())
+                .is_some_and(|found| cudnn.admits(&found)),
+            LibraryVersion::Nccl(nccl) => NcclVersion::parse_prefix(version.as_str())
+                .is_some_and(|found| nccl.matches(&found)),
+            LibraryVersion::Tensorrt(wanted) => TensorrtVersion::parse_prefix(version.as_str())
+                .is_some_and(|found| wanted.matches(&found)),
         };
         is_wanted && Self::built_for(version).is_none_or(|cuda| cuda.major() == self.cuda.major())
     }

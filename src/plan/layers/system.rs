@@ -20,14 +20,20 @@ pub const SYSTEM_LAYER: &str = "system";
 pub const KEPT_STATIC_LIBRARIES: [&str; 2] = ["libcudart_static.a", "libnvptxcompiler_static.a"];
 
 /// The path prefixes of static libraries, as dpkg patterns, in which `*` also matches `/`.
-const STATIC_PATH_PREFIXES: [&str; 5] =
-    ["/usr/local/cuda-*/lib", "/usr/lib/*/libcu", "/usr/lib/*/libnccl", "/usr/lib/*/libnpp", "/usr/lib/*/libnv"];
+const STATIC_PATH_PREFIXES: [&str; 5] = [
+    "/usr/local/cuda-*/lib",
+    "/usr/lib/*/libcu",
+    "/usr/lib/*/libnccl",
+    "/usr/lib/*/libnpp",
+    "/usr/lib/*/libnv",
+];
 const STATIC_PATH_SUFFIX: &str = "*_static*.a";
 
 /// Returns whether dpkg's filters exclude this file when the recipe does not keep static libraries.
 pub fn is_static_library(path: &str) -> bool {
     let matches = |prefix| {
-        Glob::new(&format!("{prefix}{STATIC_PATH_SUFFIX}")).is_ok_and(|glob| glob.compile_matcher().is_match(path))
+        Glob::new(&format!("{prefix}{STATIC_PATH_SUFFIX}"))
+            .is_ok_and(|glob| glob.compile_matcher().is_match(path))
     };
     path.ends_with(".a")
         && !KEPT_STATIC_LIBRARIES.contains(&path.rsplit('/').next().unwrap_or_default())
@@ -37,28 +43,50 @@ pub fn is_static_library(path: &str) -> bool {
 /// Returns the first layer, which also configures apt and dpkg for the later ones.
 pub fn system_layer(recipe: &Recipe, stack: &Stack) -> LayerSpec {
     let has_nvcc = recipe.cuda.profile.has_nvcc();
-    let mut spec =
-        LayerSpec::new(SYSTEM_LAYER, if has_nvcc { "Certificates and the host compiler" } else { "Certificates" });
+    let mut spec = LayerSpec::new(
+        SYSTEM_LAYER,
+        if has_nvcc {
+            "Certificates and the host compiler"
+        } else {
+            "Certificates"
+        },
+    );
     spec.add_apt_packages(["ca-certificates"]);
     if has_nvcc {
         spec.add_apt_packages(["g++", "make"]);
     }
-    let mut compilers: Vec<_> = stack.toolkits.iter().filter_map(|toolkit| toolkit.gcc.as_ref()).collect();
+    let mut compilers: Vec<_> = stack
+        .toolkits
+        .iter()
+        .filter_map(|toolkit| toolkit.gcc.as_ref())
+        .collect();
     compilers.sort();
     compilers.dedup();
     spec.add_apt_packages(
-        compilers.iter().filter(|gcc| ***gcc != stack.os.gcc_default).map(|gcc| format!("g++-{gcc}")),
+        compilers
+            .iter()
+            .filter(|gcc| ***gcc != stack.os.gcc_default)
+            .map(|gcc| format!("g++-{gcc}")),
     );
 
     if stack.os.family == DistroFamily::Debian {
-        spec.before_debs.push(shell!("system.sh", enable_non_free).text());
+        spec.before_debs
+            .push(shell!("system.sh", enable_non_free).text());
     }
     host_secrets::install_dpkg_hook(&mut spec);
-    let from_distro = stack.toolkits.iter().any(|toolkit| toolkit.from == InstallMethod::Distro);
+    let from_distro = stack
+        .toolkits
+        .iter()
+        .any(|toolkit| toolkit.from == InstallMethod::Distro);
     if from_distro {
         let content = PLACEHOLDER_CONTROL.map(|line| format!("{line}\n")).concat();
-        spec.assets.push(Asset { path: "/tmp/host-driver/DEBIAN/control".into(), content, executable: false });
-        spec.before_debs.extend(shell!("system.sh", install_driver_placeholder).commands());
+        spec.assets.push(Asset {
+            path: "/tmp/host-driver/DEBIAN/control".into(),
+            content,
+            executable: false,
+        });
+        spec.before_debs
+            .extend(shell!("system.sh", install_driver_placeholder).commands());
     }
 
     let filters = dpkg_path_filters(recipe, from_distro);
@@ -77,8 +105,13 @@ pub fn system_layer(recipe: &Recipe, stack: &Stack) -> LayerSpec {
 fn dpkg_path_filters(recipe: &Recipe, from_distro: bool) -> Vec<String> {
     let mut filters = Vec::new();
     if !recipe.cuda.keep_static {
-        filters.push("# Static maths libraries are gigabytes. The recipe's `cuda.static: true` keeps them.".into());
-        filters.extend(STATIC_PATH_PREFIXES.map(|prefix| format!("path-exclude={prefix}{STATIC_PATH_SUFFIX}")));
+        filters.push(
+            "# Static maths libraries are gigabytes. The recipe's `cuda.static: true` keeps them."
+                .into(),
+        );
+        filters.extend(
+            STATIC_PATH_PREFIXES.map(|prefix| format!("path-exclude={prefix}{STATIC_PATH_SUFFIX}")),
+        );
         filters.extend(KEPT_STATIC_LIBRARIES.map(|name| format!("path-include=/usr/*/{name}")));
     }
     if from_distro && recipe.cuda.tools.contains(&Tool::Samples) {
@@ -92,12 +125,17 @@ fn dpkg_path_filters(recipe: &Recipe, from_distro: bool) -> Vec<String> {
 pub fn apt_layer(recipe: &Recipe) -> Option<LayerSpec> {
     let mut apt = recipe.apt.clone();
     if recipe.needs_useradd() {
-        apt.push(AptPackage { name: "passwd".into(), version: None });
+        apt.push(AptPackage {
+            name: "passwd".into(),
+            version: None,
+        });
     }
     apt.sort();
     apt.dedup();
     let uses_nvidia_repository = apt.iter().any(|package| {
-        ["cuda-", "libcudnn", "libnccl", "libnvinfer"].iter().any(|prefix| package.name.starts_with(prefix))
+        ["cuda-", "libcudnn", "libnccl", "libnvinfer"]
+            .iter()
+            .any(|prefix| package.name.starts_with(prefix))
     });
     (!apt.is_empty()).then(|| LayerSpec {
         apt,
@@ -118,9 +156,27 @@ pub fn runtime_variables(recipe: &Recipe, stack: &Stack) -> Vec<(String, EnvValu
         ("NVIDIA_REQUIRE_CUDA", format!("cuda>={oldest_major}.0")),
     ];
     if !stack.archs.is_empty() {
-        variables.push(("CUDAARCHS", stack.archs.iter().map(|arch| arch.for_cmake()).collect::<Vec<_>>().join(";")));
-        variables
-            .push(("TORCH_CUDA_ARCH_LIST", stack.archs.iter().map(ToString::to_string).collect::<Vec<_>>().join(";")));
+        variables.push((
+            "CUDAARCHS",
+            stack
+                .archs
+                .iter()
+                .map(|arch| arch.for_cmake())
+                .collect::<Vec<_>>()
+                .join(";"),
+        ));
+        variables.push((
+            "TORCH_CUDA_ARCH_LIST",
+            stack
+                .archs
+                .iter()
+                .map(ToString::to_string)
+                .collect::<Vec<_>>()
+                .join(";"),
+        ));
     }
-    variables.into_iter().map(|(name, value)| (name.to_owned(), EnvValue::text(value))).collect()
+    variables
+        .into_iter()
+        .map(|(name, value)| (name.to_owned(), EnvValue::text(value)))
+        .collect()
 }

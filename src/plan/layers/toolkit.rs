@@ -25,15 +25,24 @@ pub fn toolkit_layer(recipe: &Recipe, stack: &Stack, position: usize) -> LayerSp
     let toolkit = &stack.toolkits[position];
     let series = toolkit.version.series();
     let home = home(toolkit);
-    let title = format!("CUDA {series} ({}, from {})", recipe.cuda.profile, toolkit.from);
-    let mut spec =
-        LayerSpec { provides: Some(Component::Toolkit(position)), ..LayerSpec::new(format!("cuda-{series}"), title) };
+    let title = format!(
+        "CUDA {series} ({}, from {})",
+        recipe.cuda.profile, toolkit.from
+    );
+    let mut spec = LayerSpec {
+        provides: Some(Component::Toolkit(position)),
+        ..LayerSpec::new(format!("cuda-{series}"), title)
+    };
     ToolkitRequest::new(recipe, stack, position).add_to_layer(&mut spec);
 
     // nvcc looks in its own folder first, so these links choose its host compiler.
-    let linked_gcc = toolkit.gcc.as_ref().filter(|gcc| **gcc != stack.os.gcc_default || stack.toolkits.len() > 1);
+    let linked_gcc = toolkit
+        .gcc
+        .as_ref()
+        .filter(|gcc| **gcc != stack.os.gcc_default || stack.toolkits.len() > 1);
     if let Some(gcc) = linked_gcc {
-        spec.after_wheels.extend(shell!("toolkit.sh", link_host_compiler, gcc = gcc, home = home).commands());
+        spec.after_wheels
+            .extend(shell!("toolkit.sh", link_host_compiler, gcc = gcc, home = home).commands());
     }
     // The base image has already registered its toolkit and set its variables.
     if toolkit.from == InstallMethod::Base {
@@ -67,17 +76,29 @@ fn default_toolkit_variables(
     let mut variables = Vec::new();
     let mut set = |name: &str, value| variables.push((name.to_owned(), value));
     set("CUDA_HOME", EnvValue::text(DEFAULT_HOME));
-    set("PATH", EnvValue::prepend_to_path(&format!("{DEFAULT_HOME}/bin")));
+    set(
+        "PATH",
+        EnvValue::prepend_to_path(&format!("{DEFAULT_HOME}/bin")),
+    );
     if toolkit.gcc.is_some() {
-        set("LIBRARY_PATH", EnvValue::text(format!("{DEFAULT_HOME}/lib64/stubs")));
+        set(
+            "LIBRARY_PATH",
+            EnvValue::text(format!("{DEFAULT_HOME}/lib64/stubs")),
+        );
     }
     if let Some(gcc) = linked_gcc {
         for (name, program) in [("CC", "gcc"), ("CXX", "g++"), ("CUDAHOSTCXX", "g++")] {
-            set(name, EnvValue::text(format!("{DEFAULT_HOME}/bin/{program}")));
+            set(
+                name,
+                EnvValue::text(format!("{DEFAULT_HOME}/bin/{program}")),
+            );
         }
         // The distro's nvcc is outside the home folder, so it ignores the links there.
         if toolkit.from == InstallMethod::Distro && recipe.gcc.is_some() {
-            set("NVCC_PREPEND_FLAGS", EnvValue::text(format!("-ccbin g++-{gcc}")));
+            set(
+                "NVCC_PREPEND_FLAGS",
+                EnvValue::text(format!("-ccbin g++-{gcc}")),
+            );
         }
     }
     variables
@@ -85,14 +106,27 @@ fn default_toolkit_variables(
 
 /// Returns the layer that installs `cuda-switch`, if the image has several toolkits.
 pub fn switch_layer(stack: &Stack) -> Option<LayerSpec> {
-    let asset =
-        |path: &str, content: &str, executable| Asset { path: path.into(), content: content.into(), executable };
+    let asset = |path: &str, content: &str, executable| Asset {
+        path: path.into(),
+        content: content.into(),
+        executable,
+    };
     (stack.toolkits.len() > 1).then(|| LayerSpec {
         assets: vec![
-            asset("/usr/local/bin/cuda-switch", include_str!("assets/cuda-switch"), true),
-            asset(SWITCH_PROFILE_SCRIPT, include_str!("assets/cuda-switch.sh"), false),
+            asset(
+                "/usr/local/bin/cuda-switch",
+                include_str!("assets/cuda-switch"),
+                true,
+            ),
+            asset(
+                SWITCH_PROFILE_SCRIPT,
+                include_str!("assets/cuda-switch.sh"),
+                false,
+            ),
         ],
-        after_wheels: vec![shell!("toolkit.sh", load_in_bashrc, script = SWITCH_PROFILE_SCRIPT).text()],
+        after_wheels: vec![
+            shell!("toolkit.sh", load_in_bashrc, script = SWITCH_PROFILE_SCRIPT).text(),
+        ],
         env: vec![("BASH_ENV".into(), EnvValue::text(SWITCH_PROFILE_SCRIPT))],
         ..LayerSpec::new("cuda-switch", "cuda-switch")
     })
@@ -101,8 +135,20 @@ pub fn switch_layer(stack: &Stack) -> Option<LayerSpec> {
 /// Returns the layer of the CUDA samples, if the recipe asks for them. In 11.6 they moved from the
 /// toolkit to a repository that tags only some releases.
 pub fn samples_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
-    const TAGS: [[u32; 2]; 12] =
-        [[11, 0], [11, 6], [11, 8], [12, 0], [12, 1], [12, 2], [12, 3], [12, 4], [12, 5], [12, 8], [12, 9], [13, 0]];
+    const TAGS: [[u32; 2]; 12] = [
+        [11, 0],
+        [11, 6],
+        [11, 8],
+        [12, 0],
+        [12, 1],
+        [12, 2],
+        [12, 3],
+        [12, 4],
+        [12, 5],
+        [12, 8],
+        [12, 9],
+        [13, 0],
+    ];
     let toolkit = stack.toolkit();
     if !recipe.cuda.tools.contains(&Tool::Samples) {
         return None;
@@ -111,11 +157,26 @@ pub fn samples_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
     let folder = format!("{}/samples", home(toolkit));
     if toolkit.from == InstallMethod::Distro {
         spec.add_apt_packages(["nvidia-cuda-samples"]);
-        spec.after_wheels.push(shell!("toolkit.sh", link_distro_samples, folder = folder).text());
+        spec.after_wheels
+            .push(shell!("toolkit.sh", link_distro_samples, folder = folder).text());
     } else {
-        let tag = TAGS.iter().map(|tag| CudaVersion::new(tag)).rfind(|tag| !toolkit.version.is_below(tag))?;
-        spec.files = Some(LayerFiles::Single(FileSource::Published(Publisher::Samples, format!("v{tag}.tar.gz"))));
-        spec.after_wheels.extend(shell!("toolkit.sh", unpack_samples, folder = folder, files = FILES_DIR).commands());
+        let tag = TAGS
+            .iter()
+            .map(|tag| CudaVersion::new(tag))
+            .rfind(|tag| !toolkit.version.is_below(tag))?;
+        spec.files = Some(LayerFiles::Single(FileSource::Published(
+            Publisher::Samples,
+            format!("v{tag}.tar.gz"),
+        )));
+        spec.after_wheels.extend(
+            shell!(
+                "toolkit.sh",
+                unpack_samples,
+                folder = folder,
+                files = FILES_DIR
+            )
+            .commands(),
+        );
     }
     Some(spec)
 }

@@ -35,7 +35,10 @@ impl Lock {
     /// Returns the debs, wheels, files, extensions, build tools and downloads, in that order. Those
     /// of stages are not included; use [`Self::with_stages`] for them.
     pub fn artifacts(&self) -> impl Iterator<Item = Artifact<'_>> {
-        let tools = self.extensions.iter().flat_map(|extension| &extension.tools);
+        let tools = self
+            .extensions
+            .iter()
+            .flat_map(|extension| &extension.tools);
         self.debs
             .iter()
             .map(Artifact::deb)
@@ -49,7 +52,14 @@ impl Lock {
 
 impl<'a> Artifact<'a> {
     fn new(kind: ArtifactKind, name: &'a str, blob: Blob) -> Self {
-        Self { kind, name, version: None, layer: None, file_name: None, blob }
+        Self {
+            kind,
+            name,
+            version: None,
+            layer: None,
+            file_name: None,
+            blob,
+        }
     }
 
     fn deb(deb: &'a Deb) -> Self {
@@ -70,7 +80,10 @@ impl<'a> Artifact<'a> {
     }
 
     fn file(file: &'a LockedFile) -> Self {
-        Self { layer: Some(&file.layer), ..Self::new(ArtifactKind::File, file.name.as_str(), file.blob) }
+        Self {
+            layer: Some(&file.layer),
+            ..Self::new(ArtifactKind::File, file.name.as_str(), file.blob)
+        }
     }
 
     fn extension(extension: &'a LockedExtension) -> Self {
@@ -78,12 +91,20 @@ impl<'a> Artifact<'a> {
         Self {
             version: commit.or_else(|| extension.version.as_ref().map(ToString::to_string)),
             file_name: Some(extension.file.as_str()),
-            ..Self::new(ArtifactKind::Extension, extension.name.as_ref(), extension.blob)
+            ..Self::new(
+                ArtifactKind::Extension,
+                extension.name.as_ref(),
+                extension.blob,
+            )
         }
     }
 
     fn build_tool(tool: &'a Wheel) -> Self {
-        Self { kind: ArtifactKind::BuildTool, layer: None, ..Self::wheel(tool) }
+        Self {
+            kind: ArtifactKind::BuildTool,
+            layer: None,
+            ..Self::wheel(tool)
+        }
     }
 
     fn download(download: &'a LockedDownload) -> Self {

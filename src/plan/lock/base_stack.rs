@@ -39,13 +39,21 @@ impl BaseStack {
         }
         recipe.python = self.python.clone().or(recipe.python);
         for (framework, wanted) in &mut recipe.frameworks {
-            let Some(version) = self.frameworks.get(&framework.to_string()) else { continue };
+            let Some(version) = self.frameworks.get(&framework.to_string()) else {
+                continue;
+            };
             // NVIDIA's own builds have prerelease versions, which the tables do not describe.
             let release = (!version.any_prerelease()).then(|| version.clone().without_local());
             wanted.from_base = true;
-            wanted.version = release.map(VersionSpecifier::equals_version).into_iter().collect();
+            wanted.version = release
+                .map(VersionSpecifier::equals_version)
+                .into_iter()
+                .collect();
             if *framework == Framework::Torch && !wanted.version.is_empty() {
-                wanted.variant = self.torch_cuda.as_ref().map(|cuda| format!("cu{}{}", cuda.major(), cuda.minor()));
+                wanted.variant = self
+                    .torch_cuda
+                    .as_ref()
+                    .map(|cuda| format!("cu{}{}", cuda.major(), cuda.minor()));
             }
         }
         recipe
@@ -69,15 +77,25 @@ impl BasePins {
     /// Collects the pins of a base image. `record` is the lock stored in it, if cudabox built it,
     /// and `constraints` are the lines of its pip constraint files.
     pub fn of<'a>(record: Option<&Lock>, constraints: impl Iterator<Item = &'a str>) -> Self {
-        let mut pins = record.and_then(|lock| Some(lock.stack.base.as_ref()?.pins.clone())).unwrap_or_default();
+        let mut pins = record
+            .and_then(|lock| Some(lock.stack.base.as_ref()?.pins.clone()))
+            .unwrap_or_default();
         pins.constraints.extend(constraints.map(String::from));
         let Some(lock) = record else { return pins };
         let inputs = |key: &str| lock.asked.get(key).into_iter().flatten().cloned();
         pins.requirements.extend(inputs("pip"));
         pins.constraints.extend(inputs("constraints"));
         pins.overrides.extend(inputs("overrides"));
-        pins.requirements.extend(lock.extensions.iter().map(|extension| extension.name.to_string()));
-        for wheel in lock.wheels.iter().filter(|wheel| Framework::of_wheel(wheel.name.as_ref()).is_some()) {
+        pins.requirements.extend(
+            lock.extensions
+                .iter()
+                .map(|extension| extension.name.to_string()),
+        );
+        for wheel in lock
+            .wheels
+            .iter()
+            .filter(|wheel| Framework::of_wheel(wheel.name.as_ref()).is_some())
+        {
             pins.requirements.push(wheel.name.to_string());
             // Up to 2.2, torch was compiled against NumPy 1 but does not declare it.
             if wheel.name.as_ref() == "torch" && wheel.version < Version::new([2, 3]) {
@@ -94,13 +112,26 @@ impl BasePins {
     /// Returns a note that lists the base's version limits, since the recipe does not show them.
     pub fn note(&self) -> Option<Finding> {
         const MAX_SHOWN: usize = 5;
-        let limits = self.requirements.iter().chain(&self.constraints).filter(|line| line.contains(['<', '=', '>']));
+        let limits = self
+            .requirements
+            .iter()
+            .chain(&self.constraints)
+            .filter(|line| line.contains(['<', '=', '>']));
         let limits = Vec::from_iter(BTreeSet::from_iter(limits));
-        let mut shown = Vec::from_iter(limits.iter().take(MAX_SHOWN).map(|line| format!("`{line}`")));
+        let mut shown = Vec::from_iter(
+            limits
+                .iter()
+                .take(MAX_SHOWN)
+                .map(|line| format!("`{line}`")),
+        );
         if limits.len() > MAX_SHOWN {
             shown.push(format!("{} more", limits.len() - MAX_SHOWN));
         }
-        let note = Finding::note(Cause::HeldBack, format!("the base pins {}", join_words(shown, "and")));
-        (!limits.is_empty()).then(|| note.with_fix("to override a pin, name the version that you want under `pip`"))
+        let note = Finding::note(
+            Cause::HeldBack,
+            format!("the base pins {}", join_words(shown, "and")),
+        );
+        (!limits.is_empty())
+            .then(|| note.with_fix("to override a pin, name the version that you want under `pip`"))
     }
 }

@@ -36,7 +36,12 @@ impl fmt::Display for LockChange {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match (&self.from, &self.to) {
             (Some(before), Some(after)) => write!(f, "~ {} {before} -> {after}", self.name),
-            (None, after) => write!(f, "+ {} {}", self.name, after.as_deref().unwrap_or_default()),
+            (None, after) => write!(
+                f,
+                "+ {} {}",
+                self.name,
+                after.as_deref().unwrap_or_default()
+            ),
             (Some(before), None) => write!(f, "- {} {before}", self.name),
         }
     }
@@ -53,7 +58,12 @@ pub fn changes(old: &Lock, new: &Lock) -> Vec<LockChange> {
         let from = old.get(key).cloned();
         let to = new.get(key).cloned();
         if from != to {
-            changes.push(LockChange { name: name.clone(), kind: *kind, from, to });
+            changes.push(LockChange {
+                name: name.clone(),
+                kind: *kind,
+                from,
+                to,
+            });
         }
     }
     changes
@@ -66,21 +76,31 @@ fn versions(lock: &Lock) -> BTreeMap<(String, LockEntryKind), String> {
     for artifact in lock.artifacts() {
         let kind = match artifact.kind {
             ArtifactKind::Deb(_) => LockEntryKind::Deb,
-            ArtifactKind::Wheel if artifact.layer != Some(VENV_LAYER) => LockEntryKind::ToolkitWheel,
+            ArtifactKind::Wheel if artifact.layer != Some(VENV_LAYER) => {
+                LockEntryKind::ToolkitWheel
+            }
             ArtifactKind::Wheel | ArtifactKind::Extension => LockEntryKind::Wheel,
             ArtifactKind::File | ArtifactKind::Download => LockEntryKind::File,
             ArtifactKind::BuildTool => continue,
         };
-        let version = artifact.version.unwrap_or_else(|| artifact.blob.sha256.short());
+        let version = artifact
+            .version
+            .unwrap_or_else(|| artifact.blob.sha256.short());
         all.insert((artifact.name.to_owned(), kind), version);
     }
 
     if let Some(base) = &lock.base {
-        all.insert(("base".to_owned(), LockEntryKind::Image), base_version(base));
+        all.insert(
+            ("base".to_owned(), LockEntryKind::Image),
+            base_version(base),
+        );
     }
     for locked in &lock.images {
         let name = format!("{}:{}", locked.image.repository(), locked.image.tag());
-        all.insert((name, LockEntryKind::Image), Sha256::of(locked.layers.concat()).short());
+        all.insert(
+            (name, LockEntryKind::Image),
+            Sha256::of(locked.layers.concat()).short(),
+        );
     }
 
     // A stage's packages are listed only where they differ from the image's.
@@ -99,6 +119,7 @@ fn base_version(base: &LockedBase) -> String {
         return base.image.to_string();
     }
     // A local image has no digest, so its layers and configuration identify it.
-    let content = base.layers.concat() + &base.config.map(|hash| hash.to_string()).unwrap_or_default();
+    let content =
+        base.layers.concat() + &base.config.map(|hash| hash.to_string()).unwrap_or_default();
     format!("{} ({})", base.image, Sha256::of(&content).short())
 }

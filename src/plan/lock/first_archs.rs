@@ -13,10 +13,22 @@ const CAPABILITIES: [(u32, [u32; 2], &str); 9] = [
     (11, [0, 0], "35 37 50 52 53 60 61 62 70 72 75 80"),
     (11, [1, 3], "35 37 50 52 53 60 61 62 70 72 75 80 86"),
     (11, [4, 7], "35 37 50 52 53 60 61 62 70 72 75 80 86 87"),
-    (11, [8, 8], "35 37 50 52 53 60 61 62 70 72 75 80 86 87 89 90"),
+    (
+        11,
+        [8, 8],
+        "35 37 50 52 53 60 61 62 70 72 75 80 86 87 89 90",
+    ),
     (12, [0, 6], "50 52 53 60 61 62 70 72 75 80 86 87 89 90"),
-    (12, [8, 8], "50 52 53 60 61 62 70 72 75 80 86 87 89 90 100 101 120"),
-    (12, [9, 9], "50 52 53 60 61 62 70 72 75 80 86 87 89 90 100 101 103 120 121"),
+    (
+        12,
+        [8, 8],
+        "50 52 53 60 61 62 70 72 75 80 86 87 89 90 100 101 120",
+    ),
+    (
+        12,
+        [9, 9],
+        "50 52 53 60 61 62 70 72 75 80 86 87 89 90 100 101 103 120 121",
+    ),
     (13, [0, 3], "75 80 86 87 88 89 90 100 103 110 120 121"),
     (13, [4, 5], "75 80 86 87 88 89 90 100 103 107 110 120 121"),
 ];
@@ -24,15 +36,27 @@ const CAPABILITIES: [(u32, [u32; 2], &str); 9] = [
 /// Returns, for each target GPU, the highest capability that nvcc supported up to the GPU's own, or
 /// else the GPU's own.
 pub fn for_target_gpus(recipe: &Recipe, cuda: &CudaVersion) -> Vec<CodeArch> {
-    let row = CAPABILITIES
-        .iter()
-        .find(|(major, [first, last], _)| cuda.major() == *major && (*first..=*last).contains(&cuda.minor()));
+    let row = CAPABILITIES.iter().find(|(major, [first, last], _)| {
+        cuda.major() == *major && (*first..=*last).contains(&cuda.minor())
+    });
     let known = Vec::from_iter(
-        row.iter().flat_map(|(.., list)| list.split(' ')).filter_map(|number| number.parse().ok().map(Sm)),
+        row.iter()
+            .flat_map(|(.., list)| list.split(' '))
+            .filter_map(|number| number.parse().ok().map(Sm)),
     );
     let nearest = |target: Sm| {
-        let sm = known.iter().copied().rfind(|sm| *sm <= target).unwrap_or(target);
-        CodeArch { sm, suffix: None, ptx: !sm.cubin_runs_on(target) }
+        let sm = known
+            .iter()
+            .copied()
+            .rfind(|sm| *sm <= target)
+            .unwrap_or(target);
+        CodeArch {
+            sm,
+            suffix: None,
+            ptx: !sm.cubin_runs_on(target),
+        }
     };
-    BTreeSet::from_iter(recipe.gpus().map(|gpu| nearest(gpu.sm))).into_iter().collect()
+    BTreeSet::from_iter(recipe.gpus().map(|gpu| nearest(gpu.sm)))
+        .into_iter()
+        .collect()
 }

@@ -17,10 +17,12 @@ use super::{BaseStack, matrix};
 use crate::files;
 use crate::formats::deb::Origin;
 use crate::formats::wheel::Toolchain;
-use crate::model::version::{CudaVersion, CudnnVersion, GccVersion, NcclVersion, PythonVersion, TensorrtVersion};
+use crate::model::version::{
+    CudaVersion, CudnnVersion, GccVersion, NcclVersion, PythonVersion, TensorrtVersion,
+};
 use crate::model::{
-    Blob, DebVersion, Error, Ident, ImageRef, RelativePath, Result, SafeName, Sha256, SourceText, Span,
-    pinned_requirement,
+    Blob, DebVersion, Error, Ident, ImageRef, RelativePath, Result, SafeName, Sha256, SourceText,
+    Span, pinned_requirement,
 };
 use crate::plan::layers::{EXTENSIONS_LAYER, Publisher};
 
@@ -30,7 +32,8 @@ pub const FORMAT: u32 = 1;
 /// cudabox must refuse it because it would leave those sdists out.
 pub const FORMAT_WITH_SDISTS: u32 = 3;
 const MAX_BYTES: u64 = 16 << 20;
-pub const HEADER: &str = "# Written by `cudabox lock`. Commit it beside its recipe, and do not edit it.\n";
+pub const HEADER: &str =
+    "# Written by `cudabox lock`. Commit it beside its recipe, and do not edit it.\n";
 
 /// The exact versions and files of one image.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -126,7 +129,9 @@ impl LockedBase {
     /// Returns whether this entry locks `reference`.
     pub fn is_for(&self, reference: &ImageRef) -> bool {
         (self.image.repository(), self.image.tag()) == (reference.repository(), reference.tag())
-            && reference.digest().is_none_or(|digest| Some(digest) == self.image.digest())
+            && reference
+                .digest()
+                .is_none_or(|digest| Some(digest) == self.image.digest())
     }
 }
 
@@ -202,7 +207,13 @@ impl LockedExtension {
 
     /// Returns the extension's source in the form of an index file, if its version is known.
     pub fn as_source(&self) -> Option<Wheel> {
-        let Self { name, version, file, blob, .. } = self.clone();
+        let Self {
+            name,
+            version,
+            file,
+            blob,
+            ..
+        } = self.clone();
         Some(Wheel {
             name,
             version: version?,
@@ -255,18 +266,32 @@ impl Lock {
     pub fn from_text(name: &str, text: &str) -> Result<Self> {
         // A valid lock is parsed only once. Otherwise, the format version decides which error to
         // report.
-        if let Ok(lock @ Self { format: FORMAT | FORMAT_WITH_SDISTS, .. }) = toml::from_str(text) {
+        if let Ok(
+            lock @ Self {
+                format: FORMAT | FORMAT_WITH_SDISTS,
+                ..
+            },
+        ) = toml::from_str(text)
+        {
             return Ok(lock);
         }
-        let source = Arc::new(SourceText { name: name.into(), text: text.into() });
+        let source = Arc::new(SourceText {
+            name: name.into(),
+            text: text.into(),
+        });
         match format_of(&source)? {
             FORMAT | FORMAT_WITH_SDISTS => parse(&source),
             matrix::FORMAT | matrix::FORMAT_WITH_SDISTS => Err(Error::input(
-                format!("{name} is the lock of a whole matrix, but the lock of one image is needed"),
+                format!(
+                    "{name} is the lock of a whole matrix, but the lock of one image is needed"
+                ),
                 "build the matrix, and then name the image of one entry",
             )),
             format => Err(Error::input(
-                format!("{name} has format {format}, and this cudabox reads up to {}", matrix::FORMAT_WITH_SDISTS),
+                format!(
+                    "{name} has format {format}, and this cudabox reads up to {}",
+                    matrix::FORMAT_WITH_SDISTS
+                ),
                 "upgrade cudabox",
             )),
         }
@@ -274,12 +299,15 @@ impl Lock {
 
     /// Returns this lock with the date of `earlier` if no version has changed since.
     pub fn keeping_date_if_unchanged(self, earlier: Option<&Self>) -> Self {
-        let date = earlier.filter(|earlier| earlier.has_versions_of(&self)).map_or(self.date, |earlier| earlier.date);
+        let date = earlier
+            .filter(|earlier| earlier.has_versions_of(&self))
+            .map_or(self.date, |earlier| earlier.date);
         Self { date, ..self }
     }
 
     pub fn to_text(&self) -> String {
-        HEADER.to_owned() + &toml::to_string_pretty(self).expect("text, numbers, lists and maps are always TOML")
+        HEADER.to_owned()
+            + &toml::to_string_pretty(self).expect("text, numbers, lists and maps are always TOML")
     }
 }
 
@@ -296,9 +324,19 @@ pub fn format_of(source: &Arc<SourceText>) -> Result<u32> {
 pub fn parse<T: DeserializeOwned>(source: &Arc<SourceText>) -> Result<T> {
     toml::from_str(&source.text).map_err(|error| {
         let has_conflict = source.text.lines().any(|line| line.starts_with("<<<<<<<"));
-        let why = if has_conflict { "it holds an unfinished merge" } else { error.message().trim() };
-        let place = error.span().map(|range| Span { source: source.clone(), range });
-        Error::input(format!("cannot read {}: {why}", source.name), "restore it, or remove it and run `cudabox lock`")
-            .with_span(place)
+        let why = if has_conflict {
+            "it holds an unfinished merge"
+        } else {
+            error.message().trim()
+        };
+        let place = error.span().map(|range| Span {
+            source: source.clone(),
+            range,
+        });
+        Error::input(
+            format!("cannot read {}: {why}", source.name),
+            "restore it, or remove it and run `cudabox lock`",
+        )
+        .with_span(place)
     })
 }

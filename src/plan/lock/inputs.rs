@@ -18,18 +18,29 @@ pub type LockInputs = BTreeMap<String, Vec<String>>;
 pub const CUPY_KEY: &str = "cupy";
 
 fn cupy_input(recipe: &Recipe) -> String {
-    check::named_cuda_major(recipe, Framework::Cupy)
-        .map_or("for the toolkit".into(), |major| format!("for CUDA {major}"))
+    check::named_cuda_major(recipe, Framework::Cupy).map_or("for the toolkit".into(), |major| {
+        format!("for CUDA {major}")
+    })
 }
 
 /// Returns the recipe's lock inputs in canonical spelling. That spelling is part of the lock
 /// format.
 pub fn lock_inputs(recipe: &Recipe) -> LockInputs {
     fn sorted(items: impl IntoIterator<Item = impl Display>) -> Vec<String> {
-        items.into_iter().map(|item| item.to_string()).collect::<BTreeSet<_>>().into_iter().collect()
+        items
+            .into_iter()
+            .map(|item| item.to_string())
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect()
     }
     fn join_words(words: impl IntoIterator<Item = Option<String>>) -> String {
-        words.into_iter().flatten().filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ")
+        words
+            .into_iter()
+            .flatten()
+            .filter(|word| !word.is_empty())
+            .collect::<Vec<_>>()
+            .join(" ")
     }
     // A local file is recorded by name, because its path depends on the working folder. Its hash
     // identifies it.
@@ -45,12 +56,18 @@ pub fn lock_inputs(recipe: &Recipe) -> LockInputs {
         Base::Image(image) => image.to_string(),
     };
     let cuda = &recipe.cuda;
-    let toolkits = cuda
-        .toolkits
-        .iter()
-        .map(|toolkit| join_words([Some(format!("{} from {}", toolkit.version, toolkit.from)), file(&toolkit.file)]));
+    let toolkits = cuda.toolkits.iter().map(|toolkit| {
+        join_words([
+            Some(format!("{} from {}", toolkit.version, toolkit.from)),
+            file(&toolkit.file),
+        ])
+    });
     let cudnn = recipe.cudnn.iter().map(|cudnn| {
-        join_words([Some(cudnn.version.to_string()), cudnn.from.map(|from| format!("from {from}")), file(&cudnn.file)])
+        join_words([
+            Some(cudnn.version.to_string()),
+            cudnn.from.map(|from| format!("from {from}")),
+            file(&cudnn.file),
+        ])
     });
     let frameworks = recipe.frameworks.iter().map(|(framework, wanted)| {
         let name = format!("{framework}{}", sorted(wanted.version.iter()).join(","));
@@ -62,79 +79,134 @@ pub fn lock_inputs(recipe: &Recipe) -> LockInputs {
         ])
     });
     let targets = recipe.targets.iter().map(|target| {
-        join_words([target.gpu.as_ref().map(|gpu| gpu.sm.to_string()), target.driver.as_ref().map(ToString::to_string)])
+        join_words([
+            target.gpu.as_ref().map(|gpu| gpu.sm.to_string()),
+            target.driver.as_ref().map(ToString::to_string),
+        ])
     });
 
-    let keys = [
-        ("os", vec![recipe.os.id()]),
-        ("arch", sorted([recipe.arch])),
-        ("base", vec![base]),
-        ("cuda", toolkits.collect()),
-        ("profile", sorted([cuda.profile])),
-        ("compat", sorted(cuda.compat.then_some(true))),
-        ("tools", sorted(&cuda.tools)),
-        ("cudnn", sorted(cudnn)),
-        ("nccl", sorted(&recipe.nccl)),
-        ("tensorrt", sorted(&recipe.tensorrt)),
-        (
-            "apt-sources",
-            sorted(
-                recipe
-                    .apt_sources
-                    .iter()
-                    .map(|source| format!("{} {} {}", source.name, source.line(), source.fingerprint)),
+    let keys =
+        [
+            ("os", vec![recipe.os.id()]),
+            ("arch", sorted([recipe.arch])),
+            ("base", vec![base]),
+            ("cuda", toolkits.collect()),
+            ("profile", sorted([cuda.profile])),
+            ("compat", sorted(cuda.compat.then_some(true))),
+            ("tools", sorted(&cuda.tools)),
+            ("cudnn", sorted(cudnn)),
+            ("nccl", sorted(&recipe.nccl)),
+            ("tensorrt", sorted(&recipe.tensorrt)),
+            (
+                "apt-sources",
+                sorted(recipe.apt_sources.iter().map(|source| {
+                    format!("{} {} {}", source.name, source.line(), source.fingerprint)
+                })),
             ),
-        ),
-        ("gcc", sorted(&recipe.gcc)),
-        (
-            "python",
-            sorted(recipe.python.iter().map(|python| {
-                join_words([Some(python.to_string()), recipe.python_from_base.then(|| "from base".into())])
-            })),
-        ),
-        ("frameworks", sorted(frameworks)),
-        (CUPY_KEY, sorted(recipe.frameworks.contains_key(&Framework::Cupy).then(|| cupy_input(recipe)))),
-        ("targets", sorted(targets)),
-        ("archs", sorted(&recipe.archs)),
-        ("apt", sorted(&recipe.apt)),
-        ("pip", sorted(&recipe.pip)),
-        ("constraints", sorted(&recipe.constraints)),
-        ("overrides", sorted(&recipe.overrides)),
-        ("indexes", sorted(recipe.indexes.iter().map(|(name, role)| format!("{name} from {role}")))),
-        ("extensions", sorted(recipe.extensions.iter().map(extension_input))),
-        ("user", sorted(recipe.needs_useradd().then_some("named"))),
-        ("downloads", sorted(recipe.downloads())),
-        ("images", sorted(recipe.copy_source_images())),
-        ("stages", sorted(recipe.stages.iter().map(|stage| &stage.name))),
-    ];
-    keys.into_iter().filter(|(_, values)| !values.is_empty()).map(|(key, values)| (key.to_owned(), values)).collect()
+            ("gcc", sorted(&recipe.gcc)),
+            (
+                "python",
+                sorted(recipe.python.iter().map(|python| {
+                    join_words([
+                        Some(python.to_string()),
+                        recipe.python_from_base.then(|| "from base".into()),
+                    ])
+                })),
+            ),
+            ("frameworks", sorted(frameworks)),
+            (
+                CUPY_KEY,
+                sorted(
+                    recipe
+                        .frameworks
+                        .contains_key(&Framework::Cupy)
+                        .then(|| cupy_input(recipe)),
+                ),
+            ),
+            ("targets", sorted(targets)),
+            ("archs", sorted(&recipe.archs)),
+            ("apt", sorted(&recipe.apt)),
+            ("pip", sorted(&recipe.pip)),
+            ("constraints", sorted(&recipe.constraints)),
+            ("overrides", sorted(&recipe.overrides)),
+            (
+                "indexes",
+                sorted(
+                    recipe
+                        .indexes
+                        .iter()
+                        .map(|(name, role)| format!("{name} from {role}")),
+                ),
+            ),
+            (
+                "extensions",
+                sorted(recipe.extensions.iter().map(extension_input)),
+            ),
+            ("user", sorted(recipe.needs_useradd().then_some("named"))),
+            ("downloads", sorted(recipe.downloads())),
+            ("images", sorted(recipe.copy_source_images())),
+            (
+                "stages",
+                sorted(recipe.stages.iter().map(|stage| &stage.name)),
+            ),
+        ];
+    keys.into_iter()
+        .filter(|(_, values)| !values.is_empty())
+        .map(|(key, values)| (key.to_owned(), values))
+        .collect()
 }
 
 /// Returns an extension's line. It must start with the source, which `resolve::extensions` reads
 /// back.
 fn extension_input(extension: &Extension) -> String {
     let extras = extension.extras.iter().map(|extra| format!(" [{extra}]"));
-    let tools = extension.build_requires.iter().map(|tool| format!(" with {tool}"));
+    let tools = extension
+        .build_requires
+        .iter()
+        .map(|tool| format!(" with {tool}"));
     let isolation = (!extension.is_isolated).then(|| " without isolation".to_owned());
-    [extension.to_string()].into_iter().chain(extras).chain(isolation).chain(tools).collect()
+    [extension.to_string()]
+        .into_iter()
+        .chain(extras)
+        .chain(isolation)
+        .chain(tools)
+        .collect()
 }
 
 /// Returns the lines of `inputs` that request the extension `name`.
-pub fn extension_lines<'a>(inputs: &'a LockInputs, name: &'a PackageName) -> impl Iterator<Item = &'a String> {
-    let names_package = |line: &&String| line.split([' ', '=', '<', '>', '!', '~']).next() == Some(name.as_ref());
-    inputs.get("extensions").into_iter().flatten().filter(names_package)
+pub fn extension_lines<'a>(
+    inputs: &'a LockInputs,
+    name: &'a PackageName,
+) -> impl Iterator<Item = &'a String> {
+    let names_package =
+        |line: &&String| line.split([' ', '=', '<', '>', '!', '~']).next() == Some(name.as_ref());
+    inputs
+        .get("extensions")
+        .into_iter()
+        .flatten()
+        .filter(names_package)
 }
 
 /// Returns a stage's name with a hash of its lock inputs, variables, steps and settings.
 pub fn stage_fingerprint(Stage { name, recipe }: &Stage) -> String {
     let steps = Vec::from_iter(recipe.steps.iter().map(ToString::to_string));
-    let whole = (lock_inputs(recipe), recipe.cuda.keep_static, &recipe.env, steps, &recipe.image);
+    let whole = (
+        lock_inputs(recipe),
+        recipe.cuda.keep_static,
+        &recipe.env,
+        steps,
+        &recipe.image,
+    );
     format!("{name} ({})", CacheKey::new("stage", whole).short())
 }
 
 /// Returns the keys whose values differ.
 pub fn changed_keys<'a>(old: &'a LockInputs, new: &'a LockInputs) -> BTreeSet<&'a str> {
-    old.keys().chain(new.keys()).filter(|key| old.get(*key) != new.get(*key)).map(String::as_str).collect()
+    old.keys()
+        .chain(new.keys())
+        .filter(|key| old.get(*key) != new.get(*key))
+        .map(String::as_str)
+        .collect()
 }
 
 #[cfg(test)]
@@ -143,8 +215,16 @@ mod tests {
 
     #[test]
     fn an_extensions_line_is_found_by_its_whole_name() {
-        let lines = ["ops-extra==1", "ops", "ops>=2 without isolation", "ops @ https://example.com/ops.tar.gz"];
+        let lines = [
+            "ops-extra==1",
+            "ops",
+            "ops>=2 without isolation",
+            "ops @ https://example.com/ops.tar.gz",
+        ];
         let inputs = LockInputs::from([("extensions".into(), lines.map(String::from).into())]);
-        assert_eq!(Vec::from_iter(extension_lines(&inputs, &"ops".parse().unwrap())), lines[1..]);
+        assert_eq!(
+            Vec::from_iter(extension_lines(&inputs, &"ops".parse().unwrap())),
+            lines[1..]
+        );
     }
 }

@@ -54,7 +54,10 @@ impl Lockfile {
 
         let mut locks = BTreeMap::new();
         for range in starts.windows(2).map(|pair| pair[0]..pair[1]) {
-            let section = Arc::new(SourceText { name: whole.name.clone(), text: whole.text[range.clone()].into() });
+            let section = Arc::new(SourceText {
+                name: whole.name.clone(),
+                text: whole.text[range.clone()].into(),
+            });
             let relocate_error = |mut error: Error| {
                 if let Some(place) = &mut error.finding.span {
                     place.range = place.range.start + range.start..place.range.end + range.start;
@@ -64,15 +67,30 @@ impl Lockfile {
             };
             files::check_toml_size(&section.name, &section.text)?;
             if range.start == 0
-                && !matches!(format::format_of(&section).map_err(relocate_error)?, FORMAT | FORMAT_WITH_SDISTS)
+                && !matches!(
+                    format::format_of(&section).map_err(relocate_error)?,
+                    FORMAT | FORMAT_WITH_SDISTS
+                )
             {
                 files::check_toml_size(&whole.name, &whole.text)?;
-                return Ok(Self(BTreeMap::from([(String::new(), Lock::from_text(&whole.name, &whole.text)?)])));
+                return Ok(Self(BTreeMap::from([(
+                    String::new(),
+                    Lock::from_text(&whole.name, &whole.text)?,
+                )])));
             }
-            for (name, lock) in format::parse::<MatrixSection>(&section).map_err(relocate_error)?.entry {
+            for (name, lock) in format::parse::<MatrixSection>(&section)
+                .map_err(relocate_error)?
+                .entry
+            {
                 if locks.insert(name.clone(), lock).is_some() {
-                    let message = format!("cannot read {}: it has the entry `{name}` twice", whole.name);
-                    return Err(Error::input(message, "restore it, or remove it and run `cudabox lock`"));
+                    let message = format!(
+                        "cannot read {}: it has the entry `{name}` twice",
+                        whole.name
+                    );
+                    return Err(Error::input(
+                        message,
+                        "restore it, or remove it and run `cudabox lock`",
+                    ));
                 }
             }
         }
@@ -91,8 +109,14 @@ impl Lockfile {
     pub fn write(&self, path: &Path) -> Result<()> {
         let text = self.to_text();
         if text.len() as u64 > MAX_BYTES {
-            let message = format!("{} would be larger than 256 MiB, which cudabox does not read", path.display());
-            return Err(Error::input(message, "split the matrix over several recipes that extend one"));
+            let message = format!(
+                "{} would be larger than 256 MiB, which cudabox does not read",
+                path.display()
+            );
+            return Err(Error::input(
+                message,
+                "split the matrix over several recipes that extend one",
+            ));
         }
         files::write_atomically(path, text.as_bytes())
     }
@@ -103,9 +127,20 @@ impl Lockfile {
         {
             return lock.to_text();
         }
-        let has_sdists = self.0.values().any(|lock| lock.format == format::FORMAT_WITH_SDISTS);
-        let file = MatrixFile { format: if has_sdists { FORMAT_WITH_SDISTS } else { FORMAT }, entry: &self.0 };
-        HEADER.to_owned() + &toml::to_string_pretty(&file).expect("text, numbers, lists and maps are always TOML")
+        let has_sdists = self
+            .0
+            .values()
+            .any(|lock| lock.format == format::FORMAT_WITH_SDISTS);
+        let file = MatrixFile {
+            format: if has_sdists {
+                FORMAT_WITH_SDISTS
+            } else {
+                FORMAT
+            },
+            entry: &self.0,
+        };
+        HEADER.to_owned()
+            + &toml::to_string_pretty(&file).expect("text, numbers, lists and maps are always TOML")
     }
 }
 
@@ -125,8 +160,16 @@ fn section_boundaries(text: &str) -> Vec<usize> {
 
 /// Returns whether the line is `[entry.NAME]`, rather than the header of a table within an entry.
 fn begins_entry(line: &str) -> bool {
-    let Some(name) = line.trim().strip_prefix("[entry.").and_then(|rest| rest.strip_suffix(']')) else { return false };
-    let quoted = name.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+    let Some(name) = line
+        .trim()
+        .strip_prefix("[entry.")
+        .and_then(|rest| rest.strip_suffix(']'))
+    else {
+        return false;
+    };
+    let quoted = name
+        .strip_prefix('"')
+        .and_then(|rest| rest.strip_suffix('"'));
     quoted.map_or(!name.contains('.'), |name| !name.contains('"'))
 }
 
@@ -140,13 +183,21 @@ mod tests {
     async fn a_lock_of_format_2_fits_its_recipes_and_is_written_back_unchanged() {
         let recipe = Path::new(RECIPE);
         let locks = Lockfile::read(&Lock::path_for(recipe)).unwrap();
-        for (recipe, headline) in Recipe::load_all(recipe, &[], &[]).unwrap().iter().zip(["CUDA 12.8.1", "CUDA 12.9.0"])
+        for (recipe, headline) in Recipe::load_all(recipe, &[], &[])
+            .unwrap()
+            .iter()
+            .zip(["CUDA 12.8.1", "CUDA 12.9.0"])
         {
             let lock = locks.of(recipe).unwrap();
-            crate::resolve::check_up_to_date(lock, recipe).await.unwrap();
+            crate::resolve::check_up_to_date(lock, recipe)
+                .await
+                .unwrap();
             assert_eq!(lock.headline(), headline);
         }
-        assert_eq!(locks.to_text(), std::fs::read_to_string(Lock::path_for(recipe)).unwrap());
+        assert_eq!(
+            locks.to_text(),
+            std::fs::read_to_string(Lock::path_for(recipe)).unwrap()
+        );
     }
 
     #[test]
@@ -159,6 +210,13 @@ mod tests {
 
         let entries = &text[text.find("[entry.").unwrap()..];
         std::fs::write(&file, format!("{text}{entries}")).unwrap();
-        assert!(Lockfile::read(file.path()).err().unwrap().finding.message.contains("twice"));
+        assert!(
+            Lockfile::read(file.path())
+                .err()
+                .unwrap()
+                .finding
+                .message
+                .contains("twice")
+        );
     }
 }

@@ -17,7 +17,8 @@ pub use artifacts::{Artifact, ArtifactKind};
 pub use base_stack::{BasePins, BaseStack};
 pub use changes::{LockChange, changes};
 pub use format::{
-    Deb, FORMAT, FORMAT_WITH_SDISTS, Lock, LockedBase, LockedDownload, LockedExtension, LockedFile, LockedStack, Wheel,
+    Deb, FORMAT, FORMAT_WITH_SDISTS, Lock, LockedBase, LockedDownload, LockedExtension, LockedFile,
+    LockedStack, Wheel,
 };
 pub use inputs::{LockInputs, extension_lines, lock_inputs, stage_fingerprint};
 pub use matrix::{Lockfile, lock_entry_name};

@@ -9,29 +9,70 @@ use crate::model::{Error, ImageRef, Result, SafeName, join_words};
 impl Lock {
     /// Returns the display name and version of each main component, from CUDA up to the frameworks.
     pub(super) fn named_versions(&self) -> Vec<(String, String)> {
-        let LockedStack { cuda, cudnn, nccl, tensorrt, python, .. } = &self.stack;
+        let LockedStack {
+            cuda,
+            cudnn,
+            nccl,
+            tensorrt,
+            python,
+            ..
+        } = &self.stack;
         let mut rows = vec![("CUDA".into(), join_words(cuda, "and"))];
-        rows.extend(cudnn.iter().map(|version| ("cuDNN".into(), version.to_string())));
-        rows.extend(nccl.iter().map(|version| ("NCCL".into(), version.to_string())));
-        rows.extend(tensorrt.iter().map(|version| ("TensorRT".into(), version.to_string())));
-        rows.extend(python.iter().map(|version| ("Python".into(), version.to_string())));
-        let framework =
-            |wheel: &Wheel| Some((Framework::of_wheel(wheel.name.as_ref())?.to_string(), wheel.version.to_string()));
+        rows.extend(
+            cudnn
+                .iter()
+                .map(|version| ("cuDNN".into(), version.to_string())),
+        );
+        rows.extend(
+            nccl.iter()
+                .map(|version| ("NCCL".into(), version.to_string())),
+        );
+        rows.extend(
+            tensorrt
+                .iter()
+                .map(|version| ("TensorRT".into(), version.to_string())),
+        );
+        rows.extend(
+            python
+                .iter()
+                .map(|version| ("Python".into(), version.to_string())),
+        );
+        let framework = |wheel: &Wheel| {
+            Some((
+                Framework::of_wheel(wheel.name.as_ref())?.to_string(),
+                wheel.version.to_string(),
+            ))
+        };
         rows.extend(self.wheels.iter().filter_map(framework));
         let base_frameworks = self.stack.base.iter().flat_map(|base| &base.frameworks);
-        rows.extend(base_frameworks.map(|(name, version)| (SafeName::sanitize(name).to_string(), version.to_string())));
+        rows.extend(
+            base_frameworks
+                .map(|(name, version)| (SafeName::sanitize(name).to_string(), version.to_string())),
+        );
         rows
     }
 
     /// Returns a summary such as `CUDA 13.0.2, cuDNN 9.14.0.64, torch 2.11.0`.
     pub fn headline(&self) -> String {
-        self.named_versions().iter().map(|(name, version)| format!("{name} {version}")).collect::<Vec<_>>().join(", ")
+        self.named_versions()
+            .iter()
+            .map(|(name, version)| format!("{name} {version}"))
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 
     /// Returns the main versions for JSON output, where `cuda` is only the default toolkit.
     pub fn versions(&self) -> BTreeMap<String, String> {
-        let default = self.stack.cuda.first().map(|version| ("cuda".into(), version.to_string()));
-        self.named_versions().into_iter().map(|(name, version)| (name.to_lowercase(), version)).chain(default).collect()
+        let default = self
+            .stack
+            .cuda
+            .first()
+            .map(|version| ("cuda".into(), version.to_string()));
+        self.named_versions()
+            .into_iter()
+            .map(|(name, version)| (name.to_lowercase(), version))
+            .chain(default)
+            .collect()
     }
 
     /// Returns the entry of an image that a step copies from.

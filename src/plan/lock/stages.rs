@@ -8,7 +8,9 @@ use crate::recipe::{EXTENSIONS_STAGE, Profile, Recipe};
 
 impl Lock {
     pub fn stage(&self, name: &Ident) -> Result<&Self> {
-        self.stages.get(name).ok_or_else(|| Self::missing_entry_error(&format!("the stage `{name}`")))
+        self.stages
+            .get(name)
+            .ok_or_else(|| Self::missing_entry_error(&format!("the stage `{name}`")))
     }
 
     /// Returns this lock, followed by the locks of its stages.
@@ -19,12 +21,17 @@ impl Lock {
     /// Returns the sdists that the recipe does not name, which are compiled because their index has
     /// no wheel.
     pub fn implicit_sdists(&self) -> impl Iterator<Item = &LockedExtension> {
-        self.extensions.iter().filter(|extension| extension.needs.is_some())
+        self.extensions
+            .iter()
+            .filter(|extension| extension.needs.is_some())
     }
 
     /// Returns the largest toolchain that any implicit sdist needs.
     pub fn toolchain(&self) -> Toolchain {
-        self.implicit_sdists().filter_map(|sdist| sdist.needs).max().unwrap_or_default()
+        self.implicit_sdists()
+            .filter_map(|sdist| sdist.needs)
+            .max()
+            .unwrap_or_default()
     }
 
     /// Returns the recipe of the stage that compiles extensions, if the recipe or this lock has
@@ -35,7 +42,11 @@ impl Lock {
         }
         let stage = self.stages.get(&Ident::new_unchecked(EXTENSIONS_STAGE))?;
         let (needing_recipe, lock) = self.first_without_compiler(recipe)?;
-        Some(compiler_stage_recipe(&needing_recipe, lock, !stage.stack.gcc.is_empty()))
+        Some(compiler_stage_recipe(
+            &needing_recipe,
+            lock,
+            !stage.stack.gcc.is_empty(),
+        ))
     }
 
     /// Returns each stage with its recipe, including a compiler stage that only the lock has.
@@ -45,16 +56,22 @@ impl Lock {
             .stage_recipes()
             .filter(|(declared, _)| **declared != name)
             .map(|(declared, stage)| (declared.clone(), stage));
-        let compiler = self.compiler_stage(recipe).map(|stage| (name.clone(), stage));
+        let compiler = self
+            .compiler_stage(recipe)
+            .map(|stage| (name.clone(), stage));
         compiler.into_iter().chain(others).collect()
     }
 
     /// Returns the first of the image and its stages that has no nvcc but needs a compiler for its
     /// sdists.
     pub fn first_without_compiler(&self, recipe: &Recipe) -> Option<(Recipe, &Self)> {
-        let stages = recipe.stage_recipes().filter_map(|(name, stage)| Some((stage, self.stages.get(name)?)));
+        let stages = recipe
+            .stage_recipes()
+            .filter_map(|(name, stage)| Some((stage, self.stages.get(name)?)));
         let mut all = [(recipe.clone(), self)].into_iter().chain(stages);
-        all.find(|(recipe, lock)| !recipe.cuda.profile.has_nvcc() && lock.toolchain() > Toolchain::Python)
+        all.find(|(recipe, lock)| {
+            !recipe.cuda.profile.has_nvcc() && lock.toolchain() > Toolchain::Python
+        })
     }
 }
 
@@ -74,6 +91,9 @@ pub fn compiler_stage_recipe(recipe: &Recipe, lock: &Lock, has_nvcc: bool) -> Re
 
 /// Prefixes an error's message with the stage in which it occurred.
 pub fn error_in_stage(name: &Ident, mut error: Error) -> Error {
-    error.finding.message.insert_str(0, &format!("in the stage `{name}`, "));
+    error
+        .finding
+        .message
+        .insert_str(0, &format!("in the stage `{name}`, "));
     error
 }

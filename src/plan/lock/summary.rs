@@ -24,16 +24,23 @@ pub fn update_summary(file: &str, updates: &[LockUpdate]) -> String {
     let mut entries_by_change: BTreeMap<LockChange, Vec<&str>> = BTreeMap::new();
     let mut stacks = String::new();
     for LockUpdate { entry, old, new } in updates {
-        let bullet = entry.as_ref().map_or("- ".into(), |entry| format!("- {}: ", inline_code(entry)));
+        let bullet = entry
+            .as_ref()
+            .map_or("- ".into(), |entry| format!("- {}: ", inline_code(entry)));
         let before = old.as_ref().map(Lock::headline);
         let after = new.headline();
         match before {
             None => stacks += &format!("{bullet}newly locked: {after}\n"),
-            Some(before) if before != after => stacks += &format!("{bullet}{before} → **{after}**\n"),
+            Some(before) if before != after => {
+                stacks += &format!("{bullet}{before} → **{after}**\n")
+            }
             Some(_) => {}
         }
         for change in old.iter().flat_map(|old| changes(old, new)) {
-            entries_by_change.entry(change).or_default().push(entry.as_deref().unwrap_or_default());
+            entries_by_change
+                .entry(change)
+                .or_default()
+                .push(entry.as_deref().unwrap_or_default());
         }
     }
     let mut text = format!("### Update {}\n\n", inline_code(file));
@@ -41,13 +48,26 @@ pub fn update_summary(file: &str, updates: &[LockUpdate]) -> String {
         text += &format!("{stacks}\n");
     }
     if entries_by_change.is_empty() {
-        return text + if stacks.is_empty() { "Nothing has moved.\n" } else { "" };
+        return text
+            + if stacks.is_empty() {
+                "Nothing has moved.\n"
+            } else {
+                ""
+            };
     }
 
     let count = |from, to| {
-        entries_by_change.keys().filter(|change| (change.from.is_some(), change.to.is_some()) == (from, to)).count()
+        entries_by_change
+            .keys()
+            .filter(|change| (change.from.is_some(), change.to.is_some()) == (from, to))
+            .count()
     };
-    let tally = format!("{} changed, {} added, {} removed", count(true, true), count(false, true), count(true, false));
+    let tally = format!(
+        "{} changed, {} added, {} removed",
+        count(true, true),
+        count(false, true),
+        count(true, false)
+    );
     let is_matrix = updates.iter().any(|update| update.entry.is_some());
     let mut table = if is_matrix {
         "| package | kind | from | to | entries |\n| --- | --- | --- | --- | --- |\n".to_owned()
@@ -56,12 +76,19 @@ pub fn update_summary(file: &str, updates: &[LockUpdate]) -> String {
     };
     for (shown, (change, entries)) in entries_by_change.iter().enumerate() {
         if text.len() + table.len() > MAX_BYTES {
-            table += &format!("\nThe lock's diff has {} more.\n", pluralize(entries_by_change.len() - shown, "change"));
+            table += &format!(
+                "\nThe lock's diff has {} more.\n",
+                pluralize(entries_by_change.len() - shown, "change")
+            );
             break;
         }
-        let [from, to] =
-            [&change.from, &change.to].map(|version| version.as_deref().map(inline_code).unwrap_or_default());
-        table += &format!("| {} | {} | {from} | {to} |", inline_code(&change.name), change.kind);
+        let [from, to] = [&change.from, &change.to]
+            .map(|version| version.as_deref().map(inline_code).unwrap_or_default());
+        table += &format!(
+            "| {} | {} | {from} | {to} |",
+            inline_code(&change.name),
+            change.kind
+        );
         if !is_matrix {
             table += "\n";
         } else if entries.len() == updates.len() && entries.len() > 1 {

@@ -15,9 +15,13 @@ impl Lock {
     /// not record `env`, so that must be a later edit.
     pub fn verdict(&self, recipe: &Recipe) -> Verdict {
         let mut verdict = self.check_locked_stack(recipe);
-        let is_accepted_by_lock =
-            |finding: &Finding| !(self.stack.as_is || (self.stack.env_judged && finding.cause == Cause::GpuHidden));
-        for finding in verdict.findings.iter_mut().filter(|finding| finding.is_error() && is_accepted_by_lock(finding))
+        let is_accepted_by_lock = |finding: &Finding| {
+            !(self.stack.as_is || (self.stack.env_judged && finding.cause == Cause::GpuHidden))
+        };
+        for finding in verdict
+            .findings
+            .iter_mut()
+            .filter(|finding| finding.is_error() && is_accepted_by_lock(finding))
         {
             finding.severity = Severity::Warning;
             finding.message += "; the lock is used as it is";
@@ -28,7 +32,12 @@ impl Lock {
 
     /// Checks the recipe against the current tables, with every choice fixed to the locked one.
     fn check_locked_stack(&self, recipe: &Recipe) -> Verdict {
-        let available: Vec<_> = self.stack.cuda.iter().map(|version| Some(vec![version.clone()])).collect();
+        let available: Vec<_> = self
+            .stack
+            .cuda
+            .iter()
+            .map(|version| Some(vec![version.clone()]))
+            .collect();
         let with_base = self.stack.base.as_ref().map(|base| base.apply_to(recipe));
         let mut verdict = check::check_among(with_base.as_ref().unwrap_or(recipe), &available);
 
@@ -45,7 +54,12 @@ impl Lock {
             python.standalone = self.files.iter().any(|file| file.layer == "python");
         }
         if !self.stack.archs.is_empty() {
-            stack.archs = self.stack.archs.iter().filter_map(|arch| arch.as_str().parse().ok()).collect();
+            stack.archs = self
+                .stack
+                .archs
+                .iter()
+                .filter_map(|arch| arch.as_str().parse().ok())
+                .collect();
         } else if recipe.archs.is_empty() {
             stack.archs = first_archs::for_target_gpus(recipe, &stack.toolkit().version);
         }
@@ -55,7 +69,11 @@ impl Lock {
     /// Records the decisions that a later release might make differently.
     pub fn record_decisions(&mut self, recipe: &Recipe, stack: &Stack) {
         if recipe.archs.is_empty() {
-            self.stack.archs = stack.archs.iter().map(|arch| SafeName::sanitize(&arch.to_string())).collect();
+            self.stack.archs = stack
+                .archs
+                .iter()
+                .map(|arch| SafeName::sanitize(&arch.to_string()))
+                .collect();
         }
         self.stack.project_reader = recipe.evaluation.project.map(|reader| reader as u32);
         if recipe.evaluation.base != Default::default() {
@@ -72,12 +90,19 @@ impl Lock {
     /// locks do not record.
     pub fn has_versions_of(&self, other: &Self) -> bool {
         fn versions_only(lock: &Lock) -> Lock {
-            let mut copy = Lock { date: Default::default(), ..lock.clone() };
+            let mut copy = Lock {
+                date: Default::default(),
+                ..lock.clone()
+            };
             copy.stack.archs.clear();
             copy.stack.project_reader = None;
             copy.stack.as_is = false;
             copy.stack.env_judged = false;
-            copy.stages = lock.stages.iter().map(|(name, stage)| (name.clone(), versions_only(stage))).collect();
+            copy.stages = lock
+                .stages
+                .iter()
+                .map(|(name, stage)| (name.clone(), versions_only(stage)))
+                .collect();
             copy
         }
         versions_only(self) == versions_only(other)
@@ -86,7 +111,8 @@ impl Lock {
     /// Marks a recipe that matches this lock as locked, so that no command refuses it only because
     /// the tables have changed.
     pub fn mark_locked(&self, mut recipe: Recipe) -> Recipe {
-        let has_refused_edit = self.stack.env_judged && check::refused_variables(&recipe).next().is_some();
+        let has_refused_edit =
+            self.stack.env_judged && check::refused_variables(&recipe).next().is_some();
         recipe.is_locked = !self.stack.as_is && !has_refused_edit;
         recipe
     }
@@ -104,11 +130,19 @@ impl Lock {
         }
         if !changed.is_empty() {
             tracing::debug!(keys = ?changed, "the lock is stale");
-            return Err(stale_lock_error(join_words(changed.iter().map(|key| format!("`{key}`")), "and")));
+            return Err(stale_lock_error(join_words(
+                changed.iter().map(|key| format!("`{key}`")),
+                "and",
+            )));
         }
         for (name, stage) in recipe.stage_recipes() {
-            let stage_lock = self.stages.get(name).ok_or_else(|| stale_lock_error("`stages`".into()))?;
-            stage_lock.check_inputs_match(&stage).map_err(|error| error_in_stage(name, error))?;
+            let stage_lock = self
+                .stages
+                .get(name)
+                .ok_or_else(|| stale_lock_error("`stages`".into()))?;
+            stage_lock
+                .check_inputs_match(&stage)
+                .map_err(|error| error_in_stage(name, error))?;
         }
         Ok(())
     }
@@ -117,21 +151,42 @@ impl Lock {
     /// default index. For a project, that variant comes from the tables, so it changes when they
     /// gain, change or lose the row, although the wheel is the same.
     fn differs_in_default_variant(&self, recipe: &Recipe, current: &inputs::LockInputs) -> bool {
-        let torch = self.wheels.iter().find(|wheel| wheel.name.as_ref() == "torch" && wheel.torch_index.is_none());
-        let (Some(torch), Some(wanted)) = (torch, recipe.frameworks.get(&Framework::Torch)) else { return false };
-        let mut defaults =
-            Framework::Torch.builds().iter().filter(|build| build.on_default_index && build.version == torch.version);
+        let torch = self
+            .wheels
+            .iter()
+            .find(|wheel| wheel.name.as_ref() == "torch" && wheel.torch_index.is_none());
+        let (Some(torch), Some(wanted)) = (torch, recipe.frameworks.get(&Framework::Torch)) else {
+            return false;
+        };
+        let mut defaults = Framework::Torch
+            .builds()
+            .iter()
+            .filter(|build| build.on_default_index && build.version == torch.version);
         let without_variant = |lock_inputs: &inputs::LockInputs| {
-            let words = lock_inputs.get("frameworks").into_iter().flatten().flat_map(|line| line.split(' '));
-            let is_variant = |word: &&str| word.strip_prefix("cu").is_some_and(|digits| digits.parse::<u16>().is_ok());
+            let words = lock_inputs
+                .get("frameworks")
+                .into_iter()
+                .flatten()
+                .flat_map(|line| line.split(' '));
+            let is_variant = |word: &&str| {
+                word.strip_prefix("cu")
+                    .is_some_and(|digits| digits.parse::<u16>().is_ok())
+            };
             Vec::from_iter(words.filter(|word| !is_variant(word)).map(String::from))
         };
-        wanted.variant.as_ref().is_none_or(|variant| defaults.any(|build| build.variant == *variant))
+        wanted
+            .variant
+            .as_ref()
+            .is_none_or(|variant| defaults.any(|build| build.variant == *variant))
             && without_variant(&self.asked) == without_variant(current)
     }
 }
 
 /// Returns the error for a lock that is out of date because `what` changed.
 pub fn stale_lock_error(what: String) -> Error {
-    Error::refused(Cause::LockStale, format!("the lock is out of date: {what} changed"), "run `cudabox lock`")
+    Error::refused(
+        Cause::LockStale,
+        format!("the lock is out of date: {what} changed"),
+        "run `cudabox lock`",
+    )
 }

@@ -28,7 +28,11 @@ impl Apptainer {
         tracing::debug!("running `apptainer --version`");
         match command().arg("--version").output().await {
             Ok(_) => Ok(Self(())),
-            Err(error) => Err(Error::external(Cause::ToolUnavailable, format!("cannot run apptainer: {error}"), fix)),
+            Err(error) => Err(Error::external(
+                Cause::ToolUnavailable,
+                format!("cannot run apptainer: {error}"),
+                fix,
+            )),
         }
     }
 
@@ -37,21 +41,32 @@ impl Apptainer {
         let staging = staging_dir_for(out)?;
         let contents = build::image_contents(context, image).await?;
         let layout = staging.path().join("layout");
-        write_uncompressed_layout(&contents, &context.store, &layout).io_context("write", &layout)?;
+        write_uncompressed_layout(&contents, &context.store, &layout)
+            .io_context("write", &layout)?;
 
-        context.terminal.status("Converting", "the image with Apptainer");
+        context
+            .terminal
+            .status("Converting", "the image with Apptainer");
         let _spinner = context.terminal.spinner("apptainer build");
         let mut build = command();
         // The paths are relative, because Apptainer reads a colon in a path as the start of a tag.
-        build.current_dir(&staging).args(["build", "--disable-cache", "image.sif", "oci:layout"]);
+        build
+            .current_dir(&staging)
+            .args(["build", "--disable-cache", "image.sif", "oci:layout"]);
         tracing::debug!("running `apptainer build`");
-        let output = build.output().await.io_context("run", "apptainer".as_ref())?;
+        let output = build
+            .output()
+            .await
+            .io_context("run", "apptainer".as_ref())?;
         let stderr = String::from_utf8_lossy(&output.stderr);
         context.terminal.detail(&stderr);
         if !output.status.success() {
             let fix = "Apptainer unpacks the whole image first: if space ran out, point \
                        APPTAINER_TMPDIR at a larger disk";
-            return Err(Error::external(Cause::Apptainer, "Apptainer cannot make the SIF", fix).with_output(&stderr));
+            return Err(
+                Error::external(Cause::Apptainer, "Apptainer cannot make the SIF", fix)
+                    .with_output(&stderr),
+            );
         }
         fs::rename(staging.path().join("image.sif"), out).io_context("write", out)
     }
@@ -59,7 +74,11 @@ impl Apptainer {
 
 /// Writes an OCI layout whose layers are links into the cache. Compressing them, only for Apptainer
 /// to unpack them again, would take minutes.
-fn write_uncompressed_layout(contents: &ImageContents, store: &Store, folder: &Path) -> io::Result<()> {
+fn write_uncompressed_layout(
+    contents: &ImageContents,
+    store: &Store,
+    folder: &Path,
+) -> io::Result<()> {
     let blobs = folder.join("blobs/sha256");
     fs::create_dir_all(&blobs)?;
     let write_blob = |kind, bytes: &[u8]| -> io::Result<Value> {
@@ -72,13 +91,20 @@ fn write_uncompressed_layout(contents: &ImageContents, store: &Store, folder: &P
         files::symlink(&store.path(&id), &blobs.join(id.to_string()))?;
     }
 
-    let layers: Vec<_> = contents.layers.iter().map(|layer| descriptor("layer.v1.tar", *layer)).collect();
+    let layers: Vec<_> = contents
+        .layers
+        .iter()
+        .map(|layer| descriptor("layer.v1.tar", *layer))
+        .collect();
     let config = write_blob("config.v1+json", &contents.config)?;
     let manifest = json!({"schemaVersion": 2, "config": config, "layers": layers});
     let manifest = write_blob("manifest.v1+json", manifest.to_string().as_bytes())?;
     let index = json!({"schemaVersion": 2, "manifests": [manifest]});
     fs::write(folder.join("index.json"), index.to_string())?;
-    fs::write(folder.join("oci-layout"), r#"{"imageLayoutVersion": "1.0.0"}"#)
+    fs::write(
+        folder.join("oci-layout"),
+        r#"{"imageLayoutVersion": "1.0.0"}"#,
+    )
 }
 
 /// Returns an OCI descriptor. `kind` is the end of its media type.

@@ -21,7 +21,11 @@ pub enum ImageAvailability {
 
 /// Returns a Compose file with one service for each image.
 pub fn compose(images: &[(&ImageRef, &Recipe)], origin: ImageAvailability) -> String {
-    let pull_policy = if origin == ImageAvailability::Local { "\n    pull_policy: never" } else { "" };
+    let pull_policy = if origin == ImageAvailability::Local {
+        "\n    pull_policy: never"
+    } else {
+        ""
+    };
     let service = |(image, recipe): &(&ImageRef, &Recipe)| {
         format!(
             "  {name}:
@@ -42,10 +46,17 @@ pub fn compose(images: &[(&ImageRef, &Recipe)], origin: ImageAvailability) -> St
 ",
             name = json_string(short_name(image)),
             image = json_string(image),
-            working_dir = if recipe.image.workdir.is_some() { "" } else { "\n    working_dir: /workspace" },
+            working_dir = if recipe.image.workdir.is_some() {
+                ""
+            } else {
+                "\n    working_dir: /workspace"
+            },
         )
     };
-    format!("# {SIGNATURE}.\nservices:\n{}", images.iter().map(service).collect::<String>())
+    format!(
+        "# {SIGNATURE}.\nservices:\n{}",
+        images.iter().map(service).collect::<String>()
+    )
 }
 
 /// Returns a `devcontainer.json`. The format allows comments, but the file has none, so that

@@ -37,9 +37,15 @@ pub struct GithubWorkflowArgs {
 impl GithubWorkflowArgs {
     /// Fails if `--install` holds a credential.
     pub fn refuse_credentials(&self) -> Result<()> {
-        let Some(kind) = credentials::find_in_text(&self.install) else { return Ok(()) };
+        let Some(kind) = credentials::find_in_text(&self.install) else {
+            return Ok(());
+        };
         let message = format!("`--install` holds {kind}, which would be written into the workflow");
-        Err(Error::refused(Cause::Credential, message, "leave it out, and configure uv's credentials on the runner"))
+        Err(Error::refused(
+            Cause::Credential,
+            message,
+            "leave it out, and configure uv's credentials on the runner",
+        ))
     }
 }
 
@@ -51,13 +57,24 @@ fn validate_template(text: &str) -> Result<String, String> {
 /// Returns a recipe's path relative to the root of its git checkout. Outside a checkout, the path
 /// is relative to the working directory if that contains the recipe, or else to its own directory.
 pub fn path_in_checkout(recipe: &Path) -> Result<String> {
-    let folder = files::folder_of(recipe).canonicalize().io_context("find", recipe)?;
-    let working_dir = Path::new(".").canonicalize().ok_or_log("resolve the working directory");
+    let folder = files::folder_of(recipe)
+        .canonicalize()
+        .io_context("find", recipe)?;
+    let working_dir = Path::new(".")
+        .canonicalize()
+        .ok_or_log("resolve the working directory");
     let working_dir = working_dir.filter(|working_dir| folder.starts_with(working_dir));
-    let root = git::checkout_of(&folder).or(working_dir.as_deref()).unwrap_or(&folder);
+    let root = git::checkout_of(&folder)
+        .or(working_dir.as_deref())
+        .unwrap_or(&folder);
 
     let mut path = ".".to_owned();
-    for name in folder.strip_prefix(root).unwrap_or(&folder).iter().chain(recipe.file_name()) {
+    for name in folder
+        .strip_prefix(root)
+        .unwrap_or(&folder)
+        .iter()
+        .chain(recipe.file_name())
+    {
         path += &format!("/{}", name.to_string_lossy());
     }
     Ok(path)
@@ -76,20 +93,30 @@ fn secret_env_lines(recipes: &[&Recipe]) -> String {
         names.extend(recipe.indexes.values().map(index_variable));
         names.extend(recipe.secrets().map(secret_variable));
     }
-    names.iter().map(|name| format!("\n      {name}: ${{{{ secrets.{name} }}}}")).collect()
+    names
+        .iter()
+        .map(|name| format!("\n      {name}: ${{{{ secrets.{name} }}}}"))
+        .collect()
 }
 
 /// Returns a recipe's line in the job matrix.
 fn matrix_line(recipe: &Recipe, runs_on: &[String]) -> String {
     let runner = if !runs_on.is_empty() {
-        let labels: Vec<_> = runs_on.iter().map(|label| json_string(escape_expressions(label.trim()))).collect();
+        let labels: Vec<_> = runs_on
+            .iter()
+            .map(|label| json_string(escape_expressions(label.trim())))
+            .collect();
         format!("[{}]", labels.join(", "))
     } else if recipe.arch == Arch::Arm64 {
         "ubuntu-24.04-arm".into()
     } else {
         "ubuntu-24.04".into()
     };
-    let entry = json_string(recipe.entry_name().unwrap_or(recipe.name.reference().repository()));
+    let entry = json_string(
+        recipe
+            .entry_name()
+            .unwrap_or(recipe.name.reference().repository()),
+    );
     format!("          - {{ entry: {entry}, runner: {runner} }}\n")
 }
 
@@ -132,9 +159,22 @@ fn publishing_steps(registry: &str, build: &str, publish: &str) -> String {
 
 /// Returns the workflow's YAML. `recipes` were loaded from `path` with the `--set` values in
 /// `overrides`.
-pub fn workflow(recipes: &[&Recipe], path: &str, overrides: &[String], options: &GithubWorkflowArgs) -> String {
+pub fn workflow(
+    recipes: &[&Recipe],
+    path: &str,
+    overrides: &[String],
+    options: &GithubWorkflowArgs,
+) -> String {
     let run_cudabox = |command: &str, flags: &[&str]| {
-        let mut words = vec!["uvx", "--from", &options.install, "cudabox", command, path, "--locked"];
+        let mut words = vec![
+            "uvx",
+            "--from",
+            &options.install,
+            "cudabox",
+            command,
+            path,
+            "--locked",
+        ];
         for value in overrides {
             words.extend(["--set", value]);
         }
@@ -156,12 +196,15 @@ pub fn workflow(recipes: &[&Recipe], path: &str, overrides: &[String], options: 
             if registry == GITHUB_REGISTRY {
                 permission = "\n  packages: write";
             }
-            publishing_steps(registry, &build, &run_cudabox("publish", &publish_flags(to, options)))
+            publishing_steps(
+                registry,
+                &build,
+                &run_cudabox("publish", &publish_flags(to, options)),
+            )
         }
     };
 
-    let publish_env =
-        "\n      PUBLISH: ${{ github.ref == format('refs/heads/{0}', github.event.repository.default_branch) }}";
+    let publish_env = "\n      PUBLISH: ${{ github.ref == format('refs/heads/{0}', github.event.repository.default_branch) }}";
     format!(
         "# {SIGNATURE}. Export it again when the recipe's matrix changes.
 name: {name}
@@ -197,7 +240,14 @@ jobs:
 {steps}",
         name = json_string(escape_expressions(path.trim_start_matches("./"))),
         secret_env = secret_env_lines(recipes),
-        jobs = recipes.iter().map(|recipe| matrix_line(recipe, &options.runs_on)).collect::<String>(),
-        publish_env = if options.to.is_some() { publish_env } else { "" },
+        jobs = recipes
+            .iter()
+            .map(|recipe| matrix_line(recipe, &options.runs_on))
+            .collect::<String>(),
+        publish_env = if options.to.is_some() {
+            publish_env
+        } else {
+            ""
+        },
     )
 }

@@ -28,7 +28,10 @@ impl FromStr for ModuleSuffix {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, &'static str> {
-        let is_plain = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+        let is_plain = !text.is_empty()
+            && text
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
         if !is_plain {
             return Err("use letters, digits, `.`, `_` and `-`");
         }
@@ -52,7 +55,12 @@ pub struct LmodModule {
 ///
 /// A matrix entry's name is appended to the version, without any word that repeats the CUDA series.
 pub fn modules(recipe: &Recipe, lock: &Lock, suffix: Option<&ModuleSuffix>) -> Vec<LmodModule> {
-    let series_word = lock.stack.cuda.first().map(|cuda| format!("cuda{}", cuda.series())).unwrap_or_default();
+    let series_word = lock
+        .stack
+        .cuda
+        .first()
+        .map(|cuda| format!("cuda{}", cuda.series()))
+        .unwrap_or_default();
     let mut ending = String::new();
     for word in recipe.entry_name().unwrap_or_default().split('-') {
         if !word.is_empty() && word != series_word {
@@ -63,8 +71,16 @@ pub fn modules(recipe: &Recipe, lock: &Lock, suffix: Option<&ModuleSuffix>) -> V
         ending += &format!("-{}", suffix.0);
     }
 
-    let module = |series| LmodModule { name: format!("cuda/{series}{ending}"), series };
-    lock.stack.cuda.iter().map(CudaVersion::series).map(module).collect()
+    let module = |series| LmodModule {
+        name: format!("cuda/{series}{ending}"),
+        series,
+    };
+    lock.stack
+        .cuda
+        .iter()
+        .map(CudaVersion::series)
+        .map(module)
+        .collect()
 }
 
 impl ModuleTree {
@@ -72,11 +88,17 @@ impl ModuleTree {
     pub fn new(out: &Path) -> Result<Self> {
         let root = std::path::absolute(out).io_context("find", out)?;
         if root.to_string_lossy().contains([':', ',']) {
-            let message = format!("{} holds `:` or `,`, which PATH and Apptainer treat as separators", root.display());
+            let message = format!(
+                "{} holds `:` or `,`, which PATH and Apptainer treat as separators",
+                root.display()
+            );
             return Err(Error::input(message, "choose another --out"));
         }
         if root.exists() && !root.is_dir() {
-            return Err(Error::input(format!("{} is not a folder", out.display()), "choose another --out"));
+            return Err(Error::input(
+                format!("{} is not a folder", out.display()),
+                "choose another --out",
+            ));
         }
         Ok(Self { root })
     }
@@ -96,7 +118,12 @@ impl ModuleTree {
 
     /// Fails if the export would replace a module that the site wrote or edited, or one that came
     /// from another recipe.
-    pub fn check_overwrite(&self, overwrite: &OverwriteGuard, recipe: &Recipe, module: &LmodModule) -> Result<()> {
+    pub fn check_overwrite(
+        &self,
+        overwrite: &OverwriteGuard,
+        recipe: &Recipe,
+        module: &LmodModule,
+    ) -> Result<()> {
         let folder = self.app_dir(module);
         let file = self.modulefile_path(module);
         overwrite.check_replaceable(&file)?;
@@ -111,7 +138,10 @@ impl ModuleTree {
             && !text.is_empty()
             && !text.contains(&origin_note(recipe))
         {
-            let message = format!("the module {} was exported from another recipe", module.name);
+            let message = format!(
+                "the module {} was exported from another recipe",
+                module.name
+            );
             let fix = "give the new module another name with --suffix, or replace it with --force";
             return Err(Error::input(message, fix));
         }
@@ -134,11 +164,24 @@ impl ModuleTree {
         for (position, module) in modules.iter().enumerate() {
             let new_dir = staging.path().join(format!("new-{position}"));
             let is_default = position == 0;
-            let arguments = [format!("/usr/local/cuda-{}", module.series), is_default.to_string()];
+            let arguments = [
+                format!("/usr/local/cuda-{}", module.series),
+                is_default.to_string(),
+            ];
             tracing::debug!(module = module.name, "copying the toolkit out of the image");
             let engine = context.engine().await?;
-            engine.unpack_output(&image.id, include_str!("assets/toolkit.sh"), &arguments, &new_dir).await?;
-            files::write_program(&new_dir.join("bin/cuda-exec"), include_bytes!("assets/cuda-exec.sh"))?;
+            engine
+                .unpack_output(
+                    &image.id,
+                    include_str!("assets/toolkit.sh"),
+                    &arguments,
+                    &new_dir,
+                )
+                .await?;
+            files::write_program(
+                &new_dir.join("bin/cuda-exec"),
+                include_bytes!("assets/cuda-exec.sh"),
+            )?;
 
             let app_dir = self.app_dir(module);
             let install = || {
@@ -153,8 +196,10 @@ impl ModuleTree {
             install().io_context("write", &app_dir)?;
 
             let description = format!("{} on {}", lock.headline(), recipe.os);
-            overwrite
-                .write_signed(&self.modulefile_path(module), &modulefile(module, &origin_note(recipe), &description))?;
+            overwrite.write_signed(
+                &self.modulefile_path(module),
+                &modulefile(module, &origin_note(recipe), &description),
+            )?;
         }
         Ok(())
     }
@@ -167,7 +212,11 @@ fn origin_note(recipe: &Recipe) -> String {
 
 /// Returns a modulefile's Lua code. It finds its files relative to its own path, so the tree can be
 /// moved. `description` needs no escaping, because it holds only names and versions.
-fn modulefile(LmodModule { name, series }: &LmodModule, origin_note: &str, description: &str) -> String {
+fn modulefile(
+    LmodModule { name, series }: &LmodModule,
+    origin_note: &str,
+    description: &str,
+) -> String {
     format!(
         r#"-- {SIGNATURE}{origin_note}whatis("Name: cuda")
 whatis("Version: {series}")

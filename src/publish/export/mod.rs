@@ -24,7 +24,11 @@ const MAX_SEARCHED_BYTES: u64 = 1 << 20;
 /// Returns the file that `--out` names: `out` itself, or `name` inside it if it is a directory.
 pub fn output_file(out: &Path, name: &str) -> PathBuf {
     let is_folder = out.is_dir() || out.to_string_lossy().ends_with(path::is_separator);
-    if is_folder { out.join(name) } else { out.to_owned() }
+    if is_folder {
+        out.join(name)
+    } else {
+        out.to_owned()
+    }
 }
 
 /// Fails if the recipe would put a credential into its image.
@@ -49,25 +53,39 @@ fn refuse_credentials_in_copies(recipe: &Recipe) -> Result<()> {
     let recipe_files: Vec<_> = recipe
         .files()
         .iter()
-        .filter_map(|path| path.canonicalize().ok_or_log("resolve a recipe file's path"))
+        .filter_map(|path| {
+            path.canonicalize()
+                .ok_or_log("resolve a recipe file's path")
+        })
         .collect();
     // The build reports a missing file.
-    let copies = plan::copied_files(recipe).ok_or_log("list the copied files").unwrap_or_default();
+    let copies = plan::copied_files(recipe)
+        .ok_or_log("list the copied files")
+        .unwrap_or_default();
 
     for copied in copies.iter().filter(|copied| copied.is_folder) {
         for file in copied.files() {
-            let Some(source) =
-                files::read_text(&file, MAX_SEARCHED_BYTES).ok_or_log("search a copied file for credentials")
+            let Some(source) = files::read_text(&file, MAX_SEARCHED_BYTES)
+                .ok_or_log("search a copied file for credentials")
             else {
                 continue;
             };
-            let name = file.strip_prefix(&copied.root).unwrap_or(&file).display().to_string();
+            let name = file
+                .strip_prefix(&copied.root)
+                .unwrap_or(&file)
+                .display()
+                .to_string();
 
             // Source code and manuals are full of made-up passwords, so in them only a token of a
             // known format counts.
-            let is_config = recipe_files.contains(&file) || (name.contains("requirements") && name.ends_with(".txt"));
+            let is_config = recipe_files.contains(&file)
+                || (name.contains("requirements") && name.ends_with(".txt"));
             let has_credential = |line: &str| {
-                if is_config { credentials::find_in_text(line).is_some() } else { credentials::has_token(line) }
+                if is_config {
+                    credentials::find_in_text(line).is_some()
+                } else {
+                    credentials::has_token(line)
+                }
             };
             if let Some(position) = source.text.lines().position(has_credential) {
                 let message = format!(
@@ -85,12 +103,24 @@ fn refuse_credentials_in_copies(recipe: &Recipe) -> Result<()> {
 
 /// Fails if one of the image's variables holds a credential, which may come from its base image.
 pub fn refuse_credentials_in_image(image: &DockerImage) -> Result<()> {
-    let mut variables = image.config.env.iter().flatten().filter_map(|line| line.split_once('='));
-    let Some((name, _)) = variables.find(|(name, value)| credentials::is_secret_variable(name, value)) else {
+    let mut variables = image
+        .config
+        .env
+        .iter()
+        .flatten()
+        .filter_map(|line| line.split_once('='));
+    let Some((name, _)) =
+        variables.find(|(name, value)| credentials::is_secret_variable(name, value))
+    else {
         return Ok(());
     };
-    let message = format!("the image's variable {name} holds a credential, which would leave this machine");
-    Err(Error::refused(Cause::Credential, message, "build the base image without it"))
+    let message =
+        format!("the image's variable {name} holds a credential, which would leave this machine");
+    Err(Error::refused(
+        Cause::Credential,
+        message,
+        "build the base image without it",
+    ))
 }
 
 /// Creates a temporary directory beside `path`, in which to write it before renaming it.
@@ -114,5 +144,9 @@ fn json_string(text: impl ToString) -> String {
 /// `base-12.9`.
 pub fn short_name(image: &ImageRef) -> String {
     let name = image.repository().rsplit('/').next().unwrap_or_default();
-    if image.tag() == "latest" { name.into() } else { format!("{name}-{}", image.tag().to_lowercase()) }
+    if image.tag() == "latest" {
+        name.into()
+    } else {
+        format!("{name}-{}", image.tag().to_lowercase())
+    }
 }

@@ -59,7 +59,11 @@ image={image}
 fn gpu_count(recipe: &Recipe, job: &SlurmJobArgs) -> usize {
     match job.gpus {
         Some(gpus) => gpus,
-        None if job.command.is_empty() => recipe.checks.iter().map(|check| check.gpus).fold(1, usize::max),
+        None if job.command.is_empty() => recipe
+            .checks
+            .iter()
+            .map(|check| check.gpus)
+            .fold(1, usize::max),
         None => 1,
     }
 }
@@ -71,12 +75,18 @@ fn image_fallback(image: &str) -> Option<String> {
     }
     let name = shell_join([&*Path::new(image).file_name()?.to_string_lossy()]);
     let command = shell!("slurm.sh", use_image_in_submit_dir, name = name).text();
-    Some(format!("# On another machine, look for the image in the directory where the job was submitted.\n{command}\n"))
+    Some(format!(
+        "# On another machine, look for the image in the directory where the job was submitted.\n{command}\n"
+    ))
 }
 
 /// Returns the commands that unpack `checks.sh` and the probes' sources, and run the checks.
 fn run_checks(recipe: &Recipe, require_gpu: bool) -> String {
-    let checks = format!("{}\n{}", include_str!("assets/checks.sh"), check_calls(recipe, require_gpu));
+    let checks = format!(
+        "{}\n{}",
+        include_str!("assets/checks.sh"),
+        check_calls(recipe, require_gpu)
+    );
     let mut write_files = write_file("checks.sh", &checks);
     for (name, text) in PROBE_SOURCES {
         write_files += &write_file(name, text);
@@ -89,18 +99,32 @@ fn write_file(name: &str, text: &str) -> String {
     // No text contains its own hash, so none can end its here-document early.
     let delimiter = format!("END_{}", Sha256::of(text).short());
     let text = text.strip_suffix('\n').unwrap_or(text);
-    shell!("slurm.sh", write_file, name = name, text = text, delimiter = delimiter).text() + "\n\n"
+    shell!(
+        "slurm.sh",
+        write_file,
+        name = name,
+        text = text,
+        delimiter = delimiter
+    )
+    .text()
+        + "\n\n"
 }
 
 /// Returns the calls of `checks.sh`'s functions that check everything that the recipe asks for.
 fn check_calls(recipe: &Recipe, require_gpu: bool) -> String {
     let cuda = &recipe.cuda;
     let has_nvcc = cuda.profile.has_nvcc();
-    let cublas = if cuda.profile.has_libraries() { " cublas" } else { "" };
+    let cublas = if cuda.profile.has_libraries() {
+        " cublas"
+    } else {
+        ""
+    };
     let cudnn = if recipe.cudnn.is_some() { " cudnn" } else { "" };
     let nccl = if recipe.nccl.is_some() { " nccl" } else { "" };
 
-    let mut lines = vec![format!("toolkit '' {has_nvcc} hello device-query{cublas}{cudnn}{nccl}")];
+    let mut lines = vec![format!(
+        "toolkit '' {has_nvcc} hello device-query{cublas}{cudnn}{nccl}"
+    )];
     if cuda.toolkits.len() > 1 {
         lines.push(format!("further_toolkits {has_nvcc} hello{cublas}"));
     }
@@ -108,12 +132,18 @@ fn check_calls(recipe: &Recipe, require_gpu: bool) -> String {
         lines.push(format!("framework {framework}"));
     }
     for tool in &cuda.tools {
-        lines.push(format!("report not-tested {tool} 'only cudabox verify tries it'"));
+        lines.push(format!(
+            "report not-tested {tool} 'only cudabox verify tries it'"
+        ));
     }
     for check in &recipe.checks {
         let name = shell_join([&*check.name]);
         let script = shell_join([&*strict_script(&check.run)]);
-        lines.push(format!("own {name} {} {} {script}", check.gpus, check.timeout.as_secs()));
+        lines.push(format!(
+            "own {name} {} {} {script}",
+            check.gpus,
+            check.timeout.as_secs()
+        ));
     }
     lines.push(format!("conclude {require_gpu}\n"));
     lines.join("\n")

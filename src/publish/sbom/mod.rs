@@ -31,8 +31,10 @@ pub fn cyclonedx(recipe: &Recipe, lock: &Lock, installed: Option<&InstalledPacka
         None => locked_packages(recipe, lock),
     });
     // The map sorts the components and removes duplicates.
-    let by_reference: BTreeMap<_, _> =
-        components.into_iter().map(|component| (component["bom-ref"].to_string(), component)).collect();
+    let by_reference: BTreeMap<_, _> = components
+        .into_iter()
+        .map(|component| (component["bom-ref"].to_string(), component))
+        .collect();
 
     let name = recipe.name.reference();
     let mut document = json!({
@@ -63,7 +65,14 @@ pub fn cyclonedx(recipe: &Recipe, lock: &Lock, installed: Option<&InstalledPacka
 /// Derives a UUID from the document's hash. Version 8 is the UUID version for custom contents.
 fn serial_number(document: &Value) -> String {
     let hex = Sha256::of(document.to_string()).to_string();
-    format!("urn:uuid:{}-{}-8{}-8{}-{}", &hex[..8], &hex[8..12], &hex[12..15], &hex[15..18], &hex[18..30])
+    format!(
+        "urn:uuid:{}-{}-8{}-8{}-{}",
+        &hex[..8],
+        &hex[8..12],
+        &hex[12..15],
+        &hex[15..18],
+        &hex[18..30]
+    )
 }
 
 fn image_and_file_components(lock: &Lock) -> Vec<Value> {
@@ -76,7 +85,8 @@ fn image_and_file_components(lock: &Lock) -> Vec<Value> {
     }
     for download in &lock.downloads {
         let url: &str = &download.url;
-        let mut component = json!({"type": "file", "bom-ref": format!("download:{url}"), "name": url});
+        let mut component =
+            json!({"type": "file", "bom-ref": format!("download:{url}"), "name": url});
         add_hash_and_layer(&mut component, &download.blob, "steps");
         components.push(component);
     }
@@ -90,7 +100,11 @@ fn locked_packages(recipe: &Recipe, lock: &Lock) -> Vec<Value> {
         components.push(deb_component(recipe, &package_of_deb(deb), Some(deb)));
     }
     components.extend(lock.wheels.iter().map(locked_wheel_component));
-    for source in lock.extensions.iter().filter_map(LockedExtension::as_source) {
+    for source in lock
+        .extensions
+        .iter()
+        .filter_map(LockedExtension::as_source)
+    {
         components.push(locked_wheel_component(&source));
     }
     components
@@ -100,16 +114,25 @@ fn locked_packages(recipe: &Recipe, lock: &Lock) -> Vec<Value> {
 fn installed_packages(recipe: &Recipe, lock: &Lock, installed: &InstalledPackages) -> Vec<Value> {
     let mut components = Vec::new();
     for package in &installed.debs {
-        let locked = lock.debs.iter().find(|deb| package_of_deb(deb).is_same_release(package));
+        let locked = lock
+            .debs
+            .iter()
+            .find(|deb| package_of_deb(deb).is_same_release(package));
         components.push(deb_component(recipe, package, locked));
     }
     for package in &installed.wheels {
-        let locked = lock.wheels.iter().find(|wheel| package_of_wheel(wheel).is_same_release(package));
+        let locked = lock
+            .wheels
+            .iter()
+            .find(|wheel| package_of_wheel(wheel).is_same_release(package));
         components.push(wheel_component(package, locked));
     }
 
     // A toolkit's wheels are only unpacked, so they leave no metadata in the image.
-    let unpacked = lock.wheels.iter().filter(|wheel| wheel.layer != VENV_LAYER && wheel.name.as_ref() != "pip");
+    let unpacked = lock
+        .wheels
+        .iter()
+        .filter(|wheel| wheel.layer != VENV_LAYER && wheel.name.as_ref() != "pip");
     components.extend(unpacked.map(locked_wheel_component));
     components
 }
@@ -140,25 +163,33 @@ fn image_component(bom_ref: &str, base: &LockedBase) -> Value {
 }
 
 fn file_component(file: &LockedFile) -> Value {
-    let mut component = json!({"type": "file", "bom-ref": format!("file:{}", file.name), "name": file.name});
+    let mut component =
+        json!({"type": "file", "bom-ref": format!("file:{}", file.name), "name": file.name});
     add_hash_and_layer(&mut component, &file.blob, &file.layer);
     component
 }
 
 fn deb_component(recipe: &Recipe, package: &InstalledPackage, locked: Option<&Deb>) -> Value {
     let distro = format!("{}-{}", distro_name(recipe), recipe.os.release);
-    let qualifiers: Vec<_> =
-        [("arch", package.arch.as_ref()), ("distro", Some(&distro)), ("upstream", package.source.as_ref())]
-            .into_iter()
-            .filter_map(|(key, value)| Some(format!("{key}={}", purl_escape(value?))))
-            .collect();
+    let qualifiers: Vec<_> = [
+        ("arch", package.arch.as_ref()),
+        ("distro", Some(&distro)),
+        ("upstream", package.source.as_ref()),
+    ]
+    .into_iter()
+    .filter_map(|(key, value)| Some(format!("{key}={}", purl_escape(value?))))
+    .collect();
     let vendor = match locked.map(|deb| (&deb.repository, deb.source)) {
         Some((Some(repository), _)) => repository.to_string(),
         Some((_, Origin::Nvidia)) => "nvidia".into(),
         _ => distro_name(recipe),
     };
 
-    let mut component = library_component(&format!("deb/{vendor}"), package, &format!("?{}", qualifiers.join("&")));
+    let mut component = library_component(
+        &format!("deb/{vendor}"),
+        package,
+        &format!("?{}", qualifiers.join("&")),
+    );
     if let Some(deb) = locked {
         add_hash_and_layer(&mut component, &deb.blob, &deb.layer);
     }
@@ -179,7 +210,11 @@ fn locked_wheel_component(wheel: &Wheel) -> Value {
 
 fn library_component(purl_type: &str, package: &InstalledPackage, qualifiers: &str) -> Value {
     let InstalledPackage { name, version, .. } = package;
-    let purl = format!("pkg:{purl_type}/{}@{}{qualifiers}", purl_escape(name), purl_escape(version));
+    let purl = format!(
+        "pkg:{purl_type}/{}@{}{qualifiers}",
+        purl_escape(name),
+        purl_escape(version)
+    );
     json!({"type": "library", "bom-ref": purl, "name": name, "version": version, "purl": purl})
 }
 
@@ -190,17 +225,33 @@ fn add_hash_and_layer(component: &mut Value, blob: &Blob, layer: &str) {
 
 /// Percent-encodes text for a package URL.
 fn purl_escape(text: &str) -> String {
-    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_').remove(b'~').remove(b':');
+    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
+        .remove(b'.')
+        .remove(b'-')
+        .remove(b'_')
+        .remove(b'~')
+        .remove(b':');
     utf8_percent_encode(text, RESERVED).to_string()
 }
 
 fn package_of_deb(deb: &Deb) -> InstalledPackage {
     // A deb's file is named NAME_VERSION_ARCH.deb.
     let stem = deb.path.as_str().strip_suffix(".deb");
-    let arch = stem.and_then(|stem| stem.rsplit_once('_')).map(|(_, arch)| arch.to_owned());
-    InstalledPackage { name: deb.name.to_string(), version: deb.version.to_string(), arch, source: None }
+    let arch = stem
+        .and_then(|stem| stem.rsplit_once('_'))
+        .map(|(_, arch)| arch.to_owned());
+    InstalledPackage {
+        name: deb.name.to_string(),
+        version: deb.version.to_string(),
+        arch,
+        source: None,
+    }
 }
 
 fn package_of_wheel(wheel: &Wheel) -> InstalledPackage {
-    InstalledPackage { name: wheel.name.to_string(), version: wheel.version.to_string(), ..InstalledPackage::default() }
+    InstalledPackage {
+        name: wheel.name.to_string(),
+        version: wheel.version.to_string(),
+        ..InstalledPackage::default()
+    }
 }

@@ -18,7 +18,12 @@ fn purls(installed: Option<&InstalledPackages>) -> Vec<String> {
             component["hashes"][0]["content"].as_str().unwrap_or("-")
         ))
     };
-    document["components"].as_array().unwrap().iter().filter_map(line).collect()
+    document["components"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter_map(line)
+        .collect()
 }
 
 #[test]
@@ -38,8 +43,14 @@ fn installed_packages_replace_the_locked_ones() {
     let status = "Package: libstdc++6\nStatus: install ok installed\nArchitecture: amd64\nSource: gcc-14 (14.2-4)\n\
                   Version: 1:14.2-4+b1\n\nPackage: gone\nStatus: deinstall ok config-files\nVersion: 1\n";
     installed.add_file("var/lib/dpkg/status", status);
-    installed.add_file("a.dist-info/METADATA", "Metadata-Version: 2.1\r\nName: TQDM\r\nVersion: 4.67.1\r\n");
+    installed.add_file(
+        "a.dist-info/METADATA",
+        "Metadata-Version: 2.1\r\nName: TQDM\r\nVersion: 4.67.1\r\n",
+    );
     installed.add_file("b.dist-info/METADATA", "Name: torch\nVersion: 2.10.0\n");
     let deb = "pkg:deb/ubuntu/libstdc%2B%2B6@1:14.2-4%2Bb1?arch=amd64&distro=ubuntu-24.04&upstream=gcc-14%4014.2-4 -";
-    assert_eq!(purls(Some(&installed)), [deb, "pkg:pypi/torch@2.10.0 -", "pkg:pypi/tqdm@4.67.1 4607"]);
+    assert_eq!(
+        purls(Some(&installed)),
+        [deb, "pkg:pypi/torch@2.10.0 -", "pkg:pypi/tqdm@4.67.1 4607"]
+    );
 }

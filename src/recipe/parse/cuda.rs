@@ -5,7 +5,9 @@ use crate::model::facts::{CodeArch, Gpu};
 use crate::model::version::{CudaKind, GccVersion, VersionKind, VersionReq};
 use crate::model::{RedactedUrl, Result, Target, closest_match, join_words};
 use crate::recipe::yaml::node::{Node, NodeValue};
-use crate::recipe::{Cuda, Cudnn, CudnnInstallMethod, FileLocation, InstallMethod, RequestedToolkit, Tool};
+use crate::recipe::{
+    Cuda, Cudnn, CudnnInstallMethod, FileLocation, InstallMethod, RequestedToolkit, Tool,
+};
 
 const VERSION_FIX: &str = "give a version, the start of one, or `latest`";
 const MAX_TOOLKITS: usize = 8;
@@ -30,48 +32,89 @@ pub fn parse_cuda(node: &Node) -> Result<Cuda> {
     }
 
     if toolkits.is_empty() {
-        toolkits.push(parse_toolkit(VersionReq::Newest, node.get("from"), node.get("file"))?);
+        toolkits.push(parse_toolkit(
+            VersionReq::Newest,
+            node.get("from"),
+            node.get("file"),
+        )?);
     }
     if toolkits.len() > 1
         && let Some(file) = node.get("file")
     {
-        return Err(
-            file.error("one `file` cannot install several toolkits", "write each as `{version: …, from: …, file: …}`")
-        );
+        return Err(file.error(
+            "one `file` cannot install several toolkits",
+            "write each as `{version: …, from: …, file: …}`",
+        ));
     }
 
-    if toolkits.len() > 1 && toolkits.iter().any(|toolkit| toolkit.from == InstallMethod::Base) {
-        return Err(node.error("`from: base` cannot be combined with other toolkits", "list only one version"));
+    if toolkits.len() > 1
+        && toolkits
+            .iter()
+            .any(|toolkit| toolkit.from == InstallMethod::Base)
+    {
+        return Err(node.error(
+            "`from: base` cannot be combined with other toolkits",
+            "list only one version",
+        ));
     }
     if toolkits.len() > MAX_TOOLKITS {
-        return Err(node.error(format!("an image holds at most {MAX_TOOLKITS} toolkits"), "split the recipe"));
+        return Err(node.error(
+            format!("an image holds at most {MAX_TOOLKITS} toolkits"),
+            "split the recipe",
+        ));
     }
 
-    let mut tools = node.items_of("tools").iter().map(|tool| tool.parse_enum("tool")).collect::<Result<Vec<Tool>>>()?;
+    let mut tools = node
+        .items_of("tools")
+        .iter()
+        .map(|tool| tool.parse_enum("tool"))
+        .collect::<Result<Vec<Tool>>>()?;
     tools.sort();
     tools.dedup();
     Ok(Cuda {
         toolkits,
-        profile: node.get("profile").map(|profile| profile.parse_enum("profile")).transpose()?.unwrap_or_default(),
+        profile: node
+            .get("profile")
+            .map(|profile| profile.parse_enum("profile"))
+            .transpose()?
+            .unwrap_or_default(),
         keep_static: node.flag("static")?,
         compat: node.flag("compat")?,
         tools,
     })
 }
 
-fn parse_toolkit(version: VersionReq<CudaKind>, from: Option<&Node>, file: Option<&Node>) -> Result<RequestedToolkit> {
-    let from = from.map(|from| from.parse_enum("source of CUDA")).transpose()?.unwrap_or_default();
+fn parse_toolkit(
+    version: VersionReq<CudaKind>,
+    from: Option<&Node>,
+    file: Option<&Node>,
+) -> Result<RequestedToolkit> {
+    let from = from
+        .map(|from| from.parse_enum("source of CUDA"))
+        .transpose()?
+        .unwrap_or_default();
     if let Some(file) = file {
         if !matches!(from, InstallMethod::Runfile | InstallMethod::LocalDeb) {
-            return Err(
-                file.error(format!("`from: {from}` takes no `file`"), "set `from: runfile` or `from: local-deb`")
-            );
+            return Err(file.error(
+                format!("`from: {from}` takes no `file`"),
+                "set `from: runfile` or `from: local-deb`",
+            ));
         }
-        if version.version().is_none_or(|version| version.parts().len() < 2) {
-            return Err(file.error("an installer needs its version to be given too", "add it, as in `version: 12.9`"));
+        if version
+            .version()
+            .is_none_or(|version| version.parts().len() < 2)
+        {
+            return Err(file.error(
+                "an installer needs its version to be given too",
+                "add it, as in `version: 12.9`",
+            ));
         }
     }
-    Ok(RequestedToolkit { version, from, file: file.map(parse_location).transpose()? })
+    Ok(RequestedToolkit {
+        version,
+        from,
+        file: file.map(parse_location).transpose()?,
+    })
 }
 
 /// Parses a `file` key, which is a URL or a path relative to the file that it is written in.
@@ -85,13 +128,18 @@ pub fn parse_location(node: &Node) -> Result<FileLocation> {
 
 /// Parses a URL that may be written to the lock, and so must have no password or query.
 pub fn parse_public_url(node: &Node) -> Result<RedactedUrl> {
-    let url: RedactedUrl = node
-        .text()?
-        .parse()
-        .map_err(|reason| node.error(format!("this URL {reason}"), "give an http:// or https:// address"))?;
+    let url: RedactedUrl = node.text()?.parse().map_err(|reason| {
+        node.error(
+            format!("this URL {reason}"),
+            "give an http:// or https:// address",
+        )
+    })?;
     if url.may_hold_secret() {
         let message = "a password or query in a URL would end up in the lock";
-        return Err(node.error(message, "leave it out; or fetch the file yourself, or in a `run` step with `secrets`"));
+        return Err(node.error(
+            message,
+            "leave it out; or fetch the file yourself, or in a `run` step with `secrets`",
+        ));
     }
     Ok(url)
 }
@@ -108,46 +156,82 @@ fn parse_library_version<K: VersionKind>(version: &Node) -> Result<Option<Versio
 /// because it could mean either the newest version or none.
 fn library_value<'a>(tree: &'a Node, key: &str) -> Result<Option<&'a Node>> {
     match tree.entries()?.iter().find(|entry| entry.key == key) {
-        Some(entry) if matches!(entry.node.value, NodeValue::Empty) => Err(entry
-            .key_node()
-            .error(format!("`{key}` has no value"), format!("write `{key}: latest`, a version, or `none`"))),
+        Some(entry) if matches!(entry.node.value, NodeValue::Empty) => Err(entry.key_node().error(
+            format!("`{key}` has no value"),
+            format!("write `{key}: latest`, a version, or `none`"),
+        )),
         entry => Ok(entry.map(|entry| &entry.node)),
     }
 }
 
 /// Parses the `cudnn` key of a recipe's tree.
 pub fn parse_cudnn(tree: &Node) -> Result<Option<Cudnn>> {
-    let Some(node) = library_value(tree, "cudnn")? else { return Ok(None) };
-    node.check_keys(&keys::INSTALLABLE)?;
-    let Some(version) = node.get("version").map_or(Ok(Some(VersionReq::Newest)), parse_library_version)? else {
+    let Some(node) = library_value(tree, "cudnn")? else {
         return Ok(None);
     };
-    let mut from = node.get("from").map(|from| from.parse_enum("source of cuDNN")).transpose()?;
+    node.check_keys(&keys::INSTALLABLE)?;
+    let Some(version) = node
+        .get("version")
+        .map_or(Ok(Some(VersionReq::Newest)), parse_library_version)?
+    else {
+        return Ok(None);
+    };
+    let mut from = node
+        .get("from")
+        .map(|from| from.parse_enum("source of cuDNN"))
+        .transpose()?;
     let file = node.get("file").map(parse_location).transpose()?;
     if let (Some(file), Some(file_node)) = (&file, node.get("file")) {
         let name = file.file_name().to_lowercase();
-        if !file.is_deb() && ![".tar.xz", ".tgz", ".tar.gz"].iter().any(|suffix| name.ends_with(suffix)) {
-            return Err(file_node.error("cuDNN comes as a `.deb`, `.tar.xz` or `.tgz`", "name one of those"));
+        if !file.is_deb()
+            && ![".tar.xz", ".tgz", ".tar.gz"]
+                .iter()
+                .any(|suffix| name.ends_with(suffix))
+        {
+            return Err(file_node.error(
+                "cuDNN comes as a `.deb`, `.tar.xz` or `.tgz`",
+                "name one of those",
+            ));
         }
-        let implied = if file.is_deb() { CudnnInstallMethod::LocalDeb } else { CudnnInstallMethod::Redist };
+        let implied = if file.is_deb() {
+            CudnnInstallMethod::LocalDeb
+        } else {
+            CudnnInstallMethod::Redist
+        };
         if from.replace(implied).is_some_and(|from| from != implied) {
-            return Err(file_node.error(format!("this file is for `from: {implied}`"), "remove `from`"));
+            return Err(file_node.error(
+                format!("this file is for `from: {implied}`"),
+                "remove `from`",
+            ));
         }
     } else if from == Some(CudnnInstallMethod::LocalDeb) {
         node.required("file", "./cudnn-local-repo.deb")?;
     }
-    Ok(Some(Cudnn { version, from, file }))
+    Ok(Some(Cudnn {
+        version,
+        from,
+        file,
+    }))
 }
 
 /// Parses the key of a library that has only a version, such as `nccl`.
-pub fn parse_optional_library<K: VersionKind>(tree: &Node, key: &str) -> Result<Option<VersionReq<K>>> {
-    Ok(library_value(tree, key)?.map(parse_library_version).transpose()?.flatten())
+pub fn parse_optional_library<K: VersionKind>(
+    tree: &Node,
+    key: &str,
+) -> Result<Option<VersionReq<K>>> {
+    Ok(library_value(tree, key)?
+        .map(parse_library_version)
+        .transpose()?
+        .flatten())
 }
 
 /// Parses the value of `gcc`, such as `12` or `gcc-12`. Returns `None` for `auto`.
 pub fn parse_gcc(node: &Node) -> Result<Option<GccVersion>> {
     let lower = node.text()?.to_lowercase();
-    let number = lower.trim_start_matches("gcc").trim_start_matches("g++").trim_start_matches(['-', ' ']);
+    let number = lower
+        .trim_start_matches("gcc")
+        .trim_start_matches("g++")
+        .trim_start_matches(['-', ' ']);
     let wanted: VersionReq<_> =
         Node::text_at(number, &node.span).parse_value("give the major version alone, or `auto`")?;
     Ok(wanted.version().cloned())
@@ -157,7 +241,11 @@ pub fn parse_gcc(node: &Node) -> Result<Option<GccVersion>> {
 pub fn parse_archs(tree: &Node) -> Result<Vec<CodeArch>> {
     let mut archs = Vec::new();
     for item in tree.items_of("archs") {
-        for word in item.text()?.split([' ', ';', ',']).filter(|word| !word.is_empty()) {
+        for word in item
+            .text()?
+            .split([' ', ';', ','])
+            .filter(|word| !word.is_empty())
+        {
             archs.push(
                 Node::text_at(word, &item.span)
                     .parse_value("`cudabox list gpus` shows the architecture of each GPU")?,
@@ -172,14 +260,20 @@ pub fn parse_archs(tree: &Node) -> Result<Vec<CodeArch>> {
 /// Parses one item of `targets`, which is a GPU or a map with `gpu` and `driver`.
 pub fn parse_target(node: &Node) -> Result<Target> {
     if !node.is_map() {
-        return Ok(Target { gpu: Some(parse_gpu(node)?), driver: None });
+        return Ok(Target {
+            gpu: Some(parse_gpu(node)?),
+            driver: None,
+        });
     }
     node.check_keys(&keys::TARGET)?;
     let driver = node
         .get("driver")
         .map(|driver| driver.parse_value("copy it from nvidia-smi's `Driver Version`"))
         .transpose()?;
-    Ok(Target { gpu: node.get("gpu").map(parse_gpu).transpose()?, driver })
+    Ok(Target {
+        gpu: node.get("gpu").map(parse_gpu).transpose()?,
+        driver,
+    })
 }
 
 /// Parses a GPU's name or compute capability. A name may match several models, as long as they have
@@ -193,8 +287,12 @@ fn parse_gpu(node: &Node) -> Result<Gpu> {
                          from `nvidia-smi --query-gpu=compute_cap --format=csv`";
     match Gpu::matching(text).as_slice() {
         [] => {
-            let suggestion =
-                closest_match(text, Gpu::all().iter().map(|gpu| gpu.short_name().trim_start_matches("GeForce ")));
+            let suggestion = closest_match(
+                text,
+                Gpu::all()
+                    .iter()
+                    .map(|gpu| gpu.short_name().trim_start_matches("GeForce ")),
+            );
             let fix = suggestion.map_or(by_capability.to_owned(), |suggestion| {
                 format!("did you mean `{suggestion}`? If not, {by_capability}")
             });
@@ -210,12 +308,20 @@ fn parse_gpu(node: &Node) -> Result<Gpu> {
             } else {
                 text.to_uppercase()
             };
-            Ok(Gpu { name, ..(*first).clone() })
+            Ok(Gpu {
+                name,
+                ..(*first).clone()
+            })
         }
         all => {
-            let fix =
-                format!("name one model, such as {}", join_words(all.iter().take(6).map(|gpu| gpu.short_name()), "or"));
-            Err(node.error(format!("`{text}` matches GPUs of different generations"), fix))
+            let fix = format!(
+                "name one model, such as {}",
+                join_words(all.iter().take(6).map(|gpu| gpu.short_name()), "or")
+            );
+            Err(node.error(
+                format!("`{text}` matches GPUs of different generations"),
+                fix,
+            ))
         }
     }
 }

@@ -19,7 +19,10 @@ pub fn parse_frameworks(tree: &Node) -> Result<Frameworks> {
     for entry in tree.entries_of("frameworks")? {
         let framework = entry.key_node().parse_enum("framework")?;
         entry.node.check_keys(&keys::FRAMEWORK)?;
-        let mut request = RequestedFramework { from_base: base::is_from_base(&entry.node)?, ..Default::default() };
+        let mut request = RequestedFramework {
+            from_base: base::is_from_base(&entry.node)?,
+            ..Default::default()
+        };
         if let Some(version) = entry.node.get("version") {
             match version.as_flag() {
                 Some(false) => continue,
@@ -30,7 +33,11 @@ pub fn parse_frameworks(tree: &Node) -> Result<Frameworks> {
         if let Some(variant) = entry.node.get("variant") {
             request.variant = Some(variant.text()?.to_lowercase());
         }
-        check_variant(framework, &request, entry.node.get("variant").unwrap_or(&entry.node))?;
+        check_variant(
+            framework,
+            &request,
+            entry.node.get("variant").unwrap_or(&entry.node),
+        )?;
         frameworks.insert(framework, request);
     }
     Ok(frameworks)
@@ -46,7 +53,12 @@ fn framework_version(node: &Node) -> Result<VersionSpecifiers> {
         _ if start.chars().all(|c| c == '.' || c.is_ascii_digit()) => format!("=={start}.*"),
         _ => format!("=={text}"),
     };
-    specifiers.parse().map_err(|_| node.error(format!("`{text}` is not a version"), "write `2.9`, `>=2.9` or `latest`"))
+    specifiers.parse().map_err(|_| {
+        node.error(
+            format!("`{text}` is not a version"),
+            "write `2.9`, `>=2.9` or `latest`",
+        )
+    })
 }
 
 /// Adds version specifiers to a request. A local version such as `+cu126` sets the variant.
@@ -80,14 +92,28 @@ pub fn add_requirement(request: &mut RequestedFramework, requirement: &Requireme
 }
 
 /// Fails if the request names a CUDA variant that the framework does not have.
-pub fn check_variant(framework: Framework, request: &RequestedFramework, node: &Node) -> Result<()> {
-    let Some(variant) = &request.variant else { return Ok(()) };
+pub fn check_variant(
+    framework: Framework,
+    request: &RequestedFramework,
+    node: &Node,
+) -> Result<()> {
+    let Some(variant) = &request.variant else {
+        return Ok(());
+    };
     let (known, fix) = match framework {
-        Framework::Torch => (is_cuda_variant(variant), "name a CUDA build such as `cu128`"),
-        Framework::Jax => {
-            (["cuda12", "cuda13", "local"].contains(&variant.as_str()), "use `cuda12`, `cuda13` or `local`")
-        }
+        Framework::Torch => (
+            is_cuda_variant(variant),
+            "name a CUDA build such as `cu128`",
+        ),
+        Framework::Jax => (
+            ["cuda12", "cuda13", "local"].contains(&variant.as_str()),
+            "use `cuda12`, `cuda13` or `local`",
+        ),
         _ => (false, "remove it: only torch and jax have variants"),
     };
-    if known { Ok(()) } else { Err(node.error(format!("{framework} has no CUDA variant `{variant}`"), fix)) }
+    if known {
+        Ok(())
+    } else {
+        Err(node.error(format!("{framework} has no CUDA variant `{variant}`"), fix))
+    }
 }

@@ -8,7 +8,10 @@ pub struct SectionKeys {
 }
 
 const fn without_reserved(known: &'static [&'static str]) -> SectionKeys {
-    SectionKeys { known, reserved: &[] }
+    SectionKeys {
+        known,
+        reserved: &[],
+    }
 }
 
 pub const TOP_LEVEL: SectionKeys = SectionKeys {
@@ -38,7 +41,11 @@ pub const TOP_LEVEL: SectionKeys = SectionKeys {
         "checks",
         "matrix",
     ],
-    reserved: &[("conda", NO_CONDA), ("channels", NO_CONDA), ("dependencies", NO_CONDA)],
+    reserved: &[
+        ("conda", NO_CONDA),
+        ("channels", NO_CONDA),
+        ("dependencies", NO_CONDA),
+    ],
 };
 
 /// The advice for a recipe that tries to use a conda environment.
@@ -46,21 +53,65 @@ pub const NO_CONDA: &str = "cudabox installs no conda environment: write its Pyt
     `python`, cudatoolkit as `cuda`, pytorch under `frameworks`, other Python \
  packages under `pip` and programs under `apt`";
 
-pub const CUDA: SectionKeys = without_reserved(&["version", "from", "file", "profile", "static", "compat", "tools"]);
+pub const CUDA: SectionKeys = without_reserved(&[
+    "version", "from", "file", "profile", "static", "compat", "tools",
+]);
 /// The keys of `cudnn`, and of one toolkit in a list of several.
 pub const INSTALLABLE: SectionKeys = without_reserved(&["version", "from", "file"]);
-pub const PYTHON: SectionKeys = without_reserved(&["version", "from", "project", "extras", "constraints", "overrides"]);
+pub const PYTHON: SectionKeys = without_reserved(&[
+    "version",
+    "from",
+    "project",
+    "extras",
+    "constraints",
+    "overrides",
+]);
 pub const FRAMEWORK: SectionKeys = without_reserved(&["version", "variant", "from"]);
-pub const PIP: SectionKeys = without_reserved(&["name", "index", "from", "build-isolation", "build-requires", "env"]);
-pub const APT_SOURCE: SectionKeys = without_reserved(&["url", "suite", "components", "key", "key-url"]);
+pub const PIP: SectionKeys = without_reserved(&[
+    "name",
+    "index",
+    "from",
+    "build-isolation",
+    "build-requires",
+    "env",
+]);
+pub const APT_SOURCE: SectionKeys =
+    without_reserved(&["url", "suite", "components", "key", "key-url"]);
 pub const TARGET: SectionKeys = without_reserved(&["gpu", "driver"]);
-pub const STEP: SectionKeys =
-    without_reserved(&["run", "secrets", "copy", "from", "download", "executable", "to", "owner", "mode"]);
-pub const IMAGE: SectionKeys =
-    without_reserved(&["workdir", "user", "entrypoint", "cmd", "expose", "labels", "healthcheck"]);
-pub const HEALTHCHECK: SectionKeys = without_reserved(&["run", "interval", "timeout", "start-period", "retries"]);
+pub const STEP: SectionKeys = without_reserved(&[
+    "run",
+    "secrets",
+    "copy",
+    "from",
+    "download",
+    "executable",
+    "to",
+    "owner",
+    "mode",
+]);
+pub const IMAGE: SectionKeys = without_reserved(&[
+    "workdir",
+    "user",
+    "entrypoint",
+    "cmd",
+    "expose",
+    "labels",
+    "healthcheck",
+]);
+pub const HEALTHCHECK: SectionKeys =
+    without_reserved(&["run", "interval", "timeout", "start-period", "retries"]);
 pub const CHECK: SectionKeys = without_reserved(&["name", "run", "gpus", "timeout"]);
 
 /// The keys whose items `extends` appends instead of replacing.
-pub const LISTS: [&str; 10] =
-    ["targets", "archs", "apt", "pip", "steps", "checks", "tools", "expose", "constraints", "overrides"];
+pub const LISTS: [&str; 10] = [
+    "targets",
+    "archs",
+    "apt",
+    "pip",
+    "steps",
+    "checks",
+    "tools",
+    "expose",
+    "constraints",
+    "overrides",
+];

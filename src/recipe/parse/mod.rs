@@ -11,7 +11,8 @@ use std::collections::HashMap;
 use super::env::leading_name;
 use super::yaml::node::{Node, NodeValue};
 use super::{
-    AptPackage, Base, EnvValue, ImageName, Recipe, Stage, apt_source, base, custom_check, image, stages, steps,
+    AptPackage, Base, EnvValue, ImageName, Recipe, Stage, apt_source, base, custom_check, image,
+    stages, steps,
 };
 use crate::model::facts::{Arch, Distro};
 use crate::model::version::PythonVersion;
@@ -25,8 +26,14 @@ const MAX_ENV_MIB: usize = 2;
 
 /// Parses a whole recipe, including its stages.
 pub fn parse_recipe(tree: Node, default_name: ImageName) -> Result<Recipe> {
-    if let Some(format) = tree.get("format").filter(|format| format.text().ok() != Some(FORMAT)) {
-        return Err(format.error(format!("this cudabox reads recipes of format {FORMAT}"), "upgrade cudabox"));
+    if let Some(format) = tree
+        .get("format")
+        .filter(|format| format.text().ok() != Some(FORMAT))
+    {
+        return Err(format.error(
+            format!("this cudabox reads recipes of format {FORMAT}"),
+            "upgrade cudabox",
+        ));
     }
     tree.check_keys(&keys::TOP_LEVEL)?;
 
@@ -40,12 +47,21 @@ pub fn parse_recipe(tree: Node, default_name: ImageName) -> Result<Recipe> {
 
 /// Parses the keys of one image, which is a stage or the recipe without its stages. The steps may
 /// copy from `stages`.
-pub fn parse_single_image(original_tree: Node, default_name: ImageName, stages: &[Stage]) -> Result<Recipe> {
-    let base = original_tree.get("base").map_or(Ok(Base::Official), parse_base)?;
+pub fn parse_single_image(
+    original_tree: Node,
+    default_name: ImageName,
+    stages: &[Stage],
+) -> Result<Recipe> {
+    let base = original_tree
+        .get("base")
+        .map_or(Ok(Base::Official), parse_base)?;
     let tree = base::with_defaults_from_tag(&original_tree, &base);
     for key in ["extends", "matrix"] {
         if let Some(node) = tree.get(key) {
-            return Err(node.error(format!("`{key}` works only in a recipe's own file"), "write it there"));
+            return Err(node.error(
+                format!("`{key}` works only in a recipe's own file"),
+                "write it there",
+            ));
         }
     }
 
@@ -61,19 +77,39 @@ pub fn parse_single_image(original_tree: Node, default_name: ImageName, stages: 
     let arch = parse_arch(&tree)?;
     let stages: Vec<_> = stages.iter().map(|stage| stage.name.clone()).collect();
     let apt_sources = tree.entries_of("apt-sources")?;
-    let python = tree.get("python").map(python::parse_version).transpose()?.flatten();
-    let os = parse_os(tree.get("os").ok_or_else(|| missing_key("os", "ubuntu 24.04"))?)?;
+    let python = tree
+        .get("python")
+        .map(python::parse_version)
+        .transpose()?
+        .flatten();
+    let os = parse_os(
+        tree.get("os")
+            .ok_or_else(|| missing_key("os", "ubuntu 24.04"))?,
+    )?;
     let python_from_base = base::uses_base_python(&tree)?;
-    let known_python = if python_from_base { python.as_ref() } else { python.as_ref().or(Some(&os.python_default)) };
+    let known_python = if python_from_base {
+        python.as_ref()
+    } else {
+        python.as_ref().or(Some(&os.python_default))
+    };
     let overrides = parse_list(&tree, "python.overrides", python::parse_requirement)?;
-    let PythonPackages { frameworks, pip, indexes, extensions } =
-        python::parse_packages(&tree, arch, known_python, &overrides)?;
+    let PythonPackages {
+        frameworks,
+        pip,
+        indexes,
+        extensions,
+    } = python::parse_packages(&tree, arch, known_python, &overrides)?;
     let recipe = Recipe {
-        name: tree.get("name").map_or(Ok(default_name), |name| name.parse_value(name_fix))?,
+        name: tree
+            .get("name")
+            .map_or(Ok(default_name), |name| name.parse_value(name_fix))?,
         os,
         arch,
         base: base.clone(),
-        cuda: cuda::parse_cuda(tree.get("cuda").ok_or_else(|| missing_key("cuda", "12.9"))?)?,
+        cuda: cuda::parse_cuda(
+            tree.get("cuda")
+                .ok_or_else(|| missing_key("cuda", "12.9"))?,
+        )?,
         cudnn: cuda::parse_cudnn(&tree)?,
         nccl: cuda::parse_optional_library(&tree, "nccl")?,
         tensorrt: cuda::parse_optional_library(&tree, "tensorrt")?,
@@ -86,14 +122,27 @@ pub fn parse_single_image(original_tree: Node, default_name: ImageName, stages: 
         overrides,
         indexes,
         extensions,
-        apt_sources: apt_sources.iter().map(apt_source::parse_apt_source).collect::<Result<_>>()?,
+        apt_sources: apt_sources
+            .iter()
+            .map(apt_source::parse_apt_source)
+            .collect::<Result<_>>()?,
         targets: parse_list(&tree, "targets", cuda::parse_target)?,
         archs: cuda::parse_archs(&tree)?,
         apt: parse_list(&tree, "apt", parse_apt)?.concat(),
-        env: tree.get("env").map(parse_env).transpose()?.unwrap_or_default(),
-        steps: parse_list(&tree, "steps", |node| steps::parse_step(node, &tree, &stages))?,
+        env: tree
+            .get("env")
+            .map(parse_env)
+            .transpose()?
+            .unwrap_or_default(),
+        steps: parse_list(&tree, "steps", |node| {
+            steps::parse_step(node, &tree, &stages)
+        })?,
         stages: Vec::new(),
-        image: tree.get("image").map(image::parse_settings).transpose()?.unwrap_or_default(),
+        image: tree
+            .get("image")
+            .map(image::parse_settings)
+            .transpose()?
+            .unwrap_or_default(),
         checks: custom_check::parse_checks(&tree)?,
         notes: Vec::new(),
         evaluation: Default::default(),
@@ -116,8 +165,13 @@ fn parse_os(node: &Node) -> Result<&'static Distro> {
     Distro::find(text).ok_or_else(|| {
         let ids: Vec<_> = Distro::all().iter().map(Distro::id).collect();
         let error = node.unknown_value_error("OS", &ids);
-        match closest_match(text, Distro::all().iter().map(|distro| distro.codename.as_str())) {
-            Some(codename) => node.error(error.finding.message, format!("did you mean `{codename}`?")),
+        match closest_match(
+            text,
+            Distro::all().iter().map(|distro| distro.codename.as_str()),
+        ) {
+            Some(codename) => {
+                node.error(error.finding.message, format!("did you mean `{codename}`?"))
+            }
             None => error,
         }
     })
@@ -125,7 +179,11 @@ fn parse_os(node: &Node) -> Result<&'static Distro> {
 
 /// Parses the `arch` key of a recipe's tree.
 pub fn parse_arch(tree: &Node) -> Result<Arch> {
-    Ok(tree.get("arch").map(|arch| arch.parse_enum("architecture")).transpose()?.unwrap_or_default())
+    Ok(tree
+        .get("arch")
+        .map(|arch| arch.parse_enum("architecture"))
+        .transpose()?
+        .unwrap_or_default())
 }
 
 /// Parses the value of `base`. A near miss of a keyword is treated as a typo, not as an image.
@@ -136,14 +194,21 @@ pub fn parse_base(node: &Node) -> Result<Base> {
         input if closest_match(input, ["official", "bootstrap"]).is_some() => {
             Err(node.unknown_value_error("base", &["official", "bootstrap"]))
         }
-        _ => node.parse_value("write `official`, `bootstrap`, or an image such as `ubuntu:24.04`").map(Base::Image),
+        _ => node
+            .parse_value("write `official`, `bootstrap`, or an image such as `ubuntu:24.04`")
+            .map(Base::Image),
     }
 }
 
 /// Parses one item of `apt`, which may name several packages, as an apt command line does.
 fn parse_apt(item: &Node) -> Result<Vec<AptPackage>> {
-    let words = item.multiline_text()?.split([' ', ',', '\n', '\t']).filter(|word| !word.is_empty());
-    words.map(|word| Node::text_at(word, &item.span).parse_value("write `NAME` or `NAME=VERSION`")).collect()
+    let words = item
+        .multiline_text()?
+        .split([' ', ',', '\n', '\t'])
+        .filter(|word| !word.is_empty());
+    words
+        .map(|word| Node::text_at(word, &item.span).parse_value("write `NAME` or `NAME=VERSION`"))
+        .collect()
 }
 
 /// Parses a map of environment variables, keeping their order.
@@ -154,7 +219,9 @@ pub fn parse_env(node: &Node) -> Result<Vec<(String, EnvValue)>> {
     for entry in node.entries()? {
         if entry.key.is_empty() || leading_name(&entry.key) != entry.key {
             let message = format!("`{}` is not a valid variable name", entry.key);
-            return Err(entry.key_node().error(message, "use letters, digits and `_`"));
+            return Err(entry
+                .key_node()
+                .error(message, "use letters, digits and `_`"));
         }
         let value = match &entry.node.value {
             NodeValue::Empty => "",
@@ -162,13 +229,20 @@ pub fn parse_env(node: &Node) -> Result<Vec<(String, EnvValue)>> {
             _ if entry.node.multiline_text()?.trim_end().contains('\n') => entry.node.text()?,
             _ => entry.node.multiline_text()?.trim_end_matches('\n'),
         };
-        let value =
-            value.parse::<EnvValue>().map_err(|reason| entry.node.error(reason, "write `$$` for a dollar sign"))?;
+        let value = value
+            .parse::<EnvValue>()
+            .map_err(|reason| entry.node.error(reason, "write `$$` for a dollar sign"))?;
         let length = value.expanded_length(&lengths);
         total += length;
         if total > MAX_ENV_MIB << 20 {
-            let message = format!("with `{}`, these variables expand to more than {MAX_ENV_MIB} MiB", entry.key);
-            return Err(entry.key_node().error(message, "shorten them, or copy the text into the image as a file"));
+            let message = format!(
+                "with `{}`, these variables expand to more than {MAX_ENV_MIB} MiB",
+                entry.key
+            );
+            return Err(entry.key_node().error(
+                message,
+                "shorten them, or copy the text into the image as a file",
+            ));
         }
         lengths.insert(entry.key.as_str(), length);
         variables.push((entry.key.clone(), value));
@@ -186,9 +260,20 @@ pub fn parse_command(node: &Node) -> Result<String> {
 
 /// Parses the optional whole number under `key`. A trailing `s` for seconds is allowed.
 pub fn parse_number(node: &Node, key: &str, minimum: u32, fix: &str) -> Result<Option<u32>> {
-    let Some(value) = node.get(key) else { return Ok(None) };
-    match value.text()?.trim_end_matches('s').parse().ok().filter(|number| (minimum..=86_400).contains(number)) {
-        None => Err(value.error(format!("`{key}` is not a whole number from {minimum} to 86400"), fix)),
+    let Some(value) = node.get(key) else {
+        return Ok(None);
+    };
+    match value
+        .text()?
+        .trim_end_matches('s')
+        .parse()
+        .ok()
+        .filter(|number| (minimum..=86_400).contains(number))
+    {
+        None => Err(value.error(
+            format!("`{key}` is not a whole number from {minimum} to 86400"),
+            fix,
+        )),
         number => Ok(number),
     }
 }

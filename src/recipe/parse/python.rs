@@ -7,7 +7,9 @@ use pep440_rs::{Operator, VersionSpecifier};
 use pep508_rs::{MarkerTree, PackageName, Requirement, VersionOrUrl};
 use regex::Regex;
 
-use super::frameworks::{Frameworks, add_requirement, add_specifiers, check_variant, parse_frameworks};
+use super::frameworks::{
+    Frameworks, add_requirement, add_specifiers, check_variant, parse_frameworks,
+};
 use super::keys;
 use crate::model::facts::{Arch, Framework, TORCH_FAMILY};
 use crate::model::version::{PythonVersion, VersionReq};
@@ -34,14 +36,22 @@ pub fn parse_version(node: &Node) -> Result<Option<PythonVersion>> {
     // Evaluating a recipe's file replaces these two keys with the project's requirements. If they
     // are still here, they were written where they have no effect.
     if let Some(project) = node.get("project") {
-        return Err(project.error("`project` works only at the top of a recipe's own file", "write it there"));
+        return Err(project.error(
+            "`project` works only at the top of a recipe's own file",
+            "write it there",
+        ));
     }
 
     if let Some(extras) = node.get("extras") {
-        return Err(extras.error("`extras` needs a `project` to take them from", "add `project: .`"));
+        return Err(extras.error(
+            "`extras` needs a `project` to take them from",
+            "add `project: .`",
+        ));
     }
     let Some(version_node) = node.get("version") else {
-        let has_other_keys = ["from", "constraints", "overrides"].iter().any(|key| node.get(key).is_some());
+        let has_other_keys = ["from", "constraints", "overrides"]
+            .iter()
+            .any(|key| node.get(key).is_some());
         if !has_other_keys {
             node.required("version", "3.12")?;
         }
@@ -50,12 +60,15 @@ pub fn parse_version(node: &Node) -> Result<Option<PythonVersion>> {
 
     let request: VersionReq<_> = version_node.parse_value("give a version such as `3.12`")?;
     match request.version() {
-        Some(version) if version.major() == 3 && (version.parts().len() == 1 || version.minor() >= 8) => {
+        Some(version)
+            if version.major() == 3 && (version.parts().len() == 1 || version.minor() >= 8) =>
+        {
             Ok(Some(version.clone()))
         }
-        Some(version) => {
-            Err(version_node.error(format!("Python {version} is too old"), "use 3.8 or later; 3.10 is written `3.10`"))
-        }
+        Some(version) => Err(version_node.error(
+            format!("Python {version} is too old"),
+            "use 3.8 or later; 3.10 is written `3.10`",
+        )),
         None => Ok(Some(PythonVersion::new(&[3]))),
     }
 }
@@ -94,7 +107,8 @@ impl PythonPackages {
     fn inherit_extension_versions(&mut self, platform: &MarkerTree) {
         for extension in &mut self.extensions {
             let plain = self.pip.iter().find(|requirement| {
-                requirement.name == extension.name && requirement.marker.negate().is_disjoint(platform)
+                requirement.name == extension.name
+                    && requirement.marker.negate().is_disjoint(platform)
             });
             if let ExtensionSource::Index(versions) = &mut extension.source
                 && let Some(plain) = plain
@@ -109,7 +123,11 @@ impl PythonPackages {
     /// Adds one item of `pip`. `platform` is a marker that is true of the image whatever its
     /// Python.
     fn add(&mut self, item: &Node, image: &MarkerContext, platform: &MarkerTree) -> Result<()> {
-        let extension::PipItem { mut requirement, index, extension } = extension::parse_pip_item(item)?;
+        let extension::PipItem {
+            mut requirement,
+            index,
+            extension,
+        } = extension::parse_pip_item(item)?;
         let name = requirement.name.clone();
         if let Some(index_name) = index {
             self.indexes.insert(name.clone(), index_name);
@@ -130,7 +148,10 @@ impl PythonPackages {
                 "whether {name} is installed depends on a version of Python that \
                  is not known yet"
             );
-            item.error(message, "state it as `python.version`, with a patch number if the condition has one")
+            item.error(
+                message,
+                "state it as `python.version`, with a patch number if the condition has one",
+            )
         })?;
         if !applies {
             return Ok(());
@@ -163,16 +184,26 @@ impl PythonPackages {
     /// Applies `python.overrides` to the frameworks, so that the rules check the version that will
     /// be installed. A pin that the override allows is kept.
     fn override_frameworks(&mut self, overrides: &[Requirement], image: &MarkerContext) {
-        for line in overrides.iter().filter(|line| image.evaluate(&line.marker, &[]) == Some(true)) {
-            let request =
-                Framework::of_project(line.name.as_ref()).and_then(|framework| self.frameworks.get_mut(&framework));
-            let (Some(request), Some(VersionOrUrl::VersionSpecifier(range))) = (request, &line.version_or_url) else {
+        for line in overrides
+            .iter()
+            .filter(|line| image.evaluate(&line.marker, &[]) == Some(true))
+        {
+            let request = Framework::of_project(line.name.as_ref())
+                .and_then(|framework| self.frameworks.get_mut(&framework));
+            let (Some(request), Some(VersionOrUrl::VersionSpecifier(range))) =
+                (request, &line.version_or_url)
+            else {
                 continue;
             };
             let is_allowed_pin = |specifier: &VersionSpecifier| {
                 *specifier.operator() == Operator::Equal && range.contains(specifier.version())
             };
-            request.version = request.version.iter().filter(|specifier| is_allowed_pin(specifier)).cloned().collect();
+            request.version = request
+                .version
+                .iter()
+                .filter(|specifier| is_allowed_pin(specifier))
+                .cloned()
+                .collect();
             add_specifiers(request, range);
         }
     }
@@ -184,11 +215,19 @@ impl PythonPackages {
             return Ok(());
         }
         self.choose_torch_variant(lines)?;
-        let variant = self.frameworks.get(&Framework::Torch).and_then(|torch| torch.variant.as_deref());
-        let line = TorchIndexOption { variant, is_extra: lines.iter().all(|(_, line)| line.is_extra) };
+        let variant = self
+            .frameworks
+            .get(&Framework::Torch)
+            .and_then(|torch| torch.variant.as_deref());
+        let line = TorchIndexOption {
+            variant,
+            is_extra: lines.iter().all(|(_, line)| line.is_extra),
+        };
         for requirement in &self.pip {
             if let Some(index_name) = torch_index::torch_index_for(requirement, &line) {
-                self.indexes.entry(requirement.name.clone()).or_insert(Ident::new_unchecked(&index_name));
+                self.indexes
+                    .entry(requirement.name.clone())
+                    .or_insert(Ident::new_unchecked(&index_name));
             }
         }
         Ok(())
@@ -197,12 +236,26 @@ impl PythonPackages {
     /// Chooses torch's CUDA build from the index options, unless the recipe or the version of a
     /// package such as torchvision already names one.
     fn choose_torch_variant(&mut self, lines: &[(&Node, TorchIndexOption)]) -> Result<()> {
-        let torch_packages = self.pip.iter().filter(|requirement| TORCH_FAMILY.contains(&requirement.name.as_ref()));
-        if let Some(variant) = torch_packages.filter_map(torch_index::variant_in_version).next() {
-            self.frameworks.entry(Framework::Torch).or_default().variant.get_or_insert(variant);
+        let torch_packages = self
+            .pip
+            .iter()
+            .filter(|requirement| TORCH_FAMILY.contains(&requirement.name.as_ref()));
+        if let Some(variant) = torch_packages
+            .filter_map(torch_index::variant_in_version)
+            .next()
+        {
+            self.frameworks
+                .entry(Framework::Torch)
+                .or_default()
+                .variant
+                .get_or_insert(variant);
         }
-        let mut named_variants = lines.iter().filter_map(|(item, line)| Some((item, line.variant?, line.is_extra)));
-        let Some((_, variant, is_extra)) = named_variants.next() else { return Ok(()) };
+        let mut named_variants = lines
+            .iter()
+            .filter_map(|(item, line)| Some((item, line.variant?, line.is_extra)));
+        let Some((_, variant, is_extra)) = named_variants.next() else {
+            return Ok(());
+        };
         let torch = self.frameworks.entry(Framework::Torch).or_default();
         if torch.variant.is_some() || torch.from_base {
             return Ok(());
@@ -210,12 +263,19 @@ impl PythonPackages {
 
         if let Some((item, other, _)) = named_variants.find(|(_, other, _)| *other != variant) {
             let message = format!("PyTorch's index is named for both {variant} and {other}");
-            return Err(item.error(message, "keep one, or choose with `frameworks: {torch: {variant: …}}`"));
+            return Err(item.error(
+                message,
+                "keep one, or choose with `frameworks: {torch: {variant: …}}`",
+            ));
         }
         // Like pip, fall back on the default index if an extra index lacks the release.
-        let mut matching_builds =
-            Framework::Torch.builds().iter().filter(|build| torch.version.contains(&build.version)).peekable();
-        let is_absent = matching_builds.peek().is_some() && matching_builds.all(|build| build.variant != variant);
+        let mut matching_builds = Framework::Torch
+            .builds()
+            .iter()
+            .filter(|build| torch.version.contains(&build.version))
+            .peekable();
+        let is_absent = matching_builds.peek().is_some()
+            && matching_builds.all(|build| build.variant != variant);
         if !(is_extra && is_absent) {
             torch.variant = Some(variant.into());
         }
@@ -241,12 +301,17 @@ fn add_extension(extensions: &mut Vec<Extension>, mut new: Extension) {
 pub fn parse_requirement(item: &Node) -> Result<Requirement> {
     // pep508_rs panics on a name or an extra that ends with punctuation.
     static ENDS_WITH_PUNCTUATION: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"^[A-Za-z0-9._-]*[._-]([^A-Za-z0-9._-]|$)|^[^;]*\[[^;]*[._-]([^A-Za-z0-9._-]|$)")
-            .expect("a literal pattern")
+        Regex::new(
+            r"^[A-Za-z0-9._-]*[._-]([^A-Za-z0-9._-]|$)|^[^;]*\[[^;]*[._-]([^A-Za-z0-9._-]|$)",
+        )
+        .expect("a literal pattern")
     });
     let text = item.text()?;
     if text.contains("://") || text.contains('@') {
-        return Err(item.error("expected a name and versions here", "a URL is an item of `pip`: `NAME @ https://…`"));
+        return Err(item.error(
+            "expected a name and versions here",
+            "a URL is an item of `pip`: `NAME @ https://…`",
+        ));
     }
 
     if text.starts_with(['<', '>', '=', '!', '~']) {
@@ -260,17 +325,27 @@ pub fn parse_requirement(item: &Node) -> Result<Requirement> {
     }
 
     if text.len() > MAX_REQUIREMENT_BYTES {
-        return Err(item.error(format!("a requirement is at most {MAX_REQUIREMENT_BYTES} bytes long"), "shorten it"));
+        return Err(item.error(
+            format!("a requirement is at most {MAX_REQUIREMENT_BYTES} bytes long"),
+            "shorten it",
+        ));
     }
     let invalid = |reason: String| {
-        item.error(format!("`{text}` is not a requirement: {reason}"), "write it as in `numpy>=1.26,<3`")
+        item.error(
+            format!("`{text}` is not a requirement: {reason}"),
+            "write it as in `numpy>=1.26,<3`",
+        )
     };
     if text.starts_with(['.', '/']) {
-        return Err(item.error("`pip` takes names, not paths", "`copy` the project, and install it in a `run` step"));
+        return Err(item.error(
+            "`pip` takes names, not paths",
+            "`copy` the project, and install it in a `run` step",
+        ));
     }
 
     if ENDS_WITH_PUNCTUATION.is_match(text) {
         return Err(invalid("a name must end with a letter or a digit".into()));
     }
-    text.parse().map_err(|error: pep508_rs::Pep508Error| invalid(error.message.to_string()))
+    text.parse()
+        .map_err(|error: pep508_rs::Pep508Error| invalid(error.message.to_string()))
 }

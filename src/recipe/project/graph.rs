@@ -40,12 +40,24 @@ impl ProjectRequirement {
                 .expect("a literal pattern")
         });
         let captures = LINE.captures(line)?;
-        let extras = captures.get(2).map_or("", |extras| extras.as_str()).split(',').map(str::trim);
+        let extras = captures
+            .get(2)
+            .map_or("", |extras| extras.as_str())
+            .split(',')
+            .map(str::trim);
         Some(Self {
             name: captures[1].parse().ok()?,
-            versions: captures[3].trim_matches([' ', '(', ')']).parse().unwrap_or_else(|_| VersionRanges::any()),
-            extras: extras.filter(|extra| !extra.is_empty()).map(|extra| extra.parse().ok()).collect::<Option<_>>()?,
-            marker: captures.get(4).map_or(Some(MarkerTree::TRUE), |text| markers::parse(text.as_str()))?,
+            versions: captures[3]
+                .trim_matches([' ', '(', ')'])
+                .parse()
+                .unwrap_or_else(|_| VersionRanges::any()),
+            extras: extras
+                .filter(|extra| !extra.is_empty())
+                .map(|extra| extra.parse().ok())
+                .collect::<Option<_>>()?,
+            marker: captures
+                .get(4)
+                .map_or(Some(MarkerTree::TRUE), |text| markers::parse(text.as_str()))?,
             origin: None,
         })
     }
@@ -54,13 +66,19 @@ impl ProjectRequirement {
     pub fn restrict_to_extras<'a>(&mut self, extras: impl IntoIterator<Item = &'a ExtraName>) {
         let mut any = MarkerTree::FALSE;
         for extra in extras {
-            any.or(format!("extra == '{extra}'").parse().expect("a name makes a marker"));
+            any.or(format!("extra == '{extra}'")
+                .parse()
+                .expect("a name makes a marker"));
         }
         self.marker.and(any);
     }
 
     fn is_met_by(&self, package: &ProjectLockPackage) -> bool {
-        self.versions.contains(&package.version) && self.origin.as_ref().is_none_or(|origin| *origin == package.origin)
+        self.versions.contains(&package.version)
+            && self
+                .origin
+                .as_ref()
+                .is_none_or(|origin| *origin == package.origin)
     }
 }
 
@@ -93,24 +111,40 @@ pub struct PinSelection {
 
 /// Picks one version of each package that the project needs. The error completes the sentence "the
 /// lock ...".
-pub fn select(packages: &[ProjectLockPackage], request: &SelectionRequest) -> Result<PinSelection, String> {
+pub fn select(
+    packages: &[ProjectLockPackage],
+    request: &SelectionRequest,
+) -> Result<PinSelection, String> {
     let mut candidates = BTreeMap::<_, Vec<_>>::new();
-    for package in packages.iter().filter(|package| request.image.may_be_true(&package.marker, request.extras)) {
+    for package in packages
+        .iter()
+        .filter(|package| request.image.may_be_true(&package.marker, request.extras))
+    {
         candidates.entry(&package.name).or_default().push(package);
     }
     for versions in candidates.values_mut() {
         versions.sort_by(|a, b| b.version.cmp(&a.version));
     }
-    let declared = Vec::from_iter(
-        request.declared.iter().filter(|requirement| request.image.may_be_true(&requirement.marker, request.extras)),
-    );
+    let declared = Vec::from_iter(request.declared.iter().filter(|requirement| {
+        request
+            .image
+            .may_be_true(&requirement.marker, request.extras)
+    }));
     for requirement in &declared {
-        let is_met = candidates
-            .get(&requirement.name)
-            .is_some_and(|versions| versions.iter().any(|package| requirement.is_met_by(package)));
-        let is_certain = request.image.evaluate(&requirement.marker, request.extras).is_some();
+        let is_met = candidates.get(&requirement.name).is_some_and(|versions| {
+            versions
+                .iter()
+                .any(|package| requirement.is_met_by(package))
+        });
+        let is_certain = request
+            .image
+            .evaluate(&requirement.marker, request.extras)
+            .is_some();
         if !is_met && is_certain && !request.overridden.contains(&requirement.name) {
-            return Err(format!("does not meet `{}{}`", requirement.name, requirement.versions));
+            return Err(format!(
+                "does not meet `{}{}`",
+                requirement.name, requirement.versions
+            ));
         }
     }
 
@@ -133,7 +167,10 @@ fn try_select(
 ) -> Option<PinSelection> {
     let mut pins = BTreeMap::<PackageName, ProjectPin>::new();
     let mut missing = BTreeSet::new();
-    let mut pending: VecDeque<_> = declared.iter().map(|requirement| (*requirement, true)).collect();
+    let mut pending: VecDeque<_> = declared
+        .iter()
+        .map(|requirement| (*requirement, true))
+        .collect();
     while let Some((requirement, is_direct)) = pending.pop_front() {
         let Some(versions) = candidates.get_mut(&requirement.name) else {
             if !request.overridden.contains(&requirement.name)
@@ -145,30 +182,47 @@ fn try_select(
         };
         let is_new = !pins.contains_key(&requirement.name);
         let rejects_newest = !requirement.is_met_by(versions[0]);
-        if versions.iter().any(|package| requirement.is_met_by(package)) {
+        if versions
+            .iter()
+            .any(|package| requirement.is_met_by(package))
+        {
             versions.retain(|package| requirement.is_met_by(package));
             if rejects_newest && !is_new {
                 return None;
             }
         }
         let package = versions[0];
-        let pin = pins.entry(requirement.name.clone()).or_insert_with(|| ProjectPin {
-            name: package.name.clone(),
-            version: package.version.clone(),
-            extras: BTreeSet::new(),
-            marker: MarkerTree::TRUE,
-            origin: package.origin.clone(),
-            lacks_wheels: false,
-            is_direct: false,
-        });
+        let pin = pins
+            .entry(requirement.name.clone())
+            .or_insert_with(|| ProjectPin {
+                name: package.name.clone(),
+                version: package.version.clone(),
+                extras: BTreeSet::new(),
+                marker: MarkerTree::TRUE,
+                origin: package.origin.clone(),
+                lacks_wheels: false,
+                is_direct: false,
+            });
         pin.is_direct |= is_direct;
-        if is_new || requirement.extras.iter().any(|extra| !pin.extras.contains(extra)) {
+        if is_new
+            || requirement
+                .extras
+                .iter()
+                .any(|extra| !pin.extras.contains(extra))
+        {
             pin.extras.extend(requirement.extras.iter().cloned());
             let extras = Vec::from_iter(pin.extras.iter().cloned());
-            let requires =
-                package.requires.iter().filter(|requirement| request.image.may_be_true(&requirement.marker, &extras));
-            pending.extend(requires.map(|requirement| (requirement, package.origin == PinOrigin::Folder)));
+            let requires = package
+                .requires
+                .iter()
+                .filter(|requirement| request.image.may_be_true(&requirement.marker, &extras));
+            pending.extend(
+                requires.map(|requirement| (requirement, package.origin == PinOrigin::Folder)),
+            );
         }
     }
-    Some(PinSelection { pins: pins.into_values().collect(), missing })
+    Some(PinSelection {
+        pins: pins.into_values().collect(),
+        missing,
+    })
 }

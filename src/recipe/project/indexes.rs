@@ -18,7 +18,10 @@ pub struct ProjectIndex {
 
 impl ProjectIndex {
     pub fn unnamed(url: &str) -> Self {
-        Self { url: url.into(), ..Self::default() }
+        Self {
+            url: url.into(),
+            ..Self::default()
+        }
     }
 
     pub fn is_at(&self, url: &str) -> bool {

@@ -30,24 +30,39 @@ impl PythonProject<'_> {
     }
 
     pub(super) fn warning(&self, message: String, fix: impl Into<String>) -> Finding {
-        Finding::warning(Cause::NotCarried, message).with_fix(fix).with_span(self.project_key.span.clone())
+        Finding::warning(Cause::NotCarried, message)
+            .with_fix(fix)
+            .with_span(self.project_key.span.clone())
     }
 
     /// Adds a constraint for every pin. A pin also gets an item of `pip` if nothing else would
     /// install it as it is locked.
-    pub(super) fn items_from_pins(&self, pins: &[ProjectPin], indexes: &[ProjectIndex]) -> Result<ProjectItems> {
+    pub(super) fn items_from_pins(
+        &self,
+        pins: &[ProjectPin],
+        indexes: &[ProjectIndex],
+    ) -> Result<ProjectItems> {
         let mut items = ProjectItems::default();
         for pin in pins.iter().filter(|pin| pin.origin != PinOrigin::Folder) {
             items.pip.extend(self.pinned_item(pin, indexes)?);
-            items.constraints.extend(pin.constraint().map(|line| self.text_node(&line)));
+            items
+                .constraints
+                .extend(pin.constraint().map(|line| self.text_node(&line)));
         }
-        let folders = Vec::from_iter(pins.iter().filter(|pin| pin.origin == PinOrigin::Folder).map(|pin| &pin.name));
+        let folders = Vec::from_iter(
+            pins.iter()
+                .filter(|pin| pin.origin == PinOrigin::Folder)
+                .map(|pin| &pin.name),
+        );
         if !folders.is_empty() {
             let message = format!(
                 "the project takes {} from a folder, so only its dependencies are installed",
                 join_words(folders, "and")
             );
-            items.notes.push(self.warning(message, "`copy` that folder, and add `run: pip install --no-deps FOLDER`"));
+            items.notes.push(self.warning(
+                message,
+                "`copy` that folder, and add `run: pip install --no-deps FOLDER`",
+            ));
         }
         Ok(items)
     }
@@ -56,20 +71,34 @@ impl PythonProject<'_> {
     fn pinned_item(&self, pin: &ProjectPin, indexes: &[ProjectIndex]) -> Result<Option<Node>> {
         if pin.origin == PinOrigin::LocalFile {
             let message = format!("the project takes {} from a local file", pin.name);
-            return Err(self.project_key.error(message, "serve it from an index or a URL"));
+            return Err(self
+                .project_key
+                .error(message, "serve it from an index or a URL"));
         }
-        let mut item = self.with_build_options(self.text_node(&pin.requirement()), &pin.name, pin.lacks_wheels);
+        let mut item = self.with_build_options(
+            self.text_node(&pin.requirement()),
+            &pin.name,
+            pin.lacks_wheels,
+        );
         if let Some(index_name) = self.index_name(pin, indexes)? {
             item = with_key(item, "index", self.text_node(&index_name));
         }
-        let is_framework =
-            TORCH_FAMILY.contains(&pin.name.as_ref()) || Framework::of_project(pin.name.as_ref()).is_some();
-        let needs_item = item.is_map() || pin.is_direct || is_framework || matches!(pin.origin, PinOrigin::Url(_));
+        let is_framework = TORCH_FAMILY.contains(&pin.name.as_ref())
+            || Framework::of_project(pin.name.as_ref()).is_some();
+        let needs_item = item.is_map()
+            || pin.is_direct
+            || is_framework
+            || matches!(pin.origin, PinOrigin::Url(_));
         Ok(needs_item.then_some(item))
     }
 
     /// Adds the build options from uv's settings to a requirement, if the package is compiled.
-    pub(super) fn with_build_options(&self, line: Node, name: &PackageName, lacks_wheels: bool) -> Node {
+    pub(super) fn with_build_options(
+        &self,
+        line: Node,
+        name: &PackageName,
+        lacks_wheels: bool,
+    ) -> Node {
         let uv = &self.pyproject.uv;
         let is_compiled = lacks_wheels || uv.no_binary_package.contains(name);
         if !is_compiled || Framework::of_project(name.as_ref()).is_some() {
@@ -90,12 +119,28 @@ impl PythonProject<'_> {
         }
 
         if !build_requires.is_empty() {
-            let list =
-                NodeValue::List(build_requires.into_iter().map(|requirement| self.text_node(requirement)).collect());
-            item = with_key(item, "build-requires", Node { value: list, span: self.project_key.span.clone() });
+            let list = NodeValue::List(
+                build_requires
+                    .into_iter()
+                    .map(|requirement| self.text_node(requirement))
+                    .collect(),
+            );
+            item = with_key(
+                item,
+                "build-requires",
+                Node {
+                    value: list,
+                    span: self.project_key.span.clone(),
+                },
+            );
         }
         for (variable, value) in uv.extra_build_variables.get(name).into_iter().flatten() {
-            item = with_key(item, "env", self.text_node(&value.replace('$', "$$")).nested_under(variable));
+            item = with_key(
+                item,
+                "env",
+                self.text_node(&value.replace('$', "$$"))
+                    .nested_under(variable),
+            );
         }
         item
     }
@@ -103,7 +148,9 @@ impl PythonProject<'_> {
     /// Returns the name of the index that a package comes from, or `None` if the default index or
     /// the framework's own index serves it.
     fn index_name(&self, pin: &ProjectPin, indexes: &[ProjectIndex]) -> Result<Option<String>> {
-        let PinOrigin::Index(url) = &pin.origin else { return Ok(None) };
+        let PinOrigin::Index(url) = &pin.origin else {
+            return Ok(None);
+        };
         if TORCH_FAMILY.contains(&pin.name.as_ref()) {
             return Ok(None);
         }
@@ -114,9 +161,11 @@ impl PythonProject<'_> {
         }
 
         if let Some(folder) = torch_index::folder_of(url) {
-            let is_requested = source_index.is_some() || declared.is_some_and(|index| index.explicit);
-            let is_mirrored =
-                !is_requested && !pin.version.is_local() && !pin.name.as_ref().starts_with("pytorch-triton");
+            let is_requested =
+                source_index.is_some() || declared.is_some_and(|index| index.explicit);
+            let is_mirrored = !is_requested
+                && !pin.version.is_local()
+                && !pin.name.as_ref().starts_with("pytorch-triton");
             if is_mirrored || self.reader == ProjectReader::First {
                 return Ok(None);
             }
@@ -127,10 +176,14 @@ impl PythonProject<'_> {
 
         match declared {
             Some(ProjectIndex { default: true, .. }) | None => Ok(None),
-            Some(ProjectIndex { name: Some(name), .. }) => Ok(Some(name.clone())),
+            Some(ProjectIndex {
+                name: Some(name), ..
+            }) => Ok(Some(name.clone())),
             Some(_) => {
                 let message = format!("the project takes {} from an index with no name", pin.name);
-                Err(self.project_key.error(message, "list it under `[[tool.uv.index]]`, with a `name`"))
+                Err(self
+                    .project_key
+                    .error(message, "list it under `[[tool.uv.index]]`, with a `name`"))
             }
         }
     }
@@ -140,20 +193,33 @@ impl PythonProject<'_> {
     pub(super) fn overrides(&self, has_lock: bool) -> Vec<Node> {
         let uv = &self.pyproject.uv;
         let pdm = &self.pyproject.pdm;
-        let excluded = uv.exclude_dependencies.iter().chain(&pdm.resolution.excludes);
+        let excluded = uv
+            .exclude_dependencies
+            .iter()
+            .chain(&pdm.resolution.excludes);
         let excluded = excluded.map(|name| format!("{name} ; sys_platform == 'never'"));
         let item = |line: String| match line.split_once('@') {
             // The pins already have the URL.
             Some((name, _)) if has_lock => self.text_node(name.trim()),
             _ => self.pyproject.locate(&line),
         };
-        uv.override_dependencies.iter().cloned().chain(pdm.overrides()).chain(excluded).map(item).collect()
+        uv.override_dependencies
+            .iter()
+            .cloned()
+            .chain(pdm.overrides())
+            .chain(excluded)
+            .map(item)
+            .collect()
     }
 }
 
 /// Sets an option on an item of `pip`, turning a plain requirement into a map first.
 fn with_key(item: Node, key: &str, value: Node) -> Node {
-    let mut item = if item.is_map() { item } else { item.nested_under("name") };
+    let mut item = if item.is_map() {
+        item
+    } else {
+        item.nested_under("name")
+    };
     merge(&mut item, value.nested_under(key), ListMerge::Replace);
     item
 }

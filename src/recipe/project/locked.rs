@@ -22,12 +22,20 @@ impl PythonProject<'_> {
         extras: Vec<ExtraName>,
         image: &MarkerContext,
     ) -> Result<ProjectItems> {
-        let name = self.pyproject.name().ok_or_else(|| self.no_dependencies_error())?;
+        let name = self
+            .pyproject
+            .name()
+            .ok_or_else(|| self.no_dependencies_error())?;
         let declared = self.pyproject.requirements(&mut extras.clone());
-        let mut declared =
-            declared.iter().map(|item| Ok(extension::parse_pip_item(item)?.requirement)).collect::<Result<Vec<_>>>()?;
-        let removed =
-            if self.pyproject.is_dynamic("dependencies") { None } else { lock.removed_dependency(name, &declared) };
+        let mut declared = declared
+            .iter()
+            .map(|item| Ok(extension::parse_pip_item(item)?.requirement))
+            .collect::<Result<Vec<_>>>()?;
+        let removed = if self.pyproject.is_dynamic("dependencies") {
+            None
+        } else {
+            lock.removed_dependency(name, &declared)
+        };
 
         let overridden = self.overridden_packages();
         declared.retain(|item| !overridden.contains(&item.name));
@@ -50,13 +58,18 @@ impl PythonProject<'_> {
         mut extras: Vec<ExtraName>,
         image: &MarkerContext,
     ) -> Result<ProjectItems> {
-        let packages =
-            packages.map_err(|reason| self.stale_lock_error(tool, format!("cannot be followed: {reason}")))?;
+        let packages = packages.map_err(|reason| {
+            self.stale_lock_error(tool, format!("cannot be followed: {reason}"))
+        })?;
         let declared = self.declared_requirements(&mut extras)?;
         let parse_line = |line: &Node| {
-            ProjectRequirement::parse(line.text()?).map_err(|reason| line.error(reason, "correct the file"))
+            ProjectRequirement::parse(line.text()?)
+                .map_err(|reason| line.error(reason, "correct the file"))
         };
-        let lines = declared.pip.iter().filter(|line| !line.text().is_ok_and(|text| text.starts_with("--")));
+        let lines = declared
+            .pip
+            .iter()
+            .filter(|line| !line.text().is_ok_and(|text| text.starts_with("--")));
         let mut requirements = lines.map(parse_line).collect::<Result<Vec<_>>>()?;
         requirements.extend(self.poetry_requirements()?);
         let request = SelectionRequest {
@@ -65,7 +78,8 @@ impl PythonProject<'_> {
             overridden: &self.overridden_packages(),
             image,
         };
-        let selection = graph::select(&packages, &request).map_err(|reason| self.stale_lock_error(tool, reason))?;
+        let selection = graph::select(&packages, &request)
+            .map_err(|reason| self.stale_lock_error(tool, reason))?;
         let mut items = self.items_from_pins(&selection.pins, indexes)?;
         if !selection.missing.is_empty() {
             let message = format!(
@@ -74,13 +88,18 @@ impl PythonProject<'_> {
             );
             items.notes.push(self.warning(
                 message,
-                format!("the newest compatible version is used; run `{tool} lock` on Linux to pin it"),
+                format!(
+                    "the newest compatible version is used; run `{tool} lock` on Linux to pin it"
+                ),
             ));
         }
         // If such a package came from the default index instead, it could be someone else's.
         if let Some(index_name) = self.pyproject.pdm.unrestricted_indexes().next() {
-            let message = format!("pdm.lock does not say which packages are from the index `{index_name}`");
-            return Err(self.project_key.error(message, "list them as that source's `include_packages`"));
+            let message =
+                format!("pdm.lock does not say which packages are from the index `{index_name}`");
+            return Err(self
+                .project_key
+                .error(message, "list them as that source's `include_packages`"));
         }
         Ok(items)
     }
@@ -95,6 +114,9 @@ impl PythonProject<'_> {
 
     /// Returns the error for an outdated lock. `reason` completes the sentence "the lock ...".
     fn stale_lock_error(&self, tool: &str, reason: String) -> Error {
-        self.project_key.error(format!("the project's {tool}.lock {reason}"), format!("run `{tool} lock` there"))
+        self.project_key.error(
+            format!("the project's {tool}.lock {reason}"),
+            format!("run `{tool} lock` there"),
+        )
     }
 }

@@ -78,18 +78,24 @@ pub fn expand(
     base_python: Option<&PythonVersion>,
     trust: &Trust,
 ) -> Result<Vec<Finding>> {
-    let Some(project_key) = tree.get("python.project").cloned() else { return Ok(Vec::new()) };
+    let Some(project_key) = tree.get("python.project").cloned() else {
+        return Ok(Vec::new());
+    };
     let mut project = PythonProject::open(&project_key, reader, trust)?;
     let lock = project.read_lock()?;
     let extras = project.parse_extras(tree.items_of("python.extras"))?;
     let python = project.choose_python(tree, lock.as_ref(), base_python)?;
     let arch = parse::parse_arch(tree)?;
-    let requested = tree.get("python.version").and_then(|node| PythonVersion::parse_prefix(node.text().ok()?));
+    let requested = tree
+        .get("python.version")
+        .and_then(|node| PythonVersion::parse_prefix(node.text().ok()?));
     // Until the base image is inspected, its Python could be any version. The pins from a uv.lock
     // then keep their markers for all versions.
     let python_is_unknown = base::python_from_is_base(tree)
         && base_python.is_none()
-        && requested.as_ref().is_none_or(|version| version.parts().len() < 2);
+        && requested
+            .as_ref()
+            .is_none_or(|version| version.parts().len() < 2);
     let image = MarkerContext::new(arch, Some(&python));
 
     let has_lock = lock.is_some();
@@ -108,7 +114,13 @@ pub fn expand(
         )?,
         Some(ProjectLock::Pdm(lock)) => {
             let pdm = &project.pyproject.pdm;
-            project.items_from_packages("pdm", lock.packages(pdm), &pdm.indexes(), extras, &image)?
+            project.items_from_packages(
+                "pdm",
+                lock.packages(pdm),
+                &pdm.indexes(),
+                extras,
+                &image,
+            )?
         }
         None => project.items_without_lock(extras, &image)?,
     };
@@ -116,20 +128,43 @@ pub fn expand(
         project.fall_back_on_requirements(tree.items_of("pip"), &mut items)?;
     }
     items.overrides.extend(project.overrides(has_lock));
-    items.notes.extend(project.ignored_setting_warnings(has_uv_lock));
+    items
+        .notes
+        .extend(project.ignored_setting_warnings(has_uv_lock));
 
-    let list = |items| Node { value: NodeValue::List(items), span: project_key.span.clone() };
+    let list = |items| Node {
+        value: NodeValue::List(items),
+        span: project_key.span.clone(),
+    };
     items.pip.extend(tree.items_of("pip").iter().cloned());
-    merge(tree, list(items.pip).nested_under("pip"), ListMerge::Replace);
+    merge(
+        tree,
+        list(items.pip).nested_under("pip"),
+        ListMerge::Replace,
+    );
     if let Some(python_keys) = child_mut(tree, "python") {
         take_key(python_keys, "project");
         take_key(python_keys, "extras");
-        merge(python_keys, list(items.constraints).nested_under("constraints"), ListMerge::Append);
+        merge(
+            python_keys,
+            list(items.constraints).nested_under("constraints"),
+            ListMerge::Append,
+        );
         if !items.overrides.is_empty() {
-            merge(python_keys, list(items.overrides).nested_under("overrides"), ListMerge::Append);
+            merge(
+                python_keys,
+                list(items.overrides).nested_under("overrides"),
+                ListMerge::Append,
+            );
         }
         if !python_is_unknown && requested.is_none_or(|requested| requested.parts().len() < 2) {
-            merge(python_keys, project.text_node(&python.to_string()).nested_under("version"), ListMerge::Replace);
+            merge(
+                python_keys,
+                project
+                    .text_node(&python.to_string())
+                    .nested_under("version"),
+                ListMerge::Replace,
+            );
         }
     }
     Ok(items.notes)
@@ -137,8 +172,12 @@ pub fn expand(
 
 /// Checks that the recipe may read a project's folder, and those of its files that are symlinks.
 fn allow_folder(folder: &Path, project_key: &Node, trust: &Trust) -> Result<()> {
-    let names = ["pyproject.toml", "uv.toml", ".python-version"].into_iter().chain(LOCKS);
-    let mut files = names.map(|name| folder.join(name)).filter(|path| path.is_symlink());
+    let names = ["pyproject.toml", "uv.toml", ".python-version"]
+        .into_iter()
+        .chain(LOCKS);
+    let mut files = names
+        .map(|name| folder.join(name))
+        .filter(|path| path.is_symlink());
     let folder_permission = trust.allow_location(folder);
     let file_permission = files.try_for_each(|path| trust.allow_file(&path));
     load::locate_trust_error(project_key, folder_permission.and(file_permission))
@@ -148,15 +187,27 @@ impl<'a> PythonProject<'a> {
     fn open(project_key: &'a Node, reader: ProjectReader, trust: &'a Trust) -> Result<Self> {
         let path = resolve_relative(project_key, project_key.text()?)?;
         refuse_conda(&path, project_key)?;
-        let folder = if path.is_file() { files::folder_of(&path).to_owned() } else { path };
+        let folder = if path.is_file() {
+            files::folder_of(&path).to_owned()
+        } else {
+            path
+        };
         allow_folder(&folder, project_key, trust)?;
         if !folder.join("pyproject.toml").exists() {
-            let mut conda = ["environment.yml", "environment.yaml"].iter().map(|name| folder.join(name));
+            let mut conda = ["environment.yml", "environment.yaml"]
+                .iter()
+                .map(|name| folder.join(name));
             if let Some(file) = conda.find(|file| file.exists()) {
                 refuse_conda(&file, project_key)?;
             }
         }
-        Ok(Self { project_key, pyproject: PyProjectToml::read(&folder, reader, project_key)?, folder, reader, trust })
+        Ok(Self {
+            project_key,
+            pyproject: PyProjectToml::read(&folder, reader, project_key)?,
+            folder,
+            reader,
+            trust,
+        })
     }
 
     fn has_file(&self, file: &str) -> bool {
@@ -165,7 +216,11 @@ impl<'a> PythonProject<'a> {
 
     /// Reads the project's own lock, or else that of the uv workspace that it belongs to.
     fn read_lock(&mut self) -> Result<Option<ProjectLock>> {
-        let known = if self.reader == ProjectReader::First { &LOCKS[..1] } else { &LOCKS };
+        let known = if self.reader == ProjectReader::First {
+            &LOCKS[..1]
+        } else {
+            &LOCKS
+        };
         if let Some(name) = known.iter().find(|name| self.has_file(name)) {
             let path = self.folder.join(name);
             return Ok(Some(match *name {
@@ -179,7 +234,9 @@ impl<'a> PythonProject<'a> {
 
     /// Reads the lock of the enclosing uv workspace, and adds that workspace's settings.
     fn read_workspace_lock(&mut self) -> Result<Option<ProjectLock>> {
-        let Some(name) = self.pyproject.name() else { return Ok(None) };
+        let Some(name) = self.pyproject.name() else {
+            return Ok(None);
+        };
         let workspace_lock_in = |root: &Path| {
             let path = root.join("uv.lock");
             if !path.exists() {
@@ -187,18 +244,27 @@ impl<'a> PythonProject<'a> {
             }
             // The parser's message is not logged, because it may quote a URL with a password.
             let Ok((_, lock)) = read_toml::<UvLock>(&path, self.project_key) else {
-                tracing::debug!("ignoring {}, which cannot be read as a uv.lock", path.display());
+                tracing::debug!(
+                    "ignoring {}, which cannot be read as a uv.lock",
+                    path.display()
+                );
                 return None;
             };
             lock.member(name).map(|_| (root.to_owned(), lock))
         };
-        let folder = self.folder.canonicalize().ok_or_log("resolve the project's folder").unwrap_or_default();
+        let folder = self
+            .folder
+            .canonicalize()
+            .ok_or_log("resolve the project's folder")
+            .unwrap_or_default();
         let Some((root, lock)) = folder.ancestors().find_map(workspace_lock_in) else {
             return Ok(None);
         };
         allow_folder(&root, self.project_key, self.trust)?;
         if self.reader == ProjectReader::Current && root.join("pyproject.toml").exists() {
-            self.pyproject.uv.add(PyProjectToml::read(&root, self.reader, self.project_key)?.uv);
+            self.pyproject
+                .uv
+                .add(PyProjectToml::read(&root, self.reader, self.project_key)?.uv);
         }
         Ok(Some(ProjectLock::Uv(lock)))
     }
@@ -208,23 +274,34 @@ impl<'a> PythonProject<'a> {
         let known = self.pyproject.extras();
         let extra = |node: &Node| match node.text()?.parse() {
             Ok(extra) if known.contains(&&extra) => Ok(extra),
-            _ if known.is_empty() => {
-                Err(node
-                    .error(format!("{} lists no optional dependencies", self.pyproject.source.name), "remove `extras`"))
-            }
+            _ if known.is_empty() => Err(node.error(
+                format!(
+                    "{} lists no optional dependencies",
+                    self.pyproject.source.name
+                ),
+                "remove `extras`",
+            )),
             _ => Err(node.unknown_value_error("extra", &known)),
         };
         nodes.iter().map(extra).collect()
     }
 
     fn invalid_pyproject_error(&self, reason: String) -> Error {
-        self.project_key.error(format!("in {}, {reason}", self.pyproject.source.name), "correct the file")
+        self.project_key.error(
+            format!("in {}, {reason}", self.pyproject.source.name),
+            "correct the file",
+        )
     }
 
     fn no_dependencies_error(&self) -> Error {
         let fix = "export its requirements, and name that file under `pip` as `-r FILE`";
-        self.project_key
-            .error(format!("{} lists no `[project]` with its dependencies", self.pyproject.source.name), fix)
+        self.project_key.error(
+            format!(
+                "{} lists no `[project]` with its dependencies",
+                self.pyproject.source.name
+            ),
+            fix,
+        )
     }
 
     /// Returns the requirements in `[project]` and in the requirements files that setuptools reads.
@@ -233,16 +310,24 @@ impl<'a> PythonProject<'a> {
             return Err(self.no_dependencies_error());
         }
         let mut pip = self.pyproject.requirements(extras);
-        let files = load::expand_requirements(&self.pyproject.requirement_files(extras), self.trust)?;
+        let files =
+            load::expand_requirements(&self.pyproject.requirement_files(extras), self.trust)?;
         pip.extend(files.requirements);
-        Ok(ProjectItems { pip, constraints: files.constraints, ..ProjectItems::default() })
+        Ok(ProjectItems {
+            pip,
+            constraints: files.constraints,
+            ..ProjectItems::default()
+        })
     }
 
     fn poetry_requirements(&self) -> Result<Vec<ProjectRequirement>> {
         if !self.pyproject.uses_poetry_dependencies() {
             return Ok(Vec::new());
         }
-        self.pyproject.poetry.requirements().map_err(|reason| self.invalid_pyproject_error(reason))
+        self.pyproject
+            .poetry
+            .requirements()
+            .map_err(|reason| self.invalid_pyproject_error(reason))
     }
 
     /// Returns warnings about the lock files and settings of the project that are ignored.
@@ -253,25 +338,45 @@ impl<'a> PythonProject<'a> {
             && let Some(first) = locks.next()
         {
             for other in locks {
-                let message = format!("the project has both {first} and {other}, and only {first} is followed");
+                let message = format!(
+                    "the project has both {first} and {other}, and only {first} is followed"
+                );
                 notes.push(self.warning(message, "remove the one that is no longer in use"));
             }
         } else if !has_uv_lock {
-            for name in UNSUPPORTED_LOCKS.into_iter().filter(|name| self.has_file(name)) {
+            for name in UNSUPPORTED_LOCKS
+                .into_iter()
+                .filter(|name| self.has_file(name))
+            {
                 let fix = "export it as a requirements file, and name that with `pip: [-c FILE]`";
-                notes.push(self.warning(format!("the versions in the project's {name} are not followed"), fix));
+                notes.push(self.warning(
+                    format!("the versions in the project's {name} are not followed"),
+                    fix,
+                ));
             }
         }
 
         if let Some(backend) = self.pyproject.uv.torch_backend() {
-            let variant = if is_cuda_variant(backend) { backend } else { "…" };
-            let fix = format!("choose torch's build with `frameworks: {{torch: {{variant: {variant}}}}}`");
-            notes.push(self.warning("the project's `tool.uv.torch-backend` is not followed".into(), fix));
+            let variant = if is_cuda_variant(backend) {
+                backend
+            } else {
+                "…"
+            };
+            let fix = format!(
+                "choose torch's build with `frameworks: {{torch: {{variant: {variant}}}}}`"
+            );
+            notes.push(self.warning(
+                "the project's `tool.uv.torch-backend` is not followed".into(),
+                fix,
+            ));
         }
         for key in self.pyproject.uv.ignored_keys(has_uv_lock) {
             let fix = "run `uv lock` to keep the versions that uv chooses, and put build options on \
                        the package's item under `pip`";
-            notes.push(self.warning(format!("the project's `tool.uv.{key}` is not followed"), fix));
+            notes.push(self.warning(
+                format!("the project's `tool.uv.{key}` is not followed"),
+                fix,
+            ));
         }
         notes
     }

@@ -43,7 +43,9 @@ impl PdmSettings {
     pub fn overrides(&self) -> Vec<String> {
         let line = |(name, wanted): (&PackageName, &String)| match wanted.trim() {
             url if url.contains("://") => format!("{name} @ {url}"),
-            version if version.starts_with(|c: char| c.is_ascii_digit()) => format!("{name}=={version}"),
+            version if version.starts_with(|c: char| c.is_ascii_digit()) => {
+                format!("{name}=={version}")
+            }
             range => format!("{name}{range}"),
         };
         self.resolution.overrides.iter().map(line).collect()
@@ -62,7 +64,8 @@ impl PdmSettings {
     /// Returns the names of the extra indexes that do not list the packages they serve. The lock
     /// does not record that either.
     pub fn unrestricted_indexes(&self) -> impl Iterator<Item = &str> {
-        let is_unrestricted = |source: &&PdmRepository| source.name != "pypi" && source.include_packages.is_empty();
+        let is_unrestricted =
+            |source: &&PdmRepository| source.name != "pypi" && source.include_packages.is_empty();
         self.source
             .iter()
             .filter(is_unrestricted)
@@ -73,10 +76,16 @@ impl PdmSettings {
     /// Returns the source whose `include_packages` matches the package, or else the PyTorch index
     /// for the version's local label.
     fn index_of(&self, name: &PackageName, version: &Version) -> Option<&PdmRepository> {
-        let matches = |glob: &String| Glob::new(glob).is_ok_and(|glob| glob.compile_matcher().is_match(name.as_ref()));
-        let label = version.to_string().split_once('+').map(|(_, label)| label.to_owned());
-        let has_label =
-            |source: &&PdmRepository| label.is_some() && torch_index::folder_of(&source.url) == label.as_deref();
+        let matches = |glob: &String| {
+            Glob::new(glob).is_ok_and(|glob| glob.compile_matcher().is_match(name.as_ref()))
+        };
+        let label = version
+            .to_string()
+            .split_once('+')
+            .map(|(_, label)| label.to_owned());
+        let has_label = |source: &&PdmRepository| {
+            label.is_some() && torch_index::folder_of(&source.url) == label.as_deref()
+        };
         self.source
             .iter()
             .find(|source| source.include_packages.iter().any(matches))
@@ -130,7 +139,12 @@ impl PdmLock {
     /// Returns the Python versions that the lock was made for, which may be fewer than the project
     /// supports.
     pub fn python_versions(&self) -> Option<VersionRanges> {
-        let ranges = Vec::from_iter(self.metadata.targets.iter().map(|target| target.requires_python.as_str()));
+        let ranges = Vec::from_iter(
+            self.metadata
+                .targets
+                .iter()
+                .map(|target| target.requires_python.as_str()),
+        );
         if ranges.is_empty() {
             return None;
         }
@@ -143,11 +157,16 @@ impl PdmLock {
         let mut packages = BTreeMap::<_, ProjectLockPackage>::new();
         for locked in self.package {
             let version = locked.version.clone().unwrap_or_else(|| Version::new([0]));
-            let marker = locked.marker.as_deref().map_or(Some(MarkerTree::TRUE), markers::parse);
-            let marker = marker.ok_or_else(|| format!("the condition for {} cannot be read", locked.name))?;
+            let marker = locked
+                .marker
+                .as_deref()
+                .map_or(Some(MarkerTree::TRUE), markers::parse);
+            let marker = marker
+                .ok_or_else(|| format!("the condition for {} cannot be read", locked.name))?;
             let origin = locked.origin(settings, &version)?;
-            let package =
-                packages.entry((locked.name.clone(), version.clone())).or_insert_with(|| ProjectLockPackage {
+            let package = packages
+                .entry((locked.name.clone(), version.clone()))
+                .or_insert_with(|| ProjectLockPackage {
                     name: locked.name.clone(),
                     version,
                     origin,
@@ -170,20 +189,39 @@ impl PdmLock {
 impl PdmLockEntry {
     fn origin(&self, settings: &PdmSettings, version: &Version) -> Result<PinOrigin, String> {
         if self.hg.is_some() || (self.url.is_some() && self.subdirectory.is_some()) {
-            return Err(format!("the source of {} is of a kind that cudabox cannot fetch", self.name));
+            return Err(format!(
+                "the source of {} is of a kind that cudabox cannot fetch",
+                self.name
+            ));
         }
         if let Some(url) = &self.git {
-            return Ok(PinOrigin::git(url, &self.revision, self.subdirectory.as_deref()));
+            return Ok(PinOrigin::git(
+                url,
+                &self.revision,
+                self.subdirectory.as_deref(),
+            ));
         }
-        if let Some(path) = self.path.as_ref().or(self.url.as_ref().filter(|url| url.starts_with("file:"))) {
-            let is_archive = [".whl", ".tar.gz", ".zip"].iter().any(|suffix| path.ends_with(suffix));
-            return Ok(if is_archive { PinOrigin::LocalFile } else { PinOrigin::Folder });
+        if let Some(path) = self
+            .path
+            .as_ref()
+            .or(self.url.as_ref().filter(|url| url.starts_with("file:")))
+        {
+            let is_archive = [".whl", ".tar.gz", ".zip"]
+                .iter()
+                .any(|suffix| path.ends_with(suffix));
+            return Ok(if is_archive {
+                PinOrigin::LocalFile
+            } else {
+                PinOrigin::Folder
+            });
         }
         if let Some(url) = &self.url {
             return Ok(PinOrigin::Url(url.clone()));
         }
         Ok(settings
             .index_of(&self.name, version)
-            .map_or(PinOrigin::DefaultIndex, |source| PinOrigin::Index(source.url.clone())))
+            .map_or(PinOrigin::DefaultIndex, |source| {
+                PinOrigin::Index(source.url.clone())
+            }))
     }
 }

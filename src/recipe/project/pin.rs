@@ -22,7 +22,9 @@ pub enum PinOrigin {
 
 impl PinOrigin {
     pub fn git(url: &str, commit: &str, subdirectory: Option<&str>) -> Self {
-        let fragment = subdirectory.map(|folder| format!("#subdirectory={folder}")).unwrap_or_default();
+        let fragment = subdirectory
+            .map(|folder| format!("#subdirectory={folder}"))
+            .unwrap_or_default();
         Self::Url(format!("git+{url}@{commit}{fragment}"))
     }
 }
@@ -45,13 +47,24 @@ impl ProjectPin {
     /// since its origin then fixes the version.
     pub fn constraint(&self) -> Option<String> {
         let is_from_index = matches!(self.origin, PinOrigin::DefaultIndex | PinOrigin::Index(_));
-        is_from_index.then(|| format!("{}=={}{}", self.name, self.public_version(), self.marker_suffix()))
+        is_from_index.then(|| {
+            format!(
+                "{}=={}{}",
+                self.name,
+                self.public_version(),
+                self.marker_suffix()
+            )
+        })
     }
 
     /// Returns the line for `pip`.
     pub fn requirement(&self) -> String {
         let extras = Vec::from_iter(self.extras.iter().map(ExtraName::as_ref)).join(",");
-        let name = if extras.is_empty() { self.name.to_string() } else { format!("{}[{extras}]", self.name) };
+        let name = if extras.is_empty() {
+            self.name.to_string()
+        } else {
+            format!("{}[{extras}]", self.name)
+        };
         let marker = self.marker_suffix();
         if let PinOrigin::Url(url) = &self.origin {
             return format!("{name} @ {url}{marker}");
@@ -61,9 +74,13 @@ impl ProjectPin {
         }
         // torch on the default index is one of several CUDA builds. Its label keeps another build
         // from being chosen.
-        let build =
-            Framework::Torch.builds().iter().find(|build| build.on_default_index && build.version == self.version);
-        let label = build.map(|build| format!("+{}", build.variant)).unwrap_or_default();
+        let build = Framework::Torch
+            .builds()
+            .iter()
+            .find(|build| build.on_default_index && build.version == self.version);
+        let label = build
+            .map(|build| format!("+{}", build.variant))
+            .unwrap_or_default();
         format!("{name}=={}{label}{marker}", self.version)
     }
 
@@ -71,10 +88,17 @@ impl ProjectPin {
     /// framework's variant decides their build.
     fn public_version(&self) -> Version {
         let version = self.version.clone();
-        if TORCH_FAMILY.contains(&self.name.as_ref()) { version.without_local() } else { version }
+        if TORCH_FAMILY.contains(&self.name.as_ref()) {
+            version.without_local()
+        } else {
+            version
+        }
     }
 
     fn marker_suffix(&self) -> String {
-        self.marker.try_to_string().map(|marker| format!(" ; {marker}")).unwrap_or_default()
+        self.marker
+            .try_to_string()
+            .map(|marker| format!(" ; {marker}"))
+            .unwrap_or_default()
     }
 }

@@ -46,7 +46,10 @@ struct PoetryRepository {
 
 /// A dependency in any of the three forms that Poetry accepts.
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a version, a table or a list of tables")]
+#[serde(
+    untagged,
+    expecting = "expected a version, a table or a list of tables"
+)]
 enum PoetryDependency {
     Version(String),
     Several(Vec<PoetryDependencyTable>),
@@ -72,7 +75,10 @@ impl PoetryDependency {
     fn alternatives(&self) -> Vec<PoetryDependencyTable> {
         match self {
             Self::Version(version) => {
-                vec![PoetryDependencyTable { version: Some(version.clone()), ..PoetryDependencyTable::default() }]
+                vec![PoetryDependencyTable {
+                    version: Some(version.clone()),
+                    ..PoetryDependencyTable::default()
+                }]
             }
             Self::One(table) => vec![table.clone()],
             Self::Several(all) => all.clone(),
@@ -84,9 +90,14 @@ impl PoetryDependencyTable {
     /// Combines `markers`, `python` and `platform` into one marker. Returns `None` if any is
     /// invalid.
     fn marker(&self) -> Option<MarkerTree> {
-        let mut combined = self.markers.as_deref().map_or(Some(MarkerTree::TRUE), markers::parse)?;
+        let mut combined = self
+            .markers
+            .as_deref()
+            .map_or(Some(MarkerTree::TRUE), markers::parse)?;
         if let Some(python) = &self.python {
-            combined.and(markers::parse(&python.parse::<VersionRanges>().ok()?.as_python_marker())?);
+            combined.and(markers::parse(
+                &python.parse::<VersionRanges>().ok()?.as_python_marker(),
+            )?);
         }
         if let Some(platforms) = self.platform.as_deref().filter(|text| *text != "*") {
             combined.and(platform_marker(platforms)?);
@@ -102,14 +113,20 @@ fn platform_marker(platforms: &str) -> Option<MarkerTree> {
         None => format!("sys_platform == '{}'", text.trim_matches([' ', '='])),
     };
     let conjunction = |text: &str| Vec::from_iter(text.split(',').map(comparison)).join(" and ");
-    let alternatives: Vec<_> = platforms.replace("||", "|").split('|').map(conjunction).collect();
+    let alternatives: Vec<_> = platforms
+        .replace("||", "|")
+        .split('|')
+        .map(conjunction)
+        .collect();
     markers::parse(&alternatives.join(" or "))
 }
 
 impl PoetrySettings {
     /// Returns `dependencies` and those of `group.main`, which Poetry treats alike.
     fn main_dependencies(&self) -> impl Iterator<Item = (&PackageName, &PoetryDependency)> {
-        self.dependencies.iter().chain(&self.group.main.dependencies)
+        self.dependencies
+            .iter()
+            .chain(&self.group.main.dependencies)
     }
 
     pub fn lists_dependencies(&self) -> bool {
@@ -118,14 +135,22 @@ impl PoetrySettings {
 
     /// Returns the Python versions that the project supports.
     pub fn python(&self) -> Result<Option<VersionRanges>, String> {
-        let python = self.main_dependencies().find(|(name, _)| name.as_ref() == "python");
-        python.and_then(|(_, dependency)| dependency.alternatives().pop()?.version).map(|text| text.parse()).transpose()
+        let python = self
+            .main_dependencies()
+            .find(|(name, _)| name.as_ref() == "python");
+        python
+            .and_then(|(_, dependency)| dependency.alternatives().pop()?.version)
+            .map(|text| text.parse())
+            .transpose()
     }
 
     /// Returns the main dependencies other than Python.
     pub fn requirements(&self) -> Result<Vec<ProjectRequirement>, String> {
         let mut requirements = Vec::new();
-        for (name, dependency) in self.main_dependencies().filter(|(name, _)| name.as_ref() != "python") {
+        for (name, dependency) in self
+            .main_dependencies()
+            .filter(|(name, _)| name.as_ref() != "python")
+        {
             for table in dependency.alternatives() {
                 let versions = table.version.as_deref().unwrap_or("*").parse()?;
                 let origin = self.origin(&table);
@@ -140,9 +165,18 @@ impl PoetrySettings {
     }
 
     fn origin(&self, table: &PoetryDependencyTable) -> Option<PinOrigin> {
-        let Some(name) = &table.source else { return table.url.clone().map(PinOrigin::Url) };
-        let repository = self.source.iter().find(|source| source.name.eq_ignore_ascii_case(name));
-        Some(repository.and_then(|source| source.url.as_deref()).map_or(PinOrigin::DefaultIndex, index_origin))
+        let Some(name) = &table.source else {
+            return table.url.clone().map(PinOrigin::Url);
+        };
+        let repository = self
+            .source
+            .iter()
+            .find(|source| source.name.eq_ignore_ascii_case(name));
+        Some(
+            repository
+                .and_then(|source| source.url.as_deref())
+                .map_or(PinOrigin::DefaultIndex, index_origin),
+        )
     }
 
     /// Returns a dependency that does not come from the default index, if there is one.
@@ -150,7 +184,9 @@ impl PoetrySettings {
         let has_source = |table: &PoetryDependencyTable| {
             table.git.is_some()
                 || table.path.is_some()
-                || self.origin(table).is_some_and(|origin| origin != PinOrigin::DefaultIndex)
+                || self
+                    .origin(table)
+                    .is_some_and(|origin| origin != PinOrigin::DefaultIndex)
         };
         self.main_dependencies()
             .find(|(_, dependency)| dependency.alternatives().iter().any(has_source))
@@ -161,10 +197,18 @@ impl PoetrySettings {
     /// the first primary source then becomes the default index.
     pub fn indexes(&self) -> Vec<ProjectIndex> {
         let is_primary = |source: &&PoetryRepository| {
-            !source.secondary && matches!(source.priority.as_deref(), None | Some("primary" | "default"))
+            !source.secondary
+                && matches!(
+                    source.priority.as_deref(),
+                    None | Some("primary" | "default")
+                )
         };
         let has_pypi = self.source.iter().any(|source| source.url.is_none());
-        let default = self.source.iter().find(is_primary).filter(|source| !has_pypi && source.priority.is_some());
+        let default = self
+            .source
+            .iter()
+            .find(is_primary)
+            .filter(|source| !has_pypi && source.priority.is_some());
         let index = |source: &PoetryRepository| {
             Some(ProjectIndex {
                 name: Some(source.name.clone()),
@@ -189,18 +233,33 @@ fn to_requirement(
 ) -> Result<ProjectRequirement, String> {
     let mut requirement = ProjectRequirement {
         name: name.clone(),
-        versions: table.version.as_deref().and_then(|text| text.parse().ok()).unwrap_or_else(VersionRanges::any),
+        versions: table
+            .version
+            .as_deref()
+            .and_then(|text| text.parse().ok())
+            .unwrap_or_else(VersionRanges::any),
         extras: table.extras.clone(),
-        marker: table.marker().ok_or_else(|| format!("the condition for {name} cannot be read"))?,
+        marker: table
+            .marker()
+            .ok_or_else(|| format!("the condition for {name} cannot be read"))?,
         origin: None,
     };
-    let names_its_extra = table.markers.as_ref().is_some_and(|marker| marker.contains("extra =="));
+    let names_its_extra = table
+        .markers
+        .as_ref()
+        .is_some_and(|marker| marker.contains("extra =="));
     if table.optional && !names_its_extra {
         let lists_dependency = |lines: &[String]| {
-            lines.iter().any(|line| ProjectRequirement::parse(line).is_ok_and(|listed| listed.name == *name))
+            lines.iter().any(|line| {
+                ProjectRequirement::parse(line).is_ok_and(|listed| listed.name == *name)
+            })
         };
-        requirement
-            .restrict_to_extras(extras.iter().filter(|(_, lines)| lists_dependency(lines)).map(|(extra, _)| extra));
+        requirement.restrict_to_extras(
+            extras
+                .iter()
+                .filter(|(_, lines)| lists_dependency(lines))
+                .map(|(extra, _)| extra),
+        );
     }
     Ok(requirement)
 }
@@ -244,15 +303,26 @@ impl PoetryLock {
     /// Returns the locked packages of the main group.
     pub fn packages(self) -> Result<Vec<ProjectLockPackage>, String> {
         let is_main = |entry: &PoetryLockEntry| {
-            entry.groups.as_ref().is_none_or(|groups| groups.iter().any(|group| group == "main"))
+            entry
+                .groups
+                .as_ref()
+                .is_none_or(|groups| groups.iter().any(|group| group == "main"))
         };
-        self.package.into_iter().filter(is_main).map(PoetryLockEntry::into_package).collect()
+        self.package
+            .into_iter()
+            .filter(is_main)
+            .map(PoetryLockEntry::into_package)
+            .collect()
     }
 }
 
 impl PoetryLockEntry {
     fn into_package(self) -> Result<ProjectLockPackage, String> {
-        let extras = self.extras.into_iter().filter_map(|(extra, lines)| Some((extra.parse().ok()?, lines))).collect();
+        let extras = self
+            .extras
+            .into_iter()
+            .filter_map(|(extra, lines)| Some((extra.parse().ok()?, lines)))
+            .collect();
         let mut requires = Vec::new();
         for (name, dependency) in &self.dependencies {
             for table in dependency.alternatives() {
@@ -260,26 +330,47 @@ impl PoetryLockEntry {
             }
         }
 
-        let main_marker = self.markers.as_ref().and_then(|markers| markers.get("main").unwrap_or(markers).as_str());
-        let python = self.python_versions.filter(|text| text.parse::<VersionRanges>().is_ok());
+        let main_marker = self
+            .markers
+            .as_ref()
+            .and_then(|markers| markers.get("main").unwrap_or(markers).as_str());
+        let python = self
+            .python_versions
+            .filter(|text| text.parse::<VersionRanges>().is_ok());
         let marker = PoetryDependencyTable {
             markers: main_marker.map(String::from),
             python,
             ..PoetryDependencyTable::default()
         }
         .marker();
-        let marker = marker.ok_or_else(|| format!("the condition for {} cannot be read", self.name))?;
+        let marker =
+            marker.ok_or_else(|| format!("the condition for {} cannot be read", self.name))?;
         let origin = match self.source {
             None => PinOrigin::DefaultIndex,
             Some(source) => match source.kind.as_str() {
                 "legacy" => index_origin(&source.url),
-                "git" => PinOrigin::git(&source.url, &source.resolved_reference, source.subdirectory.as_deref()),
+                "git" => PinOrigin::git(
+                    &source.url,
+                    &source.resolved_reference,
+                    source.subdirectory.as_deref(),
+                ),
                 "url" if source.subdirectory.is_none() => PinOrigin::Url(source.url),
                 "directory" => PinOrigin::Folder,
                 "file" => PinOrigin::LocalFile,
-                _ => return Err(format!("the source of {} is of a kind that cudabox cannot fetch", self.name)),
+                _ => {
+                    return Err(format!(
+                        "the source of {} is of a kind that cudabox cannot fetch",
+                        self.name
+                    ));
+                }
             },
         };
-        Ok(ProjectLockPackage { name: self.name, version: self.version, origin, marker, requires })
+        Ok(ProjectLockPackage {
+            name: self.name,
+            version: self.version,
+            origin,
+            marker,
+            requires,
+        })
     }
 }

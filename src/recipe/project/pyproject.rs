@@ -89,11 +89,22 @@ struct UvOnlyToolTables {
 }
 
 /// Reads a TOML file. If it cannot be opened, the error points at `project_key`.
-pub fn read_toml<T: DeserializeOwned>(path: &Path, project_key: &Node) -> Result<(Arc<SourceText>, T)> {
-    let source = files::read_source(path, MAX_BYTES).map_err(|error| point_at(error, project_key))?;
+pub fn read_toml<T: DeserializeOwned>(
+    path: &Path,
+    project_key: &Node,
+) -> Result<(Arc<SourceText>, T)> {
+    let source =
+        files::read_source(path, MAX_BYTES).map_err(|error| point_at(error, project_key))?;
     let value = toml::from_str(&source.text).map_err(|error| {
-        let span = Span { source: source.clone(), range: error.span().unwrap_or_default() };
-        error_at(&span, format!("cannot read {}: {}", source.name, error.message().trim()), "correct the file")
+        let span = Span {
+            source: source.clone(),
+            range: error.span().unwrap_or_default(),
+        };
+        error_at(
+            &span,
+            format!("cannot read {}: {}", source.name, error.message().trim()),
+            "correct the file",
+        )
     })?;
     Ok((source, value))
 }
@@ -106,7 +117,10 @@ impl PyProjectToml {
             ProjectReader::First => {
                 let (source, PyProjectTables { project, tool }) =
                     read_toml::<PyProjectTables<UvOnlyToolTables>>(&path, project_key)?;
-                let tool = ToolTables { uv: tool.uv.known_to_first_reader(), ..ToolTables::default() };
+                let tool = ToolTables {
+                    uv: tool.uv.known_to_first_reader(),
+                    ..ToolTables::default()
+                };
                 (source, PyProjectTables { project, tool })
             }
         };
@@ -114,7 +128,14 @@ impl PyProjectToml {
         if reader == ProjectReader::Current && uv_toml.exists() {
             tool.uv.add(read_toml(&uv_toml, project_key)?.1);
         }
-        Ok(Self { source, project, uv: tool.uv, poetry: tool.poetry, pdm: tool.pdm, files: tool.setuptools.dynamic })
+        Ok(Self {
+            source,
+            project,
+            uv: tool.uv,
+            poetry: tool.poetry,
+            pdm: tool.pdm,
+            files: tool.setuptools.dynamic,
+        })
     }
 
     pub fn name(&self) -> Option<&PackageName> {
@@ -124,42 +145,67 @@ impl PyProjectToml {
     /// Returns whether Poetry's table defines the dependencies. If `[project]` lists them too,
     /// Poetry's table only adds their sources.
     pub fn uses_poetry_dependencies(&self) -> bool {
-        self.poetry.lists_dependencies() && self.project.as_ref().is_none_or(|project| project.dependencies.is_none())
+        self.poetry.lists_dependencies()
+            && self
+                .project
+                .as_ref()
+                .is_none_or(|project| project.dependencies.is_none())
     }
 
     /// Returns whether a key of `[project]` is known only once the project is built.
     pub fn is_dynamic(&self, key: &str) -> bool {
-        self.project.as_ref().is_none_or(|project| project.dynamic.iter().any(|name| name == key))
+        self.project
+            .as_ref()
+            .is_none_or(|project| project.dynamic.iter().any(|name| name == key))
     }
 
     pub fn declares_dependencies(&self) -> bool {
-        !self.is_dynamic("dependencies") || self.uses_poetry_dependencies() || self.files.dependencies.is_some()
+        !self.is_dynamic("dependencies")
+            || self.uses_poetry_dependencies()
+            || self.files.dependencies.is_some()
     }
 
     pub fn extras(&self) -> Vec<&ExtraName> {
-        let standard = self.project.iter().flat_map(|project| project.optional_dependencies.keys());
-        standard.chain(self.poetry.extras.keys()).chain(self.files.optional_dependencies.keys()).collect()
+        let standard = self
+            .project
+            .iter()
+            .flat_map(|project| project.optional_dependencies.keys());
+        standard
+            .chain(self.poetry.extras.keys())
+            .chain(self.files.optional_dependencies.keys())
+            .collect()
     }
 
     /// Returns the requirements in `[project]` for these extras. An extra may include others by
     /// requiring the project itself, and those are added to `extras`.
     pub fn requirements(&self, extras: &mut Vec<ExtraName>) -> Vec<Node> {
-        let Some(project) = &self.project else { return Vec::new() };
+        let Some(project) = &self.project else {
+            return Vec::new();
+        };
         let mut lines = project.dependencies.as_deref().unwrap_or_default();
         let mut items = Vec::new();
         for position in 0.. {
             for line in lines {
                 match ProjectRequirement::parse(line) {
                     Ok(requirement) if Some(&requirement.name) == self.name() => {
-                        let included =
-                            Vec::from_iter(requirement.extras.into_iter().filter(|extra| !extras.contains(extra)));
+                        let included = Vec::from_iter(
+                            requirement
+                                .extras
+                                .into_iter()
+                                .filter(|extra| !extras.contains(extra)),
+                        );
                         extras.extend(included);
                     }
                     _ => items.push(self.locate(line)),
                 }
             }
-            let Some(extra) = extras.get(position) else { break };
-            lines = project.optional_dependencies.get(extra).map_or(&[], Vec::as_slice);
+            let Some(extra) = extras.get(position) else {
+                break;
+            };
+            lines = project
+                .optional_dependencies
+                .get(extra)
+                .map_or(&[], Vec::as_slice);
         }
         items
     }
@@ -167,16 +213,36 @@ impl PyProjectToml {
     /// Returns an `-r FILE` item for each file from which setuptools reads the dependencies and
     /// these extras.
     pub fn requirement_files(&self, extras: &[ExtraName]) -> Vec<Node> {
-        let optional = extras.iter().filter_map(|extra| self.files.optional_dependencies.get(extra));
-        let lists = self.files.dependencies.iter().chain(optional).map(|list| &list.file);
-        let paths = lists.flat_map(|file| file.as_array().map_or(std::slice::from_ref(file), Vec::as_slice));
+        let optional = extras
+            .iter()
+            .filter_map(|extra| self.files.optional_dependencies.get(extra));
+        let lists = self
+            .files
+            .dependencies
+            .iter()
+            .chain(optional)
+            .map(|list| &list.file);
+        let paths = lists.flat_map(|file| {
+            file.as_array()
+                .map_or(std::slice::from_ref(file), Vec::as_slice)
+        });
         let item = |path| Node::text_at(&format!("-r {path}"), &self.locate(path).span);
         paths.filter_map(toml::Value::as_str).map(item).collect()
     }
 
     /// Returns a text node whose span is the first occurrence of `text` in this file.
     pub fn locate(&self, text: &str) -> Node {
-        let range = self.source.text.find(text).map_or(0..0, |start| start..start + text.len());
-        Node::text_at(text, &Span { source: self.source.clone(), range })
+        let range = self
+            .source
+            .text
+            .find(text)
+            .map_or(0..0, |start| start..start + text.len());
+        Node::text_at(
+            text,
+            &Span {
+                source: self.source.clone(),
+                range,
+            },
+        )
     }
 }

@@ -22,9 +22,14 @@ impl PythonProject<'_> {
         base_python: Option<&PythonVersion>,
     ) -> Result<PythonVersion> {
         let required = self.required_python(lock)?;
-        let is_supported = |version: &PythonVersion| required.iter().all(|ranges| allows(ranges, version));
-        let unsupported =
-            |node: &Node, fix| node.error(format!("the project needs Python {}", join_words(&required, "and")), fix);
+        let is_supported =
+            |version: &PythonVersion| required.iter().all(|ranges| allows(ranges, version));
+        let unsupported = |node: &Node, fix| {
+            node.error(
+                format!("the project needs Python {}", join_words(&required, "and")),
+                fix,
+            )
+        };
         let set_version = "set `python.version` to a version that the project supports";
 
         if let Some(node) = tree.get("python.version")
@@ -50,15 +55,31 @@ impl PythonProject<'_> {
         let mut candidates = Vec::from_iter(self.python_version_file());
         candidates.extend(base_python.map(PythonVersion::series));
         candidates.extend(distro.map(|distro| distro.python_default.clone()));
-        candidates.extend((10..30).chain([9, 8]).map(|minor| PythonVersion::new(&[3, minor])));
-        candidates.into_iter().find(is_supported).ok_or_else(|| unsupported(self.project_key, set_version))
+        candidates.extend(
+            (10..30)
+                .chain([9, 8])
+                .map(|minor| PythonVersion::new(&[3, minor])),
+        );
+        candidates
+            .into_iter()
+            .find(is_supported)
+            .ok_or_else(|| unsupported(self.project_key, set_version))
     }
 
     /// Returns the constraints on Python from `[project]`, Poetry's table and a PDM lock.
     fn required_python(&self, lock: Option<&ProjectLock>) -> Result<Vec<VersionRanges>> {
-        let standard = self.pyproject.project.as_ref().and_then(|project| project.requires_python.clone());
+        let standard = self
+            .pyproject
+            .project
+            .as_ref()
+            .and_then(|project| project.requires_python.clone());
         let mut required = Vec::from_iter(standard.map(VersionRanges::from));
-        required.extend(self.pyproject.poetry.python().map_err(|reason| self.invalid_pyproject_error(reason))?);
+        required.extend(
+            self.pyproject
+                .poetry
+                .python()
+                .map_err(|reason| self.invalid_pyproject_error(reason))?,
+        );
         if let Some(ProjectLock::Pdm(lock)) = lock {
             required.extend(lock.python_versions());
         }
@@ -73,13 +94,21 @@ impl PythonProject<'_> {
             return None;
         }
         let file = files::read_source(&path, 1 << 10).ok_or_log("read .python-version")?;
-        file.text.lines().find_map(|line| PythonVersion::parse_prefix(line.trim()))
+        file.text
+            .lines()
+            .find_map(|line| PythonVersion::parse_prefix(line.trim()))
     }
 }
 
 /// Returns whether the ranges allow a Python version. A series is allowed if any of its releases
 /// is.
 fn allows(versions: &VersionRanges, python: &PythonVersion) -> bool {
-    let release = |patch: u32| [python.major(), python.minor(), *python.parts().get(2).unwrap_or(&patch)];
+    let release = |patch: u32| {
+        [
+            python.major(),
+            python.minor(),
+            *python.parts().get(2).unwrap_or(&patch),
+        ]
+    };
     (0..100).any(|patch| versions.contains(&Version::new(release(patch).map(u64::from))))
 }

@@ -17,7 +17,11 @@ use crate::recipe::yaml::node::Node;
 
 impl PythonProject<'_> {
     /// Returns the requirements of a project that has no lock.
-    pub(super) fn items_without_lock(&self, mut extras: Vec<ExtraName>, image: &MarkerContext) -> Result<ProjectItems> {
+    pub(super) fn items_without_lock(
+        &self,
+        mut extras: Vec<ExtraName>,
+        image: &MarkerContext,
+    ) -> Result<ProjectItems> {
         let mut items = self.declared_requirements(&mut extras)?;
         items.pip.extend(self.index_options_without_lock()?);
         for requirement in self.poetry_requirements()? {
@@ -28,7 +32,9 @@ impl PythonProject<'_> {
 
         let uv = &self.pyproject.uv;
         for line in &mut items.pip {
-            let Ok(requirement) = ProjectRequirement::parse(line.text()?) else { continue };
+            let Ok(requirement) = ProjectRequirement::parse(line.text()?) else {
+                continue;
+            };
             // Without a lock, only its build settings show that a package has to be compiled.
             let has_settings = uv.no_build_isolation_package.contains(&requirement.name)
                 || uv.extra_build_variables.contains_key(&requirement.name)
@@ -39,7 +45,11 @@ impl PythonProject<'_> {
                 has_settings && self.reader == ProjectReader::Current,
             );
         }
-        items.constraints.extend(uv.constraint_dependencies.iter().map(|line| self.pyproject.locate(line)));
+        items.constraints.extend(
+            uv.constraint_dependencies
+                .iter()
+                .map(|line| self.pyproject.locate(line)),
+        );
         Ok(items)
     }
 
@@ -48,7 +58,9 @@ impl PythonProject<'_> {
     /// Other extra indexes and per-package sources are errors. Without a lock, their packages would
     /// come from the default index, where the same name may belong to someone else.
     fn index_options_without_lock(&self) -> Result<Vec<Node>> {
-        let PyProjectToml { uv, poetry, pdm, .. } = &self.pyproject;
+        let PyProjectToml {
+            uv, poetry, pdm, ..
+        } = &self.pyproject;
         let tools = [
             ("uv", uv.sources.keys().next(), uv.indexes()),
             ("poetry", poetry.package_with_source(), poetry.indexes()),
@@ -58,8 +70,10 @@ impl PythonProject<'_> {
         let mut options = Vec::new();
         for (tool, package_with_source, indexes) in tools {
             let needs_lock = |what: &str| {
-                self.project_key
-                    .error(format!("the project has {what}, and no {tool}.lock"), format!("run `{tool} lock`"))
+                self.project_key.error(
+                    format!("the project has {what}, and no {tool}.lock"),
+                    format!("run `{tool} lock`"),
+                )
             };
             if let Some(name) = package_with_source {
                 return Err(needs_lock(&format!("a source for {name}")));
@@ -68,7 +82,9 @@ impl PythonProject<'_> {
                 if index.is_extra_index() {
                     return Err(needs_lock("an extra index"));
                 }
-                if torch_index::folder_of(&index.url).is_some() && self.reader == ProjectReader::Current {
+                if torch_index::folder_of(&index.url).is_some()
+                    && self.reader == ProjectReader::Current
+                {
                     options.push(self.text_node(&format!("--extra-index-url {}", index.url)));
                 }
             }
@@ -79,37 +95,58 @@ impl PythonProject<'_> {
     /// Writes one of Poetry's dependencies in pip's syntax.
     fn poetry_requirement_line(&self, requirement: &ProjectRequirement) -> Result<Node> {
         let Some(range) = requirement.versions.as_one_range() else {
-            let message = format!("the project has a choice of ranges for {}, and no poetry.lock", requirement.name);
+            let message = format!(
+                "the project has a choice of ranges for {}, and no poetry.lock",
+                requirement.name
+            );
             return Err(self.project_key.error(message, "run `poetry lock`"));
         };
         let extras = Vec::from_iter(requirement.extras.iter().map(ExtraName::as_ref)).join(",");
-        let extras = if extras.is_empty() { extras } else { format!("[{extras}]") };
+        let extras = if extras.is_empty() {
+            extras
+        } else {
+            format!("[{extras}]")
+        };
         Ok(self.text_node(&format!("{}{extras}{range}", requirement.name)))
     }
 
     /// Uses `requirements.txt` for a project that lists no dependencies, unless the recipe already
     /// names a requirements file. Many projects keep only tool settings in `pyproject.toml`.
-    pub(super) fn fall_back_on_requirements(&self, recipe_pip: &[Node], items: &mut ProjectItems) -> Result<()> {
+    pub(super) fn fall_back_on_requirements(
+        &self,
+        recipe_pip: &[Node],
+        items: &mut ProjectItems,
+    ) -> Result<()> {
         if recipe_pip.iter().any(load::is_from_requirements_file) {
             return Ok(());
         }
         let name = &self.pyproject.source.name;
         if !self.has_file("requirements.txt") {
             let fix = "list them there, choose `extras`, or name a requirements file with `pip: [-r FILE]`";
-            items.notes.push(self.warning(format!("{name} lists no dependencies"), fix));
+            items
+                .notes
+                .push(self.warning(format!("{name} lists no dependencies"), fix));
             return Ok(());
         }
 
         let path = Path::new(self.project_key.text()?);
-        let folder = if path.ends_with("pyproject.toml") { files::folder_of(path) } else { path };
+        let folder = if path.ends_with("pyproject.toml") {
+            files::folder_of(path)
+        } else {
+            path
+        };
         let file = folder.join("requirements.txt");
         let line = format!("-r {}", file.strip_prefix(".").unwrap_or(&file).display());
         let expanded = load::expand_requirements(&[self.text_node(&line)], self.trust)?;
         items.pip.extend(expanded.requirements);
         items.constraints.extend(expanded.constraints);
-        let message = format!("{name} lists no dependencies, so those of requirements.txt are installed");
+        let message =
+            format!("{name} lists no dependencies, so those of requirements.txt are installed");
         let warning = self.warning(message, format!("make this explicit with `pip: [{line}]`"));
-        items.notes.push(Finding { cause: Cause::Guessed, ..warning });
+        items.notes.push(Finding {
+            cause: Cause::Guessed,
+            ..warning
+        });
         Ok(())
     }
 }

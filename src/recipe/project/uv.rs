@@ -8,11 +8,19 @@ use serde::Deserialize;
 use super::indexes::ProjectIndex;
 
 /// Settings that change how packages are built, and that a recipe has no key for.
-const UNSUPPORTED_BUILD_SETTINGS: [&str; 3] =
-    ["build-constraint-dependencies", "config-settings", "config-settings-package"];
+const UNSUPPORTED_BUILD_SETTINGS: [&str; 3] = [
+    "build-constraint-dependencies",
+    "config-settings",
+    "config-settings-package",
+];
 /// Settings that change which versions are chosen. They take effect only through a `uv.lock`.
-const RESOLVER_SETTINGS: [&str; 5] =
-    ["dependency-metadata", "exclude-newer", "exclude-newer-package", "prerelease", "resolution"];
+const RESOLVER_SETTINGS: [&str; 5] = [
+    "dependency-metadata",
+    "exclude-newer",
+    "exclude-newer-package",
+    "prerelease",
+    "resolution",
+];
 
 /// The settings of uv that affect which packages are installed and how they are built.
 #[derive(Default, Deserialize)]
@@ -44,43 +52,75 @@ impl UvSettings {
         self.index.extend(other.index);
         self.extra_index_url.extend(other.extra_index_url);
         self.find_links.extend(other.find_links);
-        self.constraint_dependencies.extend(other.constraint_dependencies);
-        self.override_dependencies.extend(other.override_dependencies);
+        self.constraint_dependencies
+            .extend(other.constraint_dependencies);
+        self.override_dependencies
+            .extend(other.override_dependencies);
         self.exclude_dependencies.extend(other.exclude_dependencies);
         self.no_binary_package.extend(other.no_binary_package);
         self.no_build_isolation |= other.no_build_isolation;
-        self.no_build_isolation_package.extend(other.no_build_isolation_package);
-        self.extra_build_dependencies.extend(other.extra_build_dependencies);
-        self.extra_build_variables.extend(other.extra_build_variables);
+        self.no_build_isolation_package
+            .extend(other.no_build_isolation_package);
+        self.extra_build_dependencies
+            .extend(other.extra_build_dependencies);
+        self.extra_build_variables
+            .extend(other.extra_build_variables);
         self.others.extend(other.others);
     }
 
     /// Keeps only the settings that the first version of the project reader supported.
     pub fn known_to_first_reader(self) -> Self {
-        let Self { sources, index, no_build_isolation_package, .. } = self;
-        Self { sources, index, no_build_isolation_package, ..Self::default() }
+        let Self {
+            sources,
+            index,
+            no_build_isolation_package,
+            ..
+        } = self;
+        Self {
+            sources,
+            index,
+            no_build_isolation_package,
+            ..Self::default()
+        }
     }
 
     pub fn indexes(&self) -> Vec<ProjectIndex> {
-        let unnamed = self.extra_index_url.iter().chain(&self.find_links).map(|url| ProjectIndex::unnamed(url));
+        let unnamed = self
+            .extra_index_url
+            .iter()
+            .chain(&self.find_links)
+            .map(|url| ProjectIndex::unnamed(url));
         self.index.iter().cloned().chain(unnamed).collect()
     }
 
     /// Returns the first index that the package's sources name.
     pub fn index_named_for(&self, name: &PackageName) -> Option<&str> {
         let sources = self.sources.get(name)?;
-        let sources = sources.as_array().map_or(std::slice::from_ref(sources), Vec::as_slice);
-        sources.iter().find_map(|source| source.get("index")?.as_str())
+        let sources = sources
+            .as_array()
+            .map_or(std::slice::from_ref(sources), Vec::as_slice);
+        sources
+            .iter()
+            .find_map(|source| source.get("index")?.as_str())
     }
 
     pub fn build_requires(&self, name: &PackageName) -> Vec<&str> {
-        let dependencies = self.extra_build_dependencies.get(name).into_iter().flatten();
-        dependencies.filter_map(|dependency| dependency.get("requirement").unwrap_or(dependency).as_str()).collect()
+        let dependencies = self
+            .extra_build_dependencies
+            .get(name)
+            .into_iter()
+            .flatten();
+        dependencies
+            .filter_map(|dependency| dependency.get("requirement").unwrap_or(dependency).as_str())
+            .collect()
     }
 
     /// Returns the `torch-backend` setting, which is a folder of PyTorch's index or `auto`.
     pub fn torch_backend(&self) -> Option<&str> {
-        let in_pip_table = self.others.get("pip").and_then(|pip| pip.get("torch-backend"));
+        let in_pip_table = self
+            .others
+            .get("pip")
+            .and_then(|pip| pip.get("torch-backend"));
         in_pip_table.or(self.others.get("torch-backend"))?.as_str()
     }
 

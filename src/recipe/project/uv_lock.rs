@@ -46,15 +46,22 @@ struct UvLockEdge {
 impl UvLockPackage {
     /// Returns whether the package is a local folder, such as a member of the workspace.
     fn is_member(&self) -> bool {
-        ["editable", "virtual", "directory"].iter().any(|kind| self.source.contains_key(*kind))
+        ["editable", "virtual", "directory"]
+            .iter()
+            .any(|kind| self.source.contains_key(*kind))
     }
 
     fn origin(&self) -> PinOrigin {
         // uv writes a repository as `ADDRESS?rev=…&subdirectory=…#COMMIT`.
         if let Some((rest, commit)) = self.source.get("git").and_then(|git| git.rsplit_once('#')) {
             let (address, query) = rest.split_once('?').unwrap_or((rest, ""));
-            let subdirectory = url::form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "subdirectory");
-            return PinOrigin::git(address, commit, subdirectory.as_ref().map(|(_, folder)| folder.as_ref()));
+            let subdirectory = url::form_urlencoded::parse(query.as_bytes())
+                .find(|(key, _)| key == "subdirectory");
+            return PinOrigin::git(
+                address,
+                commit,
+                subdirectory.as_ref().map(|(_, folder)| folder.as_ref()),
+            );
         }
         if self.is_member() {
             return PinOrigin::Folder;
@@ -62,8 +69,16 @@ impl UvLockPackage {
         if self.source.contains_key("path") {
             return PinOrigin::LocalFile;
         }
-        let index = || self.source.get("registry").cloned().map_or(PinOrigin::DefaultIndex, PinOrigin::Index);
-        self.source.get("url").cloned().map_or_else(index, PinOrigin::Url)
+        let index = || {
+            self.source
+                .get("registry")
+                .cloned()
+                .map_or(PinOrigin::DefaultIndex, PinOrigin::Index)
+        };
+        self.source
+            .get("url")
+            .cloned()
+            .map_or_else(index, PinOrigin::Url)
     }
 }
 
@@ -78,11 +93,18 @@ struct ReachablePackages<'a> {
 
 impl ReachablePackages<'_> {
     fn packages(&self) -> impl Iterator<Item = (usize, &MarkerTree)> {
-        self.markers.iter().filter(|((_, extra), _)| extra.is_none()).map(|((index, _), marker)| (*index, marker))
+        self.markers
+            .iter()
+            .filter(|((_, extra), _)| extra.is_none())
+            .map(|((index, _), marker)| (*index, marker))
     }
 
     fn extras_of(&self, package: usize) -> BTreeSet<ExtraName> {
-        self.markers.keys().filter(|(index, _)| *index == package).filter_map(|(_, extra)| extra.cloned()).collect()
+        self.markers
+            .keys()
+            .filter(|(index, _)| *index == package)
+            .filter_map(|(_, extra)| extra.cloned())
+            .collect()
     }
 }
 
@@ -104,13 +126,17 @@ impl UvLock {
         declared: &[Requirement],
         image: &MarkerTree,
     ) -> Result<Vec<ProjectPin>, String> {
-        let root = self.member(project).ok_or_else(|| format!("does not belong to {project}"))?;
+        let root = self
+            .member(project)
+            .ok_or_else(|| format!("does not belong to {project}"))?;
         let reachable = self.reachable_from(root, extras, image)?;
 
         // Only unconditional requirements are checked, because the lock omits those for a Python
         // that the project does not support.
         for requirement in declared {
-            if requirement.marker.negate().is_disjoint(image) && !self.satisfies(requirement, &reachable) {
+            if requirement.marker.negate().is_disjoint(image)
+                && !self.satisfies(requirement, &reachable)
+            {
                 return Err(format!("does not meet `{requirement}`"));
             }
         }
@@ -145,13 +171,23 @@ impl UvLock {
     ) -> Result<ReachablePackages<'a>, String> {
         // Markers use these names for extras that conflict with each other.
         let project = &self.packages[root].name;
-        let conflict_name = |extra| format!("extra-{}-{project}-{extra}", project.as_ref().len()).parse().ok();
+        let conflict_name = |extra| {
+            format!("extra-{}-{project}-{extra}", project.as_ref().len())
+                .parse()
+                .ok()
+        };
         let conflict_extras: Vec<ExtraName> = extras.iter().filter_map(conflict_name).collect();
 
         let mut reachable = ReachablePackages::default();
-        let mut pending: Vec<_> = base_and_extras(extras).map(|extra| ((root, extra), MarkerTree::TRUE)).collect();
+        let mut pending: Vec<_> = base_and_extras(extras)
+            .map(|extra| ((root, extra), MarkerTree::TRUE))
+            .collect();
         while let Some((key, mut marker)) = pending.pop() {
-            marker.or(reachable.markers.get(&key).cloned().unwrap_or(MarkerTree::FALSE));
+            marker.or(reachable
+                .markers
+                .get(&key)
+                .cloned()
+                .unwrap_or(MarkerTree::FALSE));
             let previous = reachable.markers.insert(key, marker.clone());
             if previous.as_ref() == Some(&marker) {
                 continue;
@@ -169,11 +205,16 @@ impl UvLock {
                 if edge_marker.is_false() {
                     continue;
                 }
-                let target = self.target(edge).ok_or_else(|| format!("lacks {}", edge.name))?;
+                let target = self
+                    .target(edge)
+                    .ok_or_else(|| format!("lacks {}", edge.name))?;
                 if package.is_member() {
                     reachable.direct.insert(target);
                 }
-                pending.extend(base_and_extras(&edge.extra).map(|extra| ((target, extra), edge_marker.clone())));
+                pending.extend(
+                    base_and_extras(&edge.extra)
+                        .map(|extra| ((target, extra), edge_marker.clone())),
+                );
             }
         }
         Ok(reachable)
@@ -186,7 +227,9 @@ impl UvLock {
                 return false;
             }
             match (&requirement.version_or_url, &package.version) {
-                (Some(VersionOrUrl::VersionSpecifier(range)), Some(version)) => range.contains(version),
+                (Some(VersionOrUrl::VersionSpecifier(range)), Some(version)) => {
+                    range.contains(version)
+                }
                 _ => true,
             }
         })
@@ -194,22 +237,39 @@ impl UvLock {
 
     /// Returns the index of a workspace member among the packages.
     pub fn member(&self, project: &PackageName) -> Option<usize> {
-        self.packages.iter().position(|package| package.name == *project && package.is_member())
+        self.packages
+            .iter()
+            .position(|package| package.name == *project && package.is_member())
     }
 
     /// Returns a locked dependency that the project no longer declares, if there is one.
-    pub fn removed_dependency(&self, project: &PackageName, declared: &[Requirement]) -> Option<&PackageName> {
+    pub fn removed_dependency(
+        &self,
+        project: &PackageName,
+        declared: &[Requirement],
+    ) -> Option<&PackageName> {
         let root = &self.packages[self.member(project)?];
         let mut names = root.dependencies.iter().map(|edge| &edge.name);
-        names.find(|name| *name != project && declared.iter().all(|requirement| requirement.name != **name))
+        names.find(|name| {
+            *name != project
+                && declared
+                    .iter()
+                    .all(|requirement| requirement.name != **name)
+        })
     }
 
     /// Returns the index of the package that an edge leads to.
     fn target(&self, edge: &UvLockEdge) -> Option<usize> {
         self.packages.iter().position(|package| {
             package.name == edge.name
-                && edge.version.as_ref().is_none_or(|version| Some(version) == package.version.as_ref())
-                && edge.source.as_ref().is_none_or(|source| *source == package.source)
+                && edge
+                    .version
+                    .as_ref()
+                    .is_none_or(|version| Some(version) == package.version.as_ref())
+                && edge
+                    .source
+                    .as_ref()
+                    .is_none_or(|source| *source == package.source)
         })
     }
 }
@@ -217,10 +277,16 @@ impl UvLock {
 impl UvLockEdge {
     /// Returns what remains of the edge's marker once the platform and the extras are known, which
     /// is usually a condition on the Python version.
-    fn simplified_marker(&self, image: &MarkerTree, extras: &[ExtraName]) -> Result<MarkerTree, String> {
-        let Some(text) = &self.marker else { return Ok(MarkerTree::TRUE) };
-        let marker =
-            markers::parse(text).ok_or_else(|| format!("has a condition for {} that cannot be read", self.name))?;
+    fn simplified_marker(
+        &self,
+        image: &MarkerTree,
+        extras: &[ExtraName],
+    ) -> Result<MarkerTree, String> {
+        let Some(text) = &self.marker else {
+            return Ok(MarkerTree::TRUE);
+        };
+        let marker = markers::parse(text)
+            .ok_or_else(|| format!("has a condition for {} that cannot be read", self.name))?;
         if marker.is_true() || marker.is_false() {
             return Ok(marker);
         }
@@ -229,7 +295,8 @@ impl UvLockEdge {
             let mut conjunction = MarkerTree::TRUE;
             for term in clause.into_iter().map(MarkerTree::expression) {
                 let is_never_true = term.is_disjoint(image) || !term.evaluate_extras(extras);
-                let is_always_true = term.negate().is_disjoint(image) || !term.negate().evaluate_extras(extras);
+                let is_always_true =
+                    term.negate().is_disjoint(image) || !term.negate().evaluate_extras(extras);
                 if is_never_true {
                     conjunction = MarkerTree::FALSE;
                 } else if !is_always_true {

@@ -22,21 +22,34 @@ impl VersionRanges {
 
     /// Returns the range if there is exactly one. A PEP 508 requirement cannot express a union.
     pub fn as_one_range(&self) -> Option<&VersionSpecifiers> {
-        if let [only] = &self.0[..] { Some(only) } else { None }
+        if let [only] = &self.0[..] {
+            Some(only)
+        } else {
+            None
+        }
     }
 
     /// Returns the ranges as a marker on the Python version.
     pub fn as_python_marker(&self) -> String {
         let term = |specifier: &VersionSpecifier| {
             let text = specifier.to_string();
-            let (operator, version) = text.split_at(text.find(|c: char| c.is_ascii_digit()).unwrap_or_default());
+            let (operator, version) =
+                text.split_at(text.find(|c: char| c.is_ascii_digit()).unwrap_or_default());
             // `<=3.10` is meant to include every release of that series.
-            let key = if specifier.version().release().len() > 2 { "python_full_version" } else { "python_version" };
+            let key = if specifier.version().release().len() > 2 {
+                "python_full_version"
+            } else {
+                "python_version"
+            };
             format!("{key} {operator} '{version}'")
         };
         let all = |range: &VersionSpecifiers| {
             let terms = Vec::from_iter(range.iter().map(term));
-            if terms.is_empty() { "python_version >= '3'".into() } else { terms.join(" and ") }
+            if terms.is_empty() {
+                "python_version >= '3'".into()
+            } else {
+                terms.join(" and ")
+            }
         };
         Vec::from_iter(self.0.iter().map(all)).join(" or ")
     }
@@ -58,17 +71,27 @@ impl FromStr for VersionRanges {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let ranges = text.replace("||", "|").split('|').map(parse_range).collect::<Option<_>>();
-        ranges.map(Self).ok_or_else(|| format!("`{text}` is not a range of versions"))
+        let ranges = text
+            .replace("||", "|")
+            .split('|')
+            .map(parse_range)
+            .collect::<Option<_>>();
+        ranges
+            .map(Self)
+            .ok_or_else(|| format!("`{text}` is not a range of versions"))
     }
 }
 
 /// Parses one range, whose terms are separated by commas or spaces and must all hold.
 fn parse_range(text: &str) -> Option<VersionSpecifiers> {
-    static TERM: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r"([\^~<>=!]*)\s*([^\s,\^~<>=]*)[\s,]*").expect("a literal pattern"));
+    static TERM: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"([\^~<>=!]*)\s*([^\s,\^~<>=]*)[\s,]*").expect("a literal pattern")
+    });
     let mut specifiers = Vec::new();
-    for captures in TERM.captures_iter(text.trim()).filter(|captures| !captures[0].is_empty()) {
+    for captures in TERM
+        .captures_iter(text.trim())
+        .filter(|captures| !captures[0].is_empty())
+    {
         specifiers.extend(parse_term(&captures[1], &captures[2])?);
     }
     Some(specifiers.into_iter().collect())
@@ -86,15 +109,27 @@ fn parse_term(operator: &str, version: &str) -> Option<Vec<VersionSpecifier>> {
         _ => {}
     }
     // PEP 440 allows a wildcard or a local label only in a test of equality.
-    let lower_bound = version.trim_end_matches(".*").parse::<Version>().ok()?.without_local();
+    let lower_bound = version
+        .trim_end_matches(".*")
+        .parse::<Version>()
+        .ok()?
+        .without_local();
     let release = lower_bound.release();
     let bumped_index = match operator {
-        "^" => release.iter().take(3).position(|part| *part > 0).unwrap_or(release.len().min(3) - 1),
+        "^" => release
+            .iter()
+            .take(3)
+            .position(|part| *part > 0)
+            .unwrap_or(release.len().min(3) - 1),
         "~" => release.len().min(2) - 1,
         _ => return Some(vec![format!("{operator}{lower_bound}").parse().ok()?]),
     };
-    let upper_bound =
-        Version::new(release[..bumped_index].iter().copied().chain([release[bumped_index].checked_add(1)?]));
+    let upper_bound = Version::new(
+        release[..bumped_index]
+            .iter()
+            .copied()
+            .chain([release[bumped_index].checked_add(1)?]),
+    );
     Some(vec![
         VersionSpecifier::greater_than_equal_version(lower_bound),
         VersionSpecifier::less_than_version(upper_bound),
@@ -124,9 +159,17 @@ mod tests {
             ("<1.5.7 || >1.5.7", "<1.5.7 || >1.5.7"),
             ("*", ""),
         ] {
-            assert_eq!(written.parse::<VersionRanges>().unwrap().to_string(), expected, "{written}");
+            assert_eq!(
+                written.parse::<VersionRanges>().unwrap().to_string(),
+                expected,
+                "{written}"
+            );
         }
-        assert!(["^", ">=a", "1 - 2"].iter().all(|text| text.parse::<VersionRanges>().is_err()));
+        assert!(
+            ["^", ">=a", "1 - 2"]
+                .iter()
+                .all(|text| text.parse::<VersionRanges>().is_err())
+        );
     }
 
     proptest::proptest! {

@@ -21,14 +21,23 @@ fn steps_parse_their_source_destination_and_owner() {
 
 #[test]
 fn a_command_goes_through_a_shell_only_if_it_needs_one() {
-    let cmd = |text: &str| parse_with(&format!("image:\n  cmd: {text}")).unwrap().image.cmd.unwrap();
+    let cmd = |text: &str| {
+        parse_with(&format!("image:\n  cmd: {text}"))
+            .unwrap()
+            .image
+            .cmd
+            .unwrap()
+    };
     assert_eq!(cmd("serve --port=80 'a b'"), ["serve", "--port=80", "a b"]);
     assert_eq!(cmd("[serve, 1.10, $A]"), ["serve", "1.10", "$A"]);
     for text in ["serve $PORT", "A=1 serve", "a && b", "exec serve"] {
         assert_eq!(cmd(text), ["/bin/sh", "-c", text]);
     }
-    let image =
-        parse_with("image: {expose: [80, 53/UDP], labels: {My_Label: a}, healthcheck: [CMD, 'true']}").unwrap().image;
+    let image = parse_with(
+        "image: {expose: [80, 53/UDP], labels: {My_Label: a}, healthcheck: [CMD, 'true']}",
+    )
+    .unwrap()
+    .image;
     assert_eq!(
         (to_strings(image.expose), to_strings(image.labels.keys())),
         (to_strings(["53/udp", "80/tcp"]), to_strings(["My_Label"]))
@@ -42,16 +51,31 @@ fn a_stage_inherits_all_but_the_steps() {
 stages: {build: {CUDA: {profile: devel}, apt: [cmake], pip: [], steps: [{run: b}]}}";
     let recipe = Recipe::from_text("r.yaml", recipe).unwrap();
     let stage = recipe.stage("build").unwrap();
-    assert_eq!((stage.cuda.toolkits[0].version.to_string(), stage.cuda.profile), ("12.9".into(), Profile::Devel));
     assert_eq!(
-        [to_strings(stage.apt), to_strings(stage.pip), to_strings(stage.steps)],
+        (
+            stage.cuda.toolkits[0].version.to_string(),
+            stage.cuda.profile
+        ),
+        ("12.9".into(), Profile::Devel)
+    );
+    assert_eq!(
+        [
+            to_strings(stage.apt),
+            to_strings(stage.pip),
+            to_strings(stage.steps)
+        ],
         [&["curl", "cmake"][..], &[], &["run b"]]
     );
     let changed = recipe
-        .with_overrides(&["stages.build.cuda.profile=full".into(), "pip={name: a, from: source}".into()])
+        .with_overrides(&[
+            "stages.build.cuda.profile=full".into(),
+            "pip={name: a, from: source}".into(),
+        ])
         .unwrap();
-    let profiles: Vec<_> =
-        changed.stage_recipes().map(|(name, stage)| format!("{name} {}", stage.cuda.profile)).collect();
+    let profiles: Vec<_> = changed
+        .stage_recipes()
+        .map(|(name, stage)| format!("{name} {}", stage.cuda.profile))
+        .collect();
     assert_eq!(profiles, ["extensions devel", "build full"]);
 }
 
@@ -83,62 +107,148 @@ fn the_base_images_tag_provides_os_and_cuda() {
     let summary = |text: &str| {
         let recipe = Recipe::from_text("r.yaml", text).unwrap();
         let RequestedToolkit { version, from, .. } = &recipe.cuda.toolkits[0];
-        format!("{} {version} {from} {}", recipe.os.id(), recipe.cuda.profile)
+        format!(
+            "{} {version} {from} {}",
+            recipe.os.id(),
+            recipe.cuda.profile
+        )
     };
-    assert_eq!(summary("base: nvidia/cuda:12.4.1-cudnn-runtime-ubuntu22.04"), "ubuntu 22.04 12.4.1 base runtime");
-    assert_eq!(summary("base: pytorch/pytorch:2.5.1-cuda12.4-cudnn9-devel\nos: jammy"), "ubuntu 22.04 12.4 base devel");
-    assert_eq!(summary("base: nvidia/cuda:12.4.1-base-ubuntu22.04\ncuda: 12.9"), "ubuntu 22.04 12.9 nvidia devel");
+    assert_eq!(
+        summary("base: nvidia/cuda:12.4.1-cudnn-runtime-ubuntu22.04"),
+        "ubuntu 22.04 12.4.1 base runtime"
+    );
+    assert_eq!(
+        summary("base: pytorch/pytorch:2.5.1-cuda12.4-cudnn9-devel\nos: jammy"),
+        "ubuntu 22.04 12.4 base devel"
+    );
+    assert_eq!(
+        summary("base: nvidia/cuda:12.4.1-base-ubuntu22.04\ncuda: 12.9"),
+        "ubuntu 22.04 12.9 nvidia devel"
+    );
     let runtime = "base: nvidia/cuda:12.4.1-runtime-ubuntu22.04";
-    assert_eq!(summary(&format!("{runtime}\ncuda: {{static: true}}")), "ubuntu 22.04 12.4.1 base runtime");
-    let staged =
-        Recipe::from_text("r.yaml", &format!("{runtime}\nos: jammy\nstages: {{a: {{cuda: {{profile: devel}}}}}}"));
-    assert_eq!(staged.unwrap().stage("a").unwrap().cuda.toolkits[0].version.to_string(), "12.4.1");
-    assert_refused(Recipe::from_text("r.yaml", "base: team/image:v1\nos: noble"), "has no `cuda`");
+    assert_eq!(
+        summary(&format!("{runtime}\ncuda: {{static: true}}")),
+        "ubuntu 22.04 12.4.1 base runtime"
+    );
+    let staged = Recipe::from_text(
+        "r.yaml",
+        &format!("{runtime}\nos: jammy\nstages: {{a: {{cuda: {{profile: devel}}}}}}"),
+    );
+    assert_eq!(
+        staged.unwrap().stage("a").unwrap().cuda.toolkits[0]
+            .version
+            .to_string(),
+        "12.4.1"
+    );
+    assert_refused(
+        Recipe::from_text("r.yaml", "base: team/image:v1\nos: noble"),
+        "has no `cuda`",
+    );
 }
 
 #[test]
 fn wrong_values_are_refused() {
     let source = |keys: &str| format!("apt-sources: {{a: {{url: 'https://example.com', {keys}}}}}");
     for (lines, words) in [
-        ("steps: [{copy: a, to: /a, from: build}]", "no stage `build`"),
-        ("stages: {build: }\nsteps: [{copy: a, to: /a, from: biuld}]", "did you mean `build`"),
-        ("stages: {a: {steps: [{copy: a, to: /a, from: b}]}, b: }", "above any that copies"),
+        (
+            "steps: [{copy: a, to: /a, from: build}]",
+            "no stage `build`",
+        ),
+        (
+            "stages: {build: }\nsteps: [{copy: a, to: /a, from: biuld}]",
+            "did you mean `build`",
+        ),
+        (
+            "stages: {a: {steps: [{copy: a, to: /a, from: b}]}, b: }",
+            "above any that copies",
+        ),
         ("stages: {a: {stages: {}}}", "no `stages` of its own"),
         ("stages: {a: {cdua: 12}}", "did you mean `cuda`"),
-        ("stages: {a: }\nsteps: [{copy: '/*/b', to: /a, from: a}]", "only the last name"),
-        ("steps: [{copy: a, to: /a, owner: 'a;b'}]", "not a plain name"),
-        ("steps: [{copy: a, to: /a, secrets: [b]}]", "takes no `secrets`"),
+        (
+            "stages: {a: }\nsteps: [{copy: '/*/b', to: /a, from: a}]",
+            "only the last name",
+        ),
+        (
+            "steps: [{copy: a, to: /a, owner: 'a;b'}]",
+            "not a plain name",
+        ),
+        (
+            "steps: [{copy: a, to: /a, secrets: [b]}]",
+            "takes no `secrets`",
+        ),
         ("steps: [{run: a, secrets: [../b]}]", "not a plain name"),
-        ("steps: [{download: 'https://example.com/%2Fetc', to: /a/}]", "names no file"),
-        ("steps: [{download: 'https://example.com/a?token=b', to: /a}]", "would end up in the lock"),
+        (
+            "steps: [{download: 'https://example.com/%2Fetc', to: /a/}]",
+            "names no file",
+        ),
+        (
+            "steps: [{download: 'https://example.com/a?token=b', to: /a}]",
+            "would end up in the lock",
+        ),
         ("image: {workdir: app}", "not an absolute path"),
         ("image: {expose: '80:8080'}", "not a port"),
         ("image: {labels: {cudabox.key: a}}", "are reserved"),
         ("image: {healthcheck: {run: a, interval: 1m}}", "in seconds"),
         ("pip: ['git+https://example.com/a']", "`NAME @ URL`"),
-        ("pip: ['a @ git+https://example.com/a@--upload-pack']", "not a branch"),
+        (
+            "pip: ['a @ git+https://example.com/a@--upload-pack']",
+            "not a branch",
+        ),
         ("pip: ['a @ git+ssh://example.com/a']", "not http or https"),
-        ("pip: ['a @ https://example.com/a.exe']", "neither a wheel nor an sdist"),
-        ("pip: ['a @ https://example.com/a.tar.gz#sha256=00']", "does not support this URL's `sha256`"),
-        ("pip: [{name: torch, from: source}]", "chooses torch's build itself"),
-        ("pip: [{name: a, index: 'https://example.com'}]", "CUDABOX_INDEX_COMPANY"),
+        (
+            "pip: ['a @ https://example.com/a.exe']",
+            "neither a wheel nor an sdist",
+        ),
+        (
+            "pip: ['a @ https://example.com/a.tar.gz#sha256=00']",
+            "does not support this URL's `sha256`",
+        ),
+        (
+            "pip: [{name: torch, from: source}]",
+            "chooses torch's build itself",
+        ),
+        (
+            "pip: [{name: a, index: 'https://example.com'}]",
+            "CUDABOX_INDEX_COMPANY",
+        ),
         ("python: {extras: [train]}", "add `project: .`"),
-        ("frameworks: {torch: {from: base}}", "name that image as `base`"),
+        (
+            "frameworks: {torch: {from: base}}",
+            "name that image as `base`",
+        ),
         ("channels: [conda-forge]", "no conda environment"),
-        (&source("suite: a, key: 15CF4D18AF4F7421"), "not a full fingerprint"),
-        (&source(&format!("suite: $(lsb_release), key: {KEY}")), "not a suite"),
-        (&source(&format!("suite: /, components: main, key: {KEY}")), "has no components"),
+        (
+            &source("suite: a, key: 15CF4D18AF4F7421"),
+            "not a full fingerprint",
+        ),
+        (
+            &source(&format!("suite: $(lsb_release), key: {KEY}")),
+            "not a suite",
+        ),
+        (
+            &source(&format!("suite: /, components: main, key: {KEY}")),
+            "has no components",
+        ),
     ] {
         assert_refused(parse_with(lines), words);
     }
-    assert_refused(load(&[("r.yaml", &format!("{MINIMAL}pip: [-r environment.yml]"))]), "conda environment");
+    assert_refused(
+        load(&[("r.yaml", &format!("{MINIMAL}pip: [-r environment.yml]"))]),
+        "conda environment",
+    );
 }
 
 #[test]
 fn a_later_item_keeps_an_earlier_version() {
     for first in ["a==2", "{name: a==2, from: source}"] {
         assert_eq!(
-            to_strings(parse_with(&format!("pip: [{first}, {{name: a, build-isolation: false}}]")).unwrap().extensions),
+            to_strings(
+                parse_with(&format!(
+                    "pip: [{first}, {{name: a, build-isolation: false}}]"
+                ))
+                .unwrap()
+                .extensions
+            ),
             ["a==2"]
         );
     }
@@ -147,13 +257,26 @@ fn a_later_item_keeps_an_earlier_version() {
 #[test]
 fn stages_and_labels_may_have_any_name() {
     let parent = "os: noble\ncuda: {version: 12.9, profile: runtime}\nstages: {tools: {apt: [a], cuda: {static: true}}, extensions: {apt: [c]}}";
-    let recipe = load(&[("r.yaml", "extends: p.yaml\nstages: {tools: {apt: [b]}}"), ("p.yaml", parent)]).unwrap();
-    assert_eq!(recipe.stage("extensions").unwrap().cuda.profile, Profile::Devel);
+    let recipe = load(&[
+        ("r.yaml", "extends: p.yaml\nstages: {tools: {apt: [b]}}"),
+        ("p.yaml", parent),
+    ])
+    .unwrap();
+    assert_eq!(
+        recipe.stage("extensions").unwrap().cuda.profile,
+        Profile::Devel
+    );
     let recipe = recipe
-        .with_overrides(&["image.labels.org.example.image.version=1".into(), "stages.tools.cuda.static=".into()])
+        .with_overrides(&[
+            "image.labels.org.example.image.version=1".into(),
+            "stages.tools.cuda.static=".into(),
+        ])
         .unwrap();
     let tools = recipe.stage("tools").unwrap();
-    assert_eq!((to_strings(tools.apt), tools.cuda.keep_static), (to_strings(["a", "b"]), false));
+    assert_eq!(
+        (to_strings(tools.apt), tools.cuda.keep_static),
+        (to_strings(["a", "b"]), false)
+    );
     assert_eq!(recipe.image.lines(), ["label org.example.image.version=1"]);
 }
 
@@ -174,9 +297,20 @@ fn a_workspaces_lock_says_where_each_package_is_from() {
     };
     let recipe = load_workspace("['a']", "uv.lock").unwrap();
     assert_eq!(to_strings(recipe.pip), ["a==1+pt24", "b==2"]);
-    assert_eq!(to_strings(recipe.indexes.iter().map(|(name, index_name)| format!("{name} {index_name}"))), ["b corp"]);
+    assert_eq!(
+        to_strings(
+            recipe
+                .indexes
+                .iter()
+                .map(|(name, index_name)| format!("{name} {index_name}"))
+        ),
+        ["b corp"]
+    );
     assert_refused(load_workspace("[]", "uv.lock"), "still has a");
-    assert_refused(load_workspace("['a']", "other.lock"), "an extra index, and no uv.lock");
+    assert_refused(
+        load_workspace("['a']", "other.lock"),
+        "an extra index, and no uv.lock",
+    );
 }
 
 const PYPROJECT: &str = r#"
@@ -250,8 +384,17 @@ fn a_uv_lock_gives_what_this_image_needs_however_it_was_saved() {
     extension ops @ git+https://example.com/ops@0a1b2c3#subdirectory=py, isolated false, [], []
     extension old==0.6, isolated true, [], []
     "#);
-    assert_eq!(describe(&read(|text| format!("\u{feff}{}", text.replace('\n', "\r\n")))), describe(&plain));
-    assert_eq!(describe(&Recipe::from_text("r.yaml", &plain.to_yaml()).unwrap()), describe(&plain));
+    assert_eq!(
+        describe(&read(|text| format!(
+            "\u{feff}{}",
+            text.replace('\n', "\r\n")
+        ))),
+        describe(&plain)
+    );
+    assert_eq!(
+        describe(&Recipe::from_text("r.yaml", &plain.to_yaml()).unwrap()),
+        describe(&plain)
+    );
 }
 
 proptest::proptest! {

@@ -3,12 +3,17 @@
 use super::*;
 
 fn with_set(lines: &str, overrides: &[&str]) -> Result<Recipe> {
-    parse_with(lines).unwrap().with_overrides(&to_strings(overrides))
+    parse_with(lines)
+        .unwrap()
+        .with_overrides(&to_strings(overrides))
 }
 
 #[track_caller]
 fn assert_equivalent(recipe: Result<Recipe>, lines: &str) {
-    assert_eq!(describe(&recipe.unwrap()), describe(&parse_with(lines).unwrap()));
+    assert_eq!(
+        describe(&recipe.unwrap()),
+        describe(&parse_with(lines).unwrap())
+    );
 }
 
 #[test]
@@ -20,21 +25,32 @@ frameworks: {pytorch: 2.9, jax: none}\napt: [cmake]\nenv: {B: own, tools: own}\n
     let whole = "os: noble\ncuda: {version: 12.9, profile: runtime, tools: [ncu, nsys]}\nframeworks: [torch 2.9]
 apt: [git, cmake]\nenv: {A: base, B: own, tools: own}\nsteps: [{run: first}, {run: second}]";
     let merged = load(&[("r.yaml", own), ("base.yaml", base)]).unwrap();
-    assert_eq!(describe(&merged), describe(&Recipe::from_text("r.yaml", whole).unwrap()));
+    assert_eq!(
+        describe(&merged),
+        describe(&Recipe::from_text("r.yaml", whole).unwrap())
+    );
 }
 
 #[test]
 fn a_section_left_empty_inherits() {
     let lines = "env: {A: b}\napt: [git]\nframeworks: [jax]";
     let own = "extends: base.yaml\nenv:\n  # C: d\napt:\nframeworks:";
-    assert_equivalent(load(&[("r.yaml", own), ("base.yaml", &format!("{MINIMAL}{lines}"))]), lines);
+    assert_equivalent(
+        load(&[("r.yaml", own), ("base.yaml", &format!("{MINIMAL}{lines}"))]),
+        lines,
+    );
 }
 
 #[test]
 fn paths_are_relative_to_their_own_file_and_stay_out_of_the_embedded_recipe() {
-    let base = format!("{MINIMAL}cudnn: {{file: c.deb}}\npip: [-r pip/a.txt]\nsteps: [{{copy: lib, to: /lib}}]");
+    let base = format!(
+        "{MINIMAL}cudnn: {{file: c.deb}}\npip: [-r pip/a.txt]\nsteps: [{{copy: lib, to: /lib}}]"
+    );
     let folder = temp_folder(&[
-        ("app/r.yaml", "extends: ../base.yaml\nsteps: [{copy: src, to: /app}]"),
+        (
+            "app/r.yaml",
+            "extends: ../base.yaml\nsteps: [{copy: src, to: /app}]",
+        ),
         (".git/HEAD", ""),
         ("base.yaml", &base),
         ("pip/a.txt", "one\n-r b.txt"),
@@ -43,8 +59,17 @@ fn paths_are_relative_to_their_own_file_and_stay_out_of_the_embedded_recipe() {
     let app = folder.path().join("app");
     let recipe = Recipe::load(&app.join("r.yaml"), &[]).unwrap();
     assert_eq!(to_strings(&recipe.pip), ["one", "two"]);
-    assert_eq!(recipe.cudnn.as_ref().unwrap().file, Some(FileLocation::Path(app.join("../c.deb"))));
-    let [Step::Copy { from: first, .. }, Step::Copy { from: second, .. }] = &recipe.steps[..] else { panic!() };
+    assert_eq!(
+        recipe.cudnn.as_ref().unwrap().file,
+        Some(FileLocation::Path(app.join("../c.deb")))
+    );
+    let [
+        Step::Copy { from: first, .. },
+        Step::Copy { from: second, .. },
+    ] = &recipe.steps[..]
+    else {
+        panic!()
+    };
     assert_eq!([&first.folder, &second.folder], [&app.join(".."), &app]);
     insta::assert_snapshot!(recipe.to_yaml(), @r#"
     os: ubuntu 24.04
@@ -66,7 +91,11 @@ fn paths_are_relative_to_their_own_file_and_stay_out_of_the_embedded_recipe() {
 #[test]
 fn the_embedded_recipe_means_the_same() {
     let recipe = recipe_with_every_key()
-        .with_overrides(&to_strings(["python=3.10", "env.EMPTY=''", "env.NOTHING='null'"]))
+        .with_overrides(&to_strings([
+            "python=3.10",
+            "env.EMPTY=''",
+            "env.NOTHING='null'",
+        ]))
         .unwrap();
     let again = Recipe::from_text("other.yaml", &recipe.to_yaml()).unwrap();
     assert_eq!(describe(&again), describe(&recipe));
@@ -77,8 +106,16 @@ fn the_embedded_recipe_means_the_same() {
 fn a_requirements_file_is_read_as_pip_reads_it() {
     let text = "\u{feff}# pinned\r\n\r\nnumpy==2.1.0 \\\r\n    --hash=sha256:aa \\\r\n    --hash=sha256:bb\r\n    # via pandas\r\n\
                 \tPillow >= 10 , < 12\t# images\r\ntorch==2.9.0\r\ncolorama ; sys_platform == \"win32\"";
-    for line in ["-r req.txt", "-rreq.txt", "--requirement=req.txt", "--requirement \"req.txt\""] {
-        let recipe = load(&[("r.yaml", &format!("{MINIMAL}pip:\n- {line}")), ("req.txt", text)]);
+    for line in [
+        "-r req.txt",
+        "-rreq.txt",
+        "--requirement=req.txt",
+        "--requirement \"req.txt\"",
+    ] {
+        let recipe = load(&[
+            ("r.yaml", &format!("{MINIMAL}pip:\n- {line}")),
+            ("req.txt", text),
+        ]);
         assert_equivalent(
             recipe,
             "pip: [numpy==2.1.0, 'pillow>=10,<12', torch==2.9.0, colorama; sys_platform=='win32']",
@@ -89,7 +126,10 @@ fn a_requirements_file_is_read_as_pip_reads_it() {
 #[test]
 fn a_comment_ends_at_any_kind_of_line_end() {
     assert_equivalent(
-        load(&[("r.yaml", &format!("{MINIMAL}pip: -r a.txt")), ("a.txt", "# ours\rtqdm\r")]),
+        load(&[
+            ("r.yaml", &format!("{MINIMAL}pip: -r a.txt")),
+            ("a.txt", "# ours\rtqdm\r"),
+        ]),
         "pip: [tqdm]",
     );
 }
@@ -99,28 +139,65 @@ fn missing_circular_and_endless_includes_are_refused() {
     let pip = format!("{MINIMAL}pip: [-r a.txt]");
     assert_refused(load(&[("r.yaml", "extends: gone.yaml")]), "cannot read");
     assert_refused(load(&[("r.yaml", &pip)]), "cannot read");
-    assert_refused(load(&[("r.yaml", "extends: b.yaml"), ("b.yaml", "extends: ./r.yaml")]), "includes itself");
-    assert_refused(load(&[("r.yaml", &pip), ("a.txt", "-r a.txt")]), "includes itself");
+    assert_refused(
+        load(&[
+            ("r.yaml", "extends: b.yaml"),
+            ("b.yaml", "extends: ./r.yaml"),
+        ]),
+        "includes itself",
+    );
+    assert_refused(
+        load(&[("r.yaml", &pip), ("a.txt", "-r a.txt")]),
+        "includes itself",
+    );
     let many = "-r b.txt\n".repeat(100);
-    assert_refused(load(&[("r.yaml", &pip), ("a.txt", &many), ("b.txt", "")]), "more than 64 files");
-    assert_refused(load(&[("r.yaml", &pip), ("a.txt", &"torch>1\n".repeat(100_000))]), "too many values");
+    assert_refused(
+        load(&[("r.yaml", &pip), ("a.txt", &many), ("b.txt", "")]),
+        "more than 64 files",
+    );
+    assert_refused(
+        load(&[("r.yaml", &pip), ("a.txt", &"torch>1\n".repeat(100_000))]),
+        "too many values",
+    );
 }
 
 #[test]
 fn set_changes_one_key_and_keeps_its_neighbours() {
     let text = "os: noble\ncuda: {version: 12.9, profile: runtime}";
-    let cuda = Recipe::from_text("r.yaml", text).unwrap().with_overrides(&to_strings(["CUDA=13.0"])).unwrap().cuda;
-    assert_eq!((cuda.toolkits[0].version.to_string().as_str(), cuda.profile), ("13.0", Profile::Runtime));
-    assert_equivalent(with_set("", &["python=3.9", "python.version=3.10"]), "python: 3.10");
-    assert_equivalent(with_set("env: {A: b}", &["env.my_Flag=x=1"]), "env: {A: b, my_Flag: x=1}");
-    assert_equivalent(with_set("frameworks: [jax]", &["frameworks.pytorch=2.10"]), "frameworks: [jax, torch 2.10]");
+    let cuda = Recipe::from_text("r.yaml", text)
+        .unwrap()
+        .with_overrides(&to_strings(["CUDA=13.0"]))
+        .unwrap()
+        .cuda;
+    assert_eq!(
+        (cuda.toolkits[0].version.to_string().as_str(), cuda.profile),
+        ("13.0", Profile::Runtime)
+    );
+    assert_equivalent(
+        with_set("", &["python=3.9", "python.version=3.10"]),
+        "python: 3.10",
+    );
+    assert_equivalent(
+        with_set("env: {A: b}", &["env.my_Flag=x=1"]),
+        "env: {A: b, my_Flag: x=1}",
+    );
+    assert_equivalent(
+        with_set("frameworks: [jax]", &["frameworks.pytorch=2.10"]),
+        "frameworks: [jax, torch 2.10]",
+    );
 }
 
 #[test]
 fn set_replaces_a_list() {
-    assert_equivalent(with_set("apt: [git]", &["apt=[cmake, curl]"]), "apt: [cmake, curl]");
+    assert_equivalent(
+        with_set("apt: [git]", &["apt=[cmake, curl]"]),
+        "apt: [cmake, curl]",
+    );
     assert_equivalent(with_set("apt: [git]", &["apt=[]"]), "");
-    assert_equivalent(with_set("frameworks: [torch]", &["frameworks=[jax]"]), "frameworks: [jax]");
+    assert_equivalent(
+        with_set("frameworks: [torch]", &["frameworks=[jax]"]),
+        "frameworks: [jax]",
+    );
     assert_equivalent(
         with_set("targets: [T4]", &["targets=[{gpu: L4, driver: 580}]"]),
         "targets: [{gpu: L4, driver: 580}]",
@@ -130,14 +207,43 @@ fn set_replaces_a_list() {
 #[test]
 fn set_with_no_value_removes_the_key() {
     let lines = "cudnn: 9\nnccl: 2\nframeworks: [torch]\nenv: {A: b}\narchs: [8.9]";
-    assert_equivalent(with_set(lines, &["cudnn=", "nccl=", "frameworks=", "env.A=", "archs="]), "");
-    assert_equivalent(with_set("frameworks: [torch, jax]", &["frameworks.PyTorch="]), "frameworks: [jax]");
-    assert_equivalent(with_set("frameworks: [torch, jax]", &["frameworks.torch.version=none"]), "frameworks: [jax]");
     assert_equivalent(
-        with_set("frameworks: {torch: {variant: cu126}}", &["frameworks.torch.variant="]),
+        with_set(
+            lines,
+            &["cudnn=", "nccl=", "frameworks=", "env.A=", "archs="],
+        ),
+        "",
+    );
+    assert_equivalent(
+        with_set("frameworks: [torch, jax]", &["frameworks.PyTorch="]),
+        "frameworks: [jax]",
+    );
+    assert_equivalent(
+        with_set(
+            "frameworks: [torch, jax]",
+            &["frameworks.torch.version=none"],
+        ),
+        "frameworks: [jax]",
+    );
+    assert_equivalent(
+        with_set(
+            "frameworks: {torch: {variant: cu126}}",
+            &["frameworks.torch.variant="],
+        ),
         "frameworks: [torch]",
     );
-    assert_equivalent(with_set("", &["cudnn.from=", "frameworks.torch.variant=", "cuda.file=", "gcc="]), "");
+    assert_equivalent(
+        with_set(
+            "",
+            &[
+                "cudnn.from=",
+                "frameworks.torch.variant=",
+                "cuda.file=",
+                "gcc=",
+            ],
+        ),
+        "",
+    );
 }
 
 #[test]

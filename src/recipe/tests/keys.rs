@@ -40,43 +40,98 @@ fn two_keys_are_enough() {
     assert_eq!(recipe.base_image().unwrap().as_str(), "ubuntu:24.04");
     assert!(!recipe.wants_python());
     assert_refused(Recipe::from_text("r.yaml", "cuda: 12.9"), "has no `os`");
-    assert_refused(Recipe::from_text("r.yaml", "os: noble\ncuda:"), "has no `cuda`");
-    assert_refused(Recipe::from_text("r.yaml", "# nothing yet\n"), "holds no keys");
+    assert_refused(
+        Recipe::from_text("r.yaml", "os: noble\ncuda:"),
+        "has no `cuda`",
+    );
+    assert_refused(
+        Recipe::from_text("r.yaml", "# nothing yet\n"),
+        "holds no keys",
+    );
 }
 
 #[test]
 fn the_name_follows_the_file() {
-    for (file, name) in
-        [("a/My Recipe (2).yaml", "my-recipe-2"), ("cuda12.9.yml", "cuda12.9"), ("模型.yaml", "cudabox-c98e118e")]
-    {
-        assert_eq!(ImageName::from_recipe_path(Path::new(file)).reference().as_str(), format!("{name}:latest"));
+    for (file, name) in [
+        ("a/My Recipe (2).yaml", "my-recipe-2"),
+        ("cuda12.9.yml", "cuda12.9"),
+        ("模型.yaml", "cudabox-c98e118e"),
+    ] {
+        assert_eq!(
+            ImageName::from_recipe_path(Path::new(file))
+                .reference()
+                .as_str(),
+            format!("{name}:latest")
+        );
     }
     assert_eq!(
-        parse_with("name: localhost:5000/Team/App").unwrap().name.reference().as_str(),
+        parse_with("name: localhost:5000/Team/App")
+            .unwrap()
+            .name
+            .reference()
+            .as_str(),
         "localhost:5000/team/app:latest"
     );
 }
 
 #[test]
 fn libraries_are_switched_on_and_off() {
-    for (value, expected) in [("true", Some("latest")), ("latest", Some("latest")), ("none", None), ("false", None)] {
+    for (value, expected) in [
+        ("true", Some("latest")),
+        ("latest", Some("latest")),
+        ("none", None),
+        ("false", None),
+    ] {
         let recipe = parse_with(&format!("cudnn: {value}\nnccl: {value}")).unwrap();
-        assert_eq!(recipe.cudnn.map(|cudnn| cudnn.version.to_string()).as_deref(), expected);
-        assert_eq!(recipe.nccl.map(|nccl| nccl.to_string()).as_deref(), expected);
+        assert_eq!(
+            recipe
+                .cudnn
+                .map(|cudnn| cudnn.version.to_string())
+                .as_deref(),
+            expected
+        );
+        assert_eq!(
+            recipe.nccl.map(|nccl| nccl.to_string()).as_deref(),
+            expected
+        );
     }
-    assert_eq!(parse_with("cudnn: {file: a.deb}").unwrap().cudnn.unwrap().from, Some(CudnnInstallMethod::LocalDeb));
+    assert_eq!(
+        parse_with("cudnn: {file: a.deb}")
+            .unwrap()
+            .cudnn
+            .unwrap()
+            .from,
+        Some(CudnnInstallMethod::LocalDeb)
+    );
 }
 
 #[test]
 fn a_framework_under_pip_is_a_framework() {
-    let recipe = parse_with("frameworks: [torch>=2.7]\npip:\n- Torch==2.9.0+cu126\n- jax[cuda12,k8s]\n- tqdm").unwrap();
+    let recipe = parse_with(
+        "frameworks: [torch>=2.7]\npip:\n- Torch==2.9.0+cu126\n- jax[cuda12,k8s]\n- tqdm",
+    )
+    .unwrap();
     let torch = &recipe.frameworks[&Framework::Torch];
-    assert_eq!((torch.version.to_string().as_str(), torch.variant.as_deref()), (">=2.7, ==2.9.0", Some("cu126")));
+    assert_eq!(
+        (torch.version.to_string().as_str(), torch.variant.as_deref()),
+        (">=2.7, ==2.9.0", Some("cu126"))
+    );
     let jax = &recipe.frameworks[&Framework::Jax];
-    assert_eq!((jax.variant.as_deref(), &jax.extras), (Some("cuda12"), &vec!["k8s".to_owned()]));
+    assert_eq!(
+        (jax.variant.as_deref(), &jax.extras),
+        (Some("cuda12"), &vec!["k8s".to_owned()])
+    );
     assert_eq!(to_strings(&recipe.pip), ["tqdm"]);
-    assert_eq!(recipe.pip_lines(), ["Torch==2.9.0+cu126", "jax[cuda12,k8s]", "tqdm"]);
-    assert!(parse_with("pip: [torchvision]").unwrap().frameworks.contains_key(&Framework::Torch));
+    assert_eq!(
+        recipe.pip_lines(),
+        ["Torch==2.9.0+cu126", "jax[cuda12,k8s]", "tqdm"]
+    );
+    assert!(
+        parse_with("pip: [torchvision]")
+            .unwrap()
+            .frameworks
+            .contains_key(&Framework::Torch)
+    );
 }
 
 #[test]
@@ -85,20 +140,40 @@ fn only_the_images_own_platform_pins_a_framework() {
 - torch==2.2.2; sys_platform == 'darwin'
 - torch==2.8.0; platform_system == 'Linux' and platform_machine == 'aarch64'
 - torch==2.9.0; sys_platform != 'darwin' and platform_machine == 'x86_64' and python_version >= '3.7'";
-    let version =
-        |arch| parse_with(&format!("arch: {arch}\n{lines}")).unwrap().frameworks[&Framework::Torch].version.to_string();
+    let version = |arch| {
+        parse_with(&format!("arch: {arch}\n{lines}"))
+            .unwrap()
+            .frameworks[&Framework::Torch]
+            .version
+            .to_string()
+    };
     assert_eq!([version("amd64"), version("arm64")], ["==2.9.0", "==2.8.0"]);
-    assert!(parse_with("pip: [torchvision; os_name == 'nt']").unwrap().frameworks.is_empty());
-    assert!(parse_with("pip: [torch==2.4; python_version < '3.12']").unwrap().frameworks.is_empty());
+    assert!(
+        parse_with("pip: [torchvision; os_name == 'nt']")
+            .unwrap()
+            .frameworks
+            .is_empty()
+    );
+    assert!(
+        parse_with("pip: [torch==2.4; python_version < '3.12']")
+            .unwrap()
+            .frameworks
+            .is_empty()
+    );
 }
 
 #[test]
 fn variables_keep_the_text_that_was_written() {
-    for text in ["1.10", "007", "0x1F", "1_000", "1e3", "12e45678", "+1", "True", "no", "y", ".inf", "é 1", "a#b"] {
+    for text in [
+        "1.10", "007", "0x1F", "1_000", "1e3", "12e45678", "+1", "True", "no", "y", ".inf", "é 1",
+        "a#b",
+    ] {
         let recipe = parse_with(&format!("# é\nenv:\n  A: {text} # why")).unwrap();
         assert_eq!(recipe.env, [("A".to_owned(), EnvValue::text(text))]);
     }
-    let recipe = parse_with("python: &version 3.10\nenv: {A: *version, B: !!str 1.10, C: , D: ' x '}").unwrap();
+    let recipe =
+        parse_with("python: &version 3.10\nenv: {A: *version, B: !!str 1.10, C: , D: ' x '}")
+            .unwrap();
     let values: Vec<_> = recipe.env.into_iter().map(|(_, value)| value).collect();
     assert_eq!(values, ["3.10", "1.10", "", " x "].map(EnvValue::text));
 }
@@ -106,9 +181,16 @@ fn variables_keep_the_text_that_was_written() {
 #[test]
 fn a_key_is_found_where_it_is_written() {
     let recipe = parse_with("# größer\ntargets:\n- L4\n- {gpu: T4, driver: 535.10}").unwrap();
-    for (key, text, line) in [("cuda.version", "12.9", 2), ("targets.0", "L4", 5), ("targets.1.driver", "535.10", 6)] {
+    for (key, text, line) in [
+        ("cuda.version", "12.9", 2),
+        ("targets.0", "L4", 5),
+        ("targets.1.driver", "535.10", 6),
+    ] {
         let span = recipe.span_of(key).unwrap();
-        assert_eq!((&span.source.text[span.range.clone()], span.line()), (text, line));
+        assert_eq!(
+            (&span.source.text[span.range.clone()], span.line()),
+            (text, line)
+        );
     }
 }
 
@@ -122,7 +204,10 @@ fn wrong_values_are_refused() {
         ("base: \"a\\nRUN b\"", "several lines"),
         ("cudnn:", "has no value"),
         ("cudnn: {file: cudnn.zip}", "`.deb`, `.tar.xz` or `.tgz`"),
-        ("cudnn: {from: wheels, file: a.deb}", "is for `from: local-deb`"),
+        (
+            "cudnn: {from: wheels, file: a.deb}",
+            "is for `from: local-deb`",
+        ),
         ("cudnn: {from: local-deb}", "`file` is missing"),
         ("nccl: two", "not a NCCL version"),
         ("gcc: 12.3", "major version alone"),
@@ -131,7 +216,10 @@ fn wrong_values_are_refused() {
         ("frameworks: [torch>=2.8,<2.10]", "in quotes"),
         ("frameworks: torch, jax", "write `[torch, jax]`"),
         ("frameworks: {torch: 2.9.0+cpu}", "no CUDA variant `cpu`"),
-        ("frameworks: {tensorflow: {variant: cu126}}", "only torch and jax"),
+        (
+            "frameworks: {tensorflow: {variant: cu126}}",
+            "only torch and jax",
+        ),
         ("targets: [{gpu: L4, driver: new}]", "not a driver version"),
         ("targets: [Voodoo]", "unknown GPU"),
         ("archs: [Ada]", "not an architecture"),
@@ -148,7 +236,10 @@ fn wrong_values_are_refused() {
         ("steps: [{copy: '', to: /b}]", "names no file"),
         ("steps: [{run: a, copy: b, to: /c}]", "its own `-`"),
         ("steps: [{run: ' '}]", "command is empty"),
-        ("checks: [{name: a, run: b}, {name: a, run: c}]", "a name of its own"),
+        (
+            "checks: [{name: a, run: b}, {name: a, run: c}]",
+            "a name of its own",
+        ),
         ("checks: [{name: a, run: b, timeout: 2m}]", "in seconds"),
         ("OS: debian 12", "given twice"),
         ("extends: base.yaml", "only in a recipe's own file"),
@@ -157,13 +248,22 @@ fn wrong_values_are_refused() {
     }
     for (cuda, words) in [
         ("{version: 12.9, file: a.run}", "takes no `file`"),
-        ("{version: 12, from: runfile, file: a.run}", "needs its version"),
-        ("{version: [12.8, 12.9], from: runfile, file: a.run}", "several toolkits"),
+        (
+            "{version: 12, from: runfile, file: a.run}",
+            "needs its version",
+        ),
+        (
+            "{version: [12.8, 12.9], from: runfile, file: a.run}",
+            "several toolkits",
+        ),
         ("{static: sometimes}", "must be a boolean"),
         ("{tools: [nsight]}", "unknown tool"),
         ("[1, 2, 3, 4, 5, 6, 7, 8, 9]", "at most 8"),
     ] {
-        assert_refused(Recipe::from_text("r.yaml", &format!("os: noble\ncuda: {cuda}")), words);
+        assert_refused(
+            Recipe::from_text("r.yaml", &format!("os: noble\ncuda: {cuda}")),
+            words,
+        );
     }
 }
 
@@ -182,7 +282,10 @@ fn no_error_shows_a_password_or_token() {
     ] {
         let error = load(&[("r.yaml", &format!("{MINIMAL}{lines}\n"))]).unwrap_err();
         let output = format!("{error:?}");
-        assert!(!output.contains("hunter2") && output.contains("line 3"), "{output}");
+        assert!(
+            !output.contains("hunter2") && output.contains("line 3"),
+            "{output}"
+        );
     }
 }
 
@@ -193,14 +296,25 @@ fn the_manuals_examples_are_recipes() {
         include_str!("../../../docs/reference/steps.md"),
         include_str!("../../../docs/reference/python.md"),
     ];
-    let blocks = pages.iter().flat_map(|page| page.split("```yaml\n").skip(1));
-    let examples: Vec<_> = blocks.filter_map(|block| block.split("```").next()).collect();
+    let blocks = pages
+        .iter()
+        .flat_map(|page| page.split("```yaml\n").skip(1));
+    let examples: Vec<_> = blocks
+        .filter_map(|block| block.split("```").next())
+        .collect();
     assert!(examples.len() > 5);
     let project = "[project]\nname = 'a'\noptional-dependencies.train = []";
     for example in examples {
-        let own = format!("extends: ../base.yaml\n{}", example.replace("extends: ../base.yaml\n", ""));
-        let checkout =
-            [("base.yaml", MINIMAL), (".git/HEAD", ""), ("a/requirements.txt", ""), ("a/pyproject.toml", project)];
+        let own = format!(
+            "extends: ../base.yaml\n{}",
+            example.replace("extends: ../base.yaml\n", "")
+        );
+        let checkout = [
+            ("base.yaml", MINIMAL),
+            (".git/HEAD", ""),
+            ("a/requirements.txt", ""),
+            ("a/pyproject.toml", project),
+        ];
         load(&[&[("a/r.yaml", own.as_str())], &checkout[..]].concat()).expect(example);
     }
 }
@@ -209,12 +323,23 @@ fn the_manuals_examples_are_recipes() {
 /// these rows were removed or changed.
 #[test]
 fn every_os_and_gpu_of_format_1_keeps_its_meaning() {
-    let systems =
-        ["ubuntu 20.04", "ubuntu 22.04", "ubuntu 24.04", "ubuntu 26.04", "debian 11", "debian 12", "debian 13"];
+    let systems = [
+        "ubuntu 20.04",
+        "ubuntu 22.04",
+        "ubuntu 24.04",
+        "ubuntu 26.04",
+        "debian 11",
+        "debian 12",
+        "debian 13",
+    ];
     assert_eq!(systems.map(|os| Distro::find(os).unwrap().id()), systems);
     for line in include_str!("../../../tests/fixtures/formats/recipe-1-cards.txt").lines() {
         let (capability, names) = line.split_once(": ").unwrap();
         let recipe = parse_with(&format!("targets: [{names}]")).unwrap();
-        assert_eq!(to_strings(recipe.gpus().map(|gpu| gpu.sm)), vec![capability; names.split(", ").count()], "{names}");
+        assert_eq!(
+            to_strings(recipe.gpus().map(|gpu| gpu.sm)),
+            vec![capability; names.split(", ").count()],
+            "{names}"
+        );
     }
 }

@@ -14,15 +14,28 @@ matrix:
   exclude: [{cuda: 13.0, os: jammy}]";
 
 fn load_entries(files: &[(&str, &str)], set: &[&str], only: &[&str]) -> Result<Vec<Recipe>> {
-    Recipe::load_all(&temp_folder(files).path().join(files[0].0), &to_strings(set), &to_strings(only))
+    Recipe::load_all(
+        &temp_folder(files).path().join(files[0].0),
+        &to_strings(set),
+        &to_strings(only),
+    )
 }
 
 fn expand_matrix(matrix: &str) -> Result<Vec<Recipe>> {
-    load_entries(&[("r.yaml", &format!("{MINIMAL}matrix: {matrix}"))], &[], &[])
+    load_entries(
+        &[("r.yaml", &format!("{MINIMAL}matrix: {matrix}"))],
+        &[],
+        &[],
+    )
 }
 
 fn names(recipes: Result<Vec<Recipe>>) -> String {
-    recipes.unwrap().iter().map(|recipe| recipe.entry_name().unwrap()).collect::<Vec<_>>().join(" ")
+    recipes
+        .unwrap()
+        .iter()
+        .map(|recipe| recipe.entry_name().unwrap())
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 fn first(recipes: Result<Vec<Recipe>>) -> Result<Recipe> {
@@ -34,55 +47,115 @@ fn an_entry_is_the_recipe_with_its_keys_set() {
     let recipes = load_entries(&[("r.yaml", MATRIX)], &[], &[]).unwrap();
     assert_eq!(recipes.len(), 6);
     let plain = "name: base:cuda13.0-ubuntu24.04-runtime\nos: noble\ncuda: {version: 13.0, profile: runtime}";
-    assert_eq!(describe(&recipes[4]), describe(&Recipe::from_text("r.yaml", plain).unwrap()));
+    assert_eq!(
+        describe(&recipes[4]),
+        describe(&Recipe::from_text("r.yaml", plain).unwrap())
+    );
     // The copy in its image stands alone.
-    assert_eq!(Recipe::from_text("r.yaml", &recipes[4].to_yaml()).unwrap().cuda.profile, Profile::Runtime);
+    assert_eq!(
+        Recipe::from_text("r.yaml", &recipes[4].to_yaml())
+            .unwrap()
+            .cuda
+            .profile,
+        Profile::Runtime
+    );
 }
 
 #[test]
 fn names_say_what_varies() {
     for (matrix, expected) in [
         ("{python: [3.10, 3.12]}", "python3.10 python3.12"),
-        ("{cudnn: [9, null], Cuda: {Static: [yes]}}", "cudnn9-static no-cudnn-static"),
+        (
+            "{cudnn: [9, null], Cuda: {Static: [yes]}}",
+            "cudnn9-static no-cudnn-static",
+        ),
         ("{frameworks.torch: [2.9, latest]}", "torch2.9 torch-latest"),
-        ("{frameworks: [[torch, jax], {torch: 2.9}]}", "torch-jax torch-2.9"),
-        ("{cuda: [{version: 13.0, from: wheels}, [12.9, 12.4]]}", "cuda13.0-wheels cuda12.9-12.4"),
-        ("{env.MAX_JOBS: [1, 4], exclude: {env: {MAX_JOBS: 4}}}", "max-jobs1"),
-        ("{cuda: [12.6, 12.8, 13.0], exclude: [{cuda: [12.6, 13]}]}", "cuda12.8"),
+        (
+            "{frameworks: [[torch, jax], {torch: 2.9}]}",
+            "torch-jax torch-2.9",
+        ),
+        (
+            "{cuda: [{version: 13.0, from: wheels}, [12.9, 12.4]]}",
+            "cuda13.0-wheels cuda12.9-12.4",
+        ),
+        (
+            "{env.MAX_JOBS: [1, 4], exclude: {env: {MAX_JOBS: 4}}}",
+            "max-jobs1",
+        ),
+        (
+            "{cuda: [12.6, 12.8, 13.0], exclude: [{cuda: [12.6, 13]}]}",
+            "cuda12.8",
+        ),
     ] {
         assert_eq!(names(expand_matrix(matrix)), expected);
     }
-    assert_eq!(expand_matrix("{env.Max_Jobs: [1]}").unwrap()[0].env[0].0, "Max_Jobs");
+    assert_eq!(
+        expand_matrix("{env.Max_Jobs: [1]}").unwrap()[0].env[0].0,
+        "Max_Jobs"
+    );
     assert!(expand_matrix("{exclude: []}").unwrap()[0].entry.is_none());
 }
 
 #[test]
 fn only_picks_by_value_or_name() {
     let picked = |only| load_entries(&[("r.yaml", MATRIX)], &[], only);
-    assert_eq!(names(picked(&["cuda=13", "Profile=DEVEL"])), "cuda13.0-ubuntu24.04-devel");
-    assert_eq!(names(picked(&["cuda12.8-ubuntu22.04-devel"])), "cuda12.8-ubuntu22.04-devel");
-    assert_eq!(picked(&["os=ubuntu:24.04", "cuda.version=12.8", "cuda=13.0"]).unwrap().len(), 4);
+    assert_eq!(
+        names(picked(&["cuda=13", "Profile=DEVEL"])),
+        "cuda13.0-ubuntu24.04-devel"
+    );
+    assert_eq!(
+        names(picked(&["cuda12.8-ubuntu22.04-devel"])),
+        "cuda12.8-ubuntu22.04-devel"
+    );
+    assert_eq!(
+        picked(&["os=ubuntu:24.04", "cuda.version=12.8", "cuda=13.0"])
+            .unwrap()
+            .len(),
+        4
+    );
     assert_refused(first(picked(&["cuda=12.9"])), "use `12.8` or `13.0`");
     assert_refused(first(picked(&["cudaa=12.8"])), "did you mean `cuda`?");
-    assert_refused(first(picked(&["cuda=13.0", "os=jammy"])), "no entry has all of these");
-    assert_refused(first(load_entries(&[("r.yaml", MINIMAL)], &[], &["cuda=12.9"])), "has no `matrix`");
+    assert_refused(
+        first(picked(&["cuda=13.0", "os=jammy"])),
+        "no entry has all of these",
+    );
+    assert_refused(
+        first(load_entries(&[("r.yaml", MINIMAL)], &[], &["cuda=12.9"])),
+        "has no `matrix`",
+    );
 }
 
 #[test]
 fn a_matrix_composes_with_extends_set_and_requirements() {
     let files = [
         ("r.yaml", "extends: team/base.yaml\nmatrix: {apt: [git]}"),
-        ("team/base.yaml", "os: noble\nmatrix: {cuda: [12.8, 12.9], apt: [vim], pip: [-r more.txt]}"),
+        (
+            "team/base.yaml",
+            "os: noble\nmatrix: {cuda: [12.8, 12.9], apt: [vim], pip: [-r more.txt]}",
+        ),
         ("team/more.txt", "tqdm"),
     ];
-    let recipes = load_entries(&files, &["matrix.cuda=[13.0]", "cuda.profile=runtime"], &[]).unwrap();
-    let [only] = &recipes[..] else { panic!("{} entries", recipes.len()) };
+    let recipes =
+        load_entries(&files, &["matrix.cuda=[13.0]", "cuda.profile=runtime"], &[]).unwrap();
+    let [only] = &recipes[..] else {
+        panic!("{} entries", recipes.len())
+    };
     assert_eq!(
-        (to_strings(&only.apt), to_strings(&only.pip), only.cuda.profile),
+        (
+            to_strings(&only.apt),
+            to_strings(&only.pip),
+            only.cuda.profile
+        ),
         (to_strings(["git"]), to_strings(["tqdm"]), Profile::Runtime)
     );
-    assert_eq!(names(load_entries(&files, &["matrix.apt=", "matrix.pip="], &[])), "cuda12.8 cuda12.9");
-    assert_refused(first(load_entries(&files, &["cuda=12.6"], &[])), "`--set` changes `cuda`, which the matrix varies");
+    assert_eq!(
+        names(load_entries(&files, &["matrix.apt=", "matrix.pip="], &[])),
+        "cuda12.8 cuda12.9"
+    );
+    assert_refused(
+        first(load_entries(&files, &["cuda=12.6"], &[])),
+        "`--set` changes `cuda`, which the matrix varies",
+    );
 }
 
 #[test]
@@ -92,14 +165,26 @@ fn invalid_matrices_are_refused() {
         ("[12.8]", "expected keys and values"),
         ("{cuda: []}", "`cuda` has no values"),
         ("{cuda: [12.8, 12.8]}", "given twice"),
-        ("{cuda: [12.8], cuda.version: [12.9]}", "`cuda` is given twice"),
+        (
+            "{cuda: [12.8], cuda.version: [12.9]}",
+            "`cuda` is given twice",
+        ),
         ("{name: [a, b]}", "cannot vary `name`"),
         ("{cudnnn: [9]}", "did you mean `cudnn`?"),
         ("{os: [noble, windows]}", "unknown OS"),
-        ("{cuda: [12.8], exclude: [{os: noble}]}", "does not vary `os`"),
-        ("{cuda: [12.8, 13.0], exclude: [{cuda: 12.9}]}", "has no `cuda` of `12.9`"),
+        (
+            "{cuda: [12.8], exclude: [{os: noble}]}",
+            "does not vary `os`",
+        ),
+        (
+            "{cuda: [12.8, 13.0], exclude: [{cuda: 12.9}]}",
+            "has no `cuda` of `12.9`",
+        ),
         ("{cuda: [12.8], exclude: [{cuda: 12.8}]}", "excludes all"),
-        (&format!("{{env.A: {many}, env.B: {many}}}"), "more than 256"),
+        (
+            &format!("{{env.A: {many}, env.B: {many}}}"),
+            "more than 256",
+        ),
     ] {
         assert_refused(first(expand_matrix(matrix)), words);
     }

@@ -66,7 +66,14 @@ fn describe(recipe: &Recipe) -> String {
         os,
         arch,
         base,
-        cuda: Cuda { toolkits, profile, keep_static, compat, tools },
+        cuda:
+            Cuda {
+                toolkits,
+                profile,
+                keep_static,
+                compat,
+                tools,
+            },
         cudnn,
         nccl,
         gcc,
@@ -95,15 +102,39 @@ fn describe(recipe: &Recipe) -> String {
         as_is: _,
         tree: _,
     } = recipe;
-    let file_name = |file: &Option<FileLocation>| or_none(file.as_ref().map(FileLocation::file_name));
+    let file_name =
+        |file: &Option<FileLocation>| or_none(file.as_ref().map(FileLocation::file_name));
 
-    let mut lines = vec![format!("{} on {os} {arch}, base {base:?}", name.reference())];
-    for RequestedToolkit { version, from, file } in toolkits {
-        lines.push(format!("cuda {version} from {from}, file {}", file_name(file)));
+    let mut lines = vec![format!(
+        "{} on {os} {arch}, base {base:?}",
+        name.reference()
+    )];
+    for RequestedToolkit {
+        version,
+        from,
+        file,
+    } in toolkits
+    {
+        lines.push(format!(
+            "cuda {version} from {from}, file {}",
+            file_name(file)
+        ));
     }
-    lines.push(format!("{profile}, static {keep_static}, compat {compat}, tools {:?}", to_strings(tools)));
-    if let Some(Cudnn { version, from, file }) = cudnn {
-        lines.push(format!("cudnn {version} from {}, file {}", or_none(*from), file_name(file)));
+    lines.push(format!(
+        "{profile}, static {keep_static}, compat {compat}, tools {:?}",
+        to_strings(tools)
+    ));
+    if let Some(Cudnn {
+        version,
+        from,
+        file,
+    }) = cudnn
+    {
+        lines.push(format!(
+            "cudnn {version} from {}, file {}",
+            or_none(*from),
+            file_name(file)
+        ));
     }
     lines.push(format!(
         "nccl {}, gcc {}, python {}",
@@ -112,14 +143,29 @@ fn describe(recipe: &Recipe) -> String {
         or_none(python.as_ref())
     ));
     for (name, request) in frameworks {
-        lines.push(format!("{name}{} {:?} {:?}", request.version, request.variant, request.extras));
+        lines.push(format!(
+            "{name}{} {:?} {:?}",
+            request.version, request.variant, request.extras
+        ));
     }
     for target in targets {
-        lines.push(format!("{}, driver {}", or_none(target.gpu.as_ref()), or_none(target.driver.as_ref())));
+        lines.push(format!(
+            "{}, driver {}",
+            or_none(target.gpu.as_ref()),
+            or_none(target.driver.as_ref())
+        ));
     }
 
-    lines.push(format!("archs {:?}, apt {:?}, pip {:?}", to_strings(archs), to_strings(apt), to_strings(pip)));
-    lines.extend(env.iter().map(|(name, value)| format!("{name} = {:?}", value.0)));
+    lines.push(format!(
+        "archs {:?}, apt {:?}, pip {:?}",
+        to_strings(archs),
+        to_strings(apt),
+        to_strings(pip)
+    ));
+    lines.extend(
+        env.iter()
+            .map(|(name, value)| format!("{name} = {:?}", value.0)),
+    );
     lines.extend(steps.iter().map(describe_step));
     lines.extend(tensorrt.iter().map(|version| format!("tensorrt {version}")));
     if *python_from_base {
@@ -131,35 +177,68 @@ fn describe(recipe: &Recipe) -> String {
         }
     }
     for source in apt_sources {
-        lines.push(format!("{}: {} by {}", source.name, source.line(), source.fingerprint));
+        lines.push(format!(
+            "{}: {} by {}",
+            source.name,
+            source.line(),
+            source.fingerprint
+        ));
     }
 
     lines.extend(constraints.iter().map(|line| format!("constraint {line}")));
     lines.extend(overrides.iter().map(|line| format!("override {line}")));
-    lines.extend(indexes.iter().map(|(name, index)| format!("{name} from the index {index}")));
+    lines.extend(
+        indexes
+            .iter()
+            .map(|(name, index)| format!("{name} from the index {index}")),
+    );
     lines.extend(extensions.iter().map(describe_extension));
     if *image != ImageSettings::default() {
         lines.push(format!("{image:?}"));
     }
     for Stage { name, recipe } in stages {
-        lines.push(format!("stage {name}: {}", describe(recipe).replace('\n', "\n  ")));
+        lines.push(format!(
+            "stage {name}: {}",
+            describe(recipe).replace('\n', "\n  ")
+        ));
     }
-    for CustomCheck { name, run, gpus, timeout } in checks {
-        lines.push(format!("check {name}: run {run:?}, gpus {gpus}, timeout {timeout:?}"));
+    for CustomCheck {
+        name,
+        run,
+        gpus,
+        timeout,
+    } in checks
+    {
+        lines.push(format!(
+            "check {name}: run {run:?}, gpus {gpus}, timeout {timeout:?}"
+        ));
     }
     lines.join("\n")
 }
 
 fn describe_step(step: &Step) -> String {
-    let Step::Run { script, secrets } = step else { return step.to_string() };
-    let secrets: String = secrets.iter().map(|secret| format!(" with {secret}")).collect();
+    let Step::Run { script, secrets } = step else {
+        return step.to_string();
+    };
+    let secrets: String = secrets
+        .iter()
+        .map(|secret| format!(" with {secret}"))
+        .collect();
     format!("run {script:?}{secrets}")
 }
 
 fn describe_extension(extension: &Extension) -> String {
-    let env = to_strings(extension.env.iter().map(|(name, value)| format!("{name}={value}")));
+    let env = to_strings(
+        extension
+            .env
+            .iter()
+            .map(|(name, value)| format!("{name}={value}")),
+    );
     let build_requires = to_strings(&extension.build_requires);
-    format!("extension {extension}, isolated {}, {env:?}, {build_requires:?}", extension.is_isolated)
+    format!(
+        "extension {extension}, isolated {}, {env:?}, {build_requires:?}",
+        extension.is_isolated
+    )
 }
 
 fn or_none(value: Option<impl Display>) -> String {

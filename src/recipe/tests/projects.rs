@@ -17,8 +17,14 @@ fn project(keys: &str, files: &[(&str, &str)]) -> Result<Recipe> {
 /// Describes the Python packages that a recipe installs, and its warnings.
 fn packages(recipe: &Recipe) -> String {
     let description = describe(recipe);
-    let lines = description.lines().skip(4).map(|line| line.trim_start_matches("archs [], apt [], ").to_owned());
-    let notes = recipe.notes.iter().map(|note| format!("warning: {}", note.message.rsplit('/').next().unwrap()));
+    let lines = description
+        .lines()
+        .skip(4)
+        .map(|line| line.trim_start_matches("archs [], apt [], ").to_owned());
+    let notes = recipe
+        .notes
+        .iter()
+        .map(|note| format!("warning: {}", note.message.rsplit('/').next().unwrap()));
     Vec::from_iter(lines.chain(notes)).join("\n")
 }
 
@@ -38,24 +44,48 @@ fn each_fixture_resolves_to_its_pinned_versions() {
         assert_eq!(verdict.stack.as_map()[key], version, "{name}");
     }
     let wheel = "fastops @ https://example.com/fastops-1.4-cp312-cp312-linux_x86_64.whl";
-    assert_eq!(to_strings(load_fixture("requirements-python-marker").extensions), [wheel]);
-    assert_eq!(to_strings(load_fixture("uv-lock-linux-marker").extensions), ["evdev==1.9.2"]);
-    assert_eq!(to_strings(load_fixture("uv-lock-triton-index").indexes.values()), ["pytorch-cu128"]);
+    assert_eq!(
+        to_strings(load_fixture("requirements-python-marker").extensions),
+        [wheel]
+    );
+    assert_eq!(
+        to_strings(load_fixture("uv-lock-linux-marker").extensions),
+        ["evdev==1.9.2"]
+    );
+    assert_eq!(
+        to_strings(load_fixture("uv-lock-triton-index").indexes.values()),
+        ["pytorch-cu128"]
+    );
 }
 
 #[test]
 fn a_project_that_lists_nothing_gets_its_requirements_file() {
     let recipe = load_fixture("project-lists-nothing");
     assert_eq!(
-        (to_strings(recipe.frameworks.keys()), to_strings(&recipe.pip)),
+        (
+            to_strings(recipe.frameworks.keys()),
+            to_strings(&recipe.pip)
+        ),
         (to_strings(["torch"]), to_strings(["aiohttp>=3.10"]))
     );
-    assert_eq!(recipe.notes[0].fix, "make this explicit with `pip: [-r requirements.txt]`");
+    assert_eq!(
+        recipe.notes[0].fix,
+        "make this explicit with `pip: [-r requirements.txt]`"
+    );
 
     let bare = ("pyproject.toml", "[project]\nname = 'a'");
-    assert!(packages(&project("", &[bare]).unwrap()).ends_with("warning: pyproject.toml lists no dependencies"));
+    assert!(
+        packages(&project("", &[bare]).unwrap())
+            .ends_with("warning: pyproject.toml lists no dependencies")
+    );
     let own = format!("{MINIMAL}python: {{project: .}}\npip: [-r gpu.txt]");
-    let own = load(&[("r.yaml", &own), bare, ("gpu.txt", "a"), ("requirements.txt", "b")]).unwrap();
+    let own = load(&[
+        ("r.yaml", &own),
+        bare,
+        ("gpu.txt", "a"),
+        ("requirements.txt", "b"),
+    ])
+    .unwrap();
     assert_eq!(packages(&own), r#"pip ["a"]"#);
 }
 
@@ -63,9 +93,23 @@ fn a_project_that_lists_nothing_gets_its_requirements_file() {
 fn setuptools_may_keep_the_dependencies_in_files() {
     let pyproject = "[project]\nname = 'a'\ndynamic = ['dependencies', 'optional-dependencies']
 [tool.setuptools.dynamic]\ndependencies.file = ['base.txt']\noptional-dependencies.gpu.file = 'gpu.txt'";
-    let files = [("pyproject.toml", pyproject), ("base.txt", "b\n-c pins.txt"), ("gpu.txt", "c"), ("pins.txt", "d<2")];
-    assert_eq!(packages(&project("extras: gpu", &files).unwrap()), "pip [\"b\", \"c\"]\nconstraint d<2");
-    assert_refused(project("", &[("pyproject.toml", pyproject.split("[tool").next().unwrap())]), "-r FILE");
+    let files = [
+        ("pyproject.toml", pyproject),
+        ("base.txt", "b\n-c pins.txt"),
+        ("gpu.txt", "c"),
+        ("pins.txt", "d<2"),
+    ];
+    assert_eq!(
+        packages(&project("extras: gpu", &files).unwrap()),
+        "pip [\"b\", \"c\"]\nconstraint d<2"
+    );
+    assert_refused(
+        project(
+            "",
+            &[("pyproject.toml", pyproject.split("[tool").next().unwrap())],
+        ),
+        "-r FILE",
+    );
 }
 
 const POETRY: &str = r#"
@@ -108,15 +152,33 @@ fn poetrys_tables_and_its_lock_give_what_this_python_needs() {
     extension cli @ git+https://example.com/cli@0a1b, isolated true, [], []
     warning: the project's poetry.lock has no version of keys for this image
     "#);
-    assert!(packages(&project("version: 3.11", &files).unwrap()).contains("constraint numpy==2.2.6"));
+    assert!(
+        packages(&project("version: 3.11", &files).unwrap()).contains("constraint numpy==2.2.6")
+    );
     insta::assert_snapshot!(packages(&project("version: 3.11", &files[..1]).unwrap()), @r#"pip ["numpy>=2.0,<3", "plot", "web[socks]>=2.20,<3"]"#);
 
     let saved = files.map(|(_, text)| format!("\u{feff}{}", text.replace('\n', "\r\n")));
-    let saved = project("extras: cli", &[("pyproject.toml", &saved[0]), ("poetry.lock", &saved[1])]).unwrap();
+    let saved = project(
+        "extras: cli",
+        &[("pyproject.toml", &saved[0]), ("poetry.lock", &saved[1])],
+    )
+    .unwrap();
     assert_eq!(describe(&saved), describe(&locked));
-    assert_eq!(describe(&Recipe::from_text("r.yaml", &locked.to_yaml()).unwrap()), describe(&locked));
-    assert_refused(project("version: 3.12", &files), "needs Python >=3.10, <3.11 || >=3.11, <3.12");
-    assert_refused(project("", &[("pyproject.toml", &POETRY.replace("^2.20", "^3")), files[1]]), "run `poetry lock`");
+    assert_eq!(
+        describe(&Recipe::from_text("r.yaml", &locked.to_yaml()).unwrap()),
+        describe(&locked)
+    );
+    assert_refused(
+        project("version: 3.12", &files),
+        "needs Python >=3.10, <3.11 || >=3.11, <3.12",
+    );
+    assert_refused(
+        project(
+            "",
+            &[("pyproject.toml", &POETRY.replace("^2.20", "^3")), files[1]],
+        ),
+        "run `poetry lock`",
+    );
 }
 
 #[test]
@@ -174,7 +236,12 @@ fn pdms_lock_follows_extras_targets_and_overrides() {
     "#);
     let open = pyproject.replace(r#", include_packages = ["train*"]"#, "");
     let refusal = project("", &[("pyproject.toml", &open), ("pdm.lock", lock)]).unwrap_err();
-    assert!(refusal.finding.message.contains("which packages are from the index `corp`"));
+    assert!(
+        refusal
+            .finding
+            .message
+            .contains("which packages are from the index `corp`")
+    );
 }
 
 #[test]
@@ -201,11 +268,13 @@ fn uv_settings_are_applied_or_warned_about() {
     let lock = r#"package = [
         {name = "app", source = {editable = "app"}, dependencies = [{name = "numpy"}]},
         {name = "numpy", version = "2.2", source = {registry = "https://corp.example"}, wheels = [1]}]"#;
-    let root =
-        "[tool.uv]\noverride-dependencies = ['numpy>=2']\nindex = [{name = 'corp', url = 'https://corp.example'}]";
+    let root = "[tool.uv]\noverride-dependencies = ['numpy>=2']\nindex = [{name = 'corp', url = 'https://corp.example'}]";
     let member = load(&[
         ("r.yaml", &format!("{MINIMAL}python: {{project: app}}")),
-        ("app/pyproject.toml", "project = {name = 'app', dependencies = ['numpy<2']}"),
+        (
+            "app/pyproject.toml",
+            "project = {name = 'app', dependencies = ['numpy<2']}",
+        ),
         ("pyproject.toml", root),
         ("uv.lock", lock),
     ]);
@@ -221,36 +290,76 @@ fn uv_settings_are_applied_or_warned_about() {
 fn pytorchs_index_names_the_build_however_it_is_written() {
     let read = |text: &str| {
         let text = text.replace("URL", crate::model::upstream::TORCH_INDEX);
-        load(&[("r.yaml", &format!("{MINIMAL}pip: [-r r.txt]")), ("r.txt", &text)])
+        load(&[
+            ("r.yaml", &format!("{MINIMAL}pip: [-r r.txt]")),
+            ("r.txt", &text),
+        ])
     };
     for (text, variant) in [
         ("torch==2.3.1\n--index-url=URL/cu118/", Some("cu118")),
         ("-iURL/cu118\ntimm", Some("cu118")),
         ("torch==2.3.1 --extra-index-url 'URL/cu118'", Some("cu118")),
         ("-f URL/cu118/torch_stable.html\ntorch", Some("cu118")),
-        ("-f URL/torch_stable.html\ntorchvision==0.18.1+cu118", Some("cu118")),
-        ("--extra-index-url URL/cu121\ntorch==2.3.1+cu118", Some("cu118")),
-        ("torch @ URL/cu118/torch-2.3.1%2Bcu118-cp312-cp312-linux_x86_64.whl", Some("cu118")),
+        (
+            "-f URL/torch_stable.html\ntorchvision==0.18.1+cu118",
+            Some("cu118"),
+        ),
+        (
+            "--extra-index-url URL/cu121\ntorch==2.3.1+cu118",
+            Some("cu118"),
+        ),
+        (
+            "torch @ URL/cu118/torch-2.3.1%2Bcu118-cp312-cp312-linux_x86_64.whl",
+            Some("cu118"),
+        ),
         ("--extra-index-url URL/cu118\ntorch==2.9.1", None),
     ] {
         let recipe = read(text).unwrap();
-        assert_eq!(recipe.frameworks[&Framework::Torch].variant.as_deref(), variant, "{text}");
-        assert_eq!(describe(&Recipe::from_text("r.yaml", &recipe.to_yaml()).unwrap()), describe(&recipe));
+        assert_eq!(
+            recipe.frameworks[&Framework::Torch].variant.as_deref(),
+            variant,
+            "{text}"
+        );
+        assert_eq!(
+            describe(&Recipe::from_text("r.yaml", &recipe.to_yaml()).unwrap()),
+            describe(&recipe)
+        );
     }
-    assert_eq!(to_strings(read("-f URL/cu118\nxformers==0.0.27+cu118").unwrap().indexes.values()), ["pytorch-cu118"]);
-    assert_refused(read("-i URL/cpu\ntorch"), "no released CUDA build under `cpu`");
+    assert_eq!(
+        to_strings(
+            read("-f URL/cu118\nxformers==0.0.27+cu118")
+                .unwrap()
+                .indexes
+                .values()
+        ),
+        ["pytorch-cu118"]
+    );
+    assert_refused(
+        read("-i URL/cpu\ntorch"),
+        "no released CUDA build under `cpu`",
+    );
     assert_refused(read("-f URL/cu118\n-f URL/cu121"), "both cu118 and cu121");
-    assert_refused(read("--extra-index-url https://me:secret@corp.example"), "index: company");
+    assert_refused(
+        read("--extra-index-url https://me:secret@corp.example"),
+        "index: company",
+    );
 }
 
 #[test]
 fn a_condition_is_followed_once_python_is_known() {
     let lines = "pip: [\"torch==2.4.1; python_version < '3.12'\", \"torch==2.8.0; python_version >= '3.12' and 'tegra' not in platform_release\"]";
     let torch = |python: &str| {
-        parse_with(&format!("{lines}\n{python}")).map(|recipe| recipe.frameworks[&Framework::Torch].version.to_string())
+        parse_with(&format!("{lines}\n{python}"))
+            .map(|recipe| recipe.frameworks[&Framework::Torch].version.to_string())
     };
-    assert_eq!([torch("").unwrap(), torch("python: 3.11").unwrap()], ["==2.8.0", "==2.4.1"]);
-    assert_refused(parse_with(&format!("{lines}\npython: latest")), "whether torch is installed");
+    assert_eq!(
+        [torch("").unwrap(), torch("python: 3.11").unwrap()],
+        ["==2.8.0", "==2.4.1"]
+    );
+    assert_refused(
+        parse_with(&format!("{lines}\npython: latest")),
+        "whether torch is installed",
+    );
 }
 
 proptest::proptest! {
@@ -273,20 +382,32 @@ proptest::proptest! {
 
 #[test]
 fn poetrys_main_group_is_installed_and_its_others_are_not() {
-    let groups =
-        "[tool.poetry.group.main.dependencies]\nrich = '*'\n[tool.poetry.group.dev.dependencies]\npytest = '*'";
-    let pip = |pyproject: &str| to_strings(project("", &[("pyproject.toml", pyproject)]).unwrap().pip);
+    let groups = "[tool.poetry.group.main.dependencies]\nrich = '*'\n[tool.poetry.group.dev.dependencies]\npytest = '*'";
+    let pip =
+        |pyproject: &str| to_strings(project("", &[("pyproject.toml", pyproject)]).unwrap().pip);
     assert_eq!(pip(groups), ["rich"]);
-    assert_eq!(pip(&format!("[tool.poetry.dependencies]\ntqdm = '*'\n{groups}")), ["tqdm", "rich"]);
+    assert_eq!(
+        pip(&format!("[tool.poetry.dependencies]\ntqdm = '*'\n{groups}")),
+        ["tqdm", "rich"]
+    );
 }
 
 #[test]
 fn uv_torch_backend_causes_a_warning() {
     for table in ["tool.uv", "tool.uv.pip"] {
-        let pyproject =
-            format!("project = {{name = 'app', dependencies = ['torch']}}\n[{table}]\ntorch-backend = 'cu118'");
-        let notes = project("", &[("pyproject.toml", &pyproject)]).unwrap().notes;
-        assert_eq!(notes[0].message, "the project's `tool.uv.torch-backend` is not followed");
-        assert_eq!(notes[0].fix, "choose torch's build with `frameworks: {torch: {variant: cu118}}`");
+        let pyproject = format!(
+            "project = {{name = 'app', dependencies = ['torch']}}\n[{table}]\ntorch-backend = 'cu118'"
+        );
+        let notes = project("", &[("pyproject.toml", &pyproject)])
+            .unwrap()
+            .notes;
+        assert_eq!(
+            notes[0].message,
+            "the project's `tool.uv.torch-backend` is not followed"
+        );
+        assert_eq!(
+            notes[0].fix,
+            "choose torch's build with `frameworks: {torch: {variant: cu118}}`"
+        );
     }
 }

@@ -8,10 +8,18 @@ use super::*;
 
 fn assert_round_trips_or_has_fix(result: Result<Recipe>) {
     match result {
-        Ok(recipe) => assert_eq!(describe(&Recipe::from_text("r.yaml", &recipe.to_yaml()).unwrap()), describe(&recipe)),
+        Ok(recipe) => assert_eq!(
+            describe(&Recipe::from_text("r.yaml", &recipe.to_yaml()).unwrap()),
+            describe(&recipe)
+        ),
         Err(error) => {
             assert!(!error.finding.fix.is_empty());
-            assert!(error.finding.span.is_none_or(|span| span.source.text.get(span.range).is_some()));
+            assert!(
+                error
+                    .finding
+                    .span
+                    .is_none_or(|span| span.source.text.get(span.range).is_some())
+            );
         }
     }
 }

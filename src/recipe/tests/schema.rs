@@ -41,7 +41,12 @@ fn the_schema_describes_every_key_and_allows_no_other() {
         let properties = part["properties"].as_object().unwrap();
         assert_eq!(sorted(properties.keys()), sorted(keys.known), "{pointer}");
         assert_eq!(part["additionalProperties"], false, "{pointer}");
-        assert!(properties.values().all(|property| property["description"].is_string()), "{pointer}");
+        assert!(
+            properties
+                .values()
+                .all(|property| property["description"].is_string()),
+            "{pointer}"
+        );
     }
 }
 
@@ -49,15 +54,35 @@ fn the_schema_describes_every_key_and_allows_no_other() {
 fn the_schema_lists_every_enum_value() {
     for (pointer, choices) in [
         ("/properties/arch/enum", sorted(Arch::VARIANTS)),
-        ("/properties/os/examples", sorted(Distro::all().iter().map(Distro::id))),
+        (
+            "/properties/os/examples",
+            sorted(Distro::all().iter().map(Distro::id)),
+        ),
         ("/definitions/route/enum", sorted(InstallMethod::VARIANTS)),
         ("/definitions/tool/enum", sorted(Tool::VARIANTS)),
-        ("/definitions/cuda/properties/profile/enum", sorted(Profile::VARIANTS)),
-        ("/definitions/cudnn/properties/from/enum", sorted(CudnnInstallMethod::VARIANTS)),
+        (
+            "/definitions/cuda/properties/profile/enum",
+            sorted(Profile::VARIANTS),
+        ),
+        (
+            "/definitions/cudnn/properties/from/enum",
+            sorted(CudnnInstallMethod::VARIANTS),
+        ),
     ] {
-        assert_eq!(sorted(serde_json::from_value::<Vec<String>>(schema_at(pointer)).unwrap()), choices, "{pointer}");
+        assert_eq!(
+            sorted(serde_json::from_value::<Vec<String>>(schema_at(pointer)).unwrap()),
+            choices,
+            "{pointer}"
+        );
     }
     let frameworks = schema_at("/definitions/frameworks/properties");
-    let named = frameworks.as_object().unwrap().keys().map(|name| name.parse::<Framework>().unwrap());
-    assert_eq!(Vec::from_iter(std::collections::BTreeSet::from_iter(named)), Framework::VARIANTS);
+    let named = frameworks
+        .as_object()
+        .unwrap()
+        .keys()
+        .map(|name| name.parse::<Framework>().unwrap());
+    assert_eq!(
+        Vec::from_iter(std::collections::BTreeSet::from_iter(named)),
+        Framework::VARIANTS
+    );
 }

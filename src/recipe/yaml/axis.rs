@@ -22,15 +22,33 @@ impl Axis {
     pub fn parse(entry: &MapEntry) -> Result<Self> {
         let axis = Self(entry.clone());
         let key = entry.key_node();
-        if entry.key.split('.').any(|segment| segment.is_empty() || segment.parse::<usize>().is_ok()) {
-            return Err(key.error(format!("`{}` is not a key", entry.key), "name it as in `cuda.profile`"));
+        if entry
+            .key
+            .split('.')
+            .any(|segment| segment.is_empty() || segment.parse::<usize>().is_ok())
+        {
+            return Err(key.error(
+                format!("`{}` is not a key", entry.key),
+                "name it as in `cuda.profile`",
+            ));
         }
-        if entry.key.split('.').next().is_some_and(|first| FIXED.contains(&first)) {
-            return Err(key.error(format!("a matrix cannot vary `{}`", entry.key), "give it once, outside `matrix`"));
+        if entry
+            .key
+            .split('.')
+            .next()
+            .is_some_and(|first| FIXED.contains(&first))
+        {
+            return Err(key.error(
+                format!("a matrix cannot vary `{}`", entry.key),
+                "give it once, outside `matrix`",
+            ));
         }
 
         if axis.values().is_empty() {
-            return Err(entry.node.error(format!("`{}` has no values", entry.key), "list some, or remove the key"));
+            return Err(entry.node.error(
+                format!("`{}` has no values", entry.key),
+                "list some, or remove the key",
+            ));
         }
         let labels: Vec<_> = axis.values().iter().map(label).collect();
         for (position, value) in axis.values().iter().enumerate() {
@@ -38,7 +56,10 @@ impl Axis {
                 value.multiline_text()?;
             }
             if labels[..position].contains(&labels[position]) {
-                return Err(value.error(format!("`{}` is given twice", labels[position]), "keep one of the two"));
+                return Err(value.error(
+                    format!("`{}` is given twice", labels[position]),
+                    "keep one of the two",
+                ));
             }
         }
         Ok(axis)
@@ -67,8 +88,13 @@ impl Axis {
         let value = &self.values()[position];
         let key = self.last_segment().to_lowercase().replace('_', "-");
         let text = self.canonical_spelling(&label(value));
-        let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '.').map(|word| word.trim_matches('.'));
-        let text = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
+        let words = text
+            .split(|c: char| !c.is_ascii_alphanumeric() && c != '.')
+            .map(|word| word.trim_matches('.'));
+        let text = words
+            .filter(|word| !word.is_empty())
+            .collect::<Vec<_>>()
+            .join("-");
         match value.as_flag() {
             Some(true) => key,
             Some(false) => format!("no-{key}"),
@@ -94,15 +120,18 @@ impl Axis {
         let normalise_key = |key: &str| key.trim().to_lowercase().replace('_', "-");
         let wanted = normalise_key(input).trim_end_matches(".version").to_owned();
         let unique_match = |name_of: fn(&Self) -> &str| {
-            let matches: Vec<_> =
-                (0..axes.len()).filter(|index| normalise_key(name_of(&axes[*index])) == wanted).collect();
+            let matches: Vec<_> = (0..axes.len())
+                .filter(|index| normalise_key(name_of(&axes[*index])) == wanted)
+                .collect();
             (matches.len() == 1).then(|| matches[0])
         };
 
-        unique_match(Self::short_key).or_else(|| unique_match(Self::last_segment)).ok_or_else(|| SelectorError {
-            message: format!("the matrix does not vary `{input}`"),
-            fix: suggest(input, axes.iter().map(|axis| axis.key().into())),
-        })
+        unique_match(Self::short_key)
+            .or_else(|| unique_match(Self::last_segment))
+            .ok_or_else(|| SelectorError {
+                message: format!("the matrix does not vary `{input}`"),
+                fix: suggest(input, axes.iter().map(|axis| axis.key().into())),
+            })
     }
 
     /// Returns the indexes of the values that `input` names. If no value matches as a whole,
@@ -114,7 +143,9 @@ impl Axis {
             return Ok(exact);
         }
 
-        let has_prefix = |text: &&str| format!("{}.", self.canonical_spelling(text)).starts_with(&format!("{wanted}."));
+        let has_prefix = |text: &&str| {
+            format!("{}.", self.canonical_spelling(text)).starts_with(&format!("{wanted}."))
+        };
         let partial = self.indexes_where(|value| leaves(value).iter().any(has_prefix));
         if !partial.is_empty() {
             return Ok(partial);
@@ -127,7 +158,9 @@ impl Axis {
     }
 
     fn indexes_where(&self, predicate: impl Fn(&Node) -> bool) -> Vec<usize> {
-        (0..self.values().len()).filter(|index| predicate(&self.values()[*index])).collect()
+        (0..self.values().len())
+            .filter(|index| predicate(&self.values()[*index]))
+            .collect()
     }
 }
 
@@ -140,13 +173,23 @@ pub fn suggest(input: &str, choices: impl Iterator<Item = String>) -> String {
     {
         return format!("did you mean `{closest}`?");
     }
-    format!("use {}", join_words(choices.iter().map(|choice| format!("`{choice}`")), "or"))
+    format!(
+        "use {}",
+        join_words(choices.iter().map(|choice| format!("`{choice}`")), "or")
+    )
 }
 
 /// Formats a value on one line.
 pub fn label(value: &Node) -> String {
-    let words: Vec<_> = leaves(value).into_iter().flat_map(str::split_whitespace).collect();
-    if words.is_empty() { "none".into() } else { words.join(" ") }
+    let words: Vec<_> = leaves(value)
+        .into_iter()
+        .flat_map(str::split_whitespace)
+        .collect();
+    if words.is_empty() {
+        "none".into()
+    } else {
+        words.join(" ")
+    }
 }
 
 /// Returns the scalars in a value, along with the keys that are needed to understand them.
@@ -158,8 +201,15 @@ fn leaves(node: &Node) -> Vec<&str> {
         NodeValue::Map(entries) => {
             // The values of these keys are clear without the key.
             let is_needed = |key: &&str| !["version", "from", "profile", "gpu"].contains(key);
-            let parts = entries.iter().map(|entry| (Some(entry.key.as_str()).filter(is_needed), leaves(&entry.node)));
-            parts.flat_map(|(key, values)| key.into_iter().chain(values)).collect()
+            let parts = entries.iter().map(|entry| {
+                (
+                    Some(entry.key.as_str()).filter(is_needed),
+                    leaves(&entry.node),
+                )
+            });
+            parts
+                .flat_map(|(key, values)| key.into_iter().chain(values))
+                .collect()
         }
     }
 }

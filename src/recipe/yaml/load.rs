@@ -44,8 +44,12 @@ pub fn expand_requirements(items: &[Node], trust: &Trust) -> Result<ExpandedRequ
 
 /// Returns whether an item was read from a requirements file, going by the file's extension.
 pub fn is_from_requirements_file(item: &Node) -> bool {
-    let extension = Path::new(&item.span.source.name).extension().unwrap_or_default();
-    ["txt", "in", "pip"].iter().any(|known| extension.eq_ignore_ascii_case(known))
+    let extension = Path::new(&item.span.source.name)
+        .extension()
+        .unwrap_or_default();
+    ["txt", "in", "pip"]
+        .iter()
+        .any(|known| extension.eq_ignore_ascii_case(known))
 }
 
 /// Parses and normalises one YAML document, without opening any file that it names.
@@ -74,7 +78,12 @@ struct RecipeLoader<'a> {
 
 impl<'a> RecipeLoader<'a> {
     fn new(trust: &'a Trust) -> Self {
-        Self { trust, open: Vec::new(), file_count: 0, value_count: 0 }
+        Self {
+            trust,
+            open: Vec::new(),
+            file_count: 0,
+            value_count: 0,
+        }
     }
 
     /// Reads a file and passes it to `read`. The file counts as open until `read` returns.
@@ -84,7 +93,10 @@ impl<'a> RecipeLoader<'a> {
         read: impl FnOnce(&mut Self, Arc<SourceText>) -> Result<T>,
     ) -> Result<T> {
         let source = files::read_source(path, MAX_BYTES)?;
-        let identity = path.canonicalize().ok_or_log("resolve an included file").unwrap_or_else(|| path.to_owned());
+        let identity = path
+            .canonicalize()
+            .ok_or_log("resolve an included file")
+            .unwrap_or_else(|| path.to_owned());
         if self.open.contains(&identity) {
             return Err(Error::input(
                 format!("{} includes itself", source.name),
@@ -106,7 +118,11 @@ impl<'a> RecipeLoader<'a> {
 
     fn count_values(&mut self, values: usize, source: &SourceText) -> Result<()> {
         self.value_count += values;
-        if self.value_count > MAX_VALUES { Err(too_large_error(&source.name)) } else { Ok(()) }
+        if self.value_count > MAX_VALUES {
+            Err(too_large_error(&source.name))
+        } else {
+            Ok(())
+        }
     }
 
     /// Loads a recipe's file and merges it into the recipe that it extends.
@@ -114,10 +130,14 @@ impl<'a> RecipeLoader<'a> {
         self.with_open_file(path, |loader, source| {
             let mut tree = parse_standalone(&source)?;
             loader.count_values(tree.size(), &source)?;
-            let Some(extends) = take_key(&mut tree, "extends") else { return Ok(tree) };
+            let Some(extends) = take_key(&mut tree, "extends") else {
+                return Ok(tree);
+            };
             let path = resolve_relative(&extends, extends.text()?)?;
             locate_trust_error(&extends, loader.trust.allow_file(&path))?;
-            let mut parent = loader.load_file(&path).map_err(|error| point_at(error, &extends))?;
+            let mut parent = loader
+                .load_file(&path)
+                .map_err(|error| point_at(error, &extends))?;
             // Two recipes with one name would overwrite each other's image.
             take_key(&mut parent, "name");
             parent.span = tree.span.clone();
@@ -128,14 +148,28 @@ impl<'a> RecipeLoader<'a> {
 
     fn with_requirements(&mut self, mut tree: Node) -> Result<Node> {
         if let Some(pip) = child_mut(&mut tree, "pip") {
-            let ExpandedRequirements { requirements, constraints } = self.expand_requirements(pip.items())?;
+            let ExpandedRequirements {
+                requirements,
+                constraints,
+            } = self.expand_requirements(pip.items())?;
             pip.value = NodeValue::List(requirements);
             if !constraints.is_empty() {
-                let list = Node { value: NodeValue::List(constraints), span: pip.span.clone() };
-                merge(&mut tree, list.nested_under("constraints").nested_under("python"), ListMerge::Append);
+                let list = Node {
+                    value: NodeValue::List(constraints),
+                    span: pip.span.clone(),
+                };
+                merge(
+                    &mut tree,
+                    list.nested_under("constraints").nested_under("python"),
+                    ListMerge::Append,
+                );
             }
         }
-        if let Some(Node { value: NodeValue::Map(stages), .. }) = child_mut(&mut tree, "stages") {
+        if let Some(Node {
+            value: NodeValue::Map(stages),
+            ..
+        }) = child_mut(&mut tree, "stages")
+        {
             for stage in stages {
                 stage.node = self.with_requirements(stage.node.clone())?;
             }
@@ -149,7 +183,9 @@ impl<'a> RecipeLoader<'a> {
         for item in items {
             let text = item.text().unwrap_or_default();
             let node_for = |text| Node::text_at(text, &item.span);
-            if let Some((kind, name)) = leading_option(text, &["--requirement", "-r", "--constraint", "-c"]) {
+            if let Some((kind, name)) =
+                leading_option(text, &["--requirement", "-r", "--constraint", "-c"])
+            {
                 let file = self.load_requirements_file(item, name)?;
                 expanded.constraints.extend(file.constraints);
                 if ["--constraint", "-c"].contains(&kind) {
@@ -180,7 +216,11 @@ impl<'a> RecipeLoader<'a> {
         locate_trust_error(item, self.trust.allow_file(&path))?;
         refuse_conda(&path, item)?;
         let lines = self.with_open_file(&path, |loader, source| {
-            let lines = Vec::from_iter(requirement_lines(&source).iter().map(|(text, span)| Node::text_at(text, span)));
+            let lines = Vec::from_iter(
+                requirement_lines(&source)
+                    .iter()
+                    .map(|(text, span)| Node::text_at(text, span)),
+            );
             loader.count_values(lines.len(), &source)?;
             loader.expand_requirements(&lines)
         });
@@ -200,9 +240,14 @@ pub fn locate_trust_error(node: &Node, permission: Result<()>) -> Result<()> {
 /// Checks that the recipe may read the installers and archives that it and its stages name with
 /// `file`.
 pub fn allow_installers(tree: &Node, trust: &Trust) -> Result<()> {
-    let stages = tree.get("stages").and_then(|stages| stages.entries().ok()).unwrap_or_default();
+    let stages = tree
+        .get("stages")
+        .and_then(|stages| stages.entries().ok())
+        .unwrap_or_default();
     for recipe in stages.iter().map(|stage| &stage.node).chain([tree]) {
-        let sections = ["cuda", "cuda.version", "cudnn"].into_iter().flat_map(|key| recipe.items_of(key));
+        let sections = ["cuda", "cuda.version", "cudnn"]
+            .into_iter()
+            .flat_map(|key| recipe.items_of(key));
         for file in sections.filter_map(|item| item.get("file")) {
             if let FileLocation::Path(path) = cuda::parse_location(file)? {
                 locate_trust_error(file, trust.allow_file(&path))?;
@@ -224,7 +269,10 @@ pub fn refuse_conda(path: &Path, node: &Node) -> Result<()> {
 /// Resolves `name` relative to the file in which `node` is written.
 pub fn resolve_relative(node: &Node, name: &str) -> Result<PathBuf> {
     if name.is_empty() || name.contains("://") {
-        return Err(node.error("expected a file's path here", "give a file on this machine, relative to this one"));
+        return Err(node.error(
+            "expected a file's path here",
+            "give a file on this machine, relative to this one",
+        ));
     }
     Ok(Path::new(&node.span.source.name).with_file_name(name))
 }

@@ -41,28 +41,49 @@ type Combination = Vec<usize>;
 type MatrixPattern = BTreeMap<usize, Vec<usize>>;
 
 fn matches_pattern(pattern: &MatrixPattern, combination: &Combination) -> bool {
-    pattern.iter().all(|(axis, values)| values.contains(&combination[*axis]))
+    pattern
+        .iter()
+        .all(|(axis, values)| values.contains(&combination[*axis]))
 }
 
 impl UnevaluatedRecipe {
     /// Loads the matrix entries that `only` selects, or the file's single recipe if it has no
     /// matrix. The list is never empty.
-    pub fn load_all(path: &Path, overrides: &[String], only: &[String], grants: Option<Grants>) -> Result<Vec<Self>> {
+    pub fn load_all(
+        path: &Path,
+        overrides: &[String],
+        only: &[String],
+        grants: Option<Grants>,
+    ) -> Result<Vec<Self>> {
         if !path.exists() {
             let fix = "name a recipe, or write one with `cudabox init`";
-            return Err(Error::input(format!("there is no recipe at {}", path.display()), fix));
+            return Err(Error::input(
+                format!("there is no recipe at {}", path.display()),
+                fix,
+            ));
         }
         let trust = Trust::new(path, grants)?;
         let from_tree = |tree: Node, entry: Option<MatrixEntry>| -> Result<Self> {
             load::allow_installers(&tree, &trust)?;
-            Ok(Self { tree, default_name: ImageName::from_recipe_path(path), entry, trust: trust.clone() })
+            Ok(Self {
+                tree,
+                default_name: ImageName::from_recipe_path(path),
+                entry,
+                trust: trust.clone(),
+            })
         };
 
         let mut tree = load::load_recipe(path, overrides, &trust)?;
-        let matrix = take_key(&mut tree, "matrix").unwrap_or(Node { value: NodeValue::Empty, span: tree.span.clone() });
+        let matrix = take_key(&mut tree, "matrix").unwrap_or(Node {
+            value: NodeValue::Empty,
+            span: tree.span.clone(),
+        });
         let axes = parse_axes(&matrix)?;
         if axes.is_empty() && !only.is_empty() {
-            return Err(Error::input(format!("{} has no `matrix` to pick from", path.display()), "drop `--only`"));
+            return Err(Error::input(
+                format!("{} has no `matrix` to pick from", path.display()),
+                "drop `--only`",
+            ));
         }
         let combinations = list_combinations(&matrix, &axes)?;
         if axes.is_empty() {
@@ -83,7 +104,10 @@ impl UnevaluatedRecipe {
                 values,
                 all_names: all_names.clone(),
             };
-            recipes.push(from_tree(load::with_requirements(tree, &trust)?, Some(entry))?);
+            recipes.push(from_tree(
+                load::with_requirements(tree, &trust)?,
+                Some(entry),
+            )?);
         }
         Ok(recipes)
     }
@@ -93,18 +117,29 @@ impl Recipe {
     /// Loads and evaluates the selected entries from their files alone, without a lock or the base
     /// image.
     pub fn load_all(path: &Path, overrides: &[String], only: &[String]) -> Result<Vec<Self>> {
-        let evaluate = |draft: &UnevaluatedRecipe| draft.evaluate(Default::default(), &Default::default());
-        UnevaluatedRecipe::load_all(path, overrides, only, None)?.iter().map(evaluate).collect()
+        let evaluate =
+            |draft: &UnevaluatedRecipe| draft.evaluate(Default::default(), &Default::default());
+        UnevaluatedRecipe::load_all(path, overrides, only, None)?
+            .iter()
+            .map(evaluate)
+            .collect()
     }
 
     /// Returns the only recipe, for a command that cannot work on several. `fix` tells the user how
     /// to select one.
-    pub fn require_single(mut recipes: Vec<Self>, path: &Path, fix: impl FnOnce(&Self) -> String) -> Result<Self> {
+    pub fn require_single(
+        mut recipes: Vec<Self>,
+        path: &Path,
+        fix: impl FnOnce(&Self) -> String,
+    ) -> Result<Self> {
         if recipes.len() == 1 {
             return Ok(recipes.remove(0));
         }
         let images = pluralize(recipes.len(), "image");
-        let message = format!("{} describes {images}, but this command works on one", path.display());
+        let message = format!(
+            "{} describes {images}, but this command works on one",
+            path.display()
+        );
         Err(Error::input(message, fix(&recipes[0])))
     }
 }
@@ -117,14 +152,17 @@ impl ImageName {
             "latest" => format!("{}:{entry}", self.reference().repository()),
             _ => format!("{}-{entry}", self.reference()),
         };
-        name.parse().map_err(|reason: String| Error::input(reason, "choose a shorter name"))
+        name.parse()
+            .map_err(|reason: String| Error::input(reason, "choose a shorter name"))
     }
 }
 
 /// Rewrites the nested keys of a matrix as dotted ones, so that `cuda: {profile: […]}` becomes
 /// `cuda.profile: […]`.
 pub(super) fn flatten(map: &mut Node) {
-    let NodeValue::Map(entries) = &mut map.value else { return };
+    let NodeValue::Map(entries) = &mut map.value else {
+        return;
+    };
     for mut entry in std::mem::take(entries) {
         if entry.key == "exclude" {
             let mut items = entry.node.items().to_vec();
@@ -137,7 +175,10 @@ pub(super) fn flatten(map: &mut Node) {
         match entry.node.value {
             NodeValue::Map(children) => {
                 for child_mut in children {
-                    entries.push(MapEntry { key: format!("{}.{}", entry.key, child_mut.key), ..child_mut });
+                    entries.push(MapEntry {
+                        key: format!("{}.{}", entry.key, child_mut.key),
+                        ..child_mut
+                    });
                 }
             }
             _ => entries.push(entry),
@@ -147,19 +188,32 @@ pub(super) fn flatten(map: &mut Node) {
 
 fn parse_axes(matrix: &Node) -> Result<Vec<Axis>> {
     let mut axes: Vec<Axis> = Vec::new();
-    for entry in
-        matrix.entries()?.iter().filter(|entry| entry.key != "exclude" && !matches!(entry.node.value, NodeValue::Empty))
+    for entry in matrix
+        .entries()?
+        .iter()
+        .filter(|entry| entry.key != "exclude" && !matches!(entry.node.value, NodeValue::Empty))
     {
         let axis = Axis::parse(entry)?;
-        if axes.iter().any(|other| other.short_key() == axis.short_key()) {
-            return Err(entry
-                .key_node()
-                .error(format!("`{}` is given twice", axis.short_key()), "keep one of the two"));
+        if axes
+            .iter()
+            .any(|other| other.short_key() == axis.short_key())
+        {
+            return Err(entry.key_node().error(
+                format!("`{}` is given twice", axis.short_key()),
+                "keep one of the two",
+            ));
         }
         axes.push(axis);
-        if axes.iter().map(|axis| axis.values().len()).product::<usize>() > MAX_ENTRIES {
+        if axes
+            .iter()
+            .map(|axis| axis.values().len())
+            .product::<usize>()
+            > MAX_ENTRIES
+        {
             let message = format!("the matrix has more than {MAX_ENTRIES} combinations");
-            return Err(entry.key_node().error(message, "split it over several recipes that extend one"));
+            return Err(entry
+                .key_node()
+                .error(message, "split it over several recipes that extend one"));
         }
     }
     Ok(axes)
@@ -169,7 +223,9 @@ fn parse_axes(matrix: &Node) -> Result<Vec<Axis>> {
 fn list_combinations(matrix: &Node, axes: &[Axis]) -> Result<Vec<Combination>> {
     let mut combinations = vec![Combination::new()];
     for axis in axes {
-        let extend = |prefix: Combination| (0..axis.values().len()).map(move |value| [&prefix[..], &[value]].concat());
+        let extend = |prefix: Combination| {
+            (0..axis.values().len()).map(move |value| [&prefix[..], &[value]].concat())
+        };
         combinations = combinations.into_iter().flat_map(extend).collect();
     }
 
@@ -177,7 +233,10 @@ fn list_combinations(matrix: &Node, axes: &[Axis]) -> Result<Vec<Combination>> {
         let pattern = parse_exclusion(exclusion, axes)?;
         combinations.retain(|combination| !matches_pattern(&pattern, combination));
         if combinations.is_empty() {
-            return Err(exclusion.error("this excludes all that is left of the matrix", "name more keys, or remove it"));
+            return Err(exclusion.error(
+                "this excludes all that is left of the matrix",
+                "name more keys, or remove it",
+            ));
         }
     }
     Ok(combinations)
@@ -186,14 +245,22 @@ fn list_combinations(matrix: &Node, axes: &[Axis]) -> Result<Vec<Combination>> {
 fn parse_exclusion(exclusion: &Node, axes: &[Axis]) -> Result<MatrixPattern> {
     let mut pattern = MatrixPattern::new();
     for entry in exclusion.entries()? {
-        let index = Axis::find(axes, &entry.key).map_err(|error| entry.key_node().error(error.message, error.fix))?;
-        let values_named_by =
-            |node: &Node| axes[index].matching(&label(node)).map_err(|error| node.error(error.message, error.fix));
+        let index = Axis::find(axes, &entry.key)
+            .map_err(|error| entry.key_node().error(error.message, error.fix))?;
+        let values_named_by = |node: &Node| {
+            axes[index]
+                .matching(&label(node))
+                .map_err(|error| node.error(error.message, error.fix))
+        };
 
         // A list is one value if the axis has that value. Otherwise it means any of its items.
         let items = entry.node.items();
         let values = match values_named_by(&entry.node) {
-            Err(_) if items.len() > 1 => items.iter().map(values_named_by).collect::<Result<Vec<_>>>()?.concat(),
+            Err(_) if items.len() > 1 => items
+                .iter()
+                .map(values_named_by)
+                .collect::<Result<Vec<_>>>()?
+                .concat(),
             result => result?,
         };
         pattern.insert(index, values);
@@ -202,10 +269,17 @@ fn parse_exclusion(exclusion: &Node, axes: &[Axis]) -> Result<MatrixPattern> {
 }
 
 /// Sets the key of each axis in `tree`, and returns the keys with their values.
-fn apply_combination(tree: &mut Node, axes: &[Axis], combination: &Combination) -> Result<BTreeMap<String, String>> {
+fn apply_combination(
+    tree: &mut Node,
+    axes: &[Axis],
+    combination: &Combination,
+) -> Result<BTreeMap<String, String>> {
     let mut values = BTreeMap::new();
     for (axis, value) in axes.iter().zip(combination) {
-        let assignment = MapEntry { node: axis.values()[*value].clone(), ..axis.0.clone() };
+        let assignment = MapEntry {
+            node: axis.values()[*value].clone(),
+            ..axis.0.clone()
+        };
         overrides::refuse_undoing_override(tree, &assignment)?;
         overrides::set_key(tree, &assignment)?;
         values.insert(assignment.key, label(&assignment.node));
@@ -215,11 +289,17 @@ fn apply_combination(tree: &mut Node, axes: &[Axis], combination: &Combination) 
 
 /// Returns the parts of each combination's name.
 fn name_parts(axes: &[Axis], combinations: &[Combination]) -> Vec<Vec<String>> {
-    let describe = |combination: &Combination, format_value: fn(&Axis, usize) -> String| -> Vec<String> {
-        axes.iter().zip(combination).map(|(axis, value)| format_value(axis, *value)).collect()
-    };
-    let names: Vec<_> =
-        combinations.iter().map(|combination| describe(combination, Axis::name_part).join("-")).collect();
+    let describe =
+        |combination: &Combination, format_value: fn(&Axis, usize) -> String| -> Vec<String> {
+            axes.iter()
+                .zip(combination)
+                .map(|(axis, value)| format_value(axis, *value))
+                .collect()
+        };
+    let names: Vec<_> = combinations
+        .iter()
+        .map(|combination| describe(combination, Axis::name_part).join("-"))
+        .collect();
 
     let mut parts = Vec::new();
     for (name, combination) in names.iter().zip(combinations) {
@@ -231,7 +311,10 @@ fn name_parts(axes: &[Axis], combinations: &[Combination]) -> Vec<Vec<String>> {
         // A hash tells apart values such as `numpy<2` and `numpy>=2`, which give the same name.
         let labels = describe(combination, |axis, value| label(&axis.values()[value]));
         let hash = Sha256::of(labels.join("\n")).short();
-        parts.push(vec![name.chars().take(MAX_NAME_LENGTH - 9).collect(), hash[..8].into()]);
+        parts.push(vec![
+            name.chars().take(MAX_NAME_LENGTH - 9).collect(),
+            hash[..8].into(),
+        ]);
     }
     parts
 }
@@ -244,27 +327,41 @@ fn select_entries(
     names: &[String],
     only: &[String],
 ) -> Result<Vec<usize>> {
-    let to_error = |error: SelectorError| Error::input(format!("`--only`: {}", error.message), error.fix);
+    let to_error =
+        |error: SelectorError| Error::input(format!("`--only`: {}", error.message), error.fix);
     let mut pattern = MatrixPattern::new();
     let mut named = Vec::new();
     for selector in only {
         if let Some((key, value)) = selector.split_once('=') {
             let axis = Axis::find(axes, key).map_err(to_error)?;
-            let values = axes[axis].matching(value.trim().trim_matches(['"', '\''])).map_err(to_error)?;
+            let values = axes[axis]
+                .matching(value.trim().trim_matches(['"', '\'']))
+                .map_err(to_error)?;
             pattern.entry(axis).or_default().extend(values);
-        } else if let Some(index) = names.iter().position(|name| name.eq_ignore_ascii_case(selector.trim())) {
+        } else if let Some(index) = names
+            .iter()
+            .position(|name| name.eq_ignore_ascii_case(selector.trim()))
+        {
             named.push(index);
         } else {
             let message = format!("`--only`: the matrix has no entry `{selector}`");
-            return Err(Error::input(message, suggest(selector, names.iter().cloned())));
+            return Err(Error::input(
+                message,
+                suggest(selector, names.iter().cloned()),
+            ));
         }
     }
 
-    let is_selected =
-        |index: &usize| matches_pattern(&pattern, &combinations[*index]) && (named.is_empty() || named.contains(index));
+    let is_selected = |index: &usize| {
+        matches_pattern(&pattern, &combinations[*index])
+            && (named.is_empty() || named.contains(index))
+    };
     let selected: Vec<_> = (0..combinations.len()).filter(is_selected).collect();
     if selected.is_empty() {
-        return Err(Error::input("`--only`: no entry has all of these", "`cudabox check` lists the entries"));
+        return Err(Error::input(
+            "`--only`: no entry has all of these",
+            "`cudabox check` lists the entries",
+        ));
     }
     Ok(selected)
 }

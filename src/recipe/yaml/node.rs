@@ -50,13 +50,23 @@ impl MapEntry {
 
 impl Node {
     pub fn text_at(text: &str, span: &Span) -> Self {
-        Self { value: NodeValue::Text(text.to_owned()), span: span.clone() }
+        Self {
+            value: NodeValue::Text(text.to_owned()),
+            span: span.clone(),
+        }
     }
 
     /// Returns the map `{key: self}`.
     pub fn nested_under(self, key: &str) -> Self {
         let span = self.span.clone();
-        Self { value: NodeValue::Map(vec![MapEntry { key: key.to_owned(), span: span.clone(), node: self }]), span }
+        Self {
+            value: NodeValue::Map(vec![MapEntry {
+                key: key.to_owned(),
+                span: span.clone(),
+                node: self,
+            }]),
+            span,
+        }
     }
 
     /// Returns an error that points at this node.
@@ -67,8 +77,13 @@ impl Node {
     /// Returns the error for an item such as the `<2` of `[numpy>=1.26,<2]`.
     pub fn comma_split_error(&self, example: &str) -> Error {
         let text = self.text().unwrap_or_default();
-        let message = format!("`{text}` has no package name: inside `[…]`, YAML splits an item at each comma");
-        self.error(message, format!("put the whole requirement in quotes, as in [\"{example}\"]"))
+        let message = format!(
+            "`{text}` has no package name: inside `[…]`, YAML splits an item at each comma"
+        );
+        self.error(
+            message,
+            format!("put the whole requirement in quotes, as in [\"{example}\"]"),
+        )
     }
 
     /// Counts the keys and values in this node, including the node itself.
@@ -91,24 +106,32 @@ impl Node {
 
     /// Follows a dotted path of keys and list indexes.
     pub fn find(&self, path: &str) -> Option<&Self> {
-        path.split('.').try_fold(self, |node, segment| match (&node.value, segment.parse::<usize>()) {
-            (NodeValue::Map(entries), Err(_)) => {
-                entries.iter().find(|entry| entry.key == segment).map(|entry| &entry.node)
+        path.split('.').try_fold(self, |node, segment| {
+            match (&node.value, segment.parse::<usize>()) {
+                (NodeValue::Map(entries), Err(_)) => entries
+                    .iter()
+                    .find(|entry| entry.key == segment)
+                    .map(|entry| &entry.node),
+                (_, Ok(position)) => node.items().get(position),
+                _ => None,
             }
-            (_, Ok(position)) => node.items().get(position),
-            _ => None,
         })
     }
 
     /// Returns the value at a dotted path, treating an empty value as absent.
     pub fn get(&self, key: &str) -> Option<&Self> {
-        self.find(key).filter(|node| !matches!(node.value, NodeValue::Empty))
+        self.find(key)
+            .filter(|node| !matches!(node.value, NodeValue::Empty))
     }
 
     /// Returns the value of `key`, or an error that shows `example` as a possible value.
     pub fn required(&self, key: &str, example: &str) -> Result<&Self> {
-        self.get(key)
-            .ok_or_else(|| self.error(format!("`{key}` is missing"), format!("add it, as in `{key}: {example}`")))
+        self.get(key).ok_or_else(|| {
+            self.error(
+                format!("`{key}` is missing"),
+                format!("add it, as in `{key}: {example}`"),
+            )
+        })
     }
 
     /// Returns the items of a list. A single value counts as a list of one.
@@ -133,26 +156,33 @@ impl Node {
         match &self.value {
             NodeValue::Empty => Ok(&[]),
             NodeValue::Map(entries) => Ok(entries),
-            _ => {
-                Err(self
-                    .error("expected keys and values here", "write them as `key: value`, with a space after the colon"))
-            }
+            _ => Err(self.error(
+                "expected keys and values here",
+                "write them as `key: value`, with a space after the colon",
+            )),
         }
     }
 
     /// Fails if this map has a key that is not in `keys`.
     pub fn check_keys(&self, keys: &SectionKeys) -> Result<()> {
-        let Some(entry) = self.entries()?.iter().find(|entry| !keys.known.contains(&entry.key.as_str())) else {
+        let Some(entry) = self
+            .entries()?
+            .iter()
+            .find(|entry| !keys.known.contains(&entry.key.as_str()))
+        else {
             return Ok(());
         };
         let key = entry.key_node();
-        Err(match keys.reserved.iter().find(|(name, _)| *name == entry.key) {
-            Some((name, instead)) => key.error(format!("a recipe has no `{name}`"), *instead),
-            None if entry.key.contains(':') => {
-                key.error(format!("unknown key `{}`", entry.key), "put a space after the colon")
-            }
-            None => key.unknown_value_error("key", keys.known),
-        })
+        Err(
+            match keys.reserved.iter().find(|(name, _)| *name == entry.key) {
+                Some((name, instead)) => key.error(format!("a recipe has no `{name}`"), *instead),
+                None if entry.key.contains(':') => key.error(
+                    format!("unknown key `{}`", entry.key),
+                    "put a space after the colon",
+                ),
+                None => key.unknown_value_error("key", keys.known),
+            },
+        )
     }
 
     /// Returns the error for a value that is not among `known`, with a suggestion. `what` names the
@@ -162,7 +192,13 @@ impl Node {
         let fix = match closest_match(input, known.iter().map(AsRef::as_ref)) {
             _ if input.contains('\u{a0}') => NO_BREAK_SPACE.to_owned(),
             Some(closest) => format!("did you mean `{closest}`?"),
-            None => format!("use {}", join_words(known.iter().map(|name| format!("`{}`", name.as_ref())), "or")),
+            None => format!(
+                "use {}",
+                join_words(
+                    known.iter().map(|name| format!("`{}`", name.as_ref())),
+                    "or"
+                )
+            ),
         };
         self.error(format!("unknown {what} `{input}`"), fix)
     }
@@ -170,17 +206,23 @@ impl Node {
     /// Returns the text of a scalar, which may have several lines.
     pub fn multiline_text(&self) -> Result<&str> {
         match &self.value {
-            NodeValue::Text(text) if text.contains(|c: char| c.is_control() && c != '\n' && c != '\t') => {
+            NodeValue::Text(text)
+                if text.contains(|c: char| c.is_control() && c != '\n' && c != '\t') =>
+            {
                 Err(self.error("this text holds a control character", "remove it"))
             }
             NodeValue::Text(text) => Ok(text),
-            NodeValue::Empty => Err(self.error("a value is missing here", "give one, or remove the key")),
-            NodeValue::List(_) => {
-                Err(self.error("expected one value, found a list", "give one value, in quotes if it starts with `[`"))
+            NodeValue::Empty => {
+                Err(self.error("a value is missing here", "give one, or remove the key"))
             }
-            NodeValue::Map(_) => {
-                Err(self.error("expected text, found keys and values", "put text that holds `: ` in quotes"))
-            }
+            NodeValue::List(_) => Err(self.error(
+                "expected one value, found a list",
+                "give one value, in quotes if it starts with `[`",
+            )),
+            NodeValue::Map(_) => Err(self.error(
+                "expected text, found keys and values",
+                "put text that holds `: ` in quotes",
+            )),
         }
     }
 
@@ -195,13 +237,18 @@ impl Node {
 
     /// Parses the text as a `T`. `fix` is the hint that is shown if that fails.
     pub fn parse_value<T: FromStr<Err: Display>>(&self, fix: &str) -> Result<T> {
-        self.text()?.parse().map_err(|error: T::Err| self.error(error.to_string(), fix))
+        self.text()?
+            .parse()
+            .map_err(|error: T::Err| self.error(error.to_string(), fix))
     }
 
     /// Parses the text as a variant of an enum. `what` names the kind of value in the error.
     pub fn parse_enum<T: FromStr + Display + VariantArray>(&self, what: &str) -> Result<T> {
         let names = || T::VARIANTS.iter().map(T::to_string).collect::<Vec<_>>();
-        self.text()?.replace('_', "-").parse().map_err(|_| self.unknown_value_error(what, &names()))
+        self.text()?
+            .replace('_', "-")
+            .parse()
+            .map_err(|_| self.unknown_value_error(what, &names()))
     }
 
     /// Returns the value as a boolean, if it is a word such as `true`, `no` or `none`.
@@ -215,8 +262,15 @@ impl Node {
 
     /// Parses the boolean under `key`, which is false by default.
     pub fn flag(&self, key: &str) -> Result<bool> {
-        let Some(node) = self.get(key) else { return Ok(false) };
-        node.as_flag().ok_or_else(|| node.error(format!("`{key}` must be a boolean"), "write `true` or `false`"))
+        let Some(node) = self.get(key) else {
+            return Ok(false);
+        };
+        node.as_flag().ok_or_else(|| {
+            node.error(
+                format!("`{key}` must be a boolean"),
+                "write `true` or `false`",
+            )
+        })
     }
 }
 
@@ -227,8 +281,18 @@ pub fn error_at(span: &Span, message: impl Into<String>, fix: impl Into<String>)
         LazyLock::new(|| Regex::new(r"://[^\s`]*[@?][^\s`]*").expect("a literal pattern"));
     let message = message.into();
     let text = &span.source.text;
-    let line_count = text.get(span.range.clone()).unwrap_or_default().lines().count().max(1);
-    if !text.lines().skip(span.line() - 1).take(line_count).any(|line| SECRET_URL.is_match(line)) {
+    let line_count = text
+        .get(span.range.clone())
+        .unwrap_or_default()
+        .lines()
+        .count()
+        .max(1);
+    if !text
+        .lines()
+        .skip(span.line() - 1)
+        .take(line_count)
+        .any(|line| SECRET_URL.is_match(line))
+    {
         return Error::input(SECRET_URL.replace_all(&message, "://…"), fix).with_span(span.clone());
     }
     let message = format!("{}, line {}: {message}", span.source.name, span.line());

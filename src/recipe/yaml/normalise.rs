@@ -21,7 +21,11 @@ pub fn normalise(tree: &mut Node) -> Result<()> {
     if let Some(node) = child_mut(tree, "matrix") {
         matrix::flatten(node);
     }
-    if let Some(Node { value: NodeValue::Map(stages), .. }) = child_mut(tree, "stages") {
+    if let Some(Node {
+        value: NodeValue::Map(stages),
+        ..
+    }) = child_mut(tree, "stages")
+    {
         for stage in stages {
             normalise(&mut stage.node)?;
         }
@@ -61,19 +65,36 @@ fn normalise_frameworks(frameworks: &mut Node) -> Result<()> {
 /// Turns a list item such as `torch`, `torch 2.9` or `torch>=2.9` into a map entry.
 fn framework_entry(item: &Node) -> Result<MapEntry> {
     let text = item.text()?;
-    let (name, version) = text.split_at(text.find(|c: char| !c.is_alphabetic()).unwrap_or(text.len()));
+    let (name, version) = text.split_at(
+        text.find(|c: char| !c.is_alphabetic())
+            .unwrap_or(text.len()),
+    );
     if text.starts_with(['<', '>', '=', '!', '~']) {
         return Err(item.comma_split_error("torch>=2.8,<2.10"));
     }
     // conda writes `torch=2.9`, and Docker `torch:2.9`.
     let version = version.trim();
-    let version = version.strip_prefix([':', '=']).filter(|rest| !rest.starts_with('=')).unwrap_or(version);
+    let version = version
+        .strip_prefix([':', '='])
+        .filter(|rest| !rest.starts_with('='))
+        .unwrap_or(version);
     if version.starts_with(',') {
-        return Err(item.error("several frameworks need a list", format!("write `[{text}]`")));
+        return Err(item.error(
+            "several frameworks need a list",
+            format!("write `[{text}]`"),
+        ));
     }
-    let version = if version.is_empty() { "latest" } else { version };
+    let version = if version.is_empty() {
+        "latest"
+    } else {
+        version
+    };
     let key = if name.is_empty() { text } else { name }.to_owned();
-    Ok(MapEntry { key, span: item.span.clone(), node: Node::text_at(version, &item.span) })
+    Ok(MapEntry {
+        key,
+        span: item.span.clone(),
+        node: Node::text_at(version, &item.span),
+    })
 }
 
 /// Rewrites a bare version, such as `12.9`, as `{version: 12.9}`.
@@ -91,7 +112,9 @@ fn normalise_keys(node: &mut Node) -> Result<()> {
             for entry in entries.iter_mut() {
                 entry.key = match entry.key.split_once('.') {
                     // A matrix names a variable as `env.NAME`.
-                    Some((first, variable)) if first.eq_ignore_ascii_case("env") => format!("env.{variable}"),
+                    Some((first, variable)) if first.eq_ignore_ascii_case("env") => {
+                        format!("env.{variable}")
+                    }
                     _ => entry.key.to_lowercase().replace('_', "-"),
                 };
                 if entry.key != "env" && entry.key != "labels" {
@@ -107,9 +130,10 @@ fn normalise_keys(node: &mut Node) -> Result<()> {
 fn refuse_duplicate_keys(entries: &[MapEntry]) -> Result<()> {
     let mut seen = HashSet::new();
     match entries.iter().find(|entry| !seen.insert(&entry.key)) {
-        Some(duplicate) => {
-            Err(duplicate.key_node().error(format!("`{}` is given twice", duplicate.key), "keep one of the two"))
-        }
+        Some(duplicate) => Err(duplicate.key_node().error(
+            format!("`{}` is given twice", duplicate.key),
+            "keep one of the two",
+        )),
         None => Ok(()),
     }
 }

@@ -49,16 +49,26 @@ pub fn set_key(tree: &mut Node, assignment: &MapEntry) -> Result<()> {
 /// Splits a key at its dots, except for those in the name of a label.
 fn key_segments(key: &str) -> Vec<&str> {
     let is_label = key.to_lowercase().starts_with("image.labels.");
-    key.splitn(if is_label { 3 } else { usize::MAX }, '.').collect()
+    key.splitn(if is_label { 3 } else { usize::MAX }, '.')
+        .collect()
 }
 
 /// Turns an assignment such as `a.b: c` into the normalised tree `{a: {b: c}}`.
 fn to_patch(assignment: &MapEntry) -> Result<Node> {
     let nest = |node, key: &str| {
-        let entry = MapEntry { key: key.to_owned(), span: assignment.span.clone(), node };
-        Node { value: NodeValue::Map(vec![entry]), span: assignment.span.clone() }
+        let entry = MapEntry {
+            key: key.to_owned(),
+            span: assignment.span.clone(),
+            node,
+        };
+        Node {
+            value: NodeValue::Map(vec![entry]),
+            span: assignment.span.clone(),
+        }
     };
-    let mut patch = key_segments(&assignment.key).into_iter().rfold(assignment.node.clone(), nest);
+    let mut patch = key_segments(&assignment.key)
+        .into_iter()
+        .rfold(assignment.node.clone(), nest);
     normalise(&mut patch)?;
     Ok(patch)
 }
@@ -67,9 +77,10 @@ fn to_patch(assignment: &MapEntry) -> Result<Node> {
 pub fn refuse_undoing_override(tree: &Node, assignment: &MapEntry) -> Result<()> {
     fn replaces_override(patch: &Node, old: &Node) -> bool {
         match &patch.value {
-            NodeValue::Map(entries) => {
-                entries.iter().any(|entry| old.find(&entry.key).is_some_and(|old| replaces_override(&entry.node, old)))
-            }
+            NodeValue::Map(entries) => entries.iter().any(|entry| {
+                old.find(&entry.key)
+                    .is_some_and(|old| replaces_override(&entry.node, old))
+            }),
             _ => is_overridden(old),
         }
     }
@@ -81,27 +92,51 @@ pub fn refuse_undoing_override(tree: &Node, assignment: &MapEntry) -> Result<()>
         "pick entries with `--only {key}=…`, \
          or give other values with `--set 'matrix.{key}=[…]'`"
     );
-    Err(assignment.key_node().error(format!("`--set` changes `{key}`, which the matrix varies"), fix))
+    Err(assignment.key_node().error(
+        format!("`--set` changes `{key}`, which the matrix varies"),
+        fix,
+    ))
 }
 
 /// Parses the `KEY=VALUE` argument of one `--set`.
 fn parse_override(text: &str) -> Result<MapEntry> {
     let usage_error = |message| Error::input(message, "write it as in `--set cuda.version=12.9`");
-    let is_name =
-        |segment: &str| !segment.is_empty() && segment.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
+    let is_name = |segment: &str| {
+        !segment.is_empty()
+            && segment
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c))
+    };
     let (key, value) = match text.split_once('=').map(|(key, value)| (key.trim(), value)) {
         Some((key, value))
-            if key_segments(key).into_iter().all(is_name) && key_segments(key).len() <= MAX_KEY_SEGMENTS =>
+            if key_segments(key).into_iter().all(is_name)
+                && key_segments(key).len() <= MAX_KEY_SEGMENTS =>
         {
             (key, value)
         }
-        _ => return Err(usage_error("`--set` takes a key, `=` and a value".to_owned())),
+        _ => {
+            return Err(usage_error(
+                "`--set` takes a key, `=` and a value".to_owned(),
+            ));
+        }
     };
-    let parsed = Node::parse(&Arc::new(SourceText { name: SOURCE.into(), text: format!("{key}: {value}") }))?;
-    let [entry] = parsed.entries()? else { return Err(usage_error(format!("`--set {key}` has more than one value"))) };
-    if key_segments(key).iter().any(|segment| segment.parse::<usize>().is_ok()) {
+    let parsed = Node::parse(&Arc::new(SourceText {
+        name: SOURCE.into(),
+        text: format!("{key}: {value}"),
+    }))?;
+    let [entry] = parsed.entries()? else {
+        return Err(usage_error(format!(
+            "`--set {key}` has more than one value"
+        )));
+    };
+    if key_segments(key)
+        .iter()
+        .any(|segment| segment.parse::<usize>().is_ok())
+    {
         let fix = "give the whole list, as in `--set 'targets=[L4, H100]'`";
-        return Err(entry.key_node().error("`--set` cannot change one item of a list", fix));
+        return Err(entry
+            .key_node()
+            .error("`--set` cannot change one item of a list", fix));
     }
     Ok(entry.clone())
 }
@@ -109,8 +144,14 @@ fn parse_override(text: &str) -> Result<MapEntry> {
 /// Removes the key that is `depth` levels deep in `patch`, below the keys in `parents`. The key
 /// need not be present in `tree`, but it must be one that a recipe can have.
 fn remove(tree: Option<&mut Node>, patch: &Node, parents: &[&str], depth: usize) -> Result<()> {
-    let Some(entry) = patch.entries()?.first() else { return Ok(()) };
-    let in_recipe = if let ["stages", _, rest @ ..] = parents { rest } else { parents };
+    let Some(entry) = patch.entries()?.first() else {
+        return Ok(());
+    };
+    let in_recipe = if let ["stages", _, rest @ ..] = parents {
+        rest
+    } else {
+        parents
+    };
     match in_recipe {
         [] => patch.check_keys(&keys::TOP_LEVEL)?,
         ["cuda"] => patch.check_keys(&keys::CUDA)?,
@@ -122,13 +163,23 @@ fn remove(tree: Option<&mut Node>, patch: &Node, parents: &[&str], depth: usize)
         ["frameworks", _] => patch.check_keys(&keys::FRAMEWORK)?,
         ["image"] => patch.check_keys(&keys::IMAGE)?,
         ["env" | "matrix" | "stages" | "apt-sources"] | ["image", "labels"] => {}
-        _ => return Err(patch.error(format!("`{}` has no keys to remove", parents.join(".")), "remove the whole key")),
+        _ => {
+            return Err(patch.error(
+                format!("`{}` has no keys to remove", parents.join(".")),
+                "remove the whole key",
+            ));
+        }
     }
 
     // The keys of a matrix keep their dots.
     if depth > 1 && parents != ["matrix"] {
         let subtree = tree.and_then(|tree| child_mut(tree, &entry.key));
-        return remove(subtree, &entry.node, &[parents, &[&entry.key]].concat(), depth - 1);
+        return remove(
+            subtree,
+            &entry.node,
+            &[parents, &[&entry.key]].concat(),
+            depth - 1,
+        );
     }
 
     if let Some(tree) = tree {

@@ -45,12 +45,20 @@ impl Node {
         let value = match raw.value {
             RawYaml::Empty => NodeValue::Empty,
             RawYaml::Text(text) => NodeValue::Text(text),
-            RawYaml::NumberOrBool => {
-                NodeValue::Text(source.text.get(span.range.clone()).unwrap_or_default().trim().to_owned())
-            }
-            RawYaml::List(items) => {
-                NodeValue::List(items.into_iter().map(|item| Self::from_raw(item, source)).collect())
-            }
+            RawYaml::NumberOrBool => NodeValue::Text(
+                source
+                    .text
+                    .get(span.range.clone())
+                    .unwrap_or_default()
+                    .trim()
+                    .to_owned(),
+            ),
+            RawYaml::List(items) => NodeValue::List(
+                items
+                    .into_iter()
+                    .map(|item| Self::from_raw(item, source))
+                    .collect(),
+            ),
             RawYaml::Map(entries) => NodeValue::Map(entries.into_iter().map(entry).collect()),
         };
         Self { value, span }
@@ -67,7 +75,10 @@ fn span_at(location: Location, source: &Arc<SourceText>) -> Span {
             None => source.text.trim_end().len()..source.text.trim_end().len(),
         },
     };
-    Span { source: source.clone(), range }
+    Span {
+        source: source.clone(),
+        range,
+    }
 }
 
 /// Returns the error for a file that exceeds the limits on depth or size.
@@ -76,11 +87,16 @@ pub fn too_large_error(name: &str) -> Error {
         "keep within {MAX_LEVELS} levels and {MAX_VALUES} values, \
          counting aliases and included files"
     );
-    Error::input(format!("{name} is nested too deeply, or holds too many values"), fix)
+    Error::input(
+        format!("{name} is nested too deeply, or holds too many values"),
+        fix,
+    )
 }
 
 fn syntax_error(error: &serde_saphyr::Error, source: &Arc<SourceText>) -> Error {
-    let text = error.without_snippet().render_with_formatter(&serde_saphyr::UserMessageFormatter);
+    let text = error
+        .without_snippet()
+        .render_with_formatter(&serde_saphyr::UserMessageFormatter);
     let reason = text.split(" at line ").next().unwrap_or_default();
     if error.budget_breach().is_some() || reason.contains("recursion limit") {
         return too_large_error(&source.name);
@@ -93,7 +109,8 @@ fn syntax_error(error: &serde_saphyr::Error, source: &Arc<SourceText>) -> Error 
     }
 
     let message = format!("{} is not valid YAML: {reason}", source.name);
-    let general_fix = "check the indentation, and put text that holds `: `, `#` or brackets in quotes";
+    let general_fix =
+        "check the indentation, and put text that holds `: `, `#` or brackets in quotes";
     let Some(span) = error.location().map(|location| span_at(location, source)) else {
         return Error::input(message, general_fix);
     };
@@ -114,11 +131,20 @@ pub fn find_typo_near(span: &Span) -> Option<(Span, &'static str)> {
         [
             (r"^ *(\t)", "indent with spaces: YAML forbids tabs"),
             (r"(\u{a0})", NO_BREAK_SPACE),
-            (r"^(```)", "remove the lines of backticks, which are Markdown's"),
-            (r"^[ -]*([\w-]+:[^\s/]\S*)", "write `key: value`, with a space after the colon"),
+            (
+                r"^(```)",
+                "remove the lines of backticks, which are Markdown's",
+            ),
+            (
+                r"^[ -]*([\w-]+:[^\s/]\S*)",
+                "write `key: value`, with a space after the colon",
+            ),
             (r"^\w[\w-]* ?(=)", "write `key: value`, with a colon"),
             (r": +([>!*][=\d]\S*)", "put this value in quotes"),
-            (r"\[[^\[\]]*\w(\[)", "brackets inside `[…]` start another list: put the item in quotes"),
+            (
+                r"\[[^\[\]]*\w(\[)",
+                "brackets inside `[…]` start another list: put the item in quotes",
+            ),
         ]
         .map(|(pattern, fix)| (Regex::new(pattern).expect("a literal pattern"), fix))
     });
@@ -132,8 +158,16 @@ pub fn find_typo_near(span: &Span) -> Option<(Span, &'static str)> {
         offset += line.len();
     }
     code_lines.iter().rev().take(2).find_map(|(start, line)| {
-        let (typo, fix) = TYPOS.iter().find_map(|(pattern, fix)| Some((pattern.captures(line)?.get(1)?, *fix)))?;
-        Some((Span { source: span.source.clone(), range: start + typo.start()..start + typo.end() }, fix))
+        let (typo, fix) = TYPOS
+            .iter()
+            .find_map(|(pattern, fix)| Some((pattern.captures(line)?.get(1)?, *fix)))?;
+        Some((
+            Span {
+                source: span.source.clone(),
+                range: start + typo.start()..start + typo.end(),
+            },
+            fix,
+        ))
     })
 }
 
@@ -143,7 +177,9 @@ impl Serialize for Node {
             NodeValue::Empty => serializer.serialize_unit(),
             NodeValue::Text(text) => serializer.serialize_str(text),
             NodeValue::List(items) => serializer.collect_seq(items),
-            NodeValue::Map(entries) => serializer.collect_map(entries.iter().map(|entry| (&entry.key, &entry.node))),
+            NodeValue::Map(entries) => {
+                serializer.collect_map(entries.iter().map(|entry| (&entry.key, &entry.node)))
+            }
         }
     }
 }
@@ -196,10 +232,14 @@ impl<'de> Visitor<'de> for RawYamlVisitor {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<RawYaml, A::Error> {
-        std::iter::from_fn(|| items.next_element().transpose()).collect::<Result<_, _>>().map(RawYaml::List)
+        std::iter::from_fn(|| items.next_element().transpose())
+            .collect::<Result<_, _>>()
+            .map(RawYaml::List)
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<RawYaml, A::Error> {
-        std::iter::from_fn(|| entries.next_entry().transpose()).collect::<Result<_, _>>().map(RawYaml::Map)
+        std::iter::from_fn(|| entries.next_entry().transpose())
+            .collect::<Result<_, _>>()
+            .map(RawYaml::Map)
     }
 }

@@ -47,8 +47,12 @@ impl UnsortedLines {
     fn add(&mut self, packages: &[DebPackage]) {
         for package in packages {
             self.packages.extend([package.to_line().as_str(), "\n"]);
-            self.provided
-                .extend(package.provides.iter().map(|provided| format!("{}\t{}\n", provided.name, package.name)));
+            self.provided.extend(
+                package
+                    .provides
+                    .iter()
+                    .map(|provided| format!("{}\t{}\n", provided.name, package.name)),
+            );
         }
     }
 
@@ -58,7 +62,9 @@ impl UnsortedLines {
             lines.sort_by_cached_key(|line| line.split('\t').next());
             lines
         }
-        [sorted(&self.packages), vec!["\n"], sorted(&self.provided)].concat().concat()
+        [sorted(&self.packages), vec!["\n"], sorted(&self.provided)]
+            .concat()
+            .concat()
     }
 }
 
@@ -79,7 +85,11 @@ impl Catalog {
             if index.get_ref().limit() == 0 {
                 return Err("it is larger than 512 MiB".into());
             }
-            lines.add(&DebPackage::parse_all(&String::from_utf8_lossy(&batch), origin, arch)?);
+            lines.add(&DebPackage::parse_all(
+                &String::from_utf8_lossy(&batch),
+                origin,
+                arch,
+            )?);
             if !has_more {
                 return Ok(Self::from_text(lines.text(), origin, arch));
             }
@@ -94,13 +104,22 @@ impl Catalog {
             let section = lines.by_ref().map_while(|line| {
                 let start = offset;
                 offset += line.len() + 1;
-                Some(CatalogLine { name: start..start + line.find('\t')?, end: start + line.len() })
+                Some(CatalogLine {
+                    name: start..start + line.find('\t')?,
+                    end: start + line.len(),
+                })
             });
             section.collect()
         };
         let packages = next_section();
         let provided = next_section();
-        Self { origin, arch, text, packages, provided }
+        Self {
+            origin,
+            arch,
+            text,
+            packages,
+            provided,
+        }
     }
 
     /// Returns where the catalog is cached for the index file that has this hash.
@@ -114,14 +133,21 @@ impl Catalog {
             return None;
         }
         let bytes = fs::read(path).ok_or_log("read a cached catalog")?;
-        let text = strip_checksum(path, bytes).ok_or("it is damaged").ok_or_log("use a cached catalog")?;
+        let text = strip_checksum(path, bytes)
+            .ok_or("it is damaged")
+            .ok_or_log("use a cached catalog")?;
         Some(Self::from_text(text, origin, arch))
     }
 
     /// Writes the catalog to the cache. A failure is only logged, since it costs nothing but time.
     pub fn save(&self, path: &Path) {
-        files::write_atomically(path, [self.text.as_str(), &checksum(path, &self.text)].concat().as_bytes())
-            .log_error("cache a catalog");
+        files::write_atomically(
+            path,
+            [self.text.as_str(), &checksum(path, &self.text)]
+                .concat()
+                .as_bytes(),
+        )
+        .log_error("cache a catalog");
     }
 
     /// Returns the sorted package names. A name is repeated for each of its versions.
@@ -144,12 +170,17 @@ impl Catalog {
 
     /// Returns the names of the packages that provide `name`.
     pub fn providers(&self, name: &str) -> impl Iterator<Item = &str> + use<'_> {
-        self.lines_named(&self.provided, name).iter().map(|line| &self.text[line.name.end + 1..line.end])
+        self.lines_named(&self.provided, name)
+            .iter()
+            .map(|line| &self.text[line.name.end + 1..line.end])
     }
 
     fn lines_named<'a>(&self, lines: &'a [CatalogLine], name: &str) -> &'a [CatalogLine] {
         let from = &lines[lines.partition_point(|line| self.name(line) < name)..];
-        &from[..from.iter().take_while(|line| self.name(line) == name).count()]
+        &from[..from
+            .iter()
+            .take_while(|line| self.name(line) == name)
+            .count()]
     }
 
     fn name(&self, line: &CatalogLine) -> &str {
@@ -171,7 +202,9 @@ fn checksum(path: &Path, text: &str) -> String {
 /// Returns the text of a cached catalog if the checksum at its end is correct.
 fn strip_checksum(path: &Path, mut bytes: Vec<u8>) -> Option<String> {
     let stored = bytes.split_off(bytes.len().checked_sub(CHECKSUM_BYTES)?);
-    String::from_utf8(bytes).ok().filter(|text| stored == checksum(path, text).as_bytes())
+    String::from_utf8(bytes)
+        .ok()
+        .filter(|text| stored == checksum(path, text).as_bytes())
 }
 
 /// Reads about [`BATCH_BYTES`], up to the end of a stanza. Returns false at the end of the input.

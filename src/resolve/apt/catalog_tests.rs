@@ -22,12 +22,24 @@ fn assert_matches_index(catalog: &Catalog, index: &str) {
     expected.sort_by(|a, b| a.name.cmp(&b.name));
     let mut names: Vec<_> = catalog.names().collect();
     names.dedup();
-    assert_eq!(names.iter().flat_map(|name| catalog.versions(name)).collect::<Vec<_>>(), expected);
-    assert!(catalog.essentials().eq(expected.iter().filter(|it| it.essential).map(|it| &it.name)));
+    assert_eq!(
+        names
+            .iter()
+            .flat_map(|name| catalog.versions(name))
+            .collect::<Vec<_>>(),
+        expected
+    );
+    assert!(
+        catalog
+            .essentials()
+            .eq(expected.iter().filter(|it| it.essential).map(|it| &it.name))
+    );
     for package in &expected {
-        assert!(
-            package.provides.iter().all(|provided| catalog.providers(&provided.name).any(|name| name == package.name))
-        );
+        assert!(package.provides.iter().all(|provided| {
+            catalog
+                .providers(&provided.name)
+                .any(|name| name == package.name)
+        }));
     }
 }
 
@@ -43,10 +55,16 @@ fn fixture() -> (String, PathBuf) {
 fn a_catalog_of_format_1_opens_and_is_written_the_same() {
     let (index, path) = fixture();
     let folder = TempDir::new().unwrap();
-    assert_matches_index(&Catalog::open(&path, Origin::Debian, Amd64).unwrap(), &index);
+    assert_matches_index(
+        &Catalog::open(&path, Origin::Debian, Amd64).unwrap(),
+        &index,
+    );
     let again = folder.path().join(path.file_name().unwrap());
     parse_catalog(&index).save(&again);
-    assert_eq!(fs::read_to_string(again).unwrap(), fs::read_to_string(path).unwrap());
+    assert_eq!(
+        fs::read_to_string(again).unwrap(),
+        fs::read_to_string(path).unwrap()
+    );
 }
 
 #[test]
@@ -60,11 +78,22 @@ fn a_catalog_that_is_changed_cut_or_misplaced_does_not_open() {
         Catalog::open(path, Origin::Debian, Amd64).is_some()
     };
     assert!(opens(&copy, &intact));
-    assert!(!opens(&copy.with_file_name(format!("{}-amd64", Sha256::of("another"))), &intact));
+    assert!(!opens(
+        &copy.with_file_name(format!("{}-amd64", Sha256::of("another"))),
+        &intact
+    ));
     for position in 0..intact.len() {
         assert!(!opens(&copy, &intact[..position]), "{position}");
         assert!(
-            !opens(&copy, &[&intact[..position], &[intact[position] ^ 1], &intact[position + 1..]].concat()),
+            !opens(
+                &copy,
+                &[
+                    &intact[..position],
+                    &[intact[position] ^ 1],
+                    &intact[position + 1..]
+                ]
+                .concat()
+            ),
             "{position}"
         );
     }

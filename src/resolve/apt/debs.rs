@@ -13,25 +13,41 @@ use crate::resolve::Locker;
 
 impl Locker<'_> {
     /// Chooses every deb that the image needs, and the layer that installs it.
-    pub fn lock_debs(&self, stack: &Stack, specs: &[LayerSpec], sources: &DebSources) -> Result<Vec<Deb>> {
+    pub fn lock_debs(
+        &self,
+        stack: &Stack,
+        specs: &[LayerSpec],
+        sources: &DebSources,
+    ) -> Result<Vec<Deb>> {
         let recipe = self.recipe;
         let index = &sources.index;
         let previous = self.previous.iter().flat_map(|lock| &lock.debs);
         let mut problem = AptProblem {
             wanted: Vec::new(),
             pinned: toolkit_pins(index, stack),
-            preferred: previous.map(|deb| (deb.name.to_string(), deb.version.clone())).collect(),
+            preferred: previous
+                .map(|deb| (deb.name.to_string(), deb.version.clone()))
+                .collect(),
         };
 
         let mut layers = Vec::new();
         if recipe.base == Base::Bootstrap {
-            layers.push(LayerRequirements { layer: BASE_LAYER, wanted: bootstrap_packages(recipe, index) });
+            layers.push(LayerRequirements {
+                layer: BASE_LAYER,
+                wanted: bootstrap_packages(recipe, index),
+            });
         }
         for spec in specs {
             let wanted = layer_requirements(recipe, sources, spec, &mut problem)?;
-            layers.push(LayerRequirements { layer: &spec.name, wanted });
+            layers.push(LayerRequirements {
+                layer: &spec.name,
+                wanted,
+            });
         }
-        problem.wanted = layers.iter().flat_map(|layer| layer.wanted.clone()).collect();
+        problem.wanted = layers
+            .iter()
+            .flat_map(|layer| layer.wanted.clone())
+            .collect();
 
         let solution = solve(index, &problem).map_err(|explanation| {
             let message = "the apt packages cannot be installed together";
@@ -47,10 +63,18 @@ fn toolkit_pins(index: &PackageIndex, stack: &Stack) -> VersionPins {
     let mut toolkits: Vec<_> = stack
         .toolkits
         .iter()
-        .filter(|toolkit| matches!(toolkit.from, InstallMethod::Nvidia | InstallMethod::LocalDeb))
+        .filter(|toolkit| {
+            matches!(
+                toolkit.from,
+                InstallMethod::Nvidia | InstallMethod::LocalDeb
+            )
+        })
         .collect();
     toolkits.sort_by_key(|toolkit| &toolkit.version);
-    toolkits.iter().flat_map(|toolkit| pins::pins_for_release(index, &toolkit.version)).collect()
+    toolkits
+        .iter()
+        .flat_map(|toolkit| pins::pins_for_release(index, &toolkit.version))
+        .collect()
 }
 
 /// Returns the packages of a minimal system, for `base: bootstrap`.
@@ -97,7 +121,10 @@ fn layer_requirements(
         let (relations, version) = choose_library(recipe, sources, spec, library, previous)?;
         // The library's other packages, such as its headers, must have the same version.
         for name in index.names().filter(|name| library.is_sibling(name)) {
-            if index.nvidia_versions(name).any(|package| package.version == version) {
+            if index
+                .nvidia_versions(name)
+                .any(|package| package.version == version)
+            {
                 problem.pinned.insert(name.to_owned(), version.clone());
             }
         }
@@ -106,18 +133,37 @@ fn layer_requirements(
     Ok(wanted)
 }
 
-fn package_not_found(recipe: &Recipe, index: &PackageIndex, spec: &LayerSpec, package: &AptPackage) -> Error {
+fn package_not_found(
+    recipe: &Recipe,
+    index: &PackageIndex,
+    spec: &LayerSpec,
+    package: &AptPackage,
+) -> Error {
     let position = recipe.apt.iter().position(|listed| listed == package);
     let is_in_recipe = position.is_some();
-    let fix = match (index.versions(&package.name), closest_match(&package.name, index.names())) {
+    let fix = match (
+        index.versions(&package.name),
+        closest_match(&package.name, index.names()),
+    ) {
         ([], Some(similar)) if is_in_recipe => format!("did you mean `{similar}`?"),
         ([], _) if is_in_recipe => "check the name".into(),
         ([], _) => "use a complete mirror, or another `profile` or `from`".into(),
-        (others, _) => format!("there is {}", join_words(others.iter().take(5).map(|other| &other.version), "and")),
+        (others, _) => format!(
+            "there is {}",
+            join_words(others.iter().take(5).map(|other| &other.version), "and")
+        ),
     };
-    let purpose = if is_in_recipe { String::new() } else { format!(", which {} needs", spec.title) };
+    let purpose = if is_in_recipe {
+        String::new()
+    } else {
+        format!(", which {} needs", spec.title)
+    };
     let message = format!("no repository for {} has {package}{purpose}", recipe.os);
-    let place = position.and_then(|position| recipe.span_of(&format!("apt.{position}")).or(recipe.span_of("apt")));
+    let place = position.and_then(|position| {
+        recipe
+            .span_of(&format!("apt.{position}"))
+            .or(recipe.span_of("apt"))
+    });
     Error::refused(Cause::PackageNotFound, message, fix).with_span(place)
 }
 
@@ -140,14 +186,24 @@ fn choose_library(
     }
 
     let available: Vec<_> = match installer {
-        Some(packages) => packages.iter().filter(|package| package.name == *name).collect(),
+        Some(packages) => packages
+            .iter()
+            .filter(|package| package.name == *name)
+            .collect(),
         None => sources.index.nvidia_versions(name).collect(),
     };
-    let Some(chosen) = pins::best_library_version(available.iter().copied(), library, previous) else {
-        return Err(library_not_found(recipe, &spec.name, library, installer, &available));
+    let Some(chosen) = pins::best_library_version(available.iter().copied(), library, previous)
+    else {
+        return Err(library_not_found(
+            recipe, &spec.name, library, installer, &available,
+        ));
     };
 
-    let mut relations: Vec<_> = library.names.iter().map(|name| Relation::exactly(name, &chosen.version)).collect();
+    let mut relations: Vec<_> = library
+        .names
+        .iter()
+        .map(|name| Relation::exactly(name, &chosen.version))
+        .collect();
     if let Some(packages) = installer {
         // The user's file may be a single deb, without the package that has the headers.
         relations.retain(|relation| packages.iter().any(|package| package.satisfies(relation)));
@@ -164,13 +220,24 @@ fn library_not_found(
     available: &[&DebPackage],
 ) -> Error {
     let major = library.cuda.major();
-    let source =
-        if installer.is_some() { "that file".into() } else { format!("NVIDIA's repository for {}", recipe.os) };
-    let message = format!("{source} has no {} that fits the recipe and CUDA {major}", library.names[0]);
+    let source = if installer.is_some() {
+        "that file".into()
+    } else {
+        format!("NVIDIA's repository for {}", recipe.os)
+    };
+    let message = format!(
+        "{source} has no {} that fits the recipe and CUDA {major}",
+        library.names[0]
+    );
 
     let contents: Vec<_> = match installer {
-        Some(packages) if available.is_empty() => packages.iter().map(ToString::to_string).collect(),
-        _ => available.iter().map(|package| package.version.to_string()).collect(),
+        Some(packages) if available.is_empty() => {
+            packages.iter().map(ToString::to_string).collect()
+        }
+        _ => available
+            .iter()
+            .map(|package| package.version.to_string())
+            .collect(),
     };
     let alternative = match key {
         "nccl" => format!("`pip: [nvidia-nccl-cu{major}]` brings it as a wheel"),
@@ -180,7 +247,10 @@ fn library_not_found(
     let fix = if contents.is_empty() {
         alternative
     } else {
-        format!("it has {}; {alternative}", join_words(contents.iter().take(6), "and"))
+        format!(
+            "it has {}; {alternative}",
+            join_words(contents.iter().take(6), "and")
+        )
     };
     Error::refused(Cause::PackageNotFound, message, fix).with_span(recipe.span_of(key))
 }

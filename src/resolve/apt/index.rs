@@ -29,24 +29,33 @@ impl PackageIndex {
 
     fn by_name(&self) -> &BTreeMap<Box<str>, OnceLock<Vec<DebPackage>>> {
         let names = self.catalogs.iter().flat_map(Catalog::names);
-        self.by_name.get_or_init(|| names.map(|name| (name.into(), OnceLock::new())).collect())
+        self.by_name
+            .get_or_init(|| names.map(|name| (name.into(), OnceLock::new())).collect())
     }
 
     /// Returns every version of `name`, best first in the order of [`rank`].
     pub fn versions(&self, name: &str) -> &[DebPackage] {
         let parse = || {
-            let mut versions: Vec<_> = self.catalogs.iter().flat_map(|catalog| catalog.versions(name)).collect();
+            let mut versions: Vec<_> = self
+                .catalogs
+                .iter()
+                .flat_map(|catalog| catalog.versions(name))
+                .collect();
             // Of two versions with the same rank, the one that was added later wins.
             versions.reverse();
             versions.sort_by(|a, b| rank(a).cmp(&rank(b)));
             versions
         };
-        self.by_name().get(name).map_or(&[], |versions| versions.get_or_init(parse))
+        self.by_name()
+            .get(name)
+            .map_or(&[], |versions| versions.get_or_init(parse))
     }
 
     /// Returns the versions of `name` that come from NVIDIA, newest first.
     pub fn nvidia_versions(&self, name: &str) -> impl Iterator<Item = &DebPackage> + use<'_> {
-        self.versions(name).iter().filter(|package| package.origin.is_from_nvidia())
+        self.versions(name)
+            .iter()
+            .filter(|package| package.origin.is_from_nvidia())
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -56,33 +65,60 @@ impl PackageIndex {
     /// Returns the sorted names of the packages whose best version is essential.
     pub fn essentials(&self) -> impl Iterator<Item = &str> {
         let names: BTreeSet<_> = self.catalogs.iter().flat_map(Catalog::essentials).collect();
-        names.into_iter().filter(|name| self.versions(name).first().is_some_and(|best| best.essential))
+        names.into_iter().filter(|name| {
+            self.versions(name)
+                .first()
+                .is_some_and(|best| best.essential)
+        })
     }
 
     /// Returns the packages that have this origin, sorted by name.
     pub fn packages_from(&self, origin: Origin) -> impl Iterator<Item = &DebPackage> {
-        let names: BTreeSet<_> =
-            self.catalogs.iter().filter(|catalog| catalog.origin == origin).flat_map(Catalog::names).collect();
-        names.into_iter().flat_map(|name| self.versions(name)).filter(move |package| package.origin == origin)
+        let names: BTreeSet<_> = self
+            .catalogs
+            .iter()
+            .filter(|catalog| catalog.origin == origin)
+            .flat_map(Catalog::names)
+            .collect();
+        names
+            .into_iter()
+            .flat_map(|name| self.versions(name))
+            .filter(move |package| package.origin == origin)
     }
 
     /// Returns the version of `name` that the base image has.
     pub fn installed(&self, name: &str) -> Option<&DebPackage> {
-        self.versions(name).iter().find(|package| package.origin == Origin::Base)
+        self.versions(name)
+            .iter()
+            .find(|package| package.origin == Origin::Base)
     }
 
     /// Returns the real packages that might satisfy `relation`: the one of that name, and then
     /// those that provide it.
     pub fn names_for(&self, relation: &Relation) -> impl Iterator<Item = &str> + use<'_> {
-        let real_package = self.by_name().get_key_value(relation.name.as_str()).map(|(name, _)| &**name);
-        let providers: BTreeSet<_> =
-            self.catalogs.iter().flat_map(|catalog| catalog.providers(&relation.name)).collect();
-        real_package.into_iter().chain(providers.into_iter().filter(move |name| Some(*name) != real_package))
+        let real_package = self
+            .by_name()
+            .get_key_value(relation.name.as_str())
+            .map(|(name, _)| &**name);
+        let providers: BTreeSet<_> = self
+            .catalogs
+            .iter()
+            .flat_map(|catalog| catalog.providers(&relation.name))
+            .collect();
+        real_package.into_iter().chain(
+            providers
+                .into_iter()
+                .filter(move |name| Some(*name) != real_package),
+        )
     }
 }
 
 /// Orders the versions of a package: the installed one, then NVIDIA's (as NVIDIA's apt pin file
 /// orders them), then the rest. Within each group the newest comes first.
 fn rank(package: &DebPackage) -> impl Ord + use<'_> {
-    (package.origin.min(Origin::Ubuntu), Reverse(&package.version), package.origin)
+    (
+        package.origin.min(Origin::Ubuntu),
+        Reverse(&package.version),
+        package.origin,
+    )
 }

@@ -22,7 +22,9 @@ pub fn assign_to_layers(
 ) -> Result<Vec<Deb>> {
     add_indirect_requirements(sources, solution, &mut layers);
 
-    let in_base = solution.values().filter(|package| package.origin == Origin::Base);
+    let in_base = solution
+        .values()
+        .filter(|package| package.origin == Origin::Base);
     let mut installed: HashSet<&str> = in_base.map(|package| package.name.as_str()).collect();
     let mut debs = Vec::new();
     for LayerRequirements { layer, wanted } in layers {
@@ -35,8 +37,17 @@ pub fn assign_to_layers(
 }
 
 /// Adds the packages that belong in a particular layer although that layer does not ask for them.
-fn add_indirect_requirements(sources: &DebSources, solution: &AptSolution, layers: &mut [LayerRequirements]) {
-    let new_packages = || solution.values().copied().filter(|package| package.origin != Origin::Base);
+fn add_indirect_requirements(
+    sources: &DebSources,
+    solution: &AptSolution,
+    layers: &mut [LayerRequirements],
+) {
+    let new_packages = || {
+        solution
+            .values()
+            .copied()
+            .filter(|package| package.origin != Origin::Base)
+    };
     let exactly = |package: &DebPackage| Relation::exactly(&package.name, &package.version);
     let last_with_debs = layers.iter().rposition(|layer| !layer.wanted.is_empty());
 
@@ -44,13 +55,15 @@ fn add_indirect_requirements(sources: &DebSources, solution: &AptSolution, layer
         // The base's packages constrain each other's versions, so all upgrades come first,
         // together.
         if *layer == SYSTEM_LAYER {
-            let upgrades = new_packages().filter(|package| sources.index.installed(&package.name).is_some());
+            let upgrades =
+                new_packages().filter(|package| sources.index.installed(&package.name).is_some());
             wanted.extend(upgrades.map(exactly));
         }
         // An installer is unpacked only in its own layer.
         if let Some(contents) = sources.installers.get(*layer) {
             let is_in_installer = |package: &&DebPackage| {
-                package.origin == Origin::Installer && contents.iter().any(|other| other.file == package.file)
+                package.origin == Origin::Installer
+                    && contents.iter().any(|other| other.file == package.file)
             };
             wanted.extend(new_packages().filter(is_in_installer).map(exactly));
         }
@@ -69,38 +82,62 @@ fn install_with_dependencies<'a>(
     installed: &mut HashSet<&'a str>,
 ) -> Vec<&'a DebPackage> {
     let mut added = Vec::new();
-    let mut pending: Vec<_> = wanted.into_iter().rev().map(|relation| (vec![relation], true)).collect();
+    let mut pending: Vec<_> = wanted
+        .into_iter()
+        .rev()
+        .map(|relation| (vec![relation], true))
+        .collect();
     while let Some((alternatives, is_direct)) = pending.pop() {
         let mut candidates = Vec::new();
         for relation in &alternatives {
-            let chosen = index.names_for(relation).filter_map(|name| solution.get(name).copied());
+            let chosen = index
+                .names_for(relation)
+                .filter_map(|name| solution.get(name).copied());
             candidates.extend(chosen.filter(|package| package.satisfies(relation)));
         }
-        let Some(&package) = candidates.first() else { continue };
+        let Some(&package) = candidates.first() else {
+            continue;
+        };
         // A package that is asked for by name is installed even if another one provides that name.
         if is_direct && package.name == alternatives[0].name {
             candidates.truncate(1);
         }
-        if candidates.iter().any(|candidate| installed.contains(candidate.name.as_str())) {
+        if candidates
+            .iter()
+            .any(|candidate| installed.contains(candidate.name.as_str()))
+        {
             continue;
         }
 
         installed.insert(&package.name);
         added.push(package);
-        let dependencies = package.depends().ok_or_log("read a deb's dependencies").unwrap_or_default();
-        pending.extend(dependencies.into_iter().map(|alternatives| (alternatives, false)));
+        let dependencies = package
+            .depends()
+            .ok_or_log("read a deb's dependencies")
+            .unwrap_or_default();
+        pending.extend(
+            dependencies
+                .into_iter()
+                .map(|alternatives| (alternatives, false)),
+        );
     }
     added
 }
 
 /// Returns a package's entry in the lock, or `None` if it has no file to download.
 fn lock_entry(sources: &DebSources, package: &DebPackage, layer: &str) -> Result<Option<Deb>> {
-    let Some((path, blob)) = &package.file else { return Ok(None) };
+    let Some((path, blob)) = &package.file else {
+        return Ok(None);
+    };
     let path = path.parse().map_err(|why| {
         let message = format!("the index gives an invalid path for {package}: {why}");
         Error::external(Cause::UntrustedIndex, message, "use another mirror")
     })?;
-    let repository = if package.origin == Origin::Recipe { sources.repositories.get(blob).cloned() } else { None };
+    let repository = if package.origin == Origin::Recipe {
+        sources.repositories.get(blob).cloned()
+    } else {
+        None
+    };
     Ok(Some(Deb {
         name: SafeName::sanitize(&package.name),
         version: package.version.clone(),

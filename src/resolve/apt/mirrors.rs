@@ -15,7 +15,10 @@ use crate::plan::public_sources::{snapshot_url, ubuntu_archive};
 
 /// The files that list Debian's own apt sources. Other files in that folder belong to third
 /// parties.
-pub const DEBIAN_SOURCE_FILES: [&str; 2] = ["/etc/apt/sources.list.d/debian.sources", "/etc/apt/sources.list"];
+pub const DEBIAN_SOURCE_FILES: [&str; 2] = [
+    "/etc/apt/sources.list.d/debian.sources",
+    "/etc/apt/sources.list",
+];
 
 /// The URLs of the distro's archive, its security archive and NVIDIA's repository.
 pub struct Mirrors {
@@ -29,22 +32,35 @@ pub struct Mirrors {
 impl Mirrors {
     /// Chooses the mirrors for `os`. `base_sources` is the text of the base image's apt source
     /// files, and `date` is the moment that a snapshot should show if one is used.
-    pub fn new(settings: &Settings, os: &Distro, arch: Arch, base_sources: &[String], date: Timestamp) -> Self {
+    pub fn new(
+        settings: &Settings,
+        os: &Distro,
+        arch: Arch,
+        base_sources: &[String],
+        date: Timestamp,
+    ) -> Self {
         let (distro, security) = match (os.family, &settings.debian_mirror) {
             (DistroFamily::Ubuntu, _) => (
-                settings.ubuntu_mirror.clone().unwrap_or_else(|| RedactedUrl::from_trusted(ubuntu_archive(arch))),
+                settings
+                    .ubuntu_mirror
+                    .clone()
+                    .unwrap_or_else(|| RedactedUrl::from_trusted(ubuntu_archive(arch))),
                 None,
             ),
             (DistroFamily::Debian, Some(mirror)) => (mirror.clone(), None),
-            (DistroFamily::Debian, None) => configured_debian_mirror(base_sources).unwrap_or_else(|| {
-                let snapshot = |archive| snapshot_url(&settings.debian_snapshots.join(archive), date);
-                (snapshot("debian"), Some(snapshot("debian-security")))
-            }),
+            (DistroFamily::Debian, None) => {
+                configured_debian_mirror(base_sources).unwrap_or_else(|| {
+                    let snapshot =
+                        |archive| snapshot_url(&settings.debian_snapshots.join(archive), date);
+                    (snapshot("debian"), Some(snapshot("debian-security")))
+                })
+            }
         };
         debug!("the mirror for {os} is {distro}");
         let url = distro.to_string();
         Self {
-            is_snapshot: url.starts_with(DEBIAN_SNAPSHOTS) || url.starts_with(&settings.debian_snapshots.to_string()),
+            is_snapshot: url.starts_with(DEBIAN_SNAPSHOTS)
+                || url.starts_with(&settings.debian_snapshots.to_string()),
             security: security.unwrap_or_else(|| distro.with_suffix("-security")),
             nvidia: settings.nvidia_mirror.join(&os.nvidia_folder(arch)),
             distro,
@@ -71,7 +87,9 @@ pub fn snapshot_urls(settings: &Settings, origin: Origin, date: Timestamp) -> Ve
         Origin::Ubuntu => settings.ubuntu_snapshots.clone(),
         _ => return Vec::new(),
     };
-    let dates = [date].into_iter().chain(date.checked_add(SignedDuration::from_hours(24)));
+    let dates = [date]
+        .into_iter()
+        .chain(date.checked_add(SignedDuration::from_hours(24)));
     dates.map(|date| snapshot_url(&archive, date)).collect()
 }
 
@@ -83,7 +101,9 @@ fn configured_debian_mirror(base_sources: &[String]) -> Option<(RedactedUrl, Opt
         .filter_map(|path| fs::read_to_string(path).ok_or_log("read this machine's apt sources"))
         .collect();
     // A base that cudabox bootstrapped names the slow snapshot archive, so any other mirror wins.
-    let mirrors = [base_sources, &machine_sources].into_iter().filter_map(debian_mirror_in);
+    let mirrors = [base_sources, &machine_sources]
+        .into_iter()
+        .filter_map(debian_mirror_in);
     mirrors.min_by_key(|(archive, _)| archive.to_string().starts_with(DEBIAN_SNAPSHOTS))
 }
 
@@ -91,7 +111,9 @@ fn configured_debian_mirror(base_sources: &[String]) -> Option<(RedactedUrl, Opt
 fn debian_mirror_in(files: &[String]) -> Option<(RedactedUrl, Option<RedactedUrl>)> {
     let sources: Vec<_> = files.iter().flat_map(|text| parse_sources(text)).collect();
     let url_of_suite = |suffix: &str| {
-        let source = sources.iter().find(|(_, suite)| suite.strip_suffix(suffix).is_some_and(is_debian_release));
+        let source = sources
+            .iter()
+            .find(|(_, suite)| suite.strip_suffix(suffix).is_some_and(is_debian_release));
         source.map(|(url, _)| url.clone())
     };
     Some((url_of_suite("")?, url_of_suite("-security")))
@@ -99,7 +121,11 @@ fn debian_mirror_in(files: &[String]) -> Option<(RedactedUrl, Option<RedactedUrl
 
 /// Returns the first URL and suite of each source, in either the one-line or the deb822 format.
 fn parse_sources(text: &str) -> Vec<(RedactedUrl, &str)> {
-    let first_url = |words: &str| words.split_whitespace().find_map(|word| word.parse::<RedactedUrl>().ok());
+    let first_url = |words: &str| {
+        words
+            .split_whitespace()
+            .find_map(|word| word.parse::<RedactedUrl>().ok())
+    };
     let mut sources = Vec::new();
     let mut url = None;
     let mut suite = None;
@@ -113,7 +139,10 @@ fn parse_sources(text: &str) -> Vec<(RedactedUrl, &str)> {
             ("Suites:", rest) => suite = rest.split_whitespace().next(),
             ("deb", rest) => {
                 url = first_url(rest);
-                suite = rest.split_whitespace().skip_while(|word| !word.contains("://")).nth(1);
+                suite = rest
+                    .split_whitespace()
+                    .skip_while(|word| !word.contains("://"))
+                    .nth(1);
             }
             _ => {}
         }
@@ -124,7 +153,9 @@ fn parse_sources(text: &str) -> Vec<(RedactedUrl, &str)> {
 
 fn is_debian_release(name: &str) -> bool {
     ["stable", "oldstable", "testing", "sid"].contains(&name)
-        || Distro::all().iter().any(|os| os.family == DistroFamily::Debian && os.codename == name)
+        || Distro::all()
+            .iter()
+            .any(|os| os.family == DistroFamily::Debian && os.codename == name)
 }
 
 #[cfg(test)]
@@ -138,7 +169,10 @@ mod tests {
 
     #[test]
     fn both_source_formats_give_the_mirror() {
-        let expected = Some(("http://m.test/debian".into(), Some("http://s.test/sec".into())));
+        let expected = Some((
+            "http://m.test/debian".into(),
+            Some("http://s.test/sec".into()),
+        ));
         let lines = "# deb http://old.test/debian bookworm main\n\
             deb [arch=amd64] http://m.test/debian bookworm main\n\
             deb http://s.test/sec bookworm-security main\n";

@@ -17,7 +17,10 @@ pub type VersionPins = BTreeMap<String, DebVersion>;
 /// Lists the toolkit releases among `packages`, oldest first. They are the meta-packages' versions.
 pub fn toolkit_releases<'a>(packages: impl Iterator<Item = &'a DebPackage>) -> Vec<CudaVersion> {
     let mut releases: Vec<_> = packages
-        .filter(|package| package.name.starts_with("cuda-compiler-") || package.name.starts_with("cuda-libraries-"))
+        .filter(|package| {
+            package.name.starts_with("cuda-compiler-")
+                || package.name.starts_with("cuda-libraries-")
+        })
         .filter_map(|package| CudaVersion::parse_prefix(package.version.as_str()))
         .collect();
     releases.sort();
@@ -41,19 +44,33 @@ pub fn pins_for_release(index: &PackageIndex, release: &CudaVersion) -> VersionP
 /// Pins the release's meta-packages and follows their dependencies, whose lower bounds are the
 /// versions that shipped with the release.
 fn pin_lower_bounds(index: &PackageIndex, release: &CudaVersion) -> VersionPins {
-    let is_of_release = |package: &&DebPackage| version_numbers(&package.version) == release.parts();
-    let mut pending: Vec<_> =
-        names_in_series(index, release).filter_map(|name| index.nvidia_versions(name).find(is_of_release)).collect();
+    let is_of_release =
+        |package: &&DebPackage| version_numbers(&package.version) == release.parts();
+    let mut pending: Vec<_> = names_in_series(index, release)
+        .filter_map(|name| index.nvidia_versions(name).find(is_of_release))
+        .collect();
 
     let mut pins = VersionPins::new();
     while let Some(package) = pending.pop() {
-        if pins.get(&package.name).is_some_and(|pinned| *pinned >= package.version) {
+        if pins
+            .get(&package.name)
+            .is_some_and(|pinned| *pinned >= package.version)
+        {
             continue;
         }
         pins.insert(package.name.clone(), package.version.clone());
-        for relation in package.depends().ok_or_log("read a deb's dependencies").unwrap_or_default().concat() {
-            let Some(bound) = relation.lower_bound() else { continue };
-            let allowed = index.nvidia_versions(&relation.name).filter(|dependency| dependency.version >= *bound);
+        for relation in package
+            .depends()
+            .ok_or_log("read a deb's dependencies")
+            .unwrap_or_default()
+            .concat()
+        {
+            let Some(bound) = relation.lower_bound() else {
+                continue;
+            };
+            let allowed = index
+                .nvidia_versions(&relation.name)
+                .filter(|dependency| dependency.version >= *bound);
             pending.extend(allowed.min_by_key(|dependency| &dependency.version));
         }
     }
@@ -69,19 +86,26 @@ fn pin_by_build_number(index: &PackageIndex, release: &CudaVersion, pins: &mut V
         let numbers = version_numbers(version);
         (numbers.len() == 3 && numbers.starts_with(release.series().parts())).then_some(numbers)
     };
-    let Some(last_build) = pins.values().filter_map(build_of).max() else { return };
+    let Some(last_build) = pins.values().filter_map(build_of).max() else {
+        return;
+    };
 
     let config_packages = [
         "cuda-toolkit-config-common".to_owned(),
         format!("cuda-toolkit-{}-config-common", release.major()),
         format!("cuda-toolkit{}-config-common", series_suffix(release)),
     ];
-    let config_packages = config_packages.iter().map(String::as_str).filter(|name| index.installed(name).is_none());
+    let config_packages = config_packages
+        .iter()
+        .map(String::as_str)
+        .filter(|name| index.installed(name).is_none());
     for name in names_in_series(index, release).chain(config_packages) {
         let mut newest_first = index.nvidia_versions(name);
-        let newest = newest_first.find(|package| build_of(&package.version).is_some_and(|build| build <= last_build));
+        let newest = newest_first
+            .find(|package| build_of(&package.version).is_some_and(|build| build <= last_build));
         if let Some(package) = newest {
-            pins.entry(package.name.clone()).or_insert_with(|| package.version.clone());
+            pins.entry(package.name.clone())
+                .or_insert_with(|| package.version.clone());
         }
     }
 }
@@ -91,7 +115,10 @@ fn series_suffix(release: &CudaVersion) -> String {
     format!("-{}-{}", release.major(), release.minor())
 }
 
-fn names_in_series<'a>(index: &'a PackageIndex, release: &CudaVersion) -> impl Iterator<Item = &'a str> + use<'a> {
+fn names_in_series<'a>(
+    index: &'a PackageIndex,
+    release: &CudaVersion,
+) -> impl Iterator<Item = &'a str> + use<'a> {
     let suffix = series_suffix(release);
     index.names().filter(move |name| name.ends_with(&suffix))
 }
@@ -107,11 +134,17 @@ pub fn best_library_version<'a>(
     library: &AptLibrary,
     previous: Option<&DebVersion>,
 ) -> Option<&'a DebPackage> {
-    available.filter(|package| library.admits(&package.version)).max_by_key(|package| {
-        let is_for_newer_cuda =
-            AptLibrary::built_for(&package.version).is_some_and(|cuda| library.cuda.series() < cuda);
-        (Some(&package.version) == previous, !is_for_newer_cuda, &package.version)
-    })
+    available
+        .filter(|package| library.admits(&package.version))
+        .max_by_key(|package| {
+            let is_for_newer_cuda = AptLibrary::built_for(&package.version)
+                .is_some_and(|cuda| library.cuda.series() < cuda);
+            (
+                Some(&package.version) == previous,
+                !is_for_newer_cuda,
+                &package.version,
+            )
+        })
 }
 
 #[cfg(test)]
@@ -125,7 +158,12 @@ mod tests {
             ("11.5.1-1ubuntu1", "11.5.1"),
             ("12.0.140~12.0.1-4build4", "12.0.1"),
         ] {
-            assert_eq!(distro_release(&version.parse().unwrap()).unwrap().to_string(), release);
+            assert_eq!(
+                distro_release(&version.parse().unwrap())
+                    .unwrap()
+                    .to_string(),
+                release
+            );
         }
     }
 }

@@ -12,7 +12,9 @@ use tracing::debug;
 
 use super::{Catalog, Mirrors};
 use crate::files;
-use crate::formats::deb::{Keyring, Origin, ReleaseFile, distro_fingerprints, read_member, unverified_text};
+use crate::formats::deb::{
+    Keyring, Origin, ReleaseFile, distro_fingerprints, read_member, unverified_text,
+};
 use crate::formats::decompress;
 use crate::host::Context;
 use crate::host::store::{Download, run_blocking};
@@ -36,17 +38,27 @@ impl Repositories<'_> {
     pub async fn distro(&self) -> Result<Vec<Catalog>> {
         let [(origin, main_suite), updates, security] = suites(self.os);
         let folder = self.suite_folder(origin, &main_suite);
-        let signed = self.context.store.fetch_latest(&folder.join("InRelease")).await?;
+        let signed = self
+            .context
+            .store
+            .fetch_latest(&folder.join("InRelease"))
+            .await?;
         let mut keys = self.user_keys()?;
         if keys.verify(&signed, Timestamp::now()).is_err() {
             debug!("no key in CUDABOX_KEYRING signed {folder}, so the distro's keys are needed");
             keys.extend(self.distro_keys(&folder, &signed).await?);
         }
 
-        let updates = [updates, security].map(|(origin, suite)| self.read_update_suite(origin, suite, &keys));
-        let (main, updates) =
-            tokio::try_join!(self.read_suite(origin, &folder, &signed, &keys), try_join_all(updates))?;
-        Ok(main.into_iter().chain(updates.into_iter().flatten()).collect())
+        let updates =
+            [updates, security].map(|(origin, suite)| self.read_update_suite(origin, suite, &keys));
+        let (main, updates) = tokio::try_join!(
+            self.read_suite(origin, &folder, &signed, &keys),
+            try_join_all(updates)
+        )?;
+        Ok(main
+            .into_iter()
+            .chain(updates.into_iter().flatten())
+            .collect())
     }
 
     fn suite_folder(&self, origin: Origin, suite: &str) -> RedactedUrl {
@@ -54,14 +66,24 @@ impl Repositories<'_> {
     }
 
     /// Reads a suite of updates, or warns if the mirror does not have it.
-    async fn read_update_suite(&self, origin: Origin, suite: String, keys: &Keyring) -> Result<Vec<Catalog>> {
+    async fn read_update_suite(
+        &self,
+        origin: Origin,
+        suite: String,
+        keys: &Keyring,
+    ) -> Result<Vec<Catalog>> {
         let folder = self.suite_folder(origin, &suite);
-        match self.context.store.fetch_latest(&folder.join("InRelease")).await {
+        match self
+            .context
+            .store
+            .fetch_latest(&folder.join("InRelease"))
+            .await
+        {
             Err(error) if error.has_cause(Cause::NotOnMirror) => {
                 let message = format!("the mirror has no {suite}, so its fixes are left out");
-                self.context
-                    .terminal
-                    .emit(Finding::warning(Cause::NotOnMirror, message).with_fix("use a complete mirror"));
+                self.context.terminal.emit(
+                    Finding::warning(Cause::NotOnMirror, message).with_fix("use a complete mirror"),
+                );
                 Ok(Vec::new())
             }
             signed => self.read_suite(origin, &folder, &signed?, keys).await,
@@ -73,14 +95,24 @@ impl Repositories<'_> {
         let folder = self.mirrors.root(Origin::Nvidia);
         let mut keys = self.user_keys()?;
         keys.extend(Keyring::read(key.unwrap_or_default().as_bytes()));
-        let release =
-            self.verify_release(folder, &self.context.store.fetch_latest(&folder.join("InRelease")).await?, &keys)?;
+        let release = self.verify_release(
+            folder,
+            &self
+                .context
+                .store
+                .fetch_latest(&folder.join("InRelease"))
+                .await?,
+            &keys,
+        )?;
         self.read_index(Origin::Nvidia, folder, &release, "").await
     }
 
     /// Reads one of the recipe's `apt-sources`. Returns its key in ASCII armour, and its packages.
     pub async fn recipe_source(&self, source: &AptSource) -> Result<(String, Vec<Catalog>)> {
-        let fix = format!("check the `url`, `suite`, `key` and `key-url` of the apt source `{}`", source.name);
+        let fix = format!(
+            "check the `url`, `suite`, `key` and `key-url` of the apt source `{}`",
+            source.name
+        );
         let with_fix = |mut error: Error| {
             error.finding.fix = fix.clone();
             error
@@ -90,26 +122,54 @@ impl Repositories<'_> {
         let fingerprint = source.fingerprint.as_str();
         let mut keys = self.user_keys()?.retain_fingerprints(&[fingerprint]);
         if keys.is_empty() {
-            let downloaded = self.context.store.fetch_latest(&source.key_url).await.map_err(with_fix)?;
+            let downloaded = self
+                .context
+                .store
+                .fetch_latest(&source.key_url)
+                .await
+                .map_err(with_fix)?;
             keys = Keyring::read(&downloaded).retain_fingerprints(&[fingerprint]);
         }
-        let key = keys.armoured().ok_or_else(|| refuse(format!("{} has no key {fingerprint}", source.key_url)))?;
+        let key = keys
+            .armoured()
+            .ok_or_else(|| refuse(format!("{} has no key {fingerprint}", source.key_url)))?;
 
         // A suite that ends with a slash is a flat repository, which has one index and no
         // components.
         let (folder, indexes) = match source.suite.strip_suffix('/') {
-            Some(flat) => (source.url.join(flat.trim_start_matches('/')), vec![String::new()]),
+            Some(flat) => (
+                source.url.join(flat.trim_start_matches('/')),
+                vec![String::new()],
+            ),
             None => {
-                let indexes = source.components.iter().map(|component| format!("{component}/binary-{}/", self.arch));
-                (source.url.join(&format!("dists/{}", source.suite)), indexes.collect())
+                let indexes = source
+                    .components
+                    .iter()
+                    .map(|component| format!("{component}/binary-{}/", self.arch));
+                (
+                    source.url.join(&format!("dists/{}", source.suite)),
+                    indexes.collect(),
+                )
             }
         };
-        let signed = self.context.store.fetch_latest(&folder.join("InRelease")).await.map_err(with_fix)?;
-        let release = self.verify_release(&folder, &signed, &keys).map_err(with_fix)?;
-        if let Some(index) = indexes.iter().find(|index| release.packages(index).is_none()) {
+        let signed = self
+            .context
+            .store
+            .fetch_latest(&folder.join("InRelease"))
+            .await
+            .map_err(with_fix)?;
+        let release = self
+            .verify_release(&folder, &signed, &keys)
+            .map_err(with_fix)?;
+        if let Some(index) = indexes
+            .iter()
+            .find(|index| release.packages(index).is_none())
+        {
             return Err(refuse(format!("{folder} has no {index}Packages")));
         }
-        let catalogs = indexes.iter().map(|index| self.read_index(Origin::Recipe, &folder, &release, index));
+        let catalogs = indexes
+            .iter()
+            .map(|index| self.read_index(Origin::Recipe, &folder, &release, index));
         Ok((key, try_join_all(catalogs).await?))
     }
 
@@ -122,16 +182,35 @@ impl Repositories<'_> {
         keys: &Keyring,
     ) -> Result<Vec<Catalog>> {
         let release = self.verify_release(folder, signed, keys)?;
-        if let Some(codename) = release.codename.as_ref().filter(|codename| !codename.starts_with(&self.os.codename)) {
-            return Err(untrusted(folder, format!("it is for {codename}, not {}", self.os.codename)));
+        if let Some(codename) = release
+            .codename
+            .as_ref()
+            .filter(|codename| !codename.starts_with(&self.os.codename))
+        {
+            return Err(untrusted(
+                folder,
+                format!("it is for {codename}, not {}", self.os.codename),
+            ));
         }
-        let indexes: Vec<_> =
-            components(self.os.family).iter().map(|component| format!("{component}/binary-{}/", self.arch)).collect();
-        try_join_all(indexes.iter().map(|index| self.read_index(origin, folder, &release, index))).await
+        let indexes: Vec<_> = components(self.os.family)
+            .iter()
+            .map(|component| format!("{component}/binary-{}/", self.arch))
+            .collect();
+        try_join_all(
+            indexes
+                .iter()
+                .map(|index| self.read_index(origin, folder, &release, index)),
+        )
+        .await
     }
 
     /// Checks the signature and the expiry date of an `InRelease` file, and parses it.
-    fn verify_release(&self, folder: &RedactedUrl, signed: &[u8], keys: &Keyring) -> Result<ReleaseFile> {
+    fn verify_release(
+        &self,
+        folder: &RedactedUrl,
+        signed: &[u8],
+        keys: &Keyring,
+    ) -> Result<ReleaseFile> {
         let now = Timestamp::now();
         let release = keys
             .verify(signed, now)
@@ -161,7 +240,9 @@ impl Repositories<'_> {
         index: &str,
     ) -> Result<Catalog> {
         let arch = self.arch;
-        let Some((name, blob)) = release.packages(index) else { return Ok(Catalog::of(&[], origin, arch)) };
+        let Some((name, blob)) = release.packages(index) else {
+            return Ok(Catalog::of(&[], origin, arch));
+        };
         let cache_path = Catalog::path(&self.context.settings.cache, &blob.sha256, arch);
         let path = cache_path.clone();
         let cached = run_blocking(move || Catalog::open(&path, origin, arch)).await;
@@ -170,7 +251,12 @@ impl Repositories<'_> {
             return Ok(catalog);
         }
 
-        let read = async |path: &str| self.context.store.read(&Download::new(blob, folder.join(path))).await;
+        let read = async |path: &str| {
+            self.context
+                .store
+                .read(&Download::new(blob, folder.join(path)))
+                .await
+        };
         let by_hash = format!("{index}by-hash/SHA256/{}", blob.sha256);
         let bytes = match read(if release.by_hash { &by_hash } else { &name }).await {
             Err(error) if release.by_hash && error.has_cause(Cause::NotOnMirror) => {
@@ -185,7 +271,11 @@ impl Repositories<'_> {
             Catalog::parse(text, origin, arch).inspect(|catalog| catalog.save(&cache_path))
         };
         run_blocking(parse).await.map_err(|why| {
-            Error::external(Cause::UntrustedIndex, format!("cannot read {address}: {why}"), "use another mirror")
+            Error::external(
+                Cause::UntrustedIndex,
+                format!("cannot read {address}: {why}"),
+                "use another mirror",
+            )
         })
     }
 
@@ -199,9 +289,19 @@ impl Repositories<'_> {
             DistroFamily::Ubuntu => (Origin::Ubuntu, "ubuntu-keyring"),
         };
         // The keys are cached because finding their package means reading the whole index again.
-        let cache_path = self.context.settings.cache.join(format!("keys-v1/{name}-{}", self.os.codename));
-        let trusted_keys = |bytes: &[u8]| Keyring::read(bytes).retain_fingerprints(distro_fingerprints(self.os.family));
-        let cached = if cache_path.exists() { fs::read(&cache_path).ok_or_log("read the cached keys") } else { None };
+        let cache_path = self
+            .context
+            .settings
+            .cache
+            .join(format!("keys-v1/{name}-{}", self.os.codename));
+        let trusted_keys = |bytes: &[u8]| {
+            Keyring::read(bytes).retain_fingerprints(distro_fingerprints(self.os.family))
+        };
+        let cached = if cache_path.exists() {
+            fs::read(&cache_path).ok_or_log("read the cached keys")
+        } else {
+            None
+        };
         let keys = trusted_keys(&cached.unwrap_or_default());
         let is_usable = keys.verify(signed, Timestamp::now()).is_ok();
         debug!(hit = is_usable, "looked for {name} in the cache");
@@ -209,40 +309,74 @@ impl Repositories<'_> {
             return Ok(keys);
         }
 
-        let release =
-            unverified_text(signed).and_then(|text| ReleaseFile::parse(&text)).map_err(|why| untrusted(folder, why))?;
-        let catalog = self.read_index(origin, folder, &release, &format!("main/binary-{}/", self.arch)).await?;
-        let Some((path, blob)) = catalog.versions(name).next().and_then(|package| package.file) else {
+        let release = unverified_text(signed)
+            .and_then(|text| ReleaseFile::parse(&text))
+            .map_err(|why| untrusted(folder, why))?;
+        let catalog = self
+            .read_index(
+                origin,
+                folder,
+                &release,
+                &format!("main/binary-{}/", self.arch),
+            )
+            .await?;
+        let Some((path, blob)) = catalog
+            .versions(name)
+            .next()
+            .and_then(|package| package.file)
+        else {
             return Ok(Keyring::default());
         };
-        let deb = self.context.store.read(&Download::new(blob, self.mirrors.root(origin).join(&path))).await?;
-        let bytes =
-            archive_keyring(&deb).map_err(|error| untrusted(folder, format!("its {name} is unreadable: {error}")))?;
+        let deb = self
+            .context
+            .store
+            .read(&Download::new(blob, self.mirrors.root(origin).join(&path)))
+            .await?;
+        let bytes = archive_keyring(&deb)
+            .map_err(|error| untrusted(folder, format!("its {name} is unreadable: {error}")))?;
         files::write_atomically(&cache_path, &bytes)?;
         Ok(trusted_keys(&bytes))
     }
 
     /// Returns the keys in the file that `CUDABOX_KEYRING` names.
     fn user_keys(&self) -> Result<Keyring> {
-        let Some(path) = &self.context.settings.keyring else { return Ok(Keyring::default()) };
+        let Some(path) = &self.context.settings.keyring else {
+            return Ok(Keyring::default());
+        };
         let invalid = |why: String| {
             Error::input(
                 format!("CUDABOX_KEYRING ({}) {why}", path.display()),
                 "point it at the output of `gpg --export`",
             )
         };
-        let keys = Keyring::read(&fs::read(path).map_err(|error| invalid(format!("cannot be read: {error}")))?);
-        if keys.is_empty() { Err(invalid("holds no OpenPGP key".into())) } else { Ok(keys) }
+        let keys = Keyring::read(
+            &fs::read(path).map_err(|error| invalid(format!("cannot be read: {error}")))?,
+        );
+        if keys.is_empty() {
+            Err(invalid("holds no OpenPGP key".into()))
+        } else {
+            Ok(keys)
+        }
     }
 }
 
 /// Downloads NVIDIA's signing key for `os`, and returns it in ASCII armour.
 ///
 /// Returns `None` if the mirror lacks that key, as one that signs with its own key may.
-pub async fn nvidia_key(context: &Context, mirrors: &Mirrors, os: &Distro) -> Result<Option<String>> {
-    match context.store.fetch_latest(&mirrors.root(Origin::Nvidia).join(&os.key_file)).await {
+pub async fn nvidia_key(
+    context: &Context,
+    mirrors: &Mirrors,
+    os: &Distro,
+) -> Result<Option<String>> {
+    match context
+        .store
+        .fetch_latest(&mirrors.root(Origin::Nvidia).join(&os.key_file))
+        .await
+    {
         Err(error) if error.has_cause(Cause::NotOnMirror) => Ok(None),
-        bytes => Ok(Keyring::read(&bytes?).retain_fingerprints(&[&os.key_fingerprint]).armoured()),
+        bytes => Ok(Keyring::read(&bytes?)
+            .retain_fingerprints(&[&os.key_fingerprint])
+            .armoured()),
     }
 }
 
@@ -252,7 +386,11 @@ fn archive_keyring(deb: &[u8]) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
         for entry in tar::Archive::new(archive).entries()? {
             let entry = entry?;
-            if entry.path()?.file_stem().is_some_and(|stem| stem.to_string_lossy().ends_with("-archive-keyring")) {
+            if entry
+                .path()?
+                .file_stem()
+                .is_some_and(|stem| stem.to_string_lossy().ends_with("-archive-keyring"))
+            {
                 entry.take(MAX_KEYRING_BYTES).read_to_end(&mut bytes)?;
             }
         }
@@ -263,5 +401,9 @@ fn archive_keyring(deb: &[u8]) -> io::Result<Vec<u8>> {
 fn untrusted(folder: &RedactedUrl, why: String) -> Error {
     let fix = "check the mirror's address; if it signs with its own key, put that key in a file \
         and set CUDABOX_KEYRING";
-    Error::external(Cause::UntrustedIndex, format!("the index at {folder} cannot be trusted: {why}"), fix)
+    Error::external(
+        Cause::UntrustedIndex,
+        format!("the index at {folder} cannot be trusted: {why}"),
+        fix,
+    )
 }

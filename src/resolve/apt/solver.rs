@@ -10,9 +10,9 @@ use std::fmt::Display;
 
 use resolvo::utils::{Pool, VersionSet};
 use resolvo::{
-    Candidates, Condition, ConditionId, ConditionalRequirement, Dependencies, DependencyProvider, Interner,
-    KnownDependencies, NameId, Requirement, SolvableId, Solver, SolverCache, StringId, UnsolvableOrCancelled,
-    VersionSetId, VersionSetUnionId,
+    Candidates, Condition, ConditionId, ConditionalRequirement, Dependencies, DependencyProvider,
+    Interner, KnownDependencies, NameId, Requirement, SolvableId, Solver, SolverCache, StringId,
+    UnsolvableOrCancelled, VersionSetId, VersionSetUnionId,
 };
 
 use super::PackageIndex;
@@ -34,16 +34,35 @@ pub type AptSolution<'a> = BTreeMap<&'a str, &'a DebPackage>;
 
 /// Solves `problem`. The error is the solver's explanation of the conflict.
 pub fn solve<'a>(index: &'a PackageIndex, problem: &AptProblem) -> Result<AptSolution<'a>, String> {
-    let requested_names = problem.wanted.iter().map(|wanted| wanted.name.as_str()).collect();
-    let provider = AptProvider { index, problem, requested_names, pool: Pool::new(), solvables: RefCell::default() };
+    let requested_names = problem
+        .wanted
+        .iter()
+        .map(|wanted| wanted.name.as_str())
+        .collect();
+    let provider = AptProvider {
+        index,
+        problem,
+        requested_names,
+        pool: Pool::new(),
+        solvables: RefCell::default(),
+    };
     let installed = index.packages_from(Origin::Base);
-    let mut requirements: Vec<_> =
-        installed.map(|package| provider.version_set(&package.name, "(in the base image)", |_| true).into()).collect();
+    let mut requirements: Vec<_> = installed
+        .map(|package| {
+            provider
+                .version_set(&package.name, "(in the base image)", |_| true)
+                .into()
+        })
+        .collect();
     for wanted in &problem.wanted {
         // A real package that is asked for by name is not replaced by one that provides the name.
         requirements.push(match index.versions(&wanted.name) {
             [] => provider.requirement(std::slice::from_ref(wanted)),
-            _ => provider.version_set(&wanted.name, &bound_text(wanted), |package| package.satisfies(wanted)).into(),
+            _ => provider
+                .version_set(&wanted.name, &bound_text(wanted), |package| {
+                    package.satisfies(wanted)
+                })
+                .into(),
         });
     }
     let mut solver = Solver::new(provider);
@@ -53,7 +72,9 @@ pub fn solve<'a>(index: &'a PackageIndex, problem: &AptProblem) -> Result<AptSol
             .map(|id| solver.provider().package(id))
             .map(|package| (package.name.as_str(), package))
             .collect()),
-        Err(UnsolvableOrCancelled::Unsolvable(conflict)) => Err(conflict.display_user_friendly(&solver).to_string()),
+        Err(UnsolvableOrCancelled::Unsolvable(conflict)) => {
+            Err(conflict.display_user_friendly(&solver).to_string())
+        }
         Err(UnsolvableOrCancelled::Cancelled(_)) => Err("the search was cancelled".into()),
     }
 }
@@ -81,18 +102,27 @@ struct AptProvider<'a, 'package> {
 
 /// Returns a relation without its name, such as `(>= 2)`.
 fn bound_text(relation: &Relation) -> String {
-    relation.to_string()[relation.name.len()..].trim().to_owned()
+    relation.to_string()[relation.name.len()..]
+        .trim()
+        .to_owned()
 }
 
 impl<'a> AptProvider<'a, '_> {
     fn package(&self, id: SolvableId) -> &'a DebPackage {
         let solvable = self.pool.resolve_solvable(id);
-        &self.index.versions(self.pool.resolve_package_name(solvable.name))[solvable.record]
+        &self
+            .index
+            .versions(self.pool.resolve_package_name(solvable.name))[solvable.record]
     }
 
     /// Registers the versions of `name` that `keep` accepts. `label` describes them in
     /// explanations.
-    fn version_set(&self, name: &str, label: &str, keep: impl Fn(&DebPackage) -> bool) -> VersionSetId {
+    fn version_set(
+        &self,
+        name: &str,
+        label: &str,
+        keep: impl Fn(&DebPackage) -> bool,
+    ) -> VersionSetId {
         let positions = self
             .index
             .versions(name)
@@ -100,8 +130,12 @@ impl<'a> AptProvider<'a, '_> {
             .enumerate()
             .filter(|(_, package)| keep(package))
             .map(|(position, _)| position);
-        let versions = VersionSubset { label: label.to_owned(), positions: positions.collect() };
-        self.pool.intern_version_set(self.pool.intern_package_name(name.to_owned()), versions)
+        let versions = VersionSubset {
+            label: label.to_owned(),
+            positions: positions.collect(),
+        };
+        self.pool
+            .intern_version_set(self.pool.intern_package_name(name.to_owned()), versions)
     }
 
     /// Requires any one of `alternatives`. The solver first tries what is installed, then what was
@@ -110,11 +144,20 @@ impl<'a> AptProvider<'a, '_> {
         let mut options = Vec::new();
         for relation in alternatives {
             for name in self.index.names_for(relation) {
-                let label = if name == relation.name { bound_text(relation) } else { format!("(for {relation})") };
-                let is_preferred = |package: &DebPackage| self.problem.preferred.get(name) == Some(&package.version);
+                let label = if name == relation.name {
+                    bound_text(relation)
+                } else {
+                    format!("(for {relation})")
+                };
+                let is_preferred = |package: &DebPackage| {
+                    self.problem.preferred.get(name) == Some(&package.version)
+                };
                 // Each `false` sorts first.
                 let rank = (
-                    !self.index.installed(name).is_some_and(|package| package.satisfies(relation)),
+                    !self
+                        .index
+                        .installed(name)
+                        .is_some_and(|package| package.satisfies(relation)),
                     !self
                         .index
                         .versions(name)
@@ -123,31 +166,53 @@ impl<'a> AptProvider<'a, '_> {
                     !self.requested_names.contains(name),
                     !self.problem.preferred.contains_key(name),
                 );
-                options.push((rank, self.version_set(name, &label, |package| package.satisfies(relation))));
+                options.push((
+                    rank,
+                    self.version_set(name, &label, |package| package.satisfies(relation)),
+                ));
             }
         }
         options.sort_by_key(|(rank, _)| *rank);
         match options.as_slice() {
-            [] => self.version_set(&alternatives[0].name, &bound_text(&alternatives[0]), |_| false).into(),
+            [] => self
+                .version_set(&alternatives[0].name, &bound_text(&alternatives[0]), |_| {
+                    false
+                })
+                .into(),
             [(_, only)] => (*only).into(),
-            [(_, first), rest @ ..] => {
-                Requirement::Union(self.pool.intern_version_set_union(*first, rest.iter().map(|(_, set)| *set))).into()
-            }
+            [(_, first), rest @ ..] => Requirement::Union(
+                self.pool
+                    .intern_version_set_union(*first, rest.iter().map(|(_, set)| *set)),
+            )
+            .into(),
         }
     }
 
     fn dependencies(&self, package: &DebPackage) -> Result<KnownDependencies, String> {
-        let requirements = package.depends()?.iter().map(|group| self.requirement(group)).collect();
+        let requirements = package
+            .depends()?
+            .iter()
+            .map(|group| self.requirement(group))
+            .collect();
         let mut constrains = Vec::new();
         for relation in package.conflicts()? {
             // A package that conflicts with a name which it provides means the other providers.
-            for name in self.index.names_for(&relation).filter(|name| *name != package.name) {
-                constrains.push(
-                    self.version_set(name, &format!("(other than {relation})"), |other| !other.satisfies(&relation)),
-                );
+            for name in self
+                .index
+                .names_for(&relation)
+                .filter(|name| *name != package.name)
+            {
+                constrains.push(self.version_set(
+                    name,
+                    &format!("(other than {relation})"),
+                    |other| !other.satisfies(&relation),
+                ));
             }
         }
-        Ok(KnownDependencies { requirements, constrains })
+        Ok(KnownDependencies {
+            requirements,
+            constrains,
+        })
     }
 
     /// Returns the reason why `package` must not be chosen, if there is one.
@@ -162,7 +227,8 @@ impl<'a> AptProvider<'a, '_> {
             return None;
         }
         let installed = self.index.installed(&package.name);
-        if pin.is_none() && installed.is_some_and(|installed| installed.version >= package.version) {
+        if pin.is_none() && installed.is_some_and(|installed| installed.version >= package.version)
+        {
             return Some("the base image has that version or a newer one".into());
         }
         is_driver(&package.name).then(|| "it is part of the driver".into())
@@ -178,8 +244,14 @@ impl Interner for AptProvider<'_, '_> {
     }
 
     fn display_merged_solvables(&self, ids: &[SolvableId]) -> impl Display + '_ {
-        let more = if ids.len() > 1 { format!(" (and {} more)", ids.len() - 1) } else { String::new() };
-        ids.first().map(|id| format!("{}{more}", self.package(*id))).unwrap_or_default()
+        let more = if ids.len() > 1 {
+            format!(" (and {} more)", ids.len() - 1)
+        } else {
+            String::new()
+        };
+        ids.first()
+            .map(|id| format!("{}{more}", self.package(*id)))
+            .unwrap_or_default()
     }
 
     fn display_name(&self, name: NameId) -> impl Display + '_ {
@@ -202,7 +274,10 @@ impl Interner for AptProvider<'_, '_> {
         self.pool.resolve_solvable(id).name
     }
 
-    fn version_sets_in_union(&self, union: VersionSetUnionId) -> impl Iterator<Item = VersionSetId> {
+    fn version_sets_in_union(
+        &self,
+        union: VersionSetUnionId,
+    ) -> impl Iterator<Item = VersionSetId> {
         self.pool.resolve_version_set_union(union)
     }
 
@@ -212,7 +287,12 @@ impl Interner for AptProvider<'_, '_> {
 }
 
 impl DependencyProvider for AptProvider<'_, '_> {
-    async fn filter_candidates(&self, candidates: &[SolvableId], set: VersionSetId, inverse: bool) -> Vec<SolvableId> {
+    async fn filter_candidates(
+        &self,
+        candidates: &[SolvableId],
+        set: VersionSetId,
+        inverse: bool,
+    ) -> Vec<SolvableId> {
         let positions = &self.pool.resolve_version_set(set).positions;
         candidates
             .iter()
@@ -222,20 +302,44 @@ impl DependencyProvider for AptProvider<'_, '_> {
     }
 
     async fn get_candidates(&self, name: NameId) -> Option<Candidates> {
-        let count = self.index.versions(self.pool.resolve_package_name(name)).len();
-        let intern = || (0..count).map(|position| self.pool.intern_solvable(name, position)).collect();
-        let candidates = self.solvables.borrow_mut().entry(name).or_insert_with(intern).clone();
-        let excluded = candidates
-            .iter()
-            .filter_map(|id| Some((*id, self.pool.intern_string(self.exclusion_reason(self.package(*id))?))));
-        Some(Candidates { excluded: excluded.collect(), candidates, ..Candidates::default() })
+        let count = self
+            .index
+            .versions(self.pool.resolve_package_name(name))
+            .len();
+        let intern = || {
+            (0..count)
+                .map(|position| self.pool.intern_solvable(name, position))
+                .collect()
+        };
+        let candidates = self
+            .solvables
+            .borrow_mut()
+            .entry(name)
+            .or_insert_with(intern)
+            .clone();
+        let excluded = candidates.iter().filter_map(|id| {
+            Some((
+                *id,
+                self.pool
+                    .intern_string(self.exclusion_reason(self.package(*id))?),
+            ))
+        });
+        Some(Candidates {
+            excluded: excluded.collect(),
+            candidates,
+            ..Candidates::default()
+        })
     }
 
     async fn sort_candidates(&self, _: &SolverCache<Self>, ids: &mut [SolvableId]) {
         ids.sort_by_key(|id| {
             let package = self.package(*id);
             let is_preferred = self.problem.preferred.get(&package.name) == Some(&package.version);
-            (package.origin != Origin::Base, !is_preferred, self.pool.resolve_solvable(*id).record)
+            (
+                package.origin != Origin::Base,
+                !is_preferred,
+                self.pool.resolve_solvable(*id).record,
+            )
         });
     }
 

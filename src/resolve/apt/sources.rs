@@ -9,7 +9,9 @@ use crate::check::Stack;
 use crate::formats::deb::{self, DebPackage, Origin};
 use crate::host::store::run_blocking;
 use crate::model::version::CudaVersion;
-use crate::model::{Blob, Cause, Error, Finding, Ident, LogError, PLACEHOLDER_CONTROL, Result, join_words};
+use crate::model::{
+    Blob, Cause, Error, Finding, Ident, LogError, PLACEHOLDER_CONTROL, Result, join_words,
+};
 use crate::plan::layers::{Component, LayerFiles, LayerSpec};
 use crate::plan::lock::{LockedBase, LockedFile};
 use crate::recipe::InstallMethod;
@@ -37,16 +39,31 @@ pub struct DebSources {
 impl Locker<'_> {
     /// Reads the base image's packages, the repositories and the installers that `specs` need.
     pub async fn read_deb_sources(&self, stack: &Stack, specs: &[LayerSpec]) -> Result<DebSources> {
-        let Self { context, recipe, .. } = *self;
+        let Self {
+            context, recipe, ..
+        } = *self;
         let previous_base = self.previous.and_then(|lock| lock.base.as_ref());
         let base = read_base_packages(context, recipe, previous_base, self.update).await?;
-        let mirrors = Mirrors::new(&context.settings, recipe.os, recipe.arch, &base.apt_sources, Timestamp::now());
+        let mirrors = Mirrors::new(
+            &context.settings,
+            recipe.os,
+            recipe.arch,
+            &base.apt_sources,
+            Timestamp::now(),
+        );
         if mirrors.is_snapshot {
             let message = "no Debian mirror is set, so packages come from the snapshot archive, which is slow";
-            context.terminal.emit(Finding::note(Cause::Network, message).with_fix("set CUDABOX_DEBIAN_MIRROR"));
+            context
+                .terminal
+                .emit(Finding::note(Cause::Network, message).with_fix("set CUDABOX_DEBIAN_MIRROR"));
         }
 
-        let repositories = Repositories { context, mirrors: &mirrors, os: recipe.os, arch: recipe.arch };
+        let repositories = Repositories {
+            context,
+            mirrors: &mirrors,
+            os: recipe.os,
+            arch: recipe.arch,
+        };
         let (distro, (nvidia_key, nvidia), (installers, installer_files)) = tokio::try_join!(
             repositories.distro(),
             read_nvidia_if_needed(&repositories, specs),
@@ -63,24 +80,43 @@ impl Locker<'_> {
         };
         sources.index.add_packages(base.installed);
         sources.index.add_catalogs(distro.into_iter().chain(nvidia));
-        self.add_recipe_repositories(&repositories, &mut sources).await?;
+        self.add_recipe_repositories(&repositories, &mut sources)
+            .await?;
         for packages in sources.installers.values() {
             sources.index.add_packages(packages);
         }
 
         // A distro's toolkit depends on the driver, which a placeholder package stands in for.
-        if stack.toolkits.iter().any(|toolkit| toolkit.from == InstallMethod::Distro) {
-            let placeholder = DebPackage::parse_all(&PLACEHOLDER_CONTROL.join("\n"), Origin::Base, recipe.arch);
-            sources.index.add_packages(placeholder.ok_or_log("read the driver placeholder").unwrap_or_default());
+        if stack
+            .toolkits
+            .iter()
+            .any(|toolkit| toolkit.from == InstallMethod::Distro)
+        {
+            let placeholder =
+                DebPackage::parse_all(&PLACEHOLDER_CONTROL.join("\n"), Origin::Base, recipe.arch);
+            sources.index.add_packages(
+                placeholder
+                    .ok_or_log("read the driver placeholder")
+                    .unwrap_or_default(),
+            );
         }
         Ok(sources)
     }
 
-    async fn add_recipe_repositories(&self, repositories: &Repositories<'_>, sources: &mut DebSources) -> Result<()> {
+    async fn add_recipe_repositories(
+        &self,
+        repositories: &Repositories<'_>,
+        sources: &mut DebSources,
+    ) -> Result<()> {
         for source in &self.recipe.apt_sources {
             let place = self.recipe.span_of(&format!("apt-sources.{}", source.name));
-            let (key, catalogs) = repositories.recipe_source(source).await.map_err(|error| error.with_span(place))?;
-            let packages = catalogs.iter().flat_map(|catalog| catalog.names().flat_map(|name| catalog.versions(name)));
+            let (key, catalogs) = repositories
+                .recipe_source(source)
+                .await
+                .map_err(|error| error.with_span(place))?;
+            let packages = catalogs
+                .iter()
+                .flat_map(|catalog| catalog.names().flat_map(|name| catalog.versions(name)));
             for (_, blob) in packages.filter_map(|package| package.file) {
                 sources.repositories.insert(blob, source.name.clone());
             }
@@ -91,19 +127,26 @@ impl Locker<'_> {
     }
 
     /// Locks each local `.deb` installer, and lists the packages inside it.
-    async fn read_installers(&self, specs: &[LayerSpec]) -> Result<(InstallerContents, Vec<LockedFile>)> {
+    async fn read_installers(
+        &self,
+        specs: &[LayerSpec],
+    ) -> Result<(InstallerContents, Vec<LockedFile>)> {
         let arch = self.recipe.arch;
         let mut contents = InstallerContents::new();
         let mut files = Vec::new();
         for spec in specs {
-            let Some(LayerFiles::Installer(source)) = &spec.files else { continue };
+            let Some(LayerFiles::Installer(source)) = &spec.files else {
+                continue;
+            };
             for file in self.lock_files(spec).await?.files {
                 let blob = file.blob;
                 let path = self.fetch_file(source, blob).await?;
-                let packages = run_blocking(move || deb::scan_local_deb(&path, blob, arch)).await.map_err(|error| {
-                    let message = format!("{} is not a usable .deb: {error}", file.name);
-                    Error::input(message, "download it again, for this OS and architecture")
-                })?;
+                let packages = run_blocking(move || deb::scan_local_deb(&path, blob, arch))
+                    .await
+                    .map_err(|error| {
+                        let message = format!("{} is not a usable .deb: {error}", file.name);
+                        Error::input(message, "download it again, for this OS and architecture")
+                    })?;
                 contents.insert(spec.name.clone(), packages);
                 files.push(file);
             }
@@ -119,7 +162,9 @@ impl Locker<'_> {
         specs: &[LayerSpec],
     ) -> Result<Vec<Option<Vec<CudaVersion>>>> {
         let positions = 0..self.recipe.cuda.toolkits.len();
-        positions.map(|position| self.available_releases(position, sources, specs)).collect()
+        positions
+            .map(|position| self.available_releases(position, sources, specs))
+            .collect()
     }
 
     fn available_releases(
@@ -132,22 +177,40 @@ impl Locker<'_> {
         let (source, releases) = match requested.from {
             InstallMethod::Nvidia => {
                 let packages = sources.index.packages_from(Origin::Nvidia);
-                (format!("NVIDIA's repository for {}", self.recipe.os), pins::toolkit_releases(packages))
+                (
+                    format!("NVIDIA's repository for {}", self.recipe.os),
+                    pins::toolkit_releases(packages),
+                )
             }
             InstallMethod::LocalDeb => {
-                let spec = specs.iter().find(|spec| spec.provides == Some(Component::Toolkit(position)));
+                let spec = specs
+                    .iter()
+                    .find(|spec| spec.provides == Some(Component::Toolkit(position)));
                 let packages = spec.and_then(|spec| sources.installers.get(&spec.name));
-                ("the installer".into(), pins::toolkit_releases(packages.into_iter().flatten()))
+                (
+                    "the installer".into(),
+                    pins::toolkit_releases(packages.into_iter().flatten()),
+                )
             }
             InstallMethod::Distro => {
                 let newest = sources.index.versions("nvidia-cuda-toolkit").first();
                 let release = newest.and_then(|package| pins::distro_release(&package.version));
                 (self.recipe.os.to_string(), release.into_iter().collect())
             }
-            InstallMethod::Base => return Ok(requested.version.version().map(|version| vec![version.clone()])),
-            InstallMethod::Wheels | InstallMethod::Redist | InstallMethod::Runfile => return Ok(None),
+            InstallMethod::Base => {
+                return Ok(requested
+                    .version
+                    .version()
+                    .map(|version| vec![version.clone()]));
+            }
+            InstallMethod::Wheels | InstallMethod::Redist | InstallMethod::Runfile => {
+                return Ok(None);
+            }
         };
-        if releases.iter().any(|release| requested.version.matches(release)) {
+        if releases
+            .iter()
+            .any(|release| requested.version.matches(release))
+        {
             return Ok(Some(releases));
         }
 
@@ -155,7 +218,10 @@ impl Locker<'_> {
         let fix = if releases.is_empty() {
             "use `from: redist`".into()
         } else {
-            format!("it has {}; `from: redist` has every release", join_words(releases.iter().rev().take(8), "and"))
+            format!(
+                "it has {}; `from: redist` has every release",
+                join_words(releases.iter().rev().take(8), "and")
+            )
         };
         let place = self.recipe.span_of(&format!("cuda.version.{position}"));
         Err(Error::refused(Cause::CudaUnavailable, message, fix).with_span(place))

@@ -27,7 +27,14 @@ impl BaseQuery {
         if Arch::of_this_machine() != Some(self.arch) {
             return Ok(None);
         }
-        let (locked, _) = lock_image(context, self.arch, &self.image, self.previous.as_ref(), self.update).await?;
+        let (locked, _) = lock_image(
+            context,
+            self.arch,
+            &self.image,
+            self.previous.as_ref(),
+            self.update,
+        )
+        .await?;
         let (_, image) = obtain_base(context, &locked, self.arch).await?;
         Ok(Some(image.id))
     }

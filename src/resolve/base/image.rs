@@ -31,7 +31,12 @@ pub async fn lock_image(
     }
     // Pulling an image for another architecture would replace the user's image of that name with
     // one that cannot run here.
-    let (locked, files) = lock_in_registry(context, previous.map_or(reference, |base| &base.image), arch).await?;
+    let (locked, files) = lock_in_registry(
+        context,
+        previous.map_or(reference, |base| &base.image),
+        arch,
+    )
+    .await?;
     match previous {
         Some(previous) if previous.config.is_none() && previous.layers == locked.layers => {
             Ok((previous.clone(), files))
@@ -48,12 +53,16 @@ pub fn locked_image(
     layers: Vec<String>,
 ) -> LockedBase {
     let with_digest = match digest {
-        Some(digest) if reference.digest().is_none() => {
-            format!("{reference}@{digest}").parse::<ImageRef>().ok_or_log("add the digest to the image's name")
-        }
+        Some(digest) if reference.digest().is_none() => format!("{reference}@{digest}")
+            .parse::<ImageRef>()
+            .ok_or_log("add the digest to the image's name"),
         _ => None,
     };
-    let user = config.user.as_deref().filter(|user| !["", "root", "0"].contains(user)).map(SafeName::sanitize);
+    let user = config
+        .user
+        .as_deref()
+        .filter(|user| !["", "root", "0"].contains(user))
+        .map(SafeName::sanitize);
     LockedBase {
         image: with_digest.unwrap_or_else(|| reference.clone()),
         user,
@@ -70,14 +79,38 @@ fn hash_config(settings: &ImageConfig) -> Sha256 {
     fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
         Vec::from_iter(BTreeSet::from_iter(items))
     }
-    let ImageConfig { env, cmd, entrypoint, shell, user, working_dir, stop_signal, .. } = settings;
+    let ImageConfig {
+        env,
+        cmd,
+        entrypoint,
+        shell,
+        user,
+        working_dir,
+        stop_signal,
+        ..
+    } = settings;
     let healthcheck = settings.healthcheck.clone().unwrap_or_default();
-    let lists = [env, cmd, entrypoint, shell, &healthcheck.test].map(|words| words.clone().unwrap_or_default());
+    let lists = [env, cmd, entrypoint, shell, &healthcheck.test]
+        .map(|words| words.clone().unwrap_or_default());
     let words = [user, working_dir, stop_signal].map(|word| word.clone().unwrap_or_default());
     let sets = [&settings.exposed_ports, &settings.volumes].map(|set| sorted(set.iter().flatten()));
-    let numbers = [healthcheck.interval, healthcheck.timeout, healthcheck.start_period, healthcheck.retries]
-        .map(Option::unwrap_or_default);
-    Sha256::of(json!([lists, words, sets, sorted(settings.labels.iter().flatten()), numbers]).to_string())
+    let numbers = [
+        healthcheck.interval,
+        healthcheck.timeout,
+        healthcheck.start_period,
+        healthcheck.retries,
+    ]
+    .map(Option::unwrap_or_default);
+    Sha256::of(
+        json!([
+            lists,
+            words,
+            sets,
+            sorted(settings.labels.iter().flatten()),
+            numbers
+        ])
+        .to_string(),
+    )
 }
 
 async fn lock_in_docker(
@@ -90,39 +123,71 @@ async fn lock_in_docker(
     if let Some(previous) = previous {
         // An unreachable Docker daemon is an error, and not a reason to lock another image.
         context.engine().await?;
-        if let Some((_, image)) = obtain_base(context, previous, arch).await.ok_or_log("keep the locked image") {
-            return Ok((previous.clone(), SystemFiles::read(context, &image.id).await?));
+        if let Some((_, image)) = obtain_base(context, previous, arch)
+            .await
+            .ok_or_log("keep the locked image")
+        {
+            return Ok((
+                previous.clone(),
+                SystemFiles::read(context, &image.id).await?,
+            ));
         }
     }
     let image = match find_local(context, reference, arch).await? {
-        Some(local) if update && local.digest.is_some() => match pull(context, reference, arch).await {
-            Ok(newest) => newest,
-            Err(error) => {
-                let message = format!("keeping the local base: {}", error.finding.message);
-                context.terminal.emit(Finding::warning(Cause::Network, message));
-                local
+        Some(local) if update && local.digest.is_some() => {
+            match pull(context, reference, arch).await {
+                Ok(newest) => newest,
+                Err(error) => {
+                    let message = format!("keeping the local base: {}", error.finding.message);
+                    context
+                        .terminal
+                        .emit(Finding::warning(Cause::Network, message));
+                    local
+                }
             }
-        },
+        }
         Some(local) => local,
         None => pull(context, reference, arch).await?,
     };
     let files = SystemFiles::read(context, &image.id).await?;
-    Ok((locked_image(reference, image.digest.as_deref(), &image.config, image.layers), files))
+    Ok((
+        locked_image(
+            reference,
+            image.digest.as_deref(),
+            &image.config,
+            image.layers,
+        ),
+        files,
+    ))
 }
 
 /// Returns Docker's image of this name. Its digest is cleared unless a registry has that digest.
-async fn find_local(context: &Context, reference: &ImageRef, arch: Arch) -> Result<Option<DockerImage>> {
+async fn find_local(
+    context: &Context,
+    reference: &ImageRef,
+    arch: Arch,
+) -> Result<Option<DockerImage>> {
     let engine = context.engine().await?;
-    let Some(mut image) = engine.inspect_image(reference).await?.filter(|image| image.arch == Some(arch)) else {
+    let Some(mut image) = engine
+        .inspect_image(reference)
+        .await?
+        .filter(|image| image.arch == Some(arch))
+    else {
         return Ok(None);
     };
     if let Some(digest) = image.digest.as_ref()
         && reference.digest().is_none()
-        && !engine.is_published(reference, digest, context.http.is_offline()).await?
+        && !engine
+            .is_published(reference, digest, context.http.is_offline())
+            .await?
     {
-        let message = format!("no registry was found to have {reference}, so it is locked as a local image");
-        let fix = "if it is in a registry, run `cudabox lock --update` on a machine that can reach it";
-        context.terminal.emit(Finding::note(Cause::NotLocked, message).with_fix(fix));
+        let message =
+            format!("no registry was found to have {reference}, so it is locked as a local image");
+        let fix =
+            "if it is in a registry, run `cudabox lock --update` on a machine that can reach it";
+        context
+            .terminal
+            .emit(Finding::note(Cause::NotLocked, message).with_fix(fix));
         image.digest = None;
     }
     Ok(Some(image))
@@ -130,15 +195,25 @@ async fn find_local(context: &Context, reference: &ImageRef, arch: Arch) -> Resu
 
 async fn pull(context: &Context, reference: &ImageRef, arch: Arch) -> Result<DockerImage> {
     if context.http.is_offline() {
-        let message = format!("Docker lacks the base {reference}, and --offline forbids pulling it");
-        return Err(Error::external(Cause::Network, message, "run once without --offline"));
+        let message =
+            format!("Docker lacks the base {reference}, and --offline forbids pulling it");
+        return Err(Error::external(
+            Cause::Network,
+            message,
+            "run once without --offline",
+        ));
     }
     context.terminal.status("Pulling", reference.as_str());
     let _spinner = context.terminal.spinner(reference.as_str());
-    context.engine().await?.pull(reference, Some(arch)).await.map_err(|mut error| {
-        error.finding.fix += "; `base: bootstrap` needs no registry";
-        error
-    })
+    context
+        .engine()
+        .await?
+        .pull(reference, Some(arch))
+        .await
+        .map_err(|mut error| {
+            error.finding.fix += "; `base: bootstrap` needs no registry";
+            error
+        })
 }
 
 impl LockedBase {
@@ -147,7 +222,11 @@ impl LockedBase {
     }
 
     fn by_digest(&self) -> Option<ImageRef> {
-        Some(ImageRef::new_unchecked(format!("{}@{}", self.image.repository(), self.image.digest()?)))
+        Some(ImageRef::new_unchecked(format!(
+            "{}@{}",
+            self.image.repository(),
+            self.image.digest()?
+        )))
     }
 
     /// Returns true if `image`, which Docker has under `name`, is the locked image.
@@ -155,18 +234,27 @@ impl LockedBase {
     /// A digest already covers the configuration. That matters for Podman, which reports only part
     /// of it.
     fn matches(&self, name: &ImageRef, image: &DockerImage) -> bool {
-        let has_same_config =
-            name.digest().is_some() || self.config.is_none_or(|config| config == hash_config(&image.config));
+        let has_same_config = name.digest().is_some()
+            || self
+                .config
+                .is_none_or(|config| config == hash_config(&image.config));
         image.layers == self.layers && has_same_config
     }
 }
 
 /// Returns the locked image and its local name, if Docker has it.
-async fn find_locked(context: &Context, base: &LockedBase) -> Result<Option<(ImageRef, DockerImage)>> {
+async fn find_locked(
+    context: &Context,
+    base: &LockedBase,
+) -> Result<Option<(ImageRef, DockerImage)>> {
     let engine = context.engine().await?;
     let bundled = context.bundled_images.iter().cloned();
     for name in bundled.chain(base.by_digest()).chain([base.by_tag()]) {
-        if let Some(image) = engine.inspect_image(&name).await?.filter(|image| base.matches(&name, image)) {
+        if let Some(image) = engine
+            .inspect_image(&name)
+            .await?
+            .filter(|image| base.matches(&name, image))
+        {
             debug!("Docker has the locked image {} as {name}", base.image);
             return Ok(Some((name, image)));
         }
@@ -176,13 +264,24 @@ async fn find_locked(context: &Context, base: &LockedBase) -> Result<Option<(Ima
 }
 
 /// Returns exactly the image that was locked and its local name, after pulling it if necessary.
-pub async fn obtain_base(context: &Context, base: &LockedBase, arch: Arch) -> Result<(ImageRef, DockerImage)> {
+pub async fn obtain_base(
+    context: &Context,
+    base: &LockedBase,
+    arch: Arch,
+) -> Result<(ImageRef, DockerImage)> {
     if let Some(found) = find_locked(context, base).await? {
         return Ok(found);
     }
     let by_tag = base.by_tag();
     // Pulling by tag would replace the user's own image.
-    if base.by_digest().is_some() || context.engine().await?.inspect_image(&by_tag).await?.is_none() {
+    if base.by_digest().is_some()
+        || context
+            .engine()
+            .await?
+            .inspect_image(&by_tag)
+            .await?
+            .is_none()
+    {
         let name = base.by_digest().unwrap_or(by_tag.clone());
         let image = pull(context, &name, arch).await?;
         if base.matches(&name, &image) {
@@ -190,18 +289,34 @@ pub async fn obtain_base(context: &Context, base: &LockedBase, arch: Arch) -> Re
         }
     }
     let message = format!("{by_tag} is no longer the image that was locked");
-    Err(Error::refused(Cause::BaseMismatch, message, "load the old image, or run `cudabox lock` to use the new one"))
+    Err(Error::refused(
+        Cause::BaseMismatch,
+        message,
+        "load the old image, or run `cudabox lock` to use the new one",
+    ))
 }
 
 /// Returns the hash of the configuration that an image built on `base` would inherit now.
 ///
 /// If the base has merely been removed from Docker and the lock records the hash, the base is not
 /// pulled.
-pub async fn base_configuration(context: &Context, base: &LockedBase, arch: Arch) -> Result<Sha256> {
+pub async fn base_configuration(
+    context: &Context,
+    base: &LockedBase,
+    arch: Arch,
+) -> Result<Sha256> {
     if let Some(config) = base.config
-        && (base.by_digest().is_some() || context.engine().await?.inspect_image(&base.by_tag()).await?.is_none())
+        && (base.by_digest().is_some()
+            || context
+                .engine()
+                .await?
+                .inspect_image(&base.by_tag())
+                .await?
+                .is_none())
     {
         return Ok(config);
     }
-    Ok(hash_config(&obtain_base(context, base, arch).await?.1.config))
+    Ok(hash_config(
+        &obtain_base(context, base, arch).await?.1.config,
+    ))
 }

@@ -19,10 +19,19 @@ impl BaseInventory {
     pub async fn collect(context: &Context, name: &ImageRef, image: &ImageId) -> Result<Self> {
         debug!("listing the contents of {name} in a container");
         let sandbox = context.engine().await?.sandbox(image, None).await?;
-        let result = sandbox.run(Exec::script(include_str!("inventory.sh"), &[include_str!("inventory.py")])).await?;
+        let result = sandbox
+            .run(Exec::script(
+                include_str!("inventory.sh"),
+                &[include_str!("inventory.py")],
+            ))
+            .await?;
         if !result.output.ends_with("end: \n") {
             let message = format!("cannot list what the base {name} contains");
-            let error = Error::refused(Cause::BaseMismatch, message, "check that it starts, with `cudabox shell`");
+            let error = Error::refused(
+                Cause::BaseMismatch,
+                message,
+                "check that it starts, with `cudabox shell`",
+            );
             return Err(error.with_output(&result.output));
         }
         Ok(Self(result.output))
@@ -30,7 +39,9 @@ impl BaseInventory {
 
     /// Returns the value of each line that has this label.
     pub fn values(&self, label: &'static str) -> impl Iterator<Item = &str> {
-        self.0.lines().filter_map(move |line| line.strip_prefix(label)?.strip_prefix(": "))
+        self.0
+            .lines()
+            .filter_map(move |line| line.strip_prefix(label)?.strip_prefix(": "))
     }
 
     pub fn has(&self, label: &'static str) -> bool {
@@ -39,7 +50,9 @@ impl BaseInventory {
 
     /// Returns the `major.minor` of the first CUDA version that has this label.
     pub fn cuda_series(&self, label: &'static str) -> Option<CudaVersion> {
-        self.values(label).find_map(CudaVersion::parse_prefix).map(|version| version.series())
+        self.values(label)
+            .find_map(CudaVersion::parse_prefix)
+            .map(|version| version.series())
     }
 
     pub fn python(&self) -> Option<PythonVersion> {
@@ -48,21 +61,40 @@ impl BaseInventory {
 
     /// Returns the Python packages, in the order of Python's search path.
     pub fn packages(&self) -> Vec<ProvidedPackage> {
-        let parse = |json| serde_json::from_str(json).ok_or_log("read a Python package of the base image");
+        let parse =
+            |json| serde_json::from_str(json).ok_or_log("read a Python package of the base image");
         self.values("package").filter_map(parse).collect()
     }
 
     /// Returns the image's Python if it has pip and is more than a dependency of the OS: it is a
     /// virtual environment, or packages have been added to it.
     pub fn python_with_packages(&self) -> Option<PythonVersion> {
-        let has_pip = self.packages().iter().any(|package| package.name.as_ref() == "pip");
+        let has_pip = self
+            .packages()
+            .iter()
+            .any(|package| package.name.as_ref() == "pip");
         let is_in_use = self.has("venv") || self.has("added");
-        if has_pip && is_in_use { self.python() } else { None }
+        if has_pip && is_in_use {
+            self.python()
+        } else {
+            None
+        }
     }
 }
 
 /// Reads the lock that cudabox left in this image, or in an image that it was built on.
-pub async fn read_embedded_lock(context: &Context, name: &ImageRef, image: &ImageId) -> Result<Option<Lock>> {
-    let text = context.engine().await?.read_files(image, &[EMBEDDED_LOCK]).await?.pop().flatten();
-    text.map(|text| Lock::from_text(&format!("the lock inside {name}"), &text)).transpose()
+pub async fn read_embedded_lock(
+    context: &Context,
+    name: &ImageRef,
+    image: &ImageId,
+) -> Result<Option<Lock>> {
+    let text = context
+        .engine()
+        .await?
+        .read_files(image, &[EMBEDDED_LOCK])
+        .await?
+        .pop()
+        .flatten();
+    text.map(|text| Lock::from_text(&format!("the lock inside {name}"), &text))
+        .transpose()
 }

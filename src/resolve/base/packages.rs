@@ -14,8 +14,12 @@ use crate::recipe::Recipe;
 use crate::resolve::apt::DEBIAN_SOURCE_FILES;
 
 /// The paths of the [`SystemFiles`], in the order of [`SystemFiles::slots`].
-const PATHS: [&str; 4] =
-    ["/var/lib/dpkg/status", "/usr/lib/os-release", DEBIAN_SOURCE_FILES[0], DEBIAN_SOURCE_FILES[1]];
+const PATHS: [&str; 4] = [
+    "/var/lib/dpkg/status",
+    "/usr/lib/os-release",
+    DEBIAN_SOURCE_FILES[0],
+    DEBIAN_SOURCE_FILES[1],
+];
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
 /// The text of the files that describe an image's OS. A file that the image lacks is `None`.
@@ -54,7 +58,12 @@ impl SystemFiles {
 
     fn slots(&mut self) -> [&mut Option<String>; 4] {
         let [deb822_sources, sources_list] = &mut self.apt_sources;
-        [&mut self.dpkg_status, &mut self.os_release, deb822_sources, sources_list]
+        [
+            &mut self.dpkg_status,
+            &mut self.os_release,
+            deb822_sources,
+            sources_list,
+        ]
     }
 }
 
@@ -74,27 +83,49 @@ pub async fn read_base_packages(
     previous: Option<&LockedBase>,
     update: bool,
 ) -> Result<BasePackages> {
-    let Some(reference) = recipe.base_image() else { return Ok(BasePackages::default()) };
+    let Some(reference) = recipe.base_image() else {
+        return Ok(BasePackages::default());
+    };
     let (locked, files) = lock_image(context, recipe.arch, &reference, previous, update).await?;
     let mismatch = |what: String, fix: &str| {
-        Error::refused(Cause::BaseMismatch, format!("the base {reference} {what}"), fix)
-            .with_span(recipe.span_of("base"))
+        Error::refused(
+            Cause::BaseMismatch,
+            format!("the base {reference} {what}"),
+            fix,
+        )
+        .with_span(recipe.span_of("base"))
     };
 
     let Some(status) = &files.dpkg_status else {
-        return Err(mismatch("has no dpkg database".into(), "use an image made from Ubuntu or Debian"));
+        return Err(mismatch(
+            "has no dpkg database".into(),
+            "use an image made from Ubuntu or Debian",
+        ));
     };
     match files.os_release.as_deref().and_then(Distro::of_os_release) {
         Some(os) if os == recipe.os => {}
-        Some(os) => return Err(mismatch(format!("is {os}, not {}", recipe.os), &format!("set `os: {}`", os.id()))),
+        Some(os) => {
+            return Err(mismatch(
+                format!("is {os}, not {}", recipe.os),
+                &format!("set `os: {}`", os.id()),
+            ));
+        }
         None => {
             let fix = format!("use an image made from {}", recipe.os.official_image());
             return Err(mismatch(format!("is not {}", recipe.os), &fix));
         }
     }
 
-    let installed = DebPackage::parse_all(status, Origin::Base, recipe.arch)
-        .map_err(|why| mismatch(format!("has a damaged dpkg database: {why}"), "use another base image"))?;
+    let installed = DebPackage::parse_all(status, Origin::Base, recipe.arch).map_err(|why| {
+        mismatch(
+            format!("has a damaged dpkg database: {why}"),
+            "use another base image",
+        )
+    })?;
     let apt_sources = files.apt_sources.into_iter().flatten().collect();
-    Ok(BasePackages { locked: Some(locked), installed, apt_sources })
+    Ok(BasePackages {
+        locked: Some(locked),
+        installed,
+        apt_sources,
+    })
 }

@@ -20,14 +20,19 @@ pub fn inherit_pins(
     existing: &mut ExistingPackages,
     is_replaced: impl Fn(&PackageName) -> bool,
 ) {
-    let Some(place) = recipe.span_of("base") else { return };
+    let Some(place) = recipe.span_of("base") else {
+        return;
+    };
     let packages = &existing.inputs.provided;
     let retain_applicable = |lines: &mut Vec<String>, is_requirement: bool| {
         let mut kept = Vec::new();
         for line in lines.iter() {
             // The error quotes the line, which may hold a URL with a token.
-            let parsed = parse_package_requirement(line, &place).map_err(|_| "it is not a supported requirement");
-            let Some(mut pin) = parsed.ok_or_log("read a pin of the base image") else { continue };
+            let parsed = parse_package_requirement(line, &place)
+                .map_err(|_| "it is not a supported requirement");
+            let Some(mut pin) = parsed.ok_or_log("read a pin of the base image") else {
+                continue;
+            };
             let installed = packages.iter().find(|package| package.name == pin.name);
             if is_replaced(&pin.name) || (is_requirement && installed.is_none()) {
                 continue;
@@ -50,24 +55,40 @@ pub fn inherit_pins(
     let mut requirements = retain_applicable(&mut pins.requirements, true);
     requirements.retain(|pin| !is_extension(&pin.name, recipe));
     existing.requirements.extend(requirements);
-    existing.pinned.extend(retain_applicable(&mut pins.constraints, false));
-    existing.inputs.overrides.extend(retain_applicable(&mut pins.overrides, false));
+    existing
+        .pinned
+        .extend(retain_applicable(&mut pins.constraints, false));
+    existing
+        .inputs
+        .overrides
+        .extend(retain_applicable(&mut pins.overrides, false));
 }
 
 /// Returns true if the base itself breaks this pin, or if the recipe asks for another version of
 /// the package than the base has.
 fn is_superseded(pin: &Requirement, installed: Option<&ProvidedPackage>, recipe: &Recipe) -> bool {
-    let excludes_installed =
-        |range: &VersionSpecifiers| installed.is_none_or(|package| !range.contains(&package.version));
-    let is_broken_by_base = installed.is_some() && version_range(pin).is_some_and(excludes_installed);
+    let excludes_installed = |range: &VersionSpecifiers| {
+        installed.is_none_or(|package| !range.contains(&package.version))
+    };
+    let is_broken_by_base =
+        installed.is_some() && version_range(pin).is_some_and(excludes_installed);
 
-    let recipe_lines = recipe.pip.iter().chain(&recipe.constraints).chain(&recipe.overrides);
-    let mut recipe_ranges = recipe_lines.filter(|line| line.name == pin.name).filter_map(version_range);
+    let recipe_lines = recipe
+        .pip
+        .iter()
+        .chain(&recipe.constraints)
+        .chain(&recipe.overrides);
+    let mut recipe_ranges = recipe_lines
+        .filter(|line| line.name == pin.name)
+        .filter_map(version_range);
     is_broken_by_base || recipe_ranges.any(excludes_installed) || is_extension(&pin.name, recipe)
 }
 
 fn is_extension(name: &PackageName, recipe: &Recipe) -> bool {
-    recipe.extensions.iter().any(|extension| extension.name == *name)
+    recipe
+        .extensions
+        .iter()
+        .any(|extension| extension.name == *name)
 }
 
 fn version_range(requirement: &Requirement) -> Option<&VersionSpecifiers> {

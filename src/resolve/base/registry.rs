@@ -25,8 +25,13 @@ pub async fn lock_in_registry(
     arch: Arch,
 ) -> Result<(LockedBase, SystemFiles)> {
     let failed = |why: String| {
-        let fix = "check the name, the network and `docker login`; `base: bootstrap` needs no registry";
-        Error::external(Cause::Network, format!("cannot read {reference} for {arch} from its registry: {why}"), fix)
+        let fix =
+            "check the name, the network and `docker login`; `base: bootstrap` needs no registry";
+        Error::external(
+            Cause::Network,
+            format!("cannot read {reference} for {arch} from its registry: {why}"),
+            fix,
+        )
     };
     if context.http.is_offline() {
         return Err(failed("--offline forbids it".into()));
@@ -34,8 +39,14 @@ pub async fn lock_in_registry(
 
     let (access, auth) = registry_access(reference);
     let choose_manifest = move |entries: &[ImageIndexEntry]| manifest_digest_for(arch, entries);
-    let client = oci_client::Client::new(ClientConfig { platform_resolver: Some(Box::new(choose_manifest)), ..access });
-    let name: oci_client::Reference = reference.as_str().parse().map_err(|error| failed(root_cause(&error)))?;
+    let client = oci_client::Client::new(ClientConfig {
+        platform_resolver: Some(Box::new(choose_manifest)),
+        ..access
+    });
+    let name: oci_client::Reference = reference
+        .as_str()
+        .parse()
+        .map_err(|error| failed(root_cause(&error)))?;
     debug!("pulling the manifest of {reference} for {arch}");
     let (manifest, digest, config, list_digest) = client
         .pull_manifest_and_config_and_list_digest(&name, &auth)
@@ -50,7 +61,10 @@ pub async fn lock_in_registry(
     let mut files = SystemFiles::default();
     for layer in manifest.layers.iter().rev() {
         debug!("pulling the layer {} of {reference}", layer.digest);
-        let stream = client.pull_blob_stream(&name, layer).await.map_err(|error| failed(root_cause(&error)))?;
+        let stream = client
+            .pull_blob_stream(&name, layer)
+            .await
+            .map_err(|error| failed(root_cause(&error)))?;
         let reader = SyncIoBridge::new(StreamReader::new(stream));
         let extension = compression_extension(&layer.media_type);
         files = run_blocking(move || files.fill_from_layer(decompress(extension, reader)?))
@@ -61,19 +75,28 @@ pub async fn lock_in_registry(
         }
     }
 
-    let layers =
-        serde_json::from_value(config["rootfs"]["diff_ids"].clone()).map_err(|error| failed(error.to_string()))?;
-    let image_config: Option<ImageConfig> =
-        serde_json::from_value(config["config"].clone()).map_err(|error| failed(error.to_string()))?;
+    let layers = serde_json::from_value(config["rootfs"]["diff_ids"].clone())
+        .map_err(|error| failed(error.to_string()))?;
+    let image_config: Option<ImageConfig> = serde_json::from_value(config["config"].clone())
+        .map_err(|error| failed(error.to_string()))?;
     let digest = list_digest.unwrap_or(digest);
-    Ok((locked_image(reference, Some(&digest), &image_config.unwrap_or_default(), layers), files))
+    Ok((
+        locked_image(
+            reference,
+            Some(&digest),
+            &image_config.unwrap_or_default(),
+            layers,
+        ),
+        files,
+    ))
 }
 
 /// Returns the digest of the manifest for Linux on `arch` in a multi-platform index.
 fn manifest_digest_for(arch: Arch, entries: &[ImageIndexEntry]) -> Option<String> {
     let entry = entries.iter().find(|entry| {
         entry.platform.as_ref().is_some_and(|platform| {
-            platform.os.to_string() == "linux" && platform.architecture.to_string() == arch.to_string()
+            platform.os.to_string() == "linux"
+                && platform.architecture.to_string() == arch.to_string()
         })
     })?;
     Some(entry.digest.clone())

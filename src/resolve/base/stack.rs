@@ -27,21 +27,34 @@ pub async fn inspect_base_stack(
     previous: Option<&LockedBase>,
     update: bool,
 ) -> Result<(BaseStack, ExistingPackages)> {
-    let reference = recipe.base_image().expect("`from: base` is refused without an image");
+    let reference = recipe
+        .base_image()
+        .expect("`from: base` is refused without an image");
     if Arch::of_this_machine() != Some(recipe.arch) {
-        let message =
-            format!("`from: base` runs {reference} to see what it has, and this machine is not {}", recipe.arch);
-        return Err(Error::refused(Cause::BaseMismatch, message, format!("lock it on an {} machine", recipe.arch)));
+        let message = format!(
+            "`from: base` runs {reference} to see what it has, and this machine is not {}",
+            recipe.arch
+        );
+        return Err(Error::refused(
+            Cause::BaseMismatch,
+            message,
+            format!("lock it on an {} machine", recipe.arch),
+        ));
     }
 
     let (locked, _) = lock_image(context, recipe.arch, &reference, previous, update).await?;
     let (_, image) = obtain_base(context, &locked, recipe.arch).await?;
     let inventory = BaseInventory::collect(context, &reference, &image.id).await?;
     let base_lock = read_embedded_lock(context, &reference, &image.id).await?;
-    let (stack, existing) = match_recipe(recipe, &inventory, base_lock.as_ref()).map_err(|unmet| {
-        Error::refused(Cause::BaseMismatch, format!("the base {reference} has {}", unmet.found), unmet.fix)
+    let (stack, existing) =
+        match_recipe(recipe, &inventory, base_lock.as_ref()).map_err(|unmet| {
+            Error::refused(
+                Cause::BaseMismatch,
+                format!("the base {reference} has {}", unmet.found),
+                unmet.fix,
+            )
             .with_span(recipe.span_of(&unmet.key).or(recipe.span_of("base")))
-    })?;
+        })?;
     if let Some(note) = stack.pins.note() {
         context.terminal.emit(note);
     }
@@ -53,11 +66,19 @@ pub async fn inspect_base_stack(
 /// Such a lock has its own copies of those packages, whose versions should no longer be preferred.
 pub fn drop_wheels_in_base<'a>(lock: &'a Lock, existing: &ExistingPackages) -> Cow<'a, Lock> {
     let provided = &existing.inputs.provided;
-    if provided.is_empty() || lock.stack.base.as_ref().is_some_and(|base| base.python.is_some()) {
+    if provided.is_empty()
+        || lock
+            .stack
+            .base
+            .as_ref()
+            .is_some_and(|base| base.python.is_some())
+    {
         return Cow::Borrowed(lock);
     }
     let mut lock = lock.clone();
-    lock.wheels.retain(|wheel| wheel.layer != VENV_LAYER || provided.iter().all(|package| package.name != wheel.name));
+    lock.wheels.retain(|wheel| {
+        wheel.layer != VENV_LAYER || provided.iter().all(|package| package.name != wheel.name)
+    });
     Cow::Owned(lock)
 }
 
@@ -73,7 +94,11 @@ struct UnmetRequest {
 
 impl UnmetRequest {
     fn new(key: impl Into<String>, found: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { key: key.into(), found: found.into(), fix: fix.into() }
+        Self {
+            key: key.into(),
+            found: found.into(),
+            fix: fix.into(),
+        }
     }
 }
 
@@ -90,26 +115,46 @@ fn match_recipe(
     if let Some(requested) = &recipe.cudnn
         && recipe.has_cudnn_from_base()
     {
-        let versions = inventory.values("cudnn").filter_map(CudnnVersion::parse_prefix);
+        let versions = inventory
+            .values("cudnn")
+            .filter_map(CudnnVersion::parse_prefix);
         let found = versions.max_by_key(|version| requested.version.matches(version));
         let fix = "install it with `from: nvidia` under `cudnn`";
-        stack.cudnn = Some(match_version("cudnn", requested.version.version(), found, fix)?);
+        stack.cudnn = Some(match_version(
+            "cudnn",
+            requested.version.version(),
+            found,
+            fix,
+        )?);
     }
     if !recipe.python_from_base {
         return Ok((stack, ExistingPackages::default()));
     }
 
-    stack.python = Some(match_version("python", recipe.python.as_ref(), inventory.python(), INSTALL_INSTEAD)?);
+    stack.python = Some(match_version(
+        "python",
+        recipe.python.as_ref(),
+        inventory.python(),
+        INSTALL_INSTEAD,
+    )?);
     let packages = inventory.packages();
-    if packages.iter().all(|package| package.name.as_ref() != "pip") {
-        return Err(UnmetRequest::new("python", "no pip in its Python", INSTALL_INSTEAD));
+    if packages
+        .iter()
+        .all(|package| package.name.as_ref() != "pip")
+    {
+        return Err(UnmetRequest::new(
+            "python",
+            "no pip in its Python",
+            INSTALL_INSTEAD,
+        ));
     }
     let replaced = match_frameworks(recipe, inventory, &packages, &mut stack)?;
     let mut existing = keep_packages(packages, &replaced, base_lock);
 
     stack.pins = BasePins::of(base_lock, inventory.values("constraint"));
     pins::inherit_pins(&mut stack.pins, recipe, &mut existing, |name| {
-        belongs_to_any(name.as_ref(), &replaced) || (!replaced.is_empty() && is_cuda_library(name.as_ref()))
+        belongs_to_any(name.as_ref(), &replaced)
+            || (!replaced.is_empty() && is_cuda_library(name.as_ref()))
     });
     Ok((stack, existing))
 }
@@ -121,13 +166,23 @@ fn match_version<K: VersionKind>(
     found: Option<DottedVersion<K>>,
     install_fix: &str,
 ) -> Result<DottedVersion<K>, UnmetRequest> {
-    let Some(found) = found else { return Err(UnmetRequest::new(key, format!("no {}", K::NAME), install_fix)) };
+    let Some(found) = found else {
+        return Err(UnmetRequest::new(
+            key,
+            format!("no {}", K::NAME),
+            install_fix,
+        ));
+    };
     if let Some(requested) = requested
         && !requested.is_prefix_of(&found)
         && !found.is_prefix_of(requested)
     {
         let fix = format!("set that version, or {install_fix}");
-        return Err(UnmetRequest::new(key, format!("{} {found}, not {requested}", K::NAME), fix));
+        return Err(UnmetRequest::new(
+            key,
+            format!("{} {found}, not {requested}", K::NAME),
+            fix,
+        ));
     }
     Ok(found)
 }
@@ -142,16 +197,28 @@ fn match_cuda(
     let has_nvcc = nvcc.is_some();
     // A distro installs its CUDA runtime among the system libraries and leaves the toolkit's folder
     // empty. The folder's name counts only if the image's lock confirms it.
-    let folder =
-        inventory.cuda_series("home").filter(|folder| locked.is_some_and(|locked| folder.is_prefix_of(locked)));
-    let series = nvcc.or(inventory.cuda_series("runtime")).or(folder).or(inventory.cuda_series("torch-cuda"));
+    let folder = inventory
+        .cuda_series("home")
+        .filter(|folder| locked.is_some_and(|locked| folder.is_prefix_of(locked)));
+    let series = nvcc
+        .or(inventory.cuda_series("runtime"))
+        .or(folder)
+        .or(inventory.cuda_series("torch-cuda"));
 
     // Only the lock and the variable CUDA_VERSION give the patch version.
-    let mut stated =
-        locked.cloned().into_iter().chain(inventory.values("stated").filter_map(CudaVersion::parse_prefix));
+    let mut stated = locked.cloned().into_iter().chain(
+        inventory
+            .values("stated")
+            .filter_map(CudaVersion::parse_prefix),
+    );
     let exact = stated.find(|version| Some(version.series()) == series);
     let requested = recipe.cuda.toolkits[0].version.version();
-    let version = match_version("cuda", requested, exact.or(series), "install it with `from: nvidia`")?;
+    let version = match_version(
+        "cuda",
+        requested,
+        exact.or(series),
+        "install it with `from: nvidia`",
+    )?;
 
     if recipe.cuda.profile.has_nvcc() && !has_nvcc {
         let found = format!("no nvcc, which `profile: {}` needs", recipe.cuda.profile);
@@ -172,20 +239,34 @@ fn match_frameworks(
     let torch_cuda = inventory.cuda_series("torch-cuda");
     let mut replaced = Vec::new();
     for (framework, requested) in &recipe.frameworks {
-        let unmet = |found: String| UnmetRequest::new(format!("frameworks.{framework}"), found, INSTALL_INSTEAD);
+        let unmet = |found: String| {
+            UnmetRequest::new(format!("frameworks.{framework}"), found, INSTALL_INSTEAD)
+        };
         let has_cuda = *framework != Framework::Torch || torch_cuda.is_some();
-        let is_allowed = |version: &Version| requested.version.contains(&Version::new(version.release()));
-        let package = packages.iter().find(|package| Framework::of_wheel(package.name.as_ref()) == Some(*framework));
+        let is_allowed =
+            |version: &Version| requested.version.contains(&Version::new(version.release()));
+        let package = packages
+            .iter()
+            .find(|package| Framework::of_wheel(package.name.as_ref()) == Some(*framework));
 
         match package.map(|package| &package.version) {
             Some(_) if !has_cuda && requested.from_base => {
                 return Err(unmet("a torch that was built without CUDA".into()));
             }
-            Some(found) if is_allowed(found) && has_cuda && (requested.from_base || requested.variant.is_none()) => {
-                stack.frameworks.insert(framework.to_string(), found.clone());
+            Some(found)
+                if is_allowed(found)
+                    && has_cuda
+                    && (requested.from_base || requested.variant.is_none()) =>
+            {
+                stack
+                    .frameworks
+                    .insert(framework.to_string(), found.clone());
             }
             Some(found) if requested.from_base => {
-                return Err(unmet(format!("{framework} {found}, not {}", requested.version)));
+                return Err(unmet(format!(
+                    "{framework} {found}, not {}",
+                    requested.version
+                )));
             }
             None if requested.from_base => return Err(unmet(format!("no {framework}"))),
             _ => replaced.push(*framework),
@@ -198,7 +279,11 @@ fn match_frameworks(
 }
 
 /// Returns the base's Python packages, except those that belong to a `replaced` framework.
-fn keep_packages(packages: Vec<ProvidedPackage>, replaced: &[Framework], base_lock: Option<&Lock>) -> ExistingPackages {
+fn keep_packages(
+    packages: Vec<ProvidedPackage>,
+    replaced: &[Framework],
+    base_lock: Option<&Lock>,
+) -> ExistingPackages {
     let mut existing = ExistingPackages::default();
     // Python imports the first package of a name, so that one is added last and wins.
     for mut package in packages.into_iter().rev() {
@@ -206,10 +291,14 @@ fn keep_packages(packages: Vec<ProvidedPackage>, replaced: &[Framework], base_lo
         if belongs_to_any(name, replaced) {
             continue;
         }
-        let is_pinned = framework_of(name).is_some() || (replaced.is_empty() && is_cuda_library(name));
+        let is_pinned =
+            framework_of(name).is_some() || (replaced.is_empty() && is_cuda_library(name));
         // The dependencies of a pinned package are already installed, often in versions that no
         // index has. Those that cudabox installed were resolved together, and can be again.
-        if is_pinned && base_lock.is_none_or(|lock| lock.wheels.iter().all(|wheel| wheel.name != package.name)) {
+        if is_pinned
+            && base_lock
+                .is_none_or(|lock| lock.wheels.iter().all(|wheel| wheel.name != package.name))
+        {
             package.requires.clear();
         }
         existing.add(package, is_pinned);
@@ -244,22 +333,40 @@ package: {"name": "nvidia-cudnn-cu12", "version": "9.1.0.70", "requires": []}
 "#;
 
     fn pin_to_base(keys: &str, output: &str) -> Result<(Recipe, ExistingPackages), UnmetRequest> {
-        let recipe = Recipe::from_text("r.yaml", &format!("os: jammy\nbase: team/image\n{keys}")).unwrap();
+        let recipe =
+            Recipe::from_text("r.yaml", &format!("os: jammy\nbase: team/image\n{keys}")).unwrap();
         match_recipe(&recipe, &BaseInventory(output.into()), None)
             .map(|(stack, existing)| (stack.apply_to(&recipe), existing))
     }
 
     #[test]
     fn the_versions_in_the_base_are_checked() {
-        let keys = "cuda: {from: base, profile: runtime}\nframeworks: {torch: {from: base}}\ntargets: ";
+        let keys =
+            "cuda: {from: base, profile: runtime}\nframeworks: {torch: {from: base}}\ntargets: ";
         let (recipe, existing) = pin_to_base(&format!("{keys}[L4]"), PYTORCH).unwrap();
         let stack = check(&recipe).stack.as_map();
-        assert_eq!([&stack["python"], &stack["torch"], &stack["torch-variant"]], ["3.11.10", "2.5.1", "cu124"]);
+        assert_eq!(
+            [&stack["python"], &stack["torch"], &stack["torch-variant"]],
+            ["3.11.10", "2.5.1", "cu124"]
+        );
         let pinned: Vec<_> = existing.pinned.iter().map(ToString::to_string).collect();
-        assert_eq!(pinned, ["nvidia-cudnn-cu12==9.1.0.70", "torch==2.5.1+cu124"]);
+        assert_eq!(
+            pinned,
+            ["nvidia-cudnn-cu12==9.1.0.70", "torch==2.5.1+cu124"]
+        );
 
-        let findings = check(&pin_to_base(&format!("{keys}[RTX 5090]"), PYTORCH).unwrap().0).findings;
-        assert!(findings.iter().any(|it| it.is_error() && it.cause == Cause::GpuTooNewForFramework), "{findings:?}");
+        let findings = check(
+            &pin_to_base(&format!("{keys}[RTX 5090]"), PYTORCH)
+                .unwrap()
+                .0,
+        )
+        .findings;
+        assert!(
+            findings
+                .iter()
+                .any(|it| it.is_error() && it.cause == Cause::GpuTooNewForFramework),
+            "{findings:?}"
+        );
     }
 
     #[test]
@@ -267,12 +374,36 @@ package: {"name": "nvidia-cudnn-cu12", "version": "9.1.0.70", "requires": []}
         let toolkit = "nvcc: 12.4, V12.4.131\nstated: 12.4.1\ncudnn: 8.9.7\n";
         for (keys, output, what) in [
             ("cuda: {from: base}", "stated: 12.4.1\n", "no CUDA"),
-            ("cuda: {from: base}", PYTORCH, "no nvcc, which `profile: devel` needs"),
-            ("cuda: {version: 12.4.0, from: base}", toolkit, "CUDA 12.4.1, not 12.4.0"),
-            ("cuda: {from: base}\ncudnn: 9", toolkit, "cuDNN 8.9.7, not 9"),
-            ("cuda: 12\npython: {version: 3.12, from: base}", PYTORCH, "Python 3.11.10, not 3.12"),
-            ("cuda: 12\nframeworks: {torch: {version: 2.6, from: base}}", PYTORCH, "torch 2.5.1+cu124, not ==2.6.*"),
-            ("cuda: 12\nframeworks: {jax: {from: base}}", PYTORCH, "no jax"),
+            (
+                "cuda: {from: base}",
+                PYTORCH,
+                "no nvcc, which `profile: devel` needs",
+            ),
+            (
+                "cuda: {version: 12.4.0, from: base}",
+                toolkit,
+                "CUDA 12.4.1, not 12.4.0",
+            ),
+            (
+                "cuda: {from: base}\ncudnn: 9",
+                toolkit,
+                "cuDNN 8.9.7, not 9",
+            ),
+            (
+                "cuda: 12\npython: {version: 3.12, from: base}",
+                PYTORCH,
+                "Python 3.11.10, not 3.12",
+            ),
+            (
+                "cuda: 12\nframeworks: {torch: {version: 2.6, from: base}}",
+                PYTORCH,
+                "torch 2.5.1+cu124, not ==2.6.*",
+            ),
+            (
+                "cuda: 12\nframeworks: {jax: {from: base}}",
+                PYTORCH,
+                "no jax",
+            ),
         ] {
             assert_eq!(pin_to_base(keys, output).err().unwrap().found, what);
         }

@@ -12,26 +12,41 @@ impl Locker<'_> {
     /// Updates the cuDNN in `stack`, given the `wheels` of the virtual environment.
     pub fn choose_cudnn(&self, stack: &mut Stack, wheels: &[Wheel]) {
         let keeps_separate_copy = self.keep_previous_cudnn(stack);
-        let allows_any_method =
-            self.recipe.cudnn.as_ref().is_some_and(|cudnn| cudnn.from.is_none() && cudnn.file.is_none())
-                && !self.recipe.has_cudnn_from_base();
+        let allows_any_method = self
+            .recipe
+            .cudnn
+            .as_ref()
+            .is_some_and(|cudnn| cudnn.from.is_none() && cudnn.file.is_none())
+            && !self.recipe.has_cudnn_from_base();
         if !allows_any_method {
             return;
         }
 
         let name = layers::cudnn_wheel(stack);
         let wheel = wheels.iter().find(|wheel| wheel.name.as_ref() == name);
-        let wheel_version = wheel.and_then(|wheel| CudnnVersion::parse_prefix(&wheel.version.to_string()));
-        let shareable = wheel_version.filter(|version| check::can_share_cudnn(self.recipe, stack, version));
-        let (Some(version), Some(cudnn)) = (shareable, &mut stack.cudnn) else { return };
+        let wheel_version =
+            wheel.and_then(|wheel| CudnnVersion::parse_prefix(&wheel.version.to_string()));
+        let shareable =
+            wheel_version.filter(|version| check::can_share_cudnn(self.recipe, stack, version));
+        let (Some(version), Some(cudnn)) = (shareable, &mut stack.cudnn) else {
+            return;
+        };
 
         let note = if keeps_separate_copy {
-            let message = format!("cuDNN {} stays as it is locked, beside the wheel {name} {version}", cudnn.version);
+            let message = format!(
+                "cuDNN {} stays as it is locked, beside the wheel {name} {version}",
+                cudnn.version
+            );
             let fix = "`cudabox lock --update` keeps only the wheel, which makes the image smaller";
             Finding::note(Cause::CudnnShared, message).with_fix(fix)
         } else {
-            let message = format!("cuDNN {version} is the wheel {name} of the Python packages, and is installed once");
-            let fix = format!("for a separate copy, set `cudnn: {{version: {}, from: {}}}`", cudnn.wanted, cudnn.from);
+            let message = format!(
+                "cuDNN {version} is the wheel {name} of the Python packages, and is installed once"
+            );
+            let fix = format!(
+                "for a separate copy, set `cudnn: {{version: {}, from: {}}}`",
+                cudnn.wanted, cudnn.from
+            );
             cudnn.version = version;
             cudnn.shared = true;
             Finding::note(Cause::CudnnShared, message).with_fix(fix)
@@ -44,7 +59,10 @@ impl Locker<'_> {
     fn keep_previous_cudnn(&self, stack: &mut Stack) -> bool {
         let major = stack.toolkit().version.major();
         if let Some(previous) = self.previous.map(|lock| &lock.stack)
-            && previous.cuda.first().is_some_and(|cuda| cuda.major() == major)
+            && previous
+                .cuda
+                .first()
+                .is_some_and(|cuda| cuda.major() == major)
             && let (Some(cudnn), Some(previous_version)) = (&mut stack.cudnn, &previous.cudnn)
             && cudnn.admits(previous_version)
         {

@@ -36,7 +36,11 @@ impl From<AttemptError> for Error {
         match error {
             AttemptError::NeedsOlderCuda { major, message } => {
                 let set = vec![format!("cuda.version={major}")];
-                Finding { set, ..Finding::error(Cause::HeldBack, message) }.into()
+                Finding {
+                    set,
+                    ..Finding::error(Cause::HeldBack, message)
+                }
+                .into()
             }
             AttemptError::Failed(error) => error,
         }
@@ -56,11 +60,16 @@ pub async fn resolve_with_cuda_fallback(
         && let Some(pinned) = with_cuda_major(recipe, *major)
     {
         terminal.emit(Finding::note(Cause::HeldBack, message.clone()));
-        Lock { asked: lock_inputs(recipe), ..resolve_stage(resolver, &pinned, previous, update).await? }
+        Lock {
+            asked: lock_inputs(recipe),
+            ..resolve_stage(resolver, &pinned, previous, update).await?
+        }
     } else {
         attempt?
     };
-    if let Some(relocked) = relock_with_older_cuda(resolver, recipe, &lock, previous, update).await? {
+    if let Some(relocked) =
+        relock_with_older_cuda(resolver, recipe, &lock, previous, update).await?
+    {
         lock = relocked;
     }
 
@@ -68,7 +77,8 @@ pub async fn resolve_with_cuda_fallback(
         let message = missing.message(&lock);
         let fix = format!("set `cuda: {}`", missing.major);
         if missing.is_known_to_fail && !recipe.as_is {
-            return Err(Error::refused(Cause::CudaLibraryMissing, message, fix).with_span(recipe.span_of("cuda")));
+            return Err(Error::refused(Cause::CudaLibraryMissing, message, fix)
+                .with_span(recipe.span_of("cuda")));
         }
         terminal.emit(Finding::warning(Cause::CudaLibraryMissing, message).with_fix(fix));
     }
@@ -81,7 +91,12 @@ pub fn can_hold_back(recipe: &Recipe, stack: &Stack, major: u32) -> bool {
 }
 
 /// Ends the current attempt with [`AttemptError::NeedsOlderCuda`] if the recipe allows `major`.
-pub fn retry_if_allowed(recipe: &Recipe, stack: &Stack, major: u32, reason: &str) -> Result<(), AttemptError> {
+pub fn retry_if_allowed(
+    recipe: &Recipe,
+    stack: &Stack,
+    major: u32,
+    reason: &str,
+) -> Result<(), AttemptError> {
     if can_hold_back(recipe, stack, major) {
         let message = format!("CUDA is held back to {major}: {reason}");
         return Err(AttemptError::NeedsOlderCuda { major, message });
@@ -112,7 +127,11 @@ struct MissingCuda<'a> {
 impl MissingCuda<'_> {
     fn message(&self, lock: &Lock) -> String {
         let Wheel { name, version, .. } = self.wheel;
-        format!("{name} {version} is for CUDA {}, not {}", self.major, lock.stack.cuda[0].major())
+        format!(
+            "{name} {version} is for CUDA {}, not {}",
+            self.major,
+            lock.stack.cuda[0].major()
+        )
     }
 }
 
@@ -123,16 +142,33 @@ fn find_missing_cuda<'a>(recipe: &Recipe, lock: &'a Lock) -> Vec<MissingCuda<'a>
         let name = wheel.name.as_ref();
         let loaded_major = CudaDependent::of(name, &wheel.version).map(|row| row.cuda);
         // `check` has already looked at the names that the recipe lists.
-        let is_name_checked = bundles_cuda(name) || recipe.pip.iter().any(|line| line.name == wheel.name);
-        let named_major = if is_name_checked { None } else { cuda_in_name(name) };
-        let Some(major) = loaded_major.or(named_major) else { continue };
-        if lock.stack.cuda.iter().any(|toolkit| toolkit.major() == major) {
+        let is_name_checked =
+            bundles_cuda(name) || recipe.pip.iter().any(|line| line.name == wheel.name);
+        let named_major = if is_name_checked {
+            None
+        } else {
+            cuda_in_name(name)
+        };
+        let Some(major) = loaded_major.or(named_major) else {
+            continue;
+        };
+        if lock
+            .stack
+            .cuda
+            .iter()
+            .any(|toolkit| toolkit.major() == major)
+        {
             continue;
         }
         let has_cublas = environment().any(|other| {
-            other.name.as_ref().starts_with("nvidia-cublas") && other.version.release()[0] == u64::from(major)
+            other.name.as_ref().starts_with("nvidia-cublas")
+                && other.version.release()[0] == u64::from(major)
         });
-        missing.push(MissingCuda { wheel, major, is_known_to_fail: loaded_major.is_some() && !has_cublas });
+        missing.push(MissingCuda {
+            wheel,
+            major,
+            is_known_to_fail: loaded_major.is_some() && !has_cublas,
+        });
     }
     missing
 }
@@ -145,11 +181,20 @@ async fn relock_with_older_cuda(
     previous: Option<&Lock>,
     update: bool,
 ) -> Result<Option<Lock>> {
-    let older = find_missing_cuda(recipe, lock).into_iter().filter(|need| need.major < lock.stack.cuda[0].major());
-    let Some(need) = older.max_by_key(|need| (need.is_known_to_fail, need.major)) else { return Ok(None) };
-    let Some(pinned) = with_cuda_major(recipe, need.major) else { return Ok(None) };
+    let older = find_missing_cuda(recipe, lock)
+        .into_iter()
+        .filter(|need| need.major < lock.stack.cuda[0].major());
+    let Some(need) = older.max_by_key(|need| (need.is_known_to_fail, need.major)) else {
+        return Ok(None);
+    };
+    let Some(pinned) = with_cuda_major(recipe, need.major) else {
+        return Ok(None);
+    };
 
-    let relocked = match resolve_stage(resolver, &pinned, previous, update).await.map_err(Error::from) {
+    let relocked = match resolve_stage(resolver, &pinned, previous, update)
+        .await
+        .map_err(Error::from)
+    {
         Err(error) if error.exit_class == ExitClass::Refused => {
             debug!("cannot lock with CUDA {}: {error}", need.major);
             return Ok(None);
@@ -159,17 +204,34 @@ async fn relock_with_older_cuda(
     if !need.is_known_to_fail && downgrades_requested_package(recipe, lock, &relocked) {
         return Ok(None);
     }
-    let message = format!("CUDA is held back to {}: {}", relocked.stack.cuda[0], need.message(lock));
-    resolver.context.terminal.emit(Finding::note(Cause::HeldBack, message));
-    Ok(Some(Lock { asked: lock_inputs(recipe), ..relocked }))
+    let message = format!(
+        "CUDA is held back to {}: {}",
+        relocked.stack.cuda[0],
+        need.message(lock)
+    );
+    resolver
+        .context
+        .terminal
+        .emit(Finding::note(Cause::HeldBack, message));
+    Ok(Some(Lock {
+        asked: lock_inputs(recipe),
+        ..relocked
+    }))
 }
 
 /// Returns true if a package under `pip`, other than torch's own, is older in `after`.
 fn downgrades_requested_package(recipe: &Recipe, before: &Lock, after: &Lock) -> bool {
-    let mut requested = recipe.pip.iter().filter(|line| !TORCH_FAMILY.contains(&line.name.as_ref()));
+    let mut requested = recipe
+        .pip
+        .iter()
+        .filter(|line| !TORCH_FAMILY.contains(&line.name.as_ref()));
     requested.any(|line| {
-        let version_in =
-            |lock: &Lock| lock.wheels.iter().find(|wheel| wheel.name == line.name).map(|wheel| wheel.version.clone());
+        let version_in = |lock: &Lock| {
+            lock.wheels
+                .iter()
+                .find(|wheel| wheel.name == line.name)
+                .map(|wheel| wheel.version.clone())
+        };
         version_in(after) < version_in(before)
     })
 }

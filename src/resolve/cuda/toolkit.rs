@@ -19,10 +19,12 @@ impl Locker<'_> {
         let mut candidates = Vec::new();
         for (position, requested) in self.recipe.cuda.toolkits.iter().enumerate() {
             let releases = available.get(position).cloned().flatten();
-            candidates.push(match previous_release(previous, position, requested, releases.as_deref()) {
-                Some(release) => Some(vec![release.clone()]),
-                None => releases,
-            });
+            candidates.push(
+                match previous_release(previous, position, requested, releases.as_deref()) {
+                    Some(release) => Some(vec![release.clone()]),
+                    None => releases,
+                },
+            );
         }
         let kept = check::check_among(self.recipe, &candidates);
         if kept.is_possible() { kept } else { fresh }
@@ -37,7 +39,13 @@ fn previous_release<'a>(
     available: Option<&[CudaVersion]>,
 ) -> Option<&'a CudaVersion> {
     // A toolkit that names its version is recognised even if it has moved in the list.
-    let at_any_position = if requested.version.version().is_some() { previous } else { &[] };
+    let at_any_position = if requested.version.version().is_some() {
+        previous
+    } else {
+        &[]
+    };
     let mut candidates = previous.get(position).into_iter().chain(at_any_position);
-    candidates.find(|release| available.is_none_or(|all| all.contains(release)) && requested.version.matches(release))
+    candidates.find(|release| {
+        available.is_none_or(|all| all.contains(release)) && requested.version.matches(release)
+    })
 }

@@ -76,22 +76,32 @@ impl Locker<'_> {
         platform: &Platform,
     ) -> Result<()> {
         let store = &self.context.store;
-        let key = CacheKey::of_text(format!("requirements of {} for {platform}", locked.blob.sha256));
+        let key = CacheKey::of_text(format!(
+            "requirements of {} for {platform}",
+            locked.blob.sha256
+        ));
         let cached: Option<BackendRequirements> = store.get_record(key);
         debug!(%key, hit = cached.is_some(), "looked for the requirements of {} in the cache", locked.file);
         let answer = match cached {
             Some(answer) => answer,
             None => {
                 let name = &extension.name;
-                self.context.terminal.status("Asking", format!("{name} what it requires, in a container"));
+                self.context
+                    .terminal
+                    .status("Asking", format!("{name} what it requires, in a container"));
                 let tag = ImageRef::new_unchecked(format!("cudabox-python:{}", key.short()));
                 let _guard = store.lock_key(key).await?;
-                let image = self.build_python_image(metadata.toolchain, platform, &tag).await?;
-                let answer = self.run_backend(&image, extension, locked, metadata.clone(), platform).await;
+                let image = self
+                    .build_python_image(metadata.toolchain, platform, &tag)
+                    .await?;
+                let answer = self
+                    .run_backend(&image, extension, locked, metadata.clone(), platform)
+                    .await;
                 self.context.engine().await?.untag(&tag).await;
                 let answer = answer.map_err(|mut error| {
                     if error.has_cause(Cause::StepFailed) {
-                        error.finding.fix = format!("choose a version of {name} that has a wheel for {platform}");
+                        error.finding.fix =
+                            format!("choose a version of {name} that has a wheel for {platform}");
                     }
                     error
                 })?;
@@ -116,12 +126,26 @@ impl Locker<'_> {
         let mut build_requires = Vec::new();
         // A backend first names any further tools, and produces metadata once it has them.
         loop {
-            let requirements =
-                [declared_build_tools(extension, &metadata)?, extension.extra_build_requirements()].concat();
-            let tools = self.resolve_build_tools(&extension.name, requirements, Vec::new(), platform).await?;
-            let source = LockedExtension { tools, ..locked.clone() };
+            let requirements = [
+                declared_build_tools(extension, &metadata)?,
+                extension.extra_build_requirements(),
+            ]
+            .concat();
+            let tools = self
+                .resolve_build_tools(&extension.name, requirements, Vec::new(), platform)
+                .await?;
+            let source = LockedExtension {
+                tools,
+                ..locked.clone()
+            };
             let has_all_tools = !build_requires.is_empty();
-            let query = BackendQuery { image, source: &source, backend: &metadata.backend, has_all_tools, platform };
+            let query = BackendQuery {
+                image,
+                source: &source,
+                backend: &metadata.backend,
+                has_all_tools,
+                platform,
+            };
             match self.sandbox.ask_backend(self.context, query).await? {
                 BackendAnswer::Tools(more) => {
                     metadata.build_requires.extend(more.iter().cloned());
@@ -129,7 +153,9 @@ impl Locker<'_> {
                 }
                 BackendAnswer::Metadata(text) => {
                     return Ok(BackendRequirements {
-                        requires: PackageMetadata::of_wheel(&text).requires.unwrap_or_default(),
+                        requires: PackageMetadata::of_wheel(&text)
+                            .requires
+                            .unwrap_or_default(),
                         build_requires,
                     });
                 }
@@ -148,9 +174,20 @@ impl Locker<'_> {
         if toolchain > Toolchain::Python {
             recipe.add_gcc();
         }
-        let resolver = Resolver { context: self.context, sandbox: self.sandbox };
-        let locker = Locker::new(resolver, &recipe, self.previous, self.update, ExistingPackages::default());
+        let resolver = Resolver {
+            context: self.context,
+            sandbox: self.sandbox,
+        };
+        let locker = Locker::new(
+            resolver,
+            &recipe,
+            self.previous,
+            self.update,
+            ExistingPackages::default(),
+        );
         let lock = Box::pin(locker.lock_image(lock_inputs(&recipe), None)).await?;
-        self.sandbox.build_image(self.context, LockedRecipe::new(recipe, lock), tag).await
+        self.sandbox
+            .build_image(self.context, LockedRecipe::new(recipe, lock), tag)
+            .await
     }
 }

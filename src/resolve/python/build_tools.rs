@@ -30,7 +30,8 @@ impl Locker<'_> {
         let mut extensions = Vec::new();
         for mut source in sources {
             if source.extension.needs_compiling() {
-                self.add_build_tools(&mut source, &installed, platform).await?;
+                self.add_build_tools(&mut source, &installed, platform)
+                    .await?;
             }
             extensions.push(source.locked);
         }
@@ -40,10 +41,19 @@ impl Locker<'_> {
 
     /// Lists the packages that the image has before `sources` are built: the environment's wheels,
     /// and the base's packages that those do not replace.
-    fn installed_before_building(&self, sources: &[FetchedSource], environment: &[Wheel]) -> Vec<ProvidedPackage> {
-        let wheels = environment.iter().filter(|wheel| !wheel.is_source()).map(|wheel| (&wheel.name, &wheel.version));
+    fn installed_before_building(
+        &self,
+        sources: &[FetchedSource],
+        environment: &[Wheel],
+    ) -> Vec<ProvidedPackage> {
+        let wheels = environment
+            .iter()
+            .filter(|wheel| !wheel.is_source())
+            .map(|wheel| (&wheel.name, &wheel.version));
         let from_base = self.existing.inputs.provided.iter().filter(|package| {
-            sources.iter().all(|source| source.locked.name != package.name)
+            sources
+                .iter()
+                .all(|source| source.locked.name != package.name)
                 && environment.iter().all(|wheel| wheel.name != package.name)
         });
         wheels
@@ -62,37 +72,66 @@ impl Locker<'_> {
         installed: &[ProvidedPackage],
         platform: &Platform,
     ) -> Result<()> {
-        let FetchedSource { extension, locked, metadata } = source;
+        let FetchedSource {
+            extension,
+            locked,
+            metadata,
+        } = source;
         let declared = declared_build_tools(extension, metadata)?;
         let is_implicit = locked.needs.is_some();
         if is_implicit {
             // The recipe does not say how to build this sdist. If it links against a framework, it
             // must be built without isolation, so that it uses the image's.
-            let has_torch = installed.iter().any(|package| package.name.as_ref() == "torch");
-            let links_framework = declared.iter().any(is_framework) || (metadata.imports_torch && has_torch);
+            let has_torch = installed
+                .iter()
+                .any(|package| package.name.as_ref() == "torch");
+            let links_framework =
+                declared.iter().any(is_framework) || (metadata.imports_torch && has_torch);
             extension.is_isolated = !links_framework;
         }
 
         // A library that the package links against comes from the image, whatever version the
         // package pins. Any other tool comes from the image only if its version fits.
-        let provided = if extension.is_isolated { &[] } else { installed };
-        let is_provided = |line: &Requirement| provided.iter().any(|package| package.name == line.name);
+        let provided = if extension.is_isolated {
+            &[]
+        } else {
+            installed
+        };
+        let is_provided =
+            |line: &Requirement| provided.iter().any(|package| package.name == line.name);
         let is_library = |line: &Requirement| is_framework(line) || line.name.as_ref() == "numpy";
         let (libraries, tools): (Vec<_>, Vec<_>) = declared
             .into_iter()
             .chain(extension.extra_build_requirements())
             .partition(|line| is_library(line) && is_provided(line));
-        if let Some(Requirement { name: framework, .. }) = tools.iter().find(|line| is_framework(line)) {
-            let message = format!("{} is compiled against {framework}, which must be the image's own", locked.name);
-            let fix = format!("name {framework} under `frameworks`, and give this `build-isolation: false`");
-            return Err(Error::refused(Cause::FrameworkConflict, message, fix).with_span(extension.span.clone()));
+        if let Some(Requirement {
+            name: framework, ..
+        }) = tools.iter().find(|line| is_framework(line))
+        {
+            let message = format!(
+                "{} is compiled against {framework}, which must be the image's own",
+                locked.name
+            );
+            let fix = format!(
+                "name {framework} under `frameworks`, and give this `build-isolation: false`"
+            );
+            return Err(Error::refused(Cause::FrameworkConflict, message, fix)
+                .with_span(extension.span.clone()));
         }
 
-        let in_image: BTreeSet<_> =
-            libraries.iter().chain(&tools).filter(|line| is_provided(line)).map(|line| line.name.clone()).collect();
-        locked.tools = self.resolve_build_tools(&locked.name, tools, provided.to_vec(), platform).await?;
-        locked.against =
-            in_image.into_iter().filter(|name| locked.tools.iter().all(|tool| tool.name != *name)).collect();
+        let in_image: BTreeSet<_> = libraries
+            .iter()
+            .chain(&tools)
+            .filter(|line| is_provided(line))
+            .map(|line| line.name.clone())
+            .collect();
+        locked.tools = self
+            .resolve_build_tools(&locked.name, tools, provided.to_vec(), platform)
+            .await?;
+        locked.against = in_image
+            .into_iter()
+            .filter(|name| locked.tools.iter().all(|tool| tool.name != *name))
+            .collect();
         Ok(())
     }
 
@@ -104,25 +143,49 @@ impl Locker<'_> {
         provided: Vec<ProvidedPackage>,
         platform: &Platform,
     ) -> Result<Vec<Wheel>> {
-        let preferred = provided.iter().map(|package| (package.name.clone(), package.version.clone())).collect();
-        let inputs = UvInputs { preferred, provided, ..UvInputs::default() };
-        let requested = WheelRequirements { requirements, ..WheelRequirements::default() };
-        let previous: Vec<_> = self.previous_extension(name).into_iter().flat_map(|locked| &locked.tools).collect();
-        self.resolve_wheels(&requested, inputs, TOOLS_LAYER, &previous, platform).await.map_err(|mut error| {
-            if error.has_cause(Cause::PackageConflict) {
-                error.finding.message = format!("no set of wheels meets the build requirements of {name}");
-                error.finding.fix = format!("choose a version of {name} that has a wheel for {platform}");
-            }
-            error
-        })
+        let preferred = provided
+            .iter()
+            .map(|package| (package.name.clone(), package.version.clone()))
+            .collect();
+        let inputs = UvInputs {
+            preferred,
+            provided,
+            ..UvInputs::default()
+        };
+        let requested = WheelRequirements {
+            requirements,
+            ..WheelRequirements::default()
+        };
+        let previous: Vec<_> = self
+            .previous_extension(name)
+            .into_iter()
+            .flat_map(|locked| &locked.tools)
+            .collect();
+        self.resolve_wheels(&requested, inputs, TOOLS_LAYER, &previous, platform)
+            .await
+            .map_err(|mut error| {
+                if error.has_cause(Cause::PackageConflict) {
+                    error.finding.message =
+                        format!("no set of wheels meets the build requirements of {name}");
+                    error.finding.fix =
+                        format!("choose a version of {name} that has a wheel for {platform}");
+                }
+                error
+            })
     }
 }
 
 /// Parses the build requirements in a source's metadata.
-pub fn declared_build_tools(extension: &Extension, metadata: &PackageMetadata) -> Result<Vec<Requirement>> {
+pub fn declared_build_tools(
+    extension: &Extension,
+    metadata: &PackageMetadata,
+) -> Result<Vec<Requirement>> {
     let parse = |line: &String| {
         parse_package_requirement(line, &extension.span).map_err(|mut error| {
-            error.finding.message.insert_str(0, &format!("among the build tools of {}, ", extension.name));
+            error
+                .finding
+                .message
+                .insert_str(0, &format!("among the build tools of {}, ", extension.name));
             error
         })
     };

@@ -53,32 +53,66 @@ impl Locker<'_> {
         let previous_sdists = self.previous.iter().flat_map(|lock| lock.implicit_sdists());
         let mut inputs = self.existing.inputs.clone();
         inputs.overrides.extend(requested.overrides.iter().cloned());
-        inputs.prefer(previous_wheels.iter().map(|wheel| (wheel.name.clone(), wheel.version.clone())));
-        inputs.prefer(previous_sdists.filter_map(|sdist| Some((sdist.name.clone(), sdist.version.clone()?))));
+        inputs.prefer(
+            previous_wheels
+                .iter()
+                .map(|wheel| (wheel.name.clone(), wheel.version.clone())),
+        );
+        inputs.prefer(
+            previous_sdists.filter_map(|sdist| Some((sdist.name.clone(), sdist.version.clone()?))),
+        );
 
         let mut resolver = SdistResolver::new(self, platform, inputs);
         let first_attempt = resolve(&mut resolver, requested.clone()).await;
-        self.check_torch_range(&mut resolver, requested, &first_attempt, stack).await?;
-        let resolution = self.choose_transitive_torch(&mut resolver, first_attempt?, stack).await?;
-        let UvResolution { requested, mut releases } =
-            self.fix_undeclared_conflicts(&mut resolver, resolution, stack).await?;
+        self.check_torch_range(&mut resolver, requested, &first_attempt, stack)
+            .await?;
+        let resolution = self
+            .choose_transitive_torch(&mut resolver, first_attempt?, stack)
+            .await?;
+        let UvResolution {
+            requested,
+            mut releases,
+        } = self
+            .fix_undeclared_conflicts(&mut resolver, resolution, stack)
+            .await?;
 
         releases.retain(|release| !self.existing.inputs.provides(release));
         let sdists = resolver.take_sdists(&requested, &mut releases);
-        let wheels = self.lock_releases(&requested, &releases, VENV_LAYER, &previous_wheels, platform).await?;
-        check_single_cuda_major(&wheels).map_err(|error| error.with_span(self.recipe.span_of("pip")))?;
+        let wheels = self
+            .lock_releases(
+                &requested,
+                &releases,
+                VENV_LAYER,
+                &previous_wheels,
+                platform,
+            )
+            .await?;
+        check_single_cuda_major(&wheels)
+            .map_err(|error| error.with_span(self.recipe.span_of("pip")))?;
         Ok(LockedEnvironment { wheels, sdists })
     }
 
     /// Returns what to ask of uv for the virtual environment, or `None` if the recipe has none.
-    pub(super) fn environment_request(&self, recipe: &Recipe, stack: &Stack) -> Option<WheelRequirements> {
-        let mut requested =
-            layers::layer_specs(recipe, stack).into_iter().find(|spec| spec.name == VENV_LAYER)?.wheels?;
+    pub(super) fn environment_request(
+        &self,
+        recipe: &Recipe,
+        stack: &Stack,
+    ) -> Option<WheelRequirements> {
+        let mut requested = layers::layer_specs(recipe, stack)
+            .into_iter()
+            .find(|spec| spec.name == VENV_LAYER)?
+            .wheels?;
         // uv gives each requirement its newest release in turn, so those under `pip` go first. If
         // torch or numpy did, uv would choose a vllm that is years old.
-        requested.requirements.sort_by_key(|line| !recipe.pip.iter().any(|pip| pip.name == line.name));
-        requested.requirements.extend(self.existing.requirements.iter().cloned());
-        requested.constraints.extend(self.existing.pinned.iter().cloned());
+        requested
+            .requirements
+            .sort_by_key(|line| !recipe.pip.iter().any(|pip| pip.name == line.name));
+        requested
+            .requirements
+            .extend(self.existing.requirements.iter().cloned());
+        requested
+            .constraints
+            .extend(self.existing.pinned.iter().cloned());
         Some(requested)
     }
 
@@ -93,21 +127,34 @@ impl Locker<'_> {
         loop {
             let mut conflicts = undeclared::find_conflicts(&resolution.releases, stack);
             // A conflict among the base image's own packages is not this recipe's to fix.
-            conflicts
-                .retain(|conflict| !conflict.packages.iter().all(|release| self.existing.inputs.provides(release)));
-            let Some(conflict) = conflicts.into_iter().find(|conflict| !seen.contains(&conflict.message)) else {
+            conflicts.retain(|conflict| {
+                !conflict
+                    .packages
+                    .iter()
+                    .all(|release| self.existing.inputs.provides(release))
+            });
+            let Some(conflict) = conflicts
+                .into_iter()
+                .find(|conflict| !seen.contains(&conflict.message))
+            else {
                 return Ok(resolution);
             };
             seen.push(conflict.message.clone());
 
-            if let Some(fixed) = self.try_constraints(resolver, &resolution, &conflict).await? {
+            if let Some(fixed) = self
+                .try_constraints(resolver, &resolution, &conflict)
+                .await?
+            {
                 resolution = fixed;
             } else if let Some(cause) = conflict.error_cause {
                 if !self.recipe.as_is {
                     let fix = "loosen the version of one of them, or move it to another image";
-                    return Err(Error::refused(cause, conflict.message, fix).with_span(self.recipe.span_of("pip")));
+                    return Err(Error::refused(cause, conflict.message, fix)
+                        .with_span(self.recipe.span_of("pip")));
                 }
-                self.context.terminal.emit(Finding::warning(cause, conflict.message));
+                self.context
+                    .terminal
+                    .emit(Finding::warning(cause, conflict.message));
             }
         }
     }
@@ -122,10 +169,17 @@ impl Locker<'_> {
         for constraint in &conflict.constraints {
             let mut requested = resolution.requested.clone();
             requested.constraints.push(constraint.clone());
-            let Some(fixed) = try_resolve(resolver, requested).await? else { continue };
+            let Some(fixed) = try_resolve(resolver, requested).await? else {
+                continue;
+            };
             if let Some(release) = fixed.release(constraint.name.as_ref()) {
-                let message = format!("{} is held to {}: {}", constraint.name, release.version, conflict.message);
-                self.context.terminal.emit(Finding::note(Cause::HeldBack, message));
+                let message = format!(
+                    "{} is held to {}: {}",
+                    constraint.name, release.version, conflict.message
+                );
+                self.context
+                    .terminal
+                    .emit(Finding::note(Cause::HeldBack, message));
             }
             return Ok(Some(fixed));
         }
@@ -137,17 +191,25 @@ impl Locker<'_> {
 ///
 /// uv honours an index only for direct requirements. If such a package turns up as a dependency,
 /// it is added to the requirements.
-pub async fn resolve(resolver: &mut SdistResolver<'_, '_>, mut requested: WheelRequirements) -> Result<UvResolution> {
+pub async fn resolve(
+    resolver: &mut SdistResolver<'_, '_>,
+    mut requested: WheelRequirements,
+) -> Result<UvResolution> {
     loop {
         let releases = resolver.resolve(&requested).await?;
         let has_new_index = undeclared::use_torch_index_for_torchcodec(&releases, &mut requested);
         let new_requirements: Vec<Requirement> = releases
             .iter()
-            .filter(|release| has_own_index(&requested, release) && !is_direct_requirement(&requested, release))
+            .filter(|release| {
+                has_own_index(&requested, release) && !is_direct_requirement(&requested, release)
+            })
             .map(|release| requirement_with_versions(&release.name, VersionSpecifiers::empty()))
             .collect();
         if new_requirements.is_empty() && !has_new_index {
-            return Ok(UvResolution { requested, releases });
+            return Ok(UvResolution {
+                requested,
+                releases,
+            });
         }
         requested.requirements.extend(new_requirements);
     }
@@ -173,7 +235,10 @@ fn has_own_index(requested: &WheelRequirements, release: &PackageRelease) -> boo
 }
 
 fn is_direct_requirement(requested: &WheelRequirements, release: &PackageRelease) -> bool {
-    requested.requirements.iter().any(|line| line.name == release.name && line.marker.is_true())
+    requested
+        .requirements
+        .iter()
+        .any(|line| line.name == release.name && line.marker.is_true())
 }
 
 /// Fails if `wheels`, which are sorted by name, have one NVIDIA library for two CUDA major
@@ -184,7 +249,10 @@ fn is_direct_requirement(requested: &WheelRequirements, release: &PackageRelease
 fn check_single_cuda_major(wheels: &[Wheel]) -> Result<()> {
     for [first, second] in wheels.array_windows() {
         if nvidia_library(first).is_some() && nvidia_library(first) == nvidia_library(second) {
-            let message = format!("{} and {} would overwrite each other's files", first.name, second.name);
+            let message = format!(
+                "{} and {} would overwrite each other's files",
+                first.name, second.name
+            );
             let fix = "keep the Python packages to one CUDA major, and name each framework under `frameworks`";
             return Err(Error::refused(Cause::FrameworkConflict, message, fix));
         }
@@ -194,7 +262,11 @@ fn check_single_cuda_major(wheels: &[Wheel]) -> Result<()> {
 
 /// Returns `cublas` for the wheel `nvidia-cublas-cu12`.
 fn nvidia_library(wheel: &Wheel) -> Option<&str> {
-    let (library, _) = wheel.name.as_ref().strip_prefix("nvidia-")?.rsplit_once("-cu1")?;
+    let (library, _) = wheel
+        .name
+        .as_ref()
+        .strip_prefix("nvidia-")?
+        .rsplit_once("-cu1")?;
     // This library's two wheels are made to be installed together, and vllm requires both.
     (library != "cutlass-dsl-libs").then_some(library)
 }

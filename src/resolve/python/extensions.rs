@@ -10,7 +10,8 @@ use super::git;
 use crate::formats::wheel::{PackageMetadata, Platform, ProvidedPackage};
 use crate::host::store::{Download, run_blocking};
 use crate::model::{
-    Cause, Error, Finding, RedactedUrl, Result, SafeName, pinned_requirement, requirement_with_versions,
+    Cause, Error, Finding, RedactedUrl, Result, SafeName, pinned_requirement,
+    requirement_with_versions,
 };
 use crate::plan::layers::WheelRequirements;
 use crate::plan::lock::LockedExtension;
@@ -38,20 +39,35 @@ impl Locker<'_> {
             let mut metadata = self.read_metadata(extension, &locked).await?;
             locked.version = locked.version.or(metadata.version.clone());
             if metadata.requires.is_none() {
-                self.learn_requirements(extension, &locked, &mut metadata, platform).await?;
+                self.learn_requirements(extension, &locked, &mut metadata, platform)
+                    .await?;
             }
 
             // A source that states no version gets a placeholder, and an override that makes other
             // packages accept it.
             let version = locked.version.clone().unwrap_or_else(|| Version::new([0]));
-            let requirement = Requirement { extras: extension.extras.clone(), ..pinned_requirement(name, &version) };
+            let requirement = Requirement {
+                extras: extension.extras.clone(),
+                ..pinned_requirement(name, &version)
+            };
             if locked.version.is_none() {
                 self.existing.inputs.overrides.push(requirement.clone());
             }
             self.existing.requirements.push(requirement);
             let requires = metadata.requires.clone().unwrap_or_default();
-            self.existing.add(ProvidedPackage { name: name.clone(), version, requires }, true);
-            sources.push(FetchedSource { extension: extension.clone(), locked, metadata });
+            self.existing.add(
+                ProvidedPackage {
+                    name: name.clone(),
+                    version,
+                    requires,
+                },
+                true,
+            );
+            sources.push(FetchedSource {
+                extension: extension.clone(),
+                locked,
+                metadata,
+            });
         }
         Ok(sources)
     }
@@ -65,10 +81,13 @@ impl Locker<'_> {
         let path = self.context.store.path(&locked.blob.sha256);
         let file = locked.file.to_string();
         let subdirectory = extension.subdirectory().map(String::from);
-        run_blocking(move || PackageMetadata::read(&path, &file, subdirectory.as_deref())).await.map_err(|error| {
-            let message = format!("{} is not a Python package: {error}", locked.file);
-            Error::input(message, "check its address, or choose another version").with_span(extension.span.clone())
-        })
+        run_blocking(move || PackageMetadata::read(&path, &file, subdirectory.as_deref()))
+            .await
+            .map_err(|error| {
+                let message = format!("{} is not a Python package: {error}", locked.file);
+                Error::input(message, "check its address, or choose another version")
+                    .with_span(extension.span.clone())
+            })
     }
 
     /// Gets the requirements from the source's build backend, or warns that they are unknown.
@@ -84,20 +103,32 @@ impl Locker<'_> {
     ) -> Result<()> {
         let mut output = Vec::new();
         if extension.is_isolated && locked.commit.is_none() {
-            match self.ask_backend(extension, locked, metadata, platform).await {
+            match self
+                .ask_backend(extension, locked, metadata, platform)
+                .await
+            {
                 Err(error) if error.has_cause(Cause::StepFailed) => output = error.finding.output,
                 result => return result,
             }
         }
-        let message =
-            format!("only its `setup.py` knows what {} needs, and cudabox runs none on this machine", extension.name);
-        let warning = Finding::warning(Cause::NotLocked, message).with_fix("name those packages under `pip`");
-        self.context.terminal.emit(Finding { output, ..warning.with_span(extension.span.clone()) });
+        let message = format!(
+            "only its `setup.py` knows what {} needs, and cudabox runs none on this machine",
+            extension.name
+        );
+        let warning =
+            Finding::warning(Cause::NotLocked, message).with_fix("name those packages under `pip`");
+        self.context.terminal.emit(Finding {
+            output,
+            ..warning.with_span(extension.span.clone())
+        });
         Ok(())
     }
 
     pub(super) fn previous_extension(&self, name: &PackageName) -> Option<&LockedExtension> {
-        self.previous?.extensions.iter().find(|locked| locked.name == *name)
+        self.previous?
+            .extensions
+            .iter()
+            .find(|locked| locked.name == *name)
     }
 
     /// Returns an extension's previous lock entry if the recipe still names the same source for it.
@@ -105,24 +136,48 @@ impl Locker<'_> {
         // Each recorded line starts with the source, which build options may follow.
         let prefix = format!("{extension} ");
         let lines = self.previous?.asked.get("extensions")?;
-        let is_unchanged = lines.iter().any(|line| format!("{line} ").starts_with(&prefix));
-        if is_unchanged { self.previous_extension(&extension.name) } else { None }
+        let is_unchanged = lines
+            .iter()
+            .any(|line| format!("{line} ").starts_with(&prefix));
+        if is_unchanged {
+            self.previous_extension(&extension.name)
+        } else {
+            None
+        }
     }
 
     /// Puts an extension's source into the cache, and returns its entry in the lock.
-    async fn fetch_source(&self, extension: &Extension, platform: &Platform) -> Result<LockedExtension> {
+    async fn fetch_source(
+        &self,
+        extension: &Extension,
+        platform: &Platform,
+    ) -> Result<LockedExtension> {
         let name = &extension.name;
         match &extension.source {
-            ExtensionSource::Git { address, reference, .. } => {
-                self.fetch_git_source(extension, address, reference.as_deref()).await
+            ExtensionSource::Git {
+                address, reference, ..
+            } => {
+                self.fetch_git_source(extension, address, reference.as_deref())
+                    .await
             }
-            ExtensionSource::Url(address) => self.fetch_url_source(extension, address, platform).await,
+            ExtensionSource::Url(address) => {
+                self.fetch_url_source(extension, address, platform).await
+            }
             ExtensionSource::Index(versions) => {
-                let other_lines =
-                    self.recipe.pip.iter().chain(&self.recipe.constraints).filter(|line| line.name == *name);
+                let other_lines = self
+                    .recipe
+                    .pip
+                    .iter()
+                    .chain(&self.recipe.constraints)
+                    .filter(|line| line.name == *name);
                 let requested = WheelRequirements {
                     requirements: vec![requirement_with_versions(name, versions.clone())],
-                    constraints: other_lines.map(|line| Requirement { extras: Vec::new(), ..line.clone() }).collect(),
+                    constraints: other_lines
+                        .map(|line| Requirement {
+                            extras: Vec::new(),
+                            ..line.clone()
+                        })
+                        .collect(),
                     indexes: self.recipe.indexes.clone(),
                     ..WheelRequirements::default()
                 };
@@ -139,7 +194,8 @@ impl Locker<'_> {
         reference: Option<&str>,
     ) -> Result<LockedExtension> {
         let previous = self.previous_with_same_source(extension);
-        let previous = previous.and_then(|locked| Some((locked.commit.as_ref()?.to_string(), locked.blob)));
+        let previous =
+            previous.and_then(|locked| Some((locked.commit.as_ref()?.to_string(), locked.blob)));
         let (commit, blob) = match previous {
             Some((commit, blob)) if self.context.store.is_intact(&blob).await => {
                 debug!("the cache has commit {commit} of {address}");
@@ -150,7 +206,10 @@ impl Locker<'_> {
         };
         let name = &extension.name;
         let archive = LockedExtension::new(name, SafeName::sanitize(&format!("{name}.tar")), blob);
-        Ok(LockedExtension { commit: Some(SafeName::sanitize(&commit)), ..archive })
+        Ok(LockedExtension {
+            commit: Some(SafeName::sanitize(&commit)),
+            ..archive
+        })
     }
 
     async fn fetch_url_source(
@@ -162,15 +221,26 @@ impl Locker<'_> {
         let file_name = address.file_name();
         if platform.rank(&file_name).is_none() {
             let message = format!("{file_name} is not for {platform}");
-            return Err(Error::refused(Cause::PythonUnsupported, message, "use the URL of a wheel for that platform"));
+            return Err(Error::refused(
+                Cause::PythonUnsupported,
+                message,
+                "use the URL of a wheel for that platform",
+            ));
         }
         let blob = match self.previous_with_same_source(extension) {
             Some(previous) => {
-                self.context.store.fetch(&Download::new(previous.blob, address.clone())).await?;
+                self.context
+                    .store
+                    .fetch(&Download::new(previous.blob, address.clone()))
+                    .await?;
                 previous.blob
             }
             None => self.download_and_hash(address).await?,
         };
-        Ok(LockedExtension::new(&extension.name, SafeName::sanitize(&file_name), blob))
+        Ok(LockedExtension::new(
+            &extension.name,
+            SafeName::sanitize(&file_name),
+            blob,
+        ))
     }
 }

@@ -33,7 +33,8 @@ impl UvInputs {
         // An index may have the same version with a local label, such as `+cu124`.
         let public_version = release.version.clone().without_local();
         self.provided.iter().any(|package| {
-            package.name == release.name && (package.version == release.version || package.version == public_version)
+            package.name == release.name
+                && (package.version == release.version || package.version == public_version)
         })
     }
 }
@@ -54,13 +55,20 @@ impl ExistingPackages {
     /// with `is_pinned` may not choose another.
     pub fn add(&mut self, package: ProvidedPackage, is_pinned: bool) {
         self.pinned.retain(|pin| pin.name != package.name);
-        self.inputs.provided.retain(|other| other.name != package.name);
-        self.inputs.preferred.retain(|(name, _)| *name != package.name);
+        self.inputs
+            .provided
+            .retain(|other| other.name != package.name);
+        self.inputs
+            .preferred
+            .retain(|(name, _)| *name != package.name);
 
         if is_pinned {
-            self.pinned.push(pinned_requirement(&package.name, &package.version));
+            self.pinned
+                .push(pinned_requirement(&package.name, &package.version));
         }
-        self.inputs.preferred.push((package.name.clone(), package.version.clone()));
+        self.inputs
+            .preferred
+            .push((package.name.clone(), package.version.clone()));
         self.inputs.provided.push(package);
     }
 }

@@ -18,7 +18,10 @@ struct StandaloneBuild {
 impl StandaloneBuild {
     /// Returns the build's version and download path, or `None` for a pre-release.
     fn version_and_path(self) -> Option<(PythonVersion, String)> {
-        Some((self.version.parse().ok()?, self.url?.parse::<RedactedUrl>().ok()?.last_segments(2)))
+        Some((
+            self.version.parse().ok()?,
+            self.url?.parse::<RedactedUrl>().ok()?.last_segments(2),
+        ))
     }
 }
 
@@ -32,15 +35,38 @@ impl Uv<'_> {
     ) -> Result<(PythonVersion, String)> {
         let mut command = self.command(&std::env::temp_dir());
         command.args(["python", "list", &version.to_string()]);
-        command.args(["--only-downloads", "--all-versions", "--all-platforms", "--all-arches"]);
+        command.args([
+            "--only-downloads",
+            "--all-versions",
+            "--all-platforms",
+            "--all-arches",
+        ]);
         command.args(["--output-format", "json", "--offline"]);
-        let mut builds: Vec<StandaloneBuild> =
-            serde_json::from_slice(&self.run(command).await?).map_err(|error| unreadable_output(&error.to_string()))?;
+        let mut builds: Vec<StandaloneBuild> = serde_json::from_slice(&self.run(command).await?)
+            .map_err(|error| unreadable_output(&error.to_string()))?;
 
-        builds.retain(|build| build.key == format!("cpython-{}-linux-{}-gnu", build.version, platform.arch.uname()));
-        builds.into_iter().filter_map(StandaloneBuild::version_and_path).max().ok_or_else(|| {
-            let message = format!("uv knows no released build of Python {version} for {}", platform.arch);
-            Error::refused(Cause::PythonUnsupported, message, "check the version, or upgrade uv")
-        })
+        builds.retain(|build| {
+            build.key
+                == format!(
+                    "cpython-{}-linux-{}-gnu",
+                    build.version,
+                    platform.arch.uname()
+                )
+        });
+        builds
+            .into_iter()
+            .filter_map(StandaloneBuild::version_and_path)
+            .max()
+            .ok_or_else(|| {
+                let message = format!(
+                    "uv knows no released build of Python {version} for {}",
+                    platform.arch
+                );
+                Error::refused(
+                    Cause::PythonUnsupported,
+                    message,
+                    "check the version, or upgrade uv",
+                )
+            })
     }
 }

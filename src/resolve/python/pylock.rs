@@ -45,9 +45,19 @@ impl PyLockPackage {
     /// Converts the package, leaving out files that are not on an HTTP server.
     ///
     /// uv omits credentials from the URLs that it writes, so they are restored from `index_urls`.
-    pub fn into_release(self, include_sdist: bool, index_urls: &[RedactedUrl]) -> Result<PackageRelease> {
-        let Self { name, version, wheels: mut listed, sdist } = self;
-        let version = version.ok_or_else(|| unreadable_output(&format!("{name} has no version")))?;
+    pub fn into_release(
+        self,
+        include_sdist: bool,
+        index_urls: &[RedactedUrl],
+    ) -> Result<PackageRelease> {
+        let Self {
+            name,
+            version,
+            wheels: mut listed,
+            sdist,
+        } = self;
+        let version =
+            version.ok_or_else(|| unreadable_output(&format!("{name} has no version")))?;
         if include_sdist {
             listed.extend(sdist);
         }
@@ -55,12 +65,18 @@ impl PyLockPackage {
             Some(Distribution {
                 name: name.clone(),
                 version: version.clone(),
-                address: index_urls.iter().fold(file.url?.parse().ok()?, RedactedUrl::with_credentials_of),
+                address: index_urls
+                    .iter()
+                    .fold(file.url?.parse().ok()?, RedactedUrl::with_credentials_of),
                 size: file.size,
                 sha256: file.hashes.get("sha256").and_then(|hash| hash.parse().ok()),
             })
         };
         let files = listed.into_iter().filter_map(to_distribution).collect();
-        Ok(PackageRelease { name, version, files })
+        Ok(PackageRelease {
+            name,
+            version,
+            files,
+        })
     }
 }

@@ -34,15 +34,26 @@ pub struct PackageRelease {
 impl PackageRelease {
     /// Returns the wheel that pip would choose, or else the sdist.
     pub fn best_file(&self, platform: &Platform) -> Result<&Distribution> {
-        let ranked = self.files.iter().filter_map(|file| Some((platform.rank(&file.address.file_name())?, file)));
-        ranked.max_by_key(|(rank, _)| *rank).map(|(_, file)| file).ok_or_else(|| {
-            let message = format!("{} has no wheel on an index for {platform}", self.name);
-            let fix = format!("choose another version, or compile it: `{{name: {}, from: source}}`", self.name);
-            Error::refused(Cause::PackageNotFound, message, fix)
-        })
+        let ranked = self
+            .files
+            .iter()
+            .filter_map(|file| Some((platform.rank(&file.address.file_name())?, file)));
+        ranked
+            .max_by_key(|(rank, _)| *rank)
+            .map(|(_, file)| file)
+            .ok_or_else(|| {
+                let message = format!("{} has no wheel on an index for {platform}", self.name);
+                let fix = format!(
+                    "choose another version, or compile it: `{{name: {}, from: source}}`",
+                    self.name
+                );
+                Error::refused(Cause::PackageNotFound, message, fix)
+            })
     }
 }
 
 pub fn find_release<'a>(releases: &'a [PackageRelease], name: &str) -> Option<&'a PackageRelease> {
-    releases.iter().find(|release| release.name.as_ref() == name)
+    releases
+        .iter()
+        .find(|release| release.name.as_ref() == name)
 }

@@ -57,9 +57,19 @@ impl Uv<'_> {
         platform: &Platform,
         inputs: &UvInputs,
     ) -> Result<Vec<PackageRelease>> {
-        match self.compile(&CompileRequest { wheels, platform, inputs, sdists: None }).await? {
+        match self
+            .compile(&CompileRequest {
+                wheels,
+                platform,
+                inputs,
+                sdists: None,
+            })
+            .await?
+        {
             CompileOutcome::Resolved(releases) => Ok(releases),
-            CompileOutcome::NeedsSdistMetadata(name, _) => Err(unreadable_output(&format!("it tried to build {name}"))),
+            CompileOutcome::NeedsSdistMetadata(name, _) => {
+                Err(unreadable_output(&format!("it tried to build {name}")))
+            }
         }
     }
 
@@ -71,7 +81,13 @@ impl Uv<'_> {
         inputs: &UvInputs,
         sdists: &KnownSdists,
     ) -> Result<CompileOutcome> {
-        self.compile(&CompileRequest { wheels, platform, inputs, sdists: Some(sdists) }).await
+        self.compile(&CompileRequest {
+            wheels,
+            platform,
+            inputs,
+            sdists: Some(sdists),
+        })
+        .await
     }
 
     async fn compile(&self, request: &CompileRequest<'_>) -> Result<CompileOutcome> {
@@ -79,52 +95,97 @@ impl Uv<'_> {
         let folder = temporary.path();
         let indexes = self.explicit_indexes(request)?;
         let (overrides, overridden) = self.prepare_overrides(request, &indexes).await?;
-        write_toml(&folder.join("pyproject.toml"), &pyproject(request, &indexes, &overrides))?;
+        write_toml(
+            &folder.join("pyproject.toml"),
+            &pyproject(request, &indexes, &overrides),
+        )?;
         for package in &request.inputs.provided {
-            package.write_stub_wheel(folder).io_context("write to", folder)?;
+            package
+                .write_stub_wheel(folder)
+                .io_context("write to", folder)?;
         }
         // uv prefers the versions that its output file already has.
         let pylock_path = folder.join("pylock.toml");
         write_toml(&pylock_path, &preferences(request.inputs))?;
 
-        let output = self.output(self.compile_command(request, folder).await?).await?;
+        let output = self
+            .output(self.compile_command(request, folder).await?)
+            .await?;
         if !output.status.success() {
             return blocked_build(&String::from_utf8_lossy(&output.stderr))
                 .ok_or_else(|| self.explain_failure(&output));
         }
 
         let packages = pylock::read_packages(&pylock_path)?;
-        let index_urls: Vec<_> =
-            self.default_index().into_iter().chain(indexes.into_iter().map(|index| index.address)).collect();
+        let index_urls: Vec<_> = self
+            .default_index()
+            .into_iter()
+            .chain(indexes.into_iter().map(|index| index.address))
+            .collect();
         let mut releases = Vec::new();
         for package in packages {
-            if let Some(release) = overridden.iter().find(|release| release.name == package.name) {
+            if let Some(release) = overridden
+                .iter()
+                .find(|release| release.name == package.name)
+            {
                 releases.push(release.clone());
                 continue;
             }
-            let include_sdist =
-                request.sdists.is_some() || request.wheels.from_source.contains(&package.name.to_string());
+            let include_sdist = request.sdists.is_some()
+                || request
+                    .wheels
+                    .from_source
+                    .contains(&package.name.to_string());
             releases.push(package.into_release(include_sdist, &index_urls)?);
         }
         Ok(CompileOutcome::Resolved(releases))
     }
 
-    async fn compile_command(&self, request: &CompileRequest<'_>, folder: &Path) -> Result<Command> {
-        let CompileRequest { wheels, platform, inputs, sdists } = *request;
+    async fn compile_command(
+        &self,
+        request: &CompileRequest<'_>,
+        folder: &Path,
+    ) -> Result<Command> {
+        let CompileRequest {
+            wheels,
+            platform,
+            inputs,
+            sdists,
+        } = *request;
         let mut command = self.command(folder);
-        command.args(["pip", "compile", "pyproject.toml", "--quiet", "--output-file", "pylock.toml"]);
+        command.args([
+            "pip",
+            "compile",
+            "pyproject.toml",
+            "--quiet",
+            "--output-file",
+            "pylock.toml",
+        ]);
         command.args(["--python-version", &platform.python.to_string()]);
         command.args(["--python-platform", &platform.uv_platform_name()]);
         if let Some(sdists) = sdists {
-            command.arg("--no-build-isolation").arg("--python").arg(self.non_building_python().await?);
+            command
+                .arg("--no-build-isolation")
+                .arg("--python")
+                .arg(self.non_building_python().await?);
             // A build starts in the sdist's folder, so a relative entry in PYTHONPATH would put the
             // sdist's code ahead of the standard library.
             command.env_remove("PYTHONPATH");
-            command.args(sdists.wheels_only.iter().flat_map(|name| ["--only-binary", name.as_ref()]));
+            command.args(
+                sdists
+                    .wheels_only
+                    .iter()
+                    .flat_map(|name| ["--only-binary", name.as_ref()]),
+            );
         } else {
             command.args(["--only-binary", ":all:"]);
         }
-        command.args(wheels.from_source.iter().flat_map(|name| ["--no-binary", name]));
+        command.args(
+            wheels
+                .from_source
+                .iter()
+                .flat_map(|name| ["--no-binary", name]),
+        );
         if wheels.without_dependencies {
             command.arg("--no-deps");
         }
@@ -142,16 +203,36 @@ impl Uv<'_> {
         let CompileRequest { wheels, inputs, .. } = request;
         let settings = &self.context.settings;
         let is_fetched = |name: &str| {
-            wheels.requirements.iter().any(|line| line.name.as_ref() == name)
-                && inputs.provided.iter().all(|package| package.name.as_ref() != name)
+            wheels
+                .requirements
+                .iter()
+                .any(|line| line.name.as_ref() == name)
+                && inputs
+                    .provided
+                    .iter()
+                    .all(|package| package.name.as_ref() != name)
         };
         let mut indexes = Vec::new();
         if let Some(variant) = &wheels.torch_index {
-            let projects = TORCH_FAMILY.into_iter().filter(|name| is_fetched(name)).map(String::from).collect();
-            indexes.push(ExplicitIndex { address: settings.torch_index.join(variant), projects });
+            let projects = TORCH_FAMILY
+                .into_iter()
+                .filter(|name| is_fetched(name))
+                .map(String::from)
+                .collect();
+            indexes.push(ExplicitIndex {
+                address: settings.torch_index.join(variant),
+                projects,
+            });
         }
-        for (name, role) in wheels.indexes.iter().filter(|(name, _)| is_fetched(name.as_ref())) {
-            indexes.push(ExplicitIndex { address: settings.index(role)?, projects: vec![name.to_string()] });
+        for (name, role) in wheels
+            .indexes
+            .iter()
+            .filter(|(name, _)| is_fetched(name.as_ref()))
+        {
+            indexes.push(ExplicitIndex {
+                address: settings.index(role)?,
+                projects: vec![name.to_string()],
+            });
         }
         Ok(indexes)
     }
@@ -165,26 +246,46 @@ impl Uv<'_> {
         request: &CompileRequest<'_>,
         indexes: &[ExplicitIndex],
     ) -> Result<(Vec<String>, Vec<PackageRelease>)> {
-        let CompileRequest { wheels, platform, inputs, .. } = *request;
+        let CompileRequest {
+            wheels,
+            platform,
+            inputs,
+            ..
+        } = *request;
         let mut lines = Vec::new();
         let mut overridden = Vec::new();
         for line in &inputs.overrides {
             let mut release = None;
-            if indexes.iter().any(|index| index.projects.contains(&line.name.to_string())) {
+            if indexes
+                .iter()
+                .any(|index| index.projects.contains(&line.name.to_string()))
+            {
                 let alone = WheelRequirements {
                     requirements: vec![line.clone()],
                     without_dependencies: true,
                     ..wheels.clone()
                 };
-                let inputs = UvInputs { preferred: inputs.preferred.clone(), ..UvInputs::default() };
-                release = Box::pin(self.resolve(&alone, platform, &inputs)).await?.pop();
+                let inputs = UvInputs {
+                    preferred: inputs.preferred.clone(),
+                    ..UvInputs::default()
+                };
+                release = Box::pin(self.resolve(&alone, platform, &inputs))
+                    .await?
+                    .pop();
             }
             let Some(release) = release else {
                 lines.push(line.to_string());
                 continue;
             };
-            let bare = Requirement { version_or_url: None, marker: Default::default(), ..line.clone() };
-            lines.push(format!("{bare} @ {}", release.best_file(platform)?.address.expose_secret()));
+            let bare = Requirement {
+                version_or_url: None,
+                marker: Default::default(),
+                ..line.clone()
+            };
+            lines.push(format!(
+                "{bare} @ {}",
+                release.best_file(platform)?.address.expose_secret()
+            ));
             overridden.push(release);
         }
         Ok((lines, overridden))
@@ -193,26 +294,47 @@ impl Uv<'_> {
 
 /// Returns the sdist that uv tried to build, if that is why it failed.
 fn blocked_build(stderr: &str) -> Option<CompileOutcome> {
-    static SDIST: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r"build\s+`([^`=\s]+)==([^`\s]+)`").expect("a literal pattern"));
-    let captures = SDIST.captures(stderr).filter(|_| stderr.contains(BUILD_BLOCKED))?;
-    Some(CompileOutcome::NeedsSdistMetadata(captures[1].parse().ok()?, captures[2].parse().ok()?))
+    static SDIST: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"build\s+`([^`=\s]+)==([^`\s]+)`").expect("a literal pattern")
+    });
+    let captures = SDIST
+        .captures(stderr)
+        .filter(|_| stderr.contains(BUILD_BLOCKED))?;
+    Some(CompileOutcome::NeedsSdistMetadata(
+        captures[1].parse().ok()?,
+        captures[2].parse().ok()?,
+    ))
 }
 
 fn write_toml(path: &Path, value: &serde_json::Value) -> Result<()> {
-    fs::write(path, toml::to_string(value).expect("text, lists and maps are always TOML")).io_context("write", path)
+    fs::write(
+        path,
+        toml::to_string(value).expect("text, lists and maps are always TOML"),
+    )
+    .io_context("write", path)
 }
 
 /// Returns the `pyproject.toml` to compile. Only a project file lets uv use an index for some
 /// packages and not for others.
-fn pyproject(request: &CompileRequest, indexes: &[ExplicitIndex], overrides: &[String]) -> serde_json::Value {
+fn pyproject(
+    request: &CompileRequest,
+    indexes: &[ExplicitIndex],
+    overrides: &[String],
+) -> serde_json::Value {
     let CompileRequest { wheels, sdists, .. } = request;
     let mut index_tables = Vec::new();
     let mut sources = BTreeMap::new();
     for (position, index) in indexes.iter().enumerate() {
         let name = format!("index-{position}");
-        sources.extend(index.projects.iter().map(|project| (project, json!({"index": name}))));
-        index_tables.push(json!({"name": name, "url": index.address.expose_secret().as_str(), "explicit": true}));
+        sources.extend(
+            index
+                .projects
+                .iter()
+                .map(|project| (project, json!({"index": name}))),
+        );
+        index_tables.push(
+            json!({"name": name, "url": index.address.expose_secret().as_str(), "explicit": true}),
+        );
     }
     // uv builds an sdist to learn its requirements, unless it is given them.
     let metadata: Vec<_> = match sdists {
@@ -220,7 +342,11 @@ fn pyproject(request: &CompileRequest, indexes: &[ExplicitIndex], overrides: &[S
             let entry = |sdist: &ProvidedPackage| json!({"name": sdist.name, "version": sdist.version, "requires-dist": sdist.requires});
             sdists.metadata.iter().map(entry).collect()
         }
-        None => wheels.from_source.iter().map(|name| json!({"name": name})).collect(),
+        None => wheels
+            .from_source
+            .iter()
+            .map(|name| json!({"name": name}))
+            .collect(),
     };
     let uv = json!({
         "constraint-dependencies": wheels.constraints,
@@ -234,7 +360,10 @@ fn pyproject(request: &CompileRequest, indexes: &[ExplicitIndex], overrides: &[S
 
 /// Returns a `pylock.toml` that lists the preferred versions.
 fn preferences(inputs: &UvInputs) -> serde_json::Value {
-    let packages: Vec<_> =
-        inputs.preferred.iter().map(|(name, version)| json!({"name": name, "version": version})).collect();
+    let packages: Vec<_> = inputs
+        .preferred
+        .iter()
+        .map(|(name, version)| json!({"name": name, "version": version}))
+        .collect();
     json!({"lock-version": "1.0", "created-by": "cudabox", "packages": packages})
 }

@@ -59,19 +59,31 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
     pub async fn resolve(&mut self, requested: &WheelRequirements) -> Result<Vec<PackageRelease>> {
         let uv = self.locker.uv().await?;
         loop {
-            let outcome = uv.resolve_with_sdists(requested, self.platform, &self.inputs, &self.known).await;
+            let outcome = uv
+                .resolve_with_sdists(requested, self.platform, &self.inputs, &self.known)
+                .await;
             match outcome.map_err(|error| self.mention_unbuildable_sdist(error))? {
-                CompileOutcome::NeedsSdistMetadata(name, version) => self.read_sdist(requested, name, version).await?,
+                CompileOutcome::NeedsSdistMetadata(name, version) => {
+                    self.read_sdist(requested, name, version).await?
+                }
                 CompileOutcome::Resolved(releases) => {
                     // uv may have taken an sdist's requirements from its own cache. They come from
                     // a build for this machine's Python, so the sdist must still be read.
-                    let mut unread: Vec<_> = releases.iter().filter(|release| self.is_sdist(release)).collect();
-                    unread.retain(|sdist| !self.fetched.contains_key(&(sdist.name.clone(), sdist.version.clone())));
+                    let mut unread: Vec<_> = releases
+                        .iter()
+                        .filter(|release| self.is_sdist(release))
+                        .collect();
+                    unread.retain(|sdist| {
+                        !self
+                            .fetched
+                            .contains_key(&(sdist.name.clone(), sdist.version.clone()))
+                    });
                     if unread.is_empty() {
                         return Ok(releases);
                     }
                     for release in unread {
-                        self.read_sdist(requested, release.name.clone(), release.version.clone()).await?;
+                        self.read_sdist(requested, release.name.clone(), release.version.clone())
+                            .await?;
                     }
                 }
             }
@@ -79,16 +91,29 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
     }
 
     fn is_sdist(&self, release: &PackageRelease) -> bool {
-        !self.inputs.provides(release) && release.best_file(self.platform).is_ok_and(|file| !file.is_wheel())
+        !self.inputs.provides(release)
+            && release
+                .best_file(self.platform)
+                .is_ok_and(|file| !file.is_wheel())
     }
 
     /// Downloads an sdist, and records either its requirements or that it cannot be built offline.
-    async fn read_sdist(&mut self, requested: &WheelRequirements, name: PackageName, version: Version) -> Result<()> {
+    async fn read_sdist(
+        &mut self,
+        requested: &WheelRequirements,
+        name: PackageName,
+        version: Version,
+    ) -> Result<()> {
         let key = (name.clone(), version.clone());
         if self.fetched.len() == MAX_SDISTS || self.fetched.contains_key(&key) {
             let count = self.fetched.len();
-            let message = format!("the resolver gave up at {name} {version}, after reading {count} sdists");
-            return Err(Error::refused(Cause::PackageConflict, message, format!("give {name} a lower bound")));
+            let message =
+                format!("the resolver gave up at {name} {version}, after reading {count} sdists");
+            return Err(Error::refused(
+                Cause::PackageConflict,
+                message,
+                format!("give {name} a lower bound"),
+            ));
         }
 
         let locker = self.locker;
@@ -99,27 +124,50 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
             constraints: Vec::new(),
             ..requested.clone()
         };
-        let file = locker.find_sdist(&extension, only_this_sdist, self.platform).await.map_err(at_requirement)?;
+        let file = locker
+            .find_sdist(&extension, only_this_sdist, self.platform)
+            .await
+            .map_err(at_requirement)?;
         let locked = locker.fetch_sdist(&file).await?;
         let mut metadata = locker.read_metadata(&extension, &locked).await?;
 
         let declared = declared_build_tools(&extension, &metadata)?;
-        let online = ONLINE_TOOLS.iter().find(|(tool, _)| declared.iter().any(|line| line.name.as_ref() == *tool));
+        let online = ONLINE_TOOLS
+            .iter()
+            .find(|(tool, _)| declared.iter().any(|line| line.name.as_ref() == *tool));
         if let Some((_, why)) = online {
             self.known.wheels_only.push(name.clone());
             self.unbuildable.insert(name, (version, why));
         } else {
             if metadata.requires.is_none() {
-                locker.ask_backend(&extension, &locked, &mut metadata, self.platform).await.map_err(at_requirement)?;
+                locker
+                    .ask_backend(&extension, &locked, &mut metadata, self.platform)
+                    .await
+                    .map_err(at_requirement)?;
             }
             let requires = metadata.requires.clone().unwrap_or_default();
             for line in requires.iter().filter(|line| !line.contains('@')) {
-                parse_package_requirement(line, &extension.span).map_err(|error| in_sdist(&locked, error))?;
+                parse_package_requirement(line, &extension.span)
+                    .map_err(|error| in_sdist(&locked, error))?;
             }
-            self.known.metadata.push(ProvidedPackage { name, version, requires });
+            self.known.metadata.push(ProvidedPackage {
+                name,
+                version,
+                requires,
+            });
         }
-        let locked = LockedExtension { needs: Some(metadata.toolchain), ..locked };
-        self.fetched.insert(key, FetchedSource { extension, locked, metadata });
+        let locked = LockedExtension {
+            needs: Some(metadata.toolchain),
+            ..locked
+        };
+        self.fetched.insert(
+            key,
+            FetchedSource {
+                extension,
+                locked,
+                metadata,
+            },
+        );
         Ok(())
     }
 
@@ -127,11 +175,15 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
     fn mention_unbuildable_sdist(&self, mut error: Error) -> Error {
         if error.has_cause(Cause::PackageConflict) {
             let output = error.finding.output.join("\n");
-            if let Some((name, (version, why))) =
-                self.unbuildable.iter().find(|(name, _)| output.contains(name.as_ref()))
+            if let Some((name, (version, why))) = self
+                .unbuildable
+                .iter()
+                .find(|(name, _)| output.contains(name.as_ref()))
             {
-                error.finding.message += &format!("; the sdist of {name} {version} {why}, and a build has no network");
-                error.finding.fix = format!("choose a `python` that {name} has a wheel for, or give it an `index`");
+                error.finding.message +=
+                    &format!("; the sdist of {name} {version} {why}, and a build has no network");
+                error.finding.fix =
+                    format!("choose a `python` that {name} has a wheel for, or give it an `index`");
             }
         }
         error
@@ -150,8 +202,10 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
             self.is_sdist(release) && !requested.from_source.contains(&release.name.to_string())
         };
         let implicit: Vec<_> = releases.extract_if(.., is_implicit).collect();
-        let sdists: Vec<_> =
-            implicit.into_iter().filter_map(|release| self.fetched.remove(&(release.name, release.version))).collect();
+        let sdists: Vec<_> = implicit
+            .into_iter()
+            .filter_map(|release| self.fetched.remove(&(release.name, release.version)))
+            .collect();
         self.report_builds(&sdists);
         sdists
     }
@@ -166,21 +220,31 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
                     "{} is held back to {}: {version} has no wheel for {}, and its sdist {why}",
                     release.name, release.version, self.platform
                 );
-                self.locker.context.terminal.emit(Finding::warning(Cause::HeldBack, message));
+                self.locker
+                    .context
+                    .terminal
+                    .emit(Finding::warning(Cause::HeldBack, message));
             }
         }
     }
 
     fn report_builds(&self, sdists: &[FetchedSource]) {
         let terminal = &self.locker.context.terminal;
-        let (pure_python, compiled): (Vec<_>, Vec<_>) =
-            sdists.iter().partition(|sdist| sdist.metadata.toolchain == Toolchain::Python);
+        let (pure_python, compiled): (Vec<_>, Vec<_>) = sdists
+            .iter()
+            .partition(|sdist| sdist.metadata.toolchain == Toolchain::Python);
         if !pure_python.is_empty() {
             let files = join_words(pure_python.iter().map(|sdist| &sdist.locked.file), "and");
-            terminal.emit(Finding::note(Cause::Guessed, format!("the build makes wheels from {files}")));
+            terminal.emit(Finding::note(
+                Cause::Guessed,
+                format!("the build makes wheels from {files}"),
+            ));
         }
         for FetchedSource { extension, .. } in compiled {
-            let message = format!("{extension} has no wheel for {}, so the build compiles it", self.platform);
+            let message = format!(
+                "{extension} has no wheel for {}, so the build compiles it",
+                self.platform
+            );
             let fix = format!(
                 "another version or Python may have one; `{{name: {}, env: {{…}}}}` sets variables \
                  for the compiler",
@@ -193,7 +257,10 @@ impl<'a, 'l> SdistResolver<'a, 'l> {
 
 /// Attributes an error in a requirement to the sdist that declares it.
 fn in_sdist(locked: &LockedExtension, mut error: Error) -> Error {
-    error.finding.message.insert_str(0, &format!("in {}, ", locked.file));
+    error
+        .finding
+        .message
+        .insert_str(0, &format!("in {}, ", locked.file));
     error.finding.fix = format!("choose another version of {}", locked.name);
     error
 }
@@ -207,23 +274,47 @@ impl Locker<'_> {
         platform: &Platform,
     ) -> Result<Distribution> {
         let name = &extension.name;
-        let requested =
-            WheelRequirements { from_source: vec![name.to_string()], without_dependencies: true, ..requested };
-        let preferred = self.previous_extension(name).and_then(|locked| Some((name.clone(), locked.version.clone()?)));
-        let inputs = UvInputs { preferred: preferred.into_iter().collect(), ..UvInputs::default() };
+        let requested = WheelRequirements {
+            from_source: vec![name.to_string()],
+            without_dependencies: true,
+            ..requested
+        };
+        let preferred = self
+            .previous_extension(name)
+            .and_then(|locked| Some((name.clone(), locked.version.clone()?)));
+        let inputs = UvInputs {
+            preferred: preferred.into_iter().collect(),
+            ..UvInputs::default()
+        };
         let no_sdist = || {
             let fix = "to take its wheel, write its name alone; to compile a commit, `NAME @ git+https://…`";
-            Error::refused(Cause::PackageNotFound, format!("the index has no `.tar.gz` of {extension}"), fix)
+            Error::refused(
+                Cause::PackageNotFound,
+                format!("the index has no `.tar.gz` of {extension}"),
+                fix,
+            )
         };
-        let releases = match self.uv().await?.resolve(&requested, platform, &inputs).await {
+        let releases = match self
+            .uv()
+            .await?
+            .resolve(&requested, platform, &inputs)
+            .await
+        {
             Err(error) if error.has_cause(Cause::PackageConflict) => {
                 return Err(no_sdist().with_output(&error.finding.output.join("\n")));
             }
             result => result?,
         };
-        let is_sdist =
-            |file: &Distribution| [".tar.gz", ".zip"].iter().any(|suffix| file.address.file_name().ends_with(suffix));
-        releases.into_iter().flat_map(|release| release.files).find(is_sdist).ok_or_else(no_sdist)
+        let is_sdist = |file: &Distribution| {
+            [".tar.gz", ".zip"]
+                .iter()
+                .any(|suffix| file.address.file_name().ends_with(suffix))
+        };
+        releases
+            .into_iter()
+            .flat_map(|release| release.files)
+            .find(is_sdist)
+            .ok_or_else(no_sdist)
     }
 
     /// Downloads an sdist into the cache, and returns its entry in the lock.
@@ -236,7 +327,13 @@ impl Locker<'_> {
             Some(previous) => previous.blob,
             None => self.size_and_hash(sdist).await?,
         };
-        self.context.store.fetch(&Download::new(blob, sdist.address.clone())).await?;
-        Ok(LockedExtension { version: Some(sdist.version.clone()), ..LockedExtension::new(&sdist.name, file, blob) })
+        self.context
+            .store
+            .fetch(&Download::new(blob, sdist.address.clone()))
+            .await?;
+        Ok(LockedExtension {
+            version: Some(sdist.version.clone()),
+            ..LockedExtension::new(&sdist.name, file, blob)
+        })
     }
 }

@@ -27,39 +27,68 @@ impl Locker<'_> {
         limited: &Result<UvResolution>,
         stack: &Stack,
     ) -> Result<(), AttemptError> {
-        let Some(torch) = self.recipe.frameworks.get(&Framework::Torch) else { return Ok(()) };
-        let is_fixed = torch.from_base || torch.variant.is_some() || torch.version.iter().any(check::is_pin);
-        let has_unrelated_error = limited.as_ref().is_err_and(|error| !error.has_cause(Cause::PackageConflict));
+        let Some(torch) = self.recipe.frameworks.get(&Framework::Torch) else {
+            return Ok(());
+        };
+        let is_fixed =
+            torch.from_base || torch.variant.is_some() || torch.version.iter().any(check::is_pin);
+        let has_unrelated_error = limited
+            .as_ref()
+            .is_err_and(|error| !error.has_cause(Cause::PackageConflict));
         if is_fixed || self.requested_packages().next().is_none() || has_unrelated_error {
             return Ok(());
         }
 
         let unlimited = resolve(resolver, self.without_torch_limit(requested, torch)).await;
-        let Some(unlimited) = unlimited.ok_or_log("resolve with any torch") else { return Ok(()) };
-        let Some(build) = unlimited.release("torch").and_then(|torch| default_build(&torch.version)) else {
+        let Some(unlimited) = unlimited.ok_or_log("resolve with any torch") else {
+            return Ok(());
+        };
+        let Some(build) = unlimited
+            .release("torch")
+            .and_then(|torch| default_build(&torch.version))
+        else {
             return Ok(());
         };
         let major = build.cuda.major();
         let Ok(limited) = limited else {
-            return retry_if_allowed(self.recipe, stack, major, &format!("the Python packages need {build}"));
+            return retry_if_allowed(
+                self.recipe,
+                stack,
+                major,
+                &format!("the Python packages need {build}"),
+            );
         };
 
-        let Some((newest, older)) = self.first_downgrade(&unlimited, limited) else { return Ok(()) };
+        let Some((newest, older)) = self.first_downgrade(&unlimited, limited) else {
+            return Ok(());
+        };
         let reason = format!("{} {} needs {build}", newest.name, newest.version);
         if !can_hold_back(self.recipe, stack, major) {
             let message = format!("{} is held back to {}: {reason}", older.name, older.version);
             let fix = format!("`cuda: {major}` with `torch: {}` allows it", build.version);
-            self.context.terminal.emit(Finding::warning(Cause::HeldBack, message).with_fix(fix));
+            self.context
+                .terminal
+                .emit(Finding::warning(Cause::HeldBack, message).with_fix(fix));
         }
         retry_if_allowed(self.recipe, stack, major, &reason)
     }
 
     /// Leaves in `requested` only those limits on torch and its companions that the recipe states.
-    fn without_torch_limit(&self, mut requested: WheelRequirements, torch: &RequestedFramework) -> WheelRequirements {
-        for line in requested.requirements.iter_mut().filter(|line| line.name.as_ref() == "torch") {
+    fn without_torch_limit(
+        &self,
+        mut requested: WheelRequirements,
+        torch: &RequestedFramework,
+    ) -> WheelRequirements {
+        for line in requested
+            .requirements
+            .iter_mut()
+            .filter(|line| line.name.as_ref() == "torch")
+        {
             *line = requirement_with_versions(&line.name, torch.version.clone());
         }
-        requested.constraints.retain(|line| !is_tied_to_torch(&line.name) || self.recipe.constraints.contains(line));
+        requested
+            .constraints
+            .retain(|line| !is_tied_to_torch(&line.name) || self.recipe.constraints.contains(line));
         requested.torch_index = None;
         requested
     }
@@ -74,12 +103,19 @@ impl Locker<'_> {
         if self.recipe.frameworks.contains_key(&Framework::Torch) {
             return Ok(resolution);
         }
-        let torch = resolution.release("torch").filter(|torch| !self.existing.inputs.provides(torch));
-        let Some(version) = torch.map(|torch| release_of(&torch.version)) else { return Ok(resolution) };
-        let Some(build) = default_build(&version) else { return Ok(resolution) };
+        let torch = resolution
+            .release("torch")
+            .filter(|torch| !self.existing.inputs.provides(torch));
+        let Some(version) = torch.map(|torch| release_of(&torch.version)) else {
+            return Ok(resolution);
+        };
+        let Some(build) = default_build(&version) else {
+            return Ok(resolution);
+        };
         let toolkit_major = stack.toolkit().version.major();
         let torch_major = build.cuda.major();
-        let runs_on_targets = build.is_on_default_index(self.recipe.arch) && check::build_runs(self.recipe, build);
+        let runs_on_targets =
+            build.is_on_default_index(self.recipe.arch) && check::build_runs(self.recipe, build);
         if runs_on_targets && torch_major == toolkit_major {
             return Ok(resolution);
         }
@@ -96,18 +132,27 @@ impl Locker<'_> {
         }
 
         if runs_on_targets {
-            retry_if_allowed(self.recipe, stack, torch_major, &format!("the Python packages need {build}"))?;
+            retry_if_allowed(
+                self.recipe,
+                stack,
+                torch_major,
+                &format!("the Python packages need {build}"),
+            )?;
             let message = format!(
                 "the Python packages bring {build}, which runs on its own CUDA {torch_major} and \
                  not on the toolkit's {toolkit_major}"
             );
             let fix = format!("set `cuda: {torch_major}`, or name torch under `frameworks`");
-            self.context.terminal.emit(Finding::warning(Cause::FrameworkToolkitMismatch, message).with_fix(fix));
+            self.context
+                .terminal
+                .emit(Finding::warning(Cause::FrameworkToolkitMismatch, message).with_fix(fix));
             return Ok(resolution);
         }
 
         // The packages require this very release, so only another build of it can help.
-        let other_build = self.resolve_other_torch_build(resolver, version, stack).await?;
+        let other_build = self
+            .resolve_other_torch_build(resolver, version, stack)
+            .await?;
         Ok(other_build.unwrap_or(resolution))
     }
 
@@ -118,13 +163,21 @@ impl Locker<'_> {
         version: Version,
         stack: &Stack,
     ) -> Result<Option<UvResolution>> {
-        let (recipe, verdict) = self.recipe_with_torch(stack, VersionSpecifier::equals_version(version).into());
+        let (recipe, verdict) =
+            self.recipe_with_torch(stack, VersionSpecifier::equals_version(version).into());
         if let Some(finding) = verdict.findings.iter().find(|finding| finding.is_error()) {
-            let message = format!("the Python packages need a torch that cannot work here: {}", finding.message);
+            let message = format!(
+                "the Python packages need a torch that cannot work here: {}",
+                finding.message
+            );
             let fix = "choose other versions of the packages that need torch, or other `targets`";
-            return Err(Error::refused(finding.cause, message, fix).with_span(self.recipe.span_of("pip")));
+            return Err(
+                Error::refused(finding.cause, message, fix).with_span(self.recipe.span_of("pip"))
+            );
         }
-        let Some(requested) = self.environment_request(&recipe, &verdict.stack) else { return Ok(None) };
+        let Some(requested) = self.environment_request(&recipe, &verdict.stack) else {
+            return Ok(None);
+        };
         let resolution = resolve(resolver, requested).await?;
         self.report_transitive_torch(&resolution);
         Ok(Some(resolution))
@@ -133,24 +186,45 @@ impl Locker<'_> {
     /// Adds torch to a copy of the recipe, and checks that with the toolkits and Python of `stack`.
     fn recipe_with_torch(&self, stack: &Stack, version: VersionSpecifiers) -> (Recipe, Verdict) {
         let mut recipe = self.recipe.clone();
-        recipe.frameworks.insert(Framework::Torch, RequestedFramework { version, ..RequestedFramework::default() });
+        recipe.frameworks.insert(
+            Framework::Torch,
+            RequestedFramework {
+                version,
+                ..RequestedFramework::default()
+            },
+        );
         recipe.python = stack.python.as_ref().map(|python| python.version.clone());
         recipe.stages.clear();
-        let toolkits: Vec<_> = stack.toolkits.iter().map(|toolkit| Some(vec![toolkit.version.clone()])).collect();
+        let toolkits: Vec<_> = stack
+            .toolkits
+            .iter()
+            .map(|toolkit| Some(vec![toolkit.version.clone()]))
+            .collect();
         let verdict = check::check_among(&recipe, &toolkits);
         (recipe, verdict)
     }
 
     fn report_transitive_torch(&self, resolution: &UvResolution) {
-        let Some(torch) = resolution.release("torch") else { return };
-        let message = format!("the Python packages need torch, and get {} to suit CUDA and the targets", torch.version);
+        let Some(torch) = resolution.release("torch") else {
+            return;
+        };
+        let message = format!(
+            "the Python packages need torch, and get {} to suit CUDA and the targets",
+            torch.version
+        );
         let fix = "to choose the version yourself, name torch under `frameworks`";
-        self.context.terminal.emit(Finding::note(Cause::HeldBack, message).with_fix(fix));
+        self.context
+            .terminal
+            .emit(Finding::note(Cause::HeldBack, message).with_fix(fix));
     }
 
     /// Returns the packages under `pip`, except those whose version follows torch's.
     fn requested_packages(&self) -> impl Iterator<Item = &PackageName> {
-        self.recipe.pip.iter().map(|line| &line.name).filter(|name| !is_tied_to_torch(name))
+        self.recipe
+            .pip
+            .iter()
+            .map(|line| &line.name)
+            .filter(|name| !is_tied_to_torch(name))
     }
 
     /// Finds the first requested package that is older in `after`, and returns both of its
@@ -161,16 +235,24 @@ impl Locker<'_> {
         after: &'a UvResolution,
     ) -> Option<(&'a PackageRelease, &'a PackageRelease)> {
         self.requested_packages()
-            .filter_map(|name| before.release(name.as_ref()).zip(after.release(name.as_ref())))
+            .filter_map(|name| {
+                before
+                    .release(name.as_ref())
+                    .zip(after.release(name.as_ref()))
+            })
             .find(|(before, after)| after.version < before.version)
     }
 }
 
 fn is_tied_to_torch(name: &PackageName) -> bool {
-    TORCH_FAMILY.contains(&name.as_ref()) || TorchCompanion::all().iter().any(|row| row.project == *name)
+    TORCH_FAMILY.contains(&name.as_ref())
+        || TorchCompanion::all().iter().any(|row| row.project == *name)
 }
 
 /// Returns the build of this torch version that the default index serves.
 fn default_build(torch: &Version) -> Option<&'static FrameworkBuild> {
-    Framework::Torch.builds().iter().find(|build| build.on_default_index && build.version == release_of(torch))
+    Framework::Torch
+        .builds()
+        .iter()
+        .find(|build| build.on_default_index && build.version == release_of(torch))
 }

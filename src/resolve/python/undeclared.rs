@@ -23,20 +23,32 @@ pub struct UndeclaredConflict {
 }
 
 pub fn find_conflicts(releases: &[PackageRelease], stack: &Stack) -> Vec<UndeclaredConflict> {
-    let companions =
-        releases.iter().filter_map(|release| torch_version_conflict(release, find_release(releases, "torch")?));
-    let cuda_users = releases.iter().filter_map(|release| cuda_version_conflict(release, releases, stack));
-    companions.chain(cuda_users).chain(triton_conflict(releases)).collect()
+    let companions = releases
+        .iter()
+        .filter_map(|release| torch_version_conflict(release, find_release(releases, "torch")?));
+    let cuda_users = releases
+        .iter()
+        .filter_map(|release| cuda_version_conflict(release, releases, stack));
+    companions
+        .chain(cuda_users)
+        .chain(triton_conflict(releases))
+        .collect()
 }
 
 /// Detects a package that was compiled for another torch than the resolved one.
-fn torch_version_conflict(companion: &PackageRelease, torch: &PackageRelease) -> Option<UndeclaredConflict> {
+fn torch_version_conflict(
+    companion: &PackageRelease,
+    torch: &PackageRelease,
+) -> Option<UndeclaredConflict> {
     let version = release_of(&torch.version);
     let row = TorchCompanion::of(&companion.name, &companion.version)
         .filter(|row| !row.declares_its_torch() && !row.torch.contains(&version))?;
-    let compatible = TorchCompanion::newest_for(&companion.name, &VersionSpecifier::equals_version(version).into());
-    let companion_constraint =
-        compatible.map(|compatible| requirement_with_versions(&companion.name, compatible.versions.clone()));
+    let compatible = TorchCompanion::newest_for(
+        &companion.name,
+        &VersionSpecifier::equals_version(version).into(),
+    );
+    let companion_constraint = compatible
+        .map(|compatible| requirement_with_versions(&companion.name, compatible.versions.clone()));
     Some(UndeclaredConflict {
         message: format!(
             "{} {} was built for torch{}, not {}",
@@ -60,16 +72,25 @@ fn cuda_version_conflict(
     stack: &Stack,
 ) -> Option<UndeclaredConflict> {
     let needed = CudaDependent::of(release.name.as_ref(), &release.version)?.cuda;
-    let is_installed = stack.toolkits.iter().any(|toolkit| toolkit.version.major() == needed);
+    let is_installed = stack
+        .toolkits
+        .iter()
+        .any(|toolkit| toolkit.version.major() == needed);
     if is_installed || find_release(releases, &format!("nvidia-cublas-cu{needed}")).is_some() {
         return None;
     }
     let cuda = stack.toolkit().version.major();
     let compatible = CudaDependent::for_cuda(release.name.as_ref(), cuda)?;
     Some(UndeclaredConflict {
-        message: format!("{} {} is for CUDA {needed}, not {cuda}", release.name, release.version),
+        message: format!(
+            "{} {} is for CUDA {needed}, not {cuda}",
+            release.name, release.version
+        ),
         packages: vec![release.clone()],
-        constraints: vec![requirement_with_versions(&release.name, compatible.versions.clone())],
+        constraints: vec![requirement_with_versions(
+            &release.name,
+            compatible.versions.clone(),
+        )],
         error_cause: None,
     })
 }
@@ -79,16 +100,29 @@ fn triton_conflict(releases: &[PackageRelease]) -> Option<UndeclaredConflict> {
     let tensorflow = find_release(releases, "tensorflow")?;
     let triton = find_release(releases, "triton")?;
     let builds = Framework::Tensorflow.builds();
-    let build = builds.iter().find(|build| build.series() == series_of(&tensorflow.version))?;
-    let first_crashing = build.crashing_triton.as_ref().filter(|first_crashing| triton.version >= **first_crashing)?;
-    let affected = builds.iter().filter(|build| build.crashing_triton.is_some());
-    let unaffected_versions =
-        affected.map(|build| VersionSpecifier::not_equals_star_version(Version::new(build.series())));
+    let build = builds
+        .iter()
+        .find(|build| build.series() == series_of(&tensorflow.version))?;
+    let first_crashing = build
+        .crashing_triton
+        .as_ref()
+        .filter(|first_crashing| triton.version >= **first_crashing)?;
+    let affected = builds
+        .iter()
+        .filter(|build| build.crashing_triton.is_some());
+    let unaffected_versions = affected
+        .map(|build| VersionSpecifier::not_equals_star_version(Version::new(build.series())));
     Some(UndeclaredConflict {
-        message: format!("importing triton {} crashes Python beside tensorflow {}", triton.version, tensorflow.version),
+        message: format!(
+            "importing triton {} crashes Python beside tensorflow {}",
+            triton.version, tensorflow.version
+        ),
         packages: vec![tensorflow.clone(), triton.clone()],
         constraints: vec![
-            requirement_with_versions(&triton.name, VersionSpecifier::less_than_version(first_crashing.clone()).into()),
+            requirement_with_versions(
+                &triton.name,
+                VersionSpecifier::less_than_version(first_crashing.clone()).into(),
+            ),
             requirement_with_versions(&tensorflow.name, unaffected_versions.collect()),
         ],
         error_cause: Some(Cause::FrameworkConflict),
@@ -99,9 +133,16 @@ fn triton_conflict(releases: &[PackageRelease]) -> Option<UndeclaredConflict> {
 ///
 /// From 0.11 on, the default index has torchcodec only for CUDA 13. Its earlier releases there are
 /// for the CPU, and work with any build of torch.
-pub fn use_torch_index_for_torchcodec(releases: &[PackageRelease], requested: &mut WheelRequirements) -> bool {
-    let torchcodec = find_release(releases, "torchcodec").filter(|release| release.version >= Version::new([0, 11]));
-    let role = requested.torch_index.as_ref().and_then(|variant| format!("pytorch-{variant}").parse::<Ident>().ok());
+pub fn use_torch_index_for_torchcodec(
+    releases: &[PackageRelease],
+    requested: &mut WheelRequirements,
+) -> bool {
+    let torchcodec = find_release(releases, "torchcodec")
+        .filter(|release| release.version >= Version::new([0, 11]));
+    let role = requested
+        .torch_index
+        .as_ref()
+        .and_then(|variant| format!("pytorch-{variant}").parse::<Ident>().ok());
     match torchcodec.zip(role) {
         Some((torchcodec, role)) if !requested.indexes.contains_key(&torchcodec.name) => {
             requested.indexes.insert(torchcodec.name.clone(), role);

@@ -14,14 +14,31 @@ const CONCURRENT_REQUESTS: usize = 8;
 
 impl Locker<'_> {
     /// Locks the wheels of a layer other than the virtual environment.
-    pub async fn lock_layer_wheels(&self, spec: &LayerSpec, platform: &Platform) -> Result<Vec<Wheel>> {
-        let Some(requested) = &spec.wheels else { return Ok(Vec::new()) };
+    pub async fn lock_layer_wheels(
+        &self,
+        spec: &LayerSpec,
+        platform: &Platform,
+    ) -> Result<Vec<Wheel>> {
+        let Some(requested) = &spec.wheels else {
+            return Ok(Vec::new());
+        };
         let previous = self.previous_wheels(&spec.name);
-        self.resolve_wheels(requested, UvInputs::default(), &spec.name, &previous, platform).await
+        self.resolve_wheels(
+            requested,
+            UvInputs::default(),
+            &spec.name,
+            &previous,
+            platform,
+        )
+        .await
     }
 
     pub(super) fn previous_wheels(&self, layer: &str) -> Vec<&Wheel> {
-        self.previous.iter().flat_map(|lock| &lock.wheels).filter(|wheel| wheel.layer == layer).collect()
+        self.previous
+            .iter()
+            .flat_map(|lock| &lock.wheels)
+            .filter(|wheel| wheel.layer == layer)
+            .collect()
     }
 
     /// Resolves `requested` and locks its wheels, except for the packages that `inputs` provides.
@@ -34,10 +51,19 @@ impl Locker<'_> {
         previous: &[&Wheel],
         platform: &Platform,
     ) -> Result<Vec<Wheel>> {
-        inputs.prefer(previous.iter().map(|wheel| (wheel.name.clone(), wheel.version.clone())));
-        let mut releases = self.uv().await?.resolve(requested, platform, &inputs).await?;
+        inputs.prefer(
+            previous
+                .iter()
+                .map(|wheel| (wheel.name.clone(), wheel.version.clone())),
+        );
+        let mut releases = self
+            .uv()
+            .await?
+            .resolve(requested, platform, &inputs)
+            .await?;
         releases.retain(|release| !inputs.provides(release));
-        self.lock_releases(requested, &releases, layer, previous, platform).await
+        self.lock_releases(requested, &releases, layer, previous, platform)
+            .await
     }
 
     /// Locks the best file of each release.
@@ -55,9 +81,10 @@ impl Locker<'_> {
         let lock_release = async |release: &PackageRelease| {
             let file = release.best_file(platform)?;
             let file_name = SafeName::sanitize(&file.address.file_name());
-            let unchanged = previous
-                .iter()
-                .find(|wheel| wheel.file == file_name && file.sha256.is_none_or(|sha256| sha256 == wheel.blob.sha256));
+            let unchanged = previous.iter().find(|wheel| {
+                wheel.file == file_name
+                    && file.sha256.is_none_or(|sha256| sha256 == wheel.blob.sha256)
+            });
             let blob = match unchanged {
                 Some(wheel) => wheel.blob,
                 None => self.size_and_hash(file).await?,
@@ -65,8 +92,11 @@ impl Locker<'_> {
 
             let index = requested.indexes.get(&file.name).cloned();
             let uses_torch_index = index.is_none() && TORCH_FAMILY.contains(&file.name.as_ref());
-            let torch_index =
-                if uses_torch_index { requested.torch_index.as_deref().map(SafeName::sanitize) } else { None };
+            let torch_index = if uses_torch_index {
+                requested.torch_index.as_deref().map(SafeName::sanitize)
+            } else {
+                None
+            };
             Ok::<_, Error>(Wheel {
                 name: file.name.clone(),
                 version: file.version.clone(),
@@ -77,7 +107,11 @@ impl Locker<'_> {
                 blob,
             })
         };
-        stream::iter(releases).map(lock_release).buffered(CONCURRENT_REQUESTS).try_collect().await
+        stream::iter(releases)
+            .map(lock_release)
+            .buffered(CONCURRENT_REQUESTS)
+            .try_collect()
+            .await
     }
 
     /// Returns a file's size and SHA-256. It is downloaded only if its server does not give both.
@@ -93,7 +127,11 @@ impl Locker<'_> {
         let blob = self.download_and_hash(&file.address).await?;
         if file.sha256.is_some_and(|listed| listed != blob.sha256) {
             let message = format!("{} is not the file that its index lists", file.address);
-            return Err(Error::external(Cause::HashMismatch, message, "use another index"));
+            return Err(Error::external(
+                Cause::HashMismatch,
+                message,
+                "use another index",
+            ));
         }
         Ok(blob)
     }

@@ -38,7 +38,10 @@ impl RecipeLocks {
         if overrides.is_empty() {
             return Self::read(Lock::path_for(recipe), None);
         }
-        Self::read(overrides_lock_path(recipe, overrides), Some(Lock::path_for(recipe)))
+        Self::read(
+            overrides_lock_path(recipe, overrides),
+            Some(Lock::path_for(recipe)),
+        )
     }
 
     /// Opens the lock file for a command other than `cudabox lock`.
@@ -52,16 +55,37 @@ impl RecipeLocks {
         // The hash of the recipe's own lock is part of the name, so that the overrides start afresh
         // from that lock whenever it changes.
         let own_path = Lock::path_for(recipe);
-        let own_bytes = if own_path.exists() { fs::read(&own_path).ok_or_log("read the lock") } else { None };
+        let own_bytes = if own_path.exists() {
+            fs::read(&own_path).ok_or_log("read the lock")
+        } else {
+            None
+        };
         let own_hash = Sha256::of(own_bytes.unwrap_or_default());
         let recipe = recipe.canonicalize().io_context("find", recipe)?;
-        let name = Sha256::of(format!("{}\0{own_hash}\0{}", recipe.display(), overrides.join("\0")));
-        Self::read(Settings::load()?.cache.join(OVERRIDES_FOLDER).join(format!("{name}.lock")), Some(own_path))
+        let name = Sha256::of(format!(
+            "{}\0{own_hash}\0{}",
+            recipe.display(),
+            overrides.join("\0")
+        ));
+        Self::read(
+            Settings::load()?
+                .cache
+                .join(OVERRIDES_FOLDER)
+                .join(format!("{name}.lock")),
+            Some(own_path),
+        )
     }
 
     fn read(path: PathBuf, inherited: Option<PathBuf>) -> Result<Self> {
-        let inherited = inherited.map(|path| Lockfile::read(&path).map(|locks| (path, locks))).transpose()?;
-        Ok(Self { locks: Lockfile::read(&path)?, path, inherited, pending: RefCell::default() })
+        let inherited = inherited
+            .map(|path| Lockfile::read(&path).map(|locks| (path, locks)))
+            .transpose()?;
+        Ok(Self {
+            locks: Lockfile::read(&path)?,
+            path,
+            inherited,
+            pending: RefCell::default(),
+        })
     }
 
     /// Returns the file that holds the locks. That is the recipe's own lock file until the
@@ -75,7 +99,9 @@ impl RecipeLocks {
 
     /// Returns the recipe's lock as it was read from disk. It may be out of date.
     pub fn previous(&self, recipe: &Recipe) -> Option<&Lock> {
-        self.locks.of(recipe).or_else(|| self.inherited_locks()?.of(recipe))
+        self.locks
+            .of(recipe)
+            .or_else(|| self.inherited_locks()?.of(recipe))
     }
 
     fn inherited_locks(&self) -> Option<&Lockfile> {
@@ -85,7 +111,10 @@ impl RecipeLocks {
     /// Returns the lock of a matrix entry as it was read from disk. Without a matrix, `name` is
     /// empty.
     pub(super) fn of_entry(&self, name: &str) -> Option<&Lock> {
-        self.locks.0.get(name).or_else(|| self.inherited_locks()?.0.get(name))
+        self.locks
+            .0
+            .get(name)
+            .or_else(|| self.inherited_locks()?.0.get(name))
     }
 
     /// Records a recipe's lock, and returns true if it differs from the one that was read.
@@ -98,7 +127,9 @@ impl RecipeLocks {
         }
         let count = {
             let mut pending = self.pending.borrow_mut();
-            pending.locks.insert(lock_entry_name(recipe).into(), lock.clone());
+            pending
+                .locks
+                .insert(lock_entry_name(recipe).into(), lock.clone());
             pending.is_saved = false;
             pending.locks.len()
         };
@@ -127,14 +158,25 @@ impl RecipeLocks {
 
         // Another command may be locking other entries of the same file.
         let path = std::path::absolute(&self.path).io_context("find", &self.path)?;
-        let _guard = store.lock_key(CacheKey::of_text(format!("lock file {}", path.display()))).await?;
+        let _guard = store
+            .lock_key(CacheKey::of_text(format!("lock file {}", path.display())))
+            .await?;
         let mut pending = self.pending.borrow_mut();
         // A recipe without a matrix has one lock, under the empty name, which replaces the file.
-        let mut locks = if pending.locks.contains_key("") { Lockfile::default() } else { Lockfile::read(&self.path)? };
+        let mut locks = if pending.locks.contains_key("") {
+            Lockfile::default()
+        } else {
+            Lockfile::read(&self.path)?
+        };
         locks.0.extend(pending.locks.clone());
         let mut removed = Vec::new();
         if !locks.0.keys().all(is_obsolete) {
-            removed.extend(locks.0.extract_if(.., |name, _| is_obsolete(name)).map(|(name, _)| name));
+            removed.extend(
+                locks
+                    .0
+                    .extract_if(.., |name, _| is_obsolete(name))
+                    .map(|(name, _)| name),
+            );
         }
         locks.write(&self.path)?;
         pending.is_saved = true;
@@ -144,5 +186,8 @@ impl RecipeLocks {
 }
 
 fn overrides_lock_path(recipe: &Path, overrides: &[String]) -> PathBuf {
-    recipe.with_added_extension(format!("set-{}.lock", &Sha256::of(overrides.join("\0")).short()[..8]))
+    recipe.with_added_extension(format!(
+        "set-{}.lock",
+        &Sha256::of(overrides.join("\0")).short()[..8]
+    ))
 }

@@ -28,7 +28,10 @@ pub enum LockIntent {
 }
 
 /// Reads the recipes for a command that never locks. No image is inspected.
-pub fn read_recipes_as_locked(drafts: &[UnevaluatedRecipe], locks: Option<&RecipeLocks>) -> Result<Vec<Recipe>> {
+pub fn read_recipes_as_locked(
+    drafts: &[UnevaluatedRecipe],
+    locks: Option<&RecipeLocks>,
+) -> Result<Vec<Recipe>> {
     let read = |draft| {
         let lock = lock_of(draft, locks);
         match lock.and_then(|lock| read_if_up_to_date(draft, lock)) {
@@ -77,21 +80,45 @@ pub async fn read_recipes(
 }
 
 /// Returns what to ask of the draft's base image, or `None` if it need not be inspected.
-fn base_query(draft: &UnevaluatedRecipe, lock: Option<&Lock>, intent: LockIntent) -> Option<BaseQuery> {
+fn base_query(
+    draft: &UnevaluatedRecipe,
+    lock: Option<&Lock>,
+    intent: LockIntent,
+) -> Option<BaseQuery> {
     let (image, arch) = draft.base()?;
-    if intent == LockIntent::Check && (!draft.needs_base_inspection() || recorded_answers(draft, lock).is_some()) {
+    if intent == LockIntent::Check
+        && (!draft.needs_base_inspection() || recorded_answers(draft, lock).is_some())
+    {
         return None;
     }
     let update = intent == LockIntent::Update;
-    let previous = if update { None } else { lock.and_then(|lock| lock.base.clone()) };
-    Some(BaseQuery { image, arch, previous, update, needs_python: draft.mentions_python() })
+    let previous = if update {
+        None
+    } else {
+        lock.and_then(|lock| lock.base.clone())
+    };
+    Some(BaseQuery {
+        image,
+        arch,
+        previous,
+        update,
+        needs_python: draft.mentions_python(),
+    })
 }
 
 /// Answers `query`. An image that cannot be obtained is an error only if it `is_required`.
-async fn inspect_base(context: &Context, query: &BaseQuery, is_required: bool) -> Result<Option<BaseDefaults>> {
+async fn inspect_base(
+    context: &Context,
+    query: &BaseQuery,
+    is_required: bool,
+) -> Result<Option<BaseDefaults>> {
     let image = query.obtain_image(context).await;
     // Otherwise locking runs into the same error later, and reports it for this entry alone.
-    let image = if is_required { image? } else { image.ok_or_log("obtain the base image").flatten() };
+    let image = if is_required {
+        image?
+    } else {
+        image.ok_or_log("obtain the base image").flatten()
+    };
     match image {
         Some(image) => Ok(Some(query.answer(context, &image).await?)),
         None => Ok(None),
@@ -103,36 +130,53 @@ fn lock_of<'a>(draft: &UnevaluatedRecipe, locks: Option<&'a RecipeLocks>) -> Opt
 }
 
 /// Returns what the lock records about the base image, if the draft still names that image.
-fn recorded_answers<'a>(draft: &UnevaluatedRecipe, lock: Option<&'a Lock>) -> Option<&'a BaseDefaults> {
+fn recorded_answers<'a>(
+    draft: &UnevaluatedRecipe,
+    lock: Option<&'a Lock>,
+) -> Option<&'a BaseDefaults> {
     let (image, _) = draft.base()?;
     let lock = lock.filter(|lock| lock.base.as_ref().is_some_and(|base| base.is_for(&image)))?;
     lock.stack.base.as_ref()?.answers.as_ref()
 }
 
 fn read_without_inspecting_base(draft: &UnevaluatedRecipe, lock: Option<&Lock>) -> Result<Recipe> {
-    draft.evaluate(ProjectReader::Current, recorded_answers(draft, lock).unwrap_or(&BaseDefaults::default()))
+    draft.evaluate(
+        ProjectReader::Current,
+        recorded_answers(draft, lock).unwrap_or(&BaseDefaults::default()),
+    )
 }
 
 /// Reads the draft as it was read when `lock` was made. Returns `None` if the lock is out of date.
 fn read_if_up_to_date(draft: &UnevaluatedRecipe, lock: &Lock) -> Option<Recipe> {
-    let answers = recorded_answers(draft, Some(lock)).cloned().unwrap_or_default();
+    let answers = recorded_answers(draft, Some(lock))
+        .cloned()
+        .unwrap_or_default();
     let read_with = |reader| {
         // Only the cause is logged, because the message may quote a value from the recipe.
         let recipe = draft.evaluate(reader, &answers).and_then(|recipe| {
             lock.check_inputs_match(&recipe)?;
             Ok(recipe)
         });
-        recipe.inspect_err(|error| debug!(cause = ?error.finding.cause, "the lock does not match the recipe")).ok()
+        recipe
+            .inspect_err(
+                |error| debug!(cause = ?error.finding.cause, "the lock does not match the recipe"),
+            )
+            .ok()
     };
 
     let used_current_reader = lock.stack.project_reader.is_some_and(|version| version > 1);
-    let mut recipe = read_with(if used_current_reader { ProjectReader::Current } else { ProjectReader::First })?;
+    let mut recipe = read_with(if used_current_reader {
+        ProjectReader::Current
+    } else {
+        ProjectReader::First
+    })?;
     if recipe.evaluation.project == Some(ProjectReader::First) {
         if let Some(current) = read_with(ProjectReader::Current) {
             recipe = current;
         } else {
             let message = "the lock is used as it is, but was made without following all of the project's files";
-            let warning = Finding::warning(Cause::LockStale, message).with_fix("`cudabox lock` follows them");
+            let warning =
+                Finding::warning(Cause::LockStale, message).with_fix("`cudabox lock` follows them");
             recipe.notes = vec![warning.with_span(recipe.span_of("python"))];
         }
     }

@@ -12,22 +12,34 @@ use crate::resolve::hash_local;
 pub async fn check_up_to_date(lock: &Lock, recipe: &Recipe) -> Result<()> {
     lock.check_inputs_match(recipe)?;
     for (name, stage) in recipe.stage_recipes() {
-        check_local_files(lock.stage(name)?, &stage).await.map_err(|error| error_in_stage(name, error))?;
+        check_local_files(lock.stage(name)?, &stage)
+            .await
+            .map_err(|error| error_in_stage(name, error))?;
     }
     check_local_files(lock, recipe).await
 }
 
 async fn check_local_files(lock: &Lock, recipe: &Recipe) -> Result<()> {
     // Checking the stack is slow, and most recipes name no file.
-    let named_files =
-        recipe.cuda.toolkits.iter().map(|toolkit| &toolkit.file).chain(recipe.cudnn.iter().map(|cudnn| &cudnn.file));
+    let named_files = recipe
+        .cuda
+        .toolkits
+        .iter()
+        .map(|toolkit| &toolkit.file)
+        .chain(recipe.cudnn.iter().map(|cudnn| &cudnn.file));
     if named_files.flatten().next().is_none() {
         return Ok(());
     }
     for spec in layers::layer_specs(recipe, &lock.verdict(recipe).stack) {
-        if let Some(FileSource::Recipe(FileLocation::Path(path))) = spec.files.as_ref().and_then(LayerFiles::source) {
+        if let Some(FileSource::Recipe(FileLocation::Path(path))) =
+            spec.files.as_ref().and_then(LayerFiles::source)
+        {
             let blob = hash_local(path).await?;
-            if !lock.files.iter().any(|file| file.layer == spec.name && file.blob == blob) {
+            if !lock
+                .files
+                .iter()
+                .any(|file| file.layer == spec.name && file.blob == blob)
+            {
                 debug!("{} has changed since it was locked", path.display());
                 return Err(stale_lock_error(path.display().to_string()));
             }

@@ -25,34 +25,47 @@ pub async fn add_compiler_stage(
     if lock.stages.contains_key(&name) {
         return Ok(());
     }
-    let Some((target, target_lock)) = lock.first_without_compiler(recipe) else { return Ok(()) };
+    let Some((target, target_lock)) = lock.first_without_compiler(recipe) else {
+        return Ok(());
+    };
 
     let has_nvcc = target_lock.toolchain() == Toolchain::Nvcc
         && !target.has_cuda_from_base()
         && check::check(&compiler_stage_recipe(&target, target_lock, true)).is_possible();
     let stage = compiler_stage_recipe(&target, target_lock, has_nvcc);
     let previous_stage = previous.and_then(|previous| previous.stages.get(&name));
-    let preferred = preferred_versions(target_lock, &stage, if update { None } else { previous_stage });
+    let preferred = preferred_versions(
+        target_lock,
+        &stage,
+        if update { None } else { previous_stage },
+    );
     let stage_lock = resolve_stage(resolver, &stage, Some(&preferred), false)
         .await
         .map_err(|error| error_in_stage(&name, error.into()))?;
-    lock.stages.insert(name, stage_lock.keeping_date_if_unchanged(previous_stage));
+    lock.stages
+        .insert(name, stage_lock.keeping_date_if_unchanged(previous_stage));
     Ok(())
 }
 
 /// Decides, for the image and each other stage, which implicit sdists the compiler stage builds.
 pub fn assign_sdists(context: &Context, recipe: &Recipe, lock: &mut Lock, previous: Option<&Lock>) {
     let compiler_name = Ident::new_unchecked(EXTENSIONS_STAGE);
-    let Some(compiler) = lock.stages.get(&compiler_name).cloned() else { return };
+    let Some(compiler) = lock.stages.get(&compiler_name).cloned() else {
+        return;
+    };
     delegate_sdists(lock, &compiler);
     warn_of_missing_compilers(context, recipe, lock, &compiler);
 
-    for (name, stage) in recipe.stage_recipes().filter(|(name, _)| **name != compiler_name) {
+    for (name, stage) in recipe
+        .stage_recipes()
+        .filter(|(name, _)| **name != compiler_name)
+    {
         if let Some(stage_lock) = lock.stages.get_mut(name) {
             delegate_sdists(stage_lock, &compiler);
             warn_of_missing_compilers(context, &stage, stage_lock, &compiler);
-            *stage_lock =
-                stage_lock.clone().keeping_date_if_unchanged(previous.and_then(|previous| previous.stages.get(name)));
+            *stage_lock = stage_lock
+                .clone()
+                .keeping_date_if_unchanged(previous.and_then(|previous| previous.stages.get(name)));
         }
     }
 }
@@ -60,8 +73,15 @@ pub fn assign_sdists(context: &Context, recipe: &Recipe, lock: &mut Lock, previo
 /// Marks the sdists of `lock` that the `compiler` stage can build for it.
 fn delegate_sdists(lock: &mut Lock, compiler: &Lock) {
     let is_compatible = binary_interface(lock) == binary_interface(compiler);
-    for sdist in lock.extensions.iter_mut().filter(|extension| extension.needs.is_some()) {
-        sdist.in_stage = is_compatible && compiler.implicit_sdists().any(|other| other.blob == sdist.blob);
+    for sdist in lock
+        .extensions
+        .iter_mut()
+        .filter(|extension| extension.needs.is_some())
+    {
+        sdist.in_stage = is_compatible
+            && compiler
+                .implicit_sdists()
+                .any(|other| other.blob == sdist.blob);
     }
 }
 
@@ -75,17 +95,29 @@ fn warn_of_missing_compilers(context: &Context, recipe: &Recipe, lock: &Lock, co
             Some(Toolchain::Gcc) if !sdist.in_stage => "compiler",
             _ => continue,
         };
-        let message = format!("{} is compiled in an image that has no {missing_tool}", sdist.name);
+        let message = format!(
+            "{} is compiled in an image that has no {missing_tool}",
+            sdist.name
+        );
         let fix = "add a stage `extensions` with the same Python and frameworks, and with nvcc";
-        context.terminal.emit(Finding::warning(Cause::ToolUnavailable, message).with_fix(fix));
+        context
+            .terminal
+            .emit(Finding::warning(Cause::ToolUnavailable, message).with_fix(fix));
     }
 }
 
 /// Hashes what a compiled wheel depends on: the OS, Python, CUDA, the frameworks and numpy.
 fn binary_interface(lock: &Lock) -> CacheKey {
     let is_linked = |name: &str| Framework::of_wheel(name).is_some() || name == "numpy";
-    let linked: Vec<_> =
-        lock.wheels.iter().filter(|wheel| is_linked(wheel.name.as_ref())).map(|wheel| wheel.blob).collect();
+    let linked: Vec<_> = lock
+        .wheels
+        .iter()
+        .filter(|wheel| is_linked(wheel.name.as_ref()))
+        .map(|wheel| wheel.blob)
+        .collect();
     let cuda_major = lock.stack.cuda.first().map(|version| version.major());
-    CacheKey::new("binary interface", (lock.asked.get("os"), &lock.stack.python, cuda_major, linked))
+    CacheKey::new(
+        "binary interface",
+        (lock.asked.get("os"), &lock.stack.python, cuda_major, linked),
+    )
 }

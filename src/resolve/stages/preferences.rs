@@ -9,20 +9,33 @@ use crate::recipe::Recipe;
 /// stage's own `previous` lock fills the gaps.
 pub fn preferred_versions(image: &Lock, stage: &Recipe, previous: Option<&Lock>) -> Lock {
     let mut preferred = image.clone();
-    let Some(previous) = previous else { return preferred };
+    let Some(previous) = previous else {
+        return preferred;
+    };
 
     let stage_inputs = lock_inputs(stage);
-    if ["os", "base", "cuda"].iter().any(|key| image.asked.get(*key) != stage_inputs.get(*key)) {
+    if ["os", "base", "cuda"]
+        .iter()
+        .any(|key| image.asked.get(*key) != stage_inputs.get(*key))
+    {
         preferred.asked = previous.asked.clone();
         preferred.base = previous.base.clone();
         preferred.stack = previous.stack.clone();
         preferred.debs = previous.debs.clone();
     }
     add_missing(&mut preferred.debs, &previous.debs, |deb| deb.name.clone());
-    add_missing(&mut preferred.wheels, &previous.wheels, |wheel| (wheel.layer.clone(), wheel.name.clone()));
-    add_missing(&mut preferred.files, &previous.files, |file| (file.layer.clone(), file.name.clone()));
-    add_missing(&mut preferred.downloads, &previous.downloads, |download| download.url.clone());
-    add_missing(&mut preferred.images, &previous.images, |locked| locked.image.clone());
+    add_missing(&mut preferred.wheels, &previous.wheels, |wheel| {
+        (wheel.layer.clone(), wheel.name.clone())
+    });
+    add_missing(&mut preferred.files, &previous.files, |file| {
+        (file.layer.clone(), file.name.clone())
+    });
+    add_missing(&mut preferred.downloads, &previous.downloads, |download| {
+        download.url.clone()
+    });
+    add_missing(&mut preferred.images, &previous.images, |locked| {
+        locked.image.clone()
+    });
 
     // A stage may take an extension of the same name from another source, so it inherits only those
     // that it requests with the same line as the image.
@@ -31,10 +44,18 @@ pub fn preferred_versions(image: &Lock, stage: &Recipe, previous: Option<&Lock>)
     shared_lines.retain(|line| stage_lines.contains(line));
     preferred.extensions.retain(|extension| {
         extension.needs.is_some()
-            || extension_lines(&image.asked, &extension.name).any(|line| shared_lines.contains(line))
+            || extension_lines(&image.asked, &extension.name)
+                .any(|line| shared_lines.contains(line))
     });
-    add_missing(&mut preferred.extensions, &previous.extensions, |extension| extension.name.clone());
-    preferred.asked.insert("extensions".into(), [shared_lines, requested_extensions(&previous.asked)].concat());
+    add_missing(
+        &mut preferred.extensions,
+        &previous.extensions,
+        |extension| extension.name.clone(),
+    );
+    preferred.asked.insert(
+        "extensions".into(),
+        [shared_lines, requested_extensions(&previous.asked)].concat(),
+    );
     preferred
 }
 
@@ -44,6 +65,10 @@ fn requested_extensions(inputs: &LockInputs) -> Vec<String> {
 
 /// Appends the items of `more` whose key is not yet in `list`.
 fn add_missing<T: Clone, K: PartialEq>(list: &mut Vec<T>, more: &[T], key: impl Fn(&T) -> K) {
-    let missing: Vec<_> = more.iter().filter(|new| !list.iter().any(|old| key(old) == key(new))).cloned().collect();
+    let missing: Vec<_> = more
+        .iter()
+        .filter(|new| !list.iter().any(|old| key(old) == key(new)))
+        .cloned()
+        .collect();
     list.extend(missing);
 }

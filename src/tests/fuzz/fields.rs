@@ -14,8 +14,16 @@ use crate::recipe::{Recipe, schema};
 
 /// The word that every payload contains, by which it is found in the Dockerfile.
 const MARKER: &str = "planted";
-const PAYLOADS: [&str; 8] =
-    ["'planted", "\"planted", "$(planted)", "`planted`", ";planted", "\nRUN planted", "planted\\", "${planted}"];
+const PAYLOADS: [&str; 8] = [
+    "'planted",
+    "\"planted",
+    "$(planted)",
+    "`planted`",
+    ";planted",
+    "\nRUN planted",
+    "planted\\",
+    "${planted}",
+];
 
 /// A recipe that uses every key.
 const FULL_RECIPE: &str = r"
@@ -79,14 +87,19 @@ fn inject(value: &Value, payload: &str) -> Vec<(String, Value)> {
                 Some(name) => whole[name] = new,
                 None => whole[key.as_u64().unwrap() as usize] = new,
             }
-            (format!("/{}{path}", key.as_str().unwrap_or_default()), whole)
+            (
+                format!("/{}{path}", key.as_str().unwrap_or_default()),
+                whole,
+            )
         };
         Vec::from_iter(inject(inner, payload).into_iter().map(replace))
     };
     match value {
-        Value::Array(items) => {
-            items.iter().enumerate().flat_map(|(at, item)| inject_into_child(json!(at), item)).collect()
-        }
+        Value::Array(items) => items
+            .iter()
+            .enumerate()
+            .flat_map(|(at, item)| inject_into_child(json!(at), item))
+            .collect(),
         Value::Object(entries) => {
             let renamed = entries.keys().map(|key| {
                 let mut entries = entries.clone();
@@ -94,7 +107,13 @@ fn inject(value: &Value, payload: &str) -> Vec<(String, Value)> {
                 entries.insert(format!("{key}{payload}"), inner);
                 (format!("/{key} as a key"), entries.into())
             });
-            renamed.chain(entries.iter().flat_map(|(key, inner)| inject_into_child(json!(key), inner))).collect()
+            renamed
+                .chain(
+                    entries
+                        .iter()
+                        .flat_map(|(key, inner)| inject_into_child(json!(key), inner)),
+                )
+                .collect()
         }
         _ => {
             let text = value.as_str().map_or(value.to_string(), String::from);
@@ -103,17 +122,29 @@ fn inject(value: &Value, payload: &str) -> Vec<(String, Value)> {
                 text.replacen("/a/", &format!("/a{payload}/"), 1),
                 text.replacen("9'", &format!("9{payload}'"), 1),
             ];
-            variants.into_iter().filter(|new| *new != text).map(|new| (String::new(), new.into())).collect()
+            variants
+                .into_iter()
+                .filter(|new| *new != text)
+                .map(|new| (String::new(), new.into()))
+                .collect()
         }
     }
 }
 
 /// Parses the Dockerfile as Docker and a shell would, and asserts that `payload` is only data.
 fn assert_is_inert(dockerfile: &str, payload: &str, field: &str) {
-    for instruction in parse(dockerfile).unwrap().instructions.iter().filter(|it| it.text.contains(MARKER)) {
-        let words = instruction
-            .list()
-            .unwrap_or_else(|| split_words(&instruction.text, '\\').into_iter().map(String::from).collect());
+    for instruction in parse(dockerfile)
+        .unwrap()
+        .instructions
+        .iter()
+        .filter(|it| it.text.contains(MARKER))
+    {
+        let words = instruction.list().unwrap_or_else(|| {
+            split_words(&instruction.text, '\\')
+                .into_iter()
+                .map(String::from)
+                .collect()
+        });
         let mut marked = words.iter().filter(|word| word.contains(MARKER));
         let is_inert = match instruction.keyword {
             // Recipes deliberately expand `${NAME}` in the values of `env`.
@@ -125,25 +156,38 @@ fn assert_is_inert(dockerfile: &str, payload: &str, field: &str) {
                 let is_quoted = pattern!(r"\A([\w/.+=:~%@,-]|'[^']*'|\\')+[;)]?\z");
                 words[0] != MARKER && marked.all(|word| is_quoted.is_match(word))
             }
-            Keyword::Cmd | Keyword::Entrypoint | Keyword::Healthcheck => {
-                instruction.text.contains(&json!(format!("a{payload}")).to_string())
-            }
+            Keyword::Cmd | Keyword::Entrypoint | Keyword::Healthcheck => instruction
+                .text
+                .contains(&json!(format!("a{payload}")).to_string()),
             _ => marked.all(|word| {
-                expand(word, &DockerfileVariables::new(), ExpansionMode::Docker('\\'))
-                    .is_ok_and(|it| it.contains(payload))
+                expand(
+                    word,
+                    &DockerfileVariables::new(),
+                    ExpansionMode::Docker('\\'),
+                )
+                .is_ok_and(|it| it.contains(payload))
             }),
         };
-        assert!(is_inert, "{payload:?} in {field} gives {} {}", instruction.keyword, instruction.text);
+        assert!(
+            is_inert,
+            "{payload:?} in {field} gives {} {}",
+            instruction.keyword, instruction.text
+        );
     }
 }
 
 #[test]
 fn injected_text_in_a_recipe_is_rejected_or_inert() {
     let folder = tempfile::tempdir().unwrap();
-    let write = |name: &str, text: &str| write_atomically(&folder.path().join(name), text.as_bytes()).unwrap();
+    let write = |name: &str, text: &str| {
+        write_atomically(&folder.path().join(name), text.as_bytes()).unwrap()
+    };
     write("base.yaml", "os: noble");
     write("a/requirements.txt", "tqdm");
-    write("a/pyproject.toml", "[project]\nname = 'own'\noptional-dependencies = {a = []}");
+    write(
+        "a/pyproject.toml",
+        "[project]\nname = 'own'\noptional-dependencies = {a = []}",
+    );
     let render = |recipe: &Value| {
         let path = folder.path().join("r.yaml");
         std::fs::write(&path, recipe.to_string()).unwrap();
@@ -155,23 +199,39 @@ fn injected_text_in_a_recipe_is_rejected_or_inert() {
 
     // The recipe must use every key of the schema, so that new keys are tested too.
     let schema: Value = serde_json::from_str(&schema()).unwrap();
-    let parts = schema["definitions"].as_object().unwrap().iter().filter(|(name, _)| *name != "frameworks");
-    for keys in parts.map(|(_, part)| part).chain([&schema]).filter_map(|part| part["properties"].as_object()) {
+    let parts = schema["definitions"]
+        .as_object()
+        .unwrap()
+        .iter()
+        .filter(|(name, _)| *name != "frameworks");
+    for keys in parts
+        .map(|(_, part)| part)
+        .chain([&schema])
+        .filter_map(|part| part["properties"].as_object())
+    {
         for key in keys.keys() {
-            assert!(FULL_RECIPE.contains(&format!("{key}:")), "FULL_RECIPE lacks the key `{key}`");
+            assert!(
+                FULL_RECIPE.contains(&format!("{key}:")),
+                "FULL_RECIPE lacks the key `{key}`"
+            );
         }
     }
 
     let mut reached = 0;
     for payload in PAYLOADS {
         for (field, recipe) in inject(&whole, payload) {
-            let Ok(dockerfile) = render(&recipe) else { continue };
+            let Ok(dockerfile) = render(&recipe) else {
+                continue;
+            };
             reached += usize::from(dockerfile.contains(MARKER));
             assert_is_inert(&dockerfile, payload, &field);
         }
     }
     println!("{reached} reached the Dockerfile");
-    assert!(reached > PAYLOADS.len(), "only {reached} reached the Dockerfile");
+    assert!(
+        reached > PAYLOADS.len(),
+        "only {reached} reached the Dockerfile"
+    );
 }
 
 #[test]
@@ -181,8 +241,11 @@ fn injected_text_in_a_lock_is_rejected_or_inert() {
     let mut accepted = 0;
     for payload in ["'$(planted)", "\nRUN planted"] {
         for (field, lock) in inject(&whole, payload) {
-            let Ok(lock) = serde_json::from_value::<Lock>(lock) else { continue };
-            let Ok(dockerfile) = dockerfile_of(&recipe, &lock.verdict(&recipe).stack, Some(&lock)) else {
+            let Ok(lock) = serde_json::from_value::<Lock>(lock) else {
+                continue;
+            };
+            let Ok(dockerfile) = dockerfile_of(&recipe, &lock.verdict(&recipe).stack, Some(&lock))
+            else {
                 continue;
             };
             accepted += 1;

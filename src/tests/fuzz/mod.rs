@@ -33,17 +33,27 @@ use mutate::fuzz;
 
 /// Returns the contents of the files under `folder` whose names end in `suffix`.
 fn read_files(folder: &str, suffix: &str) -> Vec<String> {
-    let entries = walkdir::WalkDir::new(folder).sort_by_file_name().into_iter().map(|entry| entry.unwrap().into_path());
+    let entries = walkdir::WalkDir::new(folder)
+        .sort_by_file_name()
+        .into_iter()
+        .map(|entry| entry.unwrap().into_path());
     let paths = entries.filter(|path| path.to_string_lossy().ends_with(suffix));
-    paths.map(|path| fs::read_to_string(path).unwrap()).collect()
+    paths
+        .map(|path| fs::read_to_string(path).unwrap())
+        .collect()
 }
 
 /// Asserts that each finding is printed with no control characters except cudabox's own colours.
 /// Returns the findings' causes as the outcome.
 fn check_findings<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> String {
     let show = |finding: &Finding| {
-        let text = COLOUR.replace_all(&render_finding(finding), "").into_owned();
-        assert!(!text.contains(|c: char| c.is_control() && c != '\n' && c != '\t'), "{text:?}");
+        let text = COLOUR
+            .replace_all(&render_finding(finding), "")
+            .into_owned();
+        assert!(
+            !text.contains(|c: char| c.is_control() && c != '\n' && c != '\t'),
+            "{text:?}"
+        );
         finding.cause.to_string()
     };
     findings.into_iter().map(show).collect()
@@ -70,10 +80,19 @@ fn dockerfile_of(recipe: &Recipe, stack: &Stack, lock: Option<&Lock>) -> Result<
 fn check_rendering(recipe: &Recipe, lock: Option<&Lock>) -> String {
     let verdict = lock.map_or_else(|| check::check(recipe), |lock| lock.verdict(recipe));
     // Recipes with a `copy` step are not rendered, because that would read this crate's folder.
-    if !recipe.self_and_stages().flat_map(|it| &it.steps).any(|step| matches!(step, Step::Copy { .. })) {
+    if !recipe
+        .self_and_stages()
+        .flat_map(|it| &it.steps)
+        .any(|step| matches!(step, Step::Copy { .. }))
+    {
         match dockerfile_of(recipe, &verdict.stack, lock) {
             Ok(text) => {
-                assert!(!text.lines().any(|line| line.trim_start().starts_with("RUN planted")), "{text}");
+                assert!(
+                    !text
+                        .lines()
+                        .any(|line| line.trim_start().starts_with("RUN planted")),
+                    "{text}"
+                );
             }
             Err(error) => return check_error(&error),
         }
@@ -83,27 +102,39 @@ fn check_rendering(recipe: &Recipe, lock: Option<&Lock>) -> String {
 
 #[test]
 fn recipes() {
-    fuzz(150, [read_files("recipes", ".yaml"), read_files("tests/fixtures/formats", ".yaml")].concat(), |text| {
-        match Recipe::from_text("a.yaml", text) {
+    fuzz(
+        150,
+        [
+            read_files("recipes", ".yaml"),
+            read_files("tests/fixtures/formats", ".yaml"),
+        ]
+        .concat(),
+        |text| match Recipe::from_text("a.yaml", text) {
             Ok(recipe) => {
                 let embedded = recipe.to_yaml();
-                assert_eq!(Recipe::from_text("a.yaml", &embedded).unwrap().to_yaml(), embedded);
+                assert_eq!(
+                    Recipe::from_text("a.yaml", &embedded).unwrap().to_yaml(),
+                    embedded
+                );
                 check_rendering(&recipe, None)
             }
             Err(error) => check_error(&error),
-        }
-    });
+        },
+    );
 }
 
 #[test]
 fn dependency_fields() {
-    let field = "libc6 (>= 2.34) | musl:any, g++:amd64 (<< 4:13~), a (= 1.0-1+cuda12.9),\n b:i386 (> 1)";
+    let field =
+        "libc6 (>= 2.34) | musl:any, g++:amd64 (<< 4:13~), a (= 1.0-1+cuda12.9),\n b:i386 (> 1)";
     let stanza = format!(
         "Package: a\nVersion: 1:2-3\nArchitecture: all\nStatus: install ok installed\nEssential: yes\nDepends: {field}\n\
          Provides: b (= 1), c\nBreaks: d (<< 2)\nInstalled-Size: 5\n"
     );
     fuzz(2000, vec![field.into(), stanza], |text| {
-        let mut relations = Relation::parse_field(text, Arch::Amd64).unwrap_or_default().concat();
+        let mut relations = Relation::parse_field(text, Arch::Amd64)
+            .unwrap_or_default()
+            .concat();
         for package in DebPackage::parse_all(text, Origin::Base, Arch::Amd64).unwrap_or_default() {
             assert!(package.satisfies(&Relation::exactly(&package.name, &package.version)));
             relations.extend(package.depends().unwrap_or_default().concat());
@@ -111,8 +142,14 @@ fn dependency_fields() {
         }
         for relation in &relations {
             let text = relation.to_string();
-            assert!(text.chars().all(|c| c == ' ' || c.is_ascii_graphic()), "{text:?}");
-            assert_eq!(Relation::parse_field(&text, Arch::Amd64).unwrap(), [[relation.clone()]]);
+            assert!(
+                text.chars().all(|c| c == ' ' || c.is_ascii_graphic()),
+                "{text:?}"
+            );
+            assert_eq!(
+                Relation::parse_field(&text, Arch::Amd64).unwrap(),
+                [[relation.clone()]]
+            );
         }
         relations.len().to_string()
     });
@@ -121,10 +158,19 @@ fn dependency_fields() {
 /// Returns the words of `text` that parse as a `T`. Asserts that each value survives a round trip
 /// through its printed form, and that this form is safe on a shell command line.
 fn parse_words<T: FromStr + Display + PartialEq + Debug>(text: &str) -> Vec<T> {
-    let values: Vec<T> = text.split(' ').take(30).filter_map(|word| word.parse().ok()).collect();
+    let values: Vec<T> = text
+        .split(' ')
+        .take(30)
+        .filter_map(|word| word.parse().ok())
+        .collect();
     for value in &values {
         let printed = value.to_string();
-        assert!(printed.chars().all(|c| c.is_ascii_alphanumeric() || "+-.:~=/_@".contains(c)), "{printed:?}");
+        assert!(
+            printed
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "+-.:~=/_@".contains(c)),
+            "{printed:?}"
+        );
         assert_eq!(printed.parse().ok().as_ref(), Some(value));
     }
     values
@@ -145,7 +191,11 @@ fn versions() {
         ];
         let drivers = parse_words::<DriverVersion>(text);
         for (a, b) in drivers.iter().zip(drivers.iter().rev()) {
-            assert_eq!(a.is_below(b), a < b && !a.is_prefix_of(b) && !b.is_prefix_of(a), "{a} {b}");
+            assert_eq!(
+                a.is_below(b),
+                a < b && !a.is_prefix_of(b) && !b.is_prefix_of(a),
+                "{a} {b}"
+            );
         }
         let mut debs = parse_words::<DebVersion>(text);
         debs.sort();
@@ -163,7 +213,11 @@ fn sample_lock() -> (Recipe, String) {
         "pip=[tqdm, 'a @ git+https://example.com/a.git']",
         "steps=[{download: 'https://example.com/a', to: /a}, {copy: /a, from: 'a:1', to: /a}]",
     ];
-    let recipe = Recipe::load(&Path::new(folder).join("cudabox.yaml"), &overrides.map(String::from)).unwrap();
+    let recipe = Recipe::load(
+        &Path::new(folder).join("cudabox.yaml"),
+        &overrides.map(String::from),
+    )
+    .unwrap();
     let blob = format!("size = 1\nsha256 = \"{}\"", "a".repeat(64));
     let text = format!(
         "{}\n[[extension]]\nname = \"a\"\nversion = \"1.0\"\ncommit = \"abc\"\nfile = \"a.tar.gz\"\n{blob}\nagainst = [\"torch\"]\n\
@@ -178,33 +232,53 @@ fn sample_lock() -> (Recipe, String) {
 #[test]
 fn locks() {
     let (recipe, seed) = sample_lock();
-    fuzz(200, vec![seed], |text| match Lock::from_text("a.lock", text) {
-        Ok(lock) => {
-            assert_eq!(Lock::from_text("a.lock", &lock.to_text()).unwrap(), lock);
-            let description = SetupDescription::from_lock(&lock, Some(&recipe));
-            assert!(diff::compare(&description, &description).differences.is_empty());
-            check_rendering(&recipe, Some(&lock))
+    fuzz(200, vec![seed], |text| {
+        match Lock::from_text("a.lock", text) {
+            Ok(lock) => {
+                assert_eq!(Lock::from_text("a.lock", &lock.to_text()).unwrap(), lock);
+                let description = SetupDescription::from_lock(&lock, Some(&recipe));
+                assert!(
+                    diff::compare(&description, &description)
+                        .differences
+                        .is_empty()
+                );
+                check_rendering(&recipe, Some(&lock))
+            }
+            Err(error) => check_error(&error),
         }
-        Err(error) => check_error(&error),
     });
 }
 
 #[test]
 fn pasted_reports() {
-    let seeds =
-        [read_files("tests/fixtures/cases", "report.txt"), read_files("tests/fixtures/formats", "capture-1.txt")];
+    let seeds = [
+        read_files("tests/fixtures/cases", "report.txt"),
+        read_files("tests/fixtures/formats", "capture-1.txt"),
+    ];
     fuzz(60, seeds.concat(), |text| {
         let diagnosis = match doctor::diagnose(text) {
             Ok(diagnosis) => diagnosis,
             Err(error) => return check_error(&error),
         };
         let capture = Capture::find(text).ok().flatten();
-        let observed = capture.as_ref().map_or_else(|| observe::read(text), |capture| capture.to_setup(text));
+        let observed = capture
+            .as_ref()
+            .map_or_else(|| observe::read(text), |capture| capture.to_setup(text));
         let description = SetupDescription::from_report(&observed, capture.is_some());
-        assert!(diff::compare(&description, &description).differences.is_empty());
+        assert!(
+            diff::compare(&description, &description)
+                .differences
+                .is_empty()
+        );
         for aim in [ImportMode::Faithful, ImportMode::Fixed] {
-            match import::import(&ExistingSetup { observed: &observed, capture: capture.as_ref(), embedded: None }, aim)
-            {
+            match import::import(
+                &ExistingSetup {
+                    observed: &observed,
+                    capture: capture.as_ref(),
+                    embedded: None,
+                },
+                aim,
+            ) {
                 Ok(imported) => drop(check_findings(&imported.notes)),
                 // The error must have no source location, since the user never saw the generated
                 // recipe.
@@ -222,9 +296,17 @@ fn dockerfiles() {
     let out = &folder.path().join("cudabox.yaml");
     fuzz(
         150,
-        [read_files("tests/fixtures/dockerfiles", "Dockerfile"), read_files("benches/peers", "Dockerfile")].concat(),
+        [
+            read_files("tests/fixtures/dockerfiles", "Dockerfile"),
+            read_files("benches/peers", "Dockerfile"),
+        ]
+        .concat(),
         |text| {
-            let aim = if text.len() % 4 == 0 { ImportMode::Fixed } else { ImportMode::Faithful };
+            let aim = if text.len() % 4 == 0 {
+                ImportMode::Fixed
+            } else {
+                ImportMode::Faithful
+            };
             match dockerfile::import(
                 &dockerfile::DockerfileImport {
                     text,
@@ -237,12 +319,17 @@ fn dockerfiles() {
             ) {
                 Ok(imported) => {
                     fs::write(out, &imported.text).unwrap();
-                    Recipe::load(out, &[])
-                        .unwrap_or_else(|error| panic!("{}\n{}", error.finding.message, imported.text));
+                    Recipe::load(out, &[]).unwrap_or_else(|error| {
+                        panic!("{}\n{}", error.finding.message, imported.text)
+                    });
                     check_findings(&imported.notes)
                 }
                 Err(error) => {
-                    assert!(error.finding.message.contains("Dockerfile"), "{}", error.finding.message);
+                    assert!(
+                        error.finding.message.contains("Dockerfile"),
+                        "{}",
+                        error.finding.message
+                    );
                     check_error(&error)
                 }
             }

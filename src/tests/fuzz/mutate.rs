@@ -17,7 +17,18 @@ const TOKENS: &str = "\n¦\r¦\t¦ ¦\\\n¦\\¦\"¦'¦`¦$¦$$¦${¦}¦{¦[¦]¦
     ~¦+¦@¦%¦://¦\\n¦\\u001b[2J¦\\0¦\0¦\x1b[2J¦\x1b]0;a\x07¦\x7f¦\u{85}¦\u{9b}¦\u{a0}¦\u{2028}¦\u{feff}¦\u{ffff}¦é¦显¦İ¦٣¦🚀¦\
     \\nRUN planted ¦null¦true¦[]¦{}¦\"\"";
 /// Replacements for numbers, including ones that overflow.
-const NUMBERS: [&str; 10] = ["", "0", "00", "1", "7", "13", "999", "4294967295", "4294967296", "99999999999999999999"];
+const NUMBERS: [&str; 10] = [
+    "",
+    "0",
+    "00",
+    "1",
+    "7",
+    "13",
+    "999",
+    "4294967295",
+    "4294967296",
+    "99999999999999999999",
+];
 
 /// The SplitMix64 pseudo-random number generator.
 struct SplitMix64(u64);
@@ -48,7 +59,8 @@ impl SplitMix64 {
     fn mutate(&mut self, text: &mut Vec<char>, other: &[char], tokens: &[&str]) {
         let in_line: fn(&char) -> bool = |c| *c != '\n';
         // An edit works on an alphanumeric run, a word or a line.
-        let units: [fn(&char) -> bool; 3] = [|c| c.is_alphanumeric(), |c| !c.is_whitespace(), in_line];
+        let units: [fn(&char) -> bool; 3] =
+            [|c| c.is_alphanumeric(), |c| !c.is_whitespace(), in_line];
         let unit = *self.choose(&units);
         let at = self.below(text.len() + 1);
         let span = self.random_span(text, unit);
@@ -65,11 +77,21 @@ impl SplitMix64 {
             // Replace the span with a token.
             4 => (span, self.choose(tokens).chars().collect()),
             // Replace a number.
-            5 => (self.random_span(text, char::is_ascii_digit), self.choose(&NUMBERS).chars().collect()),
+            5 => (
+                self.random_span(text, char::is_ascii_digit),
+                self.choose(&NUMBERS).chars().collect(),
+            ),
             // Replace the span with one from the other input.
             6 => (span, other[self.random_span(other, unit)].into()),
             // Insert a line of the other input.
-            7 => (span.end..span.end, ['\n'].iter().chain(&other[self.random_span(other, in_line)]).copied().collect()),
+            7 => (
+                span.end..span.end,
+                ['\n']
+                    .iter()
+                    .chain(&other[self.random_span(other, in_line)])
+                    .copied()
+                    .collect(),
+            ),
             // Repeat the span.
             _ => (span.clone(), text[span].repeat(2 + self.below(30))),
         };
@@ -81,10 +103,15 @@ impl SplitMix64 {
 /// Runs `target` on `inputs` mutations of `seeds`. `target` must panic if it finds a bug, and
 /// otherwise return a summary of the outcome, by which new behaviour is recognised.
 pub fn fuzz(inputs: usize, seeds: Vec<String>, target: impl Fn(&str) -> String) {
-    let setting = |name| env::var(name).ok().map(|text| text.parse::<u64>().expect("a whole number"));
+    let setting = |name| {
+        env::var(name)
+            .ok()
+            .map(|text| text.parse::<u64>().expect("a whole number"))
+    };
     let limit = setting("CUDABOX_FUZZ_SECONDS").map(Duration::from_secs);
     let mut random = SplitMix64(setting("CUDABOX_FUZZ_SEED").unwrap_or(1));
-    let run = |text: &[char]| catch_unwind(AssertUnwindSafe(|| target(&String::from_iter(text)))).ok();
+    let run =
+        |text: &[char]| catch_unwind(AssertUnwindSafe(|| target(&String::from_iter(text)))).ok();
     let mut corpus: Vec<Vec<char>> = seeds.iter().map(|seed| seed.chars().collect()).collect();
     let tokens = Vec::from_iter(TOKENS.split('¦'));
     let mut outcomes = HashSet::new();
@@ -93,7 +120,11 @@ pub fn fuzz(inputs: usize, seeds: Vec<String>, target: impl Fn(&str) -> String) 
     let mut count = 0;
     while limit.map_or(count < inputs, |limit| start.elapsed() < limit) {
         // Half of the inputs start from a seed, because most of the kept inputs no longer parse.
-        let parents = if random.below(2) == 0 { &corpus[..seeds.len()] } else { &corpus };
+        let parents = if random.below(2) == 0 {
+            &corpus[..seeds.len()]
+        } else {
+            &corpus
+        };
         let mut text = random.choose(parents).clone();
         for _ in 0..*random.choose(&[1, 1, 2, 3, 8]) {
             let other = random.choose(&corpus);
@@ -110,17 +141,26 @@ pub fn fuzz(inputs: usize, seeds: Vec<String>, target: impl Fn(&str) -> String) 
         }
         count += 1;
     }
-    assert!(outcomes.len() > 1, "every input had the same outcome, so none reached the parser");
+    assert!(
+        outcomes.len() > 1,
+        "every input had the same outcome, so none reached the parser"
+    );
     println!("{count} inputs, {} kinds of outcome", outcomes.len());
 }
 
 /// Removes ever smaller chunks from `text` for as long as it still fails.
 fn shrink(mut text: Vec<char>, fails: impl Fn(&[char]) -> bool) -> Vec<char> {
-    for length in iter::successors(Some(text.len()), |length| (*length > 1).then_some(length / 2)) {
+    for length in iter::successors(Some(text.len()), |length| {
+        (*length > 1).then_some(length / 2)
+    }) {
         let mut at = 0;
         while at < text.len() {
             let shorter = [&text[..at], &text[text.len().min(at + length)..]].concat();
-            if fails(&shorter) { text = shorter } else { at += length }
+            if fails(&shorter) {
+                text = shorter
+            } else {
+                at += length
+            }
         }
     }
     text

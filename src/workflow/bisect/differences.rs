@@ -29,11 +29,24 @@ fn serialize_key<S: Serializer>(key: &BisectKey, serializer: S) -> Result<S::Ok,
 impl SetupDifference {
     /// Creates a difference, and hides any credential in its values.
     fn new(key: BisectKey, good: Option<String>, bad: Option<String>, is_in_recipe: bool) -> Self {
-        let variable = if let BisectKey::Variable(name) = &key { name.as_str() } else { "" };
-        let redact = |value: String| {
-            if credentials::is_secret_variable(variable, &value) { credentials::redacted(&value) } else { value }
+        let variable = if let BisectKey::Variable(name) = &key {
+            name.as_str()
+        } else {
+            ""
         };
-        Self { good: good.map(redact), bad: bad.map(redact), key, is_in_recipe }
+        let redact = |value: String| {
+            if credentials::is_secret_variable(variable, &value) {
+                credentials::redacted(&value)
+            } else {
+                value
+            }
+        };
+        Self {
+            good: good.map(redact),
+            bad: bad.map(redact),
+            key,
+            is_in_recipe,
+        }
     }
 }
 
@@ -46,7 +59,11 @@ pub struct SetupPair {
 
 impl SetupPair {
     pub fn new(good: BisectSide, bad: BisectSide) -> Self {
-        let mut pair = Self { good, bad, differences: Vec::new() };
+        let mut pair = Self {
+            good,
+            bad,
+            differences: Vec::new(),
+        };
         let mut differences = pair.key_differences();
         differences.extend(pair.step_differences());
         pair.differences = differences;
@@ -66,7 +83,12 @@ impl SetupPair {
             let is_in_recipe = good.requested != bad.requested;
             if is_in_recipe || self.locked_versions_differ(key, good, bad) {
                 let describe = |values| describe_values(key, values, is_in_recipe);
-                differences.push(SetupDifference::new(key.clone(), describe(good), describe(bad), is_in_recipe));
+                differences.push(SetupDifference::new(
+                    key.clone(),
+                    describe(good),
+                    describe(bad),
+                    is_in_recipe,
+                ));
             }
         }
         differences
@@ -86,10 +108,17 @@ impl SetupPair {
     fn step_differences(&self) -> Vec<SetupDifference> {
         let mut differences = Vec::new();
         for (position, (good, bad)) in self.aligned_steps().into_iter().enumerate() {
-            let is_same = good.zip(bad).is_some_and(|(good, bad)| is_same_step(good, bad));
+            let is_same = good
+                .zip(bad)
+                .is_some_and(|(good, bad)| is_same_step(good, bad));
             if !is_same {
                 let key = BisectKey::Step(position);
-                differences.push(SetupDifference::new(key, good.map(describe_step), bad.map(describe_step), true));
+                differences.push(SetupDifference::new(
+                    key,
+                    good.map(describe_step),
+                    bad.map(describe_step),
+                    true,
+                ));
             }
         }
         differences
@@ -106,7 +135,12 @@ impl SetupPair {
 
     /// Aligns the steps of the two recipes. Different steps in the same place count as one edit.
     pub(super) fn aligned_steps(&self) -> Vec<(Option<&Step>, Option<&Step>)> {
-        align(&self.good.recipe.steps, &self.bad.recipe.steps, is_same_step, true)
+        align(
+            &self.good.recipe.steps,
+            &self.bad.recipe.steps,
+            is_same_step,
+            true,
+        )
     }
 }
 
@@ -127,9 +161,21 @@ fn describe_values(key: &BisectKey, values: &KeyValues, is_in_recipe: bool) -> O
 /// Describes a step. A `copy` shows its full path, because the recipes may be in different places.
 fn describe_step(step: &Step) -> String {
     match step {
-        Step::Copy { from, to, span: place } => {
-            let from = CopySource { path: from.folder.join(&from.path), ..from.clone() };
-            Step::Copy { from, to: to.clone(), span: place.clone() }.to_string()
+        Step::Copy {
+            from,
+            to,
+            span: place,
+        } => {
+            let from = CopySource {
+                path: from.folder.join(&from.path),
+                ..from.clone()
+            };
+            Step::Copy {
+                from,
+                to: to.clone(),
+                span: place.clone(),
+            }
+            .to_string()
         }
         other => other.to_string(),
     }
@@ -139,7 +185,10 @@ fn is_same_step(a: &Step, b: &Step) -> bool {
     let identity = |step: &Step| match step {
         Step::Copy { from, to, .. } => {
             let path = from.folder.join(&from.path);
-            let path = path.canonicalize().ok_or_log("resolve a copied path").unwrap_or(path);
+            let path = path
+                .canonicalize()
+                .ok_or_log("resolve a copied path")
+                .unwrap_or(path);
             (Some(path), to.to_string(), from.mode)
         }
         other => (None, other.to_string(), None),
@@ -165,9 +214,17 @@ pub(super) fn align<'a, T>(
         });
         let (good_index, bad_index) = next_match.unwrap_or((good.len(), bad.len()));
 
-        let paired = if pair_unmatched { good_index.min(bad_index) } else { 0 };
+        let paired = if pair_unmatched {
+            good_index.min(bad_index)
+        } else {
+            0
+        };
         rows.extend((0..paired).map(|index| (good.get(index), bad.get(index))));
-        rows.extend(good[paired..good_index].iter().map(|item| (Some(item), None)));
+        rows.extend(
+            good[paired..good_index]
+                .iter()
+                .map(|item| (Some(item), None)),
+        );
         rows.extend(bad[paired..bad_index].iter().map(|item| (None, Some(item))));
         if next_match.is_none() {
             break;

@@ -16,12 +16,19 @@ pub struct MixedSetup<'a> {
 
 impl<'a> MixedSetup<'a> {
     pub fn new(pair: &'a SetupPair, mix: &DifferenceSet) -> Self {
-        let bad_keys = mix.iter().map(|index| &pair.differences[*index].key).collect();
+        let bad_keys = mix
+            .iter()
+            .map(|index| &pair.differences[*index].key)
+            .collect();
         Self { pair, bad_keys }
     }
 
     fn choose<T>(&self, key: &BisectKey, good: T, bad: T) -> T {
-        if self.bad_keys.contains(key) { bad } else { good }
+        if self.bad_keys.contains(key) {
+            bad
+        } else {
+            good
+        }
     }
 
     /// Returns the side that `key` is taken from.
@@ -30,9 +37,15 @@ impl<'a> MixedSetup<'a> {
     }
 
     /// Mixes a list: each item comes from the side that its key is taken from.
-    fn items<T: Clone>(&self, list: impl Fn(&BisectSide) -> &Vec<T>, key_of: impl Fn(&T) -> BisectKey) -> Vec<T> {
+    fn items<T: Clone>(
+        &self,
+        list: impl Fn(&BisectSide) -> &Vec<T>,
+        key_of: impl Fn(&T) -> BisectKey,
+    ) -> Vec<T> {
         let is_from_bad = |item: &T| self.bad_keys.contains(&key_of(item));
-        let good = list(&self.pair.good).iter().filter(|item| !is_from_bad(item));
+        let good = list(&self.pair.good)
+            .iter()
+            .filter(|item| !is_from_bad(item));
         let bad = list(&self.pair.bad).iter().filter(|item| is_from_bad(item));
         good.chain(bad).cloned().collect()
     }
@@ -81,7 +94,10 @@ impl<'a> MixedSetup<'a> {
         recipe.nccl = source(BisectKey::Nccl).nccl.clone();
         recipe.tensorrt = source(BisectKey::Tensorrt).tensorrt.clone();
         recipe.apt_sources = source(BisectKey::AptSources).apt_sources.clone();
-        recipe.apt = self.items(|side| &side.recipe.apt, |package| BisectKey::Apt(package.name.clone()));
+        recipe.apt = self.items(
+            |side| &side.recipe.apt,
+            |package| BisectKey::Apt(package.name.clone()),
+        );
     }
 
     /// Sets the interpreter and the Python packages.
@@ -92,22 +108,38 @@ impl<'a> MixedSetup<'a> {
 
         recipe.python = source(BisectKey::Python).python.clone();
         recipe.python_from_base = source(BisectKey::Python).python_from_base;
-        recipe.pip = self.items(|side| &side.recipe.pip, |line| BisectKey::for_project(line.name.as_ref()));
-        recipe.constraints =
-            self.items(|side| &side.recipe.constraints, |line| BisectKey::for_project(line.name.as_ref()));
-        recipe.overrides = self.items(|side| &side.recipe.overrides, |line| BisectKey::for_project(line.name.as_ref()));
-        recipe.extensions =
-            self.items(|side| &side.recipe.extensions, |extension| BisectKey::for_project(extension.name.as_ref()));
+        recipe.pip = self.items(
+            |side| &side.recipe.pip,
+            |line| BisectKey::for_project(line.name.as_ref()),
+        );
+        recipe.constraints = self.items(
+            |side| &side.recipe.constraints,
+            |line| BisectKey::for_project(line.name.as_ref()),
+        );
+        recipe.overrides = self.items(
+            |side| &side.recipe.overrides,
+            |line| BisectKey::for_project(line.name.as_ref()),
+        );
+        recipe.extensions = self.items(
+            |side| &side.recipe.extensions,
+            |extension| BisectKey::for_project(extension.name.as_ref()),
+        );
 
         recipe.indexes.clear();
         for name in good.indexes.keys().chain(bad.indexes.keys()) {
-            if let Some(index) = source(BisectKey::for_project(name.as_ref())).indexes.get(name) {
+            if let Some(index) = source(BisectKey::for_project(name.as_ref()))
+                .indexes
+                .get(name)
+            {
                 recipe.indexes.insert(name.clone(), index.clone());
             }
         }
         recipe.frameworks.clear();
         for name in good.frameworks.keys().chain(bad.frameworks.keys()) {
-            if let Some(request) = source(BisectKey::Pip(name.to_string())).frameworks.get(name) {
+            if let Some(request) = source(BisectKey::Pip(name.to_string()))
+                .frameworks
+                .get(name)
+            {
                 recipe.frameworks.insert(*name, request.clone());
             }
         }
@@ -121,21 +153,29 @@ impl<'a> MixedSetup<'a> {
 
         // A step from the other side may copy from a stage that only that side has.
         let chosen = &self.side(&BisectKey::Stages).recipe.stages;
-        let others =
-            good.stages.iter().chain(&bad.stages).filter(|stage| chosen.iter().all(|kept| kept.name != stage.name));
+        let others = good
+            .stages
+            .iter()
+            .chain(&bad.stages)
+            .filter(|stage| chosen.iter().all(|kept| kept.name != stage.name));
         recipe.stages = chosen.iter().chain(others).cloned().collect();
 
         // A variable may refer to an earlier one, so their order must be kept, as for steps.
         recipe.env.clear();
         for (good, bad) in align(&good.env, &bad.env, |(a, _), (b, _)| a == b, false) {
             if let Some((name, _)) = good.or(bad) {
-                recipe.env.extend(self.choose(&BisectKey::Variable(name.clone()), good, bad).cloned());
+                recipe.env.extend(
+                    self.choose(&BisectKey::Variable(name.clone()), good, bad)
+                        .cloned(),
+                );
             }
         }
 
         recipe.steps.clear();
         for (position, (good, bad)) in self.pair.aligned_steps().into_iter().enumerate() {
-            recipe.steps.extend(self.choose(&BisectKey::Step(position), good, bad).cloned());
+            recipe
+                .steps
+                .extend(self.choose(&BisectKey::Step(position), good, bad).cloned());
         }
     }
 
@@ -152,7 +192,11 @@ impl<'a> MixedSetup<'a> {
         lock.stack.cudnn = stack(BisectKey::Cudnn).cudnn.clone();
         lock.stack.cudnn_shared = stack(BisectKey::Cudnn).cudnn_shared;
         lock.stack.nccl = stack(BisectKey::Nccl).nccl.clone();
-        lock.stack.python = stack(BisectKey::Python).python.as_ref().or(any_python).cloned();
+        lock.stack.python = stack(BisectKey::Python)
+            .python
+            .as_ref()
+            .or(any_python)
+            .cloned();
         lock.stack.tensorrt = stack(BisectKey::Tensorrt).tensorrt.clone();
 
         lock.extensions = self.items_with_fallback(
@@ -160,11 +204,11 @@ impl<'a> MixedSetup<'a> {
             |extension| BisectKey::for_project(extension.name.as_ref()),
         );
         let inputs = |name: &str| &self.side(&BisectKey::for_project(name)).lock.asked;
-        let lines = lock
-            .extensions
-            .iter()
-            .flat_map(|extension| extension_lines(inputs(extension.name.as_ref()), &extension.name));
-        lock.asked.insert("extensions".into(), lines.cloned().collect());
+        let lines = lock.extensions.iter().flat_map(|extension| {
+            extension_lines(inputs(extension.name.as_ref()), &extension.name)
+        });
+        lock.asked
+            .insert("extensions".into(), lines.cloned().collect());
 
         lock.stages = self.side(&BisectKey::Stages).lock.stages.clone();
         lock.downloads = [&good.downloads[..], &bad.downloads].concat();
@@ -194,10 +238,25 @@ impl<'a> MixedSetup<'a> {
         }
 
         let preferred = self.preferences().debs;
-        let is_pinned = |name: &str| recipe.apt.iter().any(|package| package.name == name && package.version.is_some());
-        for deb in lock.debs.iter_mut().filter(|deb| is_from_distro(deb) && !is_pinned(deb.name.as_str())) {
-            if let Some(original) = preferred.iter().find(|other| other.name == deb.name && is_from_distro(other)) {
-                *deb = Deb { layer: deb.layer.clone(), ..original.clone() };
+        let is_pinned = |name: &str| {
+            recipe
+                .apt
+                .iter()
+                .any(|package| package.name == name && package.version.is_some())
+        };
+        for deb in lock
+            .debs
+            .iter_mut()
+            .filter(|deb| is_from_distro(deb) && !is_pinned(deb.name.as_str()))
+        {
+            if let Some(original) = preferred
+                .iter()
+                .find(|other| other.name == deb.name && is_from_distro(other))
+            {
+                *deb = Deb {
+                    layer: deb.layer.clone(),
+                    ..original.clone()
+                };
             }
         }
     }

@@ -44,35 +44,60 @@ pub async fn bisect(
     let count = pair.differences.len();
     if count == 0 {
         let fix = "`cudabox diff` also compares things outside the image, such as the driver";
-        return Err(Error::input("GOOD and BAD give the same image, so there is nothing to bisect", fix));
+        return Err(Error::input(
+            "GOOD and BAD give the same image, so there is nothing to bisect",
+            fix,
+        ));
     }
     terminal.status("Bisecting", pluralize(count, "difference"));
     let mut runner = TrialRunner::new(context, terminal, pair, test).await?;
     check_both_sides(&mut runner, count).await?;
 
-    let try_mix = async |mix: &DifferenceSet| runner.run(mix).await.map(|result| trial::outcome_of(&result));
+    let try_mix = async |mix: &DifferenceSet| {
+        runner
+            .run(mix)
+            .await
+            .map(|result| trial::outcome_of(&result))
+    };
     let culprits = search::search(count, try_mix).await?;
 
     let failing_run = runner.run(&culprits).await??;
     let changes = lock::changes(&pair.good.lock, &runner.lock(&culprits).await?);
     let changes = changes.iter().map(ToString::to_string).collect();
-    Ok(BisectResult { culprits, failing_run, changes, trials: runner.into_trials() })
+    Ok(BisectResult {
+        culprits,
+        failing_run,
+        changes,
+        trials: runner.into_trials(),
+    })
 }
 
 /// Checks that the command passes in the good setup and fails in the bad one.
 async fn check_both_sides(runner: &mut TrialRunner<'_>, count: usize) -> Result<()> {
-    let good = runner.run(&DifferenceSet::new()).await?.map_err(|error| cannot_build("GOOD", error))?;
+    let good = runner
+        .run(&DifferenceSet::new())
+        .await?
+        .map_err(|error| cannot_build("GOOD", error))?;
     if !good.succeeded() {
-        let message = format!("the command must pass in GOOD, but {}", trial::describe_exit(&good));
+        let message = format!(
+            "the command must pass in GOOD, but {}",
+            trial::describe_exit(&good)
+        );
         let fix = "give the setup that works first, and try the command with `cudabox run`";
         return Err(Error::input(message, fix).with_output(&good.output));
     }
 
-    let bad = runner.run(&(0..count).collect()).await?.map_err(|error| cannot_build("BAD", error))?;
+    let bad = runner
+        .run(&(0..count).collect())
+        .await?
+        .map_err(|error| cannot_build("BAD", error))?;
     if bad.succeeded() {
         let fix = "make it exit with a status other than 0 when the problem occurs; `cudabox diff` \
                    compares things outside the image, such as the driver";
-        return Err(Error::input("the command must fail in BAD, but it passed", fix).with_output(&bad.output));
+        return Err(
+            Error::input("the command must fail in BAD, but it passed", fix)
+                .with_output(&bad.output),
+        );
     }
     Ok(())
 }

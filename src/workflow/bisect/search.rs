@@ -28,8 +28,10 @@ pub async fn search<E>(
     count: usize,
     try_mix: impl AsyncFnMut(&DifferenceSet) -> Result<TrialOutcome, E>,
 ) -> Result<DifferenceSet, E> {
-    let outcomes =
-        BTreeMap::from([(DifferenceSet::new(), TrialOutcome::Passed), ((0..count).collect(), TrialOutcome::Failed)]);
+    let outcomes = BTreeMap::from([
+        (DifferenceSet::new(), TrialOutcome::Passed),
+        ((0..count).collect(), TrialOutcome::Failed),
+    ]);
     let mut search = CulpritSearch { try_mix, outcomes };
     let mut culprits = search.find_failing_set(count).await?;
     while let Some(smaller) = search.shrink(&culprits).await? {
@@ -84,7 +86,11 @@ impl<E, F: AsyncFnMut(&DifferenceSet) -> Result<TrialOutcome, E>> CulpritSearch<
     /// another one installable.
     async fn shrink(&mut self, culprits: &DifferenceSet) -> Result<Option<DifferenceSet>, E> {
         let without = |removed: &[usize]| {
-            culprits.iter().copied().filter(|index| !removed.contains(index)).collect::<DifferenceSet>()
+            culprits
+                .iter()
+                .copied()
+                .filter(|index| !removed.contains(index))
+                .collect::<DifferenceSet>()
         };
 
         let mut needed_to_install = Vec::new();
@@ -124,7 +130,10 @@ mod tests {
     use super::*;
 
     /// Runs a search, and returns its result and the number of mixes that were tried.
-    fn run(count: usize, outcome_of: impl Fn(&DifferenceSet) -> TrialOutcome) -> (DifferenceSet, usize) {
+    fn run(
+        count: usize,
+        outcome_of: impl Fn(&DifferenceSet) -> TrialOutcome,
+    ) -> (DifferenceSet, usize) {
         let mut tried = BTreeSet::from([DifferenceSet::new(), (0..count).collect()]);
         let found = futures::executor::block_on(search(count, async |mix: &DifferenceSet| {
             assert!(tried.insert(mix.clone()), "{mix:?} was tried twice");
@@ -134,14 +143,21 @@ mod tests {
     }
 
     fn fails_if(fails: bool) -> TrialOutcome {
-        if fails { TrialOutcome::Failed } else { TrialOutcome::Passed }
+        if fails {
+            TrialOutcome::Failed
+        } else {
+            TrialOutcome::Passed
+        }
     }
 
     #[test]
     fn one_of_30_takes_8_tries_wherever_it_is() {
         for culprit in 0..30 {
             let (found, tries) = run(30, |mix| fails_if(mix.contains(&culprit)));
-            assert!(found == DifferenceSet::from([culprit]) && tries <= 8, "{culprit}: {found:?} in {tries}");
+            assert!(
+                found == DifferenceSet::from([culprit]) && tries <= 8,
+                "{culprit}: {found:?} in {tries}"
+            );
         }
     }
 

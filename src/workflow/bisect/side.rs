@@ -76,7 +76,10 @@ impl fmt::Display for BisectKey {
 impl BisectKey {
     /// Returns the key of a Python package. All the packages of one framework share a key.
     pub fn for_project(name: &str) -> Self {
-        Self::Pip(Framework::of_project(name).map_or_else(|| name.to_owned(), |framework| framework.to_string()))
+        Self::Pip(
+            Framework::of_project(name)
+                .map_or_else(|| name.to_owned(), |framework| framework.to_string()),
+        )
     }
 
     /// Returns the key that decides the versions in a layer, if a single key does.
@@ -100,7 +103,11 @@ impl BisectKey {
     /// versions, so they share a key, which is the name of their directory in the archive.
     pub fn for_deb(deb: &Deb) -> Self {
         let key = if is_from_distro(deb) {
-            deb.path.as_str().rsplit('/').nth(1).map(|source| Self::Apt(source.into()))
+            deb.path
+                .as_str()
+                .rsplit('/')
+                .nth(1)
+                .map(|source| Self::Apt(source.into()))
         } else {
             Self::for_layer(&deb.layer)
         };
@@ -109,7 +116,10 @@ impl BisectKey {
 }
 
 pub fn is_from_distro(deb: &Deb) -> bool {
-    matches!(deb.source, Origin::Ubuntu | Origin::Debian | Origin::DebianSecurity)
+    matches!(
+        deb.source,
+        Origin::Ubuntu | Origin::Debian | Origin::DebianSecurity
+    )
 }
 
 /// Describes how an extension is compiled.
@@ -137,7 +147,11 @@ impl BisectSide {
     /// Returns the values of every key except the steps.
     pub fn values(&self) -> BTreeMap<BisectKey, KeyValues> {
         let mut values = BTreeMap::<_, KeyValues>::new();
-        for (key, text) in self.requested_settings().into_iter().chain(self.requested_items()) {
+        for (key, text) in self
+            .requested_settings()
+            .into_iter()
+            .chain(self.requested_items())
+        {
             values.entry(key).or_default().requested.insert(text);
         }
         for (key, text) in self.locked_values() {
@@ -149,7 +163,12 @@ impl BisectSide {
     /// Lists the recipe's keys that have a single value, as the lock's `[asked]` table spells them.
     fn requested_settings(&self) -> Vec<(BisectKey, String)> {
         let lock_input = |names: &[&str]| {
-            let words: Vec<_> = names.iter().filter_map(|name| self.lock.asked.get(*name)).flatten().cloned().collect();
+            let words: Vec<_> = names
+                .iter()
+                .filter_map(|name| self.lock.asked.get(*name))
+                .flatten()
+                .cloned()
+                .collect();
             (!words.is_empty()).then(|| words.join(", "))
         };
         let settings = [
@@ -159,7 +178,10 @@ impl BisectSide {
             (BisectKey::Gcc, lock_input(&["gcc"])),
             (BisectKey::Cuda, lock_input(&["cuda"])),
             (BisectKey::Profile, lock_input(&["profile"])),
-            (BisectKey::Static, self.recipe.cuda.keep_static.then(|| "true".into())),
+            (
+                BisectKey::Static,
+                self.recipe.cuda.keep_static.then(|| "true".into()),
+            ),
             (BisectKey::Compat, lock_input(&["compat"])),
             (BisectKey::Tools, lock_input(&["tools"])),
             (BisectKey::Cudnn, lock_input(&["cudnn"])),
@@ -168,7 +190,10 @@ impl BisectSide {
             (BisectKey::AptSources, lock_input(&["apt-sources"])),
             (BisectKey::Python, lock_input(&["python"])),
         ];
-        settings.into_iter().filter_map(|(key, text)| Some((key, text?))).collect()
+        settings
+            .into_iter()
+            .filter_map(|(key, text)| Some((key, text?)))
+            .collect()
     }
 
     /// Lists the recipe's packages, stages, image settings and variables.
@@ -190,17 +215,37 @@ impl BisectSide {
             items.push((BisectKey::for_project(line.name.as_ref()), line.to_string()));
         }
         for line in &recipe.overrides {
-            items.push((BisectKey::for_project(line.name.as_ref()), format!("override {line}")));
+            items.push((
+                BisectKey::for_project(line.name.as_ref()),
+                format!("override {line}"),
+            ));
         }
         for (name, index) in &recipe.indexes {
-            items.push((BisectKey::for_project(name.as_ref()), format!("from {index}")));
+            items.push((
+                BisectKey::for_project(name.as_ref()),
+                format!("from {index}"),
+            ));
         }
         for extension in &recipe.extensions {
-            items.push((BisectKey::for_project(extension.name.as_ref()), describe_extension(extension)));
+            items.push((
+                BisectKey::for_project(extension.name.as_ref()),
+                describe_extension(extension),
+            ));
         }
 
-        items.extend(recipe.stages.iter().map(|stage| (BisectKey::Stages, stage_fingerprint(stage))));
-        items.extend(recipe.image.lines().into_iter().map(|line| (BisectKey::Image, line)));
+        items.extend(
+            recipe
+                .stages
+                .iter()
+                .map(|stage| (BisectKey::Stages, stage_fingerprint(stage))),
+        );
+        items.extend(
+            recipe
+                .image
+                .lines()
+                .into_iter()
+                .map(|line| (BisectKey::Image, line)),
+        );
         for (name, value) in &recipe.env {
             items.push((BisectKey::Variable(name.clone()), value.to_string()));
         }
@@ -216,18 +261,45 @@ impl BisectSide {
             values.push((BisectKey::Os, Sha256::of(base.layers.concat()).short()));
         }
 
-        values.extend(stack.cuda.iter().map(|version| (BisectKey::Cuda, version.to_string())));
-        values.extend(stack.nccl.iter().map(|version| (BisectKey::Nccl, version.to_string())));
-        values.extend(stack.tensorrt.iter().map(|version| (BisectKey::Tensorrt, version.to_string())));
-        values.extend(stack.python.iter().map(|version| (BisectKey::Python, version.to_string())));
+        values.extend(
+            stack
+                .cuda
+                .iter()
+                .map(|version| (BisectKey::Cuda, version.to_string())),
+        );
+        values.extend(
+            stack
+                .nccl
+                .iter()
+                .map(|version| (BisectKey::Nccl, version.to_string())),
+        );
+        values.extend(
+            stack
+                .tensorrt
+                .iter()
+                .map(|version| (BisectKey::Tensorrt, version.to_string())),
+        );
+        values.extend(
+            stack
+                .python
+                .iter()
+                .map(|version| (BisectKey::Python, version.to_string())),
+        );
         if let Some(version) = &stack.cudnn {
             // A shared cuDNN has the version of its wheel, which is a key of its own.
-            let text = if stack.cudnn_shared { "its wheel".into() } else { version.to_string() };
+            let text = if stack.cudnn_shared {
+                "its wheel".into()
+            } else {
+                version.to_string()
+            };
             values.push((BisectKey::Cudnn, text));
         }
 
         for extension in &lock.extensions {
-            values.push((BisectKey::for_project(extension.name.as_ref()), extension.blob.sha256.short()));
+            values.push((
+                BisectKey::for_project(extension.name.as_ref()),
+                extension.blob.sha256.short(),
+            ));
         }
         for deb in &lock.debs {
             if let key @ BisectKey::Apt(_) = BisectKey::for_deb(deb) {

@@ -9,45 +9,100 @@ use crate::plan::lock::Lock;
 use crate::recipe::{Recipe, Step};
 
 fn fixture_lock() -> Lock {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/formats/lock-1/cudabox.yaml.lock");
+    let path = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/fixtures/formats/lock-1/cudabox.yaml.lock");
     Lock::read(&path).unwrap().unwrap()
 }
 
 fn side(keys: &str, lock: Lock) -> BisectSide {
-    BisectSide { recipe: Recipe::from_text("a.yaml", &format!("os: debian 12\ncuda: 12.9\n{keys}")).unwrap(), lock }
+    BisectSide {
+        recipe: Recipe::from_text("a.yaml", &format!("os: debian 12\ncuda: 12.9\n{keys}")).unwrap(),
+        lock,
+    }
 }
 
 fn difference_names(pair: &SetupPair) -> Vec<String> {
-    pair.differences.iter().map(|difference| difference.key.to_string()).collect()
+    pair.differences
+        .iter()
+        .map(|difference| difference.key.to_string())
+        .collect()
 }
 
 fn scripts(recipe: &Recipe) -> String {
-    recipe.steps.iter().map(|step| if let Step::Run { script, .. } = step { script.as_str() } else { "?" }).collect()
+    recipe
+        .steps
+        .iter()
+        .map(|step| {
+            if let Step::Run { script, .. } = step {
+                script.as_str()
+            } else {
+                "?"
+            }
+        })
+        .collect()
 }
 
 #[test]
 fn steps_keep_their_order_and_an_edit_is_one_difference() {
     let steps = |scripts: &str| {
-        let items: Vec<_> = scripts.chars().map(|script| format!("{{run: {script}}}")).collect();
+        let items: Vec<_> = scripts
+            .chars()
+            .map(|script| format!("{{run: {script}}}"))
+            .collect();
         side(&format!("steps: [{}]", items.join(", ")), fixture_lock())
     };
-    for (good, bad, count) in [("abc", "axc", 1), ("ac", "abc", 1), ("abc", "", 3), ("ab", "ba", 2), ("aa", "a", 1)] {
+    for (good, bad, count) in [
+        ("abc", "axc", 1),
+        ("ac", "abc", 1),
+        ("abc", "", 3),
+        ("ab", "ba", 2),
+        ("aa", "a", 1),
+    ] {
         let pair = SetupPair::new(steps(good), steps(bad));
         assert_eq!(pair.differences.len(), count, "{good} {bad}");
-        assert_eq!(scripts(&MixedSetup::new(&pair, &DifferenceSet::new()).recipe()), good);
-        assert_eq!(scripts(&MixedSetup::new(&pair, &(0..count).collect()).recipe()), bad);
+        assert_eq!(
+            scripts(&MixedSetup::new(&pair, &DifferenceSet::new()).recipe()),
+            good
+        );
+        assert_eq!(
+            scripts(&MixedSetup::new(&pair, &(0..count).collect()).recipe()),
+            bad
+        );
     }
 }
 
 #[test]
 fn a_mix_takes_each_key_from_one_side() {
-    let good = side("apt: [git, vim]\npip: [numpy<2]\nenv: {A: 1, B: $A, C: ''}", fixture_lock());
-    let bad = side("apt: [Git, curl]\npip: [NumPy>=2]\nenv: {A: 2, NEW: 3, B: '${A}'}", fixture_lock());
+    let good = side(
+        "apt: [git, vim]\npip: [numpy<2]\nenv: {A: 1, B: $A, C: ''}",
+        fixture_lock(),
+    );
+    let bad = side(
+        "apt: [Git, curl]\npip: [NumPy>=2]\nenv: {A: 2, NEW: 3, B: '${A}'}",
+        fixture_lock(),
+    );
     let pair = SetupPair::new(good, bad);
-    assert_eq!(difference_names(&pair), ["apt.curl", "apt.vim", "pip.numpy", "env.A", "env.C", "env.NEW"]);
+    assert_eq!(
+        difference_names(&pair),
+        [
+            "apt.curl",
+            "apt.vim",
+            "pip.numpy",
+            "env.A",
+            "env.C",
+            "env.NEW"
+        ]
+    );
     let recipe = MixedSetup::new(&pair, &DifferenceSet::from([1, 2, 5])).recipe();
-    assert_eq!((recipe.apt.len(), recipe.pip[0].to_string()), (1, "numpy>=2".into()));
-    let env: Vec<_> = recipe.env.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    assert_eq!(
+        (recipe.apt.len(), recipe.pip[0].to_string()),
+        (1, "numpy>=2".into())
+    );
+    let env: Vec<_> = recipe
+        .env
+        .iter()
+        .map(|(name, value)| format!("{name}={value}"))
+        .collect();
     assert_eq!(env, ["A=1", "NEW=3", "B=${A}", "C="]);
 }
 
@@ -59,7 +114,9 @@ fn a_deb_that_the_mirror_has_dropped_is_still_tried() {
             let mut deb = lock.debs[0].clone();
             deb.name = name.parse().unwrap();
             deb.version = version.parse().unwrap();
-            deb.path = format!("pool/main/c/curl/{name}_{version}.deb").parse().unwrap();
+            deb.path = format!("pool/main/c/curl/{name}_{version}.deb")
+                .parse()
+                .unwrap();
             deb.source = Origin::Debian;
             lock.debs.push(deb);
         }
@@ -76,8 +133,14 @@ fn a_deb_that_the_mirror_has_dropped_is_still_tried() {
             let mixed = MixedSetup::new(&pair, &mix);
             let mut solved = with_curl("9");
             mixed.restore_debs(&mixed.recipe(), &mut solved);
-            let curl = solved.debs.iter().filter(|deb| deb.name.as_str().contains("curl"));
-            assert_eq!(curl.map(|deb| deb.version.as_str()).collect::<Vec<_>>(), [expected; 2]);
+            let curl = solved
+                .debs
+                .iter()
+                .filter(|deb| deb.name.as_str().contains("curl"));
+            assert_eq!(
+                curl.map(|deb| deb.version.as_str()).collect::<Vec<_>>(),
+                [expected; 2]
+            );
         }
     }
 }
@@ -90,10 +153,21 @@ fn a_shared_cudnn_differs_from_a_copy_but_not_from_another_wheel() {
         lock.stack.cudnn_shared = shared;
         side("cudnn: 9", lock)
     };
-    assert_eq!(difference_names(&SetupPair::new(with_cudnn("9.10.2", true), with_cudnn("9.19.0", true))), [""; 0]);
+    assert_eq!(
+        difference_names(&SetupPair::new(
+            with_cudnn("9.10.2", true),
+            with_cudnn("9.19.0", true)
+        )),
+        [""; 0]
+    );
     let pair = SetupPair::new(with_cudnn("9.10.2", false), with_cudnn("9.10.2", true));
     assert_eq!(difference_names(&pair), ["cudnn"]);
-    assert!(MixedSetup::new(&pair, &DifferenceSet::from([0])).preferences().stack.cudnn_shared);
+    assert!(
+        MixedSetup::new(&pair, &DifferenceSet::from([0]))
+            .preferences()
+            .stack
+            .cudnn_shared
+    );
 }
 
 #[test]
@@ -102,8 +176,14 @@ fn an_applications_keys_are_differences_too() {
     let bad = "pip: [{name: ops==2, from: source}]\nimage: {workdir: /app}\nstages: {build: }
 steps: [{copy: /a, from: build, to: /a}]";
     let pair = SetupPair::new(good, side(bad, fixture_lock()));
-    assert_eq!(difference_names(&pair), ["pip.ops", "stages", "image", "step"]);
+    assert_eq!(
+        difference_names(&pair),
+        ["pip.ops", "stages", "image", "step"]
+    );
     let recipe = MixedSetup::new(&pair, &DifferenceSet::from([0, 3])).recipe();
-    assert_eq!((recipe.extensions[0].to_string(), &recipe.image.workdir), ("ops==2".into(), &None));
+    assert_eq!(
+        (recipe.extensions[0].to_string(), &recipe.image.workdir),
+        ("ops==2".into(), &None)
+    );
     assert!(recipe.stage("build").is_some(), "the step needs it");
 }

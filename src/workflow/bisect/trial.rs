@@ -18,7 +18,9 @@ use crate::build;
 use crate::host::docker::{Engine, ExecOutput, ExecStatus, ImageId, OutputChunk};
 use crate::host::interactive::{self, ContainerProgram};
 use crate::host::{Context, Terminal};
-use crate::model::{CacheKey, Cause, Error, ExitClass, ImageRef, LogError, OutputTail, Result, Sha256};
+use crate::model::{
+    CacheKey, Cause, Error, ExitClass, ImageRef, LogError, OutputTail, Result, Sha256,
+};
 use crate::plan::LockedRecipe;
 use crate::plan::lock::Lock;
 use crate::workflow::pipeline;
@@ -82,7 +84,11 @@ impl<'a> TrialRunner<'a> {
         test: &'a TestCommand<'a>,
     ) -> Result<Self> {
         let run_id = Sha256::of(format!("{} {}", process::id(), Timestamp::now()));
-        let images = TrialImages { engine: context.engine().await?, run_id, tags: Vec::new() };
+        let images = TrialImages {
+            engine: context.engine().await?,
+            run_id,
+            tags: Vec::new(),
+        };
         let mut runner = Self {
             context,
             terminal,
@@ -95,15 +101,21 @@ impl<'a> TrialRunner<'a> {
         };
 
         let all_differences = (0..pair.differences.len()).collect();
-        runner.locks.insert(runner.affecting_lock(&all_differences), Ok(pair.bad.lock.clone()));
-        runner.locks.insert(DifferenceSet::new(), Ok(pair.good.lock.clone()));
+        runner.locks.insert(
+            runner.affecting_lock(&all_differences),
+            Ok(pair.bad.lock.clone()),
+        );
+        runner
+            .locks
+            .insert(DifferenceSet::new(), Ok(pair.good.lock.clone()));
         Ok(runner)
     }
 
     /// Returns those differences of `mix` that can change its lock.
     fn affecting_lock(&self, mix: &DifferenceSet) -> DifferenceSet {
         let has_locked_steps = |lock: &Lock| !lock.downloads.is_empty() || !lock.images.is_empty();
-        let steps_affect_lock = has_locked_steps(&self.pair.good.lock) || has_locked_steps(&self.pair.bad.lock);
+        let steps_affect_lock =
+            has_locked_steps(&self.pair.good.lock) || has_locked_steps(&self.pair.bad.lock);
         let affects_lock = |index: &usize| match self.pair.differences[*index].key {
             BisectKey::Variable(_) => false,
             BisectKey::Step(_) => steps_affect_lock,
@@ -123,7 +135,8 @@ impl<'a> TrialRunner<'a> {
 
         let setup = MixedSetup::new(self.pair, mix);
         let recipe = setup.recipe();
-        let mut result = pipeline::lock(self.context, &recipe, Some(&setup.preferences()), false).await;
+        let mut result =
+            pipeline::lock(self.context, &recipe, Some(&setup.preferences()), false).await;
         if let Ok(lock) = &mut result {
             setup.restore_debs(&recipe, lock);
         }
@@ -148,11 +161,19 @@ impl<'a> TrialRunner<'a> {
         if self.trials.iter().all(|trial| trial.mix != *mix) {
             match &result {
                 Ok(ran) if ran.succeeded() => self.terminal.status("Passed", name),
-                Ok(ran) => self.terminal.status("Failed", format!("{name}: {}", describe_exit(ran))),
-                Err(error) => self.terminal.status("Skipped", format!("{name}: {}", error.finding.message)),
+                Ok(ran) => self
+                    .terminal
+                    .status("Failed", format!("{name}: {}", describe_exit(ran))),
+                Err(error) => self
+                    .terminal
+                    .status("Skipped", format!("{name}: {}", error.finding.message)),
             }
             let was_built = self.results.len() > builds_before;
-            self.trials.push(BisectTrial { mix: mix.clone(), outcome: outcome_of(&result), was_built });
+            self.trials.push(BisectTrial {
+                mix: mix.clone(),
+                outcome: outcome_of(&result),
+                was_built,
+            });
         }
         Ok(result)
     }
@@ -163,15 +184,23 @@ impl<'a> TrialRunner<'a> {
         match mix.first() {
             None => "GOOD".into(),
             Some(_) if mix.len() == count => "BAD".into(),
-            Some(only) if mix.len() == 1 => format!("GOOD with {}", self.pair.differences[*only].key),
+            Some(only) if mix.len() == 1 => {
+                format!("GOOD with {}", self.pair.differences[*only].key)
+            }
             Some(_) => format!("GOOD with {} of the {count} differences", mix.len()),
         }
     }
 
     async fn build_and_test(&mut self, mix: &DifferenceSet, lock: &Lock) -> Result<TrialResult> {
         // Two mixes give the same image if the resolver had to undo a difference in versions.
-        let recipe_changes: Vec<_> = mix.iter().filter(|index| self.pair.differences[**index].is_in_recipe).collect();
-        let undated_lock = Lock { date: Default::default(), ..lock.clone() };
+        let recipe_changes: Vec<_> = mix
+            .iter()
+            .filter(|index| self.pair.differences[**index].is_in_recipe)
+            .collect();
+        let undated_lock = Lock {
+            date: Default::default(),
+            ..lock.clone()
+        };
         let key = CacheKey::new("bisect trial", (recipe_changes, undated_lock.to_text()));
         if let Some(result) = self.results.get(&key) {
             tracing::debug!(%key, "reusing the result of an identical image");
@@ -197,21 +226,30 @@ impl<'a> TrialRunner<'a> {
     async fn run_command(&self, image: &ImageId) -> Result<ExecOutput> {
         tracing::debug!(%image, "running the test command");
         let program = ContainerProgram::Direct(self.test.command.to_vec());
-        let container = interactive::create_container(self.context, image, program, self.test.options).await?;
+        let container =
+            interactive::create_container(self.context, image, program, self.test.options).await?;
 
         // The builds' findings are hidden, but the user must know if the command has no GPU.
         let findings = self.context.terminal.findings();
-        if let Some(no_gpu) = findings.into_iter().find(|finding| finding.cause == Cause::NoGpu) {
+        if let Some(no_gpu) = findings
+            .into_iter()
+            .find(|finding| finding.cause == Cause::NoGpu)
+        {
             self.terminal.emit(no_gpu);
         }
 
         let status = container.status();
         let (mut stdin, mut chunks) = container.start().await?;
-        stdin.shutdown().await.log_error("close the command's stdin");
+        stdin
+            .shutdown()
+            .await
+            .log_error("close the command's stdin");
 
         let mut output = OutputTail::default();
         let wait_for_exit = async {
-            while let Some(OutputChunk::Stdout(bytes) | OutputChunk::Stderr(bytes)) = chunks.next().await {
+            while let Some(OutputChunk::Stdout(bytes) | OutputChunk::Stderr(bytes)) =
+                chunks.next().await
+            {
                 self.terminal.detail(&String::from_utf8_lossy(&bytes));
                 output.push(&bytes);
             }
@@ -221,7 +259,10 @@ impl<'a> TrialRunner<'a> {
             Ok(status) => ExecStatus::Exited(status?.into()),
             Err(_) => ExecStatus::TimedOut(self.test.timeout),
         };
-        Ok(ExecOutput { status: ending, output: output.text() })
+        Ok(ExecOutput {
+            status: ending,
+            output: output.text(),
+        })
     }
 
     pub fn into_trials(self) -> Vec<BisectTrial> {
@@ -231,7 +272,11 @@ impl<'a> TrialRunner<'a> {
 
 /// Turns an error that the mix caused into a skipped trial. An external error stays an error.
 fn skip_unless_external(error: Error) -> Result<TrialResult> {
-    if error.exit_class == ExitClass::External { Err(error) } else { Ok(Err(error)) }
+    if error.exit_class == ExitClass::External {
+        Err(error)
+    } else {
+        Ok(Err(error))
+    }
 }
 
 /// The temporary tags of the trials' images, which are removed on drop.
@@ -246,7 +291,11 @@ struct TrialImages<'a> {
 
 impl TrialImages<'_> {
     fn new_tag(&mut self, key: CacheKey) -> ImageRef {
-        let tag = ImageRef::new_unchecked(format!("cudabox-bisect:{}-{}", self.run_id.short(), key.short()));
+        let tag = ImageRef::new_unchecked(format!(
+            "cudabox-bisect:{}-{}",
+            self.run_id.short(),
+            key.short()
+        ));
         self.tags.extend([tag.clone(), build::unfinished_tag(&tag)]);
         tag
     }

@@ -63,18 +63,31 @@ impl CopiedTree {
             }
             let kind = match kind {
                 LocalFileKind::Folder => CopiedEntryKind::Folder,
-                LocalFileKind::Link(target) => CopiedEntryKind::Link { target: portable_path(target)? },
+                LocalFileKind::Link(target) => CopiedEntryKind::Link {
+                    target: portable_path(target)?,
+                },
                 LocalFileKind::File { mode } => {
                     let source = copied.source(path);
                     let blob = Blob::of_file(&source).io_context("read", &source)?;
                     sources.insert(blob.sha256, source);
-                    CopiedEntryKind::File { executable: mode & 0o100 != 0, rank: rank as u32, blob }
+                    CopiedEntryKind::File {
+                        executable: mode & 0o100 != 0,
+                        rank: rank as u32,
+                        blob,
+                    }
                 }
             };
-            entries.push(CopiedEntry { path: portable_path(path)?, kind });
+            entries.push(CopiedEntry {
+                path: portable_path(path)?,
+                kind,
+            });
         }
 
-        let tree = Self { is_folder: copied.is_folder, entries, mode: copied.mode };
+        let tree = Self {
+            is_folder: copied.is_folder,
+            entries,
+            mode: copied.mode,
+        };
         let fix = "a bundle cannot hold that: list it in .dockerignore, and make the link in a `run` step";
         tree.check().map_err(|reason| Error::input(reason, fix))?;
         Ok(tree)
@@ -90,7 +103,15 @@ impl CopiedTree {
 
     /// Checks that no path or link leads outside the tree.
     pub fn check(&self) -> Result<(), String> {
-        if !self.is_folder && !matches!(self.entries[..], [CopiedEntry { kind: CopiedEntryKind::File { .. }, .. }]) {
+        if !self.is_folder
+            && !matches!(
+                self.entries[..],
+                [CopiedEntry {
+                    kind: CopiedEntryKind::File { .. },
+                    ..
+                }]
+            )
+        {
             return Err("a `copy` of a single file does not hold exactly one regular file".into());
         }
         for CopiedEntry { path, kind } in &self.entries {
@@ -100,7 +121,9 @@ impl CopiedTree {
             if let CopiedEntryKind::Link { target } = kind
                 && !link_stays_inside(path, target)
             {
-                return Err(format!("the link `{path}` leads outside its folder, to `{target}`"));
+                return Err(format!(
+                    "the link `{path}` leads outside its folder, to `{target}`"
+                ));
             }
         }
         Ok(())
@@ -114,14 +137,22 @@ impl CopiedTree {
         fs::create_dir_all(root)?;
         for CopiedEntry { path, kind } in &self.entries {
             let path = root.join(path);
-            fs::create_dir_all(if matches!(kind, CopiedEntryKind::Folder) { &path } else { files::folder_of(&path) })?;
+            fs::create_dir_all(if matches!(kind, CopiedEntryKind::Folder) {
+                &path
+            } else {
+                files::folder_of(&path)
+            })?;
         }
         for CopiedEntry { path, kind } in &self.entries {
             let path = root.join(path);
             match kind {
                 CopiedEntryKind::Folder => {}
                 CopiedEntryKind::Link { target } => files::symlink(target.as_ref(), &path)?,
-                CopiedEntryKind::File { executable, rank, blob } => {
+                CopiedEntryKind::File {
+                    executable,
+                    rank,
+                    blob,
+                } => {
                     let mut file = File::create_new(&path)?;
                     io::copy(&mut File::open(store.path(&blob.sha256))?, &mut file)?;
                     // FAT stores times in steps of two seconds, and none before 1980.
@@ -131,14 +162,20 @@ impl CopiedTree {
                 }
             }
         }
-        Ok(if self.is_folder { root.to_owned() } else { root.join(&self.entries[0].path) })
+        Ok(if self.is_folder {
+            root.to_owned()
+        } else {
+            root.join(&self.entries[0].path)
+        })
     }
 }
 
 /// Returns whether `text` is a single file name on this system. On Windows, `C:` and `a\..` are
 /// not.
 fn is_plain_name(text: &str) -> bool {
-    Path::new(text).components().eq([Component::Normal(text.as_ref())])
+    Path::new(text)
+        .components()
+        .eq([Component::Normal(text.as_ref())])
 }
 
 /// Returns whether the link at `path` points inside the tree.
@@ -149,8 +186,14 @@ fn link_stays_inside(path: &str, target: &str) -> bool {
     if target.is_empty() || target.starts_with('/') {
         return false;
     }
-    let components: Vec<_> = target.split('/').filter(|component| !["", "."].contains(component)).collect();
-    let levels_up = components.iter().take_while(|component| **component == "..").count();
+    let components: Vec<_> = target
+        .split('/')
+        .filter(|component| !["", "."].contains(component))
+        .collect();
+    let levels_up = components
+        .iter()
+        .take_while(|component| **component == "..")
+        .count();
     let depth = path.matches('/').count();
     levels_up <= depth && components[levels_up..].iter().copied().all(is_plain_name)
 }
@@ -158,6 +201,8 @@ fn link_stays_inside(path: &str, target: &str) -> bool {
 /// Converts a path to UTF-8 text with `/` as the separator.
 fn portable_path(path: &Path) -> Result<String> {
     let fix = "rename it, or list it in .dockerignore";
-    let text = path.to_str().ok_or_else(|| Error::input(format!("{} is not UTF-8", path.display()), fix))?;
+    let text = path
+        .to_str()
+        .ok_or_else(|| Error::input(format!("{} is not UTF-8", path.display()), fix))?;
     Ok(text.replace(MAIN_SEPARATOR, "/"))
 }

@@ -77,7 +77,10 @@ struct BundledImage {
 impl BundleManifest {
     /// Lists every file that the bundle must hold, keyed by its name in the archive. Each has a
     /// description for messages. `locks` are the locks of the manifest's recipes.
-    fn blobs<'a>(&self, locks: impl IntoIterator<Item = &'a Lock>) -> BTreeMap<String, (Blob, String)> {
+    fn blobs<'a>(
+        &self,
+        locks: impl IntoIterator<Item = &'a Lock>,
+    ) -> BTreeMap<String, (Blob, String)> {
         let mut blobs = BTreeMap::new();
         let mut add = |blob: Blob, description: String| {
             blobs.insert(format!("sha256/{}", blob.sha256), (blob, description));
@@ -95,17 +98,34 @@ impl BundleManifest {
             add(blob, path.into());
         }
 
-        for artifact in locks.into_iter().flat_map(Lock::with_stages).flat_map(Lock::artifacts) {
+        for artifact in locks
+            .into_iter()
+            .flat_map(Lock::with_stages)
+            .flat_map(Lock::artifacts)
+        {
             let name = match artifact {
                 // These debs are inside their installer, which is bundled as a file.
-                Artifact { kind: ArtifactKind::Deb(Origin::Installer), .. } => continue,
-                Artifact { kind: ArtifactKind::Download, .. } => "a download",
-                Artifact { file_name, name, .. } => file_name.unwrap_or(name),
+                Artifact {
+                    kind: ArtifactKind::Deb(Origin::Installer),
+                    ..
+                } => continue,
+                Artifact {
+                    kind: ArtifactKind::Download,
+                    ..
+                } => "a download",
+                Artifact {
+                    file_name, name, ..
+                } => file_name.unwrap_or(name),
             };
             add(artifact.blob, name.to_owned());
         }
 
-        for layer in self.base.iter().chain(&self.images).flat_map(|image| &image.layers) {
+        for layer in self
+            .base
+            .iter()
+            .chain(&self.images)
+            .flat_map(|image| &image.layers)
+        {
             add(*layer, "a layer of the base".into());
         }
         blobs
@@ -119,7 +139,11 @@ impl BundleManifest {
 
 /// Returns the paths of the local installers and archives that a recipe and its stages name.
 fn local_file_paths(recipe: &mut Recipe) -> Vec<&mut PathBuf> {
-    let toolkit_files = recipe.cuda.toolkits.iter_mut().map(|toolkit| &mut toolkit.file);
+    let toolkit_files = recipe
+        .cuda
+        .toolkits
+        .iter_mut()
+        .map(|toolkit| &mut toolkit.file);
     let cudnn_files = recipe.cudnn.iter_mut().map(|cudnn| &mut cudnn.file);
 
     let mut paths = Vec::new();

@@ -10,8 +10,8 @@ use tar::{Archive, Entries};
 use tempfile::TempDir;
 
 use super::{
-    BundleHeader, BundleManifest, BundledImage, BundledRecipe, CopiedTree, FORMAT, HEADER_NAME, MANIFEST_NAME,
-    MAX_MANIFEST_BYTES, local_file_paths,
+    BundleHeader, BundleManifest, BundledImage, BundledRecipe, CopiedTree, FORMAT, HEADER_NAME,
+    MANIFEST_NAME, MAX_MANIFEST_BYTES, local_file_paths,
 };
 use crate::build::{self, ImageContents};
 use crate::host::Context;
@@ -36,15 +36,22 @@ pub struct OpenedBundle {
 /// Adds a bundle's files to the cache, loads its images into Docker, and lists those images in
 /// `context`.
 pub async fn open(context: &mut Context, path: &Path) -> Result<OpenedBundle> {
-    context.terminal.status("Opening", path.display().to_string());
+    context
+        .terminal
+        .status("Opening", path.display().to_string());
     let _spinner = context.terminal.spinner("checking the bundle's files");
 
     let folder = context.store.temp_dir()?;
     let destination = folder.path().to_owned();
-    let reader = BundleReader { path: path.to_owned(), store: context.store.clone() };
+    let reader = BundleReader {
+        path: path.to_owned(),
+        store: context.store.clone(),
+    };
     let (mut recipes, manifest) = run_blocking(move || reader.read(&destination)).await?;
     for (recipe, lock) in &recipes {
-        resolve::check_up_to_date(lock, recipe).await.map_err(|error| invalid_bundle(path, &error.finding.message))?;
+        resolve::check_up_to_date(lock, recipe)
+            .await
+            .map_err(|error| invalid_bundle(path, &error.finding.message))?;
     }
 
     // A build uses one of these images only if its layers are the locked ones.
@@ -55,23 +62,37 @@ pub async fn open(context: &mut Context, path: &Path) -> Result<OpenedBundle> {
     context.bundled_images = images;
 
     let (recipe, lock) = recipes.remove(0);
-    Ok(OpenedBundle { recipe, lock, compilers: recipes, _folder: folder })
+    Ok(OpenedBundle {
+        recipe,
+        lock,
+        compilers: recipes,
+        _folder: folder,
+    })
 }
 
 /// Loads an image into Docker under a new name, so that it replaces none of the user's images.
 async fn load_image(context: &Context, image: BundledImage) -> Result<ImageRef> {
-    let tag = ImageRef::new_unchecked(format!("cudabox-base:bundle-{}", Sha256::of(&image.config).short()));
+    let tag = ImageRef::new_unchecked(format!(
+        "cudabox-base:bundle-{}",
+        Sha256::of(&image.config).short()
+    ));
     let is_loaded = context.engine().await?.inspect_image(&tag).await?.is_some();
     tracing::debug!(%tag, is_loaded, "looked up a bundled image in Docker");
     if !is_loaded {
-        let contents = ImageContents { config: image.config.into(), layers: image.layers };
+        let contents = ImageContents {
+            config: image.config.into(),
+            layers: image.layers,
+        };
         build::load_image(context, &contents, &tag).await?;
     }
     Ok(tag)
 }
 
 fn invalid_bundle(path: &Path, reason: &str) -> Error {
-    Error::input(format!("cannot use the bundle {}: {reason}", path.display()), "copy it or export it again")
+    Error::input(
+        format!("cannot use the bundle {}: {reason}", path.display()),
+        "copy it or export it again",
+    )
 }
 
 /// Reads and checks a bundle's archive. It blocks, and does not use Docker.
@@ -91,14 +112,22 @@ impl BundleReader {
     /// Adds the bundle's files to the cache, and unpacks the recipes' local files into `folder`.
     pub fn read(&self, folder: &Path) -> Result<(LockedRecipes, BundleManifest)> {
         let name = self.path.display();
-        let file = File::open(&self.path)
-            .map_err(|error| Error::input(format!("cannot read {name}: {error}"), "check the path"))?;
+        let file = File::open(&self.path).map_err(|error| {
+            Error::input(format!("cannot read {name}: {error}"), "check the path")
+        })?;
         let mut archive = Archive::new(BufReader::with_capacity(1 << 18, file));
         // Without raw mode, the tar crate reads extension headers into memory, whatever their size.
-        let mut entries = archive.entries().map_err(|error| self.invalid(error))?.raw(true);
+        let mut entries = archive
+            .entries()
+            .map_err(|error| self.invalid(error))?
+            .raw(true);
 
         let manifest = self.read_manifest(&mut entries)?;
-        for tree in manifest.recipes().flat_map(|bundled| &bundled.copies).chain(&manifest.stage_copies) {
+        for tree in manifest
+            .recipes()
+            .flat_map(|bundled| &bundled.copies)
+            .chain(&manifest.stage_copies)
+        {
             tree.check().map_err(|reason| self.invalid(reason))?;
         }
         let mut recipes = self.parse_recipes(&manifest)?;
@@ -108,7 +137,10 @@ impl BundleReader {
             self.unpack_local_files(bundled, recipe, &folder.join(position.to_string()))?;
         }
         let (main_recipe, _) = &mut recipes[0];
-        let stage_steps = main_recipe.stages.iter_mut().flat_map(|stage| &mut stage.recipe.steps);
+        let stage_steps = main_recipe
+            .stages
+            .iter_mut()
+            .flat_map(|stage| &mut stage.recipe.steps);
         self.unpack_copies(stage_steps, &manifest.stage_copies, &folder.join("stages"))?;
         Ok((recipes, manifest))
     }
@@ -116,17 +148,22 @@ impl BundleReader {
     /// Reads the header and the manifest, which are the first two entries.
     fn read_manifest(&self, entries: &mut Entries<impl Read>) -> Result<BundleManifest> {
         let name = self.path.display();
-        let header = read_text_entry(entries, HEADER_NAME)
-            .and_then(|text| serde_json::from_str::<Value>(&text).ok_or_log("parse the bundle's header"));
+        let header = read_text_entry(entries, HEADER_NAME).and_then(|text| {
+            serde_json::from_str::<Value>(&text).ok_or_log("parse the bundle's header")
+        });
         let Some(header) = header else {
             let fix = "give a file that `cudabox export bundle` wrote, uncompressed";
             return Err(Error::input(format!("{name} is not a bundle"), fix));
         };
         if header["format"] != FORMAT {
-            let message = format!("{name} has format {}, and this cudabox reads {FORMAT}", header["format"]);
+            let message = format!(
+                "{name} has format {}, and this cudabox reads {FORMAT}",
+                header["format"]
+            );
             return Err(Error::input(message, "upgrade cudabox"));
         }
-        let header: BundleHeader = serde_json::from_value(header).map_err(|error| self.invalid(error))?;
+        let header: BundleHeader =
+            serde_json::from_value(header).map_err(|error| self.invalid(error))?;
 
         let text = read_text_entry(entries, MANIFEST_NAME)
             .filter(|text| Blob::of(text.as_bytes()) == header.manifest)
@@ -150,7 +187,11 @@ impl BundleReader {
 
         let compiler_has_base = recipes[1..].iter().any(|(_, lock)| lock.base.is_some());
         let (main_recipe, main_lock) = &mut recipes[0];
-        main_recipe.name = manifest.name.as_str().parse().map_err(|reason| self.invalid(reason))?;
+        main_recipe.name = manifest
+            .name
+            .as_str()
+            .parse()
+            .map_err(|reason| self.invalid(reason))?;
         if !is_locked_base(manifest.base.as_ref(), main_lock) || compiler_has_base {
             return Err(self.invalid("its base is not the image that is locked"));
         }
@@ -175,7 +216,8 @@ impl BundleReader {
             };
 
             let mut writer = self.store.writer()?;
-            io::copy(&mut (&mut entry).take(blob.size), &mut writer).io_context("unpack", &self.path)?;
+            io::copy(&mut (&mut entry).take(blob.size), &mut writer)
+                .io_context("unpack", &self.path)?;
             let actual = writer.blob();
             if actual.size < entry.size().min(blob.size) {
                 return Err(self.invalid(format!("it is truncated in {name}")));
@@ -193,9 +235,20 @@ impl BundleReader {
     }
 
     /// Unpacks a recipe's local files under `root`, and points the recipe at them.
-    fn unpack_local_files(&self, bundled: &BundledRecipe, recipe: &mut Recipe, root: &Path) -> Result<()> {
-        for (position, (path, blob)) in local_file_paths(recipe).into_iter().zip(&bundled.files).enumerate() {
-            let name = path.file_name().ok_or_else(|| self.invalid("a `file` of its recipe has no name"))?;
+    fn unpack_local_files(
+        &self,
+        bundled: &BundledRecipe,
+        recipe: &mut Recipe,
+        root: &Path,
+    ) -> Result<()> {
+        for (position, (path, blob)) in local_file_paths(recipe)
+            .into_iter()
+            .zip(&bundled.files)
+            .enumerate()
+        {
+            let name = path
+                .file_name()
+                .ok_or_else(|| self.invalid("a `file` of its recipe has no name"))?;
             let folder = root.join(format!("file-{position}"));
             *path = folder.join(name);
             fs::create_dir_all(folder).io_context("write", path)?;
@@ -213,7 +266,9 @@ impl BundleReader {
     ) -> Result<()> {
         let mut trees = trees.iter().enumerate();
         for step in steps {
-            let Step::Copy { from, .. } = step else { continue };
+            let Step::Copy { from, .. } = step else {
+                continue;
+            };
             let (position, tree) = trees.next().ok_or_else(|| self.invalid(MISSING_FILES))?;
             let folder = root.join(format!("copy-{position}"));
             let path = match tree.unpack(&self.store, &folder) {
@@ -222,7 +277,12 @@ impl BundleReader {
                 }
                 result => result.io_context("write", &folder)?,
             };
-            *from = CopySource { folder, path, mode: tree.mode.map(|mode| mode & 0o777), recipes: Vec::new() };
+            *from = CopySource {
+                folder,
+                path,
+                mode: tree.mode.map(|mode| mode & 0o777),
+                recipes: Vec::new(),
+            };
         }
         Ok(())
     }
@@ -242,6 +302,11 @@ fn read_text_entry(entries: &mut Entries<impl Read>, name: &str) -> Option<Strin
 /// The lock holds the layers' diff ids, which are the hashes of their tar files. The layers are
 /// therefore checked against the lock like every other file.
 fn is_locked_base(base: Option<&BundledImage>, lock: &Lock) -> bool {
-    let layers = base.map(|base| base.layers.iter().map(|blob| format!("sha256:{}", blob.sha256)).collect::<Vec<_>>());
+    let layers = base.map(|base| {
+        base.layers
+            .iter()
+            .map(|blob| format!("sha256:{}", blob.sha256))
+            .collect::<Vec<_>>()
+    });
     layers.as_ref() == lock.base.as_ref().map(|base| &base.layers)
 }

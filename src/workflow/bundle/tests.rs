@@ -28,9 +28,17 @@ fn store(folder: &Path) -> Store {
 
 fn read(bytes: &[u8]) -> (Result<LockedRecipes>, TempDir) {
     let folder = TempDir::new().unwrap();
-    let reader = BundleReader { path: folder.path().join("bundle.tar"), store: store(folder.path()) };
+    let reader = BundleReader {
+        path: folder.path().join("bundle.tar"),
+        store: store(folder.path()),
+    };
     fs::write(&reader.path, bytes).unwrap();
-    (reader.read(&folder.path().join("opened")).map(|(recipes, _)| recipes), folder)
+    (
+        reader
+            .read(&folder.path().join("opened"))
+            .map(|(recipes, _)| recipes),
+        folder,
+    )
 }
 
 #[track_caller]
@@ -51,7 +59,11 @@ fn with_members(change: impl FnOnce(&mut Members)) -> Vec<u8> {
         entry.read_to_end(&mut bytes).unwrap();
         (entry.path().unwrap().display().to_string(), bytes)
     };
-    let mut members = tar::Archive::new(FIXTURE).entries().unwrap().map(member).collect();
+    let mut members = tar::Archive::new(FIXTURE)
+        .entries()
+        .unwrap()
+        .map(member)
+        .collect();
     change(&mut members);
     let mut tar = tar::Builder::new(Vec::new());
     for (name, bytes) in members {
@@ -71,7 +83,12 @@ fn with_manifest(change: impl FnOnce(&mut Value)) -> Vec<u8> {
         let mut manifest = serde_json::from_slice(&members[1].1).unwrap();
         change(&mut manifest);
         let text = manifest.to_string().into_bytes();
-        members[0] = (HEADER_NAME.into(), json!({"format": 1, "manifest": Blob::of(&text)}).to_string().into());
+        members[0] = (
+            HEADER_NAME.into(),
+            json!({"format": 1, "manifest": Blob::of(&text)})
+                .to_string()
+                .into(),
+        );
         members[1] = (MANIFEST_NAME.into(), text);
     })
 }
@@ -91,8 +108,14 @@ async fn a_bundle_of_format_1_opens_whole() {
     let (mut recipe, lock) = recipes.unwrap().remove(0);
     check_up_to_date(&lock, &recipe).await.unwrap();
     assert_eq!(recipe.name.reference().as_str(), "fixture:latest");
-    assert_eq!(fs::read_to_string(&local_file_paths(&mut recipe)[0]).unwrap(), "#!/bin/sh\n");
-    let layer = lock.base.unwrap().layers[0].trim_start_matches("sha256:").parse().unwrap();
+    assert_eq!(
+        fs::read_to_string(&local_file_paths(&mut recipe)[0]).unwrap(),
+        "#!/bin/sh\n"
+    );
+    let layer = lock.base.unwrap().layers[0]
+        .trim_start_matches("sha256:")
+        .parse()
+        .unwrap();
     assert!(store(folder.path()).path(&layer).is_file());
 
     let copies = recipe.steps.iter().map(|step| match step {
@@ -100,46 +123,100 @@ async fn a_bundle_of_format_1_opens_whole() {
         other => other.to_string(),
     });
     let folder = r#"[("", Folder), ("bin", Folder), ("bin/go", File { mode: 493 }), ("bin/notes", Link("../notes.txt")), ("empty", Folder), ("notes.txt", File { mode: 420 })]"#;
-    assert_eq!(copies.collect::<Vec<_>>(), [folder, r#"[("notes.txt", File { mode: 420 })]"#]);
+    assert_eq!(
+        copies.collect::<Vec<_>>(),
+        [folder, r#"[("notes.txt", File { mode: 420 })]"#]
+    );
 }
 
 #[test]
 fn damage_is_named() {
     assert_refused(b"os: debian 12\n", "is not a bundle");
-    assert_refused(&with_members(|members| members[0].1 = br#"{"format": 2}"#.into()), "has format 2");
-    assert_refused(&with_members(|members| members[1].1.push(b' ')), "its manifest does not match its hash");
-    assert_refused(&with_members(|members| members.push(("../escape".into(), vec![]))), "unexpected file `../escape`");
-    assert_refused(&with_members(|members| members.push(members[2].clone())), "unexpected file `sha256/");
+    assert_refused(
+        &with_members(|members| members[0].1 = br#"{"format": 2}"#.into()),
+        "has format 2",
+    );
+    assert_refused(
+        &with_members(|members| members[1].1.push(b' ')),
+        "its manifest does not match its hash",
+    );
+    assert_refused(
+        &with_members(|members| members.push(("../escape".into(), vec![]))),
+        "unexpected file `../escape`",
+    );
+    assert_refused(
+        &with_members(|members| members.push(members[2].clone())),
+        "unexpected file `sha256/",
+    );
     for position in 2..6 {
-        assert_refused(&with_members(|members| members[position].1[0] ^= 1), "does not match its hash");
-        assert_refused(&with_members(|members| members[position].1.push(0)), "does not match its hash");
-        assert_refused(&with_members(|members| drop(members.remove(position))), "it lacks");
+        assert_refused(
+            &with_members(|members| members[position].1[0] ^= 1),
+            "does not match its hash",
+        );
+        assert_refused(
+            &with_members(|members| members[position].1.push(0)),
+            "does not match its hash",
+        );
+        assert_refused(
+            &with_members(|members| drop(members.remove(position))),
+            "it lacks",
+        );
     }
     assert_refused(
         &with_manifest(|manifest| manifest["base"]["layers"][0] = manifest["files"][0].clone()),
         "not the image that is locked",
     );
-    assert_refused(&with_manifest(|manifest| manifest["base"] = Value::Null), "not the image that is locked");
+    assert_refused(
+        &with_manifest(|manifest| manifest["base"] = Value::Null),
+        "not the image that is locked",
+    );
 }
 
 #[test]
 fn no_path_leads_out() {
-    let with_entry =
-        |entry: Value| with_manifest(|manifest| manifest["copies"][0]["entries"].as_array_mut().unwrap().push(entry));
+    let with_entry = |entry: Value| {
+        with_manifest(|manifest| {
+            manifest["copies"][0]["entries"]
+                .as_array_mut()
+                .unwrap()
+                .push(entry)
+        })
+    };
     for path in ["../up", "/absolute", "bin/../../up", "", "."] {
-        assert_refused(&with_entry(json!({"path": path, "kind": "folder"})), "leads outside");
+        assert_refused(
+            &with_entry(json!({"path": path, "kind": "folder"})),
+            "leads outside",
+        );
     }
     for target in ["/absolute", "../../up", "notes/../..", ""] {
-        assert_refused(&with_entry(json!({"path": "bin/link", "kind": "link", "target": target})), "leads outside");
+        assert_refused(
+            &with_entry(json!({"path": "bin/link", "kind": "link", "target": target})),
+            "leads outside",
+        );
     }
-    assert_refused(&with_entry(json!({"path": "bin", "kind": "link", "target": "empty"})), "have the same path");
-    assert_refused(&with_recipe("steps:\n", "steps:\n- {copy: other, to: /other}\n"), "files that it does not hold");
-    assert_refused(&with_recipe("steps:\n", "extends: other.yaml\nsteps:\n"), "`extends` works only");
-    assert_refused(&with_recipe("steps:\n", "pip: [-r other.txt]\nsteps:\n"), "`pip` takes requirements");
+    assert_refused(
+        &with_entry(json!({"path": "bin", "kind": "link", "target": "empty"})),
+        "have the same path",
+    );
+    assert_refused(
+        &with_recipe("steps:\n", "steps:\n- {copy: other, to: /other}\n"),
+        "files that it does not hold",
+    );
+    assert_refused(
+        &with_recipe("steps:\n", "extends: other.yaml\nsteps:\n"),
+        "`extends` works only",
+    );
+    assert_refused(
+        &with_recipe("steps:\n", "pip: [-r other.txt]\nsteps:\n"),
+        "`pip` takes requirements",
+    );
 
     // Every path in the recipe is replaced with that of an unpacked file.
     let (recipes, folder) = read(&with_recipe("installers/cuda.run", "../../cuda.run"));
-    assert!(local_file_paths(&mut recipes.unwrap()[0].0)[0].starts_with(folder.path().join("opened/0/file-0")));
+    assert!(
+        local_file_paths(&mut recipes.unwrap()[0].0)[0]
+            .starts_with(folder.path().join("opened/0/file-0"))
+    );
 }
 
 proptest! {

@@ -9,14 +9,16 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::{
-    BundleHeader, BundleManifest, BundledImage, BundledRecipe, CopiedTree, FORMAT, HEADER_NAME, MANIFEST_NAME,
-    MAX_MANIFEST_BYTES, local_file_paths,
+    BundleHeader, BundleManifest, BundledImage, BundledRecipe, CopiedTree, FORMAT, HEADER_NAME,
+    MANIFEST_NAME, MAX_MANIFEST_BYTES, local_file_paths,
 };
 use crate::build::{self, SecretSources};
 use crate::host::Context;
 use crate::host::docker::DockerImage;
 use crate::host::store::{Store, run_blocking};
-use crate::model::{Blob, Cause, Error, Finding, HashingReader, IoContext, Result, Severity, Sha256};
+use crate::model::{
+    Blob, Cause, Error, Finding, HashingReader, IoContext, Result, Severity, Sha256,
+};
 use crate::plan::lock::Lock;
 use crate::plan::{LocalFiles, LockedRecipe, PlannedStep};
 use crate::publish::export::{refuse_credentials_in_image, staging_dir_for};
@@ -42,7 +44,10 @@ pub async fn write(
     out: &Path,
     secrets: &SecretSources,
 ) -> Result<()> {
-    context.store.retry_on_damage(async || write_once(context, locked, for_verify, out, secrets).await).await
+    context
+        .store
+        .retry_on_damage(async || write_once(context, locked, for_verify, out, secrets).await)
+        .await
 }
 
 /// Makes one attempt, which is repeated if a cached file turns out to be damaged.
@@ -59,7 +64,12 @@ async fn write_once(
         None => None,
     };
 
-    let mut collector = BundleCollector { context, out, secrets, sources: LocalSources::default() };
+    let mut collector = BundleCollector {
+        context,
+        out,
+        secrets,
+        sources: LocalSources::default(),
+    };
     let main = collector.collect(locked, base.as_ref()).await?;
 
     let mut locks = vec![lock.clone()];
@@ -87,8 +97,14 @@ async fn write_once(
         Some(image) => Some(save_image(context, image).await?),
         None => None,
     };
-    let manifest =
-        BundleManifest { name: recipe.name.reference().clone(), main, base, compilers, stage_copies, images };
+    let manifest = BundleManifest {
+        name: recipe.name.reference().clone(),
+        main,
+        base,
+        compilers,
+        stage_copies,
+        images,
+    };
 
     let staging = staging_dir_for(out)?;
     let _spinner = context.terminal.spinner("writing the bundle");
@@ -109,10 +125,15 @@ fn suggest_no_verify(mut error: Error) -> Error {
 async fn save_other_images(context: &Context, locked: &LockedRecipe) -> Result<Vec<BundledImage>> {
     let mut seen: Vec<_> = locked.lock.base.iter().collect();
     let mut images = Vec::new();
-    for locked_image in locked.lock.with_stages().flat_map(|lock| lock.base.iter().chain(&lock.images)) {
+    for locked_image in locked
+        .lock
+        .with_stages()
+        .flat_map(|lock| lock.base.iter().chain(&lock.images))
+    {
         if !seen.contains(&locked_image) {
             seen.push(locked_image);
-            let (_, image) = resolve::obtain_base(context, locked_image, locked.recipe.arch).await?;
+            let (_, image) =
+                resolve::obtain_base(context, locked_image, locked.recipe.arch).await?;
             images.push(save_image(context, &image).await?);
         }
     }
@@ -124,7 +145,10 @@ async fn save_image(context: &Context, image: &DockerImage) -> Result<BundledIma
     refuse_credentials_in_image(image)?;
     tracing::debug!(image = %image.id, "saving an image for the bundle");
     let contents = build::image_contents(context, image).await?;
-    Ok(BundledImage { config: String::from_utf8_lossy(&contents.config).into_owned(), layers: contents.layers })
+    Ok(BundledImage {
+        config: String::from_utf8_lossy(&contents.config).into_owned(),
+        layers: contents.layers,
+    })
 }
 
 /// Collects the files of the recipes that go into one bundle.
@@ -138,10 +162,16 @@ struct BundleCollector<'a> {
 
 impl BundleCollector<'_> {
     /// Hashes a recipe's local files, and downloads the locked files that are not in the cache.
-    async fn collect(&mut self, locked: &LockedRecipe, base: Option<&DockerImage>) -> Result<BundledRecipe> {
+    async fn collect(
+        &mut self,
+        locked: &LockedRecipe,
+        base: Option<&DockerImage>,
+    ) -> Result<BundledRecipe> {
         let context = self.context;
         let recipe = &locked.recipe;
-        context.terminal.emit_or_fail(&locked.verdict().findings, Severity::Warning)?;
+        context
+            .terminal
+            .emit_or_fail(&locked.verdict().findings, Severity::Warning)?;
         let plan = locked.plan(Some(self.out))?;
         for note in plan.notes() {
             context.terminal.emit(note);
@@ -163,16 +193,25 @@ impl BundleCollector<'_> {
         }
         if recipe.runs_commands() {
             let message = "the bundle does not hold what `run` steps download";
-            context
-                .terminal
-                .emit(Finding::note(Cause::NotLocked, message).with_fix("try them with `cudabox build --offline`"));
+            context.terminal.emit(
+                Finding::note(Cause::NotLocked, message)
+                    .with_fix("try them with `cudabox build --offline`"),
+            );
         }
 
-        context.store.fetch_all(build::missing_downloads(context, &plan, base).await?).await?;
+        context
+            .store
+            .fetch_all(build::missing_downloads(context, &plan, base).await?)
+            .await?;
         for extension in &plan.extensions {
             build::fetch_extension(context, extension, &recipe.platform(&plan.python)).await?;
         }
-        Ok(BundledRecipe { recipe: recipe.to_yaml(), lock: locked.lock.to_text(), files, copies })
+        Ok(BundledRecipe {
+            recipe: recipe.to_yaml(),
+            lock: locked.lock.to_text(),
+            files,
+            copies,
+        })
     }
 }
 
@@ -184,11 +223,19 @@ fn write_archive(
     store: &Store,
     to: &Path,
 ) -> Result<()> {
-    let manifest_json = serde_json::to_vec_pretty(manifest).expect("text, numbers and lists are always JSON");
+    let manifest_json =
+        serde_json::to_vec_pretty(manifest).expect("text, numbers and lists are always JSON");
     if manifest_json.len() as u64 > MAX_MANIFEST_BYTES {
-        return Err(Error::input("the recipe copies too many files for a bundle", "list some in .dockerignore"));
+        return Err(Error::input(
+            "the recipe copies too many files for a bundle",
+            "list some in .dockerignore",
+        ));
     }
-    let header_json = json!(BundleHeader { format: FORMAT, manifest: Blob::of(&manifest_json) }).to_string();
+    let header_json = json!(BundleHeader {
+        format: FORMAT,
+        manifest: Blob::of(&manifest_json)
+    })
+    .to_string();
 
     let file = File::create(to).io_context("write", to)?;
     let mut tar = tar::Builder::new(BufWriter::with_capacity(BUFFER_BYTES, file));
@@ -198,16 +245,32 @@ fn write_archive(
         header.set_mode(0o644);
         header.set_uid(0);
         header.set_gid(0);
-        tar.append_data(&mut header, name, bytes).io_context("write", to)
+        tar.append_data(&mut header, name, bytes)
+            .io_context("write", to)
     };
-    append(HEADER_NAME, header_json.len() as u64, &mut header_json.as_bytes())?;
-    append(MANIFEST_NAME, manifest_json.len() as u64, &mut manifest_json.as_slice())?;
+    append(
+        HEADER_NAME,
+        header_json.len() as u64,
+        &mut header_json.as_bytes(),
+    )?;
+    append(
+        MANIFEST_NAME,
+        manifest_json.len() as u64,
+        &mut manifest_json.as_slice(),
+    )?;
 
     for (entry_name, (blob, description)) in manifest.blobs(locks) {
         let local_path = sources.paths.get(&blob.sha256);
-        let path = local_path.cloned().unwrap_or_else(|| store.path(&blob.sha256));
-        let mut file = HashingReader::new(File::open(&path).io_context("read", &path)?.take(blob.size));
-        append(&entry_name, blob.size, &mut BufReader::with_capacity(BUFFER_BYTES, &mut file))?;
+        let path = local_path
+            .cloned()
+            .unwrap_or_else(|| store.path(&blob.sha256));
+        let mut file =
+            HashingReader::new(File::open(&path).io_context("read", &path)?.take(blob.size));
+        append(
+            &entry_name,
+            blob.size,
+            &mut BufReader::with_capacity(BUFFER_BYTES, &mut file),
+        )?;
         if file.hasher.blob() != blob {
             if local_path.is_none() {
                 return Err(store.remove_damaged(&blob, &description));
@@ -218,6 +281,9 @@ fn write_archive(
     }
 
     let writer = tar.into_inner().io_context("write", to)?;
-    let file = writer.into_inner().map_err(io::Error::from).io_context("write", to)?;
+    let file = writer
+        .into_inner()
+        .map_err(io::Error::from)
+        .io_context("write", to)?;
     file.sync_all().io_context("write", to)
 }

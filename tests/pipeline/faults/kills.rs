@@ -20,13 +20,25 @@ impl Interrupter<'_> {
     /// Kills a build in the middle of a download. On a busy machine, every random moment could come
     /// before the download has begun.
     fn stop_during_download(&mut self) {
-        let mut build = self.fixture.project.command("build --no-verify").stderr(Stdio::null()).spawn().unwrap();
+        let mut build = self
+            .fixture
+            .project
+            .command("build --no-verify")
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
         let has_begun = || {
             !self.fixture.project.server.offsets(BULK).is_empty()
-                && !self.fixture.sh("find $cache/store-v1/partial -size +200k 2> /dev/null || true").is_empty()
+                && !self
+                    .fixture
+                    .sh("find $cache/store-v1/partial -size +200k 2> /dev/null || true")
+                    .is_empty()
         };
         while !has_begun() {
-            assert!(build.try_wait().unwrap().is_none(), "the build ended before its download was seen");
+            assert!(
+                build.try_wait().unwrap().is_none(),
+                "the build ended before its download was seen"
+            );
             std::thread::sleep(Duration::from_millis(10));
         }
         build.kill().unwrap();
@@ -36,11 +48,21 @@ impl Interrupter<'_> {
 
     /// Runs a command again and again until a signal has stopped it `count` times. After each run,
     /// it calls `after` with whether the command ended by itself.
-    fn interrupt_repeatedly(&mut self, arguments: &str, count: usize, mut within: Duration, after: impl Fn(bool)) {
+    fn interrupt_repeatedly(
+        &mut self,
+        arguments: &str,
+        count: usize,
+        mut within: Duration,
+        after: impl Fn(bool),
+    ) {
         let goal = self.stopped_pids.len() + count;
         while self.stopped_pids.len() < goal {
             let mut command = self.fixture.project.command(arguments);
-            let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+            let mut child = command
+                .stdout(Stdio::piped())
+                .stderr(Stdio::piped())
+                .spawn()
+                .unwrap();
             let started = Instant::now();
             let moment = started + within.mul_f64(self.random.f64());
             while Instant::now() < moment && child.try_wait().unwrap().is_none() {
@@ -52,8 +74,12 @@ impl Interrupter<'_> {
                 self.fixture.sh(&format!("kill -{signal} {pid}"));
             }
             let output = child.wait_with_output().unwrap();
-            let was_stopped = output.status.signal() == Some(signal) || output.status.code() == Some(130);
-            assert!(!String::from_utf8_lossy(&output.stderr).contains("panicked"), "{output:?}");
+            let was_stopped =
+                output.status.signal() == Some(signal) || output.status.code() == Some(130);
+            assert!(
+                !String::from_utf8_lossy(&output.stderr).contains("panicked"),
+                "{output:?}"
+            );
             if was_stopped {
                 self.stopped_pids.push(pid);
             } else {
@@ -68,9 +94,16 @@ impl Interrupter<'_> {
 
 #[test]
 fn fifty_kills_change_nothing() {
-    let Some(mut fixture) = Fixture::new(KEYS) else { return };
-    let Some(registry) = Registry::start() else { return };
-    fixture.project.env.push(("DOCKER_CONFIG", registry.docker_config()));
+    let Some(mut fixture) = Fixture::new(KEYS) else {
+        return;
+    };
+    let Some(registry) = Registry::start() else {
+        return;
+    };
+    fixture
+        .project
+        .env
+        .push(("DOCKER_CONFIG", registry.docker_config()));
     // These times are not asserted. They only set the range of the random moments.
     let time = |arguments: &str| {
         let started = Instant::now();
@@ -84,12 +117,21 @@ fn fifty_kills_change_nothing() {
     let lock = fixture.project.read("cudabox.yaml.lock");
     let digest = registry.tag("calm").unwrap();
     let empty_the_cache = || drop(fixture.run("cache prune --all").exits(0));
-    let mut interrupter =
-        Interrupter { fixture: &fixture, random: fastrand::Rng::with_seed(8), stopped_pids: Vec::new() };
+    let mut interrupter = Interrupter {
+        fixture: &fixture,
+        random: fastrand::Rng::with_seed(8),
+        stopped_pids: Vec::new(),
+    };
 
     fixture.sh("rm cudabox.yaml.lock");
     empty_the_cache();
-    let without_date = |lock: &str| Vec::from_iter(lock.lines().filter(|it| !it.starts_with("date")).map(String::from));
+    let without_date = |lock: &str| {
+        Vec::from_iter(
+            lock.lines()
+                .filter(|it| !it.starts_with("date"))
+                .map(String::from),
+        )
+    };
     interrupter.interrupt_repeatedly("lock", 15, lock_time, |has_ended| {
         match std::fs::read_to_string(fixture.project.path("cudabox.yaml.lock")) {
             Ok(text) => assert_eq!(without_date(&text), without_date(&lock)),
@@ -112,7 +154,10 @@ fn fifty_kills_change_nothing() {
     });
     fixture.build_and_check();
     let offsets = fixture.project.server.offsets(BULK);
-    assert!(offsets.is_sorted() && offsets.last() > Some(&0), "a download goes on where it stopped: {offsets:?}");
+    assert!(
+        offsets.is_sorted() && offsets.last() > Some(&0),
+        "a download goes on where it stopped: {offsets:?}"
+    );
 
     let push = push("rough").replace("team/cuda", "team/rough");
     let tag = || registry.tag_in("team/rough", "rough");
@@ -125,7 +170,9 @@ fn fifty_kills_change_nothing() {
     empty_the_cache();
     let owners = fixture.sh(r#"docker ps --all --format '{{.Label "cudabox.pid"}}'"#);
     assert!(
-        !owners.lines().any(|pid| pid.parse().is_ok_and(|pid| interrupter.stopped_pids.contains(&pid))),
+        !owners.lines().any(|pid| pid
+            .parse()
+            .is_ok_and(|pid| interrupter.stopped_pids.contains(&pid))),
         "{owners}"
     );
     assert_eq!(
@@ -136,7 +183,9 @@ fn fifty_kills_change_nothing() {
 
 #[test]
 fn a_killed_builds_containers_do_not_keep_its_unfinished_images() {
-    let Some(fixture) = Fixture::small() else { return };
+    let Some(fixture) = Fixture::small() else {
+        return;
+    };
     fixture.build_and_check();
     // The script leaves an unnamed and a named image, each held by a container. The containers'
     // owner is dead for certain, because no process has an id above 2^22.

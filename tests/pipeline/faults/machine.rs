@@ -18,21 +18,38 @@ fn on_a_small_disk(fixture: &Fixture, size: &str, script: &str) -> Outcome {
     let build = fixture.project.command("build --no-verify");
     let script = format!("mount -t tmpfs -o size={size} small $CUDABOX_CACHE || exit 99\n{script}");
     let mut command = Command::new("unshare");
-    command.args(["-rm", "sh", "-c", &script, "sh"]).arg(build.get_program()).args(build.get_args());
-    Outcome::of(&command.current_dir(fixture.project.path("")).envs(fixture.project.env.clone()).output().unwrap())
+    command
+        .args(["-rm", "sh", "-c", &script, "sh"])
+        .arg(build.get_program())
+        .args(build.get_args());
+    Outcome::of(
+        &command
+            .current_dir(fixture.project.path(""))
+            .envs(fixture.project.env.clone())
+            .output()
+            .unwrap(),
+    )
 }
 
 #[test]
 fn a_full_disk_is_reported_before_the_download_where_possible() {
-    let Some(fixture) = Fixture::small() else { return };
+    let Some(fixture) = Fixture::small() else {
+        return;
+    };
     if on_a_small_disk(&fixture, "1m", "true").exit != 0 {
         return skip::unavailable("this user cannot mount a tmpfs in a mount namespace");
     }
-    on_a_small_disk(&fixture, "8m", r#""$@""#).exits(3).says("the downloads need 10.5").says("cudabox cache prune");
+    on_a_small_disk(&fixture, "8m", r#""$@""#)
+        .exits(3)
+        .says("the downloads need 10.5")
+        .says("cudabox cache prune");
     assert!(fixture.project.server.offsets(BULK).is_empty());
     let script = r#""$@"; echo "exit $?"; ls -A $CUDABOX_CACHE/store-v1/unfinished; echo grown
         mount -o remount,size=99m $CUDABOX_CACHE && "$@" && "$1" cache check"#;
-    on_a_small_disk(&fixture, "16m", script).exits(0).says("No space left on device").says("exit 3\ngrown\n");
+    on_a_small_disk(&fixture, "16m", script)
+        .exits(0)
+        .says("No space left on device")
+        .says("exit 3\ngrown\n");
 }
 
 /// Relays `socket` to the real Docker daemon until a request contains `fatal`, and then closes
@@ -42,10 +59,17 @@ fn start_dying_relay(socket: PathBuf, real: PathBuf, fatal: &'static str) {
     let open = Arc::new(Mutex::new(Vec::<UnixStream>::new()));
     let relay = move |mut client: UnixStream| -> io::Result<()> {
         let mut daemon = UnixStream::connect(&real)?;
-        open.lock().unwrap().extend([client.try_clone()?, daemon.try_clone()?]);
+        open.lock()
+            .unwrap()
+            .extend([client.try_clone()?, daemon.try_clone()?]);
         let mut answers = daemon.try_clone()?;
         let mut back = client.try_clone()?;
-        thread::spawn(move || (io::copy(&mut answers, &mut back), back.shutdown(Shutdown::Both)));
+        thread::spawn(move || {
+            (
+                io::copy(&mut answers, &mut back),
+                back.shutdown(Shutdown::Both),
+            )
+        });
         let mut buffer = vec![0; 1 << 16];
         while let count @ 1.. = client.read(&mut buffer)? {
             daemon.write_all(&buffer[..count])?;
@@ -68,11 +92,16 @@ fn start_dying_relay(socket: PathBuf, real: PathBuf, fatal: &'static str) {
 
 #[test]
 fn a_build_recovers_from_a_dead_daemon_and_a_damaged_download() {
-    let Some(fixture) = Fixture::small() else { return };
+    let Some(fixture) = Fixture::small() else {
+        return;
+    };
     fixture.run("lock").exits(0);
 
     flip_a_byte(&fixture.bulk_deb());
-    fixture.run("build --no-verify").exits(3).says(&format!("{BULK} is not the expected file"));
+    fixture
+        .run("build --no-verify")
+        .exits(3)
+        .says(&format!("{BULK} is not the expected file"));
     flip_a_byte(&fixture.bulk_deb());
 
     // The daemon dies while it loads an image, while a script runs, and while the changes are read.
@@ -80,16 +109,23 @@ fn a_build_recovers_from_a_dead_daemon_and_a_damaged_download() {
         let socket = fixture.cache.path().join("relay");
         start_dying_relay(socket.clone(), fixture.docker_socket(), fatal);
         let mut build = fixture.project.command("build --no-verify");
-        Outcome::of(&build.env("DOCKER_HOST", format!("unix://{}", socket.display())).output().unwrap())
-            .exits(3)
-            .says("Docker");
+        Outcome::of(
+            &build
+                .env("DOCKER_HOST", format!("unix://{}", socket.display()))
+                .output()
+                .unwrap(),
+        )
+        .exits(3)
+        .says("Docker");
     }
     fixture.build_and_check();
 }
 
 #[test]
 fn every_damaged_file_of_the_cache_is_replaced_in_one_run() {
-    let Some(fixture) = Fixture::small() else { return };
+    let Some(fixture) = Fixture::small() else {
+        return;
+    };
     let damage = |folder: &str| {
         let files = fixture.sh(&format!("find $cache/store-v1/{folder} -type f -size +0"));
         assert!(files.lines().count() >= 5);
@@ -101,12 +137,24 @@ fn every_damaged_file_of_the_cache_is_replaced_in_one_run() {
     for folder in ["sha256", "records"] {
         fixture.sh("docker rmi $name");
         damage(folder);
-        assert_eq!(fixture.run("build --no-verify --json").exits(0).json()["images"][0]["id"], id);
+        assert_eq!(
+            fixture.run("build --no-verify --json").exits(0).json()["images"][0]["id"],
+            id
+        );
     }
 
-    let export = |out: &str| fixture.run(&format!("export oci --out {out} --json")).exits(0).json()["digest"].clone();
+    let export = |out: &str| {
+        fixture
+            .run(&format!("export oci --out {out} --json"))
+            .exits(0)
+            .json()["digest"]
+            .clone()
+    };
     let digest = export("before");
     damage("sha256");
     assert_eq!(export("after"), digest);
-    fixture.run("export bundle --no-verify --out bundle").exits(0).says("which was damaged");
+    fixture
+        .run("export bundle --no-verify --out bundle")
+        .exits(0)
+        .says("which was damaged");
 }

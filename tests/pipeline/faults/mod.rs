@@ -34,7 +34,10 @@ impl Fixture {
         }
         let mut project = Project::with_stand_ins("");
         let cache = TempDir::new().unwrap();
-        project.write_recipe(&format!("os: debian 12\nbase: {}\napt: [bulk, cuda-cudart-12-9]\n{keys}", *DEBIAN));
+        project.write_recipe(&format!(
+            "os: debian 12\nbase: {}\napt: [bulk, cuda-cudart-12-9]\n{keys}",
+            *DEBIAN
+        ));
         let server = &project.server;
         let folder = nvidia::repository(&project.server);
         nvidia::publish_toolkit(&folder, "12.9.0", 37);
@@ -42,15 +45,20 @@ impl Fixture {
             mkdir -p DEBIAN usr/lib && head -c 10500000 /dev/urandom > usr/lib/bulk && md5sum usr/lib/bulk > DEBIAN/md5sums
             printf 'Package: bulk\nVersion: 1\nArchitecture: all\nMaintainer: test\nDescription: test\n' > DEBIAN/control
             chmod -R 755 . && dpkg-deb -Znone --root-owner-group --build .";
-        sh(TempDir::new().unwrap().path(), &format!("{bulk} {}", folder.display()));
+        sh(
+            TempDir::new().unwrap().path(),
+            &format!("{bulk} {}", folder.display()),
+        );
         nvidia::sign(server);
         // The base already has every Debian package that is needed, so any signed index will do.
-        let empty =
-            "for it in debian debian-security; do mkdir -p $it/dists; cp cuda/repos/*/*/InRelease $it/dists/any; done";
+        let empty = "for it in debian debian-security; do mkdir -p $it/dists; cp cuda/repos/*/*/InRelease $it/dists/any; done";
         sh(server.root(), empty);
         server.state.lock().unwrap().needs_login = true;
         let debian = format!("{}/debian", server.url);
-        project.env.extend([("CUDABOX_DEBIAN_MIRROR", debian), ("CUDABOX_CACHE", cache.path().display().to_string())]);
+        project.env.extend([
+            ("CUDABOX_DEBIAN_MIRROR", debian),
+            ("CUDABOX_CACHE", cache.path().display().to_string()),
+        ]);
         for (_, value) in &mut project.env {
             *value = value.replace("http://", "http://me:hunter2@");
         }
@@ -64,7 +72,11 @@ impl Fixture {
     /// Runs cudabox, and asserts that it neither panics nor prints the mirror's password.
     fn run(&self, arguments: &str) -> Outcome {
         let outcome = self.project.run(arguments);
-        assert!(!outcome.text.contains("hunter2") && !outcome.text.contains("panicked"), "{}", outcome.text);
+        assert!(
+            !outcome.text.contains("hunter2") && !outcome.text.contains("panicked"),
+            "{}",
+            outcome.text
+        );
         outcome
     }
 
@@ -72,12 +84,18 @@ impl Fixture {
     fn sh(&self, script: &str) -> String {
         sh(
             &self.project.path(""),
-            &format!("name={}; cache={}; {script}", self.project.name, self.cache.path().display()),
+            &format!(
+                "name={}; cache={}; {script}",
+                self.project.name,
+                self.cache.path().display()
+            ),
         )
     }
 
     fn docker_socket(&self) -> PathBuf {
-        let host = self.sh("echo ${DOCKER_HOST:-$(docker context inspect --format '{{.Endpoints.docker.Host}}')}");
+        let host = self.sh(
+            "echo ${DOCKER_HOST:-$(docker context inspect --format '{{.Endpoints.docker.Host}}')}",
+        );
         host.trim().trim_start_matches("unix://").into()
     }
 
@@ -87,7 +105,10 @@ impl Fixture {
 
     /// Returns the path at which the cache keeps a copy of `file`.
     fn cached_copy(&self, file: &Path) -> PathBuf {
-        self.cache.path().join("store-v1/sha256").join(&self.sh(&format!("sha256sum {}", file.display()))[..64])
+        self.cache
+            .path()
+            .join("store-v1/sha256")
+            .join(&self.sh(&format!("sha256sum {}", file.display()))[..64])
     }
 
     /// Builds the image, asserts that it and the cache are whole and that nothing is left behind,
@@ -96,7 +117,10 @@ impl Fixture {
     fn build_and_check(&self) -> String {
         let built = self.run("build --no-verify --json").exits(0).json();
         assert_eq!(
-            self.project.run_in_image("", "dpkg --audit; dpkg --verify bulk; wc -c < /usr/lib/bulk"),
+            self.project.run_in_image(
+                "",
+                "dpkg --audit; dpkg --verify bulk; wc -c < /usr/lib/bulk"
+            ),
             "10500000\n"
         );
         self.run("cache check").exits(0);

@@ -12,15 +12,27 @@ use crate::project::{Outcome, sh};
 /// a lock is written only on success.
 fn lock_with(fixture: &Fixture, env: &[(&str, &str)]) -> Outcome {
     fixture.sh("rm -rf cudabox.yaml.lock $cache/*");
-    let outcome = Outcome::of(&fixture.project.command("lock").envs(env.iter().copied()).output().unwrap());
-    assert_eq!(fixture.project.path("cudabox.yaml.lock").exists(), outcome.exit == 0);
+    let outcome = Outcome::of(
+        &fixture
+            .project
+            .command("lock")
+            .envs(env.iter().copied())
+            .output()
+            .unwrap(),
+    );
+    assert_eq!(
+        fixture.project.path("cudabox.yaml.lock").exists(),
+        outcome.exit == 0
+    );
     assert!(!outcome.text.contains("hunter"), "{}", outcome.text);
     outcome
 }
 
 #[test]
 fn an_index_that_is_not_what_was_signed_is_refused() {
-    let Some(fixture) = Fixture::small() else { return };
+    let Some(fixture) = Fixture::small() else {
+        return;
+    };
     let folder = nvidia::repository(&fixture.project.server);
     let assert_refused = |change: &dyn Fn(), words: &str| {
         sh(&folder, "mkdir kept && cp InRelease Packages.gz kept");
@@ -29,11 +41,26 @@ fn an_index_that_is_not_what_was_signed_is_refused() {
         sh(&folder, "mv kept/* . && rmdir kept");
         fixture.run("lock").exits(0);
     };
-    assert_refused(&|| flip_a_byte(&folder.join("Packages.gz")), "Packages.gz is not the expected file");
-    assert_refused(&|| drop(sh(&folder, "echo | gzip > Packages.gz")), "in the middle of an update");
-    assert_refused(&|| drop(sh(&folder, "sed -i s/NVIDIA/Other/ InRelease")), "no trusted key has signed it");
-    assert_refused(&|| drop(sh(&folder, "cp Release InRelease")), "it is not a signed file");
-    assert_refused(&|| drop(sh(&folder, "rm InRelease")), "InRelease answered 404");
+    assert_refused(
+        &|| flip_a_byte(&folder.join("Packages.gz")),
+        "Packages.gz is not the expected file",
+    );
+    assert_refused(
+        &|| drop(sh(&folder, "echo | gzip > Packages.gz")),
+        "in the middle of an update",
+    );
+    assert_refused(
+        &|| drop(sh(&folder, "sed -i s/NVIDIA/Other/ InRelease")),
+        "no trusted key has signed it",
+    );
+    assert_refused(
+        &|| drop(sh(&folder, "cp Release InRelease")),
+        "it is not a signed file",
+    );
+    assert_refused(
+        &|| drop(sh(&folder, "rm InRelease")),
+        "InRelease answered 404",
+    );
 }
 
 const HTTPS_SERVER: &str = "
@@ -49,40 +76,87 @@ sys.stdin.read()";
 
 #[test]
 fn a_password_a_proxy_and_a_private_authority_are_used() {
-    let Some(fixture) = Fixture::small() else { return };
+    let Some(fixture) = Fixture::small() else {
+        return;
+    };
     let server = &fixture.project.server;
     let wrong = format!("{}/cuda/repos", server.url.replace("//", "//me:hunter3@"));
-    lock_with(&fixture, &[("CUDABOX_NVIDIA_MIRROR", &wrong)]).exits(3).says("answered 401").says("credentials");
+    lock_with(&fixture, &[("CUDABOX_NVIDIA_MIRROR", &wrong)])
+        .exits(3)
+        .says("answered 401")
+        .says("credentials");
 
     // Nothing listens there, so only the proxy can have answered.
-    let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let closed = std::net::TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap();
     let mirror = format!("http://me:hunter2@{closed}/cuda/repos");
     let proxy = server.url.replace("//", "//me:hunter4@");
-    let proxies = [("http_proxy", &*proxy), ("HTTP_PROXY", &proxy), ("no_proxy", ""), ("NO_PROXY", "")];
-    lock_with(&fixture, &[&proxies[..], &[("CUDABOX_NVIDIA_MIRROR", &mirror)]].concat()).exits(0);
-    assert!(!server.offsets(&format!("http://{closed}/cuda/repos")).is_empty());
+    let proxies = [
+        ("http_proxy", &*proxy),
+        ("HTTP_PROXY", &proxy),
+        ("no_proxy", ""),
+        ("NO_PROXY", ""),
+    ];
+    lock_with(
+        &fixture,
+        &[&proxies[..], &[("CUDABOX_NVIDIA_MIRROR", &mirror)]].concat(),
+    )
+    .exits(0);
+    assert!(
+        !server
+            .offsets(&format!("http://{closed}/cuda/repos"))
+            .is_empty()
+    );
 
-    let certificates = "new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2'
+    let certificates =
+        "new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2'
         $new -subj /CN=company -keyout company.key -out company.pem
         $new -subj /CN=site -keyout site.key -out site.pem -CA company.pem -CAkey company.key \
             -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
     sh(server.root(), certificates);
     let mut https = Command::new("python3");
-    https.args(["-c", HTTPS_SERVER]).current_dir(server.root()).stdin(Stdio::piped()).stdout(Stdio::piped());
+    https
+        .args(["-c", HTTPS_SERVER])
+        .current_dir(server.root())
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped());
     let mut https = https.stderr(Stdio::null()).spawn().unwrap();
-    let port = BufReader::new(https.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let port = BufReader::new(https.stdout.take().unwrap())
+        .lines()
+        .next()
+        .unwrap()
+        .unwrap();
     let mirror = format!("https://127.0.0.1:{port}/cuda/repos");
     let authority = server.root().join("company.pem");
-    lock_with(&fixture, &[("CUDABOX_NVIDIA_MIRROR", &mirror)]).exits(3).says("SSL_CERT_FILE");
-    lock_with(&fixture, &[("CUDABOX_NVIDIA_MIRROR", &mirror), ("SSL_CERT_FILE", authority.to_str().unwrap())]).exits(0);
+    lock_with(&fixture, &[("CUDABOX_NVIDIA_MIRROR", &mirror)])
+        .exits(3)
+        .says("SSL_CERT_FILE");
+    lock_with(
+        &fixture,
+        &[
+            ("CUDABOX_NVIDIA_MIRROR", &mirror),
+            ("SSL_CERT_FILE", authority.to_str().unwrap()),
+        ],
+    )
+    .exits(0);
     https.wait().unwrap();
 }
 
 #[test]
 fn a_version_that_the_mirror_has_dropped_comes_from_the_snapshots() {
-    let Some(mut fixture) = Fixture::small() else { return };
-    let snapshots = format!("{}/snapshots", fixture.project.server.url.replace("//", "//me:hunter2@"));
-    fixture.project.env.push(("CUDABOX_DEBIAN_SNAPSHOTS", snapshots));
+    let Some(mut fixture) = Fixture::small() else {
+        return;
+    };
+    let snapshots = format!(
+        "{}/snapshots",
+        fixture.project.server.url.replace("//", "//me:hunter2@")
+    );
+    fixture
+        .project
+        .env
+        .push(("CUDABOX_DEBIAN_SNAPSHOTS", snapshots));
     let server = &fixture.project.server;
     let into_debian = r#"
         export GNUPGHOME=$PWD/gnupg; mkdir -p debian/pool debian/dists/bookworm/main/binary-amd64
@@ -96,8 +170,16 @@ fn a_version_that_the_mirror_has_dropped_comes_from_the_snapshots() {
     fixture.sh("sed -i 's/^date = .*/date = \"2026-02-28T10:00:00Z\"/' cudabox.yaml.lock");
 
     sh(server.root(), "mv debian/pool gone");
-    let refused = fixture.run("build --no-verify").exits(3).says("/debian/pool/bulk_1_all.deb answered 404");
-    refused.says("/snapshots/debian/20260228T100000Z/pool/bulk_1_all.deb").says("cudabox lock");
-    sh(server.root(), "mkdir -p snapshots/debian/20260301T100000Z && mv gone snapshots/debian/20260301T100000Z/pool");
+    let refused = fixture
+        .run("build --no-verify")
+        .exits(3)
+        .says("/debian/pool/bulk_1_all.deb answered 404");
+    refused
+        .says("/snapshots/debian/20260228T100000Z/pool/bulk_1_all.deb")
+        .says("cudabox lock");
+    sh(
+        server.root(),
+        "mkdir -p snapshots/debian/20260301T100000Z && mv gone snapshots/debian/20260301T100000Z/pool",
+    );
     fixture.build_and_check();
 }

@@ -22,7 +22,10 @@ fn start_relay(fixture: &mut Fixture, rewrites: &'static [Rewrite]) {
     let real = fixture.docker_socket();
     let socket = fixture.cache.path().join("relay");
     let listener = UnixListener::bind(&socket).unwrap();
-    fixture.project.env.push(("DOCKER_HOST", format!("unix://{}", socket.display())));
+    fixture
+        .project
+        .env
+        .push(("DOCKER_HOST", format!("unix://{}", socket.display())));
     thread::spawn(move || {
         for client in listener.incoming().flatten() {
             let real = real.clone();
@@ -43,7 +46,9 @@ fn relay(mut client: UnixStream, real: &Path, rewrites: &[Rewrite]) -> io::Resul
     if !head.to_lowercase().contains("upgrade") {
         head.insert_str(head.len() - 2, "Connection: close\r\n");
     }
-    let rewrite = rewrites.iter().find(|(part, _)| head.lines().next().unwrap().contains(part));
+    let rewrite = rewrites
+        .iter()
+        .find(|(part, _)| head.lines().next().unwrap().contains(part));
     // The real daemon would contact a real registry.
     if head.contains("/distribution/") {
         return respond(&mut client, rewrite.and_then(|(_, change)| change("")));
@@ -51,22 +56,39 @@ fn relay(mut client: UnixStream, real: &Path, rewrites: &[Rewrite]) -> io::Resul
     let mut daemon = UnixStream::connect(real)?;
     daemon.write_all(head.as_bytes())?;
     let mut onward = daemon.try_clone()?;
-    thread::spawn(move || io::copy(&mut request, &mut onward).and_then(|_| onward.shutdown(Shutdown::Write)));
+    thread::spawn(move || {
+        io::copy(&mut request, &mut onward).and_then(|_| onward.shutdown(Shutdown::Write))
+    });
     let Some((_, change)) = rewrite else {
         io::copy(&mut daemon, &mut client)?;
         return client.shutdown(Shutdown::Both);
     };
     let mut response = String::new();
     daemon.read_to_string(&mut response)?;
-    let body: String = response.lines().filter(|line| line.starts_with('{')).collect();
-    let rewritten = if response.starts_with("HTTP/1.1 200") { change(&body) } else { None };
+    let body: String = response
+        .lines()
+        .filter(|line| line.starts_with('{'))
+        .collect();
+    let rewritten = if response.starts_with("HTTP/1.1 200") {
+        change(&body)
+    } else {
+        None
+    };
     respond(&mut client, rewritten)
 }
 
 fn respond(client: &mut UnixStream, body: Option<String>) -> io::Result<()> {
-    let status = if body.is_some() { "200 OK" } else { "404 Not Found" };
+    let status = if body.is_some() {
+        "200 OK"
+    } else {
+        "404 Not Found"
+    };
     let body = body.unwrap_or_else(|| json!({"message": "not found"}).to_string());
-    write!(client, "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}", body.len())?;
+    write!(
+        client,
+        "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}",
+        body.len()
+    )?;
     client.shutdown(Shutdown::Both)
 }
 
@@ -84,43 +106,75 @@ fn an_image_that_docker_could_not_unpack_is_neither_built_nor_fresh() {
             return Some(format!("{body}\n"));
         }
         let why = "apply layer error for \"docker.io/library/x:latest\": failed to extract layer sha256:1: write /a: no space left on device";
-        Some(format!("{body}\n{}\n", json!({"stream": format!("Error unpacking image {name}: {why}\n")})))
+        Some(format!(
+            "{body}\n{}\n",
+            json!({"stream": format!("Error unpacking image {name}: {why}\n")})
+        ))
     }
-    let Some(mut fixture) = Fixture::small() else { return };
+    let Some(mut fixture) = Fixture::small() else {
+        return;
+    };
     start_relay(&mut fixture, &[("/images/load", fail_to_unpack)]);
-    fixture.run("build --no-verify").exits(3).says("no space left on device").says("free some space");
+    fixture
+        .run("build --no-verify")
+        .exits(3)
+        .says("no space left on device")
+        .says("free some space");
     fixture.project.env.pop();
-    assert_eq!(fixture.run("build --no-verify --json").exits(0).json()["built"], true);
+    assert_eq!(
+        fixture.run("build --no-verify --json").exits(0).json()["built"],
+        true
+    );
 }
 
 #[test]
 fn an_image_that_lacks_a_layer_counts_as_absent() {
-    let Some(mut fixture) = Fixture::small() else { return };
+    let Some(mut fixture) = Fixture::small() else {
+        return;
+    };
     start_relay(
         &mut fixture,
-        &[("/images/cudabox-test-debian", |body| edit_json(body, |image| image["RootFS"] = json!({})))],
+        &[("/images/cudabox-test-debian", |body| {
+            edit_json(body, |image| image["RootFS"] = json!({}))
+        })],
     );
-    fixture.run("lock --offline").exits(3).says("Docker lacks the base");
+    fixture
+        .run("lock --offline")
+        .exits(3)
+        .says("Docker lacks the base");
 }
 
 #[test]
 fn a_base_is_locked_by_digest_only_if_a_registry_has_that() {
     const CONTAINERD_STORE: Rewrite = ("/info", |body| {
-        edit_json(body, |info| info["DriverStatus"] = json!([["driver-type", "io.containerd.snapshotter.v1"]]))
+        edit_json(body, |info| {
+            info["DriverStatus"] = json!([["driver-type", "io.containerd.snapshotter.v1"]])
+        })
     });
     const DIGESTS: Rewrite = ("/images/cudabox-test-debian", |body| {
         edit_json(body, |image| {
             image["RepoDigests"] = json!([format!("{}@{}", *DEBIAN, image["Id"].as_str().unwrap())])
         })
     });
-    const PUBLISHED: Rewrite = ("/distribution/", |_| Some(json!({"Descriptor": {}, "Platforms": []}).to_string()));
-    for (rewrites, has_digest) in
-        [(&[CONTAINERD_STORE, DIGESTS][..], false), (&[CONTAINERD_STORE, DIGESTS, PUBLISHED], true)]
-    {
-        let Some(mut fixture) = Fixture::small() else { return };
+    const PUBLISHED: Rewrite = ("/distribution/", |_| {
+        Some(json!({"Descriptor": {}, "Platforms": []}).to_string())
+    });
+    for (rewrites, has_digest) in [
+        (&[CONTAINERD_STORE, DIGESTS][..], false),
+        (&[CONTAINERD_STORE, DIGESTS, PUBLISHED], true),
+    ] {
+        let Some(mut fixture) = Fixture::small() else {
+            return;
+        };
         start_relay(&mut fixture, rewrites);
         fixture.run("lock").exits(0);
-        assert_eq!(fixture.project.read("cudabox.yaml.lock").contains("@sha256:"), has_digest);
+        assert_eq!(
+            fixture
+                .project
+                .read("cudabox.yaml.lock")
+                .contains("@sha256:"),
+            has_digest
+        );
     }
 }
 
@@ -128,12 +182,20 @@ fn a_base_is_locked_by_digest_only_if_a_registry_has_that() {
 fn podman_gives_the_commands_exit_status() {
     const REWRITES: [Rewrite; 2] = [
         ("/version", |body| {
-            edit_json(body, |version| version["Components"] = json!([{"Name": "Podman Engine", "Version": "4.3.1"}]))
+            edit_json(body, |version| {
+                version["Components"] = json!([{"Name": "Podman Engine", "Version": "4.3.1"}])
+            })
         }),
-        ("condition=removed", |_| Some(json!({"StatusCode": 0, "Error": null}).to_string())),
+        ("condition=removed", |_| {
+            Some(json!({"StatusCode": 0, "Error": null}).to_string())
+        }),
     ];
-    let Some(mut fixture) = Fixture::small() else { return };
+    let Some(mut fixture) = Fixture::small() else {
+        return;
+    };
     start_relay(&mut fixture, &REWRITES);
-    let mut run = fixture.project.command(&format!("run {} --gpus none -- sh -c", *DEBIAN));
+    let mut run = fixture
+        .project
+        .command(&format!("run {} --gpus none -- sh -c", *DEBIAN));
     assert_eq!(run.arg("exit 7").output().unwrap().status.code(), Some(7));
 }

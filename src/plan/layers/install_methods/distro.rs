@@ -38,10 +38,13 @@ impl ToolkitRequest<'_> {
             Tool::ComputeSanitizer | Tool::Samples => "nvidia-cuda-toolkit",
         }));
 
-        spec.after_wheels.push(shell!("distro.sh", create_home, home = home).text());
+        spec.after_wheels
+            .push(shell!("distro.sh", create_home, home = home).text());
         if self.profile.has_nvcc() {
             let machine = self.stack.arch.uname();
-            spec.after_wheels.extend(shell!("distro.sh", link_compiler, home = home, machine = machine).commands());
+            spec.after_wheels.extend(
+                shell!("distro.sh", link_compiler, home = home, machine = machine).commands(),
+            );
         }
     }
 }

@@ -34,7 +34,11 @@ impl<'a> ToolkitRequest<'a> {
         let toolkit = &stack.toolkits[position];
         let is_default = position == 0;
         let profile = recipe.cuda.profile;
-        let mut tools = if is_default { recipe.cuda.tools.clone() } else { Vec::new() };
+        let mut tools = if is_default {
+            recipe.cuda.tools.clone()
+        } else {
+            Vec::new()
+        };
         tools.retain(|tool| *tool != Tool::Samples);
         Self {
             recipe,
@@ -44,7 +48,9 @@ impl<'a> ToolkitRequest<'a> {
             home: home(toolkit),
             profile,
             tools,
-            adds_cudnn_dependencies: is_default && stack.cudnn.is_some() && !profile.has_libraries(),
+            adds_cudnn_dependencies: is_default
+                && stack.cudnn.is_some()
+                && !profile.has_libraries(),
             compat: is_default && recipe.cuda.compat,
         }
     }
@@ -71,9 +77,15 @@ impl<'a> ToolkitRequest<'a> {
     /// Returns the installer that the recipe names, or else NVIDIA's installer called `name`.
     fn installer(&self, name: String) -> FileSource {
         let published = || {
-            FileSource::Published(Publisher::Nvidia, format!("cuda/{}/local_installers/{name}", self.full_version()))
+            FileSource::Published(
+                Publisher::Nvidia,
+                format!("cuda/{}/local_installers/{name}", self.full_version()),
+            )
         };
-        self.toolkit.file.clone().map_or_else(published, FileSource::Recipe)
+        self.toolkit
+            .file
+            .clone()
+            .map_or_else(published, FileSource::Recipe)
     }
 
     /// Returns the version padded to three numbers, as NVIDIA's URLs spell it.
@@ -86,6 +98,9 @@ impl<'a> ToolkitRequest<'a> {
     fn installer_versions(&self, separator: char) -> String {
         let version = self.full_version();
         let driver = ToolkitRelease::of(&version).and_then(|release| release.linux_driver.as_ref());
-        driver.map_or_else(|| version.to_string(), |driver| format!("{version}{separator}{driver}"))
+        driver.map_or_else(
+            || version.to_string(),
+            |driver| format!("{version}{separator}{driver}"),
+        )
     }
 }

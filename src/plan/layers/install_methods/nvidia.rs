@@ -34,7 +34,11 @@ impl ToolkitRequest<'_> {
             Tool::ComputeSanitizer => "cuda-sanitizer",
             Tool::Nvprof | Tool::Samples => "cuda-nvprof",
         }));
-        spec.add_apt_packages(names.iter().map(|name| format!("{name}-{}", self.dashed_series())));
+        spec.add_apt_packages(
+            names
+                .iter()
+                .map(|name| format!("{name}-{}", self.dashed_series())),
+        );
     }
 
     pub(super) fn local_deb_name(&self) -> String {

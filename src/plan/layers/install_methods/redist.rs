@@ -10,15 +10,26 @@ impl ToolkitRequest<'_> {
     pub(super) fn install_from_redist(&self, spec: &mut LayerSpec) {
         let home = &self.home;
         let (required, optional) = self.redist_components();
-        let has_nsight = required.iter().chain(&optional).any(|name| name.starts_with("nsight"));
+        let has_nsight = required
+            .iter()
+            .chain(&optional)
+            .any(|name| name.starts_with("nsight"));
 
         let version = self.full_version();
         let earlier = ToolkitRelease::all()
             .iter()
             .rev()
             .map(|release| &release.cuda)
-            .filter(|other| other.series() == version.series() && **other < version && self.wanted.matches(other));
-        let releases = [&version].into_iter().chain(earlier).map(ToString::to_string).collect();
+            .filter(|other| {
+                other.series() == version.series()
+                    && **other < version
+                    && self.wanted.matches(other)
+            });
+        let releases = [&version]
+            .into_iter()
+            .chain(earlier)
+            .map(ToString::to_string)
+            .collect();
         let platform = format!("linux-{}", self.stack.arch.nvidia_name());
         spec.files = Some(LayerFiles::Redist(Redist {
             product: "cuda",
@@ -31,9 +42,19 @@ impl ToolkitRequest<'_> {
         spec.add_apt_packages(["xz-utils"]);
 
         let commands = &mut spec.after_wheels;
-        commands.extend(shell!("redist.sh", unpack_components, home = home, files = FILES_DIR).commands());
+        commands.extend(
+            shell!(
+                "redist.sh",
+                unpack_components,
+                home = home,
+                files = FILES_DIR
+            )
+            .commands(),
+        );
         if has_nsight {
-            commands.extend(shell!("redist.sh", unpack_nsight, home = home, files = FILES_DIR).commands());
+            commands.extend(
+                shell!("redist.sh", unpack_nsight, home = home, files = FILES_DIR).commands(),
+            );
         }
         commands.push(shell!("redist.sh", link_lib64, home = home).text());
         if !self.profile.has_nvcc() {
@@ -64,10 +85,22 @@ impl ToolkitRequest<'_> {
         }
         if self.profile.has_libraries() {
             required.extend(["libcufft", "libcurand", "libcusolver", "libcusparse"]);
-            optional.extend(["cuda_opencl", "libcufile", "libnpp", "libnvfatbin", "libnvjitlink", "libnvjpeg"]);
+            optional.extend([
+                "cuda_opencl",
+                "libcufile",
+                "libnpp",
+                "libnvfatbin",
+                "libnvjitlink",
+                "libnvjpeg",
+            ]);
         }
         if matches!(self.profile, Profile::Devel | Profile::Full) {
-            optional.extend(["cuda_cupti", "cuda_nvml_dev", "cuda_nvtx", "cuda_profiler_api"]);
+            optional.extend([
+                "cuda_cupti",
+                "cuda_nvml_dev",
+                "cuda_nvtx",
+                "cuda_profiler_api",
+            ]);
         }
         if self.profile == Profile::Full {
             optional.extend([

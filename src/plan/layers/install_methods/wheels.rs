@@ -3,7 +3,8 @@
 use super::ToolkitRequest;
 use crate::model::shell::shell;
 use crate::plan::layers::{
-    LayerSpec, UNPACKED_WHEELS_DIR, WheelRequirements, link_libraries, remove_static_libraries, requirement,
+    LayerSpec, UNPACKED_WHEELS_DIR, WheelRequirements, link_libraries, remove_static_libraries,
+    requirement,
 };
 use crate::recipe::{Profile, Tool};
 
@@ -16,7 +17,9 @@ impl ToolkitRequest<'_> {
             extras.extend(["cccl", "crt", "nvcc", "nvvm"]);
         }
         if self.profile.has_libraries() {
-            extras.extend(["cublas", "cufft", "curand", "cusolver", "cusparse", "npp", "nvjpeg", "nvrtc"]);
+            extras.extend([
+                "cublas", "cufft", "curand", "cusolver", "cusparse", "npp", "nvjpeg", "nvrtc",
+            ]);
             if version.major() > 11 {
                 extras.push("nvjitlink");
             }
@@ -31,16 +34,37 @@ impl ToolkitRequest<'_> {
             extras.push("sanitizer");
         }
         extras.sort_unstable();
-        let extras = if self.profile == Profile::Full { "all".into() } else { extras.join(",") };
+        let extras = if self.profile == Profile::Full {
+            "all".into()
+        } else {
+            extras.join(",")
+        };
         // An index may lack the newest update of the series.
-        let pinned =
-            self.wanted.version().filter(|wanted| wanted.parts().len() > 2).cloned().unwrap_or(version.series());
+        let pinned = self
+            .wanted
+            .version()
+            .filter(|wanted| wanted.parts().len() > 2)
+            .cloned()
+            .unwrap_or(version.series());
         let requirements = vec![requirement(&format!("cuda-toolkit[{extras}]=={pinned}.*"))];
-        spec.wheels = Some(WheelRequirements { requirements, unpack: true, ..WheelRequirements::default() });
+        spec.wheels = Some(WheelRequirements {
+            requirements,
+            unpack: true,
+            ..WheelRequirements::default()
+        });
 
+        spec.after_wheels.extend(
+            shell!(
+                "wheels.sh",
+                merge_wheels,
+                home = home,
+                unpacked = UNPACKED_WHEELS_DIR
+            )
+            .commands(),
+        );
         spec.after_wheels
-            .extend(shell!("wheels.sh", merge_wheels, home = home, unpacked = UNPACKED_WHEELS_DIR).commands());
-        spec.after_wheels.push(link_libraries(&format!("{home}/lib/")));
-        spec.after_wheels.extend(remove_static_libraries(self.recipe, home));
+            .push(link_libraries(&format!("{home}/lib/")));
+        spec.after_wheels
+            .extend(remove_static_libraries(self.recipe, home));
     }
 }
