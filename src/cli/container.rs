@@ -7,7 +7,7 @@ use super::args::SubjectFlags;
 use super::outcome::Outcome;
 use crate::host::Terminal;
 use crate::host::interactive::{self, ContainerArgs, ContainerProgram};
-use crate::model::Result;
+use crate::model::{Error, Result};
 use crate::workflow::subject;
 
 /// The exit code for a failure of cudabox itself. Every other code belongs to the user's command.
@@ -30,24 +30,18 @@ pub struct ContainerJson {
     status: u8,
 }
 
-pub async fn run(
-    flags: &ContainerFlags,
-    program: ContainerProgram,
-    terminal: &Terminal,
-) -> Outcome<ContainerJson> {
-    try_run(flags, program, terminal)
-        .await
-        .unwrap_or_else(|error| {
-            let message = error.finding.message.clone();
-            Outcome {
-                exit: CUDABOX_FAILED,
-                error: Some(message),
-                ..Outcome::failure(terminal, error)
-            }
-        })
+/// Prints an error of cudabox itself, and returns its outcome for `run` and `shell`.
+pub fn failure<T>(terminal: &Terminal, error: Error) -> Outcome<T> {
+    let message = error.finding.message.clone();
+    Outcome {
+        exit: CUDABOX_FAILED,
+        error: Some(message),
+        ..Outcome::failure(terminal, error)
+    }
 }
 
-async fn try_run(
+/// Runs `program` in the image that `flags` name. The outcome has the program's exit status.
+pub async fn run(
     flags: &ContainerFlags,
     program: ContainerProgram,
     terminal: &Terminal,

@@ -93,8 +93,8 @@ impl CliCommand {
             Self::Build(args) => build::run(&args, terminal).await?.erase(),
             Self::Verify(args) => verify::run(&args, terminal).await?.erase(),
             Self::Publish(args) => publish::run(&args, terminal).await?.erase(),
-            Self::Run(args) => run::run(args, terminal).await.erase(),
-            Self::Shell(args) => shell::run(&args, terminal).await.erase(),
+            Self::Run(args) => run::run(args, terminal).await?.erase(),
+            Self::Shell(args) => shell::run(&args, terminal).await?.erase(),
             Self::Export(command) => export::run(&command, terminal).await?.erase(),
             Self::Capture(args) => capture::run(&args, terminal).await?.erase(),
             Self::Import(args) => import::run(&args, terminal).await?.erase(),
@@ -130,13 +130,19 @@ pub fn main() -> ExitCode {
 
     let terminal = Terminal::new(cli.json, cli.verbose);
     let runtime = tokio::runtime::Runtime::new().expect("the system can start threads");
-    let handles_ctrl_c = matches!(cli.command, CliCommand::Run(_) | CliCommand::Shell(_));
-    let outcome = runtime.block_on(async {
+    // `run` and `shell` handle Ctrl-C themselves, and have their own exit code for failures.
+    let runs_container = matches!(cli.command, CliCommand::Run(_) | CliCommand::Shell(_));
+    let result = runtime.block_on(async {
         tokio::select! {
-            result = cli.command.run(&terminal) => result.unwrap_or_else(|error| Outcome::failure(&terminal, error)),
-            _ = tokio::signal::ctrl_c(), if !handles_ctrl_c => Outcome::interrupted(),
+            result = cli.command.run(&terminal) => result,
+            _ = tokio::signal::ctrl_c(), if !runs_container => Ok(Outcome::interrupted()),
         }
     });
+    let outcome = match result {
+        Ok(outcome) => outcome,
+        Err(error) if runs_container => container::failure(&terminal, error),
+        Err(error) => Outcome::failure(&terminal, error),
+    };
     // A thread that waits on a lock or on stdin must not keep the process alive.
     runtime.shutdown_background();
     outcome.finish(&terminal)

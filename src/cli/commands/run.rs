@@ -4,6 +4,7 @@ use crate::cli::container::{self, ContainerFlags, ContainerJson};
 use crate::cli::outcome::Outcome;
 use crate::host::Terminal;
 use crate::host::interactive::ContainerProgram;
+use crate::model::Result;
 
 #[derive(clap::Args)]
 pub struct RunArgs {
@@ -14,7 +15,7 @@ pub struct RunArgs {
     command: Vec<String>,
 }
 
-pub async fn run(args: RunArgs, terminal: &Terminal) -> Outcome<ContainerJson> {
+pub async fn run(args: RunArgs, terminal: &Terminal) -> Result<Outcome<ContainerJson>> {
     container::run(
         &args.container,
         ContainerProgram::Command(args.command),

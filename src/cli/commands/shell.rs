@@ -4,6 +4,7 @@ use crate::cli::container::{self, ContainerFlags, ContainerJson};
 use crate::cli::outcome::Outcome;
 use crate::host::Terminal;
 use crate::host::interactive::ContainerProgram;
+use crate::model::Result;
 
 #[derive(clap::Args)]
 pub struct ShellArgs {
@@ -11,6 +12,6 @@ pub struct ShellArgs {
     container: ContainerFlags,
 }
 
-pub async fn run(args: &ShellArgs, terminal: &Terminal) -> Outcome<ContainerJson> {
+pub async fn run(args: &ShellArgs, terminal: &Terminal) -> Result<Outcome<ContainerJson>> {
     container::run(&args.container, ContainerProgram::Shell, terminal).await
 }
