@@ -49,7 +49,8 @@ impl<T> Outcome<T> {
         }
     }
 
-    /// Prints an error, and returns its outcome. A refusal is an answer, so it has no `error` key.
+    /// Prints an error, and returns its outcome. A refusal, such as an impossible stack, answers
+    /// the user's question with no, so its JSON has no `error` key.
     pub fn failure(terminal: &Terminal, error: Error) -> Self {
         let message =
             (error.exit_class != ExitClass::Refused).then(|| error.finding.message.clone());
@@ -94,7 +95,7 @@ impl<T> Outcome<T> {
 
 impl<T: Serialize> Outcome<T> {
     /// Converts the body to a JSON value, so that all commands have the same type of outcome.
-    pub fn erase(self) -> Outcome<Value> {
+    pub fn into_json(self) -> Outcome<Value> {
         self.map(to_json)
     }
 

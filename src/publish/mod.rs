@@ -158,14 +158,14 @@ impl Upload<'_> {
 
         let mut tags = Vec::new();
         for tag in self.tags {
-            let digest = self
+            let previous = self
                 .registry
                 .pull_manifest(tag)
                 .await?
                 .map(|bytes| Digest(Sha256::of(bytes)));
             tags.push(TagUpdate {
                 tag: tag.clone(),
-                previous: digest,
+                previous,
             });
         }
         Ok((

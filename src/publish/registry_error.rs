@@ -79,13 +79,19 @@ pub fn explain(repository: &ImageRepository, action: &str, error: &OciDistributi
     let fix = match http_status(error) {
         Some(401 | 403) => return access_denied(repository, &message),
         Some(413) => "raise the request size limit of the proxy in front of the registry".into(),
-        Some(_) if !is_transient(error) => "check the repository's name, and that it accepts OCI images".into(),
+        Some(_) if !is_transient(error) => {
+            "check the repository's name, and that it accepts OCI images".into()
+        }
         _ if reason.contains("certificate") => {
             format!("put the registry's CA certificate in /etc/docker/certs.d/{host}/ca.crt")
         }
         // This is how rustls reports a plain HTTP response.
-        _ if reason.contains("corrupt message") => "if this registry has no TLS, pass --plain-http".into(),
-        _ => "check the network and the registry, and try again: what has been pushed is not sent twice".into(),
+        _ if reason.contains("corrupt message") => {
+            "if this registry has no TLS, pass --plain-http".into()
+        }
+        _ => "check the network and the registry, and try again: what has been pushed is not sent \
+              twice"
+            .into(),
     };
     Error::external(Cause::Network, message, fix)
 }

@@ -102,7 +102,7 @@ impl FromStr for TagTemplate {
         if !is_valid_tag(&FIELD.replace_all(text, "x")) {
             return Err(
                 "a tag has at most 128 characters: letters, digits, `.`, `-`, `_` and fields \
-                        such as {cuda}"
+                 such as {cuda}"
                     .into(),
             );
         }
@@ -322,7 +322,9 @@ mod tests {
 
         #[test]
         fn a_template_gives_a_tag_or_an_error(text in r"(\{(cuda|jax|os)(\.major)?\}|[a.é/{}-]){0,6}") {
-            if text.parse::<TagTemplate>().is_ok() && let Ok(tags) = expand_for_fixture(&[&text], &[]) {
+            if text.parse::<TagTemplate>().is_ok()
+                && let Ok(tags) = expand_for_fixture(&[&text], &[])
+            {
                 let reference = format!("a:{}", tags[0]);
                 prop_assert!(reference.parse::<ImageRef>().is_ok());
             }

@@ -1,6 +1,7 @@
 //! Defines the result of one check, and helpers that read a probe's output.
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
+use serde_json::json;
 
 use crate::model::{Cause, Finding, last_lines};
 
@@ -98,7 +99,7 @@ impl Check {
 }
 
 impl Serialize for Check {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let detail = if self.loaded_libraries.is_empty() {
             self.summary.clone()
         } else {
@@ -108,8 +109,13 @@ impl Serialize for Check {
                 self.loaded_libraries.join(", ")
             )
         };
-        serde_json::json!({"name": self.name, "status": self.status, "detail": detail, "loaded": self.loaded_libraries})
-            .serialize(serializer)
+        let object = json!({
+            "name": self.name,
+            "status": self.status,
+            "detail": detail,
+            "loaded": self.loaded_libraries,
+        });
+        object.serialize(serializer)
     }
 }
 

@@ -23,23 +23,23 @@ pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
     {
         return Ok(None);
     }
-    let ran = runner
+    let execution = runner
         .run(Exec::script(
             include_str!("probes/programs.sh"),
             &[COPIED_PROGRAMS_FILE],
         ))
         .await?;
-    if !ran.succeeded() {
-        return Ok(Some(runner.failure(NAME, &ran)));
+    if !execution.succeeded() {
+        return Ok(Some(runner.failure(NAME, &execution)));
     }
-    if let Some(failure) = missing_libraries(&ran.output) {
+    if let Some(failure) = missing_libraries(&execution.output) {
         return Ok(Some(failure));
     }
 
     let targets = target_gpus(runner);
     let mut with_gpu_code = 0;
     if !targets.is_empty() {
-        for path in labelled_values(&ran.output, "kernels") {
+        for path in labelled_values(&execution.output, "kernels") {
             let file = runner
                 .sandbox
                 .container
@@ -67,7 +67,7 @@ pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
         }
     }
 
-    let count = labelled_values(&ran.output, "program").count();
+    let count = labelled_values(&execution.output, "program").count();
     if count == 0 {
         // Later steps have moved or deleted all the programs.
         return Ok(None);

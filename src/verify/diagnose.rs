@@ -41,18 +41,18 @@ fn is_same_failure(a: &Finding, b: &Finding) -> bool {
 }
 
 /// Builds the failed check `name` from the output of its command.
-pub fn failure(name: &str, ran: &ExecOutput, gpus: &[ContainerGpu]) -> Check {
+pub fn failure(name: &str, execution: &ExecOutput, gpus: &[ContainerGpu]) -> Check {
     let is_metadata = |line: &str| line.starts_with("loaded: ") || line.starts_with("kernels: ");
-    let output = ran
+    let output = execution
         .output
         .lines()
         .filter(|line| !is_metadata(line))
         .collect::<Vec<_>>()
         .join("\n");
-    let summary = summarize(ran.status, &output);
+    let summary = summarize(execution.status, &output);
 
-    let (cause, fix) = cause_and_fix(&ran.output, gpus);
-    let mut check = Check::failed(name, cause, &summary, fix).with_libraries(&ran.output);
+    let (cause, fix) = cause_and_fix(&execution.output, gpus);
+    let mut check = Check::failed(name, cause, &summary, fix).with_libraries(&execution.output);
     if let Some(finding) = &mut check.finding {
         finding.output = last_lines(&output);
         // The summary's line is not shown a second time.
@@ -64,14 +64,14 @@ pub fn failure(name: &str, ran: &ExecOutput, gpus: &[ContainerGpu]) -> Check {
 }
 
 /// Says in one line why a command failed.
-fn summarize(ending: ExecStatus, output: &str) -> String {
+fn summarize(status: ExecStatus, output: &str) -> String {
     let probe_error = labelled_values(output, "error").last();
     let any_error = probe_error.or_else(|| {
         output
             .lines()
             .find(|line| line.to_lowercase().contains("error:"))
     });
-    match (ending, last_line(any_error.unwrap_or(output))) {
+    match (status, last_line(any_error.unwrap_or(output))) {
         (ExecStatus::TimedOut(limit), _) => format!("it did not finish in {} s", limit.as_secs()),
         (ExecStatus::Exited(_), Some(line)) if probe_error.is_some() => line,
         (ExecStatus::Exited(0), Some(line)) if any_error.is_some() => line,
@@ -197,12 +197,12 @@ mod tests {
             )
         };
         let stub = "error: CUDA error 34 from x";
-        let odd = "error: wrong answer";
+        let unknown = "error: wrong answer";
         let findings = merged_findings(&[
             check("a", stub),
-            check("b", odd),
+            check("b", unknown),
             check("c", stub),
-            check("d", odd),
+            check("d", unknown),
         ]);
         let messages: Vec<_> = findings
             .iter()
@@ -239,11 +239,11 @@ mod tests {
             ),
             (139, "", "exit status 139"),
         ] {
-            let ran = ExecOutput {
+            let execution = ExecOutput {
                 status: ExecStatus::Exited(status),
                 output: output.into(),
             };
-            assert_eq!(failure("name", &ran, &[]).summary, expected);
+            assert_eq!(failure("name", &execution, &[]).summary, expected);
         }
     }
 

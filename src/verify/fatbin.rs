@@ -32,7 +32,7 @@ const FAMILY_SPECIFIC: u64 = 1 << 21;
 /// Returns the architectures of all the fat binaries in a file, sorted and without duplicates.
 pub fn architectures(file: &[u8]) -> Vec<CodeArch> {
     let magic = Regex::new(MAGIC).expect("a literal pattern");
-    let mut found = BTreeSet::new();
+    let mut archs = BTreeSet::new();
     for start in magic.find_iter(file) {
         let mut entries = entries_of(&file[start.start()..]).unwrap_or_default();
         while let Some(kind) = read_field(entries, KIND)
@@ -42,7 +42,7 @@ pub fn architectures(file: &[u8]) -> Vec<CodeArch> {
         {
             if kind == KIND_PTX || kind == KIND_CUBIN {
                 let suffix = suffix_of(entries, header_size);
-                found.insert(CodeArch {
+                archs.insert(CodeArch {
                     sm: Sm(sm as u16),
                     suffix,
                     ptx: kind == KIND_PTX,
@@ -52,7 +52,7 @@ pub fn architectures(file: &[u8]) -> Vec<CodeArch> {
             entries = entries.get(next..).unwrap_or_default();
         }
     }
-    found.into_iter().collect()
+    archs.into_iter().collect()
 }
 
 fn entries_of(fatbin: &[u8]) -> Option<&[u8]> {
@@ -108,11 +108,19 @@ mod tests {
     proptest::proptest! {
         #![proptest_config(crate::tests::seeded(256))]
         #[test]
-        fn a_damaged_fat_binary_gives_no_more_than_it_holds(at in 0..120_usize, byte: u8, length in 0..=120_usize) {
-            let entry = |kind: u64, sm: u64| [kind | 48 << 32, 0, 0, sm << 32, 0, 0].map(u64::to_le_bytes).concat();
-            let mut file = [b"padding.\x50\xed\x55\xba\x01\x00\x10\x00", &96_u64.to_le_bytes()[..], &entry(2, 86), &entry(1, 90)].concat();
+        fn a_damaged_fat_binary_gives_no_more_than_it_holds(
+            position in 0..120_usize,
+            byte: u8,
+            length in 0..=120_usize,
+        ) {
+            let entry = |kind: u64, sm: u64| {
+                [kind | 48 << 32, 0, 0, sm << 32, 0, 0].map(u64::to_le_bytes).concat()
+            };
+            let start = b"padding.\x50\xed\x55\xba\x01\x00\x10\x00";
+            let mut file =
+                [start, &96_u64.to_le_bytes()[..], &entry(2, 86), &entry(1, 90)].concat();
             assert_eq!(join_words(architectures(&file), "and"), "8.6 and 9.0+PTX");
-            file[at] = byte;
+            file[position] = byte;
             assert!(architectures(&file).len() <= 2);
             assert!(length == 120 || architectures(&file[..length]).len() < 2);
         }

@@ -45,11 +45,11 @@ pub async fn check(runner: &ProbeRunner<'_>, framework: Framework) -> Result<Che
         exec = exec.env("LD_PRELOAD", stub).env("CUDABOX_STUB", stub);
     }
 
-    let (mut check, ran) = runner.probe(&name, exec).await?;
+    let (mut check, execution) = runner.probe(&name, exec).await?;
     if check.status == CheckStatus::Failed {
         return Ok(check);
     }
-    check.finding = labelled_values(&ran.output, "shadowed")
+    check.finding = labelled_values(&execution.output, "shadowed")
         .next()
         .map(|library| {
             Finding::warning(Cause::LibraryShadowed, format!("{name} loads {library}"))

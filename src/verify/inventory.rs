@@ -84,21 +84,23 @@ impl Inventory {
             specs.map(|spec| format!("{}:{}", spec.name, spec.gpu_build_glob.unwrap_or_default()));
 
         tracing::debug!("listing the CUDA components of the image");
-        let ran = sandbox
+        let execution = sandbox
             .run(Exec::script(&script, &[]).args(frameworks))
             .await?;
-        if ran.output.lines().last() != Some("end") {
+        if execution.output.lines().last() != Some("end") {
             let fix =
                 "see whether `nvcc --version`, `python3` or `nvidia-smi` hangs in `cudabox shell`";
             let message = "cannot list the CUDA components of the image";
-            return Err(Error::refused(Cause::CheckFailed, message, fix).with_output(&ran.output));
+            return Err(
+                Error::refused(Cause::CheckFailed, message, fix).with_output(&execution.output)
+            );
         }
-        Ok(Self::parse(&ran.output))
+        Ok(Self::parse(&execution.output))
     }
 
     fn parse(text: &str) -> Self {
         let mut inventory = Self::default();
-        let mut found = Vec::new();
+        let mut candidates = Vec::new();
         let mut os_release = String::new();
         let mut env_version = None;
 
@@ -116,14 +118,14 @@ impl Inventory {
                     let version = release
                         .and_then(CudaVersion::parse_prefix)
                         .or_else(version_in_path);
-                    found.push(InstalledToolkit {
+                    candidates.push(InstalledToolkit {
                         version,
                         nvcc: release.map(|_| format!("{root}/bin/nvcc")),
                         ..InstalledToolkit::default()
                     });
                 }
                 ["library", folder, name] => {
-                    if let Some(toolkit) = found.last_mut() {
+                    if let Some(toolkit) = candidates.last_mut() {
                         toolkit.libraries.push(SharedLibrary {
                             name: name.into(),
                             folder: Some(folder.into()),
@@ -146,19 +148,24 @@ impl Inventory {
             }
         }
         inventory.os = Distro::of_os_release(&os_release);
-        inventory.add_toolkits(found, env_version);
+        inventory.add_toolkits(candidates, env_version);
         inventory
     }
 
     /// Adds one toolkit for each release, and skips those that are only an empty directory.
     ///
     /// `env_version` is the value of the image's `CUDA_VERSION`.
-    fn add_toolkits(&mut self, mut found: Vec<InstalledToolkit>, env_version: Option<CudaVersion>) {
-        found.retain(|toolkit| toolkit.nvcc.is_some() || self.library("cudart", toolkit).is_some());
-        if found.is_empty() && !self.loadable.is_empty() {
-            found.push(InstalledToolkit::default());
+    fn add_toolkits(
+        &mut self,
+        mut candidates: Vec<InstalledToolkit>,
+        env_version: Option<CudaVersion>,
+    ) {
+        candidates
+            .retain(|toolkit| toolkit.nvcc.is_some() || self.library("cudart", toolkit).is_some());
+        if candidates.is_empty() && !self.loadable.is_empty() {
+            candidates.push(InstalledToolkit::default());
         }
-        for mut toolkit in found {
+        for mut toolkit in candidates {
             let runtime_version = || {
                 let names = toolkit.libraries.iter().chain(&self.loadable);
                 names
@@ -338,7 +345,8 @@ mod tests {
             )
         ) {
             let toolkits = inventory(&lines.join("\n")).toolkits;
-            let names: BTreeSet<_> = toolkits.iter().map(|toolkit| toolkit.check_name("hello")).collect();
+            let names: BTreeSet<_> =
+                toolkits.iter().map(|toolkit| toolkit.check_name("hello")).collect();
             assert_eq!(names.len(), toolkits.len());
             assert_eq!(names.contains("hello"), !toolkits.is_empty());
         }

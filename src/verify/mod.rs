@@ -69,22 +69,25 @@ impl VerificationReport {
 pub async fn verify(
     context: &Context,
     image: &ImageId,
-    via: Option<AttachMethod>,
+    method: Option<AttachMethod>,
     compiler_image: impl AsyncFn(&'static Distro, &CudaVersion) -> Result<ImageRef>,
 ) -> Result<VerificationReport> {
     let engine = context.engine().await?;
     context.store.mark_image_used(&image.to_string());
 
     tracing::debug!(%image, "starting the verification container");
-    let (sandbox, gpu) = match engine.attach_gpus(image, via, &GpuSelection::All).await? {
+    let (sandbox, gpu) = match engine
+        .attach_gpus(image, method, &GpuSelection::All)
+        .await?
+    {
         Ok((sandbox, attachment)) => (sandbox, Ok(attachment.method)),
         Err(no_gpu) => (engine.sandbox(image, None).await?, Err(no_gpu)),
     };
     let runner = ProbeRunner::new(sandbox, &context.terminal, gpu.is_ok()).await?;
-    if let Ok(via) = gpu {
+    if let Ok(method) = gpu {
         context.terminal.status(
             "Attached",
-            format!("{} through {via}", runner.inventory.describe_gpus()),
+            format!("{} through {method}", runner.inventory.describe_gpus()),
         );
     }
 
@@ -93,7 +96,7 @@ pub async fn verify(
     for toolkit in &runner.inventory.toolkits {
         precompiled.push(nvcc::precompile(&runner, toolkit, engine, &compiler_image).await?);
     }
-    let no_probes = precompiled
+    let no_probes_reason = precompiled
         .iter()
         .flatten()
         .find_map(|probes| probes.as_ref().err().cloned());
@@ -104,7 +107,7 @@ pub async fn verify(
         checks,
         gpus: runner.inventory.gpus,
         no_gpu_reason: gpu.err(),
-        no_probes_reason: no_probes,
+        no_probes_reason,
     })
 }
 

@@ -85,7 +85,7 @@ async fn compile(
     Ok(try_join_all(runs)
         .await?
         .into_iter()
-        .find(|ran| !ran.succeeded()))
+        .find(|execution| !execution.succeeded()))
 }
 
 /// Returns whether nvcc flags choose a GPU architecture.
@@ -132,9 +132,9 @@ pub async fn check(
         compile(runner, nvcc, &binaries, runner),
         link(runner, toolkit, nvcc)
     )?;
-    if let Some(ran) = failed_run {
+    if let Some(execution) = failed_run {
         return Ok((
-            runner.failure(&name, &ran),
+            runner.failure(&name, &execution),
             Err(format!("`{name}` could not compile the probe")),
         ));
     }
@@ -207,14 +207,14 @@ async fn link(
     if !includes.succeeded() {
         return Ok(Err(runner.failure(&name, &includes)));
     }
-    let mut found = Vec::new();
+    let mut available = Vec::new();
     for (library, header, is_required) in libraries {
         if includes
             .output
             .split_whitespace()
             .any(|path| file_name(path) == header)
         {
-            found.push(library);
+            available.push(library);
         } else if is_required {
             let cause = if library == "cuDNN" {
                 Cause::CudnnMissing
@@ -226,16 +226,16 @@ async fn link(
     }
 
     let output = format!("{WORK_DIR}/{}", toolkit.check_name("linked"));
-    let flags = found
+    let flags = available
         .iter()
         .map(|library| format!("-l{}", library.to_lowercase()));
-    let ran = runner
+    let execution = runner
         .run(command.args(["-o", &output]).args(flags))
         .await?;
-    Ok(if ran.succeeded() {
-        Ok(found)
+    Ok(if execution.succeeded() {
+        Ok(available)
     } else {
-        Err(runner.failure(&name, &ran))
+        Err(runner.failure(&name, &execution))
     })
 }
 
@@ -310,9 +310,9 @@ async fn compile_in_other_image(
         .iter()
         .find_map(|toolkit| toolkit.nvcc.as_ref());
     let nvcc = nvcc.ok_or_else(|| error("the compiler image has no nvcc either"))?;
-    if let Some(ran) = compile(&compiler, nvcc, binaries, runner).await? {
+    if let Some(execution) = compile(&compiler, nvcc, binaries, runner).await? {
         return Err(error(
-            &last_line(&ran.output).unwrap_or_else(|| "nvcc failed".into()),
+            &last_line(&execution.output).unwrap_or_else(|| "nvcc failed".into()),
         ));
     }
 
@@ -331,22 +331,22 @@ async fn compile_in_other_image(
 mod tests {
     use super::*;
 
-    fn code(gpus: &[u16], known: &[u16]) -> String {
+    fn code(gpus: &[u16], supported: &[u16]) -> String {
         let set = |numbers: &[u16]| numbers.iter().copied().map(Sm).collect();
-        gencode_flags(&set(gpus), &set(known))
+        gencode_flags(&set(gpus), &set(supported))
             .join(" ")
             .replace("-gencode=arch=", "")
     }
 
     #[test]
     fn a_gpu_gets_a_cubin_unless_nvcc_predates_it() {
-        let known = [75, 80, 86, 90];
-        assert_eq!(code(&[90], &known), "compute_90,code=sm_90");
-        assert_eq!(code(&[86, 89], &known), "compute_86,code=sm_86");
-        assert_eq!(code(&[120], &known), "compute_90,code=compute_90");
-        assert_eq!(code(&[70], &known), "");
+        let supported = [75, 80, 86, 90];
+        assert_eq!(code(&[90], &supported), "compute_90,code=sm_90");
+        assert_eq!(code(&[86, 89], &supported), "compute_86,code=sm_86");
+        assert_eq!(code(&[120], &supported), "compute_90,code=compute_90");
+        assert_eq!(code(&[70], &supported), "");
         assert_eq!(
-            code(&[], &known),
+            code(&[], &supported),
             "compute_75,code=sm_75 compute_80,code=sm_80 compute_90,code=sm_90 compute_90,code=compute_90"
         );
     }

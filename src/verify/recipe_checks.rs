@@ -32,18 +32,18 @@ pub(super) async fn check(runner: &ProbeRunner<'_>, recipe_check: &CustomCheck) 
             ),
         ));
     }
-    let ran = runner
+    let execution = runner
         .run(
             Exec::new(["sh", "-ec", &strict_script(&recipe_check.run)])
                 .timeout(recipe_check.timeout),
         )
         .await?;
-    if !ran.succeeded() {
-        return Ok(runner.failure(&recipe_check.name, &ran));
+    if !execution.succeeded() {
+        return Ok(runner.failure(&recipe_check.name, &execution));
     }
     Ok(Check::passed(
         &recipe_check.name,
-        check::last_line(&ran.output).unwrap_or_else(|| "exit status 0".into()),
+        check::last_line(&execution.output).unwrap_or_else(|| "exit status 0".into()),
     ))
 }
 
@@ -128,7 +128,7 @@ fn split_commands(script: &str) -> Vec<CheckCommand> {
 
         let delimiters: Vec<_> = HERE_DOCUMENT
             .captures_iter(&text)
-            .map(|found| found[1].to_owned())
+            .map(|captures| captures[1].to_owned())
             .collect();
         for delimiter in delimiters {
             for line in lines.by_ref() {

@@ -79,27 +79,27 @@ impl<'a> ProbeRunner<'a> {
     /// Runs a command in the sandbox once a GPU slot is free.
     pub async fn run(&self, exec: Exec) -> Result<ExecOutput> {
         let _slot = self.gpu_slots.acquire().await;
-        let ran = self.sandbox.run(exec).await?;
-        self.terminal.detail(&ran.output);
-        Ok(ran)
+        let execution = self.sandbox.run(exec).await?;
+        self.terminal.detail(&execution.output);
+        Ok(execution)
     }
 
     /// Runs a probe, which passes only if it succeeds and also prints a `result:` line.
     pub async fn probe(&self, name: &str, exec: Exec) -> Result<(Check, ExecOutput)> {
-        let ran = self.run(exec).await?;
-        tracing::debug!(name, succeeded = ran.succeeded(), "ran a probe");
-        let check = match labelled_values(&ran.output, "result").last() {
-            Some(result) if ran.succeeded() => {
-                Check::passed(name, result).with_libraries(&ran.output)
+        let execution = self.run(exec).await?;
+        tracing::debug!(name, succeeded = execution.succeeded(), "ran a probe");
+        let check = match labelled_values(&execution.output, "result").last() {
+            Some(result) if execution.succeeded() => {
+                Check::passed(name, result).with_libraries(&execution.output)
             }
-            _ => self.failure(name, &ran),
+            _ => self.failure(name, &execution),
         };
-        Ok((check, ran))
+        Ok((check, execution))
     }
 
     /// Turns a command's output into the failed check `name`.
-    pub fn failure(&self, name: &str, ran: &ExecOutput) -> Check {
-        diagnose::failure(name, ran, &self.inventory.gpus)
+    pub fn failure(&self, name: &str, execution: &ExecOutput) -> Check {
+        diagnose::failure(name, execution, &self.inventory.gpus)
     }
 
     /// Puts `folder` at the start of the command's `LD_LIBRARY_PATH`.
@@ -139,7 +139,7 @@ impl<'a> ProbeRunner<'a> {
     /// GPUs.
     pub fn tools(&self) -> BTreeSet<Tool> {
         let skip_nvprof = self.inventory.has_gpu_too_new_for_nvprof();
-        let found = self
+        let installed = self
             .inventory
             .tools
             .iter()
@@ -147,7 +147,7 @@ impl<'a> ProbeRunner<'a> {
         self.recipe
             .iter()
             .flat_map(|recipe| &recipe.cuda.tools)
-            .chain(found)
+            .chain(installed)
             .copied()
             .collect()
     }

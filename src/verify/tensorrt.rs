@@ -39,15 +39,15 @@ pub async fn check(runner: &ProbeRunner<'_>) -> Result<Option<Check>> {
         .container
         .copy_in(&[ContainerFile::File(&path, &matmul_model())])
         .await?;
-    let ran = runner
+    let execution = runner
         .run(Exec::new([
             "trtexec",
             &format!("--onnx={path}"),
             "--duration=0",
         ]))
         .await?;
-    if !ran.succeeded() || !ran.output.contains("&&&& PASSED") {
-        return Ok(Some(runner.failure(NAME, &ran)));
+    if !execution.succeeded() || !execution.output.contains("&&&& PASSED") {
+        return Ok(Some(runner.failure(NAME, &execution)));
     }
     Ok(Some(Check::passed(
         NAME,

@@ -64,23 +64,23 @@ pub fn check_presence(runner: &ProbeRunner) -> Vec<Check> {
     }
 
     let mut failures = Vec::new();
-    for (position, wanted) in recipe.cuda.toolkits.iter().enumerate() {
-        let series = wanted.version.version().map(|version| version.series());
+    for (position, requested) in recipe.cuda.toolkits.iter().enumerate() {
+        let series = requested.version.version().map(|version| version.series());
         let is_match = |toolkit: &InstalledToolkit| {
             series.as_ref().is_none_or(|series| {
                 toolkit
                     .version
                     .as_ref()
-                    .is_some_and(|found| series.is_prefix_of(found))
+                    .is_some_and(|version| series.is_prefix_of(version))
             })
         };
         if !runner.inventory.toolkits.iter().any(is_match) {
             let name = if position == 0 {
                 "cuda".into()
             } else {
-                format!("cuda-{}", wanted.version)
+                format!("cuda-{}", requested.version)
             };
-            let what = format!("CUDA {}", wanted.version);
+            let what = format!("CUDA {}", requested.version);
             failures.push(Check::missing_from_image(
                 &name,
                 Cause::CudaLibraryMissing,
@@ -120,7 +120,7 @@ pub async fn check(
         }
     };
 
-    let wanted = if toolkit.is_default {
+    let applicable = if toolkit.is_default {
         &[
             ToolkitProbe::Hello,
             ToolkitProbe::DeviceQuery,
@@ -132,7 +132,7 @@ pub async fn check(
         &[ToolkitProbe::Hello, ToolkitProbe::Cublas]
     };
     let results = try_join_all(
-        wanted
+        applicable
             .iter()
             .map(|probe| run_probe(runner, toolkit, *probe, &probes)),
     )
@@ -143,14 +143,10 @@ pub async fn check(
     let hello_failed = checks
         .iter()
         .any(|check| check.name == "hello" && check.status == CheckStatus::Failed);
-    Ok((
-        if hello_failed {
-            Err("`hello` failed".into())
-        } else {
-            probes
-        },
-        checks,
-    ))
+    if hello_failed {
+        return Ok((Err("`hello` failed".into()), checks));
+    }
+    Ok((probes, checks))
 }
 
 /// Runs one probe, or returns `None` if its library is neither installed nor required.
@@ -206,11 +202,11 @@ async fn run_probe(
     let folder = library
         .as_ref()
         .and_then(|library| library.folder.as_deref());
-    let (mut check, ran) = runner
+    let (mut check, execution) = runner
         .probe(&name, runner.with_library_dir(folder, exec))
         .await?;
     if probe == ToolkitProbe::DeviceQuery && check.status == CheckStatus::Passed {
-        check.listing = ran
+        check.listing = execution
             .output
             .split_once("\nresult: ")
             .map(|(listing, _)| listing.into());
@@ -220,7 +216,7 @@ async fn run_probe(
     ))
 }
 
-/// Returns a clearer failure if `check` failed and the toolkit has dropped one of the GPUs.
+/// Returns a clearer failure if `check` failed and one of the GPUs is too old for the toolkit.
 fn explain_unsupported_gpu(
     runner: &ProbeRunner,
     toolkit: &InstalledToolkit,
@@ -267,7 +263,7 @@ async fn check_loading(
     let preload = shell!("commands.sh", preload_library).text();
     let print_libraries = shell!("commands.sh", print_loaded_libraries).text();
     let exec = Exec::script(&preload, &[&library.name, &print_libraries]);
-    let ran = runner
+    let execution = runner
         .run(runner.with_library_dir(library.folder.as_deref(), exec))
         .await?;
 
@@ -278,12 +274,12 @@ async fn check_loading(
         .next()
         .unwrap_or_default();
     let is_loaded =
-        labelled_values(&ran.output, "loaded").any(|path| file_name(path).starts_with(stem));
-    if !ran.succeeded() || !is_loaded {
-        return Ok(runner.failure(name, &ran));
+        labelled_values(&execution.output, "loaded").any(|path| file_name(path).starts_with(stem));
+    if !execution.succeeded() || !is_loaded {
+        return Ok(runner.failure(name, &execution));
     }
     Ok(
         Check::not_tested(name, format!("{reason}; {} loads", library.name))
-            .with_libraries(&ran.output),
+            .with_libraries(&execution.output),
     )
 }

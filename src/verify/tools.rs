@@ -46,11 +46,11 @@ pub async fn check(
     let binaries = match usable_probes(runner, tool, probes) {
         Ok(binaries) => binaries,
         Err(why) => {
-            let ran = runner
+            let execution = runner
                 .run(Exec::new([&name, "--version"]).env("HOME", WORK_DIR))
                 .await?;
-            if !ran.succeeded() {
-                return Ok(runner.failure(&name, &ran));
+            if !execution.succeeded() {
+                return Ok(runner.failure(&name, &execution));
             }
             return Ok(Check::not_tested(&name, format!("{why}; {name} starts")));
         }
@@ -61,14 +61,18 @@ pub async fn check(
         expected_output,
         summary,
     } = make_test(binaries);
-    let ran = runner
+    let execution = runner
         .run(command.env("HOME", WORK_DIR).env("TMPDIR", WORK_DIR))
         .await?;
-    let has_exited = matches!(ran.status, ExecStatus::Exited(_));
-    if has_exited && expected_output.iter().all(|text| ran.output.contains(text)) {
+    let has_exited = matches!(execution.status, ExecStatus::Exited(_));
+    if has_exited
+        && expected_output
+            .iter()
+            .all(|text| execution.output.contains(text))
+    {
         return Ok(Check::passed(&name, summary));
     }
-    Ok(denied_by_host(&name, &ran).unwrap_or_else(|| runner.failure(&name, &ran)))
+    Ok(denied_by_host(&name, &execution).unwrap_or_else(|| runner.failure(&name, &execution)))
 }
 
 /// Returns the probes to run under `tool`, or the reason why it cannot be tested on the GPU.
@@ -169,7 +173,7 @@ fn nvprof_test(binaries: &ProbeBinaries) -> ToolTest {
 
 /// Returns a `not-tested` result if the host denied access to the performance counters. Such a
 /// failure says nothing about the image.
-fn denied_by_host(name: &str, ran: &ExecOutput) -> Option<Check> {
+fn denied_by_host(name: &str, execution: &ExecOutput) -> Option<Check> {
     // Each row has the text in the output, its explanation and the fix.
     const DENIALS: [(&str, &str, &str); 2] = [
         (
@@ -187,7 +191,7 @@ fn denied_by_host(name: &str, ran: &ExecOutput) -> Option<Check> {
     ];
     let (_, why, fix) = DENIALS
         .iter()
-        .find(|(text, ..)| ran.output.contains(text))?;
+        .find(|(text, ..)| execution.output.contains(text))?;
     Some(Check {
         finding: Some(
             Finding::note(Cause::NotTested, format!("{name} was not tested: {why}")).with_fix(*fix),
@@ -228,9 +232,9 @@ async fn check_samples(runner: &ProbeRunner<'_>, name: &str) -> Result<Check> {
     if !runner.has_gpu {
         return Ok(Check::without_gpu(name, "NVIDIA's deviceQuery compiles"));
     }
-    let ran = runner.run(Exec::new([program])).await?;
-    if last_line(&ran.output).as_deref() != Some("Result = PASS") {
-        return Ok(runner.failure(name, &ran));
+    let execution = runner.run(Exec::new([program])).await?;
+    if last_line(&execution.output).as_deref() != Some("Result = PASS") {
+        return Ok(runner.failure(name, &execution));
     }
     Ok(Check::passed(
         name,

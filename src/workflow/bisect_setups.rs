@@ -28,14 +28,14 @@ pub async fn find_culprits(
     let bad = LoadedSetup::load(&context, bad).await?;
     context.engine().await?;
 
-    // The findings of `check` for every tried combination would bury the search's own output.
+    // The findings of `check` for every tried combination would hide the search's own output.
     let quiet = Context::new(&terminal.for_subtask(), false)?;
     let pair = SetupPair::new(
         good.to_side("GOOD", &bad, &quiet, terminal).await?,
         bad.to_side("BAD", &good, &quiet, terminal).await?,
     );
-    let found = bisect::bisect(&quiet, terminal, &pair, test).await?;
-    Ok((pair, found))
+    let result = bisect::bisect(&quiet, terminal, &pair, test).await?;
+    Ok((pair, result))
 }
 
 /// The recipe and the lock of a setup, either of which may be missing.
@@ -74,11 +74,11 @@ impl<'a> LoadedSetup<'a> {
         terminal: &Terminal,
     ) -> Result<Self> {
         let capture = Capture::find(text)?;
-        let seen = capture
+        let observed = capture
             .as_ref()
             .map_or_else(|| observe::read(text), |capture| capture.to_setup(text));
         let input = import::ExistingSetup {
-            observed: &seen,
+            observed: &observed,
             capture: capture.as_ref(),
             embedded: embedded.as_ref(),
         };

@@ -16,7 +16,7 @@ use crate::recipe::ImageName;
 
 /// The locked entries that `cudabox build` is about to build, and the hosts that will build them.
 pub struct PreparedBuild {
-    /// Keeps the files that were unpacked from a bundle until the builds are done.
+    /// The opened bundle, which is held so that its unpacked files last until the builds are done.
     _unpacked_bundle: Option<bundle::OpenedBundle>,
     pub matrix: Matrix,
     pub hosts: DockerHosts,

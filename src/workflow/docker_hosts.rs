@@ -16,11 +16,13 @@ use crate::model::{Cause, Error, Finding, Result};
 use crate::plan::LockedRecipe;
 use crate::recipe::Recipe;
 
-/// How often a busy host is pinged. A machine that is switched off does not close its connections.
+/// How often a busy host is pinged. Pings are needed because a machine that is switched off does
+/// not close its connections.
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 /// How many pings in a row must fail, since a loaded host may be slow to answer once.
 const MAX_MISSED_PINGS: usize = 3;
 
+/// A Docker host, and its CPU architecture if that is known.
 struct HostWorker {
     context: Context,
     arch: Option<Arch>,
@@ -120,7 +122,7 @@ impl DockerHosts {
 
     /// Runs `job` with the index of each recipe, and returns the results in the same order.
     ///
-    /// A result that is not a success counts only if its host still answers afterwards.
+    /// If a job fails and its host no longer answers, the job is started again on another host.
     pub(super) async fn schedule<T>(
         &self,
         recipes: &[&Recipe],
@@ -191,8 +193,8 @@ impl DockerHosts {
             .collect()
     }
 
-    /// A worker takes a recipe for another architecture only if no live worker has that
-    /// architecture.
+    /// Returns whether `worker` may take `recipe`. It takes a recipe for another architecture only
+    /// if no live worker has that architecture.
     fn may_run(&self, worker: usize, recipe: &Recipe, alive: &[usize]) -> bool {
         let is_native = |worker: usize| self.workers[worker].arch == Some(recipe.arch);
         is_native(worker) || !alive.iter().copied().any(is_native)

@@ -1,4 +1,4 @@
-//! Decides whether an argument that may be either names a file or an image.
+//! Decides whether a command-line argument names a file or an image.
 
 use std::path::Path;
 
@@ -14,10 +14,11 @@ pub fn names_a_file(argument: &Path) -> bool {
     let has_tag = argument
         .file_name()
         .is_some_and(|name| name.to_string_lossy().contains(':'));
+    let known_extensions = [RECIPE_EXTENSIONS, LOCK_EXTENSIONS, TEXT_EXTENSIONS].concat();
     argument == Path::new("-")
-        // An image is often named after a folder.
+        // A folder does not count, because an image often has the same name as one.
         || argument.metadata().is_ok_and(|metadata| !metadata.is_dir())
-        || (!has_tag && has_extension(argument, &[RECIPE_EXTENSIONS, LOCK_EXTENSIONS, TEXT_EXTENSIONS].concat()))
+        || (!has_tag && has_extension(argument, &known_extensions))
 }
 
 /// Returns the image that the argument names, unless it names a file.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::build::{inputs, layers};
-use crate::files::git;
+use crate::files::{self, git};
 use crate::host::Context;
 use crate::host::docker::DockerImage;
 use crate::host::store::{Store, run_blocking};
@@ -27,6 +27,7 @@ pub struct History {
     key: CacheKey,
 }
 
+/// The record of one build, which is kept in the cache.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PastBuild {
     pub id: ImageRef,
@@ -58,7 +59,7 @@ pub enum Staleness {
 impl History {
     pub fn of(file: &Path, overrides: &[String], recipe: &Recipe) -> Result<Self> {
         // Only the folder is resolved, because the paths in a symlinked recipe start at the link.
-        let folder = crate::files::folder_of(file)
+        let folder = files::folder_of(file)
             .canonicalize()
             .io_context("find", file)?;
         let path = folder.join(file.file_name().unwrap_or_default());
@@ -131,22 +132,28 @@ impl History {
                 && (staleness == Staleness::TrackedChange
                     || build.sources.ignored == sources.ignored)
         };
-        let found = self.find(context, is_current).await?;
-        tracing::debug!(recipe = %self.path.display(), key = %sources.tracked, hit = found.is_some(), "looked for an up-to-date image");
-        Ok(found)
+        let latest = self.find(context, is_current).await?;
+        tracing::debug!(
+            recipe = %self.path.display(),
+            key = %sources.tracked,
+            hit = latest.is_some(),
+            "looked for an up-to-date image"
+        );
+        Ok(latest)
     }
 
-    /// Returns the latest wanted build whose image still exists, and moves it to the front.
+    /// Returns the latest build that satisfies `predicate` and whose image still exists, and moves
+    /// it to the front of the history.
     async fn find(
         &self,
         context: &Context,
-        is_wanted: impl Fn(&PastBuild) -> bool,
+        predicate: impl Fn(&PastBuild) -> bool,
     ) -> Result<Option<(PastBuild, DockerImage)>> {
         for (position, build) in self
             .builds(&context.store)
             .into_iter()
             .enumerate()
-            .filter(|(_, build)| is_wanted(build))
+            .filter(|(_, build)| predicate(build))
         {
             if let Some(image) = context.engine().await?.inspect_image(&build.id).await? {
                 if position > 0 {
@@ -158,6 +165,7 @@ impl History {
         Ok(None)
     }
 
+    /// Records a build as the latest one.
     pub fn add(
         &self,
         store: &Store,
@@ -197,7 +205,7 @@ fn hash_sources(text: String, recipe: &Recipe, path: &Path) -> Result<SourceHash
     };
     let mut stamps = String::new();
     let mut inputs = Vec::new();
-    let mut ranks = Vec::new();
+    let mut mtime_ranks = Vec::new();
     for mut copied in copies {
         for (entry, kind) in std::mem::take(&mut copied.entries) {
             let file = copied.source(&entry);
@@ -211,8 +219,9 @@ fn hash_sources(text: String, recipe: &Recipe, path: &Path) -> Result<SourceHash
                 copied.entries.push((entry, kind));
             }
         }
+        // A command such as `make` depends on which of the copied files are newer.
         if recipe.runs_commands() {
-            ranks.push(copied.modification_ranks()?);
+            mtime_ranks.push(copied.modification_ranks()?);
         }
         inputs.push(ContextInput {
             path: inputs.len().to_string(),
@@ -220,7 +229,7 @@ fn hash_sources(text: String, recipe: &Recipe, path: &Path) -> Result<SourceHash
         });
     }
     Ok(SourceHashes {
-        tracked: inputs::key((text, ranks), &inputs)?,
+        tracked: inputs::key((text, mtime_ranks), &inputs)?,
         ignored: Sha256::of(stamps),
     })
 }

@@ -49,31 +49,31 @@ impl ImportJob<'_> {
     /// Writes the recipe and the files that belong beside it.
     pub async fn run(&self, terminal: &Terminal) -> Result<ImportSummary> {
         files::refuse_to_overwrite(self.out, self.force)?;
-        let (pasted, embedded) = self.read_source(terminal).await?;
-        let input = ImportFormat::of(self.source, &pasted.text)?;
-        if input != ImportFormat::Dockerfile
+        let (input, embedded) = self.read_source(terminal).await?;
+        let format = ImportFormat::of(self.source, &input.text)?;
+        if format != ImportFormat::Dockerfile
             && (self.target.is_some() || !self.build_args.is_empty())
         {
             let message = format!("{} is not a Dockerfile", self.source.display());
             return Err(Error::input(message, "leave out --build-arg and --target"));
         }
 
-        let own_ignore = if input == ImportFormat::Dockerfile {
+        let own_ignore = if format == ImportFormat::Dockerfile {
             self.own_dockerignore(terminal)?
         } else {
             None
         };
-        let imported = match input {
-            ImportFormat::Dockerfile => self.import_dockerfile(&pasted, own_ignore.is_some())?,
-            ImportFormat::Requirements => self.import_requirements(pasted)?,
+        let imported = match format {
+            ImportFormat::Dockerfile => self.import_dockerfile(&input, own_ignore.is_some())?,
+            ImportFormat::Requirements => self.import_requirements(input)?,
             ImportFormat::Project => {
-                requirements::import_project(self.source, self.out, self.aim())?
+                requirements::import_project(self.source, self.out, self.mode())?
             }
-            ImportFormat::Report => self.import_report(&pasted, embedded.as_ref(), terminal)?,
+            ImportFormat::Report => self.import_report(&input, embedded.as_ref(), terminal)?,
         };
 
-        // This file is written first, so that the recipe can never copy what the Dockerfile
-        // ignores.
+        // The ignore file is written before the recipe, so that the recipe can never copy what the
+        // Dockerfile ignores.
         if let Some(patterns) = own_ignore {
             let path = dockerignore_of(self.out);
             files::write_atomically(&path, patterns.text.as_bytes())?;
@@ -87,7 +87,7 @@ impl ImportJob<'_> {
         files::write_atomically(self.out, imported.text.as_bytes())?;
         let verdict =
             check::check(&RecipeFile::without_overrides(self.out, false).load_without_lock()?);
-        let needs_as_is = !self.fixed && (input == ImportFormat::Report || !verdict.is_possible());
+        let needs_as_is = !self.fixed && (format == ImportFormat::Report || !verdict.is_possible());
 
         // The importer reports these problems at the Dockerfile's line, so `check` need not repeat
         // them.
@@ -113,7 +113,7 @@ impl ImportJob<'_> {
         })
     }
 
-    fn aim(&self) -> ImportMode {
+    fn mode(&self) -> ImportMode {
         if self.fixed {
             ImportMode::Fixed
         } else {
@@ -167,11 +167,11 @@ impl ImportJob<'_> {
 
     fn import_dockerfile(
         &self,
-        pasted: &ReportText,
+        input: &ReportText,
         has_own_ignore: bool,
     ) -> Result<ImportedRecipe> {
         let request = dockerfile::DockerfileImport {
-            text: &pasted.text.replace('\r', "\n"),
+            text: &input.text.replace('\r', "\n"),
             out: self.out,
             build_args: self.build_args,
             target: self.target,
@@ -181,15 +181,15 @@ impl ImportJob<'_> {
                 self.out
             })?,
         };
-        dockerfile::import(&request, self.aim())
+        dockerfile::import(&request, self.mode())
     }
 
-    fn import_requirements(&self, pasted: ReportText) -> Result<ImportedRecipe> {
+    fn import_requirements(&self, input: ReportText) -> Result<ImportedRecipe> {
         if self.source.is_file() {
             let source = files::read_source(self.source, MAX_BYTES)?;
-            return requirements::import(&source, Some(self.source), self.out, self.aim());
+            return requirements::import(&source, Some(self.source), self.out, self.mode());
         }
-        if !pasted.is_complete() {
+        if !input.is_complete() {
             let fix = "save them in a file, and import that";
             return Err(Error::input(
                 "these requirements are too long for a pipe",
@@ -197,23 +197,23 @@ impl ImportJob<'_> {
             ));
         }
         let source = SourceText {
-            name: pasted.name,
-            text: pasted.text.replace('\r', "\n"),
+            name: input.name,
+            text: input.text.replace('\r', "\n"),
         };
-        requirements::import(&Arc::new(source), None, self.out, self.aim())
+        requirements::import(&Arc::new(source), None, self.out, self.mode())
     }
 
     fn import_report(
         &self,
-        pasted: &ReportText,
+        input: &ReportText,
         embedded: Option<&EmbeddedRecipe>,
         terminal: &Terminal,
     ) -> Result<ImportedRecipe> {
-        let text = &pasted.text;
-        if !pasted.is_complete() {
+        let text = &input.text;
+        if !input.is_complete() {
             let message = format!(
                 "{} is so long that its middle was only searched for CUDA's messages",
-                pasted.name
+                input.name
             );
             terminal.emit(
                 Finding::warning(Cause::NotCarried, message)
@@ -230,16 +230,16 @@ impl ImportJob<'_> {
                 Finding::warning(Cause::NotCarried, message).with_fix("ask for it as a file"),
             );
         }
-        let seen = capture
+        let observed = capture
             .as_ref()
             .map_or_else(|| observe::read(text), |capture| capture.to_setup(text));
         import::import(
             &ExistingSetup {
-                observed: &seen,
+                observed: &observed,
                 capture: capture.as_ref(),
                 embedded,
             },
-            self.aim(),
+            self.mode(),
         )
     }
 

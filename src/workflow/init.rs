@@ -14,7 +14,7 @@ use crate::model::version::VersionReq;
 use crate::model::{Result, Severity, Target, join_words};
 use crate::recipe::{InstallMethod, Recipe, RequestedFramework};
 
-/// What the user has chosen. `init` chooses the rest.
+/// The values of `init`'s flags. `init` chooses whatever they leave open.
 pub struct InitChoices<'a> {
     pub gpus: &'a [String],
     pub driver: Option<&'a str>,
@@ -63,8 +63,8 @@ pub async fn create_recipe(
         machine.arch
     };
 
-    // The check reads the same text that is written.
-    let text = commented_yaml(&complete(choices, &requested, machine.os)?);
+    // The text is parsed again, so that exactly what is written gets checked.
+    let text = commented_yaml(&fill_in_defaults(choices, &requested, machine.os)?);
     let verdict = check::check(&Recipe::from_text(&path.display().to_string(), &text)?);
     if verdict.is_possible() {
         files::write_atomically(path, text.as_bytes())?;
@@ -85,7 +85,7 @@ fn problem_counts(verdict: &Verdict) -> [usize; 2] {
 }
 
 /// Fills in what the flags leave open: the OS, the install method, Python and the CUDA version.
-fn complete(
+fn fill_in_defaults(
     choices: &InitChoices,
     requested: &Recipe,
     machine_os: Option<&'static Distro>,
@@ -125,8 +125,8 @@ fn complete(
     }
 
     if choices.cuda.is_none() && verdict.is_possible() {
-        // The driver's own CUDA is preferred, because even code compiled without `-arch` runs on
-        // it.
+        // The CUDA version that the drivers support natively is preferred, because they can also
+        // run its PTX, which code that is compiled without `-arch` relies on.
         let newest = verdict.stack.toolkit().version.series();
         let drivers = || {
             requested

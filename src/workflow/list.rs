@@ -2,6 +2,8 @@
 //!
 //! In a row, `None` means that the value is unknown.
 
+use std::fmt::Display;
+
 use serde::Serialize;
 use serde_json::json;
 
@@ -84,6 +86,7 @@ pub struct ListConstraints<'a> {
     pub python: Option<&'a str>,
 }
 
+/// Selects the rows that match a name and the [`ListConstraints`].
 pub struct ListFilter {
     /// The constraints as a recipe, which the compatibility rules can check.
     recipe: Recipe,
@@ -115,7 +118,7 @@ impl ListFilter {
     }
 
     /// Whether `version` starts with the name. `12.1` matches 12.1.1, but not 12.10.
-    fn matches_version(&self, version: impl std::fmt::Display) -> bool {
+    fn matches_version(&self, version: impl Display) -> bool {
         self.name.is_empty() || format!("{version}.").starts_with(&format!("{}.", self.name))
     }
 
@@ -237,11 +240,11 @@ impl ListFilter {
         let python = python.map(|python| python.series());
         let cuda = self.recipe.cuda.toolkits[0].version.version();
         let fits = |build: &&FrameworkBuild| {
+            let pythons = &build.python_min..=&build.python_max;
             (self.matches_version(&build.version) || self.name.eq_ignore_ascii_case(&build.variant))
-                // A wheel brings its own CUDA, so only the major version has to match the
-                // toolkit's.
+                // A wheel brings its own CUDA, so only the major versions have to match.
                 && cuda.is_none_or(|cuda| cuda.major() == build.cuda.major())
-                && python.as_ref().is_none_or(|python| (&build.python_min..=&build.python_max).contains(&python))
+                && python.as_ref().is_none_or(|python| pythons.contains(&python))
                 && check::build_runs(&self.recipe, build)
         };
         let row = |build: &'static FrameworkBuild| {

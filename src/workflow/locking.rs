@@ -13,7 +13,7 @@ use crate::plan::lock::{self, Lock, LockUpdate};
 use crate::recipe::Recipe;
 use crate::resolve::{self, LockIntent, RecipeLocks};
 
-/// More changes would bury the rest of the output, and the lock file's diff shows them all.
+/// The number of changed packages that are printed. The lock file's diff shows them all.
 const MAX_CHANGES_SHOWN: usize = 30;
 
 /// What `cudabox lock` is asked to do.
@@ -153,12 +153,15 @@ impl<'a> RecipeLocker<'a> {
         Ok(LockedRecipe::new(recipe.clone(), lock))
     }
 
+    /// Returns the stored lock if it matches the recipe. Otherwise it locks again, or fails under
+    /// `--locked`.
     async fn up_to_date_lock(&self, context: &Context, recipe: &Recipe) -> Result<Lock> {
         let path = self.locks.path();
         let mut error = match self.locks.previous(recipe) {
             Some(lock) => match refuse_stale(self.locks, lock, recipe).await {
                 Ok(()) => {
-                    tracing::debug!(path = %path.display(), entry = recipe.entry_name(), "the lock is up to date");
+                    let entry = recipe.entry_name();
+                    tracing::debug!(path = %path.display(), entry, "the lock is up to date");
                     if !self.is_read_only && recipe.entry.is_some() {
                         // The lock may be stored under an earlier name of its entry.
                         self.put(context, recipe, lock).await?;
@@ -203,10 +206,11 @@ impl<'a> RecipeLocker<'a> {
         Ok(has_changed)
     }
 
+    /// Resolves a recipe, stores its new lock, and reports what changed.
     async fn relock(&self, context: &Context, recipe: &Recipe, update: bool) -> Result<Lock> {
         let terminal = &context.terminal;
-        let earlier = self.locks.previous(recipe);
-        let lock = pipeline::lock(context, recipe, earlier, update).await?;
+        let previous = self.locks.previous(recipe);
+        let lock = pipeline::lock(context, recipe, previous, update).await?;
         if !self.put(context, recipe, &lock).await? {
             terminal.status("Unchanged", self.locks.path().display().to_string());
             return Ok(lock);
@@ -217,8 +221,8 @@ impl<'a> RecipeLocker<'a> {
             format!("{} ({})", lock.headline(), package_counts(&lock)),
         );
         // `--update` prints its own summary of the changes.
-        if !update && let Some(earlier) = earlier {
-            let changes = lock::changes(earlier, &lock);
+        if !update && let Some(previous) = previous {
+            let changes = lock::changes(previous, &lock);
             for change in changes.iter().take(MAX_CHANGES_SHOWN) {
                 terminal.status("", change.to_string());
             }

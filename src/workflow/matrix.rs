@@ -10,6 +10,7 @@ pub struct Matrix {
     pub members: Vec<MatrixMember>,
 }
 
+/// One recipe of a [`Matrix`].
 pub struct MatrixMember {
     pub recipe: Recipe,
     /// Why the entry is impossible, if it is.
@@ -18,7 +19,7 @@ pub struct MatrixMember {
 
 impl Matrix {
     /// Marks the impossible entries, with a warning for each. A recipe without a matrix is never
-    /// skipped, because its command refuses it.
+    /// skipped: if it is impossible, the command fails instead.
     pub fn new(recipes: Vec<Recipe>, terminal: &Terminal) -> Self {
         let mut members = Vec::new();
         for recipe in recipes {

@@ -12,12 +12,12 @@ use crate::plan::{BuildPlan, LockedRecipe};
 use crate::recipe::Recipe;
 use crate::resolve::{self, BackendAnswer, BackendQuery, Resolver, SdistSandbox};
 
-/// Locks a recipe. The versions of an `earlier` lock are kept where possible, unless `update` is
+/// Locks a recipe. The versions of a `previous` lock are kept where possible, unless `update` is
 /// set.
 pub async fn lock(
     context: &Context,
     recipe: &Recipe,
-    earlier: Option<&Lock>,
+    previous: Option<&Lock>,
     update: bool,
 ) -> Result<Lock> {
     resolve::lock(
@@ -26,7 +26,7 @@ pub async fn lock(
             sandbox: &DockerSandbox,
         },
         recipe,
-        earlier,
+        previous,
         update,
     )
     .await

@@ -25,7 +25,7 @@ pub async fn compiler_image(
             .stack
             .cuda
             .iter()
-            .any(|own| own.series() == cuda.series())
+            .any(|version| version.series() == cuda.series())
     };
     if let Some(locked) = bundled.iter().find(has_cuda) {
         let hash = Sha256::of(locked.recipe.to_yaml() + &locked.lock.to_text());
@@ -75,7 +75,7 @@ pub async fn compiler_recipe(
         .settings
         .cache
         .join(format!("compilers/{}-{series}.lock", os.codename));
-    let earlier = Lock::read(&path)
+    let previous = Lock::read(&path)
         .ok_or_log("read the cached lock of the nvcc image")
         .flatten();
 
@@ -95,7 +95,7 @@ pub async fn compiler_recipe(
         if !check::check(&recipe).is_possible() {
             continue;
         }
-        match pipeline::lock(context, &recipe, earlier.as_ref(), false).await {
+        match pipeline::lock(context, &recipe, previous.as_ref(), false).await {
             Ok(lock) => {
                 files::write_atomically(&path, lock.to_text().as_bytes())?;
                 return Ok((recipe, lock));

@@ -226,8 +226,8 @@ async fn list_differences(
     Ok(differences)
 }
 
-/// Refuses a tag that two picked entries would share. A clash with an entry that is not picked only
-/// gets a warning, because it may be intended, or another CI job may publish that entry.
+/// Refuses a tag that two selected entries would share. A clash with an entry that `--only` leaves
+/// out is only a warning, because it may be intended, or another CI job may publish that entry.
 fn refuse_shared_tags(
     file: &RecipeFile,
     locks: &RecipeLocks,
@@ -236,15 +236,15 @@ fn refuse_shared_tags(
     terminal: &Terminal,
 ) -> Result<()> {
     let mut recipes = Vec::new();
-    for draft in file.unfiltered_drafts()? {
-        let read = resolve::read_recipes_as_locked(&[draft], Some(locks))
+    for unevaluated in file.unevaluated_without_only()? {
+        let evaluated = resolve::read_recipes_as_locked(&[unevaluated], Some(locks))
             .ok_or_log("read an entry of the matrix");
-        recipes.extend(read.unwrap_or_default());
+        recipes.extend(evaluated.unwrap_or_default());
     }
 
     let mut entries_by_tag = BTreeMap::<_, Vec<_>>::new();
     for recipe in &recipes {
-        // An entry that is not picked may have no lock yet, and then it has no tags either.
+        // An entry that is not selected may have no lock yet, and then it has no tags either.
         let Some(lock) = locks.previous(recipe) else {
             continue;
         };
@@ -258,7 +258,7 @@ fn refuse_shared_tags(
         }
     }
 
-    let picked: Vec<_> = matrix
+    let selected: Vec<_> = matrix
         .possible()
         .into_iter()
         .filter_map(Recipe::entry_name)
@@ -269,7 +269,7 @@ fn refuse_shared_tags(
             join_words(names, "and")
         );
         let fix = "give a --tag that tells them apart, such as `{entry}`";
-        match names.iter().filter(|name| picked.contains(name)).count() {
+        match names.iter().filter(|name| selected.contains(name)).count() {
             0 => {}
             1 => terminal.emit(Finding::warning(Cause::BadInput, message).with_fix(fix)),
             _ => return Err(Error::input(message, fix)),

@@ -66,25 +66,26 @@ impl RecipeFile {
             return;
         }
         // Mistakes in the recipe are reported when the command itself reads it.
-        let drafts =
+        let unevaluated =
             UnevaluatedRecipe::load_all(&self.path, &self.set, &self.only, Some(grants(true)));
-        for draft in drafts
+        for recipe in unevaluated
             .ok_or_log("read the recipe for --trust")
             .unwrap_or_default()
         {
-            draft
+            recipe
                 .evaluate(ProjectReader::default(), &BaseDefaults::default())
                 .log_error("read the recipe for --trust");
         }
     }
 
-    fn drafts(&self) -> Result<Vec<UnevaluatedRecipe>> {
+    /// Returns the entries that `--only` selects, after applying `--trust`.
+    fn unevaluated(&self) -> Result<Vec<UnevaluatedRecipe>> {
         self.record_trust();
         UnevaluatedRecipe::load_all(&self.path, &self.set, &self.only, Some(grants(false)))
     }
 
     /// Returns every entry of the matrix, including those that `--only` leaves out.
-    pub(super) fn unfiltered_drafts(&self) -> Result<Vec<UnevaluatedRecipe>> {
+    pub(super) fn unevaluated_without_only(&self) -> Result<Vec<UnevaluatedRecipe>> {
         UnevaluatedRecipe::load_all(&self.path, &self.set, &[], Some(grants(false)))
     }
 
@@ -101,10 +102,10 @@ impl RecipeFile {
 
     /// Reads the recipes for a command that never locks. No image is opened.
     pub fn load_all(&self) -> Result<Vec<Recipe>> {
-        resolve::read_recipes_as_locked(&self.drafts()?, self.readable_locks())
+        resolve::read_recipes_as_locked(&self.unevaluated()?, self.readable_locks())
     }
 
-    /// Reads the file's only recipe, or the picked entry, for a command that never locks.
+    /// Reads the file's only recipe, or the selected entry, for a command that never locks.
     pub fn load_single(&self) -> Result<Recipe> {
         self.single(self.load_all()?)
     }
@@ -121,7 +122,7 @@ impl RecipeFile {
 
     /// Reads the first recipe as it is written, without looking at its lock or its base image.
     pub(super) fn load_without_lock(&self) -> Result<Recipe> {
-        self.drafts()?[0].evaluate(ProjectReader::default(), &BaseDefaults::default())
+        self.unevaluated()?[0].evaluate(ProjectReader::default(), &BaseDefaults::default())
     }
 
     /// Reads the recipes for a command that may lock them, which can mean opening their bases.
@@ -130,18 +131,24 @@ impl RecipeFile {
         context: &Context,
         intent: LockIntent,
     ) -> Result<Vec<Recipe>> {
-        resolve::read_recipes(context, &self.drafts()?, self.readable_locks(), intent).await
+        resolve::read_recipes(context, &self.unevaluated()?, self.readable_locks(), intent).await
     }
 
     /// Reads the recipes for `check`. The settings and Docker are needed only if a recipe leaves
     /// its OS or its CUDA to its base image, and nothing is pulled.
     pub async fn load_to_check(&self, terminal: &Terminal) -> Result<Vec<Recipe>> {
-        let drafts = self.drafts()?;
-        if drafts.iter().all(|draft| draft.base().is_none()) {
-            return resolve::read_recipes_as_locked(&drafts, None);
+        let unevaluated = self.unevaluated()?;
+        if unevaluated.iter().all(|recipe| recipe.base().is_none()) {
+            return resolve::read_recipes_as_locked(&unevaluated, None);
         }
         let context = Context::new(terminal, true)?;
-        resolve::read_recipes(&context, &drafts, self.readable_locks(), LockIntent::Check).await
+        resolve::read_recipes(
+            &context,
+            &unevaluated,
+            self.readable_locks(),
+            LockIntent::Check,
+        )
+        .await
     }
 }
 

@@ -13,10 +13,12 @@ use crate::plan::{self, ImagePlan, dockerfile};
 use crate::recipe::{InstallMethod, Recipe};
 use crate::resolve::RecipeLocks;
 
-/// The user has to ask for a Dockerfile that lacks the versions of the lock or of the recipe.
+/// The fix when the Dockerfile could not pin the versions that the lock or the recipe states.
+/// Such a Dockerfile is rendered only under `--no-lock`.
 const LOCK_FIRST: &str = "run `cudabox lock` with the same recipe and `--set`, or leave the \
                           versions open with `--no-lock`";
 
+/// Renders the recipes of one file with the options of `cudabox render`.
 pub struct DockerfileRenderer<'a> {
     /// The recipe's locks, or `None` under `--no-lock`.
     locks: Option<&'a RecipeLocks>,

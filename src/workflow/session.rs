@@ -66,8 +66,8 @@ pub(super) struct TaggedBuild<'a> {
     pub locked: &'a LockedRecipe,
     pub options: &'a BuildOptions,
     pub tag: ImageRef,
-    /// Decides whether the recipe may take the name of another image. It is `None` if the user or
-    /// cudabox chose the name.
+    /// The permissions that decide whether the recipe may take the name of another image. They are
+    /// `None` if the user or cudabox chose the name.
     pub trust: Option<Trust>,
     /// Where the build is recorded. It is `None` for a bundle's recipe, which has no file.
     pub history: Option<History>,

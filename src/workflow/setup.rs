@@ -102,15 +102,15 @@ impl Setup {
                 )
             })?),
             Self::Text(path) => {
-                let pasted = doctor::read_text(path.clone()).await?;
-                if pasted.overflowed {
+                let report = doctor::read_text(path.clone()).await?;
+                if report.overflowed {
                     let message = format!("{self} is so long that only part was read");
                     let fix = "pass only the part about the setup";
                     context
                         .terminal
                         .emit(Finding::warning(Cause::BadInput, message).with_fix(fix));
                 }
-                SetupContents::Text(pasted.text)
+                SetupContents::Text(report.text)
             }
             Self::Image(image) => {
                 SetupContents::Text(capture::of_named_image(context, image).await?)

@@ -97,7 +97,7 @@ pub async fn verify<T>(
     if let Some(reference) = named {
         let pull_on = verifier.gpu_host().unwrap_or(&contexts[0]);
         let (context, image) = match find_image(&contexts, &reference).await? {
-            Some(found) => found,
+            Some(host_and_image) => host_and_image,
             None => (pull_on, pull(pull_on, &reference).await?),
         };
         let verification = verifier.verify(context, &reference, &image).await?;
@@ -113,10 +113,8 @@ pub async fn verify<T>(
     let job = async |_: &Context, locked: &LockedRecipe| {
         let (context, name, image) = up_to_date_image(session, &contexts, locked).await?;
         let context = context.for_matrix_entry(locked.recipe.entry_name());
-        Ok(report(
-            &context,
-            verifier.verify(&context, &name, &image).await?,
-        ))
+        let verification = verifier.verify(&context, &name, &image).await?;
+        Ok(report(&context, verification))
     };
     Ok(VerifiedSubject::Recipe(
         matrix,
@@ -205,6 +203,7 @@ async fn up_to_date_image<'a>(
     Ok((first, tag, image))
 }
 
+/// Builds a recipe's image, and returns it with its name.
 async fn rebuild(
     session: &BuildSession,
     context: &Context,
@@ -213,7 +212,8 @@ async fn rebuild(
 ) -> Result<(ImageRef, DockerImage)> {
     let mut build = session.tagged_build(locked)?;
     build.sources = sources;
-    // Trying an override must not move the name that Compose and `docker run` use.
+    // An image with `--set` gets a name of its own, so that it does not replace the image that
+    // Compose and `docker run` use.
     if !session.file.set.is_empty() {
         let name = format!(
             "{}-{}",

@@ -29,7 +29,7 @@ pub struct Verification {
     /// The image's id on the host that ran the checks.
     pub id: ImageId,
     pub report: VerificationReport,
-    /// Explains why nothing ran on a GPU, if nothing did.
+    /// The finding that explains why CUDA was not tested on a GPU, if it was not.
     pub gpu_untested: Option<Finding>,
 }
 
@@ -41,10 +41,12 @@ impl Verification {
     }
 }
 
+/// Verifies images with the GPU options of one command.
 pub struct Verifier {
     options: GpuOptions,
     gpu_host: Option<Context>,
-    /// Several hosts may build for one GPU host, and some checks need the GPU to themselves.
+    /// Allows one verification at a time on the GPU host. Several hosts may build for it, and some
+    /// checks need the GPU to themselves.
     gpu_host_lock: Mutex<()>,
     /// The recipes of the nvcc images that came in a bundle.
     bundled_compilers: Vec<LockedRecipe>,

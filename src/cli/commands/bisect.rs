@@ -15,7 +15,7 @@ use crate::workflow::bisect::{
 use crate::workflow::bisect_setups::find_culprits;
 use crate::workflow::setup::Setup;
 
-/// More changed packages would bury the differences that cause the failure.
+/// The number of changed packages that are printed. A longer list would hide the result.
 const MAX_CHANGES_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
@@ -62,35 +62,35 @@ pub async fn run(
         timeout: Duration::from_secs(args.timeout),
         options: &args.options,
     };
-    let (pair, found) =
+    let (pair, result) =
         find_culprits(&args.good, &args.bad, &test, args.trust.is_set, terminal).await?;
 
-    let tried = found.trials.iter().map(|trial| TrialJson {
-        with: names(&pair, &trial.mix),
+    let trials = result.trials.iter().map(|trial| TrialJson {
+        with: difference_names(&pair, &trial.mix),
         status: trial.outcome,
     });
     let json = BisectJson {
-        culprits: found
+        culprits: result
             .culprits
             .iter()
             .map(|index| &pair.differences[*index])
             .collect(),
         differences: &pair.differences,
-        builds: found.trials.iter().filter(|trial| trial.was_built).count(),
-        tried: tried.collect(),
+        builds: result.trials.iter().filter(|trial| trial.was_built).count(),
+        tried: trials.collect(),
     };
-    print(terminal, args, &found, &json);
+    print(terminal, args, &result, &json);
     // The JSON borrows from `pair`, so it is converted here.
-    Ok(Outcome::answer(false, json).erase())
+    Ok(Outcome::answer(false, json).into_json())
 }
 
-fn names(pair: &SetupPair, mix: &DifferenceSet) -> Vec<String> {
+fn difference_names(pair: &SetupPair, mix: &DifferenceSet) -> Vec<String> {
     mix.iter()
         .map(|index| pair.differences[*index].key.to_string())
         .collect()
 }
 
-fn print(terminal: &Terminal, args: &BisectArgs, found: &BisectResult, json: &BisectJson) {
+fn print(terminal: &Terminal, args: &BisectArgs, result: &BisectResult, json: &BisectJson) {
     let culprits = &json.culprits;
     let (verb, pronoun) = if culprits.len() == 1 {
         ("makes", "it")
@@ -104,7 +104,7 @@ fn print(terminal: &Terminal, args: &BisectArgs, found: &BisectResult, json: &Bi
     let finding = Finding::error(Cause::Culprit, format!("{names} {verb} the command fail"))
         .with_fix(format!("set {pronoun} as in {}", args.good));
     terminal.emit(Finding {
-        output: last_lines(&found.failing_run.output),
+        output: last_lines(&result.failing_run.output),
         ..finding
     });
 
@@ -118,15 +118,15 @@ fn print(terminal: &Terminal, args: &BisectArgs, found: &BisectResult, json: &Bi
     };
     let rows: Vec<_> = culprits.iter().map(row).collect();
     print_side_by_side(terminal, &args.good, &args.bad, &rows);
-    if found.changes.len() > 1 {
+    if result.changes.len() > 1 {
         terminal.result("\nThe packages that change with that:");
-        for change in found.changes.iter().take(MAX_CHANGES_SHOWN) {
+        for change in result.changes.iter().take(MAX_CHANGES_SHOWN) {
             terminal.result(format!("  {change}"));
         }
-        if found.changes.len() > MAX_CHANGES_SHOWN {
+        if result.changes.len() > MAX_CHANGES_SHOWN {
             terminal.result(format!(
                 "  and {} more",
-                found.changes.len() - MAX_CHANGES_SHOWN
+                result.changes.len() - MAX_CHANGES_SHOWN
             ));
         }
     }
@@ -137,7 +137,7 @@ fn print(terminal: &Terminal, args: &BisectArgs, found: &BisectResult, json: &Bi
         culprits.len(),
         pluralize(json.builds, "build")
     );
-    let skipped = found
+    let skipped = result
         .trials
         .iter()
         .filter(|trial| trial.outcome == TrialOutcome::Skipped)

@@ -58,7 +58,7 @@ pub struct BuildJson {
     /// The `--host` that built the image.
     #[serde(skip_serializing_if = "Option::is_none")]
     host: Option<String>,
-    /// This is false if the image was already up to date.
+    /// Whether a build ran. None runs if the image was already up to date.
     built: bool,
     stack: BTreeMap<String, String>,
     costs: Vec<BuildCost>,
@@ -105,13 +105,11 @@ async fn build_entry(
         let image = ImageJson::unverified(tag.to_string(), built.image.id.clone());
         Outcome::success(image.into_list()).with_summary(tag.as_str())
     } else {
-        checks::report(
-            &context.terminal,
-            prepared
-                .verifier
-                .verify(context, &tag, &built.image)
-                .await?,
-        )
+        let verification = prepared
+            .verifier
+            .verify(context, &tag, &built.image)
+            .await?;
+        checks::report(&context.terminal, verification)
     };
 
     let host = context.host().map(ToString::to_string);

@@ -19,8 +19,8 @@ pub struct CaptureArgs {
     #[arg(long, value_name = "IMAGE")]
     image: Option<ImageRef>,
     /// Print the script that makes a capture, to send to someone who does not have cudabox
-    #[arg(long, value_name = "SHELL", num_args = 0..=1, default_missing_value = "sh", ignore_case = true)]
-    #[arg(conflicts_with = "image")]
+    #[arg(long, value_name = "SHELL", num_args = 0..=1, default_missing_value = "sh")]
+    #[arg(ignore_case = true, conflicts_with = "image")]
     script: Option<ScriptShell>,
     /// Write to this file instead of stdout
     #[arg(long, value_name = "FILE", value_parser = expand_home)]

@@ -31,10 +31,8 @@ pub async fn run(args: &CheckArgs, terminal: &Terminal) -> Result<Outcome<Matrix
     let matrix = Matrix::new(args.recipe.file().load_to_check(terminal).await?, terminal);
     let mut results = Vec::new();
     for recipe in matrix.possible() {
-        results.push(Ok(check_recipe(
-            recipe,
-            &terminal.with_subject(recipe.entry_name()),
-        )));
+        let terminal = terminal.with_subject(recipe.entry_name());
+        results.push(Ok(check_recipe(recipe, &terminal)));
     }
     summarize(&matrix, results, "possible", terminal)
 }

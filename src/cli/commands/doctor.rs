@@ -57,12 +57,12 @@ pub async fn run(args: &DoctorArgs, terminal: &Terminal) -> Result<Outcome<Docto
             return Ok(Outcome::success(json));
         }
         DiagnosisVerdict::Inconclusive {
-            next_command: ask,
+            next_command,
             unexplained,
         } => {
             let message = format!("{name} does not say enough to name a cause");
-            Error::input(message, format!("ask for the output of `{ask}`"))
-                .with_output(&unexplained.join("\n"))
+            let fix = format!("ask for the output of `{next_command}`");
+            Error::input(message, fix).with_output(&unexplained.join("\n"))
         }
         DiagnosisVerdict::NothingAboutCuda => {
             let fix = "ask for the error itself, or for the output of `cudabox capture`";

@@ -235,6 +235,7 @@ impl TextExportFlags {
     }
 }
 
+/// Prints the result of `export lmod`, with the `module use` command for the new tree.
 fn report_modules(
     terminal: &Terminal,
     out: &Path,

@@ -42,6 +42,7 @@ fn page() -> String {
     head + &cli.get_subcommands().map(section).collect::<String>() + EXIT_STATUS
 }
 
+/// Returns the roff text of a command, followed by that of its subcommands.
 fn section(command: &Command) -> String {
     if command.is_hide_set() {
         return String::new();
@@ -75,6 +76,7 @@ fn section(command: &Command) -> String {
             .collect::<String>()
 }
 
+/// Returns the text that `render` writes.
 fn roff(render: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> String {
     let mut text = Vec::new();
     render(&mut text).expect("memory can be written");

@@ -109,6 +109,7 @@ fn image_json(args: &PublishArgs, tagged: &TaggedImage) -> ImageJson {
     )
 }
 
+/// Compares an image with the published one, as `--check` does.
 async fn compare(
     args: &PublishArgs,
     prepared: &PreparedPublish<'_>,

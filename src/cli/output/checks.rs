@@ -38,7 +38,7 @@ pub struct PublicationJson {
     pub differences: Option<Vec<ImageDifference>>,
 }
 
-/// The images of one entry. They are shared, because a matrix also lists all its images together.
+/// The images of one entry. They are shared with the top-level `images` key of a matrix's JSON.
 pub type SharedImages = Vec<Rc<ImageJson>>;
 
 impl ImageJson {
@@ -107,13 +107,11 @@ pub fn print(terminal: &Terminal, verification: &Verification) {
     }
 
     terminal.result(summary(verification));
-    for finding in verification
-        .report
-        .findings()
-        .into_iter()
-        .chain(verification.gpu_untested.clone())
-    {
+    for finding in verification.report.findings() {
         terminal.emit(finding);
+    }
+    if let Some(finding) = &verification.gpu_untested {
+        terminal.emit(finding.clone());
     }
 }
 

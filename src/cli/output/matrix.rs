@@ -75,30 +75,25 @@ pub fn summarize<T: RecipeJson>(
             .entry
             .as_ref()
             .expect("every recipe of a matrix is an entry");
-        let (status, outcome) = if let Some(reason) = &member.skip_reason {
-            (
-                EntryStatus::Skipped,
-                Outcome {
-                    exit: 0,
-                    summary: reason.clone(),
-                    error: None,
-                    body: None,
-                },
-            )
-        } else {
-            let outcome = next_result().unwrap_or_else(|error| {
+        let outcome = match &member.skip_reason {
+            Some(reason) => Outcome {
+                exit: 0,
+                summary: reason.clone(),
+                error: None,
+                body: None,
+            },
+            None => next_result().unwrap_or_else(|error| {
                 let message = error.finding.message.clone();
                 Outcome::failure(&terminal.with_subject(Some(&entry.name)), error)
                     .with_summary(message)
-            });
-            (
-                if outcome.is_success() {
-                    EntryStatus::Ok
-                } else {
-                    EntryStatus::Failed
-                },
-                outcome,
-            )
+            }),
+        };
+        let status = if member.skip_reason.is_some() {
+            EntryStatus::Skipped
+        } else if outcome.is_success() {
+            EntryStatus::Ok
+        } else {
+            EntryStatus::Failed
         };
         if outcome.exit > exit {
             exit = outcome.exit;

@@ -78,7 +78,7 @@ pub fn print_side_by_side(
     }
 }
 
-/// Makes a value fit for a table's cell.
+/// Puts a value on one line with no control codes, for use in a table's cell.
 pub fn one_line(text: &str) -> String {
     if text.is_empty() {
         "(empty)".into()

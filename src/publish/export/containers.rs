@@ -20,8 +20,8 @@ pub enum ImageAvailability {
 }
 
 /// Returns a Compose file with one service for each image.
-pub fn compose(images: &[(&ImageRef, &Recipe)], origin: ImageAvailability) -> String {
-    let pull_policy = if origin == ImageAvailability::Local {
+pub fn compose(images: &[(&ImageRef, &Recipe)], availability: ImageAvailability) -> String {
+    let pull_policy = if availability == ImageAvailability::Local {
         "\n    pull_policy: never"
     } else {
         ""

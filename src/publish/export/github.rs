@@ -30,7 +30,8 @@ pub struct GithubWorkflowArgs {
     #[arg(long, value_name = "LABEL", value_delimiter = ',')]
     pub runs_on: Vec<String>,
     /// Where uv gets cudabox: a requirement, or a wheel's path or URL
-    #[arg(long, value_name = "FROM", default_value = concat!("cudabox==", env!("CARGO_PKG_VERSION")))]
+    #[arg(long, value_name = "FROM")]
+    #[arg(default_value = concat!("cudabox==", env!("CARGO_PKG_VERSION")))]
     install: String,
 }
 
@@ -204,7 +205,8 @@ pub fn workflow(
         }
     };
 
-    let publish_env = "\n      PUBLISH: ${{ github.ref == format('refs/heads/{0}', github.event.repository.default_branch) }}";
+    let publish_env = "\n      PUBLISH: ${{ github.ref == format('refs/heads/{0}', \
+                       github.event.repository.default_branch) }}";
     format!(
         "# {SIGNATURE}. Export it again when the recipe's matrix changes.
 name: {name}

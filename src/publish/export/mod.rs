@@ -89,11 +89,12 @@ fn refuse_credentials_in_copies(recipe: &Recipe) -> Result<()> {
             };
             if let Some(position) = source.text.lines().position(has_credential) {
                 let message = format!(
-                    "the copied file {name} has a credential in line {}, which would leave this machine",
+                    "the copied file {name} has a credential in line {}, which would leave this \
+                     machine",
                     position + 1
                 );
-                let fix = "remove it, or list the file in .dockerignore; a step that names the file \
-                           still copies it";
+                let fix = "remove it, or list the file in .dockerignore; a step that names the \
+                           file still copies it";
                 return Err(Error::refused(Cause::Credential, message, fix));
             }
         }

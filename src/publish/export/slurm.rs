@@ -76,7 +76,8 @@ fn image_fallback(image: &str) -> Option<String> {
     let name = shell_join([&*Path::new(image).file_name()?.to_string_lossy()]);
     let command = shell!("slurm.sh", use_image_in_submit_dir, name = name).text();
     Some(format!(
-        "# On another machine, look for the image in the directory where the job was submitted.\n{command}\n"
+        "# On another machine, look for the image in the directory where the job was \
+         submitted.\n{command}\n"
     ))
 }
 

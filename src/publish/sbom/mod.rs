@@ -37,6 +37,7 @@ pub fn cyclonedx(recipe: &Recipe, lock: &Lock, installed: Option<&InstalledPacka
         .collect();
 
     let name = recipe.name.reference();
+    let cudabox_version = env!("CARGO_PKG_VERSION");
     let mut document = json!({
         "bomFormat": "CycloneDX",
         "specVersion": "1.5",
@@ -45,7 +46,7 @@ pub fn cyclonedx(recipe: &Recipe, lock: &Lock, installed: Option<&InstalledPacka
             "timestamp": lock.date,
             "tools": {
                 "components": [
-                    {"type": "application", "name": "cudabox", "version": env!("CARGO_PKG_VERSION")},
+                    {"type": "application", "name": "cudabox", "version": cudabox_version},
                 ],
             },
             "component": {
@@ -159,7 +160,8 @@ fn distro_name(recipe: &Recipe) -> String {
 
 fn image_component(bom_ref: &str, base: &LockedBase) -> Value {
     let version = base.image.digest().unwrap_or(base.image.tag());
-    json!({"type": "container", "bom-ref": bom_ref, "name": base.image.repository(), "version": version})
+    let name = base.image.repository();
+    json!({"type": "container", "bom-ref": bom_ref, "name": name, "version": version})
 }
 
 fn file_component(file: &LockedFile) -> Value {

@@ -158,14 +158,10 @@ fn describe_values(key: &BisectKey, values: &KeyValues, is_in_recipe: bool) -> O
     }
 }
 
-/// Describes a step. A `copy` shows its full path, because the recipes may be in different places.
+/// Describes a step. A `copy` shows its full path, because the recipes may be in different folders.
 fn describe_step(step: &Step) -> String {
     match step {
-        Step::Copy {
-            from,
-            to,
-            span: place,
-        } => {
+        Step::Copy { from, to, span } => {
             let from = CopySource {
                 path: from.folder.join(&from.path),
                 ..from.clone()
@@ -173,7 +169,7 @@ fn describe_step(step: &Step) -> String {
             Step::Copy {
                 from,
                 to: to.clone(),
-                span: place.clone(),
+                span: span.clone(),
             }
             .to_string()
         }

@@ -24,7 +24,7 @@ use trial::TrialRunner;
 
 /// The result of a bisection.
 pub struct BisectResult {
-    /// The smallest set of differences that makes the command fail.
+    /// A minimal set of differences that makes the command fail.
     pub culprits: DifferenceSet,
     /// The command's exit status and output with only the culprits applied.
     pub failing_run: ExecOutput,

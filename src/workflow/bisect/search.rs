@@ -190,7 +190,8 @@ mod tests {
             pairs in 1..5_usize,
             culprit in 0..40_usize,
         ) {
-            let partners: Vec<DifferenceSet> = order.chunks(2).take(pairs).map(|pair| pair.iter().copied().collect()).collect();
+            let partners: Vec<DifferenceSet> =
+                order.chunks(2).take(pairs).map(|pair| pair.iter().copied().collect()).collect();
             let (found, _) = run(40, |mix| {
                 let splits_a_pair = partners.iter().any(|pair| pair.intersection(mix).count() == 1);
                 if splits_a_pair { TrialOutcome::Skipped } else { fails_if(mix.contains(&culprit)) }
@@ -201,15 +202,18 @@ mod tests {
 
         #[test]
         fn the_result_always_fails_and_is_minimal(answers in vec(0..3_usize, 256)) {
-            let outcome_of = |mix: &DifferenceSet| match mix.iter().map(|index| 1_usize << index).sum() {
-                0 => TrialOutcome::Passed,
+            let outcomes = [TrialOutcome::Passed, TrialOutcome::Failed, TrialOutcome::Skipped];
+            let bits_of = |mix: &DifferenceSet| mix.iter().map(|index| 1_usize << index).sum();
+            let outcome_of = |mix: &DifferenceSet| match bits_of(mix) {
+                0_usize => TrialOutcome::Passed,
                 255 => TrialOutcome::Failed,
-                bits => [TrialOutcome::Passed, TrialOutcome::Failed, TrialOutcome::Skipped][answers[bits]],
+                bits => outcomes[answers[bits]],
             };
             let (found, _) = run(8, outcome_of);
             prop_assert_eq!(outcome_of(&found), TrialOutcome::Failed);
             for index in &found {
-                prop_assert_ne!(outcome_of(&(&found - &DifferenceSet::from([*index]))), TrialOutcome::Failed);
+                let smaller = &found - &DifferenceSet::from([*index]);
+                prop_assert_ne!(outcome_of(&smaller), TrialOutcome::Failed);
             }
         }
     }

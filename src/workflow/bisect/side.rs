@@ -233,19 +233,12 @@ impl BisectSide {
             ));
         }
 
-        items.extend(
-            recipe
-                .stages
-                .iter()
-                .map(|stage| (BisectKey::Stages, stage_fingerprint(stage))),
-        );
-        items.extend(
-            recipe
-                .image
-                .lines()
-                .into_iter()
-                .map(|line| (BisectKey::Image, line)),
-        );
+        for stage in &recipe.stages {
+            items.push((BisectKey::Stages, stage_fingerprint(stage)));
+        }
+        for line in recipe.image.lines() {
+            items.push((BisectKey::Image, line));
+        }
         for (name, value) in &recipe.env {
             items.push((BisectKey::Variable(name.clone()), value.to_string()));
         }
@@ -261,30 +254,18 @@ impl BisectSide {
             values.push((BisectKey::Os, Sha256::of(base.layers.concat()).short()));
         }
 
-        values.extend(
-            stack
-                .cuda
-                .iter()
-                .map(|version| (BisectKey::Cuda, version.to_string())),
-        );
-        values.extend(
-            stack
-                .nccl
-                .iter()
-                .map(|version| (BisectKey::Nccl, version.to_string())),
-        );
-        values.extend(
-            stack
-                .tensorrt
-                .iter()
-                .map(|version| (BisectKey::Tensorrt, version.to_string())),
-        );
-        values.extend(
-            stack
-                .python
-                .iter()
-                .map(|version| (BisectKey::Python, version.to_string())),
-        );
+        for version in &stack.cuda {
+            values.push((BisectKey::Cuda, version.to_string()));
+        }
+        if let Some(version) = &stack.nccl {
+            values.push((BisectKey::Nccl, version.to_string()));
+        }
+        if let Some(version) = &stack.tensorrt {
+            values.push((BisectKey::Tensorrt, version.to_string()));
+        }
+        if let Some(version) = &stack.python {
+            values.push((BisectKey::Python, version.to_string()));
+        }
         if let Some(version) = &stack.cudnn {
             // A shared cuDNN has the version of its wheel, which is a key of its own.
             let text = if stack.cudnn_shared {

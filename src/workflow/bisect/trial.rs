@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use super::mixed_setup::MixedSetup;
 use super::side::BisectKey;
 use super::{DifferenceSet, SetupPair, TrialOutcome};
-use crate::build;
+use crate::build::{self, BuildOptions};
 use crate::host::docker::{Engine, ExecOutput, ExecStatus, ImageId, OutputChunk};
 use crate::host::interactive::{self, ContainerProgram};
 use crate::host::{Context, Terminal};
@@ -49,14 +49,14 @@ type TrialResult = Result<ExecOutput>;
 
 pub fn outcome_of(result: &TrialResult) -> TrialOutcome {
     match result {
-        Ok(ran) if ran.succeeded() => TrialOutcome::Passed,
+        Ok(run) if run.succeeded() => TrialOutcome::Passed,
         Ok(_) => TrialOutcome::Failed,
         Err(_) => TrialOutcome::Skipped,
     }
 }
 
-pub fn describe_exit(ran: &ExecOutput) -> String {
-    match ran.status {
+pub fn describe_exit(run: &ExecOutput) -> String {
+    match run.status {
         ExecStatus::Exited(status) => format!("it exited with status {status}"),
         ExecStatus::TimedOut(limit) => format!("it was still running after {} s", limit.as_secs()),
     }
@@ -160,10 +160,10 @@ impl<'a> TrialRunner<'a> {
 
         if self.trials.iter().all(|trial| trial.mix != *mix) {
             match &result {
-                Ok(ran) if ran.succeeded() => self.terminal.status("Passed", name),
-                Ok(ran) => self
+                Ok(run) if run.succeeded() => self.terminal.status("Passed", name),
+                Ok(run) => self
                     .terminal
-                    .status("Failed", format!("{name}: {}", describe_exit(ran))),
+                    .status("Failed", format!("{name}: {}", describe_exit(run))),
                 Err(error) => self
                     .terminal
                     .status("Skipped", format!("{name}: {}", error.finding.message)),
@@ -215,10 +215,11 @@ impl<'a> TrialRunner<'a> {
         };
         let locked = LockedRecipe::new(recipe, lock.clone());
         let tag = self.images.new_tag(key);
-        let result = match pipeline::build(self.context, &locked, &tag, &Default::default()).await {
-            Ok(built) => Ok(self.run_command(&built.image.id).await?),
-            Err(error) => skip_unless_external(error)?,
-        };
+        let result =
+            match pipeline::build(self.context, &locked, &tag, &BuildOptions::default()).await {
+                Ok(built) => Ok(self.run_command(&built.image.id).await?),
+                Err(error) => skip_unless_external(error)?,
+            };
         self.results.insert(key, result.clone());
         Ok(result)
     }
@@ -255,12 +256,12 @@ impl<'a> TrialRunner<'a> {
             }
             status.await
         };
-        let ending = match timeout(self.test.timeout, wait_for_exit).await {
+        let exec_status = match timeout(self.test.timeout, wait_for_exit).await {
             Ok(status) => ExecStatus::Exited(status?.into()),
             Err(_) => ExecStatus::TimedOut(self.test.timeout),
         };
         Ok(ExecOutput {
-            status: ending,
+            status: exec_status,
             output: output.text(),
         })
     }

@@ -88,7 +88,8 @@ impl CopiedTree {
             entries,
             mode: copied.mode,
         };
-        let fix = "a bundle cannot hold that: list it in .dockerignore, and make the link in a `run` step";
+        let fix = "a bundle cannot hold that: list it in .dockerignore, and make the link in a \
+                   `run` step";
         tree.check().map_err(|reason| Error::input(reason, fix))?;
         Ok(tree)
     }

@@ -103,21 +103,20 @@ impl BundleManifest {
             .flat_map(Lock::with_stages)
             .flat_map(Lock::artifacts)
         {
-            let name = match artifact {
+            let Artifact {
+                kind,
+                name,
+                file_name,
+                blob,
+                ..
+            } = artifact;
+            let description = match kind {
                 // These debs are inside their installer, which is bundled as a file.
-                Artifact {
-                    kind: ArtifactKind::Deb(Origin::Installer),
-                    ..
-                } => continue,
-                Artifact {
-                    kind: ArtifactKind::Download,
-                    ..
-                } => "a download",
-                Artifact {
-                    file_name, name, ..
-                } => file_name.unwrap_or(name),
+                ArtifactKind::Deb(Origin::Installer) => continue,
+                ArtifactKind::Download => "a download",
+                _ => file_name.unwrap_or(name),
             };
-            add(artifact.blob, name.to_owned());
+            add(blob, description.to_owned());
         }
 
         for layer in self

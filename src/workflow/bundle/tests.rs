@@ -235,7 +235,8 @@ proptest! {
         let folder = TempDir::new()?;
         let root = folder.path().canonicalize()?.join("root");
         if tree.check().is_ok() && tree.unpack(&store(&root), &root).is_ok() {
-            let mut targets = tree.entries.iter().flat_map(|entry| root.join(&entry.path).canonicalize());
+            let mut targets =
+                tree.entries.iter().flat_map(|entry| root.join(&entry.path).canonicalize());
             prop_assert!(targets.all(|target| target.starts_with(&root)));
         }
         prop_assert!(fs::read_dir(folder.path())?.count() <= 1);
@@ -243,6 +244,7 @@ proptest! {
 
     #[test]
     fn a_truncated_bundle_is_refused(length in 0..FIXTURE.len() - 1536) {
-        prop_assert!(read(&FIXTURE[..length]).0.is_err_and(|error| error.exit_class == ExitClass::Input));
+        let (result, _folder) = read(&FIXTURE[..length]);
+        prop_assert!(result.is_err_and(|error| error.exit_class == ExitClass::Input));
     }
 }
