@@ -1,4 +1,4 @@
-"""Calls the PEP 517 hooks of the source in the current folder, and writes the result to /tmp/answer.json."""
+"""Calls the PEP 517 hooks of the source in the current folder, and writes what they give to /tmp/answer.json."""
 
 import importlib
 import json
