@@ -2,15 +2,15 @@
 
 use std::io::Read;
 
-use super::extensions::{SOURCE, fetch_indexed, send_source};
+use super::extensions::{SOURCE_DIR, fetch_indexed, send_source};
 use super::script_run::ScriptRun;
 use super::secrets::Secrets;
 use crate::host::Context;
 use crate::host::docker::{ExecOptions, NetworkAccess};
 use crate::model::shell::shell;
 use crate::model::{Cause, Error, LogError, Result};
+use crate::plan::dockerfile::cached::MOUNT_DIR;
 use crate::plan::dockerfile::extensions::BUILD_TOOLS_DIR;
-use crate::plan::dockerfile::stored::MOUNT_DIR;
 use crate::resolve::{BackendAnswer, BackendQuery};
 
 const MAX_ANSWER_BYTES: u64 = 8 << 20;
@@ -40,7 +40,7 @@ pub async fn query_build_backend(
         shell!(
             "extensions.sh",
             run_backend_hooks,
-            source = SOURCE,
+            source = SOURCE_DIR,
             tools = BUILD_TOOLS_DIR
         )
         .commands(),
@@ -58,7 +58,7 @@ pub async fn query_build_backend(
         format!("HAS_ALL_TOOLS={}", if has_all_tools { "1" } else { "" }),
         "PIP_ROOT_USER_ACTION=ignore".into(),
     ];
-    let setting = ExecOptions {
+    let exec_options = ExecOptions {
         env,
         folder: Some("/tmp".into()),
         is_strict: true,
@@ -67,7 +67,7 @@ pub async fn query_build_backend(
     ScriptRun {
         title: &title,
         script,
-        setting,
+        exec_options,
         secrets: &Secrets::default(),
         spinner: &spinner,
         shell_on_failure: false,

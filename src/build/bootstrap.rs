@@ -13,7 +13,7 @@ use crate::host::store::Store;
 use crate::model::facts::Distro;
 use crate::model::shell::shell;
 use crate::model::{Blob, IoContext, Result};
-use crate::plan::dockerfile::{ContextContent, ContextInput, stored};
+use crate::plan::dockerfile::{ContextContent, ContextInput, cached};
 use crate::plan::lock::Deb;
 
 /// The top-level folders that are symlinks into `/usr`. Older packages still use these paths.
@@ -26,7 +26,7 @@ pub fn title(os: &Distro) -> String {
 /// Returns the commands that install the extracted packages with dpkg.
 pub fn commands() -> Vec<String> {
     let mut commands = shell!("bootstrap.sh", install_base).commands();
-    commands.extend(stored::cleanup_commands());
+    commands.extend(cached::cleanup_commands());
     commands
 }
 

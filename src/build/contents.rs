@@ -46,9 +46,9 @@ pub(super) async fn unverified_contents(
     context: &Context,
     image: &DockerImage,
 ) -> Result<ImageContents> {
-    let wanted = diff_ids(image);
+    let layer_ids = diff_ids(image);
     let cached_layers = || {
-        wanted
+        layer_ids
             .iter()
             .map(|id| context.store.find(*id))
             .collect::<Option<Vec<_>>>()
@@ -70,7 +70,7 @@ pub(super) async fn unverified_contents(
 
     let _spinner = context.terminal.spinner("reading the image from Docker");
     let store = context.store.clone();
-    let ids = wanted.clone();
+    let ids = layer_ids.clone();
     let saved_config = context
         .engine()
         .await?
@@ -118,12 +118,12 @@ pub(super) fn config_key(image: &ImageId) -> CacheKey {
     CacheKey::of_text(format!("config of {image}"))
 }
 
-/// Reads the output of `docker save`. Caches the wanted layers, and returns the configuration that
-/// lists them.
+/// Reads the output of `docker save`. Caches the layers in `layer_ids`, and returns the
+/// configuration that lists them.
 fn read_saved_image(
     tar: &mut dyn Read,
     store: &Store,
-    wanted: &[Sha256],
+    layer_ids: &[Sha256],
 ) -> Result<Option<Vec<u8>>> {
     #[derive(Deserialize)]
     struct SavedConfig {
@@ -158,7 +158,7 @@ fn read_saved_image(
                     .unwrap_or_default();
                 if listed
                     .into_iter()
-                    .eq(wanted.iter().map(|id| format!("sha256:{id}")))
+                    .eq(layer_ids.iter().map(|id| format!("sha256:{id}")))
                 {
                     config = Some(text.into());
                 }
@@ -172,7 +172,7 @@ fn read_saved_image(
         decompress(extension, entry)
             .and_then(|mut plain| io::copy(&mut plain, &mut writer))
             .map_err(save_error)?;
-        if wanted.contains(&writer.blob().sha256) {
+        if layer_ids.contains(&writer.blob().sha256) {
             writer.finish()?;
         }
     }

@@ -13,7 +13,7 @@ use super::{
 use crate::host::docker::{self, DockerImage, NetworkAccess};
 use crate::host::store::{Download, run_blocking};
 use crate::model::{CacheKey, ImageRef, MAX_LAYERS, Result};
-use crate::plan::dockerfile::{self, RenderedDockerfile, stored, syntax};
+use crate::plan::dockerfile::{self, RenderedDockerfile, cached, syntax};
 use crate::plan::lock::Deb;
 use crate::recipe::EnvValue;
 
@@ -160,7 +160,7 @@ async fn prepare_base_and_packages(
 fn bootstrap_dockerfile() -> String {
     let mount = format!(
         "--mount=type=bind,source=debs,target={}/debs",
-        stored::MOUNT_DIR
+        cached::MOUNT_DIR
     );
     let install = syntax::run(Some(&mount), &bootstrap::commands());
     format!(

@@ -14,8 +14,8 @@ use crate::host::store::Download;
 use crate::model::shell::shell;
 use crate::model::{CacheKey, Cause, Error, IoContext, Result, SafeName};
 use crate::plan::PlannedExtension;
+use crate::plan::dockerfile::cached::MOUNT_DIR;
 use crate::plan::dockerfile::extensions::{BUILD_TOOLS_DIR, BUILT_WHEELS_DIR, pip_wheel};
-use crate::plan::dockerfile::stored::MOUNT_DIR;
 use crate::plan::dockerfile::{ContextContent, ContextInput};
 use crate::plan::layers::EXTENSIONS_LAYER;
 use crate::plan::lock::{LockedExtension, Wheel};
@@ -23,7 +23,7 @@ use crate::recipe::ExtensionSource;
 use crate::resolve::python::{Uv, git};
 
 /// The folder in the container into which a source archive is extracted.
-pub(super) const SOURCE: &str = "/tmp/source";
+pub(super) const SOURCE_DIR: &str = "/tmp/source";
 
 /// Returns the extension's wheel if it is cached, whether it was compiled or downloaded.
 pub fn cached_wheel(
@@ -31,14 +31,14 @@ pub fn cached_wheel(
     extension: &PlannedExtension,
     key: CacheKey,
 ) -> Option<Wheel> {
-    let wheel = if extension.wanted.needs_compiling() {
+    let wheel = if extension.spec.needs_compiling() {
         context.store.get_record(key)
     } else {
         extension.expect_locked().as_source()
     };
     let wheel = wheel.filter(|wheel| context.store.has(&wheel.blob));
     log_lookup(
-        format_args!("the wheel of {}", extension.wanted.name),
+        format_args!("the wheel of {}", extension.spec.name),
         key,
         wheel.is_some(),
     );
@@ -54,11 +54,11 @@ pub async fn fetch_extension(
     let store = &context.store;
     let locked = extension.expect_locked();
     let mut indexed = locked.tools.clone();
-    match &extension.wanted.source {
+    match &extension.spec.source {
         _ if store.has(&locked.blob) => {}
-        ExtensionSource::Url(address) => {
+        ExtensionSource::Url(url) => {
             store
-                .fetch(&Download::new(locked.blob, address.clone()))
+                .fetch(&Download::new(locked.blob, url.clone()))
                 .await?
         }
         ExtensionSource::Index(_) => indexed.extend(locked.as_source().map(|sdist| Wheel {
@@ -101,7 +101,7 @@ pub(super) async fn fetch_indexed(
 }
 
 /// Sends a source archive and its build requirements to the container. Returns the commands that
-/// unpack them into [`SOURCE`] and [`TOOLS`].
+/// unpack them into [`SOURCE_DIR`] and [`BUILD_TOOLS_DIR`].
 pub(super) async fn send_source(
     context: &Context,
     container: &BuildContainer<'_>,
@@ -110,15 +110,15 @@ pub(super) async fn send_source(
     let LockedExtension {
         file, blob, tools, ..
     } = source;
-    let stored = |path, blob| ContextInput {
+    let cached_input = |path, blob| ContextInput {
         path,
         content: ContextContent::Cached(blob),
     };
-    let mut files = vec![stored(file.to_string(), *blob)];
+    let mut files = vec![cached_input(file.to_string(), *blob)];
     files.extend(
         tools
             .iter()
-            .map(|tool| stored(format!("tools/{}", tool.file), tool.blob)),
+            .map(|tool| cached_input(format!("tools/{}", tool.file), tool.blob)),
     );
     let store = context.store.clone();
     container
@@ -131,7 +131,7 @@ pub(super) async fn send_source(
             "extensions.sh",
             extract_zip,
             archive = archive,
-            source = SOURCE
+            source = SOURCE_DIR
         )
         .commands()
     } else {
@@ -139,7 +139,7 @@ pub(super) async fn send_source(
             "extensions.sh",
             extract_tar,
             archive = archive,
-            source = SOURCE
+            source = SOURCE_DIR
         )
         .commands()
     };
@@ -166,7 +166,7 @@ pub async fn compile(
     key: CacheKey,
     shell_on_failure: bool,
 ) -> Result<Wheel> {
-    let name = &extension.wanted.name;
+    let name = &extension.spec.name;
     let title = format!("Compiling {name}");
     context.terminal.status("Compiling", name);
     let spinner = context.terminal.spinner(&title);
@@ -177,9 +177,9 @@ pub async fn compile(
         .start_build_container(&image.id, Some(MOUNT_DIR), NetworkAccess::None)
         .await?;
     let mut commands = send_source(context, &container, extension.expect_locked()).await?;
-    let folder = extension.wanted.subdirectory().unwrap_or_default();
+    let folder = extension.spec.subdirectory().unwrap_or_default();
     commands.push(format!(
-        "{} --no-index {SOURCE}/{folder}",
+        "{} --no-index {SOURCE_DIR}/{folder}",
         pip_wheel(extension, true)
     ));
 
@@ -188,7 +188,7 @@ pub async fn compile(
         "PIP_ROOT_USER_ACTION=ignore".into(),
     ];
     let script = &commands.join(" && ").replace('\n', " ");
-    let setting = ExecOptions {
+    let exec_options = ExecOptions {
         env,
         folder: Some("/tmp".into()),
         is_strict: true,
@@ -196,7 +196,7 @@ pub async fn compile(
     let pip = ScriptRun {
         title: &title,
         script,
-        setting,
+        exec_options,
         secrets: &Secrets::default(),
         spinner: &spinner,
         shell_on_failure,
@@ -208,7 +208,7 @@ pub async fn compile(
                  `{{name: {name}, build-requires: […]}}`"
             );
         }
-        error.with_span(extension.wanted.span.clone())
+        error.with_span(extension.spec.span.clone())
     })?;
 
     let wheel = save_wheel(context, &container, extension).await?;
@@ -222,7 +222,7 @@ async fn save_wheel(
     container: &BuildContainer<'_>,
     extension: &PlannedExtension,
 ) -> Result<Wheel> {
-    let name = &extension.wanted.name;
+    let name = &extension.spec.name;
     let store = context.store.clone();
     let read = move |output: &mut dyn Read| {
         let mut output = BufReader::new(output);
@@ -242,11 +242,11 @@ async fn save_wheel(
     .text();
     let (file_name, writer) = container.pipe(Vec::new(), &command, read).await?;
 
-    let mut parts = file_name.split('-');
-    let has_expected_name = parts
+    let mut fields = file_name.split('-');
+    let has_expected_name = fields
         .next()
         .is_some_and(|project| project.parse().as_ref() == Ok(name));
-    let version = parts.next().and_then(|version| version.parse().ok());
+    let version = fields.next().and_then(|version| version.parse().ok());
     let (true, Some(version), Ok(file)) = (has_expected_name, version, file_name.trim().parse())
     else {
         let message = format!("the source of {name} gave {}", file_name.trim());
@@ -255,7 +255,7 @@ async fn save_wheel(
             message,
             "use that wheel's project name in the recipe",
         );
-        return Err(error.with_span(extension.wanted.span.clone()));
+        return Err(error.with_span(extension.spec.span.clone()));
     };
     Ok(Wheel {
         name: name.clone(),

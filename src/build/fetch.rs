@@ -25,14 +25,14 @@ pub async fn missing_downloads(
     filtered_downloads(context, plan, base, &|_| true).await
 }
 
-/// Returns the downloads for the plan's files that are wanted and not cached.
+/// Returns the downloads for the plan's files that `include` accepts and that are not cached.
 pub(super) async fn filtered_downloads(
     context: &Context,
     plan: &ImagePlan,
     base: Option<&DockerImage>,
-    is_wanted: &dyn Fn(&Blob) -> bool,
+    include: &dyn Fn(&Blob) -> bool,
 ) -> Result<Vec<Download>> {
-    let is_missing = |blob: &Blob| is_wanted(blob) && !context.store.has(blob);
+    let is_missing = |blob: &Blob| include(blob) && !context.store.has(blob);
 
     let debs: Vec<_> = plan
         .debs()
@@ -142,7 +142,7 @@ pub(super) async fn locate_wheels(
     platform: &Platform,
     wheels: &[&Wheel],
 ) -> Result<Vec<Download>> {
-    let wanted = WheelRequirements {
+    let requirements = WheelRequirements {
         requirements: wheels.iter().map(|wheel| wheel.requirement()).collect(),
         torch_index: wheels
             .iter()
@@ -167,7 +167,7 @@ pub(super) async fn locate_wheels(
         )
     };
     let releases = uv
-        .resolve(&wanted, platform, &UvInputs::default())
+        .resolve(&requirements, platform, &UvInputs::default())
         .await
         .map_err(|error| {
             if error.has_cause(Cause::PackageConflict) {

@@ -26,14 +26,14 @@ pub(super) struct ImageLoader<'a> {
 impl<'a> ImageLoader<'a> {
     pub async fn new(context: &'a Context, base: Option<&DockerImage>) -> Result<Self> {
         let engine = context.engine().await?;
-        let (images, keeps_tars) = tokio::join!(
+        let (images, is_containerd_store) = tokio::join!(
             engine.images_with_label(KEY_LABEL),
             engine.uses_containerd_store()
         );
         let mut images = images?;
-        if keeps_tars {
-            // This image store keeps pulled and built layers in another form, which the new image's
-            // manifest cannot refer to. Only images that cudabox loaded count.
+        if is_containerd_store {
+            // The containerd store keeps pulled and built layers in another form, which the new
+            // image's manifest cannot refer to. Only images that cudabox loaded count.
             images.retain(|image| {
                 context
                     .store
@@ -44,7 +44,7 @@ impl<'a> ImageLoader<'a> {
                 unverified_contents(context, base).await?;
             }
         }
-        let usable_base = if keeps_tars { None } else { base };
+        let usable_base = if is_containerd_store { None } else { base };
         let known_images = images.iter().chain(usable_base).map(diff_ids).collect();
         Ok(Self {
             context,

@@ -145,17 +145,17 @@ impl BuildRequest<'_> {
     /// Returns the locked base image and its name in Docker, or `None` if the base is bootstrapped.
     async fn base(&self) -> Result<Option<(ImageRef, DockerImage)>> {
         let arch = self.plan.arch;
-        if let Some(other) = self
+        if let Some(host_arch) = self
             .context
             .engine()
             .await?
             .arch()
             .await?
-            .filter(|other| *other != arch)
+            .filter(|host_arch| *host_arch != arch)
         {
             return Err(Error::refused(
                 Cause::BaseMismatch,
-                format!("the recipe is for {arch}, but Docker runs on {other}"),
+                format!("the recipe is for {arch}, but Docker runs on {host_arch}"),
                 format!(
                     "point DOCKER_HOST at an {arch} Docker host, or run `cudabox render` and \
                      build its Dockerfile with `docker buildx`"

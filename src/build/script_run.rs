@@ -13,7 +13,7 @@ pub struct ScriptRun<'a> {
     /// The name of the step in error messages.
     pub title: &'a str,
     pub script: &'a str,
-    pub setting: ExecOptions,
+    pub exec_options: ExecOptions,
     pub secrets: &'a Secrets,
     /// The step's spinner, which is cleared before a shell opens so that it does not draw over it.
     pub spinner: &'a ProgressBar,
@@ -32,7 +32,9 @@ impl ScriptRun<'_> {
             terminal.detail(&text);
             tail.push(text.as_bytes());
         };
-        let status = container.run(self.script, &self.setting, print).await?;
+        let status = container
+            .run(self.script, &self.exec_options, print)
+            .await?;
         tracing::debug!(status, "ran the script of {}", self.title);
         if status == 0 {
             return self.secrets.unmount(container).await;
@@ -44,9 +46,10 @@ impl ScriptRun<'_> {
             terminal.emit((*failure.finding).clone());
             terminal.status(
                 "Opening",
-                "a shell where it failed; changes made there are discarded, and `exit` ends the build",
+                "a shell where it failed; changes made there are discarded, \
+                 and `exit` ends the build",
             );
-            interactive::attach_debug_shell(container, &self.setting, terminal).await?;
+            interactive::attach_debug_shell(container, &self.exec_options, terminal).await?;
         }
         Err(failure)
     }

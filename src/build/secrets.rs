@@ -85,8 +85,8 @@ pub fn check_secrets_not_copied<'a>(
                     .canonicalize()
                     .ok_or_log("resolve the current folder")
                     .unwrap_or_default();
-                let shown = file.strip_prefix(current_folder).unwrap_or(&file).display();
-                let message = format!("a step copies {shown}, which holds {}", secret.label);
+                let path = file.strip_prefix(current_folder).unwrap_or(&file).display();
+                let message = format!("a step copies {path}, which holds {}", secret.label);
                 return Err(Error::input(
                     message,
                     "name it in .dockerignore, or move it out of the recipe's folder",
@@ -117,8 +117,8 @@ pub fn check_secrets_not_copied<'a>(
 /// receives.
 pub fn proxy_passwords() -> Secrets {
     let mut values = Vec::new();
-    for (name, address) in proxy_variables(NetworkAccess::Allowed) {
-        let authority = address.rsplit("://").next().unwrap_or_default();
+    for (name, url) in proxy_variables(NetworkAccess::Allowed) {
+        let authority = url.rsplit("://").next().unwrap_or_default();
         let Some((login, _)) = authority
             .rsplit_once('@')
             .filter(|(login, _)| login.contains(':'))
@@ -172,7 +172,8 @@ impl SecretValue {
     fn read(sources: &SecretSources, name: &Ident) -> Result<Self> {
         let fallback = secret_variable(name);
         let fix = format!(
-            "pass `--secret id={name},src=FILE` or `--secret id={name},env=VARIABLE`, or set {fallback}"
+            "pass `--secret id={name},src=FILE` or `--secret id={name},env=VARIABLE`, \
+             or set {fallback}"
         );
         let missing = |why: String| {
             Error::input(format!("a step needs the secret `{name}`, and {why}"), &fix)
@@ -192,15 +193,11 @@ impl SecretValue {
                 bytes
             }
         };
-        if bytes.is_empty() || bytes.len() as u64 > MAX_BYTES {
-            return Err(missing(
-                if bytes.is_empty() {
-                    "it has no value"
-                } else {
-                    "it is over 64 KiB"
-                }
-                .into(),
-            ));
+        if bytes.is_empty() {
+            return Err(missing("it has no value".into()));
+        }
+        if bytes.len() as u64 > MAX_BYTES {
+            return Err(missing("it is over 64 KiB".into()));
         }
         let pattern = (bytes.trim_ascii().len() >= MIN_SEARCH_BYTES)
             .then(|| literal_pattern(bytes.trim_ascii()));
@@ -307,8 +304,8 @@ impl Secrets {
             .io_context("read", path)?
             > 0
         {
-            if let Some(found) = self.0.iter().find(|value| value.is_in(&window)) {
-                return Ok(Some(found));
+            if let Some(secret) = self.0.iter().find(|value| value.is_in(&window)) {
+                return Ok(Some(secret));
             }
             window.drain(..window.len().saturating_sub(MAX_BYTES as usize));
         }

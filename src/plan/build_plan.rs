@@ -88,10 +88,14 @@ impl ImageBuild {
         let mut compilers = BTreeMap::new();
         let mut compilations = Vec::new();
         for extension in &plan.extensions {
-            let stage = compiler_stage.filter(|_| extension.wanted.in_stage);
+            let stage = if extension.spec.in_stage {
+                compiler_stage
+            } else {
+                None
+            };
             let compiler = stage.unwrap_or(locked);
             let compiler_plan = match compilers.get(&stage.is_some()) {
-                Some(known) => Arc::clone(known),
+                Some(compiler_plan) => Arc::clone(compiler_plan),
                 None => Arc::new(packages_only(compiler)?),
             };
             compilers.insert(stage.is_some(), Arc::clone(&compiler_plan));
@@ -125,14 +129,14 @@ fn wheel_key(
     extension: &PlannedExtension,
     LockedRecipe { recipe, lock, .. }: &LockedRecipe,
 ) -> CacheKey {
-    let wanted = &extension.wanted;
+    let spec = &extension.spec;
     let LockedExtension {
         blob,
         against,
         tools,
         ..
     } = extension.expect_locked();
-    let env: Vec<_> = wanted
+    let env: Vec<_> = spec
         .env
         .iter()
         .filter(|(name, _)| !PARALLELISM_VARIABLES.contains(&name.as_str()))
@@ -167,11 +171,10 @@ fn wheel_key(
         )
     });
     // The distro's official image is left out, because it changes monthly but keeps its ABI.
-    let base = lock
-        .base
-        .as_ref()
-        .filter(|_| recipe.takes_from_base())
-        .map(|base| &base.layers);
+    let base = match &lock.base {
+        Some(base) if recipe.takes_from_base() => Some(&base.layers),
+        _ => None,
+    };
     let system = (
         recipe.os.id(),
         recipe.arch.to_string(),
@@ -181,6 +184,6 @@ fn wheel_key(
     );
     CacheKey::new(
         "compiled wheel",
-        (blob, wanted.subdirectory(), env, wheels, system),
+        (blob, spec.subdirectory(), env, wheels, system),
     )
 }

@@ -54,7 +54,7 @@ impl Dockerignore {
         let mut patterns = Vec::new();
         let mut start = 0;
         for line in source.text.split('\n') {
-            let place = Span {
+            let span = Span {
                 source: source.clone(),
                 range: start..start + line.len(),
             };
@@ -67,7 +67,7 @@ impl Dockerignore {
                     "this is not a valid pattern",
                     "correct the line, or remove it",
                 )
-                .with_span(place)
+                .with_span(span)
             };
             patterns.push(IgnorePattern::parse(line.trim()).ok_or_else(invalid)?);
         }

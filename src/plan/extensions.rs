@@ -12,7 +12,7 @@ use crate::recipe::{self, EnvSegment, EnvValue, Recipe};
 #[derive(Clone)]
 pub struct PlannedExtension {
     /// The recipe's entry, whose `env` has been extended with the GPU architectures to compile for.
-    pub wanted: recipe::Extension,
+    pub spec: recipe::Extension,
     /// The name of the package's index, unless that is the default index.
     pub index: Option<Ident>,
     pub locked: Option<LockedExtension>,
@@ -25,25 +25,25 @@ pub fn plan_extensions(
     lock: Option<&Lock>,
 ) -> Result<Vec<PlannedExtension>> {
     let defaults = default_variables(recipe, stack);
-    let plan_extension = |wanted: &recipe::Extension| -> Result<PlannedExtension> {
+    let plan_extension = |spec: &recipe::Extension| -> Result<PlannedExtension> {
         let find_locked = |lock: &Lock| {
             let locked = lock
                 .extensions
                 .iter()
-                .find(|locked| locked.name == wanted.name);
+                .find(|locked| locked.name == spec.name);
             locked
                 .cloned()
-                .ok_or_else(|| Lock::missing_entry_error(wanted.name.as_ref()))
+                .ok_or_else(|| Lock::missing_entry_error(spec.name.as_ref()))
         };
         let unset = defaults
             .iter()
-            .filter(|(name, _)| wanted.env.iter().all(|(set, _)| set != name));
+            .filter(|(name, _)| spec.env.iter().all(|(set, _)| set != name));
         Ok(PlannedExtension {
-            wanted: recipe::Extension {
-                env: unset.chain(&wanted.env).cloned().collect(),
-                ..wanted.clone()
+            spec: recipe::Extension {
+                env: unset.chain(&spec.env).cloned().collect(),
+                ..spec.clone()
             },
-            index: recipe.indexes.get(&wanted.name).cloned(),
+            index: recipe.indexes.get(&spec.name).cloned(),
             locked: lock.map(find_locked).transpose()?,
         })
     };
@@ -54,14 +54,14 @@ pub fn plan_extensions(
             .version
             .as_ref()
             .ok_or_else(|| Lock::missing_entry_error(&format!("the version of {}", sdist.name)))?;
-        let wanted = recipe::Extension::implicit(recipe, &sdist.name, version);
+        let spec = recipe::Extension::implicit(recipe, &sdist.name, version);
         extensions.push(plan_extension(&recipe::Extension {
             in_stage: sdist.in_stage,
-            ..wanted
+            ..spec
         })?);
     }
-    for wanted in &recipe.extensions {
-        extensions.push(plan_extension(wanted)?);
+    for spec in &recipe.extensions {
+        extensions.push(plan_extension(spec)?);
     }
     Ok(extensions)
 }
@@ -94,19 +94,19 @@ fn default_variables(recipe: &Recipe, stack: &Stack) -> [(String, EnvValue); 3] 
 /// the compiler does not receive those.
 fn expanded_value(env: &[(String, EnvValue)], name: &str) -> Option<EnvValue> {
     /// Limits the expansion, since each variable could double the length of the previous one.
-    const MAX_PIECES: usize = 256;
-    let mut known = HashMap::<&str, Vec<EnvSegment>>::new();
+    const MAX_SEGMENTS: usize = 256;
+    let mut expanded = HashMap::<&str, Vec<EnvSegment>>::new();
     for (name, value) in env {
-        let pieces = value.0.iter().flat_map(|piece| match piece {
-            EnvSegment::Variable(other) if known.contains_key(other.as_str()) => {
-                known[other.as_str()].clone()
+        let segments = value.0.iter().flat_map(|segment| match segment {
+            EnvSegment::Variable(other) if expanded.contains_key(other.as_str()) => {
+                expanded[other.as_str()].clone()
             }
-            _ => vec![piece.clone()],
+            _ => vec![segment.clone()],
         });
-        let pieces = pieces.take(MAX_PIECES).collect();
-        known.insert(name, pieces);
+        let segments = segments.take(MAX_SEGMENTS).collect();
+        expanded.insert(name, segments);
     }
-    known.remove(name).map(EnvValue)
+    expanded.remove(name).map(EnvValue)
 }
 
 impl PlannedExtension {

@@ -121,7 +121,7 @@ impl LocalFiles {
             .filter(|path| !path.as_os_str().is_empty())
             .collect();
         ancestors.reverse();
-        // This holds the decision for each folder above the current entry, outermost first.
+        // The stack has the decision for each folder above the current entry, outermost first.
         let mut decisions = vec![
             ancestors
                 .iter()

@@ -29,8 +29,8 @@ pub struct ImageCopy {
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct ImageFiles {
     pub archive: Blob,
-    /// For a single file, its name in the archive and the name that was asked for, which differ if
-    /// that was a symlink. It is `None` for the contents of a folder.
+    /// For a single file, its name in the archive and the name in the step. They differ if the
+    /// step names a symlink. It is `None` for the contents of a folder.
     pub file: Option<(String, String)>,
     /// The programs and shared libraries among the files.
     pub programs: Vec<String>,

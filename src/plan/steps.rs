@@ -64,7 +64,10 @@ pub fn plan_steps(
     {
         // If a step creates the account, it must run first, because it would fail on an existing
         // one.
-        let creates_account = |step: &PlannedStep| matches!(step, PlannedStep::Run { script, .. } if creates_user(script, user.as_str()));
+        let creates_account = |step: &PlannedStep| match step {
+            PlannedStep::Run { script, .. } => creates_user(script, user.as_str()),
+            _ => false,
+        };
         let position = steps
             .iter()
             .position(creates_account)
@@ -81,12 +84,8 @@ pub fn plan_steps(
 fn plan_step(step: &recipe::Step, lock: Option<&Lock>, skip: Option<&Path>) -> Result<PlannedStep> {
     Ok(match step.clone() {
         recipe::Step::Run { script, secrets } => PlannedStep::Run { script, secrets },
-        recipe::Step::Copy {
-            from,
-            mut to,
-            span: place,
-        } => {
-            let files = LocalFiles::gather(&from, skip).map_err(|error| error.with_span(place))?;
+        recipe::Step::Copy { from, mut to, span } => {
+            let files = LocalFiles::gather(&from, skip).map_err(|error| error.with_span(span))?;
             // A file that is reached through a symlink keeps the symlink's name.
             if let Some(name) = from.path.file_name()
                 && !files.is_folder
@@ -154,7 +153,7 @@ fn add_git_version_steps(steps: &mut Vec<PlannedStep>) -> Result<()> {
                 continue;
             }
             PlannedStep::Copy { from, to } if !later_scripts.is_empty() => {
-                // Another step copies the real `.git`.
+                // No stand-in is needed if another step copies the real `.git`.
                 if roots
                     .iter()
                     .any(|root| root.starts_with(from.root.join(".git")))

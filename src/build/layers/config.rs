@@ -25,7 +25,7 @@ pub fn environment(base: &ImageConfig, variables: &[(String, EnvValue)]) -> Vec<
         lines.push(DEFAULT_PATH.into());
     }
     for (name, value) in variables {
-        let expand = |piece: &EnvSegment| match piece {
+        let expand = |segment: &EnvSegment| match segment {
             EnvSegment::Text(text) => text.clone(),
             EnvSegment::Variable(name) => {
                 let line =
@@ -43,20 +43,20 @@ pub fn environment(base: &ImageConfig, variables: &[(String, EnvValue)]) -> Vec<
 }
 
 /// Applies the recipe's `image` settings, as `WORKDIR`, `USER`, `CMD` and the like would.
-pub fn apply(image: &ImageSettings, settings: &mut ImageConfig) {
-    settings.working_dir = image.workdir.clone().or(settings.working_dir.take());
-    settings.user = image
+pub fn apply(image: &ImageSettings, image_config: &mut ImageConfig) {
+    image_config.working_dir = image.workdir.clone().or(image_config.working_dir.take());
+    image_config.user = image
         .user
         .as_ref()
         .map(ToString::to_string)
-        .or(settings.user.take());
+        .or(image_config.user.take());
     // The base's command was meant for the base's entrypoint, so a new entrypoint clears it.
     if image.entrypoint.is_some() {
-        settings.cmd = None;
+        image_config.cmd = None;
     }
-    settings.cmd = image.cmd.clone().or(settings.cmd.take());
-    settings.entrypoint = image.entrypoint.clone().or(settings.entrypoint.take());
-    settings
+    image_config.cmd = image.cmd.clone().or(image_config.cmd.take());
+    image_config.entrypoint = image.entrypoint.clone().or(image_config.entrypoint.take());
+    image_config
         .exposed_ports
         .get_or_insert_default()
         .extend(image.expose.iter().cloned());
@@ -67,7 +67,7 @@ pub fn apply(image: &ImageSettings, settings: &mut ImageConfig) {
             "CMD"
         };
         let nanoseconds = |time: Option<Duration>| time.map(|time| time.as_nanos() as i64);
-        settings.healthcheck = Some(HealthConfig {
+        image_config.healthcheck = Some(HealthConfig {
             test: Some(
                 [kind.to_owned()]
                     .into_iter()
@@ -85,19 +85,19 @@ pub fn apply(image: &ImageSettings, settings: &mut ImageConfig) {
 
 /// Returns the image's configuration as JSON with sorted keys.
 pub fn json(
-    settings: &ImageConfig,
+    image_config: &ImageConfig,
     arch: Arch,
     created: Timestamp,
     layers: &[TitledLayer],
 ) -> Vec<u8> {
-    let mut settings = json!(ImageConfig {
+    let mut image_config = json!(ImageConfig {
         on_build: None,
         args_escaped: None,
-        ..settings.clone()
+        ..image_config.clone()
     });
     // Docker hosts differ in whether they report an unset key as absent or as empty.
     let unset = [Value::Null, json!(""), json!([]), json!({})];
-    if let Some(keys) = settings.as_object_mut() {
+    if let Some(keys) = image_config.as_object_mut() {
         keys.retain(|_, value| !unset.contains(value));
     }
     let history: Vec<_> = layers
@@ -112,7 +112,7 @@ pub fn json(
         "architecture": arch.to_string(),
         "os": "linux",
         "created": created,
-        "config": settings,
+        "config": image_config,
         "history": history,
         "rootfs": {"type": "layers", "diff_ids": diff_ids},
     });

@@ -18,7 +18,7 @@ use super::wheel::WheelGroup;
 use crate::host::docker::BuildContainer;
 use crate::model::Result;
 use crate::model::shell::shell;
-use crate::plan::dockerfile::stored::MOUNT_DIR;
+use crate::plan::dockerfile::cached::MOUNT_DIR;
 use crate::plan::dockerfile::syntax::shell_quote;
 use crate::plan::dockerfile::{ContextContent, ContextInput};
 
@@ -26,7 +26,7 @@ use crate::plan::dockerfile::{ContextContent, ContextInput};
 const DPKG_CONFIG_FILE: &str = "/etc/dpkg/dpkg.cfg.d/zzz-cudabox";
 
 fn payloads(unpacked: &[Arc<UnpackOutput>]) -> impl Iterator<Item = &PackageLayer> {
-    unpacked.iter().filter_map(|it| it.payload.as_ref())
+    unpacked.iter().filter_map(|output| output.payload.as_ref())
 }
 
 /// Returns the positions of the packages whose layer satisfies `predicate`.

@@ -168,7 +168,7 @@ impl DebSplitter {
         stripped: &mut dyn Write,
     ) -> io::Result<()> {
         let path = String::from_utf8_lossy(&entry.path).into_owned();
-        let drops_static = self.split.is_some_and(|it| !it.keeps_static);
+        let drops_static = self.split.is_some_and(|split| !split.keeps_static);
         if drops_static && entry.kind().is_file() && is_static_library(&format!("/{path}")) {
             entry.header.set_size(0);
             return write_for_dpkg(entry, data, stripped);
@@ -220,20 +220,23 @@ impl DebSplitter {
             EntryType::Link => self.files.iter().any(|file| file.as_bytes() == entry.link),
             _ => false,
         };
-        let is_optional = || {
+        let is_often_excluded = || {
             path.strip_prefix("usr/share/")
                 .is_some_and(|rest| OFTEN_EXCLUDED.iter().any(|folder| rest.starts_with(folder)))
+        };
+        let has_root_owned_parents = || {
+            tar_entries::ancestors(&entry.path).all(|folder| self.root_folders.contains_key(folder))
         };
         self.split.is_some()
             && is_large
             && is_owned_by_root(entry)
             && (path.starts_with("usr/") || path.starts_with("opt/"))
-            && !is_optional()
+            && !is_often_excluded()
             && !self.conffiles.contains(path)
             // The path becomes a glob pattern on one line of dpkg's configuration.
             && path.len() < 900
             && path.chars().all(|c| c.is_ascii_alphanumeric() || "/+-._~@:".contains(c))
-            && tar_entries::ancestors(&entry.path).all(|folder| self.root_folders.contains_key(folder))
+            && has_root_owned_parents()
     }
 }
 

@@ -157,7 +157,7 @@ mod tests {
     /// Applies a layer as Docker would.
     fn unpack(files: &mut Files, layer: &[u8]) {
         let clear = |files: &mut Files, folder: &[u8]| {
-            files.retain(|it, _| !it.starts_with(&[folder, b"/"].concat()))
+            files.retain(|path, _| !path.starts_with(&[folder, b"/"].concat()))
         };
         tar_entries::for_each_layer_entry(&mut &layer[..], |entry, data| {
             let name = tar_entries::file_name(&entry.path);
@@ -170,11 +170,11 @@ mod tests {
             } else if entry.kind().is_dir() {
                 files.insert(entry.path, None);
             } else {
-                let own = Some(io::read_to_string(data)?.into_bytes());
+                let content = Some(io::read_to_string(data)?.into_bytes());
                 let bytes = if entry.is_hard_link() {
                     files[&entry.link].clone()
                 } else {
-                    own
+                    content
                 };
                 clear(files, &entry.path);
                 files.insert(entry.path, bytes);
@@ -189,7 +189,7 @@ mod tests {
     fn layer(number: usize, (path, action): &(String, u8)) -> Vec<u8> {
         let mut tar = Vec::new();
         let mut entries = Vec::from_iter(
-            tar_entries::ancestors(path.as_bytes()).map(|it| TarEntry::folder(it, 0o755)),
+            tar_entries::ancestors(path.as_bytes()).map(|path| TarEntry::folder(path, 0o755)),
         );
         entries.push(match action {
             0 => TarEntry::whiteout(path.as_bytes()),
@@ -209,7 +209,7 @@ mod tests {
         tar
     }
 
-    fn join(layers: &[Vec<u8>]) -> Vec<u8> {
+    fn merge(layers: &[Vec<u8>]) -> Vec<u8> {
         let mut out = Vec::new();
         write_merged(
             &mut Vec::from_iter(layers.iter().map(io::Cursor::new)),
@@ -223,10 +223,18 @@ mod tests {
         #![proptest_config(crate::tests::seeded(500))]
 
         #[test]
-        fn a_merged_layer_gives_the_files_that_its_parts_do(actions in vec(("[ab](/[ab]){0,2}", 0..4_u8), 10)) {
-            let layers = Vec::from_iter(actions.iter().enumerate().map(|(number, action)| layer(number, action)));
-            let twice = join(&[&layers[3..5], &[join(&layers[5..8])], &layers[8..]].concat());
-            let [separate, merged] = [layers.clone(), [&layers[..3], &[twice]].concat()].map(|layers| {
+        fn merging_layers_does_not_change_the_resulting_files(
+            actions in vec(("[ab](/[ab]){0,2}", 0..4_u8), 10),
+        ) {
+            let layers: Vec<_> = actions
+                .iter()
+                .enumerate()
+                .map(|(number, action)| layer(number, action))
+                .collect();
+            let merged_once = merge(&layers[5..8]);
+            let merged_twice = merge(&[&layers[3..5], &[merged_once], &layers[8..]].concat());
+            let with_merged = [&layers[..3], &[merged_twice]].concat();
+            let [separate, merged] = [layers, with_merged].map(|layers| {
                 let mut files = Files::new();
                 for layer in &layers { unpack(&mut files, layer); }
                 files

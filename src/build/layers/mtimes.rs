@@ -1,8 +1,8 @@
 //! Decides the mtimes of the files that the recipe's steps write.
 //!
-//! Each file has two. The stored mtime is in its layer and depends only on the base, the lock and
-//! the step, so that every clone of a project gives the same layers. The visible mtime is the one
-//! that a `run` step sees, and keeps the files in the order in which they were really written.
+//! Each file has two mtimes. The stored mtime is in its layer and depends only on the base, the
+//! lock and the step, so that every clone of a project gives the same layers. The visible mtime is
+//! the one that a `run` step sees, and keeps the files in the order in which they were written.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};

@@ -1,7 +1,7 @@
 //! Runs the tasks that install debs and wheels.
 //!
-//! Each first tries layers that were unpacked on this machine, and falls back to dpkg or pip where
-//! those layers would conflict with the image.
+//! Each task first tries layers that were unpacked on this machine, and falls back to dpkg or pip
+//! where those layers would conflict with the image.
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, Read};
@@ -26,7 +26,7 @@ use crate::host::store::run_blocking;
 use crate::model::shell::shell;
 use crate::model::{Blob, LogError, Result};
 use crate::plan::dockerfile::ContextContent;
-use crate::plan::dockerfile::stored::MOUNT_DIR;
+use crate::plan::dockerfile::cached::MOUNT_DIR;
 use crate::plan::layers::DuplicateLibraries;
 
 impl TaskRunner<'_, '_> {

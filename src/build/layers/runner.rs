@@ -245,7 +245,7 @@ impl<'a> TaskRunner<'a, '_> {
         let script_run = ScriptRun {
             title: &self.task.title,
             script: &text,
-            setting: ExecOptions {
+            exec_options: ExecOptions {
                 env: self.environment(script, network),
                 folder,
                 is_strict,
@@ -274,7 +274,10 @@ impl<'a> TaskRunner<'a, '_> {
                 .into_iter()
                 .map(|(name, value)| format!("{name}={value}")),
         );
-        env.extend(config::environment(&self.stack.settings, &script.variables));
+        env.extend(config::environment(
+            &self.stack.image_config,
+            &script.variables,
+        ));
         env
     }
 

@@ -283,12 +283,12 @@ async fn fingerprint(
             // Only a device has these numbers, and the fields of other entries do not parse.
             let device = [entry.header.device_major(), entry.header.device_minor()]
                 .map(|number| number.ok().flatten());
-            let own = FileFingerprint {
+            let fingerprint = FileFingerprint {
                 bytes: hashing.hasher.blob(),
                 attributes: Vec::from_iter(entry.attributes),
                 device,
             };
-            fingerprints.insert(entry.path, link_target.unwrap_or(own));
+            fingerprints.insert(entry.path, link_target.unwrap_or(fingerprint));
             Ok(())
         })
         .map_err(container_read_error)?;

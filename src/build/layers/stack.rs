@@ -37,7 +37,7 @@ pub struct LayerStack<'a> {
     plan: &'a ImagePlan,
     tag: &'a ImageRef,
     /// The base image's configuration.
-    pub settings: ImageConfig,
+    pub image_config: ImageConfig,
     base: Vec<TitledLayer>,
     /// The tasks' layers with their titles, before any are merged.
     task_layers: Vec<(Blob, String)>,
@@ -88,7 +88,7 @@ impl<'a> LayerStack<'a> {
             context,
             plan,
             tag,
-            settings: base.map_or_else(bootstrapped, |base| base.config.clone()),
+            image_config: base.map_or_else(bootstrapped, |base| base.config.clone()),
             base: base_layers,
             task_layers: Vec::new(),
             mtimes: MtimeOverrides::default(),
@@ -116,8 +116,8 @@ impl<'a> LayerStack<'a> {
     /// It covers the diff ids below, because a `run` step may produce different layers each time.
     /// The key of a `run` step also covers the mtimes that the step sees.
     fn key(&self, task: &Task) -> CacheKey {
-        let folder = self.settings.working_dir.as_deref().unwrap_or_default();
-        let environment = config::environment(&self.settings, &[]);
+        let folder = self.image_config.working_dir.as_deref().unwrap_or_default();
+        let environment = config::environment(&self.image_config, &[]);
         let mtimes = (task.window, task.is_run().then(|| self.mtimes.key()));
         CacheKey::new(
             "layers of a task",
@@ -211,12 +211,12 @@ impl<'a> LayerStack<'a> {
         if let Some(image) = self.unfinished.as_ref().filter(has_these_layers) {
             return Ok(image.id.clone());
         }
-        let settings = ImageConfig {
+        let image_config = ImageConfig {
             labels: Some(labels),
-            working_dir: self.settings.working_dir.clone(),
+            working_dir: self.image_config.working_dir.clone(),
             ..ImageConfig::default()
         };
-        let image = self.load(&settings, &titled_layers, &tag).await?;
+        let image = self.load(&image_config, &titled_layers, &tag).await?;
         if let Some(earlier) = self.unfinished.replace(image.clone()) {
             self.context
                 .engine()
@@ -229,19 +229,22 @@ impl<'a> LayerStack<'a> {
 
     /// Loads the final image into Docker, labelled with `key`.
     pub async fn finish(mut self, key: CacheKey) -> Result<DockerImage> {
-        let mut settings = self.settings.clone();
-        settings.env = Some(config::environment(&settings, &task::variables(self.plan)));
-        config::apply(&self.plan.image, &mut settings);
+        let mut image_config = self.image_config.clone();
+        image_config.env = Some(config::environment(
+            &image_config,
+            &task::variables(self.plan),
+        ));
+        config::apply(&self.plan.image, &mut image_config);
         let labels = self
             .plan
             .labels
             .clone()
             .into_iter()
             .chain([(KEY_LABEL.to_owned(), key.to_string())]);
-        settings.labels.get_or_insert_default().extend(labels);
+        image_config.labels.get_or_insert_default().extend(labels);
         let _spinner = self.context.terminal.spinner("loading into Docker");
         let titled_layers = self.titled_layers(&[]).await?;
-        let image = self.load(&settings, &titled_layers, self.tag).await?;
+        let image = self.load(&image_config, &titled_layers, self.tag).await?;
         if self.unfinished.is_some() {
             self.context
                 .engine()
@@ -254,11 +257,16 @@ impl<'a> LayerStack<'a> {
 
     async fn load(
         &mut self,
-        settings: &ImageConfig,
+        image_config: &ImageConfig,
         titled_layers: &[TitledLayer],
         tag: &ImageRef,
     ) -> Result<DockerImage> {
-        let config = config::json(settings, self.plan.arch, self.plan.created, titled_layers);
+        let config = config::json(
+            image_config,
+            self.plan.arch,
+            self.plan.created,
+            titled_layers,
+        );
         let layers: Vec<_> = titled_layers.iter().map(|layer| layer.diff_id).collect();
         let loaded = self.loader.load(&config, &layers, tag).await;
         self.pending_removals.clear();

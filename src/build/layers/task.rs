@@ -13,7 +13,7 @@ use crate::build::inputs::{self, FileHashes};
 use crate::build::ownership::LAST_TITLE;
 use crate::formats::deb::Origin;
 use crate::model::{Blob, CacheKey, Ident, Result};
-use crate::plan::dockerfile::{ContextContent, ContextInput, stored};
+use crate::plan::dockerfile::{ContextContent, ContextInput, cached};
 use crate::plan::layers::{Asset, DuplicateLibraries};
 use crate::plan::lock::Deb;
 use crate::plan::{ImagePlan, Layer, StageOutputs};
@@ -22,7 +22,7 @@ use crate::recipe::EnvValue;
 /// A package of this size gets a layer of its own, which every image with that package shares.
 const LARGE_PACKAGE_BYTES: u64 = 10_000_000;
 /// The layer count beyond which large packages no longer get their own layers, because images built
-/// on this one need some too.
+/// on this one need layers too.
 const LAYER_BUDGET: usize = 90;
 /// The folder where a step's inputs are mounted. It is not `/mnt`, because a step may write there.
 pub const STEP_MOUNT: &str = "/.cudabox";
@@ -136,14 +136,14 @@ impl Task {
     /// Returns the downloaded files that the task needs. The largest come first, because they take
     /// longest to unpack.
     pub fn downloads(&self) -> Vec<Blob> {
-        let stored = |input: &ContextInput| {
+        let cached_blob = |input: &ContextInput| {
             if let ContextContent::Cached(blob) = input.content {
                 Some(blob)
             } else {
                 None
             }
         };
-        let mut blobs: Vec<_> = self.script.inputs.iter().filter_map(stored).collect();
+        let mut blobs: Vec<_> = self.script.inputs.iter().filter_map(cached_blob).collect();
         blobs.sort_by_key(|blob| Reverse(blob.size));
         blobs
     }
@@ -199,7 +199,7 @@ pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
     }
 
     let mut earlier_variables = EnvAssignments::new();
-    for layer in stored::layers(plan, outputs) {
+    for layer in cached::layers(plan, outputs) {
         let mut script = TaskScript {
             variables: earlier_variables.clone(),
             ..TaskScript::default()
@@ -207,7 +207,7 @@ pub fn specs(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<TaskSpec> {
         for asset in &layer.spec.assets {
             script.install(asset);
         }
-        let (commands, inputs) = stored::layer_script(&layer);
+        let (commands, inputs) = cached::layer_script(&layer);
         script.commands.extend(commands);
         script.inputs.extend(inputs);
 
@@ -316,7 +316,7 @@ impl TaskScript {
         let mode = if asset.executable { 755 } else { 644 };
         self.commands.push(format!(
             "install -D -m {mode} {}/{path} {}",
-            stored::MOUNT_DIR,
+            cached::MOUNT_DIR,
             asset.path
         ));
         self.inputs.push(ContextInput {

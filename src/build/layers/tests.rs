@@ -21,9 +21,9 @@ fn tree(lines: &[&str]) -> FileTree {
         let [kind, mode, written, changed, path] = line.split(' ').collect::<Vec<_>>()[..] else {
             panic!("{line}")
         };
-        let names = if path.ends_with("linked") { 2 } else { 1 };
+        let link_count = if path.ends_with("linked") { 2 } else { 1 };
         let written = written.replace('/', " ");
-        format!("{kind} {mode} 0 0 {written} {changed} {names} 7\0\0{path}\0")
+        format!("{kind} {mode} 0 0 {written} {changed} {link_count} 7\0\0{path}\0")
     };
     FileTree::read(lines.iter().map(record).collect::<String>().as_bytes()).unwrap()
 }
@@ -73,12 +73,12 @@ fn changes_are_found_by_comparing_two_listings() {
 
 #[test]
 fn only_scripts_among_entry_points_get_launchers() {
-    let found = launchers(
+    let scripts = launchers(
         "[plugins]\r\na = b:c\r\n\r\n[gui_scripts]\r\n# x\r\nshow=app.ui : Main.run [qt]\r\n",
     )
     .unwrap();
-    let [(name, text)] = &found[..] else {
-        panic!("{found:?}")
+    let [(name, text)] = &scripts[..] else {
+        panic!("{scripts:?}")
     };
     assert!(
         name == "show"
@@ -100,8 +100,8 @@ fn deb(store: &Store, time: u64, paths: &[(&str, u64)]) -> Blob {
         for (path, size) in paths {
             let mut entry = path
                 .strip_suffix('/')
-                .map_or(TarEntry::file(*path, *size, false), |it| {
-                    TarEntry::folder(it, 0o755)
+                .map_or(TarEntry::file(*path, *size, false), |folder| {
+                    TarEntry::folder(folder, 0o755)
                 });
             entry.header.set_mtime(time);
             entry.write(&mut tar, io::repeat(0)).unwrap();
@@ -217,7 +217,8 @@ fn a_wheel_with_a_path_out_of_its_environment_is_refused() {
         writer.write_all(zip.finish().unwrap().get_ref()).unwrap();
         let Blob { size, sha256 } = writer.finish().unwrap();
         let locked = serde_json::json!({
-            "name": "a", "version": "1", "layer": "pip", "file": "a-1-py3-none-any.whl", "size": size, "sha256": sha256
+            "name": "a", "version": "1", "layer": "pip",
+            "file": "a-1-py3-none-any.whl", "size": size, "sha256": sha256
         });
         let group = WheelGroup::new(
             &[&serde_json::from_value(locked).unwrap()],

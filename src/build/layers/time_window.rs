@@ -170,18 +170,21 @@ mod tests {
                     let modified = SystemTime::UNIX_EPOCH + Duration::from_millis(time * time);
                     Some(HostFile { modified, size: if is_large { LARGE_FILE_BYTES } else { 0 } })
                 };
-                let visible = visible_copy_mtimes(&Vec::from_iter(files.iter().map(host_file)), window);
+                let entries = Vec::from_iter(files.iter().map(host_file));
+                let visible = visible_copy_mtimes(&entries, window);
                 let visible = Vec::from_iter(visible.into_iter().flatten());
                 for (one, one_visible) in files.iter().zip(&visible) {
                     prop_assert!(one_visible.as_secs() > newest.as_secs());
                     for (other, other_visible) in files.iter().zip(&visible) {
                         prop_assert_eq!(one.0.cmp(&other.0), one_visible.cmp(other_visible));
                         if room > 100 && files.iter().all(|(_, is_large)| !is_large) {
-                            prop_assert_eq!(one.0.cmp(&other.0), one_visible.as_secs().cmp(&other_visible.as_secs()));
+                            let by_second = one_visible.as_secs().cmp(&other_visible.as_secs());
+                            prop_assert_eq!(one.0.cmp(&other.0), by_second);
                         }
                     }
                 }
-                newest = visible.into_iter().chain([Duration::from_secs(window.time)]).max().unwrap();
+                let stored = Duration::from_secs(window.time);
+                newest = visible.into_iter().chain([stored]).max().unwrap();
             }
             prop_assert!(newest.as_secs() <= start + room + 9 * copies.len() as u64);
         }

@@ -15,7 +15,7 @@ pub const BUILT_WHEELS_DIR: &str = "/tmp/built";
 /// Returns a `pip wheel` command with the extension's variables. The caller appends what to build.
 pub fn pip_wheel(extension: &PlannedExtension, has_tools: bool) -> String {
     let mut lines: Vec<_> = extension
-        .wanted
+        .spec
         .env
         .iter()
         .map(|(name, value)| format!("{name}={}", syntax::value(value)))
@@ -23,26 +23,28 @@ pub fn pip_wheel(extension: &PlannedExtension, has_tools: bool) -> String {
     if has_tools {
         lines.push(shell!("steps.sh", prefer_build_tools, tools = BUILD_TOOLS_DIR).text());
     }
-    let name = &extension.wanted.name;
+    let name = &extension.spec.name;
     let isolation = if has_tools {
         " --no-build-isolation"
     } else {
         ""
     };
-    lines
-        .push(format!("pip wheel --verbose --no-cache-dir --no-deps{isolation} --wheel-dir {BUILT_WHEELS_DIR}/{name}"));
+    lines.push(format!(
+        "pip wheel --verbose --no-cache-dir --no-deps{isolation} \
+         --wheel-dir {BUILT_WHEELS_DIR}/{name}"
+    ));
     lines.join("\n")
 }
 
 impl DockerfileWriter<'_> {
     /// Writes one step for each extension. Unless `installs` is set, the wheels stay in
     /// [`BUILT_WHEELS_DIR`] for another stage to copy.
-    pub(super) fn write_extensions(&mut self, installs: bool) {
+    pub(super) fn write_extensions(&mut self, should_install: bool) {
         for extension in &self.plan.extensions {
-            let wanted = &extension.wanted;
-            let name = &wanted.name;
+            let spec = &extension.spec;
+            let name = &spec.name;
             let mut commands = Vec::new();
-            if wanted.in_stage {
+            if spec.in_stage {
                 self.start_block(&format!("{name}, from the stage that compiled it"));
                 let folder = format!("{BUILT_WHEELS_DIR}/{name}");
                 self.add_line(syntax::copy_with(
@@ -50,28 +52,26 @@ impl DockerfileWriter<'_> {
                     &folder,
                     &folder,
                 ));
-            } else if installs || wanted.needs_compiling() {
-                self.start_block(&format!(
-                    "{name}{}",
-                    if wanted.needs_compiling() {
-                        ", from its source"
-                    } else {
-                        ""
-                    }
-                ));
+            } else if should_install || spec.needs_compiling() {
+                let suffix = if spec.needs_compiling() {
+                    ", from its source"
+                } else {
+                    ""
+                };
+                self.start_block(&format!("{name}{suffix}"));
                 commands = self.compile_commands(extension);
             } else {
                 continue;
             }
-            if installs {
+            if should_install {
                 commands.push(install_wheel(extension));
             }
 
             let mut temporary_paths = Vec::new();
-            if installs {
+            if should_install {
                 temporary_paths.push(BUILT_WHEELS_DIR);
             }
-            if !wanted.in_stage {
+            if !spec.in_stage {
                 temporary_paths.push(BUILD_TOOLS_DIR);
                 if self.plan.is_locked {
                     temporary_paths.push("/tmp/lists");
@@ -85,11 +85,11 @@ impl DockerfileWriter<'_> {
 
     /// Returns the commands that install an extension's build tools and compile its wheel.
     fn compile_commands(&mut self, extension: &PlannedExtension) -> Vec<String> {
-        let wanted = &extension.wanted;
-        let name = &wanted.name;
+        let spec = &extension.spec;
+        let name = &spec.name;
         let mut commands = Vec::new();
         self.declare_argument("PIP_INDEX_URL".into());
-        let is_git = matches!(wanted.source, ExtensionSource::Git { .. });
+        let is_git = matches!(spec.source, ExtensionSource::Git { .. });
         if is_git {
             commands.extend(
                 shell!("apt.sh", install_git_if_missing, apt_install = APT_INSTALL).commands(),
@@ -109,9 +109,9 @@ impl DockerfileWriter<'_> {
         };
         let (source, tools) = match &extension.locked {
             Some(locked) => {
-                let source = match (&wanted.source, locked.as_source()) {
+                let source = match (&spec.source, locked.as_source()) {
                     (ExtensionSource::Index(_), Some(sdist)) => sdist.requirement().to_string(),
-                    _ => wanted.requirement(locked.commit.as_ref().map(|commit| commit.as_str())),
+                    _ => spec.requirement(locked.commit.as_ref().map(|commit| commit.as_str())),
                 };
                 let hash = if is_git {
                     String::new()
@@ -128,33 +128,31 @@ impl DockerfileWriter<'_> {
             }
             None => {
                 let tools = Vec::from_iter(
-                    wanted
-                        .extra_build_requirements()
+                    spec.extra_build_requirements()
                         .iter()
                         .map(|tool| shell_quote(&tool.to_string())),
                 )
                 .join(" ");
                 (
-                    shell_quote(&wanted.to_string()),
-                    (!wanted.is_isolated).then_some(tools),
+                    shell_quote(&spec.to_string()),
+                    (!spec.is_isolated).then_some(tools),
                 )
             }
         };
 
-        let has_tools =
-            wanted.needs_compiling() && (extension.locked.is_some() || !wanted.is_isolated);
-        commands.extend(
-            tools.map(|tools| {
-                format!("pip install --no-cache-dir --target {BUILD_TOOLS_DIR} {tools}")
-            }),
-        );
-        let mut options = if wanted.needs_compiling() {
+        let has_tools = spec.needs_compiling() && (extension.locked.is_some() || !spec.is_isolated);
+        if let Some(tools) = tools {
+            commands.push(format!(
+                "pip install --no-cache-dir --target {BUILD_TOOLS_DIR} {tools}"
+            ));
+        }
+        let mut options = if spec.needs_compiling() {
             format!("--no-binary {name} ")
         } else {
             String::new()
         };
-        if let Some(role) = &extension.index {
-            options += &format!("--index-url {} ", network::named_index(self, role));
+        if let Some(index_name) = &extension.index {
+            options += &format!("--index-url {} ", network::named_index(self, index_name));
         }
         commands.push(format!(
             "{}\n{options}{source}",
@@ -166,8 +164,8 @@ impl DockerfileWriter<'_> {
 
 /// Returns the command that installs a compiled wheel. A lock already lists its dependencies.
 fn install_wheel(extension: &PlannedExtension) -> String {
-    let wheel = format!("{BUILT_WHEELS_DIR}/{}/*.whl", extension.wanted.name);
-    let extras = Vec::from_iter(extension.wanted.extras.iter().map(ToString::to_string)).join(",");
+    let wheel = format!("{BUILT_WHEELS_DIR}/{}/*.whl", extension.spec.name);
+    let extras = Vec::from_iter(extension.spec.extras.iter().map(ToString::to_string)).join(",");
     if extension.locked.is_some() {
         format!("pip install --no-cache-dir --no-deps {wheel}")
     } else if extras.is_empty() {

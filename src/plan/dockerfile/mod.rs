@@ -4,12 +4,12 @@
 //! them from the cache, and differ only in those lines.
 
 mod apt_sources;
+pub mod cached;
 pub mod extensions;
 mod folder;
 mod install;
 mod network;
 pub mod steps;
-pub mod stored;
 pub mod syntax;
 mod unlocked;
 mod writer;
@@ -109,8 +109,8 @@ pub fn standalone(plan: &ImagePlan, stages: &[(Ident, ImagePlan)]) -> RenderedDo
 /// Renders the package layers, which build from the cache without a network.
 pub fn render_packages(plan: &ImagePlan, outputs: &StageOutputs) -> RenderedDockerfile {
     let mut writer = DockerfileWriter::new(plan);
-    for layer in stored::layers(plan, outputs) {
-        writer.write_layer(&layer, stored::layer_run);
+    for layer in cached::layers(plan, outputs) {
+        writer.write_layer(&layer, cached::layer_run);
     }
     if let Some(bootstrap) = &plan.bootstrap {
         writer.start_block("apt's sources");

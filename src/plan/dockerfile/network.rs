@@ -84,7 +84,8 @@ pub(super) fn publisher_url(
     format!("\"${{{name}}}/{path}\"")
 }
 
-/// Puts one file into [`FILES`]. Returns the download command, or adds a `COPY` for a local file.
+/// Puts one file into [`FILES_DIR`]. Returns the download command, or adds a `COPY` for a local
+/// file.
 pub(super) fn fetch_file(
     writer: &mut DockerfileWriter,
     layer: &Layer,

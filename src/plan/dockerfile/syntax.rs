@@ -84,7 +84,7 @@ pub fn env(variables: &[(String, EnvValue)]) -> String {
 
 /// Returns an `ENV` or `LABEL` instruction.
 pub fn pairs(instruction: &str, variables: &[(String, EnvValue)]) -> String {
-    let piece = |piece: &EnvSegment| match piece {
+    let render = |segment: &EnvSegment| match segment {
         EnvSegment::Text(text) => escaped(text, "\\\"$"),
         EnvSegment::Variable(name) => format!("${{{name}}}"),
     };
@@ -93,7 +93,7 @@ pub fn pairs(instruction: &str, variables: &[(String, EnvValue)]) -> String {
         .map(|(name, value)| {
             format!(
                 "{name}=\"{}\"",
-                value.0.iter().map(piece).collect::<String>()
+                value.0.iter().map(render).collect::<String>()
             )
         })
         .collect();
@@ -115,12 +115,12 @@ pub fn shell_quote(text: &str) -> String {
 
 /// Quotes a value as one shell word in which references to variables still expand.
 pub fn value(value: &EnvValue) -> String {
-    let piece = |piece: &EnvSegment| match piece {
+    let render = |segment: &EnvSegment| match segment {
         EnvSegment::Text(text) if text.is_empty() => String::new(),
         EnvSegment::Text(text) => shell_quote(text),
         EnvSegment::Variable(name) => format!("\"${{{name}}}\""),
     };
-    value.0.iter().map(piece).collect()
+    value.0.iter().map(render).collect()
 }
 
 /// Puts a backslash before each character of `text` that is in `special`.

@@ -198,8 +198,8 @@ fn install_wheels(
         constraints = format!(" --constraint {CONSTRAINTS}");
     }
     let pip = pip_install(layer);
-    let install = |installer: &str, options: &str, wanted: Vec<&Requirement>| {
-        let words: Vec<_> = wanted
+    let install = |installer: &str, options: &str, requirements: Vec<&Requirement>| {
+        let words: Vec<_> = requirements
             .iter()
             .map(|requirement| shell_quote(&requirement.to_string()))
             .collect();

@@ -15,7 +15,7 @@ use crate::model::{Ident, SafeName};
 use crate::plan::layers::{Asset, BUILD_VARIABLE};
 use crate::plan::{ImagePlan, Layer};
 
-/// Instructions under one comment.
+/// A group of instructions that share one comment in the Dockerfile.
 #[derive(Default, Serialize)]
 struct InstructionBlock {
     comment: String,
@@ -120,8 +120,8 @@ impl<'a> DockerfileWriter<'a> {
         }
     }
 
-    /// Adds an instruction that creates a layer. Quick ones have an empty title and are not
-    /// announced.
+    /// Adds an instruction that creates a layer. An instruction with an empty title is not shown in
+    /// progress output.
     pub fn add_step(&mut self, title: &str, instruction: String) {
         self.titles.push(title.into());
         self.add_line(instruction);

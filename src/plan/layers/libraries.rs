@@ -102,7 +102,7 @@ pub fn shared_cudnn_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
 }
 
 pub fn nccl_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
-    let wanted = recipe.nccl.as_ref()?;
+    let requested = recipe.nccl.as_ref()?;
     let toolkit = stack.toolkit();
     let major = toolkit.version.major();
     let mut spec = LayerSpec {
@@ -116,9 +116,12 @@ pub fn nccl_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
         spec.uses_nvidia_repository = true;
         let library = AptLibrary {
             names: vec!["libnccl2".into(), "libnccl-dev".into()],
-            version: LibraryVersion::Nccl(wanted.clone()),
+            version: LibraryVersion::Nccl(requested.clone()),
             cuda: toolkit.version.clone(),
-            pin: ("libnccl*".into(), apt_version_pattern(wanted, Some(major))),
+            pin: (
+                "libnccl*".into(),
+                apt_version_pattern(requested, Some(major)),
+            ),
         };
         install_from_apt(recipe, &mut spec, library);
     } else {
@@ -127,7 +130,7 @@ pub fn nccl_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
             &mut spec,
             &format!(
                 "nvidia-nccl-cu{major}{}",
-                prefix_specifier(wanted.version())
+                prefix_specifier(requested.version())
             ),
         );
     }
@@ -137,7 +140,7 @@ pub fn nccl_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
 /// Returns the TensorRT layer. It asks for `libnvinfer-bin`, the package of `trtexec`, because that
 /// has the same name in every release and depends on all the libraries.
 pub fn tensorrt_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
-    let wanted = recipe.tensorrt.as_ref()?;
+    let requested = recipe.tensorrt.as_ref()?;
     let cuda = stack.toolkit().version.clone();
     let mut spec = LayerSpec {
         provides: Some(Component::Tensorrt),
@@ -154,10 +157,10 @@ pub fn tensorrt_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
         ]
         .map(String::from)
         .into(),
-        version: LibraryVersion::Tensorrt(wanted.clone()),
+        version: LibraryVersion::Tensorrt(requested.clone()),
         pin: (
             name_patterns.into(),
-            apt_version_pattern(wanted, Some(cuda.major())),
+            apt_version_pattern(requested, Some(cuda.major())),
         ),
         cuda,
     };
@@ -167,9 +170,12 @@ pub fn tensorrt_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
     Some(spec)
 }
 
-/// Returns an apt regular expression that matches the versions that `wanted` accepts.
-fn apt_version_pattern<K: VersionKind>(wanted: &VersionReq<K>, cuda_major: Option<u32>) -> String {
-    let start = wanted
+/// Returns an apt regular expression that matches the versions that `requested` accepts.
+fn apt_version_pattern<K: VersionKind>(
+    requested: &VersionReq<K>,
+    cuda_major: Option<u32>,
+) -> String {
+    let start = requested
         .version()
         .map(|version| format!("^{version}[.-]"))
         .unwrap_or_default();
@@ -185,7 +191,7 @@ fn cudnn_packages(stack: &Stack, cudnn: &ResolvedCudnn) -> AptLibrary {
     let cuda = stack.toolkit().version.clone();
     let cudnn_major = cudnn.version.major();
     let major = cuda.major();
-    let wanted = if cudnn.below.is_some() {
+    let requested = if cudnn.below.is_some() {
         VersionReq::Prefix(cudnn.version.series())
     } else {
         cudnn.wanted.clone()
@@ -205,7 +211,7 @@ fn cudnn_packages(stack: &Stack, cudnn: &ResolvedCudnn) -> AptLibrary {
         cuda,
         pin: (
             format!("libcudnn{cudnn_major}*"),
-            apt_version_pattern(&wanted, in_version),
+            apt_version_pattern(&requested, in_version),
         ),
     }
 }
@@ -249,8 +255,8 @@ fn install_from_apt(recipe: &Recipe, spec: &mut LayerSpec, mut library: AptLibra
 
 /// Installs a library from its wheel. Dependencies are skipped, because the toolkit provides
 /// cuBLAS.
-fn install_from_wheel(recipe: &Recipe, spec: &mut LayerSpec, wanted: &str) {
-    let requirements = vec![requirement(wanted)];
+fn install_from_wheel(recipe: &Recipe, spec: &mut LayerSpec, specifier: &str) {
+    let requirements = vec![requirement(specifier)];
     spec.wheels = Some(WheelRequirements {
         requirements,
         without_dependencies: true,

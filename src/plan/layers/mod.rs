@@ -71,7 +71,7 @@ pub fn layer_specs(recipe: &Recipe, stack: &Stack) -> Vec<LayerSpec> {
     specs
 }
 
-/// Parses a requirement that cudabox has assembled from validated pieces.
+/// Parses a requirement that cudabox has assembled from a validated name and versions.
 fn requirement(text: &str) -> Requirement {
     text.parse()
         .expect("a name and versions make a requirement")

@@ -76,7 +76,7 @@ pub fn packages_layer(recipe: &Recipe, stack: &Stack) -> Option<LayerSpec> {
         .min()
         .and_then(CudnnRelease::first_without);
     if let Some(limit) = limit
-        && recipe.frameworks.values().any(|wanted| !wanted.from_base)
+        && recipe.frameworks.values().any(|request| !request.from_base)
     {
         wheels
             .constraints
@@ -107,20 +107,22 @@ fn compatibility_constraints(recipe: &Recipe, stack: &Stack) -> Vec<Requirement>
         if resolved.framework == Framework::Torch {
             constraints.extend(companion_constraints(&resolved.versions));
         }
-        let crashing = resolved
+        let crashing_triton = resolved
             .build
             .and_then(|build| build.crashing_triton.as_ref());
-        if let Some(series) = crashing
+        if let Some(series) = crashing_triton
             && recipe.pip.iter().any(|line| line.name.as_ref() == "triton")
         {
             constraints.push(requirement(&format!("triton<{series}")));
         }
     }
     for line in &recipe.pip {
-        let fitting = CudaDependent::for_cuda(line.name.as_ref(), stack.toolkit().version.major());
-        let fitting = fitting.filter(|row| specifiers_overlap(&row.versions, &versions_of(line)));
+        let compatible =
+            CudaDependent::for_cuda(line.name.as_ref(), stack.toolkit().version.major());
+        let compatible =
+            compatible.filter(|row| specifiers_overlap(&row.versions, &versions_of(line)));
         constraints.extend(
-            fitting.map(|row| requirement_with_versions(&row.project, row.versions.clone())),
+            compatible.map(|row| requirement_with_versions(&row.project, row.versions.clone())),
         );
     }
     constraints
@@ -134,7 +136,10 @@ fn companion_constraints(torch: &VersionSpecifiers) -> Vec<Requirement> {
         let Some(row) = TorchCompanion::newest_for(&rows[0].project, torch) else {
             continue;
         };
-        let Some(bound) = upper_bound(&row.versions).filter(|_| !row.declares_its_torch()) else {
+        if row.declares_its_torch() {
+            continue;
+        }
+        let Some(bound) = upper_bound(&row.versions) else {
             continue;
         };
         let is_pinned = torch.iter().any(is_pin);
@@ -153,7 +158,7 @@ pub fn cusolver_link_layer(recipe: &Recipe) -> Option<LayerSpec> {
     recipe
         .frameworks
         .get(&Framework::Tensorflow)
-        .filter(|wanted| !wanted.from_base)?;
+        .filter(|request| !request.from_base)?;
     Some(LayerSpec {
         after_wheels: vec![
             shell!(

@@ -37,9 +37,9 @@ pub struct LayerSpec {
 }
 
 impl LayerSpec {
-    pub(super) fn new(layer: impl Into<String>, title: impl Into<String>) -> Self {
+    pub(super) fn new(name: impl Into<String>, title: impl Into<String>) -> Self {
         Self {
-            name: layer.into(),
+            name: name.into(),
             title: title.into(),
             ..Self::default()
         }
@@ -102,15 +102,16 @@ impl AptLibrary {
 
     /// Returns whether a package version satisfies the recipe and suits the toolkit.
     pub fn admits(&self, version: &DebVersion) -> bool {
-        let is_wanted = match &self.version {
+        let satisfies_recipe = match &self.version {
             LibraryVersion::Cudnn(cudnn) => CudnnVersion::parse_prefix(version.as_str())
-                .is_some_and(|found| cudnn.admits(&found)),
+                .is_some_and(|parsed| cudnn.admits(&parsed)),
             LibraryVersion::Nccl(nccl) => NcclVersion::parse_prefix(version.as_str())
-                .is_some_and(|found| nccl.matches(&found)),
-            LibraryVersion::Tensorrt(wanted) => TensorrtVersion::parse_prefix(version.as_str())
-                .is_some_and(|found| wanted.matches(&found)),
+                .is_some_and(|parsed| nccl.matches(&parsed)),
+            LibraryVersion::Tensorrt(tensorrt) => TensorrtVersion::parse_prefix(version.as_str())
+                .is_some_and(|parsed| tensorrt.matches(&parsed)),
         };
-        is_wanted && Self::built_for(version).is_none_or(|cuda| cuda.major() == self.cuda.major())
+        satisfies_recipe
+            && Self::built_for(version).is_none_or(|cuda| cuda.major() == self.cuda.major())
     }
 }
 

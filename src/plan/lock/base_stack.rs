@@ -34,23 +34,23 @@ impl BaseStack {
         if let Some(cuda) = &self.cuda {
             recipe.cuda.toolkits[0].version = VersionReq::Prefix(cuda.clone());
         }
-        if let Some((wanted, found)) = recipe.cudnn.as_mut().zip(self.cudnn.clone()) {
-            wanted.version = VersionReq::Prefix(found);
+        if let Some((request, version)) = recipe.cudnn.as_mut().zip(self.cudnn.clone()) {
+            request.version = VersionReq::Prefix(version);
         }
         recipe.python = self.python.clone().or(recipe.python);
-        for (framework, wanted) in &mut recipe.frameworks {
+        for (framework, request) in &mut recipe.frameworks {
             let Some(version) = self.frameworks.get(&framework.to_string()) else {
                 continue;
             };
             // NVIDIA's own builds have prerelease versions, which the tables do not describe.
             let release = (!version.any_prerelease()).then(|| version.clone().without_local());
-            wanted.from_base = true;
-            wanted.version = release
+            request.from_base = true;
+            request.version = release
                 .map(VersionSpecifier::equals_version)
                 .into_iter()
                 .collect();
-            if *framework == Framework::Torch && !wanted.version.is_empty() {
-                wanted.variant = self
+            if *framework == Framework::Torch && !request.version.is_empty() {
+                request.variant = self
                     .torch_cuda
                     .as_ref()
                     .map(|cuda| format!("cu{}{}", cuda.major(), cuda.minor()));

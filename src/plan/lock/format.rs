@@ -324,19 +324,19 @@ pub fn format_of(source: &Arc<SourceText>) -> Result<u32> {
 pub fn parse<T: DeserializeOwned>(source: &Arc<SourceText>) -> Result<T> {
     toml::from_str(&source.text).map_err(|error| {
         let has_conflict = source.text.lines().any(|line| line.starts_with("<<<<<<<"));
-        let why = if has_conflict {
+        let reason = if has_conflict {
             "it holds an unfinished merge"
         } else {
             error.message().trim()
         };
-        let place = error.span().map(|range| Span {
+        let span = error.span().map(|range| Span {
             source: source.clone(),
             range,
         });
         Error::input(
-            format!("cannot read {}: {why}", source.name),
+            format!("cannot read {}: {reason}", source.name),
             "restore it, or remove it and run `cudabox lock`",
         )
-        .with_span(place)
+        .with_span(span)
     })
 }

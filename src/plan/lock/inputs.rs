@@ -46,7 +46,7 @@ pub fn lock_inputs(recipe: &Recipe) -> LockInputs {
     // identifies it.
     let file = |file: &Option<FileLocation>| {
         file.as_ref().map(|file| match file {
-            FileLocation::Url(address) => address.to_string(),
+            FileLocation::Url(url) => url.to_string(),
             FileLocation::Path(_) => file.file_name(),
         })
     };
@@ -69,13 +69,13 @@ pub fn lock_inputs(recipe: &Recipe) -> LockInputs {
             file(&cudnn.file),
         ])
     });
-    let frameworks = recipe.frameworks.iter().map(|(framework, wanted)| {
-        let name = format!("{framework}{}", sorted(wanted.version.iter()).join(","));
+    let frameworks = recipe.frameworks.iter().map(|(framework, request)| {
+        let name = format!("{framework}{}", sorted(request.version.iter()).join(","));
         join_words([
             Some(name),
-            wanted.variant.clone(),
-            Some(sorted(&wanted.extras).join(",")),
-            wanted.from_base.then(|| "from base".into()),
+            request.variant.clone(),
+            Some(sorted(&request.extras).join(",")),
+            request.from_base.then(|| "from base".into()),
         ])
     });
     let targets = recipe.targets.iter().map(|target| {
@@ -135,7 +135,7 @@ pub fn lock_inputs(recipe: &Recipe) -> LockInputs {
                     recipe
                         .indexes
                         .iter()
-                        .map(|(name, role)| format!("{name} from {role}")),
+                        .map(|(name, index)| format!("{name} from {index}")),
                 ),
             ),
             (
@@ -190,14 +190,14 @@ pub fn extension_lines<'a>(
 /// Returns a stage's name with a hash of its lock inputs, variables, steps and settings.
 pub fn stage_fingerprint(Stage { name, recipe }: &Stage) -> String {
     let steps = Vec::from_iter(recipe.steps.iter().map(ToString::to_string));
-    let whole = (
+    let inputs = (
         lock_inputs(recipe),
         recipe.cuda.keep_static,
         &recipe.env,
         steps,
         &recipe.image,
     );
-    format!("{name} ({})", CacheKey::new("stage", whole).short())
+    format!("{name} ({})", CacheKey::new("stage", inputs).short())
 }
 
 /// Returns the keys whose values differ.

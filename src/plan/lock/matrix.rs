@@ -47,21 +47,21 @@ impl Lockfile {
         if !path.exists() {
             return Ok(Self::default());
         }
-        let whole = files::read_text(path, MAX_BYTES)?;
+        let file = files::read_text(path, MAX_BYTES)?;
         // The TOML parser needs many times the memory of its input, so it parses one entry at a
         // time.
-        let starts = section_boundaries(&whole.text);
+        let starts = section_boundaries(&file.text);
 
         let mut locks = BTreeMap::new();
         for range in starts.windows(2).map(|pair| pair[0]..pair[1]) {
             let section = Arc::new(SourceText {
-                name: whole.name.clone(),
-                text: whole.text[range.clone()].into(),
+                name: file.name.clone(),
+                text: file.text[range.clone()].into(),
             });
             let relocate_error = |mut error: Error| {
-                if let Some(place) = &mut error.finding.span {
-                    place.range = place.range.start + range.start..place.range.end + range.start;
-                    place.source = whole.clone();
+                if let Some(span) = &mut error.finding.span {
+                    span.range = span.range.start + range.start..span.range.end + range.start;
+                    span.source = file.clone();
                 }
                 error
             };
@@ -72,10 +72,10 @@ impl Lockfile {
                     FORMAT | FORMAT_WITH_SDISTS
                 )
             {
-                files::check_toml_size(&whole.name, &whole.text)?;
+                files::check_toml_size(&file.name, &file.text)?;
                 return Ok(Self(BTreeMap::from([(
                     String::new(),
-                    Lock::from_text(&whole.name, &whole.text)?,
+                    Lock::from_text(&file.name, &file.text)?,
                 )])));
             }
             for (name, lock) in format::parse::<MatrixSection>(&section)
@@ -83,10 +83,8 @@ impl Lockfile {
                 .entry
             {
                 if locks.insert(name.clone(), lock).is_some() {
-                    let message = format!(
-                        "cannot read {}: it has the entry `{name}` twice",
-                        whole.name
-                    );
+                    let message =
+                        format!("cannot read {}: it has the entry `{name}` twice", file.name);
                     return Err(Error::input(
                         message,
                         "restore it, or remove it and run `cudabox lock`",

@@ -41,9 +41,9 @@ impl Lock {
             return Some(declared);
         }
         let stage = self.stages.get(&Ident::new_unchecked(EXTENSIONS_STAGE))?;
-        let (needing_recipe, lock) = self.first_without_compiler(recipe)?;
+        let (recipe_without_compiler, lock) = self.first_without_compiler(recipe)?;
         Some(compiler_stage_recipe(
-            &needing_recipe,
+            &recipe_without_compiler,
             lock,
             !stage.stack.gcc.is_empty(),
         ))
@@ -78,8 +78,8 @@ impl Lock {
 /// Returns the recipe of a compiler stage for `recipe`, with the same toolkit versions as `lock`.
 pub fn compiler_stage_recipe(recipe: &Recipe, lock: &Lock, has_nvcc: bool) -> Recipe {
     let mut stage = recipe.without_steps();
-    for (wanted, locked) in stage.cuda.toolkits.iter_mut().zip(&lock.stack.cuda) {
-        wanted.version = VersionReq::Prefix(locked.clone());
+    for (toolkit, locked) in stage.cuda.toolkits.iter_mut().zip(&lock.stack.cuda) {
+        toolkit.version = VersionReq::Prefix(locked.clone());
     }
     if has_nvcc {
         stage.cuda.profile = Profile::Devel;

@@ -155,7 +155,7 @@ impl Lock {
             .wheels
             .iter()
             .find(|wheel| wheel.name.as_ref() == "torch" && wheel.torch_index.is_none());
-        let (Some(torch), Some(wanted)) = (torch, recipe.frameworks.get(&Framework::Torch)) else {
+        let (Some(torch), Some(request)) = (torch, recipe.frameworks.get(&Framework::Torch)) else {
             return false;
         };
         let mut defaults = Framework::Torch
@@ -174,7 +174,7 @@ impl Lock {
             };
             Vec::from_iter(words.filter(|word| !is_variant(word)).map(String::from))
         };
-        wanted
+        request
             .variant
             .as_ref()
             .is_none_or(|variant| defaults.any(|build| build.variant == *variant))

@@ -23,7 +23,7 @@ impl ToolkitRequest<'_> {
             .filter(|other| {
                 other.series() == version.series()
                     && **other < version
-                    && self.wanted.matches(other)
+                    && self.requested_version.matches(other)
             });
         let releases = [&version]
             .into_iter()

@@ -41,9 +41,9 @@ impl ToolkitRequest<'_> {
         };
         // An index may lack the newest update of the series.
         let pinned = self
-            .wanted
+            .requested_version
             .version()
-            .filter(|wanted| wanted.parts().len() > 2)
+            .filter(|requested| requested.parts().len() > 2)
             .cloned()
             .unwrap_or(version.series());
         let requirements = vec![requirement(&format!("cuda-toolkit[{extras}]=={pinned}.*"))];

@@ -1,5 +1,5 @@
 //! Installs a layer from the cache. Its files are mounted and nothing is downloaded. Both the
-//! Dockerfile builder and cudabox's own builder run these commands.
+//! Dockerfile builder and the layer builder run these commands.
 
 use super::install::{
     InstallCommands, LayerRun, add_nvidia_source, installer_debs, layer_commands, pip_install,
@@ -21,7 +21,7 @@ pub const MOUNT_DIR: &str = "/mnt";
 
 /// Returns the commands that remove the files that would differ between two builds.
 pub fn cleanup_commands() -> Vec<String> {
-    shell!("stored.sh", clean_up).commands()
+    shell!("cached.sh", clean_up).commands()
 }
 
 /// Returns the plan's layers, followed by the extensions and the recipe's apt sources. The first
@@ -36,7 +36,7 @@ pub fn layers(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<Layer> {
             .iter_mut()
             .find(|layer| layer.spec.uses_nvidia_repository)
     {
-        let address = format!("{NVIDIA_REPOSITORIES}/{}", plan.os.nvidia_folder(plan.arch));
+        let url = format!("{NVIDIA_REPOSITORIES}/{}", plan.os.nvidia_folder(plan.arch));
         layer.spec.assets.push(Asset {
             path: NVIDIA_KEYRING.into(),
             content: key.clone(),
@@ -45,7 +45,7 @@ pub fn layers(plan: &ImagePlan, outputs: &StageOutputs) -> Vec<Layer> {
         layer
             .spec
             .before_debs
-            .extend(add_nvidia_source(&address, &plan.os.key_fingerprint));
+            .extend(add_nvidia_source(&url, &plan.os.key_fingerprint));
     }
     layers.extend(apt_sources::layer(plan));
     layers
