@@ -47,9 +47,9 @@ pub fn is_pin(specifier: &VersionSpecifier) -> bool {
 /// Returns the builds that match the requested version and variant, oldest first.
 fn matching_builds(
     framework: Framework,
-    wanted: &RequestedFramework,
+    requested: &RequestedFramework,
 ) -> Vec<&'static FrameworkBuild> {
-    let variant = wanted
+    let variant = requested
         .variant
         .as_deref()
         .filter(|variant| *variant != "local");
@@ -60,43 +60,43 @@ fn matching_builds(
             .filter(|build| variant.is_none_or(|name| name == build.variant))
     };
     let listed: Vec<_> = of_variant()
-        .filter(|build| wanted.version.contains(&build.version))
+        .filter(|build| requested.version.contains(&build.version))
         .collect();
     if !listed.is_empty() {
         return listed;
     }
     // The tables omit some patch releases. Those are built like the rest of their series.
-    let pinned = wanted
+    let pinned = requested
         .version
         .iter()
-        .find(|it| is_pin(it))
+        .find(|specifier| is_pin(specifier))
         .map(|pin| series_of(pin.version()));
     of_variant()
         .filter(|build| Some(build.series()) == pinned)
         .collect()
 }
 
-fn uses_toolkit(wanted: &RequestedFramework, build: &FrameworkBuild) -> bool {
-    build.variant.is_empty() || wanted.variant.as_deref() == Some("local")
+fn uses_toolkit(requested: &RequestedFramework, build: &FrameworkBuild) -> bool {
+    build.variant.is_empty() || requested.variant.as_deref() == Some("local")
 }
 
 /// Returns the framework that will load the image's cuDNN and works only with cuDNN 8, if any.
 pub fn framework_needing_cudnn_8(recipe: &Recipe) -> Option<Framework> {
-    let wanted = recipe
+    let requested = recipe
         .frameworks
         .get(&Framework::Tensorflow)
-        .filter(|wanted| !wanted.version.is_empty())?;
-    let newest = *matching_builds(Framework::Tensorflow, wanted).last()?;
-    uses_toolkit(wanted, newest).then_some(newest.framework)
+        .filter(|requested| !requested.version.is_empty())?;
+    let newest = *matching_builds(Framework::Tensorflow, requested).last()?;
+    uses_toolkit(requested, newest).then_some(newest.framework)
 }
 
 /// Returns the builds of `framework` that the recipe allows, oldest first.
 pub fn candidates(recipe: &Recipe, stack: &Stack, framework: Framework) -> Vec<BuildCandidate> {
-    let wanted = &recipe.frameworks[&framework];
-    if wanted.from_base && wanted.version.is_empty() {
+    let requested = &recipe.frameworks[&framework];
+    if requested.from_base && requested.version.is_empty() {
         return Vec::new();
     }
-    let allowed = matching_builds(framework, wanted);
+    let allowed = matching_builds(framework, requested);
     let compatible_torch_builds = if framework == Framework::Torch {
         companions::compatible_torch_builds(recipe, &allowed)
     } else {
@@ -110,10 +110,10 @@ pub fn candidates(recipe: &Recipe, stack: &Stack, framework: Framework) -> Vec<B
         allowed.clone()
     };
     let newest = |builds: &[&FrameworkBuild]| builds.last().map(|build| build.version.clone());
-    let open_ended = wanted.version.is_empty() && newest(&builds) == newest(&allowed);
+    let open_ended = requested.version.is_empty() && newest(&builds) == newest(&allowed);
 
     let to_candidate = |build| {
-        let uses_toolkit = uses_toolkit(wanted, build);
+        let uses_toolkit = uses_toolkit(requested, build);
         let fits = suits_companions
             && companions::tensorflow_conflict(recipe, build).is_none()
             && super::build_runs(recipe, build)
@@ -143,7 +143,7 @@ pub fn suits_os(recipe: &Recipe, build: &FrameworkBuild) -> bool {
     build
         .glibc_min
         .as_ref()
-        .is_none_or(|least| *least <= recipe.os.glibc)
+        .is_none_or(|minimum| *minimum <= recipe.os.glibc)
 }
 
 /// Returns whether `build` exists for the recipe's architecture. A base image may contain a build
@@ -153,12 +153,12 @@ pub fn suits_arch(recipe: &Recipe, build: &FrameworkBuild) -> bool {
         || recipe
             .frameworks
             .get(&build.framework)
-            .is_some_and(|wanted| wanted.from_base)
+            .is_some_and(|requested| requested.from_base)
 }
 
 impl BuildCandidate {
-    /// Returns whether the build has no error with this Python, from either [`Self::check`] or the
-    /// targets.
+    /// Returns whether neither [`Self::check`] nor the checks of the targets would find an error
+    /// with this Python.
     pub fn works(&self, python: &PythonVersion) -> bool {
         self.fits && self.python_mismatch(python) != Some(Severity::Error)
     }

@@ -25,10 +25,10 @@ impl NamedCompanion {
     /// Returns none if torch is overridden or comes from the base image, because only `lock` can
     /// tell what fits then.
     pub fn all(recipe: &Recipe) -> Vec<Self> {
-        let Some(wanted) = recipe.frameworks.get(&Framework::Torch) else {
+        let Some(requested) = recipe.frameworks.get(&Framework::Torch) else {
             return Vec::new();
         };
-        if wanted.from_base
+        if requested.from_base
             || recipe
                 .overrides
                 .iter()
@@ -47,7 +47,7 @@ impl NamedCompanion {
                 .collect();
             let torch = rows
                 .iter()
-                .map(|row| intersection(&row.torch_for(&versions), &wanted.version))
+                .map(|row| intersection(&row.torch_for(&versions), &requested.version))
                 .collect();
             (!rows.is_empty()).then(|| Self {
                 name: line.name.clone(),
@@ -85,7 +85,7 @@ fn requested_versions(recipe: &Recipe, line: &Requirement) -> Option<VersionSpec
     let line = recipe
         .overrides
         .iter()
-        .find(|it| it.name == line.name)
+        .find(|replacement| replacement.name == line.name)
         .unwrap_or(line);
     applies(recipe, line).then(|| versions_of(line))
 }

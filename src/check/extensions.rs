@@ -15,7 +15,11 @@ pub fn check_extensions(recipe: &Recipe, stack: &Stack) -> Vec<Finding> {
         .iter()
         .find(|resolved| resolved.framework == Framework::Torch)
         .and_then(|resolved| resolved.build);
-    for extension in recipe.extensions.iter().filter(|it| it.needs_compiling()) {
+    for extension in recipe
+        .extensions
+        .iter()
+        .filter(|extension| extension.needs_compiling())
+    {
         let name = &extension.name;
         let finding = match torch.filter(|_| !extension.is_isolated) {
             Some(build)
@@ -32,7 +36,8 @@ pub fn check_extensions(recipe: &Recipe, stack: &Stack) -> Vec<Finding> {
                 .with_fix(format!("set `cuda: {}`", build.cuda.major()))
             }
             _ if !extension.in_stage && !recipe.cuda.profile.has_nvcc() => {
-                let fix = "add a stage `extensions` with the same Python, frameworks and targets, and with nvcc";
+                let fix = "add a stage `extensions` with the same Python, frameworks \
+                           and targets, and with nvcc";
                 Finding::warning(
                     Cause::ToolUnavailable,
                     format!("{name} is compiled in an image that has no nvcc"),

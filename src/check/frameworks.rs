@@ -137,7 +137,7 @@ impl<'a> FrameworkSelector<'a> {
                     let kernels_unknown = has_gpus && build.code.cubins.is_empty();
                     // Among one release's builds, prefer the newest CUDA that is not ahead of the
                     // toolkit.
-                    let nearness = (
+                    let distance = (
                         cuda.is_below(&build.cuda).then_some(&build.cuda),
                         Reverse(&build.cuda),
                     );
@@ -146,7 +146,7 @@ impl<'a> FrameworkSelector<'a> {
                         !on_default_index,
                         kernels_unknown,
                         Reverse(&build.version),
-                        nearness,
+                        distance,
                     )
                 },
             );
@@ -227,14 +227,15 @@ impl<'a> FrameworkSelector<'a> {
     /// Warns if a build brings a different CUDA major version than the toolkit's.
     fn check_cuda_major(&self, pick: &BuildCandidate) -> Option<Finding> {
         let build = pick.build;
-        let own = pick.build.cuda.major();
+        let bundled_major = pick.build.cuda.major();
         let cuda = self.stack.toolkit().version.major();
-        (own != cuda && !pick.uses_toolkit).then(|| {
+        (bundled_major != cuda && !pick.uses_toolkit).then(|| {
             let message = format!(
-                "{build} runs on the CUDA {own} that it brings, and cannot use extensions built with CUDA {cuda}"
+                "{build} runs on the CUDA {bundled_major} that it brings, \
+                 and cannot use extensions built with CUDA {cuda}"
             );
             Finding::warning(Cause::FrameworkToolkitMismatch, message)
-                .with_fix(format!("to build extensions, set `cuda: {own}`"))
+                .with_fix(format!("to build extensions, set `cuda: {bundled_major}`"))
                 .with_span(builds::framework_span(self.recipe, build.framework))
         })
     }
@@ -266,24 +267,25 @@ impl<'a> FrameworkSelector<'a> {
                 .iter()
                 .filter(|other| other.build.framework != build.framework)
         };
-        let objection = self
+        let error = self
             .check_build(next, python)
             .into_iter()
             .find(Finding::is_error);
-        let reason = objection
+        let reason = error
             .map(|finding| finding.message)
             .or_else(|| others().find_map(|other| describe_conflict(next, other)));
         let reason = reason.or_else(|| {
-            let theirs = next.build.cuda.major();
-            (theirs != major).then(|| format!("{} is for CUDA {theirs}, not {major}", next.build))
+            let next_major = next.build.cuda.major();
+            (next_major != major)
+                .then(|| format!("{} is for CUDA {next_major}, not {major}", next.build))
         })?;
 
-        let elsewhere = newer().find(|other| {
+        let on_torch_index = newer().find(|other| {
             (other.build.cuda.major() == major && !other.on_default_index)
                 && other.works(python)
                 && others().all(|pick| find_conflict(other, pick).is_none())
         });
-        let fix = elsewhere.map(|BuildCandidate { build, .. }| {
+        let fix = on_torch_index.map(|BuildCandidate { build, .. }| {
             format!(
                 "`torch: {}` takes a {} build from PyTorch's own index",
                 build.version, build.variant

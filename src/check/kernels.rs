@@ -23,12 +23,12 @@ enum KernelGap<'a> {
 
 /// Returns the target's GPU and what `build` lacks for it, if anything.
 fn kernel_gap<'a>(
-    setting: MachineContext,
+    context: MachineContext,
     target: &'a Target,
     build: &FrameworkBuild,
 ) -> Option<(&'a Gpu, KernelGap<'a>)> {
     let gpu = target.gpu.as_ref()?;
-    if setting.arch == Arch::Arm64 {
+    if context.arch == Arch::Arm64 {
         // The tables list kernels only for x86-64. Even so, no torch build has kernels for a GPU
         // that is newer than its CUDA.
         let is_too_new =
@@ -42,7 +42,7 @@ fn kernel_gap<'a>(
         KernelSupport::Ptx => {
             let same_generation = build.code.ptx.is_some_and(|ptx| ptx.cubin_runs_on(gpu.sm));
             match (
-                targets::lagging_driver(setting, target, &build.cuda),
+                targets::lagging_driver(context, target, &build.cuda),
                 same_generation,
             ) {
                 (Some(driver), true) => KernelGap::SomePtxUnreadable(driver),
@@ -69,16 +69,16 @@ fn kernel_gap<'a>(
 
 /// Returns whether [`check_build_on_targets`] would find no error.
 pub fn runs_on_targets(recipe: &Recipe, build: &FrameworkBuild) -> bool {
-    let setting = MachineContext::of(recipe);
+    let context = MachineContext::of(recipe);
     recipe.targets.iter().all(|target| {
-        let gap = kernel_gap(setting, target, build);
+        let gap = kernel_gap(context, target, build);
         !matches!(
             gap,
             Some((
                 _,
                 KernelGap::GpuTooOld | KernelGap::GpuTooNew | KernelGap::PtxUnreadable(_)
             ))
-        ) && targets::driver_runs(setting, target, &build.cuda)
+        ) && targets::driver_runs(context, target, &build.cuda)
     })
 }
 
@@ -91,13 +91,13 @@ pub fn check_build_on_targets(recipe: &Recipe, build: &FrameworkBuild) -> Vec<Fi
 
 /// Checks a framework's build against one machine's GPU and driver.
 pub fn check_build_on_target(
-    setting: MachineContext,
+    context: MachineContext,
     target: &Target,
     build: &FrameworkBuild,
 ) -> Vec<Finding> {
     let cuda = build.cuda.series();
     let kernels = || match build.code.cubins.as_slice() {
-        cubins if cubins.is_empty() || setting.arch == Arch::Arm64 => {
+        cubins if cubins.is_empty() || context.arch == Arch::Arm64 => {
             format!("it is built with CUDA {cuda}")
         }
         cubins => format!(
@@ -106,35 +106,44 @@ pub fn check_build_on_target(
         ),
     };
     let driver_finding = targets::check_minimum_driver(
-        setting,
+        context,
         target,
         &format_args!("{build}, built with CUDA {cuda},"),
         &build.cuda,
     );
-    let gpu_finding = kernel_gap(setting, target, build).map(|(gpu, gap)| match gap {
-        KernelGap::GpuTooOld => {
-            Finding::error(Cause::GpuTooOldForFramework, format!("{build} has dropped {gpu}: {}", kernels()))
-        }
-        KernelGap::GpuTooNew => {
-            Finding::error(Cause::GpuTooNewForFramework, format!("{build} cannot run on {gpu}: {}", kernels()))
-        }
+    let gpu_finding = kernel_gap(context, target, build).map(|(gpu, gap)| match gap {
+        KernelGap::GpuTooOld => Finding::error(
+            Cause::GpuTooOldForFramework,
+            format!("{build} has dropped {gpu}: {}", kernels()),
+        ),
+        KernelGap::GpuTooNew => Finding::error(
+            Cause::GpuTooNewForFramework,
+            format!("{build} cannot run on {gpu}: {}", kernels()),
+        ),
         KernelGap::PtxUnreadable(driver) => Finding::error(
             Cause::PtxNewerThanDriver,
-            format!("{build} has only PTX for {gpu}, and driver {driver} cannot compile PTX of CUDA {cuda}"),
+            format!(
+                "{build} has only PTX for {gpu}, and driver {driver} \
+                 cannot compile PTX of CUDA {cuda}"
+            ),
         ),
         KernelGap::SomePtxUnreadable(driver) => Finding::warning(
             Cause::PtxNewerThanDriver,
-            format!("{build} may need its PTX on {gpu}, and driver {driver} cannot compile PTX of CUDA {cuda}"),
+            format!(
+                "{build} may need its PTX on {gpu}, and driver {driver} \
+                 cannot compile PTX of CUDA {cuda}"
+            ),
         )
         .with_fix("run `cudabox verify` on that machine, or upgrade its driver"),
         KernelGap::SlowStart => Finding::note(
             Cause::GpuTooNewForFramework,
             format!("{build} has only PTX for {gpu}, so its first run there is slow"),
         ),
-        KernelGap::Unknown => {
-            Finding::warning(Cause::NotInTables, format!("it is not known whether {build} has kernels for {gpu}"))
-                .with_fix("run `cudabox verify` on that GPU")
-        }
+        KernelGap::Unknown => Finding::warning(
+            Cause::NotInTables,
+            format!("it is not known whether {build} has kernels for {gpu}"),
+        )
+        .with_fix("run `cudabox verify` on that GPU"),
     });
     driver_finding.into_iter().chain(gpu_finding).collect()
 }

@@ -15,19 +15,19 @@ pub fn resolve_cudnn(
     findings: &mut Vec<Finding>,
 ) -> Option<ResolvedCudnn> {
     let major = toolkit.version.major();
-    let wanted = apply_file_name(recipe, recipe.cudnn.clone()?, major, findings);
+    let requested = apply_file_name(recipe, recipe.cudnn.clone()?, major, findings);
     let oldest_gpu = recipe.gpus().min_by_key(|gpu| gpu.sm);
-    let admitted: Vec<_> = CudnnRelease::all()
+    let matching: Vec<_> = CudnnRelease::all()
         .iter()
-        .filter(|row| wanted.version.matches(&row.cudnn))
+        .filter(|row| requested.version.matches(&row.cudnn))
         .collect();
-    let for_cuda: Vec<_> = admitted
+    let for_cuda: Vec<_> = matching
         .iter()
         .filter(|row| row.cuda_majors.contains(&major))
         .collect();
     let cudnn_9 = CudnnVersion::new(&[9]);
     let needs_cudnn_8 =
-        builds::framework_needing_cudnn_8(recipe).filter(|_| wanted.version.version().is_none());
+        builds::framework_needing_cudnn_8(recipe).filter(|_| requested.version.version().is_none());
     let fitting = for_cuda.iter().rfind(|row| {
         oldest_gpu.is_none_or(|gpu| row.runs_on(gpu.sm))
             && (needs_cudnn_8.is_none() || row.cudnn < cudnn_9)
@@ -37,52 +37,74 @@ pub fn resolve_cudnn(
     let version = fitting
         .or(for_cuda.last())
         .map(|row| &row.cudnn)
-        .or(wanted.version.version())
+        .or(requested.version.version())
         .unwrap_or(newest_listed);
     let first_for_cuda = CudnnRelease::all()
         .iter()
         .find(|row| row.cuda_majors.contains(&major))
         .map(|row| &row.cudnn);
     let dropped_from = oldest_gpu.and_then(|gpu| CudnnRelease::first_without(gpu.sm));
-    let dropped =
+    let dropped_gpu =
         oldest_gpu.filter(|_| dropped_from.as_ref().is_some_and(|limit| version >= limit));
 
-    let finding = match (fitting, dropped, first_for_cuda) {
-        (Some(row), ..) => admitted.last().filter(|newest| newest.cudnn.series() != row.cudnn.series()).map(|_| {
-            let reason = match (needs_cudnn_8, oldest_gpu) {
-                (Some(framework), _) => format!("this {framework} needs cuDNN 8"),
-                (_, Some(gpu)) if for_cuda.last().is_some_and(|last| last.cudnn != row.cudnn) => {
-                    format!("later ones have dropped {gpu}")
-                }
-                _ => format!("later ones have dropped CUDA {major}"),
-            };
-            Finding::note(Cause::HeldBack, format!("cuDNN is held back to {version}: {reason}"))
-        }),
+    let finding = match (fitting, dropped_gpu, first_for_cuda) {
+        (Some(row), ..) => matching
+            .last()
+            .filter(|newest| newest.cudnn.series() != row.cudnn.series())
+            .map(|_| {
+                let reason = match (needs_cudnn_8, oldest_gpu) {
+                    (Some(framework), _) => format!("this {framework} needs cuDNN 8"),
+                    (_, Some(gpu))
+                        if for_cuda.last().is_some_and(|last| last.cudnn != row.cudnn) =>
+                    {
+                        format!("later ones have dropped {gpu}")
+                    }
+                    _ => format!("later ones have dropped CUDA {major}"),
+                };
+                Finding::note(
+                    Cause::HeldBack,
+                    format!("cuDNN is held back to {version}: {reason}"),
+                )
+            }),
         (None, Some(gpu), _) => {
-            let asked = wanted.version.version().unwrap_or(version);
-            Some(Finding::error(Cause::GpuTooOldForCudnn, format!("cuDNN {asked} has dropped {gpu}")))
+            let stated = requested.version.version().unwrap_or(version);
+            Some(Finding::error(
+                Cause::GpuTooOldForCudnn,
+                format!("cuDNN {stated} has dropped {gpu}"),
+            ))
         }
-        // Only a framework rules it out, and that is reported with the framework.
+        // Only a framework's need for cuDNN 8 is unmet, and the framework's check reports that.
         _ if !for_cuda.is_empty() => None,
-        (.., Some(_)) if !admitted.is_empty() => {
-            let majors = BTreeSet::from_iter(admitted.iter().flat_map(|row| &row.cuda_majors));
-            let message = format!("cuDNN {version} is built for CUDA {}, not {major}", join_words(majors, "and"));
+        (.., Some(_)) if !matching.is_empty() => {
+            let majors = BTreeSet::from_iter(matching.iter().flat_map(|row| &row.cuda_majors));
+            let message = format!(
+                "cuDNN {version} is built for CUDA {}, not {major}",
+                join_words(majors, "and")
+            );
             Some(Finding::error(Cause::CudnnVersionMismatch, message))
         }
         // The table has gaps before 8.5, but none from the first release for CUDA 12 on.
-        (.., Some(first)) if version.is_below(&first.series()) && (major > 11 || version.major() < 8) => {
-            let message = format!("cuDNN {version} predates CUDA {major}, which needs {} or newer", first.series());
+        (.., Some(first))
+            if version.is_below(&first.series()) && (major > 11 || version.major() < 8) =>
+        {
+            let message = format!(
+                "cuDNN {version} predates CUDA {major}, which needs {} or newer",
+                first.series()
+            );
             Some(Finding::error(Cause::CudnnVersionMismatch, message))
         }
         _ => Some(
             Finding::warning(
                 Cause::NotInTables,
-                format!("cuDNN {version} for CUDA {major} is not in this cudabox's tables, so it is tried unchecked"),
+                format!(
+                    "cuDNN {version} for CUDA {major} is not in this cudabox's tables, \
+                     so it is tried unchecked"
+                ),
             )
             .with_fix("check the version, or upgrade cudabox"),
         ),
     };
-    let predates = newer_gpu(recipe, version).map(|gpu| {
+    let predates_gpu = newer_gpu(recipe, version).map(|gpu| {
         Finding::warning(
             Cause::CudnnVersionMismatch,
             format!("cuDNN {version} predates {gpu}"),
@@ -92,31 +114,31 @@ pub fn resolve_cudnn(
     findings.extend(
         finding
             .into_iter()
-            .chain(predates)
+            .chain(predates_gpu)
             .map(|finding| match finding.cause {
                 Cause::HeldBack => finding,
                 _ => finding.with_span(recipe.span_of("cudnn")),
             }),
     );
 
-    let from = wanted.from.unwrap_or(match toolkit.from {
+    let from = requested.from.unwrap_or(match toolkit.from {
         InstallMethod::Nvidia | InstallMethod::LocalDeb => CudnnInstallMethod::Nvidia,
         InstallMethod::Wheels | InstallMethod::Distro => CudnnInstallMethod::Wheels,
         InstallMethod::Redist | InstallMethod::Runfile => CudnnInstallMethod::Redist,
         InstallMethod::Base => CudnnInstallMethod::Base,
     });
-    findings.extend(check_cudnn_archive(recipe, &wanted, from, version));
+    findings.extend(check_cudnn_archive(recipe, &requested, from, version));
 
     let below = dropped_from
         .into_iter()
         .chain(needs_cudnn_8.map(|_| cudnn_9))
         .min();
     Some(ResolvedCudnn {
-        wanted: wanted.version.clone(),
+        wanted: requested.version.clone(),
         below,
         version: version.clone(),
         from,
-        file: wanted.file.clone(),
+        file: requested.file.clone(),
         shared: false,
     })
 }
@@ -124,7 +146,7 @@ pub fn resolve_cudnn(
 /// Checks that NVIDIA publishes this version as an archive or a wheel, if it is installed from one.
 fn check_cudnn_archive(
     recipe: &Recipe,
-    wanted: &Cudnn,
+    requested: &Cudnn,
     from: CudnnInstallMethod,
     version: &CudnnVersion,
 ) -> Option<Finding> {
@@ -132,7 +154,7 @@ fn check_cudnn_archive(
     let needs_archive = matches!(
         from,
         CudnnInstallMethod::Redist | CudnnInstallMethod::Wheels
-    ) && wanted.file.is_none();
+    ) && requested.file.is_none();
     if !needs_archive || !version.is_below(&first) {
         return None;
     }
@@ -153,14 +175,14 @@ fn newer_gpu<'a>(recipe: &'a Recipe, version: &CudnnVersion) -> Option<&'a Gpu> 
 /// Returns whether a cuDNN wheel of this version can replace the stack's own cuDNN.
 pub fn can_share_cudnn(recipe: &Recipe, stack: &Stack, version: &CudnnVersion) -> bool {
     // `latest` allows any version, but nobody who writes it means an earlier major version.
-    let is_wanted =
+    let is_allowed =
         |cudnn: &ResolvedCudnn| cudnn.admits(version) && version.major() >= cudnn.version.major();
     let mut loaders = stack
         .frameworks
         .iter()
         .filter(|resolved| resolved.uses_toolkit)
         .filter_map(|resolved| resolved.build);
-    stack.cudnn.as_ref().is_some_and(is_wanted)
+    stack.cudnn.as_ref().is_some_and(is_allowed)
         && newer_gpu(recipe, version).is_none()
         && loaders.all(|build| builds::loads_cudnn(build, version))
 }
@@ -172,16 +194,16 @@ pub fn can_share_cudnn(recipe: &Recipe, stack: &Stack, version: &CudnnVersion) -
 /// caught without opening it.
 fn apply_file_name(
     recipe: &Recipe,
-    mut wanted: Cudnn,
+    mut requested: Cudnn,
     major: u32,
     findings: &mut Vec<Finding>,
 ) -> Cudnn {
-    let Some(name) = wanted
+    let Some(name) = requested
         .file
         .as_ref()
         .map(|file| file.file_name().to_lowercase())
     else {
-        return wanted;
+        return requested;
     };
     let mut report_mismatch = |message: String| {
         let finding = Finding::error(Cause::CudnnVersionMismatch, message)
@@ -201,20 +223,20 @@ fn apply_file_name(
         .filter_map(|word| CudnnVersion::parse_prefix(word.trim_start_matches('v')));
     match (
         versions.find(|version| version.parts().len() > 2),
-        wanted.version.version(),
+        requested.version.version(),
     ) {
-        (Some(in_name), Some(asked)) if in_name.is_below(asked) || asked.is_below(&in_name) => {
-            report_mismatch(format!("{name} is cuDNN {in_name}, not {asked}"));
+        (Some(in_name), Some(stated)) if in_name.is_below(stated) || stated.is_below(&in_name) => {
+            report_mismatch(format!("{name} is cuDNN {in_name}, not {stated}"));
         }
-        (Some(own), _) => wanted.version = VersionReq::Prefix(own),
+        (Some(in_name), _) => requested.version = VersionReq::Prefix(in_name),
         (None, _) => {}
     }
-    wanted
+    requested
 }
 
 /// Checks that the requested NCCL version exists for the toolkit's CUDA major version.
 pub fn check_nccl(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
-    let wanted = recipe.nccl.as_ref()?.version()?;
+    let requested = recipe.nccl.as_ref()?.version()?;
     let major = toolkit.version.major();
     // These are the first series that NVIDIA's own images ship with each CUDA major version.
     let first = NcclVersion::new(match major {
@@ -222,8 +244,9 @@ pub fn check_nccl(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
         12 => &[2, 16],
         _ => &[2, 7],
     });
-    wanted.is_below(&first).then(|| {
-        let message = format!("NCCL {wanted} predates CUDA {major}, which needs {first} or newer");
+    requested.is_below(&first).then(|| {
+        let message =
+            format!("NCCL {requested} predates CUDA {major}, which needs {first} or newer");
         Finding::error(Cause::NcclVersionMismatch, message).with_span(recipe.span_of("nccl"))
     })
 }

@@ -4,13 +4,15 @@
 //! An error means that something is known to fail. Something that is unsupported, or newer than the
 //! tables, is a warning.
 
+mod archs;
 mod builds;
-mod change;
 mod companions;
 mod driver_packages;
+mod edit;
 mod env;
 mod extensions;
 mod frameworks;
+mod host_compiler;
 mod kernels;
 mod libraries;
 mod newest;
@@ -45,12 +47,12 @@ use toolkit::ToolkitCandidate;
 
 /// The rules that need no recipe. `doctor` uses them to check an existing setup.
 pub mod rules {
+    pub use super::host_compiler::{check_nvcc_gcc, check_nvcc_glibc};
     pub use super::kernels::check_build_on_target;
     pub use super::targets::{
         MachineContext, check_driver_on_gpu, check_minimum_driver, check_toolkit_on_gpu,
         oldest_supported_sm,
     };
-    pub use super::toolkit::{check_nvcc_gcc, check_nvcc_glibc};
 }
 
 /// The result of checking a recipe.
@@ -292,7 +294,7 @@ fn stack_with_toolkit(
     let (toolkit, mut findings) = toolkit::check_toolkit(recipe, 0, candidate);
     findings.extend(toolkit::check_duplicate_series(recipe, 0, &toolkit, others));
     findings.extend(targets::check_toolkit_on_targets(recipe, &toolkit.version));
-    let archs = targets::resolve_archs(recipe, ToolkitRelease::of(&toolkit.version), &mut findings);
+    let archs = archs::resolve_archs(recipe, ToolkitRelease::of(&toolkit.version), &mut findings);
     let cudnn = libraries::resolve_cudnn(recipe, &toolkit, &mut findings);
     findings.extend(libraries::check_nccl(recipe, &toolkit));
     findings.extend(packages::check_packages(recipe, &toolkit));

@@ -68,10 +68,10 @@ pub fn newest_that_fits<C: Display, T>(
         .expect("there is always a candidate");
     let (chosen, mut findings) = check(&candidates[best]);
     let reason = |index: usize| {
-        let (_, theirs) = check(&candidates[index]);
+        let (_, other_findings) = check(&candidates[index]);
         let is_shared =
             |objection: &Finding| objections(&findings).any(|kept| kept.cause == objection.cause);
-        objections(&theirs)
+        objections(&other_findings)
             .min_by_key(|finding| (is_shared(finding), finding.severity))
             .map(|finding| (is_shared(finding), finding.clone()))
     };
@@ -79,13 +79,15 @@ pub fn newest_that_fits<C: Display, T>(
     let note = if scores[best].error_count > 0 {
         // If the recipe has opposing constraints, the candidates from some point on fail for a
         // different reason. Report that one.
-        let rivals: Vec<_> = (0..scores.len())
+        let equally_bad: Vec<_> = (0..scores.len())
             .filter(|index| scores[*index].error_count == scores[best].error_count)
             .collect();
-        let first_different = rivals.partition_point(|index| {
+        let first_different = equally_bad.partition_point(|index| {
             reason(*index).is_none_or(|(shared, finding)| shared || !finding.is_error())
         });
-        let reason = rivals.get(first_different).and_then(|index| reason(*index));
+        let reason = equally_bad
+            .get(first_different)
+            .and_then(|index| reason(*index));
         reason.map(|(_, finding)| {
             Finding::note(
                 Cause::NothingFits,

@@ -54,7 +54,7 @@ impl CudaNeed {
         }
         let label = versions
             .iter()
-            .find_map(|it| it.version().local().first())?;
+            .find_map(|specifier| specifier.version().local().first())?;
         need(
             format!("{name}{versions}"),
             vec![cuda_in_word(&label.to_string())?],

@@ -6,8 +6,8 @@
 
 use std::collections::BTreeSet;
 
-use super::change::{RecipeEdit, apply_edits, set_values};
 use super::companions::NamedCompanion;
+use super::edit::{RecipeEdit, apply_edits, set_values};
 use super::env::refused_variables;
 use super::frameworks::known_pythons;
 use super::packages::cuda_needs;
@@ -34,19 +34,17 @@ impl Adjustment {
     }
 
     /// Creates an adjustment that has only one possible change.
-    fn single(change: RecipeEdit) -> Self {
-        Self::new(change, [])
+    fn single(edit: RecipeEdit) -> Self {
+        Self::new(edit, [])
     }
 }
 
 /// Gives every error in `verdict` the same fix, which resolves all of them.
 pub fn suggest(recipe: &Recipe, offered: &AvailableToolkits, verdict: &mut Verdict) {
-    let changes = search(recipe, offered, verdict);
-    let set = set_values(recipe, &changes);
+    let edits = search(recipe, offered, verdict);
+    let set = set_values(recipe, &edits);
     let hint = join_words(
-        changes
-            .iter()
-            .map(|change| change.describe(recipe, &changes)),
+        edits.iter().map(|edit| edit.describe(recipe, &edits)),
         "and",
     );
     for (position, finding) in verdict
@@ -56,9 +54,9 @@ pub fn suggest(recipe: &Recipe, offered: &AvailableToolkits, verdict: &mut Verdi
         .enumerate()
     {
         let existing = &finding.fix;
-        finding.fix = if position > 0 && changes.len() > 1 {
+        finding.fix = if position > 0 && edits.len() > 1 {
             "the changes for the first error fix this one too".into()
-        } else if existing.is_empty() || changes.len() > 1 {
+        } else if existing.is_empty() || edits.len() > 1 {
             hint.clone()
         } else if existing.starts_with(&hint) {
             existing.clone()
@@ -73,8 +71,8 @@ pub fn suggest(recipe: &Recipe, offered: &AvailableToolkits, verdict: &mut Verdi
 
 /// Returns the changes that make the recipe pass, found as the module comment describes.
 fn search(recipe: &Recipe, offered: &AvailableToolkits, verdict: &Verdict) -> Vec<RecipeEdit> {
-    let passes = |changes: &[Option<RecipeEdit>]| {
-        let changed = apply_edits(recipe, changes.iter().flatten());
+    let passes = |edits: &[Option<RecipeEdit>]| {
+        let changed = apply_edits(recipe, edits.iter().flatten());
         // The offered releases no longer apply once the install method or the OS changes.
         let methods = |recipe: &Recipe| {
             recipe
@@ -105,8 +103,8 @@ fn search(recipe: &Recipe, offered: &AvailableToolkits, verdict: &Verdict) -> Ve
                 .iter()
                 .chain([&adjustment.relaxed])
                 .cloned();
-            if let Some(change) = values.find(|change| passes(&[Some(change.clone())])) {
-                return vec![change];
+            if let Some(edit) = values.find(|edit| passes(&[Some(edit.clone())])) {
+                return vec![edit];
             }
         }
     }
@@ -114,28 +112,28 @@ fn search(recipe: &Recipe, offered: &AvailableToolkits, verdict: &Verdict) -> Ve
     if !passes(&relax_all(&adjustments)) {
         adjustments.extend(last_resort_adjustments(recipe));
     }
-    let mut changes = relax_all(&adjustments);
+    let mut edits = relax_all(&adjustments);
     // Drops one change if the recipe passes without it, or else replaces it with the first of
     // `values` that passes.
-    let narrow = |changes: &mut [Option<RecipeEdit>], index: usize, values: &[RecipeEdit]| {
-        let Some(kept) = changes[index].take() else {
+    let narrow = |edits: &mut [Option<RecipeEdit>], index: usize, values: &[RecipeEdit]| {
+        let Some(kept) = edits[index].take() else {
             return;
         };
         for value in [None].into_iter().chain(values.iter().cloned().map(Some)) {
-            changes[index] = value;
-            if passes(changes) {
+            edits[index] = value;
+            if passes(edits) {
                 return;
             }
         }
-        changes[index] = Some(kept);
+        edits[index] = Some(kept);
     };
     for index in (0..adjustments.len()).rev() {
-        narrow(&mut changes, index, &[]);
+        narrow(&mut edits, index, &[]);
     }
     for index in (0..adjustments.len()).rev() {
-        narrow(&mut changes, index, &adjustments[index].exact);
+        narrow(&mut edits, index, &adjustments[index].exact);
     }
-    changes.into_iter().flatten().collect()
+    edits.into_iter().flatten().collect()
 }
 
 /// Sorts `values` by their distance from `current`. Of two at the same distance, the newer comes
@@ -204,9 +202,9 @@ fn version_adjustments(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<
 
     for chosen in stack.frameworks.iter().rev() {
         let framework = chosen.framework;
-        let wanted = &recipe.frameworks[&chosen.framework];
+        let requested = &recipe.frameworks[&chosen.framework];
         if let Some(build) = chosen.build
-            && (!wanted.version.is_empty() || wanted.variant.is_some())
+            && (!requested.version.is_empty() || requested.variant.is_some())
         {
             let current = build.series();
             let nearest = nearest_first(
@@ -214,7 +212,7 @@ fn version_adjustments(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<
                 &current,
             );
             let exact = nearest
-                .filter(|_| !wanted.version.is_empty())
+                .filter(|_| !requested.version.is_empty())
                 .map(|series| RecipeEdit::Framework(framework, Some(series)));
             adjustments.push(Adjustment::new(
                 RecipeEdit::Framework(framework, None),
@@ -224,7 +222,10 @@ fn version_adjustments(recipe: &Recipe, Verdict { stack, .. }: &Verdict) -> Vec<
     }
 
     if matches!(recipe.cuda.profile, Profile::Runtime | Profile::Compiler)
-        && stack.frameworks.iter().any(|it| it.uses_toolkit)
+        && stack
+            .frameworks
+            .iter()
+            .any(|resolved| resolved.uses_toolkit)
     {
         adjustments.push(Adjustment::single(RecipeEdit::Devel));
     }
@@ -279,7 +280,7 @@ fn cudnn_adjustment(stack: &Stack) -> Option<Adjustment> {
     let parts = chosen
         .wanted
         .version()
-        .map_or(1, |asked| asked.parts().len().min(2));
+        .map_or(1, |stated| stated.parts().len().min(2));
     let current = chosen.version.truncated(parts);
     let nearest = nearest_first(releases.map(|version| version.truncated(parts)), &current);
     Some(Adjustment::new(
@@ -290,16 +291,16 @@ fn cudnn_adjustment(stack: &Stack) -> Option<Adjustment> {
 
 /// Returns the adjustments that change the OS or a target, or remove something from the recipe.
 fn last_resort_adjustments(recipe: &Recipe) -> Vec<Adjustment> {
-    let mut systems: Vec<_> = Distro::all().iter().rev().collect();
-    systems.sort_by_key(|os| os.family != recipe.os.family);
+    let mut distros: Vec<_> = Distro::all().iter().rev().collect();
+    distros.sort_by_key(|os| os.family != recipe.os.family);
     // The oldest compiler and C library work with the most toolkits.
-    let widest = Distro::all()
+    let most_compatible = Distro::all()
         .iter()
         .min_by_key(|os| (&os.glibc, &os.gcc_default))
         .expect("the table has rows");
     let mut adjustments = vec![Adjustment::new(
-        RecipeEdit::Os(widest),
-        systems.into_iter().map(RecipeEdit::Os),
+        RecipeEdit::Os(most_compatible),
+        distros.into_iter().map(RecipeEdit::Os),
     )];
     for (index, target) in recipe.targets.iter().enumerate().rev() {
         if let Some(driver) = &target.driver {
@@ -313,12 +314,13 @@ fn last_resort_adjustments(recipe: &Recipe) -> Vec<Adjustment> {
             ));
         }
     }
-    // A framework's project is removed with the framework, below.
-    let tied = cuda_needs(recipe)
+    // A framework's own package is skipped here, because it is removed with the framework below.
+    let cuda_packages = cuda_needs(recipe)
         .into_iter()
         .filter(|need| Framework::of_project(need.name.as_ref()).is_none());
     adjustments.extend(
-        tied.rev()
+        cuda_packages
+            .rev()
             .map(|need| Adjustment::single(RecipeEdit::NoPackage(need.name))),
     );
     adjustments.extend(

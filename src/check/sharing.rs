@@ -38,7 +38,7 @@ fn triton_crashes(torch: &FrameworkBuild, tensorflow: &FrameworkBuild) -> bool {
         .triton
         .as_ref()
         .zip(tensorflow.crashing_triton.as_ref())
-        .is_some_and(|(own, first)| own >= first)
+        .is_some_and(|(required, first_crashing)| required >= first_crashing)
 }
 
 /// Returns whether two ranges overlap. If they do, both contain the higher of their lower bounds,

@@ -124,11 +124,12 @@ impl Stack {
         let mut add = |name: &str, value: Option<String>| {
             rows.extend(value.map(|value| (name.to_owned(), value)))
         };
-        let spaced = |words: Vec<String>| Some(words.join(" ")).filter(|text| !text.is_empty());
+        let join_non_empty =
+            |words: Vec<String>| Some(words.join(" ")).filter(|text| !text.is_empty());
         add("cuda", Some(self.toolkit().version.to_string()));
         add(
             "other-cuda",
-            spaced(
+            join_non_empty(
                 self.toolkits[1..]
                     .iter()
                     .map(|toolkit| toolkit.version.to_string())
@@ -147,7 +148,7 @@ impl Stack {
                 .map(|python| python.version.to_string()),
         );
         for chosen in &self.frameworks {
-            let asked = || match chosen.versions.to_string() {
+            let requested = || match chosen.versions.to_string() {
                 text if text.is_empty() => "latest".into(),
                 text => text
                     .trim_start_matches("==")
@@ -161,7 +162,7 @@ impl Stack {
                 .filter(|build| chosen.versions.contains(&build.version));
             add(
                 &chosen.framework.to_string(),
-                Some(listed.map_or_else(asked, |build| build.version.to_string())),
+                Some(listed.map_or_else(requested, |build| build.version.to_string())),
             );
             if chosen.framework == Framework::Torch {
                 add(
@@ -175,7 +176,7 @@ impl Stack {
         }
         add(
             "archs",
-            spaced(self.archs.iter().map(ToString::to_string).collect()),
+            join_non_empty(self.archs.iter().map(ToString::to_string).collect()),
         );
         rows
     }

@@ -34,12 +34,12 @@ pub fn check_stages(recipe: &Recipe, stack: &Stack, known: &[Finding]) -> Vec<Fi
         let copy = recipe.steps.iter().find_map(|step| match step {
             Step::CopyFrom {
                 from: CopyOrigin::Stage(from),
-                span: place,
+                span,
                 ..
-            } if from == name => Some(place),
+            } if from == name => Some(span),
             _ => None,
         });
-        let Some(place) = copy else { continue };
+        let Some(span) = copy else { continue };
         if !stage.cuda.profile.has_nvcc() {
             continue;
         }
@@ -53,25 +53,30 @@ pub fn check_stages(recipe: &Recipe, stack: &Stack, known: &[Finding]) -> Vec<Fi
                 .all(|toolkit| toolkit.version.major() != stage_major)
         {
             let message = format!(
-                "the stage `{name}` compiles against CUDA {stage_major}, whose libraries the image lacks"
+                "the stage `{name}` compiles against CUDA {stage_major}, \
+                 whose libraries the image lacks"
             );
             let finding = Finding::warning(Cause::CudaLibraryMissing, message);
             findings.push(
                 finding
-                    .with_fix("give the stage and the image the same CUDA major version, or link statically")
-                    .with_span(place.clone()),
+                    .with_fix(
+                        "give the stage and the image the same CUDA major version, \
+                         or link statically",
+                    )
+                    .with_span(span.clone()),
             );
         }
         if stage.os.glibc > recipe.os.glibc {
             let stage_glibc = &stage.os.glibc;
             let image_glibc = &recipe.os.glibc;
             let message = format!(
-                "the stage `{name}` compiles against glibc {stage_glibc}, and the image has {image_glibc}"
+                "the stage `{name}` compiles against glibc {stage_glibc}, \
+                 and the image has {image_glibc}"
             );
             findings.push(
                 Finding::warning(Cause::GlibcTooOld, message)
                     .with_fix("give the stage and the image the same `os`")
-                    .with_span(place.clone()),
+                    .with_span(span.clone()),
             );
         }
     }

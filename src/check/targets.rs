@@ -1,6 +1,5 @@
 //! Checks the target machines, each a GPU and a driver, against the image's CUDA toolkit.
 
-use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 
 use crate::model::facts::{
@@ -46,10 +45,10 @@ pub fn check_each(recipe: &Recipe, check: impl Fn(&Target) -> Vec<Finding>) -> V
                 "targets.{position}.{}",
                 if is_driver { "driver" } else { "gpu" }
             );
-            let place = recipe
+            let span = recipe
                 .span_of(&key)
                 .or_else(|| recipe.span_of(&format!("targets.{position}")));
-            findings.push(finding.with_span(place));
+            findings.push(finding.with_span(span));
         }
     }
     findings
@@ -77,8 +76,8 @@ pub fn check_targets(recipe: &Recipe) -> Vec<Finding> {
 }
 
 /// Checks that the target's driver supports its GPU.
-pub fn check_driver_on_gpu(setting: MachineContext, target: &Target) -> Option<Finding> {
-    let machine = setting.machine;
+pub fn check_driver_on_gpu(context: MachineContext, target: &Target) -> Option<Finding> {
+    let machine = context.machine;
     let gpu = target.gpu.as_ref()?;
     let driver = target.driver.as_ref()?;
     let first = gpu.first_cuda.as_ref().and_then(ToolkitRelease::of);
@@ -146,7 +145,8 @@ fn check_jetson(recipe: &Recipe, gpu: &Gpu, cuda: &CudaVersion) -> Option<Findin
                 recipe.arch
             );
             let fix = format!(
-                "for JetPack {jetpack}, use CUDA {first} with `arch: arm64`; for an older one, {ON_JETPACK}"
+                "for JetPack {jetpack}, use CUDA {first} with `arch: arm64`; \
+                 for an older one, {ON_JETPACK}"
             );
             Some(Finding::error(cause, message).with_fix(fix))
         }
@@ -185,7 +185,7 @@ impl Display for CudaLabel<'_> {
 /// Returns the target's driver if it runs `cuda` only through minor-version compatibility. Such a
 /// driver cannot compile that CUDA's PTX.
 pub fn lagging_driver<'a>(
-    setting: MachineContext,
+    context: MachineContext,
     target: &'a Target,
     cuda: &CudaVersion,
 ) -> Option<&'a DriverVersion> {
@@ -194,12 +194,12 @@ pub fn lagging_driver<'a>(
     }
     let driver = target.driver.as_ref()?;
     let lags = driver.is_below(&ToolkitRelease::of(cuda)?.driver_branch);
-    (lags && !(setting.compat && forward_compatibility(target) != ForwardCompatibility::Refused))
+    (lags && !(context.compat && forward_compatibility(target) != ForwardCompatibility::Refused))
         .then_some(driver)
 }
 
-/// Checks the code that the image's nvcc will compile. On a lagging driver, only native code runs,
-/// and PTX does not.
+/// Checks the code that the image's nvcc will compile. A driver that relies on minor-version
+/// compatibility runs only native code, and not PTX.
 fn check_nvcc_output(recipe: &Recipe, target: &Target, cuda: &CudaVersion) -> Option<Finding> {
     if !recipe.cuda.profile.has_nvcc() {
         return None;
@@ -212,7 +212,7 @@ fn check_nvcc_output(recipe: &Recipe, target: &Target, cuda: &CudaVersion) -> Op
             "driver {driver} runs {name} by minor-version compatibility, but cannot compile its PTX"
         )
     };
-    let reaches = |gpu: &Gpu, ptx| {
+    let archs_run_on = |gpu: &Gpu, ptx| {
         recipe.archs.iter().any(|arch| {
             CodeArch {
                 ptx: ptx && arch.ptx,
@@ -222,7 +222,7 @@ fn check_nvcc_output(recipe: &Recipe, target: &Target, cuda: &CudaVersion) -> Op
         })
     };
     Some(match &target.gpu {
-        Some(gpu) if reaches(gpu, true) && !reaches(gpu, false) => Finding::error(
+        Some(gpu) if archs_run_on(gpu, true) && !archs_run_on(gpu, false) => Finding::error(
             cause,
             format!(
                 "`archs` gives {gpu} only PTX, and driver {driver} cannot compile PTX of {name}"
@@ -288,34 +288,34 @@ fn driver_below_minimum<'a>(
 ) -> Option<(&'a DriverVersion, &'static DriverVersion)> {
     let driver = target.driver.as_ref()?;
     let newest = ToolkitRelease::newest();
-    let floor = ToolkitRelease::minimum_driver(cuda)
+    let minimum = ToolkitRelease::minimum_driver(cuda)
         .or((newest.cuda < *cuda).then_some(&newest.driver_floor))?;
-    driver.is_below(floor).then_some((driver, floor))
+    driver.is_below(minimum).then_some((driver, minimum))
 }
 
 /// Returns whether the target's driver can run `cuda`. A driver below the minimum can do so only
 /// through `cuda-compat`.
-pub fn driver_runs(setting: MachineContext, target: &Target, cuda: &CudaVersion) -> bool {
+pub fn driver_runs(context: MachineContext, target: &Target, cuda: &CudaVersion) -> bool {
     driver_below_minimum(target, cuda).is_none()
-        || (setting.compat && forward_compatibility(target) != ForwardCompatibility::Refused)
+        || (context.compat && forward_compatibility(target) != ForwardCompatibility::Refused)
 }
 
 /// Checks the target's driver against the minimum for `cuda`. `name` is what needs that CUDA, for
 /// the message.
 pub fn check_minimum_driver(
-    setting: MachineContext,
+    context: MachineContext,
     target: &Target,
     name: &dyn Display,
     cuda: &CudaVersion,
 ) -> Option<Finding> {
-    let machine = setting.machine;
-    let (driver, floor) = driver_below_minimum(target, cuda)?;
-    let message = format!("{name} needs driver {floor} or newer, but {machine} has {driver}");
-    let upgrade = format!("upgrade the driver to {}", floor.major());
+    let machine = context.machine;
+    let (driver, minimum) = driver_below_minimum(target, cuda)?;
+    let message = format!("{name} needs driver {minimum} or newer, but {machine} has {driver}");
+    let upgrade = format!("upgrade the driver to {}", minimum.major());
     Some(
         match (
-            driver_runs(setting, target, cuda),
-            setting.compat,
+            driver_runs(context, target, cuda),
+            context.compat,
             forward_compatibility(target),
         ) {
             (true, ..) => Finding::warning(
@@ -338,69 +338,4 @@ pub fn check_minimum_driver(
             _ => Finding::error(Cause::DriverTooOld, message).with_fix(upgrade),
         },
     )
-}
-
-/// Returns the architectures that extensions are compiled for, and adds any problems with them to
-/// `findings`.
-///
-/// They are the recipe's `archs`, or else the nearest one to each target GPU that nvcc supports.
-pub fn resolve_archs(
-    recipe: &Recipe,
-    release: Option<&ToolkitRelease>,
-    findings: &mut Vec<Finding>,
-) -> Vec<CodeArch> {
-    if recipe.archs.is_empty() {
-        let nearest = |gpu: &Gpu| {
-            let known = release
-                .and_then(|release| release.sm_list.iter().filter(|sm| **sm <= gpu.sm).max());
-            let sm = known.copied().unwrap_or(gpu.sm);
-            CodeArch {
-                sm,
-                suffix: None,
-                ptx: !sm.cubin_runs_on(gpu.sm),
-            }
-        };
-        return BTreeSet::from_iter(recipe.gpus().map(nearest))
-            .into_iter()
-            .collect();
-    }
-
-    let mut errors = Vec::new();
-    if let Some(release) = release
-        && recipe.cuda.profile.has_nvcc()
-    {
-        for arch in &recipe.archs {
-            let first = CudaVersion::new(match arch.suffix {
-                Some('f') => &[12, 9],
-                Some(_) => &[12, 0],
-                None => &[0],
-            });
-            if !release.sm_list.contains(&arch.sm) || release.cuda < first {
-                let cause = if arch.sm < release.sm_min {
-                    Cause::GpuTooOldForToolkit
-                } else {
-                    Cause::GpuTooNewForToolkit
-                };
-                errors.push(Finding::error(
-                    cause,
-                    format!("nvcc {} cannot compile for {arch}", release.cuda.series()),
-                ));
-            }
-        }
-    }
-    for gpu in recipe
-        .gpus()
-        .filter(|gpu| !recipe.archs.iter().any(|arch| arch.runs_on(gpu.sm)))
-    {
-        errors.push(Finding::error(
-            Cause::NoKernelImage,
-            format!("no code compiled for `archs` runs on {gpu}"),
-        ));
-    }
-    findings.extend(
-        errors
-            .into_iter()
-            .map(|finding| finding.with_span(recipe.span_of("archs"))),
-    );
-    recipe.archs.clone()
 }

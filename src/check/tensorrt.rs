@@ -9,12 +9,13 @@ use crate::recipe::Recipe;
 /// Checks the requested TensorRT version. The limits come from TensorRT's release notes and support
 /// matrices.
 pub fn check_tensorrt(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
-    let wanted = recipe.tensorrt.as_ref()?.version();
+    let requested = recipe.tensorrt.as_ref()?.version();
     let cuda = toolkit.version.major();
     let release = TensorrtVersion::new;
-    let is_before = |first: &[u32]| wanted.is_some_and(|version| version.is_below(&release(first)));
+    let is_before =
+        |first: &[u32]| requested.is_some_and(|version| version.is_below(&release(first)));
     let first: &[u32] = if cuda > 12 { &[10, 13] } else { &[8, 6] };
-    let name = wanted.map_or("the newest TensorRT".into(), |version| {
+    let name = requested.map_or("the newest TensorRT".into(), |version| {
         format!("TensorRT {version}")
     });
     let too_old = recipe.gpus().find_map(|gpu| {
@@ -43,15 +44,15 @@ pub fn check_tensorrt(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
         (format!("{name} has dropped {gpu}"), release(&last))
     } else if let Some(gpu) = too_new {
         (format!("{name} predates {gpu}"), release(&[10]))
-    } else if lacks_cudnn(wanted) {
-        (format!("{name} needs cuDNN 8"), wanted?.clone())
+    } else if lacks_cudnn(requested) {
+        (format!("{name} needs cuDNN 8"), requested?.clone())
     } else {
         return None;
     };
 
     let mut fix = Vec::new();
     let mut set = Vec::new();
-    if wanted != Some(&version) {
+    if requested != Some(&version) {
         fix.push(format!("`tensorrt: {version}`"));
         set.push(format!("tensorrt={version}"));
     }

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 
-use super::change::RecipeEdit;
+use super::edit::RecipeEdit;
 use super::*;
 use crate::model::facts::{Distro, Framework, Gpu};
 use crate::model::version::VersionReq;
@@ -47,9 +47,12 @@ fn cuda() -> impl Strategy<Value = String> {
     };
     let method = || word("nvidia nvidia nvidia wheels distro redist runfile local-deb");
     let single = prop_oneof![
-        4 => (version(), method()).prop_map(|(version, from)| format!("version: {version}, from: {from}")),
+        4 => (version(), method())
+            .prop_map(|(version, from)| format!("version: {version}, from: {from}")),
         1 => (word("11.8 12.7 13.0"), word("./a.run https://example.com/a.run"))
-            .prop_map(|(version, file)| format!("version: {version}, from: runfile, file: '{file}'")),
+            .prop_map(|(version, file)| {
+                format!("version: {version}, from: runfile, file: '{file}'")
+            }),
     ]
     .boxed();
     let item = prop_oneof![
@@ -168,16 +171,26 @@ proptest! {
     #![proptest_config(crate::tests::seeded(256))]
 
     #[test]
-    fn every_refusal_has_a_change_that_passes(text in recipes()) {
+    fn every_error_has_a_fix_that_passes(text in recipes()) {
         let recipe = recipe(&text);
         let verdict = check(&recipe);
-prop_assert_eq!(has_working_stack(&recipe, &[]), verdict.is_possible(), "the fast check disagrees with the full one");
+        prop_assert_eq!(
+            has_working_stack(&recipe, &[]),
+            verdict.is_possible(),
+            "the fast check disagrees with the full one"
+        );
         let mut stack = verdict.stack;
         if let Some(first) = verdict.findings.first().filter(|finding| finding.is_error()) {
             let mut errors = verdict.findings.iter().filter(|finding| finding.is_error());
-            prop_assert!(errors.all(|error| !error.set.is_empty() && error.set == first.set && !error.fix.is_empty()));
+            let has_shared_fix = errors.all(|error| {
+                !error.set.is_empty() && error.set == first.set && !error.fix.is_empty()
+            });
+            prop_assert!(has_shared_fix);
             let after = check(&recipe.with_overrides(&first.set).unwrap());
-            prop_assert!(after.is_possible(), "{:?} leaves: {}", first.set, after.findings[0].message);
+            prop_assert!(
+                after.is_possible(),
+                "{:?} leaves: {}", first.set, after.findings[0].message
+            );
             stack = after.stack;
         }
         prop_assert!(stack.cudnn.is_none_or(|cudnn| cudnn.admits(&cudnn.version)));
@@ -205,11 +218,11 @@ fn a_hint_names_cuda_version_when_cuda_is_or_becomes_a_map() {
 
     // Here the first change turns a plain version into a map.
     let version = RecipeEdit::Cuda(0, VersionReq::Prefix(CudaVersion::new(&[12, 9])));
-    let changes = [
+    let edits = [
         RecipeEdit::InstallMethod(0, InstallMethod::Redist),
         version.clone(),
     ];
-    let hint = version.describe(&recipe("os: noble; cuda: 13.0"), &changes);
+    let hint = version.describe(&recipe("os: noble; cuda: 13.0"), &edits);
     assert_eq!(hint, "set `cuda.version: 12.9`");
 }
 

@@ -3,10 +3,11 @@
 
 use std::fmt;
 
+use super::host_compiler::{check_glibc, choose_gcc};
 use super::{AvailableToolkits, Toolkit};
 use crate::model::facts::{Sm, ToolkitRelease};
-use crate::model::version::{CudaVersion, GccVersion, GlibcVersion};
-use crate::model::{Cause, Finding, Severity, Span, join_words};
+use crate::model::version::CudaVersion;
+use crate::model::{Cause, Finding, Span};
 use crate::recipe::{InstallMethod, Recipe, Tool};
 
 /// A toolkit version that the recipe allows.
@@ -33,15 +34,15 @@ pub fn candidates(
     offered: &AvailableToolkits,
     taken: &[CudaVersion],
 ) -> Vec<ToolkitCandidate> {
-    let wanted = &recipe.cuda.toolkits[position];
+    let requested = &recipe.cuda.toolkits[position];
     let offered = offered.get(position).and_then(Option::as_deref);
     let needs_installer = matches!(
-        wanted.from,
+        requested.from,
         InstallMethod::Runfile | InstallMethod::LocalDeb
     );
-    let mut versions: Vec<_> = match (offered, wanted.from) {
+    let mut versions: Vec<_> = match (offered, requested.from) {
         (Some(offered), _) => offered.to_vec(),
-        (None, _) if wanted.file.is_some() => Vec::new(),
+        (None, _) if requested.file.is_some() => Vec::new(),
         (None, InstallMethod::Distro) => recipe.os.own_cuda.iter().cloned().collect(),
         (None, _) => {
             let rows = ToolkitRelease::all()
@@ -51,7 +52,7 @@ pub fn candidates(
         }
     };
 
-    versions.retain(|version| wanted.version.matches(version));
+    versions.retain(|version| requested.version.matches(version));
     versions.sort_by(|a, b| b.cmp(a));
     versions.dedup_by_key(|version| version.series());
     let is_free = |version: &CudaVersion| !taken.contains(&version.series());
@@ -60,11 +61,11 @@ pub fn candidates(
     }
 
     if versions.is_empty() {
-        let asked = wanted.version.version().unwrap_or(&recipe.os.cuda_min);
-        let version = if asked.parts().len() == 1 {
-            CudaVersion::new(&[asked.major(), 0])
+        let stated = requested.version.version().unwrap_or(&recipe.os.cuda_min);
+        let version = if stated.parts().len() == 1 {
+            CudaVersion::new(&[stated.major(), 0])
         } else {
-            asked.clone()
+            stated.clone()
         };
         // Install methods number patch releases differently, so the lock finds the exact one.
         let offered = offered.map(|offered| {
@@ -96,11 +97,11 @@ pub fn check_toolkit(
     position: usize,
     candidate: &ToolkitCandidate,
 ) -> (Toolkit, Vec<Finding>) {
-    let wanted = &recipe.cuda.toolkits[position];
+    let requested = &recipe.cuda.toolkits[position];
     let mut toolkit = Toolkit {
         version: candidate.version.clone(),
-        from: wanted.from,
-        file: wanted.file.clone(),
+        from: requested.from,
+        file: requested.file.clone(),
         gcc: None,
     };
     let mut findings = Vec::from_iter(check_release_exists(
@@ -113,7 +114,7 @@ pub fn check_toolkit(
         Some(false) => {
             let message = format!(
                 "`from: {}` has no CUDA {} for {}",
-                toolkit.from, wanted.version, recipe.os
+                toolkit.from, requested.version, recipe.os
             );
             findings = vec![Finding::error(Cause::CudaUnavailable, message)];
         }
@@ -178,20 +179,20 @@ fn check_release_exists(toolkit: &Toolkit, offered: bool) -> Option<Finding> {
     if ToolkitRelease::of(version).is_some_and(|row| version.is_prefix_of(&row.cuda)) {
         return None;
     }
-    let is_gap = ToolkitRelease::of(version).is_none()
+    let was_never_released = ToolkitRelease::of(version).is_none()
         && rows
             .iter()
             .any(|row| row.cuda.major() == version.major() && row.cuda > *version);
-    let is_ancient = version.is_below(&rows[0].cuda.series());
+    let predates_tables = version.is_below(&rows[0].cuda.series());
     let is_obtainable = offered
         || toolkit.file.is_some()
         || matches!(toolkit.from, InstallMethod::Distro | InstallMethod::Base);
 
-    if is_gap && !is_obtainable {
+    if was_never_released && !is_obtainable {
         let message = format!("NVIDIA never released a CUDA {}", version.series());
         return Some(Finding::error(Cause::CudaUnavailable, message));
     }
-    if is_ancient && !is_obtainable {
+    if predates_tables && !is_obtainable {
         let message = format!(
             "CUDA {version} is older than any that `from: {}` can find",
             toolkit.from
@@ -237,10 +238,13 @@ fn check_install_method(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
             _ => None,
         },
         InstallMethod::Distro => match &os.own_cuda {
-            Some(own) if *own == toolkit.version => None,
-            Some(own) => Some(finding(
+            Some(distro_cuda) if *distro_cuda == toolkit.version => None,
+            Some(distro_cuda) => Some(finding(
                 true,
-                format!("{os}'s own toolkit is CUDA {own}, not {}", toolkit.version),
+                format!(
+                    "{os}'s own toolkit is CUDA {distro_cuda}, not {}",
+                    toolkit.version
+                ),
             )),
             None => Some(finding(
                 false,
@@ -312,89 +316,6 @@ fn check_compat(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
         from => format!("`from: {from}` has no cuda-compat"),
     };
     Some(Finding::error(Cause::CudaUnavailable, message).with_span(recipe.span_of("cuda.compat")))
-}
-
-fn check_glibc(recipe: &Recipe, toolkit: &Toolkit) -> Option<Finding> {
-    // A distribution patches the headers of its own toolkit, and a base image may have done so.
-    if matches!(toolkit.from, InstallMethod::Distro | InstallMethod::Base) {
-        return None;
-    }
-    check_nvcc_glibc(&toolkit.version, recipe.os, &recipe.os.glibc)
-}
-
-/// Checks that this CUDA's nvcc can compile against the headers of `glibc`.
-pub fn check_nvcc_glibc(
-    cuda: &CudaVersion,
-    os: &dyn fmt::Display,
-    glibc: &GlibcVersion,
-) -> Option<Finding> {
-    let limit = ToolkitRelease::of(cuda)?
-        .glibc_max
-        .as_ref()
-        .filter(|limit| glibc > limit)?;
-    let message = format!(
-        "nvcc {} compiles against glibc up to {limit}, but {os} has {glibc}",
-        cuda.series()
-    );
-    Some(Finding::error(Cause::GlibcTooNew, message))
-}
-
-/// Checks that this CUDA's nvcc accepts `gcc` as its host compiler.
-pub fn check_nvcc_gcc(cuda: &CudaVersion, gcc: &GccVersion) -> Option<Finding> {
-    let limit = Some(&ToolkitRelease::of(cuda)?.gcc_max).filter(|limit| gcc > limit)?;
-    let message = format!(
-        "nvcc {} accepts gcc up to {limit}, not {gcc}",
-        cuda.series()
-    );
-    Some(Finding::error(Cause::HostCompilerUnsupported, message))
-}
-
-/// Returns the recipe's gcc, or else the best one of the OS that nvcc accepts. Adds any problems to
-/// `findings`.
-fn choose_gcc(recipe: &Recipe, cuda: &CudaVersion, findings: &mut Vec<Finding>) -> GccVersion {
-    let os = recipe.os;
-    let release = ToolkitRelease::of(cuda);
-    let accepted = |gcc: &&GccVersion| release.is_none_or(|release| release.supports_gcc(gcc));
-    let automatic = Some(&os.gcc_default)
-        .filter(accepted)
-        .or_else(|| os.gcc_available.iter().filter(accepted).max());
-    let gcc = recipe.gcc.as_ref().or(automatic).unwrap_or(&os.gcc_default);
-    let if_known = if os.lists_complete {
-        Severity::Error
-    } else {
-        Severity::Warning
-    };
-    let available = || join_words(&os.gcc_available, "and");
-    if let Some(refusal) = recipe
-        .gcc
-        .as_ref()
-        .and_then(|gcc| check_nvcc_gcc(cuda, gcc))
-    {
-        findings.push(refusal.with_span(recipe.span_of("gcc")));
-        return gcc.clone();
-    }
-    let objection = match release {
-        Some(release) if recipe.gcc.is_none() && automatic.is_none() => Some((
-            if_known,
-            format!(
-                "nvcc {} accepts gcc up to {}, but {os} has {}",
-                cuda.series(),
-                release.gcc_max,
-                available()
-            ),
-        )),
-        _ if !os.gcc_available.contains(gcc) => {
-            Some((if_known, format!("{os} has gcc {}, not {gcc}", available())))
-        }
-        _ => None,
-    };
-    if let Some((severity, message)) = objection {
-        findings.push(
-            Finding::new(severity, Cause::HostCompilerUnsupported, message)
-                .with_span(recipe.span_of("gcc")),
-        );
-    }
-    gcc.clone()
 }
 
 /// Checks that the toolkit has `tool`, and that the tool supports the target GPUs.

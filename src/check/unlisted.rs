@@ -15,15 +15,15 @@ pub fn check_framework(
     framework: Framework,
 ) -> Option<Finding> {
     let spec = framework.spec();
-    let wanted = &recipe.frameworks[&framework];
-    if wanted.from_base && !spec.checked_in_base {
+    let requested = &recipe.frameworks[&framework];
+    if requested.from_base && !spec.checked_in_base {
         return None;
     }
     let finding = if spec.has_cuda_wheels() {
         let name = format!(
             "{framework}{} {}",
-            wanted.version,
-            wanted.variant.as_deref().unwrap_or_default()
+            requested.version,
+            requested.variant.as_deref().unwrap_or_default()
         );
         let message = format!(
             "{} is not in this cudabox's tables, so it is tried unchecked",
@@ -70,16 +70,17 @@ fn check_need(
 
 /// Checks that a requested release exists for the toolkit, and that the recipe has its cuDNN.
 fn check_releases(recipe: &Recipe, toolkit: &Toolkit, framework: Framework) -> Option<Finding> {
-    let wanted = &recipe.frameworks[&framework].version;
+    let requested = &recipe.frameworks[&framework].version;
     let cuda = toolkit.version.major();
     let releases = framework.spec().releases_for(cuda)?;
     let built = releases.versions();
-    // An open range says nothing of the framework's next major version, so only this one counts.
+    // A range with no upper bound is not known to hold for the framework's next major version, so
+    // only versions of its first major version are tried.
     let major = built.first()?.version().release()[0];
     let mut candidates =
         (0..100).flat_map(|minor| (0..5).map(move |patch| Version::new([major, minor, patch])));
-    if !candidates.any(|version| wanted.contains(&version) && built.contains(&version)) {
-        let message = format!("{framework}{wanted} is not for CUDA {cuda}, which takes {built}");
+    if !candidates.any(|version| requested.contains(&version) && built.contains(&version)) {
+        let message = format!("{framework}{requested} is not for CUDA {cuda}, which takes {built}");
         return Some(Finding::error(Cause::CudaLibraryMissing, message));
     }
     let needed = releases.cudnn?;
@@ -87,11 +88,11 @@ fn check_releases(recipe: &Recipe, toolkit: &Toolkit, framework: Framework) -> O
         let message = format!("{framework} needs cuDNN {needed}, and the recipe has none");
         return Some(Finding::error(Cause::CudnnMissing, message));
     };
-    let own = cudnn.version.version().map_or(9, |version| version.major());
-    if own == needed {
+    let recipe_major = cudnn.version.version().map_or(9, |version| version.major());
+    if recipe_major == needed {
         return None;
     }
-    let message = format!("{framework} for CUDA {cuda} needs cuDNN {needed}, not {own}");
+    let message = format!("{framework} for CUDA {cuda} needs cuDNN {needed}, not {recipe_major}");
     Some(Finding::error(Cause::CudnnVersionMismatch, message))
 }
 
@@ -103,8 +104,8 @@ pub fn resolve(
     framework: Framework,
     shared_major: u32,
 ) -> ResolvedFramework {
-    let wanted = &recipe.frameworks[&framework];
-    let variant = wanted.variant.as_deref();
+    let requested = &recipe.frameworks[&framework];
+    let variant = requested.variant.as_deref();
     let uses_toolkit = !framework.spec().has_cuda_wheels() || variant == Some("local");
     let variant_major = variant.and_then(|variant| {
         variant
@@ -125,7 +126,7 @@ pub fn resolve(
     ResolvedFramework {
         framework,
         build: None,
-        versions: wanted
+        versions: requested
             .version
             .iter()
             .cloned()
@@ -133,7 +134,7 @@ pub fn resolve(
             .collect(),
         cuda_major,
         torch_index: if framework == Framework::Torch {
-            wanted.variant.clone()
+            requested.variant.clone()
         } else {
             None
         },

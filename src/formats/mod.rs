@@ -1,4 +1,4 @@
-//! Readers and writers of package and archive formats. They work on bytes and local files only.
+//! Reads and writes package and archive formats, using only bytes and local files.
 
 mod compression;
 pub mod deb;

@@ -295,7 +295,11 @@ mod tests {
 
     #[test]
     fn a_component_is_found_under_its_series() {
-        let entry = serde_json::json!({"relative_path": "a/compat.tar.xz", "size": "1", "sha256": "0".repeat(64)});
+        let entry = serde_json::json!({
+            "relative_path": "a/compat.tar.xz",
+            "size": "1",
+            "sha256": "0".repeat(64),
+        });
         let manifest = serde_json::json!({"cuda_compat": {"linux-x86_64": {"cuda13.1": entry}}});
         let redist = Redist {
             product: "cuda",

@@ -50,26 +50,26 @@ impl SourceFile {
         }
     }
 
-    /// The names that directly follow `prefix`, as in `prefix::a` and `prefix::{a, b::c}`.
+    /// Returns the names that directly follow `prefix`, as in `prefix::a` and `prefix::{a, b::c}`.
     fn names_after(&self, prefix: &str) -> Vec<&str> {
         let pattern = Regex::new(&format!(r"\b{prefix}::(?:(\w+)|\{{([^;]*)\}};)")).unwrap();
         let lists = pattern
             .captures_iter(&self.code)
-            .filter_map(|found| found.get(1).or(found.get(2)));
+            .filter_map(|captures| captures.get(1).or(captures.get(2)));
         let paths = lists.flat_map(|list| list.as_str().split(','));
         paths
             .filter_map(|path| path.trim().split("::").next())
             .collect()
     }
 
-    /// The top-level modules that this file uses, but must not.
+    /// Returns the top-level modules that this file uses, but must not.
     fn forbidden_modules(&self) -> Vec<&str> {
-        let own = self.path[0].as_str();
+        let own_module = self.path[0].as_str();
         let position = MODULES
             .iter()
-            .position(|module| *module == own)
+            .position(|module| *module == own_module)
             .expect("the module is in MODULES");
-        let allowed = if own == "host" {
+        let allowed = if own_module == "host" {
             &USABLE_BY_HOST[..]
         } else {
             &MODULES[position..]
@@ -78,7 +78,7 @@ impl SourceFile {
         let mut used = self.names_after("crate");
         used.extend(self.names_after(&vec!["super"; depth].join("::")));
         used.retain(|module| {
-            MODULES.contains(module) && *module != own && !allowed.contains(module)
+            MODULES.contains(module) && *module != own_module && !allowed.contains(module)
         });
         used
     }
@@ -182,18 +182,18 @@ fn no_two_types_share_a_name() {
     let definition =
         Regex::new(r"(?m)^\s*(?:pub\S* )?(?:struct|enum|trait) (\w+)|^(?:pub\S* )?type (\w+)")
             .unwrap();
-    let mut places = BTreeMap::<_, Vec<_>>::new();
+    let mut files_by_type = BTreeMap::<_, Vec<_>>::new();
     for file in source_files() {
-        for found in definition.captures_iter(&file.code) {
-            let (_, [name]) = found.extract();
-            places
+        for captures in definition.captures_iter(&file.code) {
+            let (_, [name]) = captures.extract();
+            files_by_type
                 .entry(name.to_owned())
                 .or_default()
                 .push(file.path.join("/"));
         }
     }
-    places.retain(|_, files| files.len() > 1);
-    assert_eq!(places, BTreeMap::new());
+    files_by_type.retain(|_, files| files.len() > 1);
+    assert_eq!(files_by_type, BTreeMap::new());
 }
 
 /// `ok_or_log` and `log_error` are the ways to go on after an error.

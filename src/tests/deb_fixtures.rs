@@ -12,17 +12,6 @@ use crate::host::store::Store;
 use crate::host::{Context, Terminal};
 use crate::model::LogError;
 
-/// Reports that a test cannot run because it needs data that is not available.
-pub fn skip_unavailable(why: &str) {
-    skip::unavailable(why);
-}
-
-/// Returns true if `program` can be started, and otherwise reports the test as skipped.
-#[track_caller]
-pub fn has_program(program: &str) -> bool {
-    !skip::lacks_program(program)
-}
-
 /// Reads a third party's file that is not in this repository. If it is absent, the test is reported
 /// as skipped.
 pub fn read_third_party_file(name: &str) -> Option<Vec<u8>> {

@@ -9,8 +9,8 @@ use proptest::test_runner::TestRunner;
 use super::keyring::is_certificate_valid;
 use super::{Keyring, ReleaseFile, distro_fingerprints};
 use crate::model::facts::{Distro, DistroFamily};
-use crate::tests::deb_fixtures::{GpgSigner, has_program, read_third_party_file, skip_unavailable};
-use crate::tests::seeded;
+use crate::tests::deb_fixtures::{GpgSigner, read_third_party_file};
+use crate::tests::{seeded, skip};
 
 const TEXT: &str = "Origin: NVIDIA\n- a line that is escaped\nSHA256:";
 
@@ -24,17 +24,13 @@ fn rejection(key: &[u8], signed: &[u8], hours_from_now: i32) -> Option<String> {
 
 #[test]
 fn only_text_signed_by_a_trusted_key_is_returned() {
-    if !has_program("gpg") {
+    if skip::lacks_program("gpg") {
         return;
     }
-    let (signer, untrusted) = (
-        GpgSigner::new("sign", "never"),
-        GpgSigner::new("sign", "never"),
-    );
-    let (keys, signed) = (
-        Keyring::read(&signer.key()),
-        String::from_utf8(signer.sign(TEXT)).unwrap(),
-    );
+    let signer = GpgSigner::new("sign", "never");
+    let untrusted = GpgSigner::new("sign", "never");
+    let keys = Keyring::read(&signer.key());
+    let signed = String::from_utf8(signer.sign(TEXT)).unwrap();
     let verify = |signed: &str| keys.verify(signed.as_bytes(), Timestamp::now());
     assert_eq!(verify(&signed).unwrap(), TEXT);
     assert_eq!(verify(&signed.replace('\n', "\r\n")).unwrap(), TEXT);
@@ -82,7 +78,8 @@ fn only_text_signed_by_a_trusted_key_is_returned() {
 
     let key = signer.key();
     let damage = |(in_key, at, byte): (bool, Index, u8)| {
-        let (mut key, mut signed) = (key.clone(), signed.clone().into_bytes());
+        let mut key = key.clone();
+        let mut signed = signed.clone().into_bytes();
         *at.get_mut(if in_key { &mut key } else { &mut signed }) = byte;
         prop_assert!(
             Keyring::read(&key)
@@ -99,11 +96,12 @@ fn only_text_signed_by_a_trusted_key_is_returned() {
 
 #[test]
 fn weak_expired_and_revoked_signatures_are_rejected() {
-    if !has_program("gpg") {
+    if skip::lacks_program("gpg") {
         return;
     }
     let signer = GpgSigner::new("sign", "10d");
-    let (key, signed) = (signer.key(), signer.sign(TEXT));
+    let key = signer.key();
+    let signed = signer.sign(TEXT);
     let sign_with = |option, value| signer.gpg(&[option, value, "--clearsign"], TEXT.as_bytes());
     assert_eq!(
         rejection(&key, &sign_with("--digest-algo", "SHA1"), 0).unwrap(),
@@ -131,7 +129,7 @@ fn weak_expired_and_revoked_signatures_are_rejected() {
 
 #[test]
 fn a_subkey_is_accepted_until_it_expires() {
-    if !has_program("gpg") {
+    if skip::lacks_program("gpg") {
         return;
     }
     let signer = GpgSigner::new("cert", "never");
@@ -156,7 +154,7 @@ fn a_subkey_is_accepted_until_it_expires() {
 /// NVIDIA's key 3bf863cc has a SHA-1 self-signature.
 #[test]
 fn a_key_bound_with_sha_1_is_accepted() {
-    if !has_program("gpg") {
+    if skip::lacks_program("gpg") {
         return;
     }
     let signer = GpgSigner::with_options(&["--cert-digest-algo", "SHA1"], "sign", "never");
@@ -226,7 +224,7 @@ fn debians_real_keys_have_the_listed_fingerprints() {
     let bytes = std::fs::read("/usr/share/keyrings/debian-archive-trixie-stable.gpg")
         .and_then(|_| std::fs::read("/usr/share/keyrings/debian-archive-keyring.gpg"));
     let Ok(bytes) = bytes else {
-        return skip_unavailable("no debian-archive-keyring with Debian 13's keys is installed");
+        return skip::unavailable("no debian-archive-keyring with Debian 13's keys is installed");
     };
     let keys = Keyring::read(&bytes).retain_fingerprints(distro_fingerprints(DistroFamily::Debian));
     let then = "2026-01-01T00:00:00Z".parse().unwrap();

@@ -115,7 +115,9 @@ proptest! {
     }
 
     #[test]
-    fn whatever_parses_prints_as_the_same_relation(text in "(a|é|1|:any|:| |\\(|\\)|\\(>=|\\(<|=|,|\\|){0,8}") {
+    fn whatever_parses_prints_as_the_same_relation(
+        text in "(a|é|1|:any|:| |\\(|\\)|\\(>=|\\(<|=|,|\\|){0,8}",
+    ) {
         for relation in field(&text).unwrap_or_default().concat() {
             prop_assert_eq!(field(&relation.to_string()).unwrap(), [[relation]]);
         }

@@ -68,7 +68,8 @@ pub fn normalised(algorithm: u8, value: &[u8]) -> Option<Vec<u8>> {
         DSA | ECDSA | EDDSA_LEGACY => 2,
         _ => return None,
     };
-    let (mut reader, mut bytes) = (PacketReader(value), Vec::new());
+    let mut reader = PacketReader(value);
+    let mut bytes = Vec::new();
     for _ in 0..count {
         let digits = reader.integer()?;
         let bits = digits
@@ -87,10 +88,12 @@ pub fn verify(
     message: &[u8],
     value: &[u8],
 ) -> Result<(), SignatureFailure> {
-    let (mut material, mut value) = (PacketReader(&key.material), PacketReader(value));
+    let mut material = PacketReader(&key.material);
+    let mut value = PacketReader(value);
     match key.algorithm {
         RSA | RSA_SIGN_ONLY => {
-            let (n, e) = (integer(&mut material)?, integer(&mut material)?);
+            let n = integer(&mut material)?;
+            let e = integer(&mut material)?;
             verify_rsa(
                 RsaPublicKeyComponents { n, e },
                 hash,
@@ -104,11 +107,9 @@ pub fn verify(
                     .length_prefixed(1)
                     .ok_or(SignatureFailure::Invalid)?,
             );
-            let (point, r, s) = (
-                integer(&mut material)?,
-                integer(&mut value)?,
-                integer(&mut value)?,
-            );
+            let point = integer(&mut material)?;
+            let r = integer(&mut value)?;
+            let s = integer(&mut value)?;
             match (key.algorithm, curve.as_str(), point) {
                 (ECDSA, ..) => verify_ecdsa(&curve, point, hash, message, [r, s]),
                 (_, "Ed25519", [0x40, point @ ..]) => verify_ed25519(
@@ -167,8 +168,11 @@ fn verify_ecdsa(
     // aws-lc expects a DER sequence of the two integers. The longest, on P-521, has 66 bytes.
     let mut integers = Vec::new();
     for digits in value {
+        if digits.len() > 66 {
+            return Err(SignatureFailure::Invalid);
+        }
+        // DER integers are signed, so one whose top bit is set needs a leading zero.
         let sign: &[u8] = match digits {
-            _ if digits.len() > 66 => return Err(SignatureFailure::Invalid),
             [0x80..=0xff, ..] => &[0],
             _ => &[],
         };
@@ -221,12 +225,10 @@ fn integer<'a>(reader: &mut PacketReader<'a>) -> Result<&'a [u8], SignatureFailu
 
 /// Pads an integer to `length` bytes, restoring the leading zeros that OpenPGP omits.
 fn pad_to_length(digits: &[u8], length: usize) -> Result<Vec<u8>, SignatureFailure> {
-    let mut bytes = vec![
-        0;
-        length
-            .checked_sub(digits.len())
-            .ok_or(SignatureFailure::Invalid)?
-    ];
+    let padding = length
+        .checked_sub(digits.len())
+        .ok_or(SignatureFailure::Invalid)?;
+    let mut bytes = vec![0; padding];
     bytes.extend(digits);
     Ok(bytes)
 }

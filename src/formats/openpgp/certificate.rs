@@ -42,10 +42,8 @@ impl Certificate {
         let Ok(text) = str::from_utf8(file) else {
             return Self::read_packets(file);
         };
-        let (begin, end) = (
-            armour::begin_line(armour::PUBLIC_KEY),
-            armour::end_line(armour::PUBLIC_KEY),
-        );
+        let begin = armour::begin_line(armour::PUBLIC_KEY);
+        let end = armour::end_line(armour::PUBLIC_KEY);
         let blocks = text
             .split_inclusive(&end)
             .filter_map(|block| block.get(block.rfind(&begin)?..));

@@ -21,7 +21,9 @@ pub struct PgpPublicKey {
 impl PgpPublicKey {
     pub(super) fn parse(body: &[u8]) -> Option<Self> {
         let mut reader = PacketReader(body);
-        let (version, created, algorithm) = (reader.byte()?, reader.number(4)?, reader.byte()?);
+        let version = reader.byte()?;
+        let created = reader.number(4)?;
+        let algorithm = reader.byte()?;
         let (material, hashed_form, hash) = match version {
             4 => {
                 let length = u16::try_from(body.len()).ok()?.to_be_bytes();

@@ -66,8 +66,9 @@ impl Signature {
             6 => 4,
             _ => return None,
         };
-        (signature.kind, signature.algorithm, signature.hash) =
-            (reader.byte()?, reader.byte()?, reader.byte()?);
+        signature.kind = reader.byte()?;
+        signature.algorithm = reader.byte()?;
+        signature.hash = reader.byte()?;
         signature.read_subpackets(reader.length_prefixed(width)?, true)?;
         let hashed = body.get(..body.len() - reader.0.len())?;
         let length = u32::try_from(hashed.len()).ok()?.to_be_bytes();

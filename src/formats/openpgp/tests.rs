@@ -15,8 +15,8 @@ use super::packet::{Packet, PacketReader};
 use super::signature::{BINARY, DIRECT_KEY, TEXT};
 use super::{Certificate, Cleartext, PgpPublicKey, SignatureFailure, algorithm, armour};
 use crate::formats::deb::Keyring;
-use crate::tests::deb_fixtures::{GpgSigner, has_program};
-use crate::tests::seeded;
+use crate::tests::deb_fixtures::GpgSigner;
+use crate::tests::{seeded, skip};
 
 /// This key and the message below are the samples in RFC 9580, appendices A.3 and A.6.
 const V6_KEY: &str = include_str!("rfc9580-key.asc");
@@ -73,7 +73,7 @@ fn gpgv_accepts(key: &[u8], signed: &[u8]) -> bool {
 
 #[test]
 fn each_supported_algorithm_agrees_with_gpg() {
-    if !has_program("gpg") || !has_program("gpgv") {
+    if skip::lacks_program("gpg") || skip::lacks_program("gpgv") {
         return;
     }
     let gpg = GpgSigner::new("sign", "never");
@@ -116,7 +116,7 @@ fn each_supported_algorithm_agrees_with_gpg() {
 
 #[test]
 fn an_unsupported_algorithm_is_named() {
-    if !has_program("gpg") {
+    if skip::lacks_program("gpg") {
         return;
     }
     let gpg = GpgSigner::new("sign", "never");
@@ -138,7 +138,7 @@ fn an_unsupported_algorithm_is_named() {
 
 #[test]
 fn a_signing_subkey_needs_its_binding_and_its_back_signature() {
-    if !has_program("gpg") {
+    if skip::lacks_program("gpg") {
         return;
     }
     let gpg = GpgSigner::new("cert", "never");
@@ -152,7 +152,8 @@ fn a_signing_subkey_needs_its_binding_and_its_back_signature() {
         ],
         b"",
     );
-    let (key, signed) = (gpg.key(), gpg.sign(RELEASE));
+    let key = gpg.key();
+    let signed = gpg.sign(RELEASE);
     assert_eq!(verify(&key, &signed).as_deref(), Ok(RELEASE));
 
     let certificate = Certificate::read_all(&key).remove(0);
@@ -280,7 +281,8 @@ fn a_packet_is_written_as_it_was_read() {
         (&[0xcd, 223, 255], 8383),
         (&[0xcd, 255, 0, 0, 0x20, 0xc0], 8384),
     ] {
-        let (bytes, mut written) = ([header, &vec![1; length]].concat(), Vec::new());
+        let bytes = [header, &vec![1; length]].concat();
+        let mut written = Vec::new();
         Packet::read(&mut PacketReader(&bytes))
             .unwrap()
             .write(&mut written);
@@ -302,7 +304,7 @@ fn damage_never_panics_and_never_verifies_another_text() {
         armour::decode(V6_KEY, armour::PUBLIC_KEY).unwrap(),
         V6_MESSAGE.as_bytes().to_vec(),
     )];
-    if has_program("gpg") {
+    if !skip::lacks_program("gpg") {
         let gpg = GpgSigner::new("sign", "never");
         samples.extend(
             ["rsa2048", "ed25519", "nistp256"].map(|name| signed_by_new_key(&gpg, name, "SHA256")),

@@ -11,7 +11,7 @@ use tar::{EntryType, Header};
 pub use reading::{for_each_entry, for_each_layer_entry};
 
 const BLOCK: u64 = 512;
-/// The name prefix of a whiteout, which is a file that removes its namesake from the layers below.
+/// The name prefix of a whiteout, which is a file that marks a lower layer's path as deleted.
 pub const WHITEOUT: &[u8] = b".wh.";
 
 /// A path relative to the root, with no slash at either end. It is bytes, as on Linux, whatever

@@ -83,10 +83,10 @@ fn next_header(archive: &mut dyn Read) -> io::Result<Option<Header>> {
     if block.len() as u64 != BLOCK {
         return Err(truncated());
     }
-    let found = Header::from_byte_slice(&block);
-    let mut recomputed = found.clone();
+    let stored = Header::from_byte_slice(&block);
+    let mut recomputed = stored.clone();
     recomputed.set_cksum();
-    if recomputed.cksum()? != found.cksum()? {
+    if recomputed.cksum()? != stored.cksum()? {
         return Err(io::Error::other("a header of its archive is damaged"));
     }
     Ok(Some(recomputed))
@@ -209,19 +209,23 @@ mod tests {
         #[test]
         fn what_is_written_is_read_back_and_no_damage_panics(
             path in "[a-z\n ]{1,150}",
-            attributes in btree_map("SCHILY\\.xattr\\.user\\.[a-c]{1,3}", vec(8..12_u8, 0..9), 0..3),
+            attributes in btree_map(
+                "SCHILY\\.xattr\\.user\\.[a-c]{1,3}", vec(8..12_u8, 0..9), 0..3,
+            ),
             bytes in vec(any::<u8>(), 0..600),
             (at, byte) in any::<(prop::sample::Index, u8)>(),
         ) {
             let mut tar = Vec::new();
-            let written = TarEntry { attributes, ..TarEntry::file(path, bytes.len() as u64, false) };
+            let file = TarEntry::file(path, bytes.len() as u64, false);
+            let written = TarEntry { attributes, ..file };
             for _ in 0..2 {
                 written.write(&mut tar, &bytes[..]).unwrap();
             }
             write_end(&mut tar).unwrap();
             let mut read = Vec::new();
             for_each_entry(&mut &tar[..], |entry, _| {
-                read.push((entry.path, entry.attributes, tar[entry.offset as usize..][..bytes.len()].to_vec()));
+                let data = tar[entry.offset as usize..][..bytes.len()].to_vec();
+                read.push((entry.path, entry.attributes, data));
                 Ok(())
             })
             .unwrap();

@@ -30,9 +30,10 @@ fn assert_matches_index(catalog: &Catalog, index: &str) {
         expected
     );
     assert!(
-        catalog
-            .essentials()
-            .eq(expected.iter().filter(|it| it.essential).map(|it| &it.name))
+        catalog.essentials().eq(expected
+            .iter()
+            .filter(|package| package.essential)
+            .map(|package| &package.name))
     );
     for package in &expected {
         assert!(package.provides.iter().all(|provided| {

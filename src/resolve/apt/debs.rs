@@ -23,7 +23,7 @@ impl Locker<'_> {
         let index = &sources.index;
         let previous = self.previous.iter().flat_map(|lock| &lock.debs);
         let mut problem = AptProblem {
-            wanted: Vec::new(),
+            requested: Vec::new(),
             pinned: toolkit_pins(index, stack),
             preferred: previous
                 .map(|deb| (deb.name.to_string(), deb.version.clone()))
@@ -34,19 +34,19 @@ impl Locker<'_> {
         if recipe.base == Base::Bootstrap {
             layers.push(LayerRequirements {
                 layer: BASE_LAYER,
-                wanted: bootstrap_packages(recipe, index),
+                requested: bootstrap_packages(recipe, index),
             });
         }
         for spec in specs {
-            let wanted = layer_requirements(recipe, sources, spec, &mut problem)?;
+            let requested = layer_requirements(recipe, sources, spec, &mut problem)?;
             layers.push(LayerRequirements {
                 layer: &spec.name,
-                wanted,
+                requested,
             });
         }
-        problem.wanted = layers
+        problem.requested = layers
             .iter()
-            .flat_map(|layer| layer.wanted.clone())
+            .flat_map(|layer| layer.requested.clone())
             .collect();
 
         let solution = solve(index, &problem).map_err(|explanation| {
@@ -82,7 +82,7 @@ fn bootstrap_packages(recipe: &Recipe, index: &PackageIndex) -> Vec<Relation> {
     // Without mawk the solver would choose a larger awk.
     let mut names: Vec<_> = index.essentials().chain(["apt", "mawk"]).collect();
     if recipe.os.codename == "bookworm" {
-        // The alternative is a script that merges /usr and needs all of Perl.
+        // Otherwise the solver would choose usrmerge, which needs all of Perl.
         names.push("usr-is-merged");
     }
     names.into_iter().map(Relation::any).collect()
@@ -96,7 +96,7 @@ fn layer_requirements(
     problem: &mut AptProblem,
 ) -> Result<Vec<Relation>> {
     let index = &sources.index;
-    let mut wanted = Vec::new();
+    let mut requested = Vec::new();
     for package in &spec.apt {
         let relation = match &package.version {
             Some(version) => {
@@ -113,7 +113,7 @@ fn layer_requirements(
         if !is_available {
             return Err(package_not_found(recipe, index, spec, package));
         }
-        wanted.push(relation);
+        requested.push(relation);
     }
 
     if let Some(library) = &spec.library {
@@ -128,9 +128,9 @@ fn layer_requirements(
                 problem.pinned.insert(name.to_owned(), version.clone());
             }
         }
-        wanted.extend(relations);
+        requested.extend(relations);
     }
-    Ok(wanted)
+    Ok(requested)
 }
 
 fn package_not_found(
@@ -159,12 +159,12 @@ fn package_not_found(
         format!(", which {} needs", spec.title)
     };
     let message = format!("no repository for {} has {package}{purpose}", recipe.os);
-    let place = position.and_then(|position| {
+    let span = position.and_then(|position| {
         recipe
             .span_of(&format!("apt.{position}"))
             .or(recipe.span_of("apt"))
     });
-    Error::refused(Cause::PackageNotFound, message, fix).with_span(place)
+    Error::refused(Cause::PackageNotFound, message, fix).with_span(span)
 }
 
 /// Chooses the version of cuDNN, NCCL or TensorRT, and returns it with the packages to install.

@@ -11,7 +11,7 @@ use crate::plan::lock::Deb;
 /// The packages that one layer asks for directly.
 pub struct LayerRequirements<'a> {
     pub layer: &'a str,
-    pub wanted: Vec<Relation>,
+    pub requested: Vec<Relation>,
 }
 
 /// Returns the lock entries for the packages of `solution` that the base lacks, sorted by name.
@@ -27,8 +27,10 @@ pub fn assign_to_layers(
         .filter(|package| package.origin == Origin::Base);
     let mut installed: HashSet<&str> = in_base.map(|package| package.name.as_str()).collect();
     let mut debs = Vec::new();
-    for LayerRequirements { layer, wanted } in layers {
-        for package in install_with_dependencies(&sources.index, solution, wanted, &mut installed) {
+    for LayerRequirements { layer, requested } in layers {
+        for package in
+            install_with_dependencies(&sources.index, solution, requested, &mut installed)
+        {
             debs.extend(lock_entry(sources, package, layer)?);
         }
     }
@@ -49,15 +51,15 @@ fn add_indirect_requirements(
             .filter(|package| package.origin != Origin::Base)
     };
     let exactly = |package: &DebPackage| Relation::exactly(&package.name, &package.version);
-    let last_with_debs = layers.iter().rposition(|layer| !layer.wanted.is_empty());
+    let last_with_debs = layers.iter().rposition(|layer| !layer.requested.is_empty());
 
-    for (position, LayerRequirements { layer, wanted }) in layers.iter_mut().enumerate() {
+    for (position, LayerRequirements { layer, requested }) in layers.iter_mut().enumerate() {
         // The base's packages constrain each other's versions, so all upgrades come first,
         // together.
         if *layer == SYSTEM_LAYER {
             let upgrades =
                 new_packages().filter(|package| sources.index.installed(&package.name).is_some());
-            wanted.extend(upgrades.map(exactly));
+            requested.extend(upgrades.map(exactly));
         }
         // An installer is unpacked only in its own layer.
         if let Some(contents) = sources.installers.get(*layer) {
@@ -65,11 +67,11 @@ fn add_indirect_requirements(
                 package.origin == Origin::Installer
                     && contents.iter().any(|other| other.file == package.file)
             };
-            wanted.extend(new_packages().filter(is_in_installer).map(exactly));
+            requested.extend(new_packages().filter(is_in_installer).map(exactly));
         }
         // The last layer takes whatever is left.
         if Some(position) == last_with_debs {
-            wanted.extend(new_packages().map(exactly));
+            requested.extend(new_packages().map(exactly));
         }
     }
 }
@@ -78,11 +80,11 @@ fn add_indirect_requirements(
 fn install_with_dependencies<'a>(
     index: &PackageIndex,
     solution: &AptSolution<'a>,
-    wanted: Vec<Relation>,
+    requested: Vec<Relation>,
     installed: &mut HashSet<&'a str>,
 ) -> Vec<&'a DebPackage> {
     let mut added = Vec::new();
-    let mut pending: Vec<_> = wanted
+    let mut pending: Vec<_> = requested
         .into_iter()
         .rev()
         .map(|relation| (vec![relation], true))

@@ -164,7 +164,7 @@ mod tests {
 
     fn mirror_urls(text: &str) -> Option<(String, Option<String>)> {
         debian_mirror_in(&[text.to_owned()])
-            .map(|(main, security)| (main.to_string(), security.map(|it| it.to_string())))
+            .map(|(main, security)| (main.to_string(), security.map(|url| url.to_string())))
     }
 
     #[test]

@@ -5,6 +5,7 @@ mod catalog;
 mod catalog_tests;
 mod debs;
 mod index;
+mod keys;
 mod layering;
 mod mirrors;
 #[cfg(test)]
@@ -20,7 +21,8 @@ mod sources;
 
 pub use catalog::Catalog;
 pub use index::PackageIndex;
+pub use keys::nvidia_key;
 pub use mirrors::{DEBIAN_SOURCE_FILES, Mirrors, snapshot_urls};
-pub use repository::{Repositories, nvidia_key};
+pub use repository::Repositories;
 pub use solver::{AptProblem, AptSolution, solve};
 pub use sources::DebSources;

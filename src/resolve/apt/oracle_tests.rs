@@ -77,7 +77,7 @@ impl SimulatedApt {
     }
 }
 
-/// Returns an index's stanzas by `NAME VERSION`, which is how a [`Package`] is displayed.
+/// Returns an index's stanzas by `NAME VERSION`, which is how a [`DebPackage`] is displayed.
 fn stanzas(text: &str) -> HashMap<String, &str> {
     let field = |stanza: &str, name| {
         stanza
@@ -105,7 +105,7 @@ fn as_status<'a>(stanzas: impl Iterator<Item = &'a str>) -> String {
 
 fn problem_for(names: &[String]) -> AptProblem {
     AptProblem {
-        wanted: names.iter().map(|name| Relation::any(name)).collect(),
+        requested: names.iter().map(|name| Relation::any(name)).collect(),
         ..AptProblem::default()
     }
 }
@@ -310,7 +310,7 @@ async fn apt_agrees_on_debians_index() {
     let mut index = PackageIndex::default();
     let (released, fixes): (Vec<_>, Vec<_>) = available
         .into_iter()
-        .partition(|it| it.origin == Origin::Debian);
+        .partition(|catalog| catalog.origin == Origin::Debian);
     index.add_catalogs(released);
     let essential = index.essentials().chain(["apt"]).map(String::from);
     let base = solve(&index, &problem_for(&essential.collect::<Vec<_>>())).unwrap();
@@ -318,7 +318,7 @@ async fn apt_agrees_on_debians_index() {
     let placeholder = PLACEHOLDER_CONTROL.join("\n");
     let status = as_status(
         base.values()
-            .map(|it| by_version[&it.to_string()])
+            .map(|package| by_version[&package.to_string()])
             .chain([placeholder.as_str()]),
     );
     SimulatedApt::new("", &status)
@@ -339,7 +339,7 @@ async fn apt_agrees_on_debians_index() {
     );
 
     // Packages from the whole archive seldom conflict, so these are picked from likely ones.
-    let has_rivals = |name: &&str| {
+    let is_likely_to_conflict = |name: &&str| {
         let package = &index.versions(name)[0];
         let excludes = |provided: &Relation| {
             package
@@ -354,7 +354,7 @@ async fn apt_agrees_on_debians_index() {
                 .any(|provided| excludes(provided) && index.names_for(provided).count() > 2)
     };
     let sets = random_sets(
-        &Vec::from_iter(names.iter().copied().filter(has_rivals)),
+        &Vec::from_iter(names.iter().copied().filter(is_likely_to_conflict)),
         40,
     );
     let halved: Vec<_> = sets

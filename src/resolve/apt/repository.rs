@@ -3,27 +3,19 @@
 //! A trusted key signs the `Release` file, which has the hash of each index, which has the hash of
 //! each deb.
 
-use std::fs;
-use std::io::{self, Read};
-
 use futures::future::try_join_all;
 use jiff::Timestamp;
 use tracing::debug;
 
 use super::{Catalog, Mirrors};
-use crate::files;
-use crate::formats::deb::{
-    Keyring, Origin, ReleaseFile, distro_fingerprints, read_member, unverified_text,
-};
+use crate::formats::deb::{Keyring, Origin, ReleaseFile};
 use crate::formats::decompress;
 use crate::host::Context;
 use crate::host::store::{Download, run_blocking};
-use crate::model::facts::{Arch, Distro, DistroFamily};
-use crate::model::{Cause, Error, Finding, LogError, RedactedUrl, Result};
+use crate::model::facts::{Arch, Distro};
+use crate::model::{Cause, Error, Finding, RedactedUrl, Result};
 use crate::plan::public_sources::{components, suites};
 use crate::recipe::AptSource;
-
-const MAX_KEYRING_BYTES: u64 = 16 << 20;
 
 /// Reads the apt repositories for one OS release and architecture.
 pub struct Repositories<'a> {
@@ -90,7 +82,7 @@ impl Repositories<'_> {
         }
     }
 
-    /// Reads NVIDIA's repository. `key` is the one that [`nvidia_key`] returned.
+    /// Reads NVIDIA's repository. `key` is the one that [`super::nvidia_key`] returned.
     pub async fn nvidia(&self, key: Option<&str>) -> Result<Catalog> {
         let folder = self.mirrors.root(Origin::Nvidia);
         let mut keys = self.user_keys()?;
@@ -187,7 +179,7 @@ impl Repositories<'_> {
             .as_ref()
             .filter(|codename| !codename.starts_with(&self.os.codename))
         {
-            return Err(untrusted(
+            return Err(untrusted_index_error(
                 folder,
                 format!("it is for {codename}, not {}", self.os.codename),
             ));
@@ -215,7 +207,7 @@ impl Repositories<'_> {
         let release = keys
             .verify(signed, now)
             .and_then(|text| ReleaseFile::parse(&text))
-            .map_err(|why| untrusted(folder, why))?;
+            .map_err(|why| untrusted_index_error(folder, why))?;
         let may_be_expired = self.mirrors.is_snapshot || self.context.http.is_offline();
         match release.valid_until {
             Some(end) if end < now && !may_be_expired => {
@@ -232,7 +224,7 @@ impl Repositories<'_> {
 
     /// Reads the `Packages` file in the subfolder `index`, from the cache if possible. The result
     /// is empty if `release` does not list that file.
-    async fn read_index(
+    pub(super) async fn read_index(
         &self,
         origin: Origin,
         folder: &RedactedUrl,
@@ -246,7 +238,11 @@ impl Repositories<'_> {
         let cache_path = Catalog::path(&self.context.settings.cache, &blob.sha256, arch);
         let path = cache_path.clone();
         let cached = run_blocking(move || Catalog::open(&path, origin, arch)).await;
-        debug!(key = %blob.sha256, hit = cached.is_some(), "looked for the catalog of {name} in the cache");
+        debug!(
+            key = %blob.sha256,
+            hit = cached.is_some(),
+            "looked for the catalog of {name} in the cache"
+        );
         if let Some(catalog) = cached {
             return Ok(catalog);
         }
@@ -278,127 +274,9 @@ impl Repositories<'_> {
             )
         })
     }
-
-    /// Returns the distro's signing keys, from its keyring package.
-    ///
-    /// That package is found through an unverified index, so only the keys with known fingerprints
-    /// are trusted.
-    async fn distro_keys(&self, folder: &RedactedUrl, signed: &[u8]) -> Result<Keyring> {
-        let (origin, name) = match self.os.family {
-            DistroFamily::Debian => (Origin::Debian, "debian-archive-keyring"),
-            DistroFamily::Ubuntu => (Origin::Ubuntu, "ubuntu-keyring"),
-        };
-        // The keys are cached because finding their package means reading the whole index again.
-        let cache_path = self
-            .context
-            .settings
-            .cache
-            .join(format!("keys-v1/{name}-{}", self.os.codename));
-        let trusted_keys = |bytes: &[u8]| {
-            Keyring::read(bytes).retain_fingerprints(distro_fingerprints(self.os.family))
-        };
-        let cached = if cache_path.exists() {
-            fs::read(&cache_path).ok_or_log("read the cached keys")
-        } else {
-            None
-        };
-        let keys = trusted_keys(&cached.unwrap_or_default());
-        let is_usable = keys.verify(signed, Timestamp::now()).is_ok();
-        debug!(hit = is_usable, "looked for {name} in the cache");
-        if is_usable {
-            return Ok(keys);
-        }
-
-        let release = unverified_text(signed)
-            .and_then(|text| ReleaseFile::parse(&text))
-            .map_err(|why| untrusted(folder, why))?;
-        let catalog = self
-            .read_index(
-                origin,
-                folder,
-                &release,
-                &format!("main/binary-{}/", self.arch),
-            )
-            .await?;
-        let Some((path, blob)) = catalog
-            .versions(name)
-            .next()
-            .and_then(|package| package.file)
-        else {
-            return Ok(Keyring::default());
-        };
-        let deb = self
-            .context
-            .store
-            .read(&Download::new(blob, self.mirrors.root(origin).join(&path)))
-            .await?;
-        let bytes = archive_keyring(&deb)
-            .map_err(|error| untrusted(folder, format!("its {name} is unreadable: {error}")))?;
-        files::write_atomically(&cache_path, &bytes)?;
-        Ok(trusted_keys(&bytes))
-    }
-
-    /// Returns the keys in the file that `CUDABOX_KEYRING` names.
-    fn user_keys(&self) -> Result<Keyring> {
-        let Some(path) = &self.context.settings.keyring else {
-            return Ok(Keyring::default());
-        };
-        let invalid = |why: String| {
-            Error::input(
-                format!("CUDABOX_KEYRING ({}) {why}", path.display()),
-                "point it at the output of `gpg --export`",
-            )
-        };
-        let keys = Keyring::read(
-            &fs::read(path).map_err(|error| invalid(format!("cannot be read: {error}")))?,
-        );
-        if keys.is_empty() {
-            Err(invalid("holds no OpenPGP key".into()))
-        } else {
-            Ok(keys)
-        }
-    }
 }
 
-/// Downloads NVIDIA's signing key for `os`, and returns it in ASCII armour.
-///
-/// Returns `None` if the mirror lacks that key, as one that signs with its own key may.
-pub async fn nvidia_key(
-    context: &Context,
-    mirrors: &Mirrors,
-    os: &Distro,
-) -> Result<Option<String>> {
-    match context
-        .store
-        .fetch_latest(&mirrors.root(Origin::Nvidia).join(&os.key_file))
-        .await
-    {
-        Err(error) if error.has_cause(Cause::NotOnMirror) => Ok(None),
-        bytes => Ok(Keyring::read(&bytes?)
-            .retain_fingerprints(&[&os.key_fingerprint])
-            .armoured()),
-    }
-}
-
-/// Extracts the `*-archive-keyring` files from a keyring package.
-fn archive_keyring(deb: &[u8]) -> io::Result<Vec<u8>> {
-    read_member(deb, "data.tar", |archive| {
-        let mut bytes = Vec::new();
-        for entry in tar::Archive::new(archive).entries()? {
-            let entry = entry?;
-            if entry
-                .path()?
-                .file_stem()
-                .is_some_and(|stem| stem.to_string_lossy().ends_with("-archive-keyring"))
-            {
-                entry.take(MAX_KEYRING_BYTES).read_to_end(&mut bytes)?;
-            }
-        }
-        Ok(bytes)
-    })
-}
-
-fn untrusted(folder: &RedactedUrl, why: String) -> Error {
+pub(super) fn untrusted_index_error(folder: &RedactedUrl, why: String) -> Error {
     let fix = "check the mirror's address; if it signs with its own key, put that key in a file \
         and set CUDABOX_KEYRING";
     Error::external(

@@ -22,7 +22,7 @@ use crate::model::{DebVersion, is_driver};
 /// The packages to install, and the limits on their versions.
 #[derive(Default)]
 pub struct AptProblem {
-    pub wanted: Vec<Relation>,
+    pub requested: Vec<Relation>,
     /// The version that each of these packages must have if it is installed at all.
     pub pinned: BTreeMap<String, DebVersion>,
     /// The versions of a previous solution, which are kept wherever possible.
@@ -35,9 +35,9 @@ pub type AptSolution<'a> = BTreeMap<&'a str, &'a DebPackage>;
 /// Solves `problem`. The error is the solver's explanation of the conflict.
 pub fn solve<'a>(index: &'a PackageIndex, problem: &AptProblem) -> Result<AptSolution<'a>, String> {
     let requested_names = problem
-        .wanted
+        .requested
         .iter()
-        .map(|wanted| wanted.name.as_str())
+        .map(|requested| requested.name.as_str())
         .collect();
     let provider = AptProvider {
         index,
@@ -54,13 +54,13 @@ pub fn solve<'a>(index: &'a PackageIndex, problem: &AptProblem) -> Result<AptSol
                 .into()
         })
         .collect();
-    for wanted in &problem.wanted {
+    for requested in &problem.requested {
         // A real package that is asked for by name is not replaced by one that provides the name.
-        requirements.push(match index.versions(&wanted.name) {
-            [] => provider.requirement(std::slice::from_ref(wanted)),
+        requirements.push(match index.versions(&requested.name) {
+            [] => provider.requirement(std::slice::from_ref(requested)),
             _ => provider
-                .version_set(&wanted.name, &bound_text(wanted), |package| {
-                    package.satisfies(wanted)
+                .version_set(&requested.name, &bound_text(requested), |package| {
+                    package.satisfies(requested)
                 })
                 .into(),
         });
@@ -91,11 +91,11 @@ impl VersionSet for VersionSubset {
 }
 
 /// Presents an index and a problem to resolvo.
-struct AptProvider<'a, 'package> {
+struct AptProvider<'a, 'p> {
     index: &'a PackageIndex,
-    problem: &'package AptProblem,
+    problem: &'p AptProblem,
     /// The names in `problem.wanted`.
-    requested_names: HashSet<&'package str>,
+    requested_names: HashSet<&'p str>,
     pool: Pool<VersionSubset>,
     solvables: RefCell<HashMap<NameId, Vec<SolvableId>>>,
 }

@@ -44,9 +44,9 @@ fn index(lines: &[impl AsRef<str>]) -> PackageIndex {
     index
 }
 
-fn want(relations: &str) -> AptProblem {
+fn request(relations: &str) -> AptProblem {
     AptProblem {
-        wanted: Relation::parse_field(relations, Arch::Amd64)
+        requested: Relation::parse_field(relations, Arch::Amd64)
             .unwrap()
             .concat(),
         ..AptProblem::default()
@@ -81,7 +81,7 @@ fn depends_and_pre_depends_are_followed_through_cycles_but_recommends_are_not() 
         "c 1",
         "d 1",
     ];
-    assert_solution(&lines, want("a"), "a 1, b 1, c 1");
+    assert_solution(&lines, request("a"), "a 1, b 1, c 1");
 }
 
 #[test]
@@ -92,11 +92,11 @@ fn the_first_alternative_that_works_is_taken_unless_another_is_there() {
         "y 1",
         "z 1",
     ];
-    assert_solution(&lines, want("a"), "a 1, z 1");
-    assert_solution(&lines, want("a, y"), "a 1, y 1");
+    assert_solution(&lines, request("a"), "a 1, z 1");
+    assert_solution(&lines, request("a, y"), "a 1, y 1");
     assert_solution(
         &["a 1; Depends: z | y", "y 1 base", "z 1"],
-        want("a"),
+        request("a"),
         "a 1, y 1",
     );
 }
@@ -109,20 +109,20 @@ fn a_provided_name_meets_a_bound_only_with_a_version() {
         "old 9; Provides: v (= 1)",
         "right 1; Provides: v (= 2)",
     ];
-    assert_solution(&lines, want("a"), "a 1, right 1");
-    assert_solution(&lines, want("v (= 1)"), "old 9");
+    assert_solution(&lines, request("a"), "a 1, right 1");
+    assert_solution(&lines, request("v (= 1)"), "old 9");
 }
 
 #[test]
 fn a_real_package_comes_before_its_providers() {
     assert_solution(
         &["a 1; Depends: real", "other 1; Provides: real", "real 1"],
-        want("a"),
+        request("a"),
         "a 1, real 1",
     );
     assert_solution(
         &["other 1 base; Provides: real", "real 1"],
-        want("real"),
+        request("real"),
         "other 1, real 1",
     );
 }
@@ -131,21 +131,25 @@ fn a_real_package_comes_before_its_providers() {
 fn conflicts_and_breaks_rule_versions_out() {
     assert_solution(
         &["a 1; Breaks: b (>= 2)", "b 1", "b 2"],
-        want("b, a"),
+        request("b, a"),
         "a 1, b 1",
     );
-    assert_solution(&["a 1; Conflicts: b:i386", "b 1"], want("a, b"), "a 1, b 1");
+    assert_solution(
+        &["a 1; Conflicts: b:i386", "b 1"],
+        request("a, b"),
+        "a 1, b 1",
+    );
     assert_solution(
         &["a 1; Conflicts: v (<< 2)", "b 1; Provides: v"],
-        want("a, b"),
+        request("a, b"),
         "a 1, b 1",
     );
-    let rivals = [
+    let exclusive = [
         "x 1; Provides: cudnn; Conflicts: cudnn",
         "y 1; Provides: cudnn; Conflicts: cudnn",
     ];
-    assert_solution(&rivals, want("x"), "x 1");
-    assert!(solve_to_text(&rivals, want("x, y")).is_err());
+    assert_solution(&exclusive, request("x"), "x 1");
+    assert!(solve_to_text(&exclusive, request("x, y")).is_err());
 }
 
 #[test]
@@ -157,11 +161,11 @@ fn the_newest_version_that_fits_is_taken_and_nvidias_before_the_distros() {
         "lib 9",
         "lib 11",
     ];
-    assert_solution(&lines, want("dev"), "dev 10, lib 10");
-    assert_solution(&lines, want("dev, lib (<< 10)"), "dev 9, lib 9");
+    assert_solution(&lines, request("dev"), "dev 10, lib 10");
+    assert_solution(&lines, request("dev, lib (<< 10)"), "dev 9, lib 9");
     assert_solution(
         &["nccl 3", "nccl 1 nvidia", "nccl 2 nvidia"],
-        want("nccl"),
+        request("nccl"),
         "nccl 2",
     );
 }
@@ -178,17 +182,17 @@ fn base_packages_are_upgraded_only_when_needed_and_never_removed_or_downgraded()
         "new 1; Depends: libc (>= 3)",
         "rival 1; Conflicts: bin",
     ];
-    assert_solution(&lines, want("easy, libc"), "bin 2, easy 1, libc 2");
-    assert_solution(&lines, want("new"), "bin 3, libc 3, new 1");
-    assert!(solve_to_text(&lines, want("rival")).is_err());
+    assert_solution(&lines, request("easy, libc"), "bin 2, easy 1, libc 2");
+    assert_solution(&lines, request("new"), "bin 3, libc 3, new 1");
+    assert!(solve_to_text(&lines, request("rival")).is_err());
     assert!(
-        solve_to_text(&lines, want("libc (= 1)"))
+        solve_to_text(&lines, request("libc (= 1)"))
             .unwrap_err()
             .contains("the base image has")
     );
     let same = index(&["a 1", "a 1 base"]);
     assert_eq!(
-        solve(&same, &want("a (= 1)")).unwrap()["a"].origin,
+        solve(&same, &request("a (= 1)")).unwrap()["a"].origin,
         Origin::Base
     );
 }
@@ -204,7 +208,7 @@ fn a_pin_fixes_a_version_without_asking_for_the_package() {
     ];
     let pinned = |pins| AptProblem {
         pinned: versions(pins),
-        ..want("meta")
+        ..request("meta")
     };
     assert_solution(&lines, pinned("part 2, unused 1"), "meta 1, part 2");
     assert!(
@@ -226,9 +230,9 @@ fn an_earlier_solution_moves_only_where_it_must() {
         "y 1",
         "y 2",
     ];
-    let again = |wanted| AptProblem {
+    let again = |requested| AptProblem {
         preferred: versions("a 1, dropped 1, lib 1, y 1"),
-        ..want(wanted)
+        ..request(requested)
     };
     assert_solution(&lines, again("a"), "a 1, lib 1, y 1");
     assert_solution(&lines, again("a, b"), "a 1, b 1, lib 2, y 1");
@@ -244,7 +248,7 @@ fn an_earlier_solution_moves_only_where_it_must() {
         &lines,
         AptProblem {
             preferred: versions("a 1, x 1, y 1"),
-            ..want("a")
+            ..request("a")
         },
         "a 1, x 1, y 1",
     );
@@ -258,8 +262,8 @@ fn a_driver_is_never_chosen() {
         "a 1; Depends: cuda-drivers | stub",
         "stub 1",
     ];
-    assert_solution(&lines, want("a"), "a 1, stub 1");
-    insta::assert_snapshot!(solve_to_text(&lines, want("cuda")).unwrap_err(), @r"
+    assert_solution(&lines, request("a"), "a 1, stub 1");
+    insta::assert_snapshot!(solve_to_text(&lines, request("cuda")).unwrap_err(), @r"
     The following packages are incompatible
     └─ cuda cannot be installed because there are no viable options:
        └─ cuda 1 would require
@@ -271,14 +275,14 @@ fn a_driver_is_never_chosen() {
             &lines,
             AptProblem {
                 pinned: versions("cuda-drivers 1"),
-                ..want("cuda-drivers")
+                ..request("cuda-drivers")
             }
         )
         .is_err()
     );
     assert_solution(
         &["libcuda1 1 base", "a 1; Depends: libcuda1"],
-        want("a"),
+        request("a"),
         "a 1, libcuda1 1",
     );
 }
@@ -289,12 +293,12 @@ fn the_placeholder_stands_in_for_the_drivers_libraries() {
         "dev 1; Depends: libcuda1 (>= 520) | libcuda.so.1 (>= 520), libnvidia-ml1",
         "libcuda1 535",
     ]);
-    assert!(solve(&index, &want("dev")).is_err());
+    assert!(solve(&index, &request("dev")).is_err());
     index.add_packages(
         DebPackage::parse_all(&PLACEHOLDER_CONTROL.join("\n"), Origin::Base, Arch::Amd64).unwrap(),
     );
     assert_eq!(
-        Vec::from_iter(solve(&index, &want("dev")).unwrap().into_keys()),
+        Vec::from_iter(solve(&index, &request("dev")).unwrap().into_keys()),
         ["cudabox-host-driver", "dev"]
     );
 }
@@ -306,7 +310,7 @@ fn a_failure_explains_the_chain_of_dependencies() {
         "b 1; Depends: gone (>= 2)",
         "odd 1; Depends: b (about 1)",
     ];
-    insta::assert_snapshot!(solve_to_text(&lines, want("a")).unwrap_err(), @r"
+    insta::assert_snapshot!(solve_to_text(&lines, request("a")).unwrap_err(), @r"
     a cannot be installed because there are no viable options:
     └─ a 1 would require
        └─ b, which cannot be installed because there are no viable options:
@@ -314,7 +318,7 @@ fn a_failure_explains_the_chain_of_dependencies() {
              └─ gone (>= 2), for which no candidates were found.
     ");
     assert!(
-        solve_to_text(&lines, want("odd"))
+        solve_to_text(&lines, request("odd"))
             .unwrap_err()
             .contains("is not a dependency")
     );
@@ -364,12 +368,12 @@ fn is_valid(index: &PackageIndex, problem: &AptProblem, chosen: &[&DebPackage]) 
             && !package.conflicts().unwrap().iter().any(conflicts_with)
     };
     let has = |name: &str| chosen.iter().find(|package| package.name == name);
-    let is_request_met = |wanted: &Relation| match index.versions(&wanted.name) {
-        [] => is_met(wanted),
-        _ => has(&wanted.name).is_some_and(|package| package.satisfies(wanted)),
+    let is_request_met = |requested: &Relation| match index.versions(&requested.name) {
+        [] => is_met(requested),
+        _ => has(&requested.name).is_some_and(|package| package.satisfies(requested)),
     };
     chosen.iter().all(is_installable)
-        && problem.wanted.iter().all(is_request_met)
+        && problem.requested.iter().all(is_request_met)
         && NAMES
             .iter()
             .all(|name| index.installed(name).is_none() || has(name).is_some())
@@ -425,18 +429,30 @@ proptest! {
     #![proptest_config(seeded(1000))]
 
     #[test]
-    fn the_solver_agrees_with_brute_force(lines in random_index(), wanted in "([abcv],){1,2}", pin in prop::option::weighted(0.2, "[abcd] [123]")) {
+    fn the_solver_agrees_with_brute_force(
+        lines in random_index(),
+        requested in "([abcv],){1,2}",
+        pin in prop::option::weighted(0.2, "[abcd] [123]"),
+    ) {
         let index = index(&lines);
-        let mut problem = AptProblem { pinned: pin.as_deref().map(versions).unwrap_or_default(), ..want(&wanted) };
+        let pinned = pin.as_deref().map(versions).unwrap_or_default();
+        let mut problem = AptProblem { pinned, ..request(&requested) };
         let Ok(solution) = solve(&index, &problem) else {
             prop_assert!(!any_is_valid(&index, &problem, &[], &NAMES));
             return Ok(());
         };
         prop_assert!(is_valid(&index, &problem, &Vec::from_iter(solution.values().copied())));
         // Locking again changes no version and adds no package.
-        problem.preferred = solution.values().map(|package| (package.name.clone(), package.version.clone())).collect();
+        problem.preferred = solution
+            .values()
+            .map(|package| (package.name.clone(), package.version.clone()))
+            .collect();
         for package in solve(&index, &problem).unwrap().values() {
-            prop_assert_eq!(problem.preferred.get(&package.name), Some(&package.version), "{} in {:?}", package, problem.preferred);
+            prop_assert_eq!(
+                problem.preferred.get(&package.name),
+                Some(&package.version),
+                "{} in {:?}", package, problem.preferred
+            );
         }
     }
 }

@@ -52,7 +52,8 @@ impl Locker<'_> {
             Timestamp::now(),
         );
         if mirrors.is_snapshot {
-            let message = "no Debian mirror is set, so packages come from the snapshot archive, which is slow";
+            let message = "no Debian mirror is set, so packages come from the snapshot \
+                           archive, which is slow";
             context
                 .terminal
                 .emit(Finding::note(Cause::Network, message).with_fix("set CUDABOX_DEBIAN_MIRROR"));
@@ -109,11 +110,11 @@ impl Locker<'_> {
         sources: &mut DebSources,
     ) -> Result<()> {
         for source in &self.recipe.apt_sources {
-            let place = self.recipe.span_of(&format!("apt-sources.{}", source.name));
+            let span = self.recipe.span_of(&format!("apt-sources.{}", source.name));
             let (key, catalogs) = repositories
                 .recipe_source(source)
                 .await
-                .map_err(|error| error.with_span(place))?;
+                .map_err(|error| error.with_span(span))?;
             let packages = catalogs
                 .iter()
                 .flat_map(|catalog| catalog.names().flat_map(|name| catalog.versions(name)));
@@ -223,8 +224,8 @@ impl Locker<'_> {
                 join_words(releases.iter().rev().take(8), "and")
             )
         };
-        let place = self.recipe.span_of(&format!("cuda.version.{position}"));
-        Err(Error::refused(Cause::CudaUnavailable, message, fix).with_span(place))
+        let span = self.recipe.span_of(&format!("cuda.version.{position}"));
+        Err(Error::refused(Cause::CudaUnavailable, message, fix).with_span(span))
     }
 }
 

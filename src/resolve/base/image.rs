@@ -75,7 +75,7 @@ pub fn locked_image(
 ///
 /// The hash is the same for every Docker daemon and registry, although they order lists differently
 /// and represent unset fields differently.
-fn hash_config(settings: &ImageConfig) -> Sha256 {
+fn hash_config(config: &ImageConfig) -> Sha256 {
     fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
         Vec::from_iter(BTreeSet::from_iter(items))
     }
@@ -88,12 +88,12 @@ fn hash_config(settings: &ImageConfig) -> Sha256 {
         working_dir,
         stop_signal,
         ..
-    } = settings;
-    let healthcheck = settings.healthcheck.clone().unwrap_or_default();
+    } = config;
+    let healthcheck = config.healthcheck.clone().unwrap_or_default();
     let lists = [env, cmd, entrypoint, shell, &healthcheck.test]
         .map(|words| words.clone().unwrap_or_default());
     let words = [user, working_dir, stop_signal].map(|word| word.clone().unwrap_or_default());
-    let sets = [&settings.exposed_ports, &settings.volumes].map(|set| sorted(set.iter().flatten()));
+    let sets = [&config.exposed_ports, &config.volumes].map(|set| sorted(set.iter().flatten()));
     let numbers = [
         healthcheck.interval,
         healthcheck.timeout,
@@ -106,7 +106,7 @@ fn hash_config(settings: &ImageConfig) -> Sha256 {
             lists,
             words,
             sets,
-            sorted(settings.labels.iter().flatten()),
+            sorted(config.labels.iter().flatten()),
             numbers
         ])
         .to_string(),
@@ -269,8 +269,8 @@ pub async fn obtain_base(
     base: &LockedBase,
     arch: Arch,
 ) -> Result<(ImageRef, DockerImage)> {
-    if let Some(found) = find_locked(context, base).await? {
-        return Ok(found);
+    if let Some(local) = find_locked(context, base).await? {
+        return Ok(local);
     }
     let by_tag = base.by_tag();
     // Pulling by tag would replace the user's own image.
@@ -298,8 +298,8 @@ pub async fn obtain_base(
 
 /// Returns the hash of the configuration that an image built on `base` would inherit now.
 ///
-/// If the base has merely been removed from Docker and the lock records the hash, the base is not
-/// pulled.
+/// The hash in the lock is used without a pull if the base is pinned by digest, or if Docker no
+/// longer has an image with its tag.
 pub async fn base_configuration(
     context: &Context,
     base: &LockedBase,

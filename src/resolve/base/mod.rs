@@ -1,14 +1,14 @@
 //! Locks the base image, and finds out what it already contains.
 
-mod answers;
 mod image;
 mod inventory;
 mod packages;
 mod pins;
+mod query;
 mod registry;
 mod stack;
 
-pub use answers::BaseQuery;
 pub use image::{base_configuration, lock_image, obtain_base};
 pub use packages::read_base_packages;
+pub use query::BaseQuery;
 pub use stack::{drop_wheels_in_base, inspect_base_stack};

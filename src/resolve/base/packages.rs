@@ -47,7 +47,7 @@ impl SystemFiles {
             let entry = entry?;
             let path = Path::new("/").join(entry.path()?);
             let mut slots = PATHS.into_iter().zip(self.slots());
-            if let Some((_, slot)) = slots.find(|(wanted, _)| path == Path::new(wanted))
+            if let Some((_, slot)) = slots.find(|(slot_path, _)| path == Path::new(slot_path))
                 && slot.is_none()
             {
                 *slot = Some(io::read_to_string(entry.take(MAX_FILE_BYTES))?);

@@ -20,7 +20,7 @@ pub fn inherit_pins(
     existing: &mut ExistingPackages,
     is_replaced: impl Fn(&PackageName) -> bool,
 ) {
-    let Some(place) = recipe.span_of("base") else {
+    let Some(span) = recipe.span_of("base") else {
         return;
     };
     let packages = &existing.inputs.provided;
@@ -28,7 +28,7 @@ pub fn inherit_pins(
         let mut kept = Vec::new();
         for line in lines.iter() {
             // The error quotes the line, which may hold a URL with a token.
-            let parsed = parse_package_requirement(line, &place)
+            let parsed = parse_package_requirement(line, &span)
                 .map_err(|_| "it is not a supported requirement");
             let Some(mut pin) = parsed.ok_or_log("read a pin of the base image") else {
                 continue;

@@ -50,7 +50,7 @@ pub async fn inspect_base_stack(
         match_recipe(recipe, &inventory, base_lock.as_ref()).map_err(|unmet| {
             Error::refused(
                 Cause::BaseMismatch,
-                format!("the base {reference} has {}", unmet.found),
+                format!("the base {reference} has {}", unmet.actual),
                 unmet.fix,
             )
             .with_span(recipe.span_of(&unmet.key).or(recipe.span_of("base")))
@@ -88,15 +88,15 @@ struct UnmetRequest {
     /// The recipe key that asks for it.
     key: String,
     /// The end of the sentence "the base has ...".
-    found: String,
+    actual: String,
     fix: String,
 }
 
 impl UnmetRequest {
-    fn new(key: impl Into<String>, found: impl Into<String>, fix: impl Into<String>) -> Self {
+    fn new(key: impl Into<String>, actual: impl Into<String>, fix: impl Into<String>) -> Self {
         Self {
             key: key.into(),
-            found: found.into(),
+            actual: actual.into(),
             fix: fix.into(),
         }
     }
@@ -118,12 +118,12 @@ fn match_recipe(
         let versions = inventory
             .values("cudnn")
             .filter_map(CudnnVersion::parse_prefix);
-        let found = versions.max_by_key(|version| requested.version.matches(version));
+        let actual = versions.max_by_key(|version| requested.version.matches(version));
         let fix = "install it with `from: nvidia` under `cudnn`";
         stack.cudnn = Some(match_version(
             "cudnn",
             requested.version.version(),
-            found,
+            actual,
             fix,
         )?);
     }
@@ -159,14 +159,14 @@ fn match_recipe(
     Ok((stack, existing))
 }
 
-/// Returns `found` if it agrees with `requested` in all the digits that both have.
+/// Returns `actual` if it agrees with `requested` in all the digits that both have.
 fn match_version<K: VersionKind>(
     key: &str,
     requested: Option<&DottedVersion<K>>,
-    found: Option<DottedVersion<K>>,
+    actual: Option<DottedVersion<K>>,
     install_fix: &str,
 ) -> Result<DottedVersion<K>, UnmetRequest> {
-    let Some(found) = found else {
+    let Some(actual) = actual else {
         return Err(UnmetRequest::new(
             key,
             format!("no {}", K::NAME),
@@ -174,17 +174,17 @@ fn match_version<K: VersionKind>(
         ));
     };
     if let Some(requested) = requested
-        && !requested.is_prefix_of(&found)
-        && !found.is_prefix_of(requested)
+        && !requested.is_prefix_of(&actual)
+        && !actual.is_prefix_of(requested)
     {
         let fix = format!("set that version, or {install_fix}");
         return Err(UnmetRequest::new(
             key,
-            format!("{} {found}, not {requested}", K::NAME),
+            format!("{} {actual}, not {requested}", K::NAME),
             fix,
         ));
     }
-    Ok(found)
+    Ok(actual)
 }
 
 fn match_cuda(
@@ -221,9 +221,9 @@ fn match_cuda(
     )?;
 
     if recipe.cuda.profile.has_nvcc() && !has_nvcc {
-        let found = format!("no nvcc, which `profile: {}` needs", recipe.cuda.profile);
+        let actual = format!("no nvcc, which `profile: {}` needs", recipe.cuda.profile);
         let fix = "set `profile: runtime` under `cuda`, or start from a `devel` image";
-        return Err(UnmetRequest::new("cuda", found, fix));
+        return Err(UnmetRequest::new("cuda", actual, fix));
     }
     Ok(version)
 }
@@ -239,8 +239,8 @@ fn match_frameworks(
     let torch_cuda = inventory.cuda_series("torch-cuda");
     let mut replaced = Vec::new();
     for (framework, requested) in &recipe.frameworks {
-        let unmet = |found: String| {
-            UnmetRequest::new(format!("frameworks.{framework}"), found, INSTALL_INSTEAD)
+        let unmet = |actual: String| {
+            UnmetRequest::new(format!("frameworks.{framework}"), actual, INSTALL_INSTEAD)
         };
         let has_cuda = *framework != Framework::Torch || torch_cuda.is_some();
         let is_allowed =
@@ -253,18 +253,18 @@ fn match_frameworks(
             Some(_) if !has_cuda && requested.from_base => {
                 return Err(unmet("a torch that was built without CUDA".into()));
             }
-            Some(found)
-                if is_allowed(found)
+            Some(actual)
+                if is_allowed(actual)
                     && has_cuda
                     && (requested.from_base || requested.variant.is_none()) =>
             {
                 stack
                     .frameworks
-                    .insert(framework.to_string(), found.clone());
+                    .insert(framework.to_string(), actual.clone());
             }
-            Some(found) if requested.from_base => {
+            Some(actual) if requested.from_base => {
                 return Err(unmet(format!(
-                    "{framework} {found}, not {}",
+                    "{framework} {actual}, not {}",
                     requested.version
                 )));
             }
@@ -364,7 +364,7 @@ package: {"name": "nvidia-cudnn-cu12", "version": "9.1.0.70", "requires": []}
         assert!(
             findings
                 .iter()
-                .any(|it| it.is_error() && it.cause == Cause::GpuTooNewForFramework),
+                .any(|finding| finding.is_error() && finding.cause == Cause::GpuTooNewForFramework),
             "{findings:?}"
         );
     }
@@ -405,7 +405,7 @@ package: {"name": "nvidia-cudnn-cu12", "version": "9.1.0.70", "requires": []}
                 "no jax",
             ),
         ] {
-            assert_eq!(pin_to_base(keys, output).err().unwrap().found, what);
+            assert_eq!(pin_to_base(keys, output).err().unwrap().actual, what);
         }
     }
 }

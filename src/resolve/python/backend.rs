@@ -81,7 +81,11 @@ impl Locker<'_> {
             locked.blob.sha256
         ));
         let cached: Option<BackendRequirements> = store.get_record(key);
-        debug!(%key, hit = cached.is_some(), "looked for the requirements of {} in the cache", locked.file);
+        debug!(
+            %key,
+            hit = cached.is_some(),
+            "looked for the requirements of {} in the cache", locked.file
+        );
         let answer = match cached {
             Some(answer) => answer,
             None => {

@@ -253,7 +253,8 @@ fn check_single_cuda_major(wheels: &[Wheel]) -> Result<()> {
                 "{} and {} would overwrite each other's files",
                 first.name, second.name
             );
-            let fix = "keep the Python packages to one CUDA major, and name each framework under `frameworks`";
+            let fix = "keep the Python packages to one CUDA major, \
+                       and name each framework under `frameworks`";
             return Err(Error::refused(Cause::FrameworkConflict, message, fix));
         }
     }

@@ -297,9 +297,10 @@ fn blocked_build(stderr: &str) -> Option<CompileOutcome> {
     static SDIST: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"build\s+`([^`=\s]+)==([^`\s]+)`").expect("a literal pattern")
     });
-    let captures = SDIST
-        .captures(stderr)
-        .filter(|_| stderr.contains(BUILD_BLOCKED))?;
+    if !stderr.contains(BUILD_BLOCKED) {
+        return None;
+    }
+    let captures = SDIST.captures(stderr)?;
     Some(CompileOutcome::NeedsSdistMetadata(
         captures[1].parse().ok()?,
         captures[2].parse().ok()?,
@@ -339,7 +340,13 @@ fn pyproject(
     // uv builds an sdist to learn its requirements, unless it is given them.
     let metadata: Vec<_> = match sdists {
         Some(sdists) => {
-            let entry = |sdist: &ProvidedPackage| json!({"name": sdist.name, "version": sdist.version, "requires-dist": sdist.requires});
+            let entry = |sdist: &ProvidedPackage| {
+                json!({
+                    "name": sdist.name,
+                    "version": sdist.version,
+                    "requires-dist": sdist.requires,
+                })
+            };
             sdists.metadata.iter().map(entry).collect()
         }
         None => wheels
@@ -355,7 +362,10 @@ fn pyproject(
         "index": index_tables,
         "sources": sources,
     });
-    json!({"project": {"name": "recipe", "version": "0", "dependencies": wheels.requirements}, "tool": {"uv": uv}})
+    json!({
+        "project": {"name": "recipe", "version": "0", "dependencies": wheels.requirements},
+        "tool": {"uv": uv},
+    })
 }
 
 /// Returns a `pylock.toml` that lists the preferred versions.

@@ -287,7 +287,8 @@ impl Locker<'_> {
             ..UvInputs::default()
         };
         let no_sdist = || {
-            let fix = "to take its wheel, write its name alone; to compile a commit, `NAME @ git+https://…`";
+            let fix = "to take its wheel, write its name alone; \
+                       to compile a commit, `NAME @ git+https://…`";
             Error::refused(
                 Cause::PackageNotFound,
                 format!("the index has no `.tar.gz` of {extension}"),

@@ -15,7 +15,7 @@ use crate::resolve::Locker;
 use crate::resolve::cuda::{AttemptError, can_hold_back, retry_if_allowed};
 
 impl Locker<'_> {
-    /// Checks whether limiting torch to the releases that suit the toolkit has cost anything.
+    /// Checks whether limiting torch to the releases that suit the toolkit holds a package back.
     ///
     /// That limit can exclude the newest release, or every release, of a package that pins torch.
     /// `limited` is the resolution with the limit. If it is worse than one without, this asks for
@@ -149,7 +149,7 @@ impl Locker<'_> {
             return Ok(resolution);
         }
 
-        // The packages require this very release, so only another build of it can help.
+        // The packages require exactly this torch release, so only another build of it can work.
         let other_build = self
             .resolve_other_torch_build(resolver, version, stack)
             .await?;

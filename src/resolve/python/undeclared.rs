@@ -23,14 +23,14 @@ pub struct UndeclaredConflict {
 }
 
 pub fn find_conflicts(releases: &[PackageRelease], stack: &Stack) -> Vec<UndeclaredConflict> {
-    let companions = releases
+    let torch_conflicts = releases
         .iter()
         .filter_map(|release| torch_version_conflict(release, find_release(releases, "torch")?));
-    let cuda_users = releases
+    let cuda_conflicts = releases
         .iter()
         .filter_map(|release| cuda_version_conflict(release, releases, stack));
-    companions
-        .chain(cuda_users)
+    torch_conflicts
+        .chain(cuda_conflicts)
         .chain(triton_conflict(releases))
         .collect()
 }

@@ -108,7 +108,8 @@ impl<'a> Uv<'a> {
             };
             // Python runs the `import` lines of a .pth file at start-up.
             let hook = format!(
-                "import os, sys; sys.flags.isolated or (os.write(2, b'{BUILD_BLOCKED}'), os._exit(1))\n"
+                "import os, sys; sys.flags.isolated or \
+                 (os.write(2, b'{BUILD_BLOCKED}'), os._exit(1))\n"
             );
             fs::write(site_packages.join("0-cudabox.pth"), hook)
                 .io_context("write to", &site_packages)?;
@@ -209,8 +210,8 @@ async fn cached_uv(context: &Context) -> Result<PathBuf> {
     let _guard = context.store.lock_key(key).await?;
 
     let recorded: Option<Blob> = context.store.get_record(key);
-    let found = Blob::of_file(&program).ok_or_log("read the cached uv");
-    let is_intact = found.is_some_and(|found| recorded.is_none_or(|recorded| recorded == found));
+    let actual = Blob::of_file(&program).ok_or_log("read the cached uv");
+    let is_intact = actual.is_some_and(|actual| recorded.is_none_or(|recorded| recorded == actual));
     debug!(%key, hit = is_intact, "looked for uv {PINNED_VERSION} in the cache");
     if !is_intact {
         install(context, &folder).await?;

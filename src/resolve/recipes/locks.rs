@@ -110,7 +110,7 @@ impl RecipeLocks {
 
     /// Returns the lock of a matrix entry as it was read from disk. Without a matrix, `name` is
     /// empty.
-    pub(super) fn of_entry(&self, name: &str) -> Option<&Lock> {
+    pub(super) fn for_entry(&self, name: &str) -> Option<&Lock> {
         self.locks
             .0
             .get(name)
@@ -141,8 +141,8 @@ impl RecipeLocks {
         Ok(true)
     }
 
-    /// Writes the changed locks. With `keep`, it also removes the entries that are no longer in
-    /// that entry's matrix, and returns their names.
+    /// Writes the changed locks. If `keep` is an entry of the matrix, this also removes the locks
+    /// of the entries that the matrix no longer has, and returns their names.
     ///
     /// Such entries stay until the last call, because a renamed entry starts from one of their
     /// locks.

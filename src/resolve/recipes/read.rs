@@ -1,4 +1,4 @@
-//! Turns the drafts in a recipe file into recipes, taking their locks into account.
+//! Evaluates the recipes in a recipe file, taking their locks into account.
 //!
 //! The meaning of a recipe also depends on its base image and on the rules for reading its Python
 //! project. While its lock is up to date, it is read as it was when that lock was made. Only a
@@ -29,65 +29,67 @@ pub enum LockIntent {
 
 /// Reads the recipes for a command that never locks. No image is inspected.
 pub fn read_recipes_as_locked(
-    drafts: &[UnevaluatedRecipe],
+    unevaluated_recipes: &[UnevaluatedRecipe],
     locks: Option<&RecipeLocks>,
 ) -> Result<Vec<Recipe>> {
-    let read = |draft| {
-        let lock = lock_of(draft, locks);
-        match lock.and_then(|lock| read_if_up_to_date(draft, lock)) {
+    let read = |unevaluated| {
+        let lock = lock_of(unevaluated, locks);
+        match lock.and_then(|lock| read_if_up_to_date(unevaluated, lock)) {
             Some(recipe) => Ok(recipe),
-            None => read_without_inspecting_base(draft, lock),
+            None => read_without_inspecting_base(unevaluated, lock),
         }
     };
-    drafts.iter().map(read).collect()
+    unevaluated_recipes.iter().map(read).collect()
 }
 
 /// Reads the recipes for a command that may lock them, inspecting their base images as necessary.
 pub async fn read_recipes(
     context: &Context,
-    drafts: &[UnevaluatedRecipe],
+    unevaluated_recipes: &[UnevaluatedRecipe],
     locks: Option<&RecipeLocks>,
     intent: LockIntent,
 ) -> Result<Vec<Recipe>> {
     // The entries of a matrix often share one base, which is then inspected only once.
-    let mut answered: Vec<(BaseQuery, Option<BaseDefaults>)> = Vec::new();
+    let mut inspected: Vec<(BaseQuery, Option<BaseDefaults>)> = Vec::new();
     let mut recipes = Vec::new();
-    for draft in drafts {
-        let lock = lock_of(draft, locks);
+    for unevaluated in unevaluated_recipes {
+        let lock = lock_of(unevaluated, locks);
         if intent == LockIntent::Build
-            && let Some(recipe) = lock.and_then(|lock| read_if_up_to_date(draft, lock))
+            && let Some(recipe) = lock.and_then(|lock| read_if_up_to_date(unevaluated, lock))
         {
             recipes.push(recipe);
             continue;
         }
 
-        let mut answers = None;
-        if let Some(query) = base_query(draft, lock, intent) {
-            if let Some((_, known)) = answered.iter().find(|(other, _)| *other == query) {
-                answers = known.clone();
+        let mut defaults = None;
+        if let Some(query) = base_query(unevaluated, lock, intent) {
+            if let Some((_, known)) = inspected.iter().find(|(other, _)| *other == query) {
+                defaults = known.clone();
             } else {
-                let is_required = draft.needs_base_inspection() && intent != LockIntent::Check;
-                answers = inspect_base(context, &query, is_required).await?;
-                answered.push((query, answers.clone()));
+                let is_required =
+                    unevaluated.needs_base_inspection() && intent != LockIntent::Check;
+                defaults = inspect_base(context, &query, is_required).await?;
+                inspected.push((query, defaults.clone()));
             }
         }
-        recipes.push(match answers {
-            Some(answers) => draft.evaluate(ProjectReader::Current, &answers)?,
-            None => read_without_inspecting_base(draft, lock)?,
+        recipes.push(match defaults {
+            Some(defaults) => unevaluated.evaluate(ProjectReader::Current, &defaults)?,
+            None => read_without_inspecting_base(unevaluated, lock)?,
         });
     }
     Ok(recipes)
 }
 
-/// Returns what to ask of the draft's base image, or `None` if it need not be inspected.
+/// Returns what to ask of the recipe's base image, or `None` if it need not be inspected.
 fn base_query(
-    draft: &UnevaluatedRecipe,
+    unevaluated: &UnevaluatedRecipe,
     lock: Option<&Lock>,
     intent: LockIntent,
 ) -> Option<BaseQuery> {
-    let (image, arch) = draft.base()?;
+    let (image, arch) = unevaluated.base()?;
     if intent == LockIntent::Check
-        && (!draft.needs_base_inspection() || recorded_answers(draft, lock).is_some())
+        && (!unevaluated.needs_base_inspection()
+            || recorded_base_defaults(unevaluated, lock).is_some())
     {
         return None;
     }
@@ -102,7 +104,7 @@ fn base_query(
         arch,
         previous,
         update,
-        needs_python: draft.mentions_python(),
+        needs_python: unevaluated.mentions_python(),
     })
 }
 
@@ -113,7 +115,8 @@ async fn inspect_base(
     is_required: bool,
 ) -> Result<Option<BaseDefaults>> {
     let image = query.obtain_image(context).await;
-    // Otherwise locking runs into the same error later, and reports it for this entry alone.
+    // If the image is not required yet, locking meets the same error later, and reports it for this
+    // matrix entry alone.
     let image = if is_required {
         image?
     } else {
@@ -125,35 +128,41 @@ async fn inspect_base(
     }
 }
 
-fn lock_of<'a>(draft: &UnevaluatedRecipe, locks: Option<&'a RecipeLocks>) -> Option<&'a Lock> {
-    locks?.of_entry(draft.entry.as_ref().map_or("", |entry| &entry.name))
+fn lock_of<'a>(
+    unevaluated: &UnevaluatedRecipe,
+    locks: Option<&'a RecipeLocks>,
+) -> Option<&'a Lock> {
+    locks?.for_entry(unevaluated.entry.as_ref().map_or("", |entry| &entry.name))
 }
 
-/// Returns what the lock records about the base image, if the draft still names that image.
-fn recorded_answers<'a>(
-    draft: &UnevaluatedRecipe,
+/// Returns what the lock records about the base image, if the recipe still names that image.
+fn recorded_base_defaults<'a>(
+    unevaluated: &UnevaluatedRecipe,
     lock: Option<&'a Lock>,
 ) -> Option<&'a BaseDefaults> {
-    let (image, _) = draft.base()?;
+    let (image, _) = unevaluated.base()?;
     let lock = lock.filter(|lock| lock.base.as_ref().is_some_and(|base| base.is_for(&image)))?;
     lock.stack.base.as_ref()?.answers.as_ref()
 }
 
-fn read_without_inspecting_base(draft: &UnevaluatedRecipe, lock: Option<&Lock>) -> Result<Recipe> {
-    draft.evaluate(
+fn read_without_inspecting_base(
+    unevaluated: &UnevaluatedRecipe,
+    lock: Option<&Lock>,
+) -> Result<Recipe> {
+    unevaluated.evaluate(
         ProjectReader::Current,
-        recorded_answers(draft, lock).unwrap_or(&BaseDefaults::default()),
+        recorded_base_defaults(unevaluated, lock).unwrap_or(&BaseDefaults::default()),
     )
 }
 
-/// Reads the draft as it was read when `lock` was made. Returns `None` if the lock is out of date.
-fn read_if_up_to_date(draft: &UnevaluatedRecipe, lock: &Lock) -> Option<Recipe> {
-    let answers = recorded_answers(draft, Some(lock))
+/// Reads the recipe as it was read when `lock` was made. Returns `None` if the lock is out of date.
+fn read_if_up_to_date(unevaluated: &UnevaluatedRecipe, lock: &Lock) -> Option<Recipe> {
+    let defaults = recorded_base_defaults(unevaluated, Some(lock))
         .cloned()
         .unwrap_or_default();
     let read_with = |reader| {
         // Only the cause is logged, because the message may quote a value from the recipe.
-        let recipe = draft.evaluate(reader, &answers).and_then(|recipe| {
+        let recipe = unevaluated.evaluate(reader, &defaults).and_then(|recipe| {
             lock.check_inputs_match(&recipe)?;
             Ok(recipe)
         });
@@ -174,7 +183,8 @@ fn read_if_up_to_date(draft: &UnevaluatedRecipe, lock: &Lock) -> Option<Recipe> 
         if let Some(current) = read_with(ProjectReader::Current) {
             recipe = current;
         } else {
-            let message = "the lock is used as it is, but was made without following all of the project's files";
+            let message = "the lock is used as it is, but was made without \
+                           following all of the project's files";
             let warning =
                 Finding::warning(Cause::LockStale, message).with_fix("`cudabox lock` follows them");
             recipe.notes = vec![warning.with_span(recipe.span_of("python"))];

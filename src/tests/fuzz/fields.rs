@@ -98,7 +98,7 @@ fn inject(value: &Value, payload: &str) -> Vec<(String, Value)> {
         Value::Array(items) => items
             .iter()
             .enumerate()
-            .flat_map(|(at, item)| inject_into_child(json!(at), item))
+            .flat_map(|(index, item)| inject_into_child(json!(index), item))
             .collect(),
         Value::Object(entries) => {
             let renamed = entries.keys().map(|key| {
@@ -137,7 +137,7 @@ fn assert_is_inert(dockerfile: &str, payload: &str, field: &str) {
         .unwrap()
         .instructions
         .iter()
-        .filter(|it| it.text.contains(MARKER))
+        .filter(|instruction| instruction.text.contains(MARKER))
     {
         let words = instruction.list().unwrap_or_else(|| {
             split_words(&instruction.text, '\\')
@@ -165,7 +165,7 @@ fn assert_is_inert(dockerfile: &str, payload: &str, field: &str) {
                     &DockerfileVariables::new(),
                     ExpansionMode::Docker('\\'),
                 )
-                .is_ok_and(|it| it.contains(payload))
+                .is_ok_and(|expanded| expanded.contains(payload))
             }),
         };
         assert!(
@@ -199,15 +199,15 @@ fn injected_text_in_a_recipe_is_rejected_or_inert() {
 
     // The recipe must use every key of the schema, so that new keys are tested too.
     let schema: Value = serde_json::from_str(&schema()).unwrap();
-    let parts = schema["definitions"]
+    let definitions = schema["definitions"]
         .as_object()
         .unwrap()
         .iter()
         .filter(|(name, _)| *name != "frameworks");
-    for keys in parts
-        .map(|(_, part)| part)
+    for keys in definitions
+        .map(|(_, definition)| definition)
         .chain([&schema])
-        .filter_map(|part| part["properties"].as_object())
+        .filter_map(|definition| definition["properties"].as_object())
     {
         for key in keys.keys() {
             assert!(

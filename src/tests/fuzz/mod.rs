@@ -82,7 +82,7 @@ fn check_rendering(recipe: &Recipe, lock: Option<&Lock>) -> String {
     // Recipes with a `copy` step are not rendered, because that would read this crate's folder.
     if !recipe
         .self_and_stages()
-        .flat_map(|it| &it.steps)
+        .flat_map(|image| &image.steps)
         .any(|step| matches!(step, Step::Copy { .. }))
     {
         match dockerfile_of(recipe, &verdict.stack, lock) {
@@ -270,14 +270,14 @@ fn pasted_reports() {
                 .differences
                 .is_empty()
         );
-        for aim in [ImportMode::Faithful, ImportMode::Fixed] {
+        for mode in [ImportMode::Faithful, ImportMode::Fixed] {
             match import::import(
                 &ExistingSetup {
                     observed: &observed,
                     capture: capture.as_ref(),
                     embedded: None,
                 },
-                aim,
+                mode,
             ) {
                 Ok(imported) => drop(check_findings(&imported.notes)),
                 // The error must have no source location, since the user never saw the generated
@@ -302,7 +302,7 @@ fn dockerfiles() {
         ]
         .concat(),
         |text| {
-            let aim = if text.len() % 4 == 0 {
+            let mode = if text.len() % 4 == 0 {
                 ImportMode::Fixed
             } else {
                 ImportMode::Faithful
@@ -315,7 +315,7 @@ fn dockerfiles() {
                     target: None,
                     ignored: &Default::default(),
                 },
-                aim,
+                mode,
             ) {
                 Ok(imported) => {
                     fs::write(out, &imported.text).unwrap();

@@ -39,17 +39,14 @@ pub enum RecipeEdit {
     NoTarget(usize),
 }
 
-/// Returns a copy of `recipe` with `changes` applied.
+/// Returns a copy of `recipe` with `edits` applied.
 ///
 /// Removals must come last, highest index first, so that the other indexes stay valid.
-pub fn apply_edits<'a>(
-    recipe: &Recipe,
-    changes: impl IntoIterator<Item = &'a RecipeEdit>,
-) -> Recipe {
+pub fn apply_edits<'a>(recipe: &Recipe, edits: impl IntoIterator<Item = &'a RecipeEdit>) -> Recipe {
     let mut recipe = recipe.clone();
-    for change in changes {
+    for edit in edits {
         let toolkits = &mut recipe.cuda.toolkits;
-        match change.clone() {
+        match edit.clone() {
             RecipeEdit::AnyGcc => recipe.gcc = None,
             RecipeEdit::AnyNccl => recipe.nccl = Some(VersionReq::Newest),
             RecipeEdit::Cudnn(version) => {
@@ -65,19 +62,21 @@ pub fn apply_edits<'a>(
             }
             RecipeEdit::Python(version) => recipe.python = Some(version),
             RecipeEdit::InstallMethod(index, from) => {
-                (toolkits[index].from, toolkits[index].file) = (from, None)
+                toolkits[index].from = from;
+                toolkits[index].file = None;
             }
             RecipeEdit::Cuda(index, version) => {
-                (toolkits[index].version, toolkits[index].file) = (version, None)
+                toolkits[index].version = version;
+                toolkits[index].file = None;
             }
             RecipeEdit::Framework(framework, series) => {
                 let version = series
                     .map(|series| VersionSpecifier::equals_star_version(Version::new(series)));
-                let wanted = RequestedFramework {
+                let requested = RequestedFramework {
                     version: version.into_iter().collect(),
                     ..Default::default()
                 };
-                recipe.frameworks.insert(framework, wanted);
+                recipe.frameworks.insert(framework, requested);
             }
             RecipeEdit::Devel => recipe.cuda.profile = Profile::Devel,
             RecipeEdit::NoTool(tool) => recipe.cuda.tools.retain(|other| *other != tool),
@@ -120,18 +119,18 @@ fn has_cuda_key(recipe: &Recipe, keys: &[&str]) -> bool {
         .any(|key| recipe.span_of(&format!("cuda.{key}")).is_some())
 }
 
-/// Returns whether `cuda` is a map with more than a version, or becomes one through `changes`.
+/// Returns whether `cuda` is a map with more than a version, or becomes one through `edits`.
 /// Writing `cuda: VERSION` would then discard its other keys.
-fn cuda_is_map(recipe: &Recipe, changes: &[RecipeEdit]) -> bool {
+fn cuda_is_map(recipe: &Recipe, edits: &[RecipeEdit]) -> bool {
     has_cuda_key(recipe, &["from", "file", "profile", "tools", "compat"])
-        || changes
+        || edits
             .iter()
-            .any(|change| matches!(change, RecipeEdit::InstallMethod(..)))
+            .any(|edit| matches!(edit, RecipeEdit::InstallMethod(..)))
 }
 
 impl RecipeEdit {
-    /// Describes this edit for a hint. `changes` holds all the edits that the hint suggests.
-    pub fn describe(&self, recipe: &Recipe, changes: &[RecipeEdit]) -> String {
+    /// Describes this edit for a hint. `edits` holds all the edits that the hint suggests.
+    pub fn describe(&self, recipe: &Recipe, edits: &[RecipeEdit]) -> String {
         let toolkits = &recipe.cuda.toolkits;
         let target = |index: &usize| {
             recipe.targets[*index]
@@ -165,7 +164,7 @@ impl RecipeEdit {
             }
             Self::Cuda(index, version) => match toolkits.len() {
                 1 => {
-                    let key = if cuda_is_map(recipe, changes) {
+                    let key = if cuda_is_map(recipe, edits) {
                         "cuda.version"
                     } else {
                         "cuda"
@@ -212,30 +211,30 @@ impl RecipeEdit {
                 } else {
                     "downgrade"
                 };
-                let whose = if recipe.targets.len() > 1 {
+                let which_target = if recipe.targets.len() > 1 {
                     format!(" for {}", target(index))
                 } else {
                     String::new()
                 };
-                format!("{verb} the driver to {driver}{whose}")
+                format!("{verb} the driver to {driver}{which_target}")
             }
             Self::Driver(index, None) => format!("remove the `driver` of {}", target(index)),
             Self::NoPackage(name) => format!("move {name} to another image"),
             Self::NoFramework(framework) => format!("move {framework} to another image"),
-            Self::NoToolkit(at) => format!("remove CUDA {}", toolkits[*at].version),
-            Self::NoTarget(at) => format!("remove {} from `targets`", target(at)),
+            Self::NoToolkit(index) => format!("remove CUDA {}", toolkits[*index].version),
+            Self::NoTarget(index) => format!("remove {} from `targets`", target(index)),
         }
     }
 }
 
-/// Returns the `--set` values that apply `changes`.
-pub fn set_values(recipe: &Recipe, changes: &[RecipeEdit]) -> Vec<String> {
-    let after = apply_edits(recipe, changes);
+/// Returns the `--set` values that apply `edits`.
+pub fn set_values(recipe: &Recipe, edits: &[RecipeEdit]) -> Vec<String> {
+    let after = apply_edits(recipe, edits);
     let is_written = |key: &str| recipe.span_of(key).is_some();
     let clear_if_written = |key: &str| is_written(key).then(|| format!("{key}="));
     let mut set = Vec::new();
-    for change in changes {
-        match change {
+    for edit in edits {
+        match edit {
             RecipeEdit::AnyGcc => set.push("gcc=auto".into()),
             RecipeEdit::AnyNccl => set.push("nccl=latest".into()),
             RecipeEdit::Cudnn(version) => {
@@ -249,7 +248,7 @@ pub fn set_values(recipe: &Recipe, changes: &[RecipeEdit]) -> Vec<String> {
             RecipeEdit::InstallMethod(..) | RecipeEdit::Cuda(..) | RecipeEdit::NoToolkit(_) => {
                 let is_plain =
                     recipe.cuda.toolkits.len() == 1 && !is_written("cuda.version.0.version");
-                set.push(match change {
+                set.push(match edit {
                     RecipeEdit::InstallMethod(_, from) if is_plain => format!("cuda.from={from}"),
                     RecipeEdit::Cuda(_, version) if is_plain => format!("cuda.version={version}"),
                     _ => {
@@ -266,7 +265,7 @@ pub fn set_values(recipe: &Recipe, changes: &[RecipeEdit]) -> Vec<String> {
             }
             RecipeEdit::Framework(framework, _) | RecipeEdit::NoFramework(framework) => {
                 if !is_only_under_pip(recipe, *framework) {
-                    let version = if let RecipeEdit::Framework(_, series) = change {
+                    let version = if let RecipeEdit::Framework(_, series) = edit {
                         format_series(*series)
                     } else {
                         "none".into()
@@ -274,9 +273,9 @@ pub fn set_values(recipe: &Recipe, changes: &[RecipeEdit]) -> Vec<String> {
                     set.push(format!("frameworks.{framework}.version={version}"));
                     set.extend(clear_if_written(&format!("frameworks.{framework}.variant")));
                 }
-                set.extend(pip_set_value(recipe, changes));
+                set.extend(pip_set_value(recipe, edits));
             }
-            RecipeEdit::NoPackage(_) => set.extend(pip_set_value(recipe, changes)),
+            RecipeEdit::NoPackage(_) => set.extend(pip_set_value(recipe, edits)),
             RecipeEdit::Devel => set.push("cuda.profile=devel".into()),
             RecipeEdit::NoTool(_) => {
                 set.push(format!("cuda.tools={}", yaml_list(&after.cuda.tools)))
@@ -357,15 +356,15 @@ fn target_yaml(target: &Target) -> Option<String> {
     (!fields.is_empty()).then(|| format!("{{{}}}", fields.join(", ")))
 }
 
-/// Returns the `--set` value for `pip`, if one of `changes` affects a package that is listed there.
-fn pip_set_value(recipe: &Recipe, changes: &[RecipeEdit]) -> Option<String> {
+/// Returns the `--set` value for `pip`, if one of `edits` affects a package that is listed there.
+fn pip_set_value(recipe: &Recipe, edits: &[RecipeEdit]) -> Option<String> {
     let old = recipe.pip_lines();
     let is_kept = |line: &&&str| {
         let name = line
             .parse::<Requirement>()
-            .map(|it| it.name.to_string())
+            .map(|requirement| requirement.name.to_string())
             .unwrap_or_default();
-        !changes.iter().any(|change| match change {
+        !edits.iter().any(|edit| match edit {
             // torchvision and the like would install torch again.
             RecipeEdit::NoFramework(Framework::Torch) => TORCH_FAMILY.contains(&name.as_str()),
             RecipeEdit::NoFramework(framework) | RecipeEdit::Framework(framework, _) => {
@@ -380,7 +379,7 @@ fn pip_set_value(recipe: &Recipe, changes: &[RecipeEdit]) -> Option<String> {
         .filter(is_kept)
         .map(ToString::to_string)
         .collect();
-    lines.extend(changes.iter().filter_map(|change| match change {
+    lines.extend(edits.iter().filter_map(|edit| match edit {
         RecipeEdit::Framework(framework, series) if is_only_under_pip(recipe, *framework) => {
             Some(requirement(*framework, *series))
         }

@@ -41,19 +41,19 @@ impl BaseQuery {
 
     /// Answers the query from the `image` that [`Self::obtain_image`] returned.
     pub async fn answer(&self, context: &Context, image: &ImageId) -> Result<BaseDefaults> {
-        let mut answers = BaseDefaults::default();
+        let mut defaults = BaseDefaults::default();
         let base_lock = read_embedded_lock(context, &self.image, image).await?;
         if let Some(lock) = &base_lock {
             let input = |key: &str| lock.asked.get(key)?.first().cloned();
-            answers.os = input("os");
-            answers.profile = input("profile");
-            answers.cuda = lock.stack.cuda.first().cloned();
+            defaults.os = input("os");
+            defaults.profile = input("profile");
+            defaults.cuda = lock.stack.cuda.first().cloned();
         }
         if self.needs_python || base_lock.is_some_and(|lock| lock.stack.python.is_some()) {
             let inventory = BaseInventory::collect(context, &self.image, image).await?;
-            answers.python = inventory.python_with_packages();
-            answers.has_venv = answers.python.is_some() && inventory.has("venv");
+            defaults.python = inventory.python_with_packages();
+            defaults.has_venv = defaults.python.is_some() && inventory.has("venv");
         }
-        Ok(answers)
+        Ok(defaults)
     }
 }
