@@ -200,11 +200,7 @@ impl<'a> BuildContainer<'a> {
                     // The reader may stop early. The rest of the output must still be drained.
                     OutputChunk::Stdout(bytes) => {
                         if is_reading {
-                            is_reading = sender
-                                .send(Ok(bytes))
-                                .await
-                                .ok_or_log("pass on the pipeline's output")
-                                .is_some();
+                            is_reading = sender.send(Ok(bytes)).await.is_ok();
                         }
                     }
                     OutputChunk::Stderr(bytes) => stderr.push(&bytes),

@@ -18,9 +18,10 @@ use futures::{Stream, StreamExt, TryStreamExt};
 use tokio::io::AsyncWrite;
 use tokio::task::JoinHandle;
 use tokio_util::io::{StreamReader, SyncIoBridge};
+use tracing::debug;
 
 use super::orphans::owner_labels;
-use super::{Engine, ImageId, is_not_found};
+use super::{Engine, ImageId, is_conflict, is_not_found};
 use crate::host::store::{join_task, run_blocking};
 use crate::model::{Cause, Error, LogError, Result};
 
@@ -322,17 +323,26 @@ pub(super) async fn remove(docker: &Docker, id: &str) {
         .force(true)
         .v(true)
         .build();
-    let removed = docker.remove_container(id, Some(options)).await;
-    if removed.as_ref().is_err_and(|error| !is_not_found(error)) {
-        // The usual cause is that Docker is already removing it.
-        removed.log_error("remove the container");
-        let options = WaitContainerOptionsBuilder::new()
-            .condition("removed")
-            .build();
-        let waited = docker.wait_container(id, Some(options)).next().await;
-        waited
-            .transpose()
-            .log_error("wait for the container's removal");
+    match docker.remove_container(id, Some(options)).await {
+        Ok(()) => return,
+        Err(error) if is_not_found(&error) => return,
+        Err(error) if is_conflict(&error) => debug!(id, "Docker is already removing the container"),
+        failed => failed.log_error("remove the container"),
+    }
+
+    let options = WaitContainerOptionsBuilder::new()
+        .condition("removed")
+        .build();
+    match docker
+        .wait_container(id, Some(options))
+        .next()
+        .await
+        .transpose()
+    {
+        Err(error) if is_not_found(&error) => {}
+        // bollard reports a non-zero exit status as an error without a message.
+        Err(ApiError::DockerContainerWaitError { error, .. }) if error.is_empty() => {}
+        waited => waited.log_error("wait for the container's removal"),
     }
 }
 

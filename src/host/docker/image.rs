@@ -12,7 +12,7 @@ use futures::TryStreamExt;
 use serde::Serialize;
 use tracing::debug;
 
-use super::{Engine, is_not_found, login};
+use super::{Engine, is_conflict, is_not_found, login};
 use crate::model::facts::Arch;
 use crate::model::{Cause, ImageRef, LogError, Result};
 
@@ -172,7 +172,11 @@ impl Engine {
             .docker
             .remove_image(tag.as_str(), None::<RemoveImageOptions>, None)
             .await;
-        removed.log_error("remove an image's tag");
+        match removed {
+            Err(error) if is_not_found(&error) => {}
+            Err(error) if is_conflict(&error) => debug!("Docker keeps {tag}: {error}"),
+            removed => removed.log_error("remove an image's tag"),
+        }
     }
 
     /// Returns whether an image has a container, or more than `names` tags.

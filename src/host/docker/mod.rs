@@ -128,7 +128,10 @@ impl Engine {
                     .docker
                     .inspect_network("bridge", None::<InspectNetworkOptions>)
                     .await;
-                if bridge.ok_or_log("find Docker's bridge network").is_some() {
+                if bridge.as_ref().is_err_and(is_not_found) {
+                    debug!("Docker has no bridge network, so the host's is used");
+                    "host"
+                } else if bridge.ok_or_log("find Docker's bridge network").is_some() {
                     "default"
                 } else {
                     "host"
@@ -210,6 +213,16 @@ fn is_not_found(error: &ApiError) -> bool {
         error,
         ApiError::DockerResponseServerError {
             status_code: 404,
+            ..
+        }
+    )
+}
+
+fn is_conflict(error: &ApiError) -> bool {
+    matches!(
+        error,
+        ApiError::DockerResponseServerError {
+            status_code: 409,
             ..
         }
     )

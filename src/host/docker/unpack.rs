@@ -9,7 +9,7 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::{Container, Engine, ImageId, OutputChunk};
 use crate::host::store::run_blocking;
-use crate::model::{Cause, Error, IoContext, LogError, Result};
+use crate::model::{Cause, Error, IoContext, Result};
 
 impl Engine {
     /// Runs a script as root and without a network, and unpacks into `folder` the tars that it
@@ -51,12 +51,8 @@ impl Engine {
                 match piece {
                     OutputChunk::Stderr(bytes) => stderr.extend(bytes),
                     OutputChunk::Stdout(bytes) => {
-                        if sender
-                            .send(Ok(bytes))
-                            .await
-                            .ok_or_log("pass on the script's output")
-                            .is_none()
-                        {
+                        // Sending fails only once unpacking has ended, and its result is checked below.
+                        if sender.send(Ok(bytes)).await.is_err() {
                             break;
                         }
                     }

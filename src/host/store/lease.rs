@@ -67,11 +67,8 @@ impl Store {
         self.release_lease();
         let path = self.root.join(IN_USE);
         let mut file = open(&path)?;
-        if file
-            .try_lock()
-            .ok_or_log("lock the cache exclusively without waiting")
-            .is_none()
-        {
+        if let Err(error) = file.try_lock() {
+            debug!("waiting for an exclusive lock on the cache: {error}");
             self.terminal.status(
                 "Waiting",
                 "for other cudabox commands to finish with the cache",
