@@ -88,12 +88,12 @@ impl<'a> Evidence<'a> {
             r"(Error|Exception): .*(CUDA|cuDNN|NVIDIA|libcu)"
         );
         let found_no_gpu = markers::no_gpu_found();
-        let mut lines = if !self.cuda_works && found_no_gpu.is_match(self.text) {
+        let failure = if !self.cuda_works && found_no_gpu.is_match(self.text) {
             found_no_gpu
         } else {
             cuda_error
-        }
-        .matching_lines(self.text);
+        };
+        let mut lines = failure.matching_lines(self.text);
         // A user's statement that the GPU is unused counts only if no tool's output contradicts it.
         if lines.is_empty()
             && !self.cuda_works

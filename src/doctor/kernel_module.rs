@@ -71,7 +71,9 @@ fn check_module_loaded(evidence: &Evidence) -> Option<Finding> {
             .observed
             .kernel
             .as_ref()
-            .map_or(!evidence.text.contains(": installed"), |it| !is_built(it));
+            .map_or(!evidence.text.contains(": installed"), |kernel| {
+                !is_built(kernel)
+            });
     let has_driver = has_dkms
         || driverless_capture.is_none()
         || pattern!(r"^.i +nvidia-(driver|dkms|kernel)|NVIDIA-SMI has failed")
@@ -79,8 +81,8 @@ fn check_module_loaded(evidence: &Evidence) -> Option<Finding> {
     let manager = PackageManager::of(evidence.observed);
 
     if has_driver && no_headers.is_match(evidence.text) && (is_unbuilt || !has_dkms) {
-        let message = "the NVIDIA module cannot be built, because the running kernel's headers are not \
-            installed";
+        let message = "the NVIDIA module cannot be built, because the running kernel's headers are \
+            not installed";
         let fix = format!(
             "install the headers and build the module:\n  \
              {}\n  \
@@ -96,8 +98,8 @@ fn check_module_loaded(evidence: &Evidence) -> Option<Finding> {
         return Some(evidence.quote_lines(error(message).with_fix(fix), dkms));
     }
     if has_driver && secure_boot.is_match(evidence.text) {
-        let message = "the NVIDIA module is not loaded, and Secure Boot refuses a module whose key is \
-            not enrolled";
+        let message = "the NVIDIA module is not loaded, and Secure Boot refuses a module whose key \
+            is not enrolled";
         let fix = format!(
             "enrol the key and confirm it at the next boot, or turn Secure Boot off:\n  \
              sudo mokutil --import {} && sudo reboot",

@@ -36,7 +36,7 @@ fn check_image_variables(evidence: &Evidence) -> Vec<Finding> {
     if !evidence.capture.as_ref().is_some_and(Capture::is_of_image) {
         return Vec::new();
     }
-    let others = evidence
+    let other_variables = evidence
         .observed
         .env
         .iter()
@@ -47,7 +47,7 @@ fn check_image_variables(evidence: &Evidence) -> Vec<Finding> {
                 .with_fix(format!("build the image without {name}")),
         )
     };
-    others.filter_map(check_variable).collect()
+    other_variables.filter_map(check_variable).collect()
 }
 
 fn is_in_stubs(file: &str) -> bool {
@@ -134,7 +134,7 @@ fn check_stub(evidence: &Evidence, libcuda: Option<&CapturedLibrary>) -> Option<
     let mut folders = evidence
         .env("LD_LIBRARY_PATH")?
         .split(':')
-        .map(|it| it.trim_end_matches('/'));
+        .map(|entry| entry.trim_end_matches('/'));
     let folder = folders.find(|folder| CudaFolder::of(folder) == Some(CudaFolder::Stubs))?;
     let severity = if evidence.cuda_fails && !evidence.cuda_works {
         Severity::Error
@@ -164,7 +164,7 @@ fn check_compat(evidence: &Evidence, libcuda: &CapturedLibrary) -> Option<Findin
         .driver
         .as_ref()
         .filter(|driver| **driver != compat_version)?;
-    let why = if compat_version.is_below(driver) {
+    let problem = if compat_version.is_below(driver) {
         format!("is older than driver {driver}")
     } else {
         let gpu = evidence
@@ -176,7 +176,7 @@ fn check_compat(evidence: &Evidence, libcuda: &CapturedLibrary) -> Option<Findin
     };
     let finding = Finding::error(
         Cause::CompatLibraryMismatch,
-        format!("the libcuda of cuda-compat, {compat_version}, {why}"),
+        format!("the libcuda of cuda-compat, {compat_version}, {problem}"),
     );
     Some(with_library_line(
         finding.with_fix(remove_from_search_path(evidence, libcuda.folder)),
@@ -224,18 +224,18 @@ fn check_gpu_index(evidence: &Evidence, value: &str) -> Option<Finding> {
         count = Some(1);
     }
 
-    let stated = format!("CUDA_VISIBLE_DEVICES is {value}");
+    let prefix = format!("CUDA_VISIBLE_DEVICES is {value}");
     match count {
         Some(count) if index >= count => {
             let message = format!(
-                "{stated}, but the last GPU is number {}",
+                "{prefix}, but the last GPU is number {}",
                 count.saturating_sub(1)
             );
             Some(Finding::error(Cause::GpuHidden, message))
         }
         None if index > 0 && evidence.capture.is_some() => {
             let message =
-                format!("{stated}, which hides every GPU of a machine with {index} or fewer");
+                format!("{prefix}, which hides every GPU of a machine with {index} or fewer");
             Some(Finding::warning(Cause::GpuHidden, message))
         }
         _ => None,
@@ -245,12 +245,12 @@ fn check_gpu_index(evidence: &Evidence, value: &str) -> Option<Finding> {
 /// Checks whether `LD_LIBRARY_PATH` puts another version of a library ahead of a wheel's copy.
 fn check_shadowing(evidence: &Evidence, libraries: &[CapturedLibrary]) -> Vec<Finding> {
     let mut findings = Vec::new();
-    for (file, title) in [
+    for (file_prefix, product) in [
         ("libcudnn.so.", "cuDNN"),
         ("libcublas.so.", "cuBLAS"),
         ("libnvJitLink.so.", "nvJitLink"),
     ] {
-        let project = format!("nvidia-{}", title.to_lowercase());
+        let project = format!("nvidia-{}", product.to_lowercase());
         let is_wheel = |name: &str| {
             name.strip_prefix(&project)
                 .is_some_and(|rest| ["", "-cu11", "-cu12", "-cu13"].contains(&rest))
@@ -265,7 +265,7 @@ fn check_shadowing(evidence: &Evidence, libraries: &[CapturedLibrary]) -> Vec<Fi
                 .into_iter()
                 .take(3)
                 .collect();
-            let name = format!("{file}{}", bundled_numbers.first().unwrap_or(&0));
+            let name = format!("{file_prefix}{}", bundled_numbers.first().unwrap_or(&0));
 
             // The loader searches LD_LIBRARY_PATH before a wheel's own folders, and its cache after
             // them.
@@ -278,7 +278,7 @@ fn check_shadowing(evidence: &Evidence, libraries: &[CapturedLibrary]) -> Vec<Fi
             };
             let version = library
                 .real_path
-                .rsplit_once(file)
+                .rsplit_once(file_prefix)
                 .map_or("", |(_, version)| version);
             let loaded_numbers: Vec<_> = leading_numbers(version).into_iter().take(3).collect();
             if bundled_numbers.starts_with(&loaded_numbers) {
@@ -287,7 +287,7 @@ fn check_shadowing(evidence: &Evidence, libraries: &[CapturedLibrary]) -> Vec<Fi
 
             // A newer library has every symbol that is needed, so it is only a warning. cuDNN is
             // the exception, because its sub-libraries check each other's versions.
-            let severity = if loaded_numbers < bundled_numbers || title == "cuDNN" {
+            let severity = if loaded_numbers < bundled_numbers || product == "cuDNN" {
                 Severity::Error
             } else {
                 Severity::Warning
@@ -295,7 +295,7 @@ fn check_shadowing(evidence: &Evidence, libraries: &[CapturedLibrary]) -> Vec<Fi
             let folder = library.folder;
             let bundled = &wheel.version;
             let message = format!(
-                "LD_LIBRARY_PATH puts {title} {version}, in {folder}, ahead of the \
+                "LD_LIBRARY_PATH puts {product} {version}, in {folder}, ahead of the \
                  {bundled} that the framework bundles"
             );
             let mut finding = with_library_line(

@@ -1,4 +1,4 @@
-//! Patterns for output that shows how far a program got, without pointing to a cause.
+//! Defines patterns for output that shows how far a program got, without pointing to a cause.
 
 use crate::model::facts::CompiledCode;
 use crate::model::{Pattern, pattern};
@@ -104,8 +104,9 @@ pub fn listed_kernels(text: &str) -> Option<CompiledCode> {
         r"(?:capabilities|[Aa]rchitectures:|^kernels:|\[)\s*((?:'?(?:sm|compute)_\d+[af]?'?,?\s*)+)"
     )
     .value(text)?;
-    let architectures = |form: &Pattern| {
-        form.values(list)
+    let architectures = |pattern: &Pattern| {
+        pattern
+            .values(list)
             .filter_map(|number| number.parse().ok())
             .collect::<Vec<_>>()
     };

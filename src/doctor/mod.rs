@@ -87,8 +87,8 @@ fn decide_verdict(evidence: &Evidence, findings: &mut Vec<Finding>) -> Diagnosis
 
     let program_errors = markers::program_error().matching_lines(evidence.text);
     if !program_errors.is_empty() {
-        let message = "the program reached the GPU, so this error comes from the program, not from the \
-            setup";
+        let message = "the program reached the GPU, so this error comes from the program, not from \
+            the setup";
         let fix = "if memory ran out, use a smaller batch or model; otherwise run the program with \
             CUDA_LAUNCH_BLOCKING=1 to find the line that fails";
         let note = Finding::note(Cause::ProgramFault, message).with_fix(fix);

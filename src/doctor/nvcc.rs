@@ -57,8 +57,8 @@ pub fn check_nvcc_in_use(evidence: &Evidence) -> Option<Finding> {
         .filter_map(CudaVersion::parse_prefix);
     let intended = others
         .iter()
-        .filter(|it| it.has_nvcc)
-        .map(|it| it.version.series())
+        .filter(|toolkit| toolkit.has_nvcc)
+        .map(|toolkit| toolkit.version.series())
         .chain(versions_in_paths)
         .max()?;
     let is_distro_nvcc =
@@ -95,14 +95,13 @@ pub fn check_nvcc_in_use(evidence: &Evidence) -> Option<Finding> {
             or remove the distribution's toolkit:\n  \
             sudo apt-get purge --autoremove nvidia-cuda-toolkit";
     }
-    let fix = if evidence.observed.os == Some(Os::Windows) {
-        String::new()
-    } else {
-        fix
-    };
+    // These commands are for Linux. An empty fix is replaced with the cause's usual one.
+    if evidence.observed.os == Some(Os::Windows) {
+        fix.clear();
+    }
     let finding = Finding::new(severity, Cause::WrongNvccOnPath, message).with_fix(fix);
-    Some(evidence.quote_lines(
-        finding,
-        pattern!(r"identification is NVIDIA|compilation tools, release|/usr/bin/nvcc$|Found CUDA|holds=nvcc"),
-    ))
+    let lines = pattern!(
+        r"identification is NVIDIA|compilation tools, release|/usr/bin/nvcc$|Found CUDA|holds=nvcc"
+    );
+    Some(evidence.quote_lines(finding, lines))
 }

@@ -29,7 +29,7 @@ pub fn ranked_findings(evidence: &Evidence) -> Vec<Finding> {
     merge_by_cause(findings)
 }
 
-/// Collects findings in order of confidence. Weak evidence is used only if nothing else is an error.
+/// Collects findings in order of confidence. Weak evidence is used only if no error is found.
 fn collect_findings(evidence: &Evidence) -> Vec<Finding> {
     let symptoms_of_weight = |weight| {
         evidence
@@ -288,7 +288,7 @@ fn explain_missing_kernel(evidence: &Evidence) -> Option<(Cause, String)> {
         .gpus
         .iter()
         .map(|gpu| gpu.sm)
-        .chain(named_architectures.filter_map(|it| it.parse().ok()))
+        .chain(named_architectures.filter_map(|name| name.parse().ok()))
         .collect();
     if gpus.is_empty() {
         gpus.extend(&evidence.mentions().gpus);

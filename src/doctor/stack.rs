@@ -38,9 +38,9 @@ pub fn check_platform(evidence: &Evidence) -> Option<Finding> {
                 .find_map(|name| observed.python_packages.get(*name))?
                 .version;
             // A report that is about something else may list TensorFlow among its packages.
-            let is_elsewhere = observed.python_packages.contains_key("torch")
+            let is_about_torch = observed.python_packages.contains_key("torch")
                 && !pattern!(r"\btf\.|tensorflow[/\\]").is_match(evidence.text);
-            if is_elsewhere || leading_numbers(version) < vec![2, 11] {
+            if is_about_torch || leading_numbers(version) < vec![2, 11] {
                 return None;
             }
             let message = format!(
@@ -59,11 +59,11 @@ pub fn check_platform(evidence: &Evidence) -> Option<Finding> {
 /// Returns whether CUDA is needed on the Mac itself. People also mention a Mac that is only their
 /// terminal, or on which their program works.
 fn needs_cuda_on_mac(text: &str) -> bool {
-    let is_elsewhere =
+    let runs_on_another_os =
         pattern!(r"x86_64-linux|/home/\w|/usr/local/lib/python\S+/dist-packages|\b[A-Z]:\\")
             .is_match(text)
             && !pattern!(r"(?i)/Users/|homebrew|darwin|docker").is_match(text);
-    pattern!(r"(?i)cuda|nvcc|nvidia|libdevice").is_match(text) && !is_elsewhere
+    pattern!(r"(?i)cuda|nvcc|nvidia|libdevice").is_match(text) && !runs_on_another_os
 }
 
 fn tensorflow_finds_no_gpu(text: &str) -> bool {
@@ -75,7 +75,7 @@ fn tensorflow_finds_no_gpu(text: &str) -> bool {
 pub fn check(evidence: &Evidence) -> Vec<Finding> {
     let observed = evidence.observed;
     let compat = pattern!(r"Forward Compatibility mode ENABLED|/compat/").is_match(evidence.text);
-    let setting = MachineContext {
+    let context = MachineContext {
         arch: observed.arch.unwrap_or_default(),
         compat,
         machine: "this setup",
@@ -88,10 +88,10 @@ pub fn check(evidence: &Evidence) -> Vec<Finding> {
     for target in &targets(observed) {
         // A driver that lists the GPU supports it, so this rule applies only after a failure.
         if evidence.cuda_fails {
-            from_rules.extend(rules::check_driver_on_gpu(setting, target));
+            from_rules.extend(rules::check_driver_on_gpu(context, target));
         }
-        from_rules.extend(check_frameworks(evidence, setting, target));
-        for finding in check_toolkit(evidence, setting, target) {
+        from_rules.extend(check_frameworks(evidence, context, target));
+        for finding in check_toolkit(evidence, context, target) {
             from_rules.push(Finding {
                 severity: finding.severity.max(evidence.toolkit_severity()),
                 ..finding
@@ -226,7 +226,7 @@ fn check_torch_cpu_build(evidence: &Evidence) -> Option<Finding> {
         || torch
             .conda_build
             .as_ref()
-            .is_some_and(|it| it.contains("cpu"));
+            .is_some_and(|build| build.contains("cpu"));
     let finding = Finding::error(
         Cause::FrameworkCpuBuild,
         format!("torch {} was built without CUDA", torch.version),
@@ -236,7 +236,7 @@ fn check_torch_cpu_build(evidence: &Evidence) -> Option<Finding> {
 }
 
 /// Checks each installed framework against one GPU and the driver.
-fn check_frameworks(evidence: &Evidence, setting: MachineContext, target: &Target) -> Vec<Finding> {
+fn check_frameworks(evidence: &Evidence, context: MachineContext, target: &Target) -> Vec<Finding> {
     let observed = evidence.observed;
     let mut findings = Vec::new();
     for framework in Framework::all() {
@@ -253,7 +253,7 @@ fn check_frameworks(evidence: &Evidence, setting: MachineContext, target: &Targe
         } else {
             Severity::Warning
         };
-        for finding in rules::check_build_on_target(setting, &target, build) {
+        for finding in rules::check_build_on_target(context, &target, build) {
             findings.push(Finding {
                 severity: finding.severity.max(most_severe),
                 ..finding
@@ -263,7 +263,7 @@ fn check_frameworks(evidence: &Evidence, setting: MachineContext, target: &Targe
     if let Some(cuda) = &observed.torch_cuda {
         findings.extend(check_driver_version(
             observed,
-            setting,
+            context,
             target,
             &format!("torch, built with CUDA {cuda},"),
             cuda,
@@ -281,11 +281,11 @@ fn installed_build(
     let package = observed.python_packages.get(&framework.to_string())?;
     // A nightly or source build may have any set of kernels, so only releases are looked up.
     let release = pattern!(r"^(\d+\.\d+)(?:\.\d+)?(?:\+cu\d+)?$").value(&package.version)?;
-    let has_package = |start: &str| {
+    let has_package = |prefix: &str| {
         observed
             .python_packages
             .keys()
-            .any(|name| name.starts_with(start))
+            .any(|name| name.starts_with(prefix))
     };
     let cuda = match framework {
         Framework::Torch => observed.torch_cuda.clone(),
@@ -320,25 +320,25 @@ fn installed_build(
 /// `cuda` is older than the fact tables, major versions are compared.
 fn check_driver_version(
     observed: &ObservedSetup,
-    setting: MachineContext,
+    context: MachineContext,
     target: &Target,
     name: &str,
     cuda: &CudaVersion,
 ) -> Option<Finding> {
-    rules::check_minimum_driver(setting, target, &name, cuda).or_else(|| {
-        let level = observed
+    rules::check_minimum_driver(context, target, &name, cuda).or_else(|| {
+        let driver_cuda = observed
             .driver_cuda
             .as_ref()
-            .filter(|level| level.major() < cuda.major() && !setting.compat)?;
+            .filter(|driver_cuda| driver_cuda.major() < cuda.major() && !context.compat)?;
         Some(Finding::error(
             Cause::DriverTooOld,
-            format!("{name} is too new for a driver that supports only up to CUDA {level}"),
+            format!("{name} is too new for a driver that supports only up to CUDA {driver_cuda}"),
         ))
     })
 }
 
 /// Checks the toolkit in use against the driver, the GPU, glibc and the host compiler.
-fn check_toolkit(evidence: &Evidence, setting: MachineContext, target: &Target) -> Vec<Finding> {
+fn check_toolkit(evidence: &Evidence, context: MachineContext, target: &Target) -> Vec<Finding> {
     let observed = evidence.observed;
     let Some(toolkit) = observed.toolkits.first() else {
         return Vec::new();
@@ -346,7 +346,7 @@ fn check_toolkit(evidence: &Evidence, setting: MachineContext, target: &Target) 
     let cuda = &toolkit.version;
     let mut findings = Vec::from_iter(check_driver_version(
         observed,
-        setting,
+        context,
         target,
         &format!("CUDA {}", cuda.series()),
         cuda,
@@ -379,12 +379,15 @@ fn check_toolkit(evidence: &Evidence, setting: MachineContext, target: &Target) 
     };
     // A distribution's own toolkit comes with a compatible compiler and headers.
     let is_distro_toolkit = distro
-        .and_then(|it| it.own_cuda.as_ref())
-        .is_some_and(|own| own.series() == cuda.series());
+        .and_then(|distro| distro.own_cuda.as_ref())
+        .is_some_and(|packaged| packaged.series() == cuda.series());
     if toolkit.has_nvcc && !is_distro_toolkit {
-        let glibc = observed.glibc.as_ref().or(distro.map(|it| &it.glibc));
+        let glibc = observed
+            .glibc
+            .as_ref()
+            .or(distro.map(|distro| &distro.glibc));
         findings
-            .extend(glibc.and_then(|glibc| rules::check_nvcc_glibc(cuda, &setting.machine, glibc)));
+            .extend(glibc.and_then(|glibc| rules::check_nvcc_glibc(cuda, &context.machine, glibc)));
         let has_other_compiler =
             pattern!(r"-ccbin|NVCC_CCBIN|CUDAHOSTCXX|^.i +g\+\+-\d+ (?s:.*)^.i +g\+\+-\d")
                 .is_match(evidence.text);

@@ -16,9 +16,7 @@ fn answer(text: &str) -> String {
     match diagnosis.verdict {
         DiagnosisVerdict::Faulty => diagnosis.findings[0].cause.to_string(),
         DiagnosisVerdict::Healthy => "healthy".into(),
-        DiagnosisVerdict::Inconclusive {
-            next_command: ask, ..
-        } => format!("ask {ask}"),
+        DiagnosisVerdict::Inconclusive { next_command, .. } => format!("ask {next_command}"),
         DiagnosisVerdict::NothingAboutCuda => "nothing".into(),
     }
 }
@@ -34,12 +32,12 @@ fn assert_answers(table: &[(&str, &str)]) {
 }
 
 fn sorted_entries(folder: &Path) -> Vec<PathBuf> {
-    let mut sorted_entries: Vec<_> = fs::read_dir(folder)
+    let mut paths: Vec<_> = fs::read_dir(folder)
         .unwrap()
         .map(|entry| entry.unwrap().path())
         .collect();
-    sorted_entries.sort();
-    sorted_entries
+    paths.sort();
+    paths
 }
 
 /// Returns the folders of the model-labelled reports.
@@ -110,7 +108,12 @@ fn a_cause_is_still_found_after_a_long_log_is_shortened() {
     for case in [
         "04", "06", "14", "16", "17", "19", "20", "21", "22", "25", "29", "31",
     ] {
-        let text = report(case_folders().iter().find(|it| it.ends_with(case)).unwrap());
+        let text = report(
+            case_folders()
+                .iter()
+                .find(|folder| folder.ends_with(case))
+                .unwrap(),
+        );
         let shortened =
             ReportText::from_reader("log", [&*noise, &text, "\n", &noise].concat().as_bytes())
                 .unwrap()
@@ -431,18 +434,25 @@ proptest! {
 
     #[test]
     fn corrupted_reports_never_panic(
-        pieces in prop::collection::vec((0..34usize, 0..2000usize, 0..600usize, "[0-9.:=|é显\x1b\r\n ]{0,12}"), 1..6),
+        pieces in prop::collection::vec(
+            (0..34usize, 0..2000usize, 0..600usize, "[0-9.:=|é显\x1b\r\n ]{0,12}"),
+            1..6,
+        ),
     ) {
-        let reports: Vec<_> = case_folders().iter().map(|case| report(case)).chain([capture(&[HOST, DRIVER])]).collect();
+        let mut reports: Vec<_> = case_folders().iter().map(|case| report(case)).collect();
+        reports.push(capture(&[HOST, DRIVER]));
         let piece = |(which, from, length, noise): &(usize, usize, usize, String)| {
             let text = &reports[*which];
-            text.chars().skip(from % text.len()).take(*length).chain(noise.chars()).collect::<String>()
+            let excerpt = text.chars().skip(from % text.len()).take(*length);
+            excerpt.chain(noise.chars()).collect::<String>()
         };
         let text: String = pieces.iter().map(piece).collect();
         for text in [capture(&[&text]), text] {
             let Ok(diagnosis) = diagnose(&text) else { continue };
-            prop_assert_eq!(diagnosis.verdict == DiagnosisVerdict::Faulty, diagnosis.findings.iter().any(|it| it.is_error()));
-            prop_assert!(diagnosis.findings.iter().flat_map(|it| &it.output).all(|line| !line.contains('\x1b')));
+            let has_error = diagnosis.findings.iter().any(|finding| finding.is_error());
+            prop_assert_eq!(diagnosis.verdict == DiagnosisVerdict::Faulty, has_error);
+            let mut quoted = diagnosis.findings.iter().flat_map(|finding| &finding.output);
+            prop_assert!(quoted.all(|line| !line.contains('\x1b')));
         }
     }
 }

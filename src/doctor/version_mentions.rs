@@ -33,7 +33,8 @@ struct TensorflowLibraries {
     cudnn_major: u32,
 }
 
-/// The source is tensorflow/docs:site/en/install/source.md.
+/// What each TensorFlow release loads. The source is
+/// tensorflow/docs:site/en/install/source.md.
 const TENSORFLOW_LIBRARIES: [TensorflowLibraries; 8] = [
     TensorflowLibraries {
         since: [1, 0],
@@ -92,7 +93,7 @@ pub fn check(evidence: &Evidence) -> Option<Finding> {
         && (evidence.cuda_fails
             || markers::any_failure().is_match(evidence.text)
             || !evidence.error_lines().is_empty());
-    let (cause, why) = if cuda_fails && markers::build_failure().is_match(evidence.text) {
+    let (cause, message) = if cuda_fails && markers::build_failure().is_match(evidence.text) {
         check_compilation(evidence, mentions)?
     } else if cuda_fails {
         check_driver(evidence, mentions)
@@ -106,14 +107,14 @@ pub fn check(evidence: &Evidence) -> Option<Finding> {
 
     let finding = Finding::error(
         cause,
-        format!("{why}, according to the versions that the text mentions"),
+        format!("{message}, according to the versions that the text mentions"),
     );
     let version_lines =
         pattern!(r"(?i)(cuda|cudnn|torch|tensorflow|driver|gcc)\D{0,16}\d|[rg]tx ?\d|\bcu\d\d");
     Some(evidence.quote_lines(finding, version_lines))
 }
 
-/// A cause and the message that explains it.
+/// A cause and the message that explains it, or `None` if the versions are compatible.
 type Explanation = Option<(Cause, String)>;
 
 /// Returns the GPUs that a tool printed, or else the ones that the text mentions.
@@ -170,10 +171,10 @@ fn check_gpu(evidence: &Evidence, mentions: &VersionMentions) -> Explanation {
         .rev()
         .find_map(|gpu| {
             let first = first_cuda(gpu)?;
-            let too_new = |what: String| {
+            let too_new = |component: String| {
                 Some((
                     Cause::GpuTooNewForFramework,
-                    format!("{what} predates an {gpu} GPU"),
+                    format!("{component} predates an {gpu} GPU"),
                 ))
             };
             if let Some(cuda) = runtimes.last().filter(|cuda| cuda.is_below(&first)) {
@@ -233,7 +234,7 @@ fn check_driver(evidence: &Evidence, mentions: &VersionMentions) -> Explanation 
         .driver
         .as_ref()
         .or(mentions.drivers.last())?;
-    let setting = MachineContext {
+    let context = MachineContext {
         arch: evidence.observed.arch.unwrap_or_default(),
         compat: false,
         machine: "this setup",
@@ -243,7 +244,7 @@ fn check_driver(evidence: &Evidence, mentions: &VersionMentions) -> Explanation 
         driver: Some(driver.clone()),
     };
     if let Some(finding) =
-        rules::check_minimum_driver(setting, &target, &format!("CUDA {cuda}"), &cuda)
+        rules::check_minimum_driver(context, &target, &format!("CUDA {cuda}"), &cuda)
     {
         return Some((Cause::DriverTooOld, finding.message));
     }

@@ -19,7 +19,7 @@ const PRIVATE_FOLDERS: [&str; 7] = [
 ];
 
 /// The endings of the paths of credential files.
-const FILES: [&str; 34] = [
+const CREDENTIAL_PATHS: [&str; 34] = [
     ".azure/accesstokens.json",
     ".azure/msal_token_cache.json",
     ".boto",
@@ -56,9 +56,9 @@ const FILES: [&str; 34] = [
     "rclone.conf",
 ];
 /// The extensions of key stores and of other files that hold secrets.
-const EXTENSIONS: [&str; 6] = ["jks", "keystore", "p12", "pfx", "ppk", "tfstate"];
+const CREDENTIAL_EXTENSIONS: [&str; 6] = ["jks", "keystore", "p12", "pfx", "ppk", "tfstate"];
 /// Configuration files that count as credentials only if they hold a login.
-const SETTINGS: [&str; 8] = [
+const CONFIG_FILES: [&str; 8] = [
     ".condarc",
     ".gitconfig",
     ".gitmodules",
@@ -69,11 +69,11 @@ const SETTINGS: [&str; 8] = [
     "uv.toml",
 ];
 /// Words that mark a `.env` file as a template.
-const EXAMPLES: [&str; 8] = [
+const TEMPLATE_WORDS: [&str; 8] = [
     "example", "examples", "sample", "template", "tmpl", "tpl", "dist", "defaults",
 ];
 /// The suffixes of backup copies.
-const BACKUPS: [&str; 5] = ["~", ".bak", ".backup", ".old", ".orig"];
+const BACKUP_SUFFIXES: [&str; 5] = ["~", ".bak", ".backup", ".old", ".orig"];
 /// The size above which a file is not searched. A key with its certificate chain is far smaller.
 const MAX_KEY_BYTES: u64 = 64 << 10;
 
@@ -106,7 +106,7 @@ pub fn is_credential_file(path: &Path) -> io::Result<bool> {
     file.take(MAX_KEY_BYTES).read_to_end(&mut bytes)?;
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     let name = lowercase_name(path);
-    if SETTINGS.contains(&name.as_str()) {
+    if CONFIG_FILES.contains(&name.as_str()) {
         let is_npm_login = |line: &str| {
             (line.contains("_auth") || line.contains("npmAuth")) && !line.contains("${")
         };
@@ -127,7 +127,7 @@ pub fn is_credential_file(path: &Path) -> io::Result<bool> {
 fn has_credential_name(path: &Path) -> bool {
     let lowercase = path.to_string_lossy().to_lowercase();
     let path = Path::new(
-        BACKUPS
+        BACKUP_SUFFIXES
             .iter()
             .find_map(|ending| lowercase.strip_suffix(ending))
             .unwrap_or(&lowercase),
@@ -140,12 +140,14 @@ fn has_credential_name(path: &Path) -> bool {
     if is_dotenv {
         return !name
             .split(['.', '-', '_'])
-            .any(|word| EXAMPLES.contains(&word));
+            .any(|word| TEMPLATE_WORDS.contains(&word));
     }
-    FILES.iter().any(|ending| path.ends_with(ending))
-        || path
-            .extension()
-            .is_some_and(|extension| EXTENSIONS.iter().any(|known| extension == *known))
+    CREDENTIAL_PATHS.iter().any(|ending| path.ends_with(ending))
+        || path.extension().is_some_and(|extension| {
+            CREDENTIAL_EXTENSIONS
+                .iter()
+                .any(|known| extension == *known)
+        })
 }
 
 /// Returns whether the file is a private key. Source code and documents that only quote one do not
@@ -173,6 +175,7 @@ fn is_private_key(name: &str, text: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::files::write_atomically;
 
     const KEY: &str =
         "-----BEGIN OPENSSH PRIVATE KEY-----\nAAAA\n-----END OPENSSH PRIVATE KEY-----\n";
@@ -181,7 +184,7 @@ mod tests {
     fn is_credential(path: &str, text: &str) -> bool {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join(path);
-        crate::files::write_atomically(&path, text.as_bytes()).unwrap();
+        write_atomically(&path, text.as_bytes()).unwrap();
         is_credential_file(&path).unwrap()
     }
 

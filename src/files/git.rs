@@ -72,10 +72,10 @@ impl GitIgnored {
     /// The list is empty outside a checkout and without git. It is also empty if the recipe's own
     /// folder is ignored, because the checkout then belongs to another project.
     pub fn for_recipe(recipe: &Path) -> Self {
-        let Some(top) = checkout_of(recipe) else {
+        let Some(root) = checkout_of(recipe) else {
             return Self::default();
         };
-        let list = [
+        let arguments = [
             "ls-files",
             "-z",
             "--others",
@@ -83,10 +83,10 @@ impl GitIgnored {
             "--exclude-standard",
             "--directory",
         ];
-        let listed = output(command(top).args(list), &[])
+        let listed = output(command(root).args(arguments), &[])
             .ok_or_log("list the files that git ignores")
             .unwrap_or_default();
-        let ignored = Self(paths(&listed).map(|path| top.join(path)).collect());
+        let ignored = Self(paths(&listed).map(|path| root.join(path)).collect());
         if recipe
             .parent()
             .is_some_and(|folder| ignored.contains(folder))

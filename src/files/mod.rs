@@ -131,7 +131,7 @@ pub fn refuse_to_overwrite(path: &Path, force: bool) -> Result<()> {
 /// complete.
 pub fn temp_file_beside(path: &Path) -> std::io::Result<tempfile::NamedTempFile> {
     fs::create_dir_all(folder_of(path))?;
-    // `File::create_new` follows the umask, where a temporary file would be private.
+    // `File::create_new` follows the umask, but tempfile's default mode is private.
     tempfile::Builder::new().make_in(folder_of(path), |path| File::create_new(path))
 }
 

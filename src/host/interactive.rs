@@ -107,11 +107,11 @@ pub async fn create_container<'a>(
     let tty = wants_tty() && !matches!(program, ContainerProgram::Direct(_));
     let through_entrypoint = matches!(program, ContainerProgram::Command(_));
     let command = match program {
-        ContainerProgram::Command(words) => words,
-        ContainerProgram::Direct(words) => {
+        ContainerProgram::Command(arguments) => arguments,
+        ContainerProgram::Direct(arguments) => {
             let script = shell!("interactive.sh", exec_arguments).text();
             let mut command = Vec::from(["/bin/sh", "-c", &script, "sh"].map(String::from));
-            command.extend(words);
+            command.extend(arguments);
             command
         }
         ContainerProgram::Shell => vec![
@@ -260,8 +260,8 @@ pub async fn run_attached(container: &Container<'_>, terminal: &Terminal) -> Res
     tokio::spawn(forward_stdin(input));
 
     let finish = async {
-        while let Some(piece) = output.next().await {
-            let written = match piece {
+        while let Some(chunk) = output.next().await {
+            let written = match chunk {
                 OutputChunk::Stdout(bytes) => terminal.relay_stdout(&bytes),
                 OutputChunk::Stderr(bytes) => terminal.relay_stderr(&bytes),
             };
@@ -275,14 +275,14 @@ pub async fn run_attached(container: &Container<'_>, terminal: &Terminal) -> Res
         status.await
     };
     let forward = async {
-        let mut asked_to_end = false;
+        let mut was_signalled = false;
         while let Some(event) = events.next().await {
             match event {
                 ForwardedEvent::Resized => resize().await,
                 // The first signal lets the command clean up. A second one kills it.
-                ForwardedEvent::Signal(_) if asked_to_end => container.signal("SIGKILL").await,
+                ForwardedEvent::Signal(_) if was_signalled => container.signal("SIGKILL").await,
                 ForwardedEvent::Signal(name) => {
-                    asked_to_end = true;
+                    was_signalled = true;
                     container.signal(name).await;
                 }
             }

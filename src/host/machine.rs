@@ -40,7 +40,7 @@ impl Machine {
 
     /// Detects the OS, the architecture and the GPUs.
     pub async fn detect() -> Self {
-        let ask = async {
+        let query_gpus = async {
             match query("name,driver_version,compute_cap").await {
                 Err(problem) => {
                     // Drivers before 510 have no `compute_cap`.
@@ -53,33 +53,33 @@ impl Machine {
                 rows => rows,
             }
         };
-        let answer = tokio::time::timeout(NVIDIA_SMI_TIMEOUT, ask).await;
-        let answer = answer.unwrap_or_else(|_| {
+        let result = tokio::time::timeout(NVIDIA_SMI_TIMEOUT, query_gpus).await;
+        let result = result.unwrap_or_else(|_| {
             Err(failure(&format!(
                 "no answer in {} s",
                 NVIDIA_SMI_TIMEOUT.as_secs()
             )))
         });
-        match answer {
+        match result {
             Ok(targets) => Self {
                 targets,
                 ..Self::detect_without_gpus()
             },
-            Err(trouble) => Self {
-                detection_problem: Some(*trouble),
+            Err(problem) => Self {
+                detection_problem: Some(*problem),
                 ..Self::detect_without_gpus()
             },
         }
     }
 }
 
-fn failure(why: &str) -> Box<Finding> {
-    let cause = if why.contains("version mismatch") {
+fn failure(reason: &str) -> Box<Finding> {
+    let cause = if reason.contains("version mismatch") {
         Cause::DriverLibraryMismatch
     } else {
         Cause::DriverNotLoaded
     };
-    Finding::warning(cause, format!("nvidia-smi lists no GPU: {why}")).into()
+    Finding::warning(cause, format!("nvidia-smi lists no GPU: {reason}")).into()
 }
 
 /// Asks nvidia-smi for these comma-separated fields of each GPU.

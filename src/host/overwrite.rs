@@ -1,6 +1,6 @@
 //! Replaces a file only if cudabox wrote it and nobody has edited it since.
 //!
-//! A text file that users commit carries its own checksum, so that the test works in every clone.
+//! A text file that users commit carries its own checksum, so that this works in every clone.
 //! For any other file, the cache records what was written.
 
 use std::fs;
@@ -69,11 +69,11 @@ impl OverwriteGuard<'_> {
 
     /// Fails if replacing the file at `path` would lose something, unless it already holds `text`.
     pub fn check_replaceable_with(&self, path: &Path, text: &str) -> Result<()> {
-        let is_there = path.is_file()
+        let is_unchanged = path.is_file()
             && files::read_text(path, MAX_TEXT_BYTES)
                 .ok_or_log("read the existing output file")
                 .is_some_and(|source| source.text == text);
-        if is_there {
+        if is_unchanged {
             Ok(())
         } else {
             self.check_replaceable(path)

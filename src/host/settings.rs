@@ -81,8 +81,8 @@ impl Settings {
             (None, None) => Ok(None),
         };
         let address = |key: &str| -> Result<Option<RedactedUrl>> {
-            let invalid = |why| {
-                let message = format!("the setting `{key}` ({}) {why}", variable_name(key));
+            let invalid = |problem| {
+                let message = format!("the setting `{key}` ({}) {problem}", variable_name(key));
                 Error::input(message, "give a full http:// or https:// address")
             };
             variable(key)
@@ -132,22 +132,22 @@ impl Settings {
     /// Returns the URL of the Python index that a recipe calls `role`.
     pub fn index(&self, role: &Ident) -> Result<RedactedUrl> {
         let key = format!("{INDEX_PREFIX}{role}");
-        let invalid = |why: String| {
+        let invalid = |problem: String| {
             let fix = format!(
                 "set {} to its address, or `{key}` in the settings file",
                 variable_name(&key)
             );
-            Error::input(format!("the index `{role}` {why}"), fix)
+            Error::input(format!("the index `{role}` {problem}"), fix)
         };
         if let Some(text) = variable(&key) {
             return text.parse().map_err(invalid);
         }
-        let of_torch = || torch_variant_of(role).map(|variant| self.torch_index.join(variant));
+        let torch_index = || torch_variant_of(role).map(|variant| self.torch_index.join(variant));
         let address = self
             .indexes
             .get(&variable_name(&key))
             .cloned()
-            .or_else(of_torch);
+            .or_else(torch_index);
         address.ok_or_else(|| invalid("has no address in the settings".into()))
     }
 }
@@ -155,9 +155,9 @@ impl Settings {
 /// Expands `~` and variables in a setting's path, because no shell does so for a value that is
 /// quoted or comes from the file.
 fn expand_path(key: &str, text: &str) -> Result<PathBuf> {
-    let invalid = |why: String| {
+    let invalid = |problem: String| {
         Error::input(
-            format!("the setting `{key}` ({}) {why}", variable_name(key)),
+            format!("the setting `{key}` ({}) {problem}", variable_name(key)),
             "write the path in full",
         )
     };
@@ -178,10 +178,10 @@ pub fn secret_variable(name: &Ident) -> String {
 
 /// Returns the names of the secrets that `CUDABOX_SECRET_*` variables supply.
 pub fn secrets_in_environment() -> impl Iterator<Item = Ident> {
-    let start = variable_name("secret-");
+    let prefix = variable_name("secret-");
     std::env::vars_os().filter_map(move |(name, _)| {
         name.to_str()?
-            .strip_prefix(&start)?
+            .strip_prefix(&prefix)?
             .to_lowercase()
             .parse()
             .ok()
@@ -202,7 +202,7 @@ fn variable(key: &str) -> Option<String> {
 /// password.
 fn read_file(path: &Path) -> Result<BTreeMap<String, String>> {
     let source = files::read_source(path, 1 << 20)?;
-    let written: BTreeMap<String, String> = toml::from_str(&source.text).map_err(|error| {
+    let entries: BTreeMap<String, String> = toml::from_str(&source.text).map_err(|error| {
         let line = Span {
             source: source.clone(),
             range: error.span().unwrap_or_default(),
@@ -214,7 +214,7 @@ fn read_file(path: &Path) -> Result<BTreeMap<String, String>> {
         )
     })?;
     let mut settings = BTreeMap::new();
-    for (key, value) in written {
+    for (key, value) in entries {
         let name = key
             .to_lowercase()
             .replace('_', "-")
@@ -273,7 +273,7 @@ mod tests {
 
     #[test]
     fn mistakes_are_named_without_showing_a_password() {
-        for (text, words) in [
+        for (text, expected) in [
             ("\npython-index = https://me:hunter2@m.test", "line 2"),
             (
                 "python-indx = 'https://me:hunter2@m.test'",
@@ -287,7 +287,7 @@ mod tests {
         ] {
             let printed = format!("{:?}", read(text).unwrap_err());
             assert!(
-                printed.contains(words) && !printed.contains("hunter2"),
+                printed.contains(expected) && !printed.contains("hunter2"),
                 "{printed}"
             );
         }

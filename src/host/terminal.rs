@@ -62,7 +62,7 @@ impl Terminal {
         }
     }
 
-    fn stderr(&self, line: &str) {
+    fn print_to_stderr(&self, line: &str) {
         if self.quiet {
             return;
         }
@@ -83,7 +83,7 @@ impl Terminal {
     /// Prints a progress line, such as `Fetching 3 files`.
     pub fn status(&self, verb: &str, rest: impl AsRef<str>) {
         let style = AnsiColor::Green.on_default().bold();
-        self.stderr(&format!(
+        self.print_to_stderr(&format!(
             "{style}{verb:>11}{style:#} {}{}",
             self.subject,
             strip_control_codes(rest.as_ref())
@@ -95,7 +95,7 @@ impl Terminal {
         if self.verbose {
             let style = Style::new().dimmed();
             for line in strip_control_codes(output).lines() {
-                self.stderr(&format!("{style}{:11} {line}{style:#}", ""));
+                self.print_to_stderr(&format!("{style}{:11} {line}{style:#}", ""));
             }
         }
     }
@@ -152,7 +152,7 @@ impl Terminal {
             .iter()
             .any(|emitted| emitted.message == finding.message)
         {
-            self.stderr(&render_finding(&finding));
+            self.print_to_stderr(&render_finding(&finding));
             findings.push(finding);
         }
     }

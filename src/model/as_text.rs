@@ -1,10 +1,13 @@
-//! Serde for types that are stored as the text of their `Display` and `FromStr`.
+//! Implements serde for types that are stored as the text of their `Display` and `FromStr`.
 
 /// Implements `Serialize` through `Display`.
 macro_rules! serialize_as_text {
     ($name:ident $(<$parameter:ident: $bound:path>)?) => {
         impl$(<$parameter: $bound>)? serde::Serialize for $name$(<$parameter>)? {
-            fn serialize<S: serde::Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+            fn serialize<S: serde::Serializer>(
+                &self,
+                serializer: S,
+            ) -> std::result::Result<S::Ok, S::Error> {
                 serializer.collect_str(self)
             }
         }
@@ -17,7 +20,9 @@ macro_rules! serde_as_text {
         $crate::model::serialize_as_text!($name$(<$parameter: $bound>)?);
 
         impl<'de $(, $parameter: $bound)?> serde::Deserialize<'de> for $name$(<$parameter>)? {
-            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+            fn deserialize<D: serde::Deserializer<'de>>(
+                deserializer: D,
+            ) -> std::result::Result<Self, D::Error> {
                 deserializer.deserialize_str($crate::model::TextVisitor(std::marker::PhantomData))
             }
         }

@@ -1,5 +1,4 @@
-//! Recognises credentials in variables, in text and in files, so that none is shipped or printed by
-//! accident.
+//! Recognises credentials in variables and in text, so that none is shipped or printed by accident.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -10,7 +9,7 @@ use super::Sha256;
 
 /// Patterns for the tokens of well-known services. Each is a prefix followed by enough characters
 /// to rule out an ordinary word.
-const TOKEN_SHAPES: [&str; 12] = [
+const TOKEN_PATTERNS: [&str; 12] = [
     "hf_[A-Za-z0-9]{20}",
     "gh[pousr]_[A-Za-z0-9]{20}",
     "github_pat_[A-Za-z0-9_]{20}",
@@ -26,12 +25,12 @@ const TOKEN_SHAPES: [&str; 12] = [
 ];
 
 /// Words that mark a variable such as `EOS_TOKEN` as a model's token and not a credential.
-const VOCABULARY: [&str; 13] = [
+const TOKENIZER_WORDS: [&str; 13] = [
     "BOS", "EOS", "EOT", "PAD", "UNK", "SEP", "CLS", "MASK", "STOP", "START", "END", "IMAGE",
     "INSTANCE",
 ];
 /// Words that mark a variable such as `GPG_KEY` as the name of a key and not a secret.
-const PUBLIC_KEYS: [&str; 8] = [
+const PUBLIC_KEY_WORDS: [&str; 8] = [
     "GPG", "PGP", "PUB", "PUBLIC", "SIGNING", "CACHE", "APT", "REPO",
 ];
 
@@ -60,7 +59,7 @@ pub fn find_in_text(text: &str) -> Option<&'static str> {
     if text.contains('@')
         && LOGIN
             .captures_iter(text)
-            .any(|found| is_secret_login(&found[1], &found[2]))
+            .any(|captures| is_secret_login(&captures[1], &captures[2]))
     {
         return Some("a URL with a password");
     }
@@ -69,10 +68,10 @@ pub fn find_in_text(text: &str) -> Option<&'static str> {
     }
     if ASSIGNMENT
         .captures_iter(text)
-        .any(|found| is_named_secret(&found[1], &found[2]))
+        .any(|captures| is_named_secret(&captures[1], &captures[2]))
         || CURL
             .captures_iter(text)
-            .any(|found| !is_reference(found[1].trim_start_matches(['"', '\''])))
+            .any(|captures| !is_reference(captures[1].trim_start_matches(['"', '\''])))
     {
         return Some("a token or password");
     }
@@ -83,11 +82,11 @@ pub fn find_in_text(text: &str) -> Option<&'static str> {
 /// not count.
 pub fn has_token(text: &str) -> bool {
     static TOKEN: LazyLock<Regex> =
-        LazyLock::new(|| compile_regex(&format!(r"(?-u:\b)(?:{})", TOKEN_SHAPES.join("|"))));
-    TOKEN.find_iter(text).any(|found| {
-        let ending = found.as_str().bytes().rev().take(8);
+        LazyLock::new(|| compile_regex(&format!(r"(?-u:\b)(?:{})", TOKEN_PATTERNS.join("|"))));
+    TOKEN.find_iter(text).any(|token| {
+        let ending = token.as_str().bytes().rev().take(8);
         let is_placeholder =
-            found.as_str().ends_with("EXAMPLE") || ending.collect::<BTreeSet<_>>().len() < 3;
+            token.as_str().ends_with("EXAMPLE") || ending.collect::<BTreeSet<_>>().len() < 3;
         !is_placeholder
     })
 }
@@ -135,7 +134,7 @@ fn is_named_secret(name: &str, value: &str) -> bool {
     let name = name.to_uppercase();
     let words: Vec<_> = name.split(['_', '-', '.']).collect();
     match words.as_slice() {
-        [.., before, "TOKEN"] => !VOCABULARY.contains(before) && value.parse::<u16>().is_err(),
+        [.., before, "TOKEN"] => !TOKENIZER_WORDS.contains(before) && value.parse::<u16>().is_err(),
         [.., "API" | "ACCESS" | "SECRET" | "PRIVATE", "KEY"] => true,
         [others @ .., "KEY"] => {
             let is_fingerprint = value
@@ -143,7 +142,7 @@ fn is_named_secret(name: &str, value: &str) -> bool {
                 .all(|byte| matches!(byte, b'0'..=b'9' | b'A'..=b'F'));
             value.len() >= MIN_KEY_BYTES
                 && !is_fingerprint
-                && !others.iter().any(|word| PUBLIC_KEYS.contains(word))
+                && !others.iter().any(|word| PUBLIC_KEY_WORDS.contains(word))
         }
         [
             ..,
@@ -221,7 +220,7 @@ mod tests {
     }
 
     #[test]
-    fn a_script_may_read_a_secret_but_not_spell_one() {
+    fn a_script_may_read_a_secret_but_not_contain_one() {
         for script in [
             "HF_TOKEN=abcd get",
             "curl -fs -u me:pw example.com",

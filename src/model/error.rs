@@ -31,13 +31,13 @@ pub struct Error {
 
 impl Error {
     fn new(
-        class: ExitClass,
+        exit_class: ExitClass,
         cause: Cause,
         message: impl Into<String>,
         fix: impl Into<String>,
     ) -> Self {
         Self {
-            exit_class: class,
+            exit_class,
             finding: Box::new(Finding::error(cause, message).with_fix(fix)),
         }
     }

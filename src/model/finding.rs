@@ -199,9 +199,9 @@ impl Finding {
     }
 
     /// Points the finding at a part of a source file.
-    pub fn with_span(self, location: impl Into<Option<Span>>) -> Self {
+    pub fn with_span(self, span: impl Into<Option<Span>>) -> Self {
         Self {
-            span: location.into(),
+            span: span.into(),
             ..self
         }
     }

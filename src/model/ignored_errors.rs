@@ -19,7 +19,11 @@ impl<T, E: Display> LogError<T> for Result<T, E> {
         match self {
             Ok(value) => Some(value),
             Err(error) => {
-                tracing::debug!(target: "cudabox::ignored", at = %Location::caller(), "cannot {action}: {error}");
+                tracing::debug!(
+                    target: "cudabox::ignored",
+                    at = %Location::caller(),
+                    "cannot {action}: {error}"
+                );
                 None
             }
         }

@@ -27,7 +27,9 @@ pub fn compile_pattern(source: &str) -> Pattern {
 macro_rules! pattern {
     ($($source:literal),+ $(,)?) => {{
         static COMPILED: std::sync::LazyLock<$crate::model::Pattern> =
-            std::sync::LazyLock::new(|| $crate::model::compile_pattern(&[$(concat!("(?:", $source, ")")),+].join("|")));
+            std::sync::LazyLock::new(|| {
+                $crate::model::compile_pattern(&[$(concat!("(?:", $source, ")")),+].join("|"))
+            });
         &*COMPILED
     }};
 }
@@ -40,12 +42,12 @@ impl Pattern {
 
     /// Returns the trimmed capture groups of each match, without those that did not participate.
     pub fn groups<'a>(&self, text: &'a str) -> impl Iterator<Item = Vec<&'a str>> {
-        self.0.captures_iter(text).map(|found| {
-            found
+        self.0.captures_iter(text).map(|captures| {
+            captures
                 .iter()
                 .skip(1)
                 .flatten()
-                .map(|it| it.as_str().trim())
+                .map(|group| group.as_str().trim())
                 .collect()
         })
     }
@@ -67,20 +69,22 @@ impl Pattern {
         const MAX_LINES: usize = 3;
         const CONTEXT_BYTES: usize = 100;
         let mut lines = Vec::new();
-        for found in self.0.find_iter(text).take(MAX_LINES * 4) {
-            let start = text[..found.start()].rfind('\n').map_or(0, |at| at + 1);
-            let end = text[found.end()..]
+        for matched in self.0.find_iter(text).take(MAX_LINES * 4) {
+            let start = text[..matched.start()]
+                .rfind('\n')
+                .map_or(0, |offset| offset + 1);
+            let end = text[matched.end()..]
                 .find('\n')
-                .map_or(text.len(), |at| found.end() + at);
+                .map_or(text.len(), |offset| matched.end() + offset);
             let from = text
-                .floor_char_boundary(found.start().saturating_sub(CONTEXT_BYTES))
+                .floor_char_boundary(matched.start().saturating_sub(CONTEXT_BYTES))
                 .max(start);
             let to = text
                 .floor_char_boundary(
-                    found.end().min(found.start() + 3 * CONTEXT_BYTES) + CONTEXT_BYTES,
+                    matched.end().min(matched.start() + 3 * CONTEXT_BYTES) + CONTEXT_BYTES,
                 )
                 .min(end);
-            let dots = |cut| if cut { "..." } else { "" };
+            let dots = |is_truncated| if is_truncated { "..." } else { "" };
             let words: Vec<_> = text[from..to].split_whitespace().collect();
             let line = format!(
                 "{}{}{}",
@@ -88,7 +92,7 @@ impl Pattern {
                 words.join(" "),
                 dots(to < end)
             );
-            let same_line = lines.last().is_some_and(|(at, _)| *at == start);
+            let same_line = lines.last().is_some_and(|(offset, _)| *offset == start);
             if !same_line && lines.iter().all(|(_, known)| *known != line) {
                 lines.push((start, line));
             }

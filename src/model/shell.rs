@@ -16,8 +16,8 @@ use std::fmt::Display;
 
 const INDENT: &str = "    ";
 
-/// Expands a function of a script file, as in `shell!("toolkit.sh", link_libraries, prefix =
-/// path)`.
+/// Expands a function of a script file, as in
+/// `shell!("toolkit.sh", link_libraries, prefix = path)`.
 ///
 /// The file's path is relative to the calling file. It is a compile error if the function does not
 /// exist, or if the arguments are not exactly its placeholders.
@@ -122,7 +122,8 @@ pub const fn function_body<'a>(script: &'a str, header: &str, placeholders: &[&s
 }
 
 const fn find(text: &str, needle: &str) -> Option<usize> {
-    let (text, needle) = (text.as_bytes(), needle.as_bytes());
+    let text = text.as_bytes();
+    let needle = needle.as_bytes();
     let mut start = 0;
     while start + needle.len() <= text.len() {
         let mut matched = 0;

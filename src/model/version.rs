@@ -140,9 +140,9 @@ impl<K: VersionKind> FromStr for Version<K> {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let parts = leading_numbers(text);
-        let whole = text.bytes().all(|b| b.is_ascii_digit() || b == b'.')
+        let is_all_numbers = text.bytes().all(|b| b.is_ascii_digit() || b == b'.')
             && parts.len() == text.split('.').count();
-        if !whole
+        if !is_all_numbers
             || parts.len() > K::MAX_PARTS
             || parts[0] == 0
             || parts.iter().any(|part| *part > MAX_PART)
@@ -185,7 +185,7 @@ impl<K: VersionKind> VersionReq<K> {
     /// Returns whether `version` meets the request.
     pub fn matches(&self, version: &Version<K>) -> bool {
         self.version()
-            .is_none_or(|start| start.is_prefix_of(version))
+            .is_none_or(|prefix| prefix.is_prefix_of(version))
     }
 
     pub fn version(&self) -> Option<&Version<K>> {

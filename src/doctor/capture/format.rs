@@ -101,11 +101,11 @@ impl<'a> Capture<'a> {
     pub fn toolkits(&self) -> Vec<CapturedToolkit<'a>> {
         let toolkit = |line: &'a str| {
             let (home, rest) = line.rsplit_once(" version=")?;
-            let (version, holds) = rest.split_once(" holds=")?;
+            let (version, components) = rest.split_once(" holds=")?;
             Some(CapturedToolkit {
                 home,
                 version: CudaVersion::parse_prefix(version)?,
-                components: holds.split(',').collect(),
+                components: components.split(',').collect(),
             })
         };
         self.lines("toolkits").filter_map(toolkit).collect()
@@ -114,13 +114,13 @@ impl<'a> Capture<'a> {
     /// Returns the CUDA libraries in the order in which the loader finds them.
     pub fn libraries(&self) -> Vec<CapturedLibrary<'a>> {
         let library = |line: &'a str| {
-            let (path, real) = line.split_once(" -> ")?;
+            let (path, target) = line.split_once(" -> ")?;
             let (folder, name) = path.rsplit_once(['/', '\\'])?;
             Some(CapturedLibrary {
                 folder,
                 name,
-                real_path: real.trim_end_matches(" (stub)"),
-                is_stub: real.ends_with(" (stub)"),
+                real_path: target.trim_end_matches(" (stub)"),
+                is_stub: target.ends_with(" (stub)"),
             })
         };
         self.lines("libraries").filter_map(library).collect()

@@ -79,19 +79,17 @@ impl Capture<'_> {
         if self.field("os", "ProductName:").is_some() {
             return Some(Os::Macos);
         }
-        let (id, release) = (
-            self.field("os", "ID=")?,
-            self.field("os", "VERSION_ID=").unwrap_or_default(),
-        );
+        let id = self.field("os", "ID=")?;
+        let release = self.field("os", "VERSION_ID=").unwrap_or_default();
         // Linux Mint and Pop!_OS are treated as the Ubuntu release that they are based on.
-        let known = Distro::find(&format!("{id} {release}"))
+        let distro = Distro::find(&format!("{id} {release}"))
             .or(self.field("os", "UBUNTU_CODENAME=").and_then(Distro::find));
         let release = if id == "ubuntu" {
             release
         } else {
             release.split('.').next().unwrap_or_default()
         };
-        Some(match known {
+        Some(match distro {
             Some(distro) => Os::Known(distro),
             None if id == "windows" => Os::Windows,
             None => Os::OtherLinux(format!("{id} {release}").trim().into()),
@@ -106,13 +104,13 @@ impl Capture<'_> {
                 continue;
             };
             observed.driver = Some(driver);
-            let found = identify_gpu(
+            let gpu = identify_gpu(
                 cells[NAME_COLUMN],
                 cells
                     .get(COMPUTE_CAPABILITY_COLUMN)
                     .and_then(|cell| cell.parse().ok()),
             );
-            if let Some(gpu) = found
+            if let Some(gpu) = gpu
                 && !gpus.contains(&gpu)
             {
                 gpus.push(gpu);
@@ -179,16 +177,15 @@ impl Capture<'_> {
             if observed
                 .python_packages
                 .get(&name)
-                .is_none_or(|known| known.version.starts_with(version))
+                .is_none_or(|installed| installed.version.starts_with(version))
             {
                 observed.python_packages.insert(name, package);
             }
         }
 
-        if let (Some(torch), Some(version)) = (
-            observed.python_packages.get_mut("torch"),
-            self.field("python", "PyTorch version:"),
-        ) {
+        if let Some(torch) = observed.python_packages.get_mut("torch")
+            && let Some(version) = self.field("python", "PyTorch version:")
+        {
             torch.version = version.into();
             observed.torch_cuda = self
                 .field("python", "CUDA used to build PyTorch:")

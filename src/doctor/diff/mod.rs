@@ -36,6 +36,7 @@ pub struct Comparison {
     pub agreed: usize,
 }
 
+/// Compares every property that either side states.
 pub fn compare(a: &SetupDescription, b: &SetupDescription) -> Comparison {
     let mut names: Vec<_> = a
         .values
@@ -44,7 +45,7 @@ pub fn compare(a: &SetupDescription, b: &SetupDescription) -> Comparison {
         .collect::<BTreeSet<_>>()
         .into_iter()
         .collect();
-    names.sort_by_key(|name| name.rank());
+    names.sort_by_key(|name| name.importance());
     let are_recipes = a.has_recipe() && b.has_recipe();
     let mut comparison = Comparison::default();
     for name in names {
@@ -56,15 +57,16 @@ pub fn compare(a: &SetupDescription, b: &SetupDescription) -> Comparison {
             b: right.cloned(),
             important: name.is_important(),
         };
-        match left
-            .zip(right)
-            .map(|(left, right)| left.agrees_with(right, are_recipes))
-        {
-            Some(Some(true)) => comparison.agreed += 1,
-            Some(Some(false)) => comparison.differences.push(row),
-            None if left.is_none() && a.would_list(name, b) => comparison.differences.push(row),
-            None if right.is_none() && b.would_list(name, a) => comparison.differences.push(row),
-            Some(None) | None => comparison.not_stated.push(row),
+        let agreement = match (left, right) {
+            (Some(left), Some(right)) => left.agrees_with(right, are_recipes),
+            (None, _) if a.would_list(name, b) => Some(false),
+            (_, None) if b.would_list(name, a) => Some(false),
+            _ => None,
+        };
+        match agreement {
+            Some(true) => comparison.agreed += 1,
+            Some(false) => comparison.differences.push(row),
+            None => comparison.not_stated.push(row),
         }
     }
 

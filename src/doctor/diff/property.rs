@@ -73,8 +73,8 @@ pub enum Importance {
 }
 
 impl DiffProperty {
-    pub fn rank(&self) -> Importance {
-        const PACKAGES: &[&str] = &[
+    pub fn importance(&self) -> Importance {
+        const PACKAGE_PREFIXES: &[&str] = &[
             "nvidia",
             "cuda",
             "cudnn",
@@ -94,11 +94,11 @@ impl DiffProperty {
             "libcusparse",
             "libcupti",
         ];
-        const VARIABLES: &[&str] = &[
+        const VARIABLE_PREFIXES: &[&str] = &[
             "CUDA", "CUDNN", "NVIDIA", "NVCC", "NCCL", "XLA_", "TF_", "TORCH", "JAX_", "LD_",
         ];
-        let starts =
-            |name: &str, starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
+        let has_prefix =
+            |name: &str, prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
         match self {
             Self::Pip(name) if Framework::layer_holds(name) => Importance::Framework,
             Self::Pip(name)
@@ -107,9 +107,12 @@ impl DiffProperty {
                 Importance::Framework
             }
             Self::TorchCuda => Importance::Framework,
-            Self::Pip(name) | Self::Deb(name) if starts(name, PACKAGES) => Importance::CudaRelated,
+            Self::Pip(name) | Self::Deb(name) if has_prefix(name, PACKAGE_PREFIXES) => {
+                Importance::CudaRelated
+            }
             Self::Variable(name)
-                if starts(name.trim_start_matches("PY"), VARIABLES) || name == "PATH" =>
+                if has_prefix(name.trim_start_matches("PY"), VARIABLE_PREFIXES)
+                    || name == "PATH" =>
             {
                 Importance::CudaRelated
             }
@@ -125,12 +128,12 @@ impl DiffProperty {
 
     /// Returns whether the property is shown even when only one side states it.
     pub fn is_headline(&self) -> bool {
-        self.rank() <= Importance::Framework
+        self.importance() <= Importance::Framework
             || (matches!(self, Self::Variable(_)) && self.is_important())
     }
 
     /// Returns whether the property affects CUDA.
     pub fn is_important(&self) -> bool {
-        self.rank() != Importance::Other
+        self.importance() != Importance::Other
     }
 }

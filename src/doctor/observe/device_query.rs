@@ -11,11 +11,13 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
         r#"Device \d+: "(.+)"\n(?:.*\n){0,3}?.*Major revision number: +(\d+)\n.*Minor revision number: +(\d)"#,
         r#"Device \d+: "(.+)""#
     );
-    for gpu in gpu.groups(text) {
-        add_gpu(observed, gpu[0], gpu[1..].join(".").parse().ok());
+    for groups in gpu.groups(text) {
+        add_gpu(observed, groups[0], groups[1..].join(".").parse().ok());
     }
     let count = pattern!(r"(?:Detected|Found) (\d+) CUDA Capable device").value(text);
-    observed.gpu_count = observed.gpu_count.or(count.and_then(|it| it.parse().ok()));
+    observed.gpu_count = observed
+        .gpu_count
+        .or(count.and_then(|count| count.parse().ok()));
     let driver_cuda =
         pattern!(r"CUDA Driver Version(?: / Runtime Version +| = |: +)([1-9]\d?\.\d)\b");
     observed.driver_cuda = observed

@@ -14,6 +14,7 @@ use crate::model::{Pattern, pattern};
 
 /// The GPUs and versions that a text mentions. Each list is sorted in ascending order.
 pub struct VersionMentions {
+    /// The compute capabilities of the GPUs.
     pub gpus: Vec<Sm>,
     /// The CUDA versions that frameworks were built with, as in `cu118` or `cudatoolkit=10.2`.
     pub builds: Vec<CudaVersion>,
@@ -49,6 +50,7 @@ impl VersionMentions {
         let builds = tags
             .groups(text)
             .filter_map(|parts| parts.join(".").parse().ok());
+        // An alternative without a capture group consumes text that must not count as a mention.
         let toolkit = pattern!(
             r"Driver Version: [\d.]+ +CUDA Version: [\d.]+",
             r"(?i)\bcuda(?:[ -]?tool ?kit)?(?: ?/ ?cudnn)?(?:[ _]version)?(?:<is>|[ _-]?)(?:cuda ?)?v?((?:[7-9]|1[0-3])\.\d)",

@@ -21,8 +21,8 @@ pub fn read(text: &str, observed: &mut ObservedSetup) {
         r"modinfo .*nvidia.*\n\s*(?:version: +)?(\d{3}\.[\d.]+)$",
         r"kernel (?:reported )?version is: <version>"
     );
-    let listed = rows.iter().filter_map(|row| row.driver);
-    let reported: Vec<_> = reported.values(text).chain(listed).collect();
+    let from_csv = rows.iter().filter_map(|row| row.driver);
+    let reported: Vec<_> = reported.values(text).chain(from_csv).collect();
     observed.driver = if reported.is_empty() {
         unanimous_version(stated.values(text))
     } else {
@@ -56,7 +56,7 @@ fn read_gpus(text: &str, observed: &mut ObservedSetup) {
             .is_match(text);
     let attached = pattern!(r"Attached GPUs +: (\d+)", r"<attached_gpus>(\d+)").value(text);
     observed.gpu_count = attached
-        .and_then(|it| it.parse().ok())
+        .and_then(|count| count.parse().ok())
         .or(Some(numbers.len()).filter(|count| is_complete_list && *count > 0));
 
     let with_capability = pattern!(
@@ -122,11 +122,11 @@ pub fn add_gpu(observed: &mut ObservedSetup, name: &str, sm: Option<Sm>) {
             .filter(|gpu| is_truncation_of(name, gpu.short_name()))
             .collect();
     }
-    let listed = candidates.first().filter(|first| match sm {
+    let from_table = candidates.first().filter(|first| match sm {
         Some(sm) => sm == first.sm,
         None => candidates.iter().all(|gpu| gpu.sm == first.sm),
     });
-    let gpu = listed.map(|gpu| (*gpu).clone()).or(sm.map(Gpu::of_sm));
+    let gpu = from_table.map(|gpu| (*gpu).clone()).or(sm.map(Gpu::of_sm));
     if let Some(gpu) = gpu
         && !observed.gpus.contains(&gpu)
     {
@@ -163,7 +163,7 @@ fn csv_rows(text: &str) -> Vec<GpuQueryRow<'_>> {
             columns
                 .iter()
                 .position(|column| *column == name)
-                .and_then(|at| cells.get(at).copied())
+                .and_then(|index| cells.get(index).copied())
         };
         let is_gpu_name = |name: &&str| {
             pattern!(r"^(NVIDIA|GeForce|Tesla|Quadro|TITAN|GRID|[A-Z]\d+)\b").is_match(name)
@@ -175,7 +175,7 @@ fn csv_rows(text: &str) -> Vec<GpuQueryRow<'_>> {
             rows.push(GpuQueryRow {
                 name,
                 driver,
-                sm: cell("compute_cap").and_then(|it| it.parse().ok()),
+                sm: cell("compute_cap").and_then(|cell| cell.parse().ok()),
             });
         }
     }

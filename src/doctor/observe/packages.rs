@@ -157,17 +157,17 @@ fn read_frameworks(text: &str, observed: &mut ObservedSetup) {
 
 /// Reads the CUDA version that torch was built with, from its own output or from its version tag.
 fn read_torch_cuda(text: &str, observed: &mut ObservedSetup) {
-    let built = pattern!(
+    let built_with = pattern!(
         r"CUDA used to build PyTorch *: <version>",
         r"used to compile\s+PyTorch \(<version>\)",
         r#"torch\.version\.cuda\)?<is>['"]?<version>"#,
         r"Pytorch binaries were compiled with Cuda <version>",
         r"PyTorch has CUDA [Vv]ersion[= ]<version>"
     );
-    observed.torch_cuda = built
+    observed.torch_cuda = built_with
         .value(text)
         .and_then(CudaVersion::parse_prefix)
-        .map(|it| it.series())
+        .map(|cuda| cuda.series())
         .or_else(|| {
             let torch = observed.python_packages.get("torch")?;
             let tags = format!(

@@ -119,18 +119,18 @@ fn read_shortened(mut source: impl BufRead) -> io::Result<(String, bool)> {
         while let Some(oldest) = tail.pop_front_if(|_| tail_size > TAIL_BYTES) {
             tail_size -= oldest.len();
             // Progress bars end their lines with a carriage return.
-            for part in String::from_utf8_lossy(&oldest)
+            for segment in String::from_utf8_lossy(&oldest)
                 .split('\r')
-                .filter(|part| is_relevant_line(part))
+                .filter(|segment| is_relevant_line(segment))
             {
-                let hash = hash_without_digits(part);
+                let hash = hash_without_digits(segment);
                 if similar_counts.get(&hash) == Some(&MAX_SIMILAR_LINES) {
                     continue;
                 }
                 overflowed |= kept.len() > HEAD_BYTES + MIDDLE_BYTES;
                 if !overflowed {
                     *similar_counts.entry(hash).or_insert(0) += 1;
-                    kept.extend(part.trim_end().bytes().chain(*b"\n"));
+                    kept.extend(segment.trim_end().bytes().chain(*b"\n"));
                 }
             }
             line = oldest;

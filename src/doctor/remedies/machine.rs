@@ -2,14 +2,17 @@
 //! are only shown to the user, and are never run.
 
 use super::fix_in_image;
-use crate::check::rules;
-use crate::doctor::observe::{ObservedSetup, Os};
+use super::install::{
+    install_apt_keyring, install_driver, install_fabric_manager, install_newer_toolkit,
+    install_older_toolkit, install_supported_gcc, install_toolkit_for_new_glibc, install_torch,
+    is_fedora, reinstall_driver, toolkit_series,
+};
+use crate::doctor::observe::ObservedSetup;
 use crate::doctor::package_manager::PackageManager;
+use crate::model::Cause;
 use crate::model::Cause::*;
-use crate::model::facts::{DistroFamily, Framework, KernelSupport, ToolkitRelease};
-use crate::model::upstream::{NVIDIA_REPOSITORIES, TORCH_INDEX};
-use crate::model::version::{CudaVersion, leading_numbers};
-use crate::model::{Cause, Target};
+use crate::model::facts::ToolkitRelease;
+use crate::model::version::leading_numbers;
 
 /// Returns the fix for a cause that was found on a machine. Only version numbers are copied from
 /// the report into the commands, so a report cannot inject a command.
@@ -117,12 +120,12 @@ pub fn fix_on_machine(cause: Cause, observed: &ObservedSetup) -> String {
                 .into()
         }
         CudaHomeUnset if cuda.is_none() => {
-            let wanted = observed
+            let version = observed
                 .torch_cuda
                 .as_ref()
                 .unwrap_or(&ToolkitRelease::newest().cuda);
             manager.install_toolkit(
-                &wanted.series().to_string(),
+                &version.series().to_string(),
                 "a framework's wheel has no nvcc, so install a toolkit if there is none",
             )
         }
@@ -221,209 +224,10 @@ pub fn fix_on_machine(cause: Cause, observed: &ObservedSetup) -> String {
     }
 }
 
-/// Returns advice that installs and starts the fabric manager that matches the driver.
-fn install_fabric_manager(observed: &ObservedSetup) -> String {
-    let manager = PackageManager::of(observed);
-    let package = match &observed.driver {
-        Some(driver) => format!("nvidia-fabricmanager-{}", driver.major()),
-        None => "nvidia-fabricmanager".into(),
-    };
-    format!(
-        "install the fabric manager of exactly the driver's version, and start it:\n  \
-         {}\n  \
-         sudo systemctl enable --now nvidia-fabricmanager",
-        manager.install(&package)
-    )
-}
-
-/// Returns advice that installs a toolkit which is new enough for every GPU.
-fn install_newer_toolkit(observed: &ObservedSetup) -> String {
-    let manager = PackageManager::of(observed);
-    let cuda = toolkit_series(observed);
-    let first = observed
-        .gpus
-        .iter()
-        .filter_map(|gpu| gpu.first_cuda.clone())
-        .max();
-    let wanted = first.filter(|first| cuda.as_ref().is_none_or(|cuda| cuda < first));
-    let wanted = wanted.unwrap_or_else(|| ToolkitRelease::newest().cuda.series());
-    manager.install_toolkit(
-        &wanted.to_string(),
-        "install a toolkit that supports this architecture",
-    )
-}
-
-/// Returns advice that installs the last toolkit which supports every GPU, if that is known.
-fn install_older_toolkit(observed: &ObservedSetup) -> String {
-    let manager = PackageManager::of(observed);
-    let last = observed
-        .gpus
-        .iter()
-        .filter_map(|gpu| gpu.last_cuda.clone())
-        .min();
-    let fix = "take that architecture out of the build's `-gencode` flags, \
-        CMAKE_CUDA_ARCHITECTURES or TORCH_CUDA_ARCH_LIST";
-    last.map_or(fix.into(), |last| {
-        manager.install_toolkit(
-            &last.to_string(),
-            "install the last toolkit that supports this GPU",
-        )
-    })
-}
-
-/// Returns advice that installs the first toolkit which has no upper limit on glibc.
-fn install_toolkit_for_new_glibc(observed: &ObservedSetup) -> String {
-    let manager = PackageManager::of(observed);
-    let first = ToolkitRelease::all()
-        .iter()
-        .find(|release| release.glibc_max.is_none());
-    let series = first.unwrap_or(ToolkitRelease::newest()).cuda.series();
-    manager.install_toolkit(
-        &series.to_string(),
-        "compile in a container of an older OS, or use a newer toolkit",
-    )
-}
-
-/// Returns advice that installs the newest g++ which the toolkit accepts.
-fn install_supported_gcc(observed: &ObservedSetup) -> String {
-    let manager = PackageManager::of(observed);
-    let cuda = toolkit_series(observed);
-    match cuda
-        .as_ref()
-        .and_then(ToolkitRelease::of)
-        .map(|release| &release.gcc_max)
-    {
-        Some(gcc) => format!(
-            "give nvcc a compiler that it accepts:\n  \
-             {}\n  \
-             export NVCC_PREPEND_FLAGS='-ccbin g++-{gcc}' CUDAHOSTCXX=g++-{gcc}",
-            manager.install(&if manager == PackageManager::Apt {
-                format!("g++-{gcc}")
-            } else {
-                format!("gcc{gcc}")
-            })
-        ),
-        None => "install the newest g++ that the message allows, and name it with `nvcc -ccbin`; \
-            or use a newer toolkit"
-            .into(),
-    }
-}
-
-/// Returns advice that replaces an old apt source with NVIDIA's keyring package.
-fn install_apt_keyring(observed: &ObservedSetup) -> String {
-    let folder = match observed.os {
-        Some(Os::Known(distro)) => distro.nvidia_folder(observed.arch.unwrap_or_default()),
-        _ => "$(. /etc/os-release; echo $ID$VERSION_ID | tr -d .)/x86_64".into(),
-    };
-    format!(
-        "replace the old entry with NVIDIA's keyring package:\n  \
-         sudo rm -f /etc/apt/sources.list.d/cuda.list \
-         /etc/apt/sources.list.d/nvidia-ml.list\n  \
-         wget {NVIDIA_REPOSITORIES}/{folder}/cuda-keyring_1.1-1_all.deb\n  \
-         sudo dpkg -i cuda-keyring_1.1-1_all.deb && sudo apt-get update"
-    )
-}
-
-/// Returns the major and minor version of the toolkit in use.
-fn toolkit_series(observed: &ObservedSetup) -> Option<CudaVersion> {
-    observed
-        .toolkits
-        .first()
-        .map(|toolkit| toolkit.version.series())
-}
-
 /// Returns whether TensorFlow is installed in a release whose `and-cuda` extra can be used.
 fn tensorflow_has_cuda_extra(observed: &ObservedSetup) -> bool {
     observed
         .python_packages
         .get("tensorflow")
         .is_some_and(|package| leading_numbers(&package.version) >= vec![2, 15])
-}
-
-fn is_fedora(observed: &ObservedSetup) -> bool {
-    observed
-        .os
-        .as_ref()
-        .is_some_and(|os| os.id().starts_with("fedora"))
-}
-
-/// Returns advice that starts with `intro` and installs the NVIDIA driver on this OS.
-pub fn install_driver(observed: &ObservedSetup, intro: &str) -> String {
-    if observed.wsl {
-        return format!("{intro} on Windows, never inside WSL, then:\n  wsl --shutdown");
-    }
-    let command = match &observed.os {
-        Some(Os::Windows) => return format!("{intro}, from https://www.nvidia.com/drivers"),
-        Some(Os::Known(distro)) if distro.family == DistroFamily::Debian => {
-            PackageManager::Apt.install("nvidia-driver")
-        }
-        _ if is_fedora(observed) => {
-            PackageManager::Dnf.install("akmod-nvidia xorg-x11-drv-nvidia-cuda")
-        }
-        _ if PackageManager::of(observed) == PackageManager::Apt => {
-            "sudo ubuntu-drivers install".into()
-        }
-        _ if PackageManager::of(observed) == PackageManager::Pacman => {
-            PackageManager::Pacman.install("nvidia-open-dkms")
-        }
-        _ => PackageManager::of(observed).install("cuda-drivers"),
-    };
-    format!("{intro}:\n  {command} && sudo reboot")
-}
-
-/// Returns advice that removes every installed driver and then installs one.
-fn reinstall_driver(observed: &ObservedSetup) -> String {
-    let remove =
-        PackageManager::of(observed).remove("'nvidia-driver*' 'nvidia-dkms*' 'libnvidia-compute*'");
-    let intro = format!(
-        "remove every driver:\n  \
-         sudo nvidia-uninstall  # if one came from a runfile\n  \
-         {remove}\n\
-         and install one"
-    );
-    install_driver(observed, &intro)
-}
-
-/// Returns the path of the key with which this OS signs locally built kernel modules.
-pub fn module_key(observed: &ObservedSetup) -> &'static str {
-    match observed.os.as_ref().map(Os::id) {
-        Some(id) if id.starts_with("fedora") => "/etc/pki/akmods/certs/public_key.der",
-        Some(id) if !id.starts_with("ubuntu") => "/var/lib/dkms/mok.pub",
-        _ => "/var/lib/shim-signed/mok/MOK.der",
-    }
-}
-
-/// Returns advice that installs the newest torch build that suits the GPUs, the driver and Python.
-fn install_torch(observed: &ObservedSetup, intro: &str) -> String {
-    let setting = rules::MachineContext {
-        arch: observed.arch.unwrap_or_default(),
-        compat: false,
-        machine: "",
-    };
-    let target = Target {
-        gpu: None,
-        driver: observed.driver.clone(),
-    };
-    let uses_only_tensorflow = !observed.python_packages.contains_key("torch")
-        && observed.python_packages.contains_key("tensorflow");
-    let build = Framework::Torch.builds().iter().rev().find(|build| {
-        observed
-            .gpus
-            .iter()
-            .all(|gpu| build.code.support(gpu.sm) == KernelSupport::Cubin)
-            && rules::check_minimum_driver(setting, &target, &"", &build.cuda).is_none()
-            && observed.python.as_ref().is_none_or(|python| {
-                (&build.python_min..=&build.python_max).contains(&&python.series())
-            })
-    });
-    match build {
-        Some(build) if !uses_only_tensorflow => format!(
-            "{intro}; for torch:\n  \
-             pip install --force-reinstall torch=={} torchvision --index-url {TORCH_INDEX}/{}",
-            build.version, build.variant
-        ),
-        _ => format!(
-            "{intro}: `cudabox list torch` and `cudabox list tensorflow` show what each needs"
-        ),
-    }
 }

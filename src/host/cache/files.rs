@@ -15,7 +15,7 @@ use crate::host::store::{OVERRIDES_FOLDER, Store, run_blocking};
 use crate::model::{Blob, IoContext, LogError, Result, Sha256};
 
 /// The store's subfolders, and the kind of item in each.
-const IN_STORE: [(&str, CacheCategory); 6] = [
+const STORE_FOLDERS: [(&str, CacheCategory); 6] = [
     ("sha256", CacheCategory::Files),
     ("records", CacheCategory::Indexes),
     ("latest", CacheCategory::Indexes),
@@ -24,29 +24,29 @@ const IN_STORE: [(&str, CacheCategory); 6] = [
     ("unfinished", CacheCategory::Unfinished),
 ];
 /// The folders of indexes that lie next to the store.
-const BESIDE_STORE: [&str; 2] = ["catalogs-v1", "keys-v1"];
+const INDEX_FOLDERS: [&str; 2] = ["catalogs-v1", "keys-v1"];
 
 /// Lists everything that cudabox has put in the cache folder.
 pub(super) fn list(cache: &Path, store: &Store) -> Vec<CacheItem> {
-    let mut found = Vec::new();
-    for (name, kind) in IN_STORE {
-        found.extend(folder_entries(&store.root().join(name)).map(|entry| (entry, kind)));
+    let mut entries = Vec::new();
+    for (name, kind) in STORE_FOLDERS {
+        entries.extend(folder_entries(&store.root().join(name)).map(|entry| (entry, kind)));
     }
-    for name in BESIDE_STORE {
-        found
+    for name in INDEX_FOLDERS {
+        entries
             .extend(folder_entries(&cache.join(name)).map(|entry| (entry, CacheCategory::Indexes)));
     }
     for name in ["compilers", OVERRIDES_FOLDER] {
         let lockfiles = folder_entries(&cache.join(name)).filter(is_lockfile);
-        found.extend(lockfiles.map(|entry| (entry, CacheCategory::Indexes)));
+        entries.extend(lockfiles.map(|entry| (entry, CacheCategory::Indexes)));
     }
-    found.extend(
+    entries.extend(
         folder_entries(cache)
             .filter(is_uv_install)
             .map(|entry| (entry, CacheCategory::Tools)),
     );
 
-    found
+    entries
         .into_iter()
         .filter_map(|(entry, kind)| to_item(&entry, kind))
         .collect()
@@ -66,14 +66,14 @@ fn is_uv_install(entry: &DirEntry) -> bool {
 
 fn to_item(entry: &DirEntry, kind: CacheCategory) -> Option<CacheItem> {
     let bytes = disk_usage(&entry.path());
-    let used = entry
+    let last_used = entry
         .metadata()
         .and_then(|metadata| metadata.modified())
         .ok_or_log("read a cached file's time")?;
     Some(CacheItem {
         kind,
         bytes,
-        last_used: used,
+        last_used,
         location: CacheLocation::Disk(entry.path()),
     })
 }
@@ -126,10 +126,10 @@ pub async fn remove_damaged_files(store: &Store) -> Result<(usize, Vec<Sha256>)>
         })
     };
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let found: Vec<_> = stream::iter(&names)
+    let damaged: Vec<_> = stream::iter(&names)
         .map(check)
         .buffer_unordered(cores)
         .try_collect()
         .await?;
-    Ok((names.len(), found.into_iter().flatten().collect()))
+    Ok((names.len(), damaged.into_iter().flatten().collect()))
 }

@@ -23,15 +23,16 @@ pub(super) struct RecordedImage {
     /// The tags that cudabox gave it and that still point to it.
     tags: Vec<ImageRef>,
     /// The files that record it.
-    claims: Vec<PathBuf>,
+    record_paths: Vec<PathBuf>,
     /// Whether one of `tags` was given with `--tag`.
     is_named_by_user: bool,
 }
 
+/// An image record, with the path and the modification time of its file.
 struct RecordFile {
     path: PathBuf,
-    used: SystemTime,
-    claim: BuiltImageRecord,
+    last_used: SystemTime,
+    record: BuiltImageRecord,
 }
 
 /// Reads the image records, the most recently used first.
@@ -40,13 +41,17 @@ fn read_records(context: &Context) -> Vec<RecordFile> {
     for entry in folder_entries(&context.store.image_records_folder()) {
         let path = entry.path();
         let modified = entry.metadata().and_then(|metadata| metadata.modified());
-        if let Some(used) = modified.ok_or_log("read an image record's time")
-            && let Some(claim) = BuiltImageRecord::read(&path)
+        if let Some(last_used) = modified.ok_or_log("read an image record's time")
+            && let Some(record) = BuiltImageRecord::read(&path)
         {
-            records.push(RecordFile { path, used, claim });
+            records.push(RecordFile {
+                path,
+                last_used,
+                record,
+            });
         }
     }
-    records.sort_by_key(|record| Reverse(record.used));
+    records.sort_by_key(|file| Reverse(file.last_used));
     records
 }
 
@@ -54,13 +59,18 @@ fn read_records(context: &Context) -> Vec<RecordFile> {
 /// longer exist.
 pub(super) async fn list(context: &Context) -> Result<Vec<CacheItem>> {
     let mut items = Vec::<CacheItem>::new();
-    for RecordFile { path, used, claim } in read_records(context) {
+    for RecordFile {
+        path,
+        last_used,
+        record,
+    } in read_records(context)
+    {
         let engine = context.engine().await?;
-        if claim.engine != engine.host() {
+        if record.engine != engine.host() {
             continue;
         }
-        let id = ImageRef::new_unchecked(claim.id);
-        let tag = ImageRef::new_unchecked(claim.tag);
+        let id = ImageRef::new_unchecked(record.id);
+        let tag = ImageRef::new_unchecked(record.tag);
         let Some(image) = engine.inspect_image(&id).await? else {
             files::remove(&path).log_error("remove the record of a deleted image");
             continue;
@@ -68,33 +78,33 @@ pub(super) async fn list(context: &Context) -> Result<Vec<CacheItem>> {
         let tag = engine
             .inspect_image(&tag)
             .await?
-            .is_some_and(|named| named.id == image.id)
+            .is_some_and(|tagged| tagged.id == image.id)
             .then_some(tag);
         let is_named_by_user = tag
             .as_ref()
-            .is_some_and(|tag| claim.is_named_by_user.unwrap_or(!is_helper(tag)));
+            .is_some_and(|tag| record.is_named_by_user.unwrap_or(!is_helper(tag)));
         let earlier = items.iter_mut().find_map(|item| match &mut item.location {
-            CacheLocation::Engine(built) if built.id == image.id => Some(built),
+            CacheLocation::Docker(recorded) if recorded.id == image.id => Some(recorded),
             _ => None,
         });
         match earlier {
-            Some(built) => {
-                built.tags.extend(tag);
-                built.claims.push(path);
-                built.is_named_by_user |= is_named_by_user;
+            Some(recorded) => {
+                recorded.tags.extend(tag);
+                recorded.record_paths.push(path);
+                recorded.is_named_by_user |= is_named_by_user;
             }
             None => {
-                let built = RecordedImage {
+                let recorded = RecordedImage {
                     id: image.id,
                     tags: tag.into_iter().collect(),
-                    claims: vec![path],
+                    record_paths: vec![path],
                     is_named_by_user,
                 };
                 items.push(CacheItem {
                     kind: CacheCategory::Images,
                     bytes: image.size,
-                    last_used: used,
-                    location: CacheLocation::Engine(built),
+                    last_used,
+                    location: CacheLocation::Docker(recorded),
                 });
             }
         }
@@ -109,9 +119,9 @@ impl RecordedImage {
             .map_or_else(|| self.id.to_string(), ImageRef::to_string)
     }
 
-    /// Returns whether a prune must keep this image. An image that the user named with `--tag` goes
-    /// only in a prune of `everything`.
-    pub async fn is_wanted(&self, context: &Context, everything: bool) -> Result<bool> {
+    /// Returns whether a prune must keep this image. An image that the user named with `--tag` is
+    /// removed only if `everything` is set.
+    pub async fn must_keep(&self, context: &Context, everything: bool) -> Result<bool> {
         if self.is_named_by_user && !everything {
             debug!(image = self.name(), "keeping an image that the user tagged");
             return Ok(true);
@@ -141,7 +151,7 @@ impl RecordedImage {
             .is_none();
         debug!(image = self.name(), is_gone, "pruned an image");
         if is_gone {
-            for path in &self.claims {
+            for path in &self.record_paths {
                 files::remove(path)?;
             }
         }

@@ -44,7 +44,7 @@ pub struct CacheItem {
 #[derive(Debug)]
 enum CacheLocation {
     Disk(PathBuf),
-    Engine(images::RecordedImage),
+    Docker(images::RecordedImage),
 }
 
 /// The age and the total size that a prune reduces the cache to.
@@ -81,7 +81,7 @@ impl PruneLimits {
         let fits = |item: &&CacheItem| {
             total = total.saturating_add(item.bytes);
             self.used_since.is_none_or(|time| item.last_used >= time)
-                && self.bytes.is_none_or(|most| most > 0 && total <= most)
+                && self.bytes.is_none_or(|limit| limit > 0 && total <= limit)
         };
         let kept = items.iter().take_while(fits).count();
         debug!(
@@ -96,8 +96,8 @@ impl PruneLimits {
 impl CacheItem {
     /// Returns the item's name if it is an image.
     pub fn image_name(&self) -> Option<String> {
-        if let CacheLocation::Engine(built) = &self.location {
-            Some(built.name())
+        if let CacheLocation::Docker(image) = &self.location {
+            Some(image.name())
         } else {
             None
         }
@@ -105,8 +105,8 @@ impl CacheItem {
 
     /// Returns whether the item is an image that a prune must keep.
     pub async fn must_keep(&self, context: &Context, everything: bool) -> Result<bool> {
-        if let CacheLocation::Engine(built) = &self.location {
-            built.is_wanted(context, everything).await
+        if let CacheLocation::Docker(image) = &self.location {
+            image.must_keep(context, everything).await
         } else {
             Ok(false)
         }
@@ -116,7 +116,7 @@ impl CacheItem {
     pub async fn remove(&self, context: &Context) -> Result<bool> {
         match &self.location {
             CacheLocation::Disk(path) => files::remove(path).map(|()| true),
-            CacheLocation::Engine(built) => built.remove(context).await,
+            CacheLocation::Docker(image) => image.remove(context).await,
         }
     }
 }
@@ -128,7 +128,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_least_recently_used_go_until_both_limits_hold() {
+    fn the_least_recently_used_items_are_removed_until_both_limits_hold() {
         let day = |number: u64| SystemTime::UNIX_EPOCH + Duration::from_secs(86_400 * number);
         let item = |(used, bytes)| CacheItem {
             kind: CacheCategory::Files,
@@ -137,7 +137,7 @@ mod tests {
             location: CacheLocation::Disk("".into()),
         };
         let items = [(9, 0), (8, 10), (7, 50), (6, 1)].map(item);
-        let gone = |since: Option<u64>, bytes| {
+        let removed_count = |since: Option<u64>, bytes| {
             PruneLimits {
                 used_since: since.map(day),
                 bytes,
@@ -147,18 +147,18 @@ mod tests {
         };
         assert_eq!(
             [
-                gone(None, None),
-                gone(Some(7), None),
-                gone(None, Some(61)),
-                gone(None, Some(59))
+                removed_count(None, None),
+                removed_count(Some(7), None),
+                removed_count(None, Some(61)),
+                removed_count(None, Some(59))
             ],
             [0, 1, 0, 2]
         );
         assert_eq!(
             [
-                gone(Some(9), Some(60)),
-                gone(Some(7), Some(10)),
-                gone(None, Some(0))
+                removed_count(Some(9), Some(60)),
+                removed_count(Some(7), Some(10)),
+                removed_count(None, Some(0))
             ],
             [3, 2, 4]
         );

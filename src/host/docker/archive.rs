@@ -36,13 +36,15 @@ impl Engine {
                 line.strip_prefix("Error unpacking image ")?
                     .split_once(": ")
             });
-            let Some((name, why)) = failure else {
+            let Some((name, reason)) = failure else {
                 return Ok(());
             };
             self.untag(&ImageRef::new_unchecked(name)).await;
             Err(self.api_error(
                 "load the image",
-                &ApiError::DockerStreamError { error: why.into() },
+                &ApiError::DockerStreamError {
+                    error: reason.into(),
+                },
             ))
         };
         upload(write, send).await
@@ -73,9 +75,9 @@ impl Engine {
             .list_images(Some(options))
             .await
             .map_err(|error| self.api_error("list images", &error))?;
-        let found = stream::iter(listed)
+        let inspected = stream::iter(listed)
             .map(async |image| self.inspect_image(&ImageRef::new_unchecked(image.id)).await);
-        found
+        inspected
             .buffered(8)
             .try_filter_map(async |image| Ok(image))
             .try_collect()

@@ -55,35 +55,35 @@ impl Engine {
             .version(BuilderVersion::BuilderBuildKit)
             .session(&session.short());
         let spinner = terminal.spinner("sending files to Docker");
-        let mut steps = BuildKitProgress {
+        let mut progress = BuildKitProgress {
             terminal,
             title: request.title,
             spinner,
-            seen: HashMap::new(),
+            steps: HashMap::new(),
             failed: None,
         };
-        let built = upload(write, async |body| {
+        let build = upload(write, async |body| {
             let mut events = self.docker.build_image(
                 options.build(),
                 None,
                 Some(bollard::body_try_stream(body)),
             );
-            let mut built = false;
+            let mut has_image = false;
             while let Some(event) = events.next().await {
                 match event.map(|event| event.aux) {
-                    Ok(Some(BuildInfoAux::BuildKit(status))) => steps.update(status),
-                    Ok(Some(BuildInfoAux::Default(_))) => built = true,
+                    Ok(Some(BuildInfoAux::BuildKit(status))) => progress.update(status),
+                    Ok(Some(BuildInfoAux::Default(_))) => has_image = true,
                     Ok(None) => {}
                     Err(error) => {
-                        return Err(steps
+                        return Err(progress
                             .failure()
                             .unwrap_or_else(|| self.api_error("build", &error)));
                     }
                 }
             }
-            Ok(built)
+            Ok(has_image)
         });
-        if !built.await? {
+        if !build.await? {
             return Err(self.api_error(
                 "build",
                 &ApiError::DockerStreamError {
@@ -109,7 +109,7 @@ struct BuildKitProgress<'a> {
     title: &'a dyn Fn(&str) -> Option<String>,
     spinner: ProgressBar,
     /// The steps, by BuildKit's digest.
-    seen: HashMap<String, BuildKitStep>,
+    steps: HashMap<String, BuildKitStep>,
     /// The digest of the first step that failed, and its exit status.
     failed: Option<(String, String)>,
 }
@@ -117,7 +117,7 @@ struct BuildKitProgress<'a> {
 impl BuildKitProgress<'_> {
     fn update(&mut self, status: StatusResponse) {
         for vertex in status.vertexes {
-            let step = self.seen.entry(vertex.digest.clone()).or_default();
+            let step = self.steps.entry(vertex.digest.clone()).or_default();
             step.name = vertex.name;
             if vertex.started.is_some() && !vertex.cached && !step.announced {
                 step.announced = true;
@@ -139,7 +139,7 @@ impl BuildKitProgress<'_> {
         }
         for log in status.logs {
             self.terminal.detail(&String::from_utf8_lossy(&log.msg));
-            self.seen
+            self.steps
                 .entry(log.vertex)
                 .or_default()
                 .output
@@ -150,7 +150,7 @@ impl BuildKitProgress<'_> {
     /// Returns the error for the failed step, if a step has failed.
     fn failure(&self) -> Option<Error> {
         let (digest, status) = self.failed.as_ref()?;
-        let step = self.seen.get(digest)?;
+        let step = self.steps.get(digest)?;
         let command = step
             .name
             .split_once("RUN ")

@@ -195,8 +195,8 @@ impl<'a> BuildContainer<'a> {
         let relay = async move {
             let mut stderr = OutputTail::default();
             let mut is_reading = true;
-            while let Some(piece) = output.next().await {
-                match piece {
+            while let Some(chunk) = output.next().await {
+                match chunk {
                     // The reader may stop early. The rest of the output must still be drained.
                     OutputChunk::Stdout(bytes) => {
                         if is_reading {
@@ -209,13 +209,12 @@ impl<'a> BuildContainer<'a> {
             stderr.text()
         };
         let feed = async { stdin.write_all(&input).await.and(stdin.flush().await) };
-        let (fed, stderr, result) =
+        let (write_result, stderr, result) =
             tokio::join!(feed, relay, run_blocking(move || read(&mut reader)));
-        fed.log_error("write the pipeline's input");
+        write_result.log_error("write the pipeline's input");
         if self.sandbox.status(&id).await? != 0 {
-            let fix = "the image needs the find, tar and coreutils of its distro; otherwise see the \
-                 Docker daemon's log";
-
+            let fix = "the image needs the find, tar and coreutils of its distro; otherwise see \
+                 the Docker daemon's log";
             return Err(
                 Error::external(Cause::Docker, "cannot read the container's files", fix)
                     .with_output(&stderr),

@@ -290,9 +290,9 @@ impl<'a> Container<'a> {
 pub(super) fn output_chunks(
     output: impl Stream<Item = Result<LogOutput, ApiError>>,
 ) -> impl Stream<Item = OutputChunk> {
-    output.scan((), |(), piece| {
-        std::future::ready(piece.ok_or_log("read the container's output").map(
-            |piece| match piece {
+    output.scan((), |(), chunk| {
+        std::future::ready(chunk.ok_or_log("read the container's output").map(
+            |chunk| match chunk {
                 LogOutput::StdErr { message } => OutputChunk::Stderr(message),
                 other => OutputChunk::Stdout(other.into_bytes()),
             },

@@ -83,7 +83,7 @@ fn library_folders() -> Vec<PathBuf> {
     let cached = cache
         .split(|byte| *byte == 0)
         .filter_map(|path| str::from_utf8(path).ok()?.strip_suffix("/libcuda.so.1"));
-    let usual = [
+    let well_known = [
         "/usr/local/nvidia/lib64",
         "/home/kubernetes/bin/nvidia/lib64",
         "/run/opengl-driver/lib",
@@ -92,7 +92,7 @@ fn library_folders() -> Vec<PathBuf> {
     let system = system_folders().map(PathBuf::from);
     system
         .into_iter()
-        .chain(cached.chain(usual).map(PathBuf::from))
+        .chain(cached.chain(well_known).map(PathBuf::from))
         .chain(folders_in("LD_LIBRARY_PATH"))
         .collect()
 }
@@ -106,7 +106,7 @@ fn nodes(dev: &Path, gpus: &GpuSelection) -> Result<Vec<String>, String> {
     if minors.is_empty() {
         return Err("this machine has no NVIDIA device in /dev".into());
     }
-    let nth = |id: &str| {
+    let minor_of = |id: &str| {
         let minor = id
             .parse()
             .ok()
@@ -121,9 +121,12 @@ fn nodes(dev: &Path, gpus: &GpuSelection) -> Result<Vec<String>, String> {
     let chosen: Vec<u32> = match gpus {
         GpuSelection::All => minors.clone(),
         GpuSelection::Count(count) => (0..*count)
-            .map(|index| nth(&index.to_string()))
+            .map(|index| minor_of(&index.to_string()))
             .collect::<Result<_, _>>()?,
-        GpuSelection::Chosen(ids) => ids.iter().map(|id| nth(id)).collect::<Result<_, _>>()?,
+        GpuSelection::Chosen(ids) => ids
+            .iter()
+            .map(|id| minor_of(id))
+            .collect::<Result<_, _>>()?,
     };
     let control = CONTROL_NODES
         .iter()
@@ -143,12 +146,13 @@ fn libraries(folders: &[PathBuf], module: &str) -> Result<BTreeMap<String, PathB
     let is_driver = |file: &Path| {
         !file
             .iter()
-            .any(|part| ["stubs", "compat"].iter().any(|other| part == *other))
+            .any(|component| ["stubs", "compat"].iter().any(|other| component == *other))
     };
     let (folder, libcuda) = folders
         .iter()
         .filter_map(|folder| Some((folder, folder.join("libcuda.so.1").canonicalize().ok()?)))
         .filter(|(_, file)| is_driver(file))
+        // `false` sorts first, so a file with the module's version is preferred.
         .min_by_key(|(_, file)| !file.ends_with(format!("libcuda.so.{module}")))
         .ok_or(
             "this machine has a GPU, but its libcuda.so.1 was not found: add its folder to \
@@ -158,7 +162,7 @@ fn libraries(folders: &[PathBuf], module: &str) -> Result<BTreeMap<String, PathB
     // Debian keeps the libraries in a subfolder and links only some of them, so search both.
     for folder in libcuda.parent().into_iter().chain([folder.as_path()]) {
         for name in
-            names_in(folder).filter(|name| LIBRARIES.iter().any(|start| name.starts_with(start)))
+            names_in(folder).filter(|name| LIBRARIES.iter().any(|prefix| name.starts_with(prefix)))
         {
             if let Some(file) = folder
                 .join(&name)
@@ -167,7 +171,9 @@ fn libraries(folders: &[PathBuf], module: &str) -> Result<BTreeMap<String, PathB
                 .filter(|file| is_driver(file))
             {
                 files.extend(
-                    system_folders().map(|inside| (format!("{inside}/{name}"), file.clone())),
+                    system_folders().map(|container_folder| {
+                        (format!("{container_folder}/{name}"), file.clone())
+                    }),
                 );
             }
         }
@@ -202,17 +208,17 @@ mod tests {
             ("new", "580.1"),
         ]
         .map(|(name, version)| install(&root.path().join(name), version));
-        let inside = |name: &str| format!("/usr/lib64/{name}");
+        let container_path = |name: &str| format!("/usr/lib64/{name}");
 
         let files = libraries(&folders, "580.1").unwrap();
         assert_eq!(
-            files[&inside("libcuda.so.1")],
+            files[&container_path("libcuda.so.1")],
             folders[3].join("libcuda.so.580.1")
         );
-        assert!(files.contains_key(&inside("libnvidia-ml.so.580.1")));
-        assert!(!files.contains_key(&inside("libcudart.so.1")));
+        assert!(files.contains_key(&container_path("libnvidia-ml.so.580.1")));
+        assert!(!files.contains_key(&container_path("libcudart.so.1")));
         assert_eq!(
-            libraries(&folders, "").unwrap()[&inside("libcuda.so.1")],
+            libraries(&folders, "").unwrap()[&container_path("libcuda.so.1")],
             folders[2].join("libcuda.so.535.1")
         );
         assert!(libraries(&folders[..2], "").is_err());
@@ -226,8 +232,8 @@ mod tests {
             fs::write(dev.path().join(name), "").unwrap();
         }
         let names = |gpus: &str| {
-            let found = nodes(dev.path(), &gpus.parse().unwrap());
-            found.map(|nodes| {
+            let result = nodes(dev.path(), &gpus.parse().unwrap());
+            result.map(|nodes| {
                 nodes
                     .join(" ")
                     .replace(&format!("{}/", dev.path().display()), "")

@@ -97,13 +97,18 @@ impl GpuAttachment {
                 host.devices = Some(driver.nodes.iter().map(device).collect());
                 host.mounts
                     .get_or_insert_default()
-                    .extend(driver.files.iter().map(|(inside, outside)| Mount {
-                        typ: Some(MountType::BIND),
-                        source: Some(outside.display().to_string()),
-                        target: Some(inside.clone()),
-                        read_only: Some(true),
-                        ..Default::default()
-                    }));
+                    .extend(
+                        driver
+                            .files
+                            .iter()
+                            .map(|(container_path, host_path)| Mount {
+                                typ: Some(MountType::BIND),
+                                source: Some(host_path.display().to_string()),
+                                target: Some(container_path.clone()),
+                                read_only: Some(true),
+                                ..Default::default()
+                            }),
+                    );
             }
         }
     }
@@ -126,47 +131,47 @@ impl NoGpu {
     pub fn reasons(&self) -> String {
         self.0
             .iter()
-            .map(|(via, why)| format!("{via}: {why}\n"))
+            .map(|(method, reason)| format!("{method}: {reason}\n"))
             .collect()
     }
 }
 
 impl Engine {
-    /// Starts a sandbox with the GPUs, using the first method that works, or only `via` if it is
-    /// given.
+    /// Starts a sandbox with the GPUs, using the first method that works, or with `only_method`
+    /// if it is given.
     pub async fn attach_gpus(
         &self,
         image: &ImageId,
-        via: Option<AttachMethod>,
+        only_method: Option<AttachMethod>,
         gpus: &GpuSelection,
     ) -> Result<Result<(Sandbox<'_>, GpuAttachment), NoGpu>> {
         let mut failures = Vec::new();
-        for &candidate in AttachMethod::VARIANTS
+        for &method in AttachMethod::VARIANTS
             .iter()
-            .filter(|method| via.is_none_or(|only| only == **method))
+            .filter(|method| only_method.is_none_or(|allowed| allowed == **method))
         {
-            let tried = match self.attachment_config(candidate, gpus) {
+            let attempt = match self.attachment_config(method, gpus) {
                 Ok(config) => {
                     self.try_attachment(
                         image,
                         GpuAttachment {
-                            method: candidate,
+                            method,
                             config,
                             loader_cache: None,
                         },
                     )
                     .await?
                 }
-                Err(why) => Err(why),
+                Err(reason) => Err(reason),
             };
-            match tried {
+            match attempt {
                 Ok(attached) => {
-                    debug!("attached the GPU with {candidate}");
+                    debug!("attached the GPU with {method}");
                     return Ok(Ok(attached));
                 }
-                Err(why) => {
-                    debug!("cannot attach the GPU with {candidate}: {why}");
-                    failures.push((candidate, why));
+                Err(reason) => {
+                    debug!("cannot attach the GPU with {method}: {reason}");
+                    failures.push((method, reason));
                 }
             }
         }
@@ -175,11 +180,11 @@ impl Engine {
 
     fn attachment_config(
         &self,
-        via: AttachMethod,
+        method: AttachMethod,
         gpus: &GpuSelection,
     ) -> Result<AttachmentConfig, String> {
         let api = self.docker.client_version();
-        match via {
+        match method {
             AttachMethod::Runtime => Ok(AttachmentConfig::Request(runtime_request(gpus))),
             AttachMethod::Cdi if (api.major_version, api.minor_version) < FIRST_API_WITH_CDI => {
                 Err(format!(

@@ -3,7 +3,7 @@
 use crate::model::ImageRef;
 
 /// The repositories of the images that cudabox makes for its own use.
-const HELPERS: [&str; 7] = [
+const HELPER_REPOSITORIES: [&str; 7] = [
     "cudabox-base",
     "cudabox-bisect",
     "cudabox-compiler",
@@ -15,7 +15,7 @@ const HELPERS: [&str; 7] = [
 
 /// Returns whether cudabox built the image with this name for its own use.
 pub fn is_helper(name: &ImageRef) -> bool {
-    HELPERS.contains(&name.repository())
+    HELPER_REPOSITORIES.contains(&name.repository())
 }
 
 /// Turns `name` into a valid tag in `repository`. A name that is too long keeps its end.

@@ -44,36 +44,38 @@ pub struct DockerImage {
 impl Engine {
     /// Returns the image with this name, or `None` if Docker does not have all of it.
     pub async fn inspect_image(&self, reference: &ImageRef) -> Result<Option<DockerImage>> {
-        let found = match self.docker.inspect_image(reference.as_str()).await {
+        let details = match self.docker.inspect_image(reference.as_str()).await {
             Err(error) if is_not_found(&error) || is_incomplete(&error) => {
                 debug!("Docker does not have the image {reference}: {error}");
                 return Ok(None);
             }
-            found => {
-                found.map_err(|error| self.api_error(&format!("inspect {reference}"), &error))?
+            details => {
+                details.map_err(|error| self.api_error(&format!("inspect {reference}"), &error))?
             }
         };
-        let image_config = found.config.unwrap_or_default();
-        fn short(repository: &str) -> &str {
+        let config = details.config.unwrap_or_default();
+        fn without_default_registry(repository: &str) -> &str {
             repository
                 .trim_start_matches("docker.io/")
                 .trim_start_matches("library/")
         }
         let own_digest = |full: &String| {
             let (repository, digest) = full.split_once('@')?;
-            (short(repository) == short(reference.repository())).then(|| digest.to_owned())
+            (without_default_registry(repository)
+                == without_default_registry(reference.repository()))
+            .then(|| digest.to_owned())
         };
         Ok(Some(DockerImage {
-            id: ImageId(found.id.unwrap_or_default()),
-            digest: found.repo_digests.iter().flatten().find_map(own_digest),
-            layers: found
+            id: ImageId(details.id.unwrap_or_default()),
+            digest: details.repo_digests.iter().flatten().find_map(own_digest),
+            layers: details
                 .root_fs
                 .and_then(|root| root.layers)
                 .unwrap_or_default(),
-            arch: found.architecture.and_then(|name| name.parse().ok()),
-            size: found.size.unwrap_or_default().unsigned_abs(),
-            labels: image_config.labels.clone().unwrap_or_default(),
-            config: image_config,
+            arch: details.architecture.and_then(|name| name.parse().ok()),
+            size: details.size.unwrap_or_default().unsigned_abs(),
+            labels: config.labels.clone().unwrap_or_default(),
+            config,
         }))
     }
 
@@ -179,18 +181,18 @@ impl Engine {
         }
     }
 
-    /// Returns whether an image has a container, or more than `names` tags.
-    pub async fn is_image_in_use(&self, image: &ImageId, names: usize) -> Result<bool> {
+    /// Returns whether an image has a container, or more than `own_tags` tags.
+    pub async fn is_image_in_use(&self, image: &ImageId, own_tags: usize) -> Result<bool> {
         let options = ListContainersOptionsBuilder::new()
             .all(true)
             .filters(&[("ancestor", vec![&image.0])].into());
-        let asked = tokio::try_join!(
+        let responses = tokio::try_join!(
             self.docker.inspect_image(&image.0),
             self.docker.list_containers(Some(options.build()))
         );
-        let (found, containers) =
-            asked.map_err(|error| self.api_error(&format!("inspect {image}"), &error))?;
-        Ok(found.repo_tags.unwrap_or_default().len() > names || !containers.is_empty())
+        let (details, containers) =
+            responses.map_err(|error| self.api_error(&format!("inspect {image}"), &error))?;
+        Ok(details.repo_tags.unwrap_or_default().len() > own_tags || !containers.is_empty())
     }
 
     /// Reads text files from an image without starting it. A path that is not a regular UTF-8 file

@@ -15,6 +15,7 @@ pub struct LaunchOptions<'a> {
     pub image: &'a ImageId,
     /// The command. An empty list runs the image's default command.
     pub command: Vec<String>,
+    /// Whether the command is passed to the image's entrypoint.
     pub through_entrypoint: bool,
     pub gpu: Option<&'a GpuAttachment>,
     pub user: Option<&'a CallingUser>,
@@ -65,61 +66,61 @@ impl Engine {
     }
 
     /// Creates the container without starting it.
-    pub async fn launch(&self, launch: LaunchOptions<'_>) -> Result<Container<'_>> {
+    pub async fn launch(&self, options: LaunchOptions<'_>) -> Result<Container<'_>> {
         let mut bindings: HashMap<String, Option<Vec<PortBinding>>> = HashMap::new();
-        for (inside, outside) in launch
+        for (container_port, binding) in options
             .ports
             .iter()
             .flat_map(|ports| ports.0.iter().cloned())
         {
             bindings
-                .entry(inside)
+                .entry(container_port)
                 .or_default()
                 .get_or_insert_default()
-                .push(outside);
+                .push(binding);
         }
-        let workdir = launch.workdir;
+        let workdir = options.workdir;
         let workspace = Mount {
             typ: Some(MountType::BIND),
-            source: Some(launch.workspace.display().to_string()),
+            source: Some(options.workspace.display().to_string()),
             target: Some(workdir.into()),
             ..Default::default()
         };
-        let replaced = launch
+        let is_workdir_replaced = options
             .volumes
             .iter()
             .any(|volume| volume.target.trim_end_matches('/') == workdir);
         let exposed_ports = Some(bindings.keys().cloned().collect());
         let mut host = HostConfig {
-            mounts: (!replaced).then(|| vec![workspace]),
+            mounts: (!is_workdir_replaced).then(|| vec![workspace]),
             binds: Some(
-                launch
+                options
                     .volumes
                     .iter()
                     .map(|volume| volume.bind.clone())
                     .collect(),
             ),
             port_bindings: Some(bindings),
-            group_add: launch
+            group_add: options
                 .user
                 .map(|user| user.groups.iter().map(u32::to_string).collect()),
-            cap_add: Some(launch.capabilities.to_vec()),
+            cap_add: Some(options.capabilities.to_vec()),
             // Outside a container, Linux lets /dev/shm use half of the memory.
-            shm_size: Some(launch.host.memory / 2),
+            shm_size: Some(options.host.memory / 2),
             // Without an init, the command is process 1, which ignores unhandled signals such as
             // Ctrl-C.
-            init: Some(launch.host.has_init),
+            init: Some(options.host.has_init),
             ..Default::default()
         };
-        if let Some(gpu) = launch.gpu {
+        if let Some(gpu) = options.gpu {
             gpu.apply(&mut host);
         }
 
         // The image's default command expects the image's working directory.
         let mut image_workdir = None;
-        if launch.command.is_empty() {
+        if options.command.is_empty() {
             let image = self
-                .inspect_image(&ImageRef::new_unchecked(launch.image.to_string()))
+                .inspect_image(&ImageRef::new_unchecked(options.image.to_string()))
                 .await?;
             image_workdir = image
                 .and_then(|image| image.config.working_dir)
@@ -127,28 +128,28 @@ impl Engine {
         }
 
         let body = ContainerCreateBody {
-            image: Some(launch.image.to_string()),
-            entrypoint: (!launch.through_entrypoint).then(|| vec![String::new()]),
-            cmd: Some(launch.command).filter(|command| !command.is_empty()),
+            image: Some(options.image.to_string()),
+            entrypoint: (!options.through_entrypoint).then(|| vec![String::new()]),
+            cmd: Some(options.command).filter(|command| !command.is_empty()),
             user: Some(
-                launch
+                options
                     .user
                     .map_or("0:0".into(), |user| format!("{}:{}", user.uid, user.gid)),
             ),
             working_dir: Some(image_workdir.unwrap_or(workdir.into())),
-            env: Some(launch.env),
-            tty: Some(launch.tty),
+            env: Some(options.env),
+            tty: Some(options.tty),
             exposed_ports,
             host_config: Some(host),
             ..Default::default()
         };
         let mut container = Container::create(self, body).await?;
-        container.mounted = launch
+        container.mounted = options
             .volumes
             .iter()
             .map(|volume| volume.target.clone())
             .collect();
-        if let Some(cache) = launch.gpu.and_then(GpuAttachment::loader_cache) {
+        if let Some(cache) = options.gpu.and_then(GpuAttachment::loader_cache) {
             container.copy_in(&[cache]).await?;
         }
         Ok(container)
@@ -215,10 +216,10 @@ impl Ports {
         };
         let (ports, protocol) = text.split_once('/').unwrap_or((text, "tcp"));
         let mut parts = ports.rsplitn(3, ':');
-        let inside = range(parts.next()?)?;
-        let outside: Vec<String> = match parts.next().unwrap_or_default() {
+        let container_ports = range(parts.next()?)?;
+        let host_ports: Vec<String> = match parts.next().unwrap_or_default() {
             // An empty port lets Docker choose one.
-            "" => vec![String::new(); inside.len()],
+            "" => vec![String::new(); container_ports.len()],
             ports => range(ports)?.map(|port| port.to_string()).collect(),
         };
         let address = parts
@@ -226,10 +227,10 @@ impl Ports {
             .filter(|address| !address.is_empty())
             .unwrap_or("127.0.0.1")
             .trim_matches(['[', ']']);
-        let valid = ["tcp", "udp", "sctp"].contains(&protocol)
-            && outside.len() == inside.len()
+        let is_valid = ["tcp", "udp", "sctp"].contains(&protocol)
+            && host_ports.len() == container_ports.len()
             && address.parse::<std::net::IpAddr>().is_ok();
-        if !valid {
+        if !is_valid {
             return None;
         }
 
@@ -237,9 +238,11 @@ impl Ports {
             host_ip: Some(address.into()),
             host_port: Some(port),
         };
-        let bindings = inside
-            .zip(outside)
-            .map(|(inner, outer)| (format!("{inner}/{protocol}"), binding(outer)));
+        let bindings = container_ports
+            .zip(host_ports)
+            .map(|(container_port, host_port)| {
+                (format!("{container_port}/{protocol}"), binding(host_port))
+            });
         Some(Self(bindings.collect()))
     }
 }
@@ -251,11 +254,11 @@ mod tests {
     #[test]
     fn ports_are_read_as_docker_reads_them() {
         let read = |text: &str| {
-            let shown = |(inside, outside): (String, PortBinding)| {
+            let shown = |(container_port, binding): (String, PortBinding)| {
                 format!(
-                    "{}|{}|{inside}",
-                    outside.host_ip.unwrap(),
-                    outside.host_port.unwrap()
+                    "{}|{}|{container_port}",
+                    binding.host_ip.unwrap(),
+                    binding.host_port.unwrap()
                 )
             };
             text.parse::<Ports>()

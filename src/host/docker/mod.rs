@@ -103,7 +103,7 @@ impl Engine {
     }
 
     async fn is_podman(&self) -> Result<bool> {
-        let ask = async || {
+        let query = async || {
             let version = self
                 .docker
                 .version()
@@ -115,7 +115,7 @@ impl Engine {
                 .flatten()
                 .any(|component| component.name.starts_with("Podman")))
         };
-        self.is_podman.get_or_try_init(ask).await.copied()
+        self.is_podman.get_or_try_init(query).await.copied()
     }
 
     /// Returns the name of the Docker network mode that gives this access.
@@ -143,16 +143,18 @@ impl Engine {
     /// Converts an API error. `action` completes "Docker cannot ...".
     fn api_error(&self, action: &str, error: &ApiError) -> Error {
         match error {
-            ApiError::DockerResponseServerError { message: why, .. }
-            | ApiError::DockerStreamError { error: why } => {
-                let fix = if why.contains("no space left") {
+            ApiError::DockerResponseServerError {
+                message: reason, ..
+            }
+            | ApiError::DockerStreamError { error: reason } => {
+                let fix = if reason.contains("no space left") {
                     "free some space: `docker system df` shows what Docker holds"
                 } else {
                     "see the Docker daemon's log, and try again"
                 };
                 Error::external(
                     Cause::Docker,
-                    format!("Docker cannot {action}: {}", why.trim()),
+                    format!("Docker cannot {action}: {}", reason.trim()),
                     fix,
                 )
             }
@@ -186,13 +188,13 @@ fn connection_error(host: &str, error: &ApiError) -> Error {
     let mut causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| {
         error.source()
     });
-    let denied = causes.any(|cause| {
+    let is_denied = causes.any(|cause| {
         cause
             .downcast_ref::<io::Error>()
             .is_some_and(|io| io.kind() == io::ErrorKind::PermissionDenied)
     });
     let (message, fix) = match error {
-        _ if denied => (
+        _ if is_denied => (
             format!("this user may not use Docker's socket at {host}"),
             "run `sudo usermod -aG docker $USER` and log in again, or use rootless Docker",
         ),

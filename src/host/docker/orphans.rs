@@ -27,11 +27,11 @@ fn pid_space() -> Option<String> {
 
 /// Returns the labels that mark a container as owned by this process.
 pub(super) fn owner_labels() -> HashMap<String, String> {
-    let Some(space) = pid_space() else {
+    let Some(pid_space) = pid_space() else {
         return HashMap::new();
     };
     HashMap::from([
-        (PID_SPACE_LABEL.into(), space),
+        (PID_SPACE_LABEL.into(), pid_space),
         (PID_LABEL.into(), std::process::id().to_string()),
     ])
 }
@@ -69,8 +69,9 @@ impl Engine {
     }
 
     async fn remove_ownerless(&self, filter: &str, value: &str) {
-        let Some(space) = pid_space() else { return };
-        let mut filters = HashMap::from([("label", vec![format!("{PID_SPACE_LABEL}={space}")])]);
+        let Some(pid_space) = pid_space() else { return };
+        let mut filters =
+            HashMap::from([("label", vec![format!("{PID_SPACE_LABEL}={pid_space}")])]);
         filters.entry(filter).or_default().push(value.into());
         let options = ListContainersOptionsBuilder::new()
             .all(true)

@@ -29,19 +29,19 @@ pub struct Sandbox<'a> {
 /// A command to run in a [`Sandbox`].
 #[derive(Clone)]
 pub struct Exec {
-    words: Vec<String>,
+    command: Vec<String>,
     env: Vec<String>,
-    limit: Duration,
+    timeout: Duration,
     as_root: bool,
 }
 
 impl Exec {
-    pub fn new(words: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        let words = words.into_iter().map(Into::into).collect();
+    pub fn new(command: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let command = command.into_iter().map(Into::into).collect();
         Self {
-            words,
+            command,
             env: Vec::new(),
-            limit: Duration::from_secs(300),
+            timeout: Duration::from_secs(300),
             as_root: false,
         }
     }
@@ -52,8 +52,8 @@ impl Exec {
         Self::new(["sh", "-c", text, "sh"]).args(arguments.iter().copied())
     }
 
-    pub fn args(mut self, words: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.words.extend(words.into_iter().map(Into::into));
+    pub fn args(mut self, arguments: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.command.extend(arguments.into_iter().map(Into::into));
         self
     }
 
@@ -63,8 +63,8 @@ impl Exec {
     }
 
     /// Sets how long the command may run.
-    pub fn timeout(self, limit: Duration) -> Self {
-        Self { limit, ..self }
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
     }
 
     pub(super) fn run_as_root(self) -> Self {
@@ -125,7 +125,7 @@ impl Engine {
     pub(super) async fn start_idle(
         &self,
         image: &ImageId,
-        rest: ContainerCreateBody,
+        config: ContainerCreateBody,
     ) -> Result<Sandbox<'_>> {
         let body = ContainerCreateBody {
             image: Some(image.to_string()),
@@ -134,7 +134,7 @@ impl Engine {
                 "-c".into(),
                 shell!("commands.sh", wait_for_stdin).text(),
             ]),
-            ..rest
+            ..config
         };
         let container = Container::create(self, body).await?;
         let (input, mut output) = container.start().await?;
@@ -241,7 +241,7 @@ impl Sandbox<'_> {
         let script = shell!("commands.sh", exec_and_report_pid).text();
         let wrapper = ["/bin/sh", "-c", &script, "sh"].map(String::from);
         let config = ExecConfig {
-            cmd: Some(wrapper.into_iter().chain(exec.words).collect()),
+            cmd: Some(wrapper.into_iter().chain(exec.command).collect()),
             env: Some(exec.env),
             user: exec.as_root.then(|| "0".into()),
             ..Default::default()
@@ -250,8 +250,8 @@ impl Sandbox<'_> {
         let mut text = Vec::new();
         let mut pid = Vec::new();
         let finish = async {
-            while let Some(piece) = output.next().await {
-                match piece {
+            while let Some(chunk) = output.next().await {
+                match chunk {
                     OutputChunk::Stderr(bytes) => pid.extend(bytes),
                     OutputChunk::Stdout(bytes) => text.extend(bytes),
                 }
@@ -261,20 +261,20 @@ impl Sandbox<'_> {
             }
             self.status(&id).await
         };
-        let ending = match tokio::time::timeout(exec.limit, finish).await {
+        let status = match tokio::time::timeout(exec.timeout, finish).await {
             Ok(code) => ExecStatus::Exited(code?),
             Err(_) => {
                 debug!(
                     id,
-                    "a command in the container timed out after {:?}", exec.limit
+                    "a command in the container timed out after {:?}", exec.timeout
                 );
-                ExecStatus::TimedOut(exec.limit)
+                ExecStatus::TimedOut(exec.timeout)
             }
         };
         let lossy = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         Ok((
             ExecOutput {
-                status: ending,
+                status,
                 output: lossy(&text),
             },
             lossy(&pid),

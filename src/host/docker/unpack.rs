@@ -18,13 +18,13 @@ impl Engine {
         &self,
         image: &ImageId,
         script: &str,
-        words: &[String],
+        arguments: &[String],
         folder: &Path,
     ) -> Result<()> {
         let body = ContainerCreateBody {
             image: Some(image.to_string()),
             entrypoint: Some(["/bin/sh", "-c", script, "sh"].map(String::from).into()),
-            cmd: Some(words.to_vec()),
+            cmd: Some(arguments.to_vec()),
             user: Some("0".into()),
             host_config: Some(HostConfig {
                 network_mode: Some("none".into()),
@@ -47,11 +47,11 @@ impl Engine {
         });
         let relay = async move {
             let mut stderr = Vec::new();
-            while let Some(piece) = output.next().await {
-                match piece {
+            while let Some(chunk) = output.next().await {
+                match chunk {
                     OutputChunk::Stderr(bytes) => stderr.extend(bytes),
                     OutputChunk::Stdout(bytes) => {
-                        // Sending fails only once unpacking has ended, and its result is checked below.
+                        // Sending fails only after unpacking has ended, which is checked below.
                         if sender.send(Ok(bytes)).await.is_err() {
                             break;
                         }

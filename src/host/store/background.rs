@@ -34,7 +34,7 @@ impl Store {
     /// Starts downloading the files that are not in the cache, in the order given.
     pub fn start_fetching(&self, downloads: Vec<Download>) -> PendingDownloads {
         let permits = Arc::new(Semaphore::new(PARALLEL_DOWNLOADS));
-        let mut jobs = HashMap::new();
+        let mut tasks = HashMap::new();
         let missing: Vec<_> = downloads
             .into_iter()
             .filter(|download| !self.has(&download.blob))
@@ -42,16 +42,16 @@ impl Store {
         if let Err(error) =
             self.check_free_space(missing.iter().map(|download| download.blob).collect())
         {
-            let refused = spawn_background(async { Err(error) });
+            let failure = spawn_background(async { Err(error) });
             return PendingDownloads(Arc::new(
                 missing
                     .iter()
-                    .map(|download| (download.blob, refused.clone()))
+                    .map(|download| (download.blob, failure.clone()))
                     .collect(),
             ));
         }
         for download in missing {
-            jobs.entry(download.blob).or_insert_with(|| {
+            tasks.entry(download.blob).or_insert_with(|| {
                 // Join the semaphore's queue now, because tasks start in no particular order.
                 let mut acquire =
                     Box::pin(tokio::task::unconstrained(permits.clone().acquire_owned()));
@@ -66,24 +66,30 @@ impl Store {
                 })
             });
         }
-        if !jobs.is_empty() {
-            let size = jobs
+        if !tasks.is_empty() {
+            let size = tasks
                 .keys()
                 .fold(0, |sum, blob| blob.size.saturating_add(sum));
             self.terminal.status(
                 "Fetching",
-                format!("{} ({})", pluralize(jobs.len(), "file"), DecimalBytes(size)),
+                format!(
+                    "{} ({})",
+                    pluralize(tasks.len(), "file"),
+                    DecimalBytes(size)
+                ),
             );
         }
-        PendingDownloads(Arc::new(jobs))
+        PendingDownloads(Arc::new(tasks))
     }
 
     /// Fails if the cache's disk is too small for what remains to be downloaded.
     fn check_free_space(&self, blobs: HashSet<Blob>) -> Result<()> {
-        let arrived =
+        let downloaded_bytes =
             |blob: &Blob| std::fs::metadata(self.partial(blob.sha256)).map_or(0, |file| file.len());
         let needed = blobs.iter().fold(0, |sum, blob| {
-            blob.size.saturating_sub(arrived(blob)).saturating_add(sum)
+            blob.size
+                .saturating_sub(downloaded_bytes(blob))
+                .saturating_add(sum)
         });
         let Some(free) = fs4::available_space(self.root()).ok_or_log("measure the free disk space")
         else {
@@ -114,7 +120,7 @@ impl PendingDownloads {
     /// Waits for one file. Returns at once if it is not being downloaded.
     pub async fn wait_for(&self, blob: &Blob) -> Result<()> {
         match self.0.get(blob) {
-            Some(job) => job.clone().await,
+            Some(task) => task.clone().await,
             None => Ok(()),
         }
     }

@@ -88,7 +88,7 @@ impl Store {
 
         let limit = expected.map_or(u64::MAX, |blob| blob.size);
         let mut transfer = None;
-        let mut sent_whole = false;
+        let mut is_complete_response = false;
         if hasher.size() < limit {
             let mut response = self.http.send(Method::GET, from, hasher.size()).await?;
             reject_html_page(from, &response, expected.map(|blob| blob.size))?;
@@ -106,7 +106,7 @@ impl Store {
                     response = self.http.send(Method::GET, from, 0).await?;
                 }
             }
-            sent_whole = hasher.size() == 0 && response.content_length().is_some();
+            is_complete_response = hasher.size() == 0 && response.content_length().is_some();
             let size = expected
                 .map(|blob| blob.size)
                 .or(response.content_length())
@@ -130,7 +130,7 @@ impl Store {
             let error = hash_mismatch(from, blob, expected);
             // Files can be gigabytes, so retry only if the cause may be the resumed part or a
             // truncated response that went unnoticed.
-            return Err(if sent_whole {
+            return Err(if is_complete_response {
                 HttpAttemptError::Permanent(error)
             } else {
                 HttpAttemptError::Transient(error)

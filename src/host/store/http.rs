@@ -45,18 +45,18 @@ impl HttpAttemptError {
 pub async fn with_retries<T, F: Future<Output = Result<T, HttpAttemptError>>>(
     attempt: impl FnMut() -> F,
 ) -> Result<T> {
-    let pauses = ExponentialBuilder::new()
+    let backoff = ExponentialBuilder::new()
         .with_min_delay(Duration::from_millis(200))
         .with_max_times(4);
     let retry = attempt
-        .retry(pauses)
+        .retry(backoff)
         .when(|failure| !matches!(failure, HttpAttemptError::Permanent(_)));
-    let retry = retry.adjust(|failure, pause| match failure {
-        HttpAttemptError::Busy(_, asked) => pause.map(|pause| pause.max(*asked)),
-        _ => pause,
+    let retry = retry.adjust(|failure, delay| match failure {
+        HttpAttemptError::Busy(_, retry_after) => delay.map(|delay| delay.max(*retry_after)),
+        _ => delay,
     });
-    let retry = retry.notify(|failure: &HttpAttemptError, pause| {
-        debug!("retrying in {pause:?}: {}", failure.error())
+    let retry = retry.notify(|failure: &HttpAttemptError, delay| {
+        debug!("retrying in {delay:?}: {}", failure.error())
     });
     retry.await.map_err(HttpAttemptError::into_error)
 }
@@ -135,7 +135,7 @@ impl Http {
             "{method} {address} answered {status}"
         );
 
-        let refusal =
+        let status_error =
             |cause, fix| Error::external(cause, format!("{address} answered {status}"), fix);
         match status {
             _ if status.is_success()
@@ -143,7 +143,7 @@ impl Http {
             {
                 Ok(response)
             }
-            StatusCode::NOT_FOUND | StatusCode::GONE => Err(refusal(
+            StatusCode::NOT_FOUND | StatusCode::GONE => Err(status_error(
                 Cause::NotOnMirror,
                 "check the mirror's address; if it has dropped a locked file, run \
                  `cudabox lock`",
@@ -155,17 +155,19 @@ impl Http {
                     StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT
                 ) =>
             {
-                let asked = response
+                let retry_after = response
                     .headers()
                     .get(RETRY_AFTER)
                     .and_then(|value| value.to_str().ok()?.parse().ok());
-                let pause = Duration::from_secs(asked.unwrap_or_default()).min(MAX_WAIT);
+                let delay = Duration::from_secs(retry_after.unwrap_or_default()).min(MAX_WAIT);
                 Err(HttpAttemptError::Busy(
-                    refusal(Cause::Network, "try again later, or use another mirror"),
-                    pause,
+                    status_error(Cause::Network, "try again later, or use another mirror"),
+                    delay,
                 ))
             }
-            _ => Err(refusal(Cause::Network, "check the mirror's address and credentials").into()),
+            _ => Err(
+                status_error(Cause::Network, "check the mirror's address and credentials").into(),
+            ),
         }
     }
 
@@ -223,10 +225,10 @@ pub(super) fn reject_html_page(
     let is_page = response
         .headers()
         .get(CONTENT_TYPE)
-        .is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"));
-    let is_wanted =
+        .is_some_and(|content_type| content_type.as_bytes().starts_with(b"text/html"));
+    let is_expected =
         address.file_name().contains(".htm") || size.is_some() && response.content_length() == size;
-    if is_page && response.status() == StatusCode::OK && !is_wanted {
+    if is_page && response.status() == StatusCode::OK && !is_expected {
         let message = format!("{address} answered with a web page, not with the file");
         return Err(Error::external(
             Cause::Network,
@@ -243,9 +245,9 @@ pub(super) fn transient_error(address: &RedactedUrl, error: reqwest::Error) -> H
 }
 
 fn network_error(address: &RedactedUrl, error: &reqwest::Error) -> Error {
-    let why = root_cause(error);
-    debug!("the request for {address} failed: {why}");
-    let fix = if why.contains("certificate") {
+    let reason = root_cause(error);
+    debug!("the request for {address} failed: {reason}");
+    let fix = if reason.contains("certificate") {
         "if a private authority signed it, add that to the system's trust store, or name it in \
          SSL_CERT_FILE"
     } else {
@@ -253,7 +255,7 @@ fn network_error(address: &RedactedUrl, error: &reqwest::Error) -> Error {
     };
     Error::external(
         Cause::Network,
-        format!("cannot fetch {address}: {why}"),
+        format!("cannot fetch {address}: {reason}"),
         fix,
     )
 }

@@ -33,16 +33,16 @@ impl Store {
         self.root().join("images")
     }
 
-    pub fn put_image_record(&self, claim: &BuiltImageRecord) -> Result<()> {
-        debug!(id = claim.id, tag = claim.tag, "recording an image");
-        let name = Sha256::of(format!("{} {} {}", claim.engine, claim.id, claim.tag));
-        self.write_json(self.image_records_folder().join(name.to_string()), claim)
+    pub fn put_image_record(&self, record: &BuiltImageRecord) -> Result<()> {
+        debug!(id = record.id, tag = record.tag, "recording an image");
+        let name = Sha256::of(format!("{} {} {}", record.engine, record.id, record.tag));
+        self.write_json(self.image_records_folder().join(name.to_string()), record)
     }
 
     /// Marks an image as just used, if cudabox built it.
     pub fn mark_image_used(&self, id: &str) {
         for path in files::folder_entries(&self.image_records_folder()).map(|entry| entry.path()) {
-            if BuiltImageRecord::read(&path).is_some_and(|claim| claim.id == id) {
+            if BuiltImageRecord::read(&path).is_some_and(|record| record.id == id) {
                 super::mark_used(&path);
             }
         }

@@ -17,7 +17,7 @@ pub(super) struct SeenFiles(Arc<Mutex<SeenHashes>>);
 
 #[derive(Default)]
 pub(super) struct SeenHashes {
-    /// The files that it found in the cache, and so may have relied on.
+    /// The files that this process found in the cache, and so may have relied on.
     pub found: HashSet<Sha256>,
     /// The files that turned out to be damaged.
     damaged: HashSet<Sha256>,
@@ -33,9 +33,9 @@ impl Store {
     /// Runs `work`, and repeats it as long as it fails after finding a newly damaged file.
     pub async fn retry_on_damage<T>(&self, mut work: impl AsyncFnMut() -> Result<T>) -> Result<T> {
         loop {
-            let known = self.seen.hashes().damaged.len();
+            let damaged_before = self.seen.hashes().damaged.len();
             let result = work().await;
-            if result.is_ok() || self.seen.hashes().damaged.len() == known {
+            if result.is_ok() || self.seen.hashes().damaged.len() == damaged_before {
                 return result;
             }
             // Damage rarely affects one file alone, and each attempt may load gigabytes again, so
@@ -72,7 +72,7 @@ impl Store {
             .map(async |blob| self.is_intact(&blob).await)
             .buffer_unordered(cores);
         checks
-            .fold(true, async |all, is_sound| all && is_sound)
+            .fold(true, async |all, is_intact| all && is_intact)
             .await
     }
 
@@ -80,7 +80,7 @@ impl Store {
     pub fn open(&self, blob: &Blob, name: &str) -> Result<io::BufReader<fs::File>> {
         let path = self.path(&blob.sha256);
         match Blob::of_file(&path) {
-            Ok(found) if found == *blob => {
+            Ok(actual) if actual == *blob => {
                 debug!(sha256 = %blob.sha256, "the cached file is intact")
             }
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {

@@ -149,15 +149,15 @@ impl Store {
         Some(Blob { size, sha256 })
     }
 
-    /// Waits until no other process has locked `name`, and locks it until the result is dropped.
-    pub async fn lock_key(&self, name: CacheKey) -> Result<fs::File> {
+    /// Waits until no other process has locked `key`, and locks it until the result is dropped.
+    pub async fn lock_key(&self, key: CacheKey) -> Result<fs::File> {
         // Lock a separate file, because the one that it guards may be renamed while others wait.
-        let path = self.root().join("locks").join(name.to_string());
+        let path = self.root().join("locks").join(key.to_string());
         run_blocking(move || {
             let file = download::open(&path)?;
-            debug!(key = %name, "waiting for a cache lock");
+            debug!(%key, "waiting for a cache lock");
             file.lock().io_context("lock", &path)?;
-            debug!(key = %name, "took the cache lock");
+            debug!(%key, "took the cache lock");
             Ok(file)
         })
         .await
@@ -170,9 +170,9 @@ impl Store {
             .root()
             .join("latest")
             .join(Sha256::of(address.to_string()).to_string());
-        let kept = fs::read(&path).ok_if_exists("read the last copy of a download");
+        let cached = fs::read(&path).ok_if_exists("read the last copy of a download");
         if self.http.is_offline()
-            && let Some(bytes) = kept
+            && let Some(bytes) = cached
         {
             debug!("using the cached copy of {address} because of --offline");
             // An empty copy records that the server had no such file.
@@ -187,7 +187,7 @@ impl Store {
         }
 
         debug!(
-            is_cached = kept.is_some(),
+            is_cached = cached.is_some(),
             "the cache needs the current {address}"
         );
         let fetched = self.http.bytes(address).await;
@@ -196,7 +196,7 @@ impl Store {
             Err(error) if error.has_cause(Cause::NotOnMirror) => &[],
             Err(_) => return fetched,
         };
-        if kept.as_deref() != Some(record) {
+        if cached.as_deref() != Some(record) {
             files::write_atomically(&path, record)?;
         }
         fetched

@@ -157,7 +157,7 @@ fn serve_content(request: ReceivedRequest) -> Response {
 }
 
 #[tokio::test]
-async fn files_are_fetched_side_by_side_and_once() {
+async fn files_are_fetched_in_parallel_and_only_once() {
     // No body is sent until as many requests are waiting as should run at once.
     let barrier = Arc::new(Barrier::new(PARALLEL_DOWNLOADS));
     let server = TestServer::start(move |request| {
@@ -195,7 +195,7 @@ async fn two_stores_that_want_one_file_fetch_it_once() {
 }
 
 #[tokio::test]
-async fn what_an_earlier_run_left_is_resumed_or_replaced() {
+async fn a_partial_download_is_resumed_or_replaced() {
     let too_long = [CONTENT, b"more"].concat();
     let cases: [(&[u8], &[usize]); 4] = [
         (&CONTENT[..7], &[7]),
@@ -234,7 +234,7 @@ async fn a_server_may_ignore_refuse_or_misread_a_range() {
 }
 
 #[tokio::test]
-async fn a_download_that_keeps_breaking_off_goes_on_while_it_grows() {
+async fn an_interrupted_download_is_resumed_as_long_as_it_grows() {
     let server = TestServer::start(|request| respond(CONTENT, request.offset, 3)).await;
     server.assert_fetches().await;
     assert_eq!(server.offsets(), [0, 3, 6, 9, 12, 15, 18]);
@@ -268,7 +268,7 @@ async fn a_busy_server_is_tried_again() {
 }
 
 #[tokio::test]
-async fn a_server_that_asks_for_a_pause_gets_it() {
+async fn retry_after_is_honoured() {
     let opens = std::time::Instant::now() + Duration::from_secs(1);
     let server = TestServer::start(move |request| {
         if std::time::Instant::now() < opens {
@@ -297,7 +297,7 @@ async fn a_download_that_stalls_is_resumed() {
 }
 
 #[tokio::test]
-async fn a_login_page_is_named_and_costs_nothing_that_has_arrived() {
+async fn a_login_page_is_reported_and_the_partial_download_is_kept() {
     let server = TestServer::start(|request| match request.number {
         0..3 => axum::response::Html("<title>Sign in</title>").into_response(),
         _ => serve_content(request),
@@ -343,7 +343,7 @@ async fn nothing_is_pruned_while_another_process_uses_the_store() {
 }
 
 #[tokio::test]
-async fn refusals_are_told_apart() {
+async fn each_http_error_gets_its_cause_and_number_of_attempts() {
     for (status, cause, tries) in [
         (404, Cause::NotOnMirror, 1),
         (401, Cause::Network, 1),
@@ -376,7 +376,7 @@ async fn a_server_that_hangs_up_is_a_network_failure() {
 }
 
 #[tokio::test]
-async fn offline_nothing_is_asked_for() {
+async fn no_request_is_sent_offline() {
     let server = TestServer::start(serve_content).await;
     assert!(
         server
@@ -399,7 +399,7 @@ async fn a_password_does_not_follow_a_redirect_to_another_server() {
     .await;
     server.assert_fetches().await;
     assert_eq!(
-        [&server, &other].map(|it| it.requests.lock().unwrap()[0].has_authorization),
+        [&server, &other].map(|server| server.requests.lock().unwrap()[0].has_authorization),
         [true, false]
     );
 }
@@ -458,7 +458,7 @@ async fn a_changing_file_is_fetched_each_time_and_remembered_offline() {
 }
 
 #[tokio::test]
-async fn a_cache_that_cannot_be_written_is_named() {
+async fn a_cache_that_cannot_be_written_is_reported() {
     let server = TestServer::start(serve_content).await;
     fs::write(server.cache.path().join("store-v1"), "").unwrap();
     let error = server
@@ -477,7 +477,7 @@ async fn a_store_of_format_1_is_read() {
     for file in walkdir::WalkDir::new(fixture.join("store-v1"))
         .into_iter()
         .flatten()
-        .filter(|it| it.path().is_file())
+        .filter(|entry| entry.path().is_file())
     {
         let copy = cache
             .path()

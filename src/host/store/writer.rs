@@ -92,7 +92,7 @@ impl Store {
         let folder = self.root().join("unfinished");
         let create = || {
             fs::create_dir_all(&folder)?;
-            // `File::create_new` follows the umask, where a temporary file would be private.
+            // `File::create_new` follows the umask, but tempfile's default mode is private.
             let file =
                 tempfile::Builder::new().make_in(&folder, |path| fs::File::create_new(path))?;
             file.as_file().lock()?;

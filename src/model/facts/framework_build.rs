@@ -17,7 +17,7 @@ impl Framework {
         const COUNT: usize = Framework::VARIANTS.len();
         static TABLES: [OnceLock<Vec<FrameworkBuild>>; COUNT] = [const { OnceLock::new() }; COUNT];
         match self.spec().builds_csv {
-            Some(table) => TABLES[self as usize].get_or_init(|| builds(self, table)),
+            Some(table) => TABLES[self as usize].get_or_init(|| load_builds(self, table)),
             None => &[],
         }
     }
@@ -50,6 +50,7 @@ pub struct FrameworkBuild {
     pub crashing_triton: Option<Version>,
 }
 
+/// The index that has a build for arm64.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Arm64 {
@@ -130,7 +131,7 @@ struct FrameworkBuildRow {
     arm64: Option<Arm64>,
 }
 
-fn builds(framework: Framework, table: &str) -> Vec<FrameworkBuild> {
+fn load_builds(framework: Framework, table: &str) -> Vec<FrameworkBuild> {
     let is_torch = framework == Framework::Torch;
     // torch's table gives the one version that it pins. The other tables give a requirement.
     let accepted =

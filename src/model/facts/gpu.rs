@@ -81,24 +81,24 @@ impl Gpu {
     pub fn matching(name: &str) -> Vec<&'static Self> {
         static WORDS: LazyLock<Vec<Vec<String>>> =
             LazyLock::new(|| Gpu::all().iter().map(|gpu| words(&gpu.name)).collect());
-        let wanted = words(name);
+        let query = words(name);
         let gpus = || Self::all().iter().zip(WORDS.iter());
-        if let Some((gpu, _)) = gpus().find(|(_, name_words)| **name_words == wanted) {
+        if let Some((gpu, _)) = gpus().find(|(_, name_words)| **name_words == query) {
             return vec![gpu];
         }
         if let Some(gpu) = Self::all()
             .iter()
-            .find(|gpu| gpu.products().any(|product| words(product) == wanted))
+            .find(|gpu| gpu.products().any(|product| words(product) == query))
         {
             return vec![gpu];
         }
-        let mut found: Vec<_> = gpus()
+        let mut matches: Vec<_> = gpus()
             .filter(|(_, name_words)| {
-                !wanted.is_empty() && wanted.iter().all(|word| name_words.contains(word))
+                !query.is_empty() && query.iter().all(|word| name_words.contains(word))
             })
             .collect();
-        found.sort_by_key(|(_, name_words)| name_words.len());
-        found.into_iter().map(|(gpu, _)| gpu).collect()
+        matches.sort_by_key(|(_, name_words)| name_words.len());
+        matches.into_iter().map(|(gpu, _)| gpu).collect()
     }
 
     fn products(&self) -> impl Iterator<Item = &str> {
@@ -108,11 +108,11 @@ impl Gpu {
     /// Returns whether every word of `text` occurs in the GPU's names.
     pub fn has_in_name(&self, text: &str) -> bool {
         let name_words = words(&format!("{} {}", self.name, self.other_names));
-        let wanted = words(text);
-        if wanted.is_empty() {
+        let query = words(text);
+        if query.is_empty() {
             return self.name.to_lowercase().contains(&text.to_lowercase());
         }
-        wanted.iter().all(|word| name_words.contains(word))
+        query.iter().all(|word| name_words.contains(word))
     }
 
     pub fn short_name(&self) -> &str {

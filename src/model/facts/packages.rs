@@ -46,7 +46,10 @@ impl TorchCompanion {
         if !self.is_numbered_as_torch() {
             return self.torch.clone();
         }
-        match versions.iter().find(|it| *it.operator() == Operator::Equal) {
+        match versions
+            .iter()
+            .find(|specifier| *specifier.operator() == Operator::Equal)
+        {
             Some(pin) => VersionSpecifier::equals_version(release_of(pin.version())).into(),
             None => self.torch.iter().chain(versions.iter()).cloned().collect(),
         }

@@ -320,7 +320,7 @@ fn the_gpu_project_of_onnxruntime_is_a_framework_everywhere_but_under_pip() {
     );
 }
 
-/// The three are its row, its probe and its error messages in `symptoms.toml`.
+/// The three files hold its row, its probe and its error messages in `symptoms.toml`.
 #[test]
 fn onnxruntime_is_named_in_at_most_three_source_files() {
     let mut pending = vec![Path::new(env!("CARGO_MANIFEST_DIR")).join("src")];

@@ -44,12 +44,12 @@ impl ToolkitRelease {
 
     /// Returns the row of this release, or else the newest row of its series.
     pub fn of(version: &CudaVersion) -> Option<&'static Self> {
-        let newest_like = |start: &CudaVersion| {
+        let newest_with_prefix = |prefix: &CudaVersion| {
             let up_to =
-                &Self::all()[..Self::all().partition_point(|row| !start.is_below(&row.cuda))];
-            up_to.last().filter(|row| start.is_prefix_of(&row.cuda))
+                &Self::all()[..Self::all().partition_point(|row| !prefix.is_below(&row.cuda))];
+            up_to.last().filter(|row| prefix.is_prefix_of(&row.cuda))
         };
-        newest_like(version).or_else(|| newest_like(&version.series()))
+        newest_with_prefix(version).or_else(|| newest_with_prefix(&version.series()))
     }
 
     /// Returns the oldest driver that runs `version`. For an unlisted version it follows from the
@@ -114,13 +114,15 @@ impl CudnnRelease {
     /// Returns the first version that no longer supports `gpu`, if earlier versions did.
     pub fn first_without(gpu: Sm) -> Option<CudnnVersion> {
         let last = Self::all().iter().rposition(|row| row.runs_on(gpu))?;
-        let with = &Self::all()[last].cudnn;
-        let without = &Self::all().get(last + 1)?.cudnn;
+        let last_supported = &Self::all()[last].cudnn;
+        let first_unsupported = &Self::all().get(last + 1)?.cudnn;
 
-        Some(without.truncated(if with.series() == without.series() {
-            3
-        } else {
-            2
-        }))
+        Some(first_unsupported.truncated(
+            if last_supported.series() == first_unsupported.series() {
+                3
+            } else {
+                2
+            },
+        ))
     }
 }
