@@ -249,7 +249,10 @@ async fn save_wheel(
     let version = fields.next().and_then(|version| version.parse().ok());
     let (true, Some(version), Ok(file)) = (has_expected_name, version, file_name.trim().parse())
     else {
-        let message = format!("the source of {name} gave {}", file_name.trim());
+        let message = format!(
+            "building {name} produced {}, which has another name",
+            file_name.trim()
+        );
         let error = Error::refused(
             Cause::StepFailed,
             message,

@@ -100,7 +100,7 @@ pub fn check_secrets_not_copied<'a>(
                 .find(|secret| secret.is_in(record.content.as_bytes()))
             {
                 let message = format!(
-                    "the recipe spells out {}, and the image holds its recipe",
+                    "the recipe contains {}, and is stored in the image",
                     secret.label
                 );
                 return Err(Error::input(

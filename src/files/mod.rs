@@ -72,7 +72,7 @@ pub fn check_toml_size(name: &str, text: &str) -> Result<()> {
             .is_some()
     {
         return Err(Error::input(
-            format!("{name} holds more than 1.5 million TOML tokens"),
+            format!("{name} is too large to parse: it has over 1.5 million TOML tokens"),
             "check that it is the right file",
         ));
     }

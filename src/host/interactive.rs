@@ -38,7 +38,7 @@ pub struct ContainerArgs {
     #[arg(long, value_name = "GPUS")]
     gpus: Option<GpuSelection>,
     /// Attach the GPU with this method only
-    #[arg(long, value_name = "WAY", ignore_case = true)]
+    #[arg(long, value_name = "METHOD", ignore_case = true)]
     gpu_via: Option<AttachMethod>,
     /// Set an environment variable, or pass one on from this shell
     #[arg(short, long, value_name = "NAME[=VALUE]")]

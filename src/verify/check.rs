@@ -68,7 +68,7 @@ impl Check {
         Self::failed(
             name,
             cause,
-            &format!("the recipe promises {what}, but it is not found in the image"),
+            &format!("the recipe asks for {what}, but the image lacks it"),
             fix,
         )
     }

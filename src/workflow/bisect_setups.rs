@@ -111,7 +111,7 @@ impl<'a> LoadedSetup<'a> {
     ) -> Result<BisectSide> {
         let setup = self.setup;
         let Some(mut recipe) = self.recipe.as_ref().or(other.recipe.as_ref()).cloned() else {
-            let fix = "name the recipe as one side, and the other lock as the other";
+            let fix = "give the recipe as one setup, and the lock as the other";
             return Err(Error::input(
                 format!("{setup} has no recipe beside it"),
                 fix,

@@ -129,7 +129,7 @@ fn named_image(file: &RecipeFile) -> Result<Option<ImageRef>> {
     }
     let reference: ImageRef = file.path.to_string_lossy().parse().map_err(|why| {
         Error::input(
-            format!("{why}, nor a recipe's file"),
+            format!("{why}, and no such recipe file exists"),
             "name a recipe, or an image such as `cuda-base:13.0`",
         )
     })?;

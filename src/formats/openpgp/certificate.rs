@@ -169,8 +169,8 @@ impl Certificate {
 }
 
 impl Subkey {
-    /// Returns the subkey's binding and revocation signatures. Fails unless there is at least one
-    /// and `primary` made them all.
+    /// Returns the subkey's binding and revocation signatures. Fails unless `primary` made them
+    /// all and one of them allows the subkey to sign.
     ///
     /// A binding that allows signing must also embed the subkey's back signature. Otherwise anyone
     /// could claim the subkey as their own.
@@ -188,10 +188,13 @@ impl Subkey {
                 back_signature.verify(&[PRIMARY_KEY_BINDING], &self.key, &data)?;
             }
         }
-        if signatures.is_empty() {
-            Err(SignatureFailure::Invalid)
-        } else {
+        let may_sign = signatures
+            .iter()
+            .any(|signature| signature.kind == SUBKEY_BINDING && signature.allows_signing);
+        if may_sign {
             Ok(signatures)
+        } else {
+            Err(SignatureFailure::Invalid)
         }
     }
 }

@@ -347,3 +347,25 @@ fn damage_never_panics_and_never_verifies_another_text() {
         TestRunner::new(seeded(500)).run(&edits, damage).unwrap();
     }
 }
+
+#[test]
+fn a_subkey_that_may_only_authenticate_cannot_sign() {
+    if skip::lacks_program("gpg") {
+        return;
+    }
+    let gpg = GpgSigner::new("cert", "never");
+    let fingerprint = gpg.fingerprint();
+    gpg.gpg(
+        &["--quick-add-key", &fingerprint, "ed25519", "sign", "never"],
+        b"",
+    );
+    let signed = gpg.sign(RELEASE);
+    assert_eq!(verify(&gpg.key(), &signed).as_deref(), Ok(RELEASE));
+
+    let edit = ["--command-fd", "0", "--edit-key", &fingerprint];
+    gpg.gpg(&edit, b"key 1\nchange-usage\n=a\nsave\n");
+    assert_eq!(
+        verify(&gpg.key(), &signed).unwrap_err(),
+        "no trusted key has signed it"
+    );
+}

@@ -65,7 +65,7 @@ pub async fn list_items(context: &Context, with_images: bool) -> Result<Vec<Cach
             Ok(images) => items.extend(images),
             Err(error) => context.terminal.emit(Finding {
                 severity: Severity::Warning,
-                message: format!("images are left out: {}", error.finding.message),
+                message: format!("cannot list images: {}", error.finding.message),
                 ..*error.finding
             }),
         }

@@ -50,7 +50,7 @@ pub fn update_summary(file: &str, updates: &[LockUpdate]) -> String {
     if entries_by_change.is_empty() {
         return text
             + if stacks.is_empty() {
-                "Nothing has moved.\n"
+                "Nothing changed.\n"
             } else {
                 ""
             };

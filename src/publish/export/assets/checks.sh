@@ -64,7 +64,7 @@ toolkit() {
     case $name in hello) stem=cudart.so.$major ;; cublas) stem=cublas.so.$major ;; *) stem=$name.so. ;; esac
     library=$(/sbin/ldconfig -p | grep -o "lib${stem}[0-9.]*" | sort | head -n 1)
     if [ -z "$library" ] && [ "$name" != device-query ]; then
-      report failed "$name$suffix" "the recipe promises lib${stem%%.*}, but it is not found in the image"
+      report failed "$name$suffix" "the recipe asks for lib${stem%%.*}, but the image lacks it"
     elif [ -n "$why" ]; then
       report not-tested "$name$suffix" "$why"
     else
