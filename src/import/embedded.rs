@@ -75,14 +75,14 @@ impl EmbeddedRecipe {
 
     /// Updates cuDNN and the Python packages where the image no longer matches its lock.
     fn describe_changes(&self, lock: &Lock, setup: &ExistingSetup, draft: &mut ImportDraft) {
-        let seen = setup.observed;
-        if seen.cudnn.as_ref().is_some_and(|installed| {
+        let observed = setup.observed;
+        if observed.cudnn.as_ref().is_some_and(|installed| {
             lock.stack
                 .cudnn
                 .as_ref()
                 .is_none_or(|locked| !installed.truncated(3).is_prefix_of(locked))
         }) {
-            stack::describe_libraries(seen, draft);
+            stack::describe_libraries(observed, draft);
         }
 
         let without_local = |version: &str| version.split('+').next().map(String::from);
@@ -95,7 +95,7 @@ impl EmbeddedRecipe {
                         && without_local(&locked.version.to_string()) == without_local(version)
                 })
         };
-        let mut packages = seen
+        let mut packages = observed
             .python_packages
             .iter()
             .filter(|(name, _)| !python::INSTALLERS.contains(&name.as_str()));

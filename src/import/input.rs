@@ -58,7 +58,8 @@ impl ImportFormat {
 
 /// Recognises a format that `import` does not read. Returns its name and what to do instead.
 fn unsupported_format(name: &str, lines: &[&str]) -> Option<(&'static str, &'static str)> {
-    const CONVERT_BY_HAND: &str = "start from `cudabox init`, and write its packages under `apt` and `pip`, and its commands as `steps`";
+    const CONVERT_BY_HAND: &str = "start from `cudabox init`, and write its packages \
+                                   under `apt` and `pip`, and its commands as `steps`";
     let starts_a_line = |start: &str| lines.iter().any(|line| line.starts_with(start));
     let environment_line =
         pattern!(r"\A(\s|-|(name|channels|dependencies|variables|prefix|platforms):)");

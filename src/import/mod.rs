@@ -7,8 +7,8 @@
 mod credentials;
 pub mod dockerfile;
 mod embedded;
+mod environment;
 mod input;
-mod paths;
 mod python;
 pub mod requirements;
 mod stack;
@@ -78,7 +78,7 @@ pub fn import(setup: &ExistingSetup, mode: ImportMode) -> Result<ImportedRecipe>
     }
     draft.remove_credentials();
     stack::raise_profile_for_frameworks(setup, &mut draft)?;
-    paths::describe(setup, &mut draft)?;
+    environment::describe(setup, &mut draft)?;
     if mode == ImportMode::Fixed {
         draft.repair(&draft.recipe()?)?;
         if draft.notes.iter().all(|note| note.cause != Cause::Repaired) {
@@ -106,7 +106,7 @@ fn load_as_if_at(out: &Path, text: &str) -> Result<Recipe> {
             .finding
             .span
             .as_ref()
-            .is_some_and(|place| Path::new(&place.source.name) == file.path());
+            .is_some_and(|span| Path::new(&span.source.name) == file.path());
         if is_inside {
             error.with_span(None)
         } else {
@@ -132,7 +132,10 @@ impl ImportDraft {
     fn push(&mut self, key: &str, item: Value) {
         let mut items = match self.keys.remove(key) {
             Some(Value::Array(items)) => items,
-            lone => lone.into_iter().filter(|value| !value.is_null()).collect(),
+            single_value => single_value
+                .into_iter()
+                .filter(|value| !value.is_null())
+                .collect(),
         };
         if !items.contains(&item) {
             items.push(item);
@@ -176,7 +179,7 @@ impl ImportDraft {
 
     /// Parses the current keys as a recipe.
     fn recipe(&self) -> Result<Recipe> {
-        Recipe::from_text("the imported recipe", &text::keys(&self.keys))
+        Recipe::from_text("the imported recipe", &text::render_keys(&self.keys))
     }
 
     /// Replaces all the keys with those of `recipe`.

@@ -44,14 +44,14 @@ fn has_wheel(name: &str, build: &str) -> bool {
 
 /// Sets `python`, `frameworks` and `pip`, and notes the packages that are left out.
 pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
-    let seen = setup.observed;
+    let observed = setup.observed;
     let origins: BTreeMap<_, _> = setup
         .capture
         .iter()
         .flat_map(|capture| capture.python_packages())
         .map(|(name, _, origin)| (name, origin))
         .collect();
-    let present: Vec<_> = seen
+    let installed_frameworks: Vec<_> = observed
         .python_packages
         .keys()
         .filter_map(|name| framework_of(name))
@@ -61,9 +61,9 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
     let mut left_out = BTreeMap::<&str, Vec<&str>>::new();
     let mut from_conda = 0;
 
-    for (name, package) in &seen.python_packages {
+    for (name, package) in &observed.python_packages {
         if INSTALLERS.contains(&name.as_str())
-            || present
+            || installed_frameworks
                 .iter()
                 .any(|framework| is_dependency_of(*framework, name))
         {
@@ -73,15 +73,20 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
                 .push(name);
             continue;
         }
-        let is_name = pattern!(r"\A[a-z0-9]([a-z0-9-]{0,98}[a-z0-9])?\z").is_match(name);
-        let Some(version) = package.version.parse::<Version>().ok().filter(|_| is_name) else {
+        let is_valid_name = pattern!(r"\A[a-z0-9]([a-z0-9-]{0,98}[a-z0-9])?\z").is_match(name);
+        let version = if is_valid_name {
+            package.version.parse::<Version>().ok()
+        } else {
+            None
+        };
+        let Some(version) = version else {
             left_out
                 .entry("packages whose name or version is not one that an index has")
                 .or_default()
                 .push(name);
             continue;
         };
-        let conda = package
+        let conda_build = package
             .conda_build
             .as_deref()
             .filter(|build| !build.starts_with("pypi"));
@@ -99,7 +104,7 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
                         "the published {framework} stands in for a local build"
                     ));
                 }
-                from_conda += usize::from(conda.is_some());
+                from_conda += usize::from(conda_build.is_some());
                 if let Some(entry) = framework_entry(setup, framework, package, &version, draft) {
                     frameworks.insert(framework.to_string(), entry);
                 }
@@ -107,16 +112,16 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
             }
             (_, Some("editable" | "local")) => "editable and local packages",
             (_, Some("system")) => "the OS's own Python packages",
-            _ if conda.is_some_and(|build| !has_wheel(name, build)) => {
+            _ if conda_build.is_some_and(|build| !has_wheel(name, build)) => {
                 "conda packages that have no wheel"
             }
             _ => {
-                from_conda += usize::from(conda.is_some());
+                from_conda += usize::from(conda_build.is_some());
                 // A nightly build disappears from its index, and torch selects the matching
                 // versions of its companions.
-                let is_open =
+                let stays_unpinned =
                     version.is_dev() || (TORCH_FAMILY.contains(&name.as_str()) && version.is_pre());
-                pip.push(if is_open {
+                pip.push(if stays_unpinned {
                     name.clone()
                 } else {
                     format!("{name}=={}", version.without_local())
@@ -126,7 +131,7 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) {
         };
         left_out.entry(reason).or_default().push(name);
     }
-    for requirement in &seen.requirements {
+    for requirement in &observed.requirements {
         left_out
             .entry("the version ranges, extras, markers or URLs of")
             .or_default()
@@ -156,7 +161,7 @@ fn describe_interpreter(setup: &ExistingSetup, has_packages: bool, draft: &mut I
         .iter()
         .any(|name| setup.observed.env.contains_key(*name));
     // A toolkit that is installed from wheels creates an environment by itself.
-    let is_for_cuda = draft.keys["cuda"]["from"] == "wheels";
+    let has_toolkit_from_wheels = draft.keys["cuda"]["from"] == "wheels";
     let os_python = draft.keys["os"]
         .as_str()
         .and_then(Distro::find)
@@ -169,7 +174,8 @@ fn describe_interpreter(setup: &ExistingSetup, has_packages: bool, draft: &mut I
         }
         // Omit the patch version, which would replace the OS's Python with a standalone build.
         Some(python)
-            if has_packages || (is_active && !(is_for_cuda && os_python == Some(&python))) =>
+            if has_packages
+                || (is_active && !(has_toolkit_from_wheels && os_python == Some(&python))) =>
         {
             draft.set("python", python.to_string());
         }
@@ -206,23 +212,22 @@ fn framework_entry(
                 package.version,
                 package.conda_build.as_deref().unwrap_or_default()
             );
-            match (build.contains("cpu"), draft.mode) {
-                (true, ImportMode::Faithful) => {
+            match draft.mode {
+                _ if !build.contains("cpu") => torch_variant(setup, &release, package, draft),
+                ImportMode::Faithful => {
                     let index = format!("{TORCH_INDEX}/cpu");
-                    draft.push(
-                        "steps",
-                        json!({"run": format!("pip install torch=={release}+cpu --extra-index-url {index}")}),
-                    );
+                    let command =
+                        format!("pip install torch=={release}+cpu --extra-index-url {index}");
+                    draft.push("steps", json!({"run": command}));
                     draft.note_guess(
                         "a step installs torch's CPU build, which `frameworks` never does",
                     );
                     return None;
                 }
-                (true, ImportMode::Fixed) => {
+                ImportMode::Fixed => {
                     draft.note_change("torch's CUDA build replaces its CPU build");
                     None
                 }
-                (false, _) => torch_variant(setup, &release, package, draft),
             }
         }
         Framework::Jax => {
@@ -277,7 +282,7 @@ fn torch_variant(
             .iter()
             .filter(|build| build.version.to_string() == release)
     };
-    match variant.filter(|variant| variant.len() == 5) {
+    match variant.filter(|variant| variant.len() == "cu126".len()) {
         Some(variant)
             if builds().next().is_some() && builds().all(|build| build.variant != variant) =>
         {

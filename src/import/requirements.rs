@@ -33,7 +33,7 @@ pub fn import(
     let path = file.and_then(|file| relative_path(out, file));
     let include = path.as_ref().map(|path| format!("-r {path}"));
     draft.set("pip", Vec::from_iter(include));
-    let can_include = path.is_some() && load_as_if_at(out, &text::keys(&draft.keys)).is_ok();
+    let can_include = path.is_some() && load_as_if_at(out, &text::render_keys(&draft.keys)).is_ok();
     if !can_include {
         // The error itself is not logged, because it may quote a line that holds a credential.
         tracing::debug!("cannot include the requirements file with -r, so copying its lines");
@@ -123,9 +123,9 @@ fn copy_lines(
         .unwrap_or_default();
 
     let mut items = Vec::new();
-    for (line, place) in &lines {
+    for (line, span) in &lines {
         if let Some(kind) = credentials::find_in_text(line) {
-            let what = format!("line {}, since it holds {kind}", place.line());
+            let what = format!("line {}, since it holds {kind}", span.line());
             draft.warn_omission(
                 what,
                 "take its packages from an index of their own, whose address is a setting",
@@ -138,7 +138,7 @@ fn copy_lines(
             Err(error) => {
                 let Finding { message, fix, .. } = *error.finding;
                 draft.warn_omission(
-                    format!("line {}, `{line:.100}`: {message:.300}", place.line()),
+                    format!("line {}, `{line:.100}`: {message:.300}", span.line()),
                     &fix,
                 );
             }
@@ -157,7 +157,8 @@ fn copy_lines(
     }
     if path.is_some() {
         draft.note_guess(
-            "its lines are copied, since `-r` does not take this file; the recipe does not follow edits to it",
+            "its lines are copied, since `-r` does not take this file; \
+             the recipe does not follow edits to it",
         );
     }
     draft.set("pip", items);
@@ -189,7 +190,7 @@ fn finish(mut draft: ImportDraft, kind: &str, out: &Path) -> Result<ImportedReci
         draft.set("os", os);
         trials.push((
             os,
-            check::check(&load_as_if_at(out, &text::keys(&draft.keys))?).findings,
+            check::check(&load_as_if_at(out, &text::render_keys(&draft.keys))?).findings,
         ));
     }
 
@@ -230,7 +231,7 @@ fn finish(mut draft: ImportDraft, kind: &str, out: &Path) -> Result<ImportedReci
     }
 
     if draft.mode == ImportMode::Fixed {
-        draft.repair(&load_as_if_at(out, &text::keys(&draft.keys))?)?;
+        draft.repair(&load_as_if_at(out, &text::render_keys(&draft.keys))?)?;
     }
     draft.remove_credentials();
     Ok(ImportedRecipe {

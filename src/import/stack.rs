@@ -18,12 +18,15 @@ const TOOLS: [&str; 5] = ["nsys", "ncu", "cuda-gdb", "compute-sanitizer", "nvpro
 
 /// Sets `os`, `arch`, `cuda`, `cudnn`, `nccl`, `gcc` and `targets`.
 pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) -> Result<()> {
-    let seen = setup.observed;
-    let has_framework = seen
+    let observed = setup.observed;
+    let has_framework = observed
         .python_packages
         .keys()
         .any(|name| python::framework_of(name).is_some());
-    if toolkits(seen).is_empty() && !has_framework && seen.driver.is_none() && seen.gpus.is_empty()
+    if toolkits(observed).is_empty()
+        && !has_framework
+        && observed.driver.is_none()
+        && observed.gpus.is_empty()
     {
         return Err(Error::input(
             "this names no CUDA toolkit, framework, driver or GPU, so there is nothing to make a \
@@ -31,16 +34,16 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) -> Result<()> {
             "ask for the output of the script that `cudabox capture --script` prints",
         ));
     }
-    let os = choose_os(seen, draft);
+    let os = choose_os(observed, draft);
     draft.set("os", os.id());
-    if seen.arch == Some(Arch::Arm64) && seen.os != Some(Os::Macos) {
+    if observed.arch == Some(Arch::Arm64) && observed.os != Some(Os::Macos) {
         draft.set("arch", "arm64");
     }
     let profile = describe_cuda(setup, os, draft);
-    describe_libraries(seen, draft);
+    describe_libraries(observed, draft);
     // Name the compiler, because `auto` would replace one that nvcc refuses.
     if profile.has_nvcc()
-        && let Some(gcc) = seen.gcc.as_deref().and_then(GccVersion::parse_prefix)
+        && let Some(gcc) = observed.gcc.as_deref().and_then(GccVersion::parse_prefix)
     {
         if os.gcc_available.contains(&gcc) {
             draft.set("gcc", gcc.to_string());
@@ -48,17 +51,17 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) -> Result<()> {
             draft.note_omission(format!("gcc {gcc}, which {os} does not have"));
         }
     }
-    describe_targets(seen, draft);
+    describe_targets(observed, draft);
     Ok(())
 }
 
 /// Returns one observed toolkit of each series, with the active one first.
-pub fn toolkits(seen: &ObservedSetup) -> Vec<&ObservedToolkit> {
+pub fn toolkits(observed: &ObservedSetup) -> Vec<&ObservedToolkit> {
     let mut kept: Vec<&ObservedToolkit> = Vec::new();
-    for toolkit in seen
+    for toolkit in observed
         .toolkits
         .iter()
-        .filter(|it| it.version.parts().len() > 1)
+        .filter(|toolkit| toolkit.version.parts().len() > 1)
     {
         if kept.len() < MAX_TOOLKITS
             && kept
@@ -72,20 +75,22 @@ pub fn toolkits(seen: &ObservedSetup) -> Vec<&ObservedToolkit> {
 }
 
 /// Returns the observed OS if cudabox supports it, or else the most similar supported one.
-fn choose_os(seen: &ObservedSetup, draft: &mut ImportDraft) -> &'static Distro {
-    if let Some(Os::Known(os)) = seen.os {
+fn choose_os(observed: &ObservedSetup, draft: &mut ImportDraft) -> &'static Distro {
+    if let Some(Os::Known(os)) = observed.os {
         return os;
     }
-    let gcc = seen.gcc.as_deref().and_then(GccVersion::parse_prefix);
+    let gcc = observed.gcc.as_deref().and_then(GccVersion::parse_prefix);
     let similarity = |os: &&Distro| {
         (
-            seen.toolkits
+            observed
+                .toolkits
                 .first()
                 .is_none_or(|toolkit| os.has_packages_of(&toolkit.version)),
-            seen.glibc.as_ref() == Some(&os.glibc),
+            observed.glibc.as_ref() == Some(&os.glibc),
             gcc.as_ref()
                 .is_none_or(|gcc| os.gcc_available.contains(gcc)),
-            seen.python
+            observed
+                .python
                 .as_ref()
                 .is_some_and(|python| os.python_default.is_prefix_of(python)),
             os.family == DistroFamily::Ubuntu && os.lists_complete,
@@ -96,7 +101,7 @@ fn choose_os(seen: &ObservedSetup, draft: &mut ImportDraft) -> &'static Distro {
         .iter()
         .max_by_key(similarity)
         .expect("the table has rows");
-    draft.note_guess(match &seen.os {
+    draft.note_guess(match &observed.os {
         Some(other) => format!(
             "{os} stands in for {}, on which no image is built",
             other.id()
@@ -108,12 +113,13 @@ fn choose_os(seen: &ObservedSetup, draft: &mut ImportDraft) -> &'static Distro {
 
 /// Sets `cuda`, and returns the profile that it chose.
 fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) -> Profile {
-    let seen = setup.observed;
-    let mut toolkits = toolkits(seen);
+    let observed = setup.observed;
+    let mut toolkits = toolkits(observed);
     if draft.mode == ImportMode::Fixed && toolkits.len() > 1 {
         // The default toolkit should be the one that can compile extensions for torch.
         let matches_torch = |toolkit: &&ObservedToolkit| {
-            seen.torch_cuda
+            observed
+                .torch_cuda
                 .as_ref()
                 .is_some_and(|cuda| cuda.major() == toolkit.version.major())
         };
@@ -127,7 +133,7 @@ fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) ->
         }
     }
 
-    let contents = |toolkit: &ObservedToolkit| {
+    let components_of = |toolkit: &ObservedToolkit| {
         let captured = setup
             .capture
             .map(|capture| capture.toolkits())
@@ -140,23 +146,25 @@ fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) ->
             .unwrap_or_default()
     };
     let Some(first) = toolkits.first() else {
-        describe_missing_toolkit(seen, os, draft);
+        describe_missing_toolkit(observed, os, draft);
         return Profile::Runtime;
     };
 
-    let has = |library: &str| {
-        contents(first).contains(&library)
-            || seen
+    let has_library = |library: &str| {
+        components_of(first).contains(&library)
+            || observed
                 .debs
                 .keys()
                 .any(|deb| deb.starts_with(&format!("lib{library}")))
     };
     // The `compiler` profile includes cuBLAS only together with cuDNN.
-    let has_libraries = has("cufft") || (has("cublas") && seen.cudnn.is_none());
-    let profile = match (toolkits.iter().any(|it| it.has_nvcc), has_libraries) {
-        (false, _) => Profile::Runtime,
-        (true, false) => Profile::Compiler,
-        (true, true) => Profile::Devel,
+    let has_libraries = has_library("cufft") || (has_library("cublas") && observed.cudnn.is_none());
+    let profile = if !toolkits.iter().any(|toolkit| toolkit.has_nvcc) {
+        Profile::Runtime
+    } else if has_libraries {
+        Profile::Devel
+    } else {
+        Profile::Compiler
     };
     if setup.capture.is_none() {
         draft.note_guess(format!(
@@ -166,8 +174,13 @@ fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) ->
 
     let mut entries = Vec::new();
     for toolkit in &toolkits {
-        let version = release_version(seen, toolkit);
-        let from = install_method(seen, os, toolkit, contents(toolkit).contains(&"unpacked"));
+        let version = release_version(observed, toolkit);
+        let from = install_method(
+            observed,
+            os,
+            toolkit,
+            components_of(toolkit).contains(&"unpacked"),
+        );
         if matches!(
             from,
             InstallMethod::Redist | InstallMethod::Runfile | InstallMethod::Wheels
@@ -188,7 +201,7 @@ fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) ->
     cuda["profile"] = profile.to_string().into();
     let tools: Vec<_> = TOOLS
         .into_iter()
-        .filter(|tool| contents(first).contains(tool))
+        .filter(|tool| components_of(first).contains(tool))
         .collect();
     if !tools.is_empty() {
         cuda["tools"] = tools.into();
@@ -198,7 +211,7 @@ fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) ->
             .libraries()
             .iter()
             .any(|library| library.real_path.contains("/compat/"))
-    }) || seen
+    }) || observed
         .env
         .get("LD_LIBRARY_PATH")
         .is_some_and(|path| CudaFolder::Compat.is_named_in(path));
@@ -210,9 +223,10 @@ fn describe_cuda(setup: &ExistingSetup, os: &Distro, draft: &mut ImportDraft) ->
 }
 
 /// Sets `cuda` for a setup that has no toolkit, using torch's CUDA version if that is known.
-fn describe_missing_toolkit(seen: &ObservedSetup, os: &Distro, draft: &mut ImportDraft) {
-    let version = seen.torch_cuda.as_ref().map(CudaVersion::series);
-    let mut cuda = json!({"version": version.as_ref().map_or("auto".into(), ToString::to_string), "profile": "runtime"});
+fn describe_missing_toolkit(observed: &ObservedSetup, os: &Distro, draft: &mut ImportDraft) {
+    let version = observed.torch_cuda.as_ref().map(CudaVersion::series);
+    let requested = version.as_ref().map_or("auto".into(), ToString::to_string);
+    let mut cuda = json!({"version": requested, "profile": "runtime"});
     if let Some(version) = version.filter(|version| !os.has_packages_of(version)) {
         cuda["from"] = fallback_install_method(&version).to_string().into();
     }
@@ -224,10 +238,10 @@ fn describe_missing_toolkit(seen: &ObservedSetup, os: &Distro, draft: &mut Impor
 
 /// Returns the toolkit's release, or its series if that is unknown. nvcc's own version, such as
 /// V13.0.88, is not a release: only the metapackages and `version.json` say 13.0.2.
-fn release_version(seen: &ObservedSetup, toolkit: &ObservedToolkit) -> CudaVersion {
+fn release_version(observed: &ObservedSetup, toolkit: &ObservedToolkit) -> CudaVersion {
     let from_deb = ["compiler", "libraries", "toolkit"]
         .iter()
-        .find_map(|name| CudaVersion::parse_prefix(seen.debs.get(&deb_name(name, toolkit))?));
+        .find_map(|name| CudaVersion::parse_prefix(observed.debs.get(&deb_name(name, toolkit))?));
     let is_release =
         |version: &CudaVersion| ToolkitRelease::all().iter().any(|row| row.cuda == *version);
     from_deb
@@ -245,7 +259,7 @@ fn deb_name(name: &str, toolkit: &ObservedToolkit) -> String {
 
 /// Guesses how the toolkit was installed.
 fn install_method(
-    seen: &ObservedSetup,
+    observed: &ObservedSetup,
     os: &Distro,
     toolkit: &ObservedToolkit,
     is_unpacked: bool,
@@ -253,9 +267,9 @@ fn install_method(
     let is_distro_series = os
         .own_cuda
         .as_ref()
-        .is_some_and(|own| own.series() == toolkit.version.series());
+        .is_some_and(|packaged| packaged.series() == toolkit.version.series());
     let has_nvidia_packages = os.has_packages_of(&toolkit.version);
-    if has_nvidia_packages && seen.debs.contains_key(&deb_name("cudart", toolkit)) {
+    if has_nvidia_packages && observed.debs.contains_key(&deb_name("cudart", toolkit)) {
         InstallMethod::Nvidia
     } else if is_distro_series && (toolkit.home.as_deref() == Some("/usr") || !has_nvidia_packages)
     {
@@ -280,23 +294,23 @@ pub fn fallback_install_method(cuda: &CudaVersion) -> InstallMethod {
 }
 
 /// Sets `cudnn` and `nccl`.
-pub fn describe_libraries(seen: &ObservedSetup, draft: &mut ImportDraft) {
-    if let Some(cudnn) = &seen.cudnn {
+pub fn describe_libraries(observed: &ObservedSetup, draft: &mut ImportDraft) {
+    if let Some(cudnn) = &observed.cudnn {
         draft.set("cudnn", cudnn.truncated(3).to_string());
     }
-    if let Some(nccl) = &seen.nccl {
+    if let Some(nccl) = &observed.nccl {
         draft.set("nccl", nccl.to_string());
     }
 }
 
 /// Sets `targets` to the observed GPUs and driver.
-fn describe_targets(seen: &ObservedSetup, draft: &mut ImportDraft) {
-    let mut targets: Vec<_> = seen
+fn describe_targets(observed: &ObservedSetup, draft: &mut ImportDraft) {
+    let mut targets: Vec<_> = observed
         .gpus
         .iter()
         .map(|gpu| json!({"gpu": gpu.short_name()}))
         .collect();
-    if let Some(driver) = &seen.driver {
+    if let Some(driver) = &observed.driver {
         targets.resize(targets.len().max(1), json!({}));
         for target in &mut targets {
             target["driver"] = json!(driver);
@@ -318,14 +332,15 @@ pub fn raise_profile_for_frameworks(setup: &ExistingSetup, draft: &mut ImportDra
     }
     let recipe = draft.recipe()?;
     let stack = check::check(&recipe).stack;
-    let mut users = stack
+    let mut toolkit_users = stack
         .frameworks
         .iter()
         .filter(|resolved| resolved.uses_toolkit)
         .map(|resolved| resolved.framework);
-    let too_small =
-        |user: &Framework| recipe.cuda.profile == Profile::Compiler || *user == Framework::Jax;
-    if let Some(user) = users.find(too_small)
+    let needs_devel = |framework: &Framework| {
+        recipe.cuda.profile == Profile::Compiler || *framework == Framework::Jax
+    };
+    if let Some(framework) = toolkit_users.find(needs_devel)
         && recipe.cuda.profile != Profile::Devel
     {
         draft.keys["cuda"]["profile"] = Value::from("devel");
@@ -333,7 +348,7 @@ pub fn raise_profile_for_frameworks(setup: &ExistingSetup, draft: &mut ImportDra
             .notes
             .retain(|note| !note.message.contains("`profile: "));
         draft.note_guess(format!(
-            "`profile: devel`, since this {user} loads the toolkit's libraries"
+            "`profile: devel`, since this {framework} loads the toolkit's libraries"
         ));
     }
     Ok(())

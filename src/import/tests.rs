@@ -133,21 +133,21 @@ fn lost_markers<'a>(
         .lines()
         .filter(|line| !line.starts_with('#') || line.contains("in place of"))
         .collect();
-    let mut named = Vec::new();
+    let mut reported_lines = Vec::new();
     for note in imported
         .notes
         .iter()
         .filter(|note| note.cause == Cause::NotCarried)
     {
         for numbers in pattern!(r"\bline (\d+)(?: to line (\d+))?").groups(&note.message) {
-            named.extend(
+            reported_lines.extend(
                 numbers[0].parse::<usize>().unwrap()..=numbers.last().unwrap().parse().unwrap(),
             );
         }
     }
     markers
         .iter()
-        .filter(|(marker, line)| !keys.contains(marker) && !named.contains(line))
+        .filter(|(marker, line)| !keys.contains(marker) && !reported_lines.contains(line))
         .collect()
 }
 
@@ -184,7 +184,7 @@ proptest! {
     #![proptest_config(crate::tests::seeded(400))]
 
     #[test]
-    fn every_line_of_a_dockerfile_is_carried_or_named(lines in dockerfiles()) {
+    fn every_line_of_a_dockerfile_is_imported_or_reported(lines in dockerfiles()) {
         let (text, markers) = insert_markers(&lines);
         let folder = tempfile::tempdir().unwrap();
         let out = &folder.path().join("cudabox.yaml");
@@ -204,7 +204,7 @@ proptest! {
     #![proptest_config(crate::tests::seeded(100))]
 
     #[test]
-    fn every_line_of_requirements_is_carried_or_named(lines in vec(select(&REQUIREMENTS), 0..6)) {
+    fn every_line_of_requirements_is_imported_or_reported(lines in vec(select(&REQUIREMENTS), 0..6)) {
         let lines: Vec<_> = lines.into_iter().chain(["§"]).map(String::from).collect();
         let (text, markers) = insert_markers(&lines);
         let folder = tempfile::tempdir().unwrap();

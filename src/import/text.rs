@@ -37,15 +37,16 @@ const KEYS: [(&str, &str); 20] = [
 
 /// Returns the recipe for an existing setup, with its notes and a comment on the less obvious keys.
 pub fn render_setup(draft: &ImportDraft) -> String {
-    let head = match draft.mode {
+    let summary = match draft.mode {
         ImportMode::Faithful => {
-            "the setup as it was found, including its problems.\n# Build it with `cudabox build --as-is`."
+            "the setup as it was found, including its problems.\n\
+             # Build it with `cudabox build --as-is`."
         }
         ImportMode::Fixed => "the nearest setup that `cudabox check` accepts.",
     };
     format!(
         "{}\n{}",
-        header(head, draft),
+        header(summary, draft),
         mapping(&draft.keys, "", true)
     )
 }
@@ -53,8 +54,8 @@ pub fn render_setup(draft: &ImportDraft) -> String {
 /// Returns the recipe for an imported file, with its notes. `kind` names the file, as in "a
 /// Dockerfile".
 pub fn render_file(kind: &str, draft: &ImportDraft) -> String {
-    let head = format!("converted from {kind}. Line numbers in the notes refer to that file.");
-    format!("{}\n{}", header(&head, draft), keys(&draft.keys))
+    let summary = format!("converted from {kind}. Line numbers in the notes refer to that file.");
+    format!("{}\n{}", header(&summary, draft), render_keys(&draft.keys))
 }
 
 /// Returns the smallest recipe that has this key, for testing whether the recipe's parser accepts
@@ -64,7 +65,7 @@ pub fn trial_recipe(key: &str, value: &Value) -> String {
 }
 
 /// Returns the opening comment, which lists the draft's notes.
-fn header(head: &str, draft: &ImportDraft) -> String {
+fn header(summary: &str, draft: &ImportDraft) -> String {
     let comment = |text: &str| {
         format!(
             "# {}\n",
@@ -77,11 +78,11 @@ fn header(head: &str, draft: &ImportDraft) -> String {
         .map(|note| comment(&note.message))
         .collect();
     let gap = if notes.is_empty() { "" } else { "#\n" };
-    format!("# Written by `cudabox import`: {head}\n{gap}{notes}")
+    format!("# Written by `cudabox import`: {summary}\n{gap}{notes}")
 }
 
 /// Returns the keys as YAML, without comments.
-pub fn keys(keys: &Map<String, Value>) -> String {
+pub fn render_keys(keys: &Map<String, Value>) -> String {
     mapping(keys, "", false)
 }
 
@@ -106,7 +107,7 @@ fn mapping(keys: &Map<String, Value>, indent: &str, has_comments: bool) -> Strin
                 let entries = if key == "stages" {
                     sources_first(entries)
                 } else {
-                    in_order(entries).collect()
+                    ordered_entries(entries).collect()
                 };
                 entries.into_iter().map(entry).collect()
             }
@@ -139,8 +140,8 @@ fn stage_block(stage: &Map<String, Value>) -> String {
 }
 
 /// Returns the entries of a map, with the keys that identify an item first.
-fn in_order(entries: &Map<String, Value>) -> impl Iterator<Item = (&String, &Value)> {
-    let first = [
+fn ordered_entries(entries: &Map<String, Value>) -> impl Iterator<Item = (&String, &Value)> {
+    let leading_keys = [
         "version",
         "name",
         "gpu",
@@ -156,10 +157,10 @@ fn in_order(entries: &Map<String, Value>) -> impl Iterator<Item = (&String, &Val
     ];
     let mut entries: Vec<_> = entries.iter().collect();
     entries.sort_by_key(|(name, _)| {
-        first
+        leading_keys
             .iter()
-            .position(|it| it == name)
-            .unwrap_or(first.len())
+            .position(|key| key == name)
+            .unwrap_or(leading_keys.len())
     });
     entries.into_iter()
 }
@@ -200,14 +201,14 @@ fn list_item(item: &Value, indent: &str) -> String {
         .collect();
     format!(
         "run: {}{others}",
-        self::script(script, &format!("\n{indent}      "))
+        format_script(script, &format!("\n{indent}      "))
     )
 }
 
 /// Formats a script, without quotes wherever YAML allows, since scripts have many of their own. A
 /// long `&&` chain gets one line for each command.
-fn script(text: &str, new_line: &str) -> String {
-    const LONG: usize = 100;
+fn format_script(text: &str, new_line: &str) -> String {
+    const MAX_LINE_LENGTH: usize = 100;
     let is_printable = text
         .chars()
         .all(|c| c == '\n' || c == '\t' || c.is_ascii_graphic() || c == ' ' || c.is_alphanumeric());
@@ -221,7 +222,9 @@ fn script(text: &str, new_line: &str) -> String {
         scalar(text)
     } else if text.contains('\n') {
         format!("|-{new_line}{}", text.replace('\n', new_line))
-    } else if text.len() > LONG && commands.iter().all(|command| command.trim() == *command) {
+    } else if text.len() > MAX_LINE_LENGTH
+        && commands.iter().all(|command| command.trim() == *command)
+    {
         format!(">-{new_line}{}", commands.join(new_line))
     } else if is_plain {
         text.into()
@@ -239,7 +242,7 @@ pub fn flow(value: &Value) -> String {
             items.iter().map(flow).collect::<Vec<_>>().join(", ")
         ),
         Value::Object(entries) => {
-            let entries: Vec<_> = in_order(entries)
+            let entries: Vec<_> = ordered_entries(entries)
                 .map(|(name, value)| format!("{}: {}", scalar(name), flow(value)))
                 .collect();
             format!("{{{}}}", entries.join(", "))

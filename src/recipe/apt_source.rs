@@ -56,12 +56,12 @@ pub fn parse_apt_source(entry: &MapEntry) -> Result<AptSource> {
     for item in node.items_of("components") {
         components.extend(parse_names(item)?);
     }
-    match (suite.ends_with('/'), components.is_empty()) {
-        (true, false) => {
-            return Err(suite_node.error("a flat repository has no components", "remove them"));
-        }
-        (false, true) => components.push("main".into()),
-        _ => {}
+    let is_flat = suite.ends_with('/');
+    if is_flat && !components.is_empty() {
+        return Err(suite_node.error("a flat repository has no components", "remove them"));
+    }
+    if !is_flat && components.is_empty() {
+        components.push("main".into());
     }
 
     let keyserver_url = || {

@@ -31,7 +31,7 @@ pub struct BaseDefaults {
     pub os: Option<String>,
     pub cuda: Option<CudaVersion>,
     pub profile: Option<String>,
-    /// The base image's Python, if it has packages that are worth keeping.
+    /// The base image's Python, if it has installed packages that the new image should keep.
     pub python: Option<PythonVersion>,
     /// Whether that Python is in `/opt/venv`, where a new one would be installed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

@@ -28,16 +28,14 @@ pub fn parse_checks(tree: &Node) -> Result<Vec<CustomCheck>> {
         {
             return Err(name.error("each check needs a name of its own", "rename this one"));
         }
+        let run = parse_command(node.required("run", "python -m my_op.selftest")?)?;
+        let gpus = parse_number(node, "gpus", 0, "give the number of GPUs that it needs")?;
+        let seconds = parse_number(node, "timeout", 1, "give it in seconds")?;
         checks.push(CustomCheck {
             name: name.text()?.into(),
-            run: parse_command(node.required("run", "python -m my_op.selftest")?)?,
-            gpus: parse_number(node, "gpus", 0, "give the number of GPUs that it needs")?
-                .unwrap_or(1) as usize,
-            timeout: Duration::from_secs(
-                parse_number(node, "timeout", 1, "give it in seconds")?
-                    .unwrap_or(120)
-                    .into(),
-            ),
+            run,
+            gpus: gpus.unwrap_or(1) as usize,
+            timeout: Duration::from_secs(seconds.unwrap_or(120).into()),
         });
     }
     Ok(checks)

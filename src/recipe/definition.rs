@@ -1,4 +1,4 @@
-//! Defines [`Recipe`], with its constructors and the questions that other modules ask of it.
+//! Defines [`Recipe`], with its constructors and accessors.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -55,11 +55,12 @@ pub struct Recipe {
     pub notes: Vec<Finding>,
     /// The inputs, other than its files, that the recipe was evaluated with.
     pub evaluation: EvaluationInputs,
-    /// Whether the recipe has an up-to-date lock, whose verdict then replaces the rules.
+    /// Whether the recipe has an up-to-date lock, which then takes precedence over the
+    /// compatibility rules.
     pub is_locked: bool,
     /// The matrix entry that this recipe was made from, if its file has a matrix.
     pub entry: Option<MatrixEntry>,
-    /// Whether `--as-is` was passed, which turns the errors of the rules into warnings.
+    /// Whether `--as-is` was passed, which turns compatibility errors into warnings.
     pub as_is: bool,
     /// The YAML tree, which is kept to underline keys in errors and to try out fixes.
     pub(super) tree: Node,

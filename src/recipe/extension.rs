@@ -64,7 +64,10 @@ impl Extension {
     }
 
     pub fn needs_compiling(&self) -> bool {
-        !matches!(&self.source, ExtensionSource::Url(address) if address.file_name().ends_with(".whl"))
+        match &self.source {
+            ExtensionSource::Url(url) => !url.file_name().ends_with(".whl"),
+            _ => true,
+        }
     }
 
     /// Returns the packages that the build gets in addition to those that the package declares.
@@ -96,7 +99,7 @@ impl Extension {
         let name = &self.name;
         match &self.source {
             ExtensionSource::Index(versions) => format!("{name}{versions}"),
-            ExtensionSource::Url(address) => format!("{name} @ {address}"),
+            ExtensionSource::Url(url) => format!("{name} @ {url}"),
             ExtensionSource::Git {
                 address,
                 reference,

@@ -18,7 +18,7 @@ pub struct MarkerContext {
     arch: Arch,
     python: Option<PythonVersion>,
     /// One marker environment for each Python release that the image could have.
-    possible: OnceCell<Vec<MarkerEnvironment>>,
+    environments: OnceCell<Vec<MarkerEnvironment>>,
 }
 
 impl MarkerContext {
@@ -28,7 +28,7 @@ impl MarkerContext {
         Self {
             arch,
             python,
-            possible: OnceCell::new(),
+            environments: OnceCell::new(),
         }
     }
 
@@ -38,9 +38,11 @@ impl MarkerContext {
         if marker.is_true() {
             return Some(true);
         }
-        let possible = self.possible.get_or_init(|| self.possible_environments());
-        let first = marker.evaluate(&possible[0], extras);
-        possible
+        let environments = self
+            .environments
+            .get_or_init(|| self.possible_environments());
+        let first = marker.evaluate(&environments[0], extras);
+        environments
             .iter()
             .all(|other| marker.evaluate(other, extras) == first)
             .then_some(first)

@@ -128,10 +128,12 @@ pub fn assign_extensions_stage(recipe: &mut Recipe) -> Result<()> {
         }
     }
 
-    let Some(compiler) = recipe.stage(EXTENSIONS_STAGE) else {
+    let Some(extensions_stage) = recipe.stage(EXTENSIONS_STAGE) else {
         return Ok(());
     };
-    if !compiler.steps.is_empty() || recipe.needs_stage(&Ident::new_unchecked(EXTENSIONS_STAGE)) {
+    if !extensions_stage.steps.is_empty()
+        || recipe.needs_stage(&Ident::new_unchecked(EXTENSIONS_STAGE))
+    {
         let message = format!(
             "the stage `{EXTENSIONS_STAGE}` only compiles the packages under `pip`, so it cannot \
              have steps or be copied from"
@@ -145,10 +147,10 @@ pub fn assign_extensions_stage(recipe: &mut Recipe) -> Result<()> {
 
     for stage in &mut recipe.stages {
         if stage.name.as_str() != EXTENSIONS_STAGE {
-            mark_compiled_in_stage(&mut stage.recipe, &compiler);
+            mark_compiled_in_stage(&mut stage.recipe, &extensions_stage);
         }
     }
-    mark_compiled_in_stage(recipe, &compiler);
+    mark_compiled_in_stage(recipe, &extensions_stage);
     Ok(())
 }
 
@@ -156,15 +158,15 @@ fn lacks_needed_nvcc(recipe: &Recipe) -> bool {
     !recipe.cuda.profile.has_nvcc() && recipe.compiles_extensions() && !recipe.has_cuda_from_base()
 }
 
-/// Marks the extensions that `recipe` can take from `compiler`, the `extensions` stage.
-fn mark_compiled_in_stage(recipe: &mut Recipe, compiler: &Recipe) {
+/// Marks the extensions that `recipe` can take from the `extensions` stage.
+fn mark_compiled_in_stage(recipe: &mut Recipe, extensions_stage: &Recipe) {
     // An extension that was compiled for another Python or another torch would not load.
-    let is_compatible = recipe.os.id() == compiler.os.id()
-        && recipe.python == compiler.python
-        && recipe.frameworks == compiler.frameworks
-        && recipe.cuda.toolkits[0].version == compiler.cuda.toolkits[0].version
-        && recipe.archs == compiler.archs
-        && recipe.targets == compiler.targets;
+    let is_compatible = recipe.os.id() == extensions_stage.os.id()
+        && recipe.python == extensions_stage.python
+        && recipe.frameworks == extensions_stage.frameworks
+        && recipe.cuda.toolkits[0].version == extensions_stage.cuda.toolkits[0].version
+        && recipe.archs == extensions_stage.archs
+        && recipe.targets == extensions_stage.targets;
 
     for extension in recipe
         .extensions
@@ -173,7 +175,7 @@ fn mark_compiled_in_stage(recipe: &mut Recipe, compiler: &Recipe) {
     {
         let requirement = extension.to_string();
         extension.in_stage = is_compatible
-            && compiler
+            && extensions_stage
                 .extensions
                 .iter()
                 .any(|other| other.to_string() == requirement);

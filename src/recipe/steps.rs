@@ -293,12 +293,9 @@ impl fmt::Display for Step {
 impl Recipe {
     /// Returns the URLs of the `download` steps.
     pub fn downloads(&self) -> impl Iterator<Item = &RedactedUrl> {
-        self.steps.iter().filter_map(|step| {
-            if let Step::Download { from, .. } = step {
-                Some(from)
-            } else {
-                None
-            }
+        self.steps.iter().filter_map(|step| match step {
+            Step::Download { from, .. } => Some(from),
+            _ => None,
         })
     }
 

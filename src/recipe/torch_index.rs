@@ -25,11 +25,11 @@ pub fn variant_in_version(requirement: &Requirement) -> Option<String> {
 }
 
 /// Returns the index name for a package that must come from PyTorch's index although it is not one
-/// of torch's own packages. `line` is the option that names that index.
+/// of torch's own packages. `option` is the pip option that names that index.
 ///
 /// No other index has a version such as `0.0.27+cu118`, and the default index has xformers for only
 /// one build of torch.
-pub fn torch_index_for(requirement: &Requirement, line: &TorchIndexOption) -> Option<String> {
+pub fn torch_index_for(requirement: &Requirement, option: &TorchIndexOption) -> Option<String> {
     if TORCH_FAMILY.contains(&requirement.name.as_ref()) {
         return None;
     }
@@ -39,11 +39,14 @@ pub fn torch_index_for(requirement: &Requirement, line: &TorchIndexOption) -> Op
     if requirement.name.as_ref() != "xformers" {
         return None;
     }
-    let variant = line.variant?;
+    let variant = option.variant?;
     // PyTorch's index lacks most older releases, which pip then takes from the default index.
     let published = VersionSpecifier::greater_than_equal_version(Version::new([0, 0, 23])).into();
-    let is_too_old = line.is_extra && !specifiers_overlap(&versions_of(requirement), &published);
-    (!is_too_old).then(|| index_name_for(variant))
+    let is_too_old = option.is_extra && !specifiers_overlap(&versions_of(requirement), &published);
+    if is_too_old {
+        return None;
+    }
+    Some(index_name_for(variant))
 }
 
 /// Returns the folder of PyTorch's index that a URL names, such as `cu128`, `cpu` or

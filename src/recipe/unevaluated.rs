@@ -30,7 +30,7 @@ impl UnevaluatedRecipe {
     pub fn evaluate(&self, reader: ProjectReader, defaults: &BaseDefaults) -> Result<Recipe> {
         let mut tree = self.tree.clone();
         let has_project = tree.get("python.project").is_some();
-        let reading = EvaluationInputs {
+        let evaluation = EvaluationInputs {
             project: has_project.then_some(reader),
             base: defaults.clone(),
         };
@@ -48,7 +48,7 @@ impl UnevaluatedRecipe {
             name,
             entry: self.entry.clone(),
             notes,
-            evaluation: reading,
+            evaluation,
             ..recipe
         })
     }

@@ -57,10 +57,14 @@ impl FromStr for ImageName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let written = ImageRef::new_unchecked(text);
-        let full = format!("{}:{}", written.repository().to_lowercase(), written.tag());
+        let unchecked = ImageRef::new_unchecked(text);
+        let full = format!(
+            "{}:{}",
+            unchecked.repository().to_lowercase(),
+            unchecked.tag()
+        );
         match full.parse() {
-            Ok(reference) if written.digest().is_none() => Ok(Self(reference)),
+            Ok(reference) if unchecked.digest().is_none() => Ok(Self(reference)),
             _ => Err(format!("`{text}` is not an image name")),
         }
     }

@@ -64,7 +64,7 @@ impl DockerfileStage {
             if self.is_base_toolkit(name) {
                 self.packages.wants_nvcc = true;
             } else {
-                self.packages.install(name, line);
+                self.packages.add_apt_package(name, line);
             }
             if let Some(earlier) = python_before
                 && Some(&earlier) != self.packages.python.as_ref()
@@ -93,10 +93,10 @@ impl DockerfileStage {
     fn is_base_toolkit(&self, package: &str) -> bool {
         let series =
             pattern!(r"^cuda-(?:toolkit|nvcc|compiler|minimal-build)-(\d+-\d)").value(package);
-        let own = self.base.as_ref().and_then(|base| base.cuda.as_ref());
-        series
-            .zip(own)
-            .is_some_and(|(series, own)| series.replace('-', ".") == own.series().to_string())
+        let base_cuda = self.base.as_ref().and_then(|base| base.cuda.as_ref());
+        series.zip(base_cuda).is_some_and(|(series, base_cuda)| {
+            series.replace('-', ".") == base_cuda.series().to_string()
+        })
     }
 }
 
@@ -119,6 +119,8 @@ fn parse_apt_command(words: &[String]) -> Option<(&str, Vec<&str>)> {
     let (verb, names) = positional.split_first()?;
     // A trailing `-` asks apt to remove the package.
     let is_name = |name: &&str| !name.ends_with('-') && !name.ends_with(".deb");
-    (names.iter().all(is_name) && recipe_accepts("apt", &json!(names)))
-        .then(|| (*verb, names.to_vec()))
+    if !names.iter().all(is_name) || !recipe_accepts("apt", &json!(names)) {
+        return None;
+    }
+    Some((*verb, names.to_vec()))
 }

@@ -47,7 +47,7 @@ impl DockerfileBase {
         let image = image.split('@').next()?.to_lowercase();
         let (name, tag) = image
             .rsplit_once(':')
-            .filter(|parts| !parts.1.contains('/'))
+            .filter(|(_, tag)| !tag.contains('/'))
             .unwrap_or((&image, "latest"));
         let is_repository =
             |repository: &str| name == repository || name.ends_with(&format!("/{repository}"));
@@ -173,8 +173,8 @@ impl DockerfileBase {
 
     /// Sets `os`, `cuda`, `cudnn` and `nccl` to match this image.
     pub fn describe(&self, draft: &mut ImportDraft) {
-        let cuda = self.release(draft);
-        let os = self.distro(cuda.as_ref(), draft);
+        let cuda = self.choose_cuda(draft);
+        let os = self.choose_os(cuda.as_ref(), draft);
         draft.set("os", os.id());
         let version = cuda.as_ref().map_or("auto".into(), ToString::to_string);
         let mut keys = json!({"version": version, "profile": self.profile.to_string()});
@@ -187,27 +187,36 @@ impl DockerfileBase {
         }
         draft.set("cuda", keys);
         match &self.kind {
-            BaseImageKind::Nvidia { cudnn, has_libraries, .. } => {
+            BaseImageKind::Nvidia {
+                cudnn,
+                has_libraries,
+                ..
+            } => {
                 let oldest = CudnnRelease::all()[0].cudnn.major();
                 if let Some(cudnn) = cudnn.filter(|cudnn| *cudnn < oldest) {
-                    draft.note_guess(format!("cuDNN {oldest} stands in for {cudnn}, which no recipe can install"));
+                    draft.note_guess(format!(
+                        "cuDNN {oldest} stands in for {cudnn}, \
+                         which no recipe can install"
+                    ));
                 }
                 draft.set("cudnn", cudnn.map(|cudnn| cudnn.max(oldest).to_string()));
                 if *has_libraries {
                     draft.set("nccl", "latest");
                 } else if !self.profile.has_nvcc() {
-                    draft.note_guess("`profile: runtime`, the smallest, stands in for the `base` image");
+                    let guess = "`profile: runtime`, the smallest, stands in for the `base` image";
+                    draft.note_guess(guess);
                 }
             }
             _ if self.profile.has_nvcc() => {}
-            _ => {
-                draft.note_guess("the base has no toolkit, but a recipe needs one: it has CUDA's libraries and no nvcc")
-            }
+            _ => draft.note_guess(
+                "the base has no toolkit, but a recipe needs one: \
+                 it has CUDA's libraries and no nvcc",
+            ),
         }
     }
 
     /// Returns the CUDA version for the recipe, or `None` for `auto`.
-    fn release(&self, draft: &mut ImportDraft) -> Option<CudaVersion> {
+    fn choose_cuda(&self, draft: &mut ImportDraft) -> Option<CudaVersion> {
         let Some(cuda) = &self.cuda else {
             draft.note_guess("the newest CUDA that fits, since the base's tag names none");
             return None;
@@ -236,7 +245,7 @@ impl DockerfileBase {
     }
 
     /// Returns the image's OS if cudabox supports it, or else the most similar supported one.
-    fn distro(&self, cuda: Option<&CudaVersion>, draft: &mut ImportDraft) -> &'static Distro {
+    fn choose_os(&self, cuda: Option<&CudaVersion>, draft: &mut ImportDraft) -> &'static Distro {
         if let Some((os, python)) = self.pytorch_os_and_python() {
             draft.note_guess(format!(
                 "{os} and Python {python}, which the tags of pytorch/pytorch do not name"
@@ -260,16 +269,19 @@ impl DockerfileBase {
             .as_ref()
             .is_some_and(|os| os.starts_with("ubuntu1") || os.starts_with("ubuntu 1"));
         let similarity = |os: &&Distro| {
-            let age = i64::from(os.glibc.minor());
+            let recency = i64::from(os.glibc.minor());
             (
                 cuda.is_none_or(|cuda| os.has_packages_of(cuda)),
-                if is_older { -age } else { age },
+                if is_older { -recency } else { recency },
             )
         };
         let os = ubuntus.max_by_key(similarity).expect("the table has rows");
         draft.note_guess(match &self.os {
             Some(other) => {
-                format!("{os} stands in for {other}, on which no image is built; packages' names may differ")
+                format!(
+                    "{os} stands in for {other}, on which no image is built; \
+                     packages' names may differ"
+                )
             }
             None => format!("{os}, since the base's tag names no OS"),
         });

@@ -1,24 +1,18 @@
 //! Converts `COPY` and `ADD` instructions to recipe steps, one for each source path.
 
-use std::path::Path;
-
-use globset::GlobBuilder;
 use serde_json::json;
-use walkdir::WalkDir;
 
 use super::base::BaseImageKind;
 use super::conda::CONDA_HOME;
 use super::packages::recipe_accepts;
 use super::parse::{Heredoc, Instruction, Keyword, line_error};
-use super::python::{VENV, link_to_venv};
 use super::shell::quote;
 use super::stage::{DockerfileStage, PATH_PLACEHOLDER, parse_account, resolve_path};
 use super::steps::{ImportedStep, StepDestination, StepSource};
+use super::venv::{VENV, link_to_venv};
 use super::words::{ExpansionMode, expand};
 use super::{DockerfileContext, pitfalls};
-use crate::files::{is_credential_file, is_private_folder};
-use crate::model::{LogError, Result, join_words, pattern};
-use crate::plan::IgnoreDecision;
+use crate::model::{Result, pattern};
 
 impl DockerfileStage {
     /// Imports a `COPY` or `ADD` instruction.
@@ -29,7 +23,7 @@ impl DockerfileStage {
     ) -> Result<()> {
         let line = instruction.line;
         let words = self.words(instruction)?;
-        let Some((written, sources)) = words
+        let Some((destination, sources)) = words
             .split_last()
             .filter(|(_, sources)| !sources.is_empty())
         else {
@@ -40,9 +34,9 @@ impl DockerfileStage {
             ));
         };
         let is_folder = sources.len() > 1
-            || written.ends_with('/')
-            || [".", ".."].contains(&written.rsplit('/').next().unwrap_or_default());
-        let mut to = self.path(written);
+            || destination.ends_with('/')
+            || [".", ".."].contains(&destination.rsplit('/').next().unwrap_or_default());
+        let mut to = self.path(destination);
         if (is_folder || to == self.workdir) && to != "/" {
             to.push('/');
         }
@@ -64,7 +58,8 @@ impl DockerfileStage {
         for source in sources {
             pitfalls::check_copy_source(source, line, &mut self.draft);
             self.history.detect_python_install(source);
-            let target = self.copy_source(source, &to, from.as_deref(), instruction, context)?;
+            let target =
+                self.import_copy_source(source, &to, from.as_deref(), instruction, context)?;
             match (&mode, target) {
                 // A recursive chmod would also change the files that were already there.
                 (Some(_), Some(path)) if is_system_folder(&path) => {
@@ -89,7 +84,7 @@ impl DockerfileStage {
 
     /// Imports one source of the instruction. Returns the file or directory that it writes, if
     /// `--chmod` can apply to it.
-    fn copy_source(
+    fn import_copy_source(
         &mut self,
         source: &str,
         to: &StepDestination,
@@ -154,7 +149,8 @@ impl DockerfileStage {
             );
             let folder = quote(&to.path);
             let unpack = format!(
-                "mkdir -p {folder} && for file in /tmp/added/*; do tar -xf \"$file\" -C {folder}; done"
+                "mkdir -p {folder} && for file in /tmp/added/*; \
+                 do tar -xf \"$file\" -C {folder}; done"
             );
             self.steps.push(ImportedStep::Generated(format!(
                 "{unpack} && rm -r /tmp/added"
@@ -183,7 +179,7 @@ impl DockerfileStage {
         let Some(from) = from else {
             return self.copy_from_context(source, to, line, context);
         };
-        let tagged = |image: &str| {
+        let image_source = |image: &str| {
             StepSource::Image(format!(
                 "{image}{}",
                 if image.contains([':', '/']) {
@@ -206,14 +202,14 @@ impl DockerfileStage {
                         "line {line}: `{from:.100}` is an image, since no stage has that name"
                     ));
                 }
-                tagged(from)
+                image_source(from)
             }
 
             Some((_, stage)) if stage.has_base_files_only && !is_scratch(stage) => {
                 if stage.line == stage.last_line {
                     self.covered_stages.insert(stage.line);
                 }
-                tagged(&stage.image)
+                image_source(&stage.image)
             }
             // A recipe's stage always has an OS, so copying a system directory from it would copy
             // that OS too.
@@ -239,7 +235,8 @@ impl DockerfileStage {
                     && path.starts_with("/usr/local/bin/")
                 {
                     let what = format!(
-                        "line {line} copies {path:.200}, but pip now puts its programs in {VENV}/bin"
+                        "line {line} copies {path:.200}, \
+                         but pip now puts its programs in {VENV}/bin"
                     );
                     self.draft.warn_missing(
                         what,
@@ -269,59 +266,6 @@ impl DockerfileStage {
                 "give each folder a step",
             );
         }
-    }
-
-    /// Adds a step for each path in the build context that `source` matches.
-    fn copy_from_context(
-        &mut self,
-        source: &str,
-        to: &StepDestination,
-        line: usize,
-        context: &DockerfileContext,
-    ) {
-        let path = resolve_path("/", source);
-        let mut paths = expand_glob(context.folder, if path == "/" { "." } else { &path[1..] });
-        let is_pattern = source.contains(['*', '?', '[']);
-        if is_pattern {
-            paths.retain(|path| !is_ignored(path, context));
-            // A step copies a credential file that it names, so a pattern must not expand to one.
-            let is_private = |path: &Path| {
-                is_private_folder(path)
-                    || is_credential_file(path)
-                        .ok_or_log("check a file for credentials")
-                        .unwrap_or(false)
-            };
-            let private: Vec<_> = paths
-                .extract_if(.., |path| is_private(&context.folder.join(path)))
-                .collect();
-            if !private.is_empty() {
-                let what = format!(
-                    "line {line}: {}, which may hold credentials",
-                    join_words(private, "and")
-                );
-                self.draft
-                    .warn_omission(what, "if the image needs one, give it a `copy` step");
-            }
-        }
-
-        if paths.iter().all(|path| !context.folder.join(path).exists()) {
-            let what =
-                format!("line {line} copies {source:.200}, which is not in the recipe's folder");
-            self.draft.warn_missing(
-                what,
-                "write the recipe into the folder that `docker build` is given",
-            );
-        } else if is_pattern {
-            self.draft.note_guess(format!(
-                "line {line}: {source} stands for the files that match it now"
-            ));
-        }
-        self.steps
-            .extend(paths.into_iter().map(|path| ImportedStep::Copy {
-                path,
-                to: to.clone(),
-                from: StepSource::Folder,
-            }));
     }
 
     /// Installs another stage's Python packages in this one, if `path` contains them. In a recipe
@@ -384,7 +328,7 @@ impl DockerfileStage {
     fn write_heredoc(&mut self, heredoc: &Heredoc, file: &str, line: usize) -> Result<()> {
         let body = if heredoc.expands {
             expand(&heredoc.body, &self.variables(), ExpansionMode::Heredoc)
-                .map_err(|why| line_error(line, why, "correct it"))?
+                .map_err(|reason| line_error(line, reason, "correct it"))?
         } else {
             heredoc.body.clone()
         };
@@ -405,55 +349,4 @@ pub fn is_system_folder(path: &str) -> bool {
         r"\A/((usr|usr/local)/)?((s?bin|lib|etc|opt|usr|local|tmp|home|root|src|srv|var|mnt)/?)?\z"
     )
     .is_match(path)
-}
-
-/// Returns whether `.dockerignore` excludes `path` and everything below it.
-fn is_ignored(path: &str, context: &DockerfileContext) -> bool {
-    let path = Path::new(path);
-    let mut outermost_first: Vec<_> = path
-        .ancestors()
-        .filter(|ancestor| !ancestor.as_os_str().is_empty())
-        .collect();
-    outermost_first.reverse();
-    let decide = |above: IgnoreDecision, path: &&Path| context.ignored.decide(path, &above);
-    let has_exceptions =
-        context.folder.join(path).is_dir() && context.ignored.may_include_below(path);
-    outermost_first
-        .iter()
-        .fold(IgnoreDecision::default(), decide)
-        .is_excluded
-        && !has_exceptions
-}
-
-/// Returns the paths in `folder` that match a glob. A plain path is returned as it is, whether or
-/// not it exists.
-fn expand_glob(folder: &Path, path: &str) -> Vec<String> {
-    const MAX_ENTRIES: usize = 100_000;
-    let glob = Some(path).filter(|path| path.len() < 256 && path.contains(['*', '?', '[']));
-    let glob = glob.and_then(|glob| GlobBuilder::new(glob).literal_separator(true).build().ok());
-    let Some(matcher) = glob.map(|glob| glob.compile_matcher()) else {
-        return vec![path.into()];
-    };
-    let depth = path.split('/').count();
-    let entries = WalkDir::new(folder)
-        .min_depth(depth)
-        .max_depth(depth)
-        .sort_by_file_name()
-        .into_iter()
-        .take(MAX_ENTRIES);
-    let relative = |entry: walkdir::DirEntry| {
-        Some(
-            entry
-                .path()
-                .strip_prefix(folder)
-                .ok()?
-                .to_str()?
-                .replace('\\', "/"),
-        )
-    };
-    entries
-        .filter_map(|entry| entry.ok_or_log("list the build context"))
-        .filter_map(relative)
-        .filter(|path| matcher.is_match(path))
-        .collect()
 }

@@ -7,9 +7,9 @@ use super::base::{BaseImageKind, DockerfileBase};
 use super::conda::CONDA_HOME;
 use super::history::installs_packages;
 use super::packages::{project_name, recipe_accepts};
-use super::python::link_to_venv;
 use super::stage::{DockerfileStage, PATH_PLACEHOLDER};
-use super::steps::{ImportedStep, StepSource, StepWriter, variables_in};
+use super::steps::{ImportedStep, StepWriter, variables_in};
+use super::venv::link_to_venv;
 use super::words::DockerfileVariables;
 use crate::check::variables::CudaFolder;
 use crate::import::{ImportDraft, ImportMode};
@@ -27,18 +27,18 @@ pub fn describe(
     dockerfile: &str,
     mode: ImportMode,
 ) -> Result<ImportDraft> {
-    let last = &stages[target];
-    let sources = source_stages(last, &stages[..target]);
+    let final_stage = &stages[target];
+    let sources = source_stages(final_stage, &stages[..target]);
     let mut writer = StepWriter::new(stages, dockerfile);
     // Only the image can have a Python project. Its stages inherit it.
-    let mut last = last.clone();
-    last.packages.project = last.packages.project.or(sources
+    let mut final_stage = final_stage.clone();
+    final_stage.packages.project = final_stage.packages.project.or(sources
         .iter()
         .find_map(|source| source.packages.project.clone()));
-    let last = &last;
+    let final_stage = &final_stage;
     let mut draft = describe_stage(
-        last,
-        &image_base(last, &sources)?,
+        final_stage,
+        &image_base(final_stage, &sources)?,
         &DockerfileVariables::new(),
         &mut writer,
         mode,
@@ -50,29 +50,31 @@ pub fn describe(
             .base
             .as_ref()
             .expect("nothing is copied from a stage on an unknown base");
-        let mut own = describe_stage(source, base, &last.env, &mut writer, mode)?;
+        let mut stage_draft = describe_stage(source, base, &final_stage.env, &mut writer, mode)?;
         if !base.is_for_cuda() && base.cuda.is_none() && !source.packages.has_distro_toolkit {
             // This stage inherits the image's toolkit, and sets only its OS.
-            own.keys.remove("cuda");
-            own.notes.clone_from(&source.draft.notes);
+            stage_draft.keys.remove("cuda");
+            stage_draft.notes.clone_from(&source.draft.notes);
         }
         if base.kind == BaseImageKind::Scratch {
-            own.keys.remove("os");
+            stage_draft.keys.remove("os");
         }
-        own.set(
-            "image",
-            (source.workdir != last.workdir).then(|| json!({"workdir": source.workdir})),
-        );
-        draft.notes.append(&mut own.notes);
+        let image = if source.workdir == final_stage.workdir {
+            Value::Null
+        } else {
+            json!({"workdir": source.workdir})
+        };
+        stage_draft.set("image", image);
+        draft.notes.append(&mut stage_draft.notes);
         stage_keys.insert(
             source.name.clone(),
-            keys_that_differ(&source.name, own.keys, &mut draft).into(),
+            keys_that_differ(&source.name, stage_draft.keys, &mut draft).into(),
         );
     }
 
     for trigger in sources
         .iter()
-        .chain([&last])
+        .chain([&final_stage])
         .flat_map(|stage| &stage.triggers)
     {
         draft.note_omission(format!(
@@ -83,7 +85,7 @@ pub fn describe(
     let is_covered = |stage: &&DockerfileStage| {
         sources
             .iter()
-            .chain([&last])
+            .chain([&final_stage])
             .any(|used| used.covered_stages.contains(&stage.line))
     };
     for DockerfileStage {
@@ -103,21 +105,22 @@ pub fn describe(
         ));
     }
     draft.set("stages", stage_keys);
-    draft.set("image", image_keys(last));
+    draft.set("image", image_keys(final_stage));
     Ok(draft)
 }
 
-/// Returns the stages that `last` copies from, directly or indirectly, in their original order.
+/// Returns the stages that `final_stage` copies from, directly or indirectly, in file order.
 fn source_stages<'a>(
-    last: &DockerfileStage,
+    final_stage: &DockerfileStage,
     earlier: &'a [DockerfileStage],
 ) -> Vec<&'a DockerfileStage> {
     let mut used: Vec<&DockerfileStage> = Vec::new();
     for (index, stage) in earlier.iter().enumerate().rev() {
-        let mut steps = used.iter().flat_map(|user| &user.steps).chain(&last.steps);
-        if steps
-            .any(|step| matches!(step, ImportedStep::Copy { from: StepSource::Stage(source), .. } if *source == index))
-        {
+        let mut steps = used
+            .iter()
+            .flat_map(|later| &later.steps)
+            .chain(&final_stage.steps);
+        if steps.any(|step| step.source_stage() == Some(index)) {
             used.insert(0, stage);
         }
     }
@@ -126,20 +129,27 @@ fn source_stages<'a>(
 
 /// Returns the image's base. A base without CUDA gets the CUDA version of a stage that it copies
 /// from, or else the version that its Python packages need.
-fn image_base(last: &DockerfileStage, sources: &[&DockerfileStage]) -> Result<DockerfileBase> {
-    let fix = "choose another stage with --target or another base with --build-arg; or write a recipe with that `base`";
-    let refusal = |why: &str| {
+fn image_base(
+    final_stage: &DockerfileStage,
+    sources: &[&DockerfileStage],
+) -> Result<DockerfileBase> {
+    let fix = "choose another stage with --target or another base with --build-arg; \
+               or write a recipe with that `base`";
+    let unsupported_base = |reason: &str| {
         Error::input(
-            format!("the Dockerfile is based on {:.200}, and {why}", last.image),
+            format!(
+                "the Dockerfile is based on {:.200}, and {reason}",
+                final_stage.image
+            ),
             fix,
         )
     };
-    let Some(base) = last
+    let Some(base) = final_stage
         .base
         .clone()
         .filter(|base| base.kind != BaseImageKind::Scratch)
     else {
-        return Err(refusal(
+        return Err(unsupported_base(
             "import reads those on nvidia/cuda, pytorch/pytorch, ubuntu, debian or python",
         ));
     };
@@ -155,8 +165,10 @@ fn image_base(last: &DockerfileStage, sources: &[&DockerfileStage]) -> Result<Do
         stage.packages.may_use_cuda()
             || scripts.any(|script| installs_packages(script) || script.contains("cuda"))
     };
-    if cuda.is_none() && !sources.iter().chain([&last]).any(may_use_cuda) {
-        return Err(refusal("installs neither CUDA nor Python packages"));
+    if cuda.is_none() && !sources.iter().chain([&final_stage]).any(may_use_cuda) {
+        return Err(unsupported_base(
+            "installs neither CUDA nor Python packages",
+        ));
     }
     Ok(base.with_toolkit(cuda, Profile::Runtime))
 }
@@ -243,11 +255,11 @@ fn describe_stage(
 /// Returns the keys that a stage must set. It inherits all of the image's keys except `steps`.
 fn keys_that_differ(
     name: &str,
-    own: Map<String, Value>,
+    stage_keys: Map<String, Value>,
     image: &mut ImportDraft,
 ) -> Map<String, Value> {
     let mut keys = Map::new();
-    for (key, value) in own {
+    for (key, value) in stage_keys {
         let inherited = image.keys.get(&key).cloned().unwrap_or_default();
         let is_empty = |value: &Value| [json!([]), json!({}), Value::Null].contains(value);
         if is_empty(&value) {
@@ -264,8 +276,11 @@ fn keys_that_differ(
             Value::Array(mut items) => {
                 let inherited = inherited.as_array().map_or(&[][..], Vec::as_slice);
                 items.retain(|item| !inherited.contains(item));
-                let projects =
-                    Vec::from_iter(inherited.iter().filter(|_| key == "pip").map(project_name));
+                let projects = if key == "pip" {
+                    inherited.iter().map(project_name).collect()
+                } else {
+                    Vec::new()
+                };
                 for item in items.extract_if(.., |item| projects.contains(&project_name(item))) {
                     image.note_guess(format!(
                         "stage `{name}` has the image's {}, in place of {item}",

@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 
 use super::packages::recipe_accepts;
 use super::parse::{Instruction, first_word};
-use super::python::VENV;
 use super::stage::{DockerfileStage, PATH_PLACEHOLDER};
+use super::venv::VENV;
 use crate::model::{Result, pattern};
 
 impl DockerfileStage {

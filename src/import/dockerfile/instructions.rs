@@ -13,7 +13,7 @@ use crate::model::{Result, pattern};
 
 /// The parts of a stage that `RUN`, `COPY`, `ADD` and `ENV` can change.
 #[derive(PartialEq)]
-struct StageFootprint {
+struct StageSnapshot {
     steps: usize,
     notes: usize,
     venvs: usize,
@@ -33,12 +33,12 @@ impl DockerfileStage {
         self.has_base_files_only &= !changes_files;
 
         let must_have_effect = changes_files || keyword == Keyword::Env;
-        let before = must_have_effect.then(|| self.footprint());
+        let before = must_have_effect.then(|| self.snapshot());
         if !self.reject_if_credential(instruction) {
             self.dispatch(instruction, context)?;
             self.note_unsupported_flags(instruction);
         }
-        if before.is_some_and(|before| before == self.footprint()) {
+        if before.is_some_and(|before| before == self.snapshot()) {
             self.draft.note_omission(format!(
                 "line {line}: this {keyword}, which adds nothing to what the recipe has"
             ));
@@ -47,8 +47,8 @@ impl DockerfileStage {
         self.check_stage_size()
     }
 
-    fn footprint(&self) -> StageFootprint {
-        StageFootprint {
+    fn snapshot(&self) -> StageSnapshot {
+        StageSnapshot {
             steps: self.steps.len(),
             notes: self.draft.notes.len(),
             venvs: self.venvs.len(),
@@ -93,12 +93,12 @@ impl DockerfileStage {
             Keyword::Copy | Keyword::Add => self.import_copy(instruction, context)?,
             Keyword::Arg => self.import_arg(instruction, context)?,
             Keyword::Env => {
-                for (name, value) in self.pairs(instruction)? {
+                for (name, value) in self.parse_assignments(instruction)? {
                     self.assign(Keyword::Env, &name, &value, line, context)?;
                 }
             }
             Keyword::Label => {
-                for (name, value) in self.pairs(instruction)? {
+                for (name, value) in self.parse_assignments(instruction)? {
                     self.add_label(name, value, line);
                 }
             }
@@ -110,7 +110,7 @@ impl DockerfileStage {
                     .filter(|user| !is_root.is_match(user));
             }
             Keyword::Shell => {
-                let wrong = || {
+                let invalid_shell = || {
                     line_error(
                         line,
                         "SHELL takes a list in JSON",
@@ -121,7 +121,7 @@ impl DockerfileStage {
                     instruction
                         .list()
                         .filter(|words| !words.is_empty())
-                        .ok_or_else(wrong)?,
+                        .ok_or_else(invalid_shell)?,
                 );
             }
             Keyword::Expose => self.import_expose(instruction)?,
@@ -152,7 +152,7 @@ impl DockerfileStage {
     }
 
     /// Parses `A=1 B=2`, or the legacy form `A 1`. All values are expanded before any is set.
-    fn pairs(&self, instruction: &Instruction) -> Result<Vec<(String, String)>> {
+    fn parse_assignments(&self, instruction: &Instruction) -> Result<Vec<(String, String)>> {
         let line = instruction.line;
         let (first, rest) = first_word(&instruction.text);
         if !split_words(&instruction.text, self.escape)

@@ -3,6 +3,7 @@
 
 mod apt;
 mod base;
+mod build_context;
 mod conda;
 mod copy;
 mod describe;
@@ -13,8 +14,8 @@ mod mounts;
 mod opengl;
 mod packages;
 pub mod parse;
+mod pip;
 mod pitfalls;
-mod python;
 mod run;
 mod secrets;
 mod shell;
@@ -22,6 +23,7 @@ mod stage;
 mod steps;
 #[cfg(test)]
 mod tests;
+mod venv;
 pub mod words;
 
 use std::collections::{BTreeSet, HashSet};
@@ -106,13 +108,13 @@ pub fn import(request: &DockerfileImport, mode: ImportMode) -> Result<ImportedRe
         ));
     }
     let stages = read_stages(request, mode)?;
-    let last = match request.target {
+    let target = match request.target {
         None => stages.len().checked_sub(1),
         Some(name) => stages
             .iter()
             .position(|stage| stage.name == stage_name(name)),
     };
-    let Some(last) = last else {
+    let Some(target) = target else {
         if stages.is_empty() {
             return Err(Error::input(
                 "the Dockerfile has no FROM",
@@ -126,7 +128,7 @@ pub fn import(request: &DockerfileImport, mode: ImportMode) -> Result<ImportedRe
         ));
     };
 
-    let mut draft = describe::describe(&stages, last, request.text, mode)?;
+    let mut draft = describe::describe(&stages, target, request.text, mode)?;
     draft.remove_credentials();
     let mut seen_messages = BTreeSet::new();
     draft
@@ -141,7 +143,7 @@ pub fn import(request: &DockerfileImport, mode: ImportMode) -> Result<ImportedRe
         )
     };
     check_recipe_size(text::render_file("a Dockerfile", &draft).len())?;
-    let recipe = load_as_if_at(request.out, &text::keys(&draft.keys)).map_err(|error| {
+    let recipe = load_as_if_at(request.out, &text::render_keys(&draft.keys)).map_err(|error| {
         if error.has_cause(Cause::BadInput) {
             not_expressible(error)
         } else {
@@ -320,8 +322,8 @@ fn start_stage(
 }
 
 /// Converts a stage's name to the form that a recipe allows. Docker also ignores its case.
-fn stage_name(written: &str) -> String {
-    written.to_lowercase().replace(['_', '.'], "-")
+fn stage_name(name: &str) -> String {
+    name.to_lowercase().replace(['_', '.'], "-")
 }
 
 impl DockerfileContext<'_> {

@@ -31,14 +31,15 @@ impl DockerfileStage {
     pub fn add_opengl(&mut self, with_headers: bool, line: usize) {
         let headers: &[_] = if with_headers { &HEADERS } else { &[] };
         for package in LIBRARIES.iter().chain(headers) {
-            self.packages.install(package, line);
+            self.packages.add_apt_package(package, line);
         }
         Rc::make_mut(&mut self.env).insert(
             "NVIDIA_DRIVER_CAPABILITIES".into(),
             "compute,graphics,utility".into(),
         );
         self.steps.push(ImportedStep::Generated(format!(
-            "mkdir -p {EGL_VENDOR_DIR} && echo '{NVIDIA_EGL_CONFIG}' > {EGL_VENDOR_DIR}/10_nvidia.json"
+            "mkdir -p {EGL_VENDOR_DIR} && echo '{NVIDIA_EGL_CONFIG}' \
+             > {EGL_VENDOR_DIR}/10_nvidia.json"
         )));
         self.draft.note_guess(format!(
             "line {line}: libglvnd, EGL and the `graphics` capability stand in for cudagl's \

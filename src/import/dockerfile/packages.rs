@@ -16,7 +16,7 @@ use crate::recipe::Recipe;
 pub struct StagePackages {
     /// The apt packages, each with the line that installs it.
     pub apt: Vec<(String, usize)>,
-    /// The items of `pip`, each after its project's name.
+    /// The items of `pip`, each paired with its normalised project name.
     pip: Vec<(String, Value)>,
     /// The variant of torch, such as `cu126`, taken from the URL of PyTorch's index.
     pub variant: Option<String>,
@@ -66,7 +66,7 @@ impl StagePackages {
                 .as_ref()
                 .map_or("torch".into(), |version| format!("torch=={version}"));
             for name in [&torch, "torchvision", "torchaudio"] {
-                packages.require(name.into());
+                packages.add_pip_item(name.into());
             }
             packages.variant = base
                 .cuda
@@ -91,17 +91,17 @@ impl StagePackages {
         };
         self.wants_python = true;
         if let Some(tool) = pattern!(r"-(setuptools|wheel)\b").value(package) {
-            self.require(tool.into());
+            self.add_pip_item(tool.into());
         }
         self.wants_python_headers |= package.contains("-dev");
-        self.python = Some(version.to_owned())
-            .filter(|version| version.contains('.'))
-            .or(self.python.take());
+        if version.contains('.') {
+            self.python = Some(version.to_owned());
+        }
         true
     }
 
     /// Records an apt package. cuDNN, NCCL, TensorRT and Python get their own keys.
-    pub fn install(&mut self, package: &str, line: usize) {
+    pub fn add_apt_package(&mut self, package: &str, line: usize) {
         let (name, version) = package.split_once('=').unwrap_or((package, ""));
         let pinned = pattern!(r"^(\d+\.\d+\.\d+)").value(version);
         let cudnn = pattern!(r"^(?:lib)?cudnn([89])(?:-dev)?(?:-cuda-\d+)?$").value(name);
@@ -142,7 +142,7 @@ impl StagePackages {
 
     /// Records a `pip` item. It replaces an earlier one for the same project, as a later `pip
     /// install` does. The earlier extras are kept, because their packages would stay installed.
-    pub fn require(&mut self, item: Value) {
+    pub fn add_pip_item(&mut self, item: Value) {
         let name = project_name(&item);
         self.wants_python = true;
         let Some((_, earlier)) = self.pip.iter_mut().find(|(known, _)| *known == name) else {
@@ -186,7 +186,7 @@ impl StagePackages {
     /// Adds the Python version and the Python packages of another stage.
     pub fn merge_python(&mut self, other: &Self) {
         for (_, item) in &other.pip {
-            self.require(item.clone());
+            self.add_pip_item(item.clone());
         }
         self.variant = other.variant.clone().or(self.variant.take());
         self.python = other.python.clone().or(self.python.take());

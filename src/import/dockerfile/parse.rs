@@ -1,13 +1,15 @@
 //! Parses a Dockerfile into instructions, handling comments, line continuations, flags and
 //! here-documents.
 
+use strum::VariantNames;
+
 use crate::model::{Error, Result, closest_match, pattern};
 
 const MAX_INSTRUCTIONS: usize = 1000;
 /// The limit on words outside comments. Each word may cost a run of the recipe's parser.
 const MAX_WORDS: usize = 10_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumString, strum::VariantNames)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::EnumString, VariantNames)]
 #[strum(serialize_all = "UPPERCASE", ascii_case_insensitive)]
 pub enum Keyword {
     Add,
@@ -64,7 +66,7 @@ impl Instruction {
     pub fn flag(&self, name: &str) -> Option<&str> {
         self.flags
             .iter()
-            .find(|(own, _)| own == name)
+            .find(|(flag, _)| flag == name)
             .map(|(_, value)| value.as_str())
     }
 
@@ -120,7 +122,7 @@ pub fn parse(text: &str) -> Result<Dockerfile> {
         |(_, line): &(usize, &str)| !line.trim().is_empty() && !line.trim_start().starts_with('#');
     let mut lines = (1..).zip(text.lines());
     let mut instructions = Vec::new();
-    let mut words = 0;
+    let mut word_count = 0;
     while let Some((number, first)) = lines.find(is_content) {
         if instructions.len() == MAX_INSTRUCTIONS {
             return Err(line_error(
@@ -129,16 +131,16 @@ pub fn parse(text: &str) -> Result<Dockerfile> {
                 "split the file",
             ));
         }
-        let mut whole = String::new();
+        let mut joined = String::new();
         let mut last = first;
         while let Some(start) = last.trim_end_matches([' ', '\t']).strip_suffix(escape) {
-            whole += start;
+            joined += start;
             last = lines.find(is_content).map_or("", |(_, line)| line);
         }
-        let is_continued = !whole.is_empty();
+        let is_continued = !joined.is_empty();
         let mut instruction = Instruction {
             is_continued,
-            ..parse_instruction(number, (whole + last).trim())?
+            ..parse_instruction(number, (joined + last).trim())?
         };
         let may_have_heredoc = matches!(
             instruction.keyword,
@@ -160,11 +162,11 @@ pub fn parse(text: &str) -> Result<Dockerfile> {
             .chain(flags)
             .chain([&instruction.text])
         {
-            words += text
+            word_count += text
                 .split([' ', '\t', '\n', ';', '&'])
                 .filter(|word| !word.is_empty())
                 .count();
-            if words > MAX_WORDS {
+            if word_count > MAX_WORDS {
                 return Err(line_error(
                     number,
                     format!("import reads at most {MAX_WORDS} words"),
@@ -195,12 +197,12 @@ pub fn parse(text: &str) -> Result<Dockerfile> {
 }
 
 /// Parses the keyword and flags of an instruction whose lines have been joined.
-fn parse_instruction(line: usize, whole: &str) -> Result<Instruction> {
-    let (word, mut rest) = first_word(whole);
+fn parse_instruction(line: usize, joined: &str) -> Result<Instruction> {
+    let (word, mut rest) = first_word(joined);
     let keyword = word.parse().map_err(|_| {
-        let known = <Keyword as strum::VariantNames>::VARIANTS.iter().copied();
+        let known = Keyword::VARIANTS.iter().copied();
         let fix = match closest_match(&format!("{word:.20}").to_uppercase(), known) {
-            Some(meant) => format!("did you mean `{meant}`?"),
+            Some(suggestion) => format!("did you mean `{suggestion}`?"),
             None if word.contains('\u{a0}') => "replace the no-break space with a plain one".into(),
             None if word.contains('\x1b') => "remove the terminal's colour codes".into(),
             None => "if it continues the line before, end that one with `\\`".into(),
@@ -288,7 +290,7 @@ fn read_heredoc<'a>(
 pub fn split_words(text: &str, escape: char) -> Vec<&str> {
     let mut quote = None;
     let mut is_escaped = false;
-    let is_gap = |c: char| {
+    let is_separator = |c: char| {
         match (std::mem::take(&mut is_escaped), quote) {
             (true, _) => {}
             (_, Some(open)) if c == open => quote = None,
@@ -299,5 +301,7 @@ pub fn split_words(text: &str, escape: char) -> Vec<&str> {
         }
         false
     };
-    text.split(is_gap).filter(|word| !word.is_empty()).collect()
+    text.split(is_separator)
+        .filter(|word| !word.is_empty())
+        .collect()
 }

@@ -77,7 +77,8 @@ pub fn check_variable(
         if !harmful.is_empty() {
             let harmful = join_words(harmful, "and");
             draft.note_change(format!(
-                "line {line}: LD_LIBRARY_PATH is without {harmful}, since ld.so.conf has CUDA's libraries"
+                "line {line}: LD_LIBRARY_PATH is without {harmful}, \
+                 since ld.so.conf has CUDA's libraries"
             ));
         }
     }
@@ -111,9 +112,9 @@ pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
     let has_driver = installs
         .flat_map(str::split_whitespace)
         .any(|word| word.split('=').next().is_some_and(installs_driver));
-    let to_loader = pattern!(r"\bldconfig ([^;&\n]*)", r"\becho ([^;&\n]*)ld\.so\.conf");
-    let gives_loader = |kind: CudaFolder| {
-        to_loader
+    let loader_arguments = pattern!(r"\bldconfig ([^;&\n]*)", r"\becho ([^;&\n]*)ld\.so\.conf");
+    let adds_to_loader_path = |kind: CudaFolder| {
+        loader_arguments
             .values(script)
             .any(|words| kind.is_named_in(words))
     };
@@ -133,7 +134,7 @@ pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
         );
     }
     if pattern!(r"\b(ln|cp) [^;&\n]*stubs/libcuda\.so\s+/(usr/)?lib\S*").is_match(script)
-        || gives_loader(CudaFolder::Stubs)
+        || adds_to_loader_path(CudaFolder::Stubs)
     {
         warn(
             Cause::StubLibraryLoaded,
@@ -148,7 +149,7 @@ pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
             "remove that command, and set `cudnn`",
         );
     }
-    if gives_loader(CudaFolder::Compat) {
+    if adds_to_loader_path(CudaFolder::Compat) {
         warn(
             Cause::CompatLibraryMismatch,
             "has cuda-compat loaded even where the GPU or the driver refuses it",

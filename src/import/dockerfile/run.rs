@@ -9,10 +9,10 @@ use serde_json::json;
 use super::history::{installs_packages, installs_with_pip};
 use super::mounts::MountedSecret;
 use super::parse::{Instruction, split_words};
-use super::python::VENV;
 use super::shell::{self, ScriptCommand, command_line};
 use super::stage::{DockerfileStage, resolve_path};
 use super::steps::ImportedStep;
+use super::venv::VENV;
 use super::words::DockerfileVariables;
 use super::{DockerfileContext, pitfalls};
 use crate::model::{Result, credentials, pattern};
@@ -123,7 +123,7 @@ impl DockerfileStage {
             // The distribution's pip comes with these, but a new virtual environment does not.
             if pattern!(r"setup\.py|--no-build-isolation").is_match(&script) {
                 for name in ["setuptools", "wheel"] {
-                    self.packages.require(json!(name));
+                    self.packages.add_pip_item(json!(name));
                 }
             }
             // `--user` and `--system` would install outside /opt/venv.
@@ -133,9 +133,9 @@ impl DockerfileStage {
             });
             script = LOCATION_OPTION.replace_all(&script, "$1$2").into_owned();
             let makes_own_venv = script.contains("uv sync") && self.venvs.is_empty();
-            if let Some(user) = environment
-                .user
-                .take_if(|_| installs_with_pip(&script) && !makes_own_venv)
+            if installs_with_pip(&script)
+                && !makes_own_venv
+                && let Some(user) = environment.user.take()
             {
                 self.draft.note_guess(format!(
                     "line {line} runs as root, not as {user}, since it installs into {VENV}"
@@ -185,7 +185,7 @@ impl DockerfileStage {
         }
         if command.is_simple || !text.contains([';', '&', '\n']) {
             let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
-            if let Some(what) = housekeeping(&text, self.history.has_own_python) {
+            if let Some(what) = redundant_command(&text, self.history.has_own_python) {
                 self.draft
                     .note_omission(format!("line {}: {what}", state.line));
                 return Disposition::Dropped;
@@ -213,17 +213,17 @@ impl DockerfileStage {
         state: &mut RunState,
         context: &DockerfileContext,
     ) -> Disposition {
-        let is_inert = |word: &String| {
+        let is_harmless_prefix = |word: &String| {
             word == "sudo" || pattern!(r"\A(DEBIAN_FRONTEND|TZ|PIP_NO_CACHE_DIR)=").is_match(word)
         };
         let start = words
             .iter()
-            .take_while(|word| is_inert(word) || pattern!(r"\A\w+=").is_match(word))
+            .take_while(|word| is_harmless_prefix(word) || pattern!(r"\A\w+=").is_match(word))
             .count();
         let inline_env = Vec::from_iter(
             words[..start]
                 .iter()
-                .filter(|word| !is_inert(word))
+                .filter(|word| !is_harmless_prefix(word))
                 .cloned(),
         );
         let Some((program, mut rest)) = words[start..].split_first() else {
@@ -240,11 +240,13 @@ impl DockerfileStage {
         if let [flag, module, after @ ..] = rest
             && ((python.is_some() && flag == "-m") || (program == "uv" && flag == "pip"))
         {
-            (program, rest) = if program == "uv" {
-                ("pip", &rest[1..])
+            if program == "uv" {
+                program = "pip";
+                rest = &rest[1..];
             } else {
-                (module.as_str(), after)
-            };
+                program = module.as_str();
+                rest = after;
+            }
         }
 
         let verb = rest.first().map_or("", String::as_str);
@@ -281,7 +283,7 @@ impl DockerfileStage {
                 Disposition::ShellSetup
             }
             "set" => Disposition::ShellSetup,
-            "export" if rest.iter().all(is_inert) => Disposition::ShellSetup,
+            "export" if rest.iter().all(is_harmless_prefix) => Disposition::ShellSetup,
             "." | "source" if verb.ends_with("bin/activate") && has_one_venv => {
                 Disposition::Dropped
             }
@@ -318,7 +320,7 @@ fn empties_a_cache(command: &str) -> bool {
 
 /// Recognises a command whose job cudabox does itself. Returns a description of it, with the reason
 /// why it is dropped.
-fn housekeeping(command: &str, has_own_python: bool) -> Option<&'static str> {
+fn redundant_command(command: &str, has_own_python: bool) -> Option<&'static str> {
     let repository = pattern!(
         r"\Arm (-\w+ )*(/etc/apt/sources\.list\.d/(cuda|nvidia-ml)\S* ?)+\z",
         r"\A(apt-key|wget|curl|dpkg|rm) .*(3bf863cc|7fa2af80|cuda-keyring)"

@@ -19,14 +19,15 @@ pub type SecretVariables = BTreeMap<String, Keyword>;
 
 /// Returns the variables that the Dockerfile uses as passwords, whatever their names.
 pub fn passwords_in(dockerfile: &str) -> HashSet<&str> {
-    let uses = pattern!(
+    let password_uses = pattern!(
         r"://(?:[^/\s@]*:)?\$\{?(\w+)\}?@",
         r#"(?i)(?:authorization: *(?:bearer|basic|token) +|--(?:password|token|api-key)[ =]"?)\$\{?(\w+)"#
     );
     // In `ssh://$USER@host`, the variable is a user name.
-    let is_name = pattern!(r"(?i)(USER|USERNAME|LOGIN)\z");
-    uses.values(dockerfile)
-        .filter(|name| !is_name.is_match(name))
+    let user_name = pattern!(r"(?i)(USER|USERNAME|LOGIN)\z");
+    password_uses
+        .values(dockerfile)
+        .filter(|name| !user_name.is_match(name))
         .collect()
 }
 
@@ -65,7 +66,8 @@ impl DockerfileStage {
             fix += &format!("; give it to a container with `-e {name}`");
         }
         let what = format!(
-            "line {line}: the value of {name}, which looks like a secret, and would stay in the image"
+            "line {line}: the value of {name}, which looks like a secret, \
+             and would stay in the image"
         );
         self.draft.warn_omission(what, &fix);
         true

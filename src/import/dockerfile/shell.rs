@@ -52,7 +52,7 @@ fn split_first_command(script: &str) -> Option<(ScriptCommand<'_>, &str)> {
     let mut chars = script.char_indices();
     while let Some((index, c)) = chars.next() {
         let rest = &script[index..];
-        let ends = |separator, after| {
+        let split_here = |separator, after| {
             Some((
                 ScriptCommand {
                     text: script[..index].trim_end(),
@@ -77,14 +77,14 @@ fn split_first_command(script: &str) -> Option<(ScriptCommand<'_>, &str)> {
             (')', _) if depth > 0 => depth -= 1,
             _ if depth > 0 => {}
             _ if rest.starts_with("||") || rest.starts_with("<<") => return None,
-            ('&', _) if rest.starts_with("&&") => return ends(" && ", &rest[2..]),
+            ('&', _) if rest.starts_with("&&") => return split_here(" && ", &rest[2..]),
             ('&', _) if !"<>".contains(previous) && !rest.starts_with("&>") => return None,
             ('|', _) => is_simple = false,
             (';' | '\n', _) if !is_simple && pipeline_continues(&script[..index]) => return None,
-            (';', _) => return ends("; ", &rest[1..]),
-            ('\n', _) => return ends("\n", rest),
+            (';', _) => return split_here("; ", &rest[1..]),
+            ('\n', _) => return split_here("\n", rest),
             ('#', _) if previous.is_whitespace() => {
-                return ends("\n", rest.split_once('\n').map_or("", |(_, after)| after));
+                return split_here("\n", rest.split_once('\n').map_or("", |(_, after)| after));
             }
             _ => {}
         }

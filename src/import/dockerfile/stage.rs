@@ -6,6 +6,7 @@ use std::rc::Rc;
 use serde_json::{Map, Value};
 
 use super::base::{BaseImageKind, DockerfileBase};
+use super::check_recipe_size;
 use super::history::RunHistory;
 use super::packages::StagePackages;
 use super::parse::{Instruction, line_error, split_words};
@@ -109,10 +110,11 @@ impl DockerfileStage {
                 ..
             }) => {
                 for name in ["build-essential", "curl", "git", "wget"] {
-                    stage.packages.install(name, line);
+                    stage.packages.add_apt_package(name, line);
                 }
                 let what = format!(
-                    "line {line}: the recipe keeps only a compiler, curl, git and wget of the base's packages"
+                    "line {line}: the recipe keeps only a compiler, curl, git and wget \
+                     of the base's packages"
                 );
                 stage.draft.note_guess(what);
             }
@@ -178,40 +180,37 @@ impl DockerfileStage {
 
     /// Returns an instruction's expanded arguments, in either exec form or shell form.
     pub fn words(&self, instruction: &Instruction) -> Result<Vec<String>> {
-        let written = instruction.list();
-        let written = written.unwrap_or_else(|| {
+        let raw_words = instruction.list();
+        let raw_words = raw_words.unwrap_or_else(|| {
             split_words(&instruction.text, self.escape)
                 .into_iter()
                 .map(String::from)
                 .collect()
         });
-        self.expand_all(written.iter().map(String::as_str), instruction.line)
+        self.expand_all(raw_words.iter().map(String::as_str), instruction.line)
     }
 
     fn expand_all<'a>(
         &self,
-        written: impl Iterator<Item = &'a str>,
+        raw_words: impl Iterator<Item = &'a str>,
         line: usize,
     ) -> Result<Vec<String>> {
         let variables = self.variables();
         let mut bytes = 0;
-        let word = |word| {
+        let mut expanded = Vec::new();
+        for word in raw_words {
             let word = expand_word(word, &variables, self.escape, line)?;
             bytes += word.len();
-            let too_long = || {
-                line_error(
+            if bytes > MAX_INSTRUCTION_BYTES {
+                return Err(line_error(
                     line,
                     "this instruction with its variables is longer than 256 KiB",
                     "shorten them",
-                )
-            };
-            if bytes > MAX_INSTRUCTION_BYTES {
-                Err(too_long())
-            } else {
-                Ok(word)
+                ));
             }
-        };
-        written.map(word).collect()
+            expanded.push(word);
+        }
+        Ok(expanded)
     }
 
     /// Resolves `path` against the working directory.
@@ -248,7 +247,7 @@ impl DockerfileStage {
             .notes
             .iter()
             .map(|note| OVERHEAD_BYTES + note.message.len());
-        super::check_recipe_size(steps.chain(notes).sum::<usize>() + self.workdir.len())
+        check_recipe_size(steps.chain(notes).sum::<usize>() + self.workdir.len())
     }
 }
 
@@ -260,7 +259,7 @@ pub fn expand_word(
     line: usize,
 ) -> Result<String> {
     expand(word, variables, ExpansionMode::Docker(escape))
-        .map_err(|why| line_error(line, why, "correct that line"))
+        .map_err(|reason| line_error(line, reason, "correct that line"))
 }
 
 /// Fails if there are too many variables, or if they are too long in total.
@@ -308,16 +307,16 @@ pub fn parse_account(text: String, line: usize) -> Result<Option<String>> {
 /// Resolves `path` against the absolute `folder`, removing `.` and `..`. As in Docker, `..` stops
 /// at the root.
 pub fn resolve_path(folder: &str, path: &str) -> String {
-    let mut parts = Vec::new();
-    for part in (if path.starts_with('/') { "" } else { folder })
+    let mut components = Vec::new();
+    for component in (if path.starts_with('/') { "" } else { folder })
         .split('/')
         .chain(path.split('/'))
     {
-        match part {
+        match component {
             "" | "." => {}
-            ".." => drop(parts.pop()),
-            _ => parts.push(part),
+            ".." => drop(components.pop()),
+            _ => components.push(component),
         }
     }
-    format!("/{}", parts.join("/"))
+    format!("/{}", components.join("/"))
 }

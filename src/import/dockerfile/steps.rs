@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use serde_json::{Value, json};
 
+use super::check_recipe_size;
 use super::copy::is_system_folder;
 use super::parse::Keyword;
 use super::secrets::{SecretVariables, secret_id};
@@ -59,8 +60,7 @@ impl StepDestination {
 /// Where a copied file comes from.
 #[derive(Clone, PartialEq)]
 pub enum StepSource {
-    /// The build context.
-    Folder,
+    BuildContext,
     /// An earlier stage, by its index.
     Stage(usize),
     Image(String),
@@ -95,10 +95,20 @@ impl ImportedStep {
     }
 
     pub fn script(&self) -> Option<&str> {
-        if let Self::Run { script, .. } = self {
-            Some(script)
-        } else {
-            None
+        match self {
+            Self::Run { script, .. } => Some(script),
+            _ => None,
+        }
+    }
+
+    /// Returns the index of the stage that this step copies from, if any.
+    pub fn source_stage(&self) -> Option<usize> {
+        match self {
+            Self::Copy {
+                from: StepSource::Stage(index),
+                ..
+            } => Some(*index),
+            _ => None,
         }
     }
 }
@@ -109,7 +119,7 @@ pub struct StepWriter<'a> {
     /// The Dockerfile's text.
     pub dockerfile: &'a str,
     /// The variables that the Dockerfile refers to anywhere.
-    named: HashSet<&'a str>,
+    referenced: HashSet<&'a str>,
     /// The size of the steps so far. Each step may repeat every variable, so a short Dockerfile can
     /// produce a huge recipe.
     bytes: usize,
@@ -120,7 +130,7 @@ impl<'a> StepWriter<'a> {
         Self {
             stages,
             dockerfile,
-            named: variables_in(dockerfile),
+            referenced: variables_in(dockerfile),
             bytes: 0,
         }
     }
@@ -142,7 +152,7 @@ impl<'a> StepWriter<'a> {
                 .filter_map(Path::to_str),
         );
         unmentioned_folders.retain(|folder| !is_system_folder(folder));
-        let named_by_steps = stage
+        let referenced_by_steps = stage
             .steps
             .iter()
             .filter_map(ImportedStep::script)
@@ -154,7 +164,7 @@ impl<'a> StepWriter<'a> {
                 ImportedStep::Generated(command) => json!({"run": command}),
                 ImportedStep::Download { url, to } => to.add_to(json!({"download": url})),
                 ImportedStep::Copy { path, to, from } => to.add_to(match from {
-                    StepSource::Folder => json!({"copy": path}),
+                    StepSource::BuildContext => json!({"copy": path}),
                     StepSource::Stage(index) => {
                         json!({"copy": path, "from": self.stages[*index].name})
                     }
@@ -167,9 +177,9 @@ impl<'a> StepWriter<'a> {
                     secrets,
                 } => {
                     let mut commands =
-                        restore_variables(script, environment, &final_env, &self.named);
+                        restore_variables(script, environment, &final_env, &self.referenced);
                     let mut secrets = secrets.clone();
-                    for variable in self.secrets_read(script, environment, &named_by_steps) {
+                    for variable in self.secrets_read(script, environment, &referenced_by_steps) {
                         let Some(id) = secret_id(variable) else {
                             continue;
                         };
@@ -210,7 +220,8 @@ impl<'a> StepWriter<'a> {
                         shell.as_deref(),
                         environment.user.as_deref(),
                     ));
-                    let mut step = json!({"run": commands.join(if script.contains('\n') { "\n" } else { " && " })});
+                    let separator = if script.contains('\n') { "\n" } else { " && " };
+                    let mut step = json!({"run": commands.join(separator)});
                     if !secrets.is_empty() {
                         step["secrets"] = json!(secrets);
                     }
@@ -218,7 +229,7 @@ impl<'a> StepWriter<'a> {
                 }
             };
             self.bytes += step.to_string().len();
-            super::check_recipe_size(self.bytes)?;
+            check_recipe_size(self.bytes)?;
             steps.push(step);
         }
         Ok(steps)
@@ -233,12 +244,13 @@ impl<'a> StepWriter<'a> {
         &self,
         script: &str,
         environment: &'s RunEnvironment,
-        named_by_steps: &HashSet<&str>,
+        referenced_by_steps: &HashSet<&str>,
     ) -> Vec<&'s str> {
-        let named_here = variables_in(script);
+        let referenced_here = variables_in(script);
         let is_read = |name: &str, keyword: Keyword| {
-            let is_for_programs = keyword == Keyword::Env || !self.named.contains(name);
-            named_here.contains(name) || (is_for_programs && !named_by_steps.contains(name))
+            let is_for_programs = keyword == Keyword::Env || !self.referenced.contains(name);
+            referenced_here.contains(name)
+                || (is_for_programs && !referenced_by_steps.contains(name))
         };
         environment
             .secrets
@@ -326,17 +338,17 @@ fn restore_variables(
     script: &str,
     environment: &RunEnvironment,
     final_env: &DockerfileVariables,
-    named: &HashSet<&str>,
+    referenced: &HashSet<&str>,
 ) -> Vec<String> {
-    let named_here = variables_in(script);
+    let referenced_here = variables_in(script);
     // An `ARG` that the Dockerfile never refers to is presumably read by a program, and so are the
     // variables that compilers use.
     let is_read = |name: &str| {
-        named_here.contains(name)
-            || !named.contains(name)
+        referenced_here.contains(name)
+            || !referenced.contains(name)
             || pattern!(r"ARCH_LIST|ARCHITECTURES|JOBS|FLAGS|^CMAKE_").is_match(name)
     };
-    let has_grown = |path: &str| {
+    let is_in_final_path = |path: &str| {
         final_env
             .get("PATH")
             .is_some_and(|final_path| final_path.contains(path))
@@ -346,7 +358,7 @@ fn restore_variables(
         .iter()
         .filter(|(name, _)| is_read(name) && !environment.env.contains_key(*name));
     let differing = args.chain(environment.env.iter()).filter(|(name, value)| {
-        final_env.get(*name) != Some(value) && !(*name == "PATH" && has_grown(value))
+        final_env.get(*name) != Some(value) && !(*name == "PATH" && is_in_final_path(value))
     });
     let mut set: Vec<_> = differing
         .map(|(name, value)| {

@@ -29,12 +29,12 @@ type ExpansionResult<T> = Result<T, &'static str>;
 pub fn expand(
     word: &str,
     variables: &DockerfileVariables,
-    reader: ExpansionMode,
+    mode: ExpansionMode,
 ) -> ExpansionResult<String> {
     Expansion {
         rest: word,
         variables,
-        reader,
+        mode,
         depth: 0,
     }
     .read_until(None)
@@ -43,7 +43,7 @@ pub fn expand(
 struct Expansion<'a> {
     rest: &'a str,
     variables: &'a DockerfileVariables,
-    reader: ExpansionMode,
+    mode: ExpansionMode,
     depth: usize,
 }
 
@@ -65,12 +65,12 @@ impl Expansion<'_> {
 
     /// Expands the text up to the character `end`, or up to the end of the word.
     fn read_until(&mut self, end: Option<char>) -> ExpansionResult<String> {
-        let escape = if let ExpansionMode::Docker(escape) = self.reader {
+        let escape = if let ExpansionMode::Docker(escape) = self.mode {
             escape
         } else {
             '\\'
         };
-        let has_quotes = self.reader != ExpansionMode::Heredoc;
+        let has_quotes = self.mode != ExpansionMode::Heredoc;
         let mut text = String::new();
         loop {
             match self.next() {
@@ -79,8 +79,11 @@ impl Expansion<'_> {
                 Some(c) if c == escape => {
                     let is_special =
                         |next: char| next == '$' || next == escape || (next == '"' && has_quotes);
-                    let takes_any = has_quotes && end != Some('"');
-                    if self.rest.starts_with(|next| takes_any || is_special(next)) {
+                    let escapes_any_character = has_quotes && end != Some('"');
+                    if self
+                        .rest
+                        .starts_with(|next| escapes_any_character || is_special(next))
+                    {
                         text.extend(self.next());
                     } else {
                         text.push(c);
@@ -95,7 +98,7 @@ impl Expansion<'_> {
                     text += quoted;
                     self.rest = rest;
                 }
-                Some('`') if self.reader == ExpansionMode::Shell => {
+                Some('`') if self.mode == ExpansionMode::Shell => {
                     return Err("it runs a command");
                 }
                 Some('$') => text += &self.read_variable()?,
@@ -127,7 +130,7 @@ impl Expansion<'_> {
         let (name, rest) = self.rest.split_at(length);
         self.rest = rest;
         let value = self.variables.get(name).map(String::as_str);
-        if self.reader == ExpansionMode::Shell && value.is_none() {
+        if self.mode == ExpansionMode::Shell && value.is_none() {
             return Err("only a shell knows this variable");
         }
         if !is_braced && name.is_empty() {
@@ -164,10 +167,10 @@ fn apply_pattern(value: &str, operator: &str, word: &str) -> ExpansionResult<Str
     if word.len() > MAX_PATTERN_BYTES {
         return Err("a pattern is longer than 256 bytes");
     }
-    let (glob, new) = word
-        .split_once('/')
-        .filter(|_| operator.starts_with('/'))
-        .unwrap_or((word, ""));
+    let (glob, new) = match word.split_once('/') {
+        Some(glob_and_new) if operator.starts_with('/') => glob_and_new,
+        _ => (word, ""),
+    };
     let any = if operator == "#" { ".*?" } else { ".*" };
     let old = regex::escape(glob).replace(r"\*", any).replace(r"\?", ".");
     let compile = |source: String| {

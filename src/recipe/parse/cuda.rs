@@ -147,7 +147,7 @@ pub fn parse_public_url(node: &Node) -> Result<RedactedUrl> {
 /// Parses a library's version. `true` means the newest, and `false` or `none` omits the library.
 fn parse_library_version<K: VersionKind>(version: &Node) -> Result<Option<VersionReq<K>>> {
     match version.as_flag() {
-        Some(wanted) => Ok(wanted.then_some(VersionReq::Newest)),
+        Some(is_enabled) => Ok(is_enabled.then_some(VersionReq::Newest)),
         None => version.parse_value(VERSION_FIX).map(Some),
     }
 }
@@ -232,9 +232,9 @@ pub fn parse_gcc(node: &Node) -> Result<Option<GccVersion>> {
         .trim_start_matches("gcc")
         .trim_start_matches("g++")
         .trim_start_matches(['-', ' ']);
-    let wanted: VersionReq<_> =
+    let request: VersionReq<_> =
         Node::text_at(number, &node.span).parse_value("give the major version alone, or `auto`")?;
-    Ok(wanted.version().cloned())
+    Ok(request.version().cloned())
 }
 
 /// Parses the `archs` key of a recipe's tree into a sorted list without duplicates.

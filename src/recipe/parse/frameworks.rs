@@ -46,11 +46,11 @@ pub fn parse_frameworks(tree: &Node) -> Result<Frameworks> {
 /// Parses a framework's version, where a bare `2.9` means `==2.9.*`.
 fn framework_version(node: &Node) -> Result<VersionSpecifiers> {
     let text = node.text()?.to_lowercase();
-    let start = text.trim_end_matches(".x");
+    let prefix = text.trim_end_matches(".x");
     let specifiers = match text.as_str() {
         "latest" | "auto" => String::new(),
         _ if !text.starts_with(|c: char| c.is_ascii_digit()) => text.clone(),
-        _ if start.chars().all(|c| c == '.' || c.is_ascii_digit()) => format!("=={start}.*"),
+        _ if prefix.chars().all(|c| c == '.' || c.is_ascii_digit()) => format!("=={prefix}.*"),
         _ => format!("=={text}"),
     };
     specifiers.parse().map_err(|_| {
@@ -100,7 +100,7 @@ pub fn check_variant(
     let Some(variant) = &request.variant else {
         return Ok(());
     };
-    let (known, fix) = match framework {
+    let (is_known, fix) = match framework {
         Framework::Torch => (
             is_cuda_variant(variant),
             "name a CUDA build such as `cu128`",
@@ -111,7 +111,7 @@ pub fn check_variant(
         ),
         _ => (false, "remove it: only torch and jax have variants"),
     };
-    if known {
+    if is_known {
         Ok(())
     } else {
         Err(node.error(format!("{framework} has no CUDA variant `{variant}`"), fix))

@@ -156,8 +156,12 @@ pub fn parse_single_image(
 }
 
 /// Parses each item of the list under `key`.
-fn parse_list<T>(tree: &Node, key: &str, read: impl Fn(&Node) -> Result<T>) -> Result<Vec<T>> {
-    tree.items_of(key).iter().map(read).collect()
+fn parse_list<T>(
+    tree: &Node,
+    key: &str,
+    parse_item: impl Fn(&Node) -> Result<T>,
+) -> Result<Vec<T>> {
+    tree.items_of(key).iter().map(parse_item).collect()
 }
 
 fn parse_os(node: &Node) -> Result<&'static Distro> {

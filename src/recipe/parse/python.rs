@@ -89,21 +89,21 @@ pub fn parse_packages(
     };
     let image = MarkerContext::new(arch, python);
     let platform = MarkerContext::new(arch, None).as_marker();
-    let mut index_lines = Vec::new();
+    let mut index_options = Vec::new();
     for item in tree.items_of("pip") {
         match torch_index::parse_index_option(item)? {
-            Some(line) => index_lines.push((item, line)),
+            Some(option) => index_options.push((item, option)),
             None => packages.add(item, &image, &platform)?,
         }
     }
     packages.inherit_extension_versions(&platform);
     packages.override_frameworks(overrides, &image);
-    packages.follow_torch_index(&index_lines)?;
+    packages.follow_torch_index(&index_options)?;
     Ok(packages)
 }
 
 impl PythonPackages {
-    /// Gives each extension without a version that of a plain requirement on the same package.
+    /// Copies the version of a plain requirement to an extension of the same name that has none.
     fn inherit_extension_versions(&mut self, platform: &MarkerTree) {
         for extension in &mut self.extensions {
             let plain = self.pip.iter().find(|requirement| {
@@ -210,21 +210,21 @@ impl PythonPackages {
 
     /// Takes torch, and the packages that are tied to one build of it, from PyTorch's index if an
     /// option names that index.
-    fn follow_torch_index(&mut self, lines: &[(&Node, TorchIndexOption)]) -> Result<()> {
-        if lines.is_empty() {
+    fn follow_torch_index(&mut self, options: &[(&Node, TorchIndexOption)]) -> Result<()> {
+        if options.is_empty() {
             return Ok(());
         }
-        self.choose_torch_variant(lines)?;
+        self.choose_torch_variant(options)?;
         let variant = self
             .frameworks
             .get(&Framework::Torch)
             .and_then(|torch| torch.variant.as_deref());
-        let line = TorchIndexOption {
+        let combined = TorchIndexOption {
             variant,
-            is_extra: lines.iter().all(|(_, line)| line.is_extra),
+            is_extra: options.iter().all(|(_, option)| option.is_extra),
         };
         for requirement in &self.pip {
-            if let Some(index_name) = torch_index::torch_index_for(requirement, &line) {
+            if let Some(index_name) = torch_index::torch_index_for(requirement, &combined) {
                 self.indexes
                     .entry(requirement.name.clone())
                     .or_insert(Ident::new_unchecked(&index_name));
@@ -235,7 +235,7 @@ impl PythonPackages {
 
     /// Chooses torch's CUDA build from the index options, unless the recipe or the version of a
     /// package such as torchvision already names one.
-    fn choose_torch_variant(&mut self, lines: &[(&Node, TorchIndexOption)]) -> Result<()> {
+    fn choose_torch_variant(&mut self, options: &[(&Node, TorchIndexOption)]) -> Result<()> {
         let torch_packages = self
             .pip
             .iter()
@@ -250,9 +250,9 @@ impl PythonPackages {
                 .variant
                 .get_or_insert(variant);
         }
-        let mut named_variants = lines
+        let mut named_variants = options
             .iter()
-            .filter_map(|(item, line)| Some((item, line.variant?, line.is_extra)));
+            .filter_map(|(item, option)| Some((item, option.variant?, option.is_extra)));
         let Some((_, variant, is_extra)) = named_variants.next() else {
             return Ok(());
         };
@@ -319,7 +319,8 @@ pub fn parse_requirement(item: &Node) -> Result<Requirement> {
     }
     if text.starts_with('-') {
         return Err(item.error(
-            "`pip` takes requirements, `-r FILE`, `-c FILE` and PyTorch's index, and no other option",
+            "`pip` takes requirements, `-r FILE`, `-c FILE` and PyTorch's index, \
+             and no other option",
             "remove this line",
         ));
     }

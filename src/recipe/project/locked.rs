@@ -106,7 +106,8 @@ impl PythonProject<'_> {
 
     /// Returns the packages that the project overrides or excludes.
     fn overridden_packages(&self) -> BTreeSet<PackageName> {
-        self.overrides(true)
+        let has_lock = true;
+        self.overrides(has_lock)
             .iter()
             .filter_map(|line| Some(ProjectRequirement::parse(line.text().ok()?).ok()?.name))
             .collect()

@@ -216,12 +216,12 @@ impl<'a> PythonProject<'a> {
 
     /// Reads the project's own lock, or else that of the uv workspace that it belongs to.
     fn read_lock(&mut self) -> Result<Option<ProjectLock>> {
-        let known = if self.reader == ProjectReader::First {
+        let supported = if self.reader == ProjectReader::First {
             &LOCKS[..1]
         } else {
             &LOCKS
         };
-        if let Some(name) = known.iter().find(|name| self.has_file(name)) {
+        if let Some(name) = supported.iter().find(|name| self.has_file(name)) {
             let path = self.folder.join(name);
             return Ok(Some(match *name {
                 "uv.lock" => ProjectLock::Uv(read_toml(&path, self.project_key)?.1),
@@ -371,8 +371,8 @@ impl<'a> PythonProject<'a> {
             ));
         }
         for key in self.pyproject.uv.ignored_keys(has_uv_lock) {
-            let fix = "run `uv lock` to keep the versions that uv chooses, and put build options on \
-                       the package's item under `pip`";
+            let fix = "run `uv lock` to keep the versions that uv chooses, \
+                       and put build options on the package's item under `pip`";
             notes.push(self.warning(
                 format!("the project's `tool.uv.{key}` is not followed"),
                 fix,

@@ -41,7 +41,7 @@ impl PdmSettings {
     /// Returns the overrides as requirements. PDM also accepts a bare version or a URL as the
     /// value.
     pub fn overrides(&self) -> Vec<String> {
-        let line = |(name, wanted): (&PackageName, &String)| match wanted.trim() {
+        let line = |(name, value): (&PackageName, &String)| match value.trim() {
             url if url.contains("://") => format!("{name} @ {url}"),
             version if version.starts_with(|c: char| c.is_ascii_digit()) => {
                 format!("{name}=={version}")

@@ -122,7 +122,8 @@ impl PythonProject<'_> {
         }
         let name = &self.pyproject.source.name;
         if !self.has_file("requirements.txt") {
-            let fix = "list them there, choose `extras`, or name a requirements file with `pip: [-r FILE]`";
+            let fix = "list them there, choose `extras`, \
+                       or name a requirements file with `pip: [-r FILE]`";
             items
                 .notes
                 .push(self.warning(format!("{name} lists no dependencies"), fix));

@@ -43,7 +43,7 @@ impl VersionRanges {
             };
             format!("{key} {operator} '{version}'")
         };
-        let all = |range: &VersionSpecifiers| {
+        let conjunction = |range: &VersionSpecifiers| {
             let terms = Vec::from_iter(range.iter().map(term));
             if terms.is_empty() {
                 "python_version >= '3'".into()
@@ -51,7 +51,7 @@ impl VersionRanges {
                 terms.join(" and ")
             }
         };
-        Vec::from_iter(self.0.iter().map(all)).join(" or ")
+        Vec::from_iter(self.0.iter().map(conjunction)).join(" or ")
     }
 }
 
@@ -142,7 +142,7 @@ mod tests {
 
     #[test]
     fn poetry_ranges_match_its_documentation() {
-        for (written, expected) in [
+        for (poetry_range, expected) in [
             ("^2.16", ">=2.16, <3"),
             ("^0.2.3", ">=0.2.3, <0.3"),
             ("^0.0.3", ">=0.0.3, <0.0.4"),
@@ -160,9 +160,9 @@ mod tests {
             ("*", ""),
         ] {
             assert_eq!(
-                written.parse::<VersionRanges>().unwrap().to_string(),
+                poetry_range.parse::<VersionRanges>().unwrap().to_string(),
                 expected,
-                "{written}"
+                "{poetry_range}"
             );
         }
         assert!(
@@ -177,7 +177,8 @@ mod tests {
         #[test]
         fn ranges_round_trip_through_display(text in r"((\^|~|~=|>=|<|!=|==|) ?[0-2](\.[0-2*]){0,3}(rc1|\+a)?(,| |\|\|)?){1,3}") {
             if let Ok(versions) = text.parse::<VersionRanges>() {
-                assert_eq!(versions.to_string().parse::<VersionRanges>().unwrap().to_string(), versions.to_string());
+                let formatted = versions.to_string();
+                assert_eq!(formatted.parse::<VersionRanges>().unwrap().to_string(), formatted);
             }
         }
     }

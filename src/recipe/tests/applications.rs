@@ -280,123 +280,6 @@ fn stages_and_labels_may_have_any_name() {
     assert_eq!(recipe.image.lines(), ["label org.example.image.version=1"]);
 }
 
-#[test]
-fn a_workspaces_lock_says_where_each_package_is_from() {
-    let lock = r#"package = [
-        {name = "app", version = "1", source = {editable = "app"}, dependencies = [{name = "a"}]},
-        {name = "a", version = "1+pt24", source = {registry = "https://a.example"}, dependencies = [{name = "b"}], wheels = [1]},
-        {name = "b", version = "2", source = {registry = "https://corp.example/simple/"}, wheels = [1]}]"#;
-    let load_workspace = |needs: &str, lock_name| {
-        let index = "[[tool.uv.index]]\nname = 'corp'\nurl = 'https://corp.example/simple'";
-        let project = format!("[project]\nname = 'app'\ndependencies = {needs}\n{index}");
-        load(&[
-            ("r.yaml", &format!("{MINIMAL}python: {{project: app}}")),
-            ("app/pyproject.toml", &project),
-            (lock_name, lock),
-        ])
-    };
-    let recipe = load_workspace("['a']", "uv.lock").unwrap();
-    assert_eq!(to_strings(recipe.pip), ["a==1+pt24", "b==2"]);
-    assert_eq!(
-        to_strings(
-            recipe
-                .indexes
-                .iter()
-                .map(|(name, index_name)| format!("{name} {index_name}"))
-        ),
-        ["b corp"]
-    );
-    assert_refused(load_workspace("[]", "uv.lock"), "still has a");
-    assert_refused(
-        load_workspace("['a']", "other.lock"),
-        "an extra index, and no uv.lock",
-    );
-}
-
-const PYPROJECT: &str = r#"
-[project]
-name = "app"
-requires-python = ">=3.10"
-dependencies = ["numpy", "ops", "old", "member"]
-optional-dependencies = {cpu = ["torch"], gpu = ["torch"], all = ["app[gpu]"]}
-[tool.uv]
-no-build-isolation-package = ["ops"]
-"#;
-
-const UV_LOCK: &str = r#"
-[[package]]
-name = "app"
-source = { virtual = "." }
-dependencies = [
-    { name = "numpy", version = "2.2", marker = "python_full_version < '3.11'" },
-    { name = "numpy", version = "2.3", marker = "python_full_version >= '3.11'" },
-    { name = "ops" }, { name = "old" }, { name = "member" },
-]
-optional-dependencies.all = [{ name = "torch", version = "2.8.0+cu126" }]
-[[package]]
-name = "member"
-version = "0"
-source = { editable = "member" }
-dependencies = [{ name = "tqdm" }]
-[[package]]
-name = "ops"
-version = "1"
-source = { git = "https://example.com/ops?subdirectory=py&rev=main#0a1b2c3" }
-dependencies = [
-    { name = "torch", version = "2.8.0+cpu", marker = "extra == 'extra-3-app-cpu' or sys_platform == 'darwin'" },
-    { name = "ops" },
-]
-[[package]]
-name = "old"
-version = "0.6"
-source = { registry = "index" }
-"#;
-
-#[test]
-fn a_uv_lock_gives_what_this_image_needs_however_it_was_saved() {
-    let wheels = ["numpy 2.2", "numpy 2.3", "tqdm 4", "torch 2.8.0+cpu", "torch 2.8.0+cu126"].map(|package| {
-        let (name, version) = package.split_once(' ').unwrap();
-        format!(
-            "[[package]]\nname = '{name}'\nversion = '{version}'\nsource = {{ registry = 'index' }}\nwheels = [{{}}]\n"
-        )
-    });
-    let lock = format!("{UV_LOCK}{}", wheels.concat());
-    let recipe = format!("{MINIMAL}python: {{project: ., extras: ALL}}");
-    let read = |saved: fn(&str) -> String| {
-        let to_strings = [PYPROJECT, &lock, "3.10\n"].map(saved);
-        load(&[
-            ("r.yaml", &recipe),
-            ("pyproject.toml", &to_strings[0]),
-            ("uv.lock", &to_strings[1]),
-            (".python-version", &to_strings[2]),
-        ])
-        .unwrap()
-    };
-    let plain = read(|text| text.to_owned());
-    insta::assert_snapshot!(describe(&plain).lines().skip(3).collect::<Vec<_>>().join("\n"), @r#"
-    nccl none, gcc none, python 3.10
-    torch==2.8.0 Some("cu126") []
-    archs [], apt [], pip ["numpy==2.2", "tqdm==4"]
-    constraint old==0.6
-    constraint numpy==2.2
-    constraint tqdm==4
-    constraint torch==2.8.0
-    extension ops @ git+https://example.com/ops@0a1b2c3#subdirectory=py, isolated false, [], []
-    extension old==0.6, isolated true, [], []
-    "#);
-    assert_eq!(
-        describe(&read(|text| format!(
-            "\u{feff}{}",
-            text.replace('\n', "\r\n")
-        ))),
-        describe(&plain)
-    );
-    assert_eq!(
-        describe(&Recipe::from_text("r.yaml", &plain.to_yaml()).unwrap()),
-        describe(&plain)
-    );
-}
-
 proptest::proptest! {
     #![proptest_config(crate::tests::seeded(256))]
     #[test]
@@ -404,8 +287,8 @@ proptest::proptest! {
         line in r"(a(\[b\])? ?@ ?)?(git\+)?https://[eé@]{1,3}(/[a.@é-]{0,3}){0,2}(\.whl|\.tar\.gz)?(#(egg=a-?|subdirectory=[a./]{0,3}))?;?"
     ) {
         let read = |line: &str| parse_with(&format!("pip: [{line:?}]")).map(|recipe| to_strings(recipe.extensions));
-        if let Ok(written) = read(&line) {
-            assert_eq!(read(&written[0]).unwrap(), written);
+        if let Ok(formatted) = read(&line) {
+            assert_eq!(read(&formatted[0]).unwrap(), formatted);
         }
     }
 }

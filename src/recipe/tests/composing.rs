@@ -20,23 +20,26 @@ fn assert_equivalent(recipe: Result<Recipe>, lines: &str) {
 fn extends_overrides_keys_and_appends_to_lists() {
     let base = "name: base\nos: jammy\ncuda: {version: [12.4, 12.2], profile: runtime, tools: ncu}\ncudnn: 9
 frameworks: [torch 2.5, jax]\napt: git\nenv: {A: base, B: base, tools: base}\nsteps: [{run: first}]";
-    let own = "extends: base.yaml\nOS: noble\ncuda: {version: 12.9, tools: [nsys]}\ncudnn: none
+    let child = "extends: base.yaml\nOS: noble\ncuda: {version: 12.9, tools: [nsys]}\ncudnn: none
 frameworks: {pytorch: 2.9, jax: none}\napt: [cmake]\nenv: {B: own, tools: own}\nsteps: [{run: second}]";
-    let whole = "os: noble\ncuda: {version: 12.9, profile: runtime, tools: [ncu, nsys]}\nframeworks: [torch 2.9]
+    let expected = "os: noble\ncuda: {version: 12.9, profile: runtime, tools: [ncu, nsys]}\nframeworks: [torch 2.9]
 apt: [git, cmake]\nenv: {A: base, B: own, tools: own}\nsteps: [{run: first}, {run: second}]";
-    let merged = load(&[("r.yaml", own), ("base.yaml", base)]).unwrap();
+    let merged = load(&[("r.yaml", child), ("base.yaml", base)]).unwrap();
     assert_eq!(
         describe(&merged),
-        describe(&Recipe::from_text("r.yaml", whole).unwrap())
+        describe(&Recipe::from_text("r.yaml", expected).unwrap())
     );
 }
 
 #[test]
 fn a_section_left_empty_inherits() {
     let lines = "env: {A: b}\napt: [git]\nframeworks: [jax]";
-    let own = "extends: base.yaml\nenv:\n  # C: d\napt:\nframeworks:";
+    let child = "extends: base.yaml\nenv:\n  # C: d\napt:\nframeworks:";
     assert_equivalent(
-        load(&[("r.yaml", own), ("base.yaml", &format!("{MINIMAL}{lines}"))]),
+        load(&[
+            ("r.yaml", child),
+            ("base.yaml", &format!("{MINIMAL}{lines}")),
+        ]),
         lines,
     );
 }

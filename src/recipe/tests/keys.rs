@@ -51,7 +51,7 @@ fn two_keys_are_enough() {
 }
 
 #[test]
-fn the_name_follows_the_file() {
+fn the_default_name_comes_from_the_file_name() {
     for (file, name) in [
         ("a/My Recipe (2).yaml", "my-recipe-2"),
         ("cuda12.9.yml", "cuda12.9"),
@@ -179,7 +179,7 @@ fn variables_keep_the_text_that_was_written() {
 }
 
 #[test]
-fn a_key_is_found_where_it_is_written() {
+fn a_span_points_at_the_value_of_its_key() {
     let recipe = parse_with("# größer\ntargets:\n- L4\n- {gpu: T4, driver: 535.10}").unwrap();
     for (key, text, line) in [
         ("cuda.version", "12.9", 2),
@@ -305,7 +305,7 @@ fn the_manuals_examples_are_recipes() {
     assert!(examples.len() > 5);
     let project = "[project]\nname = 'a'\noptional-dependencies.train = []";
     for example in examples {
-        let own = format!(
+        let text = format!(
             "extends: ../base.yaml\n{}",
             example.replace("extends: ../base.yaml\n", "")
         );
@@ -315,7 +315,7 @@ fn the_manuals_examples_are_recipes() {
             ("a/requirements.txt", ""),
             ("a/pyproject.toml", project),
         ];
-        load(&[&[("a/r.yaml", own.as_str())], &checkout[..]].concat()).expect(example);
+        load(&[&[("a/r.yaml", text.as_str())], &checkout[..]].concat()).expect(example);
     }
 }
 

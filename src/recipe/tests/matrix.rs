@@ -51,7 +51,7 @@ fn an_entry_is_the_recipe_with_its_keys_set() {
         describe(&recipes[4]),
         describe(&Recipe::from_text("r.yaml", plain).unwrap())
     );
-    // The copy in its image stands alone.
+    // The copy that is recorded in the image parses without the matrix.
     assert_eq!(
         Recipe::from_text("r.yaml", &recipes[4].to_yaml())
             .unwrap()
@@ -62,7 +62,7 @@ fn an_entry_is_the_recipe_with_its_keys_set() {
 }
 
 #[test]
-fn names_say_what_varies() {
+fn entry_names_are_made_from_the_varied_values() {
     for (matrix, expected) in [
         ("{python: [3.10, 3.12]}", "python3.10 python3.12"),
         (
@@ -97,7 +97,7 @@ fn names_say_what_varies() {
 }
 
 #[test]
-fn only_picks_by_value_or_name() {
+fn the_only_flag_selects_by_value_or_name() {
     let picked = |only| load_entries(&[("r.yaml", MATRIX)], &[], only);
     assert_eq!(
         names(picked(&["cuda=13", "Profile=DEVEL"])),
@@ -195,7 +195,7 @@ proptest! {
     #![proptest_config(crate::tests::seeded(64))]
 
     #[test]
-    fn any_values_give_distinct_names_that_only_finds(values in prop::collection::btree_set("[a1<>./é-]{1,3}|x{70,90}", 1..5)) {
+    fn every_entry_has_a_distinct_name_that_selects_it(values in prop::collection::btree_set("[a1<>./é-]{1,3}|x{70,90}", 1..5)) {
         let text = format!("{MINIMAL}matrix: {{env.A: {}}}", serde_json::json!(values));
         let recipes = load_entries(&[("r.yaml", &text)], &[], &[]).unwrap();
         prop_assert_eq!(recipes[0].entry.as_ref().unwrap().all_names.len(), values.len());

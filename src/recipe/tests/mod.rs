@@ -8,6 +8,7 @@ mod projects;
 mod properties;
 mod schema;
 mod spelling;
+mod uv;
 
 use std::fmt::Display;
 use std::fs;

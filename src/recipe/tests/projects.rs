@@ -1,6 +1,8 @@
 //! Tests reading Python projects and requirements files in the forms that their tools write.
 
 use super::*;
+use crate::check::check;
+use crate::model::upstream::TORCH_INDEX;
 
 const FIXTURES: &str = "tests/fixtures/projects";
 
@@ -9,13 +11,13 @@ fn load_fixture(name: &str) -> Recipe {
 }
 
 /// Loads a recipe with `python: {project: ., KEYS}` from a folder that also holds `files`.
-fn project(keys: &str, files: &[(&str, &str)]) -> Result<Recipe> {
+pub(super) fn project(keys: &str, files: &[(&str, &str)]) -> Result<Recipe> {
     let recipe = format!("{MINIMAL}python: {{project: ., {keys}}}");
     load(&[&[("r.yaml", recipe.as_str())], files].concat())
 }
 
 /// Describes the Python packages that a recipe installs, and its warnings.
-fn packages(recipe: &Recipe) -> String {
+pub(super) fn packages(recipe: &Recipe) -> String {
     let description = describe(recipe);
     let lines = description
         .lines()
@@ -39,7 +41,7 @@ fn each_fixture_resolves_to_its_pinned_versions() {
         ("uv-lock-linux-marker", "python", "3.12"),
         ("uv-lock-triton-index", "torch", "2.8.0"),
     ] {
-        let verdict = crate::check::check(&load_fixture(name));
+        let verdict = check(&load_fixture(name));
         assert!(verdict.is_possible(), "{name}: {:?}", verdict.findings);
         assert_eq!(verdict.stack.as_map()[key], version, "{name}");
     }
@@ -78,15 +80,15 @@ fn a_project_that_lists_nothing_gets_its_requirements_file() {
         packages(&project("", &[bare]).unwrap())
             .ends_with("warning: pyproject.toml lists no dependencies")
     );
-    let own = format!("{MINIMAL}python: {{project: .}}\npip: [-r gpu.txt]");
-    let own = load(&[
-        ("r.yaml", &own),
+    let text = format!("{MINIMAL}python: {{project: .}}\npip: [-r gpu.txt]");
+    let with_own_file = load(&[
+        ("r.yaml", &text),
         bare,
         ("gpu.txt", "a"),
         ("requirements.txt", "b"),
     ])
     .unwrap();
-    assert_eq!(packages(&own), r#"pip ["a"]"#);
+    assert_eq!(packages(&with_own_file), r#"pip ["a"]"#);
 }
 
 #[test]
@@ -234,8 +236,9 @@ fn pdms_lock_follows_extras_targets_and_overrides() {
     trainer from the index corp
     warning: the project takes own from a folder, so only its dependencies are installed
     "#);
-    let open = pyproject.replace(r#", include_packages = ["train*"]"#, "");
-    let refusal = project("", &[("pyproject.toml", &open), ("pdm.lock", lock)]).unwrap_err();
+    let unrestricted = pyproject.replace(r#", include_packages = ["train*"]"#, "");
+    let refusal =
+        project("", &[("pyproject.toml", &unrestricted), ("pdm.lock", lock)]).unwrap_err();
     assert!(
         refusal
             .finding
@@ -245,51 +248,9 @@ fn pdms_lock_follows_extras_targets_and_overrides() {
 }
 
 #[test]
-fn uv_settings_are_applied_or_warned_about() {
-    let pyproject = r#"
-        project = {name = "app", dependencies = ["torch==2.7.1", "numpy<2", "ops"]}
-        [tool.uv]
-        override-dependencies = ["numpy>=2", "torch==2.8.0"]
-        constraint-dependencies = ["b<2"]
-        exclude-newer = "2025-01-01"
-        extra-build-dependencies.ops = [{requirement = "torch", match-runtime = true}]
-        extra-build-variables.ops = {OPS_FAST = "1"}"#;
-    insta::assert_snapshot!(packages(&project("", &[("pyproject.toml", pyproject), ("pylock.toml", "")]).unwrap()), @r#"
-    torch==2.8.0 None []
-    pip ["numpy<2"]
-    constraint b<2
-    override numpy>=2
-    override torch==2.8.0
-    extension ops, isolated false, ["OPS_FAST=1"], ["torch"]
-    warning: the versions in the project's pylock.toml are not followed
-    warning: the project's `tool.uv.exclude-newer` is not followed
-    "#);
-
-    let lock = r#"package = [
-        {name = "app", source = {editable = "app"}, dependencies = [{name = "numpy"}]},
-        {name = "numpy", version = "2.2", source = {registry = "https://corp.example"}, wheels = [1]}]"#;
-    let root = "[tool.uv]\noverride-dependencies = ['numpy>=2']\nindex = [{name = 'corp', url = 'https://corp.example'}]";
-    let member = load(&[
-        ("r.yaml", &format!("{MINIMAL}python: {{project: app}}")),
-        (
-            "app/pyproject.toml",
-            "project = {name = 'app', dependencies = ['numpy<2']}",
-        ),
-        ("pyproject.toml", root),
-        ("uv.lock", lock),
-    ]);
-    insta::assert_snapshot!(packages(&member.unwrap()), @r#"
-    pip ["numpy==2.2"]
-    constraint numpy==2.2
-    override numpy>=2
-    numpy from the index corp
-    "#);
-}
-
-#[test]
 fn pytorchs_index_names_the_build_however_it_is_written() {
     let read = |text: &str| {
-        let text = text.replace("URL", crate::model::upstream::TORCH_INDEX);
+        let text = text.replace("URL", TORCH_INDEX);
         load(&[
             ("r.yaml", &format!("{MINIMAL}pip: [-r r.txt]")),
             ("r.txt", &text),
@@ -346,7 +307,7 @@ fn pytorchs_index_names_the_build_however_it_is_written() {
 }
 
 #[test]
-fn a_condition_is_followed_once_python_is_known() {
+fn a_marker_is_evaluated_once_python_is_known() {
     let lines = "pip: [\"torch==2.4.1; python_version < '3.12'\", \"torch==2.8.0; python_version >= '3.12' and 'tegra' not in platform_release\"]";
     let torch = |python: &str| {
         parse_with(&format!("{lines}\n{python}"))
@@ -369,8 +330,8 @@ proptest::proptest! {
     fn any_lock_gives_one_version_of_each_package(
         packages in proptest::collection::vec(("[a-d]", 1..4, proptest::collection::vec(r"[a-e](\[x\])?(<2|>=2|!=2|)", 0..3)), 1..8)
     ) {
-        let entry = |(name, version, needs): &(String, i32, Vec<String>)| {
-            format!("[[package]]\nname = '{name}'\nversion = '{version}'\ndependencies = {needs:?}\n")
+        let entry = |(name, version, dependencies): &(String, i32, Vec<String>)| {
+            format!("[[package]]\nname = '{name}'\nversion = '{version}'\ndependencies = {dependencies:?}\n")
         };
         let pyproject = format!("project = {{name = 'app', dependencies = ['{}']}}", packages[0].0);
         let lock: String = packages.iter().map(entry).collect();
@@ -390,24 +351,4 @@ fn poetrys_main_group_is_installed_and_its_others_are_not() {
         pip(&format!("[tool.poetry.dependencies]\ntqdm = '*'\n{groups}")),
         ["tqdm", "rich"]
     );
-}
-
-#[test]
-fn uv_torch_backend_causes_a_warning() {
-    for table in ["tool.uv", "tool.uv.pip"] {
-        let pyproject = format!(
-            "project = {{name = 'app', dependencies = ['torch']}}\n[{table}]\ntorch-backend = 'cu118'"
-        );
-        let notes = project("", &[("pyproject.toml", &pyproject)])
-            .unwrap()
-            .notes;
-        assert_eq!(
-            notes[0].message,
-            "the project's `tool.uv.torch-backend` is not followed"
-        );
-        assert_eq!(
-            notes[0].fix,
-            "choose torch's build with `frameworks: {torch: {variant: cu118}}`"
-        );
-    }
 }

@@ -32,8 +32,8 @@ proptest! {
         let text = include_str!("../../../tests/fixtures/formats/recipe-1.yaml");
         let without_includes = text.lines().filter(|line| !line.contains("recipe-1-"));
         let mut characters: Vec<_> = without_includes.flat_map(|line| line.chars().chain(['\n'])).collect();
-        for (at, length, inserted) in edits {
-            let start = at.index(characters.len() - length);
+        for (position, length, inserted) in edits {
+            let start = position.index(characters.len() - length);
             characters.splice(start..start + length, inserted.chars());
         }
         assert_round_trips_or_has_fix(Recipe::from_text("r.yaml", &String::from_iter(characters)));

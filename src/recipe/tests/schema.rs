@@ -1,5 +1,7 @@
 //! Checks that the JSON Schema agrees with the parser.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use super::*;
@@ -21,7 +23,7 @@ fn sorted(items: impl IntoIterator<Item = impl Display>) -> Vec<String> {
 
 #[test]
 fn the_schema_describes_every_key_and_allows_no_other() {
-    let parts: [(&str, SectionKeys); 13] = [
+    let sections: [(&str, SectionKeys); 13] = [
         ("", keys::TOP_LEVEL),
         ("/definitions/cuda", keys::CUDA),
         ("/definitions/toolkit", keys::INSTALLABLE),
@@ -36,11 +38,11 @@ fn the_schema_describes_every_key_and_allows_no_other() {
         ("/definitions/healthcheck", keys::HEALTHCHECK),
         ("/definitions/check", keys::CHECK),
     ];
-    for (pointer, keys) in parts {
-        let part = schema_at(pointer);
-        let properties = part["properties"].as_object().unwrap();
+    for (pointer, keys) in sections {
+        let section = schema_at(pointer);
+        let properties = section["properties"].as_object().unwrap();
         assert_eq!(sorted(properties.keys()), sorted(keys.known), "{pointer}");
-        assert_eq!(part["additionalProperties"], false, "{pointer}");
+        assert_eq!(section["additionalProperties"], false, "{pointer}");
         assert!(
             properties
                 .values()
@@ -82,7 +84,7 @@ fn the_schema_lists_every_enum_value() {
         .keys()
         .map(|name| name.parse::<Framework>().unwrap());
     assert_eq!(
-        Vec::from_iter(std::collections::BTreeSet::from_iter(named)),
+        Vec::from_iter(BTreeSet::from_iter(named)),
         Framework::VARIANTS
     );
 }

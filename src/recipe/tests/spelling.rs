@@ -45,7 +45,7 @@ fn encodings_and_line_ends_make_no_difference() {
 }
 
 #[test]
-fn an_encoding_that_would_be_a_guess_is_refused() {
+fn an_ambiguous_encoding_is_refused() {
     assert_refused(
         load_bytes(b"# Gr\xf6\xdfe\nos: noble\ncuda: 12.9"),
         "save it as UTF-8",
@@ -171,7 +171,7 @@ fn yaml_typos_get_a_specific_fix() {
 }
 
 #[test]
-fn variables_that_multiply_are_refused() {
+fn variables_that_expand_past_the_limit_are_refused() {
     let doubling = |first: &str, times: usize| {
         format!(
             "{{A0: '{first}'{}}}",

@@ -5,7 +5,7 @@ use crate::model::facts::Distro;
 use crate::model::{Result, closest_match, join_words};
 
 /// The keys that identify a recipe, and so cannot vary within its matrix.
-const FIXED: [&str; 4] = ["name", "format", "extends", "matrix"];
+const FIXED_KEYS: [&str; 4] = ["name", "format", "extends", "matrix"];
 
 /// A key that a matrix varies, with the list of its values.
 #[derive(Clone, Debug)]
@@ -36,7 +36,7 @@ impl Axis {
             .key
             .split('.')
             .next()
-            .is_some_and(|first| FIXED.contains(&first))
+            .is_some_and(|first| FIXED_KEYS.contains(&first))
         {
             return Err(key.error(
                 format!("a matrix cannot vary `{}`", entry.key),
@@ -118,10 +118,10 @@ impl Axis {
     /// Returns the index of the axis that `input` names, by its whole key or by the last segment.
     pub fn find(axes: &[Self], input: &str) -> Result<usize, SelectorError> {
         let normalise_key = |key: &str| key.trim().to_lowercase().replace('_', "-");
-        let wanted = normalise_key(input).trim_end_matches(".version").to_owned();
+        let normalised = normalise_key(input).trim_end_matches(".version").to_owned();
         let unique_match = |name_of: fn(&Self) -> &str| {
             let matches: Vec<_> = (0..axes.len())
-                .filter(|index| normalise_key(name_of(&axes[*index])) == wanted)
+                .filter(|index| normalise_key(name_of(&axes[*index])) == normalised)
                 .collect();
             (matches.len() == 1).then(|| matches[0])
         };
@@ -137,14 +137,15 @@ impl Axis {
     /// Returns the indexes of the values that `input` names. If no value matches as a whole,
     /// `input` may match one part of a value, or the start of a version.
     pub fn matching(&self, input: &str) -> Result<Vec<usize>, SelectorError> {
-        let wanted = self.canonical_spelling(input);
-        let exact = self.indexes_where(|value| self.canonical_spelling(&label(value)) == wanted);
+        let normalised = self.canonical_spelling(input);
+        let exact =
+            self.indexes_where(|value| self.canonical_spelling(&label(value)) == normalised);
         if !exact.is_empty() {
             return Ok(exact);
         }
 
         let has_prefix = |text: &&str| {
-            format!("{}.", self.canonical_spelling(text)).starts_with(&format!("{wanted}."))
+            format!("{}.", self.canonical_spelling(text)).starts_with(&format!("{normalised}."))
         };
         let partial = self.indexes_where(|value| leaves(value).iter().any(has_prefix));
         if !partial.is_empty() {
@@ -200,16 +201,15 @@ fn leaves(node: &Node) -> Vec<&str> {
         NodeValue::List(items) => items.iter().flat_map(leaves).collect(),
         NodeValue::Map(entries) => {
             // The values of these keys are clear without the key.
-            let is_needed = |key: &&str| !["version", "from", "profile", "gpu"].contains(key);
-            let parts = entries.iter().map(|entry| {
-                (
-                    Some(entry.key.as_str()).filter(is_needed),
-                    leaves(&entry.node),
-                )
-            });
-            parts
-                .flat_map(|(key, values)| key.into_iter().chain(values))
-                .collect()
+            let implied_keys = ["version", "from", "profile", "gpu"];
+            let mut words = Vec::new();
+            for entry in entries {
+                if !implied_keys.contains(&entry.key.as_str()) {
+                    words.push(entry.key.as_str());
+                }
+                words.extend(leaves(&entry.node));
+            }
+            words
         }
     }
 }

@@ -71,7 +71,7 @@ pub fn parse_standalone(source: &Arc<SourceText>) -> Result<Node> {
 struct RecipeLoader<'a> {
     trust: &'a Trust,
     /// The files that are being read, outermost first.
-    open: Vec<PathBuf>,
+    open_files: Vec<PathBuf>,
     file_count: usize,
     value_count: usize,
 }
@@ -80,7 +80,7 @@ impl<'a> RecipeLoader<'a> {
     fn new(trust: &'a Trust) -> Self {
         Self {
             trust,
-            open: Vec::new(),
+            open_files: Vec::new(),
             file_count: 0,
             value_count: 0,
         }
@@ -97,7 +97,7 @@ impl<'a> RecipeLoader<'a> {
             .canonicalize()
             .ok_or_log("resolve an included file")
             .unwrap_or_else(|| path.to_owned());
-        if self.open.contains(&identity) {
+        if self.open_files.contains(&identity) {
             return Err(Error::input(
                 format!("{} includes itself", source.name),
                 "remove the `extends` or `-r` that forms the cycle",
@@ -110,9 +110,9 @@ impl<'a> RecipeLoader<'a> {
                 "merge some of the files",
             ));
         }
-        self.open.push(identity);
+        self.open_files.push(identity);
         let result = read(self, source);
-        self.open.pop();
+        self.open_files.pop();
         result
     }
 

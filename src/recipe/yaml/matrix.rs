@@ -118,7 +118,7 @@ impl Recipe {
     /// image.
     pub fn load_all(path: &Path, overrides: &[String], only: &[String]) -> Result<Vec<Self>> {
         let evaluate =
-            |draft: &UnevaluatedRecipe| draft.evaluate(Default::default(), &Default::default());
+            |recipe: &UnevaluatedRecipe| recipe.evaluate(Default::default(), &Default::default());
         UnevaluatedRecipe::load_all(path, overrides, only, None)?
             .iter()
             .map(evaluate)
@@ -174,10 +174,10 @@ pub(super) fn flatten(map: &mut Node) {
         flatten(&mut entry.node);
         match entry.node.value {
             NodeValue::Map(children) => {
-                for child_mut in children {
+                for child in children {
                     entries.push(MapEntry {
-                        key: format!("{}.{}", entry.key, child_mut.key),
-                        ..child_mut
+                        key: format!("{}.{}", entry.key, child.key),
+                        ..child
                     });
                 }
             }

@@ -217,7 +217,14 @@ impl<'de> Visitor<'de> for RawYamlVisitor {
         f.write_str("text, a list or a map")
     }
 
-    visit_as_number_or_bool!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_i128: i128, visit_u128: u128, visit_f64: f64);
+    visit_as_number_or_bool!(
+        visit_bool: bool,
+        visit_i64: i64,
+        visit_u64: u64,
+        visit_i128: i128,
+        visit_u128: u128,
+        visit_f64: f64
+    );
 
     fn visit_unit<E>(self) -> Result<RawYaml, E> {
         Ok(RawYaml::Empty)

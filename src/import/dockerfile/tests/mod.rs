@@ -1,13 +1,11 @@
 //! Tests the conversion of Dockerfiles to recipes.
 
+mod syntax;
+
 use std::fs;
 use std::process::Command;
 
-use proptest::prelude::*;
-
-use super::parse::{Keyword, parse};
-use super::words::{DockerfileVariables, ExpansionMode, expand};
-use super::{DockerfileImport, import, is_dockerfile, shell};
+use super::{DockerfileImport, import};
 use crate::import::{ImportMode, ImportedRecipe};
 use crate::model::{Cause, Result};
 
@@ -50,74 +48,15 @@ fn scripts(recipe: &str) -> Vec<String> {
 }
 
 #[track_caller]
-fn assert_has(text: &str, parts: &[&str]) {
-    for part in parts {
-        assert!(text.contains(part), "no `{part}` in:\n{text}");
+fn assert_has(text: &str, fragments: &[&str]) {
+    for fragment in fragments {
+        assert!(text.contains(fragment), "no `{fragment}` in:\n{text}");
     }
 }
 
 #[test]
-fn variables_expand_as_in_docker() {
-    let variables = DockerfileVariables::from([
-        ("V".into(), "12.6.3".into()),
-        ("EMPTY".into(), String::new()),
-    ]);
-    for (word, expected) in [
-        ("$V-${V}x$NONE", "12.6.3-12.6.3x"),
-        (r#"'$V' "$V 'a'" \$V"#, "$V 12.6.3 'a' $V"),
-        (
-            "${EMPTY:-a}${EMPTY-b}${NONE-c}${V:+d}${EMPTY:+e}${NONE:-${V}}",
-            "acd12.6.3",
-        ),
-        (
-            "${V%.*} ${V%%.*} ${V#*.} ${V##*.} ${V/./-} ${V//./}",
-            "12.6 12 6.3 3 12-6.3 1263",
-        ),
-        (r#"$(id) 5$ "a\nb\"""#, r#"$(id) 5$ a\nb""#),
-    ] {
-        assert_eq!(
-            expand(word, &variables, ExpansionMode::Docker('\\')).as_deref(),
-            Ok(expected)
-        );
-    }
-    for unknown in ["$(id)", "`id`", "$NONE", "${#V}"] {
-        assert!(
-            expand(unknown, &variables, ExpansionMode::Shell).is_err(),
-            "{unknown}"
-        );
-    }
-}
-
-#[test]
-fn a_script_is_split_only_where_that_is_safe() {
-    for (script, expected) in [
-        ("a && b 'x && y'; c # d && e", &["a", "b 'x && y'", "c"][..]),
-        (
-            "a $(b && c) 2>&1 && d | e && f",
-            &["a $(b && c) 2>&1", "d | e", "f"],
-        ),
-        ("a && b || c && d", &["a", "b || c && d"]),
-        ("a; if b; then c; fi && d", &["a", "if b; then c; fi && d"]),
-        ("a && (b && c) && d", &["a", "(b && c) && d"]),
-        (
-            "a | while read b; do c; done",
-            &["a | while read b; do c; done"],
-        ),
-        (
-            r"find -exec a {} \; && b & c",
-            &[r"find -exec a {} \;", "b & c"],
-        ),
-    ] {
-        assert_eq!(
-            Vec::from_iter(shell::commands(script).iter().map(|command| command.text)),
-            expected
-        );
-    }
-}
-
-#[test]
-fn a_base_becomes_the_stack() {
-    for (image, parts) in [
+fn the_base_image_sets_os_cuda_and_libraries() {
+    for (image, fragments) in [
         (
             "nvidia/cuda:12.4.1-cudnn-runtime-ubuntu22.04",
             &["os: ubuntu 22.04", "12.4.1", "runtime", "cudnn: 9", "nccl"][..],
@@ -144,7 +83,7 @@ fn a_base_becomes_the_stack() {
             &imported(&format!("FROM {image}"), ImportMode::Faithful, &[])
                 .unwrap()
                 .text,
-            parts,
+            fragments,
         );
     }
 }
@@ -198,7 +137,7 @@ fn a_runtime_image_keeps_the_tools_that_it_was_given() {
                 .as_array()
                 .into_iter()
                 .flatten()
-                .filter_map(|it| it.as_str()),
+                .filter_map(|name| name.as_str()),
         );
         assert_eq!(
             (&*apt.join(" "), keys["env"]["CUDA_VERSION"].as_str()),
@@ -337,12 +276,12 @@ fn a_requirements_file_is_traced_to_the_recipes_folder() {
         .unwrap()
         .text
     };
-    for lifted in [
+    for becomes_key in [
         "COPY *.txt ./\nRUN pip install -r a.txt",
         "COPY . src\nRUN cd src && pip install -r a.txt",
         "COPY a.txt /r\nRUN pip install -r /r",
     ] {
-        assert_has(&recipe_for(lifted), &["pip:\n  - \"-r a.txt\"\n"]);
+        assert_has(&recipe_for(becomes_key), &["pip:\n  - \"-r a.txt\"\n"]);
     }
     for kept in [
         "COPY . .\nRUN pip install -r b.txt",
@@ -505,7 +444,7 @@ fn extending_a_variable_or_requirement_keeps_its_earlier_value() {
 
 #[test]
 fn a_base_without_cuda_gets_the_one_that_is_installed() {
-    for (text, parts) in [
+    for (text, fragments) in [
         (
             "FROM ubuntu:22.04\nRUN apt install cuda-toolkit-12-4",
             &["version: 12.4\n  profile: devel"][..],
@@ -529,112 +468,7 @@ fn a_base_without_cuda_gets_the_one_that_is_installed() {
     ] {
         assert_has(
             &imported(text, ImportMode::Faithful, &[]).unwrap().text,
-            parts,
+            fragments,
         );
-    }
-}
-
-#[test]
-fn a_mistake_or_a_limit_is_named() {
-    let doubling = format!("ENV A=x\n{}", "ENV A=$A$A\n".repeat(40));
-    for (text, message) in [
-        ("FROM python:3.12".into(), "based on python:3.12"),
-        (
-            "ARG V\nFROM nvidia/cuda:${V}-devel-ubuntu24.04".into(),
-            "line 2 of the Dockerfile: FROM needs an ARG",
-        ),
-        ("RUN true".into(), "RUN comes before any FROM"),
-        ("# only this".into(), "has no FROM"),
-        (
-            format!("{DEVEL}RUN a\n  && b"),
-            "line 3 of the Dockerfile: this does not start with an instruction",
-        ),
-        (
-            format!("{DEVEL}ENV A=\x1b"),
-            "line 2 of the Dockerfile: this holds a control character",
-        ),
-        (format!("{DEVEL}RUN\u{a0}apt-get install"), "no-break space"),
-        (format!("{DEVEL}RUN <<EOF\na"), "never ends"),
-        (format!("{DEVEL}ENV A=\"b"), "never closed"),
-        (format!("{DEVEL}ENV A={}", "${A:-".repeat(5000)), "16 deep"),
-        (format!("{DEVEL}{doubling}"), "longer than 32 KiB"),
-        (
-            format!("{DEVEL}{}", "USER a\n".repeat(1000)),
-            "at most 1000 instructions",
-        ),
-        (
-            format!(
-                "{DEVEL}ARG A={}\n{}",
-                "x".repeat(30_000),
-                "RUN a\n".repeat(40)
-            ),
-            "larger than 1 MiB",
-        ),
-        (
-            format!("{DEVEL}RUN {}", "a;".repeat(10_000)),
-            "at most 10000 words",
-        ),
-        (
-            format!("{DEVEL}COPY --chown=$UID:$GID a /a"),
-            "line 2 of the Dockerfile: this names no user",
-        ),
-        (DEVEL.repeat(33), "at most 32 stages"),
-        (
-            format!("{DEVEL}{}", "#".repeat(256 << 10)),
-            "larger than 256 KiB",
-        ),
-    ] {
-        let error = imported(&text, ImportMode::Faithful, &[])
-            .err()
-            .unwrap()
-            .finding;
-        assert!(
-            format!("{} {}", error.message, error.fix).contains(message),
-            "{}",
-            error.message
-        );
-    }
-}
-
-#[test]
-fn a_report_that_quotes_a_dockerfile_is_not_a_dockerfile() {
-    let is = |name: &str, text: &str| is_dockerfile(name.as_ref(), text);
-    assert!(
-        is("docker/Dockerfile.gpu", "")
-            && is("cuda.dockerfile", "")
-            && is("-", &format!("# a\n\nARG V\n{DEVEL}"))
-    );
-    assert!(
-        !is("-", &format!("{DEVEL}fails with: no CUDA"))
-            && !is("a.txt", "From what I see it is CUDA 12.4")
-    );
-}
-
-proptest! {
-    #![proptest_config(crate::tests::seeded(300))]
-
-    #[test]
-    fn case_comments_and_continuations_do_not_change_instructions(
-        instructions in prop::collection::vec((0..4usize, prop::collection::vec("[a-z=/$.]{1,6}", 1..5), any::<[bool; 3]>()), 1..6),
-        escape in prop::sample::select(&['\\', '`']),
-    ) {
-        let keywords = [Keyword::Run, Keyword::Env, Keyword::Copy, Keyword::Cmd];
-        let mut text = format!("# Escape = {escape}\n");
-        for (keyword, words, [is_lower, is_broken, has_comments]) in &instructions {
-            let keyword = keywords[*keyword].to_string();
-            let between = if *has_comments { format!("  # no {escape}\n\n") } else { String::new() };
-            let gap = if *is_broken { format!(" {escape} \t\n{between}") } else { " ".into() };
-            text += &format!("{between} {}{gap}{}\n", if *is_lower { keyword.to_lowercase() } else { keyword }, words.join(&gap));
-        }
-        let read = parse(&text).unwrap().instructions.into_iter().map(|it| (it.keyword, it.text));
-        prop_assert!(read.eq(instructions.iter().map(|(keyword, words, _)| (keywords[*keyword], words.join(" ")))), "{}", text);
-    }
-
-    #[test]
-    fn a_kept_script_comes_through_yaml_unchanged(script in "echo [a-z:#'\"\\\\{}é\t &-]{0,130}x", is_heredoc: bool) {
-        // Nothing is split inside a group.
-        let script = if is_heredoc { format!("({script}\n  {script})") } else { format!("({script} && {script})") };
-        let text = recipe(&if is_heredoc { format!("RUN <<E\n{script}\nE") } else { format!("RUN {script}") });
-        prop_assert_eq!(scripts(&text), [script]);
     }
 }

@@ -1,5 +1,4 @@
-//! Converts the commands in a `RUN` instruction that install Python packages or create a virtual
-//! environment.
+//! Converts a `pip install` in a `RUN` instruction to items of the recipe's `pip`.
 
 use pep508_rs::Requirement;
 use serde_json::{Map, Value, json};
@@ -7,15 +6,11 @@ use serde_json::{Map, Value, json};
 use super::DockerfileContext;
 use super::packages::{project_name, recipe_accepts};
 use super::run::{Disposition, RunState};
-use super::shell::quote;
-use super::stage::{DockerfileStage, resolve_path};
-use super::steps::{ImportedStep, StepSource};
+use super::stage::DockerfileStage;
 use crate::files;
 use crate::model::upstream::TORCH_INDEX;
 use crate::model::{LogError, pattern};
 use crate::recipe::{TorchIndexOption, torch_index_for};
-
-pub const VENV: &str = "/opt/venv";
 
 /// The parsed arguments of one `pip install`.
 #[derive(Default)]
@@ -28,13 +23,13 @@ struct PipInstall<'a> {
     /// Whether `--no-build-isolation` is given.
     no_build_isolation: bool,
     /// Whether the command may replace a package that is already installed.
-    replaces: bool,
+    may_replace_packages: bool,
 }
 
 impl<'a> PipInstall<'a> {
     /// Parses the arguments of `pip install`. Returns `None` if a recipe's `pip` cannot express
     /// them.
-    fn of(words: &'a [String]) -> Option<Self> {
+    fn parse(words: &'a [String]) -> Option<Self> {
         let replacing =
             pattern!(r"^-[qv]*[UI][UIqv]*$|^--(upgrade|ignore-installed|force-reinstall)$");
         let harmless = pattern!(
@@ -65,7 +60,7 @@ impl<'a> PipInstall<'a> {
                 }
                 "--no-build-isolation" => install.no_build_isolation = true,
                 _ if tuning.is_match(flag) => drop(value()),
-                _ if replacing.is_match(word) => install.replaces = true,
+                _ if replacing.is_match(word) => install.may_replace_packages = true,
                 _ if harmless.is_match(word) => {}
                 _ if word.contains("://") && !word.starts_with('-') => {
                     install.requirements.push(word)
@@ -76,7 +71,7 @@ impl<'a> PipInstall<'a> {
                 _ => install.requirements.push(word),
             }
         }
-        install.replaces |= !install.files.is_empty()
+        install.may_replace_packages |= !install.files.is_empty()
             || install
                 .requirements
                 .iter()
@@ -95,7 +90,7 @@ impl DockerfileStage {
         state: &RunState,
         context: &DockerfileContext,
     ) -> Disposition {
-        let Some(install) = PipInstall::of(words) else {
+        let Some(install) = PipInstall::parse(words) else {
             return Disposition::Kept;
         };
         if install.requirements.is_empty() && install.files.is_empty() {
@@ -106,8 +101,8 @@ impl DockerfileStage {
         let mut variables = state.variables.keys().chain(self.secrets.keys());
         let names_an_index =
             variables.any(|name| pattern!(r"^(PIP|UV)_.*(INDEX(_URL)?|LINKS)$").is_match(name));
-        let is_out_of_order =
-            self.history.has_changed_pip || (self.history.installs_with_pip && install.replaces);
+        let is_out_of_order = self.history.has_changed_pip
+            || (self.history.installs_with_pip && install.may_replace_packages);
         if names_an_index
             || is_out_of_order
             || self.history.has_own_venv
@@ -151,15 +146,16 @@ impl DockerfileStage {
                 .requirement(&name)
                 .filter(|earlier| **earlier != item && **earlier != name)
                 .cloned();
-            let asked = item.to_string();
-            let is_new_constraint = item != name || install.replaces;
-            self.packages.require(item);
-            if let (Some(earlier), Some(kept), true) =
-                (earlier, self.packages.requirement(&name), is_new_constraint)
+            let requested = item.to_string();
+            let is_new_constraint = item != name || install.may_replace_packages;
+            self.packages.add_pip_item(item);
+            if is_new_constraint
+                && let Some(earlier) = earlier
+                && let Some(kept) = self.packages.requirement(&name)
             {
                 let line = state.line;
                 self.draft.note_guess(format!(
-                    "line {line}: the recipe has {kept} in place of {earlier} and then {asked}"
+                    "line {line}: the recipe has {kept} in place of {earlier} and then {requested}"
                 ));
             }
         }
@@ -242,168 +238,6 @@ impl DockerfileStage {
         }
         Some(items)
     }
-
-    /// Imports a `uv sync` with the arguments `words`. The project's dependencies become a key, and
-    /// installing the project itself becomes a step.
-    pub fn import_uv_sync(
-        &mut self,
-        words: &[String],
-        state: &RunState,
-        context: &DockerfileContext,
-    ) -> Disposition {
-        let harmless = pattern!(
-            r"\A(-[qv]+|--(frozen|locked|no-dev|no-cache|no-progress|compile-bytecode|inexact|active|link-mode=\w+))\z"
-        );
-        let mut extras = Vec::new();
-        let mut options = Some("--no-deps -e");
-        let mut words = words.iter().map(String::as_str);
-        while let Some(word) = words.next() {
-            match word {
-                "--extra" => extras.extend(words.next()),
-                "--no-install-project" | "--no-install-workspace" => options = None,
-                "--no-editable" => options = options.and(Some("--no-deps")),
-                _ if word.starts_with("--extra=") => extras.push(&word["--extra=".len()..]),
-                _ if harmless.is_match(word) => {}
-                _ => return Disposition::Kept,
-            }
-        }
-
-        let Some(file) = self.context_path_of("pyproject.toml", state, context) else {
-            return Disposition::Kept;
-        };
-        let mut project =
-            json!({"project": file.rsplit_once('/').map_or(".", |(folder, _)| folder)});
-        if !extras.is_empty() {
-            project["extras"] = json!(extras);
-        }
-        let mut trial = project.clone();
-        if let Some(version) = &self.packages.python {
-            trial["version"] = json!(version);
-        }
-        let is_second = self
-            .packages
-            .project
-            .as_ref()
-            .is_some_and(|known| known["project"] != project["project"]);
-        let is_elsewhere = is_second || self.history.has_own_venv;
-        if is_elsewhere
-            || state.sets_variables
-            || state.has_secrets
-            || !context.recipe_accepts("python", &trial)
-        {
-            return Disposition::Kept;
-        }
-
-        self.packages.project = Some(project);
-        let venv_path = self
-            .env
-            .get("UV_PROJECT_ENVIRONMENT")
-            .map_or(".venv", String::as_str)
-            .to_owned();
-        let mut commands = Vec::new();
-        if self.venvs.is_empty()
-            && !venv_path.starts_with("/usr")
-            && let Disposition::Replaced(link) = self.import_venv(&[venv_path], None, state)
-        {
-            commands.push(link);
-        }
-        self.packages.wants_python = true;
-        // Like uv, do not install a project that has no build system.
-        let pyproject = files::read_source(&context.folder.join(file), 1 << 20)
-            .ok_or_log("read pyproject.toml");
-        let is_package = pyproject.is_some_and(|source| source.text.contains("[build-system]"));
-        if is_package && let Some(options) = options {
-            commands.push(format!("pip install {options} ."));
-        }
-        if commands.is_empty() {
-            Disposition::Dropped
-        } else {
-            Disposition::Replaced(commands.join(" && "))
-        }
-    }
-
-    /// Returns the path in the build context that a file in the image was copied from. Returns
-    /// `None` if a script mentions the file, because that may have changed it.
-    fn context_path_of(
-        &self,
-        file: &str,
-        state: &RunState,
-        context: &DockerfileContext,
-    ) -> Option<String> {
-        let inside = resolve_path(state.folder.as_ref()?, file);
-        let name = inside.rsplit('/').next()?;
-        if self
-            .steps
-            .iter()
-            .filter_map(ImportedStep::script)
-            .chain([&*state.kept])
-            .any(|script| script.contains(name))
-        {
-            return None;
-        }
-        self.steps.iter().rev().find_map(|step| {
-            let ImportedStep::Copy {
-                path,
-                to,
-                from: StepSource::Folder,
-            } = step
-            else {
-                return None;
-            };
-            let source = match inside.strip_prefix(to.path.trim_end_matches('/'))? {
-                "" => path.clone(),
-                below if context.folder.join(path).is_dir() => {
-                    resolve_path(path, below.strip_prefix('/')?)[1..].into()
-                }
-                below => Some(path.clone()).filter(|path| {
-                    resolve_path("/", path).rsplit('/').next() == below.strip_prefix('/')
-                })?,
-            };
-            context.folder.join(&source).is_file().then_some(source)
-        })
-    }
-
-    /// Imports a command that creates a virtual environment. It becomes a link to /opt/venv, which
-    /// keeps the Dockerfile's paths working.
-    pub fn import_venv(
-        &mut self,
-        words: &[String],
-        python: Option<&str>,
-        state: &RunState,
-    ) -> Disposition {
-        let mut python = python;
-        let mut name = None;
-        let mut words = words.iter();
-        while let Some(word) = words.next() {
-            match word.as_str() {
-                "--python" | "-p" => python = words.next().map(String::as_str),
-                "--prompt" => drop(words.next()),
-                _ if word.starts_with("--python=") => python = Some(word),
-                _ if word.starts_with('-') => {}
-                _ => name = Some(word.as_str()),
-            }
-        }
-        let name = name.unwrap_or(".venv");
-        let Some(folder) = &state.folder else {
-            return Disposition::Kept;
-        };
-        if !self.venvs.is_empty() || name.starts_with('~') {
-            return Disposition::Kept;
-        }
-        let path = resolve_path(folder, name);
-        self.packages.wants_python = true;
-        let version = python.and_then(|python| pattern!(r"(3\.\d+)").value(python));
-        self.packages.python = version.map(String::from).or(self.packages.python.take());
-        self.venvs.push(path.clone());
-        if path == VENV {
-            return Disposition::Dropped;
-        }
-        self.draft.note_guess(format!(
-            "line {}: {path} is a link to {VENV}, the image's one Python environment",
-            state.line
-        ));
-        Disposition::Replaced(link_to_venv(&path))
-    }
 }
 
 /// Adds an `index` key to a `pip` item that must come from PyTorch's index.
@@ -413,7 +247,7 @@ fn with_torch_index(item: Value, index: &TorchIndexOption) -> Value {
         .and_then(parse_requirement)
         .and_then(|requirement| torch_index_for(&requirement, index))
     {
-        Some(role) => json!({"name": item, "index": role}),
+        Some(index_name) => json!({"name": item, "index": index_name}),
         None => item,
     }
 }
@@ -424,13 +258,5 @@ fn parse_requirement(item: &str) -> Option<Requirement> {
         None
     } else {
         item.parse().ok()
-    }
-}
-
-/// Returns the command that makes `path` a link to /opt/venv.
-pub fn link_to_venv(path: &str) -> String {
-    match resolve_path(path, "..").as_str() {
-        "/" => format!("ln -s {VENV} {}", quote(path)),
-        parent => format!("mkdir -p {} && ln -s {VENV} {}", quote(parent), quote(path)),
     }
 }

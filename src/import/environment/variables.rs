@@ -1,0 +1,167 @@
+//! Decides which of a setup's environment variables reach the recipe, and with which values.
+
+use super::{CUDA_HOME, EnvironmentImporter, is_safe_path};
+use crate::check::variables::CudaFolder;
+use crate::import::ImportMode;
+use crate::model::pattern;
+
+/// The variables that only tune how CUDA runs. `--fixed` keeps them.
+const TUNING_VARIABLES: [&str; 5] = [
+    "CUDA_DEVICE_ORDER",
+    "CUDA_MODULE_LOADING",
+    "CUDA_LAUNCH_BLOCKING",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "XLA_FLAGS",
+];
+
+/// Returns whether `name` is a variable that affects CUDA, and `value` is safe to copy into a
+/// recipe.
+fn is_safe_value(name: &str, value: &str) -> bool {
+    let is_plain_text = || pattern!(r"\A[A-Za-z0-9 ,.;:+_=-]{0,200}\z").is_match(value);
+    match name {
+        "CUDA_HOME" | "CUDA_PATH" | "CUDA_ROOT" => value.is_empty() || is_safe_path(value),
+        "CUDACXX" => is_safe_path(value) && value.ends_with("/bin/nvcc"),
+        "CC" | "CXX" | "CUDAHOSTCXX" | "NVCC_CCBIN" => {
+            pattern!(r"\A(/usr/bin/)?(gcc|g\+\+|cc|c\+\+)(-[0-9]{1,2})?\z").is_match(value)
+        }
+        // Only known options pass, because others can name a program for nvcc to run.
+        "NVCC_PREPEND_FLAGS" | "NVCC_APPEND_FLAGS" => {
+            let options = pattern!(
+                r"\A( *--?(allow-unsupported-compiler|(arch|std)[ =][a-z0-9_+]+|ccbin[ =](/usr/bin/)?g(cc|\+\+)(-[0-9]{1,2})?))* *\z"
+            );
+            options.is_match(value)
+        }
+        // A UUID identifies a GPU only on the original machine.
+        "CUDA_VISIBLE_DEVICES" => {
+            is_plain_text() && !value.contains("GPU-") && !value.contains("MIG-")
+        }
+        "CUDAARCHS"
+        | "TORCH_CUDA_ARCH_LIST"
+        | "CUDA_FORCE_PTX_JIT"
+        | "CUDA_DISABLE_PTX_JIT"
+        | "JAX_PLATFORMS"
+        | "NVIDIA_VISIBLE_DEVICES"
+        | "NVIDIA_DRIVER_CAPABILITIES" => is_plain_text(),
+        _ => TUNING_VARIABLES.contains(&name) && is_plain_text(),
+    }
+}
+
+impl EnvironmentImporter<'_> {
+    /// Copies a variable into `env` if its value is safe, and otherwise notes that it is left out.
+    pub(super) fn import_variable(&mut self, name: &str, value: &str) {
+        if self.is_set_automatically(name, value) {
+            return;
+        }
+        let is_fixing = self.draft.mode == ImportMode::Fixed;
+        let value = match name {
+            "LD_LIBRARY_PATH" if is_fixing => return self.fix_library_path(value),
+            "LD_LIBRARY_PATH" | "LIBRARY_PATH" | "CPATH" => self.translate_search_path(name, value),
+            _ if is_safe_value(name, value) => value.to_owned(),
+            _ => return self.draft.note_omission(format!("the variable {name:.60}")),
+        };
+        if is_fixing && !TUNING_VARIABLES.contains(&name) {
+            self.unset(name);
+            self.draft
+                .note_change(format!("{name}={value} is left out"));
+            return;
+        }
+
+        // A variable that names a gcc version needs that compiler installed.
+        if !name.ends_with("PATH")
+            && let Some(gcc) = pattern!(r"\bg(?:cc|\+\+)-([0-9]{1,2})\b").value(&value)
+            && self
+                .stack
+                .os
+                .gcc_available
+                .iter()
+                .any(|available| available.to_string() == gcc)
+        {
+            self.draft.push("apt", format!("g++-{gcc}").into());
+        }
+        self.export(name, &value);
+    }
+
+    /// Returns whether the image or the container runtime sets this variable without being asked.
+    fn is_set_automatically(&self, name: &str, value: &str) -> bool {
+        match (name, value) {
+            ("PATH" | "VIRTUAL_ENV" | "CONDA_PREFIX", _)
+            | ("CUDA_HOME", CUDA_HOME)
+            | ("NVIDIA_VISIBLE_DEVICES", "all")
+            | ("LIBRARY_PATH", "/usr/local/cuda/lib64/stubs")
+            | ("NVIDIA_DRIVER_CAPABILITIES", "compute,utility")
+            | (
+                "CC" | "CXX" | "CUDAHOSTCXX",
+                "/usr/local/cuda/bin/gcc" | "/usr/local/cuda/bin/g++",
+            ) => true,
+            // In a running container, the runtime has set these.
+            ("NVIDIA_VISIBLE_DEVICES" | "NVIDIA_DRIVER_CAPABILITIES", _) => !self
+                .setup
+                .capture
+                .is_some_and(|capture| capture.is_of_image()),
+            ("CUDAARCHS" | "TORCH_CUDA_ARCH_LIST", _) => self
+                .setup
+                .embedded
+                .is_some_and(|embedded| embedded.sets_archs()),
+            _ => false,
+        }
+    }
+
+    /// Imports `LD_LIBRARY_PATH` without CUDA's directories, and without those in which the capture
+    /// found a CUDA library.
+    fn fix_library_path(&mut self, value: &str) {
+        const NAME: &str = "LD_LIBRARY_PATH";
+        let libraries = self
+            .setup
+            .capture
+            .map(|capture| capture.libraries())
+            .unwrap_or_default();
+        let is_harmful = |folder: &&str| {
+            let holds_library = libraries
+                .iter()
+                .any(|library| library.folder == folder.trim_end_matches('/'));
+            is_safe_path(folder) && (holds_library || CudaFolder::of(folder).is_some())
+        };
+        let mut folders: Vec<_> = value.split(':').collect();
+        for folder in folders.extract_if(.., |folder| is_harmful(&*folder)) {
+            self.draft
+                .note_change(format!("{folder} is left out of {NAME}"));
+        }
+        match self
+            .translate_search_path(NAME, &folders.join(":"))
+            .as_str()
+        {
+            "" => self.unset(NAME),
+            rest => self.export(NAME, rest),
+        }
+    }
+
+    /// Returns the plain absolute entries of a search path. Entries inside a Python environment are
+    /// moved to the image's environment.
+    fn translate_search_path(&mut self, name: &str, value: &str) -> String {
+        // A pasted `export` line refers to the variable's earlier value, which is empty in the
+        // image.
+        let entries = value
+            .split(':')
+            .filter(|entry| !entry.is_empty() && !entry.contains(name));
+        let (kept, rejected): (Vec<_>, Vec<_>) = entries.partition(|entry| is_safe_path(entry));
+        if !rejected.is_empty() {
+            self.draft.note_omission(format!(
+                "the entries of {name} that are not plain absolute paths"
+            ));
+        }
+        let translate = |entry: &&str| match (entry.split_once("-packages/"), &self.stack.python) {
+            (Some((_, rest)), Some(python)) => {
+                format!(
+                    "/opt/venv/lib/python{}/site-packages/{rest}",
+                    python.version.series()
+                )
+            }
+            _ => entry.to_string(),
+        };
+        kept.iter()
+            .take(100)
+            .map(translate)
+            .collect::<Vec<_>>()
+            .join(":")
+    }
+}
