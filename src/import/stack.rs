@@ -31,7 +31,7 @@ pub fn describe(setup: &ExistingSetup, draft: &mut ImportDraft) -> Result<()> {
         return Err(Error::input(
             "this names no CUDA toolkit, framework, driver or GPU, so there is nothing to make a \
              recipe of",
-            "ask for the output of the script that `cudabox capture --script` prints",
+            "run the script from `cudabox capture --script`, and import its output",
         ));
     }
     let os = choose_os(observed, draft);

@@ -150,7 +150,7 @@ fn image_base(
         .filter(|base| base.kind != BaseImageKind::Scratch)
     else {
         return Err(unsupported_base(
-            "import reads those on nvidia/cuda, pytorch/pytorch, ubuntu, debian or python",
+            "import needs a base of nvidia/cuda, pytorch/pytorch, ubuntu, debian or python",
         ));
     };
     if base.is_for_cuda() || base.cuda.is_some() {

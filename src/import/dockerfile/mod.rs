@@ -314,7 +314,7 @@ fn start_stage(
         || image.contains("arm64v8/")
     {
         stage.draft.warn_omission(
-            format!("line {}: that the base is for arm64", from.line),
+            format!("line {}: the base's arm64 platform", from.line),
             "add `arch: arm64` to the recipe",
         );
     }

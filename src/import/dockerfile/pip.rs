@@ -155,7 +155,7 @@ impl DockerfileStage {
             {
                 let line = state.line;
                 self.draft.note_guess(format!(
-                    "line {line}: the recipe has {kept} in place of {earlier} and then {requested}"
+                    "line {line}: {earlier} and {requested} are merged into {kept}"
                 ));
             }
         }

@@ -77,7 +77,7 @@ pub fn check_variable(
         if !harmful.is_empty() {
             let harmful = join_words(harmful, "and");
             draft.note_change(format!(
-                "line {line}: LD_LIBRARY_PATH is without {harmful}, \
+                "line {line}: LD_LIBRARY_PATH no longer has {harmful}, \
                  since ld.so.conf has CUDA's libraries"
             ));
         }
@@ -152,7 +152,7 @@ pub fn check_script(script: &str, line: usize, draft: &mut ImportDraft) {
     if adds_to_loader_path(CudaFolder::Compat) {
         warn(
             Cause::CompatLibraryMismatch,
-            "has cuda-compat loaded even where the GPU or the driver refuses it",
+            "loads cuda-compat even where the GPU or the driver refuses it",
             "remove that command",
         );
     }
