@@ -1,4 +1,7 @@
 //! Defines the groups of flags that several commands share.
+//!
+//! A recipe is the YAML file that describes an image, and its lock pins the version of every
+//! package. A recipe with a `matrix` key expands to several variants, called entries.
 
 use std::path::{Path, PathBuf};
 
@@ -88,7 +91,8 @@ pub struct BuildFlags {
 }
 
 impl BuildFlags {
-    /// Loads the settings and parses `--secret`, so that mistakes in them are reported first.
+    /// Loads the settings and parses `--secret`, so that a mistake in either is reported before any
+    /// work starts.
     pub fn session(
         &self,
         file: RecipeFile,
@@ -117,7 +121,7 @@ impl BuildFlags {
 
 /// The flags of the commands that take either a recipe or an image.
 #[derive(Args)]
-pub struct SubjectFlags {
+pub struct RecipeOrImageFlags {
     /// A recipe or any image. A recipe is locked and built first if its image is out of date
     #[arg(value_name = "RECIPE|IMAGE", default_value = "cudabox.yaml")]
     recipe_or_image: PathBuf,
@@ -129,7 +133,7 @@ pub struct SubjectFlags {
     build: BuildFlags,
 }
 
-impl SubjectFlags {
+impl RecipeOrImageFlags {
     pub fn session(&self, terminal: &Terminal) -> Result<BuildSession> {
         self.build.session(
             self.overrides.apply_to(&self.recipe_or_image),

@@ -1,5 +1,8 @@
 //! Parses the command line, runs one command, and ends with an exit code and at most one JSON
 //! object.
+//!
+//! A recipe is the YAML file that describes an image. An `Outcome` is the exit code and the JSON
+//! keys of a finished command.
 
 mod args;
 mod commands;
@@ -114,17 +117,18 @@ pub fn main() -> ExitCode {
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {
-            let exit = report_usage(&error);
+            let exit_code = report_parse_error(&error);
             return if error.use_stderr() && is_run_or_shell() {
-                container::CUDABOX_FAILED.into()
+                container::CUDABOX_FAILED_EXIT_CODE.into()
             } else {
-                exit
+                exit_code
             };
         }
     };
-    // Several dependencies use rustls, and it refuses to choose between their providers.
-    let installed = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    installed
+    // Several dependencies use rustls, and rustls refuses to choose between the crypto providers
+    // that they enable.
+    let provider_installation = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    provider_installation
         .map_err(|_| "one is already installed")
         .log_error("install the TLS provider");
 
@@ -149,7 +153,7 @@ pub fn main() -> ExitCode {
 }
 
 /// Prints the help, the version or a usage error. Under `--json`, an error is also printed as JSON.
-fn report_usage(error: &clap::Error) -> ExitCode {
+fn report_parse_error(error: &clap::Error) -> ExitCode {
     let wants_json = std::env::args_os()
         .take_while(|argument| argument != "--")
         .any(|argument| argument == "--json");
@@ -168,7 +172,8 @@ fn report_usage(error: &clap::Error) -> ExitCode {
         .finish(&terminal)
 }
 
-/// Whether the arguments, which clap has refused, name the command `run` or `shell`.
+/// Whether the command is `run` or `shell`. This reads the raw arguments, because clap has failed
+/// to parse them.
 fn is_run_or_shell() -> bool {
     // The options that may come before a command take no value.
     let command = std::env::args_os()

@@ -1,4 +1,7 @@
 //! Defines the result of a command: its exit code and the keys of its JSON object.
+//!
+//! A recipe is the YAML file that describes an image. A recipe with a `matrix` key expands to
+//! several variants, called entries. A finding is an error, warning or note for the user.
 
 use std::process::ExitCode;
 
@@ -9,11 +12,11 @@ use crate::host::Terminal;
 use crate::model::{Error, ExitClass, Finding};
 
 /// The exit code that a shell reports for a program that Ctrl-C ended.
-const INTERRUPTED: u8 = 130;
+const INTERRUPTED_EXIT_CODE: u8 = 130;
 
 /// The result of a command, or of one entry of a matrix.
 pub struct Outcome<T> {
-    pub exit: u8,
+    pub exit_code: u8,
     /// The entry's line in the summary of a matrix.
     pub summary: String,
     /// The JSON key `error`, which says why the command could not give an answer.
@@ -35,28 +38,28 @@ struct CommandJson<T> {
 
 impl<T> Outcome<T> {
     pub fn success(body: T) -> Self {
-        Self::answer(true, body)
+        Self::yes_or_no(true, body)
     }
 
     /// Returns the outcome of a command that exits 0 for yes and 1 for no.
-    pub fn answer(is_yes: bool, body: T) -> Self {
-        let exit = if is_yes { 0 } else { ExitClass::Refused as u8 };
+    pub fn yes_or_no(is_yes: bool, body: T) -> Self {
+        let exit_code = if is_yes { 0 } else { ExitClass::Refused as u8 };
         Self {
-            exit,
+            exit_code,
             summary: String::new(),
             error: None,
             body: Some(body),
         }
     }
 
-    /// Prints an error, and returns its outcome. A refusal, such as an impossible stack, answers
-    /// the user's question with no, so its JSON has no `error` key.
+    /// Prints an error, and returns its outcome. A refusal, such as a recipe with incompatible
+    /// versions, answers the user's question with no, so its JSON has no `error` key.
     pub fn failure(terminal: &Terminal, error: Error) -> Self {
         let message =
             (error.exit_class != ExitClass::Refused).then(|| error.finding.message.clone());
         terminal.emit(*error.finding);
         Self {
-            exit: error.exit_class as u8,
+            exit_code: error.exit_class as u8,
             summary: String::new(),
             error: message,
             body: None,
@@ -65,7 +68,7 @@ impl<T> Outcome<T> {
 
     pub fn interrupted() -> Self {
         Self {
-            exit: INTERRUPTED,
+            exit_code: INTERRUPTED_EXIT_CODE,
             summary: String::new(),
             error: Some("interrupted".into()),
             body: None,
@@ -73,7 +76,7 @@ impl<T> Outcome<T> {
     }
 
     pub fn is_success(&self) -> bool {
-        self.exit == 0
+        self.exit_code == 0
     }
 
     pub fn with_summary(self, summary: impl Into<String>) -> Self {
@@ -85,7 +88,7 @@ impl<T> Outcome<T> {
 
     pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Outcome<U> {
         Outcome {
-            exit: self.exit,
+            exit_code: self.exit_code,
             summary: self.summary,
             error: self.error,
             body: self.body.map(convert),
@@ -108,7 +111,7 @@ impl<T: Serialize> Outcome<T> {
             error: self.error,
             body: self.body,
         }));
-        self.exit.into()
+        self.exit_code.into()
     }
 }
 

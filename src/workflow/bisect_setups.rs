@@ -1,4 +1,9 @@
 //! Turns the two setups of `cudabox bisect` into locked recipes, and searches their differences.
+//!
+//! A setup is a recipe (the YAML file that describes an image), a lock file, a report about a
+//! machine, an image, or this machine. A capture is the text report of a system's CUDA setup that
+//! cudabox's capture script prints. The test command passes in the good setup and fails in the bad
+//! one.
 
 use super::bisect::{self, BisectResult, BisectSide, SetupPair, TestCommand};
 use super::import::inspect_image;
@@ -26,13 +31,14 @@ pub async fn find_culprits(
     let context = Context::new(terminal, false)?;
     let good = LoadedSetup::load(&context, good).await?;
     let bad = LoadedSetup::load(&context, bad).await?;
+    // Fails early if Docker is unreachable.
     context.engine().await?;
 
-    // The findings of `check` for every tried combination would hide the search's own output.
+    // The compatibility warnings for every tried combination would hide the search's own output.
     let quiet = Context::new(&terminal.for_subtask(), false)?;
     let pair = SetupPair::new(
-        good.to_side("GOOD", &bad, &quiet, terminal).await?,
-        bad.to_side("BAD", &good, &quiet, terminal).await?,
+        good.to_bisect_side("GOOD", &bad, &quiet, terminal).await?,
+        bad.to_bisect_side("BAD", &good, &quiet, terminal).await?,
     );
     let result = bisect::bisect(&quiet, terminal, &pair, test).await?;
     Ok((pair, result))
@@ -102,7 +108,7 @@ impl<'a> LoadedSetup<'a> {
 
     /// Returns the recipe with an up-to-date lock, which is made in memory if necessary. A lock
     /// that has no recipe uses the recipe of the `other` setup.
-    async fn to_side(
+    async fn to_bisect_side(
         &self,
         label: &str,
         other: &Self,
@@ -117,6 +123,7 @@ impl<'a> LoadedSetup<'a> {
                 fix,
             ));
         };
+        // A broken setup must still be built, so compatibility errors become warnings.
         recipe.as_is = true;
 
         match &self.lock {
@@ -144,7 +151,7 @@ impl<'a> LoadedSetup<'a> {
         let lock = pipeline::lock(context, &recipe, self.lock.as_ref(), false).await;
         Ok(BisectSide {
             recipe,
-            lock: lock.map_err(|error| bisect::cannot_build(label, error))?,
+            lock: lock.map_err(|error| bisect::unbuildable_side_error(label, error))?,
         })
     }
 }

@@ -1,4 +1,9 @@
 //! Locks and builds the images of a recipe file or a bundle, as `cudabox build` does.
+//!
+//! A recipe is the YAML file that describes an image, and its lock pins the version of every
+//! package. A recipe with a `matrix` key expands to several variants, called entries. An entry is
+//! possible if it breaks no compatibility rule. A bundle is one archive with everything that an
+//! offline build needs.
 
 use std::path::{Path, PathBuf};
 
@@ -28,7 +33,8 @@ pub struct PreparedBuild {
 }
 
 impl PreparedBuild {
-    /// Reads the session's recipes, or the one in `bundle`, connects to Docker, and locks.
+    /// Reads the session's recipes, or the one in `bundle`, connects to Docker, and locks every
+    /// possible entry.
     pub async fn new(
         mut session: BuildSession,
         bundle: Option<&Path>,
@@ -46,9 +52,9 @@ impl PreparedBuild {
             None => session.load(hosts).await?,
         };
         let matrix = Matrix::with_as_is(recipes, session.as_is, &context.terminal);
-        matrix.refuse_impossible_single(&context.terminal)?;
+        matrix.refuse_impossible_unless_matrix(&context.terminal)?;
 
-        // Docker is reached first, because locking and fetching are wasted without it.
+        // Docker is contacted first, because locking and fetching are wasted without it.
         let (hosts, mut verifier) = tokio::try_join!(
             DockerHosts::connect(context, hosts),
             Verifier::new(context, gpu)
@@ -56,7 +62,7 @@ impl PreparedBuild {
         let entries = match &mut bundle {
             Some(opened) => {
                 verifier.use_bundled_compilers(std::mem::take(&mut opened.compilers));
-                let recipes = matrix.possible().into_iter();
+                let recipes = matrix.possible_recipes().into_iter();
                 recipes
                     .map(|recipe| Ok(LockedRecipe::new(recipe.clone(), opened.lock.clone())))
                     .collect()
@@ -81,7 +87,7 @@ impl PreparedBuild {
         locked: &LockedRecipe,
         tag: Option<&ImageName>,
     ) -> Result<(ImageRef, BuiltImage)> {
-        let mut build = self.session.tagged_build(locked)?;
+        let mut build = self.session.named_build(locked)?;
         if let Some(path) = &self.bundle_path {
             build.trust = Some(self.session.file.trust_of(path)?);
             build.history = None;
@@ -91,6 +97,7 @@ impl PreparedBuild {
                 Some(entry) => tag.for_matrix_entry(entry)?.reference().clone(),
                 None => tag.reference().clone(),
             };
+            // The user chose this name, so the recipe needs no permission to use it.
             build.trust = None;
         }
 

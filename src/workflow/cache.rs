@@ -1,4 +1,7 @@
 //! Removes unused files and images from the cache, as `cudabox cache prune` does.
+//!
+//! The cache is the folder of downloaded and generated files, together with the Docker images that
+//! cudabox built.
 
 use crate::host::Context;
 use crate::host::cache::{self, CacheItem, PruneLimits};
@@ -12,7 +15,8 @@ pub struct PruneOptions {
     pub dry_run: bool,
 }
 
-/// Removes what exceeds the limits. `summarize` gets the items that were, or would be, removed.
+/// Removes what exceeds the limits. `summarize` is called with the removed items, or in a dry run
+/// with the items that would be removed.
 pub async fn prune<T>(
     context: &Context,
     options: &PruneOptions,

@@ -1,4 +1,6 @@
 //! Runs the capture script on this machine or in an image.
+//!
+//! A capture is the text report of a system's CUDA setup that cudabox's capture script prints.
 
 use std::process::Stdio;
 
@@ -57,6 +59,8 @@ pub(super) async fn of_image(context: &Context, image: &ImageId) -> Result<Strin
     require_complete(output, "the image")
 }
 
+/// Returns `text`, or an error if the script stopped before its end. `subject` is what was
+/// captured, for the error message.
 fn require_complete(text: String, subject: &str) -> Result<String> {
     if Capture::find(&text)?.is_some_and(|capture| capture.is_complete()) {
         return Ok(text);

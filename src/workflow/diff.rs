@@ -1,4 +1,8 @@
 //! Describes two setups and compares them, as `cudabox diff` does.
+//!
+//! A setup is a recipe (the YAML file that describes an image), a lock file, a report about a
+//! machine, an image, or this machine. A capture is the text report of a system's CUDA setup that
+//! cudabox's capture script prints.
 
 use super::capture;
 use super::pull::pull_if_missing;
@@ -15,16 +19,20 @@ use crate::recipe::Recipe;
 use crate::{build, plan, resolve};
 
 pub async fn compare(
-    a: &Setup,
-    b: &Setup,
+    left: &Setup,
+    right: &Setup,
     is_trusted: bool,
     terminal: &Terminal,
 ) -> Result<Comparison> {
-    Setup::prepare_pair(a, b, is_trusted)?;
+    Setup::prepare_pair(left, right, is_trusted)?;
     let context = Context::new(terminal, false)?;
-    let comparison = diff::compare(&describe(&context, a).await?, &describe(&context, b).await?);
+    let comparison = diff::compare(
+        &describe(&context, left).await?,
+        &describe(&context, right).await?,
+    );
     if comparison.agreed == 0 && comparison.differences.is_empty() {
-        let message = format!("{a} and {b} describe different things, so nothing can be compared");
+        let message =
+            format!("{left} and {right} describe different things, so nothing can be compared");
         return Err(Error::input(
             message,
             "ask for the output of `cudabox capture`",
@@ -65,7 +73,7 @@ async fn describe_recipe(
     lock: Option<&Lock>,
 ) -> SetupDescription {
     // A recipe that came without the files that it copies can still be compared in everything else.
-    let copies = plan::copied_files(recipe)
+    let copied_files_hash = plan::copied_files(recipe)
         .and_then(build::hash_of_copies)
         .ok_or_log("hash the copied files");
     let mut description = match lock {
@@ -85,7 +93,7 @@ async fn describe_recipe(
         }
         None => SetupDescription::from_recipe(recipe),
     };
-    if let Some(hash) = copies.flatten() {
+    if let Some(hash) = copied_files_hash.flatten() {
         description.set_copied_files(hash);
     }
     description
@@ -106,7 +114,7 @@ async fn describe_image(context: &Context, reference: &ImageRef) -> Result<Setup
 
     let mut installed = InstalledPackages::default();
     installed.add_file(DPKG_STATUS, dpkg_status.unwrap_or_default());
-    // If this version cannot read the image's recipe, everything else is still compared.
+    // If this version of cudabox cannot read the image's recipe, everything else is still compared.
     let recipe = recipe_text
         .and_then(|text| Recipe::from_text(recipe_path, text).ok_or_log("read the image's recipe"));
     let observed = Capture::find(&text)?

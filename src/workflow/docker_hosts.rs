@@ -1,6 +1,9 @@
 //! Runs the entries of a matrix on several Docker hosts, one at a time on each.
 //!
 //! When a host stops answering, its entry is started again on another host.
+//!
+//! A recipe is the YAML file that describes an image, and its lock pins the version of every
+//! package. A recipe with a `matrix` key expands to several variants, called entries.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -60,7 +63,7 @@ impl DockerHosts {
             }
         }
 
-        let fatal = if workers.is_empty() {
+        let fatal_error = if workers.is_empty() {
             errors.pop()
         } else {
             None
@@ -70,7 +73,7 @@ impl DockerHosts {
                 .terminal
                 .emit(Finding::warning(finding.cause, finding.message).with_fix(finding.fix));
         }
-        match fatal {
+        match fatal_error {
             Some(error) => Err(error),
             None => Ok(Self { workers }),
         }
@@ -95,7 +98,7 @@ impl DockerHosts {
     }
 
     /// Runs `job` for each entry that could be locked, and returns a result for every entry, in
-    /// order. An entry that could not be locked keeps that error.
+    /// order. An entry that could not be locked has its locking error as its result.
     pub async fn run_each<T>(
         &self,
         entries: &[Result<LockedRecipe>],
@@ -147,35 +150,35 @@ impl DockerHosts {
         };
 
         let mut results: Vec<Option<Result<T>>> = recipes.iter().map(|_| None).collect();
-        let mut waiting: VecDeque<_> = (0..recipes.len()).collect();
-        let mut alive: Vec<_> = (0..self.workers.len()).collect();
-        let mut idle = alive.clone();
-        let mut running = FuturesUnordered::new();
+        let mut waiting_recipes: VecDeque<_> = (0..recipes.len()).collect();
+        let mut live_workers: Vec<_> = (0..self.workers.len()).collect();
+        let mut idle_workers = live_workers.clone();
+        let mut running_attempts = FuturesUnordered::new();
         loop {
-            for worker in std::mem::take(&mut idle) {
-                let position = waiting
+            for worker in std::mem::take(&mut idle_workers) {
+                let position = waiting_recipes
                     .iter()
-                    .position(|index| self.may_run(worker, recipes[*index], &alive));
-                match position.and_then(|position| waiting.remove(position)) {
-                    Some(index) => running.push(attempt(worker, index)),
-                    None => idle.push(worker),
+                    .position(|index| self.may_run(worker, recipes[*index], &live_workers));
+                match position.and_then(|position| waiting_recipes.remove(position)) {
+                    Some(index) => running_attempts.push(attempt(worker, index)),
+                    None => idle_workers.push(worker),
                 }
             }
 
-            let Some((worker, index, end)) = running.next().await else {
+            let Some((worker, index, end)) = running_attempts.next().await else {
                 break;
             };
             match end {
                 AttemptEnd::Finished(result) => {
                     results[index] = Some(result);
-                    idle.push(worker);
+                    idle_workers.push(worker);
                 }
                 AttemptEnd::HostLost(error) => {
                     let warning =
                         Finding::warning(Cause::Docker, format!("{error}; moving on without it"));
                     context_for(worker, index).terminal.emit(warning);
-                    alive.retain(|other| *other != worker);
-                    waiting.push_front(index);
+                    live_workers.retain(|other| *other != worker);
+                    waiting_recipes.push_front(index);
                 }
             }
         }
@@ -193,11 +196,11 @@ impl DockerHosts {
             .collect()
     }
 
-    /// Returns whether `worker` may take `recipe`. It takes a recipe for another architecture only
-    /// if no live worker has that architecture.
-    fn may_run(&self, worker: usize, recipe: &Recipe, alive: &[usize]) -> bool {
+    /// Returns whether `worker` may run `recipe`. A recipe goes to a worker with a different CPU
+    /// architecture only if no live worker has the right one.
+    fn may_run(&self, worker: usize, recipe: &Recipe, live_workers: &[usize]) -> bool {
         let is_native = |worker: usize| self.workers[worker].arch == Some(recipe.arch);
-        is_native(worker) || !alive.iter().copied().any(is_native)
+        is_native(worker) || !live_workers.iter().copied().any(is_native)
     }
 }
 

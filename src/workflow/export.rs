@@ -1,4 +1,10 @@
 //! Writes a recipe or its image in the formats of other tools, as `cudabox export` does.
+//!
+//! A recipe is the YAML file that describes an image, and its lock pins the version of every
+//! package. A recipe with a `matrix` key expands to several variants, called entries. An entry is
+//! possible if it breaks no compatibility rule. A bundle is one archive with everything that an
+//! offline build needs. SIF is the image format of Apptainer, and Lmod is the environment module
+//! system of many HPC clusters.
 
 use std::path::{Path, PathBuf};
 
@@ -44,17 +50,17 @@ impl Exporter<'_> {
         let recipe = self.load_recipe().await?;
         export::refuse_credentials_in_bundle(&recipe)?;
         let out = self.output_file(&recipe, "bundle.tar")?;
-        self.overwrite().check_replaceable(&out)?;
+        self.overwrite_guard().check_replaceable(&out)?;
         let BuildSession {
             context, options, ..
         } = &self.session;
         let locked = self.session.ensure_lock(&recipe).await?;
         bundle::write(context, &locked, with_compilers, &out, &options.secrets).await?;
-        self.overwrite().record(&out)?;
+        self.overwrite_guard().record(&out)?;
         Ok(out)
     }
 
-    /// Adds the image to an OCI layout, and returns its digest and its name there.
+    /// Adds the image to an OCI layout, and returns its digest and its name in the layout.
     pub async fn oci_layout(&self) -> Result<(Digest, String)> {
         let context = &self.session.context;
         let recipe = self.load_recipe().await?;
@@ -90,7 +96,7 @@ impl Exporter<'_> {
             )
             .await?
         };
-        self.overwrite().write(&out, &text)?;
+        self.overwrite_guard().write(&out, &text)?;
         Ok(out)
     }
 
@@ -112,18 +118,18 @@ impl Exporter<'_> {
         let host = DockerHosts::single(context);
         let entries = self.session.locker()?.lock_all(&host, &matrix).await?;
 
-        let overwrite = self.overwrite();
+        let overwrite_guard = self.overwrite_guard();
         let job = async |context: &Context, locked: &LockedRecipe| {
             let LockedRecipe { recipe, lock, .. } = locked;
             let modules = lmod::modules(recipe, lock, suffix);
             for module in &modules {
-                tree.check_overwrite(&overwrite, recipe, module)?;
+                tree.check_overwrite(&overwrite_guard, recipe, module)?;
             }
             let image = self.build(context, locked).await?;
             tree.add(
                 context,
                 &apptainer,
-                &overwrite,
+                &overwrite_guard,
                 (recipe, lock, &image),
                 &modules,
             )
@@ -159,16 +165,17 @@ impl Exporter<'_> {
                 .to_string(),
         };
         let script = slurm::script(&recipe, &image_name, job);
-        self.overwrite().check_replaceable_with(&out, &script)?;
+        self.overwrite_guard()
+            .check_replaceable_with(&out, &script)?;
         if image.is_none() {
             self.write_sif(&recipe, &sif).await?;
         }
-        self.overwrite().write_signed(&out, &script)?;
+        self.overwrite_guard().write_signed(&out, &script)?;
         files::set_mode(&out, files::usual_mode(true)).io_context("write", &out)?;
         Ok((out, image_name))
     }
 
-    fn overwrite(&self) -> OverwriteGuard<'_> {
+    fn overwrite_guard(&self) -> OverwriteGuard<'_> {
         OverwriteGuard {
             store: &self.session.context.store,
             force: self.force,
@@ -204,14 +211,14 @@ impl Exporter<'_> {
     }
 
     async fn build(&self, context: &Context, locked: &LockedRecipe) -> Result<DockerImage> {
-        let image = self.session.tagged_build(locked)?.run(context).await?.image;
+        let image = self.session.named_build(locked)?.run(context).await?.image;
         export::refuse_credentials_in_image(&image)?;
         Ok(image)
     }
 
     async fn lock_and_build(&self, recipe: &Recipe) -> Result<(LockedRecipe, DockerImage)> {
         let context = &self.session.context;
-        // Docker is reached first, because locking and fetching are wasted without it.
+        // Docker is contacted first, because locking and fetching are wasted without it.
         context.engine().await?;
         let locked = self.session.ensure_lock(recipe).await?;
         let image = self.build(context, &locked).await?;
@@ -219,13 +226,13 @@ impl Exporter<'_> {
     }
 
     async fn write_sif(&self, recipe: &Recipe, out: &Path) -> Result<()> {
-        self.overwrite().check_replaceable(out)?;
+        self.overwrite_guard().check_replaceable(out)?;
         let apptainer = Apptainer::find().await?;
         let (_, image) = self.lock_and_build(recipe).await?;
         apptainer
             .convert(&self.session.context, &image, out)
             .await?;
-        self.overwrite().record(out)
+        self.overwrite_guard().record(out)
     }
 }
 
@@ -254,7 +261,7 @@ pub fn compose(file: &RecipeFile, image: Option<&ImageRef>, terminal: &Terminal)
     }
     let matrix = load_exportable_matrix(file, terminal)?;
     let images: Vec<_> = matrix
-        .possible()
+        .possible_recipes()
         .into_iter()
         .map(|recipe| (recipe.name.reference(), recipe))
         .collect();
@@ -268,18 +275,18 @@ pub async fn github_workflow(
     terminal: &Terminal,
 ) -> Result<String> {
     let matrix = load_exportable_matrix(file, terminal)?;
-    recipe::refuse_credentials_in_overrides(&file.set)?;
+    recipe::refuse_credentials_in_overrides(&file.overrides)?;
     workflow.refuse_credentials()?;
 
     // A lock that is only in this machine's cache is of no use to the workflow.
-    let locks = if file.set.is_empty() {
+    let locks = if file.overrides.is_empty() {
         file.locks()?
     } else {
-        &RecipeLocks::beside(&file.path, &file.set)?
+        &RecipeLocks::beside(&file.path, &file.overrides)?
     };
     if !are_all_locked(locks, &matrix).await {
         let message = "the workflow builds from a lock, and there is none that fits";
-        let flags = if file.set.is_empty() {
+        let flags = if file.overrides.is_empty() {
             ""
         } else {
             " with the same `--set`"
@@ -298,9 +305,9 @@ pub async fn github_workflow(
     }
     let path = github::path_in_checkout(&file.path)?;
     Ok(github::workflow(
-        &matrix.possible(),
+        &matrix.possible_recipes(),
         &path,
-        &file.set,
+        &file.overrides,
         workflow,
     ))
 }
@@ -324,7 +331,7 @@ pub fn write_text(
 }
 
 async fn are_all_locked(locks: &RecipeLocks, matrix: &Matrix) -> bool {
-    for recipe in matrix.possible() {
+    for recipe in matrix.possible_recipes() {
         let Some(lock) = locks.previous(recipe) else {
             return false;
         };
@@ -342,21 +349,21 @@ async fn are_all_locked(locks: &RecipeLocks, matrix: &Matrix) -> bool {
 fn load_exportable_matrix(file: &RecipeFile, terminal: &Terminal) -> Result<Matrix> {
     let matrix = Matrix::new(file.load_all()?, terminal);
     refuse_unexportable_matrix(&matrix, terminal)?;
-    if matrix.possible().is_empty() {
+    if matrix.possible_recipes().is_empty() {
         return Err(matrix::no_possible_entry());
     }
     Ok(matrix)
 }
 
 fn refuse_unexportable_matrix(matrix: &Matrix, terminal: &Terminal) -> Result<()> {
-    matrix.refuse_impossible_single(terminal)?;
+    matrix.refuse_impossible_unless_matrix(terminal)?;
     matrix
-        .possible()
+        .possible_recipes()
         .into_iter()
         .try_for_each(export::refuse_credentials)
 }
 
-/// Refuses a recipe that is impossible or that holds a credential.
+/// Refuses a recipe that is impossible or that contains a credential.
 fn refuse_unexportable(recipe: &Recipe, terminal: &Terminal) -> Result<()> {
     matrix::refuse_impossible(recipe, terminal)?;
     export::refuse_credentials(recipe)

@@ -1,4 +1,4 @@
-//! Decides whether a command-line argument names a file or an image.
+//! Decides whether a command-line argument refers to a file or to a Docker image.
 
 use std::path::Path;
 
@@ -8,9 +8,9 @@ pub const RECIPE_EXTENSIONS: &[&str] = &["yaml", "yml"];
 pub const LOCK_EXTENSIONS: &[&str] = &["lock"];
 const TEXT_EXTENSIONS: &[&str] = &["txt", "text", "log", "out", "err", "md", "json"];
 
-/// Whether the argument names a file. A name with a known extension and no tag counts as a missing
-/// file, so that it is not looked up in a registry.
-pub fn names_a_file(argument: &Path) -> bool {
+/// Whether the argument refers to a file. A name with a known extension and no `:tag` counts as a
+/// missing file, so that it is not looked up in a registry.
+pub fn is_file_argument(argument: &Path) -> bool {
     let has_tag = argument
         .file_name()
         .is_some_and(|name| name.to_string_lossy().contains(':'));
@@ -21,16 +21,17 @@ pub fn names_a_file(argument: &Path) -> bool {
         || (!has_tag && has_extension(argument, &known_extensions))
 }
 
-/// Returns the image that the argument names, unless it names a file.
-pub fn image_named(argument: &Path) -> Option<ImageRef> {
-    if names_a_file(argument) {
+/// Returns the image reference in the argument, or `None` if the argument is a file or is no valid
+/// reference.
+pub fn parse_image_argument(argument: &Path) -> Option<ImageRef> {
+    if is_file_argument(argument) {
         return None;
     }
     argument.to_str()?.parse().ok()
 }
 
 /// Whether any of the name's extensions is one of `extensions`, so that a copy such as
-/// `a.yaml.lock.old` is still a lock.
+/// `a.yaml.lock.old` still counts as a lock file.
 pub fn has_extension(argument: &Path, extensions: &[&str]) -> bool {
     let name = argument
         .file_name()
@@ -58,7 +59,8 @@ mod tests {
             "absent.yaml.lock.old",
         ] {
             assert!(
-                names_a_file(Path::new(file)) && image_named(Path::new(file)).is_none(),
+                is_file_argument(Path::new(file))
+                    && parse_image_argument(Path::new(file)).is_none(),
                 "{file}"
             );
         }
@@ -71,7 +73,7 @@ mod tests {
             "absent.txt:latest",
             "logs.md/app",
         ] {
-            assert!(image_named(Path::new(image)).is_some(), "{image}");
+            assert!(parse_image_argument(Path::new(image)).is_some(), "{image}");
         }
     }
 }

@@ -1,6 +1,10 @@
 //! Records which images were built from a recipe, and from which state of its lock and files.
 //!
-//! An image's name is not enough: two projects may share a name, and `--tag` gives another.
+//! An image's name is not enough: two projects may share a name, and `--tag` can build a recipe
+//! under a different name.
+//!
+//! A recipe is the YAML file that describes an image, and its lock pins the version of every
+//! package. A recipe with a `matrix` key expands to several variants, called entries.
 
 use std::fs::Metadata;
 use std::path::{Path, PathBuf};
@@ -32,7 +36,7 @@ pub struct History {
 pub struct PastBuild {
     pub id: ImageRef,
     pub tag: ImageRef,
-    /// The hash of the recipe, if it was built with `--as-is`.
+    /// The hash of the recipe, if it was built with `--as-is`, which ignores compatibility errors.
     as_is: Option<Sha256>,
     sources: SourceHashes,
 }
@@ -40,8 +44,8 @@ pub struct PastBuild {
 /// Hashes of everything that an image is made from.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SourceHashes {
-    /// A hash of the recipe, its lock, its local bases, and the copied files that git does not
-    /// ignore.
+    /// A hash of the recipe, its lock, its local base images, and the copied files that git does
+    /// not ignore.
     tracked: CacheKey,
     /// A hash of the names, sizes and times of the other copied files, which may be too large to
     /// read for every command.
@@ -58,7 +62,8 @@ pub enum Staleness {
 
 impl History {
     pub fn of(file: &Path, overrides: &[String], recipe: &Recipe) -> Result<Self> {
-        // Only the folder is resolved, because the paths in a symlinked recipe start at the link.
+        // Only the folder is canonicalized, because the paths in a symlinked recipe are relative to
+        // the link, not to its target.
         let folder = files::folder_of(file)
             .canonicalize()
             .io_context("find", file)?;
@@ -101,7 +106,8 @@ impl History {
             recipe.to_yaml(),
             lock.to_text()
         );
-        // An image with no digest can be rebuilt under its name, which changes no lock.
+        // An image with no digest can be rebuilt under the same name without any change to the
+        // lock, so its current id is hashed too.
         let images = lock
             .with_stages()
             .flat_map(|lock| lock.base.iter().chain(&lock.images));
@@ -117,7 +123,7 @@ impl History {
 
     /// Returns the latest image that Docker still has, even if it is stale.
     pub async fn latest(&self, context: &Context) -> Result<Option<(PastBuild, DockerImage)>> {
-        self.find(context, |_| true).await
+        self.find_and_promote(context, |_| true).await
     }
 
     /// Returns an image that was built from these sources, if Docker still has one.
@@ -132,7 +138,7 @@ impl History {
                 && (staleness == Staleness::TrackedChange
                     || build.sources.ignored == sources.ignored)
         };
-        let latest = self.find(context, is_current).await?;
+        let latest = self.find_and_promote(context, is_current).await?;
         tracing::debug!(
             recipe = %self.path.display(),
             key = %sources.tracked,
@@ -144,7 +150,7 @@ impl History {
 
     /// Returns the latest build that satisfies `predicate` and whose image still exists, and moves
     /// it to the front of the history.
-    async fn find(
+    async fn find_and_promote(
         &self,
         context: &Context,
         predicate: impl Fn(&PastBuild) -> bool,
@@ -157,7 +163,7 @@ impl History {
         {
             if let Some(image) = context.engine().await?.inspect_image(&build.id).await? {
                 if position > 0 {
-                    self.put_first(&context.store, build.clone())?;
+                    self.move_to_front(&context.store, build.clone())?;
                 }
                 return Ok(Some((build, image)));
             }
@@ -175,7 +181,7 @@ impl History {
         image: &DockerImage,
     ) -> Result<()> {
         let as_is = recipe.as_is.then(|| Sha256::of(recipe.to_yaml()));
-        self.put_first(
+        self.move_to_front(
             store,
             PastBuild {
                 id: ImageRef::new_unchecked(image.id.to_string()),
@@ -186,7 +192,7 @@ impl History {
         )
     }
 
-    fn put_first(&self, store: &Store, build: PastBuild) -> Result<()> {
+    fn move_to_front(&self, store: &Store, build: PastBuild) -> Result<()> {
         let mut builds = self.builds(store);
         builds.retain(|other| (&other.id, &other.tag) != (&build.id, &build.tag));
         builds.insert(0, build);
@@ -203,7 +209,7 @@ fn hash_sources(text: String, recipe: &Recipe, path: &Path) -> Result<SourceHash
     } else {
         git::GitIgnored::for_recipe(path)
     };
-    let mut stamps = String::new();
+    let mut ignored_file_stamps = String::new();
     let mut inputs = Vec::new();
     let mut mtime_ranks = Vec::new();
     for mut copied in copies {
@@ -211,10 +217,10 @@ fn hash_sources(text: String, recipe: &Recipe, path: &Path) -> Result<SourceHash
             let file = copied.source(&entry);
             // git does not track folders, and a new one may hold only ignored files.
             if matches!(kind, LocalFileKind::Folder) {
-                stamps += &format!("{}\0", file.display());
+                ignored_file_stamps += &format!("{}\0", file.display());
             } else if ignored.contains(&file) {
                 let metadata = file.symlink_metadata().io_context("read", &file)?;
-                stamps += &format!("{}\0{}\0", file.display(), file_stamp(&metadata));
+                ignored_file_stamps += &format!("{}\0{}\0", file.display(), file_stamp(&metadata));
             } else {
                 copied.entries.push((entry, kind));
             }
@@ -230,7 +236,7 @@ fn hash_sources(text: String, recipe: &Recipe, path: &Path) -> Result<SourceHash
     }
     Ok(SourceHashes {
         tracked: inputs::key((text, mtime_ranks), &inputs)?,
-        ignored: Sha256::of(stamps),
+        ignored: Sha256::of(ignored_file_stamps),
     })
 }
 

@@ -1,10 +1,15 @@
 //! Creates a recipe from a Dockerfile, a project file, an image or a bug report.
+//!
+//! A recipe is the YAML file that describes an image, and its lock pins the version of every
+//! package. A capture is the text report of a system's CUDA setup that cudabox's capture script
+//! prints. An image that cudabox built contains its own recipe and lock, called the embedded
+//! recipe.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::capture;
-use super::file_or_image::image_named;
+use super::file_or_image::parse_image_argument;
 use super::pull::pull_if_missing;
 use super::recipe_file::RecipeFile;
 use crate::check::{self, Stack};
@@ -22,7 +27,7 @@ use crate::plan::lock::Lock;
 use crate::recipe::Recipe;
 
 /// The size limit of a requirements file and of a `.dockerignore`.
-const MAX_BYTES: u64 = 1 << 20;
+const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// What to import, and where to write the recipe.
 pub struct ImportJob<'a> {
@@ -41,7 +46,7 @@ pub struct ImportJob<'a> {
 /// What the user needs to know about the recipe that was written.
 pub struct ImportSummary {
     pub stack: Stack,
-    /// Whether the recipe should be built with `--as-is`.
+    /// Whether the recipe should be built with `--as-is`, which ignores compatibility errors.
     pub needs_as_is: bool,
 }
 
@@ -58,13 +63,15 @@ impl ImportJob<'_> {
             return Err(Error::input(message, "leave out --build-arg and --target"));
         }
 
-        let own_ignore = if format == ImportFormat::Dockerfile {
+        let own_ignore_file = if format == ImportFormat::Dockerfile {
             self.own_dockerignore(terminal)?
         } else {
             None
         };
         let imported = match format {
-            ImportFormat::Dockerfile => self.import_dockerfile(&input, own_ignore.is_some())?,
+            ImportFormat::Dockerfile => {
+                self.import_dockerfile(&input, own_ignore_file.is_some())?
+            }
             ImportFormat::Requirements => self.import_requirements(input)?,
             ImportFormat::Project => {
                 requirements::import_project(self.source, self.out, self.mode())?
@@ -74,7 +81,7 @@ impl ImportJob<'_> {
 
         // The ignore file is written before the recipe, so that the recipe can never copy what the
         // Dockerfile ignores.
-        if let Some(patterns) = own_ignore {
+        if let Some(patterns) = own_ignore_file {
             let path = dockerignore_of(self.out);
             files::write_atomically(&path, patterns.text.as_bytes())?;
             let what = format!(
@@ -91,8 +98,10 @@ impl ImportJob<'_> {
 
         // The importer reports these problems at the Dockerfile's line, so `check` need not repeat
         // them.
-        let mut reported = vec![Cause::DriverInImage, Cause::GpuHidden, Cause::CudaHomeUnset];
-        reported.retain(|cause| imported.notes.iter().any(|note| note.cause == *cause));
+        let mut already_reported_causes =
+            vec![Cause::DriverInImage, Cause::GpuHidden, Cause::CudaHomeUnset];
+        already_reported_causes
+            .retain(|cause| imported.notes.iter().any(|note| note.cause == *cause));
         for note in imported.notes {
             terminal.emit(note);
         }
@@ -100,7 +109,9 @@ impl ImportJob<'_> {
             self.write_lock(&lock, terminal)?;
         }
         for finding in verdict.findings {
-            if finding.severity <= Severity::Warning && !reported.contains(&finding.cause) {
+            if finding.severity <= Severity::Warning
+                && !already_reported_causes.contains(&finding.cause)
+            {
                 terminal.emit(Finding {
                     severity: Severity::Warning,
                     ..finding
@@ -128,7 +139,7 @@ impl ImportJob<'_> {
     ) -> Result<(ReportText, Option<EmbeddedRecipe>)> {
         if dockerfile::has_dockerfile_name(self.source) {
             dockerfile::check_size(self.source.metadata().map_or(0, |file| file.len()))?;
-        } else if let Some(reference) = image_named(self.source) {
+        } else if let Some(reference) = parse_image_argument(self.source) {
             let (text, embedded) = inspect_image(&reference, terminal).await?;
             return Ok((
                 ReportText {
@@ -157,8 +168,9 @@ impl ImportJob<'_> {
             }
             return Ok(None);
         }
-        let patterns = files::read_source(&from, MAX_BYTES)?;
-        if !files::read_source(&to, MAX_BYTES).is_ok_and(|existing| existing.text == patterns.text)
+        let patterns = files::read_source(&from, MAX_FILE_BYTES)?;
+        if !files::read_source(&to, MAX_FILE_BYTES)
+            .is_ok_and(|existing| existing.text == patterns.text)
         {
             files::refuse_to_overwrite(&to, self.force)?;
         }
@@ -186,7 +198,7 @@ impl ImportJob<'_> {
 
     fn import_requirements(&self, input: ReportText) -> Result<ImportedRecipe> {
         if self.source.is_file() {
-            let source = files::read_source(self.source, MAX_BYTES)?;
+            let source = files::read_source(self.source, MAX_FILE_BYTES)?;
             return requirements::import(&source, Some(self.source), self.out, self.mode());
         }
         if !input.is_complete() {
@@ -262,7 +274,7 @@ fn dockerignore_of(file: &Path) -> PathBuf {
     file.with_added_extension("dockerignore")
 }
 
-/// Returns an image's capture, and the recipe and lock that it holds if cudabox built it.
+/// Returns an image's capture, and the recipe and lock inside the image if cudabox built it.
 pub(super) async fn inspect_image(
     reference: &ImageRef,
     terminal: &Terminal,

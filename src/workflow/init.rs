@@ -1,4 +1,8 @@
 //! Writes a new, commented recipe that fits this machine or the given flags.
+//!
+//! A recipe is the YAML file that describes an image. A stack is the set of OS, CUDA, cuDNN, Python
+//! and framework versions that a recipe resolves to. A stack is possible if its versions are
+//! compatible. The install method is where CUDA comes from, such as NVIDIA's apt repository.
 
 use std::path::Path;
 
@@ -90,23 +94,23 @@ fn fill_in_defaults(
     requested: &Recipe,
     machine_os: Option<&'static Distro>,
 ) -> Result<Recipe> {
-    let mut candidates = vec![requested.os];
+    let mut candidate_systems = vec![requested.os];
     if choices.os.is_none() {
         let newest_first = Distro::all().iter().rev();
         let same_family =
             newest_first.filter(|os| os.family == requested.os.family && os.lists_complete);
-        candidates = machine_os
+        candidate_systems = machine_os
             .into_iter()
-            .chain(candidates)
+            .chain(candidate_systems)
             .chain(same_family)
             .collect();
     }
-    let checked = candidates.into_iter().map(|os| {
+    let checked_candidates = candidate_systems.into_iter().map(|os| {
         let mut recipe = requested.clone();
         recipe.os = os;
         (check::check(&recipe), recipe)
     });
-    let (mut verdict, mut recipe) = checked
+    let (mut verdict, mut recipe) = checked_candidates
         .min_by_key(|(verdict, _)| problem_counts(verdict))
         .expect("there is an OS");
 
@@ -114,40 +118,40 @@ fn fill_in_defaults(
     let is_left_open = |set: &String| {
         set.starts_with("cuda.from=") || (set.starts_with("python.") && choices.python.is_none())
     };
-    let fixable = verdict
+    let fixable_error = verdict
         .findings
         .iter()
         .find(|finding| finding.is_error() && finding.set.iter().all(is_left_open));
-    if let Some(finding) = fixable {
+    if let Some(finding) = fixable_error {
         recipe =
             Recipe::from_text("flags", &commented_yaml(&recipe))?.with_overrides(&finding.set)?;
         verdict = check::check(&recipe);
     }
 
     if choices.cuda.is_none() && verdict.is_possible() {
-        // The CUDA version that the drivers support natively is preferred, because they can also
-        // run its PTX, which code that is compiled without `-arch` relies on.
-        let newest = verdict.stack.toolkit().version.series();
+        // Prefers a CUDA version that the drivers support natively, because only then can they
+        // compile that version's PTX. Code that is compiled without `-arch` relies on PTX.
+        let newest_series = verdict.stack.toolkit().version.series();
         let drivers = || {
             requested
                 .targets
                 .iter()
                 .filter_map(|target| target.driver.as_ref())
         };
-        let native = ToolkitRelease::series()
+        let native_release = ToolkitRelease::series()
             .find(|row| !drivers().any(|driver| driver.is_below(&row.driver_branch)));
-        let preferred = native
-            .map_or(newest.clone(), |row| row.cuda.series())
-            .min(newest.clone());
-        recipe.cuda.toolkits[0].version = VersionReq::Prefix(preferred);
+        let preferred_series = native_release
+            .map_or(newest_series.clone(), |row| row.cuda.series())
+            .min(newest_series.clone());
+        recipe.cuda.toolkits[0].version = VersionReq::Prefix(preferred_series);
         if problem_counts(&check::check(&recipe)) > problem_counts(&verdict) {
-            recipe.cuda.toolkits[0].version = VersionReq::Prefix(newest);
+            recipe.cuda.toolkits[0].version = VersionReq::Prefix(newest_series);
         }
     }
     Ok(recipe)
 }
 
-/// Writes the keys that `init` sets, with other common keys as examples to uncomment.
+/// Returns YAML for the keys that `init` sets, with other common keys as examples to uncomment.
 fn commented_yaml(recipe: &Recipe) -> String {
     let line = |key: &str, value: Option<String>, example: &str, comment: &str| {
         let code = value.map_or(format!("# {key}: {example}"), |value| {

@@ -1,6 +1,9 @@
 //! Selects the rows of the built-in compatibility tables that `cudabox list` shows.
 //!
 //! In a row, `None` means that the value is unknown.
+//!
+//! A CUDA series is a major and minor version, such as 12.9. A recipe is the description of an
+//! image that the compatibility rules check.
 
 use std::fmt::Display;
 
@@ -23,6 +26,7 @@ use crate::recipe::Recipe;
 pub struct CudaListing {
     cuda: &'static CudaVersion,
     oldest_driver: &'static DriverVersion,
+    /// The oldest driver that can compile this toolkit's PTX.
     ptx_driver: &'static DriverVersion,
     newest_gcc: &'static GccVersion,
     #[serde(rename = "oldest-card")]
@@ -60,6 +64,7 @@ pub struct FrameworkListing {
     cuda: CudaVersion,
     oldest_python: &'static PythonVersion,
     newest_python: &'static PythonVersion,
+    /// The compute capabilities for which the build contains compiled kernels.
     kernels: Option<Vec<String>>,
     ptx: Option<String>,
 }
@@ -71,6 +76,7 @@ pub struct OsListing {
     codename: &'static str,
     first_cuda: &'static CudaVersion,
     last_cuda: String,
+    /// The CUDA version that the distribution itself packages.
     own_cuda: Option<&'static CudaVersion>,
     python: &'static PythonVersion,
     glibc: &'static GlibcVersion,
@@ -117,7 +123,7 @@ impl ListFilter {
         })
     }
 
-    /// Whether `version` starts with the name. `12.1` matches 12.1.1, but not 12.10.
+    /// Whether `version` starts with the searched `name`. `12.1` matches 12.1.1, but not 12.10.
     fn matches_version(&self, version: impl Display) -> bool {
         self.name.is_empty() || format!("{version}.").starts_with(&format!("{}.", self.name))
     }
@@ -199,7 +205,7 @@ impl ListFilter {
             || self.os.is_some()
             || self.recipe.cuda.toolkits[0].version.version().is_some();
         let mut one_gpu_recipe = self.recipe.clone();
-        let mut runs_a_toolkit = |gpu: &Gpu| {
+        let mut runs_any_toolkit = |gpu: &Gpu| {
             one_gpu_recipe.targets = vec![Target {
                 gpu: Some(gpu.clone()),
                 driver: driver.cloned(),
@@ -226,7 +232,7 @@ impl ListFilter {
         };
         Gpu::all()
             .iter()
-            .filter(|gpu| is_requested(gpu) && runs_a_toolkit(gpu))
+            .filter(|gpu| is_requested(gpu) && runs_any_toolkit(gpu))
             .map(row)
             .collect()
     }

@@ -1,4 +1,8 @@
-//! Gives each recipe an up-to-date lock, and writes the lock file.
+//! Makes sure that each recipe has an up-to-date lock, and writes the lock file.
+//!
+//! A recipe is the YAML file that describes an image, and its lock pins the version of every
+//! package. A recipe with a `matrix` key expands to several variants, called entries. An entry is
+//! possible if it breaks no compatibility rule. One lock file stores the locks of all entries.
 
 use std::cell::Cell;
 
@@ -44,18 +48,18 @@ pub async fn lock_file(
     as_is: bool,
 ) -> Result<LockfileUpdate> {
     let recipes = match mode {
-        LockMode::KeepVersions => file.load_to_lock(context, LockIntent::Lock).await?,
-        LockMode::Update => file.load_to_lock(context, LockIntent::Update).await?,
+        LockMode::KeepVersions => file.load_for_locking(context, LockIntent::Lock).await?,
+        LockMode::Update => file.load_for_locking(context, LockIntent::Update).await?,
         LockMode::CheckOnly => file.load_all()?,
     };
     let matrix = Matrix::with_as_is(recipes, as_is, &context.terminal);
 
-    // Only this command writes the lock of a `--set` beside the recipe. Others keep it in the
-    // cache.
-    let locks = if file.set.is_empty() {
+    // With `--set` overrides, only `cudabox lock` writes the lock beside the recipe. Other commands
+    // keep that lock in the cache.
+    let locks = if file.overrides.is_empty() {
         file.locks()?
     } else {
-        &RecipeLocks::beside(&file.path, &file.set)?
+        &RecipeLocks::beside(&file.path, &file.overrides)?
     };
     let locker = RecipeLocker::new(file, locks, mode == LockMode::CheckOnly);
     let lock_entry = async |recipe: &Recipe| {
@@ -77,7 +81,7 @@ pub async fn lock_file(
     };
 
     let mut updates = Vec::new();
-    for recipe in matrix.possible() {
+    for recipe in matrix.possible_recipes() {
         updates.push(lock_entry(recipe).await);
     }
     locker
@@ -90,7 +94,8 @@ pub async fn lock_file(
     })
 }
 
-/// Refuses a lock from `locks` that no longer matches its recipe. The error names the lock file.
+/// Refuses a lock from `locks` that no longer matches its recipe. The error includes the lock
+/// file's path.
 pub(super) async fn refuse_stale(locks: &RecipeLocks, lock: &Lock, recipe: &Recipe) -> Result<()> {
     resolve::check_up_to_date(lock, recipe)
         .await
@@ -138,7 +143,7 @@ impl<'a> RecipeLocker<'a> {
         hosts: &DockerHosts,
         matrix: &Matrix,
     ) -> Result<Vec<Result<LockedRecipe>>> {
-        let recipes = matrix.possible();
+        let recipes = matrix.possible_recipes();
         let job =
             async |context: &Context, index: usize| self.ensure_lock(context, recipes[index]).await;
         let locked = hosts.schedule(&recipes, job, |_| true).await;
@@ -164,7 +169,7 @@ impl<'a> RecipeLocker<'a> {
                     tracing::debug!(path = %path.display(), entry, "the lock is up to date");
                     if !self.is_read_only && recipe.entry.is_some() {
                         // The lock may be stored under an earlier name of its entry.
-                        self.put(context, recipe, lock).await?;
+                        self.store_lock(context, recipe, lock).await?;
                     }
                     return Ok(lock.clone());
                 }
@@ -191,14 +196,14 @@ impl<'a> RecipeLocker<'a> {
         if !self.is_read_only {
             return self.relock(context, recipe, false).await;
         }
-        if !self.file.set.is_empty() {
+        if !self.file.overrides.is_empty() {
             error.finding.fix += " with the same `--set`";
         }
         Err(error)
     }
 
     /// Stores a lock, and returns whether it differs from the stored one.
-    async fn put(&self, context: &Context, recipe: &Recipe, lock: &Lock) -> Result<bool> {
+    async fn store_lock(&self, context: &Context, recipe: &Recipe, lock: &Lock) -> Result<bool> {
         let has_changed = self.locks.put(&context.store, recipe, lock).await?;
         if has_changed {
             self.has_changed_file.set(true);
@@ -211,7 +216,7 @@ impl<'a> RecipeLocker<'a> {
         let terminal = &context.terminal;
         let previous = self.locks.previous(recipe);
         let lock = pipeline::lock(context, recipe, previous, update).await?;
-        if !self.put(context, recipe, &lock).await? {
+        if !self.store_lock(context, recipe, &lock).await? {
             terminal.status("Unchanged", self.locks.path().display().to_string());
             return Ok(lock);
         }
@@ -239,10 +244,10 @@ impl<'a> RecipeLocker<'a> {
     /// Saves the lock file. Once every entry has its own lock, the locks of entries that have left
     /// the matrix are dropped.
     async fn save(&self, context: &Context, matrix: &Matrix, all_succeeded: bool) -> Result<()> {
-        let is_complete = all_succeeded && !self.is_read_only && self.file.only.is_empty();
+        let is_complete = all_succeeded && !self.is_read_only && self.file.entry_filters.is_empty();
         let entry = if is_complete {
             matrix
-                .possible()
+                .possible_recipes()
                 .pop()
                 .and_then(|recipe| recipe.entry.as_ref())
         } else {

@@ -1,4 +1,8 @@
 //! Decides which entries of a matrix a command works on, and which it skips as impossible.
+//!
+//! A recipe is the YAML file that describes an image. A recipe with a `matrix` key expands to
+//! several variants, called entries. An entry is impossible if it breaks a compatibility rule, for
+//! example if its CUDA version does not support its GPU.
 
 use crate::check;
 use crate::host::Terminal;
@@ -46,7 +50,8 @@ impl Matrix {
         Self { members }
     }
 
-    /// Applies `--as-is` to every recipe, and then marks the impossible entries.
+    /// Applies `--as-is`, which turns compatibility errors into warnings, to every recipe, and then
+    /// marks the impossible entries.
     pub fn with_as_is(mut recipes: Vec<Recipe>, as_is: bool, terminal: &Terminal) -> Self {
         for recipe in &mut recipes {
             recipe.as_is = as_is;
@@ -55,7 +60,7 @@ impl Matrix {
     }
 
     /// Returns the recipes that are not skipped.
-    pub fn possible(&self) -> Vec<&Recipe> {
+    pub fn possible_recipes(&self) -> Vec<&Recipe> {
         self.members
             .iter()
             .filter(|member| member.skip_reason.is_none())
@@ -68,7 +73,7 @@ impl Matrix {
     }
 
     /// Refuses an impossible recipe that has no matrix. Commands call this before they use Docker.
-    pub(super) fn refuse_impossible_single(&self, terminal: &Terminal) -> Result<()> {
+    pub(super) fn refuse_impossible_unless_matrix(&self, terminal: &Terminal) -> Result<()> {
         if self.has_matrix_key() {
             Ok(())
         } else {

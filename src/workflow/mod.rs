@@ -1,6 +1,8 @@
-//! Implements the commands, each as a sequence of calls into the lower modules.
+//! Implements cudabox's commands, each as a sequence of calls into modules such as `resolve`,
+//! `build` and `verify`.
 //!
-//! These functions take plain values. `cli` parses the arguments and prints the results.
+//! These functions do not parse the command line. `cli` parses the arguments and prints the
+//! results.
 
 pub mod bisect;
 pub mod bisect_setups;

@@ -1,4 +1,7 @@
 //! Connects locking, planning and building.
+//!
+//! A recipe describes an image. Locking pins the version of each package, planning decides the
+//! layers, and building creates the image in Docker.
 
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
@@ -45,7 +48,8 @@ pub async fn build(
     build::build(context, &BuildPlan::new(locked)?, tag, options).await
 }
 
-/// Lets the resolver build and query source distributions, without `resolve` importing `build`.
+/// Lets the resolver build and query Python source distributions in Docker, without `resolve`
+/// importing `build`.
 struct DockerSandbox;
 
 impl SdistSandbox for DockerSandbox {

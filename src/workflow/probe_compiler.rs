@@ -1,4 +1,8 @@
 //! Provides a small image with nvcc, in which the probes are compiled for an image that has none.
+//!
+//! A probe is a small CUDA test program that `cudabox verify` runs. A recipe is the YAML file that
+//! describes an image, and its lock pins the version of every package. A bundle is one archive with
+//! everything that an offline build needs.
 
 use super::pipeline;
 use crate::build::BuildOptions;
@@ -19,7 +23,7 @@ pub async fn compiler_image(
     os: &'static Distro,
     cuda: &CudaVersion,
 ) -> Result<ImageRef> {
-    let has_cuda = |locked: &&LockedRecipe| {
+    let has_same_cuda_series = |locked: &&LockedRecipe| {
         locked
             .lock
             .stack
@@ -27,7 +31,7 @@ pub async fn compiler_image(
             .iter()
             .any(|version| version.series() == cuda.series())
     };
-    if let Some(locked) = bundled.iter().find(has_cuda) {
+    if let Some(locked) = bundled.iter().find(has_same_cuda_series) {
         let hash = Sha256::of(locked.recipe.to_yaml() + &locked.lock.to_text());
         let tag = ImageRef::new_unchecked(format!("cudabox-compiler:bundle-{}", hash.short()));
         tracing::debug!(%tag, "using the bundle's nvcc image");
@@ -59,8 +63,9 @@ pub async fn compiler_image(
     Ok(tag)
 }
 
-/// Returns the recipe and the lock of an image with nvcc. The first install method that works is
-/// used, since nothing from this image is shipped.
+/// Returns the recipe and the lock of an image with nvcc. Any source of nvcc will do (NVIDIA's apt
+/// repository, wheels, redistributable archives or the distribution), since nothing from this image
+/// is shipped.
 pub async fn compiler_recipe(
     context: &Context,
     os: &'static Distro,
@@ -71,11 +76,11 @@ pub async fn compiler_recipe(
     context
         .terminal
         .status("Preparing", format!("nvcc {series}, to compile the probes"));
-    let path = context
+    let lock_path = context
         .settings
         .cache
         .join(format!("compilers/{}-{series}.lock", os.codename));
-    let previous = Lock::read(&path)
+    let previous_lock = Lock::read(&lock_path)
         .ok_or_log("read the cached lock of the nvcc image")
         .flatten();
 
@@ -95,9 +100,9 @@ pub async fn compiler_recipe(
         if !check::check(&recipe).is_possible() {
             continue;
         }
-        match pipeline::lock(context, &recipe, previous.as_ref(), false).await {
+        match pipeline::lock(context, &recipe, previous_lock.as_ref(), false).await {
             Ok(lock) => {
-                files::write_atomically(&path, lock.to_text().as_bytes())?;
+                files::write_atomically(&lock_path, lock.to_text().as_bytes())?;
                 return Ok((recipe, lock));
             }
             Err(error) => {

@@ -1,4 +1,8 @@
 //! Prepares the images of a recipe for a registry, and compares them with what a registry has.
+//!
+//! A recipe is the YAML file that describes an image, and its lock pins the version of every
+//! package. A recipe with a `matrix` key expands to several variants, called entries. An entry is
+//! possible if it breaks no compatibility rule.
 
 use std::collections::BTreeMap;
 
@@ -40,7 +44,7 @@ pub struct PreparedPublish<'a> {
     /// The locked recipe of each possible entry.
     pub entries: Vec<Result<LockedRecipe>>,
     session: &'a BuildSession,
-    templates: &'a [TagTemplate],
+    tag_templates: &'a [TagTemplate],
     registry: RegistryClient,
 }
 
@@ -55,7 +59,7 @@ pub struct RegistryComparison {
     /// What a push would do.
     pub plan: PushSummary,
     pub differences: Vec<ImageDifference>,
-    /// Whether every tag names the image that the lock builds.
+    /// Whether every tag points to the image that the lock builds.
     pub is_same: bool,
     pub summary: String,
 }
@@ -70,9 +74,9 @@ impl<'a> PreparedPublish<'a> {
     ) -> Result<Self> {
         let BuildSession { context, file, .. } = session;
         let matrix = Matrix::new(session.load(hosts).await?, &context.terminal);
-        matrix.refuse_impossible_single(&context.terminal)?;
+        matrix.refuse_impossible_unless_matrix(&context.terminal)?;
         matrix
-            .possible()
+            .possible_recipes()
             .into_iter()
             .try_for_each(export::refuse_credentials)?;
         let (hosts, verifier, registry) = tokio::try_join!(
@@ -90,7 +94,7 @@ impl<'a> PreparedPublish<'a> {
         let locker = session.locker()?;
         let entries = locker.lock_all(&hosts, &matrix).await?;
         let locks = if locker.has_changed_file() {
-            &RecipeLocks::open(&file.path, &file.set)?
+            &RecipeLocks::open(&file.path, &file.overrides)?
         } else {
             file.locks()?
         };
@@ -101,19 +105,20 @@ impl<'a> PreparedPublish<'a> {
             verifier,
             entries,
             session,
-            templates: target.tags,
+            tag_templates: target.tags,
             registry,
         })
     }
 
     pub async fn build(&self, context: &Context, locked: &LockedRecipe) -> Result<TaggedImage> {
-        let tags = publish::expand_tags(self.templates, &locked.recipe, &locked.lock)?;
-        let image = self.session.tagged_build(locked)?.run(context).await?.image;
+        let tags = publish::expand_tags(self.tag_templates, &locked.recipe, &locked.lock)?;
+        let image = self.session.named_build(locked)?.run(context).await?.image;
         export::refuse_credentials_in_image(&image)?;
         Ok(TaggedImage { image, tags })
     }
 
-    /// Pushes an image with its SBOM and its report. With `dry_run`, it only plans the push.
+    /// Pushes an image with its SBOM (software bill of materials) and its test report. With
+    /// `dry_run`, it only plans the push.
     pub async fn push(
         &self,
         context: &Context,
@@ -136,8 +141,8 @@ impl<'a> PreparedPublish<'a> {
         }
     }
 
-    /// Compares an image with what each of its tags names in the registry. Each tag is reported as
-    /// soon as it is compared, because listing the differences downloads the published image.
+    /// Compares an image with what each of its tags points to in the registry. Each tag is reported
+    /// as soon as it is compared, because listing the differences downloads the published image.
     pub async fn compare(
         &self,
         context: &Context,
@@ -231,7 +236,7 @@ async fn list_differences(
 fn refuse_shared_tags(
     file: &RecipeFile,
     locks: &RecipeLocks,
-    templates: &[TagTemplate],
+    tag_templates: &[TagTemplate],
     matrix: &Matrix,
     terminal: &Terminal,
 ) -> Result<()> {
@@ -248,8 +253,8 @@ fn refuse_shared_tags(
         let Some(lock) = locks.previous(recipe) else {
             continue;
         };
-        let tags =
-            publish::expand_tags(templates, recipe, lock).ok_or_log("compute the tags of an entry");
+        let tags = publish::expand_tags(tag_templates, recipe, lock)
+            .ok_or_log("compute the tags of an entry");
         for tag in tags.unwrap_or_default() {
             entries_by_tag
                 .entry(tag)
@@ -258,8 +263,8 @@ fn refuse_shared_tags(
         }
     }
 
-    let selected: Vec<_> = matrix
-        .possible()
+    let selected_entry_names: Vec<_> = matrix
+        .possible_recipes()
         .into_iter()
         .filter_map(Recipe::entry_name)
         .collect();
@@ -269,7 +274,11 @@ fn refuse_shared_tags(
             join_words(names, "and")
         );
         let fix = "give a --tag that tells them apart, such as `{entry}`";
-        match names.iter().filter(|name| selected.contains(name)).count() {
+        match names
+            .iter()
+            .filter(|name| selected_entry_names.contains(name))
+            .count()
+        {
             0 => {}
             1 => terminal.emit(Finding::warning(Cause::BadInput, message).with_fix(fix)),
             _ => return Err(Error::input(message, fix)),

@@ -1,4 +1,4 @@
-//! Pulls the images that the user names on the command line.
+//! Pulls the images that the user specifies on the command line.
 
 use crate::host::Context;
 use crate::host::docker::{DockerImage, ImageId};

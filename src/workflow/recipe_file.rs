@@ -1,4 +1,9 @@
 //! Reads the recipes of one file, with the `--set`, `--only` and `--trust` of the command line.
+//!
+//! A recipe is the YAML file that describes an image, and its lock pins the version of every
+//! package. A recipe with a `matrix` key expands to several variants, called entries. An
+//! unevaluated recipe has been read, but its keys have not been interpreted yet. `--trust` lets a
+//! recipe use files outside its project.
 
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
@@ -14,9 +19,9 @@ use crate::resolve::{self, LockIntent, RecipeLocks};
 pub struct RecipeFile {
     pub path: PathBuf,
     /// The values of `--set`.
-    pub set: Vec<String>,
+    pub overrides: Vec<String>,
     /// The values of `--only`.
-    pub only: Vec<String>,
+    pub entry_filters: Vec<String>,
     /// Whether `--trust` was given.
     is_trusted: bool,
     /// The lock file, which is parsed on first use.
@@ -24,11 +29,16 @@ pub struct RecipeFile {
 }
 
 impl RecipeFile {
-    pub fn new(path: &Path, set: &[String], only: &[String], is_trusted: bool) -> Self {
+    pub fn new(
+        path: &Path,
+        overrides: &[String],
+        entry_filters: &[String],
+        is_trusted: bool,
+    ) -> Self {
         Self {
             path: path.to_owned(),
-            set: set.to_vec(),
-            only: only.to_vec(),
+            overrides: overrides.to_vec(),
+            entry_filters: entry_filters.to_vec(),
             is_trusted,
             locks: OnceCell::new(),
         }
@@ -41,7 +51,7 @@ impl RecipeFile {
     /// Returns the locks as they were when this command first read them.
     pub fn locks(&self) -> Result<&RecipeLocks> {
         self.locks
-            .get_or_init(|| RecipeLocks::open(&self.path, &self.set))
+            .get_or_init(|| RecipeLocks::open(&self.path, &self.overrides))
             .as_ref()
             .map_err(Clone::clone)
     }
@@ -52,7 +62,7 @@ impl RecipeFile {
     }
 
     pub(super) fn history(&self, recipe: &Recipe) -> Result<History> {
-        History::of(&self.path, &self.set, recipe)
+        History::of(&self.path, &self.overrides, recipe)
     }
 
     /// Returns the permissions of the recipe or bundle at `path`, under this command's `--trust`.
@@ -60,14 +70,18 @@ impl RecipeFile {
         Trust::new(path, Some(grants(self.is_trusted)))
     }
 
-    /// Under `--trust`, records the permission to use each outside file that the recipe names.
+    /// Under `--trust`, records the permission to use each outside file that the recipe refers to.
     pub(super) fn record_trust(&self) {
         if !self.is_trusted {
             return;
         }
         // Mistakes in the recipe are reported when the command itself reads it.
-        let unevaluated =
-            UnevaluatedRecipe::load_all(&self.path, &self.set, &self.only, Some(grants(true)));
+        let unevaluated = UnevaluatedRecipe::load_all(
+            &self.path,
+            &self.overrides,
+            &self.entry_filters,
+            Some(grants(true)),
+        );
         for recipe in unevaluated
             .ok_or_log("read the recipe for --trust")
             .unwrap_or_default()
@@ -81,12 +95,17 @@ impl RecipeFile {
     /// Returns the entries that `--only` selects, after applying `--trust`.
     fn unevaluated(&self) -> Result<Vec<UnevaluatedRecipe>> {
         self.record_trust();
-        UnevaluatedRecipe::load_all(&self.path, &self.set, &self.only, Some(grants(false)))
+        UnevaluatedRecipe::load_all(
+            &self.path,
+            &self.overrides,
+            &self.entry_filters,
+            Some(grants(false)),
+        )
     }
 
     /// Returns every entry of the matrix, including those that `--only` leaves out.
     pub(super) fn unevaluated_without_only(&self) -> Result<Vec<UnevaluatedRecipe>> {
-        UnevaluatedRecipe::load_all(&self.path, &self.set, &[], Some(grants(false)))
+        UnevaluatedRecipe::load_all(&self.path, &self.overrides, &[], Some(grants(false)))
     }
 
     /// Returns the only one of `recipes`, or an error that asks the user to pick an entry.
@@ -110,7 +129,7 @@ impl RecipeFile {
         self.single(self.load_all()?)
     }
 
-    /// Reads the recipe for a command that has no `--only`, and so cannot take a matrix.
+    /// Reads the recipe for a command that has no `--only`, and so cannot accept a matrix.
     pub(super) fn load_refusing_matrix(&self) -> Result<Recipe> {
         Recipe::require_single(self.load_all()?, &self.path, |first| {
             format!(
@@ -125,8 +144,9 @@ impl RecipeFile {
         self.unevaluated()?[0].evaluate(ProjectReader::default(), &BaseDefaults::default())
     }
 
-    /// Reads the recipes for a command that may lock them, which can mean opening their bases.
-    pub(super) async fn load_to_lock(
+    /// Reads the recipes for a command that may lock them, which can mean inspecting their base
+    /// images.
+    pub(super) async fn load_for_locking(
         &self,
         context: &Context,
         intent: LockIntent,
@@ -136,7 +156,7 @@ impl RecipeFile {
 
     /// Reads the recipes for `check`. The settings and Docker are needed only if a recipe leaves
     /// its OS or its CUDA to its base image, and nothing is pulled.
-    pub async fn load_to_check(&self, terminal: &Terminal) -> Result<Vec<Recipe>> {
+    pub async fn load_for_checking(&self, terminal: &Terminal) -> Result<Vec<Recipe>> {
         let unevaluated = self.unevaluated()?;
         if unevaluated.iter().all(|recipe| recipe.base().is_none()) {
             return resolve::read_recipes_as_locked(&unevaluated, None);
@@ -152,8 +172,8 @@ impl RecipeFile {
     }
 }
 
-/// Returns the record of what the user has allowed recipes to use outside their projects.
-/// `allows_new` is `--trust`.
+/// Returns the record of what the user has allowed recipes to use outside their projects. With
+/// `allows_new`, which `--trust` sets, new permissions are granted and recorded.
 fn grants(allows_new: bool) -> Grants {
     Grants {
         folder: Settings::load().map(|settings| settings.grants_folder()),

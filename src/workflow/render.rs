@@ -1,4 +1,7 @@
 //! Renders a recipe as a Dockerfile, with no network and no Docker.
+//!
+//! A recipe is the YAML file that describes an image, and its lock pins the version of every
+//! package. A recipe with a `matrix` key expands to several variants, called entries.
 
 use std::path::{Path, PathBuf};
 
@@ -13,9 +16,9 @@ use crate::plan::{self, ImagePlan, dockerfile};
 use crate::recipe::{InstallMethod, Recipe};
 use crate::resolve::RecipeLocks;
 
-/// The fix when the Dockerfile could not pin the versions that the lock or the recipe states.
-/// Such a Dockerfile is rendered only under `--no-lock`.
-const LOCK_FIRST: &str = "run `cudabox lock` with the same recipe and `--set`, or leave the \
+/// The advice that is shown when the Dockerfile could not pin the versions that the lock or the
+/// recipe states. Such a Dockerfile is rendered only under `--no-lock`.
+const LOCK_FIRST_FIX: &str = "run `cudabox lock` with the same recipe and `--set`, or leave the \
                           versions open with `--no-lock`";
 
 /// Renders the recipes of one file with the options of `cudabox render`.
@@ -44,7 +47,8 @@ impl<'a> DockerfileRenderer<'a> {
         Ok(Self { locks, out, force })
     }
 
-    /// Renders one recipe. With an output folder, it writes the Dockerfile and what that copies.
+    /// Renders one recipe. With an output folder, it writes the Dockerfile and the files that the
+    /// Dockerfile copies.
     pub async fn render(&self, recipe: &Recipe, terminal: &Terminal) -> Result<DockerfileOutput> {
         let lock = self.up_to_date_lock(recipe).await?;
         let verdict = lock.map_or_else(|| check::check(recipe), |lock| lock.verdict(recipe));
@@ -54,15 +58,20 @@ impl<'a> DockerfileRenderer<'a> {
         }
 
         // `copy` steps skip the output, and the entries of a matrix skip each other's output too.
-        let skipped = self.out.map(|out| {
+        let excluded_from_copies = self.out.map(|out| {
             if recipe.entry.is_some() {
                 out.into()
             } else {
                 out.join(dockerfile::INPUTS_DIR)
             }
         });
-        let plan = plan::plan_image(recipe, &verdict.stack, lock, skipped.as_deref())?;
-        let stages = plan::plan_stages(recipe, lock, skipped.as_deref())?;
+        let plan = plan::plan_image(
+            recipe,
+            &verdict.stack,
+            lock,
+            excluded_from_copies.as_deref(),
+        )?;
+        let stages = plan::plan_stages(recipe, lock, excluded_from_copies.as_deref())?;
         let rendered = dockerfile::standalone(&plan, &stages).check_layer_limit()?;
         let Some(out) = self.out else {
             return Ok(DockerfileOutput {
@@ -102,27 +111,27 @@ impl<'a> DockerfileRenderer<'a> {
             ),
             None => return Ok(None),
         };
-        Err(Error::refused(Cause::LockStale, message, LOCK_FIRST))
+        Err(Error::refused(Cause::LockStale, message, LOCK_FIRST_FIX))
     }
 
     /// Refuses a CUDA version such as 12.9.1, which only a lock can pin. Under `--no-lock` it
     /// warns.
     fn check_exact_version(&self, recipe: &Recipe, terminal: &Terminal) -> Result<()> {
-        let from_apt = recipe
+        let apt_toolkits = recipe
             .cuda
             .toolkits
             .iter()
             .filter(|toolkit| toolkit.from == InstallMethod::Nvidia);
-        let mut versions = from_apt.filter_map(|toolkit| toolkit.version.version());
-        let Some(exact) = versions.find(|version| version.parts().len() > 2) else {
+        let mut versions = apt_toolkits.filter_map(|toolkit| toolkit.version.version());
+        let Some(exact_version) = versions.find(|version| version.parts().len() > 2) else {
             return Ok(());
         };
         let message = format!(
-            "without a lock, apt installs the newest update of CUDA {}, which may not be {exact}",
-            exact.series()
+            "without a lock, apt installs the newest update of CUDA {}, which may not be {exact_version}",
+            exact_version.series()
         );
         if self.locks.is_some() {
-            return Err(Error::refused(Cause::NotLocked, message, LOCK_FIRST));
+            return Err(Error::refused(Cause::NotLocked, message, LOCK_FIRST_FIX));
         }
         terminal.emit(Finding::warning(Cause::NotLocked, message).with_fix("drop `--no-lock`"));
         Ok(())

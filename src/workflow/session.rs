@@ -1,4 +1,8 @@
-//! Holds what the commands that may build have in common, and builds and records a recipe's image.
+//! Defines the state that all commands which may build an image share, and builds and records the
+//! image of a recipe.
+//!
+//! A recipe is the YAML file that describes an image, and its lock pins the version of every
+//! package. A bundle is one archive with everything that an offline build needs.
 
 use std::time::Instant;
 
@@ -23,7 +27,7 @@ pub struct BuildSession {
     pub options: BuildOptions,
     /// Whether the lock must already be up to date (`--locked`).
     pub require_lock: bool,
-    /// Whether the errors of `check` are only warnings (`--as-is`).
+    /// Whether compatibility errors are only warnings (`--as-is`).
     pub as_is: bool,
 }
 
@@ -37,7 +41,9 @@ impl BuildSession {
             || self.context.clone(),
             |host| self.context.with_docker_host(host),
         );
-        self.file.load_to_lock(&context, LockIntent::Build).await
+        self.file
+            .load_for_locking(&context, LockIntent::Build)
+            .await
     }
 
     pub(super) fn locker(&self) -> Result<RecipeLocker<'_>> {
@@ -49,8 +55,8 @@ impl BuildSession {
     }
 
     /// Describes the usual build of one of the file's recipes, under the recipe's own name.
-    pub(super) fn tagged_build<'a>(&'a self, locked: &'a LockedRecipe) -> Result<TaggedBuild<'a>> {
-        Ok(TaggedBuild {
+    pub(super) fn named_build<'a>(&'a self, locked: &'a LockedRecipe) -> Result<NamedBuild<'a>> {
+        Ok(NamedBuild {
             locked,
             options: &self.options,
             tag: locked.recipe.name.reference().clone(),
@@ -62,12 +68,12 @@ impl BuildSession {
 }
 
 /// One image to build under one name.
-pub(super) struct TaggedBuild<'a> {
+pub(super) struct NamedBuild<'a> {
     pub locked: &'a LockedRecipe,
     pub options: &'a BuildOptions,
     pub tag: ImageRef,
-    /// The permissions that decide whether the recipe may take the name of another image. They are
-    /// `None` if the user or cudabox chose the name.
+    /// The permissions that decide whether the recipe may reuse the name of an existing image. They
+    /// are `None` if the user or cudabox chose the name.
     pub trust: Option<Trust>,
     /// Where the build is recorded. It is `None` for a bundle's recipe, which has no file.
     pub history: Option<History>,
@@ -75,7 +81,7 @@ pub(super) struct TaggedBuild<'a> {
     pub sources: Option<SourceHashes>,
 }
 
-impl TaggedBuild<'_> {
+impl NamedBuild<'_> {
     /// Builds the image, records it in the recipe's history, and reports its size and time.
     pub async fn run(&self, context: &Context) -> Result<BuiltImage> {
         let started = Instant::now();
@@ -118,11 +124,11 @@ impl TaggedBuild<'_> {
 
 /// Reports the size and the time of each layer that is large or slow enough to matter.
 fn report_costs(terminal: &Terminal, costs: &[BuildCost]) {
-    const MIN_BYTES: u64 = 100_000;
-    const MIN_SECONDS: f64 = 0.5;
+    const MIN_SHOWN_BYTES: u64 = 100_000;
+    const MIN_SHOWN_SECONDS: f64 = 0.5;
     let shown: Vec<_> = costs
         .iter()
-        .filter(|cost| cost.bytes >= MIN_BYTES || cost.seconds >= MIN_SECONDS)
+        .filter(|cost| cost.bytes >= MIN_SHOWN_BYTES || cost.seconds >= MIN_SHOWN_SECONDS)
         .collect();
     let width = shown
         .iter()

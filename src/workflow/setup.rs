@@ -1,13 +1,19 @@
 //! Reads the setups that `diff` and `bisect` compare.
 //!
 //! A setup is a recipe, a lock, a capture or pasted text, an image, or this machine.
+//!
+//! A recipe is the YAML file that describes an image, and its lock pins the version of every
+//! package. A capture is the text report of a system's CUDA setup that cudabox's capture script
+//! prints.
 
 use std::convert::Infallible;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use super::file_or_image::{LOCK_EXTENSIONS, RECIPE_EXTENSIONS, has_extension, image_named};
+use super::file_or_image::{
+    LOCK_EXTENSIONS, RECIPE_EXTENSIONS, has_extension, parse_image_argument,
+};
 use super::recipe_file::RecipeFile;
 use super::{capture, doctor};
 use crate::host::Context;
@@ -42,7 +48,7 @@ impl FromStr for Setup {
             return Ok(Self::ThisMachine);
         }
         let path = Path::new(argument);
-        Ok(match image_named(path) {
+        Ok(match parse_image_argument(path) {
             Some(image) => Self::Image(image),
             None if has_extension(path, LOCK_EXTENSIONS) => Self::Lock(path.into()),
             None if has_extension(path, RECIPE_EXTENSIONS) => Self::Recipe(path.into()),
@@ -68,17 +74,17 @@ impl Setup {
     }
 
     /// Refuses two setups that both come from stdin, and applies `--trust` to their recipes.
-    pub(super) fn prepare_pair(a: &Self, b: &Self, is_trusted: bool) -> Result<()> {
-        if a.is_stdin() && b.is_stdin() {
+    pub(super) fn prepare_pair(left: &Self, right: &Self, is_trusted: bool) -> Result<()> {
+        if left.is_stdin() && right.is_stdin() {
             return Err(Error::input(
                 "only one side can come from stdin",
                 "save the other in a file",
             ));
         }
-        for setup in [a, b] {
+        for setup in [left, right] {
             let recipe = match setup {
                 Self::Recipe(path) => path.clone(),
-                // `bisect` reads the recipe beside a lock.
+                // `bisect` also reads the recipe beside a lock: `a.yaml` for `a.yaml.lock`.
                 Self::Lock(path) => path.with_extension(""),
                 _ => continue,
             };

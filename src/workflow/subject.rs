@@ -1,9 +1,14 @@
 //! Finds the image that `verify`, `run` and `shell` work on.
 //!
-//! Their argument names an image or a recipe. A recipe's image is built first if it is stale.
+//! Their argument, the subject, is an image or a recipe. A recipe's image is built first if it is
+//! stale.
+//!
+//! A recipe is the YAML file that describes an image, and its lock pins the version of every
+//! package. A recipe with a `matrix` key expands to several variants, called entries. An entry is
+//! possible if it breaks no compatibility rule.
 
 use super::docker_hosts::DockerHosts;
-use super::file_or_image::names_a_file;
+use super::file_or_image::is_file_argument;
 use super::history::{SourceHashes, Staleness};
 use super::matrix::Matrix;
 use super::pull::{pull, pull_if_missing};
@@ -44,7 +49,7 @@ pub async fn image_to_run(session: &BuildSession, no_build: bool) -> Result<Imag
         return Ok(image.id);
     }
 
-    // Docker is reached first, because locking is wasted without it.
+    // Docker is contacted first, because locking is wasted without it.
     context.engine().await?;
     let locked = session.ensure_lock(&recipe).await?;
     let sources = history.sources(context, &locked).await?;
@@ -74,8 +79,8 @@ pub async fn verify<T>(
     report: impl Fn(&Context, Verification) -> T,
 ) -> Result<VerifiedSubject<T>> {
     let context = &session.context;
-    let named = named_image(&session.file)?;
-    let recipes = if named.is_some() {
+    let named_reference = named_image(&session.file)?;
+    let recipes = if named_reference.is_some() {
         Vec::new()
     } else {
         session.load(hosts).await?
@@ -94,11 +99,11 @@ pub async fn verify<T>(
         (Err(error), _) => return Err(error),
     };
 
-    if let Some(reference) = named {
-        let pull_on = verifier.gpu_host().unwrap_or(&contexts[0]);
+    if let Some(reference) = named_reference {
+        let pull_host = verifier.gpu_host().unwrap_or(&contexts[0]);
         let (context, image) = match find_image(&contexts, &reference).await? {
             Some(host_and_image) => host_and_image,
-            None => (pull_on, pull(pull_on, &reference).await?),
+            None => (pull_host, pull(pull_host, &reference).await?),
         };
         let verification = verifier.verify(context, &reference, &image).await?;
         return Ok(VerifiedSubject::Image(report(context, verification)));
@@ -122,9 +127,9 @@ pub async fn verify<T>(
     ))
 }
 
-/// Returns the image that the argument names, or `None` if it names a recipe file.
+/// Returns the image in the command's argument, or `None` if the argument is a recipe file.
 fn named_image(file: &RecipeFile) -> Result<Option<ImageRef>> {
-    if names_a_file(&file.path) {
+    if is_file_argument(&file.path) {
         return Ok(None);
     }
     let reference: ImageRef = file.path.to_string_lossy().parse().map_err(|why| {
@@ -134,8 +139,8 @@ fn named_image(file: &RecipeFile) -> Result<Option<ImageRef>> {
         )
     })?;
     for (flag, verb, values) in [
-        ("--set", "changes", &file.set),
-        ("--only", "picks from", &file.only),
+        ("--set", "changes", &file.overrides),
+        ("--only", "picks from", &file.entry_filters),
     ] {
         if !values.is_empty() {
             let message = format!("`{flag}` {verb} a recipe, and {reference} is an image");
@@ -145,7 +150,8 @@ fn named_image(file: &RecipeFile) -> Result<Option<ImageRef>> {
     Ok(Some(reference))
 }
 
-/// Applies `--as-is`. A recipe that was built with that flag keeps it until the recipe is edited.
+/// Applies `--as-is`, which turns compatibility errors into warnings. A recipe that was built with
+/// that flag keeps it until the recipe is edited.
 fn with_remembered_as_is(session: &BuildSession, mut recipe: Recipe) -> Result<Recipe> {
     recipe.as_is = session.as_is
         || session
@@ -176,7 +182,7 @@ async fn up_to_date_image<'a>(
     locked: &LockedRecipe,
 ) -> Result<(&'a Context, ImageRef, DockerImage)> {
     let history = session.file.history(&locked.recipe)?;
-    let mut first_sources = None;
+    let mut first_host_sources = None;
     for context in contexts {
         // The hashes include the ids of local base images, which differ from host to host.
         let sources = history.sources(context, locked).await?;
@@ -184,20 +190,20 @@ async fn up_to_date_image<'a>(
             .matching(context, &sources, Staleness::AnyChange)
             .await?
         {
-            // The result is reported under this name, which another project may have taken since.
+            // The result is reported under this name, which another project may have reused since.
             let tagged = context.engine().await?.inspect_image(&build.tag).await?;
             if tagged.is_some_and(|tagged| tagged.id == image.id) {
                 return Ok((context, build.tag, image));
             }
         }
-        first_sources.get_or_insert(sources);
+        first_host_sources.get_or_insert(sources);
     }
     let first = &contexts[0];
     let (tag, image) = rebuild(
         session,
         &first.for_matrix_entry(locked.recipe.entry_name()),
         locked,
-        first_sources,
+        first_host_sources,
     )
     .await?;
     Ok((first, tag, image))
@@ -210,11 +216,11 @@ async fn rebuild(
     locked: &LockedRecipe,
     sources: Option<SourceHashes>,
 ) -> Result<(ImageRef, DockerImage)> {
-    let mut build = session.tagged_build(locked)?;
+    let mut build = session.named_build(locked)?;
     build.sources = sources;
     // An image with `--set` gets a name of its own, so that it does not replace the image that
     // Compose and `docker run` use.
-    if !session.file.set.is_empty() {
+    if !session.file.overrides.is_empty() {
         let name = format!(
             "{}-{}",
             build.tag,

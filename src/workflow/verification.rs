@@ -1,5 +1,9 @@
 //! Runs an image's checks for `build`, `verify` and `publish`, on its own Docker host or on the one
 //! that `--gpu-host` names.
+//!
+//! A check is one test that runs in the image. A probe is a small CUDA test program. A bundle is
+//! one archive with everything that an offline build needs. A finding is an error, warning or note
+//! for the user.
 
 use tokio::sync::Mutex;
 
@@ -15,7 +19,7 @@ use crate::verify::{self, CheckStatus, VerificationReport};
 
 /// Where and how the checks get a GPU.
 pub struct GpuOptions {
-    /// Whether it is a failure that the checks cannot run on a GPU.
+    /// Whether the command fails if the checks cannot run on a GPU.
     pub is_required: bool,
     /// The only method of attaching the GPU that may be tried.
     pub via: Option<AttachMethod>,
@@ -30,14 +34,17 @@ pub struct Verification {
     pub id: ImageId,
     pub report: VerificationReport,
     /// The finding that explains why CUDA was not tested on a GPU, if it was not.
-    pub gpu_untested: Option<Finding>,
+    pub untested_gpu_finding: Option<Finding>,
 }
 
 impl Verification {
     /// Whether no check failed, and a GPU was used if one was required.
     pub fn is_success(&self) -> bool {
         self.report.count(CheckStatus::Failed) == 0
-            && !self.gpu_untested.as_ref().is_some_and(Finding::is_error)
+            && !self
+                .untested_gpu_finding
+                .as_ref()
+                .is_some_and(Finding::is_error)
     }
 }
 
@@ -95,8 +102,8 @@ impl Verifier {
         let _guard = self.gpu_host_lock.lock().await;
         let mut gpu_host = gpu_host.clone();
         gpu_host.terminal = context.terminal.clone();
-        let copy = send_image(context, &gpu_host, name, image).await?;
-        self.run_checks(&gpu_host, name, &copy.id).await
+        let remote_image = send_image(context, &gpu_host, name, image).await?;
+        self.run_checks(&gpu_host, name, &remote_image.id).await
     }
 
     async fn run_checks(
@@ -110,12 +117,12 @@ impl Verifier {
             compiler_image(context, &self.bundled_compilers, os, cuda).await
         })
         .await?;
-        let gpu_untested = self.explain_untested_gpu(name, &report);
+        let untested_gpu_finding = self.explain_untested_gpu(name, &report);
         Ok(Verification {
             name: name.clone(),
             id: id.clone(),
             report,
-            gpu_untested,
+            untested_gpu_finding,
         })
     }
 
@@ -143,11 +150,11 @@ impl Verifier {
                 ..finding.with_fix(fix)
             });
         }
-        let why = report.no_probes_reason.as_ref()?;
+        let reason = report.no_probes_reason.as_ref()?;
         let finding = Finding::new(
             severity,
             Cause::NotTested,
-            format!("CUDA was not tried on the GPU: {why}"),
+            format!("CUDA was not tried on the GPU: {reason}"),
         );
         Some(finding.with_fix("fix that problem, or verify this image's `devel` variant"))
     }
@@ -161,15 +168,15 @@ async fn send_image(
     image: &DockerImage,
 ) -> Result<DockerImage> {
     let destination = to.engine().await?;
-    let copy = match destination
+    let remote_image = match destination
         .inspect_image(&ImageRef::new_unchecked(image.id.to_string()))
         .await?
     {
-        Some(copy) => copy,
+        Some(remote_image) => remote_image,
         None => {
             from.terminal
                 .status("Sending", format!("{name} to {}", destination.host()));
-            // The digest is dropped, because Docker cannot tag an image with one.
+            // The digest is dropped, because Docker does not accept a digest in a tag.
             let mut tag = ImageRef::new_unchecked(format!("{}:{}", name.repository(), name.tag()));
             if build::is_protected_tag(to, &tag).await? {
                 tag = helper_tag("cudabox-sent", tag.as_str());
@@ -177,12 +184,12 @@ async fn send_image(
             build::load_image(to, &build::image_contents(from, image).await?, &tag).await?
         }
     };
-    if copy.layers != image.layers {
+    if remote_image.layers != image.layers {
         let message = format!(
             "{name} at {} was replaced while it was being sent",
             destination.host()
         );
         return Err(Error::external(Cause::Docker, message, "try again"));
     }
-    Ok(copy)
+    Ok(remote_image)
 }

@@ -1,4 +1,8 @@
 //! `cudabox bisect` finds the differences between two setups that make a command fail.
+//!
+//! A setup is a recipe (the YAML file that describes an image), a lock file, a report about a
+//! machine, an image, or this machine. A trial runs the command in the good setup with some values
+//! from the bad one. The culprits are a minimal set of differences that makes the command fail.
 
 use std::time::Duration;
 
@@ -6,7 +10,7 @@ use serde::Serialize;
 
 use crate::cli::args::TrustFlag;
 use crate::cli::outcome::Outcome;
-use crate::cli::output::table::{one_line, print_side_by_side};
+use crate::cli::output::table::{print_side_by_side, single_line_cell};
 use crate::host::{Terminal, interactive};
 use crate::model::{Cause, Finding, Result, join_words, last_lines, pluralize};
 use crate::workflow::bisect::{
@@ -79,9 +83,10 @@ pub async fn run(
         builds: result.trials.iter().filter(|trial| trial.was_built).count(),
         tried: trials.collect(),
     };
-    print(terminal, args, &result, &json);
+    print_culprits(terminal, args, &result, &json);
     // The JSON borrows from `pair`, so it is converted here.
-    Ok(Outcome::answer(false, json).into_json())
+    // Finding a culprit exits with code 1, as `diff` does when it finds a difference.
+    Ok(Outcome::yes_or_no(false, json).into_json())
 }
 
 fn difference_names(pair: &SetupPair, mix: &DifferenceSet) -> Vec<String> {
@@ -90,7 +95,12 @@ fn difference_names(pair: &SetupPair, mix: &DifferenceSet) -> Vec<String> {
         .collect()
 }
 
-fn print(terminal: &Terminal, args: &BisectArgs, result: &BisectResult, json: &BisectJson) {
+fn print_culprits(
+    terminal: &Terminal,
+    args: &BisectArgs,
+    result: &BisectResult,
+    json: &BisectJson,
+) {
     let culprits = &json.culprits;
     let (verb, pronoun) = if culprits.len() == 1 {
         ("makes", "it")
@@ -108,7 +118,7 @@ fn print(terminal: &Terminal, args: &BisectArgs, result: &BisectResult, json: &B
         ..finding
     });
 
-    let cell = |value: &Option<String>| value.as_deref().map_or("none".into(), one_line);
+    let cell = |value: &Option<String>| value.as_deref().map_or("none".into(), single_line_cell);
     let row = |culprit: &&SetupDifference| {
         [
             culprit.key.to_string(),
@@ -137,13 +147,13 @@ fn print(terminal: &Terminal, args: &BisectArgs, result: &BisectResult, json: &B
         culprits.len(),
         pluralize(json.builds, "build")
     );
-    let skipped = result
+    let skipped_count = result
         .trials
         .iter()
         .filter(|trial| trial.outcome == TrialOutcome::Skipped)
         .count();
-    if skipped > 0 {
-        summary += &format!("; {skipped} of the combinations could not be installed");
+    if skipped_count > 0 {
+        summary += &format!("; {skipped_count} of the combinations could not be installed");
     }
     terminal.result(summary);
 }

@@ -1,4 +1,9 @@
 //! `cudabox build` builds and verifies the images of a recipe or a bundle.
+//!
+//! A recipe is the YAML file that describes an image, and its lock pins the version of every
+//! package. A recipe with a `matrix` key expands to several variants, called entries. A bundle is
+//! one archive with everything that an offline build needs. To verify an image is to run tests in
+//! it, on a GPU if there is one.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -60,7 +65,9 @@ pub struct BuildJson {
     host: Option<String>,
     /// Whether a build ran. None runs if the image was already up to date.
     built: bool,
+    /// The locked versions of the OS, CUDA and the other main components.
     stack: BTreeMap<String, String>,
+    /// The size and the build time of each layer.
     costs: Vec<BuildCost>,
 }
 

@@ -1,4 +1,7 @@
 //! `cudabox cache` shows, checks and prunes the cache.
+//!
+//! The cache is the folder of downloaded and generated files. The Docker images that cudabox built
+//! are counted and pruned with it.
 
 use std::time::SystemTime;
 
@@ -15,7 +18,7 @@ use crate::model::{Cause, Finding, Result, Sha256, pluralize};
 use crate::workflow::cache::{PruneOptions, prune};
 
 /// How long an item may go unused before `prune` without flags removes it.
-const DEFAULT_MAX_AGE: &str = "30d";
+const DEFAULT_MAX_UNUSED_AGE: &str = "30d";
 
 #[derive(clap::Args)]
 pub struct CacheArgs {
@@ -61,7 +64,7 @@ impl PruneArgs {
         let used_since = if has_limit {
             self.older_than
         } else {
-            parse_age(DEFAULT_MAX_AGE).ok()
+            parse_age(DEFAULT_MAX_UNUSED_AGE).ok()
         };
         let limits = PruneLimits { used_since, bytes };
         PruneOptions {
@@ -73,7 +76,7 @@ impl PruneArgs {
     }
 }
 
-/// Returns the time that lies `age` in the past.
+/// Parses an age into a point in time: `30d` becomes the time 30 days ago.
 fn parse_age(age: &str) -> Result<SystemTime, &'static str> {
     let age = age.trim().to_lowercase();
     // `6m` is refused, because it could mean minutes or months.
@@ -130,6 +133,7 @@ struct KindUsageJson {
 }
 
 pub async fn run(args: &CacheArgs, terminal: &Terminal) -> Result<Outcome<CacheJson>> {
+    // `true` selects offline mode.
     let context = Context::new(terminal, true)?;
     let folder = context.settings.cache.display().to_string();
     match args.command.as_ref().unwrap_or(&CacheCommand::Size) {
@@ -143,7 +147,7 @@ pub async fn run(args: &CacheArgs, terminal: &Terminal) -> Result<Outcome<CacheJ
             let usage = print_usage(terminal, &Vec::from_iter(&items));
             Ok(Outcome::success(CacheJson::Size { folder, usage }))
         }
-        CacheCommand::Check => check(&context).await,
+        CacheCommand::Check => check_hashes(&context).await,
         CacheCommand::Prune(args) => {
             let report = |removed: &[&CacheItem]| {
                 terminal.result(if args.dry_run {
@@ -165,7 +169,7 @@ pub async fn run(args: &CacheArgs, terminal: &Terminal) -> Result<Outcome<CacheJ
     }
 }
 
-async fn check(context: &Context) -> Result<Outcome<CacheJson>> {
+async fn check_hashes(context: &Context) -> Result<Outcome<CacheJson>> {
     let spinner = context.terminal.spinner("hashing the cached files");
     let (checked, damaged) = cache::remove_damaged_files(&context.store).await?;
     drop(spinner);
@@ -185,7 +189,7 @@ async fn check(context: &Context) -> Result<Outcome<CacheJson>> {
         pluralize(checked, "file"),
         damaged.len()
     ));
-    Ok(Outcome::answer(
+    Ok(Outcome::yes_or_no(
         damaged.is_empty(),
         CacheJson::Check { checked, damaged },
     ))

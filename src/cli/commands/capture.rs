@@ -1,4 +1,6 @@
 //! `cudabox capture` describes this machine or an image, or prints the script that does so.
+//!
+//! A capture is the text report of a system's CUDA setup that cudabox's capture script prints.
 
 use std::path::PathBuf;
 
@@ -61,6 +63,7 @@ pub async fn run(args: &CaptureArgs, terminal: &Terminal) -> Result<Outcome<Capt
         }
     };
     if let Some(out) = &args.out {
+        // `true` selects offline mode. Only the cache is needed, for its record of written files.
         let context = Context::new(terminal, true)?;
         OverwriteGuard {
             store: &context.store,

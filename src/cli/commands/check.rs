@@ -1,4 +1,8 @@
 //! `cudabox check` checks a recipe against the compatibility rules.
+//!
+//! A recipe is the YAML file that describes an image. A recipe with a `matrix` key expands to
+//! several variants, called entries. A stack is the set of OS, CUDA, cuDNN, Python and framework
+//! versions that a recipe resolves to. A recipe is possible if no rule reports an error.
 
 use std::collections::BTreeMap;
 
@@ -28,9 +32,12 @@ pub struct CheckJson {
 impl RecipeJson for CheckJson {}
 
 pub async fn run(args: &CheckArgs, terminal: &Terminal) -> Result<Outcome<MatrixJson<CheckJson>>> {
-    let matrix = Matrix::new(args.recipe.file().load_to_check(terminal).await?, terminal);
+    let matrix = Matrix::new(
+        args.recipe.file().load_for_checking(terminal).await?,
+        terminal,
+    );
     let mut results = Vec::new();
-    for recipe in matrix.possible() {
+    for recipe in matrix.possible_recipes() {
         let terminal = terminal.with_subject(recipe.entry_name());
         results.push(Ok(check_recipe(recipe, &terminal)));
     }
@@ -45,16 +52,16 @@ fn check_recipe(recipe: &Recipe, terminal: &Terminal) -> Outcome<CheckJson> {
     }
 
     let mut versions = verdict.stack.summary();
-    let left_to_base = recipe.versions_left_to_base();
+    let decided_by_base_image = recipe.versions_left_to_base();
     for (name, version) in &mut versions {
-        if left_to_base.contains(name) {
+        if decided_by_base_image.contains(name) {
             *version = "base".into();
         }
     }
-    if !left_to_base.is_empty() {
+    if !decided_by_base_image.is_empty() {
         let message = format!(
             "the base decides {}, which is not checked yet",
-            join_words(&left_to_base, "and")
+            join_words(&decided_by_base_image, "and")
         );
         let fix = "`cudabox lock` reads the base, and checks all of it";
         terminal.emit(Finding::note(Cause::NotTested, message).with_fix(fix));
@@ -67,7 +74,7 @@ fn check_recipe(recipe: &Recipe, terminal: &Terminal) -> Outcome<CheckJson> {
         .iter()
         .map(|(name, version)| format!("{name} {version}"))
         .collect();
-    Outcome::answer(
+    Outcome::yes_or_no(
         is_possible,
         CheckJson {
             stack: versions.into_iter().collect(),

@@ -1,10 +1,14 @@
 //! `cudabox diff` prints the differences between two setups.
+//!
+//! A setup is a recipe (the YAML file that describes an image), a lock file, a report about a
+//! machine, an image, or this machine. A setup may say nothing about a value. Such a value is "not
+//! stated", and does not count as a difference.
 
 use serde::Serialize;
 
 use crate::cli::args::TrustFlag;
 use crate::cli::outcome::Outcome;
-use crate::cli::output::table::{one_line, print_side_by_side};
+use crate::cli::output::table::{print_side_by_side, single_line_cell};
 use crate::doctor::diff::{Comparison, DiffRow};
 use crate::host::Terminal;
 use crate::model::{Result, pluralize};
@@ -33,15 +37,15 @@ pub struct DiffArgs {
 #[derive(Serialize)]
 pub struct DiffJson {
     differences: Vec<DiffRow>,
-    /// The values that only one setup states.
+    /// The values that only one of the two setups reports.
     unstated: Vec<DiffRow>,
 }
 
 pub async fn run(args: &DiffArgs, terminal: &Terminal) -> Result<Outcome<DiffJson>> {
     let comparison = diff::compare(&args.a, &args.b, args.trust.is_set, terminal).await?;
-    print(terminal, args, &comparison);
+    print_comparison(terminal, args, &comparison);
     let is_same = comparison.differences.is_empty();
-    Ok(Outcome::answer(
+    Ok(Outcome::yes_or_no(
         is_same,
         DiffJson {
             differences: comparison.differences,
@@ -50,31 +54,35 @@ pub async fn run(args: &DiffArgs, terminal: &Terminal) -> Result<Outcome<DiffJso
     ))
 }
 
-fn print(terminal: &Terminal, args: &DiffArgs, comparison: &Comparison) {
+fn print_comparison(terminal: &Terminal, args: &DiffArgs, comparison: &Comparison) {
     let Comparison {
         differences,
         not_stated,
         agreed,
     } = comparison;
-    let minor_shown = if differences.iter().any(|row| row.important) {
+    let max_minor_rows = if differences.iter().any(|row| row.important) {
         0
     } else {
         MAX_MINOR_SHOWN
     };
     let mut rows = Vec::new();
     for (position, row) in differences.iter().enumerate() {
-        if args.all || row.important || position < minor_shown {
-            rows.push(cells(row, "none"));
+        if args.all || row.important || position < max_minor_rows {
+            rows.push(row_cells(row, "none"));
         }
     }
     let hidden_differences = differences.len() - rows.len();
 
-    let one_sided: Vec<_> = not_stated
+    let shown_one_sided: Vec<_> = not_stated
         .iter()
         .filter(|row| args.all || row.name.is_headline())
         .collect();
-    let hidden_one_sided = not_stated.len() - one_sided.len();
-    rows.extend(one_sided.iter().map(|row| cells(row, "not stated")));
+    let hidden_one_sided = not_stated.len() - shown_one_sided.len();
+    rows.extend(
+        shown_one_sided
+            .iter()
+            .map(|row| row_cells(row, "not stated")),
+    );
     if !rows.is_empty() {
         print_side_by_side(terminal, &args.a, &args.b, &rows);
         terminal.result("");
@@ -100,10 +108,10 @@ fn print(terminal: &Terminal, args: &DiffArgs, comparison: &Comparison) {
 }
 
 /// Returns a row's name and its two values, with `missing` for a value that a setup lacks.
-fn cells(row: &DiffRow, missing: &str) -> [String; 3] {
+fn row_cells(row: &DiffRow, missing: &str) -> [String; 3] {
     let [a, b] = [&row.a, &row.b].map(|value| match value {
-        Some(value) => one_line(&value.to_string()),
+        Some(value) => single_line_cell(&value.to_string()),
         None => missing.to_owned(),
     });
-    [one_line(&row.name.to_string()), a, b]
+    [single_line_cell(&row.name.to_string()), a, b]
 }

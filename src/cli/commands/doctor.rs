@@ -1,4 +1,6 @@
 //! `cudabox doctor` diagnoses this machine, a capture or pasted text.
+//!
+//! A capture is the text report of a system's CUDA setup that cudabox's capture script prints.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -22,6 +24,7 @@ pub struct DoctorArgs {
 
 #[derive(Serialize)]
 pub struct DoctorJson {
+    /// What the input says about the machine, such as its driver version.
     facts: BTreeMap<&'static str, String>,
 }
 
@@ -51,7 +54,7 @@ pub async fn run(args: &DoctorArgs, terminal: &Terminal) -> Result<Outcome<Docto
         facts: facts.into_iter().collect(),
     };
     let error = match diagnosis.verdict {
-        DiagnosisVerdict::Faulty => return Ok(Outcome::answer(false, json)),
+        DiagnosisVerdict::Faulty => return Ok(Outcome::yes_or_no(false, json)),
         DiagnosisVerdict::Healthy => {
             terminal.result(format!("the CUDA setup is healthy, as far as {name} shows"));
             return Ok(Outcome::success(json));

@@ -1,4 +1,9 @@
 //! `cudabox export` writes a recipe or its image in another tool's format.
+//!
+//! A recipe is the YAML file that describes an image. A recipe with a `matrix` key expands to
+//! several variants, called entries. A bundle is one archive with everything that an offline build
+//! needs. Lmod is the environment module system of many HPC clusters, and SIF is the image format
+//! of Apptainer.
 
 use std::path::{Path, PathBuf};
 
@@ -142,7 +147,7 @@ impl RecipeJson for ModulesJson {}
 
 pub async fn run(command: &ExportCommand, terminal: &Terminal) -> Result<Outcome<ExportJson>> {
     let file_json = |path: PathBuf| ExportJson::File {
-        path: print_path(terminal, &path),
+        path: report_written_path(terminal, &path),
     };
     let json = match command {
         ExportCommand::Bundle { flags, no_verify } => {
@@ -151,7 +156,7 @@ pub async fn run(command: &ExportCommand, terminal: &Terminal) -> Result<Outcome
         ExportCommand::Oci(flags) => {
             let (digest, name) = flags.exporter(terminal)?.oci_layout().await?;
             ExportJson::Oci {
-                path: print_path(terminal, &flags.out),
+                path: report_written_path(terminal, &flags.out),
                 digest,
                 name,
             }
@@ -170,19 +175,20 @@ pub async fn run(command: &ExportCommand, terminal: &Terminal) -> Result<Outcome
                 .slurm(image.as_deref(), job)
                 .await?;
             ExportJson::Slurm {
-                path: print_path(terminal, &path),
+                path: report_written_path(terminal, &path),
                 image,
             }
         }
         ExportCommand::Devcontainer(ContainerConfigFlags { flags, image }) => {
             let text = export::devcontainer(&flags.recipe.file(), image.as_ref(), terminal)?;
-            // Editors find the file only by its name, so any other path is taken as a folder.
-            let is_json = |out: &Path| {
+            // Editors find the file only by its name, so any other path is treated as a folder.
+            // Joining `""` adds the trailing slash that marks a folder.
+            let has_json_extension = |out: &Path| {
                 out.extension()
                     .is_some_and(|extension| extension.eq_ignore_ascii_case("json"))
             };
             let out = flags.out.as_ref().map(|out| {
-                if is_json(out) {
+                if has_json_extension(out) {
                     out.clone()
                 } else {
                     out.join("")
@@ -230,7 +236,7 @@ impl TextExportFlags {
         };
         let path = export::write_text(out, name, &text, self.force.is_set, terminal)?;
         Ok(ExportJson::File {
-            path: print_path(terminal, &path),
+            path: report_written_path(terminal, &path),
         })
     }
 }
@@ -263,7 +269,7 @@ fn report_modules(
 }
 
 /// Reports that `path` was written, and returns it as text.
-fn print_path(terminal: &Terminal, path: &Path) -> String {
+fn report_written_path(terminal: &Terminal, path: &Path) -> String {
     let size = match path.metadata() {
         Ok(metadata) if metadata.is_file() => format!(" ({})", DecimalBytes(metadata.len())),
         _ => String::new(),

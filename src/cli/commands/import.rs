@@ -1,4 +1,7 @@
 //! `cudabox import` creates a recipe from a Dockerfile, a project file, an image or a bug report.
+//!
+//! A recipe is the YAML file that describes an image. A stack is the set of OS, CUDA, cuDNN, Python
+//! and framework versions that a recipe resolves to.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -60,8 +63,8 @@ pub async fn run(args: &ImportArgs, terminal: &Terminal) -> Result<Outcome<Impor
     let recipe = args.out.display().to_string();
     terminal.status("Wrote", &recipe);
     print_pairs(terminal, &stack.summary());
-    let flag = if needs_as_is { " --as-is" } else { "" };
-    terminal.status("Next", format!("cudabox build {recipe}{flag}"));
+    let as_is_flag = if needs_as_is { " --as-is" } else { "" };
+    terminal.status("Next", format!("cudabox build {recipe}{as_is_flag}"));
     Ok(Outcome::success(ImportJson {
         recipe,
         stack: stack.as_map(),

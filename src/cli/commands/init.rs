@@ -1,4 +1,8 @@
 //! `cudabox init` creates a recipe.
+//!
+//! A recipe is the YAML file that describes an image. A stack is the set of OS, CUDA, cuDNN, Python
+//! and framework versions that a recipe resolves to. A finding is an error, warning or note for the
+//! user.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -64,11 +68,11 @@ pub async fn run(args: &InitArgs, terminal: &Terminal) -> Result<Outcome<InitJso
     let verdict = create_recipe(&args.recipe, &choices, args.force, terminal).await?;
     let stack = verdict.stack.as_map();
     if !verdict.is_possible() {
-        // No file was written, so the findings cannot point at its lines.
+        // No file was written, so the findings cannot point at line numbers.
         for finding in verdict.findings {
             terminal.emit(finding.with_span(None));
         }
-        return Ok(Outcome::answer(
+        return Ok(Outcome::yes_or_no(
             false,
             InitJson {
                 stack,

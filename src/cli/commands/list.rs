@@ -1,4 +1,7 @@
 //! `cudabox list` prints the built-in compatibility tables.
+//!
+//! The tables record which CUDA, cuDNN, GPU, framework and OS versions work together. The JSON keys
+//! `oldest-card` and `newest-card` refer to GPUs.
 
 use serde::Serialize;
 use serde_json::Value;
@@ -134,7 +137,7 @@ impl ListedRows {
     }
 }
 
-/// Formats a cell, which is a text, a list of texts, or null for an unknown value.
+/// Formats a cell, which is a string, a list of strings, or null for an unknown value.
 fn cell_text(cell: &Value) -> String {
     match cell {
         Value::Array(items) => items.iter().map(cell_text).collect::<Vec<_>>().join(" "),
@@ -188,5 +191,5 @@ pub fn run(args: &ListArgs, terminal: &Terminal) -> Result<Outcome<ListJson>> {
             .collect();
         print_table(terminal, &heading, &cells);
     }
-    Ok(Outcome::answer(!cells.is_empty(), ListJson { rows }))
+    Ok(Outcome::yes_or_no(!cells.is_empty(), ListJson { rows }))
 }

@@ -1,4 +1,8 @@
 //! `cudabox lock` pins a recipe's packages in its lock file.
+//!
+//! A recipe is the YAML file that describes an image. A recipe with a `matrix` key expands to
+//! several variants, called entries. A stack is the set of OS, CUDA, cuDNN, Python and framework
+//! versions that a recipe resolves to.
 
 use std::collections::BTreeMap;
 
@@ -61,7 +65,7 @@ pub async fn run(args: &LockArgs, terminal: &Terminal) -> Result<Outcome<impl Se
     } = locking::lock_file(&context, &args.recipe.file(), mode, args.as_is.is_set).await?;
 
     let mut results = Vec::new();
-    let mut succeeded = Vec::new();
+    let mut successful_updates = Vec::new();
     for update in updates {
         results.push(update.map(|update| {
             let changes = update
@@ -74,7 +78,7 @@ pub async fn run(args: &LockArgs, terminal: &Terminal) -> Result<Outcome<impl Se
                 changes,
             };
             let outcome = Outcome::success(json).with_summary(update.new.headline());
-            succeeded.push(update);
+            successful_updates.push(update);
             outcome
         }));
     }
@@ -91,7 +95,7 @@ pub async fn run(args: &LockArgs, terminal: &Terminal) -> Result<Outcome<impl Se
     }
     let summary = args
         .update
-        .then(|| update_markdown(&path, &matrix, &succeeded));
+        .then(|| update_markdown(&path, &matrix, &successful_updates));
     if let Some(summary) = &summary {
         terminal.result(summary);
     }
@@ -102,11 +106,11 @@ pub async fn run(args: &LockArgs, terminal: &Terminal) -> Result<Outcome<impl Se
     }))
 }
 
-/// Describes the updates, and names the entries that could not be locked.
+/// Returns Markdown that describes the updates and lists the entries that could not be locked.
 fn update_markdown(path: &str, matrix: &Matrix, updates: &[LockUpdate]) -> String {
     let mut markdown = lock::update_summary(path, updates);
     for name in matrix
-        .possible()
+        .possible_recipes()
         .into_iter()
         .filter_map(|recipe| recipe.entry_name())
     {

@@ -1,4 +1,6 @@
 //! `cudabox man` prints the manual page, which is generated from the help texts.
+//!
+//! The page is written in roff, the markup language of `man`.
 
 use std::io;
 
@@ -10,7 +12,7 @@ use crate::cli::Cli;
 use crate::cli::outcome::Outcome;
 use crate::host::Terminal;
 
-const EXIT_STATUS: &str = ".SH \"EXIT STATUS\"
+const EXIT_STATUS_SECTION: &str = ".SH \"EXIT STATUS\"
 .TP\n0\nThe command succeeded.
 .TP\n1\nThe stack is impossible, the lock is out of date, or a step or check failed.
 .TP\n2\nThe input or the usage is wrong.
@@ -23,37 +25,44 @@ pub struct ManJson {
 }
 
 pub fn run(terminal: &Terminal) -> Outcome<ManJson> {
-    let man = page();
+    let man = render_page();
     terminal.result(&man);
     Outcome::success(ManJson { man })
 }
 
 /// Returns the whole page, which has a section for each command.
-fn page() -> String {
+fn render_page() -> String {
     let mut cli = Cli::command().disable_help_subcommand(true);
     cli.build();
     let man = Man::new(cli.clone());
-    let head = roff(|out| {
+    let head = collect_roff(|out| {
         man.render_title(out)?;
         man.render_name_section(out)?;
         man.render_synopsis_section(out)?;
         man.render_options_section(out)
     });
-    head + &cli.get_subcommands().map(section).collect::<String>() + EXIT_STATUS
+    head + &cli
+        .get_subcommands()
+        .map(render_section)
+        .collect::<String>()
+        + EXIT_STATUS_SECTION
 }
 
 /// Returns the roff text of a command, followed by that of its subcommands.
-fn section(command: &Command) -> String {
+fn render_section(command: &Command) -> String {
     if command.is_hide_set() {
         return String::new();
     }
-    let is_shared = |argument: &clap::Arg| argument.is_global_set() || argument.get_id() == "help";
-    let man = Man::new(
-        command
-            .clone()
-            .mut_args(|arg| if is_shared(&arg) { arg.hide(true) } else { arg }),
-    );
-    let body = roff(|out| {
+    let is_common_to_all_commands =
+        |argument: &clap::Arg| argument.is_global_set() || argument.get_id() == "help";
+    let man = Man::new(command.clone().mut_args(|arg| {
+        if is_common_to_all_commands(&arg) {
+            arg.hide(true)
+        } else {
+            arg
+        }
+    }));
+    let body = collect_roff(|out| {
         man.render_synopsis_section(out)?;
         man.render_description_section(out)?;
         man.render_options_section(out)
@@ -72,12 +81,12 @@ fn section(command: &Command) -> String {
         .to_uppercase();
     format!(".SH \"{title}\"\n")
         + &body
-            .chain(command.get_subcommands().map(section))
+            .chain(command.get_subcommands().map(render_section))
             .collect::<String>()
 }
 
 /// Returns the text that `render` writes.
-fn roff(render: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> String {
+fn collect_roff(render: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> String {
     let mut text = Vec::new();
     render(&mut text).expect("memory can be written");
     String::from_utf8_lossy(&text).into_owned()

@@ -1,6 +1,6 @@
-//! Holds one module for each command, with its arguments, its printing and its JSON.
+//! Contains one module for each command, with its arguments, its printing and its JSON.
 //!
-//! The work itself is done in `workflow`, and no command uses another.
+//! The work itself is done in `workflow`, and no command module imports another.
 
 pub mod bisect;
 pub mod build;

@@ -1,4 +1,9 @@
 //! `cudabox publish` pushes a recipe's verified images to a registry, or compares them with it.
+//!
+//! A recipe is the YAML file that describes an image, and its lock pins the version of every
+//! package. A recipe with a `matrix` key expands to several variants, called entries. An image is
+//! verified if all its tests ran and passed. The SBOM (software bill of materials) and the test
+//! report are pushed with it.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -64,6 +69,7 @@ pub async fn run(
     args: &PublishArgs,
     terminal: &Terminal,
 ) -> Result<Outcome<MatrixJson<PublishJson>>> {
+    // `false` is `as_is`: `publish` has no `--as-is` flag to ignore compatibility errors.
     let mut session = args.build.session(args.recipe.file(), false, terminal)?;
     session.require_lock |= args.check;
     let target = PublishTarget {
@@ -76,11 +82,11 @@ pub async fn run(
         PreparedPublish::new(&session, target, &args.hosts.list, args.gpu.options()).await?;
 
     let job = async |context: &Context, locked: &LockedRecipe| {
-        let tagged = prepared.build(context, locked).await?;
+        let tagged_image = prepared.build(context, locked).await?;
         let outcome = if args.check {
-            compare(args, &prepared, context, &tagged).await?
+            compare(args, &prepared, context, &tagged_image).await?
         } else {
-            verify_and_push(args, &prepared, context, locked, &tagged).await?
+            verify_and_push(args, &prepared, context, locked, &tagged_image).await?
         };
         Ok(outcome.map(|image| PublishJson {
             images: image.into_list(),
@@ -102,10 +108,10 @@ pub async fn run(
 }
 
 /// Returns the JSON of an image under its first tag in the registry.
-fn image_json(args: &PublishArgs, tagged: &TaggedImage) -> ImageJson {
+fn image_json(args: &PublishArgs, tagged_image: &TaggedImage) -> ImageJson {
     ImageJson::unverified(
-        format!("{}:{}", args.to, tagged.tags[0]),
-        tagged.image.id.clone(),
+        format!("{}:{}", args.to, tagged_image.tags[0]),
+        tagged_image.image.id.clone(),
     )
 }
 
@@ -114,9 +120,9 @@ async fn compare(
     args: &PublishArgs,
     prepared: &PreparedPublish<'_>,
     context: &Context,
-    tagged: &TaggedImage,
+    tagged_image: &TaggedImage,
 ) -> Result<Outcome<ImageJson>> {
-    let comparison = prepared.compare(context, tagged).await?;
+    let comparison = prepared.compare(context, tagged_image).await?;
     let publication = PublicationJson {
         published: comparison.is_same,
         digest: Some(comparison.plan.digest),
@@ -126,9 +132,9 @@ async fn compare(
     };
     let image = ImageJson {
         publication: Some(publication),
-        ..image_json(args, tagged)
+        ..image_json(args, tagged_image)
     };
-    Ok(Outcome::answer(comparison.is_same, image).with_summary(comparison.summary))
+    Ok(Outcome::yes_or_no(comparison.is_same, image).with_summary(comparison.summary))
 }
 
 async fn verify_and_push(
@@ -136,24 +142,24 @@ async fn verify_and_push(
     prepared: &PreparedPublish<'_>,
     context: &Context,
     locked: &LockedRecipe,
-    tagged: &TaggedImage,
+    tagged_image: &TaggedImage,
 ) -> Result<Outcome<ImageJson>> {
     let terminal = &context.terminal;
     let verification = prepared
         .verifier
-        .verify(context, locked.recipe.name.reference(), &tagged.image)
+        .verify(context, locked.recipe.name.reference(), &tagged_image.image)
         .await?;
     checks::print(terminal, &verification);
     let report = verification.report;
-    let mut image = image_json(args, tagged);
-    let blocker = push_blocker(&report, args.allow_untested, &image.reference);
-    let may_push = blocker.is_none();
+    let mut image = image_json(args, tagged_image);
+    let blocking_error = push_blocker(&report, args.allow_untested, &image.reference);
+    let may_push = blocking_error.is_none();
 
     let mut publication = PublicationJson::default();
     let mut summary = String::new();
     if may_push || args.dry_run {
         let push = prepared
-            .push(context, locked, tagged, &report, args.dry_run)
+            .push(context, locked, tagged_image, &report, args.dry_run)
             .await?;
         print_push(terminal, args, &push);
         summary = format!("{}@{}", image.reference, push.digest);
@@ -165,7 +171,7 @@ async fn verify_and_push(
             differences: None,
         };
     }
-    if let Some(finding) = blocker {
+    if let Some(finding) = blocking_error {
         summary.clone_from(&finding.message);
         terminal.emit(finding);
     }
@@ -173,7 +179,7 @@ async fn verify_and_push(
     image.verified = report.is_verified();
     image.checks = report.checks;
     image.publication = Some(publication);
-    Ok(Outcome::answer(may_push, image).with_summary(summary))
+    Ok(Outcome::yes_or_no(may_push, image).with_summary(summary))
 }
 
 fn print_push(terminal: &Terminal, args: &PublishArgs, push: &PushSummary) {

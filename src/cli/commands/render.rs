@@ -1,4 +1,7 @@
 //! `cudabox render` prints a recipe's Dockerfile, or writes it to a folder.
+//!
+//! A recipe is the YAML file that describes an image. A recipe with a `matrix` key expands to
+//! several variants, called entries.
 
 use std::path::PathBuf;
 
@@ -58,8 +61,8 @@ pub async fn run(
     let matrix = Matrix::with_as_is(file.load_all()?, args.as_is.is_set, terminal);
     let renderer = new_renderer()?;
     let mut results = Vec::new();
-    for recipe in matrix.possible() {
-        // The paths of a matrix are printed in its summary.
+    for recipe in matrix.possible_recipes() {
+        // An entry's path is not printed here, because the matrix's summary table shows it.
         let terminal = match recipe.entry_name() {
             Some(name) => terminal.with_subject(Some(name)).without_results(),
             None => terminal.clone(),

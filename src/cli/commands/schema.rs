@@ -1,4 +1,6 @@
 //! `cudabox schema` prints the JSON Schema of recipes.
+//!
+//! A recipe is the YAML file that describes an image.
 
 use serde::Serialize;
 

@@ -1,10 +1,14 @@
 //! `cudabox verify` runs the checks of an image, or of a recipe's images.
+//!
+//! A recipe is the YAML file that describes an image. A recipe with a `matrix` key expands to
+//! several variants, called entries. A check is one test that runs in the image, on a GPU if there
+//! is one.
 
 use std::rc::Rc;
 
 use serde::Serialize;
 
-use crate::cli::args::{GpuFlags, HostFlags, SubjectFlags};
+use crate::cli::args::{GpuFlags, HostFlags, RecipeOrImageFlags};
 use crate::cli::outcome::Outcome;
 use crate::cli::output::checks::{self, ImageJson, SharedImages};
 use crate::cli::output::matrix::{MatrixJson, RecipeJson, summarize};
@@ -15,7 +19,7 @@ use crate::workflow::subject::{self, VerifiedSubject};
 #[derive(clap::Args)]
 pub struct VerifyArgs {
     #[command(flatten)]
-    subject: SubjectFlags,
+    subject: RecipeOrImageFlags,
     #[command(flatten)]
     gpu: GpuFlags,
     #[command(flatten)]

@@ -1,4 +1,7 @@
 //! Prints the results of an image's checks, and defines the JSON of an image.
+//!
+//! A check is one test that runs in a built image. An image is verified if every check ran and
+//! passed.
 
 use std::rc::Rc;
 
@@ -38,7 +41,8 @@ pub struct PublicationJson {
     pub differences: Option<Vec<ImageDifference>>,
 }
 
-/// The images of one entry. They are shared with the top-level `images` key of a matrix's JSON.
+/// The images of one recipe. If a `matrix` key expands the recipe to several variants, the JSON
+/// lists each image twice: under its variant, and under the top-level `images` key.
 pub type SharedImages = Vec<Rc<ImageJson>>;
 
 impl ImageJson {
@@ -71,7 +75,7 @@ pub fn report(terminal: &Terminal, verification: Verification) -> Outcome<Shared
         checks: report.checks,
         ..ImageJson::unverified(name.to_string(), id)
     };
-    Outcome::answer(is_success, image.into_list()).with_summary(summary)
+    Outcome::yes_or_no(is_success, image.into_list()).with_summary(summary)
 }
 
 pub fn print(terminal: &Terminal, verification: &Verification) {
@@ -81,7 +85,7 @@ pub fn print(terminal: &Terminal, verification: &Verification) {
         terminal.result("");
     }
 
-    let width = checks
+    let name_width = checks
         .iter()
         .map(|check| check.name.chars().count())
         .max()
@@ -92,16 +96,17 @@ pub fn print(terminal: &Terminal, verification: &Verification) {
             CheckStatus::Failed => AnsiColor::Red,
             CheckStatus::NotTested => AnsiColor::Yellow,
         };
-        let line = format!(" {:width$}  {}", check.name, check.summary);
+        let line = format!(" {:name_width$}  {}", check.name, check.summary);
         terminal.styled_result(
             colour.on_default().bold(),
             &format!("{:>11}", check.status),
             line,
         );
         for library in &check.loaded_libraries {
-            // Every check loads the driver, which is worth a line only when the check has failed.
+            // Every check loads the driver library, which is worth a line only when the check has
+            // failed.
             if check.status == CheckStatus::Failed || !library.contains("/libcuda.") {
-                terminal.result(format!("{:11} {:width$}    {library}", "", ""));
+                terminal.result(format!("{:11} {:name_width$}    {library}", "", ""));
             }
         }
     }
@@ -110,7 +115,7 @@ pub fn print(terminal: &Terminal, verification: &Verification) {
     for finding in verification.report.findings() {
         terminal.emit(finding);
     }
-    if let Some(finding) = &verification.gpu_untested {
+    if let Some(finding) = &verification.untested_gpu_finding {
         terminal.emit(finding.clone());
     }
 }

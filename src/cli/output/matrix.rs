@@ -1,4 +1,8 @@
 //! Combines the outcomes of a matrix's entries into one table, one exit code and one JSON object.
+//!
+//! A recipe is the YAML file that describes an image. A recipe with a `matrix` key expands to
+//! several variants, called entries. An entry is possible if it breaks no compatibility rule. The
+//! other entries are skipped.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -52,8 +56,8 @@ enum EntryStatus {
     Skipped,
 }
 
-/// Combines `results`, of which there is one for each possible entry. `success_label` is the
-/// table's word for an entry that succeeded. The exit code is the highest of any entry.
+/// Combines `results`, which has one result for each possible entry. `success_label` is the table's
+/// word for an entry that succeeded, such as `built`. The exit code is the highest of any entry.
 pub fn summarize<T: RecipeJson>(
     matrix: &Matrix,
     results: Vec<Result<Outcome<T>>>,
@@ -66,7 +70,7 @@ pub fn summarize<T: RecipeJson>(
         return Ok(next_result()?.map(MatrixJson::Single));
     }
 
-    let mut exit = 0;
+    let mut exit_code = 0;
     let mut error = None;
     let mut entries = Vec::new();
     for member in &matrix.members {
@@ -77,7 +81,7 @@ pub fn summarize<T: RecipeJson>(
             .expect("every recipe of a matrix is an entry");
         let outcome = match &member.skip_reason {
             Some(reason) => Outcome {
-                exit: 0,
+                exit_code: 0,
                 summary: reason.clone(),
                 error: None,
                 body: None,
@@ -95,8 +99,8 @@ pub fn summarize<T: RecipeJson>(
         } else {
             EntryStatus::Failed
         };
-        if outcome.exit > exit {
-            exit = outcome.exit;
+        if outcome.exit_code > exit_code {
+            exit_code = outcome.exit_code;
             error = outcome.error.clone().or(error);
         }
         entries.push(EntryJson {
@@ -110,14 +114,14 @@ pub fn summarize<T: RecipeJson>(
     }
 
     print_entries(terminal, &entries, success_label);
-    if matrix.possible().is_empty() {
+    if matrix.possible_recipes().is_empty() {
         terminal.emit(*no_possible_entry().finding);
-        exit = ExitClass::Refused as u8;
+        exit_code = ExitClass::Refused as u8;
     }
     let bodies = entries.iter().filter_map(|entry| entry.body.as_ref());
     let images = bodies.flat_map(RecipeJson::images).cloned().collect();
     Ok(Outcome {
-        exit,
+        exit_code,
         summary: String::new(),
         error,
         body: Some(MatrixJson::Matrix { entries, images }),
@@ -130,14 +134,14 @@ fn print_entries<T>(terminal: &Terminal, entries: &[EntryJson<T>], success_label
         EntryStatus::Failed => ("failed", AnsiColor::Red),
         EntryStatus::Skipped => ("skipped", AnsiColor::Yellow),
     };
-    let width = entries
+    let name_width = entries
         .iter()
         .map(|entry| entry.name.len())
         .max()
         .unwrap_or_default();
     for entry in entries {
         let (label, colour) = label_and_colour(entry.status);
-        let line = format!(" {:width$}  {}", entry.name, entry.detail);
+        let line = format!(" {:name_width$}  {}", entry.name, entry.detail);
         terminal.styled_result(colour.on_default().bold(), &format!("{label:>11}"), line);
     }
 

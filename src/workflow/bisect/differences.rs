@@ -1,4 +1,8 @@
 //! Lists the differences between the good and the bad setup.
+//!
+//! The test command passes in the good setup and fails in the bad one. Each setup is a recipe,
+//! which requests versions, and a lock, which pins them. A key is one part that can change on its
+//! own, such as the CUDA version or one package.
 
 use std::collections::BTreeSet;
 
@@ -29,13 +33,14 @@ fn serialize_key<S: Serializer>(key: &BisectKey, serializer: S) -> Result<S::Ok,
 impl SetupDifference {
     /// Creates a difference, and hides any credential in its values.
     fn new(key: BisectKey, good: Option<String>, bad: Option<String>, is_in_recipe: bool) -> Self {
-        let variable = if let BisectKey::Variable(name) = &key {
+        // Only an environment variable has a name that can mark its value as secret.
+        let variable_name = if let BisectKey::Variable(name) = &key {
             name.as_str()
         } else {
             ""
         };
         let redact = |value: String| {
-            if credentials::is_secret_variable(variable, &value) {
+            if credentials::is_secret_variable(variable_name, &value) {
                 credentials::redacted(&value)
             } else {
                 value
@@ -74,12 +79,12 @@ impl SetupPair {
         let good_values = self.good.values();
         let bad_values = self.bad.values();
         let keys: BTreeSet<_> = good_values.keys().chain(bad_values.keys()).collect();
-        let absent = KeyValues::default();
+        let no_values = KeyValues::default();
 
         let mut differences = Vec::new();
         for key in keys {
-            let good = good_values.get(key).unwrap_or(&absent);
-            let bad = bad_values.get(key).unwrap_or(&absent);
+            let good = good_values.get(key).unwrap_or(&no_values);
+            let bad = bad_values.get(key).unwrap_or(&no_values);
             let is_in_recipe = good.requested != bad.requested;
             if is_in_recipe || self.locked_versions_differ(key, good, bad) {
                 let describe = |values| describe_values(key, values, is_in_recipe);
@@ -94,7 +99,8 @@ impl SetupPair {
         differences
     }
 
-    /// Returns whether the locked versions of `key` are a difference of their own.
+    /// Returns whether the locked versions of `key` count as a difference, although both recipes
+    /// request the same.
     fn locked_versions_differ(&self, key: &BisectKey, good: &KeyValues, bad: &KeyValues) -> bool {
         let is_comparable = match key {
             BisectKey::Apt(_) if self.has_same_lock_inputs() => true,
@@ -144,7 +150,8 @@ impl SetupPair {
     }
 }
 
-/// Describes one side of a difference by what was requested, by what was locked, or by both.
+/// Describes one side of a difference by the requested value, the locked value, or both, as in
+/// `12.9 (12.9.1)`.
 fn describe_values(key: &BisectKey, values: &KeyValues, is_in_recipe: bool) -> Option<String> {
     let join = |texts: &BTreeSet<String>| texts.iter().cloned().collect::<Vec<_>>().join(", ");
     let requested = join(&values.requested);
@@ -177,7 +184,7 @@ fn describe_step(step: &Step) -> String {
     }
 }
 
-fn is_same_step(a: &Step, b: &Step) -> bool {
+fn is_same_step(left: &Step, right: &Step) -> bool {
     let identity = |step: &Step| match step {
         Step::Copy { from, to, .. } => {
             let path = from.folder.join(&from.path);
@@ -189,13 +196,14 @@ fn is_same_step(a: &Step, b: &Step) -> bool {
         }
         other => (None, other.to_string(), None),
     };
-    identity(a) == identity(b)
+    identity(left) == identity(right)
 }
 
 /// Aligns two lists into rows, as a diff does. Matching items share a row, and both lists keep
 /// their order.
 ///
-/// With `pair_unmatched`, the items between two matches also share rows, as far as they go.
+/// With `pair_unmatched`, the items between two matches also share rows, until the shorter run of
+/// items ends.
 pub(super) fn align<'a, T>(
     mut good: &'a [T],
     mut bad: &'a [T],
@@ -210,18 +218,22 @@ pub(super) fn align<'a, T>(
         });
         let (good_index, bad_index) = next_match.unwrap_or((good.len(), bad.len()));
 
-        let paired = if pair_unmatched {
+        let paired_count = if pair_unmatched {
             good_index.min(bad_index)
         } else {
             0
         };
-        rows.extend((0..paired).map(|index| (good.get(index), bad.get(index))));
+        rows.extend((0..paired_count).map(|index| (good.get(index), bad.get(index))));
         rows.extend(
-            good[paired..good_index]
+            good[paired_count..good_index]
                 .iter()
                 .map(|item| (Some(item), None)),
         );
-        rows.extend(bad[paired..bad_index].iter().map(|item| (None, Some(item))));
+        rows.extend(
+            bad[paired_count..bad_index]
+                .iter()
+                .map(|item| (None, Some(item))),
+        );
         if next_match.is_none() {
             break;
         }

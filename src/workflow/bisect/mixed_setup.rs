@@ -1,4 +1,9 @@
 //! Builds the recipe and the preferred versions of a mix of the two setups.
+//!
+//! The test command passes in the good setup and fails in the bad one. A mix is the good setup with
+//! some values taken from the bad one. A recipe is the YAML file that describes an image, and its
+//! lock pins the version of every package. A stage is a separate image that steps copy files from.
+//! An extension is a Python package that is compiled from source.
 
 use std::collections::BTreeSet;
 
@@ -37,7 +42,7 @@ impl<'a> MixedSetup<'a> {
     }
 
     /// Mixes a list: each item comes from the side that its key is taken from.
-    fn items<T: Clone>(
+    fn mix_items<T: Clone>(
         &self,
         list: impl Fn(&BisectSide) -> &Vec<T>,
         key_of: impl Fn(&T) -> BisectKey,
@@ -50,14 +55,14 @@ impl<'a> MixedSetup<'a> {
         good.chain(bad).cloned().collect()
     }
 
-    /// Mixes a list like [`Self::items`], but falls back to the other side for a key that the
+    /// Mixes a list like [`Self::mix_items`], but falls back to the other side for a key that the
     /// chosen side lacks, because something else in the mix may need that package.
-    fn items_with_fallback<T: Clone>(
+    fn mix_items_with_fallback<T: Clone>(
         &self,
         list: impl Fn(&BisectSide) -> &Vec<T>,
         key_of: impl Fn(&T) -> BisectKey,
     ) -> Vec<T> {
-        let mut items = self.items(&list, &key_of);
+        let mut items = self.mix_items(&list, &key_of);
         let present: BTreeSet<_> = items.iter().map(&key_of).collect();
         let all = list(&self.pair.good).iter().chain(list(&self.pair.bad));
         items.extend(all.filter(|item| !present.contains(&key_of(item))).cloned());
@@ -76,25 +81,25 @@ impl<'a> MixedSetup<'a> {
 
     /// Sets the operating system, the CUDA stack and the apt packages.
     fn mix_system(&self, recipe: &mut Recipe) {
-        let source = |key: BisectKey| &self.side(&key).recipe;
-        recipe.os = source(BisectKey::Os).os;
-        recipe.arch = source(BisectKey::Os).arch;
-        recipe.base = source(BisectKey::Os).base.clone();
-        recipe.targets = source(BisectKey::Targets).targets.clone();
-        recipe.archs = source(BisectKey::Archs).archs.clone();
-        recipe.gcc = source(BisectKey::Gcc).gcc.clone();
+        let recipe_for = |key: BisectKey| &self.side(&key).recipe;
+        recipe.os = recipe_for(BisectKey::Os).os;
+        recipe.arch = recipe_for(BisectKey::Os).arch;
+        recipe.base = recipe_for(BisectKey::Os).base.clone();
+        recipe.targets = recipe_for(BisectKey::Targets).targets.clone();
+        recipe.archs = recipe_for(BisectKey::Archs).archs.clone();
+        recipe.gcc = recipe_for(BisectKey::Gcc).gcc.clone();
         recipe.cuda = Cuda {
-            toolkits: source(BisectKey::Cuda).cuda.toolkits.clone(),
-            profile: source(BisectKey::Profile).cuda.profile,
-            keep_static: source(BisectKey::Static).cuda.keep_static,
-            compat: source(BisectKey::Compat).cuda.compat,
-            tools: source(BisectKey::Tools).cuda.tools.clone(),
+            toolkits: recipe_for(BisectKey::Cuda).cuda.toolkits.clone(),
+            profile: recipe_for(BisectKey::Profile).cuda.profile,
+            keep_static: recipe_for(BisectKey::Static).cuda.keep_static,
+            compat: recipe_for(BisectKey::Compat).cuda.compat,
+            tools: recipe_for(BisectKey::Tools).cuda.tools.clone(),
         };
-        recipe.cudnn = source(BisectKey::Cudnn).cudnn.clone();
-        recipe.nccl = source(BisectKey::Nccl).nccl.clone();
-        recipe.tensorrt = source(BisectKey::Tensorrt).tensorrt.clone();
-        recipe.apt_sources = source(BisectKey::AptSources).apt_sources.clone();
-        recipe.apt = self.items(
+        recipe.cudnn = recipe_for(BisectKey::Cudnn).cudnn.clone();
+        recipe.nccl = recipe_for(BisectKey::Nccl).nccl.clone();
+        recipe.tensorrt = recipe_for(BisectKey::Tensorrt).tensorrt.clone();
+        recipe.apt_sources = recipe_for(BisectKey::AptSources).apt_sources.clone();
+        recipe.apt = self.mix_items(
             |side| &side.recipe.apt,
             |package| BisectKey::Apt(package.name.clone()),
         );
@@ -104,30 +109,30 @@ impl<'a> MixedSetup<'a> {
     fn mix_python(&self, recipe: &mut Recipe) {
         let good = &self.pair.good.recipe;
         let bad = &self.pair.bad.recipe;
-        let source = |key: BisectKey| &self.side(&key).recipe;
+        let recipe_for = |key: BisectKey| &self.side(&key).recipe;
 
-        recipe.python = source(BisectKey::Python).python.clone();
-        recipe.python_from_base = source(BisectKey::Python).python_from_base;
-        recipe.pip = self.items(
+        recipe.python = recipe_for(BisectKey::Python).python.clone();
+        recipe.python_from_base = recipe_for(BisectKey::Python).python_from_base;
+        recipe.pip = self.mix_items(
             |side| &side.recipe.pip,
             |line| BisectKey::for_project(line.name.as_ref()),
         );
-        recipe.constraints = self.items(
+        recipe.constraints = self.mix_items(
             |side| &side.recipe.constraints,
             |line| BisectKey::for_project(line.name.as_ref()),
         );
-        recipe.overrides = self.items(
+        recipe.overrides = self.mix_items(
             |side| &side.recipe.overrides,
             |line| BisectKey::for_project(line.name.as_ref()),
         );
-        recipe.extensions = self.items(
+        recipe.extensions = self.mix_items(
             |side| &side.recipe.extensions,
             |extension| BisectKey::for_project(extension.name.as_ref()),
         );
 
         recipe.indexes.clear();
         for name in good.indexes.keys().chain(bad.indexes.keys()) {
-            if let Some(index) = source(BisectKey::for_project(name.as_ref()))
+            if let Some(index) = recipe_for(BisectKey::for_project(name.as_ref()))
                 .indexes
                 .get(name)
             {
@@ -136,7 +141,7 @@ impl<'a> MixedSetup<'a> {
         }
         recipe.frameworks.clear();
         for name in good.frameworks.keys().chain(bad.frameworks.keys()) {
-            if let Some(request) = source(BisectKey::Pip(name.to_string()))
+            if let Some(request) = recipe_for(BisectKey::Pip(name.to_string()))
                 .frameworks
                 .get(name)
             {
@@ -152,13 +157,13 @@ impl<'a> MixedSetup<'a> {
         recipe.image = self.side(&BisectKey::Image).recipe.image.clone();
 
         // A step from the other side may copy from a stage that only that side has.
-        let chosen = &self.side(&BisectKey::Stages).recipe.stages;
-        let others = good
+        let chosen_stages = &self.side(&BisectKey::Stages).recipe.stages;
+        let other_stages = good
             .stages
             .iter()
             .chain(&bad.stages)
-            .filter(|stage| chosen.iter().all(|kept| kept.name != stage.name));
-        recipe.stages = chosen.iter().chain(others).cloned().collect();
+            .filter(|stage| chosen_stages.iter().all(|kept| kept.name != stage.name));
+        recipe.stages = chosen_stages.iter().chain(other_stages).cloned().collect();
 
         // A variable may refer to an earlier one, so their order must be kept, as for steps.
         recipe.env.clear();
@@ -199,13 +204,13 @@ impl<'a> MixedSetup<'a> {
             .cloned();
         lock.stack.tensorrt = stack(BisectKey::Tensorrt).tensorrt.clone();
 
-        lock.extensions = self.items_with_fallback(
+        lock.extensions = self.mix_items_with_fallback(
             |side| &side.lock.extensions,
             |extension| BisectKey::for_project(extension.name.as_ref()),
         );
-        let inputs = |name: &str| &self.side(&BisectKey::for_project(name)).lock.asked;
+        let lock_inputs_for = |name: &str| &self.side(&BisectKey::for_project(name)).lock.asked;
         let lines = lock.extensions.iter().flat_map(|extension| {
-            extension_lines(inputs(extension.name.as_ref()), &extension.name)
+            extension_lines(lock_inputs_for(extension.name.as_ref()), &extension.name)
         });
         lock.asked
             .insert("extensions".into(), lines.cloned().collect());
@@ -213,31 +218,32 @@ impl<'a> MixedSetup<'a> {
         lock.stages = self.side(&BisectKey::Stages).lock.stages.clone();
         lock.downloads = [&good.downloads[..], &bad.downloads].concat();
         lock.images = [&good.images[..], &bad.images].concat();
-        lock.wheels = self.items_with_fallback(|side| &side.lock.wheels, BisectKey::for_wheel);
-        lock.files = self.items_with_fallback(
+        lock.wheels = self.mix_items_with_fallback(|side| &side.lock.wheels, BisectKey::for_wheel);
+        lock.files = self.mix_items_with_fallback(
             |side| &side.lock.files,
             |file| BisectKey::for_layer(&file.layer).unwrap_or(BisectKey::Os),
         );
         if self.pair.has_same_platform() {
-            lock.debs = self.items_with_fallback(|side| &side.lock.debs, BisectKey::for_deb);
+            lock.debs = self.mix_items_with_fallback(|side| &side.lock.debs, BisectKey::for_deb);
         }
         lock
     }
 
-    /// Puts the sides' own versions of the distribution's packages back into a resolved lock.
+    /// Replaces the versions of Ubuntu's or Debian's packages in a newly resolved `lock` with the
+    /// versions from the good and bad locks.
     ///
-    /// A distribution's index lists little but the newest versions, so resolving loses the older
+    /// A distribution's index mostly lists only the newest versions, so resolving loses the older
     /// ones. If the restored versions do not work together, dpkg refuses them during the build.
-    pub fn restore_debs(&self, recipe: &Recipe, lock: &mut Lock) {
+    pub fn restore_distro_debs(&self, recipe: &Recipe, lock: &mut Lock) {
         if self.pair.has_same_lock_inputs() {
-            let mixed = self.items(|side| &side.lock.debs, BisectKey::for_deb);
+            let mixed = self.mix_items(|side| &side.lock.debs, BisectKey::for_deb);
             lock.debs.retain(|deb| !is_from_distro(deb));
             lock.debs.extend(mixed.into_iter().filter(is_from_distro));
             lock.debs.sort_by(|a, b| a.name.cmp(&b.name));
             return;
         }
 
-        let preferred = self.preferences().debs;
+        let preferred_debs = self.preferences().debs;
         let is_pinned = |name: &str| {
             recipe
                 .apt
@@ -249,7 +255,7 @@ impl<'a> MixedSetup<'a> {
             .iter_mut()
             .filter(|deb| is_from_distro(deb) && !is_pinned(deb.name.as_str()))
         {
-            if let Some(original) = preferred
+            if let Some(original) = preferred_debs
                 .iter()
                 .find(|other| other.name == deb.name && is_from_distro(other))
             {

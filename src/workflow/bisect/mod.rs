@@ -2,6 +2,9 @@
 //!
 //! It builds mixes of the two setups and runs the command in each. A mix is the good setup with
 //! some of the differences applied.
+//!
+//! A setup is a recipe, which describes an image, with the lock that pins its packages. A trial is
+//! one run of the command in a mix. The culprits are the differences that cause the failure.
 
 mod differences;
 mod mixed_setup;
@@ -41,17 +44,17 @@ pub async fn bisect(
     pair: &SetupPair,
     test: &TestCommand<'_>,
 ) -> Result<BisectResult> {
-    let count = pair.differences.len();
-    if count == 0 {
+    let difference_count = pair.differences.len();
+    if difference_count == 0 {
         let fix = "`cudabox diff` also compares things outside the image, such as the driver";
         return Err(Error::input(
             "GOOD and BAD give the same image, so there is nothing to bisect",
             fix,
         ));
     }
-    terminal.status("Bisecting", pluralize(count, "difference"));
+    terminal.status("Bisecting", pluralize(difference_count, "difference"));
     let mut runner = TrialRunner::new(context, terminal, pair, test).await?;
-    check_both_sides(&mut runner, count).await?;
+    check_both_sides(&mut runner, difference_count).await?;
 
     let try_mix = async |mix: &DifferenceSet| {
         runner
@@ -59,7 +62,7 @@ pub async fn bisect(
             .await
             .map(|result| trial::outcome_of(&result))
     };
-    let culprits = search::search(count, try_mix).await?;
+    let culprits = search::search(difference_count, try_mix).await?;
 
     let failing_run = runner.run(&culprits).await??;
     let changes = lock::changes(&pair.good.lock, &runner.lock(&culprits).await?);
@@ -73,11 +76,11 @@ pub async fn bisect(
 }
 
 /// Checks that the command passes in the good setup and fails in the bad one.
-async fn check_both_sides(runner: &mut TrialRunner<'_>, count: usize) -> Result<()> {
+async fn check_both_sides(runner: &mut TrialRunner<'_>, difference_count: usize) -> Result<()> {
     let good = runner
         .run(&DifferenceSet::new())
         .await?
-        .map_err(|error| cannot_build("GOOD", error))?;
+        .map_err(|error| unbuildable_side_error("GOOD", error))?;
     if !good.succeeded() {
         let message = format!(
             "the command must pass in GOOD, but {}",
@@ -88,9 +91,9 @@ async fn check_both_sides(runner: &mut TrialRunner<'_>, count: usize) -> Result<
     }
 
     let bad = runner
-        .run(&(0..count).collect())
+        .run(&(0..difference_count).collect())
         .await?
-        .map_err(|error| cannot_build("BAD", error))?;
+        .map_err(|error| unbuildable_side_error("BAD", error))?;
     if bad.succeeded() {
         let fix = "make it exit with a status other than 0 when the problem occurs; `cudabox diff` \
                    compares things outside the image, such as the driver";
@@ -102,9 +105,9 @@ async fn check_both_sides(runner: &mut TrialRunner<'_>, count: usize) -> Result<
     Ok(())
 }
 
-/// Turns a refusal to build the side `name` into an input error, because `bisect` reserves exit
-/// code 1 for having found a culprit.
-pub fn cannot_build(name: &str, mut error: Error) -> Error {
+/// Turns a refusal to build the setup `name` (`GOOD` or `BAD`) into an input error, because
+/// `bisect` reserves exit code 1 for having found a culprit.
+pub fn unbuildable_side_error(name: &str, mut error: Error) -> Error {
     if error.exit_class == ExitClass::Refused {
         error.exit_class = ExitClass::Input;
         error.finding.message = format!("{name} cannot be built: {}", error.finding.message);

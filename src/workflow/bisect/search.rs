@@ -1,4 +1,8 @@
 //! Searches for a minimal set of differences that fails, using only the outcome of each trial.
+//!
+//! The test command passes in the good setup and fails in the bad one. A mix is the good setup with
+//! some values taken from the bad one. A trial runs the command in one mix. A culprit is a
+//! difference that the failure needs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,8 +26,9 @@ pub enum TrialOutcome {
 /// The empty set is assumed to pass and the full set to fail. `try_mix` is never called for those
 /// two, and never twice for the same set.
 ///
-/// The result is known to fail. Without any one of its differences, it passes or cannot be
-/// installed. Each culprit costs `log2(count)` trials, rounded up, and one more to confirm it.
+/// The result is known to fail. Removing any one difference from the result leaves a mix that
+/// passes or cannot be installed. Each culprit costs `log2(count)` trials, rounded up, and one more
+/// to confirm it.
 pub async fn search<E>(
     count: usize,
     try_mix: impl AsyncFnMut(&DifferenceSet) -> Result<TrialOutcome, E>,
@@ -151,7 +156,7 @@ mod tests {
     }
 
     #[test]
-    fn one_of_30_takes_8_tries_wherever_it_is() {
+    fn one_culprit_among_30_is_found_in_at_most_8_trials() {
         for culprit in 0..30 {
             let (found, tries) = run(30, |mix| fails_if(mix.contains(&culprit)));
             assert!(
@@ -179,13 +184,13 @@ mod tests {
         #[test]
         fn culprits_are_found_in_logarithmic_tries((count, culprits) in culprits()) {
             let (found, tries) = run(count, |mix| fails_if(mix.is_superset(&culprits)));
-            let each = count.next_power_of_two().ilog2() as usize + 2;
-            prop_assert!(tries <= 1 + culprits.len() * each, "{tries}");
+            let trials_per_culprit = count.next_power_of_two().ilog2() as usize + 2;
+            prop_assert!(tries <= 1 + culprits.len() * trials_per_culprit, "{tries}");
             prop_assert_eq!(found, culprits);
         }
 
         #[test]
-        fn what_cannot_be_installed_is_not_blamed(
+        fn uninstallable_mixes_do_not_add_false_culprits(
             order in Just((0..40).collect::<Vec<usize>>()).prop_shuffle(),
             pairs in 1..5_usize,
             culprit in 0..40_usize,
@@ -201,13 +206,13 @@ mod tests {
         }
 
         #[test]
-        fn the_result_always_fails_and_is_minimal(answers in vec(0..3_usize, 256)) {
+        fn the_result_always_fails_and_is_minimal(outcome_indexes in vec(0..3_usize, 256)) {
             let outcomes = [TrialOutcome::Passed, TrialOutcome::Failed, TrialOutcome::Skipped];
             let bits_of = |mix: &DifferenceSet| mix.iter().map(|index| 1_usize << index).sum();
             let outcome_of = |mix: &DifferenceSet| match bits_of(mix) {
                 0_usize => TrialOutcome::Passed,
                 255 => TrialOutcome::Failed,
-                bits => outcomes[answers[bits]],
+                bits => outcomes[outcome_indexes[bits]],
             };
             let (found, _) = run(8, outcome_of);
             prop_assert_eq!(outcome_of(&found), TrialOutcome::Failed);

@@ -1,4 +1,9 @@
 //! Breaks a setup down into keys, each of which a mix can take from either setup on its own.
+//!
+//! The test command passes in the good setup and fails in the bad one. A mix is the good setup with
+//! some values taken from the bad one. A recipe is the YAML file that describes an image, and its
+//! lock pins the version of every package. A stage is a separate image that steps copy files from.
+//! An extension is a Python package that is compiled from source.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -24,12 +29,17 @@ pub struct BisectSide {
 pub enum BisectKey {
     /// The operating system, the architecture and the base image, which can only change together.
     Os,
+    /// The GPUs and drivers that the image must run on.
     Targets,
+    /// The GPU architectures to compile for.
     Archs,
     Gcc,
     Cuda,
+    /// How much of the CUDA toolkit is installed, such as `runtime` or `devel`.
     Profile,
+    /// Whether CUDA's static libraries are kept.
     Static,
+    /// NVIDIA's forward compatibility package for older drivers.
     Compat,
     Tools,
     Cudnn,
@@ -41,6 +51,7 @@ pub enum BisectKey {
     Pip(String),
     Variable(String),
     Stages,
+    /// The image settings, such as the working directory.
     Image,
     /// A position in the aligned list of both setups' steps.
     Step(usize),
@@ -160,7 +171,8 @@ impl BisectSide {
         values
     }
 
-    /// Lists the recipe's keys that have a single value, as the lock's `[asked]` table spells them.
+    /// Lists the recipe's keys that have a single value, as written in the lock's `[asked]` table,
+    /// which records what the recipe requested.
     fn requested_settings(&self) -> Vec<(BisectKey, String)> {
         let lock_input = |names: &[&str]| {
             let words: Vec<_> = names
@@ -267,7 +279,8 @@ impl BisectSide {
             values.push((BisectKey::Python, version.to_string()));
         }
         if let Some(version) = &stack.cudnn {
-            // A shared cuDNN has the version of its wheel, which is a key of its own.
+            // A shared cuDNN comes from a Python wheel. That wheel has its own key, so its version
+            // is not repeated here.
             let text = if stack.cudnn_shared {
                 "its wheel".into()
             } else {

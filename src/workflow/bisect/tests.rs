@@ -1,4 +1,7 @@
 //! Tests how two setups are split into differences and mixed again.
+//!
+//! The test command passes in the good setup and fails in the bad one. A mix is the good setup with
+//! some values taken from the bad one.
 
 use std::path::Path;
 
@@ -122,18 +125,18 @@ fn a_deb_that_the_mirror_has_dropped_is_still_tried() {
         }
         lock
     };
-    for other_recipe in [false, true] {
+    for recipes_differ in [false, true] {
         let mut newer = with_curl("8");
-        if other_recipe {
+        if recipes_differ {
             newer.asked.insert("pip".into(), vec!["other".into()]);
         }
         let pair = SetupPair::new(side("", with_curl("7")), side("", newer));
         assert_eq!(difference_names(&pair), ["apt.curl"]);
         for (mix, expected) in [(DifferenceSet::new(), "7"), (DifferenceSet::from([0]), "8")] {
             let mixed = MixedSetup::new(&pair, &mix);
-            let mut solved = with_curl("9");
-            mixed.restore_debs(&mixed.recipe(), &mut solved);
-            let curl = solved
+            let mut resolved_lock = with_curl("9");
+            mixed.restore_distro_debs(&mixed.recipe(), &mut resolved_lock);
+            let curl = resolved_lock
                 .debs
                 .iter()
                 .filter(|deb| deb.name.as_str().contains("curl"));
@@ -146,7 +149,7 @@ fn a_deb_that_the_mirror_has_dropped_is_still_tried() {
 }
 
 #[test]
-fn a_shared_cudnn_differs_from_a_copy_but_not_from_another_wheel() {
+fn cudnn_differs_when_sharing_changes_but_not_when_its_wheel_version_does() {
     let with_cudnn = |version: &str, shared| {
         let mut lock = fixture_lock();
         lock.stack.cudnn = version.parse().ok();
@@ -171,7 +174,7 @@ fn a_shared_cudnn_differs_from_a_copy_but_not_from_another_wheel() {
 }
 
 #[test]
-fn an_applications_keys_are_differences_too() {
+fn extensions_stages_image_settings_and_steps_count_as_differences() {
     let good = side("pip: [{name: ops==1, from: source}]", fixture_lock());
     let bad = "pip: [{name: ops==2, from: source}]\nimage: {workdir: /app}\nstages: {build: }
 steps: [{copy: /a, from: build, to: /a}]";

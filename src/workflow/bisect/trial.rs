@@ -1,4 +1,8 @@
 //! Locks and builds one mix, and runs the command in its image.
+//!
+//! The test command passes in the good setup and fails in the bad one. A mix is the good setup with
+//! some values taken from the bad one. Locking a mix pins the version of each package. A trial is
+//! one run of the command in a mix.
 
 use std::collections::BTreeMap;
 use std::process;
@@ -39,8 +43,8 @@ pub struct TestCommand<'a> {
 pub struct BisectTrial {
     pub mix: DifferenceSet,
     pub outcome: TrialOutcome,
-    /// Whether a build ran. None runs if the mix cannot be locked, or if it gives the same image as
-    /// an earlier mix.
+    /// Whether a build ran. None runs if the mix cannot be locked, or if it produces the same image
+    /// as an earlier mix.
     pub was_built: bool,
 }
 
@@ -102,7 +106,7 @@ impl<'a> TrialRunner<'a> {
 
         let all_differences = (0..pair.differences.len()).collect();
         runner.locks.insert(
-            runner.affecting_lock(&all_differences),
+            runner.differences_affecting_lock(&all_differences),
             Ok(pair.bad.lock.clone()),
         );
         runner
@@ -112,10 +116,10 @@ impl<'a> TrialRunner<'a> {
     }
 
     /// Returns those differences of `mix` that can change its lock.
-    fn affecting_lock(&self, mix: &DifferenceSet) -> DifferenceSet {
-        let has_locked_steps = |lock: &Lock| !lock.downloads.is_empty() || !lock.images.is_empty();
+    fn differences_affecting_lock(&self, mix: &DifferenceSet) -> DifferenceSet {
+        let pins_step_inputs = |lock: &Lock| !lock.downloads.is_empty() || !lock.images.is_empty();
         let steps_affect_lock =
-            has_locked_steps(&self.pair.good.lock) || has_locked_steps(&self.pair.bad.lock);
+            pins_step_inputs(&self.pair.good.lock) || pins_step_inputs(&self.pair.bad.lock);
         let affects_lock = |index: &usize| match self.pair.differences[*index].key {
             BisectKey::Variable(_) => false,
             BisectKey::Step(_) => steps_affect_lock,
@@ -126,7 +130,7 @@ impl<'a> TrialRunner<'a> {
 
     /// Returns the lock of a mix, and resolves it if no earlier mix had the same packages.
     pub async fn lock(&mut self, mix: &DifferenceSet) -> Result<Lock> {
-        let key = self.affecting_lock(mix);
+        let key = self.differences_affecting_lock(mix);
         if let Some(lock) = self.locks.get(&key) {
             tracing::debug!(?key, "reusing the lock of an earlier mix");
             return lock.clone();
@@ -138,7 +142,7 @@ impl<'a> TrialRunner<'a> {
         let mut result =
             pipeline::lock(self.context, &recipe, Some(&setup.preferences()), false).await;
         if let Ok(lock) = &mut result {
-            setup.restore_debs(&recipe, lock);
+            setup.restore_distro_debs(&recipe, lock);
         }
         self.locks.insert(key, result.clone());
         result
@@ -148,7 +152,7 @@ impl<'a> TrialRunner<'a> {
     ///
     /// The outer error is a failure of Docker, the network or the like, which ends the bisection.
     pub async fn run(&mut self, mix: &DifferenceSet) -> Result<TrialResult> {
-        let name = self.describe(mix);
+        let name = self.mix_label(mix);
         let builds_before = self.results.len();
 
         let spinner = self.terminal.spinner(&name);
@@ -178,8 +182,8 @@ impl<'a> TrialRunner<'a> {
         Ok(result)
     }
 
-    /// Names a mix in status lines.
-    fn describe(&self, mix: &DifferenceSet) -> String {
+    /// Returns the label of a mix in status lines, such as `GOOD with cuda`.
+    fn mix_label(&self, mix: &DifferenceSet) -> String {
         let count = self.pair.differences.len();
         match mix.first() {
             None => "GOOD".into(),
@@ -230,7 +234,7 @@ impl<'a> TrialRunner<'a> {
         let container =
             interactive::create_container(self.context, image, program, self.test.options).await?;
 
-        // The builds' findings are hidden, but the user must know if the command has no GPU.
+        // The builds' warnings are hidden, but the user must know if the command has no GPU.
         let findings = self.context.terminal.findings();
         if let Some(no_gpu) = findings
             .into_iter()
@@ -271,7 +275,8 @@ impl<'a> TrialRunner<'a> {
     }
 }
 
-/// Turns an error that the mix caused into a skipped trial. An external error stays an error.
+/// Turns an error that the mix caused into a skipped trial. A failure of Docker, the network or the
+/// disk stays an error.
 fn skip_unless_external(error: Error) -> Result<TrialResult> {
     if error.exit_class == ExitClass::External {
         Err(error)

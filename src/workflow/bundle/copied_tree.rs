@@ -1,5 +1,8 @@
 //! Describes the files of a `copy` step in a bundle, and unpacks them so that no path or link leads
 //! outside their directory.
+//!
+//! A bundle is one archive with everything that an offline build needs. A `copy` step copies local
+//! files into the image, like `COPY` in a Dockerfile.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -94,7 +97,7 @@ impl CopiedTree {
         Ok(tree)
     }
 
-    /// Returns the path and the contents' hash of each regular file.
+    /// Returns the path of each regular file, with its hash and size.
     pub fn files(&self) -> impl Iterator<Item = (&str, Blob)> {
         self.entries.iter().filter_map(|entry| match entry.kind {
             CopiedEntryKind::File { blob, .. } => Some((entry.path.as_str(), blob)),
@@ -156,7 +159,8 @@ impl CopiedTree {
                 } => {
                     let mut file = File::create_new(&path)?;
                     io::copy(&mut File::open(store.path(&blob.sha256))?, &mut file)?;
-                    // FAT stores times in steps of two seconds, and none before 1980.
+                    // The times start in 2001 and are two seconds apart, because FAT stores times
+                    // in steps of two seconds, and none before 1980.
                     let seconds = 1_000_000_000 + 2 * u64::from(*rank);
                     file.set_modified(UNIX_EPOCH + Duration::from_secs(seconds))?;
                     files::set_mode(&path, files::usual_mode(*executable))?;
@@ -181,8 +185,8 @@ fn is_plain_name(text: &str) -> bool {
 
 /// Returns whether the link at `path` points inside the tree.
 ///
-/// `..` is allowed only at the start of the target. After a name, it would go up from wherever that
-/// name leads, and the name may be another link.
+/// `..` is allowed only at the start of the target. In a target such as `a/..`, `a` may be another
+/// link, and `..` would then go up from wherever `a` leads.
 fn link_stays_inside(path: &str, target: &str) -> bool {
     if target.is_empty() || target.starts_with('/') {
         return false;

@@ -4,6 +4,10 @@
 //! Format 1 is a plain tar archive. It holds [`HEADER_NAME`], then [`MANIFEST_NAME`], and then each
 //! file once under `sha256/`. The header has the manifest's hash, and the manifest has the hash of
 //! every other file. No name in the archive is ever used as a path on disk.
+//!
+//! A recipe is the YAML file that describes an image, and its lock pins the version of every
+//! package. A stage is a separate image that the recipe copies files from. A blob is a file that is
+//! identified by its hash and size. A probe is a small CUDA test program.
 
 mod copied_tree;
 mod open;
@@ -25,7 +29,7 @@ use crate::plan::lock::{Artifact, ArtifactKind, Lock};
 use crate::recipe::{FileLocation, Recipe};
 use copied_tree::CopiedTree;
 
-const FORMAT: u32 = 1;
+const FORMAT_VERSION: u32 = 1;
 const HEADER_NAME: &str = "cudabox-bundle.json";
 const MANIFEST_NAME: &str = "manifest.json";
 const MAX_MANIFEST_BYTES: u64 = 64 << 20;
@@ -51,7 +55,7 @@ struct BundleManifest {
     /// The files of each `copy` step in the stages, in order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     stage_copies: Vec<CopiedTree>,
-    /// The other images that the lock names: the stages' bases, and those that steps copy from.
+    /// The other images that the lock refers to: the stages' bases, and those that steps copy from.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     images: Vec<BundledImage>,
 }
@@ -61,7 +65,8 @@ struct BundleManifest {
 struct BundledRecipe {
     recipe: String,
     lock: String,
-    /// The contents of each `file` that is a local path, in the recipe's order.
+    /// The contents of each local installer or archive (the recipe key `file`), in the recipe's
+    /// order.
     files: Vec<Blob>,
     /// The files of each `copy` step, in order.
     copies: Vec<CopiedTree>,
@@ -136,7 +141,7 @@ impl BundleManifest {
     }
 }
 
-/// Returns the paths of the local installers and archives that a recipe and its stages name.
+/// Returns the paths of the local installers and archives that a recipe and its stages refer to.
 fn local_file_paths(recipe: &mut Recipe) -> Vec<&mut PathBuf> {
     let toolkit_files = recipe
         .cuda

@@ -1,5 +1,9 @@
 //! Opens a bundle. A bundle comes from someone else, so every hash in it is checked, and every path
-//! in its recipe is replaced.
+//! in its recipe is replaced with the path of an unpacked file.
+//!
+//! A bundle is one archive with everything that an offline build needs. A recipe is the YAML file
+//! that describes an image, and its lock pins the version of every package. A blob is a file that
+//! is identified by its hash and size.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
@@ -10,8 +14,8 @@ use tar::{Archive, Entries};
 use tempfile::TempDir;
 
 use super::{
-    BundleHeader, BundleManifest, BundledImage, BundledRecipe, CopiedTree, FORMAT, HEADER_NAME,
-    MANIFEST_NAME, MAX_MANIFEST_BYTES, local_file_paths,
+    BundleHeader, BundleManifest, BundledImage, BundledRecipe, CopiedTree, FORMAT_VERSION,
+    HEADER_NAME, MANIFEST_NAME, MAX_MANIFEST_BYTES, local_file_paths,
 };
 use crate::build::{self, ImageContents};
 use crate::host::Context;
@@ -21,7 +25,7 @@ use crate::plan::lock::Lock;
 use crate::recipe::{CopySource, Recipe, Step};
 use crate::resolve;
 
-const MISSING_FILES: &str = "its recipe names files that it does not hold";
+const MISSING_FILES_REASON: &str = "its recipe names files that it does not hold";
 
 /// The recipes of a bundle whose files have been unpacked.
 pub struct OpenedBundle {
@@ -29,7 +33,7 @@ pub struct OpenedBundle {
     pub lock: Lock,
     /// The recipes of the images with nvcc that `verify` needs for a `runtime` image.
     pub compilers: Vec<(Recipe, Lock)>,
-    /// The directory with the files that the recipe names and copies. It is deleted on drop.
+    /// The directory with the files that the recipe refers to or copies. It is deleted on drop.
     _folder: TempDir,
 }
 
@@ -95,7 +99,7 @@ fn invalid_bundle(path: &Path, reason: &str) -> Error {
     )
 }
 
-/// Reads and checks a bundle's archive. It blocks, and does not use Docker.
+/// Reads and checks a bundle's archive. Its methods block the thread, and do not use Docker.
 pub(super) struct BundleReader {
     pub path: PathBuf,
     pub store: Store,
@@ -105,7 +109,7 @@ pub(super) struct BundleReader {
 pub(super) type LockedRecipes = Vec<(Recipe, Lock)>;
 
 impl BundleReader {
-    fn invalid(&self, reason: impl ToString) -> Error {
+    fn invalid_error(&self, reason: impl ToString) -> Error {
         invalid_bundle(&self.path, &reason.to_string())
     }
 
@@ -119,7 +123,7 @@ impl BundleReader {
         // Without raw mode, the tar crate reads extension headers into memory, whatever their size.
         let mut entries = archive
             .entries()
-            .map_err(|error| self.invalid(error))?
+            .map_err(|error| self.invalid_error(error))?
             .raw(true);
 
         let manifest = self.read_manifest(&mut entries)?;
@@ -128,7 +132,7 @@ impl BundleReader {
             .flat_map(|bundled| &bundled.copies)
             .chain(&manifest.stage_copies)
         {
-            tree.check().map_err(|reason| self.invalid(reason))?;
+            tree.check().map_err(|reason| self.invalid_error(reason))?;
         }
         let mut recipes = self.parse_recipes(&manifest)?;
         self.cache_blobs(entries, &manifest, &recipes)?;
@@ -155,20 +159,20 @@ impl BundleReader {
             let fix = "give a file that `cudabox export bundle` wrote, uncompressed";
             return Err(Error::input(format!("{name} is not a bundle"), fix));
         };
-        if header["format"] != FORMAT {
+        if header["format"] != FORMAT_VERSION {
             let message = format!(
-                "{name} has format {}, and this cudabox reads {FORMAT}",
+                "{name} has format {}, and this cudabox reads {FORMAT_VERSION}",
                 header["format"]
             );
             return Err(Error::input(message, "upgrade cudabox"));
         }
         let header: BundleHeader =
-            serde_json::from_value(header).map_err(|error| self.invalid(error))?;
+            serde_json::from_value(header).map_err(|error| self.invalid_error(error))?;
 
         let text = read_text_entry(entries, MANIFEST_NAME)
             .filter(|text| Blob::of(text.as_bytes()) == header.manifest)
-            .ok_or_else(|| self.invalid("its manifest does not match its hash"))?;
-        serde_json::from_str(&text).map_err(|error| self.invalid(error))
+            .ok_or_else(|| self.invalid_error("its manifest does not match its hash"))?;
+        serde_json::from_str(&text).map_err(|error| self.invalid_error(error))
     }
 
     /// Parses the recipes and their locks, and checks that they match the manifest.
@@ -180,7 +184,7 @@ impl BundleReader {
             let mut recipe = Recipe::from_text("the bundle's recipe", &bundled.recipe)?;
             let lock = Lock::from_text("the bundle's lock", &bundled.lock)?;
             if local_file_paths(&mut recipe).len() != bundled.files.len() {
-                return Err(self.invalid(MISSING_FILES));
+                return Err(self.invalid_error(MISSING_FILES_REASON));
             }
             recipes.push((recipe, lock));
         }
@@ -191,9 +195,9 @@ impl BundleReader {
             .name
             .as_str()
             .parse()
-            .map_err(|reason| self.invalid(reason))?;
+            .map_err(|reason| self.invalid_error(reason))?;
         if !is_locked_base(manifest.base.as_ref(), main_lock) || compiler_has_base {
-            return Err(self.invalid("its base is not the image that is locked"));
+            return Err(self.invalid_error("its base is not the image that is locked"));
         }
         Ok(recipes)
     }
@@ -209,10 +213,10 @@ impl BundleReader {
         for entry in entries {
             let mut entry = entry
                 .ok_or_log("read an entry of the bundle")
-                .ok_or_else(|| self.invalid("it is truncated or damaged"))?;
+                .ok_or_else(|| self.invalid_error("it is truncated or damaged"))?;
             let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
             let Some((blob, name)) = expected.remove(&path) else {
-                return Err(self.invalid(format!("it has an unexpected file `{path}`")));
+                return Err(self.invalid_error(format!("it has an unexpected file `{path}`")));
             };
 
             let mut writer = self.store.writer()?;
@@ -220,16 +224,16 @@ impl BundleReader {
                 .io_context("unpack", &self.path)?;
             let actual = writer.blob();
             if actual.size < entry.size().min(blob.size) {
-                return Err(self.invalid(format!("it is truncated in {name}")));
+                return Err(self.invalid_error(format!("it is truncated in {name}")));
             }
             if actual != blob || entry.size() != blob.size {
-                return Err(self.invalid(format!("{name} does not match its hash")));
+                return Err(self.invalid_error(format!("{name} does not match its hash")));
             }
             writer.finish()?;
         }
 
         match expected.values().next() {
-            Some((_, name)) => Err(self.invalid(format!("it lacks {name}"))),
+            Some((_, name)) => Err(self.invalid_error(format!("it lacks {name}"))),
             None => Ok(()),
         }
     }
@@ -248,7 +252,7 @@ impl BundleReader {
         {
             let name = path
                 .file_name()
-                .ok_or_else(|| self.invalid("a `file` of its recipe has no name"))?;
+                .ok_or_else(|| self.invalid_error("a `file` of its recipe has no name"))?;
             let folder = root.join(format!("file-{position}"));
             *path = folder.join(name);
             fs::create_dir_all(folder).io_context("write", path)?;
@@ -269,11 +273,15 @@ impl BundleReader {
             let Step::Copy { from, .. } = step else {
                 continue;
             };
-            let (position, tree) = trees.next().ok_or_else(|| self.invalid(MISSING_FILES))?;
+            let (position, tree) = trees
+                .next()
+                .ok_or_else(|| self.invalid_error(MISSING_FILES_REASON))?;
             let folder = root.join(format!("copy-{position}"));
             let path = match tree.unpack(&self.store, &folder) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                    return Err(self.invalid("two of the files that it copies have the same path"));
+                    return Err(
+                        self.invalid_error("two of the files that it copies have the same path")
+                    );
                 }
                 result => result.io_context("write", &folder)?,
             };
@@ -297,7 +305,7 @@ fn read_text_entry(entries: &mut Entries<impl Read>, name: &str) -> Option<Strin
     io::read_to_string(entry).ok_or_log("read an entry of the bundle as text")
 }
 
-/// Returns whether the bundled base image has the layers that the lock names.
+/// Returns whether the bundled base image has the layers that the lock pins.
 ///
 /// The lock holds the layers' diff ids, which are the hashes of their tar files. The layers are
 /// therefore checked against the lock like every other file.

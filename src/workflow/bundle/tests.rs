@@ -1,4 +1,6 @@
 //! Tests that the format 1 fixture opens, and that damaged or malicious bundles are refused.
+//!
+//! A bundle is one archive with everything that an offline build needs.
 
 use std::fs;
 use std::io::{self, Read};
@@ -20,7 +22,7 @@ use crate::resolve::check_up_to_date;
 
 const FIXTURE: &[u8] = include_bytes!("../../../tests/fixtures/formats/bundle-1.tar");
 
-type Members = Vec<(String, Vec<u8>)>;
+type TarMembers = Vec<(String, Vec<u8>)>;
 
 fn store(folder: &Path) -> Store {
     Store::new(folder, Http::new(true), Terminal::new(true, false))
@@ -52,7 +54,7 @@ fn assert_refused(bytes: &[u8], expected: &str) {
 }
 
 /// Returns the fixture with its tar entries changed.
-fn with_members(change: impl FnOnce(&mut Members)) -> Vec<u8> {
+fn with_members(change: impl FnOnce(&mut TarMembers)) -> Vec<u8> {
     let member = |entry: io::Result<tar::Entry<_>>| {
         let mut entry = entry.unwrap();
         let mut bytes = Vec::new();
@@ -130,7 +132,7 @@ async fn a_bundle_of_format_1_opens_whole() {
 }
 
 #[test]
-fn damage_is_named() {
+fn each_kind_of_damage_has_its_own_error() {
     assert_refused(b"os: debian 12\n", "is not a bundle");
     assert_refused(
         &with_members(|members| members[0].1 = br#"{"format": 2}"#.into()),
@@ -173,7 +175,7 @@ fn damage_is_named() {
 }
 
 #[test]
-fn no_path_leads_out() {
+fn paths_and_links_cannot_escape_the_unpack_folder() {
     let with_entry = |entry: Value| {
         with_manifest(|manifest| {
             manifest["copies"][0]["entries"]

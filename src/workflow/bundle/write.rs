@@ -1,5 +1,9 @@
 //! Collects everything that a build reads, and writes it as a bundle. The same inputs always give
 //! the same bytes.
+//!
+//! A bundle is one archive with everything that an offline build needs. A recipe is the YAML file
+//! that describes an image, and its lock pins the version of every package. A stage is a separate
+//! image that the recipe copies files from.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -9,8 +13,8 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::{
-    BundleHeader, BundleManifest, BundledImage, BundledRecipe, CopiedTree, FORMAT, HEADER_NAME,
-    MANIFEST_NAME, MAX_MANIFEST_BYTES, local_file_paths,
+    BundleHeader, BundleManifest, BundledImage, BundledRecipe, CopiedTree, FORMAT_VERSION,
+    HEADER_NAME, MANIFEST_NAME, MAX_MANIFEST_BYTES, local_file_paths,
 };
 use crate::build::{self, SecretSources};
 use crate::host::Context;
@@ -35,18 +39,18 @@ struct LocalSources {
     copies: Vec<LocalFiles>,
 }
 
-/// Writes a bundle to `out`. With `for_verify`, it also holds the nvcc that `verify` needs for an
-/// image that has none.
+/// Writes a bundle to `out`. With `with_compilers`, the bundle of an image without nvcc also
+/// contains nvcc, which `cudabox verify` needs to compile its test programs.
 pub async fn write(
     context: &Context,
     locked: &LockedRecipe,
-    for_verify: bool,
+    with_compilers: bool,
     out: &Path,
     secrets: &SecretSources,
 ) -> Result<()> {
     context
         .store
-        .retry_on_damage(async || write_once(context, locked, for_verify, out, secrets).await)
+        .retry_on_damage(async || write_once(context, locked, with_compilers, out, secrets).await)
         .await
 }
 
@@ -54,7 +58,7 @@ pub async fn write(
 async fn write_once(
     context: &Context,
     locked: &LockedRecipe,
-    for_verify: bool,
+    with_compilers: bool,
     out: &Path,
     secrets: &SecretSources,
 ) -> Result<()> {
@@ -74,7 +78,7 @@ async fn write_once(
 
     let mut locks = vec![lock.clone()];
     let mut compilers = Vec::new();
-    if for_verify && !recipe.cuda.profile.has_nvcc() {
+    if with_compilers && !recipe.cuda.profile.has_nvcc() {
         for cuda in &lock.stack.cuda {
             let (compiler_recipe, compiler_lock) =
                 probe_compiler::compiler_recipe(context, recipe.os, recipe.arch, cuda)
@@ -121,17 +125,17 @@ fn suggest_no_verify(mut error: Error) -> Error {
     error
 }
 
-/// Saves each image that the lock or its stages name, other than the recipe's own base.
+/// Saves each image that the lock or its stages refer to, other than the recipe's own base.
 async fn save_other_images(context: &Context, locked: &LockedRecipe) -> Result<Vec<BundledImage>> {
-    let mut seen: Vec<_> = locked.lock.base.iter().collect();
+    let mut seen_images: Vec<_> = locked.lock.base.iter().collect();
     let mut images = Vec::new();
     for locked_image in locked
         .lock
         .with_stages()
         .flat_map(|lock| lock.base.iter().chain(&lock.images))
     {
-        if !seen.contains(&locked_image) {
-            seen.push(locked_image);
+        if !seen_images.contains(&locked_image) {
+            seen_images.push(locked_image);
             let (_, image) =
                 resolve::obtain_base(context, locked_image, locked.recipe.arch).await?;
             images.push(save_image(context, &image).await?);
@@ -232,7 +236,7 @@ fn write_archive(
         ));
     }
     let header_json = json!(BundleHeader {
-        format: FORMAT,
+        format: FORMAT_VERSION,
         manifest: Blob::of(&manifest_json)
     })
     .to_string();
